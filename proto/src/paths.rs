@@ -1,0 +1,36 @@
+//! Where a daemon keeps its socket, state and configuration when nothing says otherwise.
+
+use std::path::PathBuf;
+
+/// The user's home folder, if `HOME` names one.
+pub fn home() -> Option<PathBuf> {
+    absolute("HOME")
+}
+
+/// `$XDG_STATE_HOME/cavvy`. `CAVVY_STATE_DIR` overrides it.
+pub fn default_state_dir() -> Option<PathBuf> {
+    Some(xdg("XDG_STATE_HOME", ".local/state")?.join("cavvy"))
+}
+
+/// `$XDG_CONFIG_HOME/cavvy/config.toml`. `CAVVY_CONFIG` overrides it.
+pub fn default_config() -> Option<PathBuf> {
+    Some(xdg("XDG_CONFIG_HOME", ".config")?.join("cavvy/config.toml"))
+}
+
+/// `$XDG_RUNTIME_DIR/cavvy/cavvy.sock`. `CAVVY_SOCKET` overrides it.
+///
+/// Without a runtime folder it is in the default state folder, never in a shared one such as
+/// `/tmp`, where another user could listen first and be sent the keys.
+pub fn default_socket() -> Option<PathBuf> {
+    let folder =
+        absolute("XDG_RUNTIME_DIR").map(|dir| dir.join("cavvy")).or_else(default_state_dir)?;
+    Some(folder.join("cavvy.sock"))
+}
+
+fn xdg(variable: &str, below_home: &str) -> Option<PathBuf> {
+    absolute(variable).or_else(|| Some(home()?.join(below_home)))
+}
+
+fn absolute(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
+}
