@@ -1,0 +1,58 @@
+//! Turns "run this" and "write that" into a call to a tool that the request offers.
+
+use serde_json::{Value, json};
+
+use super::Request;
+use super::wire::Block;
+
+/// How long codex waits for a command before it lets the model go on. This is its maximum.
+const CODEX_YIELD_MS: u64 = 30_000;
+
+pub(super) fn shell(request: &Request, command: &str) -> Result<Block, String> {
+    let offered = request.tool_names();
+    let codex = json!({"cmd": command, "yield_time_ms": CODEX_YIELD_MS});
+    if offered.contains(&"exec_command") {
+        Ok(function("exec_command", codex))
+    } else if offered.contains(&"exec") {
+        Ok(custom("exec", format!("text(await tools.exec_command({codex}))")))
+    } else if let Some(name) = ["bash", "Bash"].into_iter().find(|name| offered.contains(name)) {
+        Ok(function(name, json!({"command": command})))
+    } else {
+        Err(format!("the script needs a shell, but the request offers only {offered:?}"))
+    }
+}
+
+pub(super) fn write(request: &Request, path: &str, content: &str) -> Result<Block, String> {
+    let tools = request.tools();
+    let offered = |name: &str| tools.iter().find(|tool| tool["name"] == name);
+    if offered("write").is_some() {
+        return Ok(function("write", json!({"filePath": path, "content": content})));
+    }
+    if offered("Write").is_some() {
+        return Ok(function("Write", json!({"file_path": path, "content": content})));
+    }
+    // A patch can only make a file that ends in a newline.
+    if let Some(tool) = offered("apply_patch").filter(|_| content.ends_with('\n')) {
+        let lines: String = content.split_inclusive('\n').flat_map(|line| ["+", line]).collect();
+        let patch = format!("*** Begin Patch\n*** Add File: {path}\n{lines}*** End Patch\n");
+        return Ok(if tool["type"] == "custom" {
+            custom("apply_patch", patch)
+        } else {
+            function("apply_patch", json!({"patchText": patch}))
+        });
+    }
+    shell(request, &format!("printf %s {} > {}", quote(content), quote(path)))
+}
+
+/// Makes text one word of a shell command.
+pub fn quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+fn function(name: &str, input: Value) -> Block {
+    Block::Call { name: name.to_owned(), namespace: None, input }
+}
+
+fn custom(name: &'static str, input: String) -> Block {
+    Block::CustomCall { name, input }
+}
