@@ -2,6 +2,10 @@
 //!
 //! Only the model is scripted. The daemon, the CLI, the runtimes and the kernel are real.
 
+pub mod bench;
+pub mod demo;
+pub mod direct;
+pub mod fixture;
 pub mod http;
 pub mod model;
 

@@ -63,7 +63,10 @@ fn append(message: &mut Value, field: &str, text: &str) -> Vec<Value> {
 
 /// Adds a tool call to the message, and returns the deltas that do the same.
 fn call(message: &mut Value, id: &str, name: &str, arguments: &str) -> Vec<Value> {
-    let call = |arguments: &str| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+    let call = |arguments: &str| {
+        let function = json!({"name": name, "arguments": arguments});
+        json!({"id": id, "type": "function", "function": function})
+    };
     let mut calls = message["tool_calls"].as_array().cloned().unwrap_or_default();
     let place = json!({"index": calls.len()});
     calls.push(call(arguments));

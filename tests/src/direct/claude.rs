@@ -1,0 +1,47 @@
+//! `claude -p` with stream-json.
+
+use serde_json::json;
+
+use super::{Driver, Setting, receive, send};
+use crate::fixture::{KEY, Process, Runtime};
+
+const SWITCHED_OFF: [&str; 4] =
+    ["NONESSENTIAL_TRAFFIC", "BACKGROUND_TASKS", "NONSTREAMING_FALLBACK", "ATTACHMENTS"];
+
+pub(super) struct Claude {
+    process: Process,
+}
+
+impl Claude {
+    pub fn start(setting: &Setting) -> Self {
+        let mut command = setting.command();
+        command
+            .args(["-p", "--input-format", "stream-json", "--output-format", "stream-json"])
+            .args(["--verbose", "--include-partial-messages", "--strict-mcp-config"])
+            .args(["--setting-sources", "", "--permission-mode", "bypassPermissions"])
+            .args(["--tools", "Bash,Read,Edit,Write,Glob,Grep"])
+            .args(["--model", Runtime::Claude.model_name()])
+            .env("CLAUDE_CONFIG_DIR", setting.folder(".claude"))
+            .env("ANTHROPIC_BASE_URL", setting.model.origin())
+            .env("ANTHROPIC_AUTH_TOKEN", KEY)
+            .env("CLAUDE_CODE_MAX_RETRIES", "0")
+            // Without this it refuses to bypass permissions as root.
+            .env("IS_SANDBOX", "1")
+            .envs(SWITCHED_OFF.map(|name| (format!("CLAUDE_CODE_DISABLE_{name}"), "1")));
+        Self { process: Process::spawn(command) }
+    }
+}
+
+impl Driver for Claude {
+    fn turn(&mut self, prompt: &str) -> String {
+        let message = json!({"role": "user", "content": prompt});
+        send(&mut self.process, &json!({"type": "user", "message": message}));
+        loop {
+            let message = receive(&mut self.process);
+            if message["type"] == "result" {
+                assert_eq!(message["is_error"], false, "{message}");
+                return message["result"].as_str().unwrap_or_default().to_owned();
+            }
+        }
+    }
+}
