@@ -1,1 +1,45 @@
+//! The client of `cavvyd`, the daemon that runs coding agents in sandboxed workdirs.
+//!
+//! ```no_run
+//! use cavvy::v1::{SessionOptions, event::Kind};
+//! use cavvy::{Client, TurnOptions};
+//!
+//! # async fn example() -> Result<(), cavvy::Error> {
+//! let client = Client::connect().await?;
+//! let settings = SessionOptions {
+//!     workdir: "/srv/work/project".into(),
+//!     harness: "codex".into(),
+//!     ..Default::default()
+//! };
+//! let mut turn = client.run("fix the failing test", TurnOptions::new(settings)).await?;
+//! while let Some(event) = turn.next().await? {
+//!     if let Some(Kind::Done(done)) = event.kind {
+//!         println!("{} files changed in session {}", done.files.len(), turn.session());
+//!     }
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The types in [`v1`] are those of the gRPC API, which gains fields and kinds of events over
+//! time. Build them with `..Default::default()`, and match them with a `_` arm.
+//!
+//! Everything here needs a Tokio runtime with I/O and time enabled. One thread is enough.
 
+#![warn(missing_docs)]
+
+mod client;
+mod connect;
+mod environment;
+mod error;
+mod events;
+pub mod handle;
+mod launch;
+mod turn;
+
+pub use cavvy_proto::v1;
+pub use client::Client;
+pub use connect::Connector;
+pub use error::{Error, Refusal};
+pub use events::{AttachOptions, Events};
+pub use turn::{Source, Turn, TurnOptions};

@@ -1,0 +1,124 @@
+//! The commands that look at sessions, or end them.
+
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::time::SystemTime;
+
+use futures_util::TryStreamExt;
+
+use super::Context;
+use crate::exit::{Codes, Failure};
+use crate::terminal::screen::Style;
+use crate::view::json::{self, Object};
+use crate::view::{self, tables};
+
+/// How many sessions the table has by default.
+const TABLE_LIMIT: usize = 20;
+
+pub(super) async fn list(
+    all: bool,
+    limit: Option<NonZeroUsize>,
+    context: Context<'_>,
+) -> Result<(), Failure> {
+    let client = context.client().await?;
+    let (terminal, limit) = (context.terminal, limit.map(NonZeroUsize::get));
+    if terminal.screen.setup.json {
+        let mut sessions = client.sessions(limit);
+        while let Some(session) = sessions.try_next().await? {
+            json::session(&session).show(&mut terminal.screen);
+            if terminal.screen.is_full() {
+                terminal.flush().await?;
+            }
+        }
+        return Ok(());
+    }
+    let by_default = !all && limit.is_none();
+    let asked = if by_default { Some(TABLE_LIMIT + 1) } else { limit };
+    let mut sessions: Vec<_> = client.sessions(asked).try_collect().await?;
+    let remark = if sessions.is_empty() {
+        "There are no sessions. `cavvy run PROMPT` starts one."
+    } else if by_default && sessions.len() > TABLE_LIMIT {
+        sessions.truncate(TABLE_LIMIT);
+        "There are older sessions. `cavvy ls --all` lists them."
+    } else {
+        ""
+    };
+    if !sessions.is_empty() {
+        tables::sessions(&sessions, SystemTime::now(), &mut terminal.screen);
+    }
+    if !remark.is_empty() {
+        terminal.screen.note(&[(Style::Dim, remark)]);
+    }
+    Ok(())
+}
+
+pub(super) async fn show(session: String, context: Context<'_>) -> Result<(), Failure> {
+    let session = context.client().await?.session(&session).await?;
+    let screen = &mut context.terminal.screen;
+    if screen.setup.json {
+        json::session(&session).show(screen);
+    } else {
+        tables::session(&session, SystemTime::now(), screen);
+    }
+    Ok(())
+}
+
+pub(super) async fn cancel(
+    session: String,
+    turn: Option<NonZeroU32>,
+    context: Context<'_>,
+) -> Result<(), Failure> {
+    let client = context.client().await?;
+    // The argument may be a prefix, and the report names the whole id.
+    let session = client.session(&session).await?.id;
+    let answer = client.cancel(&session, turn.map(NonZeroU32::get)).await?;
+    let turns: Vec<_> = answer.ended.iter().chain(&answer.withdrawn).map(u32::to_string).collect();
+    let sentence = match &turns[..] {
+        [] => format!("Session {session} has nothing to cancel."),
+        [turn] => format!("Cancelled turn {turn} of session {session}."),
+        _ => format!("Cancelled turns {} of session {session}.", turns.join(", ")),
+    };
+    let object = Object::of_type("cancelled")
+        .with("session", &session)
+        .with("ended", answer.ended)
+        .with("withdrawn", answer.withdrawn);
+    view::outcome(object, &sentence, &mut context.terminal.screen);
+    Ok(())
+}
+
+pub(super) async fn close(session: String, context: Context<'_>) -> Result<(), Failure> {
+    let session = context.client().await?.close(&session).await?;
+    let sentence = format!("Closed session {}.", session.id);
+    view::outcome(json::session(&session), &sentence, &mut context.terminal.screen);
+    Ok(())
+}
+
+pub(super) async fn detach(session: String, context: Context<'_>) -> Result<(), Failure> {
+    let handle = context.client().await?.detach(&session).await?;
+    context.terminal.screen.print(&json::harmless(&cavvy::handle::to_json(&handle)));
+    Ok(())
+}
+
+/// Removes each session that can be removed, whatever happens to the others.
+pub(super) async fn remove(
+    sessions: Vec<String>,
+    force: bool,
+    context: Context<'_>,
+) -> Result<i32, Failure> {
+    let client = context.client().await?;
+    let mut code = 0;
+    for session in sessions {
+        let screen = &mut context.terminal.screen;
+        match client.remove(&session, force).await.map_err(Failure::from) {
+            Ok(session) => {
+                let object = Object::of_type("removed").with("session", &session);
+                view::outcome(object, &format!("Removed session {session}."), screen);
+            }
+            Err(failure) => {
+                view::failure(&failure, screen);
+                code = Codes::Usual.of_failure(&failure);
+            }
+        }
+        context.terminal.flush().await?;
+    }
+    Ok(code)
+}

@@ -1,0 +1,227 @@
+//! Runs one turn: sends it, shows it, and cancels it on a signal.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use cavvy::v1::event::Kind;
+use cavvy::v1::{Event, Follow};
+use cavvy::{AttachOptions, Client, Error, Turn};
+
+use super::Context;
+use super::follow::Follower;
+use super::request::{Request, Work};
+use crate::exit::{Codes, Failure, Problem};
+use crate::signals::{Signal, Signals};
+use crate::terminal::escape;
+use crate::terminal::screen::{Screen, Setup, Style};
+use crate::view::json::Object;
+use crate::view::{Answer, Telling, View};
+
+/// How long `--detach` waits for an event before it asks whether the turn is behind another.
+const PROMPT_LIMIT: Duration = Duration::from_millis(100);
+
+pub(super) async fn run(
+    request: impl Future<Output = Result<Request, Failure>>,
+    context: Context<'_>,
+    signals: &mut Signals,
+) -> Result<i32, Failure> {
+    let (request, client) =
+        signals.or(async { Ok((request.await?, context.client().await?)) }).await?;
+    let codes = if matches!(request.work, Work::Exec { .. }) { Codes::Exec } else { Codes::Usual };
+    let setup = context.terminal.screen.setup;
+
+    // Only the daemon's answer names the turn, so a signal before it has to wait.
+    let mut accepting = pin!(async {
+        let turn = request.send(&client).await?;
+        let answer = answer(&request, &client, turn.session(), setup).await;
+        Ok((turn, answer))
+    });
+    let (accepted, early) = match signals.or(&mut accepting).await {
+        Err(Failure::Signalled(signal)) => (signals.or(accepting).await, Some(signal)),
+        accepted => (accepted, None),
+    };
+    let (turn, answer) = accepted?;
+
+    let view = match codes {
+        Codes::Exec if !request.detach => View::command(&context.terminal.screen),
+        _ => View::transcript(&context.terminal.screen, Telling::Live, answer),
+    };
+    let id = Id { client: &client, session: turn.session().to_owned(), turn: turn.number() };
+    let mut running = Running { id, codes, follower: Follower::new(turn, view, context.terminal) };
+    let outcome = match early {
+        Some(signal) => Err(Failure::Signalled(signal)),
+        None if request.detach => signals.or(running.until_started()).await,
+        None => signals.or(running.until_done()).await,
+    };
+    match outcome {
+        Err(Failure::Signalled(signal)) => running.cancel(signal, signals).await,
+        Err(Failure::Unwritable) if !request.detach => {
+            signals.or(running.id.cancel()).await?;
+            Err(Failure::Unwritable)
+        }
+        other => other,
+    }
+}
+
+/// Decides whether standard output gets only the structured answer. The schema may come from an
+/// earlier turn or from the daemon's defaults.
+async fn answer(request: &Request, client: &Client, session: &str, setup: Setup) -> Answer {
+    let is_command = matches!(request.work, Work::Exec { .. });
+    if setup.json || setup.out_terminal || request.detach || is_command {
+        return Answer::Text;
+    }
+    let has_schema = request.settings.output_schema.is_some()
+        || (!request.settings.reset.iter().any(|name| name == "output_schema")
+            && client.session(session).await.is_ok_and(|session| {
+                session.options.is_some_and(|options| options.output_schema.is_some())
+            }));
+    if has_schema { Answer::Structured } else { Answer::Text }
+}
+
+struct Running<'a> {
+    id: Id<'a>,
+    codes: Codes,
+    follower: Follower<'a, Turn>,
+}
+
+impl Running<'_> {
+    async fn until_done(&mut self) -> Result<i32, Failure> {
+        let (mut code, mut omitted) = (self.codes.failed(), false);
+        while let Some(event) = self.next().await? {
+            match &event.kind {
+                Some(Kind::Output(output)) => omitted |= output.omitted,
+                Some(Kind::Done(done)) => code = self.codes.of_done(done),
+                _ => {}
+            }
+        }
+        if omitted {
+            return Err(Failure::Failed(Problem {
+                reason: "OUTPUT_INCOMPLETE".into(),
+                message: format!(
+                    "the output is incomplete: it was replayed, and the daemon stores only its \
+                     beginning; the exit code would have been {code}"
+                ),
+            }));
+        }
+        Ok(code)
+    }
+
+    async fn until_started(&mut self) -> Result<i32, Failure> {
+        let id = self.id.clone();
+        let mut behind = pin!(async {
+            tokio::time::sleep(PROMPT_LIMIT).await;
+            if !id.is_behind_another().await.unwrap_or(false) {
+                std::future::pending::<()>().await;
+            }
+        });
+        loop {
+            let event = tokio::select! {
+                biased;
+                event = self.next() => event?,
+                () = &mut behind => {
+                    id.show_queued(&mut self.follower.terminal.screen);
+                    break;
+                }
+            };
+            match event.map(|event| event.kind) {
+                Some(Some(Kind::Started(_))) | None => break,
+                Some(Some(Kind::Notice(notice))) if notice.code == "queued" => break,
+                Some(Some(Kind::Done(done))) => return Ok(self.codes.of_done(&done)),
+                Some(_) => {}
+            }
+        }
+        id.show_detached(&mut self.follower.terminal.screen);
+        Ok(0)
+    }
+
+    /// Cancels the turn and shows the rest of it, unless a second signal comes.
+    async fn cancel(&mut self, signal: Signal, signals: &mut Signals) -> Result<i32, Failure> {
+        self.follower.status = Some("cancelling");
+        let id = self.id.clone();
+        let cancelling = async {
+            match id.cancel().await? {
+                // Its Done waits for the turns before it, which may take hours.
+                Cancelled::Withdrawn => Err(Failure::Signalled(signal)),
+                Cancelled::Ended => Ok(()),
+            }
+        };
+        // Ctrl-C ends the whole pipeline, so the output may close. The request must still arrive.
+        let showing = async {
+            match self.until_done().await {
+                Err(Failure::Unwritable) => Ok(false),
+                other => other.map(|_| true),
+            }
+        };
+        match signals.or(async { tokio::try_join!(cancelling, showing) }).await {
+            Ok(((), true)) => Ok(self.codes.signalled(signal)),
+            Ok(((), false)) | Err(Failure::Signalled(_)) => Err(Failure::Signalled(signal)),
+            Err(failure) => Err(failure),
+        }
+    }
+
+    async fn next(&mut self) -> Result<Option<Event>, Failure> {
+        self.follower.next().await.map_err(|failure| match failure {
+            Failure::Failed(Problem { reason, message }) => {
+                let session = &self.id.session;
+                let message =
+                    format!("{message}\n`cavvy attach {session}` shows how the turn ends");
+                Failure::Failed(Problem { reason, message })
+            }
+            other => other,
+        })
+    }
+}
+
+/// An accepted turn, apart from its stream.
+#[derive(Clone)]
+struct Id<'a> {
+    client: &'a Client,
+    session: String,
+    turn: u32,
+}
+
+enum Cancelled {
+    Ended,
+    Withdrawn,
+}
+
+impl Id<'_> {
+    async fn cancel(&self) -> Result<Cancelled, Failure> {
+        let answer = self.client.cancel(&self.session, Some(self.turn)).await;
+        let withdrawn = answer.map_err(Failure::midway)?.withdrawn.contains(&self.turn);
+        Ok(if withdrawn { Cancelled::Withdrawn } else { Cancelled::Ended })
+    }
+
+    /// Tells a turn that waits from one that is only slow to start, by the session's last event.
+    async fn is_behind_another(&self) -> Result<bool, Error> {
+        if self.turn == 1 {
+            return Ok(false);
+        }
+        let last_seq = self.client.session(&self.session).await?.last_seq;
+        let options = AttachOptions::new().from_seq(last_seq).follow(Follow::None);
+        let last = self.client.attach(&self.session, options).await?.next().await?;
+        Ok(last.is_none_or(|event| {
+            let ended = matches!(event.kind, Some(Kind::Done(_)));
+            event.turn + u32::from(ended) < self.turn
+        }))
+    }
+
+    fn show_queued(&self, screen: &mut Screen) {
+        if screen.setup.json {
+            let queued = Object::of_type("queued").with("session", &self.session);
+            queued.with("turn", self.turn).show(screen);
+        } else {
+            let (turn, session) = (self.turn, escape::name(&self.session));
+            let line = format!("! turn {turn} of session {session} is queued behind another");
+            screen.note(&[(Style::Yellow, &line)]);
+        }
+    }
+
+    fn show_detached(&self, screen: &mut Screen) {
+        if !screen.setup.json {
+            let session = escape::name(&self.session);
+            screen.note(&[(Style::Dim, &format!("  cavvy attach {session}"))]);
+            screen.print(&session);
+        }
+    }
+}

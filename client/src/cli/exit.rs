@@ -1,0 +1,145 @@
+//! The ways in which a command ends, and their exit codes.
+
+use cavvy::Error;
+use cavvy::v1::{Done, StopReason};
+
+use crate::signals::Signal;
+
+/// The code of a process that SIGPIPE ends.
+pub const BROKEN_PIPE: i32 = 141;
+/// The reason of a refusal that the command line makes by itself.
+pub const INVALID: &str = "INVALID_REQUEST";
+
+#[derive(Debug, PartialEq)]
+pub enum Failure {
+    /// Nothing was started.
+    Refused(Problem),
+    /// Something was started, or may have been.
+    Failed(Problem),
+    /// A signal says to leave at once.
+    Signalled(Signal),
+    /// The output cannot be written. The terminal has the cause.
+    Unwritable,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Problem {
+    pub reason: String,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::Refused(Problem { reason: INVALID.into(), message: message.into() })
+    }
+
+    /// An error after the daemon had accepted the request.
+    pub fn midway(error: Error) -> Self {
+        Self::Failed(Problem::of(&error))
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Disconnected(_) | Error::Protocol(_) | Error::Stop(_) => Self::midway(error),
+            _ => Self::Refused(Problem::of(&error)),
+        }
+    }
+}
+
+impl Problem {
+    fn of(error: &Error) -> Self {
+        let reason = match error {
+            Error::Refused(refusal) => &refusal.word,
+            Error::NoDaemon { .. } | Error::Unreachable { .. } => "DAEMON_UNAVAILABLE",
+            Error::ForeignServer { .. } => "FOREIGN_SERVER",
+            Error::Start(_) => "DAEMON_START_FAILED",
+            Error::Stop(_) => "DAEMON_STOP_FAILED",
+            Error::Disconnected(_) => "CONNECTION_LOST",
+            Error::Invalid(_) | Error::Read(_) => INVALID,
+            _ => "UNEXPECTED_ANSWER",
+        };
+        Self { reason: reason.to_owned(), message: error.to_string() }
+    }
+}
+
+/// Which set of exit codes applies.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Codes {
+    Usual,
+    /// The low codes belong to the command that `exec` runs.
+    Exec,
+}
+
+impl Codes {
+    pub fn refused(self) -> i32 {
+        match self {
+            Self::Usual => 2,
+            Self::Exec => self.failed(),
+        }
+    }
+
+    pub fn failed(self) -> i32 {
+        match self {
+            Self::Usual => 1,
+            Self::Exec => 125,
+        }
+    }
+
+    pub fn signalled(self, signal: Signal) -> i32 {
+        match (signal, self) {
+            (Signal::Interrupt, _) => 130,
+            (Signal::Terminate, Self::Usual) => 1,
+            (Signal::Terminate, Self::Exec) => 143,
+        }
+    }
+
+    pub fn of_failure(self, failure: &Failure) -> i32 {
+        match failure {
+            Failure::Refused(_) => self.refused(),
+            Failure::Failed(_) | Failure::Unwritable => self.failed(),
+            Failure::Signalled(signal) => self.signalled(*signal),
+        }
+    }
+
+    pub fn of_done(self, done: &Done) -> i32 {
+        match (self, done.stop_reason(), done.exit_code) {
+            (Self::Usual, StopReason::Done, _) => 0,
+            (Self::Exec, StopReason::Done, Some(code @ 0..=255)) => code,
+            (Self::Exec, StopReason::Timeout, _) => 124,
+            _ => self.failed(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_turns_end_gives_the_documented_codes() {
+        let check = |stop_reason: i32, exit_code, expected: [i32; 2]| {
+            let done = Done { stop_reason, exit_code, ..Default::default() };
+            assert_eq!([Codes::Usual, Codes::Exec].map(|codes| codes.of_done(&done)), expected);
+        };
+        check(StopReason::Done.into(), Some(0), [0, 0]);
+        check(StopReason::Done.into(), Some(137), [0, 137]);
+        check(StopReason::Done.into(), None, [0, 125]);
+        check(StopReason::Done.into(), Some(256), [0, 125]);
+        check(StopReason::Timeout.into(), Some(137), [1, 124]);
+        check(StopReason::Interrupted.into(), Some(0), [1, 125]);
+        check(StopReason::RuntimeError.into(), None, [1, 125]);
+        check(99, Some(0), [1, 125]);
+    }
+
+    #[test]
+    fn only_a_request_that_started_nothing_exits_with_2() {
+        let codes = |error: Error| {
+            let failure = error.into();
+            [Codes::Usual, Codes::Exec].map(|codes| codes.of_failure(&failure))
+        };
+        assert_eq!(codes(Error::Start("bad configuration".into())), [2, 125]);
+        assert_eq!(codes(Error::Disconnected("reset".into())), [1, 125]);
+    }
+}

@@ -1,0 +1,129 @@
+//! Reads prompts, files and standard input.
+
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use rustix::event::PollFlags;
+use rustix::fs::FileType;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::net::unix::pipe;
+
+use crate::exit::Failure;
+use crate::terminal;
+
+/// The longest prompt that the API takes, and the limit of a schema or a handle too.
+const TEXT_LIMIT: u64 = 1 << 20;
+/// How much of a command's standard input is read at once.
+const STDIN_LIMIT: usize = 64 << 10;
+
+/// Whether a path stands for standard input or output.
+pub fn is_dash(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+/// Opens a file, or standard input for `-`.
+pub async fn open(path: &Path) -> Result<Box<dyn AsyncRead + Send + Unpin>, Failure> {
+    if is_dash(path) {
+        return Ok(Box::new(tokio::io::stdin()));
+    }
+    match tokio::fs::File::open(path).await {
+        Ok(file) => Ok(Box::new(file)),
+        Err(error) => Err(unreadable(path, error)),
+    }
+}
+
+/// Reads a text file, without the byte-order mark that some editors write.
+pub async fn text(path: &Path) -> Result<String, Failure> {
+    let mut bytes = Vec::new();
+    let read = open(path).await?.take(TEXT_LIMIT + 1).read_to_end(&mut bytes).await;
+    if read.map_err(|error| unreadable(path, error))? as u64 > TEXT_LIMIT {
+        return Err(unreadable(path, "it is longer than the limit of 1 MiB"));
+    }
+    let text = String::from_utf8(bytes).map_err(|_| unreadable(path, "it is not UTF-8 text"))?;
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned())
+}
+
+fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Failure {
+    let name = if is_dash(path) { Path::new("standard input") } else { path };
+    Failure::invalid(format!("cannot read {}: {cause}", name.display()))
+}
+
+/// A folder as the absolute path that the API takes. The default is the current folder.
+pub fn workdir(folder: Option<&Path>) -> Result<String, Failure> {
+    let folder = std::path::absolute(folder.unwrap_or(Path::new("."))).map_err(|error| {
+        Failure::invalid(format!("cannot find the current folder: {error}; give -C a full path"))
+    })?;
+    folder.into_os_string().into_string().map_err(|name| {
+        Failure::invalid(format!("the workdir {} has a name that is not UTF-8", name.display()))
+    })
+}
+
+/// Standard input for a command. It is read only as fast as the stream is.
+pub fn forwarded() -> BoxStream<'static, Vec<u8>> {
+    if has_nothing() {
+        return stream::empty().boxed();
+    }
+    let chunks = stream::unfold((), |()| async {
+        let read = tokio::task::spawn_blocking(read_chunk).await;
+        match read.unwrap_or_else(|error| Err(error.into())) {
+            Ok(bytes) => (!bytes.is_empty()).then_some((bytes, ())),
+            Err(error) => {
+                terminal::complain(&format!("cannot read standard input: {error}"));
+                None
+            }
+        }
+    });
+    // Input that never comes needs no thread. Regular files cannot be waited for, and are ready.
+    let first = async move {
+        // It is only waited on, so it need be neither a pipe nor non-blocking. Setting that flag
+        // would change the input for every process that shares it.
+        let copy = io::stdin().as_fd().try_clone_to_owned();
+        if let Ok(stdin) = copy.and_then(pipe::Receiver::from_owned_fd_unchecked) {
+            stdin.readable().await.ok();
+        }
+        chunks
+    };
+    stream::once(first).flatten().boxed()
+}
+
+/// Whether standard input is `/dev/null`, or a terminal that would stop this background job.
+fn has_nothing() -> bool {
+    let stdin = io::stdin();
+    if stdin.is_terminal() {
+        let foreground = rustix::termios::tcgetpgrp(&stdin);
+        return foreground.is_ok_and(|group| group != rustix::process::getpgrp());
+    }
+    rustix::fs::fstat(&stdin).is_ok_and(|stat| {
+        FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice
+            && stat.st_rdev == rustix::fs::makedev(1, 3)
+    })
+}
+
+fn read_chunk() -> io::Result<Vec<u8>> {
+    let stdin = io::stdin();
+    let mut bytes = Vec::with_capacity(STDIN_LIMIT);
+    let read = || rustix::io::read(&stdin, rustix::buffer::spare_capacity(&mut bytes));
+    terminal::blocking(&stdin, PollFlags::IN, read)?;
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn read(bytes: &[u8]) -> Result<String, Failure> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        text(file.path()).await
+    }
+
+    #[tokio::test]
+    async fn a_text_file_is_bounded_utf8_without_its_byte_order_mark() {
+        assert_eq!(read(b"\xef\xbb\xbf{}").await.unwrap(), "{}");
+        assert!(read(b"\xff\xfe{\0}\0").await.is_err());
+        assert!(read(&vec![b'x'; TEXT_LIMIT as usize]).await.is_ok());
+        assert!(read(&vec![b'x'; TEXT_LIMIT as usize + 1]).await.is_err());
+    }
+}

@@ -1,0 +1,77 @@
+//! The `cavvy` command.
+//!
+//! `args` reads the command line, `commands` calls the daemon, `view` turns its answers into
+//! text without doing any I/O, and `terminal` writes that text.
+
+mod args;
+mod commands;
+mod exit;
+mod input;
+mod signals;
+mod terminal;
+mod view;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use clap::Parser;
+
+use crate::args::{Cli, Intent};
+use crate::exit::{Codes, Failure};
+use crate::signals::Signals;
+use crate::terminal::Terminal;
+
+/// How long output may still take to leave once a signal has said to exit at once.
+const LEAVE_LIMIT: Duration = Duration::from_millis(200);
+
+fn main() {
+    let arguments: Vec<OsString> = std::env::args_os().collect();
+    let cli = Cli::try_parse_from(&arguments).unwrap_or_else(|error| usage(&error, &arguments));
+    let codes = cli.command.codes();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let code = match &runtime {
+        Ok(runtime) => runtime.block_on(run(cli, codes)),
+        Err(error) => Err(io::Error::other(format!("cannot set up I/O: {error}"))),
+    };
+    // Dropping the runtime would wait for a read of standard input that may never return.
+    std::process::exit(code.unwrap_or_else(|error| {
+        terminal::complain(&error.to_string());
+        codes.failed()
+    }));
+}
+
+async fn run(cli: Cli, codes: Codes) -> io::Result<i32> {
+    let mut signals = Signals::listen()?;
+    let mut terminal = Terminal::new(cli.json);
+    let outcome = commands::run(cli, &mut terminal, &mut signals).await;
+    if let Err(Failure::Signalled(signal)) = outcome {
+        tokio::time::timeout(LEAVE_LIMIT, terminal.finish()).await.ok();
+        return Ok(codes.signalled(signal));
+    }
+    let code = outcome.unwrap_or_else(|failure| {
+        view::failure(&failure, &mut terminal.screen);
+        codes.of_failure(&failure)
+    });
+    tokio::select! {
+        signal = signals.next() => Ok(codes.signalled(signal)),
+        written = terminal.finish() => match written {
+            Ok(()) => Ok(code),
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(exit::BROKEN_PIPE),
+            Err(error) => Err(io::Error::other(format!("cannot write the output: {error}"))),
+        },
+    }
+}
+
+fn usage(error: &clap::Error, arguments: &[OsString]) -> ! {
+    error.print().ok();
+    if !error.use_stderr() {
+        std::process::exit(0);
+    }
+    let intent = Intent::of(arguments);
+    if intent.json {
+        let line = view::json::error(exit::INVALID, error.to_string().trim_end());
+        io::stdout().write_all(line.finish().as_bytes()).ok();
+    }
+    std::process::exit(intent.codes.refused())
+}

@@ -1,0 +1,168 @@
+//! Writes standard output and standard error, in order, from a thread that may block.
+//!
+//! A reader that stops reading then holds up only the output: signals are still seen, and a turn
+//! can still be cancelled. The thread starts with the first byte.
+
+pub mod escape;
+pub mod screen;
+
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::FileType;
+use rustix::io::Errno;
+use tokio::sync::{mpsc, oneshot};
+
+use self::screen::{Piece, Screen, Setup, Stream};
+use crate::exit::Failure;
+
+/// How many batches may wait for the thread. Then the command waits, and so does the daemon.
+const QUEUE_LIMIT: usize = 8;
+/// The time between two frames of the spinner.
+pub const FRAME: Duration = Duration::from_millis(100);
+
+pub struct Terminal {
+    pub screen: Screen,
+    queue: mpsc::Sender<Vec<Piece>>,
+    writer: Writer,
+}
+
+enum Writer {
+    Unstarted(mpsc::Receiver<Vec<Piece>>),
+    Started(oneshot::Receiver<io::Result<()>>),
+}
+
+impl Terminal {
+    pub fn new(json: bool) -> Self {
+        let (queue, batches) = mpsc::channel(QUEUE_LIMIT);
+        Self { screen: Screen::new(detect(json)), queue, writer: Writer::Unstarted(batches) }
+    }
+
+    /// Hands what the screen holds to the thread. Dropping the future loses nothing.
+    pub async fn flush(&mut self) -> Result<(), Failure> {
+        if self.screen.is_empty() {
+            return Ok(());
+        }
+        self.start();
+        let room = self.queue.reserve().await.map_err(|_| Failure::Unwritable)?;
+        room.send(self.screen.take());
+        Ok(())
+    }
+
+    /// Flushes if there is something to flush, and otherwise waits for a write to fail.
+    pub async fn advance(&mut self) -> Result<(), Failure> {
+        if self.screen.is_empty() {
+            self.queue.closed().await;
+            return Err(Failure::Unwritable);
+        }
+        self.flush().await
+    }
+
+    /// Draws the spinner's next frame, for the terminal's present width.
+    pub fn spin(&mut self, label: &str) {
+        self.screen.setup.err_columns = columns(io::stderr());
+        self.screen.spin(label);
+    }
+
+    /// Waits until everything is written, or says why it was not.
+    pub async fn finish(mut self) -> io::Result<()> {
+        self.screen.hide_spinner();
+        self.flush().await.ok();
+        drop(self.queue);
+        match self.writer {
+            Writer::Unstarted(_) => Ok(()),
+            Writer::Started(result) => {
+                result.await.unwrap_or_else(|_| Err(io::Error::other("no thread could be started")))
+            }
+        }
+    }
+
+    fn start(&mut self) {
+        if matches!(self.writer, Writer::Started(_)) {
+            return;
+        }
+        let (report, result) = oneshot::channel();
+        if let Writer::Unstarted(mut batches) =
+            std::mem::replace(&mut self.writer, Writer::Started(result))
+        {
+            let write = move || {
+                let mut pieces = std::iter::from_fn(|| batches.blocking_recv()).flatten();
+                report.send(pieces.try_for_each(|piece| write(&piece))).ok();
+            };
+            // A failure drops both channels, which is how the rest of this type learns of it.
+            std::thread::Builder::new().spawn(write).ok();
+        }
+    }
+}
+
+fn write(piece: &Piece) -> io::Result<()> {
+    let (out, err) = (io::stdout(), io::stderr());
+    let file = match piece.stream {
+        Stream::Out => out.as_fd(),
+        Stream::Err => err.as_fd(),
+    };
+    let mut rest = &piece.bytes[..];
+    while !rest.is_empty() {
+        match blocking(file, PollFlags::OUT, || rustix::io::write(file, rest))? {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            written => rest = &rest[written..],
+        }
+    }
+    Ok(())
+}
+
+/// Makes a call block, even on a descriptor that the parent process left non-blocking.
+pub fn blocking<T>(
+    file: impl AsFd,
+    ready: PollFlags,
+    mut call: impl FnMut() -> rustix::io::Result<T>,
+) -> rustix::io::Result<T> {
+    loop {
+        match call() {
+            Err(Errno::INTR) => {}
+            Err(Errno::AGAIN) => {
+                let mut files = [PollFd::new(&file, ready)];
+                rustix::io::retry_on_intr(|| rustix::event::poll(&mut files, None))?;
+            }
+            other => return other,
+        }
+    }
+}
+
+/// Reports a failure of the terminal's own machinery, past its queue.
+pub fn complain(message: &str) {
+    io::stderr().write_all(format!("cavvy: {}\n", escape::text(message)).as_bytes()).ok();
+}
+
+fn detect(json: bool) -> Setup {
+    let (out, err) = (io::stdout(), io::stderr());
+    let (out_terminal, err_terminal) = (out.is_terminal(), err.is_terminal());
+    let capable = std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+    let colour = capable && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let shared = match (rustix::fs::fstat(&out), rustix::fs::fstat(&err)) {
+        (Ok(out), Ok(err)) => {
+            // What goes into a pipe may come out on the same terminal, as it does through `tee`.
+            let stored = FileType::from_raw_mode(out.st_mode) == FileType::RegularFile;
+            (out.st_dev, out.st_ino) == (err.st_dev, err.st_ino) || (err_terminal && !stored)
+        }
+        _ => true,
+    };
+    Setup {
+        json,
+        out_terminal,
+        err_terminal,
+        out_colour: colour && out_terminal,
+        err_colour: colour && err_terminal,
+        out_columns: out_terminal.then(|| columns(&out)).flatten(),
+        err_columns: err_terminal.then(|| columns(&err)).flatten(),
+        spinner: capable && err_terminal && !json,
+        shared,
+    }
+}
+
+fn columns(terminal: impl AsFd) -> Option<usize> {
+    let size = rustix::termios::tcgetwinsize(terminal).ok()?;
+    Some(size.ws_col.into()).filter(|&columns| columns > 0)
+}

@@ -1,0 +1,274 @@
+//! The lines that `--json` prints.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::time::Duration;
+
+use cavvy::v1::event::Kind;
+use cavvy::v1::{Done, Event, FileChange, Harness, Output, OutputStream, Session};
+use prost_types::Timestamp;
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use super::words;
+use crate::terminal::escape::{self, Decoder};
+use crate::terminal::screen::{Screen, Stream};
+
+/// A JSON object whose fields stay in the order in which they were added.
+#[derive(Default)]
+pub struct Object {
+    fields: String,
+}
+
+impl Object {
+    pub fn of_type(name: &str) -> Self {
+        Self::default().with("type", name)
+    }
+
+    pub fn with(self, key: &'static str, value: impl Serialize) -> Self {
+        let json = serde_json::to_string(&value).expect("plain values can be serialised");
+        self.with_valid(key, &json)
+    }
+
+    /// Adds JSON text as the value that it spells, with its key order and its exact numbers.
+    /// Text that is not JSON is added as a string.
+    fn with_json(self, key: &'static str, json: Option<&str>) -> Self {
+        match json.filter(|json| is_json(json)) {
+            Some(json) => self.with_valid(key, json),
+            None => self.with(key, json),
+        }
+    }
+
+    fn with_present(self, key: &'static str, value: Option<impl Serialize>) -> Self {
+        match value {
+            Some(value) => self.with(key, value),
+            None => self,
+        }
+    }
+
+    fn with_valid(mut self, key: &'static str, json: &str) -> Self {
+        let comma = if self.fields.is_empty() { "" } else { "," };
+        self.fields.extend([comma, "\"", key, "\":", json]);
+        self
+    }
+
+    fn close(self) -> String {
+        format!("{{{}}}", self.fields)
+    }
+
+    /// The object as one line, with its line end.
+    pub fn finish(self) -> String {
+        harmless(&self.close()) + "\n"
+    }
+
+    pub fn show(self, screen: &mut Screen) {
+        screen.raw(Stream::Out, self.finish().as_bytes());
+    }
+}
+
+pub fn is_json(text: &str) -> bool {
+    serde_json::from_str::<&RawValue>(text).is_ok()
+}
+
+/// Puts valid JSON on one line that a terminal cannot take for commands. Its value is the same.
+pub fn harmless(json: &str) -> String {
+    let mut line = String::with_capacity(json.len() + 1);
+    for character in json.chars() {
+        match character {
+            // In valid JSON these are only between tokens, and the others only inside strings.
+            '\n' | '\r' | '\t' => {}
+            _ if escape::is_unsafe(character) => _ = write!(line, "\\u{:04x}", character as u32),
+            _ => line.push(character),
+        }
+    }
+    line
+}
+
+pub fn error(reason: &str, message: &str) -> Object {
+    Object::of_type("error").with("reason", reason).with("message", message)
+}
+
+/// Prints events, and keeps whole the characters that a command's output splits between two.
+#[derive(Default)]
+pub struct EventLines {
+    stdout: Decoder,
+    stderr: Decoder,
+    /// An event that ends inside a character. It waits for the next, since it must show the
+    /// broken character if no more output comes.
+    held: Option<(Event, String)>,
+}
+
+impl EventLines {
+    pub fn show(&mut self, event: &Event, screen: &mut Screen) {
+        if matches!(event.kind, Some(Kind::Done(_))) {
+            self.finish(screen);
+        }
+        self.release(screen);
+        let mut data = String::new();
+        if let Some(Kind::Output(output)) = &event.kind {
+            let decoder = self.decoder(output);
+            data = decoder.push(&output.data);
+            if decoder.is_partial() {
+                self.held = Some((event.clone(), data));
+                return;
+            }
+        }
+        show_event(event, &data, screen);
+    }
+
+    pub fn finish(&mut self, screen: &mut Screen) {
+        if let Some((event, mut data)) = self.held.take() {
+            if let Some(Kind::Output(output)) = &event.kind {
+                data += self.decoder(output).finish();
+            }
+            show_event(&event, &data, screen);
+        }
+        *self = Self::default();
+    }
+
+    fn release(&mut self, screen: &mut Screen) {
+        if let Some((event, data)) = self.held.take() {
+            show_event(&event, &data, screen);
+        }
+    }
+
+    fn decoder(&mut self, output: &Output) -> &mut Decoder {
+        if output.stream() == OutputStream::Stderr { &mut self.stderr } else { &mut self.stdout }
+    }
+}
+
+/// `data` is the text of an `output` event.
+fn show_event(event: &Event, data: &str, screen: &mut Screen) {
+    let head = |name| {
+        Object::of_type(name)
+            .with("session", &event.session)
+            .with("turn", event.turn)
+            .with("seq", event.seq)
+            .with("time", time(event.time))
+    };
+    let object = match &event.kind {
+        Some(Kind::Started(started)) => head("started")
+            .with("harness", &started.harness)
+            .with("model", &started.model)
+            .with("workdir", &started.workdir)
+            .with("permissions", words::permissions(started.permissions))
+            .with("isolation", &started.isolation),
+        Some(Kind::User(user)) => {
+            head("user").with("text", &user.text).with("source", words::user_source(user.source))
+        }
+        Some(Kind::Text(text)) => head("text").with("delta", &text.delta),
+        Some(Kind::Reasoning(text)) => head("reasoning").with("delta", &text.delta),
+        Some(Kind::ToolCall(call)) => head("tool_call")
+            .with("id", &call.id)
+            .with("name", &call.name)
+            .with("native_name", &call.native_name)
+            .with_json("input", Some(&call.input_json)),
+        Some(Kind::ToolResult(result)) => head("tool_result")
+            .with("id", &result.id)
+            .with("output", &result.output)
+            .with("is_error", result.is_error)
+            .with("truncated", result.truncated),
+        Some(Kind::Output(output)) => head("output")
+            .with("stream", words::output_stream(output.stream))
+            .with("data", data)
+            .with("omitted", output.omitted),
+        Some(Kind::FileChange(change)) => with_change(head("file_change"), change),
+        Some(Kind::Notice(notice)) => {
+            head("notice").with("code", &notice.code).with("message", &notice.message)
+        }
+        Some(Kind::Done(done)) => with_done(head("done"), done),
+        // An event from a later release still gets a line, so that `seq` has no gaps.
+        None => head("unknown"),
+    };
+    object.show(screen);
+}
+
+fn with_change(object: Object, change: &FileChange) -> Object {
+    object
+        .with("path", &change.path)
+        .with("kind", words::change_kind(change.kind))
+        .with("from", &change.from)
+        .with("mode", change.mode)
+        .with("size", change.size)
+        .with("diff", &change.diff)
+        .with("diff_omitted", &change.diff_omitted)
+        .with_present("path_bytes", change.path_bytes.as_ref())
+        .with_present("from_bytes", change.from_bytes.as_ref())
+}
+
+fn with_done(object: Object, done: &Done) -> Object {
+    let files = done.files.iter().map(|change| with_change(Object::default(), change).close());
+    let usage = done.usage.unwrap_or_default();
+    let usage = Object::default()
+        .with("input_tokens", usage.input_tokens)
+        .with("cached_input_tokens", usage.cached_input_tokens)
+        .with("cache_write_tokens", usage.cache_write_tokens)
+        .with("output_tokens", usage.output_tokens)
+        .with("calls", usage.calls);
+    object
+        .with("stop_reason", words::stop_reason(done.stop_reason))
+        .with("text", &done.text)
+        .with_json("output", done.output_json.as_deref())
+        .with_valid("files", &format!("[{}]", files.collect::<Vec<_>>().join(",")))
+        .with_valid("usage", &usage.close())
+        .with("cost", done.cost)
+        .with("session_cost", done.session_cost)
+        .with("exit_code", done.exit_code)
+        .with("skipped", &done.skipped)
+}
+
+pub fn session(session: &Session) -> Object {
+    let options = session.options.clone().unwrap_or_default();
+    let timeout = options.timeout.and_then(|timeout| Duration::try_from(timeout).ok());
+    Object::of_type("session")
+        .with("session", &session.id)
+        .with("state", words::session_state(session.state))
+        .with("title", &session.title)
+        .with("workdir", options.workdir)
+        .with("harness", options.harness)
+        .with("model", options.model)
+        .with("permissions", words::permissions(options.permissions))
+        .with("timeout", timeout.map(|timeout| timeout.as_secs_f64()))
+        .with("instructions", options.instructions)
+        .with("disable_tools", options.disable_tools)
+        .with("provider_tools", options.provider_tools)
+        .with("max_iterations", options.max_iterations)
+        .with("max_cost", options.max_cost)
+        .with("max_session_cost", options.max_session_cost)
+        .with_json("output_schema", options.output_schema.as_deref())
+        .with("background", options.background)
+        .with("native_options", BTreeMap::from_iter(options.native_options))
+        .with("created", time(session.created))
+        .with("updated", time(session.updated))
+        .with("turns", session.turns)
+        .with("last_seq", session.last_seq)
+        .with("last_stop_reason", words::stop_reason(session.last_stop_reason))
+        .with("cost", session.cost)
+        .with("forked_from", present(&session.forked_from))
+        .with_json("handle", session.handle.as_ref().map(cavvy::handle::to_json).as_deref())
+}
+
+pub fn harness(harness: &Harness) -> Object {
+    let can = harness.capabilities.clone().unwrap_or_default();
+    let capabilities = Object::default()
+        .with("model", can.model)
+        .with("resume", can.resume)
+        .with("read_only", can.read_only)
+        .with("disable_tools", can.disable_tools)
+        .with("provider_tools", can.provider_tools);
+    Object::of_type("harness")
+        .with("name", &harness.name)
+        .with("tested_version", present(&harness.tested_version))
+        .with("program", present(&harness.program))
+        .with("default_model", present(&harness.default_model))
+        .with_valid("capabilities", &capabilities.close())
+        .with("native_options", &harness.native_options)
+}
+
+fn present(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+fn time(timestamp: Option<Timestamp>) -> Option<String> {
+    words::time(timestamp).map(|time| humantime::format_rfc3339_micros(time).to_string())
+}

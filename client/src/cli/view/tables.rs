@@ -1,0 +1,138 @@
+//! Shows sessions and harnesses to people.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use cavvy::v1::{Harness, Session, SessionState};
+use unicode_width::UnicodeWidthStr;
+
+use super::{json, words};
+use crate::terminal::escape;
+use crate::terminal::screen::{Screen, Stream, Style};
+
+/// The least that a title gets of a narrow terminal.
+const TITLE_COLUMNS: usize = 20;
+/// Where a workdir is cut, from its beginning, in a table on a terminal.
+const WORKDIR_LIMIT: usize = 24;
+
+pub fn sessions(sessions: &[Session], now: SystemTime, screen: &mut Screen) {
+    let heading = ["SESSION", "STATE", "HARNESS", "TURNS", "COST", "UPDATED", "WORKDIR", "TITLE"];
+    let mut rows = vec![heading.map(|name| (Style::Dim, name.to_owned()))];
+    for session in sessions {
+        let options = session.options.clone().unwrap_or_default();
+        let mut workdir = options.workdir;
+        let excess = workdir.chars().count().saturating_sub(WORKDIR_LIMIT);
+        if screen.setup.out_terminal && excess > 0 {
+            workdir = std::iter::once('…').chain(workdir.chars().skip(excess + 1)).collect();
+        }
+        let updated = words::time(session.updated).map(|time| words::ago(time, now));
+        let row = [
+            (Style::Bold, session.id.clone()),
+            (state_style(session), words::session_state(session.state).unwrap_or_default()),
+            (Style::Plain, options.harness),
+            (Style::Plain, session.turns.to_string()),
+            (Style::Plain, session.cost.map_or_else(|| "?".into(), words::dollars)),
+            (Style::Plain, updated.unwrap_or_default()),
+            (Style::Plain, workdir),
+            (Style::Plain, session.title.clone()),
+        ];
+        rows.push(row.map(|(style, text)| (style, escape::name(&text))));
+    }
+    let widths: [usize; 7] =
+        std::array::from_fn(|at| rows.iter().map(|row| row[at].1.width() + 2).max().unwrap_or(0));
+    let room = screen.setup.out_columns.map_or(usize::MAX, |columns| {
+        columns.saturating_sub(widths.iter().sum()).max(TITLE_COLUMNS)
+    });
+    for [cells @ .., (style, title)] in &rows {
+        let mut line = String::new();
+        for ((style, text), width) in cells.iter().zip(widths) {
+            line += &screen.paint(Stream::Out, *style, text);
+            line += &" ".repeat(width - text.width());
+        }
+        line += &screen.paint(Stream::Out, *style, &escape::cut(title, room));
+        screen.print(line.trim_end());
+    }
+}
+
+fn state_style(session: &Session) -> Style {
+    match session.state() {
+        SessionState::Running => Style::Green,
+        SessionState::Queued => Style::Yellow,
+        SessionState::Warm | SessionState::Idle => Style::Cyan,
+        SessionState::Closed | SessionState::Unspecified => Style::Dim,
+    }
+}
+
+pub fn session(session: &Session, now: SystemTime, screen: &mut Screen) {
+    let options = session.options.clone().unwrap_or_default();
+    let time = |timestamp| {
+        let time = words::time(timestamp)?;
+        Some(format!("{} ({})", humantime::format_rfc3339_seconds(time), words::ago(time, now)))
+    };
+    let timeout = options.timeout.and_then(|timeout| Duration::try_from(timeout).ok());
+    let native = BTreeMap::from_iter(options.native_options);
+    let native: Vec<_> = native.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    let facts = [
+        ("state", words::session_state(session.state)),
+        ("title", Some(session.title.clone())),
+        ("harness", Some(options.harness)),
+        ("model", Some(options.model)),
+        ("workdir", Some(options.workdir)),
+        ("permissions", words::permissions(options.permissions)),
+        ("timeout", timeout.map(|timeout| humantime::format_duration(timeout).to_string())),
+        ("instructions", options.instructions),
+        ("disabled tools", Some(options.disable_tools.join(", "))),
+        ("provider tools", Some(options.provider_tools.join(", "))),
+        ("max iterations", options.max_iterations.map(|limit| limit.to_string())),
+        ("max cost", options.max_cost.map(words::dollars)),
+        ("max session cost", options.max_session_cost.map(words::dollars)),
+        ("output schema", options.output_schema.as_deref().map(json::harmless)),
+        ("background", options.background.map(yes_or_no)),
+        ("options", Some(native.join(", "))),
+        ("forked from", Some(session.forked_from.clone())),
+        ("created", time(session.created)),
+        ("updated", time(session.updated)),
+        ("turns", Some(session.turns.to_string())),
+        ("events", Some(session.last_seq.to_string())),
+        ("last stop reason", words::stop_reason(session.last_stop_reason)),
+        ("cost", Some(session.cost.map_or_else(|| "unknown".into(), words::dollars))),
+    ];
+    card(&session.id, &facts, screen);
+}
+
+pub fn harness(harness: &Harness, screen: &mut Screen) {
+    let can = harness.capabilities.clone().unwrap_or_default();
+    let program = if harness.program.is_empty() && !harness.tested_version.is_empty() {
+        format!("not installed; run `cavvy install {}`", harness.name)
+    } else {
+        harness.program.clone()
+    };
+    let facts = [
+        ("program", Some(program)),
+        ("tested version", Some(harness.tested_version.clone())),
+        ("default model", Some(harness.default_model.clone())),
+        ("uses a model", Some(yes_or_no(can.model))),
+        ("resumes", Some(yes_or_no(can.resume))),
+        ("read-only", Some(yes_or_no(can.read_only))),
+        ("--disable-tool", Some(can.disable_tools.join(", "))),
+        ("--provider-tool", Some(can.provider_tools.join(", "))),
+        ("--option", Some(harness.native_options.join(", "))),
+    ];
+    card(&harness.name, &facts, screen);
+}
+
+fn yes_or_no(yes: bool) -> String {
+    if yes { "yes" } else { "no" }.into()
+}
+
+/// A name, and below it those of its facts that have a value.
+fn card(name: &str, facts: &[(&str, Option<String>)], screen: &mut Screen) {
+    screen.print(&screen.paint(Stream::Out, Style::Bold, &escape::name(name)));
+    let width = facts.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
+    for (label, value) in facts {
+        if let Some(value) = value.as_deref().filter(|value| !value.is_empty()) {
+            let label = screen.paint(Stream::Out, Style::Dim, &format!("{label:width$}"));
+            screen.print(&format!("  {label}  {}", escape::name(value)));
+        }
+    }
+}

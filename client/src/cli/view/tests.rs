@@ -1,0 +1,309 @@
+use std::time::{Duration, SystemTime};
+
+use cavvy::v1::event::Kind;
+use cavvy::v1::*;
+use prost_types::Timestamp;
+use serde_json::{Value, json};
+
+use super::{Answer, Telling, View, json, tables};
+use crate::exit::Failure;
+use crate::terminal::screen::Stream::{Err, Out};
+use crate::terminal::screen::{Screen, Setup};
+
+const HOSTILE: &str = "x\x1b]0;title\x07\u{9b}2J\r\x7f\u{202e}\u{2066}\0y";
+
+fn json_setup() -> Setup {
+    Setup { json: true, ..Setup::default() }
+}
+
+fn play(setup: Setup, view: impl Fn(&Screen) -> View, kinds: Vec<Kind>) -> Screen {
+    let mut screen = Screen::new(setup);
+    let mut view = view(&screen);
+    for (kind, seq) in kinds.into_iter().zip(1..) {
+        let time = Some(Timestamp { seconds: seq as i64, nanos: 0 });
+        let event = Event { session: "abcd".into(), turn: 1, seq, time, kind: Some(kind) };
+        view.show(&event, &mut screen);
+    }
+    view.finish(&mut screen);
+    screen
+}
+
+fn replay(screen: &Screen) -> View {
+    View::transcript(screen, Telling::Replay, Answer::Text)
+}
+
+fn objects(screen: &Screen) -> Vec<Value> {
+    screen.text(&[Out]).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn text(delta: &str) -> Kind {
+    Kind::Text(Delta { delta: delta.into() })
+}
+
+fn output(stream: OutputStream, data: &[u8]) -> Kind {
+    Kind::Output(Output { stream: stream.into(), data: data.into(), omitted: false })
+}
+
+fn done() -> Done {
+    Done { stop_reason: StopReason::Done.into(), ..Default::default() }
+}
+
+/// A whole turn in which every string that the daemon controls is `word`.
+fn turn(word: &str, stop_reason: StopReason) -> Vec<Kind> {
+    let owned = || word.to_owned();
+    let change = FileChange {
+        path: owned(),
+        kind: ChangeKind::Created.into(),
+        mode: 0o100644,
+        size: 3,
+        diff: Some(format!("diff --git a/f b/f\n--- /dev/null\n+++ b/f\n@@ -0,0 +1 @@\n+{word}\n")),
+        ..Default::default()
+    };
+    let usage = Usage {
+        input_tokens: 1200,
+        cached_input_tokens: 200,
+        output_tokens: 30,
+        calls: 2,
+        cache_write_tokens: 0,
+    };
+    vec![
+        Kind::Started(Started {
+            harness: owned(),
+            model: owned(),
+            workdir: owned(),
+            permissions: Permissions::ReadOnly.into(),
+            isolation: vec![owned()],
+        }),
+        Kind::User(User { text: owned(), source: UserSource::Prompt.into() }),
+        Kind::Reasoning(Delta { delta: owned() }),
+        Kind::ToolCall(ToolCall {
+            id: owned(),
+            name: "bash".into(),
+            native_name: owned(),
+            input_json: format!("{:#}", json!({ "command": word })),
+        }),
+        Kind::ToolResult(ToolResult {
+            id: owned(),
+            output: owned(),
+            is_error: true,
+            truncated: false,
+        }),
+        Kind::FileChange(change.clone()),
+        Kind::Notice(Notice { code: owned(), message: owned() }),
+        text(word),
+        Kind::Done(Done {
+            stop_reason: stop_reason.into(),
+            text: owned(),
+            files: vec![change],
+            usage: Some(usage),
+            ..Default::default()
+        }),
+    ]
+}
+
+fn session(word: &str) -> Session {
+    Session {
+        id: "abcd".into(),
+        state: SessionState::Warm.into(),
+        title: word.into(),
+        options: Some(SessionOptions {
+            workdir: word.into(),
+            harness: "codex".into(),
+            timeout: Some(prost_types::Duration { seconds: 1, nanos: 500_000_000 }),
+            output_schema: Some(json!({ "title": word }).to_string()),
+            ..Default::default()
+        }),
+        updated: Some(Timestamp::default()),
+        turns: 2,
+        last_seq: 9,
+        handle: Some(Handle { session: "abcd".into(), ..Default::default() }),
+        ..Default::default()
+    }
+}
+
+#[test]
+fn the_answer_goes_to_stdout_and_the_rest_to_stderr() {
+    let screen = play(Setup::default(), replay, turn("hi", StopReason::Done));
+    assert_eq!(screen.text(&[Out]), "hi\n");
+    let notes = "\
+● hi · hi · hi · read-only · turn 1
+> hi
+hi
+▸ bash hi
+  │ hi
+  ✗ failed
+created hi +1
+  │ @@ -0,0 +1 @@
+  │ +hi
+! hi
+
+✓ done · 1 file changed · 1,200 tokens in (200 cached), 30 out · cost unknown · 8.0s
+  created hi +1
+  cavvy resume abcd \"…\"
+";
+    assert_eq!(screen.text(&[Err]), notes);
+}
+
+#[test]
+fn nothing_from_the_daemon_can_drive_the_terminal() {
+    for setup in [Setup::default(), json_setup()] {
+        let mut kinds = turn(HOSTILE, StopReason::RuntimeError);
+        kinds.extend(HOSTILE.bytes().map(|byte| output(OutputStream::Stdout, &[byte])));
+        kinds.push(output(OutputStream::Stderr, HOSTILE.as_bytes()));
+        kinds.push(Kind::ToolCall(ToolCall {
+            name: HOSTILE.into(),
+            input_json: HOSTILE.into(),
+            ..Default::default()
+        }));
+        kinds.push(Kind::Done(Done { output_json: Some(json!(HOSTILE).to_string()), ..done() }));
+        let mut screen = play(setup, replay, kinds);
+        super::failure(&Failure::invalid(HOSTILE), &mut screen);
+        json::session(&session(HOSTILE)).show(&mut screen);
+        tables::session(&session(HOSTILE), SystemTime::UNIX_EPOCH, &mut screen);
+        tables::sessions(&[session(HOSTILE)], SystemTime::UNIX_EPOCH, &mut screen);
+        tables::harness(&Harness { name: HOSTILE.into(), ..Default::default() }, &mut screen);
+        let shown = screen.text(&[Out, Err]);
+        let banned = ['\x1b', '\x07', '\u{9b}', '\r', '\x7f', '\u{202e}', '\u{2066}', '\0'];
+        assert!(!shown.contains(banned), "{shown:?}");
+        assert!(shown.contains("x\\x1b]0;title\\x07\\u{9b}2J\\r\\x7f\\u{202e}\\u{2066}\\x00y"));
+    }
+}
+
+#[test]
+fn events_are_flat_objects_that_keep_their_text() {
+    let word = HOSTILE;
+    let mut lines = objects(&play(json_setup(), replay, turn(word, StopReason::MaxIterations)));
+    for (line, seq) in lines.iter_mut().zip(1..) {
+        let line = line.as_object_mut().unwrap();
+        let head = ["session", "turn", "seq", "time"].map(|key| line.remove(key).unwrap());
+        let time = format!("1970-01-01T00:00:0{seq}.000000Z");
+        assert_eq!(json!(head), json!(["abcd", 1, seq, time]));
+    }
+    let diff = format!("diff --git a/f b/f\n--- /dev/null\n+++ b/f\n@@ -0,0 +1 @@\n+{word}\n");
+    let file = json!({"path": word, "kind": "created", "from": null, "mode": 0o100644, "size": 3,
+        "diff": diff, "diff_omitted": null});
+    let mut change = file.clone();
+    change["type"] = "file_change".into();
+    let expected = json!([
+        {"type": "started", "harness": word, "model": word, "workdir": word,
+            "permissions": "read-only", "isolation": [word]},
+        {"type": "user", "text": word, "source": "prompt"},
+        {"type": "reasoning", "delta": word},
+        {"type": "tool_call", "id": word, "name": "bash", "native_name": word,
+            "input": {"command": word}},
+        {"type": "tool_result", "id": word, "output": word, "is_error": true, "truncated": false},
+        change,
+        {"type": "notice", "code": word, "message": word},
+        {"type": "text", "delta": word},
+        {"type": "done", "stop_reason": "max_iterations", "text": word, "output": null,
+            "files": [file], "cost": null, "session_cost": null, "exit_code": null, "skipped": [],
+            "usage": {"input_tokens": 1200, "cached_input_tokens": 200, "cache_write_tokens": 0,
+                "output_tokens": 30, "calls": 2}},
+    ]);
+    assert_eq!(json!(lines), expected);
+}
+
+#[test]
+fn a_name_that_is_not_utf8_keeps_its_bytes() {
+    let change = FileChange {
+        path: "a\u{fffd}".into(),
+        path_bytes: Some(vec![97, 255]),
+        ..Default::default()
+    };
+    let kinds = vec![Kind::FileChange(change)];
+    assert_eq!(
+        objects(&play(json_setup(), replay, kinds.clone()))[0]["path_bytes"],
+        json!([97, 255])
+    );
+    assert_eq!(play(Setup::default(), replay, kinds).text(&[Err]), "changed a\\xff\n");
+}
+
+#[test]
+fn json_output_keeps_a_character_that_two_chunks_split() {
+    let kinds = vec![
+        output(OutputStream::Stdout, b"a\xe2\x82"),
+        output(OutputStream::Stderr, b"\xff!"),
+        output(OutputStream::Stdout, b"\xacb\xc3"),
+        Kind::Done(done()),
+    ];
+    let lines = objects(&play(json_setup(), View::command, kinds));
+    let data: Vec<_> = lines.iter().map(|line| json!([line["seq"], line["data"]])).collect();
+    assert_eq!(json!(data), json!([[1, "a"], [2, "\u{fffd}!"], [3, "€b\u{fffd}"], [4, null]]));
+}
+
+#[test]
+fn a_structured_answer_is_alone_on_stdout_with_its_order_and_digits() {
+    let answer = "{\n\"z\": 123456789012345678901234567890,\n\"a\": 1\n}";
+    let done = Done { text: answer.into(), output_json: Some(answer.into()), ..done() };
+    let kinds = vec![text("Let me see. "), text(answer), Kind::Done(done)];
+    let view = |screen: &Screen| View::transcript(screen, Telling::Live, Answer::Structured);
+    let screen = play(Setup::default(), view, kinds);
+    assert_eq!(screen.text(&[Out]), "{\"z\": 123456789012345678901234567890,\"a\": 1}\n");
+    assert!(screen.text(&[Err]).starts_with("Let me see. "));
+}
+
+#[test]
+fn an_answer_that_was_not_streamed_is_printed_and_a_cause_is_not() {
+    let out = |stop_reason: StopReason| {
+        let done = Done { stop_reason: stop_reason.into(), text: "words".into(), ..done() };
+        play(Setup::default(), replay, vec![Kind::Done(done)]).text(&[Out])
+    };
+    assert_eq!([out(StopReason::Done), out(StopReason::Timeout)], ["words\n", ""]);
+}
+
+#[test]
+fn long_diffs_and_results_are_cut_with_a_count() {
+    let diff = Some(format!("@@ -0,0 +1,100 @@\n{}", "+a\n".repeat(100)));
+    let kinds = vec![
+        Kind::FileChange(FileChange { diff, ..Default::default() }),
+        Kind::ToolResult(ToolResult { output: "b\n".repeat(7), ..Default::default() }),
+    ];
+    let notes = play(Setup::default(), replay, kinds).text(&[Err]);
+    let cuts: Vec<_> = notes.lines().filter(|line| line.contains('…')).collect();
+    assert_eq!(cuts, ["  │ … 77 more lines", "  │ … 1 more line"]);
+    assert_eq!(notes.lines().count(), 1 + 25 + 7);
+}
+
+#[test]
+fn exec_passes_bytes_through_and_lists_files_only_on_a_terminal() {
+    let file =
+        FileChange { path: "a\nb".into(), kind: ChangeKind::Deleted.into(), ..Default::default() };
+    let kinds = vec![
+        Kind::Notice(Notice { code: "rescan".into(), message: "scanning".into() }),
+        output(OutputStream::Stdout, HOSTILE.as_bytes()),
+        Kind::Done(Done { files: vec![file], exit_code: Some(0), ..done() }),
+    ];
+    for (err_terminal, notes) in [(false, ""), (true, "cavvy: 1 file changed\n  deleted a\\nb\n")] {
+        let screen = play(Setup { err_terminal, ..Setup::default() }, View::command, kinds.clone());
+        assert_eq!((&*screen.text(&[Out]), &*screen.text(&[Err])), (HOSTILE, notes));
+    }
+}
+
+#[test]
+fn a_session_is_one_flat_object() {
+    let expected = json!({
+        "type": "session", "session": "abcd", "state": "warm", "title": "t", "workdir": "t",
+        "harness": "codex", "model": "", "permissions": null, "timeout": 1.5, "instructions": null,
+        "disable_tools": [], "provider_tools": [], "max_iterations": null, "max_cost": null,
+        "max_session_cost": null, "output_schema": {"title": "t"}, "background": null,
+        "native_options": {}, "created": null, "updated": "1970-01-01T00:00:00.000000Z",
+        "turns": 2, "last_seq": 9, "last_stop_reason": null, "cost": null, "forked_from": null,
+        "handle": {"version": 1, "harness": "", "session": "abcd", "native_session_id": "",
+            "workdir": "", "model": ""},
+    });
+    let line = json::session(&session("t")).finish();
+    assert_eq!(serde_json::from_str::<Value>(&line).unwrap(), expected);
+}
+
+#[test]
+fn the_table_lines_up_wide_characters_and_keeps_each_session_on_a_line() {
+    let mut screen = Screen::default();
+    let now = SystemTime::UNIX_EPOCH + Duration::from_secs(7200);
+    tables::sessions(&[session("/日本語です"), session("/a\nb")], now, &mut screen);
+    let table = "\
+SESSION  STATE  HARNESS  TURNS  COST  UPDATED  WORKDIR      TITLE
+abcd     warm   codex    2      ?     2h ago   /日本語です  /日本語です
+abcd     warm   codex    2      ?     2h ago   /a\\nb        /a\\nb
+";
+    assert_eq!(screen.text(&[Out]), table);
+}

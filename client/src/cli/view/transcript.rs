@@ -1,0 +1,332 @@
+//! Shows turns to people: the agent's text on standard output, and the rest on standard error.
+
+use std::collections::VecDeque;
+use std::time::SystemTime;
+
+use cavvy::v1::event::Kind;
+use cavvy::v1::{
+    Done, Event, FileChange, Output, OutputStream, Started, StopReason, ToolCall, ToolResult,
+    UserSource,
+};
+use serde_json::Value;
+
+use super::{changes, json, words};
+use crate::terminal::escape::{self, Decoder, Escaper};
+use crate::terminal::screen::{Screen, Stream, Style};
+
+/// How many lines of a tool's input, of its result and of a prompt are shown.
+const LINES_LIMIT: usize = 6;
+/// Where a line of a tool's input or of a prompt is cut. Until then it may wrap.
+const INPUT_COLUMNS: usize = 400;
+/// Where a line of a result or a diff is cut when standard error is not a terminal.
+const PLAIN_COLUMNS: usize = 200;
+/// How many of a turn's file changes are shown with their diffs, and how many at all.
+const DIFFS_LIMIT: usize = 30;
+const CHANGES_LIMIT: usize = 100;
+/// How many unanswered tool calls are remembered. The oldest is forgotten first.
+const CALLS_LIMIT: usize = 64;
+
+/// Whether the reader has just typed the prompt, and so need not be shown it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Telling {
+    Live,
+    Replay,
+}
+
+/// What standard output is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Answer {
+    Text,
+    /// Only the JSON that matches the output schema. The agent's text joins the notes.
+    Structured,
+}
+
+pub struct Transcript {
+    telling: Telling,
+    answer: Answer,
+    turn: TurnSoFar,
+    turns_shown: usize,
+}
+
+#[derive(Default)]
+struct TurnSoFar {
+    began: Option<SystemTime>,
+    is_command: bool,
+    text: Flow,
+    reasoning: Flow,
+    stdout: Flow,
+    stderr: Flow,
+    /// Whether the agent has said something since its last tool call.
+    answered: bool,
+    calls: VecDeque<Call>,
+    /// The call whose line was the last thing shown.
+    last_call: Option<String>,
+    changes: usize,
+    omitted: bool,
+}
+
+struct Call {
+    id: String,
+    label: String,
+}
+
+/// Text that comes in pieces.
+#[derive(Default)]
+struct Flow {
+    decoder: Decoder,
+    escaper: Escaper,
+}
+
+impl Flow {
+    fn push(&mut self, bytes: &[u8]) -> String {
+        self.escaper.push(&self.decoder.push(bytes))
+    }
+
+    fn finish(&mut self) -> String {
+        self.escaper.push(self.decoder.finish()) + self.escaper.finish()
+    }
+}
+
+impl Transcript {
+    pub fn new(telling: Telling, answer: Answer) -> Self {
+        Self { telling, answer, turn: TurnSoFar::default(), turns_shown: 0 }
+    }
+
+    pub fn show(&mut self, event: &Event, screen: &mut Screen) {
+        let Some(kind) = &event.kind else { return };
+        let last_call = self.turn.last_call.take();
+        match kind {
+            Kind::Started(started) => self.started(event, started, screen),
+            Kind::User(user) => {
+                if self.telling == Telling::Replay || user.source() != UserSource::Prompt {
+                    self.end_text(screen);
+                    self.turn.answered = false;
+                    excerpt(&user.text, "> ", Style::Bold, INPUT_COLUMNS, screen);
+                }
+            }
+            Kind::Text(text) => self.say(&text.delta, screen),
+            Kind::Reasoning(text) => {
+                let text = self.turn.reasoning.push(text.delta.as_bytes());
+                screen.write(Stream::Err, Style::Dim, &text);
+            }
+            Kind::ToolCall(call) => self.tool_call(call, screen),
+            Kind::ToolResult(result) => self.tool_result(result, last_call.as_deref(), screen),
+            Kind::Output(output) => self.output(output, screen),
+            Kind::FileChange(change) => self.file_change(change, screen),
+            Kind::Notice(notice) => warn(&notice.message, screen),
+            Kind::Done(done) => self.done(event, done, screen),
+        }
+    }
+
+    pub fn activity(&self) -> String {
+        match (self.turn.calls.back(), self.turn.began) {
+            (Some(call), _) => call.label.clone(),
+            (None, Some(_)) => "working".into(),
+            (None, None) => "waiting".into(),
+        }
+    }
+
+    /// Ends the message or the output that is being streamed.
+    pub fn end_text(&mut self, screen: &mut Screen) {
+        screen.write(self.text_stream(), Style::Plain, &self.turn.text.finish());
+        screen.write(Stream::Err, Style::Dim, &self.turn.reasoning.finish());
+        screen.write(Stream::Out, Style::Plain, &self.turn.stdout.finish());
+        screen.write(Stream::Err, Style::Plain, &self.turn.stderr.finish());
+        screen.end_line(Stream::Out);
+        screen.end_line(Stream::Err);
+    }
+
+    fn text_stream(&self) -> Stream {
+        match self.answer {
+            Answer::Text => Stream::Out,
+            Answer::Structured => Stream::Err,
+        }
+    }
+
+    fn started(&mut self, event: &Event, started: &Started, screen: &mut Screen) {
+        self.turn.began = words::time(event.time);
+        self.turn.is_command = started.harness == "command";
+        if self.turns_shown > 0 {
+            screen.note(&[]);
+        }
+        let permissions = words::permissions(started.permissions).unwrap_or_default();
+        let turn = format!("turn {}", event.turn);
+        let facts = [&started.model, &started.workdir, &permissions, &turn];
+        let facts = facts.iter().filter(|fact| !fact.is_empty());
+        let facts: String = facts.map(|fact| format!(" · {}", escape::name(fact))).collect();
+        let harness = escape::name(&started.harness);
+        screen.note(&[(Style::Cyan, "● "), (Style::Bold, &harness), (Style::Dim, &facts)]);
+    }
+
+    fn say(&mut self, text: &str, screen: &mut Screen) {
+        if !self.turn.answered && !text.is_empty() {
+            screen.end_line(Stream::Err);
+            self.turn.answered = true;
+        }
+        screen.write(self.text_stream(), Style::Plain, &self.turn.text.push(text.as_bytes()));
+    }
+
+    fn tool_call(&mut self, call: &ToolCall, screen: &mut Screen) {
+        self.end_text(screen);
+        let name = escape::line(&call.name, INPUT_COLUMNS);
+        let input = gist(call);
+        let (first, rest) = input.trim().split_once('\n').unwrap_or((input.trim(), ""));
+        let first = format!(" {}", escape::line(first, INPUT_COLUMNS));
+        screen.note(&[(Style::Cyan, "▸ "), (Style::Bold, &name), (Style::Plain, first.trim_end())]);
+        excerpt(rest, "    ", Style::Plain, INPUT_COLUMNS, screen);
+        if self.turn.calls.len() == CALLS_LIMIT {
+            self.turn.calls.pop_front();
+        }
+        let label = escape::cut(&(name + first.trim_end()), 60);
+        self.turn.calls.push_back(Call { id: call.id.clone(), label });
+        self.turn.last_call = Some(call.id.clone());
+        self.turn.answered = false;
+    }
+
+    fn tool_result(&mut self, result: &ToolResult, last_call: Option<&str>, screen: &mut Screen) {
+        let position = self.turn.calls.iter().position(|call| call.id == result.id);
+        let call = position.and_then(|position| self.turn.calls.remove(position));
+        if result.output.trim().is_empty() && !result.is_error {
+            return;
+        }
+        if let Some(call) = call.filter(|call| Some(call.id.as_str()) != last_call) {
+            screen.note(&[(Style::Dim, &format!("◂ {}", call.label))]);
+        }
+        excerpt(&result.output, "  │ ", Style::Dim, columns(screen), screen);
+        if result.is_error {
+            screen.note(&[(Style::Red, "  ✗ failed")]);
+        }
+    }
+
+    fn output(&mut self, output: &Output, screen: &mut Screen) {
+        if output.omitted {
+            if !std::mem::replace(&mut self.turn.omitted, true) {
+                warn("the rest of the output was not stored", screen);
+            }
+        } else if output.stream() == OutputStream::Stderr {
+            screen.write(Stream::Err, Style::Plain, &self.turn.stderr.push(&output.data));
+        } else {
+            screen.write(Stream::Out, Style::Plain, &self.turn.stdout.push(&output.data));
+        }
+    }
+
+    fn file_change(&mut self, change: &FileChange, screen: &mut Screen) {
+        self.turn.changes += 1;
+        if self.turn.changes <= CHANGES_LIMIT {
+            changes::headline(change, "", screen);
+        } else if self.turn.changes == CHANGES_LIMIT + 1 {
+            screen.note(&[(Style::Dim, "… further changes are counted at the end")]);
+        }
+        if self.turn.changes <= DIFFS_LIMIT {
+            changes::diff(change, columns(screen), screen);
+        }
+    }
+
+    fn done(&mut self, event: &Event, done: &Done, screen: &mut Screen) {
+        let succeeded = done.stop_reason() == StopReason::Done;
+        if succeeded && !self.turn.answered {
+            self.say(&done.text, screen);
+        }
+        self.end_text(screen);
+        if let Some(output) = done.output_json.as_deref().filter(|output| json::is_json(output)) {
+            let parse = |text| serde_json::from_str::<Value>(text).ok();
+            if self.answer == Answer::Structured || parse(output) != parse(&done.text) {
+                screen.print(&json::harmless(output));
+            }
+        }
+
+        let is_command = self.turn.is_command || done.exit_code.is_some();
+        let reason = words::stop_reason(done.stop_reason).unwrap_or_default();
+        let (style, mark) = match done.stop_reason() {
+            StopReason::Done if done.exit_code.unwrap_or(0) == 0 => (Style::Green, '✓'),
+            StopReason::Done | StopReason::Cancelled => (Style::Yellow, '■'),
+            _ => (Style::Red, '✗'),
+        };
+        let facts = self.facts(event, done, is_command).join(" · ");
+        screen.note(&[]);
+        screen
+            .note(&[(style, &format!("{mark} {reason}")), (Style::Plain, &format!(" · {facts}"))]);
+        if !succeeded {
+            for line in escape::text(done.text.trim()).lines() {
+                screen.note(&[(Style::Plain, "  "), (style, line)]);
+            }
+        }
+        changes::list(&done.files, screen);
+        let session = escape::name(&event.session);
+        let again = if is_command {
+            format!("  cavvy exec --session {session} -- …")
+        } else {
+            format!("  cavvy resume {session} \"…\"")
+        };
+        screen.note(&[(Style::Dim, &again)]);
+        self.turn = TurnSoFar::default();
+        self.turns_shown += 1;
+    }
+
+    fn facts(&self, event: &Event, done: &Done, is_command: bool) -> Vec<String> {
+        let mut facts = Vec::from_iter(done.exit_code.map(|code| format!("exit code {code}")));
+        facts.push(match done.files.len() {
+            0 => "no files changed".into(),
+            files => format!("{} changed", words::count(files, "file")),
+        });
+        if !is_command {
+            let usage = done.usage.unwrap_or_default();
+            let cached = match usage.cached_input_tokens {
+                0 => String::new(),
+                tokens => format!(" ({} cached)", words::digits(tokens)),
+            };
+            let [input, output] = [usage.input_tokens, usage.output_tokens].map(words::digits);
+            facts.push(format!("{input} tokens in{cached}, {output} out"));
+            facts.push(match (done.cost, done.session_cost) {
+                (Some(cost), Some(total)) if total > cost => {
+                    format!("{} (session {})", words::dollars(cost), words::dollars(total))
+                }
+                (Some(cost), _) => words::dollars(cost),
+                (None, _) => "cost unknown".into(),
+            });
+        }
+        let span = self.turn.began.zip(words::time(event.time));
+        let took = span.and_then(|(began, ended)| ended.duration_since(began).ok());
+        facts.extend(took.map(words::duration));
+        facts
+    }
+}
+
+/// The part of a tool's input that says what the call does.
+fn gist(call: &ToolCall) -> String {
+    let Ok(Value::Object(input)) = serde_json::from_str(&call.input_json) else {
+        return call.input_json.clone();
+    };
+    let keys: &[&str] = match call.name.as_str() {
+        "bash" => &["command"],
+        "read" | "write" | "edit" => &["path"],
+        "glob" | "grep" => &["pattern", "path"],
+        "web" => &["query", "url"],
+        "agent" => &["description"],
+        _ => &[],
+    };
+    let known: Vec<_> = keys.iter().filter_map(|&key| input.get(key)?.as_str()).collect();
+    match call.name.as_str() {
+        _ if input.is_empty() => String::new(),
+        _ if known.is_empty() => json::harmless(&call.input_json),
+        "bash" => known.join(" "),
+        _ => escape::name(&known.join(" ")),
+    }
+}
+
+fn excerpt(text: &str, indent: &str, style: Style, columns: usize, screen: &mut Screen) {
+    let mut lines = text.trim_end().lines();
+    for line in lines.by_ref().take(LINES_LIMIT) {
+        screen.note(&[(Style::Dim, indent), (style, &escape::line(line, columns))]);
+    }
+    changes::more(lines.count(), "more line", indent, screen);
+}
+
+fn warn(message: &str, screen: &mut Screen) {
+    screen.note(&[(Style::Yellow, &format!("! {}", escape::name(message.trim_end())))]);
+}
+
+/// The room for a line beside its indent.
+fn columns(screen: &Screen) -> usize {
+    screen.setup.err_columns.map_or(PLAIN_COLUMNS, |columns| columns.saturating_sub(4).max(20))
+}

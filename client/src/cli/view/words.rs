@@ -1,0 +1,83 @@
+//! The words for enums, amounts and times.
+
+use std::time::{Duration, SystemTime};
+
+use cavvy::v1::{ChangeKind, OutputStream, Permissions, SessionState, StopReason, UserSource};
+use prost_types::Timestamp;
+
+/// The word for an enum of the API: its value's name in lower case, without the prefix.
+macro_rules! word {
+    ($name:ident, $enum:ty, $prefix:literal) => {
+        pub fn $name(value: i32) -> Option<String> {
+            spell(value, <$enum>::try_from(value).ok().map(|known| known.as_str_name()), $prefix)
+        }
+    };
+}
+
+word!(change_kind, ChangeKind, "CHANGE_KIND_");
+word!(output_stream, OutputStream, "OUTPUT_STREAM_");
+word!(session_state, SessionState, "SESSION_STATE_");
+word!(stop_reason, StopReason, "STOP_REASON_");
+word!(user_source, UserSource, "USER_SOURCE_");
+
+pub fn permissions(value: i32) -> Option<String> {
+    let name = Permissions::try_from(value).ok().map(|known| known.as_str_name());
+    Some(spell(value, name, "PERMISSIONS_")?.replace('_', "-"))
+}
+
+fn spell(value: i32, name: Option<&str>, prefix: &str) -> Option<String> {
+    let name = name.map_or("unknown", |name| name.trim_start_matches(prefix));
+    (value != 0).then(|| name.to_ascii_lowercase())
+}
+
+/// A time that RFC 3339 can spell, which ends with the year 9999.
+pub fn time(timestamp: Option<Timestamp>) -> Option<SystemTime> {
+    let timestamp = timestamp.filter(|time| (0..253_402_300_797).contains(&time.seconds))?;
+    SystemTime::try_from(timestamp).ok().filter(|time| *time >= SystemTime::UNIX_EPOCH)
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{} {noun}{}", digits(number as u64), if number == 1 { "" } else { "s" })
+}
+
+/// A number with its thousands set apart.
+pub fn digits(number: u64) -> String {
+    match number {
+        ..1000 => number.to_string(),
+        _ => format!("{},{:03}", digits(number / 1000), number % 1000),
+    }
+}
+
+pub fn dollars(amount: f64) -> String {
+    match amount {
+        0.0 | 1.0.. => format!("${amount:.2}"),
+        0.0..0.0001 => "<$0.0001".into(),
+        _ => format!("${amount:.4}"),
+    }
+}
+
+pub fn bytes(size: u64) -> String {
+    match size {
+        ..1000 => format!("{size} B"),
+        1000..1_000_000 => format!("{:.1} kB", size as f64 / 1e3),
+        _ => format!("{:.1} MB", size as f64 / 1e6),
+    }
+}
+
+pub fn duration(duration: Duration) -> String {
+    match duration.as_secs() {
+        0 => format!("{}ms", duration.as_millis()),
+        1..60 => format!("{:.1}s", duration.as_secs_f64()),
+        seconds @ 60..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h {}m", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+pub fn ago(then: SystemTime, now: SystemTime) -> String {
+    match now.duration_since(then).unwrap_or_default().as_secs() {
+        seconds @ ..60 => format!("{seconds}s ago"),
+        seconds @ 60..3600 => format!("{}m ago", seconds / 60),
+        seconds @ 3600..86_400 => format!("{}h ago", seconds / 3600),
+        seconds => format!("{}d ago", seconds / 86_400),
+    }
+}

@@ -1,0 +1,157 @@
+//! Which of the process's variables go to the daemon, and with what.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
+
+use cavvy_proto::{USUAL_PROVIDERS, is_network_variable, is_npm_variable};
+
+use crate::Error;
+use crate::v1::{Caller, ProviderAccess, Reason};
+
+/// A copy of the process's variables. One that is empty counts as unset.
+pub(crate) struct Environment(BTreeMap<String, OsString>);
+
+impl Environment {
+    pub(crate) fn of_process() -> Self {
+        Self::of(std::env::vars_os())
+    }
+
+    fn of(variables: impl Iterator<Item = (OsString, OsString)>) -> Self {
+        let set = variables.filter(|(_, value)| !value.is_empty());
+        Self(set.filter_map(|(name, value)| Some((name.into_string().ok()?, value))).collect())
+    }
+
+    fn text(&self, name: &str) -> Option<String> {
+        Some(self.0.get(name)?.to_string_lossy().into_owned())
+    }
+
+    /// The caller of a request that talks to no model.
+    pub(crate) fn caller(&self) -> Caller {
+        Caller { path: self.text("PATH").unwrap_or_default(), providers: Vec::new() }
+    }
+
+    /// The caller of a turn. With no model named, the daemon may choose any provider.
+    pub(crate) fn caller_for(&self, model: &str) -> Caller {
+        let named = model.split_once('/').map(|(provider, _)| provider);
+        let providers = USUAL_PROVIDERS
+            .iter()
+            .filter(|usual| named.is_none_or(|name| name == usual.name))
+            .map(|usual| ProviderAccess {
+                provider: usual.name.to_owned(),
+                base_url: self.text(usual.url_variable).unwrap_or_default(),
+                api_key: self.text(usual.key_variable).unwrap_or_default(),
+            })
+            .filter(|access| !access.base_url.is_empty() || !access.api_key.is_empty());
+        Caller { providers: providers.collect(), ..self.caller() }
+    }
+
+    /// The caller with the key that a refusal asks for, if this process has it.
+    pub(crate) fn caller_after(&self, error: &Error) -> Option<Caller> {
+        let Error::Refused(refusal) = error else { return None };
+        if refusal.reason != Reason::MissingKey {
+            return None;
+        }
+        let access = ProviderAccess {
+            provider: refusal.metadata.get("provider")?.clone(),
+            base_url: refusal.metadata.get("base_url")?.clone(),
+            api_key: self.text(refusal.metadata.get("api_key_env")?)?,
+        };
+        Some(Caller { providers: vec![access], ..self.caller() })
+    }
+
+    pub(crate) fn for_npm(&self) -> HashMap<String, String> {
+        let names = self.0.keys().filter(|name| is_npm_variable(name));
+        names.filter_map(|name| Some((name.clone(), self.text(name)?))).collect()
+    }
+
+    /// What a daemon starts with. It outlives this process, so it gets no keys.
+    pub(crate) fn for_daemon(&self) -> std::io::Result<BTreeMap<&str, OsString>> {
+        let mut variables = BTreeMap::new();
+        for (name, value) in &self.0 {
+            let name = name.as_str();
+            if matches!(name, "CAVVY_STATE_DIR" | "CAVVY_CONFIG") {
+                variables.insert(name, std::path::absolute(value)?.into());
+            } else if matches!(name, "HOME" | "PATH" | "USER" | "LOGNAME" | "LANG" | "TZ")
+                || name.starts_with("XDG_")
+                || name.starts_with("CAVVY_")
+                || is_network_variable(name)
+            {
+                variables.insert(name, value.clone());
+            }
+        }
+        Ok(variables)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn environment() -> Environment {
+        let variables = [
+            ("PATH", "/bin"),
+            ("OPENAI_API_KEY", "openai-key"),
+            ("ANTHROPIC_API_KEY", ""),
+            ("LITELLM_PROXY_API_BASE", "http://example.com"),
+            ("GATEWAY_KEY", "gateway-key"),
+            ("CAVVY_STATE_DIR", "state"),
+            ("XDG_RUNTIME_DIR", "/run/user/7"),
+            ("https_proxy", "http://proxy.example.com"),
+            ("npm_config_cache", "/cache"),
+        ];
+        Environment::of(variables.into_iter().map(|(name, value)| (name.into(), value.into())))
+    }
+
+    fn access(provider: &str, base_url: &str, api_key: &str) -> ProviderAccess {
+        let (provider, base_url, api_key) = (provider.into(), base_url.into(), api_key.into());
+        ProviderAccess { provider, base_url, api_key }
+    }
+
+    #[test]
+    fn only_the_models_own_provider_is_sent() {
+        let providers = |model| environment().caller_for(model).providers;
+        let openai = access("openai", "", "openai-key");
+        let litellm = access("litellm_proxy", "http://example.com", "");
+        assert_eq!(providers(""), [openai.clone(), litellm.clone()]);
+        assert_eq!(providers("openai/gpt"), [openai]);
+        assert_eq!(providers("litellm_proxy/openai/gpt"), [litellm]);
+        assert_eq!(providers("local/gpt"), []);
+        assert_eq!(environment().caller(), Caller { path: "/bin".into(), providers: vec![] });
+    }
+
+    #[test]
+    fn a_missing_key_is_supplied_with_the_url_that_the_daemon_named() {
+        let after = |reason, variable| {
+            let metadata = [
+                ("provider", "local"),
+                ("base_url", "http://a.example.com"),
+                ("api_key_env", variable),
+            ];
+            let metadata = metadata.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+            let error = cavvy_proto::status::refusal(reason, String::new(), metadata).into();
+            environment().caller_after(&error).map(|caller| caller.providers)
+        };
+        let supplied = vec![access("local", "http://a.example.com", "gateway-key")];
+        assert_eq!(after(Reason::MissingKey, "GATEWAY_KEY"), Some(supplied));
+        assert_eq!(after(Reason::MissingKey, "UNSET_KEY"), None);
+        assert_eq!(after(Reason::QueueFull, "GATEWAY_KEY"), None);
+    }
+
+    #[test]
+    fn a_daemon_inherits_no_keys_and_no_relative_paths() {
+        let expected = BTreeMap::from([
+            ("CAVVY_STATE_DIR", std::env::current_dir().unwrap().join("state").into()),
+            ("PATH", "/bin".into()),
+            ("XDG_RUNTIME_DIR", "/run/user/7".into()),
+            ("https_proxy", "http://proxy.example.com".into()),
+        ]);
+        assert_eq!(environment().for_daemon().unwrap(), expected);
+    }
+
+    #[test]
+    fn npm_gets_its_own_variables_and_the_networks() {
+        let mut names: Vec<_> = environment().for_npm().into_keys().collect();
+        names.sort();
+        assert_eq!(names, ["https_proxy", "npm_config_cache"]);
+    }
+}

@@ -1,0 +1,198 @@
+//! A stream of events that outlasts its connection.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use tokio::time::{Instant, sleep, timeout_at};
+use tonic::Streaming;
+
+use crate::v1::event::Kind;
+use crate::v1::{AttachRequest, Event, Follow, ListFilesRequest, Reason};
+use crate::{Client, Error};
+
+/// How long a broken stream is tried again before it fails with [`Error::Disconnected`].
+const RECONNECT_LIMIT: Duration = Duration::from_secs(10);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
+
+/// Which events [`Client::attach`] streams.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct AttachOptions(pub(crate) AttachRequest);
+
+impl AttachOptions {
+    /// All stored events, and new ones until the running turn ends.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Begins with the event that has this sequence number.
+    pub fn from_seq(mut self, seq: u64) -> Self {
+        self.0.from_seq = seq;
+        self
+    }
+
+    /// Sets how far the stream goes.
+    pub fn follow(mut self, follow: Follow) -> Self {
+        self.0.set_follow(follow);
+        self
+    }
+
+    /// Keeps to the events of one turn.
+    pub fn turn(mut self, turn: u32) -> Self {
+        self.0.turn = turn;
+        self
+    }
+}
+
+/// A session's events, each once and in order.
+///
+/// A `Done` event holds all its files, however many pages they took. If the connection breaks,
+/// the stream reconnects for up to ten seconds and goes on after the last event that it gave. A
+/// client that may start a daemon starts one again, which ends a running turn as interrupted.
+pub struct Events(BoxStream<'static, Result<Event, Error>>);
+
+impl Events {
+    /// `rest` is the request that would stream the same events as `stream`.
+    pub(crate) fn new(
+        client: Client,
+        stream: Streaming<Event>,
+        rest: AttachRequest,
+        end: End,
+    ) -> Self {
+        let cursor = Cursor { client, stream: Some(stream), rest, end };
+        let events = stream::try_unfold(cursor, |mut cursor| async move {
+            Ok(cursor.next().await?.map(|event| (event, cursor)))
+        });
+        Self(events.fuse().boxed())
+    }
+
+    /// The next event, or `None` at the end. Dropping the future loses no event.
+    pub async fn next(&mut self) -> Result<Option<Event>, Error> {
+        self.0.try_next().await
+    }
+}
+
+impl Stream for Events {
+    type Item = Result<Event, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_next_unpin(context)
+    }
+}
+
+impl std::fmt::Debug for Events {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Events").finish_non_exhaustive()
+    }
+}
+
+struct Cursor {
+    client: Client,
+    /// Absent after the end, and while reconnecting.
+    stream: Option<Streaming<Event>>,
+    /// The request for the events that have not been given yet.
+    rest: AttachRequest,
+    end: End,
+}
+
+/// What ends a stream of events.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum End {
+    /// A `Done` event. A stream that closes before it has broken.
+    Done,
+    /// The daemon closes it.
+    Close,
+}
+
+/// A time without a working stream.
+struct Outage {
+    deadline: Instant,
+    may_start: bool,
+}
+
+impl Cursor {
+    async fn next(&mut self) -> Result<Option<Event>, Error> {
+        let mut outage = None;
+        loop {
+            let began = Instant::now();
+            let error = match self.read().await {
+                Err(error) if may_pass(&error) => error,
+                other => return other,
+            };
+            // A stream that held for long, if only in silence, ended the outage before this one.
+            if began.elapsed() > RECONNECT_LIMIT {
+                outage = None;
+            }
+            let outage = outage.get_or_insert_with(|| Outage {
+                deadline: Instant::now() + RECONNECT_LIMIT,
+                may_start: true,
+            });
+            self.reconnect(error, outage).await?;
+        }
+    }
+
+    async fn read(&mut self) -> Result<Option<Event>, Error> {
+        let Some(stream) = &mut self.stream else { return Ok(None) };
+        let Some(mut event) = stream.message().await? else {
+            if self.end == End::Done {
+                return Err(Error::Disconnected("the stream ended before the turn did".into()));
+            }
+            return Ok(None);
+        };
+        if let Some(Kind::Done(done)) = &mut event.kind {
+            while !done.next_files_page.is_empty() {
+                let (session, page) = (event.session.clone(), done.next_files_page.clone());
+                let request = ListFilesRequest { session, turn: event.turn, page };
+                let page = self.client.api().list_files(request).await?.into_inner();
+                if page.next_page == done.next_files_page {
+                    return Err(Error::Protocol("a page of files leads to itself".into()));
+                }
+                done.files.extend(page.files);
+                done.next_files_page = page.next_page;
+            }
+            if self.end == End::Done {
+                self.stream = None;
+            }
+        }
+        // The position moves only now, so a break between two pages replays the whole event.
+        self.rest.from_seq = self.rest.from_seq.max(event.seq + 1);
+        self.rest.session.clone_from(&event.session);
+        Ok(Some(event))
+    }
+
+    async fn reconnect(&mut self, mut error: Error, outage: &mut Outage) -> Result<(), Error> {
+        self.stream = None;
+        while Instant::now() < outage.deadline {
+            // A daemon that was told to stop stays stopped.
+            outage.may_start &= error.reason() != Some(Reason::ShuttingDown);
+            sleep(RECONNECT_PAUSE).await;
+            let attempt = async {
+                if std::mem::take(&mut outage.may_start) {
+                    self.client.dialer().reach().await?;
+                }
+                Ok(self.client.api().attach(self.rest.clone()).await?.into_inner())
+            };
+            match timeout_at(outage.deadline, attempt).await {
+                Ok(Ok(stream)) => {
+                    self.stream = Some(stream);
+                    return Ok(());
+                }
+                Ok(Err(next)) if may_pass(&next) => error = next,
+                Ok(Err(next)) => return Err(next),
+                Err(_) => break,
+            }
+        }
+        Err(match error {
+            Error::Disconnected(_) => error,
+            other => Error::Disconnected(other.to_string()),
+        })
+    }
+}
+
+fn may_pass(error: &Error) -> bool {
+    matches!(error, Error::Disconnected(_) | Error::NoDaemon { .. })
+        || error.reason() == Some(Reason::ShuttingDown)
+}
