@@ -135,16 +135,19 @@ fn another_user_is_refused_even_if_the_socket_is_open_to_all(user: User) {
     for path in world.socket().ancestors().take_while(|path| *path != world.home()) {
         std::fs::set_permissions(path, Permissions::from_mode(0o777)).unwrap();
     }
-    // The body is one gRPC frame that holds an empty message.
     let list_sessions = |curl: Command| {
-        let curl = Cli::new(curl).args(["-sS", "--http2-prior-knowledge", "--data-binary", "@-"]);
-        let curl = curl.option("--unix-socket", world.socket()).option("--dump-header", "-");
-        let curl = curl.args(["-H", "content-type: application/grpc", "-H", "te: trailers"]);
-        curl.args(["http://localhost/cavvy.v1.Cavvy/ListSessions"]).input([0; 5]).output().report()
+        Cli::new(curl)
+            .args(["-sS", "--http2-prior-knowledge", "-X", "POST", "--dump-header", "-"])
+            .args(["-H", "content-type: application/grpc", "-H", "te: trailers"])
+            .option("--unix-socket", world.socket())
+            .operands(["http://localhost/cavvy.v1.Cavvy/ListSessions"])
     };
-    let refusal = ["grpc-status: 7", "cavvy-reason: NOT_OWNER"];
-    assert_mentions(&list_sessions(as_a_stranger(&world, "curl")), &refusal);
-    assert_mentions(&list_sessions(world.command("curl")), &["grpc-status: 0"]);
+    // This call has no body, because curl drops an answer that comes while it is still sending.
+    let refused = list_sessions(as_a_stranger(&world, "curl")).output();
+    assert_mentions(&refused.report(), &["grpc-status: 7", "cavvy-reason: NOT_OWNER"]);
+    // Five zeros are a gRPC frame that holds an empty message.
+    let owner = list_sessions(world.command("curl")).option("--data-binary", "@-").input([0; 5]);
+    assert_mentions(&owner.output().report(), &["grpc-status: 0"]);
 }
 
 #[test]

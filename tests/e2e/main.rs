@@ -49,4 +49,5 @@ mod probes;
 mod read_only;
 mod runtimes;
 mod terminal;
+mod tools;
 mod turns;
