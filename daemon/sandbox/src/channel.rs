@@ -1,0 +1,124 @@
+//! The typed conversation between the daemon and init: one reply for each request, on a
+//! `SOCK_SEQPACKET` socket that also carries descriptors.
+
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut, Read, Seek, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Failure;
+use crate::plan::{Command, Plan};
+
+/// A longer message travels in a memory file, because a packet must fit the socket's buffer.
+const MAX_PACKET: usize = 16 * 1024;
+/// The limit on such a file.
+const MAX_MESSAGE: u64 = 64 << 20;
+const MAX_DESCRIPTORS: usize = 5;
+/// The whole packet of a message that is in its last descriptor.
+const IN_FILE: &[u8] = b"@";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Sent first. The reply carries the listener, if the plan has one.
+    Build(Plan),
+    /// Carries standard input, output and error, and a pipe for the exit code.
+    Spawn(Command),
+    /// The reply carries an unconnected TCP socket of the sandbox's network.
+    Socket,
+    Pause,
+    Resume,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    /// Sent unasked by the first helper process, with init's pidfd.
+    Forked,
+    Done,
+    Unbuilt(Failure),
+    Errno(i32),
+}
+
+pub(crate) fn send(
+    socket: impl AsFd,
+    message: &impl Serialize,
+    fds: &[BorrowedFd<'_>],
+) -> io::Result<()> {
+    let json = serde_json::to_vec(message)?;
+    if json.len() <= MAX_PACKET {
+        return send_packet(socket.as_fd(), &json, fds);
+    }
+    let mut file = File::from(memfd_create("cavvy-message", MemfdFlags::CLOEXEC)?);
+    file.write_all(&json)?;
+    file.rewind()?;
+    send_packet(socket.as_fd(), IN_FILE, &[fds, &[file.as_fd()]].concat())
+}
+
+fn send_packet(socket: BorrowedFd<'_>, packet: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+        return Err(io::Error::other("too many descriptors for one message"));
+    }
+    sendmsg(socket, &[IoSlice::new(packet)], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+/// Receives one message. A closed socket is an error.
+pub(crate) fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<(T, Vec<OwnedFd>)> {
+    let mut packet = vec![0; MAX_PACKET];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let length = recvmsg(
+        socket,
+        &mut [IoSliceMut::new(&mut packet)],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    )?
+    .bytes;
+    packet.truncate(length);
+    let mut fds = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = message {
+            fds.extend(received);
+        }
+    }
+    if packet.is_empty() {
+        return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "its init has exited"));
+    }
+    if packet == IN_FILE {
+        packet.clear();
+        let file = fds.pop().ok_or_else(|| io::Error::other("a message's file is missing"))?;
+        File::from(file).take(MAX_MESSAGE).read_to_end(&mut packet)?;
+    }
+    Ok((serde_json::from_slice(&packet)?, fds))
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+    use super::*;
+
+    #[test]
+    fn messages_of_any_size_arrive_with_their_descriptors() {
+        let (a, b) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+                .unwrap();
+        for length in [0, MAX_PACKET - 2, MAX_PACKET - 1, 2 << 20] {
+            let text = "x".repeat(length);
+            send(&a, &text, &[a.as_fd(); 4]).unwrap();
+            let (received, fds): (String, _) = receive(&b).unwrap();
+            assert_eq!((received, fds.len()), (text, 4));
+        }
+        drop(a);
+        assert_eq!(receive::<String>(&b).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    }
+}

@@ -1,0 +1,151 @@
+//! PID 1 of a sandbox. It starts, reaps and pauses processes for the daemon, and returns when the
+//! daemon's socket closes, which ends them all.
+//!
+//! `PR_SET_PDEATHSIG` would not do: it fires when the thread that spawned a process exits.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::process::{WaitOptions, wait};
+
+use crate::channel::{self, Reply, Request};
+use crate::plan::Command;
+
+/// How long processes get to come to a stop. After that the daemon kills them instead.
+const PAUSE_LIMIT: Duration = Duration::from_secs(2);
+const PAUSE_POLL: Duration = Duration::from_micros(200);
+
+/// The pipes that want an exit code, by process id.
+type Watched = HashMap<u32, OwnedFd>;
+
+pub(super) fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
+    let children = SigSet::from(Signal::SIGCHLD);
+    children.thread_set_mask()?;
+    let signals = SignalFd::with_flags(&children, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    let mut watched = Watched::new();
+    loop {
+        while signals.read_signal()?.is_some() {}
+        reap(&mut watched);
+        let mut fds = [PollFd::new(&daemon, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
+        match poll(&mut fds, None) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        if fds[0].revents().is_empty() {
+            continue;
+        }
+        let (request, fds) = channel::receive(daemon)?;
+        match answer(request, fds, &mut watched) {
+            Ok(fd) => channel::send(daemon, &Reply::Done, fd.as_ref().map(AsFd::as_fd).as_slice())?,
+            Err(error) => channel::send(
+                daemon,
+                &Reply::Errno(error.raw_os_error().unwrap_or(libc::EINVAL)),
+                &[],
+            )?,
+        }
+    }
+}
+
+fn answer(
+    request: Request,
+    fds: Vec<OwnedFd>,
+    watched: &mut Watched,
+) -> io::Result<Option<OwnedFd>> {
+    match request {
+        Request::Spawn(command) => spawn(&command, fds, watched)?,
+        Request::Socket => {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            return Ok(Some(socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?));
+        }
+        Request::Pause => pause()?,
+        Request::Resume => signal_all(Signal::SIGCONT)?,
+        Request::Build(_) => return Err(Errno::INVAL.into()),
+    }
+    Ok(None)
+}
+
+fn spawn(command: &Command, fds: Vec<OwnedFd>, watched: &mut Watched) -> io::Result<()> {
+    let [stdin, stdout, stderr, exit] = <[OwnedFd; 4]>::try_from(fds).map_err(|_| Errno::BADF)?;
+    let (program, arguments) = command.argv.split_first().ok_or(Errno::INVAL)?;
+    // A child inherits the signal mask. A SIGCHLD that is lost meanwhile does no harm, because
+    // the loop reaps before it waits.
+    let children = SigSet::from(Signal::SIGCHLD);
+    children.thread_unblock()?;
+    let child = std::process::Command::new(program)
+        .args(arguments)
+        .env_clear()
+        .envs(command.env.iter().map(|(name, value)| (name, value)))
+        .current_dir(&command.cwd)
+        .stdin(stdin)
+        .stdout(stdout)
+        .stderr(stderr)
+        .spawn();
+    children.thread_block()?;
+    watched.insert(child?.id(), exit);
+    Ok(())
+}
+
+fn reap(watched: &mut Watched) {
+    while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+        if let Some(pipe) = watched.remove(&pid.as_raw_pid().unsigned_abs()) {
+            // The daemon may have stopped listening for this one.
+            let _ = rustix::io::write(pipe, &status.as_raw().to_le_bytes());
+        }
+    }
+}
+
+fn signal_all(signal: Signal) -> io::Result<()> {
+    match kill(Pid::from_raw(-1), signal) {
+        Ok(()) | Err(nix::errno::Errno::ESRCH) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Returns once no thread can run, so that none is still in the middle of a write.
+fn pause() -> io::Result<()> {
+    let deadline = Instant::now() + PAUSE_LIMIT;
+    loop {
+        signal_all(Signal::SIGSTOP)?;
+        if all_stopped()? {
+            return Ok(());
+        }
+        if Instant::now() > deadline {
+            return Err(Errno::TIMEDOUT.into());
+        }
+        std::thread::sleep(PAUSE_POLL);
+    }
+}
+
+fn all_stopped() -> io::Result<bool> {
+    for process in std::fs::read_dir("/proc")? {
+        let process = process?;
+        if process
+            .file_name()
+            .to_str()
+            .and_then(|name| name.parse().ok())
+            .is_none_or(|pid: u32| pid == 1)
+        {
+            continue;
+        }
+        // A process or thread that has vanished has stopped.
+        for thread in std::fs::read_dir(process.path().join("task")).into_iter().flatten().flatten()
+        {
+            let stat = std::fs::read(thread.path().join("stat")).unwrap_or_default();
+            // The state follows the name, which is in brackets and can hold any of its own.
+            let state =
+                stat.iter().rposition(|&byte| byte == b')').and_then(|end| stat.get(end + 2));
+            if !matches!(state, None | Some(b'T' | b'Z' | b'X')) {
+                return Ok(false);
+            }
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,117 @@
+//! The helper: a freshly executed, single-threaded process that builds the sandbox around
+//! itself and then becomes its init. Its standard input is the socket to the daemon.
+
+mod init;
+mod landlock;
+mod root;
+mod seccomp;
+
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
+use rustix::thread::{CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
+
+use crate::channel::{self, Reply, Request};
+use crate::error::{Failure, Layer};
+use crate::layout::HOSTNAME;
+use crate::plan::Plan;
+use crate::sys::{self, Forked};
+
+/// The `argv[0]` that selects the helper.
+pub(crate) const NAME: &str = "cavvy-init";
+
+/// The usual soft limit. The daemon raises its own, and `select` breaks above this.
+const OPEN_FILES: u64 = 1024;
+
+/// If this process was started as a sandbox's helper, acts as one and never returns.
+pub fn serve_if_helper() {
+    if std::env::args_os().next().is_some_and(|name| name == NAME) {
+        // An error here means that the daemon has gone, so there is no one to tell. The exit of
+        // init makes the kernel kill every process in the sandbox.
+        std::process::exit(i32::from(serve(io::stdin().as_fd()).is_err()));
+    }
+}
+
+fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
+    sys::close_inherited_descriptors()?;
+    sys::reset_signals();
+    // These read as `nobody` in the new namespace until it has a map.
+    let ids = (rustix::process::geteuid(), rustix::process::getegid());
+    match sys::fork_into_namespaces().map_err(Layer::Namespaces.failed("create namespaces")) {
+        Ok(Forked::Init) => {}
+        Ok(Forked::Original(pidfd)) => {
+            return channel::send(daemon, &Reply::Forked, &[pidfd.as_fd()]);
+        }
+        Err(failure) => return channel::send(daemon, &Reply::Unbuilt(failure), &[]),
+    }
+    let (Request::Build(plan), _) = channel::receive(daemon)? else {
+        return Err(io::Error::other("the first request was not a plan"));
+    };
+    match build(plan, ids) {
+        Ok(listener) => {
+            channel::send(daemon, &Reply::Done, listener.as_ref().map(AsFd::as_fd).as_slice())?
+        }
+        Err(failure) => return channel::send(daemon, &Reply::Unbuilt(failure), &[]),
+    }
+    init::serve(daemon)
+}
+
+fn build(plan: Plan, (uid, gid): (Uid, Gid)) -> Result<Option<TcpListener>, Failure> {
+    map_ids(uid, gid).map_err(Layer::Namespaces.failed("map the user into its namespace"))?;
+    let listener = network(plan.listen).map_err(Layer::Namespaces.failed("set up loopback"))?;
+    root::enter(&plan.entries)?;
+    drop_privileges().map_err(Layer::Privileges.failed("drop privileges"))?;
+    // Landlock forbids mount changes, so it has to come after the last mount.
+    landlock::restrict(&plan.readable, &plan.writable)?;
+    seccomp::restrict()?;
+    Ok(listener)
+}
+
+fn map_ids(uid: Uid, gid: Gid) -> io::Result<()> {
+    std::fs::write("/proc/self/setgroups", "deny")?;
+    std::fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw()))?;
+    std::fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw()))
+}
+
+fn network(listen: Option<u16>) -> io::Result<Option<TcpListener>> {
+    nix::unistd::sethostname(HOSTNAME)?;
+    sys::raise_loopback(
+        socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?.as_fd(),
+    )?;
+    listen.map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port))).transpose()
+}
+
+fn drop_privileges() -> io::Result<()> {
+    use rustix::{process, thread};
+
+    thread::set_name(c"cavvy-init")?;
+    // With no controlling terminal, there is none to inject input into.
+    process::setsid()?;
+    // A core dump would be handed to a program of the host's.
+    process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+    let files = process::getrlimit(Resource::Nofile);
+    let current = Some(files.current.unwrap_or(OPEN_FILES).min(OPEN_FILES));
+    process::setrlimit(Resource::Nofile, Rlimit { current, ..files })?;
+    for bit in 0..u64::BITS {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))
+        {
+            // This is one past the last capability that the kernel knows.
+            Err(rustix::io::Errno::INVAL) if bit > 0 => break,
+            other => other?,
+        }
+    }
+    thread::set_capabilities_secure_bits(
+        CapabilitiesSecureBits::NO_ROOT | CapabilitiesSecureBits::NO_ROOT_LOCKED,
+    )?;
+    let none = CapabilitySet::empty();
+    thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    thread::set_no_new_privs(true)?;
+    // The agent has init's uid. This keeps it from init's memory and its socket to the daemon.
+    Ok(process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
