@@ -1,0 +1,56 @@
+//! Opens files in folders that an agent can write, where any name may be a link to a private
+//! key, a FIFO that never ends, or both in turn.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+
+/// A folder that no lookup can leave.
+pub struct Folder(OwnedFd);
+
+impl Folder {
+    /// Opens a canonical path, and fails if it has since gained a link.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Ok(Self(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?))
+    }
+
+    /// Opens a regular file for reading. A link may be followed only to another name beneath.
+    pub fn file(&self, name: &Path) -> io::Result<File> {
+        self.open_file(name, ResolveFlags::NO_MAGICLINKS)
+    }
+
+    /// Like [`Self::file`], but follows no link at all.
+    pub fn plain_file(&self, name: &Path) -> io::Result<File> {
+        self.open_file(name, ResolveFlags::NO_SYMLINKS)
+    }
+
+    fn open_file(&self, name: &Path, resolve: ResolveFlags) -> io::Result<File> {
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file =
+            match openat2(&self.0, name, flags, Mode::empty(), resolve | ResolveFlags::BENEATH) {
+                Err(rustix::io::Errno::XDEV) => {
+                    return Err(io::Error::other("it is a link that leaves the folder"));
+                }
+                opened => File::from(opened?),
+            };
+        if file.metadata()?.is_file() {
+            Ok(file)
+        } else {
+            Err(io::Error::other("it is not a regular file"))
+        }
+    }
+}
+
+/// Reads text of at most `limit` bytes, without its byte-order mark.
+pub fn read_text(file: File, limit: u64) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    file.take(limit + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > limit {
+        return Err(io::Error::other(format!("it is larger than {} KiB", limit >> 10)));
+    }
+    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+}

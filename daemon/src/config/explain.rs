@@ -1,0 +1,48 @@
+//! Turns what is wrong with a configuration file into a message with its line and a remedy.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::text;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read the configuration {}: {source}", path.display())]
+    Read { path: PathBuf, source: io::Error },
+    #[error("{}:{line}: {message}", path.display())]
+    Wrong { path: PathBuf, line: usize, message: String },
+}
+
+impl Error {
+    pub(super) fn at(path: &Path, bytes: &[u8], offset: usize, message: String) -> Self {
+        let line = bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count() + 1;
+        Self::Wrong { path: path.into(), line, message }
+    }
+}
+
+pub(super) fn decode<'a>(path: &Path, bytes: &'a [u8]) -> Result<&'a str, Error> {
+    let wrong = |offset| {
+        Error::at(path, bytes, offset, "this is not UTF-8 text; save the file as UTF-8".into())
+    };
+    let text = str::from_utf8(bytes).map_err(|error| wrong(error.valid_up_to()))?;
+    // UTF-16 without a byte-order mark passes for UTF-8 with a NUL after each letter.
+    text.find('\0').map_or(Ok(text.trim_start_matches('\u{feff}')), |offset| Err(wrong(offset)))
+}
+
+pub(super) fn parse_error(path: &Path, text: &str, error: &toml::de::Error) -> Error {
+    let message = suggest(error.message()).unwrap_or_else(|| error.message().to_owned());
+    Error::at(path, text.as_bytes(), error.span().map_or(0, |span| span.start), message)
+}
+
+/// Serde's messages have the wrong name and then the valid ones, each between backticks.
+fn suggest(message: &str) -> Option<String> {
+    let kinds = [("unknown field", "key"), ("unknown variant", "value")];
+    let (_, kind) = kinds.into_iter().find(|(start, _)| message.starts_with(start))?;
+    let names: Vec<_> = message.split('`').skip(1).step_by(2).collect();
+    let (wrong, valid) = names.split_first()?;
+    let nearest = text::nearest(wrong, valid.iter().copied())?;
+    Some(format!(
+        "unknown {kind} `{wrong}`; did you mean `{nearest}`? Valid here: {}",
+        valid.join(", ")
+    ))
+}

@@ -1,0 +1,229 @@
+//! The daemon's configuration file.
+
+mod explain;
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use toml::Spanned;
+
+pub use self::explain::Error;
+use crate::gateway::{Price, ProviderConfig};
+use crate::harness::{self, McpServer};
+use crate::options::{Options, Span};
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub defaults: Options,
+    providers: BTreeMap<String, Spanned<ProviderConfig>>,
+    prices: BTreeMap<String, Spanned<Price>>,
+    harnesses: BTreeMap<Spanned<String>, HarnessConfig>,
+    skills: BTreeMap<Spanned<String>, Skill>,
+    mcp_servers: BTreeMap<Spanned<String>, McpServer>,
+    pub host: Host,
+    pub limits: Limits,
+    pub retention: Retention,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HarnessConfig {
+    /// A name to look for on PATH, or a path.
+    pub command: Option<String>,
+    /// The harness's own defaults, which come before those of `[defaults]`.
+    pub model: Option<String>,
+    pub native_options: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Skill {
+    /// A folder that holds a `SKILL.md`.
+    path: PathBuf,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Host {
+    pub max_running: NonZeroUsize,
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        Self { max_running: const { NonZeroUsize::new(32).unwrap() } }
+    }
+}
+
+/// `docs/limits.md` says what happens at each.
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub max_queued: u16,
+    pub max_warm: u16,
+    pub max_open: u16,
+    pub idle: Span,
+    pub close_after: Span,
+    pub drain: Span,
+    pub stall: Span,
+    pub retries: u32,
+    pub retry_wait: Span,
+    pub provider_silence: Span,
+    pub corrections: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_queued: 256,
+            max_warm: 16,
+            max_open: 4096,
+            idle: Span::seconds(600),
+            close_after: Span::seconds(24 * 3600),
+            drain: Span::seconds(10),
+            stall: Span::seconds(60),
+            retries: 4,
+            retry_wait: Span::seconds(60),
+            provider_silence: Span::seconds(600),
+            corrections: 2,
+        }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    pub max_age: Span,
+    pub max_size_mb: u32,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { max_age: Span::seconds(90 * 86_400), max_size_mb: 10_240 }
+    }
+}
+
+/// Whether a configuration file has to exist.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
+    Required,
+    Optional,
+}
+
+impl Config {
+    pub fn load(path: &Path, presence: Presence) -> Result<Self, Error> {
+        match std::fs::read(path) {
+            Ok(bytes) => Self::parse(path, &bytes),
+            Err(error)
+                if error.kind() == std::io::ErrorKind::NotFound
+                    && presence == Presence::Optional =>
+            {
+                Ok(Self::default())
+            }
+            Err(source) => Err(Error::Read { path: path.into(), source }),
+        }
+    }
+
+    fn parse(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
+        let text = explain::decode(path, bytes)?;
+        let config: Self =
+            toml::from_str(text).map_err(|error| explain::parse_error(path, text, &error))?;
+        config
+            .check()
+            .map_err(|(offset, message)| Error::at(path, text.as_bytes(), offset, message))?;
+        Ok(config)
+    }
+
+    /// Finds what is well-formed but cannot work, and says at which byte.
+    fn check(&self) -> Result<(), (usize, String)> {
+        for provider in self.providers.values() {
+            provider.get_ref().check().map_err(|message| (provider.span().start, message))?;
+        }
+        for price in self.prices.values() {
+            price.get_ref().check().map_err(|message| (price.span().start, message))?;
+        }
+        for name in self.harnesses.keys() {
+            harness::named(name.get_ref())
+                .map_err(|refusal| (name.span().start, refusal.message))?;
+        }
+        for name in self.skills.keys().chain(self.mcp_servers.keys()) {
+            if !harness::is_word(name.get_ref()) {
+                return Err((
+                    name.span().start,
+                    "a name may have only letters, digits, `-` and `_`".into(),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn providers(&self) -> impl Iterator<Item = (&str, &ProviderConfig)> {
+        self.providers.iter().map(|(name, provider)| (name.as_str(), provider.get_ref()))
+    }
+
+    pub fn price(&self, model: &str) -> Option<&Price> {
+        self.prices.get(model).map(Spanned::get_ref)
+    }
+
+    pub fn harness(&self, name: &str) -> Option<&HarnessConfig> {
+        self.harnesses.get(name)
+    }
+
+    pub fn skills(&self) -> impl Iterator<Item = (&str, PathBuf)> {
+        self.skills.iter().map(|(name, skill)| (name.get_ref().as_str(), expand(&skill.path)))
+    }
+
+    pub fn mcp_servers(&self) -> impl Iterator<Item = (&str, &McpServer)> {
+        self.mcp_servers.iter().map(|(name, server)| (name.get_ref().as_str(), server))
+    }
+}
+
+/// Replaces a leading `~` with the user's home folder.
+pub fn expand(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), cavvy_proto::paths::home()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(text: &str, expected: &str) {
+        let error = Config::parse(Path::new("c.toml"), text.as_bytes()).unwrap_err().to_string();
+        assert!(error.starts_with(expected), "{error}");
+    }
+
+    #[test]
+    fn errors_name_the_line_and_the_nearest_valid_name() {
+        check(
+            "[defaults]\n\nmodle = 'a/b'",
+            "c.toml:3: unknown key `modle`; did you mean `model`?",
+        );
+        check("[provider.x]", "c.toml:1: unknown key `provider`; did you mean `providers`?");
+        check("[skills.a]\npth = 'x'", "c.toml:2: unknown key `pth`; did you mean `path`?");
+        check(
+            "[defaults]\npermissions = 'readonly'",
+            "c.toml:2: unknown value `readonly`; did you mean `read-only`?",
+        );
+        check("\n[harnesses.codx]", "c.toml:2: unknown harness \"codx\"; did you mean codex?");
+        check("[limits]\nidle = '5 parsecs'", "c.toml:2: \"5 parsecs\" is not a length of time");
+        check("\n[prices.m]\ninput = -1\noutput = 1", "c.toml:2: a price must be 0 or more");
+        check(
+            "[providers.p]\nbase_url = 'example.com'",
+            "c.toml:1: the base URL must begin with http",
+        );
+    }
+
+    #[test]
+    fn the_example_loads_also_as_windows_saves_it() {
+        let example = include_str!("../../../packaging/config.example.toml");
+        for text in [example.to_owned(), format!("\u{feff}{}", example.replace('\n', "\r\n"))] {
+            let config = Config::parse(Path::new("c.toml"), text.as_bytes()).unwrap();
+            assert_eq!(config.defaults.model.as_deref(), Some("local/gpt-5.5"));
+        }
+    }
+}

@@ -1,0 +1,374 @@
+//! Works out where a model is served, and with which key.
+//!
+//! A key goes only to the URL that it came with: the configuration's key to the configuration's
+//! URL, a caller's to the caller's, and the daemon's own variable to the daemon's own.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use cavvy_proto::{USUAL_PROVIDERS, UsualProvider};
+use hyper::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
+use reqwest::Url;
+use serde::Deserialize;
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use super::Wire;
+use crate::refusal::{Reason, Refusal};
+use crate::text::sample;
+
+const OPENAI_HOST: &str = "api.openai.com";
+const ANTHROPIC_HOST: &str = "api.anthropic.com";
+/// How long a key's file or command may take.
+const KEY_LIMIT: Duration = Duration::from_secs(30);
+const MAX_KEY: u64 = 16 << 10;
+/// A shorter key is a placeholder, and hiding it would only garble messages.
+const MIN_SECRET: usize = 8;
+
+/// A key. It has no `Display` and no `Serialize`, so it cannot reach a log or the journal.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    /// Nothing, if the text is blank.
+    pub fn new(text: &str) -> Option<Self> {
+        let key = text.trim_start_matches('\u{feff}').trim();
+        (!key.is_empty()).then(|| Self(key.to_owned()))
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Secret")
+    }
+}
+
+/// A provider that a caller brings.
+#[derive(Debug, Clone)]
+pub struct Access {
+    pub provider: String,
+    pub base_url: Option<String>,
+    pub key: Option<Secret>,
+}
+
+/// A `[providers.NAME]` table.
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ProviderConfig {
+    base_url: String,
+    api_key_env: Option<String>,
+    api_key_file: Option<PathBuf>,
+    api_key_command: Option<String>,
+    #[serde(default)]
+    headers: BTreeMap<String, String>,
+    #[serde(default)]
+    query: BTreeMap<String, String>,
+    wire: Option<Wire>,
+}
+
+impl ProviderConfig {
+    pub fn check(&self) -> Result<(), String> {
+        let sources = [
+            self.api_key_env.is_some(),
+            self.api_key_file.is_some(),
+            self.api_key_command.is_some(),
+        ];
+        if sources.into_iter().filter(|given| *given).count() > 1 {
+            return Err("give only one of api_key_env, api_key_file and api_key_command".into());
+        }
+        if self.key_file().is_some_and(|path| path.is_relative()) {
+            return Err("api_key_file must be an absolute path, or begin with ~/".into());
+        }
+        Provider::new("", self, None).map(drop)
+    }
+
+    pub fn key_file(&self) -> Option<PathBuf> {
+        self.api_key_file.as_deref().map(crate::config::expand)
+    }
+
+    async fn key(&self, name: &str, brought: Option<&Access>) -> Result<Option<Secret>, Refusal> {
+        let (source, read) = if let Some(variable) = &self.api_key_env {
+            return self.key_from_variable(name, variable, brought).map(Some);
+        } else if let Some(path) = self.key_file() {
+            let read = async { read_key(tokio::fs::File::open(&path).await?).await };
+            (path.display().to_string(), tokio::time::timeout(KEY_LIMIT, read).await)
+        } else if let Some(command) = &self.api_key_command {
+            (
+                "api_key_command".to_owned(),
+                tokio::time::timeout(KEY_LIMIT, run_key_command(command)).await,
+            )
+        } else {
+            return Ok(None);
+        };
+        let key = read.unwrap_or_else(|_| Err(std::io::ErrorKind::TimedOut.into()));
+        key.map(Some)
+            .map_err(|error| missing_key(name, &format!("cannot get it from {source}: {error}")))
+    }
+
+    fn key_from_variable(
+        &self,
+        name: &str,
+        variable: &str,
+        brought: Option<&Access>,
+    ) -> Result<Secret, Refusal> {
+        let for_this_url = |access: &&Access| access.base_url.as_deref() == Some(&self.base_url);
+        let brought = brought.filter(for_this_url).and_then(|access| access.key.clone());
+        own_variable(variable).and_then(|key| Secret::new(&key)).or(brought).ok_or_else(|| {
+            let pairs =
+                [("provider", name), ("base_url", &self.base_url), ("api_key_env", variable)];
+            let metadata =
+                HashMap::from(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())));
+            Refusal { metadata, ..missing_key(name, &format!("set {variable}")) }
+        })
+    }
+}
+
+/// Where a turn's calls go.
+#[derive(Debug, Clone)]
+pub struct Provider {
+    base: Url,
+    key: Option<Secret>,
+    headers: HeaderMap,
+    wire: Wire,
+}
+
+impl Provider {
+    pub async fn resolve<'a>(
+        name: &str,
+        configured: impl Iterator<Item = (&'a str, &'a ProviderConfig)>,
+        brought: Option<&Access>,
+    ) -> Result<Self, Refusal> {
+        let configured: BTreeMap<_, _> = configured.collect();
+        let wrong =
+            |why| Refusal::invalid(format!("cannot use the provider {}: {why}", sample(name)));
+        if let Some(config) = configured.get(name) {
+            return Self::new(name, config, config.key(name, brought).await?).map_err(wrong);
+        }
+        let Some(usual) = USUAL_PROVIDERS.iter().find(|usual| usual.name == name) else {
+            let Some(Access { base_url: Some(base_url), key, .. }) = brought else {
+                let known: Vec<_> = USUAL_PROVIDERS
+                    .iter()
+                    .map(|usual| usual.name)
+                    .chain(configured.into_keys())
+                    .collect();
+                let (name, known) = (sample(name), known.join(", "));
+                let message = format!(
+                    "unknown provider {name}; use one of {known}, or add it to the configuration"
+                );
+                return Err(Refusal::new(Reason::UnknownProvider, message));
+            };
+            return Self::new(name, &at(base_url.clone()), key.clone()).map_err(wrong);
+        };
+        let (base_url, key) = match brought {
+            Some(access) => (access.base_url.clone(), access.key.clone()),
+            None => (
+                own_variable(usual.url_variable),
+                own_variable(usual.key_variable).and_then(|key| Secret::new(&key)),
+            ),
+        };
+        let key = key.ok_or_else(|| missing_key(name, &format!("set {}", usual.key_variable)))?;
+        Self::new(name, &at(usual_url(usual, base_url)?), Some(key)).map_err(wrong)
+    }
+
+    fn new(name: &str, config: &ProviderConfig, key: Option<Secret>) -> Result<Self, String> {
+        let mut base = Url::parse(config.base_url.trim())
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"))
+            .ok_or("the base URL must begin with http:// or https://")?;
+        if !config.query.is_empty() {
+            base.query_pairs_mut().extend_pairs(&config.query);
+        }
+        let mut headers = HeaderMap::new();
+        for (header, value) in &config.headers {
+            let pair = HeaderName::try_from(header).ok().zip(sensitive(value));
+            let (header, value) = pair.ok_or_else(|| {
+                format!("the header {header:?} has a character that HTTP forbids")
+            })?;
+            headers.insert(header, value);
+        }
+        if key.as_ref().is_some_and(|key| !key.0.bytes().all(|byte| byte.is_ascii_graphic())) {
+            return Err("its key has a space, a line break or a character that is not ASCII".into());
+        }
+        let wire = config.wire.unwrap_or(match base.host_str() {
+            Some(OPENAI_HOST) => Wire::Responses,
+            Some(ANTHROPIC_HOST) => Wire::Messages,
+            _ if name == "anthropic" => Wire::Messages,
+            _ => Wire::Chat,
+        });
+        Ok(Self { base, key, headers, wire })
+    }
+
+    /// The format to choose for a runtime that speaks several.
+    pub fn preferred_wire(&self) -> Wire {
+        self.wire
+    }
+
+    pub fn base_url(&self) -> &Url {
+        &self.base
+    }
+
+    /// The scheme, host and port, which unlike the whole URL hold no secret.
+    pub(super) fn origin(&self) -> String {
+        self.base.origin().ascii_serialization()
+    }
+
+    pub(super) fn url(&self, wire: Wire) -> Url {
+        let mut url = self.base.clone();
+        url.set_path(&format!("{}/{}", self.base.path().trim_end_matches('/'), wire.path()));
+        url
+    }
+
+    pub(super) fn headers(&self, wire: Wire) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        if let Some(Secret(key)) = &self.key {
+            // Anthropic takes a bearer token for a login's. Its imitators differ, so get both.
+            if wire != Wire::Messages || self.base.host_str() != Some(ANTHROPIC_HOST) {
+                headers.extend(
+                    sensitive(&format!("Bearer {key}")).map(|value| (AUTHORIZATION, value)),
+                );
+            }
+            if wire == Wire::Messages {
+                headers.extend(
+                    sensitive(key).map(|value| (HeaderName::from_static("x-api-key"), value)),
+                );
+            }
+        }
+        headers.extend(self.headers.clone());
+        headers
+    }
+
+    /// Takes the key, and whatever else may be one, out of an error that quotes the request.
+    pub(super) fn redact(&self, text: &str) -> String {
+        let headers =
+            self.headers.values().filter_map(|value| value.to_str().ok()?.rsplit(' ').next());
+        let query: Vec<_> = self.base.query_pairs().map(|(_, value)| value).collect();
+        let secrets = self
+            .key
+            .iter()
+            .map(|key| key.0.as_str())
+            .chain(headers)
+            .chain(query.iter().map(AsRef::as_ref));
+        secrets
+            .chain(self.base.password())
+            .filter(|secret| secret.len() >= MIN_SECRET)
+            .fold(text.to_owned(), |text, secret| text.replace(secret, "[key]"))
+    }
+}
+
+fn at(base_url: String) -> ProviderConfig {
+    ProviderConfig { base_url, ..ProviderConfig::default() }
+}
+
+fn usual_url(usual: &UsualProvider, given: Option<String>) -> Result<String, Refusal> {
+    match (usual.name, given) {
+        ("openai", Some(url)) => Ok(url),
+        ("openai", None) => Ok(format!("https://{OPENAI_HOST}/v1")),
+        ("anthropic", None) => Ok(format!("https://{ANTHROPIC_HOST}/v1")),
+        // These two variables are usually set without the version.
+        (_, Some(url)) => {
+            Ok(format!("{}/v1", url.trim().trim_end_matches('/').trim_end_matches("/v1")))
+        }
+        (name, None) => Err(Refusal::new(
+            Reason::UnknownProvider,
+            format!("the provider {name} has no URL; set {}", usual.url_variable),
+        )),
+    }
+}
+
+fn missing_key(provider: &str, remedy: &str) -> Refusal {
+    let message = format!(
+        "no API key for the provider {provider}: {remedy}. A ChatGPT or Claude subscription login does not serve, \
+         because the key is added outside the sandbox"
+    );
+    Refusal::new(Reason::MissingKey, message)
+}
+
+fn own_variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn sensitive(text: &str) -> Option<HeaderValue> {
+    let mut value = HeaderValue::from_str(text).ok()?;
+    value.set_sensitive(true);
+    Some(value)
+}
+
+async fn read_key(source: impl AsyncRead + Unpin) -> std::io::Result<Secret> {
+    let mut text = String::new();
+    source.take(MAX_KEY).read_to_string(&mut text).await?;
+    Secret::new(&text).ok_or_else(|| std::io::Error::other("it gave nothing"))
+}
+
+async fn run_key_command(command: &str) -> std::io::Result<Secret> {
+    let mut child = tokio::process::Command::new("/bin/sh")
+        .args(["-c", command])
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()?;
+    let key = read_key(child.stdout.take().expect("its output is piped")).await;
+    let status = child.wait().await?;
+    if status.success() {
+        key
+    } else {
+        Err(std::io::Error::other(format!("it ended with {status}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn resolve(
+        name: &str,
+        config: &str,
+        url: Option<&str>,
+    ) -> Result<(String, Option<Secret>), Reason> {
+        let config: BTreeMap<String, ProviderConfig> = toml::from_str(config).unwrap();
+        let brought = Access {
+            provider: name.into(),
+            base_url: url.map(Into::into),
+            key: Secret::new("callers"),
+        };
+        let configured = config.iter().map(|(name, config)| (name.as_str(), config));
+        let provider = Provider::resolve(name, configured, Some(&brought))
+            .await
+            .map_err(|refusal| refusal.reason)?;
+        Ok((provider.url(Wire::Chat).to_string(), provider.key))
+    }
+
+    #[tokio::test]
+    async fn a_key_goes_only_to_the_url_that_it_came_with() {
+        let (ours, theirs) = ("http://a.example.com/v1", "http://b.example.com");
+        let url = format!("{ours}/chat/completions");
+        let keyless = format!("openai = {{ base_url = '{ours}' }}");
+        assert_eq!(resolve("openai", &keyless, None).await, Ok((url.clone(), None)));
+
+        let command = format!("p = {{ base_url = '{ours}', api_key_command = 'echo configured' }}");
+        assert_eq!(
+            resolve("p", &command, Some(theirs)).await,
+            Ok((url.clone(), Secret::new("configured")))
+        );
+
+        let variable =
+            format!("p = {{ base_url = '{ours}', api_key_env = 'CAVVY_TEST_NEVER_SET' }}");
+        assert_eq!(resolve("p", &variable, Some(theirs)).await, Err(Reason::MissingKey));
+        assert_eq!(resolve("p", &variable, Some(ours)).await, Ok((url, Secret::new("callers"))));
+
+        let proxy = (format!("{theirs}/v1/chat/completions"), Secret::new("callers"));
+        assert_eq!(resolve("litellm_proxy", "", Some(theirs)).await, Ok(proxy));
+        assert_eq!(resolve("p", "", None).await, Err(Reason::UnknownProvider));
+    }
+
+    #[tokio::test]
+    async fn a_query_is_encoded_and_follows_the_path() {
+        let config = "p = { base_url = 'http://example.com/v1/', query = { v = 'a&b' } }";
+        assert_eq!(
+            resolve("p", config, None).await.unwrap().0,
+            "http://example.com/v1/chat/completions?v=a%26b"
+        );
+    }
+}

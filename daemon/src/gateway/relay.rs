@@ -1,0 +1,252 @@
+//! Carries one call's reply from the provider to the sandbox, reading it on the way.
+
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::StatusCode;
+use hyper::header::{CONTENT_TYPE, HeaderMap};
+use serde_json::Value;
+use tokio::sync::{mpsc, oneshot};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::door::{self, Response};
+use super::upstream::{self, Call, Failure};
+use super::wire::{self, Reading, Wire};
+use super::{CallEnd, Fact, Pass};
+use crate::sse::{Frame, MAX_FRAME, Splitter};
+use crate::text;
+
+/// The limit on one streamed reply, far above any model's longest.
+const MAX_STREAM: usize = 256 << 20;
+/// Frames that wait for the sandbox. After that, the provider waits.
+const QUEUED_FRAMES: usize = 32;
+/// How long to wait for the end of a finished reply's body, so that its connection can be reused.
+const LINGER: Duration = Duration::from_millis(250);
+/// The response headers that the sandbox sees. Others describe the user's account.
+const PASSED_HEADERS: [&str; 4] =
+    ["content-type", "request-id", "x-request-id", "x-codex-turn-state"];
+
+pub(super) async fn run(pass: &Pass, call: &Call, respond: oneshot::Sender<Response>) {
+    let mut relay = Relay {
+        pass,
+        wire: call.wire,
+        client: Client::Waiting(respond),
+        headers: HeaderMap::new(),
+        reading: Reading::default(),
+        accepted: false,
+    };
+    let (mut retries, mut waited) = (0, Duration::ZERO);
+    let patience = pass.route.patience;
+    let mut failure = loop {
+        let Err(failure) = relay.attempt(call).await else { return };
+        // Once the runtime has part of a reply, it may have acted on it.
+        let unseen = matches!(relay.client, Client::Waiting(_));
+        let Some(delay) = patience.delay(&failure, retries, waited).filter(|_| unseen) else {
+            break failure;
+        };
+        retries += 1;
+        waited += delay;
+        let (cause, seconds) = (failure.cause, delay.as_secs_f64());
+        pass.tell(Fact::Retrying(format!(
+            "{cause}; retry {retries} of {} in {seconds:.1} s",
+            patience.retries
+        )))
+        .await;
+        tokio::time::sleep(delay).await;
+    };
+    if retries > 0 {
+        failure.cause += &format!(" (after {} tries)", retries + 1);
+    }
+    relay.report(Some(failure.cause)).await;
+    match relay.client {
+        Client::Waiting(respond) => {
+            let _ = respond.send(
+                failure.shown.map_or_else(door::ended, |(status, body)| door::whole(status, body)),
+            );
+        }
+        Client::Streaming(frames) => drop(frames.send(call.wire.final_error().into()).await),
+        Client::Answered => {}
+    }
+}
+
+/// The process in the sandbox that made the call. It may hang up at any time, which changes
+/// nothing here.
+enum Client {
+    Waiting(oneshot::Sender<Response>),
+    Streaming(mpsc::Sender<Bytes>),
+    Answered,
+}
+
+struct Relay<'a> {
+    pass: &'a Pass,
+    wire: Wire,
+    client: Client,
+    headers: HeaderMap,
+    reading: Reading,
+    accepted: bool,
+}
+
+impl Relay<'_> {
+    async fn attempt(&mut self, call: &Call) -> Result<(), Failure> {
+        let response = upstream::send(&self.pass.route, call).await?;
+        if !std::mem::replace(&mut self.accepted, true) {
+            self.pass.tell(Fact::Accepted).await;
+        }
+        self.headers = response.headers().clone();
+        self.reading = Reading::default();
+        let kind =
+            self.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+        if kind.starts_with("text/event-stream") {
+            self.stream(response).await
+        } else {
+            self.whole(response).await
+        }
+    }
+
+    async fn whole(&mut self, mut response: reqwest::Response) -> Result<(), Failure> {
+        let mut body = BytesMut::new();
+        while let Some(bytes) = upstream::chunk(&mut response, &self.pass.route.patience).await? {
+            body.extend_from_slice(&bytes);
+            if body.len() > MAX_FRAME {
+                return Err(too_large(MAX_FRAME));
+            }
+        }
+        let Ok(json @ Value::Object(_)) = serde_json::from_slice(&body) else {
+            let sample =
+                text::sample(&self.pass.route.provider.redact(&String::from_utf8_lossy(&body)));
+            return Err(Failure::lasting(format!(
+                "the provider answered with neither JSON nor an event stream, so check its base URL: {sample}"
+            )));
+        };
+        self.wire.read_whole(&json, &mut self.reading);
+        if let Some(failure) = self.reported_failure() {
+            return Err(failure);
+        }
+        self.hold_tools().await;
+        self.report(None).await;
+        self.respond(door::whole(StatusCode::OK, body.freeze()), Client::Answered);
+        Ok(())
+    }
+
+    async fn stream(&mut self, mut response: reqwest::Response) -> Result<(), Failure> {
+        let mut splitter = Splitter::default();
+        let mut length = 0;
+        while let Some(bytes) = upstream::chunk(&mut response, &self.pass.route.patience).await? {
+            length += bytes.len();
+            if length > MAX_STREAM {
+                return Err(too_large(MAX_STREAM));
+            }
+            splitter.push(&bytes);
+            while let Some(frame) = splitter.frame().map_err(|_| too_large(MAX_FRAME))? {
+                self.pass_on(frame).await?;
+                if self.reading.over {
+                    let _ = tokio::time::timeout(LINGER, response.chunk()).await;
+                    return Ok(());
+                }
+            }
+        }
+        let whole = |frame: &Frame| frame.data().is_some_and(|data| wire::is_whole(&data));
+        if let Some(frame) = splitter.rest().filter(whole) {
+            self.pass_on(frame).await?;
+        }
+        match (self.reading.over, self.reading.complete) {
+            (true, _) => {}
+            (false, true) => self.report(None).await,
+            (false, false) => return Err(cut()),
+        }
+        Ok(())
+    }
+
+    async fn pass_on(&mut self, frame: Frame) -> Result<(), Failure> {
+        if let Some(data) = frame.data() {
+            self.wire.read_frame(&data, &mut self.reading);
+        }
+        match self.reported_failure() {
+            // The runtime can cure a full context by compacting.
+            Some(failure) if wire::is_overflow(&String::from_utf8_lossy(&frame.0)) => {
+                self.reading.over = true;
+                self.report(Some(failure.cause)).await;
+            }
+            Some(failure) => return Err(failure),
+            None if self.reading.over && !self.reading.complete => return Err(cut()),
+            None => {
+                self.hold_tools().await;
+                // The turn must know what this call cost before the runtime can make the next.
+                if self.reading.over {
+                    self.report(None).await;
+                }
+            }
+        }
+        if matches!(self.client, Client::Waiting(_)) {
+            let (frames, body) = mpsc::channel(QUEUED_FRAMES);
+            let body = ReceiverStream::new(body).map(|bytes| Ok(hyper::body::Frame::data(bytes)));
+            self.respond(Response::new(StreamBody::new(body).boxed()), Client::Streaming(frames));
+        }
+        if let Client::Streaming(frames) = &self.client {
+            let _ = frames.send(frame.0).await;
+        }
+        if self.reading.over {
+            self.client = Client::Answered;
+        }
+        Ok(())
+    }
+
+    fn reported_failure(&self) -> Option<Failure> {
+        let error = self.pass.route.provider.redact(self.reading.error.as_ref()?);
+        Some(Failure::lasting(format!(
+            "the provider failed in its reply: {}",
+            text::head(&error, 2000)
+        )))
+    }
+
+    async fn hold_tools(&self) {
+        if self.reading.tool_calls
+            && self.pass.tools_may_run.clone().wait_for(|may| *may).await.is_err()
+        {
+            // The turn is over, and this call is about to be dropped.
+            std::future::pending::<()>().await;
+        }
+    }
+
+    fn respond(&mut self, mut response: Response, next: Client) {
+        for name in PASSED_HEADERS {
+            if let Some(value) = self.headers.get(name) {
+                response.headers_mut().insert(name, value.clone());
+            }
+        }
+        if let Client::Waiting(respond) = std::mem::replace(&mut self.client, next) {
+            let _ = respond.send(response);
+        }
+    }
+
+    async fn report(&self, failure: Option<String>) {
+        let Reading { tokens, tool_calls, cost, .. } = self.reading;
+        // LiteLLM sends this header before a stream's cost is known, as 0.
+        let header = self
+            .headers
+            .get("x-litellm-response-cost")
+            .and_then(|cost| cost.to_str().ok()?.parse().ok());
+        let reported =
+            [cost, header].into_iter().flatten().find(|cost: &f64| cost.is_finite() && *cost > 0.0);
+        let cost = reported.or_else(|| Some(self.pass.route.price.as_ref()?.cost(&tokens?)));
+        self.pass
+            .tell(Fact::Ended(CallEnd {
+                accepted: self.accepted,
+                tokens,
+                cost,
+                tool_calls,
+                failure,
+            }))
+            .await;
+    }
+}
+
+fn cut() -> Failure {
+    Failure::transient("the provider cut its stream before the reply was complete".into())
+}
+
+fn too_large(limit: usize) -> Failure {
+    Failure::lasting(format!("the provider's reply passed the limit of {} MiB", limit >> 20))
+}

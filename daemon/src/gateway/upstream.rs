@@ -1,0 +1,271 @@
+//! Sends one call to the provider, and says whether a failure is worth another try.
+
+use std::error::Error;
+use std::sync::OnceLock;
+use std::time::{Duration, SystemTime};
+
+use bytes::{Bytes, BytesMut};
+use hyper::StatusCode;
+use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
+use hyper::http::request::Parts;
+use reqwest::{Client, Url};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::Route;
+use super::wire::{self, Wire};
+use crate::text;
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const MAX_ERROR_BODY: usize = 64 << 10;
+const ERROR_BODY_LIMIT: Duration = Duration::from_secs(5);
+
+/// The request headers that go on to the provider. Others could choose a project, a key or a
+/// route there.
+const PASSED_HEADERS: [&str; 13] = [
+    "accept",
+    "user-agent",
+    "originator",
+    "openai-beta",
+    "anthropic-version",
+    "anthropic-beta",
+    "session-id",
+    "thread-id",
+    "x-session-id",
+    "x-session-affinity",
+    "x-claude-code-session-id",
+    "x-openai-subagent",
+    "x-openai-internal-codex-responses-lite",
+];
+
+/// How long and how often the gateway tries.
+#[derive(Debug, Clone, Copy)]
+pub struct Patience {
+    pub retries: u32,
+    /// The most that one call waits between its tries, in all.
+    pub retry_wait: Duration,
+    /// How long the provider may send nothing.
+    pub silence: Duration,
+}
+
+impl Patience {
+    /// How long to wait before retry number `done + 1`, or nothing to give up.
+    pub(super) fn delay(&self, failure: &Failure, done: u32, waited: Duration) -> Option<Duration> {
+        let Retry::After(asked) = failure.retry else { return None };
+        let backoff =
+            || FIRST_BACKOFF.mul_f64(f64::from(1 << done.min(6)) * (0.9 + fastrand::f64() / 5.0));
+        let delay = asked.unwrap_or_else(backoff);
+        (done < self.retries && waited.saturating_add(delay) <= self.retry_wait).then_some(delay)
+    }
+}
+
+/// HTTP clients, each made on first use: loading the system's certificates is slow, and a
+/// provider on this machine must not be sent through a proxy.
+#[derive(Default)]
+pub struct Clients([OnceLock<Result<Client, String>>; 4]);
+
+impl Clients {
+    /// May block.
+    pub fn for_url(&self, url: &Url) -> Result<Client, String> {
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let local =
+            host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+        let plain = url.scheme() == "http";
+        let build = || {
+            // This fails only if the provider is installed already.
+            #[expect(
+                deprecated,
+                reason = "ring lacks post-quantum key exchange, but is a much lighter build"
+            )]
+            let _ = rustls::crypto::ring::default_provider().install_default();
+            let mut client = Client::builder()
+                .redirect(reqwest::redirect::Policy::none())
+                .retry(reqwest::retry::never())
+                .connect_timeout(CONNECT_LIMIT);
+            if local {
+                client = client.no_proxy();
+            }
+            if plain {
+                client = client.tls_certs_only([]);
+            }
+            client.build().map_err(|error| {
+                format!("cannot set up TLS: {}; install ca-certificates", chain(&error))
+            })
+        };
+        self.0[usize::from(local) * 2 + usize::from(plain)].get_or_init(build).clone()
+    }
+}
+
+/// A request that passed the door.
+pub(super) struct Call {
+    pub wire: Wire,
+    headers: HeaderMap,
+    body: Bytes,
+}
+
+impl Call {
+    pub(super) fn new(wire: Wire, head: &Parts, body: Bytes) -> Self {
+        let passed = |name: &str| PASSED_HEADERS.contains(&name) || name.starts_with("x-codex-");
+        let headers = head.headers.iter().filter(|(name, _)| passed(name.as_str()));
+        let mut headers: HeaderMap =
+            headers.map(|(name, value)| (name.clone(), value.clone())).collect();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        Self { wire, headers, body }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Retry {
+    Never,
+    /// With the wait that the provider asked for, if it did.
+    After(Option<Duration>),
+}
+
+#[derive(Debug)]
+pub(super) struct Failure {
+    pub cause: String,
+    pub retry: Retry,
+    /// An error that the runtime can act on, such as a full context, and so gets to see.
+    pub shown: Option<(StatusCode, Bytes)>,
+}
+
+impl Failure {
+    pub(super) fn transient(cause: String) -> Self {
+        Self { cause, retry: Retry::After(None), shown: None }
+    }
+
+    pub(super) fn lasting(cause: String) -> Self {
+        Self { cause, retry: Retry::Never, shown: None }
+    }
+}
+
+/// Returns the response if its status is a success.
+pub(super) async fn send(route: &Route, call: &Call) -> Result<reqwest::Response, Failure> {
+    let Route { provider, patience, client, .. } = route;
+    let mut headers = call.headers.clone();
+    headers.extend(provider.headers(call.wire));
+    let request = client.post(provider.url(call.wire)).headers(headers).body(call.body.clone());
+    let response = timeout(patience.silence, request.send())
+        .await
+        .map_err(|_| silent(patience))?
+        .map_err(|error| {
+        Failure::transient(format!(
+            "cannot reach {}: {}",
+            provider.origin(),
+            chain(&error.without_url())
+        ))
+    })?;
+    if response.status().is_success() {
+        Ok(response)
+    } else {
+        Err(rejection(route, call.wire, response).await)
+    }
+}
+
+/// The next bytes of a response, or nothing at its end.
+pub(super) async fn chunk(
+    response: &mut reqwest::Response,
+    patience: &Patience,
+) -> Result<Option<Bytes>, Failure> {
+    timeout(patience.silence, response.chunk()).await.map_err(|_| silent(patience))?.map_err(
+        |error| {
+            Failure::transient(format!(
+                "the provider cut its stream before the reply was complete: {}",
+                chain(&error.without_url())
+            ))
+        },
+    )
+}
+
+fn silent(patience: &Patience) -> Failure {
+    Failure::lasting(format!(
+        "the provider sent nothing for {}",
+        humantime::format_duration(patience.silence)
+    ))
+}
+
+async fn rejection(route: &Route, wire: Wire, mut response: reqwest::Response) -> Failure {
+    let status = response.status();
+    let asked = retry_after(response.headers(), SystemTime::now());
+    let mut body = BytesMut::new();
+    // The status says enough if the body does not come.
+    let _ = timeout(ERROR_BODY_LIMIT, async {
+        while let Ok(Some(bytes)) = response.chunk().await
+            && body.len() < MAX_ERROR_BODY
+        {
+            body.extend_from_slice(&bytes);
+        }
+    })
+    .await;
+    let body = route.provider.redact(&String::from_utf8_lossy(&body));
+    let message =
+        serde_json::from_str::<Value>(&body).ok().and_then(|json| wire::error_message(&json));
+    let mut cause = format!(
+        "the provider answered {status}: {}",
+        text::head(message.as_ref().unwrap_or(&body).trim(), 2000)
+    );
+    if let Some(asked) = asked.filter(|asked| *asked > route.patience.retry_wait) {
+        cause += &format!(" (it asks for a wait of {} s)", asked.as_secs());
+    }
+    let transient = matches!(status.as_u16(), 408 | 429 | 500 | 502..=504 | 520..=529)
+        && !body.contains("insufficient_quota");
+    // Claude Code reads a 400 to learn which of its optional features the server lacks.
+    let useful =
+        wire::is_overflow(&body) || (wire == Wire::Messages && status == StatusCode::BAD_REQUEST);
+    Failure {
+        cause,
+        retry: if transient { Retry::After(asked) } else { Retry::Never },
+        shown: (useful && !transient && status.is_client_error()).then(|| (status, body.into())),
+    }
+}
+
+fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let text = |name: &str| Some(headers.get(name)?.to_str().ok()?.trim());
+    let seconds =
+        |text: &str, unit: f64| Duration::try_from_secs_f64(text.parse::<f64>().ok()? * unit).ok();
+    text("retry-after-ms").and_then(|text| seconds(text, 0.001)).or_else(|| {
+        let text = text(RETRY_AFTER.as_str())?;
+        seconds(text, 1.0).or_else(|| {
+            Some(httpdate::parse_http_date(text).ok()?.duration_since(now).unwrap_or_default())
+        })
+    })
+}
+
+/// The innermost cause, which is the one that says something.
+fn chain(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_read_in_each_of_its_forms() {
+        let now = httpdate::parse_http_date("Tue, 01 Dec 2026 10:00:00 GMT").unwrap();
+        for (name, value, millis) in [
+            ("retry-after", "3", Some(3000)),
+            ("retry-after", "Tue, 01 Dec 2026 10:00:07 GMT", Some(7000)),
+            ("retry-after", "Tue, 01 Dec 2026 09:00:00 GMT", Some(0)),
+            ("retry-after-ms", "250", Some(250)),
+            ("retry-after", "-1", None),
+            ("retry-after", "soon", None),
+        ] {
+            let headers = HeaderMap::from_iter([(name.parse().unwrap(), value.parse().unwrap())]);
+            assert_eq!(retry_after(&headers, now), millis.map(Duration::from_millis), "{value}");
+        }
+    }
+
+    #[test]
+    fn retries_end_at_their_count_and_at_their_total_wait() {
+        let seconds = Duration::from_secs;
+        let patience = Patience { retries: 2, retry_wait: seconds(10), silence: seconds(1) };
+        let busy =
+            Failure { cause: String::new(), retry: Retry::After(Some(seconds(4))), shown: None };
+        assert_eq!(patience.delay(&busy, 1, seconds(6)), Some(seconds(4)));
+        assert_eq!(patience.delay(&busy, 1, seconds(7)), None);
+        assert_eq!(patience.delay(&busy, 2, seconds(0)), None);
+        assert_eq!(patience.delay(&Failure::lasting(String::new()), 0, seconds(0)), None);
+    }
+}

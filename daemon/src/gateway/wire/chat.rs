@@ -1,0 +1,18 @@
+//! OpenAI Chat Completions.
+
+use serde_json::Value;
+
+use super::{Reading, read_openai_usage};
+
+/// Reads a chunk or a whole reply, which differ in having a `delta` or a `message`.
+pub(super) fn reply(reply: &Value, reading: &mut Reading) {
+    for choice in reply["choices"].as_array().into_iter().flatten() {
+        for part in [&choice["delta"], &choice["message"]] {
+            reading.tool_calls |=
+                !part["tool_calls"][0].is_null() || !part["function_call"].is_null();
+        }
+        reading.complete |=
+            choice["finish_reason"].as_str().is_some_and(|reason| !reason.is_empty());
+    }
+    read_openai_usage(&reply["usage"], ["prompt", "completion"], reading);
+}

@@ -1,0 +1,39 @@
+//! OpenAI Responses.
+
+use serde_json::Value;
+
+use super::{Reading, error_message, read_openai_usage};
+
+pub(super) fn frame(frame: &Value, reading: &mut Reading) {
+    match frame["type"].as_str().unwrap_or_default() {
+        "response.output_item.added" | "response.output_item.done" => item(&frame["item"], reading),
+        "response.completed" | "response.incomplete" => {
+            reply(&frame["response"], reading);
+            reading.complete = true;
+            reading.over = true;
+        }
+        "response.failed" => {
+            reply(&frame["response"], reading);
+            reading.error = Some(
+                error_message(&frame["response"]).unwrap_or_else(|| "it gave no reason".into()),
+            );
+        }
+        _ => {}
+    }
+}
+
+pub(super) fn reply(response: &Value, reading: &mut Reading) {
+    for output in response["output"].as_array().into_iter().flatten() {
+        item(output, reading);
+    }
+    read_openai_usage(&response["usage"], ["input", "output"], reading);
+}
+
+/// An item of a kind that we do not know is taken for a call.
+fn item(item: &Value, reading: &mut Reading) {
+    let inert = matches!(
+        item["type"].as_str(),
+        Some("message" | "reasoning" | "web_search_call" | "compaction")
+    );
+    reading.tool_calls |= !inert;
+}

@@ -1,0 +1,142 @@
+//! Supervises one runtime process: runs its harness's driver, and explains its death.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cavvy_sandbox::{Control, Exit, Process};
+use serde_json::Value;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::pipe;
+use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::lines::Lines;
+use super::{Fault, Harness, Report, Setup};
+
+/// Reports that wait for the turn. After that, the runtime waits.
+const QUEUED_REPORTS: usize = 64;
+/// How much of the end of a runtime's standard error explains its death.
+const STDERR_TAIL: usize = 2000;
+/// How long an exit, the last output and the last errors may lag behind one another.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+
+/// A started runtime.
+pub struct Agent {
+    pub prompts: mpsc::Sender<String>,
+    pub reports: mpsc::Receiver<Report>,
+    task: AbortOnDropHandle<()>,
+}
+
+/// What a driver works with.
+pub(super) struct Link {
+    pub stdin: pipe::Sender,
+    pub stdout: Lines,
+    pub sandbox: Control,
+    pub setup: Arc<Setup>,
+    /// The conversation to resume.
+    pub conversation: Option<String>,
+    pub prompts: mpsc::Receiver<String>,
+    reports: mpsc::Sender<Report>,
+}
+
+impl Link {
+    pub(super) async fn send(&mut self, message: &Value) -> Result<(), Fault> {
+        self.stdin.write_all(format!("{message}\n").as_bytes()).await.map_err(|_| Fault::Closed)
+    }
+
+    pub(super) async fn report(&self, reports: impl IntoIterator<Item = Report>) {
+        for report in reports {
+            // The receiver is dropped only together with this task.
+            let _ = self.reports.send(report).await;
+        }
+    }
+}
+
+impl Agent {
+    pub fn supervise(
+        harness: &'static Harness,
+        process: Process,
+        sandbox: Control,
+        setup: Arc<Setup>,
+        conversation: Option<String>,
+    ) -> Self {
+        let Process { stdin, stdout, stderr, exit } = process;
+        let (prompts, prompts_in) = mpsc::channel(1);
+        let (reports_out, reports) = mpsc::channel(QUEUED_REPORTS);
+        let link = Link {
+            stdin,
+            stdout: Lines::new(stdout),
+            sandbox,
+            setup,
+            conversation,
+            prompts: prompts_in,
+            reports: reports_out.clone(),
+        };
+        let task = tokio::spawn(async move {
+            if let Err(fault) = watch_over((harness.drive)(link), stderr, exit).await {
+                let _ = reports_out.send(Report::Lost(fault)).await;
+            }
+        });
+        Self { prompts, reports, task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Drops what the runtime said between turns, and tells whether it can take another.
+    pub fn is_ready(&mut self) -> bool {
+        let stale = std::iter::from_fn(|| self.reports.try_recv().ok());
+        !stale.take(QUEUED_REPORTS).any(|report| matches!(report, Report::Lost(_)))
+            && !self.task.is_finished()
+    }
+}
+
+async fn watch_over(
+    driver: impl Future<Output = Result<(), Fault>>,
+    stderr: pipe::Receiver,
+    mut exit: Exit,
+) -> Result<(), Fault> {
+    let (tail_out, tail) = watch::channel(Vec::new());
+    let reader = AbortOnDropHandle::new(tokio::spawn(keep_tail(stderr, tail_out)));
+    let mut driver = std::pin::pin!(driver);
+    let (outcome, status) = tokio::select! {
+        outcome = &mut driver => (outcome, None),
+        // A child that it left behind may hold its output open.
+        status = exit.wait() => (timeout(LAST_WORDS, &mut driver).await.unwrap_or(Err(Fault::Closed)), Some(status)),
+    };
+    if outcome != Err(Fault::Closed) {
+        return outcome;
+    }
+    let status = match status {
+        Some(status) => Some(status),
+        None => timeout(LAST_WORDS, exit.wait()).await.ok(),
+    };
+    let _ = timeout(LAST_WORDS, reader).await;
+    let tail = String::from_utf8_lossy(&tail.borrow()).trim().to_owned();
+    let words = if tail.is_empty() { String::new() } else { format!(": {tail}") };
+    Err(Fault::Other(format!(
+        "{}{words}",
+        status.map_or_else(|| "closed its output".into(), describe)
+    )))
+}
+
+fn describe(status: ExitStatus) -> String {
+    match (
+        status.code(),
+        status.signal().and_then(|signal| nix::sys::signal::Signal::try_from(signal).ok()),
+    ) {
+        (Some(code), _) => format!("exited with status {code}"),
+        (None, Some(signal)) => format!("was killed by signal {} ({signal})", signal as i32),
+        (None, None) => format!("ended with {status}"),
+    }
+}
+
+async fn keep_tail(mut stderr: pipe::Receiver, tail: watch::Sender<Vec<u8>>) {
+    let mut buffer = vec![0; 8192];
+    while let Ok(length @ 1..) = stderr.read(&mut buffer).await {
+        tail.send_modify(|tail| {
+            tail.extend_from_slice(&buffer[..length]);
+            tail.drain(..tail.len().saturating_sub(STDERR_TAIL));
+        });
+    }
+}

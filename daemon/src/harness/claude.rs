@@ -1,0 +1,205 @@
+//! Claude Code, through `claude -p` with a JSON message on each line in both directions.
+
+use cavvy_sandbox::HOME;
+use serde_json::{Value, json};
+
+use super::locate::NPM_ARCH;
+use super::{
+    Fault, Harness, Link, NO_KEY, NativeOption, Package, Recipe, Report, Setup, content_text,
+    string, with_path,
+};
+use crate::gateway::URL_INPUT;
+
+pub(super) const HARNESS: Harness = Harness {
+    name: "claude",
+    package: Package {
+        name: "@anthropic-ai/claude-code",
+        version: "2.1.358",
+        native: || vec![format!("@anthropic-ai/claude-code-linux-{NPM_ARCH}/claude")],
+        bundle_marker: None,
+        companions: &[],
+        needs_ripgrep: false,
+    },
+    default_model: "anthropic/claude-sonnet-5-5",
+    instruction_files: &["CLAUDE.md", ".claude/CLAUDE.md", "AGENTS.md"],
+    disable_tools: &["bash", "read", "write", "edit", "glob", "grep", "web", "agent"],
+    provider_tools: &["web_search", URL_INPUT],
+    native_options: &[
+        NativeOption {
+            name: "reasoning_effort",
+            values: &["low", "medium", "high", "xhigh", "max"],
+        },
+        NativeOption { name: "max_output_tokens", values: &[] },
+    ],
+    conversation_folder: ".claude/projects",
+    holds_conversation: |name, id| name.strip_suffix(".jsonl") == Some(id),
+    recipe,
+    drive: |link| Box::pin(drive(link)),
+};
+
+/// The tools that are offered, by our name and by Claude Code's.
+const TOOLS: [(&str, &str); 8] = [
+    ("bash", "Bash"),
+    ("read", "Read"),
+    ("write", "Write"),
+    ("edit", "Edit"),
+    ("glob", "Glob"),
+    ("grep", "Grep"),
+    ("agent", "Agent"),
+    ("web", "WebSearch"),
+];
+
+const FLAGS: [&str; 9] = [
+    "--print",
+    "--verbose",
+    "--input-format=stream-json",
+    "--output-format=stream-json",
+    "--include-partial-messages",
+    "--permission-mode=bypassPermissions",
+    // Only this keeps a repository's settings from running hooks and moving the base URL.
+    "--setting-sources=",
+    "--strict-mcp-config",
+    // Otherwise a resumed conversation keeps its first instructions.
+    "--system-prompt-snapshot=off",
+];
+
+const SWITCHES: [(&str, &str); 10] = [
+    // It refuses to bypass its permissions as root without this.
+    ("IS_SANDBOX", "1"),
+    ("ANTHROPIC_AUTH_TOKEN", NO_KEY),
+    ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
+    // A background task that ends would start a turn by itself.
+    ("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1"),
+    ("CLAUDE_CODE_DISABLE_ATTACHMENTS", "1"),
+    // Its memory is kept beside the conversation, and would carry instructions over.
+    ("CLAUDE_CODE_DISABLE_AUTO_MEMORY", "1"),
+    // The gateway owns retries and timeouts.
+    ("CLAUDE_CODE_DISABLE_NONSTREAMING_FALLBACK", "1"),
+    ("CLAUDE_CODE_MAX_RETRIES", "0"),
+    ("API_TIMEOUT_MS", "86400000"),
+    ("CLAUDE_STREAM_IDLE_TIMEOUT_MS", "86400000"),
+];
+
+/// The gateway serves one model, so side requests and sub-agents must use it too.
+const MODEL_VARIABLES: [&str; 5] = [
+    "ANTHROPIC_MODEL",
+    "ANTHROPIC_DEFAULT_HAIKU_MODEL",
+    "ANTHROPIC_DEFAULT_SONNET_MODEL",
+    "ANTHROPIC_DEFAULT_OPUS_MODEL",
+    "CLAUDE_CODE_SUBAGENT_MODEL",
+];
+
+fn recipe(setup: &Setup, conversation: Option<&str>) -> Recipe {
+    let offered = |name: &str| !setup.disables(name) && (name != "web" || setup.searches_the_web());
+    let tools: Vec<_> =
+        TOOLS.iter().filter(|(name, _)| offered(name)).map(|(_, native)| *native).collect();
+    let mut args = FLAGS.map(String::from).to_vec();
+    args.push(format!("--tools={}", tools.join(",")));
+    args.push(format!("--append-system-prompt-file={HOME}/.claude/instructions.md"));
+    args.push(format!("--mcp-config={HOME}/.claude/mcp.json"));
+    args.extend(
+        setup.native_options.get("reasoning_effort").map(|effort| format!("--effort={effort}")),
+    );
+    args.extend(conversation.map(|id| format!("--resume={id}")));
+
+    let mut env = SWITCHES.map(|(name, value)| (name, value.to_owned())).to_vec();
+    env.extend([
+        ("CLAUDE_CONFIG_DIR", format!("{HOME}/.claude")),
+        ("ANTHROPIC_BASE_URL", setup.gateway()),
+    ]);
+    env.extend(MODEL_VARIABLES.map(|name| (name, setup.model.clone())));
+    env.extend(
+        setup
+            .number("max_output_tokens")
+            .map(|limit| ("CLAUDE_CODE_MAX_OUTPUT_TOKENS", limit.to_string())),
+    );
+
+    let mut mcp = json!({"mcpServers": {}});
+    for (name, server) in &setup.mcp_servers {
+        mcp["mcpServers"][name] = json!({"command": server.command, "args": server.args, "env": server.env, "alwaysLoad": true});
+    }
+    let files = vec![
+        (".claude/instructions.md", setup.instructions.clone()),
+        (".claude/mcp.json", mcp.to_string()),
+    ];
+    Recipe { args, env, files, masks: Vec::new() }
+}
+
+async fn drive(mut link: Link) -> Result<(), Fault> {
+    loop {
+        tokio::select! {
+            prompt = link.prompts.recv() => {
+                let Some(text) = prompt else { return Ok(()) };
+                // `client_composed` keeps `/clear` and `@path` from being interpreted.
+                let message = json!({"role": "user", "content": text});
+                link.send(&json!({"type": "user", "message": message, "client_composed": true})).await?;
+            }
+            message = link.stdout.json() => {
+                let reports = translate(&message?)?;
+                link.report(reports).await;
+            }
+        }
+    }
+}
+
+fn translate(message: &Value) -> Result<Vec<Report>, Fault> {
+    let blocks = message["message"]["content"].as_array().into_iter().flatten();
+    let report = match (message["type"].as_str().unwrap_or_default(), message["subtype"].as_str()) {
+        ("system", Some("init")) => Some(Report::Conversation(string(&message["session_id"]))),
+        ("system", Some("compact_boundary")) => Some(Report::Compacted),
+        // A sub-agent's words are its tool call's result, not the reply.
+        ("stream_event", _) if message["parent_tool_use_id"].is_null() => {
+            streamed(&message["event"])
+        }
+        ("assistant" | "user", _) => return Ok(blocks.filter_map(tool_block).collect()),
+        ("result", _) if message["is_error"] == true => {
+            let errors =
+                message["errors"].as_array().into_iter().flatten().chain([&message["result"]]);
+            let error = errors.filter_map(Value::as_str).collect::<Vec<_>>().join("; ");
+            if error.starts_with("No conversation found") {
+                return Err(Fault::MissingConversation);
+            }
+            Some(Report::Finished(Err(error)))
+        }
+        ("result", _) => Some(Report::Finished(Ok(()))),
+        _ => None,
+    };
+    Ok(report.into_iter().collect())
+}
+
+fn streamed(event: &Value) -> Option<Report> {
+    let delta = &event["delta"];
+    match (event["type"].as_str()?, delta["type"].as_str()) {
+        ("message_start", _) => Some(Report::NewMessage),
+        ("content_block_delta", Some("text_delta")) => Some(Report::Text(string(&delta["text"]))),
+        ("content_block_delta", Some("thinking_delta")) => {
+            Some(Report::Reasoning(string(&delta["thinking"])))
+        }
+        _ => None,
+    }
+}
+
+fn tool_block(block: &Value) -> Option<Report> {
+    match block["type"].as_str()? {
+        "tool_use" => {
+            let native_name = string(&block["name"]);
+            let name = TOOLS
+                .iter()
+                .find(|(_, native)| *native == native_name)
+                .map_or(&*native_name, |(name, _)| name);
+            let input = with_path(&block["input"], "file_path");
+            Some(Report::ToolCall {
+                id: string(&block["id"]),
+                name: name.into(),
+                native_name,
+                input,
+            })
+        }
+        "tool_result" => Some(Report::ToolResult {
+            id: string(&block["tool_use_id"]),
+            output: content_text(&block["content"]),
+            is_error: block["is_error"] == true,
+        }),
+        _ => None,
+    }
+}

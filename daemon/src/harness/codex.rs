@@ -1,0 +1,300 @@
+//! Codex, through `codex app-server`: JSON-RPC, one message a line.
+
+use std::collections::HashSet;
+
+use cavvy_sandbox::HOME;
+use serde_json::{Value, json};
+
+use super::locate::NPM_ARCH;
+use super::{
+    Fault, Harness, Link, NativeOption, Package, Recipe, Report, Setup, content_text, string,
+};
+use crate::gateway::URL_INPUT;
+
+pub(super) const HARNESS: Harness = Harness {
+    name: "codex",
+    package: Package {
+        name: "@openai/codex",
+        version: "0.177.3",
+        native: || {
+            let target = format!("{}-unknown-linux-musl", std::env::consts::ARCH);
+            vec![format!("@openai/codex-linux-{NPM_ARCH}/vendor/{target}/bin/codex")]
+        },
+        bundle_marker: Some("codex-package.json"),
+        companions: &["codex-code-mode-host"],
+        needs_ripgrep: false,
+    },
+    default_model: "openai/gpt-5.5",
+    instruction_files: &["AGENTS.override.md", "AGENTS.md"],
+    // It does everything through one shell.
+    disable_tools: &[],
+    provider_tools: &["web_search", URL_INPUT],
+    native_options: &[
+        NativeOption {
+            name: "reasoning_effort",
+            values: &["none", "minimal", "low", "medium", "high", "xhigh", "max"],
+        },
+        NativeOption {
+            name: "reasoning_summary",
+            values: &["auto", "concise", "detailed", "none"],
+        },
+        NativeOption { name: "verbosity", values: &["low", "medium", "high"] },
+        NativeOption { name: "context_window", values: &[] },
+    ],
+    conversation_folder: ".codex/sessions",
+    holds_conversation: |name, id| name.contains(id),
+    recipe,
+    drive: |link| Box::pin(drive(link)),
+};
+
+/// The gateway owns retries and timeouts, so codex's own are off.
+const FIXED_CONFIG: &str = r#"
+model_provider = "cavvy"
+approval_policy = "never"
+sandbox_mode = "danger-full-access"
+analytics.enabled = false
+agents.enabled = false
+skills = { include_instructions = false, bundled.enabled = false }
+
+[model_providers.cavvy]
+name = "cavvy"
+wire_api = "responses"
+request_max_retries = 0
+stream_max_retries = 0
+stream_idle_timeout_ms = 86400000
+
+[features]
+plugins = false
+apps = false
+goals = false
+multi_agent = false
+model_catalog_lookup = false
+unbounded_connection_retries = false
+instant_interrupt = false
+unified_exec_tty = false
+"#;
+
+fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
+    let mut config: Value = toml::from_str(FIXED_CONFIG).expect("a test parses it");
+    config["model"] = json!(setup.model);
+    config["model_providers"]["cavvy"]["base_url"] = json!(format!("{}/v1", setup.gateway()));
+    config["web_search"] = json!(if setup.searches_the_web() { "live" } else { "disabled" });
+    // Without an entry for this exact path, codex trusts it and runs its MCP servers.
+    config["projects"][&setup.cwd]["trust_level"] = json!("untrusted");
+    for (name, value) in &setup.native_options {
+        config[format!("model_{name}")] =
+            setup.number(name).map_or_else(|| json!(value), Value::from);
+    }
+    for (name, server) in &setup.mcp_servers {
+        config["mcp_servers"][name] = json!({
+            "command": server.command,
+            "args": server.args,
+            "env": server.env,
+            "required": true,
+            "default_tools_approval_mode": "approve",
+            "omit_tools_from": ["deferred", "code_mode"],
+        });
+    }
+    Recipe {
+        args: vec!["app-server".into()],
+        env: vec![("CODEX_HOME", format!("{HOME}/.codex"))],
+        files: vec![
+            (
+                ".codex/config.toml",
+                toml::to_string(&config).expect("it has only strings, numbers and tables"),
+            ),
+            (".codex/AGENTS.md", setup.instructions.clone()),
+        ],
+        masks: Vec::new(),
+    }
+}
+
+async fn drive(mut link: Link) -> Result<(), Fault> {
+    let client = json!({"clientInfo": {"name": "cavvy", "version": env!("CARGO_PKG_VERSION")}});
+    call(&mut link, "initialize", client).await?;
+    link.send(&json!({"method": "initialized"})).await?;
+    let mut params = json!({"cwd": link.setup.cwd, "model": link.setup.model});
+    let opened = match link.conversation.clone() {
+        None => call(&mut link, "thread/start", params).await?,
+        Some(id) => {
+            params["threadId"] = json!(id);
+            params["excludeTurns"] = json!(true);
+            call(&mut link, "thread/resume", params).await?
+        }
+    };
+    let mut thread = Thread { id: string(&opened["thread"]["id"]), streamed: HashSet::new() };
+    link.report([Report::Conversation(thread.id.clone())]).await;
+
+    for id in 1u64.. {
+        tokio::select! {
+            prompt = link.prompts.recv() => {
+                let Some(text) = prompt else { break };
+                let params = json!({"threadId": thread.id, "input": [{"type": "text", "text": text}]});
+                link.send(&json!({"id": id, "method": "turn/start", "params": params})).await?;
+            }
+            message = link.stdout.json() => {
+                let message = message?;
+                if !declined(&mut link, &message).await? {
+                    link.report(thread.translate(&message)).await;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Makes a request while nothing else is going on.
+async fn call(link: &mut Link, method: &str, params: Value) -> Result<Value, Fault> {
+    link.send(&json!({"id": method, "method": method, "params": params})).await?;
+    loop {
+        let mut message = link.stdout.json().await?;
+        if declined(link, &message).await? || message["id"] != method {
+            continue;
+        }
+        return match message["error"]["message"].as_str() {
+            None => Ok(message["result"].take()),
+            Some(error) if error.contains("no rollout found") => Err(Fault::MissingConversation),
+            Some(error) => Err(Fault::Other(format!("refused {method}: {error}"))),
+        };
+    }
+}
+
+/// Answers a request of codex's own, such as a question for the user, which would block the turn.
+async fn declined(link: &mut Link, message: &Value) -> Result<bool, Fault> {
+    let is_request = !message["method"].is_null() && !message["id"].is_null();
+    if is_request {
+        let error =
+            json!({"code": -32601, "message": "no one is here to answer; decide by yourself"});
+        link.send(&json!({"id": message["id"], "error": error})).await?;
+    }
+    Ok(is_request)
+}
+
+struct Thread {
+    id: String,
+    /// The open items whose text came as deltas. Others have it only when they complete.
+    streamed: HashSet<String>,
+}
+
+/// Codex streams one item at a time, so more than this means that it never completes them.
+const MAX_STREAMED: usize = 256;
+
+impl Thread {
+    fn translate(&mut self, message: &Value) -> Vec<Report> {
+        if let Some(error) = message["error"]["message"].as_str() {
+            return vec![Report::Finished(Err(error.into()))];
+        }
+        let params = &message["params"];
+        if params["threadId"] != *self.id {
+            return Vec::new();
+        }
+        let item = &params["item"];
+        let report = match message["method"].as_str().unwrap_or_default() {
+            "item/agentMessage/delta" => Some(Report::Text(self.delta(params))),
+            "item/reasoning/summaryTextDelta" | "item/reasoning/textDelta" => {
+                Some(Report::Reasoning(self.delta(params)))
+            }
+            "item/started" if item["type"] == "agentMessage" => Some(Report::NewMessage),
+            "item/started" => tool_call(item),
+            "item/completed" => return self.completed(item),
+            "turn/completed" => Some(Report::Finished(outcome(&params["turn"]))),
+            _ => None,
+        };
+        report.into_iter().collect()
+    }
+
+    fn delta(&mut self, params: &Value) -> String {
+        if self.streamed.len() >= MAX_STREAMED {
+            self.streamed.clear();
+        }
+        self.streamed
+            .insert(crate::text::head(params["itemId"].as_str().unwrap_or_default(), 256).into());
+        string(&params["delta"])
+    }
+
+    fn completed(&mut self, item: &Value) -> Vec<Report> {
+        let id = string(&item["id"]);
+        if self.streamed.remove(&id) {
+            return Vec::new();
+        }
+        let output = match item["type"].as_str().unwrap_or_default() {
+            "agentMessage" => return vec![Report::NewMessage, Report::Text(string(&item["text"]))],
+            "reasoning" => {
+                return item["summary"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .map(string)
+                    .map(Report::Reasoning)
+                    .collect();
+            }
+            "contextCompaction" => return vec![Report::Compacted],
+            "commandExecution" => string(&item["aggregatedOutput"]),
+            "fileChange" => string(&item["status"]),
+            "mcpToolCall" if item["error"].is_null() => content_text(&item["result"]["content"]),
+            "mcpToolCall" => string(&item["error"]["message"]),
+            "webSearch" => string(&item["query"]),
+            "imageView" => String::new(),
+            _ => return Vec::new(),
+        };
+        vec![Report::ToolResult {
+            id,
+            output,
+            is_error: matches!(item["status"].as_str(), Some("failed" | "declined")),
+        }]
+    }
+}
+
+fn tool_call(item: &Value) -> Option<Report> {
+    let (name, native_name, input) = match item["type"].as_str()? {
+        "commandExecution" => {
+            ("bash", "exec_command", json!({"command": unwrap_shell(&string(&item["command"]))}))
+        }
+        "fileChange" => (
+            "edit",
+            "apply_patch",
+            json!({"path": item["changes"][0]["path"], "changes": item["changes"]}),
+        ),
+        "imageView" => ("read", "view_image", json!({"path": item["path"]})),
+        "webSearch" => ("web", "web_search", json!({"query": item["query"]})),
+        "mcpToolCall" => {
+            let (name, input) = (
+                format!("mcp__{}__{}", string(&item["server"]), string(&item["tool"])),
+                &item["arguments"],
+            );
+            return Some(Report::ToolCall {
+                id: string(&item["id"]),
+                native_name: name.clone(),
+                name,
+                input: input.clone(),
+            });
+        }
+        _ => return None,
+    };
+    Some(Report::ToolCall {
+        id: string(&item["id"]),
+        name: name.into(),
+        native_name: native_name.into(),
+        input,
+    })
+}
+
+/// Codex reports `/bin/bash -lc 'LINE'` where the model wrote `LINE`.
+fn unwrap_shell(command: &str) -> String {
+    match shlex::split(command).as_deref() {
+        Some([shell, flag, line])
+            if shell.ends_with("sh") && matches!(flag.as_str(), "-c" | "-lc") =>
+        {
+            line.clone()
+        }
+        _ => command.into(),
+    }
+}
+
+fn outcome(turn: &Value) -> Result<(), String> {
+    match (turn["status"].as_str(), turn["error"]["message"].as_str()) {
+        (Some("completed"), _) => Ok(()),
+        (_, Some(error)) => Err(error.into()),
+        (status, None) => Err(format!("its turn ended as {}", status.unwrap_or("nothing"))),
+    }
+}

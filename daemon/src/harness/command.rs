@@ -1,0 +1,140 @@
+//! Any command as the harness: its input, output and exit code pass through.
+
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use bytes::{Bytes, BytesMut};
+use cavvy_proto::v1::OutputStream;
+use cavvy_sandbox::{Command, Control, Error, Process};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::pipe;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Fault, Report};
+
+/// The most that one event carries, which is what a pipe holds.
+const CHUNK: usize = 64 << 10;
+/// Chunks that wait in each direction. After that, the writer waits.
+const QUEUED_CHUNKS: usize = 32;
+
+/// The command's side of its connection to the caller.
+#[derive(Debug)]
+pub struct Streams {
+    stdin: mpsc::Receiver<Bytes>,
+    output: mpsc::Sender<(OutputStream, Bytes)>,
+}
+
+/// The caller's side. Each chunk of output arrives here before its event is journaled, so the
+/// caller gets all of it although the journal keeps only the first part, and a slow caller slows
+/// the command and not the session. The command goes on if this is dropped.
+pub struct Terminal {
+    pub stdin: mpsc::Sender<Bytes>,
+    pub output: mpsc::Receiver<(OutputStream, Bytes)>,
+}
+
+pub fn connection() -> (Terminal, Streams) {
+    let (stdin_in, stdin_out) = mpsc::channel(4);
+    let (output_in, output_out) = mpsc::channel(QUEUED_CHUNKS);
+    (
+        Terminal { stdin: stdin_in, output: output_out },
+        Streams { stdin: stdin_out, output: output_in },
+    )
+}
+
+/// Runs a command to its end. The last report is `Exited` or `Lost`.
+pub async fn run(
+    sandbox: Control,
+    command: Command,
+    streams: Streams,
+    reports: mpsc::Sender<Report>,
+) {
+    let sink = Sink { caller: streams.output, reports };
+    let last = match sandbox.spawn(command).await {
+        Ok(process) => Report::Exited(pump(process, streams.stdin, &sink).await),
+        Err(Error::Spawn { program, source }) => {
+            let (code, why) = match source.kind() {
+                io::ErrorKind::NotFound => (127, "no such command in the sandbox".to_owned()),
+                _ => (126, source.to_string()),
+            };
+            sink.put(
+                OutputStream::Stderr,
+                format!("cavvy: cannot run {program:?}: {why}\n").into(),
+            )
+            .await;
+            Report::Exited(ExitStatus::from_raw(code << 8))
+        }
+        Err(error) => Report::Lost(Fault::Other(format!("did not start: {error}"))),
+    };
+    let _ = sink.reports.send(last).await;
+}
+
+struct Sink {
+    caller: mpsc::Sender<(OutputStream, Bytes)>,
+    reports: mpsc::Sender<Report>,
+}
+
+impl Sink {
+    async fn put(&self, stream: OutputStream, bytes: Bytes) {
+        let _ = self.caller.send((stream, bytes.clone())).await;
+        let _ = self.reports.send(Report::Output(stream, bytes)).await;
+    }
+}
+
+async fn pump(process: Process, mut input: mpsc::Receiver<Bytes>, sink: &Sink) -> ExitStatus {
+    let Process { mut stdin, stdout, stderr, mut exit } = process;
+    let _feeder = AbortOnDropHandle::new(tokio::spawn(async move {
+        while let Some(bytes) = input.recv().await
+            && stdin.write_all(&bytes).await.is_ok()
+        {}
+    }));
+    let mut out = Source::new(OutputStream::Stdout, stdout);
+    let mut err = Source::new(OutputStream::Stderr, stderr);
+    let status = loop {
+        let (stream, bytes) = tokio::select! {
+            Some(bytes) = out.next(), if out.open => (out.stream, bytes),
+            Some(bytes) = err.next(), if err.open => (err.stream, bytes),
+            status = exit.wait() => break status,
+        };
+        sink.put(stream, bytes).await;
+    };
+    for mut source in [out, err] {
+        // A child that it left behind may hold the pipe open and write for ever, so the output
+        // ends with what is there now.
+        let mut left = rustix::io::ioctl_fionread(&source.pipe).unwrap_or(0);
+        while left > 0
+            && let Some(bytes) = source.next().await
+        {
+            left = left.saturating_sub(bytes.len() as u64);
+            sink.put(source.stream, bytes).await;
+        }
+        // In a sandbox that stays, such a child must not die of a closed pipe.
+        tokio::spawn(
+            async move { tokio::io::copy(&mut source.pipe, &mut tokio::io::sink()).await },
+        );
+    }
+    status
+}
+
+struct Source {
+    stream: OutputStream,
+    pipe: pipe::Receiver,
+    buffer: BytesMut,
+    open: bool,
+}
+
+impl Source {
+    fn new(stream: OutputStream, pipe: pipe::Receiver) -> Self {
+        Self { stream, pipe, buffer: BytesMut::new(), open: true }
+    }
+
+    /// Cancel-safe.
+    async fn next(&mut self) -> Option<Bytes> {
+        if self.buffer.capacity() < CHUNK / 16 {
+            self.buffer = BytesMut::with_capacity(CHUNK);
+        }
+        self.open = matches!(self.pipe.read_buf(&mut self.buffer).await, Ok(1..));
+        self.open.then(|| self.buffer.split().freeze())
+    }
+}

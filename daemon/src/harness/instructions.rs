@@ -1,0 +1,167 @@
+//! Gathers what the model is told beside the prompt.
+//!
+//! A runtime that is set to ignore a repository's configuration ignores its `AGENTS.md` too, so
+//! the daemon reads that and passes it on as text. Skills are listed here as well, which makes
+//! them work alike on every runtime. Everything in this module may block.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use cavvy_sandbox::{Mount, OWN};
+
+use crate::beneath::{self, Folder};
+use crate::refusal::Refusal;
+
+/// The limit on one instruction file or `SKILL.md`.
+const MAX_FILE: u64 = 256 << 10;
+
+#[derive(Debug, Default)]
+pub struct Instructions {
+    parts: Vec<String>,
+    /// Why files were left out.
+    pub warnings: Vec<String>,
+    pub mounts: Vec<Mount>,
+}
+
+impl Instructions {
+    pub fn add(&mut self, text: impl Into<String>) {
+        self.parts.push(text.into());
+    }
+
+    pub fn text(&self) -> String {
+        self.parts.join("\n\n")
+    }
+
+    /// Adds one file from each folder between the repository's top and the workdir.
+    pub fn add_repository(&mut self, workdir: &Path, names: &[&str]) {
+        for folder in up_to_repository(workdir).into_iter().rev() {
+            let found = names
+                .iter()
+                .map(|name| (name, read(folder, name)))
+                .find(|(_, read)| !is_absent(read));
+            match found {
+                Some((name, Ok(text))) => {
+                    let place = if folder == workdir {
+                        "the working directory"
+                    } else {
+                        "a folder above it"
+                    };
+                    self.add(format!(
+                        "# The repository's instructions: {name} in {place}\n\n{text}"
+                    ));
+                }
+                Some((name, Err(error))) => {
+                    self.warnings
+                        .push(format!("{} was not read: {error}", folder.join(name).display()));
+                }
+                None => {}
+            }
+        }
+    }
+
+    /// Lists skills by name and description, and shows their folders in the sandbox.
+    pub fn add_skills<'a>(
+        &mut self,
+        skills: impl Iterator<Item = (&'a str, PathBuf)>,
+    ) -> Result<(), Refusal> {
+        let mut list = String::new();
+        for (name, path) in skills {
+            let load = || -> io::Result<_> {
+                let folder = path.canonicalize()?;
+                Ok((read(&folder, "SKILL.md")?, folder))
+            };
+            let (text, folder) = load().map_err(|error| {
+                let file = path.join("SKILL.md");
+                Refusal::invalid(format!(
+                    "cannot read {}: {error}; correct `path` under [skills.{name}]",
+                    file.display()
+                ))
+            })?;
+            let inside = format!("{OWN}/skills/{name}");
+            list += &format!("\n- {name} ({inside}/SKILL.md): {}", description(&text));
+            self.mounts.push(Mount::read_only(folder, inside));
+        }
+        if !list.is_empty() {
+            self.add(format!("# Skills\n\nWhen a task fits one of these, read its file first and follow it.\n{list}"));
+        }
+        Ok(())
+    }
+}
+
+fn is_absent(read: &io::Result<String>) -> bool {
+    read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+}
+
+fn read(folder: &Path, name: &str) -> io::Result<String> {
+    beneath::read_text(Folder::open(folder)?.file(name.as_ref())?, MAX_FILE)
+}
+
+/// The workdir, then the folders above it as far as the top of its repository, if it is in one.
+/// As in git, a repository counts only if it is the workdir's owner's.
+fn up_to_repository(workdir: &Path) -> Vec<&Path> {
+    use std::os::unix::fs::MetadataExt;
+    let owner = |path: &Path| path.symlink_metadata().ok().map(|found| found.uid());
+    let ours = workdir.ancestors().take_while(|folder| owner(folder) == owner(workdir));
+    let depth = ours
+        .map(|folder| owner(&folder.join(".git")))
+        .position(|git| git.is_some() && git == owner(workdir));
+    workdir.ancestors().take(depth.unwrap_or(0) + 1).collect()
+}
+
+/// The `description` of a skill's front matter, which may go on over indented lines.
+fn description(skill: &str) -> String {
+    let mut lines = skill.lines().map(str::trim_end).skip_while(|line| line.is_empty());
+    if lines.next() != Some("---") {
+        return String::new();
+    }
+    let mut front = lines.take_while(|line| *line != "---");
+    let first = front.find_map(|line| line.strip_prefix("description:")).unwrap_or_default();
+    let first = first.trim().trim_start_matches(['>', '|', '-']);
+    let rest = front.take_while(|line| line.is_empty() || line.starts_with([' ', '\t']));
+    let words: Vec<_> =
+        std::iter::once(first).chain(rest).flat_map(str::split_whitespace).collect();
+    words.join(" ").trim_matches(['"', '\'']).to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_description_is_read_in_each_of_yamls_usual_forms() {
+        for skill in [
+            "---\nname: a\ndescription: Makes a release.\n---\ndescription: no",
+            "---\r\ndescription: \"Makes a release.\"\r\n---\r\n",
+            "\n---\ndescription: >-\n  Makes a\n  release.\nname: a\n---",
+        ] {
+            assert_eq!(description(skill), "Makes a release.");
+        }
+    }
+
+    #[test]
+    fn files_are_read_from_the_top_of_the_repository_and_never_through_a_link_out() {
+        let scratch = tempfile::tempdir().unwrap();
+        let root = scratch.path().canonicalize().unwrap();
+        let workdir = root.join("repo/a/b");
+        std::fs::create_dir_all(&workdir).unwrap();
+        for (name, text) in [
+            ("AGENTS.md", "outside"),
+            ("repo/.git", ""),
+            ("repo/AGENTS.md", "top"),
+            ("repo/a/b/x", "inner"),
+        ] {
+            std::fs::write(root.join(name), text).unwrap();
+        }
+        std::os::unix::fs::symlink("../../AGENTS.md", root.join("repo/a/AGENTS.md")).unwrap();
+        std::os::unix::fs::symlink("x", workdir.join("AGENTS.md")).unwrap();
+
+        let mut instructions = Instructions::default();
+        instructions.add_repository(&workdir, &["CLAUDE.md", "AGENTS.md"]);
+        let texts: Vec<_> =
+            instructions.parts.iter().map(|part| part.lines().last().unwrap()).collect();
+        assert_eq!(texts, ["top", "inner"]);
+        assert!(
+            matches!(&instructions.warnings[..], [only] if only.ends_with("a link that leaves the folder"))
+        );
+    }
+}

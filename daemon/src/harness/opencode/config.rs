@@ -1,0 +1,116 @@
+//! opencode's configuration.
+
+use cavvy_sandbox::HOME;
+use serde_json::{Value, json};
+
+use super::{HARNESS, PORT};
+use crate::gateway::Wire;
+use crate::harness::{NO_KEY, Recipe, Setup};
+
+pub(super) const PROVIDER: &str = "cavvy";
+/// The database has a folder of its own, because the usual one also holds logins and plugins.
+pub(super) const CONVERSATION: &str = ".opencode-conversation";
+pub(super) const DATABASE: &str = "opencode.db";
+const INSTRUCTIONS: &str = ".config/opencode/instructions.md";
+/// opencode's own default.
+const MAX_OUTPUT_TOKENS: u64 = 32_000;
+
+/// These turn off its use of the network, of the repository's configuration, and slow extras.
+const SWITCHES: [&str; 10] = [
+    "OPENCODE_PURE",
+    "OPENCODE_DISABLE_PROJECT_CONFIG",
+    "OPENCODE_DISABLE_MODELS_FETCH",
+    "OPENCODE_DISABLE_AUTOUPDATE",
+    "OPENCODE_DISABLE_LSP_DOWNLOAD",
+    "OPENCODE_DISABLE_DEFAULT_PLUGINS",
+    "OPENCODE_DISABLE_CLAUDE_CODE",
+    "OPENCODE_DISABLE_EXTERNAL_SKILLS",
+    "OPENCODE_DISABLE_FFF",
+    "OPENCODE_EXPERIMENTAL_DISABLE_FILEWATCHER",
+];
+
+pub(super) fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
+    // opencode expands `{env:…}` and `{file:…}` in the text before it parses it.
+    let config =
+        config(setup).to_string().replace("{env:", "\\u007benv:").replace("{file:", "\\u007bfile:");
+    let mut env = SWITCHES.map(|name| (name, "1".to_owned())).to_vec();
+    env.extend([
+        ("OPENCODE_CONFIG_CONTENT", config),
+        ("OPENCODE_MODELS_PATH", format!("{HOME}/.config/opencode/models.json")),
+        ("OPENCODE_DB", format!("{HOME}/{CONVERSATION}/{DATABASE}")),
+    ]);
+    let lock = json!({"packages": {"": {"dependencies": {"@opencode-ai/plugin": HARNESS.package.version}}}});
+    Recipe {
+        args: ["serve", "--hostname", "127.0.0.1", "--port", &PORT.to_string()]
+            .map(String::from)
+            .to_vec(),
+        env,
+        files: vec![
+            (INSTRUCTIONS, setup.instructions.clone()),
+            // An empty catalogue and a finished npm install each save over a second of its start.
+            (".config/opencode/models.json", "{}".into()),
+            (".config/opencode/package-lock.json", lock.to_string()),
+            (".config/opencode/node_modules/.keep", String::new()),
+        ],
+        // It loads the plugins that these hold or name, whatever its switches say.
+        masks: vec![(".opencode", ""), ("opencode.json", "{}\n"), ("opencode.jsonc", "{}\n")],
+    }
+}
+
+fn config(setup: &Setup) -> Value {
+    let model = format!("{PROVIDER}/{}", setup.model);
+    let mut config = json!({
+        "provider": {PROVIDER: provider(setup)},
+        "enabled_providers": [PROVIDER],
+        "model": model,
+        "small_model": model,
+        "instructions": [format!("{HOME}/{INSTRUCTIONS}")],
+        "autoupdate": false,
+        "share": "disabled",
+        "snapshot": false,
+        "lsp": false,
+        "formatter": false,
+        "agent": {"title": {"disable": true}},
+        // A later rule wins, and `*` sorts first. `question` would block the turn.
+        "permission": {"*": "allow", "question": "deny", "webfetch": "deny", "skill": "deny"},
+    });
+    for tool in &setup.disable_tools {
+        let key = match tool.as_str() {
+            "agent" => "task",
+            "web" => "webfetch",
+            // One key covers all the tools that change files.
+            "write" => "edit",
+            other => other,
+        };
+        config["permission"][key] = json!("deny");
+    }
+    for (name, server) in &setup.mcp_servers {
+        let command: Vec<_> = std::iter::once(&server.command).chain(&server.args).collect();
+        config["mcp"][name] =
+            json!({"type": "local", "command": command, "environment": server.env});
+    }
+    config
+}
+
+fn provider(setup: &Setup) -> Value {
+    // It compacts only when it knows the context's size, which 0 says that it does not.
+    let context = setup.number("context_window").or(setup.context_window).unwrap_or(0);
+    let output = setup.number("max_output_tokens").unwrap_or(MAX_OUTPUT_TOKENS);
+    let mut model = json!({"limit": {"context": context, "output": output}});
+    for (ours, theirs) in [("reasoning_effort", "reasoningEffort"), ("verbosity", "textVerbosity")]
+    {
+        if let Some(value) = setup.native_options.get(ours) {
+            model["options"][theirs] = json!(value);
+        }
+    }
+    let npm = match setup.wire {
+        Wire::Chat => "@ai-sdk/openai-compatible",
+        Wire::Responses => "@ai-sdk/openai",
+        Wire::Messages => "@ai-sdk/anthropic",
+    };
+    json!({
+        "npm": npm,
+        "options": {"baseURL": format!("{}/v1", setup.gateway()), "apiKey": NO_KEY, "headerTimeout": false, "chunkTimeout": false},
+        "models": {&setup.model: model},
+    })
+}

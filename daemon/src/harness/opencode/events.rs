@@ -1,0 +1,195 @@
+//! Turns opencode's events, which restate the parts of messages as they grow, into reports.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+use crate::harness::{Report, string, with_path};
+
+/// The most messages and parts that are remembered. Only the latest are ever restated.
+const MAX_REMEMBERED: usize = 16_384;
+const MAX_ID: usize = 128;
+
+pub(super) struct Events {
+    session: String,
+    mcp_servers: Vec<String>,
+    phase: Phase,
+    error: Option<String>,
+    known: HashMap<String, Known>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Idle,
+    Prompted,
+    Busy,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Known {
+    /// A message of the agent's own. The user's is echoed too, and so is a compaction's summary.
+    Reply,
+    /// A part, and how many bytes of it have been reported.
+    Text(usize),
+    Reasoning(usize),
+    RunningTool,
+    EndedTool,
+}
+
+impl Events {
+    pub(super) fn new(session: String, mcp_servers: Vec<String>) -> Self {
+        Self { session, mcp_servers, phase: Phase::Idle, error: None, known: HashMap::new() }
+    }
+
+    pub(super) fn begin_turn(&mut self) {
+        self.phase = Phase::Prompted;
+        self.error = None;
+        self.known.clear();
+    }
+
+    pub(super) fn translate(&mut self, event: &Value) -> Vec<Report> {
+        let facts = &event["properties"];
+        let kind = event["type"].as_str().unwrap_or_default();
+        // Sub-agents share the stream. Their tool calls are shown, and their words are not.
+        if kind == "message.part.updated" && facts["part"]["type"] == "tool" {
+            return self.tool(&facts["part"]);
+        }
+        if facts["sessionID"] != *self.session || self.phase == Phase::Idle {
+            return Vec::new();
+        }
+        let report = match kind {
+            "message.updated" => self.message(&facts["info"]),
+            "message.part.updated" => self.part(&facts["part"]),
+            "message.part.delta" if facts["field"] == "text" => {
+                self.grow(&facts["partID"], |_| string(&facts["delta"]))
+            }
+            "session.compacted" => {
+                self.error = None;
+                Some(Report::Compacted)
+            }
+            "session.error" => {
+                let error = &facts["error"];
+                self.error = Some(
+                    error["data"]["message"]
+                        .as_str()
+                        .map_or_else(|| string(&error["name"]), str::to_owned),
+                );
+                // A prompt that fails before it starts is never followed by an idle.
+                (self.phase == Phase::Prompted).then(|| self.finish())
+            }
+            "session.status" if facts["status"]["type"] == "idle" => {
+                (self.phase == Phase::Busy).then(|| self.finish())
+            }
+            "session.status" => {
+                self.phase = Phase::Busy;
+                None
+            }
+            _ => None,
+        };
+        report.into_iter().collect()
+    }
+
+    fn finish(&mut self) -> Report {
+        self.phase = Phase::Idle;
+        Report::Finished(self.error.take().map_or(Ok(()), Err))
+    }
+
+    fn recall(&self, id: &Value) -> Option<Known> {
+        self.known.get(id.as_str()?).copied()
+    }
+
+    fn remember(&mut self, id: &Value, known: Known) {
+        if self.known.len() >= MAX_REMEMBERED {
+            self.known.retain(|_, known| *known == Known::RunningTool);
+        }
+        if let Some(id) =
+            id.as_str().filter(|id| id.len() <= MAX_ID && self.known.len() < MAX_REMEMBERED)
+        {
+            self.known.insert(id.into(), known);
+        }
+    }
+
+    fn message(&mut self, info: &Value) -> Option<Report> {
+        let is_new_reply = info["role"] == "assistant"
+            && info["summary"] != true
+            && self.recall(&info["id"]).is_none();
+        is_new_reply.then(|| {
+            self.remember(&info["id"], Known::Reply);
+            Report::NewMessage
+        })
+    }
+
+    fn part(&mut self, part: &Value) -> Option<Report> {
+        self.recall(&part["messageID"])?;
+        if self.recall(&part["id"]).is_none() {
+            match part["type"].as_str()? {
+                "text" => self.remember(&part["id"], Known::Text(0)),
+                "reasoning" => self.remember(&part["id"], Known::Reasoning(0)),
+                _ => {}
+            }
+        }
+        self.grow(&part["id"], |seen| {
+            part["text"].as_str().and_then(|text| text.get(seen..)).unwrap_or_default().into()
+        })
+    }
+
+    fn grow(&mut self, id: &Value, more: impl Fn(usize) -> String) -> Option<Report> {
+        let known = self.known.get_mut(id.as_str()?)?;
+        let (seen, report): (_, fn(String) -> Report) = match known {
+            Known::Text(seen) => (seen, Report::Text),
+            Known::Reasoning(seen) => (seen, Report::Reasoning),
+            Known::Reply | Known::RunningTool | Known::EndedTool => return None,
+        };
+        let more = more(*seen);
+        *seen += more.len();
+        (!more.is_empty()).then(|| report(more))
+    }
+
+    fn tool(&mut self, part: &Value) -> Vec<Report> {
+        let (state, id) = (&part["state"], string(&part["callID"]));
+        let status = state["status"].as_str().unwrap_or_default();
+        let known = self.recall(&part["id"]);
+        // A pending call has no arguments yet.
+        if status == "pending" || known == Some(Known::EndedTool) || self.phase == Phase::Idle {
+            return Vec::new();
+        }
+        let mut reports = Vec::new();
+        if known.is_none() {
+            let native_name = string(&part["tool"]);
+            let input = with_path(&state["input"], "filePath");
+            reports.push(Report::ToolCall {
+                id: id.clone(),
+                name: self.tool_name(&native_name),
+                native_name,
+                input,
+            });
+        }
+        if status != "running" {
+            let failed = status == "error";
+            let output = string(&state[if failed { "error" } else { "output" }]);
+            let exit = state["metadata"]["exit"].as_i64().unwrap_or(0);
+            reports.push(Report::ToolResult {
+                id,
+                output,
+                is_error: failed || exit != 0 || part["tool"] == "invalid",
+            });
+        }
+        self.remember(
+            &part["id"],
+            if status == "running" { Known::RunningTool } else { Known::EndedTool },
+        );
+        reports
+    }
+
+    fn tool_name(&self, native: &str) -> String {
+        let of_server = |server: &String| {
+            Some(format!("mcp__{server}__{}", native.strip_prefix(&format!("{server}_"))?))
+        };
+        match native {
+            "apply_patch" => "edit".into(),
+            "task" => "agent".into(),
+            "webfetch" | "websearch" => "web".into(),
+            _ => self.mcp_servers.iter().find_map(of_server).unwrap_or_else(|| native.into()),
+        }
+    }
+}

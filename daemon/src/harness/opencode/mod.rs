@@ -1,0 +1,178 @@
+//! opencode, through `opencode serve`: HTTP requests in, server-sent events out.
+
+mod config;
+mod events;
+
+use bytes::Bytes;
+use cavvy_sandbox::Control;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::header::{CONTENT_TYPE, HOST};
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+
+use self::events::Events;
+use super::locate::NPM_ARCH;
+use super::{Fault, Harness, Link, NativeOption, Package, Report, lines, string};
+use crate::gateway::URL_INPUT;
+use crate::sse::Splitter;
+use crate::text;
+
+pub(super) const HARNESS: Harness = Harness {
+    name: "opencode",
+    package: Package {
+        name: "opencode-ai",
+        version: "1.19.5",
+        native: || {
+            let program = |variant| format!("opencode-linux-{NPM_ARCH}{variant}/bin/opencode");
+            has_avx2().then(|| program("")).into_iter().chain([program("-baseline")]).collect()
+        },
+        bundle_marker: None,
+        companions: &[],
+        needs_ripgrep: true,
+    },
+    default_model: "openai/gpt-5.5",
+    instruction_files: &["AGENTS.md", "CLAUDE.md"],
+    disable_tools: &["bash", "read", "write", "edit", "glob", "grep", "web", "agent", "todowrite"],
+    provider_tools: &[URL_INPUT],
+    native_options: &[
+        NativeOption {
+            name: "reasoning_effort",
+            values: &["none", "minimal", "low", "medium", "high", "xhigh"],
+        },
+        NativeOption { name: "verbosity", values: &["low", "medium", "high"] },
+        NativeOption { name: "context_window", values: &[] },
+        NativeOption { name: "max_output_tokens", values: &[] },
+    ],
+    conversation_folder: config::CONVERSATION,
+    holds_conversation: |name, _| name == config::DATABASE,
+    recipe: config::recipe,
+    drive: |link| Box::pin(drive(link)),
+};
+
+/// Its port on the sandbox's loopback. Commands there can reach it too, which gives them nothing
+/// that they do not have.
+const PORT: u16 = 47802;
+const MAX_REPLY: usize = 1 << 20;
+
+fn has_avx2() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::is_x86_feature_detected!("avx2");
+    #[cfg(not(target_arch = "x86_64"))]
+    true
+}
+
+async fn drive(mut link: Link) -> Result<(), Fault> {
+    let greeting = link.stdout.text().await?;
+    let mut line = greeting.clone();
+    for _ in 0..MAX_GREETING_LINES {
+        if line.contains("listening on") {
+            return converse(link).await;
+        }
+        line = link.stdout.text().await?;
+    }
+    Err(Fault::Other(format!(
+        "printed something other than its address: {}",
+        text::sample(&greeting)
+    )))
+}
+
+/// It may warn of a thing or two before it says that it listens.
+const MAX_GREETING_LINES: usize = 20;
+
+async fn converse(mut link: Link) -> Result<(), Fault> {
+    let mut stream = Stream {
+        body: send(&link.sandbox, Method::GET, "/event", None).await?.into_body(),
+        splitter: Splitter::default(),
+    };
+    // The first event says that the subscription is in place.
+    stream.next().await?;
+    let session = match &link.conversation {
+        Some(id) => call(&link.sandbox, Method::GET, &format!("/session/{id}"), None).await?,
+        None => call(&link.sandbox, Method::POST, "/session", Some(json!({}))).await?,
+    };
+    let id = string(&session["id"]);
+    let prompt_path = format!("/session/{id}/prompt_async");
+    link.report([Report::Conversation(id.clone())]).await;
+
+    let mut events = Events::new(id, link.setup.mcp_servers.keys().cloned().collect());
+    loop {
+        tokio::select! {
+            prompt = link.prompts.recv() => {
+                let Some(text) = prompt else { return Ok(()) };
+                // Without a model, it would go on with the conversation's last one.
+                let model = json!({"providerID": config::PROVIDER, "modelID": link.setup.model});
+                let body = json!({"model": model, "parts": [{"type": "text", "text": text}]});
+                events.begin_turn();
+                call(&link.sandbox, Method::POST, &prompt_path, Some(body)).await?;
+            }
+            event = stream.next() => link.report(events.translate(&event?)).await,
+            line = link.stdout.text() => drop(line?),
+        }
+    }
+}
+
+struct Stream {
+    body: Incoming,
+    splitter: Splitter,
+}
+
+impl Stream {
+    /// Cancel-safe.
+    async fn next(&mut self) -> Result<Value, Fault> {
+        loop {
+            while let Some(frame) =
+                self.splitter.frame().map_err(|error| Fault::Other(format!("failed: {error}")))?
+            {
+                if let Some(data) = frame.data() {
+                    return lines::parse(&String::from_utf8_lossy(&data));
+                }
+            }
+            let frame = self.body.frame().await.and_then(Result::ok).ok_or(Fault::Closed)?;
+            self.splitter.push(frame.data_ref().map_or(&[], |bytes| bytes));
+        }
+    }
+}
+
+async fn call(
+    sandbox: &Control,
+    method: Method,
+    path: &str,
+    body: Option<Value>,
+) -> Result<Value, Fault> {
+    let (head, body) = send(sandbox, method, path, body).await?.into_parts();
+    let body = Limited::new(body, MAX_REPLY).collect().await.map_err(|_| Fault::Closed)?.to_bytes();
+    match head.status {
+        StatusCode::NOT_FOUND => Err(Fault::MissingConversation),
+        status if status.is_success() => Ok(serde_json::from_slice(&body).unwrap_or_default()),
+        status => Err(Fault::Other(format!(
+            "answered {path} with {status}: {}",
+            text::sample(&String::from_utf8_lossy(&body))
+        ))),
+    }
+}
+
+async fn send(
+    sandbox: &Control,
+    method: Method,
+    path: &str,
+    body: Option<Value>,
+) -> Result<Response<Incoming>, Fault> {
+    let request = Request::builder()
+        .method(method)
+        .uri(path)
+        .header(HOST, format!("127.0.0.1:{PORT}"))
+        .header(CONTENT_TYPE, "application/json")
+        .body(Full::new(body.map_or_else(Bytes::new, |body| body.to_string().into())))
+        .map_err(|_| {
+            Fault::Other(format!("gave a session id that makes no path: {}", text::sample(path)))
+        })?;
+    let socket = sandbox.connect(PORT).await.map_err(|_| Fault::Closed)?;
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket))
+        .await
+        .map_err(|_| Fault::Closed)?;
+    // It ends when the response is dropped, or with the sandbox.
+    tokio::spawn(connection);
+    sender.send_request(request).await.map_err(|_| Fault::Closed)
+}

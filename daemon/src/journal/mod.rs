@@ -1,0 +1,134 @@
+//! The SQLite journal: sessions, their turns and every event.
+//!
+//! One thread writes, and commits whatever has queued up as one transaction. A write is visible
+//! to readers, and survives the daemon's death, by the time that its future resolves.
+
+mod events;
+mod sessions;
+mod writer;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+use tokio::sync::{Mutex, mpsc, oneshot};
+
+pub use self::events::{Append, Finish, Page, Row};
+pub use self::sessions::{Acceptance, Conversation, Cost, Receipt, Record};
+use crate::blocking::blocking;
+use crate::refusal::Refusal;
+
+/// One script for each format, in order. `PRAGMA user_version` says how many have been applied.
+const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
+/// Writes that wait for the writer. After that, their sessions wait.
+const QUEUED_WRITES: usize = 1024;
+const BUSY_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "cannot write the journal: its disk is full; free some space, for example with `cavvy rm`"
+    )]
+    Full,
+    #[error("{} has format {found}, and this cavvyd reads only up to {}; upgrade cavvyd", path.display(), MIGRATIONS.len())]
+    Newer { path: PathBuf, found: u32 },
+    #[error("cannot use the journal: {0}")]
+    Other(String),
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        if error.sqlite_error_code() == Some(ErrorCode::DiskFull) {
+            Self::Full
+        } else {
+            Self::Other(error.to_string())
+        }
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::storage(error)
+    }
+}
+
+#[derive(Clone)]
+pub struct Journal {
+    writes: mpsc::Sender<writer::Job>,
+    reader: Arc<Mutex<Connection>>,
+}
+
+impl Journal {
+    /// Opens or creates the journal, and brings it to the current format. It may block.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let mut connection = connect(path, OpenFlags::SQLITE_OPEN_CREATE)?;
+        migrate(&mut connection, path)?;
+        let (writes, queue) = mpsc::channel(QUEUED_WRITES);
+        writer::start(
+            connection,
+            connect(path, OpenFlags::empty())?,
+            path.with_extension("reserve"),
+            queue,
+        )
+        .map_err(|error| Error::Other(error.to_string()))?;
+        Ok(Self { writes, reader: Arc::new(Mutex::new(connect(path, OpenFlags::empty())?)) })
+    }
+
+    /// Puts everything on the disk, for a clean stop.
+    pub async fn sync(&self) -> Result<(), Error> {
+        self.read(|connection| {
+            connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))
+        })
+        .await
+    }
+
+    /// Makes a change, all of it or none.
+    async fn write<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (reply, outcome) = oneshot::channel();
+        let stopped = || Error::Other("its writer has stopped".into());
+        self.writes.send(writer::job(change, reply)).await.map_err(|_| stopped())?;
+        outcome.await.map_err(|_| stopped())?
+    }
+
+    async fn read<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let connection = self.reader.clone().lock_owned().await;
+        Ok(blocking(move || query(&connection)).await?)
+    }
+}
+
+fn connect(path: &Path, extra: OpenFlags) -> rusqlite::Result<Connection> {
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX | extra;
+    let connection = Connection::open_with_flags(path, flags)?;
+    connection.busy_timeout(BUSY_LIMIT)?;
+    connection.set_prepared_statement_cache_capacity(32);
+    // A commit is not synced, so a power cut can lose it, but cannot leave half of it.
+    connection.execute_batch(
+        "PRAGMA synchronous = NORMAL; PRAGMA cache_size = -512; PRAGMA temp_store = MEMORY",
+    )?;
+    Ok(connection)
+}
+
+fn migrate(connection: &mut Connection, path: &Path) -> Result<(), Error> {
+    let found: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if found as usize > MIGRATIONS.len() {
+        return Err(Error::Newer { path: path.into(), found });
+    }
+    connection.execute_batch(
+        "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
+         PRAGMA wal_autocheckpoint = 8192; PRAGMA journal_size_limit = 4194304",
+    )?;
+    for (version, script) in (1u32..).zip(MIGRATIONS).skip(found as usize) {
+        let transaction = connection.transaction()?;
+        transaction.execute_batch(script)?;
+        transaction.pragma_update(None, "user_version", version)?;
+        transaction.commit()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,303 @@
+//! The journal's records of sessions, and of the requests that made their turns.
+
+use std::time::{Duration, SystemTime};
+
+use cavvy_proto::v1::StopReason;
+use rusqlite::types::Type;
+use rusqlite::{Connection, OptionalExtension, Params, params};
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Journal};
+use crate::options::Options;
+
+/// How many rows one write removes, so that removing a long session holds up no other.
+const ROWS_AT_ONCE: u32 = 2000;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Record {
+    pub id: String,
+    pub workdir: String,
+    /// Where the workdir appears in the sandbox: the path that the conversation was born with.
+    pub first_path: String,
+    pub options: Options,
+    pub forked_from: Option<String>,
+    pub title: String,
+    pub conversation: Option<Conversation>,
+    pub created: SystemTime,
+    pub updated: SystemTime,
+    pub turns: u32,
+    pub finished: u32,
+    pub last_seq: u64,
+    pub last_stop: StopReason,
+    pub cost: Cost,
+}
+
+/// A runtime's conversation.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Conversation {
+    pub id: String,
+    /// Whether it is known to have had a turn. Until then the runtime may never have stored it,
+    /// and nothing is lost by beginning another.
+    pub established: bool,
+}
+
+/// A sum in US dollars, of which a part may be unknown.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cost {
+    pub known: f64,
+    pub unknown: bool,
+}
+
+impl Cost {
+    pub fn plus(self, other: Self) -> Self {
+        Self { known: self.known + other.known, unknown: self.unknown || other.unknown }
+    }
+
+    pub fn total(self) -> Option<f64> {
+        (!self.unknown).then_some(self.known)
+    }
+}
+
+/// An idempotency key, with a digest of the request that it was sent with.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Receipt {
+    pub key: String,
+    pub fingerprint: [u8; 32],
+}
+
+/// A request that is being accepted.
+pub struct Acceptance {
+    /// The session as the request leaves it. It is stored if it is new.
+    pub record: Record,
+    /// The prompt of turn number `record.turns`, if the request adds one.
+    pub prompt: Option<String>,
+    pub receipt: Option<Receipt>,
+}
+
+impl Journal {
+    pub async fn accept(
+        &self,
+        Acceptance { record, prompt, receipt }: Acceptance,
+    ) -> Result<(), Error> {
+        self.write(move |db| {
+            store(db, &record)?;
+            let turn = if prompt.is_some() { record.turns } else { 0 };
+            if let Some(prompt) = prompt {
+                execute(
+                    db,
+                    "INSERT INTO turns (session, turn, prompt) VALUES (?, ?, ?)",
+                    params![record.id, turn, prompt],
+                )?;
+            }
+            if let Some(Receipt { key, fingerprint }) = receipt {
+                execute(
+                    db,
+                    "INSERT OR REPLACE INTO requests VALUES (?, ?, ?, ?)",
+                    params![key, fingerprint, record.id, turn],
+                )?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// The fingerprint, session and turn of the request that had this key.
+    pub async fn receipt(&self, key: String) -> Result<Option<([u8; 32], String, u32)>, Error> {
+        let sql = "SELECT fingerprint, session, turn FROM requests WHERE key = ?";
+        self.read(move |db| {
+            db.prepare_cached(sql)?.query_row([key], |row| row.try_into()).optional()
+        })
+        .await
+    }
+
+    /// Up to two sessions whose id begins so.
+    pub async fn sessions_from(&self, prefix: String) -> Result<Vec<Record>, Error> {
+        self.read(move |db| records(db, "WHERE id >= ?1 AND id < ?1 || '~' LIMIT 2", [prefix]))
+            .await
+    }
+
+    /// The session that has this conversation in this workdir. Forks keep the conversation's id,
+    /// so there may be several, of which this is the one that was used last.
+    pub async fn session_with(
+        &self,
+        conversation: String,
+        workdir: String,
+    ) -> Result<Option<Record>, Error> {
+        let filter = "WHERE conversation = ? AND workdir = ? ORDER BY updated DESC LIMIT 1";
+        self.read(move |db| Ok(records(db, filter, [conversation, workdir])?.pop())).await
+    }
+
+    /// The most recently used sessions that come after a given one.
+    pub async fn sessions(
+        &self,
+        after: Option<(SystemTime, String)>,
+        count: u32,
+    ) -> Result<Vec<Record>, Error> {
+        let (updated, id) =
+            after.map_or((i64::MAX, String::new()), |(updated, id)| (micros(updated), id));
+        let filter = "WHERE (updated, id) < (?, ?) ORDER BY updated DESC, id DESC LIMIT ?";
+        self.read(move |db| records(db, filter, params![updated, id, count])).await
+    }
+
+    /// The sessions that were last used before `cutoff`, or that make the total exceed
+    /// `max_bytes`, oldest first.
+    pub async fn expired(
+        &self,
+        cutoff: SystemTime,
+        max_bytes: u64,
+        count: u32,
+    ) -> Result<Vec<String>, Error> {
+        self.read(move |db| {
+            let total: f64 =
+                db.query_row("SELECT total(bytes) FROM sessions", [], |row| row.get(0))?;
+            let mut excess = total - max_bytes as f64;
+            let mut oldest =
+                db.prepare("SELECT id, updated, bytes FROM sessions ORDER BY updated LIMIT ?")?;
+            let mut expired = Vec::new();
+            for row in oldest.query_map([count], |row| <(String, i64, f64)>::try_from(row))? {
+                let (id, updated, bytes) = row?;
+                if updated >= micros(cutoff) && excess <= 0.0 {
+                    break;
+                }
+                excess -= bytes;
+                expired.push(id);
+            }
+            Ok(expired)
+        })
+        .await
+    }
+
+    /// Records a session's size: its rows here, and `file_bytes` elsewhere.
+    pub async fn measure(&self, session: String, file_bytes: u64) -> Result<(), Error> {
+        let sql = "SELECT (SELECT total(length(body)) FROM events WHERE session = ?1)
+                        + (SELECT total(length(body)) FROM file_pages WHERE session = ?1)";
+        let id = session.clone();
+        let rows: f64 =
+            self.read(move |db| db.prepare_cached(sql)?.query_row([id], |row| row.get(0))).await?;
+        let bytes = (rows + file_bytes as f64) as i64;
+        self.write(move |db| {
+            execute(db, "UPDATE sessions SET bytes = ? WHERE id = ?", params![bytes, session])
+        })
+        .await
+    }
+
+    /// Makes a session cease to exist. The rest of it is removed by [`Self::purge`], at the
+    /// next start if not before. Accepting a request for it takes this back.
+    pub async fn doom(&self, session: String) -> Result<(), Error> {
+        self.write(move |db| {
+            execute(db, "DELETE FROM sessions WHERE id = ?", [&session])?;
+            execute(db, "DELETE FROM requests WHERE session = ?", [&session])?;
+            execute(db, "DELETE FROM turns WHERE session = ?", [&session])?;
+            execute(db, "INSERT OR IGNORE INTO doomed VALUES (?)", [&session])
+        })
+        .await
+    }
+
+    pub async fn doomed(&self) -> Result<Vec<String>, Error> {
+        self.read(|db| {
+            db.prepare("SELECT session FROM doomed")?.query_map([], |row| row.get(0))?.collect()
+        })
+        .await
+    }
+
+    pub async fn purge(&self, session: &str) -> Result<(), Error> {
+        for table in ["events", "file_pages", "turns", "doomed"] {
+            loop {
+                let session = session.to_owned();
+                let sql = format!(
+                    "DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} WHERE session = ? LIMIT ?)"
+                );
+                let remove = move |db: &Connection| {
+                    let removed = db.execute(&sql, params![session, ROWS_AT_ONCE])?;
+                    // It frees one page for each step.
+                    db.prepare("PRAGMA incremental_vacuum")?
+                        .query_map([], |_| Ok(()))?
+                        .try_for_each(|step| step)?;
+                    Ok(removed)
+                };
+                if self.write(remove).await? < ROWS_AT_ONCE as usize {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The rest of a stored session's record belongs to its running turn.
+fn store(db: &Connection, record: &Record) -> rusqlite::Result<()> {
+    let options = serde_json::to_string(&record.options)
+        .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
+    let conversation = record.conversation.as_ref();
+    execute(
+        db,
+        "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)
+         ON CONFLICT DO UPDATE SET options = excluded.options, title = excluded.title,
+                                   updated = excluded.updated, turns = excluded.turns",
+        params![
+            record.id,
+            record.workdir,
+            record.first_path,
+            options,
+            record.forked_from,
+            record.title,
+            conversation.map(|conversation| &conversation.id),
+            conversation.is_some_and(|conversation| conversation.established),
+            micros(record.created),
+            micros(record.updated),
+            record.turns,
+            record.finished,
+            record.last_seq.cast_signed(),
+            record.last_stop as i32,
+            record.cost.known,
+            record.cost.unknown,
+        ],
+    )?;
+    execute(db, "DELETE FROM doomed WHERE session = ?", [&record.id])
+}
+
+fn records(
+    db: &Connection,
+    filter: &str,
+    parameters: impl Params,
+) -> rusqlite::Result<Vec<Record>> {
+    let time = |micros: i64| SystemTime::UNIX_EPOCH + Duration::from_micros(micros.unsigned_abs());
+    let record = |row: &rusqlite::Row<'_>| {
+        let established = row.get("established")?;
+        Ok(Record {
+            id: row.get("id")?,
+            workdir: row.get("workdir")?,
+            first_path: row.get("first_path")?,
+            options: serde_json::from_str(&row.get::<_, String>("options")?).map_err(|error| {
+                rusqlite::Error::FromSqlConversionFailure(3, Type::Text, error.into())
+            })?,
+            forked_from: row.get("forked_from")?,
+            title: row.get("title")?,
+            conversation: row
+                .get::<_, Option<String>>("conversation")?
+                .map(|id| Conversation { id, established }),
+            created: time(row.get("created")?),
+            updated: time(row.get("updated")?),
+            turns: row.get("turns")?,
+            finished: row.get("finished")?,
+            last_seq: row.get::<_, i64>("last_seq")?.cast_unsigned(),
+            last_stop: row.get::<_, i32>("last_stop")?.try_into().unwrap_or_default(),
+            cost: Cost { known: row.get("cost")?, unknown: row.get("cost_unknown")? },
+        })
+    };
+    db.prepare_cached(&format!("SELECT * FROM sessions {filter}"))?
+        .query_map(parameters, record)?
+        .collect()
+}
+
+pub(super) fn execute(db: &Connection, sql: &str, parameters: impl Params) -> rusqlite::Result<()> {
+    db.prepare_cached(sql)?.execute(parameters).map(drop)
+}
+
+pub(super) fn micros(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_micros()
+        .try_into()
+        .unwrap_or(i64::MAX)
+}

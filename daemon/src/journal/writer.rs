@@ -1,0 +1,124 @@
+//! The journal's two threads: one commits, and one puts the commits on the disk.
+
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::thread;
+use std::time::Duration;
+
+use rusqlite::Connection;
+use rustix::fs::FallocateFlags;
+use tokio::sync::{mpsc, oneshot};
+
+use super::Error;
+
+/// The most writes in one transaction.
+const BATCH: usize = 256;
+/// How long a commit may stay in memory, which is what a power cut can cost.
+const SYNC_AFTER: Duration = Duration::from_secs(1);
+const RESERVE_BYTES: u64 = 1 << 20;
+
+/// Makes a change in the open transaction, unless that has already failed, and returns what to
+/// call with the outcome of the commit.
+pub(super) type Job =
+    Box<dyn FnOnce(Result<&Connection, Error>) -> (Result<(), Error>, Reply) + Send>;
+type Reply = Box<dyn FnOnce(Result<(), Error>)>;
+
+pub(super) fn job<T: Send + 'static>(
+    change: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    reply: oneshot::Sender<Result<T, Error>>,
+) -> Job {
+    Box::new(move |connection| {
+        let value = connection.and_then(|connection| Ok(change(connection)?));
+        let outcome = value.as_ref().map(drop).map_err(Error::clone);
+        (outcome, Box::new(move |committed| drop(reply.send(committed.and(value)))))
+    })
+}
+
+pub(super) fn start(
+    writer: Connection,
+    syncer: Connection,
+    reserve: PathBuf,
+    queue: mpsc::Receiver<Job>,
+) -> io::Result<()> {
+    let (dirty, wanted) = sync_channel(1);
+    let reserve = Reserve { path: reserve, held: false };
+    thread::Builder::new()
+        .name("journal".into())
+        .spawn(move || write(&writer, queue, &dirty, reserve))?;
+    thread::Builder::new().name("journal-sync".into()).spawn(move || sync(&syncer, &wanted))?;
+    Ok(())
+}
+
+fn write(
+    connection: &Connection,
+    mut queue: mpsc::Receiver<Job>,
+    dirty: &SyncSender<()>,
+    mut reserve: Reserve,
+) {
+    let mut jobs = Vec::new();
+    reserve.take();
+    while queue.blocking_recv_many(&mut jobs, BATCH) > 0 {
+        let run = |sql| -> Result<(), Error> {
+            Ok(connection.prepare_cached(sql)?.execute([]).map(drop)?)
+        };
+        // A write fails only when the storage does, so the others need no protection from it.
+        let mut outcome = run("BEGIN IMMEDIATE");
+        let mut replies = Vec::with_capacity(jobs.len());
+        for job in jobs.drain(..) {
+            let reply;
+            (outcome, reply) = job(outcome.map(|()| connection));
+            replies.push(reply);
+        }
+        let outcome = outcome.and_then(|()| run("COMMIT"));
+        if outcome.is_ok() {
+            reserve.take();
+            let _ = dirty.try_send(());
+        } else {
+            // SQLite may have rolled back already.
+            let _ = run("ROLLBACK");
+            reserve.release();
+        }
+        for reply in replies {
+            reply(outcome.clone());
+        }
+    }
+}
+
+/// A checkpoint syncs the log. On a thread of its own it holds up no commit.
+fn sync(connection: &Connection, wanted: &Receiver<()>) {
+    while wanted.recv().is_ok() {
+        thread::sleep(SYNC_AFTER);
+        let _ = wanted.try_recv();
+        if let Err(error) = connection.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(())) {
+            tracing::warn!("cannot sync the journal: {error}");
+        }
+    }
+}
+
+/// Space that is given up when the disk is full, so that the turns that fail can get their `done`.
+struct Reserve {
+    path: PathBuf,
+    held: bool,
+}
+
+impl Reserve {
+    fn take(&mut self) {
+        let roomy = || {
+            let disk = self.path.parent().and_then(|folder| rustix::fs::statvfs(folder).ok());
+            disk.is_some_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) > 2 * RESERVE_BYTES)
+        };
+        if !self.held && roomy() {
+            // A file system that cannot allocate ahead has no reserve.
+            let _ = File::create(&self.path)
+                .map(|file| rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES));
+            self.held = true;
+        }
+    }
+
+    fn release(&mut self) {
+        let _ = std::fs::remove_file(&self.path);
+        self.held = false;
+    }
+}

@@ -1,0 +1,33 @@
+//! Why a request is turned down before anything starts.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+
+pub use cavvy_proto::v1::Reason;
+
+/// A reason for programs, and for people a message that names the cause and the remedy.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub reason: Reason,
+    pub message: String,
+    pub metadata: HashMap<String, String>,
+}
+
+impl Refusal {
+    pub fn new(reason: Reason, message: impl Display) -> Self {
+        Self { reason, message: message.to_string(), metadata: HashMap::new() }
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(Reason::InvalidRequest, message)
+    }
+
+    pub fn storage(message: impl Display) -> Self {
+        Self::new(Reason::StorageFailed, message)
+    }
+
+    pub fn shutting_down() -> Self {
+        Self::new(Reason::ShuttingDown, "the daemon is stopping; try again once it has restarted")
+    }
+}

@@ -1,0 +1,272 @@
+//! The methods of `cavvy.v1.Cavvy`.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use cavvy_proto::v1::cavvy_server::Cavvy;
+use cavvy_proto::v1::{self, create_session_request, import_session_request, resume_request};
+use cavvy_proto::{SESSION_HEADER, TURN_HEADER};
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::io::StreamReader;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::convert::{self, Asked};
+use super::{exec, runtimes};
+use crate::blocking::blocking;
+use crate::refusal::Refusal;
+use crate::session::{Cursor, Follow, Sessions, Source, Submitted, Work};
+
+/// How long a client may take to send the message that says what it wants.
+const FIRST_MESSAGE_LIMIT: Duration = Duration::from_secs(60);
+
+pub(super) type Events = BoxStream<'static, Result<v1::Event, Status>>;
+type Reply<T> = Result<Response<T>, Status>;
+
+pub(super) struct Service {
+    pub sessions: Sessions,
+}
+
+impl Service {
+    async fn stream_turn(&self, asked: Asked) -> Reply<Events> {
+        let Submitted { session, turn, cursor, .. } =
+            self.sessions.submit(asked.try_into()?).await?;
+        Ok(turn_response(&session, turn, events(cursor)))
+    }
+
+    async fn describe(&self, session: &str) -> Reply<v1::Session> {
+        Ok(Response::new(convert::session(self.sessions.get(session).await?)))
+    }
+}
+
+pub(super) fn events(cursor: Cursor) -> Events {
+    let next = |mut cursor: Cursor| async { Ok(cursor.next().await?.map(|event| (event, cursor))) };
+    futures_util::stream::try_unfold(cursor, next).boxed()
+}
+
+pub(super) fn turn_response(session: &str, turn: u32, events: Events) -> Response<Events> {
+    let mut response = Response::new(events);
+    response.metadata_mut().insert(SESSION_HEADER, session.parse().expect("an id is hexadecimal"));
+    response.metadata_mut().insert(TURN_HEADER, turn.into());
+    response
+}
+
+pub(super) async fn first<T: Default>(requests: &mut Streaming<T>) -> Result<T, Status> {
+    let message = tokio::time::timeout(FIRST_MESSAGE_LIMIT, requests.message()).await;
+    Ok(message.unwrap_or(Ok(None))?.unwrap_or_default())
+}
+
+#[tonic::async_trait]
+impl Cavvy for Service {
+    type RunStream = Events;
+    type ResumeStream = Events;
+    type ExecStream = Events;
+    type AttachStream = Events;
+    type ExportSessionStream = BoxStream<'static, Result<v1::ExportChunk, Status>>;
+    type InstallStream = runtimes::Installation;
+
+    async fn run(&self, request: Request<v1::RunRequest>) -> Reply<Events> {
+        let v1::RunRequest { prompt, options, caller, keep, idempotency_key } =
+            request.into_inner();
+        let work = Some(Work::Prompt(prompt));
+        self.stream_turn(Asked {
+            call: "Run",
+            source: Source::New,
+            options,
+            caller,
+            work,
+            keep,
+            idempotency_key,
+        })
+        .await
+    }
+
+    async fn resume(&self, request: Request<v1::ResumeRequest>) -> Reply<Events> {
+        let v1::ResumeRequest { source, prompt, options, caller, keep, idempotency_key } =
+            request.into_inner();
+        let source = match source {
+            Some(resume_request::Source::Session(id)) => Source::Session(id),
+            Some(resume_request::Source::Handle(handle)) => convert::source(handle)?,
+            None => return Err(Refusal::invalid("Resume needs a `session` or a `handle`").into()),
+        };
+        let work = Some(Work::Prompt(prompt));
+        self.stream_turn(Asked {
+            call: "Resume",
+            source,
+            options,
+            caller,
+            work,
+            keep,
+            idempotency_key,
+        })
+        .await
+    }
+
+    async fn exec(&self, request: Request<Streaming<v1::ExecRequest>>) -> Reply<Events> {
+        exec::exec(&self.sessions, request.into_inner()).await
+    }
+
+    async fn create_session(
+        &self,
+        request: Request<v1::CreateSessionRequest>,
+    ) -> Reply<v1::Session> {
+        let v1::CreateSessionRequest { source, options, caller, idempotency_key } =
+            request.into_inner();
+        let source = match source {
+            Some(create_session_request::Source::Session(id)) => Source::Session(id),
+            Some(create_session_request::Source::Handle(handle)) => convert::source(handle)?,
+            None => Source::New,
+        };
+        let asked = Asked {
+            call: "CreateSession",
+            source,
+            options,
+            caller,
+            work: None,
+            keep: true,
+            idempotency_key,
+        };
+        self.describe(&self.sessions.submit(asked.try_into()?).await?.session).await
+    }
+
+    async fn send_turn(
+        &self,
+        request: Request<v1::SendTurnRequest>,
+    ) -> Reply<v1::SendTurnResponse> {
+        let v1::SendTurnRequest { session, prompt, options, caller, idempotency_key } =
+            request.into_inner();
+        let (source, work) = (Source::Exactly(session), Some(Work::Prompt(prompt)));
+        let asked =
+            Asked { call: "SendTurn", source, options, caller, work, keep: true, idempotency_key };
+        let Submitted { session, turn, .. } = self.sessions.submit(asked.try_into()?).await?;
+        Ok(Response::new(v1::SendTurnResponse { session, turn }))
+    }
+
+    async fn attach(&self, request: Request<v1::AttachRequest>) -> Reply<Events> {
+        let request = request.into_inner();
+        let follow = match request.follow() {
+            v1::Follow::Unspecified => Follow::Turn,
+            v1::Follow::None => Follow::Stored,
+            v1::Follow::Session => Follow::Session,
+        };
+        let turn = (request.turn > 0).then_some(request.turn);
+        Ok(Response::new(events(
+            self.sessions.attach(&request.session, request.from_seq, follow, turn).await?,
+        )))
+    }
+
+    async fn cancel(&self, request: Request<v1::CancelRequest>) -> Reply<v1::CancelResponse> {
+        let v1::CancelRequest { session, turn } = request.into_inner();
+        let cancelled = self.sessions.cancel(&session, (turn > 0).then_some(turn)).await?;
+        Ok(Response::new(v1::CancelResponse {
+            ended: cancelled.ended,
+            withdrawn: cancelled.withdrawn,
+        }))
+    }
+
+    async fn close_session(&self, request: Request<v1::CloseSessionRequest>) -> Reply<v1::Session> {
+        let session = request.into_inner().session;
+        self.sessions.close(&session).await?;
+        self.describe(&session).await
+    }
+
+    async fn detach_session(
+        &self,
+        request: Request<v1::DetachSessionRequest>,
+    ) -> Reply<v1::Handle> {
+        let session = request.into_inner().session;
+        self.sessions.detach(&session).await?;
+        Ok(Response::new(convert::handle(&self.sessions.get(&session).await?.record)))
+    }
+
+    async fn delete_session(
+        &self,
+        request: Request<v1::DeleteSessionRequest>,
+    ) -> Reply<v1::DeleteSessionResponse> {
+        let v1::DeleteSessionRequest { session, force } = request.into_inner();
+        Ok(Response::new(v1::DeleteSessionResponse {
+            session: self.sessions.remove(&session, force).await?,
+        }))
+    }
+
+    async fn get_session(&self, request: Request<v1::GetSessionRequest>) -> Reply<v1::Session> {
+        self.describe(&request.into_inner().session).await
+    }
+
+    async fn list_sessions(
+        &self,
+        request: Request<v1::ListSessionsRequest>,
+    ) -> Reply<v1::ListSessionsResponse> {
+        let v1::ListSessionsRequest { page_size, page } = request.into_inner();
+        let (mut sessions, next_page) = self.sessions.list(&page, page_size).await?;
+        for options in sessions.iter_mut().map(|summary| &mut summary.record.options) {
+            (options.instructions, options.output_schema) = (None, None);
+        }
+        let sessions = sessions.into_iter().map(convert::session).collect();
+        Ok(Response::new(v1::ListSessionsResponse {
+            sessions,
+            next_page: next_page.unwrap_or_default(),
+        }))
+    }
+
+    async fn list_files(
+        &self,
+        request: Request<v1::ListFilesRequest>,
+    ) -> Reply<v1::ListFilesResponse> {
+        let v1::ListFilesRequest { session, turn, page } = request.into_inner();
+        Ok(Response::new(self.sessions.files(&session, turn, &page).await?))
+    }
+
+    async fn export_session(
+        &self,
+        request: Request<v1::ExportSessionRequest>,
+    ) -> Reply<Self::ExportSessionStream> {
+        let pieces =
+            ReceiverStream::new(self.sessions.export(&request.into_inner().session).await?);
+        Ok(Response::new(
+            pieces.map_ok(|data| v1::ExportChunk { data }).map_err(Status::from).boxed(),
+        ))
+    }
+
+    async fn import_session(
+        &self,
+        request: Request<Streaming<v1::ImportSessionRequest>>,
+    ) -> Reply<v1::Session> {
+        use import_session_request::Kind;
+        let mut requests = request.into_inner();
+        let Some(Kind::Start(start)) = first(&mut requests).await?.kind else {
+            return Err(
+                Refusal::invalid("the first message of ImportSession must be `start`").into()
+            );
+        };
+        let file =
+            StreamReader::new(requests.map(|request| match request.map(|request| request.kind) {
+                Ok(Some(Kind::Data(data))) => Ok(Bytes::from(data)),
+                _ => Err(std::io::Error::from(std::io::ErrorKind::InvalidData)),
+            }));
+        Ok(Response::new(convert::session(self.sessions.import(start.workdir, file).await?)))
+    }
+
+    async fn list_harnesses(
+        &self,
+        request: Request<v1::ListHarnessesRequest>,
+    ) -> Reply<v1::ListHarnessesResponse> {
+        let (services, caller) =
+            (self.sessions.services().clone(), convert::caller(request.into_inner().caller));
+        let harnesses = blocking(move || runtimes::list(&services, &caller)).await;
+        Ok(Response::new(v1::ListHarnessesResponse { harnesses }))
+    }
+
+    async fn install(&self, request: Request<v1::InstallRequest>) -> Reply<Self::InstallStream> {
+        Ok(Response::new(runtimes::install(
+            self.sessions.services().clone(),
+            request.into_inner(),
+        )?))
+    }
+
+    async fn shutdown(&self, _: Request<v1::ShutdownRequest>) -> Reply<v1::ShutdownResponse> {
+        self.sessions.halt().await;
+        Ok(Response::new(v1::ShutdownResponse { pid: std::process::id() }))
+    }
+}

@@ -1,0 +1,314 @@
+//! Connects one running turn's state machine to the world: it feeds in what the runtime, the
+//! gateway and the file tracker say, and performs the effects.
+
+use std::future::pending;
+use std::time::Instant;
+
+use cavvy_files::{Recording, Scope, Update};
+use cavvy_proto::v1::StopReason;
+use futures_util::FutureExt;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Work;
+use super::events::notice;
+use super::log::Progress;
+use super::plan::Plan;
+use super::runtime::Runtime;
+use super::turn::{Effect, Ending, Input, Rules, Tally, Turn};
+use super::worker::{Worker, cancelled, interrupted};
+use crate::gateway::{Fact, Opening};
+use crate::harness::{self, Fault, Report};
+use crate::journal::Conversation;
+use crate::options::Permissions;
+
+/// What waits for the turn from the gateway or a command. After that, they wait.
+const QUEUED: usize = 64;
+/// The most inputs that share one commit.
+const BATCH: usize = 512;
+/// The limit on one turn's events, which only a runtime gone wrong can reach.
+const MAX_TURN_BYTES: usize = 256 << 20;
+
+pub struct Driven {
+    pub ending: Ending,
+    pub tally: Tally,
+    /// Absent if nothing can have changed the workdir.
+    pub recording: Option<Recording>,
+}
+
+pub struct Drive<'a> {
+    worker: &'a mut Worker,
+    plan: Plan,
+    turn: Turn,
+    progress: Progress,
+    /// The work, until it is handed over.
+    work: Option<Work>,
+    /// The prompt, until it is certain that the runtime will not have to be started again.
+    prompt: Option<String>,
+    recording: Option<Recording>,
+    tools_may_run: watch::Sender<bool>,
+    facts: (mpsc::Sender<Fact>, mpsc::Receiver<Fact>),
+    verdict: Option<oneshot::Sender<bool>>,
+    opening: Option<Opening>,
+    command: Option<(AbortOnDropHandle<()>, mpsc::Receiver<Report>)>,
+}
+
+enum Arrival {
+    Input(Input),
+    Fact(Fact),
+    Files(Result<Update, cavvy_files::Error>),
+    Stop(Ending),
+}
+
+impl<'a> Drive<'a> {
+    /// The worker's runtime must be warm.
+    pub async fn run(
+        worker: &'a mut Worker,
+        mut plan: Plan,
+        mut work: Work,
+        cancel: &CancellationToken,
+    ) -> Driven {
+        if let (Work::Prompt(prompt), Some(schema)) = (&mut work, &plan.schema) {
+            *prompt = schema.ask(prompt);
+        }
+        let writable = plan.options.permissions != Some(Permissions::ReadOnly);
+        let mut drive = Self {
+            turn: Turn::new(rules(worker, &mut plan), Instant::now()),
+            recording: writable
+                .then(|| worker.services.files.begin(worker.workdir.as_ref(), Scope::Default)),
+            tools_may_run: watch::Sender::new(!writable),
+            worker,
+            plan,
+            progress: Progress::default(),
+            work: Some(work),
+            prompt: None,
+            facts: mpsc::channel(QUEUED),
+            verdict: None,
+            opening: None,
+            command: None,
+        };
+        let ending = match drive.until_the_end(cancel).await {
+            Err(ending) => ending,
+        };
+        if let Some(conversation) =
+            drive.worker.log.conversation.clone().filter(|_| ending.reason == StopReason::Done)
+        {
+            drive
+                .worker
+                .log
+                .save_conversation(Some(Conversation { established: true, ..conversation }));
+        }
+        let recording = drive.recording.filter(|_| *drive.tools_may_run.borrow());
+        Driven { ending, tally: drive.turn.tally(), recording }
+    }
+
+    async fn until_the_end(
+        &mut self,
+        cancel: &CancellationToken,
+    ) -> Result<std::convert::Infallible, Ending> {
+        let mut notices = std::mem::take(&mut self.plan.notices);
+        notices.append(&mut self.runtime()?.notices);
+        // Only a fresh agent can overlap the first scan, because only its tools pass the gateway.
+        let fresh_agent = self.plan.route.is_some() && !self.runtime()?.used;
+        if fresh_agent || self.recording.is_none() {
+            self.hand_over().await?;
+        }
+        notices.into_iter().for_each(|notice| self.worker.log.push(notice));
+        loop {
+            self.worker.publish().await.map_err(Ending::error)?;
+            let mut arrival = Some(self.next(cancel).await);
+            for taken in 1.. {
+                let Some(next) = arrival else { break };
+                self.take(next).await?;
+                arrival = (taken < BATCH).then(|| self.next(cancel).now_or_never()).flatten();
+            }
+            if self.worker.log.turn_bytes > MAX_TURN_BYTES {
+                return Err(Ending::error(format!(
+                    "the runtime said more than {} MiB in one turn",
+                    MAX_TURN_BYTES >> 20
+                )));
+            }
+        }
+    }
+
+    fn runtime(&mut self) -> Result<&mut Runtime, Ending> {
+        self.worker.runtime.as_mut().ok_or_else(|| Ending::error("the session's sandbox is gone"))
+    }
+
+    /// Cancel-safe.
+    async fn next(&mut self, cancel: &CancellationToken) -> Arrival {
+        let deadline = self.turn.deadline();
+        let agent = self.worker.runtime.as_mut().and_then(|runtime| runtime.agent.as_mut());
+        let reports = agent
+            .map(|(agent, _)| &mut agent.reports)
+            .or(self.command.as_mut().map(|(_, reports)| reports));
+        let overdue = deadline.is_some_and(|at| at <= Instant::now());
+        tokio::select! {
+            biased;
+            () = cancel.cancelled() => Arrival::Stop(cancelled()),
+            () = self.worker.services.halting.cancelled() => Arrival::Stop(interrupted()),
+            // A call's end has to be seen before the runtime's reaction to it.
+            Some(fact) = self.facts.1.recv(), if !overdue => Arrival::Fact(fact),
+            arrival = async {
+                tokio::select! {
+                    report = or_never(reports.map(mpsc::Receiver::recv)) => {
+                        Arrival::Input(Input::Report(report.unwrap_or(Report::Lost(Fault::Closed))))
+                    }
+                    update = or_never(self.recording.as_mut().map(Recording::next)) => Arrival::Files(update),
+                }
+            }, if !overdue => arrival,
+            () = or_never(deadline.map(|at| tokio::time::sleep_until(at.into()))) => Arrival::Input(Input::Deadline),
+        }
+    }
+
+    async fn take(&mut self, arrival: Arrival) -> Result<(), Ending> {
+        let input = match arrival {
+            Arrival::Input(input) => input,
+            Arrival::Fact(Fact::Asking(verdict)) => {
+                self.verdict = Some(verdict);
+                Input::CallAsked
+            }
+            Arrival::Fact(Fact::Accepted) => Input::CallAccepted,
+            Arrival::Fact(Fact::Retrying(message)) => Input::CallRetrying(message),
+            Arrival::Fact(Fact::Ended(end)) => Input::CallEnded(end),
+            Arrival::Fact(Fact::Refused(message)) => Input::CallRefused(message),
+            Arrival::Files(Ok(Update::Ready(bookmark))) => {
+                // The bookmark is stored before anything can change, so that a crash loses none.
+                self.progress.bookmark = Some(bookmark);
+                self.worker.log.save_progress(&self.progress);
+                self.worker.publish().await.map_err(Ending::error)?;
+                self.tools_may_run.send_replace(true);
+                return self.hand_over().await;
+            }
+            Arrival::Files(Ok(update)) => {
+                self.worker.log.push_update(update);
+                return Ok(());
+            }
+            Arrival::Files(Err(error)) => {
+                self.recording = None;
+                return Err(Ending::error(format!("cannot track the workdir's files: {error}")));
+            }
+            Arrival::Stop(ending) => return Err(ending),
+        };
+        for effect in self.turn.apply(input, Instant::now()) {
+            self.perform(effect).await?;
+        }
+        Ok(())
+    }
+
+    async fn perform(&mut self, effect: Effect) -> Result<(), Ending> {
+        match effect {
+            Effect::Emit(kind) => self.worker.log.push(kind),
+            Effect::Admit(admitted) => {
+                drop(self.verdict.take().map(|verdict| verdict.send(admitted)))
+            }
+            Effect::Prompt(prompt) => self.send(prompt)?,
+            Effect::SaveConversation(id) if !harness::is_word(&id) => {
+                return Err(Ending::error(format!(
+                    "the runtime named its conversation {}",
+                    crate::text::sample(&id)
+                )));
+            }
+            Effect::SaveConversation(id) => {
+                if self.worker.log.conversation.as_ref().is_none_or(|known| known.id != id) {
+                    self.worker
+                        .log
+                        .save_conversation(Some(Conversation { id, established: false }));
+                }
+            }
+            Effect::SaveTally => {
+                self.progress.tally = self.turn.tally();
+                self.worker.log.save_progress(&self.progress);
+            }
+            Effect::Reopen => self.reopen().await?,
+            Effect::End(ending) => return Err(ending),
+        }
+        Ok(())
+    }
+
+    /// Gives the sandbox its work, once.
+    async fn hand_over(&mut self) -> Result<(), Ending> {
+        let Some(work) = self.work.take() else { return Ok(()) };
+        let runtime = self.runtime()?;
+        if std::mem::replace(&mut runtime.used, true) {
+            runtime.sandbox.control().resume().await.map_err(Ending::error)?;
+        }
+        match work {
+            Work::Prompt(prompt) => {
+                self.prompt = Some(prompt.clone());
+                self.send(prompt)?;
+            }
+            Work::Command(argv, streams) => {
+                let (sender, reports) = mpsc::channel(QUEUED);
+                let run = harness::command::run(
+                    runtime.sandbox.control().clone(),
+                    runtime.command(argv),
+                    streams,
+                    sender,
+                );
+                self.command = Some((AbortOnDropHandle::new(tokio::spawn(run)), reports));
+            }
+        }
+        self.turn.apply(Input::Began, Instant::now());
+        Ok(())
+    }
+
+    fn send(&mut self, prompt: String) -> Result<(), Ending> {
+        let agent = self.worker.runtime.as_ref().and_then(|runtime| runtime.agent.as_ref());
+        let ((agent, gateway), route) =
+            agent.zip(self.plan.route.clone()).ok_or_else(|| Ending::error("there is no agent"))?;
+        self.opening.get_or_insert_with(|| {
+            gateway.open(route, self.facts.0.clone(), self.tools_may_run.subscribe())
+        });
+        // A runtime that cannot take it has ended, and its last report says why.
+        let _ = agent.prompts.try_send(prompt);
+        Ok(())
+    }
+
+    /// The runtime lacks the conversation. Only one that never had a whole turn may begin again.
+    async fn reopen(&mut self) -> Result<(), Ending> {
+        let Conversation { id, established } =
+            self.worker.log.conversation.clone().ok_or_else(|| {
+                Ending::error("the runtime lost the conversation before it began")
+            })?;
+        let prompt = self.prompt.take().filter(|_| !established).ok_or_else(|| {
+            let runtime = self.plan.options.harness.as_deref().unwrap_or_default();
+            Ending::error(format!(
+                "{runtime} has no conversation {id}, so it cannot be resumed; start a new session"
+            ))
+        })?;
+        let message = "the earlier turns ended before the runtime had stored them, so the conversation begins anew";
+        self.worker.log.push(notice("new_conversation", message));
+        self.worker.log.save_conversation(None);
+        self.opening = None;
+        self.worker.cool_down().await;
+        self.worker.warm_up(&self.plan.launch).await.map_err(Ending::error)?;
+        self.runtime()?.used = true;
+        self.send(prompt)
+    }
+}
+
+fn rules(worker: &Worker, plan: &mut Plan) -> Rules {
+    let (options, limits) = (&plan.options, &worker.services.config.limits);
+    Rules {
+        runtime: plan.launch.agent.as_ref().map_or("the command", |agent| agent.harness.name),
+        timeout: options.timeout.map(|span| span.0),
+        stall: plan.route.is_some().then_some(limits.stall.0),
+        max_iterations: options.max_iterations,
+        max_cost: options.max_cost,
+        max_session_cost: options.max_session_cost,
+        spent: worker.log.cost.known,
+        priced: plan.route.as_ref().is_none_or(|route| route.price.is_some()),
+        schema: plan.schema.take(),
+        corrections: limits.corrections,
+    }
+}
+
+/// Waits for a future if there is one, and otherwise for ever.
+pub(super) async fn or_never<T>(future: Option<impl Future<Output = T>>) -> T {
+    match future {
+        Some(future) => future.await,
+        None => pending().await,
+    }
+}

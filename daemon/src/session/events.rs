@@ -1,0 +1,177 @@
+//! Builds events, each small enough for any gRPC client.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use cavvy_files::{Change, Diff};
+use cavvy_proto::v1::event::Kind;
+use cavvy_proto::v1::{
+    ChangeKind, Delta, Done, FileChange, ListFilesResponse, Notice, Started, ToolCall, ToolResult,
+    Usage, User, UserSource,
+};
+use prost::Message;
+use serde_json::{Value, json};
+
+use super::turn::{Ending, MAX_TEXT, Tally};
+use crate::journal::{Cost, Page};
+use crate::options::{Options, Permissions};
+use crate::text;
+
+const MAX_DELTA: usize = 64 << 10;
+const MAX_NAME: usize = 256;
+const MAX_TOOL_INPUT: usize = 256 << 10;
+const MAX_TOOL_OUTPUT: usize = 64 << 10;
+const MAX_NOTICE: usize = 4 << 10;
+/// A page of changes ends with the first one that passes this.
+const PAGE_BYTES: usize = 768 << 10;
+const MAX_SKIPPED: usize = 1000;
+const MAX_SKIPPED_BYTES: usize = 128 << 10;
+
+impl From<Permissions> for cavvy_proto::v1::Permissions {
+    fn from(permissions: Permissions) -> Self {
+        match permissions {
+            Permissions::ReadOnly => Self::ReadOnly,
+            Permissions::Full => Self::Full,
+        }
+    }
+}
+
+pub fn started(workdir: &str, options: &Options, isolation: &[&str]) -> Kind {
+    Kind::Started(Started {
+        harness: options.harness.clone().unwrap_or_default(),
+        model: options.model.clone().unwrap_or_default(),
+        workdir: workdir.into(),
+        permissions: cavvy_proto::v1::Permissions::from(options.permissions.unwrap_or_default())
+            .into(),
+        isolation: isolation.iter().copied().map(String::from).collect(),
+    })
+}
+
+pub fn user(text: &str, source: UserSource) -> Kind {
+    Kind::User(User { text: text.into(), source: source.into() })
+}
+
+pub fn notice(code: &str, message: impl AsRef<str>) -> Kind {
+    Kind::Notice(Notice {
+        code: code.into(),
+        message: text::without_middle(message.as_ref(), MAX_NOTICE).into(),
+    })
+}
+
+pub fn deltas(mut rest: &str) -> impl Iterator<Item = Delta> {
+    std::iter::from_fn(move || {
+        let piece = text::head(rest, MAX_DELTA);
+        rest = &rest[piece.len()..];
+        (!piece.is_empty()).then(|| Delta { delta: piece.into() })
+    })
+}
+
+pub fn tool_call(id: &str, name: &str, native_name: &str, input: &Value) -> Kind {
+    let mut input_json = if input.is_object() { input.to_string() } else { "{}".into() };
+    if input_json.len() > MAX_TOOL_INPUT {
+        input_json =
+            json!({"truncated": true, "preview": text::head(&input_json, MAX_NOTICE)}).to_string();
+    }
+    let [id, name, native_name] =
+        [id, name, native_name].map(|name| text::head(name, MAX_NAME).to_owned());
+    Kind::ToolCall(ToolCall { id, name, native_name, input_json })
+}
+
+pub fn tool_result(id: &str, output: &str, is_error: bool) -> Kind {
+    Kind::ToolResult(ToolResult {
+        id: text::head(id, MAX_NAME).into(),
+        output: text::without_middle(output, MAX_TOOL_OUTPUT).into(),
+        is_error,
+        truncated: output.len() > MAX_TOOL_OUTPUT,
+    })
+}
+
+pub fn file_change(change: Change) -> FileChange {
+    let lossy = |path: &Path| path.to_string_lossy().into_owned();
+    let exact = |path: &Path| path.to_str().is_none().then(|| path.as_os_str().as_bytes().to_vec());
+    let (kind, from) = match &change.kind {
+        cavvy_files::Kind::Created => (ChangeKind::Created, None),
+        cavvy_files::Kind::Modified => (ChangeKind::Modified, None),
+        cavvy_files::Kind::Deleted => (ChangeKind::Deleted, None),
+        cavvy_files::Kind::Renamed { from } => (ChangeKind::Renamed, Some(from.as_path())),
+    };
+    let (diff, diff_omitted) = match change.diff {
+        Diff::Text(diff) => (Some(diff), None),
+        Diff::Omitted(why) => (None, Some(why.as_str().into())),
+    };
+    FileChange {
+        path: lossy(&change.path),
+        path_bytes: exact(&change.path),
+        kind: kind.into(),
+        from: from.map(lossy),
+        from_bytes: from.and_then(exact),
+        mode: change.mode,
+        size: change.size,
+        diff,
+        diff_omitted,
+    }
+}
+
+/// A turn's net changes.
+#[derive(Debug, Default)]
+pub struct Changes {
+    pub files: Vec<Change>,
+    pub skipped: Vec<std::path::PathBuf>,
+}
+
+/// The `done` of a turn, and the pages of changes that do not fit into it.
+pub fn done(
+    turn: u32,
+    ending: Ending,
+    tally: Tally,
+    session_cost: Cost,
+    changes: Changes,
+) -> (Done, Vec<Page>) {
+    let mut pages = vec![ListFilesResponse::default()];
+    let mut bytes = 0;
+    for change in changes.files.into_iter().map(file_change) {
+        if bytes > PAGE_BYTES {
+            let next = pages.len();
+            pages[next - 1].next_page = next.to_string();
+            pages.push(ListFilesResponse::default());
+            bytes = 0;
+        }
+        bytes += change.encoded_len();
+        pages.last_mut().expect("there is always one").files.push(change);
+    }
+    let first = pages.remove(0);
+    let mut room = MAX_SKIPPED_BYTES;
+    let fits = |name: &String| room.checked_sub(name.len()).inspect(|left| room = *left).is_some();
+    let Tally { tokens, calls, cost } = tally;
+    let done = Done {
+        stop_reason: ending.reason.into(),
+        text: text::head(&ending.text, MAX_TEXT).into(),
+        output_json: ending.output_json,
+        files: first.files,
+        next_files_page: first.next_page,
+        usage: Some(Usage {
+            input_tokens: tokens.input,
+            cached_input_tokens: tokens.cached_input,
+            cache_write_tokens: tokens.cache_write,
+            output_tokens: tokens.output,
+            calls,
+        }),
+        cost: cost.total(),
+        session_cost: session_cost.total(),
+        exit_code: ending.exit_code,
+        skipped: changes
+            .skipped
+            .iter()
+            .map(|path| path.to_string_lossy().into())
+            .take(MAX_SKIPPED)
+            .take_while(fits)
+            .collect(),
+    };
+    (
+        done,
+        (1..)
+            .zip(pages)
+            .map(|(number, page)| Page { turn, number, body: page.encode_to_vec() })
+            .collect(),
+    )
+}

@@ -1,0 +1,170 @@
+//! Writes a session to one file, which resumes on another machine.
+//!
+//! The file is a magic line, a version, and then length-prefixed records, of which the last is a
+//! digest of all the bytes before it. It can be written and read as a stream, and unlike an
+//! archive it has no way to express a link, a device or a mode.
+
+use std::path::Path;
+
+use prost::Message;
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
+use tokio::sync::mpsc;
+
+use super::Sessions;
+use super::checkpoint::Checkpoint;
+use super::handle::Handle;
+use crate::blocking::blocking;
+use crate::journal::{Conversation, Cost, Page, Row};
+use crate::options::Options;
+use crate::refusal::Refusal;
+
+pub const MAGIC: &[u8; 13] = b"cavvy-export\n";
+pub const VERSION: u32 = 1;
+/// The size of a piece of the stream, and of a piece of a conversation's file.
+const PIECE: usize = 256 << 10;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Entry {
+    #[prost(oneof = "Part", tags = "1, 2, 3, 4, 5, 6")]
+    pub part: Option<Part>,
+}
+
+/// The records, in the order in which their kinds appear.
+#[derive(Clone, PartialEq, prost::Oneof)]
+pub enum Part {
+    /// A [`Manifest`] as JSON.
+    #[prost(string, tag = "1")]
+    Manifest(String),
+    #[prost(message, tag = "2")]
+    Row(Row),
+    #[prost(message, tag = "3")]
+    Page(Page),
+    /// Begins a file of the conversation, by its relative path.
+    #[prost(bytes, tag = "4")]
+    File(Vec<u8>),
+    /// More of that file.
+    #[prost(bytes, tag = "5")]
+    Data(Vec<u8>),
+    /// BLAKE3 of everything before this record.
+    #[prost(bytes, tag = "6")]
+    Digest(Vec<u8>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    pub options: Options,
+    pub first_path: String,
+    pub title: String,
+    pub conversation: Option<Conversation>,
+    pub cost: Cost,
+}
+
+impl Sessions {
+    /// The pieces of the file. If the last is an error, the file is not whole.
+    pub async fn export(
+        &self,
+        name: &str,
+    ) -> Result<mpsc::Receiver<Result<Vec<u8>, Refusal>>, Refusal> {
+        let handle = self.find(name).await?;
+        let checkpoint = handle.checkpoint().await?;
+        let (pieces, stream) = mpsc::channel(2);
+        let sessions = self.clone();
+        tokio::spawn(async move {
+            let header = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
+            let mut out = Writer { pieces, buffer: header, digest: blake3::Hasher::new() };
+            if let Err(refusal) = sessions.write(&mut out, &handle, &checkpoint).await {
+                let _ = out.pieces.send(Err(refusal)).await;
+            }
+        });
+        Ok(stream)
+    }
+
+    async fn write(
+        &self,
+        out: &mut Writer,
+        handle: &Handle,
+        checkpoint: &Checkpoint,
+    ) -> Result<(), Refusal> {
+        let (journal, record) = (&self.services().journal, handle.settings());
+        let manifest = Manifest {
+            options: record.options,
+            first_path: record.first_path,
+            title: record.title,
+            conversation: checkpoint.conversation.clone(),
+            cost: checkpoint.cost,
+        };
+        out.put(Part::Manifest(serde_json::to_string(&manifest).map_err(Refusal::storage)?))
+            .await?;
+
+        let mut next = 1;
+        while next <= checkpoint.last_seq {
+            let rows = journal.rows(record.id.clone(), next).await?;
+            next = rows.last().ok_or_else(|| super::not_found(&record.id))?.seq + 1;
+            for row in rows.into_iter().filter(|row| row.seq <= checkpoint.last_seq) {
+                out.put(Part::Row(row)).await?;
+            }
+        }
+        let mut place = (0, 0);
+        while let Some(page) = journal.page_from(record.id.clone(), place.0, place.1).await?
+            && page.turn <= checkpoint.turns
+        {
+            place = (page.turn, page.number.saturating_add(1));
+            out.put(Part::Page(page)).await?;
+        }
+        if let Some(folder) = checkpoint.files() {
+            out.put_files(folder).await?;
+        }
+        // The rows of a session that was removed meanwhile may have been incomplete.
+        handle.status.borrow().gone.clone().map_or(Ok(()), Err)?;
+        out.flush().await?;
+        out.put(Part::Digest(out.digest.finalize().as_bytes().to_vec())).await?;
+        out.flush().await
+    }
+}
+
+struct Writer {
+    pieces: mpsc::Sender<Result<Vec<u8>, Refusal>>,
+    buffer: Vec<u8>,
+    digest: blake3::Hasher,
+}
+
+impl Writer {
+    async fn put(&mut self, part: Part) -> Result<(), Refusal> {
+        let entry = Entry { part: Some(part) }.encode_to_vec();
+        self.buffer.extend((entry.len() as u32).to_le_bytes());
+        self.buffer.extend(entry);
+        if self.buffer.len() >= PIECE { self.flush().await } else { Ok(()) }
+    }
+
+    async fn flush(&mut self) -> Result<(), Refusal> {
+        self.digest.update(&self.buffer);
+        for piece in std::mem::take(&mut self.buffer).chunks(4 * PIECE) {
+            self.pieces
+                .send(Ok(piece.into()))
+                .await
+                .map_err(|_| Refusal::invalid("the client left"))?;
+        }
+        Ok(())
+    }
+
+    async fn put_files(&mut self, folder: &Path) -> Result<(), Refusal> {
+        let unreadable = |error| Refusal::storage(format!("cannot read the conversation: {error}"));
+        let root = folder.to_owned();
+        let files = blocking(move || crate::tree::files(&root).collect::<Result<Vec<_>, _>>())
+            .await
+            .map_err(unreadable)?;
+        for (name, _) in files {
+            self.put(Part::File(name.as_os_str().as_encoded_bytes().into())).await?;
+            let mut file = tokio::fs::File::open(folder.join(name)).await.map_err(unreadable)?;
+            loop {
+                let mut data = Vec::with_capacity(PIECE);
+                if file.read_buf(&mut data).await.map_err(unreadable)? == 0 {
+                    break;
+                }
+                self.put(Part::Data(data)).await?;
+            }
+        }
+        Ok(())
+    }
+}

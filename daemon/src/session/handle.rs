@@ -1,0 +1,139 @@
+//! How the rest of the daemon reaches a session's task.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cavvy_proto::v1::SessionState;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::actor::{Actor, Command, Submission};
+use super::checkpoint::Checkpoint;
+use super::plan::{Caller, Plan};
+use super::{Accepted, Cancelled, Request, Services, Status, Work};
+use crate::journal::Record;
+use crate::refusal::Refusal;
+
+/// Commands that wait for the task. None of them takes long, and turns run beside them.
+const INBOX: usize = 16;
+
+pub struct Handle {
+    pub id: String,
+    pub status: watch::Receiver<Status>,
+    inbox: mpsc::Sender<Command>,
+    /// The record after the last accepted request, and what its caller brought.
+    latest: Mutex<(Record, Caller)>,
+    /// Requests are planned one at a time, since each builds on the options of the one before.
+    /// Planning can be slow, so it happens here and not in the task, where it would delay a cancel.
+    intake: tokio::sync::Mutex<()>,
+}
+
+impl Handle {
+    pub fn spawn(services: Arc<Services>, record: Record) -> Arc<Self> {
+        let (inbox, commands) = mpsc::channel(INBOX);
+        let (publisher, status) = watch::channel(Status {
+            state: SessionState::Closed,
+            turns: record.turns,
+            finished: record.finished,
+            last_seq: record.last_seq,
+            gone: None,
+        });
+        let latest = Mutex::new((record.clone(), Caller::default()));
+        let handle = Arc::new(Self {
+            id: record.id.clone(),
+            status,
+            inbox,
+            latest,
+            intake: tokio::sync::Mutex::new(()),
+        });
+        tokio::spawn(
+            Actor::new(services, record, publisher, Arc::downgrade(&handle)).run(commands),
+        );
+        handle
+    }
+
+    fn latest(&self) -> MutexGuard<'_, (Record, Caller)> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The session's settings. What turns change is in the journal, and not current here.
+    pub fn settings(&self) -> Record {
+        self.latest().0.clone()
+    }
+
+    pub(super) fn accepted(&self, record: Record, caller: Caller) {
+        *self.latest() = (record, caller);
+    }
+
+    /// Forgets the key.
+    pub(super) fn closed(&self) {
+        self.latest().1 = Caller::default();
+    }
+
+    pub async fn submit(
+        &self,
+        services: &Arc<Services>,
+        request: Request,
+    ) -> Result<Accepted, Refusal> {
+        let Request { changes, caller, work, keep, receipt, .. } = request;
+        let _one_at_a_time = self.intake.lock().await;
+        let (record, earlier) = self.latest().clone();
+        let runs_commands = record.options.harness.as_deref() == Some(crate::harness::COMMAND);
+        match (&work, runs_commands) {
+            (Some(Work::Prompt(_)), true) => {
+                return Err(Refusal::invalid(
+                    "the harness `command` takes no prompt; use `cavvy exec`",
+                ));
+            }
+            (Some(Work::Command(..)), false) => {
+                return Err(Refusal::invalid(
+                    "this session has an agent and runs no commands; use `cavvy resume`",
+                ));
+            }
+            _ => {}
+        }
+        let plan = Plan::make(services, &record, changes, caller.or(earlier)).await?;
+        self.ask(|reply| Command::Submit(Box::new(Submission { plan, work, keep, receipt }), reply))
+            .await
+    }
+
+    /// Returns once the turns that were running have ended.
+    pub async fn cancel(&self, turn: Option<u32>) -> Result<Cancelled, Refusal> {
+        let cancelled = self.ask(|reply| Command::Cancel(turn, reply)).await?;
+        let last = cancelled.ended.last().copied().unwrap_or(0);
+        self.until(|status| status.finished >= last).await;
+        Ok(cancelled)
+    }
+
+    /// Lets the session close. If it has no turn to finish first, it is closed on return.
+    pub async fn release(&self) -> Result<(), Refusal> {
+        let last = self.ask(Command::Release).await?;
+        self.until(|status| {
+            status.state == SessionState::Closed
+                || status.finished < status.turns
+                || status.turns > last
+        })
+        .await;
+        Ok(())
+    }
+
+    pub async fn checkpoint(&self) -> Result<Arc<Checkpoint>, Refusal> {
+        self.ask(Command::Checkpoint).await
+    }
+
+    pub async fn doom(&self) -> Result<(), Refusal> {
+        self.ask(Command::Doom).await
+    }
+
+    /// Waits until the status passes the test, or never will.
+    pub async fn until(&self, test: impl Fn(&Status) -> bool) {
+        let _ = self.status.clone().wait_for(|status| test(status) || status.gone.is_some()).await;
+    }
+
+    async fn ask<T>(
+        &self,
+        command: impl FnOnce(oneshot::Sender<Result<T, Refusal>>) -> Command,
+    ) -> Result<T, Refusal> {
+        let (reply, answer) = oneshot::channel();
+        self.inbox.send(command(reply)).await.map_err(|_| Refusal::shutting_down())?;
+        answer.await.map_err(|_| Refusal::shutting_down())?
+    }
+}

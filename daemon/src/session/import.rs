@@ -1,0 +1,314 @@
+//! Reads an exported file as a new session. Nothing in the file is trusted.
+
+use std::ffi::OsStr;
+use std::fmt::Display;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use cavvy_proto::v1::event::Kind;
+use cavvy_proto::v1::{Event, ListFilesResponse};
+use prost::Message;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+
+use super::export::{Entry, MAGIC, Manifest, Part, VERSION};
+use super::registry::to_the_end;
+use super::settings::{self, Changes};
+use super::{Services, Sessions, Summary, checkpoint, retention, workdir};
+use crate::blocking::blocking;
+use crate::journal::{Acceptance, Append, Finish, Page, Record, Row};
+use crate::options::{Options, Permissions};
+use crate::refusal::{Reason, Refusal};
+use crate::text::{self, sample};
+
+/// This leaves room for what is added to an event, within a gRPC client's 4 MiB.
+const MAX_RECORD: usize = (4 << 20) - 4096;
+const MAX_FILE: u64 = 4 << 30;
+const MAX_EVENTS: u64 = 1 << 32;
+/// How long the client may send nothing.
+const SILENCE_LIMIT: Duration = Duration::from_secs(300);
+/// How much is stored at once.
+const BATCH_BYTES: usize = 1 << 20;
+
+impl Sessions {
+    pub async fn import(
+        &self,
+        workdir: String,
+        file: impl AsyncRead + Send + Unpin + 'static,
+    ) -> Result<Summary, Refusal> {
+        let sessions = self.clone();
+        to_the_end(async move {
+            let workdir = blocking(move || workdir::resolve(&workdir)).await?;
+            let mut reader = Reader { file, digest: blake3::Hasher::new(), length: 0 };
+            let record = sessions.describe(workdir, reader.manifest().await?).await?;
+            let (services, id) = (sessions.services(), record.id.clone());
+            services.journal.doom(id.clone()).await?;
+            let import = Import {
+                services,
+                record,
+                rows: Vec::new(),
+                bytes: 0,
+                file: None,
+                files: 0,
+                file_bytes: 0,
+            };
+            if let Err(refusal) = import.run(reader).await {
+                let _ = retention::purge(services, &id).await;
+                return Err(refusal);
+            }
+            retention::measure(services.clone(), id.clone()).await;
+            sessions.get(&id).await
+        })
+        .await
+    }
+
+    async fn describe(&self, workdir: String, manifest: Manifest) -> Result<Record, Refusal> {
+        let Manifest { options, first_path, title, conversation, cost } = manifest;
+        if conversation
+            .as_ref()
+            .is_some_and(|conversation| !crate::harness::is_word(&conversation.id))
+        {
+            return Err(invalid("its conversation's id is not one"));
+        }
+        if !(cost.known.is_finite() && cost.known >= 0.0) {
+            return Err(invalid("its cost is below 0"));
+        }
+        let harness = options.harness.clone().ok_or_else(|| invalid("it names no harness"))?;
+        let mut record = self.new_record(workdir, Some(harness), String::new()).await?;
+        // A file may narrow what its session can do, but not widen it.
+        let permissions =
+            options.permissions.filter(|permissions| *permissions == Permissions::ReadOnly);
+        let options =
+            Options { permissions, provider_tools: Vec::new(), background: None, ..options };
+        let changes = Changes { options, reset: Vec::new() };
+        record.options = settings::merge(record.options, changes).map_err(invalid)?.0;
+        if conversation.is_some() && first_path != record.workdir {
+            if !workdir::can_stand_in(&first_path) {
+                return Err(invalid(format!(
+                    "its workdir would have to appear at {}",
+                    sample(&first_path)
+                )));
+            }
+            record.first_path = first_path;
+        }
+        let (services, checked) = (self.services().clone(), record.clone());
+        blocking(move || {
+            checked
+                .options
+                .output_schema
+                .as_deref()
+                .map(super::schema::Schema::compile)
+                .transpose()
+                .map_err(invalid)?;
+            workdir::check(
+                &checked.workdir,
+                checked.options.permissions.unwrap_or_default(),
+                &services,
+            )
+        })
+        .await?;
+        Ok(Record {
+            title: text::head(&title, super::actor::MAX_TITLE).into(),
+            conversation,
+            cost,
+            ..record
+        })
+    }
+}
+
+struct Reader<R> {
+    file: R,
+    digest: blake3::Hasher,
+    length: u64,
+}
+
+impl<R: AsyncRead + Unpin> Reader<R> {
+    async fn bytes(&mut self, count: usize) -> Result<Vec<u8>, Refusal> {
+        self.length += count as u64;
+        if count > MAX_RECORD || self.length > MAX_FILE {
+            return Err(invalid("it is larger than 4 GiB, or has a record larger than 4 MiB"));
+        }
+        let mut bytes = vec![0; count];
+        let read = tokio::time::timeout(SILENCE_LIMIT, self.file.read_exact(&mut bytes)).await;
+        read.ok().and_then(Result::ok).ok_or_else(|| invalid("it is cut short"))?;
+        self.digest.update(&bytes);
+        Ok(bytes)
+    }
+
+    async fn number(&mut self) -> Result<u32, Refusal> {
+        Ok(u32::from_le_bytes(self.bytes(4).await?.try_into().expect("four bytes were read")))
+    }
+
+    async fn part(&mut self) -> Result<Part, Refusal> {
+        let length = self.number().await?;
+        let entry = Entry::decode(&self.bytes(length as usize).await?[..]);
+        entry
+            .ok()
+            .and_then(|entry| entry.part)
+            .ok_or_else(|| invalid("it has a record that cannot be read"))
+    }
+
+    async fn manifest(&mut self) -> Result<Manifest, Refusal> {
+        if self.bytes(MAGIC.len()).await.ok().as_deref() != Some(MAGIC) {
+            return Err(invalid("it was not written by `cavvy export`"));
+        }
+        let version = self.number().await?;
+        if version > VERSION {
+            let message = format!(
+                "the file has format {version}, and this cavvyd reads only up to {VERSION}; upgrade it"
+            );
+            return Err(Refusal::new(Reason::NewerFormat, message));
+        }
+        let Part::Manifest(json) = self.part().await? else {
+            return Err(invalid("it does not begin with a manifest"));
+        };
+        serde_json::from_str(&json)
+            .map_err(|error| invalid(format!("its manifest is wrong: {error}")))
+    }
+}
+
+struct Import<'a> {
+    services: &'a Services,
+    /// Its counters follow the events that have been read.
+    record: Record,
+    rows: Vec<Row>,
+    bytes: usize,
+    file: Option<tokio::fs::File>,
+    files: usize,
+    file_bytes: u64,
+}
+
+impl Import<'_> {
+    async fn run(mut self, mut reader: Reader<impl AsyncRead + Unpin>) -> Result<(), Refusal> {
+        loop {
+            let digest = reader.digest.clone();
+            match reader.part().await? {
+                Part::Row(row) => self.row(row).await?,
+                Part::Page(page) => self.page(page).await?,
+                Part::File(name) => self.begin_file(OsStr::from_bytes(&name).into()).await?,
+                Part::Data(data) => self.data(&data).await?,
+                Part::Digest(claimed) if claimed == digest.finalize().as_bytes() => break,
+                Part::Digest(_) | Part::Manifest(_) => {
+                    return Err(invalid("it was damaged on the way"));
+                }
+            }
+        }
+        if self.record.finished != self.record.turns {
+            return Err(invalid("its last turn has no end"));
+        }
+        self.end_file().await?;
+        Ok(self
+            .services
+            .journal
+            .accept(Acceptance { record: self.record, prompt: None, receipt: None })
+            .await?)
+    }
+
+    /// Events must be what clients rely on: numbered without gaps, in turns that end with `done`.
+    async fn row(&mut self, row: Row) -> Result<(), Refusal> {
+        let record = &mut self.record;
+        let event = Event::decode(&row.body[..])
+            .map_err(|_| invalid("it has an event that cannot be read"))?;
+        let omitted = matches!(&event.kind, Some(Kind::Output(output)) if output.omitted && output.data.is_empty());
+        let in_place = row.first_seq() == record.last_seq + 1
+            && row.seq < MAX_EVENTS
+            && event.turn == record.finished + 1;
+        if !in_place || (row.omitted > 0 && !omitted) {
+            return Err(invalid(format!(
+                "its events are out of order at number {}",
+                record.last_seq + 1
+            )));
+        }
+        (record.last_seq, record.turns) = (row.seq, event.turn);
+        self.bytes += row.body.len() + size_of::<Row>();
+        self.rows.push(row);
+        let mut finish = None;
+        if let Some(Kind::Done(done)) = event.kind {
+            (record.finished, record.last_stop) = (event.turn, done.stop_reason());
+            finish = Some(Finish { stop: record.last_stop, session_cost: record.cost });
+        }
+        if finish.is_some() || self.bytes >= BATCH_BYTES {
+            self.bytes = 0;
+            let append =
+                Append { rows: std::mem::take(&mut self.rows), finish, ..Append::default() };
+            self.services.journal.append(record.id.clone(), event.turn, append).await?;
+        }
+        Ok(())
+    }
+
+    async fn page(&mut self, page: Page) -> Result<(), Refusal> {
+        // A page that led back to an earlier one would keep a client paging for ever.
+        let next = page.number.checked_add(1).map(|next| next.to_string());
+        let leads_on =
+            |body: ListFilesResponse| body.next_page.is_empty() || Some(body.next_page) == next;
+        if !(1..=self.record.finished).contains(&page.turn)
+            || !ListFilesResponse::decode(&page.body[..]).is_ok_and(leads_on)
+        {
+            return Err(invalid("it has a list of files that cannot be read"));
+        }
+        Ok(self.services.journal.add_page(self.record.id.clone(), page).await?)
+    }
+
+    async fn begin_file(&mut self, name: PathBuf) -> Result<(), Refusal> {
+        self.end_file().await?;
+        self.files += 1;
+        if self.files > checkpoint::MAX_FILES || !is_plain(&name) {
+            return Err(invalid(format!(
+                "it has too many files, or one at the path {}",
+                sample(&name.to_string_lossy())
+            )));
+        }
+        let folder = self.services.state.conversation(&self.record.id);
+        self.file = Some(
+            blocking(move || checkpoint::create(&folder, &name)).await.map_err(unwritable)?.into(),
+        );
+        Ok(())
+    }
+
+    async fn data(&mut self, data: &[u8]) -> Result<(), Refusal> {
+        self.file_bytes += data.len() as u64;
+        if self.file_bytes > checkpoint::MAX_BYTES {
+            return Err(invalid(format!(
+                "its conversation is larger than {} MiB",
+                checkpoint::MAX_BYTES >> 20
+            )));
+        }
+        self.file
+            .as_mut()
+            .ok_or_else(|| invalid("it has data outside a file"))?
+            .write_all(data)
+            .await
+            .map_err(unwritable)
+    }
+
+    async fn end_file(&mut self) -> Result<(), Refusal> {
+        let Some(mut file) = self.file.take() else { return Ok(()) };
+        file.flush().await.map_err(unwritable)
+    }
+}
+
+/// Whether a path stays below the folder that it is joined to.
+fn is_plain(path: &Path) -> bool {
+    (1..=crate::tree::MAX_DEPTH).contains(&path.components().count())
+        && path.components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+fn unwritable(error: io::Error) -> Refusal {
+    use io::ErrorKind::{
+        AlreadyExists, InvalidFilename, InvalidInput, IsADirectory, NotADirectory,
+    };
+    match error.kind() {
+        AlreadyExists | InvalidFilename | InvalidInput | IsADirectory | NotADirectory => {
+            invalid(format!("one of its files cannot be created: {error}"))
+        }
+        _ => Refusal::storage(format!("cannot store the conversation: {error}")),
+    }
+}
+
+fn invalid(why: impl Display) -> Refusal {
+    Refusal::new(
+        Reason::InvalidExport,
+        format!("cannot import the file: {why}; export the session again"),
+    )
+}

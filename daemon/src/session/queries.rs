@@ -1,0 +1,149 @@
+//! What clients can read of sessions.
+
+use std::time::{Duration, SystemTime};
+
+use cavvy_proto::v1::event::Kind;
+use cavvy_proto::v1::{ListFilesResponse, SessionState};
+use prost::Message;
+
+use super::Sessions;
+use super::cursor::{Cursor, Until};
+use super::handle::Handle;
+use crate::journal::Record;
+use crate::refusal::{Reason, Refusal};
+
+const DEFAULT_PAGE: u32 = 50;
+const MAX_PAGE: u32 = 200;
+
+pub struct Summary {
+    pub record: Record,
+    pub state: SessionState,
+}
+
+/// How far an attached client goes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Follow {
+    Stored,
+    Turn,
+    Session,
+}
+
+impl Sessions {
+    fn summary(&self, record: Record) -> Summary {
+        let state = self
+            .resident(&record.id)
+            .map_or(SessionState::Closed, |handle| handle.status.borrow().state);
+        Summary { record, state }
+    }
+
+    pub async fn get(&self, name: &str) -> Result<Summary, Refusal> {
+        Ok(self.summary(self.record(name).await?))
+    }
+
+    /// A page of sessions, and the token of the next page if there may be one.
+    pub async fn list(
+        &self,
+        page: &str,
+        size: u32,
+    ) -> Result<(Vec<Summary>, Option<String>), Refusal> {
+        let parse = || {
+            let (micros, id) = page.split_once('-')?;
+            Some((
+                SystemTime::UNIX_EPOCH.checked_add(Duration::from_micros(micros.parse().ok()?))?,
+                id.to_owned(),
+            ))
+        };
+        let after = (!page.is_empty()).then(|| parse().ok_or_else(bad_page)).transpose()?;
+        let size = if size == 0 { DEFAULT_PAGE } else { size.min(MAX_PAGE) };
+        let mut records = self.services().journal.sessions(after, size + 1).await?;
+        let more = records.len() > size as usize;
+        records.truncate(size as usize);
+        let next = records.last().filter(|_| more).map(|last| {
+            format!(
+                "{}-{}",
+                last.updated.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros(),
+                last.id
+            )
+        });
+        Ok((records.into_iter().map(|record| self.summary(record)).collect(), next))
+    }
+
+    pub async fn attach(
+        &self,
+        name: &str,
+        from: u64,
+        follow: Follow,
+        turn: Option<u32>,
+    ) -> Result<Cursor, Refusal> {
+        let handle = self.find(name).await?;
+        let status = handle.status.borrow().clone();
+        let (from, until) = match (turn, follow) {
+            (Some(turn), _) if turn > status.turns => {
+                return Err(no_turn(&handle, turn, "no turn"));
+            }
+            (Some(turn), _) => {
+                let cut_short = follow == Follow::Stored && turn > status.finished;
+                let until =
+                    if cut_short { Until::Seq(status.last_seq) } else { Until::EndOfTurn(turn) };
+                (from.max(self.start_of(&handle, turn).await?), until)
+            }
+            (None, Follow::Session) => (from, Until::Closed),
+            (None, Follow::Turn) if status.finished < status.turns => {
+                (from, Until::EndOfTurn(status.finished + 1))
+            }
+            (None, Follow::Turn | Follow::Stored) => (from, Until::Seq(status.last_seq)),
+        };
+        Ok(Cursor::new(self.services().journal.clone(), handle, from, turn.unwrap_or(0), until))
+    }
+
+    /// A seq that is not after the turn's first.
+    pub(super) async fn start_of(&self, handle: &Handle, turn: u32) -> Result<u64, Refusal> {
+        let next = handle.status.borrow().last_seq + 1;
+        Ok(self.services().journal.first_seq(handle.id.clone(), turn).await?.unwrap_or(next))
+    }
+
+    pub async fn files(
+        &self,
+        name: &str,
+        turn: u32,
+        page: &str,
+    ) -> Result<ListFilesResponse, Refusal> {
+        let handle = self.find(name).await?;
+        let status = handle.status.borrow().clone();
+        if !(1..=status.finished).contains(&turn) {
+            return Err(no_turn(&handle, turn, "no finished turn"));
+        }
+        let journal = &self.services().journal;
+        if page.is_empty() {
+            // The first page is in the turn's last event.
+            let last = journal
+                .first_seq(handle.id.clone(), turn + 1)
+                .await?
+                .map_or(status.last_seq, |next| next - 1);
+            return match Cursor::new(journal.clone(), handle, last, turn, Until::Seq(last))
+                .next()
+                .await?
+                .and_then(|event| event.kind)
+            {
+                Some(Kind::Done(done)) => {
+                    Ok(ListFilesResponse { files: done.files, next_page: done.next_files_page })
+                }
+                _ => Err(Refusal::storage(format!("the journal lacks the end of turn {turn}"))),
+            };
+        }
+        let number = page.parse().map_err(|_| bad_page())?;
+        let page = journal.page_from(handle.id.clone(), turn, number).await?;
+        let page =
+            page.filter(|page| (page.turn, page.number) == (turn, number)).ok_or_else(bad_page)?;
+        ListFilesResponse::decode(&page.body[..])
+            .map_err(|error| Refusal::storage(format!("the page is damaged: {error}")))
+    }
+}
+
+fn no_turn(handle: &Handle, turn: u32, what: &str) -> Refusal {
+    Refusal::new(Reason::SessionNotFound, format!("the session {} has {what} {turn}", handle.id))
+}
+
+fn bad_page() -> Refusal {
+    Refusal::invalid("`page` must be empty, or a token from an earlier reply")
+}

@@ -1,0 +1,194 @@
+//! Finds sessions by id, gives each at most one task, and ends them all when the daemon stops.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use cavvy_proto::v1::SessionState;
+
+use super::handle::Handle;
+use super::{Cancelled, Services, not_found, recovery, retention};
+use crate::journal::Record;
+use crate::refusal::Refusal;
+use crate::text::sample;
+
+const SHORTEST_PREFIX: usize = 4;
+
+#[derive(Clone)]
+pub struct Sessions(Arc<Registry>);
+
+struct Registry {
+    services: Arc<Services>,
+    tasks: Mutex<HashMap<String, Weak<Handle>>>,
+    /// Held from reading a record until its task is listed, so that the record cannot be stale.
+    loading: tokio::sync::Mutex<()>,
+    /// The idempotency keys of the requests that are being accepted.
+    keys: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+impl Sessions {
+    /// Cleans up after the last daemon, however that ended.
+    pub async fn start(services: Services) -> Result<Self, Refusal> {
+        let services = Arc::new(services);
+        let registry = Registry {
+            services: services.clone(),
+            tasks: Mutex::default(),
+            loading: Default::default(),
+            keys: Mutex::default(),
+        };
+        let sessions = Self(Arc::new(registry));
+        // A daemon that cannot do these, say on a full disk, must still start, so that `rm` works.
+        for id in services.journal.sessions_with_unfinished_turns().await? {
+            if let Err(refusal) = sessions.find(&id).await {
+                tracing::error!(session = id, "cannot end its interrupted turn: {refusal}");
+            }
+        }
+        for id in services.journal.doomed().await? {
+            if let Err(refusal) = retention::purge(&services, &id).await {
+                tracing::error!(session = id, "{refusal}");
+            }
+        }
+        tokio::spawn(retention::run(sessions.clone()));
+        Ok(sessions)
+    }
+
+    pub fn services(&self) -> &Arc<Services> {
+        &self.0.services
+    }
+
+    /// The session's task, if it has one.
+    pub(super) fn resident(&self, id: &str) -> Option<Arc<Handle>> {
+        lock(&self.0.tasks)
+            .get(id)?
+            .upgrade()
+            .filter(|handle| handle.status.borrow().gone.is_none())
+    }
+
+    /// Starts a task for a session that has none.
+    pub(super) fn enlist(&self, record: Record) -> Arc<Handle> {
+        let handle = Handle::spawn(self.services().clone(), record);
+        let mut tasks = lock(&self.0.tasks);
+        // Dead entries are cleared only when the map would grow, which keeps the cost constant.
+        if tasks.len() == tasks.capacity() {
+            tasks.retain(|_, task| task.strong_count() > 0);
+        }
+        tasks.insert(handle.id.clone(), Arc::downgrade(&handle));
+        handle
+    }
+
+    /// The stored record of the session with this id, or with an id that begins so.
+    pub(super) async fn record(&self, name: &str) -> Result<Record, Refusal> {
+        if name.len() < SHORTEST_PREFIX {
+            return Err(not_found(name));
+        }
+        let mut found = self.services().journal.sessions_from(name.into()).await?;
+        if found.len() > 1 {
+            return Err(Refusal::invalid(format!(
+                "several sessions' ids begin with {}; give more of it",
+                sample(name)
+            )));
+        }
+        found.pop().ok_or_else(|| not_found(name))
+    }
+
+    pub(super) async fn find(&self, name: &str) -> Result<Arc<Handle>, Refusal> {
+        if let Some(handle) = self.resident(name) {
+            return Ok(handle);
+        }
+        // A recovery that was abandoned half-way could race with the next one.
+        let (sessions, name) = (self.clone(), name.to_owned());
+        to_the_end(async move { sessions.load(&name).await }).await
+    }
+
+    async fn load(&self, name: &str) -> Result<Arc<Handle>, Refusal> {
+        let id = self.record(name).await?.id;
+        let _loading = self.0.loading.lock().await;
+        if let Some(handle) = self.resident(&id) {
+            return Ok(handle);
+        }
+        let mut record = self.record(&id).await?;
+        if record.finished < record.turns {
+            recovery::recover(self.services(), &record).await?;
+            record = self.record(&id).await?;
+        }
+        Ok(self.enlist(record))
+    }
+
+    /// The lock that requests with this idempotency key share.
+    pub(super) fn key_lock(&self, key: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut keys = lock(&self.0.keys);
+        keys.retain(|_, lock| lock.strong_count() > 0);
+        let shared = keys.get(key).and_then(Weak::upgrade).unwrap_or_default();
+        keys.insert(key.into(), Arc::downgrade(&shared));
+        shared
+    }
+
+    pub async fn cancel(&self, name: &str, turn: Option<u32>) -> Result<Cancelled, Refusal> {
+        self.find(name).await?.cancel(turn).await
+    }
+
+    pub async fn close(&self, name: &str) -> Result<(), Refusal> {
+        let handle = self.find(name).await?;
+        handle.cancel(None).await?;
+        handle.release().await
+    }
+
+    pub async fn detach(&self, name: &str) -> Result<(), Refusal> {
+        self.find(name).await?.release().await
+    }
+
+    /// Returns the removed session's id.
+    pub async fn remove(&self, name: &str, cancel_turns: bool) -> Result<String, Refusal> {
+        let handle = self.find(name).await?;
+        if cancel_turns {
+            handle.cancel(None).await?;
+        }
+        let services = self.services().clone();
+        to_the_end(async move {
+            handle.doom().await?;
+            retention::purge(&services, &handle.id).await.map(|()| handle.id.clone())
+        })
+        .await
+    }
+
+    /// Removes a session unless it is open or being read, and says whether it did.
+    pub(super) async fn remove_unused(&self, id: &str) -> Result<bool, Refusal> {
+        let loading = self.0.loading.lock().await;
+        if self.resident(id).is_some() {
+            return Ok(false);
+        }
+        self.services().journal.doom(id.into()).await?;
+        drop(loading);
+        retention::purge(self.services(), id).await.map(|()| true)
+    }
+
+    /// Interrupts every turn, and returns once every session has closed.
+    pub async fn halt(&self) {
+        self.services().draining.cancel();
+        self.services().halting.cancel();
+        self.drain().await;
+    }
+
+    /// Starts no more turns, and returns once every session has closed.
+    pub async fn drain(&self) {
+        self.services().draining.cancel();
+        let handles: Vec<_> = lock(&self.0.tasks).values().filter_map(Weak::upgrade).collect();
+        for handle in handles {
+            // The reply comes after any request that the task is in the middle of accepting.
+            let _ = handle.release().await;
+            handle.until(|status| status.state == SessionState::Closed).await;
+        }
+    }
+}
+
+/// Runs work to its end even if the client that asked for it leaves.
+pub(super) async fn to_the_end<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Refusal>> + Send + 'static,
+) -> Result<T, Refusal> {
+    tokio::spawn(work)
+        .await
+        .map_err(|error| Refusal::storage(format!("the request's task failed: {error}")))?
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,62 @@
+//! Removes old sessions, by age and by their size in all.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::{Services, Sessions};
+use crate::blocking::blocking;
+use crate::refusal::Refusal;
+
+/// A sweep follows a session's close, but not sooner than this after the last one.
+const LEAST_PAUSE: Duration = Duration::from_secs(60);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+const SESSIONS_PER_SWEEP: u32 = 10_000;
+
+pub async fn run(sessions: Sessions) {
+    loop {
+        if let Err(refusal) = sweep(&sessions).await {
+            tracing::warn!("cannot remove old sessions: {refusal}");
+        }
+        tokio::time::sleep(LEAST_PAUSE).await;
+        let _ = tokio::time::timeout(LONGEST_PAUSE, sessions.services().grown.notified()).await;
+    }
+}
+
+async fn sweep(sessions: &Sessions) -> Result<(), Refusal> {
+    let services = sessions.services();
+    let retention = &services.config.retention;
+    let cutoff =
+        SystemTime::now().checked_sub(retention.max_age.0).unwrap_or(SystemTime::UNIX_EPOCH);
+    for id in services
+        .journal
+        .expired(cutoff, u64::from(retention.max_size_mb) << 20, SESSIONS_PER_SWEEP)
+        .await?
+    {
+        if sessions.remove_unused(&id).await? {
+            tracing::info!(session = id, "removed by the retention limits");
+        }
+    }
+    services.files.collect().await.map_err(Refusal::storage)
+}
+
+/// Records the size of a session that has just closed.
+pub async fn measure(services: Arc<Services>, session: String) {
+    let folder = services.state.conversation(&session);
+    let file_bytes = blocking(move || crate::tree::size(&folder)).await;
+    if let Err(error) = services.journal.measure(session, file_bytes).await {
+        tracing::warn!("{error}");
+    }
+    services.grown.notify_one();
+}
+
+/// Removes what is left of a session that was doomed, or never stored.
+pub async fn purge(services: &Services, session: &str) -> Result<(), Refusal> {
+    let folder = services.state.conversation(session);
+    blocking(move || {
+        crate::tree::remove(&folder).map_err(|error| {
+            Refusal::storage(format!("cannot remove {}: {error}", folder.display()))
+        })
+    })
+    .await?;
+    Ok(services.journal.purge(session).await?)
+}

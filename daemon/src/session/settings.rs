@@ -1,0 +1,163 @@
+//! Merges a request's options with a session's, and refuses those that cannot work.
+
+use super::Services;
+use crate::harness::{self, COMMAND, HARNESSES, Harness, Search};
+use crate::options::Options;
+use crate::refusal::{Reason, Refusal};
+use crate::text::sample;
+
+const MAX_INSTRUCTIONS: usize = 256 << 10;
+const MAX_MODEL: usize = 256;
+const MAX_LIST: usize = 32;
+
+/// What a request does to a session's options.
+#[derive(Debug, Clone, Default)]
+pub struct Changes {
+    pub options: Options,
+    pub reset: Vec<String>,
+}
+
+/// The options of a new session with this harness, before a request's. It may block.
+pub fn defaults(
+    services: &Services,
+    harness: Option<&str>,
+    search: &Search<'_>,
+) -> Result<Options, Refusal> {
+    let config = &services.config;
+    let mut options = config.defaults.clone();
+    let command =
+        |harness: &Harness| config.harness(harness.name).and_then(|own| own.command.as_deref());
+    let installed =
+        || HARNESSES.into_iter().find(|harness| search.runtime(harness, command(harness)).is_ok());
+    let harness = match harness.or(config.defaults.harness.as_deref()) {
+        Some(COMMAND) => {
+            options.drop_model_fields();
+            return Ok(Options { harness: Some(COMMAND.into()), ..options });
+        }
+        Some(name) => harness::named(name)?,
+        None => installed().unwrap_or(HARNESSES[0]),
+    };
+    let own = config.harness(harness.name);
+    Ok(options.with(Options {
+        harness: Some(harness.name.into()),
+        model: own.and_then(|own| own.model.clone()),
+        native_options: own.map(|own| own.native_options.clone()).unwrap_or_default(),
+        ..Options::default()
+    }))
+}
+
+/// Applies a request's changes. The harness is absent for a session that runs commands.
+pub fn merge(
+    mut options: Options,
+    changes: Changes,
+) -> Result<(Options, Option<&'static Harness>), Refusal> {
+    let name = options.harness.clone().unwrap_or_default();
+    if let Some(other) = changes.options.harness.as_ref().filter(|other| **other != name) {
+        let other = sample(other);
+        return Err(Refusal::invalid(format!(
+            "this session uses {name} and cannot change to {other}; start a new one"
+        )));
+    }
+    for field in &changes.reset {
+        options.reset(field)?;
+    }
+    let mut options = options.with(changes.options);
+    check_numbers(&options)?;
+    if name == COMMAND {
+        return match options.drop_model_fields().first() {
+            Some(field) => Err(unsupported(format!(
+                "a command has no model, so `{field}` does not apply to it"
+            ))),
+            None => Ok((options, None)),
+        };
+    }
+    let harness = harness::named(&name)?;
+    split_model(options.model.get_or_insert_with(|| harness.default_model.into()))?;
+    check_capabilities(&options, harness)?;
+    Ok((options, Some(harness)))
+}
+
+/// The provider, and the model's name there.
+pub fn split_model(model: &str) -> Result<(&str, &str), Refusal> {
+    let plain = model.len() <= MAX_MODEL && model.bytes().all(|byte| byte.is_ascii_graphic());
+    model
+        .split_once('/')
+        .filter(|(provider, name)| plain && !provider.is_empty() && !name.is_empty())
+        .ok_or_else(|| {
+            Refusal::invalid(format!(
+                "the model must be PROVIDER/NAME, such as openai/gpt-5.5, and is {}",
+                sample(model)
+            ))
+        })
+}
+
+fn check_numbers(options: &Options) -> Result<(), Refusal> {
+    let wrong_cost =
+        |cost: Option<f64>| cost.is_some_and(|cost| !(cost.is_finite() && cost >= 0.0));
+    let problems = [
+        (options.timeout.is_some_and(|span| span.0.is_zero()), "the timeout must be more than 0"),
+        (options.max_iterations == Some(0), "max_iterations must be 1 or more"),
+        (
+            wrong_cost(options.max_cost) || wrong_cost(options.max_session_cost),
+            "a cost limit must be 0 or more",
+        ),
+        (
+            options.disable_tools.len().max(options.provider_tools.len()) > MAX_LIST,
+            "a list of tools may have 32 names",
+        ),
+        (
+            options.instructions.as_ref().is_some_and(|text| text.len() > MAX_INSTRUCTIONS),
+            "the instructions are larger than 256 KiB; put the rest in a file that the agent can read",
+        ),
+    ];
+    problems
+        .into_iter()
+        .find(|(found, _)| *found)
+        .map_or(Ok(()), |(_, problem)| Err(Refusal::invalid(problem)))
+}
+
+fn check_capabilities(options: &Options, harness: &Harness) -> Result<(), Refusal> {
+    let name = harness.name;
+    let lacks = |what: &str, given: &str, known: &[&str]| {
+        unsupported(format!("{name} has no {what} {}; it has {}", sample(given), known.join(", ")))
+    };
+    if !options.disable_tools.is_empty() && harness.disable_tools.is_empty() {
+        return Err(unsupported(format!(
+            "{name} does everything through one shell, so it cannot disable a tool; use another harness, or \
+             --permissions read-only"
+        )));
+    }
+    let lists = [
+        ("tool to disable named", &options.disable_tools, harness.disable_tools),
+        ("provider tool", &options.provider_tools, harness.provider_tools),
+    ];
+    for (what, given, known) in lists {
+        if let Some(tool) = given.iter().find(|tool| !known.contains(&tool.as_str())) {
+            return Err(lacks(what, tool, known));
+        }
+    }
+    for (option, value) in &options.native_options {
+        let Some(known) = harness.native_options.iter().find(|known| known.name == option) else {
+            return Err(lacks(
+                "option",
+                option,
+                &harness.native_options.iter().map(|known| known.name).collect::<Vec<_>>(),
+            ));
+        };
+        let (valid, expected) = match known.values {
+            [] => (value.parse::<std::num::NonZeroU32>().is_ok(), "a whole number above 0".into()),
+            values => (values.contains(&value.as_str()), format!("one of {}", values.join(", "))),
+        };
+        if !valid {
+            return Err(Refusal::invalid(format!(
+                "{option} must be {expected}, and is {}",
+                sample(value)
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn unsupported(message: String) -> Refusal {
+    Refusal::new(Reason::CapabilityUnsupported, message)
+}

@@ -1,0 +1,105 @@
+//! The state folder: what is where in it, and that only one daemon uses it.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::refusal::Refusal;
+
+/// No turn starts with less than this free on the state folder's disk.
+const ROOM_TO_START: u64 = 2 << 20;
+/// With less than this, a runtime may have failed to write its conversation.
+const ROOM_TO_END: u64 = 64 << 10;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("another cavvyd is using {}; stop it with `cavvy shutdown`, or give this one its own --state-dir", .0.display())]
+    InUse(PathBuf),
+    #[error("cannot use the state folder {}: {}", .0.display(), .1)]
+    Io(PathBuf, io::Error),
+}
+
+#[derive(Debug)]
+pub struct State {
+    root: PathBuf,
+    _lock: File,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Moment {
+    TurnStart,
+    TurnEnd,
+}
+
+impl State {
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let io = |error| Error::Io(path.into(), error);
+        private_folder(path).map_err(io)?;
+        let root = path.canonicalize().map_err(io)?;
+        let found = root.metadata().map_err(io)?;
+        if found.uid() != rustix::process::geteuid().as_raw() || found.mode() & 0o1000 != 0 {
+            return Err(io(io::Error::other(
+                "it is shared or another user's; name a folder of its own",
+            )));
+        }
+        let lock = File::create(root.join("lock")).map_err(io)?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => Error::InUse(root.clone()),
+            TryLockError::Error(error) => io(error),
+        })?;
+        std::fs::set_permissions(&root, std::fs::Permissions::from_mode(0o700)).map_err(io)?;
+        let state = Self { root, _lock: lock };
+        crate::tree::remove(&state.scratch())
+            .and_then(|()| private_folder(&state.scratch()))
+            .map_err(io)?;
+        Ok(state)
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.root.join("journal.sqlite")
+    }
+
+    /// The file tracker's indexes and earlier contents.
+    pub fn store(&self) -> PathBuf {
+        self.root.join("store")
+    }
+
+    pub fn runtimes(&self) -> PathBuf {
+        self.root.join("runtimes")
+    }
+
+    /// Emptied at every start.
+    pub fn scratch(&self) -> PathBuf {
+        self.root.join("cavvy-scratch")
+    }
+
+    /// The files in which a session's runtime keeps its conversation.
+    pub fn conversation(&self, session: &str) -> PathBuf {
+        self.root.join("conversations").join(session)
+    }
+
+    /// A runtime carries on in silence when it cannot write its conversation, so ask the disk.
+    pub fn check_room(&self, moment: Moment) -> Result<(), Refusal> {
+        let needed = match moment {
+            Moment::TurnStart => ROOM_TO_START,
+            Moment::TurnEnd => ROOM_TO_END,
+        };
+        match rustix::fs::statvfs(&self.root) {
+            Ok(disk)
+                if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < needed =>
+            {
+                Err(Refusal::storage(format!(
+                    "the disk that holds {} is full; free some space, for example with `cavvy rm`",
+                    self.root.display()
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Creates a folder, and any above it, for its owner alone.
+pub fn private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}

@@ -1,0 +1,49 @@
+//! Shortens and quotes text that comes from outside.
+
+use std::borrow::Cow;
+
+const CUT: &str = "\n[…]\n";
+
+/// The beginning of `text`, at most `limit` bytes of it.
+pub fn head(text: &str, limit: usize) -> &str {
+    &text[..text.floor_char_boundary(limit)]
+}
+
+/// `text` in at most `limit` bytes, with the middle left out: errors tend to be at the end.
+pub fn without_middle(text: &str, limit: usize) -> Cow<'_, str> {
+    if text.len() <= limit {
+        return text.into();
+    }
+    let half = limit.saturating_sub(CUT.len()) / 2;
+    format!("{}{CUT}{}", head(text, half), &text[text.ceil_char_boundary(text.len() - half)..])
+        .into()
+}
+
+/// A short, quoted sample for a message.
+pub fn sample(text: &str) -> String {
+    let shown = head(text, 200);
+    format!("{shown:?}{}", if shown.len() < text.len() { "…" } else { "" })
+}
+
+/// The name in `known` that `wrong` most resembles.
+pub fn nearest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    known.into_iter().min_by_key(|name| strsim::damerau_levenshtein(wrong, name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cuts_keep_both_ends_and_whole_characters() {
+        let text = format!("first{}last", "é".repeat(100));
+        for limit in 20..text.len() {
+            let cut = without_middle(&text, limit);
+            assert!(
+                cut.len() <= limit && cut.starts_with("first") && cut.ends_with("last"),
+                "{cut}"
+            );
+        }
+        assert_eq!(without_middle(&text, text.len()), text);
+    }
+}
