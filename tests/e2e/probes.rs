@@ -16,10 +16,10 @@ impl Probes {
     /// A script that tries each, and prints how it went.
     pub fn script(&self) -> String {
         let line = |(name, command): &(&str, String)| {
-            let command = quote(command);
-            format!(
-                "sh -c {command} >/dev/null && echo '{name}: allowed' || echo '{name}: refused'\n"
-            )
+            let [command, allowed, refused] =
+                [command, &format!("{name}: allowed"), &format!("{name}: refused")]
+                    .map(|text| quote(text));
+            format!("sh -c {command} >/dev/null && echo {allowed} || echo {refused}\n")
         };
         self.0.iter().map(line).collect()
     }

@@ -143,7 +143,7 @@ fn the_same_script_runs_without_cavvy(runtime: Runtime) {
 fn defaults_the_workdir_option_and_a_prompt_on_standard_input_are_used() {
     let config = "[defaults]\nharness = \"codex\"\nmodel = \"openai/gpt-5.5\"\n";
     let world = World::configured(Runtime::Codex, User::Unprivileged, config);
-    let elsewhere = world.create_folder("../a folder with 'quotes\" and é");
+    let elsewhere = world.create_folder(world.home().join("a folder with 'quotes\" and é"));
     world.model.script([Reply::shell("pwd > here; exit 3"), Reply::text("ok")]);
     let prompt = "--two\nlines, $(and) \"more\"";
     let run = world.cavvy(["run", "-C"]).args([&elsewhere]).operands(["-"]);

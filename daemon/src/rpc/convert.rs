@@ -100,7 +100,7 @@ fn changes(options: v1::SessionOptions) -> Result<Changes, Refusal> {
         Err(_) => {
             let message =
                 "this daemon does not know the permissions that were asked for; upgrade cavvyd";
-            return Err(Refusal::new(Reason::CapabilityUnsupported, message));
+            return Err(Refusal::invalid(message));
         }
     };
     let span = |timeout| {

@@ -201,7 +201,9 @@ impl<'a> Drive<'a> {
         match effect {
             Effect::Emit(kind) => self.worker.log.push(kind),
             Effect::Admit(admitted) => {
-                drop(self.verdict.take().map(|verdict| verdict.send(admitted)))
+                if let Some(verdict) = self.verdict.take() {
+                    let _ = verdict.send(admitted);
+                }
             }
             Effect::Prompt(prompt) => self.send(prompt)?,
             Effect::SaveConversation(id) if !harness::is_word(&id) => {
