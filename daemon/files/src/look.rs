@@ -110,9 +110,10 @@ impl Looker<'_> {
 fn unread(entry: Entry, errno: Errno) -> Result<Option<Entry>, Errno> {
     match errno {
         _ if beneath::is_exhaustion(errno) => Err(errno),
-        Errno::NOENT => Ok(None),
+        // It was removed, or swapped for another type of file, which the next pass finds.
+        Errno::NOENT | Errno::LOOP | Errno::INVAL | Errno::NXIO => Ok(None),
         Errno::ACCESS => Ok(Some(entry)),
-        // It was swapped for something else, or is leased. The next look tries again.
+        // The cause may pass, as a lease does, so the next look tries again.
         _ => Ok(Some(Entry { racy: true, ..entry })),
     }
 }

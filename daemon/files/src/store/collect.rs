@@ -28,9 +28,7 @@ impl Store {
         if was_resting {
             self.rest();
         }
-        result
-            .and_then(|()| self.measure())
-            .map_err(Error::io("clean up the file store in", &self.dir))
+        result.and(self.measure()).map_err(Error::io("clean up the file store in", &self.dir))
     }
 
     /// Starts a collection in the background if the store is nearly full.
@@ -118,6 +116,10 @@ impl Store {
     /// Moves what is live in a pack to the open one, and removes it.
     fn rewrite(&self, number: u32, is_live: impl Fn(&Key, &Slot) -> bool) -> io::Result<()> {
         lock(&self.writer).take_if(|writer| writer.number == number);
+        // The pack stops counting now, or the copies would make the store seem full to the trackers.
+        let size = pack::size(&self.packs(), number);
+        self.used_bytes
+            .update(Ordering::Relaxed, Ordering::Relaxed, |used| used.saturating_sub(size));
         let mut moving = Vec::new();
         self.with_slots(|slots, _| {
             slots.retain(|key, slot| slot.place.pack != number || is_live(key, slot));

@@ -1,0 +1,11 @@
+//! The tracker on the real kernel, checked against an independent scan and the real git.
+
+mod diffs;
+mod exact;
+mod fallback;
+mod fixture;
+mod git;
+mod live;
+mod random;
+mod scope;
+mod store;
