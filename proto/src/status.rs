@@ -33,6 +33,8 @@ impl Reason {
             | Self::SandboxUnavailable
             | Self::SessionBusy
             | Self::NewerFormat
+            | Self::Conflict
+            | Self::ChangesUnavailable
             | Self::InstallFailed => Code::FailedPrecondition,
             Self::SessionNotFound => Code::NotFound,
             Self::QueueFull => Code::ResourceExhausted,
