@@ -17,7 +17,8 @@ CREATE TABLE sessions (
     last_stop    INTEGER NOT NULL,  -- cavvy.v1.StopReason
     cost         REAL NOT NULL,     -- the part that is known
     cost_unknown INTEGER NOT NULL,
-    bytes        INTEGER NOT NULL   -- with the conversation's files, as of its last close
+    bytes        INTEGER NOT NULL,  -- with the conversation's files
+    measured     INTEGER NOT NULL   -- whether `bytes` covers all its turns
 ) STRICT;
 CREATE INDEX sessions_by_use ON sessions (updated, id);
 CREATE INDEX sessions_by_conversation ON sessions (conversation) WHERE conversation IS NOT NULL;

@@ -175,10 +175,14 @@ impl Journal {
         let rows: f64 =
             self.read(move |db| db.prepare_cached(sql)?.query_row([id], |row| row.get(0))).await?;
         let bytes = (rows + file_bytes as f64) as i64;
-        self.write(move |db| {
-            execute(db, "UPDATE sessions SET bytes = ? WHERE id = ?", params![bytes, session])
-        })
-        .await
+        let sql = "UPDATE sessions SET bytes = ?, measured = (finished = turns) WHERE id = ?";
+        self.write(move |db| execute(db, sql, params![bytes, session])).await
+    }
+
+    /// The sessions that have grown since they were measured.
+    pub async fn unmeasured(&self) -> Result<Vec<String>, Error> {
+        let sql = "SELECT id FROM sessions WHERE NOT measured";
+        self.read(|db| db.prepare(sql)?.query_map([], |row| row.get(0))?.collect()).await
     }
 
     /// Makes a session cease to exist. The rest of it is removed by [`Self::purge`], at the
@@ -231,9 +235,9 @@ fn store(db: &Connection, record: &Record) -> rusqlite::Result<()> {
     let conversation = record.conversation.as_ref();
     execute(
         db,
-        "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)
+        "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0)
          ON CONFLICT DO UPDATE SET options = excluded.options, title = excluded.title,
-                                   updated = excluded.updated, turns = excluded.turns",
+                                   updated = excluded.updated, turns = excluded.turns, measured = 0",
         params![
             record.id,
             record.workdir,

@@ -24,6 +24,10 @@ pub async fn run(sessions: Sessions) {
 
 async fn sweep(sessions: &Sessions) -> Result<(), Refusal> {
     let services = sessions.services();
+    // These are open, or were when the last daemon stopped.
+    for id in services.journal.unmeasured().await? {
+        record_size(services, id).await;
+    }
     let retention = &services.config.retention;
     let cutoff =
         SystemTime::now().checked_sub(retention.max_age.0).unwrap_or(SystemTime::UNIX_EPOCH);
@@ -41,12 +45,16 @@ async fn sweep(sessions: &Sessions) -> Result<(), Refusal> {
 
 /// Records the size of a session that has just closed.
 pub async fn measure(services: Arc<Services>, session: String) {
+    record_size(&services, session).await;
+    services.grown.notify_one();
+}
+
+async fn record_size(services: &Services, session: String) {
     let folder = services.state.conversation(&session);
     let file_bytes = blocking(move || crate::tree::size(&folder)).await;
     if let Err(error) = services.journal.measure(session, file_bytes).await {
         tracing::warn!("{error}");
     }
-    services.grown.notify_one();
 }
 
 /// Removes what is left of a session that was doomed, or never stored.
