@@ -62,16 +62,19 @@ pub struct Journal {
 impl Journal {
     /// Opens or creates the journal, and brings it to the current format. It may block.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let mut connection = connect(path, OpenFlags::SQLITE_OPEN_CREATE)?;
-        migrate(&mut connection, path)?;
+        let reserve = path.with_extension("reserve");
+        let open = || -> Result<_, Error> {
+            let mut connection = connect(path, OpenFlags::SQLITE_OPEN_CREATE)?;
+            migrate(&mut connection, path).map(|()| connection)
+        };
+        // Even reading needs room, for the log's index.
+        let connection = match open() {
+            Err(Error::Full | Error::Other(_)) if std::fs::remove_file(&reserve).is_ok() => open(),
+            opened => opened,
+        }?;
         let (writes, queue) = mpsc::channel(QUEUED_WRITES);
-        writer::start(
-            connection,
-            connect(path, OpenFlags::empty())?,
-            path.with_extension("reserve"),
-            queue,
-        )
-        .map_err(|error| Error::Other(error.to_string()))?;
+        writer::start(connection, connect(path, OpenFlags::empty())?, reserve, queue)
+            .map_err(|error| Error::Other(error.to_string()))?;
         Ok(Self { writes, reader: Arc::new(Mutex::new(connect(path, OpenFlags::empty())?)) })
     }
 
@@ -92,6 +95,22 @@ impl Journal {
         let stopped = || Error::Other("its writer has stopped".into());
         self.writes.send(writer::job(change, reply)).await.map_err(|_| stopped())?;
         outcome.await.map_err(|_| stopped())?
+    }
+
+    /// As [`Self::write`], for a change that has to work on a full disk. A first attempt that
+    /// fails gives up the reserve, and a checkpoint then empties the log.
+    async fn write_to_make_room<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&Connection) -> rusqlite::Result<T> + Clone + Send + 'static,
+    ) -> Result<T, Error> {
+        match self.write(change.clone()).await {
+            Err(Error::Full) => {
+                // The checkpoint may need room too, and the change may fit without it.
+                let _ = self.sync().await;
+                self.write(change).await
+            }
+            outcome => outcome,
+        }
     }
 
     async fn read<T: Send + 'static>(
@@ -120,8 +139,12 @@ fn migrate(connection: &mut Connection, path: &Path) -> Result<(), Error> {
     if found as usize > MIGRATIONS.len() {
         return Err(Error::Newer { path: path.into(), found });
     }
+    // This writes even if nothing changes, which would keep the daemon from starting on a full disk.
+    if found == 0 {
+        connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
+    }
     connection.execute_batch(
-        "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
+        "PRAGMA journal_mode = WAL;
          PRAGMA wal_autocheckpoint = 8192; PRAGMA journal_size_limit = 4194304",
     )?;
     for (version, script) in (1u32..).zip(MIGRATIONS).skip(found as usize) {

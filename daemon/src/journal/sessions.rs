@@ -12,6 +12,8 @@ use crate::options::Options;
 
 /// How many rows one write removes, so that removing a long session holds up no other.
 const ROWS_AT_ONCE: u32 = 2000;
+/// How many pages one write gives back. Moving them has to fit in the reserve.
+const PAGES_AT_ONCE: u32 = 64;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Record {
@@ -188,7 +190,7 @@ impl Journal {
     /// Makes a session cease to exist. The rest of it is removed by [`Self::purge`], at the
     /// next start if not before. Accepting a request for it takes this back.
     pub async fn doom(&self, session: String) -> Result<(), Error> {
-        self.write(move |db| {
+        self.write_to_make_room(move |db| {
             execute(db, "DELETE FROM sessions WHERE id = ?", [&session])?;
             execute(db, "DELETE FROM requests WHERE session = ?", [&session])?;
             execute(db, "DELETE FROM turns WHERE session = ?", [&session])?;
@@ -211,20 +213,30 @@ impl Journal {
                 let sql = format!(
                     "DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} WHERE session = ? LIMIT ?)"
                 );
-                let remove = move |db: &Connection| {
-                    let removed = db.execute(&sql, params![session, ROWS_AT_ONCE])?;
-                    // It frees one page for each step.
-                    db.prepare("PRAGMA incremental_vacuum")?
-                        .query_map([], |_| Ok(()))?
-                        .try_for_each(|step| step)?;
-                    Ok(removed)
-                };
-                if self.write(remove).await? < ROWS_AT_ONCE as usize {
+                let remove =
+                    move |db: &Connection| db.execute(&sql, params![session, ROWS_AT_ONCE]);
+                if self.write_to_make_room(remove).await? < ROWS_AT_ONCE as usize {
                     break;
                 }
             }
         }
-        Ok(())
+        self.shrink().await
+    }
+
+    /// Gives the journal's free pages back to the disk.
+    async fn shrink(&self) -> Result<(), Error> {
+        let vacuum = |db: &Connection| {
+            // It frees one page for each step.
+            db.prepare(&format!("PRAGMA incremental_vacuum({PAGES_AT_ONCE})"))?
+                .query_map([], |_| Ok(()))?
+                .try_fold(0, |freed, step| step.map(|()| freed + 1))
+        };
+        let mut large = false;
+        while self.write_to_make_room(vacuum).await? == PAGES_AT_ONCE {
+            large = true;
+        }
+        // The file gets shorter only at a checkpoint.
+        if large { self.sync().await } else { Ok(()) }
     }
 }
 
