@@ -32,16 +32,19 @@ pub struct Options {
     pub max_session_cost: Option<f64>,
     pub output_schema: Option<String>,
     pub background: Option<bool>,
+    pub staged: Option<bool>,
+    pub track_all: Option<bool>,
     pub native_options: BTreeMap<String, String>,
 }
 
 type Clear = fn(&mut Options);
 
 /// The fields that can be reset. Those from `MODEL_FIELDS` on mean something only with a model.
-const FIELDS: [(&str, Clear); 12] = [
+const FIELDS: [(&str, Clear); 13] = [
     ("permissions", |options| options.permissions = None),
     ("timeout", |options| options.timeout = None),
     ("background", |options| options.background = None),
+    ("track_all", |options| options.track_all = None),
     ("model", |options| options.model = None),
     ("instructions", |options| options.instructions = None),
     ("disable_tools", |options| options.disable_tools.clear()),
@@ -52,7 +55,7 @@ const FIELDS: [(&str, Clear); 12] = [
     ("output_schema", |options| options.output_schema = None),
     ("native_options", |options| options.native_options.clear()),
 ];
-const MODEL_FIELDS: usize = 3;
+const MODEL_FIELDS: usize = 4;
 
 impl Options {
     /// These options, with whatever `changes` chooses in their place.
@@ -71,6 +74,8 @@ impl Options {
             max_session_cost: changes.max_session_cost.or(self.max_session_cost),
             output_schema: changes.output_schema.or(self.output_schema),
             background: changes.background.or(self.background),
+            staged: changes.staged.or(self.staged),
+            track_all: changes.track_all.or(self.track_all),
             native_options: self.native_options.into_iter().chain(changes.native_options).collect(),
         }
     }

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Read, Seek, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{
@@ -33,6 +34,10 @@ pub(crate) enum Request {
     Spawn(Command),
     /// The reply carries an unconnected TCP socket of the sandbox's network.
     Socket,
+    /// The reply carries a descriptor of this folder as the sandbox sees it.
+    Open(PathBuf),
+    /// The reply carries a file that lists what processes have mapped shared, a path on each line.
+    Mapped,
     Pause,
     Resume,
 }
@@ -55,10 +60,15 @@ pub(crate) fn send(
     if json.len() <= MAX_PACKET {
         return send_packet(socket.as_fd(), &json, fds);
     }
-    let mut file = File::from(memfd_create("cavvy-message", MemfdFlags::CLOEXEC)?);
-    file.write_all(&json)?;
-    file.rewind()?;
+    let file = memory_file(&json)?;
     send_packet(socket.as_fd(), IN_FILE, &[fds, &[file.as_fd()]].concat())
+}
+
+pub(crate) fn memory_file(content: &[u8]) -> io::Result<OwnedFd> {
+    let mut file = File::from(memfd_create("cavvy-message", MemfdFlags::CLOEXEC)?);
+    file.write_all(content)?;
+    file.rewind()?;
+    Ok(file.into())
 }
 
 fn send_packet(socket: BorrowedFd<'_>, packet: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {

@@ -32,6 +32,7 @@ pub(crate) enum Layer {
     Namespaces,
     Root,
     Proc,
+    Overlay,
     Privileges,
     Landlock,
     Seccomp,
@@ -58,6 +59,10 @@ impl Layer {
                 "the kernel refuses a new /proc while parts of the host's are covered: in Docker \
                  pass --security-opt systempaths=unconfined; under systemd drop \
                  ProtectKernelTunables, ProtectProc and ProcSubset"
+            }
+            Self::Overlay => {
+                "a staged run needs overlayfs, a state folder outside the workdir on a file \
+                 system with extended attributes, and no other mount inside the workdir"
             }
             Self::Landlock => {
                 "cavvy needs Linux 5.19 or later with Landlock enabled: add `landlock` to the \

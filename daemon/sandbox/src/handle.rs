@@ -1,8 +1,12 @@
 //! The daemon's side of a sandbox.
 
+use std::ffi::OsString;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
@@ -160,6 +164,26 @@ impl Control {
         Ok(socket.connect(([127, 0, 0, 1], port).into()).await?)
     }
 
+    /// Opens a folder as the sandbox sees it. The descriptor serves while the sandbox lives.
+    pub async fn open(&self, folder: PathBuf) -> Result<OwnedFd, Error> {
+        Ok(expected(self.ask(&Request::Open(folder), &[]).await?)?)
+    }
+
+    /// The files that processes have mapped shared, and so can write without a system call.
+    pub async fn shared_mappings(&self) -> Result<Vec<PathBuf>, Error> {
+        let mut list = Vec::new();
+        // The file is in memory, so reading it does not block.
+        io::Read::read_to_end(
+            &mut File::from(expected(self.ask(&Request::Mapped, &[]).await?)?),
+            &mut list,
+        )?;
+        Ok(list
+            .split(|&byte| byte == b'\n')
+            .filter(|line| !line.is_empty())
+            .map(unescape)
+            .collect())
+    }
+
     /// Stops every process, and returns once none runs.
     pub async fn pause(&self) -> Result<(), Error> {
         self.ask(&Request::Pause, &[]).await.map(drop)
@@ -234,4 +258,15 @@ fn listener(fd: OwnedFd) -> io::Result<TcpListener> {
     let listener = std::net::TcpListener::from(fd);
     listener.set_nonblocking(true)?;
     TcpListener::from_std(listener)
+}
+
+/// The kernel prints a line break in a mapped file's path as `\012`.
+fn unescape(mut line: &[u8]) -> PathBuf {
+    let mut path = Vec::with_capacity(line.len());
+    while let Some((&byte, rest)) = line.split_first() {
+        let (byte, rest) = line.strip_prefix(b"\\012").map_or((byte, rest), |rest| (b'\n', rest));
+        path.push(byte);
+        line = rest;
+    }
+    OsString::from_vec(path).into()
 }

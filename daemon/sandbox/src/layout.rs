@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::guard::{self, Route};
-use crate::plan::{Access, Entry, Mount, Plan, What};
+use crate::plan::{Access, Entry, Mount, Plan, Stage, What};
 
 /// The folder for what cavvy itself puts into a sandbox.
 pub const OWN: &str = "/.cavvy";
@@ -75,6 +75,8 @@ const NOT_IN_WHOLE_ROOT: [&str; 6] = ["/proc", "/sys", "/dev", "/run", "/tmp", O
 pub struct Spec {
     /// If it is writable, its `.git` is still read-only.
     pub workdir: Mount,
+    /// If present, the sandbox sees the workdir through an overlay, and changes only this.
+    pub stage: Option<Stage>,
     /// Runtimes, conversations and the like.
     pub mounts: Vec<Mount>,
     /// Files to create, by their path inside, which is below [`OWN`].
@@ -112,9 +114,9 @@ pub(crate) fn plan(spec: &Spec) -> io::Result<Plan> {
         layout.add(path, What::File { content: content.clone() });
     }
     for mount in &spec.mounts {
-        layout.mount(mount, &[]);
+        layout.mount(mount);
     }
-    layout.workdir(&spec.workdir, &spec.masks)?;
+    layout.workdir(spec)?;
     Ok(layout.plan)
 }
 
@@ -141,7 +143,7 @@ impl Layout {
         for folder in SYSTEM.map(Path::new) {
             match folder.read_link() {
                 Ok(to) => self.add(folder, What::Link { to }),
-                Err(_) if folder.is_dir() => self.mount(&Mount::read_only(folder, folder), &[]),
+                Err(_) if folder.is_dir() => self.mount(&Mount::read_only(folder, folder)),
                 Err(_) => {}
             }
         }
@@ -191,9 +193,13 @@ impl Layout {
         self.plan.writable.push("/dev".into());
     }
 
-    /// Adds a mount, covers what is hidden in it, and makes the ends of `frozen` read-only.
-    fn mount(&mut self, mount: &Mount, frozen: &[Route]) {
+    fn mount(&mut self, mount: &Mount) {
         self.add(&mount.target, What::Bind { source: mount.source.clone(), access: mount.access });
+        self.guard(mount, &[]);
+    }
+
+    /// Covers what is hidden in a mount, and makes the ends of `frozen` read-only.
+    fn guard(&mut self, mount: &Mount, frozen: &[Route]) {
         let inside = |path: &PathBuf| {
             let rest = path
                 .strip_prefix(&mount.source)
@@ -225,11 +231,17 @@ impl Layout {
         }
     }
 
-    fn workdir(&mut self, workdir: &Mount, masks: &[(PathBuf, String)]) -> io::Result<()> {
+    fn workdir(&mut self, Spec { workdir, stage, masks, .. }: &Spec) -> io::Result<()> {
         if workdir.target == Path::new("/") {
             self.whole_root(workdir)?;
         } else {
-            self.mount(workdir, &guard::git_routes(&workdir.source));
+            let (source, access) = (workdir.source.clone(), workdir.access);
+            let what = match stage.clone() {
+                Some(stage) => What::Overlay { source, stage, access },
+                None => What::Bind { source, access },
+            };
+            self.add(&workdir.target, what);
+            self.guard(workdir, &guard::git_routes(&workdir.source));
         }
         for (name, content) in masks {
             if workdir.source.join(name).symlink_metadata().is_ok() {
@@ -253,7 +265,7 @@ impl Layout {
                 NOT_IN_WHOLE_ROOT.iter().chain(&SYSTEM).any(|other| path == Path::new(other));
             let hidden = self.hidden.iter().any(|route| route.end.as_ref() == Some(&path));
             if !taken && !hidden && (kind.is_dir() || kind.is_file()) {
-                self.mount(&Mount::read_only(&path, &path), &[]);
+                self.mount(&Mount::read_only(&path, &path));
             }
         }
         Ok(())
@@ -276,6 +288,7 @@ mod tests {
         let spec = Spec {
             hidden: hidden.iter().map(|name| source.join(name)).collect(),
             workdir: Mount { source, target: "/w".into(), access },
+            stage: None,
             mounts: vec![],
             files: vec![],
             masks: vec![],

@@ -19,7 +19,7 @@ pub use error::Error;
 pub use handle::{Control, Exit, Process, Sandbox};
 pub use inside::serve_if_helper;
 pub use layout::{HOME, OWN, Spec, is_system_path};
-pub use plan::{Access, Command, Mount};
+pub use plan::{Access, Command, Mount, Stage};
 pub use sys::close_inherited_descriptors;
 
 /// The layers that every sandbox has. None is optional: if one cannot be applied, nothing runs.

@@ -32,6 +32,12 @@ pub(crate) enum What {
         source: PathBuf,
         access: Access,
     },
+    /// A folder of the host whose changes go to a stage.
+    Overlay {
+        source: PathBuf,
+        stage: Stage,
+        access: Access,
+    },
     /// The host's device of the same path.
     Device,
     /// An empty, writable folder in memory.
@@ -79,6 +85,13 @@ impl Mount {
     pub fn read_only(source: impl Into<PathBuf>, target: impl Into<PathBuf>) -> Self {
         Self { source: source.into(), target: target.into(), access: Access::ReadOnly }
     }
+}
+
+/// Where an overlay keeps its changes: two canonical paths on one file system. `work` must be empty.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stage {
+    pub upper: PathBuf,
+    pub work: PathBuf,
 }
 
 /// A program to run in the sandbox. It gets exactly this environment.

@@ -126,6 +126,8 @@ fn changes(options: v1::SessionOptions) -> Result<Changes, Refusal> {
             max_session_cost: options.max_session_cost,
             output_schema: options.output_schema,
             background: options.background,
+            staged: options.staged,
+            track_all: options.track_all,
             native_options: options.native_options.into_iter().collect(),
         },
     })
@@ -184,6 +186,8 @@ pub(super) fn session(Summary { record, state }: Summary) -> v1::Session {
             background: options.background,
             native_options: options.native_options.into_iter().collect(),
             reset: Vec::new(),
+            staged: options.staged,
+            track_all: options.track_all,
         }),
         title: record.title,
         created: Some(record.created.into()),

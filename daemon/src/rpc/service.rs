@@ -64,6 +64,12 @@ impl Cavvy for Service {
     type ExecStream = Events;
     type AttachStream = Events;
     type ExportSessionStream = BoxStream<'static, Result<v1::ExportChunk, Status>>;
+    type DiffStream = BoxStream<'static, Result<v1::FileChange, Status>>;
+    type UndoStream = Events;
+    type ApplyStream = Events;
+    type DiscardStream = Events;
+    type PreviewStream = BoxStream<'static, Result<v1::PlannedChange, Status>>;
+    type WatchStream = Events;
     type InstallStream = runtimes::Installation;
 
     async fn run(&self, request: Request<v1::RunRequest>) -> Reply<Events> {
@@ -246,6 +252,30 @@ impl Cavvy for Service {
                 _ => Err(std::io::Error::from(std::io::ErrorKind::InvalidData)),
             }));
         Ok(Response::new(convert::session(self.sessions.import(start.workdir, file).await?)))
+    }
+
+    async fn diff(&self, _: Request<v1::DiffRequest>) -> Reply<Self::DiffStream> {
+        Err(Status::unimplemented("Diff"))
+    }
+
+    async fn undo(&self, _: Request<v1::UndoRequest>) -> Reply<Self::UndoStream> {
+        Err(Status::unimplemented("Undo"))
+    }
+
+    async fn apply(&self, _: Request<v1::ApplyRequest>) -> Reply<Self::ApplyStream> {
+        Err(Status::unimplemented("Apply"))
+    }
+
+    async fn discard(&self, _: Request<v1::DiscardRequest>) -> Reply<Self::DiscardStream> {
+        Err(Status::unimplemented("Discard"))
+    }
+
+    async fn preview(&self, _: Request<v1::PreviewRequest>) -> Reply<Self::PreviewStream> {
+        Err(Status::unimplemented("Preview"))
+    }
+
+    async fn watch(&self, _: Request<v1::WatchRequest>) -> Reply<Self::WatchStream> {
+        Err(Status::unimplemented("Watch"))
     }
 
     async fn list_harnesses(

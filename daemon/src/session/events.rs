@@ -44,6 +44,7 @@ pub fn started(workdir: &str, options: &Options, isolation: &[&str]) -> Kind {
         permissions: cavvy_proto::v1::Permissions::from(options.permissions.unwrap_or_default())
             .into(),
         isolation: isolation.iter().copied().map(String::from).collect(),
+        ..Started::default()
     })
 }
 
@@ -159,6 +160,8 @@ pub fn done(
         cost: cost.total(),
         session_cost: session_cost.total(),
         exit_code: ending.exit_code,
+        unrestorable: Vec::new(),
+        overlapped: false,
         skipped: changes
             .skipped
             .iter()

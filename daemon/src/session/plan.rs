@@ -251,6 +251,7 @@ fn spec(services: &Services, record: &Record, options: &Options) -> Spec {
             target: Path::new(&record.first_path).into(),
             access,
         },
+        stage: None,
         mounts: Vec::new(),
         files: Vec::new(),
         masks: Vec::new(),

@@ -6,22 +6,18 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
 
-use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{WaitOptions, wait};
 
+use super::processes;
 use crate::channel::{self, Reply, Request};
 use crate::plan::Command;
-
-/// How long processes get to come to a stop. After that the daemon kills them instead.
-const PAUSE_LIMIT: Duration = Duration::from_secs(2);
-const PAUSE_POLL: Duration = Duration::from_micros(200);
 
 /// The pipes that want an exit code, by process id.
 type Watched = HashMap<u32, OwnedFd>;
@@ -65,8 +61,13 @@ fn answer(
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             return Ok(Some(socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?));
         }
-        Request::Pause => pause()?,
-        Request::Resume => signal_all(Signal::SIGCONT)?,
+        Request::Open(path) => {
+            let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+            return Ok(Some(rustix::fs::open(path, flags, Mode::empty())?));
+        }
+        Request::Mapped => return channel::memory_file(&processes::shared_mappings()?).map(Some),
+        Request::Pause => processes::pause()?,
+        Request::Resume => processes::resume()?,
         Request::Build(_) => return Err(Errno::INVAL.into()),
     }
     Ok(None)
@@ -100,52 +101,4 @@ fn reap(watched: &mut Watched) {
             let _ = rustix::io::write(pipe, &status.as_raw().to_le_bytes());
         }
     }
-}
-
-fn signal_all(signal: Signal) -> io::Result<()> {
-    match kill(Pid::from_raw(-1), signal) {
-        Ok(()) | Err(nix::errno::Errno::ESRCH) => Ok(()),
-        Err(error) => Err(error.into()),
-    }
-}
-
-/// Returns once no thread can run, so that none is still in the middle of a write.
-fn pause() -> io::Result<()> {
-    let deadline = Instant::now() + PAUSE_LIMIT;
-    loop {
-        signal_all(Signal::SIGSTOP)?;
-        if all_stopped()? {
-            return Ok(());
-        }
-        if Instant::now() > deadline {
-            return Err(Errno::TIMEDOUT.into());
-        }
-        std::thread::sleep(PAUSE_POLL);
-    }
-}
-
-fn all_stopped() -> io::Result<bool> {
-    for process in std::fs::read_dir("/proc")? {
-        let process = process?;
-        if process
-            .file_name()
-            .to_str()
-            .and_then(|name| name.parse().ok())
-            .is_none_or(|pid: u32| pid == 1)
-        {
-            continue;
-        }
-        // A process or thread that has vanished has stopped.
-        for thread in std::fs::read_dir(process.path().join("task")).into_iter().flatten().flatten()
-        {
-            let stat = std::fs::read(thread.path().join("stat")).unwrap_or_default();
-            // The state follows the name, which is in brackets and can hold any of its own.
-            let state =
-                stat.iter().rposition(|&byte| byte == b')').and_then(|end| stat.get(end + 2));
-            if !matches!(state, None | Some(b'T' | b'Z' | b'X')) {
-                return Ok(false);
-            }
-        }
-    }
-    Ok(true)
 }

@@ -3,6 +3,7 @@
 
 mod init;
 mod landlock;
+mod processes;
 mod root;
 mod seccomp;
 

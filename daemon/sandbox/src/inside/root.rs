@@ -5,7 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{self, CWD, FileType, Mode, OFlags, ResolveFlags};
@@ -16,7 +16,7 @@ use rustix::mount::{
 };
 
 use crate::error::{Failure, Layer};
-use crate::plan::{Access, Entry, What};
+use crate::plan::{Access, Entry, Stage, What};
 use crate::sys::{self, Reach};
 
 const NO_SUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
@@ -29,7 +29,11 @@ const COVERS: &str = "/.cavvy/covers";
 pub(super) fn enter(entries: &[Entry]) -> Result<(), Failure> {
     let mut root = Root::new().map_err(Layer::Namespaces.failed("create a new root"))?;
     for Entry { at, what } in entries {
-        let layer = if *what == What::Proc { Layer::Proc } else { Layer::Root };
+        let layer = match what {
+            What::Proc => Layer::Proc,
+            What::Overlay { .. } => Layer::Overlay,
+            _ => Layer::Root,
+        };
         root.add(at, what).map_err(layer.failed(format_args!("mount {}", at.display())))?;
     }
     root.pivot().map_err(Layer::Root.failed("move into the new root"))
@@ -62,11 +66,10 @@ impl Root {
     fn add(&mut self, at: &Path, what: &What) -> io::Result<()> {
         match what {
             What::Bind { source, access } => {
-                let flags = match access {
-                    Access::ReadOnly => INERT | READ_ONLY,
-                    Access::Writable => INERT,
-                };
-                self.place(&copy(&on_host(source)?, flags)?, at)
+                self.place(&copy(&on_host(source)?, flags(*access))?, at)
+            }
+            What::Overlay { source, stage, access } => {
+                self.place(&overlay(source, stage, flags(*access))?, at)
             }
             // A device is still writable through a read-only mount, but its mode and owner,
             // which belong to the host, are not.
@@ -167,6 +170,29 @@ impl Root {
     }
 }
 
+fn flags(access: Access) -> MountAttrFlags {
+    match access {
+        Access::ReadOnly => INERT | READ_ONLY,
+        Access::Writable => INERT,
+    }
+}
+
+fn overlay(lower: &Path, stage: &Stage, flags: MountAttrFlags) -> io::Result<OwnedFd> {
+    // Naming the layers by descriptor also keeps a `:` or a `,` in a path from being interpreted.
+    let layers = [on_host(lower)?, on_host(&stage.upper)?, on_host(&stage.work)?];
+    let [lower, upper, work] =
+        layers.each_ref().map(|fd| format!("/proc/self/fd/{}", fd.as_raw_fd()));
+    // Without `volatile`, unmounting syncs the whole file system that holds the stage.
+    let options = [
+        ("lowerdir", &*lower),
+        ("upperdir", &upper),
+        ("workdir", &work),
+        ("userxattr", ""),
+        ("volatile", ""),
+    ];
+    filesystem("overlay", &options, flags)
+}
+
 fn on_host(path: &Path) -> io::Result<OwnedFd> {
     Ok(fs::openat2(
         CWD,
@@ -196,7 +222,10 @@ fn copy(source: &OwnedFd, flags: MountAttrFlags) -> io::Result<OwnedFd> {
 fn filesystem(kind: &str, options: &[(&str, &str)], flags: MountAttrFlags) -> io::Result<OwnedFd> {
     let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     for (key, value) in options {
-        mount::fsconfig_set_string(&context, *key, *value)?;
+        match *value {
+            "" => mount::fsconfig_set_flag(&context, *key)?,
+            value => mount::fsconfig_set_string(&context, *key, value)?,
+        }
     }
     mount::fsconfig_create(&context)?;
     Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)

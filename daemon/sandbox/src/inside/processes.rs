@@ -1,0 +1,81 @@
+//! What init does to all of a sandbox's processes at once.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+/// How long processes get to come to a stop. After that the daemon kills them instead.
+const PAUSE_LIMIT: Duration = Duration::from_secs(2);
+const PAUSE_POLL: Duration = Duration::from_micros(200);
+/// The limit on the list of mapped files.
+const MAX_MAPPINGS: usize = 4 << 20;
+
+/// Returns once no thread can run, so that none is still in the middle of a write.
+pub(super) fn pause() -> io::Result<()> {
+    let deadline = Instant::now() + PAUSE_LIMIT;
+    loop {
+        signal_all(Signal::SIGSTOP)?;
+        if others()?.all(has_stopped) {
+            return Ok(());
+        }
+        if Instant::now() > deadline {
+            return Err(Errno::ETIMEDOUT.into());
+        }
+        std::thread::sleep(PAUSE_POLL);
+    }
+}
+
+pub(super) fn resume() -> io::Result<()> {
+    signal_all(Signal::SIGCONT)
+}
+
+/// The paths of the files that are mapped shared, each on a line as the kernel prints it.
+pub(super) fn shared_mappings() -> io::Result<Vec<u8>> {
+    let mut paths = Vec::new();
+    for process in others()? {
+        // The process has gone, or has made itself private as key agents do.
+        let Ok(maps) = File::open(process.join("maps")) else { continue };
+        for line in BufReader::new(maps).split(b'\n').map_while(Result::ok) {
+            let shared =
+                line.split(|&byte| byte == b' ').nth(1).is_some_and(|mode| mode.ends_with(b"s"));
+            if let Some(start) = line.iter().position(|&byte| byte == b'/').filter(|_| shared) {
+                paths.extend(line[start..].iter().chain(b"\n"));
+            }
+            if paths.len() > MAX_MAPPINGS {
+                return Err(Errno::E2BIG.into());
+            }
+        }
+    }
+    Ok(paths)
+}
+
+fn signal_all(signal: Signal) -> io::Result<()> {
+    match kill(Pid::from_raw(-1), signal) {
+        Ok(()) | Err(Errno::ESRCH) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// The folder in `/proc` of every process but init.
+fn others() -> io::Result<impl Iterator<Item = PathBuf>> {
+    let is_other = |name: &str| name.parse().is_ok_and(|pid: u32| pid > 1);
+    let entries = std::fs::read_dir("/proc")?.flatten();
+    Ok(entries
+        .filter(move |entry| entry.file_name().to_str().is_some_and(is_other))
+        .map(|entry| entry.path()))
+}
+
+/// A process or thread that has vanished has stopped.
+fn has_stopped(process: PathBuf) -> bool {
+    std::fs::read_dir(process.join("task")).into_iter().flatten().flatten().all(|thread| {
+        let stat = std::fs::read(thread.path().join("stat")).unwrap_or_default();
+        // The state follows the name, which is in brackets and can hold any of its own.
+        let state = stat.iter().rposition(|&byte| byte == b')').and_then(|end| stat.get(end + 2));
+        matches!(state, None | Some(b'T' | b'Z' | b'X'))
+    })
+}
