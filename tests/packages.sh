@@ -9,6 +9,8 @@ need() {
 need cc build-essential
 need make make
 need npm npm
+# LiteLLM is installed into a virtual environment.
+python3 -c 'import ensurepip' 2>/dev/null || missing="$missing python3-venv"
 # These run inside sandboxes, which see only the system's folders.
 PATH=/usr/local/bin:/usr/bin:/bin
 need curl curl

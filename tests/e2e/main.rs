@@ -48,6 +48,7 @@ mod lifetime;
 mod probes;
 mod read_only;
 mod runtimes;
+mod sessions;
 mod terminal;
 mod tools;
 mod turns;
