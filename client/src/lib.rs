@@ -33,6 +33,7 @@ mod connect;
 mod environment;
 mod error;
 mod events;
+mod files;
 pub mod handle;
 mod launch;
 mod turn;

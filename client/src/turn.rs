@@ -44,7 +44,10 @@ impl Turn {
         Events::next(&mut self.events).await
     }
 
-    fn accepted(client: &Client, response: Response<Streaming<Event>>) -> Result<Self, Error> {
+    pub(crate) fn accepted(
+        client: &Client,
+        response: Response<Streaming<Event>>,
+    ) -> Result<Self, Error> {
         let header = |name| response.metadata().get(name)?.to_str().ok();
         let session = header(SESSION_HEADER).map(str::to_owned);
         let number = header(TURN_HEADER).and_then(|text| text.parse().ok());

@@ -50,6 +50,38 @@ pub enum Command {
         #[arg(long, value_name = "N")]
         turn: Option<NonZeroU32>,
     },
+    /// Print what a session changed, as a patch that `git apply` takes
+    Diff {
+        #[command(flatten)]
+        session: Named,
+        /// Only this turn
+        #[arg(long, value_name = "N")]
+        turn: Option<NonZeroU32>,
+        /// Print a line for each file instead
+        #[arg(long)]
+        stat: bool,
+    },
+    /// Put files back as they were before a turn; a second undo redoes it
+    Undo {
+        #[command(flatten)]
+        session: Named,
+        /// The turn to take back [default: the last]
+        #[arg(long, value_name = "N")]
+        turn: Option<NonZeroU32>,
+        #[command(flatten)]
+        care: Care,
+    },
+    /// Write a staged session's changes to its workdir
+    Apply {
+        #[command(flatten)]
+        session: Named,
+        #[command(flatten)]
+        care: Care,
+    },
+    /// Drop a staged session's changes
+    Discard(Named),
+    /// Print a folder's file changes as they happen, with no agent
+    Watch(Watch),
     /// Describe a session
     Show(Named),
     /// List sessions, the most recently used first
@@ -121,6 +153,33 @@ pub struct Named {
     pub id: String,
 }
 
+/// The options of a command that overwrites files.
+#[derive(Debug, Args)]
+pub struct Care {
+    /// List what would change, and touch nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Go ahead in spite of conflicts, overwriting the later changes
+    #[arg(short, long)]
+    pub force: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Watch {
+    /// The folder to watch
+    #[arg(value_name = "DIR")]
+    pub folder: PathBuf,
+    /// Report only paths that match; a pattern as in .gitignore, such as '*.rs'
+    #[arg(long, value_name = "GLOB", value_parser = NonEmpty::new())]
+    pub include: Vec<String>,
+    /// Do not report paths that match
+    #[arg(long, value_name = "GLOB", value_parser = NonEmpty::new())]
+    pub exclude: Vec<String>,
+    /// Enter ignored folders too, such as node_modules
+    #[arg(long)]
+    pub track_all: bool,
+}
+
 #[derive(Debug, Args)]
 pub struct Run {
     /// What to ask the agent, or - to read it from standard input
@@ -169,6 +228,12 @@ pub struct TurnArgs {
     /// What may be done in the workdir
     #[arg(long)]
     pub permissions: Option<Permissions>,
+    /// Work on an overlay, and leave the workdir untouched until `cavvy apply`
+    #[arg(long)]
+    pub staged: bool,
+    /// Track changes in ignored folders too, such as node_modules
+    #[arg(long)]
+    pub track_all: bool,
     /// How long a turn may run, such as 30s or 1h30m
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub timeout: Option<Duration>,
@@ -324,6 +389,9 @@ mod tests {
             ("exec --model p/m -- ls", "exec --timeout 1s -- ls"),
             ("exec --session= -- ls", "exec --session=abcd -- ls"),
             ("log abcd --turn 0", "log abcd --turn 1"),
+            ("undo abcd --turn 0", "undo abcd --turn 1 --dry-run --force"),
+            ("apply abcd --turn 1", "apply abcd --dry-run --force"),
+            ("watch . --include=", "watch . --include=a --include=b --exclude=c"),
             ("ls --all --limit 3", "ls --limit 3"),
         ] {
             assert!(parse(bad).is_err(), "{bad}");

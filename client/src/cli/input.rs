@@ -53,7 +53,7 @@ fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Failure {
 /// A folder as the absolute path that the API takes. The default is the current folder.
 pub fn workdir(folder: Option<&Path>) -> Result<String, Failure> {
     let folder = std::path::absolute(folder.unwrap_or(Path::new("."))).map_err(|error| {
-        Failure::invalid(format!("cannot find the current folder: {error}; give -C a full path"))
+        Failure::invalid(format!("cannot find the current folder: {error}; give a full path"))
     })?;
     folder.into_os_string().into_string().map_err(|name| {
         Failure::invalid(format!("the workdir {} has a name that is not UTF-8", name.display()))

@@ -1,5 +1,7 @@
 //! Shows a stream of events as fast as the output takes them.
 
+use std::time::Duration;
+
 use cavvy::v1::Event;
 use cavvy::v1::event::Kind;
 use cavvy::{AttachOptions, Error};
@@ -8,8 +10,12 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Context;
 use crate::exit::{Codes, Failure};
-use crate::terminal::{FRAME, Terminal};
+use crate::terminal::{FRAME, Terminal, escape};
 use crate::view::{Answer, Telling, View};
+
+/// How long the spinner shows a `scanning` notice. They come each second, and no event marks the
+/// end of the scan.
+const PROGRESS_LIMIT: Duration = Duration::from_millis(1500);
 
 pub struct Follower<'a, Events> {
     events: Events,
@@ -17,6 +23,8 @@ pub struct Follower<'a, Events> {
     pub terminal: &'a mut Terminal,
     /// What the spinner says instead of the turn's activity.
     pub status: Option<&'static str>,
+    /// The last event if it was a `scanning` notice, and when it came.
+    progress: Option<(String, Instant)>,
     began: Instant,
     next_frame: Instant,
 }
@@ -24,20 +32,28 @@ pub struct Follower<'a, Events> {
 impl<'a, Events: Stream<Item = Result<Event, Error>> + Unpin> Follower<'a, Events> {
     pub fn new(events: Events, view: View, terminal: &'a mut Terminal) -> Self {
         let began = Instant::now();
-        Self { events, view, terminal, status: None, began, next_frame: began + FRAME }
+        Self {
+            events,
+            view,
+            terminal,
+            status: None,
+            progress: None,
+            began,
+            next_frame: began + FRAME,
+        }
     }
 
     /// Shows the next event and returns it. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Option<Event>, Failure> {
-        let spins =
-            self.terminal.screen.setup.spinner && !matches!(self.view, View::Passthrough(_));
         loop {
+            let spins = self.terminal.screen.setup.spinner
+                && (self.progress.is_some() || matches!(self.view, View::Transcript(_)));
             // Events that are ready go first, so a flood of them is written in batches.
             tokio::select! {
                 biased;
                 event = self.events.try_next(), if !self.terminal.screen.is_full() => {
                     match &event {
-                        Ok(Some(event)) => self.view.show(event, &mut self.terminal.screen),
+                        Ok(Some(event)) => self.show(event),
                         Ok(None) | Err(_) => self.view.finish(&mut self.terminal.screen),
                     }
                     return event.map_err(Failure::midway);
@@ -48,9 +64,33 @@ impl<'a, Events: Stream<Item = Result<Event, Error>> + Unpin> Follower<'a, Event
         }
     }
 
+    fn show(&mut self, event: &Event) {
+        match &event.kind {
+            Some(Kind::Notice(notice))
+                if notice.code == "scanning" && self.terminal.screen.setup.spinner =>
+            {
+                self.progress = Some((escape::name(&notice.message), Instant::now()));
+            }
+            _ => {
+                self.end_progress();
+                self.view.show(event, &mut self.terminal.screen);
+            }
+        }
+    }
+
+    fn end_progress(&mut self) {
+        if self.progress.take().is_some() {
+            self.terminal.screen.hide_spinner();
+        }
+    }
+
     fn spin(&mut self) {
         self.next_frame = Instant::now() + FRAME;
-        let label = self.status.map(str::to_owned).or_else(|| self.view.activity());
+        if self.progress.as_ref().is_some_and(|(_, came)| came.elapsed() > PROGRESS_LIMIT) {
+            return self.end_progress();
+        }
+        let progress = self.progress.as_ref().map(|(message, _)| message.as_str());
+        let label = self.status.or(progress).map(str::to_owned).or_else(|| self.view.activity());
         if let Some(label) = label.filter(|_| self.terminal.screen.is_empty()) {
             self.terminal.spin(&format!("{label} · {}s", self.began.elapsed().as_secs()));
         }

@@ -1,6 +1,7 @@
 //! Carries out a command, and gives its exit code.
 
 mod daemon;
+mod files;
 mod follow;
 mod request;
 mod sessions;
@@ -9,13 +10,15 @@ mod turn;
 
 use std::num::NonZeroU32;
 
-use cavvy::v1::Follow;
+use cavvy::v1::{ApplyRequest, Follow, UndoRequest};
 use cavvy::{AttachOptions, Client, Connector};
 
+use self::request::{Request, Work};
 use crate::args::{Cli, Command};
 use crate::exit::Failure;
 use crate::signals::Signals;
 use crate::terminal::Terminal;
+use crate::view::patch::Form;
 
 pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Result<i32, Failure> {
     let connector = match cli.socket {
@@ -30,6 +33,23 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Resume(resume) => {
             return turn::run(request::resume(resume), context, signals).await;
         }
+        Command::Undo { session, turn, care } => {
+            let turn = turn.map_or(0, NonZeroU32::get);
+            let undo = UndoRequest { session: session.id, turn, force: care.force };
+            return act(Work::Undo(undo), care.dry_run, context, signals).await;
+        }
+        Command::Apply { session, care } => {
+            let apply = ApplyRequest { session: session.id, force: care.force };
+            return act(Work::Apply(apply), care.dry_run, context, signals).await;
+        }
+        Command::Discard(session) => {
+            return act(Work::Discard { session: session.id }, false, context, signals).await;
+        }
+        Command::Diff { session, turn, stat } => {
+            let form = if stat { Form::Stat } else { Form::Whole };
+            Box::pin(files::diff(session.id, turn, form, context))
+        }
+        Command::Watch(watch) => Box::pin(files::watch(watch, context)),
         Command::Attach { session, from } => {
             let options = AttachOptions::new().from_seq(from);
             return signals.or(follow::replay(&session.id, options, context)).await;
@@ -54,6 +74,19 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Shutdown => Box::pin(daemon::shutdown(context)),
     };
     signals.or(work).await.map(|()| 0)
+}
+
+/// Runs a turn that the daemon carries out by itself, or shows what it would do.
+async fn act(
+    work: Work,
+    dry_run: bool,
+    context: Context<'_>,
+    signals: &mut Signals,
+) -> Result<i32, Failure> {
+    match work.preview().filter(|_| dry_run) {
+        Some(preview) => signals.or(files::dry_run(preview, context)).await,
+        None => turn::run(async { Ok(Request::of(work)) }, context, signals).await,
+    }
 }
 
 /// What every command works with.

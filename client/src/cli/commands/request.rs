@@ -1,11 +1,12 @@
-//! Turns the arguments of `run`, `resume` and `exec` into a request for a turn.
+//! Turns a command's arguments into a request for a turn.
 
 use std::path::Path;
 
-use cavvy::v1::{self, SessionOptions};
+use cavvy::v1::{self, ApplyRequest, Reason, SessionOptions, UndoRequest, preview_request};
 use cavvy::{Client, Error, Source, Turn, TurnOptions};
 use futures_util::stream::{self, StreamExt};
 
+use super::files;
 use crate::args::{AgentArgs, Exec, Permissions, Resume, Run, TurnArgs};
 use crate::exit::Failure;
 use crate::input;
@@ -24,6 +25,22 @@ pub enum Work {
     Run { prompt: String },
     Resume { source: Source, prompt: String },
     Exec { session: Option<String>, command: Vec<String> },
+    Undo(UndoRequest),
+    Apply(ApplyRequest),
+    Discard { session: String },
+}
+
+impl Work {
+    /// The request that asks what this would do, if there is one.
+    pub fn preview(&self) -> Option<preview_request::Request> {
+        match self {
+            Self::Undo(undo) => Some(preview_request::Request::Undo(undo.clone())),
+            Self::Apply(apply) => Some(preview_request::Request::Apply(apply.clone())),
+            Self::Run { .. } | Self::Resume { .. } | Self::Exec { .. } | Self::Discard { .. } => {
+                None
+            }
+        }
+    }
 }
 
 pub async fn run(run: Run) -> Result<Request, Failure> {
@@ -58,6 +75,12 @@ pub async fn exec(exec: Exec) -> Result<Request, Failure> {
 }
 
 impl Request {
+    /// A request with no options.
+    pub fn of(work: Work) -> Self {
+        let (settings, idempotency_key) = Default::default();
+        Self { work, settings, detach: false, keep: false, idempotency_key }
+    }
+
     fn new(work: Work, turn: TurnArgs, mut settings: SessionOptions) -> Result<Self, Failure> {
         // An existing session that is sent a workdir is forked, so it is sent none by default.
         let is_new = matches!(work, Work::Run { .. } | Work::Exec { session: None, .. });
@@ -72,12 +95,27 @@ impl Request {
         let timeout = turn.timeout.map(TryInto::try_into).transpose();
         settings.timeout = timeout.map_err(|_| Failure::invalid("--timeout is too long"))?;
         settings.background = turn.background.then_some(true);
+        settings.staged = turn.staged.then_some(true);
+        settings.track_all = turn.track_all.then_some(true);
         settings.reset = turn.reset;
         let idempotency_key = turn.idempotency_key.unwrap_or_default();
         Ok(Self { work, settings, detach: turn.detach, keep: turn.keep, idempotency_key })
     }
 
     pub async fn send(&self, client: &Client) -> Result<Turn, Error> {
+        match (self.call(client).await, self.work.preview()) {
+            (Err(Error::Refused(mut refusal)), Some(preview))
+                if refusal.reason == Reason::Conflict =>
+            {
+                // The refusal stands even if its details cannot be had.
+                refusal.message += &files::conflicts(client, preview).await.unwrap_or_default();
+                Err(Error::Refused(refusal))
+            }
+            (answer, _) => answer,
+        }
+    }
+
+    async fn call(&self, client: &Client) -> Result<Turn, Error> {
         let options = TurnOptions::new(self.settings.clone())
             .keep(self.keep)
             .idempotency_key(&self.idempotency_key);
@@ -88,6 +126,9 @@ impl Request {
                 let stdin = if self.detach { stream::empty().boxed() } else { input::forwarded() };
                 client.exec(session.as_deref(), command.clone(), stdin, options).await
             }
+            Work::Undo(undo) => client.undo(undo.clone()).await,
+            Work::Apply(apply) => client.apply(apply.clone()).await,
+            Work::Discard { session } => client.discard(session).await,
         }
     }
 }
@@ -149,7 +190,7 @@ mod tests {
                     --timeout 1m30s --instructions -i --disable-tool a --disable-tool b \
                     --provider-tool c --max-iterations 3 --max-cost 0.5 --max-session-cost 2 \
                     --background --option k=v=w --reset output-schema --reset option \
-                    --idempotency-key once hi";
+                    --staged --track-all --idempotency-key once hi";
         let settings = SessionOptions {
             workdir: "/w".into(),
             harness: "h".into(),
@@ -164,6 +205,8 @@ mod tests {
             max_session_cost: Some(2.0),
             output_schema: None,
             background: Some(true),
+            staged: Some(true),
+            track_all: Some(true),
             native_options: [("k".into(), "v=w".into())].into(),
             reset: vec!["output_schema".into(), "native_options".into()],
         };

@@ -66,8 +66,8 @@ pub(super) async fn run(
 /// Decides whether standard output gets only the structured answer. The schema may come from an
 /// earlier turn or from the daemon's defaults.
 async fn answer(request: &Request, client: &Client, session: &str, setup: Setup) -> Answer {
-    let is_command = matches!(request.work, Work::Exec { .. });
-    if setup.json || setup.out_terminal || request.detach || is_command {
+    let is_agent = matches!(request.work, Work::Run { .. } | Work::Resume { .. });
+    if setup.json || setup.out_terminal || request.detach || !is_agent {
         return Answer::Text;
     }
     let has_schema = request.settings.output_schema.is_some()

@@ -108,10 +108,20 @@ impl Screen {
 
     /// Adds a whole line to standard error.
     pub fn note(&mut self, parts: &[(Style, &str)]) {
-        self.break_line();
-        let painted = parts.iter().map(|&(style, text)| self.paint(Stream::Err, style, text));
-        let line = painted.collect::<String>() + "\n";
-        self.add(Stream::Err, line.as_bytes(), false);
+        self.line(Stream::Err, parts);
+    }
+
+    /// Adds a whole line to either stream.
+    pub fn line(&mut self, stream: Stream, parts: &[(Style, &str)]) {
+        let painted = parts.iter().map(|&(style, text)| self.paint(stream, style, text));
+        let line: String = painted.collect();
+        match stream {
+            Stream::Out => self.print(&line),
+            Stream::Err => {
+                self.break_line();
+                self.add(Stream::Err, (line + "\n").as_bytes(), false);
+            }
+        }
     }
 
     /// Ends a stream's half-written line, if it has one.

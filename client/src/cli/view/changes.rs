@@ -1,10 +1,12 @@
 //! Shows changed files and their diffs to people.
 
-use cavvy::v1::{ChangeKind, FileChange};
+use std::collections::HashSet;
 
-use super::words;
+use cavvy::v1::{Action, ChangeKind, Done, FileChange};
+
+use super::{warn, words};
 use crate::terminal::escape;
-use crate::terminal::screen::{Screen, Style};
+use crate::terminal::screen::{Screen, Stream, Style};
 
 /// How many lines of one diff are shown.
 const DIFF_LIMIT: usize = 24;
@@ -12,14 +14,7 @@ const DIFF_LIMIT: usize = 24;
 const LIST_LIMIT: usize = 20;
 
 /// One line that says what happened to a file.
-pub fn headline(change: &FileChange, indent: &str, screen: &mut Screen) {
-    let name = |text: &str, exact: &Option<Vec<u8>>| {
-        exact.as_deref().map_or_else(|| escape::name(text), escape::name_bytes)
-    };
-    let mut path = name(&change.path, &change.path_bytes);
-    if let Some(from) = &change.from {
-        path = format!("{} → {path}", name(from, &change.from_bytes));
-    }
+pub fn headline(change: &FileChange, stream: Stream, indent: &str, screen: &mut Screen) {
     let (style, verb) = match change.kind() {
         ChangeKind::Created => (Style::Green, "created "),
         ChangeKind::Modified => (Style::Yellow, "modified "),
@@ -27,7 +22,7 @@ pub fn headline(change: &FileChange, indent: &str, screen: &mut Screen) {
         ChangeKind::Renamed => (Style::Cyan, "renamed "),
         ChangeKind::Unspecified => (Style::Yellow, "changed "),
     };
-    let tally = |sign| match body(change).filter(|line| line.starts_with(sign)).count() {
+    let tally = |sign| match tally(change, sign) {
         0 => String::new(),
         lines => format!(" {sign}{lines}"),
     };
@@ -37,35 +32,95 @@ pub fn headline(change: &FileChange, indent: &str, screen: &mut Screen) {
             format!(" ({}, {})", escape::name(why).replace('_', " "), words::bytes(change.size))
         }
     };
-    screen.note(&[
-        (Style::Plain, indent),
-        (style, verb),
-        (Style::Bold, &path),
-        (Style::Green, &tally('+')),
-        (Style::Red, &tally('-')),
-        (Style::Dim, &omitted),
-    ]);
+    screen.line(
+        stream,
+        &[
+            (Style::Plain, indent),
+            (style, verb),
+            (Style::Bold, &names(change)),
+            (Style::Green, &tally('+')),
+            (Style::Red, &tally('-')),
+            (Style::Dim, &omitted),
+        ],
+    );
+}
+
+/// A file's name, after its earlier one if it was renamed.
+pub fn names(change: &FileChange) -> String {
+    let name = |text: &str, exact: &Option<Vec<u8>>| {
+        exact.as_deref().map_or_else(|| escape::name(text), escape::name_bytes)
+    };
+    let path = name(&change.path, &change.path_bytes);
+    match &change.from {
+        Some(from) => format!("{} → {path}", name(from, &change.from_bytes)),
+        None => path,
+    }
+}
+
+pub fn count(files: usize) -> String {
+    match files {
+        0 => "no files changed".into(),
+        files => format!("{} changed", words::count(files, "file")),
+    }
+}
+
+/// How many lines of a file's diff begin with this sign.
+pub fn tally(change: &FileChange, sign: char) -> usize {
+    body(change).filter(|line| line.starts_with(sign)).count()
+}
+
+/// The style of a line in a hunk.
+pub fn style(line: &str) -> Style {
+    match line.as_bytes().first() {
+        Some(b'+') => Style::Green,
+        Some(b'-') => Style::Red,
+        Some(b'@') => Style::Cyan,
+        _ => Style::Dim,
+    }
 }
 
 /// The beginning of a file's diff, and how much more there is.
 pub fn diff(change: &FileChange, columns: usize, screen: &mut Screen) {
     let mut lines = body(change);
     for line in lines.by_ref().take(DIFF_LIMIT) {
-        let style = match line.as_bytes().first() {
-            Some(b'+') => Style::Green,
-            Some(b'-') => Style::Red,
-            Some(b'@') => Style::Cyan,
-            _ => Style::Dim,
-        };
-        screen.note(&[(Style::Dim, "  │ "), (style, &escape::line(line, columns))]);
+        screen.note(&[(Style::Dim, "  │ "), (style(line), &escape::line(line, columns))]);
     }
     more(lines.count(), "more line", "  │ ", screen);
 }
 
 /// The files of a finished turn.
 pub fn list(files: &[FileChange], screen: &mut Screen) {
-    files.iter().take(LIST_LIMIT).for_each(|change| headline(change, "  ", screen));
+    files.iter().take(LIST_LIMIT).for_each(|change| headline(change, Stream::Err, "  ", screen));
     more(files.len().saturating_sub(LIST_LIMIT), "more file", "  ", screen);
+}
+
+/// What a finished turn's list of files does not show.
+pub fn caveats(done: &Done, action: Action, screen: &mut Screen) {
+    if done.overlapped {
+        warn("another turn could write here meanwhile, so some changes may be its own", screen);
+    }
+    let is_run = matches!(action, Action::Run | Action::Unspecified);
+    let changed: HashSet<_> =
+        done.files.iter().flat_map(|file| file.from.iter().chain([&file.path])).collect();
+    let (lost, left): (Vec<_>, Vec<_>) =
+        done.unrestorable.iter().partition(|path| is_run || changed.contains(path));
+    for (paths, what) in [(left, "could not restore"), (lost, "undo will not be able to restore")] {
+        if !paths.is_empty() {
+            warn(&format!("{what} {}:", words::count(paths.len(), "file")), screen);
+        }
+        for path in paths.iter().take(LIST_LIMIT) {
+            screen.note(&[(Style::Plain, "  "), (Style::Bold, &escape::name(path))]);
+        }
+        more(paths.len().saturating_sub(LIST_LIMIT), "more file", "  ", screen);
+    }
+}
+
+/// What can be done with a session's staged changes.
+pub fn stage_commands(session: &str, screen: &mut Screen) {
+    let session = escape::name(session);
+    for command in ["diff", "apply", "discard"] {
+        screen.note(&[(Style::Dim, &format!("  cavvy {command} {session}"))]);
+    }
 }
 
 /// Says how much was left out, if anything was.
@@ -75,12 +130,20 @@ pub fn more(number: usize, noun: &str, indent: &str, screen: &mut Screen) {
     }
 }
 
-/// A diff's lines without the headers that repeat the file's name. A CR stays in its line, since
-/// it may be all that changed.
-fn body(change: &FileChange) -> impl Iterator<Item = &str> {
+/// A diff's lines, each with whether it belongs to a hunk. A CR stays in its line, since it may
+/// be all that changed.
+pub fn lines(diff: &str) -> impl Iterator<Item = (&str, bool)> {
     let mut in_hunks = false;
-    change.diff.as_deref().unwrap_or_default().split_terminator('\n').filter(move |line| {
+    diff.split_terminator('\n').map(move |line| {
         in_hunks = (in_hunks || line.starts_with("@@")) && !line.starts_with("diff --git ");
-        in_hunks || line.starts_with("old mode ") || line.starts_with("new mode ")
+        (line, in_hunks)
+    })
+}
+
+/// A diff's lines without the headers that repeat the file's name.
+fn body(change: &FileChange) -> impl Iterator<Item = &str> {
+    lines(change.diff()).filter_map(|(line, in_hunks)| {
+        let is_mode = line.starts_with("old mode ") || line.starts_with("new mode ");
+        (in_hunks || is_mode).then_some(line)
     })
 }

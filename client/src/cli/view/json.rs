@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use cavvy::v1::event::Kind;
-use cavvy::v1::{Done, Event, FileChange, Harness, Output, OutputStream, Session};
+use cavvy::v1::{Done, Event, FileChange, Harness, Output, OutputStream, PlannedChange, Session};
 use prost_types::Timestamp;
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -140,9 +140,11 @@ impl EventLines {
 /// `data` is the text of an `output` event.
 fn show_event(event: &Event, data: &str, screen: &mut Screen) {
     let head = |name| {
+        // The events of a watch belong to no session.
+        let session = present(&event.session);
         Object::of_type(name)
-            .with("session", &event.session)
-            .with("turn", event.turn)
+            .with_present("session", session)
+            .with_present("turn", session.and(Some(event.turn)))
             .with("seq", event.seq)
             .with("time", time(event.time))
     };
@@ -152,7 +154,10 @@ fn show_event(event: &Event, data: &str, screen: &mut Screen) {
             .with("model", &started.model)
             .with("workdir", &started.workdir)
             .with("permissions", words::permissions(started.permissions))
-            .with("isolation", &started.isolation),
+            .with("isolation", &started.isolation)
+            .with("staged", started.staged)
+            .with("action", words::action(started.action))
+            .with("undoes", Some(started.undoes).filter(|turn| *turn > 0)),
         Some(Kind::User(user)) => {
             head("user").with("text", &user.text).with("source", words::user_source(user.source))
         }
@@ -181,6 +186,19 @@ fn show_event(event: &Event, data: &str, screen: &mut Screen) {
         None => head("unknown"),
     };
     object.show(screen);
+}
+
+/// A change that is no event.
+pub fn file_change(change: &FileChange) -> Object {
+    with_change(Object::of_type("file_change"), change)
+}
+
+pub fn planned_change(change: &PlannedChange) -> Object {
+    Object::of_type("planned_change")
+        .with("path", &change.path)
+        .with("kind", words::change_kind(change.kind))
+        .with("conflict", present(&change.conflict))
+        .with("unrestorable", change.unrestorable)
 }
 
 fn with_change(object: Object, change: &FileChange) -> Object {
@@ -215,6 +233,8 @@ fn with_done(object: Object, done: &Done) -> Object {
         .with("session_cost", done.session_cost)
         .with("exit_code", done.exit_code)
         .with("skipped", &done.skipped)
+        .with("unrestorable", &done.unrestorable)
+        .with("overlapped", done.overlapped)
 }
 
 pub fn session(session: &Session) -> Object {
@@ -237,6 +257,8 @@ pub fn session(session: &Session) -> Object {
         .with("max_session_cost", options.max_session_cost)
         .with_json("output_schema", options.output_schema.as_deref())
         .with("background", options.background)
+        .with("staged", options.staged)
+        .with("track_all", options.track_all)
         .with("native_options", BTreeMap::from_iter(options.native_options))
         .with("created", time(session.created))
         .with("updated", time(session.updated))

@@ -3,6 +3,8 @@
 mod changes;
 pub mod json;
 mod passthrough;
+pub mod patch;
+pub mod plan;
 pub mod tables;
 mod transcript;
 pub mod words;
@@ -11,6 +13,7 @@ pub mod words;
 mod tests;
 
 use cavvy::v1::Event;
+use cavvy::v1::event::Kind;
 
 use self::json::EventLines;
 use self::passthrough::Passthrough;
@@ -18,13 +21,15 @@ use self::transcript::Transcript;
 pub use self::transcript::{Answer, Telling};
 use crate::exit::Failure;
 use crate::terminal::escape;
-use crate::terminal::screen::{Screen, Style};
+use crate::terminal::screen::{Screen, Stream, Style};
 
 /// A way to show a stream of events.
 pub enum View {
     Json(EventLines),
     Transcript(Transcript),
     Passthrough(Passthrough),
+    /// A line on standard output for each change.
+    Watch,
 }
 
 impl View {
@@ -46,11 +51,26 @@ impl View {
         }
     }
 
+    /// The view of a folder that is being watched.
+    pub fn watch(screen: &Screen) -> Self {
+        if screen.setup.json { Self::Json(EventLines::default()) } else { Self::Watch }
+    }
+
     pub fn show(&mut self, event: &Event, screen: &mut Screen) {
         match self {
             Self::Json(lines) => lines.show(event, screen),
             Self::Transcript(transcript) => transcript.show(event, screen),
             Self::Passthrough(passthrough) => passthrough.show(event, screen),
+            Self::Watch => match &event.kind {
+                Some(Kind::FileChange(change)) => {
+                    changes::headline(change, Stream::Out, "", screen)
+                }
+                Some(Kind::Notice(notice)) if notice.code == "watching" => {
+                    screen.note(&[(Style::Dim, &escape::name(&notice.message))]);
+                }
+                Some(Kind::Notice(notice)) => warn(&notice.message, screen),
+                _ => {}
+            },
         }
     }
 
@@ -59,7 +79,7 @@ impl View {
         match self {
             Self::Json(lines) => lines.finish(screen),
             Self::Transcript(transcript) => transcript.end_text(screen),
-            Self::Passthrough(_) => {}
+            Self::Passthrough(_) | Self::Watch => {}
         }
     }
 
@@ -67,7 +87,7 @@ impl View {
     pub fn activity(&self) -> Option<String> {
         match self {
             Self::Transcript(transcript) => Some(transcript.activity()),
-            Self::Json(_) | Self::Passthrough(_) => None,
+            Self::Json(_) | Self::Passthrough(_) | Self::Watch => None,
         }
     }
 }
@@ -83,6 +103,10 @@ pub fn failure(failure: &Failure, screen: &mut Screen) {
         }
         Failure::Signalled(_) | Failure::Unwritable => {}
     }
+}
+
+fn warn(message: &str, screen: &mut Screen) {
+    screen.note(&[(Style::Yellow, &format!("! {}", escape::name(message.trim_end())))]);
 }
 
 fn complaint(message: &str, screen: &mut Screen) {

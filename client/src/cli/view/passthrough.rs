@@ -1,7 +1,7 @@
 //! Shows a command as if it ran here. This is the only view that lets bytes through unescaped.
 
 use cavvy::v1::event::Kind;
-use cavvy::v1::{Done, Event, OutputStream, StopReason};
+use cavvy::v1::{Action, Done, Event, OutputStream, StopReason};
 
 use super::{changes, complaint, words};
 use crate::terminal::screen::{Screen, Stream, Style};
@@ -9,26 +9,34 @@ use crate::terminal::screen::{Screen, Stream, Style};
 #[derive(Default)]
 pub struct Passthrough {
     printed: bool,
+    staged: bool,
 }
 
 impl Passthrough {
     pub fn show(&mut self, event: &Event, screen: &mut Screen) {
         match &event.kind {
+            Some(Kind::Started(started)) => self.staged = started.staged,
             Some(Kind::Output(output)) => {
                 self.printed = true;
                 let is_stderr = output.stream() == OutputStream::Stderr;
                 screen.raw(if is_stderr { Stream::Err } else { Stream::Out }, &output.data);
             }
-            Some(Kind::Done(done)) => self.done(done, screen),
+            Some(Kind::Done(done)) => self.done(&event.session, done, screen),
             _ => {}
         }
     }
 
-    fn done(&self, done: &Done, screen: &mut Screen) {
-        if screen.setup.err_terminal && !done.files.is_empty() {
-            let files = words::count(done.files.len(), "file");
-            screen.note(&[(Style::Dim, &format!("cavvy: {files} changed"))]);
+    fn done(&self, session: &str, done: &Done, screen: &mut Screen) {
+        // Staged changes are out of reach without the session's id, so a pipe is told of them too.
+        if (screen.setup.err_terminal || self.staged) && !done.files.is_empty() {
+            let files = changes::count(done.files.len());
+            let place = if self.staged { " in the stage" } else { "" };
+            screen.note(&[(Style::Dim, &format!("cavvy: {files}{place}"))]);
             changes::list(&done.files, screen);
+            changes::caveats(done, Action::Run, screen);
+            if self.staged {
+                changes::stage_commands(session, screen);
+            }
         }
         if done.stop_reason() != StopReason::Done {
             let reason = words::stop_reason(done.stop_reason).unwrap_or_default();

@@ -79,6 +79,8 @@ pub fn session(session: &Session, now: SystemTime, screen: &mut Screen) {
         ("model", Some(options.model)),
         ("workdir", Some(options.workdir)),
         ("permissions", words::permissions(options.permissions)),
+        ("staged", options.staged.map(yes_or_no)),
+        ("track all", options.track_all.map(yes_or_no)),
         ("timeout", timeout.map(|timeout| humantime::format_duration(timeout).to_string())),
         ("instructions", options.instructions),
         ("disabled tools", Some(options.disable_tools.join(", "))),

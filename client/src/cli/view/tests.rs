@@ -5,6 +5,8 @@ use cavvy::v1::*;
 use prost_types::Timestamp;
 use serde_json::{Value, json};
 
+use super::patch::{Form, Patch};
+use super::plan::Plan;
 use super::{Answer, Telling, View, json, tables};
 use crate::exit::Failure;
 use crate::terminal::screen::Stream::{Err, Out};
@@ -73,6 +75,8 @@ fn turn(word: &str, stop_reason: StopReason) -> Vec<Kind> {
             workdir: owned(),
             permissions: Permissions::ReadOnly.into(),
             isolation: vec![owned()],
+            action: Action::Run.into(),
+            ..Default::default()
         }),
         Kind::User(User { text: owned(), source: UserSource::Prompt.into() }),
         Kind::Reasoning(Delta { delta: owned() }),
@@ -156,7 +160,18 @@ fn nothing_from_the_daemon_can_drive_the_terminal() {
             ..Default::default()
         }));
         kinds.push(Kind::Done(Done { output_json: Some(json!(HOSTILE).to_string()), ..done() }));
-        let mut screen = play(setup, replay, kinds);
+        kinds.push(Kind::Done(Done { unrestorable: vec![HOSTILE.into()], ..done() }));
+        let mut screen = play(Setup { out_terminal: true, ..setup }, replay, kinds);
+        let (path, text) = (HOSTILE.to_owned(), Some(HOSTILE.to_owned()));
+        let planned =
+            PlannedChange { path: path.clone(), conflict: path.clone(), ..Default::default() };
+        Plan::new(false).show(&planned, &mut screen);
+        for (diff, diff_omitted) in [(text.clone(), None), (None, text)] {
+            let change =
+                FileChange { path: path.clone(), diff, diff_omitted, ..Default::default() };
+            Patch::new(Form::Whole).show(&change, &mut screen);
+            Patch::new(Form::Stat).show(&change, &mut screen);
+        }
         super::failure(&Failure::invalid(HOSTILE), &mut screen);
         json::session(&session(HOSTILE)).show(&mut screen);
         tables::session(&session(HOSTILE), SystemTime::UNIX_EPOCH, &mut screen);
@@ -186,7 +201,8 @@ fn events_are_flat_objects_that_keep_their_text() {
     change["type"] = "file_change".into();
     let expected = json!([
         {"type": "started", "harness": word, "model": word, "workdir": word,
-            "permissions": "read-only", "isolation": [word]},
+            "permissions": "read-only", "isolation": [word], "staged": false,
+            "action": "run", "undoes": null},
         {"type": "user", "text": word, "source": "prompt"},
         {"type": "reasoning", "delta": word},
         {"type": "tool_call", "id": word, "name": "bash", "native_name": word,
@@ -197,6 +213,7 @@ fn events_are_flat_objects_that_keep_their_text() {
         {"type": "text", "delta": word},
         {"type": "done", "stop_reason": "max_iterations", "text": word, "output": null,
             "files": [file], "cost": null, "session_cost": null, "exit_code": null, "skipped": [],
+            "unrestorable": [], "overlapped": false,
             "usage": {"input_tokens": 1200, "cached_input_tokens": 200, "cache_write_tokens": 0,
                 "output_tokens": 30, "calls": 2}},
     ]);
@@ -280,12 +297,75 @@ fn exec_passes_bytes_through_and_lists_files_only_on_a_terminal() {
 }
 
 #[test]
+fn an_undo_is_shown_by_its_summary_alone() {
+    let started = Started {
+        harness: "codex".into(),
+        model: "p/m".into(),
+        workdir: "/w".into(),
+        action: Action::Undo.into(),
+        undoes: 7,
+        ..Default::default()
+    };
+    let mut kinds = turn("a", StopReason::Done);
+    kinds.retain(|kind| matches!(kind, Kind::User(_) | Kind::FileChange(_) | Kind::Done(_)));
+    if let Some(Kind::Done(done)) = kinds.last_mut() {
+        done.unrestorable = vec!["a".into(), "large".into()];
+    }
+    kinds.insert(0, Kind::Started(started));
+    let shown = "\
+● undo of turn 7 · /w · turn 1
+✓ done · 1 file changed · 3.0s
+  created a +1
+! could not restore 1 file:
+  large
+! undo will not be able to restore 1 file:
+  a
+";
+    assert_eq!(play(Setup::default(), replay, kinds).text(&[Out, Err]), shown);
+}
+
+#[test]
+fn a_staged_turn_says_how_to_go_on() {
+    let mut kinds = turn("a", StopReason::Done);
+    kinds[0] = Kind::Started(Started { staged: true, ..Default::default() });
+    for view in [replay, View::command] {
+        let notes = play(Setup::default(), view, kinds.clone()).text(&[Err]);
+        assert!(notes.contains("1 file changed in the stage"), "{notes}");
+        let commands = "  cavvy diff abcd\n  cavvy apply abcd\n  cavvy discard abcd\n";
+        assert!(notes.contains(commands), "{notes}");
+    }
+}
+
+#[test]
+fn a_patch_is_unchanged_in_a_pipe_and_painted_on_a_terminal() {
+    let diff = "--- a/f\n@@ -1 +1 @@\n-a\r\n+\tb\n";
+    let show = |setup, form| {
+        let (mut screen, mut patch) = (Screen::new(setup), Patch::new(form));
+        let text = FileChange { path: "f".into(), diff: Some(diff.into()), ..Default::default() };
+        let omitted = Some("binary".into());
+        let binary = FileChange { path: "g".into(), diff_omitted: omitted, ..Default::default() };
+        [text, binary].iter().for_each(|change| patch.show(change, &mut screen));
+        patch.finish(&mut screen);
+        [screen.text(&[Out]), screen.text(&[Err])]
+    };
+    let note = "! no diff for g: binary\n";
+    assert_eq!(show(Setup::default(), Form::Whole), [diff, note]);
+    let terminal = Setup { out_terminal: true, out_colour: true, ..Setup::default() };
+    let painted = "\x1b[1m--- a/f\x1b[0m\n\x1b[36m@@ -1 +1 @@\x1b[0m\n\
+                   \x1b[31m-a\\r\x1b[0m\n\x1b[32m+\tb\x1b[0m\n";
+    assert_eq!(show(terminal, Form::Whole), [painted, note]);
+    let stat = "changed f +1 -1\nchanged g (binary, 0 B)\n2 files changed · +1 -1\n";
+    assert_eq!(show(Setup::default(), Form::Stat), [stat, ""]);
+}
+
+#[test]
 fn a_session_is_one_flat_object() {
     let expected = json!({
         "type": "session", "session": "abcd", "state": "warm", "title": "t", "workdir": "t",
         "harness": "codex", "model": "", "permissions": null, "timeout": 1.5, "instructions": null,
         "disable_tools": [], "provider_tools": [], "max_iterations": null, "max_cost": null,
         "max_session_cost": null, "output_schema": {"title": "t"}, "background": null,
+        "staged": null, "track_all": null,
         "native_options": {}, "created": null, "updated": "1970-01-01T00:00:00.000000Z",
         "turns": 2, "last_seq": 9, "last_stop_reason": null, "cost": null, "forked_from": null,
         "handle": {"version": 1, "harness": "", "session": "abcd", "native_session_id": "",

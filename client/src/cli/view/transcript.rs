@@ -5,12 +5,12 @@ use std::time::SystemTime;
 
 use cavvy::v1::event::Kind;
 use cavvy::v1::{
-    Done, Event, FileChange, Output, OutputStream, Started, StopReason, ToolCall, ToolResult,
-    UserSource,
+    Action, Done, Event, FileChange, Output, OutputStream, Started, StopReason, ToolCall,
+    ToolResult, UserSource,
 };
 use serde_json::Value;
 
-use super::{changes, json, words};
+use super::{changes, json, warn, words};
 use crate::terminal::escape::{self, Decoder, Escaper};
 use crate::terminal::screen::{Screen, Stream, Style};
 
@@ -52,6 +52,8 @@ pub struct Transcript {
 struct TurnSoFar {
     began: Option<SystemTime>,
     is_command: bool,
+    action: Action,
+    staged: bool,
     text: Flow,
     reasoning: Flow,
     stdout: Flow,
@@ -63,6 +65,13 @@ struct TurnSoFar {
     last_call: Option<String>,
     changes: usize,
     omitted: bool,
+}
+
+impl TurnSoFar {
+    /// Whether the daemon carries the turn out by itself, so that its summary says it all.
+    fn is_daemons(&self) -> bool {
+        matches!(self.action, Action::Undo | Action::Apply | Action::Discard)
+    }
 }
 
 struct Call {
@@ -97,6 +106,7 @@ impl Transcript {
         let last_call = self.turn.last_call.take();
         match kind {
             Kind::Started(started) => self.started(event, started, screen),
+            Kind::User(_) | Kind::FileChange(_) if self.turn.is_daemons() => {}
             Kind::User(user) => {
                 if self.telling == Telling::Replay || user.source() != UserSource::Prompt {
                     self.end_text(screen);
@@ -146,16 +156,27 @@ impl Transcript {
     fn started(&mut self, event: &Event, started: &Started, screen: &mut Screen) {
         self.turn.began = words::time(event.time);
         self.turn.is_command = started.harness == "command";
+        (self.turn.action, self.turn.staged) = (started.action(), started.staged);
         if self.turns_shown > 0 {
             screen.note(&[]);
         }
         let permissions = words::permissions(started.permissions).unwrap_or_default();
         let turn = format!("turn {}", event.turn);
-        let facts = [&started.model, &started.workdir, &permissions, &turn];
+        let staged = if started.staged { "staged" } else { "" };
+        let title = match started.action() {
+            Action::Undo => format!("undo of turn {}", started.undoes),
+            Action::Apply => "apply".into(),
+            Action::Discard => "discard".into(),
+            Action::Run | Action::Unspecified => escape::name(&started.harness),
+        };
+        let facts = if self.turn.is_daemons() {
+            vec![&started.workdir, staged, &turn]
+        } else {
+            vec![&started.model, &started.workdir, &permissions, staged, &turn]
+        };
         let facts = facts.iter().filter(|fact| !fact.is_empty());
         let facts: String = facts.map(|fact| format!(" · {}", escape::name(fact))).collect();
-        let harness = escape::name(&started.harness);
-        screen.note(&[(Style::Cyan, "● "), (Style::Bold, &harness), (Style::Dim, &facts)]);
+        screen.note(&[(Style::Cyan, "● "), (Style::Bold, &title), (Style::Dim, &facts)]);
     }
 
     fn say(&mut self, text: &str, screen: &mut Screen) {
@@ -213,7 +234,7 @@ impl Transcript {
     fn file_change(&mut self, change: &FileChange, screen: &mut Screen) {
         self.turn.changes += 1;
         if self.turn.changes <= CHANGES_LIMIT {
-            changes::headline(change, "", screen);
+            changes::headline(change, Stream::Err, "", screen);
         } else if self.turn.changes == CHANGES_LIMIT + 1 {
             screen.note(&[(Style::Dim, "… further changes are counted at the end")]);
         }
@@ -224,7 +245,7 @@ impl Transcript {
 
     fn done(&mut self, event: &Event, done: &Done, screen: &mut Screen) {
         let succeeded = done.stop_reason() == StopReason::Done;
-        if succeeded && !self.turn.answered {
+        if succeeded && !self.turn.answered && !self.turn.is_daemons() {
             self.say(&done.text, screen);
         }
         self.end_text(screen);
@@ -243,7 +264,9 @@ impl Transcript {
             _ => (Style::Red, '✗'),
         };
         let facts = self.facts(event, done, is_command).join(" · ");
-        screen.note(&[]);
+        if !self.turn.is_daemons() {
+            screen.note(&[]);
+        }
         screen
             .note(&[(style, &format!("{mark} {reason}")), (Style::Plain, &format!(" · {facts}"))]);
         if !succeeded {
@@ -252,24 +275,28 @@ impl Transcript {
             }
         }
         changes::list(&done.files, screen);
-        let session = escape::name(&event.session);
-        let again = if is_command {
-            format!("  cavvy exec --session {session} -- …")
-        } else {
-            format!("  cavvy resume {session} \"…\"")
-        };
-        screen.note(&[(Style::Dim, &again)]);
+        changes::caveats(done, self.turn.action, screen);
+        if !self.turn.is_daemons() {
+            if self.turn.staged {
+                changes::stage_commands(&event.session, screen);
+            }
+            let session = escape::name(&event.session);
+            let again = if is_command {
+                format!("  cavvy exec --session {session} -- …")
+            } else {
+                format!("  cavvy resume {session} \"…\"")
+            };
+            screen.note(&[(Style::Dim, &again)]);
+        }
         self.turn = TurnSoFar::default();
         self.turns_shown += 1;
     }
 
     fn facts(&self, event: &Event, done: &Done, is_command: bool) -> Vec<String> {
         let mut facts = Vec::from_iter(done.exit_code.map(|code| format!("exit code {code}")));
-        facts.push(match done.files.len() {
-            0 => "no files changed".into(),
-            files => format!("{} changed", words::count(files, "file")),
-        });
-        if !is_command {
+        let place = if self.turn.staged { " in the stage" } else { "" };
+        facts.push(changes::count(done.files.len()) + place);
+        if !is_command && !self.turn.is_daemons() {
             let usage = done.usage.unwrap_or_default();
             let cached = match usage.cached_input_tokens {
                 0 => String::new(),
@@ -320,10 +347,6 @@ fn excerpt(text: &str, indent: &str, style: Style, columns: usize, screen: &mut 
         screen.note(&[(Style::Dim, indent), (style, &escape::line(line, columns))]);
     }
     changes::more(lines.count(), "more line", indent, screen);
-}
-
-fn warn(message: &str, screen: &mut Screen) {
-    screen.note(&[(Style::Yellow, &format!("! {}", escape::name(message.trim_end())))]);
 }
 
 /// The room for a line beside its indent.

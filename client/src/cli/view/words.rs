@@ -2,7 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use cavvy::v1::{ChangeKind, OutputStream, Permissions, SessionState, StopReason, UserSource};
+use cavvy::v1::{
+    Action, ChangeKind, OutputStream, Permissions, SessionState, StopReason, UserSource,
+};
 use prost_types::Timestamp;
 
 /// The word for an enum of the API: its value's name in lower case, without the prefix.
@@ -14,6 +16,7 @@ macro_rules! word {
     };
 }
 
+word!(action, Action, "ACTION_");
 word!(change_kind, ChangeKind, "CHANGE_KIND_");
 word!(output_stream, OutputStream, "OUTPUT_STREAM_");
 word!(session_state, SessionState, "SESSION_STATE_");

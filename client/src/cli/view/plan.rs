@@ -1,0 +1,76 @@
+//! What an undo or an apply would do, and what stands in its way.
+
+use cavvy::v1::{ChangeKind, PlannedChange};
+
+use super::{json, words};
+use crate::terminal::escape;
+use crate::terminal::screen::{Screen, Stream, Style};
+
+/// A dry run that is being shown.
+#[derive(Default)]
+pub struct Plan {
+    forced: bool,
+    changes: usize,
+    conflicts: usize,
+}
+
+impl Plan {
+    pub fn new(forced: bool) -> Self {
+        Self { forced, ..Self::default() }
+    }
+
+    pub fn show(&mut self, change: &PlannedChange, screen: &mut Screen) {
+        self.changes += usize::from(!change.unrestorable);
+        self.conflicts += usize::from(!change.conflict.is_empty());
+        if screen.setup.json {
+            return json::planned_change(change).show(screen);
+        }
+        let (style, verb) = match change.kind() {
+            _ if change.unrestorable => (Style::Dim, "leave "),
+            ChangeKind::Created => (Style::Green, "create "),
+            ChangeKind::Deleted => (Style::Red, "delete "),
+            ChangeKind::Modified | ChangeKind::Renamed | ChangeKind::Unspecified => {
+                (Style::Yellow, "modify ")
+            }
+        };
+        let unkept = if change.unrestorable { " (the contents were not kept)" } else { "" };
+        let conflict = match change.conflict.as_str() {
+            "" => String::new(),
+            why => format!(" ✗ {}", escape::name(why)),
+        };
+        let path = escape::name(&change.path);
+        let parts =
+            [(style, verb), (Style::Bold, &path), (Style::Dim, unkept), (Style::Red, &conflict)];
+        screen.line(Stream::Out, &parts);
+    }
+
+    pub fn finish(&self, screen: &mut Screen) {
+        if screen.setup.json {
+            return;
+        }
+        let files = words::count(self.changes, "file");
+        let conflicts = words::count(self.conflicts, "conflict");
+        let outcome = match (self.conflicts, self.forced) {
+            (0, _) => format!("{files} would change."),
+            (_, true) => format!("{files} would change, in spite of {conflicts}."),
+            (_, false) => format!("It would be refused for {conflicts}; --force goes ahead."),
+        };
+        screen.note(&[(Style::Dim, &format!("Nothing was touched. {outcome}"))]);
+    }
+
+    pub fn would_be_refused(&self) -> bool {
+        self.conflicts > 0 && !self.forced
+    }
+}
+
+/// The lines that follow the message of a refusal.
+pub fn conflicts(named: &[PlannedChange], others: usize) -> String {
+    let line = |change: &PlannedChange| {
+        format!("\n  {}: {}", escape::name(&change.path), escape::name(&change.conflict))
+    };
+    let mut lines: String = named.iter().map(line).collect();
+    if others > 0 {
+        lines += &format!("\n  … {}, which --dry-run lists", words::count(others, "more conflict"));
+    }
+    lines
+}

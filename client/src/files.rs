@@ -1,0 +1,62 @@
+//! The calls that show file changes, take them back and put staged ones in place.
+
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+
+use crate::v1::{self, Event, FileChange, PlannedChange, preview_request};
+use crate::{Client, Error, Turn};
+
+impl Client {
+    /// Streams the net changes of one finished turn, sorted by path. With `None` they are those
+    /// of the whole session or, if it is staged, those that wait for [`Self::apply`].
+    pub async fn diff(
+        &self,
+        session: &str,
+        turn: Option<u32>,
+    ) -> Result<BoxStream<'static, Result<FileChange, Error>>, Error> {
+        let request = v1::DiffRequest { session: session.to_owned(), turn: turn.unwrap_or(0) };
+        Ok(self.api().diff(request).await?.into_inner().err_into().boxed())
+    }
+
+    /// Takes a turn's changes back, as a turn of its own. If files have changed again since, it
+    /// is refused as `Conflict` unless it is forced.
+    pub async fn undo(&self, request: v1::UndoRequest) -> Result<Turn, Error> {
+        Turn::accepted(self, self.api().undo(request).await?)
+    }
+
+    /// Writes a staged session's changes to its workdir, as a turn like [`Self::undo`].
+    pub async fn apply(&self, request: v1::ApplyRequest) -> Result<Turn, Error> {
+        Turn::accepted(self, self.api().apply(request).await?)
+    }
+
+    /// Drops a staged session's changes, as a turn like [`Self::undo`].
+    pub async fn discard(&self, session: &str) -> Result<Turn, Error> {
+        let request = v1::DiscardRequest { session: session.to_owned() };
+        Turn::accepted(self, self.api().discard(request).await?)
+    }
+
+    /// Streams what an undo or an apply would do, sorted by path, and changes nothing.
+    pub async fn preview(
+        &self,
+        request: preview_request::Request,
+    ) -> Result<BoxStream<'static, Result<PlannedChange, Error>>, Error> {
+        let request = v1::PreviewRequest { request: Some(request) };
+        Ok(self.api().preview(request).await?.into_inner().err_into().boxed())
+    }
+
+    /// Streams a folder's changes, from the notice `watching` on, until the stream is dropped.
+    ///
+    /// It ends only with an error. It does not reconnect, since the changes in between would be
+    /// missing.
+    pub async fn watch(
+        &self,
+        request: v1::WatchRequest,
+    ) -> Result<BoxStream<'static, Result<Event, Error>>, Error> {
+        let events = self.api().watch(request).await?.into_inner();
+        let events = stream::try_unfold(events, |mut events| async move {
+            let ended = || Error::Disconnected("the daemon ended the watch".into());
+            Ok(Some((events.message().await?.ok_or_else(ended)?, events)))
+        });
+        Ok(events.boxed())
+    }
+}
