@@ -16,6 +16,7 @@ PATH=/usr/local/bin:/usr/bin:/bin
 need curl curl
 need git git
 need mount mount
+need openssl openssl
 need python3 python3
 need unshare util-linux
 [ -e /etc/ssl/certs/ca-certificates.crt ] || [ ! -e /etc/debian_version ] ||

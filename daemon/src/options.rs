@@ -80,6 +80,22 @@ impl Options {
         }
     }
 
+    /// These options, with no limit looser than that of `ceiling`.
+    pub fn within(mut self, ceiling: &Self) -> Self {
+        fn lower<T: PartialOrd + Copy>(limit: &mut Option<T>, ceiling: Option<T>) {
+            *limit =
+                limit.filter(|limit| ceiling.is_none_or(|ceiling| *limit < ceiling)).or(ceiling);
+        }
+        lower(&mut self.timeout, ceiling.timeout);
+        lower(&mut self.max_iterations, ceiling.max_iterations);
+        lower(&mut self.max_cost, ceiling.max_cost);
+        lower(&mut self.max_session_cost, ceiling.max_session_cost);
+        self.disable_tools.extend(ceiling.disable_tools.iter().cloned());
+        self.disable_tools.sort();
+        self.disable_tools.dedup();
+        self
+    }
+
     /// Drops the choice of the field with this name.
     pub fn reset(&mut self, name: &str) -> Result<(), Refusal> {
         let (_, clear) =
@@ -107,7 +123,7 @@ impl Options {
 }
 
 /// A length of time, written as `30s`, `5m` or `1h 30m`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Span(pub Duration);
 

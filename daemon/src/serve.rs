@@ -52,11 +52,22 @@ pub async fn serve(given: Paths) -> anyhow::Result<()> {
         .unwrap_or_default();
     let state = State::open(&state_dir)?;
 
-    // The default folders are hidden whole, so that a file which is saved anew stays hidden.
-    let default_folders =
-        [paths::default_config(), paths::default_socket()].map(|file| Some(file?.parent()?.into()));
-    let mut hidden = vec![state_dir, socket.clone()];
-    hidden.extend(default_folders.into_iter().flatten().chain(config_file));
+    // The default folders are hidden whole, so that a file which is saved anew stays hidden, and
+    // one that does not exist yet cannot be planted.
+    let folder_of = |file: Option<PathBuf>| Some(file?.parent()?.to_owned());
+    if let Some(folder) = folder_of(config_file.clone()).filter(|_| presence == Presence::Optional)
+    {
+        // If this fails, a workdir in which the folder could be created is refused.
+        let _ = crate::state::private_folder(&folder);
+    }
+    let defaults = [
+        folder_of(paths::default_config()),
+        folder_of(paths::default_socket()),
+        paths::default_state_dir(),
+    ];
+    let mut hidden: Vec<_> =
+        defaults.into_iter().flatten().filter(|folder| folder.exists()).collect();
+    hidden.extend([state_dir, socket.clone()].into_iter().chain(config_file));
     hidden.extend(config.providers().filter_map(|(_, provider)| provider.key_file()));
     let drain_limit = config.limits.drain.0;
     let services = Services::open(config, state, hidden)?;

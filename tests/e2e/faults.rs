@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use cavvy_tests::fixture::process_table::{Sleeper, peak_memory};
-use cavvy_tests::fixture::{Runtime, Turn, User, World};
-use cavvy_tests::model::{Item, Reply};
+use cavvy_tests::fixture::{KEY, Runtime, Turn, User, World};
+use cavvy_tests::model::{HttpError, Item, Reply};
 
 use crate::probes::python;
 
@@ -106,8 +106,8 @@ fn a_failing_provider_ends_the_turn_and_the_session_goes_on(runtime: Runtime) {
         (turn, world.model.requests().len() - before)
     };
 
-    let (turn, calls) = always(Reply::error(401, "Incorrect API key provided"));
-    let turn = turn.failed_with(&["401", "Incorrect API key provided"]);
+    let (turn, calls) = always(Reply::error(401, format!("Incorrect API key provided: {KEY}")));
+    let turn = turn.failed_with(&["401", "Incorrect API key provided: [key]"]);
     assert_eq!((calls, turn.notices("retry").len()), (1, 0));
     assert_eq!(turn.done()["usage"]["calls"], 0);
 
@@ -120,6 +120,17 @@ fn a_failing_provider_ends_the_turn_and_the_session_goes_on(runtime: Runtime) {
         turn.failed_with(&["stream"]);
         assert!((1..=3).contains(&calls), "{calls} calls");
     }
+
+    let fail = |status, message: &str| Item::Fail(HttpError { status, message: message.into() });
+    let (turn, calls) = always(Reply::of([Item::text("Half an ans"), fail(529, "Overloaded")]));
+    turn.failed_with(&["Overloaded"]);
+    assert_eq!(calls, 1);
+
+    world.model.script([Reply::of([fail(429, "Please try again in 20ms.")])]);
+    let (turn, calls) = always(Reply::text("Later."));
+    let turn = turn.succeeded();
+    assert_eq!((calls, turn.notices("retry").len()), (2, 1));
+    assert_eq!(turn.joined("text", "delta"), "Later.");
 
     world.model.script([Reply::error(503, "Overloaded").retry_after(0)]);
     let (turn, calls) = always(Reply::text("Back again."));

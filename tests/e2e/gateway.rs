@@ -1,7 +1,8 @@
 //! The model door: what it lets through, where the key goes, and what a call costs.
 
-use cavvy_tests::fixture::{KEY, Runtime, User, World};
-use cavvy_tests::model::{Model, Reply, Usage, Wire};
+use cavvy_tests::fixture::{KEY, Process, Runtime, User, World};
+use cavvy_tests::model::{Item, Model, Reply, Usage, Wire};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 const GATEWAY: &str = "http://127.0.0.1:47801/v1";
@@ -208,4 +209,62 @@ fn cost_comes_from_the_proxy_or_the_table_and_is_never_guessed() {
     for model in ["litellm_proxy/gpt-5.5", "litellm_proxy/no-such-model"] {
         run(model, reply().header("x-litellm-response-cost", "1.2345")).assert_cost("cost", 1.2345);
     }
+}
+
+#[test]
+fn parallel_calls_pass_a_cost_limit_by_one_call_at_most() {
+    let config = "[prices.\"gpt-5.5\"]\ninput = 10000\noutput = 0\n";
+    let world = World::configured(Runtime::Codex, User::Unprivileged, config);
+    let call = format!(r#"curl -s -d '{{"model":"gpt-5.5","input":"x"}}' {GATEWAY}/responses"#);
+    world.model.script([Reply::shell(format!("for i in 1 2 3 4 5 6; do {call} & done; wait"))]);
+    world.model.respond(|_| Reply::of([Item::Pause(100), Item::text("One dollar.")]));
+    let run = world.run(Runtime::Codex, "Spend.").option("--max-cost", "1.5");
+    run.turn().ended("budget", 1).assert_cost("cost", 2.0);
+    assert_eq!(world.model.requests().len(), 2);
+}
+
+/// Ends TLS in front of the port in its argument, and prints its own.
+const TLS_FRONT: &str = "
+import asyncio, ssl, sys
+async def copy(source, sink):
+    while data := await source.read(65536):
+        sink.write(data)
+    sink.close()
+async def serve(reader, writer):
+    back_reader, back_writer = await asyncio.open_connection('127.0.0.1', sys.argv[1])
+    await asyncio.gather(copy(reader, back_writer), copy(back_reader, writer))
+async def main():
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain('cert.pem', 'key.pem')
+    server = await asyncio.start_server(serve, '127.0.0.1', 0, ssl=context)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await asyncio.sleep(120)
+asyncio.run(main())";
+
+#[test]
+fn the_key_goes_over_tls_only_to_a_certificate_that_is_trusted() {
+    let mut world =
+        World::configured(Runtime::Codex, User::Unprivileged, "[limits]\nretries = 0\n");
+    world.shell(
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 \
+         -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE \
+         -keyout key.pem -out cert.pem",
+    );
+    let mut front = world.command("python3");
+    front.args(["-Ic", TLS_FRONT, &world.model.address().port().to_string()]);
+    let mut front = Process::spawn(front);
+    let url = format!("https://127.0.0.1:{}/v1", front.line().unwrap().trim());
+    world.model.script([Reply::text("In private.")]);
+
+    let run =
+        |world: &World| world.run(Runtime::Codex, "Hello.").env("OPENAI_BASE_URL", &url).turn();
+    run(&world).failed_with(&["certificate"]);
+    assert_eq!(world.model.requests().len(), 0);
+
+    world.stop(Signal::TERM);
+    let mut daemon = world.command(world.binary("cavvyd"));
+    daemon.env("SSL_CERT_FILE", world.workdir().join("cert.pem"));
+    world.start_as(daemon);
+    assert_eq!(run(&world).succeeded().done()["text"], "In private.");
+    assert_eq!(world.model.last_request().key(), Some(KEY));
 }

@@ -21,6 +21,8 @@ pub(crate) struct Route {
     pub through: Vec<PathBuf>,
     /// The canonical path that it reaches, if that exists.
     pub end: Option<PathBuf>,
+    /// Otherwise, the first name on the way that does not exist.
+    pub missing: Option<PathBuf>,
 }
 
 pub(crate) fn route(path: &Path) -> Route {
@@ -35,7 +37,7 @@ pub(crate) fn route(path: &Path) -> Route {
         }
         let next = here.join(name);
         if next.symlink_metadata().is_err() || links > MAX_LINKS {
-            return Route { through, end: None };
+            return Route { through, end: None, missing: Some(next) };
         }
         through.push(next.clone());
         match next.read_link() {
@@ -50,7 +52,7 @@ pub(crate) fn route(path: &Path) -> Route {
         }
     }
     through.retain(|step| *step != here);
-    Route { through, end: Some(here) }
+    Route { through, end: Some(here), missing: None }
 }
 
 fn names(path: &Path) -> VecDeque<OsString> {
@@ -95,8 +97,8 @@ mod tests {
         let mut found = route(&root.join("a/link/deep"));
         found.through.retain(|step| !root.starts_with(step));
         let through = ["a", "a/link", "real"].map(|name| root.join(name)).to_vec();
-        assert_eq!(found, Route { through, end: Some(root.join("real/deep")) });
+        assert_eq!(found, Route { through, end: Some(root.join("real/deep")), missing: None });
         assert_eq!(route(&root.join("loop")).end, None);
-        assert_eq!(route(&root.join("a/missing")).end, None);
+        assert_eq!(route(&root.join("a/missing/b")).missing, Some(root.join("a/missing")));
     }
 }

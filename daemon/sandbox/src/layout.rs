@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::guard::{self, Route};
@@ -25,7 +26,7 @@ const SYSTEM_CONFIGURATION: [&str; 2] = ["/usr/etc", "/usr/local/etc"];
 
 /// The parts of `/etc` that programs need and that hold no secrets. File modes are no guide,
 /// because the sandbox's user may be root.
-const ETC: [&str; 14] = [
+const ETC: [&str; 17] = [
     "/etc/alternatives",
     "/etc/ld.so.cache",
     "/etc/localtime",
@@ -40,6 +41,9 @@ const ETC: [&str; 14] = [
     "/etc/pki/ca-trust/extracted",
     "/etc/pki/tls/certs",
     "/etc/crypto-policies",
+    "/etc/fonts",
+    "/etc/maven/m2.conf",
+    "/etc/maven/logging",
 ];
 
 const DEVICES: [&str; 6] =
@@ -168,9 +172,17 @@ impl Layout {
         for (path, content) in files {
             self.add(path, What::File { content });
         }
-        for path in ETC {
-            if let Ok(source) = Path::new(path).canonicalize() {
-                self.add(path, What::Bind { source, access: Access::ReadOnly });
+        self.add("/etc/mtab", What::Link { to: "/proc/self/mounts".into() });
+        // Distributions keep a part of each Java runtime here, under a name with its version.
+        let names = std::fs::read_dir("/etc").into_iter().flatten().flatten();
+        let java = names.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"java"));
+        for path in ETC.map(PathBuf::from).into_iter().chain(java.map(|entry| entry.path())) {
+            let Ok(source) = path.canonicalize() else { continue };
+            // That folder holds the passwords of Java's remote management.
+            let passwords = source.join("management").is_dir().then(|| path.join("management"));
+            self.add(path, What::Bind { source, access: Access::ReadOnly });
+            if let Some(passwords) = passwords {
+                self.mask(passwords);
             }
         }
         self.plan.readable.push("/etc".into());
@@ -235,7 +247,9 @@ impl Layout {
         if workdir.target == Path::new("/") {
             self.whole_root(workdir)?;
         } else {
+            self.check_missing(workdir)?;
             let (source, access) = (workdir.source.clone(), workdir.access);
+            self.plan.setgid = source.metadata()?.mode() & libc::S_ISGID != 0;
             let what = match stage.clone() {
                 Some(stage) => What::Overlay { source, stage, access },
                 None => What::Bind { source, access },
@@ -249,6 +263,21 @@ impl Layout {
             }
         }
         Ok(())
+    }
+
+    /// Nothing can be mounted on a name that does not exist, so the sandbox could create it.
+    fn check_missing(&self, workdir: &Mount) -> io::Result<()> {
+        let covered = |path: &Path| {
+            self.hidden.iter().flat_map(|route| &route.end).any(|end| path.starts_with(end))
+        };
+        let mut missing = self.hidden.iter().flat_map(|route| &route.missing);
+        match missing.find(|path| path.starts_with(&workdir.source) && !covered(path)) {
+            Some(path) if workdir.access == Access::Writable => Err(io::Error::other(format!(
+                "the agent could create {}, which the daemon would trust; create it, or use another workdir",
+                path.display()
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// Shows the host's top folders one by one, since the root itself has to be the sandbox's.
@@ -310,8 +339,9 @@ mod tests {
     #[test]
     fn the_way_to_a_hidden_folder_is_pinned_only_where_it_could_be_moved() {
         let prepare = |dir: &Path| std::fs::create_dir_all(dir.join("a/b/state/inner")).unwrap();
-        let hidden = ["a/b/state", "a/missing"];
-        let pinned = [("a", What::Pin), ("a/b", What::Pin), ("a/b/state", mask())];
+        let hidden = ["a/b/state", "a/b/state/missing"];
+        let pinned =
+            [("a", What::Pin), ("a/b", What::Pin), ("a/b/state", What::Pin), ("a/b/state", mask())];
         check(Access::Writable, prepare, &hidden, &pinned);
         check(
             Access::ReadOnly,

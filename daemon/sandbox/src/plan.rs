@@ -13,6 +13,8 @@ pub(crate) struct Plan {
     pub readable: Vec<PathBuf>,
     /// What Landlock lets them change.
     pub writable: Vec<PathBuf>,
+    /// The workdir is setgid. Its folders inherit that bit, and tools that set a mode keep it.
+    pub setgid: bool,
     /// A loopback port to listen on, on the daemon's behalf.
     pub listen: Option<u16>,
 }

@@ -49,6 +49,8 @@ pub struct Route {
     pub price: Option<Price>,
     pub provider_tools: Vec<String>,
     pub patience: Patience,
+    /// Whether each call waits for the one before, so that a cost limit is passed by one at most.
+    pub one_at_a_time: bool,
     pub client: reqwest::Client,
 }
 
@@ -57,8 +59,10 @@ pub struct Route {
 pub enum Fact {
     /// A call is ready to leave, and does so only if the answer is `true`.
     Asking(oneshot::Sender<bool>),
-    /// The provider has accepted a call.
-    Accepted,
+    /// The provider has accepted a call, whose input alone may cost about this much.
+    Accepted {
+        guess: f64,
+    },
     Retrying(String),
     /// A call that was allowed to leave is over.
     Ended(CallEnd),
@@ -69,6 +73,8 @@ pub enum Fact {
 #[derive(Debug, Default, Clone, PartialEq)]
 pub struct CallEnd {
     pub accepted: bool,
+    /// What `Accepted` guessed.
+    pub guess: f64,
     /// Absent if the provider did not say.
     pub tokens: Option<Tokens>,
     /// Absent if the tokens or their price are unknown.
@@ -120,7 +126,7 @@ impl Gateway {
         tools_may_run: watch::Receiver<bool>,
     ) -> Opening {
         let over = CancellationToken::new();
-        let calls = Arc::new(Semaphore::new(MAX_CALLS));
+        let calls = Arc::new(Semaphore::new(if route.one_at_a_time { 1 } else { MAX_CALLS }));
         let pass = Arc::new(Pass { route, facts, tools_may_run, calls, over: over.clone() });
         self.pass.send_replace(Arc::downgrade(&pass));
         Opening { _pass: pass, _over: over.drop_guard() }

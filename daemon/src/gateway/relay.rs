@@ -20,6 +20,8 @@ use crate::text;
 
 /// The limit on one streamed reply, far above any model's longest.
 const MAX_STREAM: usize = 256 << 20;
+/// Opening frames beyond this go to the sandbox, which ends the chance of a retry.
+const MAX_HELD: usize = 1 << 20;
 /// Frames that wait for the sandbox. After that, the provider waits.
 const QUEUED_FRAMES: usize = 32;
 /// How long to wait for the end of a finished reply's body, so that its connection can be reused.
@@ -36,6 +38,8 @@ pub(super) async fn run(pass: &Pass, call: &Call, respond: oneshot::Sender<Respo
         headers: HeaderMap::new(),
         reading: Reading::default(),
         accepted: false,
+        guess: pass.route.price.as_ref().map_or(0.0, |price| price.cost(&call.guess_tokens())),
+        held: BytesMut::new(),
     };
     let (mut retries, mut waited) = (0, Duration::ZERO);
     let patience = pass.route.patience;
@@ -66,7 +70,9 @@ pub(super) async fn run(pass: &Pass, call: &Call, respond: oneshot::Sender<Respo
                 failure.shown.map_or_else(door::ended, |(status, body)| door::whole(status, body)),
             );
         }
-        Client::Streaming(frames) => drop(frames.send(call.wire.final_error().into()).await),
+        Client::Streaming(frames) => {
+            drop(frames.send_timeout(call.wire.final_error().into(), patience.silence).await)
+        }
         Client::Answered => {}
     }
 }
@@ -86,16 +92,20 @@ struct Relay<'a> {
     headers: HeaderMap,
     reading: Reading,
     accepted: bool,
+    guess: f64,
+    /// The opening frames. While the client has seen nothing, a failure can still be retried.
+    held: BytesMut,
 }
 
 impl Relay<'_> {
     async fn attempt(&mut self, call: &Call) -> Result<(), Failure> {
         let response = upstream::send(&self.pass.route, call).await?;
         if !std::mem::replace(&mut self.accepted, true) {
-            self.pass.tell(Fact::Accepted).await;
+            self.pass.tell(Fact::Accepted { guess: self.guess }).await;
         }
         self.headers = response.headers().clone();
         self.reading = Reading::default();
+        self.held.clear();
         let kind =
             self.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
         if kind.starts_with("text/event-stream") {
@@ -159,13 +169,21 @@ impl Relay<'_> {
         Ok(())
     }
 
-    async fn pass_on(&mut self, frame: Frame) -> Result<(), Failure> {
+    async fn pass_on(&mut self, mut frame: Frame) -> Result<(), Failure> {
         if let Some(data) = frame.data() {
             self.wire.read_frame(&data, &mut self.reading);
         }
         match self.reported_failure() {
             // The runtime can cure a full context by compacting.
-            Some(failure) if wire::is_overflow(&String::from_utf8_lossy(&frame.0)) => {
+            Some(failure)
+                if self
+                    .reading
+                    .error
+                    .as_ref()
+                    .is_some_and(|error| wire::is_overflow(&error.to_string())) =>
+            {
+                frame.0 =
+                    self.pass.route.provider.redact(&String::from_utf8_lossy(&frame.0)).into();
                 self.reading.over = true;
                 self.report(Some(failure.cause)).await;
             }
@@ -180,25 +198,36 @@ impl Relay<'_> {
             }
         }
         if matches!(self.client, Client::Waiting(_)) {
+            self.held.extend_from_slice(&frame.0);
+            if !(self.reading.begun
+                || self.reading.complete
+                || self.reading.over
+                || self.held.len() > MAX_HELD)
+            {
+                return Ok(());
+            }
+            frame.0 = self.held.split().freeze();
             let (frames, body) = mpsc::channel(QUEUED_FRAMES);
             let body = ReceiverStream::new(body).map(|bytes| Ok(hyper::body::Frame::data(bytes)));
             self.respond(Response::new(StreamBody::new(body).boxed()), Client::Streaming(frames));
         }
-        if let Client::Streaming(frames) = &self.client {
-            let _ = frames.send(frame.0).await;
-        }
-        if self.reading.over {
+        let patience = self.pass.route.patience.silence;
+        let taken = matches!(&self.client, Client::Streaming(frames) if frames.send_timeout(frame.0, patience).await.is_ok());
+        if self.reading.over || !taken {
             self.client = Client::Answered;
         }
         Ok(())
     }
 
     fn reported_failure(&self) -> Option<Failure> {
-        let error = self.pass.route.provider.redact(self.reading.error.as_ref()?);
-        Some(Failure::lasting(format!(
-            "the provider failed in its reply: {}",
-            text::head(&error, 2000)
-        )))
+        let error = self.reading.error.as_ref()?;
+        let message = self
+            .pass
+            .route
+            .provider
+            .redact(&wire::error_message(error).unwrap_or_else(|| error.to_string()));
+        let cause = format!("the provider failed in its reply: {}", text::head(&message, 2000));
+        Some(Failure::in_reply(cause, &error.to_string()))
     }
 
     async fn hold_tools(&self) {
@@ -234,6 +263,7 @@ impl Relay<'_> {
         self.pass
             .tell(Fact::Ended(CallEnd {
                 accepted: self.accepted,
+                guess: if self.accepted { self.guess } else { 0.0 },
                 tokens,
                 cost,
                 tool_calls,

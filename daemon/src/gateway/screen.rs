@@ -15,13 +15,23 @@ pub const URL_INPUT: &str = "url_input";
 /// Tool types that the runtime, not the provider, executes.
 const CLIENT_TOOLS: [&str; 5] = ["function", "custom", "namespace", "local_shell", "apply_patch"];
 
-/// Top-level fields that reach a stored prompt with tools of its own, run the call where its
-/// usage is not reported, or reroute it.
-const REFUSED_FIELDS: [&str; 6] =
-    ["prompt", "background", "container", "plugins", "preset", "user_config"];
+/// Top-level fields that reach what the account has stored, run the call where its usage is not
+/// reported or at another price, or reroute it.
+const REFUSED_FIELDS: [&str; 10] = [
+    "prompt",
+    "previous_response_id",
+    "conversation",
+    "service_tier",
+    "speed",
+    "background",
+    "container",
+    "plugins",
+    "preset",
+    "user_config",
+];
 
 /// Any other top-level field with one of these in its name is refused too.
-const REFUSED_IN_NAMES: [&str; 12] = [
+const REFUSED_IN_NAMES: [&str; 14] = [
     "model",
     "search",
     "mcp",
@@ -34,6 +44,8 @@ const REFUSED_IN_NAMES: [&str; 12] = [
     "litellm",
     "deployment",
     "custom_llm",
+    "cost",
+    "retries",
 ];
 
 /// Top-level fields that hold the conversation or describe tools, where a URL is only text.
@@ -91,6 +103,9 @@ pub(super) fn check(body: &[u8], model: &str, provider_tools: &[String]) -> Resu
             sample(asked)
         ));
     }
+    if body["input"].is_object() {
+        return Err("its input is neither text nor a list".into());
+    }
     let screen = Screen { provider_tools };
     fields.iter().try_for_each(|(name, value)| screen.field(name, value))?;
     screen.object(fields)
@@ -105,6 +120,11 @@ impl Screen<'_> {
         if name == "model"
             || TEXT_FIELDS.contains(&name)
             || matches!(value, Value::Null | Value::Bool(false))
+        {
+            return Ok(());
+        }
+        if name == "service_tier"
+            && matches!(value.as_str(), Some("auto" | "default" | "standard_only"))
         {
             return Ok(());
         }
@@ -141,7 +161,12 @@ impl Screen<'_> {
                 return Err(format!("its key {} is not in lower case", sample(key)));
             }
             match key.as_str() {
-                key if OPAQUE.contains(&key) || (key == "input" && tool_use) => continue,
+                key if OPAQUE.contains(&key)
+                    || (key == "input" && tool_use && value.is_object()) =>
+                {
+                    continue;
+                }
+                "file_id" if !value.is_null() => self.remote_input()?,
                 key if URL_KEYS.contains(&key) => self.inline(value)?,
                 "source" => self.inline(&value["url"])?,
                 "tools" => self.tools(value)?,
@@ -189,12 +214,16 @@ impl Screen<'_> {
     }
 
     fn inline(&self, value: &Value) -> Result<(), String> {
-        if is_remote(value) && !self.provider_tools.iter().any(|name| name == URL_INPUT) {
-            return Err(format!(
-                "it has an input that the provider would fetch; --provider-tool {URL_INPUT} allows that"
-            ));
+        if is_remote(value) { self.remote_input() } else { Ok(()) }
+    }
+
+    fn remote_input(&self) -> Result<(), String> {
+        if self.provider_tools.iter().any(|name| name == URL_INPUT) {
+            return Ok(());
         }
-        Ok(())
+        Err(format!(
+            "it has an input that the provider would fetch; --provider-tool {URL_INPUT} allows that"
+        ))
     }
 }
 
@@ -261,6 +290,8 @@ mod tests {
             ),
             (r#""tools":[{"type":"namespace","tools":[{"type":"mcp"}]}]"#, "mcp"),
             (r#""input":[{"content":[{"image_url":"https://example.com/a"}]}]"#, URL_INPUT),
+            (r#""type":"tool_use","input":[{"image_url":"https://example.com/a"}]"#, URL_INPUT),
+            (r#""input":[{"content":[{"file_id":"file-1"}]}]"#, URL_INPUT),
             (r#""input":[{"output":[{"file_url":"https://example.com/a"}]}]"#, URL_INPUT),
             (r#""messages":[{"content":[{"image_url":{"url":"HTTP://example.com"}}]}]"#, URL_INPUT),
             (r#""messages":[{"content":[{"file":{"file_id":"gs://example.com"}}]}]"#, URL_INPUT),
@@ -285,6 +316,9 @@ mod tests {
             r#""mcp_servers":[{}]"#,
             r#""prompt":{"id":"p"}"#,
             r#""background":true"#,
+            r#""previous_response_id":"r""#,
+            r#""service_tier":"priority""#,
+            r#""input_cost_per_token":1e-12"#,
             r#""toolſ":[{"type":"mcp"}]"#,
             r#""tools":[{"type":"function","Type":"mcp"}]"#,
             r#""tools":[{"type":"mcp","type":"function"}]"#,

@@ -12,8 +12,8 @@ use reqwest::{Client, Url};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::Route;
 use super::wire::{self, Wire};
+use super::{Route, Tokens};
 use crate::text;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
@@ -105,6 +105,11 @@ pub(super) struct Call {
 }
 
 impl Call {
+    /// A rough count, for a call whose provider never gives one.
+    pub(super) fn guess_tokens(&self) -> Tokens {
+        Tokens { input: self.body.len() as u64 / 4, ..Tokens::default() }
+    }
+
     pub(super) fn new(wire: Wire, head: &Parts, body: Bytes) -> Self {
         let passed = |name: &str| PASSED_HEADERS.contains(&name) || name.starts_with("x-codex-");
         let headers = head.headers.iter().filter(|(name, _)| passed(name.as_str()));
@@ -133,6 +138,32 @@ pub(super) struct Failure {
 impl Failure {
     pub(super) fn transient(cause: String) -> Self {
         Self { cause, retry: Retry::After(None), shown: None }
+    }
+
+    /// An error that came in place of the reply, after a status of success.
+    pub(super) fn in_reply(cause: String, frame: &str) -> Self {
+        let frame = frame.to_ascii_lowercase();
+        let words =
+            ["rate_limit", "rate limit", "overloaded", "server_error", "api_error", "slow_down"];
+        let transient =
+            words.iter().any(|word| frame.contains(word)) && !frame.contains("insufficient_quota");
+        // OpenAI has no header here, and writes "Please try again in 1.2s."
+        let asked = || {
+            humantime::parse_duration(
+                frame
+                    .split_once("try again in ")?
+                    .1
+                    .split([' ', '"'])
+                    .next()?
+                    .trim_end_matches('.'),
+            )
+            .ok()
+        };
+        Self {
+            cause,
+            retry: if transient { Retry::After(asked()) } else { Retry::Never },
+            shown: None,
+        }
     }
 
     pub(super) fn lasting(cause: String) -> Self {
@@ -254,6 +285,20 @@ mod tests {
         ] {
             let headers = HeaderMap::from_iter([(name.parse().unwrap(), value.parse().unwrap())]);
             assert_eq!(retry_after(&headers, now), millis.map(Duration::from_millis), "{value}");
+        }
+    }
+
+    #[test]
+    fn an_error_in_a_reply_is_retried_if_it_says_that_it_will_pass() {
+        for (frame, retry) in [
+            (
+                r#"{"code":"rate_limit_exceeded","message":"Please try again in 1.5s."}"#,
+                Retry::After(Some(Duration::from_millis(1500))),
+            ),
+            (r#"{"type":"overloaded_error"}"#, Retry::After(None)),
+            (r#"{"code":"invalid_prompt"}"#, Retry::Never),
+        ] {
+            assert_eq!(Failure::in_reply(String::new(), frame).retry, retry, "{frame}");
         }
     }
 

@@ -5,6 +5,7 @@
 //! them work alike on every runtime. Everything in this module may block.
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use cavvy_sandbox::{Mount, OWN};
@@ -32,12 +33,13 @@ impl Instructions {
         self.parts.join("\n\n")
     }
 
-    /// Adds one file from each folder between the repository's top and the workdir.
-    pub fn add_repository(&mut self, workdir: &Path, names: &[&str]) {
+    /// Adds one file from each folder between the repository's top and the workdir, unless it is
+    /// a link to something that is hidden from the sandbox.
+    pub fn add_repository(&mut self, workdir: &Path, names: &[&str], hidden: &[PathBuf]) {
         for folder in up_to_repository(workdir).into_iter().rev() {
             let found = names
                 .iter()
-                .map(|name| (name, read(folder, name)))
+                .map(|name| (name, read(folder, name, hidden)))
                 .find(|(_, read)| !is_absent(read));
             match found {
                 Some((name, Ok(text))) => {
@@ -68,7 +70,7 @@ impl Instructions {
         for (name, path) in skills {
             let load = || -> io::Result<_> {
                 let folder = path.canonicalize()?;
-                Ok((read(&folder, "SKILL.md")?, folder))
+                Ok((read(&folder, "SKILL.md", &[])?, folder))
             };
             let (text, folder) = load().map_err(|error| {
                 let file = path.join("SKILL.md");
@@ -92,8 +94,14 @@ fn is_absent(read: &io::Result<String>) -> bool {
     read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
 
-fn read(folder: &Path, name: &str) -> io::Result<String> {
-    beneath::read_text(Folder::open(folder)?.file(name.as_ref())?, MAX_FILE)
+fn read(folder: &Path, name: &str, hidden: &[PathBuf]) -> io::Result<String> {
+    let file = Folder::open(folder)?.file(name.as_ref())?;
+    let real = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    if hidden.iter().filter_map(|path| path.canonicalize().ok()).any(|path| real.starts_with(path))
+    {
+        return Err(io::Error::other("it is a link to one of the daemon's own files"));
+    }
+    beneath::read_text(file, MAX_FILE)
 }
 
 /// The workdir, then the folders above it as far as the top of its repository, if it is in one.
@@ -156,12 +164,16 @@ mod tests {
         std::os::unix::fs::symlink("x", workdir.join("AGENTS.md")).unwrap();
 
         let mut instructions = Instructions::default();
-        instructions.add_repository(&workdir, &["CLAUDE.md", "AGENTS.md"]);
+        instructions.add_repository(&workdir, &["CLAUDE.md", "AGENTS.md"], &[]);
         let texts: Vec<_> =
             instructions.parts.iter().map(|part| part.lines().last().unwrap()).collect();
         assert_eq!(texts, ["top", "inner"]);
         assert!(
             matches!(&instructions.warnings[..], [only] if only.ends_with("a link that leaves the folder"))
         );
+
+        let mut instructions = Instructions::default();
+        instructions.add_repository(&workdir, &["AGENTS.md"], &[workdir.join("x")]);
+        assert!(instructions.text().ends_with("top") && instructions.warnings.len() == 2);
     }
 }

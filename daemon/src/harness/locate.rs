@@ -85,7 +85,8 @@ impl Search<'_> {
         let Harness { name, package, .. } = harness;
         let command = configured.unwrap_or(name);
         let installed = || (command == *name).then(|| installed(self.runtimes, harness)).flatten();
-        let found = self.first(command, |path| self.runtime_at(path, package));
+        let candidates = self.candidates(command).filter_map(|path| behind_shim(path, package));
+        let found = self.first(candidates, |path| self.runtime_at(path, harness));
         let mut program = found.or_else(|| Some(native(&installed()?, package))).ok_or_else(|| {
             let message = match configured {
                 Some(command) => format!(
@@ -108,7 +109,7 @@ impl Search<'_> {
 
     /// Finds another program, which keeps its own path in the sandbox.
     pub fn program(&self, command: &str) -> Option<Program> {
-        self.first(command, |path| {
+        self.first(self.candidates(command), |path| {
             Some(
                 script_head(path).map_or_else(
                     || Program::at_own_path(path),
@@ -132,8 +133,12 @@ impl Search<'_> {
             .filter(|path| path.is_absolute())
     }
 
-    fn first(&self, command: &str, prepare: impl Fn(&Path) -> Option<Program>) -> Option<Program> {
-        self.candidates(command).find_map(|path| {
+    fn first(
+        &self,
+        mut candidates: impl Iterator<Item = PathBuf>,
+        prepare: impl Fn(&Path) -> Option<Program>,
+    ) -> Option<Program> {
+        candidates.find_map(|path| {
             let program = prepare(&executable(&path)?)?;
             // An agent can plant a link or a script in its workdir, so one that is found there
             // may not bring anything else of the host into the sandbox.
@@ -145,7 +150,7 @@ impl Search<'_> {
         })
     }
 
-    fn runtime_at(&self, path: &Path, package: &Package) -> Option<Program> {
+    fn runtime_at(&self, path: &Path, Harness { name, package, .. }: &Harness) -> Option<Program> {
         let Some(head) = script_head(path) else { return Some(native(path, package)) };
         // npm's launchers only start the native program, at the cost of a Node process.
         let launcher =
@@ -158,6 +163,16 @@ impl Search<'_> {
         match launcher.take(1).find_map(|launcher| in_node_modules(&launcher, &(package.native)()))
         {
             Some(program) => Some(native(&program, package)),
+            // The agent could read such a script, so only the program that it starts is used.
+            None if ["KEY=", "TOKEN=", "SECRET="].iter().any(|word| head.contains(word)) => {
+                let mut named =
+                    mentions(path, &head).into_iter().filter(|named| named.ends_with(name));
+                let wrapped =
+                    named.find_map(|named| executable(&named).filter(|real| real != path))?;
+                let packaged =
+                    script_head(&wrapped).map(|_| in_node_modules(&wrapped, &(package.native)()));
+                Some(native(&packaged.unwrap_or(Some(wrapped))?, package))
+            }
             None => Some(self.script(path, &head, Some(package))),
         }
     }
@@ -193,12 +208,36 @@ impl Search<'_> {
             return true;
         }
         let binary = |path: &Path| script_head(path).is_none().then(|| Program::at_own_path(path));
-        let Some(real) = self.first(name, binary).map(|found| found.on_host).or(fallback) else {
+        let Some(real) =
+            self.first(self.candidates(name), binary).map(|found| found.on_host).or(fallback)
+        else {
             return false;
         };
         program.show(&real, &Path::new(OWN).join("bin").join(name));
         true
     }
+}
+
+/// A version manager's shim needs the manager and the user's home, which a sandbox lacks. This
+/// gives the newest installation behind one of Volta's, mise's or asdf's, and any other path as
+/// it is.
+fn behind_shim(path: PathBuf, package: &Package) -> Option<PathBuf> {
+    let (name, top) = (path.file_name()?, path.parent()?.parent().unwrap_or(&path));
+    if path.read_link().is_ok_and(|target| target.ends_with("volta-shim")) {
+        return Some(top.join("tools/image/packages").join(package.name).join("bin").join(name));
+    }
+    if !(path.parent()?.ends_with("shims") && top.join("installs").is_dir() && path.exists()) {
+        return Some(path);
+    }
+    let inside = |folder: PathBuf| {
+        std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+    };
+    let versions = inside(top.join("installs")).flat_map(inside);
+    let programs =
+        versions.flat_map(|version| [version.join("bin").join(name), version.join(name)]);
+    programs
+        .filter(|program| executable(program).is_some())
+        .max_by_key(|program| program.symlink_metadata().and_then(|found| found.modified()).ok())
 }
 
 /// The npm prefix that `install` uses.
@@ -357,7 +396,17 @@ mod tests {
 
         let wrapper =
             host.program("wrapper/codex", &format!("#!/bin/sh\nexec '{}' \"$@\"", alone.display()));
-        assert_eq!(host.shown("wrapper"), Some(vec![wrapper, alone]));
+        assert_eq!(host.shown("wrapper"), Some(vec![wrapper, alone.clone()]));
+
+        host.program(
+            "keyed/codex",
+            &format!("#!/bin/sh\nexport API_KEY=x\nexec {}", alone.display()),
+        );
+        assert_eq!(host.shown("keyed"), Some(vec![alone]));
+
+        let managed = host.program("mise/installs/codex/1.0/bin/codex", "\x7fELF");
+        symlink(host.program("bin/mise", "\x7fELF"), host.at("mise/shims/codex")).unwrap();
+        assert_eq!(host.shown("mise/shims"), Some(vec![managed]));
         assert_eq!(host.shown("nothing"), None);
     }
 

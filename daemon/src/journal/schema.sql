@@ -16,6 +16,7 @@ CREATE TABLE sessions (
     last_seq     INTEGER NOT NULL,
     last_stop    INTEGER NOT NULL,  -- cavvy.v1.StopReason
     cost         REAL NOT NULL,     -- the part that is known
+    cost_guessed REAL NOT NULL,     -- for calls that were cut off; counts only against limits
     cost_unknown INTEGER NOT NULL,
     bytes        INTEGER NOT NULL,  -- with the conversation's files
     measured     INTEGER NOT NULL   -- whether `bytes` covers all its turns

@@ -48,11 +48,22 @@ pub struct Conversation {
 pub struct Cost {
     pub known: f64,
     pub unknown: bool,
+    /// A guess for the calls that were cut off before their usage came. It counts against limits,
+    /// and is never reported.
+    pub guessed: f64,
 }
 
 impl Cost {
     pub fn plus(self, other: Self) -> Self {
-        Self { known: self.known + other.known, unknown: self.unknown || other.unknown }
+        Self {
+            known: self.known + other.known,
+            unknown: self.unknown || other.unknown,
+            guessed: self.guessed + other.guessed,
+        }
+    }
+
+    pub fn charged(self) -> f64 {
+        self.known + self.guessed
     }
 
     pub fn total(self) -> Option<f64> {
@@ -247,7 +258,7 @@ fn store(db: &Connection, record: &Record) -> rusqlite::Result<()> {
     let conversation = record.conversation.as_ref();
     execute(
         db,
-        "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0)
+        "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0)
          ON CONFLICT DO UPDATE SET options = excluded.options, title = excluded.title,
                                    updated = excluded.updated, turns = excluded.turns, measured = 0",
         params![
@@ -266,6 +277,7 @@ fn store(db: &Connection, record: &Record) -> rusqlite::Result<()> {
             record.last_seq.cast_signed(),
             record.last_stop as i32,
             record.cost.known,
+            record.cost.guessed,
             record.cost.unknown,
         ],
     )?;
@@ -298,7 +310,11 @@ fn records(
             finished: row.get("finished")?,
             last_seq: row.get::<_, i64>("last_seq")?.cast_unsigned(),
             last_stop: row.get::<_, i32>("last_stop")?.try_into().unwrap_or_default(),
-            cost: Cost { known: row.get("cost")?, unknown: row.get("cost_unknown")? },
+            cost: Cost {
+                known: row.get("cost")?,
+                unknown: row.get("cost_unknown")?,
+                guessed: row.get("cost_guessed")?,
+            },
         })
     };
     db.prepare_cached(&format!("SELECT * FROM sessions {filter}"))?

@@ -169,7 +169,7 @@ impl<'a> Drive<'a> {
                 self.verdict = Some(verdict);
                 Input::CallAsked
             }
-            Arrival::Fact(Fact::Accepted) => Input::CallAccepted,
+            Arrival::Fact(Fact::Accepted { guess }) => Input::CallAccepted { guess },
             Arrival::Fact(Fact::Retrying(message)) => Input::CallRetrying(message),
             Arrival::Fact(Fact::Ended(end)) => Input::CallEnded(end),
             Arrival::Fact(Fact::Refused(message)) => Input::CallRefused(message),
@@ -297,10 +297,11 @@ fn rules(worker: &Worker, plan: &mut Plan) -> Rules {
         runtime: plan.launch.agent.as_ref().map_or("the command", |agent| agent.harness.name),
         timeout: options.timeout.map(|span| span.0),
         stall: plan.route.is_some().then_some(limits.stall.0),
+        tool_stall: plan.route.is_some().then_some(limits.tool_stall.0),
         max_iterations: options.max_iterations,
         max_cost: options.max_cost,
         max_session_cost: options.max_session_cost,
-        spent: worker.log.cost.known,
+        spent: worker.log.cost.charged(),
         priced: plan.route.as_ref().is_none_or(|route| route.price.is_some()),
         schema: plan.schema.take(),
         corrections: limits.corrections,

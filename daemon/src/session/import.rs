@@ -71,7 +71,7 @@ impl Sessions {
         {
             return Err(invalid("its conversation's id is not one"));
         }
-        if !(cost.known.is_finite() && cost.known >= 0.0) {
+        if !(cost.charged().is_finite() && cost.known >= 0.0 && cost.guessed >= 0.0) {
             return Err(invalid("its cost is below 0"));
         }
         let harness = options.harness.clone().ok_or_else(|| invalid("it names no harness"))?;
@@ -81,6 +81,7 @@ impl Sessions {
             options.permissions.filter(|permissions| *permissions == Permissions::ReadOnly);
         let options =
             Options { permissions, provider_tools: Vec::new(), background: None, ..options };
+        let options = options.within(&record.options);
         let changes = Changes { options, reset: Vec::new() };
         record.options = settings::merge(record.options, changes).map_err(invalid)?.0;
         if conversation.is_some() && first_path != record.workdir {

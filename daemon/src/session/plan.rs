@@ -163,9 +163,8 @@ impl Plan {
         let name = settings::split_model(model)?.1;
         let price =
             config.price(model).or(config.price(name)).cloned().or_else(|| Price::shipped(name));
-        if price.is_none()
-            && (self.options.max_cost.is_some() || self.options.max_session_cost.is_some())
-        {
+        let limited = self.options.max_cost.is_some() || self.options.max_session_cost.is_some();
+        if limited && price.is_none() {
             let message = format!(
                 "cannot keep a cost limit, because the price of {model} is unknown; add [prices.\"{name}\"] with \
                  `input` and `output` to the configuration"
@@ -178,6 +177,7 @@ impl Plan {
             provider,
             model: name.into(),
             price,
+            one_at_a_time: limited,
             provider_tools: self.options.provider_tools.clone(),
             patience: Patience {
                 retries: limits.retries,
@@ -194,7 +194,11 @@ impl Plan {
         harness: &Harness,
     ) -> Result<String, Refusal> {
         let mut instructions = Instructions::default();
-        instructions.add_repository(record.workdir.as_ref(), harness.instruction_files);
+        instructions.add_repository(
+            record.workdir.as_ref(),
+            harness.instruction_files,
+            &services.hidden,
+        );
         instructions.add_skills(services.config.skills())?;
         if self.options.permissions == Some(Permissions::ReadOnly) {
             instructions.add(READ_ONLY_NOTE);

@@ -34,6 +34,8 @@ pub struct Rules {
     pub timeout: Option<Duration>,
     /// How long the runtime may be silent while it waits for neither the model nor a tool.
     pub stall: Option<Duration>,
+    /// The same while it runs a tool.
+    pub tool_stall: Option<Duration>,
     pub max_iterations: Option<u32>,
     pub max_cost: Option<f64>,
     pub max_session_cost: Option<f64>,
@@ -52,7 +54,9 @@ pub enum Input {
     Report(Report),
     /// A model call wants to leave. The effects have one `Admit`.
     CallAsked,
-    CallAccepted,
+    CallAccepted {
+        guess: f64,
+    },
     CallRetrying(String),
     CallEnded(CallEnd),
     CallRefused(String),
@@ -170,8 +174,16 @@ impl Turn {
     }
 
     fn stalls(&self) -> Option<Instant> {
-        let waiting = self.in_flight > 0 || self.tools_asked || !self.open_tools.is_empty();
-        Some(self.heard.filter(|_| !waiting)? + self.rules.stall?)
+        // The gateway bounds a call's silence.
+        Some(self.heard.filter(|_| self.in_flight == 0)? + self.patience()?)
+    }
+
+    fn patience(&self) -> Option<Duration> {
+        if self.tools_asked || !self.open_tools.is_empty() {
+            self.rules.tool_stall
+        } else {
+            self.rules.stall
+        }
     }
 
     pub fn apply(&mut self, input: Input, now: Instant) -> Vec<Effect> {
@@ -182,10 +194,11 @@ impl Turn {
             Input::Began => Vec::new(),
             Input::Report(report) => self.report(report, now),
             Input::CallAsked => vec![Effect::Admit(self.admit())],
-            Input::CallAccepted => {
+            Input::CallAccepted { guess } => {
                 self.tally.calls += 1;
+                self.tally.cost.guessed += guess;
                 self.uncosted += 1;
-                Vec::new()
+                vec![Effect::SaveTally]
             }
             Input::CallRetrying(message) => vec![Effect::Emit(notice("retry", message))],
             Input::CallEnded(end) => self.call_ended(end),
@@ -290,7 +303,7 @@ impl Turn {
 
     fn reached_limit(&self) -> Option<Ending> {
         let Rules { max_iterations, max_cost, max_session_cost, spent, .. } = self.rules;
-        let Cost { known: cost, unknown } = self.tally.cost;
+        let (cost, unknown) = (self.tally.cost.charged(), self.tally.cost.unknown);
         let budget = |text: String| Some(Ending::new(StopReason::Budget, text));
         // Sums of prices are not exact, and a limit that is met to the cent is met.
         let reached = |cost: f64| move |limit: &f64| cost >= limit * (1.0 - 1e-9);
@@ -320,6 +333,7 @@ impl Turn {
         match end.cost {
             Some(cost) => {
                 self.tally.cost.known += cost;
+                self.tally.cost.guessed = (self.tally.cost.guessed - end.guess).max(0.0);
                 self.uncosted = self.uncosted.saturating_sub(1);
             }
             None => self.tally.cost.unknown |= end.failure.is_none(),
@@ -352,8 +366,9 @@ impl Turn {
                 StopReason::Timeout,
                 format!("the turn reached its time limit of {span}"),
             ))]
-        } else if let Some(span) = due(self.stalls(), self.rules.stall) {
-            let when = if self.answer.is_empty() { "" } else { " after it answered" };
+        } else if let Some(span) = due(self.stalls(), self.patience()) {
+            let when =
+                if self.answer.is_empty() || self.tools_asked { "" } else { " after it answered" };
             let stalled = || self.runtime_error(&format!("hung{when}: it did nothing for {span}"));
             vec![self.limit.clone().map_or_else(stalled, Effect::End)]
         } else {

@@ -29,7 +29,7 @@ impl Case {
         let admitted = self.feed(Input::CallAsked) == [Effect::Admit(true)];
         if admitted {
             if end.accepted {
-                self.feed(Input::CallAccepted);
+                self.feed(Input::CallAccepted { guess: end.guess });
             }
             self.feed(Input::CallEnded(end));
         }
@@ -153,6 +153,24 @@ fn silence_is_a_hang_only_while_nothing_is_awaited() {
         ending(case.wait().unwrap()),
         Ending::error("codex hung after it answered: it did nothing for 1s")
     );
+}
+
+#[test]
+fn a_tool_has_a_longer_limit_on_silence() {
+    let mut case =
+        Case::new(Rules { stall: Some(SECOND), tool_stall: Some(SECOND * 60), ..Rules::default() });
+    case.call(CallEnd { tool_calls: true, ..costing(0.0) });
+    assert_eq!(ending(case.wait().unwrap()), Ending::error("codex hung: it did nothing for 1m"));
+}
+
+#[test]
+fn a_call_that_was_cut_counts_against_the_limit_with_a_guess() {
+    for (end, goes_on) in [(costing(0.1), true), (CallEnd { accepted: true, ..rejected() }, false)]
+    {
+        let mut case = Case::new(Rules { max_cost: Some(1.0), ..Rules::default() });
+        case.call(CallEnd { guess: 1.0, ..end });
+        assert_eq!(case.call(costing(0.0)), goes_on);
+    }
 }
 
 #[test]

@@ -75,7 +75,8 @@ pub fn can_stand_in(first_path: &str) -> bool {
     let plain = path.is_absolute()
         && path.components().skip(1).all(|part| matches!(part, Component::Normal(_)));
     let system = path.starts_with("/etc")
-        || (cavvy_sandbox::is_system_path(path) && !path.starts_with("/usr/src"));
+        || (cavvy_sandbox::is_system_path(path)
+            && !(path.starts_with("/usr/src") && path.is_dir()));
     plain
         && path.parent().is_some()
         && !system

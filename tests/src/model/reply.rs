@@ -49,6 +49,8 @@ pub enum Item {
     Stall,
     /// Drops the connection in the middle of the body.
     Cut,
+    /// Ends the stream with the error event that goes with this status.
+    Fail(HttpError),
     /// Ends the body properly, but without the format's closing frames.
     End,
 }

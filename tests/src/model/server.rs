@@ -124,6 +124,11 @@ fn steps(wire: Wire, number: usize, request: &Request, reply: &Reply) -> Result<
             Item::Pause(ms) => interrupt(Step::Pause(Duration::from_millis(ms))),
             Item::Stall => interrupt(Step::Stall),
             Item::Cut => interrupt(Step::Cut),
+            Item::Fail(error) => {
+                interrupt(Step::Send(wire.failure(&error)));
+                complete = false;
+                break;
+            }
             Item::End => {
                 complete = false;
                 break;

@@ -80,6 +80,16 @@ impl Wire {
         }
     }
 
+    /// An error as an event of a stream.
+    pub(super) fn failure(self, error: &HttpError) -> String {
+        let body = self.error(error);
+        match self {
+            Self::Responses => named_event(&json!({"type": "response.failed", "response": body})),
+            Self::Chat => format!("data: {body}\n\n"),
+            Self::Messages => named_event(&body),
+        }
+    }
+
     pub(super) fn error(self, error: &HttpError) -> Value {
         let (kind, code) = match error.status {
             401 => ("authentication_error", Some("invalid_api_key")),

@@ -67,7 +67,11 @@ fn build(plan: Plan, (uid, gid): (Uid, Gid)) -> Result<Option<TcpListener>, Fail
     drop_privileges().map_err(Layer::Privileges.failed("drop privileges"))?;
     // Landlock forbids mount changes, so it has to come after the last mount.
     landlock::restrict(&plan.readable, &plan.writable)?;
-    seccomp::restrict()?;
+    seccomp::restrict(if plan.setgid {
+        &[libc::S_ISUID]
+    } else {
+        &[libc::S_ISUID, libc::S_ISGID]
+    })?;
     Ok(listener)
 }
 

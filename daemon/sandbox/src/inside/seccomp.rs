@@ -93,16 +93,18 @@ const IOCTLS: [u32; 2] = [libc::TIOCSTI as u32, libc::TIOCLINUX as u32];
 
 type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 
-pub(super) fn restrict() -> Result<(), Failure> {
-    let apply = || -> Result<(), Box<dyn Error>> { Ok(seccompiler::apply_filter(&program()?)?) };
+/// `modes` are the permission bits that no file may be given.
+pub(super) fn restrict(modes: &[u32]) -> Result<(), Failure> {
+    let apply =
+        || -> Result<(), Box<dyn Error>> { Ok(seccompiler::apply_filter(&program(modes)?)?) };
     apply().map_err(Layer::Seccomp.failed("apply the seccomp filter"))
 }
 
 /// seccompiler's part kills a process that uses another architecture's calls, such as i386's.
-fn program() -> Result<BpfProgram, Box<dyn Error>> {
+fn program(modes: &[u32]) -> Result<BpfProgram, Box<dyn Error>> {
     let refuse = SeccompAction::Errno(libc::EPERM as u32);
     let filter = SeccompFilter::new(
-        rules()?,
+        rules(modes)?,
         SeccompAction::Allow,
         refuse,
         std::env::consts::ARCH.try_into()?,
@@ -110,7 +112,7 @@ fn program() -> Result<BpfProgram, Box<dyn Error>> {
     Ok([absent(), BpfProgram::try_from(filter)?].concat())
 }
 
-fn rules() -> Result<Rules, seccompiler::BackendError> {
+fn rules(modes: &[u32]) -> Result<Rules, seccompiler::BackendError> {
     let compare = |argument, op, value: u32| {
         SeccompCondition::new(argument, SeccompCmpArgLen::Dword, op, value.into())
     };
@@ -131,7 +133,7 @@ fn rules() -> Result<Rules, seccompiler::BackendError> {
         let others = FAMILIES.iter().map(|&family| compare(0, SeccompCmpOp::Ne, family as u32));
         refuse(call, others.collect::<Result<_, _>>()?)?;
     }
-    for bit in [libc::S_ISUID, libc::S_ISGID] {
+    for &bit in modes {
         for &(call, mode) in SETS_MODE {
             refuse(call, vec![has(mode, bit)?])?;
         }

@@ -8,6 +8,9 @@ use super::{Reading, read_openai_usage};
 pub(super) fn reply(reply: &Value, reading: &mut Reading) {
     for choice in reply["choices"].as_array().into_iter().flatten() {
         for part in [&choice["delta"], &choice["message"]] {
+            let says =
+                |(key, value): (&String, &Value)| key != "role" && !value.is_null() && value != "";
+            reading.begun |= part.as_object().is_some_and(|fields| fields.iter().any(says));
             reading.tool_calls |=
                 !part["tool_calls"][0].is_null() || !part["function_call"].is_null();
         }

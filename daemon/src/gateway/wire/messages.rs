@@ -5,7 +5,9 @@ use serde_json::Value;
 use super::Reading;
 
 pub(super) fn frame(frame: &Value, reading: &mut Reading) {
-    match frame["type"].as_str().unwrap_or_default() {
+    let kind = frame["type"].as_str().unwrap_or_default();
+    reading.begun |= !matches!(kind, "message_start" | "ping");
+    match kind {
         "message_start" => reply(&frame["message"], reading),
         "content_block_start" => block(&frame["content_block"], reading),
         "message_delta" => usage(&frame["usage"], reading),

@@ -14,6 +14,20 @@ use super::Tokens;
 /// opencode retries any error whose text has a word or a number that looks transient.
 pub(super) const ENDED: &str = "cavvy ended this model call, and has told the user why";
 
+/// How providers say that the input is too long.
+const OVERFLOW: [&str; 10] = [
+    "context_length_exceeded",
+    "context length",
+    "context window",
+    "context size",
+    "prompt is too long",
+    "input is too long",
+    "maximum prompt length",
+    "input token count",
+    "exceeded model token limit",
+    "request_too_large",
+];
+
 /// The data of the last frame of a Chat Completions stream.
 const DONE: &[u8] = b"[DONE]";
 
@@ -34,12 +48,15 @@ pub(super) struct Reading {
     pub tokens: Option<Tokens>,
     /// The cost in dollars, which some proxies put beside the usage.
     pub cost: Option<f64>,
+    /// It has gone beyond the opening frames, which say only that a reply is coming.
+    pub begun: bool,
     pub tool_calls: bool,
     /// The model has finished its reply.
     pub complete: bool,
     /// No more frames follow.
     pub over: bool,
-    pub error: Option<String>,
+    /// The provider's error object.
+    pub error: Option<Value>,
 }
 
 impl Wire {
@@ -65,7 +82,7 @@ impl Wire {
         }
         let Ok(frame) = serde_json::from_slice::<Value>(data) else {
             // A more lenient parser might find a call in it.
-            reading.tool_calls = true;
+            (reading.begun, reading.tool_calls) = (true, true);
             return;
         };
         match self {
@@ -105,7 +122,7 @@ impl Wire {
 
 fn read_error(frame: &Value, reading: &mut Reading) {
     if !frame["error"].is_null() || frame["type"] == "error" {
-        reading.error = Some(error_message(frame).unwrap_or_else(|| frame.to_string()));
+        reading.error = Some(frame.clone());
     }
 }
 
@@ -120,9 +137,7 @@ pub(super) fn error_message(json: &Value) -> Option<String> {
 /// Whether an error says that the conversation no longer fits the model.
 pub(super) fn is_overflow(error: &str) -> bool {
     let error = error.to_ascii_lowercase();
-    ["context_length_exceeded", "context length", "context window", "prompt is too long"]
-        .iter()
-        .any(|phrase| error.contains(phrase))
+    OVERFLOW.iter().any(|phrase| error.contains(phrase))
 }
 
 /// Whether a frame's data was not cut short.
@@ -161,6 +176,7 @@ mod tests {
     fn finished(tokens: Tokens) -> Reading {
         Reading {
             tokens: Some(tokens),
+            begun: true,
             tool_calls: true,
             complete: true,
             over: true,
@@ -202,7 +218,7 @@ mod tests {
             r#"{"choices":[{"delta":{"content":"a","tool_calls":[]},"finish_reason":null}]}"#,
             "[DONE]",
         ];
-        check(Wire::Chat, &frames, Reading { over: true, ..Reading::default() });
+        check(Wire::Chat, &frames, Reading { begun: true, over: true, ..Reading::default() });
     }
 
     #[test]
@@ -213,7 +229,7 @@ mod tests {
                 &crate::sse::Frame(wire.final_error().into()).data().unwrap(),
                 &mut reading,
             );
-            assert_eq!(reading.error.as_deref(), Some(ENDED));
+            assert_eq!(error_message(&reading.error.unwrap()).as_deref(), Some(ENDED));
         }
     }
 }

@@ -2,10 +2,15 @@
 
 use serde_json::Value;
 
-use super::{Reading, error_message, read_openai_usage};
+use super::{Reading, read_openai_usage};
 
 pub(super) fn frame(frame: &Value, reading: &mut Reading) {
-    match frame["type"].as_str().unwrap_or_default() {
+    let kind = frame["type"].as_str().unwrap_or_default();
+    reading.begun |= !matches!(
+        kind,
+        "response.created" | "response.queued" | "response.in_progress" | "keepalive"
+    );
+    match kind {
         "response.output_item.added" | "response.output_item.done" => item(&frame["item"], reading),
         "response.completed" | "response.incomplete" => {
             reply(&frame["response"], reading);
@@ -14,9 +19,7 @@ pub(super) fn frame(frame: &Value, reading: &mut Reading) {
         }
         "response.failed" => {
             reply(&frame["response"], reading);
-            reading.error = Some(
-                error_message(&frame["response"]).unwrap_or_else(|| "it gave no reason".into()),
-            );
+            reading.error = Some(frame["response"]["error"].clone());
         }
         _ => {}
     }
