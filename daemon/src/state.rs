@@ -79,6 +79,11 @@ impl State {
         self.root.join("conversations").join(session)
     }
 
+    /// A staged session's changes.
+    pub fn stage(&self, session: &str) -> PathBuf {
+        self.root.join("stages").join(session)
+    }
+
     /// A runtime carries on in silence when it cannot write its conversation, so ask the disk.
     pub fn check_room(&self, moment: Moment) -> Result<(), Refusal> {
         let needed = match moment {

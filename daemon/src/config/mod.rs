@@ -26,6 +26,7 @@ pub struct Config {
     pub host: Host,
     pub limits: Limits,
     pub retention: Retention,
+    pub files: Files,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -104,6 +105,31 @@ pub struct Retention {
 impl Default for Retention {
     fn default() -> Self {
         Self { max_age: Span::seconds(90 * 86_400), max_size_mb: 10_240 }
+    }
+}
+
+/// The file tracker's limits. Those that are absent have the tracker's default.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Files {
+    max_files: Option<usize>,
+    max_watches: Option<usize>,
+    max_events: Option<usize>,
+    max_store_mb: Option<u32>,
+    max_file_mb: Option<u8>,
+}
+
+impl Files {
+    pub fn limits(&self) -> cavvy_files::Limits {
+        let default = cavvy_files::Limits::default();
+        cavvy_files::Limits {
+            max_files: self.max_files.unwrap_or(default.max_files),
+            max_watches: self.max_watches.unwrap_or(default.max_watches),
+            max_events: self.max_events.unwrap_or(default.max_events),
+            store_bytes: self.max_store_mb.map_or(default.store_bytes, |mb| u64::from(mb) << 20),
+            file_bytes: self.max_file_mb.map_or(default.file_bytes, |mb| u32::from(mb) << 20),
+            ..default
+        }
     }
 }
 

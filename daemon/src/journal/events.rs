@@ -54,6 +54,8 @@ pub struct Append {
     pub progress: Option<String>,
     /// The session's conversation, if that changes.
     pub conversation: Option<Option<Conversation>>,
+    /// What the agent's next turn is told, if that changes.
+    pub note: Option<String>,
     /// The rows end with the turn's `done`.
     pub finish: Option<Finish>,
 }
@@ -62,27 +64,26 @@ pub struct Append {
 pub struct Finish {
     pub stop: StopReason,
     pub session_cost: Cost,
-}
-
-/// A turn that was accepted and has no `done`.
-#[derive(Debug)]
-pub struct Unfinished {
-    pub turn: u32,
-    /// Present if it has not started.
-    pub prompt: Option<String>,
-    pub progress: Option<String>,
+    pub changed: bool,
+    pub overlapped: bool,
 }
 
 impl Journal {
     pub async fn append(&self, session: String, turn: u32, append: Append) -> Result<(), Error> {
         self.write(move |db| {
-            let Append { rows, pages, starts, progress, conversation, finish } = append;
+            let Append { rows, pages, starts, progress, conversation, note, finish } = append;
             execute(
                 db,
-                "INSERT INTO turns (session, turn, first_seq, progress, finished) VALUES (?1, ?2, ?3, ?4, ?5)
-                 ON CONFLICT DO UPDATE SET first_seq = coalesce(first_seq, ?3), prompt = iif(?6, NULL, prompt),
-                                           progress = iif(?5, NULL, coalesce(?4, progress)), finished = ?5",
-                params![session, turn, rows.first().map(|row| row.first_seq().cast_signed()), progress, finish.is_some(), starts],
+                "INSERT INTO turns (session, turn, first_seq, progress) VALUES (?1, ?2, ?3, ?4)
+                 ON CONFLICT DO UPDATE SET first_seq = coalesce(first_seq, ?3),
+                     progress = coalesce(?4, progress), prompt = iif(?5, NULL, prompt)",
+                params![
+                    session,
+                    turn,
+                    rows.first().map(|row| row.first_seq().cast_signed()),
+                    progress,
+                    starts
+                ],
             )?;
             for row in &rows {
                 insert(db, &session, row)?;
@@ -91,21 +92,21 @@ impl Journal {
                 insert_page(db, &session, page)?;
             }
             if let Some(last) = rows.last() {
-                execute(db, "UPDATE sessions SET last_seq = ? WHERE id = ?", params![last.seq.cast_signed(), session])?;
+                execute(
+                    db,
+                    "UPDATE sessions SET last_seq = ? WHERE id = ?",
+                    params![last.seq.cast_signed(), session],
+                )?;
             }
             if let Some(conversation) = conversation {
                 let (id, established) = conversation.map(|it| (it.id, it.established)).unzip();
                 let sql = "UPDATE sessions SET conversation = ?, established = ? WHERE id = ?";
                 execute(db, sql, params![id, established == Some(true), session])?;
             }
-            if let Some(Finish { stop, session_cost: cost }) = finish {
-                execute(
-                    db,
-                    "UPDATE sessions SET finished = ?, last_stop = ?, cost = ?, cost_unknown = ?, updated = ? WHERE id = ?",
-                    params![turn, stop as i32, cost.known, cost.unknown, micros(SystemTime::now()), session],
-                )?;
+            if let Some(note) = note {
+                execute(db, "UPDATE sessions SET note = ? WHERE id = ?", params![note, session])?;
             }
-            Ok(())
+            finish.map_or(Ok(()), |finish| end_turn(db, &session, turn, finish))
         })
         .await
     }
@@ -133,18 +134,6 @@ impl Journal {
         .await
     }
 
-    /// The seq of a turn's first event, if it has one.
-    pub async fn first_seq(&self, session: String, turn: u32) -> Result<Option<u64>, Error> {
-        self.read(move |db| {
-            let mut statement =
-                db.prepare_cached("SELECT first_seq FROM turns WHERE session = ? AND turn = ?")?;
-            let seq: Option<Option<i64>> =
-                statement.query_row(params![session, turn], |row| row.get(0)).optional()?;
-            Ok(seq.flatten().map(i64::cast_unsigned))
-        })
-        .await
-    }
-
     /// The session's first page at or after this turn and number.
     pub async fn page_from(
         &self,
@@ -163,19 +152,6 @@ impl Journal {
         })
         .await
     }
-
-    pub async fn sessions_with_unfinished_turns(&self) -> Result<Vec<String>, Error> {
-        let sql = "SELECT DISTINCT session FROM turns WHERE NOT finished AND session NOT IN doomed";
-        self.read(|db| db.prepare(sql)?.query_map([], |row| row.get(0))?.collect()).await
-    }
-
-    pub async fn unfinished(&self, session: String) -> Result<Vec<Unfinished>, Error> {
-        let sql = "SELECT turn, prompt, progress FROM turns WHERE session = ? AND NOT finished ORDER BY turn";
-        let turn = |row: &rusqlite::Row<'_>| {
-            Ok(Unfinished { turn: row.get(0)?, prompt: row.get(1)?, progress: row.get(2)? })
-        };
-        self.read(move |db| db.prepare(sql)?.query_map([session], turn)?.collect()).await
-    }
 }
 
 fn insert(db: &Connection, session: &str, row: &Row) -> rusqlite::Result<()> {
@@ -192,5 +168,27 @@ fn insert_page(db: &Connection, session: &str, page: &Page) -> rusqlite::Result<
         db,
         "INSERT OR REPLACE INTO file_pages VALUES (?, ?, ?, ?)",
         params![session, page.turn, page.number, page.body],
+    )
+}
+
+fn end_turn(db: &Connection, session: &str, turn: u32, finish: Finish) -> rusqlite::Result<()> {
+    let Finish { stop, session_cost: cost, changed, overlapped } = finish;
+    execute(
+        db,
+        "UPDATE turns SET stop = ?, changed = ?, overlapped = ?, progress = NULL WHERE session = ? AND turn = ?",
+        params![stop as i32, changed, overlapped, session, turn],
+    )?;
+    execute(
+        db,
+        "UPDATE sessions SET finished = ?, last_stop = ?, cost = ?, cost_guessed = ?, cost_unknown = ?, updated = ? WHERE id = ?",
+        params![
+            turn,
+            stop as i32,
+            cost.known,
+            cost.guessed,
+            cost.unknown,
+            micros(SystemTime::now()),
+            session
+        ],
     )
 }

@@ -5,6 +5,7 @@
 
 mod events;
 mod sessions;
+mod turns;
 mod writer;
 
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use tokio::sync::{Mutex, mpsc, oneshot};
 
 pub use self::events::{Append, Finish, Page, Row};
 pub use self::sessions::{Acceptance, Conversation, Cost, Receipt, Record};
+pub use self::turns::{Action, PastTurn};
 use crate::blocking::blocking;
 use crate::refusal::Refusal;
 

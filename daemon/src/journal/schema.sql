@@ -18,6 +18,7 @@ CREATE TABLE sessions (
     cost         REAL NOT NULL,     -- the part that is known
     cost_guessed REAL NOT NULL,     -- for calls that were cut off; counts only against limits
     cost_unknown INTEGER NOT NULL,
+    note         TEXT NOT NULL,     -- what the agent's next turn is told
     bytes        INTEGER NOT NULL,  -- with the conversation's files
     measured     INTEGER NOT NULL   -- whether `bytes` covers all its turns
 ) STRICT;
@@ -30,10 +31,13 @@ CREATE TABLE turns (
     first_seq INTEGER,              -- null until it has an event
     prompt    TEXT,                 -- null once it has started
     progress  TEXT,                 -- JSON: what its `done` needs after a crash
-    finished  INTEGER NOT NULL DEFAULT 0,
+    action    TEXT NOT NULL DEFAULT '"run"',  -- JSON
+    stop      INTEGER,              -- cavvy.v1.StopReason; null until it has ended
+    changed   INTEGER,              -- whether it changed a file or a folder
+    overlapped INTEGER,
     PRIMARY KEY (session, turn)
 ) STRICT;
-CREATE INDEX unfinished_turns ON turns (session, turn) WHERE NOT finished;
+CREATE INDEX unfinished_turns ON turns (session, turn) WHERE stop IS NULL;
 
 -- A body is a cavvy.v1.Event without its session and seq. A row whose `omitted` is not 0 stands
 -- for that many events of output that was not kept, the last of which has its seq.

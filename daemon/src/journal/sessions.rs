@@ -7,7 +7,7 @@ use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Params, params};
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Journal};
+use super::{Action, Error, Journal};
 use crate::options::Options;
 
 /// How many rows one write removes, so that removing a long session holds up no other.
@@ -32,6 +32,8 @@ pub struct Record {
     pub last_seq: u64,
     pub last_stop: StopReason,
     pub cost: Cost,
+    /// What the agent's next turn is told, such as that its changes were undone.
+    pub note: String,
 }
 
 /// A runtime's conversation.
@@ -82,24 +84,24 @@ pub struct Receipt {
 pub struct Acceptance {
     /// The session as the request leaves it. It is stored if it is new.
     pub record: Record,
-    /// The prompt of turn number `record.turns`, if the request adds one.
-    pub prompt: Option<String>,
+    /// What turn number `record.turns` does and its prompt, if the request adds one.
+    pub turn: Option<(Action, String)>,
     pub receipt: Option<Receipt>,
 }
 
 impl Journal {
     pub async fn accept(
         &self,
-        Acceptance { record, prompt, receipt }: Acceptance,
+        Acceptance { record, turn: added, receipt }: Acceptance,
     ) -> Result<(), Error> {
         self.write(move |db| {
             store(db, &record)?;
-            let turn = if prompt.is_some() { record.turns } else { 0 };
-            if let Some(prompt) = prompt {
+            let turn = if added.is_some() { record.turns } else { 0 };
+            if let Some((action, prompt)) = added {
                 execute(
                     db,
-                    "INSERT INTO turns (session, turn, prompt) VALUES (?, ?, ?)",
-                    params![record.id, turn, prompt],
+                    "INSERT INTO turns (session, turn, action, prompt) VALUES (?, ?, ?, ?)",
+                    params![record.id, turn, json(&action)?, prompt],
                 )?;
             }
             if let Some(Receipt { key, fingerprint }) = receipt {
@@ -253,12 +255,11 @@ impl Journal {
 
 /// The rest of a stored session's record belongs to its running turn.
 fn store(db: &Connection, record: &Record) -> rusqlite::Result<()> {
-    let options = serde_json::to_string(&record.options)
-        .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
+    let options = json(&record.options)?;
     let conversation = record.conversation.as_ref();
     execute(
         db,
-        "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0)
+        "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0)
          ON CONFLICT DO UPDATE SET options = excluded.options, title = excluded.title,
                                    updated = excluded.updated, turns = excluded.turns, measured = 0",
         params![
@@ -279,6 +280,7 @@ fn store(db: &Connection, record: &Record) -> rusqlite::Result<()> {
             record.cost.known,
             record.cost.guessed,
             record.cost.unknown,
+            record.note,
         ],
     )?;
     execute(db, "DELETE FROM doomed WHERE session = ?", [&record.id])
@@ -306,6 +308,7 @@ fn records(
                 .map(|id| Conversation { id, established }),
             created: time(row.get("created")?),
             updated: time(row.get("updated")?),
+            note: row.get("note")?,
             turns: row.get("turns")?,
             finished: row.get("finished")?,
             last_seq: row.get::<_, i64>("last_seq")?.cast_unsigned(),
@@ -332,4 +335,9 @@ pub(super) fn micros(time: SystemTime) -> i64 {
         .as_micros()
         .try_into()
         .unwrap_or(i64::MAX)
+}
+
+fn json(value: &impl Serialize) -> rusqlite::Result<String> {
+    serde_json::to_string(value)
+        .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
 }

@@ -8,7 +8,9 @@ use crate::gateway::{Access, Secret};
 use crate::journal::{Receipt, Record};
 use crate::options::{Options, Permissions, Span};
 use crate::refusal::{Reason, Refusal};
-use crate::session::{Caller, Changes, HANDLE_VERSION, Request, Source, Summary, Token, Work};
+use crate::session::{
+    Caller, Changes, Errand, HANDLE_VERSION, Request, Source, Summary, Token, Work,
+};
 
 const MAX_KEY: usize = 256;
 
@@ -19,7 +21,7 @@ pub(super) struct Asked {
     pub source: Source,
     pub options: Option<v1::SessionOptions>,
     pub caller: Option<v1::Caller>,
-    pub work: Option<Work>,
+    pub errand: Errand,
     pub keep: bool,
     pub idempotency_key: String,
 }
@@ -28,7 +30,7 @@ impl TryFrom<Asked> for Request {
     type Error = Refusal;
 
     fn try_from(asked: Asked) -> Result<Self, Refusal> {
-        let Asked { call, source, options, caller: who, work, keep, idempotency_key } = asked;
+        let Asked { call, source, options, caller: who, errand, keep, idempotency_key } = asked;
         let mut options = options.unwrap_or_default();
         let workdir = given(std::mem::take(&mut options.workdir));
         let mut request = Self {
@@ -36,7 +38,7 @@ impl TryFrom<Asked> for Request {
             workdir,
             changes: changes(options)?,
             caller: caller(who),
-            work,
+            errand,
             keep,
             receipt: None,
         };
@@ -57,10 +59,10 @@ fn fingerprint(call: &str, request: &Request) -> [u8; 32] {
         Source::Session(id) | Source::Exactly(id) => vec![id],
         Source::Token(token) => vec![&token.conversation, &token.workdir],
     };
-    let work = match &request.work {
-        None => &[][..],
-        Some(Work::Prompt(prompt)) => std::slice::from_ref(prompt),
-        Some(Work::Command(argv, _)) => argv,
+    let work = match &request.errand {
+        Errand::Open | Errand::Files(_) => &[][..],
+        Errand::Work(Work::Prompt(prompt)) => std::slice::from_ref(prompt),
+        Errand::Work(Work::Command(argv, _)) => argv,
     };
     let mut options = serde_json::json!(request.changes.options);
     if let Some(options) = options.as_object_mut() {

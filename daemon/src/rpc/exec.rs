@@ -11,7 +11,7 @@ use super::convert::{Asked, given};
 use super::service::{Events, events, first, turn_response};
 use crate::harness::command::{self, Terminal};
 use crate::refusal::Refusal;
-use crate::session::{Sessions, Source, Work};
+use crate::session::{Errand, Sessions, Source, Work};
 
 pub(super) async fn exec(
     sessions: &Sessions,
@@ -26,7 +26,7 @@ pub(super) async fn exec(
         source: given(start.session).map_or(Source::New, Source::Session),
         options: start.options,
         caller: start.caller,
-        work: Some(Work::Command(start.command, streams)),
+        errand: Errand::Work(Work::Command(start.command, streams)),
         keep: start.keep,
         idempotency_key: start.idempotency_key,
     };

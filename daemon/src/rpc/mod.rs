@@ -2,6 +2,7 @@
 
 mod convert;
 mod exec;
+mod files;
 mod runtimes;
 mod service;
 pub mod socket;

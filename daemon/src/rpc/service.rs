@@ -13,10 +13,10 @@ use tokio_util::io::StreamReader;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::convert::{self, Asked};
-use super::{exec, runtimes};
+use super::{exec, files, runtimes};
 use crate::blocking::blocking;
 use crate::refusal::Refusal;
-use crate::session::{Cursor, Follow, Sessions, Source, Submitted, Work};
+use crate::session::{Cursor, Errand, Follow, Sessions, Source, Submitted, Wish, Work};
 
 /// How long a client may take to send the message that says what it wants.
 const FIRST_MESSAGE_LIMIT: Duration = Duration::from_secs(60);
@@ -33,6 +33,20 @@ impl Service {
         let Submitted { session, turn, cursor, .. } =
             self.sessions.submit(asked.try_into()?).await?;
         Ok(turn_response(&session, turn, events(cursor)))
+    }
+
+    async fn stream_wish(&self, (session, wish): (String, Wish)) -> Reply<Events> {
+        let (source, errand) = (Source::Exactly(session), Errand::Files(wish));
+        self.stream_turn(Asked {
+            call: "",
+            source,
+            options: None,
+            caller: None,
+            errand,
+            keep: false,
+            idempotency_key: String::new(),
+        })
+        .await
     }
 
     async fn describe(&self, session: &str) -> Reply<v1::Session> {
@@ -68,20 +82,20 @@ impl Cavvy for Service {
     type UndoStream = Events;
     type ApplyStream = Events;
     type DiscardStream = Events;
-    type PreviewStream = BoxStream<'static, Result<v1::PlannedChange, Status>>;
+    type PreviewStream = files::Planned;
     type WatchStream = Events;
     type InstallStream = runtimes::Installation;
 
     async fn run(&self, request: Request<v1::RunRequest>) -> Reply<Events> {
         let v1::RunRequest { prompt, options, caller, keep, idempotency_key } =
             request.into_inner();
-        let work = Some(Work::Prompt(prompt));
+        let errand = Errand::Work(Work::Prompt(prompt));
         self.stream_turn(Asked {
             call: "Run",
             source: Source::New,
             options,
             caller,
-            work,
+            errand,
             keep,
             idempotency_key,
         })
@@ -96,13 +110,13 @@ impl Cavvy for Service {
             Some(resume_request::Source::Handle(handle)) => convert::source(handle)?,
             None => return Err(Refusal::invalid("Resume needs a `session` or a `handle`").into()),
         };
-        let work = Some(Work::Prompt(prompt));
+        let errand = Errand::Work(Work::Prompt(prompt));
         self.stream_turn(Asked {
             call: "Resume",
             source,
             options,
             caller,
-            work,
+            errand,
             keep,
             idempotency_key,
         })
@@ -129,7 +143,7 @@ impl Cavvy for Service {
             source,
             options,
             caller,
-            work: None,
+            errand: Errand::Open,
             keep: true,
             idempotency_key,
         };
@@ -142,9 +156,16 @@ impl Cavvy for Service {
     ) -> Reply<v1::SendTurnResponse> {
         let v1::SendTurnRequest { session, prompt, options, caller, idempotency_key } =
             request.into_inner();
-        let (source, work) = (Source::Exactly(session), Some(Work::Prompt(prompt)));
-        let asked =
-            Asked { call: "SendTurn", source, options, caller, work, keep: true, idempotency_key };
+        let (source, errand) = (Source::Exactly(session), Errand::Work(Work::Prompt(prompt)));
+        let asked = Asked {
+            call: "SendTurn",
+            source,
+            options,
+            caller,
+            errand,
+            keep: true,
+            idempotency_key,
+        };
         let Submitted { session, turn, .. } = self.sessions.submit(asked.try_into()?).await?;
         Ok(Response::new(v1::SendTurnResponse { session, turn }))
     }
@@ -254,28 +275,30 @@ impl Cavvy for Service {
         Ok(Response::new(convert::session(self.sessions.import(start.workdir, file).await?)))
     }
 
-    async fn diff(&self, _: Request<v1::DiffRequest>) -> Reply<Self::DiffStream> {
-        Err(Status::unimplemented("Diff"))
+    async fn diff(&self, request: Request<v1::DiffRequest>) -> Reply<Self::DiffStream> {
+        let v1::DiffRequest { session, turn } = request.into_inner();
+        let changes = self.sessions.diff(&session, (turn > 0).then_some(turn)).await?;
+        Ok(Response::new(changes.map_err(Status::from).boxed()))
     }
 
-    async fn undo(&self, _: Request<v1::UndoRequest>) -> Reply<Self::UndoStream> {
-        Err(Status::unimplemented("Undo"))
+    async fn undo(&self, request: Request<v1::UndoRequest>) -> Reply<Events> {
+        self.stream_wish(files::undo(request.into_inner())).await
     }
 
-    async fn apply(&self, _: Request<v1::ApplyRequest>) -> Reply<Self::ApplyStream> {
-        Err(Status::unimplemented("Apply"))
+    async fn apply(&self, request: Request<v1::ApplyRequest>) -> Reply<Events> {
+        self.stream_wish(files::apply(request.into_inner())).await
     }
 
-    async fn discard(&self, _: Request<v1::DiscardRequest>) -> Reply<Self::DiscardStream> {
-        Err(Status::unimplemented("Discard"))
+    async fn discard(&self, request: Request<v1::DiscardRequest>) -> Reply<Events> {
+        self.stream_wish((request.into_inner().session, Wish::Discard)).await
     }
 
-    async fn preview(&self, _: Request<v1::PreviewRequest>) -> Reply<Self::PreviewStream> {
-        Err(Status::unimplemented("Preview"))
+    async fn preview(&self, request: Request<v1::PreviewRequest>) -> Reply<files::Planned> {
+        Ok(Response::new(files::preview(&self.sessions, request.into_inner()).await?))
     }
 
-    async fn watch(&self, _: Request<v1::WatchRequest>) -> Reply<Self::WatchStream> {
-        Err(Status::unimplemented("Watch"))
+    async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<Events> {
+        Ok(Response::new(files::watch(&self.sessions, request.into_inner()).await?))
     }
 
     async fn list_harnesses(

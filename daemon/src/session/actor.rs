@@ -21,8 +21,8 @@ use super::log::Log;
 use super::plan::Plan;
 use super::warm::WarmPlace;
 use super::worker::{Job, Ticket, Worker};
-use super::{Accepted, Cancelled, Services, Status, Work};
-use crate::journal::{self, Acceptance, Receipt, Record};
+use super::{Accepted, Cancelled, Services, Status, Task};
+use crate::journal::{self, Acceptance, Action, Receipt, Record};
 use crate::refusal::{Reason, Refusal};
 use crate::state::Moment;
 use crate::text;
@@ -42,11 +42,12 @@ pub enum Command {
     Doom(Reply<()>),
 }
 
-/// A request that has been planned. Without work it only opens the session.
+/// A request that has been planned. Without a task it only opens the session.
 pub struct Submission {
     pub plan: Plan,
-    pub work: Option<Work>,
-    pub keep: bool,
+    pub task: Option<Task>,
+    /// Whether the session is open afterwards, if the request has a say in that.
+    pub keep: Option<bool>,
     pub receipt: Option<Receipt>,
 }
 
@@ -164,37 +165,35 @@ impl Actor {
 
     async fn submit(
         &mut self,
-        Submission { plan, work, keep, receipt }: Submission,
+        Submission { plan, task, keep, receipt }: Submission,
     ) -> Result<Accepted, Refusal> {
         self.exists()?;
         if self.services.draining.is_cancelled() {
             return Err(Refusal::shutting_down());
         }
         self.services.state.check_room(Moment::TurnStart)?;
+        let keep = keep.unwrap_or(self.open.is_some());
         let opening =
             (keep && self.open.is_none()).then(|| self.services.open.clone().try_acquire_owned());
         let opening = opening
             .transpose()
             .map_err(|_| full("sessions are open; close some, or raise max_open"))?;
-        let ticket = match work {
-            Some(_) => Some(self.ticket(&plan).await?),
+        let ticket = match &task {
+            Some(task) => Some(self.ticket(&plan, task.action()).await?),
             None => None,
         };
 
-        let prompt = work.as_ref().map(Work::describe);
+        let turn = task.as_ref().map(|task| (task.action(), task.describe()));
         let mut record = Record {
             options: plan.options.clone(),
             updated: SystemTime::now(),
             ..self.record.clone()
         };
-        record.turns += u32::from(prompt.is_some());
-        if let Some(prompt) = prompt.as_ref().filter(|_| record.title.is_empty()) {
+        record.turns += u32::from(turn.is_some());
+        if let Some((_, prompt)) = turn.as_ref().filter(|_| record.title.is_empty()) {
             record.title = text::head(prompt.trim(), MAX_TITLE).into();
         }
-        self.services
-            .journal
-            .accept(Acceptance { record: record.clone(), prompt, receipt })
-            .await?;
+        self.services.journal.accept(Acceptance { record: record.clone(), turn, receipt }).await?;
 
         self.open = opening.or(self.open.take()).filter(|_| keep);
         self.idle_since = Instant::now();
@@ -204,10 +203,10 @@ impl Actor {
         }
         let accepted = Accepted { turn: record.turns, from_seq: self.status.borrow().last_seq + 1 };
         self.record = record;
-        if let Some((work, ticket)) = work.zip(ticket) {
+        if let Some((task, ticket)) = task.zip(ticket) {
             self.queue.push_back((
                 accepted.turn,
-                Job { plan, work, ticket, cancel: CancellationToken::new() },
+                Job { plan, task, ticket, cancel: CancellationToken::new() },
             ));
         }
         // The caller may ask about the session as soon as it has the reply.
@@ -216,15 +215,13 @@ impl Actor {
     }
 
     /// A turn that can start now gets its sandbox first, so that a failure there is a refusal.
-    async fn ticket(&mut self, plan: &Plan) -> Result<Ticket, Refusal> {
-        if matches!(self.phase, Phase::Idle(_))
-            && let Ok(slot) = self.services.running.clone().try_acquire_owned()
+    async fn ticket(&mut self, plan: &Plan, action: Action) -> Result<Ticket, Refusal> {
+        // This must come before the runtime starts. A failure concerns only a fork or an export.
+        let _ = self.checkpoint().await;
+        if let Phase::Idle(worker) = &mut self.phase
+            && let Some(seat) = worker.try_seat(plan, action).await?
         {
-            let _ = self.checkpoint().await;
-            if let Phase::Idle(worker) = &mut self.phase {
-                worker.warm_up(&plan.launch).await?;
-            }
-            return Ok(Ticket::Running(slot));
+            return Ok(Ticket::Running(seat));
         }
         let place = self.services.queued.clone().try_acquire_owned();
         place
@@ -368,7 +365,7 @@ fn full(what: &str) -> Refusal {
     Refusal::new(Reason::QueueFull, format!("too many {what} under [limits]"))
 }
 
-fn busy() -> Refusal {
+pub fn busy() -> Refusal {
     Refusal::new(
         Reason::SessionBusy,
         "the session has a turn that has not ended; wait for it, or cancel it",

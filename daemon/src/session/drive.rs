@@ -2,26 +2,27 @@
 //! gateway and the file tracker say, and performs the effects.
 
 use std::future::pending;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use cavvy_files::{Recording, Scope, Update};
-use cavvy_proto::v1::StopReason;
+use cavvy_proto::v1::{StopReason, UserSource};
 use futures_util::FutureExt;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Work;
-use super::events::notice;
+use super::events::{notice, user};
 use super::log::Progress;
 use super::plan::Plan;
 use super::runtime::Runtime;
 use super::turn::{Effect, Ending, Input, Rules, Tally, Turn};
-use super::worker::{Worker, cancelled, interrupted};
+use super::worker::{Worker, stopped, untracked};
 use crate::gateway::{Fact, Opening};
 use crate::harness::{self, Fault, Report};
 use crate::journal::Conversation;
-use crate::options::Permissions;
+use crate::options::{Options, Permissions};
 
 /// What waits for the turn from the gateway or a command. After that, they wait.
 const QUEUED: usize = 64;
@@ -35,6 +36,8 @@ pub struct Driven {
     pub tally: Tally,
     /// Absent if nothing can have changed the workdir.
     pub recording: Option<Recording>,
+    /// The files that an undo or an apply had to leave.
+    pub left: Vec<PathBuf>,
 }
 
 pub struct Drive<'a> {
@@ -52,12 +55,14 @@ pub struct Drive<'a> {
     verdict: Option<oneshot::Sender<bool>>,
     opening: Option<Opening>,
     command: Option<(AbortOnDropHandle<()>, mpsc::Receiver<Report>)>,
+    overlap: CancellationToken,
 }
 
 enum Arrival {
     Input(Input),
     Fact(Fact),
     Files(Result<Update, cavvy_files::Error>),
+    Overlap,
     Stop(Ending),
 }
 
@@ -68,15 +73,24 @@ impl<'a> Drive<'a> {
         mut plan: Plan,
         mut work: Work,
         cancel: &CancellationToken,
+        overlap: CancellationToken,
     ) -> Driven {
         if let (Work::Prompt(prompt), Some(schema)) = (&mut work, &plan.schema) {
             *prompt = schema.ask(prompt);
         }
+        if let (Work::Prompt(prompt), note) = (&mut work, worker.log.note.clone())
+            && !note.is_empty()
+        {
+            worker.log.push(user(note.trim_end(), UserSource::Nudge));
+            *prompt = format!("[From cavvy, which runs this session]\n{note}\n{prompt}");
+        }
+        let (staged, scope) = (plan.launch.staged, scope(&plan.options));
         let writable = plan.options.permissions != Some(Permissions::ReadOnly);
         let mut drive = Self {
             turn: Turn::new(rules(worker, &mut plan), Instant::now()),
-            recording: writable
-                .then(|| worker.services.files.begin(worker.workdir.as_ref(), Scope::Default)),
+            recording: writable.then(|| {
+                worker.services.record(&worker.session, worker.workdir.as_ref(), staged, scope)
+            }),
             tools_may_run: watch::Sender::new(!writable),
             worker,
             plan,
@@ -87,6 +101,7 @@ impl<'a> Drive<'a> {
             verdict: None,
             opening: None,
             command: None,
+            overlap,
         };
         let ending = match drive.until_the_end(cancel).await {
             Err(ending) => ending,
@@ -99,8 +114,11 @@ impl<'a> Drive<'a> {
                 .log
                 .save_conversation(Some(Conversation { established: true, ..conversation }));
         }
+        if drive.turn.tally().calls > 0 {
+            drive.worker.log.clear_note();
+        }
         let recording = drive.recording.filter(|_| *drive.tools_may_run.borrow());
-        Driven { ending, tally: drive.turn.tally(), recording }
+        Driven { ending, tally: drive.turn.tally(), recording, left: Vec::new() }
     }
 
     async fn until_the_end(
@@ -146,8 +164,8 @@ impl<'a> Drive<'a> {
         let overdue = deadline.is_some_and(|at| at <= Instant::now());
         tokio::select! {
             biased;
-            () = cancel.cancelled() => Arrival::Stop(cancelled()),
-            () = self.worker.services.halting.cancelled() => Arrival::Stop(interrupted()),
+            ending = stopped(cancel, &self.worker.services) => Arrival::Stop(ending),
+            () = self.overlap.cancelled(), if !self.progress.overlapped => Arrival::Overlap,
             // A call's end has to be seen before the runtime's reaction to it.
             Some(fact) = self.facts.1.recv(), if !overdue => Arrival::Fact(fact),
             arrival = async {
@@ -187,7 +205,15 @@ impl<'a> Drive<'a> {
             }
             Arrival::Files(Err(error)) => {
                 self.recording = None;
-                return Err(Ending::error(format!("cannot track the workdir's files: {error}")));
+                return Err(untracked(error));
+            }
+            Arrival::Overlap => {
+                let message = "another turn is writing to this folder, so the changes listed here may include its own; \
+                               --staged keeps agents apart";
+                self.worker.log.push(notice("overlap", message));
+                self.progress.overlapped = true;
+                self.worker.log.save_progress(&self.progress);
+                return Ok(());
             }
             Arrival::Stop(ending) => return Err(ending),
         };
@@ -289,6 +315,10 @@ impl<'a> Drive<'a> {
         self.runtime()?.used = true;
         self.send(prompt)
     }
+}
+
+pub(super) fn scope(options: &Options) -> Scope {
+    if options.track_all == Some(true) { Scope::All } else { Scope::Default }
 }
 
 fn rules(worker: &Worker, plan: &mut Plan) -> Rules {

@@ -1,19 +1,20 @@
 //! Builds events, each small enough for any gRPC client.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use cavvy_files::{Change, Diff};
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{
-    ChangeKind, Delta, Done, FileChange, ListFilesResponse, Notice, Started, ToolCall, ToolResult,
-    Usage, User, UserSource,
+    self, ChangeKind, Delta, Done, FileChange, ListFilesResponse, Notice, Started, ToolCall,
+    ToolResult, Usage, User, UserSource,
 };
 use prost::Message;
 use serde_json::{Value, json};
 
+use super::changes::Changes;
 use super::turn::{Ending, MAX_TEXT, Tally};
-use crate::journal::{Cost, Page};
+use crate::journal::{Action, Cost, Page};
 use crate::options::{Options, Permissions};
 use crate::text;
 
@@ -24,10 +25,11 @@ const MAX_TOOL_OUTPUT: usize = 64 << 10;
 const MAX_NOTICE: usize = 4 << 10;
 /// A page of changes ends with the first one that passes this.
 const PAGE_BYTES: usize = 768 << 10;
-const MAX_SKIPPED: usize = 1000;
-const MAX_SKIPPED_BYTES: usize = 128 << 10;
+/// The limits on each of the lists of names in a `done`.
+const MAX_NAMED: usize = 1000;
+const MAX_NAMED_BYTES: usize = 128 << 10;
 
-impl From<Permissions> for cavvy_proto::v1::Permissions {
+impl From<Permissions> for v1::Permissions {
     fn from(permissions: Permissions) -> Self {
         match permissions {
             Permissions::ReadOnly => Self::ReadOnly,
@@ -36,15 +38,22 @@ impl From<Permissions> for cavvy_proto::v1::Permissions {
     }
 }
 
-pub fn started(workdir: &str, options: &Options, isolation: &[&str]) -> Kind {
+pub fn started(workdir: &str, options: &Options, action: Action, isolation: &[&str]) -> Kind {
+    let (kind, undoes) = match action {
+        Action::Run => (v1::Action::Run, 0),
+        Action::Undo { turn, .. } => (v1::Action::Undo, turn),
+        Action::Apply => (v1::Action::Apply, 0),
+        Action::Discard => (v1::Action::Discard, 0),
+    };
     Kind::Started(Started {
         harness: options.harness.clone().unwrap_or_default(),
         model: options.model.clone().unwrap_or_default(),
         workdir: workdir.into(),
-        permissions: cavvy_proto::v1::Permissions::from(options.permissions.unwrap_or_default())
-            .into(),
+        permissions: v1::Permissions::from(options.permissions.unwrap_or_default()).into(),
         isolation: isolation.iter().copied().map(String::from).collect(),
-        ..Started::default()
+        staged: action.is_staged(options),
+        action: kind.into(),
+        undoes,
     })
 }
 
@@ -87,14 +96,22 @@ pub fn tool_result(id: &str, output: &str, is_error: bool) -> Kind {
     })
 }
 
+pub fn change_kind(kind: &cavvy_files::Kind) -> ChangeKind {
+    match kind {
+        cavvy_files::Kind::Created => ChangeKind::Created,
+        cavvy_files::Kind::Modified => ChangeKind::Modified,
+        cavvy_files::Kind::Deleted => ChangeKind::Deleted,
+        cavvy_files::Kind::Renamed { .. } => ChangeKind::Renamed,
+    }
+}
+
 pub fn file_change(change: Change) -> FileChange {
     let lossy = |path: &Path| path.to_string_lossy().into_owned();
     let exact = |path: &Path| path.to_str().is_none().then(|| path.as_os_str().as_bytes().to_vec());
-    let (kind, from) = match &change.kind {
-        cavvy_files::Kind::Created => (ChangeKind::Created, None),
-        cavvy_files::Kind::Modified => (ChangeKind::Modified, None),
-        cavvy_files::Kind::Deleted => (ChangeKind::Deleted, None),
-        cavvy_files::Kind::Renamed { from } => (ChangeKind::Renamed, Some(from.as_path())),
+    let from = if let cavvy_files::Kind::Renamed { from } = &change.kind {
+        Some(from.as_path())
+    } else {
+        None
     };
     let (diff, diff_omitted) = match change.diff {
         Diff::Text(diff) => (Some(diff), None),
@@ -103,7 +120,7 @@ pub fn file_change(change: Change) -> FileChange {
     FileChange {
         path: lossy(&change.path),
         path_bytes: exact(&change.path),
-        kind: kind.into(),
+        kind: change_kind(&change.kind).into(),
         from: from.map(lossy),
         from_bytes: from.and_then(exact),
         mode: change.mode,
@@ -111,13 +128,6 @@ pub fn file_change(change: Change) -> FileChange {
         diff,
         diff_omitted,
     }
-}
-
-/// A turn's net changes.
-#[derive(Debug, Default)]
-pub struct Changes {
-    pub files: Vec<Change>,
-    pub skipped: Vec<std::path::PathBuf>,
 }
 
 /// The `done` of a turn, and the pages of changes that do not fit into it.
@@ -141,8 +151,6 @@ pub fn done(
         pages.last_mut().expect("there is always one").files.push(change);
     }
     let first = pages.remove(0);
-    let mut room = MAX_SKIPPED_BYTES;
-    let fits = |name: &String| room.checked_sub(name.len()).inspect(|left| room = *left).is_some();
     let Tally { tokens, calls, cost } = tally;
     let done = Done {
         stop_reason: ending.reason.into(),
@@ -160,15 +168,9 @@ pub fn done(
         cost: cost.total(),
         session_cost: session_cost.total(),
         exit_code: ending.exit_code,
-        unrestorable: Vec::new(),
-        overlapped: false,
-        skipped: changes
-            .skipped
-            .iter()
-            .map(|path| path.to_string_lossy().into())
-            .take(MAX_SKIPPED)
-            .take_while(fits)
-            .collect(),
+        skipped: names(&changes.skipped),
+        unrestorable: names(&changes.unrestorable),
+        overlapped: changes.overlapped,
     };
     (
         done,
@@ -177,4 +179,15 @@ pub fn done(
             .map(|(number, page)| Page { turn, number, body: page.encode_to_vec() })
             .collect(),
     )
+}
+
+fn names(paths: &[PathBuf]) -> Vec<String> {
+    let mut room = MAX_NAMED_BYTES;
+    let fits = |name: &String| room.checked_sub(name.len()).inspect(|left| room = *left).is_some();
+    paths
+        .iter()
+        .map(|path| path.to_string_lossy().into())
+        .take(MAX_NAMED)
+        .take_while(fits)
+        .collect()
 }

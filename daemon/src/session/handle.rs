@@ -2,13 +2,14 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use cavvy_files::Step;
 use cavvy_proto::v1::SessionState;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::actor::{Actor, Command, Submission};
+use super::actor::{Actor, Command, Submission, busy};
 use super::checkpoint::Checkpoint;
 use super::plan::{Caller, Plan};
-use super::{Accepted, Cancelled, Request, Services, Status, Work};
+use super::{Accepted, Cancelled, Errand, Operation, Request, Services, Status, Task, Wish, Work};
 use crate::journal::Record;
 use crate::refusal::Refusal;
 
@@ -73,26 +74,71 @@ impl Handle {
         services: &Arc<Services>,
         request: Request,
     ) -> Result<Accepted, Refusal> {
-        let Request { changes, caller, work, keep, receipt, .. } = request;
+        let Request { changes, caller, errand, keep, receipt, .. } = request;
         let _one_at_a_time = self.intake.lock().await;
         let (record, earlier) = self.latest().clone();
         let runs_commands = record.options.harness.as_deref() == Some(crate::harness::COMMAND);
-        match (&work, runs_commands) {
-            (Some(Work::Prompt(_)), true) => {
+        let task = match (errand, runs_commands) {
+            (Errand::Work(Work::Prompt(_)), true) => {
                 return Err(Refusal::invalid(
                     "the harness `command` takes no prompt; use `cavvy exec`",
                 ));
             }
-            (Some(Work::Command(..)), false) => {
+            (Errand::Work(Work::Command(..)), false) => {
                 return Err(Refusal::invalid(
                     "this session has an agent and runs no commands; use `cavvy resume`",
                 ));
             }
-            _ => {}
-        }
+            (Errand::Open, _) => None,
+            (Errand::Work(work), _) => Some(Task::Work(work)),
+            (Errand::Files(wish), _) => return self.submit_wish(services, wish).await,
+        };
         let plan = Plan::make(services, &record, changes, caller.or(earlier)).await?;
-        self.ask(|reply| Command::Submit(Box::new(Submission { plan, work, keep, receipt }), reply))
-            .await
+        self.hand_in(Submission { plan, task, keep: Some(keep), receipt }).await
+    }
+
+    async fn submit_wish(&self, services: &Arc<Services>, wish: Wish) -> Result<Accepted, Refusal> {
+        let (operation, plan, steps) = self.plan_wish(services, wish).await?;
+        // The turn checks again when it runs. This only makes most conflicts refusals.
+        operation.check(&steps.unwrap_or_default())?;
+        self.hand_in(Submission {
+            plan,
+            task: Some(Task::Files(operation)),
+            keep: None,
+            receipt: None,
+        })
+        .await
+    }
+
+    pub async fn preview(
+        &self,
+        services: &Arc<Services>,
+        wish: Wish,
+    ) -> Result<Vec<Step>, Refusal> {
+        let _one_at_a_time = self.intake.lock().await;
+        self.plan_wish(services, wish).await?.2.ok_or_else(busy)
+    }
+
+    /// The steps are known only if no turn comes first. The caller holds `intake`.
+    async fn plan_wish(
+        &self,
+        services: &Arc<Services>,
+        wish: Wish,
+    ) -> Result<(Operation, Plan, Option<Vec<Step>>), Refusal> {
+        let (record, caller) = self.latest().clone();
+        let idle = self.status.borrow().finished == record.turns;
+        if !idle && matches!(wish, Wish::Undo { .. }) {
+            return Err(busy());
+        }
+        let operation = Operation::resolve(services, &record, wish).await?;
+        let plan = Plan::for_files(services, &record, operation.action, caller).await?;
+        let steps =
+            if idle { Some(operation.preview(services, &record, &plan).await?) } else { None };
+        Ok((operation, plan, steps))
+    }
+
+    async fn hand_in(&self, submission: Submission) -> Result<Accepted, Refusal> {
+        self.ask(|reply| Command::Submit(Box::new(submission), reply)).await
     }
 
     /// Returns once the turns that were running have ended.

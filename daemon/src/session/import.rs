@@ -79,11 +79,17 @@ impl Sessions {
         // A file may narrow what its session can do, but not widen it.
         let permissions =
             options.permissions.filter(|permissions| *permissions == Permissions::ReadOnly);
-        let options =
-            Options { permissions, provider_tools: Vec::new(), background: None, ..options };
+        let options = Options {
+            permissions,
+            staged: options.staged.filter(|staged| *staged),
+            provider_tools: Vec::new(),
+            background: None,
+            ..options
+        };
         let options = options.within(&record.options);
         let changes = Changes { options, reset: Vec::new() };
-        record.options = settings::merge(record.options, changes).map_err(invalid)?.0;
+        record.options =
+            settings::merge(record.options, changes, settings::Age::New).map_err(invalid)?.0;
         if conversation.is_some() && first_path != record.workdir {
             if !workdir::can_stand_in(&first_path) {
                 return Err(invalid(format!(
@@ -202,7 +208,7 @@ impl Import<'_> {
         Ok(self
             .services
             .journal
-            .accept(Acceptance { record: self.record, prompt: None, receipt: None })
+            .accept(Acceptance { record: self.record, turn: None, receipt: None })
             .await?)
     }
 
@@ -227,7 +233,12 @@ impl Import<'_> {
         let mut finish = None;
         if let Some(Kind::Done(done)) = event.kind {
             (record.finished, record.last_stop) = (event.turn, done.stop_reason());
-            finish = Some(Finish { stop: record.last_stop, session_cost: record.cost });
+            finish = Some(Finish {
+                stop: record.last_stop,
+                session_cost: record.cost,
+                changed: !done.files.is_empty(),
+                overlapped: done.overlapped,
+            });
         }
         if finish.is_some() || self.bytes >= BATCH_BYTES {
             self.bytes = 0;

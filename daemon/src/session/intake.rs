@@ -8,7 +8,7 @@ use cavvy_proto::v1::StopReason;
 use super::cursor::{Cursor, Until};
 use super::handle::Handle;
 use super::registry::to_the_end;
-use super::{Accepted, Request, Sessions, Work, retention, settings, workdir};
+use super::{Accepted, Errand, Request, Sessions, Work, retention, settings, workdir};
 use crate::blocking::blocking;
 use crate::harness::{self, COMMAND, Search};
 use crate::journal::{Conversation, Cost, Receipt, Record};
@@ -49,7 +49,9 @@ pub struct Submitted {
 
 impl Sessions {
     pub async fn submit(&self, request: Request) -> Result<Submitted, Refusal> {
-        check_work(request.work.as_ref())?;
+        if let Errand::Work(work) = &request.errand {
+            check_work(work)?;
+        }
         let sessions = self.clone();
         to_the_end(async move {
             let key = request.receipt.as_ref().map(|receipt| sessions.key_lock(&receipt.key));
@@ -123,9 +125,9 @@ impl Sessions {
             Source::New => {
                 let workdir = workdir
                     .ok_or_else(|| Refusal::invalid("a new session needs `options.workdir`"))?;
-                let harness = match request.work {
-                    Some(Work::Command(..)) => Some(COMMAND.into()),
-                    Some(Work::Prompt(_)) | None => request.changes.options.harness.clone(),
+                let harness = match request.errand {
+                    Errand::Work(Work::Command(..)) => Some(COMMAND.into()),
+                    _ => request.changes.options.harness.clone(),
                 };
                 return Ok((
                     self.enlist(
@@ -241,21 +243,22 @@ fn blank_record(workdir: String, options: Options) -> Result<Record, Refusal> {
         last_seq: 0,
         last_stop: StopReason::Unspecified,
         cost: Cost::default(),
+        note: String::new(),
     })
 }
 
-fn check_work(work: Option<&Work>) -> Result<(), Refusal> {
+fn check_work(work: &Work) -> Result<(), Refusal> {
     let problem = match work {
-        Some(Work::Prompt(prompt)) if prompt.trim().is_empty() => {
+        Work::Prompt(prompt) if prompt.trim().is_empty() => {
             "the prompt is empty; say what the agent should do"
         }
-        Some(Work::Prompt(prompt)) if prompt.len() > MAX_PROMPT => {
+        Work::Prompt(prompt) if prompt.len() > MAX_PROMPT => {
             "the prompt is larger than 1 MiB; put the material in a file that the agent can read"
         }
-        Some(Work::Command(argv, _)) if argv.first().is_none_or(String::is_empty) => {
+        Work::Command(argv, _) if argv.first().is_none_or(String::is_empty) => {
             "the command is empty; name a program"
         }
-        Some(Work::Command(argv, _)) if argv.iter().any(|word| word.contains('\0')) => {
+        Work::Command(argv, _) if argv.iter().any(|word| word.contains('\0')) => {
             "the command has a NUL character, which no program can be given"
         }
         _ => return Ok(()),

@@ -8,15 +8,20 @@ use cavvy_proto::v1::{Event, StopReason, UserSource};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::events::{self, Changes};
+use super::changes::Changes;
+use super::events;
 use super::turn::{Ending, Tally};
 use crate::journal::{self, Append, Conversation, Cost, Finish, Journal, Record, Row};
+
+/// The limit on what the agent's next turn is told.
+const MAX_NOTE: usize = 16 << 10;
 
 /// What a turn's `done` needs if the daemon dies first.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Progress {
     pub tally: Tally,
     pub bookmark: Option<Bookmark>,
+    pub overlapped: bool,
 }
 
 pub struct Log {
@@ -27,6 +32,8 @@ pub struct Log {
     pub finished: u32,
     pub cost: Cost,
     pub conversation: Option<Conversation>,
+    /// What the agent's next turn is told.
+    pub note: String,
     pending: Append,
     /// The size of the turn's events so far, those of file changes aside.
     pub turn_bytes: usize,
@@ -41,6 +48,7 @@ impl Log {
             finished: record.finished,
             cost: record.cost,
             conversation: record.conversation.clone(),
+            note: record.note.clone(),
             pending: Append::default(),
             turn_bytes: 0,
         }
@@ -96,10 +104,22 @@ impl Log {
         }
     }
 
-    pub fn is_flushed(&self) -> bool {
+    pub fn add_note(&mut self, note: &str) {
+        self.note = crate::text::without_middle(&format!("{}{note}\n", self.note), MAX_NOTE).into();
+        self.pending.note = Some(self.note.clone());
+    }
+
+    pub fn clear_note(&mut self) {
+        if !std::mem::take(&mut self.note).is_empty() {
+            self.pending.note = Some(String::new());
+        }
+    }
+
+    fn is_flushed(&self) -> bool {
         self.pending.rows.is_empty()
             && self.pending.progress.is_none()
             && self.pending.conversation.is_none()
+            && self.pending.note.is_none()
     }
 
     /// Commits what is pending. If that fails the events are dropped: no client has seen them.
@@ -124,6 +144,8 @@ impl Log {
         tally: Tally,
         changes: Changes,
     ) -> Result<(), journal::Error> {
+        let brief =
+            Changes { any: changes.any, overlapped: changes.overlapped, ..Changes::default() };
         let Err(error) = self.write_done(ending.clone(), tally, changes).await else {
             return Ok(());
         };
@@ -133,7 +155,7 @@ impl Log {
             StopReason::RuntimeError
         };
         let text = format!("{error}. The turn's changes to files are not listed");
-        self.write_done(Ending::new(cause, text), tally, Changes::default()).await
+        self.write_done(Ending::new(cause, text), tally, brief).await
     }
 
     async fn write_done(
@@ -143,7 +165,12 @@ impl Log {
         changes: Changes,
     ) -> Result<(), journal::Error> {
         let session_cost = self.cost.plus(tally.cost);
-        self.pending.finish = Some(Finish { stop: ending.reason, session_cost });
+        self.pending.finish = Some(Finish {
+            stop: ending.reason,
+            session_cost,
+            changed: changes.any,
+            overlapped: changes.overlapped,
+        });
         let (done, pages) = events::done(self.turn(), ending, tally, session_cost, changes);
         self.pending.pages = pages;
         self.push(Kind::Done(done));

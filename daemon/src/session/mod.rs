@@ -5,11 +5,13 @@
 //! `log` journals the events, and each client reads them through a `cursor`.
 
 mod actor;
+mod changes;
 mod checkpoint;
 mod cursor;
 mod drive;
 mod events;
 mod export;
+mod folders;
 mod handle;
 mod import;
 mod intake;
@@ -18,34 +20,41 @@ mod plan;
 mod queries;
 mod recovery;
 mod registry;
+mod restore;
 mod retention;
 mod runtime;
 mod schema;
 mod settings;
 mod turn;
 mod warm;
+mod watch;
 mod workdir;
 mod worker;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cavvy_files::Files;
+use cavvy_files::{Files, Recording, Scope, Stage};
 use cavvy_proto::v1::SessionState;
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 pub use self::cursor::Cursor;
+pub use self::events::change_kind;
+use self::folders::Folders;
 pub use self::intake::{HANDLE_VERSION, Source, Submitted, Token};
 pub use self::plan::Caller;
 pub use self::queries::{Follow, Summary};
 pub use self::registry::Sessions;
+use self::restore::Operation;
+pub use self::restore::Wish;
 pub use self::settings::Changes;
 use self::warm::WarmPool;
+pub use self::watch::Watch;
 use crate::config::Config;
 use crate::gateway::Clients;
 use crate::harness::command::Streams;
-use crate::journal::{Journal, Receipt};
+use crate::journal::{Action, Journal, Receipt};
 use crate::refusal::{Reason, Refusal};
 use crate::state::State;
 
@@ -63,7 +72,9 @@ pub struct Services {
     running: Arc<Semaphore>,
     queued: Arc<Semaphore>,
     open: Arc<Semaphore>,
+    watches: Arc<Semaphore>,
     warm: WarmPool,
+    folders: Folders,
     /// A session has added to the state.
     grown: Notify,
     /// No further turn starts.
@@ -88,7 +99,7 @@ impl Services {
             .filter_map(|home| home.canonicalize().ok());
         let permits = |count: usize| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
         Ok(Self {
-            files: Files::open(&state.store(), real, cavvy_files::Limits::default())?,
+            files: Files::open(&state.store(), real, config.files.limits())?,
             journal,
             hidden,
             homes: homes.collect(),
@@ -97,12 +108,27 @@ impl Services {
             queued: permits(config.limits.max_queued.into()),
             open: permits(config.limits.max_open.into()),
             warm: WarmPool::new(config.limits.max_warm.into()),
+            watches: permits(watch::MAX_WATCHES),
+            folders: Folders::default(),
             grown: Notify::new(),
             draining: CancellationToken::new(),
             halting: CancellationToken::new(),
             config,
             state,
         })
+    }
+
+    fn stage(&self, session: &str, workdir: &Path) -> Stage {
+        self.files.stage(&self.state.stage(session), workdir)
+    }
+
+    /// Starts to record the changes to a session's stage, or to its workdir.
+    fn record(&self, session: &str, workdir: &Path, staged: bool, scope: Scope) -> Recording {
+        if staged {
+            self.stage(session, workdir).begin(scope)
+        } else {
+            self.files.begin(workdir, scope)
+        }
     }
 }
 
@@ -113,8 +139,8 @@ pub struct Request {
     pub workdir: Option<String>,
     pub changes: Changes,
     pub caller: Caller,
-    pub work: Option<Work>,
-    /// Whether the session stays open afterwards.
+    pub errand: Errand,
+    /// Whether the session stays open afterwards. An errand on files leaves that as it is.
     pub keep: bool,
     pub receipt: Option<Receipt>,
 }
@@ -125,15 +151,39 @@ pub enum Work {
     Command(Vec<String>, Streams),
 }
 
-impl Work {
+/// What a request adds to its session.
+pub enum Errand {
+    /// Nothing: it only opens the session.
+    Open,
+    Work(Work),
+    Files(Wish),
+}
+
+/// What an accepted turn does.
+enum Task {
+    Work(Work),
+    Files(Operation),
+}
+
+impl Task {
+    fn action(&self) -> Action {
+        match self {
+            Self::Work(_) => Action::Run,
+            Self::Files(operation) => operation.action,
+        }
+    }
+
     /// The text of the turn's first `user` event.
     fn describe(&self) -> String {
-        match self {
-            Self::Prompt(prompt) => prompt.clone(),
-            Self::Command(argv, _) => {
+        match (self, self.action()) {
+            (Self::Work(Work::Prompt(prompt)), _) => prompt.clone(),
+            (Self::Work(Work::Command(argv, _)), _) => {
                 let line = shlex::try_join(argv.iter().map(String::as_str)).unwrap_or_default();
                 crate::text::head(&line, turn::MAX_TEXT).into()
             }
+            (Self::Files(_), Action::Undo { turn, .. }) => format!("undo turn {turn}"),
+            (Self::Files(_), Action::Apply) => "apply the staged changes".into(),
+            (Self::Files(_), Action::Discard | Action::Run) => "discard the staged changes".into(),
         }
     }
 }

@@ -10,13 +10,13 @@ use cavvy_sandbox::{Mount, Spec};
 
 use super::events::notice;
 use super::schema::Schema;
-use super::settings::{self, Changes};
+use super::settings::{self, Age, Changes};
 use super::{Services, workdir};
 use crate::blocking::blocking;
 use crate::gateway::{self, Access, Patience, Price, Provider, Route};
 use crate::harness::instructions::Instructions;
 use crate::harness::{Harness, McpServer, Program, Search, Setup};
-use crate::journal::Record;
+use crate::journal::{Action, Record};
 use crate::options::{Options, Permissions};
 use crate::refusal::{Reason, Refusal};
 
@@ -58,6 +58,8 @@ pub struct Plan {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Launch {
     pub spec: Spec,
+    /// Whether the workdir is seen through the session's stage.
+    pub staged: bool,
     pub agent: Option<AgentLaunch>,
 }
 
@@ -75,15 +77,9 @@ impl Plan {
         changes: Changes,
         caller: Caller,
     ) -> Result<Self, Refusal> {
-        let (options, harness) = settings::merge(record.options.clone(), changes)?;
-        let mut plan = Self {
-            launch: Launch { spec: spec(services, record, &options), agent: None },
-            options,
-            caller,
-            route: None,
-            schema: None,
-            notices: Vec::new(),
-        };
+        let age = if record.turns == 0 { Age::New } else { Age::Stored };
+        let (options, harness) = settings::merge(record.options.clone(), changes, age)?;
+        let mut plan = Self::bare(services, record, options, caller);
         // A missing workdir or runtime is reported before a missing key.
         let agent = match harness {
             Some(harness) => Some((harness, plan.provider(services).await)),
@@ -102,6 +98,31 @@ impl Plan {
             Ok(plan)
         })
         .await
+    }
+
+    /// The plan of an undo, an apply or a discard, which needs no runtime and no key.
+    pub async fn for_files(
+        services: &Arc<Services>,
+        record: &Record,
+        action: Action,
+        caller: Caller,
+    ) -> Result<Self, Refusal> {
+        let mut plan = Self::bare(services, record, record.options.clone(), caller);
+        plan.launch.spec.workdir.access = cavvy_sandbox::Access::Writable;
+        if action != Action::Discard {
+            let (services, workdir) = (services.clone(), record.workdir.clone());
+            blocking(move || workdir::check(&workdir, Permissions::ReadOnly, &services)).await?;
+        }
+        Ok(plan)
+    }
+
+    fn bare(services: &Services, record: &Record, options: Options, caller: Caller) -> Self {
+        let launch = Launch {
+            spec: spec(services, record, &options),
+            staged: options.staged == Some(true),
+            agent: None,
+        };
+        Self { launch, options, caller, route: None, schema: None, notices: Vec::new() }
     }
 
     fn model(&self) -> &str {

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use cavvy_files::Step;
 use cavvy_proto::v1::SessionState;
 
 use super::handle::Handle;
-use super::{Cancelled, Services, not_found, recovery, retention};
+use super::{Cancelled, Services, Wish, not_found, recovery, retention};
 use crate::journal::Record;
 use crate::refusal::Refusal;
 use crate::text::sample;
@@ -136,6 +137,12 @@ impl Sessions {
         self.find(name).await?.release().await
     }
 
+    pub async fn preview(&self, name: &str, wish: Wish) -> Result<Vec<Step>, Refusal> {
+        let (handle, services) = (self.find(name).await?, self.services().clone());
+        // A stage that it mounts must be unmounted before the session's next turn.
+        to_the_end(async move { handle.preview(&services, wish).await }).await
+    }
+
     /// Returns the removed session's id.
     pub async fn remove(&self, name: &str, cancel_turns: bool) -> Result<String, Refusal> {
         let handle = self.find(name).await?;
@@ -150,10 +157,14 @@ impl Sessions {
         .await
     }
 
-    /// Removes a session unless it is open or being read, and says whether it did.
+    /// Removes a session unless it is open, is being read or has changes that were never applied,
+    /// and says whether it did.
     pub(super) async fn remove_unused(&self, id: &str) -> Result<bool, Refusal> {
         let loading = self.0.loading.lock().await;
-        if self.resident(id).is_some() {
+        let workdir = self.record(id).await?.workdir;
+        if self.resident(id).is_some()
+            || !self.services().stage(id, workdir.as_ref()).is_empty().await?
+        {
             return Ok(false);
         }
         self.services().journal.doom(id.into()).await?;

@@ -1,5 +1,6 @@
 //! Removes old sessions, by age and by their size in all.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -59,12 +60,13 @@ async fn record_size(services: &Services, session: String) {
 
 /// Removes what is left of a session that was doomed, or never stored.
 pub async fn purge(services: &Services, session: &str) -> Result<(), Refusal> {
-    let folder = services.state.conversation(session);
-    blocking(move || {
-        crate::tree::remove(&folder).map_err(|error| {
+    for folder in [services.state.conversation(session), services.state.stage(session)] {
+        let failed = |folder: &Path, error| {
             Refusal::storage(format!("cannot remove {}: {error}", folder.display()))
-        })
-    })
-    .await?;
+        };
+        blocking(move || crate::tree::remove(&folder).map_err(|error| failed(&folder, error)))
+            .await?;
+    }
+    services.files.forget(session).await?;
     Ok(services.journal.purge(session).await?)
 }

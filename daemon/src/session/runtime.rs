@@ -4,10 +4,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use cavvy_proto::v1::event::Kind;
-use cavvy_sandbox::{Access, Command, HOME, Mount, Sandbox};
+use cavvy_sandbox::{Access, Command, HOME, Mount, Sandbox, Spec, Stage};
 
+use super::Services;
 use super::events::notice;
 use super::plan::{AgentLaunch, Launch};
+use crate::blocking::blocking;
 use crate::gateway::Gateway;
 use crate::harness::{Agent, Program, Recipe};
 use crate::refusal::{Reason, Refusal};
@@ -29,14 +31,16 @@ pub struct Runtime {
 type Anchors = Vec<Option<(u64, u64)>>;
 
 impl Runtime {
-    /// `folder` holds the conversation's files, and `conversation` names the one to resume.
+    /// `conversation` names the one to resume.
     pub async fn start(
+        services: &Services,
+        session: &str,
         launch: Launch,
-        folder: PathBuf,
         conversation: Option<String>,
     ) -> Result<Self, Refusal> {
         let anchors = anchors(&launch);
-        let mut spec = launch.spec.clone();
+        let mut spec = with_stage(services, session, &launch).await?;
+        let folder = services.state.conversation(session);
         let mut recipe = Recipe::default();
         let mut notices = Vec::new();
         if let Some(AgentLaunch { harness, setup, .. }) = &launch.agent {
@@ -95,10 +99,40 @@ impl Runtime {
         command(&self.launch, argv)
     }
 
+    /// The files of the workdir that its processes can write through a mapping.
+    pub async fn mapped_files(&self) -> Result<Vec<PathBuf>, cavvy_sandbox::Error> {
+        let (mapped, workdir) =
+            (self.sandbox.control().shared_mappings().await?, &self.launch.spec.workdir.target);
+        Ok(mapped.iter().filter_map(|path| Some(path.strip_prefix(workdir).ok()?.into())).collect())
+    }
+
     /// Returns once every process is gone.
     pub async fn stop(self) -> Result<(), cavvy_sandbox::Error> {
         self.sandbox.stop().await
     }
+}
+
+/// A launch's spec, with the session's stage made ready for a new mount if it has one.
+pub async fn with_stage(
+    services: &Services,
+    session: &str,
+    launch: &Launch,
+) -> Result<Spec, Refusal> {
+    if !launch.staged {
+        return Ok(launch.spec.clone());
+    }
+    let layers = services.stage(session, &launch.spec.workdir.source).prepare().await?;
+    let work = layers.work.clone();
+    // The last mount left a mark there that would make the kernel refuse this one.
+    blocking(move || crate::tree::remove(&work).and_then(|()| crate::state::private_folder(&work)))
+        .await
+        .map_err(|error| {
+            Refusal::storage(format!("cannot empty {}: {error}", layers.work.display()))
+        })?;
+    Ok(Spec {
+        stage: Some(Stage { upper: layers.upper, work: layers.work }),
+        ..launch.spec.clone()
+    })
 }
 
 /// The whole environment of a sandbox. Nothing of the daemon's or the caller's is in it.

@@ -17,6 +17,13 @@ pub struct Changes {
     pub reset: Vec<String>,
 }
 
+/// Whether a session has had a turn, after which some settings are fixed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Age {
+    New,
+    Stored,
+}
+
 /// The options of a new session with this harness, before a request's. It may block.
 pub fn defaults(
     services: &Services,
@@ -50,6 +57,7 @@ pub fn defaults(
 pub fn merge(
     mut options: Options,
     changes: Changes,
+    age: Age,
 ) -> Result<(Options, Option<&'static Harness>), Refusal> {
     let name = options.harness.clone().unwrap_or_default();
     if let Some(other) = changes.options.harness.as_ref().filter(|other| **other != name) {
@@ -57,6 +65,13 @@ pub fn merge(
         return Err(Refusal::invalid(format!(
             "this session uses {name} and cannot change to {other}; start a new one"
         )));
+    }
+    if age == Age::Stored
+        && changes.options.staged.is_some_and(|staged| staged != (options.staged == Some(true)))
+    {
+        return Err(Refusal::invalid(
+            "a session is staged or not from its start; start a new one, or fork it with -C",
+        ));
     }
     for field in &changes.reset {
         options.reset(field)?;

@@ -1,21 +1,27 @@
 //! Takes a session's turns from their place in the queue to their `done`, one at a time.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cavvy_proto::v1::StopReason;
+use cavvy_files::Recording;
+use cavvy_proto::v1::{SessionState, StopReason};
+use futures_util::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio_util::sync::CancellationToken;
 
+use super::changes::Changes;
 use super::drive::{Drive, Driven};
-use super::events::{self, Changes, notice};
+use super::events::{self, notice};
+use super::folders::{Purpose, Visit};
 use super::log::Log;
 use super::plan::{Launch, Plan};
 use super::runtime::Runtime;
 use super::turn::{Ending, Tally};
-use super::{Services, Status, Work};
+use super::{Services, Status, Task};
 use crate::blocking::blocking;
-use crate::journal::{self, Conversation};
+use crate::journal::{self, Action, Conversation};
+use crate::options::Permissions;
 use crate::refusal::Refusal;
 use crate::state::Moment;
 
@@ -25,15 +31,22 @@ const LATE_BATCH: usize = 1024;
 /// An accepted turn.
 pub struct Job {
     pub plan: Plan,
-    pub work: Work,
+    pub task: Task,
     pub ticket: Ticket,
     pub cancel: CancellationToken,
 }
 
 /// A turn counts against one of the daemon's two limits.
 pub enum Ticket {
-    Running(OwnedSemaphorePermit),
+    /// It has all that it needs, its sandbox included.
+    Running(Seat),
     Waiting(OwnedSemaphorePermit),
+}
+
+/// A running turn's places: among the daemon's turns, and in its folder.
+pub struct Seat {
+    _slot: OwnedSemaphorePermit,
+    visit: Visit,
 }
 
 /// What a turn works with. The session's task has it between turns, and lends it to each.
@@ -55,13 +68,13 @@ impl Worker {
             return Ok(());
         }
         self.cool_down().await;
-        let folder = self.services.state.conversation(&self.session);
         let mut resume = self.log.conversation.clone();
         if let Some((agent, Conversation { id, established: false })) =
             launch.agent.as_ref().zip(resume.clone())
         {
             // The earlier turns may all have ended before the runtime stored anything.
-            let (holds, folder) = (agent.harness.holds_conversation, folder.clone());
+            let (holds, folder) =
+                (agent.harness.holds_conversation, self.services.state.conversation(&self.session));
             if !blocking(move || super::checkpoint::has_file(&folder, |name| holds(name, &id)))
                 .await
             {
@@ -69,8 +82,13 @@ impl Worker {
             }
         }
         self.runtime = Some(
-            Runtime::start(launch.clone(), folder, resume.map(|conversation| conversation.id))
-                .await?,
+            Runtime::start(
+                &self.services,
+                &self.session,
+                launch.clone(),
+                resume.map(|conversation| conversation.id),
+            )
+            .await?,
         );
         Ok(())
     }
@@ -93,30 +111,114 @@ impl Worker {
         Ok(())
     }
 
+    /// A seat and a sandbox for a turn, unless it would have to wait for them.
+    pub async fn try_seat(&mut self, plan: &Plan, action: Action) -> Result<Option<Seat>, Refusal> {
+        let slot = self.services.running.clone().try_acquire_owned().ok();
+        let seat =
+            slot.map(|slot| self.seat(slot, plan, action)).filter(|seat| seat.visit.may_begin());
+        if seat.is_some() && needs_sandbox(plan, action) {
+            self.warm_up(&plan.launch).await?;
+        }
+        Ok(seat)
+    }
+
+    fn seat(&self, slot: OwnedSemaphorePermit, plan: &Plan, action: Action) -> Seat {
+        let purpose = match action {
+            _ if action.is_staged(&plan.options) => Purpose::Stage,
+            Action::Run if plan.options.permissions != Some(Permissions::ReadOnly) => {
+                Purpose::Write
+            }
+            Action::Run | Action::Discard => Purpose::Read,
+            Action::Undo { .. } | Action::Apply => Purpose::Restore,
+        };
+        Seat { _slot: slot, visit: self.services.folders.enter(self.workdir.as_ref(), purpose) }
+    }
+
+    async fn wait_for_seat(
+        &mut self,
+        plan: &Plan,
+        action: Action,
+        cancel: &CancellationToken,
+    ) -> Result<Seat, Ending> {
+        let services = self.services.clone();
+        let limit = services.config.host.max_running;
+        let why = format!("the daemon runs at most {limit} turns at once");
+        let slot = self.wait(services.running.clone().acquire_owned(), &why, cancel).await?;
+        let seat = self.seat(slot.map_err(Ending::error)?, plan, action);
+        self.wait(
+            seat.visit.wait(),
+            "staged turns and an undo or an apply take turns in a folder",
+            cancel,
+        )
+        .await?;
+        if needs_sandbox(plan, action) {
+            self.warm_up(&plan.launch).await.map_err(Ending::error)?;
+        }
+        Ok(seat)
+    }
+
+    /// Waits for something that a turn needs, and says why if that takes any time.
+    async fn wait<T>(
+        &mut self,
+        needed: impl Future<Output = T>,
+        why: &str,
+        cancel: &CancellationToken,
+    ) -> Result<T, Ending> {
+        let draining = self.services.draining.clone();
+        let mut outcome = pin!(tokio::task::unconstrained(async {
+            tokio::select! {
+                biased;
+                () = cancel.cancelled() => Err(cancelled()),
+                () = draining.cancelled() => Err(interrupted()),
+                needed = needed => Ok(needed),
+            }
+        }));
+        if let Some(outcome) = outcome.as_mut().now_or_never() {
+            return outcome;
+        }
+        self.status.send_modify(|status| status.state = SessionState::Queued);
+        self.log.push(notice("queued", format!("waiting, because {why}")));
+        self.publish().await.map_err(Ending::error)?;
+        outcome.await
+    }
+
     /// Runs a turn and journals its `done`, which the caller publishes. After an error the turn
     /// has no `done`.
     pub async fn run(
         &mut self,
-        Job { plan, work, ticket, cancel }: Job,
+        Job { plan, task, ticket, cancel }: Job,
     ) -> Result<(), journal::Error> {
-        let prompt = work.describe();
-        let slot = match ticket {
-            Ticket::Running(slot) => Ok(slot),
-            Ticket::Waiting(_place) => self.wait_for_slot(&plan, &cancel).await,
+        let action = task.action();
+        let seat = match ticket {
+            Ticket::Running(seat) => Ok(seat),
+            Ticket::Waiting(_place) => self.wait_for_seat(&plan, action, &cancel).await,
         };
-        let isolation: &[_] = if slot.is_ok() { &cavvy_sandbox::LAYERS } else { &[] };
-        self.log.begin(events::started(&self.workdir, &plan.options, isolation), &prompt);
-        let _slot = match slot {
-            Ok(slot) => slot,
+        let isolation: &[_] =
+            if seat.is_ok() && action == Action::Run { &cavvy_sandbox::LAYERS } else { &[] };
+        self.log.begin(
+            events::started(&self.workdir, &plan.options, action, isolation),
+            &task.describe(),
+        );
+        let seat = match seat {
+            Ok(seat) => seat,
             Err(ending) => {
                 return self.log.finish(ending, Tally::default(), Changes::default()).await;
             }
         };
-        self.status.send_modify(|status| status.state = cavvy_proto::v1::SessionState::Running);
+        self.status.send_modify(|status| status.state = SessionState::Running);
 
-        let background = plan.options.background == Some(true);
-        let Driven { mut ending, tally, recording } = Drive::run(self, plan, work, &cancel).await;
-        self.settle(ending.reason, background).await;
+        let (staged, background) = (plan.launch.staged, plan.options.background == Some(true));
+        let mut driven = match task {
+            Task::Work(work) => {
+                Drive::run(self, plan, work, &cancel, seat.visit.overlapped.clone()).await
+            }
+            Task::Files(operation) => operation.run(self, &plan, &cancel).await,
+        };
+        // An overlay is mounted anew for each turn, because the folder under it may have changed.
+        if staged || (action == Action::Run && !self.park(&mut driven, background).await) {
+            self.cool_down().await;
+        }
+        let Driven { mut ending, tally, recording, left } = driven;
         let changes = match recording {
             Some(recording) => self.net_changes(recording).await,
             None => Ok(Changes::default()),
@@ -129,65 +231,56 @@ impl Worker {
                 _ => ending.text += &format!("; also, {problem}"),
             }
         }
-        self.log.finish(ending, tally, changes.unwrap_or_default()).await
+        let mut changes = changes.unwrap_or_default();
+        changes.overlapped = seat.visit.overlapped.is_cancelled();
+        changes.unrestorable.splice(..0, left);
+        self.log.finish(ending, tally, changes).await
     }
 
-    async fn wait_for_slot(
-        &mut self,
-        plan: &Plan,
-        cancel: &CancellationToken,
-    ) -> Result<OwnedSemaphorePermit, Ending> {
-        let services = self.services.clone();
-        let wait = async {
-            if let Ok(slot) = services.running.clone().try_acquire_owned() {
-                return Ok(slot);
-            }
-            self.status.send_modify(|status| status.state = cavvy_proto::v1::SessionState::Queued);
-            let limit = services.config.host.max_running;
-            self.log.push(notice(
-                "queued",
-                format!("waiting, because the daemon runs at most {limit} turns at once"),
-            ));
-            self.publish().await.map_err(Ending::error)?;
-            tokio::select! {
-                Ok(slot) = services.running.clone().acquire_owned() => Ok(slot),
-                () = cancel.cancelled() => Err(cancelled()),
-                () = services.draining.cancelled() => Err(interrupted()),
-            }
-        };
-        let slot = match (cancel.is_cancelled(), services.draining.is_cancelled()) {
-            (true, _) => return Err(cancelled()),
-            (_, true) => return Err(interrupted()),
-            _ => wait.await?,
-        };
-        self.warm_up(&plan.launch).await.map_err(Ending::error)?;
-        Ok(slot)
-    }
-
-    /// Makes sure that nothing is written after `done`, unless the session asked for that.
-    async fn settle(&mut self, reason: StopReason, background: bool) {
+    /// Readies the sandbox for a later turn, so that it writes nothing after `done` unless the
+    /// session asked for that. If this returns false, it has to be stopped.
+    async fn park(&mut self, driven: &mut Driven, background: bool) -> bool {
         // After any other ending, the runtime may be in the middle of something.
-        let mut keep = reason == StopReason::Done && self.stay_warm.load(Ordering::Relaxed);
-        if let Some(runtime) = self.runtime.as_ref().filter(|_| keep && !background) {
-            keep = runtime.sandbox.control().pause().await.is_ok();
+        let wanted =
+            driven.ending.reason == StopReason::Done && self.stay_warm.load(Ordering::Relaxed);
+        let Some(runtime) = self.runtime.as_ref().filter(|_| wanted) else { return false };
+        if !background && runtime.sandbox.control().pause().await.is_err() {
+            return false;
         }
-        if !keep {
-            self.cool_down().await;
+        match &mut driven.recording {
+            Some(recording) => {
+                runtime.mapped_files().await.map(|files| recording.recheck(files)).is_ok()
+            }
+            None => true,
         }
     }
 
-    async fn net_changes(&mut self, recording: cavvy_files::Recording) -> Result<Changes, String> {
-        let outcome = recording
+    async fn net_changes(&mut self, recording: Recording) -> Result<Changes, String> {
+        let mut outcome = recording
             .finish()
             .await
             .map_err(|error| format!("cannot list the changed files: {error}"))?;
-        for update in outcome.late {
+        for update in std::mem::take(&mut outcome.late) {
             self.log.push_update(update);
             if self.log.pending_events() >= LATE_BATCH {
                 self.publish().await.map_err(|error| error.to_string())?;
             }
         }
-        Ok(Changes { files: outcome.files, skipped: outcome.skipped })
+        Ok(Changes::keep(&self.services, &self.session, self.log.turn(), outcome).await)
+    }
+}
+
+/// An undo in a stage writes through the overlay, which only a sandbox can mount.
+fn needs_sandbox(plan: &Plan, action: Action) -> bool {
+    action == Action::Run || action.is_staged(&plan.options)
+}
+
+/// Resolves when a running turn has to end.
+pub async fn stopped(cancel: &CancellationToken, services: &Services) -> Ending {
+    tokio::select! {
+        biased;
+        () = cancel.cancelled() => cancelled(),
+        () = services.halting.cancelled() => interrupted(),
     }
 }
 
@@ -197,4 +290,8 @@ pub fn cancelled() -> Ending {
 
 pub fn interrupted() -> Ending {
     Ending::new(StopReason::Interrupted, "the daemon stopped during the turn")
+}
+
+pub fn untracked(error: cavvy_files::Error) -> Ending {
+    Ending::error(format!("cannot track the workdir's files: {error}"))
 }

@@ -1,0 +1,48 @@
+//! The calls that list and watch files.
+
+use cavvy_files::{Scope, Step};
+use cavvy_proto::v1::preview_request::Request;
+use cavvy_proto::v1::{ApplyRequest, PlannedChange, PreviewRequest, UndoRequest, WatchRequest};
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use tonic::Status;
+
+use super::service::Events;
+use crate::refusal::Refusal;
+use crate::session::{Sessions, Watch, Wish, change_kind};
+
+pub(super) type Planned = BoxStream<'static, Result<PlannedChange, Status>>;
+
+pub(super) fn undo(UndoRequest { session, turn, force }: UndoRequest) -> (String, Wish) {
+    (session, Wish::Undo { turn: (turn > 0).then_some(turn), force })
+}
+
+pub(super) fn apply(ApplyRequest { session, force }: ApplyRequest) -> (String, Wish) {
+    (session, Wish::Apply { force })
+}
+
+pub(super) async fn preview(
+    sessions: &Sessions,
+    request: PreviewRequest,
+) -> Result<Planned, Refusal> {
+    let (session, wish) = match request.request {
+        Some(Request::Undo(request)) => undo(request),
+        Some(Request::Apply(request)) => apply(request),
+        None => return Err(Refusal::invalid("Preview needs an `undo` or an `apply`")),
+    };
+    let planned = |step: Step| PlannedChange {
+        path: step.path.to_string_lossy().into(),
+        kind: change_kind(&step.kind).into(),
+        conflict: step.conflict.unwrap_or_default(),
+        unrestorable: step.unrestorable,
+    };
+    Ok(stream::iter(sessions.preview(&session, wish).await?).map(planned).map(Ok).boxed())
+}
+
+pub(super) async fn watch(sessions: &Sessions, request: WatchRequest) -> Result<Events, Refusal> {
+    let WatchRequest { path, include, exclude, track_all } = request;
+    let scope = if track_all { Scope::All } else { Scope::Default };
+    let watch = Watch::start(sessions.services().clone(), path, [include, exclude], scope).await?;
+    Ok(stream::try_unfold(watch, |mut watch| async { Ok(Some((watch.next().await?, watch))) })
+        .boxed())
+}

@@ -1,0 +1,126 @@
+//! Who is working in which folder, across sessions.
+//!
+//! Changing the folder under a mounted overlay is undefined, so staged turns and the daemon's own
+//! writes take turns, in the order in which they came. Other writers may work side by side, but
+//! the tracker cannot tell their changes apart, so each is told.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+/// How a turn uses its folder.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// It changes nothing, and has no overlay.
+    Read,
+    /// An agent writes to it.
+    Write,
+    /// It is the lower layer of an overlay.
+    Stage,
+    /// The daemon writes to it, for an undo or an apply.
+    Restore,
+}
+
+#[derive(Default)]
+pub struct Folders(Mutex<Vec<Visitor>>);
+
+struct Visitor {
+    folder: PathBuf,
+    purpose: Purpose,
+    overlapped: CancellationToken,
+    left: CancellationToken,
+}
+
+/// One turn's use of a folder, which ends when this is dropped.
+pub struct Visit {
+    /// Cancelled once another turn could write to the same files.
+    pub overlapped: CancellationToken,
+    /// The ends of the earlier visits that this one has to wait for.
+    behind: Vec<CancellationToken>,
+    _left: DropGuard,
+}
+
+impl Folders {
+    pub fn enter(&self, folder: &Path, purpose: Purpose) -> Visit {
+        use Purpose::{Read, Restore, Stage, Write};
+        let (overlapped, left) = (CancellationToken::new(), CancellationToken::new());
+        let mut behind = Vec::new();
+        let mut visitors = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        visitors.retain(|visitor| !visitor.left.is_cancelled());
+        for other in visitors
+            .iter()
+            .filter(|other| other.folder.starts_with(folder) || folder.starts_with(&other.folder))
+        {
+            match (other.purpose, purpose) {
+                (Restore, Restore | Stage) | (Stage, Restore) => behind.push(other.left.clone()),
+                (Write, Write | Restore) | (Restore, Write) => {
+                    other.overlapped.cancel();
+                    overlapped.cancel();
+                }
+                (Read, _) | (_, Read) | (Stage, Stage | Write) | (Write, Stage) => {}
+            }
+        }
+        visitors.push(Visitor {
+            folder: folder.into(),
+            purpose,
+            overlapped: overlapped.clone(),
+            left: left.clone(),
+        });
+        Visit { overlapped, behind, _left: left.drop_guard() }
+    }
+}
+
+impl Visit {
+    pub fn may_begin(&self) -> bool {
+        self.behind.iter().all(CancellationToken::is_cancelled)
+    }
+
+    pub async fn wait(&self) {
+        for earlier in &self.behind {
+            earlier.cancelled().await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_apply_waits_for_earlier_stages_and_later_stages_wait_for_it() {
+        let folders = Folders::default();
+        let enter = |folder, purpose| folders.enter(Path::new(folder), purpose);
+        let (first, second) = (enter("/a", Purpose::Stage), enter("/a/b", Purpose::Stage));
+        let (apply, later, elsewhere) = (
+            enter("/a", Purpose::Restore),
+            enter("/a", Purpose::Stage),
+            enter("/ab", Purpose::Restore),
+        );
+        assert_eq!(
+            [&first, &second, &apply, &later, &elsewhere].map(Visit::may_begin),
+            [true, true, false, false, true]
+        );
+        drop((first, second));
+        assert_eq!([&apply, &later].map(Visit::may_begin), [true, false]);
+        drop(apply);
+        assert!(later.may_begin());
+    }
+
+    #[test]
+    fn only_writers_of_the_same_files_overlap() {
+        let folders = Folders::default();
+        let visits = [
+            ("/a", Purpose::Write),
+            ("/a", Purpose::Read),
+            ("/a", Purpose::Stage),
+            ("/b", Purpose::Write),
+            ("/a/b", Purpose::Write),
+        ]
+        .map(|(folder, purpose)| folders.enter(Path::new(folder), purpose));
+        assert_eq!(
+            visits.each_ref().map(|visit| visit.overlapped.is_cancelled()),
+            [true, false, false, false, true]
+        );
+    }
+}

@@ -1,0 +1,312 @@
+//! Undo, apply and discard: turns in which the daemon itself changes files.
+//!
+//! Each is tracked like any other turn. That is what lets an undo be undone, and what lists the
+//! files of one that a crash cut short.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use cavvy_files::{Force, Recording, Restore, Root, Scope, Step, Update};
+use cavvy_proto::v1::StopReason;
+use cavvy_sandbox::Sandbox;
+use tokio_util::sync::CancellationToken;
+
+use super::Services;
+use super::drive::Driven;
+use super::log::Progress;
+use super::plan::Plan;
+use super::turn::{Ending, Tally};
+use super::worker::{Worker, cancelled, interrupted, stopped, untracked};
+use crate::journal::{Action, PastTurn, Record};
+use crate::refusal::{Reason, Refusal};
+
+/// How many files a refusal or a note names.
+const NAMED_FILES: usize = 20;
+const OVERLAP: &str =
+    "the turn overlapped another in the same folder, so this change may be the other's";
+
+/// What a client asks for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Wish {
+    /// Without a turn, the last.
+    Undo {
+        turn: Option<u32>,
+        force: bool,
+    },
+    Apply {
+        force: bool,
+    },
+    Discard,
+}
+
+/// A wish, worked out against the session's past.
+#[derive(Debug, Clone, Copy)]
+pub struct Operation {
+    pub action: Action,
+    force: bool,
+    /// For an undo, the turn that it takes back.
+    target: Option<PastTurn>,
+}
+
+impl Operation {
+    pub async fn resolve(
+        services: &Services,
+        record: &Record,
+        wish: Wish,
+    ) -> Result<Self, Refusal> {
+        let plain = |action, force| match record.options.staged {
+            Some(true) => Ok(Self { action, force, target: None }),
+            _ => Err(Refusal::invalid(
+                "this session is not staged, so its changes are in its workdir already; `cavvy undo` takes them back",
+            )),
+        };
+        let (turn, force) = match wish {
+            Wish::Apply { force } => return plain(Action::Apply, force),
+            Wish::Discard => return plain(Action::Discard, false),
+            Wish::Undo { turn, force } => (turn, force),
+        };
+        let past = services.journal.past_turns(record.id.clone()).await?;
+        let find = |number: u32| past.iter().find(|turn| turn.turn == number).copied();
+        let target = match turn {
+            Some(number) => find(number),
+            // An undo or an apply that was refused at its start is not worth going back to.
+            None => match past
+                .iter()
+                .rfind(|turn| turn.action == Action::Run || turn.changed || turn.was_cut_short())
+            {
+                Some(last @ PastTurn { action: Action::Undo { turn, .. }, .. })
+                    if last.was_cut_short() =>
+                {
+                    find(*turn)
+                }
+                last => last.copied(),
+            },
+        };
+        let target = target.ok_or_else(|| {
+            let which = turn.map(|turn| format!(" {turn}")).unwrap_or_default();
+            Refusal::new(
+                Reason::SessionNotFound,
+                format!("the session {} has no finished turn{which} to undo", record.id),
+            )
+        })?;
+        if target.action == Action::Discard {
+            return Err(Refusal::new(Reason::ChangesUnavailable, "a discard cannot be undone"));
+        }
+        let action =
+            Action::Undo { turn: target.turn, staged: target.action.is_staged(&record.options) };
+        Ok(Self { action, force, target: Some(target) })
+    }
+
+    /// What it would do now. No turn of the session may be running.
+    pub async fn preview(
+        &self,
+        services: &Services,
+        record: &Record,
+        plan: &Plan,
+    ) -> Result<Vec<Step>, Refusal> {
+        let mut sandbox = None;
+        if self.action.is_staged(&record.options) {
+            let spec = super::runtime::with_stage(services, &record.id, &plan.launch).await?;
+            sandbox = Some(
+                Sandbox::start(spec)
+                    .await
+                    .map_err(|error| Refusal::new(Reason::SandboxUnavailable, error))?,
+            );
+        }
+        let restore = self.plan(services, &record.id, plan, sandbox.as_ref()).await;
+        let steps = restore.map(|restore| self.steps(restore.as_ref()));
+        if let Some(sandbox) = sandbox {
+            sandbox.stop().await.map_err(Refusal::storage)?;
+        }
+        steps
+    }
+
+    /// Refuses steps that need force which was not given.
+    pub fn check(&self, steps: &[Step]) -> Result<(), Refusal> {
+        let conflicts: Vec<_> = steps
+            .iter()
+            .filter_map(|step| Some(format!("{:?}: {}", step.path, step.conflict.as_ref()?)))
+            .collect();
+        if self.force || conflicts.is_empty() {
+            return Ok(());
+        }
+        let message = format!(
+            "nothing was touched, because of conflicts; --force goes ahead anyway:{}",
+            list(&conflicts)
+        );
+        Err(Refusal::new(Reason::Conflict, message))
+    }
+
+    /// Nothing, if there is nothing to write. `sandbox` has the stage mounted, if this needs it.
+    async fn plan(
+        &self,
+        services: &Services,
+        session: &str,
+        plan: &Plan,
+        sandbox: Option<&Sandbox>,
+    ) -> Result<Option<Restore>, Refusal> {
+        let workdir = &plan.launch.spec.workdir;
+        let planned = match (self.action, self.target.filter(|target| target.changed)) {
+            (Action::Apply, _) => services.stage(session, &workdir.source).plan_apply().await,
+            (_, Some(target)) => {
+                let root = match sandbox {
+                    Some(sandbox) => Root::Open(
+                        sandbox
+                            .control()
+                            .open(workdir.target.clone())
+                            .await
+                            .map_err(Refusal::storage)?,
+                    ),
+                    None => Root::Path(workdir.source.clone()),
+                };
+                services.files.plan_undo(session, target.turn, root).await
+            }
+            (_, None) => return Ok(None),
+        };
+        Ok(Some(planned?))
+    }
+
+    fn steps(&self, restore: Option<&Restore>) -> Vec<Step> {
+        let overlap =
+            self.target.is_some_and(|target| target.overlapped).then(|| OVERLAP.to_owned());
+        let step = |step: &Step| Step {
+            conflict: step.conflict.clone().or(overlap.clone()),
+            ..step.clone()
+        };
+        restore.map(Restore::steps).unwrap_or_default().iter().map(step).collect()
+    }
+
+    /// Runs as the worker's current turn.
+    pub async fn run(self, worker: &mut Worker, plan: &Plan, cancel: &CancellationToken) -> Driven {
+        let mut driven = Driven {
+            ending: Ending::default(),
+            tally: Tally::default(),
+            recording: None,
+            left: Vec::new(),
+        };
+        driven.ending =
+            self.perform(worker, plan, cancel, &mut driven).await.unwrap_or_else(|ending| ending);
+        driven
+    }
+
+    async fn perform(
+        &self,
+        worker: &mut Worker,
+        plan: &Plan,
+        cancel: &CancellationToken,
+        driven: &mut Driven,
+    ) -> Result<Ending, Ending> {
+        worker.publish().await.map_err(Ending::error)?;
+        let services = worker.services.clone();
+        let stage = services.stage(&worker.session, worker.workdir.as_ref());
+        if self.action == Action::Discard {
+            worker.log.add_note("The user discarded all your staged changes, so the files are as in the real folder again.");
+            stage.clear().await.map_err(Ending::error)?;
+            return Ok(Ending::new(StopReason::Done, "the staged changes were discarded"));
+        }
+        let staged = self.action.is_staged(&plan.options);
+        let sandbox = worker.runtime.as_ref().filter(|_| staged).map(|runtime| &runtime.sandbox);
+        let restore =
+            self.plan(&services, &worker.session, plan, sandbox).await.map_err(Ending::error)?;
+        let steps = self.steps(restore.as_ref());
+        self.check(&steps).map_err(Ending::error)?;
+        let Some(restore) = restore else {
+            return Ok(Ending::new(StopReason::Done, "the turn changed no file"));
+        };
+
+        driven.recording = Some(record(worker, plan, staged, &steps, cancel).await?);
+        if let (Action::Undo { turn, .. }, false) = (self.action, steps.is_empty()) {
+            let names: Vec<_> = steps.iter().map(|step| format!("{:?}", step.path)).collect();
+            worker.log.add_note(&format!(
+                "The user undid turn {turn}, so these files are as they were before it:{}",
+                list(&names)
+            ));
+        }
+        worker.publish().await.map_err(Ending::error)?;
+
+        let stop = [cancel.clone(), services.halting.clone()];
+        let force = if self.force { Force::Yes } else { Force::No };
+        let restored = restore
+            .run(force, move || stop.iter().any(CancellationToken::is_cancelled))
+            .await
+            .map_err(Ending::error)?;
+        driven.left = restored.left;
+        if restored.stopped {
+            return Err(if cancel.is_cancelled() { cancelled() } else { interrupted() });
+        }
+        // A file that was left out has no other copy.
+        if self.action == Action::Apply && driven.left.is_empty() {
+            stage.clear().await.map_err(Ending::error)?;
+        }
+        Ok(summary(self.action, steps.len(), &driven.left))
+    }
+}
+
+/// Starts a recording that covers every step, and waits for its baseline.
+async fn record(
+    worker: &mut Worker,
+    plan: &Plan,
+    staged: bool,
+    steps: &[Step],
+    cancel: &CancellationToken,
+) -> Result<Recording, Ending> {
+    let (services, session, workdir) =
+        (worker.services.clone(), worker.session.clone(), PathBuf::from(&worker.workdir));
+    let begin = |scope| services.record(&session, &workdir, staged, scope);
+    let scope = super::drive::scope(&plan.options);
+    // The turn may have made the very rule that now ignores its files.
+    let trial = baseline(worker, begin(scope), cancel).await?;
+    let skipped: HashSet<_> =
+        trial.finish().await.map_err(untracked)?.skipped.into_iter().collect();
+    let hidden =
+        steps.iter().any(|step| step.path.ancestors().any(|folder| skipped.contains(folder)));
+    baseline(worker, begin(if hidden { Scope::All } else { scope }), cancel).await
+}
+
+async fn baseline(
+    worker: &mut Worker,
+    mut recording: Recording,
+    cancel: &CancellationToken,
+) -> Result<Recording, Ending> {
+    loop {
+        let update = tokio::select! {
+            update = recording.next() => update.map_err(untracked)?,
+            ending = stopped(cancel, &worker.services) => return Err(ending),
+        };
+        if let Update::Ready(bookmark) = update {
+            worker.log.save_progress(&Progress { bookmark: Some(bookmark), ..Progress::default() });
+            return Ok(recording);
+        }
+        worker.log.push_update(update);
+        worker.publish().await.map_err(Ending::error)?;
+    }
+}
+
+fn summary(action: Action, steps: usize, left: &[PathBuf]) -> Ending {
+    let verb = if action == Action::Apply { "applied" } else { "restored" };
+    let count = steps.saturating_sub(left.len());
+    let done = format!("{count} {} {verb}", if count == 1 { "file was" } else { "files were" });
+    if left.is_empty() {
+        return Ending::new(StopReason::Done, done);
+    }
+    let names: Vec<_> = left.iter().map(|path| format!("{path:?}")).collect();
+    Ending::new(StopReason::Done, format!("{done}, and these could not be:{}", list(&names)))
+}
+
+fn list(items: &[String]) -> String {
+    let more =
+        (items.len() > NAMED_FILES).then(|| format!("and {} more", items.len() - NAMED_FILES));
+    items.iter().take(NAMED_FILES).chain(&more).map(|item| format!("\n  {item}")).collect()
+}
+
+impl From<cavvy_files::Error> for Refusal {
+    fn from(error: cavvy_files::Error) -> Self {
+        match error {
+            cavvy_files::Error::NotKept { .. } => Self::new(Reason::ChangesUnavailable, error),
+            cavvy_files::Error::TooManyFiles { .. } | cavvy_files::Error::Hidden { .. } => {
+                Self::new(Reason::WorkdirRefused, error)
+            }
+            _ => Self::storage(error),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Streams a folder's changes with no agent. Nothing of it is journaled.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use cavvy_files::{Change, Recording, Scope, Update};
+use cavvy_proto::v1::Event;
+use cavvy_proto::v1::event::Kind;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::{Services, events, workdir};
+use crate::blocking::blocking;
+use crate::options::Permissions;
+use crate::refusal::{Reason, Refusal};
+use crate::text::sample;
+
+pub const MAX_WATCHES: usize = 256;
+const MAX_GLOBS: usize = 256;
+const MAX_GLOB: usize = 1024;
+
+pub struct Watch {
+    services: Arc<Services>,
+    recording: Recording,
+    include: Gitignore,
+    exclude: Gitignore,
+    /// What comes before the changes, last first.
+    opening: Vec<Kind>,
+    seq: u64,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Watch {
+    /// Returns once the watch is complete.
+    pub async fn start(
+        services: Arc<Services>,
+        path: String,
+        [include, exclude]: [Vec<String>; 2],
+        scope: Scope,
+    ) -> Result<Self, Refusal> {
+        let place = services.watches.clone().try_acquire_owned().map_err(|_| {
+            Refusal::new(
+                Reason::QueueFull,
+                format!("{MAX_WATCHES} watches are running, which is the limit; end one"),
+            )
+        })?;
+        let shared = services.clone();
+        let (folder, include, exclude) = blocking(move || {
+            let folder = workdir::resolve(&path)?;
+            workdir::check(&folder, Permissions::ReadOnly, &shared)?;
+            Ok::<_, Refusal>((folder, globs(&include)?, globs(&exclude)?))
+        })
+        .await?;
+        let mut recording = services.files.begin(folder.as_ref(), scope);
+        let mut opening = Vec::new();
+        while let Update::Notice(notice) = recording.next().await? {
+            // The scan's progress is out of date by the time that it could be sent.
+            opening.extend(
+                (notice.code != "scanning").then(|| events::notice(notice.code, notice.message)),
+            );
+        }
+        opening.push(events::notice("watching", format!("watching {folder}")));
+        Ok(Self { services, recording, include, exclude, opening, seq: 0, _place: place })
+    }
+
+    pub async fn next(&mut self) -> Result<Event, Refusal> {
+        let kind = loop {
+            if let Some(kind) = self.opening.pop() {
+                break kind;
+            }
+            let update = self.services.draining.run_until_cancelled(self.recording.next()).await;
+            match update.ok_or_else(Refusal::shutting_down)?? {
+                Update::Change(change) if self.wants(&change) => {
+                    break Kind::FileChange(events::file_change(change));
+                }
+                Update::Notice(notice) => break events::notice(notice.code, notice.message),
+                Update::Change(_) | Update::Ready(_) => {}
+            }
+        };
+        self.seq += 1;
+        Ok(Event {
+            seq: self.seq,
+            time: Some(SystemTime::now().into()),
+            kind: Some(kind),
+            ..Event::default()
+        })
+    }
+
+    fn wants(&self, change: &Change) -> bool {
+        let matches = |globs: &Gitignore, path: &Path| {
+            globs.matched_path_or_any_parents(path, false).is_ignore()
+        };
+        let wanted = |path: &Path| {
+            (self.include.is_empty() || matches(&self.include, path))
+                && !matches(&self.exclude, path)
+        };
+        wanted(&change.path)
+            || matches!(&change.kind, cavvy_files::Kind::Renamed { from } if wanted(from))
+    }
+}
+
+fn globs(patterns: &[String]) -> Result<Gitignore, Refusal> {
+    if patterns.len() > MAX_GLOBS || patterns.iter().any(|pattern| pattern.len() > MAX_GLOB) {
+        return Err(Refusal::invalid(format!(
+            "a watch takes {MAX_GLOBS} patterns of {MAX_GLOB} bytes each"
+        )));
+    }
+    let mut builder = GitignoreBuilder::new(".");
+    builder.allow_unclosed_class(false);
+    for pattern in patterns {
+        // In a file of patterns these would be a comment and a path that matches nothing.
+        let line = match (pattern.strip_prefix("./"), pattern.starts_with('#')) {
+            (Some(rest), _) => format!("/{rest}"),
+            (None, true) => format!("\\{pattern}"),
+            (None, false) => pattern.clone(),
+        };
+        builder.add_line(None, &line).map_err(|error| {
+            Refusal::invalid(format!("cannot use the pattern {}: {error}", sample(pattern)))
+        })?;
+    }
+    builder.build().map_err(Refusal::invalid)
+}
