@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cavvy_proto::v1::{Event, ExecRequest, ExecStart, StopReason, exec_request};
 use cavvy_tests::fixture::{Runtime, User, World, eventually};
-use cavvy_tests::model::{Item, Reply};
+use cavvy_tests::model::{Item, Reply, quote};
 use cavvy_tests::{DEADLINE, block_on};
 use futures_util::stream;
 use rustix::process::Signal;
@@ -132,12 +132,23 @@ fn an_interrupted_turn_keeps_its_files_its_usage_and_its_history(runtime: Runtim
     let prices = format!("[prices.\"{}\"]\ninput = 10.0\noutput = 100.0\n", runtime.model_name());
     let mut world = World::configured(runtime, User::Unprivileged, &prices);
     world.write("old.txt", "old\n");
-    let edit = Reply::shell("echo new >> old.txt; echo made-$((2 + 3)) | tee made.txt");
+    let edit = Item::shell("echo new >> old.txt; echo made-$((2 + 3)) | tee made.txt");
+    let edit = Reply::of([Item::gate("queued"), edit]);
     world.model.script([edit, Reply::of([Item::text("Nearly there."), Item::Stall])]);
     let mut live = world.run(runtime, "The code word is quince.").live();
     let session = live.session();
-    live.next("text");
     answer(world.resume(&session, "This one waits.").args(["--detach"]));
+    world.model.release("queued");
+    live.next("text");
+    if runtime == Runtime::Claude {
+        // Within a turn it stores its transcript a moment late. Of a result that it has not
+        // stored, it tells the model that the outcome is unknown.
+        let search = format!(
+            "grep -rl made-5 {} || true",
+            quote(world.state().join("conversations").to_str().unwrap())
+        );
+        eventually("the result is stored", || !world.shell(&search).is_empty());
+    }
     world.stop(Signal::KILL);
     drop(live);
 

@@ -125,7 +125,7 @@ fn the_history_is_whole_warm_cold_restarted_forked_and_imported(runtime: Runtime
     assert!(!world.model.last_request().mentions("in a fork"));
 }
 
-// A runtime may report the end of its turn before it has stored the answer.
+// The sandbox is killed as soon as the runtime reports, so the answer has to be stored by then.
 cases!(the_last_answer_survives_a_stop_right_after_it:
     codex(Runtime::Codex, 6),
     opencode(Runtime::Opencode, 1),
