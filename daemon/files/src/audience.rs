@@ -9,6 +9,8 @@ use crate::scan::Listener;
 use crate::store::log::{Log, Pin};
 use crate::{Entry, Error};
 
+pub const STORE_FULL: &str = "The file store or its disk is full: changes are listed, but some have no diff and cannot be undone.";
+
 pub struct Audience {
     pub log: Log,
     /// Recordings that wait for their baseline.
@@ -78,7 +80,7 @@ impl Audience {
             (!std::mem::replace(&mut member.told_store_full, true)).then_some(&member.sender)
         });
         for sender in untold.chain(&self.waiting) {
-            sender.notice("store_full", "The file store or its disk is full: changes are listed, but some have no diff and cannot be undone.");
+            sender.notice("store_full", STORE_FULL);
         }
     }
 

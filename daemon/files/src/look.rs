@@ -12,7 +12,7 @@ use crate::diff::MAX_SIDE_BYTES;
 use crate::git::{CleanFiles, Objects};
 use crate::hidden::Hidden;
 use crate::store::Store;
-use crate::{Content, Entry, beneath};
+use crate::{Content, Entry, Shared, beneath};
 
 /// A file with more data than this, holes apart, is not hashed.
 const MAX_HASHED_BYTES: u64 = 1 << 30;
@@ -33,7 +33,20 @@ pub struct Looker<'a> {
     pub store_full: bool,
 }
 
-impl Looker<'_> {
+impl<'a> Looker<'a> {
+    pub fn new(shared: &'a Shared, hidden: &'a Hidden) -> Looker<'a> {
+        Looker {
+            store: &shared.store,
+            hidden,
+            file_bytes: shared.limits.file_bytes.into(),
+            live: false,
+            clean: None,
+            objects: None,
+            deferred: Vec::new(),
+            store_full: false,
+        }
+    }
+
     /// The entry for a file or link, or nothing if it has gone. `old` gains its hash if the bytes show it.
     pub fn look(
         &mut self,

@@ -35,8 +35,18 @@ pub struct Recording {
 
 impl Recording {
     pub(crate) fn begin(shared: Arc<Shared>, workdir: &Path, scope: Scope) -> Recording {
+        Recording::fed_by(Arc::clone(&shared), |sender| {
+            Registry::enlist(&shared, workdir, scope, sender)
+        })
+    }
+
+    /// `start` hands the sender to a thread, and returns the bell that wakes it.
+    pub(crate) fn fed_by(
+        shared: Arc<Shared>,
+        start: impl FnOnce(Sender) -> Option<Arc<Bell>>,
+    ) -> Recording {
         let feed = Arc::new(Feed::default());
-        let bell = Registry::enlist(&shared, workdir, scope, Sender::new(&feed));
+        let bell = start(Sender::new(&feed));
         Recording {
             shared,
             feed,

@@ -19,7 +19,7 @@ struct Differences {
     log: Log,
 }
 
-pub fn recover(shared: &Shared, bookmark: &Bookmark) -> Result<Outcome, Error> {
+pub fn recover(shared: &Arc<Shared>, bookmark: &Bookmark) -> Result<Outcome, Error> {
     std::thread::scope(|scope| {
         let thread =
             std::thread::Builder::new().name("files-recover".into()).stack_size(scan::STACK_BYTES);
@@ -31,9 +31,12 @@ pub fn recover(shared: &Shared, bookmark: &Bookmark) -> Result<Outcome, Error> {
     })
 }
 
-fn compare(shared: &Shared, bookmark: &Bookmark) -> Result<Outcome, Error> {
+fn compare(shared: &Arc<Shared>, bookmark: &Bookmark) -> Result<Outcome, Error> {
     let _lease = shared.store.lease();
     let Baseline { workdir, sources, mut tree, _pin } = shared.store.baseline(bookmark)?;
+    if let Some(outcome) = crate::stage::recover_staged(shared, &workdir) {
+        return outcome;
+    }
     let (rules, hidden) = (Arc::new(Rules::new(sources)), shared.hidden.within(&workdir)?);
     let log = Log::create(&shared.store, &workdir, &Tree::default())?;
     let mut differences =

@@ -59,7 +59,7 @@ impl Registry {
             return Some(Arc::clone(&desk.bell));
         }
         let start = || {
-            let bell = Arc::new(Bell(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?));
+            let bell = Arc::new(Bell::new()?);
             let (shared, key, its_bell) = (Arc::clone(shared), key.clone(), Arc::clone(&bell));
             let thread =
                 std::thread::Builder::new().name("files".into()).stack_size(scan::STACK_BYTES);
@@ -162,6 +162,10 @@ impl Drop for Post {
 }
 
 impl Bell {
+    pub fn new() -> std::io::Result<Bell> {
+        Ok(Bell(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
     pub fn ring(&self) {
         // It fails only when the counter is full, and then the tracker wakes anyway.
         _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());

@@ -15,8 +15,9 @@ use serde::{Deserialize, Serialize};
 use crate::beneath;
 use crate::tree::{Name, components, join, push, split};
 
-const GIT: &[u8] = b".git";
+pub const GIT: &[u8] = b".git";
 const IGNORE_FILE: &[u8] = b".gitignore";
+const EXCLUDE_FILE: &[u8] = b".git/info/exclude";
 /// Files that mark their folder as a virtual environment or a cache.
 const MARKERS: [&[u8]; 2] = [b"pyvenv.cfg", b"CACHEDIR.TAG"];
 const SKIPPED_NAMES: [&[u8]; 10] = [
@@ -32,7 +33,7 @@ const SKIPPED_NAMES: [&[u8]; 10] = [
     b".ruff_cache",
 ];
 /// Ignore files past either limit are not applied, so more is tracked and nothing is missed.
-const MAX_IGNORE_FILE_BYTES: u64 = 256 << 10;
+pub const MAX_IGNORE_FILE_BYTES: u64 = 256 << 10;
 const MAX_IGNORE_BYTES: usize = 8 << 20;
 
 /// How much of a workdir is tracked.
@@ -91,23 +92,37 @@ impl Rules {
 
     /// Takes in the rules that a folder holds, and says whether it is to be entered.
     pub fn learn(&mut self, folder: BorrowedFd, path: &[u8], names: &[(Name, FileType)]) -> bool {
+        self.learn_with(path, |name| beneath::lists(names, name), |file| ignore_file(folder, file))
+    }
+
+    /// The same for a folder that is known by which names it has, and by the bytes of the files beneath it.
+    pub fn learn_with(
+        &mut self,
+        path: &[u8],
+        has: impl Fn(&[u8]) -> bool,
+        read: impl Fn(&[u8]) -> Vec<u8>,
+    ) -> bool {
         if self.sources.scope == Scope::All {
             return true;
         }
-        if !path.is_empty() && MARKERS.iter().any(|marker| beneath::lists(names, marker)) {
+        if !path.is_empty() && MARKERS.iter().any(|marker| has(marker)) {
             self.sources.marked.insert(path.to_vec());
             return false;
         }
         let key = join(&self.sources.prefix, path);
-        if beneath::lists(names, GIT) {
-            let text = self.admit(&key, excludes(folder));
+        if has(GIT) {
+            let text = self.admit(&key, read(EXCLUDE_FILE));
             self.sources.repositories.insert(key.clone(), text);
         }
-        if beneath::lists(names, IGNORE_FILE) {
-            let text = self.admit(&key, ignore_file(folder, IGNORE_FILE));
+        if has(IGNORE_FILE) {
+            let text = self.admit(&key, read(IGNORE_FILE));
             self.sources.ignores.insert(key, text);
         }
         true
+    }
+
+    pub fn scope(&self) -> Scope {
+        self.sources.scope
     }
 
     pub fn learn_unreadable(&mut self, path: &[u8]) {
@@ -230,7 +245,7 @@ fn parse(text: &[u8]) -> impl Iterator<Item = Pattern> {
 }
 
 fn excludes(top: BorrowedFd) -> Vec<u8> {
-    ignore_file(top, b".git/info/exclude")
+    ignore_file(top, EXCLUDE_FILE)
 }
 
 fn ignore_file(folder: BorrowedFd, path: &[u8]) -> Vec<u8> {

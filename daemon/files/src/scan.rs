@@ -94,16 +94,6 @@ impl<'a> Scan<'a> {
         root: Option<BorrowedFd<'a>>,
         listener: &'a mut dyn Listener,
     ) -> Scan<'a> {
-        let looker = Looker {
-            store: &shared.store,
-            hidden,
-            file_bytes: shared.limits.file_bytes.into(),
-            live: false,
-            clean: None,
-            objects: None,
-            deferred: Vec::new(),
-            store_full: false,
-        };
         Scan {
             workdir,
             limits: &shared.limits,
@@ -111,7 +101,7 @@ impl<'a> Scan<'a> {
             listener,
             root,
             watcher: None,
-            looker,
+            looker: Looker::new(shared, hidden),
             learning: None,
             findings: Findings::default(),
             path: Vec::new(),

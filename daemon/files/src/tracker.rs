@@ -17,7 +17,7 @@ use crate::entry::identity;
 use crate::feed::Wish;
 use crate::hidden::Hidden;
 use crate::outcome::Summary;
-use crate::registry::Post;
+use crate::registry::{Bell, Post};
 use crate::rules::{Rules, Sources};
 use crate::scan::{self, Findings, Scan};
 use crate::store::log::{Log, Record};
@@ -26,7 +26,9 @@ use crate::watcher::{Batch, Hint, Hints, Watcher};
 use crate::{Content, Error, Scope, Shared, beneath};
 
 /// A full scan is followed by a pause this many times as long, so that it cannot take up a processor.
-const REST_FACTOR: u32 = 4;
+pub const REST_FACTOR: u32 = 4;
+pub const OVERFLOWED: &str =
+    "Changes came faster than they could be followed, so the workdir is being scanned.";
 
 struct Tracker<'a> {
     post: &'a Post,
@@ -132,24 +134,9 @@ impl<'a> Tracker<'a> {
     }
 
     fn sleep(&self, until: Option<Instant>) -> Result<(), Error> {
-        let watcher = self
-            .watcher
-            .as_ref()
-            .ok()
-            .filter(|watcher| !self.audience.members.is_empty() && !watcher.has_overflowed());
-        let descriptors = [Some(self.post.bell.descriptor()), watcher.map(Watcher::descriptor)];
-        let mut waits: Vec<_> = descriptors
-            .into_iter()
-            .flatten()
-            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
-            .collect();
-        let timeout = until.and_then(|until| {
-            Timespec::try_from(until.saturating_duration_since(Instant::now())).ok()
-        });
-        match poll(&mut waits, timeout.as_ref()) {
-            Ok(_) | Err(Errno::INTR) => Ok(()),
-            Err(errno) => Err(Error::io("wait for changes in", self.workdir)(errno)),
-        }
+        let watcher = self.watcher.as_ref().ok().filter(|_| !self.audience.members.is_empty());
+        sleep(&self.post.bell, watcher, until)
+            .map_err(Error::io("wait for changes in", self.workdir))
     }
 
     fn begin(&mut self) -> Result<(), Error> {
@@ -295,7 +282,7 @@ impl<'a> Tracker<'a> {
 
     /// Where a pass is to look, and whether it must look everywhere.
     fn plan(&mut self, purpose: Purpose) -> (Hints, bool) {
-        let Batch { mut hints, overflow, doubt, unclosed } = self.watcher.as_mut().map_or_else(
+        let Batch { mut hints, overflow, doubt, unclosed, .. } = self.watcher.as_mut().map_or_else(
             |_| Batch::default(),
             |watcher| {
                 watcher.drain();
@@ -303,10 +290,7 @@ impl<'a> Tracker<'a> {
             },
         );
         if overflow {
-            self.audience.tell_members(
-                "rescan",
-                "Changes came faster than they could be followed, so the workdir is being scanned.",
-            );
+            self.audience.tell_members("rescan", OVERFLOWED);
             self.audience.members.iter_mut().for_each(|member| member.lossy = true);
         }
         self.doubt |= doubt;
@@ -330,11 +314,7 @@ impl<'a> Tracker<'a> {
         self.doubt |= findings.doubt;
         self.rules_changed |= findings.rules_changed;
         if let Some(path) = findings.unreadable {
-            let message = format!(
-                "The folder {:?} can no longer be read, so changes in it may be missing.",
-                as_path(&path)
-            );
-            self.audience.tell_members("unreadable", &message);
+            self.audience.tell_members("unreadable", &unreadable(&path));
         }
         let Some(reason) = findings.blind else { return false };
         self.audience.tell_members("rescan", &scanning_instead(&reason));
@@ -358,6 +338,30 @@ fn repository(root: BorrowedFd) -> Option<u64> {
     beneath::status(root, b".git").ok().map(|status| identity(&status))
 }
 
-fn scanning_instead(reason: &str) -> String {
+/// Waits for the bell, an event or the time.
+pub fn sleep(bell: &Bell, watcher: Option<&Watcher>, until: Option<Instant>) -> Result<(), Errno> {
+    let watcher = watcher.filter(|watcher| !watcher.has_overflowed());
+    let descriptors = [Some(bell.descriptor()), watcher.map(Watcher::descriptor)];
+    let mut waits: Vec<_> = descriptors
+        .into_iter()
+        .flatten()
+        .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+        .collect();
+    let timeout = until
+        .and_then(|until| Timespec::try_from(until.saturating_duration_since(Instant::now())).ok());
+    match poll(&mut waits, timeout.as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(errno) => Err(errno),
+    }
+}
+
+pub fn unreadable(path: &[u8]) -> String {
+    format!(
+        "The folder {:?} can no longer be read, so changes in it may be missing.",
+        as_path(path)
+    )
+}
+
+pub fn scanning_instead(reason: &str) -> String {
     format!("The workdir is scanned instead of watched, which is slower but as exact: {reason}.")
 }

@@ -59,6 +59,8 @@ pub struct Batch {
     pub doubt: bool,
     /// Files that were written and not closed, and can go on changing through a mapping.
     pub unclosed: Vec<Vec<u8>>,
+    /// The files that were renamed, from and to, in order.
+    pub moves: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
 pub struct Watcher {
@@ -73,8 +75,9 @@ pub struct Watcher {
     dirty: HashMap<Vec<u8>, Dirt>,
     /// The written names of the last batch, which may have been replaced just before the look at them.
     in_flight: HashSet<Vec<u8>>,
-    /// The first half of a rename, and whether the file had been written.
-    moving: Option<(u32, bool)>,
+    /// The first half of a rename, whether the file had been written, and its path.
+    moving: Option<(u32, bool, Vec<u8>)>,
+    moves: Vec<(Vec<u8>, Vec<u8>)>,
     events: usize,
     due: Option<Instant>,
     overflow: bool,
@@ -118,6 +121,7 @@ impl Watcher {
             dirty: HashMap::new(),
             in_flight: HashSet::new(),
             moving: None,
+            moves: Vec::new(),
             events: 0,
             due: None,
             overflow: false,
@@ -243,7 +247,8 @@ impl Watcher {
         let now = Instant::now();
         let (overflow, doubt) =
             (std::mem::take(&mut self.overflow), std::mem::take(&mut self.doubt));
-        let mut batch = Batch { overflow, doubt, ..Batch::default() };
+        let mut batch =
+            Batch { overflow, doubt, moves: std::mem::take(&mut self.moves), ..Batch::default() };
         (self.events, self.due) = (0, None);
         for (path, dirt) in std::mem::take(&mut self.dirty) {
             if patient && dirt.open && dirt.since + SETTLE_OPEN > now {
@@ -273,20 +278,25 @@ impl Watcher {
         };
         self.events += 1;
         let was_in_flight = self.in_flight.contains(&path);
-        let dirt =
-            self.dirty.entry(path).or_insert(Dirt { written: false, open: false, since: now });
+        let dirt = self.dirty.entry(path.clone()).or_insert(Dirt {
+            written: false,
+            open: false,
+            since: now,
+        });
         let was_written = dirt.written || was_in_flight;
         if flags.contains(ReadFlags::ISDIR) || name.is_none() {
             // Anything can happen in a folder before it is watched, or while its path is out of date.
             self.doubt |=
                 flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_FROM | ReadFlags::MOVED_TO);
         } else if flags.contains(ReadFlags::MOVED_FROM) {
-            self.doubt |= self.moving.replace((cookie, was_written)).is_some();
+            self.doubt |= self.moving.replace((cookie, was_written, path)).is_some();
             (dirt.written, dirt.open) = (false, false);
         } else if flags.intersects(ReadFlags::MOVED_TO | ReadFlags::DELETE) {
             self.doubt |= was_written;
-            let arrived = self.moving.take_if(|(first, _)| *first == cookie);
-            (dirt.written, dirt.open) = (arrived.is_some_and(|(_, written)| written), false);
+            let arrived = self.moving.take_if(|(first, ..)| *first == cookie);
+            (dirt.written, dirt.open) =
+                (arrived.as_ref().is_some_and(|(_, written, _)| *written), false);
+            self.moves.extend(arrived.map(|(.., from)| (from, path)));
         } else {
             dirt.written |= !flags.contains(ReadFlags::CREATE);
             dirt.open = flags.intersects(ReadFlags::CREATE | ReadFlags::MODIFY)

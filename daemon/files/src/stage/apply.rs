@@ -1,0 +1,64 @@
+//! What the real workdir must do to become what the overlay shows.
+
+use std::collections::HashSet;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use super::folder;
+use super::index::Slot;
+use super::state::State;
+use crate::restore::Want;
+use crate::tree::{as_path, join, split};
+use crate::{Entry, Error, beneath};
+
+const DOUBTED: &str = "It was changed in the real folder during the same turn.";
+
+pub fn wants(state: &State) -> Result<Vec<Want>, Error> {
+    let (workdir, upper) = (&state.stage.workdir, folder::layers(&state.stage.dir).upper);
+    let lower = beneath::open_root(workdir).map_err(Error::io("open", workdir))?;
+    let upper_root = std::fs::File::open(&upper).map_err(Error::io("open", &upper))?;
+    let pending: HashSet<_> = state.index.pending().map(|(path, _)| path).collect();
+    let slots: Vec<_> = state.index.iter().collect();
+    let (mut removed, mut needed, mut wants) = (HashSet::new(), HashSet::new(), Vec::new());
+    // Whether a folder can go, or is needed, depends on what it holds, so that comes first.
+    for (path, slot) in slots.into_iter().rev() {
+        let is_needed = needed.contains(&path);
+        let is_pending = pending.contains(&path);
+        if is_needed || (is_pending && slot.now.is_some()) {
+            needed.insert(split(&path).0.to_vec());
+        }
+        let real = || beneath::open_folder(&lower, &path);
+        // A folder that a person removed has to come back for what the stage put in it.
+        if !(is_pending || is_needed && real().is_err_and(beneath::is_gone)) {
+            continue;
+        }
+        if slot.now.is_none() {
+            // A folder stays if it holds what the stage did not delete: a person's new file, or a skipped folder.
+            let limit = state.stage.shared.limits.max_files;
+            let names = real().and_then(|folder| beneath::list(folder, limit)).unwrap_or_default();
+            if slot.base.is_some_and(|base| base.is_folder())
+                && names.iter().any(|(name, _)| !removed.contains(&join(&path, name)))
+            {
+                continue;
+            }
+            removed.insert(path.clone());
+        }
+        wants.push(Want {
+            path: as_path(&path).into(),
+            expected: slot.base,
+            wanted: slot.now,
+            source: is_as_seen(upper_root.as_fd(), &path, slot).then(|| upper.join(as_path(&path))),
+            conflict: slot.doubted.then(|| DOUBTED.to_owned()),
+        });
+    }
+    wants.reverse();
+    Ok(wants)
+}
+
+/// Whether the upper file is the one that was reported. In a folder that later turns skipped, it may not be.
+fn is_as_seen(upper: BorrowedFd, path: &[u8], slot: &Slot) -> bool {
+    let (folder, name) = split(path);
+    let status = || beneath::status(beneath::open_folder(upper, &join(b".", folder))?, name);
+    slot.now.is_some_and(|now| {
+        !now.is_folder() && status().is_ok_and(|status| now.same_status(&Entry::new(&status)))
+    })
+}

@@ -1,0 +1,69 @@
+//! What an overlay's two layers mean together, read without mounting it.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::fs::{FileType, Statx};
+
+use crate::beneath;
+
+const OPAQUE: &str = "user.overlay.opaque";
+/// The kernel puts this on a file that it has copied up.
+const ORIGIN: &str = "user.overlay.origin";
+
+/// One folder in both layers. Either may be missing.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub upper: Option<BorrowedFd<'a>>,
+    pub lower: Option<BorrowedFd<'a>>,
+}
+
+impl<'a> View<'a> {
+    /// The layer from which the overlay takes this name, if it shows it at all.
+    pub fn holder(&self, name: &[u8]) -> Option<BorrowedFd<'a>> {
+        match self.upper.and_then(|upper| beneath::status(upper, name).ok()) {
+            Some(status) if is_whiteout(&status) => None,
+            Some(_) => self.upper,
+            None => self.lower.filter(|lower| beneath::status(lower, name).is_ok()),
+        }
+    }
+
+    /// The bytes of a file beneath this folder, as the overlay shows it.
+    pub fn read(&self, path: &[u8], limit: u64) -> Option<Vec<u8>> {
+        let Some(slash) = path.iter().position(|&byte| byte == b'/') else {
+            return beneath::read(self.holder(path)?, path, limit).ok();
+        };
+        let name = &path[..slash];
+        beneath::open_folder(self.holder(name)?, name).ok()?;
+        let [upper, lower] =
+            [self.upper, self.lower].map(|layer| beneath::open_folder(layer?, name).ok());
+        let upper = upper.as_ref().map(AsFd::as_fd);
+        let lower = lower.as_ref().map(AsFd::as_fd).filter(|_| !upper.is_some_and(is_opaque));
+        View { upper, lower }.read(&path[slash + 1..], limit)
+    }
+}
+
+/// Whether an upper folder hides the lower one of the same name.
+pub fn is_opaque(folder: BorrowedFd) -> bool {
+    let mut value = [0; 1];
+    rustix::fs::fgetxattr(folder, OPAQUE, &mut value) == Ok(1) && value == *b"y"
+}
+
+/// Whether an upper file began as the copy of a lower one, of this or another name.
+pub fn is_copy(folder: BorrowedFd, name: &[u8]) -> bool {
+    beneath::open_file(folder, name)
+        .is_ok_and(|(file, _)| rustix::fs::fgetxattr(file, ORIGIN, &mut [0_u8; 0]).is_ok())
+}
+
+pub fn is_folder(status: &Statx) -> bool {
+    beneath::file_type(status) == FileType::Directory
+}
+
+/// Whether it is of a type whose contents are tracked.
+pub fn is_file(status: &Statx) -> bool {
+    matches!(beneath::file_type(status), FileType::RegularFile | FileType::Symlink)
+}
+
+fn is_whiteout(status: &Statx) -> bool {
+    beneath::file_type(status) == FileType::CharacterDevice
+        && (status.stx_rdev_major, status.stx_rdev_minor) == (0, 0)
+}

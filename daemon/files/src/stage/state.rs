@@ -1,0 +1,122 @@
+//! A stage in memory: its index, and the rules by which the upper layer is read.
+
+use std::collections::{BTreeSet, HashSet};
+
+use super::Stage;
+use super::folder::{self, Lock};
+use super::index::{Index, Slot};
+use super::journal::{self, Journal, Record, Saved};
+use super::walk::Walk;
+use crate::hidden::Hidden;
+use crate::rules::Rules;
+use crate::watcher::Hints;
+use crate::{Content, Error, Scope};
+
+pub struct State<'a> {
+    pub stage: &'a Stage,
+    pub hidden: Hidden,
+    pub index: Index,
+    /// Without it, what is found stays in memory. It comes before the lock, so as to be flushed under it.
+    pub journal: Option<Journal>,
+    pub lock: Option<Lock>,
+    pub rules: Rules,
+    /// The paths whose rules are known. Any other folder was untouched when the turn began, so the lower layer has
+    /// its rules.
+    pub learnt: HashSet<Vec<u8>>,
+    /// A lower entry that changed after this time is not surely the one that the agent saw.
+    pub since: i64,
+    /// When the latest turn began, and the index then.
+    pub turn: Option<(i64, Index)>,
+    /// The touched folders that are not entered.
+    pub skipped: BTreeSet<Vec<u8>>,
+    created: i64,
+    ended: bool,
+}
+
+impl<'a> State<'a> {
+    /// Gives nothing if the stage does not exist. Without the lock, it is only read.
+    pub fn load(stage: &'a Stage, lock: Option<Lock>) -> Result<Option<State<'a>>, Error> {
+        let hidden = stage.shared.hidden.within(&stage.workdir)?;
+        let Some(created) = folder::created_at(&stage.dir)? else { return Ok(None) };
+        let saved = Saved::read(&stage.dir)?;
+        let mut state = State {
+            stage,
+            hidden,
+            journal: lock.as_ref().map(|_| Journal::open(&stage.dir, &saved)).transpose()?,
+            lock,
+            index: saved.index,
+            rules: Rules::new(Default::default()),
+            learnt: HashSet::new(),
+            since: created,
+            turn: None,
+            skipped: BTreeSet::new(),
+            created,
+            ended: true,
+        };
+        if let Some(turn) = saved.turn {
+            (state.rules, state.learnt) = (Rules::new(turn.sources), turn.learnt);
+            (state.since, state.ended) = (turn.began, turn.ended);
+            state.turn = Some((turn.began, turn.start));
+        }
+        Ok(Some(state))
+    }
+
+    /// Takes in what the latest turn did and no recording saw.
+    pub fn catch_up(&mut self) -> Result<(), Error> {
+        let learning = self.turn.is_none();
+        if learning {
+            self.rules = Rules::above(&self.stage.workdir, Scope::Default);
+        }
+        let mut walk = Walk::new(self, None);
+        walk.learning = learning;
+        walk.run(&Hints::default(), true).map(drop)
+    }
+
+    /// Drops the last turn's rules, ready for a walk that learns those of the next.
+    pub fn reset(&mut self, scope: Scope) -> Result<(), Error> {
+        if !self.ended {
+            self.catch_up()?;
+        }
+        self.rules = Rules::above(&self.stage.workdir, scope);
+        // What only the new rules enter may have been touched by any turn.
+        self.since = self.created;
+        Ok(())
+    }
+
+    pub fn begin(&mut self, began: i64) -> Result<(), Error> {
+        (self.since, self.learnt) = (began, self.index.iter().map(|(path, _)| path).collect());
+        let record = Record::Began(began, Box::new(self.rules.sources.clone()));
+        self.journal.as_mut().map_or(Ok(()), |journal| journal.renew(&self.index, &record))
+    }
+
+    pub fn end(&mut self) -> Result<(), Error> {
+        let Some(journal) = &mut self.journal else { return Ok(()) };
+        journal.write(&Record::Ended(Box::new(self.rules.sources.clone())))?;
+        journal.flush()
+    }
+
+    pub fn set(&mut self, path: &[u8], slot: Option<Slot>) -> Result<(), Error> {
+        if self.index.get(path) == slot {
+            return Ok(());
+        }
+        self.index.set(path, slot);
+        let limit = self.stage.shared.limits.max_files;
+        if self.index.count() > limit {
+            return Err(Error::TooManyFiles { workdir: self.stage.workdir.clone(), limit });
+        }
+        self.journal.as_mut().map_or(Ok(()), |journal| journal.write(&Record::Set(path, slot)))
+    }
+
+    /// Puts a base's contents back in the store, if a collection has taken them. The caller has a lease.
+    pub fn revive(&self, slot: &Slot) {
+        let store = &self.stage.shared.store;
+        if let (Some(base), Some(offset)) = (slot.base, slot.kept_at)
+            && let Content::Hashed(hash) = base.content
+            && !store.has(&base)
+            && let Ok(bytes) = journal::kept(&self.stage.dir, &base, offset)
+            && blake3::hash(&bytes) == hash
+        {
+            store.put(&hash, &bytes);
+        }
+    }
+}
