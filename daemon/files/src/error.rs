@@ -25,6 +25,16 @@ pub enum Error {
         "the record of the folder's earlier state is gone or damaged, so its changes cannot be listed"
     )]
     BaselineLost,
+    /// The turn was never kept, or its record was forgotten, collected or damaged.
+    #[error("the file changes of turn {turn} of session {session} are no longer kept")]
+    NotKept { session: String, turn: u32 },
+    /// These paths, of which there is at least one, are not as a restore expected. Nothing was touched.
+    #[error(
+        "{} path(s) changed in the meantime, the first being {:?}; nothing was touched, and force overwrites them",
+        paths.len(),
+        paths.first().map_or(Path::new(""), PathBuf::as_path)
+    )]
+    Conflict { paths: Vec<PathBuf> },
     /// The system refused an operation.
     #[error("cannot {action} {path:?}: {cause}")]
     Io { action: &'static str, path: PathBuf, cause: Arc<io::Error> },
@@ -34,6 +44,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn invalid(action: &'static str, path: &Path, reason: &'static str) -> Error {
+        Error::io(action, path)(io::Error::new(io::ErrorKind::InvalidInput, reason))
+    }
+
     pub(crate) fn io<E: Into<io::Error>>(
         action: &'static str,
         path: &Path,

@@ -3,11 +3,12 @@
 //! inotify is only a hint to look. The truth is a comparison of the folder with an index in memory (`tree`), which
 //! one thread per workdir (`tracker`) keeps current by walking the hinted names (`scan`). Every difference goes to
 //! a log on disk, for recovery, and to the `ledger` of each recording. Contents go to the `store`, unless `git`
-//! already has them.
+//! already has them. A finished turn is kept as a `changeset`, which `restore` can take back.
 
 mod audience;
 mod beneath;
 mod change;
+mod changeset;
 mod diff;
 mod entry;
 mod error;
@@ -21,8 +22,10 @@ mod outcome;
 mod recording;
 mod recover;
 mod registry;
+mod restore;
 mod rules;
 mod scan;
+mod stage;
 mod store;
 mod tracker;
 mod tree;
@@ -36,7 +39,9 @@ pub use entry::{Content, Entry};
 pub use error::Error;
 pub use limits::Limits;
 pub use recording::Recording;
+pub use restore::{Force, Restore, Restored, Root, Step};
 pub use rules::Scope;
+pub use stage::*;
 pub use store::log::Bookmark;
 
 use hidden::Hidden;

@@ -1,20 +1,38 @@
-//! Collection: logs go by age and room, then the contents that no log names. Trackers keep running meanwhile.
+//! Collection: logs go by age and room and turns by room, then the contents that none names. Trackers keep running.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::log::Record;
 use super::pack::{self, Key};
-use super::{Slot, Store, numbered};
+use super::{Slot, Store, numbered, turns};
 use crate::{Content, Entry, Error, lock};
 
 /// The least time between two collections that the store starts by itself.
 const URGENT_INTERVAL: Duration = Duration::from_secs(30);
+/// The records of turns may always take this fraction of the store's cap.
+const RECORD_SHARE: u64 = 16;
+
+/// Something that names contents.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Holder {
+    Log(u64),
+    Turn(PathBuf),
+}
+
+/// What a collection has decided to keep so far.
+#[derive(Default)]
+struct Marks {
+    named: HashSet<Key>,
+    total: u64,
+    /// The part of the total that the records of turns take.
+    records: u64,
+}
 
 impl Store {
     pub fn collect(&self) -> Result<(), Error> {
@@ -54,36 +72,67 @@ impl Store {
         self.cap / 4 * 3
     }
 
-    /// Keeps the logs in use and then the newest that fit, and returns the contents that they name.
+    /// Keeps the logs in use and then the newest logs and turns that fit, and returns the contents that they name.
     fn mark(&self) -> io::Result<HashSet<Key>> {
-        let mut logs = Vec::new();
+        let mut holders = Vec::new();
         for number in numbered(&self.logs(), "log")? {
             let metadata = self.log_path(number).metadata()?;
             let pinned = lock(&self.pins).get(&number).is_some_and(|pin| pin.strong_count() > 0);
-            logs.push((pinned, metadata.modified()?, number, metadata.len()));
+            holders.push((pinned, metadata.modified()?, Holder::Log(number), metadata.len()));
         }
-        logs.sort_by_key(|&log| Reverse(log));
-        let (mut named, mut total) = (HashSet::new(), 0);
-        for (_, modified, number, size) in logs {
+        for (path, metadata) in self.turn_files()? {
+            holders.push((false, metadata.modified()?, Holder::Turn(path), metadata.len()));
+        }
+        holders.sort_by(|a, b| b.cmp(a));
+        let mut marks = Marks::default();
+        for (_, modified, holder, size) in holders {
             let expired = modified.elapsed().is_ok_and(|age| age >= self.keep);
-            if expired && self.remove_log(number)? {
-                continue;
-            }
-            let mut keys = HashSet::new();
-            self.read_log(number, u64::MAX, |record| {
-                if let Record::Set(_, Some(Entry { content: Content::Hashed(hash), .. })) = record {
-                    keys.extend(Some(pack::key(&hash)).filter(|key| !named.contains(key)));
-                }
-            })?;
-            let stored: u64 = self.with_slots(|slots, _| {
-                keys.iter().filter_map(|key| slots.get(key)).map(|slot| slot.place.cost()).sum()
-            });
-            if total + size + stored <= self.target() || !self.remove_log(number)? {
-                total += size + stored;
-                named.extend(keys);
+            match holder {
+                Holder::Log(number) if expired && self.remove_log(number)? => {}
+                Holder::Log(number) => self.mark_log(number, size, &mut marks)?,
+                Holder::Turn(path) => self.mark_turn(&path, size, &mut marks)?,
             }
         }
-        Ok(named)
+        Ok(marks.named)
+    }
+
+    fn mark_log(&self, number: u64, size: u64, marks: &mut Marks) -> io::Result<()> {
+        let mut keys = HashSet::new();
+        self.read_log(number, u64::MAX, |record| {
+            if let Record::Set(_, entry) = record {
+                keys.extend(key(entry).filter(|key| !marks.named.contains(key)));
+            }
+        })?;
+        let stored: u64 = self.with_slots(|slots, _| {
+            keys.iter().filter_map(|key| slots.get(key)).map(|slot| slot.place.cost()).sum()
+        });
+        if marks.total + size + stored <= self.target() || !self.remove_log(number)? {
+            marks.total += size + stored;
+            marks.named.extend(keys);
+        }
+        Ok(())
+    }
+
+    /// A turn is of use without all its contents, so it keeps those that fit, and first those that undo needs.
+    fn mark_turn(&self, path: &Path, size: u64, marks: &mut Marks) -> io::Result<()> {
+        // Logs in use can pass the target by themselves, which is no reason to lose the small record of a turn.
+        if marks.total + size > self.target() && marks.records + size > self.cap / RECORD_SHARE {
+            return turns::unless_missing(fs::remove_file(path)).map(drop);
+        }
+        (marks.total, marks.records) = (marks.total + size, marks.records + size);
+        let edits = turns::read(path)?.unwrap_or_default();
+        let sides = edits.iter().map(|edit| edit.before).chain(edits.iter().map(|edit| edit.after));
+        self.with_slots(|slots, _| {
+            for key in sides.filter_map(key) {
+                if let Some(cost) = slots.get(&key).map(|slot| slot.place.cost())
+                    && marks.total + cost <= self.target()
+                    && marks.named.insert(key)
+                {
+                    marks.total += cost;
+                }
+            }
+        });
+        Ok(())
     }
 
     /// Removes a log unless it is in use. The lock keeps a recovery from starting on it meanwhile.
@@ -145,4 +194,8 @@ impl Store {
         written.into_iter().try_for_each(|written| pack::sync(&self.packs(), written))?;
         pack::remove(&self.packs(), number)
     }
+}
+
+fn key(entry: Option<Entry>) -> Option<Key> {
+    if let Content::Hashed(hash) = entry?.content { Some(pack::key(&hash)) } else { None }
 }

@@ -1,4 +1,4 @@
-//! The store: contents under their hashes in `packs/`, and the logs of indexes that name them in `logs/`.
+//! The store: contents under their hashes in `packs/`, named by the indexes in `logs/` and the kept `turns/`.
 //!
 //! Nothing is synced on the way in. What was written survives a crash of the daemon, and after a power cut the
 //! hashes turn damage into "not kept".
@@ -6,6 +6,7 @@
 mod collect;
 pub mod log;
 mod pack;
+pub mod turns;
 
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
@@ -58,6 +59,12 @@ pub struct Lease<'a> {
     began: u32,
 }
 
+/// A lease for work outside any tracker, after which the table rests again if it did before.
+pub struct Visit<'a> {
+    lease: Option<Lease<'a>>,
+    was_resting: bool,
+}
+
 impl Store {
     pub fn open(dir: &Path, limits: &Limits) -> Result<Store, Error> {
         let failed = || Error::io::<io::Error>("set up the file store in", dir);
@@ -88,6 +95,7 @@ impl Store {
         };
         create(&store.packs())?;
         create(&store.logs())?;
+        create(&store.turns())?;
         store.measure().map_err(failed())?;
         Ok(store)
     }
@@ -102,6 +110,10 @@ impl Store {
         let began = table.clock;
         table.leases.push(began);
         Lease { store: self, began }
+    }
+
+    pub fn visit(&self) -> Visit<'_> {
+        Visit { lease: Some(self.lease()), was_resting: lock(&self.table).slots.is_none() }
     }
 
     /// Keeps the bytes that have this hash, unless the store or its disk is full.
@@ -187,7 +199,9 @@ impl Store {
 
     fn measure(&self) -> io::Result<()> {
         let files = fs::read_dir(self.packs())?.chain(fs::read_dir(self.logs())?);
-        let bytes = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len())).sum();
+        let turns = self.turn_files()?.into_iter().map(|(_, metadata)| metadata);
+        let files = files.filter_map(|file| file.ok()?.metadata().ok()).chain(turns);
+        let bytes = files.map(|metadata| metadata.len()).sum();
         self.used_bytes.store(bytes, Ordering::Relaxed);
         Ok(())
     }
@@ -206,6 +220,16 @@ impl Drop for Lease<'_> {
         let leases = &mut lock(&self.store.table).leases;
         if let Some(at) = leases.iter().position(|&began| began == self.began) {
             leases.swap_remove(at);
+        }
+    }
+}
+
+impl Drop for Visit<'_> {
+    fn drop(&mut self) {
+        if let Some(store) = self.lease.take().map(|lease| lease.store)
+            && self.was_resting
+        {
+            store.rest();
         }
     }
 }
