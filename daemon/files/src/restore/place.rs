@@ -160,7 +160,7 @@ pub fn ancestors(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
 
 /// `fchmod` does not take an `O_PATH` descriptor.
 pub fn set_mode(handle: impl AsFd, mode: u32) -> Result<()> {
-    fs::chmod(proc_path(handle), Mode::from_raw_mode(mode & 0o7777))
+    fs::chmod(proc_path(&handle), Mode::from_raw_mode(mode & 0o7777))
 }
 
 pub fn proc_path(handle: impl AsFd) -> String {
