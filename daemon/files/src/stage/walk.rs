@@ -262,7 +262,10 @@ impl<'a, 's> Walk<'a, 's> {
 
     /// Brings the name's own slot up to date, and makes it if this is the first touch.
     fn entry(&mut self, name: &[u8], pair: &Pair, visit: Visit) -> Result<Option<Slot>, Error> {
+        // A folder that earlier rules skipped has a blank slot, and is only now to get its base.
+        let is_lower_folder = pair.entered && pair.low.as_ref().is_some_and(is_folder);
         let known = self.state.index.get(&self.path);
+        let known = known.filter(|slot| !(is_lower_folder && *slot == Slot::default()));
         if known.is_none() && pair.up.is_none() && pair.low.is_none() {
             return Ok(None);
         }

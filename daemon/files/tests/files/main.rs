@@ -8,4 +8,5 @@ mod git;
 mod live;
 mod random;
 mod scope;
+mod stage;
 mod store;

@@ -13,13 +13,13 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use crate::fixture::{Fixture, finish, snapshot};
 
 /// Few names, so that operations collide.
-fn path(random: &mut Rng, root: &Path) -> PathBuf {
+pub fn path(random: &mut Rng, root: &Path) -> PathBuf {
     (0..random.usize(1..4))
         .fold(root.to_owned(), |path, _| path.join(["a", "b", "c c"][random.usize(..3)]))
 }
 
 /// Links point at nothing, and into no folder that exists, so no operation gets through one.
-fn operate(random: &mut Rng, root: &Path) -> io::Result<()> {
+pub fn operate(random: &mut Rng, root: &Path) -> io::Result<()> {
     let (one, other) = (path(random, root), path(random, root));
     let text = format!("{}\n", random.u8(..4));
     let away = root.with_file_name(format!("away{}", random.u8(..2)));

@@ -1,0 +1,74 @@
+//! A stage's folder through restarts, collections, damage and removal.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use cavvy_files::{Error, Limits, Scope};
+
+use super::Staged;
+use crate::fixture::lines;
+
+#[tokio::test]
+async fn diffs_and_bases_survive_a_restart_and_a_collection() {
+    let mut staged = Staged::new("echo old > a; echo gone > b");
+    let outcome = staged.turn("echo new > a; rm b").await;
+    staged.person("echo mine > a");
+    staged.fixture.reopen(Limits { keep: Duration::ZERO, ..Limits::default() });
+    staged.fixture.files.collect().await.unwrap();
+    assert_eq!(staged.fixture.pack_bytes(), 0);
+    let pending = staged.stage().pending().await.unwrap();
+    assert_eq!(staged.pending().await, ["M a", "D b"]);
+    assert!(pending.iter().zip(&outcome.files).all(|(a, b)| a.diff == b.diff));
+    assert_eq!(staged.conflicts().await, ["a"]);
+}
+
+#[tokio::test]
+async fn a_turn_that_was_cut_short_is_recovered() {
+    let mut staged = Staged::new("echo a > a; echo b > b; echo out > .gitignore");
+    staged.turn("echo 1 > a; echo 1 > made").await;
+    let (recording, bookmark) = staged.start(Scope::Default).await;
+    drop(recording);
+    staged.fixture.sh("echo 2 > b; rm made .gitignore; mkdir out; touch out/f");
+    staged.unmount();
+    staged.fixture.reopen(Limits::default());
+    let outcome = staged.fixture.files.recover(&bookmark).await.unwrap();
+    assert_eq!(lines(&outcome), ["D .gitignore", "M b", "D made"]);
+    staged.fixture.sh("printf 'half a record' >> ../stage/journal");
+    assert_eq!(staged.pending().await, ["D .gitignore", "M a", "M b"]);
+    staged.stage().clear().await.unwrap();
+    assert!(matches!(staged.fixture.files.recover(&bookmark).await, Err(Error::BaselineLost)));
+}
+
+#[tokio::test]
+async fn a_lost_journal_overwrites_nothing() {
+    let mut staged = Staged::new("echo a > a; echo b > b");
+    staged.turn("echo agent > a").await;
+    staged.person("echo mine > a; : > ../stage/journal");
+    assert_eq!(staged.conflicts().await, ["a"]);
+}
+
+#[tokio::test]
+async fn clear_leaves_nothing() {
+    let mut staged = Staged::new("chmod 750 .; echo a > a");
+    assert!(staged.stage().is_empty().await.unwrap());
+    assert!(!staged.dir.exists());
+    assert_eq!(staged.stage().prepare().await.unwrap().upper.metadata().unwrap().mode(), 0o40750);
+    let deep = "d/".repeat(600);
+    let script = format!("mkdir -p {deep} shut/in; ln -s $PWD/a shut/l; chmod 0 shut/in shut");
+    staged.turn(&script).await;
+    assert!(!staged.stage().is_empty().await.unwrap());
+    for _ in 0..2 {
+        staged.stage().clear().await.unwrap();
+        staged.person(r#"test "$(ls .. | xargs)" = "store work"; test "$(ls)" = a"#);
+    }
+}
+
+#[tokio::test]
+async fn another_format_is_refused() {
+    let staged = Staged::new("");
+    staged.stage().prepare().await.unwrap();
+    fs::write(staged.dir.join("format"), "stage 2\n").unwrap();
+    assert!(matches!(staged.stage().pending().await, Err(Error::Format { .. })));
+    assert!(matches!(staged.stage().begin(Scope::Default).next().await, Err(Error::Format { .. })));
+}

@@ -1,0 +1,83 @@
+//! Seeded sequences of file operations on an overlay, against independent scans of it.
+
+use std::time::Duration;
+
+use cavvy_files::{Limits, Outcome, Scope, Update};
+use fastrand::Rng;
+
+use super::{Staged, folders};
+use crate::fixture::snapshot;
+use crate::random::{operate, path};
+
+async fn check_turn(staged: &mut Staged, random: &mut Rng) {
+    let (mut recording, bookmark) = staged.start(Scope::Default).await;
+    let merged = staged.fixture.work.clone();
+    let (before, mut modes, mut live) = (snapshot(&merged), folders(&merged), Vec::new());
+    for _ in 0..random.usize(1..60) {
+        _ = operate(random, &merged);
+        if random.u8(..30) == 0 {
+            // Only `mv` moves a lower folder, by copying it.
+            let mut command = staged.fixture.command(r#"mv -T "$FROM" "$TO""#);
+            command.env("FROM", path(random, ".".as_ref())).env("TO", path(random, ".".as_ref()));
+            command.output().unwrap();
+        }
+        if random.u8(..12) == 0 {
+            let wait = Duration::from_millis(random.u64(..6));
+            live.extend(
+                tokio::time::timeout(wait, recording.next()).await.ok().map(Result::unwrap),
+            );
+        }
+    }
+    let outcome = if random.u8(..5) == 0 {
+        drop(recording);
+        staged.unmount();
+        let recovered = staged.fixture.files.recover(&bookmark).await.unwrap();
+        live = recovered.files.iter().cloned().map(Update::Change).collect();
+        recovered
+    } else {
+        staged.end(recording).await
+    };
+    staged.mount().await;
+    staged.fixture.verify(&before, &live, &outcome).await;
+    for change in outcome.folders {
+        assert_eq!(modes.remove(&change.path), change.before);
+        modes.extend(change.after.map(|mode| (change.path, mode)));
+    }
+    assert_eq!(modes, folders(&staged.fixture.work));
+
+    let files = staged.stage().pending().await.unwrap();
+    let replay: Vec<_> = files.iter().cloned().map(Update::Change).collect();
+    let pending = Outcome { files, ..Outcome::default() };
+    staged.fixture.verify(&snapshot(&staged.real), &replay, &pending).await;
+    let is_same = pending.files.is_empty() && modes == folders(&staged.real);
+    assert_eq!(staged.stage().is_empty().await.unwrap(), is_same);
+    staged.unmount();
+}
+
+async fn check(seed: u64) {
+    let mut random = Rng::with_seed(seed);
+    let mut limits = Limits { scan_interval: Duration::from_millis(2), ..Limits::default() };
+    match seed % 6 {
+        0 => limits.max_events = 3,
+        1 => limits.max_watches = 3,
+        2 => limits.max_watchers = 0,
+        _ => {}
+    }
+    let mut staged = Staged::with(limits, "");
+    (0..40).for_each(|_| _ = operate(&mut random, &staged.real));
+    let real = (snapshot(&staged.real), folders(&staged.real));
+    for _ in 0..3 {
+        check_turn(&mut staged, &mut random).await;
+        assert_eq!((snapshot(&staged.real), folders(&staged.real)), real);
+    }
+    staged.checked_apply().await;
+}
+
+#[tokio::test]
+async fn random_staged_turns_are_exact_and_apply() {
+    let seeds = std::env::var("CAVVY_TEST_SEEDS").map_or(30, |count| count.parse().unwrap());
+    for seed in 0..seeds {
+        println!("seed {seed}");
+        check(seed).await;
+    }
+}
