@@ -10,6 +10,8 @@ mod fresh;
 mod perform;
 mod place;
 mod survey;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;

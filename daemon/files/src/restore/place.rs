@@ -163,7 +163,8 @@ pub fn set_mode(handle: impl AsFd, mode: u32) -> Result<()> {
     fs::chmod(proc_path(&handle), Mode::from_raw_mode(mode & 0o7777))
 }
 
-pub fn proc_path(handle: impl AsFd) -> String {
+/// It names the file only while the descriptor is open, so the descriptor is borrowed.
+pub fn proc_path(handle: &impl AsFd) -> String {
     format!("/proc/self/fd/{}", handle.as_fd().as_raw_fd())
 }
 

@@ -1,0 +1,53 @@
+//! Wants with a source, which only this crate can make.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt, symlink};
+use std::path::Path;
+
+use super::*;
+use crate::{Content, Files, Limits};
+
+fn want(base: &Path, name: &str, content: Content) -> Want {
+    let source = base.join("private").join(name);
+    let status = source.symlink_metadata().unwrap();
+    let wanted = Entry { mode: status.mode(), size: status.size(), content, ..Entry::default() };
+    let path = Path::new("new").join(name);
+    Want { path, expected: None, wanted: Some(wanted), source: Some(source), conflict: None }
+}
+
+#[tokio::test]
+async fn sources_are_verified_and_keep_their_holes() {
+    let scratch = tempfile::tempdir().unwrap();
+    let base = scratch.path().canonicalize().unwrap();
+    let files = Files::open(&base.join("store"), Vec::new(), Limits::default()).unwrap();
+    ["work", "private"].iter().for_each(|name| fs::create_dir(base.join(name)).unwrap());
+    let sparse = File::create(base.join("private/sparse")).unwrap();
+    sparse.write_all_at(b"middle", 1 << 33).unwrap();
+    sparse.set_len(1 << 34).unwrap();
+    symlink("/nonexistent", base.join("private/link")).unwrap();
+    fs::write(base.join("private/wrong"), "one").unwrap();
+    let hashed = |bytes: &[u8]| Content::Hashed(blake3::hash(bytes).into());
+    let plan = |wants| super::plan(files.shared(), Root::Path(base.join("work")), wants);
+    let wants = || {
+        let all = [("sparse", Content::Unknown), ("link", hashed(b"/nonexistent"))];
+        let all = all.into_iter().chain([("wrong", hashed(b"two"))]);
+        all.map(|(name, content)| want(&base, name, content)).collect::<Vec<_>>()
+    };
+
+    let mut known = wants();
+    known[0].conflict = Some("It is known.".into());
+    let refused = plan(known).unwrap().run(Force::No, || false).await;
+    assert!(
+        matches!(refused, Err(Error::Conflict { paths }) if paths == [Path::new("new/sparse")])
+    );
+    assert!(plan(vec![Want { path: "../out".into(), ..wants().remove(0) }]).is_err());
+
+    let restored = plan(wants()).unwrap().run(Force::No, || false).await.unwrap();
+    assert_eq!(restored.left, [Path::new("new/wrong")]);
+    let (copy, mut middle) = (File::open(base.join("work/new/sparse")).unwrap(), [0; 6]);
+    copy.read_exact_at(&mut middle, 1 << 33).unwrap();
+    let status = copy.metadata().unwrap();
+    assert_eq!((&middle, status.size(), status.blocks() < 10_000), (b"middle", 1 << 34, true));
+    assert_eq!(base.join("work/new/link").read_link().unwrap(), Path::new("/nonexistent"));
+    assert_eq!(plan(wants()).unwrap().steps().len(), 1);
+}

@@ -1,0 +1,67 @@
+//! Turns and undos as the daemon runs them: each is recorded and kept.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use cavvy_files::{Error, Force, Limits, Restore, Restored, Root};
+
+use crate::fixture::{Fixture, Snapshot, finish, snapshot};
+
+/// The files, and the modes of the folders.
+pub type Tree = (Snapshot, BTreeMap<PathBuf, u32>);
+
+/// Files of more than 1,000 bytes are too large for the store.
+pub fn small_store() -> Limits {
+    Limits { file_bytes: 1000, ..Limits::default() }
+}
+
+/// Asks to stop after this many polls.
+pub fn after(polls: usize) -> impl Fn() -> bool + Send + 'static {
+    let seen = AtomicUsize::new(0);
+    move || seen.fetch_add(1, Ordering::Relaxed) >= polls
+}
+
+/// `!` marks a conflict, and `?` an unrestorable step.
+pub fn steps(plan: &Restore) -> Vec<String> {
+    let line = |step: &cavvy_files::Step| {
+        let marks = [(step.conflict.is_some(), "!"), (step.unrestorable, "?")];
+        let marks: String = marks.iter().filter(|mark| mark.0).map(|mark| mark.1).collect();
+        format!("{:?}{marks} {}", step.kind, step.path.display())
+    };
+    plan.steps().iter().map(line).collect()
+}
+
+pub fn left(restored: &Restored) -> Vec<&str> {
+    restored.left.iter().map(|path| path.to_str().unwrap()).collect()
+}
+
+impl Fixture {
+    pub async fn kept_turn(&self, turn: u32, script: &str) {
+        self.files.keep("s", turn, &self.turn(script).await).await.unwrap();
+    }
+
+    pub async fn plan(&self, turn: u32) -> Restore {
+        self.files.plan_undo("s", turn, Root::Path(self.work.clone())).await.unwrap()
+    }
+
+    /// Takes a turn back, and keeps that as the next one.
+    pub async fn undo(&self, turn: u32, force: Force) -> Result<Restored, Error> {
+        let recording = self.begin().await;
+        let result = self.plan(turn).await.run(force, || false).await;
+        self.files.keep("s", turn + 1, &finish(recording).await).await.unwrap();
+        result
+    }
+
+    pub fn tree(&self) -> Tree {
+        let (mut modes, mut folders) = (BTreeMap::new(), vec![self.work.clone()]);
+        while let Some(folder) = folders.pop() {
+            modes.insert(folder.clone(), folder.metadata().unwrap().mode());
+            let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
+            folders.extend(entries.filter(|e| e.file_type().unwrap().is_dir()).map(|e| e.path()));
+        }
+        (snapshot(&self.work), modes)
+    }
+}
