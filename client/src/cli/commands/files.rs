@@ -2,9 +2,8 @@
 
 use std::num::NonZeroU32;
 
-use cavvy::Client;
 use cavvy::v1::{WatchRequest, preview_request};
-use futures_util::{TryStreamExt, future};
+use futures_util::TryStreamExt;
 
 use super::Context;
 use super::follow::Follower;
@@ -13,10 +12,7 @@ use crate::exit::{Codes, Failure};
 use crate::input;
 use crate::view::View;
 use crate::view::patch::{Form, Patch};
-use crate::view::plan::{self, Plan};
-
-/// How many conflicts a refusal names.
-const CONFLICTS_LIMIT: usize = 20;
+use crate::view::plan::Plan;
 
 pub(super) async fn diff(
     session: String,
@@ -55,24 +51,6 @@ pub(super) async fn dry_run(
     }
     plan.finish(&mut terminal.screen);
     Ok(if plan.would_be_refused() { Codes::Usual.failed() } else { 0 })
-}
-
-/// The lines that name the files for which a request was refused.
-pub(super) async fn conflicts(
-    client: &Client,
-    request: preview_request::Request,
-) -> Result<String, cavvy::Error> {
-    let changes = client.preview(request).await?;
-    let mut conflicts = changes.try_filter(|change| future::ready(!change.conflict.is_empty()));
-    let (mut named, mut others) = (Vec::new(), 0);
-    while let Some(change) = conflicts.try_next().await? {
-        if named.len() < CONFLICTS_LIMIT {
-            named.push(change);
-        } else {
-            others += 1;
-        }
-    }
-    Ok(plan::conflicts(&named, others))
 }
 
 pub(super) async fn watch(watch: Watch, context: Context<'_>) -> Result<(), Failure> {

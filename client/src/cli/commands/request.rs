@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
-use cavvy::v1::{self, ApplyRequest, Reason, SessionOptions, UndoRequest, preview_request};
+use cavvy::v1::{self, ApplyRequest, SessionOptions, UndoRequest, preview_request};
 use cavvy::{Client, Error, Source, Turn, TurnOptions};
 use futures_util::stream::{self, StreamExt};
 
-use super::files;
 use crate::args::{AgentArgs, Exec, Permissions, Resume, Run, TurnArgs};
 use crate::exit::Failure;
 use crate::input;
@@ -103,19 +102,6 @@ impl Request {
     }
 
     pub async fn send(&self, client: &Client) -> Result<Turn, Error> {
-        match (self.call(client).await, self.work.preview()) {
-            (Err(Error::Refused(mut refusal)), Some(preview))
-                if refusal.reason == Reason::Conflict =>
-            {
-                // The refusal stands even if its details cannot be had.
-                refusal.message += &files::conflicts(client, preview).await.unwrap_or_default();
-                Err(Error::Refused(refusal))
-            }
-            (answer, _) => answer,
-        }
-    }
-
-    async fn call(&self, client: &Client) -> Result<Turn, Error> {
         let options = TurnOptions::new(self.settings.clone())
             .keep(self.keep)
             .idempotency_key(&self.idempotency_key);

@@ -62,15 +62,3 @@ impl Plan {
         self.conflicts > 0 && !self.forced
     }
 }
-
-/// The lines that follow the message of a refusal.
-pub fn conflicts(named: &[PlannedChange], others: usize) -> String {
-    let line = |change: &PlannedChange| {
-        format!("\n  {}: {}", escape::name(&change.path), escape::name(&change.conflict))
-    };
-    let mut lines: String = named.iter().map(line).collect();
-    if others > 0 {
-        lines += &format!("\n  … {}, which --dry-run lists", words::count(others, "more conflict"));
-    }
-    lines
-}
