@@ -1,19 +1,29 @@
 //! Measures cavvy beside a baseline. The two take turns within one run, so that only their
 //! difference counts and the machine's mood does not.
 
+mod files;
 mod turns;
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// A pause before each sample, in which the other side finishes what it does after a turn.
 const SETTLE: Duration = Duration::from_millis(150);
 
-/// One comparison.
+/// One measurement, which gives one or more rows.
 struct Benchmark {
     name: String,
+    /// Takes the number of runs, which a slow benchmark lowers.
+    measure: Box<dyn Fn(usize) -> Vec<Row>>,
+}
+
+/// One line of the table.
+struct Row {
+    /// What follows the benchmark's name.
+    part: &'static str,
+    baseline: Option<Spread>,
+    cavvy: Spread,
     target: Target,
-    set_up: Box<dyn Fn() -> Box<dyn Contest>>,
 }
 
 /// Both sides of a benchmark, ready to run. Each call takes one sample.
@@ -27,94 +37,130 @@ trait Contest {
 enum Target {
     Times(f64),
     PlusMilliseconds(f64),
+    /// An amount and its unit, whatever the baseline.
+    AtMost(f64, &'static str),
+    /// The row is only for comparison.
+    None,
 }
 
-/// The quartiles of some samples, in milliseconds.
+/// The quartiles of some samples. Times are in milliseconds.
 #[derive(Debug, PartialEq)]
 struct Spread {
     low: f64,
     median: f64,
     high: f64,
-}
-
-fn all() -> Vec<Benchmark> {
-    turns::benchmarks()
+    runs: usize,
 }
 
 /// Runs the benchmarks whose name holds `filter`, prints a table and returns whether each met
 /// its target.
 pub fn run(filter: &str, runs: usize) -> anyhow::Result<bool> {
+    let all = turns::benchmarks().into_iter().chain(files::benchmarks(filter));
     let (chosen, others): (Vec<_>, Vec<_>) =
-        all().into_iter().partition(|benchmark| benchmark.name.contains(filter));
+        all.partition(|benchmark| benchmark.name.contains(filter));
     let names: Vec<_> = others.iter().map(|benchmark| benchmark.name.as_str()).collect();
     anyhow::ensure!(!chosen.is_empty(), "no benchmark matches; there are {}", names.join(", "));
     if cfg!(debug_assertions) {
         eprintln!("This is a debug build, so the figures mean little. `make bench` optimises.");
     }
-    println!("Milliseconds: the median of {runs} runs, and the first to the third quartile.\n");
-    row(["benchmark", "baseline", "cavvy", "ratio", "added", "target"]);
+    println!("The median, and the first to the third quartile, in ms or in the target's unit.\n");
+    print(["benchmark", "runs", "baseline", "cavvy", "ratio", "added", "target"]);
     let mut all_met = true;
-    for Benchmark { name, target, set_up } in chosen {
-        let (baseline, cavvy) = alternate(set_up().as_mut(), runs);
-        let met = target.is_met(baseline.median, cavvy.median);
-        all_met &= met;
-        row([
-            &name,
-            &baseline.to_string(),
-            &cavvy.to_string(),
-            &format!("{:.2}x", cavvy.median / baseline.median),
-            &format!("{:+.1}", cavvy.median - baseline.median),
-            &format!("{target}: {}", if met { "met" } else { "MISSED" }),
-        ]);
+    for Benchmark { name, measure } in chosen {
+        for row in measure(runs) {
+            row.print(&name);
+            all_met &= row.is_met();
+        }
     }
     Ok(all_met)
 }
 
-fn row([name, baseline, cavvy, ratio, added, target]: [&str; 6]) {
-    println!("{name:<22}{baseline:>26}{cavvy:>26}{ratio:>8}{added:>9}  {target}");
+fn print([name, runs, baseline, cavvy, ratio, added, target]: [&str; 7]) {
+    let line =
+        format!("{name:<30}{runs:>4}{baseline:>30}{cavvy:>30}{ratio:>8}{added:>11}  {target}");
+    println!("{}", line.trim_end());
 }
 
-fn alternate(contest: &mut dyn Contest, runs: usize) -> (Spread, Spread) {
+/// Compares the two sides, after a round that only fills the page cache.
+fn alternate(contest: &mut dyn Contest, runs: usize, target: Target) -> Row {
+    let [baseline, cavvy] = sample(contest, runs + 1);
+    Row::of("", &baseline[1..], &cavvy[1..], target)
+}
+
+/// The baseline's samples, and cavvy's.
+fn sample(contest: &mut dyn Contest, runs: usize) -> [Vec<Duration>; 2] {
     let mut samples = [Vec::new(), Vec::new()];
-    for round in 0..=runs {
+    for round in 0..runs {
         // Each side goes first in every other round.
         for side in [round % 2, 1 - round % 2] {
             std::thread::sleep(SETTLE);
             samples[side].push(if side == 0 { contest.baseline() } else { contest.cavvy() });
         }
     }
-    // The first round only fills the page cache.
-    (Spread::of(&samples[0][1..]), Spread::of(&samples[1][1..]))
+    samples
 }
 
-impl Target {
-    fn is_met(self, baseline: f64, cavvy: f64) -> bool {
-        match self {
-            Self::Times(factor) => cavvy <= baseline * factor,
-            Self::PlusMilliseconds(allowance) => cavvy <= baseline + allowance,
-        }
+/// Returns the result too, so that dropping it is not timed.
+fn timed<T>(work: impl FnOnce() -> T) -> (Duration, T) {
+    let start = Instant::now();
+    let result = work();
+    (start.elapsed(), result)
+}
+
+impl Row {
+    fn of(part: &'static str, baseline: &[Duration], cavvy: &[Duration], target: Target) -> Self {
+        Self { part, baseline: Some(Spread::of(baseline)), cavvy: Spread::of(cavvy), target }
     }
-}
 
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Times(factor) => write!(f, "{factor}x"),
-            Self::PlusMilliseconds(allowance) => write!(f, "+{allowance} ms"),
-        }
+    fn is_met(&self) -> bool {
+        let baseline = self.baseline.as_ref().map(|baseline| baseline.median);
+        let limit = match self.target {
+            Target::Times(factor) => baseline.map(|baseline| baseline * factor),
+            Target::PlusMilliseconds(allowance) => baseline.map(|baseline| baseline + allowance),
+            Target::AtMost(amount, _) => Some(amount),
+            Target::None => return true,
+        };
+        limit.is_some_and(|limit| self.cavvy.median <= limit)
+    }
+
+    fn print(&self, name: &str) {
+        let cavvy = self.cavvy.median;
+        let [baseline, ratio, added] =
+            self.baseline.as_ref().map_or_else(Default::default, |base| {
+                let (ratio, added) = (cavvy / base.median, cavvy - base.median);
+                [base.to_string(), format!("{ratio:.3}x"), format!("{added:+.1}")]
+            });
+        let verdict = if self.is_met() { "met" } else { "MISSED" };
+        let target = match self.target {
+            Target::Times(factor) => format!("{factor}x: {verdict}"),
+            Target::PlusMilliseconds(allowance) => format!("+{allowance} ms: {verdict}"),
+            Target::AtMost(amount, unit) => format!("{amount} {unit}: {verdict}"),
+            Target::None => String::new(),
+        };
+        let (name, runs) = (format!("{name}{}", self.part), self.cavvy.runs.to_string());
+        print([&name, &runs, &baseline, &self.cavvy.to_string(), &ratio, &added, &target]);
     }
 }
 
 impl Spread {
     fn of(samples: &[Duration]) -> Self {
-        let mut sorted: Vec<_> = samples.iter().map(|sample| sample.as_secs_f64() * 1e3).collect();
+        Self::new(samples.iter().map(|sample| sample.as_secs_f64() * 1e3))
+    }
+
+    fn new(samples: impl IntoIterator<Item = f64>) -> Self {
+        let mut sorted = Vec::from_iter(samples);
         sorted.sort_by(f64::total_cmp);
         let quantile = |share: f64| {
             let place = share * (sorted.len() - 1) as f64;
             let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
             below + (above - below) * place.fract()
         };
-        Self { low: quantile(0.25), median: quantile(0.5), high: quantile(0.75) }
+        Self {
+            low: quantile(0.25),
+            median: quantile(0.5),
+            high: quantile(0.75),
+            runs: sorted.len(),
+        }
     }
 }
 
@@ -131,6 +177,15 @@ mod tests {
     #[test]
     fn quartiles_lie_between_the_samples() {
         let spread = Spread::of(&[4, 1, 3, 2].map(Duration::from_secs));
-        assert_eq!(spread, Spread { low: 1750.0, median: 2500.0, high: 3250.0 });
+        assert_eq!(spread, Spread { low: 1750.0, median: 2500.0, high: 3250.0, runs: 4 });
+    }
+
+    #[test]
+    fn each_target_is_met_up_to_its_limit() {
+        for target in [Target::Times(1.5), Target::PlusMilliseconds(1e3), Target::AtMost(3e3, "ms")]
+        {
+            let row = |cavvy| Row::of("", &[Duration::from_secs(2)], &[cavvy], target).is_met();
+            assert_eq!([3000, 3001].map(Duration::from_millis).map(row), [true, false]);
+        }
     }
 }

@@ -1,11 +1,11 @@
 //! A text-only turn in an empty workdir, through cavvy and on the runtime driven directly.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cavvy_proto::v1::{ResumeRequest, RunRequest, StopReason};
 use tempfile::TempDir;
 
-use super::{Benchmark, Contest, Target};
+use super::{Benchmark, Contest, Target, alternate, timed};
 use crate::direct::{self, Driver, Setting};
 use crate::fixture::{Client, Runtime, User, World, events};
 use crate::model::Reply;
@@ -16,13 +16,15 @@ const ANSWER: &str = "Hello from the scripted model.";
 pub(super) fn benchmarks() -> Vec<Benchmark> {
     let first = Runtime::ALL.map(|runtime| Benchmark {
         name: format!("first-turn/{}", runtime.name()),
-        target: Target::Times(1.15),
-        set_up: Box::new(move || Box::new(FirstTurn::new(runtime))),
+        measure: Box::new(move |runs| {
+            vec![alternate(&mut FirstTurn::new(runtime), runs, Target::Times(1.15))]
+        }),
     });
     let later = Runtime::ALL.map(|runtime| Benchmark {
         name: format!("later-turn/{}", runtime.name()),
-        target: Target::PlusMilliseconds(10.0),
-        set_up: Box::new(move || Box::new(LaterTurn::new(runtime))),
+        measure: Box::new(move |runs| {
+            vec![alternate(&mut LaterTurn::new(runtime), runs, Target::PlusMilliseconds(10.0))]
+        }),
     });
     first.into_iter().chain(later).collect()
 }
@@ -107,11 +109,4 @@ impl Contest for LaterTurn {
         assert_eq!((done.stop_reason(), done.text.as_str()), (StopReason::Done, ANSWER));
         time
     }
-}
-
-/// Returns the result too, so that dropping it is not timed.
-fn timed<T>(work: impl FnOnce() -> T) -> (Duration, T) {
-    let start = Instant::now();
-    let result = work();
-    (start.elapsed(), result)
 }

@@ -1,0 +1,101 @@
+//! How fast and how completely live events reach `cavvy exec --json`.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::tree::{Git, SCRATCH, Tree};
+use super::{DEADLINE, run, turns};
+use crate::bench::{Contest, Row, Spread, Target, sample};
+use crate::fixture::{Cli, Live, Turn, User, World};
+
+/// The writes in one sample of latency, on a tree that has as many files.
+const WRITES: usize = 200;
+const LATENCY_RUNS: usize = 3;
+/// The files in a burst, on a tree that has as many.
+const BURST: usize = 50_000;
+
+pub(super) fn latency(files: usize, runs: usize) -> Vec<Row> {
+    let (tree, world) = (Tree::open(files, Git::Clean), World::started(User::current()));
+    world.create_folder(SCRATCH);
+    let sides = [world.workdir(), tree.path.clone()].map(|workdir| {
+        let process = world.exec("echo ready; read end").option("-C", &workdir).json().spawn();
+        let mut live = Live { process: process.deadline(DEADLINE) };
+        live.next("output");
+        (live, workdir.join(SCRATCH))
+    });
+    let mut contest = Latency { sides, writes: WRITES.min(files), written: 0 };
+    let [empty, full] = sample(&mut contest, runs.min(LATENCY_RUNS));
+    vec![Row::of("", &empty, &full, Target::AtMost(25.0, "ms"))]
+}
+
+/// The 99th percentile from a file's close to its event in the tree, beside an empty folder.
+/// This process writes the files while a turn runs, so that one clock sees both ends.
+struct Latency {
+    sides: [(Live, PathBuf); 2],
+    writes: usize,
+    written: usize,
+}
+
+impl Latency {
+    fn percentile(&mut self, side: usize) -> Duration {
+        let (live, folder) = &mut self.sides[side];
+        let write = |_| {
+            self.written += 1;
+            let name = format!("{}.txt", self.written);
+            fs::write(folder.join(&name), &name).expect("the scratch folder is writable");
+            let closed = Instant::now();
+            // A file may be reported once while it is still empty.
+            let path = format!("{SCRATCH}/{name}");
+            let is_whole = |event: Value| event["path"] == path && event["size"] == name.len();
+            while !is_whole(live.next("file_change")) {}
+            closed.elapsed()
+        };
+        let mut times: Vec<_> = (0..self.writes).map(write).collect();
+        times.sort();
+        times[(times.len() * 99).div_ceil(100) - 1]
+    }
+}
+
+impl Contest for Latency {
+    fn baseline(&mut self) -> Duration {
+        self.percentile(0)
+    }
+
+    fn cavvy(&mut self) -> Duration {
+        self.percentile(1)
+    }
+}
+
+/// One turn that creates many files, beside the same command with no cavvy. A file is lost if
+/// either the live events or `done` lack it.
+pub(super) fn burst(files: usize, _runs: usize) -> Vec<Row> {
+    let (tree, world) = (Tree::open(files, Git::Clean), World::started(User::current()));
+    let count = BURST.min(files);
+    let script = format!("for n in $(seq {count}); do echo $n > {SCRATCH}/$n; done");
+    world.create_folder(SCRATCH);
+    let (bare, _) = run(Cli::new(world.command("sh")).args(["-c", &script]));
+    turns::exec(&world, &tree.path);
+    let (tracked, output) = run(world.exec(&script).option("-C", &tree.path).json());
+
+    let turn = Turn::new(output).succeeded();
+    let net = turn.done()["files"].as_array().expect("`done` has a list of files");
+    let lists = [created(turn.all("file_change")), created(net)];
+    let is_lost = |number: &usize| {
+        let path = Path::new(SCRATCH).join(number.to_string());
+        lists.iter().any(|list| !list.contains(path.as_path()))
+    };
+    let lost = Spread::new([(1..=count).filter(is_lost).count() as f64]);
+    vec![
+        Row::of("/time", &[bare], &[tracked], Target::None),
+        Row { part: "/lost", baseline: None, cavvy: lost, target: Target::AtMost(0.0, "files") },
+    ]
+}
+
+fn created<'a>(changes: impl IntoIterator<Item = &'a Value>) -> HashSet<&'a Path> {
+    let created = changes.into_iter().filter(|change| change["kind"] == "created");
+    created.filter_map(|change| change["path"].as_str()).map(Path::new).collect()
+}
