@@ -38,12 +38,14 @@ macro_rules! on_every_runtime_as_both_users {
 
 mod autostart;
 mod bad_input;
+mod changes;
 mod containment;
 mod exec;
 mod faults;
 mod files;
 mod gateway;
 mod grpc;
+mod layers;
 mod lifetime;
 mod probes;
 mod read_only;
