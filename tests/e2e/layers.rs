@@ -136,3 +136,17 @@ fn a_workdir_in_which_a_key_file_could_be_planted_is_refused() {
     world.write("key", "secret");
     assert_eq!(world.exec("cat key").output().exited(0).out(), "");
 }
+
+#[test]
+fn a_process_in_the_middle_of_a_spawn_can_be_paused() {
+    let world = World::started(User::Unprivileged);
+    // The child blocks on the FIFO before it executes, and its parent waits for that.
+    let spawn = python(
+        "os.posix_spawn('/bin/true', ['true'], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, '/tmp/fifo', 0, 0)])",
+    );
+    let script = format!(
+        "mkfifo /tmp/fifo; {spawn} & until grep -qs '^State:.D' /proc/[0-9]*/status; do sleep 0.05; done; sleep 0.3"
+    );
+    let turn = world.exec(&script).args(["--keep"]).turn().succeeded();
+    assert_eq!(world.cavvy(["show", turn.session()]).json().output().json()[0]["state"], "warm");
+}

@@ -103,9 +103,7 @@ impl<'a> Drive<'a> {
             command: None,
             overlap,
         };
-        let ending = match drive.until_the_end(cancel).await {
-            Err(ending) => ending,
-        };
+        let Err(ending) = drive.until_the_end(cancel).await;
         if let Some(conversation) =
             drive.worker.log.conversation.clone().filter(|_| ending.reason == StopReason::Done)
         {

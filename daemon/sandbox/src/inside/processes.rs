@@ -1,8 +1,9 @@
 //! What init does to all of a sandbox's processes at once.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -12,6 +13,8 @@ use nix::unistd::Pid;
 /// How long processes get to come to a stop. After that the daemon kills them instead.
 const PAUSE_LIMIT: Duration = Duration::from_secs(2);
 const PAUSE_POLL: Duration = Duration::from_micros(200);
+/// `PF_FORKNOEXEC`, among a process's flags.
+const FORKED_WITHOUT_EXEC: u32 = 0x40;
 /// The limit on the list of mapped files.
 const MAX_MAPPINGS: usize = 4 << 20;
 
@@ -20,7 +23,7 @@ pub(super) fn pause() -> io::Result<()> {
     let deadline = Instant::now() + PAUSE_LIMIT;
     loop {
         signal_all(Signal::SIGSTOP)?;
-        if others()?.all(has_stopped) {
+        if all_stopped()? {
             return Ok(());
         }
         if Instant::now() > deadline {
@@ -70,12 +73,27 @@ fn others() -> io::Result<impl Iterator<Item = PathBuf>> {
         .map(|entry| entry.path()))
 }
 
-/// A process or thread that has vanished has stopped.
-fn has_stopped(process: PathBuf) -> bool {
-    std::fs::read_dir(process.join("task")).into_iter().flatten().flatten().all(|thread| {
-        let stat = std::fs::read(thread.path().join("stat")).unwrap_or_default();
-        // The state follows the name, which is in brackets and can hold any of its own.
-        let state = stat.iter().rposition(|&byte| byte == b')').and_then(|end| stat.get(end + 2));
-        matches!(state, None | Some(b'T' | b'Z' | b'X'))
-    })
+fn all_stopped() -> io::Result<bool> {
+    // A parent waits in state D until the child of its `vfork` executes, which a stopped one does not.
+    let (mut waiting, mut held_by_child) = (HashSet::new(), HashSet::new());
+    for process in others()? {
+        // A process or thread that has vanished has stopped.
+        for thread in std::fs::read_dir(process.join("task")).into_iter().flatten().flatten() {
+            let stat = std::fs::read(thread.path().join("stat")).unwrap_or_default();
+            let stat = String::from_utf8_lossy(&stat);
+            // These follow the name, which is in brackets and can hold any of its own.
+            let fields: Vec<_> =
+                stat.rsplit(") ").next().unwrap_or_default().split(' ').take(7).collect();
+            let [state, parent, _, _, _, _, flags] = fields[..] else { continue };
+            match state {
+                "T" if flags.parse().is_ok_and(|flags: u32| flags & FORKED_WITHOUT_EXEC != 0) => {
+                    held_by_child.insert(Path::new("/proc").join(parent));
+                }
+                "D" => waiting.extend([process.clone()]),
+                "T" | "Z" | "X" => {}
+                _ => return Ok(false),
+            }
+        }
+    }
+    Ok(waiting.is_subset(&held_by_child))
 }
