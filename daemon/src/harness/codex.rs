@@ -129,7 +129,12 @@ async fn drive(mut link: Link) -> Result<(), Fault> {
         tokio::select! {
             prompt = link.prompts.recv() => {
                 let Some(text) = prompt else { break };
-                let params = json!({"threadId": thread.id, "input": [{"type": "text", "text": text}]});
+                // Without the policy, codex tells the model that it has the network.
+                let params = json!({
+                    "threadId": thread.id,
+                    "input": [{"type": "text", "text": text}],
+                    "sandboxPolicy": {"type": "externalSandbox", "networkAccess": "restricted"},
+                });
                 link.send(&json!({"id": id, "method": "turn/start", "params": params})).await?;
             }
             message = link.stdout.json() => {

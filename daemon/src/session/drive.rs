@@ -159,6 +159,13 @@ impl<'a> Drive<'a> {
         let reports = agent
             .map(|(agent, _)| &mut agent.reports)
             .or(self.command.as_mut().map(|(_, reports)| reports));
+        let wait = self.turn.changes_wait().filter(|_| *self.tools_may_run.borrow());
+        let update = self.recording.as_mut().map(|recording| async move {
+            if let Some(until) = wait {
+                tokio::time::sleep_until(until.into()).await;
+            }
+            recording.next().await
+        });
         let overdue = deadline.is_some_and(|at| at <= Instant::now());
         tokio::select! {
             biased;
@@ -171,7 +178,7 @@ impl<'a> Drive<'a> {
                     report = or_never(reports.map(mpsc::Receiver::recv)) => {
                         Arrival::Input(Input::Report(report.unwrap_or(Report::Lost(Fault::Closed))))
                     }
-                    update = or_never(self.recording.as_mut().map(Recording::next)) => Arrival::Files(update),
+                    update = or_never(update) => Arrival::Files(update),
                 }
             }, if !overdue => arrival,
             () = or_never(deadline.map(|at| tokio::time::sleep_until(at.into()))) => Arrival::Input(Input::Deadline),

@@ -60,13 +60,13 @@ async fn record_size(services: &Services, session: String) {
 
 /// Removes what is left of a session that was doomed, or never stored.
 pub async fn purge(services: &Services, session: &str) -> Result<(), Refusal> {
-    for folder in [services.state.conversation(session), services.state.stage(session)] {
-        let failed = |folder: &Path, error| {
-            Refusal::storage(format!("cannot remove {}: {error}", folder.display()))
-        };
-        blocking(move || crate::tree::remove(&folder).map_err(|error| failed(&folder, error)))
-            .await?;
-    }
+    let folder = services.state.conversation(session);
+    let failed = format!("cannot remove {}", folder.display());
+    blocking(move || crate::tree::remove(&folder))
+        .await
+        .map_err(|error| Refusal::storage(format!("{failed}: {error}")))?;
+    // Clearing a stage does not look at its workdir.
+    services.stage(session, Path::new("/")).clear().await?;
     services.files.forget(session).await?;
     Ok(services.journal.purge(session).await?)
 }

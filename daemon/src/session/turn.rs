@@ -27,6 +27,10 @@ const MAX_OPEN_TOOLS: usize = 1024;
 /// How long a finished turn waits for the usage of a call that is still in flight.
 const LAST_CALL_GRACE: Duration = Duration::from_secs(1);
 
+/// How long changes to files wait for the report of the tool call that made them. codex reports
+/// a quick command only once it has ended.
+const TOOL_REPORT_GRACE: Duration = Duration::from_millis(200);
+
 #[derive(Default)]
 pub struct Rules {
     /// The runtime's name, for messages.
@@ -123,6 +127,8 @@ pub struct Turn {
     /// The latest reply asked for tools, and not all tools make reports.
     tools_asked: bool,
     open_tools: HashSet<blake3::Hash>,
+    /// Whether a tool call has been reported since the latest model call left.
+    tool_reported: bool,
     answer: String,
     new_message: bool,
     corrected: u32,
@@ -148,6 +154,7 @@ impl Turn {
             limit: None,
             tools_asked: false,
             open_tools: HashSet::new(),
+            tool_reported: false,
             answer: String::new(),
             new_message: false,
             corrected: 0,
@@ -167,6 +174,11 @@ impl Turn {
             .into_iter()
             .flatten()
             .min()
+    }
+
+    /// Until when changes to files should wait, so that they follow the call that made them.
+    pub fn changes_wait(&self) -> Option<Instant> {
+        Some(self.heard.filter(|_| self.tools_asked && !self.tool_reported)? + TOOL_REPORT_GRACE)
     }
 
     fn times_out(&self) -> Option<Instant> {
@@ -233,6 +245,7 @@ impl Turn {
                 return events::deltas(&delta).map(Kind::Reasoning).map(Effect::Emit).collect();
             }
             Report::ToolCall { id, name, native_name, input } => {
+                self.tool_reported = true;
                 if self.open_tools.len() < MAX_OPEN_TOOLS {
                     self.open_tools.insert(blake3::hash(id.as_bytes()));
                 }
@@ -292,7 +305,7 @@ impl Turn {
 
     fn admit(&mut self) -> bool {
         self.limit = self.limit.take().or_else(|| self.reached_limit());
-        self.tools_asked = false;
+        (self.tools_asked, self.tool_reported) = (false, false);
         if self.limit.is_none() {
             self.iterations += 1;
             self.in_flight += 1;

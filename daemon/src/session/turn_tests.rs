@@ -174,6 +174,17 @@ fn a_call_that_was_cut_counts_against_the_limit_with_a_guess() {
 }
 
 #[test]
+fn changes_wait_only_for_a_tool_call_that_is_due() {
+    let mut case = Case::new(Rules::default());
+    assert_eq!(case.turn.changes_wait(), None);
+    case.call(CallEnd { tool_calls: true, ..costing(0.0) });
+    assert_eq!(case.turn.changes_wait(), Some(case.now + TOOL_REPORT_GRACE));
+    let (id, name, native_name) = Default::default();
+    case.report(Report::ToolCall { id, name, native_name, input: ().into() });
+    assert_eq!(case.turn.changes_wait(), None);
+}
+
+#[test]
 fn the_timeout_holds_during_a_call() {
     let mut case = Case::new(Rules { timeout: Some(SECOND), ..Rules::default() });
     case.feed(Input::CallAsked);

@@ -3,14 +3,14 @@
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
-use cavvy_tests::fixture::Runtime;
+use cavvy_tests::fixture::{LiteLlm, Runtime};
 use cavvy_tests::{bench, demo};
 use clap::Parser;
 
 /// Works with the cavvy and cavvyd that were built beside this program.
 #[derive(Parser)]
 enum Task {
-    /// Fetch the tested runtimes into the tests' cache, unless they are there
+    /// Fetch the tested runtimes and LiteLLM into the tests' cache, unless they are there
     Fetch,
     /// Run the real codex in a scratch folder
     Demo {
@@ -35,6 +35,7 @@ fn main() -> Result<()> {
             for runtime in Runtime::ALL {
                 println!("{}: {}", runtime.name(), runtime.program().display());
             }
+            println!("litellm: {}", LiteLlm::program().display());
         }
         Task::Demo { model } => demo::run(model.as_deref())?,
         Task::Bench { filter, runs } => {
