@@ -140,28 +140,30 @@ fn undo_never_writes_through_a_link(user: User) {
     Tree::of(&world).assert_is(&before, "after the undo");
 }
 
-#[test]
-fn an_undo_that_a_crash_cut_short_is_finished_by_the_next() {
+cases!(what_a_crash_cut_short_is_finished_by_a_repeat:
+    an_undo("undo", &[], "old"), an_apply("apply", &["--staged"], "new"));
+fn what_a_crash_cut_short_is_finished_by_a_repeat(command: &str, options: &[&str], wanted: &str) {
     const FILES: usize = 2000;
     let mut world = World::started(User::Unprivileged);
     let fill = |text| format!("for n in $(seq {FILES}); do echo {text} $n > $n; done");
+    world.shell(&fill(wanted));
+    let goal = Tree::of(&world);
     world.shell(&fill("old"));
-    let before = Tree::of(&world);
-    let turn = world.exec(&fill("new")).turn().succeeded();
-    let after = Tree::of(&world);
+    let turn = world.exec(&fill("new")).args(options).turn().succeeded();
+    let start = Tree::of(&world);
 
-    let live = world.cavvy(["undo", turn.session()]).live();
-    let is_back = |name| world.read(name).is_some_and(|text| text.starts_with("old"));
-    freeze_when(&world, "a file is restored", || ["1", "999"].into_iter().any(is_back));
+    let live = world.cavvy([command, turn.session()]).live();
+    let is_written = |name| world.read(name).is_some_and(|text| text.starts_with(wanted));
+    freeze_when(&world, "a file is written", || ["1", "999"].into_iter().any(is_written));
     world.stop(Signal::KILL);
     let halfway = Tree::of(&world);
-    assert!(halfway != before && halfway != after, "the crash came at the wrong time");
+    assert!(halfway != start && halfway != goal, "the crash came at the wrong time");
     world.start();
     live.finish().ended("interrupted", 1);
 
-    let finish = world.cavvy(["undo", turn.session()]).turn().succeeded();
-    Tree::of(&world).assert_is(&before, "after the second undo");
-    halfway.assert_turn(&finish, &before);
+    let finish = world.cavvy([command, turn.session()]).turn().succeeded();
+    Tree::of(&world).assert_is(&goal, "after it was finished");
+    halfway.assert_turn(&finish, &goal);
 }
 
 #[test]
