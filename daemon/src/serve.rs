@@ -50,7 +50,7 @@ pub async fn serve(given: Paths) -> anyhow::Result<()> {
         .map(|file| Config::load(file, presence))
         .transpose()?
         .unwrap_or_default();
-    let state = State::open(&state_dir)?;
+    let state = State::open(&state_dir, 2 * FAREWELL_LIMIT)?;
 
     // The default folders are hidden whole, so that a file which is saved anew stays hidden, and
     // one that does not exist yet cannot be planted.

@@ -4,9 +4,11 @@ use std::fs::{DirBuilder, File, TryLockError};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use crate::refusal::Refusal;
 
+const LOCK_POLL: Duration = Duration::from_millis(20);
 /// No turn starts with less than this free on the state folder's disk.
 const ROOM_TO_START: u64 = 2 << 20;
 /// With less than this, a runtime may have failed to write its conversation.
@@ -33,7 +35,8 @@ pub enum Moment {
 }
 
 impl State {
-    pub fn open(path: &Path) -> Result<Self, Error> {
+    /// Waits for a daemon that is just exiting, if `patience` allows.
+    pub fn open(path: &Path, patience: Duration) -> Result<Self, Error> {
         let io = |error| Error::Io(path.into(), error);
         private_folder(path).map_err(io)?;
         let root = path.canonicalize().map_err(io)?;
@@ -44,10 +47,16 @@ impl State {
             )));
         }
         let lock = File::create(root.join("lock")).map_err(io)?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => Error::InUse(root.clone()),
-            TryLockError::Error(error) => io(error),
-        })?;
+        let deadline = Instant::now() + patience;
+        while let Err(error) = lock.try_lock() {
+            match error {
+                TryLockError::WouldBlock if Instant::now() < deadline => {
+                    std::thread::sleep(LOCK_POLL)
+                }
+                TryLockError::WouldBlock => return Err(Error::InUse(root)),
+                TryLockError::Error(error) => return Err(io(error)),
+            }
+        }
         std::fs::set_permissions(&root, std::fs::Permissions::from_mode(0o700)).map_err(io)?;
         let state = Self { root, _lock: lock };
         crate::tree::remove(&state.scratch())

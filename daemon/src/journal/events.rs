@@ -5,8 +5,8 @@ use std::time::SystemTime;
 use cavvy_proto::v1::StopReason;
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::sessions::{execute, micros};
-use super::{Conversation, Cost, Error, Journal};
+use super::sessions::{execute, json, micros};
+use super::{Action, Conversation, Cost, Error, Journal};
 
 /// One read ends at whichever of these comes first.
 const ROWS_PER_READ: u32 = 1024;
@@ -54,6 +54,8 @@ pub struct Append {
     pub progress: Option<String>,
     /// The session's conversation, if that changes.
     pub conversation: Option<Option<Conversation>>,
+    /// What the turn does, for one that was never accepted here because it is imported.
+    pub action: Action,
     /// What the agent's next turn is told, if that changes.
     pub note: Option<String>,
     /// The rows end with the turn's `done`.
@@ -71,19 +73,17 @@ pub struct Finish {
 impl Journal {
     pub async fn append(&self, session: String, turn: u32, append: Append) -> Result<(), Error> {
         self.write(move |db| {
-            let Append { rows, pages, starts, progress, conversation, note, finish } = append;
+            let Append { rows, pages, starts, progress, conversation, action, note, finish } = append;
             execute(
                 db,
-                "INSERT INTO turns (session, turn, first_seq, progress) VALUES (?1, ?2, ?3, ?4)
+                "INSERT INTO turns (session, turn, first_seq, progress, action) VALUES (?1, ?2, ?3, ?4, ?6)
                  ON CONFLICT DO UPDATE SET first_seq = coalesce(first_seq, ?3),
                      progress = coalesce(?4, progress), prompt = iif(?5, NULL, prompt)",
                 params![
                     session,
                     turn,
                     rows.first().map(|row| row.first_seq().cast_signed()),
-                    progress,
-                    starts
-                ],
+                    progress, starts, json(&action)?],
             )?;
             for row in &rows {
                 insert(db, &session, row)?;

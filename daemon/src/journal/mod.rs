@@ -59,25 +59,30 @@ impl From<Error> for Refusal {
 pub struct Journal {
     writes: mpsc::Sender<writer::Job>,
     reader: Arc<Mutex<Connection>>,
+    reserve: Arc<writer::Reserve>,
 }
 
 impl Journal {
     /// Opens or creates the journal, and brings it to the current format. It may block.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let reserve = path.with_extension("reserve");
+        let reserve = Arc::new(writer::Reserve::at(path.with_extension("reserve")));
         let open = || -> Result<_, Error> {
             let mut connection = connect(path, OpenFlags::SQLITE_OPEN_CREATE)?;
             migrate(&mut connection, path).map(|()| connection)
         };
         // Even reading needs room, for the log's index.
         let connection = match open() {
-            Err(Error::Full | Error::Other(_)) if std::fs::remove_file(&reserve).is_ok() => open(),
+            Err(Error::Full | Error::Other(_)) if reserve.release() => open(),
             opened => opened,
         }?;
         let (writes, queue) = mpsc::channel(QUEUED_WRITES);
-        writer::start(connection, connect(path, OpenFlags::empty())?, reserve, queue)
+        writer::start(connection, connect(path, OpenFlags::empty())?, reserve.clone(), queue)
             .map_err(|error| Error::Other(error.to_string()))?;
-        Ok(Self { writes, reader: Arc::new(Mutex::new(connect(path, OpenFlags::empty())?)) })
+        Ok(Self {
+            writes,
+            reserve,
+            reader: Arc::new(Mutex::new(connect(path, OpenFlags::empty())?)),
+        })
     }
 
     /// Puts everything on the disk, for a clean stop.
@@ -99,16 +104,21 @@ impl Journal {
         outcome.await.map_err(|_| stopped())?
     }
 
-    /// As [`Self::write`], for a change that has to work on a full disk. A first attempt that
-    /// fails gives up the reserve, and a checkpoint then empties the log.
+    /// Frees what space the journal can, after a write that must not fail has.
+    pub async fn make_room(&self) {
+        self.reserve.release();
+        // A checkpoint empties the log. It may need room too, and the write may fit without it.
+        let _ = self.sync().await;
+    }
+
+    /// As [`Self::write`], for a change that has to work on a full disk.
     async fn write_to_make_room<T: Send + 'static>(
         &self,
         change: impl FnOnce(&Connection) -> rusqlite::Result<T> + Clone + Send + 'static,
     ) -> Result<T, Error> {
         match self.write(change.clone()).await {
             Err(Error::Full) => {
-                // The checkpoint may need room too, and the change may fit without it.
-                let _ = self.sync().await;
+                self.make_room().await;
                 self.write(change).await
             }
             outcome => outcome,

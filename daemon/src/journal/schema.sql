@@ -31,7 +31,7 @@ CREATE TABLE turns (
     first_seq INTEGER,              -- null until it has an event
     prompt    TEXT,                 -- null once it has started
     progress  TEXT,                 -- JSON: what its `done` needs after a crash
-    action    TEXT NOT NULL DEFAULT '"run"',  -- JSON
+    action    TEXT NOT NULL,        -- JSON
     stop      INTEGER,              -- cavvy.v1.StopReason; null until it has ended
     changed   INTEGER,              -- whether it changed a file or a folder
     overlapped INTEGER,

@@ -337,7 +337,7 @@ pub(super) fn micros(time: SystemTime) -> i64 {
         .unwrap_or(i64::MAX)
 }
 
-fn json(value: &impl Serialize) -> rusqlite::Result<String> {
+pub(super) fn json(value: &impl Serialize) -> rusqlite::Result<String> {
     serde_json::to_string(value)
         .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
 }

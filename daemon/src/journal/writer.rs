@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread;
 use std::time::Duration;
@@ -39,14 +41,13 @@ pub(super) fn job<T: Send + 'static>(
 pub(super) fn start(
     writer: Connection,
     syncer: Connection,
-    reserve: PathBuf,
+    reserve: Arc<Reserve>,
     queue: mpsc::Receiver<Job>,
 ) -> io::Result<()> {
     let (dirty, wanted) = sync_channel(1);
-    let reserve = Reserve { path: reserve, held: false };
     thread::Builder::new()
         .name("journal".into())
-        .spawn(move || write(&writer, queue, &dirty, reserve))?;
+        .spawn(move || write(&writer, queue, &dirty, &reserve))?;
     thread::Builder::new().name("journal-sync".into()).spawn(move || sync(&syncer, &wanted))?;
     Ok(())
 }
@@ -55,7 +56,7 @@ fn write(
     connection: &Connection,
     mut queue: mpsc::Receiver<Job>,
     dirty: &SyncSender<()>,
-    mut reserve: Reserve,
+    reserve: &Reserve,
 ) {
     let mut jobs = Vec::new();
     reserve.take();
@@ -78,7 +79,6 @@ fn write(
         } else {
             // SQLite may have rolled back already.
             let _ = run("ROLLBACK");
-            reserve.release();
         }
         for reply in replies {
             reply(outcome.clone());
@@ -97,28 +97,33 @@ fn sync(connection: &Connection, wanted: &Receiver<()>) {
     }
 }
 
-/// Space that is given up when the disk is full, so that the turns that fail can get their `done`.
-struct Reserve {
+/// Space that is given up on a full disk, for a turn's `done` or for removing a session.
+pub(super) struct Reserve {
     path: PathBuf,
-    held: bool,
+    held: AtomicBool,
 }
 
 impl Reserve {
-    fn take(&mut self) {
+    pub(super) fn at(path: PathBuf) -> Self {
+        Self { path, held: AtomicBool::new(false) }
+    }
+
+    fn take(&self) {
         let roomy = || {
             let disk = self.path.parent().and_then(|folder| rustix::fs::statvfs(folder).ok());
             disk.is_some_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) > 2 * RESERVE_BYTES)
         };
-        if !self.held && roomy() {
+        if !self.held.load(Ordering::Relaxed) && roomy() {
             // A file system that cannot allocate ahead has no reserve.
             let _ = File::create(&self.path)
                 .map(|file| rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES));
-            self.held = true;
+            self.held.store(true, Ordering::Relaxed);
         }
     }
 
-    fn release(&mut self) {
-        let _ = std::fs::remove_file(&self.path);
-        self.held = false;
+    /// Says whether there was any to give up.
+    pub(super) fn release(&self) -> bool {
+        self.held.store(false, Ordering::Relaxed);
+        std::fs::remove_file(&self.path).is_ok()
     }
 }

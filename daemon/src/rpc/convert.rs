@@ -41,6 +41,7 @@ impl TryFrom<Asked> for Request {
             errand,
             keep,
             receipt: None,
+            abandoned: Default::default(),
         };
         if idempotency_key.len() > MAX_KEY {
             return Err(Refusal::invalid(format!("an idempotency key may have {MAX_KEY} bytes")));

@@ -93,6 +93,7 @@ impl Actor {
             workdir: record.workdir.clone(),
             log: Log::new(services.journal.clone(), &record),
             runtime: None,
+            background: None,
             status: status.clone(),
             stay_warm: stay_warm.clone(),
         };
@@ -171,7 +172,10 @@ impl Actor {
         if self.services.draining.is_cancelled() {
             return Err(Refusal::shutting_down());
         }
-        self.services.state.check_room(Moment::TurnStart)?;
+        // An undo or a discard may be what frees the space.
+        if !matches!(task, Some(Task::Files(_))) {
+            self.services.state.check_room(Moment::TurnStart)?;
+        }
         let keep = keep.unwrap_or(self.open.is_some());
         let opening =
             (keep && self.open.is_none()).then(|| self.services.open.clone().try_acquire_owned());
@@ -266,7 +270,7 @@ impl Actor {
             return Err(busy());
         }
         self.cool_down().await;
-        self.services.journal.doom(self.record.id.clone()).await?;
+        super::retention::doom(&self.services, &self.record.id).await?;
         self.fail(super::not_found(&self.record.id));
         Ok(())
     }

@@ -23,6 +23,11 @@ pub struct Changes {
 }
 
 impl Changes {
+    /// Changes that could not be listed. Undo then says that it lacks them, not that there are none.
+    pub fn unknown() -> Self {
+        Self { any: true, ..Self::default() }
+    }
+
     /// Keeps an outcome for undo. If that fails, all its files are named as beyond it.
     pub async fn keep(services: &Services, session: &str, turn: u32, outcome: Outcome) -> Self {
         let any = !(outcome.files.is_empty() && outcome.folders.is_empty());

@@ -104,6 +104,9 @@ impl<'a> Drive<'a> {
             overlap,
         };
         let Err(ending) = drive.until_the_end(cancel).await;
+        for result in drive.turn.close_open_tools(&ending) {
+            drive.worker.log.push(result);
+        }
         if let Some(conversation) =
             drive.worker.log.conversation.clone().filter(|_| ending.reason == StopReason::Done)
         {
@@ -113,7 +116,7 @@ impl<'a> Drive<'a> {
                 .save_conversation(Some(Conversation { established: true, ..conversation }));
         }
         if drive.turn.tally().calls > 0 {
-            drive.worker.log.clear_note();
+            drive.worker.log.save_note("");
         }
         let recording = drive.recording.filter(|_| *drive.tools_may_run.borrow());
         Driven { ending, tally: drive.turn.tally(), recording, left: Vec::new() }
@@ -208,10 +211,7 @@ impl<'a> Drive<'a> {
                 self.worker.log.push_update(update);
                 return Ok(());
             }
-            Arrival::Files(Err(error)) => {
-                self.recording = None;
-                return Err(untracked(error));
-            }
+            Arrival::Files(Err(error)) => return Err(untracked(error)),
             Arrival::Overlap => {
                 let message = "another turn is writing to this folder, so the changes listed here may include its own; \
                                --staged keeps agents apart";
@@ -311,13 +311,14 @@ impl<'a> Drive<'a> {
                 "{runtime} has no conversation {id}, so it cannot be resumed; start a new session"
             ))
         })?;
-        let message = "the earlier turns ended before the runtime had stored them, so the conversation begins anew";
-        self.worker.log.push(notice("new_conversation", message));
         self.worker.log.save_conversation(None);
         self.opening = None;
         self.worker.cool_down().await;
         self.worker.warm_up(&self.plan.launch).await.map_err(Ending::error)?;
         self.runtime()?.used = true;
+        for notice in std::mem::take(&mut self.runtime()?.notices) {
+            self.worker.log.push(notice);
+        }
         self.send(prompt)
     }
 }

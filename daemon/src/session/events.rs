@@ -76,20 +76,24 @@ pub fn deltas(mut rest: &str) -> impl Iterator<Item = Delta> {
     })
 }
 
+/// A runtime's name or id, cut to a sane length.
+pub fn name(name: &str) -> String {
+    text::head(name, MAX_NAME).into()
+}
+
 pub fn tool_call(id: &str, name: &str, native_name: &str, input: &Value) -> Kind {
     let mut input_json = if input.is_object() { input.to_string() } else { "{}".into() };
     if input_json.len() > MAX_TOOL_INPUT {
         input_json =
             json!({"truncated": true, "preview": text::head(&input_json, MAX_NOTICE)}).to_string();
     }
-    let [id, name, native_name] =
-        [id, name, native_name].map(|name| text::head(name, MAX_NAME).to_owned());
+    let [id, name, native_name] = [id, name, native_name].map(self::name);
     Kind::ToolCall(ToolCall { id, name, native_name, input_json })
 }
 
 pub fn tool_result(id: &str, output: &str, is_error: bool) -> Kind {
     Kind::ToolResult(ToolResult {
-        id: text::head(id, MAX_NAME).into(),
+        id: name(id),
         output: text::without_middle(output, MAX_TOOL_OUTPUT).into(),
         is_error,
         truncated: output.len() > MAX_TOOL_OUTPUT,

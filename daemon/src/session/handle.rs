@@ -74,7 +74,7 @@ impl Handle {
         services: &Arc<Services>,
         request: Request,
     ) -> Result<Accepted, Refusal> {
-        let Request { changes, caller, errand, keep, receipt, .. } = request;
+        let Request { changes, caller, errand, keep, receipt, abandoned, .. } = request;
         let _one_at_a_time = self.intake.lock().await;
         let (record, earlier) = self.latest().clone();
         let runs_commands = record.options.harness.as_deref() == Some(crate::harness::COMMAND);
@@ -94,6 +94,10 @@ impl Handle {
             (Errand::Files(wish), _) => return self.submit_wish(services, wish).await,
         };
         let plan = Plan::make(services, &record, changes, caller.or(earlier)).await?;
+        // Planning can take long. Without a key, a caller that has left could never find the turn.
+        if abandoned.is_cancelled() && receipt.is_none() {
+            return Err(Refusal::invalid("the caller left before the request was accepted"));
+        }
         self.hand_in(Submission { plan, task, keep: Some(keep), receipt }).await
     }
 
@@ -143,6 +147,9 @@ impl Handle {
 
     /// Returns once the turns that were running have ended.
     pub async fn cancel(&self, turn: Option<u32>) -> Result<Cancelled, Refusal> {
+        if let Some(turn) = turn.filter(|turn| *turn > self.latest().0.turns) {
+            return Err(super::queries::no_turn(self, turn, "no turn"));
+        }
         let cancelled = self.ask(|reply| Command::Cancel(turn, reply)).await?;
         let last = cancelled.ended.last().copied().unwrap_or(0);
         self.until(|status| status.finished >= last).await;

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use cavvy_proto::v1::event::Kind;
-use cavvy_proto::v1::{Event, ListFilesResponse};
+use cavvy_proto::v1::{self, Event, ListFilesResponse};
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
@@ -17,7 +17,7 @@ use super::registry::to_the_end;
 use super::settings::{self, Changes};
 use super::{Services, Sessions, Summary, checkpoint, retention, workdir};
 use crate::blocking::blocking;
-use crate::journal::{Acceptance, Append, Finish, Page, Record, Row};
+use crate::journal::{Acceptance, Action, Append, Finish, Page, Record, Row};
 use crate::options::{Options, Permissions};
 use crate::refusal::{Reason, Refusal};
 use crate::text::{self, sample};
@@ -47,6 +47,7 @@ impl Sessions {
             let import = Import {
                 services,
                 record,
+                action: Action::Run,
                 rows: Vec::new(),
                 bytes: 0,
                 file: None,
@@ -179,6 +180,7 @@ struct Import<'a> {
     services: &'a Services,
     /// Its counters follow the events that have been read.
     record: Record,
+    action: Action,
     rows: Vec<Row>,
     bytes: usize,
     file: Option<tokio::fs::File>,
@@ -230,6 +232,14 @@ impl Import<'_> {
         (record.last_seq, record.turns) = (row.seq, event.turn);
         self.bytes += row.body.len() + size_of::<Row>();
         self.rows.push(row);
+        if let Some(Kind::Started(started)) = &event.kind {
+            self.action = match started.action() {
+                v1::Action::Run | v1::Action::Unspecified => Action::Run,
+                v1::Action::Undo => Action::Undo { turn: started.undoes, staged: started.staged },
+                v1::Action::Apply => Action::Apply,
+                v1::Action::Discard => Action::Discard,
+            };
+        }
         let mut finish = None;
         if let Some(Kind::Done(done)) = event.kind {
             (record.finished, record.last_stop) = (event.turn, done.stop_reason());
@@ -242,8 +252,12 @@ impl Import<'_> {
         }
         if finish.is_some() || self.bytes >= BATCH_BYTES {
             self.bytes = 0;
-            let append =
-                Append { rows: std::mem::take(&mut self.rows), finish, ..Append::default() };
+            let append = Append {
+                rows: std::mem::take(&mut self.rows),
+                finish,
+                action: self.action,
+                ..Append::default()
+            };
             self.services.journal.append(record.id.clone(), event.turn, append).await?;
         }
         Ok(())

@@ -52,6 +52,7 @@ impl Sessions {
         if let Errand::Work(work) = &request.errand {
             check_work(work)?;
         }
+        let _waiting = request.abandoned.clone().drop_guard();
         let sessions = self.clone();
         to_the_end(async move {
             let key = request.receipt.as_ref().map(|receipt| sessions.key_lock(&receipt.key));

@@ -35,6 +35,8 @@ pub struct Log {
     /// What the agent's next turn is told.
     pub note: String,
     pending: Append,
+    /// How many of the pending rows begin the turn.
+    opening: usize,
     /// The size of the turn's events so far, those of file changes aside.
     pub turn_bytes: usize,
 }
@@ -50,6 +52,7 @@ impl Log {
             conversation: record.conversation.clone(),
             note: record.note.clone(),
             pending: Append::default(),
+            opening: 0,
             turn_bytes: 0,
         }
     }
@@ -63,6 +66,7 @@ impl Log {
         self.pending.starts = true;
         self.push(started);
         self.push(events::user(prompt, UserSource::Prompt));
+        self.opening = self.pending.rows.len();
     }
 
     pub fn push(&mut self, kind: Kind) {
@@ -104,14 +108,12 @@ impl Log {
         }
     }
 
-    pub fn add_note(&mut self, note: &str) {
-        self.note = crate::text::without_middle(&format!("{}{note}\n", self.note), MAX_NOTE).into();
-        self.pending.note = Some(self.note.clone());
-    }
-
-    pub fn clear_note(&mut self) {
-        if !std::mem::take(&mut self.note).is_empty() {
-            self.pending.note = Some(String::new());
+    /// Replaces what the agent's next turn is told.
+    pub fn save_note(&mut self, note: &str) {
+        let note = crate::text::without_middle(note, MAX_NOTE);
+        if self.note != note {
+            self.note = note.into();
+            self.pending.note = Some(self.note.clone());
         }
     }
 
@@ -122,17 +124,25 @@ impl Log {
             && self.pending.note.is_none()
     }
 
-    /// Commits what is pending. If that fails the events are dropped: no client has seen them.
+    /// Commits what is pending. If that fails the events are dropped, which no client has seen,
+    /// except those that begin the turn.
     pub async fn flush(&mut self) -> Result<(), journal::Error> {
         if self.is_flushed() {
             return Ok(());
         }
         let append = std::mem::take(&mut self.pending);
-        let (count, conversation) = (append.rows.len() as u64, append.conversation.clone());
+        let count = append.rows.len() as u64;
+        let kept = Append {
+            rows: append.rows[..self.opening].to_vec(),
+            starts: append.starts,
+            conversation: append.conversation.clone(),
+            note: append.note.clone(),
+            ..Append::default()
+        };
         let written = self.journal.append(self.session.clone(), self.turn(), append).await;
         match written {
-            Ok(()) => self.last_seq += count,
-            Err(_) => self.pending.conversation = conversation,
+            Ok(()) => (self.last_seq, self.opening) = (self.last_seq + count, 0),
+            Err(_) => self.pending = kept,
         }
         written
     }
@@ -154,6 +164,7 @@ impl Log {
         } else {
             StopReason::RuntimeError
         };
+        self.journal.make_room().await;
         let text = format!("{error}. The turn's changes to files are not listed");
         self.write_done(Ending::new(cause, text), tally, brief).await
     }

@@ -143,6 +143,8 @@ pub struct Request {
     /// Whether the session stays open afterwards. An errand on files leaves that as it is.
     pub keep: bool,
     pub receipt: Option<Receipt>,
+    /// Cancelled if the caller stops waiting for the answer.
+    pub abandoned: CancellationToken,
 }
 
 /// What a turn is asked to do.

@@ -140,7 +140,7 @@ impl Sessions {
     }
 }
 
-fn no_turn(handle: &Handle, turn: u32, what: &str) -> Refusal {
+pub(super) fn no_turn(handle: &Handle, turn: u32, what: &str) -> Refusal {
     Refusal::new(Reason::SessionNotFound, format!("the session {} has {what} {turn}", handle.id))
 }
 

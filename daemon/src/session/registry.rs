@@ -9,7 +9,7 @@ use cavvy_proto::v1::SessionState;
 use super::handle::Handle;
 use super::{Cancelled, Services, Wish, not_found, recovery, retention};
 use crate::journal::Record;
-use crate::refusal::Refusal;
+use crate::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 const SHORTEST_PREFIX: usize = 4;
@@ -143,16 +143,25 @@ impl Sessions {
         to_the_end(async move { handle.preview(&services, wish).await }).await
     }
 
-    /// Returns the removed session's id.
-    pub async fn remove(&self, name: &str, cancel_turns: bool) -> Result<String, Refusal> {
-        let handle = self.find(name).await?;
-        if cancel_turns {
-            handle.cancel(None).await?;
+    /// Returns the removed session's id. Without `force`, one that has turns or staged changes stays.
+    pub async fn remove(&self, name: &str, force: bool) -> Result<String, Refusal> {
+        let (sessions, record) = (self.clone(), self.record(name).await?);
+        if !force && self.has_staged_changes(&record).await? {
+            let message = "the session has staged changes, of which there is no other copy; apply or discard them, or use --force";
+            return Err(Refusal::new(Reason::Conflict, message));
         }
-        let services = self.services().clone();
         to_the_end(async move {
-            handle.doom().await?;
-            retention::purge(&services, &handle.id).await.map(|()| handle.id.clone())
+            let id = record.id;
+            // A session with no task is not loaded, because that may need room on a full disk.
+            while !sessions.doom_if_unused(&id).await? {
+                let Some(handle) = sessions.resident(&id) else { continue };
+                if force {
+                    handle.cancel(None).await?;
+                }
+                handle.doom().await?;
+                break;
+            }
+            retention::purge(sessions.services(), &id).await.map(|()| id)
         })
         .await
     }
@@ -160,16 +169,25 @@ impl Sessions {
     /// Removes a session unless it is open, is being read or has changes that were never applied,
     /// and says whether it did.
     pub(super) async fn remove_unused(&self, id: &str) -> Result<bool, Refusal> {
-        let loading = self.0.loading.lock().await;
-        let workdir = self.record(id).await?.workdir;
-        if self.resident(id).is_some()
-            || !self.services().stage(id, workdir.as_ref()).is_empty().await?
+        if self.has_staged_changes(&self.record(id).await?).await?
+            || !self.doom_if_unused(id).await?
         {
             return Ok(false);
         }
-        self.services().journal.doom(id.into()).await?;
-        drop(loading);
         retention::purge(self.services(), id).await.map(|()| true)
+    }
+
+    async fn has_staged_changes(&self, record: &Record) -> Result<bool, Refusal> {
+        let stage = self.services().stage(&record.id, record.workdir.as_ref());
+        Ok(record.options.staged == Some(true) && !stage.is_empty().await?)
+    }
+
+    async fn doom_if_unused(&self, id: &str) -> Result<bool, Refusal> {
+        let _loading = self.0.loading.lock().await;
+        if self.resident(id).is_some() {
+            return Ok(false);
+        }
+        retention::doom(self.services(), id).await.map(|()| true)
     }
 
     /// Interrupts every turn, and returns once every session has closed.

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Services;
 use super::drive::Driven;
+use super::folders::Visit;
 use super::log::Progress;
 use super::plan::Plan;
 use super::turn::{Ending, Tally};
@@ -24,6 +25,8 @@ use crate::refusal::{Reason, Refusal};
 const NAMED_FILES: usize = 20;
 const OVERLAP: &str =
     "the turn overlapped another in the same folder, so this change may be the other's";
+const CRASH: &str = "the turn was cut short, so this change may have been made by someone else";
+const BUSY: &str = "nothing was touched, because another session's turn is writing to this folder; wait for it, or use --force";
 
 /// What a client asks for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -70,10 +73,11 @@ impl Operation {
         let target = match turn {
             Some(number) => find(number),
             // An undo or an apply that was refused at its start is not worth going back to.
-            None => match past
-                .iter()
-                .rfind(|turn| turn.action == Action::Run || turn.changed || turn.was_cut_short())
-            {
+            None => match past.iter().rfind(|turn| {
+                matches!(turn.action, Action::Run | Action::Discard)
+                    || turn.changed
+                    || turn.was_cut_short()
+            }) {
                 Some(last @ PastTurn { action: Action::Undo { turn, .. }, .. })
                     if last.was_cut_short() =>
                 {
@@ -167,8 +171,9 @@ impl Operation {
     }
 
     fn steps(&self, restore: Option<&Restore>) -> Vec<Step> {
-        let overlap =
-            self.target.is_some_and(|target| target.overlapped).then(|| OVERLAP.to_owned());
+        let overlap = self.target.filter(|target| target.overlapped).map(|target| {
+            if target.stop == StopReason::Interrupted { CRASH } else { OVERLAP }.to_owned()
+        });
         let step = |step: &Step| Step {
             conflict: step.conflict.clone().or(overlap.clone()),
             ..step.clone()
@@ -177,15 +182,24 @@ impl Operation {
     }
 
     /// Runs as the worker's current turn.
-    pub async fn run(self, worker: &mut Worker, plan: &Plan, cancel: &CancellationToken) -> Driven {
+    pub async fn run(
+        self,
+        worker: &mut Worker,
+        plan: &Plan,
+        cancel: &CancellationToken,
+        visit: &Visit,
+    ) -> Driven {
         let mut driven = Driven {
             ending: Ending::default(),
             tally: Tally::default(),
             recording: None,
             left: Vec::new(),
         };
-        driven.ending =
-            self.perform(worker, plan, cancel, &mut driven).await.unwrap_or_else(|ending| ending);
+        driven.ending = if visit.overlapped.is_cancelled() && !self.force {
+            Ending::error(BUSY)
+        } else {
+            self.perform(worker, plan, cancel, &mut driven).await.unwrap_or_else(|ending| ending)
+        };
         driven
     }
 
@@ -197,10 +211,11 @@ impl Operation {
         driven: &mut Driven,
     ) -> Result<Ending, Ending> {
         worker.publish().await.map_err(Ending::error)?;
-        let services = worker.services.clone();
+        let (services, earlier) = (worker.services.clone(), worker.log.note.clone());
         let stage = services.stage(&worker.session, worker.workdir.as_ref());
         if self.action == Action::Discard {
-            worker.log.add_note("The user discarded all your staged changes, so the files are as in the real folder again.");
+            let note = "The user discarded all your staged changes, so the files are as in the real folder again.";
+            worker.log.save_note(&format!("{earlier}{note}\n"));
             stage.clear().await.map_err(Ending::error)?;
             return Ok(Ending::new(StopReason::Done, "the staged changes were discarded"));
         }
@@ -215,13 +230,17 @@ impl Operation {
         };
 
         driven.recording = Some(record(worker, plan, staged, &steps, cancel).await?);
-        if let (Action::Undo { turn, .. }, false) = (self.action, steps.is_empty()) {
-            let names: Vec<_> = steps.iter().map(|step| format!("{:?}", step.path)).collect();
-            worker.log.add_note(&format!(
-                "The user undid turn {turn}, so these files are as they were before it:{}",
-                list(&names)
+        let tell = |worker: &mut Worker, how: &str, left: &[PathBuf]| {
+            let (Action::Undo { turn, .. }, false) = (self.action, steps.is_empty()) else {
+                return;
+            };
+            let left: HashSet<_> = left.iter().collect();
+            let names = list(&quoted(
+                steps.iter().map(|step| &step.path).filter(|path| !left.contains(path)),
             ));
-        }
+            worker.log.save_note(&format!("{earlier}The user undid turn {turn}, so these files {how} as they were before it:{names}\n"));
+        };
+        tell(worker, "may be", &[]);
         worker.publish().await.map_err(Ending::error)?;
 
         let stop = [cancel.clone(), services.halting.clone()];
@@ -234,6 +253,7 @@ impl Operation {
         if restored.stopped {
             return Err(if cancel.is_cancelled() { cancelled() } else { interrupted() });
         }
+        tell(worker, "are", &driven.left);
         // A file that was left out has no other copy.
         if self.action == Action::Apply && driven.left.is_empty() {
             stage.clear().await.map_err(Ending::error)?;
@@ -289,8 +309,11 @@ fn summary(action: Action, steps: usize, left: &[PathBuf]) -> Ending {
     if left.is_empty() {
         return Ending::new(StopReason::Done, done);
     }
-    let names: Vec<_> = left.iter().map(|path| format!("{path:?}")).collect();
-    Ending::new(StopReason::Done, format!("{done}, and these could not be:{}", list(&names)))
+    Ending::new(StopReason::Done, format!("{done}, and these could not be:{}", list(&quoted(left))))
+}
+
+fn quoted<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Vec<String> {
+    paths.into_iter().map(|path| format!("{path:?}")).collect()
 }
 
 fn list(items: &[String]) -> String {

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use super::{Services, Sessions};
 use crate::blocking::blocking;
+use crate::journal;
 use crate::refusal::Refusal;
 
 /// A sweep follows a session's close, but not sooner than this after the last one.
@@ -58,8 +59,22 @@ async fn record_size(services: &Services, session: String) {
     }
 }
 
+/// Makes a session cease to exist. On a disk too full even for that, its files go first.
+pub async fn doom(services: &Services, session: &str) -> Result<(), Refusal> {
+    match services.journal.doom(session.into()).await {
+        Err(journal::Error::Full) => remove_files(services, session).await?,
+        outcome => return Ok(outcome?),
+    }
+    Ok(services.journal.doom(session.into()).await?)
+}
+
 /// Removes what is left of a session that was doomed, or never stored.
 pub async fn purge(services: &Services, session: &str) -> Result<(), Refusal> {
+    remove_files(services, session).await?;
+    Ok(services.journal.purge(session).await?)
+}
+
+async fn remove_files(services: &Services, session: &str) -> Result<(), Refusal> {
     let folder = services.state.conversation(session);
     let failed = format!("cannot remove {}", folder.display());
     blocking(move || crate::tree::remove(&folder))
@@ -67,6 +82,5 @@ pub async fn purge(services: &Services, session: &str) -> Result<(), Refusal> {
         .map_err(|error| Refusal::storage(format!("{failed}: {error}")))?;
     // Clearing a stage does not look at its workdir.
     services.stage(session, Path::new("/")).clear().await?;
-    services.files.forget(session).await?;
-    Ok(services.journal.purge(session).await?)
+    Ok(services.files.forget(session).await?)
 }

@@ -1,7 +1,6 @@
 //! The rules of one turn, as a state machine that does no I/O. The runtime, the gateway and the
 //! clock feed it, and it alone decides how the turn ends.
 
-use std::collections::HashSet;
 use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
@@ -126,7 +125,8 @@ pub struct Turn {
     limit: Option<Ending>,
     /// The latest reply asked for tools, and not all tools make reports.
     tools_asked: bool,
-    open_tools: HashSet<blake3::Hash>,
+    /// The ids of the calls that have no result yet, as their events have them.
+    open_tools: Vec<String>,
     /// Whether a tool call has been reported since the latest model call left.
     tool_reported: bool,
     answer: String,
@@ -153,7 +153,7 @@ impl Turn {
             refusal: None,
             limit: None,
             tools_asked: false,
-            open_tools: HashSet::new(),
+            open_tools: Vec::new(),
             tool_reported: false,
             answer: String::new(),
             new_message: false,
@@ -166,6 +166,18 @@ impl Turn {
     pub fn tally(&self) -> Tally {
         let unknown = self.tally.cost.unknown || (self.uncosted > 0 && !self.rules.priced);
         Tally { cost: Cost { unknown, ..self.tally.cost }, ..self.tally }
+    }
+
+    /// A result for each call that has none, such as a server that the agent has left running.
+    pub fn close_open_tools(&mut self, ending: &Ending) -> Vec<Kind> {
+        let close = |id: String| {
+            events::tool_result(
+                &id,
+                "[still running when the turn ended]",
+                ending.reason != StopReason::Done,
+            )
+        };
+        self.open_tools.drain(..).map(close).collect()
     }
 
     /// When to feed `Input::Deadline`, unless something else happens first.
@@ -246,13 +258,21 @@ impl Turn {
             }
             Report::ToolCall { id, name, native_name, input } => {
                 self.tool_reported = true;
-                if self.open_tools.len() < MAX_OPEN_TOOLS {
-                    self.open_tools.insert(blake3::hash(id.as_bytes()));
+                if self.open_tools.len() == MAX_OPEN_TOOLS {
+                    return vec![self.runtime_error(&format!(
+                        "began more than {MAX_OPEN_TOOLS} tool calls at once"
+                    ))];
                 }
+                self.open_tools.push(events::name(&id));
                 Effect::Emit(events::tool_call(&id, &name, &native_name, &input))
             }
             Report::ToolResult { id, output, is_error } => {
-                self.open_tools.remove(&blake3::hash(id.as_bytes()));
+                let id = events::name(&id);
+                // A command that an earlier turn left running has had its result.
+                let Some(open) = self.open_tools.iter().position(|open| *open == id) else {
+                    return Vec::new();
+                };
+                self.open_tools.remove(open);
                 Effect::Emit(events::tool_result(&id, &output, is_error))
             }
             Report::Compacted => Effect::Emit(notice(

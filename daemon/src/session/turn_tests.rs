@@ -185,6 +185,23 @@ fn changes_wait_only_for_a_tool_call_that_is_due() {
 }
 
 #[test]
+fn every_call_gets_one_result_in_its_own_turn() {
+    let mut case = Case::new(Rules::default());
+    let result =
+        |id: &str| Report::ToolResult { id: id.into(), output: String::new(), is_error: false };
+    assert_eq!(case.report(result("from an earlier turn")), []);
+    for id in ["ended", "left"] {
+        let (name, native_name) = Default::default();
+        case.report(Report::ToolCall { id: id.into(), name, native_name, input: ().into() });
+    }
+    assert_eq!(case.report(result("ended")).len(), 1);
+    let ending = ending(case.answer("It is running."));
+    assert!(
+        matches!(&case.turn.close_open_tools(&ending)[..], [Kind::ToolResult(only)] if only.id == "left" && !only.is_error)
+    );
+}
+
+#[test]
 fn the_timeout_holds_during_a_call() {
     let mut case = Case::new(Rules { timeout: Some(SECOND), ..Rules::default() });
     case.feed(Input::CallAsked);

@@ -56,6 +56,8 @@ pub struct Worker {
     pub workdir: String,
     pub log: Log,
     pub runtime: Option<Runtime>,
+    /// Held while the runtime's processes go on writing between turns.
+    pub background: Option<Visit>,
     pub status: watch::Sender<Status>,
     /// Whether the runtime should outlive the current turn.
     pub stay_warm: Arc<AtomicBool>,
@@ -81,19 +83,18 @@ impl Worker {
                 resume = None;
             }
         }
-        self.runtime = Some(
-            Runtime::start(
-                &self.services,
-                &self.session,
-                launch.clone(),
-                resume.map(|conversation| conversation.id),
-            )
-            .await?,
-        );
+        let anew = launch.agent.is_some() && resume.is_none() && self.log.finished > 0;
+        let resume = resume.map(|conversation| conversation.id);
+        let mut runtime =
+            Runtime::start(&self.services, &self.session, launch.clone(), resume).await?;
+        let message = "the earlier turns ended before the runtime had stored them, so the agent knows nothing of their prompts";
+        runtime.notices.extend(anew.then(|| notice("new_conversation", message)));
+        self.runtime = Some(runtime);
         Ok(())
     }
 
     pub async fn cool_down(&mut self) {
+        self.background = None;
         if let Some(runtime) = self.runtime.take()
             && let Err(error) = runtime.stop().await
         {
@@ -114,24 +115,18 @@ impl Worker {
     /// A seat and a sandbox for a turn, unless it would have to wait for them.
     pub async fn try_seat(&mut self, plan: &Plan, action: Action) -> Result<Option<Seat>, Refusal> {
         let slot = self.services.running.clone().try_acquire_owned().ok();
-        let seat =
-            slot.map(|slot| self.seat(slot, plan, action)).filter(|seat| seat.visit.may_begin());
+        let seat = slot.map(|slot| Seat { _slot: slot, visit: self.visit(purpose(plan, action)) });
+        let seat = seat.filter(|seat| seat.visit.may_begin());
         if seat.is_some() && needs_sandbox(plan, action) {
             self.warm_up(&plan.launch).await?;
         }
         Ok(seat)
     }
 
-    fn seat(&self, slot: OwnedSemaphorePermit, plan: &Plan, action: Action) -> Seat {
-        let purpose = match action {
-            _ if action.is_staged(&plan.options) => Purpose::Stage,
-            Action::Run if plan.options.permissions != Some(Permissions::ReadOnly) => {
-                Purpose::Write
-            }
-            Action::Run | Action::Discard => Purpose::Read,
-            Action::Undo { .. } | Action::Apply => Purpose::Restore,
-        };
-        Seat { _slot: slot, visit: self.services.folders.enter(self.workdir.as_ref(), purpose) }
+    fn visit(&mut self, purpose: Purpose) -> Visit {
+        // A session does not overlap itself.
+        self.background = None;
+        self.services.folders.enter(self.workdir.as_ref(), purpose)
     }
 
     async fn wait_for_seat(
@@ -141,16 +136,26 @@ impl Worker {
         cancel: &CancellationToken,
     ) -> Result<Seat, Ending> {
         let services = self.services.clone();
-        let limit = services.config.host.max_running;
-        let why = format!("the daemon runs at most {limit} turns at once");
+        // A turn must not hold a slot while it waits for its folder, nor seem to be writing there
+        // while it waits for a slot.
+        let purpose = purpose(plan, action);
+        let early =
+            matches!(purpose, Purpose::Stage | Purpose::Restore).then(|| self.visit(purpose));
+        if let Some(visit) = &early {
+            self.wait(
+                visit.wait(),
+                "staged turns and an undo or an apply take turns in a folder",
+                cancel,
+            )
+            .await?;
+        }
+        let why =
+            format!("the daemon runs at most {} turns at once", services.config.host.max_running);
         let slot = self.wait(services.running.clone().acquire_owned(), &why, cancel).await?;
-        let seat = self.seat(slot.map_err(Ending::error)?, plan, action);
-        self.wait(
-            seat.visit.wait(),
-            "staged turns and an undo or an apply take turns in a folder",
-            cancel,
-        )
-        .await?;
+        let seat = Seat {
+            _slot: slot.map_err(Ending::error)?,
+            visit: early.unwrap_or_else(|| self.visit(purpose)),
+        };
         if needs_sandbox(plan, action) {
             self.warm_up(&plan.launch).await.map_err(Ending::error)?;
         }
@@ -208,11 +213,12 @@ impl Worker {
         self.status.send_modify(|status| status.state = SessionState::Running);
 
         let (staged, background) = (plan.launch.staged, plan.options.background == Some(true));
+        let between_turns = purpose(&plan, Action::Run);
         let mut driven = match task {
             Task::Work(work) => {
                 Drive::run(self, plan, work, &cancel, seat.visit.overlapped.clone()).await
             }
-            Task::Files(operation) => operation.run(self, &plan, &cancel).await,
+            Task::Files(operation) => operation.run(self, &plan, &cancel, &seat.visit).await,
         };
         // An overlay is mounted anew for each turn, because the folder under it may have changed.
         if staged || (action == Action::Run && !self.park(&mut driven, background).await) {
@@ -228,12 +234,17 @@ impl Worker {
         if let Some(problem) = room.as_ref().err().or(changes.as_ref().err()) {
             match ending.reason {
                 StopReason::Done => ending = Ending::error(problem),
+                _ if ending.text == *problem => {}
                 _ => ending.text += &format!("; also, {problem}"),
             }
         }
-        let mut changes = changes.unwrap_or_default();
+        let mut changes = changes.unwrap_or_else(|_| Changes::unknown());
         changes.overlapped = seat.visit.overlapped.is_cancelled();
         changes.unrestorable.splice(..0, left);
+        if background && self.runtime.is_some() {
+            drop(seat);
+            self.background = Some(self.visit(between_turns));
+        }
         self.log.finish(ending, tally, changes).await
     }
 
@@ -256,10 +267,7 @@ impl Worker {
     }
 
     async fn net_changes(&mut self, recording: Recording) -> Result<Changes, String> {
-        let mut outcome = recording
-            .finish()
-            .await
-            .map_err(|error| format!("cannot list the changed files: {error}"))?;
+        let mut outcome = recording.finish().await.map_err(|error| untracked(error).text)?;
         for update in std::mem::take(&mut outcome.late) {
             self.log.push_update(update);
             if self.log.pending_events() >= LATE_BATCH {
@@ -267,6 +275,15 @@ impl Worker {
             }
         }
         Ok(Changes::keep(&self.services, &self.session, self.log.turn(), outcome).await)
+    }
+}
+
+fn purpose(plan: &Plan, action: Action) -> Purpose {
+    match action {
+        _ if action.is_staged(&plan.options) => Purpose::Stage,
+        Action::Run if plan.options.permissions != Some(Permissions::ReadOnly) => Purpose::Write,
+        Action::Run | Action::Discard => Purpose::Read,
+        Action::Undo { .. } | Action::Apply => Purpose::Restore,
     }
 }
 

@@ -176,3 +176,14 @@ fn only_a_session_that_began_staged_has_a_stage() {
     world.cavvy(["rm", session]).output().exited(0);
     assert_eq!(world.shell("ls"), "direct\n");
 }
+
+#[test]
+fn only_force_removes_a_session_with_changes_that_were_never_applied() {
+    let world = World::started(User::Unprivileged);
+    let [applied, pending] = ["touch a", "touch b"].map(|script| stage(&world, script));
+    world.cavvy(["apply", applied.session()]).turn().succeeded();
+    world.cavvy(["rm", applied.session()]).output().exited(0);
+    world.cavvy(["rm", pending.session()]).refused("CONFLICT");
+    world.cavvy(["rm", "--force", pending.session()]).output().exited(0);
+    assert_eq!(world.shell("ls . ~/.local/state/cavvy/stages | grep -v :"), "a\n\n");
+}

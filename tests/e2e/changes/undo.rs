@@ -218,3 +218,42 @@ fn the_agents_next_turn_is_told_of_an_undo(runtime: Runtime) {
     assert!(request.mentions(note) && request.mentions("Go on."), "{}", request.body);
     assert_eq!(nudges(), [""; 0]);
 }
+
+cases!(after_a_crash_undo_needs_force_only_for_what_the_turn_did_not_report: alone(false), edited_since(true));
+fn after_a_crash_undo_needs_force_only_for_what_the_turn_did_not_report(edited: bool) {
+    let mut world = World::started(User::Unprivileged);
+    let mut live = world.exec("echo 1 > /tmp/new; mv /tmp/new agents; read go").live();
+    let session = live.session();
+    while live.next("file_change")["size"] != 2 {}
+    // The last change to the file's status is reported too.
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    drop(live);
+    world.stop(rustix::process::Signal::KILL);
+    if edited {
+        world.write("mine", "made after the crash");
+    }
+    world.start();
+    if edited {
+        world.cavvy(["undo", &session]).refused("CONFLICT").mentions(&["mine"]);
+    } else {
+        world.cavvy(["undo", &session]).turn().succeeded();
+    }
+    assert_eq!(world.shell("ls"), if edited { "agents\nmine\n" } else { "" });
+}
+
+#[test]
+fn a_turn_whose_tracking_failed_is_not_taken_for_one_that_changed_nothing() {
+    let world = super::limited(User::Unprivileged, "max_files = 10");
+    let turn = world.exec("touch $(seq 30)").turn().ended("runtime_error", 125);
+    world.cavvy(["undo", turn.session()]).refused("CHANGES_UNAVAILABLE");
+}
+
+#[test]
+fn undo_keeps_out_of_a_folder_in_which_another_session_is_writing() {
+    let world = World::started(User::Unprivileged);
+    let first = world.exec("touch made").turn().succeeded();
+    let background = world.exec("sleep 100 &").args(["--keep", "--background"]).turn().succeeded();
+    world.cavvy(["undo", first.session()]).turn().failed_with(&["another session"]);
+    world.cavvy(["close", background.session()]).output().exited(0);
+    assert_eq!(world.cavvy(["undo", first.session()]).turn().succeeded().files(), ["deleted made"]);
+}

@@ -99,3 +99,14 @@ fn a_watch_refuses_a_bad_pattern_a_missing_folder_and_the_daemons_state() {
     world.cavvy(["watch", "missing"]).refused("WORKDIR_NOT_FOUND").mentions(&["missing"]);
     world.cavvy(["watch"]).args([world.state()]).refused("WORKDIR_REFUSED");
 }
+
+#[test]
+fn a_watch_goes_on_in_a_folder_that_is_made_again() {
+    let world = World::started(User::Unprivileged);
+    let mut live = watch(&world, &[]);
+    std::fs::remove_dir(world.workdir()).unwrap();
+    assert_eq!(live.next("notice")["code"], "rescan");
+    world.create_folder(world.workdir());
+    put(&world, "new");
+    assert_eq!(until(&mut live, "new"), ["created new"]);
+}

@@ -85,6 +85,17 @@ fn a_full_disk_fails_a_command_clearly_and_corrupts_nothing() {
     assert_eq!(log.done(), failed.done());
 }
 
+#[test]
+fn a_staged_turn_that_fills_the_disk_ends_and_can_be_removed() {
+    let mut world = World::new(User::Unprivileged);
+    let disk = SmallDisk::mount(&world);
+    disk.start_daemon(&mut world);
+    let exec = world.exec("head -c 40M /dev/urandom > large").args(["--staged"]);
+    let turn = exec.turn().ended("runtime_error", 125);
+    world.cavvy(["rm", "--force", turn.session()]).output().exited(0);
+    world.exec("true").turn().succeeded();
+}
+
 cases!(removing_a_session_makes_room_on_a_full_disk:
     at_once(None),
     after_a_restart(Some(Signal::TERM)),

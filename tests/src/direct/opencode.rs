@@ -42,6 +42,7 @@ impl Opencode {
             .args(["serve", "--port", &address.port().to_string()])
             .env("PATH", format!("{}:{SYSTEM_PATH}", ripgrep_folder(setting.program).display()))
             .env("OPENCODE_CONFIG_CONTENT", config(&setting.model.url()).to_string())
+            .env("BUN_JSC_useFTLJIT", "0")
             .env("OPENCODE_MODELS_PATH", setting.write("models.json", "{}"))
             .envs(SWITCHES.map(|name| (format!("OPENCODE_{name}"), "1")));
         let process = Process::spawn(command);

@@ -21,12 +21,17 @@ use crate::{Content, Entry, Error, Limits, lock};
 use pack::{Key, Place, Writer};
 
 const FORMAT: &str = "1";
+/// Contents never take the last of a disk, which the journal needs in order to end turns.
+const DISK_LEFT: u64 = 4 << 20;
+const DISK_STEP: u64 = 256 << 10;
 
 pub struct Store {
     dir: PathBuf,
     cap: u64,
     keep: Duration,
     used_bytes: AtomicU64,
+    /// What may be stored before the disk is asked again.
+    allowance: AtomicU64,
     /// Its lock puts the writes to the open pack in order, and is taken before that of the table.
     writer: Mutex<Option<Writer>>,
     table: Mutex<Table>,
@@ -87,6 +92,7 @@ impl Store {
             cap: limits.store_bytes,
             keep: limits.keep,
             used_bytes: AtomicU64::new(0),
+            allowance: AtomicU64::new(0),
             writer: Mutex::default(),
             table: Mutex::default(),
             pins: Mutex::default(),
@@ -122,10 +128,25 @@ impl Store {
             return true;
         }
         let fits = self.used_bytes.load(Ordering::Relaxed) + bytes.len() as u64 <= self.cap;
-        fits && self
-            .append(pack::key(hash), bytes)
-            .inspect_err(|error| tracing::debug!(%error, "cannot store a file"))
-            .is_ok()
+        fits && self.leaves_room(bytes.len() as u64)
+            && self
+                .append(pack::key(hash), bytes)
+                .inspect_err(|error| tracing::debug!(%error, "cannot store a file"))
+                .is_ok()
+    }
+
+    /// Whether the disk would still have room for the daemon's other files. It is asked once for each step.
+    fn leaves_room(&self, bytes: u64) -> bool {
+        let take = |allowance: u64| allowance.checked_sub(bytes);
+        if self.allowance.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_ok() {
+            return true;
+        }
+        let disk = rustix::fs::statvfs(&self.dir).ok().filter(|disk| disk.f_blocks > 0);
+        let roomy = disk.is_none_or(|disk| {
+            disk.f_bavail.saturating_mul(disk.f_frsize) > DISK_LEFT + DISK_STEP + bytes
+        });
+        self.allowance.store(if roomy { DISK_STEP } else { 0 }, Ordering::Relaxed);
+        roomy
     }
 
     /// Whether the entry's bytes are kept. Asking counts as a use.

@@ -35,6 +35,9 @@ pub(super) fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
         config(setup).to_string().replace("{env:", "\\u007benv:").replace("{file:", "\\u007bfile:");
     let mut env = SWITCHES.map(|name| (name, "1".to_owned())).to_vec();
     env.extend([
+        // Bun's top compiler tier costs more than it gains here, and what a pause keeps it from
+        // doing after one turn would slow the next.
+        ("BUN_JSC_useFTLJIT", "0".into()),
         ("OPENCODE_CONFIG_CONTENT", config),
         ("OPENCODE_MODELS_PATH", format!("{HOME}/.config/opencode/models.json")),
         ("OPENCODE_DB", format!("{HOME}/{CONVERSATION}/{DATABASE}")),
