@@ -19,7 +19,8 @@ pub struct Entry {
     pub content: Content,
     /// The time of the last write, in nanoseconds since 1970.
     pub mtime: i64,
-    pub(crate) ctime: i64,
+    /// The time of the last change of any kind, which no program can set.
+    pub ctime: i64,
     pub(crate) identity: u64,
     /// The file was read so soon after a write that another write could have left its times as they are.
     pub(crate) racy: bool,

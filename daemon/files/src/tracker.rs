@@ -249,10 +249,6 @@ impl<'a> Tracker<'a> {
             scan.first(self.scope);
         }
         scan.run(&mut self.tree, &rules, &hints, deep)?;
-        // No watch would tell of a folder that takes its place.
-        if root.is_none() && scan.watcher.is_some() {
-            scan.findings.blind = Some("the folder itself was removed".into());
-        }
         // A written name that has gone shows only during the pass.
         if purpose == Purpose::Exact && std::mem::take(&mut scan.findings.doubt) && !deep {
             scan.run(&mut self.tree, &rules, &Hints::default(), true)?;

@@ -22,12 +22,15 @@ const QUEUED_REPORTS: usize = 64;
 const STDERR_TAIL: usize = 2000;
 /// How long an exit, the last output and the last errors may lag behind one another.
 const LAST_WORDS: Duration = Duration::from_millis(500);
+/// How long a runtime gets to store a turn that is cut short.
+const WIND_DOWN: Duration = Duration::from_secs(2);
 
 /// A started runtime.
 pub struct Agent {
     pub prompts: mpsc::Sender<String>,
     pub reports: mpsc::Receiver<Report>,
     task: AbortOnDropHandle<()>,
+    stores_late: bool,
 }
 
 /// What a driver works with.
@@ -49,7 +52,7 @@ impl Link {
 
     pub(super) async fn report(&self, reports: impl IntoIterator<Item = Report>) {
         for report in reports {
-            // The receiver is dropped only together with this task.
+            // No one listens once the runtime is being stopped.
             let _ = self.reports.send(report).await;
         }
     }
@@ -80,7 +83,21 @@ impl Agent {
                 let _ = reports_out.send(Report::Lost(fault)).await;
             }
         });
-        Self { prompts, reports, task: AbortOnDropHandle::new(task) }
+        Self {
+            prompts,
+            reports,
+            task: AbortOnDropHandle::new(task),
+            stores_late: harness.stores_late,
+        }
+    }
+
+    /// Gives the runtime a moment to store a turn that is cut short, before it is killed.
+    pub async fn wind_down(self) {
+        let Self { prompts, reports, task, stores_late } = self;
+        drop((prompts, reports));
+        if stores_late {
+            let _ = timeout(WIND_DOWN, task).await;
+        }
     }
 
     /// Drops what the runtime said between turns, and tells whether it can take another.

@@ -33,6 +33,7 @@ pub(super) const HARNESS: Harness = Harness {
     ],
     conversation_folder: ".claude/projects",
     holds_conversation: |name, id| name.strip_suffix(".jsonl") == Some(id),
+    stores_late: true,
     recipe,
     drive: |link| Box::pin(drive(link)),
 };
@@ -126,20 +127,29 @@ fn recipe(setup: &Setup, conversation: Option<&str>) -> Recipe {
 }
 
 async fn drive(mut link: Link) -> Result<(), Fault> {
+    let mut busy = false;
     loop {
         tokio::select! {
             prompt = link.prompts.recv() => {
-                let Some(text) = prompt else { return Ok(()) };
+                let Some(text) = prompt else { break };
                 // `client_composed` keeps `/clear` and `@path` from being interpreted.
                 let message = json!({"role": "user", "content": text});
                 link.send(&json!({"type": "user", "message": message, "client_composed": true})).await?;
+                busy = true;
             }
             message = link.stdout.json() => {
-                let reports = translate(&message?)?;
-                link.report(reports).await;
+                let message = message?;
+                busy &= message["type"] != "result";
+                link.report(translate(&message)?).await;
             }
         }
     }
+    // It has stored a turn for certain only once it gives the result.
+    if busy {
+        link.send(&json!({"type": "control_request", "request_id": "end", "request": {"subtype": "interrupt"}})).await?;
+        while link.stdout.json().await?["type"] != "result" {}
+    }
+    Ok(())
 }
 
 fn translate(message: &Value) -> Result<Vec<Report>, Fault> {

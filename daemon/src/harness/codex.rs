@@ -43,6 +43,7 @@ pub(super) const HARNESS: Harness = Harness {
     ],
     conversation_folder: ".codex/sessions",
     holds_conversation: |name, id| name.contains(id),
+    stores_late: false,
     recipe,
     drive: |link| Box::pin(drive(link)),
 };

@@ -52,6 +52,8 @@ pub struct Harness {
     pub conversation_folder: &'static str,
     /// Whether a file of this name in that folder can hold the conversation with this id.
     pub holds_conversation: fn(name: &str, id: &str) -> bool,
+    /// Whether killing it in the middle of a turn would lose what it has not stored yet.
+    stores_late: bool,
     /// Says how to start the runtime, on an earlier conversation if an id is given.
     pub recipe: fn(&Setup, Option<&str>) -> Recipe,
     /// Talks to the started runtime until there are no more prompts.

@@ -1,10 +1,8 @@
 //! Ends the turns that a crash left without a `done`.
 
-use std::collections::HashMap;
-use std::path::Path;
+use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
-use cavvy_files::Entry;
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{ChangeKind, Event};
 use prost::Message;
@@ -15,6 +13,9 @@ use super::events;
 use super::log::{Log, Progress};
 use super::worker::{interrupted, untracked};
 use crate::journal::{self, Action, Record};
+
+/// A change this soon after a turn's last event is one that the crash kept from being reported.
+const UNREPORTED: Duration = Duration::from_secs(1);
 
 /// The session must have no task.
 pub async fn recover(services: &Services, record: &Record) -> Result<(), journal::Error> {
@@ -41,44 +42,38 @@ pub async fn recover(services: &Services, record: &Record) -> Result<(), journal
         }
         let shared = turn.action == Action::Run && !turn.action.is_staged(&record.options);
         changes.overlapped = progress.overlapped
-            || (shared && !all_reported(services, record, turn.turn, &changes).await?);
+            || (shared && !all_its_own(services, record, turn.turn, &changes).await?);
         log.finish(ending, progress.tally, changes).await?;
     }
     Ok(())
 }
 
-/// Whether the turn's live events account for every change. Any other may have been made by a
-/// person since the crash, and an undo must not take that back unasked.
-async fn all_reported(
+/// Whether the turn accounts for every change. Any other may have been made by a person since the
+/// crash, and an undo must not take that back unasked.
+async fn all_its_own(
     services: &Services,
     record: &Record,
     turn: u32,
     changes: &Changes,
 ) -> Result<bool, journal::Error> {
-    let mut reported = HashMap::new();
+    let (mut gone, mut alive_at) = (HashSet::new(), SystemTime::UNIX_EPOCH);
     let mut next = services.journal.first_seq(record.id.clone(), turn).await?.unwrap_or(u64::MAX);
     while next <= record.last_seq {
         let rows = services.journal.rows(record.id.clone(), next).await?;
         next = rows.last().map_or(u64::MAX, |row| row.seq + 1);
         for event in rows.iter().filter_map(|row| Event::decode(&row.body[..]).ok()) {
-            let Some(Kind::FileChange(change)) = event.kind else { continue };
-            let time = event.time.and_then(|time| SystemTime::try_from(time).ok());
-            let now = time
-                .filter(|_| change.kind() != ChangeKind::Deleted)
-                .map(|time| (change.mode, change.size, time));
-            reported.extend(change.from.map(|from| (from, None)));
-            reported.insert(change.path, now);
+            alive_at = event.time.and_then(|time| time.try_into().ok()).unwrap_or(alive_at);
+            if let Some(Kind::FileChange(change)) = event.kind {
+                let deleted = change.kind() == ChangeKind::Deleted;
+                gone.extend(change.from.or(deleted.then_some(change.path)));
+            }
         }
     }
-    let as_reported =
-        |path: &Path, now: Option<&Entry>| match (reported.get(&*path.to_string_lossy()), now) {
-            (Some(None), None) => true,
-            (Some(Some((mode, size, time))), Some(now)) => {
-                let written = SystemTime::UNIX_EPOCH
-                    + Duration::from_nanos(now.mtime.try_into().unwrap_or(0));
-                (*mode, *size) == (now.mode, now.size) && written <= *time
-            }
-            _ => false,
-        };
-    Ok(changes.files.iter().all(|change| as_reported(&change.path, change.after.as_ref())))
+    Ok(changes.files.iter().all(|change| match change.after {
+        Some(now) => {
+            SystemTime::UNIX_EPOCH + Duration::from_nanos(now.ctime.unsigned_abs())
+                <= alive_at + UNREPORTED
+        }
+        None => gone.contains(&*change.path.to_string_lossy()),
+    }))
 }

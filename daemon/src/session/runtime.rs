@@ -108,6 +108,9 @@ impl Runtime {
 
     /// Returns once every process is gone.
     pub async fn stop(self) -> Result<(), cavvy_sandbox::Error> {
+        if let Some((agent, _gateway)) = self.agent {
+            agent.wind_down().await;
+        }
         self.sandbox.stop().await
     }
 }

@@ -1,8 +1,9 @@
 //! Streams a folder's changes with no agent. Nothing of it is journaled.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use cavvy_files::{Change, Recording, Scope, Update};
 use cavvy_proto::v1::Event;
@@ -19,9 +20,16 @@ use crate::text::sample;
 pub const MAX_WATCHES: usize = 256;
 const MAX_GLOBS: usize = 256;
 const MAX_GLOB: usize = 1024;
+/// inotify does not tell of a folder's removal while anyone, such as a shell, is still in it.
+const CHECK_FOLDER: Duration = Duration::from_secs(2);
+
+/// An inode's number and its birth, since numbers are reused.
+type Identity = (u64, Option<SystemTime>);
 
 pub struct Watch {
     services: Arc<Services>,
+    folder: String,
+    identity: Option<Identity>,
     recording: Recording,
     include: Gitignore,
     exclude: Gitignore,
@@ -61,7 +69,18 @@ impl Watch {
             );
         }
         opening.push(events::notice("watching", format!("watching {folder}")));
-        Ok(Self { services, recording, include, exclude, opening, seq: 0, _place: place })
+        let identity = identify(folder.clone()).await;
+        Ok(Self {
+            services,
+            folder,
+            identity,
+            recording,
+            include,
+            exclude,
+            opening,
+            seq: 0,
+            _place: place,
+        })
     }
 
     pub async fn next(&mut self) -> Result<Event, Refusal> {
@@ -69,7 +88,15 @@ impl Watch {
             if let Some(kind) = self.opening.pop() {
                 break kind;
             }
-            let update = self.services.draining.run_until_cancelled(self.recording.next()).await;
+            let update = self.services.draining.run_until_cancelled(self.recording.next());
+            let Ok(update) = tokio::time::timeout(CHECK_FOLDER, update).await else {
+                if identify(self.folder.clone()).await == self.identity {
+                    continue;
+                }
+                let message =
+                    format!("{} was removed or replaced; watch it again", sample(&self.folder));
+                return Err(Refusal::new(Reason::WorkdirNotFound, message));
+            };
             match update.ok_or_else(Refusal::shutting_down)?? {
                 Update::Change(change) if self.wants(&change) => {
                     break Kind::FileChange(events::file_change(change));
@@ -98,6 +125,10 @@ impl Watch {
         wanted(&change.path)
             || matches!(&change.kind, cavvy_files::Kind::Renamed { from } if wanted(from))
     }
+}
+
+async fn identify(folder: String) -> Option<Identity> {
+    tokio::fs::metadata(folder).await.ok().map(|found| (found.ino(), found.created().ok()))
 }
 
 fn globs(patterns: &[String]) -> Result<Gitignore, Refusal> {

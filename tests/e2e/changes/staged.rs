@@ -173,7 +173,7 @@ fn only_a_session_that_began_staged_has_a_stage() {
     let session = notes.lines().find_map(|line| line.strip_prefix("  cavvy apply ")).unwrap();
     let shown = world.cavvy(["show", session]).json().output().exited(0).json();
     assert_eq!(shown[0]["staged"], json!(true));
-    world.cavvy(["rm", session]).output().exited(0);
+    world.cavvy(["rm", "--force", session]).output().exited(0);
     assert_eq!(world.shell("ls"), "direct\n");
 }
 

@@ -219,16 +219,16 @@ fn the_agents_next_turn_is_told_of_an_undo(runtime: Runtime) {
     assert_eq!(nudges(), [""; 0]);
 }
 
-cases!(after_a_crash_undo_needs_force_only_for_what_the_turn_did_not_report: alone(false), edited_since(true));
-fn after_a_crash_undo_needs_force_only_for_what_the_turn_did_not_report(edited: bool) {
+cases!(after_a_crash_undo_needs_force_only_if_files_changed_since: alone(false), edited_since(true));
+fn after_a_crash_undo_needs_force_only_if_files_changed_since(edited: bool) {
     let mut world = World::started(User::Unprivileged);
     let mut live = world.exec("echo 1 > /tmp/new; mv /tmp/new agents; read go").live();
     let session = live.session();
     while live.next("file_change")["size"] != 2 {}
-    // The last change to the file's status is reported too.
-    std::thread::sleep(std::time::Duration::from_millis(300));
     drop(live);
     world.stop(rustix::process::Signal::KILL);
+    // What changes within a second of the last event counts as the turn's.
+    std::thread::sleep(std::time::Duration::from_millis(1200));
     if edited {
         world.write("mine", "made after the crash");
     }

@@ -101,12 +101,10 @@ fn a_watch_refuses_a_bad_pattern_a_missing_folder_and_the_daemons_state() {
 }
 
 #[test]
-fn a_watch_goes_on_in_a_folder_that_is_made_again() {
+fn a_watch_ends_when_its_folder_is_replaced() {
     let world = World::started(User::Unprivileged);
-    let mut live = watch(&world, &[]);
+    let live = watch(&world, &[]);
     std::fs::remove_dir(world.workdir()).unwrap();
-    assert_eq!(live.next("notice")["code"], "rescan");
     world.create_folder(world.workdir());
-    put(&world, "new");
-    assert_eq!(until(&mut live, "new"), ["created new"]);
+    assert_mentions(&live.process.finish().exited(1).err(), &["removed or replaced"]);
 }

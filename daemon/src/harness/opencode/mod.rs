@@ -47,6 +47,7 @@ pub(super) const HARNESS: Harness = Harness {
     ],
     conversation_folder: config::CONVERSATION,
     holds_conversation: |name, _| name == config::DATABASE,
+    stores_late: false,
     recipe: config::recipe,
     drive: |link| Box::pin(drive(link)),
 };
