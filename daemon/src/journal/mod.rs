@@ -157,7 +157,7 @@ fn migrate(connection: &mut Connection, path: &Path) -> Result<(), Error> {
     }
     connection.execute_batch(
         "PRAGMA journal_mode = WAL;
-         PRAGMA wal_autocheckpoint = 8192; PRAGMA journal_size_limit = 4194304",
+         PRAGMA wal_autocheckpoint = 8192; PRAGMA journal_size_limit = 2097152",
     )?;
     for (version, script) in (1u32..).zip(MIGRATIONS).skip(found as usize) {
         let transaction = connection.transaction()?;

@@ -19,6 +19,8 @@ use super::Error;
 const BATCH: usize = 256;
 /// How long a commit may stay in memory, which is what a power cut can cost.
 const SYNC_AFTER: Duration = Duration::from_secs(1);
+/// Twice the size that a log is cut back to.
+const LONG_LOG: u64 = 4 << 20;
 const RESERVE_BYTES: u64 = 1 << 20;
 
 /// Makes a change in the open transaction, unless that has already failed, and returns what to
@@ -86,15 +88,29 @@ fn write(
     }
 }
 
-/// A checkpoint syncs the log. On a thread of its own it holds up no commit.
+/// On a thread of its own, this holds up no commit.
 fn sync(connection: &Connection, wanted: &Receiver<()>) {
     while wanted.recv().is_ok() {
         thread::sleep(SYNC_AFTER);
         let _ = wanted.try_recv();
-        if let Err(error) = connection.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(())) {
+        if let Err(error) = sync_log(connection) {
             tracing::warn!("cannot sync the journal: {error}");
         }
     }
+}
+
+/// A checkpoint would sync the log too, but the commit after one begins a new log and has to wait
+/// for the disk. So it is left until the log is long.
+fn sync_log(connection: &Connection) -> io::Result<()> {
+    // SQLite holds no lock on this file, so closing it here releases none.
+    let log = File::open(format!("{}-wal", connection.path().unwrap_or_default()))?;
+    log.sync_data()?;
+    if log.metadata()?.len() > LONG_LOG {
+        connection
+            .query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()))
+            .map_err(io::Error::other)?;
+    }
+    Ok(())
 }
 
 /// Space that is given up on a full disk, for a turn's `done` or for removing a session.

@@ -61,6 +61,17 @@ impl Checkpoint {
     }
 }
 
+impl Drop for Checkpoint {
+    /// Removing the copy takes milliseconds, and a turn's `done` would wait for that.
+    fn drop(&mut self) {
+        if let Some((files, runtime)) =
+            self.files.take().zip(tokio::runtime::Handle::try_current().ok())
+        {
+            runtime.spawn_blocking(move || drop(files));
+        }
+    }
+}
+
 fn copy_failed(error: io::Error) -> Refusal {
     Refusal::storage(format!("cannot copy the session's conversation: {error}"))
 }

@@ -65,7 +65,11 @@ fn answer(
             let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
             return Ok(Some(rustix::fs::open(path, flags, Mode::empty())?));
         }
-        Request::Mapped => return channel::memory_file(&processes::shared_mappings()?).map(Some),
+        Request::Mapped => {
+            // What init itself started is a runtime. Its list is long, and has no workdir's files.
+            let paths = processes::shared_mappings(|pid| watched.contains_key(&pid))?;
+            return channel::memory_file(&paths).map(Some);
+        }
         Request::Pause => processes::pause()?,
         Request::Resume => processes::resume()?,
         Request::Build(_) => return Err(Errno::INVAL.into()),

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
 /// How long processes get to come to a stop. After that the daemon kills them instead.
@@ -38,9 +39,9 @@ pub(super) fn resume() -> io::Result<()> {
 }
 
 /// The paths of the files that are mapped shared, each on a line as the kernel prints it.
-pub(super) fn shared_mappings() -> io::Result<Vec<u8>> {
+pub(super) fn shared_mappings(skip: impl Fn(u32) -> bool) -> io::Result<Vec<u8>> {
     let mut paths = Vec::new();
-    for process in others()? {
+    for (_, process) in others()?.filter(|(pid, _)| !skip(*pid)) {
         // The process has gone, or has made itself private as key agents do.
         let Ok(maps) = File::open(process.join("maps")) else { continue };
         for line in BufReader::new(maps).split(b'\n').map_while(Result::ok) {
@@ -64,19 +65,24 @@ fn signal_all(signal: Signal) -> io::Result<()> {
     }
 }
 
-/// The folder in `/proc` of every process but init.
-fn others() -> io::Result<impl Iterator<Item = PathBuf>> {
-    let is_other = |name: &str| name.parse().is_ok_and(|pid: u32| pid > 1);
+/// The id and the folder in `/proc` of every process but init.
+fn others() -> io::Result<impl Iterator<Item = (u32, PathBuf)>> {
     let entries = std::fs::read_dir("/proc")?.flatten();
-    Ok(entries
-        .filter(move |entry| entry.file_name().to_str().is_some_and(is_other))
-        .map(|entry| entry.path()))
+    let processes =
+        entries.filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path())));
+    Ok(processes.filter(|(pid, _)| *pid > 1))
+}
+
+/// For init's own children, one call tells that every thread has stopped.
+fn is_stopped_child(pid: u32) -> bool {
+    let peek = WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    matches!(waitid(Id::Pid(Pid::from_raw(pid.cast_signed())), peek), Ok(WaitStatus::Stopped(..)))
 }
 
 fn all_stopped() -> io::Result<bool> {
     // A parent waits in state D until the child of its `vfork` executes, which a stopped one does not.
     let (mut waiting, mut held_by_child) = (HashSet::new(), HashSet::new());
-    for process in others()? {
+    for (_, process) in others()?.filter(|(pid, _)| !is_stopped_child(*pid)) {
         // A process or thread that has vanished has stopped.
         for thread in std::fs::read_dir(process.join("task")).into_iter().flatten().flatten() {
             let stat = std::fs::read(thread.path().join("stat")).unwrap_or_default();
