@@ -11,7 +11,8 @@ pub(super) const PROVIDER: &str = "cavvy";
 /// The database has a folder of its own, because the usual one also holds logins and plugins.
 pub(super) const CONVERSATION: &str = ".opencode-conversation";
 pub(super) const DATABASE: &str = "opencode.db";
-const INSTRUCTIONS: &str = ".config/opencode/instructions.md";
+/// It looks here anyway, whereas a file that its configuration names costs a search for each call.
+const INSTRUCTIONS: &str = ".config/opencode/AGENTS.md";
 /// opencode's own default.
 const MAX_OUTPUT_TOKENS: u64 = 32_000;
 
@@ -67,7 +68,6 @@ fn config(setup: &Setup) -> Value {
         "enabled_providers": [PROVIDER],
         "model": model,
         "small_model": model,
-        "instructions": [format!("{HOME}/{INSTRUCTIONS}")],
         "autoupdate": false,
         "share": "disabled",
         "snapshot": false,
