@@ -156,3 +156,17 @@ fn defaults_the_workdir_option_and_a_prompt_on_standard_input_are_used() {
     let fields = listed.iter().map(|line| [&line["type"], &line["session"], &line["state"]]);
     assert_eq!(json!(fields.collect::<Vec<_>>()), json!([["session", turn.session(), "closed"]]));
 }
+
+on_every_runtime!(a_runtime_refuses_no_command_of_its_own_accord);
+fn a_runtime_refuses_no_command_of_its_own_accord(runtime: Runtime) {
+    let world = World::with(runtime, User::Unprivileged);
+    world.shell("mkdir build; echo a > build/a; echo b > b");
+    let commands = ["rm -rf build", "rm -f b; echo c > c"];
+    world.model.script(commands.map(Reply::shell).into_iter().chain([Reply::text("Clean.")]));
+    let turn = world.run(runtime, "Clean up.").turn().succeeded();
+    assert_eq!(turn.files(), ["deleted b", "deleted build/a", "created c"]);
+    let calls: Vec<_> =
+        turn.all("tool_call").iter().map(|call| &call["input"]["command"]).collect();
+    assert_eq!(calls, commands);
+    assert!(!turn.tool_output().contains("still running"));
+}

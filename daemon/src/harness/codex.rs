@@ -48,10 +48,11 @@ pub(super) const HARNESS: Harness = Harness {
     drive: |link| Box::pin(drive(link)),
 };
 
-/// The gateway owns retries and timeouts, so codex's own are off.
+/// The gateway owns retries and timeouts, so codex's own are off. With approvals set to `never`,
+/// it would refuse commands such as `rm -f`, and report nothing. It asks instead, and is told yes.
 const FIXED_CONFIG: &str = r#"
 model_provider = "cavvy"
-approval_policy = "never"
+approval_policy = "on-request"
 sandbox_mode = "danger-full-access"
 analytics.enabled = false
 agents.enabled = false
@@ -140,7 +141,7 @@ async fn drive(mut link: Link) -> Result<(), Fault> {
             }
             message = link.stdout.json() => {
                 let message = message?;
-                if !declined(&mut link, &message).await? {
+                if !answered(&mut link, &message).await? {
                     link.report(thread.translate(&message)).await;
                 }
             }
@@ -154,7 +155,7 @@ async fn call(link: &mut Link, method: &str, params: Value) -> Result<Value, Fau
     link.send(&json!({"id": method, "method": method, "params": params})).await?;
     loop {
         let mut message = link.stdout.json().await?;
-        if declined(link, &message).await? || message["id"] != method {
+        if answered(link, &message).await? || message["id"] != method {
             continue;
         }
         return match message["error"]["message"].as_str() {
@@ -165,13 +166,21 @@ async fn call(link: &mut Link, method: &str, params: Value) -> Result<Value, Fau
     }
 }
 
-/// Answers a request of codex's own, such as a question for the user, which would block the turn.
-async fn declined(link: &mut Link, message: &Value) -> Result<bool, Fault> {
+/// Answers a request of codex's own, which would block the turn. The sandbox is the boundary, so
+/// whatever it wants to run, it may.
+async fn answered(link: &mut Link, message: &Value) -> Result<bool, Fault> {
     let is_request = !message["method"].is_null() && !message["id"].is_null();
     if is_request {
-        let error =
-            json!({"code": -32601, "message": "no one is here to answer; decide by yourself"});
-        link.send(&json!({"id": message["id"], "error": error})).await?;
+        let answer = match message["method"].as_str() {
+            Some("item/commandExecution/requestApproval" | "item/fileChange/requestApproval") => {
+                json!({"id": message["id"], "result": {"decision": "accept"}})
+            }
+            _ => {
+                let error = json!({"code": -32601, "message": "no one is here to answer; decide by yourself"});
+                json!({"id": message["id"], "error": error})
+            }
+        };
+        link.send(&answer).await?;
     }
     Ok(is_request)
 }
