@@ -57,7 +57,8 @@ fn read_only_stops_every_change_that_full_allows(runtime: Runtime, user: User) {
     world.write("attempts.sh", [remounts(), changes(), reads()].map(|p| p.script()).concat());
     let attempts = || {
         let file_tool = Reply::of([Item::write("by-tool", "new\n")]);
-        [Reply::shell("sh attempts.sh"), file_tool, Reply::text("I tried.")]
+        // Through two pipes, an error could land in the middle of a verdict's line.
+        [Reply::shell("sh attempts.sh 2>&1"), file_tool, Reply::text("I tried.")]
     };
     let before = fingerprint(&world);
 
