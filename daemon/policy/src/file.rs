@@ -1,0 +1,362 @@
+//! Reads a policy file, and refuses all that could not work as its author meant.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use toml::Spanned;
+use toml::de::{DeString, DeTable, DeValue};
+
+use crate::condition::{Condition, Patterns, regex};
+use crate::rule::{DEFAULT_TIMEOUT, Effect, Rule, Target};
+use crate::shell::Pattern;
+use crate::spelling::{nearest, unknown};
+use crate::{Error, Origin, Phase};
+
+const MAX_BYTES: usize = 256 << 10;
+const MAX_POLICIES: usize = 1000;
+const MAX_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+/// Of a policy's name, and of a label's name and value.
+const MAX_NAME: usize = 128;
+const MAX_REASON: usize = 1000;
+const MAX_WORDS: usize = 16;
+
+const KEYS: &[&str] = &[
+    "name",
+    "on",
+    "runs",
+    "matches",
+    "paths",
+    "when",
+    "if_labels",
+    "action",
+    "reason",
+    "set_labels",
+    "timeout",
+    "always",
+];
+const PHASES: [Phase; 5] =
+    [Phase::Input, Phase::ToolCall, Phase::ToolResult, Phase::Output, Phase::Files];
+const TOOLS: &[&str] = &["bash", "read", "write", "edit", "glob", "grep", "web", "agent"];
+/// What the runtimes call our tools, which no policy ever sees.
+const NATIVE_TOOLS: &[(&str, &str)] = &[
+    ("apply_patch", "edit"),
+    ("exec_command", "bash"),
+    ("multiedit", "edit"),
+    ("shell", "bash"),
+    ("spawn_agent", "agent"),
+    ("task", "agent"),
+    ("webfetch", "web"),
+    ("websearch", "web"),
+    ("write_stdin", "bash"),
+];
+
+type Item<'a> = Spanned<DeValue<'a>>;
+
+/// A cause and its remedy, and where in the text it is.
+struct Fault(Range<usize>, String);
+
+pub(crate) fn read(
+    origin: Origin,
+    file: &str,
+    text: &str,
+    patterns: &mut Patterns,
+) -> Result<Vec<Rule>, Error> {
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n");
+    let mut source = Source { origin, file, text: &text, patterns };
+    source.rules().map_err(|Fault(span, message)| Error {
+        file: file.to_owned(),
+        line: source.line(&span),
+        message,
+    })
+}
+
+struct Source<'a> {
+    origin: Origin,
+    file: &'a str,
+    text: &'a str,
+    patterns: &'a mut Patterns,
+}
+
+impl Source<'_> {
+    fn line(&self, span: &Range<usize>) -> usize {
+        1 + self.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count()
+    }
+
+    fn rules(&mut self) -> Result<Vec<Rule>, Fault> {
+        if self.text.len() > MAX_BYTES {
+            return Err(Fault(0..0, format!("the file is over {} KiB; split it", MAX_BYTES >> 10)));
+        }
+        let root = DeTable::parse(self.text).map_err(|error| {
+            let span = error.span().unwrap_or_default();
+            let cause = crate::pasted(self.text, span.start);
+            Fault(span, format!("{cause}{}; correct the TOML", error.message().trim_end()))
+        })?;
+        let root = root.get_ref();
+        if let Some(key) = root.keys().find(|key| key.get_ref() != "policy") {
+            let message =
+                format!("unknown key {:?}; start each policy with [[policy]]", key.get_ref());
+            return Err(Fault(key.span(), message));
+        }
+        // An empty file is more often the result of a failed copy than a wish for no policy.
+        let Some(list) = root.get("policy") else {
+            let message =
+                "the file has no policy; add a [[policy]] table, or `policy = []` for none";
+            return Err(Fault(0..0, message.into()));
+        };
+        let misshapen = |item| fault(item, "`policy` is a list of tables; write [[policy]]");
+        let mut rules = Vec::<Rule>::new();
+        for item in list.get_ref().as_array().ok_or_else(|| misshapen(list))?.iter() {
+            if rules.len() == MAX_POLICIES {
+                return Err(fault(
+                    item,
+                    format!("the file has over {MAX_POLICIES} policies; split it"),
+                ));
+            }
+            let keys = item.get_ref().as_table().ok_or_else(|| misshapen(item))?;
+            let rule = self.rule(&Table { item, keys }, &rules)?;
+            rules.push(rule);
+        }
+        Ok(rules)
+    }
+
+    fn rule(&mut self, table: &Table, earlier: &[Rule]) -> Result<Rule, Fault> {
+        if let Some(key) = table.keys.keys().find(|key| !KEYS.contains(&key.get_ref().as_ref())) {
+            return Err(Fault(key.span(), unknown("key", key.get_ref(), KEYS)));
+        }
+        let name = table.need("name", "\"ask_before_push\"", |item| name(item, earlier))?;
+        let on = table.need("on", "[\"tool_call:bash\"]", |item| {
+            let entries = words(item, "[\"tool_call:bash\"]")?;
+            entries.iter().map(|entry| target(entry)).collect::<Result<Vec<_>, _>>()
+        })?;
+        let effect = table.need("action", "\"ask\"", |item| match text(item)? {
+            "allow" => Ok(Effect::Allow),
+            "ask" => Ok(Effect::Ask),
+            "deny" => Ok(Effect::Deny),
+            other => Err(unknown("action", other, &["allow", "ask", "deny"])),
+        })?;
+        let runs = table.get("runs", |item| runs(item, &on))?;
+        // A policy that denies by `runs` asks when it is in doubt.
+        let asks = effect == Effect::Ask || effect == Effect::Deny && runs.is_some();
+        let needs_asking = || match asks {
+            true => Ok(()),
+            false => {
+                Err("this policy never asks; remove the key, or use action = \"ask\"".to_owned())
+            }
+        };
+        let reason = table.get("reason", |item| match text(item)?.trim() {
+            long if long.len() > MAX_REASON => {
+                Err(format!("it is over {MAX_REASON} bytes; shorten it"))
+            }
+            reason => Ok(reason.to_owned()),
+        })?;
+        let reason = reason.filter(|reason| !reason.is_empty()).unwrap_or_else(|| match effect {
+            Effect::Deny => format!("The policy {name} forbids this."),
+            Effect::Allow | Effect::Ask => format!("The policy {name} needs approval for this."),
+        });
+        let timeout = table.get("timeout", |item| needs_asking().and_then(|()| timeout(item)))?;
+        let always = table.get("always", |item| {
+            needs_asking()?;
+            item.as_bool().ok_or_else(|| "it is not a boolean; write true or false".into())
+        })?;
+        Ok(Rule {
+            origin: self.origin,
+            file: self.file.to_owned(),
+            line: self.line(&table.keys.get("set_labels").unwrap_or(table.item).span()),
+            matches: table.get("matches", |item| regex(text(item)?, true))?,
+            paths: table.get("paths", |item| globs(item, &on))?,
+            when: table.get("when", |item| Condition::new(text(item)?, &on, self.patterns))?,
+            if_labels: table.get("if_labels", labels)?.unwrap_or_default(),
+            set_labels: table.get("set_labels", labels)?.unwrap_or_default(),
+            digest: blake3::hash(canonical(table.item.get_ref()).as_bytes()),
+            timeout: timeout.unwrap_or(DEFAULT_TIMEOUT),
+            always: always.unwrap_or(true),
+            name,
+            on,
+            runs,
+            effect,
+            reason,
+        })
+    }
+}
+
+/// One `[[policy]]`.
+struct Table<'a> {
+    item: &'a Item<'a>,
+    keys: &'a DeTable<'a>,
+}
+
+impl Table<'_> {
+    fn get<T>(
+        &self,
+        key: &str,
+        read: impl FnOnce(&DeValue) -> Result<T, String>,
+    ) -> Result<Option<T>, Fault> {
+        let Some(item) = self.keys.get(key) else { return Ok(None) };
+        read(item.get_ref()).map(Some).map_err(|message| fault(item, format!("`{key}`: {message}")))
+    }
+
+    fn need<T>(
+        &self,
+        key: &str,
+        example: &str,
+        read: impl FnOnce(&DeValue) -> Result<T, String>,
+    ) -> Result<T, Fault> {
+        let message = || format!("the policy has no `{key}`; add one, such as {key} = {example}");
+        self.get(key, read)?.ok_or_else(|| fault(self.item, message()))
+    }
+}
+
+fn fault(item: &Item, message: impl Into<String>) -> Fault {
+    Fault(item.span(), message.into())
+}
+
+fn text<'a>(item: &'a DeValue) -> Result<&'a str, String> {
+    item.as_str().ok_or_else(|| format!("expected a string, found {}; quote it", item.type_str()))
+}
+
+fn words(item: &DeValue, example: &str) -> Result<Vec<String>, String> {
+    let items =
+        item.as_array().ok_or_else(|| format!("it is not a list; write it as {example}"))?;
+    let words = items.iter().map(|item| text(item.get_ref()).map(str::to_owned));
+    let words = words.collect::<Result<Vec<_>, _>>()?;
+    if words.is_empty() || words.iter().any(String::is_empty) {
+        return Err(format!("it is empty or has an empty entry; write it as {example}"));
+    }
+    Ok(words)
+}
+
+fn name(item: &DeValue, earlier: &[Rule]) -> Result<String, String> {
+    let name = text(item)?;
+    // Some systems write an accent as a character of its own.
+    let is_accent = |c: char| ('\u{300}'..='\u{36f}').contains(&c);
+    let allowed = |c: char| c.is_alphanumeric() || is_accent(c) || "_-. ".contains(c);
+    if name.trim().is_empty() || name.len() > MAX_NAME || !name.chars().all(allowed) {
+        Err(format!("it is no valid name; use 1 to {MAX_NAME} letters, digits, spaces and `_-.`"))
+    } else if earlier.iter().any(|rule| rule.name == name) {
+        Err(format!("an earlier policy is also named {name:?}; rename one"))
+    } else {
+        Ok(name.to_owned())
+    }
+}
+
+fn target(entry: &str) -> Result<Target, String> {
+    let (word, tool) =
+        entry.split_once(':').map_or((entry, None), |(word, tool)| (word, Some(tool)));
+    if word == Phase::Network.word() {
+        return Err("a policy file cannot judge connections; use --allow-host".into());
+    }
+    let phase = PHASES.into_iter().find(|phase| phase.word() == word);
+    let phase = phase.ok_or_else(|| unknown("phase", word, &PHASES.map(Phase::word)))?;
+    let Some(tool) = tool else { return Ok(Target { phase, tool: None }) };
+    if !matches!(phase, Phase::ToolCall | Phase::ToolResult) {
+        return Err(format!("the phase {word} has no tool; write {word:?}"));
+    }
+    let exact = tool.strip_prefix('=');
+    let tool = exact.unwrap_or(tool);
+    if tool.is_empty() || !tool.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
+        return Err(format!(
+            "{tool:?} is no tool's name; name one tool, or write {word:?} for all"
+        ));
+    }
+    let native = NATIVE_TOOLS.iter().find(|(native, _)| native.eq_ignore_ascii_case(tool));
+    match native.map(|(_, ours)| *ours).or(nearest(tool, TOOLS, 1)) {
+        Some(meant) if meant != tool && exact.is_none() => Err(format!(
+            "unknown tool {tool:?}; did you mean {meant:?}? For a tool of your own, write \
+             \"{word}:={tool}\""
+        )),
+        _ => Ok(Target { phase, tool: Some(tool.to_owned()) }),
+    }
+}
+
+fn runs(item: &DeValue, on: &[Target]) -> Result<Pattern, String> {
+    let words = words(item, "[\"git\", \"push\"]")?;
+    let commands = |target: &Target| {
+        matches!(target.phase, Phase::ToolCall | Phase::ToolResult)
+            && target.tool.as_ref().is_none_or(|tool| tool == "bash")
+    };
+    if !on.iter().all(commands) {
+        return Err("only `bash` has a command; use on = [\"tool_call:bash\"], or `matches`".into());
+    }
+    if words.len() > MAX_WORDS {
+        return Err(format!("it has over {MAX_WORDS} words; give only the command's start"));
+    }
+    if words[0].contains(char::is_whitespace) {
+        let apart: Vec<_> = words.iter().flat_map(|word| word.split_whitespace()).collect();
+        return Err(format!("each word is an entry of its own; write {apart:?}"));
+    }
+    if words[0].contains(['*', '?', '|']) || words[0].ends_with('/') {
+        return Err("the first word is not a program's name; for a pattern, use `matches`".into());
+    }
+    Ok(Pattern::new(&words[0], &words[1..]))
+}
+
+/// As in `.gitignore`, a pattern without an inner slash matches at any depth, and a folder stands
+/// for all that is in it.
+fn globs(item: &DeValue, on: &[Target]) -> Result<GlobSet, String> {
+    let has_paths = |target: &Target| match target.phase {
+        Phase::ToolCall | Phase::ToolResult => {
+            !matches!(target.tool.as_deref(), Some("bash" | "web" | "agent"))
+        }
+        Phase::Files => true,
+        Phase::Input | Phase::Output | Phase::Network => false,
+    };
+    if !on.iter().all(has_paths) {
+        return Err("only `files` and file tools have paths; change `on`, or use `matches`".into());
+    }
+    let mut set = GlobSetBuilder::new();
+    for pattern in words(item, "[\"*.pem\", \".github\"]")? {
+        if pattern.starts_with(['!', '~']) {
+            return Err(format!(
+                "{pattern:?} would match nothing; write the path out, or use `when`"
+            ));
+        }
+        let trimmed = pattern.trim_end_matches('/');
+        let forms = match trimmed.strip_prefix('/') {
+            Some(relative) => vec![trimmed.to_owned(), relative.to_owned()],
+            None if trimmed.contains('/') => vec![trimmed.trim_start_matches("./").to_owned()],
+            None => vec![format!("**/{trimmed}")],
+        };
+        for form in forms.into_iter().flat_map(|form| [format!("{form}/**"), form]) {
+            let glob = GlobBuilder::new(&form).literal_separator(true).build();
+            set.add(glob.map_err(|error| format!("{}; correct {pattern:?}", error.kind()))?);
+        }
+    }
+    set.build().map_err(|error| format!("{}; use fewer patterns", error.kind()))
+}
+
+fn labels(item: &DeValue) -> Result<BTreeMap<String, String>, String> {
+    let table = item.as_table().ok_or("it is not a table; write it as { tainted = \"1\" }")?;
+    let label = |(key, value): (&Spanned<DeString>, &Item)| {
+        let (key, value) = (key.get_ref().to_string(), text(value.get_ref())?);
+        if key.is_empty() || key.len().max(value.len()) > MAX_NAME {
+            return Err(format!("a label is unnamed or too long; use at most {MAX_NAME} bytes"));
+        }
+        Ok((key, value.to_owned()))
+    };
+    table.iter().map(label).collect()
+}
+
+fn timeout(item: &DeValue) -> Result<Duration, String> {
+    match item.as_str().map(humantime::parse_duration) {
+        Some(Ok(time)) if !time.is_zero() && time <= MAX_TIMEOUT => Ok(time),
+        Some(Ok(_)) => Err("it is out of range; use more than zero and at most \"7d\"".into()),
+        _ => Err("it is not a duration; write one such as \"90s\" or \"1h\"".into()),
+    }
+}
+
+/// The same text for the same values, whatever their order, spacing and quoting in the file.
+fn canonical(item: &DeValue) -> String {
+    match item {
+        DeValue::Table(table) => {
+            let fields = table.iter().map(|(key, item)| (key.get_ref(), canonical(item.get_ref())));
+            serde_json::json!(fields.collect::<BTreeMap<_, _>>()).to_string()
+        }
+        DeValue::Array(items) => {
+            let items: Vec<_> = items.iter().map(|item| canonical(item.get_ref())).collect();
+            serde_json::json!(items).to_string()
+        }
+        other => serde_json::json!([other.as_str(), other.as_bool()]).to_string(),
+    }
+}

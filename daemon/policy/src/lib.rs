@@ -1,0 +1,138 @@
+//! The policy engine. It does no I/O: a subject and a context go in, and a decision comes out.
+//!
+//! `docs/policies.md` describes the policy file.
+
+mod builtin;
+mod condition;
+mod decision;
+mod file;
+mod rule;
+mod shell;
+mod spelling;
+mod subject;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use self::builtin::Builtin;
+use self::condition::Patterns;
+pub use self::decision::{Action, Always, Ask, Decision};
+use self::rule::{DEFAULT_TIMEOUT, Effect, Facts, Rule};
+use self::shell::Match;
+pub use self::spelling::pasted;
+pub use self::subject::{Call, Context, FileChange, Phase, Subject};
+
+/// The name under which a call that cannot be understood is asked about.
+const OPAQUE: &str = "cavvy:unreadable-call";
+
+/// Who supplied a policy file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Host,
+    Session,
+}
+
+/// Why a policy file is refused.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{file}:{line}: {message}")]
+pub struct Error {
+    file: String,
+    line: usize,
+    message: String,
+}
+
+/// The policies of a session. Clones share what is compiled.
+#[derive(Debug, Clone, Default)]
+pub struct Policies {
+    /// The host's come first.
+    rules: Arc<[Arc<Rule>]>,
+    patterns: Patterns,
+    builtins: Vec<Builtin>,
+}
+
+impl Policies {
+    /// Appends the policies in `text`, or none of them. `file` is what errors call it.
+    pub fn load(&mut self, origin: Origin, file: &str, text: &str) -> Result<(), Error> {
+        let mut patterns = self.patterns.clone();
+        let mut rules = self.rules.to_vec();
+        rules.extend(file::read(origin, file, text, &mut patterns)?.into_iter().map(Arc::new));
+        rules.sort_by_key(|rule| rule.origin == Origin::Session);
+        let (host, session) = rules.split_at(rules.partition_point(|r| r.origin == Origin::Host));
+        for rule in session {
+            for label in rule.set_labels.keys() {
+                if let Some(owner) = host.iter().find(|owner| owner.uses(label)) {
+                    let message = format!(
+                        "a session cannot set the label {label:?}, which the host's policy {} \
+                         uses; choose another label",
+                        owner.name
+                    );
+                    return Err(Error { file: rule.file.clone(), line: rule.line, message });
+                }
+            }
+        }
+        (self.rules, self.patterns) = (rules.into(), patterns);
+        Ok(())
+    }
+
+    pub fn add(&mut self, builtin: Builtin) {
+        if !self.builtins.contains(&builtin) {
+            self.builtins.push(builtin);
+        }
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        let builtins = self.builtins.iter().map(|builtin| builtin.name().to_owned());
+        self.rules.iter().map(|rule| rule.name.clone()).chain(builtins).collect()
+    }
+
+    /// Whether any policy is on this phase. If none is, nothing needs to be held.
+    pub fn gates(&self, phase: Phase) -> bool {
+        self.builtins.iter().any(|builtin| builtin.phase() == phase)
+            || self.rules.iter().flat_map(|rule| &rule.on).any(|target| target.phase == phase)
+    }
+
+    /// Any deny wins, then any ask. It may compute for seconds on a hostile subject, so call it off
+    /// the async threads.
+    pub fn evaluate(&self, subject: &Subject, context: &Context) -> Decision {
+        let facts = Facts::new(subject, context, &self.patterns);
+        let (mut denial, mut asks, mut labels) = (None, Vec::new(), BTreeMap::new());
+        for rule in self.rules.iter() {
+            let deny = |reason| Some(Action::Deny { policy: rule.name.clone(), reason });
+            let found = match rule.test(&facts) {
+                Ok(Match::No) => continue,
+                Ok(found) => found,
+                Err(why) => {
+                    let reason = format!("The policy {} cannot be evaluated: {why}.", rule.name);
+                    denial = denial.or(deny(reason));
+                    continue;
+                }
+            };
+            labels.extend(rule.set_labels.clone());
+            match rule.effect {
+                Effect::Allow => {}
+                Effect::Deny if found == Match::Yes => {
+                    denial = denial.or(deny(rule.reason.clone()))
+                }
+                Effect::Deny | Effect::Ask => asks.push(rule.ask(found, &facts)),
+            }
+        }
+        if let Some(action) = denial {
+            return Decision { action, labels };
+        }
+        asks.extend(self.builtins.iter().filter_map(|builtin| builtin.ask(&facts)));
+        if let Subject::ToolCall(Call { opaque: Some(why), .. }) = subject
+            && self.gates(Phase::ToolCall)
+        {
+            let reason = format!("The policies cannot judge this call: {why}");
+            asks.push(Ask {
+                policy: OPAQUE.into(),
+                reason,
+                timeout: DEFAULT_TIMEOUT,
+                always: None,
+            });
+        }
+        Decision { action: if asks.is_empty() { Action::Allow } else { Action::Ask(asks) }, labels }
+    }
+}

@@ -1,0 +1,144 @@
+//! One policy of a file, and whether it applies to a subject.
+
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use globset::GlobSet;
+use regex::Regex;
+
+use crate::condition::{Condition, Patterns, Variables};
+use crate::shell::{Line, Match, Pattern};
+use crate::{Always, Ask, Context, Origin, Phase, Subject};
+
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
+
+#[derive(Debug)]
+pub(crate) struct Rule {
+    pub name: String,
+    pub origin: Origin,
+    pub file: String,
+    /// The line of its `set_labels`, or of its start.
+    pub line: usize,
+    /// Of all its keys and values, however they are laid out.
+    pub digest: blake3::Hash,
+    pub on: Vec<Target>,
+    pub runs: Option<Pattern>,
+    pub matches: Option<Regex>,
+    pub paths: Option<GlobSet>,
+    pub when: Option<Condition>,
+    pub if_labels: BTreeMap<String, String>,
+    pub effect: Effect,
+    pub reason: String,
+    pub set_labels: BTreeMap<String, String>,
+    pub timeout: Duration,
+    pub always: bool,
+}
+
+/// An entry of `on`.
+#[derive(Debug)]
+pub(crate) struct Target {
+    pub phase: Phase,
+    pub tool: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effect {
+    Allow,
+    Ask,
+    Deny,
+}
+
+/// What the policies look at. Each part is worked out once, when the first one needs it.
+pub(crate) struct Facts<'a> {
+    pub subject: &'a Subject,
+    context: &'a Context,
+    patterns: &'a Patterns,
+    text: OnceCell<Cow<'a, str>>,
+    paths: OnceCell<Vec<String>>,
+    line: OnceCell<Option<Line>>,
+    variables: OnceCell<Variables>,
+}
+
+impl Rule {
+    /// `Err` says why its condition could not be evaluated.
+    pub(crate) fn test(&self, facts: &Facts) -> Result<Match, String> {
+        let applies = self.on.iter().any(|target| target.covers(facts.subject))
+            && self.if_labels.iter().all(|(k, v)| facts.context.labels.get(k) == Some(v))
+            && self.matches.as_ref().is_none_or(|regex| regex.is_match(facts.text()))
+            && self.paths.as_ref().is_none_or(|set| facts.paths().iter().any(|p| set.is_match(p)));
+        let found = match &self.runs {
+            _ if !applies => Match::No,
+            Some(pattern) => facts.line().map_or(Match::No, |line| pattern.test(line)),
+            None => Match::Yes,
+        };
+        match &self.when {
+            Some(when) if found != Match::No && !when.holds(facts.variables())? => Ok(Match::No),
+            _ => Ok(found),
+        }
+    }
+
+    pub(crate) fn ask(&self, found: Match, facts: &Facts) -> Ask {
+        let reason = match (&self.runs, found) {
+            (Some(pattern), Match::Maybe) => {
+                let doubt = facts.line().map(|line| pattern.doubt(line)).unwrap_or_default();
+                format!("{doubt} {}", self.reason)
+            }
+            _ => self.reason.clone(),
+        };
+        let phase = facts.subject.phase().word();
+        let origin = match self.origin {
+            Origin::Host => "host",
+            Origin::Session => "session",
+        };
+        // A policy that denies asks only when in doubt, and one answer cannot settle the next doubt.
+        let always = (self.always && self.effect == Effect::Ask).then(|| Always {
+            grants: vec![format!("{origin}:{}:{phase}:{}", self.name, self.digest)],
+            covers: format!("all that the policy {} asks about in the phase {phase}", self.name),
+        });
+        Ask { policy: self.name.clone(), reason, timeout: self.timeout, always }
+    }
+
+    /// Whether the label decides anything for this policy, or is set by it.
+    pub(crate) fn uses(&self, label: &str) -> bool {
+        self.if_labels.contains_key(label)
+            || self.set_labels.contains_key(label)
+            || self.when.as_ref().is_some_and(|when| when.reads(label))
+    }
+}
+
+impl Target {
+    fn covers(&self, subject: &Subject) -> bool {
+        let named = |tool: &String| subject.call().is_some_and(|call| call.is(tool));
+        self.phase == subject.phase() && self.tool.as_ref().is_none_or(named)
+    }
+}
+
+impl<'a> Facts<'a> {
+    pub(crate) fn new(subject: &'a Subject, context: &'a Context, patterns: &'a Patterns) -> Self {
+        let (text, paths, line, variables) = Default::default();
+        Self { subject, context, patterns, text, paths, line, variables }
+    }
+
+    /// `None` unless the subject is a call of `bash` or its result.
+    pub(crate) fn line(&self) -> Option<&Line> {
+        self.line
+            .get_or_init(|| self.subject.call().filter(|c| c.is("bash")).map(Line::of))
+            .as_ref()
+    }
+
+    fn text(&self) -> &str {
+        self.text.get_or_init(|| self.subject.text())
+    }
+
+    fn paths(&self) -> &[String] {
+        self.paths.get_or_init(|| self.subject.paths())
+    }
+
+    fn variables(&self) -> &Variables {
+        self.variables.get_or_init(|| {
+            Variables::new(self.subject, self.context, self.text(), self.paths(), self.patterns)
+        })
+    }
+}
