@@ -1,0 +1,173 @@
+//! The tools that the model is offered: the agent's own, the host's and those of MCP servers.
+
+mod bash;
+pub mod cut;
+mod edit;
+mod file;
+mod own;
+mod read;
+mod search;
+#[cfg(test)]
+mod tests;
+#[cfg(test)]
+mod tests_limits;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde_json::Value;
+
+pub use self::own::TOOLS;
+use crate::mcp::Client;
+use crate::protocol::Settings;
+use crate::wire::Tool;
+
+/// How long the MCP servers get to start and to list their tools. It is less than the daemon's
+/// usual patience with a silent runtime, so that the error can name the server.
+const START_LIMIT: Duration = Duration::from_secs(45);
+/// The longest name that every provider takes.
+const MAX_NAME: usize = 64;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Outcome {
+    pub output: String,
+    pub is_error: bool,
+    /// The tool itself failed, which a command that exits with an error has not.
+    pub failed: bool,
+}
+
+impl Outcome {
+    pub fn success(output: String) -> Self {
+        Self { output, is_error: false, failed: false }
+    }
+
+    pub fn failure(output: String) -> Self {
+        Self { output, is_error: true, failed: true }
+    }
+}
+
+pub struct Toolbox {
+    workdir: PathBuf,
+    /// With the host's last.
+    offered: Vec<Tool>,
+    /// Who runs each tool that is offered.
+    runners: Vec<Runner>,
+    servers: Vec<Client>,
+    host: Option<Client>,
+}
+
+#[derive(PartialEq)]
+enum Runner {
+    Own,
+    /// A place in `servers`, and the tool's name there.
+    Server(usize, String),
+    Host,
+}
+
+impl Toolbox {
+    pub async fn start(settings: &Settings) -> Result<Self, String> {
+        let mut toolbox = Self {
+            workdir: settings.workdir.clone(),
+            offered: Vec::new(),
+            runners: Vec::new(),
+            servers: Vec::new(),
+            host: settings.host_tools.then(|| Client::of_gateway(&settings.gateway)),
+        };
+        for tool in
+            own::describe().into_iter().filter(|tool| !settings.disable_tools.contains(&tool.name))
+        {
+            toolbox.offer(tool, Runner::Own)?;
+        }
+        let failed = |name: &str, why: String| {
+            format!(
+                "the MCP server {name} does not start: {why}; correct it under [mcp_servers.{name}]"
+            )
+        };
+        // All are started before any is waited for.
+        for (name, server) in &settings.mcp_servers {
+            toolbox
+                .servers
+                .push(Client::spawn(server, &settings.workdir).map_err(|why| failed(name, why))?);
+        }
+        let deadline = tokio::time::Instant::now() + START_LIMIT;
+        for (place, name) in settings.mcp_servers.keys().enumerate() {
+            let listed = tokio::time::timeout_at(deadline, toolbox.servers[place].tools()).await;
+            let listed =
+                listed.unwrap_or_else(|_| Err(format!("it listed no tools in {START_LIMIT:?}")));
+            for tool in listed.map_err(|why| failed(name, why))? {
+                let runner = Runner::Server(place, tool.name.clone());
+                toolbox
+                    .offer(Tool { name: toolbox.free_name(name, &tool.name), ..tool }, runner)?;
+            }
+        }
+        Ok(toolbox)
+    }
+
+    /// The host's tools can differ from one turn to the next.
+    pub async fn list_host_tools(&mut self) -> Result<(), String> {
+        let Some(host) = &mut self.host else { return Ok(()) };
+        let tools =
+            host.tools().await.map_err(|why| format!("cannot list the host's tools: {why}"))?;
+        self.runners.retain(|runner| *runner != Runner::Host);
+        self.offered.truncate(self.runners.len());
+        tools.into_iter().try_for_each(|tool| self.offer(tool, Runner::Host))
+    }
+
+    pub fn offered(&self) -> &[Tool] {
+        &self.offered
+    }
+
+    /// `input` is the arguments, or what is wrong with them.
+    pub async fn run(&mut self, name: &str, input: Result<Value, String>) -> Outcome {
+        let runner = self.place(name).map(|place| &self.runners[place]);
+        let mut outcome = match (runner, input, &mut self.host) {
+            (Some(_), Err(problem), _) => Outcome::failure(problem),
+            (Some(Runner::Own), Ok(input), _) => own::run(name, input, &self.workdir).await,
+            (Some(Runner::Server(place, name)), Ok(input), _) => {
+                self.servers[*place].call(name, input).await
+            }
+            (Some(Runner::Host), Ok(input), Some(host)) => host.call(name, input).await,
+            (None | Some(Runner::Host), ..) => {
+                let names: Vec<_> = self.offered.iter().map(|tool| tool.name.as_str()).collect();
+                Outcome::failure(format!(
+                    "There is no tool named {name:?}. The tools are: {}.",
+                    names.join(", ")
+                ))
+            }
+        };
+        // Some providers refuse an empty result.
+        outcome.output = match outcome.output.as_str() {
+            "" => "[no output]".into(),
+            output => cut::to(output, cut::MAX_RESULT),
+        };
+        outcome
+    }
+
+    fn place(&self, name: &str) -> Option<usize> {
+        self.offered.iter().position(|tool| tool.name == name)
+    }
+
+    fn offer(&mut self, tool: Tool, runner: Runner) -> Result<(), String> {
+        if self.place(&tool.name).is_some() {
+            return Err(format!(
+                "two tools are named {:?}; rename the host's, or disable the other",
+                tool.name
+            ));
+        }
+        self.offered.push(tool);
+        self.runners.push(runner);
+        Ok(())
+    }
+
+    /// `mcp__SERVER__TOOL`, changed as far as providers need it to be.
+    fn free_name(&self, server: &str, tool: &str) -> String {
+        let plain = |c: char| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' };
+        let wanted: String = format!("mcp__{server}__{tool}").chars().map(plain).collect();
+        let with =
+            |end: String| format!("{}{end}", &wanted[..wanted.len().min(MAX_NAME - end.len())]);
+        let ends = [String::new()].into_iter().chain((2u64..).map(|number| format!("_{number}")));
+        ends.map(with)
+            .find(|name| self.place(name).is_none())
+            .expect("the numbers outlast the tools")
+    }
+}

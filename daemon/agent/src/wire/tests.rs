@@ -1,0 +1,180 @@
+use super::*;
+
+fn read(wire: Wire, frames: &[Value]) -> (Answer, Vec<Event>) {
+    let mut events = Vec::new();
+    let mut sink = |event| events.push(event);
+    let mut reader = Reader::new(wire, &mut sink);
+    frames.iter().for_each(|frame| reader.frame(frame));
+    (reader.finish().unwrap(), events)
+}
+
+fn chat(deltas: Value, finish: &str) -> (Answer, Vec<Event>) {
+    let chunks = list(&deltas).map(|delta| json!({"choices": [{"delta": delta}]}));
+    let last = json!({"choices": [{"finish_reason": finish}]});
+    read(Wire::Chat, &chunks.chain([last]).collect::<Vec<_>>())
+}
+
+fn body(wire: Wire, entries: &[Entry]) -> Value {
+    body_with(&Settings { wire, ..Settings::default() }, entries)
+}
+
+fn body_with(settings: &Settings, entries: &[Entry]) -> Value {
+    Request {
+        settings,
+        conversation: "c",
+        system: "s",
+        tools: &[],
+        entries,
+        purpose: Purpose::Work,
+    }
+    .body()
+}
+
+#[test]
+fn calls_are_told_apart_however_a_server_marks_them() {
+    let part = |index: Option<u8>, id: &str, name: &str, arguments: Value| json!({"index": index, "id": id, "function": {"name": name, "arguments": arguments}});
+    let (one, two) = (json!(r#"{"n":1}"#), json!(r#"{"n":1}"#.replace('1', "2")));
+    let (open, end1, end2) = (json!(r#"{"n":"#), json!("1}"), json!("2}"));
+    let [first, second] = [Some(0), Some(1)];
+    let cases = [
+        (
+            "interleaved",
+            vec![
+                part(first, "a", "f", open.clone()),
+                part(second, "b", "f", open.clone()),
+                part(first, "", "", end1.clone()),
+                part(second, "", "", end2.clone()),
+            ],
+        ),
+        ("one index", vec![part(first, "a", "f", one.clone()), part(first, "b", "f", two.clone())]),
+        (
+            "no ids or indexes",
+            vec![
+                part(None, "", "f", one.clone()),
+                part(None, "", "f", open.clone()),
+                part(None, "", "", end2.clone()),
+            ],
+        ),
+        (
+            "objects",
+            vec![part(first, "", "f", json!({"n": 1})), part(first, "", "f", json!({"n": 2}))],
+        ),
+        (
+            "all repeated",
+            vec![
+                part(first, "a", "f", open.clone()),
+                part(first, "a", "f", end1.clone()),
+                part(first, "a", "f", json!("")),
+                part(second, "b", "f", two.clone()),
+            ],
+        ),
+        (
+            "an id for each piece",
+            vec![
+                part(first, "a", "f", open),
+                part(first, "x", "", end1),
+                part(second, "b", "f", two.clone()),
+            ],
+        ),
+    ];
+    for (case, parts) in cases {
+        let apart = parts.iter().map(|part| json!({"tool_calls": [part]})).collect();
+        for deltas in [apart, json!([{"tool_calls": parts}])] {
+            let calls = chat(deltas, "stop").0.reply.calls();
+            let found: Vec<_> =
+                calls.iter().map(|call| json!([call.name, call.arguments])).collect();
+            assert_eq!(found, [json!(["f", one]), json!(["f", two])], "{case}");
+            assert!(
+                calls[0].id != calls[1].id
+                    && (calls[0].id == "a" || calls[0].id.starts_with("call_")),
+                "{case}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_chat_message_goes_back_with_the_fields_that_we_do_not_know() {
+    let signed = json!({"google": {"thought_signature": "c2ln"}});
+    let deltas = json!([
+        {"role": "assistant", "reasoning_content": "ha", "reasoning": "ha", "channel": "a", "tool_calls": null},
+        {"role": "assistant", "reasoning_content": "ha", "channel": "a", "thinking_blocks": [{"type": "thinking", "thinking": "ha"}]},
+        {"thinking_blocks": [{"type": "thinking", "thinking": "ha"}, {"type": "thinking", "signature": "s"}]},
+        {"content": [{"type": "text", "text": "Hi"}], "thinking_blocks": [{"type": "thinking", "thinking": "next"}]},
+        {"tool_calls": [{"index": 0, "id": "a", "function": {"name": "f"}, "extra_content": signed}, 7]},
+    ]);
+    let (answer, events) = chat(deltas, "tool_calls");
+    let thought = Event::Reasoning { delta: "ha".into() };
+    assert_eq!(events, [thought.clone(), thought, Event::Text { delta: "Hi".into() }]);
+    let expected = json!({
+        "role": "assistant", "content": "Hi", "reasoning_content": "haha", "reasoning": "ha", "channel": "a",
+        "thinking_blocks": [{"type": "thinking", "thinking": "haha", "signature": "s"}, {"type": "thinking", "thinking": "next"}],
+        "tool_calls": [{"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}, "extra_content": signed}],
+    });
+    assert_eq!(body(Wire::Chat, &[Entry::Reply(answer.reply)])["messages"][1], expected);
+}
+
+#[test]
+fn responses_are_whole_whichever_events_a_server_leaves_out() {
+    let message = json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Hi", "annotations": []}]});
+    let delta = json!({"type": "response.output_text.delta", "delta": "Hi"});
+    let done = json!({"type": "response.output_item.done", "item": message});
+    let end = |output: Value| json!({"type": "response.completed", "response": {"output": output}});
+    for frames in [
+        vec![delta.clone(), json!({"type": "keepalive"}), done.clone(), end(json!([message]))],
+        vec![done, end(json!([]))],
+        vec![end(json!([message]))],
+        vec![delta, end(Value::Null)],
+    ] {
+        let (answer, events) = read(Wire::Responses, &frames);
+        assert_eq!(
+            (json!(answer.reply.items), events),
+            (json!([message]), vec![Event::Text { delta: "Hi".into() }])
+        );
+    }
+    assert!(Reader::new(Wire::Responses, &mut drop).finish().is_err());
+}
+
+#[test]
+fn what_a_provider_would_refuse_in_a_history_does_not_go_back() {
+    let cut =
+        json!([{"tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{\"n"}}]}]);
+    let answer = chat(cut, "length").0;
+    assert!(answer.stop == Stop::Length && answer.reply.calls()[0].input().is_err());
+    let thought =
+        Reply { wire: Wire::Responses, items: vec![json!({"type": "reasoning"})], tokens: None };
+    let entries = [Entry::Reply(thought), Entry::Reply(answer.reply)];
+    let call = json!({"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}});
+    assert_eq!(
+        body(Wire::Chat, &entries)["messages"][1],
+        json!({"role": "assistant", "content": null, "tool_calls": [call]})
+    );
+    assert_eq!(
+        body(Wire::Responses, &entries)["input"],
+        json!([{"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}])
+    );
+    assert_eq!(
+        body(Wire::Messages, &entries)["messages"],
+        json!([{"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]}])
+    );
+}
+
+#[test]
+fn nothing_is_stored_and_reasoning_is_asked_of_models_that_may_have_it() {
+    for (model, asked) in [
+        ("gpt-5.5", true),
+        ("qwen-chat", true),
+        ("gpt-4.1", false),
+        ("openai/gpt-5-chat-latest", false),
+    ] {
+        let body = body_with(
+            &Settings { wire: Wire::Responses, model: model.into(), ..Settings::default() },
+            &[],
+        );
+        assert_eq!(
+            (&body["store"], body["include"][0] == "reasoning.encrypted_content"),
+            (&json!(false), asked),
+            "{model}"
+        );
+    }
+}
