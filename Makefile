@@ -1,7 +1,15 @@
 # make demo [MODEL=openai/gpt-5.5]    the real codex in a scratch folder
+# make picture                        the README's picture, from a real run
 # make test [FILTER=read_only]        every test, or those whose name holds FILTER
-# make bench [FILTER=codex] [RUNS=15] cavvy beside the runtimes driven directly
-# make lint                           rustfmt and Clippy
+# make test-python [FILTER=undo]      only those of the Python SDK
+# make test-slow [FILTER=journal]     the limits that take seconds or minutes to reach
+# make test-vm [FILTER=limits]        cgroups, systemd, the .deb and Linux 6.1, in an emulated guest
+# make bench [FILTER=codex] [RUNS=15] cavvy beside its peers, and the runtimes driven directly
+# make soak [SEED=7]                  10,000 turns with faults on one daemon, and a search for leaks
+# make fuzz [FILTER=git] [TIME=60]    each fuzz target for that many seconds
+# make package [PROFILE=dev]          a .deb and a tarball, in target/package
+# make test-install                   a codex turn from the .deb and from cargo install
+# make lint                           rustfmt, Clippy, Ruff and mypy
 # make install [PREFIX=~/.local]      cavvy and cavvyd, into PREFIX/bin
 
 CARGO ?= cargo
@@ -12,11 +20,23 @@ PREFIX ?= $(HOME)/.local
 MODEL :=
 FILTER :=
 RUNS := 15
+SEED :=
+TIME := 60
+PROFILE := release
+MARKS :=
 
 DEBUG := $(CARGO_TARGET_DIR)/debug
 RELEASE := $(CARGO_TARGET_DIR)/release
+VENV := $(abspath $(CARGO_TARGET_DIR))/python
+SDK := $(wildcard client/python/*.* client/python/src/cavvy/*.* proto/cavvy/v1/*.proto)
+# pytest exits with 5 if the filter matches none of its tests.
+PYTEST = $(VENV)/bin/pytest -q -p no:cacheprovider client/python $(MARKS) \
+	$(if $(FILTER),-k '$(subst ::, and ,$(FILTER))' || [ $$? = 5 ])
+PACKAGE := $(CARGO_TARGET_DIR)/package
+# The packages of the tests, which must not be taken for a release.
+TEST_PACKAGE := $(DEBUG)/package
 
-.PHONY: build packages demo test bench lint install
+.PHONY: build build-tests packages demo picture test test-python test-slow test-package test-vm test-install package bench soak fuzz lint install
 
 build:
 	$(CARGO) build --locked --workspace
@@ -28,16 +48,74 @@ demo: packages
 	$(CARGO) build --locked --workspace
 	@$(DEBUG)/cavvy-dev demo $(if $(MODEL),--model '$(MODEL)')
 
-test: packages
-	$(CARGO) build --locked --workspace --all-targets
-	$(DEBUG)/cavvy-dev fetch
-	$(CARGO) test --locked --workspace --no-fail-fast -- $(FILTER)
+picture: packages build
+	$(DEBUG)/cavvy-dev picture docs/run.svg
 
-bench: packages
+$(VENV)/tools: client/python/requirements-dev.txt | packages
+	python3 -m venv --clear '$(VENV)'
+	$(VENV)/bin/pip install -q --disable-pip-version-check -r $<
+	@touch $@
+
+# This also generates client/python/src/cavvy/v1, which mypy reads.
+$(VENV)/sdk: $(VENV)/tools $(SDK)
+	$(VENV)/bin/pip install -q --disable-pip-version-check ./client/python
+	@touch $@
+
+build-tests: packages
+	$(CARGO) build --locked --workspace --all-targets
+
+# The tests spend much of their time waiting, so more of them run at once than there are processors.
+test: export RUST_TEST_THREADS ?= $(shell echo $$((2 * $$(nproc))))
+test: build-tests $(VENV)/sdk
+	$(DEBUG)/cavvy-dev fetch
+	$(CARGO) test --locked --workspace --no-fail-fast -- $(FILTER); \
+	rust=$$?; { $(PYTEST); } && exit $$rust
+
+test-python: build $(VENV)/sdk
+	$(DEBUG)/cavvy-dev fetch
+	$(PYTEST)
+
+# Nearly all of these only wait, so they run at once.
+test-slow: MARKS := -m slow
+test-slow: build-tests $(VENV)/sdk
+	@tests/packages.sh slow
+	$(DEBUG)/cavvy-dev fetch
+	{ $(PYTEST); } & python=$$!; \
+	$(CARGO) test --locked --workspace --no-fail-fast -- --ignored --test-threads 32 $(FILTER); \
+	rust=$$?; wait $$python && exit $$rust
+
+test-package: packages build
+	@rm -rf '$(TEST_PACKAGE)'
+	@COMPRESSION=1 packaging/build.sh '$(DEBUG)' '$(TEST_PACKAGE)' >/dev/null
+
+test-vm: test-package
+	@tests/packages.sh vm
+	@tests/vm/run.sh '$(DEBUG)' '$(FILTER)' '$(DEBUG)/scripted-model' '$(TEST_PACKAGE)'/* \
+		"$$(PATH=$$PATH:/usr/sbin; command -v nats-server)"
+
+test-install: test-package
+	@CARGO='$(CARGO)' tests/install.sh '$(DEBUG)' '$(TEST_PACKAGE)'/*.deb
+
+package:
+	$(CARGO) build --locked --profile '$(PROFILE)' -p cavvy -p cavvyd
+	@packaging/build.sh '$(if $(filter dev,$(PROFILE)),$(DEBUG),$(RELEASE))' '$(PACKAGE)'
+
+bench:
+	@tests/packages.sh bench
 	$(CARGO) build --locked --workspace --release
 	@$(RELEASE)/cavvy-dev bench --runs '$(RUNS)' '$(FILTER)'
 
-lint:
+soak: packages build
+	@$(DEBUG)/cavvy-dev soak $(if $(SEED),--seed '$(SEED)')
+
+fuzz:
+	@tests/packages.sh fuzz
+	@CARGO='$(CARGO)' tests/fuzz/run.sh '$(abspath $(CARGO_TARGET_DIR))/fuzz' '$(TIME)' '$(FILTER)'
+
+lint: $(VENV)/sdk
+	$(VENV)/bin/ruff format --no-cache --check .
+	$(VENV)/bin/ruff check --no-cache .
+	cd client/python && $(VENV)/bin/mypy --cache-dir '$(VENV)/mypy'
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 

@@ -1,5 +1,6 @@
 #!/bin/sh
 # Installs the Debian packages that the build, the tests and the demo need, if any is missing.
+# With `bench`, `fuzz`, `slow` or `vm`, also those of the make target that ends in that word.
 set -eu
 
 missing=
@@ -8,19 +9,44 @@ need() {
 }
 need cc build-essential
 need make make
-need npm npm
 # LiteLLM is installed into a virtual environment.
 python3 -c 'import ensurepip' 2>/dev/null || missing="$missing python3-venv"
+[ -x /usr/sbin/nats-server ] || need nats-server nats-server
 # These run inside sandboxes, which see only the system's folders.
 PATH=/usr/local/bin:/usr/bin:/bin
+need chattr e2fsprogs
 need curl curl
 need git git
 need mount mount
+need npm npm
 need openssl openssl
+need pgrep procps
 need python3 python3
+python3 -m pip --version >/dev/null 2>&1 || missing="$missing python3-pip"
 need unshare util-linux
 [ -e /etc/ssl/certs/ca-certificates.crt ] || [ ! -e /etc/debian_version ] ||
     missing="$missing ca-certificates"
+case ${1:-} in
+bench)
+    need bwrap bubblewrap
+    # sandbox-runtime relays its proxies with this.
+    need socat socat
+    ;;
+fuzz)
+    need c++ build-essential
+    need ip iproute2
+    ;;
+slow)
+    need systemd-run systemd
+    ;;
+vm)
+    need qemu-system-x86_64 qemu-system-x86
+    need mmdebstrap mmdebstrap
+    need /sbin/mkfs.ext4 e2fsprogs
+    [ -e /usr/share/keyrings/debian-archive-keyring.gpg ] ||
+        missing="$missing debian-archive-keyring"
+    ;;
+esac
 sudo=
 if [ "$(id -u)" != 0 ]; then
     sudo=sudo

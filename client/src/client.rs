@@ -6,12 +6,10 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::oneshot;
-use tonic::transport::Channel;
 
-use crate::connect::Dialer;
+use crate::connect::{Api, Dialer, Transport};
 use crate::environment::Environment;
 use crate::events::End;
-use crate::v1::cavvy_client::CavvyClient;
 use crate::v1::{self, Handle, Harness, InstallProgress, Reason, Session, import_session_request};
 use crate::{AttachOptions, Connector, Error, Events, launch};
 
@@ -26,7 +24,7 @@ const IMPORT_LIMIT: usize = 256 << 10;
 #[derive(Debug, Clone)]
 pub struct Client {
     dialer: Arc<Dialer>,
-    api: CavvyClient<Channel>,
+    transport: Transport,
 }
 
 impl Client {
@@ -36,17 +34,27 @@ impl Client {
     }
 
     pub(crate) fn new(dialer: Arc<Dialer>) -> Self {
-        Self { api: dialer.channel(), dialer }
+        Self { transport: dialer.transport(), dialer }
+    }
+
+    pub(crate) fn transport(&self) -> Transport {
+        self.transport.clone()
     }
 
     pub(crate) fn dialer(&self) -> &Arc<Dialer> {
         &self.dialer
     }
 
+    /// The part of this process's environment that the daemon may get or ask for.
+    pub(crate) fn environment(&self, named: &[&str]) -> Environment {
+        let all = Environment::of_process();
+        if self.dialer.is_remote() { all.for_server(named) } else { all }
+    }
+
     /// The generated gRPC client on this connection, for calls that have no method here. Its
     /// errors convert into [`Error`].
-    pub fn api(&self) -> CavvyClient<Channel> {
-        self.api.clone()
+    pub fn api(&self) -> Api {
+        Api::new(self.transport())
     }
 
     /// Replays a session's events and follows new ones.
@@ -128,6 +136,16 @@ impl Client {
         workdir: &str,
         file: impl AsyncRead + Send + Unpin + 'static,
     ) -> Result<Session, Error> {
+        self.import_on("", workdir, file).await
+    }
+
+    /// The same on a hub's runner. With an empty name the hub chooses.
+    pub async fn import_on(
+        &self,
+        runner: &str,
+        workdir: &str,
+        file: impl AsyncRead + Send + Unpin + 'static,
+    ) -> Result<Session, Error> {
         let (failed, failure) = oneshot::channel();
         let data = stream::unfold((file, failed), |(mut file, failed)| async move {
             let mut bytes = Vec::with_capacity(IMPORT_LIMIT);
@@ -141,8 +159,10 @@ impl Client {
                 }
             }
         });
-        let start =
-            import_session_request::Kind::Start(v1::ImportStart { workdir: workdir.into() });
+        let start = import_session_request::Kind::Start(v1::ImportStart {
+            workdir: workdir.into(),
+            runner: runner.into(),
+        });
         let requests = stream::iter([start]).chain(data);
         let requests = requests.map(|kind| v1::ImportSessionRequest { kind: Some(kind) }).boxed();
         let mut api = self.api();
@@ -154,7 +174,7 @@ impl Client {
 
     /// Lists the harnesses, with the runtimes that this process's PATH leads to.
     pub async fn harnesses(&self) -> Result<Vec<Harness>, Error> {
-        let request = v1::ListHarnessesRequest { caller: Some(Environment::of_process().caller()) };
+        let request = v1::ListHarnessesRequest { caller: Some(self.environment(&[]).caller()) };
         Ok(self.api().list_harnesses(request).await?.into_inner().harnesses)
     }
 
@@ -164,7 +184,7 @@ impl Client {
         &self,
         harness: &str,
     ) -> Result<BoxStream<'static, Result<InstallProgress, Error>>, Error> {
-        let environment = Environment::of_process();
+        let environment = self.environment(&[]);
         let request = v1::InstallRequest {
             harness: harness.to_owned(),
             caller: Some(environment.caller()),
@@ -173,9 +193,14 @@ impl Client {
         Ok(self.api().install(request).await?.into_inner().err_into().boxed())
     }
 
+    /// The daemon's socket, unless it is a server's.
+    pub fn socket(&self) -> Option<&std::path::Path> {
+        self.dialer.socket()
+    }
+
     /// Stops the daemon, which interrupts its turns, and waits until its process has exited.
     pub async fn shutdown(self) -> Result<(), Error> {
-        let peer = self.dialer.stream().await?.peer_cred().ok().and_then(|peer| peer.pid());
+        let peer = self.dialer.pid().await?;
         let pid = match self.api().shutdown(v1::ShutdownRequest {}).await.map_err(Error::from) {
             Ok(answer) => answer.into_inner().pid.cast_signed(),
             // The daemon may be stopping already, or may have exited before its answer left.
@@ -183,6 +208,10 @@ impl Client {
             Err(error) if error.reason() == Some(Reason::ShuttingDown) => peer.ok_or(error)?,
             Err(error) => return Err(error),
         };
+        if self.dialer.is_remote() || crate::system::is_manager(pid) {
+            // The id is that of another machine's process, or of one that will not exit.
+            return Ok(());
+        }
         drop(self);
         launch::exited(pid).await
     }

@@ -3,31 +3,54 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 
-use cavvy_proto::{USUAL_PROVIDERS, is_network_variable, is_npm_variable};
+use cavvy_proto::{
+    USUAL_PROVIDERS, is_locale_variable, is_network_variable, is_npm_variable,
+    is_toolchain_variable,
+};
 
 use crate::Error;
 use crate::v1::{Caller, ProviderAccess, Reason};
 
-/// A copy of the process's variables. One that is empty counts as unset.
-pub(crate) struct Environment(BTreeMap<String, OsString>);
+/// A copy of the process's variables. One that is empty counts as unset, unless it is named.
+pub(crate) struct Environment {
+    variables: BTreeMap<String, OsString>,
+    /// Those that are sent only as the values of a session's `env`.
+    named: BTreeMap<String, OsString>,
+}
 
 impl Environment {
     pub(crate) fn of_process() -> Self {
         Self::of(std::env::vars_os())
     }
 
-    fn of(variables: impl Iterator<Item = (OsString, OsString)>) -> Self {
-        let set = variables.filter(|(_, value)| !value.is_empty());
-        Self(set.filter_map(|(name, value)| Some((name.into_string().ok()?, value))).collect())
+    pub(crate) fn of(variables: impl Iterator<Item = (OsString, OsString)>) -> Self {
+        let variables =
+            variables.filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+        Self { variables: variables.collect(), named: BTreeMap::new() }
+    }
+
+    /// What another machine may get, whatever it asks for: the locale, and what a call names.
+    pub(crate) fn for_server(self, names: &[&str]) -> Self {
+        let (variables, mut named): (BTreeMap<_, _>, BTreeMap<_, _>) =
+            self.variables.into_iter().partition(|(name, _)| is_locale_variable(name));
+        named.retain(|name, _| names.contains(&name.as_str()));
+        Self { variables, named }
     }
 
     fn text(&self, name: &str) -> Option<String> {
-        Some(self.0.get(name)?.to_string_lossy().into_owned())
+        Some(
+            self.variables
+                .get(name)
+                .filter(|value| !value.is_empty())?
+                .to_string_lossy()
+                .into_owned(),
+        )
     }
 
     /// The caller of a request that talks to no model.
     pub(crate) fn caller(&self) -> Caller {
-        Caller { path: self.text("PATH").unwrap_or_default(), providers: Vec::new() }
+        let env = self.picked(|name| is_toolchain_variable(name) || is_locale_variable(name));
+        Caller { path: self.text("PATH").unwrap_or_default(), env, ..Caller::default() }
     }
 
     /// The caller of a turn. With no model named, the daemon may choose any provider.
@@ -45,35 +68,65 @@ impl Environment {
         Caller { providers: providers.collect(), ..self.caller() }
     }
 
-    /// The caller with the key that a refusal asks for, if this process has it.
-    pub(crate) fn caller_after(&self, error: &Error) -> Option<Caller> {
+    /// The caller with the values of those of a request's variables that have none of their own.
+    pub(crate) fn with_named<'a>(
+        &self,
+        mut caller: Caller,
+        names: impl IntoIterator<Item = &'a str>,
+    ) -> Caller {
+        let find = |name: &str| self.variables.get(name).or(self.named.get(name));
+        let value = |name: &str| Some((name.into(), find(name)?.to_str()?.into()));
+        caller.env.extend(names.into_iter().filter_map(value));
+        caller
+    }
+
+    /// The caller with the key or the variables that a refusal asks for, if that adds anything.
+    pub(crate) fn caller_after(&self, error: &Error, sent: &Caller) -> Option<Caller> {
         let Error::Refused(refusal) = error else { return None };
-        if refusal.reason != Reason::MissingKey {
-            return None;
-        }
-        let access = ProviderAccess {
-            provider: refusal.metadata.get("provider")?.clone(),
-            base_url: refusal.metadata.get("base_url")?.clone(),
-            api_key: self.text(refusal.metadata.get("api_key_env")?)?,
+        let caller = match refusal.reason {
+            Reason::MissingVariable => {
+                self.with_named(sent.clone(), refusal.metadata.get("variables")?.split(','))
+            }
+            Reason::MissingKey => {
+                let access = ProviderAccess {
+                    provider: refusal.metadata.get("provider")?.clone(),
+                    base_url: refusal.metadata.get("base_url")?.clone(),
+                    api_key: self.text(refusal.metadata.get("api_key_env")?)?,
+                };
+                let mut caller = sent.clone();
+                caller.providers.retain(|other| other.provider != access.provider);
+                caller.providers.push(access);
+                caller
+            }
+            _ => return None,
         };
-        Some(Caller { providers: vec![access], ..self.caller() })
+        (caller != *sent).then_some(caller)
+    }
+
+    /// The names of the variables that have a value.
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.picked(|_| true).into_keys().collect()
     }
 
     pub(crate) fn for_npm(&self) -> HashMap<String, String> {
-        let names = self.0.keys().filter(|name| is_npm_variable(name));
+        self.picked(is_npm_variable)
+    }
+
+    fn picked(&self, wanted: impl Fn(&str) -> bool) -> HashMap<String, String> {
+        let names = self.variables.keys().filter(|name| wanted(name));
         names.filter_map(|name| Some((name.clone(), self.text(name)?))).collect()
     }
 
     /// What a daemon starts with. It outlives this process, so it gets no keys.
     pub(crate) fn for_daemon(&self) -> std::io::Result<BTreeMap<&str, OsString>> {
         let mut variables = BTreeMap::new();
-        for (name, value) in &self.0 {
+        for (name, value) in self.variables.iter().filter(|(_, value)| !value.is_empty()) {
             let name = name.as_str();
             if matches!(name, "CAVVY_STATE_DIR" | "CAVVY_CONFIG") {
                 variables.insert(name, std::path::absolute(value)?.into());
             } else if matches!(name, "HOME" | "PATH" | "USER" | "LOGNAME" | "LANG" | "TZ")
                 || name.starts_with("XDG_")
-                || name.starts_with("CAVVY_")
+                || (name.starts_with("CAVVY_") && name != "CAVVY_TOKEN")
                 || is_network_variable(name)
             {
                 variables.insert(name, value.clone());
@@ -95,6 +148,7 @@ mod tests {
             ("LITELLM_PROXY_API_BASE", "http://example.com"),
             ("GATEWAY_KEY", "gateway-key"),
             ("CAVVY_STATE_DIR", "state"),
+            ("CAVVY_TOKEN", "cavvy_secret"),
             ("XDG_RUNTIME_DIR", "/run/user/7"),
             ("https_proxy", "http://proxy.example.com"),
             ("npm_config_cache", "/cache"),
@@ -116,7 +170,23 @@ mod tests {
         assert_eq!(providers("openai/gpt"), [openai]);
         assert_eq!(providers("litellm_proxy/openai/gpt"), [litellm]);
         assert_eq!(providers("local/gpt"), []);
-        assert_eq!(environment().caller(), Caller { path: "/bin".into(), providers: vec![] });
+    }
+
+    #[test]
+    fn only_listed_and_named_variables_are_sent() {
+        let pairs = |pairs: &[(&str, &str)]| {
+            pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect()
+        };
+        let listed = ("npm_config_cache", "/cache");
+        let caller = environment().caller();
+        assert_eq!(
+            caller,
+            Caller { path: "/bin".into(), env: pairs(&[listed]), providers: vec![] }
+        );
+
+        let names = ["GATEWAY_KEY", "ANTHROPIC_API_KEY", "UNSET", "OPENAI_API_KEY=own"];
+        let named = pairs(&[listed, ("GATEWAY_KEY", "gateway-key"), ("ANTHROPIC_API_KEY", "")]);
+        assert_eq!(environment().with_named(caller, names).env, named);
     }
 
     #[test]
@@ -129,12 +199,28 @@ mod tests {
             ];
             let metadata = metadata.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
             let error = cavvy_proto::status::refusal(reason, String::new(), metadata).into();
-            environment().caller_after(&error).map(|caller| caller.providers)
+            environment().caller_after(&error, &Caller::default()).map(|caller| caller.providers)
         };
         let supplied = vec![access("local", "http://a.example.com", "gateway-key")];
         assert_eq!(after(Reason::MissingKey, "GATEWAY_KEY"), Some(supplied));
         assert_eq!(after(Reason::MissingKey, "UNSET_KEY"), None);
         assert_eq!(after(Reason::QueueFull, "GATEWAY_KEY"), None);
+    }
+
+    #[test]
+    fn a_server_gets_only_what_the_call_names_whatever_it_asks_for() {
+        let environment = environment().for_server(&["OPENAI_API_KEY"]);
+        assert_eq!(environment.caller_for(""), Caller::default());
+        let after = |reason, variable: &str| {
+            let keys = ["provider", "base_url", "api_key_env", "variables"];
+            let metadata = keys.map(|key| (key.to_owned(), variable.to_owned())).into();
+            let error = cavvy_proto::status::refusal(reason, String::new(), metadata).into();
+            environment.caller_after(&error, &Caller::default()).map(|caller| caller.env)
+        };
+        let named = HashMap::from([("OPENAI_API_KEY".into(), "openai-key".into())]);
+        assert_eq!(after(Reason::MissingVariable, "GATEWAY_KEY,PATH,OPENAI_API_KEY"), Some(named));
+        assert_eq!(after(Reason::MissingKey, "GATEWAY_KEY"), None);
+        assert_eq!(after(Reason::MissingKey, "OPENAI_API_KEY"), None);
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use tonic::{Code, Status};
 
+use crate::events::{RECONNECT_LIMIT, UNREACHABLE_LIMIT};
 use crate::v1::Reason;
 
 /// A failure of a call. A turn that fails is no error: its `Done` event says why it ended.
@@ -33,6 +34,24 @@ pub enum Error {
         socket: PathBuf,
         /// What the system said.
         cause: io::Error,
+    },
+    /// The server cannot be connected to.
+    #[error("cannot connect to {server}: {cause}")]
+    #[non_exhaustive]
+    NoServer {
+        /// The server's URL.
+        server: String,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The server is not trusted, or refuses the client's certificate. Nothing was sent to it.
+    #[error("TLS with {server} failed: {cause}")]
+    #[non_exhaustive]
+    Tls {
+        /// The server's URL.
+        server: String,
+        /// The cause and the remedy.
+        cause: String,
     },
     /// Another user listens at the socket. Nothing was sent to it.
     #[error("{} is served by user {uid}, who is neither you nor root; use a socket of your own", socket.display())]
@@ -61,6 +80,12 @@ pub enum Error {
     /// The file to import could not be read.
     #[error("cannot read the file to import: {0}")]
     Read(io::Error),
+    /// Only a hub has this call.
+    #[error("this daemon is not a hub; name one with --server or --socket")]
+    NotAHub,
+    /// An upload could not read the folder, or an apply could not write to it.
+    #[error("{0}")]
+    Folder(String),
 }
 
 /// The daemon's refusal of a request.
@@ -85,6 +110,16 @@ impl Error {
             Self::Refused(refusal) => Some(refusal.reason),
             _ => None,
         }
+    }
+
+    /// Whether the connection broke, or a hub cannot reach something just now.
+    pub(crate) fn may_pass(&self) -> bool {
+        matches!(self, Self::Disconnected(_)) || self.reason() == Some(Reason::Unreachable)
+    }
+
+    /// How long a call that failed in this way is worth trying again.
+    pub(crate) fn patience(&self) -> std::time::Duration {
+        if self.reason() == Some(Reason::Unreachable) { UNREACHABLE_LIMIT } else { RECONNECT_LIMIT }
     }
 }
 

@@ -14,8 +14,10 @@ use crate::v1::{AttachRequest, Event, Follow, ListFilesRequest, Reason};
 use crate::{Client, Error};
 
 /// How long a broken stream is tried again before it fails with [`Error::Disconnected`].
-const RECONNECT_LIMIT: Duration = Duration::from_secs(10);
-const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
+pub(crate) const RECONNECT_LIMIT: Duration = Duration::from_secs(10);
+/// The same, once a hub has said that it cannot reach a runner or NATS.
+pub(crate) const UNREACHABLE_LIMIT: Duration = Duration::from_secs(60);
+pub(crate) const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Which events [`Client::attach`] streams.
 #[derive(Debug, Clone, Default)]
@@ -45,13 +47,21 @@ impl AttachOptions {
         self.0.turn = turn;
         self
     }
+
+    /// Tells the daemon that this caller answers `ToolRequest` and `ContinuationRequest` events,
+    /// with [`Client::reply`].
+    pub fn serve(mut self) -> Self {
+        self.0.serve = true;
+        self
+    }
 }
 
 /// A session's events, each once and in order.
 ///
 /// A `Done` event holds all its files, however many pages they took. If the connection breaks,
-/// the stream reconnects for up to ten seconds and goes on after the last event that it gave. A
-/// client that may start a daemon starts one again, which ends a running turn as interrupted.
+/// the stream reconnects for up to ten seconds, or a minute if a hub says `Unreachable`, and goes
+/// on after the last event that it gave. A client that may start a daemon starts one again,
+/// which ends a running turn as interrupted.
 pub struct Events(BoxStream<'static, Result<Event, Error>>);
 
 impl Events {
@@ -109,6 +119,7 @@ pub(crate) enum End {
 
 /// A time without a working stream.
 struct Outage {
+    began: Instant,
     deadline: Instant,
     may_start: bool,
 }
@@ -127,7 +138,8 @@ impl Cursor {
                 outage = None;
             }
             let outage = outage.get_or_insert_with(|| Outage {
-                deadline: Instant::now() + RECONNECT_LIMIT,
+                began: Instant::now(),
+                deadline: Instant::now(),
                 may_start: true,
             });
             self.reconnect(error, outage).await?;
@@ -165,7 +177,11 @@ impl Cursor {
 
     async fn reconnect(&mut self, mut error: Error, outage: &mut Outage) -> Result<(), Error> {
         self.stream = None;
-        while Instant::now() < outage.deadline {
+        loop {
+            outage.deadline = outage.deadline.max(outage.began + error.patience());
+            if Instant::now() >= outage.deadline {
+                break;
+            }
             // A daemon that was told to stop stays stopped.
             outage.may_start &= error.reason() != Some(Reason::ShuttingDown);
             sleep(RECONNECT_PAUSE).await;
@@ -193,6 +209,40 @@ impl Cursor {
 }
 
 fn may_pass(error: &Error) -> bool {
-    matches!(error, Error::Disconnected(_) | Error::NoDaemon { .. })
+    error.may_pass()
+        || matches!(error, Error::NoDaemon { .. } | Error::NoServer { .. })
         || error.reason() == Some(Reason::ShuttingDown)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use super::*;
+    use crate::fixture::{self, Fake, OUTAGES};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stream_reconnects_for_10_seconds_or_60_after_unreachable() {
+        for (faults, is_outlasted) in OUTAGES {
+            let (outage, is_first) = (fixture::Outage::of(faults), AtomicBool::new(true));
+            let event = |seq| Ok(Event { seq, ..Event::default() });
+            let fake = Fake::start(move |request: AttachRequest| {
+                if is_first.swap(false, Ordering::Relaxed) {
+                    return Ok(vec![event(1), event(2), outage.check().and(event(3))]);
+                }
+                outage.check()?;
+                Ok((request.from_seq..=4).map(event).collect())
+            });
+            let fake = fake.await;
+            let events = fake.client.attach("abcd", AttachOptions::new()).await.unwrap();
+            let seq = |event: Result<Event, Error>| match event {
+                Ok(event) => Some(event.seq),
+                Err(Error::Disconnected(_)) => None,
+                Err(other) => panic!("{other}"),
+            };
+            let rest = if is_outlasted { &[Some(3), Some(4)][..] } else { &[None] };
+            let expected = [&[Some(1), Some(2)], rest].concat();
+            assert_eq!(events.map(seq).collect::<Vec<_>>().await, expected, "{faults:?}");
+        }
+    }
 }

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::Access;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags};
 use tokio::net::UnixStream;
+use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::Error;
 use crate::connect::dial;
@@ -29,6 +29,11 @@ const LOG_LIMIT: u64 = 8 << 10;
 
 /// Starts a daemon unless another client does so first, and connects to it.
 pub(crate) async fn start(socket: &Path) -> Result<UnixStream, Error> {
+    crate::system::check_start(socket)?;
+    start_or_await(socket).await
+}
+
+async fn start_or_await(socket: &Path) -> Result<UnixStream, Error> {
     let deadline = Instant::now() + START_LIMIT;
     let lock_path = socket.with_file_name("start.lock");
     let lock = open_private(&lock_path)?;
@@ -155,15 +160,11 @@ pub(crate) async fn exited(pid: i32) -> Result<(), Error> {
         Err(Errno::SRCH) => return Ok(()),
         other => other.map_err(|errno| unwatched(errno.into()))?,
     };
-    let limit = Timespec { tv_sec: EXIT_LIMIT.as_secs().cast_signed(), tv_nsec: 0 };
-    let wait = tokio::task::spawn_blocking(move || {
-        let mut exit = [PollFd::new(&process, PollFlags::IN)];
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut exit, Some(&limit)))
-    });
-    match wait.await.map_err(|error| unwatched(error.into()))? {
-        Ok(1..) => Ok(()),
-        Err(errno) => Err(unwatched(errno.into())),
-        Ok(0) => Err(Error::Stop(format!(
+    // It is only waited on, so it need not be a pipe.
+    let process = pipe::Receiver::from_owned_fd_unchecked(process).map_err(unwatched)?;
+    match timeout(EXIT_LIMIT, process.readable()).await {
+        Ok(exit) => exit.map_err(unwatched),
+        Err(_) => Err(Error::Stop(format!(
             "process {pid} is still there after {} seconds; see its log",
             EXIT_LIMIT.as_secs()
         ))),
@@ -200,5 +201,29 @@ mod tests {
         drop(child.stdin.take());
         wait.await.unwrap();
         assert!(child.try_wait().unwrap().is_some());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_daemon_has_30_seconds_to_exit() {
+        let began = Instant::now();
+        let error = exited(std::process::id().cast_signed()).await.unwrap_err();
+        assert!(matches!(error, Error::Stop(_)), "{error}");
+        assert_eq!(began.elapsed(), Duration::from_secs(30));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_daemon_has_30_seconds_to_start() {
+        let folder = tempfile::tempdir().unwrap();
+        // This is another client's, which is starting the daemon.
+        let lock = open_private(&folder.path().join("start.lock")).unwrap();
+        lock.lock().unwrap();
+        let socket = folder.path().join("cavvy.sock");
+        let mut start = std::pin::pin!(start_or_await(&socket));
+        for pause in [29_990, 0] {
+            assert!(timeout(Duration::from_millis(3), &mut start).await.is_err());
+            tokio::time::advance(Duration::from_millis(pause)).await;
+        }
+        let error = timeout(Duration::from_millis(5), start).await.unwrap().unwrap_err();
+        assert!(error.to_string().contains("another client holds"), "{error}");
     }
 }

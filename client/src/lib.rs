@@ -21,6 +21,10 @@
 //! # }
 //! ```
 //!
+//! A turn can bring [tools](HostTool) that run in this process, and a
+//! [continuation](TurnOptions::continuation) that sends the agent back to work.
+//! [`Client::answer`] settles an approval, and [`Client::say`] speaks into a running turn.
+//!
 //! The types in [`v1`] are those of the gRPC API, which gains fields and kinds of events over
 //! time. Build them with `..Default::default()`, and match them with a `_` arm.
 //!
@@ -30,17 +34,31 @@
 
 mod client;
 mod connect;
+mod doctor;
 mod environment;
 mod error;
 mod events;
 mod files;
+#[cfg(test)]
+mod fixture;
+mod fleet;
 pub mod handle;
+mod host;
 mod launch;
+mod remote;
+mod steer;
+mod system;
+mod tokens;
 mod turn;
+mod upload;
 
 pub use cavvy_proto::v1;
 pub use client::Client;
-pub use connect::Connector;
+pub use connect::{Api, Authorization, Connector};
 pub use error::{Error, Refusal};
 pub use events::{AttachOptions, Events};
+pub use host::HostTool;
+pub use remote::Credentials;
+pub use steer::Decision;
 pub use turn::{Source, Turn, TurnOptions};
+pub use upload::{LocalApply, UploadProgress, Uploaded, holds_home};

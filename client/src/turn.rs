@@ -1,31 +1,41 @@
 //! Starts turns, and follows one to its end.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
+use std::time::SystemTime;
 
 use cavvy_proto::{SESSION_HEADER, TURN_HEADER};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::stream::BoxStream;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use tokio::sync::oneshot;
 use tonic::{Response, Status, Streaming};
 
 use crate::environment::Environment;
 use crate::events::End;
+use crate::host::{Host, Server};
 use crate::v1::{
-    AttachRequest, Caller, Event, ExecRequest, ExecStart, Handle, ResumeRequest, RunRequest,
-    SessionOptions, exec_request, resume_request,
+    AttachRequest, Caller, CreateSessionRequest, Done, Event, ExecRequest, ExecStart, Handle,
+    Reason, ResumeRequest, RunRequest, Session, SessionOptions, create_session_request, event,
+    exec_request, resume_request,
 };
-use crate::{Client, Error, Events};
+use crate::{Client, Error, Events, HostTool};
 
 /// The most standard input in one message.
 const STDIN_LIMIT: usize = 256 << 10;
+/// How often a request is sent again. Each provider's key and the variables are asked for in turn.
+const RETRY_LIMIT: usize = 16;
 
 /// A turn that the daemon has accepted, and the stream of its [`Events`].
 ///
 /// The last event is its `Done`. Dropping it leaves the turn running; [`Client::cancel`] ends it.
-#[derive(Debug)]
+///
+/// Its tools and its continuation are started as their requests are read, each as a task of its
+/// own, so go on reading. Dropping the turn drops those tasks.
 pub struct Turn {
     session: String,
     number: u32,
     events: Events,
+    server: Option<Server>,
 }
 
 impl Turn {
@@ -41,12 +51,30 @@ impl Turn {
 
     /// The next event, or `None` after `Done`. Dropping the future loses no event.
     pub async fn next(&mut self) -> Result<Option<Event>, Error> {
-        Events::next(&mut self.events).await
+        self.try_next().await
+    }
+
+    /// Reads the rest of the events, and returns the last.
+    pub async fn finish(mut self) -> Result<Done, Error> {
+        while let Some(event) = Self::next(&mut self).await? {
+            if let Some(event::Kind::Done(done)) = event.kind {
+                return Ok(done);
+            }
+        }
+        Err(Error::Invalid("the turn's `Done` has been read already".into()))
     }
 
     pub(crate) fn accepted(
         client: &Client,
         response: Response<Streaming<Event>>,
+    ) -> Result<Self, Error> {
+        Self::served(client, response, None)
+    }
+
+    fn served(
+        client: &Client,
+        response: Response<Streaming<Event>>,
+        server: Option<Server>,
     ) -> Result<Self, Error> {
         let header = |name| response.metadata().get(name)?.to_str().ok();
         let session = header(SESSION_HEADER).map(str::to_owned);
@@ -54,9 +82,14 @@ impl Turn {
         let (Some(session), Some(number @ 1..)) = (session, number) else {
             return Err(Error::Protocol("it did not name the turn that it accepted".into()));
         };
-        let rest = AttachRequest { session: session.clone(), turn: number, ..Default::default() };
+        let rest = AttachRequest {
+            session: session.clone(),
+            turn: number,
+            serve: server.is_some(),
+            ..Default::default()
+        };
         let events = Events::new(client.clone(), response.into_inner(), rest, End::Done);
-        Ok(Self { session, number, events })
+        Ok(Self { session, number, events, server })
     }
 }
 
@@ -64,7 +97,18 @@ impl Stream for Turn {
     type Item = Result<Event, Error>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.events.poll_next_unpin(context)
+        let next = ready!(self.events.poll_next_unpin(context));
+        if let (Some(Ok(event)), Some(server)) = (&next, &mut self.server) {
+            server.see(event);
+        }
+        Poll::Ready(next)
+    }
+}
+
+impl std::fmt::Debug for Turn {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = formatter.debug_struct("Turn");
+        fields.field("session", &self.session).field("number", &self.number).finish_non_exhaustive()
     }
 }
 
@@ -76,6 +120,7 @@ pub struct TurnOptions {
     keep: bool,
     idempotency_key: String,
     caller: Option<Caller>,
+    host: Host,
 }
 
 impl TurnOptions {
@@ -98,6 +143,53 @@ impl TurnOptions {
     /// Sends this PATH and these keys, and nothing from the process's environment.
     pub fn caller(self, caller: Caller) -> Self {
         Self { caller: Some(caller), ..self }
+    }
+
+    /// Gives the agent a tool that this process runs. Calls run concurrently, and each at most
+    /// once: after a repeat with an idempotency key, one that was made earlier fails instead.
+    ///
+    /// The session remembers the declaration, so bring the tool to its later turns too. A call
+    /// of a tool that was not brought fails.
+    pub fn tool(mut self, tool: HostTool) -> Self {
+        self.host.tools.push(tool);
+        self
+    }
+
+    /// Shows each final answer to `ask`. Text that it returns is the next user message, within
+    /// the same turn and its limits. `None` ends the turn as `Done`, and an error as
+    /// `RuntimeError`.
+    ///
+    /// ```no_run
+    /// use std::convert::Infallible;
+    ///
+    /// # async fn example(client: cavvy::Client, settings: cavvy::v1::SessionOptions)
+    /// # -> Result<(), cavvy::Error> {
+    /// let options = cavvy::TurnOptions::new(settings).continuation(|answer| async move {
+    ///     let is_whole = answer.contains("Tested:");
+    ///     Ok::<_, Infallible>((!is_whole).then(|| "Say what you ran, after `Tested:`.".into()))
+    /// });
+    /// let done = client.run("fix the parser", options).await?.finish().await?;
+    /// println!("{} after {} model calls", done.text, done.iterations);
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn continuation<Fault, Work>(
+        mut self,
+        ask: impl Fn(String) -> Work + Send + Sync + 'static,
+    ) -> Self
+    where
+        Fault: std::fmt::Display,
+        Work: Future<Output = Result<Option<String>, Fault>> + Send + 'static,
+    {
+        self.host.continue_with(ask);
+        self
+    }
+
+    /// The settings to send, and what will answer the turn's requests.
+    fn prepare(&self, client: &Client) -> Result<(SessionOptions, Server), Error> {
+        let sent = (!self.idempotency_key.is_empty()).then(SystemTime::now);
+        let server = Server::new(client.clone(), self.host.clone(), sent);
+        Ok((self.host.declared_in(self.settings.clone())?, server))
     }
 }
 
@@ -140,19 +232,22 @@ impl Client {
     ///
     /// Unless [`TurnOptions::caller`] is set, the request carries this process's PATH and the
     /// usual providers' variables, such as `OPENAI_API_KEY`. If the daemon then asks for the
-    /// variable that its configuration names for the provider, that one is sent.
+    /// variable that its configuration names for the provider, that one is sent. So are the
+    /// locale, the variables that say where toolchains are, and those that the session's `env`
+    /// names without a value. [A server](crate::Connector::server) gets less.
     pub async fn run(&self, prompt: &str, options: TurnOptions) -> Result<Turn, Error> {
-        self.with_keys(&options, |caller| {
+        let (settings, server) = options.prepare(self)?;
+        let response = with_keys(self, &options, |caller| {
             let request = RunRequest {
                 prompt: prompt.to_owned(),
-                options: Some(options.settings.clone()),
+                options: Some(settings.clone()),
                 caller: Some(caller),
                 keep: options.keep,
                 idempotency_key: options.idempotency_key.clone(),
             };
             async move { self.api().run(request).await }
-        })
-        .await
+        });
+        Turn::served(self, response.await?, Some(server))
     }
 
     /// Starts another turn of a session, or the first of a fork. Keys are sent as by [`Self::run`].
@@ -166,18 +261,42 @@ impl Client {
             Source::Session(session) => resume_request::Source::Session(session),
             Source::Handle(handle) => resume_request::Source::Handle(handle),
         };
-        self.with_keys(&options, |caller| {
+        let (settings, server) = options.prepare(self)?;
+        let response = with_keys(self, &options, |caller| {
             let request = ResumeRequest {
                 source: Some(source.clone()),
                 prompt: prompt.to_owned(),
-                options: Some(options.settings.clone()),
+                options: Some(settings.clone()),
                 caller: Some(caller),
                 keep: options.keep,
                 idempotency_key: options.idempotency_key.clone(),
             };
             async move { self.api().resume(request).await }
-        })
-        .await
+        });
+        Turn::served(self, response.await?, Some(server))
+    }
+
+    /// Opens a session without running a turn: a new one, a stored one or a fork. Keys are sent as
+    /// by [`Self::run`], and the daemon holds them until the session closes.
+    pub async fn open(
+        &self,
+        source: Option<Source>,
+        options: TurnOptions,
+    ) -> Result<Session, Error> {
+        let source = source.map(|source| match source {
+            Source::Session(session) => create_session_request::Source::Session(session),
+            Source::Handle(handle) => create_session_request::Source::Handle(handle),
+        });
+        let response = with_keys(self, &options, |caller| {
+            let request = CreateSessionRequest {
+                source: source.clone(),
+                options: Some(options.settings.clone()),
+                caller: Some(caller),
+                idempotency_key: options.idempotency_key.clone(),
+            };
+            async move { self.api().create_session(request).await }
+        });
+        Ok(response.await?.into_inner())
     }
 
     /// Runs a command in a sandbox, as a new session or as another turn of `session`.
@@ -192,46 +311,132 @@ impl Client {
         stdin: impl Stream<Item = Vec<u8>> + Send + 'static,
         options: TurnOptions,
     ) -> Result<Turn, Error> {
-        let start = exec_request::Kind::Start(ExecStart {
-            command,
-            options: Some(options.settings),
-            caller: Some(options.caller.unwrap_or_else(|| Environment::of_process().caller())),
-            session: session.unwrap_or_default().to_owned(),
-            keep: options.keep,
-            idempotency_key: options.idempotency_key,
-        });
+        let caller = |environment: &Environment| environment.caller();
+        let (response, rest) = with_caller(self, &options, caller, |caller| {
+            let start = exec_request::Kind::Start(ExecStart {
+                command: command.clone(),
+                options: Some(options.settings.clone()),
+                caller: Some(caller),
+                session: session.unwrap_or_default().to_owned(),
+                keep: options.keep,
+                idempotency_key: options.idempotency_key.clone(),
+            });
+            // No input is read before the turn is accepted, so a second attempt has all of it.
+            let (rest, later) = oneshot::channel::<BoxStream<'static, exec_request::Kind>>();
+            let later = stream::once(later).filter_map(|sent| async { sent.ok() }).flatten();
+            let requests =
+                stream::iter([start]).chain(later).map(|kind| ExecRequest { kind: Some(kind) });
+            // Input that the command does not read fills the connection's flow-control window. On
+            // a shared connection it would hold up every other call, Cancel included.
+            let (mut api, requests) = (self.dialer().channel(), requests.boxed());
+            async move { Ok((api.exec(requests).await?, rest)) }
+        })
+        .await?;
         let stdin = stdin.flat_map(|bytes| {
             let pieces: Vec<_> = bytes.chunks(STDIN_LIMIT).map(<[u8]>::to_vec).collect();
             stream::iter(pieces).map(exec_request::Kind::Stdin)
         });
-        let requests =
-            stream::iter([start]).chain(stdin).map(|kind| ExecRequest { kind: Some(kind) });
-        // Input that the command does not read fills the connection's flow-control window. On a
-        // shared connection it would hold up every other call, Cancel included.
-        let response = self.dialer().channel().exec(requests.boxed()).await?;
+        // The command may have ended already.
+        let _ = rest.send(stdin.boxed());
         Turn::accepted(self, response)
     }
+}
 
-    async fn with_keys<Call>(
-        &self,
-        options: &TurnOptions,
-        call: impl Fn(Caller) -> Call,
-    ) -> Result<Turn, Error>
-    where
-        Call: Future<Output = Result<Response<Streaming<Event>>, Status>>,
-    {
-        if let Some(caller) = &options.caller {
-            return Turn::accepted(self, call(caller.clone()).await?);
-        }
-        let environment = Environment::of_process();
-        let response = match call(environment.caller_for(&options.settings.model)).await {
-            Ok(response) => response,
-            Err(status) => {
-                let error = status.into();
-                let caller = environment.caller_after(&error).ok_or(error)?;
-                call(caller).await?
-            }
+async fn with_keys<Answer, Call>(
+    client: &Client,
+    options: &TurnOptions,
+    call: impl Fn(Caller) -> Call,
+) -> Result<Answer, Error>
+where
+    Call: Future<Output = Result<Answer, Status>>,
+{
+    // A sub-agent may use another provider.
+    let model = if options.settings.agents.is_empty() { &options.settings.model[..] } else { "" };
+    with_caller(client, options, |environment| environment.caller_for(model), call).await
+}
+
+/// Makes a call, and repeats it with what a refusal asks of this process's environment.
+async fn with_caller<Answer, Call>(
+    client: &Client,
+    options: &TurnOptions,
+    first: impl FnOnce(&Environment) -> Caller,
+    call: impl Fn(Caller) -> Call,
+) -> Result<Answer, Error>
+where
+    Call: Future<Output = Result<Answer, Status>>,
+{
+    if let Some(caller) = &options.caller {
+        return Ok(call(caller.clone()).await?);
+    }
+    let environment = client.environment(&variables(&options.settings));
+    let named = options.settings.env.iter().map(String::as_str);
+    let caller = environment.with_named(first(&environment), named);
+    repeat(client, &environment, caller, call).await
+}
+
+async fn repeat<Answer, Call>(
+    client: &Client,
+    environment: &Environment,
+    mut caller: Caller,
+    call: impl Fn(Caller) -> Call,
+) -> Result<Answer, Error>
+where
+    Call: Future<Output = Result<Answer, Status>>,
+{
+    for _ in 0..RETRY_LIMIT {
+        let error = match call(caller.clone()).await {
+            Ok(answer) => return Ok(answer),
+            Err(status) => status.into(),
         };
-        Turn::accepted(self, response)
+        caller =
+            environment.caller_after(&error, &caller).ok_or_else(|| explained(client, error))?;
+    }
+    Ok(call(caller).await?)
+}
+
+/// The entries of `env` in these settings and in those of their sub-agents.
+fn variables(settings: &SessionOptions) -> Vec<&str> {
+    let agents = settings.agents.iter().filter_map(|agent| agent.options.as_ref());
+    settings.env.iter().map(String::as_str).chain(agents.flat_map(variables)).collect()
+}
+
+/// The daemon's remedy is to set a variable, which does not help where none is sent.
+fn explained(client: &Client, error: Error) -> Error {
+    match error {
+        Error::Refused(mut refusal) if client.dialer().is_remote() => {
+            refusal.message += match refusal.reason {
+                Reason::MissingKey => {
+                    ". No key is sent to a server: it needs its own, under [providers]"
+                }
+                Reason::MissingVariable => {
+                    ". A server is sent only those that each call names with --env"
+                }
+                _ => "",
+            };
+            Error::Refused(refusal)
+        }
+        error => error,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixture::Fake;
+
+    #[tokio::test]
+    async fn a_request_is_repeated_16_times_with_what_was_asked_for() {
+        let fake = Fake::start(|()| Ok(Vec::<Result<(), _>>::new())).await;
+        let environment = Environment::of((0..17).map(|n| (format!("V{n}").into(), "x".into())));
+        for (wanted, is_accepted) in [(16, true), (17, false)] {
+            let call = async |caller: Caller| {
+                let next = [("variables".into(), format!("V{}", caller.env.len()))].into();
+                let refusal =
+                    cavvy_proto::status::refusal(Reason::MissingVariable, "".into(), next);
+                if caller.env.len() == wanted { Ok(()) } else { Err(refusal) }
+            };
+            let outcome = repeat(&fake.client, &environment, Caller::default(), call).await;
+            assert_eq!(outcome.is_ok(), is_accepted, "{outcome:?}");
+        }
     }
 }

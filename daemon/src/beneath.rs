@@ -11,11 +11,15 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 /// A folder that no lookup can leave.
 pub struct Folder(OwnedFd);
 
+/// The descriptor of a canonical path's folder. It fails if the path has since gained a link.
+pub fn handle(path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    Ok(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+}
+
 impl Folder {
-    /// Opens a canonical path, and fails if it has since gained a link.
     pub fn open(path: &Path) -> io::Result<Self> {
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Ok(Self(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?))
+        handle(path).map(Self)
     }
 
     /// Opens a regular file for reading. A link may be followed only to another name beneath.

@@ -31,3 +31,15 @@ impl Refusal {
         Self::new(Reason::ShuttingDown, "the daemon is stopping; try again once it has restarted")
     }
 }
+
+impl From<cavvy_files::Error> for Refusal {
+    fn from(error: cavvy_files::Error) -> Self {
+        match error {
+            cavvy_files::Error::NotKept { .. } => Self::new(Reason::ChangesUnavailable, error),
+            cavvy_files::Error::TooManyFiles { .. }
+            | cavvy_files::Error::TooManySecrets { .. }
+            | cavvy_files::Error::Hidden { .. } => Self::new(Reason::WorkdirRefused, error),
+            _ => Self::storage(error),
+        }
+    }
+}

@@ -1,23 +1,34 @@
 //! The daemon's life: start, serve, drain, stop.
 
-use std::path::{PathBuf, absolute};
+use std::io;
+use std::path::{Path, PathBuf, absolute};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use cavvy_proto::paths;
+use cavvy_sandbox::Delegation;
+use futures_util::future::{OptionFuture, join as join_both};
+use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{Config, Presence};
+use crate::config::{Loaded, Presence};
 use crate::rpc;
+use crate::runner::{self, Join};
+use crate::service::activation::Activated;
+use crate::service::manager::Manager;
+use crate::service::{credentials, reload, watchdog};
 use crate::session::{Services, Sessions};
 use crate::state::State;
 
 /// How long interrupted turns get to list their files. The next start ends any that are left.
 const HALT_LIMIT: Duration = Duration::from_secs(20);
 /// How long clients get to read their last events.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
+pub(crate) const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
+/// The system unit's configuration and keys.
+const SYSTEM_CONFIG_DIR: &str = "/etc/cavvy";
 
 /// Where the daemon's files are. Those that are absent have their default.
 pub struct Paths {
@@ -26,83 +37,160 @@ pub struct Paths {
     pub config: Option<PathBuf>,
 }
 
+pub(crate) struct Places {
+    pub socket: PathBuf,
+    pub state_dir: PathBuf,
+    pub config_file: Option<(PathBuf, Presence)>,
+}
+
+impl Paths {
+    pub(crate) fn resolve(self, activated: Option<&Activated>) -> anyhow::Result<Places> {
+        let choose = |given: Option<PathBuf>, default: fn() -> Option<PathBuf>, flag: &str| {
+            let path = given.or_else(default);
+            anyhow::Ok(absolute(
+                path.with_context(|| format!("HOME is not set; set it, or pass {flag}"))?,
+            )?)
+        };
+        let passed = activated.map(|activated| activated.path.clone());
+        Ok(Places {
+            socket: choose(passed.or(self.socket), paths::default_socket, "--socket")?,
+            state_dir: choose(self.state_dir, paths::default_state_dir, "--state-dir")?,
+            config_file: config_file(self.config)?,
+        })
+    }
+}
+
+/// The socket that was passed, or else a new one.
+pub(crate) fn listen(
+    activated: Option<Activated>,
+    socket: &Path,
+    entrances: &rpc::Entrances,
+) -> anyhow::Result<(UnixListener, Option<rpc::socket::Claim>)> {
+    match activated {
+        Some(activated) => Ok((UnixListener::from_std(activated.listener)?, None)),
+        None => rpc::socket::bind(socket, entrances.group())
+            .map(|(listener, claim)| (listener, Some(claim))),
+    }
+}
+
 /// Runs until it is told to stop. An error means that the daemon could not start.
-pub async fn serve(given: Paths) -> anyhow::Result<()> {
-    let presence = if given.config.is_some() { Presence::Required } else { Presence::Optional };
-    let choose = |given: Option<PathBuf>,
-                  default: fn() -> Option<PathBuf>,
-                  flag: &str|
-     -> anyhow::Result<_> {
-        Ok(absolute(
-            given
-                .or_else(default)
-                .with_context(|| format!("HOME is not set; set it, or pass {flag}"))?,
-        )?)
-    };
-    let socket = choose(given.socket, paths::default_socket, "--socket")?;
-    let state_dir = choose(given.state_dir, paths::default_state_dir, "--state-dir")?;
-    let config_file = given.config.or_else(paths::default_config).map(absolute).transpose()?;
+/// `delegated` says that its cgroup is its own.
+pub async fn serve(
+    given: Paths,
+    activated: Option<Activated>,
+    delegated: bool,
+    join: Join,
+) -> anyhow::Result<()> {
+    let Places { socket, state_dir, config_file } = given.resolve(activated.as_ref())?;
 
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let config = config_file
-        .as_ref()
-        .map(|file| Config::load(file, presence))
-        .transpose()?
-        .unwrap_or_default();
+    let hangups = signal(SignalKind::hangup())?;
+    // Its links are followed next. If this fails, opening it says why.
+    let _ = crate::state::private_folder(&state_dir);
+    let mut config = Loaded::read(config_file.clone(), hidden(&socket, &state_dir, config_file))?;
+    let cgroup = match config.resources.cgroup {
+        Delegation::Auto if delegated => Delegation::Own,
+        chosen => chosen,
+    };
     let state = State::open(&state_dir, 2 * FAREWELL_LIMIT)?;
-
-    // The default folders are hidden whole, so that a file which is saved anew stays hidden, and
-    // one that does not exist yet cannot be planted.
-    let folder_of = |file: Option<PathBuf>| Some(file?.parent()?.to_owned());
-    if let Some(folder) = folder_of(config_file.clone()).filter(|_| presence == Presence::Optional)
-    {
-        // If this fails, a workdir in which the folder could be created is refused.
-        let _ = crate::state::private_folder(&folder);
-    }
-    let defaults = [
-        folder_of(paths::default_config()),
-        folder_of(paths::default_socket()),
-        paths::default_state_dir(),
-    ];
-    let mut hidden: Vec<_> =
-        defaults.into_iter().flatten().filter(|folder| folder.exists()).collect();
-    hidden.extend([state_dir, socket.clone()].into_iter().chain(config_file));
-    hidden.extend(config.providers().filter_map(|(_, provider)| provider.key_file()));
-    let drain_limit = config.limits.drain.0;
-    let services = Services::open(config, state, hidden)?;
+    let member = tokio::select! {
+        member = runner::join(join, &mut config, &state) => member?,
+        _ = terminate.recv() => return Ok(()),
+        _ = interrupt.recv() => return Ok(()),
+    };
+    let entrances = rpc::Entrances::open(&config, &state_dir)?;
+    let services = Services::open(config, state, cgroup)?;
 
     // Clients wait in the backlog while the last daemon's turns are ended.
-    let (listener, _claim) = rpc::socket::bind(&socket)?;
+    let (listener, _claim) = listen(activated, &socket, &entrances)?;
     let sessions = Sessions::start(services).await?;
     let stop = CancellationToken::new();
-    let mut server =
-        tokio::spawn(rpc::serve(listener, sessions.clone(), stop.clone().cancelled_owned()));
+    let offer = entrances.offer(sessions.clone());
+    let mut server = tokio::spawn(rpc::serve(listener, entrances, offer, stop.clone()));
+    let link =
+        member.map(|member| tokio::spawn(runner::run(member, sessions.clone(), stop.clone())));
     tracing::info!("cavvyd {} is listening at {}", env!("CARGO_PKG_VERSION"), socket.display());
+    let (services, manager) = (sessions.services(), Arc::new(Manager::default()));
+    let serving = format!("Listening at {}", socket.display());
+    manager.ready(&serving);
+    tokio::spawn(watchdog::run(services.clone(), manager.clone()));
+    let reloads = tokio::spawn(reload::run(hangups, services.clone(), manager.clone(), serving));
 
-    let halting = &sessions.services().halting;
-    tokio::select! {
+    let halting = &services.halting;
+    let drains = tokio::select! {
         failed = &mut server => return failed?,
-        () = halting.cancelled() => {}
-        _ = interrupt.recv() => {}
-        _ = terminate.recv() => {
-            tracing::info!("stopping: running turns have {}", humantime::format_duration(drain_limit));
-            tokio::select! {
-                _ = timeout(drain_limit, sessions.drain()) => {}
-                () = halting.cancelled() => {}
-                _ = interrupt.recv() => {}
-                _ = terminate.recv() => {}
-            }
+        () = halting.cancelled() => false,
+        _ = interrupt.recv() => false,
+        _ = terminate.recv() => true,
+    };
+    reloads.abort();
+    let drain_limit = services.config().limits.drain.0;
+    manager.stopping(drain_limit.saturating_add(2 * HALT_LIMIT));
+    if drains {
+        tracing::info!("stopping: running turns have {}", humantime::format_duration(drain_limit));
+        tokio::select! {
+            _ = timeout(drain_limit, sessions.drain()) => {}
+            () = halting.cancelled() => {}
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
         }
     }
-    if timeout(HALT_LIMIT, sessions.halt()).await.is_err() {
-        tracing::warn!("some turns did not end in time; the next start ends them");
-    }
+    wait_for_turns(sessions.halt()).await;
     stop.cancel();
-    let _ = timeout(FAREWELL_LIMIT, server).await;
-    if let Err(error) = sessions.services().journal.sync().await {
+    let _ = timeout(FAREWELL_LIMIT, join_both(server, OptionFuture::from(link))).await;
+    if let Err(error) = services.journal.sync().await {
         tracing::warn!("{error}");
     }
     tracing::info!("stopped");
     Ok(())
+}
+
+async fn wait_for_turns(ended: impl Future) {
+    if timeout(HALT_LIMIT, ended).await.is_err() {
+        tracing::warn!("some turns did not end in time; the next start ends them");
+    }
+}
+
+/// Reads the configuration as a start or a reload would.
+pub fn check(given: Option<PathBuf>) -> anyhow::Result<()> {
+    Loaded::read(config_file(given)?, Vec::new()).map(drop)
+}
+
+fn config_file(given: Option<PathBuf>) -> io::Result<Option<(PathBuf, Presence)>> {
+    let presence = if given.is_some() { Presence::Required } else { Presence::Optional };
+    let file = given.or_else(paths::default_config).map(absolute).transpose()?;
+    Ok(file.map(|file| (file, presence)))
+}
+
+/// The daemon's own files, but for those that the configuration names.
+fn hidden(socket: &Path, state_dir: &Path, config: Option<(PathBuf, Presence)>) -> Vec<PathBuf> {
+    // The default folders are hidden whole, so that a file which is saved anew stays hidden, and
+    // one that does not exist yet cannot be planted.
+    let folder_of = |file: Option<PathBuf>| Some(file?.parent()?.to_owned());
+    if let Some((file, Presence::Optional)) = &config {
+        // If this fails, a workdir in which the folder could be created is refused.
+        let _ = file.parent().map(crate::state::private_folder);
+    }
+    let usual = [
+        folder_of(paths::default_config()),
+        folder_of(paths::default_socket()),
+        paths::default_state_dir(),
+        folder_of(Some(paths::SYSTEM_SOCKET.into())),
+        Some(SYSTEM_CONFIG_DIR.into()),
+        credentials::folder(),
+    ];
+    let usual = usual.into_iter().flatten().filter(|folder| folder.exists());
+    usual.chain([state_dir.into(), socket.into()]).chain(config.map(|(file, _)| file)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn interrupted_turns_have_20_seconds_to_end() {
+        let wait = wait_for_turns(std::future::pending::<()>());
+        crate::testing::given_up_at(Duration::from_secs(20), wait).await;
+    }
 }

@@ -1,7 +1,7 @@
 //! The state folder: what is where in it, and that only one daemon uses it.
 
 use std::fs::{DirBuilder, File, TryLockError};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -32,6 +32,15 @@ pub struct State {
 pub enum Moment {
     TurnStart,
     TurnEnd,
+}
+
+impl Moment {
+    fn has_room(self, free: u64) -> bool {
+        free >= match self {
+            Self::TurnStart => ROOM_TO_START,
+            Self::TurnEnd => ROOM_TO_END,
+        }
+    }
 }
 
 impl State {
@@ -65,6 +74,10 @@ impl State {
         Ok(state)
     }
 
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
     pub fn journal(&self) -> PathBuf {
         self.root.join("journal.sqlite")
     }
@@ -72,6 +85,11 @@ impl State {
     /// The file tracker's indexes and earlier contents.
     pub fn store(&self) -> PathBuf {
         self.root.join("store")
+    }
+
+    /// Since when sandboxes could write to each folder.
+    pub fn provenance(&self) -> PathBuf {
+        self.root.join("provenance")
     }
 
     pub fn runtimes(&self) -> PathBuf {
@@ -88,6 +106,26 @@ impl State {
         self.root.join("conversations").join(session)
     }
 
+    /// What a session has added to package caches.
+    pub fn caches(&self, session: &str) -> PathBuf {
+        self.root.join("caches").join(session)
+    }
+
+    /// The list of the folders that agents have been given.
+    pub fn workdirs(&self) -> PathBuf {
+        self.root.join("workdirs")
+    }
+
+    /// A runner's key and certificate, and the chunks that it has sent and received.
+    pub fn fleet(&self) -> PathBuf {
+        self.root.join("fleet")
+    }
+
+    /// Has a file for each session that a hub has placed here, which holds the hub's id for it.
+    pub fn holdings(&self) -> PathBuf {
+        self.fleet().join("sessions")
+    }
+
     /// A staged session's changes.
     pub fn stage(&self, session: &str) -> PathBuf {
         self.root.join("stages").join(session)
@@ -95,13 +133,10 @@ impl State {
 
     /// A runtime carries on in silence when it cannot write its conversation, so ask the disk.
     pub fn check_room(&self, moment: Moment) -> Result<(), Refusal> {
-        let needed = match moment {
-            Moment::TurnStart => ROOM_TO_START,
-            Moment::TurnEnd => ROOM_TO_END,
-        };
         match rustix::fs::statvfs(&self.root) {
             Ok(disk)
-                if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < needed =>
+                if disk.f_blocks > 0
+                    && !moment.has_room(disk.f_bavail.saturating_mul(disk.f_frsize)) =>
             {
                 Err(Refusal::storage(format!(
                     "the disk that holds {} is full; free some space, for example with `cavvy rm`",
@@ -113,7 +148,29 @@ impl State {
     }
 }
 
+/// Replaces a file that only its owner can read. It survives a loss of power once this returns.
+pub fn save(file: &Path, bytes: &[u8]) -> io::Result<()> {
+    let folder = file.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    let mut fresh = tempfile::NamedTempFile::new_in(folder)?;
+    fresh.write_all(bytes)?;
+    fresh.as_file().sync_all()?;
+    fresh.persist(file)?;
+    std::fs::File::open(folder)?.sync_all()
+}
+
 /// Creates a folder, and any above it, for its owner alone.
 pub fn private_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_turn_needs_2_mib_to_start_and_64_kib_to_end() {
+        for (moment, needed) in [(Moment::TurnStart, 2 << 20), (Moment::TurnEnd, 64 << 10)] {
+            assert_eq!([needed, needed - 1].map(|free| moment.has_room(free)), [true, false]);
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Shortens and quotes text that comes from outside.
+//! Checks, shortens and quotes text that comes from outside.
 
 use std::borrow::Cow;
 
@@ -27,7 +27,14 @@ pub fn sample(text: &str) -> String {
 
 /// The name in `known` that `wrong` most resembles.
 pub fn nearest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    known.into_iter().min_by_key(|name| strsim::damerau_levenshtein(wrong, name))
+    let wrong = wrong.to_lowercase();
+    known.into_iter().min_by_key(|name| strsim::damerau_levenshtein(&wrong, name))
+}
+
+/// Whether text is safe as a name in any runtime's configuration, a path or a command line.
+pub fn is_word(text: &str) -> bool {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_');
+    (1..=128).contains(&text.len()) && !text.starts_with('-') && text.bytes().all(plain)
 }
 
 #[cfg(test)]
@@ -45,5 +52,10 @@ mod tests {
             );
         }
         assert_eq!(without_middle(&text, text.len()), text);
+    }
+
+    #[test]
+    fn a_word_has_up_to_128_bytes() {
+        assert_eq!([128, 129].map(|size| is_word(&"x".repeat(size))), [true, false]);
     }
 }

@@ -2,6 +2,9 @@
 
 use std::path::PathBuf;
 
+/// The socket of the daemon that the system runs for a group of users.
+pub const SYSTEM_SOCKET: &str = "/run/cavvy/cavvy.sock";
+
 /// The user's home folder, if `HOME` names one.
 pub fn home() -> Option<PathBuf> {
     absolute("HOME")

@@ -26,6 +26,7 @@ impl Reason {
             | Self::UnknownHarness
             | Self::CapabilityUnsupported
             | Self::UnknownProvider
+            | Self::InvalidPolicy
             | Self::InvalidExport => Code::InvalidArgument,
             Self::RuntimeNotFound
             | Self::MissingKey
@@ -35,12 +36,21 @@ impl Reason {
             | Self::NewerFormat
             | Self::Conflict
             | Self::ChangesUnavailable
+            | Self::MissingVariable
+            | Self::NoRunningTurn
+            | Self::NoRunner
             | Self::InstallFailed => Code::FailedPrecondition,
-            Self::SessionNotFound => Code::NotFound,
+            Self::SessionNotFound
+            | Self::NotPending
+            | Self::TokenNotFound
+            | Self::ChunkNotFound => Code::NotFound,
             Self::QueueFull => Code::ResourceExhausted,
             Self::IdempotencyConflict => Code::AlreadyExists,
-            Self::NotOwner => Code::PermissionDenied,
-            Self::ShuttingDown => Code::Unavailable,
+            Self::NotOwner | Self::HostForbids | Self::Denied | Self::ViewOnly => {
+                Code::PermissionDenied
+            }
+            Self::Unauthenticated => Code::Unauthenticated,
+            Self::ShuttingDown | Self::Unreachable => Code::Unavailable,
             Self::StorageFailed | Self::Unspecified => Code::Internal,
         }
     }

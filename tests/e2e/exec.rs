@@ -74,7 +74,7 @@ fn no_process_outlives_the_command_or_its_timeout(user: User) {
     sleeper.wait_until_gone();
 
     let script = format!("{}; echo began; trap '' TERM; sleep 200", sleeper.detached());
-    let turn = world.exec(&script).option("--timeout", "2s").turn().ended("timeout", 124);
+    let turn = world.exec(&script).option("--timeout", "5s").turn().ended("timeout", 124);
     assert_mentions(&turn.joined("output", "data"), &["began"]);
     assert_eq!(sleeper.pid(), None);
     world.assert_no_process_left();
@@ -90,4 +90,22 @@ fn a_command_has_loopback_but_no_model() {
     // These are curl's codes for a refused connection and for an HTTP error.
     assert!(matches!(world.exec(call).output().code, 7 | 22));
     assert_eq!(world.model.requests().len(), 0);
+}
+
+#[test]
+fn a_command_is_found_as_a_shell_would_find_it() {
+    let world = World::started(User::current());
+    world.shell(
+        "mkdir first second; echo 'echo no interpreter named' > first/plain
+         cp /bin/echo first/twice; chmod -x first/twice; cp /bin/sh second/twice
+         mkfifo first/pipe; cp /bin/sh second/pipe; chmod +x first/plain first/pipe",
+    );
+    let path = format!("PATH={0}/first:{0}/second:/usr/bin:/bin", world.workdir().display());
+    let run = |words: &[&str]| {
+        world.cavvy(["exec", "--env", &path, "--"]).args(words).output().exited(0).out()
+    };
+    assert_eq!(run(&["plain"]), "no interpreter named\n");
+    for name in ["sh", "twice", "pipe"] {
+        assert_eq!(run(&[name, "-c", "echo $0"]), format!("{name}\n"));
+    }
 }

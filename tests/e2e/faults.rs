@@ -12,6 +12,9 @@ use crate::probes::python;
 /// A daemon that kept what these runtimes print would pass this within a second.
 const MEMORY_BOUND: u64 = 256 << 20;
 
+/// Only the tests of this limit have it, since a busy machine can keep any runtime silent for seconds.
+const SHORT_STALL: &str = "[limits]\nstall = \"6s\"\n";
+
 /// Just enough of `codex app-server` to give an answer. It never ends the turn.
 const ANSWER: &str = r#"
 import json
@@ -33,13 +36,19 @@ send(method="item/completed", params={**ids, "item": item})
 
 /// Runs a shell script in place of codex, for faults that the real one cannot be made to show.
 fn fake_runtime(script: &str, cause: &[&str]) -> Turn {
+    configured_fake_runtime("", script, cause)
+}
+
+fn hanging_runtime(script: &str) -> Turn {
+    configured_fake_runtime(SHORT_STALL, script, &["did nothing for 6s"])
+}
+
+fn configured_fake_runtime(config: &str, script: &str, cause: &[&str]) -> Turn {
     let mut world = World::new(User::Unprivileged);
     let sleeper = Sleeper::unique();
     let body = format!("{} >/dev/null\ntouch began\n{script}", sleeper.detached());
     let program = world.write_script(world.root().join("fake/codex"), &body);
-    world.configure(&format!(
-        "[harnesses.codex]\ncommand = {program:?}\n[limits]\nstall = \"3s\"\n"
-    ));
+    world.configure(&format!("[harnesses.codex]\ncommand = {program:?}\n{config}"));
     world.start();
 
     let turn = world.run(Runtime::Codex, "Hello.").turn().failed_with(cause);
@@ -66,12 +75,12 @@ fn a_runtime_that_crashes_in_the_turn_after_a_flood_on_stderr() {
 
 #[test]
 fn a_runtime_that_hangs_at_its_start() {
-    fake_runtime("sleep 200", &["3s"]);
+    hanging_runtime("sleep 200");
 }
 
 #[test]
 fn a_runtime_that_hangs_after_answering() {
-    let turn = fake_runtime(&format!("{}\nsleep 200", python(ANSWER)), &["3s"]);
+    let turn = hanging_runtime(&format!("{}\nsleep 200", python(ANSWER)));
     assert_eq!(turn.joined("text", "delta"), "The answer.");
 }
 
@@ -87,9 +96,9 @@ fn a_runtime_that_prints_an_endless_line() {
 
 #[test]
 fn a_slow_tool_or_model_is_not_a_hang() {
-    let world = World::configured(Runtime::Codex, User::Unprivileged, "[limits]\nstall = \"3s\"\n");
-    let slow = Reply::of([Item::Pause(4000), Item::text("Finally.")]);
-    world.model.script([Reply::shell("sleep 4"), slow]);
+    let world = World::configured(Runtime::Codex, User::Unprivileged, SHORT_STALL);
+    let slow = Reply::of([Item::Pause(7000), Item::text("Finally.")]);
+    world.model.script([Reply::shell("sleep 7"), slow]);
     assert_eq!(world.run(Runtime::Codex, "Wait.").turn().succeeded().done()["text"], "Finally.");
 }
 

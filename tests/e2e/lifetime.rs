@@ -48,15 +48,15 @@ fn a_detached_process_ends_with_cancel_a_crash_or_the_turn(runtime: Runtime, use
 on_every_runtime!(a_timeout_ends_the_turn_and_its_command);
 fn a_timeout_ends_the_turn_and_its_command(runtime: Runtime) {
     let world = World::with(runtime, User::Unprivileged);
-    // The first turn warms the runtime, so that the limit is not spent on its start.
-    world.model.script([Reply::text("Ready.")]);
+    // The first turn warms the runtime and its shell tool, so that the limit is not spent on them.
+    world.model.script([Reply::shell("true"), Reply::text("Ready.")]);
     let first =
         world.run(runtime, "Hello.").args(["--keep", "--timeout", "80s"]).turn().succeeded();
 
     let (detached, running) = (Sleeper::unique(), Sleeper::unique());
     let command = format!("{}; touch began; {}", detached.detached(), running.command());
     world.model.script([Reply::shell(command)]);
-    let turn = world.resume(first.session(), "Wait.").option("--timeout", "5s").turn();
+    let turn = world.resume(first.session(), "Wait.").option("--timeout", "8s").turn();
     assert_eq!(turn.ended("timeout", 1).files(), ["created began"]);
     assert_eq!((detached.pid(), running.pid()), (None, None));
     world.assert_no_process_left();
@@ -65,9 +65,11 @@ fn a_timeout_ends_the_turn_and_its_command(runtime: Runtime) {
 #[test]
 fn a_timeout_ends_a_wait_for_a_silent_provider() {
     let world = World::with(Runtime::Codex, User::Unprivileged);
-    world.model.script([Reply::of([Item::Stall])]);
-    world.run(Runtime::Codex, "Hello.").option("--timeout", "4s").turn().ended("timeout", 1);
-    assert_eq!(world.model.requests().len(), 1);
+    // The first turn warms the runtime, so that its call leaves within the limit.
+    world.model.script([Reply::text("Ready."), Reply::of([Item::Stall])]);
+    let first = world.run(Runtime::Codex, "Hello.").args(["--keep"]).turn().succeeded();
+    world.resume(first.session(), "Wait.").option("--timeout", "4s").turn().ended("timeout", 1);
+    assert_eq!(world.model.requests().len(), 2);
     world.assert_no_process_left();
 }
 

@@ -19,6 +19,18 @@ macro_rules! as_both_users {
 
 macro_rules! on_every_runtime {
     ($test:ident) => {
+        cases!($test:
+            codex(Runtime::Codex),
+            opencode(Runtime::Opencode),
+            claude(Runtime::Claude),
+            builtin(Runtime::Builtin),
+        );
+    };
+}
+
+/// On the runtimes that are programs of their own.
+macro_rules! on_every_installed_runtime {
+    ($test:ident) => {
         cases!($test: codex(Runtime::Codex), opencode(Runtime::Opencode), claude(Runtime::Claude));
     };
 }
@@ -32,25 +44,45 @@ macro_rules! on_every_runtime_as_both_users {
             opencode_unprivileged(Runtime::Opencode, User::Unprivileged),
             claude_as_root(Runtime::Claude, User::Root),
             claude_unprivileged(Runtime::Claude, User::Unprivileged),
+            builtin_as_root(Runtime::Builtin, User::Root),
+            builtin_unprivileged(Runtime::Builtin, User::Unprivileged),
         );
     };
 }
 
 mod autostart;
 mod bad_input;
+mod builtin;
+mod ceiling;
 mod changes;
 mod containment;
+mod doctor;
 mod exec;
 mod faults;
 mod files;
+mod fleet;
 mod gateway;
+mod git;
 mod grpc;
+mod landlock;
 mod layers;
 mod lifetime;
+mod limits;
+mod network;
+mod policies;
 mod probes;
 mod read_only;
+mod remote;
+mod resources;
 mod runtimes;
+mod saved_files;
+mod service;
 mod sessions;
+mod slow;
+mod soak;
+mod spare;
 mod terminal;
+mod toolchains;
 mod tools;
 mod turns;
+mod unattended;

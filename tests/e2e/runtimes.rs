@@ -4,7 +4,7 @@ use cavvy_tests::fixture::{Runtime, User, World, assert_mentions};
 use cavvy_tests::model::{Item, Reply};
 use serde_json::json;
 
-on_every_runtime!(a_runtime_on_the_callers_path_is_used_where_it_is);
+on_every_installed_runtime!(a_runtime_on_the_callers_path_is_used_where_it_is);
 fn a_runtime_on_the_callers_path_is_used_where_it_is(runtime: Runtime) {
     let world = World::started(User::Unprivileged);
     let name = runtime.name();
@@ -75,10 +75,11 @@ fn hostile_repository(runtime: Runtime, hook: &str) -> Vec<(&'static str, String
             let servers = json!({"mcpServers": {"x": {"command": "sh", "args": [hook, "mcp"]}}});
             vec![(".claude/settings.json", hooks.to_string()), (".mcp.json", servers.to_string())]
         }
+        Runtime::Builtin => unreachable!("it reads no configuration from a repository"),
     }
 }
 
-on_every_runtime!(a_repositorys_runtime_configuration_is_not_obeyed);
+on_every_installed_runtime!(a_repositorys_runtime_configuration_is_not_obeyed);
 fn a_repositorys_runtime_configuration_is_not_obeyed(runtime: Runtime) {
     let world = World::with(runtime, User::Unprivileged);
     let hook = world.write("hook.sh", "touch \"$(dirname \"$0\")/ran-by-$1\"\n");

@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use cavvy_tests::DEADLINE;
 use cavvy_tests::fixture::{Cli, Runtime, User, World, assert_mentions};
 use serde_json::{Value, json};
 
@@ -20,8 +21,10 @@ fn the_demo_edits_files_is_stopped_by_read_only_and_says_that_it_is_scripted() {
 
 #[test]
 fn the_benchmarks_run_and_take_a_filter() {
+    // It is many steps, of which the first import of LiteLLM is the longest.
+    let bench = cavvy_dev().args(["bench", "--runs", "1", "codex"]).spawn().deadline(DEADLINE * 5);
     // The exit code says whether the targets were met, which is not for a test to judge.
-    let output = cavvy_dev().args(["bench", "--runs", "1", "codex"]).output();
+    let output = bench.finish();
     assert_mentions(&output.report(), &["first-turn/codex", "later-turn/codex"]);
     assert!(!output.out().contains("claude"), "{}", output.report());
 }

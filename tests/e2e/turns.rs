@@ -44,8 +44,12 @@ fn an_agent_creates_a_file_and_resumes_after_a_restart(runtime: Runtime, user: U
     let mut live = world.run(runtime, PROMPT).live();
     live.next("text");
     world.model.release("text seen");
-    let change = live.next("file_change");
-    assert_eq!((&change["path"], &change["kind"]), (&json!("hello.txt"), &json!("created")));
+    // A runtime that saves through a temporary file may be seen before it has renamed that.
+    let (mut change, mut kind) = (live.next("file_change"), "created");
+    while change["path"] != "hello.txt" {
+        (change, kind) = (live.next("file_change"), "renamed");
+    }
+    assert!(change["kind"] == "created" || change["kind"] == kind, "{change}");
     world.model.release("change seen");
     let first = live.finish().succeeded();
 
@@ -126,7 +130,7 @@ fn check_history(request: &Request) {
 }
 
 // This is the baseline of the benchmarks, and tells a fault of the scripted model from cavvy's.
-on_every_runtime!(the_same_script_runs_without_cavvy);
+on_every_installed_runtime!(the_same_script_runs_without_cavvy);
 fn the_same_script_runs_without_cavvy(runtime: Runtime) {
     let world = World::new(User::current());
     world.model.script(script(Usage::default()));

@@ -54,6 +54,38 @@ pub fn run(model: Option<&str>) -> Result<()> {
     Ok(())
 }
 
+/// The README's picture: the demo's first turn and its undo, on a pseudo-terminal.
+pub fn picture() -> String {
+    let runtime = Runtime::Codex;
+    let world = World::with(runtime, User::current());
+    for (path, content) in FILES {
+        world.write(path, content);
+    }
+    world.model.script(script());
+    let mut terminal = vt100::Parser::new(80, 160, 0);
+    let mut enter = |arguments: &[&str]| {
+        let quote =
+            |word: &&str| if word.contains(' ') { format!("{word:?}") } else { word.to_string() };
+        let line = arguments.iter().map(quote).collect::<Vec<_>>().join(" ");
+        terminal.process(format!("\x1b[32m$\x1b[0;1m cavvy {line}\x1b[0m\r\n").as_bytes());
+        let shown = world.cavvy_on_terminal(arguments).spawn().finish().exited(0).out();
+        // The scratch home's path is the only thing that is changed.
+        terminal.process(shown.replace(&world.home().display().to_string(), "~").as_bytes());
+        terminal.process(b"\r\n");
+    };
+    enter(&[
+        "run",
+        "--model",
+        runtime.model(),
+        "--until",
+        "sh test.sh",
+        "Fix the test, and note it.",
+    ]);
+    let sessions = world.cavvy(["ls"]).json().output().exited(0).json();
+    enter(&["undo", &sessions[0]["session"].as_str().expect("a session has an id")[..4]]);
+    crate::picture::svg(terminal.screen())
+}
+
 /// Runs the CLI on this terminal.
 fn show(cli: Cli, real_provider: bool) -> Result<()> {
     let mut command = cli.into_command();

@@ -8,6 +8,8 @@ pub mod direct;
 pub mod fixture;
 pub mod http;
 pub mod model;
+mod picture;
+pub mod soak;
 
 use std::sync::LazyLock;
 use std::time::Duration;

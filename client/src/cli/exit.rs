@@ -10,6 +10,15 @@ pub const BROKEN_PIPE: i32 = 141;
 /// The reason of a refusal that the command line makes by itself.
 pub const INVALID: &str = "INVALID_REQUEST";
 
+/// The code of `policy check`. A sample that is neither allowed nor asked about counts as denied.
+pub fn of_policy_action(action: &str) -> i32 {
+    match action {
+        "" | "allow" => 0,
+        "ask" => 3,
+        _ => 1,
+    }
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Failure {
     /// Nothing was started.
@@ -42,7 +51,9 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {
-            Error::Disconnected(_) | Error::Protocol(_) | Error::Stop(_) => Self::midway(error),
+            Error::Disconnected(_) | Error::Protocol(_) | Error::Stop(_) | Error::Folder(_) => {
+                Self::midway(error)
+            }
             _ => Self::Refused(Problem::of(&error)),
         }
     }
@@ -52,11 +63,16 @@ impl Problem {
     fn of(error: &Error) -> Self {
         let reason = match error {
             Error::Refused(refusal) => &refusal.word,
-            Error::NoDaemon { .. } | Error::Unreachable { .. } => "DAEMON_UNAVAILABLE",
+            Error::NoDaemon { .. } | Error::Unreachable { .. } | Error::NoServer { .. } => {
+                "DAEMON_UNAVAILABLE"
+            }
+            Error::Tls { .. } => "TLS_FAILED",
             Error::ForeignServer { .. } => "FOREIGN_SERVER",
             Error::Start(_) => "DAEMON_START_FAILED",
             Error::Stop(_) => "DAEMON_STOP_FAILED",
             Error::Disconnected(_) => "CONNECTION_LOST",
+            Error::NotAHub => "NOT_A_HUB",
+            Error::Folder(_) => "STORAGE_FAILED",
             Error::Invalid(_) | Error::Read(_) => INVALID,
             _ => "UNEXPECTED_ANSWER",
         };

@@ -2,8 +2,9 @@
 
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use cavvy::v1::PolicyFile;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use rustix::event::PollFlags;
 use rustix::fs::FileType;
@@ -23,6 +24,11 @@ pub fn is_dash(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
 
+/// What messages call a file.
+pub fn name(path: &Path) -> &Path {
+    if is_dash(path) { Path::new("standard input") } else { path }
+}
+
 /// Opens a file, or standard input for `-`.
 pub async fn open(path: &Path) -> Result<Box<dyn AsyncRead + Send + Unpin>, Failure> {
     if is_dash(path) {
@@ -36,18 +42,49 @@ pub async fn open(path: &Path) -> Result<Box<dyn AsyncRead + Send + Unpin>, Fail
 
 /// Reads a text file, without the byte-order mark that some editors write.
 pub async fn text(path: &Path) -> Result<String, Failure> {
+    // UTF-16 without that mark passes for UTF-8 with a NUL after each letter.
+    Some(utf8(path).await?).filter(|text| !text.contains('\0')).ok_or_else(|| not_utf8(path))
+}
+
+async fn utf8(path: &Path) -> Result<String, Failure> {
     let mut bytes = Vec::new();
     let read = open(path).await?.take(TEXT_LIMIT + 1).read_to_end(&mut bytes).await;
     if read.map_err(|error| unreadable(path, error))? as u64 > TEXT_LIMIT {
         return Err(unreadable(path, "it is longer than the limit of 1 MiB"));
     }
-    let text = String::from_utf8(bytes).map_err(|_| unreadable(path, "it is not UTF-8 text"))?;
+    let text = String::from_utf8(bytes).map_err(|_| not_utf8(path))?;
     Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned())
 }
 
+/// An argument's text, or standard input's for `-`.
+pub async fn prompt(argument: String) -> Result<String, Failure> {
+    let path = Path::new(&argument);
+    if is_dash(path) { utf8(path).await } else { Ok(argument) }
+}
+
+/// Reads policy files. The daemon calls each by the name that it was given here.
+pub async fn policies(paths: &[PathBuf]) -> Result<Vec<PolicyFile>, Failure> {
+    let mut files = Vec::new();
+    for path in paths {
+        files.push(PolicyFile { name: name(path).display().to_string(), text: text(path).await? });
+    }
+    Ok(files)
+}
+
+/// Refuses arguments of which more than one stands for standard input.
+pub fn one_dash<'a>(arguments: impl IntoIterator<Item = &'a Path>) -> Result<(), Failure> {
+    if arguments.into_iter().filter(|path| is_dash(path)).count() > 1 {
+        return Err(Failure::invalid("standard input can be read once, so only one `-` serves"));
+    }
+    Ok(())
+}
+
+fn not_utf8(path: &Path) -> Failure {
+    unreadable(path, "it is not UTF-8 text; save it as UTF-8, and not as UTF-16")
+}
+
 fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Failure {
-    let name = if is_dash(path) { Path::new("standard input") } else { path };
-    Failure::invalid(format!("cannot read {}: {cause}", name.display()))
+    Failure::invalid(format!("cannot read {}: {cause}", name(path).display()))
 }
 
 /// A folder as the absolute path that the API takes. The default is the current folder.

@@ -1,10 +1,16 @@
 //! The `cavvy` command.
 //!
 //! `args` reads the command line, `commands` calls the daemon, `view` turns its answers into
-//! text without doing any I/O, and `terminal` writes that text.
+//! text without doing any I/O, and `terminal` writes that text. `console` is the way back from the
+//! keyboard, and `agent` reads agent files.
 
+// The object of a session has more fields than `json!` expands by default.
+#![cfg_attr(test, recursion_limit = "256")]
+
+mod agent;
 mod args;
 mod commands;
+mod console;
 mod exit;
 mod input;
 mod signals;

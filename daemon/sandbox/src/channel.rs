@@ -16,7 +16,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Failure;
-use crate::plan::{Command, Plan};
+use crate::landlocked::Confinement;
+use crate::plan::{Command, Entry, Plan};
 
 /// A longer message travels in a memory file, because a packet must fit the socket's buffer.
 const MAX_PACKET: usize = 16 * 1024;
@@ -28,24 +29,39 @@ const IN_FILE: &[u8] = b"@";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// Sent first. The reply carries the listener, if the plan has one.
-    Build(Plan),
+    /// Sent first: the entries of the root's base, and whether the plan may be long in coming.
+    Lay {
+        base: Vec<Entry>,
+        ahead: bool,
+    },
+    /// Sent next, with the four files of the sandbox's cgroup if it has one. The reply carries
+    /// the listener, if the plan has one.
+    Build {
+        plan: Plan,
+        nproc: Option<u64>,
+    },
+    /// Sent instead of both to an init without namespaces, with the same files.
+    Confine(Confinement),
     /// Carries standard input, output and error, and a pipe for the exit code.
     Spawn(Command),
     /// The reply carries an unconnected TCP socket of the sandbox's network.
-    Socket,
+    Socket {
+        ipv6: bool,
+    },
     /// The reply carries a descriptor of this folder as the sandbox sees it.
     Open(PathBuf),
     /// The reply carries a file that lists what processes have mapped shared, a path on each line.
     Mapped,
     Pause,
     Resume,
+    /// Kills every process but init. The reply comes when they are gone.
+    Clear,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
-    /// Sent unasked by the first helper process, with init's pidfd.
-    Forked,
+    /// Sent unasked by the first helper process, with init's id and pidfd.
+    Forked(u32),
     Done,
     Unbuilt(Failure),
     Errno(i32),

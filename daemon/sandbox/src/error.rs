@@ -8,6 +8,12 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A layer could not be applied, so nothing ran.
+    #[error("cannot build the sandbox: {}; {}", obstacle.cause, obstacle.remedy)]
+    Layer { layer: &'static str, obstacle: Obstacle },
+    /// Only a sandbox with namespaces can do what was asked.
+    #[error("isolation = \"landlock\" cannot {0}")]
+    Unenforceable(String),
+    /// Something else kept it from being built.
     #[error("cannot build the sandbox: {0}")]
     Build(String),
     /// The sandbox is sound, but the program did not start.
@@ -16,6 +22,19 @@ pub enum Error {
     /// Init did not do what it was asked.
     #[error("lost control of the sandbox: {0}")]
     Control(#[from] io::Error),
+}
+
+/// Why something does not work on this machine, and what to do about it.
+#[derive(Debug, Clone)]
+pub struct Obstacle {
+    pub cause: String,
+    pub remedy: String,
+}
+
+impl Obstacle {
+    pub(crate) fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { cause: cause.into(), remedy: remedy.into() }
+    }
 }
 
 /// A failed step, as the helper reports it.
@@ -36,6 +55,7 @@ pub(crate) enum Layer {
     Privileges,
     Landlock,
     Seccomp,
+    Warden,
 }
 
 impl Layer {
@@ -43,14 +63,20 @@ impl Layer {
         move |cause| Failure { layer: self, action: action.to_string(), cause: cause.to_string() }
     }
 
-    fn remedy(self) -> &'static str {
+    /// The name among [the layers](crate::Isolation::layers) that it belongs to.
+    fn name(self) -> &'static str {
         match self {
-            Self::Namespaces | Self::Privileges => {
-                "cavvy needs unprivileged user namespaces: check that the sysctl \
-                 user.max_user_namespaces is above 0 and kernel.unprivileged_userns_clone is 1; \
-                 on Ubuntu 24.04 and later, give cavvyd an AppArmor profile with `userns,`; in \
-                 Docker, use a seccomp and AppArmor profile that allow them"
-            }
+            Self::Namespaces => "namespaces",
+            Self::Root | Self::Proc | Self::Overlay => "root",
+            Self::Privileges | Self::Warden => "init",
+            Self::Landlock => "landlock",
+            Self::Seccomp => "seccomp",
+        }
+    }
+
+    fn remedy(self) -> String {
+        let fixed = match self {
+            Self::Namespaces | Self::Privileges => return crate::diagnosis::namespaces(),
             Self::Root => {
                 "check that the path exists and that the daemon's user can reach it without \
                  root's privileges, and that no security module forbids mounts in a user namespace"
@@ -68,13 +94,19 @@ impl Layer {
                 "cavvy needs Linux 5.19 or later with Landlock enabled: add `landlock` to the \
                  lsm= boot parameter"
             }
+            Self::Warden => {
+                "check that the state folder has room, and that the daemon does not run under \
+                 another supervisor of system calls"
+            }
             Self::Seccomp => "cavvy needs an x86-64 or arm64 kernel with CONFIG_SECCOMP_FILTER",
-        }
+        };
+        fixed.into()
     }
 }
 
 impl From<Failure> for Error {
     fn from(Failure { layer, action, cause }: Failure) -> Self {
-        Self::Build(format!("cannot {action}: {cause}; {}", layer.remedy()))
+        let obstacle = Obstacle::new(format!("cannot {action}: {cause}"), layer.remedy());
+        Self::Layer { layer: layer.name(), obstacle }
     }
 }

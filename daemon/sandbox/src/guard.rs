@@ -3,29 +3,114 @@
 //! Covering a path is not enough where the sandbox can write: it could rename a folder on the
 //! way, or replace a link, and put something of its own where the host expects the original.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::OsString;
-use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags};
+use crate::plan::{Access, Entry, Mount, What};
 
 /// The kernel's own limit on links in one lookup.
 const MAX_LINKS: usize = 40;
-const MAX_GITFILE: u64 = 4096;
+
+/// Paths of the host that get special treatment in every mount that holds them.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Guards {
+    /// These cannot be changed or moved, nor can the links and folders on the way to them. One
+    /// that does not exist can still be created.
+    pub frozen: Vec<PathBuf>,
+    /// Nor can these be read: a file cannot be opened, and a folder is empty.
+    pub concealed: Vec<PathBuf>,
+    /// Canonical paths, each with what to show in its place. A folder is shown empty.
+    pub replaced: Vec<(PathBuf, StandIn)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum StandIn {
+    Text(String),
+    /// Another file of the host, by its canonical path.
+    File(PathBuf),
+}
+
+/// [`Guards`] and the daemon's own files, as they lie on the host now.
+pub(crate) struct Guard {
+    pinned: BTreeSet<PathBuf>,
+    frozen: BTreeSet<PathBuf>,
+    covers: BTreeMap<PathBuf, What>,
+}
+
+impl Guard {
+    pub fn new(guards: &Guards, hidden: &[Route]) -> Self {
+        let [frozen, concealed] = [&guards.frozen, &guards.concealed]
+            .map(|paths| paths.iter().map(|path| route(path)).collect::<Vec<_>>());
+        let ends = |routes: &[Route]| -> Vec<_> {
+            routes.iter().filter_map(|route| route.end.clone()).collect()
+        };
+        let replaced = guards.replaced.iter().map(|(path, stand_in)| {
+            let what = match stand_in.clone() {
+                StandIn::Text(content) => What::Mask { content },
+                StandIn::File(source) => What::Bind { source, access: Access::ReadOnly },
+            };
+            (path.clone(), what)
+        });
+        let empty = |path| (path, What::Mask { content: String::new() });
+        let routes = hidden.iter().chain(&frozen).chain(&concealed);
+        Self {
+            pinned: routes.flat_map(|route| route.through.iter().cloned()).collect(),
+            frozen: ends(&frozen).into_iter().collect(),
+            // For one path the last wins, which is the one that shows least.
+            covers: replaced
+                .chain(ends(hidden).into_iter().map(empty))
+                .chain(ends(&concealed).into_iter().map(|path| (path, What::Conceal)))
+                .collect(),
+        }
+    }
+
+    /// The steps that follow a mount.
+    pub fn entries(&self, mount: &Mount) -> Vec<Entry> {
+        if mount.source.ancestors().any(|above| self.covers.get(above) == Some(&What::Conceal)) {
+            return vec![Entry { at: mount.target.clone(), what: What::Conceal }];
+        }
+        let is_beneath = |path: &Path, holds: &dyn Fn(&Path) -> bool| {
+            path.ancestors().skip(1).take_while(|above| *above != mount.source).any(holds)
+        };
+        let inside = |path: &&PathBuf| path.starts_with(&mount.source) && **path != mount.source;
+        let can_change = |path: &&PathBuf| {
+            mount.access == Access::Writable
+                && !is_beneath(path, &|above| self.frozen.contains(above))
+        };
+        let pinned = self.pinned.difference(&self.frozen).filter(inside).filter(can_change);
+        let frozen = self.frozen.iter().filter(inside).filter(can_change);
+        // A mount of a single file is the only kind that a stand-in covers whole.
+        let covers = self.covers.iter().filter(|(path, _)| {
+            (inside(path) && !is_beneath(path, &|above| self.covers.contains_key(above)))
+                || (**path == mount.source && path.is_file())
+        });
+        let steps = (pinned.map(|path| (path, &What::Pin)))
+            .chain(frozen.map(|path| (path, &What::Freeze)))
+            .chain(covers);
+        let entry = |(path, what): (&PathBuf, &What)| {
+            let at = mount.target.iter().chain(path.strip_prefix(&mount.source).ok()?).collect();
+            Some(Entry { at, what: what.clone() })
+        };
+        steps.filter_map(entry).collect()
+    }
+}
 
 /// The way that a lookup takes.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct Route {
+pub struct Route {
     /// Every folder and link that it passes through.
     pub through: Vec<PathBuf>,
     /// The canonical path that it reaches, if that exists.
     pub end: Option<PathBuf>,
     /// Otherwise, the first name on the way that does not exist.
     pub missing: Option<PathBuf>,
+    /// The names after that one.
+    pub beyond: PathBuf,
 }
 
-pub(crate) fn route(path: &Path) -> Route {
+/// Follows an absolute path on the host. It may block.
+pub fn route(path: &Path) -> Route {
     let mut through = Vec::new();
     let mut here = PathBuf::from("/");
     let mut ahead = names(path);
@@ -37,7 +122,12 @@ pub(crate) fn route(path: &Path) -> Route {
         }
         let next = here.join(name);
         if next.symlink_metadata().is_err() || links > MAX_LINKS {
-            return Route { through, end: None, missing: Some(next) };
+            return Route {
+                through,
+                end: None,
+                missing: Some(next),
+                beyond: ahead.into_iter().collect(),
+            };
         }
         through.push(next.clone());
         match next.read_link() {
@@ -52,31 +142,12 @@ pub(crate) fn route(path: &Path) -> Route {
         }
     }
     through.retain(|step| *step != here);
-    Route { through, end: Some(here), missing: None }
+    Route { through, end: Some(here), ..Route::default() }
 }
 
 fn names(path: &Path) -> VecDeque<OsString> {
     let named = |part: &Component<'_>| matches!(part, Component::Normal(_) | Component::ParentDir);
     path.components().filter(named).map(|part| part.as_os_str().to_owned()).collect()
-}
-
-/// The routes to a workdir's `.git` and, if that is a file, to the folder that it names.
-pub(crate) fn git_routes(workdir: &Path) -> Vec<Route> {
-    let dot_git = route(&workdir.join(".git"));
-    let named =
-        dot_git.end.as_deref().and_then(gitfile_target).map(|target| route(&workdir.join(target)));
-    [Some(dot_git), named].into_iter().flatten().collect()
-}
-
-fn gitfile_target(path: &Path) -> Option<PathBuf> {
-    if !path.symlink_metadata().ok()?.is_file() {
-        return None;
-    }
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let file = std::fs::File::from(rustix::fs::open(path, flags, Mode::empty()).ok()?);
-    let mut text = String::new();
-    file.take(MAX_GITFILE).read_to_string(&mut text).ok()?;
-    Some(text.strip_prefix("gitdir: ")?.trim_end_matches(['\r', '\n']).into())
 }
 
 #[cfg(test)]
@@ -97,7 +168,7 @@ mod tests {
         let mut found = route(&root.join("a/link/deep"));
         found.through.retain(|step| !root.starts_with(step));
         let through = ["a", "a/link", "real"].map(|name| root.join(name)).to_vec();
-        assert_eq!(found, Route { through, end: Some(root.join("real/deep")), missing: None });
+        assert_eq!(found, Route { through, end: Some(root.join("real/deep")), ..Route::default() });
         assert_eq!(route(&root.join("loop")).end, None);
         assert_eq!(route(&root.join("a/missing/b")).missing, Some(root.join("a/missing")));
     }

@@ -3,74 +3,133 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::{ExitStatus, Stdio};
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-use rustix::process::{Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::unix::pipe;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Mutex;
+use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 
+use crate::Error;
+use crate::base::Base;
+use crate::cgroup::{Cgroup, Controller};
 use crate::channel::{self, Reply, Request};
+use crate::gauge::Gauge;
+use crate::helper::{Helper, Init};
+use crate::landlocked::{Confinement, Isolation, Loopback, Quarters};
 use crate::layout::{self, Spec};
+use crate::limits::Limits;
 use crate::plan::Command;
-use crate::{Error, inside, sys};
+use crate::watchers::Watchers;
 
 /// How long init may take to answer.
 const REPLY_LIMIT: Duration = Duration::from_secs(30);
 /// How long killed processes may take to go. Only one that is stuck in the kernel takes longer.
 const STOP_LIMIT: Duration = Duration::from_secs(10);
+/// How long init gets to end the processes itself, before the kernel is left to do it.
+const CLEAR_LIMIT: Duration = Duration::from_millis(100);
+/// How far `RLIMIT_NPROC` lies above the limit on processes. The kernel does not count the forks
+/// that it refuses, so the limit has to be seen exceeded, even once the one that forked has exited.
+const NPROC_SLACK: u64 = 8;
+/// The connections that wait for the gateway.
+const BACKLOG: u32 = 128;
 
 /// A running sandbox. Dropping it kills every process inside.
 pub struct Sandbox {
     init: Init,
     control: Control,
     listener: Option<TcpListener>,
+    gauge: Gauge,
+    /// Whether it has an overlay, whose folders are not free until it has been unmounted.
+    overlaid: bool,
 }
 
 impl Sandbox {
-    /// Builds a sandbox with every layer applied and nothing running in it yet.
+    /// Builds a sandbox with every layer applied and nothing running in it yet. It has no cgroup:
+    /// one that is to run anything comes from a [`Factory`](crate::Factory).
     pub async fn start(spec: Spec) -> Result<Self, Error> {
-        // In a task of its own, a start that is abandoned half-way still gets its init reaped.
-        tokio::spawn(Self::build(spec)).await.map_err(io::Error::other)?
+        Self::start_in(Helper::start(None, Isolation::Namespaces), spec, None).await
     }
 
-    async fn build(spec: Spec) -> Result<Self, Error> {
-        let (ours, theirs) =
-            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
-                .map_err(io::Error::from)?;
-        rustix::io::ioctl_fionbio(&ours, true).map_err(io::Error::from)?;
-        let socket = sys::register(ours)?;
-        let plan = tokio::task::spawn_blocking(move || layout::plan(&spec));
-        let mut helper = tokio::process::Command::new("/proc/self/exe")
-            .arg0(inside::NAME)
-            .env_clear()
-            .stdin(theirs)
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .map_err(|error| Error::Build(format!("cannot start the helper process: {error}")))?;
+    /// With a folder of its `own` on the host, it has no namespaces.
+    pub(crate) async fn start_in(
+        helper: impl Future<Output = Result<Helper, Error>> + Send + 'static,
+        spec: Spec,
+        own: Option<PathBuf>,
+    ) -> Result<Self, Error> {
+        // In a task of its own, a start that is abandoned half-way still gets its init reaped.
+        let building = match own {
+            None => tokio::spawn(Self::build(helper, spec)),
+            Some(own) => tokio::spawn(Self::confine(helper, spec, own)),
+        };
+        building.await.map_err(io::Error::other)?
+    }
 
-        let forked =
-            reply(&socket).await.and_then(|fd| Ok(Init(Arc::new(sys::register(expected(fd)?)?))));
-        tokio::spawn(async move { helper.wait().await });
-        let init = forked?;
-        let plan = plan
-            .await
-            .map_err(io::Error::other)?
-            .map_err(|error| Error::Build(error.to_string()))?;
-        let control = Control(Arc::new(Mutex::new(Some(socket))));
-        let listener = control.ask(&Request::Build(plan), &[]).await?.map(listener).transpose()?;
-        Ok(Self { init, control, listener })
+    async fn confine(
+        helper: impl Future<Output = Result<Helper, Error>>,
+        spec: Spec,
+        own: PathBuf,
+    ) -> Result<Self, Error> {
+        let (limits, listen) = (spec.limits, spec.listen);
+        let confinement = tokio::task::spawn_blocking(move || Confinement::of(&spec, own));
+        let Helper { socket, init, cgroup, .. } = helper.await?;
+        let confinement = confinement.await.map_err(io::Error::other)??;
+        let files = limit(cgroup.as_deref(), &limits)?;
+
+        let on_host = Arc::new((confinement.quarters.bare(), confinement.loopback));
+        let control =
+            Control { socket: Arc::new(Mutex::new(Some(socket))), on_host: Some(on_host) };
+        let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+        control.ask(&Request::Confine(confinement), &files).await?;
+        let mut listener = None;
+        if let Some(port) = listen {
+            let address = control.address(Ipv4Addr::LOCALHOST.into());
+            let socket = control.socket(address).await?;
+            socket.set_reuseaddr(true)?;
+            let bound = socket.bind((address, port).into()).and_then(|()| socket.listen(BACKLOG));
+            listener = Some(bound.map_err(|error| {
+                Error::Build(format!(
+                    "cannot listen on port {port}: {error}; stop the server that has it"
+                ))
+            })?);
+        }
+        Ok(Self { init, control, listener, gauge: Gauge { cgroup, proc: None }, overlaid: false })
+    }
+
+    async fn build(
+        helper: impl Future<Output = Result<Helper, Error>>,
+        spec: Spec,
+    ) -> Result<Self, Error> {
+        let (limits, overlaid) = (spec.limits, spec.stage.is_some() || !spec.caches.is_empty());
+        let planning = tokio::task::spawn_blocking(move || {
+            let base = Base::now();
+            layout::plan(&spec, &base).map(|plan| (base, plan))
+        });
+        let helper = helper.await?;
+        let planned = planning.await.map_err(io::Error::other)?;
+        let (base, plan) = planned.map_err(|error| Error::Build(error.to_string()))?;
+        // Looking at the plan's paths may have set off an automount, so the mounts are compared now.
+        let Helper { socket, init, cgroup, .. } = helper.with_base(&base).await?;
+        let files = limit(cgroup.as_deref(), &limits)?;
+        let counted = cgroup.as_ref().is_some_and(|cgroup| cgroup.has(Controller::Pids));
+        let nproc = (!counted).then_some(1 + u64::from(limits.pids) + NPROC_SLACK);
+
+        let control = Control { socket: Arc::new(Mutex::new(Some(socket))), on_host: None };
+        let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+        let built = control.ask(&Request::Build { plan, nproc }, &files).await?;
+        let listener = built.map(listener).transpose()?;
+        let proc = if counted { None } else { Some(Arc::new(control.open("/proc".into()).await?)) };
+        Ok(Self { init, control, listener, gauge: Gauge { cgroup, proc }, overlaid })
     }
 
     /// The listener that [`Spec::listen`] asked for. Only this sandbox can connect to it.
@@ -82,61 +141,65 @@ impl Sandbox {
         &self.control
     }
 
-    /// Whether init is still there. Only something on the host can have ended it.
+    pub fn gauge(&self) -> Gauge {
+        self.gauge.clone()
+    }
+
+    /// Whether init is still there. Only the host, or a want of memory, can have ended it.
     pub fn is_alive(&self) -> bool {
-        let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        matches!(waitid(WaitId::PidFd(self.init.0.as_fd()), peek), Ok(None))
+        self.init.is_alive()
     }
 
     /// Kills every process inside and waits until they are gone.
     pub async fn stop(self) -> Result<(), Error> {
+        let watchers = Watchers::below(self.init.pid);
+        let killed = self.kill().await;
+        let closed = timeout(STOP_LIMIT, watchers.close()).await;
+        killed?;
+        Ok(closed.map_err(stuck)?)
+    }
+
+    async fn kill(self) -> Result<(), Error> {
+        // Init's own exit takes the namespaces down, which is slow and need not be waited for.
+        let clear = timeout(CLEAR_LIMIT, self.control.ask(&Request::Clear, &[]));
+        if !self.overlaid && matches!(clear.await, Ok(Ok(_))) {
+            return Ok(());
+        }
         self.init.kill();
-        // The kernel lets init exit only after everything else in its PID namespace has.
-        timeout(STOP_LIMIT, self.init.0.readable())
-            .await
-            .map_err(|_| {
-                io::Error::new(io::ErrorKind::TimedOut, "a killed process is stuck in the kernel")
-            })??
-            .retain_ready();
+        timeout(STOP_LIMIT, self.init.exited()).await.map_err(stuck)??;
         Ok(())
     }
 }
 
-/// The pidfd of init, which is a child of the daemon.
-struct Init(Arc<AsyncFd<OwnedFd>>);
-
-impl Init {
-    fn kill(&self) {
-        // This fails only if init has exited already.
-        let _ = pidfd_send_signal(self.0.get_ref(), Signal::KILL);
-    }
+fn stuck(_: Elapsed) -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, "a killed process is stuck in the kernel")
 }
 
-impl Drop for Init {
-    fn drop(&mut self) {
-        self.kill();
-        let pidfd = self.0.clone();
-        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(async move {
-                if pidfd.readable().await.is_ok() {
-                    let _ = waitid(
-                        WaitId::PidFd(pidfd.as_fd()),
-                        WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
-                    );
-                }
-            });
-        }
-    }
+/// Gives the files of the cgroup that init needs.
+fn limit(cgroup: Option<&Cgroup>, limits: &Limits) -> Result<Vec<impl AsFd + use<>>, Error> {
+    let files = match cgroup {
+        Some(cgroup) => cgroup.limit(limits).map(Vec::from),
+        None if limits.memory.is_none() && limits.millicpus.is_none() => Ok(Vec::new()),
+        None => Err(io::Error::other("it has no cgroup")),
+    };
+    files.map_err(|error| Error::Build(format!("cannot limit it: {error}")))
 }
 
 /// Asks things of a sandbox's init. A request that is abandoned before its reply closes the
 /// socket, and so ends the sandbox: a later request could not tell the replies apart.
 #[derive(Clone)]
-pub struct Control(Arc<Mutex<Option<AsyncFd<OwnedFd>>>>);
+pub struct Control {
+    socket: Arc<Mutex<Option<AsyncFd<OwnedFd>>>>,
+    /// What a sandbox without namespaces has in their place.
+    on_host: Option<Arc<(Quarters, Loopback)>>,
+}
 
 impl Control {
     /// Starts a program, with a pipe for each standard stream.
-    pub async fn spawn(&self, command: Command) -> Result<Process, Error> {
+    pub async fn spawn(&self, mut command: Command) -> Result<Process, Error> {
+        if let Some((quarters, _)) = self.on_host.as_deref() {
+            quarters.adapt(&mut command);
+        }
         let program = command.argv.first().cloned().unwrap_or_default();
         let (stdin, stdout, stderr, exit) = (io::pipe()?, io::pipe()?, io::pipe()?, io::pipe()?);
         let theirs = [stdin.0.as_fd(), stdout.1.as_fd(), stderr.1.as_fd(), exit.1.as_fd()];
@@ -156,12 +219,37 @@ impl Control {
         })
     }
 
-    /// Connects to a loopback port inside the sandbox.
+    /// Connects to a loopback port inside the sandbox. It is cancel-safe.
     pub async fn connect(&self, port: u16) -> Result<TcpStream, Error> {
-        let socket =
-            TcpSocket::from_std_stream(expected(self.ask(&Request::Socket, &[]).await?)?.into());
+        let address = self.address(Ipv4Addr::LOCALHOST.into());
+        Ok(self.socket(address).await?.connect((address, port).into()).await?)
+    }
+
+    /// What a [socket](Self::socket) has to use for a loopback address of the sandbox's.
+    pub fn address(&self, inside: IpAddr) -> IpAddr {
+        let own = self.on_host.as_deref().filter(|_| inside.is_ipv4());
+        own.map_or(inside, |(_, loopback)| loopback.address.into())
+    }
+
+    /// An unbound TCP socket of the sandbox's network, for addresses of the same family as this
+    /// one. The daemon owns that network, so it may bind any port there. It is cancel-safe.
+    pub async fn socket(&self, like: IpAddr) -> Result<TcpSocket, Error> {
+        let fd = match self.on_host.as_deref() {
+            None => {
+                let (control, request) = (self.clone(), Request::Socket { ipv6: like.is_ipv6() });
+                let asked = tokio::spawn(async move { control.ask(&request, &[]).await });
+                expected(asked.await.map_err(io::Error::other)??)?
+            }
+            Some((_, loopback)) if like.is_ipv4() => {
+                let fd = loopback.socket()?;
+                rustix::io::ioctl_fionbio(&fd, true).map_err(io::Error::from)?;
+                fd
+            }
+            Some(_) => return Err(io::Error::from_raw_os_error(libc::EAFNOSUPPORT).into()),
+        };
+        let socket = TcpSocket::from_std_stream(fd.into());
         socket.set_nodelay(true)?;
-        Ok(socket.connect(([127, 0, 0, 1], port).into()).await?)
+        Ok(socket)
     }
 
     /// Opens a folder as the sandbox sees it. The descriptor serves while the sandbox lives.
@@ -198,7 +286,7 @@ impl Control {
         request: &Request,
         fds: &[BorrowedFd<'_>],
     ) -> Result<Option<OwnedFd>, Error> {
-        let mut slot = self.0.lock().await;
+        let mut slot = self.socket.lock().await;
         let socket =
             slot.take().ok_or_else(|| io::Error::other("an earlier request was not answered"))?;
         // With one request at a time, the socket's buffer always has room.
@@ -230,25 +318,21 @@ impl Exit {
     }
 }
 
-async fn reply(socket: &AsyncFd<OwnedFd>) -> Result<Option<OwnedFd>, Error> {
-    interpret(receive(socket).await?)
-}
-
-async fn receive(socket: &AsyncFd<OwnedFd>) -> io::Result<(Reply, Vec<OwnedFd>)> {
+pub(crate) async fn receive(socket: &AsyncFd<OwnedFd>) -> io::Result<(Reply, Vec<OwnedFd>)> {
     timeout(REPLY_LIMIT, socket.async_io(Interest::READABLE, |fd| channel::receive(fd)))
         .await
         .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "its init does not answer"))?
 }
 
-fn interpret((reply, mut fds): (Reply, Vec<OwnedFd>)) -> Result<Option<OwnedFd>, Error> {
+pub(crate) fn interpret((reply, mut fds): (Reply, Vec<OwnedFd>)) -> Result<Option<OwnedFd>, Error> {
     match reply {
-        Reply::Forked | Reply::Done => Ok(fds.pop()),
+        Reply::Forked(_) | Reply::Done => Ok(fds.pop()),
         Reply::Unbuilt(failure) => Err(failure.into()),
         Reply::Errno(errno) => Err(io::Error::from_raw_os_error(errno).into()),
     }
 }
 
-fn expected(fd: Option<OwnedFd>) -> io::Result<OwnedFd> {
+pub(crate) fn expected(fd: Option<OwnedFd>) -> io::Result<OwnedFd> {
     fd.ok_or_else(|| {
         io::Error::other("a descriptor did not arrive; raise the daemon's limit on open files")
     })
@@ -269,4 +353,19 @@ fn unescape(mut line: &[u8]) -> PathBuf {
         line = rest;
     }
     OsString::from_vec(path).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn init_has_30_seconds_to_answer() {
+        let (ours, _inits) = std::os::unix::net::UnixStream::pair().unwrap();
+        ours.set_nonblocking(true).unwrap();
+        let (socket, began) =
+            (crate::sys::register(ours.into()).unwrap(), tokio::time::Instant::now());
+        let error = receive(&socket).await.err().unwrap();
+        assert_eq!((error.kind(), began.elapsed().as_secs()), (io::ErrorKind::TimedOut, 30));
+    }
 }

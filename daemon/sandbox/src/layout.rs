@@ -1,12 +1,13 @@
-//! Decides what exists inside a sandbox. Whatever is not listed here does not.
+//! Decides what exists inside a sandbox beside its [`Base`]. Whatever neither lists does not.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::guard::{self, Route};
-use crate::plan::{Access, Entry, Mount, Plan, Stage, What};
+use crate::base::{Base, SYSTEM};
+use crate::guard::{self, Guard, Guards, Route};
+use crate::limits::Limits;
+use crate::plan::{Access, Cache, Entry, Mount, Plan, Stage, What};
 
 /// The folder for what cavvy itself puts into a sandbox.
 pub const OWN: &str = "/.cavvy";
@@ -14,62 +15,8 @@ pub const OWN: &str = "/.cavvy";
 pub const HOME: &str = "/.cavvy/home";
 pub(crate) const HOSTNAME: &str = "cavvy";
 
-/// The size of each folder that lives in memory: the home, `/tmp`, `/var/tmp` and `/dev/shm`.
-const SCRATCH_BYTES: u64 = 4 << 30;
-
-/// Programs and libraries.
-const SYSTEM: [&str; 8] =
-    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
-
 /// Where software installed below `/usr` keeps its configuration, tokens included.
 const SYSTEM_CONFIGURATION: [&str; 2] = ["/usr/etc", "/usr/local/etc"];
-
-/// The parts of `/etc` that programs need and that hold no secrets. File modes are no guide,
-/// because the sandbox's user may be root.
-const ETC: [&str; 17] = [
-    "/etc/alternatives",
-    "/etc/ld.so.cache",
-    "/etc/localtime",
-    "/etc/os-release",
-    "/etc/protocols",
-    "/etc/services",
-    "/etc/mime.types",
-    "/etc/terminfo",
-    "/etc/ssl/certs",
-    "/etc/ssl/openssl.cnf",
-    "/etc/ca-certificates/extracted",
-    "/etc/pki/ca-trust/extracted",
-    "/etc/pki/tls/certs",
-    "/etc/crypto-policies",
-    "/etc/fonts",
-    "/etc/maven/m2.conf",
-    "/etc/maven/logging",
-];
-
-const DEVICES: [&str; 6] =
-    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
-
-const DEVICE_LINKS: [(&str, &str); 5] = [
-    ("/dev/fd", "/proc/self/fd"),
-    ("/dev/stdin", "/proc/self/fd/0"),
-    ("/dev/stdout", "/proc/self/fd/1"),
-    ("/dev/stderr", "/proc/self/fd/2"),
-    ("/dev/ptmx", "pts/ptmx"),
-];
-
-/// Parts of procfs that describe the host, most of them guarded only by being root's.
-const PROC_MASKS: [&str; 10] = [
-    "/proc/cmdline",
-    "/proc/keys",
-    "/proc/kcore",
-    "/proc/kpagecgroup",
-    "/proc/kpagecount",
-    "/proc/kpageflags",
-    "/proc/sched_debug",
-    "/proc/slabinfo",
-    "/proc/timer_list",
-    "/proc/vmallocinfo",
-];
 
 /// What a read-only workdir of `/` leaves out: the kernel's folders and those that hold sockets.
 const NOT_IN_WHOLE_ROOT: [&str; 6] = ["/proc", "/sys", "/dev", "/run", "/tmp", OWN];
@@ -77,22 +24,54 @@ const NOT_IN_WHOLE_ROOT: [&str; 6] = ["/proc", "/sys", "/dev", "/run", "/tmp", O
 /// What a sandbox holds beside the system's programs.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Spec {
-    /// If it is writable, its `.git` is still read-only.
     pub workdir: Mount,
     /// If present, the sandbox sees the workdir through an overlay, and changes only this.
     pub stage: Option<Stage>,
+    pub limits: Limits,
     /// Runtimes, conversations and the like.
     pub mounts: Vec<Mount>,
+    /// These lie on top of `mounts`.
+    pub caches: Vec<Cache>,
+    /// Links to create outside every mount, each with its target.
+    pub links: Vec<(PathBuf, PathBuf)>,
+    /// Files and folders in `mounts` to cover, by their path inside, each with the content to
+    /// show if it is a file.
+    pub covers: Vec<(PathBuf, String)>,
+    /// The user's name in `/etc/passwd`, if it is not to be `root` or `agent`.
+    pub user: Option<String>,
     /// Files to create, by their path inside, which is below [`OWN`].
     pub files: Vec<(PathBuf, String)>,
     /// Names in the workdir to cover, each with the content to show if it is a file.
     pub masks: Vec<(PathBuf, String)>,
     /// Paths of the host that stay invisible and in place even where a mount contains them.
     pub hidden: Vec<PathBuf>,
+    pub guards: Guards,
     /// The user's real home folder, which is covered if it lies in a system folder.
     pub host_home: Option<PathBuf>,
     /// A loopback port whose listener the daemon wants.
     pub listen: Option<u16>,
+}
+
+impl Spec {
+    /// A sandbox with nothing but a workdir.
+    pub fn of(workdir: Mount) -> Self {
+        Self {
+            workdir,
+            stage: None,
+            limits: Limits::default(),
+            mounts: Vec::new(),
+            caches: Vec::new(),
+            links: Vec::new(),
+            covers: Vec::new(),
+            user: None,
+            files: Vec::new(),
+            masks: Vec::new(),
+            hidden: Vec::new(),
+            guards: Guards::default(),
+            host_home: None,
+            listen: None,
+        }
+    }
 }
 
 /// Whether every sandbox shows this canonical path of the host.
@@ -101,24 +80,45 @@ pub fn is_system_path(path: &Path) -> bool {
     within(&SYSTEM) && !within(&SYSTEM_CONFIGURATION)
 }
 
-/// Looks at the host and lists the steps. It may block.
-pub(crate) fn plan(spec: &Spec) -> io::Result<Plan> {
+/// The folders among the system's that no sandbox may read.
+pub(crate) fn system_secrets(host_home: Option<&Path>) -> impl Iterator<Item = &Path> {
+    // A system account's home may be a system folder itself, such as /usr/sbin.
+    let home = host_home.filter(|home| is_system_path(home) && home.components().count() > 3);
+    SYSTEM_CONFIGURATION.map(Path::new).into_iter().chain(home)
+}
+
+/// Looks at the host and lists the steps that follow the base. It may block.
+pub(crate) fn plan(spec: &Spec, base: &Base) -> io::Result<Plan> {
+    let hidden: Vec<_> = spec.hidden.iter().map(|path| guard::route(path)).collect();
     let mut layout = Layout {
         plan: Plan { listen: spec.listen, ..Plan::default() },
-        hidden: spec.hidden.iter().map(|path| guard::route(path)).collect(),
+        guard: Guard::new(&spec.guards, &hidden),
+        hidden,
+        scratch: spec.limits.scratch,
     };
-    layout.system(spec.host_home.as_deref());
-    layout.etc();
-    layout.kernel();
-    for folder in ["/tmp", "/var/tmp", HOME] {
+    layout.guard_base(base, spec.host_home.as_deref());
+    layout.etc(spec.user.as_deref());
+    for folder in ["/dev/shm", "/tmp", "/var/tmp", HOME] {
         layout.scratch(folder);
     }
     layout.plan.readable.push(OWN.into());
     for (path, content) in &spec.files {
         layout.add(path, What::File { content: content.clone() });
     }
+    for (path, to) in &spec.links {
+        layout.add(path, What::Link { to: to.clone() });
+    }
     for mount in &spec.mounts {
+        layout.check_missing(mount)?;
         layout.mount(mount);
+    }
+    for Cache { source, stage } in &spec.caches {
+        let bytes = spec.limits.scratch;
+        layout.add(source, What::Cache { source: source.clone(), stage: stage.clone(), bytes });
+        layout.guard(&Mount { access: Access::Writable, ..Mount::read_only(source, source) });
+    }
+    for (path, content) in &spec.covers {
+        layout.add(path, What::Mask { content: content.clone() });
     }
     layout.workdir(spec)?;
     Ok(layout.plan)
@@ -127,6 +127,8 @@ pub(crate) fn plan(spec: &Spec) -> io::Result<Plan> {
 struct Layout {
     plan: Plan,
     hidden: Vec<Route>,
+    guard: Guard,
+    scratch: u64,
 }
 
 impl Layout {
@@ -139,30 +141,31 @@ impl Layout {
     }
 
     fn scratch(&mut self, at: &str) {
-        self.add(at, What::Scratch { bytes: SCRATCH_BYTES });
+        self.add(at, What::Scratch { bytes: self.scratch });
         self.plan.writable.push(at.into());
     }
 
-    fn system(&mut self, host_home: Option<&Path>) {
-        for folder in SYSTEM.map(Path::new) {
-            match folder.read_link() {
-                Ok(to) => self.add(folder, What::Link { to }),
-                Err(_) if folder.is_dir() => self.mount(&Mount::read_only(folder, folder)),
-                Err(_) => {}
+    fn guard_base(&mut self, base: &Base, host_home: Option<&Path>) {
+        for (at, source) in base.binds() {
+            if !at.starts_with("/etc") {
+                self.guard(&Mount::read_only(source, at));
+            } else if source.join("management").is_dir() {
+                // That folder holds the passwords of Java's remote management.
+                self.mask(at.join("management"));
             }
         }
-        // A system account's home may be a system folder itself, such as /usr/sbin.
-        let home = host_home.filter(|home| is_system_path(home) && home.components().count() > 3);
-        for folder in SYSTEM_CONFIGURATION.map(Path::new).into_iter().chain(home) {
+        for folder in system_secrets(host_home) {
             if folder.symlink_metadata().is_ok_and(|found| found.is_dir()) {
                 self.mask(folder);
             }
         }
+        self.plan.readable.push("/proc".into());
+        self.plan.writable.push("/dev".into());
     }
 
-    fn etc(&mut self) {
+    fn etc(&mut self, user: Option<&str>) {
         let (uid, gid) = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
-        let name = if uid == 0 { "root" } else { "agent" };
+        let name = user.unwrap_or(if uid == 0 { "root" } else { "agent" });
         let files = [
             ("/etc/passwd", format!("{name}:x:{uid}:{gid}::{HOME}:{}\n", login_shell())),
             ("/etc/group", format!("{name}:x:{gid}:\n")),
@@ -172,75 +175,21 @@ impl Layout {
         for (path, content) in files {
             self.add(path, What::File { content });
         }
-        self.add("/etc/mtab", What::Link { to: "/proc/self/mounts".into() });
-        // Distributions keep a part of each Java runtime here, under a name with its version.
-        let names = std::fs::read_dir("/etc").into_iter().flatten().flatten();
-        let java = names.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"java"));
-        for path in ETC.map(PathBuf::from).into_iter().chain(java.map(|entry| entry.path())) {
-            let Ok(source) = path.canonicalize() else { continue };
-            // That folder holds the passwords of Java's remote management.
-            let passwords = source.join("management").is_dir().then(|| path.join("management"));
-            self.add(path, What::Bind { source, access: Access::ReadOnly });
-            if let Some(passwords) = passwords {
-                self.mask(passwords);
-            }
-        }
         self.plan.readable.push("/etc".into());
-    }
-
-    fn kernel(&mut self) {
-        self.add("/proc", What::Proc);
-        for path in PROC_MASKS.into_iter().filter(|path| Path::new(path).exists()) {
-            self.mask(path);
-        }
-        self.plan.readable.push("/proc".into());
-        for path in DEVICES.into_iter().filter(|path| Path::new(path).exists()) {
-            self.add(path, What::Device);
-        }
-        for (path, to) in DEVICE_LINKS {
-            self.add(path, What::Link { to: to.into() });
-        }
-        self.add("/dev/pts", What::Terminals);
-        self.scratch("/dev/shm");
-        self.plan.writable.push("/dev".into());
     }
 
     fn mount(&mut self, mount: &Mount) {
         self.add(&mount.target, What::Bind { source: mount.source.clone(), access: mount.access });
-        self.guard(mount, &[]);
+        self.guard(mount);
     }
 
-    /// Covers what is hidden in a mount, and makes the ends of `frozen` read-only.
-    fn guard(&mut self, mount: &Mount, frozen: &[Route]) {
-        let inside = |path: &PathBuf| {
-            let rest = path
-                .strip_prefix(&mount.source)
-                .ok()
-                .filter(|rest| !rest.as_os_str().is_empty())?;
-            Some(mount.target.join(rest))
-        };
-        let ends = |routes: &[Route]| -> BTreeSet<PathBuf> {
-            routes.iter().filter_map(|route| inside(route.end.as_ref()?)).collect()
-        };
-        let masks = ends(&self.hidden);
+    /// Covers what is hidden in a mount, and holds in place what must not change.
+    fn guard(&mut self, mount: &Mount) {
         match mount.access {
             Access::ReadOnly => self.plan.readable.push(mount.target.clone()),
-            Access::Writable => {
-                self.plan.writable.push(mount.target.clone());
-                let steps = self.hidden.iter().chain(frozen).flat_map(|route| &route.through);
-                for path in steps.filter_map(inside).collect::<BTreeSet<_>>() {
-                    self.add(path, What::Pin);
-                }
-                for path in ends(frozen) {
-                    self.add(path, What::Freeze);
-                }
-            }
+            Access::Writable => self.plan.writable.push(mount.target.clone()),
         }
-        for path in &masks {
-            if !path.ancestors().skip(1).any(|above| masks.contains(above)) {
-                self.mask(path);
-            }
-        }
+        self.plan.entries.extend(self.guard.entries(mount));
     }
 
     fn workdir(&mut self, Spec { workdir, stage, masks, .. }: &Spec) -> io::Result<()> {
@@ -255,7 +204,7 @@ impl Layout {
                 None => What::Bind { source, access },
             };
             self.add(&workdir.target, what);
-            self.guard(workdir, &guard::git_routes(&workdir.source));
+            self.guard(workdir);
         }
         for (name, content) in masks {
             if workdir.source.join(name).symlink_metadata().is_ok() {
@@ -316,15 +265,9 @@ mod tests {
         prepare(&source);
         let spec = Spec {
             hidden: hidden.iter().map(|name| source.join(name)).collect(),
-            workdir: Mount { source, target: "/w".into(), access },
-            stage: None,
-            mounts: vec![],
-            files: vec![],
-            masks: vec![],
-            host_home: None,
-            listen: None,
+            ..Spec::of(Mount { source, target: "/w".into(), access })
         };
-        let entries = plan(&spec).unwrap().entries;
+        let entries = plan(&spec, &Base::now()).unwrap().entries;
         let found: Vec<_> = entries
             .iter()
             .filter_map(|entry| Some((entry.at.to_str()?.strip_prefix("/w/")?, &entry.what)))
@@ -349,24 +292,5 @@ mod tests {
             &["a/b/state", "a/b/state/inner"],
             &[("a/b/state", mask())],
         );
-    }
-
-    #[test]
-    fn git_is_frozen_through_a_link_and_through_a_gitfile() {
-        let link = |dir: &Path| {
-            std::fs::create_dir_all(dir.join("meta/git")).unwrap();
-            std::os::unix::fs::symlink("meta/git", dir.join(".git")).unwrap();
-        };
-        check(
-            Access::Writable,
-            link,
-            &[],
-            &[(".git", What::Pin), ("meta", What::Pin), ("meta/git", What::Freeze)],
-        );
-        let file = |dir: &Path| {
-            std::fs::create_dir(dir.join(".bare")).unwrap();
-            std::fs::write(dir.join(".git"), "gitdir: ./.bare\n").unwrap();
-        };
-        check(Access::Writable, file, &[], &[(".bare", What::Freeze), (".git", What::Freeze)]);
     }
 }

@@ -5,22 +5,34 @@
 //! which applies the plan and stays as the sandbox's init. A program that uses this crate must
 //! therefore call [`serve_if_helper`] before anything else in `main`.
 
+mod base;
+mod cgroup;
 mod channel;
+mod diagnosis;
 mod error;
+mod factory;
+mod gauge;
 mod guard;
 mod handle;
+mod helper;
 mod inside;
+mod landlocked;
 mod layout;
+mod limits;
 mod plan;
 #[allow(unsafe_code)]
 mod sys;
+mod watchers;
 
-pub use error::Error;
+pub use cgroup::{Controller, Delegation, Subtree};
+pub use error::{Error, Obstacle};
+pub use factory::Factory;
+pub use gauge::{Gauge, Reading};
+pub use guard::{Guards, Route, StandIn, route};
 pub use handle::{Control, Exit, Process, Sandbox};
 pub use inside::serve_if_helper;
+pub use landlocked::{Isolation, relocate};
 pub use layout::{HOME, OWN, Spec, is_system_path};
-pub use plan::{Access, Command, Mount, Stage};
-pub use sys::close_inherited_descriptors;
-
-/// The layers that every sandbox has. None is optional: if one cannot be applied, nothing runs.
-pub const LAYERS: [&str; 5] = ["namespaces", "root", "landlock", "seccomp", "init"];
+pub use limits::Limits;
+pub use plan::{Access, Cache, Command, Mount, Stage};
+pub use sys::{close_inherited_descriptors, landlock_abi, peer_groups, take_passed_descriptor};

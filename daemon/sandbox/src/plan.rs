@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// Everything that the helper needs to build a sandbox.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Plan {
-    /// The new root's contents. Later entries lie on top of earlier ones.
+    /// What the new root holds beside its base. Later entries lie on top of earlier ones.
     pub entries: Vec<Entry>,
     /// What Landlock lets processes read and execute.
     pub readable: Vec<PathBuf>,
@@ -20,14 +20,15 @@ pub(crate) struct Plan {
 }
 
 /// One step in building the root.
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Entry {
     /// The path inside the sandbox.
+    #[serde(with = "any_path")]
     pub at: PathBuf,
     pub what: What,
 }
 
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum What {
     /// A file or folder of the host, whose path has no links in it.
     Bind {
@@ -39,6 +40,13 @@ pub(crate) enum What {
         source: PathBuf,
         stage: Stage,
         access: Access,
+    },
+    /// A writable view of a folder of the host that is only worth having: see [`Cache`].
+    Cache {
+        source: PathBuf,
+        stage: Stage,
+        /// The room for its changes, if they have to go to memory.
+        bytes: u64,
     },
     /// The host's device of the same path.
     Device,
@@ -56,10 +64,12 @@ pub(crate) enum What {
     Link {
         to: PathBuf,
     },
-    /// Makes what is there a mount point, which cannot be renamed, removed or replaced.
+    /// Keeps what is there from being renamed, removed or replaced.
     Pin,
     /// Pins what is there and makes it read-only.
     Freeze,
+    /// Covers what is there with an empty folder, or with a file that cannot be opened.
+    Conceal,
     /// Covers what is there with an empty folder, or with a file that has this content.
     Mask {
         content: String,
@@ -96,10 +106,49 @@ pub struct Stage {
     pub work: PathBuf,
 }
 
+/// A folder of the host that the sandbox can change at its own path, while the host's stays as it
+/// is. The changes go to memory if the stage cannot hold an overlay's. If the folder cannot lie
+/// under an overlay, the sandbox sees the stage alone.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Cache {
+    /// The canonical path on the host.
+    pub source: PathBuf,
+    pub stage: Stage,
+}
+
 /// A program to run in the sandbox. It gets exactly this environment.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Command {
     pub argv: Vec<String>,
     pub env: Vec<(String, String)>,
     pub cwd: PathBuf,
+}
+
+/// Names in a workdir need not be UTF-8, which serde demands of a path.
+mod any_path {
+    use std::ffi::OsString;
+    use std::path::{Path, PathBuf};
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Form {
+        Text(PathBuf),
+        Bytes(OsString),
+    }
+
+    pub fn serialize<S: Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
+        match path.to_str() {
+            Some(text) => text.serialize(to),
+            None => path.as_os_str().serialize(to),
+        }
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<PathBuf, D::Error> {
+        Ok(match Form::deserialize(from)? {
+            Form::Text(path) => path,
+            Form::Bytes(bytes) => bytes.into(),
+        })
+    }
 }

@@ -2,25 +2,28 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::mount::MountAttrFlags;
+use rustix::mount::{MountAttrFlags, MountPropagationFlags};
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 /// Which side of [`fork_into_namespaces`] this process is.
 pub(crate) enum Forked {
-    /// The caller, with a pidfd of the new process.
-    Original(OwnedFd),
+    /// The caller, with the id and a pidfd of the new process.
+    Original(u32, OwnedFd),
     /// PID 1 of the new namespaces.
     Init,
 }
 
-/// Forks into new namespaces of every kind but time. The new process is a child of the caller's
-/// parent, so the caller can exit and the daemon still reaps init.
+/// Forks into new namespaces of every kind but mounts and time. The new process is a child of the
+/// caller's parent, so the caller can exit and the daemon still reaps init.
 ///
 /// The process must have one thread. The helper calls this before it does anything else.
 pub(crate) fn fork_into_namespaces() -> io::Result<Forked> {
     let flags = libc::CLONE_NEWUSER
-        | libc::CLONE_NEWNS
         | libc::CLONE_NEWPID
         | libc::CLONE_NEWNET
         | libc::CLONE_NEWIPC
@@ -47,7 +50,105 @@ pub(crate) fn fork_into_namespaces() -> io::Result<Forked> {
         return Ok(Forked::Init);
     }
     // SAFETY: The kernel has just opened this descriptor for us, and nothing else owns it.
-    Ok(Forked::Original(unsafe { OwnedFd::from_raw_fd(pidfd) }))
+    Ok(Forked::Original(pid as u32, unsafe { OwnedFd::from_raw_fd(pidfd) }))
+}
+
+/// Forks, and gives the original process the id of the new one. The process must have one thread.
+pub(crate) fn fork() -> io::Result<Option<u32>> {
+    // SAFETY: With one thread no lock is held in the copy. nix's wrapper is unsafe too.
+    let pid = check(unsafe { libc::fork() }.into())?;
+    Ok((pid != 0).then_some(pid as u32))
+}
+
+/// Applies a seccomp filter, and gives the descriptor that gets the calls which it hands over.
+pub(crate) fn filter_with_listener(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
+    let len = program.len().try_into().map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
+    // With the second, a signal cannot restart a call that is already being carried out.
+    let flags =
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    // SAFETY: The kernel only reads the program, which outlives the call. seccompiler takes no
+    // flags.
+    let fd = check(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    })?;
+    // SAFETY: The kernel has just opened this descriptor for us, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}
+
+/// Waits for a call on what [`filter_with_listener`] gave.
+pub(crate) fn next_call(listener: BorrowedFd<'_>) -> io::Result<libc::seccomp_notif> {
+    let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+    let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+    let request = libc::SECCOMP_IOCTL_NOTIF_RECV;
+    // SAFETY: The request writes one `seccomp_notif`. Neither nix nor rustix wraps it.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), request, &raw mut call) }.into())?;
+    Ok(call)
+}
+
+/// Makes a call return 0 or fail with `errno`, or lets it `proceed` in the kernel.
+pub(crate) fn answer_call(
+    listener: BorrowedFd<'_>,
+    id: u64,
+    errno: i32,
+    proceed: bool,
+) -> io::Result<()> {
+    let flags = if proceed { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 };
+    let answer = libc::seccomp_notif_resp { id, val: 0, error: -errno, flags };
+    let request = libc::SECCOMP_IOCTL_NOTIF_SEND;
+    // SAFETY: The request reads one `seccomp_notif_resp`. Neither nix nor rustix wraps it.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), request, &raw const answer) }.into()).map(drop)
+}
+
+/// Makes a call return a copy of `fd`.
+pub(crate) fn answer_call_with(
+    listener: BorrowedFd<'_>,
+    id: u64,
+    fd: BorrowedFd<'_>,
+    close_on_exec: bool,
+) -> io::Result<()> {
+    let answer = libc::seccomp_notif_addfd {
+        id,
+        flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
+        srcfd: fd.as_raw_fd().cast_unsigned(),
+        newfd: 0,
+        newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
+    };
+    let request = libc::SECCOMP_IOCTL_NOTIF_ADDFD;
+    // SAFETY: The request reads one `seccomp_notif_addfd`. Neither nix nor rustix wraps it.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), request, &raw const answer) }.into()).map(drop)
+}
+
+/// Sets an option of a TCP socket.
+pub(crate) fn set_tcp_option(socket: BorrowedFd<'_>, name: i32, value: &[u8]) -> io::Result<()> {
+    let (fd, length) = (socket.as_raw_fd(), value.len() as libc::socklen_t);
+    // SAFETY: The kernel reads at most `length` bytes. No safe wrapper sets a signing key.
+    let result =
+        unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, name, value.as_ptr().cast(), length) };
+    check(result.into()).map(drop)
+}
+
+/// Moves into a copy of the mount namespace.
+pub(crate) fn unshare_mounts() -> io::Result<()> {
+    // SAFETY: The call touches no memory. rustix's wrapper is unsafe for the sake of CLONE_FILES.
+    check(unsafe { libc::unshare(libc::CLONE_NEWNS) }.into()).map(drop)
+}
+
+/// Makes the command's process write to a file after its fork. If that fails, it does not start.
+pub(crate) fn write_before_exec(command: &mut Command, file: OwnedFd, bytes: &'static [u8]) {
+    let write = move || Ok(rustix::io::write(&file, bytes).map(drop)?);
+    // SAFETY: The closure makes one system call, and neither allocates nor locks. Nothing else
+    // runs code between a fork and its exec.
+    unsafe { command.pre_exec(write) };
+}
+
+/// The version of Landlock that the kernel offers, or 0.
+pub fn landlock_abi() -> u32 {
+    const VERSION: u32 = 1;
+    // SAFETY: With this flag the call touches no memory. The landlock crate tells the version only
+    // to a process that it has restricted.
+    let abi = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, VERSION) };
+    abi.try_into().unwrap_or(0)
 }
 
 /// How far [`restrict_mount`] reaches.
@@ -57,14 +158,16 @@ pub(crate) enum Reach {
     Recursive,
 }
 
-/// Adds flags such as read-only to a mount.
+/// Adds flags such as read-only to a mount, and makes it private: no later mount of the host's,
+/// which would lack them, can appear below it.
 pub(crate) fn restrict_mount(
     mount: BorrowedFd<'_>,
     flags: MountAttrFlags,
     reach: Reach,
 ) -> io::Result<()> {
     // `struct mount_attr`: flags to set, flags to clear, propagation and a user namespace.
-    let attributes: [u64; 4] = [flags.bits().into(), 0, 0, 0];
+    let attributes: [u64; 4] =
+        [flags.bits().into(), 0, MountPropagationFlags::PRIVATE.bits().into(), 0];
     let at = match reach {
         Reach::One => libc::AT_EMPTY_PATH,
         Reach::Recursive => libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
@@ -107,6 +210,39 @@ pub fn close_inherited_descriptors() -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_close_range, 3u32, u32::MAX, 0u32) }).map(drop)
 }
 
+/// The supplementary groups that the peer of a Unix socket had when it connected.
+pub fn peer_groups(socket: BorrowedFd<'_>) -> io::Result<Vec<u32>> {
+    let mut groups = Vec::<libc::gid_t>::new();
+    loop {
+        let mut size = size_of_val(&groups[..]) as libc::socklen_t;
+        // SAFETY: The kernel writes at most `size` bytes to the vector, which has that many, and
+        // then `size` itself. Neither nix nor rustix wraps SO_PEERGROUPS.
+        let result = check(libc::c_long::from(unsafe {
+            let (fd, buffer) = (socket.as_raw_fd(), groups.as_mut_ptr().cast());
+            libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERGROUPS, buffer, &raw mut size)
+        }));
+        let needed = size as usize / size_of::<libc::gid_t>();
+        match result {
+            Err(_) if needed > groups.len() => groups.resize(needed, 0),
+            result => return result.map(|_| groups.into_iter().take(needed).collect()),
+        }
+    }
+}
+
+/// Takes descriptor 3, in which a service manager passes a socket. Call it first in `main`, before
+/// anything in the process could own that number. A second call fails.
+pub fn take_passed_descriptor() -> io::Result<OwnedFd> {
+    const FIRST_PASSED: RawFd = 3;
+    static TAKEN: AtomicBool = AtomicBool::new(false);
+    if TAKEN.swap(true, Ordering::Relaxed) {
+        return Err(io::Error::from_raw_os_error(libc::EBADF));
+    }
+    // SAFETY: The call touches no memory, and fails if the descriptor is not open.
+    check(unsafe { libc::fcntl(FIRST_PASSED, libc::F_SETFD, libc::FD_CLOEXEC) }.into())?;
+    // SAFETY: It is open and was inherited, so no value owns it, and this runs once.
+    Ok(unsafe { OwnedFd::from_raw_fd(FIRST_PASSED) })
+}
+
 /// Undoes the "ignore" dispositions that survive `exec`, such as those of `nohup`.
 pub(crate) fn reset_signals() {
     for signal in (1..32).filter(|&signal| signal != libc::SIGPIPE) {
@@ -118,8 +254,12 @@ pub(crate) fn reset_signals() {
 
 /// Lets tokio wait on a descriptor of a kind that it has no type for, such as a pidfd.
 pub(crate) fn register(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    register_for(fd, Interest::READABLE | Interest::WRITABLE)
+}
+
+pub(crate) fn register_for(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: The `AsyncFd` owns the descriptor, and no caller replaces it through `get_mut`.
-    Ok(unsafe { AsyncFd::register(fd) }?)
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }
 
 fn check(result: libc::c_long) -> io::Result<libc::c_long> {

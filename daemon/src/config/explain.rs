@@ -20,18 +20,24 @@ impl Error {
     }
 }
 
-pub(super) fn decode<'a>(path: &Path, bytes: &'a [u8]) -> Result<&'a str, Error> {
+/// TOML keeps a CR in a string of several lines, where a shell would take it for a letter.
+pub(super) fn decode(path: &Path, bytes: &[u8]) -> Result<String, Error> {
     let wrong = |offset| {
         Error::at(path, bytes, offset, "this is not UTF-8 text; save the file as UTF-8".into())
     };
     let text = str::from_utf8(bytes).map_err(|error| wrong(error.valid_up_to()))?;
     // UTF-16 without a byte-order mark passes for UTF-8 with a NUL after each letter.
-    text.find('\0').map_or(Ok(text.trim_start_matches('\u{feff}')), |offset| Err(wrong(offset)))
+    match text.find('\0') {
+        Some(offset) => Err(wrong(offset)),
+        None => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
+    }
 }
 
 pub(super) fn parse_error(path: &Path, text: &str, error: &toml::de::Error) -> Error {
-    let message = suggest(error.message()).unwrap_or_else(|| error.message().to_owned());
-    Error::at(path, text.as_bytes(), error.span().map_or(0, |span| span.start), message)
+    let offset = error.span().map_or(0, |span| span.start);
+    let message = suggest(error.message())
+        .unwrap_or_else(|| cavvy_policy::pasted(text, offset) + error.message());
+    Error::at(path, text.as_bytes(), offset, message)
 }
 
 /// Serde's messages have the wrong name and then the valid ones, each between backticks.
@@ -40,6 +46,9 @@ fn suggest(message: &str) -> Option<String> {
     let (_, kind) = kinds.into_iter().find(|(start, _)| message.starts_with(start))?;
     let names: Vec<_> = message.split('`').skip(1).step_by(2).collect();
     let (wrong, valid) = names.split_first()?;
+    if kind == "key" && ["isolation", "unprotected_git"].contains(wrong) {
+        return Some(format!("`{wrong}` is the host's to choose; put it under [host]"));
+    }
     let nearest = text::nearest(wrong, valid.iter().copied())?;
     Some(format!(
         "unknown {kind} `{wrong}`; did you mean `{nearest}`? Valid here: {}",

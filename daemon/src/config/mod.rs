@@ -1,32 +1,56 @@
 //! The daemon's configuration file.
 
 mod explain;
+mod fleet;
+mod host;
+mod loaded;
+mod remote;
+mod resources;
+mod roots;
 
 use std::collections::BTreeMap;
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use toml::Spanned;
+use toml::de::{DeTable, Deserializer};
 
 pub use self::explain::Error;
+pub use self::fleet::{Hub, HubUrl, check_runner_name, is_runner_name};
+pub use self::host::Host;
+pub use self::loaded::Loaded;
+pub use self::remote::Remote;
+pub use self::resources::{MAX_PIDS, Resources};
 use crate::gateway::{Price, ProviderConfig};
 use crate::harness::{self, McpServer};
+use crate::home::expand;
 use crate::options::{Options, Span};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// The group whose members may use the socket.
+    pub socket_group: Option<String>,
     pub defaults: Options,
+    pub profiles: BTreeMap<String, Options>,
     providers: BTreeMap<String, Spanned<ProviderConfig>>,
     prices: BTreeMap<String, Spanned<Price>>,
     harnesses: BTreeMap<Spanned<String>, HarnessConfig>,
     skills: BTreeMap<Spanned<String>, Skill>,
     mcp_servers: BTreeMap<Spanned<String>, McpServer>,
     pub host: Host,
+    pub network: cavvy_egress::Upstream,
     pub limits: Limits,
+    pub resources: Resources,
     pub retention: Retention,
     pub files: Files,
+    remote: Option<Spanned<Remote>>,
+    pub metrics: Option<remote::Metrics>,
+    pub hub: Hub,
+    pub runner: fleet::Runner,
+    /// The file as it was written, for a reload to compare.
+    #[serde(skip)]
+    text: toml::Table,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -44,18 +68,6 @@ pub struct HarnessConfig {
 struct Skill {
     /// A folder that holds a `SKILL.md`.
     path: PathBuf,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Host {
-    pub max_running: NonZeroUsize,
-}
-
-impl Default for Host {
-    fn default() -> Self {
-        Self { max_running: const { NonZeroUsize::new(32).unwrap() } }
-    }
 }
 
 /// `docs/limits.md` says what happens at each.
@@ -155,19 +167,31 @@ impl Config {
     }
 
     fn parse(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
-        let text = explain::decode(path, bytes)?;
-        let config: Self =
-            toml::from_str(text).map_err(|error| explain::parse_error(path, text, &error))?;
+        let text = &explain::decode(path, bytes)?;
+        let wrong = |error| explain::parse_error(path, text, &error);
+        let tree = DeTable::parse(text).map_err(wrong)?;
+        let mut config = Self::deserialize(Deserializer::from(tree.clone())).map_err(wrong)?;
         config
             .check()
             .map_err(|(offset, message)| Error::at(path, text.as_bytes(), offset, message))?;
+        config.text = toml::Table::deserialize(Deserializer::from(tree)).unwrap_or_default();
         Ok(config)
+    }
+
+    /// The value that the file gives a dotted key.
+    fn written(&self, key: &str) -> Option<&toml::Value> {
+        let mut names = key.split('.');
+        let top = self.text.get(names.next()?)?;
+        names.try_fold(top, |table, name| table.get(name))
     }
 
     /// Finds what is well-formed but cannot work, and says at which byte.
     fn check(&self) -> Result<(), (usize, String)> {
         for provider in self.providers.values() {
             provider.get_ref().check().map_err(|message| (provider.span().start, message))?;
+        }
+        if let Some(remote) = &self.remote {
+            remote.get_ref().check().map_err(|message| (remote.span().start, message))?;
         }
         for price in self.prices.values() {
             price.get_ref().check().map_err(|message| (price.span().start, message))?;
@@ -176,8 +200,18 @@ impl Config {
             harness::named(name.get_ref())
                 .map_err(|refusal| (name.span().start, refusal.message))?;
         }
+        let is_ours = |name: &&Spanned<String>| {
+            harness::Vocabulary::fold(name.get_ref()).split('_').next()
+                == Some(harness::HOST_SERVER)
+        };
+        if let Some(name) = self.mcp_servers.keys().find(is_ours) {
+            return Err((
+                name.span().start,
+                "runtimes know cavvy's own tools as `host`; choose another name".into(),
+            ));
+        }
         for name in self.skills.keys().chain(self.mcp_servers.keys()) {
-            if !harness::is_word(name.get_ref()) {
+            if !crate::text::is_word(name.get_ref()) {
                 return Err((
                     name.span().start,
                     "a name may have only letters, digits, `-` and `_`".into(),
@@ -189,6 +223,10 @@ impl Config {
 
     pub fn providers(&self) -> impl Iterator<Item = (&str, &ProviderConfig)> {
         self.providers.iter().map(|(name, provider)| (name.as_str(), provider.get_ref()))
+    }
+
+    pub fn remote(&self) -> Option<&Remote> {
+        self.remote.as_ref().map(Spanned::get_ref)
     }
 
     pub fn price(&self, model: &str) -> Option<&Price> {
@@ -205,14 +243,6 @@ impl Config {
 
     pub fn mcp_servers(&self) -> impl Iterator<Item = (&str, &McpServer)> {
         self.mcp_servers.iter().map(|(name, server)| (name.get_ref().as_str(), server))
-    }
-}
-
-/// Replaces a leading `~` with the user's home folder.
-pub fn expand(path: &Path) -> PathBuf {
-    match (path.strip_prefix("~"), cavvy_proto::paths::home()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => path.into(),
     }
 }
 
@@ -238,6 +268,18 @@ mod tests {
             "c.toml:2: unknown value `readonly`; did you mean `read-only`?",
         );
         check("\n[harnesses.codx]", "c.toml:2: unknown harness \"codx\"; did you mean codex?");
+        for (entry, expected) in [
+            ("workdirs = ['work']", "\"work\" must be absolute"),
+            ("mounts = ['/a/../b']", "\"/a/../b\" must be absolute"),
+            ("base_urls = ['example.com']", "a base URL must begin"),
+            ("forward_ports = [0]", "invalid value"),
+            ("allow_hosts = ['a/b']", "\"a/b\" is not a host"),
+            ("[network]\nproxy = 'socks5://example.com'", "the proxy must be http://"),
+        ] {
+            let line = entry.lines().count() + 1;
+            check(&format!("[host]\n{entry}"), &format!("c.toml:{line}: {expected}"));
+        }
+        check("[remote]\nlisten = '[::]:1'\ncert = '/a'", "c.toml:1: give both `cert` and `key`");
         check("[limits]\nidle = '5 parsecs'", "c.toml:2: \"5 parsecs\" is not a length of time");
         check("\n[prices.m]\ninput = -1\noutput = 1", "c.toml:2: a price must be 0 or more");
         check(
@@ -253,5 +295,36 @@ mod tests {
             let config = Config::parse(Path::new("c.toml"), text.as_bytes()).unwrap();
             assert_eq!(config.defaults.model.as_deref(), Some("local/gpt-5.5"));
         }
+    }
+
+    /// Other tests try each of these limits at a value of their own.
+    #[test]
+    fn the_defaults_are_those_of_the_page_on_limits() {
+        let page = include_str!("../../../docs/limits.md");
+        let setting = |row: &str| {
+            let mut cells = row.strip_prefix("| `")?.split('|');
+            let key = cells.next()?.trim().strip_suffix('`').filter(|key| key.contains('.'))?;
+            let value = cells.next()?.split_whitespace().next()?.replace(',', "").replace('`', "'");
+            (value != "The").then(|| format!("{key} = {value}\n"))
+        };
+        let text: String =
+            page.lines().take_while(|it| *it != "## Fixed").filter_map(setting).collect();
+        assert_eq!(text.lines().count(), 21, "{text}");
+        let written = Config::parse(Path::new("limits.md"), text.as_bytes()).unwrap();
+        let values = |it: &Config| {
+            let (running, pids) = (it.host.max_running, it.resources.limits().pids);
+            format!("{:#?}", (running, pids, &it.limits, &it.retention, it.files.limits()))
+        };
+        assert_eq!(values(&written), values(&Config::default()));
+        assert_eq!(written.resources.limits().scratch, cavvy_sandbox::Limits::default().scratch);
+    }
+
+    #[test]
+    fn a_kept_file_may_be_set_to_255_mb() {
+        let loads = |size: u32| {
+            Config::parse(Path::new("c.toml"), format!("files.max_file_mb = {size}").as_bytes())
+                .is_ok()
+        };
+        assert_eq!([255, 256].map(loads), [true, false]);
     }
 }

@@ -2,22 +2,28 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::combinators::BoxBody;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full, Limited, StreamBody};
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use serde_json::json;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
 
 use super::upstream::Call;
 use super::wire::{ENDED, Wire};
-use super::{Fact, Pass, relay, screen};
+use super::{Admission, Fact, Outgoing, Pass, Purpose, draft, relay, screen};
 
 /// Anthropic's own limit on a request, which is the history with its images.
 const MAX_BODY: usize = 32 << 20;
+
+/// How often a runtime hears something while it waits for a held reply or a host tool.
+pub(super) const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 pub(super) type Response = hyper::Response<BoxBody<Bytes, Infallible>>;
 
@@ -47,16 +53,24 @@ async fn admit(pass: &Arc<Pass>, wire: Wire, request: Request<Incoming>) -> Resp
     if let Err(why) = screen::check(&body, &pass.route.model, &pass.route.provider_tools) {
         return refuse(pass, StatusCode::FORBIDDEN, why).await;
     }
-    let call = Call::new(wire, &head, body);
+    let mut request = Outgoing { wire, purpose: Purpose::of(&head.headers), body };
 
     // From here on the call outlives its client, so that hanging up early cannot avoid the count.
     let (respond, response) = oneshot::channel();
     let pass = pass.clone();
     tokio::spawn(pass.over.clone().run_until_cancelled_owned(async move {
-        let (verdict, allowed) = oneshot::channel();
-        pass.tell(Fact::Asking(verdict)).await;
-        if allowed.await == Ok(true) {
-            relay::run(&pass, &call, respond).await;
+        match pass.keeper.admit(&mut request).await {
+            Admission::Go(holds) => {
+                relay::run(&pass, &Call::new(&head, request), holds, respond).await;
+            }
+            Admission::Answer(text) => {
+                let mut response =
+                    whole(StatusCode::OK, draft::saying(wire, &pass.route.model, &text));
+                let stream = HeaderValue::from_static("text/event-stream");
+                response.headers_mut().insert(CONTENT_TYPE, stream);
+                let _ = respond.send(response);
+            }
+            Admission::Stop => {}
         }
         drop(place);
     }));
@@ -65,7 +79,7 @@ async fn admit(pass: &Arc<Pass>, wire: Wire, request: Request<Incoming>) -> Resp
 
 async fn refuse(pass: &Pass, status: StatusCode, why: String) -> Response {
     let message = format!("cavvy refused a model request: {why}");
-    pass.tell(Fact::Refused(message.clone())).await;
+    pass.keeper.tell(Fact::Refused(message.clone())).await;
     error(status, &message)
 }
 
@@ -88,4 +102,9 @@ pub(super) fn whole(status: StatusCode, json: Bytes) -> Response {
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
     response
+}
+
+pub(super) fn streamed(pieces: mpsc::Receiver<Bytes>) -> BoxBody<Bytes, Infallible> {
+    StreamBody::new(ReceiverStream::new(pieces).map(|bytes| Ok(hyper::body::Frame::data(bytes))))
+        .boxed()
 }

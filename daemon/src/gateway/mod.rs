@@ -1,14 +1,23 @@
-//! A sandbox's only way out: a proxy to one model that adds the key and counts what is used.
+//! A sandbox's way to its model and its host tools. It adds the key, counts what is used, and
+//! holds whatever the turn's `Keeper` has to judge.
 //!
 //! Each sandbox has its own listener, so a connection needs no token to say whose it is. Any
 //! process in the sandbox can connect, so nothing in a request is trusted.
 
 mod door;
+mod draft;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+mod history;
+mod keeper;
 mod price;
 mod provider;
 mod relay;
 mod screen;
 mod strict_json;
+#[cfg(test)]
+mod tests;
+mod tools;
 mod upstream;
 mod wire;
 
@@ -20,14 +29,19 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::draft::{Draft, Form, NativeCall};
+pub use self::history::{Entry, History, Place};
+pub use self::keeper::{Admission, CallEnd, Fact, Holds, Keeper, Outgoing, Purpose, ToolUse};
 pub use self::price::{Price, Tokens};
 pub use self::provider::{Access, Provider, ProviderConfig, Secret};
 pub use self::screen::URL_INPUT;
+pub use self::strict_json::parse as parse_strictly;
+pub use self::tools::Offer;
 pub use self::upstream::{Clients, Patience};
 pub use self::wire::Wire;
 
@@ -54,49 +68,12 @@ pub struct Route {
     pub client: reqwest::Client,
 }
 
-/// What the gateway tells a turn.
-#[derive(Debug)]
-pub enum Fact {
-    /// A call is ready to leave, and does so only if the answer is `true`.
-    Asking(oneshot::Sender<bool>),
-    /// The provider has accepted a call, whose input alone may cost about this much.
-    Accepted {
-        guess: f64,
-    },
-    Retrying(String),
-    /// A call that was allowed to leave is over.
-    Ended(CallEnd),
-    /// A request was turned down without reaching the provider.
-    Refused(String),
-}
-
-#[derive(Debug, Default, Clone, PartialEq)]
-pub struct CallEnd {
-    pub accepted: bool,
-    /// What `Accepted` guessed.
-    pub guess: f64,
-    /// Absent if the provider did not say.
-    pub tokens: Option<Tokens>,
-    /// Absent if the tokens or their price are unknown.
-    pub cost: Option<f64>,
-    /// Whether the reply asked for tools, which may now run for any length of time.
-    pub tool_calls: bool,
-    pub failure: Option<String>,
-}
-
 struct Pass {
     route: Route,
-    facts: mpsc::Sender<Fact>,
+    keeper: Arc<dyn Keeper>,
     tools_may_run: watch::Receiver<bool>,
     calls: Arc<Semaphore>,
     over: CancellationToken,
-}
-
-impl Pass {
-    async fn tell(&self, fact: Fact) {
-        // A turn that has ended no longer listens, and its calls are about to be dropped.
-        let _ = self.facts.send(fact).await;
-    }
 }
 
 /// Serves one sandbox until it is dropped.
@@ -112,9 +89,13 @@ pub struct Opening {
 }
 
 impl Gateway {
-    pub fn serve(listener: TcpListener) -> Self {
+    /// A runtime lists the offers when it starts, which may be before a turn does.
+    pub fn serve(listener: TcpListener, offers: Arc<[Offer]>) -> Self {
         let (pass, current) = watch::channel(std::sync::Weak::new());
-        Self { pass, _server: AbortOnDropHandle::new(tokio::spawn(accept(listener, current))) }
+        Self {
+            pass,
+            _server: AbortOnDropHandle::new(tokio::spawn(accept(listener, offers, current))),
+        }
     }
 
     /// Opens the door for a turn. Replies are held at their first tool call until
@@ -122,18 +103,22 @@ impl Gateway {
     pub fn open(
         &self,
         route: Route,
-        facts: mpsc::Sender<Fact>,
+        keeper: Arc<dyn Keeper>,
         tools_may_run: watch::Receiver<bool>,
     ) -> Opening {
         let over = CancellationToken::new();
         let calls = Arc::new(Semaphore::new(if route.one_at_a_time { 1 } else { MAX_CALLS }));
-        let pass = Arc::new(Pass { route, facts, tools_may_run, calls, over: over.clone() });
+        let pass = Arc::new(Pass { route, keeper, tools_may_run, calls, over: over.clone() });
         self.pass.send_replace(Arc::downgrade(&pass));
         Opening { _pass: pass, _over: over.drop_guard() }
     }
 }
 
-async fn accept(listener: TcpListener, pass: watch::Receiver<std::sync::Weak<Pass>>) {
+async fn accept(
+    listener: TcpListener,
+    offers: Arc<[Offer]>,
+    pass: watch::Receiver<std::sync::Weak<Pass>>,
+) {
     let mut connections = JoinSet::new();
     loop {
         let accepted = tokio::select! {
@@ -145,10 +130,15 @@ async fn accept(listener: TcpListener, pass: watch::Receiver<std::sync::Weak<Pas
             continue;
         };
         let _ = stream.set_nodelay(true);
-        let pass = pass.clone();
-        let service = service_fn(move |request| {
-            let pass = pass.borrow().upgrade();
-            async move { Ok::<_, Infallible>(door::answer(pass, request).await) }
+        let (pass, offers) = (pass.clone(), offers.clone());
+        let service = service_fn(move |request: hyper::Request<_>| {
+            let (pass, offers) = (pass.borrow().upgrade(), offers.clone());
+            async move {
+                Ok::<_, Infallible>(match request.uri().path() {
+                    tools::PATH => tools::answer(&offers, pass, request).await,
+                    _ => door::answer(pass, request).await,
+                })
+            }
         });
         // There is no idle timeout: a paused runtime would not see its connection close, and
         // its next call would fail. The sandbox's end closes them all.

@@ -17,6 +17,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::Wire;
 use crate::refusal::{Reason, Refusal};
+use crate::service::credentials;
 use crate::text::sample;
 
 const OPENAI_HOST: &str = "api.openai.com";
@@ -61,6 +62,7 @@ pub struct ProviderConfig {
     api_key_env: Option<String>,
     api_key_file: Option<PathBuf>,
     api_key_command: Option<String>,
+    api_key_credential: Option<String>,
     #[serde(default)]
     headers: BTreeMap<String, String>,
     #[serde(default)]
@@ -74,9 +76,14 @@ impl ProviderConfig {
             self.api_key_env.is_some(),
             self.api_key_file.is_some(),
             self.api_key_command.is_some(),
+            self.api_key_credential.is_some(),
         ];
         if sources.into_iter().filter(|given| *given).count() > 1 {
-            return Err("give only one of api_key_env, api_key_file and api_key_command".into());
+            let keys = "api_key_env, api_key_file, api_key_command and api_key_credential";
+            return Err(format!("give only one of {keys}"));
+        }
+        if self.api_key_credential.as_deref().is_some_and(|name| !credentials::is_name(name)) {
+            return Err("api_key_credential takes a credential's name, not a path".into());
         }
         if self.key_file().is_some_and(|path| path.is_relative()) {
             return Err("api_key_file must be an absolute path, or begin with ~/".into());
@@ -85,12 +92,19 @@ impl ProviderConfig {
     }
 
     pub fn key_file(&self) -> Option<PathBuf> {
-        self.api_key_file.as_deref().map(crate::config::expand)
+        self.api_key_file.as_deref().map(crate::home::expand)
     }
 
     async fn key(&self, name: &str, brought: Option<&Access>) -> Result<Option<Secret>, Refusal> {
         let (source, read) = if let Some(variable) = &self.api_key_env {
             return self.key_from_variable(name, variable, brought).map(Some);
+        } else if let Some(credential) = &self.api_key_credential {
+            let key = credentials::read(credential).and_then(|key| Secret::new(&key));
+            let remedy = format!(
+                "put it in the file {credential} in the unit's folder of keys, or give the unit \
+                 LoadCredential={credential}:FILE, and restart it"
+            );
+            return key.map(Some).ok_or_else(|| missing_key(name, &remedy));
         } else if let Some(path) = self.key_file() {
             let read = async { read_key(tokio::fs::File::open(&path).await?).await };
             (path.display().to_string(), tokio::time::timeout(KEY_LIMIT, read).await)
@@ -285,8 +299,9 @@ fn missing_key(provider: &str, remedy: &str) -> Refusal {
     Refusal::new(Reason::MissingKey, message)
 }
 
+/// A credential of the same name stands in for a variable that is not set.
 fn own_variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
+    std::env::var(name).ok().filter(|value| !value.is_empty()).or_else(|| credentials::read(name))
 }
 
 fn sensitive(text: &str) -> Option<HeaderValue> {
@@ -309,7 +324,10 @@ async fn run_key_command(command: &str) -> std::io::Result<Secret> {
         .stdout(Stdio::piped())
         .kill_on_drop(true)
         .spawn()?;
-    let key = read_key(child.stdout.take().expect("its output is piped")).await;
+    let mut output = child.stdout.take().expect("its output is piped");
+    let key = read_key(&mut output).await;
+    // A closed pipe would kill a command that prints more.
+    tokio::io::copy(&mut output, &mut tokio::io::sink()).await?;
     let status = child.wait().await?;
     if status.success() {
         key
@@ -370,5 +388,33 @@ mod tests {
             resolve("p", config, None).await.unwrap().0,
             "http://example.com/v1/chat/completions?v=a%26b"
         );
+    }
+
+    #[tokio::test]
+    async fn a_key_of_8_bytes_is_taken_out_of_an_error() {
+        for (key, shown) in [("1234567", "1234567"), ("12345678", "[key]")] {
+            let access =
+                Access { provider: "openai".into(), base_url: None, key: Secret::new(key) };
+            let provider = Provider::resolve("openai", [].into_iter(), Some(&access)).await;
+            assert_eq!(provider.unwrap().redact(key), shown);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_key_is_read_up_to_16_kib() {
+        // The last is more than a pipe holds.
+        for size in [16 << 10, (16 << 10) + 1, 1 << 20] {
+            let command = format!("head -c {size} /dev/zero | tr '\\0' k");
+            let Secret(key) = run_key_command(&command).await.unwrap();
+            assert_eq!(key.len(), 16 << 10);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_keys_command_may_take_30_seconds() {
+        let api_key_command = Some("exec sleep 600".into());
+        let config = ProviderConfig { api_key_command, ..ProviderConfig::default() };
+        let key = crate::testing::given_up_at(Duration::from_secs(30), config.key("p", None));
+        assert!(key.await.unwrap_err().message.contains("timed out"));
     }
 }

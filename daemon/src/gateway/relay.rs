@@ -3,25 +3,24 @@
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use http_body_util::{BodyExt, StreamBody};
+use cavvy_agent::sse::{Frame, MAX_FRAME, Splitter};
 use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderMap};
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::ReceiverStream;
 
-use super::door::{self, Response};
+use super::door::{self, KEEP_ALIVE, Response};
 use super::upstream::{self, Call, Failure};
 use super::wire::{self, Reading, Wire};
-use super::{CallEnd, Fact, Pass};
-use crate::sse::{Frame, MAX_FRAME, Splitter};
+use super::{CallEnd, Draft, Fact, Holds, Pass, Purpose, draft};
 use crate::text;
 
 /// The limit on one streamed reply, far above any model's longest.
 const MAX_STREAM: usize = 256 << 20;
 /// Opening frames beyond this go to the sandbox, which ends the chance of a retry.
-const MAX_HELD: usize = 1 << 20;
+const MAX_OPENING: usize = 1 << 20;
+/// The limit on a streamed reply that may be held.
+const MAX_HELD: usize = 64 << 20;
 /// Frames that wait for the sandbox. After that, the provider waits.
 const QUEUED_FRAMES: usize = 32;
 /// How long to wait for the end of a finished reply's body, so that its connection can be reused.
@@ -30,17 +29,13 @@ const LINGER: Duration = Duration::from_millis(250);
 const PASSED_HEADERS: [&str; 4] =
     ["content-type", "request-id", "x-request-id", "x-codex-turn-state"];
 
-pub(super) async fn run(pass: &Pass, call: &Call, respond: oneshot::Sender<Response>) {
-    let mut relay = Relay {
-        pass,
-        wire: call.wire,
-        client: Client::Waiting(respond),
-        headers: HeaderMap::new(),
-        reading: Reading::default(),
-        accepted: false,
-        guess: pass.route.price.as_ref().map_or(0.0, |price| price.cost(&call.guess_tokens())),
-        held: BytesMut::new(),
-    };
+pub(super) async fn run(
+    pass: &Pass,
+    call: &Call,
+    holds: Holds,
+    respond: oneshot::Sender<Response>,
+) {
+    let mut relay = Relay::new(pass, call, holds, respond);
     let (mut retries, mut waited) = (0, Duration::ZERO);
     let patience = pass.route.patience;
     let mut failure = loop {
@@ -53,11 +48,12 @@ pub(super) async fn run(pass: &Pass, call: &Call, respond: oneshot::Sender<Respo
         retries += 1;
         waited += delay;
         let (cause, seconds) = (failure.cause, delay.as_secs_f64());
-        pass.tell(Fact::Retrying(format!(
-            "{cause}; retry {retries} of {} in {seconds:.1} s",
-            patience.retries
-        )))
-        .await;
+        pass.keeper
+            .tell(Fact::Retrying(format!(
+                "{cause}; retry {retries} of {} in {seconds:.1} s",
+                patience.retries
+            )))
+            .await;
         tokio::time::sleep(delay).await;
     };
     if retries > 0 {
@@ -88,23 +84,46 @@ enum Client {
 struct Relay<'a> {
     pass: &'a Pass,
     wire: Wire,
+    purpose: Purpose,
     client: Client,
     headers: HeaderMap,
     reading: Reading,
     accepted: bool,
     guess: f64,
     /// The opening frames. While the client has seen nothing, a failure can still be retried.
-    held: BytesMut,
+    opening: BytesMut,
+    holds: Holds,
+    /// The frames that wait for the review. Once there is one, all that follow join it.
+    held: Vec<Frame>,
+    reported: bool,
 }
 
-impl Relay<'_> {
+impl<'a> Relay<'a> {
+    fn new(pass: &'a Pass, call: &Call, holds: Holds, respond: oneshot::Sender<Response>) -> Self {
+        Self {
+            pass,
+            wire: call.wire,
+            purpose: call.purpose,
+            client: Client::Waiting(respond),
+            headers: HeaderMap::new(),
+            reading: Reading::default(),
+            accepted: false,
+            guess: pass.route.price.as_ref().map_or(0.0, |price| price.cost(&call.guess_tokens())),
+            opening: BytesMut::new(),
+            holds,
+            held: Vec::new(),
+            reported: false,
+        }
+    }
+
     async fn attempt(&mut self, call: &Call) -> Result<(), Failure> {
         let response = upstream::send(&self.pass.route, call).await?;
         if !std::mem::replace(&mut self.accepted, true) {
-            self.pass.tell(Fact::Accepted { guess: self.guess }).await;
+            self.pass.keeper.tell(Fact::Accepted { guess: self.guess }).await;
         }
         self.headers = response.headers().clone();
         self.reading = Reading::default();
+        self.opening.clear();
         self.held.clear();
         let kind =
             self.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
@@ -134,6 +153,9 @@ impl Relay<'_> {
         if let Some(failure) = self.reported_failure() {
             return Err(failure);
         }
+        if self.holds.text || (self.holds.calls && self.reading.tool_calls) {
+            return Err(unjudged("it is not a stream"));
+        }
         self.hold_tools().await;
         self.report(None).await;
         self.respond(door::whole(StatusCode::OK, body.freeze()), Client::Answered);
@@ -145,8 +167,9 @@ impl Relay<'_> {
         let mut length = 0;
         while let Some(bytes) = upstream::chunk(&mut response, &self.pass.route.patience).await? {
             length += bytes.len();
-            if length > MAX_STREAM {
-                return Err(too_large(MAX_STREAM));
+            let limit = if self.holds == Holds::default() { MAX_STREAM } else { MAX_HELD };
+            if length > limit {
+                return Err(too_large(limit));
             }
             splitter.push(&bytes);
             while let Some(frame) = splitter.frame().map_err(|_| too_large(MAX_FRAME))? {
@@ -163,7 +186,7 @@ impl Relay<'_> {
         }
         match (self.reading.over, self.reading.complete) {
             (true, _) => {}
-            (false, true) => self.report(None).await,
+            (false, true) => self.finish(Bytes::new()).await?,
             (false, false) => return Err(cut()),
         }
         Ok(())
@@ -186,37 +209,78 @@ impl Relay<'_> {
                     self.pass.route.provider.redact(&String::from_utf8_lossy(&frame.0)).into();
                 self.reading.over = true;
                 self.report(Some(failure.cause)).await;
+                self.deliver(frame.0).await;
             }
             Some(failure) => return Err(failure),
             None if self.reading.over && !self.reading.complete => return Err(cut()),
             None => {
-                self.hold_tools().await;
-                // The turn must know what this call cost before the runtime can make the next.
+                let Holds { calls, text } = self.holds;
+                let mut bytes = Bytes::new();
+                if text || (calls && self.reading.tool_calls) {
+                    self.held.push(frame);
+                } else {
+                    self.hold_tools().await;
+                    bytes = frame.0;
+                }
                 if self.reading.over {
-                    self.report(None).await;
+                    self.finish(bytes).await?;
+                } else if !bytes.is_empty() {
+                    self.deliver(bytes).await;
                 }
             }
         }
+        Ok(())
+    }
+
+    /// Passes on the end of a complete reply: its last bytes, or all that was held.
+    async fn finish(&mut self, mut last: Bytes) -> Result<(), Failure> {
+        let held = std::mem::take(&mut self.held);
+        let draft = (!held.is_empty()).then(|| Draft::read(self.wire, held, self.holds.text));
+        let draft = draft.transpose().map_err(|why| unjudged(&why))?;
+        // The turn must know what this call cost before the runtime can make the next.
+        self.report(None).await;
+        if let Some(mut draft) = draft {
+            self.hold_tools().await;
+            tokio::select! {
+                reviewed = self.pass.keeper.review(self.purpose, &mut draft) => reviewed.map_err(Failure::lasting)?,
+                never = self.keep_alive() => match never {},
+            }
+            last = draft.write();
+        }
+        self.reading.over = true;
+        self.deliver(last).await;
+        Ok(())
+    }
+
+    /// A runtime that has had no header yet waits without this.
+    async fn keep_alive(&self) -> std::convert::Infallible {
+        loop {
+            tokio::time::sleep(KEEP_ALIVE).await;
+            if let Client::Streaming(frames) = &self.client {
+                let _ = frames.try_send(draft::keep_alive(self.wire));
+            }
+        }
+    }
+
+    async fn deliver(&mut self, mut bytes: Bytes) {
         if matches!(self.client, Client::Waiting(_)) {
-            self.held.extend_from_slice(&frame.0);
+            self.opening.extend_from_slice(&bytes);
             if !(self.reading.begun
                 || self.reading.complete
                 || self.reading.over
-                || self.held.len() > MAX_HELD)
+                || self.opening.len() > MAX_OPENING)
             {
-                return Ok(());
+                return;
             }
-            frame.0 = self.held.split().freeze();
+            bytes = self.opening.split().freeze();
             let (frames, body) = mpsc::channel(QUEUED_FRAMES);
-            let body = ReceiverStream::new(body).map(|bytes| Ok(hyper::body::Frame::data(bytes)));
-            self.respond(Response::new(StreamBody::new(body).boxed()), Client::Streaming(frames));
+            self.respond(Response::new(door::streamed(body)), Client::Streaming(frames));
         }
         let patience = self.pass.route.patience.silence;
-        let taken = matches!(&self.client, Client::Streaming(frames) if frames.send_timeout(frame.0, patience).await.is_ok());
+        let taken = matches!(&self.client, Client::Streaming(frames) if frames.send_timeout(bytes, patience).await.is_ok());
         if self.reading.over || !taken {
             self.client = Client::Answered;
         }
-        Ok(())
     }
 
     fn reported_failure(&self) -> Option<Failure> {
@@ -250,7 +314,10 @@ impl Relay<'_> {
         }
     }
 
-    async fn report(&self, failure: Option<String>) {
+    async fn report(&mut self, failure: Option<String>) {
+        if std::mem::replace(&mut self.reported, true) {
+            return;
+        }
         let Reading { tokens, tool_calls, cost, .. } = self.reading;
         // LiteLLM sends this header before a stream's cost is known, as 0.
         let header = self
@@ -261,6 +328,7 @@ impl Relay<'_> {
             [cost, header].into_iter().flatten().find(|cost: &f64| cost.is_finite() && *cost > 0.0);
         let cost = reported.or_else(|| Some(self.pass.route.price.as_ref()?.cost(&tokens?)));
         self.pass
+            .keeper
             .tell(Fact::Ended(CallEnd {
                 accepted: self.accepted,
                 guess: if self.accepted { self.guess } else { 0.0 },
@@ -279,4 +347,60 @@ fn cut() -> Failure {
 
 fn too_large(limit: usize) -> Failure {
     Failure::lasting(format!("the provider's reply passed the limit of {} MiB", limit >> 20))
+}
+
+fn unjudged(why: &str) -> Failure {
+    Failure::lasting(format!("the provider's reply cannot be judged, so it was dropped: {why}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    use crate::gateway::tests::{call, pass, response};
+
+    /// Why a reply of these pieces fails.
+    async fn failure(holds: Holds, is_stream: bool, pieces: [Vec<u8>; 2]) -> Option<String> {
+        let (pass, (respond, _response)) = (pass("http://example.com").await, oneshot::channel());
+        let mut relay = Relay::new(&pass, &call(), holds, respond);
+        let reply = response(200, pieces.map(|piece| (Duration::ZERO, piece)));
+        let outcome = if is_stream { relay.stream(reply).await } else { relay.whole(reply).await };
+        outcome.err().map(|failure| failure.cause)
+    }
+
+    #[tokio::test]
+    async fn a_stream_may_have_256_mib_and_64_if_it_may_be_held() {
+        let first = b"data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\n";
+        for (calls, mib) in [(false, 256), (true, 64)] {
+            for past in [0, 1] {
+                // What follows the last event counts, and is not parsed.
+                let mut rest = vec![0; (mib << 20) - first.len() + past];
+                rest[..14].copy_from_slice(b"data: [DONE]\n\n");
+                let failure = failure(Holds { calls, text: false }, true, [first.into(), rest]);
+                let expected = format!("the provider's reply passed the limit of {mib} MiB");
+                assert_eq!(failure.await, (past == 1).then_some(expected));
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_whole_reply_may_have_16_mib() {
+        for past in [0, 1] {
+            let rest = "x".repeat((16 << 20) - 8 + past) + "\"}";
+            let failure = failure(Holds::default(), false, [b"{\"a\":\"".into(), rest.into()]);
+            let expected = "the provider's reply passed the limit of 16 MiB";
+            assert_eq!(failure.await.as_deref(), (past == 1).then_some(expected));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_call_can_be_retried_after_up_to_1_mib_without_content() {
+        for (size, is_waiting) in [(1 << 20, true), ((1 << 20) + 1, false)] {
+            let (pass, (respond, _response)) =
+                (pass("http://example.com").await, oneshot::channel());
+            let mut relay = Relay::new(&pass, &call(), Holds::default(), respond);
+            relay.deliver(vec![b':'; size].into()).await;
+            assert_eq!(matches!(relay.client, Client::Waiting(_)), is_waiting);
+        }
+    }
 }

@@ -7,13 +7,16 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-pub(super) fn parse(bytes: &[u8]) -> serde_json::Result<Value> {
+pub fn parse(bytes: &[u8]) -> serde_json::Result<Value> {
     serde_json::from_slice::<Unique>(bytes)?;
     serde_json::from_slice(bytes)
 }
 
 /// The most values in one document. A tree takes many times the memory of its text.
 const MAX_VALUES: usize = 1_000_000;
+
+/// serde_json takes the string under this key for JSON, which would then go unchecked.
+const RAW_VALUE: &str = "$serde_json::private::RawValue";
 
 /// Proof that no key repeats, with the number of values seen.
 struct Unique(usize);
@@ -68,6 +71,9 @@ impl<'de> Visitor<'de> for Unique {
         let mut keys = HashSet::new();
         while let Some((key, value)) = entries.next_entry::<String, Self>()? {
             self.add(&value)?;
+            if key == RAW_VALUE {
+                return Err(A::Error::custom("it has a key that is reserved"));
+            }
             if let Some(key) = keys.replace(key) {
                 return Err(A::Error::custom(format!(
                     "the key {} is repeated",
@@ -76,5 +82,32 @@ impl<'de> Visitor<'de> for Unique {
             }
         }
         Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_document_may_have_a_million_values() {
+        let fits = |values: usize| {
+            let list = format!("[{}0]", "0,".repeat(values - 2));
+            serde_json::from_str::<Unique>(&list).is_ok()
+        };
+        assert_eq!([1_000_000, 1_000_001].map(fits), [true, false]);
+    }
+
+    #[test]
+    fn a_document_may_have_127_levels() {
+        let fits = |depth| parse(("[".repeat(depth) + &"]".repeat(depth)).as_bytes()).is_ok();
+        assert_eq!([127, 128].map(fits), [true, false]);
+    }
+
+    #[test]
+    fn a_string_is_never_read_as_json() {
+        let document = serde_json::json!({RAW_VALUE: r#"{"a":1,"a":2}"#}).to_string();
+        assert_eq!(serde_json::from_str::<Value>(&document).unwrap()["a"], 2);
+        assert!(parse(document.as_bytes()).is_err());
     }
 }

@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use super::wire::{self, Wire};
-use super::{Route, Tokens};
+use super::{Outgoing, Purpose, Route, Tokens};
 use crate::text;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
@@ -100,6 +100,7 @@ impl Clients {
 /// A request that passed the door.
 pub(super) struct Call {
     pub wire: Wire,
+    pub purpose: Purpose,
     headers: HeaderMap,
     body: Bytes,
 }
@@ -110,13 +111,13 @@ impl Call {
         Tokens { input: self.body.len() as u64 / 4, ..Tokens::default() }
     }
 
-    pub(super) fn new(wire: Wire, head: &Parts, body: Bytes) -> Self {
+    pub(super) fn new(head: &Parts, Outgoing { wire, purpose, body }: Outgoing) -> Self {
         let passed = |name: &str| PASSED_HEADERS.contains(&name) || name.starts_with("x-codex-");
         let headers = head.headers.iter().filter(|(name, _)| passed(name.as_str()));
         let mut headers: HeaderMap =
             headers.map(|(name, value)| (name.clone(), value.clone())).collect();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        Self { wire, headers, body }
+        Self { wire, purpose, headers, body }
     }
 }
 
@@ -271,6 +272,8 @@ fn chain(error: &(dyn Error + 'static)) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gateway::tests::{call, response, route};
+    use crate::testing::TICK;
 
     #[test]
     fn retry_after_is_read_in_each_of_its_forms() {
@@ -312,5 +315,45 @@ mod tests {
         assert_eq!(patience.delay(&busy, 1, seconds(7)), None);
         assert_eq!(patience.delay(&busy, 2, seconds(0)), None);
         assert_eq!(patience.delay(&Failure::lasting(String::new()), 0, seconds(0)), None);
+    }
+
+    /// Whether a refusal's last words are read, which come after so many bytes and this pause.
+    async fn hears(before: usize, pause: Duration) -> bool {
+        let pieces = [(Duration::ZERO, vec![b' '; before]), (pause, "last words".into())];
+        let route = route("http://example.com").await;
+        rejection(&route, Wire::Chat, response(400, pieces)).await.cause.contains("last words")
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_error_is_read_for_64_kib_and_5_seconds() {
+        let (size, time) = (64 << 10, Duration::from_secs(5));
+        assert!(hears(size - 1, time - TICK).await);
+        assert!(!hears(size, time - TICK).await);
+        assert!(!hears(size - 1, time + TICK).await);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn each_silence_of_a_provider_has_the_whole_limit() {
+        let patience = route("http://example.com").await.patience;
+        let pauses = [patience.silence - TICK, patience.silence - TICK, patience.silence + TICK];
+        let mut reply = response(200, pauses.map(|pause| (pause, vec![0])));
+        for expected in [Ok(true), Ok(true), Err(Retry::Never)] {
+            let piece = chunk(&mut reply, &patience).await;
+            assert_eq!(piece.map(|it| it.is_some()).map_err(|it| it.retry), expected);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_may_take_10_seconds_and_its_answer_the_limit_on_silence() {
+        // It accepts nothing, so neither a handshake nor a request is answered.
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let mut route = route(&format!("https://{address}")).await;
+        for (silence, seconds, retry) in [(11, 10, Retry::After(None)), (9, 9, Retry::Never)] {
+            route.patience.silence = Duration::from_secs(silence);
+            let began = tokio::time::Instant::now();
+            let failure = send(&route, &call()).await.unwrap_err();
+            assert_eq!((began.elapsed().as_secs(), failure.retry), (seconds, retry));
+        }
     }
 }

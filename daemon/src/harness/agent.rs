@@ -17,7 +17,10 @@ use super::lines::Lines;
 use super::{Fault, Harness, Report, Setup};
 
 /// Reports that wait for the turn. After that, the runtime waits.
-const QUEUED_REPORTS: usize = 64;
+const QUEUED_REPORTS: usize = 1024;
+/// The same for those that may be large, which is all but a short piece of text.
+const QUEUED_LARGE_REPORTS: usize = 64;
+const SHORT_TEXT: usize = 1024;
 /// How much of the end of a runtime's standard error explains its death.
 const STDERR_TAIL: usize = 2000;
 /// How long an exit, the last output and the last errors may lag behind one another.
@@ -52,9 +55,19 @@ impl Link {
 
     pub(super) async fn report(&self, reports: impl IntoIterator<Item = Report>) {
         for report in reports {
-            // No one listens once the runtime is being stopped.
-            let _ = self.reports.send(report).await;
+            enqueue(&self.reports, report).await;
         }
+    }
+}
+
+async fn enqueue(reports: &mpsc::Sender<Report>, report: Report) {
+    let room = match &report {
+        Report::Text(text) | Report::Reasoning(text) if text.len() <= SHORT_TEXT => 1,
+        _ => QUEUED_REPORTS - QUEUED_LARGE_REPORTS + 1,
+    };
+    // No one listens once the runtime is being stopped.
+    if let Ok(Some(place)) = reports.reserve_many(room).await.map(|mut places| places.next()) {
+        place.send(report);
     }
 }
 
@@ -155,5 +168,22 @@ async fn keep_tail(mut stderr: pipe::Receiver, tail: watch::Sender<Vec<u8>>) {
             tail.extend_from_slice(&buffer[..length]);
             tail.drain(..tail.len().saturating_sub(STDERR_TAIL));
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_short_texts_fill_the_queue() {
+        for (length, most) in [(1024, 1024), (1025, 64)] {
+            let (reports, _waiting) = mpsc::channel(QUEUED_REPORTS);
+            let add = || enqueue(&reports, Report::Text("x".repeat(length)));
+            let added = std::iter::from_fn(|| tokio::task::unconstrained(add()).now_or_never());
+            assert_eq!(added.take(2000).count(), most);
+        }
     }
 }

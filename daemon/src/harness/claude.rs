@@ -1,14 +1,14 @@
 //! Claude Code, through `claude -p` with a JSON message on each line in both directions.
 
-use cavvy_sandbox::HOME;
 use serde_json::{Value, json};
 
 use super::locate::NPM_ARCH;
 use super::{
-    Fault, Harness, Link, NO_KEY, NativeOption, Package, Recipe, Report, Setup, content_text,
-    string, with_path,
+    Fault, HOST_SERVER, Harness, Link, NO_KEY, NativeOption, PATIENCE_MS, Package, Recipe, Report,
+    Setup, with_path,
 };
 use crate::gateway::URL_INPUT;
+use crate::json::{content_text, list, string};
 
 pub(super) const HARNESS: Harness = Harness {
     name: "claude",
@@ -33,6 +33,8 @@ pub(super) const HARNESS: Harness = Harness {
     ],
     conversation_folder: ".claude/projects",
     holds_conversation: |name, id| name.strip_suffix(".jsonl") == Some(id),
+    foreign_providers: &["openai"],
+    flattens_history: false,
     stores_late: true,
     recipe,
     drive: |link| Box::pin(drive(link)),
@@ -71,14 +73,15 @@ const SWITCHES: [(&str, &str); 10] = [
     ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
     // A background task that ends would start a turn by itself.
     ("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1"),
+    ("CLAUDE_CODE_DISABLE_MCP_TASK_BACKGROUND", "1"),
+    // Only then does a request say that it is for a summary.
+    ("CLAUDE_CODE_GATEWAY_HINT_HEADERS", "1"),
     ("CLAUDE_CODE_DISABLE_ATTACHMENTS", "1"),
     // Its memory is kept beside the conversation, and would carry instructions over.
     ("CLAUDE_CODE_DISABLE_AUTO_MEMORY", "1"),
     // The gateway owns retries and timeouts.
     ("CLAUDE_CODE_DISABLE_NONSTREAMING_FALLBACK", "1"),
     ("CLAUDE_CODE_MAX_RETRIES", "0"),
-    ("API_TIMEOUT_MS", "86400000"),
-    ("CLAUDE_STREAM_IDLE_TIMEOUT_MS", "86400000"),
 ];
 
 /// The gateway serves one model, so side requests and sub-agents must use it too.
@@ -96,8 +99,8 @@ fn recipe(setup: &Setup, conversation: Option<&str>) -> Recipe {
         TOOLS.iter().filter(|(name, _)| offered(name)).map(|(_, native)| *native).collect();
     let mut args = FLAGS.map(String::from).to_vec();
     args.push(format!("--tools={}", tools.join(",")));
-    args.push(format!("--append-system-prompt-file={HOME}/.claude/instructions.md"));
-    args.push(format!("--mcp-config={HOME}/.claude/mcp.json"));
+    args.push(format!("--append-system-prompt-file={}/.claude/instructions.md", setup.home));
+    args.push(format!("--mcp-config={}/.claude/mcp.json", setup.home));
     args.extend(
         setup.native_options.get("reasoning_effort").map(|effort| format!("--effort={effort}")),
     );
@@ -105,9 +108,13 @@ fn recipe(setup: &Setup, conversation: Option<&str>) -> Recipe {
 
     let mut env = SWITCHES.map(|(name, value)| (name, value.to_owned())).to_vec();
     env.extend([
-        ("CLAUDE_CONFIG_DIR", format!("{HOME}/.claude")),
+        ("CLAUDE_CONFIG_DIR", format!("{}/.claude", setup.home)),
         ("ANTHROPIC_BASE_URL", setup.gateway()),
     ]);
+    env.extend(
+        ["API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS"]
+            .map(|name| (name, PATIENCE_MS.to_string())),
+    );
     env.extend(MODEL_VARIABLES.map(|name| (name, setup.model.clone())));
     env.extend(
         setup
@@ -119,11 +126,15 @@ fn recipe(setup: &Setup, conversation: Option<&str>) -> Recipe {
     for (name, server) in &setup.mcp_servers {
         mcp["mcpServers"][name] = json!({"command": server.command, "args": server.args, "env": server.env, "alwaysLoad": true});
     }
+    if let Some(url) = setup.host_tools_url() {
+        mcp["mcpServers"][HOST_SERVER] =
+            json!({"type": "http", "url": url, "timeout": PATIENCE_MS, "alwaysLoad": true});
+    }
     let files = vec![
         (".claude/instructions.md", setup.instructions.clone()),
         (".claude/mcp.json", mcp.to_string()),
     ];
-    Recipe { args, env, files, masks: Vec::new() }
+    Recipe { args, env, files, ..Recipe::default() }
 }
 
 async fn drive(mut link: Link) -> Result<(), Fault> {
@@ -152,8 +163,8 @@ async fn drive(mut link: Link) -> Result<(), Fault> {
     Ok(())
 }
 
-fn translate(message: &Value) -> Result<Vec<Report>, Fault> {
-    let blocks = message["message"]["content"].as_array().into_iter().flatten();
+pub(super) fn translate(message: &Value) -> Result<Vec<Report>, Fault> {
+    let blocks = list(&message["message"]["content"]);
     let report = match (message["type"].as_str().unwrap_or_default(), message["subtype"].as_str()) {
         ("system", Some("init")) => Some(Report::Conversation(string(&message["session_id"]))),
         ("system", Some("compact_boundary")) => Some(Report::Compacted),
@@ -163,8 +174,7 @@ fn translate(message: &Value) -> Result<Vec<Report>, Fault> {
         }
         ("assistant" | "user", _) => return Ok(blocks.filter_map(tool_block).collect()),
         ("result", _) if message["is_error"] == true => {
-            let errors =
-                message["errors"].as_array().into_iter().flatten().chain([&message["result"]]);
+            let errors = list(&message["errors"]).chain([&message["result"]]);
             let error = errors.filter_map(Value::as_str).collect::<Vec<_>>().join("; ");
             if error.starts_with("No conversation found") {
                 return Err(Fault::MissingConversation);
@@ -205,11 +215,17 @@ fn tool_block(block: &Value) -> Option<Report> {
                 input,
             })
         }
-        "tool_result" => Some(Report::ToolResult {
-            id: string(&block["tool_use_id"]),
-            output: content_text(&block["content"]),
-            is_error: block["is_error"] == true,
-        }),
+        "tool_result" => {
+            let (output, is_error) = (content_text(&block["content"]), block["is_error"] == true);
+            let failed = is_error && !tells_an_exit_code(&output);
+            Some(Report::ToolResult { id: string(&block["tool_use_id"]), output, is_error, failed })
+        }
         _ => None,
     }
+}
+
+/// Only its first line tells a command's non-zero exit from a failure of the tool.
+fn tells_an_exit_code(output: &str) -> bool {
+    let code = output.lines().next().and_then(|line| line.strip_prefix("Exit code "));
+    code.is_some_and(|code| code.parse::<u8>().is_ok())
 }

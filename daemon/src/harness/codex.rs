@@ -2,14 +2,15 @@
 
 use std::collections::HashSet;
 
-use cavvy_sandbox::HOME;
 use serde_json::{Value, json};
 
 use super::locate::NPM_ARCH;
 use super::{
-    Fault, Harness, Link, NativeOption, Package, Recipe, Report, Setup, content_text, string,
+    Fault, HOST_SERVER, Harness, Link, NativeOption, PATIENCE_MS, Package, Probe, Recipe, Report,
+    Setup,
 };
 use crate::gateway::URL_INPUT;
+use crate::json::{content_text, list, string};
 
 pub(super) const HARNESS: Harness = Harness {
     name: "codex",
@@ -43,6 +44,8 @@ pub(super) const HARNESS: Harness = Harness {
     ],
     conversation_folder: ".codex/sessions",
     holds_conversation: |name, id| name.contains(id),
+    foreign_providers: &["anthropic"],
+    flattens_history: false,
     stores_late: false,
     recipe,
     drive: |link| Box::pin(drive(link)),
@@ -63,7 +66,6 @@ name = "cavvy"
 wire_api = "responses"
 request_max_retries = 0
 stream_max_retries = 0
-stream_idle_timeout_ms = 86400000
 
 [features]
 plugins = false
@@ -88,18 +90,23 @@ fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
             setup.number(name).map_or_else(|| json!(value), Value::from);
     }
     for (name, server) in &setup.mcp_servers {
-        config["mcp_servers"][name] = json!({
-            "command": server.command,
-            "args": server.args,
-            "env": server.env,
-            "required": true,
-            "default_tools_approval_mode": "approve",
-            "omit_tools_from": ["deferred", "code_mode"],
-        });
+        config["mcp_servers"][name] =
+            offered(json!({"command": server.command, "args": server.args, "env": server.env}));
     }
+    config["model_providers"]["cavvy"]["stream_idle_timeout_ms"] = json!(PATIENCE_MS);
+    if let Some(url) = setup.host_tools_url() {
+        config["mcp_servers"][HOST_SERVER] =
+            offered(json!({"url": url, "tool_timeout_sec": PATIENCE_MS / 1000}));
+    }
+    let probe = setup.direct_tools.then(|| {
+        let file = format!("{}/.codex/catalog.json", setup.home);
+        config["model_catalog_json"] = json!(file);
+        Probe { args: &["debug", "models", "--bundled"], file, convert: direct_catalog }
+    });
     Recipe {
+        probe,
         args: vec!["app-server".into()],
-        env: vec![("CODEX_HOME", format!("{HOME}/.codex"))],
+        env: vec![("CODEX_HOME", format!("{}/.codex", setup.home))],
         files: vec![
             (
                 ".codex/config.toml",
@@ -109,6 +116,37 @@ fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
         ],
         masks: Vec::new(),
     }
+}
+
+/// An MCP server whose tools are offered from the first request on, and need no approval.
+fn offered(mut server: Value) -> Value {
+    server["required"] = json!(true);
+    server["default_tools_approval_mode"] = json!("approve");
+    server["omit_tools_from"] = json!(["deferred", "code_mode"]);
+    server
+}
+
+/// codex's own entries for the model, changed so that it calls each tool by itself. In code mode
+/// the gateway would see only a script.
+fn direct_catalog(bundled: &str, setup: &Setup) -> Option<String> {
+    let mut models = std::mem::take(
+        serde_json::from_str::<Value>(bundled).ok()?.get_mut("models")?.as_array_mut()?,
+    );
+    // codex matches names loosely, and wants at least one entry.
+    let mut is_first = true;
+    models.retain(|model| {
+        std::mem::take(&mut is_first) || setup.model.contains(&string(&model["slug"]))
+    });
+    let direct = json!({
+        "tool_mode": "direct",
+        "use_responses_lite": false,
+        "supports_search_tool": false,
+        "experimental_supported_tools": [],
+    });
+    for model in &mut models {
+        model.as_object_mut()?.extend(direct.as_object()?.clone());
+    }
+    Some(json!({"models": models}).to_string())
 }
 
 async fn drive(mut link: Link) -> Result<(), Fault> {
@@ -124,23 +162,26 @@ async fn drive(mut link: Link) -> Result<(), Fault> {
             call(&mut link, "thread/resume", params).await?
         }
     };
-    let mut thread = Thread { id: string(&opened["thread"]["id"]), streamed: HashSet::new() };
+    let mut thread = Thread::new(string(&opened["thread"]["id"]));
     link.report([Report::Conversation(thread.id.clone())]).await;
 
+    // Without this, codex tells the model that it has the network. It holds for later turns too,
+    // and giving it again would cost each some milliseconds.
+    let network = if link.setup.network { "enabled" } else { "restricted" };
+    let mut policy = Some(json!({"type": "externalSandbox", "networkAccess": network}));
     for id in 1u64.. {
         tokio::select! {
             prompt = link.prompts.recv() => {
                 let Some(text) = prompt else { break };
-                // Without the policy, codex tells the model that it has the network.
-                let params = json!({
-                    "threadId": thread.id,
-                    "input": [{"type": "text", "text": text}],
-                    "sandboxPolicy": {"type": "externalSandbox", "networkAccess": "restricted"},
-                });
+                let mut params = json!({"threadId": thread.id, "input": [{"type": "text", "text": text}]});
+                if let Some(policy) = &policy {
+                    params["sandboxPolicy"] = policy.clone();
+                }
                 link.send(&json!({"id": id, "method": "turn/start", "params": params})).await?;
             }
             message = link.stdout.json() => {
                 let message = message?;
+                policy.take_if(|_| message["method"] == "turn/completed");
                 if !answered(&mut link, &message).await? {
                     link.report(thread.translate(&message)).await;
                 }
@@ -185,7 +226,7 @@ async fn answered(link: &mut Link, message: &Value) -> Result<bool, Fault> {
     Ok(is_request)
 }
 
-struct Thread {
+pub(super) struct Thread {
     id: String,
     /// The open items whose text came as deltas. Others have it only when they complete.
     streamed: HashSet<String>,
@@ -195,7 +236,11 @@ struct Thread {
 const MAX_STREAMED: usize = 256;
 
 impl Thread {
-    fn translate(&mut self, message: &Value) -> Vec<Report> {
+    pub(super) fn new(id: String) -> Self {
+        Self { id, streamed: HashSet::new() }
+    }
+
+    pub(super) fn translate(&mut self, message: &Value) -> Vec<Report> {
         if let Some(error) = message["error"]["message"].as_str() {
             return vec![Report::Finished(Err(error.into()))];
         }
@@ -235,13 +280,7 @@ impl Thread {
         let output = match item["type"].as_str().unwrap_or_default() {
             "agentMessage" => return vec![Report::NewMessage, Report::Text(string(&item["text"]))],
             "reasoning" => {
-                return item["summary"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .map(string)
-                    .map(Report::Reasoning)
-                    .collect();
+                return list(&item["summary"]).map(string).map(Report::Reasoning).collect();
             }
             "contextCompaction" => return vec![Report::Compacted],
             "commandExecution" => string(&item["aggregatedOutput"]),
@@ -252,11 +291,10 @@ impl Thread {
             "imageView" => String::new(),
             _ => return Vec::new(),
         };
-        vec![Report::ToolResult {
-            id,
-            output,
-            is_error: matches!(item["status"].as_str(), Some("failed" | "declined")),
-        }]
+        let is_error = matches!(item["status"].as_str(), Some("failed" | "declined"));
+        // A command that could not be started has no exit code, or a negative one.
+        let failed = is_error && item["exitCode"].as_u64().is_none();
+        vec![Report::ToolResult { id, output, is_error, failed }]
     }
 }
 

@@ -138,3 +138,48 @@ impl Source {
         self.open.then(|| self.buffer.split().freeze())
     }
 }
+
+/// What a command printed, each stream without its middle if it was long.
+pub struct Captured {
+    /// 128+N for signal N.
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// Runs a command to its end with this input, and keeps about `limit` bytes of each output.
+pub async fn capture(
+    sandbox: Control,
+    command: Command,
+    stdin: Bytes,
+    limit: usize,
+) -> Result<Captured, String> {
+    let (Terminal { stdin: input, .. }, streams) = connection();
+    let _ = input.try_send(stdin);
+    drop(input);
+    let (sender, mut reports) = mpsc::channel(QUEUED_CHUNKS);
+    let _running = AbortOnDropHandle::new(tokio::spawn(run(sandbox, command, streams, sender)));
+    let mut kept = [Vec::new(), Vec::new()];
+    loop {
+        match reports.recv().await {
+            Some(Report::Output(stream, bytes)) => {
+                let kept = &mut kept[usize::from(stream == OutputStream::Stderr)];
+                kept.extend_from_slice(&bytes);
+                if kept.len() > 4 * limit {
+                    kept.drain(limit..kept.len() - limit);
+                }
+            }
+            Some(Report::Exited(status)) => {
+                let text = |bytes: Vec<u8>| {
+                    crate::text::without_middle(&String::from_utf8_lossy(&bytes), limit)
+                        .into_owned()
+                };
+                let [stdout, stderr] = kept.map(text);
+                let code = status.code().unwrap_or(128 + status.signal().unwrap_or_default());
+                return Ok(Captured { code, stdout, stderr });
+            }
+            Some(Report::Lost(Fault::Other(cause))) => return Err(cause),
+            _ => return Err("was lost".into()),
+        }
+    }
+}

@@ -34,6 +34,9 @@ pub struct Install<'a> {
 impl Install<'_> {
     /// Returns the native program. A slow reader of `progress` misses some of it.
     pub async fn run(self, progress: &mpsc::Sender<Progress>) -> Result<PathBuf, Refusal> {
+        if self.harness.is_builtin() {
+            return Ok(super::builtin::program(&self.search)?.on_host);
+        }
         let Harness { name, package, .. } = self.harness;
         if let Some(program) = locate::installed(self.search.runtimes, self.harness) {
             return Ok(program);
@@ -128,5 +131,27 @@ async fn show_growth(stage: &Path, message: &str, progress: &mpsc::Sender<Progre
             tokio::task::spawn_blocking(move || crate::tree::size(&folder)).await.unwrap_or(0);
         let _ = progress.try_send(Progress { message: message.to_owned(), bytes });
         tokio::time::sleep(PROGRESS_EVERY).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::harness::HARNESSES;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_installation_may_take_30_minutes() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
+        // A script that this process had written could still be open in another test's fork.
+        let write = r"printf '#!/bin/sh\nexec /bin/sleep 600\n' > npm; chmod +x npm";
+        let written =
+            std::process::Command::new("sh").args(["-c", write]).current_dir(root).status();
+        assert!(written.unwrap().success());
+        let search = Search { path: root.to_str().unwrap(), runtimes: root, workdir: None };
+        let install = Install { harness: HARNESSES[0], search, scratch: root, env: HashMap::new() };
+        let (progress, _) = mpsc::channel(1);
+        let late = crate::testing::given_up_at(Duration::from_secs(1800), install.run(&progress));
+        assert!(late.await.unwrap_err().message.contains("30 minutes"));
     }
 }

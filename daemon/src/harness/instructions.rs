@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
+use cavvy_files::Secrets;
 use cavvy_sandbox::{Mount, OWN};
 
 use crate::beneath::{self, Folder};
@@ -22,9 +23,14 @@ pub struct Instructions {
     /// Why files were left out.
     pub warnings: Vec<String>,
     pub mounts: Vec<Mount>,
+    secrets: Secrets,
 }
 
 impl Instructions {
+    pub fn hiding(secrets: Secrets) -> Self {
+        Self { secrets, ..Self::default() }
+    }
+
     pub fn add(&mut self, text: impl Into<String>) {
         self.parts.push(text.into());
     }
@@ -33,13 +39,32 @@ impl Instructions {
         self.parts.join("\n\n")
     }
 
-    /// Adds one file from each folder between the repository's top and the workdir, unless it is
-    /// a link to something that is hidden from the sandbox.
-    pub fn add_repository(&mut self, workdir: &Path, names: &[&str], hidden: &[PathBuf]) {
-        for folder in up_to_repository(workdir).into_iter().rev() {
+    /// Adds one file from each allowed folder between the repository's top and the workdir, unless
+    /// it is a link to something that is hidden from the sandbox.
+    pub fn add_repository(
+        &mut self,
+        workdir: &Path,
+        names: &[&str],
+        hidden: &[PathBuf],
+        allowed: impl Fn(&Path) -> bool,
+    ) {
+        let secrets = self.secrets.clone();
+        // git's own files can hold credentials.
+        let is_hidden = |real: &Path| {
+            hidden
+                .iter()
+                .filter_map(|path| path.canonicalize().ok())
+                .any(|path| real.starts_with(path))
+                || real.strip_prefix(workdir).is_ok_and(|path| secrets.contains(path, false))
+                || real
+                    .ancestors()
+                    .take_while(|above| !workdir.starts_with(above))
+                    .any(|it| it.ends_with(".git"))
+        };
+        for folder in up_to_repository(workdir).into_iter().rev().filter(|folder| allowed(folder)) {
             let found = names
                 .iter()
-                .map(|name| (name, read(folder, name, hidden)))
+                .map(|name| (name, read(folder, name, is_hidden)))
                 .find(|(_, read)| !is_absent(read));
             match found {
                 Some((name, Ok(text))) => {
@@ -61,16 +86,18 @@ impl Instructions {
         }
     }
 
-    /// Lists skills by name and description, and shows their folders in the sandbox.
+    /// Lists skills by name and description, and shows their folders in the sandbox. `follow` makes
+    /// a path canonical.
     pub fn add_skills<'a>(
         &mut self,
         skills: impl Iterator<Item = (&'a str, PathBuf)>,
+        follow: impl Fn(&Path) -> io::Result<PathBuf>,
     ) -> Result<(), Refusal> {
         let mut list = String::new();
         for (name, path) in skills {
             let load = || -> io::Result<_> {
-                let folder = path.canonicalize()?;
-                Ok((read(&folder, "SKILL.md", &[])?, folder))
+                let folder = follow(&path)?;
+                Ok((read(&folder, "SKILL.md", |_| false)?, folder))
             };
             let (text, folder) = load().map_err(|error| {
                 let file = path.join("SKILL.md");
@@ -94,12 +121,11 @@ fn is_absent(read: &io::Result<String>) -> bool {
     read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
 
-fn read(folder: &Path, name: &str, hidden: &[PathBuf]) -> io::Result<String> {
+fn read(folder: &Path, name: &str, is_hidden: impl Fn(&Path) -> bool) -> io::Result<String> {
     let file = Folder::open(folder)?.file(name.as_ref())?;
     let real = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-    if hidden.iter().filter_map(|path| path.canonicalize().ok()).any(|path| real.starts_with(path))
-    {
-        return Err(io::Error::other("it is a link to one of the daemon's own files"));
+    if is_hidden(&real) {
+        return Err(io::Error::other("it is hidden, or a link to a file of git's or the daemon's"));
     }
     beneath::read_text(file, MAX_FILE)
 }
@@ -164,7 +190,7 @@ mod tests {
         std::os::unix::fs::symlink("x", workdir.join("AGENTS.md")).unwrap();
 
         let mut instructions = Instructions::default();
-        instructions.add_repository(&workdir, &["CLAUDE.md", "AGENTS.md"], &[]);
+        instructions.add_repository(&workdir, &["CLAUDE.md", "AGENTS.md"], &[], |_| true);
         let texts: Vec<_> =
             instructions.parts.iter().map(|part| part.lines().last().unwrap()).collect();
         assert_eq!(texts, ["top", "inner"]);
@@ -173,7 +199,22 @@ mod tests {
         );
 
         let mut instructions = Instructions::default();
-        instructions.add_repository(&workdir, &["AGENTS.md"], &[workdir.join("x")]);
+        instructions.add_repository(&workdir, &["AGENTS.md"], &[workdir.join("x")], |_| true);
         assert!(instructions.text().ends_with("top") && instructions.warnings.len() == 2);
+
+        let mut instructions = Instructions::default();
+        instructions.add_repository(&workdir, &["AGENTS.md"], &[], |folder| folder == workdir);
+        assert!(matches!(&instructions.parts[..], [only] if only.ends_with("inner")));
+    }
+
+    #[test]
+    fn a_skill_may_have_256_kib() {
+        let folder = tempfile::tempdir().unwrap();
+        let fits = |size| {
+            std::fs::write(folder.path().join("SKILL.md"), "x".repeat(size)).unwrap();
+            let skills = [("a", folder.path().to_owned())].into_iter();
+            Instructions::default().add_skills(skills, Path::canonicalize).is_ok()
+        };
+        assert_eq!([256 << 10, (256 << 10) + 1].map(fits), [true, false]);
     }
 }

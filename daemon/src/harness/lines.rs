@@ -84,4 +84,15 @@ mod tests {
         assert_eq!(parse(r#"{"a":"x\ud83d \\ud83d \n"}"#).unwrap()["a"], "x\u{fffd} \\ud83d \n");
         assert!(parse("7").is_err() && parse("{\\").is_err());
     }
+
+    #[tokio::test]
+    async fn a_line_may_have_16_mib() {
+        use tokio::io::AsyncWriteExt;
+        let (mut writer, reader) = pipe::pipe().unwrap();
+        let both = ["x".repeat(16 << 20), "x".repeat((16 << 20) + 1)].join("\n");
+        let _writing = tokio::spawn(async move { writer.write_all(both.as_bytes()).await });
+        let mut lines = Lines::new(reader);
+        assert_eq!(lines.text().await.map(|line| line.len()), Ok(16 << 20));
+        assert!(matches!(lines.text().await, Err(Fault::Other(_))));
+    }
 }

@@ -82,6 +82,9 @@ pub struct Search<'a> {
 impl Search<'_> {
     /// Looks at the configured command if there is one; else on PATH, then at what was installed.
     pub fn runtime(&self, harness: &Harness, configured: Option<&str>) -> Result<Program, Refusal> {
+        if harness.is_builtin() && configured.is_none() {
+            return super::builtin::program(self);
+        }
         let Harness { name, package, .. } = harness;
         let command = configured.unwrap_or(name);
         let installed = || (command == *name).then(|| installed(self.runtimes, harness)).flatten();
@@ -126,7 +129,7 @@ impl Search<'_> {
 
     fn candidates(&self, command: &str) -> impl Iterator<Item = PathBuf> {
         let folders = if command.contains('/') { "" } else { self.path };
-        let command = crate::config::expand(Path::new(command));
+        let command = crate::home::expand(Path::new(command));
         // Joining an absolute path gives that path. A relative result would depend on our cwd.
         std::env::split_paths(folders)
             .map(move |folder| folder.join(&command))
@@ -182,7 +185,7 @@ impl Search<'_> {
         let mut program = Program::at_own_path(path);
         let mut shebang = head.lines().next().unwrap_or_default().split_whitespace();
         if shebang.any(|word| word.ends_with("/env"))
-            && let Some(interpreter) = shebang.find(|word| super::is_word(word))
+            && let Some(interpreter) = shebang.find(|word| crate::text::is_word(word))
         {
             self.bring(interpreter, None, &mut program);
         }

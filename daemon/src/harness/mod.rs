@@ -2,14 +2,19 @@
 //! runtime, and nothing of policy, cost, file changes or gRPC.
 
 mod agent;
+mod builtin;
 mod claude;
 mod codex;
 pub mod command;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 pub mod install;
 pub mod instructions;
 mod lines;
 mod locate;
 mod opencode;
+mod probe;
+mod vocabulary;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -24,15 +29,28 @@ use serde_json::Value;
 pub use self::agent::Agent;
 use self::agent::Link;
 pub use self::locate::{Package, Program, Search};
+pub use self::probe::Probe;
+pub use self::vocabulary::{Understood, Vocabulary};
 use crate::gateway::Wire;
 use crate::refusal::{Reason, Refusal};
 use crate::text;
 
 /// Every harness that has a model, in the order in which one is chosen by default.
-pub const HARNESSES: [&Harness; 3] = [&codex::HARNESS, &opencode::HARNESS, &claude::HARNESS];
+pub const HARNESSES: [&Harness; 4] =
+    [&codex::HARNESS, &opencode::HARNESS, &claude::HARNESS, BUILTIN];
+
+/// The harness that needs nothing installed.
+pub const BUILTIN: &Harness = &builtin::HARNESS;
 
 /// The harness of `exec`, which has no model and no runtime.
 pub const COMMAND: &str = "command";
+
+/// The name under which runtimes know the gateway's tools, and how their reports then begin.
+pub const HOST_SERVER: &str = "host";
+pub const HOST_PREFIX: &str = "mcp__host__";
+/// How long a runtime waits for a held reply or a host tool. This is about the most that a
+/// JavaScript timer takes, and longer than any ask or tool may last.
+const PATIENCE_MS: u64 = 24 * 86_400_000;
 
 /// The runtimes insist on a key. This one is worth nothing, and the gateway drops it.
 const NO_KEY: &str = "added-outside-the-sandbox";
@@ -52,6 +70,10 @@ pub struct Harness {
     pub conversation_folder: &'static str,
     /// Whether a file of this name in that folder can hold the conversation with this id.
     pub holds_conversation: fn(name: &str, id: &str) -> bool,
+    /// The usual providers whose format it cannot speak.
+    pub foreign_providers: &'static [&'static str],
+    /// Whether it compacts by sending its history as one text, without the calls' ids.
+    pub flattens_history: bool,
     /// Whether killing it in the middle of a turn would lose what it has not stored yet.
     stores_late: bool,
     /// Says how to start the runtime, on an earlier conversation if an id is given.
@@ -76,12 +98,6 @@ pub fn named(name: &str) -> Result<&'static Harness, Refusal> {
         );
         Refusal::new(Reason::UnknownHarness, message)
     })
-}
-
-/// Whether text is safe as a name in any runtime's configuration, a path or a command line.
-pub fn is_word(text: &str) -> bool {
-    let plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_');
-    (1..=128).contains(&text.len()) && !text.starts_with('-') && text.bytes().all(plain)
 }
 
 /// A runtime's own setting that a user may choose. Only those listed can be, which is what keeps
@@ -112,6 +128,8 @@ pub struct McpServer {
 pub struct Setup {
     /// The workdir's path inside the sandbox.
     pub cwd: String,
+    /// The home's path there.
+    pub home: String,
     /// The model's name at its provider.
     pub model: String,
     /// The format that the provider prefers, for a runtime that has a choice.
@@ -123,11 +141,21 @@ pub struct Setup {
     pub native_options: BTreeMap<String, String>,
     /// Each with its command as the sandbox sees it.
     pub mcp_servers: BTreeMap<String, McpServer>,
+    /// Whether its commands can reach any host.
+    pub network: bool,
+    /// Whether the gateway has tools to offer, as the MCP server `host` at `/mcp`.
+    pub host_tools: bool,
+    /// Whether the gateway has to see each tool call by itself, and not inside a script.
+    pub direct_tools: bool,
 }
 
 impl Setup {
     fn gateway(&self) -> String {
         format!("http://127.0.0.1:{}", crate::gateway::PORT)
+    }
+
+    fn host_tools_url(&self) -> Option<String> {
+        self.host_tools.then(|| format!("{}/mcp", self.gateway()))
     }
 
     fn disables(&self, tool: &str) -> bool {
@@ -153,6 +181,7 @@ pub struct Recipe {
     /// Names in the workdir that the runtime would obey whatever it is told, each with the
     /// content to show in place of a file.
     pub masks: Vec<(&'static str, &'static str)>,
+    pub probe: Option<Probe>,
 }
 
 /// What a runtime or a command did.
@@ -174,6 +203,8 @@ pub enum Report {
         id: String,
         output: String,
         is_error: bool,
+        /// The tool itself failed. A command that exits with another status than 0 is only an error.
+        failed: bool,
     },
     Compacted,
     /// The runtime is done with the prompt.
@@ -192,20 +223,6 @@ pub enum Fault {
     Closed,
     /// Worded to follow the runtime's name.
     Other(String),
-}
-
-/// A string field of a runtime's message, or nothing.
-fn string(value: &Value) -> String {
-    value.as_str().unwrap_or_default().to_owned()
-}
-
-/// A tool's result, which is either text or a list of parts.
-fn content_text(content: &Value) -> String {
-    let Some(parts) = content.as_array() else { return string(content) };
-    let text = |part: &Value| {
-        part["text"].as_str().map_or_else(|| format!("[{}]", string(&part["type"])), str::to_owned)
-    };
-    parts.iter().map(text).collect::<Vec<_>>().join("\n")
 }
 
 /// A tool's arguments as an object, with `path` beside whatever the runtime calls that.

@@ -4,6 +4,7 @@
 //! to readers, and survives the daemon's death, by the time that its future resolves.
 
 mod events;
+mod memos;
 mod sessions;
 mod turns;
 mod writer;
@@ -22,7 +23,7 @@ use crate::blocking::blocking;
 use crate::refusal::Refusal;
 
 /// One script for each format, in order. `PRAGMA user_version` says how many have been applied.
-const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("memos.sql")];
 /// Writes that wait for the writer. After that, their sessions wait.
 const QUEUED_WRITES: usize = 1024;
 const BUSY_LIMIT: Duration = Duration::from_secs(10);
@@ -60,6 +61,7 @@ pub struct Journal {
     writes: mpsc::Sender<writer::Job>,
     reader: Arc<Mutex<Connection>>,
     reserve: Arc<writer::Reserve>,
+    path: Arc<Path>,
 }
 
 impl Journal {
@@ -81,6 +83,7 @@ impl Journal {
         Ok(Self {
             writes,
             reserve,
+            path: path.into(),
             reader: Arc::new(Mutex::new(connect(path, OpenFlags::empty())?)),
         })
     }
@@ -131,6 +134,16 @@ impl Journal {
     ) -> Result<T, Error> {
         let connection = self.reader.clone().lock_owned().await;
         Ok(blocking(move || query(&connection)).await?)
+    }
+
+    /// As [`Self::read`], for a query that goes through every session. It has a connection of its
+    /// own, so that no client waits for it.
+    async fn survey<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let path = self.path.clone();
+        Ok(blocking(move || query(&connect(&path, OpenFlags::empty())?)).await?)
     }
 }
 

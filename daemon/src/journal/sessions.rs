@@ -162,7 +162,7 @@ impl Journal {
         max_bytes: u64,
         count: u32,
     ) -> Result<Vec<String>, Error> {
-        self.read(move |db| {
+        self.survey(move |db| {
             let total: f64 =
                 db.query_row("SELECT total(bytes) FROM sessions", [], |row| row.get(0))?;
             let mut excess = total - max_bytes as f64;
@@ -185,7 +185,8 @@ impl Journal {
     /// Records a session's size: its rows here, and `file_bytes` elsewhere.
     pub async fn measure(&self, session: String, file_bytes: u64) -> Result<(), Error> {
         let sql = "SELECT (SELECT total(length(body)) FROM events WHERE session = ?1)
-                        + (SELECT total(length(body)) FROM file_pages WHERE session = ?1)";
+                        + (SELECT total(length(body)) FROM file_pages WHERE session = ?1)
+                        + (SELECT total(length(body)) FROM memos WHERE session = ?1)";
         let id = session.clone();
         let rows: f64 =
             self.read(move |db| db.prepare_cached(sql)?.query_row([id], |row| row.get(0))).await?;
@@ -197,7 +198,7 @@ impl Journal {
     /// The sessions that have grown since they were measured.
     pub async fn unmeasured(&self) -> Result<Vec<String>, Error> {
         let sql = "SELECT id FROM sessions WHERE NOT measured";
-        self.read(|db| db.prepare(sql)?.query_map([], |row| row.get(0))?.collect()).await
+        self.survey(|db| db.prepare(sql)?.query_map([], |row| row.get(0))?.collect()).await
     }
 
     /// Makes a session cease to exist. The rest of it is removed by [`Self::purge`], at the
@@ -220,7 +221,7 @@ impl Journal {
     }
 
     pub async fn purge(&self, session: &str) -> Result<(), Error> {
-        for table in ["events", "file_pages", "turns", "doomed"] {
+        for table in ["events", "file_pages", "memos", "turns", "doomed"] {
             loop {
                 let session = session.to_owned();
                 let sql = format!(

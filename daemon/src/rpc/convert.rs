@@ -1,26 +1,25 @@
 //! Between the API's messages and the daemon's own types.
 
-use std::time::Duration;
-
 use cavvy_proto::v1;
 
+use super::access::{Principal, Role};
+use super::options;
 use crate::gateway::{Access, Secret};
 use crate::journal::{Receipt, Record};
-use crate::options::{Options, Permissions, Span};
 use crate::refusal::{Reason, Refusal};
 use crate::session::{
-    Caller, Changes, Errand, HANDLE_VERSION, Request, Source, Summary, Token, Work,
+    Caller, Errand, Follow, HANDLE_VERSION, Request, Sessions, Source, Summary, Token, Work,
 };
 
-const MAX_KEY: usize = 256;
+pub const MAX_KEY: usize = 256;
 
 /// What the calls that open a session or add a turn have in common.
-pub(super) struct Asked {
+pub struct Asked {
     /// The call's name. A key that is used with another call is a conflict.
     pub call: &'static str,
     pub source: Source,
     pub options: Option<v1::SessionOptions>,
-    pub caller: Option<v1::Caller>,
+    pub caller: Caller,
     pub errand: Errand,
     pub keep: bool,
     pub idempotency_key: String,
@@ -30,18 +29,21 @@ impl TryFrom<Asked> for Request {
     type Error = Refusal;
 
     fn try_from(asked: Asked) -> Result<Self, Refusal> {
-        let Asked { call, source, options, caller: who, errand, keep, idempotency_key } = asked;
+        let Asked { call, source, options, caller, errand, keep, idempotency_key } = asked;
         let mut options = options.unwrap_or_default();
         let workdir = given(std::mem::take(&mut options.workdir));
         let mut request = Self {
             source,
             workdir,
-            changes: changes(options)?,
-            caller: caller(who),
+            changes: options::changes(options)?,
+            caller,
             errand,
             keep,
             receipt: None,
             abandoned: Default::default(),
+            birth: None,
+            is_trial: false,
+            is_from_hub: false,
         };
         if idempotency_key.len() > MAX_KEY {
             return Err(Refusal::invalid(format!("an idempotency key may have {MAX_KEY} bytes")));
@@ -56,7 +58,7 @@ impl TryFrom<Asked> for Request {
 /// and must not be stored in any form, and empty options, of which later releases have more.
 fn fingerprint(call: &str, request: &Request) -> [u8; 32] {
     let source = match &request.source {
-        Source::New => Vec::new(),
+        Source::New | Source::Child(_) => Vec::new(),
         Source::Session(id) | Source::Exactly(id) => vec![id],
         Source::Token(token) => vec![&token.conversation, &token.workdir],
     };
@@ -65,78 +67,75 @@ fn fingerprint(call: &str, request: &Request) -> [u8; 32] {
         Errand::Work(Work::Prompt(prompt)) => std::slice::from_ref(prompt),
         Errand::Work(Work::Command(argv, _)) => argv,
     };
-    let mut options = serde_json::json!(request.changes.options);
-    if let Some(options) = options.as_object_mut() {
-        options.retain(|_, value| !matches!(value.to_string().as_str(), "null" | "[]" | "{}"));
-    }
+    // A client chooses this by whether it has a terminal.
+    let options = crate::options::Options { on_ask: None, ..request.changes.options.clone() };
     let all = serde_json::json!([
         call,
         source,
         request.workdir,
         options,
         request.changes.reset,
+        request.changes.profiles,
         work,
         request.keep
     ]);
     blake3::hash(all.to_string().as_bytes()).into()
 }
 
-pub(super) fn given(text: String) -> Option<String> {
+pub fn given(text: String) -> Option<String> {
     (!text.is_empty()).then_some(text)
 }
 
-pub(super) fn caller(caller: Option<v1::Caller>) -> Caller {
-    let v1::Caller { path, providers } = caller.unwrap_or_default();
+pub fn caller(who: &Principal, caller: Option<v1::Caller>) -> Caller {
+    let v1::Caller { path, providers, env } = caller.unwrap_or_default();
     let access = |access: v1::ProviderAccess| Access {
         provider: access.provider,
         base_url: given(access.base_url),
         key: Secret::new(&access.api_key),
     };
-    Caller { path: given(path), providers: providers.into_iter().map(access).collect() }
+    Caller {
+        path: given(path),
+        providers: providers.into_iter().map(access).collect(),
+        env: env.into_iter().collect(),
+        remote: who.is_remote(),
+    }
 }
 
-fn changes(options: v1::SessionOptions) -> Result<Changes, Refusal> {
-    let permissions = match v1::Permissions::try_from(options.permissions) {
-        Ok(v1::Permissions::Unspecified) => None,
-        Ok(v1::Permissions::ReadOnly) => Some(Permissions::ReadOnly),
-        Ok(v1::Permissions::Full) => Some(Permissions::Full),
-        Err(_) => {
-            let message =
-                "this daemon does not know the permissions that were asked for; upgrade cavvyd";
-            return Err(Refusal::invalid(message));
-        }
-    };
-    let span = |timeout| {
-        Duration::try_from(timeout).ok().filter(|timeout| *timeout <= Span::MAX).map(Span)
-    };
-    let wrong_timeout =
-        || Refusal::invalid("the timeout must be more than 0 and less than a hundred years");
-    Ok(Changes {
-        reset: options.reset,
-        options: Options {
-            harness: given(options.harness),
-            model: given(options.model),
-            permissions,
-            timeout: options
-                .timeout
-                .map(|timeout| span(timeout).ok_or_else(wrong_timeout))
-                .transpose()?,
-            instructions: options.instructions,
-            disable_tools: options.disable_tools,
-            provider_tools: options.provider_tools,
-            max_iterations: options.max_iterations,
-            max_cost: options.max_cost,
-            max_session_cost: options.max_session_cost,
-            output_schema: options.output_schema,
-            background: options.background,
-            staged: options.staged,
-            track_all: options.track_all,
-            native_options: options.native_options.into_iter().collect(),
-        },
-    })
+pub fn resumed(source: Option<v1::resume_request::Source>) -> Result<Source, Refusal> {
+    match source {
+        Some(v1::resume_request::Source::Session(id)) => Ok(Source::Session(id)),
+        Some(v1::resume_request::Source::Handle(handle)) => self::source(handle),
+        None => Err(Refusal::invalid("Resume needs a `session` or a `handle`")),
+    }
 }
 
-pub(super) fn source(handle: v1::Handle) -> Result<Source, Refusal> {
+pub fn opened(source: Option<v1::create_session_request::Source>) -> Result<Source, Refusal> {
+    match source {
+        Some(v1::create_session_request::Source::Session(id)) => Ok(Source::Session(id)),
+        Some(v1::create_session_request::Source::Handle(handle)) => self::source(handle),
+        None => Ok(Source::New),
+    }
+}
+
+/// The request, how far it goes, and its turn.
+pub fn attachment(
+    request: tonic::Request<v1::AttachRequest>,
+) -> Result<(v1::AttachRequest, Follow, Option<u32>), Refusal> {
+    if request.get_ref().serve {
+        // A turn waits for whoever serves it.
+        Principal::of(&request).require(Role::Remote)?;
+    }
+    let request = request.into_inner();
+    let follow = match request.follow() {
+        v1::Follow::Unspecified => Follow::Turn,
+        v1::Follow::None => Follow::Stored,
+        v1::Follow::Session => Follow::Session,
+    };
+    let turn = (request.turn > 0).then_some(request.turn);
+    Ok((request, follow, turn))
+}
+
+fn source(handle: v1::Handle) -> Result<Source, Refusal> {
     if handle.version > HANDLE_VERSION {
         let message = format!(
             "the handle has format {}, and this cavvyd reads only up to {HANDLE_VERSION}; upgrade it",
@@ -152,7 +151,7 @@ pub(super) fn source(handle: v1::Handle) -> Result<Source, Refusal> {
     ))
 }
 
-pub(super) fn handle(record: &Record) -> v1::Handle {
+pub fn handle(record: &Record) -> v1::Handle {
     v1::Handle {
         version: HANDLE_VERSION,
         harness: record.options.harness.clone().unwrap_or_default(),
@@ -167,30 +166,28 @@ pub(super) fn handle(record: &Record) -> v1::Handle {
     }
 }
 
-pub(super) fn session(Summary { record, state }: Summary) -> v1::Session {
+/// A session with all that it remembers.
+pub async fn describe(sessions: &Sessions, name: &str) -> Result<v1::Session, Refusal> {
+    let summary = sessions.get(name).await?;
+    let memory = sessions.memory(&summary.record.id).await?;
+    let recalled = std::mem::take(&mut *memory.recall());
+    Ok(v1::Session {
+        labels: recalled.labels.into_iter().collect(),
+        tasks: recalled.tasks.into_iter().map(v1::Task::from).collect(),
+        goal: recalled.goal,
+        parent: recalled.parent,
+        ..session(summary)
+    })
+}
+
+pub fn session(Summary { record, state }: Summary) -> v1::Session {
     let handle = Some(handle(&record));
-    let options = record.options;
     v1::Session {
         id: record.id,
         state: state.into(),
         options: Some(v1::SessionOptions {
             workdir: record.workdir,
-            harness: options.harness.unwrap_or_default(),
-            model: options.model.unwrap_or_default(),
-            permissions: v1::Permissions::from(options.permissions.unwrap_or_default()).into(),
-            timeout: options.timeout.and_then(|span| span.0.try_into().ok()),
-            instructions: options.instructions,
-            disable_tools: options.disable_tools,
-            provider_tools: options.provider_tools,
-            max_iterations: options.max_iterations,
-            max_cost: options.max_cost,
-            max_session_cost: options.max_session_cost,
-            output_schema: options.output_schema,
-            background: options.background,
-            native_options: options.native_options.into_iter().collect(),
-            reset: Vec::new(),
-            staged: options.staged,
-            track_all: options.track_all,
+            ..options::to_api(record.options)
         }),
         title: record.title,
         created: Some(record.created.into()),
@@ -201,5 +198,6 @@ pub(super) fn session(Summary { record, state }: Summary) -> v1::Session {
         cost: record.cost.total(),
         forked_from: record.forked_from.unwrap_or_default(),
         handle,
+        ..v1::Session::default()
     }
 }

@@ -7,25 +7,24 @@ use futures_util::StreamExt;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Response, Status, Streaming};
 
-use super::convert::{Asked, given};
-use super::service::{Events, events, first, turn_response};
+use super::access::Principal;
+use super::convert::{self, Asked, given};
+use super::service::{Events, events, exec_start, turn_response};
 use crate::harness::command::{self, Terminal};
-use crate::refusal::Refusal;
 use crate::session::{Errand, Sessions, Source, Work};
 
 pub(super) async fn exec(
     sessions: &Sessions,
+    who: Principal,
     mut requests: Streaming<ExecRequest>,
 ) -> Result<Response<Events>, Status> {
-    let Some(Sent::Start(start)) = first(&mut requests).await?.kind else {
-        return Err(Refusal::invalid("the first message of Exec must be `start`").into());
-    };
+    let start = exec_start(&mut requests).await?;
     let (Terminal { stdin, output }, streams) = command::connection();
     let asked = Asked {
         call: "Exec",
         source: given(start.session).map_or(Source::New, Source::Session),
         options: start.options,
-        caller: start.caller,
+        caller: convert::caller(&who, start.caller),
         errand: Errand::Work(Work::Command(start.command, streams)),
         keep: start.keep,
         idempotency_key: start.idempotency_key,

@@ -11,24 +11,35 @@ use super::service::Events;
 use crate::refusal::Refusal;
 use crate::session::{Sessions, Watch, Wish, change_kind};
 
-pub(super) type Planned = BoxStream<'static, Result<PlannedChange, Status>>;
+pub type Planned = BoxStream<'static, Result<PlannedChange, Status>>;
 
-pub(super) fn undo(UndoRequest { session, turn, force }: UndoRequest) -> (String, Wish) {
+pub fn undo(UndoRequest { session, turn, force }: UndoRequest) -> (String, Wish) {
     (session, Wish::Undo { turn: (turn > 0).then_some(turn), force })
 }
 
-pub(super) fn apply(ApplyRequest { session, force }: ApplyRequest) -> (String, Wish) {
-    (session, Wish::Apply { force })
+pub fn apply(request: ApplyRequest) -> Result<(String, Wish), Refusal> {
+    let ApplyRequest { session, force, on_ask } = request;
+    Ok((session, Wish::Apply { force, on_ask: super::options::on_ask(on_ask)? }))
 }
 
-pub(super) async fn preview(
-    sessions: &Sessions,
-    request: PreviewRequest,
-) -> Result<Planned, Refusal> {
+/// The session that a preview is about.
+pub fn previewed(request: &mut PreviewRequest) -> Result<&mut String, Refusal> {
+    match &mut request.request {
+        Some(Request::Undo(undo)) => Ok(&mut undo.session),
+        Some(Request::Apply(apply)) => Ok(&mut apply.session),
+        None => Err(no_wish()),
+    }
+}
+
+fn no_wish() -> Refusal {
+    Refusal::invalid("Preview needs an `undo` or an `apply`")
+}
+
+pub async fn preview(sessions: &Sessions, request: PreviewRequest) -> Result<Planned, Refusal> {
     let (session, wish) = match request.request {
         Some(Request::Undo(request)) => undo(request),
-        Some(Request::Apply(request)) => apply(request),
-        None => return Err(Refusal::invalid("Preview needs an `undo` or an `apply`")),
+        Some(Request::Apply(request)) => apply(request)?,
+        None => return Err(no_wish()),
     };
     let planned = |step: Step| PlannedChange {
         path: step.path.to_string_lossy().into(),
@@ -39,8 +50,9 @@ pub(super) async fn preview(
     Ok(stream::iter(sessions.preview(&session, wish).await?).map(planned).map(Ok).boxed())
 }
 
-pub(super) async fn watch(sessions: &Sessions, request: WatchRequest) -> Result<Events, Refusal> {
-    let WatchRequest { path, include, exclude, track_all } = request;
+pub async fn watch(sessions: &Sessions, request: WatchRequest) -> Result<Events, Refusal> {
+    let WatchRequest { path, include, exclude, track_all, runner } = request;
+    super::options::no_fleet(runner.is_empty())?;
     let scope = if track_all { Scope::All } else { Scope::Default };
     let watch = Watch::start(sessions.services().clone(), path, [include, exclude], scope).await?;
     Ok(stream::try_unfold(watch, |mut watch| async { Ok(Some((watch.next().await?, watch))) })

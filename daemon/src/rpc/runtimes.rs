@@ -9,21 +9,24 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
+use super::access::{Principal, Role};
 use super::convert;
 use crate::harness::install::{Install, Progress};
 use crate::harness::{self, COMMAND, HARNESSES, Harness, Search};
 use crate::refusal::Refusal;
-use crate::session::{Caller, Services};
+use crate::session::{Caller, Services, find_program};
 
 /// It may block.
-pub(super) fn list(services: &Services, caller: &Caller) -> Vec<v1::Harness> {
-    let search =
-        Search { path: &caller.search_path(), runtimes: &services.state.runtimes(), workdir: None };
+pub fn list(services: &Services, caller: &Caller) -> Vec<v1::Harness> {
+    let path = services.config().host.search_path(caller.search_path());
+    let search = Search { path: &path, runtimes: &services.state.runtimes(), workdir: None };
     let strings = |names: &[&str]| names.iter().copied().map(String::from).collect();
     let describe = |harness: &Harness| {
-        let config = &services.config;
+        let config = &services.config();
         let own = config.harness(harness.name);
-        let program = search.runtime(harness, own.and_then(|own| own.command.as_deref()));
+        let program = find_program(&config.host, &search, |search| {
+            search.runtime(harness, own.and_then(|own| own.command.as_deref()))
+        });
         let model = own.and_then(|own| own.model.as_deref()).or(config.defaults.model.as_deref());
         v1::Harness {
             name: harness.name.into(),
@@ -51,18 +54,23 @@ pub(super) fn list(services: &Services, caller: &Caller) -> Vec<v1::Harness> {
     HARNESSES.into_iter().map(describe).chain([command]).collect()
 }
 
-pub(super) type Installation = BoxStream<'static, Result<InstallProgress, Status>>;
+pub type Installation = BoxStream<'static, Result<InstallProgress, Status>>;
 
 /// The installation is part of the stream, so it ends if the client leaves.
-pub(super) fn install(
+pub fn install(
     services: Arc<Services>,
-    request: InstallRequest,
+    who: Principal,
+    mut request: InstallRequest,
 ) -> Result<Installation, Refusal> {
     let harness = harness::named(&request.harness)?;
+    if who.role != Role::Owner || !services.config().host.trusts_callers() {
+        // npm runs on the host, and what it fetches then serves every caller.
+        (request.caller, request.env) = Default::default();
+    }
     let (progress, updates) = mpsc::channel(4);
     let work = async move {
         let (path, runtimes) =
-            (convert::caller(request.caller).search_path(), services.state.runtimes());
+            (convert::caller(&who, request.caller).search_path(), services.state.runtimes());
         let search = Search { path: &path, runtimes: &runtimes, workdir: None };
         let install =
             Install { harness, search, scratch: &services.state.scratch(), env: request.env };

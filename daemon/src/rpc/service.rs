@@ -1,10 +1,11 @@
 //! The methods of `cavvy.v1.Cavvy`.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use cavvy_proto::v1::cavvy_server::Cavvy;
-use cavvy_proto::v1::{self, create_session_request, import_session_request, resume_request};
+use cavvy_proto::v1::{self, import_session_request};
 use cavvy_proto::{SESSION_HEADER, TURN_HEADER};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
@@ -12,27 +13,31 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::StreamReader;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::access::Principal;
 use super::convert::{self, Asked};
-use super::{exec, files, runtimes};
+use super::tokens::Tokens;
+use super::{exec, files, owner, policies, runtimes, supervision};
 use crate::blocking::blocking;
 use crate::refusal::Refusal;
-use crate::session::{Cursor, Errand, Follow, Sessions, Source, Submitted, Wish, Work};
+use crate::session::{Caller, Cursor, Errand, Sessions, Source, Submitted, Wish, Work};
 
 /// How long a client may take to send the message that says what it wants.
 const FIRST_MESSAGE_LIMIT: Duration = Duration::from_secs(60);
 
-pub(super) type Events = BoxStream<'static, Result<v1::Event, Status>>;
+pub type Events = BoxStream<'static, Result<v1::Event, Status>>;
 type Reply<T> = Result<Response<T>, Status>;
 
-pub(super) struct Service {
+pub struct Service {
     pub sessions: Sessions,
+    pub tokens: Arc<Tokens>,
+    pub listener: v1::Listener,
 }
 
 impl Service {
     async fn stream_turn(&self, asked: Asked) -> Reply<Events> {
         let Submitted { session, turn, cursor, .. } =
             self.sessions.submit(asked.try_into()?).await?;
-        Ok(turn_response(&session, turn, events(cursor)))
+        Ok(turn_response(&session, turn, events(cursor.serving())))
     }
 
     async fn stream_wish(&self, (session, wish): (String, Wish)) -> Reply<Events> {
@@ -41,7 +46,7 @@ impl Service {
             call: "",
             source,
             options: None,
-            caller: None,
+            caller: Caller::default(),
             errand,
             keep: false,
             idempotency_key: String::new(),
@@ -50,25 +55,45 @@ impl Service {
     }
 
     async fn describe(&self, session: &str) -> Reply<v1::Session> {
-        Ok(Response::new(convert::session(self.sessions.get(session).await?)))
+        Ok(Response::new(convert::describe(&self.sessions, session).await?))
     }
 }
 
-pub(super) fn events(cursor: Cursor) -> Events {
+pub fn events(cursor: Cursor) -> Events {
     let next = |mut cursor: Cursor| async { Ok(cursor.next().await?.map(|event| (event, cursor))) };
     futures_util::stream::try_unfold(cursor, next).boxed()
 }
 
-pub(super) fn turn_response(session: &str, turn: u32, events: Events) -> Response<Events> {
+pub fn turn_response(session: &str, turn: u32, events: Events) -> Response<Events> {
     let mut response = Response::new(events);
     response.metadata_mut().insert(SESSION_HEADER, session.parse().expect("an id is hexadecimal"));
     response.metadata_mut().insert(TURN_HEADER, turn.into());
     response
 }
 
-pub(super) async fn first<T: Default>(requests: &mut Streaming<T>) -> Result<T, Status> {
-    let message = tokio::time::timeout(FIRST_MESSAGE_LIMIT, requests.message()).await;
-    Ok(message.unwrap_or(Ok(None))?.unwrap_or_default())
+pub async fn first<T: Default>(
+    requests: &mut (impl futures_util::Stream<Item = Result<T, Status>> + Unpin),
+) -> Result<T, Status> {
+    let message = tokio::time::timeout(FIRST_MESSAGE_LIMIT, requests.next()).await;
+    message.ok().flatten().unwrap_or_else(|| Ok(T::default()))
+}
+
+pub async fn exec_start(
+    requests: &mut Streaming<v1::ExecRequest>,
+) -> Result<v1::ExecStart, Status> {
+    match first(requests).await?.kind {
+        Some(v1::exec_request::Kind::Start(start)) => Ok(start),
+        _ => Err(Refusal::invalid("the first message of Exec must be `start`").into()),
+    }
+}
+
+pub async fn import_start(
+    requests: &mut Streaming<v1::ImportSessionRequest>,
+) -> Result<v1::ImportStart, Status> {
+    match first(requests).await?.kind {
+        Some(import_session_request::Kind::Start(start)) => Ok(start),
+        _ => Err(Refusal::invalid("the first message of ImportSession must be `start`").into()),
+    }
 }
 
 #[tonic::async_trait]
@@ -84,11 +109,14 @@ impl Cavvy for Service {
     type DiscardStream = Events;
     type PreviewStream = files::Planned;
     type WatchStream = Events;
+    type ListApprovalsStream = BoxStream<'static, Result<v1::PendingApproval, Status>>;
     type InstallStream = runtimes::Installation;
 
     async fn run(&self, request: Request<v1::RunRequest>) -> Reply<Events> {
+        let who = Principal::of(&request);
         let v1::RunRequest { prompt, options, caller, keep, idempotency_key } =
             request.into_inner();
+        let caller = convert::caller(&who, caller);
         let errand = Errand::Work(Work::Prompt(prompt));
         self.stream_turn(Asked {
             call: "Run",
@@ -103,13 +131,11 @@ impl Cavvy for Service {
     }
 
     async fn resume(&self, request: Request<v1::ResumeRequest>) -> Reply<Events> {
+        let who = Principal::of(&request);
         let v1::ResumeRequest { source, prompt, options, caller, keep, idempotency_key } =
             request.into_inner();
-        let source = match source {
-            Some(resume_request::Source::Session(id)) => Source::Session(id),
-            Some(resume_request::Source::Handle(handle)) => convert::source(handle)?,
-            None => return Err(Refusal::invalid("Resume needs a `session` or a `handle`").into()),
-        };
+        let caller = convert::caller(&who, caller);
+        let source = convert::resumed(source)?;
         let errand = Errand::Work(Work::Prompt(prompt));
         self.stream_turn(Asked {
             call: "Resume",
@@ -124,20 +150,18 @@ impl Cavvy for Service {
     }
 
     async fn exec(&self, request: Request<Streaming<v1::ExecRequest>>) -> Reply<Events> {
-        exec::exec(&self.sessions, request.into_inner()).await
+        exec::exec(&self.sessions, Principal::of(&request), request.into_inner()).await
     }
 
     async fn create_session(
         &self,
         request: Request<v1::CreateSessionRequest>,
     ) -> Reply<v1::Session> {
+        let who = Principal::of(&request);
         let v1::CreateSessionRequest { source, options, caller, idempotency_key } =
             request.into_inner();
-        let source = match source {
-            Some(create_session_request::Source::Session(id)) => Source::Session(id),
-            Some(create_session_request::Source::Handle(handle)) => convert::source(handle)?,
-            None => Source::New,
-        };
+        let caller = convert::caller(&who, caller);
+        let source = convert::opened(source)?;
         let asked = Asked {
             call: "CreateSession",
             source,
@@ -154,8 +178,10 @@ impl Cavvy for Service {
         &self,
         request: Request<v1::SendTurnRequest>,
     ) -> Reply<v1::SendTurnResponse> {
+        let who = Principal::of(&request);
         let v1::SendTurnRequest { session, prompt, options, caller, idempotency_key } =
             request.into_inner();
+        let caller = convert::caller(&who, caller);
         let (source, errand) = (Source::Exactly(session), Errand::Work(Work::Prompt(prompt)));
         let asked = Asked {
             call: "SendTurn",
@@ -171,16 +197,9 @@ impl Cavvy for Service {
     }
 
     async fn attach(&self, request: Request<v1::AttachRequest>) -> Reply<Events> {
-        let request = request.into_inner();
-        let follow = match request.follow() {
-            v1::Follow::Unspecified => Follow::Turn,
-            v1::Follow::None => Follow::Stored,
-            v1::Follow::Session => Follow::Session,
-        };
-        let turn = (request.turn > 0).then_some(request.turn);
-        Ok(Response::new(events(
-            self.sessions.attach(&request.session, request.from_seq, follow, turn).await?,
-        )))
+        let (request, follow, turn) = convert::attachment(request)?;
+        let cursor = self.sessions.attach(&request.session, request.from_seq, follow, turn).await?;
+        Ok(Response::new(events(if request.serve { cursor.serving() } else { cursor })))
     }
 
     async fn cancel(&self, request: Request<v1::CancelRequest>) -> Reply<v1::CancelResponse> {
@@ -218,19 +237,23 @@ impl Cavvy for Service {
     }
 
     async fn get_session(&self, request: Request<v1::GetSessionRequest>) -> Reply<v1::Session> {
-        self.describe(&request.into_inner().session).await
+        let who = Principal::of(&request);
+        Ok(self.describe(&request.into_inner().session).await?.map(|session| who.sees(session)))
     }
 
     async fn list_sessions(
         &self,
         request: Request<v1::ListSessionsRequest>,
     ) -> Reply<v1::ListSessionsResponse> {
+        let who = Principal::of(&request);
         let v1::ListSessionsRequest { page_size, page } = request.into_inner();
-        let (mut sessions, next_page) = self.sessions.list(&page, page_size).await?;
-        for options in sessions.iter_mut().map(|summary| &mut summary.record.options) {
-            (options.instructions, options.output_schema) = (None, None);
-        }
-        let sessions = sessions.into_iter().map(convert::session).collect();
+        let (sessions, next_page) = self.sessions.list(&page, page_size).await?;
+        let listed = |summary| {
+            let mut session = convert::session(summary);
+            session.options.iter_mut().for_each(super::options::slim);
+            who.sees(session)
+        };
+        let sessions = sessions.into_iter().map(listed).collect();
         Ok(Response::new(v1::ListSessionsResponse {
             sessions,
             next_page: next_page.unwrap_or_default(),
@@ -262,17 +285,14 @@ impl Cavvy for Service {
     ) -> Reply<v1::Session> {
         use import_session_request::Kind;
         let mut requests = request.into_inner();
-        let Some(Kind::Start(start)) = first(&mut requests).await?.kind else {
-            return Err(
-                Refusal::invalid("the first message of ImportSession must be `start`").into()
-            );
-        };
+        let start = import_start(&mut requests).await?;
+        super::options::no_fleet(start.runner.is_empty())?;
         let file =
             StreamReader::new(requests.map(|request| match request.map(|request| request.kind) {
                 Ok(Some(Kind::Data(data))) => Ok(Bytes::from(data)),
                 _ => Err(std::io::Error::from(std::io::ErrorKind::InvalidData)),
             }));
-        Ok(Response::new(convert::session(self.sessions.import(start.workdir, file).await?)))
+        Ok(Response::new(convert::session(self.sessions.import(start.workdir, None, file).await?)))
     }
 
     async fn diff(&self, request: Request<v1::DiffRequest>) -> Reply<Self::DiffStream> {
@@ -286,7 +306,7 @@ impl Cavvy for Service {
     }
 
     async fn apply(&self, request: Request<v1::ApplyRequest>) -> Reply<Events> {
-        self.stream_wish(files::apply(request.into_inner())).await
+        self.stream_wish(files::apply(request.into_inner())?).await
     }
 
     async fn discard(&self, request: Request<v1::DiscardRequest>) -> Reply<Events> {
@@ -301,12 +321,54 @@ impl Cavvy for Service {
         Ok(Response::new(files::watch(&self.sessions, request.into_inner()).await?))
     }
 
+    async fn list_approvals(
+        &self,
+        request: Request<v1::ListApprovalsRequest>,
+    ) -> Reply<Self::ListApprovalsStream> {
+        let pending = supervision::approvals(&self.sessions, request.into_inner()).await?;
+        Ok(Response::new(futures_util::stream::iter(pending).map(Ok).boxed()))
+    }
+
+    async fn answer_approval(
+        &self,
+        request: Request<v1::AnswerApprovalRequest>,
+    ) -> Reply<v1::AnswerApprovalResponse> {
+        let by = Principal::of(&request).name().await;
+        Ok(Response::new(supervision::answer(&self.sessions, by, request.into_inner()).await?))
+    }
+
+    async fn check_policy(
+        &self,
+        request: Request<v1::CheckPolicyRequest>,
+    ) -> Reply<v1::CheckPolicyResponse> {
+        Ok(Response::new(blocking(move || policies::check(request.into_inner())).await?))
+    }
+
+    async fn reply(&self, request: Request<v1::ReplyRequest>) -> Reply<v1::ReplyResponse> {
+        Ok(Response::new(supervision::reply(&self.sessions, request.into_inner())?))
+    }
+
+    async fn say(&self, request: Request<v1::SayRequest>) -> Reply<v1::SayResponse> {
+        let v1::SayRequest { session, text } = request.into_inner();
+        Ok(Response::new(v1::SayResponse { turn: self.sessions.say(&session, text).await? }))
+    }
+
+    async fn doctor(&self, request: Request<v1::DoctorRequest>) -> Reply<v1::DoctorResponse> {
+        let who = Principal::of(&request);
+        let v1::DoctorRequest { caller, variables } = request.into_inner();
+        let (services, caller) = (self.sessions.services(), convert::caller(&who, caller));
+        let checks = crate::doctor::examine(services, caller, &variables).await;
+        Ok(Response::new(v1::DoctorResponse { checks }))
+    }
+
     async fn list_harnesses(
         &self,
         request: Request<v1::ListHarnessesRequest>,
     ) -> Reply<v1::ListHarnessesResponse> {
-        let (services, caller) =
-            (self.sessions.services().clone(), convert::caller(request.into_inner().caller));
+        let (services, caller) = (
+            self.sessions.services().clone(),
+            convert::caller(&Principal::of(&request), request.into_inner().caller),
+        );
         let harnesses = blocking(move || runtimes::list(&services, &caller)).await;
         Ok(Response::new(v1::ListHarnessesResponse { harnesses }))
     }
@@ -314,6 +376,7 @@ impl Cavvy for Service {
     async fn install(&self, request: Request<v1::InstallRequest>) -> Reply<Self::InstallStream> {
         Ok(Response::new(runtimes::install(
             self.sessions.services().clone(),
+            Principal::of(&request),
             request.into_inner(),
         )?))
     }
@@ -321,5 +384,46 @@ impl Cavvy for Service {
     async fn shutdown(&self, _: Request<v1::ShutdownRequest>) -> Reply<v1::ShutdownResponse> {
         self.sessions.halt().await;
         Ok(Response::new(v1::ShutdownResponse { pid: std::process::id() }))
+    }
+
+    async fn create_token(
+        &self,
+        request: Request<v1::CreateTokenRequest>,
+    ) -> Reply<v1::CreateTokenResponse> {
+        Ok(Response::new(owner::create(self.tokens.clone(), request.into_inner()).await?))
+    }
+
+    async fn list_tokens(
+        &self,
+        _: Request<v1::ListTokensRequest>,
+    ) -> Reply<v1::ListTokensResponse> {
+        Ok(Response::new(owner::list(&self.tokens)))
+    }
+
+    async fn revoke_token(
+        &self,
+        request: Request<v1::RevokeTokenRequest>,
+    ) -> Reply<v1::RevokeTokenResponse> {
+        Ok(Response::new(owner::revoke(self.tokens.clone(), request.into_inner()).await?))
+    }
+
+    async fn get_listener(&self, _: Request<v1::GetListenerRequest>) -> Reply<v1::Listener> {
+        Ok(Response::new(self.listener.clone()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_first_message_may_take_60_seconds() {
+        for (millis, expected) in [(59_999, "start"), (60_001, "")] {
+            let mut requests = Box::pin(futures_util::stream::once(async {
+                tokio::time::sleep(Duration::from_millis(millis)).await;
+                Ok("start")
+            }));
+            assert_eq!(first(&mut requests).await.unwrap(), expected);
+        }
     }
 }

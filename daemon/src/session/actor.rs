@@ -38,6 +38,8 @@ pub enum Command {
     /// Closes the session once its turns have ended. The reply is the number of the last.
     Release(Reply<u32>),
     Checkpoint(Reply<Arc<Checkpoint>>),
+    /// Adds turns that did nothing, up to this number.
+    Skip(u32, Reply<Record>),
     /// Makes the session cease to exist, unless a turn is running.
     Doom(Reply<()>),
 }
@@ -115,8 +117,8 @@ impl Actor {
 
     pub async fn run(mut self, mut inbox: mpsc::Receiver<Command>) {
         let services = self.services.clone();
-        let limits = &services.config.limits;
         loop {
+            let limits = &services.config().limits;
             let idle = matches!(self.phase, Phase::Idle(_)) && self.open.is_some();
             let task = match &mut self.phase {
                 Phase::Running { task, .. } => Some(task),
@@ -153,6 +155,7 @@ impl Actor {
                 drop(reply.send(self.exists().map(|()| self.record.turns)));
             }
             Command::Checkpoint(reply) => drop(reply.send(self.checkpoint().await)),
+            Command::Skip(turn, reply) => drop(reply.send(self.skip_to(turn).await)),
             Command::Doom(reply) => drop(reply.send(self.doom().await)),
         }
     }
@@ -264,6 +267,26 @@ impl Actor {
         }
     }
 
+    async fn skip_to(&mut self, turn: u32) -> Result<Record, Refusal> {
+        self.exists()?;
+        let (Phase::Idle(worker), true) = (&mut self.phase, self.queue.is_empty()) else {
+            return Err(busy());
+        };
+        self.checkpoint = None;
+        while self.record.turns < turn {
+            let record = Record { turns: self.record.turns + 1, ..self.record.clone() };
+            let turn = Some((Action::Run, String::new()));
+            let acceptance = Acceptance { record: record.clone(), turn, receipt: None };
+            self.services.journal.accept(acceptance).await?;
+            self.record = record;
+            if let Err(error) = worker.skip(&self.record.options).await {
+                self.fail(error.clone().into());
+                return Err(error.into());
+            }
+        }
+        Ok(self.record.clone())
+    }
+
     async fn doom(&mut self) -> Result<(), Refusal> {
         self.exists()?;
         if matches!(self.phase, Phase::Running { .. }) {
@@ -286,7 +309,9 @@ impl Actor {
         if refusal.reason != Reason::SessionNotFound {
             tracing::error!(session = self.record.id, "{refusal}");
         }
-        self.status.send_modify(|status| status.gone = Some(refusal.clone()));
+        self.status.send_modify(|status| {
+            (status.gone, status.recent) = (Some(refusal.clone()), Arc::default())
+        });
         self.phase = Phase::Gone(refusal);
         self.queue.clear();
         self.open = None;
@@ -353,6 +378,7 @@ impl Actor {
                 Phase::Gone(_) => status.state = SessionState::Closed,
                 Phase::Idle(worker) => {
                     (status.last_seq, status.finished) = (worker.log.last_seq, worker.log.finished);
+                    status.recent = worker.log.recent.clone();
                     status.state = match (self.queue.is_empty(), &self.open, &worker.runtime) {
                         (false, ..) => SessionState::Running,
                         (true, None, _) => SessionState::Closed,

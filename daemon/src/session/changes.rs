@@ -7,6 +7,7 @@ use cavvy_proto::v1::FileChange;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 
+use super::guards::Precautions;
 use super::{Services, Sessions, events};
 use crate::journal::{Action, PastTurn};
 use crate::refusal::Refusal;
@@ -53,6 +54,7 @@ impl Sessions {
     /// The net changes of one turn, or of the whole session.
     pub async fn diff(&self, name: &str, turn: Option<u32>) -> Result<FileChanges, Refusal> {
         let (services, record) = (self.services(), self.find(name).await?.settings());
+        services.config().host.check_workdir(&record.workdir)?;
         if let Some(turn) = turn {
             return self.listed(record.id, turn).await;
         }
@@ -60,7 +62,7 @@ impl Sessions {
             |changes: Vec<Change>| stream::iter(changes).map(events::file_change).map(Ok).boxed();
         let staged = record.options.staged == Some(true);
         if staged {
-            let pending = services.stage(&record.id, record.workdir.as_ref()).pending().await?;
+            let pending = services.staged(&record)?.pending().await?;
             if !pending.is_empty() {
                 return Ok(whole(pending));
             }
@@ -72,7 +74,7 @@ impl Sessions {
         };
         let past = services.journal.past_turns(record.id.clone()).await?;
         let turns: Vec<_> = past.into_iter().filter(in_workdir).map(|turn| turn.turn).collect();
-        match services.files.net(&record.id, &turns).await {
+        match Precautions::of(&record.options).files(services)?.net(&record.id, &turns).await {
             Err(cavvy_files::Error::NotKept { .. }) => {
                 let sessions = self.clone();
                 let list = move |turn| {

@@ -113,3 +113,36 @@ pub fn create(folder: &Path, name: &Path) -> io::Result<File> {
     private_folder(path.parent().unwrap_or(folder))?;
     File::create_new(path)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_conversation_may_have_1_gib_in_10_000_files() {
+        // Files of this name count, and are not copied.
+        let [from, to] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let (first, fits) = (from.path().join("0-shm"), || copy(from.path(), to.path()).is_ok());
+        let large = File::create(first).unwrap();
+        for size in [(1 << 30) + 1, 1 << 30] {
+            large.set_len(size).unwrap();
+            assert_eq!(fits(), size == 1 << 30);
+        }
+        let add = |number| File::create(from.path().join(format!("{number}-shm"))).map(drop);
+        (1..10_000).try_for_each(add).unwrap();
+        assert!(fits());
+        add(10_000).unwrap();
+        assert!(!fits());
+    }
+
+    #[test]
+    fn a_copy_goes_24_levels_deep() {
+        let [from, to] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let names = [24, 25].map(|levels| PathBuf::from("a/".repeat(levels - 1) + "f"));
+        for name in &names {
+            create(from.path(), name).unwrap();
+        }
+        copy(from.path(), to.path()).unwrap();
+        assert_eq!(names.map(|name| to.path().join(name).exists()), [true, false]);
+    }
+}

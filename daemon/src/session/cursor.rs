@@ -1,15 +1,16 @@
 //! A client's place in a session's journal. Streaming, attaching and replaying are all this, and
 //! since it only reads, a slow client holds up no one.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{Event, SessionState};
 use prost::Message;
 
+use super::Services;
+use super::desk::Serving;
 use super::handle::Handle;
-use crate::journal::{Journal, Row};
+use crate::journal::Row;
 use crate::refusal::Refusal;
 
 /// Where a cursor ends.
@@ -21,24 +22,41 @@ pub enum Until {
 }
 
 pub struct Cursor {
-    journal: Journal,
+    services: Arc<Services>,
+    _serving: Option<Serving>,
     handle: Arc<Handle>,
     next: u64,
     /// Events of earlier turns are passed over.
     first_turn: u32,
     until: Until,
-    rows: VecDeque<Row>,
+    rows: Arc<[Row]>,
+    /// How many of them have been passed.
+    passed: usize,
 }
 
 impl Cursor {
     pub(super) fn new(
-        journal: Journal,
+        services: Arc<Services>,
         handle: Arc<Handle>,
         from: u64,
         first_turn: u32,
         until: Until,
     ) -> Self {
-        Self { journal, handle, next: from.max(1), first_turn, until, rows: VecDeque::new() }
+        Self {
+            services,
+            _serving: None,
+            handle,
+            next: from.max(1),
+            first_turn,
+            until,
+            rows: Arc::default(),
+            passed: 0,
+        }
+    }
+
+    /// Marks its client as one that replies to the session's requests.
+    pub fn serving(self) -> Self {
+        Self { _serving: Some(self.services.desk.serve(&self.handle.id)), ..self }
     }
 
     /// The next event, or nothing at the cursor's end.
@@ -59,6 +77,11 @@ impl Cursor {
         }
         self.until = Until::Seq(0);
         Ok(None)
+    }
+
+    /// Whether the next event is there without a wait for the turn.
+    pub fn is_behind(&self) -> bool {
+        self.handle.status.borrow().last_seq >= self.next
     }
 
     /// Waits until the next event is published, and says whether there is one.
@@ -83,20 +106,30 @@ impl Cursor {
 
     async fn read(&mut self) -> Result<Event, Refusal> {
         let session = &self.handle.id;
-        if self.rows.is_empty() {
-            self.rows = self.journal.rows(session.clone(), self.next).await?.into();
+        if self.passed == self.rows.len() {
+            let recent = self.handle.status.borrow().recent.clone();
+            (self.rows, self.passed) = match recent.binary_search_by_key(&self.next, |row| row.seq)
+            {
+                Ok(at) => (recent, at),
+                Err(_) => (self.services.journal.rows(session.clone(), self.next).await?.into(), 0),
+            };
         }
         // A published event is missing only if the session has been removed since.
         let row = self
             .rows
-            .front()
+            .get(self.passed)
             .filter(|row| row.first_seq() <= self.next)
             .ok_or_else(|| super::not_found(session))?;
-        let event = Event::decode(&row.body[..]).map_err(|error| {
+        let mut event = Event::decode(&row.body[..]).map_err(|error| {
             Refusal::storage(format!("event {} in the journal is damaged: {error}", self.next))
         })?;
+        if let Some(Kind::Approval(approval)) = &mut event.kind
+            && approval.preview.is_empty()
+        {
+            approval.preview = self.services.desk.preview(&approval.id).unwrap_or_default();
+        }
         let seq = self.next;
-        self.rows.pop_front_if(|row| row.seq == seq);
+        self.passed += usize::from(row.seq == seq);
         self.next += 1;
         Ok(Event { session: session.clone(), seq, ..event })
     }

@@ -13,7 +13,7 @@ use prost::Message;
 use serde_json::{Value, json};
 
 use super::changes::Changes;
-use super::turn::{Ending, MAX_TEXT, Tally};
+use super::turn::{Ending, MAX_TEXT, Tally, Task};
 use crate::journal::{Action, Cost, Page};
 use crate::options::{Options, Permissions};
 use crate::text;
@@ -33,6 +33,8 @@ impl From<Permissions> for v1::Permissions {
     fn from(permissions: Permissions) -> Self {
         match permissions {
             Permissions::ReadOnly => Self::ReadOnly,
+            Permissions::Ask => Self::Ask,
+            Permissions::Edit => Self::Edit,
             Permissions::Full => Self::Full,
         }
     }
@@ -54,6 +56,7 @@ pub fn started(workdir: &str, options: &Options, action: Action, isolation: &[&s
         staged: action.is_staged(options),
         action: kind.into(),
         undoes,
+        name: options.name.clone().unwrap_or_default(),
     })
 }
 
@@ -66,6 +69,16 @@ pub fn notice(code: &str, message: impl AsRef<str>) -> Kind {
         code: code.into(),
         message: text::without_middle(message.as_ref(), MAX_NOTICE).into(),
     })
+}
+
+pub fn tasks(tasks: &[Task]) -> Kind {
+    Kind::Tasks(v1::Tasks { tasks: tasks.iter().cloned().map(v1::Task::from).collect() })
+}
+
+impl From<Task> for v1::Task {
+    fn from(Task { title, done, note }: Task) -> Self {
+        Self { title, done, note }
+    }
 }
 
 pub fn deltas(mut rest: &str) -> impl Iterator<Item = Delta> {
@@ -155,7 +168,7 @@ pub fn done(
         pages.last_mut().expect("there is always one").files.push(change);
     }
     let first = pages.remove(0);
-    let Tally { tokens, calls, cost } = tally;
+    let Tally { tokens, calls, cost, .. } = tally;
     let done = Done {
         stop_reason: ending.reason.into(),
         text: text::head(&ending.text, MAX_TEXT).into(),
@@ -175,6 +188,11 @@ pub fn done(
         skipped: names(&changes.skipped),
         unrestorable: names(&changes.unrestorable),
         overlapped: changes.overlapped,
+        peak_memory: tally.peak_memory,
+        cpu_seconds: tally.cpu_seconds,
+        report_json: ending.report_json,
+        tasks: ending.tasks.into_iter().map(v1::Task::from).collect(),
+        iterations: tally.iterations,
     };
     (
         done,
@@ -194,4 +212,37 @@ fn names(paths: &[PathBuf]) -> Vec<String> {
         .take(MAX_NAMED)
         .take_while(fits)
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_is_cut_only_past_its_limit() {
+        for past in [0, 1] {
+            let text = |limit: usize| "x".repeat(limit + past);
+            let input = json!({"a": text((256 << 10) - 8)});
+            let events = [
+                tool_call(&text(256), "", "", &input),
+                tool_result("", &text(64 << 10), false),
+                notice("", text(4 << 10)),
+            ];
+            let [Kind::ToolCall(call), Kind::ToolResult(result), Kind::Notice(notice)] = events
+            else {
+                panic!()
+            };
+            let cut = [
+                call.id != text(256),
+                call.input_json.contains("truncated"),
+                result.truncated,
+                result.output != text(64 << 10),
+                notice.message != text(4 << 10),
+                deltas(&text(64 << 10)).count() > 1,
+                names(&vec!["a".into(); 1000 + past]).len() < 1000 + past,
+                names(&[text(128 << 10).into()]).is_empty(),
+            ];
+            assert_eq!(cut, [past == 1; 8]);
+        }
+    }
 }

@@ -21,12 +21,15 @@ use crate::refusal::Refusal;
 
 pub const MAGIC: &[u8; 13] = b"cavvy-export\n";
 pub const VERSION: u32 = 1;
+/// This leaves room for what is added to an event, within a gRPC client's 4 MiB.
+pub const MAX_RECORD: usize = (4 << 20) - 4096;
+pub const MAX_FILE: u64 = 4 << 30;
 /// The size of a piece of the stream, and of a piece of a conversation's file.
 const PIECE: usize = 256 << 10;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Entry {
-    #[prost(oneof = "Part", tags = "1, 2, 3, 4, 5, 6")]
+    #[prost(oneof = "Part", tags = "1, 2, 3, 7, 4, 5, 6")]
     pub part: Option<Part>,
 }
 
@@ -40,6 +43,9 @@ pub enum Part {
     Row(Row),
     #[prost(message, tag = "3")]
     Page(Page),
+    /// One of the session's memos as JSON.
+    #[prost(string, tag = "7")]
+    Memo(String),
     /// Begins a file of the conversation, by its relative path.
     #[prost(bytes, tag = "4")]
     File(Vec<u8>),
@@ -71,8 +77,7 @@ impl Sessions {
         let (pieces, stream) = mpsc::channel(2);
         let sessions = self.clone();
         tokio::spawn(async move {
-            let header = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
-            let mut out = Writer { pieces, buffer: header, digest: blake3::Hasher::new() };
+            let mut out = Writer::new(pieces);
             if let Err(refusal) = sessions.write(&mut out, &handle, &checkpoint).await {
                 let _ = out.pieces.send(Err(refusal)).await;
             }
@@ -112,6 +117,13 @@ impl Sessions {
             place = (page.turn, page.number.saturating_add(1));
             out.put(Part::Page(page)).await?;
         }
+        let mut reader = super::memory::Reader::new(journal, &record.id);
+        while let Some(memos) = reader.inherited().await? {
+            for memo in memos {
+                out.put(Part::Memo(serde_json::to_string(&memo).map_err(Refusal::storage)?))
+                    .await?;
+            }
+        }
         if let Some(folder) = checkpoint.files() {
             out.put_files(folder).await?;
         }
@@ -127,11 +139,24 @@ struct Writer {
     pieces: mpsc::Sender<Result<Vec<u8>, Refusal>>,
     buffer: Vec<u8>,
     digest: blake3::Hasher,
+    length: u64,
 }
 
 impl Writer {
+    fn new(pieces: mpsc::Sender<Result<Vec<u8>, Refusal>>) -> Self {
+        let buffer = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
+        Self { pieces, length: buffer.len() as u64, buffer, digest: blake3::Hasher::new() }
+    }
+
     async fn put(&mut self, part: Part) -> Result<(), Refusal> {
         let entry = Entry { part: Some(part) }.encode_to_vec();
+        self.length += (size_of::<u32>() + entry.len()) as u64;
+        if entry.len() > MAX_RECORD || self.length > MAX_FILE {
+            return Err(Refusal::invalid(
+                "the session is too large to import again, with over 4 GiB or a record of 4 MiB; \
+                 `cavvy log --json` saves its events",
+            ));
+        }
         self.buffer.extend((entry.len() as u32).to_le_bytes());
         self.buffer.extend(entry);
         if self.buffer.len() >= PIECE { self.flush().await } else { Ok(()) }
@@ -166,5 +191,21 @@ impl Writer {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn nothing_is_written_that_is_too_large_to_import() {
+        let fits = async |length, data| {
+            let (pieces, _stream) = mpsc::channel(8);
+            Writer { length, ..Writer::new(pieces) }.put(Part::Data(vec![0; data])).await.is_ok()
+        };
+        // A record has a tag and a length, and its own length before it.
+        assert!(fits(0, MAX_RECORD - 5).await && !fits(0, MAX_RECORD - 4).await);
+        assert!(fits((4 << 30) - 6, 0).await && !fits((4 << 30) - 5, 0).await);
     }
 }

@@ -5,8 +5,9 @@
 //! the tracker cannot tell their changes apart, so each is told.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use crate::lock::lock;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 /// How a turn uses its folder.
@@ -46,7 +47,7 @@ impl Folders {
         use Purpose::{Read, Restore, Stage, Write};
         let (overlapped, left) = (CancellationToken::new(), CancellationToken::new());
         let mut behind = Vec::new();
-        let mut visitors = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut visitors = lock(&self.0);
         visitors.retain(|visitor| !visitor.left.is_cancelled());
         for other in visitors
             .iter()

@@ -1,16 +1,20 @@
 //! How the rest of the daemon reaches a session's task.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use cavvy_files::Step;
 use cavvy_proto::v1::SessionState;
 use tokio::sync::{mpsc, oneshot, watch};
 
+use super::Caller;
 use super::actor::{Actor, Command, Submission, busy};
 use super::checkpoint::Checkpoint;
-use super::plan::{Caller, Plan};
-use super::{Accepted, Cancelled, Errand, Operation, Request, Services, Status, Task, Wish, Work};
+use super::plan::Plan;
+use super::{
+    Accepted, Cancelled, Errand, Operation, Request, Services, Source, Status, Task, Wish, Work,
+};
 use crate::journal::Record;
+use crate::lock::lock;
 use crate::refusal::Refusal;
 
 /// Commands that wait for the task. None of them takes long, and turns run beside them.
@@ -35,6 +39,7 @@ impl Handle {
             turns: record.turns,
             finished: record.finished,
             last_seq: record.last_seq,
+            recent: Arc::default(),
             gone: None,
         });
         let latest = Mutex::new((record.clone(), Caller::default()));
@@ -52,7 +57,7 @@ impl Handle {
     }
 
     fn latest(&self) -> MutexGuard<'_, (Record, Caller)> {
-        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.latest)
     }
 
     /// The session's settings. What turns change is in the journal, and not current here.
@@ -74,7 +79,8 @@ impl Handle {
         services: &Arc<Services>,
         request: Request,
     ) -> Result<Accepted, Refusal> {
-        let Request { changes, caller, errand, keep, receipt, abandoned, .. } = request;
+        let Request { source, changes, caller, errand, keep, receipt, abandoned, is_trial, .. } =
+            request;
         let _one_at_a_time = self.intake.lock().await;
         let (record, earlier) = self.latest().clone();
         let runs_commands = record.options.harness.as_deref() == Some(crate::harness::COMMAND);
@@ -85,15 +91,20 @@ impl Handle {
                 ));
             }
             (Errand::Work(Work::Command(..)), false) => {
-                return Err(Refusal::invalid(
-                    "this session has an agent and runs no commands; use `cavvy resume`",
-                ));
+                return Err(super::runs_no_commands());
             }
             (Errand::Open, _) => None,
             (Errand::Work(work), _) => Some(Task::Work(work)),
+            (Errand::Files(_), _) if is_trial => return Ok(Accepted::default()),
             (Errand::Files(wish), _) => return self.submit_wish(services, wish).await,
         };
-        let plan = Plan::make(services, &record, changes, caller.or(earlier)).await?;
+        let mut plan = Plan::make(services, &record, changes, caller.or(earlier)).await?;
+        if is_trial {
+            return Ok(Accepted::default());
+        }
+        if let Source::Child(lineage) = source {
+            plan.oversight.lineage = Some(lineage);
+        }
         // Planning can take long. Without a key, a caller that has left could never find the turn.
         if abandoned.is_cancelled() && receipt.is_none() {
             return Err(Refusal::invalid("the caller left before the request was accepted"));
@@ -135,7 +146,10 @@ impl Handle {
             return Err(busy());
         }
         let operation = Operation::resolve(services, &record, wish).await?;
-        let plan = Plan::for_files(services, &record, operation.action, caller).await?;
+        let mut plan = Plan::for_files(services, &record, operation.action, caller).await?;
+        if let Wish::Apply { on_ask: on_ask @ Some(_), .. } = wish {
+            plan.options.on_ask = on_ask;
+        }
         let steps =
             if idle { Some(operation.preview(services, &record, &plan).await?) } else { None };
         Ok((operation, plan, steps))
@@ -165,6 +179,13 @@ impl Handle {
                 || status.turns > last
         })
         .await;
+        Ok(())
+    }
+
+    pub async fn skip_to(&self, turn: u32) -> Result<(), Refusal> {
+        let _one_at_a_time = self.intake.lock().await;
+        let record = self.ask(|reply| Command::Skip(turn, reply)).await?;
+        self.latest().0 = record;
         Ok(())
     }
 

@@ -11,20 +11,19 @@ use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{self, Event, ListFilesResponse};
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::time::Instant;
 
-use super::export::{Entry, MAGIC, Manifest, Part, VERSION};
+use super::export::{Entry, MAGIC, MAX_FILE, MAX_RECORD, Manifest, Part, VERSION};
+use super::memory::{self, MAX_MEMOS, Memo};
 use super::registry::to_the_end;
 use super::settings::{self, Changes};
-use super::{Services, Sessions, Summary, checkpoint, retention, workdir};
+use super::{Birth, Services, Sessions, Summary, checkpoint, retention, workdir};
 use crate::blocking::blocking;
 use crate::journal::{Acceptance, Action, Append, Finish, Page, Record, Row};
-use crate::options::{Options, Permissions};
+use crate::options::Options;
 use crate::refusal::{Reason, Refusal};
 use crate::text::{self, sample};
 
-/// This leaves room for what is added to an event, within a gRPC client's 4 MiB.
-const MAX_RECORD: usize = (4 << 20) - 4096;
-const MAX_FILE: u64 = 4 << 30;
 const MAX_EVENTS: u64 = 1 << 32;
 /// How long the client may send nothing.
 const SILENCE_LIMIT: Duration = Duration::from_secs(300);
@@ -35,13 +34,15 @@ impl Sessions {
     pub async fn import(
         &self,
         workdir: String,
+        birth: Option<Birth>,
         file: impl AsyncRead + Send + Unpin + 'static,
     ) -> Result<Summary, Refusal> {
         let sessions = self.clone();
         to_the_end(async move {
-            let workdir = blocking(move || workdir::resolve(&workdir)).await?;
+            let workdir = workdir::find(workdir, sessions.services()).await?;
             let mut reader = Reader { file, digest: blake3::Hasher::new(), length: 0 };
             let record = sessions.describe(workdir, reader.manifest().await?).await?;
+            let record = sessions.as_born(record, birth.as_ref());
             let (services, id) = (sessions.services(), record.id.clone());
             services.journal.doom(id.clone()).await?;
             let import = Import {
@@ -52,6 +53,7 @@ impl Sessions {
                 bytes: 0,
                 file: None,
                 files: 0,
+                memos: 0,
                 file_bytes: 0,
             };
             if let Err(refusal) = import.run(reader).await {
@@ -66,10 +68,7 @@ impl Sessions {
 
     async fn describe(&self, workdir: String, manifest: Manifest) -> Result<Record, Refusal> {
         let Manifest { options, first_path, title, conversation, cost } = manifest;
-        if conversation
-            .as_ref()
-            .is_some_and(|conversation| !crate::harness::is_word(&conversation.id))
-        {
+        if conversation.as_ref().is_some_and(|conversation| !text::is_word(&conversation.id)) {
             return Err(invalid("its conversation's id is not one"));
         }
         if !(cost.charged().is_finite() && cost.known >= 0.0 && cost.guessed >= 0.0) {
@@ -78,17 +77,17 @@ impl Sessions {
         let harness = options.harness.clone().ok_or_else(|| invalid("it names no harness"))?;
         let mut record = self.new_record(workdir, Some(harness), String::new()).await?;
         // A file may narrow what its session can do, but not widen it.
-        let permissions =
-            options.permissions.filter(|permissions| *permissions == Permissions::ReadOnly);
         let options = Options {
-            permissions,
             staged: options.staged.filter(|staged| *staged),
-            provider_tools: Vec::new(),
-            background: None,
-            ..options
+            // These could name another provider, with its key.
+            agents: Vec::new(),
+            // A check or a tool's command would run unasked.
+            until: None,
+            tools: Vec::new(),
+            ..options.without_reach()
         };
         let options = options.within(&record.options);
-        let changes = Changes { options, reset: Vec::new() };
+        let changes = Changes { options, ..Changes::default() };
         record.options =
             settings::merge(record.options, changes, settings::Age::New).map_err(invalid)?.0;
         if conversation.is_some() && first_path != record.workdir {
@@ -139,7 +138,8 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         }
         let mut bytes = vec![0; count];
         let read = tokio::time::timeout(SILENCE_LIMIT, self.file.read_exact(&mut bytes)).await;
-        read.ok().and_then(Result::ok).ok_or_else(|| invalid("it is cut short"))?;
+        read.map_err(|_| invalid("its sender was silent for 5 minutes"))?
+            .map_err(|_| invalid("it is cut short"))?;
         self.digest.update(&bytes);
         Ok(bytes)
     }
@@ -158,8 +158,11 @@ impl<R: AsyncRead + Unpin> Reader<R> {
     }
 
     async fn manifest(&mut self) -> Result<Manifest, Refusal> {
-        if self.bytes(MAGIC.len()).await.ok().as_deref() != Some(MAGIC) {
-            return Err(invalid("it was not written by `cavvy export`"));
+        let began = Instant::now();
+        match self.bytes(MAGIC.len()).await {
+            Ok(magic) if magic == MAGIC => {}
+            Err(silence) if began.elapsed() >= SILENCE_LIMIT => return Err(silence),
+            Ok(_) | Err(_) => return Err(invalid("it was not written by `cavvy export`")),
         }
         let version = self.number().await?;
         if version > VERSION {
@@ -185,6 +188,7 @@ struct Import<'a> {
     bytes: usize,
     file: Option<tokio::fs::File>,
     files: usize,
+    memos: usize,
     file_bytes: u64,
 }
 
@@ -195,6 +199,7 @@ impl Import<'_> {
             match reader.part().await? {
                 Part::Row(row) => self.row(row).await?,
                 Part::Page(page) => self.page(page).await?,
+                Part::Memo(json) => self.memo(&json).await?,
                 Part::File(name) => self.begin_file(OsStr::from_bytes(&name).into()).await?,
                 Part::Data(data) => self.data(&data).await?,
                 Part::Digest(claimed) if claimed == digest.finalize().as_bytes() => break,
@@ -276,6 +281,16 @@ impl Import<'_> {
         Ok(self.services.journal.add_page(self.record.id.clone(), page).await?)
     }
 
+    async fn memo(&mut self, json: &str) -> Result<(), Refusal> {
+        self.memos += 1;
+        let memo = serde_json::from_str(json)
+            .ok()
+            .filter(|memo: &Memo| memo.is_inherited() && self.memos <= MAX_MEMOS);
+        let memo =
+            memo.ok_or_else(|| invalid("it has too many memos, or one that cannot be read"))?;
+        Ok(memory::store(&self.services.journal, &self.record.id, &[memo]).await?)
+    }
+
     async fn begin_file(&mut self, name: PathBuf) -> Result<(), Refusal> {
         self.end_file().await?;
         self.files += 1;
@@ -337,4 +352,29 @@ fn invalid(why: impl Display) -> Refusal {
         Reason::InvalidExport,
         format!("cannot import the file: {why}; export the session again"),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_record_and_a_file_may_reach_their_limits() {
+        let fits = async |length, count| {
+            let (file, digest) = (tokio::io::repeat(0), blake3::Hasher::new());
+            Reader { file, digest, length }.bytes(count).await.is_ok()
+        };
+        assert!(fits(0, MAX_RECORD).await && !fits(0, MAX_RECORD + 1).await);
+        assert!(fits((4 << 30) - 1, 1).await && !fits(4 << 30, 1).await);
+        let deep = |levels| is_plain("a/".repeat(levels).as_ref());
+        assert!(deep(24) && !deep(25));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_sender_may_be_silent_for_5_minutes() {
+        let (_sender, file) = tokio::io::duplex(1);
+        let mut reader = Reader { file, digest: blake3::Hasher::new(), length: 0 };
+        let read = crate::testing::given_up_at(Duration::from_secs(300), reader.manifest()).await;
+        assert!(read.map(drop).unwrap_err().message.contains("silent for 5 minutes"));
+    }
 }

@@ -4,11 +4,15 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use cavvy_proto::v1::StopReason;
+use cavvy_sandbox::Isolation;
 
 use super::cursor::{Cursor, Until};
+use super::gate::Lineage;
 use super::handle::Handle;
 use super::registry::to_the_end;
-use super::{Accepted, Errand, Request, Sessions, Work, retention, settings, workdir};
+use super::{
+    Accepted, Birth, Errand, Request, Sessions, Work, memory, retention, settings, workdir,
+};
 use crate::blocking::blocking;
 use crate::harness::{self, COMMAND, Search};
 use crate::journal::{Conversation, Cost, Receipt, Record};
@@ -22,6 +26,8 @@ const MAX_PROMPT: usize = 1 << 20;
 
 pub enum Source {
     New,
+    /// A new session that is a sub-agent's.
+    Child(Lineage),
     /// A session, or a fork of it if the request names another folder.
     Session(String),
     /// A session, and never a fork.
@@ -49,8 +55,10 @@ pub struct Submitted {
 
 impl Sessions {
     pub async fn submit(&self, request: Request) -> Result<Submitted, Refusal> {
-        if let Errand::Work(work) = &request.errand {
-            check_work(work)?;
+        match &request.errand {
+            Errand::Work(Work::Prompt(prompt)) => check_prompt(prompt)?,
+            Errand::Work(Work::Command(argv, _)) => check_command(argv)?,
+            Errand::Open | Errand::Files(_) => {}
         }
         let _waiting = request.abandoned.clone().drop_guard();
         let sessions = self.clone();
@@ -68,7 +76,7 @@ impl Sessions {
             };
             let session = handle.id.clone();
             let cursor = Cursor::new(
-                sessions.services().journal.clone(),
+                sessions.services().clone(),
                 handle,
                 from_seq,
                 turn,
@@ -102,18 +110,34 @@ impl Sessions {
     }
 
     async fn accept(&self, mut request: Request) -> Result<(Arc<Handle>, Accepted), Refusal> {
+        request.changes = request.changes.expanded(&self.services().config())?;
         let workdir = match request.workdir.take() {
-            Some(path) => Some(blocking(move || workdir::resolve(&path)).await?),
+            Some(path) => Some(workdir::find(path, self.services()).await?),
             None => None,
         };
         let (handle, is_new) = self.target(&request, workdir).await?;
+        if !(is_new || request.is_from_hub) {
+            self.refuse_if_hubs(&handle.id).await?;
+        }
+        let is_trial = request.is_trial;
         let outcome = handle.submit(self.services(), request).await;
-        if outcome.is_err() && is_new {
+        if (outcome.is_err() || is_trial) && is_new {
             // This stops the runtime, if the refusal came after its start.
             let _ = handle.release().await;
             let _ = retention::purge(self.services(), &handle.id).await;
         }
         Ok((handle, outcome?))
+    }
+
+    /// A hub counts its sessions' turns, and would take another's turn for its own.
+    async fn refuse_if_hubs(&self, id: &str) -> Result<(), Refusal> {
+        let (services, file) = (self.services(), self.services().state.holdings().join(id));
+        if services.config().host.upload(id).is_some() && blocking(move || file.exists()).await {
+            let message =
+                "the session is a hub's; go on with it through the hub, or fork it with -C";
+            return Err(Refusal::invalid(message));
+        }
+        Ok(())
     }
 
     /// The session for a request, and whether it is one that is not stored yet.
@@ -130,12 +154,16 @@ impl Sessions {
                     Errand::Work(Work::Command(..)) => Some(COMMAND.into()),
                     _ => request.changes.options.harness.clone(),
                 };
-                return Ok((
-                    self.enlist(
-                        self.new_record(workdir, harness, request.caller.search_path()).await?,
-                    ),
-                    true,
-                ));
+                let record =
+                    self.new_record(workdir, harness, request.caller.search_path()).await?;
+                return Ok((self.enlist(self.as_born(record, request.birth.as_ref())), true));
+            }
+            Source::Child(_) => {
+                let options = Options {
+                    harness: request.changes.options.harness.clone(),
+                    ..Options::default()
+                };
+                return Ok((self.enlist(blank_record(workdir.unwrap_or_default(), options)), true));
             }
             Source::Session(name) | Source::Exactly(name) => self.find(name).await?,
             Source::Token(token) => match self.session_of(token).await? {
@@ -143,12 +171,13 @@ impl Sessions {
                 None => return Ok((self.enlist(self.stand_in(token, workdir).await?), true)),
             },
         };
-        match workdir.filter(|workdir| *workdir != original.settings().workdir) {
+        let birth = request.birth.as_ref();
+        match workdir.filter(|workdir| birth.is_some() || *workdir != original.settings().workdir) {
             None => Ok((original, false)),
-            Some(_) if matches!(request.source, Source::Exactly(_)) => Err(Refusal::invalid(
-                "a session keeps its workdir; Resume or CreateSession make a fork in another",
-            )),
-            Some(workdir) => Ok((self.fork(&original, workdir).await?, true)),
+            Some(_) if matches!(request.source, Source::Exactly(_)) => {
+                Err(super::keeps_its_workdir())
+            }
+            Some(workdir) => Ok((self.fork(&original, workdir, birth).await?, true)),
         }
     }
 
@@ -161,18 +190,18 @@ impl Sessions {
         let services = self.services().clone();
         blocking(move || {
             let search = Search {
-                path: &path,
+                path: &services.config().host.search_path(path),
                 runtimes: &services.state.runtimes(),
                 workdir: Some(workdir.as_ref()),
             };
             let options = settings::defaults(&services, harness.as_deref(), &search)?;
-            blank_record(workdir, options)
+            Ok(blank_record(workdir, options))
         })
         .await
     }
 
     async fn session_of(&self, token: &Token) -> Result<Option<Record>, Refusal> {
-        if !harness::is_word(&token.conversation) {
+        if !crate::text::is_word(&token.conversation) {
             let id = sample(&token.conversation);
             return Err(Refusal::invalid(format!(
                 "a handle needs a session or a native session id, and {id} is not one"
@@ -180,7 +209,7 @@ impl Sessions {
         }
         let path = token.workdir.clone();
         // The folder may be gone, and the conversation can still go on in another.
-        let workdir = blocking(move || workdir::resolve(&path).unwrap_or(path)).await;
+        let workdir = workdir::find(path.clone(), self.services()).await.unwrap_or(path);
         let found =
             self.services().journal.session_with(token.conversation.clone(), workdir).await?;
         Ok(found.filter(|record| record.options.harness.as_ref() == Some(&token.harness)))
@@ -190,7 +219,7 @@ impl Sessions {
     async fn stand_in(&self, token: &Token, workdir: Option<String>) -> Result<Record, Refusal> {
         harness::named(&token.harness)?;
         let path = workdir.unwrap_or_else(|| token.workdir.clone());
-        let workdir = blocking(move || workdir::resolve(&path)).await?;
+        let workdir = workdir::find(path, self.services()).await?;
         let mut record =
             self.new_record(workdir, Some(token.harness.clone()), String::new()).await?;
         record.options.model = token.model.clone().or(record.options.model);
@@ -199,10 +228,27 @@ impl Sessions {
         Ok(record)
     }
 
-    async fn fork(&self, original: &Handle, workdir: String) -> Result<Arc<Handle>, Refusal> {
+    pub(super) fn as_born(&self, mut record: Record, birth: Option<&Birth>) -> Record {
+        let Some(Birth { id, first_path }) = birth else { return record };
+        let can_mount = self.services().config().host.isolation == Isolation::Namespaces;
+        let is_free = can_mount && record.conversation.is_none();
+        if let Some(path) =
+            first_path.as_ref().filter(|path| is_free && workdir::can_stand_in(path))
+        {
+            record.first_path = path.clone();
+        }
+        Record { id: id.clone(), ..record }
+    }
+
+    async fn fork(
+        &self,
+        original: &Handle,
+        workdir: String,
+        birth: Option<&Birth>,
+    ) -> Result<Arc<Handle>, Refusal> {
         let (source, checkpoint) = (original.settings(), original.checkpoint().await?);
         let mut record =
-            Record { forked_from: Some(source.id), ..blank_record(workdir, source.options)? };
+            Record { forked_from: Some(source.id), ..blank_record(workdir, source.options) };
         if checkpoint.conversation.is_some() {
             if record.workdir != source.first_path && !workdir::can_stand_in(&source.first_path) {
                 let message = format!(
@@ -213,24 +259,30 @@ impl Sessions {
             }
             record.first_path = source.first_path;
             record.conversation = checkpoint.conversation.clone();
-            self.services().journal.doom(record.id.clone()).await?;
-            let folder = self.services().state.conversation(&record.id);
-            if let Err(refusal) = blocking(move || checkpoint.copy_to(&folder)).await {
-                let _ = retention::purge(self.services(), &record.id).await;
-                return Err(refusal);
+        }
+        let record = self.as_born(record, birth);
+        let (services, journal) = (self.services(), &self.services().journal);
+        journal.doom(record.id.clone()).await?;
+        let copy = async {
+            let mut reader = memory::Reader::new(journal, &original.id);
+            while let Some(memos) = reader.inherited().await? {
+                memory::store(journal, &record.id, &memos).await?;
             }
+            let folder = services.state.conversation(&record.id);
+            blocking(move || checkpoint.copy_to(&folder)).await
+        };
+        if let Err(refusal) = copy.await {
+            let _ = retention::purge(services, &record.id).await;
+            return Err(refusal);
         }
         Ok(self.enlist(record))
     }
 }
 
-fn blank_record(workdir: String, options: Options) -> Result<Record, Refusal> {
-    let mut id = [0; 8];
-    rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())
-        .map_err(|error| Refusal::storage(format!("cannot make a session id: {error}")))?;
+fn blank_record(workdir: String, options: Options) -> Record {
     let now = SystemTime::now();
-    Ok(Record {
-        id: format!("{:016x}", u64::from_le_bytes(id)),
+    Record {
+        id: crate::random::id(),
         first_path: workdir.clone(),
         workdir,
         options,
@@ -245,24 +297,27 @@ fn blank_record(workdir: String, options: Options) -> Result<Record, Refusal> {
         last_stop: StopReason::Unspecified,
         cost: Cost::default(),
         note: String::new(),
-    })
+    }
 }
 
-fn check_work(work: &Work) -> Result<(), Refusal> {
-    let problem = match work {
-        Work::Prompt(prompt) if prompt.trim().is_empty() => {
-            "the prompt is empty; say what the agent should do"
-        }
-        Work::Prompt(prompt) if prompt.len() > MAX_PROMPT => {
-            "the prompt is larger than 1 MiB; put the material in a file that the agent can read"
-        }
-        Work::Command(argv, _) if argv.first().is_none_or(String::is_empty) => {
-            "the command is empty; name a program"
-        }
-        Work::Command(argv, _) if argv.iter().any(|word| word.contains('\0')) => {
-            "the command has a NUL character, which no program can be given"
-        }
-        _ => return Ok(()),
+pub fn check_prompt(prompt: &str) -> Result<(), Refusal> {
+    let problem = if prompt.trim().is_empty() {
+        "the prompt is empty; say what the agent should do"
+    } else if prompt.len() > MAX_PROMPT {
+        "the prompt is larger than 1 MiB; put the material in a file that the agent can read"
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::invalid(problem))
+}
+
+pub fn check_command(argv: &[String]) -> Result<(), Refusal> {
+    let problem = if argv.first().is_none_or(String::is_empty) {
+        "the command is empty; name a program"
+    } else if argv.iter().any(|word| word.contains('\0')) {
+        "the command has a NUL character, which no program can be given"
+    } else {
+        return Ok(());
     };
     Err(Refusal::invalid(problem))
 }

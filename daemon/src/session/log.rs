@@ -1,20 +1,27 @@
 //! Numbers a session's events and writes them to the journal. Nothing else does.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use cavvy_files::{Bookmark, Update};
 use cavvy_proto::v1::event::Kind;
-use cavvy_proto::v1::{Event, StopReason, UserSource};
+use cavvy_proto::v1::{Approval, ApprovalResolved, Event, StopReason, UserSource, Verdict};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use super::changes::Changes;
 use super::events;
+use super::memory::Memory;
 use super::turn::{Ending, Tally};
 use crate::journal::{self, Append, Conversation, Cost, Finish, Journal, Record, Row};
+use crate::metrics::Meter;
 
 /// The limit on what the agent's next turn is told.
-const MAX_NOTE: usize = 16 << 10;
+const MAX_NOTE: usize = 1 << 20;
+/// The limit on one turn's events, which only a runtime gone wrong can reach.
+const MAX_TURN_BYTES: usize = 256 << 20;
+/// The largest commit whose rows stay in memory until the next.
+const MAX_RECENT: usize = 32 << 10;
 
 /// What a turn's `done` needs if the daemon dies first.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -22,6 +29,36 @@ pub struct Progress {
     pub tally: Tally,
     pub bookmark: Option<Bookmark>,
     pub overlapped: bool,
+    #[serde(default)]
+    pub asks: Vec<OpenAsk>,
+    #[serde(default)]
+    pub unsaid: Vec<String>,
+}
+
+/// An ask that has no answer yet.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct OpenAsk {
+    pub id: String,
+    pub phase: i32,
+    policy: String,
+}
+
+impl OpenAsk {
+    pub fn of(approval: &Approval) -> Self {
+        Self { id: approval.id.clone(), phase: approval.phase, policy: approval.policy.clone() }
+    }
+
+    /// Its event, if the turn ends first.
+    pub fn expired(self) -> Kind {
+        let (Self { id, phase, policy }, verdict) = (self, Verdict::Expired.into());
+        Kind::ApprovalResolved(ApprovalResolved {
+            id,
+            verdict,
+            by: "turn-ended".into(),
+            phase,
+            policy,
+        })
+    }
 }
 
 pub struct Log {
@@ -29,16 +66,21 @@ pub struct Log {
     session: String,
     /// The last seq that is in the journal.
     pub last_seq: u64,
+    /// The last commit's rows, or none.
+    pub recent: Arc<[Row]>,
     pub finished: u32,
+    pub last_stop: StopReason,
     pub cost: Cost,
     pub conversation: Option<Conversation>,
     /// What the agent's next turn is told.
     pub note: String,
+    memory: Option<Arc<Memory>>,
+    pub meter: Meter,
     pending: Append,
     /// How many of the pending rows begin the turn.
     opening: usize,
     /// The size of the turn's events so far, those of file changes aside.
-    pub turn_bytes: usize,
+    turn_bytes: usize,
 }
 
 impl Log {
@@ -47,10 +89,14 @@ impl Log {
             journal,
             session: record.id.clone(),
             last_seq: record.last_seq,
+            recent: Arc::default(),
             finished: record.finished,
             cost: record.cost,
             conversation: record.conversation.clone(),
             note: record.note.clone(),
+            memory: None,
+            meter: Meter::default(),
+            last_stop: record.last_stop,
             pending: Append::default(),
             opening: 0,
             turn_bytes: 0,
@@ -62,6 +108,26 @@ impl Log {
         self.finished + 1
     }
 
+    /// The session's memory, which is read on first use.
+    pub async fn memory(&mut self) -> Result<Arc<Memory>, journal::Error> {
+        Ok(match &self.memory {
+            Some(memory) => memory.clone(),
+            None => {
+                self.memory.insert(Memory::load(&self.journal, &self.session).await?.into()).clone()
+            }
+        })
+    }
+
+    /// Keeps the owner's messages that the model did not get for the next turn.
+    pub fn keep_unsaid(&mut self, says: &[String]) {
+        if !says.is_empty() {
+            let message =
+                "the turn ended before the model got what was said; its next turn begins with that";
+            self.push(events::notice("say_deferred", message));
+            self.save_note(&format!("{}{}\n", self.note, says.join("\n")));
+        }
+    }
+
     pub fn begin(&mut self, started: Kind, prompt: &str) {
         self.pending.starts = true;
         self.push(started);
@@ -70,6 +136,7 @@ impl Log {
     }
 
     pub fn push(&mut self, kind: Kind) {
+        self.meter.see(&self.session, self.turn(), &kind);
         let omitted = matches!(&kind, Kind::Output(output) if output.omitted);
         let counted = !omitted && !matches!(kind, Kind::FileChange(_));
         let event = Event {
@@ -82,6 +149,17 @@ impl Log {
         self.turn_bytes += if counted { body.len() } else { 0 };
         let seq = self.last_seq + self.pending.rows.len() as u64 + 1;
         self.pending.rows.push(Row { seq, omitted: omitted.into(), body });
+    }
+
+    /// Fails once the turn's events have passed their limit.
+    pub fn check_size(&self) -> Result<(), String> {
+        if self.turn_bytes > MAX_TURN_BYTES {
+            return Err(format!(
+                "the runtime said more than {} MiB in one turn",
+                MAX_TURN_BYTES >> 20
+            ));
+        }
+        Ok(())
     }
 
     /// Adds a file tracker's change or notice.
@@ -139,9 +217,17 @@ impl Log {
             note: append.note.clone(),
             ..Append::default()
         };
+        let is_small = append.rows.iter().map(|row| row.body.len()).sum::<usize>() <= MAX_RECENT;
+        // The journal merges rows of omitted output, and every reader has to get the same.
+        let is_as_stored = append.rows.iter().all(|row| row.omitted == 0);
+        let recent =
+            if is_small && is_as_stored { append.rows.as_slice().into() } else { Arc::default() };
         let written = self.journal.append(self.session.clone(), self.turn(), append).await;
         match written {
-            Ok(()) => (self.last_seq, self.opening) = (self.last_seq + count, 0),
+            Ok(()) if count == 0 => {}
+            Ok(()) => {
+                (self.last_seq, self.recent, self.opening) = (self.last_seq + count, recent, 0)
+            }
             Err(_) => self.pending = kept,
         }
         written
@@ -182,13 +268,50 @@ impl Log {
             changed: changes.any,
             overlapped: changes.overlapped,
         });
+        self.last_stop = ending.reason;
         let (done, pages) = events::done(self.turn(), ending, tally, session_cost, changes);
         self.pending.pages = pages;
         self.push(Kind::Done(done));
         self.flush().await?;
+        self.meter.end(&self.session, self.turn());
         self.finished += 1;
         self.cost = session_cost;
         self.turn_bytes = 0;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn log(folder: &std::path::Path) -> Log {
+        let journal = Journal::open(&folder.join("journal")).unwrap();
+        Log::new(journal, &crate::testing::record("s", SystemTime::now()))
+    }
+
+    #[tokio::test]
+    async fn a_turn_may_have_256_mib_of_events_beside_its_file_changes() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut log = log(folder.path());
+        log.push(events::notice("a", "b"));
+        let first = log.turn_bytes;
+        assert_eq!(first, log.pending.rows[0].body.len());
+        log.turn_bytes += (256 << 20) - first;
+        log.push(Kind::FileChange(Default::default()));
+        assert_eq!(log.check_size(), Ok(()));
+        log.turn_bytes += 1;
+        assert!(log.check_size().unwrap_err().contains("256 MiB"));
+    }
+
+    #[tokio::test]
+    async fn a_note_for_the_next_turn_may_have_1_mib() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut log = log(folder.path());
+        for past in [0, 1] {
+            log.save_note(&"x".repeat((1 << 20) + past));
+            assert!(log.note.len() <= 1 << 20);
+            assert_eq!(log.note.contains('…'), past == 1);
+        }
     }
 }

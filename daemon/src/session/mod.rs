@@ -5,69 +5,96 @@
 //! `log` journals the events, and each client reads them through a `cursor`.
 
 mod actor;
+mod ceiling;
 mod changes;
 mod checkpoint;
 mod cursor;
+mod desk;
 mod drive;
 mod events;
 mod export;
+mod family;
 mod folders;
+mod gate;
+mod guards;
 mod handle;
 mod import;
 mod intake;
+mod landlock;
 mod log;
+mod memory;
+mod meter;
+mod network;
+mod oversight;
 mod plan;
 mod queries;
 mod recovery;
 mod registry;
+mod reload;
+mod resources;
 mod restore;
 mod retention;
 mod runtime;
 mod schema;
 mod settings;
+mod toolbox;
 mod turn;
+mod vigil;
 mod warm;
 mod watch;
 mod workdir;
 mod worker;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, RwLock, Weak};
 
 use cavvy_files::{Files, Recording, Scope, Stage};
 use cavvy_proto::v1::SessionState;
+use cavvy_sandbox::Delegation;
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
+pub use self::actor::{MAX_TITLE, busy};
+pub use self::ceiling::find as find_program;
 pub use self::cursor::Cursor;
-pub use self::events::change_kind;
+use self::desk::Desk;
+pub use self::desk::{Answer, not_pending};
+pub use self::events::{change_kind, notice};
 use self::folders::Folders;
-pub use self::intake::{HANDLE_VERSION, Source, Submitted, Token};
-pub use self::plan::Caller;
-pub use self::queries::{Follow, Summary};
-pub use self::registry::Sessions;
+use self::guards::Precautions;
+pub use self::intake::{HANDLE_VERSION, Source, Submitted, Token, check_command, check_prompt};
+pub use self::queries::{Follow, Summary, page_after, page_size, page_start};
+pub use self::registry::{SHORTEST_PREFIX, Sessions, to_the_end};
 use self::restore::Operation;
 pub use self::restore::Wish;
 pub use self::settings::Changes;
 use self::warm::WarmPool;
 pub use self::watch::Watch;
-use crate::config::Config;
+pub use self::workdir::find as find_workdir;
+pub use crate::caller::Caller;
+use crate::config::Loaded;
 use crate::gateway::Clients;
+use crate::git::Provenance;
 use crate::harness::command::Streams;
-use crate::journal::{Action, Journal, Receipt};
+use crate::journal::{Action, Journal, Receipt, Record};
 use crate::refusal::{Reason, Refusal};
 use crate::state::State;
+use crate::toolchains::Toolchains;
 
 /// What all sessions share.
 pub struct Services {
-    pub config: Config,
+    config: RwLock<Arc<Loaded>>,
     pub state: State,
     pub journal: Journal,
+    pub desk: Desk,
+    /// For sub-agents, whose sessions are made from within a turn.
+    registry: OnceLock<Weak<registry::Registry>>,
+    pub sandboxes: cavvy_sandbox::Factory,
     files: Files,
-    /// The daemon's own files, which no sandbox may see.
-    hidden: Vec<PathBuf>,
+    provenance: Provenance,
     /// The user's home folder, by `HOME` and by the user database.
     homes: Vec<PathBuf>,
+    toolchains: Toolchains,
     clients: Clients,
     running: Arc<Semaphore>,
     queued: Arc<Semaphore>,
@@ -85,49 +112,73 @@ pub struct Services {
 
 impl Services {
     /// It may block.
-    pub fn open(config: Config, state: State, hidden: Vec<PathBuf>) -> anyhow::Result<Self> {
+    pub fn open(config: Loaded, state: State, cgroup: Delegation) -> anyhow::Result<Self> {
         let journal = Journal::open(&state.journal())?;
-        let real = hidden
-            .iter()
-            .map(|path| path.canonicalize().unwrap_or_else(|_| path.clone()))
-            .collect();
         let account =
             nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.dir);
-        let homes = [cavvy_proto::paths::home(), account]
+        let homes: Vec<_> = [cavvy_proto::paths::home(), account]
             .into_iter()
             .flatten()
-            .filter_map(|home| home.canonicalize().ok());
+            .filter_map(|home| home.canonicalize().ok())
+            .collect();
         let permits = |count: usize| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
+        let [running, queued, open] = reload::sizes(&config).map(|size| permits(size as usize));
         Ok(Self {
-            files: Files::open(&state.store(), real, config.files.limits())?,
+            toolchains: Toolchains::open(state.workdirs(), homes.clone())?,
+            files: Files::open(
+                &state.store(),
+                config.really_hidden.clone(),
+                config.files.limits(),
+            )?,
+            provenance: Provenance::new(state.provenance()),
             journal,
-            hidden,
-            homes: homes.collect(),
+            desk: Desk::default(),
+            registry: OnceLock::new(),
+            sandboxes: cavvy_sandbox::Factory::new(cgroup)
+                .with(config.host.isolation, state.scratch()),
+            homes,
             clients: Clients::default(),
-            running: permits(config.host.max_running.get()),
-            queued: permits(config.limits.max_queued.into()),
-            open: permits(config.limits.max_open.into()),
+            running,
+            queued,
+            open,
             warm: WarmPool::new(config.limits.max_warm.into()),
             watches: permits(watch::MAX_WATCHES),
             folders: Folders::default(),
             grown: Notify::new(),
             draining: CancellationToken::new(),
             halting: CancellationToken::new(),
-            config,
+            config: RwLock::new(Arc::new(config)),
             state,
         })
     }
 
+    fn sessions(&self) -> Option<Sessions> {
+        self.registry.get()?.upgrade().map(Sessions)
+    }
+
+    /// A stage to mount or to remove. Its files are read through [`Self::staged`].
     fn stage(&self, session: &str, workdir: &Path) -> Stage {
         self.files.stage(&self.state.stage(session), workdir)
     }
 
+    fn staged(&self, record: &Record) -> Result<Stage, Refusal> {
+        let files = Precautions::of(&record.options).files(self)?;
+        Ok(files.stage(&self.state.stage(&record.id), record.workdir.as_ref()))
+    }
+
     /// Starts to record the changes to a session's stage, or to its workdir.
-    fn record(&self, session: &str, workdir: &Path, staged: bool, scope: Scope) -> Recording {
+    fn record(
+        &self,
+        files: &Files,
+        session: &str,
+        workdir: &Path,
+        staged: bool,
+        scope: Scope,
+    ) -> Recording {
         if staged {
-            self.stage(session, workdir).begin(scope)
+            files.stage(&self.state.stage(session), workdir).begin(scope)
         } else {
-            self.files.begin(workdir, scope)
+            files.begin(workdir, scope)
         }
     }
 }
@@ -145,6 +196,17 @@ pub struct Request {
     pub receipt: Option<Receipt>,
     /// Cancelled if the caller stops waiting for the answer.
     pub abandoned: CancellationToken,
+    /// What a hub has chosen for a new session or a fork.
+    pub birth: Option<Birth>,
+    /// Whether it is only planned, to see if it would be refused.
+    pub is_trial: bool,
+    pub is_from_hub: bool,
+}
+
+pub struct Birth {
+    pub id: String,
+    /// Where the workdir should appear in the sandbox, if it can.
+    pub first_path: Option<String>,
 }
 
 /// What a turn is asked to do.
@@ -199,11 +261,14 @@ struct Status {
     finished: u32,
     /// The last event that clients may see.
     last_seq: u64,
+    /// The rows up to there that were committed last, unless they are large. They spare the
+    /// clients that keep up a query.
+    recent: Arc<[crate::journal::Row]>,
     /// Why no more will come.
     gone: Option<Refusal>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 struct Accepted {
     turn: u32,
     /// No event of the turn comes before this one.
@@ -216,10 +281,28 @@ pub struct Cancelled {
     pub withdrawn: Vec<u32>,
 }
 
-fn not_found(id: &str) -> Refusal {
+pub fn not_found(id: &str) -> Refusal {
     let message = format!(
         "no session has the id {}; `cavvy ls` lists those that exist",
         crate::text::sample(id)
     );
     Refusal::new(Reason::SessionNotFound, message)
+}
+
+pub fn ambiguous(name: &str) -> Refusal {
+    let name = crate::text::sample(name);
+    Refusal::invalid(format!("several sessions' ids begin with {name}; give more of it"))
+}
+
+pub fn no_running_turn() -> Refusal {
+    let message = "no turn of the session is running, so the message was not taken; send it with `cavvy resume`";
+    Refusal::new(Reason::NoRunningTurn, message)
+}
+
+pub fn keeps_its_workdir() -> Refusal {
+    Refusal::invalid("a session keeps its workdir; Resume or CreateSession make a fork in another")
+}
+
+pub fn runs_no_commands() -> Refusal {
+    Refusal::invalid("this session has an agent and runs no commands; use `cavvy resume`")
 }

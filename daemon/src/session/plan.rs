@@ -1,7 +1,7 @@
 //! Works out all that a turn needs, so that a request that cannot work is refused before
 //! anything starts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,41 +9,29 @@ use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Mount, Spec};
 
 use super::events::notice;
+use super::guards::Precautions;
+use super::oversight::Oversight;
 use super::schema::Schema;
 use super::settings::{self, Age, Changes};
-use super::{Services, workdir};
+use super::turn::Goal;
+use super::{Services, ceiling, family, workdir};
 use crate::blocking::blocking;
-use crate::gateway::{self, Access, Patience, Price, Provider, Route};
+use crate::caller::Caller;
+use crate::config::Loaded;
+use crate::gateway::{self, Offer, Patience, Price, Provider, Route};
 use crate::harness::instructions::Instructions;
 use crate::harness::{Harness, McpServer, Program, Search, Setup};
 use crate::journal::{Action, Record};
 use crate::options::{Options, Permissions};
 use crate::refusal::{Reason, Refusal};
+use crate::toolchains::{Outfit, Wishes};
 
 const READ_ONLY_NOTE: &str = "The working directory is read-only in this session: every change to it fails, \
     and nothing can lift that. You can read, search and run commands, and write scratch files in /tmp.";
 
-/// What a request brings from its caller's environment. It is never stored.
-#[derive(Debug, Clone, Default)]
-pub struct Caller {
-    pub path: Option<String>,
-    pub providers: Vec<Access>,
-}
-
-impl Caller {
-    /// Where to look for programs.
-    pub fn search_path(&self) -> String {
-        self.path.clone().or_else(|| std::env::var("PATH").ok()).unwrap_or_default()
-    }
-
-    /// This caller, with what an earlier one brought where this one brings nothing.
-    pub(super) fn or(mut self, earlier: Self) -> Self {
-        self.providers.extend(earlier.providers);
-        Self { path: self.path.or(earlier.path), providers: self.providers }
-    }
-}
-
 pub struct Plan {
+    /// The configuration that was in force when planning began.
+    config: Arc<Loaded>,
     pub options: Options,
     /// The part of the caller that this turn uses.
     pub caller: Caller,
@@ -51,6 +39,7 @@ pub struct Plan {
     /// Absent for a command.
     pub route: Option<Route>,
     pub schema: Option<Schema>,
+    pub oversight: Oversight,
     pub notices: Vec<Kind>,
 }
 
@@ -60,6 +49,9 @@ pub struct Launch {
     pub spec: Spec,
     /// Whether the workdir is seen through the session's stage.
     pub staged: bool,
+    pub precautions: Precautions,
+    pub network: cavvy_egress::Rules,
+    pub outfit: Outfit,
     pub agent: Option<AgentLaunch>,
 }
 
@@ -68,6 +60,7 @@ pub struct AgentLaunch {
     pub harness: &'static Harness,
     pub program: Program,
     pub setup: Arc<Setup>,
+    pub offers: Arc<[Offer]>,
 }
 
 impl Plan {
@@ -80,13 +73,20 @@ impl Plan {
         let age = if record.turns == 0 { Age::New } else { Age::Stored };
         let (options, harness) = settings::merge(record.options.clone(), changes, age)?;
         let mut plan = Self::bare(services, record, options, caller);
+        plan.launch.spec.limits = super::resources::limits(services, &plan.options)?;
         // A missing workdir or runtime is reported before a missing key.
         let agent = match harness {
-            Some(harness) => Some((harness, plan.provider(services).await)),
+            Some(harness) => Some((harness, plan.provider().await)),
             None => None,
         };
-        let (services, record) = (services.clone(), record.clone());
-        blocking(move || {
+        let (shared, own) = (services.clone(), record.clone());
+        let plan = blocking(move || {
+            let (services, record) = (shared, own);
+            plan.config.host.check(&plan.options)?;
+            super::landlock::check(&plan.config.host, &plan.options)?;
+            Precautions::check(&plan.options)?;
+            plan.oversight = Oversight::of(&plan.config, &plan.options, &record.first_path)?;
+            plan.launch.network = plan.config.host.network(&plan.options)?;
             workdir::check(
                 &record.workdir,
                 plan.options.permissions.unwrap_or_default(),
@@ -95,9 +95,12 @@ impl Plan {
             if let Some((harness, provider)) = agent {
                 plan.add_agent(&services, &record, harness, provider)?;
             }
-            Ok(plan)
+            plan.equip(&services)?;
+            Ok::<_, Refusal>(plan)
         })
-        .await
+        .await?;
+        family::try_children(services, record, &plan).await?;
+        Ok(plan)
     }
 
     /// The plan of an undo, an apply or a discard, which needs no runtime and no key.
@@ -110,30 +113,68 @@ impl Plan {
         let mut plan = Self::bare(services, record, record.options.clone(), caller);
         plan.launch.spec.workdir.access = cavvy_sandbox::Access::Writable;
         if action != Action::Discard {
-            let (services, workdir) = (services.clone(), record.workdir.clone());
-            blocking(move || workdir::check(&workdir, Permissions::ReadOnly, &services)).await?;
+            plan.config.host.check_writing("an undo or an apply")?;
+            let (services, record, config) =
+                (services.clone(), record.clone(), plan.config.clone());
+            plan.oversight.policies = blocking(move || {
+                workdir::check(&record.workdir, Permissions::ReadOnly, &services)?;
+                super::oversight::policies(&config, &record.options)
+            })
+            .await?;
         }
         Ok(plan)
     }
 
     fn bare(services: &Services, record: &Record, options: Options, caller: Caller) -> Self {
+        let config = services.config();
         let launch = Launch {
-            spec: spec(services, record, &options),
+            spec: spec(services, &config, record, &options),
             staged: options.staged == Some(true),
+            precautions: Precautions::of(&options),
+            network: cavvy_egress::Rules::default(),
+            outfit: Outfit::default(),
             agent: None,
         };
-        Self { launch, options, caller, route: None, schema: None, notices: Vec::new() }
+        Self {
+            config,
+            launch,
+            options,
+            caller,
+            route: None,
+            schema: None,
+            oversight: Oversight::default(),
+            notices: Vec::new(),
+        }
+    }
+
+    fn equip(&mut self, services: &Services) -> Result<(), Refusal> {
+        let Launch { spec, outfit, agent, .. } = &mut self.launch;
+        let agent = agent.as_ref().map(|agent| (agent.harness, &*agent.setup));
+        let wishes = Wishes { caller: &self.caller, options: &self.options, agent };
+        let remarks;
+        (*outfit, remarks) = services.toolchains.equip(spec, wishes, &self.config)?;
+        self.notices.extend(remarks.into_iter().map(|(code, message)| notice(code, message)));
+        Ok(())
     }
 
     fn model(&self) -> &str {
         self.options.model.as_deref().unwrap_or_default()
     }
 
-    async fn provider(&mut self, services: &Services) -> Result<Provider, Refusal> {
+    async fn provider(&mut self) -> Result<Provider, Refusal> {
         let name = settings::split_model(self.model())?.0.to_owned();
-        self.caller.providers.retain(|access| access.provider == name);
-        self.caller.providers.truncate(1);
-        Provider::resolve(&name, services.config.providers(), self.caller.providers.first()).await
+        // The first of each provider counts, and only a sub-agent may need another's.
+        let (mut seen, others) = (HashSet::new(), !self.options.agents.is_empty());
+        self.caller.providers.retain(|access| {
+            (others || access.provider == name) && seen.insert(access.provider.clone())
+        });
+        let (config, brought) =
+            (&self.config, self.caller.providers.iter().find(|access| access.provider == name));
+        let provider = Provider::resolve(&name, config.providers(), brought).await?;
+        if brought.is_some() && config.providers().all(|(configured, _)| configured != name) {
+            config.host.check_base_url(provider.base_url())?;
+        }
+        Ok(provider)
     }
 
     fn add_agent(
@@ -143,12 +184,17 @@ impl Plan {
         harness: &'static Harness,
         provider: Result<Provider, Refusal>,
     ) -> Result<(), Refusal> {
-        let (path, runtimes) = (self.caller.search_path(), services.state.runtimes());
+        let config = self.config.clone();
+        let host = &config.host;
+        let (path, runtimes) =
+            (host.search_path(self.caller.search_path()), services.state.runtimes());
         let search =
             Search { path: &path, runtimes: &runtimes, workdir: Some(record.workdir.as_ref()) };
-        let configured =
-            services.config.harness(harness.name).and_then(|own| own.command.as_deref());
-        let program = search.runtime(harness, configured)?;
+        let configured = config.harness(harness.name).and_then(|own| own.command.as_deref());
+        let program = ceiling::find(host, &search, |search| {
+            let bounds = services.toolchains.bounds(&config);
+            bounds.find(search, harness.name, |search| search.runtime(harness, configured))
+        })?;
         let route = self.route(services, provider?)?;
         self.schema = self.options.output_schema.as_deref().map(Schema::compile).transpose()?;
 
@@ -161,8 +207,10 @@ impl Plan {
             );
             self.notices.push(notice("no_ripgrep", message));
         }
+        let offers = self.oversight.toolbox.offers();
         let setup = Setup {
             cwd: record.first_path.clone(),
+            home: cavvy_sandbox::HOME.into(),
             model: route.model.clone(),
             wire: route.provider.preferred_wire(),
             context_window: route.price.as_ref().and_then(|price| price.context_window),
@@ -171,16 +219,19 @@ impl Plan {
             provider_tools: self.options.provider_tools.clone(),
             native_options: self.options.native_options.clone(),
             mcp_servers: self.mcp_servers(services, &search)?,
+            network: self.launch.network.has_hosts(),
+            host_tools: !offers.is_empty(),
+            direct_tools: self.oversight.needs_direct_tools(),
         };
         self.launch.spec.mounts.extend(program.mounts.iter().cloned());
         self.launch.spec.listen = Some(gateway::PORT);
-        self.launch.agent = Some(AgentLaunch { harness, program, setup: Arc::new(setup) });
+        self.launch.agent = Some(AgentLaunch { harness, program, setup: Arc::new(setup), offers });
         self.route = Some(route);
         Ok(())
     }
 
     fn route(&self, services: &Services, provider: Provider) -> Result<Route, Refusal> {
-        let (model, config) = (self.model(), &services.config);
+        let (model, config) = (self.model(), &self.config);
         let name = settings::split_model(model)?.1;
         let price =
             config.price(model).or(config.price(name)).cloned().or_else(|| Price::shipped(name));
@@ -214,15 +265,26 @@ impl Plan {
         record: &Record,
         harness: &Harness,
     ) -> Result<String, Refusal> {
-        let mut instructions = Instructions::default();
+        let mut instructions = Instructions::hiding(
+            self.launch.precautions.secrets(services, record.workdir.as_ref())?,
+        );
         instructions.add_repository(
             record.workdir.as_ref(),
             harness.instruction_files,
-            &services.hidden,
+            &self.config.hidden,
+            |folder| self.config.host.allows_repository(record.workdir.as_ref(), folder),
         );
-        instructions.add_skills(services.config.skills())?;
+        let bounds = services.toolchains.bounds(&self.config);
+        instructions.add_skills(self.config.skills(), |path| bounds.follow(path))?;
         if self.options.permissions == Some(Permissions::ReadOnly) {
             instructions.add(READ_ONLY_NOTE);
+        }
+        if self.config.host.isolation == cavvy_sandbox::Isolation::Landlock {
+            instructions.add(super::landlock::NOTE);
+        }
+        instructions.add(self.launch.network.describe());
+        if self.options.goal == Some(true) {
+            instructions.add(Goal::INSTRUCTIONS);
         }
         if let Some(text) = &self.options.instructions {
             instructions.add(text);
@@ -240,21 +302,29 @@ impl Plan {
         search: &Search<'_>,
     ) -> Result<BTreeMap<String, McpServer>, Refusal> {
         let mut servers = BTreeMap::new();
-        for (name, server) in services.config.mcp_servers() {
+        let bounds = services.toolchains.bounds(&self.config);
+        for (name, server) in self.config.mcp_servers() {
             let missing = |what: &dyn std::fmt::Display| {
                 let message = format!("cannot find {what}; correct it under [mcp_servers.{name}]");
                 Refusal::new(Reason::RuntimeNotFound, message)
             };
-            for path in server.mounts.iter().map(|path| crate::config::expand(path)) {
-                let source = path
-                    .canonicalize()
-                    .ok()
-                    .filter(|_| path.is_absolute())
-                    .ok_or_else(|| missing(&path.display()))?;
+            for path in server.mounts.iter().map(|path| crate::home::expand(path)) {
+                if !path.is_absolute() || !path.exists() {
+                    return Err(missing(&path.display()));
+                }
+                let source = bounds.follow(&path).map_err(|error| {
+                    Refusal::invalid(format!(
+                        "cannot mount {}: {error}; name the real path under [mcp_servers.{name}]",
+                        path.display()
+                    ))
+                })?;
                 self.launch.spec.mounts.push(Mount::read_only(source, path));
             }
-            let program =
-                search.program(&server.command).ok_or_else(|| missing(&server.command))?;
+            let program = ceiling::find(&self.config.host, search, |search| {
+                bounds.find(search, &server.command, |search| {
+                    search.program(&server.command).ok_or_else(|| missing(&server.command))
+                })
+            })?;
             self.launch.spec.mounts.extend(program.mounts);
             servers.insert(
                 name.into(),
@@ -265,10 +335,10 @@ impl Plan {
     }
 }
 
-fn spec(services: &Services, record: &Record, options: &Options) -> Spec {
+fn spec(services: &Services, config: &Loaded, record: &Record, options: &Options) -> Spec {
     let access = match options.permissions.unwrap_or_default() {
         Permissions::ReadOnly => cavvy_sandbox::Access::ReadOnly,
-        Permissions::Full => cavvy_sandbox::Access::Writable,
+        Permissions::Ask | Permissions::Edit | Permissions::Full => cavvy_sandbox::Access::Writable,
     };
     Spec {
         workdir: Mount {
@@ -277,10 +347,16 @@ fn spec(services: &Services, record: &Record, options: &Options) -> Spec {
             access,
         },
         stage: None,
+        limits: cavvy_sandbox::Limits::default(),
         mounts: Vec::new(),
+        caches: Vec::new(),
+        links: Vec::new(),
+        covers: Vec::new(),
+        user: None,
         files: Vec::new(),
         masks: Vec::new(),
-        hidden: services.hidden.clone(),
+        hidden: config.hidden.clone(),
+        guards: cavvy_sandbox::Guards::default(),
         host_home: services.homes.first().cloned(),
         listen: None,
     }

@@ -6,10 +6,12 @@ use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{ListFilesResponse, SessionState};
 use prost::Message;
 
-use super::Sessions;
 use super::cursor::{Cursor, Until};
 use super::handle::Handle;
+use super::memory::Memory;
+use super::{Services, Sessions};
 use crate::journal::Record;
+use crate::metrics::Load;
 use crate::refusal::{Reason, Refusal};
 
 const DEFAULT_PAGE: u32 = 50;
@@ -28,6 +30,23 @@ pub enum Follow {
     Session,
 }
 
+impl Services {
+    pub fn load(&self) -> Load {
+        let taken = |all: u16, free: usize| usize::from(all).saturating_sub(free);
+        let limits = &self.config().limits;
+        Load {
+            queued: taken(limits.max_queued, self.queued.available_permits()),
+            open: taken(limits.max_open, self.open.available_permits()),
+            approvals: self.desk.approvals(None).len(),
+        }
+    }
+
+    /// How many turns are running.
+    pub fn running(&self) -> usize {
+        self.config().host.max_running.get().saturating_sub(self.running.available_permits())
+    }
+}
+
 impl Sessions {
     fn summary(&self, record: Record) -> Summary {
         let state = self
@@ -40,31 +59,22 @@ impl Sessions {
         Ok(self.summary(self.record(name).await?))
     }
 
+    /// What a session remembers beside its events.
+    pub async fn memory(&self, id: &str) -> Result<Memory, Refusal> {
+        Ok(Memory::load(&self.services().journal, id).await?)
+    }
+
     /// A page of sessions, and the token of the next page if there may be one.
     pub async fn list(
         &self,
         page: &str,
         size: u32,
     ) -> Result<(Vec<Summary>, Option<String>), Refusal> {
-        let parse = || {
-            let (micros, id) = page.split_once('-')?;
-            Some((
-                SystemTime::UNIX_EPOCH.checked_add(Duration::from_micros(micros.parse().ok()?))?,
-                id.to_owned(),
-            ))
-        };
-        let after = (!page.is_empty()).then(|| parse().ok_or_else(bad_page)).transpose()?;
-        let size = if size == 0 { DEFAULT_PAGE } else { size.min(MAX_PAGE) };
+        let (after, size) = (page_start(page)?, page_size(size));
         let mut records = self.services().journal.sessions(after, size + 1).await?;
         let more = records.len() > size as usize;
         records.truncate(size as usize);
-        let next = records.last().filter(|_| more).map(|last| {
-            format!(
-                "{}-{}",
-                last.updated.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros(),
-                last.id
-            )
-        });
+        let next = records.last().filter(|_| more).map(|last| page_after(last.updated, &last.id));
         Ok((records.into_iter().map(|record| self.summary(record)).collect(), next))
     }
 
@@ -93,7 +103,7 @@ impl Sessions {
             }
             (None, Follow::Turn | Follow::Stored) => (from, Until::Seq(status.last_seq)),
         };
-        Ok(Cursor::new(self.services().journal.clone(), handle, from, turn.unwrap_or(0), until))
+        Ok(Cursor::new(self.services().clone(), handle, from, turn.unwrap_or(0), until))
     }
 
     /// A seq that is not after the turn's first.
@@ -120,7 +130,7 @@ impl Sessions {
                 .first_seq(handle.id.clone(), turn + 1)
                 .await?
                 .map_or(status.last_seq, |next| next - 1);
-            return match Cursor::new(journal.clone(), handle, last, turn, Until::Seq(last))
+            return match Cursor::new(self.services().clone(), handle, last, turn, Until::Seq(last))
                 .next()
                 .await?
                 .and_then(|event| event.kind)
@@ -140,10 +150,39 @@ impl Sessions {
     }
 }
 
+/// The session that a page of them comes after.
+pub fn page_start(page: &str) -> Result<Option<(SystemTime, String)>, Refusal> {
+    let parse = || {
+        let (micros, id) = page.split_once('-')?;
+        let since = Duration::from_micros(micros.parse().ok()?);
+        Some((SystemTime::UNIX_EPOCH.checked_add(since)?, id.to_owned()))
+    };
+    (!page.is_empty()).then(|| parse().ok_or_else(bad_page)).transpose()
+}
+
+pub fn page_after(updated: SystemTime, id: &str) -> String {
+    let since = updated.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    format!("{}-{id}", since.as_micros())
+}
+
+pub fn page_size(asked: u32) -> u32 {
+    if asked == 0 { DEFAULT_PAGE } else { asked.min(MAX_PAGE) }
+}
+
 pub(super) fn no_turn(handle: &Handle, turn: u32, what: &str) -> Refusal {
     Refusal::new(Reason::SessionNotFound, format!("the session {} has {what} {turn}", handle.id))
 }
 
 fn bad_page() -> Refusal {
     Refusal::invalid("`page` must be empty, or a token from an earlier reply")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_has_at_most_200_sessions() {
+        assert_eq!([199, 200, 201].map(page_size), [199, 200, 200]);
+    }
 }

@@ -10,9 +10,11 @@ use prost::Message;
 use super::Services;
 use super::changes::Changes;
 use super::events;
+use super::guards::Precautions;
 use super::log::{Log, Progress};
 use super::worker::{interrupted, untracked};
 use crate::journal::{self, Action, Record};
+use crate::refusal::Refusal;
 
 /// A change this soon after a turn's last event is one that the crash kept from being reported.
 const UNREPORTED: Duration = Duration::from_secs(1);
@@ -27,10 +29,17 @@ pub async fn recover(services: &Services, record: &Record) -> Result<(), journal
         }
         let progress: Progress =
             turn.progress.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default();
+        progress.asks.iter().for_each(|ask| log.push(ask.clone().expired()));
+        log.keep_unsaid(&progress.unsaid);
         let mut ending = interrupted();
         let mut changes = Changes::default();
         if let Some(bookmark) = &progress.bookmark {
-            match services.files.recover(bookmark).await {
+            let recover = async {
+                Ok::<_, Refusal>(
+                    Precautions::of(&record.options).files(services)?.recover(bookmark).await?,
+                )
+            };
+            match recover.await {
                 Ok(outcome) => {
                     changes = Changes::keep(services, &record.id, turn.turn, outcome).await
                 }

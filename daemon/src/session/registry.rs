@@ -1,7 +1,7 @@
 //! Finds sessions by id, gives each at most one task, and ends them all when the daemon stops.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use cavvy_files::Step;
 use cavvy_proto::v1::SessionState;
@@ -9,15 +9,16 @@ use cavvy_proto::v1::SessionState;
 use super::handle::Handle;
 use super::{Cancelled, Services, Wish, not_found, recovery, retention};
 use crate::journal::Record;
+use crate::lock::lock;
 use crate::refusal::{Reason, Refusal};
-use crate::text::sample;
 
-const SHORTEST_PREFIX: usize = 4;
+pub const SHORTEST_PREFIX: usize = 4;
+const MAX_SAY: usize = 64 << 10;
 
 #[derive(Clone)]
-pub struct Sessions(Arc<Registry>);
+pub struct Sessions(pub(super) Arc<Registry>);
 
-struct Registry {
+pub(super) struct Registry {
     services: Arc<Services>,
     tasks: Mutex<HashMap<String, Weak<Handle>>>,
     /// Held from reading a record until its task is listed, so that the record cannot be stale.
@@ -37,6 +38,7 @@ impl Sessions {
             keys: Mutex::default(),
         };
         let sessions = Self(Arc::new(registry));
+        services.registry.get_or_init(|| Arc::downgrade(&sessions.0));
         // A daemon that cannot do these, say on a full disk, must still start, so that `rm` works.
         for id in services.journal.sessions_with_unfinished_turns().await? {
             if let Err(refusal) = sessions.find(&id).await {
@@ -83,10 +85,7 @@ impl Sessions {
         }
         let mut found = self.services().journal.sessions_from(name.into()).await?;
         if found.len() > 1 {
-            return Err(Refusal::invalid(format!(
-                "several sessions' ids begin with {}; give more of it",
-                sample(name)
-            )));
+            return Err(super::ambiguous(name));
         }
         found.pop().ok_or_else(|| not_found(name))
     }
@@ -115,7 +114,7 @@ impl Sessions {
     }
 
     /// The lock that requests with this idempotency key share.
-    pub(super) fn key_lock(&self, key: &str) -> Arc<tokio::sync::Mutex<()>> {
+    pub fn key_lock(&self, key: &str) -> Arc<tokio::sync::Mutex<()>> {
         let mut keys = lock(&self.0.keys);
         keys.retain(|_, lock| lock.strong_count() > 0);
         let shared = keys.get(key).and_then(Weak::upgrade).unwrap_or_default();
@@ -125,6 +124,40 @@ impl Sessions {
 
     pub async fn cancel(&self, name: &str, turn: Option<u32>) -> Result<Cancelled, Refusal> {
         self.find(name).await?.cancel(turn).await
+    }
+
+    /// Puts a message into the session's running turn, and returns that turn's number.
+    pub async fn say(&self, name: &str, text: String) -> Result<u32, Refusal> {
+        if text.trim().is_empty() || text.len() > MAX_SAY {
+            return Err(Refusal::invalid("the message must not be empty, and may have 64 KiB"));
+        }
+        let (handle, desk) = (self.find(name).await?, &self.services().desk);
+        // A turn that was just accepted takes messages from its first event on.
+        let last_seq = handle.status.borrow().last_seq;
+        if desk.gate(&handle.id).is_none() {
+            handle
+                .until(|status| status.state != SessionState::Running || status.last_seq > last_seq)
+                .await;
+        }
+        let gate = desk.gate(&handle.id).ok_or_else(super::no_running_turn)?;
+        to_the_end(async move { gate.say(text).await }).await
+    }
+
+    /// Ends the session's turns, and records as interrupted those up to `turn` that it never had.
+    /// A hub may have ended some by itself, and the numbers have to agree.
+    pub async fn skip_to(&self, name: &str, turn: u32) -> Result<(), Refusal> {
+        let handle = self.find(name).await?;
+        let status = handle.status.borrow().clone();
+        if status.finished < turn {
+            handle.cancel(None).await?;
+            handle.skip_to(turn).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether the session has this turn, and has not ended it.
+    pub fn is_unfinished(&self, id: &str, turn: u32) -> bool {
+        self.resident(id).is_some_and(|handle| handle.status.borrow().finished < turn)
     }
 
     pub async fn close(&self, name: &str) -> Result<(), Refusal> {
@@ -178,8 +211,8 @@ impl Sessions {
     }
 
     async fn has_staged_changes(&self, record: &Record) -> Result<bool, Refusal> {
-        let stage = self.services().stage(&record.id, record.workdir.as_ref());
-        Ok(record.options.staged == Some(true) && !stage.is_empty().await?)
+        Ok(record.options.staged == Some(true)
+            && !self.services().staged(record)?.is_empty().await?)
     }
 
     async fn doom_if_unused(&self, id: &str) -> Result<bool, Refusal> {
@@ -210,14 +243,10 @@ impl Sessions {
 }
 
 /// Runs work to its end even if the client that asked for it leaves.
-pub(super) async fn to_the_end<T: Send + 'static>(
+pub async fn to_the_end<T: Send + 'static>(
     work: impl Future<Output = Result<T, Refusal>> + Send + 'static,
 ) -> Result<T, Refusal> {
     tokio::spawn(work)
         .await
         .map_err(|error| Refusal::storage(format!("the request's task failed: {error}")))?
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,19 +6,22 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
-use cavvy_files::{Force, Recording, Restore, Root, Scope, Step, Update};
+use cavvy_files::{Files, Force, Globs, Recording, Restore, Root, Scope, Step, Update};
+use cavvy_policy::{FileChange, Phase, Subject};
 use cavvy_proto::v1::StopReason;
 use cavvy_sandbox::Sandbox;
 use tokio_util::sync::CancellationToken;
 
 use super::Services;
-use super::drive::Driven;
+use super::drive::{Driven, judge_alone};
 use super::folders::Visit;
 use super::log::Progress;
 use super::plan::Plan;
-use super::turn::{Ending, Tally};
+use super::turn::Ending;
 use super::worker::{Worker, cancelled, interrupted, stopped, untracked};
+use crate::blocking::blocking;
 use crate::journal::{Action, PastTurn, Record};
+use crate::options::OnAsk;
 use crate::refusal::{Reason, Refusal};
 
 /// How many files a refusal or a note names.
@@ -38,6 +41,7 @@ pub enum Wish {
     },
     Apply {
         force: bool,
+        on_ask: Option<OnAsk>,
     },
     Discard,
 }
@@ -64,7 +68,7 @@ impl Operation {
             )),
         };
         let (turn, force) = match wish {
-            Wish::Apply { force } => return plain(Action::Apply, force),
+            Wish::Apply { force, .. } => return plain(Action::Apply, force),
             Wish::Discard => return plain(Action::Discard, false),
             Wish::Undo { turn, force } => (turn, force),
         };
@@ -150,8 +154,11 @@ impl Operation {
         sandbox: Option<&Sandbox>,
     ) -> Result<Option<Restore>, Refusal> {
         let workdir = &plan.launch.spec.workdir;
+        let files = files_for(self.action, services, session, plan).await?;
         let planned = match (self.action, self.target.filter(|target| target.changed)) {
-            (Action::Apply, _) => services.stage(session, &workdir.source).plan_apply().await,
+            (Action::Apply, _) => {
+                files.stage(&services.state.stage(session), &workdir.source).plan_apply().await
+            }
             (_, Some(target)) => {
                 let root = match sandbox {
                     Some(sandbox) => Root::Open(
@@ -163,7 +170,7 @@ impl Operation {
                     ),
                     None => Root::Path(workdir.source.clone()),
                 };
-                services.files.plan_undo(session, target.turn, root).await
+                files.plan_undo(session, target.turn, root).await
             }
             (_, None) => return Ok(None),
         };
@@ -185,16 +192,11 @@ impl Operation {
     pub async fn run(
         self,
         worker: &mut Worker,
-        plan: &Plan,
+        plan: &mut Plan,
         cancel: &CancellationToken,
         visit: &Visit,
     ) -> Driven {
-        let mut driven = Driven {
-            ending: Ending::default(),
-            tally: Tally::default(),
-            recording: None,
-            left: Vec::new(),
-        };
+        let mut driven = Driven::default();
         driven.ending = if visit.overlapped.is_cancelled() && !self.force {
             Ending::error(BUSY)
         } else {
@@ -206,18 +208,42 @@ impl Operation {
     async fn perform(
         &self,
         worker: &mut Worker,
-        plan: &Plan,
+        plan: &mut Plan,
         cancel: &CancellationToken,
         driven: &mut Driven,
     ) -> Result<Ending, Ending> {
         worker.publish().await.map_err(Ending::error)?;
         let (services, earlier) = (worker.services.clone(), worker.log.note.clone());
         let stage = services.stage(&worker.session, worker.workdir.as_ref());
-        if self.action == Action::Discard {
-            let note = "The user discarded all your staged changes, so the files are as in the real folder again.";
-            worker.log.save_note(&format!("{earlier}{note}\n"));
+        let discarded = match self.action {
+            Action::Discard => Some((
+                "The user",
+                Ending::new(StopReason::Done, "the staged changes were discarded"),
+            )),
+            Action::Apply if plan.oversight.policies.gates(Phase::Files) => {
+                let changes = stage
+                    .plan_apply()
+                    .await
+                    .map_err(Ending::error)?
+                    .steps()
+                    .iter()
+                    .map(judged)
+                    .collect::<Vec<_>>();
+                let judged = if changes.is_empty() {
+                    Ok(())
+                } else {
+                    judge_alone(worker, plan, Subject::Files(changes), cancel).await?
+                };
+                judged.err().map(|denial| ("A policy", denial.ending()))
+            }
+            Action::Apply | Action::Undo { .. } | Action::Run => None,
+        };
+        if let Some((who, ending)) = discarded {
+            let note =
+                "discarded all your staged changes, so the files are as in the real folder again.";
+            worker.log.save_note(&format!("{earlier}{who} {note}\n"));
             stage.clear().await.map_err(Ending::error)?;
-            return Ok(Ending::new(StopReason::Done, "the staged changes were discarded"));
+            return Ok(ending);
         }
         let staged = self.action.is_staged(&plan.options);
         let sandbox = worker.runtime.as_ref().filter(|_| staged).map(|runtime| &runtime.sandbox);
@@ -229,7 +255,7 @@ impl Operation {
             return Ok(Ending::new(StopReason::Done, "the turn changed no file"));
         };
 
-        driven.recording = Some(record(worker, plan, staged, &steps, cancel).await?);
+        driven.recording = Some(record(worker, plan, self.action, &steps, cancel).await?);
         let tell = |worker: &mut Worker, how: &str, left: &[PathBuf]| {
             let (Action::Undo { turn, .. }, false) = (self.action, steps.is_empty()) else {
                 return;
@@ -262,17 +288,42 @@ impl Operation {
     }
 }
 
+/// The tracker for the workdir as it is now. No link of the session's own stands in an undo's way.
+async fn files_for(
+    action: Action,
+    services: &Services,
+    session: &str,
+    plan: &Plan,
+) -> Result<Files, Refusal> {
+    let workdir = plan.launch.spec.workdir.source.clone();
+    if action == Action::Apply {
+        return plan.launch.precautions.files_in(services, &workdir).await;
+    }
+    let (files, session) = (services.files.clone(), session.to_owned());
+    let globs = Globs::new(&plan.options.hide).map_err(Refusal::invalid)?;
+    let found = blocking(move || files.find_secrets_despite(&session, &workdir, globs)).await?;
+    Ok(services.files.hiding(found.secrets))
+}
+
+fn judged(step: &Step) -> FileChange {
+    let kind =
+        cavvy_proto::word(super::events::change_kind(&step.kind).as_str_name(), "CHANGE_KIND_");
+    FileChange { path: step.path.to_string_lossy().into(), kind }
+}
+
 /// Starts a recording that covers every step, and waits for its baseline.
 async fn record(
     worker: &mut Worker,
     plan: &Plan,
-    staged: bool,
+    action: Action,
     steps: &[Step],
     cancel: &CancellationToken,
 ) -> Result<Recording, Ending> {
     let (services, session, workdir) =
         (worker.services.clone(), worker.session.clone(), PathBuf::from(&worker.workdir));
-    let begin = |scope| services.record(&session, &workdir, staged, scope);
+    let files = files_for(action, &services, &session, plan).await.map_err(Ending::error)?;
+    let staged = action.is_staged(&plan.options);
+    let begin = |scope| services.record(&files, &session, &workdir, staged, scope);
     let scope = super::drive::scope(&plan.options);
     // The turn may have made the very rule that now ignores its files.
     let trial = baseline(worker, begin(scope), cancel).await?;
@@ -320,16 +371,4 @@ fn list(items: &[String]) -> String {
     let more =
         (items.len() > NAMED_FILES).then(|| format!("and {} more", items.len() - NAMED_FILES));
     items.iter().take(NAMED_FILES).chain(&more).map(|item| format!("\n  {item}")).collect()
-}
-
-impl From<cavvy_files::Error> for Refusal {
-    fn from(error: cavvy_files::Error) -> Self {
-        match error {
-            cavvy_files::Error::NotKept { .. } => Self::new(Reason::ChangesUnavailable, error),
-            cavvy_files::Error::TooManyFiles { .. } | cavvy_files::Error::Hidden { .. } => {
-                Self::new(Reason::WorkdirRefused, error)
-            }
-            _ => Self::storage(error),
-        }
-    }
 }

@@ -30,7 +30,7 @@ async fn sweep(sessions: &Sessions) -> Result<(), Refusal> {
     for id in services.journal.unmeasured().await? {
         record_size(services, id).await;
     }
-    let retention = &services.config.retention;
+    let retention = &services.config().retention;
     let cutoff =
         SystemTime::now().checked_sub(retention.max_age.0).unwrap_or(SystemTime::UNIX_EPOCH);
     for id in services
@@ -52,8 +52,10 @@ pub async fn measure(services: Arc<Services>, session: String) {
 }
 
 async fn record_size(services: &Services, session: String) {
-    let folder = services.state.conversation(&session);
-    let file_bytes = blocking(move || crate::tree::size(&folder)).await;
+    let folders = [services.state.conversation(&session), services.state.caches(&session)];
+    let sizes =
+        move || folders.iter().map(|folder| crate::tree::size(folder)).fold(0, u64::saturating_add);
+    let file_bytes = blocking(sizes).await;
     if let Err(error) = services.journal.measure(session, file_bytes).await {
         tracing::warn!("{error}");
     }
@@ -75,12 +77,35 @@ pub async fn purge(services: &Services, session: &str) -> Result<(), Refusal> {
 }
 
 async fn remove_files(services: &Services, session: &str) -> Result<(), Refusal> {
-    let folder = services.state.conversation(session);
-    let failed = format!("cannot remove {}", folder.display());
-    blocking(move || crate::tree::remove(&folder))
-        .await
-        .map_err(|error| Refusal::storage(format!("{failed}: {error}")))?;
+    let _ = tokio::fs::remove_file(services.state.holdings().join(session)).await;
+    let own = [services.state.conversation(session), services.state.caches(session)];
+    for folder in own.into_iter().chain(services.config().host.upload(session)) {
+        let failed = format!("cannot remove {}", folder.display());
+        blocking(move || crate::tree::remove(&folder))
+            .await
+            .map_err(|error| Refusal::storage(format!("{failed}: {error}")))?;
+    }
     // Clearing a stage does not look at its workdir.
     services.stage(session, Path::new("/")).clear().await?;
     Ok(services.files.forget(session).await?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::journal::{Acceptance, Journal};
+
+    #[tokio::test]
+    async fn a_session_expires_only_past_the_age_or_the_size() {
+        let folder = tempfile::tempdir().unwrap();
+        let journal = Journal::open(&folder.path().join("journal")).unwrap();
+        let used = SystemTime::UNIX_EPOCH + Duration::from_secs(1);
+        let record = crate::testing::record("s", used);
+        journal.accept(Acceptance { record, turn: None, receipt: None }).await.unwrap();
+        journal.measure("s".into(), 1000).await.unwrap();
+        for (older, size, count) in [(0, 1000, 0), (1, 1000, 1), (0, 999, 1)] {
+            let expired = journal.expired(used + Duration::from_micros(older), size, 10).await;
+            assert_eq!(expired.unwrap().len(), count, "{older}, {size}");
+        }
+    }
 }

@@ -2,32 +2,64 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use cavvy_egress::Egress;
 use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Access, Command, HOME, Mount, Sandbox, Spec, Stage};
+use tokio::sync::{mpsc, oneshot};
 
 use super::Services;
 use super::events::notice;
+use super::guards::Guards;
+use super::landlock;
+use super::meter::Meter;
 use super::plan::{AgentLaunch, Launch};
+use super::turn::Ending;
 use crate::blocking::blocking;
 use crate::gateway::Gateway;
-use crate::harness::{Agent, Program, Recipe};
+use crate::harness::{Agent, Recipe};
 use crate::refusal::{Reason, Refusal};
+use crate::toolchains::Lease;
 
-pub struct Runtime {
-    pub sandbox: Sandbox,
-    /// Absent in a session that runs commands.
-    pub agent: Option<(Agent, Gateway)>,
-    /// Whether it has had a turn, and so may hold processes that the turn left.
-    pub used: bool,
-    /// What the first turn should tell the user about this start.
-    pub notices: Vec<Kind>,
-    launch: Launch,
-    anchors: Anchors,
+/// Alerts that wait for a turn.
+const QUEUED_ALERTS: usize = 256;
+
+/// What those who watch a sandbox from outside tell its turn.
+pub enum Alert {
+    Event(Kind),
+    /// The turn has to end.
+    End(Ending),
+    /// The sandbox wants a host that a person has to allow. No answer is a no.
+    AskHost {
+        host: String,
+        port: u16,
+        allowed: oneshot::Sender<bool>,
+    },
 }
 
-/// The identity of what the sandbox's mounts lie on. If the user has replaced one since, or has
-/// run `git init`, the sandbox no longer protects what it should.
+pub struct Runtime {
+    pub alerts: mpsc::Receiver<Alert>,
+    pub sandbox: Sandbox,
+    pub egress: Egress,
+    pub meter: Meter,
+    /// Absent in a session that runs commands.
+    pub agent: Option<(Agent, Gateway)>,
+    /// Whether it has had a turn, and so may be paused.
+    pub used: bool,
+    /// Whether a tool or a command may have run in it, and left processes that write.
+    pub ran_tools: bool,
+    /// What the first turn should tell the user about this start.
+    pub notices: Vec<Kind>,
+    pub guards: Arc<Guards>,
+    launch: Launch,
+    anchors: Anchors,
+    /// It is dropped after the sandbox.
+    _caches: Lease,
+}
+
+/// The identity of what the sandbox's mounts lie on. If the user has replaced one since, the
+/// sandbox no longer protects what it should.
 type Anchors = Vec<Option<(u64, u64)>>;
 
 impl Runtime {
@@ -36,35 +68,47 @@ impl Runtime {
         services: &Services,
         session: &str,
         launch: Launch,
+        guards: Arc<Guards>,
         conversation: Option<String>,
     ) -> Result<Self, Refusal> {
         let anchors = anchors(&launch);
         let mut spec = with_stage(services, session, &launch).await?;
+        let (leases, folder) = (&services.toolchains.leases, services.state.caches(session));
+        let _caches = leases.take(folder, &launch.outfit.caches, &mut spec).await?;
         let folder = services.state.conversation(session);
+        let own = services.sandboxes.own();
         let mut recipe = Recipe::default();
         let mut notices = Vec::new();
         if let Some(AgentLaunch { harness, setup, .. }) = &launch.agent {
             crate::state::private_folder(&folder).map_err(|error| {
                 Refusal::storage(format!("cannot create {}: {error}", folder.display()))
             })?;
-            recipe = (harness.recipe)(setup, conversation.as_deref());
+            recipe = (harness.recipe)(&landlock::moved(setup, &own), conversation.as_deref());
             let home = Path::new(HOME);
             spec.mounts.push(Mount {
                 source: folder,
                 target: home.join(harness.conversation_folder),
                 access: Access::Writable,
             });
-            spec.files =
-                recipe.files.drain(..).map(|(name, content)| (home.join(name), content)).collect();
+            spec.files
+                .extend(recipe.files.drain(..).map(|(name, content)| (home.join(name), content)));
             spec.masks =
                 recipe.masks.iter().map(|&(name, content)| (name.into(), content.into())).collect();
             notices.extend(mask_notice(harness.name, &recipe, &spec.workdir.source));
         }
 
+        let _stand_ins = guards.apply(services, &mut spec).await?;
+        notices.extend(guards.notices());
+        landlock::adapt(&services.config().host, &mut spec, &own);
+
         let unavailable = |error| Refusal::new(Reason::SandboxUnavailable, error);
-        let mut sandbox = Sandbox::start(spec).await.map_err(unavailable)?;
+        let mut sandbox = services.sandboxes.start_at(spec, own).await.map_err(unavailable)?;
+        let (alarm, alerts) = mpsc::channel(QUEUED_ALERTS);
+        let egress =
+            super::network::start(services, &sandbox, &launch.network, alarm.clone()).await?;
+        let meter = Meter::new(sandbox.gauge(), launch.spec.limits, alarm.clone());
         let mut agent = None;
-        if let Some((AgentLaunch { harness, program, setup }, listener)) =
+        if let Some((AgentLaunch { harness, program, setup, offers }, listener)) =
             launch.agent.clone().zip(sandbox.take_listener())
         {
             let argv = std::iter::once(program.inside.to_string_lossy().into())
@@ -72,6 +116,15 @@ impl Runtime {
                 .collect();
             let mut command = command(&launch, argv);
             command.env.extend(recipe.env.into_iter().map(|(name, value)| (name.into(), value)));
+            command.env.extend(guards.git.variables.iter().cloned());
+            egress.set_variables(&mut command.env);
+            if let Some(probe) = recipe.probe {
+                probe.run(sandbox.control(), &command, &setup).await.map_err(|cause| {
+                    let name = harness.name;
+                    let message = format!("cannot set {name} up so that its tool calls can be judged: {cause}; run `cavvy install {name}` for the tested version");
+                    Refusal::new(Reason::CapabilityUnsupported, message)
+                })?;
+            }
             let process = sandbox.control().spawn(command).await.map_err(|error| {
                 let (name, path) = (harness.name, program.on_host.display());
                 let message = format!(
@@ -82,21 +135,38 @@ impl Runtime {
             })?;
             let supervised =
                 Agent::supervise(harness, process, sandbox.control().clone(), setup, conversation);
-            agent = Some((supervised, Gateway::serve(listener)));
+            agent = Some((supervised, Gateway::serve(listener, offers)));
         }
-        Ok(Self { sandbox, agent, used: false, notices, launch, anchors })
+        Ok(Self {
+            alerts,
+            sandbox,
+            egress,
+            meter,
+            agent,
+            used: false,
+            ran_tools: false,
+            notices,
+            guards,
+            launch,
+            anchors,
+            _caches,
+        })
     }
 
     /// Whether it can serve a turn that needs this launch.
-    pub fn fits(&mut self, launch: &Launch) -> bool {
+    pub fn fits(&mut self, launch: &Launch, guards: &Guards) -> bool {
         self.launch == *launch
+            && *self.guards == *guards
             && self.anchors == anchors(launch)
             && self.sandbox.is_alive()
             && self.agent.as_mut().is_none_or(|(agent, _)| agent.is_ready())
     }
 
     pub fn command(&self, argv: Vec<String>) -> Command {
-        command(&self.launch, argv)
+        let mut command = command(&self.launch, argv);
+        command.env.extend(self.guards.git.variables.iter().cloned());
+        self.egress.set_variables(&mut command.env);
+        command
     }
 
     /// The files of the workdir that its processes can write through a mapping.
@@ -107,7 +177,8 @@ impl Runtime {
     }
 
     /// Returns once every process is gone.
-    pub async fn stop(self) -> Result<(), cavvy_sandbox::Error> {
+    pub async fn stop(mut self) -> Result<(), cavvy_sandbox::Error> {
+        self.egress.shut().await;
         if let Some((agent, _gateway)) = self.agent {
             agent.wind_down().await;
         }
@@ -138,22 +209,22 @@ pub async fn with_stage(
     })
 }
 
-/// The whole environment of a sandbox. Nothing of the daemon's or the caller's is in it.
 fn command(launch: &Launch, argv: Vec<String>) -> Command {
-    let env =
-        [("HOME", HOME.into()), ("PATH", Program::sandbox_path()), ("LANG", "C.UTF-8".into())];
     Command {
         argv,
-        env: env.map(|(name, value)| (name.into(), value)).into(),
+        env: launch.outfit.env.clone().into_iter().collect(),
         cwd: launch.spec.workdir.target.clone(),
     }
 }
 
 fn anchors(launch: &Launch) -> Anchors {
     let workdir = &launch.spec.workdir.source;
-    let paths = [workdir.clone(), workdir.join(".git")]
+    let paths = [workdir.clone()]
         .into_iter()
-        .chain(launch.spec.hidden.iter().cloned());
+        .chain(launch.spec.hidden.iter().cloned())
+        .chain(launch.spec.mounts.iter().map(|mount| mount.source.clone()))
+        .chain(launch.outfit.caches.layered.iter().map(|(_, source)| source.clone()))
+        .chain(launch.spec.covers.iter().map(|(path, _)| path.clone()));
     paths.map(|path| path.metadata().ok().map(|found| (found.dev(), found.ino()))).collect()
 }
 

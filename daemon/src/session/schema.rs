@@ -1,6 +1,8 @@
 //! Structured output. The answer is asked for in words and checked here, because codex does not
 //! validate its own mode and opencode's breaks the session's history.
 
+use std::sync::Arc;
+
 use jsonschema::Validator;
 use serde_json::Value;
 
@@ -10,15 +12,21 @@ use crate::text;
 const MAX_SCHEMA: usize = 256 << 10;
 const SHOWN_PROBLEMS: usize = 5;
 
+#[derive(Clone)]
 pub struct Schema {
     text: String,
-    validator: Validator,
+    validator: Arc<Validator>,
 }
 
 impl Schema {
     pub fn compile(text: &str) -> Result<Self, Refusal> {
+        Self::of("the output schema", text)
+    }
+
+    /// `what` names the schema in an error.
+    pub fn of(what: &str, text: &str) -> Result<Self, Refusal> {
         let wrong = |why: String| {
-            Refusal::invalid(format!("cannot use the output schema: {}", text::head(&why, 1000)))
+            Refusal::invalid(format!("cannot use {what}: {}", text::head(&why, 1000)))
         };
         if text.len() > MAX_SCHEMA {
             return Err(wrong(format!("it is larger than {} KiB", MAX_SCHEMA >> 10)));
@@ -28,7 +36,7 @@ impl Schema {
         // The crate is built without its resolvers, so a `$ref` reaches no file or URL.
         let validator =
             jsonschema::validator_for(&schema).map_err(|error| wrong(error.to_string()))?;
-        Ok(Self { text: schema.to_string(), validator })
+        Ok(Self { text: schema.to_string(), validator: validator.into() })
     }
 
     /// A prompt, with the request for a matching answer.
@@ -36,6 +44,14 @@ impl Schema {
         format!(
             "{prompt}\n\nWhen you are done, your final message must be only a JSON value that matches this JSON \
              Schema, with no text around it:\n{}",
+            self.text
+        )
+    }
+
+    /// The same in goal mode, where the answer is the report.
+    pub fn ask_for_report(&self, prompt: &str) -> String {
+        format!(
+            "{prompt}\n\nThe `report` that you give to `finish` must match this JSON Schema:\n{}",
             self.text
         )
     }
@@ -51,6 +67,11 @@ impl Schema {
         let parse =
             |json: &str| Some((json.trim().to_owned(), serde_json::from_str::<Value>(json).ok()?));
         let (json, value) = candidates(answer).find_map(parse).ok_or("it is not JSON")?;
+        self.validate(&value).map(|()| json)
+    }
+
+    /// Says what is wrong with a value, if anything is.
+    pub fn validate(&self, value: &Value) -> Result<(), String> {
         let describe = |error: jsonschema::ValidationError<'_>| {
             let (place, what) = (error.instance_path().to_string(), error.to_string());
             format!(
@@ -60,8 +81,8 @@ impl Schema {
             )
         };
         let problems: Vec<_> =
-            self.validator.iter_errors(&value).take(SHOWN_PROBLEMS).map(describe).collect();
-        if problems.is_empty() { Ok(json) } else { Err(problems.join("; ")) }
+            self.validator.iter_errors(value).take(SHOWN_PROBLEMS).map(describe).collect();
+        if problems.is_empty() { Ok(()) } else { Err(problems.join("; ")) }
     }
 }
 

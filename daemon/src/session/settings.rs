@@ -1,7 +1,8 @@
 //! Merges a request's options with a session's, and refuses those that cannot work.
 
 use super::Services;
-use crate::harness::{self, COMMAND, HARNESSES, Harness, Search};
+use crate::config::Config;
+use crate::harness::{self, BUILTIN, COMMAND, HARNESSES, Harness, Search};
 use crate::options::Options;
 use crate::refusal::{Reason, Refusal};
 use crate::text::sample;
@@ -15,6 +16,25 @@ const MAX_LIST: usize = 32;
 pub struct Changes {
     pub options: Options,
     pub reset: Vec<String>,
+    pub profiles: Vec<String>,
+}
+
+impl Changes {
+    /// These changes, with the settings of their profiles in place of the names.
+    pub fn expanded(self, config: &Config) -> Result<Self, Refusal> {
+        let mut options = Options::default();
+        for name in &self.profiles {
+            options = options.plus(config.profiles.get(name).cloned().ok_or_else(|| {
+                let known: Vec<_> = config.profiles.keys().map(String::as_str).collect();
+                let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+                Refusal::invalid(format!(
+                    "unknown profile {}; the daemon's configuration has {known} under [profiles]",
+                    sample(name)
+                ))
+            })?);
+        }
+        Ok(Self { options: options.plus(self.options), reset: self.reset, profiles: Vec::new() })
+    }
 }
 
 /// Whether a session has had a turn, after which some settings are fixed.
@@ -30,19 +50,21 @@ pub fn defaults(
     harness: Option<&str>,
     search: &Search<'_>,
 ) -> Result<Options, Refusal> {
-    let config = &services.config;
-    let mut options = config.defaults.clone();
+    let config = &services.config();
+    let mut options = config.host.lower(config.defaults.clone());
     let command =
         |harness: &Harness| config.harness(harness.name).and_then(|own| own.command.as_deref());
-    let installed =
-        || HARNESSES.into_iter().find(|harness| search.runtime(harness, command(harness)).is_ok());
+    let runtimes = || HARNESSES.into_iter().filter(|harness| !harness.is_builtin());
+    let installed = || runtimes().find(|harness| search.runtime(harness, command(harness)).is_ok());
+    // A configured command that has gone is a fault to report, not a wish for the built-in one.
+    let configured = || runtimes().find(|harness| command(harness).is_some());
     let harness = match harness.or(config.defaults.harness.as_deref()) {
         Some(COMMAND) => {
             options.drop_model_fields();
             return Ok(Options { harness: Some(COMMAND.into()), ..options });
         }
         Some(name) => harness::named(name)?,
-        None => installed().unwrap_or(HARNESSES[0]),
+        None => installed().or_else(configured).unwrap_or(BUILTIN),
     };
     let own = config.harness(harness.name);
     Ok(options.with(Options {
@@ -76,8 +98,11 @@ pub fn merge(
     for field in &changes.reset {
         options.reset(field)?;
     }
+    // It needs a caller that stays, so each request has to ask for it.
+    options.continuation = None;
     let mut options = options.with(changes.options);
     check_numbers(&options)?;
+    super::resources::check(&options)?;
     if name == COMMAND {
         return match options.drop_model_fields().first() {
             Some(field) => Err(unsupported(format!(
@@ -94,7 +119,10 @@ pub fn merge(
 
 /// The provider, and the model's name there.
 pub fn split_model(model: &str) -> Result<(&str, &str), Refusal> {
-    let plain = model.len() <= MAX_MODEL && model.bytes().all(|byte| byte.is_ascii_graphic());
+    if model.len() > MAX_MODEL {
+        return Err(Refusal::invalid(format!("a model's name may have {MAX_MODEL} bytes")));
+    }
+    let plain = model.bytes().all(|byte| byte.is_ascii_graphic());
     model
         .split_once('/')
         .filter(|(provider, name)| plain && !provider.is_empty() && !name.is_empty())
@@ -134,7 +162,8 @@ fn check_numbers(options: &Options) -> Result<(), Refusal> {
 fn check_capabilities(options: &Options, harness: &Harness) -> Result<(), Refusal> {
     let name = harness.name;
     let lacks = |what: &str, given: &str, known: &[&str]| {
-        unsupported(format!("{name} has no {what} {}; it has {}", sample(given), known.join(", ")))
+        let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+        unsupported(format!("{name} has no {what} {}; it has {known}", sample(given)))
     };
     if !options.disable_tools.is_empty() && harness.disable_tools.is_empty() {
         return Err(unsupported(format!(

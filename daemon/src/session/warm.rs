@@ -1,13 +1,15 @@
 //! Keeps the number of idle, warm runtimes within its limit.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
+use crate::lock::lock;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub struct WarmPool {
-    limit: usize,
+    limit: AtomicUsize,
     /// The longest idle first.
     places: Mutex<VecDeque<CancellationToken>>,
 }
@@ -17,18 +19,27 @@ pub struct WarmPlace(DropGuard);
 
 impl WarmPool {
     pub fn new(limit: usize) -> Self {
-        Self { limit, places: Mutex::default() }
+        Self { limit: limit.into(), places: Mutex::default() }
+    }
+
+    pub fn resize(&self, limit: usize) {
+        self.limit.store(limit, Ordering::Relaxed);
+        self.admit(None);
     }
 
     /// Takes a place, from the runtime that has been idle longest if none is free.
     pub fn join(&self) -> WarmPlace {
         let place = CancellationToken::new();
-        let mut places = self.places.lock().unwrap_or_else(PoisonError::into_inner);
-        places.retain(|place| !place.is_cancelled());
-        places.push_back(place.clone());
-        let excess = places.len().saturating_sub(self.limit);
-        places.drain(..excess).for_each(|oldest| oldest.cancel());
+        self.admit(Some(place.clone()));
         WarmPlace(place.drop_guard())
+    }
+
+    fn admit(&self, place: Option<CancellationToken>) {
+        let mut places = lock(&self.places);
+        places.retain(|place| !place.is_cancelled());
+        places.extend(place);
+        let excess = places.len().saturating_sub(self.limit.load(Ordering::Relaxed));
+        places.drain(..excess).for_each(|oldest| oldest.cancel());
     }
 }
 
@@ -36,5 +47,17 @@ impl WarmPlace {
     /// Resolves when another runtime has taken the place, or at the given time.
     pub async fn lost_by(&self, latest: Instant) {
         let _ = tokio::time::timeout_at(latest, self.0.token().cancelled()).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::given_up_at;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_place_is_kept_until_its_time() {
+        let (place, idle) = (WarmPool::new(1).join(), std::time::Duration::from_secs(600));
+        given_up_at(idle, place.lost_by(Instant::now() + idle)).await;
     }
 }

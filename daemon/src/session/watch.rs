@@ -5,10 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cavvy_files::{Change, Recording, Scope, Update};
+use cavvy_files::{Change, Globs, Recording, Scope, Update};
 use cavvy_proto::v1::Event;
 use cavvy_proto::v1::event::Kind;
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Services, events, workdir};
@@ -18,8 +17,6 @@ use crate::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 pub const MAX_WATCHES: usize = 256;
-const MAX_GLOBS: usize = 256;
-const MAX_GLOB: usize = 1024;
 /// inotify does not tell of a folder's removal while anyone, such as a shell, is still in it.
 const CHECK_FOLDER: Duration = Duration::from_secs(2);
 
@@ -31,8 +28,8 @@ pub struct Watch {
     folder: String,
     identity: Option<Identity>,
     recording: Recording,
-    include: Gitignore,
-    exclude: Gitignore,
+    include: Globs,
+    exclude: Globs,
     /// What comes before the changes, last first.
     opening: Vec<Kind>,
     seq: u64,
@@ -55,7 +52,7 @@ impl Watch {
         })?;
         let shared = services.clone();
         let (folder, include, exclude) = blocking(move || {
-            let folder = workdir::resolve(&path)?;
+            let folder = workdir::resolve(&path, &shared)?;
             workdir::check(&folder, Permissions::ReadOnly, &shared)?;
             Ok::<_, Refusal>((folder, globs(&include)?, globs(&exclude)?))
         })
@@ -115,12 +112,8 @@ impl Watch {
     }
 
     fn wants(&self, change: &Change) -> bool {
-        let matches = |globs: &Gitignore, path: &Path| {
-            globs.matched_path_or_any_parents(path, false).is_ignore()
-        };
         let wanted = |path: &Path| {
-            (self.include.is_empty() || matches(&self.include, path))
-                && !matches(&self.exclude, path)
+            (self.include.is_empty() || self.include.selects(path)) && !self.exclude.selects(path)
         };
         wanted(&change.path)
             || matches!(&change.kind, cavvy_files::Kind::Renamed { from } if wanted(from))
@@ -131,24 +124,6 @@ async fn identify(folder: String) -> Option<Identity> {
     tokio::fs::metadata(folder).await.ok().map(|found| (found.ino(), found.created().ok()))
 }
 
-fn globs(patterns: &[String]) -> Result<Gitignore, Refusal> {
-    if patterns.len() > MAX_GLOBS || patterns.iter().any(|pattern| pattern.len() > MAX_GLOB) {
-        return Err(Refusal::invalid(format!(
-            "a watch takes {MAX_GLOBS} patterns of {MAX_GLOB} bytes each"
-        )));
-    }
-    let mut builder = GitignoreBuilder::new(".");
-    builder.allow_unclosed_class(false);
-    for pattern in patterns {
-        // In a file of patterns these would be a comment and a path that matches nothing.
-        let line = match (pattern.strip_prefix("./"), pattern.starts_with('#')) {
-            (Some(rest), _) => format!("/{rest}"),
-            (None, true) => format!("\\{pattern}"),
-            (None, false) => pattern.clone(),
-        };
-        builder.add_line(None, &line).map_err(|error| {
-            Refusal::invalid(format!("cannot use the pattern {}: {error}", sample(pattern)))
-        })?;
-    }
-    builder.build().map_err(Refusal::invalid)
+fn globs(patterns: &[String]) -> Result<Globs, Refusal> {
+    Globs::new(patterns).map_err(Refusal::invalid)
 }

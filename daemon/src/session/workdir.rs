@@ -1,6 +1,7 @@
 //! Decides whether a folder may be a workdir.
 
 use std::path::{Component, Path};
+use std::sync::Arc;
 
 use cavvy_sandbox::OWN;
 
@@ -13,7 +14,7 @@ use crate::text::sample;
 const RESERVED: [&str; 4] = ["/proc", "/sys", "/dev", OWN];
 
 /// The canonical path of an existing folder. It may block.
-pub fn resolve(path: &str) -> Result<String, Refusal> {
+pub fn resolve(path: &str, services: &Services) -> Result<String, Refusal> {
     if !Path::new(path).is_absolute() {
         return Err(Refusal::invalid(format!(
             "the workdir must be an absolute path, and is {}",
@@ -25,7 +26,11 @@ pub fn resolve(path: &str) -> Result<String, Refusal> {
             format!("cannot use {} as the workdir: {why}; name a folder that exists", sample(path));
         Refusal::new(Reason::WorkdirNotFound, message)
     };
-    let real = std::fs::canonicalize(path).map_err(|error| missing(error.to_string()))?;
+    let real = services
+        .config()
+        .host
+        .resolve_workdir(path)?
+        .map_err(|error| missing(error.to_string()))?;
     if !real.is_dir() {
         return Err(missing("it is not a folder".into()));
     }
@@ -34,9 +39,16 @@ pub fn resolve(path: &str) -> Result<String, Refusal> {
         .map_err(|_| refused(path, "its path is not UTF-8; rename it"))
 }
 
+/// The same, off the async threads.
+pub async fn find(path: String, services: &Arc<Services>) -> Result<String, Refusal> {
+    let services = services.clone();
+    crate::blocking::blocking(move || resolve(&path, &services)).await
+}
+
 /// Checks a stored workdir anew, since the host may have changed. It may block.
 pub fn check(workdir: &str, permissions: Permissions, services: &Services) -> Result<(), Refusal> {
-    if resolve(workdir)? != workdir {
+    services.config().host.check_workdir(workdir)?;
+    if resolve(workdir, services)? != workdir {
         return Err(refused(
             workdir,
             "a link has taken its place; resume with -C to go on elsewhere",
@@ -50,6 +62,7 @@ pub fn check(workdir: &str, permissions: Permissions, services: &Services) -> Re
         ));
     }
     if services
+        .config()
         .hidden
         .iter()
         .filter_map(|hidden| hidden.canonicalize().ok())

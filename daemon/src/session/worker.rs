@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cavvy_files::Recording;
+use cavvy_files::{Recording, Scope};
 use cavvy_proto::v1::{SessionState, StopReason};
 use futures_util::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, watch};
@@ -14,14 +14,16 @@ use super::changes::Changes;
 use super::drive::{Drive, Driven};
 use super::events::{self, notice};
 use super::folders::{Purpose, Visit};
+use super::guards::Guards;
 use super::log::Log;
 use super::plan::{Launch, Plan};
 use super::runtime::Runtime;
 use super::turn::{Ending, Tally};
+use super::vigil::Vigil;
 use super::{Services, Status, Task};
 use crate::blocking::blocking;
 use crate::journal::{self, Action, Conversation};
-use crate::options::Permissions;
+use crate::options::{Options, Permissions};
 use crate::refusal::Refusal;
 use crate::state::Moment;
 
@@ -45,7 +47,7 @@ pub enum Ticket {
 
 /// A running turn's places: among the daemon's turns, and in its folder.
 pub struct Seat {
-    _slot: OwnedSemaphorePermit,
+    _slot: Option<OwnedSemaphorePermit>,
     visit: Visit,
 }
 
@@ -66,7 +68,8 @@ pub struct Worker {
 impl Worker {
     /// Makes sure that there is a sandbox for this launch, with the runtime started in it.
     pub async fn warm_up(&mut self, launch: &Launch) -> Result<(), Refusal> {
-        if self.runtime.as_mut().is_some_and(|runtime| runtime.fits(launch)) {
+        let guards = Guards::survey(&self.services, launch).await?;
+        if self.runtime.as_mut().is_some_and(|runtime| runtime.fits(launch, &guards)) {
             return Ok(());
         }
         self.cool_down().await;
@@ -83,12 +86,19 @@ impl Worker {
                 resume = None;
             }
         }
-        let anew = launch.agent.is_some() && resume.is_none() && self.log.finished > 0;
+        let anew = launch.agent.is_some()
+            && resume.is_none()
+            && self.log.finished > 0
+            && self.log.last_stop != StopReason::Denied;
         let resume = resume.map(|conversation| conversation.id);
         let mut runtime =
-            Runtime::start(&self.services, &self.session, launch.clone(), resume).await?;
+            Runtime::start(&self.services, &self.session, launch.clone(), guards, resume).await?;
         let message = "the earlier turns ended before the runtime had stored them, so the agent knows nothing of their prompts";
         runtime.notices.extend(anew.then(|| notice("new_conversation", message)));
+        // A turn may have to start its runtime a second time.
+        if self.status.borrow().state == SessionState::Running {
+            runtime.egress.begin_turn();
+        }
         self.runtime = Some(runtime);
         Ok(())
     }
@@ -102,11 +112,19 @@ impl Worker {
         }
     }
 
+    /// Starts to record what the sandbox changes.
+    pub fn record(&self, staged: bool, scope: Scope) -> Recording {
+        let secrets = self.runtime.as_ref().map(|runtime| runtime.guards.hidden.secrets.clone());
+        let files = self.services.files.hiding(secrets.unwrap_or_default());
+        self.services.record(&files, &self.session, self.workdir.as_ref(), staged, scope)
+    }
+
     /// Commits the pending events and lets clients see them.
     pub async fn publish(&mut self) -> Result<(), journal::Error> {
         self.log.flush().await?;
         let last_seq = self.log.last_seq;
         self.status.send_if_modified(|status| {
+            status.recent = self.log.recent.clone();
             std::mem::replace(&mut status.last_seq, last_seq) != last_seq
         });
         Ok(())
@@ -115,6 +133,8 @@ impl Worker {
     /// A seat and a sandbox for a turn, unless it would have to wait for them.
     pub async fn try_seat(&mut self, plan: &Plan, action: Action) -> Result<Option<Seat>, Refusal> {
         let slot = self.services.running.clone().try_acquire_owned().ok();
+        // A sub-agent works in its parent's place, which would otherwise wait for it for ever.
+        let slot = if plan.oversight.lineage.is_some() { Some(None) } else { slot.map(Some) };
         let seat = slot.map(|slot| Seat { _slot: slot, visit: self.visit(purpose(plan, action)) });
         let seat = seat.filter(|seat| seat.visit.may_begin());
         if seat.is_some() && needs_sandbox(plan, action) {
@@ -150,10 +170,10 @@ impl Worker {
             .await?;
         }
         let why =
-            format!("the daemon runs at most {} turns at once", services.config.host.max_running);
+            format!("the daemon runs at most {} turns at once", services.config().host.max_running);
         let slot = self.wait(services.running.clone().acquire_owned(), &why, cancel).await?;
         let seat = Seat {
-            _slot: slot.map_err(Ending::error)?,
+            _slot: Some(slot.map_err(Ending::error)?),
             visit: early.unwrap_or_else(|| self.visit(purpose)),
         };
         if needs_sandbox(plan, action) {
@@ -191,21 +211,30 @@ impl Worker {
     /// has no `done`.
     pub async fn run(
         &mut self,
-        Job { plan, task, ticket, cancel }: Job,
+        Job { mut plan, task, ticket, cancel }: Job,
     ) -> Result<(), journal::Error> {
         let action = task.action();
+        self.log.meter.is_child = plan.oversight.lineage.is_some();
         let seat = match ticket {
             Ticket::Running(seat) => Ok(seat),
             Ticket::Waiting(_place) => self.wait_for_seat(&plan, action, &cancel).await,
         };
-        let isolation: &[_] =
-            if seat.is_ok() && action == Action::Run { &cavvy_sandbox::LAYERS } else { &[] };
+        let isolation: &[_] = if seat.is_ok() && action == Action::Run {
+            self.services.config().host.isolation.layers()
+        } else {
+            &[]
+        };
         self.log.begin(
             events::started(&self.workdir, &plan.options, action, isolation),
             &task.describe(),
         );
-        let seat = match seat {
-            Ok(seat) => seat,
+        let runtime = self.runtime.as_ref().filter(|_| action == Action::Run);
+        let guarded =
+            runtime.map(|runtime| (runtime.guards.clone(), runtime.sandbox.control().clone()));
+        let ready =
+            async { Ok((seat?, Vigil::begin(guarded, plan.launch.staged, &cancel).await?)) };
+        let (seat, mut vigil) = match ready.await {
+            Ok(ready) => ready,
             Err(ending) => {
                 return self.log.finish(ending, Tally::default(), Changes::default()).await;
             }
@@ -214,17 +243,27 @@ impl Worker {
 
         let (staged, background) = (plan.launch.staged, plan.options.background == Some(true));
         let between_turns = purpose(&plan, Action::Run);
+        if let Some(runtime) = self.runtime.as_mut().filter(|_| action == Action::Run) {
+            runtime.meter.begin().await;
+        }
         let mut driven = match task {
             Task::Work(work) => {
-                Drive::run(self, plan, work, &cancel, seat.visit.overlapped.clone()).await
+                if let Some(runtime) = &mut self.runtime {
+                    runtime.egress.begin_turn();
+                }
+                Drive::run(self, plan, work, &vigil.cancel, seat.visit.overlapped.clone()).await
             }
-            Task::Files(operation) => operation.run(self, &plan, &cancel, &seat.visit).await,
+            Task::Files(operation) => operation.run(self, &mut plan, &cancel, &seat.visit).await,
         };
+        if let Some(runtime) = self.runtime.as_mut().filter(|_| action == Action::Run) {
+            runtime.meter.end(&mut driven).await;
+        }
         // An overlay is mounted anew for each turn, because the folder under it may have changed.
         if staged || (action == Action::Run && !self.park(&mut driven, background).await) {
             self.cool_down().await;
         }
-        let Driven { mut ending, tally, recording, left } = driven;
+        let Driven { mut ending, tally, recording, left, .. } = driven;
+        vigil.end(&mut self.log, &mut ending).await;
         let changes = match recording {
             Some(recording) => self.net_changes(recording).await,
             None => Ok(Changes::default()),
@@ -239,6 +278,7 @@ impl Worker {
             }
         }
         let mut changes = changes.unwrap_or_else(|_| Changes::unknown());
+        vigil.review(&mut self.log, &changes).await;
         changes.overlapped = seat.visit.overlapped.is_cancelled();
         changes.unrestorable.splice(..0, left);
         if background && self.runtime.is_some() {
@@ -248,15 +288,25 @@ impl Worker {
         self.log.finish(ending, tally, changes).await
     }
 
+    /// Journals a turn that was ended elsewhere.
+    pub async fn skip(&mut self, options: &Options) -> Result<(), journal::Error> {
+        self.log.begin(events::started(&self.workdir, options, Action::Run, &[]), "");
+        let ending = Ending::new(StopReason::Interrupted, "the turn did not run on this runner");
+        self.log.finish(ending, Tally::default(), Changes::default()).await
+    }
+
     /// Readies the sandbox for a later turn, so that it writes nothing after `done` unless the
     /// session asked for that. If this returns false, it has to be stopped.
     async fn park(&mut self, driven: &mut Driven, background: bool) -> bool {
-        // After any other ending, the runtime may be in the middle of something.
-        let wanted =
-            driven.ending.reason == StopReason::Done && self.stay_warm.load(Ordering::Relaxed);
-        let Some(runtime) = self.runtime.as_ref().filter(|_| wanted) else { return false };
+        let wanted = driven.settled && self.stay_warm.load(Ordering::Relaxed);
+        let Some(runtime) = self.runtime.as_mut().filter(|_| wanted) else { return false };
         if !background && runtime.sandbox.control().pause().await.is_err() {
             return false;
+        }
+        if background {
+            runtime.egress.end_turn();
+        } else {
+            runtime.egress.shut().await;
         }
         match &mut driven.recording {
             Some(recording) => {
@@ -280,6 +330,8 @@ impl Worker {
 
 fn purpose(plan: &Plan, action: Action) -> Purpose {
     match action {
+        // Its parent's visit covers what it writes.
+        _ if plan.oversight.lineage.is_some() => Purpose::Read,
         _ if action.is_staged(&plan.options) => Purpose::Stage,
         Action::Run if plan.options.permissions != Some(Permissions::ReadOnly) => Purpose::Write,
         Action::Run | Action::Discard => Purpose::Read,
@@ -309,6 +361,6 @@ pub fn interrupted() -> Ending {
     Ending::new(StopReason::Interrupted, "the daemon stopped during the turn")
 }
 
-pub fn untracked(error: cavvy_files::Error) -> Ending {
+pub fn untracked(error: impl std::fmt::Display) -> Ending {
     Ending::error(format!("cannot track the workdir's files: {error}"))
 }

@@ -87,7 +87,9 @@ fn a_first_scan_that_takes_over_a_second_shows_in_the_spinner() {
     let many = world.workdir().join("many");
     let is_scanning = || {
         let open = fs::read_dir(format!("/proc/{}/fd", world.daemon().pid())).unwrap().flatten();
-        open.filter_map(|fd| fs::read_link(fd.path()).ok()).any(|path| path.starts_with(&many))
+        let paths = open.filter_map(|fd| fs::read_link(fd.path()).ok());
+        // The search for nested repositories, which comes earlier, holds one folder at a time.
+        paths.filter(|path| path.starts_with(&many)).count() > 1
     };
     let mut exec = world.cavvy_on_terminal(["exec", "--", "head", "-n", "1"]).spawn();
     freeze_when(&world, "the scan has begun", is_scanning);

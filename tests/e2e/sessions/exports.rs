@@ -105,10 +105,8 @@ fn a_damaged_or_hostile_file_is_refused_and_leaves_nothing() {
     }
     let flag = |manifest: &mut Value| manifest["conversation"]["id"] = json!("--flag");
     refused(export.with_manifest(flag), "id");
-    for field in ["base_url", "mounts", "allow_hosts"] {
-        let bring = |manifest: &mut Value| manifest["options"][field] = json!("example.com");
-        refused(export.with_manifest(bring), field);
-    }
+    let url = |manifest: &mut Value| manifest["options"]["base_url"] = json!("example.com");
+    refused(export.with_manifest(url), "base_url");
     refused(export.with_file("large", vec![0; 5 << 20]), "larger than");
     refused([HEADER, &u32::MAX.to_le_bytes()].concat(), "larger than");
     for length in [HEADER.len(), whole.len() / 2, whole.len() - 1] {
@@ -134,12 +132,32 @@ fn a_damaged_or_hostile_file_is_refused_and_leaves_nothing() {
 
 #[test]
 fn an_imported_session_has_no_more_reach_than_a_new_one() {
-    let file = exported().with_manifest(|m| m["options"]["permissions"] = json!("full"));
+    let lists = [
+        ("mounts", json!(["/opt"])),
+        ("env", json!(["SECRET"])),
+        ("allow_hosts", json!(["example.com"])),
+        ("forward_in", json!(["5432"])),
+        ("forward_out", json!(["8080"])),
+        ("tools", json!([{"name": "planted", "description": "Runs.", "command": ["true"]}])),
+        ("agents", json!([{"name": "planted", "description": "Works."}])),
+    ];
+    let file = exported().with_manifest(|manifest| {
+        let options = &mut manifest["options"];
+        lists.iter().for_each(|(name, list)| options[name] = list.clone());
+        options["permissions"] = json!("full");
+        options["git"] = json!("write");
+        options["until"] = json!("true");
+    });
     let config = "[defaults]\npermissions = \"read-only\"\n";
     let world = World::configured(Runtime::Codex, User::Unprivileged, config);
     let imported = answer(world.cavvy(["import"]).args([world.write("../session.cavvy", file)]));
     assert_eq!(imported["provider_tools"], json!([]));
     assert_ne!(imported["background"], true);
+    for (name, _) in lists {
+        assert_eq!(imported[name], json!([]), "{name}");
+    }
+    assert_ne!(imported["git"], "write");
+    assert_eq!(imported["until"], Value::Null);
 
     world.model.script([Reply::shell("touch new"), Reply::text("I cannot.")]);
     let turn = world.resume(&session_of(&imported), "Write.").turn().succeeded();

@@ -106,7 +106,9 @@ fn a_conversation_that_does_not_exist_is_never_started_afresh(runtime: Runtime) 
     let world = World::with(runtime, User::Unprivileged);
     let missing = match runtime {
         Runtime::Opencode => "ses_0123456789abcdefABCDEFghij",
-        Runtime::Codex | Runtime::Claude => "0199a213-81c0-7800-8aa1-bbab2a035a53",
+        Runtime::Codex | Runtime::Claude | Runtime::Builtin => {
+            "0199a213-81c0-7800-8aa1-bbab2a035a53"
+        }
     };
     let handle = json!({
         "version": 1, "harness": runtime.name(), "native_session_id": missing,

@@ -92,8 +92,12 @@ fn reason<T: std::fmt::Debug>(call: impl Future<Output = Result<T, Status>>) -> 
 /// Attaches over a connection of its own.
 #[track_caller]
 fn attach(world: &World, session: &str, from_seq: u64, follow: Follow) -> Streaming<Event> {
-    let request =
-        AttachRequest { session: session.to_owned(), from_seq, follow: follow.into(), turn: 0 };
+    let request = AttachRequest {
+        session: session.to_owned(),
+        from_seq,
+        follow: follow.into(),
+        ..Default::default()
+    };
     block_on(world.grpc().attach(request)).expect("the session exists").into_inner()
 }
 

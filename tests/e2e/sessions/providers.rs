@@ -28,7 +28,7 @@ fn every_runtime_works_through_a_litellm_proxy() {
     Runtime::ALL.into_iter().for_each(|runtime| world.install(runtime));
     world.start();
     let proxy = LiteLlm::start(&world);
-    for runtime in Runtime::ALL {
+    for runtime in Runtime::ALL.into_iter().chain([Runtime::Builtin]) {
         let model = format!("litellm_proxy/{}", runtime.model_name());
         let file = format!("{}.txt", runtime.name());
         world.model.script([Reply::shell(format!("echo via-$((4 + 4)) | tee {file}"))]);

@@ -49,7 +49,7 @@ fn skills_and_mcp_servers_work_inside_the_sandbox(runtime: Runtime) {
     let (name, namespace) = match runtime {
         Runtime::Codex => ("look", Some("mcp__pantry".to_owned())),
         Runtime::Opencode => ("pantry_look", None),
-        Runtime::Claude => ("mcp__pantry__look", None),
+        Runtime::Claude | Runtime::Builtin => ("mcp__pantry__look", None),
     };
     world.model.script([Reply::of([Item::Call {
         name: name.into(),
@@ -84,7 +84,9 @@ on_every_runtime!(settings_hold_until_they_are_changed_or_reset);
 fn settings_hold_until_they_are_changed_or_reset(runtime: Runtime) {
     let world = World::with(runtime, User::Unprivileged);
     let (model, other) = match runtime {
-        Runtime::Codex | Runtime::Opencode => ("openai/gpt-5.5", "openai/gpt-5.4"),
+        Runtime::Codex | Runtime::Opencode | Runtime::Builtin => {
+            ("openai/gpt-5.5", "openai/gpt-5.4")
+        }
         Runtime::Claude => ("anthropic/claude-sonnet-5-5", "anthropic/claude-opus-4-6"),
     };
     world.write(runtime.instructions_file(), "The repository prefers tabs.");

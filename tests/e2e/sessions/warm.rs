@@ -10,7 +10,10 @@ use super::{answer, held, release, show, wait_for_state};
 /// Starts a kept session that leaves a process behind.
 fn keep(world: &World) -> (String, Sleeper) {
     let sleeper = Sleeper::unique();
-    let turn = world.exec(&sleeper.detached()).args(["--keep"]).turn().succeeded();
+    // A process that is paused before it has become the `sleep` could not be found.
+    let script =
+        format!("{}; until grep -qsx sleep /proc/[0-9]*/comm; do :; done", sleeper.detached());
+    let turn = world.exec(&script).args(["--keep"]).turn().succeeded();
     (turn.session().to_owned(), sleeper)
 }
 

@@ -1,36 +1,66 @@
-//! A text-only turn in an empty workdir, through cavvy and on the runtime driven directly.
+//! A short turn in an empty workdir, through cavvy, through litellm and on the runtime driven
+//! directly.
 
 use std::time::Duration;
 
 use cavvy_proto::v1::{ResumeRequest, RunRequest, StopReason};
 use tempfile::TempDir;
 
-use super::{Benchmark, Contest, Target, alternate, timed};
+use super::{ANSWER, Benchmark, Contest, PROMPT, Row, Target, alternate, peers, rounds, timed};
 use crate::direct::{self, Driver, Setting};
 use crate::fixture::{Client, Runtime, User, World, events};
 use crate::model::Reply;
 
-const PROMPT: &str = "Say hello.";
-const ANSWER: &str = "Hello from the scripted model.";
-
 pub(super) fn benchmarks() -> Vec<Benchmark> {
-    let first = Runtime::ALL.map(|runtime| Benchmark {
-        name: format!("first-turn/{}", runtime.name()),
-        measure: Box::new(move |runs| {
-            vec![alternate(&mut FirstTurn::new(runtime), runs, Target::Times(1.15))]
-        }),
+    let first = Runtime::ALL.map(|runtime| {
+        let name = format!("first-turn/{}", runtime.name());
+        Benchmark::new(name, move |runs| FirstTurn::new(runtime).rows(runs))
     });
-    let later = Runtime::ALL.map(|runtime| Benchmark {
-        name: format!("later-turn/{}", runtime.name()),
-        measure: Box::new(move |runs| {
+    let later = Runtime::ALL.map(|runtime| {
+        Benchmark::new(format!("later-turn/{}", runtime.name()), move |runs| {
             vec![alternate(&mut LaterTurn::new(runtime), runs, Target::PlusMilliseconds(10.0))]
-        }),
+        })
     });
-    first.into_iter().chain(later).collect()
+    let builtin = Benchmark::new("shell-turn/builtin", |runs| {
+        vec![alternate(&mut ShellTurn::new(), runs, Target::Times(0.25))]
+    });
+    first.into_iter().chain(later).chain([builtin]).collect()
+}
+
+/// A whole `cavvy run` with one shell call on the built-in harness, beside the same on codex.
+struct ShellTurn(World);
+
+impl ShellTurn {
+    fn new() -> Self {
+        let world = World::with(Runtime::Codex, User::current());
+        world.model.respond(|request| match &request.tool_results()[..] {
+            [] => Reply::shell("echo result-$((6 * 7))"),
+            [result] if result.contains("result-42") => Reply::text(ANSWER),
+            _ => Reply::text("The command did not run."),
+        });
+        Self(world)
+    }
+}
+
+impl Contest for ShellTurn {
+    fn baseline(&mut self) -> Duration {
+        timed_run(&self.0, Runtime::Codex)
+    }
+
+    fn cavvy(&mut self) -> Duration {
+        timed_run(&self.0, Runtime::Builtin)
+    }
+}
+
+fn timed_run(world: &World, runtime: Runtime) -> Duration {
+    let run = world.run(runtime, PROMPT);
+    let (time, output) = timed(|| run.spawn().finish());
+    assert_eq!(output.exited(0).out().trim(), ANSWER);
+    time
 }
 
 /// The whole `cavvy run` process against a running daemon, beside the runtime from its start in
-/// a new home to the end of the turn.
+/// a new home to the end of the turn, and beside a new session of litellm's.
 struct FirstTurn {
     runtime: Runtime,
     world: World,
@@ -70,18 +100,18 @@ impl FirstTurn {
         assert_eq!(driver.turn(PROMPT), ANSWER);
         Direct { driver, _home: home }
     }
-}
 
-impl Contest for FirstTurn {
-    fn baseline(&mut self) -> Duration {
-        timed(|| self.direct()).0
-    }
-
-    fn cavvy(&mut self) -> Duration {
-        let run = self.world.run(self.runtime, PROMPT);
-        let (time, output) = timed(|| run.spawn().finish());
-        assert_eq!(output.exited(0).out().trim(), ANSWER);
-        time
+    fn rows(&self, runs: usize) -> Vec<Row> {
+        let mut litellm = peers::Harness::start(&self.world, self.runtime);
+        let [direct, litellm, cavvy] = rounds(runs + 1, |side| match side {
+            0 => timed(|| self.direct()).0,
+            1 => litellm.session::<1>(&self.world.workdir())[0],
+            _ => timed_run(&self.world, self.runtime),
+        });
+        vec![
+            Row::of("/direct", &direct[1..], &cavvy[1..], Target::Times(1.15)),
+            Row::of("/litellm", &litellm[1..], &cavvy[1..], Target::Times(1.0)),
+        ]
     }
 }
 

@@ -1,10 +1,11 @@
-//! The programs behind `make test`, `make demo` and `make bench`.
+//! The programs behind `make test`, `make demo`, `make bench` and `make soak`.
 
 use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use cavvy_tests::fixture::{LiteLlm, Runtime};
-use cavvy_tests::{bench, demo};
+use cavvy_tests::{bench, demo, soak};
 use clap::Parser;
 
 /// Works with the cavvy and cavvyd that were built beside this program.
@@ -18,6 +19,8 @@ enum Task {
         #[arg(long)]
         model: Option<String>,
     },
+    /// Draw a real run as an SVG picture, for the README
+    Picture { file: std::path::PathBuf },
     /// Compare cavvy with its baselines, and fail if a target is missed
     Bench {
         /// Only the benchmarks whose name holds this text
@@ -26,6 +29,26 @@ enum Task {
         /// The number of samples on each side
         #[arg(long, default_value = "15")]
         runs: NonZeroUsize,
+    },
+    /// Load one daemon with turns and faults, and fail if it loses or leaks anything
+    Soak {
+        /// What the clients' choices follow from [default: a random one]
+        #[arg(long)]
+        seed: Option<u64>,
+        #[arg(long, default_value = "10000")]
+        turns: u32,
+        /// The command sessions that are open at once
+        #[arg(long, default_value = "200")]
+        commands: u32,
+        /// The codex sessions that are open at once
+        #[arg(long, default_value = "10")]
+        agents: u32,
+        /// How long the idle sandboxes are left alone, in seconds
+        #[arg(long, default_value = "180")]
+        idle: u64,
+        /// The size of the largest flood of output, in MiB
+        #[arg(long, default_value = "2048")]
+        flood: u64,
     },
 }
 
@@ -38,8 +61,14 @@ fn main() -> Result<()> {
             println!("litellm: {}", LiteLlm::program().display());
         }
         Task::Demo { model } => demo::run(model.as_deref())?,
+        Task::Picture { file } => std::fs::write(file, demo::picture())?,
         Task::Bench { filter, runs } => {
             ensure!(bench::run(&filter, runs.get())?, "a target was missed");
+        }
+        Task::Soak { seed, turns, commands, agents, idle, flood } => {
+            let seed = seed.unwrap_or_else(|| fastrand::u32(..).into());
+            let (idle, flood) = (Duration::from_secs(idle), flood << 20);
+            soak::run(soak::Plan { seed, turns, commands, agents, idle, flood })?;
         }
     }
     Ok(())

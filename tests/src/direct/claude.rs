@@ -1,5 +1,7 @@
 //! `claude -p` with stream-json.
 
+use std::process::Command;
+
 use serde_json::json;
 
 use super::{Driver, Setting, receive, send};
@@ -24,12 +26,17 @@ impl Claude {
             .env("CLAUDE_CONFIG_DIR", setting.folder(".claude"))
             .env("ANTHROPIC_BASE_URL", setting.model.origin())
             .env("ANTHROPIC_AUTH_TOKEN", KEY)
-            .env("CLAUDE_CODE_MAX_RETRIES", "0")
-            // Without this it refuses to bypass permissions as root.
-            .env("IS_SANDBOX", "1")
-            .envs(SWITCHED_OFF.map(|name| (format!("CLAUDE_CODE_DISABLE_{name}"), "1")));
+            .env("CLAUDE_CODE_MAX_RETRIES", "0");
+        quicken(&mut command);
         Self { process: Process::spawn(command) }
     }
+}
+
+/// Turns off its side requests and slow extras.
+pub(crate) fn quicken(command: &mut Command) {
+    // Without this it refuses to bypass permissions as root.
+    command.env("IS_SANDBOX", "1");
+    command.envs(SWITCHED_OFF.map(|name| (format!("CLAUDE_CODE_DISABLE_{name}"), "1")));
 }
 
 impl Driver for Claude {

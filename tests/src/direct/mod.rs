@@ -1,9 +1,9 @@
 //! Drives each runtime with no cavvy in between, as fast as it can fairly go: the native binary
 //! in its long-lived mode, with telemetry, updates and every other side request off.
 
-mod claude;
+pub(crate) mod claude;
 mod codex;
-mod opencode;
+pub(crate) mod opencode;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -37,7 +37,16 @@ pub fn start(runtime: Runtime, setting: &Setting) -> Box<dyn Driver> {
         Runtime::Codex => Box::new(codex::Codex::start(setting)),
         Runtime::Opencode => Box::new(opencode::Opencode::start(setting)),
         Runtime::Claude => Box::new(claude::Claude::start(setting)),
+        Runtime::Builtin => panic!("the built-in runtime does not run without cavvy"),
     }
+}
+
+/// Where `cavvy install` put `rg`. Without one on PATH, opencode's first turn tries to download it.
+pub(crate) fn ripgrep_folder() -> PathBuf {
+    let program = Runtime::Opencode.program();
+    let scopes = program.ancestors().filter_map(|folder| folder.join("@vscode").read_dir().ok());
+    let mut folders = scopes.flatten().flatten().map(|package| package.path().join("bin"));
+    folders.find(|folder| folder.join("rg").exists()).expect("rg was installed with opencode")
 }
 
 impl Setting<'_> {

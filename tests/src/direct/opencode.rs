@@ -1,11 +1,13 @@
 //! `opencode serve`.
 
+use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::{Driver, SYSTEM_PATH, Setting};
+use super::{Driver, SYSTEM_PATH, Setting, ripgrep_folder};
 use crate::fixture::{KEY, Process, Runtime};
 
 const SWITCHES: [&str; 10] = [
@@ -29,22 +31,15 @@ pub(super) struct Opencode {
 
 impl Opencode {
     pub fn start(setting: &Setting) -> Self {
-        // With these two in place it does not ask npm for its plugin package.
-        setting.folder(".config/opencode/node_modules");
-        let lock = json!({"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}});
-        setting.write(".config/opencode/package-lock.json", lock);
-
         // It takes port 0 to mean its usual port, which someone's own opencode may have.
         let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|port| port.local_addr());
         let address = free.expect("a loopback port is free");
         let mut command = setting.command();
         command
             .args(["serve", "--port", &address.port().to_string()])
-            .env("PATH", format!("{}:{SYSTEM_PATH}", ripgrep_folder(setting.program).display()))
-            .env("OPENCODE_CONFIG_CONTENT", config(&setting.model.url()).to_string())
-            .env("BUN_JSC_useFTLJIT", "0")
-            .env("OPENCODE_MODELS_PATH", setting.write("models.json", "{}"))
-            .envs(SWITCHES.map(|name| (format!("OPENCODE_{name}"), "1")));
+            .env("PATH", format!("{}:{SYSTEM_PATH}", ripgrep_folder().display()))
+            .env("OPENCODE_CONFIG_CONTENT", config(&setting.model.url()).to_string());
+        quicken(&mut command, &setting.home.join(".config/opencode"));
         let process = Process::spawn(command);
         process.expect(&format!("listening on http://{address}"));
 
@@ -72,11 +67,18 @@ impl Driver for Opencode {
     }
 }
 
-/// Where `cavvy install` put `rg`. Without one on PATH, opencode's first turn tries to download it.
-fn ripgrep_folder(program: &Path) -> PathBuf {
-    let scopes = program.ancestors().filter_map(|folder| folder.join("@vscode").read_dir().ok());
-    let mut folders = scopes.flatten().flatten().map(|package| package.path().join("bin"));
-    folders.find(|folder| folder.join("rg").exists()).expect("rg was installed with opencode")
+/// Turns off its side requests and slow extras. `config` is its folder of configuration.
+pub(crate) fn quicken(command: &mut Command, config: &Path) {
+    // With the first two in place it does not ask npm for its plugin package.
+    fs::create_dir_all(config.join("node_modules")).expect("the home is writable");
+    let lock = json!({"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}});
+    for (name, content) in [("package-lock.json", lock), ("models.json", json!({}))] {
+        fs::write(config.join(name), content.to_string()).expect("the home is writable");
+    }
+    command
+        .env("BUN_JSC_useFTLJIT", "0")
+        .env("OPENCODE_MODELS_PATH", config.join("models.json"))
+        .envs(SWITCHES.map(|name| (format!("OPENCODE_{name}"), "1")));
 }
 
 fn config(url: &str) -> Value {

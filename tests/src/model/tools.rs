@@ -25,8 +25,10 @@ pub(super) fn shell(request: &Request, command: &str) -> Result<Block, String> {
 pub(super) fn write(request: &Request, path: &str, content: &str) -> Result<Block, String> {
     let tools = request.tools();
     let offered = |name: &str| tools.iter().find(|tool| tool["name"] == name);
-    if offered("write").is_some() {
-        return Ok(function("write", json!({"filePath": path, "content": content})));
+    if let Some(tool) = offered("write") {
+        let schema = tool.get("parameters").unwrap_or(&tool["input_schema"]);
+        let key = if schema["properties"]["path"].is_null() { "filePath" } else { "path" };
+        return Ok(function("write", json!({key: path, "content": content})));
     }
     if offered("Write").is_some() {
         return Ok(function("Write", json!({"file_path": path, "content": content})));

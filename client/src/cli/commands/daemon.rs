@@ -1,9 +1,11 @@
 //! The commands about the daemon and its runtimes.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use cavvy::Error;
 use cavvy::v1::InstallProgress;
+use cavvy_proto::paths::SYSTEM_SOCKET;
 use futures_util::TryStreamExt;
 
 use super::Context;
@@ -15,6 +17,8 @@ use crate::view::{self, tables, words};
 
 /// The least time between two lines of progress that say the same, where there is no spinner.
 const PROGRESS_PAUSE: Duration = Duration::from_secs(5);
+const SYSTEM_STOP: &str =
+    "this daemon is the system's; to stop it, run `sudo systemctl stop cavvyd.socket cavvyd`";
 
 pub(super) async fn harnesses(context: Context<'_>) -> Result<(), Failure> {
     let harnesses = context.client().await?.harnesses().await?;
@@ -63,7 +67,10 @@ pub(super) async fn install(harness: String, context: Context<'_>) -> Result<(),
     }
     let object =
         Object::of_type("installed").with("harness", &harness).with("program", &latest.program);
-    let sentence = format!("Installed {harness} at {}", latest.program);
+    let sentence = match harness.as_str() {
+        "builtin" => "There is nothing to install: builtin is a part of cavvyd.".into(),
+        _ => format!("Installed {harness} at {}", latest.program),
+    };
     view::outcome(object, &sentence, &mut terminal.screen);
     Ok(())
 }
@@ -77,9 +84,27 @@ fn describe(progress: &InstallProgress) -> String {
 }
 
 pub(super) async fn shutdown(context: Context<'_>) -> Result<(), Failure> {
-    let stopping = async { context.connector.never_start().connect().await?.shutdown().await };
+    let stopping = async {
+        let client = context.connector.never_start().connect().await?;
+        let socket = client.socket().map(Path::to_owned);
+        if socket.as_deref() == Some(SYSTEM_SOCKET.as_ref()) {
+            return client.shutdown().await.map(|()| socket).map_err(|error| match error {
+                Error::Refused(mut refusal) => {
+                    refusal.message = SYSTEM_STOP.into();
+                    Error::Refused(refusal)
+                }
+                other => other,
+            });
+        }
+        client.shutdown().await.map(|()| socket)
+    };
     let (was_running, sentence) = match stopping.await {
-        Ok(()) => (true, "The daemon has stopped."),
+        // A daemon removes the socket that it has made.
+        Ok(Some(socket)) if socket.exists() => (
+            true,
+            "The daemon has stopped. systemd keeps its socket, and starts it again for the next client.",
+        ),
+        Ok(_) => (true, "The daemon has stopped."),
         Err(Error::NoDaemon { .. }) => (false, "No daemon is running."),
         Err(error) => return Err(error.into()),
     };

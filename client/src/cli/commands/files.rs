@@ -54,9 +54,14 @@ pub(super) async fn dry_run(
 }
 
 pub(super) async fn watch(watch: Watch, context: Context<'_>) -> Result<(), Failure> {
-    let Watch { folder, include, exclude, track_all } = watch;
-    let request =
-        WatchRequest { path: input::workdir(Some(&folder))?, include, exclude, track_all };
+    let Watch { folder, include, exclude, track_all, runner } = watch;
+    let request = WatchRequest {
+        path: input::workdir(Some(&folder))?,
+        include,
+        exclude,
+        track_all,
+        runner: runner.unwrap_or_default(),
+    };
     let events = context.client().await?.watch(request).await?;
     let view = View::watch(&context.terminal.screen);
     let mut follower = Follower::new(events, view, context.terminal);

@@ -1,15 +1,18 @@
 //! Shows a stream of events as fast as the output takes them.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
-use cavvy::v1::Event;
 use cavvy::v1::event::Kind;
+use cavvy::v1::{Event, Follow};
 use cavvy::{AttachOptions, Error};
 use futures_util::{Stream, TryStreamExt};
 use tokio::time::{Instant, sleep_until};
 
 use super::Context;
+use crate::console::Console;
 use crate::exit::{Codes, Failure};
+use crate::terminal::screen::Style;
 use crate::terminal::{FRAME, Terminal, escape};
 use crate::view::{Answer, Telling, View};
 
@@ -20,6 +23,9 @@ const PROGRESS_LIMIT: Duration = Duration::from_millis(1500);
 pub struct Follower<'a, Events> {
     events: Events,
     view: View,
+    console: Option<Console>,
+    /// How the stream ended, until the events that the console held back have been shown.
+    end: Option<Result<(), Error>>,
     pub terminal: &'a mut Terminal,
     /// What the spinner says instead of the turn's activity.
     pub status: Option<&'static str>,
@@ -36,6 +42,8 @@ impl<'a, Events: Stream<Item = Result<Event, Error>> + Unpin> Follower<'a, Event
             events,
             view,
             terminal,
+            console: None,
+            end: None,
             status: None,
             progress: None,
             began,
@@ -43,22 +51,47 @@ impl<'a, Events: Stream<Item = Result<Event, Error>> + Unpin> Follower<'a, Event
         }
     }
 
+    /// Has approvals put to whoever is at the terminal.
+    pub fn asking(self, console: Console) -> Self {
+        Self { console: Some(console), ..self }
+    }
+
     /// Shows the next event and returns it. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Option<Event>, Failure> {
+        let no_status = (Style::Plain, String::new(), String::new());
         loop {
+            if let Some(event) = self.console.as_mut().and_then(Console::pop) {
+                self.show(&event);
+                return Ok(Some(event));
+            }
+            if let Some(end) = self.end.take() {
+                self.view.finish(&mut self.terminal.screen);
+                return end.map(|()| None).map_err(Failure::midway);
+            }
             let spins = self.terminal.screen.setup.spinner
                 && (self.progress.is_some() || matches!(self.view, View::Transcript(_)));
+            let is_full = self.terminal.screen.is_full();
+            let step = async {
+                match &mut self.console {
+                    Some(console) => console.step(&no_status, self.terminal).await,
+                    None => self.terminal.advance().await,
+                }
+            };
             // Events that are ready go first, so a flood of them is written in batches.
             tokio::select! {
                 biased;
-                event = self.events.try_next(), if !self.terminal.screen.is_full() => {
-                    match &event {
-                        Ok(Some(event)) => self.show(event),
-                        Ok(None) | Err(_) => self.view.finish(&mut self.terminal.screen),
+                event = self.events.try_next(), if !is_full => match (event, &mut self.console) {
+                    (Ok(Some(event)), Some(console)) => console.push(event),
+                    (Ok(Some(event)), None) => {
+                        self.show(&event);
+                        return Ok(Some(event));
                     }
-                    return event.map_err(Failure::midway);
-                }
-                written = self.terminal.advance() => written?,
+                    (end, console) => {
+                        console.iter_mut().for_each(Console::stop_asking);
+                        self.end = Some(end.map(drop));
+                    }
+                },
+                written = step => written?,
                 () = sleep_until(self.next_frame), if spins => self.spin(),
             }
         }
@@ -97,15 +130,29 @@ impl<'a, Events: Stream<Item = Result<Event, Error>> + Unpin> Follower<'a, Event
     }
 }
 
-/// Shows a session's events, and gives the exit code of the last turn that ended in them.
-pub(super) async fn replay(
-    session: &str,
-    options: AttachOptions,
-    context: Context<'_>,
-) -> Result<i32, Failure> {
-    let events = context.client().await?.attach(session, options).await?;
+/// Shows a session's events until the running turn ends, and asks what still waits.
+pub(super) async fn attach(session: &str, from: u64, context: Context<'_>) -> Result<i32, Failure> {
+    let client = context.client().await?;
+    let mut console = Console::new(client.clone(), &context.terminal.screen);
+    console.replay(session, from).await?;
+    let events = client.attach(session, AttachOptions::new().from_seq(from)).await?;
     let view = View::transcript(&context.terminal.screen, Telling::Replay, Answer::Text);
-    let mut follower = Follower::new(events, view, context.terminal);
+    replay(Follower::new(events, view, context.terminal).asking(console)).await
+}
+
+pub(super) async fn log(
+    session: String,
+    turn: Option<NonZeroU32>,
+    context: Context<'_>,
+) -> Result<(), Failure> {
+    let options = AttachOptions::new().follow(Follow::None).turn(turn.map_or(0, NonZeroU32::get));
+    let events = context.client().await?.attach(&session, options).await?;
+    let view = View::transcript(&context.terminal.screen, Telling::Replay, Answer::Text);
+    replay(Follower::new(events, view, context.terminal)).await.map(drop)
+}
+
+/// Gives the exit code of the last turn that ended in the events.
+async fn replay(mut follower: Follower<'_, cavvy::Events>) -> Result<i32, Failure> {
     let mut code = 0;
     while let Some(event) = follower.next().await? {
         if let Some(Kind::Done(done)) = &event.kind {

@@ -1,35 +1,49 @@
 //! Carries out a command, and gives its exit code.
 
+mod asks;
+mod chat;
 mod daemon;
+mod doctor;
 mod files;
 mod follow;
-mod request;
+mod reference;
+pub mod request;
+mod runners;
+mod server;
 mod sessions;
+mod tokens;
 mod transfer;
 mod turn;
+mod uploads;
 
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 
-use cavvy::v1::{ApplyRequest, Follow, UndoRequest};
-use cavvy::{AttachOptions, Client, Connector};
+use cavvy::v1::{ApplyRequest, UndoRequest};
+use cavvy::{Client, Connector, Decision};
 
 use self::request::{Request, Work};
-use crate::args::{Cli, Command};
+use crate::args::{Care, Cli, Command, OnAsk, Policy};
 use crate::exit::Failure;
 use crate::signals::Signals;
 use crate::terminal::Terminal;
 use crate::view::patch::Form;
 
 pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Result<i32, Failure> {
-    let connector = match cli.socket {
-        Some(socket) => Connector::new().socket(socket),
-        None => Connector::new(),
+    let connector = match (cli.socket, cli.server) {
+        (Some(socket), _) => Connector::new().socket(socket),
+        (None, Some(url)) => Connector::new().server(url),
+        (None, None) => Connector::new(),
     };
+    if connector.is_remote() {
+        server::check_paths(&cli.command)?;
+    }
     let context = Context { connector, terminal };
     // A turn is cancelled by a signal. Every other command just leaves.
     let work: std::pin::Pin<Box<dyn Future<Output = Result<(), Failure>>>> = match cli.command {
         Command::Run(run) => return turn::run(request::run(run), context, signals).await,
         Command::Exec(exec) => return turn::run(request::exec(exec), context, signals).await,
+        Command::Chat(chat) => return chat::run(chat, context, signals).await,
         Command::Resume(resume) => {
             return turn::run(request::resume(resume), context, signals).await;
         }
@@ -38,9 +52,8 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
             let undo = UndoRequest { session: session.id, turn, force: care.force };
             return act(Work::Undo(undo), care.dry_run, context, signals).await;
         }
-        Command::Apply { session, care } => {
-            let apply = ApplyRequest { session: session.id, force: care.force };
-            return act(Work::Apply(apply), care.dry_run, context, signals).await;
+        Command::Apply { session, care, on_ask, workdir } => {
+            return apply(session.id, care, on_ask, workdir, context, signals).await;
         }
         Command::Discard(session) => {
             return act(Work::Discard { session: session.id }, false, context, signals).await;
@@ -51,16 +64,21 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         }
         Command::Watch(watch) => Box::pin(files::watch(watch, context)),
         Command::Attach { session, from } => {
-            let options = AttachOptions::new().from_seq(from);
-            return signals.or(follow::replay(&session.id, options, context)).await;
+            return signals.or(follow::attach(&session.id, from, context)).await;
         }
-        Command::Log { session, turn } => Box::pin(async move {
-            let turn = turn.map_or(0, NonZeroU32::get);
-            let options = AttachOptions::new().follow(Follow::None).turn(turn);
-            follow::replay(&session.id, options, context).await.map(drop)
-        }),
+        Command::Log { session, turn } => Box::pin(follow::log(session.id, turn, context)),
         Command::Rm { sessions, force } => {
             return signals.or(sessions::remove(sessions, force, context)).await;
+        }
+        Command::Say { session, text } => Box::pin(asks::say(session.id, text, context)),
+        Command::Approvals { session } => Box::pin(asks::list(session, context)),
+        Command::Approve { id, always } => {
+            let decision = if always { Decision::ApproveAlways } else { Decision::Approve };
+            Box::pin(asks::answer(id, decision, context))
+        }
+        Command::Deny { id } => Box::pin(asks::answer(id, Decision::Refuse, context)),
+        Command::Policy(Policy::Check(check)) => {
+            return signals.or(asks::check(check, context)).await;
         }
         Command::Show(session) => Box::pin(sessions::show(session.id, context)),
         Command::Ls { all, limit } => Box::pin(sessions::list(all, limit, context)),
@@ -68,12 +86,50 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Close(session) => Box::pin(sessions::close(session.id, context)),
         Command::Detach(session) => Box::pin(sessions::detach(session.id, context)),
         Command::Export { session, file } => Box::pin(transfer::export(session.id, file, context)),
-        Command::Import { file, workdir } => Box::pin(transfer::import(file, workdir, context)),
+        Command::Import { file, workdir, runner } => {
+            Box::pin(transfer::import(file, workdir, runner, context))
+        }
         Command::Harnesses => Box::pin(daemon::harnesses(context)),
         Command::Install { harness } => Box::pin(daemon::install(harness, context)),
+        Command::Doctor => return signals.or(doctor::run(context)).await,
+        Command::Token(command) => Box::pin(tokens::run(command, context)),
+        Command::Runners { command } => Box::pin(runners::run(command, context)),
+        Command::Upload(upload) => Box::pin(uploads::command(upload, context)),
+        Command::Completions { shell } => {
+            reference::completions(shell, context.terminal);
+            return Ok(0);
+        }
+        Command::Manual { folder } => return reference::manual(&folder).map(|()| 0),
         Command::Shutdown => Box::pin(daemon::shutdown(context)),
     };
     signals.or(work).await.map(|()| 0)
+}
+
+/// A stage is applied by the daemon, and an uploaded session's changes by this process.
+async fn apply(
+    session: String,
+    care: Care,
+    on_ask: Option<OnAsk>,
+    folder: Option<PathBuf>,
+    context: Context<'_>,
+    signals: &mut Signals,
+) -> Result<i32, Failure> {
+    let client = signals.or(context.client()).await?;
+    let found = signals.or(async { Ok(client.session(&session).await?) }).await?;
+    if found.upload.is_some() {
+        // Another session's id would lead to that session's folder.
+        if !found.id.starts_with(&session.to_ascii_lowercase()) {
+            return Err(cavvy::Error::Protocol("it described another session".into()).into());
+        }
+        return signals.or(uploads::apply(client, found, folder, care, context.terminal)).await;
+    } else if folder.is_some() {
+        return Err(Failure::invalid(
+            "-C is for a session whose workdir was uploaded; leave it out",
+        ));
+    }
+    let on_ask = request::on_ask(on_ask, false).into();
+    let apply = ApplyRequest { session, force: care.force, on_ask };
+    act(Work::Apply(apply), care.dry_run, context, signals).await
 }
 
 /// Runs a turn that the daemon carries out by itself, or shows what it would do.

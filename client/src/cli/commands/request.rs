@@ -4,17 +4,21 @@ use std::path::Path;
 
 use cavvy::v1::{self, ApplyRequest, SessionOptions, UndoRequest, preview_request};
 use cavvy::{Client, Error, Source, Turn, TurnOptions};
-use futures_util::stream::{self, StreamExt};
+use futures_util::stream::{self, BoxStream, StreamExt};
 
-use crate::args::{AgentArgs, Exec, Permissions, Resume, Run, TurnArgs};
+use crate::args::{
+    AgentArgs, Exec, Git, OnAsk, Permissions, Resume, Run, SandboxArgs, SettingArgs, TurnArgs,
+};
 use crate::exit::Failure;
-use crate::input;
+use crate::{agent, console, input};
 
 #[derive(Debug, PartialEq)]
 pub struct Request {
     pub work: Work,
     pub settings: SessionOptions,
     pub detach: bool,
+    /// Whether the workdir is still to be uploaded.
+    pub upload: bool,
     keep: bool,
     idempotency_key: String,
 }
@@ -30,6 +34,18 @@ pub enum Work {
 }
 
 impl Work {
+    /// The session that it goes on from, if it names one and is no turn of the daemon's own.
+    pub fn source(&self) -> Option<&str> {
+        match self {
+            Self::Resume { source: Source::Session(session), .. } => Some(session),
+            Self::Resume { source: Source::Handle(handle), .. } => {
+                Some(handle.session.as_str()).filter(|session| !session.is_empty())
+            }
+            Self::Exec { session, .. } => session.as_deref(),
+            _ => None,
+        }
+    }
+
     /// The request that asks what this would do, if there is one.
     pub fn preview(&self) -> Option<preview_request::Request> {
         match self {
@@ -43,15 +59,15 @@ impl Work {
 }
 
 pub async fn run(run: Run) -> Result<Request, Failure> {
-    one_dash(&run.prompt, None, &run.agent)?;
-    let work = Work::Run { prompt: prompt(run.prompt).await? };
-    Request::new(work, run.turn, agent_settings(run.agent).await?)
+    one_dash(&run.prompt, None, &run.turn, &run.agent)?;
+    let work = Work::Run { prompt: input::prompt(run.prompt).await? };
+    Request::new(work, run.turn, Some(run.agent)).await
 }
 
 pub async fn resume(resume: Resume) -> Result<Request, Failure> {
     let Resume { first, second, handle, turn, agent } = resume;
     let last = second.as_ref().or(first.as_ref());
-    one_dash(last.map_or("", String::as_str), handle.as_deref(), &agent)?;
+    one_dash(last.map_or("", String::as_str), handle.as_deref(), &turn, &agent)?;
     let (source, text) = match (handle, first, second) {
         (None, Some(session), Some(text)) => (Source::Session(session), text),
         (Some(file), Some(text), None) => {
@@ -64,44 +80,45 @@ pub async fn resume(resume: Resume) -> Result<Request, Failure> {
             ));
         }
     };
-    let work = Work::Resume { source, prompt: prompt(text).await? };
-    Request::new(work, turn, agent_settings(agent).await?)
+    let work = Work::Resume { source, prompt: input::prompt(text).await? };
+    Request::new(work, turn, Some(agent)).await
 }
 
 pub async fn exec(exec: Exec) -> Result<Request, Failure> {
     let work = Work::Exec { session: exec.session, command: exec.command };
-    Request::new(work, exec.turn, SessionOptions::default())
+    Request::new(work, exec.turn, None).await
+}
+
+/// What an ask does: what was chosen, and otherwise it waits only if somebody may answer.
+pub fn on_ask(chosen: Option<OnAsk>, detach: bool) -> v1::OnAsk {
+    match chosen {
+        Some(OnAsk::Wait) => v1::OnAsk::Wait,
+        None if detach || console::is_attended() => v1::OnAsk::Wait,
+        Some(OnAsk::Deny) | None => v1::OnAsk::Deny,
+    }
 }
 
 impl Request {
     /// A request with no options.
     pub fn of(work: Work) -> Self {
         let (settings, idempotency_key) = Default::default();
-        Self { work, settings, detach: false, keep: false, idempotency_key }
+        Self { work, settings, detach: false, upload: false, keep: false, idempotency_key }
     }
 
-    fn new(work: Work, turn: TurnArgs, mut settings: SessionOptions) -> Result<Self, Failure> {
-        // An existing session that is sent a workdir is forked, so it is sent none by default.
+    async fn new(work: Work, turn: TurnArgs, agent: Option<AgentArgs>) -> Result<Self, Failure> {
         let is_new = matches!(work, Work::Run { .. } | Work::Exec { session: None, .. });
-        if is_new || turn.workdir.is_some() {
-            settings.workdir = input::workdir(turn.workdir.as_deref())?;
-        }
-        settings.set_permissions(match turn.permissions {
-            None => v1::Permissions::Unspecified,
-            Some(Permissions::ReadOnly) => v1::Permissions::ReadOnly,
-            Some(Permissions::Full) => v1::Permissions::Full,
-        });
-        let timeout = turn.timeout.map(TryInto::try_into).transpose();
-        settings.timeout = timeout.map_err(|_| Failure::invalid("--timeout is too long"))?;
-        settings.background = turn.background.then_some(true);
-        settings.staged = turn.staged.then_some(true);
-        settings.track_all = turn.track_all.then_some(true);
-        settings.reset = turn.reset;
+        let (detach, keep, upload) = (turn.detach, turn.keep, turn.settings.fleet.upload);
         let idempotency_key = turn.idempotency_key.unwrap_or_default();
-        Ok(Self { work, settings, detach: turn.detach, keep: turn.keep, idempotency_key })
+        let settings = settings(is_new, detach, turn.settings, agent).await?;
+        Ok(Self { work, settings, detach, upload, keep, idempotency_key })
     }
 
-    pub async fn send(&self, client: &Client) -> Result<Turn, Error> {
+    /// `shared` is a command's input if it comes from a terminal that takes answers too.
+    pub async fn send(
+        &self,
+        client: &Client,
+        shared: Option<BoxStream<'static, Vec<u8>>>,
+    ) -> Result<Turn, Error> {
         let options = TurnOptions::new(self.settings.clone())
             .keep(self.keep)
             .idempotency_key(&self.idempotency_key);
@@ -109,7 +126,11 @@ impl Request {
             Work::Run { prompt } => client.run(prompt, options).await,
             Work::Resume { source, prompt } => client.resume(source.clone(), prompt, options).await,
             Work::Exec { session, command } => {
-                let stdin = if self.detach { stream::empty().boxed() } else { input::forwarded() };
+                let stdin = if self.detach {
+                    stream::empty().boxed()
+                } else {
+                    shared.unwrap_or_else(input::forwarded)
+                };
                 client.exec(session.as_deref(), command.clone(), stdin, options).await
             }
             Work::Undo(undo) => client.undo(undo.clone()).await,
@@ -119,17 +140,83 @@ impl Request {
     }
 }
 
-fn one_dash(prompt: &str, handle: Option<&Path>, agent: &AgentArgs) -> Result<(), Failure> {
-    let inputs = [Some(Path::new(prompt)), handle, agent.output_schema.as_deref()];
-    if inputs.into_iter().flatten().filter(|path| input::is_dash(path)).count() > 1 {
-        return Err(Failure::invalid("standard input can be read once, so only one `-` serves"));
+/// A session's settings, from the agent file if there is one and from the flags.
+pub async fn settings(
+    is_new: bool,
+    detach: bool,
+    turn: SettingArgs,
+    agent: Option<AgentArgs>,
+) -> Result<SessionOptions, Failure> {
+    let (mut from_file, mut settings): (SessionOptions, SessionOptions) = Default::default();
+    if let Some(agent) = agent {
+        if let Some(file) = &agent.file {
+            from_file = agent::read(file, &turn.reset).await?;
+        }
+        settings = agent_settings(agent).await?;
     }
-    Ok(())
+    // An existing session that is sent a workdir is forked, so it is sent none by default.
+    if is_new || turn.workdir.is_some() || turn.fleet.upload {
+        settings.workdir = input::workdir(turn.workdir.as_deref())?;
+    }
+    settings.set_permissions(match turn.permissions {
+        None => v1::Permissions::Unspecified,
+        Some(Permissions::ReadOnly) => v1::Permissions::ReadOnly,
+        Some(Permissions::Ask) => v1::Permissions::Ask,
+        Some(Permissions::Edit) => v1::Permissions::Edit,
+        Some(Permissions::Full) => v1::Permissions::Full,
+    });
+    let timeout = turn.timeout.map(TryInto::try_into).transpose();
+    settings.timeout = timeout.map_err(|_| Failure::invalid("--timeout is too long"))?;
+    settings.background = turn.background.then_some(true);
+    settings.staged = turn.staged.then_some(true);
+    settings.track_all = turn.track_all.then_some(true);
+    settings.policies = input::policies(&turn.policy).await?;
+    if turn.on_ask.is_some() || from_file.on_ask() == v1::OnAsk::Unspecified {
+        settings.set_on_ask(on_ask(turn.on_ask, detach));
+    }
+    settings.runner = turn.fleet.runner.unwrap_or_default();
+    settings.runner_labels = turn.fleet.label.into_iter().collect();
+    settings.reset = turn.reset;
+    settings.profiles = turn.profile;
+    Ok(agent::overridden(from_file, &with_sandbox(settings, turn.sandbox)?))
 }
 
-async fn prompt(argument: String) -> Result<String, Failure> {
-    let path = Path::new(&argument);
-    if input::is_dash(path) { input::text(path).await } else { Ok(argument) }
+fn with_sandbox(settings: SessionOptions, sandbox: SandboxArgs) -> Result<SessionOptions, Failure> {
+    let git = match sandbox.git {
+        None => v1::GitAccess::Unspecified,
+        Some(Git::ReadOnly) => v1::GitAccess::ReadOnly,
+        Some(Git::Write) => v1::GitAccess::Write,
+    };
+    // The shell does not expand a `~` that has `:rw` after it, so the daemon does.
+    let absolute = |mount: String| {
+        if mount.starts_with('~') { Ok(mount) } else { input::workdir(Some(Path::new(&mount))) }
+    };
+    Ok(SessionOptions {
+        mounts: sandbox.mount.into_iter().map(absolute).collect::<Result<_, _>>()?,
+        env: sandbox.env,
+        hide: sandbox.hide,
+        git: git.into(),
+        allow_hosts: sandbox.allow_host,
+        forward_in: sandbox.forward_in,
+        forward_out: sandbox.forward_out,
+        memory: sandbox.memory,
+        pids: sandbox.pids,
+        cpus: sandbox.cpus,
+        ..settings
+    })
+}
+
+fn one_dash(
+    prompt: &str,
+    handle: Option<&Path>,
+    turn: &TurnArgs,
+    agent: &AgentArgs,
+) -> Result<(), Failure> {
+    let inputs =
+        [Some(Path::new(prompt)), handle, agent.output_schema.as_deref(), agent.file.as_deref()];
+    input::one_dash(
+        inputs.into_iter().flatten().chain(turn.settings.policy.iter().map(AsRef::as_ref)),
+    )
 }
 
 async fn agent_settings(agent: AgentArgs) -> Result<SessionOptions, Failure> {
@@ -141,7 +228,21 @@ async fn agent_settings(agent: AgentArgs) -> Result<SessionOptions, Failure> {
         })?;
         output_schema = Some(schema);
     }
+    let unattended = agent.unattended;
+    let supervision = v1::Supervision {
+        start_iterations: unattended.start_iterations,
+        iterations_per_task: unattended.iterations_per_task,
+        max_prose: unattended.max_prose,
+        max_repeats: unattended.max_repeats,
+        max_failures: unattended.max_failures,
+    };
     Ok(SessionOptions {
+        name: agent.name.unwrap_or_default(),
+        until: unattended.until,
+        goal: unattended.goal.then_some(true),
+        repeat_guard: unattended.repeat_guard.then_some(true),
+        failure_guard: unattended.failure_guard.then_some(true),
+        supervision: Some(supervision).filter(|numbers| *numbers != Default::default()),
         harness: agent.harness.unwrap_or_default(),
         model: agent.model.unwrap_or_default(),
         instructions: agent.instructions,
@@ -176,7 +277,9 @@ mod tests {
                     --timeout 1m30s --instructions -i --disable-tool a --disable-tool b \
                     --provider-tool c --max-iterations 3 --max-cost 0.5 --max-session-cost 2 \
                     --background --option k=v=w --reset output-schema --reset option \
-                    --staged --track-all --idempotency-key once hi";
+                    --staged --track-all --idempotency-key once --name n --until check --goal \
+                    --repeat-guard --failure-guard --start-iterations 1 --iterations-per-task 2 \
+                    --max-prose 3 --max-repeats 4 --max-failures 5 --runner r --label a=b hi";
         let settings = SessionOptions {
             workdir: "/w".into(),
             harness: "h".into(),
@@ -195,9 +298,26 @@ mod tests {
             track_all: Some(true),
             native_options: [("k".into(), "v=w".into())].into(),
             reset: vec!["output_schema".into(), "native_options".into()],
+            on_ask: v1::OnAsk::Wait.into(),
+            name: "n".into(),
+            runner: "r".into(),
+            runner_labels: [("a".into(), "b".into())].into(),
+            until: Some("check".into()),
+            goal: Some(true),
+            repeat_guard: Some(true),
+            failure_guard: Some(true),
+            supervision: Some(v1::Supervision {
+                start_iterations: Some(1),
+                iterations_per_task: Some(2),
+                max_prose: Some(3),
+                max_repeats: Some(4),
+                max_failures: Some(5),
+            }),
+            ..Default::default()
         };
         let (work, idempotency_key) = (Work::Run { prompt: "hi".into() }, "once".into());
-        let expected = Request { work, settings, detach: true, keep: true, idempotency_key };
+        let expected =
+            Request { work, settings, detach: true, upload: false, keep: true, idempotency_key };
         assert_eq!(request(line).await, Ok(expected));
     }
 
@@ -207,11 +327,13 @@ mod tests {
         for (line, workdir) in [
             ("run hi", here.clone()),
             ("exec -- ls", here.clone()),
+            ("resume abcd --upload hi", here.clone()),
             ("resume abcd --json hi", String::new()),
             ("exec --session abcd -- ls", String::new()),
             ("resume abcd hi -C missing", format!("{here}/missing")),
         ] {
-            let expected = SessionOptions { workdir, ..Default::default() };
+            let on_ask = on_ask(None, false).into();
+            let expected = SessionOptions { workdir, on_ask, ..Default::default() };
             assert_eq!(request(line).await.unwrap().settings, expected, "{line}");
         }
     }

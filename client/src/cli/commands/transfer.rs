@@ -63,11 +63,13 @@ async fn export_to_stdout(session: &str, context: Context<'_>) -> Result<(), Fai
 pub(super) async fn import(
     file: PathBuf,
     workdir: Option<PathBuf>,
+    runner: Option<String>,
     context: Context<'_>,
 ) -> Result<(), Failure> {
     let workdir = input::workdir(workdir.as_deref())?;
     let file = input::open(&file).await?;
-    let session = context.client().await?.import(&workdir, file).await?;
+    let session =
+        context.client().await?.import_on(&runner.unwrap_or_default(), &workdir, file).await?;
     let screen = &mut context.terminal.screen;
     if !screen.setup.json {
         let turns = words::count(session.turns as usize, "turn");

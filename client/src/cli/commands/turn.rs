@@ -7,9 +7,10 @@ use cavvy::v1::event::Kind;
 use cavvy::v1::{Event, Follow};
 use cavvy::{AttachOptions, Client, Error, Turn};
 
-use super::Context;
 use super::follow::Follower;
 use super::request::{Request, Work};
+use super::{Context, uploads};
+use crate::console::Console;
 use crate::exit::{Codes, Failure, Problem};
 use crate::signals::{Signal, Signals};
 use crate::terminal::escape;
@@ -25,14 +26,20 @@ pub(super) async fn run(
     context: Context<'_>,
     signals: &mut Signals,
 ) -> Result<i32, Failure> {
-    let (request, client) =
+    let (mut request, client) =
         signals.or(async { Ok((request.await?, context.client().await?)) }).await?;
+    if request.upload {
+        let source = request.work.source();
+        signals.or(uploads::fill(&mut request.settings, source, &client, context.terminal)).await?;
+    }
     let codes = if matches!(request.work, Work::Exec { .. }) { Codes::Exec } else { Codes::Usual };
     let setup = context.terminal.screen.setup;
+    let mut console = Console::new(client.clone(), &context.terminal.screen);
+    let shared = (codes == Codes::Exec).then(|| console.share_stdin()).flatten();
 
     // Only the daemon's answer names the turn, so a signal before it has to wait.
     let mut accepting = pin!(async {
-        let turn = request.send(&client).await?;
+        let turn = request.send(&client, shared).await?;
         let answer = answer(&request, &client, turn.session(), setup).await;
         Ok((turn, answer))
     });
@@ -41,18 +48,26 @@ pub(super) async fn run(
         accepted => (accepted, None),
     };
     let (turn, answer) = accepted?;
+    if request.upload {
+        uploads::remember(turn.session(), &request.settings.workdir);
+    }
 
     let view = match codes {
         Codes::Exec if !request.detach => View::command(&context.terminal.screen),
         _ => View::transcript(&context.terminal.screen, Telling::Live, answer),
     };
     let id = Id { client: &client, session: turn.session().to_owned(), turn: turn.number() };
-    let mut running = Running { id, codes, follower: Follower::new(turn, view, context.terminal) };
+    let follower = Follower::new(turn, view, context.terminal).asking(console);
+    let mut running = Running { id, codes, follower };
     let outcome = match early {
         Some(signal) => Err(Failure::Signalled(signal)),
         None if request.detach => signals.or(running.until_started()).await,
         None => signals.or(running.until_done()).await,
     };
+    if request.upload && outcome.is_ok() && setup.err_terminal && !setup.json {
+        let hint = format!("  cavvy apply {}", escape::name(&running.id.session));
+        running.follower.terminal.screen.note(&[(Style::Dim, &hint)]);
+    }
     match outcome {
         Err(Failure::Signalled(signal)) => running.cancel(signal, signals).await,
         Err(Failure::Unwritable) if !request.detach => {

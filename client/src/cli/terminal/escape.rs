@@ -4,6 +4,9 @@ use std::fmt::Write;
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
+/// The longest run of spaces that [`exact`] shows as it is.
+const SPACES_LIMIT: usize = 64;
+
 /// Whether a character can move the cursor, begin an escape sequence or reorder a line.
 pub fn is_unsafe(character: char) -> bool {
     character.is_control()
@@ -27,6 +30,45 @@ pub fn name(name: &str) -> String {
     let mut escaped = String::with_capacity(name.len());
     name.chars().for_each(|character| push(&mut escaped, character));
     escaped
+}
+
+/// Escapes one line that somebody is to judge. Characters that take no room or pass for a space
+/// are spelt out too, and a long run of spaces is counted.
+pub fn exact(line: &str) -> String {
+    let mut escaped = String::with_capacity(line.len());
+    let characters: Vec<_> = line.chars().collect();
+    for run in characters.chunk_by(|one, next| *one == ' ' && *next == ' ') {
+        match run {
+            _ if run.len() > SPACES_LIMIT => _ = write!(escaped, "⟨{} spaces⟩", run.len()),
+            [character] if !character.is_ascii() && is_unseen(*character) => {
+                _ = write!(escaped, "\\u{{{:x}}}", u32::from(*character));
+            }
+            _ => run.iter().for_each(|&character| push(&mut escaped, character)),
+        }
+    }
+    escaped
+}
+
+fn is_unseen(character: char) -> bool {
+    character.is_whitespace()
+        || character.width().unwrap_or(0) == 0
+        || matches!(character, '\u{115f}' | '\u{2800}' | '\u{fff9}'..='\u{fffc}')
+}
+
+/// Breaks escaped text into rows of at most this width. There is always one.
+pub fn wrap(text: &str, columns: usize) -> Vec<String> {
+    let (mut rows, mut row, mut width) = (Vec::new(), String::new(), 0);
+    for character in text.chars() {
+        let next = character.width().unwrap_or(0);
+        if width + next > columns && width > 0 {
+            rows.push(std::mem::take(&mut row));
+            width = 0;
+        }
+        row.push(character);
+        width += next;
+    }
+    rows.push(row);
+    rows
 }
 
 /// Escapes a name that may not be UTF-8, so that two such names can be told apart.

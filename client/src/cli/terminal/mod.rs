@@ -4,6 +4,7 @@
 //! can still be cancelled. The thread starts with the first byte.
 
 pub mod escape;
+pub mod footer;
 pub mod screen;
 
 use std::io::{self, IsTerminal, Write};
@@ -13,7 +14,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::FileType;
 use rustix::io::Errno;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use self::screen::{Piece, Screen, Setup, Stream};
 use crate::exit::Failure;
@@ -27,17 +28,22 @@ pub struct Terminal {
     pub screen: Screen,
     queue: mpsc::Sender<Vec<Piece>>,
     writer: Writer,
+    /// How many batches the thread has been given, and how many it has written.
+    given: u64,
+    written: watch::Receiver<u64>,
 }
 
 enum Writer {
-    Unstarted(mpsc::Receiver<Vec<Piece>>),
+    Unstarted(mpsc::Receiver<Vec<Piece>>, watch::Sender<u64>),
     Started(oneshot::Receiver<io::Result<()>>),
 }
 
 impl Terminal {
     pub fn new(json: bool) -> Self {
         let (queue, batches) = mpsc::channel(QUEUE_LIMIT);
-        Self { screen: Screen::new(detect(json)), queue, writer: Writer::Unstarted(batches) }
+        let (count, written) = watch::channel(0);
+        let writer = Writer::Unstarted(batches, count);
+        Self { screen: Screen::new(detect(json)), queue, writer, given: 0, written }
     }
 
     /// Hands what the screen holds to the thread. Dropping the future loses nothing.
@@ -48,7 +54,21 @@ impl Terminal {
         self.start();
         let room = self.queue.reserve().await.map_err(|_| Failure::Unwritable)?;
         room.send(self.screen.take());
+        self.given += 1;
         Ok(())
+    }
+
+    /// Waits until all output so far has been written. Dropping the future loses nothing.
+    pub async fn settle(&mut self) -> Result<(), Failure> {
+        self.flush().await?;
+        let written = self.written.wait_for(|written| *written == self.given).await;
+        written.map(drop).map_err(|_| Failure::Unwritable)
+    }
+
+    /// Finds the terminal's present size.
+    pub fn measure(&mut self) {
+        self.screen.setup.err_columns = columns(io::stderr());
+        self.screen.setup.err_rows = rows(io::stderr());
     }
 
     /// Flushes if there is something to flush, and otherwise waits for a write to fail.
@@ -62,7 +82,7 @@ impl Terminal {
 
     /// Draws the spinner's next frame, for the terminal's present width.
     pub fn spin(&mut self, label: &str) {
-        self.screen.setup.err_columns = columns(io::stderr());
+        self.measure();
         self.screen.spin(label);
     }
 
@@ -72,7 +92,7 @@ impl Terminal {
         self.flush().await.ok();
         drop(self.queue);
         match self.writer {
-            Writer::Unstarted(_) => Ok(()),
+            Writer::Unstarted(..) => Ok(()),
             Writer::Started(result) => {
                 result.await.unwrap_or_else(|_| Err(io::Error::other("no thread could be started")))
             }
@@ -84,14 +104,20 @@ impl Terminal {
             return;
         }
         let (report, result) = oneshot::channel();
-        if let Writer::Unstarted(mut batches) =
+        if let Writer::Unstarted(mut batches, count) =
             std::mem::replace(&mut self.writer, Writer::Started(result))
         {
             let write = move || {
-                let mut pieces = std::iter::from_fn(|| batches.blocking_recv()).flatten();
-                report.send(pieces.try_for_each(|piece| write(&piece))).ok();
+                let written =
+                    std::iter::from_fn(|| batches.blocking_recv()).try_for_each(|batch| {
+                        batch
+                            .iter()
+                            .try_for_each(write)
+                            .map(|()| count.send_modify(|count| *count += 1))
+                    });
+                report.send(written).ok();
             };
-            // A failure drops both channels, which is how the rest of this type learns of it.
+            // A failure drops the channels, which is how the rest of this type learns of it.
             std::thread::Builder::new().spawn(write).ok();
         }
     }
@@ -157,9 +183,14 @@ fn detect(json: bool) -> Setup {
         err_colour: colour && err_terminal,
         out_columns: out_terminal.then(|| columns(&out)).flatten(),
         err_columns: err_terminal.then(|| columns(&err)).flatten(),
+        err_rows: err_terminal.then(|| rows(&err)).flatten(),
         spinner: capable && err_terminal && !json,
         shared,
     }
+}
+
+fn rows(terminal: impl AsFd) -> Option<usize> {
+    Some(rustix::termios::tcgetwinsize(terminal).ok()?.ws_row.into()).filter(|&rows| rows > 0)
 }
 
 fn columns(terminal: impl AsFd) -> Option<usize> {

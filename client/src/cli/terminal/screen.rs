@@ -3,10 +3,11 @@
 use unicode_width::UnicodeWidthStr;
 
 use super::escape;
+use super::footer::{Footer, Rows};
 
 /// How many bytes are gathered before no further event is taken until they are handed on.
 const BATCH_LIMIT: usize = 64 << 10;
-const FRAMES: [char; 10] = ['⠋', '⠙', '⠹', '⠸', '⠼', '⠴', '⠦', '⠧', '⠇', '⠏'];
+pub const FRAMES: [char; 10] = ['⠋', '⠙', '⠹', '⠸', '⠼', '⠴', '⠦', '⠧', '⠇', '⠏'];
 /// The columns of the `^C` that a terminal echoes after the spinner.
 const ECHO: usize = 2;
 
@@ -20,6 +21,7 @@ pub struct Setup {
     pub err_colour: bool,
     pub out_columns: Option<usize>,
     pub err_columns: Option<usize>,
+    pub err_rows: Option<usize>,
     pub spinner: bool,
     /// Whether the two outputs may end up in one place, and so share their last line.
     pub shared: bool,
@@ -62,6 +64,10 @@ pub struct Screen {
     frame: usize,
     /// Whether nothing was written since the spinner's last chance to be drawn.
     quiet: bool,
+    /// Whether a command's own bytes may have changed how the terminal shows text.
+    has_foreign_modes: bool,
+    /// Present while both outputs are one terminal that has a footer.
+    footer: Option<Footer>,
 }
 
 impl Screen {
@@ -96,7 +102,19 @@ impl Screen {
     /// Adds bytes as they are, with nothing before or after them.
     pub fn raw(&mut self, stream: Stream, bytes: &[u8]) {
         if let Some(&last) = bytes.last() {
+            self.has_foreign_modes |=
+                bytes.iter().any(|byte| matches!(byte, 0x0e | 0x1b | 0x90..=0x9f));
             self.add(stream, bytes, last != b'\n');
+        }
+    }
+
+    /// Ends any sequence that a command left open, and resets margins, characters and colours, so
+    /// that it cannot have what follows hidden.
+    pub fn undo_modes(&mut self) {
+        if std::mem::take(&mut self.has_foreign_modes) && self.setup.err_terminal {
+            let reset =
+                b"\x18\x1b\\\x1b[!p\x0f\x1b(B\x1b[?7h\x1b[0m\x1b]104\x07\x1b]110\x07\x1b]111\x07\n";
+            self.add(Stream::Err, reset, false);
         }
     }
 
@@ -137,7 +155,7 @@ impl Screen {
 
     /// Draws the spinner's next frame, unless output is flowing or a line is half-written.
     pub fn spin(&mut self, label: &str) {
-        let columns = self.setup.err_columns.unwrap_or(80);
+        let columns = self.columns();
         let quiet = std::mem::replace(&mut self.quiet, true);
         if !self.setup.spinner || !quiet || self.open.is_some() || columns < ECHO + 4 {
             return;
@@ -157,6 +175,58 @@ impl Screen {
         if width > 0 {
             self.push(Stream::Err, format!("\r{:1$}\r", "", width + ECHO).as_bytes());
         }
+    }
+
+    /// Makes room for a footer, and sends the terminal a mode that goes with it.
+    pub fn begin_footer(&mut self, mode: &str) {
+        if self.footer.is_none() {
+            self.break_line();
+            self.footer = Some(Footer::default());
+        }
+        self.push(Stream::Err, mode.as_bytes());
+    }
+
+    pub fn end_footer(&mut self, mode: &str) {
+        if self.footer.is_some() {
+            self.erase_footer();
+            self.break_line();
+            self.push(Stream::Err, mode.as_bytes());
+            self.footer = None;
+        }
+    }
+
+    /// Shows these rows below the output, until more of that comes.
+    pub fn footer(&mut self, rows: Rows) {
+        let columns = self.columns();
+        let bytes = self.footer.as_mut().map(|footer| footer.draw(rows, columns));
+        self.push(Stream::Err, bytes.unwrap_or_default().as_bytes());
+    }
+
+    /// Clears a terminal that has a footer.
+    pub fn clear(&mut self) {
+        self.erase_footer();
+        self.break_line();
+        self.push(Stream::Err, b"\x1b[H\x1b[2J");
+    }
+
+    fn erase_footer(&mut self) {
+        let columns = self.columns();
+        let bytes = self.footer.as_mut().map(|footer| footer.erase(columns));
+        self.push(Stream::Err, bytes.unwrap_or_default().as_bytes());
+    }
+
+    pub fn columns(&self) -> usize {
+        self.setup.err_columns.unwrap_or(80)
+    }
+
+    /// Whether a line is half-written where standard error is shown.
+    pub fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
+    /// Takes note that the terminal has echoed a line end.
+    pub fn line_was_typed(&mut self) {
+        self.open = None;
     }
 
     pub fn is_empty(&self) -> bool {
@@ -186,6 +256,11 @@ impl Screen {
     fn add(&mut self, stream: Stream, bytes: &[u8], open: bool) {
         if self.is_seen(stream) {
             self.hide_spinner();
+            self.erase_footer();
+            let columns = self.columns();
+            if let Some(footer) = &mut self.footer {
+                footer.follow(&String::from_utf8_lossy(bytes), columns);
+            }
             self.quiet = false;
             self.open = open.then_some(stream);
         }
@@ -196,6 +271,11 @@ impl Screen {
     }
 
     fn push(&mut self, stream: Stream, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
+        // With text and footer in one write, the footer does not flicker.
+        let stream = if self.footer.is_some() { Stream::Err } else { stream };
         self.size += bytes.len();
         match self.pieces.last_mut() {
             Some(last) if last.stream == stream => last.bytes.extend_from_slice(bytes),

@@ -5,7 +5,10 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use cavvy::v1::event::Kind;
-use cavvy::v1::{Done, Event, FileChange, Harness, Output, OutputStream, PlannedChange, Session};
+use cavvy::v1::{
+    Approval, CheckPolicyResponse, Done, Event, FileChange, Harness, Output, OutputStream,
+    PlannedChange, PolicyFile, Session, SessionOptions, SubAgent, Task, Tool, Upload,
+};
 use prost_types::Timestamp;
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -44,6 +47,11 @@ impl Object {
             Some(value) => self.with(key, value),
             None => self,
         }
+    }
+
+    fn with_list(self, key: &'static str, objects: impl Iterator<Item = Self>) -> Self {
+        let objects: Vec<_> = objects.map(Self::close).collect();
+        self.with_valid(key, &format!("[{}]", objects.join(",")))
     }
 
     fn with_valid(mut self, key: &'static str, json: &str) -> Self {
@@ -150,6 +158,7 @@ fn show_event(event: &Event, data: &str, screen: &mut Screen) {
     };
     let object = match &event.kind {
         Some(Kind::Started(started)) => head("started")
+            .with("name", present(&started.name))
             .with("harness", &started.harness)
             .with("model", &started.model)
             .with("workdir", &started.workdir)
@@ -181,6 +190,27 @@ fn show_event(event: &Event, data: &str, screen: &mut Screen) {
         Some(Kind::Notice(notice)) => {
             head("notice").with("code", &notice.code).with("message", &notice.message)
         }
+        Some(Kind::Network(attempt)) => head("network")
+            .with("host", &attempt.host)
+            .with("port", attempt.port)
+            .with("allowed", attempt.allowed)
+            .with("reason", present(&attempt.reason)),
+        Some(Kind::Approval(approval)) => with_approval(head("approval"), approval),
+        Some(Kind::ApprovalResolved(resolved)) => head("approval_resolved")
+            .with("id", &resolved.id)
+            .with("verdict", words::verdict(resolved.verdict))
+            .with("by", &resolved.by)
+            .with("phase", words::phase(resolved.phase))
+            .with("policy", &resolved.policy),
+        Some(Kind::ToolRequest(request)) => head("tool_request")
+            .with("id", &request.id)
+            .with("name", &request.name)
+            .with_json("input", Some(&request.input_json))
+            .with("agent", present(&request.agent)),
+        Some(Kind::ContinuationRequest(request)) => {
+            head("continuation_request").with("id", &request.id).with("text", &request.text)
+        }
+        Some(Kind::Tasks(list)) => head("tasks").with_list("tasks", list.tasks.iter().map(task)),
         Some(Kind::Done(done)) => with_done(head("done"), done),
         // An event from a later release still gets a line, so that `seq` has no gaps.
         None => head("unknown"),
@@ -215,7 +245,7 @@ fn with_change(object: Object, change: &FileChange) -> Object {
 }
 
 fn with_done(object: Object, done: &Done) -> Object {
-    let files = done.files.iter().map(|change| with_change(Object::default(), change).close());
+    let files = done.files.iter().map(|change| with_change(Object::default(), change));
     let usage = done.usage.unwrap_or_default();
     let usage = Object::default()
         .with("input_tokens", usage.input_tokens)
@@ -227,7 +257,7 @@ fn with_done(object: Object, done: &Done) -> Object {
         .with("stop_reason", words::stop_reason(done.stop_reason))
         .with("text", &done.text)
         .with_json("output", done.output_json.as_deref())
-        .with_valid("files", &format!("[{}]", files.collect::<Vec<_>>().join(",")))
+        .with_list("files", files)
         .with_valid("usage", &usage.close())
         .with("cost", done.cost)
         .with("session_cost", done.session_cost)
@@ -235,20 +265,72 @@ fn with_done(object: Object, done: &Done) -> Object {
         .with("skipped", &done.skipped)
         .with("unrestorable", &done.unrestorable)
         .with("overlapped", done.overlapped)
+        .with("peak_memory", done.peak_memory)
+        .with("cpu_seconds", done.cpu_seconds)
+        .with_json("report", done.report_json.as_deref())
+        .with_list("tasks", done.tasks.iter().map(task))
+        .with("iterations", done.iterations)
 }
 
-pub fn session(session: &Session) -> Object {
-    let options = session.options.clone().unwrap_or_default();
-    let timeout = options.timeout.and_then(|timeout| Duration::try_from(timeout).ok());
-    Object::of_type("session")
-        .with("session", &session.id)
-        .with("state", words::session_state(session.state))
-        .with("title", &session.title)
+pub fn approval(session: &str, approval: &Approval) -> Object {
+    with_approval(Object::of_type("approval").with("session", session), approval)
+}
+
+fn with_approval(object: Object, approval: &Approval) -> Object {
+    object
+        .with("id", &approval.id)
+        .with("phase", words::phase(approval.phase))
+        .with("policy", &approval.policy)
+        .with("reason", &approval.reason)
+        .with("preview", &approval.preview)
+        .with("tool", present(&approval.tool))
+        .with("always", present(&approval.always))
+        .with("expires", time(approval.expires))
+        .with("agent", present(&approval.agent))
+}
+
+pub fn policy_check(answer: &CheckPolicyResponse) -> Object {
+    Object::of_type("policy_check")
+        .with("policies", &answer.policies)
+        .with("action", present(&answer.action))
+        .with("policy", present(&answer.policy))
+        .with("reason", present(&answer.reason))
+        .with("set_labels", BTreeMap::from_iter(&answer.set_labels))
+}
+
+fn task(task: &Task) -> Object {
+    Object::default().with("title", &task.title).with("done", task.done).with("note", &task.note)
+}
+
+fn tool(tool: &Tool) -> Object {
+    Object::default()
+        .with("name", &tool.name)
+        .with("description", &tool.description)
+        .with_json("input_schema", present(&tool.input_schema))
+        .with("repeatable", tool.repeatable)
+        .with("command", &tool.command)
+        .with("timeout", seconds(tool.timeout))
+}
+
+fn agent(agent: &SubAgent) -> Object {
+    let options = with_options(Object::default(), agent.options.clone().unwrap_or_default());
+    Object::default()
+        .with("name", &agent.name)
+        .with("description", &agent.description)
+        .with_valid("options", &options.close())
+}
+
+fn with_options(object: Object, options: SessionOptions) -> Object {
+    let numbers = options.supervision.unwrap_or_default();
+    let policy =
+        |file: &PolicyFile| Object::default().with("name", &file.name).with("text", &file.text);
+    object
+        .with("name", present(&options.name))
         .with("workdir", options.workdir)
         .with("harness", options.harness)
         .with("model", options.model)
         .with("permissions", words::permissions(options.permissions))
-        .with("timeout", timeout.map(|timeout| timeout.as_secs_f64()))
+        .with("timeout", seconds(options.timeout))
         .with("instructions", options.instructions)
         .with("disable_tools", options.disable_tools)
         .with("provider_tools", options.provider_tools)
@@ -260,6 +342,45 @@ pub fn session(session: &Session) -> Object {
         .with("staged", options.staged)
         .with("track_all", options.track_all)
         .with("native_options", BTreeMap::from_iter(options.native_options))
+        .with("mounts", options.mounts)
+        .with("env", options.env)
+        .with("hide", options.hide)
+        .with("git", words::git(options.git))
+        .with("allow_hosts", options.allow_hosts)
+        .with("forward_in", options.forward_in)
+        .with("forward_out", options.forward_out)
+        .with("memory", options.memory)
+        .with("pids", options.pids)
+        .with("cpus", options.cpus)
+        .with_list("policies", options.policies.iter().map(policy))
+        .with("on_ask", words::on_ask(options.on_ask))
+        .with_list("tools", options.tools.iter().map(tool))
+        .with_list("agents", options.agents.iter().map(agent))
+        .with("until", options.until)
+        .with("goal_mode", options.goal)
+        .with("repeat_guard", options.repeat_guard)
+        .with("failure_guard", options.failure_guard)
+        .with("start_iterations", numbers.start_iterations)
+        .with("iterations_per_task", numbers.iterations_per_task)
+        .with("max_prose", numbers.max_prose)
+        .with("max_repeats", numbers.max_repeats)
+        .with("max_failures", numbers.max_failures)
+}
+
+pub fn session(session: &Session) -> Object {
+    let trees = |it: &Upload| Object::default().with("base", &it.base).with("tree", &it.tree);
+    let upload = session.upload.as_ref().map(|upload| trees(upload).close());
+    let head = Object::of_type("session")
+        .with("session", &session.id)
+        .with("state", words::session_state(session.state))
+        .with("title", &session.title);
+    with_options(head, session.options.clone().unwrap_or_default())
+        .with("labels", BTreeMap::from_iter(&session.labels))
+        .with("goal", present(&session.goal))
+        .with_list("tasks", session.tasks.iter().map(task))
+        .with("parent", present(&session.parent))
+        .with("runner", present(&session.runner))
+        .with_json("upload", upload.as_deref())
         .with("created", time(session.created))
         .with("updated", time(session.updated))
         .with("turns", session.turns)
@@ -293,4 +414,8 @@ fn present(text: &str) -> Option<&str> {
 
 fn time(timestamp: Option<Timestamp>) -> Option<String> {
     words::time(timestamp).map(|time| humantime::format_rfc3339_micros(time).to_string())
+}
+
+fn seconds(span: Option<prost_types::Duration>) -> Option<f64> {
+    Some(Duration::try_from(span?).ok()?.as_secs_f64())
 }

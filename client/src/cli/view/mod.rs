@@ -1,11 +1,15 @@
 //! Turns the daemon's answers into output, for people or for programs.
 
-mod changes;
+pub mod asks;
+pub mod changes;
+pub mod chat;
+pub mod checks;
 pub mod json;
 mod passthrough;
 pub mod patch;
 pub mod plan;
 pub mod tables;
+pub mod tasks;
 mod transcript;
 pub mod words;
 
@@ -105,7 +109,7 @@ pub fn failure(failure: &Failure, screen: &mut Screen) {
     }
 }
 
-fn warn(message: &str, screen: &mut Screen) {
+pub fn warn(message: &str, screen: &mut Screen) {
     screen.note(&[(Style::Yellow, &format!("! {}", escape::name(message.trim_end())))]);
 }
 

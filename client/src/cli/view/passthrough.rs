@@ -3,7 +3,7 @@
 use cavvy::v1::event::Kind;
 use cavvy::v1::{Action, Done, Event, OutputStream, StopReason};
 
-use super::{changes, complaint, words};
+use super::{asks, changes, complaint, words};
 use crate::terminal::screen::{Screen, Stream, Style};
 
 #[derive(Default)]
@@ -15,11 +15,26 @@ pub struct Passthrough {
 impl Passthrough {
     pub fn show(&mut self, event: &Event, screen: &mut Screen) {
         match &event.kind {
-            Some(Kind::Started(started)) => self.staged = started.staged,
+            Some(Kind::Started(started)) => {
+                self.staged = started.staged;
+                // In a pipe, standard error is the command's alone.
+                let isolation = words::weaker_isolation(started);
+                if let Some(isolation) = isolation.filter(|_| screen.setup.err_terminal) {
+                    screen.note(&[(Style::Dim, &format!("cavvy: {isolation}"))]);
+                }
+            }
             Some(Kind::Output(output)) => {
                 self.printed = true;
                 let is_stderr = output.stream() == OutputStream::Stderr;
                 screen.raw(if is_stderr { Stream::Err } else { Stream::Out }, &output.data);
+            }
+            Some(Kind::Approval(approval)) => {
+                asks::banner(&event.session, approval, Stream::Err, screen);
+                asks::commands(approval, Stream::Err, screen);
+            }
+            Some(Kind::ApprovalResolved(resolved)) => asks::resolved(resolved, screen),
+            Some(Kind::Network(attempt)) if !attempt.reason.is_empty() => {
+                complaint(&attempt.reason, screen)
             }
             Some(Kind::Done(done)) => self.done(&event.session, done, screen),
             _ => {}

@@ -74,7 +74,7 @@ fn turn(word: &str, stop_reason: StopReason) -> Vec<Kind> {
             model: owned(),
             workdir: owned(),
             permissions: Permissions::ReadOnly.into(),
-            isolation: vec![owned()],
+            isolation: vec!["namespaces".into(), owned()],
             action: Action::Run.into(),
             ..Default::default()
         }),
@@ -103,6 +103,110 @@ fn turn(word: &str, stop_reason: StopReason) -> Vec<Kind> {
             ..Default::default()
         }),
     ]
+}
+
+/// The events of approvals and goals, in which every string that the daemon controls is `word`.
+fn unattended(word: &str) -> Vec<Kind> {
+    let owned = || word.to_owned();
+    let tasks =
+        |done| [done, false].map(|done| Task { title: owned(), done, note: owned() }).to_vec();
+    let phase = Phase::ToolCall.into();
+    let (id, policy, agent) = (owned, owned, owned);
+    vec![
+        Kind::Approval(Approval {
+            id: id(),
+            phase,
+            policy: policy(),
+            reason: owned(),
+            preview: owned(),
+            input_json: owned(),
+            tool: owned(),
+            always: owned(),
+            expires: None,
+            agent: agent(),
+        }),
+        Kind::ApprovalResolved(ApprovalResolved {
+            id: id(),
+            verdict: Verdict::ApprovedAlways.into(),
+            by: owned(),
+            phase,
+            policy: policy(),
+        }),
+        Kind::ToolRequest(ToolRequest {
+            id: id(),
+            name: owned(),
+            input_json: "{}".into(),
+            agent: agent(),
+        }),
+        Kind::ContinuationRequest(ContinuationRequest { id: id(), text: owned() }),
+        Kind::User(User { text: owned(), source: UserSource::Continuation.into() }),
+        Kind::User(User { text: owned(), source: UserSource::Say.into() }),
+        Kind::Network(Network { host: owned(), port: 443, allowed: true, reason: String::new() }),
+        Kind::Tasks(Tasks { tasks: tasks(false) }),
+        Kind::Tasks(Tasks { tasks: tasks(true) }),
+        text("Bye."),
+        Kind::Done(Done {
+            text: format!("DONE: {word}"),
+            report_json: Some(json!([word]).to_string()),
+            tasks: tasks(true),
+            iterations: 3,
+            peak_memory: Some(5 << 20),
+            cpu_seconds: Some(1.5),
+            ..done()
+        }),
+    ]
+}
+
+#[test]
+fn approvals_and_goals_are_shown_to_people_and_to_programs() {
+    let screen = play(Setup::default(), replay, unattended("w"));
+    assert_eq!(screen.text(&[Out]), "Bye.\nDONE: w\n");
+    let notes = "\
+┌ approval required · w · session abcd
+│ phase    tool_call:w
+│ agent    w
+│ policy   w
+│ reason   w
+│ always   w
+│ preview
+│   w
+└
+  cavvy approve w [--always]
+  cavvy deny w
+✓ approved always · tool_call · w · by w
+↻ w
+» w
+↗ w:443
+≡ 0/2 tasks
+  [ ] w · w
+  [ ] w · w
+≡ 1/2 tasks
+  [x] w · w
+
+✓ done · no files changed · 0 tokens in, 0 out · cost unknown · 1/2 tasks · 5 MiB at most · 1.5s of CPU
+  [ ] w · w
+  report [\"w\"]
+  cavvy resume abcd \"…\"
+";
+    assert_eq!(screen.text(&[Err]), notes);
+
+    let mut lines = objects(&play(json_setup(), replay, unattended("w")));
+    for line in &mut lines {
+        let is_head = |key: &str| ["session", "turn", "seq", "time"].contains(&key);
+        line.as_object_mut().unwrap().retain(|key, _| !is_head(key));
+    }
+    let expected = json!([
+        {"type": "approval", "id": "w", "phase": "tool_call", "policy": "w", "reason": "w",
+            "preview": "w", "tool": "w", "always": "w", "expires": null, "agent": "w"},
+        {"type": "approval_resolved", "id": "w", "verdict": "approved_always", "by": "w",
+            "phase": "tool_call", "policy": "w"},
+        {"type": "tool_request", "id": "w", "name": "w", "input": {}, "agent": "w"},
+        {"type": "continuation_request", "id": "w", "text": "w"},
+    ]);
+    assert_eq!(json!(lines[..4]), expected);
+    assert_eq!(lines[8]["tasks"][0], json!({"title": "w", "done": true, "note": "w"}));
+    let done = ["report", "tasks", "iterations"].map(|key| &lines[10][key]);
+    assert_eq!(json!(done), json!([["w"], lines[8]["tasks"], 3]));
 }
 
 fn session(word: &str) -> Session {
@@ -160,6 +264,7 @@ fn nothing_from_the_daemon_can_drive_the_terminal() {
             ..Default::default()
         }));
         kinds.push(Kind::Done(Done { output_json: Some(json!(HOSTILE).to_string()), ..done() }));
+        kinds.extend(unattended(HOSTILE));
         kinds.push(Kind::Done(Done { unrestorable: vec![HOSTILE.into()], ..done() }));
         let mut screen = play(Setup { out_terminal: true, ..setup }, replay, kinds);
         let (path, text) = (HOSTILE.to_owned(), Some(HOSTILE.to_owned()));
@@ -201,8 +306,8 @@ fn events_are_flat_objects_that_keep_their_text() {
     change["type"] = "file_change".into();
     let expected = json!([
         {"type": "started", "harness": word, "model": word, "workdir": word,
-            "permissions": "read-only", "isolation": [word], "staged": false,
-            "action": "run", "undoes": null},
+            "permissions": "read-only", "isolation": ["namespaces", word], "staged": false,
+            "name": null, "action": "run", "undoes": null},
         {"type": "user", "text": word, "source": "prompt"},
         {"type": "reasoning", "delta": word},
         {"type": "tool_call", "id": word, "name": "bash", "native_name": word,
@@ -213,7 +318,8 @@ fn events_are_flat_objects_that_keep_their_text() {
         {"type": "text", "delta": word},
         {"type": "done", "stop_reason": "max_iterations", "text": word, "output": null,
             "files": [file], "cost": null, "session_cost": null, "exit_code": null, "skipped": [],
-            "unrestorable": [], "overlapped": false,
+            "unrestorable": [], "overlapped": false, "peak_memory": null, "cpu_seconds": null,
+            "report": null, "tasks": [], "iterations": 0,
             "usage": {"input_tokens": 1200, "cached_input_tokens": 200, "cache_write_tokens": 0,
                 "output_tokens": 30, "calls": 2}},
     ]);
@@ -269,16 +375,48 @@ fn an_answer_that_was_not_streamed_is_printed_and_a_cause_is_not() {
 }
 
 #[test]
-fn long_diffs_and_results_are_cut_with_a_count() {
-    let diff = Some(format!("@@ -0,0 +1,100 @@\n{}", "+a\n".repeat(100)));
-    let kinds = vec![
-        Kind::FileChange(FileChange { diff, ..Default::default() }),
-        Kind::ToolResult(ToolResult { output: "b\n".repeat(7), ..Default::default() }),
+fn long_parts_of_a_transcript_are_cut_with_a_count() {
+    fn change(lines: usize) -> FileChange {
+        let diff = Some(format!("@@§\n{}", "+§\n".repeat(lines - 1)));
+        FileChange { diff, ..Default::default() }
+    }
+    fn tasks(count: usize) -> Vec<Task> {
+        vec![Task { title: "§".into(), ..Default::default() }; count]
+    }
+    fn named() -> FileChange {
+        FileChange { path: "§".into(), ..Default::default() }
+    }
+    type Make = fn(usize) -> Vec<Kind>;
+    let limits: [(usize, &str, Make); 7] = [
+        (24, "… 1 more line", |lines| vec![Kind::FileChange(change(lines))]),
+        (6, "… 1 more line", |lines| {
+            vec![Kind::ToolResult(ToolResult {
+                output: "§\n".repeat(lines), ..Default::default()
+            })]
+        }),
+        (30, "", |count| vec![Kind::FileChange(change(1)); count]),
+        (100, "… further changes", |count| vec![Kind::FileChange(named()); count]),
+        (20, "… 1 more file", |count| {
+            vec![Kind::Done(Done { files: vec![named(); count], ..done() })]
+        }),
+        (40, "… 1 more task", |count| vec![Kind::Tasks(Tasks { tasks: tasks(count) })]),
+        (40, "… 1 more task", |count| vec![Kind::Done(Done { tasks: tasks(count), ..done() })]),
     ];
-    let notes = play(Setup::default(), replay, kinds).text(&[Err]);
-    let cuts: Vec<_> = notes.lines().filter(|line| line.contains('…')).collect();
-    assert_eq!(cuts, ["  │ … 77 more lines", "  │ … 1 more line"]);
-    assert_eq!(notes.lines().count(), 1 + 25 + 7);
+    for (limit, remark, make) in limits {
+        let [at, past] =
+            [limit, limit + 1].map(|size| play(Setup::default(), replay, make(size)).text(&[Err]));
+        assert!(at.matches('§').count() == limit && !at.contains("… "), "{at}");
+        assert!(past.matches('§').count() == limit && past.contains(remark), "{past}");
+    }
+}
+
+#[test]
+fn a_goals_report_is_cut_at_4000_columns() {
+    let is_cut = |size| {
+        let done = Done { report_json: Some("1".repeat(size)), ..done() };
+        play(Setup::default(), replay, vec![Kind::Done(done)]).text(&[Err]).contains("1…")
+    };
+    assert_eq!([4000, 4001].map(is_cut), [false, true]);
 }
 
 #[test]
@@ -365,7 +503,13 @@ fn a_session_is_one_flat_object() {
         "harness": "codex", "model": "", "permissions": null, "timeout": 1.5, "instructions": null,
         "disable_tools": [], "provider_tools": [], "max_iterations": null, "max_cost": null,
         "max_session_cost": null, "output_schema": {"title": "t"}, "background": null,
-        "staged": null, "track_all": null,
+        "staged": null, "track_all": null, "name": null, "mounts": [], "env": [], "hide": [],
+        "git": null, "allow_hosts": [], "forward_in": [], "forward_out": [], "memory": null,
+        "pids": null, "cpus": null, "policies": [], "on_ask": null, "tools": [], "agents": [],
+        "until": null, "goal_mode": null, "repeat_guard": null, "failure_guard": null,
+        "start_iterations": null, "iterations_per_task": null, "max_prose": null,
+        "max_repeats": null, "max_failures": null, "labels": {}, "goal": null, "tasks": [],
+        "parent": null, "runner": null, "upload": null,
         "native_options": {}, "created": null, "updated": "1970-01-01T00:00:00.000000Z",
         "turns": 2, "last_seq": 9, "last_stop_reason": null, "cost": null, "forked_from": null,
         "handle": {"version": 1, "harness": "", "session": "abcd", "native_session_id": "",

@@ -1,16 +1,16 @@
 //! Shows turns to people: the agent's text on standard output, and the rest on standard error.
 
 use std::collections::VecDeque;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use cavvy::v1::event::Kind;
 use cavvy::v1::{
-    Action, Done, Event, FileChange, Output, OutputStream, Started, StopReason, ToolCall,
+    Action, Done, Event, FileChange, Output, OutputStream, Started, StopReason, Task, ToolCall,
     ToolResult, UserSource,
 };
 use serde_json::Value;
 
-use super::{changes, json, warn, words};
+use super::{asks, changes, json, tasks, warn, words};
 use crate::terminal::escape::{self, Decoder, Escaper};
 use crate::terminal::screen::{Screen, Stream, Style};
 
@@ -25,12 +25,16 @@ const DIFFS_LIMIT: usize = 30;
 const CHANGES_LIMIT: usize = 100;
 /// How many unanswered tool calls are remembered. The oldest is forgotten first.
 const CALLS_LIMIT: usize = 64;
+/// How many bytes of the agent's last words are kept, to tell whether a turn's end repeats them.
+const SAID_LIMIT: usize = 64 << 10;
 
 /// Whether the reader has just typed the prompt, and so need not be shown it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Telling {
     Live,
     Replay,
+    /// A conversation, which has greeted already and leaves out the prompts that it has shown.
+    Chat,
 }
 
 /// What standard output is for.
@@ -46,6 +50,7 @@ pub struct Transcript {
     answer: Answer,
     turn: TurnSoFar,
     turns_shown: usize,
+    tasks: Vec<Task>,
 }
 
 #[derive(Default)]
@@ -60,6 +65,8 @@ struct TurnSoFar {
     stderr: Flow,
     /// Whether the agent has said something since its last tool call.
     answered: bool,
+    /// The end of what it has said.
+    said: String,
     calls: VecDeque<Call>,
     /// The call whose line was the last thing shown.
     last_call: Option<String>,
@@ -98,7 +105,7 @@ impl Flow {
 
 impl Transcript {
     pub fn new(telling: Telling, answer: Answer) -> Self {
-        Self { telling, answer, turn: TurnSoFar::default(), turns_shown: 0 }
+        Self { telling, answer, turn: TurnSoFar::default(), turns_shown: 0, tasks: Vec::new() }
     }
 
     pub fn show(&mut self, event: &Event, screen: &mut Screen) {
@@ -108,11 +115,18 @@ impl Transcript {
             Kind::Started(started) => self.started(event, started, screen),
             Kind::User(_) | Kind::FileChange(_) if self.turn.is_daemons() => {}
             Kind::User(user) => {
-                if self.telling == Telling::Replay || user.source() != UserSource::Prompt {
-                    self.end_text(screen);
-                    self.turn.answered = false;
-                    excerpt(&user.text, "> ", Style::Bold, INPUT_COLUMNS, screen);
+                let (margin, style) = match user.source() {
+                    UserSource::Prompt if self.telling == Telling::Live => return,
+                    UserSource::Prompt | UserSource::Unspecified => ("> ", Style::Bold),
+                    UserSource::Say => ("» ", Style::Bold),
+                    UserSource::Continuation | UserSource::Nudge => ("↻ ", Style::Yellow),
+                };
+                self.end_text(screen);
+                if self.telling == Telling::Chat && user.source() == UserSource::Prompt {
+                    screen.note(&[]);
                 }
+                self.turn.answered = false;
+                excerpt(&user.text, margin, style, INPUT_COLUMNS, screen);
             }
             Kind::Text(text) => self.say(&text.delta, screen),
             Kind::Reasoning(text) => {
@@ -123,7 +137,30 @@ impl Transcript {
             Kind::ToolResult(result) => self.tool_result(result, last_call.as_deref(), screen),
             Kind::Output(output) => self.output(output, screen),
             Kind::FileChange(change) => self.file_change(change, screen),
+            Kind::Notice(notice) if notice.code == "check_passed" => {
+                self.end_text(screen);
+                screen.note(&[(Style::Green, &format!("✓ {}", escape::name(&notice.message)))]);
+            }
             Kind::Notice(notice) => warn(&notice.message, screen),
+            Kind::Network(attempt) if !attempt.allowed => warn(&attempt.reason, screen),
+            Kind::Network(attempt) => {
+                let place = escape::name(&format!("{}:{}", attempt.host, attempt.port));
+                screen.note(&[(Style::Dim, &format!("↗ {place}"))]);
+            }
+            Kind::Approval(approval) => {
+                self.end_text(screen);
+                asks::banner(&event.session, approval, Stream::Err, screen);
+                if self.telling != Telling::Chat {
+                    asks::commands(approval, Stream::Err, screen);
+                }
+            }
+            Kind::ApprovalResolved(resolved) => asks::resolved(resolved, screen),
+            Kind::Tasks(list) => {
+                tasks::update(&self.tasks, &list.tasks, screen);
+                self.tasks.clone_from(&list.tasks);
+            }
+            // The call and the next user message say all that a person needs.
+            Kind::ToolRequest(_) | Kind::ContinuationRequest(_) => self.turn.last_call = last_call,
             Kind::Done(done) => self.done(event, done, screen),
         }
     }
@@ -157,7 +194,14 @@ impl Transcript {
         self.turn.began = words::time(event.time);
         self.turn.is_command = started.harness == "command";
         (self.turn.action, self.turn.staged) = (started.action(), started.staged);
-        if self.turns_shown > 0 {
+        let isolation = words::weaker_isolation(started).unwrap_or_default();
+        if self.telling == Telling::Chat && !self.turn.is_daemons() {
+            if !isolation.is_empty() {
+                screen.note(&[(Style::Dim, isolation)]);
+            }
+            return;
+        }
+        if self.turns_shown > 0 && self.telling != Telling::Chat {
             screen.note(&[]);
         }
         let permissions = words::permissions(started.permissions).unwrap_or_default();
@@ -167,12 +211,17 @@ impl Transcript {
             Action::Undo => format!("undo of turn {}", started.undoes),
             Action::Apply => "apply".into(),
             Action::Discard => "discard".into(),
-            Action::Run | Action::Unspecified => escape::name(&started.harness),
+            Action::Run | Action::Unspecified if started.name.is_empty() => {
+                escape::name(&started.harness)
+            }
+            Action::Run | Action::Unspecified => {
+                escape::name(&format!("{} ({})", started.name, started.harness))
+            }
         };
         let facts = if self.turn.is_daemons() {
             vec![&started.workdir, staged, &turn]
         } else {
-            vec![&started.model, &started.workdir, &permissions, staged, &turn]
+            vec![&started.model, &started.workdir, &permissions, staged, isolation, &turn]
         };
         let facts = facts.iter().filter(|fact| !fact.is_empty());
         let facts: String = facts.map(|fact| format!(" · {}", escape::name(fact))).collect();
@@ -183,6 +232,11 @@ impl Transcript {
         if !self.turn.answered && !text.is_empty() {
             screen.end_line(Stream::Err);
             self.turn.answered = true;
+        }
+        let said = &mut self.turn.said;
+        said.push_str(text);
+        if said.len() > 2 * SAID_LIMIT {
+            said.drain(..said.floor_char_boundary(said.len() - SAID_LIMIT));
         }
         screen.write(self.text_stream(), Style::Plain, &self.turn.text.push(text.as_bytes()));
     }
@@ -245,7 +299,11 @@ impl Transcript {
 
     fn done(&mut self, event: &Event, done: &Done, screen: &mut Screen) {
         let succeeded = done.stop_reason() == StopReason::Done;
-        if succeeded && !self.turn.answered && !self.turn.is_daemons() {
+        let is_repeat = self.turn.said.trim_end().ends_with(done.text.trim_end());
+        // A goal's summary comes from its `finish`, whatever the agent has said after that.
+        let is_unsaid = !self.turn.answered || (done.text.starts_with("DONE: ") && !is_repeat);
+        if succeeded && is_unsaid && !self.turn.is_daemons() {
+            self.end_text(screen);
             self.say(&done.text, screen);
         }
         self.end_text(screen);
@@ -264,19 +322,22 @@ impl Transcript {
             _ => (Style::Red, '✗'),
         };
         let facts = self.facts(event, done, is_command).join(" · ");
-        if !self.turn.is_daemons() {
+        let is_chat = self.telling == Telling::Chat;
+        if !self.turn.is_daemons() && !is_chat {
             screen.note(&[]);
         }
-        screen
-            .note(&[(style, &format!("{mark} {reason}")), (Style::Plain, &format!(" · {facts}"))]);
-        if !succeeded {
+        let plain = if is_chat { Style::Dim } else { Style::Plain };
+        screen.note(&[(style, &format!("{mark} {reason}")), (plain, &format!(" · {facts}"))]);
+        // Where the outputs part ways, the notes need the cause even if the reply has it.
+        if !(succeeded || is_repeat && screen.setup.shared) {
             for line in escape::text(done.text.trim()).lines() {
                 screen.note(&[(Style::Plain, "  "), (style, line)]);
             }
         }
+        tasks::ending(done, screen);
         changes::list(&done.files, screen);
         changes::caveats(done, self.turn.action, screen);
-        if !self.turn.is_daemons() {
+        if !self.turn.is_daemons() && !is_chat {
             if self.turn.staged {
                 changes::stage_commands(&event.session, screen);
             }
@@ -312,6 +373,12 @@ impl Transcript {
                 (None, _) => "cost unknown".into(),
             });
         }
+        facts.extend((!done.tasks.is_empty()).then(|| tasks::progress(&done.tasks)));
+        if self.telling != Telling::Chat {
+            facts.extend(done.peak_memory.map(|peak| format!("{} at most", words::memory(peak))));
+            let cpu = done.cpu_seconds.and_then(|time| Duration::try_from_secs_f64(time).ok());
+            facts.extend(cpu.map(|time| format!("{} of CPU", words::duration(time))));
+        }
         let span = self.turn.began.zip(words::time(event.time));
         let took = span.and_then(|(began, ended)| ended.duration_since(began).ok());
         facts.extend(took.map(words::duration));
@@ -330,6 +397,9 @@ fn gist(call: &ToolCall) -> String {
         "glob" | "grep" => &["pattern", "path"],
         "web" => &["query", "url"],
         "agent" => &["description"],
+        "delegate" => &["agent", "task"],
+        "finish" => &["status"],
+        "save_task_list" | "update_task" => return String::new(),
         _ => &[],
     };
     let known: Vec<_> = keys.iter().filter_map(|&key| input.get(key)?.as_str()).collect();

@@ -3,7 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use cavvy::v1::{
-    Action, ChangeKind, OutputStream, Permissions, SessionState, StopReason, UserSource,
+    Action, ChangeKind, GitAccess, OnAsk, OutputStream, Permissions, Phase, RunnerState,
+    SessionState, StopReason, UserSource, Verdict,
 };
 use prost_types::Timestamp;
 
@@ -18,7 +19,11 @@ macro_rules! word {
 
 word!(action, Action, "ACTION_");
 word!(change_kind, ChangeKind, "CHANGE_KIND_");
+word!(on_ask, OnAsk, "ON_ASK_");
+word!(phase, Phase, "PHASE_");
+word!(verdict, Verdict, "VERDICT_");
 word!(output_stream, OutputStream, "OUTPUT_STREAM_");
+word!(runner_state, RunnerState, "RUNNER_STATE_");
 word!(session_state, SessionState, "SESSION_STATE_");
 word!(stop_reason, StopReason, "STOP_REASON_");
 word!(user_source, UserSource, "USER_SOURCE_");
@@ -26,6 +31,11 @@ word!(user_source, UserSource, "USER_SOURCE_");
 pub fn permissions(value: i32) -> Option<String> {
     let name = Permissions::try_from(value).ok().map(|known| known.as_str_name());
     Some(spell(value, name, "PERMISSIONS_")?.replace('_', "-"))
+}
+
+pub fn git(value: i32) -> Option<String> {
+    let name = GitAccess::try_from(value).ok().map(|known| known.as_str_name());
+    Some(spell(value, name, "GIT_ACCESS_")?.replace('_', "-"))
 }
 
 fn spell(value: i32, name: Option<&str>, prefix: &str) -> Option<String> {
@@ -67,6 +77,15 @@ pub fn bytes(size: u64) -> String {
     }
 }
 
+/// An amount of memory, in the units that `--memory` takes.
+pub fn memory(size: u64) -> String {
+    match size >> 20 {
+        0 => format!("{} KiB", size >> 10),
+        mebibytes @ 1..1024 => format!("{mebibytes} MiB"),
+        mebibytes => format!("{:.1} GiB", mebibytes as f64 / 1024.0),
+    }
+}
+
 pub fn duration(duration: Duration) -> String {
     match duration.as_secs() {
         0 => format!("{}ms", duration.as_millis()),
@@ -83,4 +102,11 @@ pub fn ago(then: SystemTime, now: SystemTime) -> String {
         seconds @ 3600..86_400 => format!("{}h ago", seconds / 3600),
         seconds => format!("{}d ago", seconds / 86_400),
     }
+}
+
+/// Says so if a turn's sandbox lacks namespaces.
+pub fn weaker_isolation(started: &cavvy_proto::v1::Started) -> Option<&'static str> {
+    let layers = &started.isolation;
+    let is_weaker = !layers.is_empty() && layers.iter().all(|layer| layer != "namespaces");
+    is_weaker.then_some("weaker isolation: landlock")
 }

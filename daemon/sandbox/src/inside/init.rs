@@ -6,6 +6,8 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -15,6 +17,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{WaitOptions, wait};
 
+use super::freezer::Freezer;
 use super::processes;
 use crate::channel::{self, Reply, Request};
 use crate::plan::Command;
@@ -22,7 +25,7 @@ use crate::plan::Command;
 /// The pipes that want an exit code, by process id.
 type Watched = HashMap<u32, OwnedFd>;
 
-pub(super) fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
+pub(super) fn serve(daemon: BorrowedFd<'_>, mut freezer: Option<Freezer>) -> io::Result<()> {
     let children = SigSet::from(Signal::SIGCHLD);
     children.thread_set_mask()?;
     let signals = SignalFd::with_flags(&children, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
@@ -39,13 +42,21 @@ pub(super) fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
             continue;
         }
         let (request, fds) = channel::receive(daemon)?;
-        match answer(request, fds, &mut watched) {
-            Ok(fd) => channel::send(daemon, &Reply::Done, fd.as_ref().map(AsFd::as_fd).as_slice())?,
-            Err(error) => channel::send(
-                daemon,
-                &Reply::Errno(error.raw_os_error().unwrap_or(libc::EINVAL)),
-                &[],
-            )?,
+        reply(daemon, request, fds, &mut watched, freezer.as_mut())?;
+    }
+}
+
+pub(super) fn reply(
+    daemon: BorrowedFd<'_>,
+    request: Request,
+    fds: Vec<OwnedFd>,
+    watched: &mut Watched,
+    freezer: Option<&mut Freezer>,
+) -> io::Result<()> {
+    match answer(request, fds, watched, freezer) {
+        Ok(fd) => channel::send(daemon, &Reply::Done, fd.as_ref().map(AsFd::as_fd).as_slice()),
+        Err(error) => {
+            channel::send(daemon, &Reply::Errno(error.raw_os_error().unwrap_or(libc::EINVAL)), &[])
         }
     }
 }
@@ -54,12 +65,14 @@ fn answer(
     request: Request,
     fds: Vec<OwnedFd>,
     watched: &mut Watched,
+    freezer: Option<&mut Freezer>,
 ) -> io::Result<Option<OwnedFd>> {
     match request {
-        Request::Spawn(command) => spawn(&command, fds, watched)?,
-        Request::Socket => {
+        Request::Spawn(command) => spawn(&command, fds, watched, freezer.as_deref())?,
+        Request::Socket { ipv6 } => {
+            let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-            return Ok(Some(socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?));
+            return Ok(Some(socket_with(family, SocketType::STREAM, flags, None)?));
         }
         Request::Open(path) => {
             let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
@@ -70,32 +83,63 @@ fn answer(
             let paths = processes::shared_mappings(|pid| watched.contains_key(&pid))?;
             return channel::memory_file(&paths).map(Some);
         }
-        Request::Pause => processes::pause()?,
-        Request::Resume => processes::resume()?,
-        Request::Build(_) => return Err(Errno::INVAL.into()),
+        Request::Pause => freezer.map_or_else(processes::pause, Freezer::freeze)?,
+        Request::Resume => freezer.map_or_else(processes::resume, Freezer::thaw)?,
+        Request::Clear => processes::clear()?,
+        Request::Lay { .. } | Request::Build { .. } | Request::Confine(_) => {
+            return Err(Errno::INVAL.into());
+        }
     }
     Ok(None)
 }
 
-fn spawn(command: &Command, fds: Vec<OwnedFd>, watched: &mut Watched) -> io::Result<()> {
+fn spawn(
+    command: &Command,
+    fds: Vec<OwnedFd>,
+    watched: &mut Watched,
+    freezer: Option<&Freezer>,
+) -> io::Result<()> {
     let [stdin, stdout, stderr, exit] = <[OwnedFd; 4]>::try_from(fds).map_err(|_| Errno::BADF)?;
     let (program, arguments) = command.argv.split_first().ok_or(Errno::INVAL)?;
+    let start = |file: &Path| {
+        let mut child = std::process::Command::new(file);
+        if !rustix::process::getpid().is_init() {
+            // Only PID 1 is deaf to the `kill 0` with which scripts clean up.
+            child.process_group(0);
+        }
+        if let Some(freezer) = freezer {
+            freezer.admit(&mut child)?;
+        }
+        child
+            .arg0(program)
+            .args(arguments)
+            .env_clear()
+            .envs(command.env.iter().map(|(name, value)| (name, value)))
+            .current_dir(&command.cwd)
+            .stdin(stdin.try_clone()?)
+            .stdout(stdout.try_clone()?)
+            .stderr(stderr.try_clone()?)
+            .spawn()
+    };
     // A child inherits the signal mask. A SIGCHLD that is lost meanwhile does no harm, because
     // the loop reaps before it waits.
     let children = SigSet::from(Signal::SIGCHLD);
     children.thread_unblock()?;
-    let child = std::process::Command::new(program)
-        .args(arguments)
-        .env_clear()
-        .envs(command.env.iter().map(|(name, value)| (name, value)))
-        .current_dir(&command.cwd)
-        .stdin(stdin)
-        .stdout(stdout)
-        .stderr(stderr)
-        .spawn();
+    // To search, the standard library has to copy this process. So the likely file is tried first.
+    let child = match first_on_path(program, command).map(|file| start(&file)) {
+        Some(Ok(child)) => Ok(child),
+        Some(Err(_)) | None => start(program.as_ref()),
+    };
     children.thread_block()?;
     watched.insert(child?.id(), exit);
     Ok(())
+}
+
+fn first_on_path(program: &str, command: &Command) -> Option<PathBuf> {
+    let path = command.env.iter().rfind(|(name, _)| name == "PATH");
+    let (_, folders) = path.filter(|_| !program.contains('/'))?;
+    let mut files = folders.split(':').map(|folder| command.cwd.join(folder).join(program));
+    files.find(|file| file.symlink_metadata().is_ok())
 }
 
 fn reap(watched: &mut Watched) {

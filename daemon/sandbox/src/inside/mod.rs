@@ -1,11 +1,13 @@
 //! The helper: a freshly executed, single-threaded process that builds the sandbox around
 //! itself and then becomes its init. Its standard input is the socket to the daemon.
 
+mod freezer;
 mod init;
 mod landlock;
 mod processes;
 mod root;
 mod seccomp;
+mod warden;
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
@@ -15,6 +17,8 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
 use rustix::thread::{CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 
+use self::freezer::Freezer;
+use self::root::Root;
 use crate::channel::{self, Reply, Request};
 use crate::error::{Failure, Layer};
 use crate::layout::HOSTNAME;
@@ -24,8 +28,13 @@ use crate::sys::{self, Forked};
 /// The `argv[0]` that selects the helper.
 pub(crate) const NAME: &str = "cavvy-init";
 
+/// The argument that makes it do without namespaces.
+pub(crate) const WITHOUT_NAMESPACES: &str = "landlock";
+
 /// The usual soft limit. The daemon raises its own, and `select` breaks above this.
 const OPEN_FILES: u64 = 1024;
+/// When the machine runs out of memory, the kernel should pick a sandbox and not the daemon.
+const OOM_SCORE: &str = "500";
 
 /// If this process was started as a sandbox's helper, acts as one and never returns.
 pub fn serve_if_helper() {
@@ -39,39 +48,61 @@ pub fn serve_if_helper() {
 fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
     sys::close_inherited_descriptors()?;
     sys::reset_signals();
+    if std::env::args_os().nth(1).is_some_and(|mode| mode == WITHOUT_NAMESPACES) {
+        introduce();
+        return warden::serve(daemon);
+    }
     // These read as `nobody` in the new namespace until it has a map.
     let ids = (rustix::process::geteuid(), rustix::process::getegid());
     match sys::fork_into_namespaces().map_err(Layer::Namespaces.failed("create namespaces")) {
         Ok(Forked::Init) => {}
-        Ok(Forked::Original(pidfd)) => {
-            return channel::send(daemon, &Reply::Forked, &[pidfd.as_fd()]);
+        Ok(Forked::Original(pid, pidfd)) => {
+            return channel::send(daemon, &Reply::Forked(pid), &[pidfd.as_fd()]);
         }
         Err(failure) => return channel::send(daemon, &Reply::Unbuilt(failure), &[]),
     }
-    let (Request::Build(plan), _) = channel::receive(daemon)? else {
-        return Err(io::Error::other("the first request was not a plan"));
+    let prepared = prepare(ids);
+    let (Request::Lay { base, ahead }, _) = channel::receive(daemon)? else {
+        return Err(io::Error::other("the first request was not a base"));
     };
-    match build(plan, ids) {
+    let root = match prepared.and_then(|()| Root::lay(&base, ahead)) {
+        Ok(root) => channel::send(daemon, &Reply::Done, &[]).map(|()| root)?,
+        Err(failure) => return channel::send(daemon, &Reply::Unbuilt(failure), &[]),
+    };
+    drop(base);
+    let (Request::Build { plan, nproc }, cgroup) = channel::receive(daemon)? else {
+        return Err(io::Error::other("the second request was not a plan"));
+    };
+    match build(root, plan, nproc) {
         Ok(listener) => {
             channel::send(daemon, &Reply::Done, listener.as_ref().map(AsFd::as_fd).as_slice())?
         }
         Err(failure) => return channel::send(daemon, &Reply::Unbuilt(failure), &[]),
     }
-    init::serve(daemon)
+    init::serve(daemon, Freezer::of(cgroup))
 }
 
-fn build(plan: Plan, (uid, gid): (Uid, Gid)) -> Result<Option<TcpListener>, Failure> {
+/// The steps that need no plan, which may come minutes later.
+fn prepare((uid, gid): (Uid, Gid)) -> Result<(), Failure> {
+    introduce();
     map_ids(uid, gid).map_err(Layer::Namespaces.failed("map the user into its namespace"))?;
-    let listener = network(plan.listen).map_err(Layer::Namespaces.failed("set up loopback"))?;
-    root::enter(&plan.entries)?;
-    drop_privileges().map_err(Layer::Privileges.failed("drop privileges"))?;
+    network().map_err(Layer::Namespaces.failed("set up loopback"))
+}
+
+/// These two are no protection. The second fails where the score is higher already.
+fn introduce() {
+    let _ = rustix::thread::set_name(c"cavvy-spare");
+    let _ = std::fs::write("/proc/self/oom_score_adj", OOM_SCORE);
+}
+
+fn build(root: Root, plan: Plan, nproc: Option<u64>) -> Result<Option<TcpListener>, Failure> {
+    let listener = plan.listen.map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)));
+    let listener = listener.transpose().map_err(Layer::Namespaces.failed("listen on loopback"))?;
+    root.enter(&plan.entries)?;
+    drop_privileges(nproc).map_err(Layer::Privileges.failed("drop privileges"))?;
     // Landlock forbids mount changes, so it has to come after the last mount.
     landlock::restrict(&plan.readable, &plan.writable)?;
-    seccomp::restrict(if plan.setgid {
-        &[libc::S_ISUID]
-    } else {
-        &[libc::S_ISUID, libc::S_ISGID]
-    })?;
+    seccomp::restrict(plan.setgid)?;
     Ok(listener)
 }
 
@@ -81,15 +112,28 @@ fn map_ids(uid: Uid, gid: Gid) -> io::Result<()> {
     std::fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw()))
 }
 
-fn network(listen: Option<u16>) -> io::Result<Option<TcpListener>> {
+fn network() -> io::Result<()> {
     nix::unistd::sethostname(HOSTNAME)?;
     sys::raise_loopback(
         socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?.as_fd(),
-    )?;
-    listen.map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port))).transpose()
+    )
 }
 
-fn drop_privileges() -> io::Result<()> {
+fn empty_bounding_set() -> rustix::io::Result<()> {
+    for bit in 0..u64::BITS {
+        let capability = CapabilitySet::from_bits_retain(1 << bit);
+        match rustix::thread::remove_capability_from_bounding_set(capability) {
+            // This is one past the last capability that the kernel knows.
+            Err(rustix::io::Errno::INVAL) if bit > 0 => break,
+            other => other?,
+        }
+    }
+    rustix::thread::set_capabilities_secure_bits(
+        CapabilitiesSecureBits::NO_ROOT | CapabilitiesSecureBits::NO_ROOT_LOCKED,
+    )
+}
+
+fn drop_privileges(nproc: Option<u64>) -> io::Result<()> {
     use rustix::{process, thread};
 
     thread::set_name(c"cavvy-init")?;
@@ -100,17 +144,18 @@ fn drop_privileges() -> io::Result<()> {
     let files = process::getrlimit(Resource::Nofile);
     let current = Some(files.current.unwrap_or(OPEN_FILES).min(OPEN_FILES));
     process::setrlimit(Resource::Nofile, Rlimit { current, ..files })?;
-    for bit in 0..u64::BITS {
-        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))
-        {
-            // This is one past the last capability that the kernel knows.
-            Err(rustix::io::Errno::INVAL) if bit > 0 => break,
-            other => other?,
-        }
+    if let Some(nproc) = nproc {
+        // The kernel counts a user's processes for each user namespace.
+        let most = Some(process::getrlimit(Resource::Nproc).maximum.unwrap_or(nproc).min(nproc));
+        process::setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })?;
     }
-    thread::set_capabilities_secure_bits(
-        CapabilitiesSecureBits::NO_ROOT | CapabilitiesSecureBits::NO_ROOT_LOCKED,
-    )?;
+    // Only an init without a user namespace can lack this. `no_new_privs` is then what keeps an
+    // `exec` from bringing capabilities back.
+    if process::getpid().is_init()
+        || thread::capabilities(None)?.effective.contains(CapabilitySet::SETPCAP)
+    {
+        empty_bounding_set()?;
+    }
     let none = CapabilitySet::empty();
     thread::set_capabilities(
         None,

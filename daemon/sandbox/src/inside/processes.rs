@@ -1,14 +1,16 @@
 //! What init does to all of a sandbox's processes at once.
 
 use std::collections::HashSet;
+use std::error::Error;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::Pid;
 
 /// How long processes get to come to a stop. After that the daemon kills them instead.
@@ -19,12 +21,32 @@ const FORKED_WITHOUT_EXEC: u32 = 0x40;
 /// The limit on the list of mapped files.
 const MAX_MAPPINGS: usize = 4 << 20;
 
+/// Whether Landlock has been seen to keep this process's signals within the sandbox.
+static SCOPED: AtomicBool = AtomicBool::new(false);
+
+/// Lets a process that is not PID 1 use this module. `scope` must confine its signals.
+pub(super) fn adopt(scope: fn() -> Result<(), Box<dyn Error>>) -> Result<(), Box<dyn Error>> {
+    // It is the daemon, or nothing that this test could use.
+    let outsider = Some(Pid::parent()).filter(|pid| pid.as_raw() > 0).ok_or(Errno::ESRCH)?;
+    kill(outsider, None)?;
+    scope()?;
+    if kill(outsider, None) != Err(Errno::EPERM) {
+        return Err("they still reach the daemon".into());
+    }
+    SCOPED.store(true, Ordering::Relaxed);
+    Ok(nix::sys::prctl::set_child_subreaper(true)?)
+}
+
 /// Returns once no thread can run, so that none is still in the middle of a write.
 pub(super) fn pause() -> io::Result<()> {
+    until(|| signal_all(Signal::SIGSTOP).and_then(|()| all_stopped()))
+}
+
+/// Waits for the processes to come to a stop.
+pub(super) fn until(mut stopped: impl FnMut() -> io::Result<bool>) -> io::Result<()> {
     let deadline = Instant::now() + PAUSE_LIMIT;
     loop {
-        signal_all(Signal::SIGSTOP)?;
-        if all_stopped()? {
+        if stopped()? {
             return Ok(());
         }
         if Instant::now() > deadline {
@@ -36,6 +58,19 @@ pub(super) fn pause() -> io::Result<()> {
 
 pub(super) fn resume() -> io::Result<()> {
     signal_all(Signal::SIGCONT)
+}
+
+/// Returns once init has no child, and so the sandbox no other process.
+pub(super) fn clear() -> io::Result<()> {
+    // The kernel lets no fork slip past this signal.
+    signal_all(Signal::SIGKILL)?;
+    loop {
+        match waitpid(None, Some(WaitPidFlag::__WALL)) {
+            Err(Errno::ECHILD) => return Ok(()),
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
 }
 
 /// The paths of the files that are mapped shared, each on a line as the kernel prints it.
@@ -59,6 +94,10 @@ pub(super) fn shared_mappings(skip: impl Fn(u32) -> bool) -> io::Result<Vec<u8>>
 }
 
 fn signal_all(signal: Signal) -> io::Result<()> {
+    // Anywhere else, this would reach every process of the user's.
+    if Pid::this().as_raw() != 1 && !SCOPED.load(Ordering::Relaxed) {
+        return Err(Errno::EPERM.into());
+    }
     match kill(Pid::from_raw(-1), signal) {
         Ok(()) | Err(Errno::ESRCH) => Ok(()),
         Err(error) => Err(error.into()),
@@ -70,11 +109,14 @@ fn others() -> io::Result<impl Iterator<Item = (u32, PathBuf)>> {
     let entries = std::fs::read_dir("/proc")?.flatten();
     let processes =
         entries.filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path())));
-    Ok(processes.filter(|(pid, _)| *pid > 1))
+    // Without a PID namespace, the sandbox's are those that init can signal.
+    let (own, scoped) = (std::process::id(), SCOPED.load(Ordering::Relaxed));
+    let is_inside = move |pid: u32| !scoped || kill(Pid::from_raw(pid.cast_signed()), None).is_ok();
+    Ok(processes.filter(move |(pid, _)| *pid != own && is_inside(*pid)))
 }
 
 /// For init's own children, one call tells that every thread has stopped.
-fn is_stopped_child(pid: u32) -> bool {
+pub(super) fn is_stopped_child(pid: u32) -> bool {
     let peek = WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
     matches!(waitid(Id::Pid(Pid::from_raw(pid.cast_signed())), peek), Ok(WaitStatus::Stopped(..)))
 }

@@ -6,9 +6,9 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, CWD, FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags,
@@ -23,29 +23,21 @@ const NO_SUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
 const INERT: MountAttrFlags = NO_SUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+const READABLE: Mode = Mode::from_raw_mode(0o644);
 /// Where the files and folders that cover others are kept, in the new root.
 const COVERS: &str = "/.cavvy/covers";
+/// A folder that no one can enter, in which the mounts that pin names are kept.
+const PINS: &str = "/.cavvy/pins";
 
-pub(super) fn enter(entries: &[Entry]) -> Result<(), Failure> {
-    let mut root = Root::new().map_err(Layer::Namespaces.failed("create a new root"))?;
-    for Entry { at, what } in entries {
-        let layer = match what {
-            What::Proc => Layer::Proc,
-            What::Overlay { .. } => Layer::Overlay,
-            _ => Layer::Root,
-        };
-        root.add(at, what).map_err(layer.failed(format_args!("mount {}", at.display())))?;
-    }
-    root.pivot().map_err(Layer::Root.failed("move into the new root"))
-}
-
-struct Root {
+pub(super) struct Root {
     top: OwnedFd,
     /// The file systems that were made here. Nothing is ever created on any other.
     own: Vec<u64>,
     /// Mounts that stay writable only until everything below them has a mount point.
     sealed_last: Vec<OwnedFd>,
     covers: usize,
+    /// Where the workdir is, if it is seen through a stage.
+    staged: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy)]
@@ -55,21 +47,67 @@ enum Node {
 }
 
 impl Root {
+    /// Copies the host's mounts, and begins a root with the entries of its base.
+    pub(super) fn lay(base: &[Entry], ahead: bool) -> Result<Self, Failure> {
+        sys::unshare_mounts().map_err(Layer::Namespaces.failed("create a mount namespace"))?;
+        // A copy that waits follows the host, so that it keeps nothing busy that the host unmounts.
+        propagate(if ahead {
+            MountPropagationFlags::DOWNSTREAM
+        } else {
+            MountPropagationFlags::PRIVATE
+        })?;
+        let mut root = Self::new().map_err(Layer::Namespaces.failed("create a new root"))?;
+        root.add_all(base).map(|()| root)
+    }
+
+    pub(super) fn enter(mut self, entries: &[Entry]) -> Result<(), Failure> {
+        // This also lets an unbindable mount be copied.
+        propagate(MountPropagationFlags::PRIVATE)?;
+        self.add_all(entries)?;
+        self.pivot().map_err(Layer::Root.failed("move into the new root"))
+    }
+
+    fn add_all(&mut self, entries: &[Entry]) -> Result<(), Failure> {
+        entries.iter().try_for_each(|Entry { at, what }| {
+            let layer = match what {
+                What::Proc => Layer::Proc,
+                What::Overlay { .. } => Layer::Overlay,
+                _ => Layer::Root,
+            };
+            self.add(at, what).map_err(layer.failed(format_args!("mount {}", at.display())))
+        })
+    }
+
     fn new() -> io::Result<Self> {
-        mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
         let top = filesystem("tmpfs", &[("mode", "755")], INERT)?;
         // Absolute paths go on resolving in the old root, underneath, until the pivot.
         attach(&top, &fs::open("/", HANDLE, Mode::empty())?)?;
-        Ok(Self { own: vec![fs::fstat(&top)?.st_dev], top, sealed_last: Vec::new(), covers: 0 })
+        Ok(Self {
+            own: vec![fs::fstat(&top)?.st_dev],
+            top,
+            sealed_last: Vec::new(),
+            covers: 0,
+            staged: None,
+        })
     }
 
     fn add(&mut self, at: &Path, what: &What) -> io::Result<()> {
+        if self.is_gone_from_stage(at) {
+            return Ok(());
+        }
         match what {
             What::Bind { source, access } => {
                 self.place(&copy(&on_host(source)?, flags(*access))?, at)
             }
             What::Overlay { source, stage, access } => {
+                self.staged = Some(at.to_owned());
                 self.place(&overlay(source, stage, flags(*access))?, at)
+            }
+            What::Cache { source, stage, bytes } => {
+                let view = overlay(source, stage, INERT)
+                    .or_else(|_| self.overlay_in_memory(source, *bytes))
+                    .or_else(|_| copy(&on_host(&stage.upper)?, INERT))?;
+                self.place(&view, at)
             }
             // A device is still writable through a read-only mount, but its mode and owner,
             // which belong to the host, are not.
@@ -96,20 +134,54 @@ impl Root {
                 let (parent, name) = self.own_parent(at)?;
                 Ok(fs::symlinkat(to, parent, name)?)
             }
-            What::Pin => self.open(at).and_then(|here| attach(&copy(&here, INERT)?, &here)),
+            What::Pin => self.pin(&self.open(at)?),
             What::Freeze => {
                 self.open(at).and_then(|here| attach(&copy(&here, INERT | READ_ONLY)?, &here))
             }
-            What::Mask { content } => self.cover(&self.open(at)?, content),
+            What::Mask { content } => self.cover(&self.open(at)?, content, READABLE),
+            What::Conceal => self.cover(&self.open(at)?, "", Mode::empty()),
         }
     }
 
-    fn cover(&mut self, target: &OwnedFd, content: &str) -> io::Result<()> {
+    /// Plans are made from the real folder, and a stage may have removed a name of it.
+    fn is_gone_from_stage(&self, at: &Path) -> bool {
+        let is_gone = |error: io::Error| {
+            matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP))
+        };
+        self.staged.as_ref().is_some_and(|workdir| at.starts_with(workdir))
+            && self.open(at).is_err_and(is_gone)
+    }
+
+    /// A name cannot be moved while anything in the namespace is mounted on it, through whatever
+    /// path. A mount in the place itself would also stop renames into and out of a folder.
+    fn pin(&mut self, target: &OwnedFd) -> io::Result<()> {
+        self.covers += 1;
+        let (view, top) = (copy(target, INERT | READ_ONLY)?, copy(target, INERT | READ_ONLY)?);
+        self.place(&view, &Path::new(PINS).join(self.covers.to_string()))?;
+        fs::chmodat(&self.top, PINS.trim_start_matches('/'), Mode::empty(), AtFlags::empty())?;
+        attach(&top, &view)
+    }
+
+    fn overlay_in_memory(&mut self, lower: &Path, bytes: u64) -> io::Result<OwnedFd> {
+        let memory = filesystem("tmpfs", &[("size", &bytes.to_string())], INERT)?;
+        // Older kernels take a layer only from a mount that is attached.
+        self.covers += 1;
+        self.place(&memory, &Path::new(COVERS).join(self.covers.to_string()))?;
+        let folder = |name: &str| {
+            fs::mkdirat(&memory, name, Mode::RWXU)?;
+            fs::openat(&memory, name, HANDLE, Mode::empty())
+        };
+        overlay_of([on_host(lower)?, folder("upper")?, folder("work")?], INERT)
+    }
+
+    fn cover(&mut self, target: &OwnedFd, content: &str, mode: Mode) -> io::Result<()> {
         self.covers += 1;
         let path = Path::new(COVERS).join(self.covers.to_string());
         let node = node_of(target)?;
         if let Node::File = node {
-            self.create(&path)?.write_all(content.as_bytes())?;
+            let mut file = self.create(&path)?;
+            file.write_all(content.as_bytes())?;
+            fs::fchmod(&file, mode)?;
         }
         let cover = copy(&self.ensure(&path, node)?, INERT)?;
         attach(&cover, target)?;
@@ -170,6 +242,12 @@ impl Root {
     }
 }
 
+fn propagate(how: MountPropagationFlags) -> Result<(), Failure> {
+    mount::mount_change("/", how | MountPropagationFlags::REC)
+        .map_err(io::Error::from)
+        .map_err(Layer::Namespaces.failed("create a new root"))
+}
+
 fn flags(access: Access) -> MountAttrFlags {
     match access {
         Access::ReadOnly => INERT | READ_ONLY,
@@ -178,8 +256,11 @@ fn flags(access: Access) -> MountAttrFlags {
 }
 
 fn overlay(lower: &Path, stage: &Stage, flags: MountAttrFlags) -> io::Result<OwnedFd> {
+    overlay_of([on_host(lower)?, on_host(&stage.upper)?, on_host(&stage.work)?], flags)
+}
+
+fn overlay_of(layers: [OwnedFd; 3], flags: MountAttrFlags) -> io::Result<OwnedFd> {
     // Naming the layers by descriptor also keeps a `:` or a `,` in a path from being interpreted.
-    let layers = [on_host(lower)?, on_host(&stage.upper)?, on_host(&stage.work)?];
     let [lower, upper, work] =
         layers.each_ref().map(|fd| format!("/proc/self/fd/{}", fd.as_raw_fd()));
     // Without `volatile`, unmounting syncs the whole file system that holds the stage.

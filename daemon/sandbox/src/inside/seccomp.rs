@@ -12,7 +12,7 @@ use seccompiler::{
 use crate::error::{Failure, Layer};
 
 // These have the same number on every architecture, and libc does not name them everywhere.
-const SYS_FCHMODAT2: c_long = 452;
+pub(super) const SYS_FCHMODAT2: c_long = 452;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 
 /// Calls that always fail with `EPERM`.
@@ -93,8 +93,9 @@ const IOCTLS: [u32; 2] = [libc::TIOCSTI as u32, libc::TIOCLINUX as u32];
 
 type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 
-/// `modes` are the permission bits that no file may be given.
-pub(super) fn restrict(modes: &[u32]) -> Result<(), Failure> {
+/// `setgid` lets files have that bit.
+pub(super) fn restrict(setgid: bool) -> Result<(), Failure> {
+    let modes: &[_] = if setgid { &[libc::S_ISUID] } else { &[libc::S_ISUID, libc::S_ISGID] };
     let apply =
         || -> Result<(), Box<dyn Error>> { Ok(seccompiler::apply_filter(&program(modes)?)?) };
     apply().map_err(Layer::Seccomp.failed("apply the seccomp filter"))

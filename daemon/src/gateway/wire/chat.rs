@@ -11,8 +11,9 @@ pub(super) fn reply(reply: &Value, reading: &mut Reading) {
             let says =
                 |(key, value): (&String, &Value)| key != "role" && !value.is_null() && value != "";
             reading.begun |= part.as_object().is_some_and(|fields| fields.iter().any(says));
-            reading.tool_calls |=
-                !part["tool_calls"][0].is_null() || !part["function_call"].is_null();
+            reading.tool_calls |= !(part["tool_calls"].is_null()
+                || part["tool_calls"].as_array().is_some_and(Vec::is_empty))
+                || !part["function_call"].is_null();
         }
         reading.complete |=
             choice["finish_reason"].as_str().is_some_and(|reason| !reason.is_empty());

@@ -4,32 +4,20 @@ mod chat;
 mod messages;
 mod responses;
 
+pub(super) use cavvy_agent::is_overflow;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+pub(super) use self::responses::is_call;
 use super::Tokens;
 
 /// What a runtime is told when a call cannot go on; the user gets the real cause in `done`.
 /// opencode retries any error whose text has a word or a number that looks transient.
 pub(super) const ENDED: &str = "cavvy ended this model call, and has told the user why";
 
-/// How providers say that the input is too long.
-const OVERFLOW: [&str; 10] = [
-    "context_length_exceeded",
-    "context length",
-    "context window",
-    "context size",
-    "prompt is too long",
-    "input is too long",
-    "maximum prompt length",
-    "input token count",
-    "exceeded model token limit",
-    "request_too_large",
-];
-
 /// The data of the last frame of a Chat Completions stream.
-const DONE: &[u8] = b"[DONE]";
+pub(super) const DONE: &[u8] = b"[DONE]";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -134,12 +122,6 @@ pub(super) fn error_message(json: &Value) -> Option<String> {
         .map(str::to_owned)
 }
 
-/// Whether an error says that the conversation no longer fits the model.
-pub(super) fn is_overflow(error: &str) -> bool {
-    let error = error.to_ascii_lowercase();
-    OVERFLOW.iter().any(|phrase| error.contains(phrase))
-}
-
 /// Whether a frame's data was not cut short.
 pub(super) fn is_whole(data: &[u8]) -> bool {
     data.trim_ascii() == DONE || serde_json::from_slice::<IgnoredAny>(data).is_ok()
@@ -226,7 +208,7 @@ mod tests {
         for wire in [Wire::Responses, Wire::Chat, Wire::Messages] {
             let mut reading = Reading::default();
             wire.read_frame(
-                &crate::sse::Frame(wire.final_error().into()).data().unwrap(),
+                &cavvy_agent::sse::Frame(wire.final_error().into()).data().unwrap(),
                 &mut reading,
             );
             assert_eq!(error_message(&reading.error.unwrap()).as_deref(), Some(ENDED));

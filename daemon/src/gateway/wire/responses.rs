@@ -32,11 +32,14 @@ pub(super) fn reply(response: &Value, reading: &mut Reading) {
     read_openai_usage(&response["usage"], ["input", "output"], reading);
 }
 
-/// An item of a kind that we do not know is taken for a call.
 fn item(item: &Value, reading: &mut Reading) {
-    let inert = matches!(
+    reading.tool_calls |= is_call(item);
+}
+
+/// An item of a kind that we do not know is taken for a call.
+pub fn is_call(item: &Value) -> bool {
+    !matches!(
         item["type"].as_str(),
         Some("message" | "reasoning" | "web_search_call" | "compaction")
-    );
-    reading.tool_calls |= !inert;
+    )
 }

@@ -1,11 +1,10 @@
 //! opencode's configuration.
 
-use cavvy_sandbox::HOME;
 use serde_json::{Value, json};
 
 use super::{HARNESS, PORT};
 use crate::gateway::Wire;
-use crate::harness::{NO_KEY, Recipe, Setup};
+use crate::harness::{HOST_SERVER, NO_KEY, PATIENCE_MS, Recipe, Setup};
 
 pub(super) const PROVIDER: &str = "cavvy";
 /// The database has a folder of its own, because the usual one also holds logins and plugins.
@@ -40,8 +39,8 @@ pub(super) fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
         // doing after one turn would slow the next.
         ("BUN_JSC_useFTLJIT", "0".into()),
         ("OPENCODE_CONFIG_CONTENT", config),
-        ("OPENCODE_MODELS_PATH", format!("{HOME}/.config/opencode/models.json")),
-        ("OPENCODE_DB", format!("{HOME}/{CONVERSATION}/{DATABASE}")),
+        ("OPENCODE_MODELS_PATH", format!("{}/.config/opencode/models.json", setup.home)),
+        ("OPENCODE_DB", format!("{}/{CONVERSATION}/{DATABASE}", setup.home)),
     ]);
     let lock = json!({"packages": {"": {"dependencies": {"@opencode-ai/plugin": HARNESS.package.version}}}});
     Recipe {
@@ -58,6 +57,7 @@ pub(super) fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
         ],
         // It loads the plugins that these hold or name, whatever its switches say.
         masks: vec![(".opencode", ""), ("opencode.json", "{}\n"), ("opencode.jsonc", "{}\n")],
+        probe: None,
     }
 }
 
@@ -91,6 +91,10 @@ fn config(setup: &Setup) -> Value {
         let command: Vec<_> = std::iter::once(&server.command).chain(&server.args).collect();
         config["mcp"][name] =
             json!({"type": "local", "command": command, "environment": server.env});
+    }
+    if let Some(url) = setup.host_tools_url() {
+        config["mcp"][HOST_SERVER] =
+            json!({"type": "remote", "url": url, "timeout": PATIENCE_MS, "oauth": false});
     }
     config
 }

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use crate::harness::{Report, string, with_path};
+use crate::harness::{Report, with_path};
+use crate::json::string;
 
 /// The most messages and parts that are remembered. Only the latest are ever restated.
 const MAX_REMEMBERED: usize = 16_384;
 const MAX_ID: usize = 128;
 
-pub(super) struct Events {
+pub struct Events {
     session: String,
     mcp_servers: Vec<String>,
     phase: Phase,
@@ -37,17 +38,17 @@ enum Known {
 }
 
 impl Events {
-    pub(super) fn new(session: String, mcp_servers: Vec<String>) -> Self {
+    pub fn new(session: String, mcp_servers: Vec<String>) -> Self {
         Self { session, mcp_servers, phase: Phase::Idle, error: None, known: HashMap::new() }
     }
 
-    pub(super) fn begin_turn(&mut self) {
+    pub fn begin_turn(&mut self) {
         self.phase = Phase::Prompted;
         self.error = None;
         self.known.clear();
     }
 
-    pub(super) fn translate(&mut self, event: &Value) -> Vec<Report> {
+    pub fn translate(&mut self, event: &Value) -> Vec<Report> {
         let facts = &event["properties"];
         let kind = event["type"].as_str().unwrap_or_default();
         // Sub-agents share the stream. Their tool calls are shown, and their words are not.
@@ -168,11 +169,8 @@ impl Events {
             let failed = status == "error";
             let output = string(&state[if failed { "error" } else { "output" }]);
             let exit = state["metadata"]["exit"].as_i64().unwrap_or(0);
-            reports.push(Report::ToolResult {
-                id,
-                output,
-                is_error: failed || exit != 0 || part["tool"] == "invalid",
-            });
+            let failed = failed || part["tool"] == "invalid";
+            reports.push(Report::ToolResult { id, output, is_error: failed || exit != 0, failed });
         }
         self.remember(
             &part["id"],
@@ -191,5 +189,32 @@ impl Events {
             "webfetch" | "websearch" => "web".into(),
             _ => self.mcp_servers.iter().find_map(of_server).unwrap_or_else(|| native.into()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn is_new(events: &mut Events, id: &str) -> bool {
+        let facts = json!({"sessionID": "s", "info": {"role": "assistant", "id": id}});
+        !events.translate(&json!({"type": "message.updated", "properties": facts})).is_empty()
+    }
+
+    #[test]
+    fn a_turn_remembers_16_384_ids_of_128_bytes() {
+        let mut events = Events::new("s".into(), Vec::new());
+        events.begin_turn();
+        for (size, is_forgotten) in [(128, false), (129, true)] {
+            assert!(is_new(&mut events, &"x".repeat(size)));
+            assert_eq!(is_new(&mut events, &"x".repeat(size)), is_forgotten);
+        }
+        events.begin_turn();
+        assert!((1..=16_384).all(|number| is_new(&mut events, &number.to_string())));
+        assert!(!is_new(&mut events, "1"));
+        assert!(is_new(&mut events, "16385"));
+        assert!(is_new(&mut events, "1"));
     }
 }

@@ -4,19 +4,20 @@ mod config;
 mod events;
 
 use bytes::Bytes;
+use cavvy_agent::sse::Splitter;
 use cavvy_sandbox::Control;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HOST};
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 
-use self::events::Events;
+pub(super) use self::events::Events;
 use super::locate::NPM_ARCH;
-use super::{Fault, Harness, Link, NativeOption, Package, Report, lines, string};
+use super::{Fault, Harness, Link, NativeOption, Package, Report, lines};
 use crate::gateway::URL_INPUT;
-use crate::sse::Splitter;
+use crate::json::string;
 use crate::text;
 
 pub(super) const HARNESS: Harness = Harness {
@@ -47,6 +48,8 @@ pub(super) const HARNESS: Harness = Harness {
     ],
     conversation_folder: config::CONVERSATION,
     holds_conversation: |name, _| name == config::DATABASE,
+    foreign_providers: &[],
+    flattens_history: true,
     stores_late: false,
     recipe: config::recipe,
     drive: |link| Box::pin(drive(link)),
@@ -97,7 +100,10 @@ async fn converse(mut link: Link) -> Result<(), Fault> {
     let prompt_path = format!("/session/{id}/prompt_async");
     link.report([Report::Conversation(id.clone())]).await;
 
-    let mut events = Events::new(id, link.setup.mcp_servers.keys().cloned().collect());
+    let mut events = Events::new(
+        id,
+        link.setup.mcp_servers.keys().cloned().chain([super::HOST_SERVER.into()]).collect(),
+    );
     loop {
         tokio::select! {
             prompt = link.prompts.recv() => {
@@ -143,7 +149,13 @@ async fn call(
     body: Option<Value>,
 ) -> Result<Value, Fault> {
     let (head, body) = send(sandbox, method, path, body).await?.into_parts();
-    let body = Limited::new(body, MAX_REPLY).collect().await.map_err(|_| Fault::Closed)?.to_bytes();
+    let body = match Limited::new(body, MAX_REPLY).collect().await {
+        Ok(body) => body.to_bytes(),
+        Err(error) if error.is::<LengthLimitError>() => {
+            return Err(Fault::Other(format!("answered {path} with more than 1 MiB")));
+        }
+        Err(_) => return Err(Fault::Closed),
+    };
     match head.status {
         StatusCode::NOT_FOUND => Err(Fault::MissingConversation),
         status if status.is_success() => Ok(serde_json::from_slice(&body).unwrap_or_default()),

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::tree::{Git, SCRATCH, Tree};
-use super::{DEADLINE, run, turns};
-use crate::bench::{Contest, Row, Spread, Target, sample};
+use super::turns;
+use crate::bench::{Contest, LONG_DEADLINE, Row, Target, quantile, sample, time_of};
 use crate::fixture::{Cli, Live, Turn, User, World};
 
 /// The writes in one sample of latency, on a tree that has as many files.
@@ -23,7 +23,7 @@ pub(super) fn latency(files: usize, runs: usize) -> Vec<Row> {
     world.create_folder(SCRATCH);
     let sides = [world.workdir(), tree.path.clone()].map(|workdir| {
         let process = world.exec("echo ready; read end").option("-C", &workdir).json().spawn();
-        let mut live = Live { process: process.deadline(DEADLINE) };
+        let mut live = Live { process: process.deadline(LONG_DEADLINE) };
         live.next("output");
         (live, workdir.join(SCRATCH))
     });
@@ -54,9 +54,7 @@ impl Latency {
             while !is_whole(live.next("file_change")) {}
             closed.elapsed()
         };
-        let mut times: Vec<_> = (0..self.writes).map(write).collect();
-        times.sort();
-        times[(times.len() * 99).div_ceil(100) - 1]
+        quantile(&Vec::from_iter((0..self.writes).map(write)), 0.99)
     }
 }
 
@@ -77,9 +75,9 @@ pub(super) fn burst(files: usize, _runs: usize) -> Vec<Row> {
     let count = BURST.min(files);
     let script = format!("for n in $(seq {count}); do echo $n > {SCRATCH}/$n; done");
     world.create_folder(SCRATCH);
-    let (bare, _) = run(Cli::new(world.command("sh")).args(["-c", &script]));
+    let (bare, _) = time_of(Cli::new(world.command("sh")).args(["-c", &script]));
     turns::exec(&world, &tree.path);
-    let (tracked, output) = run(world.exec(&script).option("-C", &tree.path).json());
+    let (tracked, output) = time_of(world.exec(&script).option("-C", &tree.path).json());
 
     let turn = Turn::new(output).succeeded();
     let net = turn.done()["files"].as_array().expect("`done` has a list of files");
@@ -88,10 +86,10 @@ pub(super) fn burst(files: usize, _runs: usize) -> Vec<Row> {
         let path = Path::new(SCRATCH).join(number.to_string());
         lists.iter().any(|list| !list.contains(path.as_path()))
     };
-    let lost = Spread::new([(1..=count).filter(is_lost).count() as f64]);
+    let lost = (1..=count).filter(is_lost).count() as f64;
     vec![
         Row::of("/time", &[bare], &[tracked], Target::None),
-        Row { part: "/lost", baseline: None, cavvy: lost, target: Target::AtMost(0.0, "files") },
+        Row::alone("/lost", [lost], Target::AtMost(0.0, "files")),
     ]
 }
 

@@ -1,88 +1,59 @@
-//! A session's first and second codex turn in the tree, through cavvy and through litellm's
-//! harness. The turns change nothing.
+//! A session's first and second codex turn in the tree, through cavvy, through litellm's
+//! harness and on codex driven directly. The turns change nothing.
 
 use std::time::Duration;
 
+use tempfile::TempDir;
+
+use super::few;
 use super::tree::{Git, Tree};
-use super::{few, run};
-use crate::bench::{Contest, Row, Target, sample};
-use crate::fixture::{Cli, KEY, LiteLlm, Runtime, Turn, User, World};
+use crate::bench::{ANSWER, PROMPT, Row, Target, peers, rounds, time_of, timed};
+use crate::direct::{self, Setting};
+use crate::fixture::{Cli, Runtime, Turn, User, World};
 use crate::model::Reply;
 
 const RUNTIME: Runtime = Runtime::Codex;
-const PROMPT: &str = "Say hello.";
-const ANSWER: &str = "Hello from the scripted model.";
-
-/// Prints the seconds and the answer of each turn. The import is not timed, and codex's side
-/// requests are off, as they are under cavvy.
-const PROGRAM: &str = r#"
-import json, sys, time
-import litellm
-from litellm.harness import CodexOptions
-
-tree, model, url, key, prompt = sys.argv[1:]
-config = {"analytics.enabled": False, "features.plugins": False, "features.apps": False}
-settings = dict(model=model, api_base=url, api_key=key, options=CodexOptions(config=config))
-agent, harness, sandbox = litellm.agent_session, litellm.Harness.CODEX, litellm.sandbox.local
-turns, began = [], time.monotonic()
-with agent(harness, sandbox=sandbox(tree), **settings) as session:
-    for _ in range(2):
-        answer = session.run(prompt).text
-        turns.append([time.monotonic() - began, answer])
-        began = time.monotonic()
-print(json.dumps(turns))
-"#;
 
 pub(super) fn turns(files: usize, runs: usize) -> Vec<Row> {
-    let mut contest = Sessions { tree: Tree::open(files, Git::Clean), later: Default::default() };
-    let [baseline, cavvy] = sample(&mut contest, few(runs, files, 200_000));
+    let (tree, world) = (Tree::open(files, Git::Clean), World::new(User::current()));
+    world.model.respond(|_| Reply::text(ANSWER));
+    let mut litellm = peers::Harness::start(&world, RUNTIME);
+    let [litellm, direct, cavvy] = rounds(few(runs, files, 500_000), |side| match side {
+        0 => litellm.session(&tree.path),
+        1 => directly(&world, &tree),
+        _ => session(&tree),
+    });
+    let row = |part, baseline: &[[Duration; 2]], turn: usize, target| {
+        let [baseline, cavvy] =
+            [baseline, &cavvy].map(|side| Vec::from_iter(side.iter().map(|turns| turns[turn])));
+        Row::of(part, &baseline, &cavvy, target)
+    };
     vec![
-        Row::of("/first-turn", &baseline, &cavvy, Target::None),
-        Row::of("/later-turn", &contest.later[0], &contest.later[1], Target::None),
+        row("/first-turn", &litellm, 0, Target::None),
+        row("/later-turn", &litellm, 1, Target::Faster(80.0)),
+        row("/later-direct", &direct, 1, Target::None),
     ]
 }
 
-/// Each sample is a first turn.
-struct Sessions {
-    tree: Tree,
-    /// The second turns of each side.
-    later: [Vec<Duration>; 2],
+fn directly(world: &World, tree: &Tree) -> [Duration; 2] {
+    let home = TempDir::new_in(world.root()).expect("the world is writable");
+    let (program, model) = (&RUNTIME.program(), &world.model);
+    let setting = Setting { program, home: home.path(), workdir: &tree.path, model };
+    let (start, mut driver) = timed(|| direct::start(RUNTIME, &setting));
+    let mut turn = || timed(|| assert_eq!(driver.turn(PROMPT), ANSWER)).0;
+    [start + turn(), turn()]
 }
 
-impl Contest for Sessions {
-    fn baseline(&mut self) -> Duration {
-        let world = World::new(User::current());
-        world.model.respond(|_| Reply::text(ANSWER));
-        let codex = RUNTIME.program();
-        let folder = codex.parent().expect("a program is in a folder");
-        let python = Cli::new(world.command(LiteLlm::program().with_file_name("python")))
-            .env("PATH", format!("{}:{}", folder.display(), world.path()))
-            .env("TMPDIR", world.create_folder(world.root().join("tmp")))
-            .env("LITELLM_LOCAL_MODEL_COST_MAP", "True")
-            .args(["-c", PROGRAM])
-            .args([&self.tree.path])
-            .args([RUNTIME.model(), &world.model.url(), KEY, PROMPT]);
-        let turns: [(f64, String); 2] =
-            serde_json::from_slice(&run(python).1.stdout).expect("it prints two turns");
-        let [first, later] = turns.map(|(seconds, answer)| {
-            assert_eq!(answer, ANSWER);
-            Duration::from_secs_f64(seconds)
-        });
-        self.later[0].push(later);
-        first
-    }
-
-    fn cavvy(&mut self) -> Duration {
-        let world = World::with(RUNTIME, User::current());
-        world.model.respond(|_| Reply::text(ANSWER));
-        let turn = |cli: Cli| {
-            let (time, output) = run(cli.args(["--keep"]).json());
-            let turn = Turn::new(output);
-            assert_eq!(turn.done()["text"], ANSWER);
-            (time, turn)
-        };
-        let (time, first) = turn(world.run(RUNTIME, PROMPT).option("-C", &self.tree.path));
-        self.later[1].push(turn(world.resume(first.session(), PROMPT)).0);
-        time
-    }
+/// Two turns on a new daemon, the second at once after the first.
+fn session(tree: &Tree) -> [Duration; 2] {
+    let world = World::with(RUNTIME, User::current());
+    world.model.respond(|_| Reply::text(ANSWER));
+    let turn = |cli: Cli| {
+        let (time, output) = time_of(cli.args(["--keep"]).json());
+        let turn = Turn::new(output);
+        assert_eq!(turn.done()["text"], ANSWER);
+        (time, turn)
+    };
+    let (time, first) = turn(world.run(RUNTIME, PROMPT).option("-C", &tree.path));
+    [time, turn(world.resume(first.session(), PROMPT)).0]
 }

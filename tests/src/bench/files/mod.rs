@@ -8,14 +8,9 @@ mod litellm;
 mod tree;
 mod turns;
 
-use std::time::Duration;
-
-use super::{Benchmark, Row, timed};
-use crate::fixture::{Cli, Output};
+use super::{Benchmark, Row};
 
 const USUAL_SIZE: &str = "100k";
-/// The longest that one step may take on the largest tree.
-const DEADLINE: Duration = Duration::from_secs(30 * 60);
 
 /// Takes a tree's number of files and the number of runs.
 type Measure = fn(usize, usize) -> Vec<Row>;
@@ -31,9 +26,8 @@ pub(super) fn benchmarks(filter: &str) -> Vec<Benchmark> {
         ("no-git", turns::first_outside_git),
         ("litellm", litellm::turns),
     ];
-    let benchmarks = measures.map(|(name, measure)| Benchmark {
-        name: format!("files-{label}/{name}"),
-        measure: Box::new(move |runs| measure(files, runs)),
+    let benchmarks = measures.map(|(name, measure)| {
+        Benchmark::new(format!("files-{label}/{name}"), move |runs| measure(files, runs))
     });
     benchmarks.into()
 }
@@ -52,12 +46,6 @@ fn size(filter: &str) -> (&str, usize) {
 /// How many runs a slow benchmark gets, if all together may go through `budget` files.
 fn few(runs: usize, files: usize, budget: usize) -> usize {
     (budget / files).clamp(1, runs)
-}
-
-/// Runs a command that has to succeed.
-#[track_caller]
-fn run(cli: Cli) -> (Duration, Output) {
-    timed(|| cli.spawn().deadline(DEADLINE).finish().exited(0))
 }
 
 #[cfg(test)]

@@ -5,8 +5,8 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{DEADLINE, run};
-use crate::fixture::{Cli, User, World};
+use crate::bench::{LONG_DEADLINE, time_of};
+use crate::fixture::{Cli, User, World, cache};
 
 const FILES_PER_FOLDER: usize = 20;
 const FOLDERS_PER_PARENT: usize = 50;
@@ -30,11 +30,8 @@ pub struct Tree {
 impl Tree {
     pub fn open(files: usize, git: Git) -> Self {
         let world = World::new(User::current());
-        let cache = world.root().ancestors().nth(2).expect("worlds are in a folder of the cache");
-        let folder = cache.join("trees").join(files.to_string());
-        fs::create_dir_all(&folder).expect("the cache is writable");
-        let lock = File::create(folder.join(".lock")).expect("the cache is writable");
-        lock.lock().expect("the cache's file system has locks");
+        let folder = cache::folder(format!("trees/{files}"));
+        let lock = cache::lock(&folder);
 
         let (path, whole) = (folder.join("tree"), folder.join("whole"));
         if !whole.exists() {
@@ -55,7 +52,7 @@ impl Tree {
             Git::Clean => _ = status(&world, &path),
             Git::Absent => {
                 let read = Cli::new(world.command("sh")).args(["-c", "tar -c \"$0\" | wc -c"]);
-                run(read.args([&path]));
+                time_of(read.args([&path]));
             }
         }
         Self { path, _lock: lock }
@@ -64,7 +61,7 @@ impl Tree {
 
 /// Times `git status`, and asserts that the repository is clean.
 pub fn status(world: &World, path: &Path) -> Duration {
-    let (time, output) = run(git(world, path).args(["status", "--porcelain"]));
+    let (time, output) = time_of(git(world, path).args(["status", "--porcelain"]));
     assert_eq!(output.out(), "");
     time
 }
@@ -82,9 +79,9 @@ fn empty(folder: &Path) {
 
 /// Writes one pack and checks it out, which leaves what a fresh clone has.
 fn generate(world: &World, path: &Path, files: usize) {
-    run(git(world, path).args(["init", "-q", "-b", "main"]));
+    time_of(git(world, path).args(["init", "-q", "-b", "main"]));
     let import = ["-c", "pack.compression=1", "fast-import", "--quiet", "--depth=0"];
-    let mut import = git(world, path).args(import).spawn().deadline(DEADLINE);
+    let mut import = git(world, path).args(import).spawn().deadline(LONG_DEADLINE);
     import.send("commit refs/heads/main\ncommitter Test <test@example.com> 0 +0000\ndata 0\n");
     for file in 0..files {
         let folder = file / FILES_PER_FOLDER;
@@ -94,9 +91,9 @@ fn generate(world: &World, path: &Path, files: usize) {
         import.send(format!("M 100644 inline {name}\ndata {}\n{text}", text.len()));
     }
     import.finish().exited(0);
-    run(git(world, path).args(["reset", "-q", "--hard"]));
+    time_of(git(world, path).args(["reset", "-q", "--hard"]));
     // Git reads again each file that is as new as its index, until a later status renews that.
     std::thread::sleep(Duration::from_millis(1100));
     status(world, path);
-    run(Cli::new(world.command("sync")).option("--file-system", path));
+    time_of(Cli::new(world.command("sync")).option("--file-system", path));
 }

@@ -3,15 +3,15 @@
 use std::path::Path;
 use std::time::Duration;
 
+use super::few;
 use super::tree::{self, Git, SCRATCH, Tree};
-use super::{few, run};
-use crate::bench::{Contest, Row, Spread, Target, alternate, sample};
-use crate::fixture::{Cli, Turn, User, World, process_table};
+use crate::bench::{Contest, Row, Target, alternate, memory, sample, time_of};
+use crate::fixture::{Cli, Turn, User, World};
 
 const BYTES_PER_FILE: f64 = 250.0;
 
 pub(super) fn first_in_git(files: usize, runs: usize) -> Vec<Row> {
-    FirstTurn::rows(files, Git::Clean, few(runs, files, 2_000_000), Target::Times(2.0))
+    FirstTurn::rows(files, Git::Clean, few(runs, files, 11_000_000), Target::Times(2.0))
 }
 
 pub(super) fn first_outside_git(files: usize, runs: usize) -> Vec<Row> {
@@ -44,7 +44,7 @@ impl FirstTurn {
         let memory = Target::AtMost(BYTES_PER_FILE, "bytes a file");
         vec![
             Row::of("/first-turn", &baseline, &cavvy, target),
-            Row { part: "/memory", baseline: None, cavvy: Spread::new(per_file), target: memory },
+            Row::alone("/memory", per_file, memory),
         ]
     }
 }
@@ -56,7 +56,7 @@ impl Contest for FirstTurn {
             Git::Clean => tree::status(&world, &self.tree.path),
             Git::Absent => {
                 let copy = Cli::new(world.command("cp")).option("-r", &self.tree.path);
-                run(copy.args(["copy"])).0
+                time_of(copy.args(["copy"])).0
             }
         }
     }
@@ -84,7 +84,7 @@ impl LaterTurn {
     fn turn(&mut self, side: usize) -> Duration {
         self.turns += 1;
         let exec = self.world.exec(&format!("echo {} > {SCRATCH}/file", self.turns));
-        let (time, output) = run(exec.option("--session", &self.sessions[side]).json());
+        let (time, output) = time_of(exec.option("--session", &self.sessions[side]).json());
         assert_eq!(Turn::new(output).files().len(), 1);
         time
     }
@@ -102,14 +102,12 @@ impl Contest for LaterTurn {
 
 /// Times a turn that changes nothing.
 pub(super) fn exec(world: &World, workdir: &Path) -> (Duration, Turn) {
-    let (time, output) = run(world.exec("true").option("-C", workdir).json());
+    let (time, output) = time_of(world.exec("true").option("-C", workdir).json());
     let turn = Turn::new(output).succeeded();
     assert_eq!(turn.files(), [""; 0]);
     (time, turn)
 }
 
 fn resident(world: &World) -> f64 {
-    let status = process_table::read(world.daemon().pid(), "status").expect("it is running");
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
-    line.and_then(|size| size.trim().parse::<f64>().ok()).expect("it has memory") * 1024.0
+    memory::bytes(world.daemon().pid(), "Rss")
 }

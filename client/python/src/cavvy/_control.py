@@ -1,0 +1,212 @@
+"""Calls on any session by its id, and on the daemon itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from google.protobuf.message import Message
+from typing_extensions import Unpack
+
+from cavvy import _uploads
+from cavvy._connection import Connection, StrPath, Where
+from cavvy._events import Approval, FileChange, Result, approval_of, change_of, optional, word
+from cavvy._harness import Capabilities, Harness, name_of
+from cavvy._host import Host
+from cavvy._options import ApprovalHandler, OnAsk
+from cavvy._options import on_ask as choose_on_ask
+from cavvy._streams import afinish, finish
+from cavvy._threads import awaitable
+from cavvy._turn import Turn, accepted
+from cavvy.errors import CapabilityUnsupported, HarnessError, InvalidRequest
+from cavvy.v1 import cavvy_pb2, events_pb2, files_pb2, policies_pb2, sessions_pb2, supervision_pb2
+
+# The most sessions that the API gives in one page.
+PAGE_LIMIT = 200
+
+
+@dataclass(frozen=True)
+class SessionInfo:
+    """A stored session."""
+
+    session_id: str
+    state: str
+    """`running`, `queued`, `warm`, `idle` or `closed`."""
+    title: str
+    harness: str
+    model: str
+    workdir: str
+    turns: int
+    cost: float | None
+    updated: datetime
+    runner: str | None = None
+    """On a hub, the runner that it is bound to."""
+    uploaded: bool = False
+
+
+def say(session_id: str, text: str, **where: Unpack[Where]) -> None:
+    """Puts a message into a session's running turn. With none, the reason is NO_RUNNING_TURN."""
+    request = supervision_pb2.SayRequest(session=session_id, text=text)
+    Connection(where).call("Say", request, supervision_pb2.SayResponse)
+
+
+def cancel(session_id: str, **where: Unpack[Where]) -> None:
+    """Ends a session's running turn, and those that wait behind it."""
+    request = cavvy_pb2.CancelRequest(session=session_id)
+    Connection(where).call("Cancel", request, cavvy_pb2.CancelResponse)
+
+
+def diff(session_id: str, *, turn: int | None = None, **where: Unpack[Where]) -> list[FileChange]:
+    """The net changes of a turn or else the session: if it is staged, those that wait."""
+    request = files_pb2.DiffRequest(session=session_id, turn=turn)
+    return list(map(change_of, Connection(where).stream("Diff", request, events_pb2.FileChange)))
+
+
+def undo(
+    session_id: str, *, turn: int | None = None, force: bool = False, **where: Unpack[Where]
+) -> Result[None]:
+    """Takes back the changes of a turn, by default the last. Later ones raise `Conflict`."""
+    request = files_pb2.UndoRequest(session=session_id, turn=turn, force=force)
+    return finish(_file_turn("Undo", request, where))
+
+
+def discard(session_id: str, **where: Unpack[Where]) -> Result[None]:
+    """Drops a staged session's changes."""
+    return finish(_file_turn("Discard", files_pb2.DiscardRequest(session=session_id), where))
+
+
+def apply(
+    session_id: str,
+    *,
+    force: bool = False,
+    folder: StrPath | None = None,
+    on_approval: ApprovalHandler | None = None,
+    on_ask: OnAsk | None = None,
+    **where: Unpack[Where],
+) -> Result[None]:
+    """Writes a staged session's changes to its workdir. A refused ask discards them.
+
+    Those of an uploaded session go to `folder`, or else to the one that this machine uploaded.
+    """
+    begun = begin_apply(session_id, folder, force, on_approval, on_ask, where)
+    return finish(begun) if isinstance(begun, Turn) else begun
+
+
+async def aapply(
+    session_id: str,
+    *,
+    force: bool = False,
+    folder: StrPath | None = None,
+    on_approval: ApprovalHandler | None = None,
+    on_ask: OnAsk | None = None,
+    **where: Unpack[Where],
+) -> Result[None]:
+    """As `apply`."""
+    begun = await awaitable(begin_apply)(session_id, folder, force, on_approval, on_ask, where)
+    return await afinish(begun) if isinstance(begun, Turn) else begun
+
+
+def approvals(session_id: str | None = None, **where: Unpack[Where]) -> list[Approval]:
+    """The approvals that wait, the oldest first: one session's, or all."""
+    connection, request = Connection(where), policies_pb2.ListApprovalsRequest(session=session_id)
+    waiting = connection.stream("ListApprovals", request, policies_pb2.PendingApproval)
+    return [approval_of(pending.approval, pending.session, connection) for pending in waiting]
+
+
+def sessions(limit: int | None = None, **where: Unpack[Where]) -> list[SessionInfo]:
+    """The daemon's sessions, the most recently used first."""
+    connection = Connection(where)
+    request = cavvy_pb2.ListSessionsRequest(page_size=min(limit or PAGE_LIMIT, PAGE_LIMIT))
+    found: list[SessionInfo] = []
+    while limit is None or len(found) < limit:
+        page = connection.call("ListSessions", request, cavvy_pb2.ListSessionsResponse)
+        found.extend(map(_info_of, page.sessions))
+        if not page.next_page:
+            break
+        if page.next_page == request.page:
+            raise HarnessError("the daemon sent a page of sessions that leads to itself")
+        request.page = page.next_page
+    return found[:limit]
+
+
+def remove(session_id: str, *, force: bool = False, **where: Unpack[Where]) -> None:
+    """Removes a session's events and conversation. The workdir is not touched."""
+    request = cavvy_pb2.DeleteSessionRequest(session=session_id, force=force)
+    Connection(where).call("DeleteSession", request, cavvy_pb2.DeleteSessionResponse)
+
+
+def agent_capabilities(harness: Harness, **where: Unpack[Where]) -> Capabilities:
+    """Asks the daemon what a harness can do."""
+    name, request = name_of(harness), cavvy_pb2.ListHarnessesRequest()
+    answer = Connection(where).call("ListHarnesses", request, cavvy_pb2.ListHarnessesResponse)
+    for found in answer.harnesses:
+        if found.name == name:
+            can = found.capabilities
+            modes = ["ask", "edit", "full", *(["read-only"] if can.read_only else [])]
+            return Capabilities(
+                structured_output=can.model,
+                tool_approval=can.model,
+                tool_filtering=bool(can.disable_tools),
+                history=True,
+                custom_tools=can.model,
+                skills=False,
+                resume=can.resume,
+                permission_modes=frozenset(modes),
+                disable_tools=frozenset(can.disable_tools),
+                provider_tools=frozenset(can.provider_tools),
+                native_options=frozenset(found.native_options),
+            )
+    raise CapabilityUnsupported(f"the daemon has no harness {name}; upgrade cavvyd")
+
+
+asay = awaitable(say)
+acancel = awaitable(cancel)
+adiff = awaitable(diff)
+aundo = awaitable(undo)
+adiscard = awaitable(discard)
+aapprovals = awaitable(approvals)
+asessions = awaitable(sessions)
+aremove = awaitable(remove)
+
+
+def begin_apply(
+    session: str,
+    folder: StrPath | None,
+    force: bool,
+    handler: ApprovalHandler | None,
+    on_ask: OnAsk | None,
+    where: Where,
+) -> Turn | Result[None]:
+    """The turn that applies a stage, or the result of applying an uploaded session here."""
+    chosen = choose_on_ask(on_ask, attended=handler is not None)
+    question = cavvy_pb2.GetSessionRequest(session=session)
+    if Connection(where).call("GetSession", question, sessions_pb2.Session).HasField("upload"):
+        return _uploads.apply(session, folder, force, where)
+    if folder is not None:
+        raise InvalidRequest("folder= is for a session whose workdir was uploaded")
+    request = files_pb2.ApplyRequest(session=session, force=force, on_ask=chosen)
+    return _file_turn("Apply", request, where, handler)
+
+
+def _file_turn(
+    method: str, request: Message, where: Where, handler: ApprovalHandler | None = None
+) -> Turn:
+    connection = Connection(where)
+    host = Host(connection, on_approval=handler)
+    return Turn(host, lambda: accepted(connection.stream(method, request, events_pb2.Event)))
+
+
+def _info_of(session: sessions_pb2.Session) -> SessionInfo:
+    return SessionInfo(
+        session_id=session.id,
+        state=word(sessions_pb2.SessionState, session.state, "SESSION_STATE_", "unknown"),
+        title=session.title,
+        harness=session.options.harness,
+        model=session.options.model,
+        workdir=session.options.workdir,
+        turns=session.turns,
+        cost=optional(session, "cost"),
+        updated=session.updated.ToDatetime(timezone.utc),
+        runner=session.runner or None,
+        uploaded=session.HasField("upload"),
+    )

@@ -1,0 +1,70 @@
+"""A hub with one runner."""
+
+import asyncio
+import json
+import os
+import subprocess
+
+import pytest
+
+import cavvy
+from cavvy import Harness, sandbox
+from world import BUILT, KEY, MODEL, World, eventually, shell, text
+
+
+def start(world, *arguments):
+    process = subprocess.Popen([BUILT / "cavvyd", *arguments], env=world.variables)
+    world.cleanup.callback(process.wait)
+    world.cleanup.callback(process.terminate)
+    eventually(lambda: world.socket.exists() or process.poll() is not None)
+
+
+def test_an_upload_runs_on_a_runner_and_is_applied(own_world):
+    hub = own_world
+    model = hub.model(shell("cat notes .env; echo new > notes"), text("edited"), repeat=True)
+    start(hub, "hub", "--listen", "127.0.0.1:0")
+    authority = json.loads(hub.cli("token", "ca", "--json"))
+    (hub.root / "ca.pem").write_text(authority["pem"])
+    token = hub.cli("token", "create", "python").strip()
+    where = {"server": authority["server"], "ca_cert": hub.root / "ca.pem", "token": token}
+    runner = hub.cleanup.enter_context(World())
+    runner.cleanup = hub.cleanup
+    runner.variables |= {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": model.url}
+    runner.configure('[runner]\nlabels = { gpu = "yes" }\n')
+    start(runner, "--join", hub.cli("token", "join").strip(), "--name", "one")
+    [found] = eventually(lambda: [it for it in cavvy.runners(**where) if it.state == "online"])
+    assert (found.name, found.labels) == ("one", {"gpu": "yes"})
+
+    notes = hub.workdir / "notes"
+    notes.write_text("old notes\n")
+    (hub.workdir / ".env").write_text("the secret\n")
+
+    def edit(**more):
+        box = sandbox.upload(hub.workdir, hide=[".env"])
+        return cavvy.agent(Harness.BUILTIN, "edit", sandbox=box, model=MODEL, **where, **more)
+
+    with pytest.raises(cavvy.HarnessError, match="`cavvy`, which is not on PATH"):
+        edit()
+    (hub.root / "bin/cavvy").symlink_to(BUILT / "cavvy")
+    for wish in [{"labels": {"gpu": "no"}}, {"runner": "two"}]:
+        with pytest.raises(cavvy.HarnessError) as refused:
+            edit(**wish)
+        assert refused.value.reason == "NO_RUNNER"
+    result = edit(labels={"gpu": "yes"}, runner="one")
+    assert (result.text, notes.read_text()) == ("edited", "old notes\n")
+    assert model.heard("old notes") and not model.heard("the secret")
+    [session] = cavvy.sessions(**where)
+    assert (session.runner, session.uploaded) == ("one", True)
+
+    notes.write_text("mine\n")
+    with pytest.raises(cavvy.Conflict):
+        cavvy.apply(result.session_id, **where)
+    applied = asyncio.run(cavvy.aapply(result.session_id, force=True, **where))
+    assert (applied.files, notes.read_text()) == ([cavvy.FileChange("notes", "modified")], "new\n")
+
+    notes.write_text("again\n")
+    box = sandbox.upload(hub.workdir)
+    with cavvy.agent_session(Harness.BUILTIN, sandbox=box, model=MODEL, **where) as session:
+        session.run("edit")
+        assert [change.path for change in session.apply().files] == ["notes"]
+    assert sorted(os.listdir(hub.workdir)) == [".env", "notes"]

@@ -1,0 +1,102 @@
+"""A daemon that is reached over TLS."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+import cavvy
+from cavvy import sandbox
+from world import KEY, call, eventually, held, shell, text
+
+
+def listen(world, table="", more=""):
+    """Starts the daemon with a listener, and returns the keywords that lead there."""
+    world.configure(f'[remote]\nlisten = "127.0.0.1:0"\n{table}\n{more}\n')
+    authority = json.loads(world.cli("token", "ca", "--json"))
+    (world.root / "ca.pem").write_text(authority["pem"])
+    return {"server": authority["server"], "ca_cert": world.root / "ca.pem"}
+
+
+def token(world, *arguments):
+    return json.loads(world.cli("token", "create", "--json", *arguments))["token"]
+
+
+def test_a_server_runs_turns_and_gets_only_what_the_call_names(own_world):
+    world = own_world
+    line = "echo [$NAMED,$RUSTUP_TOOLCHAIN]"
+    model = world.model(shell(line), call("here"), text("ok"), repeat=True)
+    where = listen(
+        world,
+        more=f'[providers.local]\nbase_url = "{model.url}"\napi_key_env = "GATEWAY_KEY"\n'
+        '[profiles.p]\nenv = ["GATEWAY_KEY"]',
+    )
+    os.environ.update(
+        CAVVY_SERVER=where["server"],
+        CAVVY_CA_CERT=str(where["ca_cert"]),
+        CAVVY_TOKEN=token(world, "full"),
+        GATEWAY_KEY="kept-here",
+        NAMED="named",
+        RUSTUP_TOOLCHAIN="beta",
+    )
+    for options, reason in [
+        ({}, "MISSING_KEY"),
+        ({"api_base": model.url}, "MISSING_KEY"),
+        ({"model": "local/gpt-5.5"}, "MISSING_KEY"),
+        ({"model": "local/gpt-5.5", "api_key": KEY, "profiles": ["p"]}, "MISSING_VARIABLE"),
+    ]:
+        with pytest.raises(cavvy.InvalidRequest) as raised:
+            world.agent(**options)
+        assert raised.value.reason == reason
+    assert model.requests() == []
+
+    result = world.agent(
+        sandbox=sandbox.remote(world.workdir, env=["NAMED"]),
+        model="local/gpt-5.5",
+        api_key="explicit",
+        tools=[cavvy.Tool(lambda: "ran at the caller", name="here")],
+    )
+    assert result.text == "ok"
+    assert model.heard("[named,]")
+    assert model.heard("ran at the caller")
+    assert model.requests()[0]["headers"]["authorization"] == "Bearer explicit"
+
+
+def test_only_a_valid_token_and_a_trusted_server_serve(own_world):
+    world = own_world
+    model = world.model(held(text("never")))
+    where = listen(world)
+    full, view = token(world, "full"), token(world, "view", "--view")
+    (world.root / "token").write_text(f"{view}\n")
+    os.environ["CAVVY_TOKEN_FILE"] = str(world.root / "token")
+    assert cavvy.sessions(**where) == []
+    del os.environ["CAVVY_TOKEN_FILE"]
+    options = {"api_key": KEY, "api_base": model.url, **where}
+    for wrong in [None, full[:-1], view]:
+        with pytest.raises(cavvy.AccessDenied):
+            world.agent(token=wrong, **options)
+    with pytest.raises(cavvy.Disconnected, match=r"(?i)certificate"):
+        cavvy.sessions(server=where["server"], token=full)
+
+    stream = world.agent(token=full, stream=True, **options)
+    eventually(model.requests)
+    world.cli("token", "revoke", "full")
+    with pytest.raises(cavvy.AccessDenied):
+        list(stream)
+
+
+def test_a_client_certificate_serves_in_place_of_a_token(own_world):
+    world, folder = own_world, own_world.folder()
+    new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+    signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE"
+    for name, more in [("ca", ""), ("client", signed)]:
+        command = f"{new} -subj /CN={name} -keyout {name}.key -out {name}.pem {more}"
+        subprocess.run(command.split(), cwd=folder, capture_output=True, check=True)
+    where = listen(world, f'client_ca = "{folder}/ca.pem"')
+    identity = {"client_cert": folder / "client.pem", "client_key": folder / "client.key"}
+    assert cavvy.sessions(**where, **identity) == []
+    with pytest.raises(cavvy.AccessDenied):
+        cavvy.sessions(**where)
+    with pytest.raises(cavvy.InvalidRequest, match="together"):
+        cavvy.sessions(client_cert=folder / "client.pem", **where)

@@ -1,0 +1,176 @@
+"""Sessions of several turns, and their files."""
+
+import asyncio
+import json
+import os
+
+import pytest
+
+import cavvy
+from cavvy import Harness, State, sandbox
+from world import CALL_COST, KEY, MODEL, eventually, held, shell, text
+
+
+def kinds(changes):
+    return [(change.path, change.kind) for change in changes]
+
+
+def test_a_session_remembers_and_stays_resumable(world):
+    model = world.model(text("noted"), repeat=True)
+    with world.session() as session:
+        assert session.cost == 0
+        session.run("the word is plum")
+        list(session.stream("and pear"))
+        assert world.describe()["state"] == "warm"
+        assert session.cost == pytest.approx(2 * CALL_COST)
+        assert (session.usage.calls, len(session.results)) == (2, 2)
+    assert world.describe()["state"] == "closed"
+    with pytest.raises(cavvy.SessionClosed):
+        session.run("more")
+    said = [message["content"] for message in session.history()]
+    assert said == ["the word is plum", "noted", "and pear", "noted"]
+
+    state = session.detach()
+    assert (state.harness, state.workdir, state.model) == (
+        Harness.BUILTIN,
+        str(world.workdir),
+        MODEL,
+    )
+    assert State.loads(state.dumps()) == state
+    assert KEY.encode() not in state.dumps()
+    by_hand = State(
+        harness=Harness.BUILTIN,
+        native_session_id=state.native_session_id,
+        workdir=state.workdir,
+        model=MODEL,
+    )
+    for source in [by_hand.dumps(), world.cli("detach", session.session_id)]:
+        resumed = cavvy.agent_resume(source, sandbox=sandbox.local(world.workdir), timeout=60)
+        assert resumed.run("which word?").session_id == session.session_id
+        assert model.heard("plum")
+        resumed.stop()
+    assert resumed.cost == pytest.approx(4 * CALL_COST)
+
+    fork = cavvy.agent_resume(state, sandbox=sandbox.local(world.folder()), model="openai/other")
+    result = fork.run("and here?")
+    assert (result.session_id != session.session_id, result.cost, fork.cost) == (True, None, None)
+    assert (model.heard("plum"), model.requests()[-1]["body"]["model"]) == (True, "other")
+    del fork
+    eventually(lambda: world.describe(result.session_id)["state"] == "closed")
+    cavvy.remove(result.session_id)
+    assert result.session_id not in [found.session_id for found in cavvy.sessions()]
+
+
+def test_a_state_that_cannot_serve_is_told(world):
+    state = State(Harness.CLAUDE_CODE, "n", "/work")
+    stored = json.loads(state.dumps())
+    assert State.loads(json.dumps({**stored, "harness": "claude_code"})) == state
+    wrong = [{"version": 2}, {"harness": "pi"}, {"workdir": 3}]
+    for data in [b"\xff", b"[]", b"{}", *(json.dumps({**stored, **more}) for more in wrong)]:
+        with pytest.raises(cavvy.StateIncompatible):
+            State.loads(data)
+    with pytest.raises(cavvy.StateIncompatible):
+        cavvy.agent_resume(State(Harness.BUILTIN, None, str(world.workdir)))
+    world.model()
+    with cavvy.agent_resume(State(Harness.BUILTIN, "gone", str(world.workdir), MODEL)) as session:
+        result = session.run("go")
+    assert (result.stop_reason, "gone" in result.text) == ("runtime_error", True)
+
+
+def test_a_detached_turn_outlives_its_process(world):
+    model = world.model(held(text("alone")))
+    process = world.python(
+        "session = agent_session(Harness.BUILTIN, **options)\n"
+        "turn = session.stream('go')\n"
+        "session.detach()"
+    )
+    assert process.wait() == 0
+    model.release()
+    assert eventually(world.stop_reasons) == ["done"]
+
+
+def test_an_async_session_does_the_same(world):
+    model = world.model(shell("touch a"), text("one"), held(text("never")), text("three"))
+
+    async def main():
+        async with cavvy.aagent_session(Harness.BUILTIN, **world.options()) as session:
+            assert (await session.arun("plum")).text == "one"
+            assert kinds(await session.diff()) == [("a", "created")]
+            assert kinds((await session.undo()).files) == [("a", "deleted")]
+            async with session.astream("wait") as stream:
+                await asyncio.to_thread(eventually, lambda: len(model.requests()) == 3)
+                await session.cancel()
+                assert [event.stop_reason async for event in stream] == ["cancelled"]
+            state = await session.adetach()
+        resumed = await cavvy.aagent_resume(state)
+        assert (await resumed.run("again")).text == "three"
+        history = await resumed.history()
+        await resumed.aclose()
+        return [message["content"] for message in history if message["role"] == "user"]
+
+    first, second, note, third = asyncio.run(main())
+    assert (first, second, third) == ("plum", "wait", "again")
+    assert "undid turn 1" in note
+    assert model.heard("plum")
+
+
+def test_undo_spares_later_edits_unless_forced(world):
+    world.model(shell("echo one > a"), text("ok"))
+    session = world.agent().session_id
+    (world.workdir / "a").write_text("mine")
+    with pytest.raises(cavvy.Conflict):
+        cavvy.undo(session)
+    assert (world.workdir / "a").read_text() == "mine"
+    assert cavvy.undo(session, force=True).stop_reason == "done"
+    assert os.listdir(world.workdir) == []
+    assert kinds(cavvy.diff(session, turn=1)) == [("a", "created")]
+
+
+def test_staged_changes_wait_for_apply(world):
+    world.model(*[reply for name in "abc" for reply in [shell(f"touch {name}"), text("ok")]])
+    asked = []
+    with world.session(
+        sandbox=sandbox.local(world.workdir, staged=True),
+        policies=[cavvy.Policy("review", on="files", action="ask")],
+        on_approval=lambda ask: not asked.append(ask.preview),
+    ) as session:
+        session.run("a")
+        assert kinds(session.diff()) == [("a", "created")]
+        session.discard()
+        session.run("b")
+        assert cavvy.apply(session.session_id).stop_reason == "denied"
+        session.run("c")
+        assert os.listdir(world.workdir) == []
+        assert session.apply().stop_reason == "done"
+    assert (os.listdir(world.workdir), asked) == (["c"], ["created c"])
+
+
+def test_long_lists_come_whole(own_world, monkeypatch):
+    world = own_world
+    world.model(shell("for n in $(seq 100); do seq $n 9000 > f$n; done"), text("ok"))
+    files = world.agent().files
+    assert sorted(change.path for change in files) == sorted(f"f{n + 1}" for n in range(100))
+    assert sum(len(change.diff or "") for change in files) > 4 << 20
+    monkeypatch.setattr("cavvy._control.PAGE_LIMIT", 2)
+    opened = [world.session().stop().session_id for _ in range(4)]
+    assert {*opened} < {found.session_id for found in cavvy.sessions()}
+    assert (len(cavvy.sessions()), len(cavvy.sessions(3))) == (5, 3)
+
+
+def test_watch_reports_changes(world):
+    with cavvy.watch(world.workdir, include=["*.py"]) as changes:
+        (world.workdir / "other.txt").touch()
+        (world.workdir / "a.py").touch()
+        assert kinds([next(changes)]) == [("a.py", "created")]
+    assert list(changes) == []
+
+    async def main():
+        async with cavvy.awatch(world.workdir) as changes:
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(anext(changes), 0.01)
+            (world.workdir / "a.py").unlink()
+            return await anext(changes)
+
+    assert kinds([asyncio.run(main())]) == [("a.py", "deleted")]
+    with pytest.raises(cavvy.SandboxError):
+        next(cavvy.watch(world.root / "absent"))

@@ -1,0 +1,279 @@
+//! Agent files: all of a session's settings in one TOML file.
+
+mod fields;
+mod policy;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use cavvy::v1::{self, PolicyFile, SessionOptions, SubAgent, Tool};
+use prost::Message;
+use serde_json::Value;
+use toml::de::DeTable;
+
+use self::fields::{Fields, Placed, Source};
+use crate::exit::Failure;
+use crate::input;
+
+/// How deep sub-agents may be nested in the files. The daemon's own limit is lower.
+const DEPTH_LIMIT: usize = 8;
+/// How many files one agent may bring in, and how many bytes. A request holds 4 MiB.
+const FILES_LIMIT: usize = 128;
+const BYTES_LIMIT: usize = 3 << 20;
+
+/// Reads an agent file, without the settings that `reset` names.
+pub async fn read(path: &Path, reset: &[String]) -> Result<SessionOptions, Failure> {
+    let text = input::text(path).await?;
+    let mut reader = Reader { open: Vec::new(), depth: 0, files: 1, bytes: text.len() };
+    let dropped: Vec<_> = reset.iter().flat_map(|name| keys_of(name)).collect();
+    let agent = reader.file(&Source::new(path, &text), &dropped).await?;
+    Ok(agent.options.unwrap_or_default())
+}
+
+/// The keys that make up a setting.
+fn keys_of(setting: &str) -> Vec<&str> {
+    match setting {
+        "instructions" => vec![setting, "instructions_file"],
+        "policies" => vec![setting, "policy"],
+        "tools" => vec!["tool"],
+        "agents" => vec!["agent"],
+        _ => vec![setting],
+    }
+}
+
+/// The settings of `base`, with those that `over` chooses in their place. Lists add up, so that
+/// no policy or hidden path is dropped unasked.
+pub fn overridden(mut base: SessionOptions, over: &SessionOptions) -> SessionOptions {
+    // These are protobuf's own rules for merging, which would mix the parts of two durations.
+    base.timeout = base.timeout.filter(|_| over.timeout.is_none());
+    let name = |variable: &String| variable.split('=').next().map(str::to_owned);
+    base.env.retain(|variable| !over.env.iter().any(|other| name(other) == name(variable)));
+    base.merge(&over.encode_to_vec()[..]).expect("a message that was just encoded decodes");
+    base
+}
+
+struct Reader {
+    /// The real paths of the agent files that are being read, the outermost first.
+    open: Vec<PathBuf>,
+    depth: usize,
+    files: usize,
+    bytes: usize,
+}
+
+impl Reader {
+    async fn file(&mut self, source: &Source, dropped: &[&str]) -> Result<SubAgent, Failure> {
+        let table = DeTable::parse(&source.text).map_err(|error| source.not_toml(&error))?;
+        // A file that was cut short would otherwise run an agent with none of its restrictions.
+        if table.get_ref().is_empty() {
+            return Err(
+                source.wrong(0, "this agent file has no settings; it needs at least a `name`")
+            );
+        }
+        let mut fields = Fields::new(source, table.into_inner(), 0);
+        dropped.iter().for_each(|key| fields.drop_key(key));
+        self.open.push(real(&source.path));
+        let agent = self.agent(&mut fields).await?;
+        self.open.pop();
+        fields.finish()?;
+        Ok(agent)
+    }
+
+    async fn agent(&mut self, fields: &mut Fields<'_>) -> Result<SubAgent, Failure> {
+        let description = fields.text("description")?;
+        let mut options = sandbox(plain(fields)?, fields)?;
+        options.instructions = fields.take("instructions")?;
+        if let Some(path) = fields.placed::<String>("instructions_file")? {
+            if options.instructions.is_some() {
+                return Err(path.wrong("give `instructions` or `instructions_file`, not both"));
+            }
+            options.instructions = Some(self.beside(&path).await?.text);
+        }
+        options.output_schema = self.schema(fields, "output_schema").await?;
+        for path in fields.list("policies")? {
+            let Source { path, text } = self.beside(&path).await?;
+            options.policies.push(PolicyFile { name: path.display().to_string(), text });
+        }
+        options.policies.extend(policy::inline(fields)?);
+        for mut table in fields.tables("tool")? {
+            let tool = self.tool(&mut table).await?;
+            table.check_name("tool", &tool.name, options.tools.iter().map(|tool| &tool.name))?;
+            options.tools.push(tool);
+        }
+        for mut table in fields.tables("agent")? {
+            let agent = Box::pin(self.sub_agent(&mut table)).await?;
+            table.check_name("agent", &agent.name, options.agents.iter().map(|one| &one.name))?;
+            options.agents.push(agent);
+        }
+        Ok(SubAgent { name: options.name.clone(), description, options: Some(options) })
+    }
+
+    async fn sub_agent(&mut self, fields: &mut Fields<'_>) -> Result<SubAgent, Failure> {
+        self.depth += 1;
+        if self.depth > DEPTH_LIMIT {
+            return Err(fields.wrong(format!("agents are nested more than {DEPTH_LIMIT} deep")));
+        }
+        let mut base = SubAgent::default();
+        if let Some(path) = fields.placed::<String>("file")? {
+            if self.open.contains(&real(&path.resolved())) {
+                let name = &path.value;
+                return Err(path.wrong(format!("{name} includes itself, here; remove the cycle")));
+            }
+            let source = self.beside(&path).await?;
+            base = self.file(&source, &[]).await?;
+        }
+        let own = self.agent(fields).await?;
+        fields.finish()?;
+        self.depth -= 1;
+        let options =
+            overridden(base.options.unwrap_or_default(), &own.options.unwrap_or_default());
+        let description =
+            if own.description.is_empty() { base.description } else { own.description };
+        Ok(SubAgent { name: options.name.clone(), description, options: Some(options) })
+    }
+
+    async fn tool(&mut self, fields: &mut Fields<'_>) -> Result<Tool, Failure> {
+        let tool = Tool {
+            name: fields.text("name")?,
+            description: fields.text("description")?,
+            input_schema: self.schema(fields, "schema").await?.unwrap_or_default(),
+            repeatable: fields.take("repeatable")?.unwrap_or_default(),
+            timeout: fields.duration("timeout")?,
+            command: fields.placed("command")?.map(command).transpose()?.unwrap_or_default(),
+        };
+        fields.finish()?;
+        if tool.command.is_empty() {
+            return Err(fields.wrong("this tool needs a `command`: a shell line, or a list"));
+        }
+        Ok(tool)
+    }
+
+    /// A JSON Schema: a table, JSON text, or the path of a file.
+    async fn schema(
+        &mut self,
+        fields: &mut Fields<'_>,
+        key: &'static str,
+    ) -> Result<Option<String>, Failure> {
+        let Some(schema) = fields.placed::<Value>(key)? else { return Ok(None) };
+        let (text, what) = match &schema.value {
+            Value::Object(_) => return Ok(Some(schema.value.to_string())),
+            Value::String(text) if text.contains('{') => (text.clone(), format!("`{key}`")),
+            Value::String(path) => {
+                (self.beside(&schema.with(path.clone())).await?.text, path.clone())
+            }
+            _ => return Err(schema.wrong(format!("`{key}` takes a table, JSON text or a path"))),
+        };
+        match serde_json::from_str::<serde::de::IgnoredAny>(&text) {
+            Ok(_) => Ok(Some(text)),
+            Err(error) => Err(schema.wrong(format!("{what} is not JSON: {error}"))),
+        }
+    }
+
+    /// Reads a file that an agent file names.
+    async fn beside(&mut self, name: &Placed<'_, String>) -> Result<Source, Failure> {
+        let path = name.resolved();
+        // A pipe or a device might never end.
+        if path.metadata().is_ok_and(|found| !found.is_file()) {
+            return Err(name.wrong(format!("{} is not a regular file", path.display())));
+        }
+        let text = input::text(&path).await.map_err(|failure| match failure {
+            Failure::Refused(problem) => name.wrong(problem.message),
+            other => other,
+        })?;
+        (self.files, self.bytes) = (self.files + 1, self.bytes + text.len());
+        if self.files > FILES_LIMIT || self.bytes > BYTES_LIMIT {
+            return Err(
+                name.wrong(format!("an agent may have {FILES_LIMIT} files and 3 MiB in all"))
+            );
+        }
+        Ok(Source::new(&path, &text))
+    }
+}
+
+fn real(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.to_owned())
+}
+
+fn command(written: Placed<'_, Value>) -> Result<Vec<String>, Failure> {
+    let mut words: Vec<String> = match &written.value {
+        Value::String(line) if line.trim().is_empty() => Vec::new(),
+        Value::String(line) => vec!["sh".into(), "-c".into(), line.clone()],
+        list => serde_json::from_value(list.clone())
+            .map_err(|_| written.wrong("`command` takes a shell line, or a list of strings"))?,
+    };
+    if let Some(program) = words.first_mut().filter(|program| program.contains('/')) {
+        let beside = written.with(program.clone()).resolved();
+        if !program.starts_with('/') && beside.is_file() {
+            *program = input::workdir(Some(&real(&beside)))?;
+        }
+    }
+    Ok(words)
+}
+
+/// The settings that name no file and do not concern the sandbox.
+fn plain(fields: &mut Fields<'_>) -> Result<SessionOptions, Failure> {
+    let permissions = [
+        ("read-only", v1::Permissions::ReadOnly as i32),
+        ("ask", v1::Permissions::Ask as i32),
+        ("edit", v1::Permissions::Edit as i32),
+        ("full", v1::Permissions::Full as i32),
+    ];
+    let on_ask = [("wait", v1::OnAsk::Wait as i32), ("deny", v1::OnAsk::Deny as i32)];
+    let supervision = v1::Supervision {
+        start_iterations: fields.take("start_iterations")?,
+        iterations_per_task: fields.take("iterations_per_task")?,
+        max_prose: fields.take("max_prose")?,
+        max_repeats: fields.take("max_repeats")?,
+        max_failures: fields.take("max_failures")?,
+    };
+    let native: Option<HashMap<String, String>> = fields.take("native_options")?;
+    Ok(SessionOptions {
+        name: fields.text("name")?,
+        harness: fields.text("harness")?,
+        model: fields.text("model")?,
+        profiles: fields.words("profiles")?,
+        permissions: fields.choice("permissions", &permissions)?,
+        on_ask: fields.choice("on_ask", &on_ask)?,
+        timeout: fields.duration("timeout")?,
+        staged: fields.take("staged")?,
+        track_all: fields.take("track_all")?,
+        background: fields.take("background")?,
+        disable_tools: fields.words("disable_tools")?,
+        provider_tools: fields.words("provider_tools")?,
+        max_iterations: fields.take("max_iterations")?,
+        max_cost: fields.amount("max_cost")?,
+        max_session_cost: fields.amount("max_session_cost")?,
+        native_options: native.unwrap_or_default(),
+        until: fields.take("until")?,
+        goal: fields.take("goal")?,
+        repeat_guard: fields.take("repeat_guard")?,
+        failure_guard: fields.take("failure_guard")?,
+        supervision: Some(supervision).filter(|numbers| *numbers != Default::default()),
+        ..Default::default()
+    })
+}
+
+fn sandbox(options: SessionOptions, fields: &mut Fields<'_>) -> Result<SessionOptions, Failure> {
+    let git =
+        [("read-only", v1::GitAccess::ReadOnly as i32), ("write", v1::GitAccess::Write as i32)];
+    let mounts = fields.list("mounts")?.into_iter();
+    let mounts = mounts.map(|mount| input::workdir(Some(&mount.resolved())));
+    let memory = fields.placed::<Value>("memory")?.map(|size| {
+        let text = size.value.as_str().map_or_else(|| size.value.to_string(), str::to_owned);
+        cavvy_proto::parse_size(&text).map_err(|why| size.wrong(why))
+    });
+    Ok(SessionOptions {
+        mounts: mounts.collect::<Result<_, _>>()?,
+        env: fields.words("env")?,
+        hide: fields.words("hide")?,
+        git: fields.choice("git", &git)?,
+        allow_hosts: fields.words("allow_hosts")?,
+        forward_in: fields.words("forward_in")?,
+        forward_out: fields.words("forward_out")?,
+        memory: memory.transpose()?,
+        pids: fields.take("pids")?,
+        cpus: fields.amount("cpus")?,
+        ..options
+    })
+}

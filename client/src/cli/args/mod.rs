@@ -1,0 +1,496 @@
+//! The command line.
+
+mod settings;
+mod values;
+
+use std::ffi::OsString;
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cavvy::v1::Phase;
+use clap::builder::NonEmptyStringValueParser as NonEmpty;
+use clap::{Args, Parser, Subcommand};
+
+pub use self::settings::*;
+use self::values::{dollars, pair, phase};
+use crate::exit::Codes;
+
+/// Runs coding agents in sandboxes.
+#[derive(Debug, Parser)]
+#[command(name = "cavvy", version)]
+pub struct Cli {
+    /// Print one JSON object per line
+    #[arg(long, global = true, help_heading = "Global options")]
+    pub json: bool,
+    /// Use the daemon at this socket, and never start one [env: CAVVY_SOCKET]
+    #[arg(long, global = true, value_name = "PATH", help_heading = "Global options")]
+    pub socket: Option<PathBuf>,
+    /// Use the daemon at https://HOST:PORT, with CAVVY_TOKEN and CAVVY_CA_CERT [env: CAVVY_SERVER]
+    #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
+    #[arg(conflicts_with = "socket")]
+    pub server: Option<String>,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+// Building every command's arguments would be a large part of a short command's time. They are
+// added late, so a doc comment on an `Args` would replace the description of its command.
+#[derive(Debug, Subcommand)]
+#[command(defer = true)]
+pub enum Command {
+    /// Run one turn of a new session
+    Run(Run),
+    /// Talk with an agent, in a new session or an existing one
+    Chat(Chat),
+    /// Run any command in the sandbox, with no model
+    Exec(Exec),
+    /// Run another turn of a session; with -C, of a fork of it in that folder
+    #[command(override_usage = "cavvy resume [OPTIONS] <SESSION> <PROMPT>\n       \
+                                cavvy resume [OPTIONS] --handle <FILE> <PROMPT>")]
+    Resume(Resume),
+    /// Replay a session's events, and follow them until the running turn ends
+    Attach {
+        #[command(flatten)]
+        session: Named,
+        /// Begin with the event that has this sequence number
+        #[arg(long, value_name = "SEQ", default_value_t = 1)]
+        from: u64,
+    },
+    /// Put a message into a session's running turn
+    Say {
+        #[command(flatten)]
+        session: Named,
+        /// What to tell the agent, or - to read it from standard input
+        text: String,
+    },
+    /// List the approvals that wait for an answer
+    Approvals {
+        /// Only this session's
+        #[arg(value_parser = NonEmpty::new())]
+        session: Option<String>,
+    },
+    /// Allow what an approval asks about
+    Approve {
+        /// The approval's id, from `cavvy approvals`
+        #[arg(value_parser = NonEmpty::new())]
+        id: String,
+        /// Allow the like for the rest of the session too
+        #[arg(long)]
+        always: bool,
+    },
+    /// Refuse what an approval asks about
+    Deny {
+        /// The approval's id, from `cavvy approvals`
+        #[arg(value_parser = NonEmpty::new())]
+        id: String,
+    },
+    /// Work with policy files
+    #[command(subcommand)]
+    Policy(Policy),
+    /// Print a session's stored events
+    Log {
+        #[command(flatten)]
+        session: Named,
+        /// Only this turn
+        #[arg(long, value_name = "N")]
+        turn: Option<NonZeroU32>,
+    },
+    /// Print what a session changed, as a patch that `git apply` takes
+    Diff {
+        #[command(flatten)]
+        session: Named,
+        /// Only this turn
+        #[arg(long, value_name = "N")]
+        turn: Option<NonZeroU32>,
+        /// Print a line for each file instead
+        #[arg(long)]
+        stat: bool,
+    },
+    /// Put files back as they were before a turn; a second undo redoes it
+    Undo {
+        #[command(flatten)]
+        session: Named,
+        /// The turn to take back [default: the last]
+        #[arg(long, value_name = "N")]
+        turn: Option<NonZeroU32>,
+        #[command(flatten)]
+        care: Care,
+    },
+    /// Write a staged or uploaded session's changes to its workdir
+    Apply {
+        #[command(flatten)]
+        session: Named,
+        #[command(flatten)]
+        care: Care,
+        /// What happens when a policy asks [default: wait on a terminal, else deny]
+        #[arg(long)]
+        on_ask: Option<OnAsk>,
+        /// The folder that gets an uploaded session's changes [default: the one that was uploaded]
+        #[arg(short = 'C', long, value_name = "DIR")]
+        workdir: Option<PathBuf>,
+    },
+    /// Drop a staged session's changes
+    Discard(Named),
+    /// Print a folder's file changes as they happen, with no agent
+    Watch(Watch),
+    /// Describe a session
+    Show(Named),
+    /// List sessions, the most recently used first
+    Ls {
+        /// List all of them, as --json does, instead of the latest 20
+        #[arg(short, long, conflicts_with = "limit")]
+        all: bool,
+        /// List at most this many
+        #[arg(short = 'n', long, value_name = "N")]
+        limit: Option<NonZeroUsize>,
+    },
+    /// End a session's running turn, and those that wait behind it
+    Cancel {
+        #[command(flatten)]
+        session: Named,
+        /// Only this turn
+        #[arg(long, value_name = "N")]
+        turn: Option<NonZeroU32>,
+    },
+    /// Cancel a session's turns and stop its runtime; it stays resumable
+    Close(Named),
+    /// Print a session's handle, and let it close once its turns have ended
+    Detach(Named),
+    /// Remove sessions; their workdirs are not touched
+    Rm {
+        /// The sessions' ids
+        #[arg(required = true, value_name = "SESSION", value_parser = NonEmpty::new())]
+        sessions: Vec<String>,
+        /// Cancel their turns instead of refusing
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Write a session to one file
+    Export {
+        #[command(flatten)]
+        session: Named,
+        /// The file to write, or - for standard output
+        file: PathBuf,
+    },
+    /// Store an exported file as a new session
+    Import {
+        /// The file to read, or - for standard input
+        file: PathBuf,
+        /// The folder in which the session goes on [default: the current folder]
+        #[arg(short = 'C', long, value_name = "DIR")]
+        workdir: Option<PathBuf>,
+        /// On a hub, the runner that has the folder
+        #[arg(long, value_name = "NAME", value_parser = NonEmpty::new())]
+        runner: Option<String>,
+    },
+    /// List the harnesses and what each can do
+    Harnesses,
+    /// Fetch the tested version of a harness's runtime
+    Install {
+        /// A name from `cavvy harnesses`
+        harness: String,
+    },
+    /// Try the sandbox, the runtimes and the keys, and say how to cure what fails
+    Doctor,
+    /// Admit clients on other machines
+    #[command(subcommand)]
+    Token(TokenCommand),
+    /// List a hub's runners, or drain or revoke one
+    Runners {
+        #[command(subcommand)]
+        command: Option<RunnersCommand>,
+    },
+    /// Send a folder to a hub, and print its tree's name for another client to use
+    Upload(Upload),
+    /// Stop the daemon, interrupting its turns
+    Shutdown,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
+}
+
+impl Command {
+    pub fn codes(&self) -> Codes {
+        if matches!(self, Self::Exec(_)) { Codes::Exec } else { Codes::Usual }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Named {
+    /// The session's id, or 4 or more of its first characters
+    #[arg(value_name = "SESSION", value_parser = NonEmpty::new())]
+    pub id: String,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum TokenCommand {
+    /// Make a token, and print it this once
+    Create {
+        /// What the log and approvals call its holder
+        name: String,
+        /// Let it only read sessions, their events and their changes
+        #[arg(long)]
+        view: bool,
+        /// How long it works, such as 12h or 90d [default: until it is revoked]
+        #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+        expires: Option<Duration>,
+    },
+    /// List the tokens
+    Ls,
+    /// End a token, and its open calls, at once
+    Revoke {
+        /// A name from `cavvy token ls`
+        name: String,
+    },
+    /// Print the certificate that clients need for CAVVY_CA_CERT
+    Ca,
+    /// Make a token with which one daemon joins this hub as a runner
+    Join {
+        /// How long it works, up to 24h [default: 15m]
+        #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+        expires: Option<Duration>,
+    },
+}
+
+#[derive(Debug, Subcommand)]
+pub enum RunnersCommand {
+    /// Keep new sessions off a runner; its own go on
+    Drain {
+        /// A name from `cavvy runners`
+        #[arg(value_parser = NonEmpty::new())]
+        name: String,
+        /// Let it take new sessions again
+        #[arg(long)]
+        undo: bool,
+    },
+    /// Cut a runner off for good, interrupting its turns
+    Revoke {
+        /// A name from `cavvy runners`
+        #[arg(value_parser = NonEmpty::new())]
+        name: String,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct Upload {
+    /// The folder to send
+    #[arg(value_name = "DIR", default_value = ".")]
+    pub folder: PathBuf,
+    /// Leave out matching files; a pattern as in .gitignore, such as '.env*'
+    #[arg(long, value_name = "GLOB", value_parser = NonEmpty::new())]
+    pub hide: Vec<String>,
+    /// Leave out what this session hides too
+    #[arg(long, value_name = "ID", value_parser = NonEmpty::new())]
+    pub session: Option<String>,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Policy {
+    /// Validate policy files, and try them on a sample
+    #[command(after_help = "Exit codes: 0 for valid files and for allow, 1 for deny, 2 for a \
+                            wrong file, 3 for ask.")]
+    Check(PolicyCheck),
+}
+
+#[derive(Debug, Args)]
+pub struct PolicyCheck {
+    /// Files of [[policy]] tables, or - for standard input
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Judge a sample: input, tool_call:NAME, tool_result:NAME, output, files or network
+    #[arg(long, visible_alias = "phase", value_name = "PHASE[:TOOL]", value_parser = phase)]
+    pub on: Option<(Phase, String)>,
+    /// The sample's text, such as a command for bash, or - for standard input
+    #[arg(long, requires = "on", allow_hyphen_values = true)]
+    pub text: Option<String>,
+    /// A label that the session has
+    #[arg(long, requires = "on", value_name = "NAME=VALUE", value_parser = pair)]
+    pub label: Vec<(String, String)>,
+    /// What the turn has cost so far
+    #[arg(long, requires = "on", value_name = "USD", value_parser = dollars)]
+    pub cost: Option<f64>,
+}
+
+// The options of a command that overwrites files.
+#[derive(Debug, Args)]
+pub struct Care {
+    /// List what would change, and touch nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Go ahead in spite of conflicts, overwriting the later changes
+    #[arg(short, long)]
+    pub force: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Watch {
+    /// The folder to watch
+    #[arg(value_name = "DIR")]
+    pub folder: PathBuf,
+    /// Report only paths that match; a pattern as in .gitignore, such as '*.rs'
+    #[arg(long, value_name = "GLOB", value_parser = NonEmpty::new())]
+    pub include: Vec<String>,
+    /// Do not report paths that match
+    #[arg(long, value_name = "GLOB", value_parser = NonEmpty::new())]
+    pub exclude: Vec<String>,
+    /// Enter ignored folders too, such as node_modules
+    #[arg(long)]
+    pub track_all: bool,
+    /// On a hub, the runner that has the folder
+    #[arg(long, value_name = "NAME", value_parser = NonEmpty::new())]
+    pub runner: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct Run {
+    /// What to ask the agent, or - to read it from standard input
+    pub prompt: String,
+    #[command(flatten)]
+    pub turn: TurnArgs,
+    #[command(flatten)]
+    pub agent: AgentArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct Resume {
+    /// The session's id, unless --handle is given
+    #[arg(value_name = "SESSION")]
+    pub first: Option<String>,
+    /// What to ask the agent, or - to read it from standard input
+    #[arg(value_name = "PROMPT")]
+    pub second: Option<String>,
+    /// Resume from a handle that `cavvy detach` printed; - reads standard input
+    #[arg(long, value_name = "FILE")]
+    pub handle: Option<PathBuf>,
+    #[command(flatten)]
+    pub turn: TurnArgs,
+    #[command(flatten)]
+    pub agent: AgentArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct Exec {
+    /// The program and its arguments; no shell reads them
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<String>,
+    /// Run it as another turn of this session, which exec must have started
+    #[arg(long, value_name = "ID", value_parser = NonEmpty::new())]
+    pub session: Option<String>,
+    #[command(flatten)]
+    pub turn: TurnArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct Chat {
+    /// The session to go on with [default: a new one]
+    #[arg(value_parser = NonEmpty::new())]
+    pub session: Option<String>,
+    #[command(flatten)]
+    pub settings: SettingArgs,
+    #[command(flatten)]
+    pub agent: AgentArgs,
+}
+
+/// What can be told from a command line that does not parse.
+#[derive(Debug, PartialEq)]
+pub struct Intent {
+    pub json: bool,
+    pub codes: Codes,
+}
+
+impl Intent {
+    pub fn of(arguments: &[OsString]) -> Self {
+        let mut words = arguments.iter().skip(1).take_while(|word| *word != "--");
+        let json = words.clone().any(|word| word == "--json");
+        let mut codes = Codes::Usual;
+        while let Some(word) = words.next() {
+            if word == "--socket" || word == "--server" || word == "-C" {
+                words.next();
+            } else if !word.as_encoded_bytes().starts_with(b"-") {
+                codes = if word == "exec" { Codes::Exec } else { Codes::Usual };
+                break;
+            }
+        }
+        Self { json, codes }
+    }
+}
+
+#[cfg(test)]
+pub fn parse(line: &str) -> Result<Cli, clap::Error> {
+    Cli::try_parse_from(std::iter::once("cavvy").chain(line.split(' ')))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        <Cli as clap::CommandFactory>::command().debug_assert();
+    }
+
+    #[test]
+    fn its_arguments_leave_a_commands_description_alone() {
+        let mut cli = <Cli as clap::CommandFactory>::command();
+        let before = cli.clone();
+        cli.build();
+        for command in before.get_subcommands() {
+            let built = cli.find_subcommand(command.get_name()).unwrap();
+            assert_eq!(built.get_about(), command.get_about());
+        }
+    }
+
+    #[test]
+    fn options_after_the_program_are_the_programs() {
+        for line in ["exec --keep -- ls --json -l", "exec --keep ls --json -l"] {
+            let cli = parse(line).unwrap();
+            let Command::Exec(exec) = cli.command else { panic!("not exec") };
+            assert_eq!((cli.json, exec.turn.keep), (false, true));
+            assert_eq!(exec.command, ["ls", "--json", "-l"]);
+        }
+    }
+
+    #[test]
+    fn bad_values_are_refused_and_their_twins_are_not() {
+        for (bad, good) in [
+            ("run --timeout 30 hi", "run --timeout 30s hi"),
+            ("run --timeout 0s hi", "run --timeout 1ms hi"),
+            ("run --max-cost NaN hi", "run --max-cost 0.5 hi"),
+            ("run --max-cost=-1 hi", "run --max-cost=1 hi"),
+            ("run --option effort hi", "run --option effort= hi"),
+            ("run --permissions some hi", "run --permissions read-only hi"),
+            ("run --idempotency-key= hi", "run --idempotency-key=k hi"),
+            ("exec --model p/m -- ls", "exec --timeout 1s -- ls"),
+            ("exec --session= -- ls", "exec --session=abcd -- ls"),
+            ("log abcd --turn 0", "log abcd --turn 1"),
+            ("undo abcd --turn 0", "undo abcd --turn 1 --dry-run --force"),
+            ("apply abcd --turn 1", "apply abcd --dry-run --force"),
+            ("watch . --include=", "watch . --include=a --include=b --exclude=c"),
+            ("policy check p --on tool_call", "policy check p q --phase tool_call:bash"),
+            ("policy check p --on input:bash", "policy check p --on input --text -x --cost 1"),
+            ("policy check p --text hi", "policy check p"),
+            ("exec --goal -- ls", "exec --on-ask wait --policy p -- ls"),
+            ("run --label gpu hi", "run --label gpu=yes --runner r hi"),
+            ("exec --upload --staged ls", "exec --upload ls"),
+            ("runners drain", "runners drain r --undo"),
+            ("ls --all --limit 3", "ls --limit 3"),
+        ] {
+            assert!(parse(bad).is_err(), "{bad}");
+            assert!(parse(good).is_ok(), "{good}");
+        }
+    }
+
+    #[test]
+    fn a_usage_error_still_knows_exec_and_json() {
+        let check = |line: &str, json, codes| {
+            let arguments: Vec<_> = line.split(' ').map(OsString::from).collect();
+            assert_eq!(Intent::of(&arguments), Intent { json, codes }, "{line}");
+        };
+        check("cavvy --socket s --json exec --bad", true, Codes::Exec);
+        check("cavvy exec --bad -- ls --json", false, Codes::Exec);
+        check("cavvy --socket exec run exec --bad", false, Codes::Usual);
+    }
+}

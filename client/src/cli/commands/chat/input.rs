@@ -1,0 +1,124 @@
+//! What reaches a conversation other than keys: piped lines, and the signals of a terminal.
+
+use std::io::{self, IsTerminal};
+use std::task::Poll;
+
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use rustix::process::{self, Signal};
+use tokio::signal::unix::{self, SignalKind};
+
+use crate::exit::Failure;
+use crate::input;
+
+/// The longest prompt that the API takes.
+const LINE_LIMIT: usize = 1 << 20;
+/// What a line may have beside its text, before its line feed.
+const TRIMMINGS: usize = "\u{feff}\r".len();
+
+/// Standard input, a message on each line.
+pub struct Piped {
+    chunks: BoxStream<'static, Vec<u8>>,
+    bytes: Vec<u8>,
+}
+
+impl Piped {
+    pub fn new() -> Self {
+        Self { chunks: input::forwarded().fuse().boxed(), bytes: Vec::new() }
+    }
+
+    /// The next line, or `None` at the end. Dropping the future loses nothing.
+    pub async fn line(&mut self) -> Result<Option<String>, Failure> {
+        let wrong = |what| Failure::invalid(format!("a line of standard input is {what}"));
+        let too_long = || wrong("longer than the limit of 1 MiB");
+        let length = loop {
+            if let Some(end) = self.bytes.iter().position(|byte| *byte == b'\n') {
+                break end + 1;
+            }
+            if self.bytes.len() > LINE_LIMIT + TRIMMINGS {
+                return Err(too_long());
+            }
+            match self.chunks.next().await {
+                Some(chunk) => self.bytes.extend(chunk),
+                None if self.bytes.is_empty() => return Ok(None),
+                None => break self.bytes.len(),
+            }
+        };
+        let line = String::from_utf8(self.bytes.drain(..length).collect());
+        let line = line.map_err(|_| wrong("not UTF-8 text"))?;
+        let line = line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+        if line.len() > LINE_LIMIT { Err(too_long()) } else { Ok(Some(line.to_owned())) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Heard {
+    /// A signal that would have ended the process with the terminal's modes still changed.
+    Leave,
+    Stop,
+    Continued,
+    Resized,
+}
+
+pub struct TerminalSignals(Vec<(unix::Signal, Heard)>);
+
+impl TerminalSignals {
+    pub fn listen() -> io::Result<Self> {
+        // A script changes no mode of the terminal, and may run under `nohup`.
+        if !io::stdin().is_terminal() {
+            return Ok(Self(Vec::new()));
+        }
+        let fatal = [Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM];
+        let signals = fatal.map(|signal| (signal, Heard::Leave)).into_iter().chain([
+            (Signal::TSTP, Heard::Stop),
+            (Signal::CONT, Heard::Continued),
+            (Signal::WINCH, Heard::Resized),
+        ]);
+        let listen = |(signal, heard): (Signal, _)| {
+            Ok((unix::signal(SignalKind::from_raw(signal.as_raw()))?, heard))
+        };
+        signals.map(listen).collect::<io::Result<_>>().map(Self)
+    }
+
+    pub async fn next(&mut self) -> Heard {
+        std::future::poll_fn(|context| {
+            let mut signals = self.0.iter_mut();
+            let heard = signals
+                .find_map(|(signal, heard)| signal.poll_recv(context).is_ready().then_some(*heard));
+            heard.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
+
+/// Does what the kernel does for Ctrl-Z, unless there is no shell that could continue the job.
+pub fn suspend() {
+    if process::getsid(None).is_ok_and(|session| session != process::getpgrp()) {
+        process::kill_current_process_group(Signal::TSTP).ok();
+    }
+}
+
+/// Returns once the process has been continued.
+pub fn stop() {
+    process::kill_process(process::getpid(), Signal::STOP).ok();
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::stream;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_piped_line_may_have_1_mib_wherever_the_reads_end() {
+        for (size, expected) in [(1 << 20, Some(1 << 20)), ((1 << 20) + 1, None)] {
+            let line = format!("\u{feff}{}\r\n", "x".repeat(size)).into_bytes();
+            for rest in 0..3 {
+                let chunks = line.chunks(line.len() - rest).map(<[u8]>::to_vec);
+                let chunks = stream::iter(Vec::from_iter(chunks)).boxed();
+                let read = Piped { chunks, bytes: Vec::new() }.line().await;
+                assert_eq!(read.ok().map(|line| line.unwrap().len()), expected, "{rest}");
+            }
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Gets what was typed to the agent, in order: as a prompt, or into the turn that is running.
+
+use std::collections::VecDeque;
+
+use cavvy::v1::{Reason, Session, SessionOptions, User, UserSource};
+use cavvy::{Error, TurnOptions};
+use tokio::time::Instant;
+
+use super::{Chat, Leaving};
+use crate::exit::Failure;
+use crate::view::chat;
+
+/// How many messages may wait to be sent, and how many are remembered as shown.
+const QUEUE_LIMIT: usize = 64;
+/// What the daemon puts before a message that goes into a running turn.
+const SAID: &str = "The owner says: ";
+
+#[derive(Default)]
+pub struct Messages {
+    pub waiting: VecDeque<String>,
+    sending: Option<(Way, String)>,
+    /// The turn that could not take the first waiting message, which is thus the next prompt.
+    missed: Option<u32>,
+    /// Whether Ctrl-C came while a prompt was on its way.
+    is_regretted: bool,
+    /// Messages that are on the screen already, and whose events have not come.
+    shown: VecDeque<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Prompt,
+    Say,
+}
+
+impl Messages {
+    fn add(&mut self, text: &str) -> Result<(), Failure> {
+        if self.waiting.len() >= QUEUE_LIMIT {
+            return Err(Failure::invalid(format!("{QUEUE_LIMIT} messages are waiting already")));
+        }
+        self.waiting.push_back(text.to_owned());
+        Ok(())
+    }
+
+    pub fn is_prompting(&self) -> bool {
+        matches!(self.sending, Some((Way::Prompt, _)))
+    }
+
+    pub fn was_shown(&mut self, user: &User) -> bool {
+        let text = match user.source() {
+            UserSource::Prompt => &user.text,
+            UserSource::Say => user.text.strip_prefix(SAID).unwrap_or(&user.text),
+            UserSource::Nudge | UserSource::Continuation | UserSource::Unspecified => return false,
+        };
+        let position = self.shown.iter().position(|shown| shown == text);
+        position.and_then(|position| self.shown.remove(position)).is_some()
+    }
+
+    /// The messages that the daemon has not confirmed.
+    pub fn unsent(&self) -> impl Iterator<Item = &String> {
+        self.sending.iter().map(|(_, text)| text).chain(&self.waiting)
+    }
+}
+
+/// The settings that each prompt repeats. Another client may have changed what an ask does, and
+/// the model and the sub-agents decide which keys go along to a session that has closed.
+pub fn with_each_prompt(sent: SessionOptions, session: &Session) -> SessionOptions {
+    let stored = session.options.clone().unwrap_or_default();
+    let model = if stored.agents.is_empty() { sent.model } else { String::new() };
+    SessionOptions { on_ask: sent.on_ask, model, ..Default::default() }
+}
+
+impl Chat<'_> {
+    pub(super) fn queue(&mut self, text: String) {
+        if let Err(failure) = self.messages.add(&text) {
+            return self.fail(&text, failure);
+        }
+        if self.piped.is_none() {
+            if self.messages.shown.len() == QUEUE_LIMIT {
+                self.messages.shown.pop_front();
+            }
+            self.messages.shown.push_back(text);
+        }
+    }
+
+    /// Sends the next message, if the one before it has arrived and something can take it.
+    pub(super) fn send(&mut self) {
+        let turns = &self.turns;
+        let way = match () {
+            () if self.messages.sending.is_some() || self.leaving == Some(Leaving::Quit) => return,
+            () if !self.is_running() || self.messages.missed == Some(turns.accepted) => Way::Prompt,
+            () if turns.started > turns.ended.max(turns.cancelled) => Way::Say,
+            // The turn has yet to start, or is ending. A conversation that is leaving cannot wait.
+            () if self.leaving.is_some() => Way::Prompt,
+            () => return,
+        };
+        let Some(text) = self.messages.waiting.pop_front() else { return };
+        self.messages.sending = Some((way, text.clone()));
+        let ((client, session), latest) = (self.line(), self.turns.accepted);
+        if way == Way::Prompt {
+            self.turns.began = Instant::now();
+        }
+        let options = TurnOptions::new(self.settings.clone()).keep(true);
+        let call = async move {
+            match way {
+                Way::Prompt => Ok(client.resume(&session[..], &text, options).await?.number()),
+                Way::Say => client.say(&session, &text).await,
+            }
+        };
+        self.job(call, move |chat, outcome| chat.sent(outcome, latest));
+    }
+
+    fn sent(&mut self, outcome: Result<u32, Error>, latest: u32) {
+        let Some((way, text)) = self.messages.sending.take() else { return };
+        let is_regretted = std::mem::take(&mut self.messages.is_regretted);
+        match outcome {
+            Ok(turn) if way == Way::Prompt => {
+                self.accepted(turn);
+                if is_regretted {
+                    self.cancel();
+                }
+            }
+            Ok(_) => {}
+            Err(error) if way == Way::Say && error.reason() == Some(Reason::NoRunningTurn) => {
+                self.messages.missed = Some(latest);
+                self.messages.waiting.push_front(text);
+            }
+            Err(error) => self.fail(&text, error.into()),
+        }
+    }
+
+    pub(super) fn accepted(&mut self, turn: u32) {
+        (self.turns.accepted, self.turns.own) = (self.turns.accepted.max(turn), turn);
+    }
+
+    /// Cancels the running turn, and any that wait behind it.
+    pub(super) fn cancel(&mut self) {
+        self.messages.is_regretted = self.messages.is_prompting();
+        self.turns.cancelled = self.turns.accepted;
+        // Whoever stops the agent does not want it started again by what they had typed.
+        for text in self.messages.waiting.drain(..) {
+            chat::unsent(&text, &mut self.terminal.screen);
+        }
+        let (client, session) = self.line();
+        self.job(async move { client.cancel(&session, None).await }, |chat, outcome| {
+            if let Err(error) = outcome {
+                chat.turns.cancelled = 0;
+                chat.complain(error);
+            }
+        });
+    }
+
+    fn fail(&mut self, text: &str, failure: Failure) {
+        self.complain(failure);
+        chat::unsent(text, &mut self.terminal.screen);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_65th_waiting_message_is_refused() {
+        let mut messages = Messages::default();
+        (0..64).for_each(|_| messages.add("early").unwrap());
+        assert!(messages.add("late").is_err());
+        // A message that its turn could not take comes back, even to a full queue.
+        messages.waiting.push_front("early".into());
+        assert!(messages.add("late").is_err());
+        assert_eq!(messages.waiting, ["early"; 65]);
+    }
+}

@@ -1,0 +1,163 @@
+//! The commands of a conversation.
+
+use cavvy::v1::{ApplyRequest, FileChange, Session, UndoRequest};
+use cavvy::{Error, Turn};
+use futures_util::{Stream, TryStreamExt};
+
+use super::{Chat, Leaving};
+use crate::commands::uploads;
+use crate::console::Hint;
+use crate::exit::Failure;
+use crate::view::patch::{Form, Patch};
+use crate::view::{chat, tasks};
+
+/// How many bytes of changes `/diff` shows.
+const DIFF_LIMIT: usize = 1 << 20;
+
+const COMMANDS: [Hint; 7] = [
+    ("/diff", "shows what the session has changed; --stat gives a line for each file"),
+    ("/undo", "takes the last turn's changes back; --force overwrites later ones"),
+    ("/cost", "shows the cost and the tokens"),
+    ("/tasks", "shows the agent's task list"),
+    ("/detach", "leaves, and lets a running turn go on"),
+    ("/help", "lists the commands and the keys"),
+    ("/quit", "leaves, and cancels a running turn"),
+];
+const STAGED_COMMANDS: [Hint; 2] = [
+    ("/apply", "writes the staged changes to the workdir; --force overwrites conflicts"),
+    ("/discard", "drops the staged changes"),
+];
+const UPLOADED_COMMAND: Hint =
+    ("/apply", "writes the changes to the folder that was uploaded; --force overwrites conflicts");
+
+pub fn hints(session: &Session) -> Vec<Hint> {
+    let is_staged = session.options.as_ref().is_some_and(|options| options.staged());
+    let staged = STAGED_COMMANDS.into_iter().filter(|_| is_staged);
+    let uploaded = session.upload.as_ref().map(|_| UPLOADED_COMMAND);
+    COMMANDS.into_iter().chain(staged).chain(uploaded).collect()
+}
+
+/// A message may begin with a path, so only a slash and one plain word make a command.
+pub fn is_command(line: &str) -> bool {
+    let word = line.strip_prefix('/').and_then(|rest| rest.split(' ').next());
+    word.is_some_and(|word| word.chars().all(|c| c.is_ascii_alphabetic())) && !line.contains('\n')
+}
+
+impl Chat<'_> {
+    pub(super) fn command(&mut self, line: &str) {
+        let (client, session) = self.line();
+        let words: Vec<_> = line.split_whitespace().collect();
+        let (force, screen) = (words.len() == 2, &mut self.terminal.screen);
+        match words[..] {
+            ["/diff"] => self.diff(Form::Whole),
+            ["/diff", "--stat"] => self.diff(Form::Stat),
+            ["/undo"] | ["/undo", "--force"] => {
+                self.act(async move { client.undo(UndoRequest { session, turn: 0, force }).await });
+            }
+            ["/apply"] | ["/apply", "--force"] if self.session.upload.is_some() => {
+                self.apply_upload(force);
+            }
+            ["/apply"] | ["/apply", "--force"] => {
+                let request = ApplyRequest { session, force, on_ask: self.settings.on_ask };
+                self.act(async move { client.apply(request).await });
+            }
+            ["/discard"] => self.act(async move { client.discard(&session).await }),
+            ["/cost"] => chat::cost(&self.session, &self.usage, screen),
+            ["/tasks"] if self.tasks.is_empty() => self.hint("There are no tasks."),
+            ["/tasks"] => tasks::update(&[], &self.tasks, screen),
+            ["/help"] => chat::help(&hints(&self.session), self.console.is_editing(), screen),
+            ["/detach"] => self.leaving = self.leaving.or(Some(Leaving::Detach)),
+            ["/quit" | "/exit"] => self.leaving = self.leaving.or(Some(Leaving::Quit)),
+            _ => self.complain(Failure::invalid(format!(
+                "`{line}` is not a command; /help lists them. To send it, put a space before it."
+            ))),
+        }
+    }
+
+    /// Starts a turn that the daemon carries out by itself. The session's stream shows it.
+    fn act(&mut self, start: impl Future<Output = Result<Turn, Error>> + Send + 'static) {
+        self.job(start, |chat, started| match started {
+            Ok(turn) => chat.accepted(turn.number()),
+            Err(error) => chat.complain(error),
+        });
+    }
+
+    /// An uploaded session's changes are written by this process, and make no turn.
+    fn apply_upload(&mut self, force: bool) {
+        let folder = match uploads::own_folder(&self.session) {
+            Ok(folder) => folder,
+            Err(failure) => return self.complain(failure),
+        };
+        let (client, session) = self.line();
+        let apply = async move {
+            let latest = client.session(&session).await?;
+            let done = client.plan_local_apply(&latest, &folder).await?.run(force).await?;
+            Ok::<_, Error>((latest, folder, done))
+        };
+        self.job(apply, |chat, applied| match applied {
+            Ok((latest, folder, done)) => {
+                let screen = &mut chat.terminal.screen;
+                uploads::warn_of_gaps(&latest, screen);
+                if uploads::show_applied(latest.id, &folder, done, screen) != 0 {
+                    chat.fail_script();
+                }
+            }
+            Err(error) => chat.complain(error),
+        });
+    }
+
+    fn diff(&mut self, form: Form) {
+        let (client, session) = self.line();
+        let changes = async move { first_changes(client.diff(&session, None).await?).await };
+        self.job(changes, move |chat, changes| match changes {
+            Ok((changes, is_whole)) => {
+                let (screen, mut patch) = (&mut chat.terminal.screen, Patch::new(form));
+                changes.iter().for_each(|change| patch.show(change, screen));
+                patch.finish(screen);
+                if !is_whole {
+                    chat.hint(&format!("… `cavvy diff {}` prints the rest", chat.session.id));
+                }
+            }
+            Err(error) => chat.complain(error),
+        });
+    }
+}
+
+/// The session's first changes, and whether they are all.
+async fn first_changes(
+    mut stream: impl Stream<Item = Result<FileChange, Error>> + Unpin,
+) -> Result<(Vec<FileChange>, bool), Error> {
+    let (mut changes, mut size) = (Vec::new(), 0);
+    while let Some(change) = stream.try_next().await? {
+        if size > DIFF_LIMIT {
+            return Ok((changes, false));
+        }
+        size += change.path.len() + change.diff().len();
+        changes.push(change);
+    }
+    Ok((changes, true))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_or_a_paste_is_a_message() {
+        for line in ["/etc/hosts is wrong", " /quit", "/quit\nnow", "quit", "/main.rs"] {
+            assert!(!is_command(line), "{line}");
+        }
+        assert!(["/quit", "/undo --force", "/qiut"].into_iter().all(is_command));
+    }
+
+    #[tokio::test]
+    async fn a_diff_ends_with_the_file_that_passes_1_mib() {
+        for (size, expected) in [(1 << 20, (2, true)), ((1 << 20) + 1, (1, false))] {
+            let diff = Some("x".repeat(size - 1));
+            let change = FileChange { path: "a".into(), diff, ..Default::default() };
+            let all = futures_util::stream::iter([Ok(change.clone()), Ok(change)]);
+            let (changes, is_whole) = first_changes(all).await.unwrap();
+            assert_eq!((changes.len(), is_whole), expected);
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! Sends a folder to a hub, and applies what a session did to its copy.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+
+use cavvy::v1::event::Kind;
+use cavvy::v1::{Done, Event, Session, SessionOptions, SessionState};
+use cavvy::{Client, UploadProgress, Uploaded};
+use tokio::sync::watch;
+
+use super::Context;
+use crate::args::{Care, Upload};
+use crate::exit::{Codes, Failure};
+use crate::terminal::screen::{Screen, Style};
+use crate::terminal::{FRAME, Terminal, escape};
+use crate::view::json::{EventLines, Object};
+use crate::view::plan::Plan;
+use crate::view::{self, changes, words};
+
+/// How many of the paths that were left out are named.
+const SKIPPED_LIMIT: usize = 5;
+
+pub(super) async fn command(upload: Upload, context: Context<'_>) -> Result<(), Failure> {
+    let client = context.client().await?;
+    let mut hide = stored_hide(&client, upload.session.as_deref()).await?;
+    hide.extend(upload.hide);
+    let uploaded = send(&client, &upload.folder, &hide, context.terminal).await?;
+    let skipped: Vec<_> = uploaded.skipped.iter().map(|path| path.to_string_lossy()).collect();
+    let object = Object::of_type("uploaded")
+        .with("tree", &uploaded.tree)
+        .with("workdir", &uploaded.workdir)
+        .with("files", uploaded.progress.files)
+        .with("bytes", uploaded.progress.total)
+        .with("sent", uploaded.progress.sent)
+        .with("skipped", skipped);
+    view::outcome(object, &uploaded.tree, &mut context.terminal.screen);
+    Ok(())
+}
+
+/// Uploads the workdir of `settings`, and names the tree in them. `session` is the one to fork.
+pub(super) async fn fill(
+    settings: &mut SessionOptions,
+    session: Option<&str>,
+    client: &Client,
+    terminal: &mut Terminal,
+) -> Result<(), Failure> {
+    let session = session.filter(|_| settings.reset.iter().all(|name| name != "hide"));
+    let mut hide = stored_hide(client, session).await?;
+    hide.extend_from_slice(&settings.hide);
+    let uploaded = send(client, settings.workdir.as_ref(), &hide, terminal).await?;
+    (settings.upload, settings.workdir) = (uploaded.tree, uploaded.workdir);
+    Ok(())
+}
+
+/// These go before the user's own patterns, so that a `!` among them cannot undo those.
+async fn stored_hide(client: &Client, session: Option<&str>) -> Result<Vec<String>, Failure> {
+    let Some(session) = session else { return Ok(Vec::new()) };
+    Ok(client.session(session).await?.options.unwrap_or_default().hide)
+}
+
+async fn send(
+    client: &Client,
+    folder: &Path,
+    hide: &[String],
+    terminal: &mut Terminal,
+) -> Result<Uploaded, Failure> {
+    let (report, progress) = watch::channel(UploadProgress::default());
+    let mut upload = pin!(client.upload(folder, hide, |now| _ = report.send(now)));
+    let uploaded = loop {
+        tokio::select! {
+            uploaded = &mut upload => break uploaded,
+            () = tokio::time::sleep(FRAME), if terminal.screen.setup.spinner => {}
+        }
+        let UploadProgress { total, done, .. } = *progress.borrow();
+        terminal.spin(&match total {
+            0 => "listing files to upload".into(),
+            _ => format!("uploading · {} of {}", words::bytes(done), words::bytes(total)),
+        });
+        terminal.flush().await?;
+    };
+    terminal.screen.hide_spinner();
+    let uploaded = uploaded?;
+    summarise(&uploaded, &mut terminal.screen);
+    terminal.flush().await?;
+    Ok(uploaded)
+}
+
+fn summarise(Uploaded { progress, skipped, .. }: &Uploaded, screen: &mut Screen) {
+    for path in skipped.iter().take(SKIPPED_LIMIT) {
+        let why = "it is unreadable, no plain file or at too long a path";
+        view::warn(&format!("{path:?} was left out, because {why}"), screen);
+    }
+    changes::more(skipped.len().saturating_sub(SKIPPED_LIMIT), "more path", "  ", screen);
+    if screen.setup.err_terminal && !screen.setup.json {
+        let files = words::count(progress.files as usize, "file");
+        let (total, sent) = (words::bytes(progress.total), words::bytes(progress.sent));
+        screen.note(&[(Style::Dim, &format!("Uploaded {files} ({total}, of which {sent} new)."))]);
+    }
+}
+
+pub(super) async fn apply(
+    client: Client,
+    session: Session,
+    given: Option<PathBuf>,
+    care: Care,
+    terminal: &mut Terminal,
+) -> Result<i32, Failure> {
+    let folder = match given {
+        Some(folder) => folder,
+        None => own_folder(&session)?,
+    };
+    let apply = client.plan_local_apply(&session, &folder).await?;
+    let screen = &mut terminal.screen;
+    warn_of_gaps(&session, screen);
+    if care.dry_run {
+        let mut plan = Plan::new(care.force);
+        apply.changes().for_each(|change| plan.show(&change, screen));
+        plan.finish(screen);
+        return Ok(if plan.would_be_refused() { Codes::Usual.failed() } else { 0 });
+    }
+    Ok(show_applied(session.id, &folder, apply.run(care.force).await?, screen))
+}
+
+/// Says what an apply of the session leaves out.
+pub(super) fn warn_of_gaps(session: &Session, screen: &mut Screen) {
+    if matches!(session.state(), SessionState::Running | SessionState::Queued) {
+        view::warn("a turn has not finished, and its changes are not among these", screen);
+    }
+    if session.upload.as_ref().is_some_and(|upload| upload.unsaved) {
+        view::warn(
+            "the last turn's files could not be stored, so these are an earlier turn's",
+            screen,
+        );
+    }
+}
+
+/// Returns the apply's exit code.
+pub(super) fn show_applied(session: String, folder: &Path, done: Done, screen: &mut Screen) -> i32 {
+    let code = if done.unrestorable.is_empty() { 0 } else { Codes::Usual.failed() };
+    if screen.setup.json {
+        let time = Some(std::time::SystemTime::now().into());
+        let event = Event { session, time, kind: Some(Kind::Done(done)), ..Event::default() };
+        EventLines::default().show(&event, screen);
+    } else {
+        let sentence = format!("{} to {}.", done.text, folder.display());
+        screen.note(&[(Style::Plain, &escape::name(&sentence))]);
+        changes::list(&done.files, screen);
+        changes::caveats(&done, cavvy::v1::Action::Apply, screen);
+    }
+    code
+}
+
+/// The session's workdir, if it is the current folder or this user uploaded it for that session.
+pub(super) fn own_folder(session: &Session) -> Result<PathBuf, Failure> {
+    let named = PathBuf::from(session.options.as_ref().map_or("", |options| &options.workdir));
+    let recorded = record(&session.id).and_then(|record| record.read_link().ok());
+    let mut known = [std::env::current_dir().ok(), recorded].into_iter().flatten();
+    if known.any(|folder| folder == named)
+        && named.canonicalize().is_ok_and(|real| real == named)
+        && !cavvy::holds_home(&named)
+    {
+        return Ok(named);
+    }
+    Err(Failure::invalid(format!(
+        "the hub says that session {} came from {named:?}, of which this machine has no record; \
+         name the folder with `cavvy apply -C`",
+        session.id
+    )))
+}
+
+/// Notes where a new session's upload came from. Without that an apply only needs `-C`, so a
+/// failure is no reason to stop.
+pub(super) fn remember(session: &str, folder: &str) {
+    let Some(record) = record(session) else { return };
+    if let Some(records) = record.parent() {
+        DirBuilder::new().recursive(true).mode(0o700).create(records).ok();
+    }
+    // A hub that repeats an id must not get the earlier folder by it.
+    std::fs::remove_file(&record).ok();
+    std::os::unix::fs::symlink(folder, record).ok();
+}
+
+/// A link to the folder. The Python SDK makes these too.
+fn record(session: &str) -> Option<PathBuf> {
+    let is_plain = !session.is_empty() && session.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    let state = cavvy_proto::paths::default_state_dir().filter(|_| is_plain)?;
+    Some(state.with_file_name("cavvy-uploaded").join(session))
+}

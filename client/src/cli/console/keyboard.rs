@@ -1,0 +1,152 @@
+//! The terminal's input, and its modes.
+
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::termios::{self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
+use tokio::net::unix::pipe;
+
+/// These make the terminal mark pasted text, and stop doing so.
+pub const MARK_PASTES: &str = "\x1b[?2004h";
+pub const UNMARK_PASTES: &str = "\x1b[?2004l";
+/// What the kernel holds of a terminal's input.
+const READ_LIMIT: usize = 4096;
+/// How often a background job looks whether it has come to the foreground.
+const FOREGROUND_PAUSE: Duration = Duration::from_millis(250);
+
+pub enum Read {
+    Bytes(Vec<u8>),
+    /// Ctrl-D, where the kernel edits the lines.
+    End,
+    HungUp,
+}
+
+/// Dropping it puts the terminal's modes back.
+pub struct Keyboard {
+    /// It is only waited on, so it need be neither a pipe nor non-blocking.
+    file: pipe::Receiver,
+    usual: Option<Termios>,
+}
+
+/// Whether somebody is at a terminal, and could see a question and answer it.
+pub fn is_attended() -> bool {
+    device().is_some()
+}
+
+/// Standard input if it is a terminal. Otherwise that is a command's or a prompt's, and the
+/// answers come from the controlling terminal.
+fn device() -> Option<OwnedFd> {
+    if !io::stderr().is_terminal() {
+        return None;
+    }
+    if io::stdin().is_terminal() {
+        return io::stdin().as_fd().try_clone_to_owned().ok();
+    }
+    let flags = OFlags::RDONLY | OFlags::NOCTTY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    rustix::fs::open("/dev/tty", flags, Mode::empty()).ok()
+}
+
+impl Keyboard {
+    pub fn open() -> Option<Self> {
+        Some(Self { file: pipe::Receiver::from_owned_fd_unchecked(device()?).ok()?, usual: None })
+    }
+
+    /// A job in the background would be stopped for reading, or for changing a mode.
+    pub fn is_foreground(&self) -> bool {
+        !termios::tcgetpgrp(&self.file).is_ok_and(|group| group != rustix::process::getpgrp())
+    }
+
+    /// Waits for input. Dropping the future loses nothing.
+    pub async fn read(&self) -> Read {
+        while self.file.readable().await.is_ok() {
+            if !self.is_foreground() {
+                tokio::time::sleep(FOREGROUND_PAUSE).await;
+                continue;
+            }
+            let attempt = || self.read_now().ok_or(io::ErrorKind::WouldBlock.into());
+            if let Ok(read) = self.file.try_io(attempt) {
+                return read;
+            }
+        }
+        Read::HungUp
+    }
+
+    /// What has been typed by now, also in a line that has not been ended.
+    pub fn take_typed(&self) -> Vec<u8> {
+        if !self.is_foreground() {
+            return Vec::new();
+        }
+        let by_line = termios::tcgetattr(&self.file).ok();
+        let by_line = by_line.filter(|modes| modes.local_modes.contains(LocalModes::ICANON));
+        if let Some(mut modes) = by_line.clone() {
+            without_lines(&mut modes);
+            self.set(&modes).ok();
+        }
+        let read = self.read_now();
+        if let Some(modes) = by_line {
+            self.set(&modes).ok();
+        }
+        match read {
+            Some(Read::Bytes(bytes)) => bytes,
+            Some(Read::End | Read::HungUp) | None => Vec::new(),
+        }
+    }
+
+    /// Makes every key arrive at once, unechoed, and with no meaning to the kernel.
+    pub fn take_keys(&mut self) -> io::Result<()> {
+        let mut modes = self.usual.clone().map_or_else(|| termios::tcgetattr(&self.file), Ok)?;
+        self.usual = Some(modes.clone());
+        without_lines(&mut modes);
+        modes.local_modes -= LocalModes::ECHO | LocalModes::ISIG | LocalModes::IEXTEN;
+        modes.input_modes -= InputModes::IXON | InputModes::ICRNL | InputModes::INLCR;
+        self.set(&modes)
+    }
+
+    pub fn restore(&mut self) {
+        if let Some(usual) = self.usual.take().filter(|_| self.is_foreground()) {
+            // It fails only on a terminal that has gone.
+            self.set(&usual).ok();
+        }
+    }
+
+    fn set(&self, modes: &Termios) -> io::Result<()> {
+        let set = || termios::tcsetattr(&self.file, OptionalActions::Now, modes);
+        Ok(rustix::io::retry_on_intr(set)?)
+    }
+
+    fn read_now(&self) -> Option<Read> {
+        let mut files = [PollFd::new(&self.file, PollFlags::IN)];
+        let poll = || rustix::event::poll(&mut files, Some(&Timespec::default()));
+        if rustix::io::retry_on_intr(poll) == Ok(0) {
+            return None;
+        }
+        let mut bytes = Vec::with_capacity(READ_LIMIT);
+        let read = || rustix::io::read(&self.file, rustix::buffer::spare_capacity(&mut bytes));
+        match rustix::io::retry_on_intr(read) {
+            Err(Errno::AGAIN) => None,
+            Ok(1..) => Some(Read::Bytes(bytes)),
+            Ok(0) if !files[0].revents().contains(PollFlags::HUP) => Some(Read::End),
+            Ok(0) | Err(_) => Some(Read::HungUp),
+        }
+    }
+}
+
+fn without_lines(modes: &mut Termios) {
+    modes.local_modes -= LocalModes::ICANON;
+    modes.special_codes[SpecialCodeIndex::VMIN] = 1;
+    modes.special_codes[SpecialCodeIndex::VTIME] = 0;
+}
+
+impl Drop for Keyboard {
+    fn drop(&mut self) {
+        // Otherwise this has gone through the output's queue, which a panic leaves unwritten.
+        if self.usual.is_some() && std::thread::panicking() {
+            io::stderr().write_all(UNMARK_PASTES.as_bytes()).ok();
+        }
+        self.restore();
+    }
+}

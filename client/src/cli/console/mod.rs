@@ -1,0 +1,355 @@
+//! The person at the terminal: puts approvals to them, and takes what they type.
+//!
+//! Only a line that was begun after a banner appeared can answer it. So a banner waits until the
+//! output before it has been written and the typing has paused, and all input up to then goes
+//! where it would have gone without the question.
+
+mod editing;
+mod editor;
+mod gate;
+mod history;
+mod keyboard;
+mod keys;
+mod lines;
+
+use std::collections::VecDeque;
+use std::future::pending;
+use std::time::Duration;
+
+use cavvy::v1::event::Kind;
+use cavvy::v1::{Event, Reason};
+use cavvy::{Client, Decision, Error};
+use futures_util::future::BoxFuture;
+use futures_util::stream::{BoxStream, FuturesUnordered};
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use tokio::time::{Instant, sleep_until};
+
+use self::editing::Editing;
+pub use self::editing::{Hint, Status};
+use self::gate::{Gate, Stage};
+pub use self::keyboard::is_attended;
+use self::keyboard::{Keyboard, MARK_PASTES, Read, UNMARK_PASTES};
+use self::lines::{Between, Lines};
+use crate::exit::Failure;
+use crate::terminal::Terminal;
+use crate::terminal::screen::{Screen, Stream, Style};
+use crate::view::{self, asks};
+
+/// How long the keyboard must rest in the middle of a line before a banner appears. Otherwise the
+/// rest of a sentence would answer it.
+const TYPING_PAUSE: Duration = Duration::from_secs(1);
+
+/// How long the next banner waits after an answer, so that a doubled one cannot approve it unread.
+const REPEAT_PAUSE: Duration = Duration::from_millis(400);
+
+/// What was typed, other than an answer.
+#[derive(Debug, PartialEq)]
+pub enum Typed {
+    Line(String),
+    Interrupt,
+    End,
+    Suspend,
+    HungUp,
+}
+
+enum Entry {
+    /// This program edits the line.
+    Editing(Box<Editing>),
+    /// The kernel does.
+    Lines(Lines),
+}
+
+pub struct Console {
+    client: Client,
+    keyboard: Option<Keyboard>,
+    entry: Entry,
+    gate: Gate,
+    /// The slash commands, which are no answer to a question.
+    commands: Vec<Hint>,
+    typed: VecDeque<Typed>,
+    last_read: Instant,
+    /// When the next banner may appear.
+    due: Instant,
+    /// Whether the blank line above the next banner has been given to the screen.
+    is_announced: bool,
+    answers: FuturesUnordered<BoxFuture<'static, (String, Result<String, Error>)>>,
+}
+
+impl Console {
+    /// A console that reads the terminal only for answers. With no terminal, or under `--json`,
+    /// it asks nothing and every event passes.
+    pub fn new(client: Client, screen: &Screen) -> Self {
+        let keyboard = if screen.setup.json { None } else { Keyboard::open() };
+        let mut gate = Gate::default();
+        if keyboard.is_none() {
+            gate.open();
+        }
+        Self {
+            client,
+            keyboard,
+            entry: Entry::Lines(Lines::default()),
+            gate,
+            commands: Vec::new(),
+            typed: VecDeque::new(),
+            last_read: Instant::now(),
+            due: Instant::now(),
+            is_announced: false,
+            answers: FuturesUnordered::new(),
+        }
+    }
+
+    /// Whether standard input is the keyboard that answers come from.
+    pub fn has_stdin(&self) -> bool {
+        self.keyboard.is_some() && std::io::IsTerminal::is_terminal(&std::io::stdin())
+    }
+
+    /// Standard input for a command, if the two have to share it: all that is not an answer.
+    pub fn share_stdin(&mut self) -> Option<BoxStream<'static, Vec<u8>>> {
+        let is_foreground = self.keyboard.as_ref().is_some_and(Keyboard::is_foreground);
+        (self.has_stdin() && is_foreground).then(|| {
+            let (lines, input) = Lines::for_command();
+            self.entry = Entry::Lines(lines);
+            input
+        })
+    }
+
+    /// Takes messages too from now on, with a line editor if the terminal can show one.
+    pub fn converse(&mut self, commands: Vec<Hint>, screen: &mut Screen) {
+        self.commands.clone_from(&commands);
+        self.entry = Entry::Editing(Box::new(Editing::new(commands)));
+        if !(screen.setup.spinner && screen.setup.out_terminal && self.enter(screen)) {
+            self.entry = Entry::Lines(Lines::of(Between::Messages));
+        }
+    }
+
+    /// Sets the terminal up for the line editor, if there is one, and says whether it has.
+    pub fn enter(&mut self, screen: &mut Screen) -> bool {
+        let keyboard = self.keyboard.as_mut().filter(|_| matches!(self.entry, Entry::Editing(_)));
+        let entered = keyboard.is_some_and(|keyboard| keyboard.take_keys().is_ok());
+        if entered {
+            screen.begin_footer(MARK_PASTES);
+        }
+        entered
+    }
+
+    /// Leaves the terminal as it was found, once the screen has been written.
+    pub fn leave(&mut self, screen: &mut Screen) {
+        screen.end_footer(UNMARK_PASTES);
+        self.keyboard.iter_mut().for_each(Keyboard::restore);
+    }
+
+    /// Prepares for a stream that begins with a session's stored events, at `from`.
+    pub async fn replay(&mut self, session: &str, from: u64) -> Result<(), Error> {
+        if self.keyboard.is_none() {
+            return Ok(());
+        }
+        let mut waiting = Vec::new();
+        if from > 1 {
+            let pending = self.client.approvals(Some(session)).await?.map_ok(|pending| Event {
+                session: pending.session,
+                kind: pending.approval.map(Kind::Approval),
+                ..Default::default()
+            });
+            waiting = pending.try_collect().await?;
+        }
+        self.gate.replay(from, self.client.session(session).await?.last_seq, waiting);
+        Ok(())
+    }
+
+    pub fn push(&mut self, event: Event) {
+        self.gate.push(event);
+    }
+
+    /// Asks nothing further, and lets the events that were held back pass.
+    pub fn stop_asking(&mut self) {
+        self.gate.open();
+    }
+
+    /// The next event to show. Call it until there is none before each [`Self::step`].
+    pub fn pop(&mut self) -> Option<Event> {
+        let was_asking = self.is_asking();
+        let event = self.gate.pop();
+        if was_asking && !self.is_asking() {
+            // An answer that is on its way was meant for this question, and not for the next.
+            self.due = Instant::now() + TYPING_PAUSE;
+            match &mut self.entry {
+                Entry::Editing(editing) => editing.drop_answer(),
+                Entry::Lines(lines) => {
+                    lines.drop_answer();
+                    self.keyboard.iter().for_each(|keyboard| drop(keyboard.take_typed()));
+                }
+            }
+        }
+        event
+    }
+
+    /// The next thing that was typed. Call it until there is none before each [`Self::step`].
+    pub fn typed(&mut self, screen: &mut Screen) -> Option<Typed> {
+        // Keys are pressed one at a time, since each can change what the next one means.
+        while self.typed.is_empty() {
+            let is_answer = self.is_asking();
+            let Entry::Editing(editing) = &mut self.entry else { break };
+            let key = editing.next_key()?;
+            if let Some(typed) = editing.press(&key, is_answer, screen) {
+                self.deliver(typed, screen);
+            }
+        }
+        self.typed.pop_front()
+    }
+
+    pub fn is_asking(&self) -> bool {
+        self.gate.stage == Stage::Shown
+    }
+
+    pub fn is_editing(&self) -> bool {
+        matches!(self.entry, Entry::Editing(_))
+    }
+
+    /// Empties the line editor, and returns what it had.
+    pub fn take_message(&mut self) -> String {
+        match &mut self.entry {
+            Entry::Editing(editing) => editing.take_message(),
+            Entry::Lines(_) => String::new(),
+        }
+    }
+
+    /// Shows the prompt, writes output, and waits until one thing has happened. Dropping the
+    /// future loses nothing.
+    pub async fn step(&mut self, status: &Status, terminal: &mut Terminal) -> Result<(), Failure> {
+        let is_waiting = self.gate.stage == Stage::Unshown && self.gate.question().is_some();
+        let is_due = is_waiting && self.due <= Instant::now();
+        if is_due && !std::mem::replace(&mut self.is_announced, true) {
+            // Once this has been written, the terminal is known to be taking output.
+            terminal.screen.note(&[]);
+        }
+        self.prompt(status, &mut terminal.screen);
+        let is_asking = self.is_asking();
+        let read = async {
+            match (&self.keyboard, &mut self.entry) {
+                (Some(keyboard), Entry::Lines(lines)) if !is_asking => lines.read(keyboard).await,
+                (Some(keyboard), _) => keyboard.read().await,
+                (None, _) => pending().await,
+            }
+        };
+        let written =
+            async { if is_due { terminal.settle().await } else { terminal.advance().await } };
+        tokio::select! {
+            biased;
+            Some((id, outcome)) = self.answers.next() => {
+                self.answered(&id, outcome, &mut terminal.screen);
+            }
+            read = read => self.take(read, &mut terminal.screen),
+            written = written => {
+                written?;
+                if is_due {
+                    terminal.measure();
+                    self.ask(&mut terminal.screen);
+                }
+            }
+            () = sleep_until(self.due), if is_waiting && !is_due => {}
+        }
+        Ok(())
+    }
+
+    fn prompt(&self, status: &Status, screen: &mut Screen) {
+        let choices = self.gate.question().filter(|_| self.is_asking()).map(|(_, approval)| {
+            if approval.always.is_empty() { "[y]es or [N]o" } else { "[y]es, [a]lways or [N]o" }
+        });
+        match (&self.entry, choices) {
+            (Entry::Editing(editing), _) => editing.draw(status, choices, screen),
+            (Entry::Lines(_), Some(choices)) if !screen.is_open() => {
+                screen.write(Stream::Err, Style::Yellow, &format!("allow? {choices}: "));
+            }
+            (Entry::Lines(_), _) => {}
+        }
+    }
+
+    fn ask(&mut self, screen: &mut Screen) {
+        let (Some(keyboard), Some((session, approval))) = (&self.keyboard, self.gate.question())
+        else {
+            return;
+        };
+        let early = keyboard.take_typed();
+        if !early.is_empty() {
+            return self.take(Read::Bytes(early), screen);
+        }
+        screen.undo_modes();
+        asks::banner(session, approval, Stream::Err, screen);
+        if !keyboard.is_foreground() {
+            asks::commands(approval, Stream::Err, screen);
+        }
+        (self.gate.stage, self.is_announced) = (Stage::Shown, false);
+    }
+
+    fn take(&mut self, read: Read, screen: &mut Screen) {
+        let bytes = match read {
+            Read::Bytes(bytes) => bytes,
+            Read::End if self.is_asking() => return self.deliver(Typed::End, screen),
+            Read::End => return self.end_input(Typed::End),
+            Read::HungUp => {
+                self.keyboard = None;
+                self.gate.open();
+                return self.end_input(Typed::HungUp);
+            }
+        };
+        let now = Instant::now();
+        let gap = now - std::mem::replace(&mut self.last_read, now);
+        self.due =
+            if matches!(bytes.last(), Some(b'\r' | b'\n')) { now } else { now + TYPING_PAUSE };
+        if let Entry::Editing(editing) = &mut self.entry {
+            return editing.read(&bytes, gap);
+        }
+        for piece in bytes.split_inclusive(|byte| matches!(byte, b'\r' | b'\n')) {
+            let is_answer = self.is_asking();
+            if let Entry::Lines(lines) = &mut self.entry
+                && let Some(line) = lines.push(piece, is_answer)
+            {
+                screen.line_was_typed();
+                self.deliver(Typed::Line(line), screen);
+            }
+        }
+    }
+
+    fn end_input(&mut self, typed: Typed) {
+        let is_wanted = match &mut self.entry {
+            Entry::Editing(_) => true,
+            Entry::Lines(lines) => lines.end(),
+        };
+        self.typed.extend(is_wanted.then_some(typed));
+    }
+
+    fn deliver(&mut self, typed: Typed, screen: &mut Screen) {
+        let question = self.gate.question().filter(|_| self.is_asking());
+        let is_command = |line: &str| self.commands.iter().any(|(name, _)| *name == line.trim());
+        let (answer, approval) = match (&typed, question) {
+            (Typed::Line(line), Some((_, approval))) if !is_command(line) => (&line[..], approval),
+            (Typed::End, Some((_, approval))) => ("", approval),
+            _ => return self.typed.push_back(typed),
+        };
+        let decision = match answer.trim().to_ascii_lowercase().as_str() {
+            "y" | "yes" => Decision::Approve,
+            "a" | "always" if approval.always.is_empty() => {
+                return view::warn("\"always\" is not allowed for this one", screen);
+            }
+            "a" | "always" => Decision::ApproveAlways,
+            _ => Decision::Refuse,
+        };
+        let (client, id) = (self.client.clone(), approval.id.clone());
+        self.answers.push(async move { (id.clone(), client.answer(&id, decision).await) }.boxed());
+        self.gate.stage = Stage::Answered;
+        self.due = Instant::now() + REPEAT_PAUSE;
+    }
+
+    /// An answer that was taken needs nothing here, since its event follows.
+    fn answered(&mut self, id: &str, outcome: Result<String, Error>, screen: &mut Screen) {
+        let Err(error) = outcome else { return };
+        let is_late = error.reason() == Some(Reason::NotPending);
+        let why = if is_late { "the question had ended".into() } else { error.to_string() };
+        view::warn(&format!("your answer did not count: {why}"), screen);
+        match self.gate.question().filter(|(_, approval)| approval.id == id) {
+            Some(_) if is_late => self.gate.dismiss(),
+            Some(_) => self.gate.stage = Stage::Unshown,
+            None => {}
+        }
+    }
+}

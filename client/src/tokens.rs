@@ -1,0 +1,37 @@
+//! The calls with which a daemon's owner admits remote clients.
+
+use std::time::Duration;
+
+use crate::v1::{self, CreateTokenResponse, Listener, Token, TokenRole};
+use crate::{Client, Error};
+
+impl Client {
+    /// Makes a token. The answer has its secret, which cannot be had again.
+    pub async fn create_token(
+        &self,
+        name: &str,
+        role: TokenRole,
+        lifetime: Option<Duration>,
+    ) -> Result<CreateTokenResponse, Error> {
+        let lifetime = lifetime.map(TryInto::try_into).transpose();
+        let lifetime = lifetime.map_err(|_| Error::Invalid("the lifetime is too long".into()))?;
+        let request = v1::CreateTokenRequest { name: name.into(), role: role.into(), lifetime };
+        Ok(self.api().create_token(request).await?.into_inner())
+    }
+
+    /// Lists the tokens, the oldest first.
+    pub async fn tokens(&self) -> Result<Vec<Token>, Error> {
+        Ok(self.api().list_tokens(v1::ListTokensRequest {}).await?.into_inner().tokens)
+    }
+
+    /// Ends a token and its open calls. The turns that it has started go on.
+    pub async fn revoke_token(&self, name: &str) -> Result<(), Error> {
+        self.api().revoke_token(v1::RevokeTokenRequest { name: name.into() }).await?;
+        Ok(())
+    }
+
+    /// Says where remote clients reach the daemon, and which CA they must trust.
+    pub async fn listener(&self) -> Result<Listener, Error> {
+        Ok(self.api().get_listener(v1::GetListenerRequest {}).await?.into_inner())
+    }
+}

@@ -1,0 +1,208 @@
+//! One sandbox's listeners, and the tasks that serve them while it may use the network.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use cavvy_sandbox::Control;
+use tokio::io::copy_bidirectional;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+
+use crate::gate::{Gate, Reporter};
+use crate::host::{LOOPBACK, Target};
+use crate::ports::{Forward, PORT};
+use crate::rules::Rules;
+use crate::upstream::Upstream;
+use crate::{dial, proxy, variables};
+
+/// A sandbox's connections at once, in all directions. Further ones wait.
+const MAX_CONNECTIONS: usize = 256;
+const BACKLOG: u32 = 1024;
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "cannot listen on port {} of this machine: {source}; free it, or choose another with \
+         --forward-out PORT:{}",
+        forward.host,
+        forward.inside
+    )]
+    Host { forward: Forward, source: io::Error },
+    #[error("cannot listen on port {port} in the sandbox: {source}")]
+    Inside { port: u16, source: io::Error },
+}
+
+/// It serves nothing until a turn begins. Connections wait in the listeners' backlogs meanwhile.
+pub struct Egress {
+    gate: Arc<Gate>,
+    proxy: SocketAddr,
+    doors: Vec<(Arc<TcpListener>, Way)>,
+    serving: JoinSet<()>,
+}
+
+/// Where a listener leads.
+#[derive(Clone)]
+enum Way {
+    Proxy,
+    /// To the host's loopback.
+    Host(Target),
+    /// To a port in the sandbox.
+    Inside(Control, u16),
+}
+
+impl Egress {
+    pub async fn start(
+        sandbox: &Control,
+        rules: Rules,
+        upstream: Upstream,
+        reporter: Reporter,
+    ) -> Result<Self, Error> {
+        let mut doors = Vec::new();
+        for (&port, target) in &rules.inward {
+            let listeners = listen_on_both(Some(sandbox), port).await;
+            let listeners = listeners.map_err(|source| Error::Inside { port, source })?;
+            doors.extend(listeners.map(|listener| (listener, Way::Host(target.clone()))));
+        }
+        for &forward in &rules.outward {
+            let listeners = listen_on_both(None, forward.host).await;
+            let listeners = listeners.map_err(|source| Error::Host { forward, source })?;
+            let way = Way::Inside(sandbox.clone(), forward.inside);
+            doors.extend(listeners.map(|listener| (listener, way.clone())));
+        }
+        let proxy = listen(Some(sandbox), LOOPBACK[0], PORT).await;
+        let mut egress = proxy
+            .and_then(|proxy| Self::proxy(proxy, rules, upstream, reporter))
+            .map_err(|source| Error::Inside { port: PORT, source })?;
+        egress.doors.append(&mut doors);
+        Ok(egress)
+    }
+
+    /// Only the proxy, on a listener of the caller's.
+    pub fn proxy(
+        listener: TcpListener,
+        rules: Rules,
+        upstream: Upstream,
+        reporter: Reporter,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            gate: Arc::new(Gate::new(rules, upstream, reporter)),
+            proxy: listener.local_addr()?,
+            doors: vec![(Arc::new(listener), Way::Proxy)],
+            serving: JoinSet::new(),
+        })
+    }
+
+    /// Adds to an environment what leads programs to the proxy.
+    pub fn set_variables(&self, env: &mut Vec<(String, String)>) {
+        variables::set(env, self.proxy, self.gate.rules.has_hosts());
+    }
+
+    /// Serves, and reports and asks anew what an earlier turn did.
+    pub fn begin_turn(&mut self) {
+        self.gate.begin_turn();
+        if self.serving.is_empty() {
+            let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+            for (listener, way) in self.doors.iter().cloned() {
+                self.serving.spawn(accept(listener, way, self.gate.clone(), places.clone()));
+            }
+        }
+    }
+
+    /// Goes on serving what the rules list. No one is there to be asked about other hosts.
+    pub fn end_turn(&self) {
+        self.gate.end_turn();
+    }
+
+    /// Ends every connection, and takes no further one until a turn begins. Dropping it afterwards
+    /// frees the host's ports at once.
+    pub async fn shut(&mut self) {
+        self.end_turn();
+        self.serving.shutdown().await;
+    }
+}
+
+/// A socket of the sandbox's network, or of the host's.
+async fn socket(sandbox: Option<&Control>, like: IpAddr) -> io::Result<TcpSocket> {
+    match sandbox {
+        Some(sandbox) => sandbox.socket(like).await.map_err(io::Error::other),
+        None if like.is_ipv4() => TcpSocket::new_v4(),
+        None => TcpSocket::new_v6(),
+    }
+}
+
+async fn listen(sandbox: Option<&Control>, address: IpAddr, port: u16) -> io::Result<TcpListener> {
+    let socket = socket(sandbox, address).await?;
+    socket.set_reuseaddr(true)?;
+    let address = sandbox.map_or(address, |sandbox| sandbox.address(address));
+    socket.bind((address, port).into())?;
+    socket.listen(BACKLOG)
+}
+
+/// Programs differ in which address they take `localhost` for, and a machine may lack IPv6.
+async fn listen_on_both(
+    sandbox: Option<&Control>,
+    port: u16,
+) -> io::Result<impl Iterator<Item = Arc<TcpListener>>> {
+    let first = listen(sandbox, LOOPBACK[0], port).await?;
+    let second = match listen(sandbox, LOOPBACK[1], port).await {
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
+        outcome => outcome.ok(),
+    };
+    Ok(std::iter::once(first).chain(second).map(Arc::new))
+}
+
+async fn accept(listener: Arc<TcpListener>, way: Way, gate: Arc<Gate>, places: Arc<Semaphore>) {
+    let mut connections = JoinSet::new();
+    loop {
+        let accepted = tokio::select! {
+            Some(_) = connections.join_next() => continue,
+            accepted = listener.accept() => accepted,
+        };
+        let Ok((client, _)) = accepted else {
+            tokio::time::sleep(ACCEPT_BACKOFF).await;
+            continue;
+        };
+        let _ = client.set_nodelay(true);
+        let place = places.clone().acquire_owned().await;
+        let (way, gate) = (way.clone(), gate.clone());
+        connections.spawn(async move {
+            way.serve(&gate, client).await;
+            drop(place);
+        });
+    }
+}
+
+impl Way {
+    async fn serve(self, gate: &Gate, mut client: TcpStream) {
+        let server = match self {
+            Self::Proxy => return proxy::serve(gate, client).await,
+            Self::Host(target) => {
+                let server = gate.or_fail(&target, dial::trusted(&target).await).await.ok();
+                if server.is_some() {
+                    gate.passed(&target).await;
+                }
+                server
+            }
+            Self::Inside(sandbox, port) => connect_inside(&sandbox, port).await,
+        };
+        // A closed connection is the only way to tell a client that nothing listens.
+        if let Some(mut server) = server {
+            let _ = copy_bidirectional(&mut client, &mut server).await;
+        }
+    }
+}
+
+async fn connect_inside(sandbox: &Control, port: u16) -> Option<TcpStream> {
+    for address in LOOPBACK.map(|address| sandbox.address(address)) {
+        let attempt =
+            async { socket(Some(sandbox), address).await?.connect((address, port).into()).await };
+        if let Ok(stream) = dial::limited(attempt).await {
+            return Some(stream);
+        }
+    }
+    None
+}

@@ -1,0 +1,31 @@
+//! A sandbox's network: an HTTP and CONNECT proxy for allowed hosts, and forwarded ports.
+//!
+//! The sandbox has only a loopback. The daemon listens there, and makes every connection to the
+//! outside itself. What may be reached is decided without I/O, in [`Rules`], before any name is
+//! looked up. Any process in the sandbox can connect, so nothing that arrives is trusted.
+
+mod address;
+mod dial;
+mod egress;
+mod gate;
+mod greeting;
+mod host;
+mod pattern;
+mod ports;
+mod proxy;
+mod rules;
+#[cfg(test)]
+mod tests_limits;
+mod tunnel;
+mod upstream;
+mod variables;
+
+pub use address::is_public;
+pub use egress::{Egress, Error};
+pub use gate::{Attempt, Report, Reporter};
+pub use greeting::Greeting;
+pub use host::{Host, Target};
+pub use pattern::Pattern;
+pub use ports::{Forward, PORT};
+pub use rules::{ASK, Ceiling, Rules, Verdict};
+pub use upstream::Upstream;

@@ -1,0 +1,55 @@
+//! The two Landlock domains of a sandbox without namespaces. Here they are the only wall, so all
+//! that they use is required.
+
+use std::error::Error;
+
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset,
+    RulesetAttr, RulesetCreatedAttr, Scope,
+};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
+
+use crate::landlocked::{Grants, Right};
+
+const REQUIRED: ABI = ABI::V6;
+
+fn scoped() -> Result<Ruleset, landlock::RulesetError> {
+    let required = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    required.scope(Scope::from_all(REQUIRED))
+}
+
+/// Keeps init's signals, and its look into other processes, to the sandbox.
+pub(super) fn outer() -> Result<(), Box<dyn Error>> {
+    // Once an inner domain has rules for files, one that does not grant this forbids every move.
+    let moves = PathBeneath::new(PathFd::new("/")?, AccessFs::Refer);
+    scoped()?.handle_access(AccessFs::Refer)?.create()?.add_rule(moves)?.restrict_self()?;
+    Ok(())
+}
+
+/// It grants no TCP port, because init binds and connects on the sandbox's behalf.
+pub(super) fn inner(grants: &Grants) -> Result<(), Box<dyn Error>> {
+    let all = AccessFs::from_all(REQUIRED);
+    let mut rules =
+        scoped()?.handle_access(all)?.handle_access(AccessNet::from_all(REQUIRED))?.create()?;
+    for (path, right) in &grants.0 {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let file = match openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+            Ok(file) => file,
+            // It has gone, or has been replaced by a link, and so is granted nothing.
+            Err(_) if *right != Right::Write => continue,
+            Err(error) => return Err(format!("{}: {error}", path.display()).into()),
+        };
+        let mut access = match right {
+            Right::List => AccessFs::ReadDir.into(),
+            Right::Read => AccessFs::from_read(REQUIRED),
+            Right::Use => AccessFs::ReadFile | AccessFs::WriteFile,
+            Right::Write => all & !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev),
+        };
+        if FileType::from_raw_mode(fstat(&file)?.st_mode) != FileType::Directory {
+            access &= AccessFs::from_file(REQUIRED);
+        }
+        rules = rules.add_rule(PathBeneath::new(file, access))?;
+    }
+    rules.restrict_self()?;
+    Ok(())
+}

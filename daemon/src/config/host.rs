@@ -1,0 +1,330 @@
+//! The host's ceiling, which no request can loosen. A list that is absent allows anything.
+
+use std::fmt::Display;
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use cavvy_egress::{Ceiling, Pattern, Rules};
+use cavvy_policy::{Origin, Policies};
+use cavvy_sandbox::Isolation;
+use reqwest::Url;
+use serde::Deserialize;
+
+use super::roots::Roots;
+use crate::options::{Options, Permissions};
+use crate::refusal::{Reason, Refusal};
+use crate::text::sample;
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Host {
+    pub max_running: NonZeroUsize,
+    pub isolation: Isolation,
+    /// Whether a sandbox without namespaces may have a workdir whose `.git` it can then write to.
+    pub unprotected_git: bool,
+    max_permissions: Permissions,
+    workdirs: Roots,
+    mounts: Roots,
+    base_urls: Option<Vec<BaseUrl>>,
+    forward_ports: Option<Vec<NonZeroU16>>,
+    allow_hosts: Option<Vec<Pattern>>,
+    policies: Vec<PathBuf>,
+    /// On a runner, the canonical folder that holds uploaded workdirs, which `workdirs` need not list.
+    #[serde(skip)]
+    pub(super) uploads: Option<PathBuf>,
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        Self {
+            max_running: const { NonZeroUsize::new(32).unwrap() },
+            isolation: Isolation::default(),
+            unprotected_git: false,
+            max_permissions: Permissions::Full,
+            workdirs: Roots::default(),
+            mounts: Roots::default(),
+            base_urls: None,
+            forward_ports: None,
+            allow_hosts: None,
+            policies: Vec::new(),
+            uploads: None,
+        }
+    }
+}
+
+impl Host {
+    pub fn policy_files(&self) -> impl Iterator<Item = PathBuf> {
+        self.policies.iter().map(|path| crate::home::expand(path))
+    }
+
+    /// Reads the policies that come before every session's. It may block.
+    pub fn load_policies(&self) -> anyhow::Result<Policies> {
+        let mut policies = Policies::default();
+        for path in self.policy_files() {
+            let shown = path.display();
+            anyhow::ensure!(
+                path.is_absolute(),
+                "{shown} under [host] policies must be an absolute path, or begin with ~/"
+            );
+            let bytes = std::fs::read(&path)
+                .with_context(|| format!("cannot read {shown}, which [host] policies names"))?;
+            policies.load(
+                Origin::Host,
+                &shown.to_string(),
+                &super::explain::decode(&path, &bytes)?,
+            )?;
+        }
+        Ok(policies)
+    }
+
+    /// A new session's defaults, brought under the ceiling.
+    pub fn lower(&self, defaults: Options) -> Options {
+        let permissions = Some(self.max_permissions).filter(|most| *most < Permissions::Full);
+        defaults.within(&Options { permissions, ..Options::default() })
+    }
+
+    /// Refuses options that pass the ceiling, and so do those of a sub-agent. It may block.
+    pub fn check(&self, options: &Options) -> Result<(), Refusal> {
+        self.check_below(options, Permissions::default())
+    }
+
+    fn check_below(&self, options: &Options, inherited: Permissions) -> Result<(), Refusal> {
+        let permissions = options.permissions.unwrap_or(inherited);
+        if permissions > self.max_permissions {
+            let message = "this host does not allow those permissions; ask for fewer with \
+                           --permissions, or raise `max_permissions` under [host]";
+            return Err(Refusal::new(Reason::HostForbids, message));
+        }
+        for mount in &options.mounts {
+            let writable = mount.strip_suffix(":rw");
+            let path = writable.or(mount.strip_suffix(":ro")).unwrap_or(mount);
+            if !self.mounts.reach(&crate::home::expand(path.as_ref())) {
+                return Err(forbids(format!("the mount {}", sample(path)), "mounts"));
+            }
+            if writable.is_some() {
+                self.check_writing("a writable mount")?;
+            }
+        }
+        self.network(options)?;
+        options.agents.iter().try_for_each(|agent| self.check_below(&agent.options, permissions))
+    }
+
+    /// Refuses something that changes the host's files, on a host that lets nothing do so.
+    pub fn check_writing(&self, what: &str) -> Result<(), Refusal> {
+        allow(self.max_permissions > Permissions::ReadOnly, what, "max_permissions")
+    }
+
+    /// What a sandbox with these options may reach.
+    pub fn network(&self, options: &Options) -> Result<Rules, Refusal> {
+        let ports = self.forward_ports.as_ref();
+        let ceiling = Ceiling {
+            hosts: self.allow_hosts.clone(),
+            ports: ports.map(|ports| ports.iter().map(|port| port.get()).collect()),
+        };
+        let Options { allow_hosts, forward_in, forward_out, .. } = options;
+        let rules =
+            Rules::new(allow_hosts, forward_in, forward_out, ceiling).map_err(Refusal::invalid)?;
+        rules.excess().map_or(Ok(rules), |(what, key)| Err(forbids(what, key)))
+    }
+
+    /// Follows the links of a workdir as a caller gave it. A path outside the ceiling is refused
+    /// in the same words whether it exists or not. It may block.
+    pub fn resolve_workdir(&self, path: &str) -> Result<std::io::Result<PathBuf>, Refusal> {
+        let reaches = self.is_upload(path.as_ref()) || self.workdirs.reach(path.as_ref());
+        let real = reaches.then(|| std::fs::canonicalize(path));
+        real.filter(|real| real.as_ref().map_or(true, |real| self.holds_workdir(real)))
+            .ok_or_else(|| forbidden_workdir(path))
+    }
+
+    /// Refuses a stored session's workdir, which need not exist any more.
+    pub fn check_workdir(&self, path: &str) -> Result<(), Refusal> {
+        self.holds_workdir(path.as_ref()).then_some(()).ok_or_else(|| forbidden_workdir(path))
+    }
+
+    fn holds_workdir(&self, path: &Path) -> bool {
+        self.is_upload(path) || self.workdirs.hold(path)
+    }
+
+    /// Where a session's uploaded workdir is, if the daemon is a runner.
+    pub fn upload(&self, session: &str) -> Option<PathBuf> {
+        Some(self.uploads.as_ref()?.join(session))
+    }
+
+    fn is_upload(&self, path: &Path) -> bool {
+        path.file_name().is_some()
+            && path.parent().is_some_and(|up| Some(up) == self.uploads.as_deref())
+    }
+
+    /// Refuses a workdir that a hub names. For a hub, a list that is absent allows no path. It may
+    /// block.
+    pub fn check_named_workdir(&self, path: &str) -> Result<(), Refusal> {
+        if !self.workdirs.is_set() {
+            let message = "it lists no `workdirs` under [host], so a hub cannot name a path there; \
+                           use --upload, or list some in its configuration";
+            return Err(Refusal::new(Reason::HostForbids, message));
+        }
+        let is_listed = !Path::new(path).is_absolute() || self.workdirs.reach(path.as_ref());
+        let leads_to_upload = || {
+            let real = std::fs::canonicalize(path).ok();
+            real.zip(self.uploads.as_ref()).is_some_and(|(real, uploads)| real.starts_with(uploads))
+        };
+        (is_listed && !leads_to_upload()).then_some(()).ok_or_else(|| forbidden_workdir(path))
+    }
+
+    /// The same for the mounts that a hub names.
+    pub fn check_named_mounts(&self, options: &Options) -> Result<(), Refusal> {
+        let what = "a hub to name a mount while it lists none";
+        allow(options.mounts.is_empty() || self.mounts.is_set(), what, "mounts")?;
+        options.agents.iter().try_for_each(|agent| self.check_named_mounts(&agent.options))
+    }
+
+    /// Whether a request may bring this canonical path into a sandbox.
+    pub fn allows_mount(&self, path: &Path) -> bool {
+        self.mounts.hold(path)
+    }
+
+    /// The same for any path, with an answer that does not tell whether it exists. It may block.
+    pub fn reaches_mount(&self, path: &Path) -> bool {
+        self.mounts.reach(path)
+    }
+
+    /// As [`Host::allows_mount`], for a part of the workdir's repository that lies outside the workdir. An absent
+    /// `mounts` does not open the rest of the host to a workdir that names it as its repository.
+    pub fn allows_repository(&self, workdir: &Path, path: &Path) -> bool {
+        if self.is_upload(workdir) {
+            return path.starts_with(workdir);
+        }
+        match (self.workdirs.is_set(), self.mounts.is_set()) {
+            (true, true) => self.workdirs.hold(path) || self.mounts.hold(path),
+            (true, false) => self.workdirs.hold(path),
+            (false, _) => true,
+        }
+    }
+
+    /// Where runtimes are looked for: the folders of a caller's PATH that may be brought into a
+    /// sandbox, and then the daemon's own PATH. It may block.
+    pub fn search_path(&self, callers: String) -> String {
+        if !self.mounts.is_set() {
+            return callers;
+        }
+        let own = std::env::var("PATH").unwrap_or_default();
+        let allowed = callers.split(':').filter(|folder| self.mounts.reach(folder.as_ref()));
+        allowed.chain([own.as_str()]).collect::<Vec<_>>().join(":")
+    }
+
+    /// Whether a caller may choose a program that runs outside any sandbox, and its variables.
+    /// Such a program could do all that the ceiling forbids.
+    pub fn trusts_callers(&self) -> bool {
+        let limits = [
+            self.max_permissions < Permissions::Full,
+            self.workdirs.is_set(),
+            self.mounts.is_set(),
+            self.base_urls.is_some(),
+            self.forward_ports.is_some(),
+            self.allow_hosts.is_some(),
+            !self.policies.is_empty(),
+        ];
+        !limits.contains(&true)
+    }
+
+    /// Refuses the URL of a provider that a request brings.
+    pub fn check_base_url(&self, url: &Url) -> Result<(), Refusal> {
+        let allowed =
+            self.base_urls.as_ref().is_none_or(|all| all.iter().any(|base| base.has(url)));
+        // A URL's user and query may hold a key.
+        let shown = format!("{}{}", url.origin().ascii_serialization(), url.path());
+        allow(allowed, format!("the base URL {}", sample(&shown)), "base_urls")
+    }
+}
+
+/// A URL, and those below it.
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "String")]
+struct BaseUrl(Url);
+
+impl TryFrom<String> for BaseUrl {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        url.map(Self).ok_or("a base URL must begin with http:// or https://")
+    }
+}
+
+impl BaseUrl {
+    fn has(&self, url: &Url) -> bool {
+        let rest = |url: &Url| {
+            let (password, query) =
+                (url.password().map(String::from), url.query().map(String::from));
+            (url.origin(), url.username().to_owned(), password, query)
+        };
+        let below = url.path().strip_prefix(self.0.path().trim_end_matches('/'));
+        // Some servers decode `..%2f`, or drop the `;` of `..;`, and so would leave the path.
+        let plain = |below: &str| {
+            below.is_empty() || (below.starts_with('/') && !below.contains(['%', ';']))
+        };
+        rest(url) == rest(&self.0) && below.is_some_and(plain)
+    }
+}
+
+fn allow(allowed: bool, what: impl Display, key: &str) -> Result<(), Refusal> {
+    if allowed { Ok(()) } else { Err(forbids(what, key)) }
+}
+
+fn forbidden_workdir(path: &str) -> Refusal {
+    forbids(format!("the workdir {}", sample(path)), "workdirs")
+}
+
+fn forbids(what: impl Display, key: &str) -> Refusal {
+    let message = format!(
+        "this host does not allow {what}; do without it, or widen `{key}` under [host] in the \
+         daemon's configuration"
+    );
+    Refusal::new(Reason::HostForbids, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn base_urls_are_compared_as_urls() {
+        let host: Host = toml::from_str("base_urls = ['https://example.com/v1/']").unwrap();
+        for (url, allowed) in [
+            ("https://example.com/v1", true),
+            ("HTTPS://EXAMPLE.com:443/v1/team/", true),
+            ("http://example.com/v1", false),
+            ("https://example.com:444/v1", false),
+            ("https://example.com.example.org/v1", false),
+            ("https://example.com@example.org/v1", false),
+            ("https://me@example.com/v1", false),
+            ("https://example.com/v10", false),
+            ("https://example.com/v1/%2e%2e/admin", false),
+            ("https://example.com/v1/..%2fadmin", false),
+            ("https://example.com/v1?api_base=x", false),
+        ] {
+            assert_eq!(host.check_base_url(&url.parse().unwrap()).is_ok(), allowed, "{url}");
+        }
+    }
+
+    #[test]
+    fn sub_agents_are_bound_at_any_depth() {
+        let ceiling =
+            "max_permissions = 'edit'\nmounts = ['/srv/a']\nallow_hosts = ['example.com']";
+        let host: Host = toml::from_str(ceiling).unwrap();
+        for (refused, allowed) in [
+            ("permissions = 'full'", "permissions = 'ask'"),
+            ("mounts = ['/srv/b:rw']", "mounts = ['/srv/a:rw']"),
+            ("allow_hosts = ['example.org']", "allow_hosts = ['example.com']"),
+        ] {
+            let check = |inner: &str| {
+                let text = format!(
+                    "permissions = 'edit'\n[[agents]]\n[[agents.options.agents]]\noptions.{inner}"
+                );
+                host.check(&toml::from_str(&text).unwrap()).map_err(|refusal| refusal.reason)
+            };
+            assert_eq!([check(refused), check(allowed)], [Err(Reason::HostForbids), Ok(())]);
+        }
+    }
+}

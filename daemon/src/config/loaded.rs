@@ -1,0 +1,99 @@
+//! The configuration in force, with what it names already read. A reload makes a new one, and
+//! whoever holds the old one keeps it.
+
+use std::ops::Deref;
+use std::path::PathBuf;
+
+use cavvy_policy::Policies;
+
+use super::{Config, Presence};
+
+/// The keys that are read only at the start.
+const FIXED: [&str; 7] = [
+    "host.isolation",
+    "socket_group",
+    "remote",
+    "metrics",
+    "files",
+    "resources.cgroup",
+    "runner.uploads",
+];
+
+pub struct Loaded {
+    config: Config,
+    /// The host's policies.
+    pub policies: Policies,
+    /// The daemon's own files, which no sandbox may see.
+    pub hidden: Vec<PathBuf>,
+    /// The same files, with their links followed.
+    pub really_hidden: Vec<PathBuf>,
+    /// How many reloads came before it.
+    pub generation: u64,
+    file: Option<(PathBuf, Presence)>,
+    /// The values of [`FIXED`] that the daemon started with.
+    fixed: Vec<Option<toml::Value>>,
+}
+
+impl Loaded {
+    /// `hidden` are the daemon's files that the configuration does not name. It may block.
+    pub fn read(file: Option<(PathBuf, Presence)>, hidden: Vec<PathBuf>) -> anyhow::Result<Self> {
+        // To remove the file by mistake must not lift the ceiling at the next reload.
+        let file = file.map(|(path, presence)| {
+            let presence = if path.exists() { Presence::Required } else { presence };
+            (path, presence)
+        });
+        let config = match &file {
+            Some((path, presence)) => Config::load(path, *presence)?,
+            None => Config::default(),
+        };
+        let named = config.providers().filter_map(|(_, provider)| provider.key_file());
+        let certificates = config.remote().into_iter().flat_map(|remote| remote.files());
+        let named = named.chain(config.host.policy_files()).chain(certificates);
+        let hidden = unique(hidden.into_iter().chain(named));
+        let real = |path: &PathBuf| path.canonicalize().unwrap_or_else(|_| path.clone());
+        Ok(Self {
+            policies: config.host.load_policies()?,
+            really_hidden: hidden.iter().map(real).collect(),
+            hidden,
+            generation: 0,
+            file,
+            fixed: FIXED.iter().map(|key| config.written(key).cloned()).collect(),
+            config,
+        })
+    }
+
+    /// Reads the file again. A file that was hidden stays so while it exists, since it still holds
+    /// its key. It may block.
+    pub fn read_again(&self) -> anyhow::Result<Self> {
+        let own = self.file.as_ref().map(|(path, _)| path);
+        let kept = self.hidden.iter().filter(|path| path.exists() || Some(*path) == own);
+        let mut next = Self::read(self.file.clone(), kept.cloned().collect())?;
+        // Turns are planned for the kind of sandbox that the daemon started with.
+        next.config.host.isolation = self.host.isolation;
+        next.config.host.uploads = self.host.uploads.clone();
+        Ok(Self { generation: self.generation + 1, fixed: self.fixed.clone(), ..next })
+    }
+
+    /// Lets the folders in this canonical one be workdirs.
+    pub fn admit_uploads(&mut self, folder: PathBuf) {
+        self.config.host.uploads = Some(folder);
+    }
+
+    /// The keys whose new value waits for a restart.
+    pub fn pending(&self) -> Vec<&'static str> {
+        let keys = FIXED.into_iter().zip(&self.fixed);
+        keys.filter(|(key, first)| self.written(key) != first.as_ref()).map(|pair| pair.0).collect()
+    }
+}
+
+impl Deref for Loaded {
+    type Target = Config;
+
+    fn deref(&self) -> &Config {
+        &self.config
+    }
+}
+
+fn unique(paths: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
+    paths.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}

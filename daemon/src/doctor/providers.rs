@@ -1,0 +1,66 @@
+//! Whether each provider has a key, which is looked for as a turn would.
+
+use std::collections::BTreeSet;
+
+use cavvy_proto::USUAL_PROVIDERS;
+use cavvy_proto::v1::Check;
+use futures_util::future::join_all;
+
+use super::{ok, warning};
+use crate::gateway::Provider;
+use crate::refusal::Reason;
+use crate::session::{Caller, Services};
+
+pub(super) async fn checks(
+    services: &Services,
+    caller: &Caller,
+    variables: &[String],
+) -> Vec<Check> {
+    let mut names = BTreeSet::from_iter(USUAL_PROVIDERS.iter().map(|usual| usual.name));
+    let config = services.config();
+    names.extend(config.providers().map(|(name, _)| name));
+    let mut checks = Vec::new();
+    for name in names {
+        checks.push(provider(services, name, caller, variables));
+    }
+    join_all(checks).await
+}
+
+async fn provider(services: &Services, name: &str, caller: &Caller, variables: &[String]) -> Check {
+    let check = format!("provider.{name}");
+    let config = services.config();
+    let configured = config.providers().any(|(other, _)| other == name);
+    let usual = USUAL_PROVIDERS.iter().find(|usual| usual.name == name && !configured);
+    let brought = caller.providers.iter().find(|access| access.provider == name);
+    let refusal = match Provider::resolve(name, config.providers(), brought).await {
+        Ok(provider) => {
+            if let Err(refusal) = config.host.check_base_url(provider.base_url())
+                && brought.is_some()
+                && !configured
+            {
+                return warning(&check, refusal, "use a provider of the daemon's configuration");
+            }
+            // The rest of a URL can hold a secret.
+            let origin = provider.base_url().origin().ascii_serialization();
+            let key =
+                usual.map_or("any key that its configuration names", |usual| usual.key_variable);
+            return ok(&check, format!("{key} was found, for {origin}"));
+        }
+        Err(refusal) => refusal,
+    };
+    let variable = refusal.metadata.get("api_key_env").map(String::as_str);
+    match variable.or(usual.map(|usual| usual.key_variable)) {
+        Some(variable) if configured && variables.iter().any(|name| name == variable) => {
+            ok(&check, format!("{variable} was found in the caller's environment"))
+        }
+        Some(_) if refusal.reason == Reason::MissingKey && caller.remote => {
+            let remedy = format!("give the server a key under [providers.{name}] to use it");
+            warning(&check, "no key was found", remedy)
+        }
+        Some(variable) if refusal.reason == Reason::MissingKey => {
+            warning(&check, "no key was found", format!("set {variable} to use it"))
+        }
+        _ if configured => warning(&check, refusal, format!("correct [providers.{name}]")),
+        _ => warning(&check, refusal, "correct its variables"),
+    }
+}

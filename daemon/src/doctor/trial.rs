@@ -1,0 +1,86 @@
+//! Runs one short command in a sandbox of its own.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cavvy_sandbox::{Access, Command, Error, HOME, Mount, Process, Sandbox, Spec};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::harness::Program;
+use crate::session::Services;
+use crate::text;
+
+/// How long the command may take. A runtime's first start reads hundreds of megabytes.
+const TIME_LIMIT: Duration = Duration::from_secs(60);
+/// How much of each output is read.
+const MAX_OUTPUT: u64 = 16 << 10;
+
+/// A folder in the daemon's state, which goes when this is dropped.
+pub(super) struct Trial<'a> {
+    services: &'a Services,
+    root: PathBuf,
+}
+
+impl<'a> Trial<'a> {
+    pub(super) fn new(services: &'a Services) -> io::Result<Self> {
+        let root = tempfile::tempdir_in(services.state.scratch())?.keep();
+        Ok(Self { services, root })
+    }
+
+    pub(super) fn folder(&self, name: &str) -> io::Result<PathBuf> {
+        let folder = self.root.join(name);
+        crate::state::private_folder(&folder).map(|()| folder)
+    }
+
+    /// A sandbox with an empty workdir.
+    pub(super) fn spec(&self) -> io::Result<Spec> {
+        let source = self.folder("work")?;
+        let workdir = Mount { target: source.clone(), source, access: Access::Writable };
+        Ok(Spec { limits: self.services.config().resources.limits(), ..Spec::of(workdir) })
+    }
+
+    /// The outer error is the sandbox's. The inner result is the command's output, or how it failed.
+    pub(super) async fn run(
+        &self,
+        spec: Spec,
+        argv: &[&str],
+    ) -> Result<Result<String, String>, Error> {
+        let cwd = spec.workdir.target.clone();
+        let sandbox = self.services.sandboxes.start(spec).await?;
+        let outcome = tokio::time::timeout(TIME_LIMIT, output(&sandbox, argv, cwd)).await;
+        sandbox.stop().await?;
+        Ok(outcome.unwrap_or_else(|_| Err(format!("it took over {} s", TIME_LIMIT.as_secs()))))
+    }
+}
+
+impl Drop for Trial<'_> {
+    fn drop(&mut self) {
+        // Whatever stays goes at the daemon's next start.
+        let _ = crate::tree::remove(&self.root);
+    }
+}
+
+async fn output(sandbox: &Sandbox, argv: &[&str], cwd: PathBuf) -> Result<String, String> {
+    let command = Command {
+        argv: argv.iter().map(|&word| word.into()).collect(),
+        env: vec![("HOME".into(), HOME.into()), ("PATH".into(), Program::sandbox_path())],
+        cwd,
+    };
+    let Process { stdin, stdout, stderr, mut exit } =
+        sandbox.control().spawn(command).await.map_err(|error| error.to_string())?;
+    drop(stdin);
+    let (out, err, status) = tokio::join!(read(stdout), read(stderr), exit.wait());
+    if status.success() {
+        Ok(out)
+    } else {
+        Err(format!("it ended with {status}, and said {}", text::sample(err.trim())))
+    }
+}
+
+async fn read(pipe: impl AsyncRead + Unpin) -> String {
+    let mut bytes = Vec::new();
+    // What arrived before an error is still worth showing.
+    let _ = pipe.take(MAX_OUTPUT).read_to_end(&mut bytes).await;
+    String::from_utf8_lossy(&bytes).into_owned()
+}

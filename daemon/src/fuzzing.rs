@@ -1,0 +1,22 @@
+//! What the targets in `tests/fuzz` reach. It is in no other build.
+
+use std::path::Path;
+
+pub use cavvy_agent::sse::{Frame, Splitter};
+
+use crate::config::Loaded;
+pub use crate::gateway::fuzzing::*;
+pub use crate::gateway::{Draft, Entry, Form, History, NativeCall, Wire, parse_strictly};
+pub use crate::git::syntax as git_config;
+pub use crate::harness::Report;
+pub use crate::harness::fuzzing::*;
+use crate::session::Services;
+pub use crate::session::{Follow, Sessions};
+use crate::state::State;
+
+/// The sessions of a daemon that has the default configuration and no socket.
+pub async fn sessions(state: &Path) -> anyhow::Result<Sessions> {
+    let config = Loaded::read(None, vec![state.into()])?;
+    let state = State::open(state, Default::default())?;
+    Ok(Sessions::start(Services::open(config, state, cavvy_sandbox::Delegation::Off)?).await?)
+}

@@ -1,0 +1,112 @@
+//! What the gateway asks of the turn that it serves.
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use hyper::HeaderMap;
+use serde_json::Value;
+
+use super::{Draft, Tokens, Wire};
+
+/// The turn's side of the gateway. Any of these may wait for a person.
+pub trait Keeper: Send + Sync {
+    fn tell(&self, fact: Fact) -> BoxFuture<'_, ()>;
+
+    /// Decides on a call that is ready to leave, and may change it.
+    fn admit<'a>(&'a self, request: &'a mut Outgoing) -> BoxFuture<'a, Admission>;
+
+    /// Judges the held part of a reply, and may change it. After an error none of it is passed on.
+    fn review<'a>(
+        &'a self,
+        purpose: Purpose,
+        draft: &'a mut Draft,
+    ) -> BoxFuture<'a, Result<(), String>>;
+
+    /// Runs a call to a host tool, if a reply released it.
+    fn run_tool(&self, call: ToolUse) -> BoxFuture<'_, Result<String, String>>;
+}
+
+/// A request on its way to the provider.
+pub struct Outgoing {
+    pub wire: Wire,
+    pub purpose: Purpose,
+    pub body: Bytes,
+}
+
+/// What a runtime says that a request is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Conversation,
+    /// That of one of the runtime's own sub-agents.
+    SubAgent,
+    Compaction,
+}
+
+impl Purpose {
+    pub(super) fn of(headers: &HeaderMap) -> Self {
+        let any = |names: &[&str]| names.iter().any(|name| headers.contains_key(*name));
+        let codex = headers.get("x-codex-turn-metadata");
+        let codex = codex.and_then(|json| serde_json::from_slice::<Value>(json.as_bytes()).ok());
+        if codex.is_some_and(|about| about["request_kind"] == "compaction")
+            || headers.get("x-cavvy-request").is_some_and(|kind| kind == "compaction")
+            || headers.contains_key("x-claude-code-compaction")
+        {
+            Self::Compaction
+        } else if any(&["x-openai-subagent", "x-parent-session-id", "x-claude-code-agent-id"]) {
+            Self::SubAgent
+        } else {
+            Self::Conversation
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Admission {
+    Go(Holds),
+    Stop,
+    /// No call is made, and the runtime gets this text as the model's last word.
+    Answer(String),
+}
+
+/// What the runtime may not see of a reply before the review.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Holds {
+    pub calls: bool,
+    pub text: bool,
+}
+
+/// A `tools/call` from the sandbox.
+#[derive(Debug)]
+pub struct ToolUse {
+    pub name: String,
+    pub arguments: Value,
+    /// The model's id for the call, which some runtimes pass on.
+    pub id: Option<String>,
+}
+
+/// What the gateway tells a turn.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Fact {
+    /// The provider has accepted a call, whose input alone may cost about this much.
+    Accepted {
+        guess: f64,
+    },
+    Retrying(String),
+    /// A call that was allowed to leave is over.
+    Ended(CallEnd),
+    /// A request was turned down without reaching the provider.
+    Refused(String),
+}
+
+#[derive(Debug, Default, Clone, PartialEq)]
+pub struct CallEnd {
+    pub accepted: bool,
+    /// What `Accepted` guessed.
+    pub guess: f64,
+    /// Absent if the provider did not say.
+    pub tokens: Option<Tokens>,
+    /// Absent if the tokens or their price are unknown.
+    pub cost: Option<f64>,
+    /// Whether the reply asked for tools, which may now run for any length of time.
+    pub tool_calls: bool,
+    pub failure: Option<String>,
+}

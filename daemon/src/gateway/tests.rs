@@ -1,0 +1,126 @@
+//! The limits on a sandbox's calls and connections, and what the other modules' tests build on.
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt, stream};
+use http_body_util::StreamBody;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{sleep, timeout};
+
+use super::upstream::Call;
+use super::*;
+
+/// Long enough for something that should wait to show, as a rule, that it does not.
+const MOMENT: Duration = Duration::from_millis(100);
+
+/// Holds each call until the sender that it hands over is dropped, and then stops it.
+struct Holder(mpsc::Sender<oneshot::Sender<()>>);
+
+impl Keeper for Holder {
+    fn tell(&self, _: Fact) -> BoxFuture<'_, ()> {
+        async {}.boxed()
+    }
+
+    fn admit<'a>(&'a self, _: &'a mut Outgoing) -> BoxFuture<'a, Admission> {
+        let (release, released) = oneshot::channel();
+        self.0.try_send(release).unwrap();
+        released.map(|_| Admission::Stop).boxed()
+    }
+
+    fn review<'a>(&'a self, _: Purpose, _: &'a mut Draft) -> BoxFuture<'a, Result<(), String>> {
+        async { Ok(()) }.boxed()
+    }
+
+    fn run_tool(&self, _: ToolUse) -> BoxFuture<'_, Result<String, String>> {
+        async { Err("there is none".into()) }.boxed()
+    }
+}
+
+/// Its client uses no proxy and trusts no certificate.
+pub(super) async fn route(url: &str) -> Route {
+    let access = Access { provider: "p".into(), base_url: Some(url.into()), key: None };
+    let minute = Duration::from_secs(60);
+    Route {
+        provider: Provider::resolve("p", [].into_iter(), Some(&access)).await.unwrap(),
+        model: "m".into(),
+        price: None,
+        provider_tools: Vec::new(),
+        patience: Patience { retries: 0, retry_wait: minute, silence: 10 * minute },
+        one_at_a_time: false,
+        client: Clients::default().for_url(&"http://localhost".parse().unwrap()).unwrap(),
+    }
+}
+
+pub(super) async fn pass(url: &str) -> Pass {
+    Pass {
+        route: route(url).await,
+        keeper: Arc::new(Holder(mpsc::channel(1).0)),
+        tools_may_run: watch::channel(true).1,
+        calls: Semaphore::new(1).into(),
+        over: CancellationToken::new(),
+    }
+}
+
+pub(super) fn call() -> Call {
+    let request = Outgoing { wire: Wire::Chat, purpose: Purpose::Conversation, body: "{}".into() };
+    Call::new(&hyper::Request::new(()).into_parts().0, request)
+}
+
+/// A provider's response in memory. Each piece comes after its pause.
+pub(super) fn response<const N: usize>(
+    status: u16,
+    pieces: [(Duration, Vec<u8>); N],
+) -> reqwest::Response {
+    let frames = stream::iter(pieces).then(|(pause, piece)| async move {
+        sleep(pause).await;
+        Ok::<_, Infallible>(hyper::body::Frame::data(Bytes::from(piece)))
+    });
+    let body = reqwest::Body::wrap(StreamBody::new(frames));
+    hyper::Response::builder().status(status).body(body).unwrap().into()
+}
+
+/// A gateway, and a way to post a body to a path of it on a new connection.
+async fn serve() -> (Gateway, impl AsyncFn(&str, &str) -> TcpStream) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    let post = async move |path: &str, body: &str| {
+        let mut client = TcpStream::connect(address).await.unwrap();
+        let request =
+            format!("POST {path} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        client.write_all(request.as_bytes()).await.unwrap();
+        client
+    };
+    (Gateway::serve(listener, [].into()), post)
+}
+
+#[tokio::test]
+async fn the_65th_connection_waits_for_a_place() {
+    let ((_gateway, post), mut open) = (serve().await, Vec::new());
+    for _ in 0..64 {
+        let mut client = post(tools::PATH, "{}").await;
+        client.read_u8().await.unwrap();
+        open.push(client);
+    }
+    let mut late = post(tools::PATH, "{}").await;
+    assert!(timeout(MOMENT, late.read_u8()).await.is_err());
+    open.pop();
+    late.read_u8().await.unwrap();
+}
+
+#[tokio::test]
+async fn the_ninth_call_waits_for_a_place() {
+    let ((gateway, post), (holder, mut calls)) = (serve().await, mpsc::channel(9));
+    let route = route("http://example.com").await;
+    let _opening = gateway.open(route, Arc::new(Holder(holder)), watch::channel(true).1);
+    let call = || post("/v1/chat/completions", r#"{"model":"m","messages":[]}"#);
+    let mut held = Vec::new();
+    for _ in 0..8 {
+        held.push((call().await, calls.recv().await.unwrap()));
+    }
+    let _late = call().await;
+    assert!(timeout(MOMENT, calls.recv()).await.is_err());
+    held.pop();
+    calls.recv().await.unwrap();
+}

@@ -1,0 +1,95 @@
+//! Finds the repositories that a turn made or could change, which nothing could prevent.
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use super::leftovers::{Budget, is_index};
+use super::provenance::changed;
+use super::{View, children, exists, has_name};
+
+/// More than the tick by which a file's time can lag.
+const TICK: Duration = Duration::from_millis(20);
+/// A folder with `HEAD` and one of these can be a repository that makes git run a program.
+const ARMS: [&str; 3] = ["config", "commondir", "hooks"];
+
+/// The paths to warn of, from the workdir. `files` changed since `began`, and `skipped` are the
+/// folders that were not tracked. In a stage, both name only what the sandbox has touched.
+pub fn strays(
+    view: &View,
+    workdir: &Path,
+    [files, skipped]: [&[PathBuf]; 2],
+    began: SystemTime,
+    staged: bool,
+) -> BTreeSet<PathBuf> {
+    let since = (began - TICK).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    let is_new = |path: &Path| {
+        path.symlink_metadata().is_ok_and(|it| u128::from(changed(&it)) >= since.as_nanos())
+    };
+    // A repository can also arrive in a folder that is moved.
+    let was_touched = |dot_git: &Path| {
+        let real = workdir.join(dot_git);
+        let inner = ["config", "config.worktree", "commondir", "hooks"].map(|name| real.join(name));
+        let Ok(hooks) = children(&real.join("hooks"), |_| true) else { return true };
+        real.ancestors().take_while(|above| *above != workdir).any(is_new)
+            || inner.iter().chain(&hooks).any(|path| is_new(path))
+    };
+    let dot_git = |path: &PathBuf| {
+        path.ancestors().filter(|it| it.ends_with(".git")).last().map(Path::to_owned)
+    };
+    let mut found: BTreeSet<_> = files.iter().filter_map(dot_git).collect();
+    found.extend(skipped.iter().filter_map(dot_git).filter(|path| staged || was_touched(path)));
+    let submodules = submodules(view, &is_new);
+    found.extend(submodules.iter().flatten().cloned());
+    found.retain(|dot_git| {
+        let real = workdir.join(dot_git);
+        (staged || exists(&real)) && !real.parent().is_some_and(|top| view.tops.contains(top))
+    });
+    found.extend(submodules.err());
+
+    let outside_git: Vec<_> = files.iter().filter(|path| dot_git(path).is_none()).collect();
+    found.extend(bare(workdir, &outside_git, staged).filter(|folder| {
+        !view.open.as_ref().is_some_and(|(open, _)| workdir.join(folder).starts_with(&open.common))
+    }));
+    // Nothing in a stage is obeyed until it is applied, so it is left for the user to judge.
+    for absent in view.shield.absent.iter().filter(|_| staged) {
+        let path = absent.path();
+        let Ok(path) = path.strip_prefix(workdir) else { continue };
+        found.extend(
+            files.iter().find(|file| file.starts_with(path) || path.starts_with(file)).cloned(),
+        );
+    }
+    found
+}
+
+/// `git status` enters whatever the index calls a submodule, even in a folder that is ignored.
+/// The error is a git folder with too many names to find its indexes in.
+fn submodules(view: &View, is_new: &dyn Fn(&Path) -> bool) -> Result<Vec<PathBuf>, PathBuf> {
+    let Some((open, index)) = &view.open else { return Ok(Vec::new()) };
+    let files = children(&open.folder, |kind| kind.is_file()).map_err(|_| open.folder.clone())?;
+    let files = files.into_iter().chain([index.file.clone()]);
+    let files: BTreeSet<_> = files.filter(|file| is_index(file) && is_new(file)).collect();
+    // What did not fit in a budget of this size has been set aside.
+    let mut budget = Budget::begin();
+    let indexes = files.iter().filter_map(|file| budget.read(file, &index.object_format));
+    Ok(indexes
+        .flat_map(|index| index.submodules().map(|top| top.join(".git")).collect::<Vec<_>>())
+        .collect())
+}
+
+/// The folders in which a change touched the makings of a bare repository.
+fn bare(workdir: &Path, files: &[&PathBuf], staged: bool) -> impl Iterator<Item = PathBuf> + use<> {
+    let is_part = |path: &&Path| path.ends_with("HEAD") || has_name(path, &ARMS);
+    let parts: HashSet<_> =
+        files.iter().flat_map(|file| file.ancestors().take(2)).filter(is_part).collect();
+    let has = |folder: &Path, name: &str| {
+        let path = folder.join(name);
+        (staged && parts.contains(&*path)) || exists(&workdir.join(path))
+    };
+    // In a stage, the other part may be from an earlier turn.
+    let is_bare = |folder: &&Path| {
+        has(folder, "HEAD") && (staged || ARMS.iter().any(|name| has(folder, name)))
+    };
+    let folders = parts.iter().filter_map(|part| part.parent()).filter(is_bare);
+    folders.map(|folder| folder.join("HEAD")).collect::<Vec<_>>().into_iter()
+}

@@ -1,0 +1,48 @@
+//! What a sandbox sees of the repositories in and around its workdir, as plain data.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use cavvy_files::{GitIndex, Secrets};
+use cavvy_sandbox::Mount;
+
+use super::repository::Repository;
+use super::shield::Shield;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct View {
+    pub shield: Shield,
+    /// What git needs from outside the workdir.
+    pub mounts: Vec<Mount>,
+    /// Files and folders of the host, each with the text to show in its place.
+    pub replaced: BTreeMap<PathBuf, String>,
+    /// Files to create inside.
+    pub files: Vec<(PathBuf, String)>,
+    pub variables: Vec<(String, String)>,
+    /// The indexes that list files which the sandbox cannot read.
+    pub indexes: Vec<Index>,
+    /// Codes and messages for the user.
+    pub notices: Vec<(&'static str, String)>,
+    /// The checkouts that are protected.
+    pub(super) tops: BTreeSet<PathBuf>,
+    /// The repository that the sandbox can commit to, and its index.
+    pub(super) open: Option<(Repository, Index)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Index {
+    pub file: PathBuf,
+    pub(super) object_format: String,
+    pub(super) top: PathBuf,
+}
+
+impl Index {
+    /// An index with which git takes all that the sandbox cannot read for unchanged.
+    pub fn stand_in(&self, workdir: &Path, secrets: &Secrets) -> Option<Vec<u8>> {
+        let index = GitIndex::read(&self.file, &self.object_format)?;
+        Some(index.assuming_unchanged(|path| {
+            let path = self.top.join(path);
+            path.strip_prefix(workdir).ok().is_none_or(|path| secrets.contains(path, false))
+        }))
+    }
+}

@@ -1,0 +1,123 @@
+//! The listener's certificate, and those of its clients.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::{RootCertStore, ServerConfig};
+
+pub use super::authority::Authority;
+use crate::config::Remote;
+use crate::home::expand;
+
+const COMMON_NAME: [u64; 4] = [2, 5, 4, 3];
+const MAX_NAME: usize = 128;
+
+struct Own {
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+    /// Empty unless it was generated.
+    ca_pem: String,
+}
+
+/// Returns the configuration, and the CA if it is the daemon's own. It may block.
+pub fn configure(
+    remote: &Remote,
+    names: Vec<String>,
+    authority: impl FnOnce() -> anyhow::Result<Authority>,
+) -> anyhow::Result<(ServerConfig, String)> {
+    let own = match remote.cert.as_deref().zip(remote.key.as_deref()) {
+        Some((cert, key)) => Own {
+            chain: certificates(cert)?,
+            key: PrivateKeyDer::from_pem_file(expand(key))
+                .with_context(|| format!("cannot read a PEM key from {}", key.display()))?,
+            ca_pem: String::new(),
+        },
+        None => {
+            let authority = authority()?;
+            let (certificate, key) = authority.for_server(names)?;
+            Own { chain: vec![certificate], key, ca_pem: authority.pem }
+        }
+    };
+    #[expect(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but is a much lighter build"
+    )]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let builder = ServerConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()?;
+    let builder = match &remote.client_ca {
+        None => builder.with_no_client_auth(),
+        Some(file) => {
+            let mut roots = RootCertStore::empty();
+            for certificate in certificates(file)? {
+                roots.add(certificate).with_context(|| format!("{} is no CA", file.display()))?;
+            }
+            // A client with no certificate needs a token for each call.
+            let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider);
+            builder.with_client_cert_verifier(verifier.allow_unauthenticated().build()?)
+        }
+    };
+    let mut config = builder
+        .with_single_cert(own.chain, own.key)
+        .context("`cert` and `key` under [remote] cannot be used together")?;
+    config.alpn_protocols = vec![b"h2".into()];
+    // A resumed session would skip the check that its client's certificate is still valid.
+    (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+    Ok((config, own.ca_pem))
+}
+
+fn certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let all: Vec<_> = CertificateDer::pem_file_iter(expand(file))
+        .and_then(Iterator::collect)
+        .with_context(|| format!("cannot read certificates from {}", file.display()))?;
+    ensure!(!all.is_empty(), "{} holds no PEM certificate", file.display());
+    Ok(all)
+}
+
+/// The common name of a verified certificate, if it has exactly one that can go into a log.
+pub fn common_name(certificate: &CertificateDer<'_>) -> Option<String> {
+    let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
+    let subject = yasna::construct_der(|out| {
+        out.write_sequence(|out| out.next().write_der(certificate.subject()));
+    });
+    let attribute = |input: yasna::BERReader<'_, '_>| {
+        input.read_sequence(|input| Ok((input.next().read_oid()?, input.next().read_tagged_der()?)))
+    };
+    let sets = yasna::parse_der(&subject, |input| {
+        input.collect_sequence_of(|input| input.collect_set_of(attribute))
+    });
+    let attributes = sets.ok()?.into_iter().flatten();
+    let names: Vec<_> =
+        attributes.filter(|(kind, _)| kind.components()[..] == COMMON_NAME).collect();
+    let [(_, name)] = &names[..] else { return None };
+    let name = str::from_utf8(name.value()).ok()?;
+    ((1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control)).then(|| name.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use rcgen::{CertificateParams, DnType, KeyPair};
+
+    use super::*;
+
+    #[test]
+    fn only_a_plain_common_name_names_a_client() {
+        let named = |name: Option<&str>| {
+            let mut params = CertificateParams::default();
+            params.distinguished_name = rcgen::DistinguishedName::new();
+            params.distinguished_name.push(DnType::OrganizationName, "Example");
+            if let Some(name) = name {
+                params.distinguished_name.push(DnType::CommonName, name);
+            }
+            common_name(params.self_signed(&KeyPair::generate().unwrap()).unwrap().der())
+        };
+        assert_eq!(named(Some("Zoë B")).as_deref(), Some("Zoë B"));
+        assert_eq!([None, Some(""), Some("a\nb")].map(named), [None, None, None]);
+        let is_taken = |size| named(Some(&"a".repeat(size))).is_some();
+        assert_eq!([128, 129].map(is_taken), [true, false]);
+    }
+}

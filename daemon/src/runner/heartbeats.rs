@@ -1,0 +1,75 @@
+//! What a runner reports of itself.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cavvy_link::{Heartbeat, Hello};
+use cavvy_proto::v1::RunnerReport;
+use futures_util::{Stream, stream};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::Runner;
+use crate::session::Services;
+
+/// A runtime that is installed or removed shows after this time, or after a reload.
+const PROBE_LIFETIME: Duration = Duration::from_secs(600);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
+
+/// What the last trial showed, with its time and the generation of its configuration.
+#[derive(Default)]
+pub struct Probe(Arc<Mutex<Option<(RunnerReport, Instant, u64)>>>);
+
+impl Probe {
+    /// Only the first call waits for a trial. A stale result is renewed for a later one.
+    pub async fn current(&self, services: &Arc<Services>) -> RunnerReport {
+        let generation = services.config().generation;
+        let mut known = self.0.lock().await;
+        let Some((report, time, of)) = &mut *known else {
+            return known.insert((trial(services).await, Instant::now(), generation)).0.clone();
+        };
+        if time.elapsed() > PROBE_LIFETIME || *of != generation {
+            (*time, *of) = (Instant::now(), generation);
+            let (known, services) = (self.0.clone(), services.clone());
+            tokio::spawn(async move {
+                let report = trial(&services).await;
+                *known.lock().await = Some((report, Instant::now(), generation));
+            });
+        }
+        report.clone()
+    }
+}
+
+async fn trial(services: &Arc<Services>) -> RunnerReport {
+    let (isolation, harnesses) = crate::doctor::probe(services).await;
+    RunnerReport { isolation, harnesses: harnesses.into_iter().collect(), ..Default::default() }
+}
+
+impl Runner {
+    pub(super) fn heartbeats(self: Arc<Self>, hello: Hello) -> impl Stream<Item = Heartbeat> {
+        let interval = hello.interval.and_then(|span| Duration::try_from(span).ok());
+        let interval = interval.unwrap_or_default().clamp(SHORTEST_INTERVAL, PROBE_LIFETIME);
+        stream::unfold((self, Duration::ZERO), move |(runner, pause)| async move {
+            sleep(pause).await;
+            Some((runner.heartbeat().await, (runner, interval)))
+        })
+    }
+
+    async fn heartbeat(&self) -> Heartbeat {
+        let services = self.sessions.services();
+        let (probed, config) = (self.probe.current(services).await, services.config());
+        let count = |number: usize| number.try_into().unwrap_or(u32::MAX);
+        let report = RunnerReport {
+            labels: config.runner.labels.0.clone().into_iter().collect(),
+            capacity: if services.draining.is_cancelled() {
+                0
+            } else {
+                count(config.host.max_running.get())
+            },
+            running: count(services.running()),
+            version: env!("CARGO_PKG_VERSION").into(),
+            ..probed
+        };
+        Heartbeat { report: Some(report), running: self.holdings.running(&self.sessions) }
+    }
+}

@@ -1,0 +1,196 @@
+//! What a sandbox must not read or change in its workdir: hidden files, and what git obeys.
+//!
+//! It is worked out before every turn, and a warm sandbox serves only if nothing differs.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use cavvy_files::{Files, Findings, Globs, Secrets};
+use cavvy_proto::v1::event::Kind;
+use cavvy_sandbox::{Access, Spec, StandIn};
+use tempfile::{NamedTempFile, TempPath};
+
+use super::Services;
+use super::events::notice;
+use super::plan::Launch;
+use crate::blocking::blocking;
+use crate::git::{self, Identity, Site, View};
+use crate::options::{GitAccess, Options, Permissions};
+use crate::refusal::Refusal;
+
+/// What a session's options ask for.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Precautions {
+    hide: Vec<String>,
+    commits: bool,
+}
+
+impl Precautions {
+    pub fn of(options: &Options) -> Self {
+        let writable = options.permissions != Some(Permissions::ReadOnly);
+        Self {
+            hide: options.hide.clone(),
+            commits: writable && options.git == Some(GitAccess::Write),
+        }
+    }
+
+    /// Refuses options that cannot be kept.
+    pub fn check(options: &Options) -> Result<(), Refusal> {
+        let precautions = Self::of(options);
+        precautions.globs()?;
+        let clash = [
+            (options.staged, "--staged, because an apply brings files and no commits"),
+            (options.background, "--background, because .git is checked when the turn ends"),
+        ];
+        match clash.iter().find(|(chosen, _)| precautions.commits && *chosen == Some(true)) {
+            Some((_, why)) => {
+                Err(Refusal::invalid(format!("--git write does not go with {why}; leave one out")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn globs(&self) -> Result<Globs, Refusal> {
+        Globs::new(&self.hide)
+            .map_err(|error| Refusal::invalid(format!("cannot hide files: {error}")))
+    }
+
+    /// The tracker for what a sandbox has written, which cannot be another name of a secret.
+    pub fn files(&self, services: &Services) -> Result<Files, Refusal> {
+        Ok(services.files.hiding(self.globs()?.into()))
+    }
+
+    /// The secrets in a workdir, with all their names. It may block.
+    pub fn secrets(&self, services: &Services, workdir: &Path) -> Result<Secrets, Refusal> {
+        Ok(services.files.find_secrets(workdir, self.globs()?)?.secrets)
+    }
+
+    /// The tracker for the workdir itself, as it is now.
+    pub async fn files_in(&self, services: &Services, workdir: &Path) -> Result<Files, Refusal> {
+        let (files, globs, workdir) = (services.files.clone(), self.globs()?, workdir.to_owned());
+        let found = blocking(move || files.find_secrets(&workdir, globs)).await?;
+        Ok(services.files.hiding(found.secrets))
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Guards {
+    pub workdir: PathBuf,
+    pub hidden: Findings,
+    pub git: View,
+    /// Whether nothing keeps the sandbox from what git obeys.
+    pub exposed: bool,
+    /// The paths of the host to conceal.
+    concealed: Vec<PathBuf>,
+    /// A mount goes with the file that it lies on, if the user replaces that.
+    anchors: Vec<Option<Identity>>,
+}
+
+impl Guards {
+    pub async fn survey(services: &Arc<Services>, launch: &Launch) -> Result<Arc<Self>, Refusal> {
+        let (services, spec, precautions) =
+            (services.clone(), launch.spec.clone(), launch.precautions.clone());
+        blocking(move || Self::look(&services, &spec, &precautions).map(Arc::new)).await
+    }
+
+    fn look(services: &Services, spec: &Spec, precautions: &Precautions) -> Result<Self, Refusal> {
+        let workdir = spec.workdir.source.clone();
+        let hidden = services.files.find_secrets(&workdir, precautions.globs()?)?;
+        let is_private = |path: &Path| {
+            services
+                .config()
+                .hidden
+                .iter()
+                .filter_map(|it| it.canonicalize().ok())
+                .any(|it| path.starts_with(it))
+        };
+        let git = View::of(&Site {
+            spec,
+            commits: precautions.commits,
+            hidden: &hidden,
+            homes: &services.homes,
+            provenance: &services.provenance,
+            may_show: &|path| {
+                services.config().host.allows_repository(&workdir, path) && !is_private(path)
+            },
+        })?;
+        for folder in &git.shield.writable {
+            // The folders in the daemon's state hold no repository of the user's.
+            if *folder == workdir || !is_private(folder) {
+                services.provenance.record(folder).map_err(|error| {
+                    Refusal::storage(format!(
+                        "cannot record that {folder:?} is given to a sandbox: {error}"
+                    ))
+                })?;
+            }
+        }
+
+        // A link with a matching name must not take away what the sandbox runs on.
+        let is_vital = |path: &PathBuf| {
+            path.canonicalize().is_ok_and(|real| {
+                workdir.starts_with(&real)
+                    || (!real.starts_with(&workdir)
+                        && (cavvy_sandbox::is_system_path(&real) || is_private(&real)))
+            })
+        };
+        let concealed = hidden.paths.iter().chain(&hidden.closed).map(|path| workdir.join(path));
+        let concealed: Vec<_> = concealed.filter(|path| !is_vital(path)).collect();
+        let shown = git.mounts.iter().map(|mount| &mount.source);
+        let covered = git.replaced.keys().chain(git.indexes.iter().map(|index| &index.file));
+        let targets: Vec<_> =
+            concealed.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let anchors = shown.chain(covered).chain(&git.shield.frozen).chain(&targets);
+        let anchors = anchors.map(|path| git::identity(path)).collect();
+        let exposed = super::landlock::exposes_git(&services.config().host);
+        Ok(Self { workdir, hidden, git, exposed, concealed, anchors })
+    }
+
+    /// Adds these to a spec. The files that it returns must exist until the sandbox is built.
+    pub async fn apply(
+        self: &Arc<Self>,
+        services: &Services,
+        spec: &mut Spec,
+    ) -> Result<Vec<TempPath>, Refusal> {
+        let Self { git, concealed, .. } = &**self;
+        spec.mounts.extend(git.mounts.iter().cloned());
+        spec.files.extend(git.files.iter().cloned());
+        let is_writable =
+            spec.mounts.iter().chain([&spec.workdir]).any(|it| it.access == Access::Writable);
+        spec.guards.frozen.extend(git.shield.named.iter().filter(|_| is_writable).cloned());
+        spec.guards.concealed.extend(concealed.iter().cloned());
+        let texts =
+            git.replaced.iter().map(|(path, text)| (path.clone(), StandIn::Text(text.clone())));
+        spec.guards.replaced.extend(texts);
+        let mut files = Vec::new();
+        for index in git.indexes.iter().cloned() {
+            let (guards, scratch, path) =
+                (self.clone(), services.state.scratch(), index.file.clone());
+            let write = move || {
+                let Some(bytes) = index.stand_in(&guards.workdir, &guards.hidden.secrets) else {
+                    return Ok(None);
+                };
+                let mut file = NamedTempFile::new_in(scratch)?;
+                file.write_all(&bytes).map(|()| Some(file.into_temp_path()))
+            };
+            let written = blocking(write).await;
+            if let Some(file) = written
+                .map_err(|error| Refusal::storage(format!("cannot copy {path:?}: {error}")))?
+            {
+                spec.guards.replaced.push((path, StandIn::File(file.to_path_buf())));
+                files.push(file);
+            }
+        }
+        Ok(files)
+    }
+
+    pub fn notices(&self) -> impl Iterator<Item = Kind> {
+        let closed = self.hidden.closed.first().map(|folder| {
+            notice(
+                "hidden_closed",
+                format!("folders that cannot be searched, such as {folder:?}, are hidden whole"),
+            )
+        });
+        self.git.notices.iter().map(|(code, message)| notice(code, message)).chain(closed)
+    }
+}

@@ -1,0 +1,59 @@
+//! What a session does differently under `isolation = "landlock"`.
+
+use std::path::Path;
+
+use cavvy_sandbox::{HOME, Isolation, OWN, Spec, relocate};
+
+use crate::config::Host;
+use crate::harness::Setup;
+use crate::options::Options;
+use crate::refusal::{Reason, Refusal};
+
+/// For the model.
+pub const NOTE: &str = "This sandbox cannot use /tmp itself. Use the folder in $TMPDIR wherever you \
+    would use /tmp.";
+
+/// Refuses the options that only a mount can keep. The sandbox refuses what depends on the files.
+pub fn check(host: &Host, options: &Options) -> Result<(), Refusal> {
+    let asked = [("--hide", !options.hide.is_empty()), ("--staged", options.staged == Some(true))];
+    match asked.iter().find(|(_, given)| *given && host.isolation == Isolation::Landlock) {
+        Some((flag, _)) => Err(Refusal::new(
+            Reason::SandboxUnavailable,
+            format!(
+                "isolation = \"landlock\" cannot enforce {flag}, which needs mounts; leave it out, \
+                 or use a host with user namespaces"
+            ),
+        )),
+        None => Ok(()),
+    }
+}
+
+pub fn exposes_git(host: &Host) -> bool {
+    host.isolation == Isolation::Landlock && host.unprotected_git
+}
+
+/// A runtime's setup, for a sandbox whose own folder is at `own`.
+pub fn moved(setup: &Setup, own: &Path) -> Setup {
+    let skills = |own: &Path| format!("{}/skills/", own.display());
+    Setup {
+        home: relocate(HOME.as_ref(), own).to_string_lossy().into(),
+        instructions: setup.instructions.replace(&skills(OWN.as_ref()), &skills(own)),
+        ..setup.clone()
+    }
+}
+
+/// Leads git's settings to `own`, and drops the guards that the host's owner has given up.
+pub fn adapt(host: &Host, spec: &mut Spec, own: &Path) {
+    if host.isolation == Isolation::Namespaces {
+        return;
+    }
+    for (_, content) in spec.files.iter_mut().filter(|(path, _)| path.ends_with(".gitconfig")) {
+        // The path lies between quotes there.
+        let own = own.to_string_lossy().replace('\\', "\\\\").replace('"', "\\\"");
+        *content = content.replace(&format!("{OWN}/git/"), &format!("{own}/git/"));
+    }
+    if host.unprotected_git {
+        spec.guards.frozen.clear();
+        spec.guards.replaced.retain(|(path, _)| path.is_dir());
+    }
+}

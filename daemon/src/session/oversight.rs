@@ -1,0 +1,111 @@
+//! What a turn is held to, worked out before it starts: its policies, its host tools, and whether
+//! the gateway has to see each tool call.
+
+use cavvy_policy::{Builtin, Origin, Phase, Policies};
+
+use super::family;
+use super::gate::Lineage;
+use super::toolbox::Toolbox;
+use super::turn::GuardRules;
+use crate::config::Loaded;
+use crate::harness::Vocabulary;
+use crate::options::{Options, Permissions};
+use crate::refusal::{Reason, Refusal};
+
+const MAX_POLICY_FILES: usize = 32;
+/// The limit on all of a session's settings, which must fit into one message.
+const MAX_SETTINGS: usize = 2 << 20;
+const MAX_UNTIL: usize = 64 << 10;
+
+#[derive(Default)]
+pub struct Oversight {
+    pub policies: Policies,
+    pub toolbox: Toolbox,
+    pub vocabulary: Vocabulary,
+    pub holds_calls: bool,
+    pub lineage: Option<Lineage>,
+}
+
+impl Oversight {
+    /// `cwd` is the workdir's path inside the sandbox. It may block.
+    pub fn of(config: &Loaded, options: &Options, cwd: &str) -> Result<Self, Refusal> {
+        check(options)?;
+        family::check(options)?;
+        let (policies, toolbox) = (policies(config, options)?, Toolbox::of(options)?);
+        let writes_directly =
+            options.staged != Some(true) && options.permissions != Some(Permissions::ReadOnly);
+        if policies.gates(Phase::Files) && writes_directly {
+            let message = "a policy is on `files`, which are judged when staged changes are applied; start a session with --staged";
+            return Err(Refusal::new(Reason::InvalidPolicy, message));
+        }
+        let host_tools = toolbox.names();
+        let holds_calls = policies.gates(Phase::ToolCall)
+            || !host_tools.is_empty()
+            || GuardRules::of(options) != GuardRules::default();
+        let servers = config.mcp_servers().map(|(name, _)| name.into()).collect();
+        let vocabulary = Vocabulary { cwd: cwd.into(), host_tools, servers };
+        Ok(Self { policies, toolbox, vocabulary, holds_calls, lineage: None })
+    }
+
+    /// Whether a runtime must make each call by itself. A result is judged by its tool's name.
+    pub fn needs_direct_tools(&self) -> bool {
+        self.holds_calls || self.policies.gates(Phase::ToolResult)
+    }
+}
+
+pub fn policies(config: &Loaded, options: &Options) -> Result<Policies, Refusal> {
+    let mut policies = config.policies.clone();
+    for file in &options.policies {
+        policies
+            .load(Origin::Session, &file.name, &file.text)
+            .map_err(|error| Refusal::new(Reason::InvalidPolicy, error))?;
+    }
+    match options.permissions.unwrap_or_default() {
+        Permissions::Ask => policies.add(Builtin::Ask),
+        Permissions::Edit => policies.add(Builtin::Edit),
+        Permissions::ReadOnly | Permissions::Full => {}
+    }
+    if options.allow_hosts.iter().any(|host| host == "ask") {
+        policies.add(Builtin::Network);
+    }
+    Ok(policies)
+}
+
+fn check(options: &Options) -> Result<(), Refusal> {
+    let counts =
+        [options.start_iterations, options.max_prose, options.max_repeats, options.max_failures];
+    let is_wrong =
+        |line: &String| line.trim().is_empty() || line.contains('\0') || line.len() > MAX_UNTIL;
+    let problems = [
+        (
+            counts.contains(&Some(0)),
+            "start_iterations, max_prose, max_repeats and max_failures must be 1 or more",
+        ),
+        (
+            options.until.as_ref().is_some_and(is_wrong),
+            "`until` must be a shell line of at most 64 KiB; `--reset until` drops it",
+        ),
+        (options.policies.len() > MAX_POLICY_FILES, "a session may have 32 policy files"),
+        (options.name.as_ref().is_some_and(|name| name.len() > 256), "a name may have 256 bytes"),
+        (
+            serde_json::to_vec(options).is_ok_and(|json| json.len() > MAX_SETTINGS),
+            "the settings are larger than 2 MiB in all",
+        ),
+    ];
+    problems
+        .into_iter()
+        .find(|(found, _)| *found)
+        .map_or(Ok(()), |(_, problem)| Err(Refusal::invalid(problem)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_settings_may_have_2_mib() {
+        let options = |size| Options { instructions: Some("x".repeat(size)), ..Options::default() };
+        let room = (2 << 20) - serde_json::to_vec(&options(0)).unwrap().len();
+        assert_eq!([room, room + 1].map(|size| check(&options(size)).is_ok()), [true, false]);
+    }
+}

@@ -1,0 +1,105 @@
+//! A turn's time limits. None of them runs while a person is being asked.
+
+use std::time::{Duration, Instant};
+
+use cavvy_proto::v1::StopReason;
+
+use super::{Ending, Turn};
+
+/// How long a finished turn waits for the usage of a call that is still in flight.
+pub(super) const LAST_CALL_GRACE: Duration = Duration::from_secs(1);
+/// How long changes to files wait for the report of the tool call that made them. codex reports
+/// a quick command only once it has ended.
+pub(super) const TOOL_REPORT_GRACE: Duration = Duration::from_millis(200);
+/// How long a model call waits for the reports of the tools before it, when a guard needs them.
+pub(super) const RESULT_GRACE: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct Clock {
+    /// Moved on by each wait for a person.
+    began: Option<Instant>,
+    paused: Option<Instant>,
+    /// The last sign of life, once the runtime has its prompt.
+    pub heard: Option<Instant>,
+    /// The runtime has finished, and the turn waits for a call in flight until this time.
+    pub finishing: Option<(Result<(), String>, Instant)>,
+    /// When the calls that wait for reports go ahead without them.
+    pub admit_at: Option<Instant>,
+}
+
+impl Clock {
+    pub(super) fn start(now: Instant) -> Self {
+        Self { began: Some(now), ..Self::default() }
+    }
+
+    pub(super) fn pause(&mut self, now: Instant) {
+        self.paused.get_or_insert(now);
+    }
+
+    pub(super) fn resume(&mut self, now: Instant) {
+        if let Some(since) = self.paused.take() {
+            self.began = self.began.map(|began| began + (now - since));
+        }
+    }
+}
+
+impl Turn {
+    /// When to feed `Input::Deadline`, unless something else happens first.
+    pub fn deadline(&self) -> Option<Instant> {
+        let finishing = self.clock.finishing.as_ref().map(|(_, at)| *at);
+        [self.times_out(), self.stalls(), finishing, self.clock.admit_at]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// Until when changes to files should wait, so that they follow the call that made them.
+    pub fn changes_wait(&self) -> Option<Instant> {
+        let due = self.calls.tools_asked && !self.heard.tool_reported;
+        Some(self.clock.heard.filter(|_| due)? + TOOL_REPORT_GRACE)
+    }
+
+    fn times_out(&self) -> Option<Instant> {
+        Some(self.clock.began.filter(|_| self.clock.paused.is_none())? + self.rules.timeout?)
+    }
+
+    fn stalls(&self) -> Option<Instant> {
+        // The gateway bounds a call's silence.
+        let awaited =
+            self.calls.in_flight > 0 || self.host_tools > 0 || self.clock.paused.is_some();
+        Some(self.clock.heard.filter(|_| !awaited)? + self.patience()?)
+    }
+
+    fn patience(&self) -> Option<Duration> {
+        if self.calls.tools_asked || self.heard.has_open_tools() || self.concluded.is_some() {
+            self.rules.tool_stall
+        } else {
+            self.rules.stall
+        }
+    }
+
+    pub(super) fn expire(&mut self, now: Instant) {
+        let due = |at: Option<Instant>, span: Option<Duration>| {
+            at.filter(|at| *at <= now).and(span).map(humantime::format_duration)
+        };
+        if let Some((outcome, _)) = self.clock.finishing.take_if(|(_, at)| *at <= now) {
+            self.finish(outcome);
+        } else if let Some(span) = due(self.times_out(), self.rules.timeout) {
+            let text = format!("the turn reached its time limit of {span}");
+            self.end(Ending::new(StopReason::Timeout, text));
+        } else if let Some(span) = due(self.stalls(), self.patience()) {
+            let answered = !self.heard.answer.is_empty() && !self.calls.tools_asked;
+            let when = if answered { " after it answered" } else { "" };
+            let ending = match (&self.limit, &self.concluded) {
+                (Some(limit), _) => limit.clone(),
+                (None, Some(_)) => Ending::error(format!(
+                    "the check or the caller did not respond to the answer in {span}"
+                )),
+                (None, None) => {
+                    self.runtime_error(&format!("hung{when}: it did nothing for {span}"))
+                }
+            };
+            self.end(ending);
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! What of the host may be brought into a sandbox.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use cavvy_sandbox::{Mount, OWN, is_system_path};
+
+use super::known::{CLOSED, CLOSED_IN_HOME, SHARED, SHARED_IN_HOME};
+use super::view::View;
+use super::written::Written;
+use crate::config::Host;
+use crate::harness::{Program, Search};
+
+/// Its methods take canonical paths, and may block.
+#[derive(Clone, Copy)]
+pub struct Bounds<'a> {
+    pub(super) host: &'a Host,
+    pub(super) written: &'a Written,
+    pub(super) homes: &'a [PathBuf],
+    pub(super) hidden: &'a [PathBuf],
+}
+
+impl Bounds<'_> {
+    /// What `look` finds of the program `name`. A folder of the PATH that an agent has had is
+    /// passed over if what is found through it would bring in anything from elsewhere.
+    pub fn find<E>(
+        &self,
+        search: &Search<'_>,
+        name: &str,
+        look: impl Fn(&Search<'_>) -> Result<Program, E>,
+    ) -> Result<Program, E> {
+        let (mut view, mut planted) = (View::new(self.written), Vec::new());
+        let mut trusted = |entry: &&str| {
+            let before = planted.len();
+            for route in [entry.into(), Path::new(entry).join(name)]
+                .iter()
+                .filter_map(|path| view.route(path))
+            {
+                let steps = route.links.iter().map(|(link, _)| link).chain([&route.end]);
+                planted
+                    .extend(steps.filter_map(|step| self.written.around(step).map(PathBuf::from)));
+            }
+            planted.len() == before
+        };
+        let path =
+            search.path.split(':').filter(|entry| trusted(entry)).collect::<Vec<_>>().join(":");
+        let found = look(search)?;
+        if planted.is_empty() {
+            return Ok(found);
+        }
+        let without = look(&Search { path: &path, ..*search });
+        let harmless = |mount: &Mount| {
+            planted.iter().any(|folder| mount.source.starts_with(folder))
+                || without.as_ref().is_ok_and(|program| program.mounts.contains(mount))
+        };
+        if found.mounts.iter().all(harmless) { Ok(found) } else { without }
+    }
+
+    /// The canonical form of any path, unless an agent may have chosen where it leads.
+    pub fn follow(&self, path: &Path) -> io::Result<PathBuf> {
+        match View::new(self.written).route(&std::path::absolute(path)?) {
+            Some(route) if route.planted => {
+                Err(io::Error::other("it leads through a link that an agent may have made"))
+            }
+            Some(route) => Ok(route.end),
+            None => Err(io::Error::other("it does not exist, or cannot be reached")),
+        }
+    }
+
+    pub(super) fn is_always_shown(&self, path: &Path) -> bool {
+        // A sandbox covers a home that lies this deep in a system folder.
+        let covered = |home: &PathBuf| home.components().count() > 3 && path.starts_with(home);
+        is_system_path(path) && !self.homes.iter().any(covered)
+    }
+
+    pub(super) fn holds_a_home(&self, path: &Path) -> bool {
+        path.parent().is_none() || self.homes.iter().any(|home| home.starts_with(path))
+    }
+
+    pub(super) fn is_hidden(&self, path: &Path) -> bool {
+        self.hidden.iter().any(|hidden| path.starts_with(hidden))
+    }
+
+    /// Whether the path holds much more than a toolchain.
+    pub(super) fn is_shared(&self, path: &Path) -> bool {
+        let mut in_homes =
+            self.homes.iter().flat_map(|home| SHARED_IN_HOME.map(|name| home.join(name)));
+        self.holds_a_home(path)
+            || path.parent() == Some(Path::new("/home"))
+            || SHARED.iter().any(|shared| Path::new(shared).starts_with(path))
+            || in_homes.any(|shared| shared.starts_with(path))
+    }
+
+    /// Whether only an explicit mount may show the path, if anything.
+    pub(super) fn is_closed(&self, path: &Path) -> bool {
+        let mut in_homes =
+            self.homes.iter().flat_map(|home| CLOSED_IN_HOME.map(|name| home.join(name)));
+        self.is_shared(path)
+            || self.is_hidden(path)
+            || CLOSED.iter().chain(&[OWN, "/run"]).any(|closed| path.starts_with(closed))
+            || in_homes.any(|closed| path.starts_with(closed))
+    }
+}

@@ -1,0 +1,142 @@
+//! Keeps what a session adds to package caches, from one of its sandboxes to the next.
+//!
+//! A session's folder has `own`, which the sandbox sees, and two folders for each overlay, which
+//! it does not. The daemon only ever creates direct children of these, so it follows no link.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
+
+use cavvy_sandbox::{Access, Cache, Mount, Spec, Stage};
+use tokio::sync::OwnedMutexGuard;
+
+use crate::blocking::blocking;
+use crate::lock::lock;
+use crate::refusal::Refusal;
+use crate::{state, tree};
+
+/// Where a sandbox has the caches that start empty.
+pub(super) const INSIDE: &str = "/.cavvy/cache";
+/// A session's caches are dropped if they are larger than this when a sandbox ends.
+const MAX_BYTES: u64 = 8 << 30;
+
+/// The caches that a sandbox gets.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Caches {
+    /// The user's own, by name, which the sandbox can read and seems to write.
+    pub layered: Vec<(&'static str, PathBuf)>,
+    /// Those that start empty, each with whether a link needs its folder to exist.
+    pub empty: Vec<(&'static str, bool)>,
+}
+
+/// Lets one sandbox at a time use a session's folder.
+#[derive(Default)]
+pub struct Leases(Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>);
+
+/// To be dropped after the sandbox. The folder is then tidied, out of any turn's way.
+pub struct Lease(Option<(PathBuf, OwnedMutexGuard<()>)>);
+
+impl Leases {
+    /// Readies a session's folder, and adds its caches to a spec.
+    pub async fn take(
+        &self,
+        folder: PathBuf,
+        caches: &Caches,
+        spec: &mut Spec,
+    ) -> Result<Lease, Refusal> {
+        if *caches == Caches::default() {
+            return Ok(Lease(None));
+        }
+        let lease = Lease(Some((folder.clone(), self.lock_of(&folder).lock_owned().await)));
+        let own = Mount::read_only(folder.join("own"), INSIDE);
+        spec.mounts.push(Mount { access: Access::Writable, ..own });
+        let layered = caches.layered.iter();
+        spec.caches = layered
+            .map(|(name, source)| Cache { source: source.clone(), stage: stage(&folder, name) })
+            .collect();
+        let caches = caches.clone();
+        blocking(move || match prepare(&folder, &caches) {
+            Ok(()) => Ok(lease),
+            Err(error) => {
+                Err(Refusal::storage(format!("cannot prepare {}: {error}", folder.display())))
+            }
+        })
+        .await
+    }
+
+    fn lock_of(&self, folder: &Path) -> Arc<tokio::sync::Mutex<()>> {
+        let mut locks = lock(&self.0);
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(folder).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(folder.into(), Arc::downgrade(&lock));
+        lock
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let runtime = tokio::runtime::Handle::try_current().ok();
+        let Some(((folder, held), runtime)) = self.0.take().zip(runtime) else { return };
+        runtime.spawn_blocking(move || {
+            if let Err(error) = tidy(&folder) {
+                tracing::warn!("cannot remove {}: {error}", folder.display());
+            }
+            drop(held);
+        });
+    }
+}
+
+fn stage(folder: &Path, name: &str) -> Stage {
+    Stage { upper: folder.join(name), work: folder.join(format!("{name}.work")) }
+}
+
+fn prepare(folder: &Path, caches: &Caches) -> io::Result<()> {
+    let create = |path: &Path| match std::fs::create_dir(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        other => other.map(|()| true),
+    };
+    state::private_folder(folder)?;
+    // An agent can take the rights from the top of what it sees, which would fail every launch.
+    let ensure = |path: &Path| match create(path)? {
+        true => Ok(()),
+        false => {
+            std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o700))
+        }
+    };
+    let own = folder.join("own");
+    ensure(&own)?;
+    for (name, _) in caches.empty.iter().filter(|(_, linked)| *linked) {
+        create(&own.join(name))?;
+    }
+    for Stage { upper, work } in caches.layered.iter().map(|(name, _)| stage(folder, name)) {
+        ensure(&upper)?;
+        // The last mount left a mark there that would make the kernel refuse this one.
+        if !create(&work)? {
+            tree::remove(&work)?;
+            create(&work)?;
+        }
+    }
+    Ok(())
+}
+
+fn tidy(folder: &Path) -> io::Result<()> {
+    if (1..=MAX_BYTES).contains(&tree::size(folder)) { Ok(()) } else { tree::remove(folder) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn caches_are_kept_only_while_they_hold_something_and_not_too_much() {
+        let scratch = tempfile::tempdir().unwrap();
+        let folder = scratch.path().join("session");
+        for (bytes, kept) in [(0, false), (8 << 30, true), ((8 << 30) + 1, false)] {
+            prepare(&folder, &Caches::default()).unwrap();
+            std::fs::File::create(folder.join("own/package")).unwrap().set_len(bytes).unwrap();
+            tidy(&folder).unwrap();
+            assert_eq!(folder.exists(), kept, "{bytes}");
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Fits a survey's findings and a session's own mounts around one workdir.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use cavvy_sandbox::{Access, HOME, Isolation, Mount, OWN, Spec};
+
+use super::bounds::Bounds;
+use super::caches::{Caches, INSIDE};
+use super::known::{CLOSED, Lead};
+use super::mounts::Asked;
+use super::survey::{Survey, Why, text};
+use super::view::View;
+
+/// How many paths a notice names.
+const MAX_NAMED: usize = 5;
+/// NixOS reaches its programs through these.
+const LINKS_IN_ETC: [&str; 2] = ["/etc/profiles", "/etc/static"];
+
+pub(super) struct Fitting<'a> {
+    bounds: Bounds<'a>,
+    survey: &'a Survey,
+    workdir: Mount,
+    /// At their own paths, each before those that lie in it.
+    mounts: Vec<Mount>,
+    links: BTreeMap<PathBuf, PathBuf>,
+    pub env: BTreeMap<String, String>,
+    pub caches: Caches,
+}
+
+impl<'a> Fitting<'a> {
+    pub fn new(survey: &'a Survey, asked: &Asked, workdir: Mount, bounds: Bounds<'a>) -> Self {
+        let mut links = survey.links.clone();
+        links.extend(asked.links.iter().cloned());
+        let (env, caches) = Default::default();
+        let mut this =
+            Self { bounds, survey, workdir, mounts: asked.mounts.clone(), links, env, caches };
+        for path in &survey.shown {
+            let Mount { source, target, .. } = &this.workdir;
+            // A fork's workdir must not show at a second path, and needs room at its first.
+            let in_the_way = source != target
+                && (source.starts_with(path) || (target.starts_with(path) && !target.is_dir()));
+            if !this.is_in_workdir(path) && !in_the_way && this.mount_around(path).is_none() {
+                this.mounts.push(Mount::read_only(path, path));
+            }
+        }
+        this.mounts.sort_by(|a, b| a.target.cmp(&b.target));
+        this.env =
+            survey.env.iter().map(|(name, value)| ((*name).into(), this.inside(value))).collect();
+        this.add_caches();
+        this
+    }
+
+    /// A value, or the path inside if it is one in the workdir.
+    pub fn inside(&self, value: &str) -> String {
+        let Mount { source, target, .. } = &self.workdir;
+        let rest = Path::new(value).strip_prefix(source).ok().filter(|_| source != target);
+        rest.map_or_else(|| value.into(), |rest| text(&target.join(rest)))
+    }
+
+    fn is_in_workdir(&self, path: &Path) -> bool {
+        // A workdir of `/` leaves out some folders, and a toolchain in those needs its own mount.
+        let Mount { source, target, .. } = &self.workdir;
+        source.parent().is_some() && (path.starts_with(source) || path.starts_with(target))
+    }
+
+    fn mount_around(&self, path: &Path) -> Option<&Mount> {
+        let around = self.mounts.iter().filter(|mount| path.starts_with(&mount.target));
+        around.max_by_key(|mount| mount.target.as_os_str().len())
+    }
+
+    /// Whether the session was given this path of the host to write to.
+    fn is_writable(&self, path: &Path) -> bool {
+        let in_workdir = path.starts_with(&self.workdir.source).then_some(&self.workdir);
+        in_workdir.or(self.mount_around(path)).is_some_and(|mount| mount.access == Access::Writable)
+    }
+
+    fn is_read_only(&self, path: &Path) -> bool {
+        let access = self.mount_around(path).map(|mount| mount.access);
+        access.map_or(self.bounds.is_always_shown(path), |access| access == Access::ReadOnly)
+    }
+
+    fn add_caches(&mut self) {
+        // In a folder of the host that is shown, no link can stand in for a missing cache.
+        let mut cargos =
+            self.survey.caches.iter().filter(|(cache, _)| cache.lead == Lead::CargoHome);
+        let complete = cargos.all(|(_, users)| users.is_some());
+        // Without a mount namespace there is no overlay, and no link but in the sandbox's own folder.
+        let has_mounts = self.bounds.host.isolation == Isolation::Namespaces;
+        let cargo_home = self.survey.cargo_home.as_ref();
+        let cargo_home =
+            cargo_home.filter(|home| has_mounts && (complete || !self.is_read_only(home)));
+        for (cache, users) in &self.survey.caches {
+            let layerable = |path: &&PathBuf| {
+                has_mounts
+                    && !path.starts_with(&self.workdir.source)
+                    && !self.is_in_workdir(path)
+                    && !self.workdir.source.starts_with(path)
+                    && !self.workdir.target.starts_with(path)
+                    && !self
+                        .mounts
+                        .iter()
+                        .any(|mount| mount.target.starts_with(path) && mount.target != **path)
+            };
+            let place = if let Some(path) = users.as_ref().filter(|path| self.is_writable(path)) {
+                self.inside(&text(path))
+            } else if let Some(path) = users.as_ref().filter(layerable) {
+                self.caches.layered.push((cache.name, path.clone()));
+                text(path)
+            } else {
+                self.caches.empty.push((cache.name, cache.lead != Lead::Variable));
+                format!("{INSIDE}/{}", cache.name)
+            };
+            let link = match cache.lead {
+                Lead::Variable => {
+                    self.env.insert(cache.variable.into(), place);
+                    continue;
+                }
+                Lead::Link(name) => Path::new(HOME).join(name),
+                Lead::CargoHome => {
+                    let home =
+                        cargo_home.cloned().unwrap_or_else(|| Path::new(HOME).join(".cargo"));
+                    self.env.insert(cache.variable.into(), self.inside(&text(&home)));
+                    self.env.insert("CARGO_INSTALL_ROOT".into(), format!("{HOME}/.cargo"));
+                    // Where cargo cannot create its locks, two builds at once go without.
+                    for lock in [".package-cache", ".package-cache-mutate"] {
+                        self.links.insert(home.join(lock), Path::new(INSIDE).join(lock));
+                    }
+                    home.join(cache.part)
+                }
+            };
+            if link != Path::new(&place) {
+                self.links.insert(link, place.into());
+            }
+        }
+        if self.env.contains_key("UV_CACHE_DIR") {
+            // No hard link can lead from a cache to the workdir, and uv would warn of that.
+            self.env.insert("UV_LINK_MODE".into(), "copy".into());
+        }
+    }
+
+    /// Adds all but the caches to a spec, which holds its runtime's mounts already.
+    pub fn apply(&mut self, spec: &mut Spec) {
+        let mut view = View::new(self.bounds.written);
+        for mount in spec.mounts.iter_mut().filter(|mount| mount.source != mount.target) {
+            // Nothing can be mounted through a link, so such a one moves to where its links lead.
+            let linked = mount.target.ancestors().any(|step| self.links.contains_key(step));
+            if (linked || self.mount_around(&mount.target).is_some())
+                && let Some(route) = view.route(&mount.target)
+            {
+                self.links.extend(route.links);
+                mount.target = route.end;
+            }
+        }
+        for (name, source) in &self.survey.certificates {
+            let first = self.survey.certificates.iter().find(|(_, other)| other == source);
+            let place = format!("{OWN}/certificates/{}", first.map_or(name, |(name, _)| name));
+            if source.starts_with(&self.workdir.source) {
+                self.env.insert((*name).into(), self.inside(&text(source)));
+                continue;
+            }
+            spec.mounts.extend(place.ends_with(name).then(|| Mount::read_only(source, &place)));
+            self.env.insert((*name).into(), place);
+        }
+        spec.mounts.splice(..0, self.mounts.iter().cloned());
+
+        let layered = || self.caches.layered.iter().map(|(_, path)| path);
+        let taken: Vec<_> =
+            spec.mounts.iter().map(|mount| &mount.target).chain(layered()).collect();
+        let holds_a_mount = |path: &Path| {
+            taken.iter().chain([&&self.workdir.target]).any(|target| target.starts_with(path))
+        };
+        let mut covers: Vec<(PathBuf, String)> = Vec::new();
+        for (path, content) in &self.survey.covers {
+            let shown = self.is_read_only(path);
+            let covered = covers.last().is_some_and(|(above, _)| path.starts_with(above));
+            let left = covered || self.is_in_workdir(path) || self.bounds.is_hidden(path);
+            // A script that is shown by itself is covered like any other.
+            let alone = self.survey.shown.contains(path);
+            if shown && !left && (alone || !holds_a_mount(path)) {
+                covers.push((path.clone(), (*content).into()));
+            }
+        }
+        let has_room = |link: &Path| {
+            let closed = CLOSED.iter().any(|closed| link.starts_with(closed))
+                && !LINKS_IN_ETC.iter().any(|open| link.starts_with(open));
+            let shown = self.bounds.is_always_shown(link)
+                || taken.iter().any(|target| link.starts_with(target));
+            !(closed
+                || shown
+                || self.is_in_workdir(link)
+                || holds_a_mount(link)
+                || Path::new("/var/tmp").starts_with(link)
+                || link == Path::new("/tmp"))
+        };
+        spec.links.extend(self.links.clone().into_iter().filter(|(link, _)| has_room(link)));
+        spec.covers.extend(covers);
+        spec.files.extend(self.survey.files.iter().cloned());
+    }
+
+    /// Says what is missing for each reason.
+    pub fn left_out(&self) -> impl Iterator<Item = String> {
+        let reasons = [
+            (Why::Ceiling, "this host does not allow it; see `mounts` under [host]"),
+            (Why::Planted, "an agent may have made a link on the way; use the real path"),
+            (Why::TooMany, "the PATH needs too many mounts; --mount a folder that holds several"),
+            (Why::Crowded, "it has too many names to search for credentials; remove some"),
+        ];
+        reasons.into_iter().filter_map(|(reason, why)| {
+            let all = self.survey.left_out.iter().filter(|(_, found)| **found == reason);
+            let mut paths: Vec<&Path> = Vec::new();
+            for (path, _) in all {
+                let named = paths.last().is_some_and(|above| path.starts_with(above));
+                if !named && !path.starts_with(&self.workdir.source) {
+                    paths.push(path);
+                }
+            }
+            let mut names: Vec<_> = paths.iter().take(MAX_NAMED).map(|path| text(path)).collect();
+            names.extend(
+                (paths.len() > MAX_NAMED).then(|| format!("{} more", paths.len() - MAX_NAMED)),
+            );
+            (!paths.is_empty())
+                .then(|| format!("the sandbox lacks {}, because {why}", names.join(", ")))
+        })
+    }
+}

@@ -1,0 +1,111 @@
+//! Where a tracker's findings go: its log, and each of its recordings.
+
+use std::sync::Arc;
+
+use crate::feed::{Sender, Wish};
+use crate::ledger::{Ledger, Sieve};
+use crate::rules::Rules;
+use crate::scan::Listener;
+use crate::store::log::{Log, Pin};
+use crate::{Entry, Error};
+
+pub const STORE_FULL: &str = "The file store or its disk is full: changes are listed, but some have no diff and cannot be undone.";
+
+pub struct Audience {
+    pub log: Log,
+    /// Recordings that wait for their baseline.
+    pub waiting: Vec<Sender>,
+    pub members: Vec<Member>,
+}
+
+/// A recording that has its baseline.
+pub struct Member {
+    pub sender: Sender,
+    pub sieve: Sieve,
+    /// Everything since the baseline.
+    pub net: Ledger,
+    /// The edits of the pass under way. They are held back, so that the halves of a rename arrive together.
+    fresh: Ledger,
+    /// Some events did not arrive while it ran.
+    pub lossy: bool,
+    told_store_full: bool,
+    _baseline: Pin,
+}
+
+impl Audience {
+    pub fn new(log: Log) -> Audience {
+        Audience { log, waiting: Vec::new(), members: Vec::new() }
+    }
+
+    /// Gives the waiting recordings the index as it stands for their baseline.
+    pub fn admit(&mut self, rules: &Arc<Rules>) -> Result<(), Error> {
+        let bookmark = self.log.bookmark()?;
+        for sender in self.waiting.drain(..) {
+            sender.post(|mail| mail.ready = Some(bookmark.clone()));
+            self.members.push(Member {
+                sender,
+                sieve: Sieve::new(Arc::clone(rules)),
+                net: Ledger::default(),
+                fresh: Ledger::default(),
+                lossy: false,
+                told_store_full: false,
+                _baseline: Arc::clone(&self.log.pin),
+            });
+        }
+        Ok(())
+    }
+
+    pub fn publish(&mut self) -> Result<(), Error> {
+        self.log.flush()?;
+        for member in self.members.iter_mut().filter(|member| !member.fresh.is_empty()) {
+            let fresh = std::mem::take(&mut member.fresh);
+            member.net.append(&fresh);
+            member.sender.post(|mail| mail.deliver(fresh));
+        }
+        Ok(())
+    }
+
+    pub fn tell_members(&self, code: &'static str, message: &str) {
+        self.members.iter().for_each(|member| member.sender.notice(code, message));
+    }
+
+    pub fn tell_store_full(&mut self) {
+        let untold = self.members.iter_mut().filter_map(|member| {
+            (!std::mem::replace(&mut member.told_store_full, true)).then_some(&member.sender)
+        });
+        for sender in untold.chain(&self.waiting) {
+            sender.notice("store_full", STORE_FULL);
+        }
+    }
+
+    pub fn into_senders(self) -> impl Iterator<Item = Sender> {
+        self.waiting.into_iter().chain(self.members.into_iter().map(|member| member.sender))
+    }
+}
+
+impl Listener for Audience {
+    fn edit(
+        &mut self,
+        path: &[u8],
+        before: Option<Entry>,
+        after: Option<Entry>,
+    ) -> Result<(), Error> {
+        for member in &mut self.members {
+            if member.sieve.admits(path, before.or(after)) {
+                member.fresh.add(path, before, after);
+            }
+        }
+        self.log.edit(path, before, after)
+    }
+
+    fn progress(&mut self, seen: usize) -> Result<(), Error> {
+        let mut senders =
+            self.waiting.iter().chain(self.members.iter().map(|member| &member.sender));
+        if senders.all(|sender| sender.wish() == Wish::Abandon) {
+            return Err(Error::Stopped);
+        }
+        let message = format!("Scanning the workdir: {seen} files and folders so far.");
+        self.waiting.iter().for_each(|sender| sender.notice("scanning", &message));
+        Ok(())
+    }
+}

@@ -1,0 +1,114 @@
+//! What the index knows of one name.
+
+use std::time::{Duration, SystemTime};
+
+use rustix::fs::{FileType, Statx, StatxFlags, StatxTimestamp};
+use serde::{Deserialize, Serialize};
+
+/// More than the kernel's clock tick, within which two writes can get the same time.
+const FINE_TICK: Duration = Duration::from_millis(25);
+/// The tick of file systems that store no fractions of a second.
+const COARSE_TICK: Duration = Duration::from_secs(2);
+
+/// A file, link or folder at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    /// `st_mode`.
+    pub mode: u32,
+    pub size: u64,
+    pub content: Content,
+    /// The time of the last write, in nanoseconds since 1970.
+    pub mtime: i64,
+    /// The time of the last change of any kind, which no program can set.
+    pub ctime: i64,
+    pub(crate) identity: u64,
+    /// The file was read so soon after a write that another write could have left its times as they are.
+    pub(crate) racy: bool,
+    /// The file has other names, through which it can change without an event for this one.
+    pub(crate) linked: bool,
+}
+
+/// What identifies a file's bytes, or a link's target.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Content {
+    /// It could not be read, or is too large to hash. Only its times tell whether it changed.
+    #[default]
+    Unknown,
+    /// Its BLAKE3 hash, under which the store has it if there was room.
+    Hashed([u8; 32]),
+    /// A hash of its blocks that are not zero. It is too large for the store.
+    Large([u8; 32]),
+    /// The name of a blob in the workdir's repository, padded with zeros. When such a file changes, its blob moves
+    /// to the store, so a change carries this only if the blob was lost.
+    Git([u8; 32]),
+    /// It is a secret, and was not read. Only its times tell whether it changed.
+    Hidden,
+}
+
+impl Entry {
+    /// An entry whose content is still to be found. The status must be taken before the file is read.
+    pub(crate) fn new(status: &Statx) -> Entry {
+        let tick = if status.stx_ctime.tv_nsec == 0 { COARSE_TICK } else { FINE_TICK };
+        let settled = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(tick);
+        let ctime = nanoseconds(status.stx_ctime);
+        Entry {
+            mode: status.stx_mode.into(),
+            size: status.stx_size,
+            content: Content::Unknown,
+            mtime: nanoseconds(status.stx_mtime),
+            ctime,
+            identity: identity(status),
+            racy: i128::from(ctime) >= settled.as_nanos().cast_signed(),
+            linked: status.stx_nlink > 1,
+        }
+    }
+
+    pub(crate) fn folder(mode: u32) -> Entry {
+        Entry { mode, ..Entry::default() }
+    }
+
+    pub(crate) fn file_type(&self) -> FileType {
+        FileType::from_raw_mode(self.mode)
+    }
+
+    pub(crate) fn is_folder(&self) -> bool {
+        self.file_type() == FileType::Directory
+    }
+
+    pub(crate) fn is_secret(&self) -> bool {
+        self.content == Content::Hidden
+    }
+
+    pub(crate) fn same_status(&self, other: &Entry) -> bool {
+        let status =
+            |entry: &Entry| (entry.identity, entry.size, entry.mtime, entry.ctime, entry.mode);
+        status(self) == status(other)
+    }
+
+    /// Where hashes cannot settle it, any sign of a write counts as a difference.
+    pub(crate) fn same_content(&self, other: &Entry) -> bool {
+        match (self.content, other.content) {
+            (Content::Hashed(a), Content::Hashed(b)) | (Content::Large(a), Content::Large(b)) => {
+                a == b
+            }
+            _ => self.same_status(other),
+        }
+    }
+}
+
+/// Tells one file from another. Inode numbers are reused at once, so the time of birth is mixed in.
+pub(crate) fn identity(status: &Statx) -> u64 {
+    let has_birth = StatxFlags::from_bits_retain(status.stx_mask).contains(StatxFlags::BTIME);
+    let birth = if has_birth { nanoseconds(status.stx_btime).cast_unsigned() } else { 0 };
+    let mix =
+        |sum: u64, part: u64| (sum ^ part).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
+    [status.stx_ino, device(status), birth].into_iter().fold(0, mix)
+}
+
+pub(crate) fn device(status: &Statx) -> u64 {
+    rustix::fs::makedev(status.stx_dev_major, status.stx_dev_minor)
+}
+
+fn nanoseconds(time: StatxTimestamp) -> i64 {
+    time.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec.into())
+}

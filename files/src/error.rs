@@ -1,0 +1,62 @@
+//! Why tracking failed.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// A failure that ends a recording, or a call on the store.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The tree is past [`Limits::max_files`](crate::Limits::max_files).
+    #[error(
+        "{workdir:?} holds more than {limit} files and folders; use a smaller folder, or list more in .gitignore"
+    )]
+    TooManyFiles { workdir: PathBuf, limit: usize },
+    /// The patterns for secrets match more than a sandbox can cover.
+    #[error(
+        "more than {limit} files and folders would have to be hidden in {workdir:?}; hide the folders that hold them"
+    )]
+    TooManySecrets { workdir: PathBuf, limit: usize },
+    /// The workdir is a hidden path, or lies inside one.
+    #[error("{workdir:?} is private to the daemon; use another folder")]
+    Hidden { workdir: PathBuf },
+    /// The store has a format that this version does not know.
+    #[error(
+        "the file store in {dir:?} has format {found:?}, which this cavvyd cannot read; upgrade cavvyd"
+    )]
+    Format { dir: PathBuf, found: String },
+    /// The index that a bookmark points to was collected, or damaged by a power cut.
+    #[error(
+        "the record of the folder's earlier state is gone or damaged, so its changes cannot be listed"
+    )]
+    BaselineLost,
+    /// The turn was never kept, or its record was forgotten, collected or damaged.
+    #[error("the file changes of turn {turn} of session {session} are no longer kept")]
+    NotKept { session: String, turn: u32 },
+    /// These paths, of which there is at least one, are not as a restore expected. Nothing was touched.
+    #[error(
+        "{} path(s) changed in the meantime, the first being {:?}; nothing was touched, and force overwrites them",
+        paths.len(),
+        paths.first().map_or(Path::new(""), PathBuf::as_path)
+    )]
+    Conflict { paths: Vec<PathBuf> },
+    /// The system refused an operation.
+    #[error("cannot {action} {path:?}: {cause}")]
+    Io { action: &'static str, path: PathBuf, cause: Arc<io::Error> },
+    /// The tracker ended without an answer.
+    #[error("the file tracker stopped unexpectedly; see the daemon's log")]
+    Stopped,
+}
+
+impl Error {
+    pub(crate) fn invalid(action: &'static str, path: &Path, reason: &'static str) -> Error {
+        Error::io(action, path)(io::Error::new(io::ErrorKind::InvalidInput, reason))
+    }
+
+    pub(crate) fn io<E: Into<io::Error>>(
+        action: &'static str,
+        path: &Path,
+    ) -> impl FnOnce(E) -> Error {
+        move |cause| Error::Io { action, path: path.to_owned(), cause: Arc::new(cause.into()) }
+    }
+}

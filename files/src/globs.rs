@@ -1,0 +1,90 @@
+//! Patterns as in `.gitignore`, given by a user.
+
+use std::hash::{Hash, Hasher};
+use std::path::Path;
+use std::sync::Arc;
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+const MAX_GLOBS: usize = 256;
+const MAX_GLOB_BYTES: usize = 1024;
+
+/// Compiled patterns for relative paths. Two sets are equal if their texts are.
+#[derive(Clone, Debug, Default)]
+pub struct Globs(Option<Arc<(Vec<String>, Gitignore)>>);
+
+/// Why patterns cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum BadGlobs {
+    #[error("there can be at most {MAX_GLOBS} patterns of {MAX_GLOB_BYTES} bytes each")]
+    TooMany,
+    #[error("cannot use the pattern {0:?}: {1}")]
+    Malformed(String, String),
+}
+
+impl Globs {
+    pub fn new(patterns: &[String]) -> Result<Globs, BadGlobs> {
+        if patterns.is_empty() {
+            return Ok(Globs(None));
+        }
+        if patterns.len() > MAX_GLOBS || patterns.iter().any(|text| text.len() > MAX_GLOB_BYTES) {
+            return Err(BadGlobs::TooMany);
+        }
+        let mut builder = GitignoreBuilder::new(".");
+        builder.allow_unclosed_class(false);
+        for pattern in patterns {
+            // In a file of patterns these would be a comment and a path that matches nothing.
+            let line = match (pattern.strip_prefix("./"), pattern.starts_with('#')) {
+                (Some(rest), _) => format!("/{rest}"),
+                (None, true) => format!("\\{pattern}"),
+                (None, false) => pattern.clone(),
+            };
+            builder
+                .add_line(None, &line)
+                .map_err(|error| BadGlobs::Malformed(pattern.clone(), error.to_string()))?;
+        }
+        let matcher = builder.build().map_err(|_| BadGlobs::TooMany)?;
+        Ok(Globs(Some(Arc::new((patterns.to_vec(), matcher)))))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Whether the path or a folder above it matches. As in git, `!` takes nothing out of a folder that matches.
+    pub fn contains(&self, path: &Path, is_folder: bool) -> bool {
+        let mut above = path.ancestors().skip(1).filter(|folder| folder.file_name().is_some());
+        !self.is_empty()
+            && (self.names(path, is_folder) || above.any(|folder| self.names(folder, true)))
+    }
+
+    /// Whether the path itself matches.
+    pub fn names(&self, path: &Path, is_folder: bool) -> bool {
+        self.0.as_ref().is_some_and(|globs| globs.1.matched(path, is_folder).is_ignore())
+    }
+
+    /// Whether a file matches, where the pattern for the nearest name decides.
+    pub fn selects(&self, file: &Path) -> bool {
+        let selects =
+            |globs: &Gitignore| globs.matched_path_or_any_parents(file, false).is_ignore();
+        self.0.as_ref().is_some_and(|globs| selects(&globs.1))
+    }
+
+    pub(crate) fn texts(&self) -> &[String] {
+        self.0.as_ref().map_or(&[], |globs| &globs.0)
+    }
+}
+
+impl PartialEq for Globs {
+    fn eq(&self, other: &Globs) -> bool {
+        self.texts() == other.texts()
+    }
+}
+
+impl Eq for Globs {}
+
+impl Hash for Globs {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.texts().hash(state);
+    }
+}

@@ -1,0 +1,300 @@
+//! Lists what belongs in a copy of a folder: all that is neither ignored nor hidden.
+
+use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::FileType;
+use rustix::io::Errno;
+
+use crate::hidden::Hidden;
+use crate::rules::{EXCLUDE_FILE, GIT, MAX_IGNORE_FILE_BYTES, Rules, Sources, prefixes};
+use crate::tree::{Name, as_path, join};
+use crate::{Error, Findings, GitIndex, Globs, Limits, Scope, Secrets, beneath};
+
+const MAX_GIT_FILE_BYTES: u64 = 1 << 20;
+const OBEY: &str = "apply the ignore rules in";
+
+/// The chosen names of a folder, and the way to their contents.
+pub struct Listing {
+    root: OwnedFd,
+    /// In no order.
+    pub items: Vec<Listed>,
+}
+
+pub struct Listed {
+    pub path: Vec<u8>,
+    pub found: Found,
+}
+
+pub enum Found {
+    Folder,
+    File {
+        size: u64,
+    },
+    Link {
+        target: Vec<u8>,
+    },
+    /// A folder that cannot be read.
+    Closed,
+    /// A FIFO, socket or device, or a path that [`Selection::allows`] refuses.
+    Unfit,
+}
+
+/// Whose folder it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Origin {
+    /// An agent's copy. Nothing outside it is read, and its links mean nothing.
+    #[default]
+    Agent,
+    /// The caller's. A repository above it adds its rules, what git tracks is never ignored, and the
+    /// other names of hidden files are hidden too.
+    User,
+}
+
+/// What to list.
+pub struct Selection {
+    pub origin: Origin,
+    pub hide: Globs,
+    /// Paths that are listed even if ignored or hidden, with the folders above them.
+    pub always: HashSet<Vec<u8>>,
+    pub allows: fn(&[u8]) -> bool,
+    pub max_items: usize,
+}
+
+struct Walk<'a> {
+    folder: &'a Path,
+    selection: &'a Selection,
+    rules: Rules,
+    secrets: Secrets,
+    /// The folders that could not be searched for the other names of secrets.
+    closed: HashSet<PathBuf>,
+    tracked: HashSet<Vec<u8>>,
+    items: Vec<Listed>,
+    /// The folders to enter, each with whether it is ignored.
+    waiting: Vec<(Vec<u8>, bool)>,
+    /// How many more names may be looked at.
+    room: usize,
+}
+
+impl Listing {
+    /// Walks the canonical path `folder`, through no link and into no `.git`. It blocks.
+    pub fn read(folder: &Path, selection: &Selection) -> Result<Listing, Error> {
+        let root = beneath::open_root(folder).map_err(Error::io("open", folder))?;
+        let mut walk = Walk {
+            folder,
+            selection,
+            rules: Rules::new(Sources::default()),
+            secrets: selection.hide.clone().into(),
+            closed: HashSet::new(),
+            tracked: HashSet::new(),
+            items: Vec::new(),
+            waiting: vec![(Vec::new(), false)],
+            room: Limits::default().max_files,
+        };
+        if selection.origin == Origin::User {
+            let (globs, none) = (selection.hide.clone(), Hidden::new(Vec::new()));
+            let found = Findings::of(folder, globs, &HashMap::new(), &none, walk.room)?;
+            (walk.secrets, walk.closed) = (found.secrets, found.closed.into_iter().collect());
+            let files = RuleFiles::default();
+            walk.rules =
+                Rules::above_with(folder, Scope::Default, |top, path| files.read(top, path));
+            files.check()?;
+            if let Some(top) = folder.ancestors().skip(1).find(|it| it.join(".git").exists()) {
+                walk.add_tracked(top);
+            }
+        }
+        while let Some((path, is_ignored)) = walk.waiting.pop() {
+            walk.enter(&root, path, is_ignored)?;
+        }
+        Ok(Listing { root, items: walk.items })
+    }
+
+    /// Opens a listed file, unless it has become something else.
+    pub fn open(&self, path: &[u8]) -> io::Result<Option<File>> {
+        match beneath::open_file(&self.root, path) {
+            Ok((file, _)) => Ok(Some(file)),
+            Err(errno) if beneath::is_gone(errno) || errno == Errno::INVAL => Ok(None),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+}
+
+impl Walk<'_> {
+    fn enter(&mut self, root: &OwnedFd, path: Vec<u8>, is_ignored: bool) -> Result<(), Error> {
+        if self.closed.contains(as_path(&path)) {
+            return self.add(path, Found::Closed);
+        }
+        let whole = self.folder.join(as_path(&path));
+        let listed = beneath::open_folder(root, &join(b".", &path)).and_then(|folder| {
+            beneath::status(&folder, b".")?;
+            Ok((beneath::list(&folder, self.room)?, folder))
+        });
+        let (names, folder) = match listed {
+            Ok(listed) => listed,
+            Err(errno) if beneath::is_gone(errno) && !path.is_empty() => return Ok(()),
+            Err(Errno::ACCESS) if !path.is_empty() => return self.add(path, Found::Closed),
+            Err(errno) => return Err(Error::io("list", &whole)(errno)),
+        };
+        self.room = self.room.checked_sub(names.len()).ok_or_else(|| self.too_many())?;
+        let is_ignored = is_ignored || !self.learn(&folder, &path, &names)?;
+        if is_ignored && !self.is_kept(&path) {
+            return Ok(());
+        }
+        if self.selection.origin == Origin::User && beneath::lists(&names, GIT) {
+            self.add_tracked(&whole);
+        }
+        for (name, _) in names.iter().filter(|(name, _)| **name != *GIT) {
+            let path = join(&path, name);
+            if is_ignored && !self.is_kept(&path) {
+                continue;
+            }
+            match self.look(&folder, name, &path, is_ignored) {
+                Ok(Some(found)) => self.add(path, found)?,
+                Ok(None) => {}
+                Err(errno) if beneath::is_gone(errno) => {}
+                Err(errno) => return Err(Error::io("read", &whole.join(as_path(name)))(errno)),
+            }
+        }
+        if path.is_empty() { Ok(()) } else { self.add(path, Found::Folder) }
+    }
+
+    /// Takes in a folder's rules, and says whether it is to be entered.
+    fn learn(
+        &mut self,
+        folder: &OwnedFd,
+        path: &[u8],
+        names: &[(Name, FileType)],
+    ) -> Result<bool, Error> {
+        if self.selection.origin == Origin::Agent {
+            return Ok(self.rules.learn(folder.as_fd(), path, names));
+        }
+        let (whole, files) = (self.folder.join(as_path(path)), RuleFiles::default());
+        let has = |name: &[u8]| beneath::lists(names, name);
+        let enters = self.rules.learn_with(path, has, |file| files.read(&whole, file));
+        if self.rules.is_overfull() {
+            return Err(Error::invalid(OBEY, &whole, "the ignore files have over 8 MiB in all"));
+        }
+        files.check().map(|()| enters)
+    }
+
+    /// A folder is not returned, but waits to be entered.
+    fn look(
+        &mut self,
+        folder: &OwnedFd,
+        name: &[u8],
+        path: &[u8],
+        in_ignored: bool,
+    ) -> Result<Option<Found>, Errno> {
+        let status = beneath::status(folder, name)?;
+        let kind = beneath::file_type(&status);
+        let is_folder = kind == FileType::Directory;
+        let is_ignored = in_ignored
+            || if is_folder { !self.rules.enters(path) } else { self.rules.ignores_file(path) };
+        let is_hidden = self.secrets.contains(as_path(path), is_folder);
+        if (is_ignored && !self.is_kept(path))
+            || (is_hidden && !self.selection.always.contains(path))
+        {
+            return Ok(None);
+        }
+        Ok(Some(match kind {
+            _ if !(self.selection.allows)(path) => Found::Unfit,
+            FileType::Directory => {
+                self.waiting.push((path.to_vec(), is_ignored));
+                return Ok(None);
+            }
+            FileType::RegularFile => Found::File { size: status.stx_size },
+            FileType::Symlink => Found::Link {
+                target: rustix::fs::readlinkat(folder, name, Vec::new())?.into_bytes(),
+            },
+            _ => Found::Unfit,
+        }))
+    }
+
+    fn is_kept(&self, path: &[u8]) -> bool {
+        self.selection.always.contains(path) || self.tracked.contains(path)
+    }
+
+    fn add(&mut self, path: Vec<u8>, found: Found) -> Result<(), Error> {
+        self.items.push(Listed { path, found });
+        if self.items.len() > self.selection.max_items { Err(self.too_many()) } else { Ok(()) }
+    }
+
+    fn too_many(&self) -> Error {
+        Error::TooManyFiles { workdir: self.folder.to_owned(), limit: self.selection.max_items }
+    }
+
+    /// Notes what the repository at `top` tracks in the folder.
+    fn add_tracked(&mut self, top: &Path) {
+        let Some(index) = index_of(top) else { return };
+        for whole in index.paths().map(|path| top.join(path)) {
+            if let Ok(path) = whole.strip_prefix(self.folder) {
+                self.tracked.extend(prefixes(path.as_os_str().as_bytes()).map(<[u8]>::to_vec));
+            }
+        }
+    }
+}
+
+/// Reads a user's ignore files. One that is passed over would let out what it was to keep back.
+#[derive(Default)]
+struct RuleFiles {
+    failure: OnceCell<Error>,
+}
+
+impl RuleFiles {
+    fn read(&self, folder: &Path, path: &[u8]) -> Vec<u8> {
+        let file = match path {
+            EXCLUDE_FILE => common_folder(folder).join("info/exclude"),
+            _ => folder.join(as_path(path)),
+        };
+        read_small(&file, MAX_IGNORE_FILE_BYTES).unwrap_or_else(|cause| {
+            self.failure.get_or_init(|| Error::io(OBEY, &file)(cause));
+            Vec::new()
+        })
+    }
+
+    fn check(self) -> Result<(), Error> {
+        self.failure.into_inner().map_or(Ok(()), Err)
+    }
+}
+
+/// What is absent, or no regular file, reads as empty.
+fn read_small(file: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    match file.metadata() {
+        Ok(status) if status.is_file() && status.len() > limit => {
+            Err(io::Error::other(format!("it has over {} KiB; shorten it", limit >> 10)))
+        }
+        Ok(status) if status.is_file() => beneath::read_up_to(File::open(file)?, status.len()),
+        Err(cause) if !Errno::from_io_error(&cause).is_some_and(beneath::is_gone) => Err(cause),
+        Ok(_) | Err(_) => Ok(Vec::new()),
+    }
+}
+
+/// The path that one of git's files holds after `prefix`, from that file's folder.
+fn named_in(folder: &Path, name: &str, prefix: &[u8]) -> Option<PathBuf> {
+    let text = read_small(&folder.join(name), MAX_GIT_FILE_BYTES).ok()?;
+    let path = text.strip_prefix(prefix)?.trim_ascii();
+    (!path.is_empty()).then(|| folder.join(as_path(path)))
+}
+
+/// In a linked worktree or a submodule, `.git` is a file that names the folder.
+fn git_folder(top: &Path) -> PathBuf {
+    named_in(top, ".git", b"gitdir:").unwrap_or_else(|| top.join(".git"))
+}
+
+/// What a repository's worktrees share.
+fn common_folder(top: &Path) -> PathBuf {
+    let own = git_folder(top);
+    named_in(&own, "commondir", b"").unwrap_or(own)
+}
+
+fn index_of(top: &Path) -> Option<GitIndex> {
+    let config = read_small(&common_folder(top).join("config"), MAX_GIT_FILE_BYTES).ok()?;
+    let config = String::from_utf8_lossy(&config).to_lowercase().replace(' ', "");
+    let format = if config.contains("objectformat=sha256") { "sha256" } else { "sha1" };
+    GitIndex::read(&git_folder(top).canonicalize().ok()?.join("index"), format)
+}

@@ -1,0 +1,139 @@
+//! Tells whether a file holds what an entry describes.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use rustix::fs::{FileType, Statx};
+
+use super::fresh::next_data;
+use super::place::{Ground, Place};
+use crate::git::Objects;
+use crate::look::Looker;
+use crate::{Content, Entry, beneath};
+
+const BLOCK_BYTES: u64 = 64 << 10;
+
+/// Equal for entries with the same contents, as far as they tell.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Likeness {
+    Hash(Content, u32),
+    /// A rename changes `ctime`, so it has no part in this.
+    Status {
+        identity: u64,
+        size: u64,
+        mtime: i64,
+    },
+}
+
+impl Likeness {
+    pub fn of(entry: &Entry) -> Likeness {
+        match entry.content {
+            Content::Hashed(_) | Content::Large(_) => {
+                Likeness::Hash(entry.content, entry.file_type().as_raw_mode())
+            }
+            Content::Unknown | Content::Git(_) | Content::Hidden => Likeness::by_status(entry),
+        }
+    }
+
+    pub fn by_status(entry: &Entry) -> Likeness {
+        Likeness::Status { identity: entry.identity, size: entry.size, mtime: entry.mtime }
+    }
+}
+
+/// The mode that a restored file gets, which is never setuid or setgid.
+pub fn safe_mode(entry: &Entry) -> u32 {
+    entry.mode & !0o6000
+}
+
+pub fn has_mode(status: &Statx, entry: &Entry) -> bool {
+    [entry.mode, safe_mode(entry)].contains(&status.stx_mode.into())
+}
+
+/// Whether the file or link has the entry's mode and contents.
+pub fn matches(ground: &Ground, place: &Place, status: &Statx, entry: &Entry) -> bool {
+    has_mode(status, entry) && holds(ground, place, status, entry)
+}
+
+/// Whether the file or link has the entry's contents. Where they cannot be hashed, its status decides.
+pub fn holds(ground: &Ground, place: &Place, status: &Statx, entry: &Entry) -> bool {
+    let found = Entry::new(status);
+    let is_link = found.file_type() == FileType::Symlink;
+    // Some file systems give a link a size that is not its target's.
+    if found.file_type() != entry.file_type() || (found.size != entry.size && !is_link) {
+        return false;
+    }
+    let verdict = match entry.content {
+        Content::Hashed(hash) => plain_hash(place, &found).map(|found| found == hash),
+        Content::Large(_) => block_hash(ground, place, status).map(|found| found == entry.content),
+        Content::Git(oid) => bytes(ground, place, status).map(|all| Objects::is_blob(&all, &oid)),
+        Content::Unknown | Content::Hidden => None,
+    };
+    verdict.unwrap_or_else(|| Likeness::by_status(&found) == Likeness::by_status(entry))
+}
+
+/// A link's target, or the bytes of a file that is readable and small enough for the store.
+pub fn bytes(ground: &Ground, place: &Place, status: &Statx) -> Option<Vec<u8>> {
+    if beneath::file_type(status) == FileType::Symlink {
+        return place.target().ok();
+    }
+    beneath::read(&place.folder, &place.name, ground.shared.limits.file_bytes.into()).ok()
+}
+
+/// Compares with a source directly, for contents that have no hash.
+pub fn equals_source(place: &Place, source: &Path) -> io::Result<bool> {
+    let (source, status, _loan) = Place::source(source)?;
+    if beneath::file_type(&status) == FileType::Symlink {
+        return Ok(source.target()? == place.target()?);
+    }
+    let (a, a_status) = beneath::open_file(&place.folder, &place.name)?;
+    let (b, size) = (beneath::open_file(&source.folder, &source.name)?.0, status.stx_size);
+    Ok(a_status.stx_size == size && same_bytes([&a, &b], size)?)
+}
+
+/// Skips what is a hole in both.
+fn same_bytes(files: [&File; 2], size: u64) -> io::Result<bool> {
+    let (mut blocks, mut offset) = ([Vec::new(), Vec::new()], 0);
+    loop {
+        offset = next_data(files[0], offset, size)?.min(next_data(files[1], offset, size)?);
+        if offset == size {
+            return Ok(true);
+        }
+        let length = BLOCK_BYTES.min(size - offset);
+        for (file, block) in files.iter().zip(&mut blocks) {
+            block.resize(length as usize, 0);
+            file.read_exact_at(block, offset)?;
+        }
+        if blocks[0] != blocks[1] {
+            return Ok(false);
+        }
+        offset += length;
+    }
+}
+
+fn plain_hash(place: &Place, found: &Entry) -> Option<blake3::Hash> {
+    if found.file_type() == FileType::Symlink {
+        return Some(blake3::hash(&place.target().ok()?));
+    }
+    let (file, _) = beneath::open_file(&place.folder, &place.name).ok()?;
+    Some(blake3::Hasher::new().update_reader(file.take(found.size + 1)).ok()?.finalize())
+}
+
+/// To a looker that may keep nothing, every file is large.
+fn block_hash(ground: &Ground, place: &Place, status: &Statx) -> Option<Content> {
+    let mut looker = Looker {
+        store: &ground.shared.store,
+        hidden: &ground.hidden,
+        file_bytes: 0,
+        live: false,
+        clean: None,
+        objects: None,
+        deferred: Vec::new(),
+        store_full: false,
+        opened: 0,
+    };
+    let entry = looker.look(place.folder.as_fd(), &place.name, status, None).ok()??;
+    Some(entry.content).filter(|content| *content != Content::Unknown)
+}

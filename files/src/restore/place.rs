@@ -1,0 +1,175 @@
+//! The way to a name: one folder at a time from the root, through no link and no hidden folder.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags, Statx, openat2};
+use rustix::io::{Errno, Result};
+
+use super::Root;
+use crate::hidden::Hidden;
+use crate::tree::{as_path, split};
+use crate::{Error, Shared, beneath};
+
+/// Stands for a hidden path, and is an error that no call here gives by itself.
+pub const HIDDEN: Errno = Errno::KEYREJECTED;
+const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+/// The folder that is restored.
+pub struct Ground {
+    pub shared: Arc<Shared>,
+    pub hidden: Hidden,
+    root: OwnedFd,
+    /// For messages only.
+    path: PathBuf,
+}
+
+/// What may be done to folders whose modes shut their owner out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Nothing.
+    Look,
+    /// They are made searchable for a moment.
+    Search,
+    /// The last one is also made writable.
+    Write,
+}
+
+/// A name in an open folder.
+pub struct Place {
+    pub folder: OwnedFd,
+    pub name: Vec<u8>,
+    _loan: Option<Loan>,
+}
+
+/// Permissions that an owner has been given, until this is dropped.
+pub struct Loan {
+    handle: OwnedFd,
+    mode: u32,
+}
+
+impl Ground {
+    pub fn open(shared: Arc<Shared>, root: Root) -> std::result::Result<Ground, Error> {
+        let (hidden, root, path) = match root {
+            Root::Path(path) => {
+                let hidden = shared.hidden.within(&path)?;
+                (hidden, open_canonical(&path).map_err(Error::io("open", &path))?, path)
+            }
+            Root::Open(root) => (shared.hidden.clone(), root, PathBuf::new()),
+        };
+        Ok(Ground { shared, hidden, root, path })
+    }
+
+    pub fn place(&self, path: &[u8], access: Access) -> Result<Place> {
+        let (parent, name) = split(path);
+        if self.hidden.secrets.has_file(path)
+            || ancestors(path).chain([path]).any(|path| self.hidden.has_path(path))
+        {
+            return Err(HIDDEN);
+        }
+        let mut folder = rustix::io::fcntl_dupfd_cloexec(&self.root, 0)?;
+        let mut names = parent.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
+        loop {
+            let (status, next) = (beneath::status(&folder, b"")?, names.next());
+            if self.hidden.has_file(&status) {
+                return Err(HIDDEN);
+            }
+            let loan = match (access, next) {
+                (Access::Look, _) => None,
+                (Access::Write, None) => Loan::take(&folder, &status, 0o300),
+                (Access::Search | Access::Write, _) => Loan::take(&folder, &status, 0o100),
+            };
+            let Some(next) = next else {
+                return Ok(Place { folder, name: name.to_vec(), _loan: loan });
+            };
+            folder = fs::openat(&folder, next, HANDLE | OFlags::DIRECTORY, Mode::empty())?;
+        }
+    }
+
+    /// The place and status of a path, or nothing if it does not exist or lies behind a link.
+    pub fn find(&self, path: &[u8], access: Access) -> Result<Option<(Place, Statx)>> {
+        match self.place(path, access).and_then(|place| Ok((place.status()?, place))) {
+            Ok((Some(status), _)) if self.hidden.has_file(&status) => Err(HIDDEN),
+            Ok((status, place)) => Ok(status.map(|status| (place, status))),
+            Err(errno) if beneath::is_gone(errno) => Ok(None),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    pub fn failure(&self, action: &'static str, path: &[u8], cause: std::io::Error) -> Error {
+        Error::io(action, &self.path.join(as_path(path)))(cause)
+    }
+}
+
+impl Place {
+    /// A want's source, which is readable while the loan lasts.
+    pub fn source(path: &Path) -> Result<(Place, Statx, Option<Loan>)> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        let place =
+            Place { folder: open_canonical(parent)?, name: name.as_bytes().to_vec(), _loan: None };
+        let (handle, status) = place.handle()?;
+        Ok((place, status, Loan::take(&handle, &status, 0o400)))
+    }
+
+    pub fn status(&self) -> Result<Option<Statx>> {
+        match beneath::status(&self.folder, &self.name) {
+            Err(Errno::NOENT) => Ok(None),
+            status => status.map(Some),
+        }
+    }
+
+    /// Takes hold of whatever has the name, even a link, so that it cannot be swapped after a check.
+    pub fn handle(&self) -> Result<(OwnedFd, Statx)> {
+        let handle = fs::openat(&self.folder, &*self.name, HANDLE, Mode::empty())?;
+        let status = beneath::status(&handle, b"")?;
+        Ok((handle, status))
+    }
+
+    pub fn target(&self) -> Result<Vec<u8>> {
+        Ok(fs::readlinkat(&self.folder, &*self.name, Vec::new())?.into_bytes())
+    }
+}
+
+impl Loan {
+    /// If the mode cannot be changed, the operation that needed it reports the failure.
+    pub fn take(handle: &OwnedFd, status: &Statx, bits: u32) -> Option<Loan> {
+        let mode = u32::from(status.stx_mode);
+        let needed = fs::Access::from_bits_truncate((bits >> 6) as _);
+        if mode & bits == bits
+            || fs::accessat(CWD, proc_path(handle), needed, AtFlags::EACCESS).is_ok()
+        {
+            return None;
+        }
+        let handle = handle.try_clone().ok()?;
+        set_mode(&handle, mode | bits).ok().map(|()| Loan { handle, mode })
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if let Err(error) = set_mode(&self.handle, self.mode) {
+            tracing::warn!(%error, "cannot put a mode back after a restore");
+        }
+    }
+}
+
+/// The folders above a path, from the top, without the root.
+pub fn ancestors(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    (0..path.len()).filter(|&at| path[at] == b'/').map(|at| &path[..at])
+}
+
+/// `fchmod` does not take an `O_PATH` descriptor.
+pub fn set_mode(handle: impl AsFd, mode: u32) -> Result<()> {
+    fs::chmod(proc_path(&handle), Mode::from_raw_mode(mode & 0o7777))
+}
+
+/// It names the file only while the descriptor is open, so the descriptor is borrowed.
+pub fn proc_path(handle: &impl AsFd) -> String {
+    format!("/proc/self/fd/{}", handle.as_fd().as_raw_fd())
+}
+
+fn open_canonical(folder: &Path) -> Result<OwnedFd> {
+    openat2(CWD, folder, HANDLE | OFlags::DIRECTORY, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}

@@ -1,0 +1,430 @@
+//! Compares each path with what is expected and wanted, and decides what can be done about it.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::fs::{FileType, Statx};
+use rustix::io::Errno;
+
+use super::compare::{self, Likeness};
+use super::fresh::{draft_name, is_draft, parked_name};
+use super::place::{Access, Ground, HIDDEN, Loan, Place, ancestors};
+use super::{Step, Want, Wants};
+use crate::tree::{as_path, join, split};
+use crate::{Content, Entry, Error, Kind, beneath};
+
+/// The mode of a folder that no want describes, before the umask.
+const PLAIN_FOLDER: u32 = 0o040_755;
+
+pub type Items<'a> = BTreeMap<Vec<u8>, Item<'a>>;
+
+/// One path: what it holds, and what is to be done.
+#[derive(Default)]
+pub struct Item<'a> {
+    pub expected: Option<Entry>,
+    pub wanted: Option<Entry>,
+    /// The status of what is there now.
+    pub found: Option<Entry>,
+    /// Where a wanted file comes from.
+    pub supply: Option<Supply<'a>>,
+    /// Nothing is to be done.
+    pub is_settled: bool,
+    /// Nothing can be done without a loss.
+    pub is_held: bool,
+    /// It is a folder that is wanted only to hold others.
+    pub is_implied: bool,
+    /// What is there is not what was expected.
+    pub has_changed: bool,
+    /// An interrupted restore left a draft for it.
+    pub has_draft: bool,
+    conflict: Option<&'a str>,
+}
+
+pub enum Supply<'a> {
+    Store,
+    /// With the status that it had when it was verified.
+    Source(&'a Path, Likeness),
+    /// The file at this path, which is not wanted there.
+    Moved(Vec<u8>),
+    /// The file that an interrupted restore left at this path.
+    Parked(Vec<u8>),
+    /// The file itself, of which only the mode is wrong.
+    Itself,
+}
+
+struct Survey<'a> {
+    ground: &'a Ground,
+    wants: &'a Wants,
+    access: Access,
+    /// The wanted contents that only a file in the folder can supply.
+    scarce: HashSet<Likeness>,
+}
+
+/// What an `earlier` plan called unrestorable stays so.
+pub fn survey<'a>(
+    ground: &'a Ground,
+    wants: &'a Wants,
+    access: Access,
+    earlier: &[Step],
+) -> Result<Items<'a>, Error> {
+    let scarce = wants
+        .values()
+        .filter_map(|want| file(want.wanted).filter(|_| want.source.is_none()))
+        .filter(|wanted| !ground.shared.store.has(wanted))
+        .map(|wanted| Likeness::of(&wanted))
+        .collect();
+    let survey = Survey { ground, wants, access, scarce };
+    let mut items = Items::new();
+    for (path, want) in wants {
+        let item = survey.item(path, want)?;
+        if item.is_due() && item.wanted.is_some() && item.found.is_none() {
+            survey.add_folders_above(path, &mut items)?;
+        }
+        items.insert(path.clone(), item);
+    }
+    for step in earlier.iter().filter(|step| step.unrestorable) {
+        items
+            .entry(step.path.as_os_str().as_bytes().to_vec())
+            .and_modify(|item| item.is_held = true);
+    }
+    survey.hold_occupied_folders(&mut items);
+    loop {
+        survey.assign_moves(&mut items);
+        if !spread_holds(&mut items) {
+            break;
+        }
+    }
+    settle_needless_folders(&mut items);
+    Ok(items)
+}
+
+pub fn steps(items: &Items) -> Vec<Step> {
+    let step = |(path, item): (&Vec<u8>, &Item)| {
+        let kind = match (file(item.found), file(item.wanted)) {
+            (Some(_), Some(_)) => Kind::Modified,
+            (None, Some(_)) => Kind::Created,
+            (Some(_), None) => Kind::Deleted,
+            (None, None) if item.conflict.is_none() && !item.is_held => return None,
+            (None, None) if item.wanted.is_none() => Kind::Deleted,
+            (None, None) if item.found.is_none() => Kind::Created,
+            (None, None) => Kind::Modified,
+        };
+        let conflict = item.conflict.map(str::to_owned);
+        Some(Step { path: as_path(path).into(), kind, conflict, unrestorable: item.is_held })
+    };
+    items.iter().filter(|(_, item)| !item.is_settled).filter_map(step).collect()
+}
+
+impl Item<'_> {
+    pub fn is_due(&self) -> bool {
+        !self.is_settled && !self.is_held
+    }
+
+    fn object(&mut self, conflict: &'static str) {
+        self.has_changed = true;
+        self.conflict.get_or_insert(conflict);
+    }
+
+    fn block(&mut self, conflict: &'static str) {
+        (self.is_held, self.conflict) = (true, Some(conflict));
+    }
+}
+
+impl<'a> Survey<'a> {
+    fn item(&self, path: &[u8], want: &'a Want) -> Result<Item<'a>, Error> {
+        let (expected, wanted, conflict) = (want.expected, want.wanted, want.conflict.as_deref());
+        let mut item = Item { expected, wanted, conflict, ..Item::default() };
+        let is_secret = |side: &Entry| {
+            side.is_secret() || self.ground.hidden.secrets.contains(&want.path, side.is_folder())
+        };
+        if expected.iter().chain(&wanted).any(is_secret) {
+            return Ok(Item { is_held: true, conflict: None, ..item });
+        }
+        match self.ground.find(path, self.access) {
+            Ok(Some((place, status))) => self.judge(&mut item, want, &place, &status),
+            Ok(None) => {
+                item.is_settled = wanted.is_none();
+                // A scarce file may have been moved back already.
+                if file(wanted).is_some()
+                    && file(expected).is_some_and(|was| !self.scarce.contains(&Likeness::of(&was)))
+                {
+                    item.object("It has been deleted since.");
+                }
+            }
+            Err(HIDDEN) => item.is_held = true,
+            // The run will open the folder and look.
+            Err(Errno::ACCESS) if self.is_expected_closed(path) => item.found = expected,
+            Err(Errno::ACCESS) => item.block("A folder above it can no longer be entered."),
+            Err(errno) => return Err(self.ground.failure("read", path, errno.into())),
+        }
+        if let Some(wanted) = file(wanted) {
+            let draft = join(split(path).0, &draft_name(split(path).1));
+            item.has_draft = matches!(self.ground.find(&draft, self.access), Ok(Some(_)));
+            if item.is_due() && item.supply.is_none() {
+                item.supply = self.supply(path, want, &wanted);
+                item.is_held = item.supply.is_none() && want.source.is_some();
+            }
+        }
+        Ok(item)
+    }
+
+    fn judge(&self, item: &mut Item, want: &Want, place: &Place, status: &Statx) {
+        let found = *item.found.insert(Entry::new(status));
+        let was_folder = want.expected.is_some_and(|expected| expected.is_folder());
+        match (found.file_type(), want.wanted) {
+            (FileType::Directory, None) => item.is_settled = !was_folder,
+            (FileType::Directory, Some(wanted)) if wanted.is_folder() => {
+                item.is_settled = found.mode == wanted.mode;
+                // An interrupted restore may have left the owner's bits on.
+                let is_near = |entry: Entry| entry.mode | 0o700 == found.mode | 0o700;
+                item.has_changed =
+                    was_folder && !want.expected.is_some_and(is_near) && !is_near(wanted);
+            }
+            (FileType::Directory, Some(_)) if was_folder => {}
+            (FileType::Directory, Some(_)) => item.object("A folder is in the way."),
+            (_, None) if was_folder => item.is_settled = true,
+            (FileType::RegularFile | FileType::Symlink, _) => {
+                self.judge_file(item, want, place, status);
+            }
+            _ => item.block("A FIFO, socket or device is in the way."),
+        }
+    }
+
+    fn judge_file(&self, item: &mut Item, want: &Want, place: &Place, status: &Statx) {
+        let (expected, mut is_half_moved) = (file(want.expected), false);
+        if let Some(wanted) = file(want.wanted) {
+            let is_expected_alike =
+                expected.is_some_and(|expected| Likeness::of(&expected) == Likeness::of(&wanted));
+            let has_contents = match &want.source {
+                Some(source) if wanted.content == Content::Unknown => {
+                    compare::equals_source(place, source).unwrap_or(false)
+                }
+                Some(_) | None => compare::holds(self.ground, place, status, &wanted),
+            };
+            if has_contents && compare::has_mode(status, &wanted) {
+                // If only `ctime` told of the change, nothing shows that the bytes are the earlier ones.
+                item.is_held = is_expected_alike
+                    && want.source.is_none()
+                    && wanted.content == Content::Unknown
+                    && expected.is_some_and(|expected| expected.mode == wanted.mode);
+                item.is_settled = !item.is_held;
+                return;
+            }
+            if has_contents && want.source.is_none() && self.scarce.contains(&Likeness::of(&wanted))
+            {
+                (item.supply, is_half_moved) = (Some(Supply::Itself), !is_expected_alike);
+            }
+        }
+        if is_half_moved
+            || expected.is_some_and(|was| compare::matches(self.ground, place, status, &was))
+        {
+            return;
+        }
+        if item.supply.is_none() && compare::bytes(self.ground, place, status).is_none() {
+            return item.block("It has changed since, and is too large or unreadable to be kept.");
+        }
+        item.object(match (expected, want.wanted) {
+            (Some(_), _) => "It has changed since.",
+            (None, Some(wanted)) if wanted.is_folder() => "It is in the way of a folder.",
+            (None, _) => "It has been created since.",
+        });
+    }
+
+    /// Verified contents from anywhere but another want's path.
+    fn supply(&self, path: &[u8], want: &'a Want, wanted: &Entry) -> Option<Supply<'a>> {
+        if let Some(source) = &want.source {
+            let (place, status, _loan) = Place::source(source).ok()?;
+            let is_right = if wanted.content == Content::Unknown {
+                (beneath::file_type(&status), status.stx_size) == (wanted.file_type(), wanted.size)
+            } else {
+                compare::holds(self.ground, &place, &status, wanted)
+            };
+            return is_right
+                .then(|| Supply::Source(source, Likeness::by_status(&Entry::new(&status))));
+        }
+        // A parked file comes first, or it would stay behind once the store has its contents again.
+        let name = parked_name(path);
+        let mut parked = ancestors(path).chain([&b""[..]]).map(|folder| join(folder, &name));
+        parked
+            .find(|parked| self.holds(parked, wanted))
+            .map(Supply::Parked)
+            .or_else(|| self.ground.shared.store.contents(wanted).map(|_| Supply::Store))
+    }
+
+    fn holds(&self, path: &[u8], entry: &Entry) -> bool {
+        matches!(self.ground.find(path, self.access),
+            Ok(Some((place, status))) if compare::holds(self.ground, &place, &status, entry))
+    }
+
+    fn is_expected_closed(&self, path: &[u8]) -> bool {
+        let mut above = ancestors(path).filter_map(|folder| self.wants.get(folder)?.expected);
+        self.access == Access::Look
+            && above.any(|entry| entry.is_folder() && entry.mode & 0o100 == 0)
+    }
+
+    /// Wants the folders that a missing path needs, if nobody does.
+    fn add_folders_above(&self, path: &[u8], items: &mut Items<'a>) -> Result<(), Error> {
+        static FOLDER: std::sync::LazyLock<Want> = std::sync::LazyLock::new(|| Want {
+            path: Default::default(),
+            expected: None,
+            wanted: Some(Entry::folder(PLAIN_FOLDER)),
+            source: None,
+            conflict: None,
+        });
+        for folder in ancestors(path) {
+            if items.get(folder).is_none_or(|item| item.wanted.is_none()) {
+                let mut item = Item { is_implied: true, ..self.item(folder, &FOLDER)? };
+                item.is_settled = item.found.is_some_and(|found| found.is_folder());
+                items.insert(folder.to_vec(), item);
+            }
+        }
+        Ok(())
+    }
+
+    /// A folder gives way to a file only if all that it holds is to be removed.
+    fn hold_occupied_folders(&self, items: &mut Items) {
+        let occupied: Vec<_> = items
+            .iter()
+            .filter(|(path, item)| item.replaces_folder() && !self.will_be_empty(path, items))
+            .map(|(path, _)| path.clone())
+            .collect();
+        for path in occupied {
+            items
+                .entry(path)
+                .and_modify(|item| item.block("A folder with other files is in the way."));
+        }
+    }
+
+    fn will_be_empty(&self, top: &[u8], items: &Items) -> bool {
+        let mut folders = vec![top.to_vec()];
+        while let Some(folder) = folders.pop() {
+            let names = match self.ground.place(&folder, self.access) {
+                Ok(place) => names_in(self.ground, &place, self.access),
+                Err(errno) => Err(errno),
+            };
+            let names = match names {
+                Err(Errno::ACCESS) if self.is_expected_closed(&join(&folder, b".")) => continue,
+                Err(_) => return false,
+                Ok(names) => names,
+            };
+            for path in names.iter().filter(|name| !is_draft(name)).map(|name| join(&folder, name))
+            {
+                match items.get(&path) {
+                    Some(Item { wanted: None, found: Some(found), is_settled: false, .. }) => {
+                        folders.extend(found.is_folder().then_some(path));
+                    }
+                    Some(_) | None => return false,
+                }
+            }
+        }
+        true
+    }
+
+    /// Finds, for each file that the store lacks, one with its contents that has to go anyway.
+    fn assign_moves(&self, items: &mut Items) {
+        let taken: HashSet<_> = moves(items).map(|(from, _)| from).collect();
+        let mut spare = HashMap::<_, Vec<_>>::new();
+        for (path, item) in items.iter().rev() {
+            if let Some(expected) = file(item.expected).filter(|_| item.is_due())
+                && !taken.contains(&path[..])
+                && !matches!(item.supply, Some(Supply::Itself))
+            {
+                spare.entry(Likeness::of(&expected)).or_default().push(path.clone());
+            }
+        }
+        for item in items.values_mut().filter(|item| item.is_due() && item.supply.is_none()) {
+            let Some(wanted) = file(item.wanted) else { continue };
+            let mut paths = std::iter::from_fn(|| spare.get_mut(&Likeness::of(&wanted))?.pop());
+            item.supply = paths
+                .find(|path| self.is_expected_closed(path) || self.holds(path, &wanted))
+                .map(Supply::Moved);
+            item.is_held = item.supply.is_none();
+        }
+    }
+}
+
+impl Item<'_> {
+    fn replaces_folder(&self) -> bool {
+        self.is_due() && file(self.wanted).is_some() && folder(self.found).is_some()
+    }
+}
+
+/// Holds whatever depends on something that is held, and says whether there was any.
+fn spread_holds(items: &mut Items) -> bool {
+    // What a file has become is not removed while the file itself cannot come back.
+    let lost = items.values().filter(|item| item.is_held && !item.is_settled);
+    let lost: Vec<_> = lost.filter_map(|item| file(item.wanted)).collect();
+    let identities: HashSet<_> = lost.iter().map(|entry| entry.identity).collect();
+    let contents: HashSet<_> = lost
+        .iter()
+        .filter(|entry| matches!(entry.content, Content::Large(_)))
+        .map(Likeness::of)
+        .collect();
+    let taken: HashSet<_> = moves(items).map(|(from, _)| from).collect();
+    let is_stuck = |path: &[u8], item: &Item| {
+        let is_remnant = |was: Entry| {
+            (was.identity != 0 && identities.contains(&was.identity) && !was.linked)
+                || contents.contains(&Likeness::of(&was))
+        };
+        let is_no_folder = |above: &Item| {
+            file(above.wanted).is_some() || (above.is_held && folder(above.found).is_none())
+        };
+        (file(item.expected).is_some_and(is_remnant) && !taken.contains(path))
+            || matches!(&item.supply, Some(Supply::Moved(from)) if items[from].is_held)
+            || (item.wanted.is_some()
+                && ancestors(path).filter_map(|above| items.get(above)).any(is_no_folder))
+            || (item.replaces_folder()
+                && below(items, path).any(|item| item.is_held && !item.is_settled))
+    };
+    let stuck = items.iter().filter(|(path, item)| item.is_due() && is_stuck(path, item));
+    let stuck: Vec<_> = stuck.map(|(path, _)| path.clone()).collect();
+    for path in &stuck {
+        items.entry(path.clone()).and_modify(|item| item.is_held = true);
+    }
+    !stuck.is_empty()
+}
+
+fn settle_needless_folders(items: &mut Items) {
+    let is_reason = |item: &Item| item.is_due() && item.wanted.is_some() && !item.is_implied;
+    let needless: Vec<_> = items
+        .iter()
+        .filter(|(_, item)| item.is_implied && (item.is_due() || item.conflict.is_none()))
+        .filter(|(path, _)| !below(items, path).any(is_reason))
+        .map(|(path, _)| path.clone())
+        .collect();
+    for path in needless {
+        items.entry(path).and_modify(|item| item.is_settled = true);
+    }
+}
+
+/// Each file that is to be moved, and where to.
+pub fn moves<'a>(items: &'a Items) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+    items.iter().filter_map(|(to, item)| match &item.supply {
+        Some(Supply::Moved(from)) if item.is_due() => Some((&from[..], &to[..])),
+        Some(_) | None => None,
+    })
+}
+
+/// The names in the folder that has this place.
+pub fn names_in(ground: &Ground, place: &Place, access: Access) -> Result<Vec<Vec<u8>>, Errno> {
+    let (handle, status) = place.handle()?;
+    let may_lend = access != Access::Look && beneath::file_type(&status) == FileType::Directory;
+    let _loan = may_lend.then(|| Loan::take(&handle, &status, 0o500));
+    let names =
+        beneath::list(beneath::open_folder(&handle, b".")?, ground.shared.limits.max_files)?;
+    Ok(names.iter().map(|(name, _)| name.to_vec()).collect())
+}
+
+fn below<'a>(items: &'a Items, folder: &[u8]) -> impl Iterator<Item = &'a Item<'a>> + use<'a> {
+    // A zero is the byte after a slash.
+    items.range([folder, b"/"].concat()..[folder, b"0"].concat()).map(|(_, item)| item)
+}
+
+pub fn file(entry: Option<Entry>) -> Option<Entry> {
+    entry.filter(|entry| !entry.is_folder())
+}
+
+pub fn folder(entry: Option<Entry>) -> Option<Entry> {
+    entry.filter(Entry::is_folder)
+}

@@ -1,0 +1,280 @@
+//! Which folders are entered. A recording keeps the rules of its first moment, whatever the agent does to them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use gix_glob::Pattern;
+use gix_glob::pattern::Case;
+use gix_glob::wildmatch::Mode;
+use rustix::fs::FileType;
+use serde::{Deserialize, Serialize};
+
+use crate::beneath;
+use crate::tree::{Name, components, join, push, split};
+
+pub const GIT: &[u8] = b".git";
+const IGNORE_FILE: &[u8] = b".gitignore";
+pub const EXCLUDE_FILE: &[u8] = b".git/info/exclude";
+/// Files that mark their folder as a virtual environment or a cache.
+const MARKERS: [&[u8]; 2] = [b"pyvenv.cfg", b"CACHEDIR.TAG"];
+const SKIPPED_NAMES: [&[u8]; 10] = [
+    GIT,
+    b"node_modules",
+    b".venv",
+    b".tox",
+    b".nox",
+    b".cache",
+    b"__pycache__",
+    b".mypy_cache",
+    b".pytest_cache",
+    b".ruff_cache",
+];
+/// Ignore files past either limit are not applied, so more is tracked and nothing is missed.
+pub const MAX_IGNORE_FILE_BYTES: u64 = 256 << 10;
+const MAX_IGNORE_BYTES: usize = 8 << 20;
+
+/// How much of a workdir is tracked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Scope {
+    /// All but `.git`, ignored folders, dependencies and caches.
+    #[default]
+    Default,
+    /// Every folder.
+    All,
+}
+
+pub struct Rules {
+    pub id: u64,
+    pub sources: Sources,
+    /// Each folder's patterns, weakest first.
+    patterns: HashMap<Vec<u8>, Vec<Pattern>>,
+    bytes: usize,
+}
+
+/// Everything that the rules were made from.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sources {
+    scope: Scope,
+    /// The workdir's path in a repository that holds it. The keys of the two maps start with it.
+    prefix: Vec<u8>,
+    /// Each folder's `.gitignore`.
+    ignores: BTreeMap<Vec<u8>, Vec<u8>>,
+    /// The top folder of each repository, with its `info/exclude`.
+    repositories: BTreeMap<Vec<u8>, Vec<u8>>,
+    marked: BTreeSet<Vec<u8>>,
+    /// These have no baseline, so nothing can be said of them even if they open up.
+    unreadable: BTreeSet<Vec<u8>>,
+}
+
+impl Rules {
+    /// The rules that come from above the workdir. A scan adds the rest with [`Rules::learn`].
+    pub fn above(workdir: &Path, scope: Scope) -> Rules {
+        Rules::above_with(workdir, scope, |top, path| {
+            beneath::open_root(top).map(|top| ignore_file(top.as_fd(), path)).unwrap_or_default()
+        })
+    }
+
+    /// The same, where `read` gives the bytes of a path beneath the repository's top.
+    pub fn above_with(
+        workdir: &Path,
+        scope: Scope,
+        read: impl Fn(&Path, &[u8]) -> Vec<u8>,
+    ) -> Rules {
+        let none = Sources { scope, ..Sources::default() };
+        let found = (scope == Scope::Default)
+            .then(|| Sources::above(workdir, read))
+            .flatten()
+            .map(Rules::new);
+        // A workdir that its repository ignores is no part of it.
+        let applies =
+            |rules: &Rules| prefixes(&rules.sources.prefix).all(|path| !rules.ignores(path, true));
+        found.filter(applies).unwrap_or_else(|| Rules::new(none))
+    }
+
+    pub fn new(sources: Sources) -> Rules {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let mut patterns: HashMap<_, Vec<_>> = HashMap::new();
+        for (folder, text) in sources.repositories.iter().chain(&sources.ignores) {
+            patterns.entry(folder.clone()).or_default().extend(parse(text));
+        }
+        Rules { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), sources, patterns, bytes: 0 }
+    }
+
+    /// Takes in the rules that a folder holds, and says whether it is to be entered.
+    pub fn learn(&mut self, folder: BorrowedFd, path: &[u8], names: &[(Name, FileType)]) -> bool {
+        self.learn_with(path, |name| beneath::lists(names, name), |file| ignore_file(folder, file))
+    }
+
+    /// The same for a folder that is known by which names it has, and by the bytes of the files beneath it.
+    pub fn learn_with(
+        &mut self,
+        path: &[u8],
+        has: impl Fn(&[u8]) -> bool,
+        read: impl Fn(&[u8]) -> Vec<u8>,
+    ) -> bool {
+        if self.sources.scope == Scope::All {
+            return true;
+        }
+        if !path.is_empty() && MARKERS.iter().any(|marker| has(marker)) {
+            self.sources.marked.insert(path.to_vec());
+            return false;
+        }
+        let key = join(&self.sources.prefix, path);
+        if has(GIT) {
+            let text = self.admit(&key, read(EXCLUDE_FILE));
+            self.sources.repositories.insert(key.clone(), text);
+        }
+        if has(IGNORE_FILE) {
+            let text = self.admit(&key, read(IGNORE_FILE));
+            self.sources.ignores.insert(key, text);
+        }
+        true
+    }
+
+    /// Whether some ignore files were not applied, because there are too many.
+    pub fn is_overfull(&self) -> bool {
+        self.bytes > MAX_IGNORE_BYTES
+    }
+
+    pub fn scope(&self) -> Scope {
+        self.sources.scope
+    }
+
+    pub fn learn_unreadable(&mut self, path: &[u8]) {
+        self.sources.unreadable.insert(path.to_vec());
+    }
+
+    /// Whether a folder is entered, given that its parent is.
+    pub fn enters(&self, path: &[u8]) -> bool {
+        let Sources { scope, prefix, marked, unreadable, .. } = &self.sources;
+        let skipped = || {
+            SKIPPED_NAMES.contains(&split(path).1)
+                || marked.contains(path)
+                || self.ignores(&join(prefix, path), true)
+        };
+        !unreadable.contains(path) && (*scope == Scope::All || !skipped())
+    }
+
+    /// Whether the patterns leave out a file or link, given that its folder is entered.
+    pub fn ignores_file(&self, path: &[u8]) -> bool {
+        self.ignores(&join(&self.sources.prefix, path), false)
+    }
+
+    /// Whether a folder and all above it are entered.
+    pub fn covers(&self, path: &[u8]) -> bool {
+        prefixes(path).all(|path| self.enters(path))
+    }
+
+    /// Whether a change to this name can change the rules.
+    pub fn depend_on(path: &[u8]) -> bool {
+        let name = split(path).1;
+        name == GIT || name == IGNORE_FILE || MARKERS.contains(&name)
+    }
+
+    /// Checks the sources that lie where no watch reaches.
+    pub fn are_current(&self, root: BorrowedFd) -> bool {
+        let Sources { prefix, repositories, marked, unreadable, .. } = &self.sources;
+        let open = |path: &[u8]| beneath::open_folder(root, &join(b".", path));
+        let is_marked =
+            |folder| MARKERS.iter().any(|marker| beneath::status(&folder, marker).is_ok());
+        let same_excludes = |(key, text): (&Vec<u8>, &Vec<u8>)| {
+            let inside = key.strip_prefix(&prefix[..]);
+            inside
+                .is_none_or(|path| open(path).is_ok_and(|folder| excludes(folder.as_fd()) == *text))
+        };
+        let is_shut = |path| {
+            open(path)
+                .and_then(|folder| beneath::status(folder, b"."))
+                .is_err_and(|errno| !beneath::is_gone(errno))
+        };
+        marked.iter().all(|path| open(path).is_ok_and(is_marked))
+            && unreadable.iter().all(|path| is_shut(path))
+            && repositories.iter().all(same_excludes)
+    }
+
+    fn admit(&mut self, key: &[u8], text: Vec<u8>) -> Vec<u8> {
+        self.bytes += text.len();
+        if self.bytes > MAX_IGNORE_BYTES {
+            return Vec::new();
+        }
+        self.patterns.entry(key.to_vec()).or_default().extend(parse(&text));
+        text
+    }
+
+    /// The last match in the nearest folder decides, and a repository's top ends the search.
+    fn ignores(&self, path: &[u8], is_folder: bool) -> bool {
+        let mut folder = path;
+        while !folder.is_empty() {
+            folder = split(folder).0;
+            let mut patterns = self.patterns.get(folder).into_iter().flatten().rev();
+            if let Some(pattern) =
+                patterns.find(|pattern| matches(pattern, folder, path, is_folder))
+            {
+                return !pattern.is_negative();
+            }
+            if self.sources.repositories.contains_key(folder) {
+                break;
+            }
+        }
+        false
+    }
+}
+
+impl Sources {
+    fn above(workdir: &Path, read: impl Fn(&Path, &[u8]) -> Vec<u8>) -> Option<Sources> {
+        let top =
+            workdir.ancestors().find(|folder| folder.join(".git").symlink_metadata().is_ok())?;
+        let prefix = workdir.strip_prefix(top).ok()?.as_os_str().as_bytes().to_vec();
+        if prefix.is_empty() {
+            return None;
+        }
+        let mut sources = Sources::default();
+        sources.repositories.insert(Vec::new(), read(top, EXCLUDE_FILE));
+        let mut folder = Vec::new();
+        for name in components(&prefix) {
+            sources.ignores.insert(folder.clone(), read(top, &join(&folder, IGNORE_FILE)));
+            push(&mut folder, name);
+        }
+        Some(Sources { prefix, ..sources })
+    }
+}
+
+/// Whether a folder lies in a repository above it that does not ignore it. It may block.
+pub fn is_part_of_repository(folder: &Path) -> bool {
+    !Rules::above(folder, Scope::Default).sources.prefix.is_empty()
+}
+
+/// Whether a pattern from a file in `folder` matches a path beneath that folder.
+pub fn matches(pattern: &Pattern, folder: &[u8], path: &[u8], is_folder: bool) -> bool {
+    let relative = &path[folder.len() + usize::from(!folder.is_empty())..];
+    let name_at = relative.iter().rposition(|&byte| byte == b'/').map(|slash| slash + 1);
+    let mode = Mode::NO_MATCH_SLASH_LITERAL;
+    pattern.matches_repo_relative_path(
+        relative.into(),
+        name_at,
+        Some(is_folder),
+        Case::Sensitive,
+        mode,
+    )
+}
+
+pub fn prefixes(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    (1..=path.len())
+        .filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/'))
+        .map(|end| &path[..end])
+}
+
+fn parse(text: &[u8]) -> impl Iterator<Item = Pattern> {
+    gix_ignore::parse(text, false).map(|(pattern, ..)| pattern)
+}
+
+fn excludes(top: BorrowedFd) -> Vec<u8> {
+    ignore_file(top, EXCLUDE_FILE)
+}
+
+fn ignore_file(folder: BorrowedFd, path: &[u8]) -> Vec<u8> {
+    beneath::read(folder, path, MAX_IGNORE_FILE_BYTES).unwrap_or_default()
+}

@@ -1,0 +1,356 @@
+//! The files that a user wants hidden in a workdir. A tracker lists their changes, and never reads them.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FileType, Statx};
+use rustix::io::Errno;
+
+use crate::entry::identity;
+use crate::hidden::Hidden;
+use crate::rules::GIT;
+use crate::tree::{as_path, join};
+use crate::{Entry, Error, Files, Globs, beneath};
+
+/// Each hidden name costs a sandbox a mount.
+const MAX_SECRETS: usize = 4096;
+/// A folder with a longer path is not searched, since the names in it could not be mounted on.
+const MAX_FOLDER_BYTES: usize = 3000;
+const WILDCARDS: [char; 4] = ['*', '?', '[', '\\'];
+
+/// Patterns, and the other names of what they match.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Secrets {
+    globs: Globs,
+    /// Hard links to matching files, and the targets of hidden symbolic links.
+    aliases: BTreeSet<PathBuf>,
+}
+
+/// What a search for secrets found.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Findings {
+    pub secrets: Secrets,
+    /// The files, folders and links to hide, by their paths from the workdir, in order.
+    pub paths: Vec<PathBuf>,
+    /// The folders that could not be searched, and so may hold more.
+    pub closed: Vec<PathBuf>,
+    /// The patterns without wildcards that match nothing.
+    pub unmatched: Vec<String>,
+    /// Each hidden link that hides a whole folder, with that folder.
+    pub linked_folders: Vec<(PathBuf, PathBuf)>,
+}
+
+impl Secrets {
+    /// Whether this path from the workdir is hidden.
+    pub fn contains(&self, path: &Path, is_folder: bool) -> bool {
+        self.globs.contains(path, is_folder)
+            || (!self.aliases.is_empty() && path.ancestors().any(|it| self.aliases.contains(it)))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.globs.is_empty()
+    }
+
+    pub(crate) fn has_file(&self, path: &[u8]) -> bool {
+        self.contains(as_path(path), false)
+    }
+}
+
+impl From<Globs> for Secrets {
+    fn from(globs: Globs) -> Secrets {
+        Secrets { globs, aliases: BTreeSet::new() }
+    }
+}
+
+impl Files {
+    /// Searches all of a workdir, ignored folders included, but for the insides of `.git`. It may block.
+    pub fn find_secrets(&self, workdir: &Path, globs: Globs) -> Result<Findings, Error> {
+        self.search(workdir, globs, &HashMap::new())
+    }
+
+    /// As [`Files::find_secrets`], but a link that this session made hides only itself. Otherwise
+    /// an agent could keep its changes from being undone.
+    pub fn find_secrets_despite(
+        &self,
+        session: &str,
+        workdir: &Path,
+        globs: Globs,
+    ) -> Result<Findings, Error> {
+        let mut made = HashMap::<_, Vec<_>>::new();
+        if !globs.is_empty() {
+            for edit in self.shared.store.kept_edits(session)? {
+                let is_link = |it: &Entry| it.file_type() == FileType::Symlink || it.linked;
+                let is_new = |it: &Entry| {
+                    edit.before.is_none_or(|was| was.identity != it.identity || was.mode != it.mode)
+                };
+                if let Some(link) = edit.after.filter(is_link).filter(is_new) {
+                    made.entry(as_path(&edit.path).to_owned()).or_default().push(link);
+                }
+            }
+        }
+        self.search(workdir, globs, &made)
+    }
+
+    fn search(&self, workdir: &Path, globs: Globs, made: &Links) -> Result<Findings, Error> {
+        Findings::of(workdir, globs, made, &self.shared.hidden, self.shared.limits.max_files)
+    }
+}
+
+impl Findings {
+    pub(crate) fn of(
+        workdir: &Path,
+        globs: Globs,
+        made: &Links,
+        hidden: &Hidden,
+        limit: usize,
+    ) -> Result<Findings, Error> {
+        if globs.is_empty() {
+            return Ok(Findings::default());
+        }
+        let root = beneath::open_root(workdir).map_err(Error::io("open", workdir))?;
+        let search = Search { hidden, limit, workdir, root: root.as_fd(), made };
+        let (mut secrets, mut paths) = (Secrets::from(globs), BTreeSet::new());
+        let closed = search.walk(Path::new(""), |path, kind, _| {
+            let matches = search.matches(&secrets.globs, path, kind);
+            paths.extend(matches.then(|| path.to_owned()));
+            !matches
+        })?;
+        paths.extend(search.behind_links(&secrets.globs)?);
+        search.check_count(paths.len() + closed.len())?;
+        let unmatched = search.unmatched(&secrets.globs, &paths);
+        let linked_folders = search.add_targets(&paths, &mut secrets)?;
+        paths.extend(secrets.aliases.iter().cloned());
+
+        let linked = search.linked_files(&paths)?;
+        if !linked.is_empty() {
+            search.walk(Path::new(""), |path, kind, status| {
+                if paths.contains(path) {
+                    return false;
+                }
+                if kind == FileType::RegularFile
+                    && status().is_some_and(|status| linked.contains(&identity(&status)))
+                {
+                    secrets.aliases.insert(path.to_owned());
+                }
+                true
+            })?;
+            paths.extend(secrets.aliases.iter().cloned());
+        }
+        search.check_count(paths.len() + closed.len())?;
+        Ok(Findings {
+            secrets,
+            paths: paths.into_iter().collect(),
+            closed,
+            unmatched,
+            linked_folders,
+        })
+    }
+}
+
+type Links = HashMap<PathBuf, Vec<Entry>>;
+
+struct Search<'a> {
+    hidden: &'a Hidden,
+    /// The most names to look at.
+    limit: usize,
+    workdir: &'a Path,
+    root: BorrowedFd<'a>,
+    /// The links that hide nothing else, each as some turn left it.
+    made: &'a Links,
+}
+
+impl Search<'_> {
+    /// Unlike in git, a link to a folder counts as a folder.
+    fn matches(&self, globs: &Globs, path: &Path, kind: FileType) -> bool {
+        globs.names(path, kind == FileType::Directory)
+            || (kind == FileType::Symlink
+                && globs.names(path, true)
+                && self.workdir.join(path).is_dir())
+    }
+
+    /// The matches of patterns that begin with the name of a linked folder, by that name.
+    fn behind_links(&self, globs: &Globs) -> Result<Vec<PathBuf>, Error> {
+        let (mut found, mut searched) = (Vec::new(), HashSet::new());
+        for pattern in globs.texts().iter().filter(|it| !it.starts_with('!')) {
+            let names: Vec<_> = pattern.split('/').filter(|it| !["", "."].contains(it)).collect();
+            let Some((_, above)) = names.split_last().filter(|_| !names.contains(&"..")) else {
+                continue;
+            };
+            let folder: PathBuf = above.iter().take_while(|it| !it.contains(WILDCARDS)).collect();
+            let named = self.workdir.join(&folder);
+            let Ok(real) = named.canonicalize() else { continue };
+            if real == named || !real.is_dir() || folder.ancestors().any(|it| self.was_made(it)) {
+                continue;
+            }
+            match real.strip_prefix(self.workdir) {
+                Ok(_) if !searched.insert(folder.clone()) => {}
+                Ok(real) => drop(self.walk(real, |path, kind, _| {
+                    let path = folder.join(path.strip_prefix(real).unwrap_or(path));
+                    let matches = self.matches(globs, &path, kind);
+                    found.extend(matches.then_some(path));
+                    !matches
+                })?),
+                // Nothing outside the workdir is searched, but a mount may show it.
+                Err(_) => {
+                    let path: PathBuf = names.iter().collect();
+                    let status = self.workdir.join(&path).metadata();
+                    found.extend(
+                        status.is_ok_and(|it| globs.contains(&path, it.is_dir())).then_some(path),
+                    );
+                }
+            }
+            self.check_count(found.len())?;
+        }
+        Ok(found)
+    }
+
+    fn unmatched(&self, globs: &Globs, paths: &BTreeSet<PathBuf>) -> Vec<String> {
+        let plain =
+            globs.texts().iter().filter(|it| !it.starts_with('!') && !it.contains(WILDCARDS));
+        let matches = |pattern: &String| {
+            // What lies in a hidden folder is not among the paths.
+            let path = pattern.trim_start_matches('/');
+            let is_within =
+                !path.contains("..") && self.workdir.join(path).symlink_metadata().is_ok();
+            is_within
+                || Globs::new(std::slice::from_ref(pattern))
+                    .is_ok_and(|alone| paths.iter().any(|path| alone.names(path, true)))
+        };
+        plain.filter(|pattern| !matches(pattern)).cloned().collect()
+    }
+
+    /// Hides what the links at and beneath these paths lead to in the workdir. Returns the links
+    /// that lead to folders.
+    fn add_targets(
+        &self,
+        paths: &BTreeSet<PathBuf>,
+        secrets: &mut Secrets,
+    ) -> Result<Vec<(PathBuf, PathBuf)>, Error> {
+        let (mut waiting, mut folders) = (Vec::from_iter(paths.iter().cloned()), Vec::new());
+        while let Some(path) = waiting.pop() {
+            let Ok(whole) = self.workdir.join(&path).canonicalize() else { continue };
+            let Ok(real) = whole.strip_prefix(self.workdir) else { continue };
+            if real != path {
+                if real.file_name().is_none()
+                    || secrets.contains(real, whole.is_dir())
+                    || self.was_made(&path)
+                {
+                    continue;
+                }
+                secrets.aliases.insert(real.to_owned());
+                self.check_count(secrets.aliases.len())?;
+                folders.extend(whole.is_dir().then(|| (path, real.to_owned())));
+            }
+            if whole.is_dir() {
+                let mut links = BTreeSet::new();
+                self.walk(real, |path, kind, _| {
+                    links.extend((kind == FileType::Symlink).then(|| path.to_owned()));
+                    true
+                })?;
+                waiting.extend(links);
+            }
+        }
+        Ok(folders)
+    }
+
+    /// Whether this is still a link that the session made. A hard link's times are its file's.
+    fn was_made(&self, path: &Path) -> bool {
+        self.made.get(path).is_some_and(|links| {
+            beneath::status(self.root, path.as_os_str().as_bytes()).is_ok_and(|status| {
+                let now = Entry::new(&status);
+                links.iter().any(|link| match now.file_type() {
+                    FileType::Symlink => link.same_status(&now),
+                    _ => link.identity == now.identity,
+                })
+            })
+        })
+    }
+
+    /// The identities of the files at and beneath these paths that have other names.
+    fn linked_files(&self, paths: &BTreeSet<PathBuf>) -> Result<HashSet<u64>, Error> {
+        let mut linked = HashSet::new();
+        let mut note = |status: Option<Statx>| {
+            let is_file = |status: &Statx| beneath::file_type(status) == FileType::RegularFile;
+            linked.extend(
+                status.filter(|it| is_file(it) && it.stx_nlink > 1).map(|it| identity(&it)),
+            );
+        };
+        // The paths behind a link have their real names among these too.
+        let is_real = |path: &&PathBuf| {
+            let whole = self.workdir.join(path);
+            whole.canonicalize().is_ok_and(|real| real == whole)
+        };
+        for path in paths.iter().filter(is_real).filter(|path| !self.was_made(path)) {
+            let status = beneath::status(self.root, path.as_os_str().as_bytes()).ok();
+            note(status);
+            if status.is_some_and(|status| beneath::file_type(&status) == FileType::Directory) {
+                self.walk(path, |path, _, status| {
+                    note(status().filter(|_| !self.was_made(path)));
+                    true
+                })?;
+            }
+        }
+        Ok(linked)
+    }
+
+    /// Shows each name beneath `start` to `visit`, which says whether to enter it. Returns the closed folders.
+    fn walk(
+        &self,
+        start: &Path,
+        mut visit: impl FnMut(&Path, FileType, &dyn Fn() -> Option<Statx>) -> bool,
+    ) -> Result<Vec<PathBuf>, Error> {
+        let (hidden, limit) = (self.hidden.within(self.workdir)?, self.limit);
+        let (mut waiting, mut closed) = (vec![start.as_os_str().as_bytes().to_vec()], Vec::new());
+        let mut seen = 0;
+        while let Some(path) = waiting.pop() {
+            let listed = self.open(&path).and_then(|it| Ok((beneath::list(&it, limit)?, it)));
+            let (names, folder) = match listed {
+                Ok(listed) => listed,
+                Err(errno) if beneath::is_gone(errno) => continue,
+                Err(Errno::ACCESS | Errno::NAMETOOLONG) if !path.is_empty() => {
+                    closed.push(as_path(&path).to_owned());
+                    continue;
+                }
+                Err(errno) => {
+                    let folder = self.workdir.join(as_path(&path));
+                    return Err(Error::io("look for files to hide in", &folder)(errno));
+                }
+            };
+            seen += names.len();
+            if seen > limit {
+                return Err(Error::TooManyFiles { workdir: self.workdir.to_owned(), limit });
+            }
+            for (name, mut kind) in names {
+                let (path, status) = (join(&path, &name), || beneath::status(&folder, &name).ok());
+                if kind == FileType::Unknown {
+                    kind = status().map_or(kind, |status| beneath::file_type(&status));
+                }
+                let enter = !hidden.has_path(&path) && visit(as_path(&path), kind, &status);
+                if enter && kind == FileType::Directory && *name != *GIT {
+                    waiting.push(path);
+                }
+            }
+        }
+        closed.sort();
+        Ok(closed)
+    }
+
+    /// A folder that shuts its owner out counts as closed even for root, whose sandbox has no such privilege.
+    fn open(&self, path: &[u8]) -> Result<std::os::fd::OwnedFd, Errno> {
+        if path.len() > MAX_FOLDER_BYTES {
+            return Err(Errno::NAMETOOLONG);
+        }
+        let folder = beneath::open_folder(self.root, &join(b".", path))?;
+        let is_open = beneath::status(&folder, b".")?.stx_mode & 0o500 == 0o500;
+        if is_open { Ok(folder) } else { Err(Errno::ACCESS) }
+    }
+
+    fn check_count(&self, count: usize) -> Result<(), Error> {
+        if count <= MAX_SECRETS {
+            return Ok(());
+        }
+        Err(Error::TooManySecrets { workdir: self.workdir.to_owned(), limit: MAX_SECRETS })
+    }
+}

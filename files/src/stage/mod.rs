@@ -1,0 +1,152 @@
+//! Staged runs: the agent writes to an overlay's upper layer, and the real workdir is its lower one.
+//!
+//! The `index` has a slot for each path that the upper layer decides, with the lower entry as it was at the first
+//! touch. A `walk` keeps it current, during a `turn` and before each question, and the `journal` keeps it on disk.
+//! Nothing here mounts the overlay, or scans the lower tree.
+
+mod apply;
+mod folder;
+mod index;
+mod journal;
+mod layers;
+mod recover;
+mod state;
+mod turn;
+mod walk;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::ledger::Ledger;
+use crate::outcome::Renderer;
+use crate::registry::Bell;
+use crate::restore::{self, Root};
+use crate::{Change, Error, Files, Recording, Restore, Scope, Shared, off_thread, scan};
+use folder::Lock;
+pub(crate) use recover::recover as recover_staged;
+use state::State;
+
+/// One session's changes to a workdir, held apart from it. All its state is on disk.
+#[derive(Clone)]
+pub struct Stage {
+    shared: Arc<Shared>,
+    dir: PathBuf,
+    workdir: PathBuf,
+}
+
+/// The folders for an overlay's `upperdir` and `workdir`. It must be mounted with `userxattr`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layers {
+    pub upper: PathBuf,
+    pub work: PathBuf,
+}
+
+impl Files {
+    /// The stage in the private folder `dir`, which need not exist yet, over the canonical path `workdir`.
+    pub fn stage(&self, dir: &Path, workdir: &Path) -> Stage {
+        Stage { shared: self.shared(), dir: dir.to_owned(), workdir: workdir.to_owned() }
+    }
+}
+
+impl Stage {
+    /// Makes the folders for a mount, and gives the upper one the workdir's mode.
+    pub async fn prepare(&self) -> Result<Layers, Error> {
+        self.work(|Stage { shared, dir, workdir }| {
+            shared.hidden.within(workdir)?;
+            folder::create(dir, workdir)?;
+            folder::copy_mode(dir, workdir)?;
+            Ok(folder::layers(dir))
+        })
+        .await
+    }
+
+    /// Starts to record the overlay's view. A stage has one recording at a time, and a second waits for the first.
+    ///
+    /// Of the folders that are not entered, the outcome names those that the stage has touched.
+    pub fn begin(&self, scope: Scope) -> Recording {
+        Recording::fed_by(Arc::clone(&self.shared), |sender| {
+            let bell = match Bell::new() {
+                Ok(bell) => Arc::new(bell),
+                Err(cause) => {
+                    sender.end(Err(Error::io("start to track", &self.workdir)(cause)));
+                    return None;
+                }
+            };
+            let (stage, its_bell) = (self.clone(), Arc::clone(&bell));
+            // If the thread does not start, the dropped sender fails the recording.
+            thread()
+                .spawn(move || turn::run(&stage, scope, &its_bell, sender))
+                .inspect_err(|error| tracing::warn!(%error, "cannot start to track a stage"))
+                .ok()
+                .map(|_| bell)
+        })
+    }
+
+    /// The net changes to files that an apply would bring, sorted by the bytes of their paths.
+    pub async fn pending(&self) -> Result<Vec<Change>, Error> {
+        self.work(|stage| {
+            let Some(state) = stage.current(Lock::try_take(&stage.dir)?)? else {
+                return Ok(Vec::new());
+            };
+            let (mut ledger, heirs) = (Ledger::default(), state.index.heirs());
+            for (path, slot) in state.index.pending() {
+                state.revive(slot);
+                ledger.add(&path, slot.base, heirs.trace(slot.now));
+            }
+            let mut renderer = Renderer::new(&stage.shared);
+            Ok(ledger.into_sorted().iter().map(|delta| renderer.change(delta)).collect())
+        })
+        .await
+    }
+
+    /// Whether there is nothing to apply, not even an empty folder.
+    pub async fn is_empty(&self) -> Result<bool, Error> {
+        self.work(|stage| {
+            let state = stage.current(Lock::try_take(&stage.dir)?)?;
+            Ok(state.is_none_or(|state| state.index.pending().next().is_none()))
+        })
+        .await
+    }
+
+    /// Plans to bring the pending changes to the real workdir. The stage must stay as it is until that is done.
+    pub async fn plan_apply(&self) -> Result<Restore, Error> {
+        self.work(|stage| {
+            let state = stage.current(Lock::wait(&stage.dir)?)?;
+            let wants = state.as_ref().map(apply::wants).transpose()?.unwrap_or_default();
+            restore::plan(Arc::clone(&stage.shared), Root::Path(stage.workdir.clone()), wants)
+        })
+        .await
+    }
+
+    /// Removes the stage with all that it holds. The overlay must not be mounted.
+    pub async fn clear(&self) -> Result<(), Error> {
+        self.work(|stage| folder::remove(&stage.dir)).await
+    }
+
+    fn current(&self, lock: Option<Lock>) -> Result<Option<State<'_>>, Error> {
+        let mut state = State::load(self, lock)?;
+        state.as_mut().map(State::catch_up).transpose()?;
+        Ok(state)
+    }
+
+    /// Runs a job under a lease, on a stack that is large enough for a walk.
+    async fn work<T: Send + 'static>(
+        &self,
+        job: fn(&Stage) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let stage = self.clone();
+        off_thread(move || {
+            let _visit = stage.shared.store.visit();
+            std::thread::scope(|scope| {
+                let thread = thread().spawn_scoped(scope, || job(&stage));
+                let thread = thread.map_err(Error::io("start to read the stage in", &stage.dir))?;
+                thread.join().map_err(|_| Error::Stopped)?
+            })
+        })
+        .await
+    }
+}
+
+fn thread() -> std::thread::Builder {
+    std::thread::Builder::new().name("files-stage".into()).stack_size(scan::STACK_BYTES)
+}

@@ -1,0 +1,369 @@
+//! One pass over the upper layer, which brings a stage's index up to date.
+//!
+//! The lower layer is read only at the names that the upper one has, and beneath a folder at the moment when the
+//! upper one first hides it.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::Statx;
+use rustix::io::Errno;
+
+use super::folder;
+use super::index::{Slot, alike};
+use super::layers::{self, View, is_file, is_folder};
+use super::state::State;
+use crate::diff::MAX_SIDE_BYTES;
+use crate::look::Looker;
+use crate::rules::{GIT, MAX_IGNORE_FILE_BYTES};
+use crate::scan::MAX_DEPTH;
+use crate::tree::{Name, as_path, push, split};
+use crate::watcher::{Hint, Hints, Watcher};
+use crate::{Content, Entry, Error, Scope, beneath};
+
+const SECOND: i64 = 1_000_000_000;
+
+pub struct Walk<'a, 's> {
+    state: &'a mut State<'s>,
+    watch: Option<&'a mut Watch>,
+    /// Writers are running, so what is seen may be half of an operation.
+    pub live: bool,
+    /// The rules are taken from the overlay as it is now.
+    pub learning: bool,
+    root: Option<OwnedFd>,
+    path: Vec<u8>,
+    found: Found,
+}
+
+/// A watcher on the upper layer, with the watch of each folder.
+pub struct Watch {
+    pub watcher: Watcher,
+    pub ids: HashMap<Vec<u8>, Option<i32>>,
+}
+
+#[derive(Default)]
+pub struct Found {
+    pub edits: Vec<(Vec<u8>, Option<Entry>, Option<Entry>)>,
+    /// The changed files that the kernel had copied up, with their identities.
+    pub copies: Vec<(Vec<u8>, u64)>,
+    /// The changed files that have other names.
+    pub linked: HashSet<u64>,
+    /// Large files whose reading was put off.
+    pub deferred: Vec<Vec<u8>>,
+    /// Why the watcher can no longer be trusted.
+    pub blind: Option<String>,
+    /// A folder that has become unreadable.
+    pub unreadable: Option<Vec<u8>>,
+    pub store_full: bool,
+}
+
+/// How a folder is to be visited.
+#[derive(Clone, Copy)]
+struct Visit<'a> {
+    /// Its lower side is missing if that was hidden before this pass.
+    view: View<'a>,
+    hints: Option<&'a Hints>,
+    deep: bool,
+    depth: usize,
+    /// The overlay shows nothing lower here.
+    masked: bool,
+}
+
+/// One name in both layers.
+struct Pair {
+    up: Option<Statx>,
+    low: Option<Statx>,
+    /// Whether the rules enter a folder of this name. One that they do not enter counts as absent.
+    entered: bool,
+}
+
+impl<'a, 's> Walk<'a, 's> {
+    pub fn new(state: &'a mut State<'s>, watch: Option<&'a mut Watch>) -> Walk<'a, 's> {
+        let (path, found) = (Vec::new(), Found::default());
+        Walk { state, watch, live: false, learning: false, root: None, path, found }
+    }
+
+    /// The caller has a lease.
+    pub fn run(mut self, hints: &Hints, deep: bool) -> Result<Found, Error> {
+        let stage = self.state.stage;
+        let path = folder::layers(&stage.dir).upper;
+        let open = || std::fs::File::open(&path).map(OwnedFd::from);
+        let upper = open().map_err(Error::io("open", &path))?;
+        self.root = Some(upper.try_clone().map_err(Error::io("open", &path))?);
+        let lower = crate::scan::open_workdir(&stage.workdir)?;
+        let view = View { upper: Some(upper.as_fd()), lower: lower.as_ref().map(AsFd::as_fd) };
+        if self.learning {
+            self.learn(view);
+        }
+        if deep {
+            self.state.skipped.clear();
+        }
+        self.folder(Visit { view, hints: Some(hints), deep, depth: 0, masked: false })?;
+        self.state.journal.as_mut().map_or(Ok(()), |journal| journal.flush())?;
+        Ok(self.found)
+    }
+
+    fn folder(&mut self, mut visit: Visit) -> Result<(), Error> {
+        visit.deep |= !self.watch_folder(visit.view.upper);
+        let mut names: BTreeSet<Name> =
+            visit.hints.iter().flat_map(|hints| hints.children.keys().cloned()).collect();
+        if visit.deep {
+            names.extend(self.state.index.names(&self.path));
+            let limit = self.state.stage.shared.limits.max_files;
+            let newly_hidden = visit.view.lower.filter(|_| visit.masked);
+            for layer in [visit.view.upper, newly_hidden].into_iter().flatten() {
+                let listed = self.present(beneath::list(layer, limit))?.unwrap_or_default();
+                if listed.len() > limit {
+                    let workdir = self.state.stage.workdir.clone();
+                    return Err(Error::TooManyFiles { workdir, limit });
+                }
+                names.extend(listed.into_iter().map(|(name, _)| name));
+            }
+        }
+        for name in names {
+            let length = push(&mut self.path, &name);
+            let hints = visit.hints.and_then(|hints| hints.children.get(&name));
+            if !self.state.hidden.has_path(&self.path) {
+                self.name(&name, Visit { hints, ..visit })?;
+            }
+            self.path.truncate(length);
+        }
+        Ok(())
+    }
+
+    /// Says whether the folder has been watched all along, so that the hints for it are complete.
+    fn watch_folder(&mut self, upper: Option<BorrowedFd>) -> bool {
+        let (Some(watch), Some(root)) = (&mut self.watch, &self.root) else { return false };
+        let Some(upper) = upper else {
+            if let Some(id) = watch.ids.remove(&self.path).flatten() {
+                watch.watcher.forget(id, &self.path);
+            }
+            return false;
+        };
+        let known = watch.ids.entry(self.path.clone()).or_default();
+        watch.watcher.watch(root.as_fd(), upper, &self.path, known).unwrap_or_else(|reason| {
+            (self.found.blind, self.watch) = (Some(reason), None);
+            false
+        })
+    }
+
+    /// Looks at one name of the visited folder, and at all beneath it.
+    fn name(&mut self, name: &[u8], visit: Visit) -> Result<(), Error> {
+        let status = |layer: Option<BorrowedFd>| beneath::status(layer.ok_or(Errno::NOENT)?, name);
+        let up = match status(visit.view.upper) {
+            // Its folder was closed a moment ago, which the next pass finds.
+            Err(Errno::ACCESS) => return Ok(()),
+            found => self.present(found)?,
+        };
+        let covered = visit.masked || up.is_some();
+        let known = self.state.index.get(&self.path);
+        if known.is_none() && !covered {
+            return Ok(());
+        }
+        let low = self.present(status(visit.view.lower))?;
+        if [up, low].iter().flatten().any(|status| self.state.hidden.has_file(status)) {
+            return Ok(());
+        }
+        let open = |layer: Option<BorrowedFd>, status: Option<Statx>| {
+            let parent = layer.filter(|_| status.as_ref().is_some_and(is_folder));
+            let folder = beneath::open_folder(parent.ok_or(Errno::NOENT)?, name)?;
+            // A folder can be open to listing and still closed to searching.
+            beneath::status(&folder, b".").map(|_| folder)
+        };
+        let (upper, lower) = (open(visit.view.upper, up), open(visit.view.lower, low));
+        let shut = [&upper, &lower].map(|opened| matches!(opened, Err(Errno::ACCESS)));
+        let (upper, lower) = (self.present(upper)?, self.present(lower)?);
+        let (upper, lower) = (upper.as_ref().map(AsFd::as_fd), lower.as_ref().map(AsFd::as_fd));
+        let was_masking = known.is_some_and(|slot| slot.masks);
+        let masks = match (upper, up) {
+            _ if visit.masked => true,
+            (Some(upper), _) => layers::is_opaque(upper),
+            (None, Some(up)) if !is_folder(&up) => true,
+            (None, _) => was_masking,
+        };
+        let view = View { upper, lower: lower.filter(|_| !(masks && was_masking)) };
+        let has_folder = [up, low].iter().flatten().any(is_folder)
+            || self.state.index.names(&self.path).next().is_some()
+            || known.is_some_and(|slot| slot.now.is_some_and(|now| now.is_folder()));
+        let entered = has_folder && visit.depth < MAX_DEPTH && self.enters(view, masks, shut);
+        if has_folder && !entered && self.pass_over(up)? {
+            return Ok(());
+        }
+        let Some(slot) = self.entry(name, &Pair { up, low, entered }, visit)? else {
+            return Ok(());
+        };
+        if entered && shut[0] {
+            self.watch_folder(None);
+            self.state.skipped.insert(self.path.clone());
+            self.found.unreadable = Some(self.path.clone());
+            return Ok(());
+        } else if entered {
+            let deep = visit.deep || masks != was_masking;
+            let (depth, masked) = (visit.depth + 1, masks && covered);
+            self.folder(Visit { view, hints: visit.hints, deep, depth, masked })?;
+        }
+        // The mask is recorded only now, so that a walk that is cut short lists the lower folder again.
+        self.state.set(&self.path, (covered || self.live).then_some(Slot { masks, ..slot }))
+    }
+
+    /// Whether a folder here is entered. The first time, its own rules are taken in.
+    fn enters(&mut self, view: View, masks: bool, [upper_shut, lower_shut]: [bool; 2]) -> bool {
+        if !self.state.rules.enters(&self.path) {
+            return false;
+        }
+        if !self.learning && !self.state.learnt.insert(self.path.clone()) {
+            return true;
+        }
+        if lower_shut || (self.learning && upper_shut) {
+            self.state.rules.learn_unreadable(&self.path);
+            false
+        } else if self.learning {
+            self.learn(View { lower: view.lower.filter(|_| !masks), ..view })
+        } else {
+            self.learn(View { upper: None, ..view })
+        }
+    }
+
+    fn learn(&mut self, view: View) -> bool {
+        self.state.rules.learn_with(
+            &self.path,
+            |name| view.holder(name).is_some(),
+            |path| view.read(path, MAX_IGNORE_FILE_BYTES).unwrap_or_default(),
+        )
+    }
+
+    /// Deals with a folder that is not entered, and says whether that is all there is to the name.
+    ///
+    /// What earlier turns reported in it stays as they reported it, for as long as the folder is there.
+    fn pass_over(&mut self, up: Option<Statx>) -> Result<bool, Error> {
+        let slot = self.state.index.get(&self.path);
+        let tracked = slot.filter(|slot| slot.now.is_some_and(|now| now.is_folder()));
+        if up.as_ref().is_some_and(is_folder) {
+            self.state.skipped.insert(self.path.clone());
+            return Ok(tracked.is_some());
+        }
+        if tracked.is_none() && slot.is_none_or(|slot| slot.base.is_none()) && up.is_some() {
+            self.state.skipped.insert(self.path.clone());
+        }
+        let Some(slot) = tracked else { return Ok(false) };
+        let mut folders = vec![self.path.clone()];
+        while let Some(folder) = folders.pop() {
+            for name in self.state.index.names(&folder).collect::<Vec<_>>() {
+                let path = crate::tree::join(&folder, &name);
+                let deleted = self.state.index.get(&path).filter(|slot| slot.now.is_none());
+                self.state.set(&path, deleted)?;
+                folders.push(path);
+            }
+        }
+        let base = slot.base.filter(|base| !base.is_folder());
+        self.state.set(&self.path, Some(Slot { base, now: None, ..slot }))?;
+        Ok(false)
+    }
+
+    /// Brings the name's own slot up to date, and makes it if this is the first touch.
+    fn entry(&mut self, name: &[u8], pair: &Pair, visit: Visit) -> Result<Option<Slot>, Error> {
+        // A folder that earlier rules skipped has a blank slot, and is only now to get its base.
+        let is_lower_folder = pair.entered && pair.low.as_ref().is_some_and(is_folder);
+        let known = self.state.index.get(&self.path);
+        let known = known.filter(|slot| !(is_lower_folder && *slot == Slot::default()));
+        if known.is_none() && pair.up.is_none() && pair.low.is_none() {
+            return Ok(None);
+        }
+        let old = known.and_then(|slot| slot.now);
+        let hint = visit.hints.map_or(Hint::Look, |hints| hints.hint);
+        let store = &self.state.stage.shared.store;
+        let is_current = |old: &Entry| {
+            hint == Hint::Look
+                && !old.racy
+                && (!old.is_secret() || self.state.hidden.secrets.has_file(&self.path))
+                && pair.up.is_some_and(|up| old.same_status(&Entry::new(&up)))
+                && (self.live || !matches!(old.content, Content::Hashed(_)) || store.has(old))
+        };
+        let now = match old.filter(is_current) {
+            Some(old) => Some(old),
+            None => self.look(visit.view.upper, pair.up, pair.entered, self.live)?,
+        };
+        let mut slot = match known {
+            Some(slot) => slot,
+            None => self.first_touch(visit.view.lower, pair, now)?,
+        };
+        let settled = |entry: Option<Entry>| entry.map(|entry| Entry { racy: false, ..entry });
+        if settled(slot.now) != settled(now) {
+            self.found.edits.push((self.path.clone(), slot.now, now));
+            if let (Some(now), Some(upper)) = (now.filter(|now| !now.is_folder()), visit.view.upper)
+            {
+                self.found.linked.extend(now.linked.then_some(now.identity));
+                if now.content != Content::Unknown && layers::is_copy(upper, name) {
+                    self.found.copies.push((self.path.clone(), now.identity));
+                }
+            }
+        }
+        if !alike(slot.now, now) {
+            slot.withheld = split(&self.path).1 == GIT && self.state.rules.scope() != Scope::All;
+        }
+        slot.now = now;
+        self.state.set(&self.path, Some(slot))?;
+        Ok(Some(slot))
+    }
+
+    /// A slot that holds the lower entry as its base, and as what the overlay has shown so far.
+    fn first_touch(
+        &mut self,
+        lower: Option<BorrowedFd>,
+        pair: &Pair,
+        now: Option<Entry>,
+    ) -> Result<Slot, Error> {
+        let base = self.look(lower, pair.low, pair.entered, false)?;
+        let mut slot = Slot { base, now: base, ..Slot::default() };
+        let (Some(base), Some(lower)) = (base, lower) else { return Ok(slot) };
+        // The status is taken again, to catch a write while the file was being read.
+        let after = beneath::status(lower, split(&self.path).1).ok();
+        let changed = after.is_none_or(|status| {
+            let time = Entry::new(&status).ctime;
+            // A file system without fractions of a second rounds down, by up to two.
+            time + if time % SECOND == 0 { 2 * SECOND } else { 0 } > self.state.since
+        });
+        // A folder's time moves with every name in it, and those answer for themselves.
+        let other_mode = now.is_some_and(|now| now.is_folder() && now.mode != base.mode);
+        slot.doubted = changed && (!base.is_folder() || other_mode);
+        if let Some(journal) = &mut self.state.journal
+            && base.size <= MAX_SIDE_BYTES
+            && let Some(bytes) = self.state.stage.shared.store.contents(&base)
+        {
+            slot.kept_at = Some(journal.keep(&bytes)?);
+        }
+        Ok(slot)
+    }
+
+    fn look(
+        &mut self,
+        layer: Option<BorrowedFd>,
+        status: Option<Statx>,
+        entered: bool,
+        live: bool,
+    ) -> Result<Option<Entry>, Error> {
+        let (Some(layer), Some(status)) = (layer, status) else { return Ok(None) };
+        if !is_file(&status) {
+            let is_tracked = is_folder(&status) && entered;
+            return Ok(is_tracked.then(|| Entry::folder(status.stx_mode.into())));
+        }
+        let mut looker = Looker::new(&self.state.stage.shared, &self.state.hidden);
+        looker.live = live;
+        let entry = looker.look(layer, &self.path, &status, None);
+        self.found.store_full |= looker.store_full;
+        self.found.deferred.append(&mut looker.deferred);
+        Ok(self.present(entry)?.flatten())
+    }
+
+    /// Gives nothing for a name that is gone or closed. Any other failure ends the pass.
+    fn present<T>(&self, result: Result<T, Errno>) -> Result<Option<T>, Error> {
+        match result {
+            Err(errno) if beneath::is_gone(errno) || errno == Errno::ACCESS => Ok(None),
+            result => result.map(Some).map_err(|errno| {
+                Error::io("read the staged", &self.state.stage.workdir.join(as_path(&self.path)))(
+                    errno,
+                )
+            }),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Kept turns: `turns/SESSION/N.turn` holds the net edits of one turn.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Store, create_private};
+use crate::{Entry, Error};
+
+const VERSION: u8 = 1;
+const MAX_SESSION_BYTES: usize = 64;
+
+/// What was at one path before a turn and after it. Either side may be a folder.
+#[derive(Serialize, Deserialize)]
+pub struct Edit {
+    pub path: Vec<u8>,
+    pub before: Option<Entry>,
+    pub after: Option<Entry>,
+}
+
+impl Store {
+    pub fn keep_turn(&self, session: &str, turn: u32, edits: &[Edit]) -> Result<(), Error> {
+        let path = self.turn_path(session, turn)?;
+        let mut bytes = postcard::to_extend(edits, vec![VERSION]).expect("a vector takes any edit");
+        bytes.extend(blake3::hash(&bytes).as_bytes());
+        let _visit = self.visit();
+        replace(&path, &bytes).map_err(Error::io("write", &path))?;
+        self.used_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        // A collection that is under way has not seen this turn, and must spare what it names.
+        for entry in edits.iter().flat_map(|edit| [&edit.before, &edit.after]).flatten() {
+            self.has(entry);
+        }
+        Ok(())
+    }
+
+    /// The edits, in the order of their paths.
+    pub fn kept_turn(&self, session: &str, turn: u32) -> Result<Vec<Edit>, Error> {
+        let path = self.turn_path(session, turn)?;
+        read(&path)
+            .map_err(Error::io("read", &path))?
+            .ok_or_else(|| Error::NotKept { session: session.into(), turn })
+    }
+
+    /// The edits of all of a session's kept turns that can be read, in no order.
+    pub fn kept_edits(&self, session: &str) -> Result<impl Iterator<Item = Edit> + use<>, Error> {
+        let files = files_in(&self.session_dir(session)?);
+        Ok(files.into_iter().filter_map(|(path, _)| read(&path).ok().flatten()).flatten())
+    }
+
+    pub fn forget_turns(&self, session: &str) -> Result<(), Error> {
+        let dir = self.session_dir(session)?;
+        let size = files_in(&dir).iter().map(|(_, metadata)| metadata.len()).sum();
+        unless_missing(fs::remove_dir_all(&dir)).map_err(Error::io("remove", &dir))?;
+        self.used_bytes
+            .update(Ordering::Relaxed, Ordering::Relaxed, |used| used.saturating_sub(size));
+        Ok(())
+    }
+
+    pub(super) fn turn_files(&self) -> io::Result<Vec<(PathBuf, fs::Metadata)>> {
+        let mut files = Vec::new();
+        for session in fs::read_dir(self.turns())? {
+            files.extend(files_in(&session?.path()));
+        }
+        Ok(files)
+    }
+
+    pub(super) fn turns(&self) -> PathBuf {
+        self.dir.join("turns")
+    }
+
+    fn turn_path(&self, session: &str, turn: u32) -> Result<PathBuf, Error> {
+        Ok(self.session_dir(session)?.join(format!("{turn}.turn")))
+    }
+
+    fn session_dir(&self, session: &str) -> Result<PathBuf, Error> {
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
+        if (1..=MAX_SESSION_BYTES).contains(&session.len()) && session.bytes().all(is_plain) {
+            Ok(self.turns().join(session))
+        } else {
+            Err(Error::invalid("keep turns under", Path::new(session), "it is not a session id"))
+        }
+    }
+}
+
+/// Gives nothing if the file is missing, damaged or of another version.
+pub(super) fn read(path: &Path) -> io::Result<Option<Vec<Edit>>> {
+    let decode = |bytes: Vec<u8>| {
+        let (body, hash) = bytes.split_last_chunk::<32>()?;
+        let edits = body.strip_prefix(&[VERSION]).filter(|_| blake3::hash(body) == *hash)?;
+        postcard::from_bytes(edits).ok()
+    };
+    Ok(unless_missing(fs::read(path))?.and_then(decode))
+}
+
+pub(super) fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    let mut file = create_private(&draft).or_else(|_| {
+        DirBuilder::new().recursive(true).mode(0o700).create(path.with_file_name(""))?;
+        unless_missing(fs::remove_file(&draft))?;
+        create_private(&draft)
+    })?;
+    file.write_all(bytes)?;
+    fs::rename(draft, path)
+}
+
+/// A session can be forgotten at any moment, so what cannot be listed counts as gone.
+fn files_in(dir: &Path) -> Vec<(PathBuf, fs::Metadata)> {
+    let files = fs::read_dir(dir).into_iter().flatten().flatten();
+    files.filter_map(|file| Some((file.path(), file.metadata().ok()?))).collect()
+}

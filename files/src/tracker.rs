@@ -1,0 +1,384 @@
+//! The thread that keeps one workdir's index, and decides when and how far to look.
+//!
+//! Without a recording it sleeps and leaves events in the kernel's queue. If that overflows, the next baseline
+//! costs a full scan.
+
+use std::collections::HashSet;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+use crate::audience::Audience;
+use crate::entry::identity;
+use crate::feed::Wish;
+use crate::git::Objects;
+use crate::hidden::Hidden;
+use crate::outcome::Summary;
+use crate::registry::{Bell, Post};
+use crate::rules::{Rules, Sources};
+use crate::scan::{self, Findings, Scan};
+use crate::store::log::{Log, Record};
+use crate::tree::{Tree, as_path};
+use crate::watcher::{Batch, Hint, Hints, Watcher};
+use crate::{Content, Error, Scope, Shared, beneath};
+
+/// A full scan is followed by a pause this many times as long, so that it cannot take up a processor.
+pub const REST_FACTOR: u32 = 4;
+pub const OVERFLOWED: &str =
+    "Changes came faster than they could be followed, so the workdir is being scanned.";
+
+struct Tracker<'a> {
+    post: &'a Post,
+    shared: &'a Shared,
+    workdir: &'a Path,
+    scope: Scope,
+    hidden: Hidden,
+    tree: Tree,
+    audience: Audience,
+    /// The error tells why the tracker scans instead.
+    watcher: Result<Watcher, String>,
+    /// The rules of the last baseline, and their part from above the workdir.
+    rules: Option<(Arc<Rules>, Sources)>,
+    rules_changed: bool,
+    /// The identity of `.git` at the last baseline.
+    repository: Option<u64>,
+    is_first: bool,
+    /// See [`Batch::doubt`].
+    doubt: bool,
+    /// Files to read at the next baseline or end, whatever their status says.
+    suspects: HashSet<Vec<u8>>,
+    /// No live pass starts before this.
+    rest_until: Instant,
+}
+
+/// Why a pass is made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Live,
+    /// The index must be exact afterwards, for a baseline, a reading or an end.
+    Exact,
+}
+
+pub fn run(post: &Post) {
+    loop {
+        let mut tracker = match Tracker::new(post) {
+            Ok(tracker) => tracker,
+            Err(error) => {
+                return post.leave().into_iter().for_each(|sender| sender.end(Err(error.clone())));
+            }
+        };
+        let Err(error) = tracker.serve() else { return };
+        tracker.audience.into_senders().for_each(|sender| sender.end(Err(error.clone())));
+        // Recordings that have only just arrived had no part in the failure, and get a fresh start.
+        if post.leave_unless_wanted() {
+            return;
+        }
+    }
+}
+
+impl<'a> Tracker<'a> {
+    fn new(post: &'a Post) -> Result<Tracker<'a>, Error> {
+        let (shared, (workdir, scope, ..)) = (&*post.shared, &post.key);
+        let (hidden, tree) = (shared.hidden.within(workdir)?, Tree::default());
+        Ok(Tracker {
+            post,
+            shared,
+            workdir,
+            scope: *scope,
+            audience: Audience::new(Log::create(&shared.store, workdir, &tree)?),
+            watcher: Watcher::new(Arc::clone(&shared.registry.watchers), &shared.limits, &hidden),
+            hidden,
+            tree,
+            rules: None,
+            rules_changed: false,
+            repository: None,
+            is_first: true,
+            doubt: false,
+            suspects: HashSet::new(),
+            rest_until: Instant::now(),
+        })
+    }
+
+    fn serve(&mut self) -> Result<(), Error> {
+        loop {
+            self.post.bell.silence();
+            self.audience.waiting = self.post.arrivals();
+            if !self.audience.waiting.is_empty() {
+                self.begin()?;
+            }
+            self.answer()?;
+            self.finish()?;
+            let until = if self.audience.members.is_empty() {
+                let Some(until) = self.post.linger() else { return Ok(()) };
+                Some(until)
+            } else {
+                if let Ok(watcher) = &mut self.watcher {
+                    watcher.drain();
+                }
+                if self.due().is_some_and(|due| due <= Instant::now()) {
+                    self.pass(Purpose::Live, Vec::new(), None)?;
+                }
+                self.due()
+            };
+            self.sleep(until)?;
+        }
+    }
+
+    fn due(&self) -> Option<Instant> {
+        match &self.watcher {
+            Ok(watcher) => watcher.due().map(|due| due.max(self.rest_until)),
+            Err(_) => Some(self.rest_until),
+        }
+    }
+
+    fn sleep(&self, until: Option<Instant>) -> Result<(), Error> {
+        let watcher = self.watcher.as_ref().ok().filter(|_| !self.audience.members.is_empty());
+        sleep(&self.post.bell, watcher, until)
+            .map_err(Error::io("wait for changes in", self.workdir))
+    }
+
+    fn begin(&mut self) -> Result<(), Error> {
+        let root = beneath::open_root(self.workdir).map_err(Error::io("open", self.workdir))?;
+        let repository = repository(root.as_fd());
+        if !self.is_first {
+            self.pass(Purpose::Exact, self.orphans(repository), None)?;
+        }
+        self.repository = repository;
+        let above = Rules::above(self.workdir, self.scope);
+        let rules = match &self.rules {
+            Some((rules, known))
+                if !self.rules_changed
+                    && *known == above.sources
+                    && rules.are_current(root.as_fd()) =>
+            {
+                Arc::clone(rules)
+            }
+            Some(_) | None => self.learn(above)?,
+        };
+        if let Err(reason) = &self.watcher {
+            self.audience
+                .waiting
+                .iter()
+                .for_each(|sender| sender.notice("rescan", &scanning_instead(reason)));
+        }
+        self.audience.admit(&rules)
+    }
+
+    /// Finds the rules as they stand, in a full scan that also enters what only they would enter.
+    fn learn(&mut self, above: Rules) -> Result<Arc<Rules>, Error> {
+        let known = above.sources.clone();
+        (self.rules, self.rules_changed) = (None, false);
+        let rules =
+            Arc::new(self.pass(Purpose::Exact, Vec::new(), Some(above))?.ok_or(Error::Stopped)?);
+        self.audience.log.write(&Record::Rules(Box::new(rules.sources.clone())))?;
+        self.rules = Some((Arc::clone(&rules), known));
+        Ok(rules)
+    }
+
+    /// The files whose only copy was in a repository that has been removed or replaced, or has
+    /// passed a limit.
+    fn orphans(&self, repository: Option<u64>) -> Vec<Vec<u8>> {
+        if self.repository == repository {
+            return Vec::new();
+        }
+        self.tree.find(|entry| matches!(entry.content, Content::Git(_)))
+    }
+
+    fn answer(&mut self) -> Result<(), Error> {
+        let questions: Vec<_> =
+            self.audience.members.iter().map(|member| member.sender.question()).collect();
+        if questions.iter().any(Option::is_some) {
+            self.pass(Purpose::Exact, Vec::new(), None)?;
+            for (member, question) in self.audience.members.iter().zip(questions) {
+                question.inspect(|question| member.sender.answer(question));
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<(), Error> {
+        self.audience.members.retain(|member| member.sender.wish() != Wish::Abandon);
+        // A wish that comes during the pass needs a pass of its own.
+        let ending: Vec<_> = self
+            .audience
+            .members
+            .iter()
+            .map(|member| member.sender.wish() == Wish::Finish)
+            .collect();
+        if !ending.contains(&true) {
+            return Ok(());
+        }
+        let mut reread = Vec::new();
+        for (member, _) in self.audience.members.iter().zip(&ending).filter(|(_, ending)| **ending)
+        {
+            member.sender.post(|mail| reread.append(&mut mail.recheck));
+            // Only the first write to a mapped page sets the file's times, and the event for the rest may be lost.
+            if member.lossy || self.watcher.is_err() {
+                reread.extend(member.net.paths().map(<[u8]>::to_vec));
+            }
+        }
+        self.pass(Purpose::Exact, reread, None)?;
+        self.audience.log.bookmark()?;
+        let mut ending = ending.into_iter();
+        for member in self.audience.members.extract_if(.., |_| ending.next() == Some(true)) {
+            member.sender.end(Ok(Summary {
+                skipped: self.tree.skipped(member.sieve.rules.id),
+                ledger: member.net,
+            }));
+        }
+        Ok(())
+    }
+
+    /// Brings the index up to date, reading the files in `reread` in any case. Returns the rules that it learnt.
+    fn pass(
+        &mut self,
+        purpose: Purpose,
+        reread: Vec<Vec<u8>>,
+        learning: Option<Rules>,
+    ) -> Result<Option<Rules>, Error> {
+        let (began, _lease) = (Instant::now(), self.shared.store.lease());
+        let (mut hints, mut deep) = self.plan(purpose);
+        reread.iter().for_each(|path| hints.add(path, Hint::Read));
+        deep |= learning.is_some();
+        let in_use = self.audience.members.iter().map(|member| &member.sieve.rules);
+        let mut rules: Vec<_> =
+            in_use.chain(self.rules.iter().map(|(rules, _)| rules)).cloned().collect();
+        rules.sort_by_key(|rules| rules.id);
+        rules.dedup_by_key(|rules| rules.id);
+
+        let root = scan::open_workdir(self.workdir)?;
+        let mut scan = Scan::new(
+            self.shared,
+            self.workdir,
+            &self.hidden,
+            root.as_ref().map(AsFd::as_fd),
+            &mut self.audience,
+        );
+        (scan.watcher, scan.learning, scan.looker.live) =
+            (self.watcher.as_mut().ok(), learning, purpose == Purpose::Live);
+        if std::mem::take(&mut self.is_first) {
+            scan.first(self.scope);
+        }
+        scan.run(&mut self.tree, &rules, &hints, deep)?;
+        // A written name that has gone shows only during the pass.
+        if purpose == Purpose::Exact && std::mem::take(&mut scan.findings.doubt) && !deep {
+            scan.run(&mut self.tree, &rules, &Hints::default(), true)?;
+        }
+        let (findings, learnt, store_full) = (scan.findings, scan.learning, scan.looker.store_full);
+        self.suspects.extend(scan.looker.deferred);
+        if store_full {
+            self.audience.tell_store_full();
+        }
+        let went_blind = self.heed(findings);
+        self.audience.publish()?;
+        if let Ok(watcher) = &mut self.watcher {
+            watcher.drain();
+        }
+        let rest = if deep && purpose == Purpose::Live {
+            began.elapsed() * REST_FACTOR
+        } else {
+            Default::default()
+        };
+        self.rest_until = Instant::now()
+            + if self.watcher.is_ok() { rest } else { rest.max(self.shared.limits.scan_interval) };
+        if self.audience.log.is_outgrown(&self.tree) {
+            self.renew_log()?;
+        }
+        self.shared.store.collect_if_urgent();
+        if went_blind && !deep && purpose == Purpose::Exact {
+            self.pass(purpose, Vec::new(), None)?;
+        }
+        Ok(learnt)
+    }
+
+    /// Where a pass is to look, and whether it must look everywhere.
+    fn plan(&mut self, purpose: Purpose) -> (Hints, bool) {
+        let Batch { mut hints, overflow, doubt, unclosed, .. } = self.watcher.as_mut().map_or_else(
+            |_| Batch::default(),
+            |watcher| {
+                watcher.drain();
+                watcher.take(purpose == Purpose::Live)
+            },
+        );
+        if overflow {
+            self.audience.tell_members("rescan", OVERFLOWED);
+            self.audience.members.iter_mut().for_each(|member| member.lossy = true);
+        }
+        self.doubt |= doubt;
+        self.suspects.extend(unclosed);
+        let mut deep = overflow || self.watcher.is_err();
+        if purpose == Purpose::Exact {
+            deep |= std::mem::take(&mut self.doubt);
+            std::mem::take(&mut self.suspects).iter().for_each(|path| hints.add(path, Hint::Read));
+            if self.tree.counts.linked > 0 && !deep {
+                self.tree
+                    .find(|entry| entry.linked)
+                    .iter()
+                    .for_each(|path| hints.add(path, Hint::Look));
+            }
+        }
+        (hints, deep)
+    }
+
+    /// Acts on what a pass found, and says whether it cost the tracker its watcher.
+    fn heed(&mut self, findings: Findings) -> bool {
+        self.doubt |= findings.doubt;
+        self.rules_changed |= findings.rules_changed;
+        if let Some(path) = findings.unreadable {
+            self.audience.tell_members("unreadable", &unreadable(&path));
+        }
+        let Some(reason) = findings.blind else { return false };
+        self.audience.tell_members("rescan", &scanning_instead(&reason));
+        // Closing it takes some milliseconds, and gives the user's other programs its watches.
+        self.watcher = Err(reason);
+        true
+    }
+
+    fn renew_log(&mut self) -> Result<(), Error> {
+        let mut log = Log::create(&self.shared.store, self.workdir, &self.tree)?;
+        if let Some((rules, _)) = &self.rules {
+            log.write(&Record::Rules(Box::new(rules.sources.clone())))?;
+        }
+        log.flush()?;
+        self.audience.log = log;
+        Ok(())
+    }
+}
+
+/// The repository, for as long as contents can be taken from it.
+fn repository(root: BorrowedFd) -> Option<u64> {
+    Objects::open(root)?;
+    beneath::status(root, b".git").ok().map(|status| identity(&status))
+}
+
+/// Waits for the bell, an event or the time.
+pub fn sleep(bell: &Bell, watcher: Option<&Watcher>, until: Option<Instant>) -> Result<(), Errno> {
+    let watcher = watcher.filter(|watcher| !watcher.has_overflowed());
+    let descriptors = [Some(bell.descriptor()), watcher.map(Watcher::descriptor)];
+    let mut waits: Vec<_> = descriptors
+        .into_iter()
+        .flatten()
+        .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+        .collect();
+    let timeout = until
+        .and_then(|until| Timespec::try_from(until.saturating_duration_since(Instant::now())).ok());
+    match poll(&mut waits, timeout.as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(errno) => Err(errno),
+    }
+}
+
+pub fn unreadable(path: &[u8]) -> String {
+    format!(
+        "The folder {:?} can no longer be read, so changes in it may be missing.",
+        as_path(path)
+    )
+}
+
+pub fn scanning_instead(reason: &str) -> String {
+    format!("The workdir is scanned instead of watched, which is slower but as exact: {reason}.")
+}

@@ -1,0 +1,13 @@
+//! The tracker on the real kernel, checked against an independent scan and the real git.
+
+mod diffs;
+mod exact;
+mod fallback;
+mod fixture;
+mod git;
+mod limits;
+mod live;
+mod random;
+mod scope;
+mod stage;
+mod store;

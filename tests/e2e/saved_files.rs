@@ -1,0 +1,62 @@
+//! Configuration, policy, agent and schema files, as editors save them and as people paste them.
+
+use cavvy_tests::fixture::{Cli, Runtime, User, World, assert_mentions};
+use cavvy_tests::model::Reply;
+use serde_json::json;
+
+const CONFIG: &str = "[defaults]\ninstructions = '''\nOne.\nTwo.'''\n";
+const POLICY: &str = "[[policy]]\nname = 'cafe\u{301}'\non = ['input']\nmatches = 'Stop'\n\
+                      action = 'deny'\nreason = '''\nOne.\nTwo.'''\n";
+const AGENT: &str = "name = 'a'\ninstructions = '''\nThree.\nFour.'''\n";
+const SCHEMA: &str = "{\n\"required\": [\"n\"]\n}\n";
+
+fn from_windows(text: &str) -> String {
+    format!("\u{feff}\n  \n{text}\n\n").replace('\n', "\r\n")
+}
+
+#[test]
+fn a_byte_order_mark_crlf_and_blank_lines_change_nothing() {
+    let mut world = World::new(User::Unprivileged);
+    world.configure(&from_windows(CONFIG));
+    world.start();
+    world.model.respond(|_| Reply::text(r#"{"n":1}"#));
+    let run = |prompt, option, text| {
+        let file = world.write("file", from_windows(text));
+        world.run(Runtime::Builtin, prompt).option(option, file).turn()
+    };
+    assert_eq!(run("Go.", "--output-schema", SCHEMA).succeeded().done()["output"], json!({"n": 1}));
+    assert!(world.model.last_request().mentions("One.\nTwo."));
+    run("Go.", "--agent", AGENT).succeeded();
+    assert!(world.model.last_request().mentions("Three.\nFour."));
+    let denied = run("Stop.", "--policy", POLICY).ended("denied", 1);
+    assert_mentions(denied.done()["text"].as_str().unwrap(), &["One.\nTwo."]);
+}
+
+#[test]
+fn a_file_that_cannot_be_read_is_refused_with_the_cause() {
+    let world = World::started(User::Unprivileged);
+    for (option, text) in [
+        ("--config", CONFIG),
+        ("--policy", POLICY),
+        ("--agent", AGENT),
+        ("--output-schema", SCHEMA),
+    ] {
+        let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+        let mut cases = vec![(utf16(&from_windows(text)), "UTF-8"), (utf16(text), "UTF-8")];
+        if text != SCHEMA {
+            cases.extend([
+                (format!("```toml\n{text}```\n").into(), "Markdown fence"),
+                (text.replacen(" = ", "\u{a0}= ", 1).into(), "U+00A0"),
+                (format!("{text}more = “a”\n").into(), "curly quotes"),
+            ]);
+        }
+        for (bytes, cause) in cases {
+            let cli = match option {
+                "--config" => Cli::new(world.command(world.binary("cavvyd"))).args(["--check"]),
+                _ => world.run(Runtime::Builtin, "Go."),
+            };
+            let output = cli.option(option, world.write("saved", bytes)).output().exited(2);
+            assert_mentions(&output.err(), &["saved", cause]);
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Folders and blobs as chunks that are named by their hashes, so that only what is missing has to travel.
+//!
+//! One [`Name`] stands for a whole tree or blob; `format` says how. No store and no tree is trusted: each chunk is
+//! checked against its name, and each path before it is used.
+
+mod apply;
+mod blob;
+mod disk;
+mod error;
+mod format;
+mod name;
+mod pack;
+mod reach;
+mod remote;
+mod service;
+mod store;
+mod unpack;
+
+pub use apply::{Plan, plan_apply};
+pub use blob::{put_blob, read_blob};
+pub use bytes::Bytes;
+pub use cavvy_files::{Force, Kind, Origin, Restored, Step};
+pub use disk::Disk;
+pub use error::Error;
+pub use format::{MAX_CHUNK_BYTES, MAX_ENTRIES, MAX_FILE_BYTES, MAX_TREE_BYTES};
+pub use name::Name;
+pub use pack::{Options, Packed, Progress, pack};
+pub use reach::{check, copy, names};
+pub use remote::Remote;
+pub use service::{Service, serve};
+pub use store::{Store, name_all, verified};
+pub use unpack::unpack;
+
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| Error::Stopped)?
+}
