@@ -60,20 +60,16 @@ impl Policies {
         rules.extend(file::read(origin, file, text, &mut patterns)?.into_iter().map(Arc::new));
         rules.sort_by_key(|rule| rule.origin == Origin::Session);
         let (host, session) = rules.split_at(rules.partition_point(|r| r.origin == Origin::Host));
-        for rule in session {
-            for label in rule.set_labels.keys() {
-                if let Some(owner) = host.iter().find(|owner| owner.uses(label)) {
-                    let message = format!(
-                        "a session cannot set the label {label:?}, which the host's policy {} \
-                         uses; choose another label",
-                        owner.name
-                    );
-                    return Err(Error { file: rule.file.clone(), line: rule.line, message });
-                }
-            }
-        }
+        session.iter().try_for_each(|rule| spare_labels("a session", rule, host))?;
         (self.rules, self.patterns) = (rules.into(), patterns);
         Ok(())
+    }
+
+    /// Refuses a sub-agent's file that sets a label which these, its parent's policies, use. A
+    /// family shares its labels, so the child could otherwise lift a policy that binds it.
+    pub fn check_child(&self, file: &str, text: &str) -> Result<(), Error> {
+        let rules = file::read(Origin::Session, file, text, &mut self.patterns.clone())?;
+        rules.iter().try_for_each(|rule| spare_labels("a sub-agent", rule, &self.rules))
     }
 
     pub fn add(&mut self, builtin: Builtin) {
@@ -135,4 +131,23 @@ impl Policies {
         }
         Decision { action: if asks.is_empty() { Action::Allow } else { Action::Ask(asks) }, labels }
     }
+}
+
+/// Refuses a policy of `whom` that sets a label which one of the policies `above` it uses.
+fn spare_labels(whom: &str, rule: &Rule, above: &[Arc<Rule>]) -> Result<(), Error> {
+    for label in rule.set_labels.keys() {
+        if let Some(owner) = above.iter().find(|owner| owner.uses(label)) {
+            let whose = match owner.origin {
+                Origin::Host => "the host's",
+                Origin::Session => "its parent's",
+            };
+            let message = format!(
+                "{whom} cannot set the label {label:?}, which {whose} policy {} uses; choose \
+                 another label",
+                owner.name
+            );
+            return Err(Error { file: rule.file.clone(), line: rule.line, message });
+        }
+    }
+    Ok(())
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::plan::Plan;
 use super::{Changes, Services};
+use crate::blocking::blocking;
 use crate::journal::Record;
 use crate::options::Options;
 use crate::refusal::{Reason, Refusal};
@@ -55,12 +56,27 @@ pub async fn try_children(
     for name in plan.options.agents.iter().map(|agent| &agent.name) {
         let options = child_options(services, &plan.options, name)?;
         let record = Record { options, turns: 0, ..parent.clone() };
-        let planned =
-            Box::pin(Plan::make(services, &record, Changes::default(), plan.caller.clone())).await;
-        planned.map_err(|refusal| Refusal {
+        let planned = async {
+            Box::pin(Plan::make(services, &record, Changes::default(), plan.caller.clone()))
+                .await?;
+            check_labels(plan, &record.options).await
+        };
+        planned.await.map_err(|refusal| Refusal {
             message: format!("the sub-agent {name} cannot start: {refusal}"),
             ..refusal
         })?;
+    }
+    Ok(())
+}
+
+async fn check_labels(parent: &Plan, child: &Options) -> Result<(), Refusal> {
+    for file in child.policies.iter().filter(|file| !parent.options.policies.contains(file)) {
+        let (policies, file) = (parent.oversight.policies.clone(), file.clone());
+        blocking(move || {
+            let checked = policies.check_child(&file.name, &file.text);
+            checked.map_err(|error| Refusal::new(Reason::InvalidPolicy, error))
+        })
+        .await?;
     }
     Ok(())
 }
@@ -85,7 +101,7 @@ pub fn child_options(
     name: &str,
 ) -> Result<Options, Refusal> {
     let agent = parent.agents.iter().find(|agent| agent.name == name);
-    let own = agent
+    let mut own = agent
         .ok_or_else(|| Refusal::invalid(format!("there is no sub-agent {}", sample(name))))?
         .options
         .clone();
@@ -113,6 +129,8 @@ pub fn child_options(
         return Err(Refusal::new(Reason::CapabilityUnsupported, message));
     }
 
+    // A copy of a parent's file would come later than the rest, and so win over their labels.
+    own.policies.retain(|file| parent.policies.iter().all(|above| above.text != file.text));
     let harness = own.harness.clone().or(parent.harness.clone());
     let model = model_for(services, parent, harness.as_deref().unwrap_or_default());
     let inherited = Options {

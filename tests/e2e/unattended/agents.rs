@@ -104,6 +104,40 @@ fn a_child_has_no_more_rights_or_money_and_ends_with_its_parent() {
 }
 
 #[test]
+fn a_childs_policy_cannot_unlock_what_its_parents_has_locked() {
+    let runtime = Runtime::Builtin;
+    let world = World::with(runtime, User::Unprivileged);
+    let lock = "[[policy]]\nname = 'taint'\non = ['tool_call:delegate']\naction = 'allow'\nset_labels = { tainted = '1' }\n\
+                [[policy]]\nname = 'lock'\non = ['tool_call:bash']\nif_labels = { tainted = '1' }\naction = 'deny'";
+    world.write("../lock.toml", lock);
+    world.write("../copy.toml", lock);
+    let run = |table: &str, label: &str| {
+        let agents = format!(
+            "policies = ['lock.toml']\n[[agent]]\nname = 'a'\ndescription = 'd'\npolicies = ['copy.toml']\n\
+             [[agent.agent]]\nname = 'b'\ndescription = 'd'\n\
+             [[{table}.policy]]\nname = 'own'\non = ['input']\naction = 'allow'\nset_labels = {{ {label} = '0' }}"
+        );
+        with_agents(&world, runtime, &agents)
+    };
+    for (table, name) in [("agent", "sub-agent a"), ("agent.agent", "sub-agent b")] {
+        let words = [name, "agent.toml:13", "\"tainted\"", "policy taint"];
+        run(table, "tainted").refused("INVALID_POLICY").mentions(&words);
+    }
+
+    world.model.script([
+        delegate(runtime, "a"),
+        Reply::shell("touch by-child"),
+        Reply::text("denied"),
+        Reply::text("done"),
+    ]);
+    let turn = run("agent", "other").turn().succeeded();
+    assert!(world.model.requests()[2].tool_results()[0].contains("Denied by policy"));
+    assert_eq!(world.read("by-child"), None);
+    let shown = world.cavvy(["show", "--json", turn.session()]).output().json().remove(0);
+    assert_eq!(shown["labels"], json!({"other": "0", "tainted": "1"}));
+}
+
+#[test]
 fn a_grandchilds_own_tool_is_run_by_the_roots_caller() {
     let runtime = Runtime::Builtin;
     let world = World::with(runtime, User::Unprivileged);
