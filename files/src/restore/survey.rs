@@ -91,7 +91,7 @@ pub fn survey<'a>(
     survey.hold_occupied_folders(&mut items);
     loop {
         survey.assign_moves(&mut items);
-        if !spread_holds(&mut items) {
+        if !spread_holds(&mut items) && !survey.hold_last_copies(&mut items) {
             break;
         }
     }
@@ -319,6 +319,26 @@ impl<'a> Survey<'a> {
             }
         }
         true
+    }
+
+    /// Holds each file that would be removed or replaced although the store lacks it. Says whether there was any.
+    fn hold_last_copies(&self, items: &mut Items) -> bool {
+        let moving: HashSet<_> = moves(items).map(|(from, _)| from.to_vec()).collect();
+        let mut any = false;
+        for (path, item) in items.iter_mut().filter(|(_, item)| item.is_due() && !item.has_changed)
+        {
+            let is_kept = |was: Entry| self.ground.shared.store.has(&was);
+            let stays = moving.contains(path) || matches!(item.supply, Some(Supply::Itself));
+            let is_large = |now: Entry| now.size > self.ground.shared.limits.file_bytes.into();
+            if file(item.found).is_some_and(is_large)
+                && !stays
+                && !item.expected.is_some_and(is_kept)
+            {
+                item.block("It is the only copy, and is too large to be kept.");
+                any = true;
+            }
+        }
+        any
     }
 
     /// Finds, for each file that the store lacks, one with its contents that has to go anyway.

@@ -226,3 +226,13 @@ async fn an_overlay_in_another_namespace_is_restored() {
     assert_eq!(fixture.tree(), second);
     fixture.sh("chmod -R u+rwx ../spare");
 }
+
+#[tokio::test]
+async fn the_last_copy_of_a_file_is_never_removed() {
+    let setup = "mkdir data; seq 1000 > data/set; echo data/ > .gitignore";
+    let fixture = Fixture::with(small_store(), setup);
+    fixture.kept_turn(1, "mv data dataset").await;
+    assert!(matches!(fixture.undo(1, Force::No).await, Err(Error::Conflict { .. })));
+    assert_eq!(left(&fixture.undo(1, Force::Yes).await.unwrap()), ["dataset/set"]);
+    fixture.sh("seq 1000 | cmp - dataset/set");
+}

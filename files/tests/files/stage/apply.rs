@@ -75,7 +75,10 @@ async fn files_that_the_store_lacks_come_from_the_upper_layer() {
     let mut staged = Staged::with(limits, "seq 1000 > big; seq 2000 > same; seq 3000 > old");
     let outcome = staged.turn("echo more >> big; touch same; seq 500 > new; mv old moved").await;
     assert_eq!(lines(&outcome), ["M big (too_large)", "R old -> moved", "A new (too_large)"]);
-    staged.checked_apply().await;
+    assert_eq!(staged.conflicts().await, ["big", "old"]);
+    staged.person("rm big old");
+    staged.stage().plan_apply().await.unwrap().run(Force::Yes, || false).await.unwrap();
+    staged.person("tail -1 big | grep more; seq 500 | cmp - new; seq 3000 | cmp - moved");
 }
 
 #[tokio::test]
