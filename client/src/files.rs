@@ -1,5 +1,7 @@
 //! The calls that show file changes, take them back and put staged ones in place.
 
+use std::path::Path;
+
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 
@@ -14,7 +16,16 @@ impl Client {
         session: &str,
         turn: Option<u32>,
     ) -> Result<BoxStream<'static, Result<FileChange, Error>>, Error> {
-        let request = v1::DiffRequest { session: session.to_owned(), turn: turn.unwrap_or(0) };
+        let (session, turn) = (session.to_owned(), turn.unwrap_or(0));
+        self.diff_with(v1::DiffRequest { session, turn, ..Default::default() }).await
+    }
+
+    /// As [`Self::diff`], with all the options of the call, such as a whole patch for `git apply`.
+    /// That of an uploaded session needs the [`repository_of`] the uploaded folder.
+    pub async fn diff_with(
+        &self,
+        request: v1::DiffRequest,
+    ) -> Result<BoxStream<'static, Result<FileChange, Error>>, Error> {
         Ok(self.api().diff(request).await?.into_inner().err_into().boxed())
     }
 
@@ -59,4 +70,10 @@ impl Client {
         });
         Ok(events.boxed())
     }
+}
+
+/// What a patch depends on in the git repository that holds a canonical path. It may block.
+pub fn repository_of(folder: &Path) -> v1::PatchRepository {
+    let cavvy_tree::Layout { prefix, sha256 } = cavvy_tree::Layout::of(folder);
+    v1::PatchRepository { prefix, sha256 }
 }

@@ -57,6 +57,7 @@ pub use client::Client;
 pub use connect::{Api, Authorization, Connector};
 pub use error::{Error, Refusal};
 pub use events::{AttachOptions, Events};
+pub use files::repository_of;
 pub use host::HostTool;
 pub use remote::Credentials;
 pub use steer::Decision;

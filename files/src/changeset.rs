@@ -4,12 +4,10 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use crate::ledger::Ledger;
-use crate::outcome::{Renderer, Summary};
 use crate::restore::{self, Want};
 use crate::store::turns::Edit;
 use crate::tree::{as_path, split};
-use crate::{Change, Entry, Error, Files, Kind, Outcome, Restore, Root, off_thread};
+use crate::{Entry, Error, Files, Kind, Outcome, Restore, Root, off_thread};
 
 impl Files {
     /// Stores a finished turn's net changes, and protects the contents that they name from collection as far as
@@ -23,21 +21,6 @@ impl Files {
     pub async fn forget(&self, session: &str) -> Result<(), Error> {
         let (shared, session) = (self.shared(), session.to_owned());
         off_thread(move || shared.store.forget_turns(&session)).await
-    }
-
-    /// Composes kept turns, in this order, into net changes with diffs, sorted by path.
-    pub async fn net(&self, session: &str, turns: &[u32]) -> Result<Vec<Change>, Error> {
-        let (shared, session, turns) = (self.shared(), session.to_owned(), turns.to_vec());
-        off_thread(move || {
-            let (_visit, mut ledger) = (shared.store.visit(), Ledger::default());
-            for turn in turns {
-                for edit in shared.store.kept_turn(&session, turn)? {
-                    ledger.add(&edit.path, edit.before, edit.after);
-                }
-            }
-            Ok(Renderer::new(&shared).outcome(Summary { ledger, skipped: Vec::new() }).files)
-        })
-        .await
     }
 
     /// Compares the folder as it is now with what taking that turn back needs. It only reads.

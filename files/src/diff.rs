@@ -1,4 +1,4 @@
-//! Patches in the form that `git apply` takes.
+//! Git's text format for one file's change, and the short diffs that events carry.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +7,8 @@ use similar::{Algorithm, DiffOp, DiffTag};
 
 use crate::ledger::Side;
 use crate::store::Store;
-use crate::{Content, Entry, Omitted};
+use crate::tree::join;
+use crate::{Content, Entry, Layout, Omitted};
 
 /// The largest file that is compared line by line.
 pub const MAX_SIDE_BYTES: u64 = 4 << 20;
@@ -25,10 +26,7 @@ pub fn patch(
         (Some(a), Some(b)) if a.entry.file_type() != b.entry.file_type() => {
             patch(store, before, None)? + &patch(store, None, after)?
         }
-        (Some(a), Some(b)) if a.entry.same_content(&b.entry) => {
-            let is_visible = a.path != b.path || git_mode(&a.entry) != git_mode(&b.entry);
-            if is_visible { header(before, after) } else { String::new() }
-        }
+        (Some(a), Some(b)) if a.entry.same_content(&b.entry) => without_edit(a, b),
         _ => {
             // A creation or deletion holds the whole file.
             let limit = if before.is_some() && after.is_some() {
@@ -37,12 +35,8 @@ pub fn patch(
                 MAX_DIFF_BYTES as u64
             };
             let (old, new) = (read(store, before, limit)?, read(store, after, limit)?);
-            let mut text = header(before, after);
-            if old != new {
-                text += &format!("--- {}\n+++ {}\n", label("a/", before), label("b/", after));
-                hunks(&mut text, &old, &new);
-            }
-            text
+            String::from_utf8(of_text(before, after, old.as_bytes(), new.as_bytes()))
+                .map_err(|_| Omitted::Binary)?
         }
     };
     if text.len() > MAX_DIFF_BYTES { Err(Omitted::TooLarge) } else { Ok(text) }
@@ -62,7 +56,47 @@ fn read(store: &Store, side: Option<&Side>, limit: u64) -> Result<String, Omitte
     if entry.size > limit { Err(Omitted::TooLarge) } else { Ok(text) }
 }
 
-fn header(before: Option<&Side>, after: Option<&Side>) -> String {
+/// The patch between two sides with the same contents. It is empty if git sees no difference.
+pub fn without_edit(before: &Side, after: &Side) -> String {
+    let is_visible = before.path != after.path || git_mode(&before.entry) != git_mode(&after.entry);
+    if is_visible { header(Some(before), Some(after)) } else { String::new() }
+}
+
+pub fn of_text(before: Option<&Side>, after: Option<&Side>, old: &[u8], new: &[u8]) -> Vec<u8> {
+    let mut text = header(before, after).into_bytes();
+    if old != new {
+        let (a, b) = (with_end(name("a/", before)), with_end(name("b/", after)));
+        text.extend(format!("--- {a}\n+++ {b}\n").bytes());
+        hunks(&mut text, old, new);
+    }
+    text
+}
+
+/// The short diff of a change between these paths, with the paths that a whole patch would have.
+pub fn with_layout(diff: &str, from: &[u8], to: &[u8], layout: &Layout) -> String {
+    let (from, to) = (join(&layout.prefix, from), join(&layout.prefix, to));
+    let (a, b) = (quote("a/", &from), quote("b/", &to));
+    let headers = [
+        ("diff --git ", format!("{a} {b}")),
+        ("rename from ", quote("", &from)),
+        ("rename to ", quote("", &to)),
+        ("--- ", with_end(a)),
+        ("+++ ", with_end(b)),
+    ];
+    let (mut text, mut in_hunks) = (String::new(), false);
+    for line in diff.split_inclusive('\n') {
+        in_hunks = (in_hunks || line.starts_with("@@")) && !line.starts_with("diff --git ");
+        match headers.iter().find(|(start, _)| !in_hunks && line.starts_with(start)) {
+            Some((start, names)) if line[start.len()..] != *"/dev/null\n" => {
+                text += &format!("{start}{names}\n");
+            }
+            Some(_) | None => text += line,
+        }
+    }
+    text
+}
+
+pub fn header(before: Option<&Side>, after: Option<&Side>) -> String {
     let (Some(a), Some(b)) = (before.or(after), after.or(before)) else { return String::new() };
     let mut text = format!("diff --git {} {}\n", quote("a/", &a.path), quote("b/", &b.path));
     let (old_mode, new_mode) = (git_mode(&a.entry), git_mode(&b.entry));
@@ -79,9 +113,10 @@ fn header(before: Option<&Side>, after: Option<&Side>) -> String {
     text
 }
 
-fn hunks(text: &mut String, old: &str, new: &str) {
+fn hunks(text: &mut Vec<u8>, old: &[u8], new: &[u8]) {
     // Only a newline ends a line for git, so a return stays part of its line.
-    let [old, new] = [old, new].map(|side| side.split_inclusive('\n').collect::<Vec<_>>());
+    let [old, new] =
+        [old, new].map(|side| side.split_inclusive(|&byte| byte == b'\n').collect::<Vec<_>>());
     let steps = similar::capture_diff_slices_deadline(
         Algorithm::Myers,
         &old,
@@ -97,18 +132,16 @@ fn hunks(text: &mut String, old: &str, new: &str) {
             hunk.iter().map(|step| range(step).len()).sum()
         };
         let (old_count, new_count) = (count(DiffOp::old_range), count(DiffOp::new_range));
-        *text += &format!(
-            "@@ -{} +{} @@\n",
-            span(start, old_count),
-            span(start + added - removed, new_count)
-        );
+        let (old_span, new_span) =
+            (span(start, old_count), span(start + added - removed, new_count));
+        text.extend(format!("@@ -{old_span} +{new_span} @@\n").bytes());
         (removed, added) = (removed + old_count, added + new_count);
         for step in &hunk {
             if step.tag() == DiffTag::Equal {
-                lines(text, ' ', &old[step.old_range()]);
+                lines(text, b' ', &old[step.old_range()]);
             } else {
-                lines(text, '-', &old[step.old_range()]);
-                lines(text, '+', &new[step.new_range()]);
+                lines(text, b'-', &old[step.old_range()]);
+                lines(text, b'+', &new[step.new_range()]);
             }
         }
     }
@@ -122,12 +155,12 @@ fn span(start: usize, count: usize) -> String {
     }
 }
 
-fn lines(text: &mut String, sign: char, lines: &[&str]) {
+fn lines(text: &mut Vec<u8>, sign: u8, lines: &[&[u8]]) {
     for line in lines {
         text.push(sign);
-        text.push_str(line);
-        if !line.ends_with('\n') {
-            text.push_str("\n\\ No newline at end of file\n");
+        text.extend_from_slice(line);
+        if !line.ends_with(b"\n") {
+            text.extend_from_slice(b"\n\\ No newline at end of file\n");
         }
     }
 }
@@ -140,13 +173,13 @@ fn git_mode(entry: &Entry) -> &'static str {
     }
 }
 
-fn label(prefix: &str, side: Option<&Side>) -> String {
-    match side {
-        // The tab tells where a name with spaces ends.
-        Some(side) if side.path.contains(&b' ') => quote(prefix, &side.path) + "\t",
-        Some(side) => quote(prefix, &side.path),
-        None => "/dev/null".into(),
-    }
+pub fn name(prefix: &str, side: Option<&Side>) -> String {
+    side.map_or("/dev/null".into(), |side| quote(prefix, &side.path))
+}
+
+/// A tab tells where a name with spaces ends.
+fn with_end(name: String) -> String {
+    if name.contains(' ') { name + "\t" } else { name }
 }
 
 /// Quotes a path in git's way, if it could be misread or holds anything but printable text.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::rules::Rules;
 use crate::tree::{as_path, split};
-use crate::{Content, Entry, FolderChange};
+use crate::{Content, Entry, FolderChange, Kind};
 
 /// The first and the last entry of each path that was edited.
 #[derive(Default)]
@@ -136,6 +136,15 @@ fn pair<K: Hash + Eq>(
 }
 
 impl Delta {
+    pub fn kind(&self) -> Kind {
+        match (&self.before, &self.after) {
+            (None, _) => Kind::Created,
+            (_, None) => Kind::Deleted,
+            (Some(before), Some(after)) if before.path == after.path => Kind::Modified,
+            (Some(before), Some(_)) => Kind::Renamed { from: as_path(&before.path).into() },
+        }
+    }
+
     /// The side after the change, or for a deletion the one before.
     pub fn latest(&self) -> &Side {
         self.after.as_ref().or(self.before.as_ref()).expect("a delta has a side")

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::ledger::{Delta, Ledger};
 use crate::store::Store;
 use crate::tree::as_path;
-use crate::{Change, Diff, Kind, Omitted, Outcome, Secrets, Shared, diff};
+use crate::{Change, Diff, Omitted, Outcome, Secrets, Shared, diff};
 
 /// The allowance for all the diffs of one outcome.
 const MAX_BYTES: usize = 32 << 20;
@@ -52,12 +52,6 @@ impl Renderer<'_> {
 
     pub fn change(&mut self, delta: &Delta) -> Change {
         let (before, after, latest) = (delta.before.as_ref(), delta.after.as_ref(), delta.latest());
-        let kind = match (before, after) {
-            (None, _) => Kind::Created,
-            (_, None) => Kind::Deleted,
-            (Some(before), Some(after)) if before.path == after.path => Kind::Modified,
-            (Some(before), Some(_)) => Kind::Renamed { from: as_path(&before.path).into() },
-        };
         let (before, after) = (before.map(|side| side.entry), after.map(|side| side.entry));
         let is_secret = self.is_secret(delta);
         let restorable = !is_secret
@@ -69,7 +63,7 @@ impl Renderer<'_> {
         let diff = patch.map_or_else(Diff::Omitted, Diff::Text);
         Change {
             path: as_path(&latest.path).into(),
-            kind,
+            kind: delta.kind(),
             mode,
             size,
             diff,

@@ -296,8 +296,7 @@ impl Cavvy for Service {
     }
 
     async fn diff(&self, request: Request<v1::DiffRequest>) -> Reply<Self::DiffStream> {
-        let v1::DiffRequest { session, turn } = request.into_inner();
-        let changes = self.sessions.diff(&session, (turn > 0).then_some(turn)).await?;
+        let changes = self.sessions.diff(request.into_inner()).await?;
         Ok(Response::new(changes.map_err(Status::from).boxed()))
     }
 

@@ -197,8 +197,8 @@ impl runner_server::Runner for Service {
     }
 
     async fn diff(&self, request: Request<v1::DiffRequest>) -> Reply<BoxStream<v1::FileChange>> {
-        let v1::DiffRequest { session, turn } = request.into_inner();
-        streamed(self.about(&session).await?.diff(&session, (turn > 0).then_some(turn)).await?)
+        let request = request.into_inner();
+        streamed(self.about(&request.session).await?.diff(request).await?)
     }
 
     async fn preview(

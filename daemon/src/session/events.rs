@@ -144,6 +144,7 @@ pub fn file_change(change: Change) -> FileChange {
         size: change.size,
         diff,
         diff_omitted,
+        ..FileChange::default()
     }
 }
 

@@ -10,6 +10,7 @@ mod changes;
 mod checkpoint;
 mod cursor;
 mod desk;
+mod diff;
 mod drive;
 mod events;
 mod export;

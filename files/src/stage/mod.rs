@@ -17,11 +17,14 @@ mod walk;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::ledger::Ledger;
+use crate::ledger::{Delta, Ledger};
 use crate::outcome::Renderer;
 use crate::registry::Bell;
 use crate::restore::{self, Root};
-use crate::{Change, Error, Files, Recording, Restore, Scope, Shared, off_thread, scan};
+use crate::{
+    Change, Error, Extent, Files, Patch, PatchOptions, Recording, Restore, Scope, Shared,
+    off_thread, scan,
+};
 use folder::Lock;
 pub(crate) use recover::recover as recover_staged;
 use state::State;
@@ -83,20 +86,43 @@ impl Stage {
     }
 
     /// The net changes to files that an apply would bring, sorted by the bytes of their paths.
-    pub async fn pending(&self) -> Result<Vec<Change>, Error> {
-        self.work(|stage| {
-            let Some(state) = stage.current(Lock::try_take(&stage.dir)?)? else {
-                return Ok(Vec::new());
-            };
-            let (mut ledger, heirs) = (Ledger::default(), state.index.heirs());
-            for (path, slot) in state.index.pending() {
-                state.revive(slot);
-                ledger.add(&path, slot.base, heirs.trace(slot.now));
-            }
+    pub async fn pending(&self, extent: Extent) -> Result<Vec<Change>, Error> {
+        self.work(move |stage| {
+            let deltas = stage.deltas(extent)?;
             let mut renderer = Renderer::new(&stage.shared);
-            Ok(ledger.into_sorted().iter().map(|delta| renderer.change(delta)).collect())
+            Ok(deltas.iter().map(|delta| renderer.change(delta)).collect())
         })
         .await
+    }
+
+    /// The pending changes as a whole patch, if there are any.
+    pub async fn patch(
+        &self,
+        extent: Extent,
+        options: PatchOptions,
+    ) -> Result<Option<Patch>, Error> {
+        let deltas = self.work(move |stage| stage.deltas(extent)).await?;
+        if deltas.is_empty() {
+            return Ok(None);
+        }
+        Patch::start(Arc::clone(&self.shared), deltas, self.folders(), options).map(Some)
+    }
+
+    /// The folders that hold the files of the overlay's view.
+    pub fn folders(&self) -> Vec<PathBuf> {
+        vec![folder::layers(&self.dir).upper, self.workdir.clone()]
+    }
+
+    fn deltas(&self, _extent: Extent) -> Result<Vec<Delta>, Error> {
+        let Some(state) = self.current(Lock::try_take(&self.dir)?)? else {
+            return Ok(Vec::new());
+        };
+        let (mut ledger, heirs) = (Ledger::default(), state.index.heirs());
+        for (path, slot) in state.index.pending() {
+            state.revive(slot);
+            ledger.add(&path, slot.base, heirs.trace(slot.now));
+        }
+        Ok(ledger.into_sorted())
     }
 
     /// Whether there is nothing to apply, not even an empty folder.
@@ -132,7 +158,7 @@ impl Stage {
     /// Runs a job under a lease, on a stack that is large enough for a walk.
     async fn work<T: Send + 'static>(
         &self,
-        job: fn(&Stage) -> Result<T, Error>,
+        job: impl FnOnce(&Stage) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let stage = self.clone();
         off_thread(move || {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cavvy_files::{Diff, Error, Force, Limits, Outcome};
+use cavvy_files::{Diff, Error, Extent, Force, Limits, Outcome};
 
 use crate::fixture::{Fixture, line};
 use crate::scene::steps;
@@ -14,10 +14,10 @@ async fn turns_add_up_to_net_changes() {
     fixture.kept_turn(2, "").await;
     fixture.kept_turn(3, "echo y >> a; mv m z; rm t; echo 3 > d").await;
     fixture.reopen(Limits::default());
-    let net = fixture.files.net("s", &[1, 2, 3]).await.unwrap();
+    let net = fixture.files.net("s", &[1, 2, 3], Extent::All).await.unwrap();
     assert_eq!(net.iter().map(line).collect::<Vec<_>>(), ["M a", "R c -> d", "R b -> z"]);
     assert!(matches!(&net[0].diff, Diff::Text(text) if text.ends_with(" 1\n+x\n+y\n")));
-    assert_eq!(fixture.files.net("s", &[2]).await.unwrap(), []);
+    assert_eq!(fixture.files.net("s", &[2], Extent::All).await.unwrap(), []);
 }
 
 #[tokio::test]
@@ -29,17 +29,17 @@ async fn missing_damaged_and_forgotten_turns_are_not_kept() {
     fixture.files.keep("other", 1, &Outcome::default()).await.unwrap();
     fixture.sh("cd ../store/turns/s; : > 2.turn; printf X | dd of=3.turn bs=1 seek=3 conv=notrunc");
     for lost in 2..=4 {
-        let net = fixture.files.net("s", &[1, lost]).await;
+        let net = fixture.files.net("s", &[1, lost], Extent::All).await;
         assert!(matches!(net, Err(Error::NotKept { turn, .. }) if turn == lost));
     }
     for _ in 0..2 {
         fixture.files.forget("s").await.unwrap();
     }
-    assert!(matches!(fixture.files.net("s", &[1]).await, Err(Error::NotKept { .. })));
+    assert!(matches!(fixture.files.net("s", &[1], Extent::All).await, Err(Error::NotKept { .. })));
     for session in ["", "..", "../turns"] {
         assert!(fixture.files.forget(session).await.is_err());
     }
-    assert_eq!(fixture.files.net("other", &[1]).await.unwrap(), []);
+    assert_eq!(fixture.files.net("other", &[1], Extent::All).await.unwrap(), []);
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use cavvy_files::{Force, Restored};
+use cavvy_files::{Extent, Force, Restored};
 use fastrand::Rng;
 
 use crate::fixture::{Fixture, finish};
@@ -58,13 +58,13 @@ async fn check(seed: u64) {
     (0..random.usize(1..80)).for_each(|_| _ = operate(&mut random, &fixture.work));
     let (second, outcome) = (fixture.tree(), finish(recording).await);
     fixture.files.keep("s", 1, &outcome).await.unwrap();
-    assert_eq!(fixture.files.net("s", &[1]).await.unwrap(), outcome.files);
+    assert_eq!(fixture.files.net("s", &[1], Extent::All).await.unwrap(), outcome.files);
 
     for (turn, tree) in [(1, &first), (2, &second)] {
         assert_eq!(fixture.undo(turn, Force::No).await.unwrap(), Restored::default());
         assert_eq!(&fixture.tree(), tree, "undoing turn {turn}");
     }
-    assert_eq!(fixture.files.net("s", &[1, 2]).await.unwrap(), []);
+    assert_eq!(fixture.files.net("s", &[1, 2], Extent::All).await.unwrap(), []);
     for polls in [random.usize(..4), random.usize(..4), usize::MAX] {
         let restored = fixture.plan(1).await.run(Force::No, after(polls)).await.unwrap();
         assert!(restored.left.is_empty() && (restored.stopped || fixture.tree() == first));

@@ -156,3 +156,19 @@ fn a_plain_daemon_says_that_it_is_no_hub() {
     let turn = world.exec("true").turn().succeeded();
     world.cavvy(["apply", turn.session(), "-C", "."]).refused("INVALID_REQUEST").mentions(&["-C"]);
 }
+
+#[test]
+fn the_patch_of_an_uploaded_subfolder_applies_in_its_repository() {
+    let fleet = small("", "");
+    let world = &fleet.world;
+    world.shell(
+        r"git init -q --object-format=sha256; mkdir sub; printf '\0a' | tee image > sub/image",
+    );
+    let upload = fleet.exec(r"printf b >> image; head -c 900000 /dev/urandom > new; cksum *");
+    let turn =
+        upload.args(["--upload", "-C"]).args([world.workdir().join("sub")]).turn().succeeded();
+
+    let patch = fleet.cavvy(["diff", turn.session()]).output().exited(0).stdout;
+    world.write(world.home().join("patch"), patch);
+    assert_eq!(world.shell("cd sub; git apply ~/patch; cksum *"), turn.joined("output", "data"));
+}

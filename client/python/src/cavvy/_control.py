@@ -56,9 +56,14 @@ def cancel(session_id: str, **where: Unpack[Where]) -> None:
     Connection(where).call("Cancel", request, cavvy_pb2.CancelResponse)
 
 
-def diff(session_id: str, *, turn: int | None = None, **where: Unpack[Where]) -> list[FileChange]:
-    """The net changes of a turn or else the session: if it is staged, those that wait."""
-    request = files_pb2.DiffRequest(session=session_id, turn=turn)
+def diff(
+    session_id: str, *, turn: int | None = None, all: bool = False, **where: Unpack[Where]
+) -> list[FileChange]:
+    """The net changes of a turn or else the session: if it is staged, those that wait.
+
+    With `all`, those in ignored and generated folders are among them.
+    """
+    request = files_pb2.DiffRequest(session=session_id, turn=turn, all=all)
     return list(map(change_of, Connection(where).stream("Diff", request, events_pb2.FileChange)))
 
 

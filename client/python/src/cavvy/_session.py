@@ -206,8 +206,8 @@ class _Conversation(Generic[Output_co]):
     def _cancel(self) -> None:
         _control.cancel(self._started(), **self._where)
 
-    def _diff(self, *, turn: int | None = None) -> list[FileChange]:
-        return _control.diff(self._started(), turn=turn, **self._where)
+    def _diff(self, *, turn: int | None = None, all: bool = False) -> list[FileChange]:
+        return _control.diff(self._started(), turn=turn, all=all, **self._where)
 
     def _undo(self, *, turn: int | None = None, force: bool = False) -> Result[None]:
         return _control.undo(self._started(), turn=turn, force=force, **self._where)

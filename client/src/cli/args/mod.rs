@@ -106,6 +106,9 @@ pub enum Command {
         /// Print a line for each file instead
         #[arg(long)]
         stat: bool,
+        /// Ignored and generated folders too
+        #[arg(long)]
+        all: bool,
     },
     /// Put files back as they were before a turn; a second undo redoes it
     Undo {

@@ -2,26 +2,34 @@
 
 use std::num::NonZeroU32;
 
-use cavvy::v1::{WatchRequest, preview_request};
+use cavvy::Client;
+use cavvy::v1::{DiffRequest, PatchOptions, WatchRequest, preview_request};
 use futures_util::TryStreamExt;
 
-use super::Context;
 use super::follow::Follower;
+use super::{Context, uploads};
 use crate::args::Watch;
-use crate::exit::{Codes, Failure};
+use crate::exit::{Codes, Failure, Problem};
 use crate::input;
-use crate::view::View;
+use crate::terminal::screen::Screen;
 use crate::view::patch::{Form, Patch};
 use crate::view::plan::Plan;
+use crate::view::{View, warn};
 
 pub(super) async fn diff(
     session: String,
     turn: Option<NonZeroU32>,
+    all: bool,
     form: Form,
     context: Context<'_>,
 ) -> Result<(), Failure> {
-    let mut changes = context.client().await?.diff(&session, turn.map(NonZeroU32::get)).await?;
-    let (terminal, mut patch) = (context.terminal, Patch::new(form));
+    let (client, terminal) = (context.client().await?, context.terminal);
+    let turn = turn.map_or(0, NonZeroU32::get);
+    let mut request = DiffRequest { session, turn, all, patch: None };
+    if form == Form::Whole && !terminal.screen.setup.json {
+        request.patch = Some(patch_options(&client, &request.session, &mut terminal.screen).await?);
+    }
+    let (mut changes, mut patch) = (client.diff_with(request).await?, Patch::new(form));
     while let Some(change) = changes.try_next().await.map_err(Failure::midway)? {
         patch.show(&change, &mut terminal.screen);
         if terminal.screen.is_full() {
@@ -29,7 +37,28 @@ pub(super) async fn diff(
         }
     }
     patch.finish(&mut terminal.screen);
-    Ok(())
+    let problem = |message| Problem { reason: "CHANGES_UNAVAILABLE".into(), message };
+    patch.shortfall().map_or(Ok(()), |message| Err(Failure::Failed(problem(message))))
+}
+
+async fn patch_options(
+    client: &Client,
+    session: &str,
+    screen: &mut Screen,
+) -> Result<PatchOptions, Failure> {
+    let mut options = PatchOptions { text_only: screen.setup.out_terminal, repository: None };
+    let session = client.session(session).await?;
+    if session.upload.is_some() {
+        match uploads::own_folder(&session) {
+            Ok(folder) => options.repository = Some(cavvy::repository_of(&folder)),
+            Err(_) => warn(
+                "this machine has no record of the uploaded folder, so paths are from that folder \
+                 and not from its repository's top",
+                screen,
+            ),
+        }
+    }
+    Ok(options)
 }
 
 /// Shows what an undo or an apply would do, and fails if a conflict would stop it.

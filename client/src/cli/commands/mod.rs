@@ -58,9 +58,9 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Discard(session) => {
             return act(Work::Discard { session: session.id }, false, context, signals).await;
         }
-        Command::Diff { session, turn, stat } => {
+        Command::Diff { session, turn, stat, all } => {
             let form = if stat { Form::Stat } else { Form::Whole };
-            Box::pin(files::diff(session.id, turn, form, context))
+            Box::pin(files::diff(session.id, turn, all, form, context))
         }
         Command::Watch(watch) => Box::pin(files::watch(watch, context)),
         Command::Attach { session, from } => {

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use cavvy_files::{Error, Limits, Scope};
+use cavvy_files::{Error, Extent, Limits, Scope};
 
 use super::Staged;
 use crate::fixture::lines;
@@ -17,7 +17,7 @@ async fn diffs_and_bases_survive_a_restart_and_a_collection() {
     staged.fixture.reopen(Limits { keep: Duration::ZERO, ..Limits::default() });
     staged.fixture.files.collect().await.unwrap();
     assert_eq!(staged.fixture.pack_bytes(), 0);
-    let pending = staged.stage().pending().await.unwrap();
+    let pending = staged.stage().pending(Extent::All).await.unwrap();
     assert_eq!(staged.pending().await, ["M a", "D b"]);
     assert!(pending.iter().zip(&outcome.files).all(|(a, b)| a.diff == b.diff));
     assert_eq!(staged.conflicts().await, ["a"]);
@@ -69,6 +69,6 @@ async fn another_format_is_refused() {
     let staged = Staged::new("");
     staged.stage().prepare().await.unwrap();
     fs::write(staged.dir.join("format"), "stage 2\n").unwrap();
-    assert!(matches!(staged.stage().pending().await, Err(Error::Format { .. })));
+    assert!(matches!(staged.stage().pending(Extent::All).await, Err(Error::Format { .. })));
     assert!(matches!(staged.stage().begin(Scope::Default).next().await, Err(Error::Format { .. })));
 }

@@ -11,7 +11,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 
-use cavvy_files::{Bookmark, Force, Limits, Outcome, Recording, Restored, Scope, Stage, Update};
+use cavvy_files::{
+    Bookmark, Extent, Force, Limits, Outcome, Recording, Restored, Scope, Stage, Update,
+};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::fixture::{Fixture, finish, line, next, snapshot};
@@ -104,7 +106,7 @@ impl Staged {
     }
 
     async fn pending(&self) -> Vec<String> {
-        self.stage().pending().await.unwrap().iter().map(line).collect()
+        self.stage().pending(Extent::All).await.unwrap().iter().map(line).collect()
     }
 
     async fn conflicts(&self) -> Vec<String> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cavvy_files::{Limits, Outcome, Scope, Update};
+use cavvy_files::{Extent, Limits, Outcome, Scope, Update};
 use fastrand::Rng;
 
 use super::{Staged, folders};
@@ -45,7 +45,7 @@ async fn check_turn(staged: &mut Staged, random: &mut Rng) {
     }
     assert_eq!(modes, folders(&staged.fixture.work));
 
-    let files = staged.stage().pending().await.unwrap();
+    let files = staged.stage().pending(Extent::All).await.unwrap();
     let replay: Vec<_> = files.iter().cloned().map(Update::Change).collect();
     let pending = Outcome { files, ..Outcome::default() };
     staged.fixture.verify(&snapshot(&staged.real), &replay, &pending).await;

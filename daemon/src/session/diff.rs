@@ -1,0 +1,184 @@
+//! Lists a session's file changes, with short diffs or as a whole patch.
+
+use std::path::PathBuf;
+
+use cavvy_files::{Change, Diff, Extent, Layout, Patch, PatchOptions, Piece};
+use cavvy_proto::v1::{self, FileChange};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+
+use super::guards::Precautions;
+use super::{Sessions, events};
+use crate::blocking::blocking;
+use crate::journal::{Action, PastTurn, Record};
+use crate::refusal::Refusal;
+
+/// As long as a path can be.
+const MAX_PREFIX_BYTES: usize = 4096;
+
+pub type FileChanges = BoxStream<'static, Result<FileChange, Refusal>>;
+
+/// One request for a session's changes.
+#[derive(Clone)]
+struct Query {
+    sessions: Sessions,
+    id: String,
+    files: cavvy_files::Files,
+    /// Where the session's files are.
+    folders: Vec<PathBuf>,
+    extent: Extent,
+    patch: Option<PatchOptions>,
+}
+
+impl Sessions {
+    /// The net changes of one turn, or of the whole session.
+    pub async fn diff(&self, request: v1::DiffRequest) -> Result<FileChanges, Refusal> {
+        let (services, record) = (self.services(), self.find(&request.session).await?.settings());
+        services.config().host.check_workdir(&record.workdir)?;
+        let is_staged = record.options.staged == Some(true);
+        let stage = is_staged.then(|| services.staged(&record)).transpose()?;
+        let query = Query {
+            sessions: self.clone(),
+            id: record.id.clone(),
+            files: Precautions::of(&record.options).files(services)?,
+            folders: stage.as_ref().map_or(vec![(&record.workdir).into()], |it| it.folders()),
+            extent: if request.all { Extent::All } else { Extent::Ordinary },
+            patch: match request.patch {
+                Some(options) => Some(self.patch_options(&record, options).await?),
+                None => None,
+            },
+        };
+        if request.turn > 0 {
+            return query.turn(request.turn).await;
+        }
+        if let Some(stage) = stage {
+            let pending = match query.patch.clone() {
+                Some(options) => stage.patch(query.extent, options).await?.map(pieces),
+                None => {
+                    Some(stage.pending(query.extent).await?).filter(|it| !it.is_empty()).map(list)
+                }
+            };
+            if let Some(pending) = pending {
+                return Ok(pending);
+            }
+        }
+        let in_workdir = |turn: &PastTurn| {
+            turn.changed
+                && turn.action != Action::Discard
+                && !turn.action.is_staged(&record.options)
+        };
+        let past = services.journal.past_turns(record.id.clone()).await?;
+        let turns: Vec<_> = past.into_iter().filter(in_workdir).map(|turn| turn.turn).collect();
+        let net = query.kept(&turns).await?;
+        let each = move |turn| query.clone().turn(turn);
+        Ok(net.unwrap_or_else(|| stream::iter(turns).then(each).try_flatten().boxed()))
+    }
+
+    async fn patch_options(
+        &self,
+        record: &Record,
+        options: v1::PatchOptions,
+    ) -> Result<PatchOptions, Refusal> {
+        let workdir = PathBuf::from(&record.workdir);
+        let upload = self.services().config().host.upload(&record.id);
+        let layout = match options.repository {
+            Some(given) => checked(given)?,
+            None if upload.as_ref() == Some(&workdir) => Layout::default(),
+            None => blocking(move || Layout::of(&workdir)).await,
+        };
+        Ok(PatchOptions { layout, text_only: options.text_only })
+    }
+
+    /// A turn's list from the journal, a page at a time.
+    async fn listed(&self, session: String, turn: u32) -> Result<FileChanges, Refusal> {
+        let first = self.files(&session, turn, "").await?;
+        let rest = stream::try_unfold(
+            (self.clone(), session, first.next_page),
+            move |(sessions, session, page)| async move {
+                if page.is_empty() {
+                    return Ok(None);
+                }
+                let page = sessions.files(&session, turn, &page).await?;
+                Ok::<_, Refusal>(Some((
+                    stream::iter(page.files).map(Ok),
+                    (sessions, session, page.next_page),
+                )))
+            },
+        );
+        Ok(stream::iter(first.files).map(Ok).chain(rest.try_flatten()).boxed())
+    }
+}
+
+impl Query {
+    async fn turn(self, turn: u32) -> Result<FileChanges, Refusal> {
+        // The journal has only the short diffs of ordinary files.
+        if (self.patch.is_some() || self.extent == Extent::All)
+            && let Some(kept) = self.kept(&[turn]).await?
+        {
+            return Ok(kept);
+        }
+        let listed = self.sessions.listed(self.id, turn).await?;
+        Ok(match self.patch {
+            Some(options) => listed.map_ok(move |it| as_piece(it, &options.layout)).boxed(),
+            None => listed,
+        })
+    }
+
+    /// The sum of these turns, if the store has them all.
+    async fn kept(&self, turns: &[u32]) -> Result<Option<FileChanges>, Refusal> {
+        let Self { id, files, folders, extent, .. } = self;
+        let changes = match self.patch.clone() {
+            Some(options) => {
+                files.patch(id, turns, *extent, folders.clone(), options).await.map(pieces)
+            }
+            None => files.net(id, turns, *extent).await.map(list),
+        };
+        match changes {
+            Err(cavvy_files::Error::NotKept { .. }) => Ok(None),
+            changes => Ok(Some(changes?)),
+        }
+    }
+}
+
+fn checked(v1::PatchRepository { prefix, sha256 }: v1::PatchRepository) -> Result<Layout, Refusal> {
+    let is_name = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.contains(&0);
+    let is_path = prefix.is_empty() || prefix.split(|&byte| byte == b'/').all(is_name);
+    if !is_path || prefix.len() > MAX_PREFIX_BYTES {
+        return Err(Refusal::invalid(
+            "`prefix` must be a path from the repository's top, such as crates/parser",
+        ));
+    }
+    Ok(Layout { prefix, sha256 })
+}
+
+fn list(changes: Vec<Change>) -> FileChanges {
+    stream::iter(changes).map(events::file_change).map(Ok).boxed()
+}
+
+fn pieces(patch: Patch) -> FileChanges {
+    let next = |mut patch: Patch| async move {
+        Ok::<_, Refusal>(patch.next().await?.map(|piece| (message(piece), patch)))
+    };
+    stream::try_unfold(patch, next).boxed()
+}
+
+fn message(Piece { path, kind, mode, size, bytes, continues }: Piece) -> FileChange {
+    let (diff, before, after) = (Diff::Text(String::new()), None, None);
+    let change = Change { path, kind, mode, size, diff, before, after, restorable: false };
+    FileChange {
+        diff: None,
+        diff_omitted: bytes.as_ref().err().map(|why| why.as_str().into()),
+        patch: bytes.ok(),
+        patch_continues: continues,
+        ..events::file_change(change)
+    }
+}
+
+/// Makes a change from the journal a piece of a whole patch.
+fn as_piece(mut change: FileChange, layout: &Layout) -> FileChange {
+    let to = change.path_bytes.as_deref().unwrap_or(change.path.as_bytes());
+    let from = change.from_bytes.as_deref().or(change.from.as_deref().map(str::as_bytes));
+    let rewrite = |diff: String| cavvy_files::with_layout(&diff, from.unwrap_or(to), to, layout);
+    change.patch = change.diff.take().map(rewrite).map(String::into_bytes);
+    change
+}

@@ -1,0 +1,184 @@
+//! The sum of a session's kept turns, without what others changed between them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use rustix::fs::FileType;
+use similar::TextMerge;
+
+use crate::contents::Contents;
+use crate::diff::MAX_SIDE_BYTES;
+use crate::ledger::{Delta, Ledger, Side};
+use crate::outcome::Renderer;
+use crate::{
+    Change, Content, Entry, Error, Files, Patch, PatchOptions, Secrets, Shared, off_thread,
+};
+
+/// Which files a diff has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    Ordinary,
+    /// Those in ignored and generated folders too.
+    All,
+}
+
+/// The changes of the turns so far.
+struct Sum<'a> {
+    contents: Contents<'a>,
+    secrets: &'a Secrets,
+    /// What each path first held, and what the turns alone have made of that.
+    open: BTreeMap<Vec<u8>, (Option<Entry>, Option<Entry>)>,
+    /// Changes that a later one could not be added to, oldest first.
+    closed: Vec<Delta>,
+}
+
+impl Files {
+    /// Composes kept turns, in this order, into net changes with diffs, sorted by path.
+    ///
+    /// What someone else did to a file between two of them is left out. Where that overlaps with the later turn's
+    /// edit, the path has one change for the turns before, and one for those after.
+    pub async fn net(
+        &self,
+        session: &str,
+        turns: &[u32],
+        extent: Extent,
+    ) -> Result<Vec<Change>, Error> {
+        let (shared, session, turns) = (self.shared(), session.to_owned(), turns.to_vec());
+        off_thread(move || {
+            let _visit = shared.store.visit();
+            let deltas = compose(&shared, &session, &turns, extent)?;
+            let mut renderer = Renderer::new(&shared);
+            Ok(deltas.into_iter().map(|delta| renderer.change(&delta)).collect())
+        })
+        .await
+    }
+
+    /// The changes of [`Files::net`] as a whole patch. Contents that the store lacks are looked for in `folders`.
+    pub async fn patch(
+        &self,
+        session: &str,
+        turns: &[u32],
+        extent: Extent,
+        folders: Vec<PathBuf>,
+        options: PatchOptions,
+    ) -> Result<Patch, Error> {
+        let (shared, session, turns) = (self.shared(), session.to_owned(), turns.to_vec());
+        let deltas = off_thread(move || {
+            let _visit = shared.store.visit();
+            compose(&shared, &session, &turns, extent)
+        });
+        Patch::start(self.shared(), deltas.await?, folders, options)
+    }
+}
+
+fn compose(
+    shared: &Shared,
+    session: &str,
+    turns: &[u32],
+    _extent: Extent,
+) -> Result<Vec<Delta>, Error> {
+    let mut sum = Sum {
+        contents: Contents { store: &shared.store, folders: Vec::new() },
+        secrets: &shared.hidden.secrets,
+        open: BTreeMap::new(),
+        closed: Vec::new(),
+    };
+    for &turn in turns {
+        let mut ledger = Ledger::default();
+        for edit in shared.store.kept_turn(session, turn)? {
+            ledger.add(&edit.path, edit.before, edit.after);
+        }
+        ledger.into_replayable().into_iter().for_each(|delta| sum.add(delta));
+    }
+    Ok(sum.into_sorted())
+}
+
+impl Sum<'_> {
+    fn add(&mut self, Delta { before, mut after }: Delta) {
+        if let Some(found) = &before {
+            if let Some(left) = self.left_otherwise(&found.path, Some(found.entry)) {
+                let merged =
+                    left.zip(after.as_ref()).and_then(|(left, now)| self.merge(left, found, now));
+                match after.as_mut().zip(merged) {
+                    Some((after, merged)) => after.entry = merged,
+                    None => self.close(&found.path),
+                }
+            }
+            self.open.entry(found.path.clone()).or_insert((Some(found.entry), None)).1 = None;
+        }
+        if let Some(Side { path, entry }) = after {
+            if self.left_otherwise(&path, None).is_some() {
+                self.close(&path);
+            }
+            self.open.entry(path).or_default().1 = Some(entry);
+        }
+    }
+
+    /// What the earlier turns left at a path, if a turn found something else there.
+    fn left_otherwise(&mut self, path: &[u8], found: Option<Entry>) -> Option<Option<Entry>> {
+        let &(first, left) = self.open.get(path)?;
+        if alike(left, found) {
+            return None;
+        }
+        // Turns that cancel out, as with an undo, leave nothing to merge with.
+        if alike(first, left) {
+            self.open.remove(path);
+            return None;
+        }
+        Some(left)
+    }
+
+    fn close(&mut self, path: &[u8]) {
+        let (before, after) = self.open.remove(path).unwrap_or_default();
+        let side = |entry: Option<Entry>| entry.map(|entry| Side { path: path.to_vec(), entry });
+        self.closed.push(Delta { before: side(before), after: side(after) });
+    }
+
+    /// Makes the edit from `found` to `now` in what the earlier turns `left`.
+    fn merge(&self, left: Entry, found: &Side, now: &Side) -> Option<Entry> {
+        let entries = [left, found.entry, now.entry];
+        if entries.iter().any(|entry| entry.file_type() != left.file_type() || entry.is_secret())
+            || [found, now].iter().any(|side| self.secrets.has_file(&side.path))
+        {
+            return None;
+        }
+        let flipped = found.entry.mode ^ now.entry.mode;
+        let mode = (left.mode & !flipped) | (now.entry.mode & flipped);
+        if found.entry.same_content(&left) {
+            return Some(Entry { mode, ..now.entry });
+        } else if found.entry.same_content(&now.entry) {
+            return Some(Entry { mode, ..left });
+        }
+        let text = |path: &[u8], entry: &Entry| {
+            let fits = entry.file_type() == FileType::RegularFile && entry.size <= MAX_SIDE_BYTES;
+            fits.then(|| self.contents.read(path, entry))?.filter(|bytes| !bytes.contains(&0))
+        };
+        let (base, ours) = (text(&found.path, &found.entry)?, text(&found.path, &left)?);
+        let theirs = text(&now.path, &now.entry)?;
+        let merge = TextMerge::from_lines(&base[..], &ours[..], &theirs[..]);
+        let mut bytes = Vec::new();
+        (!merge.is_conflicted()).then(|| merge.to_writer(&mut bytes))?.ok()?;
+        // No turn names the result, so the store drops it at a later collection.
+        let hash = blake3::hash(&bytes).into();
+        let merged =
+            Entry { mode, size: bytes.len() as u64, content: Content::Hashed(hash), ..left };
+        self.contents.store.put(&hash, &bytes).then_some(merged)
+    }
+
+    fn into_sorted(self) -> Vec<Delta> {
+        let mut ledger = Ledger::default();
+        self.open.into_iter().for_each(|(path, (before, after))| ledger.add(&path, before, after));
+        let mut deltas = self.closed;
+        deltas.extend(ledger.into_replayable());
+        // The sort is stable, so the changes of one path stay in their order.
+        deltas.sort_by(|a, b| a.latest().path.cmp(&b.latest().path));
+        deltas
+    }
+}
+
+fn alike(one: Option<Entry>, other: Option<Entry>) -> bool {
+    match (one, other) {
+        (Some(a), Some(b)) => a.mode == b.mode && a.same_content(&b),
+        (a, b) => a.is_none() && b.is_none(),
+    }
+}
