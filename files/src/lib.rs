@@ -22,6 +22,7 @@ mod ledger;
 mod limits;
 mod listing;
 mod look;
+mod merge;
 mod net;
 mod outcome;
 mod patch;

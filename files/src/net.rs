@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use rustix::fs::FileType;
-use similar::TextMerge;
 
 use crate::contents::Contents;
 use crate::diff::MAX_SIDE_BYTES;
 use crate::ledger::{Delta, Ledger, Side};
+use crate::merge::merge;
 use crate::outcome::Renderer;
 use crate::{
     Change, Content, Entry, Error, Files, Patch, PatchOptions, Secrets, Shared, off_thread,
@@ -155,9 +155,7 @@ impl Sum<'_> {
         };
         let (base, ours) = (text(&found.path, &found.entry)?, text(&found.path, &left)?);
         let theirs = text(&now.path, &now.entry)?;
-        let merge = TextMerge::from_lines(&base[..], &ours[..], &theirs[..]);
-        let mut bytes = Vec::new();
-        (!merge.is_conflicted()).then(|| merge.to_writer(&mut bytes))?.ok()?;
+        let bytes = merge(&base, &ours, &theirs)?;
         // No turn names the result, so the store drops it at a later collection.
         let hash = blake3::hash(&bytes).into();
         let merged =

@@ -184,8 +184,9 @@ fn what_a_person_changed_between_turns_is_left_out() {
     let set_up = r"rm -f *; for name in edited moved mode undone; do (echo $name; seq 20) > $name; done
         printf '\351\n' >> edited";
     let turns = [
-        "seq 101 120 > made; sed -i '2s/$/ one/' edited moved mode made undone",
-        "sed -i '18s/$/ two/' edited mode made; sed -i '2s/ one//' undone; mv moved renamed",
+        "seq 101 120 > made; sed -i '2s/$/ one/' edited moved mode made undone; echo 1 > log",
+        "sed -i '18s/$/ two/' edited mode made; sed -i '2s/ one//' undone; mv moved renamed
+         echo 2 >> log",
         "sed -i '6s/$/ three/' edited renamed undone",
     ];
     let expected = world.shell(&format!("{set_up}; {}; {SCAN}", turns.join("; ")));
@@ -193,7 +194,7 @@ fn what_a_person_changed_between_turns_is_left_out() {
     world.shell(set_up);
     let first = world.exec(turns[0]).turn().succeeded();
     let session = first.session();
-    world.shell("sed -i '10s/$/ mine/' edited moved made; chmod +x mode");
+    world.shell("sed -i '10s/$/ mine/' edited moved made; chmod +x mode; echo mine >> log");
     again(&world, session, turns[1]);
     world.shell("sed -i '14s/$/ mine/' edited renamed undone");
     again(&world, session, turns[2]);
