@@ -6,13 +6,15 @@ use crate::feed::{Sender, Wish};
 use crate::ledger::{Ledger, Sieve};
 use crate::rules::Rules;
 use crate::scan::Listener;
-use crate::store::log::{Log, Pin};
-use crate::{Entry, Error};
+use crate::store::log::Log;
+use crate::{Bookmark, Entry, Error};
 
-pub const STORE_FULL: &str = "The file store or its disk is full: changes are listed, but some have no diff and cannot be undone.";
+pub const STORE_FULL: &str =
+    "The file store or its disk is full: changes are listed, but some have no diff.";
 
 pub struct Audience {
-    pub log: Log,
+    /// A tracker that reads no file has no contents to name, and reports nothing live.
+    pub log: Option<Log>,
     /// Recordings that wait for their baseline.
     pub waiting: Vec<Sender>,
     pub members: Vec<Member>,
@@ -22,45 +24,41 @@ pub struct Audience {
 pub struct Member {
     pub sender: Sender,
     pub sieve: Sieve,
-    /// Everything since the baseline.
+    /// Everything since the baseline, unless it is reported live.
     pub net: Ledger,
     /// The edits of the pass under way. They are held back, so that the halves of a rename arrive together.
     fresh: Ledger,
-    /// Some events did not arrive while it ran.
-    pub lossy: bool,
     told_store_full: bool,
-    _baseline: Pin,
 }
 
 impl Audience {
-    pub fn new(log: Log) -> Audience {
+    pub fn new(log: Option<Log>) -> Audience {
         Audience { log, waiting: Vec::new(), members: Vec::new() }
     }
 
     /// Gives the waiting recordings the index as it stands for their baseline.
-    pub fn admit(&mut self, rules: &Arc<Rules>) -> Result<(), Error> {
-        let bookmark = self.log.bookmark()?;
+    pub fn admit(&mut self, rules: &Arc<Rules>) {
         for sender in self.waiting.drain(..) {
-            sender.post(|mail| mail.ready = Some(bookmark.clone()));
+            sender.post(|mail| mail.ready = Some(Bookmark::default()));
             self.members.push(Member {
                 sender,
                 sieve: Sieve::new(Arc::clone(rules)),
                 net: Ledger::default(),
                 fresh: Ledger::default(),
-                lossy: false,
                 told_store_full: false,
-                _baseline: Arc::clone(&self.log.pin),
             });
         }
-        Ok(())
     }
 
     pub fn publish(&mut self) -> Result<(), Error> {
-        self.log.flush()?;
+        self.log.as_mut().map(Log::flush).transpose()?;
         for member in self.members.iter_mut().filter(|member| !member.fresh.is_empty()) {
             let fresh = std::mem::take(&mut member.fresh);
-            member.net.append(&fresh);
-            member.sender.post(|mail| mail.deliver(fresh));
+            match self.log {
+                Some(_) => member.sender.post(|mail| mail.deliver(fresh)),
+                None if member.net.is_empty() => member.net = fresh,
+                None => member.net.append(&fresh),
+            }
         }
         Ok(())
     }
@@ -95,7 +93,7 @@ impl Listener for Audience {
                 member.fresh.add(path, before, after);
             }
         }
-        self.log.edit(path, before, after)
+        self.log.as_mut().map_or(Ok(()), |log| log.edit(path, before, after))
     }
 
     fn progress(&mut self, seen: usize) -> Result<(), Error> {

@@ -1,13 +1,14 @@
 //! Access to names that an agent controls: beneath a descriptor, through no link, and without blocking.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read, Seek};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, Statx, StatxFlags, openat2, statx,
+    AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, SeekFrom, Statx, StatxFlags,
+    openat2, statx,
 };
 use rustix::io::{Errno, Result};
 
@@ -24,6 +25,11 @@ pub fn open_root(path: &Path) -> Result<OwnedFd> {
 
 pub fn open_folder(parent: impl AsFd, path: &[u8]) -> Result<OwnedFd> {
     open_confined(parent, path, FOLDER)
+}
+
+/// A handle for the names in a folder, which need not be readable.
+pub fn reach_folder(parent: impl AsFd, path: &[u8]) -> Result<OwnedFd> {
+    open_confined(parent, if path.is_empty() { b"." } else { path }, FOLDER | OFlags::PATH)
 }
 
 /// The kernel gives `EXDEV` for a name that is moved out of the folder while it is being opened. That name has gone.
@@ -60,6 +66,35 @@ pub fn read_up_to(source: impl Read, size: u64) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(size as usize);
     source.take(size).read_to_end(&mut bytes)?;
     Ok(bytes)
+}
+
+/// Copies the first `size` bytes to an empty file. Holes stay holes.
+pub fn copy_data(mut input: &File, mut output: &File, size: u64) -> io::Result<()> {
+    let mut end = 0;
+    while let start = next_data(input, end, size)?
+        && start < size
+    {
+        end = rustix::fs::seek(input, SeekFrom::Hole(start))?.clamp(start + 1, size);
+        input.seek(io::SeekFrom::Start(start))?;
+        output.seek(io::SeekFrom::Start(start))?;
+        if io::copy(&mut input.take(end - start), &mut output)? < end - start {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    output.set_len(size)
+}
+
+/// Where the next data starts, or `size` if only a hole is left.
+pub fn next_data(file: &File, offset: u64, size: u64) -> io::Result<u64> {
+    match rustix::fs::seek(file, SeekFrom::Data(offset)) {
+        Err(Errno::NXIO) => Ok(size),
+        found => Ok(found?.min(size)),
+    }
+}
+
+/// It names the file only while the descriptor is open, so the descriptor is borrowed.
+pub fn proc_path(handle: &impl AsFd) -> String {
+    format!("/proc/self/fd/{}", handle.as_fd().as_raw_fd())
 }
 
 /// The status of one name in a folder, or of the descriptor itself if the name is empty.

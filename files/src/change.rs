@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::store::log::Log;
+use crate::store::turns::Edit;
 use crate::{Bookmark, Entry};
 
 /// One step of a recording.
@@ -17,22 +19,43 @@ pub enum Update {
 /// A remark for the user.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Notice {
-    /// `scanning`, `rescan`, `unreadable` or `store_full`.
+    /// `scanning`, `rescan`, `unreadable`, `moved`, `not_kept` or `store_full`.
     pub code: &'static str,
     pub message: String,
 }
 
-/// The end of a recording.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// The end of a recording. Until it is dropped, the turn can still be recovered from its bookmark.
+#[derive(Default)]
 pub struct Outcome {
     /// The live changes and notices that `next` had not yet returned.
     pub late: Vec<Update>,
-    /// The net changes to files and links, sorted by the bytes of their paths.
+    /// The net changes to ordinary files and links, sorted by the bytes of their paths.
     pub files: Vec<Change>,
-    /// The net changes to folders, empty ones included, in the same order.
-    pub folders: Vec<FolderChange>,
-    /// The folders that were not entered, in the same order.
+    /// The other folders in which files changed, in the same order.
+    pub folders: Vec<FolderCount>,
+    /// The folders whose files are not listed, in the same order.
     pub skipped: Vec<PathBuf>,
+    /// What someone else changed meanwhile, in the same order.
+    pub outside: Vec<PathBuf>,
+    /// The changed files that an undo cannot put back.
+    pub unrestorable: Vec<PathBuf>,
+    /// The files that a process can still write.
+    pub held: Vec<PathBuf>,
+    /// Some of the files were changed by someone else too.
+    pub contested: bool,
+    /// Nothing is known of who made the changes.
+    pub unattributed: bool,
+    pub(crate) edits: Vec<Edit>,
+    pub(crate) logs: Vec<Log>,
+}
+
+/// The files that changed in an ignored or generated folder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FolderCount {
+    pub path: PathBuf,
+    pub created: u64,
+    pub modified: u64,
+    pub deleted: u64,
 }
 
 /// A change to a file or a symbolic link.
@@ -50,8 +73,6 @@ pub struct Change {
     pub before: Option<Entry>,
     /// What is at `path` now.
     pub after: Option<Entry>,
-    /// Whether the store has all that is needed to take the change back.
-    pub restorable: bool,
 }
 
 /// What happened to a file.
@@ -64,16 +85,6 @@ pub enum Kind {
     Renamed {
         from: PathBuf,
     },
-}
-
-/// A folder that was created, removed or given another mode.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct FolderChange {
-    pub path: PathBuf,
-    /// `st_mode` at the baseline, if the folder existed.
-    pub before: Option<u32>,
-    /// `st_mode` now, if the folder exists.
-    pub after: Option<u32>,
 }
 
 /// A patch in git's format, or why there is none.
@@ -97,6 +108,13 @@ pub enum Omitted {
     Limit,
     /// One side is a secret.
     Hidden,
+}
+
+impl Outcome {
+    /// Whether anything changed, if only a folder.
+    pub fn has_changes(&self) -> bool {
+        !self.edits.is_empty()
+    }
 }
 
 impl Omitted {

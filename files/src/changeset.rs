@@ -1,71 +1,123 @@
 //! Finished turns, kept for a session's diff and for undo.
 
 use std::collections::BTreeMap;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::io::ErrorKind;
+use std::path::PathBuf;
 
+use rustix::fs::CWD;
+
+use crate::class::Class;
+use crate::entry::alike;
 use crate::restore::{self, Want};
+use crate::store::Store;
+use crate::store::log::Log;
 use crate::store::turns::Edit;
-use crate::tree::{as_path, split};
-use crate::{Entry, Error, Files, Kind, Outcome, Restore, Root, off_thread};
+use crate::tree::as_path;
+use crate::{Entry, Error, Files, Outcome, Restore, Root, beneath, off_thread};
+
+const CONTESTED: &str = "Someone else changed it during the turn too.";
+
+/// What a recovery would need of a turn that has been kept. Drop it once the turn's end is on record.
+#[derive(Default)]
+pub struct Receipt(#[expect(dead_code, reason = "dropping a log removes it")] Vec<Log>);
 
 impl Files {
-    /// Stores a finished turn's net changes, and protects the contents that they name from collection as far as
-    /// the store's cap allows. `session` is a short alphanumeric id.
-    pub async fn keep(&self, session: &str, turn: u32, outcome: &Outcome) -> Result<(), Error> {
-        let (shared, session, edits) = (self.shared(), session.to_owned(), edits(outcome));
-        off_thread(move || shared.store.keep_turn(&session, turn, &edits)).await
+    /// Takes a finished turn's net changes out of its outcome, and stores them. What they name is then safe from
+    /// collection as far as there is room. `session` is a short alphanumeric id.
+    ///
+    /// If that turn is kept already, they are added to it.
+    pub async fn keep(
+        &self,
+        session: &str,
+        turn: u32,
+        outcome: &mut Outcome,
+    ) -> Result<Receipt, Error> {
+        let (shared, session) = (self.shared(), session.to_owned());
+        let (mut edits, mut logs) =
+            (std::mem::take(&mut outcome.edits), std::mem::take(&mut outcome.logs));
+        let keep = move || {
+            let store = &shared.store;
+            if !edits.is_empty() {
+                if let Ok(earlier) = store.kept_turn(&session, turn) {
+                    edits = compose(store, [earlier, edits]);
+                }
+                store.keep_turn(&session, turn, &edits).or_else(|error| match error {
+                    Error::Io { cause, .. } if cause.kind() == ErrorKind::StorageFull => {
+                        logs.iter().for_each(Log::empty);
+                        store.keep_turn(&session, turn, &edits)
+                    }
+                    error => Err(error),
+                })?;
+            }
+            logs.iter_mut().for_each(|log| log.outlasts = false);
+            Ok(Receipt(logs))
+        };
+        off_thread(keep).await
     }
 
-    /// Drops all of a session's kept turns.
+    /// Drops all of a session's kept turns. The next collection removes their contents.
     pub async fn forget(&self, session: &str) -> Result<(), Error> {
         let (shared, session) = (self.shared(), session.to_owned());
         off_thread(move || shared.store.forget_turns(&session)).await
     }
 
-    /// Compares the folder as it is now with what taking that turn back needs. It only reads.
-    pub async fn plan_undo(&self, session: &str, turn: u32, root: Root) -> Result<Restore, Error> {
-        let (shared, session) = (self.shared(), session.to_owned());
+    /// Compares the folder as it is now with what taking these turns back as one needs. It only reads.
+    ///
+    /// `below` is the real folder under a stage, which still has the files that the stage has not changed.
+    pub async fn plan_undo(
+        &self,
+        session: &str,
+        turns: &[u32],
+        root: Root,
+        below: Option<PathBuf>,
+    ) -> Result<Restore, Error> {
+        let (shared, session, turns) = (self.shared(), session.to_owned(), turns.to_vec());
         off_thread(move || {
-            let reverse = |edit: Edit| Want {
-                path: as_path(&edit.path).into(),
-                expected: edit.after,
-                wanted: edit.before,
-                source: None,
-                conflict: None,
+            let (store, _visit) = (&shared.store, shared.store.visit());
+            let kept = turns.iter().map(|turn| store.kept_turn(&session, *turn));
+            let mut kept = kept.collect::<Result<Vec<_>, _>>()?;
+            let edits = if kept.len() == 1 { kept.remove(0) } else { compose(store, kept) };
+            let reverse = |edit: Edit| {
+                let [wanted, expected] =
+                    [edit.before, edit.after].map(|side| side.map(|it| store.resolve(it)));
+                let is_lacking = wanted.is_some_and(|it| !it.is_folder() && !store.has(&it));
+                let source = below
+                    .as_ref()
+                    .filter(|_| is_lacking)
+                    .map(|below| below.join(as_path(&edit.path)));
+                let has_it = |source: &PathBuf| {
+                    let found = beneath::status(CWD, source.as_os_str().as_encoded_bytes());
+                    found.is_ok_and(|found| {
+                        wanted.is_some_and(|it| it.same_version(&Entry::new(&found)))
+                    })
+                };
+                Want {
+                    source: source.filter(has_it),
+                    conflict: edit.contested.then_some(CONTESTED),
+                    attributes: edit.attributes,
+                    keeps_time: edit.class != Class::Ordinary,
+                    ..Want::new(edit.path, expected, wanted)
+                }
             };
-            let wants = shared.store.kept_turn(&session, turn)?.into_iter().map(reverse).collect();
-            restore::plan(shared, root, wants)
+            let wants = edits.into_iter().filter(|edit| edit.undone).map(reverse);
+            restore::plan(shared.clone(), root, wants)
         })
         .await
     }
 }
 
-/// One edit for each path. A rename becomes two, and is found again from their entries.
-fn edits(outcome: &Outcome) -> Vec<Edit> {
-    let mut sides = BTreeMap::<Vec<u8>, (Option<Entry>, Option<Entry>)>::new();
-    let mut note = |path: &Path, before: Option<Entry>, after: Option<Entry>| {
-        let known = sides.entry(path.as_os_str().as_bytes().to_vec()).or_default();
-        *known = (known.0.or(before), known.1.or(after));
-    };
-    for change in &outcome.files {
-        let from = if let Kind::Renamed { from } = &change.kind { from } else { &change.path };
-        note(from, change.before, None);
-        note(&change.path, None, change.after);
+/// The sum of turns that followed each other.
+fn compose(store: &Store, turns: impl IntoIterator<Item = Vec<Edit>>) -> Vec<Edit> {
+    let mut sum = BTreeMap::<Vec<u8>, Edit>::new();
+    for edit in turns.into_iter().flatten() {
+        let Some(first) = sum.get_mut(&edit.path) else {
+            sum.insert(edit.path.clone(), edit);
+            continue;
+        };
+        let [left, found] = [first.after, edit.before].map(|side| side.map(|it| store.resolve(it)));
+        first.contested |= edit.contested
+            || !(alike(left, found) || left.zip(found).is_some_and(|(a, b)| a.same_version(&b)));
+        (first.after, first.undone) = (edit.after, first.undone || edit.undone);
     }
-    for folder in &outcome.folders {
-        note(&folder.path, folder.before.map(Entry::folder), folder.after.map(Entry::folder));
-    }
-    // The index knows a `.git` that it does not enter, and an undo must not make an empty one in its place.
-    let is_untracked_repository = |path: &[u8]| {
-        let inside = [path, b"/"].concat();
-        split(path).1 == b".git"
-            && !sides.range(inside.clone()..).next().is_some_and(|next| next.0.starts_with(&inside))
-    };
-    let edit = |(path, &(before, after)): (&Vec<u8>, &(Option<Entry>, Option<Entry>))| {
-        let tracked = |side: &Entry| !side.is_folder() || !is_untracked_repository(path);
-        let (before, after) = (before.filter(tracked), after.filter(tracked));
-        before.or(after).map(|_| Edit { path: path.clone(), before, after })
-    };
-    sides.iter().filter_map(edit).collect()
+    sum.into_values().filter(|edit| edit.before.or(edit.after).is_some()).collect()
 }

@@ -1,19 +1,24 @@
 //! The bytes of one side of a change, wherever they are.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
 use rustix::fs::{FileType, Statx};
 
+use crate::ledger::{Delta, Side};
 use crate::store::Store;
 use crate::tree::{join, split};
-use crate::{Entry, beneath};
+use crate::{Content, Entry, beneath};
 
 pub struct Contents<'a> {
     pub store: &'a Store,
     /// Where a file that the store lacks may still be: a workdir, and a stage's upper folder.
-    pub folders: Vec<OwnedFd>,
+    folders: Vec<OwnedFd>,
+    /// For contents that the store lacks, a file that still begins with them.
+    holders: HashMap<Content, Side>,
 }
 
 /// A file in one of the folders. It fails at its end if it was written meanwhile.
@@ -28,7 +33,40 @@ struct Exact {
     left: u64,
 }
 
-impl Contents<'_> {
+impl<'a> Contents<'a> {
+    pub fn new(store: &'a Store, folders: &[PathBuf]) -> Contents<'a> {
+        let folders = folders.iter().filter_map(|path| beneath::open_root(path).ok()).collect();
+        Contents { store, folders, holders: HashMap::new() }
+    }
+
+    /// Notes where the files are that these changes have only moved, or added to.
+    pub fn follow(&mut self, deltas: &[Delta]) {
+        for Delta { before, after } in deltas {
+            let Some(after) = after else { continue };
+            let grown = before
+                .iter()
+                .map(|it| it.entry)
+                .filter(|it| it.has_grown_into(&after.entry) && !self.store.has(it));
+            let moved = after.entry.content.stamp().map(Content::Stamped);
+            for content in grown.map(|it| it.content).chain(moved) {
+                self.holders.insert(content, Side { path: after.path.clone(), entry: after.entry });
+            }
+        }
+    }
+
+    fn in_other_file(&self, entry: &Entry) -> Option<Box<dyn Read>> {
+        let holder = self.holders.get(&entry.content)?;
+        let open = || Some(self.in_folders(&holder.path, &holder.entry)?.take(entry.size));
+        if let Content::Hashed(hash) = entry.content {
+            (blake3::Hasher::new().update_reader(open()?).ok()?.finalize() == hash).then_some(())?;
+        }
+        Some(Box::new(open()?))
+    }
+
+    fn in_folders(&self, path: &[u8], entry: &Entry) -> Option<Box<dyn Read>> {
+        self.folders.iter().find_map(|folder| in_place(folder, path, entry))
+    }
+
     /// The store's copy, or else the file at `path` if it is still what the entry describes. A link gives its
     /// target, and a secret nothing.
     pub fn open(&self, path: &[u8], entry: &Entry) -> Option<Box<dyn Read>> {
@@ -36,10 +74,10 @@ impl Contents<'_> {
             return None;
         } else if entry.size == 0 {
             Box::new(io::empty())
-        } else if let Some(bytes) = self.store.contents(entry) {
-            Box::new(Cursor::new(bytes))
+        } else if let Some(stored) = self.store.get(entry) {
+            stored.into_reader(entry.size)
         } else {
-            self.folders.iter().find_map(|folder| in_place(folder, path, entry))?
+            self.in_folders(path, entry).or_else(|| self.in_other_file(entry))?
         };
         Some(Box::new(Exact { source, left: entry.size }))
     }
@@ -97,14 +135,13 @@ mod tests {
     use std::time::SystemTime;
 
     use super::*;
-    use crate::{Content, Limits};
+    use crate::Limits;
 
     #[test]
     fn a_file_that_the_store_lacks_is_read_only_while_it_is_unchanged() {
         let scratch = tempfile::tempdir().unwrap();
         let store = Store::open(&scratch.path().join("store"), &Limits::default()).unwrap();
-        let folders = vec![File::open(scratch.path()).unwrap().into()];
-        let contents = Contents { store: &store, folders };
+        let contents = Contents::new(&store, &[scratch.path().canonicalize().unwrap()]);
         let entry = |name| Entry::new(&beneath::status(&contents.folders[0], name).unwrap());
 
         std::os::unix::fs::symlink("target", scratch.path().join("link")).unwrap();

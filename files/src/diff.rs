@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use rustix::fs::FileType;
 use similar::{Algorithm, DiffOp, DiffTag};
 
+use crate::contents::Contents;
 use crate::ledger::Side;
-use crate::store::Store;
 use crate::tree::join;
 use crate::{Content, Entry, Layout, Omitted};
 
@@ -18,13 +18,13 @@ const SEARCH_TIME: Duration = Duration::from_millis(250);
 const CONTEXT_LINES: usize = 3;
 
 pub fn patch(
-    store: &Store,
+    contents: &Contents,
     before: Option<&Side>,
     after: Option<&Side>,
 ) -> Result<String, Omitted> {
     let text = match (before, after) {
         (Some(a), Some(b)) if a.entry.file_type() != b.entry.file_type() => {
-            patch(store, before, None)? + &patch(store, None, after)?
+            patch(contents, before, None)? + &patch(contents, None, after)?
         }
         (Some(a), Some(b)) if a.entry.same_content(&b.entry) => without_edit(a, b),
         _ => {
@@ -34,7 +34,7 @@ pub fn patch(
             } else {
                 MAX_DIFF_BYTES as u64
             };
-            let (old, new) = (read(store, before, limit)?, read(store, after, limit)?);
+            let (old, new) = (read(contents, before, limit)?, read(contents, after, limit)?);
             String::from_utf8(of_text(before, after, old.as_bytes(), new.as_bytes()))
                 .map_err(|_| Omitted::Binary)?
         }
@@ -42,14 +42,18 @@ pub fn patch(
     if text.len() > MAX_DIFF_BYTES { Err(Omitted::TooLarge) } else { Ok(text) }
 }
 
-fn read(store: &Store, side: Option<&Side>, limit: u64) -> Result<String, Omitted> {
-    let Some(Side { entry, .. }) = side else { return Ok(String::new()) };
+fn read(contents: &Contents, side: Option<&Side>, limit: u64) -> Result<String, Omitted> {
+    let Some(Side { path, entry }) = side else { return Ok(String::new()) };
     let bytes = match entry.content {
         _ if entry.size > MAX_SIDE_BYTES => return Err(Omitted::TooLarge),
         Content::Large(_) => return Err(Omitted::TooLarge),
-        Content::Unknown | Content::Git(_) => return Err(Omitted::Unreadable),
         Content::Hidden => return Err(Omitted::Hidden),
-        Content::Hashed(_) => store.contents(entry).ok_or(Omitted::Limit)?,
+        Content::Unknown | Content::Git(_) => {
+            contents.read(path, entry).ok_or(Omitted::Unreadable)?
+        }
+        Content::Hashed(_) | Content::Stamped(_) => {
+            contents.read(path, entry).ok_or(Omitted::Limit)?
+        }
     };
     let text =
         String::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or(Omitted::Binary)?;

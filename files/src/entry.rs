@@ -28,21 +28,32 @@ pub struct Entry {
     pub(crate) linked: bool,
 }
 
+/// Stands for the bytes that a file had at one moment. It is made from the file's status then.
+pub type Stamp = [u8; 32];
+
 /// What identifies a file's bytes, or a link's target.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Content {
-    /// It could not be read, or is too large to hash. Only its times tell whether it changed.
+    /// It was not read. Only its times tell whether it changed.
     #[default]
     Unknown,
     /// Its BLAKE3 hash, under which the store has it if there was room.
     Hashed([u8; 32]),
-    /// A hash of its blocks that are not zero. It is too large for the store.
+    /// A hash of its blocks that are not zero. It is too large for a pack.
     Large([u8; 32]),
     /// The name of a blob in the workdir's repository, padded with zeros. When such a file changes, its blob moves
     /// to the store, so a change carries this only if the blob was lost.
     Git([u8; 32]),
     /// It is a secret, and was not read. Only its times tell whether it changed.
     Hidden,
+    /// It was not read, and has not been written since it had this stamp, under which the store may have it.
+    Stamped(Stamp),
+}
+
+impl Content {
+    pub(crate) fn stamp(self) -> Option<Stamp> {
+        if let Content::Stamped(stamp) = self { Some(stamp) } else { None }
+    }
 }
 
 impl Entry {
@@ -79,6 +90,31 @@ impl Entry {
         self.content == Content::Hidden
     }
 
+    pub(crate) fn stamp(&self) -> Stamp {
+        let parts =
+            [self.identity, self.size, self.mtime.cast_unsigned(), self.ctime.cast_unsigned()];
+        let mut hasher = blake3::Hasher::new_keyed(b"cavvy: the stamp of a file state");
+        hasher.update(parts.map(u64::to_le_bytes).as_flattened()).finalize().into()
+    }
+
+    /// The stamps under which the store may have its bytes: the one that it was given, and that of its status.
+    pub(crate) fn stamps(&self) -> impl Iterator<Item = Stamp> {
+        let (given, own) = (self.content.stamp(), self.stamp());
+        given.into_iter().chain((given != Some(own) && self.identity != 0).then_some(own))
+    }
+
+    /// Whether it is the same file, with no sign of a write. A move, a link or a new mode leaves none.
+    pub(crate) fn same_version(&self, other: &Entry) -> bool {
+        (self.identity, self.size, self.mtime) == (other.identity, other.size, other.mtime)
+    }
+
+    /// Whether the other may be the same file with more at its end. Only its hash can prove that.
+    pub(crate) fn has_grown_into(&self, other: &Entry) -> bool {
+        matches!(self.content, Content::Hashed(_))
+            && self.identity == other.identity
+            && self.size < other.size
+    }
+
     pub(crate) fn same_status(&self, other: &Entry) -> bool {
         let status =
             |entry: &Entry| (entry.identity, entry.size, entry.mtime, entry.ctime, entry.mode);
@@ -91,8 +127,17 @@ impl Entry {
             (Content::Hashed(a), Content::Hashed(b)) | (Content::Large(a), Content::Large(b)) => {
                 a == b
             }
-            _ => self.same_status(other),
+            (Content::Stamped(a), Content::Stamped(b)) if a == b => true,
+            _ => (self.is_folder() && other.is_folder()) || self.same_status(other),
         }
+    }
+}
+
+/// Whether there is nothing to report between the two.
+pub(crate) fn alike(one: Option<Entry>, other: Option<Entry>) -> bool {
+    match (one, other) {
+        (Some(a), Some(b)) => a.mode == b.mode && a.same_content(&b),
+        (a, b) => a.is_none() && b.is_none(),
     }
 }
 

@@ -33,13 +33,18 @@ pub enum Error {
     /// The turn was never kept, or its record was forgotten, collected or damaged.
     #[error("the file changes of turn {turn} of session {session} are no longer kept")]
     NotKept { session: String, turn: u32 },
-    /// These paths, of which there is at least one, are not as a restore expected. Nothing was touched.
+    /// These paths, of which there is at least one, are not as a restore expected, or cannot be restored. Nothing was touched.
     #[error(
-        "{} path(s) changed in the meantime, the first being {:?}; nothing was touched, and force overwrites them",
+        "{} path(s) changed in the meantime or cannot be restored, the first being {:?}; nothing was touched, and force goes ahead",
         paths.len(),
         paths.first().map_or(Path::new(""), PathBuf::as_path)
     )]
     Conflict { paths: Vec<PathBuf> },
+    /// The files of a restore do not fit on their disk. Nothing was touched.
+    #[error(
+        "{folder:?} needs {needed} bytes for this, and its disk has {free}; nothing was touched, so free some and try again"
+    )]
+    NoRoom { folder: PathBuf, needed: u64, free: u64 },
     /// The system refused an operation.
     #[error("cannot {action} {path:?}: {cause}")]
     Io { action: &'static str, path: PathBuf, cause: Arc<io::Error> },

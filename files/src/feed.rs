@@ -6,7 +6,8 @@ use tokio::sync::{Notify, watch};
 
 use crate::ledger::Ledger;
 use crate::outcome::Summary;
-use crate::{Bookmark, Error, Notice, lock};
+use crate::store::turns::Edit;
+use crate::{Bookmark, Error, Keeper, Notice, lock};
 
 #[derive(Default)]
 pub struct Feed {
@@ -22,10 +23,12 @@ pub struct Mail {
     pub changes: Ledger,
     pub end: Option<Result<Summary, Error>>,
     pub wish: Wish,
-    /// Files that the recording wants read at its end.
-    pub recheck: Vec<Vec<u8>>,
+    /// Through which a turn's changes are announced. It comes with `ready`.
+    pub keeper: Option<Keeper>,
+    /// For a keeper's end: what the index has seen change, if it could tell.
+    pub observed: Option<Vec<Edit>>,
     /// How many passes have found a change.
-    activity: u64,
+    pub activity: u64,
     /// Shared by all who wait for a reading of `activity`, until the tracker takes it.
     question: Option<Question>,
     /// Why there will be no more readings.

@@ -88,3 +88,17 @@ impl Hash for Globs {
         self.texts().hash(state);
     }
 }
+
+/// The files that a watch reports.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Filter {
+    /// If empty, every file.
+    pub include: Globs,
+    pub exclude: Globs,
+}
+
+impl Filter {
+    pub fn selects(&self, file: &Path) -> bool {
+        (self.include.is_empty() || self.include.selects(file)) && !self.exclude.selects(file)
+    }
+}

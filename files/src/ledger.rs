@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 use std::sync::Arc;
 
+use crate::entry::alike;
 use crate::rules::Rules;
+use crate::store::turns::Edit;
 use crate::tree::{as_path, split};
-use crate::{Content, Entry, FolderChange, Kind};
+use crate::{Content, Entry, Kind};
 
 /// The first and the last entry of each path that was edited.
 #[derive(Default)]
@@ -59,16 +61,10 @@ impl Ledger {
         self.0.keys().map(Vec::as_slice)
     }
 
-    pub fn folders(&self) -> Vec<FolderChange> {
-        let mode = |entry: &Option<Entry>| entry.filter(Entry::is_folder).map(|entry| entry.mode);
-        let changed = self.0.iter().filter(|(_, (before, after))| mode(before) != mode(after));
-        changed
-            .map(|(path, (before, after))| FolderChange {
-                path: as_path(path).into(),
-                before: mode(before),
-                after: mode(after),
-            })
-            .collect()
+    /// One edit for each path that differs.
+    pub fn into_edits(self) -> Vec<Edit> {
+        let changed = self.0.into_iter().filter(|(_, (before, after))| !alike(*before, *after));
+        changed.map(|(path, (before, after))| Edit::new(path, before, after)).collect()
     }
 
     /// The changes to files, in the order of their paths.

@@ -1,14 +1,16 @@
 //! The file tracker and content store: what changed in a workdir, live and as an exact net list.
 //!
-//! inotify is only a hint to look. The truth is a comparison of the folder with an index in memory (`tree`), which
-//! one thread per workdir (`tracker`) keeps current by walking the hinted names (`scan`). Every difference goes to
-//! a log on disk, for recovery, and to the `ledger` of each recording. Contents go to the `store`, unless `git`
-//! already has them. A finished turn is kept as a `changeset`, which `restore` can take back.
+//! A turn's `keeper` hears of each change before it is made, and puts what would be destroyed into the `store`.
+//! Beside it, one thread per workdir (`tracker`) keeps an index in memory (`tree`) current by walking the names that
+//! inotify hints at (`scan`). That shows what others have changed, and is all that a watch needs. A finished turn is
+//! kept as a `changeset`, which `restore` can take back.
 
+mod attributes;
 mod audience;
 mod beneath;
 mod change;
 mod changeset;
+mod class;
 mod contents;
 mod diff;
 mod entry;
@@ -17,6 +19,7 @@ mod feed;
 mod git;
 mod globs;
 mod hidden;
+mod keeper;
 mod layout;
 mod ledger;
 mod limits;
@@ -25,6 +28,7 @@ mod look;
 mod merge;
 mod net;
 mod outcome;
+mod pace;
 mod patch;
 mod recording;
 mod recover;
@@ -37,32 +41,37 @@ mod stage;
 mod store;
 mod tracker;
 mod tree;
+mod usage;
 mod watcher;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use change::{Change, Diff, FolderChange, Kind, Notice, Omitted, Outcome, Update};
+pub use change::{Change, Diff, FolderCount, Kind, Notice, Omitted, Outcome, Update};
+pub use changeset::Receipt;
 pub use diff::with_layout;
 pub use entry::{Content, Entry};
 pub use error::Error;
 pub use git::GitIndex;
 #[cfg(fuzzing)]
 pub use git::Objects;
-pub use globs::{BadGlobs, Globs};
+pub use globs::{BadGlobs, Filter, Globs};
+pub use keeper::{Intent, Keeper, Keeping, Permit, Verdict, WriterProbe};
 pub use layout::Layout;
 pub use limits::Limits;
 pub use listing::{Found, Listed, Listing, Origin, Selection};
 pub use net::Extent;
 pub use patch::{LeftOut, Patch, PatchOptions, Piece};
 pub use recording::Recording;
-pub use restore::{Edit, Force, Restore, Restored, Root, Shape, Step};
+pub use restore::{Edit, Force, Restore, Restored, Root, Shape, Step, replace_with_copy};
 pub use rules::{Scope, is_part_of_repository};
 pub use secrets::{Findings, Secrets};
 pub use stage::*;
 pub use store::log::Bookmark;
+pub use usage::Usage;
 
 use hidden::Hidden;
+use keeper::Writer;
 use registry::Registry;
 use store::Store;
 
@@ -120,9 +129,25 @@ impl Files {
         Files { shared: Arc::new(shared), owner: Arc::clone(&self.owner) }
     }
 
-    /// Starts to record the canonical path `workdir`. The baseline is taken in the background.
-    pub fn begin(&self, workdir: &Path, scope: Scope) -> Recording {
-        Recording::begin(self.shared(), workdir, scope)
+    /// Starts to follow everyone's changes to the canonical path `folder`. The baseline is taken in the background.
+    pub fn watch(&self, folder: &Path, scope: Scope, filter: Filter) -> Recording {
+        Recording::of_tracker(self.shared(), folder, scope, Some(filter))
+    }
+
+    /// Starts to record what a sandbox changes in the canonical path `workdir`, and to keep what it destroys.
+    pub fn begin(&self, workdir: &Path, keeping: Keeping) -> Recording {
+        let index = Recording::of_tracker(self.shared(), workdir, keeping.scope, None);
+        self.begin_alone(workdir, keeping).beside_index(index)
+    }
+
+    /// The same with no scan, and so with no word of the files that only others change.
+    pub fn begin_alone(&self, workdir: &Path, keeping: Keeping) -> Recording {
+        Recording::of_keeper(self.shared(), workdir, Writer::Sandbox(keeping))
+    }
+
+    /// Starts to record a [`Restore`], and to keep all that it replaces.
+    pub fn begin_restore(&self, workdir: &Path, scope: Scope) -> Recording {
+        Recording::of_keeper(self.shared(), workdir, Writer::Restore(scope))
     }
 
     /// The net changes between a recording's baseline and the tree as it is now.
@@ -131,13 +156,13 @@ impl Files {
         off_thread(move || recover::recover(&shared, &bookmark)).await
     }
 
-    /// Frees the indexes and contents that are too old, or that do not fit under the cap, unless they are in use.
+    /// Frees the contents that nothing names, and the oldest that do not fit under the cap.
     pub async fn collect(&self) -> Result<(), Error> {
         let shared = self.shared();
         off_thread(move || shared.store.collect()).await
     }
 
-    /// The verified bytes of one side of a [`Change`] (a link's are its target), if the store has them.
+    /// The bytes of one side of a [`Change`] (a link's are its target), if the store has them.
     pub async fn contents(&self, entry: &Entry) -> Result<Option<Vec<u8>>, Error> {
         let (shared, entry) = (self.shared(), *entry);
         off_thread(move || Ok(shared.store.contents(&entry))).await

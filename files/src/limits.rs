@@ -24,11 +24,11 @@ const LOCAL_FILE_SYSTEMS: [u32; 15] = [
 /// The bounds of the store and its trackers.
 #[derive(Clone, Debug)]
 pub struct Limits {
-    /// The size of the store. Past it, changes are still listed, but new contents are not kept.
-    pub store_bytes: u64,
-    /// The largest file whose contents are kept.
+    /// The size of the store, removed files that it only links to aside. Without one, the disk's size decides.
+    pub store_bytes: Option<u64>,
+    /// A larger file is not read for diffs, and is kept whole.
     pub file_bytes: u32,
-    /// How long an unused index, and the contents that it names, are kept if there is room.
+    /// How long a log that no recovery has taken up is kept.
     pub keep: Duration,
     /// The most files and folders in a tree. A larger one is refused.
     pub max_files: usize,
@@ -53,8 +53,8 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Limits {
         Limits {
-            store_bytes: 8 << 30,
-            file_bytes: 32 << 20,
+            store_bytes: None,
+            file_bytes: 4 << 20,
             keep: Duration::from_secs(14 * 24 * 3600),
             max_files: 5_000_000,
             linger: Duration::from_secs(15 * 60),

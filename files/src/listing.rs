@@ -292,7 +292,7 @@ fn common_folder(top: &Path) -> PathBuf {
     named_in(&own, "commondir", b"").unwrap_or(own)
 }
 
-fn index_of(top: &Path) -> Option<GitIndex> {
+pub fn index_of(top: &Path) -> Option<GitIndex> {
     let config = read_small(&common_folder(top).join("config"), MAX_GIT_FILE_BYTES).ok()?;
     let config = String::from_utf8_lossy(&config).to_lowercase().replace(' ', "");
     let format = if config.contains("objectformat=sha256") { "sha256" } else { "sha1" };

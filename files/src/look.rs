@@ -1,4 +1,4 @@
-//! Finds out what one file holds, and sees that its contents are kept.
+//! Finds out what one file holds, and stores that for diffs.
 
 use std::fs::File;
 use std::io;
@@ -12,17 +12,36 @@ use crate::diff::MAX_SIDE_BYTES;
 use crate::git::{CleanFiles, Objects};
 use crate::hidden::Hidden;
 use crate::store::Store;
-use crate::{Content, Entry, Shared, beneath};
+use crate::tree::as_path;
+use crate::{Content, Entry, Filter, Shared, beneath};
 
 /// A file with more data than this, holes apart, is not hashed.
 const MAX_HASHED_BYTES: u64 = 1 << 30;
 const BLOCK_BYTES: u64 = 64 << 10;
+
+/// The most that a watch copies at its start, so as to have the earlier side of a diff.
+const MAX_AHEAD_BYTES: u64 = 64 << 20;
+
+/// How much is found out about a file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reading {
+    Status,
+    Hashed,
+    /// It is hashed, and stored if there is room.
+    Stored,
+    /// It is stored only if a diff can show it, and within an allowance. Otherwise it is not read.
+    Ahead,
+}
 
 /// Reads files for one pass over a tree.
 pub struct Looker<'a> {
     pub store: &'a Store,
     pub hidden: &'a Hidden,
     pub file_bytes: u64,
+    pub reading: Reading,
+    /// If present, only these files are read.
+    pub selection: Option<&'a Filter>,
+    ahead_bytes: u64,
     /// Writers are running, so a large file is likely to change again: the work on it is put off.
     pub live: bool,
     /// Present in a first scan of a repository.
@@ -41,6 +60,9 @@ impl<'a> Looker<'a> {
             store: &shared.store,
             hidden,
             file_bytes: shared.limits.file_bytes.into(),
+            reading: Reading::Stored,
+            selection: None,
+            ahead_bytes: 0,
             live: false,
             clean: None,
             objects: None,
@@ -64,6 +86,11 @@ impl<'a> Looker<'a> {
         if self.hidden.secrets.has_file(path) || old.as_ref().is_some_and(|old| old.is_secret()) {
             return Ok(Some(Entry { content: Content::Hidden, racy: false, ..entry }));
         }
+        if self.reading == Reading::Status
+            || self.selection.is_some_and(|it| !it.selects(as_path(path)))
+        {
+            return Ok(Some(Entry { racy: false, ..entry }));
+        }
         let bytes = if entry.file_type() == FileType::Symlink {
             match rustix::fs::readlinkat(folder, name, Vec::new()) {
                 Ok(target) => target.into_bytes(),
@@ -75,6 +102,10 @@ impl<'a> Looker<'a> {
             && let Some(oid) = self.clean.as_ref().and_then(|clean| clean.blob(path, status))
         {
             return Ok(Some(Entry { content: Content::Git(oid), racy: false, ..entry }));
+        } else if self.reading == Reading::Ahead
+            && (entry.size > self.file_bytes || self.ahead_bytes > MAX_AHEAD_BYTES)
+        {
+            return Ok(Some(entry));
         } else {
             let (file, status) = match beneath::open_file(folder, name) {
                 Ok((_, status)) if self.hidden.has_file(&status) => return Ok(None),
@@ -85,6 +116,10 @@ impl<'a> Looker<'a> {
             };
             self.opened += 1;
             entry = Entry::new(&status);
+            if self.reading == Reading::Ahead && !begins_as_text(&file) {
+                return Ok(Some(entry));
+            }
+            self.ahead_bytes += entry.size;
             if entry.size > self.file_bytes {
                 if self.live {
                     self.deferred.push(path.to_vec());
@@ -125,9 +160,17 @@ impl<'a> Looker<'a> {
 
     fn keep(&mut self, bytes: &[u8]) -> Content {
         let hash = blake3::hash(bytes).into();
-        self.store_full |= !self.store.put(&hash, bytes);
+        // No event's diff shows a binary file, and a watch has no other.
+        let is_wanted =
+            self.reading != Reading::Hashed && (self.selection.is_none() || !bytes.contains(&0));
+        self.store_full |= is_wanted && !self.store.put(&hash, bytes);
         Content::Hashed(hash)
     }
+}
+
+fn begins_as_text(file: &File) -> bool {
+    let mut head = [0; 1024];
+    file.read_at(&mut head, 0).is_ok_and(|length| !head[..length].contains(&0))
 }
 
 fn is_still_file(folder: BorrowedFd, name: &[u8]) -> bool {
@@ -149,7 +192,7 @@ fn unread(entry: Entry, errno: Errno) -> Result<Option<Entry>, Errno> {
 }
 
 /// Hashes the blocks that are not zero, so that holes cost nothing and do not matter.
-fn hash_blocks(file: &File, status: &Statx) -> io::Result<[u8; 32]> {
+pub fn hash_blocks(file: &File, status: &Statx) -> io::Result<[u8; 32]> {
     let too_large = || io::Error::from(io::ErrorKind::FileTooLarge);
     if status.stx_blocks.saturating_mul(512) > MAX_HASHED_BYTES {
         return Err(too_large());

@@ -5,8 +5,10 @@ use std::path::PathBuf;
 
 use rustix::fs::FileType;
 
+use crate::class::Class;
 use crate::contents::Contents;
 use crate::diff::MAX_SIDE_BYTES;
+use crate::entry::alike;
 use crate::ledger::{Delta, Ledger, Side};
 use crate::merge::merge;
 use crate::outcome::Renderer;
@@ -42,12 +44,13 @@ impl Files {
         session: &str,
         turns: &[u32],
         extent: Extent,
+        folders: Vec<PathBuf>,
     ) -> Result<Vec<Change>, Error> {
         let (shared, session, turns) = (self.shared(), session.to_owned(), turns.to_vec());
         off_thread(move || {
             let _visit = shared.store.visit();
             let deltas = compose(&shared, &session, &turns, extent)?;
-            let mut renderer = Renderer::new(&shared);
+            let mut renderer = Renderer::new(&shared, &folders);
             Ok(deltas.into_iter().map(|delta| renderer.change(&delta)).collect())
         })
         .await
@@ -75,10 +78,10 @@ fn compose(
     shared: &Shared,
     session: &str,
     turns: &[u32],
-    _extent: Extent,
+    extent: Extent,
 ) -> Result<Vec<Delta>, Error> {
     let mut sum = Sum {
-        contents: Contents { store: &shared.store, folders: Vec::new() },
+        contents: Contents::new(&shared.store, &[]),
         secrets: &shared.hidden.secrets,
         open: BTreeMap::new(),
         closed: Vec::new(),
@@ -86,7 +89,11 @@ fn compose(
     for &turn in turns {
         let mut ledger = Ledger::default();
         for edit in shared.store.kept_turn(session, turn)? {
-            ledger.add(&edit.path, edit.before, edit.after);
+            if edit.class == Class::Ordinary || extent == Extent::All {
+                let [before, after] =
+                    [edit.before, edit.after].map(|side| side.map(|it| shared.store.resolve(it)));
+                ledger.add(&edit.path, before, after);
+            }
         }
         ledger.into_replayable().into_iter().for_each(|delta| sum.add(delta));
     }
@@ -171,12 +178,5 @@ impl Sum<'_> {
         // The sort is stable, so the changes of one path stay in their order.
         deltas.sort_by(|a, b| a.latest().path.cmp(&b.latest().path));
         deltas
-    }
-}
-
-fn alike(one: Option<Entry>, other: Option<Entry>) -> bool {
-    match (one, other) {
-        (Some(a), Some(b)) => a.mode == b.mode && a.same_content(&b),
-        (a, b) => a.is_none() && b.is_none(),
     }
 }

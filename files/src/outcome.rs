@@ -1,35 +1,49 @@
 //! Gives changes their diffs, within an allowance, and puts an outcome together.
 
+use std::collections::HashSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::ledger::{Delta, Ledger};
-use crate::store::Store;
+use crate::class::Class;
+use crate::contents::Contents;
+use crate::entry::alike;
+use crate::ledger::{Delta, Ledger, Side};
+use crate::store::log::Log;
+use crate::store::turns::Edit;
 use crate::tree::as_path;
-use crate::{Change, Diff, Omitted, Outcome, Secrets, Shared, diff};
+use crate::{Change, Diff, Entry, FolderCount, Omitted, Outcome, Secrets, Shared, diff};
 
 /// The allowance for all the diffs of one outcome.
 const MAX_BYTES: usize = 32 << 20;
 const MAX_TIME: Duration = Duration::from_secs(20);
 
 /// The net result of a recording, without diffs.
+#[derive(Default)]
 pub struct Summary {
-    pub ledger: Ledger,
+    pub edits: Vec<Edit>,
+    pub counts: Vec<FolderCount>,
     pub skipped: Vec<Vec<u8>>,
+    pub outside: Vec<Vec<u8>>,
+    pub held: Vec<Vec<u8>>,
+    /// What an undo needs and the store lacks is still in the folder under a stage.
+    pub is_staged: bool,
+    pub log: Option<Log>,
 }
 
 pub struct Renderer<'a> {
-    store: &'a Store,
+    contents: Contents<'a>,
     secrets: &'a Secrets,
     bytes_left: usize,
     deadline: Instant,
 }
 
-impl Renderer<'_> {
-    pub fn new(shared: &Shared) -> Renderer<'_> {
+impl<'a> Renderer<'a> {
+    /// Contents that the store lacks are looked for in `folders`.
+    pub fn new(shared: &'a Shared, folders: &[PathBuf]) -> Renderer<'a> {
         Renderer {
-            store: &shared.store,
+            contents: Contents::new(&shared.store, folders),
             secrets: &shared.hidden.secrets,
             bytes_left: MAX_BYTES,
             deadline: Instant::now() + MAX_TIME,
@@ -37,40 +51,75 @@ impl Renderer<'_> {
     }
 
     pub fn outcome(&mut self, summary: Summary) -> Outcome {
+        let (mut ledger, mut deltas) = (Ledger::default(), Vec::new());
+        for edit in summary.edits.iter().filter(|edit| edit.class == Class::Ordinary) {
+            match edit.before.zip(edit.after) {
+                // Only its owner or its extended attributes changed.
+                Some((before, after)) if alike(edit.before, edit.after) && !after.is_folder() => {
+                    let side = |entry| Some(Side { path: edit.path.clone(), entry });
+                    deltas.push(Delta { before: side(before), after: side(after) });
+                }
+                Some(_) | None => ledger.add(&edit.path, edit.before, edit.after),
+            }
+        }
+        let mut deltas = if deltas.is_empty() {
+            ledger.into_replayable()
+        } else {
+            deltas.into_iter().chain(ledger.into_replayable()).collect()
+        };
+        deltas.sort_unstable_by(|a, b| a.latest().path.cmp(&b.latest().path));
+        let paths = |paths: &[Vec<u8>]| paths.iter().map(|path| as_path(path).into()).collect();
         Outcome {
             late: Vec::new(),
-            folders: summary.ledger.folders(),
-            files: summary
-                .ledger
-                .into_sorted()
-                .into_iter()
-                .map(|delta| self.change(&delta))
-                .collect(),
-            skipped: summary.skipped.iter().map(|path| as_path(path).into()).collect(),
+            files: deltas.into_iter().map(|delta| self.change(&delta)).collect(),
+            folders: summary.counts,
+            skipped: paths(&summary.skipped),
+            outside: paths(&summary.outside),
+            unrestorable: self.unrestorable(&summary.edits, summary.is_staged),
+            held: paths(&summary.held),
+            contested: summary.edits.iter().any(|edit| edit.contested),
+            unattributed: false,
+            edits: summary.edits,
+            logs: summary.log.into_iter().collect(),
         }
     }
 
     pub fn change(&mut self, delta: &Delta) -> Change {
-        let (before, after, latest) = (delta.before.as_ref(), delta.after.as_ref(), delta.latest());
-        let (before, after) = (before.map(|side| side.entry), after.map(|side| side.entry));
-        let is_secret = self.is_secret(delta);
-        let restorable = !is_secret
-            && before.is_none_or(|before| {
-                self.store.has(&before) || after.is_some_and(|after| after.same_content(&before))
-            });
-        let (mode, size) = (latest.entry.mode, latest.entry.size);
-        let patch = if is_secret { Err(Omitted::Hidden) } else { self.patch(delta) };
-        let diff = patch.map_or_else(Diff::Omitted, Diff::Text);
+        let latest = delta.latest();
+        let [before, after] =
+            [&delta.before, &delta.after].map(|side| side.as_ref().map(|it| it.entry));
+        let patch = if self.is_secret(delta) { Err(Omitted::Hidden) } else { self.patch(delta) };
         Change {
             path: as_path(&latest.path).into(),
             kind: delta.kind(),
-            mode,
-            size,
-            diff,
+            mode: latest.entry.mode,
+            size: latest.entry.size,
+            diff: patch.map_or_else(Diff::Omitted, Diff::Text),
             before,
             after,
-            restorable,
         }
+    }
+
+    fn unrestorable(&self, edits: &[Edit], is_staged: bool) -> Vec<PathBuf> {
+        let moved: HashSet<_> =
+            edits.iter().filter_map(|edit| edit.after?.content.stamp()).collect();
+        let is_lost = |edit: &&Edit| {
+            let is_at_hand = |before: Entry| {
+                before.is_folder()
+                    || is_staged
+                    || self.contents.store.has(&before)
+                    || before.content.stamp().is_some_and(|stamp| moved.contains(&stamp))
+                    || edit.after.is_some_and(|after| {
+                        before.has_grown_into(&after) || before.same_content(&after)
+                    })
+            };
+            let is_secret = [edit.before, edit.after].iter().flatten().any(Entry::is_secret);
+            edit.undone
+                && (is_secret
+                    || self.secrets.has_file(&edit.path)
+                    || !edit.before.is_none_or(is_at_hand))
+        };
+        edits.iter().filter(is_lost).map(|edit| as_path(&edit.path).into()).collect()
     }
 
     /// Counts a diff that was made earlier against the allowance.
@@ -94,7 +143,7 @@ impl Renderer<'_> {
         if self.is_spent() {
             return Err(Omitted::Limit);
         }
-        let mut text = diff::patch(self.store, delta.before.as_ref(), delta.after.as_ref())?;
+        let mut text = diff::patch(&self.contents, delta.before.as_ref(), delta.after.as_ref())?;
         let left = self.bytes_left.checked_sub(text.len());
         self.bytes_left = left.unwrap_or(0);
         text.shrink_to_fit();
@@ -111,7 +160,7 @@ mod tests {
     async fn the_diffs_of_an_outcome_may_take_20_seconds() {
         let store = tempfile::tempdir().unwrap();
         let files = Files::open(store.path(), Vec::new(), Limits::default()).unwrap();
-        let renderer = Renderer::new(&files.shared);
+        let renderer = Renderer::new(&files.shared, &[]);
         for (millis, is_spent) in [(20_000, false), (1, true)] {
             tokio::time::advance(Duration::from_millis(millis)).await;
             assert_eq!(renderer.is_spent(), is_spent);

@@ -16,7 +16,7 @@ use crate::diff::{self, MAX_SIDE_BYTES};
 use crate::ledger::{Delta, Side};
 use crate::store::{Store, Visit};
 use crate::tree::{as_path, join};
-use crate::{Error, Kind, Layout, Secrets, Shared, beneath};
+use crate::{Error, Kind, Layout, Secrets, Shared};
 
 const PIECE_BYTES: usize = 256 << 10;
 /// With this many pieces unread, the writer waits.
@@ -85,8 +85,9 @@ impl Patch {
         let ((sender, pieces), runtime) = (mpsc::channel(QUEUED_PIECES), Handle::current());
         let write = move || {
             let (store, secrets) = (&*shared.store, &shared.hidden.secrets);
-            let folders = folders.iter().filter_map(|path| beneath::open_root(path).ok()).collect();
-            let writer = Writer { contents: Contents { store, folders }, secrets, options };
+            let mut contents = Contents::new(store, &folders);
+            contents.follow(&deltas);
+            let writer = Writer { contents, secrets, options };
             let mut queue = Queue { sender, runtime, store, visit: Some(store.visit()) };
             let written = deltas.into_iter().try_for_each(|delta| {
                 let path = as_path(&delta.latest().path);

@@ -1,31 +1,32 @@
 //! One caller's view of a tracker: a baseline, live changes, and the net result.
 
 use std::collections::VecDeque;
-use std::os::unix::ffi::OsStringExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::task::JoinHandle;
 
 use crate::feed::{Feed, Sender, Wish};
+use crate::keeper::{self, Writer};
 use crate::ledger::{Delta, Ledger};
-use crate::outcome::Renderer;
+use crate::outcome::{Renderer, Summary};
 use crate::registry::{Bell, Registry};
-use crate::scan::MAX_DEPTH;
-use crate::{Change, Error, Outcome, Scope, Shared, Update, off_thread};
+use crate::{Change, Error, Filter, Keeper, Notice, Outcome, Scope, Shared, Update, off_thread};
 
 /// Live changes get their diffs a few at a time, which bounds both their memory and the wait for the first.
 const CHUNK_CHANGES: usize = 32;
 const CHUNK_TIME: Duration = Duration::from_millis(5);
-/// The most paths that [`Recording::recheck`] remembers.
-const MAX_RECHECKED: usize = 65_536;
 
 /// The changes to a workdir from one moment on. Dropping it abandons them.
 pub struct Recording {
     shared: Arc<Shared>,
     feed: Arc<Feed>,
     bell: Option<Arc<Bell>>,
+    /// Where the files are.
+    folders: Vec<PathBuf>,
+    /// It runs beside this one, from before its start until its end.
+    companion: Option<Companion>,
     /// Taken from the feed, and without diffs so far.
     waiting: VecDeque<Delta>,
     /// It is kept here and not in a future, which makes `next` safe to cancel.
@@ -33,16 +34,68 @@ pub struct Recording {
     rendered: VecDeque<Change>,
 }
 
+struct Companion {
+    recording: Box<Recording>,
+    /// It is the index, which sees everyone's changes. Otherwise it is the keeper of a stage's upper folder.
+    is_index: bool,
+    is_ready: bool,
+}
+
 impl Recording {
-    pub(crate) fn begin(shared: Arc<Shared>, workdir: &Path, scope: Scope) -> Recording {
-        Recording::fed_by(Arc::clone(&shared), |sender| {
-            Registry::enlist(&shared, workdir, scope, sender)
+    pub(crate) fn of_tracker(
+        shared: Arc<Shared>,
+        workdir: &Path,
+        scope: Scope,
+        filter: Option<Filter>,
+    ) -> Recording {
+        Recording::fed_by(Arc::clone(&shared), vec![workdir.into()], |sender| {
+            Registry::enlist(&shared, workdir, scope, filter, sender)
         })
     }
 
-    /// `start` hands the sender to a thread, and returns the bell that wakes it.
-    pub(crate) fn fed_by(
+    pub(crate) fn of_keeper(shared: Arc<Shared>, workdir: &Path, writer: Writer) -> Recording {
+        let (its_shared, its_workdir) = (Arc::clone(&shared), workdir.to_owned());
+        Recording::of_thread(shared, vec![workdir.into()], move |bell, sender| {
+            keeper::run(&its_shared, &its_workdir, writer, bell, sender);
+        })
+    }
+
+    /// `run` feeds it from a thread of its own.
+    pub(crate) fn of_thread(
         shared: Arc<Shared>,
+        folders: Vec<PathBuf>,
+        run: impl FnOnce(&Arc<Bell>, Sender) + Send + 'static,
+    ) -> Recording {
+        // If the thread does not start, the dropped sender fails the recording.
+        let start = |sender| {
+            let bell = Arc::new(Bell::new()?);
+            let (thread, its_bell) = (crate::scan::thread(), Arc::clone(&bell));
+            thread.spawn(move || run(&its_bell, sender)).map(|_| bell)
+        };
+        Recording::fed_by(shared, folders, |sender| {
+            start(sender)
+                .inspect_err(|error| tracing::warn!(%error, "cannot start to record changes"))
+                .ok()
+        })
+    }
+
+    pub(crate) fn beside_index(self, index: Recording) -> Recording {
+        self.beside(index, true)
+    }
+
+    pub(crate) fn beside_keeper(self, keeper: Recording) -> Recording {
+        self.beside(keeper, false)
+    }
+
+    fn beside(mut self, other: Recording, is_index: bool) -> Recording {
+        self.companion = Some(Companion { recording: Box::new(other), is_index, is_ready: false });
+        self
+    }
+
+    /// `start` hands the sender to a thread, and returns the bell that wakes it.
+    fn fed_by(
+        shared: Arc<Shared>,
+        folders: Vec<PathBuf>,
         start: impl FnOnce(Sender) -> Option<Arc<Bell>>,
     ) -> Recording {
         let feed = Arc::new(Feed::default());
@@ -51,6 +104,8 @@ impl Recording {
             shared,
             feed,
             bell,
+            folders,
+            companion: None,
             waiting: VecDeque::new(),
             rendering: None,
             rendered: VecDeque::new(),
@@ -61,7 +116,17 @@ impl Recording {
     ///
     /// It is safe to cancel.
     pub async fn next(&mut self) -> Result<Update, Error> {
+        while let Some(companion) = self.companion.as_mut().filter(|it| !it.is_ready) {
+            match Box::pin(companion.recording.next()).await? {
+                Update::Ready(_) => companion.is_ready = true,
+                update => return Ok(update),
+            }
+        }
+        let beside = self.companion.as_ref().map(|it| Arc::clone(&it.recording.feed));
         loop {
+            if let Some(notice) = beside.as_ref().and_then(|feed| feed.mail().notices.pop()) {
+                return Ok(Update::Notice(notice));
+            }
             self.join_rendering().await?;
             if let Some(change) = self.rendered.pop_front() {
                 return Ok(Update::Change(change));
@@ -82,7 +147,10 @@ impl Recording {
                 }
             };
             if self.waiting.is_empty() && changes.is_empty() {
-                self.feed.arrived.notified().await;
+                tokio::select! {
+                    () = self.feed.arrived.notified() => {}
+                    () = beside.as_ref().unwrap_or(&self.feed).arrived.notified() => {}
+                }
             } else {
                 self.start_rendering(changes);
             }
@@ -102,40 +170,47 @@ impl Recording {
         }
     }
 
-    /// Has these files, named from the workdir, read at the end whatever their status says.
-    ///
-    /// A write through a shared mapping raises no event until the mapping ends, so this is for the files that a
-    /// paused or surviving process has mapped.
-    pub fn recheck(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
-        let is_inside = |path: &PathBuf| {
-            path.components()
-                .enumerate()
-                .all(|(depth, name)| depth <= MAX_DEPTH && matches!(name, Component::Normal(_)))
-        };
-        let room = MAX_RECHECKED - self.feed.mail().recheck.len();
-        let paths = paths.into_iter().filter(is_inside).take(room);
-        let paths: Vec<_> = paths
-            .map(|path| path.components().collect::<PathBuf>().into_os_string().into_vec())
-            .collect();
-        self.feed.mail().recheck.extend(paths);
+    /// Through which a turn's changes have to be announced. It is there once [`Update::Ready`] has come.
+    pub fn keeper(&self) -> Option<Keeper> {
+        let own = self.feed.mail().keeper.clone();
+        own.or_else(|| self.companion.as_ref()?.recording.keeper())
+    }
+
+    /// Waits for the keeper, for a caller that has no use for the bookmark or for notices.
+    pub async fn ready(&mut self) -> Result<Keeper, Error> {
+        while !matches!(self.next().await?, Update::Ready(_)) {}
+        self.keeper().ok_or(Error::Stopped)
     }
 
     /// Ends the recording, once the writers are dead or paused.
     pub async fn finish(mut self) -> Result<Outcome, Error> {
-        self.wish(Wish::Finish);
-        self.join_rendering().await?;
-        let summary = loop {
-            if let Some(end) = self.feed.mail().end.take() {
-                break end?;
+        let (mut skipped, mut log) = (Vec::new(), None);
+        if let Some(Companion { mut recording, is_index, .. }) = self.companion.take() {
+            let ended = recording.end().await;
+            let (notices, mut mail) =
+                (std::mem::take(&mut recording.feed.mail().notices), self.feed.mail());
+            mail.notices.extend(notices);
+            match ended {
+                Ok(summary) if is_index => {
+                    (mail.observed, skipped) = (Some(summary.edits), summary.skipped)
+                }
+                Ok(summary) => log = summary.log,
+                Err(error) => {
+                    let message =
+                        format!("What others changed during the turn is not listed: {error}.");
+                    mail.notices.extend(is_index.then_some(Notice { code: "unreadable", message }));
+                }
             }
-            self.feed.arrived.notified().await;
-        };
-        self.bell = None;
+        }
+        let mut summary = self.end().await?;
+        summary.skipped.append(&mut skipped);
+        self.join_rendering().await?;
         off_thread(move || {
             let mail = std::mem::take(&mut *self.feed.mail());
-            let mut renderer = Renderer::new(&self.shared);
+            let mut renderer = Renderer::new(&self.shared, &self.folders);
             self.rendered.iter().for_each(|change| renderer.charge(change));
             let mut outcome = renderer.outcome(summary);
+            outcome.logs.extend(log);
             let deltas = self.waiting.drain(..).chain(mail.changes.into_replayable());
             let changes =
                 self.rendered.drain(..).chain(deltas.map(|delta| renderer.change(&delta)));
@@ -150,12 +225,24 @@ impl Recording {
         .await
     }
 
+    async fn end(&mut self) -> Result<Summary, Error> {
+        self.wish(Wish::Finish);
+        loop {
+            if let Some(end) = self.feed.mail().end.take() {
+                self.bell = None;
+                return end;
+            }
+            self.feed.arrived.notified().await;
+        }
+    }
+
     fn start_rendering(&mut self, changes: Ledger) {
         let (shared, mut waiting) = (Arc::clone(&self.shared), std::mem::take(&mut self.waiting));
+        let folders = self.folders.clone();
         self.rendering = Some(tokio::task::spawn_blocking(move || {
             waiting.extend(changes.into_replayable());
             let (mut renderer, mut rendered, began) =
-                (Renderer::new(&shared), VecDeque::new(), Instant::now());
+                (Renderer::new(&shared, &folders), VecDeque::new(), Instant::now());
             while let Some(delta) = waiting.pop_front() {
                 rendered.push_back(renderer.change(&delta));
                 if rendered.len() == CHUNK_CHANGES || began.elapsed() > CHUNK_TIME {

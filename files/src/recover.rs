@@ -1,4 +1,6 @@
-//! The result of a recording that a crash cut short: its baseline from the log, against a full scan.
+//! The result of a recording that a crash cut short.
+//!
+//! A turn's log has what it touched. One from a store of format 1 has a whole index, which is compared with a scan.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -21,9 +23,7 @@ struct Differences {
 
 pub fn recover(shared: &Arc<Shared>, bookmark: &Bookmark) -> Result<Outcome, Error> {
     std::thread::scope(|scope| {
-        let thread =
-            std::thread::Builder::new().name("files-recover".into()).stack_size(scan::STACK_BYTES);
-        let thread = thread.spawn_scoped(scope, || compare(shared, bookmark));
+        let thread = scan::thread().spawn_scoped(scope, || compare(shared, bookmark));
         thread
             .map_err(Error::io("start a recovery from", shared.store.dir()))?
             .join()
@@ -33,21 +33,41 @@ pub fn recover(shared: &Arc<Shared>, bookmark: &Bookmark) -> Result<Outcome, Err
 
 fn compare(shared: &Arc<Shared>, bookmark: &Bookmark) -> Result<Outcome, Error> {
     let _lease = shared.store.lease();
-    let Baseline { workdir, sources, mut tree, _pin } = shared.store.baseline(bookmark)?;
-    if let Some(outcome) = crate::stage::recover_staged(shared, &workdir) {
-        return outcome;
+    let baseline = shared.store.baseline(bookmark)?;
+    let folders = [baseline.workdir.clone()];
+    if baseline.is_of_turn {
+        let summary = crate::keeper::recover(shared, baseline.into_turn()?)?;
+        return Ok(Renderer::new(shared, &folders).outcome(summary));
     }
-    let (rules, hidden) = (Arc::new(Rules::new(sources)), shared.hidden.within(&workdir)?);
-    let log = Log::create(&shared.store, &workdir, &Tree::default())?;
-    let mut differences =
-        Differences { sieve: Sieve::new(Arc::clone(&rules)), ledger: Ledger::default(), log };
-    let root = scan::open_workdir(&workdir)?;
-    let mut scan =
-        Scan::new(shared, &workdir, &hidden, root.as_ref().map(AsFd::as_fd), &mut differences);
-    scan.run(&mut tree, std::slice::from_ref(&rules), &Hints::default(), true)?;
-    differences.log.flush()?;
-    Ok(Renderer::new(shared)
-        .outcome(Summary { ledger: differences.ledger, skipped: tree.skipped(rules.id) }))
+    let Baseline { workdir, sources, mut tree, log, .. } = baseline;
+    let mut outcome = match crate::stage::recover_staged(shared, &workdir) {
+        Some(outcome) => outcome?,
+        None => {
+            let (rules, hidden) = (Arc::new(Rules::new(sources)), shared.hidden.within(&workdir)?);
+            let log = Log::create(&shared.store, &workdir, &Tree::default())?;
+            let mut differences = Differences {
+                sieve: Sieve::new(Arc::clone(&rules)),
+                ledger: Ledger::default(),
+                log,
+            };
+            let root = scan::open_workdir(&workdir)?;
+            let mut scan = Scan::new(
+                shared,
+                &workdir,
+                &hidden,
+                root.as_ref().map(AsFd::as_fd),
+                &mut differences,
+            );
+            scan.run(&mut tree, std::slice::from_ref(&rules), &Hints::default(), true)?;
+            differences.log.flush()?;
+            let (edits, skipped) = (differences.ledger.into_edits(), tree.skipped(rules.id));
+            let summary =
+                Summary { edits, skipped, log: Some(differences.log), ..Summary::default() };
+            Outcome { unattributed: true, ..Renderer::new(shared, &folders).outcome(summary) }
+        }
+    };
+    outcome.logs.push(log);
+    Ok(outcome)
 }
 
 impl Listener for Differences {

@@ -9,7 +9,7 @@ use std::time::Instant;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::feed::Sender;
-use crate::{Error, Scope, Secrets, Shared, lock, scan, tracker};
+use crate::{Error, Filter, Scope, Secrets, Shared, lock, scan, tracker};
 
 #[derive(Default)]
 pub struct Registry {
@@ -24,7 +24,8 @@ struct State {
     closed: bool,
 }
 
-type Key = (PathBuf, Scope, Secrets, usize);
+/// A tracker without a filter reads no file, and tells only at a recording's end what has changed.
+type Key = (PathBuf, Scope, Option<Filter>, Secrets, usize);
 
 struct Desk {
     bell: Arc<Bell>,
@@ -50,9 +51,16 @@ impl Registry {
         shared: &Arc<Shared>,
         workdir: &Path,
         scope: Scope,
+        filter: Option<Filter>,
         sender: Sender,
     ) -> Option<Arc<Bell>> {
-        let key = (workdir.to_owned(), scope, shared.hidden.secrets.clone(), shared.hidden.count());
+        let key = (
+            workdir.to_owned(),
+            scope,
+            filter,
+            shared.hidden.secrets.clone(),
+            shared.hidden.count(),
+        );
         let mut state = lock(&shared.registry.state);
         if let Some(desk) = state.trackers.get_mut(&key) {
             desk.arrivals.push(sender);
@@ -63,9 +71,9 @@ impl Registry {
         let start = || {
             let bell = Arc::new(Bell::new()?);
             let (shared, key, its_bell) = (Arc::clone(shared), key.clone(), Arc::clone(&bell));
-            let thread =
-                std::thread::Builder::new().name("files".into()).stack_size(scan::STACK_BYTES);
-            thread.spawn(move || tracker::run(&Post { shared, key, bell: its_bell })).map(|_| bell)
+            scan::thread()
+                .spawn(move || tracker::run(&Post { shared, key, bell: its_bell }))
+                .map(|_| bell)
         };
         match start() {
             Ok(bell) => {
@@ -113,7 +121,8 @@ impl Post {
             return Some(now);
         }
         let until = *desk.idle_since.get_or_insert(now) + limits.linger;
-        if closed || desk.dismissed || until <= now {
+        // A watch's tracker would keep its contents in the store.
+        if closed || desk.dismissed || until <= now || self.key.2.is_some() {
             state.trackers.remove(&self.key);
             return None;
         }

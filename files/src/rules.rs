@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use gix_glob::Pattern;
@@ -13,7 +13,7 @@ use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
 use crate::beneath;
-use crate::tree::{Name, components, join, push, split};
+use crate::tree::{Name, as_path, components, join, push, split};
 
 pub const GIT: &[u8] = b".git";
 const IGNORE_FILE: &[u8] = b".gitignore";
@@ -108,6 +108,15 @@ impl Rules {
         self.learn_with(path, |name| beneath::lists(names, name), |file| ignore_file(folder, file))
     }
 
+    /// The same without a list of its names.
+    pub fn learn_from(&mut self, folder: BorrowedFd, path: &[u8]) {
+        self.learn_with(
+            path,
+            |name| beneath::status(folder, name).is_ok(),
+            |file| ignore_file(folder, file),
+        );
+    }
+
     /// The same for a folder that is known by which names it has, and by the bytes of the files beneath it.
     pub fn learn_with(
         &mut self,
@@ -149,13 +158,36 @@ impl Rules {
 
     /// Whether a folder is entered, given that its parent is.
     pub fn enters(&self, path: &[u8]) -> bool {
-        let Sources { scope, prefix, marked, unreadable, .. } = &self.sources;
-        let skipped = || {
-            SKIPPED_NAMES.contains(&split(path).1)
-                || marked.contains(path)
-                || self.ignores(&join(prefix, path), true)
-        };
-        !unreadable.contains(path) && (*scope == Scope::All || !skipped())
+        let skipped = || self.is_generated(path) || self.ignores_folder(path);
+        !self.is_unreadable(path) && (self.sources.scope == Scope::All || !skipped())
+    }
+
+    pub fn is_unreadable(&self, path: &[u8]) -> bool {
+        self.sources.unreadable.contains(path)
+    }
+
+    pub fn is_generated(&self, path: &[u8]) -> bool {
+        has_generated_name(path) || self.sources.marked.contains(path)
+    }
+
+    pub fn ignores_folder(&self, path: &[u8]) -> bool {
+        self.ignores(&join(&self.sources.prefix, path), true)
+    }
+
+    /// The top of the nearest repository above `folder`, and the path from there of something in that folder.
+    pub fn repository_of(
+        &self,
+        workdir: &Path,
+        folder: &[u8],
+        path: &[u8],
+    ) -> Option<(PathBuf, Vec<u8>)> {
+        let Sources { prefix, repositories, .. } = &self.sources;
+        let (folder, path) = (join(prefix, folder), join(prefix, path));
+        let above = std::iter::once(&b""[..]).chain(prefixes(split(&folder).0));
+        let top = above.filter(|it| repositories.contains_key(*it)).last()?;
+        let outermost = workdir.ancestors().nth(components(prefix).count())?;
+        let inside = &path[top.len() + usize::from(!top.is_empty())..];
+        Some((outermost.join(as_path(top)), inside.to_vec()))
     }
 
     /// Whether the patterns leave out a file or link, given that its folder is entered.
@@ -240,6 +272,10 @@ impl Sources {
         }
         Some(Sources { prefix, ..sources })
     }
+}
+
+pub fn has_generated_name(path: &[u8]) -> bool {
+    SKIPPED_NAMES.contains(&split(path).1)
 }
 
 /// Whether a folder lies in a repository above it that does not ignore it. It may block.

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use crate::git::CleanFiles;
 use crate::hidden::Hidden;
-use crate::look::Looker;
+use crate::look::{Looker, Reading};
 use crate::rules::Rules;
 use crate::tree::{Counts, Folder, Name, Tree, as_path, join, push};
 use crate::watcher::{Hint, Hints, Watcher};
@@ -20,7 +20,7 @@ use crate::{Entry, Error, Limits, Scope, Shared, beneath};
 /// Each level holds a descriptor open. Deeper folders are skipped.
 pub const MAX_DEPTH: usize = 400;
 /// The stack that a thread needs for a pass at that depth.
-pub const STACK_BYTES: usize = 16 << 20;
+const STACK_BYTES: usize = 16 << 20;
 
 /// Hears what a pass finds. An error ends the pass, and leaves the index unfit for use.
 pub trait Listener {
@@ -115,7 +115,9 @@ impl<'a> Scan<'a> {
     /// Makes this the scan that builds the index.
     pub fn first(&mut self, scope: Scope) {
         self.census = Some(scope);
-        self.looker.clean = self.root.and_then(CleanFiles::open);
+        if self.looker.reading != Reading::Status {
+            self.looker.clean = self.root.and_then(CleanFiles::open);
+        }
     }
 
     /// Enters the folders that any of the rules enter.
@@ -427,8 +429,8 @@ impl<'a> Scan<'a> {
         }
         self.listener.progress(self.seen)?;
         // Names alone are much faster to count than files are to copy, so a tree past the limit is refused early.
-        // Where git has nearly all of them, the scan itself is not much slower than the count.
-        let copies = self.looker.clean.is_none() || self.looker.opened > self.seen / 10;
+        // Where nearly none is read, the scan itself is not much slower than the count.
+        let copies = self.looker.opened > self.seen / 10;
         if let (Some(scope), Some(root)) = (self.census.take_if(|_| copies), self.root) {
             let mut left = self.limits.max_files;
             self.count(root, b".", b"", &mut Rules::above(self.workdir, scope), &mut left, 0)
@@ -468,6 +470,10 @@ impl<'a> Scan<'a> {
     fn too_many(&self) -> Error {
         Error::TooManyFiles { workdir: self.workdir.to_owned(), limit: self.limits.max_files }
     }
+}
+
+pub fn thread() -> std::thread::Builder {
+    std::thread::Builder::new().name("files".into()).stack_size(STACK_BYTES)
 }
 
 /// Opens a workdir for a pass. One that has been removed gives nothing.

@@ -1,5 +1,8 @@
 //! The thread that keeps one workdir's index, and decides when and how far to look.
 //!
+//! For a watch it reads the files that change, as they do. For a turn it takes only their statuses, at the start and
+//! at the end, which shows what others have changed meanwhile.
+//!
 //! Without a recording it sleeps and leaves events in the kernel's queue. If that overflows, the next baseline
 //! costs a full scan.
 
@@ -17,14 +20,15 @@ use crate::entry::identity;
 use crate::feed::Wish;
 use crate::git::Objects;
 use crate::hidden::Hidden;
+use crate::look::Reading;
 use crate::outcome::Summary;
 use crate::registry::{Bell, Post};
 use crate::rules::{Rules, Sources};
 use crate::scan::{self, Findings, Scan};
-use crate::store::log::{Log, Record};
+use crate::store::log::Log;
 use crate::tree::{Tree, as_path};
 use crate::watcher::{Batch, Hint, Hints, Watcher};
-use crate::{Content, Error, Scope, Shared, beneath};
+use crate::{Content, Error, Filter, Scope, Shared, beneath};
 
 /// A full scan is followed by a pause this many times as long, so that it cannot take up a processor.
 pub const REST_FACTOR: u32 = 4;
@@ -36,6 +40,7 @@ struct Tracker<'a> {
     shared: &'a Shared,
     workdir: &'a Path,
     scope: Scope,
+    filter: Option<&'a Filter>,
     hidden: Hidden,
     tree: Tree,
     audience: Audience,
@@ -82,14 +87,17 @@ pub fn run(post: &Post) {
 
 impl<'a> Tracker<'a> {
     fn new(post: &'a Post) -> Result<Tracker<'a>, Error> {
-        let (shared, (workdir, scope, ..)) = (&*post.shared, &post.key);
+        let (shared, (workdir, scope, filter, ..)) = (&*post.shared, &post.key);
         let (hidden, tree) = (shared.hidden.within(workdir)?, Tree::default());
         Ok(Tracker {
             post,
             shared,
             workdir,
             scope: *scope,
-            audience: Audience::new(Log::create(&shared.store, workdir, &tree)?),
+            filter: filter.as_ref(),
+            audience: Audience::new(
+                filter.as_ref().map(|_| Log::create(&shared.store, workdir, &tree)).transpose()?,
+            ),
             watcher: Watcher::new(Arc::clone(&shared.registry.watchers), &shared.limits, &hidden),
             hidden,
             tree,
@@ -129,6 +137,7 @@ impl<'a> Tracker<'a> {
     }
 
     fn due(&self) -> Option<Instant> {
+        self.filter?;
         match &self.watcher {
             Ok(watcher) => watcher.due().map(|due| due.max(self.rest_until)),
             Err(_) => Some(self.rest_until),
@@ -143,7 +152,7 @@ impl<'a> Tracker<'a> {
 
     fn begin(&mut self) -> Result<(), Error> {
         let root = beneath::open_root(self.workdir).map_err(Error::io("open", self.workdir))?;
-        let repository = repository(root.as_fd());
+        let repository = self.filter.and_then(|_| repository(root.as_fd()));
         if !self.is_first {
             self.pass(Purpose::Exact, self.orphans(repository), None)?;
         }
@@ -165,7 +174,8 @@ impl<'a> Tracker<'a> {
                 .iter()
                 .for_each(|sender| sender.notice("rescan", &scanning_instead(reason)));
         }
-        self.audience.admit(&rules)
+        self.audience.admit(&rules);
+        Ok(())
     }
 
     /// Finds the rules as they stand, in a full scan that also enters what only they would enter.
@@ -174,7 +184,6 @@ impl<'a> Tracker<'a> {
         (self.rules, self.rules_changed) = (None, false);
         let rules =
             Arc::new(self.pass(Purpose::Exact, Vec::new(), Some(above))?.ok_or(Error::Stopped)?);
-        self.audience.log.write(&Record::Rules(Box::new(rules.sources.clone())))?;
         self.rules = Some((Arc::clone(&rules), known));
         Ok(rules)
     }
@@ -212,22 +221,13 @@ impl<'a> Tracker<'a> {
         if !ending.contains(&true) {
             return Ok(());
         }
-        let mut reread = Vec::new();
-        for (member, _) in self.audience.members.iter().zip(&ending).filter(|(_, ending)| **ending)
-        {
-            member.sender.post(|mail| reread.append(&mut mail.recheck));
-            // Only the first write to a mapped page sets the file's times, and the event for the rest may be lost.
-            if member.lossy || self.watcher.is_err() {
-                reread.extend(member.net.paths().map(<[u8]>::to_vec));
-            }
-        }
-        self.pass(Purpose::Exact, reread, None)?;
-        self.audience.log.bookmark()?;
+        self.pass(Purpose::Exact, Vec::new(), None)?;
         let mut ending = ending.into_iter();
         for member in self.audience.members.extract_if(.., |_| ending.next() == Some(true)) {
             member.sender.end(Ok(Summary {
                 skipped: self.tree.skipped(member.sieve.rules.id),
-                ledger: member.net,
+                edits: member.net.into_edits(),
+                ..Summary::default()
             }));
         }
         Ok(())
@@ -260,12 +260,22 @@ impl<'a> Tracker<'a> {
         );
         (scan.watcher, scan.learning, scan.looker.live) =
             (self.watcher.as_mut().ok(), learning, purpose == Purpose::Live);
+        scan.looker.selection = self.filter;
+        scan.looker.reading = match self.filter {
+            None => Reading::Status,
+            Some(_) if self.is_first => Reading::Ahead,
+            Some(_) => Reading::Stored,
+        };
         if std::mem::take(&mut self.is_first) {
             scan.first(self.scope);
         }
         scan.run(&mut self.tree, &rules, &hints, deep)?;
         // A written name that has gone shows only during the pass.
-        if purpose == Purpose::Exact && std::mem::take(&mut scan.findings.doubt) && !deep {
+        if purpose == Purpose::Exact
+            && std::mem::take(&mut scan.findings.doubt)
+            && !deep
+            && self.filter.is_some()
+        {
             scan.run(&mut self.tree, &rules, &Hints::default(), true)?;
         }
         let (findings, learnt, store_full) = (scan.findings, scan.learning, scan.looker.store_full);
@@ -285,8 +295,10 @@ impl<'a> Tracker<'a> {
         };
         self.rest_until = Instant::now()
             + if self.watcher.is_ok() { rest } else { rest.max(self.shared.limits.scan_interval) };
-        if self.audience.log.is_outgrown(&self.tree) {
-            self.renew_log()?;
+        if self.audience.log.as_ref().is_some_and(|log| log.is_outgrown(&self.tree)) {
+            let mut log = Log::create(&self.shared.store, self.workdir, &self.tree)?;
+            log.flush()?;
+            self.audience.log = Some(log);
         }
         self.shared.store.collect_if_urgent();
         if went_blind && !deep && purpose == Purpose::Exact {
@@ -306,13 +318,13 @@ impl<'a> Tracker<'a> {
         );
         if overflow {
             self.audience.tell_members("rescan", OVERFLOWED);
-            self.audience.members.iter_mut().for_each(|member| member.lossy = true);
         }
         self.doubt |= doubt;
         self.suspects.extend(unclosed);
         let mut deep = overflow || self.watcher.is_err();
         if purpose == Purpose::Exact {
-            deep |= std::mem::take(&mut self.doubt);
+            // A turn's own writes are announced, under whatever name.
+            deep |= std::mem::take(&mut self.doubt) && self.filter.is_some();
             std::mem::take(&mut self.suspects).iter().for_each(|path| hints.add(path, Hint::Read));
             if self.tree.counts.linked > 0 && !deep {
                 self.tree
@@ -336,16 +348,6 @@ impl<'a> Tracker<'a> {
         // Closing it takes some milliseconds, and gives the user's other programs its watches.
         self.watcher = Err(reason);
         true
-    }
-
-    fn renew_log(&mut self) -> Result<(), Error> {
-        let mut log = Log::create(&self.shared.store, self.workdir, &self.tree)?;
-        if let Some((rules, _)) = &self.rules {
-            log.write(&Record::Rules(Box::new(rules.sources.clone())))?;
-        }
-        log.flush()?;
-        self.audience.log = log;
-        Ok(())
     }
 }
 

@@ -14,6 +14,7 @@ use rustix::io::Errno;
 
 use crate::entry::{device, identity};
 use crate::hidden::Hidden;
+use crate::pace::Pace;
 use crate::tree::{Name, components, join};
 use crate::{Limits, beneath};
 
@@ -73,6 +74,8 @@ pub struct Watcher {
     /// The device that was last found to be local.
     trusted: Option<u64>,
     dirty: HashMap<Vec<u8>, Dirt>,
+    /// If present, a patient caller gets a file that keeps changing less and less often.
+    pub paces: Option<HashMap<Vec<u8>, Pace>>,
     /// The written names of the last batch, which may have been replaced just before the look at them.
     in_flight: HashSet<Vec<u8>>,
     /// The first half of a rename, whether the file had been written, and its path.
@@ -119,6 +122,7 @@ impl Watcher {
             folders: HashMap::new(),
             trusted: None,
             dirty: HashMap::new(),
+            paces: None,
             in_flight: HashSet::new(),
             moving: None,
             moves: Vec::new(),
@@ -251,10 +255,17 @@ impl Watcher {
             Batch { overflow, doubt, moves: std::mem::take(&mut self.moves), ..Batch::default() };
         (self.events, self.due) = (0, None);
         for (path, dirt) in std::mem::take(&mut self.dirty) {
-            if patient && dirt.open && dirt.since + SETTLE_OPEN > now {
-                self.schedule(dirt.since + SETTLE_OPEN);
+            let paced = self.paces.as_ref().and_then(|paces| paces.get(&path)?.next());
+            let wait = paced.max(dirt.open.then(|| dirt.since + SETTLE_OPEN));
+            if let Some(until) = wait.filter(|until| patient && *until > now) {
+                self.schedule(until);
                 self.dirty.insert(path, dirt);
                 continue;
+            }
+            if let Some(paces) =
+                self.paces.as_mut().filter(|it| dirt.written && it.len() < self.limits.max_events)
+            {
+                paces.entry(path.clone()).or_default().count(now);
             }
             batch.hints.add(&path, if dirt.written { Hint::Written } else { Hint::Look });
             if dirt.written && dirt.open {

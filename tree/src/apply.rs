@@ -1,9 +1,9 @@
 //! Writes the changes between two trees to a folder that is taken to hold the first.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use cavvy_files::{Edit, Files, Force, Limits, Restore, Restored, Shape, Step};
+use cavvy_files::{Edit, Files, Force, Limits, Restore, Restored, Scope, Shape, Step};
 use tempfile::TempDir;
 
 use crate::format::{Entry, Node, as_path, read_tree};
@@ -12,6 +12,8 @@ use crate::{Error, Name, Store, off_thread, unpack};
 /// What an apply would do. Nothing has been touched until it is run.
 pub struct Plan {
     restore: Restore,
+    files: Files,
+    folder: PathBuf,
     /// Holds the new contents.
     scratch: TempDir,
 }
@@ -49,7 +51,12 @@ pub async fn plan_apply(
         edits.push(Edit { path, before, after: shape, source });
     }
     unpack::write(store, sources, &new).await?;
-    Ok(Plan { restore: files.plan_edits(folder, edits, umask).await?, scratch })
+    Ok(Plan {
+        restore: files.plan_edits(folder.clone(), edits, umask).await?,
+        files,
+        folder,
+        scratch,
+    })
 }
 
 impl Plan {
@@ -65,7 +72,9 @@ impl Plan {
         force: Force,
         stop: impl Fn() -> bool + Send + 'static,
     ) -> Result<Restored, Error> {
-        let restored = self.restore.run(force, stop).await;
+        let mut recording = self.files.begin_restore(&self.folder, Scope::Default);
+        let restored = self.restore.run(force, recording.ready().await?, stop).await;
+        drop(recording);
         drop(self.scratch);
         Ok(restored?)
     }

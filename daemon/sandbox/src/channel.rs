@@ -23,7 +23,7 @@ use crate::plan::{Command, Entry, Plan};
 const MAX_PACKET: usize = 16 * 1024;
 /// The limit on such a file.
 const MAX_MESSAGE: u64 = 64 << 20;
-const MAX_DESCRIPTORS: usize = 5;
+const MAX_DESCRIPTORS: usize = 6;
 /// The whole packet of a message that is in its last descriptor.
 const IN_FILE: &[u8] = b"@";
 
@@ -34,8 +34,8 @@ pub(crate) enum Request {
         base: Vec<Entry>,
         ahead: bool,
     },
-    /// Sent next, with the four files of the sandbox's cgroup if it has one. The reply carries
-    /// the listener, if the plan has one.
+    /// Sent next, with the four files of the sandbox's cgroup if it has one, and then the socket for
+    /// the workdir's changes if those are announced. The reply carries the listener, if the plan has one.
     Build {
         plan: Plan,
         nproc: Option<u64>,
@@ -50,8 +50,6 @@ pub(crate) enum Request {
     },
     /// The reply carries a descriptor of this folder as the sandbox sees it.
     Open(PathBuf),
-    /// The reply carries a file that lists what processes have mapped shared, a path on each line.
-    Mapped,
     Pause,
     Resume,
     /// Kills every process but init. The reply comes when they are gone.
@@ -80,7 +78,7 @@ pub(crate) fn send(
     send_packet(socket.as_fd(), IN_FILE, &[fds, &[file.as_fd()]].concat())
 }
 
-pub(crate) fn memory_file(content: &[u8]) -> io::Result<OwnedFd> {
+fn memory_file(content: &[u8]) -> io::Result<OwnedFd> {
     let mut file = File::from(memfd_create("cavvy-message", MemfdFlags::CLOEXEC)?);
     file.write_all(content)?;
     file.rewind()?;

@@ -56,7 +56,7 @@ impl Gauge {
     }
 }
 
-/// The processor time of all processes, and the number of threads beside init.
+/// The processor time of all processes, and the number of threads beside init's.
 ///
 /// A process's times include those of the children that it has reaped. Parents are listed first,
 /// so one that ends meanwhile is missed for this once and not counted twice.
@@ -72,9 +72,9 @@ fn census(proc: &OwnedFd) -> Option<(Duration, u64)> {
         let length = File::from(stat).read(&mut buffer).unwrap_or(0);
         let Some(process) = parse(&String::from_utf8_lossy(&buffer[..length])) else { continue };
         ticks += process.0;
-        threads += process.1;
+        threads += if pid == Some(1) { 0 } else { process.1 };
     }
-    Some((TICK * u32::try_from(ticks).ok()?, threads.checked_sub(1)?))
+    Some((TICK * u32::try_from(ticks).ok()?, threads))
 }
 
 /// The ticks and the threads in a `stat` file.

@@ -1,11 +1,8 @@
 //! The daemon's side of a sandbox.
 
-use std::ffi::OsString;
-use std::fs::File;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
@@ -26,11 +23,13 @@ use crate::cgroup::{Cgroup, Controller};
 use crate::channel::{self, Reply, Request};
 use crate::gauge::Gauge;
 use crate::helper::{Helper, Init};
+use crate::inside::BROKER_THREADS;
 use crate::landlocked::{Confinement, Isolation, Loopback, Quarters};
 use crate::layout::{self, Spec};
 use crate::limits::Limits;
 use crate::plan::Command;
 use crate::watchers::Watchers;
+use crate::writes::Writes;
 
 /// How long init may take to answer.
 const REPLY_LIMIT: Duration = Duration::from_secs(30);
@@ -49,6 +48,7 @@ pub struct Sandbox {
     init: Init,
     control: Control,
     listener: Option<TcpListener>,
+    writes: Option<Writes>,
     gauge: Gauge,
     /// Whether it has an overlay, whose folders are not free until it has been unmounted.
     overlaid: bool,
@@ -89,7 +89,9 @@ impl Sandbox {
         let on_host = Arc::new((confinement.quarters.bare(), confinement.loopback));
         let control =
             Control { socket: Arc::new(Mutex::new(Some(socket))), on_host: Some(on_host) };
-        let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+        let (writes, theirs) = Writes::pair(&confinement.workdir_views)?.unzip();
+        let files: Vec<_> =
+            files.iter().map(AsFd::as_fd).chain(theirs.as_ref().map(AsFd::as_fd)).collect();
         control.ask(&Request::Confine(confinement), &files).await?;
         let mut listener = None;
         if let Some(port) = listen {
@@ -103,7 +105,14 @@ impl Sandbox {
                 ))
             })?);
         }
-        Ok(Self { init, control, listener, gauge: Gauge { cgroup, proc: None }, overlaid: false })
+        Ok(Self {
+            init,
+            control,
+            listener,
+            writes,
+            gauge: Gauge { cgroup, proc: None },
+            overlaid: false,
+        })
     }
 
     async fn build(
@@ -120,21 +129,30 @@ impl Sandbox {
         let (base, plan) = planned.map_err(|error| Error::Build(error.to_string()))?;
         // Looking at the plan's paths may have set off an automount, so the mounts are compared now.
         let Helper { socket, init, cgroup, .. } = helper.with_base(&base).await?;
+        let (writes, theirs) = Writes::pair(&plan.workdir_views)?.unzip();
+        let brokers = if writes.is_some() { BROKER_THREADS } else { 0 };
+        let limits = Limits { pids: limits.pids.saturating_add(brokers), ..limits };
         let files = limit(cgroup.as_deref(), &limits)?;
         let counted = cgroup.as_ref().is_some_and(|cgroup| cgroup.has(Controller::Pids));
         let nproc = (!counted).then_some(1 + u64::from(limits.pids) + NPROC_SLACK);
 
         let control = Control { socket: Arc::new(Mutex::new(Some(socket))), on_host: None };
-        let files: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+        let files: Vec<_> =
+            files.iter().map(AsFd::as_fd).chain(theirs.as_ref().map(AsFd::as_fd)).collect();
         let built = control.ask(&Request::Build { plan, nproc }, &files).await?;
         let listener = built.map(listener).transpose()?;
         let proc = if counted { None } else { Some(Arc::new(control.open("/proc".into()).await?)) };
-        Ok(Self { init, control, listener, gauge: Gauge { cgroup, proc }, overlaid })
+        Ok(Self { init, control, listener, writes, gauge: Gauge { cgroup, proc }, overlaid })
     }
 
     /// The listener that [`Spec::listen`] asked for. Only this sandbox can connect to it.
     pub fn take_listener(&mut self) -> Option<TcpListener> {
         self.listener.take()
+    }
+
+    /// What [`Spec::announce_writes`] asked for. Changes to the workdir wait until it answers.
+    pub fn take_writes(&mut self) -> Option<Writes> {
+        self.writes.take()
     }
 
     pub fn control(&self) -> &Control {
@@ -257,21 +275,6 @@ impl Control {
         Ok(expected(self.ask(&Request::Open(folder), &[]).await?)?)
     }
 
-    /// The files that processes have mapped shared, and so can write without a system call.
-    pub async fn shared_mappings(&self) -> Result<Vec<PathBuf>, Error> {
-        let mut list = Vec::new();
-        // The file is in memory, so reading it does not block.
-        io::Read::read_to_end(
-            &mut File::from(expected(self.ask(&Request::Mapped, &[]).await?)?),
-            &mut list,
-        )?;
-        Ok(list
-            .split(|&byte| byte == b'\n')
-            .filter(|line| !line.is_empty())
-            .map(unescape)
-            .collect())
-    }
-
     /// Stops every process, and returns once none runs.
     pub async fn pause(&self) -> Result<(), Error> {
         self.ask(&Request::Pause, &[]).await.map(drop)
@@ -342,17 +345,6 @@ fn listener(fd: OwnedFd) -> io::Result<TcpListener> {
     let listener = std::net::TcpListener::from(fd);
     listener.set_nonblocking(true)?;
     TcpListener::from_std(listener)
-}
-
-/// The kernel prints a line break in a mapped file's path as `\012`.
-fn unescape(mut line: &[u8]) -> PathBuf {
-    let mut path = Vec::with_capacity(line.len());
-    while let Some((&byte, rest)) = line.split_first() {
-        let (byte, rest) = line.strip_prefix(b"\\012").map_or((byte, rest), |rest| (b'\n', rest));
-        path.push(byte);
-        line = rest;
-    }
-    OsString::from_vec(path).into()
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::base::{Base, SYSTEM};
 use crate::guard::{self, Guard, Guards, Route};
 use crate::limits::Limits;
-use crate::plan::{Access, Cache, Entry, Mount, Plan, Stage, What};
+use crate::plan::{Access, Cache, Entry, Mount, Plan, Stage, What, WorkdirView};
 
 /// The folder for what cavvy itself puts into a sandbox.
 pub const OWN: &str = "/.cavvy";
@@ -50,6 +50,8 @@ pub struct Spec {
     pub host_home: Option<PathBuf>,
     /// A loopback port whose listener the daemon wants.
     pub listen: Option<u16>,
+    /// Whether each change to a writable workdir waits for [`Writes`](crate::Writes).
+    pub announce_writes: bool,
 }
 
 impl Spec {
@@ -70,7 +72,28 @@ impl Spec {
             guards: Guards::default(),
             host_home: None,
             listen: None,
+            announce_writes: false,
         }
+    }
+
+    /// The ways to the workdir on which changes are announced: its own mount, and any other
+    /// writable one that shows the same files.
+    pub(crate) fn workdir_views(&self) -> Vec<WorkdirView> {
+        let Mount { source: workdir, access, .. } = &self.workdir;
+        if !self.announce_writes || *access == Access::ReadOnly {
+            return Vec::new();
+        }
+        let view = |Mount { source, target, .. }: &Mount| match workdir.strip_prefix(source) {
+            Ok(rest) => Some(WorkdirView { inside: target.join(rest), part: PathBuf::new() }),
+            Err(_) => {
+                let part = source.strip_prefix(workdir).ok()?.into();
+                Some(WorkdirView { inside: target.clone(), part })
+            }
+        };
+        let others = self.mounts.iter().filter(|mount| mount.access == Access::Writable);
+        let others = others.filter(|_| self.stage.is_none()).filter_map(view);
+        let others = others.filter(|view| !view.inside.starts_with(&self.workdir.target));
+        view(&self.workdir).into_iter().chain(others).collect()
     }
 }
 
@@ -91,7 +114,7 @@ pub(crate) fn system_secrets(host_home: Option<&Path>) -> impl Iterator<Item = &
 pub(crate) fn plan(spec: &Spec, base: &Base) -> io::Result<Plan> {
     let hidden: Vec<_> = spec.hidden.iter().map(|path| guard::route(path)).collect();
     let mut layout = Layout {
-        plan: Plan { listen: spec.listen, ..Plan::default() },
+        plan: Plan { listen: spec.listen, workdir_views: spec.workdir_views(), ..Plan::default() },
         guard: Guard::new(&spec.guards, &hidden),
         hidden,
         scratch: spec.limits.scratch,

@@ -23,6 +23,7 @@ mod plan;
 #[allow(unsafe_code)]
 mod sys;
 mod watchers;
+mod writes;
 
 pub use cgroup::{Controller, Delegation, Subtree};
 pub use error::{Error, Obstacle};
@@ -35,4 +36,7 @@ pub use landlocked::{Isolation, relocate};
 pub use layout::{HOME, OWN, Spec, is_system_path};
 pub use limits::Limits;
 pub use plan::{Access, Cache, Command, Mount, Stage};
-pub use sys::{close_inherited_descriptors, landlock_abi, peer_groups, take_passed_descriptor};
+pub use sys::{
+    close_inherited_descriptors, has_writers, landlock_abi, peer_groups, take_passed_descriptor,
+};
+pub use writes::Writes;

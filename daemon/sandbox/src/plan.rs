@@ -17,6 +17,16 @@ pub(crate) struct Plan {
     pub setgid: bool,
     /// A loopback port to listen on, on the daemon's behalf.
     pub listen: Option<u16>,
+    /// Where changes are announced to the daemon before they are made.
+    pub workdir_views: Vec<WorkdirView>,
+}
+
+/// A writable folder of the sandbox that is the workdir, or a part of it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct WorkdirView {
+    pub inside: PathBuf,
+    /// Its path from the workdir.
+    pub part: PathBuf,
 }
 
 /// One step in building the root.

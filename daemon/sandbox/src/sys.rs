@@ -53,27 +53,69 @@ pub(crate) fn fork_into_namespaces() -> io::Result<Forked> {
     Ok(Forked::Original(pid as u32, unsafe { OwnedFd::from_raw_fd(pidfd) }))
 }
 
-/// Forks, and gives the original process the id of the new one. The process must have one thread.
+/// Forks, and gives the original process the id of the new one. Any other thread of the process
+/// must do nothing but wait for this one.
 pub(crate) fn fork() -> io::Result<Option<u32>> {
-    // SAFETY: With one thread no lock is held in the copy. nix's wrapper is unsafe too.
+    // SAFETY: Such a thread holds no lock but the allocator's, which libc's `fork` takes care of.
+    // nix's wrapper is unsafe too.
     let pid = check(unsafe { libc::fork() }.into())?;
     Ok((pid != 0).then_some(pid as u32))
 }
 
+/// Applies a seccomp filter to the calling thread.
+pub(crate) fn filter(program: &[libc::sock_filter]) -> io::Result<()> {
+    apply_filter(program, 0).map(drop)
+}
+
 /// Applies a seccomp filter, and gives the descriptor that gets the calls which it hands over.
 pub(crate) fn filter_with_listener(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
-    let len = program.len().try_into().map_err(io::Error::other)?;
-    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
     // With the second, a signal cannot restart a call that is already being carried out.
     let flags =
         libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-    // SAFETY: The kernel only reads the program, which outlives the call. seccompiler takes no
-    // flags.
-    let fd = check(unsafe {
-        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
-    })?;
+    let fd = apply_filter(program, flags)?;
     // SAFETY: The kernel has just opened this descriptor for us, and nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}
+
+fn apply_filter(program: &[libc::sock_filter], flags: libc::c_ulong) -> io::Result<libc::c_long> {
+    let len = program.len().try_into().map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
+    // SAFETY: The kernel only reads the program, which outlives the call. seccompiler takes no
+    // flags.
+    check(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    })
+}
+
+/// Has a held call and its answer switch threads directly. Before Linux 6.6 it does nothing.
+pub(crate) fn wake_on_same_processor(listener: BorrowedFd<'_>) {
+    const SYNC_WAKE_UP: u64 = 1;
+    let request = libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS;
+    // SAFETY: The request touches no memory. Neither nix nor rustix wraps it.
+    unsafe { libc::ioctl(listener.as_raw_fd(), request, SYNC_WAKE_UP) };
+}
+
+/// Gives the calling thread, and those that it starts, a umask apart from the process's.
+pub(crate) fn unshare_umask() -> io::Result<()> {
+    // SAFETY: The call touches no memory. rustix's wrapper is unsafe for the sake of CLONE_FILES.
+    check(unsafe { libc::unshare(libc::CLONE_FS) }.into()).map(drop)
+}
+
+/// Whether any process can still write to a file that is open for reading here, through a
+/// descriptor or a mapping. The kernel grants a read lease only if none can. It tells nothing
+/// about another user's file, or on a file system without leases.
+pub fn has_writers(file: BorrowedFd<'_>) -> Option<bool> {
+    const F_SETSIG: i32 = 10;
+    // SAFETY: These requests take an integer and touch no memory. Neither nix nor rustix wraps them.
+    let set = |request, value: i32| {
+        check(unsafe { libc::fcntl(file.as_raw_fd(), request, value) }.into())
+    };
+    // A writer that comes during the lease has this process signalled. SIGIO would end it.
+    set(F_SETSIG, libc::SIGURG).ok()?;
+    match set(libc::F_SETLEASE, libc::F_RDLCK) {
+        Ok(_) => set(libc::F_SETLEASE, libc::F_UNLCK).ok().map(|_| false),
+        Err(error) => (error.kind() == io::ErrorKind::WouldBlock).then_some(true),
+    }
 }
 
 /// Waits for a call on what [`filter_with_listener`] gave.

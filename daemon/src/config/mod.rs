@@ -138,7 +138,7 @@ impl Files {
             max_files: self.max_files.unwrap_or(default.max_files),
             max_watches: self.max_watches.unwrap_or(default.max_watches),
             max_events: self.max_events.unwrap_or(default.max_events),
-            store_bytes: self.max_store_mb.map_or(default.store_bytes, |mb| u64::from(mb) << 20),
+            store_bytes: self.max_store_mb.map(|mb| u64::from(mb) << 20),
             file_bytes: self.max_file_mb.map_or(default.file_bytes, |mb| u32::from(mb) << 20),
             ..default
         }

@@ -147,6 +147,7 @@ options! {
         timeout: Option<Span>,
         background: Option<bool>,
         track_all: Option<bool>,
+        no_undo: Vec<String>,
         mounts: Vec<String>,
         env: Vec<String>,
         hide: Vec<String>,

@@ -18,8 +18,8 @@ pub fn undo(UndoRequest { session, turn, force }: UndoRequest) -> (String, Wish)
 }
 
 pub fn apply(request: ApplyRequest) -> Result<(String, Wish), Refusal> {
-    let ApplyRequest { session, force, on_ask } = request;
-    Ok((session, Wish::Apply { force, on_ask: super::options::on_ask(on_ask)? }))
+    let ApplyRequest { session, force, on_ask, all } = request;
+    Ok((session, Wish::Apply { force, all, on_ask: super::options::on_ask(on_ask)? }))
 }
 
 /// The session that a preview is about.

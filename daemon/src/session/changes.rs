@@ -1,20 +1,25 @@
-//! Keeps a turn's file changes for undo.
+//! What a turn did to its files, and the keeping of that for undo.
 
 use std::path::PathBuf;
 
-use cavvy_files::{Change, Outcome};
+use cavvy_files::{Change, FolderCount, Outcome, Receipt};
 
 use super::Services;
 
-/// What a turn did to its files.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Changes {
     pub files: Vec<Change>,
+    pub folders: Vec<FolderCount>,
     pub skipped: Vec<PathBuf>,
+    pub outside: Vec<PathBuf>,
     pub unrestorable: Vec<PathBuf>,
-    pub overlapped: bool,
+    /// Someone else changed some of the same files.
+    pub contested: bool,
+    /// Any of the changes may be someone else's.
+    pub unattributed: bool,
     /// Whether anything changed, if only a folder.
     pub any: bool,
+    pub receipt: Receipt,
 }
 
 impl Changes {
@@ -23,21 +28,30 @@ impl Changes {
         Self { any: true, ..Self::default() }
     }
 
-    /// Keeps an outcome for undo. If that fails, all its files are named as beyond it.
-    pub async fn keep(services: &Services, session: &str, turn: u32, outcome: Outcome) -> Self {
-        let any = !(outcome.files.is_empty() && outcome.folders.is_empty());
-        let kept = if any { services.files.keep(session, turn, &outcome).await } else { Ok(()) };
-        if let Err(error) = &kept {
-            tracing::warn!(session, turn, "cannot keep the changes for undo: {error}");
-        }
-        let lost = outcome.files.iter().filter(|change| kept.is_err() || !change.restorable);
-        let unrestorable = lost.map(|change| change.path.clone()).collect();
+    /// Keeps an outcome for undo. If that fails, all that it changed is named as beyond it.
+    pub async fn keep(services: &Services, session: &str, turn: u32, mut outcome: Outcome) -> Self {
+        let any = outcome.has_changes();
+        let receipt =
+            services.files.keep(session, turn, &mut outcome).await.unwrap_or_else(|error| {
+                tracing::warn!(session, turn, "cannot keep the changes for undo: {error}");
+                let folders = outcome.folders.iter().map(|folder| folder.path.clone());
+                outcome.unrestorable =
+                    folders.chain(outcome.files.iter().map(|it| it.path.clone())).collect();
+                Receipt::default()
+            });
+        let Outcome {
+            files, folders, skipped, outside, unrestorable, contested, unattributed, ..
+        } = outcome;
         Self {
-            files: outcome.files,
-            skipped: outcome.skipped,
+            files,
+            folders,
+            skipped,
+            outside,
             unrestorable,
-            overlapped: false,
+            contested,
+            unattributed,
             any,
+            receipt,
         }
     }
 }

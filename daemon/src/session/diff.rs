@@ -131,7 +131,7 @@ impl Query {
             Some(options) => {
                 files.patch(id, turns, *extent, folders.clone(), options).await.map(pieces)
             }
-            None => files.net(id, turns, *extent).await.map(list),
+            None => files.net(id, turns, *extent, folders.clone()).await.map(list),
         };
         match changes {
             Err(cavvy_files::Error::NotKept { .. }) => Ok(None),
@@ -164,7 +164,7 @@ fn pieces(patch: Patch) -> FileChanges {
 
 fn message(Piece { path, kind, mode, size, bytes, continues }: Piece) -> FileChange {
     let (diff, before, after) = (Diff::Text(String::new()), None, None);
-    let change = Change { path, kind, mode, size, diff, before, after, restorable: false };
+    let change = Change { path, kind, mode, size, diff, before, after };
     FileChange {
         diff: None,
         diff_omitted: bytes.as_ref().err().map(|why| why.as_str().into()),

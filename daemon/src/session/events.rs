@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use cavvy_files::{Change, Diff};
+use cavvy_files::{Change, Diff, FolderCount};
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{
     self, ChangeKind, Delta, Done, FileChange, ListFilesResponse, Notice, Started, ToolCall,
@@ -188,7 +188,9 @@ pub fn done(
         exit_code: ending.exit_code,
         skipped: names(&changes.skipped),
         unrestorable: names(&changes.unrestorable),
-        overlapped: changes.overlapped,
+        overlapped: changes.contested || changes.unattributed,
+        outside: names(&changes.outside),
+        folders: folders(changes.folders),
         peak_memory: tally.peak_memory,
         cpu_seconds: tally.cpu_seconds,
         report_json: ending.report_json,
@@ -202,6 +204,17 @@ pub fn done(
             .map(|(number, page)| Page { turn, number, body: page.encode_to_vec() })
             .collect(),
     )
+}
+
+fn folders(counts: Vec<FolderCount>) -> Vec<v1::FolderCount> {
+    let paths: Vec<_> = counts.iter().map(|count| count.path.clone()).collect();
+    let count = |(path, FolderCount { created, modified, deleted, .. })| v1::FolderCount {
+        path,
+        created,
+        modified,
+        deleted,
+    };
+    names(&paths).into_iter().zip(counts).map(count).collect()
 }
 
 fn names(paths: &[PathBuf]) -> Vec<String> {

@@ -143,6 +143,7 @@ pub fn child_options(
         allow_hosts: parent.allow_hosts.clone(),
         forward_in: parent.forward_in.clone(),
         track_all: parent.track_all,
+        no_undo: parent.no_undo.clone(),
         on_ask: parent.on_ask,
         ..Options::default()
     };

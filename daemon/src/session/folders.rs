@@ -1,8 +1,8 @@
 //! Who is working in which folder, across sessions.
 //!
 //! Changing the folder under a mounted overlay is undefined, so staged turns and the daemon's own
-//! writes take turns, in the order in which they came. Other writers may work side by side, but
-//! the tracker cannot tell their changes apart, so each is told.
+//! writes take turns, in the order in which they came. Other writers may work side by side, and
+//! each is told of the other.
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;

@@ -84,6 +84,7 @@ impl Sessions {
             // A check or a tool's command would run unasked.
             until: None,
             tools: Vec::new(),
+            no_undo: Vec::new(),
             ..options.without_reach()
         };
         let options = options.within(&record.options);

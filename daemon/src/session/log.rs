@@ -28,7 +28,6 @@ const MAX_RECENT: usize = 32 << 10;
 pub struct Progress {
     pub tally: Tally,
     pub bookmark: Option<Bookmark>,
-    pub overlapped: bool,
     #[serde(default)]
     pub asks: Vec<OpenAsk>,
     #[serde(default)]
@@ -238,10 +237,12 @@ impl Log {
         &mut self,
         ending: Ending,
         tally: Tally,
-        changes: Changes,
+        mut changes: Changes,
     ) -> Result<(), journal::Error> {
         let brief =
-            Changes { any: changes.any, overlapped: changes.overlapped, ..Changes::default() };
+            Changes { any: changes.any, unattributed: changes.unattributed, ..Changes::default() };
+        // A recovery needs this until the turn's end is on record.
+        let _receipt = std::mem::take(&mut changes.receipt);
         let Err(error) = self.write_done(ending.clone(), tally, changes).await else {
             return Ok(());
         };
@@ -266,7 +267,7 @@ impl Log {
             stop: ending.reason,
             session_cost,
             changed: changes.any,
-            overlapped: changes.overlapped,
+            overlapped: changes.unattributed,
         });
         self.last_stop = ending.reason;
         let (done, pages) = events::done(self.turn(), ending, tally, session_cost, changes);

@@ -45,11 +45,12 @@ mod warm;
 mod watch;
 mod workdir;
 mod worker;
+mod writes;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, RwLock, Weak};
 
-use cavvy_files::{Files, Recording, Scope, Stage};
+use cavvy_files::{Files, Stage};
 use cavvy_proto::v1::SessionState;
 use cavvy_sandbox::Delegation;
 use tokio::sync::{Notify, Semaphore};
@@ -165,22 +166,6 @@ impl Services {
     fn staged(&self, record: &Record) -> Result<Stage, Refusal> {
         let files = Precautions::of(&record.options).files(self)?;
         Ok(files.stage(&self.state.stage(&record.id), record.workdir.as_ref()))
-    }
-
-    /// Starts to record the changes to a session's stage, or to its workdir.
-    fn record(
-        &self,
-        files: &Files,
-        session: &str,
-        workdir: &Path,
-        staged: bool,
-        scope: Scope,
-    ) -> Recording {
-        if staged {
-            files.stage(&self.state.stage(session), workdir).begin(scope)
-        } else {
-            files.begin(workdir, scope)
-        }
     }
 }
 

@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
-use cavvy_files::{Files, Force, Globs, Recording, Restore, Root, Scope, Step, Update};
+use cavvy_files::{Extent, Files, Force, Globs, Keeping, Recording, Restore, Root, Step, Update};
 use cavvy_policy::{FileChange, Phase, Subject};
 use cavvy_proto::v1::StopReason;
 use cavvy_sandbox::Sandbox;
@@ -41,18 +41,21 @@ pub enum Wish {
     },
     Apply {
         force: bool,
+        /// Generated folders too.
+        all: bool,
         on_ask: Option<OnAsk>,
     },
     Discard,
 }
 
 /// A wish, worked out against the session's past.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Operation {
     pub action: Action,
     force: bool,
-    /// For an undo, the turn that it takes back.
-    target: Option<PastTurn>,
+    extent: Extent,
+    /// For an undo, the turn that it takes back, after the earlier attempts that this turn completed.
+    targets: Vec<PastTurn>,
 }
 
 impl Operation {
@@ -61,15 +64,18 @@ impl Operation {
         record: &Record,
         wish: Wish,
     ) -> Result<Self, Refusal> {
-        let plain = |action, force| match record.options.staged {
-            Some(true) => Ok(Self { action, force, target: None }),
+        let plain = |action, force, extent| match record.options.staged {
+            Some(true) => Ok(Self { action, force, extent, targets: Vec::new() }),
             _ => Err(Refusal::invalid(
                 "this session is not staged, so its changes are in its workdir already; `cavvy undo` takes them back",
             )),
         };
         let (turn, force) = match wish {
-            Wish::Apply { force, .. } => return plain(Action::Apply, force),
-            Wish::Discard => return plain(Action::Discard, false),
+            Wish::Apply { force, all: true, .. } => {
+                return plain(Action::Apply, force, Extent::All);
+            }
+            Wish::Apply { force, .. } => return plain(Action::Apply, force, Extent::Ordinary),
+            Wish::Discard => return plain(Action::Discard, false, Extent::All),
             Wish::Undo { turn, force } => (turn, force),
         };
         let past = services.journal.past_turns(record.id.clone()).await?;
@@ -102,7 +108,22 @@ impl Operation {
         }
         let action =
             Action::Undo { turn: target.turn, staged: target.action.is_staged(&record.options) };
-        Ok(Self { action, force, target: Some(target) })
+        // A turn in the stage may come between two attempts at an apply.
+        let is_elsewhere = |turn: &PastTurn| {
+            turn.action.is_staged(&record.options) != target.action.is_staged(&record.options)
+        };
+        let earlier =
+            past.iter().rev().filter(|turn| turn.turn < target.turn && !is_elsewhere(turn));
+        let is_attempt = |turn: &&PastTurn| {
+            turn.action == target.action
+                && turn.action != Action::Run
+                && turn.stop != StopReason::Done
+        };
+        let mut targets: Vec<_> =
+            earlier.filter(|turn| turn.changed).take_while(is_attempt).copied().collect();
+        targets.reverse();
+        targets.push(target);
+        Ok(Self { action, force, extent: Extent::Ordinary, targets })
     }
 
     /// What it would do now. No turn of the session may be running.
@@ -131,17 +152,22 @@ impl Operation {
 
     /// Refuses steps that need force which was not given.
     pub fn check(&self, steps: &[Step]) -> Result<(), Refusal> {
-        let conflicts: Vec<_> = steps
-            .iter()
-            .filter_map(|step| Some(format!("{:?}: {}", step.path, step.conflict.as_ref()?)))
-            .collect();
-        if self.force || conflicts.is_empty() {
+        let objection = |step: &Step| {
+            let lost = step
+                .unrestorable
+                .then_some("It cannot be restored: its contents were not kept, or are hidden.");
+            Some(format!("{:?}: {}", step.path, step.conflict.as_deref().or(lost)?))
+        };
+        let objections: Vec<_> = steps.iter().filter_map(objection).collect();
+        if self.force || objections.is_empty() {
             return Ok(());
         }
-        let message = format!(
-            "nothing was touched, because of conflicts; --force goes ahead anyway:{}",
-            list(&conflicts)
-        );
+        let why = if steps.iter().any(|step| step.unrestorable) {
+            "because some files would have to be left as they are; --force does the rest"
+        } else {
+            "because of conflicts; --force goes ahead anyway"
+        };
+        let message = format!("nothing was touched, {why}:{}", list(&objections));
         Err(Refusal::new(Reason::Conflict, message))
     }
 
@@ -155,30 +181,30 @@ impl Operation {
     ) -> Result<Option<Restore>, Refusal> {
         let workdir = &plan.launch.spec.workdir;
         let files = files_for(self.action, services, session, plan).await?;
-        let planned = match (self.action, self.target.filter(|target| target.changed)) {
-            (Action::Apply, _) => {
-                files.stage(&services.state.stage(session), &workdir.source).plan_apply().await
+        if self.action == Action::Apply {
+            let stage = files.stage(&services.state.stage(session), &workdir.source);
+            return Ok(Some(stage.plan_apply(self.extent).await?));
+        }
+        let (root, below) = match sandbox {
+            Some(sandbox) => {
+                let overlay = sandbox.control().open(workdir.target.clone()).await;
+                (Root::Open(overlay.map_err(Refusal::storage)?), Some(workdir.source.clone()))
             }
-            (_, Some(target)) => {
-                let root = match sandbox {
-                    Some(sandbox) => Root::Open(
-                        sandbox
-                            .control()
-                            .open(workdir.target.clone())
-                            .await
-                            .map_err(Refusal::storage)?,
-                    ),
-                    None => Root::Path(workdir.source.clone()),
-                };
-                files.plan_undo(session, target.turn, root).await
-            }
-            (_, None) => return Ok(None),
+            None => (Root::Path(workdir.source.clone()), None),
         };
-        Ok(Some(planned?))
+        // A turn that changed nothing has a record only if its processes went on to change something.
+        let changed = self.targets.iter().any(|target| target.changed);
+        let kept = self.targets.iter().filter(|target| target.changed || !changed);
+        let turns: Vec<_> = kept.map(|target| target.turn).collect();
+        match files.plan_undo(session, &turns, root, below).await {
+            _ if turns.is_empty() => Ok(None),
+            Err(cavvy_files::Error::NotKept { .. }) if !changed => Ok(None),
+            planned => Ok(Some(planned?)),
+        }
     }
 
     fn steps(&self, restore: Option<&Restore>) -> Vec<Step> {
-        let overlap = self.target.filter(|target| target.overlapped).map(|target| {
+        let overlap = self.targets.iter().find(|target| target.overlapped).map(|target| {
             if target.stop == StopReason::Interrupted { CRASH } else { OVERLAP }.to_owned()
         });
         let step = |step: &Step| Step {
@@ -221,20 +247,20 @@ impl Operation {
                 Ending::new(StopReason::Done, "the staged changes were discarded"),
             )),
             Action::Apply if plan.oversight.policies.gates(Phase::Files) => {
-                let changes = stage
-                    .plan_apply()
-                    .await
-                    .map_err(Ending::error)?
-                    .steps()
-                    .iter()
-                    .map(judged)
-                    .collect::<Vec<_>>();
+                let planned = stage.plan_apply(self.extent).await.map_err(Ending::error)?;
+                let changes: Vec<_> = planned.steps().iter().map(judged).collect();
                 let judged = if changes.is_empty() {
                     Ok(())
                 } else {
                     judge_alone(worker, plan, Subject::Files(changes), cancel).await?
                 };
-                judged.err().map(|denial| ("A policy", denial.ending()))
+                match judged {
+                    Err(denial) if !denial.by_rule => {
+                        let text = format!("{} The changes are still staged.", denial.marker());
+                        return Ok(Ending::new(StopReason::Denied, text));
+                    }
+                    judged => judged.err().map(|denial| ("A policy", denial.ending())),
+                }
             }
             Action::Apply | Action::Undo { .. } | Action::Run => None,
         };
@@ -255,7 +281,9 @@ impl Operation {
             return Ok(Ending::new(StopReason::Done, "the turn changed no file"));
         };
 
-        driven.recording = Some(record(worker, plan, self.action, &steps, cancel).await?);
+        let recording = driven.recording.insert(record(worker, plan, self.action, cancel).await?);
+        let keeper = recording.keeper().ok_or_else(|| untracked("the recording has no keeper"))?;
+        let (count, withheld) = (steps.len(), restore.withheld().to_vec());
         let tell = |worker: &mut Worker, how: &str, left: &[PathBuf]| {
             let (Action::Undo { turn, .. }, false) = (self.action, steps.is_empty()) else {
                 return;
@@ -272,7 +300,7 @@ impl Operation {
         let stop = [cancel.clone(), services.halting.clone()];
         let force = if self.force { Force::Yes } else { Force::No };
         let restored = restore
-            .run(force, move || stop.iter().any(CancellationToken::is_cancelled))
+            .run(force, keeper, move || stop.iter().any(CancellationToken::is_cancelled))
             .await
             .map_err(Ending::error)?;
         driven.left = restored.left;
@@ -284,7 +312,7 @@ impl Operation {
         if self.action == Action::Apply && driven.left.is_empty() {
             stage.clear().await.map_err(Ending::error)?;
         }
-        Ok(summary(self.action, steps.len(), &driven.left))
+        Ok(summary(self.action, count, &driven.left, &withheld))
     }
 }
 
@@ -311,34 +339,22 @@ fn judged(step: &Step) -> FileChange {
     FileChange { path: step.path.to_string_lossy().into(), kind }
 }
 
-/// Starts a recording that covers every step, and waits for its baseline.
+/// Starts the recording whose keeper stores all that is replaced, and notes it for a recovery.
 async fn record(
     worker: &mut Worker,
     plan: &Plan,
     action: Action,
-    steps: &[Step],
     cancel: &CancellationToken,
 ) -> Result<Recording, Ending> {
     let (services, session, workdir) =
         (worker.services.clone(), worker.session.clone(), PathBuf::from(&worker.workdir));
     let files = files_for(action, &services, &session, plan).await.map_err(Ending::error)?;
-    let staged = action.is_staged(&plan.options);
-    let begin = |scope| services.record(&files, &session, &workdir, staged, scope);
-    let scope = super::drive::scope(&plan.options);
-    // The turn may have made the very rule that now ignores its files.
-    let trial = baseline(worker, begin(scope), cancel).await?;
-    let skipped: HashSet<_> =
-        trial.finish().await.map_err(untracked)?.skipped.into_iter().collect();
-    let hidden =
-        steps.iter().any(|step| step.path.ancestors().any(|folder| skipped.contains(folder)));
-    baseline(worker, begin(if hidden { Scope::All } else { scope }), cancel).await
-}
-
-async fn baseline(
-    worker: &mut Worker,
-    mut recording: Recording,
-    cancel: &CancellationToken,
-) -> Result<Recording, Ending> {
+    let keeping = Keeping { exempt: Globs::default(), ..worker.keeping(&plan.options) };
+    let mut recording = if action.is_staged(&plan.options) {
+        files.stage(&services.state.stage(&session), &workdir).begin(keeping)
+    } else {
+        files.begin_restore(&workdir, keeping.scope)
+    };
     loop {
         let update = tokio::select! {
             update = recording.next() => update.map_err(untracked)?,
@@ -353,14 +369,20 @@ async fn baseline(
     }
 }
 
-fn summary(action: Action, steps: usize, left: &[PathBuf]) -> Ending {
+fn summary(action: Action, steps: usize, left: &[PathBuf], withheld: &[PathBuf]) -> Ending {
     let verb = if action == Action::Apply { "applied" } else { "restored" };
     let count = steps.saturating_sub(left.len());
     let done = format!("{count} {} {verb}", if count == 1 { "file was" } else { "files were" });
-    if left.is_empty() {
+    if !left.is_empty() {
+        return Ending::error(format!("{done}, and these could not be:{}", list(&quoted(left))));
+    } else if withheld.is_empty() {
         return Ending::new(StopReason::Done, done);
     }
-    Ending::new(StopReason::Done, format!("{done}, and these could not be:{}", list(&quoted(left))))
+    let names = list(&quoted(withheld));
+    Ending::new(
+        StopReason::Done,
+        format!("{done}. These generated folders were left out, as they are without --all:{names}"),
+    )
 }
 
 fn quoted<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Vec<String> {

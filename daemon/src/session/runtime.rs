@@ -16,6 +16,7 @@ use super::landlock;
 use super::meter::Meter;
 use super::plan::{AgentLaunch, Launch};
 use super::turn::Ending;
+use super::writes::WriteGate;
 use crate::blocking::blocking;
 use crate::gateway::Gateway;
 use crate::harness::{Agent, Recipe};
@@ -43,6 +44,9 @@ pub struct Runtime {
     pub sandbox: Sandbox,
     pub egress: Egress,
     pub meter: Meter,
+    pub writes: WriteGate,
+    /// The files of the workdir that its processes could still write when the last turn ended.
+    pub held: Vec<PathBuf>,
     /// Absent in a session that runs commands.
     pub agent: Option<(Agent, Gateway)>,
     /// Whether it has had a turn, and so may be paused.
@@ -73,6 +77,7 @@ impl Runtime {
     ) -> Result<Self, Refusal> {
         let anchors = anchors(&launch);
         let mut spec = with_stage(services, session, &launch).await?;
+        spec.announce_writes = true;
         let (leases, folder) = (&services.toolchains.leases, services.state.caches(session));
         let _caches = leases.take(folder, &launch.outfit.caches, &mut spec).await?;
         let folder = services.state.conversation(session);
@@ -103,6 +108,8 @@ impl Runtime {
 
         let unavailable = |error| Refusal::new(Reason::SandboxUnavailable, error);
         let mut sandbox = services.sandboxes.start_at(spec, own).await.map_err(unavailable)?;
+        let writes =
+            WriteGate::serve(sandbox.take_writes()).map_err(|error| unavailable(error.into()))?;
         let (alarm, alerts) = mpsc::channel(QUEUED_ALERTS);
         let egress =
             super::network::start(services, &sandbox, &launch.network, alarm.clone()).await?;
@@ -142,6 +149,8 @@ impl Runtime {
             sandbox,
             egress,
             meter,
+            writes,
+            held: Vec::new(),
             agent,
             used: false,
             ran_tools: false,
@@ -167,13 +176,6 @@ impl Runtime {
         command.env.extend(self.guards.git.variables.iter().cloned());
         self.egress.set_variables(&mut command.env);
         command
-    }
-
-    /// The files of the workdir that its processes can write through a mapping.
-    pub async fn mapped_files(&self) -> Result<Vec<PathBuf>, cavvy_sandbox::Error> {
-        let (mapped, workdir) =
-            (self.sandbox.control().shared_mappings().await?, &self.launch.spec.workdir.target);
-        Ok(mapped.iter().filter_map(|path| Some(path.strip_prefix(workdir).ok()?.into())).collect())
     }
 
     /// Returns once every process is gone.

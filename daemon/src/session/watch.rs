@@ -1,11 +1,10 @@
 //! Streams a folder's changes with no agent. Nothing of it is journaled.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cavvy_files::{Change, Globs, Recording, Scope, Update};
+use cavvy_files::{Change, Filter, Globs, Recording, Scope, Update};
 use cavvy_proto::v1::Event;
 use cavvy_proto::v1::event::Kind;
 use tokio::sync::OwnedSemaphorePermit;
@@ -28,8 +27,7 @@ pub struct Watch {
     folder: String,
     identity: Option<Identity>,
     recording: Recording,
-    include: Globs,
-    exclude: Globs,
+    filter: Filter,
     /// What comes before the changes, last first.
     opening: Vec<Kind>,
     seq: u64,
@@ -51,13 +49,16 @@ impl Watch {
             )
         })?;
         let shared = services.clone();
-        let (folder, include, exclude) = blocking(move || {
+        let (folder, filter) = blocking(move || {
             let folder = workdir::resolve(&path, &shared)?;
             workdir::check(&folder, Permissions::ReadOnly, &shared)?;
-            Ok::<_, Refusal>((folder, globs(&include)?, globs(&exclude)?))
+            Ok::<_, Refusal>((
+                folder,
+                Filter { include: globs(&include)?, exclude: globs(&exclude)? },
+            ))
         })
         .await?;
-        let mut recording = services.files.begin(folder.as_ref(), scope);
+        let mut recording = services.files.watch(folder.as_ref(), scope, filter.clone());
         let mut opening = Vec::new();
         while let Update::Notice(notice) = recording.next().await? {
             // The scan's progress is out of date by the time that it could be sent.
@@ -67,17 +68,7 @@ impl Watch {
         }
         opening.push(events::notice("watching", format!("watching {folder}")));
         let identity = identify(folder.clone()).await;
-        Ok(Self {
-            services,
-            folder,
-            identity,
-            recording,
-            include,
-            exclude,
-            opening,
-            seq: 0,
-            _place: place,
-        })
+        Ok(Self { services, folder, identity, recording, filter, opening, seq: 0, _place: place })
     }
 
     pub async fn next(&mut self) -> Result<Event, Refusal> {
@@ -112,11 +103,8 @@ impl Watch {
     }
 
     fn wants(&self, change: &Change) -> bool {
-        let wanted = |path: &Path| {
-            (self.include.is_empty() || self.include.selects(path)) && !self.exclude.selects(path)
-        };
-        wanted(&change.path)
-            || matches!(&change.kind, cavvy_files::Kind::Renamed { from } if wanted(from))
+        self.filter.selects(&change.path)
+            || matches!(&change.kind, cavvy_files::Kind::Renamed { from } if self.filter.selects(from))
     }
 }
 

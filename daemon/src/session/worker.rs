@@ -4,14 +4,14 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cavvy_files::{Recording, Scope};
+use cavvy_files::{Files, Globs, Keeping, Outcome, Recording, Update};
 use cavvy_proto::v1::{SessionState, StopReason};
 use futures_util::FutureExt;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::changes::Changes;
-use super::drive::{Drive, Driven};
+use super::drive::{Drive, Driven, scope};
 use super::events::{self, notice};
 use super::folders::{Purpose, Visit};
 use super::guards::Guards;
@@ -59,10 +59,18 @@ pub struct Worker {
     pub log: Log,
     pub runtime: Option<Runtime>,
     /// Held while the runtime's processes go on writing between turns.
-    pub background: Option<Visit>,
+    pub background: Option<Background>,
     pub status: watch::Sender<Status>,
     /// Whether the runtime should outlive the current turn.
     pub stay_warm: Arc<AtomicBool>,
+}
+
+/// What a sandbox writes between two turns counts as a part of the earlier one, whose undo takes it back.
+pub struct Background {
+    visit: Option<Visit>,
+    turn: u32,
+    /// Absent if the workdir is read-only.
+    recording: Option<Recording>,
 }
 
 impl Worker {
@@ -104,19 +112,90 @@ impl Worker {
     }
 
     pub async fn cool_down(&mut self) {
-        self.background = None;
         if let Some(runtime) = self.runtime.take()
             && let Err(error) = runtime.stop().await
         {
             tracing::error!(session = self.session, "{error}");
         }
+        self.end_background().await;
     }
 
     /// Starts to record what the sandbox changes.
-    pub fn record(&self, staged: bool, scope: Scope) -> Recording {
+    pub fn record(&self, staged: bool, options: &Options) -> Recording {
+        let (files, workdir, keeping) =
+            (self.files(), self.workdir.as_ref(), self.keeping(options));
+        if staged {
+            files.stage(&self.services.state.stage(&self.session), workdir).begin(keeping)
+        } else {
+            files.begin(workdir, keeping)
+        }
+    }
+
+    fn files(&self) -> Files {
         let secrets = self.runtime.as_ref().map(|runtime| runtime.guards.hidden.secrets.clone());
-        let files = self.services.files.hiding(secrets.unwrap_or_default());
-        self.services.record(&files, &self.session, self.workdir.as_ref(), staged, scope)
+        self.services.files.hiding(secrets.unwrap_or_default())
+    }
+
+    pub fn keeping(&self, options: &Options) -> Keeping {
+        Keeping {
+            scope: scope(options),
+            // The patterns were checked when the turn was planned.
+            exempt: Globs::new(&options.no_undo).unwrap_or_default(),
+            held: self.runtime.as_ref().map(|runtime| runtime.held.clone()).unwrap_or_default(),
+            has_writers: cavvy_sandbox::has_writers,
+        }
+    }
+
+    /// Lets the sandbox go on writing after its turn.
+    async fn begin_background(&mut self, options: &Options, purpose: Purpose) {
+        let (visit, turn) = (Some(self.visit(purpose)), self.log.turn());
+        let mut recording = (options.permissions != Some(Permissions::ReadOnly))
+            .then(|| self.files().begin_alone(self.workdir.as_ref(), self.keeping(options)));
+        if let Some((recording, runtime)) = recording.as_mut().zip(self.runtime.as_ref()) {
+            match recording.ready().await {
+                Ok(keeper) => runtime.writes.open(vec![keeper]),
+                Err(error) => {
+                    tracing::warn!(session = self.session, "writes wait for the next turn: {error}")
+                }
+            }
+        }
+        self.background = Some(Background { visit, turn, recording });
+    }
+
+    async fn end_background(&mut self) {
+        let Some(Background { turn, recording: Some(recording), .. }) = self.background.take()
+        else {
+            return;
+        };
+        match self.finish(recording).await {
+            Ok(mut outcome) => {
+                self.note_held(&mut outcome);
+                let notices =
+                    std::mem::take(&mut outcome.late).into_iter().filter_map(
+                        |update| match update {
+                            Update::Notice(it) => Some(notice(it.code, it.message)),
+                            Update::Change(_) | Update::Ready(_) => None,
+                        },
+                    );
+                self.runtime
+                    .iter_mut()
+                    .zip([notices])
+                    .for_each(|(runtime, new)| runtime.notices.extend(new));
+                Changes::keep(&self.services, &self.session, turn, outcome).await;
+            }
+            Err(error) => tracing::warn!(session = self.session, "{error}"),
+        }
+    }
+
+    fn note_held(&mut self, outcome: &mut Outcome) {
+        self.runtime
+            .iter_mut()
+            .for_each(|runtime| runtime.held = std::mem::take(&mut outcome.held));
+    }
+
+    async fn finish(&mut self, recording: Recording) -> Result<Outcome, String> {
+        self.runtime.iter().for_each(|runtime| runtime.writes.close());
+        recording.finish().await.map_err(|error| untracked(error).text)
     }
 
     /// Commits the pending events and lets clients see them.
@@ -145,7 +224,7 @@ impl Worker {
 
     fn visit(&mut self, purpose: Purpose) -> Visit {
         // A session does not overlap itself.
-        self.background = None;
+        self.background.iter_mut().for_each(|background| background.visit = None);
         self.services.folders.enter(self.workdir.as_ref(), purpose)
     }
 
@@ -241,7 +320,9 @@ impl Worker {
         };
         self.status.send_modify(|status| status.state = SessionState::Running);
 
-        let (staged, background) = (plan.launch.staged, plan.options.background == Some(true));
+        self.end_background().await;
+        let (staged, options) = (plan.launch.staged, plan.options.clone());
+        let background = options.background == Some(true);
         let between_turns = purpose(&plan, Action::Run);
         if let Some(runtime) = self.runtime.as_mut().filter(|_| action == Action::Run) {
             runtime.meter.begin().await;
@@ -259,13 +340,13 @@ impl Worker {
             runtime.meter.end(&mut driven).await;
         }
         // An overlay is mounted anew for each turn, because the folder under it may have changed.
-        if staged || (action == Action::Run && !self.park(&mut driven, background).await) {
+        if staged || (action == Action::Run && !self.park(&driven, background).await) {
             self.cool_down().await;
         }
         let Driven { mut ending, tally, recording, left, .. } = driven;
         vigil.end(&mut self.log, &mut ending).await;
         let changes = match recording {
-            Some(recording) => self.net_changes(recording).await,
+            Some(recording) => self.net_changes(recording, action).await,
             None => Ok(Changes::default()),
         };
         let room =
@@ -279,11 +360,10 @@ impl Worker {
         }
         let mut changes = changes.unwrap_or_else(|_| Changes::unknown());
         vigil.review(&mut self.log, &changes).await;
-        changes.overlapped = seat.visit.overlapped.is_cancelled();
         changes.unrestorable.splice(..0, left);
         if background && self.runtime.is_some() {
             drop(seat);
-            self.background = Some(self.visit(between_turns));
+            self.begin_background(&options, between_turns).await;
         }
         self.log.finish(ending, tally, changes).await
     }
@@ -297,7 +377,7 @@ impl Worker {
 
     /// Readies the sandbox for a later turn, so that it writes nothing after `done` unless the
     /// session asked for that. If this returns false, it has to be stopped.
-    async fn park(&mut self, driven: &mut Driven, background: bool) -> bool {
+    async fn park(&mut self, driven: &Driven, background: bool) -> bool {
         let wanted = driven.settled && self.stay_warm.load(Ordering::Relaxed);
         let Some(runtime) = self.runtime.as_mut().filter(|_| wanted) else { return false };
         if !background && runtime.sandbox.control().pause().await.is_err() {
@@ -308,23 +388,28 @@ impl Worker {
         } else {
             runtime.egress.shut().await;
         }
-        match &mut driven.recording {
-            Some(recording) => {
-                runtime.mapped_files().await.map(|files| recording.recheck(files)).is_ok()
-            }
-            None => true,
-        }
+        true
     }
 
-    async fn net_changes(&mut self, recording: Recording) -> Result<Changes, String> {
-        let mut outcome = recording.finish().await.map_err(|error| untracked(error).text)?;
-        for update in std::mem::take(&mut outcome.late) {
+    async fn net_changes(
+        &mut self,
+        recording: Recording,
+        action: Action,
+    ) -> Result<Changes, String> {
+        let mut outcome = self.finish(recording).await?;
+        if action == Action::Run {
+            self.note_held(&mut outcome);
+        }
+        let late = std::mem::take(&mut outcome.late);
+        // The undo comes first, since the journal may have no room for the events.
+        let changes = Changes::keep(&self.services, &self.session, self.log.turn(), outcome).await;
+        for update in late {
             self.log.push_update(update);
             if self.log.pending_events() >= LATE_BATCH {
                 self.publish().await.map_err(|error| error.to_string())?;
             }
         }
-        Ok(Changes::keep(&self.services, &self.session, self.log.turn(), outcome).await)
+        Ok(changes)
     }
 }
 

@@ -152,6 +152,10 @@ impl GitIndex {
         self.0.entries.iter().map(|(range, _)| as_path(self.0.path(range)))
     }
 
+    pub fn has(&self, path: &[u8]) -> bool {
+        self.0.entries.binary_search_by(|(range, _)| self.0.path(range).cmp(path)).is_ok()
+    }
+
     pub fn submodules(&self) -> impl Iterator<Item = &Path> {
         let is_gitlink = |at: u32| self.0.bytes[at as usize + MODE_AT..].starts_with(&GITLINK);
         self.paths()

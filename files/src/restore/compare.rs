@@ -2,16 +2,16 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rustix::fs::{FileType, Statx};
 
-use super::fresh::next_data;
 use super::place::{Ground, Place};
+use crate::beneath::next_data;
 use crate::git::Objects;
-use crate::look::Looker;
+use crate::look::hash_blocks;
+use crate::store::Stored;
 use crate::{Content, Entry, beneath};
 
 const BLOCK_BYTES: u64 = 64 << 10;
@@ -34,7 +34,9 @@ impl Likeness {
             Content::Hashed(_) | Content::Large(_) => {
                 Likeness::Hash(entry.content, entry.file_type().as_raw_mode())
             }
-            Content::Unknown | Content::Git(_) | Content::Hidden => Likeness::by_status(entry),
+            Content::Unknown | Content::Git(_) | Content::Hidden | Content::Stamped(_) => {
+                Likeness::by_status(entry)
+            }
         }
     }
 
@@ -67,19 +69,35 @@ pub fn holds(ground: &Ground, place: &Place, status: &Statx, entry: &Entry) -> b
     }
     let verdict = match entry.content {
         Content::Hashed(hash) => plain_hash(place, &found).map(|found| found == hash),
-        Content::Large(_) => block_hash(ground, place, status).map(|found| found == entry.content),
+        Content::Large(hash) => block_hash(place).map(|found| found == hash),
         Content::Git(oid) => bytes(ground, place, status).map(|all| Objects::is_blob(&all, &oid)),
-        Content::Unknown | Content::Hidden => None,
+        Content::Unknown | Content::Stamped(_) if found.same_status(entry) => Some(true),
+        Content::Unknown | Content::Stamped(_) => equals_kept(ground, place, entry),
+        Content::Hidden => None,
     };
-    verdict.unwrap_or_else(|| Likeness::by_status(&found) == Likeness::by_status(entry))
+    let identity = if ground.is_overlay() { entry.identity } else { found.identity };
+    verdict.unwrap_or_else(|| entry.same_version(&Entry { identity, ..found }))
 }
 
-/// A link's target, or the bytes of a file that is readable and small enough for the store.
-pub fn bytes(ground: &Ground, place: &Place, status: &Statx) -> Option<Vec<u8>> {
+/// Whether the file begins with the entry's contents, and goes on.
+pub fn begins_with(place: &Place, status: &Statx, entry: &Entry) -> bool {
+    let hash = || {
+        let (file, _) = beneath::open_file(&place.folder, &place.name).ok()?;
+        Some(blake3::Hasher::new().update_reader(file.take(entry.size)).ok()?.finalize().into())
+    };
+    status.stx_size > entry.size && hash().map(Content::Hashed) == Some(entry.content)
+}
+
+fn bytes(ground: &Ground, place: &Place, status: &Statx) -> Option<Vec<u8>> {
     if beneath::file_type(status) == FileType::Symlink {
         return place.target().ok();
     }
     beneath::read(&place.folder, &place.name, ground.shared.limits.file_bytes.into()).ok()
+}
+
+fn equals_kept(ground: &Ground, place: &Place, entry: &Entry) -> Option<bool> {
+    let Stored::File(kept) = ground.shared.store.get(entry)? else { return None };
+    same_bytes([&beneath::open_file(&place.folder, &place.name).ok()?.0, &kept], entry.size).ok()
 }
 
 /// Compares with a source directly, for contents that have no hash.
@@ -121,19 +139,7 @@ fn plain_hash(place: &Place, found: &Entry) -> Option<blake3::Hash> {
     Some(blake3::Hasher::new().update_reader(file.take(found.size + 1)).ok()?.finalize())
 }
 
-/// To a looker that may keep nothing, every file is large.
-fn block_hash(ground: &Ground, place: &Place, status: &Statx) -> Option<Content> {
-    let mut looker = Looker {
-        store: &ground.shared.store,
-        hidden: &ground.hidden,
-        file_bytes: 0,
-        live: false,
-        clean: None,
-        objects: None,
-        deferred: Vec::new(),
-        store_full: false,
-        opened: 0,
-    };
-    let entry = looker.look(place.folder.as_fd(), &place.name, status, None).ok()??;
-    Some(entry.content).filter(|content| *content != Content::Unknown)
+fn block_hash(place: &Place) -> Option<[u8; 32]> {
+    let (file, status) = beneath::open_file(&place.folder, &place.name).ok()?;
+    hash_blocks(&file, &status).ok()
 }

@@ -1,6 +1,6 @@
 //! Plans a restore from changes that were made in a copy elsewhere, which knows no mode but the executable bit.
 
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 use rustix::fs::FileType;
@@ -45,9 +45,12 @@ impl Files {
                 let mode = found.ok().flatten().map(|(_, status)| status.stx_mode.into());
                 let entry = |shape: Shape| shape.entry(mode, umask);
                 let (expected, wanted) = (edit.before.map(entry), edit.after.map(entry));
-                Want { path: edit.path, expected, wanted, source: edit.source, conflict: None }
+                Want {
+                    source: edit.source,
+                    ..Want::new(edit.path.into_os_string().into_vec(), expected, wanted)
+                }
             };
-            super::plan(shared, Root::Path(folder), edits.into_iter().map(want).collect())
+            super::plan(shared, Root::Path(folder), edits.into_iter().map(want))
         })
         .await
     }

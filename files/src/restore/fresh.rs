@@ -1,14 +1,19 @@
 //! New files and links, which get their name only when they are whole.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
-use std::os::fd::AsFd;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 
-use rustix::fs::{self, AtFlags, CWD, Gid, Mode, OFlags, RenameFlags, SeekFrom, Statx, Uid};
+use rustix::fs::{
+    self, AtFlags, CWD, Gid, Mode, OFlags, RenameFlags, Statx, Timespec, Timestamps, Uid,
+};
 use rustix::io::Errno;
 
-use super::place::{Place, proc_path};
-use crate::beneath;
+use super::place::{Place, set_mode};
+use crate::Entry;
+use crate::attributes::Attributes;
+use crate::beneath::{self, proc_path};
 
 /// Starts the name that a file has on its way into place. Such a file is never the only copy of anything.
 const DRAFT_PREFIX: &str = ".cavvy-draft-";
@@ -19,13 +24,30 @@ const TAG_DIGITS: usize = 24;
 /// A file or link that is to take a place. Dropping it leaves nothing behind.
 pub struct Fresh<'a> {
     place: &'a Place,
-    /// Absent for a link.
+    /// Absent for a symbolic link, and for a file that exists already.
     file: Option<File>,
     draft: Vec<u8>,
     is_named: bool,
 }
 
+/// What a file is to have beside its contents.
+#[derive(Clone, Copy)]
+pub struct Metadata<'a> {
+    pub mode: u32,
+    /// In nanoseconds since 1970. Without it, the current time.
+    pub mtime: Option<i64>,
+    /// Without them, it gets those of the file that it replaces.
+    pub attributes: Option<&'a Attributes>,
+}
+
 impl<'a> Fresh<'a> {
+    /// The very file that the store has linked to.
+    pub fn kept(place: &'a Place, link: &Path) -> io::Result<Fresh<'a>> {
+        let draft = draft_name(&place.name);
+        fs::linkat(CWD, link, &place.folder, &*draft, AtFlags::empty())?;
+        Ok(Fresh { place, file: None, draft, is_named: true })
+    }
+
     pub fn link(place: &'a Place, target: &[u8]) -> io::Result<Fresh<'a>> {
         let draft = draft_name(&place.name);
         fs::symlinkat(target, &place.folder, &*draft)?;
@@ -36,26 +58,17 @@ impl<'a> Fresh<'a> {
         Fresh::file(place, |mut file| file.write_all(bytes))
     }
 
-    /// Holes stay holes.
     pub fn copy(place: &'a Place, from: &Place) -> io::Result<Fresh<'a>> {
-        let (mut input, status) = match beneath::open_file(&from.folder, &from.name) {
-            Err(Errno::LOOP) => return Fresh::link(place, &from.target()?),
-            opened => opened?,
-        };
-        Fresh::file(place, |mut output| {
-            let (size, mut end) = (status.stx_size, 0);
-            while let start = next_data(&input, end, size)?
-                && start < size
-            {
-                end = fs::seek(&input, SeekFrom::Hole(start))?.clamp(start + 1, size);
-                input.seek(io::SeekFrom::Start(start))?;
-                output.seek(io::SeekFrom::Start(start))?;
-                if io::copy(&mut (&input).take(end - start), &mut output)? < end - start {
-                    return Err(io::ErrorKind::UnexpectedEof.into());
-                }
-            }
-            output.set_len(size)
-        })
+        match beneath::open_file(&from.folder, &from.name) {
+            Err(Errno::LOOP) => Fresh::link(place, &from.target()?),
+            opened => opened
+                .map_err(io::Error::from)
+                .and_then(|(file, status)| Fresh::with_start_of(place, &file, status.stx_size)),
+        }
+    }
+
+    pub fn with_start_of(place: &'a Place, input: &File, size: u64) -> io::Result<Fresh<'a>> {
+        Fresh::file(place, |output| beneath::copy_data(input, output, size))
     }
 
     fn file(place: &'a Place, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<Fresh<'a>> {
@@ -74,12 +87,17 @@ impl<'a> Fresh<'a> {
     }
 
     /// Takes the place of the file with the status `old`, or a free one. `EEXIST` means that it was not free.
-    pub fn install(mut self, mode: u32, old: Option<&Statx>) -> io::Result<()> {
+    pub fn install(mut self, metadata: Metadata, old: Option<&Statx>) -> io::Result<()> {
         let Place { folder, name, .. } = self.place;
+        let inherited = old
+            .filter(|_| metadata.attributes.is_none())
+            .map(|old| Attributes::of(folder, name, old));
+        let metadata =
+            Metadata { attributes: metadata.attributes.or(inherited.as_ref()), ..metadata };
         match &self.file {
             Some(file) => {
-                adopt(file, self.place, old);
-                fs::fchmod(file, Mode::from_raw_mode(mode & 0o1777))?;
+                adopt(file, self.place);
+                metadata.apply(file)?;
                 if !self.is_named {
                     let first_name = if old.is_some() { &self.draft } else { name };
                     fs::linkat(
@@ -94,11 +112,15 @@ impl<'a> Fresh<'a> {
             }
             None => {
                 let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-                let link = fs::openat(folder, &*self.draft, flags, Mode::empty())?;
-                let status = beneath::status(&link, b"")?;
-                if beneath::file_type(&status) == fs::FileType::Symlink && status.stx_nlink == 1 {
-                    adopt(link, self.place, old);
+                let handle = fs::openat(folder, &*self.draft, flags, Mode::empty())?;
+                let status = beneath::status(&handle, b"")?;
+                // Anything else has been put in the draft's place.
+                match (beneath::file_type(&status), status.stx_nlink) {
+                    (fs::FileType::Symlink, 1) => adopt(&handle, self.place),
+                    (fs::FileType::RegularFile, 2) => {}
+                    _ => return Err(Errno::EXIST.into()),
                 }
+                metadata.apply(handle)?;
             }
         }
         if self.is_named {
@@ -107,6 +129,39 @@ impl<'a> Fresh<'a> {
         }
         Ok(())
     }
+}
+
+impl Metadata<'_> {
+    /// Another user's file can be moved, but keeps its owner and its time.
+    pub fn apply(&self, handle: impl AsFd) -> io::Result<()> {
+        self.attributes.inspect(|attributes| attributes.apply(&handle));
+        let status = beneath::status(&handle, b"")?;
+        if beneath::file_type(&status) == fs::FileType::RegularFile
+            && u32::from(status.stx_mode) != self.mode & !0o6000
+        {
+            set_mode(&handle, self.mode & 0o1777)?;
+        }
+        let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+        let exact = |time: i64| Timespec {
+            tv_sec: time.div_euclid(1_000_000_000),
+            tv_nsec: time.rem_euclid(1_000_000_000),
+        };
+        let times =
+            Timestamps { last_access: now, last_modification: self.mtime.map_or(now, exact) };
+        _ = fs::utimensat(CWD, proc_path(&handle), &times, AtFlags::empty());
+        Ok(())
+    }
+}
+
+/// Gives a name a copy of its file, so that a change to it does not reach the file's other names. Returns a handle
+/// for the copy.
+pub fn replace_with_copy(folder: OwnedFd, name: &[u8]) -> io::Result<OwnedFd> {
+    let place = Place::new(folder, name);
+    let status = place.status()?.ok_or(Errno::NOENT)?;
+    let entry = Entry::new(&status);
+    let metadata = Metadata { mode: entry.mode, mtime: Some(entry.mtime), attributes: None };
+    Fresh::copy(&place, &place)?.install(metadata, Some(&status))?;
+    Ok(place.handle()?.0)
 }
 
 impl Drop for Fresh<'_> {
@@ -135,24 +190,13 @@ pub fn rename(
     }
 }
 
-/// Gives something new the owner of what it replaces, or else of its folder, where the daemon may do that.
-pub fn adopt(new: impl AsFd, place: &Place, old: Option<&Statx>) {
-    let (Ok(own), Ok(folder)) = (beneath::status(&new, b""), beneath::status(&place.folder, b""))
-    else {
-        return;
-    };
-    let model = old.unwrap_or(if folder.stx_uid == own.stx_uid { &own } else { &folder });
-    if (model.stx_uid, model.stx_gid) != (own.stx_uid, own.stx_gid) {
-        let (user, group) = (Uid::from_raw(model.stx_uid), Gid::from_raw(model.stx_gid));
+/// Gives something new the owner of its folder, if that is another user and the daemon may do it.
+pub fn adopt(new: impl AsFd, place: &Place) {
+    if let (Ok(own), Ok(folder)) = (beneath::status(&new, b""), beneath::status(&place.folder, b""))
+        && folder.stx_uid != own.stx_uid
+    {
+        let (user, group) = (Uid::from_raw(folder.stx_uid), Gid::from_raw(folder.stx_gid));
         _ = fs::chownat(new, "", Some(user), Some(group), AtFlags::EMPTY_PATH);
-    }
-}
-
-/// Where the next data starts, or `size` if only a hole is left.
-pub fn next_data(file: &File, offset: u64, size: u64) -> io::Result<u64> {
-    match fs::seek(file, SeekFrom::Data(offset)) {
-        Err(Errno::NXIO) => Ok(size),
-        found => Ok(found?.min(size)),
     }
 }
 

@@ -3,25 +3,28 @@
 //! `survey` compares each path with both states and decides what can be done, and `perform` does it. Neither keeps
 //! a journal: every state on the way is one that a new survey understands, so planning again finishes an
 //! interrupted restore. `place` is the only way to a name, `compare` the only judge of contents, and `fresh` the only
-//! writer of bytes.
+//! writer of bytes. Each step is announced to a keeper, which stores what it replaces.
 
 mod compare;
 mod edits;
 mod fresh;
 mod perform;
-mod place;
-mod survey;
+pub(crate) mod place;
+mod room;
+pub(crate) mod survey;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStringExt;
-use std::path::{Component, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Entry, Error, Kind, Shared, off_thread};
+use crate::attributes::Attributes;
+use crate::tree::as_path;
+use crate::{Entry, Error, Keeper, Kind, Shared, off_thread};
 pub use edits::{Edit, Shape};
+pub use fresh::replace_with_copy;
 use place::{Access, Ground};
 
 /// The folder that a restore works in.
@@ -38,9 +41,12 @@ pub struct Restore {
     ground: Ground,
     wants: Wants,
     steps: Vec<Step>,
+    /// The source of the new files is about to be dropped, so they have to be on disk at the end.
+    pub(crate) syncs: bool,
+    pub(crate) withheld: Vec<PathBuf>,
 }
 
-/// Whether files that have changed again are overwritten.
+/// Whether files that have changed again are overwritten, and the rest is done if some cannot be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Force {
     No,
@@ -55,7 +61,7 @@ pub struct Step {
     pub kind: Kind,
     /// A short sentence on why the step needs force.
     pub conflict: Option<String>,
-    /// The path is left alone, even with force.
+    /// What it needs is lost, or what it would replace cannot be kept. Force leaves the path alone.
     pub unrestorable: bool,
 }
 
@@ -68,27 +74,44 @@ pub struct Restored {
 }
 
 /// What one path should become. Either entry may be a folder.
+#[derive(Default)]
 pub(crate) struct Want {
-    pub path: PathBuf,
+    /// It is moved out when the want gets its place in a plan.
+    pub path: Vec<u8>,
     pub expected: Option<Entry>,
     pub wanted: Option<Entry>,
-    /// A path without links, below a private folder, that has the wanted bytes or target in place of the store.
+    /// A path without links that has the wanted bytes or target in place of the store.
     pub source: Option<PathBuf>,
     /// A conflict that the caller already knows.
-    pub conflict: Option<String>,
+    pub conflict: Option<&'static str>,
+    /// Not even force gets past that conflict.
+    pub is_blocked: bool,
+    pub attributes: Option<Box<Attributes>>,
+    /// The file gets the wanted entry's time, and not the current one.
+    pub keeps_time: bool,
+}
+
+impl Want {
+    pub fn new(path: Vec<u8>, expected: Option<Entry>, wanted: Option<Entry>) -> Want {
+        Want { path, expected, wanted, ..Want::default() }
+    }
 }
 
 /// By the bytes of their paths, which puts a folder before all that it holds.
-type Wants = BTreeMap<Vec<u8>, Want>;
+type Wants = BTreeMap<Vec<u8>, Box<Want>>;
 
 /// Compares the folder with the wants. It only reads, and it blocks.
-pub(crate) fn plan(shared: Arc<Shared>, root: Root, wants: Vec<Want>) -> Result<Restore, Error> {
+pub(crate) fn plan(
+    shared: Arc<Shared>,
+    root: Root,
+    wants: impl IntoIterator<Item = Want>,
+) -> Result<Restore, Error> {
     let (ground, wants) = (Ground::open(shared, root)?, by_path(wants)?);
     let steps = {
         let _visit = ground.shared.store.visit();
         survey::steps(&survey::survey(&ground, &wants, Access::Look, &[])?)
     };
-    Ok(Restore { ground, wants, steps })
+    Ok(Restore { ground, wants, steps, syncs: false, withheld: Vec::new() })
 }
 
 impl Restore {
@@ -98,12 +121,18 @@ impl Restore {
         &self.steps
     }
 
+    /// The generated folders whose staged changes it leaves out.
+    pub fn withheld(&self) -> &[PathBuf] {
+        &self.withheld
+    }
+
     /// Takes the steps, but for the unrestorable. `stop` is polled between files.
     ///
-    /// Without force, a conflict gives [`Error::Conflict`] and nothing is touched, even if it arose after the plan.
+    /// Without force, a conflict or an unrestorable step gives [`Error::Conflict`] and nothing is touched, even if it arose after the plan.
     pub async fn run(
         self,
         force: Force,
+        keeper: Keeper,
         stop: impl Fn() -> bool + Send + 'static,
     ) -> Result<Restored, Error> {
         refuse_conflicts(&self.steps, force)?;
@@ -112,34 +141,42 @@ impl Restore {
             let _visit = self.ground.shared.store.visit();
             let items = survey::survey(&self.ground, &self.wants, Access::Search, &self.steps)?;
             refuse_conflicts(&survey::steps(&items), force)?;
-            perform::perform(&self.ground, &items, force, &stop)
+            drop(self.steps);
+            let restored = perform::perform(&self.ground, &items, force, &keeper, &stop)?;
+            if self.syncs {
+                let synced = self.ground.folder(b"").and_then(rustix::fs::syncfs);
+                synced.map_err(Error::io("write out", self.ground.path()))?;
+            }
+            Ok(restored)
         })
         .await
     }
 }
 
 fn refuse_conflicts(steps: &[Step], force: Force) -> Result<(), Error> {
-    let conflicts = steps.iter().filter(|step| force == Force::No && step.conflict.is_some());
+    let conflicts = steps
+        .iter()
+        .filter(|step| force == Force::No && (step.conflict.is_some() || step.unrestorable));
     let paths: Vec<_> = conflicts.map(|step| step.path.clone()).collect();
     if paths.is_empty() { Ok(()) } else { Err(Error::Conflict { paths }) }
 }
 
 /// Two wants for one path, as when a file gives way to a folder, become one.
-fn by_path(list: Vec<Want>) -> Result<Wants, Error> {
+fn by_path(list: impl IntoIterator<Item = Want>) -> Result<Wants, Error> {
     let mut wants = Wants::new();
     for mut want in list {
-        let is_name = |part| matches!(part, Component::Normal(_));
-        if want.path.file_name().is_none() || !want.path.components().all(is_name) {
-            return Err(Error::invalid("restore", &want.path, "it is not inside the folder"));
+        let path = std::mem::take(&mut want.path);
+        if path.split(|&byte| byte == b'/').any(|name| matches!(name, b"" | b"." | b"..")) {
+            return Err(Error::invalid("restore", as_path(&path), "it is not inside the folder"));
         }
-        let path = want.path.components().collect::<PathBuf>().into_os_string().into_vec();
         if let Some(other) = wants.remove(&path) {
             want.expected = want.expected.or(other.expected);
             want.wanted = want.wanted.or(other.wanted);
             want.source = want.source.or(other.source);
             want.conflict = want.conflict.or(other.conflict);
+            want.is_blocked |= other.is_blocked;
         }
-        wants.insert(path, want);
+        wants.insert(path, want.into());
     }
     Ok(wants)
 }

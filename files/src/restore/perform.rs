@@ -3,16 +3,18 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode, Statx, Timespec, Timestamps};
+use rustix::fs::{self, AtFlags, FileType, Mode, Statx};
 use rustix::io::Errno;
 
 use super::compare::{self, Likeness};
-use super::fresh::{self, Fresh};
-use super::place::{Access, Ground, HIDDEN, Place, ancestors, proc_path, set_mode};
+use super::fresh::{self, Fresh, Metadata};
+use super::place::{Access, Ground, HIDDEN, Place, ancestors, set_mode};
 use super::survey::{Item, Items, Supply, file, folder, moves, names_in};
 use super::{Force, Restored};
+use crate::attributes::Attributes;
+use crate::store::Stored;
 use crate::tree::{as_path, join, split};
-use crate::{Content, Entry, Error, beneath};
+use crate::{Content, Entry, Error, Intent, Keeper, beneath};
 
 /// Stands for a path that someone has changed since the survey. It is left and named.
 const CHANGED: Errno = Errno::EXIST;
@@ -21,6 +23,7 @@ struct Performance<'a> {
     ground: &'a Ground,
     items: &'a Items<'a>,
     force: Force,
+    keeper: &'a Keeper,
     left: BTreeSet<&'a [u8]>,
 }
 
@@ -28,11 +31,12 @@ pub fn perform(
     ground: &Ground,
     items: &Items,
     force: Force,
+    keeper: &Keeper,
     stop: &dyn Fn() -> bool,
 ) -> Result<Restored, Error> {
     let held = items.iter().filter(|(_, item)| item.is_held && !item.is_settled);
     let left = held.map(|(path, _)| &path[..]).collect();
-    let mut performance = Performance { ground, items, force, left };
+    let mut performance = Performance { ground, items, force, keeper, left };
     let stopped = !performance.run(stop)?;
     Ok(Restored {
         stopped,
@@ -51,7 +55,7 @@ impl<'a> Performance<'a> {
         }
         let moving: HashSet<_> = moves(items).map(|(from, _)| from).collect();
         for (path, item) in due().filter(|(path, _)| !moving.contains(&path[..])) {
-            if file(item.found).is_some() && file(item.wanted).is_none() {
+            if file(item.found).is_some() && file(item.want.wanted).is_none() {
                 if stop() {
                     return Ok(false);
                 }
@@ -63,7 +67,7 @@ impl<'a> Performance<'a> {
         }
         self.rearrange()?;
         for (path, item) in due() {
-            if let Some(wanted) = file(item.wanted)
+            if let Some(wanted) = file(item.want.wanted)
                 && !matches!(item.supply, Some(Supply::Moved(_) | Supply::Parked(_)))
             {
                 if stop() {
@@ -76,8 +80,8 @@ impl<'a> Performance<'a> {
             // A folder's mode has no step to carry a conflict, so a later change to it stands unless forced.
             let stands =
                 item.has_changed && folder(item.found).is_some() && self.force == Force::No;
-            if let Some(wanted) = folder(item.wanted).filter(|_| !stands) {
-                self.attempt(path, |this| this.set_folder_mode(path, wanted.mode))?;
+            if let Some(wanted) = folder(item.want.wanted).filter(|_| !stands) {
+                self.attempt(path, |this| this.finish_folder(path, item, wanted.mode))?;
             }
         }
         Ok(true)
@@ -97,12 +101,13 @@ impl<'a> Performance<'a> {
             }
         }
         for (path, item) in due().rev() {
-            if folder(item.found).is_some() && folder(item.wanted).is_none() {
+            if folder(item.found).is_some() && folder(item.want.wanted).is_none() {
                 self.attempt(path, |this| this.remove_folder(path))?;
             }
         }
         for (path, item) in due() {
-            if let Some(wanted) = folder(item.wanted).filter(|_| folder(item.found).is_none()) {
+            if let Some(wanted) = folder(item.want.wanted).filter(|_| folder(item.found).is_none())
+            {
                 self.attempt(path, |this| this.make_folder(path, wanted.mode))?;
             }
         }
@@ -111,8 +116,8 @@ impl<'a> Performance<'a> {
                 Some(Supply::Parked(from)) => Some(from),
                 Some(_) | None => parked.get(&path[..]),
             };
-            if let Some((from, wanted)) = from.zip(item.wanted) {
-                self.attempt(path, |this| this.unpark(from, path, item, &wanted))?;
+            if let Some(from) = from {
+                self.attempt(path, |this| this.unpark(from, path, item))?;
             }
         }
         Ok(())
@@ -151,15 +156,51 @@ impl<'a> Performance<'a> {
         }
         let is_as_surveyed = item.found.is_some_and(|found| !found.racy && found.same_status(&now));
         let is_expected = |was| compare::matches(self.ground, place, &status, &was);
-        if (is_as_surveyed && !item.has_changed) || file(item.expected).is_some_and(is_expected) {
+        if (is_as_surveyed && !item.has_changed)
+            || file(item.want.expected).is_some_and(is_expected)
+        {
             return Ok(Some(status));
         }
-        // Force destroys only what the store has, from where the undo of this restore can take it.
-        let is_kept = self.force == Force::Yes
-            && compare::bytes(self.ground, place, &status).is_some_and(|all| {
-                self.ground.shared.store.put(blake3::hash(&all).as_bytes(), &all)
-            });
-        if is_kept { Ok(Some(status)) } else { Err(CHANGED.into()) }
+        if self.force == Force::Yes { Ok(Some(status)) } else { Err(CHANGED.into()) }
+    }
+
+    /// A source file gets the current time, so that builds see it as changed. Data and build output keep theirs.
+    fn metadata<'w>(&self, item: &Item<'w>, wanted: &Entry) -> Metadata<'w> {
+        let is_known_by_time = !matches!(wanted.content, Content::Hashed(_) | Content::Large(_));
+        let is_large = wanted.size > self.ground.shared.limits.file_bytes.into();
+        let mtime = (wanted.mtime != 0 && (item.want.keeps_time || is_known_by_time || is_large))
+            .then_some(wanted.mtime);
+        Metadata { mode: wanted.mode, mtime, attributes: item.want.attributes.as_deref() }
+    }
+
+    /// Gives a new file its name, once the keeper has what is there.
+    fn install(
+        &self,
+        path: &[u8],
+        place: &Place,
+        item: &Item,
+        fresh: Fresh,
+        metadata: Metadata,
+    ) -> io::Result<()> {
+        let old = self.check(place, item)?;
+        self.keeper.change(&Intent::Replace(path.into()), || fresh.install(metadata, old.as_ref()))
+    }
+
+    fn rename(
+        &self,
+        (from, source): (&[u8], &Place),
+        (to, target): (&[u8], &Place),
+        old: Option<&Statx>,
+    ) -> io::Result<()> {
+        let intent = Intent::Rename { from: from.into(), to: to.into(), exchange: false };
+        self.keeper
+            .change(&intent, || Ok(fresh::rename(&source.folder, &source.name, target, old)?))
+    }
+
+    fn remove(&self, path: &[u8], place: &Place, flags: AtFlags) -> io::Result<()> {
+        self.keeper.change(&Intent::Remove(path.into()), || {
+            Ok(fs::unlinkat(&place.folder, &*place.name, flags)?)
+        })
     }
 
     fn unlink(&self, path: &[u8]) -> io::Result<()> {
@@ -170,7 +211,7 @@ impl<'a> Performance<'a> {
     fn remove_file(&self, path: &[u8], item: &Item) -> io::Result<()> {
         let place = self.ground.place(path, Access::Write)?;
         if self.check(&place, item)?.is_some() {
-            fs::unlinkat(&place.folder, &*place.name, AtFlags::empty())?;
+            self.remove(path, &place, AtFlags::empty())?;
         }
         Ok(())
     }
@@ -178,7 +219,10 @@ impl<'a> Performance<'a> {
     /// A folder that holds anything but drafts stays.
     fn remove_folder(&self, path: &[u8]) -> io::Result<()> {
         let place = self.ground.place(path, Access::Write)?;
-        let remove = || fs::unlinkat(&place.folder, &*place.name, AtFlags::REMOVEDIR);
+        let remove = || {
+            self.remove(path, &place, AtFlags::REMOVEDIR)
+                .map_err(|it| Errno::from_io_error(&it).unwrap_or(Errno::IO))
+        };
         let mut result = remove();
         if result == Err(Errno::NOTEMPTY) {
             let names = names_in(self.ground, &place, Access::Search).unwrap_or_default();
@@ -195,20 +239,25 @@ impl<'a> Performance<'a> {
 
     fn make_folder(&self, path: &[u8], mode: u32) -> io::Result<()> {
         let place = self.ground.place(path, Access::Write)?;
-        let made =
-            fs::mkdirat(&place.folder, &*place.name, Mode::from_raw_mode(mode & 0o777 | 0o700));
-        if made != Err(Errno::EXIST) {
-            made?;
+        let make = || {
+            Ok(fs::mkdirat(&place.folder, &*place.name, Mode::from_raw_mode(mode & 0o777 | 0o700))?)
+        };
+        match self.keeper.change(&Intent::Write(path.into()), make) {
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
+                self.folder_handle(&place).map(drop)
+            }
+            made => made
+                .and_then(|()| self.folder_handle(&place))
+                .map(|handle| fresh::adopt(handle, &place)),
         }
-        let handle = self.folder_handle(&place)?;
-        if made.is_ok() {
-            fresh::adopt(handle, &place, None);
-        }
-        Ok(())
     }
 
-    fn set_folder_mode(&self, path: &[u8], mode: u32) -> io::Result<()> {
-        Ok(set_mode(self.folder_handle(&self.ground.place(path, Access::Search)?)?, mode)?)
+    fn finish_folder(&self, path: &[u8], item: &Item, mode: u32) -> io::Result<()> {
+        let handle = self.folder_handle(&self.ground.place(path, Access::Search)?)?;
+        self.keeper.change(&Intent::Attributes(path.into()), || {
+            item.want.attributes.iter().for_each(|attributes| attributes.apply(&handle));
+            Ok(set_mode(&handle, mode)?)
+        })
     }
 
     fn folder_handle(&self, place: &Place) -> io::Result<std::os::fd::OwnedFd> {
@@ -219,24 +268,47 @@ impl<'a> Performance<'a> {
 
     fn write(&self, path: &[u8], item: &Item, wanted: &Entry) -> io::Result<()> {
         let place = self.ground.place(path, Access::Write)?;
+        let (store, metadata) = (&self.ground.shared.store, self.metadata(item, wanted));
         let fresh = match &item.supply {
-            Some(Supply::Itself) => return self.finish_in_place(&place, item.found, wanted),
+            Some(Supply::Itself) => return self.finish_in_place(path, &place, item, item.found),
             Some(Supply::Source(source, verified)) => {
-                let (source, _, _loan) = Place::source(source)?;
+                let (source, status, _loan) = Place::source(source)?;
                 let fresh = Fresh::copy(&place, &source)?;
                 let now = source.status()?.map(|now| Likeness::by_status(&Entry::new(&now)));
-                (now == Some(*verified)).then_some(fresh).ok_or(CHANGED)?
+                (now == Some(**verified)).then_some(()).ok_or(CHANGED)?;
+                let own = Some(Attributes::of(&source.folder, &source.name, &status))
+                    .filter(Attributes::has_extended);
+                return self.install(
+                    path,
+                    &place,
+                    item,
+                    fresh,
+                    Metadata { attributes: own.as_ref(), ..metadata },
+                );
+            }
+            Some(Supply::Start) => {
+                let (file, status) = beneath::open_file(&place.folder, &place.name)?;
+                item.found.filter(|it| it.same_version(&Entry::new(&status))).ok_or(CHANGED)?;
+                Fresh::with_start_of(&place, &file, wanted.size)?
             }
             Some(Supply::Store | Supply::Moved(_) | Supply::Parked(_)) | None => {
-                let bytes = self.ground.shared.store.contents(wanted).ok_or(Errno::NOENT)?;
-                if wanted.file_type() == FileType::Symlink {
-                    Fresh::link(&place, &bytes)?
-                } else {
-                    Fresh::with_bytes(&place, &bytes)?
+                if let Some((stamp, link)) = store.link_of(wanted)
+                    && let Ok(fresh) = Fresh::kept(&place, &link)
+                {
+                    self.install(path, &place, item, fresh, metadata)?;
+                    store.unlink_kept(&stamp);
+                    return Ok(());
+                }
+                match store.get(wanted).ok_or(Errno::NOENT)? {
+                    Stored::Bytes(target) if wanted.file_type() == FileType::Symlink => {
+                        Fresh::link(&place, &target)?
+                    }
+                    Stored::Bytes(bytes) => Fresh::with_bytes(&place, &bytes)?,
+                    Stored::File(file) => Fresh::with_start_of(&place, &file, wanted.size)?,
                 }
             }
         };
-        fresh.install(wanted.mode, self.check(&place, item)?.as_ref())
+        self.install(path, &place, item, fresh, metadata)
     }
 
     /// Moves a file to the deepest folder that exists above its destination, and returns its path there.
@@ -247,7 +319,7 @@ impl<'a> Performance<'a> {
         let is_as_surveyed =
             giver.found.is_some_and(|found| !found.racy && found.same_status(&Entry::new(&status)));
         let holds = |wanted| compare::holds(self.ground, &source, &status, &wanted);
-        if !is_as_surveyed && !self.items[to].wanted.is_some_and(holds) {
+        if !is_as_surveyed && !self.items[to].want.wanted.is_some_and(holds) {
             return Err(CHANGED.into());
         }
         for path in ancestors(to).rev().chain([&b""[..]]).map(|above| join(above, &name)) {
@@ -255,10 +327,21 @@ impl<'a> Performance<'a> {
                 Err(errno) if beneath::is_gone(errno) => continue,
                 place => place?,
             };
-            match fresh::rename(&source.folder, &source.name, &place, None) {
-                Err(Errno::XDEV) => {
-                    Fresh::copy(&place, &source)?.install(status.stx_mode.into(), None)?;
-                    fs::unlinkat(&source.folder, &*source.name, AtFlags::empty())?;
+            match self.rename((from, &source), (&path, &place), None) {
+                Err(cause) if cause.kind() == io::ErrorKind::CrossesDevices => {
+                    let (entry, own) = (
+                        Entry::new(&status),
+                        Attributes::of(&source.folder, &source.name, &status),
+                    );
+                    let metadata = Metadata {
+                        mode: entry.mode,
+                        mtime: Some(entry.mtime),
+                        attributes: Some(&own),
+                    };
+                    let fresh = Fresh::copy(&place, &source)?;
+                    self.keeper
+                        .change(&Intent::Replace(path.clone()), || fresh.install(metadata, None))?;
+                    self.remove(from, &source, AtFlags::empty())?;
                 }
                 moved => moved?,
             }
@@ -267,44 +350,44 @@ impl<'a> Performance<'a> {
         Err(CHANGED.into())
     }
 
-    fn unpark(&self, from: &[u8], path: &[u8], item: &Item, wanted: &Entry) -> io::Result<()> {
+    fn unpark(&self, from: &[u8], path: &[u8], item: &Item) -> io::Result<()> {
         let source = self.ground.place(from, Access::Write)?;
         let place = self.ground.place(path, Access::Write)?;
         let moved = source.status()?.as_ref().map(Entry::new);
-        fresh::rename(&source.folder, &source.name, &place, self.check(&place, item)?.as_ref())?;
-        self.finish_in_place(&place, moved, wanted)
+        self.rename((from, &source), (path, &place), self.check(&place, item)?.as_ref())?;
+        self.finish_in_place(path, &place, item, moved)
     }
 
-    /// Gives the file that was `verified` to have the wanted contents its mode and the current time.
+    /// Gives the file that was `verified` to have the wanted contents the rest of what is wanted.
     fn finish_in_place(
         &self,
+        path: &[u8],
         place: &Place,
+        item: &Item,
         verified: Option<Entry>,
-        wanted: &Entry,
     ) -> io::Result<()> {
         let (handle, status) = place.handle()?;
         let now = Entry::new(&status);
-        if verified.as_ref().map(Likeness::by_status) != Some(Likeness::by_status(&now)) {
-            return Err(CHANGED.into());
-        }
-        let mode = compare::safe_mode(wanted);
-        if now.file_type() != FileType::RegularFile || (now.linked && now.mode == mode) {
+        let wanted = item
+            .want
+            .wanted
+            .filter(|_| verified.is_some_and(|it| it.same_version(&now)))
+            .ok_or(CHANGED)?;
+        let metadata = self.metadata(item, &wanted);
+        let is_right = compare::has_mode(&status, &wanted)
+            && metadata
+                .attributes
+                .is_none_or(|it| *it == Attributes::of(&place.folder, &place.name, &status));
+        if is_right && (now.linked || metadata.mtime.is_some()) {
             return Ok(());
         }
-        // The mode would change under its other names too, which may be anywhere.
+        // The change would reach its other names too, which may be anywhere.
         if now.linked {
-            return Fresh::copy(place, place)?.install(mode, Some(&status));
+            let fresh = Fresh::copy(place, place)?;
+            return self
+                .keeper
+                .change(&Intent::Replace(path.into()), || fresh.install(metadata, Some(&status)));
         }
-        if now.mode != mode {
-            set_mode(&handle, mode)?;
-        }
-        // A file without a hash is known by its time alone, so it keeps it.
-        if matches!(wanted.content, Content::Hashed(_) | Content::Large(_)) {
-            let time = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
-            let times = Timestamps { last_access: time, last_modification: time };
-            // Another user's file can be moved but not touched.
-            _ = fs::utimensat(CWD, proc_path(&handle), &times, AtFlags::empty());
-        }
-        Ok(())
+        self.keeper.change(&Intent::Attributes(path.into()), || metadata.apply(&handle))
     }
 }

@@ -1,6 +1,6 @@
 //! The way to a name: one folder at a time from the root, through no link and no hidden folder.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,20 +9,22 @@ use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags, Statx, openat2}
 use rustix::io::{Errno, Result};
 
 use super::Root;
+use crate::beneath::proc_path;
+use crate::entry::identity;
 use crate::hidden::Hidden;
-use crate::tree::{as_path, split};
+use crate::tree::{as_path, join, split};
 use crate::{Error, Shared, beneath};
 
 /// Stands for a hidden path, and is an error that no call here gives by itself.
 pub const HIDDEN: Errno = Errno::KEYREJECTED;
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
-/// The folder that is restored.
+/// The folder that is restored, or whose changes are kept.
 pub struct Ground {
     pub shared: Arc<Shared>,
     pub hidden: Hidden,
     root: OwnedFd,
-    /// For messages only.
+    /// It is empty for a folder that was given open.
     path: PathBuf,
 }
 
@@ -98,17 +100,64 @@ impl Ground {
         }
     }
 
+    /// As [`Ground::find`], in one step where the folders are open, and for hidden paths too.
+    pub fn locate(&self, path: &[u8], access: Access) -> Result<Option<(Place, Statx)>> {
+        let (parent, name) = split(path);
+        let found =
+            beneath::reach_folder(&self.root, parent).map(|folder| Place::new(folder, name));
+        match found.and_then(|place| Ok((place.status()?, place))) {
+            Ok((status, place)) => Ok(status.map(|status| (place, status))),
+            Err(errno) if beneath::is_gone(errno) => Ok(None),
+            Err(Errno::ACCESS | Errno::NAMETOOLONG) => self.find(path, access),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    pub fn folder(&self, path: &[u8]) -> Result<OwnedFd> {
+        beneath::open_folder(&self.root, &join(b".", path))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether it was given as a descriptor, through which a stage's files have other identities.
+    pub fn is_overlay(&self) -> bool {
+        self.path.as_os_str().is_empty()
+    }
+
+    pub fn is_at_its_path(&self) -> bool {
+        let of = |folder: &OwnedFd| beneath::status(folder, b"").map(|status| identity(&status));
+        open_canonical(&self.path).is_ok_and(|named| of(&named) == of(&self.root))
+    }
+
+    /// Its device, if the store could link to files on that. A link cannot lead from one mount to another.
+    pub fn linkable_device(&self) -> Option<u64> {
+        let flags = fs::StatxFlags::MNT_ID;
+        let own = fs::statx(&self.root, "", AtFlags::EMPTY_PATH, flags).ok()?;
+        let store = fs::statx(CWD, self.shared.store.dir(), AtFlags::empty(), flags).ok()?;
+        (own.stx_mnt_id == store.stx_mnt_id).then(|| crate::entry::device(&store))
+    }
+
+    pub fn free_bytes(&self) -> Option<u64> {
+        let disk = fs::fstatvfs(&self.root).ok().filter(|disk| disk.f_blocks > 0)?;
+        Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
     pub fn failure(&self, action: &'static str, path: &[u8], cause: std::io::Error) -> Error {
         Error::io(action, &self.path.join(as_path(path)))(cause)
     }
 }
 
 impl Place {
+    pub fn new(folder: OwnedFd, name: &[u8]) -> Place {
+        Place { folder, name: name.to_vec(), _loan: None }
+    }
+
     /// A want's source, which is readable while the loan lasts.
     pub fn source(path: &Path) -> Result<(Place, Statx, Option<Loan>)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        let place =
-            Place { folder: open_canonical(parent)?, name: name.as_bytes().to_vec(), _loan: None };
+        let place = Place::new(open_canonical(parent)?, name.as_bytes());
         let (handle, status) = place.handle()?;
         Ok((place, status, Loan::take(&handle, &status, 0o400)))
     }
@@ -163,11 +212,6 @@ pub fn ancestors(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
 /// `fchmod` does not take an `O_PATH` descriptor.
 pub fn set_mode(handle: impl AsFd, mode: u32) -> Result<()> {
     fs::chmod(proc_path(&handle), Mode::from_raw_mode(mode & 0o7777))
-}
-
-/// It names the file only while the descriptor is open, so the descriptor is borrowed.
-pub fn proc_path(handle: &impl AsFd) -> String {
-    format!("/proc/self/fd/{}", handle.as_fd().as_raw_fd())
 }
 
 fn open_canonical(folder: &Path) -> Result<OwnedFd> {

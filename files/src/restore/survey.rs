@@ -1,6 +1,7 @@
 //! Compares each path with what is expected and wanted, and decides what can be done about it.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Bound;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -11,19 +12,20 @@ use super::compare::{self, Likeness};
 use super::fresh::{draft_name, is_draft, parked_name};
 use super::place::{Access, Ground, HIDDEN, Loan, Place, ancestors};
 use super::{Step, Want, Wants};
+use crate::attributes::Attributes;
+use crate::entry::alike;
+use crate::store::{Stored, room_of};
 use crate::tree::{as_path, join, split};
 use crate::{Content, Entry, Error, Kind, beneath};
 
 /// The mode of a folder that no want describes, before the umask.
 const PLAIN_FOLDER: u32 = 0o040_755;
 
-pub type Items<'a> = BTreeMap<Vec<u8>, Item<'a>>;
+pub type Items<'a> = BTreeMap<&'a [u8], Item<'a>>;
 
 /// One path: what it holds, and what is to be done.
-#[derive(Default)]
 pub struct Item<'a> {
-    pub expected: Option<Entry>,
-    pub wanted: Option<Entry>,
+    pub want: &'a Want,
     /// The status of what is there now.
     pub found: Option<Entry>,
     /// Where a wanted file comes from.
@@ -38,18 +40,22 @@ pub struct Item<'a> {
     pub has_changed: bool,
     /// An interrupted restore left a draft for it.
     pub has_draft: bool,
-    conflict: Option<&'a str>,
+    /// The room that the wanted file will take, unless it exists already.
+    pub new_bytes: u64,
+    conflict: Option<&'static str>,
 }
 
 pub enum Supply<'a> {
     Store,
     /// With the status that it had when it was verified.
-    Source(&'a Path, Likeness),
+    Source(&'a Path, Box<Likeness>),
+    /// The start of the file that is there.
+    Start,
     /// The file at this path, which is not wanted there.
-    Moved(Vec<u8>),
+    Moved(&'a [u8]),
     /// The file that an interrupted restore left at this path.
     Parked(Vec<u8>),
-    /// The file itself, of which only the mode is wrong.
+    /// The file itself, of which only the mode or the attributes are wrong.
     Itself,
 }
 
@@ -59,6 +65,8 @@ struct Survey<'a> {
     access: Access,
     /// The wanted contents that only a file in the folder can supply.
     scarce: HashSet<Likeness>,
+    /// Whether a file that the store has linked to can be moved back.
+    can_link: bool,
 }
 
 /// What an `earlier` plan called unrestorable stays so.
@@ -74,39 +82,42 @@ pub fn survey<'a>(
         .filter(|wanted| !ground.shared.store.has(wanted))
         .map(|wanted| Likeness::of(&wanted))
         .collect();
-    let survey = Survey { ground, wants, access, scarce };
+    let survey =
+        Survey { ground, wants, access, scarce, can_link: ground.linkable_device().is_some() };
     let mut items = Items::new();
     for (path, want) in wants {
         let item = survey.item(path, want)?;
-        if item.is_due() && item.wanted.is_some() && item.found.is_none() {
+        if item.is_due() && item.want.wanted.is_some() && item.found.is_none() {
             survey.add_folders_above(path, &mut items)?;
         }
-        items.insert(path.clone(), item);
+        items.insert(path, item);
     }
     for step in earlier.iter().filter(|step| step.unrestorable) {
         items
-            .entry(step.path.as_os_str().as_bytes().to_vec())
-            .and_modify(|item| item.is_held = true);
+            .get_mut(step.path.as_os_str().as_bytes())
+            .into_iter()
+            .for_each(|item| item.is_held = true);
     }
     survey.hold_occupied_folders(&mut items);
     loop {
         survey.assign_moves(&mut items);
-        if !spread_holds(&mut items) && !survey.hold_last_copies(&mut items) {
+        if !spread_holds(&mut items) && !super::room::hold_unkeepable(ground, &mut items, access) {
             break;
         }
     }
     settle_needless_folders(&mut items);
+    super::room::check_disk(ground, &items)?;
     Ok(items)
 }
 
 pub fn steps(items: &Items) -> Vec<Step> {
-    let step = |(path, item): (&Vec<u8>, &Item)| {
-        let kind = match (file(item.found), file(item.wanted)) {
+    let step = |(path, item): (&&[u8], &Item)| {
+        let kind = match (file(item.found), file(item.want.wanted)) {
             (Some(_), Some(_)) => Kind::Modified,
             (None, Some(_)) => Kind::Created,
             (Some(_), None) => Kind::Deleted,
             (None, None) if item.conflict.is_none() && !item.is_held => return None,
-            (None, None) if item.wanted.is_none() => Kind::Deleted,
+            (None, None) if item.want.wanted.is_none() => Kind::Deleted,
             (None, None) if item.found.is_none() => Kind::Created,
             (None, None) => Kind::Modified,
         };
@@ -126,19 +137,32 @@ impl Item<'_> {
         self.conflict.get_or_insert(conflict);
     }
 
-    fn block(&mut self, conflict: &'static str) {
+    pub fn block(&mut self, conflict: &'static str) {
         (self.is_held, self.conflict) = (true, Some(conflict));
     }
 }
 
 impl<'a> Survey<'a> {
     fn item(&self, path: &[u8], want: &'a Want) -> Result<Item<'a>, Error> {
-        let (expected, wanted, conflict) = (want.expected, want.wanted, want.conflict.as_deref());
-        let mut item = Item { expected, wanted, conflict, ..Item::default() };
-        let is_secret = |side: &Entry| {
-            side.is_secret() || self.ground.hidden.secrets.contains(&want.path, side.is_folder())
+        let (expected, wanted) = (want.expected, want.wanted);
+        let mut item = Item {
+            want,
+            found: None,
+            supply: None,
+            is_settled: false,
+            is_held: want.is_blocked,
+            is_implied: false,
+            has_changed: false,
+            has_draft: false,
+            new_bytes: 0,
+            conflict: want.conflict,
         };
-        if expected.iter().chain(&wanted).any(is_secret) {
+        let is_secret = |side: &Entry| {
+            side.is_secret() || self.ground.hidden.secrets.contains(as_path(path), side.is_folder())
+        };
+        if want.is_blocked {
+            return Ok(item);
+        } else if expected.iter().chain(&wanted).any(is_secret) {
             return Ok(Item { is_held: true, conflict: None, ..item });
         }
         match self.ground.find(path, self.access) {
@@ -162,7 +186,8 @@ impl<'a> Survey<'a> {
             let draft = join(split(path).0, &draft_name(split(path).1));
             item.has_draft = matches!(self.ground.find(&draft, self.access), Ok(Some(_)));
             if item.is_due() && item.supply.is_none() {
-                item.supply = self.supply(path, want, &wanted);
+                (item.supply, item.new_bytes) =
+                    self.supply(path, want, &wanted).map_or((None, 0), |it| (Some(it.0), it.1));
                 item.is_held = item.supply.is_none() && want.source.is_some();
             }
         }
@@ -175,7 +200,8 @@ impl<'a> Survey<'a> {
         match (found.file_type(), want.wanted) {
             (FileType::Directory, None) => item.is_settled = !was_folder,
             (FileType::Directory, Some(wanted)) if wanted.is_folder() => {
-                item.is_settled = found.mode == wanted.mode;
+                item.is_settled =
+                    found.mode == wanted.mode && !lacks_attributes(want, place, status);
                 // An interrupted restore may have left the owner's bits on.
                 let is_near = |entry: Entry| entry.mode | 0o700 == found.mode | 0o700;
                 item.has_changed =
@@ -202,12 +228,17 @@ impl<'a> Survey<'a> {
                 }
                 Some(_) | None => compare::holds(self.ground, place, status, &wanted),
             };
-            if has_contents && compare::has_mode(status, &wanted) {
+            if has_contents && lacks_attributes(want, place, status) {
+                item.supply = Some(Supply::Itself);
+                return;
+            } else if has_contents && compare::has_mode(status, &wanted) {
                 // If only `ctime` told of the change, nothing shows that the bytes are the earlier ones.
                 item.is_held = is_expected_alike
                     && want.source.is_none()
-                    && wanted.content == Content::Unknown
-                    && expected.is_some_and(|expected| expected.mode == wanted.mode);
+                    && matches!(wanted.content, Content::Unknown | Content::Stamped(_))
+                    && !self.ground.shared.store.has(&wanted)
+                    && expected
+                        .is_some_and(|it| it.mode == wanted.mode && it.content == Content::Unknown);
                 item.is_settled = !item.is_held;
                 return;
             }
@@ -221,9 +252,6 @@ impl<'a> Survey<'a> {
         {
             return;
         }
-        if item.supply.is_none() && compare::bytes(self.ground, place, status).is_none() {
-            return item.block("It has changed since, and is too large or unreadable to be kept.");
-        }
         item.object(match (expected, want.wanted) {
             (Some(_), _) => "It has changed since.",
             (None, Some(wanted)) if wanted.is_folder() => "It is in the way of a folder.",
@@ -231,8 +259,8 @@ impl<'a> Survey<'a> {
         });
     }
 
-    /// Verified contents from anywhere but another want's path.
-    fn supply(&self, path: &[u8], want: &'a Want, wanted: &Entry) -> Option<Supply<'a>> {
+    /// Verified contents from anywhere but another want's path, and the room that a copy takes.
+    fn supply(&self, path: &[u8], want: &'a Want, wanted: &Entry) -> Option<(Supply<'a>, u64)> {
         if let Some(source) = &want.source {
             let (place, status, _loan) = Place::source(source).ok()?;
             let is_right = if wanted.content == Content::Unknown {
@@ -240,16 +268,34 @@ impl<'a> Survey<'a> {
             } else {
                 compare::holds(self.ground, &place, &status, wanted)
             };
-            return is_right
-                .then(|| Supply::Source(source, Likeness::by_status(&Entry::new(&status))));
+            return is_right.then(|| {
+                (
+                    Supply::Source(source, Likeness::by_status(&Entry::new(&status)).into()),
+                    room_of(&status),
+                )
+            });
         }
         // A parked file comes first, or it would stay behind once the store has its contents again.
         let name = parked_name(path);
         let mut parked = ancestors(path).chain([&b""[..]]).map(|folder| join(folder, &name));
-        parked
-            .find(|parked| self.holds(parked, wanted))
-            .map(Supply::Parked)
-            .or_else(|| self.ground.shared.store.contents(wanted).map(|_| Supply::Store))
+        let store = &self.ground.shared.store;
+        if let Some(parked) = parked.find(|parked| self.holds(parked, wanted)) {
+            return Some((Supply::Parked(parked), 0));
+        } else if store.link_of(wanted).is_some() && self.can_link {
+            return Some((Supply::Store, 0));
+        }
+        match store.get(wanted) {
+            Some(Stored::Bytes(_)) => Some((Supply::Store, wanted.size)),
+            Some(Stored::File(file)) => {
+                Some((Supply::Store, room_of(&beneath::status(file, b"").ok()?)))
+            }
+            None => {
+                let (place, status) = self.ground.find(path, self.access).ok()??;
+                let is_start = matches!(wanted.content, Content::Hashed(_))
+                    && compare::begins_with(&place, &status, wanted);
+                is_start.then(|| (Supply::Start, wanted.size.min(room_of(&status))))
+            }
+        }
     }
 
     fn holds(&self, path: &[u8], entry: &Entry) -> bool {
@@ -264,19 +310,15 @@ impl<'a> Survey<'a> {
     }
 
     /// Wants the folders that a missing path needs, if nobody does.
-    fn add_folders_above(&self, path: &[u8], items: &mut Items<'a>) -> Result<(), Error> {
-        static FOLDER: std::sync::LazyLock<Want> = std::sync::LazyLock::new(|| Want {
-            path: Default::default(),
-            expected: None,
-            wanted: Some(Entry::folder(PLAIN_FOLDER)),
-            source: None,
-            conflict: None,
+    fn add_folders_above(&self, path: &'a [u8], items: &mut Items<'a>) -> Result<(), Error> {
+        static FOLDER: std::sync::LazyLock<Want> = std::sync::LazyLock::new(|| {
+            Want::new(Vec::new(), None, Some(Entry::folder(PLAIN_FOLDER)))
         });
         for folder in ancestors(path) {
-            if items.get(folder).is_none_or(|item| item.wanted.is_none()) {
+            if items.get(folder).is_none_or(|item| item.want.wanted.is_none()) {
                 let mut item = Item { is_implied: true, ..self.item(folder, &FOLDER)? };
                 item.is_settled = item.found.is_some_and(|found| found.is_folder());
-                items.insert(folder.to_vec(), item);
+                items.insert(folder, item);
             }
         }
         Ok(())
@@ -287,7 +329,7 @@ impl<'a> Survey<'a> {
         let occupied: Vec<_> = items
             .iter()
             .filter(|(path, item)| item.replaces_folder() && !self.will_be_empty(path, items))
-            .map(|(path, _)| path.clone())
+            .map(|(path, _)| *path)
             .collect();
         for path in occupied {
             items
@@ -310,8 +352,13 @@ impl<'a> Survey<'a> {
             };
             for path in names.iter().filter(|name| !is_draft(name)).map(|name| join(&folder, name))
             {
-                match items.get(&path) {
-                    Some(Item { wanted: None, found: Some(found), is_settled: false, .. }) => {
+                match items.get(&path[..]) {
+                    Some(Item {
+                        want: Want { wanted: None, .. },
+                        found: Some(found),
+                        is_settled: false,
+                        ..
+                    }) => {
                         folders.extend(found.is_folder().then_some(path));
                     }
                     Some(_) | None => return false,
@@ -321,40 +368,20 @@ impl<'a> Survey<'a> {
         true
     }
 
-    /// Holds each file that would be removed or replaced although the store lacks it. Says whether there was any.
-    fn hold_last_copies(&self, items: &mut Items) -> bool {
-        let moving: HashSet<_> = moves(items).map(|(from, _)| from.to_vec()).collect();
-        let mut any = false;
-        for (path, item) in items.iter_mut().filter(|(_, item)| item.is_due() && !item.has_changed)
-        {
-            let is_kept = |was: Entry| self.ground.shared.store.has(&was);
-            let stays = moving.contains(path) || matches!(item.supply, Some(Supply::Itself));
-            let is_large = |now: Entry| now.size > self.ground.shared.limits.file_bytes.into();
-            if file(item.found).is_some_and(is_large)
-                && !stays
-                && !item.expected.is_some_and(is_kept)
-            {
-                item.block("It is the only copy, and is too large to be kept.");
-                any = true;
-            }
-        }
-        any
-    }
-
     /// Finds, for each file that the store lacks, one with its contents that has to go anyway.
-    fn assign_moves(&self, items: &mut Items) {
+    fn assign_moves(&self, items: &mut Items<'a>) {
         let taken: HashSet<_> = moves(items).map(|(from, _)| from).collect();
         let mut spare = HashMap::<_, Vec<_>>::new();
         for (path, item) in items.iter().rev() {
-            if let Some(expected) = file(item.expected).filter(|_| item.is_due())
-                && !taken.contains(&path[..])
+            if let Some(expected) = file(item.want.expected).filter(|_| item.is_due())
+                && !taken.contains(path)
                 && !matches!(item.supply, Some(Supply::Itself))
             {
-                spare.entry(Likeness::of(&expected)).or_default().push(path.clone());
+                spare.entry(Likeness::of(&expected)).or_default().push(*path);
             }
         }
         for item in items.values_mut().filter(|item| item.is_due() && item.supply.is_none()) {
-            let Some(wanted) = file(item.wanted) else { continue };
+            let Some(wanted) = file(item.want.wanted) else { continue };
             let mut paths = std::iter::from_fn(|| spare.get_mut(&Likeness::of(&wanted))?.pop());
             item.supply = paths
                 .find(|path| self.is_expected_closed(path) || self.holds(path, &wanted))
@@ -366,7 +393,7 @@ impl<'a> Survey<'a> {
 
 impl Item<'_> {
     fn replaces_folder(&self) -> bool {
-        self.is_due() && file(self.wanted).is_some() && folder(self.found).is_some()
+        self.is_due() && file(self.want.wanted).is_some() && folder(self.found).is_some()
     }
 }
 
@@ -374,7 +401,7 @@ impl Item<'_> {
 fn spread_holds(items: &mut Items) -> bool {
     // What a file has become is not removed while the file itself cannot come back.
     let lost = items.values().filter(|item| item.is_held && !item.is_settled);
-    let lost: Vec<_> = lost.filter_map(|item| file(item.wanted)).collect();
+    let lost: Vec<_> = lost.filter_map(|item| file(item.want.wanted)).collect();
     let identities: HashSet<_> = lost.iter().map(|entry| entry.identity).collect();
     let contents: HashSet<_> = lost
         .iter()
@@ -388,40 +415,49 @@ fn spread_holds(items: &mut Items) -> bool {
                 || contents.contains(&Likeness::of(&was))
         };
         let is_no_folder = |above: &Item| {
-            file(above.wanted).is_some() || (above.is_held && folder(above.found).is_none())
+            file(above.want.wanted).is_some() || (above.is_held && folder(above.found).is_none())
         };
-        (file(item.expected).is_some_and(is_remnant) && !taken.contains(path))
+        (file(item.want.expected).is_some_and(is_remnant) && !taken.contains(path))
             || matches!(&item.supply, Some(Supply::Moved(from)) if items[from].is_held)
-            || (item.wanted.is_some()
+            || (item.want.wanted.is_some()
                 && ancestors(path).filter_map(|above| items.get(above)).any(is_no_folder))
             || (item.replaces_folder()
                 && below(items, path).any(|item| item.is_held && !item.is_settled))
     };
     let stuck = items.iter().filter(|(path, item)| item.is_due() && is_stuck(path, item));
-    let stuck: Vec<_> = stuck.map(|(path, _)| path.clone()).collect();
+    let stuck: Vec<_> = stuck.map(|(path, _)| *path).collect();
     for path in &stuck {
-        items.entry(path.clone()).and_modify(|item| item.is_held = true);
+        items.entry(path).and_modify(|item| item.is_held = true);
     }
     !stuck.is_empty()
 }
 
 fn settle_needless_folders(items: &mut Items) {
-    let is_reason = |item: &Item| item.is_due() && item.wanted.is_some() && !item.is_implied;
+    let is_reason = |item: &Item| item.is_due() && item.want.wanted.is_some() && !item.is_implied;
     let needless: Vec<_> = items
         .iter()
         .filter(|(_, item)| item.is_implied && (item.is_due() || item.conflict.is_none()))
         .filter(|(path, _)| !below(items, path).any(is_reason))
-        .map(|(path, _)| path.clone())
+        .map(|(path, _)| *path)
         .collect();
     for path in needless {
         items.entry(path).and_modify(|item| item.is_settled = true);
     }
 }
 
+/// Whether the want is about nothing but the owner or the extended attributes, and those are not yet as wanted.
+fn lacks_attributes(want: &Want, place: &Place, status: &Statx) -> bool {
+    alike(want.expected, want.wanted)
+        && want
+            .attributes
+            .as_ref()
+            .is_some_and(|it| **it != Attributes::of(&place.folder, &place.name, status))
+}
+
 /// Each file that is to be moved, and where to.
-pub fn moves<'a>(items: &'a Items) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+pub fn moves<'a>(items: &Items<'a>) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
     items.iter().filter_map(|(to, item)| match &item.supply {
-        Some(Supply::Moved(from)) if item.is_due() => Some((&from[..], &to[..])),
+        Some(Supply::Moved(from)) if item.is_due() => Some((*from, *to)),
         Some(_) | None => None,
     })
 }
@@ -438,7 +474,10 @@ pub fn names_in(ground: &Ground, place: &Place, access: Access) -> Result<Vec<Ve
 
 fn below<'a>(items: &'a Items, folder: &[u8]) -> impl Iterator<Item = &'a Item<'a>> + use<'a> {
     // A zero is the byte after a slash.
-    items.range([folder, b"/"].concat()..[folder, b"0"].concat()).map(|(_, item)| item)
+    let (first, end) = ([folder, b"/"].concat(), [folder, b"0"].concat());
+    items
+        .range::<[u8], _>((Bound::Included(&first[..]), Bound::Excluded(&end[..])))
+        .map(|(_, item)| item)
 }
 
 pub fn file(entry: Option<Entry>) -> Option<Entry> {

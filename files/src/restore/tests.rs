@@ -11,8 +11,7 @@ fn want(base: &Path, name: &str, content: Content) -> Want {
     let source = base.join("private").join(name);
     let status = source.symlink_metadata().unwrap();
     let wanted = Entry { mode: status.mode(), size: status.size(), content, ..Entry::default() };
-    let path = Path::new("new").join(name);
-    Want { path, expected: None, wanted: Some(wanted), source: Some(source), conflict: None }
+    Want { source: Some(source), ..Want::new(format!("new/{name}").into(), None, Some(wanted)) }
 }
 
 #[tokio::test]
@@ -27,22 +26,24 @@ async fn sources_are_verified_and_keep_their_holes() {
     symlink("/nonexistent", base.join("private/link")).unwrap();
     fs::write(base.join("private/wrong"), "one").unwrap();
     let hashed = |bytes: &[u8]| Content::Hashed(blake3::hash(bytes).into());
-    let plan = |wants| super::plan(files.shared(), Root::Path(base.join("work")), wants);
+    let plan = |wants: Vec<Want>| super::plan(files.shared(), Root::Path(base.join("work")), wants);
     let wants = || {
         let all = [("sparse", Content::Unknown), ("link", hashed(b"/nonexistent"))];
         let all = all.into_iter().chain([("wrong", hashed(b"two"))]);
         all.map(|(name, content)| want(&base, name, content)).collect::<Vec<_>>()
     };
 
+    let mut recording = files.begin_restore(&base.join("work"), crate::Scope::Default);
+    let keeper = recording.ready().await.unwrap();
     let mut known = wants();
-    known[0].conflict = Some("It is known.".into());
-    let refused = plan(known).unwrap().run(Force::No, || false).await;
+    known[0].conflict = Some("It is known.");
+    let refused = plan(known).unwrap().run(Force::No, keeper.clone(), || false).await;
     assert!(
-        matches!(refused, Err(Error::Conflict { paths }) if paths == [Path::new("new/sparse")])
+        matches!(refused, Err(Error::Conflict { paths }) if paths == ["new/sparse", "new/wrong"].map(Path::new))
     );
     assert!(plan(vec![Want { path: "../out".into(), ..wants().remove(0) }]).is_err());
 
-    let restored = plan(wants()).unwrap().run(Force::No, || false).await.unwrap();
+    let restored = plan(wants()).unwrap().run(Force::Yes, keeper, || false).await.unwrap();
     assert_eq!(restored.left, [Path::new("new/wrong")]);
     let (copy, mut middle) = (File::open(base.join("work/new/sparse")).unwrap(), [0; 6]);
     copy.read_exact_at(&mut middle, 1 << 33).unwrap();

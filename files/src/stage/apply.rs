@@ -1,22 +1,26 @@
 //! What the real workdir must do to become what the overlay shows.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
 
 use super::folder;
 use super::index::Slot;
 use super::state::State;
+use crate::class::Class;
 use crate::restore::Want;
+use crate::rules::prefixes;
 use crate::tree::{as_path, join, split};
-use crate::{Entry, Error, beneath};
+use crate::{Entry, Error, Extent, beneath};
 
 const DOUBTED: &str = "It was changed in the real folder during the same turn.";
+const CLOSED: &str = "The staged folder is closed or too deep, so what it holds cannot be applied.";
 
-pub fn wants(state: &State) -> Result<Vec<Want>, Error> {
+pub fn wants(state: &State, extent: Extent) -> Result<Vec<Want>, Error> {
     let (workdir, upper) = (&state.stage.workdir, folder::layers(&state.stage.dir).upper);
     let lower = beneath::open_root(workdir).map_err(Error::io("open", workdir))?;
     let upper_root = std::fs::File::open(&upper).map_err(Error::io("open", &upper))?;
-    let pending: HashSet<_> = state.index.pending().map(|(path, _)| path).collect();
+    let pending: HashSet<_> = state.index.pending(extent).map(|(path, _)| path).collect();
     let slots: Vec<_> = state.index.iter().collect();
     let (mut removed, mut needed, mut wants) = (HashSet::new(), HashSet::new(), Vec::new());
     // Whether a folder can go, or is needed, depends on what it holds, so that comes first.
@@ -32,7 +36,7 @@ pub fn wants(state: &State) -> Result<Vec<Want>, Error> {
             continue;
         }
         if slot.now.is_none() {
-            // A folder stays if it holds what the stage did not delete: a person's new file, or a skipped folder.
+            // A folder stays if it holds what the stage did not delete: a person's new file, or a generated folder.
             let limit = state.stage.shared.limits.max_files;
             let names = real().and_then(|folder| beneath::list(folder, limit)).unwrap_or_default();
             if slot.base.is_some_and(|base| base.is_folder())
@@ -43,22 +47,41 @@ pub fn wants(state: &State) -> Result<Vec<Want>, Error> {
             removed.insert(path.clone());
         }
         wants.push(Want {
-            path: as_path(&path).into(),
-            expected: slot.base,
-            wanted: slot.now,
             source: is_as_seen(upper_root.as_fd(), &path, slot).then(|| upper.join(as_path(&path))),
-            conflict: slot.doubted.then(|| DOUBTED.to_owned()),
+            conflict: slot.doubted.then_some(DOUBTED),
+            ..Want::new(path, slot.base, slot.now)
         });
     }
+    let closed = |path: &Vec<u8>| Want {
+        conflict: Some(CLOSED),
+        is_blocked: true,
+        ..Want::new(path.clone(), None, None)
+    };
+    wants.extend(state.closed.iter().map(closed));
     wants.reverse();
     Ok(wants)
 }
 
-/// Whether the upper file is the one that was reported. In a folder that later turns skipped, it may not be.
+/// Whether the upper file is the one that was reported.
 fn is_as_seen(upper: BorrowedFd, path: &[u8], slot: &Slot) -> bool {
     let (folder, name) = split(path);
     let status = || beneath::status(beneath::open_folder(upper, &join(b".", folder))?, name);
     slot.now.is_some_and(|now| {
         !now.is_folder() && status().is_ok_and(|status| now.same_status(&Entry::new(&status)))
     })
+}
+
+/// The generated folders with changes, each by its outermost path.
+pub fn withheld(state: &mut State) -> Vec<PathBuf> {
+    let mut folders = BTreeSet::new();
+    for (path, _) in state.index.pending(Extent::All).filter(|(_, slot)| slot.withheld) {
+        let is_withheld = |folder: &&[u8]| {
+            matches!(
+                state.classifier.folder(&state.rules, folder).class,
+                Class::Generated | Class::Repository
+            )
+        };
+        folders.insert(as_path(prefixes(&path).find(is_withheld).unwrap_or(&path)).to_owned());
+    }
+    folders.into_iter().collect()
 }

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Entry;
+use crate::entry::alike;
 use crate::tree::{Name, join, split};
+use crate::{Content, Entry, Extent};
 
 /// The touched paths, by folder and name.
 #[derive(Clone, Default)]
@@ -27,7 +28,7 @@ pub struct Slot {
     pub now: Option<Entry>,
     /// Nothing lower shows beneath this path, and all that did has a slot. What comes there later is a person's.
     pub masks: bool,
-    /// It is named `.git` and changed outside the widest scope, so it is not to be applied.
+    /// It changed in a generated folder or in `.git`, so it is applied only on request.
     pub withheld: bool,
     /// The identity of the upper file that the kernel copied from the base.
     pub heir: Option<u64>,
@@ -71,8 +72,10 @@ impl Index {
     }
 
     /// The slots that an apply would act on.
-    pub fn pending(&self) -> impl Iterator<Item = (Vec<u8>, &Slot)> {
-        self.iter().filter(|(_, slot)| !slot.withheld && !alike(slot.base, slot.now))
+    pub fn pending(&self, extent: Extent) -> impl Iterator<Item = (Vec<u8>, &Slot)> {
+        self.iter().filter(move |(_, slot)| {
+            (extent == Extent::All || !slot.withheld) && !alike(slot.base, slot.now)
+        })
     }
 
     pub fn heirs(&self) -> Heirs {
@@ -90,18 +93,14 @@ impl Heirs {
         self.0.insert(heir, original);
     }
 
+    /// A file without a plain hash keeps its own identity, by which the store may have it.
     pub fn trace(&self, entry: Option<Entry>) -> Option<Entry> {
+        let original = |entry: &Entry| {
+            self.0.get(&entry.identity).filter(|_| matches!(entry.content, Content::Hashed(_)))
+        };
         entry.map(|entry| Entry {
-            identity: self.0.get(&entry.identity).copied().unwrap_or(entry.identity),
+            identity: original(&entry).copied().unwrap_or(entry.identity),
             ..entry
         })
-    }
-}
-
-/// Whether there is nothing to report between the two.
-pub fn alike(one: Option<Entry>, other: Option<Entry>) -> bool {
-    match (one, other) {
-        (Some(a), Some(b)) => a.mode == b.mode && a.same_content(&b),
-        (a, b) => a.is_none() && b.is_none(),
     }
 }

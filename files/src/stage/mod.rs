@@ -17,12 +17,13 @@ mod walk;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::keeper::Writer;
 use crate::ledger::{Delta, Ledger};
 use crate::outcome::Renderer;
 use crate::registry::Bell;
 use crate::restore::{self, Root};
 use crate::{
-    Change, Error, Extent, Files, Patch, PatchOptions, Recording, Restore, Scope, Shared,
+    Change, Error, Extent, Files, Keeping, Patch, PatchOptions, Recording, Restore, Shared,
     off_thread, scan,
 };
 use folder::Lock;
@@ -65,31 +66,23 @@ impl Stage {
 
     /// Starts to record the overlay's view. A stage has one recording at a time, and a second waits for the first.
     ///
-    /// Of the folders that are not entered, the outcome names those that the stage has touched.
-    pub fn begin(&self, scope: Scope) -> Recording {
-        Recording::fed_by(Arc::clone(&self.shared), |sender| {
-            let bell = match Bell::new() {
-                Ok(bell) => Arc::new(bell),
-                Err(cause) => {
-                    sender.end(Err(Error::io("start to track", &self.workdir)(cause)));
-                    return None;
-                }
-            };
-            let (stage, its_bell) = (self.clone(), Arc::clone(&bell));
-            // If the thread does not start, the dropped sender fails the recording.
-            thread()
-                .spawn(move || turn::run(&stage, scope, &its_bell, sender))
-                .inspect_err(|error| tracing::warn!(%error, "cannot start to track a stage"))
-                .ok()
-                .map(|_| bell)
-        })
+    /// It must have been prepared. Its keeper stores only the upper layer's files, since the real folder stays as it is.
+    pub fn begin(&self, keeping: Keeping) -> Recording {
+        let (stage, scope, shared) = (self.clone(), keeping.scope, Arc::clone(&self.shared));
+        let upper = Recording::of_keeper(
+            Arc::clone(&shared),
+            &folder::layers(&self.dir).upper,
+            Writer::Sandbox(keeping),
+        );
+        let run = move |bell: &Arc<Bell>, sender| turn::run(&stage, scope, bell, sender);
+        Recording::of_thread(shared, self.folders(), run).beside_keeper(upper)
     }
 
     /// The net changes to files that an apply would bring, sorted by the bytes of their paths.
     pub async fn pending(&self, extent: Extent) -> Result<Vec<Change>, Error> {
         self.work(move |stage| {
             let deltas = stage.deltas(extent)?;
-            let mut renderer = Renderer::new(&stage.shared);
+            let mut renderer = Renderer::new(&stage.shared, &stage.folders());
             Ok(deltas.iter().map(|delta| renderer.change(delta)).collect())
         })
         .await
@@ -113,14 +106,17 @@ impl Stage {
         vec![folder::layers(&self.dir).upper, self.workdir.clone()]
     }
 
-    fn deltas(&self, _extent: Extent) -> Result<Vec<Delta>, Error> {
-        let Some(state) = self.current(Lock::try_take(&self.dir)?)? else {
+    fn deltas(&self, extent: Extent) -> Result<Vec<Delta>, Error> {
+        let Some(mut state) = self.current(Lock::try_take(&self.dir)?)? else {
             return Ok(Vec::new());
         };
         let (mut ledger, heirs) = (Ledger::default(), state.index.heirs());
-        for (path, slot) in state.index.pending() {
-            state.revive(slot);
-            ledger.add(&path, slot.base, heirs.trace(slot.now));
+        for (path, slot) in state.index.pending(extent) {
+            let area = state.classifier.change(&state.rules, &path, [slot.base, slot.now]);
+            if extent == Extent::All || area.is_ordinary() {
+                state.revive(slot);
+                ledger.add(&path, slot.base, heirs.trace(slot.now));
+            }
         }
         Ok(ledger.into_sorted())
     }
@@ -129,17 +125,34 @@ impl Stage {
     pub async fn is_empty(&self) -> Result<bool, Error> {
         self.work(|stage| {
             let state = stage.current(Lock::try_take(&stage.dir)?)?;
-            Ok(state.is_none_or(|state| state.index.pending().next().is_none()))
+            Ok(state.is_none_or(|state| {
+                state.closed.is_empty() && state.index.pending(Extent::Ordinary).next().is_none()
+            }))
         })
         .await
     }
 
     /// Plans to bring the pending changes to the real workdir. The stage must stay as it is until that is done.
-    pub async fn plan_apply(&self) -> Result<Restore, Error> {
-        self.work(|stage| {
-            let state = stage.current(Lock::wait(&stage.dir)?)?;
-            let wants = state.as_ref().map(apply::wants).transpose()?.unwrap_or_default();
-            restore::plan(Arc::clone(&stage.shared), Root::Path(stage.workdir.clone()), wants)
+    ///
+    /// Generated folders are left out, unless the extent is all.
+    pub async fn plan_apply(&self, extent: Extent) -> Result<Restore, Error> {
+        self.work(move |stage| {
+            let mut state = stage.current(Lock::wait(&stage.dir)?)?;
+            let wants = state
+                .as_ref()
+                .map(|state| apply::wants(state, extent))
+                .transpose()?
+                .unwrap_or_default();
+            let withheld = state
+                .as_mut()
+                .filter(|_| extent != Extent::All)
+                .map(apply::withheld)
+                .unwrap_or_default();
+            drop(state);
+            let mut restore =
+                restore::plan(Arc::clone(&stage.shared), Root::Path(stage.workdir.clone()), wants)?;
+            (restore.syncs, restore.withheld) = (true, withheld);
+            Ok(restore)
         })
         .await
     }
@@ -164,15 +177,11 @@ impl Stage {
         off_thread(move || {
             let _visit = stage.shared.store.visit();
             std::thread::scope(|scope| {
-                let thread = thread().spawn_scoped(scope, || job(&stage));
+                let thread = scan::thread().spawn_scoped(scope, || job(&stage));
                 let thread = thread.map_err(Error::io("start to read the stage in", &stage.dir))?;
                 thread.join().map_err(|_| Error::Stopped)?
             })
         })
         .await
     }
-}
-
-fn thread() -> std::thread::Builder {
-    std::thread::Builder::new().name("files-stage".into()).stack_size(scan::STACK_BYTES)
 }

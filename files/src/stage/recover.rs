@@ -13,8 +13,8 @@ use super::state::State;
 use crate::ledger::Ledger;
 use crate::outcome::{Renderer, Summary};
 use crate::store::log::{Log, Record};
-use crate::tree::{Tree, split};
-use crate::{Entry, Error, Outcome, Shared};
+use crate::tree::Tree;
+use crate::{Error, Outcome, Shared};
 
 /// The workdir, the stage's folder and the turn's start, parted by NULs, which no real path holds.
 pub fn mark(stage: &Stage, began: i64) -> PathBuf {
@@ -43,11 +43,8 @@ fn compare(stage: &Stage, began: i64) -> Result<Outcome, Error> {
     let (mut ledger, heirs) = (Ledger::default(), state.index.heirs());
     let released = start.iter().filter(|(path, _)| state.index.get(path).is_none());
     for (path, slot) in state.index.iter().chain(released) {
-        let tracked = |entry: &Entry| {
-            state.rules.covers(if entry.is_folder() { &path } else { split(&path).0 })
-        };
-        let before = start.get(&path).map_or(slot.base, |slot| slot.now).filter(tracked);
-        let after = state.index.get(&path).and_then(|slot| slot.now).filter(tracked);
+        let before = start.get(&path).map_or(slot.base, |slot| slot.now);
+        let after = state.index.get(&path).and_then(|slot| slot.now);
         if before != after {
             state.revive(slot);
             [before, after]
@@ -57,6 +54,6 @@ fn compare(stage: &Stage, began: i64) -> Result<Outcome, Error> {
         }
     }
     log.flush()?;
-    let skipped = state.skipped.iter().cloned().collect();
-    Ok(Renderer::new(&stage.shared).outcome(Summary { ledger, skipped }))
+    let summary = Summary { log: Some(log), ..state.summary(ledger) };
+    Ok(Renderer::new(&stage.shared, &stage.folders()).outcome(summary))
 }

@@ -7,10 +7,13 @@ use super::folder::{self, Lock};
 use super::index::{Index, Slot};
 use super::journal::{self, Journal, Record, Saved};
 use super::walk::Walk;
+use crate::class::{Area, Class, Classifier, Counter};
 use crate::hidden::Hidden;
+use crate::ledger::Ledger;
+use crate::outcome::Summary;
 use crate::rules::Rules;
 use crate::watcher::Hints;
-use crate::{Content, Error, Scope};
+use crate::{Content, Entry, Error, Scope};
 
 pub struct State<'a> {
     pub stage: &'a Stage,
@@ -27,8 +30,11 @@ pub struct State<'a> {
     pub since: i64,
     /// When the latest turn began, and the index then.
     pub turn: Option<(i64, Index)>,
-    /// The touched folders that are not entered.
+    pub classifier: Classifier,
+    /// The touched folders whose files are not listed.
     pub skipped: BTreeSet<Vec<u8>>,
+    /// Those of them that cannot be entered.
+    pub closed: BTreeSet<Vec<u8>>,
     created: i64,
     ended: bool,
 }
@@ -49,7 +55,9 @@ impl<'a> State<'a> {
             learnt: HashSet::new(),
             since: created,
             turn: None,
+            classifier: Classifier::new(&stage.workdir),
             skipped: BTreeSet::new(),
+            closed: BTreeSet::new(),
             created,
             ended: true,
         };
@@ -78,6 +86,7 @@ impl<'a> State<'a> {
             self.catch_up()?;
         }
         self.rules = Rules::above(&self.stage.workdir, scope);
+        self.classifier = Classifier::new(&self.stage.workdir);
         // What only the new rules enter may have been touched by any turn.
         self.since = self.created;
         Ok(())
@@ -105,6 +114,29 @@ impl<'a> State<'a> {
             return Err(Error::TooManyFiles { workdir: self.stage.workdir.clone(), limit });
         }
         self.journal.as_mut().map_or(Ok(()), |journal| journal.write(&Record::Set(path, slot)))
+    }
+
+    pub fn area(&mut self, path: &[u8], sides: [Option<Entry>; 2]) -> Area {
+        self.classifier.change(&self.rules, path, sides)
+    }
+
+    /// The result of a turn with these net changes.
+    pub fn summary(&mut self, net: Ledger) -> Summary {
+        let (mut edits, mut counter) = (net.into_edits(), Counter::default());
+        for edit in &mut edits {
+            let area = self.area(&edit.path, [edit.before, edit.after]);
+            counter.add(&edit.path, area, [edit.before, edit.after]);
+            (edit.class, edit.undone) =
+                (area.class, matches!(area.class, Class::Ordinary | Class::Ignored));
+        }
+        let skipped = self.skipped.union(&self.closed).cloned().collect();
+        Summary {
+            edits,
+            counts: counter.into_counts(),
+            skipped,
+            is_staged: true,
+            ..Summary::default()
+        }
     }
 
     /// Puts a base's contents back in the store, if a collection has taken them. The caller has a lease.

@@ -1,6 +1,7 @@
 //! The thread that follows the upper layer for one recording.
 
 use std::collections::{HashMap, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,6 +11,7 @@ use super::state::State;
 use super::walk::{Found, Walk, Watch};
 use super::{Stage, recover};
 use crate::audience::STORE_FULL;
+use crate::entry::identity;
 use crate::feed::{Sender, Wish};
 use crate::ledger::Ledger;
 use crate::outcome::Summary;
@@ -18,7 +20,7 @@ use crate::store::log::{Log, Record};
 use crate::tracker::{OVERFLOWED, REST_FACTOR, scanning_instead, sleep, unreadable};
 use crate::tree::Tree;
 use crate::watcher::{Batch, Hint, Hints, Watcher};
-use crate::{Error, Scope};
+use crate::{Error, Scope, beneath};
 
 struct Turn<'a> {
     state: State<'a>,
@@ -27,6 +29,8 @@ struct Turn<'a> {
     watch: Option<Watch>,
     /// It names both sides of each change, so that a collection keeps them.
     log: Log,
+    /// The identity of the real folder.
+    workdir: Option<u64>,
     net: Ledger,
     heirs: Heirs,
     /// For each file that was moved, the path where it started.
@@ -46,7 +50,7 @@ pub fn run(stage: &Stage, scope: Scope, bell: &Bell, sender: Sender) {
     let result = Turn::begin(stage, scope, &sender).and_then(|mut turn| {
         let summary = turn.serve(bell);
         watch = turn.watch.take();
-        summary
+        summary.map(|summary| Summary { log: Some(turn.log), ..summary })
     });
     // The lock is free by now, and the watcher, which takes some milliseconds to close, is still open.
     sender.end(result);
@@ -67,14 +71,19 @@ impl<'a> Turn<'a> {
         let mut watch = watcher
             .inspect_err(|reason| sender.notice("rescan", &scanning_instead(reason)))
             .ok()
-            .map(|watcher| Watch { watcher, ids: HashMap::new() });
+            .map(|mut watcher| {
+                watcher.paces = Some(HashMap::new());
+                Watch { watcher, ids: HashMap::new() }
+            });
         let mut walk = Walk::new(&mut state, watch.as_mut());
         walk.learning = true;
         let found = walk.run(&Hints::default(), true)?;
         state.begin(began)?;
 
         let mut log = Log::create(&shared.store, &recover::mark(stage, began), &Tree::default())?;
-        let bookmark = log.bookmark()?;
+        log.flush()?;
+        log.outlasts = true;
+        let bookmark = log.bookmark();
         state.index.iter().try_for_each(|(path, slot)| log.write(&Record::Set(&path, slot.now)))?;
         log.flush()?;
         state.lock.iter().for_each(|lock| lock.outlast(began));
@@ -84,6 +93,7 @@ impl<'a> Turn<'a> {
             sender,
             watch,
             log,
+            workdir: identify(&stage.workdir),
             net: Ledger::default(),
             origins: HashMap::new(),
             suspects: HashSet::new(),
@@ -146,7 +156,6 @@ impl<'a> Turn<'a> {
     /// The last pass takes the status of everything in the upper layer, so no lost event can make it wrong.
     fn finish(&mut self) -> Result<Summary, Error> {
         let mut hints = self.batch(false).hints;
-        self.sender.post(|mail| self.suspects.extend(mail.recheck.drain(..)));
         // Only the first write to a mapped page sets the file's times, and the event for the rest may be lost.
         if self.lossy || self.watch.is_none() {
             self.suspects.extend(self.net.paths().map(<[u8]>::to_vec));
@@ -154,9 +163,7 @@ impl<'a> Turn<'a> {
         self.suspects.iter().for_each(|path| hints.add(path, Hint::Read));
         self.pass(hints, true, false)?;
         self.state.end()?;
-        self.log.bookmark()?;
-        let skipped = std::mem::take(&mut self.state.skipped).into_iter().collect();
-        Ok(Summary { ledger: std::mem::take(&mut self.net), skipped })
+        Ok(self.state.summary(std::mem::take(&mut self.net)))
     }
 
     fn batch(&mut self, patient: bool) -> Batch {
@@ -178,6 +185,14 @@ impl<'a> Turn<'a> {
     }
 
     fn pass(&mut self, hints: Hints, deep: bool, live: bool) -> Result<(), Error> {
+        let workdir = &self.state.stage.workdir;
+        if identify(workdir) != self.workdir {
+            return Err(Error::invalid(
+                "follow a stage over",
+                workdir,
+                "it was moved or removed; put it back to apply the stage",
+            ));
+        }
         let store = &self.state.stage.shared.store;
         let _lease = store.lease();
         let mut fresh = Ledger::default();
@@ -194,7 +209,6 @@ impl<'a> Turn<'a> {
         }
         self.log.flush()?;
         if !fresh.is_empty() {
-            self.net.append(&fresh);
             self.sender.post(|mail| mail.deliver(fresh));
         }
         store.collect_if_urgent();
@@ -218,7 +232,11 @@ impl<'a> Turn<'a> {
         }
         for (path, before, after) in found.edits {
             self.log.edit(&path, before, after)?;
-            fresh.add(&path, self.heirs.trace(before), self.heirs.trace(after));
+            let [before, after] = [before, after].map(|side| self.heirs.trace(side));
+            self.net.add(&path, before, after);
+            if self.state.area(&path, [before, after]).is_ordinary() {
+                fresh.add(&path, before, after);
+            }
         }
         self.suspects.extend(found.deferred);
         Ok(found.linked)
@@ -253,4 +271,11 @@ impl<'a> Turn<'a> {
             self.watch = None;
         }
     }
+}
+
+fn identify(folder: &Path) -> Option<u64> {
+    beneath::open_root(folder)
+        .and_then(|folder| beneath::status(folder, b""))
+        .ok()
+        .map(|status| identity(&status))
 }

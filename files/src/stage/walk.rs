@@ -10,16 +10,18 @@ use rustix::fs::Statx;
 use rustix::io::Errno;
 
 use super::folder;
-use super::index::{Slot, alike};
+use super::index::Slot;
 use super::layers::{self, View, is_file, is_folder};
 use super::state::State;
+use crate::class::Class;
 use crate::diff::MAX_SIDE_BYTES;
-use crate::look::Looker;
+use crate::entry::alike;
+use crate::look::{Looker, Reading};
 use crate::rules::{GIT, MAX_IGNORE_FILE_BYTES};
 use crate::scan::MAX_DEPTH;
 use crate::tree::{Name, as_path, push, split};
 use crate::watcher::{Hint, Hints, Watcher};
-use crate::{Content, Entry, Error, Scope, beneath};
+use crate::{Content, Entry, Error, beneath};
 
 const SECOND: i64 = 1_000_000_000;
 
@@ -73,7 +75,7 @@ struct Visit<'a> {
 struct Pair {
     up: Option<Statx>,
     low: Option<Statx>,
-    /// Whether the rules enter a folder of this name. One that they do not enter counts as absent.
+    /// Whether a folder of this name can be entered. One that cannot counts as absent.
     entered: bool,
 }
 
@@ -97,6 +99,7 @@ impl<'a, 's> Walk<'a, 's> {
         }
         if deep {
             self.state.skipped.clear();
+            self.state.closed.clear();
         }
         self.folder(Visit { view, hints: Some(hints), deep, depth: 0, masked: false })?;
         self.state.journal.as_mut().map_or(Ok(()), |journal| journal.flush())?;
@@ -194,10 +197,17 @@ impl<'a, 's> Walk<'a, 's> {
         };
         if entered && shut[0] {
             self.watch_folder(None);
-            self.state.skipped.insert(self.path.clone());
+            self.state.closed.insert(self.path.clone());
             self.found.unreadable = Some(self.path.clone());
             return Ok(());
         } else if entered {
+            let area = self.state.classifier.folder(&self.state.rules, &self.path);
+            if upper.is_some()
+                && !area.is_ordinary()
+                && (area.top(&self.path) == self.path || name == GIT)
+            {
+                self.state.skipped.insert(self.path.clone());
+            }
             let deep = visit.deep || masks != was_masking;
             let (depth, masked) = (visit.depth + 1, masks && covered);
             self.folder(Visit { view, hints: visit.hints, deep, depth, masked })?;
@@ -208,7 +218,7 @@ impl<'a, 's> Walk<'a, 's> {
 
     /// Whether a folder here is entered. The first time, its own rules are taken in.
     fn enters(&mut self, view: View, masks: bool, [upper_shut, lower_shut]: [bool; 2]) -> bool {
-        if !self.state.rules.enters(&self.path) {
+        if self.state.rules.is_unreadable(&self.path) {
             return false;
         }
         if !self.learning && !self.state.learnt.insert(self.path.clone()) {
@@ -216,30 +226,31 @@ impl<'a, 's> Walk<'a, 's> {
         }
         if lower_shut || (self.learning && upper_shut) {
             self.state.rules.learn_unreadable(&self.path);
-            false
-        } else if self.learning {
-            self.learn(View { lower: view.lower.filter(|_| !masks), ..view })
-        } else {
-            self.learn(View { upper: None, ..view })
+            return false;
         }
+        if self.state.classifier.folder(&self.state.rules, &self.path).class != Class::Generated {
+            let lower = view.lower.filter(|_| !(self.learning && masks));
+            self.learn(View { upper: view.upper.filter(|_| self.learning), lower });
+        }
+        true
     }
 
-    fn learn(&mut self, view: View) -> bool {
+    fn learn(&mut self, view: View) {
         self.state.rules.learn_with(
             &self.path,
             |name| view.holder(name).is_some(),
             |path| view.read(path, MAX_IGNORE_FILE_BYTES).unwrap_or_default(),
-        )
+        );
     }
 
-    /// Deals with a folder that is not entered, and says whether that is all there is to the name.
+    /// Deals with a folder that is closed or too deep, and says whether that is all there is to the name.
     ///
     /// What earlier turns reported in it stays as they reported it, for as long as the folder is there.
     fn pass_over(&mut self, up: Option<Statx>) -> Result<bool, Error> {
         let slot = self.state.index.get(&self.path);
         let tracked = slot.filter(|slot| slot.now.is_some_and(|now| now.is_folder()));
         if up.as_ref().is_some_and(is_folder) {
-            self.state.skipped.insert(self.path.clone());
+            self.state.closed.insert(self.path.clone());
             return Ok(tracked.is_some());
         }
         if tracked.is_none() && slot.is_none_or(|slot| slot.base.is_none()) && up.is_some() {
@@ -299,7 +310,13 @@ impl<'a, 's> Walk<'a, 's> {
             }
         }
         if !alike(slot.now, now) {
-            slot.withheld = split(&self.path).1 == GIT && self.state.rules.scope() != Scope::All;
+            // What an earlier turn listed is applied, even if its folder has been marked as generated since.
+            let was_listed = !slot.withheld && !alike(slot.base, slot.now);
+            slot.withheld = match self.state.area(&self.path, [slot.base, now]).class {
+                Class::Ordinary | Class::Ignored => false,
+                Class::Generated => !was_listed,
+                Class::Repository => true,
+            };
         }
         slot.now = now;
         self.state.set(&self.path, Some(slot))?;
@@ -347,8 +364,10 @@ impl<'a, 's> Walk<'a, 's> {
             let is_tracked = is_folder(&status) && entered;
             return Ok(is_tracked.then(|| Entry::folder(status.stx_mode.into())));
         }
+        let is_listed = self.state.classifier.file(&self.state.rules, &self.path).is_ordinary();
         let mut looker = Looker::new(&self.state.stage.shared, &self.state.hidden);
-        looker.live = live;
+        (looker.live, looker.reading) =
+            (live, if is_listed { Reading::Stored } else { Reading::Status });
         let entry = looker.look(layer, &self.path, &status, None);
         self.found.store_full |= looker.store_full;
         self.found.deferred.append(&mut looker.deferred);

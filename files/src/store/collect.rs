@@ -1,191 +1,273 @@
-//! Collection: logs go by age and room and turns by room, then the contents that none names. Trackers keep running.
+//! Collection: it decides what fits, the most needed first, and removes all else. Recordings keep running.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::io;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::path::Path;
 
 use super::log::Record;
-use super::pack::{self, Key};
-use super::{Slot, Store, numbered, turns};
-use crate::{Content, Entry, Error, lock};
+use super::pack::{self, Key, Place};
+use super::room::Purpose;
+use super::{Store, numbered, turns};
+use crate::{Entry, Error, Usage, lock};
 
-/// The least time between two collections that the store starts by itself.
-const URGENT_INTERVAL: Duration = Duration::from_secs(30);
 /// The records of turns may always take this fraction of the store's cap.
 const RECORD_SHARE: u64 = 16;
+/// A collection that has to give up an undo frees this fraction more, so that the next is not due at once.
+const SLACK_SHARE: u64 = 32;
 
-/// Something that names contents.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Holder {
-    Log(u64),
-    Turn(PathBuf),
+/// The room that a collection is to make.
+#[derive(Clone, Copy, Default)]
+pub struct Wanted {
+    pub bytes: u64,
+    /// How much more of the disk has to be free for them.
+    pub from_disk: u64,
+}
+
+/// Room under the cap, and on the disk. A link takes only the second.
+#[derive(Clone, Copy)]
+struct Budget {
+    cap: u64,
+    disk: u64,
 }
 
 /// What a collection has decided to keep so far.
 #[derive(Default)]
 struct Marks {
     named: HashSet<Key>,
+    capped: u64,
     total: u64,
-    /// The part of the total that the records of turns take.
-    records: u64,
 }
 
 impl Store {
     pub fn collect(&self) -> Result<(), Error> {
+        self.collect_for(Wanted::default())
+    }
+
+    pub(super) fn collect_for(&self, wanted: Wanted) -> Result<(), Error> {
         let _alone = lock(&self.collecting);
-        let (lease, was_resting) = (self.lease(), lock(&self.table).slots.is_none());
-        let horizon = lock(&self.table).leases.iter().copied().min().unwrap_or(lease.began);
+        let visit = self.visit();
+        let horizon = lock(&self.table).leases.iter().copied().min().unwrap_or_default();
         let result = self
-            .mark()
-            .and_then(|named| self.sweep(|key, slot| slot.used >= horizon || named.contains(key)));
-        drop(lease);
-        if was_resting {
-            self.rest();
-        }
+            .mark(wanted)
+            .and_then(|named| self.sweep(|key, used| used >= horizon || named.contains(key)));
+        drop(visit);
         result.and(self.measure()).map_err(Error::io("clean up the file store in", &self.dir))
     }
 
-    /// Starts a collection in the background if the store is nearly full.
-    pub fn collect_if_urgent(self: &Arc<Store>) {
-        if self.used_bytes.load(Ordering::Relaxed) < self.cap / 10 * 9 {
-            return;
-        }
-        let mut last = lock(&self.last_urgent_collection);
-        if last.is_some_and(|last| last.elapsed() < URGENT_INTERVAL) {
-            return;
-        }
-        *last = Some(Instant::now());
-        let store = Arc::clone(self);
-        let collect = move || store.collect().unwrap_or_else(|error| tracing::warn!(%error));
-        if let Err(error) = std::thread::Builder::new().name("files-collect".into()).spawn(collect)
-        {
-            tracing::warn!(%error, "cannot start to clean up the file store");
-        }
+    /// Removes the logs that no recording uses.
+    pub fn remove_unused_logs(&self) -> Result<(), Error> {
+        let remove = || {
+            numbered(&self.logs(), "log")?
+                .into_iter()
+                .try_for_each(|it| self.remove_log(it).map(drop))
+        };
+        remove().map_err(Error::io::<io::Error>("clean up", &self.logs()))
     }
 
-    /// The size that a collection aims for, which leaves room for new contents.
-    fn target(&self) -> u64 {
-        self.cap / 4 * 3
-    }
-
-    /// Keeps the logs in use and then the newest logs and turns that fit, and returns the contents that they name.
-    fn mark(&self) -> io::Result<HashSet<Key>> {
-        let mut holders = Vec::new();
-        for number in numbered(&self.logs(), "log")? {
-            let metadata = self.log_path(number).metadata()?;
-            let pinned = lock(&self.pins).get(&number).is_some_and(|pin| pin.strong_count() > 0);
-            holders.push((pinned, metadata.modified()?, Holder::Log(number), metadata.len()));
-        }
-        for (path, metadata) in self.turn_files()? {
-            holders.push((false, metadata.modified()?, Holder::Turn(path), metadata.len()));
-        }
-        holders.sort_by(|a, b| b.cmp(a));
-        let mut marks = Marks::default();
-        for (_, modified, holder, size) in holders {
-            let expired = modified.elapsed().is_ok_and(|age| age >= self.keep);
-            match holder {
-                Holder::Log(number) if expired && self.remove_log(number)? => {}
-                Holder::Log(number) => self.mark_log(number, size, &mut marks)?,
-                Holder::Turn(path) => self.mark_turn(&path, size, &mut marks)?,
+    pub fn usage(&self) -> Result<Usage, Error> {
+        let _visit = self.visit();
+        let measure = || -> io::Result<_> {
+            let mut sessions = HashMap::<_, Marks>::new();
+            for (path, metadata) in self.turn_files()? {
+                let marks =
+                    sessions.entry(turns::identify(&path).unwrap_or_default().0).or_default();
+                marks.total += metadata.len();
+                let edits = turns::read(&path)?.unwrap_or_default();
+                self.take(
+                    edits.iter().flat_map(|edit| [edit.before, edit.after]),
+                    Budget::ANY,
+                    marks,
+                );
             }
+            self.measure()?;
+            let sessions =
+                sessions.into_iter().map(|(session, marks)| (session, marks.total)).collect();
+            Ok(Usage { total: self.used() + self.linked_bytes(), sessions })
+        };
+        measure().map_err(Error::io("measure the file store in", &self.dir))
+    }
+
+    /// What running turns need for their undo always stays. Then come finished turns, the newest first, and last
+    /// what only diffs need.
+    fn mark(&self, wanted: Wanted) -> io::Result<HashSet<Key>> {
+        let (mut marks, mut for_diffs, mut unused_logs) =
+            (Marks::default(), Vec::new(), Vec::new());
+        for number in numbered(&self.logs(), "log")?.into_iter().rev() {
+            let Some(metadata) = turns::unless_missing(self.log_path(number).metadata())? else {
+                continue;
+            };
+            if metadata.modified()?.elapsed().is_ok_and(|age| age >= self.keep)
+                && self.remove_log(number)?
+            {
+                continue;
+            }
+            marks.add(metadata.len(), metadata.len());
+            turns::unless_missing(self.read_log(number, u64::MAX, |record| {
+                if let Record::Touch(_, first) | Record::Rescue(_, first) = record {
+                    self.take([first.before], Budget::ANY, &mut marks);
+                }
+            }))?;
+            if self.is_pinned(number) { &mut for_diffs } else { &mut unused_logs }.push(number);
         }
+        let budget = self.budget(wanted, &marks);
+        let mut kept = self.turn_files()?;
+        kept.sort_by_key(|(_, metadata)| std::cmp::Reverse(metadata.modified().ok()));
+        let mut records = 0;
+        for (path, metadata) in &kept {
+            records += metadata.len();
+            self.mark_turn(path, metadata.len(), records, budget, &mut marks)?;
+        }
+        let budget =
+            Budget { cap: budget.cap.min(self.room.cap_for(Purpose::Diff) / 4 * 3), ..budget };
+        let mark_log = |number, marks: &mut Marks| {
+            turns::unless_missing(self.read_log(number, u64::MAX, |record| {
+                if let Record::Set(_, entry) = record {
+                    self.take([entry], budget, marks);
+                }
+            }))
+        };
+        for_diffs.into_iter().try_for_each(|number| mark_log(number, &mut marks).map(drop))?;
+        for (path, _) in &kept {
+            let edits = turns::read(path)?.unwrap_or_default();
+            self.take(edits.iter().flat_map(|edit| [edit.before, edit.after]), budget, &mut marks);
+        }
+        unused_logs.into_iter().try_for_each(|number| mark_log(number, &mut marks).map(drop))?;
         Ok(marks.named)
     }
 
-    fn mark_log(&self, number: u64, size: u64, marks: &mut Marks) -> io::Result<()> {
-        let mut keys = HashSet::new();
-        self.read_log(number, u64::MAX, |record| {
-            if let Record::Set(_, entry) = record {
-                keys.extend(key(entry).filter(|key| !marks.named.contains(key)));
-            }
-        })?;
-        let stored: u64 = self.with_slots(|slots, _| {
-            keys.iter().filter_map(|key| slots.get(key)).map(|slot| slot.place.cost()).sum()
-        });
-        if marks.total + size + stored <= self.target() || !self.remove_log(number)? {
-            marks.total += size + stored;
-            marks.named.extend(keys);
+    /// No undo is given up for room that would not be enough.
+    fn budget(&self, wanted: Wanted, running: &Marks) -> Budget {
+        let (cap, total) = (self.room.cap, self.used() + self.linked_bytes());
+        // Half of what is freed on a full disk is added to its reserve.
+        let disk = total.checked_sub(2 * wanted.from_disk).filter(|left| *left >= running.total);
+        match (cap.checked_sub(wanted.bytes).filter(|left| *left >= running.capped), disk) {
+            (Some(left), Some(disk)) if wanted.bytes > 0 => Budget {
+                cap: left.saturating_sub(cap / SLACK_SHARE),
+                disk: if wanted.from_disk > 0 { disk - disk / SLACK_SHARE } else { u64::MAX },
+            },
+            _ => Budget { cap, disk: u64::MAX },
         }
-        Ok(())
     }
 
-    /// A turn is of use without all its contents, so it keeps those that fit, and first those that undo needs.
-    fn mark_turn(&self, path: &Path, size: u64, marks: &mut Marks) -> io::Result<()> {
-        // Logs in use can pass the target by themselves, which is no reason to lose the small record of a turn.
-        if marks.total + size > self.target() && marks.records + size > self.cap / RECORD_SHARE {
-            return turns::unless_missing(fs::remove_file(path)).map(drop);
-        }
-        (marks.total, marks.records) = (marks.total + size, marks.records + size);
+    /// A turn is of use without all its contents, so it keeps those that fit.
+    fn mark_turn(
+        &self,
+        path: &Path,
+        size: u64,
+        records: u64,
+        budget: Budget,
+        marks: &mut Marks,
+    ) -> io::Result<()> {
         let edits = turns::read(path)?.unwrap_or_default();
-        let sides = edits.iter().map(|edit| edit.before).chain(edits.iter().map(|edit| edit.after));
-        self.with_slots(|slots, _| {
-            for key in sides.filter_map(key) {
-                if let Some(cost) = slots.get(&key).map(|slot| slot.place.cost())
-                    && marks.total + cost <= self.target()
-                    && marks.named.insert(key)
-                {
-                    marks.total += cost;
-                }
-            }
-        });
+        let is_whole = if marks.capped + size > budget.cap && records > self.room.cap / RECORD_SHARE
+        {
+            turns::unless_missing(fs::remove_file(path))?;
+            false
+        } else {
+            marks.add(size, size);
+            self.take(
+                edits.iter().filter(|edit| edit.undone).map(|edit| edit.before),
+                budget,
+                marks,
+            )
+        };
+        if !is_whole {
+            lock(&self.evicted).extend(turns::identify(path));
+        }
         Ok(())
     }
 
-    /// Removes a log unless it is in use. The lock keeps a recovery from starting on it meanwhile.
-    fn remove_log(&self, number: u64) -> io::Result<bool> {
-        let pins = lock(&self.pins);
-        if pins.get(&number).is_some_and(|pin| pin.strong_count() > 0) {
-            return Ok(false);
-        }
-        fs::remove_file(self.log_path(number)).map(|()| true)
-    }
-
-    fn sweep(&self, is_live: impl Fn(&Key, &Slot) -> bool) -> io::Result<()> {
-        self.measure()?;
-        let is_tight = self.used_bytes.load(Ordering::Relaxed) > self.target();
-        for number in pack::numbers(&self.packs())? {
-            let size = pack::size(&self.packs(), number);
-            let live: u64 = self.with_slots(|slots, _| {
-                let here = slots
-                    .iter()
-                    .filter(|(key, slot)| slot.place.pack == number && is_live(key, slot));
-                here.map(|(_, slot)| slot.place.cost()).sum()
+    /// Marks the contents of those entries that fit, and says whether all did.
+    fn take(
+        &self,
+        entries: impl IntoIterator<Item = Option<Entry>>,
+        budget: Budget,
+        marks: &mut Marks,
+    ) -> bool {
+        let mut all_fit = true;
+        for entry in entries.into_iter().flatten() {
+            let mut keys = self.keys(&entry);
+            keys.retain(|key| !marks.named.contains(key));
+            keys.sort_unstable();
+            keys.dedup();
+            let (mut capped, mut linked) = (0, 0);
+            self.with_slots(|slots, _| {
+                keys.retain(|key| {
+                    let (packed, whole) = (slots.packed.get(key), slots.whole.get(key));
+                    capped += packed.map_or(0, |slot| slot.place.cost());
+                    whole.inspect(|slot| {
+                        *if slot.place.is_link { &mut linked } else { &mut capped } +=
+                            slot.place.bytes
+                    });
+                    packed.is_some() || whole.is_some()
+                });
             });
-            if live < if is_tight { size } else { size - size / 4 } {
-                self.rewrite(number, &is_live)?;
+            let fits = (capped == 0 || marks.capped + capped <= budget.cap)
+                && marks.total + capped + linked <= budget.disk;
+            if fits || keys.is_empty() {
+                marks.add(capped, capped + linked);
+                marks.named.extend(keys);
+            } else {
+                all_fit = false;
             }
         }
-        Ok(())
+        all_fit
+    }
+
+    fn linked_bytes(&self) -> u64 {
+        let links = |slots: &mut super::Slots, _| {
+            slots.whole.values().filter(|it| it.place.is_link).map(|it| it.place.bytes).sum()
+        };
+        self.with_slots(links)
+    }
+
+    fn sweep(&self, is_live: impl Fn(&Key, u32) -> bool) -> io::Result<()> {
+        let dead: Vec<_> = self.with_slots(|slots, _| {
+            slots
+                .whole
+                .iter()
+                .filter(|(key, slot)| !is_live(key, slot.used))
+                .map(|(key, _)| *key)
+                .collect()
+        });
+        dead.iter().for_each(|key| self.remove_whole(key, |slot| !is_live(key, slot.used)));
+        // The writer's lock keeps any record from being in a pack and not yet in the table.
+        let mut open = lock(&self.writer);
+        let mut live = HashMap::<_, Vec<_>>::new();
+        self.with_slots(|slots, _| {
+            slots.packed.retain(|key, slot| is_live(key, slot.used));
+            slots.packed.iter().for_each(|(key, slot)| {
+                live.entry(slot.place.pack).or_default().push((slot.place, *key))
+            });
+        });
+        let mut stale = Vec::new();
+        for number in pack::numbers(&self.packs())? {
+            let moving = live.remove(&number).unwrap_or_default();
+            if moving.iter().map(|(place, _)| place.cost()).sum::<u64>()
+                < pack::size(&self.packs(), number)
+            {
+                open.take_if(|writer| writer.number == number);
+                stale.push((number, moving));
+            }
+        }
+        drop(open);
+        // The emptiest go first, which makes room for the copies of the others.
+        stale.sort_by_key(|(_, moving)| moving.len());
+        stale.into_iter().try_for_each(|(number, moving)| self.rewrite(number, moving))
     }
 
     /// Moves what is live in a pack to the open one, and removes it.
-    fn rewrite(&self, number: u32, is_live: impl Fn(&Key, &Slot) -> bool) -> io::Result<()> {
-        lock(&self.writer).take_if(|writer| writer.number == number);
-        // The pack stops counting now, or the copies would make the store seem full to the trackers.
-        let size = pack::size(&self.packs(), number);
-        self.used_bytes
-            .update(Ordering::Relaxed, Ordering::Relaxed, |used| used.saturating_sub(size));
-        let mut moving = Vec::new();
-        self.with_slots(|slots, _| {
-            slots.retain(|key, slot| slot.place.pack != number || is_live(key, slot));
-            moving.extend(
-                slots
-                    .iter()
-                    .filter(|(_, slot)| slot.place.pack == number)
-                    .map(|(key, slot)| (slot.place, *key)),
-            );
-        });
+    fn rewrite(&self, number: u32, mut moving: Vec<(Place, Key)>) -> io::Result<()> {
+        // The pack stops counting now, or the copies would make the store seem full.
+        self.release(pack::size(&self.packs(), number));
         moving.sort_unstable();
         let mut written = BTreeSet::new();
         for (place, key) in moving {
             match place.read(&self.packs()) {
                 Ok(bytes) => self.append(key, &bytes)?,
                 Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
-                    _ = self.with_slots(|slots, _| slots.remove(&key))
+                    _ = self.with_slots(|slots, _| slots.packed.remove(&key))
                 }
                 Err(cause) => return Err(cause),
             }
@@ -196,6 +278,12 @@ impl Store {
     }
 }
 
-fn key(entry: Option<Entry>) -> Option<Key> {
-    if let Content::Hashed(hash) = entry?.content { Some(pack::key(&hash)) } else { None }
+impl Budget {
+    const ANY: Budget = Budget { cap: u64::MAX, disk: u64::MAX };
+}
+
+impl Marks {
+    fn add(&mut self, capped: u64, total: u64) {
+        (self.capped, self.total) = (self.capped + capped, self.total + total);
+    }
 }

@@ -1,9 +1,13 @@
-//! The log of an index: the whole tree, then each change to it. A bookmark is a length of one log.
+//! Logs: what a running recording has on disk, so that a collection spares its contents and a crash loses nothing.
+//!
+//! A turn's log has the first touch of each path. A watch's has its index, and then each change to it.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::fs::{self, File};
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -12,6 +16,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::{Store, create_private};
+use crate::keeper::FirstTouch;
 use crate::rules::Sources;
 use crate::tree::{Tree, join};
 use crate::{Entry, Error, lock};
@@ -21,9 +26,11 @@ const BUFFER_BYTES: usize = 64 << 10;
 const SLACK_RECORDS: usize = 50_000;
 /// A log in use keeps all that it names, so it may add only this fraction of the store's cap.
 const CAP_SHARE: u64 = 8;
+/// A turn's log sets so much of the disk aside, which it gives back when the turn ends.
+const RESERVE_BYTES: u64 = 1 << 20;
 
 /// Where a recording's baseline is kept. It stays valid until the log is collected.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bookmark {
     log: u64,
     length: u64,
@@ -36,21 +43,41 @@ pub enum Record<'a> {
     Workdir(&'a [u8]),
     Rules(Box<Sources>),
     Set(&'a [u8], Option<Entry>),
+    /// The log is a turn's, and whether that is an undo or an apply.
+    Turn(bool),
+    /// A later one for the same path replaces it.
+    Touch(&'a [u8], FirstTouch),
+    /// Someone else's version of a file, and the name under which an undo brings it back.
+    Rescue(&'a [u8], FirstTouch),
 }
 
 /// Keeps a log from collection.
-pub type Pin = Arc<()>;
+type Pin = Arc<()>;
 
 pub struct Log {
     store: Arc<Store>,
     number: u64,
     file: File,
-    pub pin: Pin,
+    pin: Pin,
     buffer: Vec<u8>,
     hasher: blake3::Hasher,
     records: usize,
     /// The size of the contents that later records have replaced.
     replaced_bytes: u64,
+    /// Whether the file stays when this is dropped, for a recovery.
+    pub outlasts: bool,
+    has_reserve: bool,
+}
+
+/// All that a turn had recorded when it was cut short.
+pub struct TurnLog {
+    pub workdir: PathBuf,
+    pub is_restore: bool,
+    pub touches: BTreeMap<Vec<u8>, FirstTouch>,
+    pub rescued: Vec<(Vec<u8>, FirstTouch)>,
+    /// The time of the last record, in nanoseconds since 1970.
+    pub written_at: i64,
+    pub log: Log,
 }
 
 /// What a bookmark points to.
@@ -58,7 +85,8 @@ pub struct Baseline {
     pub workdir: PathBuf,
     pub sources: Sources,
     pub tree: Tree,
-    pub _pin: Pin,
+    pub is_of_turn: bool,
+    pub log: Log,
 }
 
 impl Log {
@@ -74,17 +102,7 @@ impl Log {
                 }
             }
         };
-        let (store, hasher) = (Arc::clone(store), blake3::Hasher::new());
-        let mut log = Log {
-            store,
-            number,
-            file,
-            pin,
-            buffer: Vec::new(),
-            hasher,
-            records: 0,
-            replaced_bytes: 0,
-        };
+        let mut log = Log::of(store, number, file, pin);
         let mut result = log.write(&Record::Workdir(workdir.as_os_str().as_bytes()));
         tree.walk(|path, folder| {
             let files = folder.files.iter().map(|(name, entry)| (name, *entry));
@@ -99,6 +117,32 @@ impl Log {
             }
         });
         result.map(|()| log)
+    }
+
+    pub fn create_for_turn(
+        store: &Arc<Store>,
+        workdir: &Path,
+        is_restore: bool,
+    ) -> Result<Log, Error> {
+        let mut log = Log::create(store, workdir, &Tree::default())?;
+        log.add(&Record::Turn(is_restore));
+        log.outlasts = true;
+        log.flush().map(|()| log)
+    }
+
+    fn of(store: &Arc<Store>, number: u64, file: File, pin: Pin) -> Log {
+        Log {
+            store: Arc::clone(store),
+            number,
+            file,
+            pin,
+            buffer: Vec::new(),
+            hasher: blake3::Hasher::new(),
+            records: 0,
+            replaced_bytes: 0,
+            outlasts: false,
+            has_reserve: false,
+        }
     }
 
     /// The entry before is written too, since its blob may just have moved from git to the store.
@@ -120,6 +164,21 @@ impl Log {
     }
 
     pub fn write(&mut self, record: &Record) -> Result<(), Error> {
+        self.add(record);
+        if self.buffer.len() >= BUFFER_BYTES { self.flush() } else { Ok(()) }
+    }
+
+    /// Adds a record that the next flush writes.
+    pub fn add(&mut self, record: &Record) {
+        if matches!(record, Record::Touch(..)) && !std::mem::replace(&mut self.has_reserve, true) {
+            // On a full disk there is nothing to set aside.
+            _ = rustix::fs::fallocate(
+                &self.file,
+                rustix::fs::FallocateFlags::KEEP_SIZE,
+                0,
+                RESERVE_BYTES,
+            );
+        }
         let start = self.buffer.len();
         self.buffer.extend([0; 4]);
         self.buffer = postcard::to_extend(record, std::mem::take(&mut self.buffer))
@@ -127,27 +186,33 @@ impl Log {
         let length = (self.buffer.len() - start - 4) as u32;
         self.buffer[start..start + 4].copy_from_slice(&length.to_le_bytes());
         self.records += 1;
-        if self.buffer.len() >= BUFFER_BYTES { self.flush() } else { Ok(()) }
     }
 
+    /// After a failure, the next flush writes the same records in the same place.
     pub fn flush(&mut self) -> Result<(), Error> {
-        self.file.write_all(&self.buffer).map_err(|cause| self.failure(cause))?;
+        self.file
+            .write_all_at(&self.buffer, self.hasher.count())
+            .map_err(|cause| self.failure(cause))?;
         self.hasher.update(&self.buffer);
         self.store.used_bytes.fetch_add(self.buffer.len() as u64, Ordering::Relaxed);
         self.buffer.clear();
+        self.buffer.shrink_to(BUFFER_BYTES);
         Ok(())
     }
 
-    pub fn bookmark(&mut self) -> Result<Bookmark, Error> {
-        self.flush()?;
-        // The time of its last use decides when a log is collected.
-        self.file.set_modified(SystemTime::now()).map_err(|cause| self.failure(cause))?;
-        Ok(Bookmark { log: self.number, length: self.hasher.count(), digest: digest(&self.hasher) })
+    /// Stands for all that has been flushed.
+    pub fn bookmark(&self) -> Bookmark {
+        Bookmark { log: self.number, length: self.hasher.count(), digest: digest(&self.hasher) }
+    }
+
+    /// Gives all of its room back to the disk, at the price of a recovery.
+    pub fn empty(&self) {
+        _ = File::create(self.store.log_path(self.number));
     }
 
     pub fn is_outgrown(&self, tree: &Tree) -> bool {
         self.records > 2 * tree.counts.entries + SLACK_RECORDS
-            || self.replaced_bytes > self.store.cap / CAP_SHARE
+            || self.replaced_bytes > self.store.room.cap / CAP_SHARE
     }
 
     fn failure(&self, cause: io::Error) -> Error {
@@ -155,9 +220,40 @@ impl Log {
     }
 }
 
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.pin = Pin::default();
+        if !self.outlasts {
+            self.store
+                .remove_log(self.number)
+                .map(drop)
+                .unwrap_or_else(|error| tracing::warn!(%error));
+        }
+        self.store.rest();
+    }
+}
+
+impl Baseline {
+    /// Reads on from the bookmark, in the log of a turn.
+    pub fn into_turn(self) -> Result<TurnLog, Error> {
+        let Baseline { workdir, log, .. } = self;
+        let (mut is_restore, mut touches, mut rescued) = (false, BTreeMap::new(), Vec::new());
+        let read = log.store.read_log(log.number, u64::MAX, |record| match record {
+            Record::Turn(found) => is_restore = found,
+            Record::Touch(path, first) => _ = touches.insert(path.to_vec(), first),
+            Record::Rescue(path, first) => rescued.push((path.to_vec(), first)),
+            Record::Workdir(_) | Record::Rules(_) | Record::Set(..) => {}
+        });
+        let metadata =
+            read.and_then(|_| log.file.metadata()).map_err(|cause| log.failure(cause))?;
+        let written_at = metadata.mtime() * 1_000_000_000 + metadata.mtime_nsec();
+        Ok(TurnLog { workdir, is_restore, touches, rescued, written_at, log })
+    }
+}
+
 impl Store {
-    pub fn baseline(&self, bookmark: &Bookmark) -> Result<Baseline, Error> {
-        let _pin = self.pin(bookmark.log);
+    pub fn baseline(self: &Arc<Store>, bookmark: &Bookmark) -> Result<Baseline, Error> {
+        let (pin, mut is_of_turn) = (self.pin(bookmark.log), false);
         let (mut workdir, mut sources, mut tree) =
             (PathBuf::new(), Sources::default(), Tree::default());
         let read = self.read_log(bookmark.log, bookmark.length, |record| match record {
@@ -165,9 +261,14 @@ impl Store {
             Record::Rules(found) => sources = *found,
             // Only damage breaks the order of records, and the digest shows that.
             Record::Set(path, entry) => _ = tree.replay(path, entry),
+            Record::Turn(_) | Record::Touch(..) | Record::Rescue(..) => is_of_turn = true,
         });
-        match read {
-            Ok(found) if found == bookmark.digest => Ok(Baseline { workdir, sources, tree, _pin }),
+        match read.and_then(|found| Ok((found, File::open(self.log_path(bookmark.log))?))) {
+            Ok((found, file)) if found == bookmark.digest => {
+                let mut log = Log::of(self, bookmark.log, file, pin);
+                log.outlasts = true;
+                Ok(Baseline { workdir, sources, tree, is_of_turn, log })
+            }
             Err(cause) if cause.kind() != ErrorKind::NotFound => {
                 Err(Error::io("read", &self.log_path(bookmark.log))(cause))
             }
@@ -199,6 +300,21 @@ impl Store {
 
     pub(super) fn log_path(&self, number: u64) -> PathBuf {
         self.logs().join(format!("{number}.log"))
+    }
+
+    pub(super) fn is_pinned(&self, number: u64) -> bool {
+        lock(&self.pins).get(&number).is_some_and(|pin| pin.strong_count() > 0)
+    }
+
+    /// Removes a log unless it is in use. The lock keeps a recovery from starting on it meanwhile.
+    pub(super) fn remove_log(&self, number: u64) -> io::Result<bool> {
+        let pins = lock(&self.pins);
+        if pins.get(&number).is_some_and(|pin| pin.strong_count() > 0) {
+            return Ok(false);
+        }
+        let path = self.log_path(number);
+        self.release(path.metadata().map_or(0, |metadata| metadata.len()));
+        super::turns::unless_missing(fs::remove_file(path)).map(|_| true)
     }
 
     fn pin(&self, number: u64) -> Pin {

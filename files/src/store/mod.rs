@@ -1,37 +1,44 @@
-//! The store: contents under their hashes in `packs/`, named by the indexes in `logs/` and the kept `turns/`.
+//! The store: small contents under their hashes in `packs/`, and large ones under their stamps in `copies/` and
+//! `links/`. The kept `turns/` name them, as do the `logs/` of running recordings.
 //!
-//! Nothing is synced on the way in. What was written survives a crash of the daemon, and after a power cut the
-//! hashes turn damage into "not kept".
+//! Small contents are not synced on the way in. What was written survives a crash of the daemon, and after a power
+//! cut the hashes turn damage into "not kept".
 
 mod collect;
+mod contents;
 pub mod log;
 mod pack;
+mod room;
 pub mod turns;
+mod whole;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::{Content, Entry, Error, Limits, lock};
+use crate::{Error, Limits, lock};
+pub use contents::{Kept, Method, Stored, Unkept};
 use pack::{Key, Place, Writer};
+use room::Room;
+use whole::Whole;
+pub use whole::room_of;
 
-const FORMAT: &str = "1";
-/// Contents never take the last of a disk, which the journal needs in order to end turns.
-const DISK_LEFT: u64 = 4 << 20;
-const DISK_STEP: u64 = 256 << 10;
+const FORMAT: &str = "2";
+/// Format 2 only adds to this one.
+const OLDER_FORMAT: &str = "1";
 
 pub struct Store {
     dir: PathBuf,
-    cap: u64,
+    pub room: Room,
     keep: Duration,
+    file_bytes: u64,
+    /// All but the links, which took no room when they were made.
     used_bytes: AtomicU64,
-    /// What may be stored before the disk is asked again.
-    allowance: AtomicU64,
     /// Its lock puts the writes to the open pack in order, and is taken before that of the table.
     writer: Mutex<Option<Writer>>,
     table: Mutex<Table>,
@@ -39,21 +46,27 @@ pub struct Store {
     pins: Mutex<HashMap<u64, Weak<()>>>,
     /// Held for the whole of a collection.
     collecting: Mutex<()>,
-    last_urgent_collection: Mutex<Option<Instant>>,
+    /// The sessions and turns whose contents a collection has dropped.
+    pub evicted: Mutex<HashSet<(String, u32)>>,
 }
 
 #[derive(Default)]
 struct Table {
-    /// Read from disk at first need, and dropped when no tracker is left.
-    slots: Option<HashMap<Key, Slot>>,
+    /// Read from disk at first need, and dropped when nothing uses it.
+    slots: Option<Slots>,
     clock: u32,
     /// When each open [`Lease`] began.
     leases: Vec<u32>,
 }
 
+struct Slots {
+    packed: HashMap<Key, Slot<Place>>,
+    whole: HashMap<Key, Slot<Whole>>,
+}
+
 #[derive(Clone, Copy)]
-struct Slot {
-    place: Place,
+struct Slot<T> {
+    place: T,
     /// When it was last stored or asked for.
     used: u32,
 }
@@ -64,7 +77,7 @@ pub struct Lease<'a> {
     began: u32,
 }
 
-/// A lease for work outside any tracker, after which the table rests again if it did before.
+/// A lease for work outside any recording, after which the table rests again if it did before.
 pub struct Visit<'a> {
     lease: Option<Lease<'a>>,
     was_resting: bool,
@@ -80,7 +93,7 @@ impl Store {
         let format_file = dir.join("format");
         match fs::read_to_string(&format_file) {
             Ok(found) if found.trim() == FORMAT => {}
-            Ok(found) if !found.is_empty() => {
+            Ok(found) if !["", OLDER_FORMAT].contains(&found.trim()) => {
                 return Err(Error::Format { dir: dir.to_owned(), found: found.trim().into() });
             }
             Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(failed()(cause)),
@@ -89,21 +102,22 @@ impl Store {
         fs::set_permissions(dir, Permissions::from_mode(0o700)).map_err(failed())?;
         let store = Store {
             dir: dir.canonicalize().map_err(failed())?,
-            cap: limits.store_bytes,
+            room: Room::new(dir, limits),
             keep: limits.keep,
+            file_bytes: limits.file_bytes.into(),
             used_bytes: AtomicU64::new(0),
-            allowance: AtomicU64::new(0),
             writer: Mutex::default(),
             table: Mutex::default(),
             pins: Mutex::default(),
             collecting: Mutex::default(),
-            last_urgent_collection: Mutex::default(),
+            evicted: Mutex::default(),
         };
-        create(&store.packs())?;
-        create(&store.logs())?;
-        create(&store.turns())?;
+        for name in ["packs", "logs", "turns", whole::COPIES, whole::LINKS] {
+            create(&store.dir.join(name))?;
+        }
+        store.remove_drafts();
         // Listing every session's turns would hold up the start. The first collection counts them.
-        store.used_bytes.store(store.packs_and_logs().map_err(failed())?, Ordering::Relaxed);
+        store.used_bytes.store(store.all_but_turns().map_err(failed())?, Ordering::Relaxed);
         Ok(store)
     }
 
@@ -123,65 +137,11 @@ impl Store {
         Visit { lease: Some(self.lease()), was_resting: lock(&self.table).slots.is_none() }
     }
 
-    /// Keeps the bytes that have this hash, unless the store or its disk is full.
-    pub fn put(&self, hash: &[u8; 32], bytes: &[u8]) -> bool {
-        if bytes.is_empty() || self.place(&pack::key(hash)).is_some() {
-            return true;
-        }
-        let fits = self.used_bytes.load(Ordering::Relaxed) + bytes.len() as u64 <= self.cap;
-        fits && self.leaves_room(bytes.len() as u64)
-            && self
-                .append(pack::key(hash), bytes)
-                .inspect_err(|error| tracing::debug!(%error, "cannot store a file"))
-                .is_ok()
-    }
-
-    /// Whether the disk would still have room for the daemon's other files. It is asked once for each step.
-    fn leaves_room(&self, bytes: u64) -> bool {
-        let take = |allowance: u64| allowance.checked_sub(bytes);
-        if self.allowance.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_ok() {
-            return true;
-        }
-        let disk = rustix::fs::statvfs(&self.dir).ok().filter(|disk| disk.f_blocks > 0);
-        let roomy = disk.is_none_or(|disk| {
-            disk.f_bavail.saturating_mul(disk.f_frsize) > DISK_LEFT + DISK_STEP + bytes
-        });
-        self.allowance.store(if roomy { DISK_STEP } else { 0 }, Ordering::Relaxed);
-        roomy
-    }
-
-    /// Whether the entry's bytes are kept. Asking counts as a use.
-    pub fn has(&self, entry: &Entry) -> bool {
-        matches!(entry.content, Content::Hashed(hash) if entry.size == 0 || self.place(&pack::key(&hash)).is_some())
-    }
-
-    pub fn contents(&self, entry: &Entry) -> Option<Vec<u8>> {
-        let Content::Hashed(hash) = entry.content else { return None };
-        if entry.size == 0 {
-            return Some(Vec::new());
-        }
-        let key = pack::key(&hash);
-        loop {
-            let place = self.place(&key)?;
-            match place.read(&self.packs()) {
-                Ok(bytes) if blake3::hash(&bytes) == hash => return Some(bytes),
-                // A collection moved it meanwhile.
-                _ if self.place(&key) != Some(place) => {}
-                Err(cause)
-                    if !matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) =>
-                {
-                    return None;
-                }
-                // A damaged copy is forgotten, so that the same bytes can be stored again.
-                _ => return self.with_slots(|slots, _| slots.remove(&key)).and(None),
-            }
-        }
-    }
-
     /// Gives back the table's memory, unless something is using it.
     pub fn rest(&self) {
+        let is_recording = lock(&self.pins).values().any(|pin| pin.strong_count() > 0);
         let mut table = lock(&self.table);
-        if table.leases.is_empty() {
+        if table.leases.is_empty() && !is_recording {
             table.slots = None;
         }
     }
@@ -196,38 +156,48 @@ impl Store {
         *open = Some(writer);
         let place = appended?;
         self.used_bytes.fetch_add(place.cost(), Ordering::Relaxed);
-        self.with_slots(|slots, now| slots.insert(key, Slot { place, used: now }));
+        self.with_slots(|slots, now| slots.packed.insert(key, Slot { place, used: now }));
         Ok(())
     }
 
+    /// Asking counts as a use.
     fn place(&self, key: &Key) -> Option<Place> {
         self.with_slots(|slots, now| {
-            let slot = slots.get_mut(key)?;
+            let slot = slots.packed.get_mut(key)?;
             slot.used = now;
             Some(slot.place)
         })
     }
 
-    fn with_slots<T>(&self, work: impl FnOnce(&mut HashMap<Key, Slot>, u32) -> T) -> T {
+    fn with_slots<T>(&self, work: impl FnOnce(&mut Slots, u32) -> T) -> T {
         let mut table = lock(&self.table);
         let now = table.clock;
-        let load = || {
-            pack::read_places(&self.packs())
+        let load = || Slots {
+            packed: pack::read_places(&self.packs())
                 .map(|(key, place)| (key, Slot { place, used: 0 }))
-                .collect()
+                .collect(),
+            whole: whole::list(&self.dir)
+                .map(|(key, place)| (key, Slot { place, used: 0 }))
+                .collect(),
         };
         work(table.slots.get_or_insert_with(load), now)
     }
 
+    fn release(&self, bytes: u64) {
+        self.used_bytes
+            .update(Ordering::Relaxed, Ordering::Relaxed, |used| used.saturating_sub(bytes));
+    }
+
     fn measure(&self) -> io::Result<()> {
         let turns: u64 = self.turn_files()?.iter().map(|(_, metadata)| metadata.len()).sum();
-        self.used_bytes.store(turns + self.packs_and_logs()?, Ordering::Relaxed);
+        self.used_bytes.store(turns + self.all_but_turns()?, Ordering::Relaxed);
         Ok(())
     }
 
-    fn packs_and_logs(&self) -> io::Result<u64> {
+    fn all_but_turns(&self) -> io::Result<u64> {
         let files = fs::read_dir(self.packs())?.chain(fs::read_dir(self.logs())?);
-        Ok(files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len())).sum())
+        let sizes = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len()));
+        Ok(sizes.chain(whole::list_in(&self.dir, false).map(|(_, copy)| copy.bytes)).sum())
     }
 
     fn packs(&self) -> PathBuf {
@@ -271,19 +241,4 @@ fn numbered<N: std::str::FromStr + Ord>(dir: &Path, extension: &str) -> io::Resu
     }
     numbers.sort();
     Ok(numbers)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn contents_may_fill_the_store() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path(), &Limits { store_bytes: 1000, ..Limits::default() });
-        let store = store.unwrap();
-        let room = (1000 - store.used_bytes.load(Ordering::Relaxed)) as usize;
-        let puts = |size| store.put(blake3::hash(&vec![0; size]).as_bytes(), &vec![0; size]);
-        assert_eq!([room + 1, room, 1].map(puts), [false, true, false]);
-    }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::{create_private, numbered};
 
 /// A pack takes nothing more once it is this large, which bounds the cost of rewriting one.
-const FULL_BYTES: u32 = 128 << 20;
+const FULL_BYTES: u32 = 8 << 20;
 /// A key, then an offset and a length of four bytes each, lowest byte first.
 const RECORD_BYTES: usize = 24;
 

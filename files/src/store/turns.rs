@@ -9,9 +9,11 @@ use std::sync::atomic::Ordering;
 use serde::{Deserialize, Serialize};
 
 use super::{Store, create_private};
+use crate::attributes::Attributes;
+use crate::class::Class;
 use crate::{Entry, Error};
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const MAX_SESSION_BYTES: usize = 64;
 
 /// What was at one path before a turn and after it. Either side may be a folder.
@@ -20,6 +22,30 @@ pub struct Edit {
     pub path: Vec<u8>,
     pub before: Option<Entry>,
     pub after: Option<Entry>,
+    pub class: Class,
+    /// Whether an undo takes it back.
+    pub undone: bool,
+    /// Someone else changed the path during the turn too.
+    pub contested: bool,
+    /// Those of `before`, if they are known.
+    pub attributes: Option<Box<Attributes>>,
+}
+
+/// An edit in a record of version 1.
+type OlderEdit = (Vec<u8>, Option<Entry>, Option<Entry>);
+
+impl Edit {
+    pub fn new(path: Vec<u8>, before: Option<Entry>, after: Option<Entry>) -> Edit {
+        Edit {
+            path,
+            before,
+            after,
+            class: Class::Ordinary,
+            undone: true,
+            contested: false,
+            attributes: None,
+        }
+    }
 }
 
 impl Store {
@@ -55,8 +81,7 @@ impl Store {
         let dir = self.session_dir(session)?;
         let size = files_in(&dir).iter().map(|(_, metadata)| metadata.len()).sum();
         unless_missing(fs::remove_dir_all(&dir)).map_err(Error::io("remove", &dir))?;
-        self.used_bytes
-            .update(Ordering::Relaxed, Ordering::Relaxed, |used| used.saturating_sub(size));
+        self.release(size);
         Ok(())
     }
 
@@ -86,14 +111,31 @@ impl Store {
     }
 }
 
-/// Gives nothing if the file is missing, damaged or of another version.
+/// Gives nothing if the file is missing, damaged or of an unknown version.
 pub(super) fn read(path: &Path) -> io::Result<Option<Vec<Edit>>> {
     let decode = |bytes: Vec<u8>| {
         let (body, hash) = bytes.split_last_chunk::<32>()?;
-        let edits = body.strip_prefix(&[VERSION]).filter(|_| blake3::hash(body) == *hash)?;
-        postcard::from_bytes(edits).ok()
+        match body.split_first().filter(|_| blake3::hash(body) == *hash)? {
+            (&VERSION, edits) => postcard::from_bytes(edits).ok(),
+            (1, edits) => {
+                let edits: Vec<OlderEdit> = postcard::from_bytes(edits).ok()?;
+                Some(
+                    edits
+                        .into_iter()
+                        .map(|(path, before, after)| Edit::new(path, before, after))
+                        .collect(),
+                )
+            }
+            _ => None,
+        }
     };
     Ok(unless_missing(fs::read(path))?.and_then(decode))
+}
+
+/// The session and the turn whose record has this path.
+pub(super) fn identify(path: &Path) -> Option<(String, u32)> {
+    let session = path.parent()?.file_name()?.to_str()?;
+    Some((session.into(), path.file_stem()?.to_str()?.parse().ok()?))
 }
 
 pub(super) fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {

@@ -169,6 +169,16 @@ class Task:
 
 
 @dataclass(frozen=True)
+class FolderCount:
+    """How many files a turn changed in a folder whose files are not listed."""
+
+    path: str
+    created: int
+    modified: int
+    deleted: int
+
+
+@dataclass(frozen=True)
 class Result(Generic[Output_co]):
     """How a turn ended."""
 
@@ -197,6 +207,10 @@ class Result(Generic[Output_co]):
     """The changed files that `undo` cannot put back."""
     overlapped: bool = False
     """Whether `files` may hold someone else's changes too."""
+    outside: list[str] = field(default_factory=list)
+    """The paths that someone else changed during the turn."""
+    folders: list[FolderCount] = field(default_factory=list)
+    """The ignored and generated folders in which the turn changed files."""
 
 
 @dataclass(frozen=True)

@@ -245,6 +245,11 @@ class Turn:
             report=json.loads(done.report_json or "null"),
             unrestorable=list(done.unrestorable),
             overlapped=done.overlapped,
+            outside=list(done.outside),
+            folders=[
+                _events.FolderCount(it.path, it.created, it.modified, it.deleted)
+                for it in done.folders
+            ],
         )
         invalid = None
         if self.output and reason == "done":

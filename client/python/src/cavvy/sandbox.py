@@ -22,7 +22,9 @@ class SandboxOptions(TypedDict, total=False):
     staged: bool
     """The agent works on an overlay, and the workdir is untouched until `apply`."""
     track_all: bool
-    """Changes in ignored folders are tracked too."""
+    """The files of ignored and generated folders are listed and kept like any others."""
+    no_undo: Sequence[str]
+    """Patterns as in `.gitignore`, of files that may be changed without being kept."""
     background: bool
     """Processes go on running between turns."""
     mounts: Sequence[StrPath]

@@ -238,6 +238,7 @@ fn plain(fields: &mut Fields<'_>) -> Result<SessionOptions, Failure> {
         timeout: fields.duration("timeout")?,
         staged: fields.take("staged")?,
         track_all: fields.take("track_all")?,
+        no_undo: fields.words("no_undo")?,
         background: fields.take("background")?,
         disable_tools: fields.words("disable_tools")?,
         provider_tools: fields.words("provider_tools")?,

@@ -126,6 +126,9 @@ pub enum Command {
         session: Named,
         #[command(flatten)]
         care: Care,
+        /// Generated folders too, such as node_modules
+        #[arg(long)]
+        all: bool,
         /// What happens when a policy asks [default: wait on a terminal, else deny]
         #[arg(long)]
         on_ask: Option<OnAsk>,

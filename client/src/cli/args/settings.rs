@@ -36,9 +36,12 @@ pub struct SettingArgs {
     /// Work on an overlay, and leave the workdir untouched until `cavvy apply`
     #[arg(long)]
     pub staged: bool,
-    /// Track changes in ignored folders too, such as node_modules
+    /// List and keep each file of ignored and generated folders too, such as node_modules
     #[arg(long)]
     pub track_all: bool,
+    /// Let matching files be changed without being kept for undo; a pattern as in .gitignore
+    #[arg(long, value_name = "GLOB", value_parser = NonEmpty::new())]
+    pub no_undo: Vec<String>,
     /// How long a turn may run, such as 30s or 1h30m
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub timeout: Option<Duration>,

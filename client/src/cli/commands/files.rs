@@ -61,7 +61,7 @@ async fn patch_options(
     Ok(options)
 }
 
-/// Shows what an undo or an apply would do, and fails if a conflict would stop it.
+/// Shows what an undo or an apply would do, and fails if that would.
 pub(super) async fn dry_run(
     request: preview_request::Request,
     context: Context<'_>,
@@ -79,7 +79,7 @@ pub(super) async fn dry_run(
         }
     }
     plan.finish(&mut terminal.screen);
-    Ok(if plan.would_be_refused() { Codes::Usual.failed() } else { 0 })
+    Ok(if plan.would_fail() { Codes::Usual.failed() } else { 0 })
 }
 
 pub(super) async fn watch(watch: Watch, context: Context<'_>) -> Result<(), Failure> {

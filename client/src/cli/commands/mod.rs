@@ -52,8 +52,8 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
             let undo = UndoRequest { session: session.id, turn, force: care.force };
             return act(Work::Undo(undo), care.dry_run, context, signals).await;
         }
-        Command::Apply { session, care, on_ask, workdir } => {
-            return apply(session.id, care, on_ask, workdir, context, signals).await;
+        Command::Apply { session, care, all, on_ask, workdir } => {
+            return apply(session.id, care, all, on_ask, workdir, context, signals).await;
         }
         Command::Discard(session) => {
             return act(Work::Discard { session: session.id }, false, context, signals).await;
@@ -109,6 +109,7 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
 async fn apply(
     session: String,
     care: Care,
+    all: bool,
     on_ask: Option<OnAsk>,
     folder: Option<PathBuf>,
     context: Context<'_>,
@@ -128,7 +129,7 @@ async fn apply(
         ));
     }
     let on_ask = request::on_ask(on_ask, false).into();
-    let apply = ApplyRequest { session, force: care.force, on_ask };
+    let apply = ApplyRequest { session, force: care.force, on_ask, all };
     act(Work::Apply(apply), care.dry_run, context, signals).await
 }
 

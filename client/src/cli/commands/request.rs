@@ -170,6 +170,7 @@ pub async fn settings(
     settings.background = turn.background.then_some(true);
     settings.staged = turn.staged.then_some(true);
     settings.track_all = turn.track_all.then_some(true);
+    settings.no_undo = turn.no_undo;
     settings.policies = input::policies(&turn.policy).await?;
     if turn.on_ask.is_some() || from_file.on_ask() == v1::OnAsk::Unspecified {
         settings.set_on_ask(on_ask(turn.on_ask, detach));

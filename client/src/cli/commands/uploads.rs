@@ -118,7 +118,7 @@ pub(super) async fn apply(
         let mut plan = Plan::new(care.force);
         apply.changes().for_each(|change| plan.show(&change, screen));
         plan.finish(screen);
-        return Ok(if plan.would_be_refused() { Codes::Usual.failed() } else { 0 });
+        return Ok(if plan.would_fail() { Codes::Usual.failed() } else { 0 });
     }
     Ok(show_applied(session.id, &folder, apply.run(care.force).await?, screen))
 }

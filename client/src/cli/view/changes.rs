@@ -64,6 +64,12 @@ pub fn count(files: usize) -> String {
     }
 }
 
+/// How many files a turn changed, the listed and the counted.
+pub fn total(done: &Done) -> usize {
+    let counted: u64 = done.folders.iter().map(|it| it.created + it.modified + it.deleted).sum();
+    done.files.len() + counted as usize
+}
+
 /// How many lines of a file's diff begin with this sign.
 pub fn tally(change: &FileChange, sign: char) -> usize {
     body(change).filter(|line| line.starts_with(sign)).count()
@@ -96,15 +102,32 @@ pub fn list(files: &[FileChange], screen: &mut Screen) {
 
 /// What a finished turn's list of files does not show.
 pub fn caveats(done: &Done, action: Action, screen: &mut Screen) {
+    for folder in done.folders.iter().take(LIST_LIMIT) {
+        let counts = [
+            (folder.created, "created"),
+            (folder.modified, "modified"),
+            (folder.deleted, "deleted"),
+        ];
+        let counts = counts.iter().filter(|(count, _)| *count > 0);
+        let counts: Vec<_> =
+            counts.map(|(count, verb)| format!("{} {verb}", words::digits(*count))).collect();
+        let name = format!("  {}/", escape::name(&folder.path));
+        screen.note(&[(Style::Bold, &name), (Style::Dim, &format!(" {}", counts.join(", ")))]);
+    }
+    more(done.folders.len().saturating_sub(LIST_LIMIT), "more folder", "  ", screen);
     if done.overlapped {
-        warn("another turn could write here meanwhile, so some changes may be its own", screen);
+        warn("someone else changed some of the same files, so their diffs may hold both", screen);
     }
     let is_run = matches!(action, Action::Run | Action::Unspecified);
     let changed: HashSet<_> =
         done.files.iter().flat_map(|file| file.from.iter().chain([&file.path])).collect();
     let (lost, left): (Vec<_>, Vec<_>) =
         done.unrestorable.iter().partition(|path| is_run || changed.contains(path));
-    for (paths, what) in [(left, "could not restore"), (lost, "undo will not be able to restore")] {
+    for (paths, what) in [
+        (done.outside.iter().collect(), "someone else meanwhile changed"),
+        (left, "could not restore"),
+        (lost, "undo will not be able to restore"),
+    ] {
         if !paths.is_empty() {
             warn(&format!("{what} {}:", words::count(paths.len(), "file")), screen);
         }

@@ -264,12 +264,22 @@ fn with_done(object: Object, done: &Done) -> Object {
         .with("exit_code", done.exit_code)
         .with("skipped", &done.skipped)
         .with("unrestorable", &done.unrestorable)
+        .with("outside", &done.outside)
+        .with_list("folders", done.folders.iter().map(folder))
         .with("overlapped", done.overlapped)
         .with("peak_memory", done.peak_memory)
         .with("cpu_seconds", done.cpu_seconds)
         .with_json("report", done.report_json.as_deref())
         .with_list("tasks", done.tasks.iter().map(task))
         .with("iterations", done.iterations)
+}
+
+fn folder(count: &cavvy::v1::FolderCount) -> Object {
+    Object::default()
+        .with("path", &count.path)
+        .with("created", count.created)
+        .with("modified", count.modified)
+        .with("deleted", count.deleted)
 }
 
 pub fn approval(session: &str, approval: &Approval) -> Object {
@@ -341,6 +351,7 @@ fn with_options(object: Object, options: SessionOptions) -> Object {
         .with("background", options.background)
         .with("staged", options.staged)
         .with("track_all", options.track_all)
+        .with("no_undo", options.no_undo)
         .with("native_options", BTreeMap::from_iter(options.native_options))
         .with("mounts", options.mounts)
         .with("env", options.env)

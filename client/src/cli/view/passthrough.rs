@@ -43,8 +43,8 @@ impl Passthrough {
 
     fn done(&self, session: &str, done: &Done, screen: &mut Screen) {
         // Staged changes are out of reach without the session's id, so a pipe is told of them too.
-        if (screen.setup.err_terminal || self.staged) && !done.files.is_empty() {
-            let files = changes::count(done.files.len());
+        if (screen.setup.err_terminal || self.staged) && changes::total(done) > 0 {
+            let files = changes::count(changes::total(done));
             let place = if self.staged { " in the stage" } else { "" };
             screen.note(&[(Style::Dim, &format!("cavvy: {files}{place}"))]);
             changes::list(&done.files, screen);

@@ -12,6 +12,7 @@ pub struct Plan {
     forced: bool,
     changes: usize,
     conflicts: usize,
+    left: usize,
 }
 
 impl Plan {
@@ -21,7 +22,8 @@ impl Plan {
 
     pub fn show(&mut self, change: &PlannedChange, screen: &mut Screen) {
         self.changes += usize::from(!change.unrestorable);
-        self.conflicts += usize::from(!change.conflict.is_empty());
+        self.left += usize::from(change.unrestorable);
+        self.conflicts += usize::from(!change.conflict.is_empty() && !change.unrestorable);
         if screen.setup.json {
             return json::planned_change(change).show(screen);
         }
@@ -33,7 +35,11 @@ impl Plan {
                 (Style::Yellow, "modify ")
             }
         };
-        let unkept = if change.unrestorable { " (the contents were not kept)" } else { "" };
+        let unkept = if change.unrestorable && change.conflict.is_empty() {
+            " (the contents were not kept)"
+        } else {
+            ""
+        };
         let conflict = match change.conflict.as_str() {
             "" => String::new(),
             why => format!(" ✗ {}", escape::name(why)),
@@ -50,7 +56,14 @@ impl Plan {
         }
         let files = words::count(self.changes, "file");
         let conflicts = words::count(self.conflicts, "conflict");
+        let left = words::count(self.left, "file");
         let outcome = match (self.conflicts, self.forced) {
+            (_, true) if self.left > 0 => {
+                format!("{files} would change, and {left} would be left.")
+            }
+            (_, false) if self.left > 0 => {
+                format!("It would be refused, as {left} would be left; --force does the rest.")
+            }
             (0, _) => format!("{files} would change."),
             (_, true) => format!("{files} would change, in spite of {conflicts}."),
             (_, false) => format!("It would be refused for {conflicts}; --force goes ahead."),
@@ -58,7 +71,7 @@ impl Plan {
         screen.note(&[(Style::Dim, &format!("Nothing was touched. {outcome}"))]);
     }
 
-    pub fn would_be_refused(&self) -> bool {
-        self.conflicts > 0 && !self.forced
+    pub fn would_fail(&self) -> bool {
+        self.left > 0 || (self.conflicts > 0 && !self.forced)
     }
 }

@@ -356,7 +356,9 @@ impl Transcript {
     fn facts(&self, event: &Event, done: &Done, is_command: bool) -> Vec<String> {
         let mut facts = Vec::from_iter(done.exit_code.map(|code| format!("exit code {code}")));
         let place = if self.turn.staged { " in the stage" } else { "" };
-        facts.push(changes::count(done.files.len()) + place);
+        // A turn that failed may have been unable to list its changes.
+        let is_known = changes::total(done) > 0 || done.stop_reason() != StopReason::RuntimeError;
+        facts.extend(is_known.then(|| changes::count(changes::total(done)) + place));
         if !is_command && !self.turn.is_daemons() {
             let usage = done.usage.unwrap_or_default();
             let cached = match usage.cached_input_tokens {

@@ -78,11 +78,6 @@ fn answer(
             let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
             return Ok(Some(rustix::fs::open(path, flags, Mode::empty())?));
         }
-        Request::Mapped => {
-            // What init itself started is a runtime. Its list is long, and has no workdir's files.
-            let paths = processes::shared_mappings(|pid| watched.contains_key(&pid))?;
-            return channel::memory_file(&paths).map(Some);
-        }
         Request::Pause => freezer.map_or_else(processes::pause, Freezer::freeze)?,
         Request::Resume => freezer.map_or_else(processes::resume, Freezer::thaw)?,
         Request::Clear => processes::clear()?,

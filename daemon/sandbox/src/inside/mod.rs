@@ -1,6 +1,8 @@
 //! The helper: a freshly executed, single-threaded process that builds the sandbox around
 //! itself and then becomes its init. Its standard input is the socket to the daemon.
 
+mod bpf;
+mod broker;
 mod freezer;
 mod init;
 mod landlock;
@@ -11,14 +13,19 @@ mod warden;
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::mpsc;
 
+use nix::sys::signal::{SigSet, Signal};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
 use rustix::thread::{CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 
+pub(crate) use self::broker::THREADS as BROKER_THREADS;
+use self::broker::workdir::Workdir;
 use self::freezer::Freezer;
 use self::root::Root;
+use crate::Isolation;
 use crate::channel::{self, Reply, Request};
 use crate::error::{Failure, Layer};
 use crate::layout::HOSTNAME;
@@ -70,10 +77,11 @@ fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
         Err(failure) => return channel::send(daemon, &Reply::Unbuilt(failure), &[]),
     };
     drop(base);
-    let (Request::Build { plan, nproc }, cgroup) = channel::receive(daemon)? else {
+    let (Request::Build { plan, nproc }, mut cgroup) = channel::receive(daemon)? else {
         return Err(io::Error::other("the second request was not a plan"));
     };
-    match build(root, plan, nproc) {
+    let writes = (!plan.workdir_views.is_empty()).then(|| cgroup.pop()).flatten();
+    match build(root, plan, nproc, writes) {
         Ok(listener) => {
             channel::send(daemon, &Reply::Done, listener.as_ref().map(AsFd::as_fd).as_slice())?
         }
@@ -95,15 +103,44 @@ fn introduce() {
     let _ = std::fs::write("/proc/self/oom_score_adj", OOM_SCORE);
 }
 
-fn build(root: Root, plan: Plan, nproc: Option<u64>) -> Result<Option<TcpListener>, Failure> {
+fn build(
+    root: Root,
+    plan: Plan,
+    nproc: Option<u64>,
+    writes: Option<OwnedFd>,
+) -> Result<Option<TcpListener>, Failure> {
     let listener = plan.listen.map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)));
     let listener = listener.transpose().map_err(Layer::Namespaces.failed("listen on loopback"))?;
     root.enter(&plan.entries)?;
-    drop_privileges(nproc).map_err(Layer::Privileges.failed("drop privileges"))?;
+    // Where Yama is strict, the broker needs this to read a call's arguments.
+    drop_privileges(nproc, CapabilitySet::SYS_PTRACE)
+        .map_err(Layer::Privileges.failed("drop privileges"))?;
     // Landlock forbids mount changes, so it has to come after the last mount.
     landlock::restrict(&plan.readable, &plan.writable)?;
+    if !plan.workdir_views.is_empty() {
+        start_broker(&plan, writes).map_err(Layer::Warden.failed("supervise system calls"))?;
+    }
+    keep_capabilities(CapabilitySet::empty())
+        .map_err(Layer::Privileges.failed("drop privileges"))?;
     seccomp::restrict(plan.setgid)?;
     Ok(listener)
+}
+
+/// Starts the broker's threads, and then puts this one under its filter.
+fn start_broker(plan: &Plan, writes: Option<OwnedFd>) -> io::Result<()> {
+    let workdir = Workdir::open(&plan.workdir_views, writes)?;
+    let ((hand_over, listener), (report, started)) = (mpsc::sync_channel(1), mpsc::sync_channel(1));
+    // Threads inherit this mask, and the signal is for init's own loop.
+    SigSet::from(Signal::SIGCHLD).thread_block()?;
+    std::thread::Builder::new().spawn(move || match sys::unshare_umask() {
+        Ok(()) => {
+            let Ok(listener) = listener.recv() else { return };
+            broker::serve(listener, workdir, None, |started| drop(report.send(started)));
+        }
+        failed => drop(report.send(failed)),
+    })?;
+    drop(hand_over.send(broker::filter::apply(Isolation::Namespaces)?));
+    started.recv().map_err(io::Error::other)?
 }
 
 fn map_ids(uid: Uid, gid: Gid) -> io::Result<()> {
@@ -133,7 +170,13 @@ fn empty_bounding_set() -> rustix::io::Result<()> {
     )
 }
 
-fn drop_privileges(nproc: Option<u64>) -> io::Result<()> {
+fn keep_capabilities(kept: CapabilitySet) -> rustix::io::Result<()> {
+    let inheritable = CapabilitySet::empty();
+    let sets = CapabilitySets { effective: kept, permitted: kept, inheritable };
+    rustix::thread::set_capabilities(None, sets)
+}
+
+fn drop_privileges(nproc: Option<u64>, kept: CapabilitySet) -> io::Result<()> {
     use rustix::{process, thread};
 
     thread::set_name(c"cavvy-init")?;
@@ -156,11 +199,7 @@ fn drop_privileges(nproc: Option<u64>) -> io::Result<()> {
     {
         empty_bounding_set()?;
     }
-    let none = CapabilitySet::empty();
-    thread::set_capabilities(
-        None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
-    )?;
+    keep_capabilities(kept)?;
     thread::set_no_new_privs(true)?;
     // The agent has init's uid. This keeps it from init's memory and its socket to the daemon.
     Ok(process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)

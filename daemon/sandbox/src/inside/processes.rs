@@ -2,8 +2,7 @@
 
 use std::collections::HashSet;
 use std::error::Error;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -18,8 +17,6 @@ const PAUSE_LIMIT: Duration = Duration::from_secs(2);
 const PAUSE_POLL: Duration = Duration::from_micros(200);
 /// `PF_FORKNOEXEC`, among a process's flags.
 const FORKED_WITHOUT_EXEC: u32 = 0x40;
-/// The limit on the list of mapped files.
-const MAX_MAPPINGS: usize = 4 << 20;
 
 /// Whether Landlock has been seen to keep this process's signals within the sandbox.
 static SCOPED: AtomicBool = AtomicBool::new(false);
@@ -71,26 +68,6 @@ pub(super) fn clear() -> io::Result<()> {
             Err(error) => return Err(error.into()),
         }
     }
-}
-
-/// The paths of the files that are mapped shared, each on a line as the kernel prints it.
-pub(super) fn shared_mappings(skip: impl Fn(u32) -> bool) -> io::Result<Vec<u8>> {
-    let mut paths = Vec::new();
-    for (_, process) in others()?.filter(|(pid, _)| !skip(*pid)) {
-        // The process has gone, or has made itself private as key agents do.
-        let Ok(maps) = File::open(process.join("maps")) else { continue };
-        for line in BufReader::new(maps).split(b'\n').map_while(Result::ok) {
-            let shared =
-                line.split(|&byte| byte == b' ').nth(1).is_some_and(|mode| mode.ends_with(b"s"));
-            if let Some(start) = line.iter().position(|&byte| byte == b'/').filter(|_| shared) {
-                paths.extend(line[start..].iter().chain(b"\n"));
-            }
-            if paths.len() > MAX_MAPPINGS {
-                return Err(Errno::E2BIG.into());
-            }
-        }
-    }
-    Ok(paths)
 }
 
 fn signal_all(signal: Signal) -> io::Result<()> {

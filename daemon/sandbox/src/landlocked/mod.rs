@@ -20,6 +20,7 @@ pub(crate) use self::quarters::Quarters;
 pub use self::quarters::relocate;
 use crate::error::{Error, Obstacle};
 use crate::layout::Spec;
+use crate::plan::WorkdirView;
 
 /// Linux 6.12. Without its scope for signals, a sandbox could kill any process of the user's.
 const LEAST_ABI: u32 = 6;
@@ -51,6 +52,7 @@ pub(crate) struct Confinement {
     pub loopback: Loopback,
     /// The workdir is setgid.
     pub setgid: bool,
+    pub workdir_views: Vec<WorkdirView>,
 }
 
 impl Confinement {
@@ -69,7 +71,13 @@ impl Confinement {
             ),
         })?;
         let setgid = workdir.st_mode & libc::S_ISGID != 0;
-        Ok(Self { grants, quarters: Quarters::of(spec, own), loopback, setgid })
+        Ok(Self {
+            grants,
+            quarters: Quarters::of(spec, own),
+            loopback,
+            setgid,
+            workdir_views: spec.workdir_views(),
+        })
     }
 }
 

@@ -73,6 +73,7 @@ pub struct Drive<'a> {
     opening: Option<Opening>,
     command: Option<(AbortOnDropHandle<()>, mpsc::Receiver<Report>)>,
     overlap: CancellationToken,
+    told_overlap: bool,
 }
 
 enum Arrival {
@@ -96,11 +97,10 @@ impl<'a> Drive<'a> {
             Err(ending) => return Driven { ending, ..Driven::default() },
         };
         worker.services.desk.open_gate(&worker.session, &gate);
-        let (staged, scope) = (plan.launch.staged, scope(&plan.options));
         let writable = plan.options.permissions != Some(Permissions::ReadOnly);
         let mut drive = Self {
             turn: Turn::new(opening::rules(worker, &mut plan, &gate), Instant::now()),
-            recording: writable.then(|| worker.record(staged, scope)),
+            recording: writable.then(|| worker.record(plan.launch.staged, &plan.options)),
             tools_may_run: watch::Sender::new(!writable),
             worker,
             plan,
@@ -115,6 +115,7 @@ impl<'a> Drive<'a> {
             opening: None,
             command: None,
             overlap,
+            told_overlap: false,
         };
         let Err(ending) = drive.until_the_end(cancel).await;
         drive.close(ending).await
@@ -224,7 +225,7 @@ impl<'a> Drive<'a> {
         tokio::select! {
             biased;
             ending = stopped(cancel, &self.worker.services) => Arrival::Signal(Signal::End(ending)),
-            () = self.overlap.cancelled(), if !self.progress.overlapped => Arrival::Overlap,
+            () = self.overlap.cancelled(), if !self.told_overlap => Arrival::Overlap,
             Some(alert) = or_never(alerts.map(mpsc::Receiver::recv)), if !overdue => Arrival::Alert(alert),
             // A call's end has to be seen before the runtime's reaction to it.
             Some(signal) = self.signals.recv(), if !overdue => Arrival::Signal(signal),
@@ -248,17 +249,19 @@ impl<'a> Drive<'a> {
                 self.progress.bookmark = Some(bookmark);
                 self.worker.log.save_progress(&self.progress);
                 self.worker.publish().await.map_err(Ending::error)?;
+                let keeper = self.recording.as_ref().and_then(Recording::keeper);
+                let keepers = keeper.map(|own| self.gate.keepers(own)).unwrap_or_default();
+                self.runtime()?.writes.open(keepers);
                 self.tools_may_run.send_replace(true);
                 self.hand_over().await?;
             }
             Arrival::Files(Ok(update)) => self.worker.log.push_update(update),
             Arrival::Files(Err(error)) => return Err(untracked(error)),
             Arrival::Overlap => {
-                let message = "another turn is writing to this folder, so the changes listed here may include its own; \
-                               --staged keeps agents apart";
+                let message = "another turn is writing to this folder, and a file that both change cannot be undone without \
+                               --force; --staged keeps agents apart";
                 self.worker.log.push(notice("overlap", message));
-                self.progress.overlapped = true;
-                self.worker.log.save_progress(&self.progress);
+                self.told_overlap = true;
             }
             Arrival::Alert(Alert::Event(kind)) => self.worker.log.push(kind),
             Arrival::Alert(Alert::AskHost { host, port, mut allowed }) => self.start(|gate| async move {

@@ -29,11 +29,13 @@ pub struct Denial {
     reason: String,
     /// Whether it was asked about, as opposed to denied outright.
     pub refused: bool,
+    /// Whether a rule says `deny`, as opposed to an answer or a failure.
+    pub by_rule: bool,
 }
 
 impl Denial {
     pub(super) fn outright(reason: impl ToString) -> Self {
-        Self { reason: reason.to_string(), refused: false }
+        Self { reason: reason.to_string(), refused: false, by_rule: false }
     }
 
     pub fn marker(&self) -> String {
@@ -55,7 +57,7 @@ impl Ruling {
     /// What is denied if the question is never answered, or nothing if no one is asked.
     pub(super) fn unanswered(&self) -> Option<Denial> {
         let Action::Ask(asks) = &self.decision.action else { return None };
-        Some(Denial { reason: joined(asks, |ask| &ask.reason, " "), refused: true })
+        Some(Denial { reason: joined(asks, |ask| &ask.reason, " "), refused: true, by_rule: false })
     }
 }
 
@@ -106,7 +108,7 @@ impl Gate {
             subject.phase().word().replace('_', " ")
         );
         self.signal(Signal::Event(notice("policy_denied", message))).await;
-        Err(Denial::outright(text::head(&reason, MAX_REASONS)))
+        Err(Denial { by_rule: true, ..Denial::outright(text::head(&reason, MAX_REASONS)) })
     }
 
     async fn is_approved(&self, subject: &Subject, asks: &[Ask]) -> Result<bool, Denial> {

@@ -13,7 +13,7 @@ mod requests;
 #[cfg(test)]
 mod tests_limits;
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use cavvy_policy::{Phase, Subject};
 use cavvy_proto::v1::event::Kind;
@@ -90,6 +90,8 @@ pub struct Gate {
     standing_says: Mutex<Vec<String>>,
     /// Those of this turn, which every request of its conversation must have.
     own_says: Mutex<Vec<String>>,
+    /// That of its turn, once files may change.
+    keeper: OnceLock<cavvy_files::Keeper>,
 }
 
 impl Gate {
@@ -105,12 +107,19 @@ impl Gate {
             released: Mutex::default(),
             standing_says: Mutex::default(),
             own_says: Mutex::default(),
+            keeper: OnceLock::new(),
         });
         (gate, received)
     }
 
     pub fn memory(&self) -> &Memory {
         &self.post.memory
+    }
+
+    /// The keepers that hear of this turn's changes. What a sub-agent changes is its parents' work too.
+    pub fn keepers(&self, own: cavvy_files::Keeper) -> Vec<cavvy_files::Keeper> {
+        self.keeper.get_or_init(|| own);
+        self.line().filter_map(|gate| gate.keeper.get().cloned()).collect()
     }
 
     /// Whether its turn still listens.

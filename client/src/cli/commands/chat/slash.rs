@@ -58,7 +58,8 @@ impl Chat<'_> {
                 self.apply_upload(force);
             }
             ["/apply"] | ["/apply", "--force"] => {
-                let request = ApplyRequest { session, force, on_ask: self.settings.on_ask };
+                let request =
+                    ApplyRequest { session, force, on_ask: self.settings.on_ask, all: false };
                 self.act(async move { client.apply(request).await });
             }
             ["/discard"] => self.act(async move { client.discard(&session).await }),

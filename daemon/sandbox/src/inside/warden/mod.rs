@@ -2,20 +2,18 @@
 //!
 //! It cannot be PID 1, so it stays outside the sandbox's Landlock domain, where no signal from
 //! inside reaches it, in a wider domain that lets its own signals reach nothing else. As a
-//! subreaper it is the ancestor of all that runs. It answers the calls that Landlock cannot judge.
+//! subreaper it is the ancestor of all that runs. Its broker answers the calls that Landlock cannot judge.
 //!
 //! Commands come from its one child, the starter, so that they share a domain and a filter. They
 //! can signal the starter. Whichever of the two loses the other kills everything.
 
-mod attributes;
-mod caller;
 mod filter;
-mod mediator;
-mod sockets;
+pub(super) mod sockets;
 mod walls;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::mpsc;
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -23,13 +21,17 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::{self, WaitOptions};
+use rustix::thread::CapabilitySet;
 
+use self::sockets::Sockets;
+use super::broker::workdir::Workdir;
+use super::broker::{self, OnHost};
 use super::freezer::Freezer;
 use super::{init, processes, seccomp};
 use crate::channel::{self, Reply, Request};
 use crate::error::{Failure, Layer};
 use crate::landlocked::Confinement;
-use crate::sys;
+use crate::{Isolation, sys};
 
 struct Warden<'a> {
     daemon: BorrowedFd<'a>,
@@ -40,14 +42,15 @@ struct Warden<'a> {
 }
 
 pub(super) fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
-    let (Request::Confine(confinement), cgroup) = channel::receive(daemon)? else {
+    let (Request::Confine(confinement), mut cgroup) = channel::receive(daemon)? else {
         return Err(io::Error::other("the first request was not a plan"));
     };
     // Threads inherit this mask, and the starter sets its own.
     let signals =
         SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     signals.thread_set_mask()?;
-    let outcome = match build(&confinement) {
+    let writes = (!confinement.workdir_views.is_empty()).then(|| cgroup.pop()).flatten();
+    let outcome = match build(&confinement, writes) {
         Ok((starter, starter_pid)) => {
             let freezer = Freezer::of(cgroup);
             Warden { daemon, starter, starter_pid, freezer, paused: false }.watch(&signals)
@@ -60,21 +63,44 @@ pub(super) fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
 }
 
 /// Gives the socket to the starter, and its id.
-fn build(confinement: &Confinement) -> Result<(OwnedFd, u32), Failure> {
-    let Confinement { grants, quarters, loopback, .. } = confinement;
-    let failed = |action| Layer::Warden.failed::<io::Error>(action);
-    super::drop_privileges(None).map_err(failed("drop privileges"))?;
-    quarters.create().map_err(failed("create the sandbox's own folder"))?;
+fn build(confinement: &Confinement, writes: Option<OwnedFd>) -> Result<(OwnedFd, u32), Failure> {
+    super::drop_privileges(None, CapabilitySet::empty()).map_err(failed("drop privileges"))?;
+    confinement.quarters.create().map_err(failed("create the sandbox's own folder"))?;
     processes::adopt(walls::outer).map_err(Layer::Landlock.failed("confine init's signals"))?;
-    let (starter, pid) = fork_starter(confinement).map_err(failed("start a process"))?;
-    let listener = match channel::receive(&starter).map_err(failed("start a process"))? {
-        (Reply::Unbuilt(failure), _) => return Err(failure),
-        (_, mut fds) => crate::handle::expected(fds.pop()),
+    let (confinement, (report, built)) = (confinement.clone(), mpsc::sync_channel(1));
+    // Landlock confines only this thread, with the threads and processes that it starts.
+    let be_broker = move || match confine(&confinement, writes) {
+        Ok((starter, listener, workdir)) => {
+            let (writable, sockets) =
+                (confinement.grants.writable(), Sockets::new(confinement.loopback));
+            broker::serve(listener, workdir, Some(OnHost { writable, sockets }), |started| {
+                let started = started.map_err(failed("answer the sandbox's system calls"));
+                drop(report.send(started.map(|()| starter)));
+            });
+        }
+        Err(failure) => drop(report.send(Err(failure))),
     };
-    listener
-        .and_then(|listener| mediator::start(listener, grants.writable(), *loopback))
-        .map_err(failed("answer the sandbox's system calls"))?;
-    Ok((starter, pid))
+    std::thread::Builder::new().spawn(be_broker).map_err(failed("start a thread"))?;
+    built.recv().map_err(Layer::Warden.failed("start a thread"))?
+}
+
+/// Gives the starter, the descriptor on which the sandbox's calls arrive, and the way to the daemon.
+fn confine(
+    confinement: &Confinement,
+    writes: Option<OwnedFd>,
+) -> Result<((OwnedFd, u32), OwnedFd, Workdir), Failure> {
+    walls::files(&confinement.grants).map_err(Layer::Landlock.failed("apply Landlock"))?;
+    let starter = fork_starter(confinement).map_err(failed("start a process"))?;
+    let listener = match channel::receive(&starter.0).map_err(failed("start a process"))? {
+        (Reply::Unbuilt(failure), _) => return Err(failure),
+        (_, mut fds) => crate::handle::expected(fds.pop()).map_err(failed("start a process"))?,
+    };
+    let workdir = Workdir::open(&confinement.workdir_views, writes);
+    Ok((starter, listener, workdir.map_err(failed("open the workdir"))?))
+}
+
+fn failed(action: &str) -> impl FnOnce(io::Error) -> Failure {
+    Layer::Warden.failed(action)
 }
 
 fn fork_starter(confinement: &Confinement) -> io::Result<(OwnedFd, u32)> {
@@ -86,7 +112,6 @@ fn fork_starter(confinement: &Confinement) -> io::Result<(OwnedFd, u32)> {
     drop(ours);
     let _ = be_starter(theirs.as_fd(), confinement);
     let _ = processes::clear();
-    let _ = confinement.quarters.remove();
     std::process::exit(1)
 }
 
@@ -97,10 +122,14 @@ fn be_starter(warden: BorrowedFd<'_>, confinement: &Confinement) -> io::Result<(
     rustix::thread::set_name(c"cavvy-starter")?;
     // It has to see init's end even during a pause.
     process::set_parent_process_death_signal(Some(process::Signal::CONT))?;
-    let confined = walls::inner(&confinement.grants)
+    let confined = walls::inner()
         .map_err(Layer::Landlock.failed("apply Landlock"))
         .and_then(|()| seccomp::restrict(confinement.setgid))
-        .and_then(|()| filter::apply().map_err(Layer::Warden.failed("supervise system calls")));
+        .and_then(|()| {
+            sys::filter(&filter::program())
+                .and_then(|()| broker::filter::apply(Isolation::Landlock))
+                .map_err(failed("supervise system calls"))
+        });
     match confined {
         Ok(listener) => channel::send(warden, &Reply::Done, &[listener.as_fd()])?,
         Err(failure) => return channel::send(warden, &Reply::Unbuilt(failure), &[]),

@@ -4,19 +4,17 @@
 //! from the caller when it is needed would be simpler, but Docker forbids `pidfd_getfd`.
 
 use std::collections::VecDeque;
-use std::ffi::OsStr;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rustix::fs::{OFlags, fstat};
+use rustix::fs::fstat;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::caller::{Caller, if_writable};
-use super::mediator::Answer;
+use crate::inside::broker::Answer;
+use crate::inside::broker::caller::{Caller, if_writable};
 use crate::landlocked::Loopback;
 
 /// Init does not see a socket being closed. Beyond this many, it forgets the oldest unused one.
@@ -24,7 +22,7 @@ const MAX_UNUSED: usize = 512;
 /// The size of `struct sockaddr_un`.
 const MAX_ADDRESS: usize = 110;
 
-pub(super) struct Sockets {
+pub(in crate::inside) struct Sockets {
     loopback: Loopback,
     /// The oldest first. The lock also keeps a probe from getting in the way of a bind.
     unused: Mutex<Unused>,
@@ -46,11 +44,11 @@ impl Socket {
 }
 
 impl Sockets {
-    pub(super) fn new(loopback: Loopback) -> Self {
+    pub(in crate::inside) fn new(loopback: Loopback) -> Self {
         Self { loopback, unused: Mutex::default() }
     }
 
-    pub(super) fn create(&self, caller: &Caller) -> Result<Answer> {
+    pub(in crate::inside) fn create(&self, caller: &Caller) -> Result<Answer> {
         let flags = caller.int(1) & (libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
         let (family, kind, protocol) = (caller.int(0), caller.int(1) & !flags, caller.int(2));
         let fd = match (family, kind, protocol) {
@@ -76,7 +74,7 @@ impl Sockets {
         Ok(Answer::Descriptor { fd: theirs, close_on_exec: flags & libc::SOCK_CLOEXEC != 0 })
     }
 
-    pub(super) fn bind(&self, caller: &Caller) -> Result<Answer> {
+    pub(in crate::inside) fn bind(&self, caller: &Caller) -> Result<Answer> {
         let socket = self.find(caller)?.ok_or(Errno::INVAL)?;
         if !socket.is_tcp {
             // Landlock judges the path, and refuses a TCP socket that has been swapped in.
@@ -93,7 +91,7 @@ impl Sockets {
         net::bind(&socket.fd, &address).map(|()| Answer::Done)
     }
 
-    pub(super) fn listen(&self, caller: &Caller) -> Result<Answer> {
+    pub(in crate::inside) fn listen(&self, caller: &Caller) -> Result<Answer> {
         // Some programs call this again on a socket that listens.
         let Some(socket) = self.find(caller)? else { return Ok(Answer::Done) };
         let mut unused = self.unused();
@@ -114,7 +112,11 @@ impl Sockets {
         Ok(Answer::Done)
     }
 
-    pub(super) fn connect(&self, caller: &Caller, writable: &[PathBuf]) -> Result<Answer> {
+    pub(in crate::inside) fn connect(
+        &self,
+        caller: &Caller,
+        writable: &[PathBuf],
+    ) -> Result<Answer> {
         let socket = self.find(caller)?.ok_or(Errno::ISCONN)?;
         let outcome = if socket.is_tcp {
             let address = self.inet(caller, Errno::NETUNREACH)?;
@@ -122,8 +124,7 @@ impl Sockets {
         } else {
             let address = address(caller, libc::AF_UNIX)?;
             let path = address.split(|&byte| byte == 0).next().filter(|path| !path.is_empty());
-            let path = OsStr::from_bytes(path.ok_or(Errno::CONNREFUSED)?);
-            let file = caller.open(libc::AT_FDCWD, path.as_ref(), OFlags::empty())?;
+            let file = caller.open(path.ok_or(Errno::CONNREFUSED)?)?;
             net::connect(&socket.fd, &SocketAddrUnix::new(if_writable(&file, writable)?)?)
         };
         if matches!(outcome, Ok(()) | Err(Errno::INPROGRESS)) {

@@ -1,5 +1,5 @@
-//! The two Landlock domains of a sandbox without namespaces. Here they are the only wall, so all
-//! that they use is required.
+//! The three nested Landlock domains of a sandbox without namespaces: init's, the broker's and the
+//! sandbox's own. Here they are the only wall, so all that they use is required.
 
 use std::error::Error;
 
@@ -20,17 +20,25 @@ fn scoped() -> Result<Ruleset, landlock::RulesetError> {
 
 /// Keeps init's signals, and its look into other processes, to the sandbox.
 pub(super) fn outer() -> Result<(), Box<dyn Error>> {
-    // Once an inner domain has rules for files, one that does not grant this forbids every move.
+    restrict_all_but_files(scoped()?)
+}
+
+/// It grants no TCP port, because the broker binds and connects on the sandbox's behalf.
+pub(super) fn inner() -> Result<(), Box<dyn Error>> {
+    restrict_all_but_files(scoped()?.handle_access(AccessNet::from_all(REQUIRED))?)
+}
+
+fn restrict_all_but_files(rules: Ruleset) -> Result<(), Box<dyn Error>> {
+    // Once any domain has rules for files, one that does not grant this forbids every move.
     let moves = PathBeneath::new(PathFd::new("/")?, AccessFs::Refer);
-    scoped()?.handle_access(AccessFs::Refer)?.create()?.add_rule(moves)?.restrict_self()?;
+    rules.handle_access(AccessFs::Refer)?.create()?.add_rule(moves)?.restrict_self()?;
     Ok(())
 }
 
-/// It grants no TCP port, because init binds and connects on the sandbox's behalf.
-pub(super) fn inner(grants: &Grants) -> Result<(), Box<dyn Error>> {
+/// The rights to files, which the broker shares with the sandbox.
+pub(super) fn files(grants: &Grants) -> Result<(), Box<dyn Error>> {
     let all = AccessFs::from_all(REQUIRED);
-    let mut rules =
-        scoped()?.handle_access(all)?.handle_access(AccessNet::from_all(REQUIRED))?.create()?;
+    let mut rules = scoped()?.handle_access(all)?.create()?;
     for (path, right) in &grants.0 {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let file = match openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {

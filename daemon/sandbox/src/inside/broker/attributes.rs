@@ -1,14 +1,19 @@
-//! Changes a file's mode, owner or times for the sandbox. Landlock would let it do so anywhere.
+//! Changes a file's mode, owner, times or extended attributes for the sandbox.
 
-use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
+use cavvy_files::Intent;
 use libc::c_long;
-use rustix::fs::{self, AtFlags, CWD, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use rustix::fs::{self, AtFlags, CWD, Gid, Mode, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
 
-use super::caller::{Caller, if_writable};
+use super::caller::{Caller, exact, if_writable};
+use super::lookup::{Handle, LastLink};
+use super::workdir::Workdir;
 use crate::inside::seccomp::SYS_FCHMODAT2;
+
+/// The kernel's limit on the value of an extended attribute.
+const MAX_VALUE: u64 = 64 << 10;
 
 pub(super) const CALLS: &[c_long] = &[
     libc::SYS_fchmod,
@@ -17,6 +22,12 @@ pub(super) const CALLS: &[c_long] = &[
     libc::SYS_fchown,
     libc::SYS_fchownat,
     libc::SYS_utimensat,
+    libc::SYS_setxattr,
+    libc::SYS_lsetxattr,
+    libc::SYS_fsetxattr,
+    libc::SYS_removexattr,
+    libc::SYS_lremovexattr,
+    libc::SYS_fremovexattr,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_chmod,
     #[cfg(target_arch = "x86_64")]
@@ -31,17 +42,26 @@ pub(super) const CALLS: &[c_long] = &[
     libc::SYS_futimesat,
 ];
 
-/// Each has the index of the first argument that describes it.
+/// Each has the index of the first argument that describes it, unless that is always 1.
 enum Change {
     Mode(usize),
     Owner(usize),
     /// With the nanoseconds in a unit of a time's fraction, if it has one.
     Times(usize, Option<i64>),
+    SetExtended,
+    RemoveExtended,
 }
 
-pub(super) fn change(caller: &Caller, writable: &[PathBuf]) -> Result<()> {
+/// Without `writable`, the mounts decide what may be changed.
+pub(super) fn change(
+    caller: &Caller,
+    workdir: &Workdir,
+    writable: Option<&[PathBuf]>,
+) -> Result<()> {
     let (file, change) = decode(caller)?;
-    let path = if_writable(&file, writable)?;
+    writable.map(|writable| if_writable(&file.fd, writable)).transpose()?;
+    let file = workdir.prepare(file, Intent::Attributes)?;
+    let path = exact(&file.fd);
     match change {
         Change::Mode(index) => fs::chmod(path, Mode::from_raw_mode(caller.int(index) as u32)),
         Change::Owner(index) => {
@@ -51,36 +71,50 @@ pub(super) fn change(caller: &Caller, writable: &[PathBuf]) -> Result<()> {
         Change::Times(index, unit) => {
             fs::utimensat(CWD, path, &times(caller, index, unit)?, AtFlags::empty())
         }
+        Change::SetExtended => {
+            let value = match caller.arguments[3] {
+                0 => Vec::new(),
+                size @ 1..=MAX_VALUE => caller.bytes(2, size as usize)?,
+                _ => return Err(Errno::TOOBIG),
+            };
+            let flags = XattrFlags::from_bits_retain(caller.int(4) as u32);
+            fs::setxattr(path, caller.string(1)?, &value, flags)
+        }
+        Change::RemoveExtended => fs::removexattr(path, caller.string(1)?),
     }
 }
 
-fn decode(caller: &Caller) -> Result<(OwnedFd, Change)> {
+fn decode(caller: &Caller) -> Result<(Handle, Change)> {
     let open = |from, index, flags: i32| {
-        let path = caller.path(index)?;
-        if flags & libc::AT_EMPTY_PATH != 0 && path.as_os_str().is_empty() {
-            return caller.descriptor(from);
-        }
         let follows = flags & libc::AT_SYMLINK_NOFOLLOW == 0;
-        caller.open(from, &path, if follows { OFlags::empty() } else { OFlags::NOFOLLOW })
+        caller.file(from, index, flags, if follows { LastLink::Follow } else { LastLink::Keep })
     };
+    let link = || open(libc::AT_FDCWD, 0, libc::AT_SYMLINK_NOFOLLOW);
     let first = caller.int(0);
+    let itself = || caller.descriptor(first).and_then(Handle::of);
     let at_or_itself = |flags| match caller.arguments[1] {
-        0 => caller.descriptor(first),
+        0 => itself(),
         _ => open(first, 1, flags),
     };
     Ok(match caller.call {
-        libc::SYS_fchmod => (caller.descriptor(first)?, Change::Mode(1)),
+        libc::SYS_fchmod => (itself()?, Change::Mode(1)),
         libc::SYS_fchmodat => (open(first, 1, 0)?, Change::Mode(2)),
         SYS_FCHMODAT2 => (open(first, 1, caller.int(3))?, Change::Mode(2)),
-        libc::SYS_fchown => (caller.descriptor(first)?, Change::Owner(1)),
+        libc::SYS_fchown => (itself()?, Change::Owner(1)),
         libc::SYS_fchownat => (open(first, 1, caller.int(4))?, Change::Owner(2)),
         libc::SYS_utimensat => (at_or_itself(caller.int(3))?, Change::Times(2, Some(1))),
+        libc::SYS_setxattr => (open(libc::AT_FDCWD, 0, 0)?, Change::SetExtended),
+        libc::SYS_lsetxattr => (link()?, Change::SetExtended),
+        libc::SYS_fsetxattr => (itself()?, Change::SetExtended),
+        libc::SYS_removexattr => (open(libc::AT_FDCWD, 0, 0)?, Change::RemoveExtended),
+        libc::SYS_lremovexattr => (link()?, Change::RemoveExtended),
+        libc::SYS_fremovexattr => (itself()?, Change::RemoveExtended),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_chmod => (open(libc::AT_FDCWD, 0, 0)?, Change::Mode(1)),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_chown => (open(libc::AT_FDCWD, 0, 0)?, Change::Owner(1)),
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_lchown => (open(libc::AT_FDCWD, 0, libc::AT_SYMLINK_NOFOLLOW)?, Change::Owner(1)),
+        libc::SYS_lchown => (link()?, Change::Owner(1)),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_utime => (open(libc::AT_FDCWD, 0, 0)?, Change::Times(1, None)),
         #[cfg(target_arch = "x86_64")]

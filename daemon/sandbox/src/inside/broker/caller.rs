@@ -1,0 +1,120 @@
+//! The thread that waits for an answer to a system call.
+//!
+//! Its other threads can change its memory and its descriptors at any time. So each argument is
+//! read once, and what is checked is the copy or the open file that is then used.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use rustix::fs::{CWD, Mode, OFlags, openat};
+use rustix::io::{Errno, Result};
+
+pub(super) const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+/// Nearly every path is shorter, and reading less is faster.
+const SHORT_PATH: usize = 256;
+
+pub(in crate::inside) struct Caller {
+    pub id: u64,
+    pub thread: u32,
+    pub call: libc::c_long,
+    pub arguments: [u64; 6],
+}
+
+impl Caller {
+    pub(super) fn of(call: &libc::seccomp_notif) -> Self {
+        Self { id: call.id, thread: call.pid, call: call.data.nr.into(), arguments: call.data.args }
+    }
+
+    pub(in crate::inside) fn int(&self, index: usize) -> i32 {
+        self.arguments[index] as i32
+    }
+
+    /// Up to `limit` bytes from where an argument points.
+    pub(in crate::inside) fn bytes(&self, index: usize, limit: usize) -> Result<Vec<u8>> {
+        let memory = File::open(self.own("mem")).map_err(|_| Errno::PERM)?;
+        let mut bytes = vec![0; limit];
+        let length = memory.read_at(&mut bytes, self.arguments[index]).map_err(|_| Errno::FAULT)?;
+        bytes.truncate(length);
+        Ok(bytes)
+    }
+
+    /// The C string that an argument points to.
+    pub(super) fn string(&self, index: usize) -> Result<Vec<u8>> {
+        for limit in [SHORT_PATH, libc::PATH_MAX as usize] {
+            let mut bytes = self.bytes(index, limit)?;
+            if let Some(end) = bytes.iter().position(|&byte| byte == 0) {
+                bytes.truncate(end);
+                return Ok(bytes);
+            }
+        }
+        Err(Errno::NAMETOOLONG)
+    }
+
+    /// What one of its descriptors, or `AT_FDCWD`, refers to.
+    pub(in crate::inside) fn descriptor(&self, fd: i32) -> Result<OwnedFd> {
+        let name = if fd == libc::AT_FDCWD { "cwd".into() } else { format!("fd/{fd}") };
+        openat(CWD, self.own(&name), HANDLE, Mode::empty())
+            .map_err(|error| if error == Errno::NOENT { Errno::BADF } else { error })
+    }
+
+    /// Gives the broker the caller's umask, for a call that makes something.
+    pub(super) fn adopt_umask(&self) -> Result<()> {
+        let mask = field(&self.read("status")?, "Umask", 8)?;
+        rustix::process::umask(Mode::from_raw_mode(mask as u32));
+        Ok(())
+    }
+
+    /// Whether a signal waits that this very thread will take.
+    pub(super) fn has_signal(&self) -> Result<bool> {
+        let status = self.read("status")?;
+        let is_alone = field(&status, "Threads", 10)? == 1;
+        let shared = if is_alone { field(&status, "ShdPnd", 16)? } else { 0 };
+        Ok((field(&status, "SigPnd", 16)? | shared) & !field(&status, "SigBlk", 16)? != 0)
+    }
+
+    /// The path of its controlling terminal, which in a sandbox can only be a pseudo-terminal.
+    pub(super) fn terminal(&self) -> Result<String> {
+        const FIRST_MAJOR: u32 = 136;
+        let stat = self.read("stat")?;
+        // The fields follow the name, which is in brackets and can hold any of its own.
+        let device = stat.rsplit(") ").next().and_then(|rest| rest.split(' ').nth(4)?.parse().ok());
+        let device: u64 = device.ok_or(Errno::NXIO)?;
+        let block = rustix::fs::major(device).checked_sub(FIRST_MAJOR).ok_or(Errno::NXIO)?;
+        Ok(format!("/dev/pts/{}", block * 256 + rustix::fs::minor(device)))
+    }
+
+    fn read(&self, name: &str) -> Result<String> {
+        let mut bytes = [0; 4096];
+        let length = File::open(self.own(name)).and_then(|mut file| file.read(&mut bytes));
+        Ok(String::from_utf8_lossy(&bytes[..length.map_err(|_| Errno::SRCH)?]).into())
+    }
+
+    fn own(&self, name: &str) -> String {
+        format!("/proc/{}/{name}", self.thread)
+    }
+}
+
+fn field(status: &str, name: &str, radix: u32) -> Result<u64> {
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    value.and_then(|value| u64::from_str_radix(value.trim(), radix).ok()).ok_or(Errno::SRCH)
+}
+
+/// A path that leads to exactly this open file, while the descriptor is open.
+pub(super) fn exact(file: &impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
+}
+
+/// Where an open file is now.
+pub(super) fn place(file: &impl AsFd) -> Result<PathBuf> {
+    exact(file).read_link().map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+}
+
+/// The exact path, if the file lies where the sandbox may write. Landlock lets the sandbox move
+/// nothing across that border.
+pub(in crate::inside) fn if_writable(file: &OwnedFd, writable: &[PathBuf]) -> Result<PathBuf> {
+    let place = place(file)?;
+    writable.iter().any(|root| place.starts_with(root)).then(|| exact(file)).ok_or(Errno::ACCESS)
+}

@@ -1,0 +1,62 @@
+//! The daemon's side of a sandbox's changes to its workdir.
+//!
+//! For each, the broker sends an intent and gets a verdict. Unless that is a refusal, it makes the
+//! call and sends whether it succeeded.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use cavvy_files::{Intent, Verdict};
+use rustix::io::retry_on_intr;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::plan::WorkdirView;
+
+/// More than two paths of the greatest length, each with a mount's part before it.
+const MAX_MESSAGE: usize = 20 << 10;
+
+pub struct Writes(OwnedFd);
+
+impl Writes {
+    /// Both ends, if there is anything to announce.
+    pub(crate) fn pair(views: &[WorkdirView]) -> io::Result<Option<(Self, OwnedFd)>> {
+        if views.is_empty() {
+            return Ok(None);
+        }
+        let (ours, theirs) = net::socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
+        Ok(Some((Self(ours), theirs)))
+    }
+
+    /// Blocks until the sandbox is about to change something. Gives nothing once it has ended.
+    pub fn next(&self) -> Option<Intent> {
+        receive(&self.0).ok()
+    }
+
+    /// Answers the last intent, and blocks until its call has ended. Says whether it may have succeeded.
+    pub fn answer(&self, verdict: Verdict) -> bool {
+        send(&self.0, &verdict).is_ok()
+            && !matches!(verdict, Verdict::Refuse(_))
+            && receive(&self.0).unwrap_or(true)
+    }
+}
+
+pub(crate) fn send(socket: &OwnedFd, message: &impl Serialize) -> io::Result<()> {
+    let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
+    retry_on_intr(|| net::send(socket, &bytes, SendFlags::NOSIGNAL))?;
+    Ok(())
+}
+
+pub(crate) fn receive<T: DeserializeOwned>(socket: &OwnedFd) -> io::Result<T> {
+    let mut bytes = Vec::with_capacity(MAX_MESSAGE);
+    retry_on_intr(|| {
+        net::recv(socket, rustix::buffer::spare_capacity(&mut bytes), RecvFlags::empty())
+    })?;
+    postcard::from_bytes(&bytes).map_err(io::Error::other)
+}

@@ -1,0 +1,592 @@
+//! What a keeper knows of each touched path, and what it does before and after a change.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustix::fs::{FileType, Statx};
+use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
+
+use super::links::Links;
+use super::{Inner, Intent, Verdict, Writer};
+use crate::attributes::Attributes;
+use crate::class::{Area, Class, Classifier, is_of_folder};
+use crate::entry::Stamp;
+use crate::pace::Pace;
+use crate::restore::place::{Access, Place};
+use crate::restore::survey::names_in;
+use crate::rules::{Rules, prefixes};
+use crate::store::log::{self, Log};
+use crate::store::{Kept, Method, Unkept};
+use crate::tree::{as_path, join, split};
+use crate::{Content, Entry, Error, Notice, Shared, beneath};
+
+/// A removed file that needs no diff is kept by a link from this size on. Smaller ones are denser in a pack.
+const LINK_BYTES: u64 = 16 << 10;
+/// Moved files are not destroyed. So much of them is stored all the same, for diffs.
+const MOVED_BYTES: u64 = 32 << 20;
+
+pub struct Record {
+    pub touches: BTreeMap<Vec<u8>, Touch>,
+    /// The paths that have to be looked at, or reported.
+    pub pending: HashMap<Vec<u8>, Pending>,
+    /// Files that someone else wrote between two of the turn's own changes, by the name that an undo gives them.
+    pub rescued: Vec<(Vec<u8>, FirstTouch)>,
+    /// The large copies that it has made.
+    pub copies: Vec<Stamp>,
+    pub notices: Vec<Notice>,
+    /// Absent once the recording has ended.
+    pub log: Option<Log>,
+    /// When the next sweep is due.
+    pub due: Option<Instant>,
+    links: Links,
+    rules: Rules,
+    /// The folders whose rules are known. Each is read before anything in it changes.
+    learnt: HashSet<Vec<u8>>,
+    classifier: Classifier,
+    /// Counts the intents.
+    serial: u64,
+    moved_bytes: u64,
+}
+
+/// What was at a path before the turn.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct FirstTouch {
+    pub before: Option<Entry>,
+    pub attributes: Option<Box<Attributes>>,
+    /// Its area as a file, and as a folder.
+    areas: [Area; 2],
+    /// It was reached by the move of a folder that is not inside a generated one.
+    pub carried: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Touch {
+    pub first: FirstTouch,
+    /// What the turn's own changes have made of it, as last seen.
+    pub now: Option<Entry>,
+    pub writers: Writers,
+    pub origin: Origin,
+    /// Someone else has changed it too.
+    pub shared: bool,
+    pub set_attributes: bool,
+    /// The last intent that touched it.
+    pub serial: u64,
+    pub pace: Pace,
+}
+
+/// Whether a path can change without a further intent.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Writers {
+    /// No: any difference from `now` is someone else's.
+    Closed,
+    Open,
+    #[default]
+    Unknown,
+}
+
+/// Where the contents that a path has now come from.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Origin {
+    /// They are from before the turn, and must be stored before they are destroyed.
+    Precious,
+    /// They are from before the turn, and need not be.
+    Exempt,
+    #[default]
+    Written,
+}
+
+pub struct Pending {
+    pub reported: Option<Entry>,
+    pub since: Instant,
+    pub due: Instant,
+}
+
+/// What a call is expected to do, if it succeeds.
+#[derive(Default)]
+pub struct Affected {
+    written: Vec<Vec<u8>>,
+    restamped: Vec<Vec<u8>>,
+    removed: Vec<Vec<u8>>,
+    moves: Vec<(Vec<u8>, Vec<u8>)>,
+    /// The file that the store has linked to. If it stays in the workdir, that link has to go.
+    linked: Option<Stamp>,
+}
+
+type Found = Option<(Place, Statx)>;
+
+impl Record {
+    pub fn new(
+        shared: &Arc<Shared>,
+        workdir: &Path,
+        writer: &Writer,
+    ) -> std::result::Result<Record, Error> {
+        Ok(Record {
+            touches: BTreeMap::new(),
+            pending: HashMap::new(),
+            rescued: Vec::new(),
+            copies: Vec::new(),
+            notices: Vec::new(),
+            log: Some(Log::create_for_turn(
+                &shared.store,
+                workdir,
+                matches!(writer, Writer::Restore(_)),
+            )?),
+            due: None,
+            links: Links::default(),
+            rules: Rules::above(workdir, writer.scope()),
+            learnt: HashSet::new(),
+            classifier: Classifier::new(workdir),
+            serial: 0,
+            moved_bytes: 0,
+        })
+    }
+
+    pub fn prepare(
+        &mut self,
+        keeper: &Inner,
+        intent: &Intent,
+        affected: &mut Affected,
+    ) -> Result<Verdict> {
+        self.log.as_ref().ok_or(Errno::ROFS)?;
+        let _lease = keeper.ground.shared.store.lease();
+        self.serial += 1;
+        let verdict = match intent {
+            Intent::Write(path) | Intent::Attributes(path) if path.is_empty() => Verdict::Proceed,
+            Intent::Write(path) => {
+                self.change_in_place(keeper, path, true, &mut affected.written)?
+            }
+            Intent::Attributes(path) => {
+                self.change_in_place(keeper, path, false, &mut affected.restamped)?
+            }
+            Intent::Remove(path) | Intent::Replace(path) => {
+                self.displace(keeper, path, affected)?;
+                affected.removed.push(path.clone());
+                affected.written.extend(matches!(intent, Intent::Replace(_)).then(|| path.clone()));
+                Verdict::Proceed
+            }
+            Intent::Rename { from, to, exchange } => {
+                self.rename(keeper, from, to, *exchange, affected)?;
+                Verdict::Proceed
+            }
+            Intent::Link { from, to } => {
+                if let Some((_, status)) = keeper.ground.locate(from, Access::Search)? {
+                    self.links.add(&status, from);
+                    self.links.add(&status, to);
+                }
+                self.touch(keeper, to, false)?;
+                affected.written.push(to.clone());
+                Verdict::Proceed
+            }
+        };
+        // The record is on disk before the change is, so that a crash loses neither.
+        let flushed = self.log.as_mut().map_or(Ok(()), Log::flush);
+        flushed.map(|()| verdict).map_err(|error| self.refuse(Errno::NOSPC, &error.to_string()))
+    }
+
+    /// Says whether the sweeping thread has to be woken.
+    pub fn conclude(&mut self, keeper: &Inner, affected: Affected, succeeded: bool) -> bool {
+        if succeeded {
+            self.apply(keeper, affected);
+        } else if let Some(stamp) = affected.linked {
+            keeper.ground.shared.store.unlink_kept(&stamp);
+        }
+        let due = Instant::now() + super::sweep::SETTLE;
+        let is_sooner = self.due.is_none_or(|known| due < known);
+        if is_sooner {
+            self.due = Some(due);
+        }
+        is_sooner
+    }
+
+    fn apply(&mut self, keeper: &Inner, affected: Affected) {
+        let take = |touch: &mut Touch| {
+            let closed = keeper.writer.closed();
+            (
+                touch.now.take(),
+                std::mem::replace(&mut touch.writers, closed),
+                std::mem::take(&mut touch.origin),
+            )
+        };
+        affected.removed.iter().for_each(|path| _ = self.touches.get_mut(path).map(take));
+        let moved: Vec<_> =
+            affected.moves.iter().map(|(from, _)| self.touches.get_mut(from).map(take)).collect();
+        for ((_, to), moved) in affected.moves.iter().zip(moved) {
+            if let Some((touch, moved)) = self.touches.get_mut(to).zip(moved) {
+                (touch.now, touch.writers, touch.origin) = moved;
+                self.restamp(keeper, to);
+            }
+        }
+        for path in &affected.restamped {
+            self.touches.get_mut(path).into_iter().for_each(|touch| touch.set_attributes = true);
+            self.restamp(keeper, path);
+        }
+        for path in &affected.written {
+            if let Some(touch) = self.touches.get_mut(path) {
+                (touch.writers, touch.origin) = (Writers::Open, Origin::Written);
+            }
+        }
+    }
+
+    /// Takes a path's new status after a change that has left its contents alone.
+    fn restamp(&mut self, keeper: &Inner, path: &[u8]) {
+        let Some(touch) = self.touches.get_mut(path) else { return };
+        if touch.writers != Writers::Closed && touch.origin == Origin::Written {
+            return;
+        }
+        match (keeper.ground.locate(path, Access::Search), touch.now) {
+            (Ok(Some((_, status))), Some(old))
+                if old.is_folder() || old.size == status.stx_size =>
+            {
+                touch.now = entry_of(&status).map(|new| Entry { content: old.content, ..new });
+            }
+            _ => touch.writers = Writers::Open,
+        }
+    }
+
+    /// Readies a file for a change that reaches it under all its names.
+    fn change_in_place(
+        &mut self,
+        keeper: &Inner,
+        path: &[u8],
+        writes: bool,
+        paths: &mut Vec<Vec<u8>>,
+    ) -> Result<Verdict> {
+        let found = self.touch(keeper, path, false)?;
+        paths.push(path.to_vec());
+        let Some((place, status)) = found else { return Ok(Verdict::Proceed) };
+        if writes {
+            self.keep(keeper, path, &place, &status, Method::Copy)?;
+        }
+        if status.stx_nlink == 1 || beneath::file_type(&status) != FileType::RegularFile {
+            return Ok(Verdict::Proceed);
+        }
+        let may_search = self.touches[path].first.area_as_file().class != Class::Generated;
+        let Some(names) = self.links.all_names(&keeper.ground, path, &status, may_search) else {
+            return Ok(Verdict::CopyFirst);
+        };
+        for name in names.into_iter().filter(|name| name != path) {
+            if let Some((place, status)) = self.touch(keeper, &name, false)?.filter(|_| writes) {
+                self.keep(keeper, &name, &place, &status, Method::Copy)?;
+            }
+            paths.push(name);
+        }
+        Ok(Verdict::Proceed)
+    }
+
+    /// Keeps the file that is about to lose its name.
+    fn displace(&mut self, keeper: &Inner, path: &[u8], affected: &mut Affected) -> Result<()> {
+        let Some((place, status)) = self.touch(keeper, path, false)? else { return Ok(()) };
+        let needs_diff = self.touches[path].first.area_as_file().is_ordinary()
+            && status.stx_size <= keeper.ground.shared.limits.file_bytes.into();
+        let method = match status.stx_size {
+            // It could still be written through its other names.
+            _ if status.stx_nlink > 1 => Method::Copy,
+            LINK_BYTES.. if !needs_diff => Method::LinkOrCopy,
+            _ => Method::CopyOrLink,
+        };
+        affected.linked = self.keep(keeper, path, &place, &status, method)?;
+        Ok(())
+    }
+
+    fn rename(
+        &mut self,
+        keeper: &Inner,
+        from: &[u8],
+        to: &[u8],
+        exchange: bool,
+        affected: &mut Affected,
+    ) -> Result<()> {
+        let source = self.touch(keeper, from, false)?;
+        let target = self.touch(keeper, to, false)?;
+        let identity =
+            |found: &Found| found.as_ref().map(|(_, status)| Entry::new(status).identity);
+        // The kernel does nothing for two names of one file, and refuses to move a folder into itself.
+        if identity(&source) == identity(&target) || as_path(to).starts_with(as_path(from)) {
+            return Ok(());
+        }
+        drop((source, target));
+        if exchange {
+            self.follow(keeper, to, from, affected)?;
+        } else {
+            self.displace(keeper, to, affected)?;
+        }
+        self.follow(keeper, from, to, affected)
+    }
+
+    /// Touches all that a rename moves, at both ends.
+    fn follow(
+        &mut self,
+        keeper: &Inner,
+        from: &[u8],
+        to: &[u8],
+        affected: &mut Affected,
+    ) -> Result<()> {
+        let carried = self.touches[from].first.area_as_file().class != Class::Generated;
+        let mut waiting = vec![(from.to_vec(), to.to_vec())];
+        while let Some((from, to)) = waiting.pop() {
+            let found = self.touch(keeper, &from, carried)?;
+            self.touch(keeper, &to, carried)?;
+            match found {
+                Some((place, status)) if beneath::file_type(&status) == FileType::Directory => {
+                    // The agent cannot reach into a folder that its user may not list, either.
+                    let names =
+                        names_in(&keeper.ground, &place, Access::Search).unwrap_or_default();
+                    let inner = names.iter().map(|name| (join(&from, name), join(&to, name)));
+                    waiting.extend(inner.filter(|(from, _)| !keeper.ground.hidden.has_path(from)));
+                }
+                Some((place, status)) => self.note_moved(keeper, &from, &to, &place, &status),
+                None => {}
+            }
+            affected.moves.push((from, to));
+        }
+        Ok(())
+    }
+
+    fn note_moved(
+        &mut self,
+        keeper: &Inner,
+        from: &[u8],
+        to: &[u8],
+        place: &Place,
+        status: &Statx,
+    ) {
+        if status.stx_nlink > 1 {
+            self.links.add(status, to);
+        }
+        let (shared, touch) = (&keeper.ground.shared, &self.touches[from]);
+        let is_listed =
+            [touch, &self.touches[to]].iter().any(|it| it.first.area_as_file().is_ordinary());
+        if let Some(entry) = touch.now.filter(|_| touch.origin == Origin::Precious && is_listed)
+            && entry.size <= shared.limits.file_bytes.into()
+            && self.moved_bytes < MOVED_BYTES
+        {
+            self.moved_bytes += entry.size;
+            _ = shared.store.keep(place, &entry, Method::CopyIfRoomy);
+        }
+    }
+
+    /// Stores a path's contents if they are precious. Gives their stamp if that was done by a link.
+    fn keep(
+        &mut self,
+        keeper: &Inner,
+        path: &[u8],
+        place: &Place,
+        status: &Statx,
+        method: Method,
+    ) -> Result<Option<Stamp>> {
+        let touch = &self.touches[path];
+        let Some(entry @ Entry { content: Content::Stamped(stamp), .. }) =
+            touch.now.filter(|_| touch.origin == Origin::Precious)
+        else {
+            return Ok(None);
+        };
+        let (errno, why) = match keeper.ground.shared.store.keep(place, &entry, method) {
+            Ok(Kept::Linked) => return Ok(Some(stamp)),
+            Ok(Kept::Copied) => {
+                self.copies.push(stamp);
+                return Ok(None);
+            }
+            Ok(Kept::Packed | Kept::Already) => return Ok(None),
+            Err(Unkept::NoRoom) => (
+                Errno::NOSPC,
+                format!(
+                    "the store has no room for its {} bytes; free space or raise files.max_store_mb",
+                    status.stx_size
+                ),
+            ),
+            Err(Unkept::Failed(cause)) => {
+                (Errno::from_io_error(&cause).unwrap_or(Errno::IO), cause.to_string())
+            }
+        };
+        Err(self.refuse(errno, &format!("{:?} cannot be kept for undo: {why}", as_path(path))))
+    }
+
+    fn refuse(&mut self, errno: Errno, why: &str) -> Errno {
+        let message = format!(
+            "A change was refused, because {why}. `--no-undo GLOB` lets files be changed without being kept."
+        );
+        self.notices = vec![Notice { code: "not_kept", message }];
+        errno
+    }
+
+    /// Notes that a path is about to change, and gives what is there.
+    fn touch(&mut self, keeper: &Inner, path: &[u8], carried: bool) -> Result<Found> {
+        let found = keeper.ground.locate(path, Access::Search)?;
+        let current = found.as_ref().and_then(|(_, status)| entry_of(status));
+        let mut touch = match self.touches.remove(path) {
+            None if self.touches.len() >= 2 * keeper.ground.shared.limits.max_files => {
+                return Err(self.refuse(
+                    Errno::NOSPC,
+                    "the turn has touched twice as many names as files.max_files allows",
+                ));
+            }
+            None => self.first_touch(keeper, path, &found, carried),
+            Some(touch) if touch.writers == Writers::Closed && differ(touch.now, current) => {
+                self.after_outsider(keeper, path, touch, &found)
+            }
+            Some(mut touch) => {
+                touch.update(current);
+                touch.first.carried |= carried;
+                touch
+            }
+        };
+        touch.serial = self.serial;
+        let now = Instant::now();
+        match self.pending.get_mut(path) {
+            Some(pending) => pending.due = pending.due.min(now),
+            None => {
+                _ = self
+                    .pending
+                    .insert(path.to_vec(), Pending { reported: touch.now, since: now, due: now })
+            }
+        }
+        self.touches.insert(path.to_vec(), touch);
+        Ok(found)
+    }
+
+    fn first_touch(&mut self, keeper: &Inner, path: &[u8], found: &Found, carried: bool) -> Touch {
+        let mut before = found.as_ref().and_then(|(_, status)| entry_of(status));
+        let is_folder = before.is_some_and(|entry| entry.is_folder());
+        self.learn(keeper, if is_folder { path } else { split(path).0 });
+        let areas =
+            [self.classifier.file(&self.rules, path), self.classifier.folder(&self.rules, path)];
+        let mut origin = Origin::Written;
+        if let Some(entry) = before.as_mut().filter(|_| !is_folder) {
+            let is_exempt = matches!(&keeper.writer, Writer::Sandbox(keeping)
+                if areas[0].class == Class::Generated || keeping.exempt.contains(as_path(path), false));
+            (entry.content, origin) = match keeper.ground.hidden.secrets.has_file(path) {
+                true => (Content::Hidden, Origin::Exempt),
+                false if is_exempt => (Content::Stamped(entry.stamp()), Origin::Exempt),
+                false => (Content::Stamped(entry.stamp()), Origin::Precious),
+            };
+        }
+        let attributes = found.as_ref().filter(|_| origin != Origin::Exempt);
+        let attributes = attributes
+            .map(|(place, status)| Attributes::of(&place.folder, &place.name, status).into());
+        let first = FirstTouch { before, attributes, areas, carried };
+        self.log.iter_mut().for_each(|log| log.add(&log::Record::Touch(path, first.clone())));
+        Touch { first, now: before, writers: keeper.writer.closed(), origin, ..Touch::default() }
+    }
+
+    /// Someone else has changed a path since the turn last did. What they wrote is as precious as what was there first.
+    fn after_outsider(
+        &mut self,
+        keeper: &Inner,
+        path: &[u8],
+        earlier: Touch,
+        found: &Found,
+    ) -> Touch {
+        let theirs = self.first_touch(keeper, path, found, earlier.first.carried);
+        if !earlier.has_changed(&keeper.ground.shared.store) {
+            self.pending.remove(path);
+            return Touch { shared: true, ..theirs };
+        }
+        let log = self.log.iter_mut();
+        log.for_each(|log| log.add(&log::Record::Touch(path, earlier.first.clone())));
+        if theirs.origin == Origin::Precious {
+            let name = rescue_name(path, self.rescued.len());
+            self.log
+                .iter_mut()
+                .for_each(|log| log.add(&log::Record::Rescue(&name, theirs.first.clone())));
+            self.rescued.push((name, theirs.first.clone()));
+        }
+        Touch { first: earlier.first, shared: true, pace: earlier.pace, ..theirs }
+    }
+
+    /// Takes in the rules of a folder and of those above it.
+    fn learn(&mut self, keeper: &Inner, path: &[u8]) {
+        if self.learnt.contains(path) {
+            return;
+        }
+        for path in std::iter::once(&b""[..]).chain(prefixes(path)) {
+            if self.learnt.insert(path.to_vec())
+                && self.classifier.folder(&self.rules, path).class != Class::Generated
+                && let Ok(folder) = keeper.ground.folder(path)
+            {
+                self.rules.learn_from(folder.as_fd(), path);
+            }
+        }
+    }
+}
+
+impl FirstTouch {
+    pub fn area_as_file(&self) -> Area {
+        self.areas[0]
+    }
+
+    pub fn area_as_folder(&self) -> Area {
+        self.areas[1]
+    }
+
+    /// The area of its change, which counts as a file's if either side is one.
+    pub fn area(&self, after: Option<Entry>) -> Area {
+        self.areas[usize::from(is_of_folder([self.before, after]))]
+    }
+}
+
+impl Touch {
+    /// Takes in what is at the path now. It keeps what it knew of the contents, if they cannot have changed.
+    pub fn update(&mut self, current: Option<Entry>) {
+        let is_unwritten = self.origin != Origin::Written || self.writers == Writers::Closed;
+        match (self.now, current) {
+            (Some(old), Some(new))
+                if old.is_secret()
+                    || (old.same_version(&new)
+                        && (is_unwritten || (old.ctime == new.ctime && !old.racy))) =>
+            {
+                self.now = Some(Entry { content: old.content, ..new });
+            }
+            _ => (self.now, self.origin) = (current, Origin::Written),
+        }
+    }
+
+    /// Whether the turn has made a difference here, attributes aside.
+    pub fn has_changed(&self, store: &crate::store::Store) -> bool {
+        let [before, now] =
+            [self.first.before, self.now].map(|side| side.map(|it| store.resolve(it)));
+        !crate::entry::alike(before, now)
+    }
+}
+
+impl Writer {
+    /// The state of a path that it has no file open for. A restore lends modes to folders as it goes, so what is
+    /// seen of its paths before its end proves nothing.
+    pub(super) fn closed(&self) -> Writers {
+        match self {
+            Writer::Sandbox(_) => Writers::Closed,
+            Writer::Restore(_) => Writers::Unknown,
+        }
+    }
+}
+
+/// FIFOs, sockets and devices count as absent.
+pub fn entry_of(status: &Statx) -> Option<Entry> {
+    let entry = Entry::new(status);
+    match entry.file_type() {
+        FileType::Directory => {
+            Some(Entry { identity: entry.identity, ..Entry::folder(entry.mode) })
+        }
+        FileType::RegularFile | FileType::Symlink => Some(entry),
+        _ => None,
+    }
+}
+
+/// Whether their statuses show a change. A new or removed link changes only `ctime`, which does not count.
+pub fn differ(one: Option<Entry>, other: Option<Entry>) -> bool {
+    match (one, other) {
+        (Some(a), Some(b)) if a.is_folder() => a.mode != b.mode,
+        (Some(a), Some(b)) => a.mode != b.mode || !a.same_version(&b),
+        (a, b) => a.is_some() || b.is_some(),
+    }
+}
+
+fn rescue_name(path: &[u8], earlier: usize) -> Vec<u8> {
+    const MAX_STEM: usize = 200;
+    let (folder, name) = split(path);
+    let suffix = format!(".outside-{}", earlier + 1);
+    join(folder, &[&name[..name.len().min(MAX_STEM)], suffix.as_bytes()].concat())
+}

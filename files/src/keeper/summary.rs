@@ -1,0 +1,280 @@
+//! Turns a keeper's record into the turn's net edits, at its end or after a crash.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::io::Read;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use rustix::fs::FileType;
+
+use super::record::{FirstTouch, Origin, Touch, Writers, differ, entry_of};
+use super::{Inner, Writer};
+use crate::attributes::Attributes;
+use crate::class::{Class, Counter};
+use crate::entry::alike;
+use crate::feed::Sender;
+use crate::look::Looker;
+use crate::outcome::Summary;
+use crate::restore::place::{Access, Ground};
+use crate::store::Stored;
+use crate::store::log::{Log, TurnLog};
+use crate::store::turns::Edit;
+use crate::{Content, Entry, Error, Root, Shared, beneath, lock};
+
+/// A change this soon after a log's last record is one that the crash kept from being seen.
+const UNSEEN_NANOS: i64 = 1_000_000_000;
+const BLOCK_BYTES: u64 = 256 << 10;
+const MOVED: &str = "The workdir was moved or removed during the turn. The turn's own changes are listed, and an undo needs the folder back at its path.";
+
+/// `observed` is every difference that the index found since the turn began, whoever made it.
+pub fn summarize(
+    keeper: &Inner,
+    log: Log,
+    observed: Option<Vec<Edit>>,
+    sender: &Sender,
+) -> Summary {
+    let ground = &keeper.ground;
+    let (mut touches, rescued, copies) = {
+        let record = &mut *lock(&keeper.record);
+        (
+            std::mem::take(&mut record.touches),
+            std::mem::take(&mut record.rescued),
+            std::mem::take(&mut record.copies),
+        )
+    };
+    let mut outside = BTreeSet::new();
+    let held = match &keeper.writer {
+        Writer::Sandbox(keeping) => &keeping.held[..],
+        Writer::Restore(_) => &[],
+    };
+    let held: HashSet<_> = held.iter().map(|path| path.as_os_str().as_encoded_bytes()).collect();
+    let is_in_place = ground.is_at_its_path();
+    if !is_in_place {
+        sender.notice("moved", MOVED);
+    }
+    let file = |side: Option<Entry>| side.filter(|entry| !entry.is_folder());
+    for Edit { path, before, after, .. } in observed.filter(|_| is_in_place).unwrap_or_default() {
+        match touches.get_mut(&path) {
+            Some(touch) => {
+                touch.shared |=
+                    !held.contains(&path[..]) && differ(file(before), file(touch.first.before))
+            }
+            None if differ(file(before), file(after)) => _ = outside.insert(path),
+            None => {}
+        }
+    }
+    for (path, touch) in &touches {
+        let was_changed_since = || {
+            let current = ground
+                .locate(path, Access::Search)
+                .map(|found| found.and_then(|it| entry_of(&it.1)));
+            current.is_ok_and(|current| differ(file(touch.now), file(current)))
+        };
+        let is_watched = touch.writers == Writers::Closed
+            && touch.first.area_as_file().class != Class::Generated;
+        if touch.shared || (is_watched && was_changed_since()) {
+            outside.insert(path.clone());
+        }
+    }
+    let is_held = |touch: &Touch| {
+        matches!(keeper.writer, Writer::Sandbox(_))
+            && touch.writers != Writers::Closed
+            && touch.now.is_some_and(|now| now.file_type() == FileType::RegularFile)
+    };
+    let held =
+        touches.iter().filter(|(_, touch)| is_held(touch)).map(|(path, _)| path.clone()).collect();
+    let mut summary =
+        net(ground, touches, rescued, matches!(keeper.writer, Writer::Restore(_)), log);
+    let needed: HashSet<_> =
+        summary.edits.iter().filter_map(|edit| edit.before?.content.stamp()).collect();
+    copies
+        .iter()
+        .filter(|stamp| !needed.contains(*stamp))
+        .for_each(|stamp| ground.shared.store.drop_copy(stamp));
+    (summary.outside, summary.held) = (outside.into_iter().collect(), held);
+    summary
+}
+
+/// The edits of a turn that a crash cut short. The caller has a lease.
+pub fn recover(shared: &Arc<Shared>, found: TurnLog) -> Result<Summary, Error> {
+    let TurnLog { workdir, touches, rescued, written_at, is_restore, log } = found;
+    let ground = Ground::open(Arc::clone(shared), Root::Path(workdir))?;
+    let (mut looker, store) = (Looker::new(shared, &ground.hidden), &shared.store);
+    let originals = touches
+        .values()
+        .chain(rescued.iter().map(|(_, first)| first))
+        .filter_map(|first| first.before);
+    let originals: HashMap<_, _> =
+        originals.filter(|it| !it.is_folder()).map(|it| (it.identity, it)).collect();
+    let mut look = |path: &[u8], first: FirstTouch| {
+        let Ok(found) = ground.locate(path, Access::Search) else {
+            return Touch { now: first.before, first, ..Touch::default() };
+        };
+        let mut now = found.as_ref().and_then(|(_, status)| entry_of(status));
+        if let (Some(entry), Some((place, status))) =
+            (now.as_mut().filter(|it| !it.is_folder()), &found)
+        {
+            let original = originals.get(&entry.identity);
+            // The crash came between the store's link to it and its removal.
+            original.and_then(|it| it.content.stamp()).inspect(|stamp| store.unlink_kept(stamp));
+            match original.filter(|it| it.same_version(entry) && !store.has(it)) {
+                Some(original) => entry.content = original.content,
+                None if first.area_as_file().is_ordinary() && entry.size <= looker.file_bytes => {
+                    *entry = looker
+                        .look(place.folder.as_fd(), path, status, None)
+                        .ok()
+                        .flatten()
+                        .unwrap_or(*entry);
+                }
+                None => {}
+            }
+        }
+        let shared = now.is_some_and(|now| {
+            now.ctime > written_at + UNSEEN_NANOS && differ(first.before, Some(now))
+        });
+        Touch { first, now, shared, set_attributes: true, ..Touch::default() }
+    };
+    let touches: BTreeMap<_, _> = touches
+        .into_iter()
+        .map(|(path, first)| (look(&path, first), path))
+        .map(|(touch, path)| (path, touch))
+        .collect();
+    let outside =
+        touches.iter().filter(|(_, touch)| touch.shared).map(|(path, _)| path.clone()).collect();
+    Ok(Summary { outside, ..net(&ground, touches, rescued, is_restore, log) })
+}
+
+fn net(
+    ground: &Ground,
+    touches: BTreeMap<Vec<u8>, Touch>,
+    rescued: Vec<(Vec<u8>, FirstTouch)>,
+    is_restore: bool,
+    log: Log,
+) -> Summary {
+    let store = &ground.shared.store;
+    let (mut edits, mut carried, mut counter) = (Vec::new(), Vec::new(), Counter::default());
+    for (path, touch) in touches {
+        let [mut before, mut after] =
+            [touch.first.before, touch.now].map(|side| side.map(|it| store.resolve(it)));
+        if let (Some(before), Some(after), Origin::Written) =
+            (&mut before, &mut after, touch.origin)
+        {
+            compare_with_copy(ground, &path, before, after);
+        }
+        let has_new_attributes = || {
+            let Ok(Some((place, status))) = ground.locate(&path, Access::Search) else {
+                return false;
+            };
+            touch
+                .first
+                .attributes
+                .as_ref()
+                .is_some_and(|it| **it != Attributes::of(&place.folder, &place.name, &status))
+        };
+        let is_other_file = before.map(|it| it.identity) != after.map(|it| it.identity);
+        if alike(before, after)
+            && !((touch.set_attributes || is_other_file) && has_new_attributes())
+        {
+            continue;
+        }
+        let area = touch.first.area(after);
+        counter.add(&path, area, [before, after]);
+        carried.push(touch.first.carried);
+        let (class, contested, attributes) = (area.class, touch.shared, touch.first.attributes);
+        edits.push(Edit { path, before, after, class, undone: true, contested, attributes });
+    }
+    if !is_restore {
+        limit_undo(&mut edits, &carried);
+    }
+    edits.extend(rescued.into_iter().map(|(path, first)| Edit {
+        class: Class::Ignored,
+        attributes: first.attributes,
+        ..Edit::new(path, first.before.map(|it| store.resolve(it)), None)
+    }));
+    follow_moves(&mut edits);
+    Summary { edits, counts: counter.into_counts(), log: Some(log), ..Summary::default() }
+}
+
+/// A large file that still begins with all of its copy needs that copy no longer: it is unchanged, or has only grown.
+fn compare_with_copy(ground: &Ground, path: &[u8], before: &mut Entry, after: &mut Entry) {
+    let (Content::Stamped(stamp), Content::Unknown) = (before.content, after.content) else {
+        return;
+    };
+    let hash = || {
+        let Stored::File(copy) = ground.shared.store.get(before)? else { return None };
+        let (place, _) = ground.locate(path, Access::Search).ok()??;
+        let (file, status) = beneath::open_file(&place.folder, &place.name).ok()?;
+        let (mut hasher, mut left) = (blake3::Hasher::new(), before.size);
+        // Reading a file that is mostly holes could take for ever.
+        (status.stx_blocks.saturating_mul(512 * 4) >= before.size).then_some(())?;
+        while left > 0 {
+            let [old, new] = [&copy, &file]
+                .map(|it| beneath::read_up_to(it.take(left), BLOCK_BYTES.min(left)).ok());
+            let block = old.filter(|old| !old.is_empty() && Some(old) == new.as_ref())?;
+            hasher.update(&block);
+            left -= block.len() as u64;
+        }
+        after
+            .same_version(&Entry::new(&beneath::status(&file, b"").ok()?))
+            .then(|| hasher.finalize())
+    };
+    if after.size < before.size || (after.size > before.size && after.identity != before.identity) {
+        return;
+    }
+    let Some(hash) = hash().map(<[u8; 32]>::from) else { return };
+    if after.size == before.size {
+        after.content = before.content;
+    } else {
+        ground.shared.store.note_hash(&stamp, &hash);
+        before.content = Content::Hashed(hash);
+    }
+}
+
+/// Decides which changes in generated folders and in the workdir's `.git` an undo takes back.
+fn limit_undo(edits: &mut [Edit], carried: &[bool]) {
+    // A file that is the same on both sides of a move needs no copy, and a folder is known by its identity.
+    let key = |side: Option<Entry>| {
+        side.and_then(|it| {
+            if it.is_folder() {
+                Some((it.identity, None))
+            } else {
+                Some((0, Some(it.content.stamp()?)))
+            }
+        })
+    };
+    let sides = |side: fn(&Edit) -> Option<Entry>| -> HashMap<_, _> {
+        let counts = edits
+            .iter()
+            .zip(carried)
+            .map(|(edit, carried)| (edit, *carried || edit.class != Class::Generated));
+        counts.filter_map(|(edit, counts)| Some((key(side(edit))?, counts))).collect()
+    };
+    let (left, arrived) = (sides(|edit| edit.before), sides(|edit| edit.after));
+    let is_moved =
+        |key| left.get(&key).zip(arrived.get(&key)).is_some_and(|(from, to)| *from || *to);
+    let is_gone = |name: &[u8]| edits.iter().any(|edit| edit.path == name && edit.after.is_none());
+    let is_wrecked = [&b".git/HEAD"[..], b".git/objects", b".git/refs"].into_iter().any(is_gone);
+    for edit in edits {
+        edit.undone = match edit.class {
+            Class::Ordinary | Class::Ignored => true,
+            Class::Generated => [edit.before, edit.after].into_iter().filter_map(key).any(is_moved),
+            // An object that comes back changes no branch.
+            Class::Repository => {
+                is_wrecked || (edit.after.is_none() && edit.path.starts_with(b".git/objects/"))
+            }
+        };
+    }
+}
+
+/// Gives each original that was not stored the status by which it can be found now.
+fn follow_moves(edits: &mut [Edit]) {
+    let afters = edits.iter().filter_map(|edit| edit.after);
+    let now: HashMap<_, _> = afters
+        .filter_map(|it| Some((it.content.stamp()?, (it.identity, it.mtime, it.ctime))))
+        .collect();
+    for before in edits.iter_mut().filter_map(|edit| edit.before.as_mut()) {
+        if let Some(found) = before.content.stamp().and_then(|stamp| now.get(&stamp)) {
+            (before.identity, before.mtime, before.ctime) = *found;
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Foresees whether there is room for a restore: in the store for what it replaces, and in the folder for the rest.
+
+use std::collections::HashSet;
+
+use rustix::fs::FileType;
+
+use super::place::{Access, Ground};
+use super::survey::{Items, Supply, file, moves};
+use crate::entry::device;
+use crate::store::room_of;
+use crate::{Error, beneath};
+
+/// Holds each file that would be replaced although it cannot be kept, and says whether there was any.
+pub fn hold_unkeepable(ground: &Ground, items: &mut Items, access: Access) -> bool {
+    let (store, linkable, user) =
+        (&ground.shared.store, ground.linkable_device(), rustix::process::geteuid());
+    let moving: HashSet<_> = moves(items).map(|(from, _)| from).collect();
+    let is_from_store = |supply: &Option<Supply>| matches!(supply, Some(Supply::Store));
+    let spared = items
+        .values()
+        .filter(|item| item.is_due() && is_from_store(&item.supply))
+        .map(|item| item.new_bytes)
+        .sum();
+    let (mut copied, mut bytes, mut any) = (Vec::new(), 0, false);
+    for (path, item) in
+        items.iter_mut().filter(|(_, item)| item.is_due() && file(item.found).is_some())
+    {
+        let is_stored = !item.has_changed && item.want.expected.is_some_and(|it| store.has(&it));
+        if is_stored || moving.contains(path) || matches!(item.supply, Some(Supply::Itself)) {
+            continue;
+        }
+        let Ok(Some((place, status))) = ground.find(path, access) else { continue };
+        let is_own = user.is_root() || user.as_raw() == status.stx_uid;
+        let is_file = beneath::file_type(&status) == FileType::RegularFile;
+        if is_file && is_own && status.stx_nlink == 1 && linkable == Some(device(&status)) {
+            continue;
+        } else if is_file && !is_own && beneath::open_file(&place.folder, &place.name).is_err() {
+            item.block("It cannot be read, and so cannot be kept.");
+            any = true;
+        } else {
+            bytes += room_of(&status);
+            copied.push(item);
+        }
+    }
+    if store.could_take(bytes, spared) {
+        return any;
+    }
+    copied.iter_mut().for_each(|item| item.block("The store has no room to keep it."));
+    true
+}
+
+pub fn check_disk(ground: &Ground, items: &Items) -> Result<(), Error> {
+    let needed = items.values().filter(|item| item.is_due()).map(|item| item.new_bytes).sum();
+    match ground.free_bytes() {
+        Some(free) if free < needed => {
+            Err(Error::NoRoom { folder: ground.path().into(), needed, free })
+        }
+        Some(_) | None => Ok(()),
+    }
+}

@@ -1,0 +1,164 @@
+//! Files that are kept whole: as a copy, or as the last link to a file that was removed.
+//!
+//! Each is named `KEY-BYTES`, by its stamp and the room that it takes.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
+
+use rustix::fs::{AtFlags, CWD, Statx};
+
+use super::pack::{self, Key};
+use super::room::Purpose;
+use super::{Kept, Slot, Store, Unkept};
+use crate::entry::Stamp;
+use crate::restore::place::Place;
+use crate::{Entry, beneath};
+
+pub const COPIES: &str = "copies";
+pub const LINKS: &str = "links";
+
+#[derive(Clone, Copy)]
+pub struct Whole {
+    pub bytes: u64,
+    pub is_link: bool,
+    /// Only the recording that made it has asked for it to be kept.
+    is_private: bool,
+}
+
+impl Store {
+    /// The path of the link that holds an entry's bytes. It is the file itself, and can be moved back.
+    pub fn link_of(&self, entry: &Entry) -> Option<(Stamp, PathBuf)> {
+        let stamp = entry.content.stamp()?;
+        Some((stamp, self.path_of(&pack::key(&stamp), self.whole(&stamp).filter(|it| it.is_link)?)))
+    }
+
+    /// Removes the link to a file that has a name in a workdir again, or still.
+    pub fn unlink_kept(&self, stamp: &Stamp) {
+        self.remove_whole(&pack::key(stamp), |slot| slot.place.is_link);
+    }
+
+    /// Removes a copy that turned out not to be needed, unless another recording relies on it.
+    pub fn drop_copy(&self, stamp: &Stamp) {
+        self.remove_whole(&pack::key(stamp), |slot| slot.place.is_private);
+    }
+
+    pub(super) fn link(&self, place: &Place, stamp: &Stamp) -> Result<Kept, Unkept> {
+        let status = place.status().ok().flatten().ok_or(Unkept::NoRoom)?;
+        let whole = Whole { bytes: room_of(&status), is_link: true, is_private: false };
+        let path = self.path_of(&pack::key(stamp), whole);
+        rustix::fs::linkat(&place.folder, &*place.name, CWD, path, AtFlags::empty())
+            .map_err(Unkept::from_errno)?;
+        self.add_whole(stamp, whole);
+        Ok(Kept::Linked)
+    }
+
+    pub(super) fn copy_whole(
+        &self,
+        file: &File,
+        status: &Statx,
+        stamp: &Stamp,
+        purpose: Purpose,
+    ) -> Result<Kept, Unkept> {
+        let whole = Whole { bytes: room_of(status), is_link: false, is_private: true };
+        let path = self.path_of(&pack::key(stamp), whole);
+        // A name that a crash left half-written would count as kept, so the copy has none until it is whole.
+        let draft = tempfile::Builder::new().make_in(self.dir.join(COPIES), |path| {
+            File::options().write(true).create_new(true).mode(0o600).open(path)
+        })?;
+        // A reflink takes no room.
+        if rustix::fs::ioctl_ficlone(draft.as_file(), file).is_err() {
+            if !self.find_room(whole.bytes, purpose) {
+                return Err(Unkept::NoRoom);
+            }
+            beneath::copy_data(file, draft.as_file(), status.stx_size)?;
+        }
+        // It has no hash that would show damage, and the original is about to be overwritten.
+        draft.as_file().sync_data()?;
+        draft.persist(path).map_err(io::Error::from)?;
+        self.used_bytes.fetch_add(whole.bytes, Ordering::Relaxed);
+        self.add_whole(stamp, whole);
+        Ok(Kept::Copied)
+    }
+
+    /// Says whether it is kept already, in which case it now has more than one user.
+    pub(super) fn claim(&self, stamp: &Stamp) -> bool {
+        let claim = |slot: &mut Slot<Whole>, now| (slot.used, slot.place.is_private) = (now, false);
+        self.with_slots(|slots, now| {
+            slots.whole.get_mut(&pack::key(stamp)).map(|slot| claim(slot, now))
+        })
+        .is_some()
+    }
+
+    /// Asking counts as a use.
+    pub(super) fn whole(&self, stamp: &Stamp) -> Option<Whole> {
+        self.with_slots(|slots, now| {
+            let slot = slots.whole.get_mut(&pack::key(stamp))?;
+            slot.used = now;
+            Some(slot.place)
+        })
+    }
+
+    pub(super) fn open_whole(&self, stamp: &Stamp) -> Option<File> {
+        File::open(self.path_of(&pack::key(stamp), self.whole(stamp)?)).ok()
+    }
+
+    pub(super) fn remove_whole(&self, key: &Key, may_go: impl Fn(&Slot<Whole>) -> bool) {
+        let taken = self.with_slots(|slots, _| {
+            may_go(slots.whole.get(key)?).then(|| slots.whole.remove(key))?
+        });
+        let Some(Slot { place: whole, .. }) = taken else { return };
+        match fs::remove_file(self.path_of(key, whole)) {
+            Ok(()) => self.release(if whole.is_link { 0 } else { whole.bytes }),
+            Err(error) => tracing::warn!(%error, "cannot remove a kept file"),
+        }
+    }
+
+    /// Removes the unfinished copies that a crash has left. Nothing may be copying.
+    pub(super) fn remove_drafts(&self) {
+        let files = fs::read_dir(self.dir.join(COPIES)).into_iter().flatten().flatten();
+        files
+            .filter(|file| file.file_name().as_encoded_bytes().starts_with(b"."))
+            .for_each(|file| _ = fs::remove_file(file.path()));
+    }
+
+    fn add_whole(&self, stamp: &Stamp, place: Whole) {
+        self.with_slots(|slots, used| {
+            // Two recordings may have copied it at once.
+            let is_private = place.is_private
+                && slots.whole.get(&pack::key(stamp)).is_none_or(|slot| slot.used == 0);
+            slots
+                .whole
+                .insert(pack::key(stamp), Slot { place: Whole { is_private, ..place }, used })
+        });
+    }
+
+    fn path_of(&self, key: &Key, whole: Whole) -> PathBuf {
+        let name = format!("{:032x}-{}", u128::from_be_bytes(*key), whole.bytes);
+        self.dir.join(if whole.is_link { LINKS } else { COPIES }).join(name)
+    }
+}
+
+pub fn list(dir: &Path) -> impl Iterator<Item = (Key, Whole)> {
+    list_in(dir, false).chain(list_in(dir, true))
+}
+
+pub fn list_in(dir: &Path, is_link: bool) -> impl Iterator<Item = (Key, Whole)> + use<> {
+    let files = fs::read_dir(dir.join(if is_link { LINKS } else { COPIES }))
+        .into_iter()
+        .flatten()
+        .flatten();
+    files.filter_map(move |file| {
+        let name = file.file_name();
+        let (key, bytes) = name.to_str()?.split_once('-')?;
+        let whole = Whole { bytes: bytes.parse().ok()?, is_link, is_private: false };
+        Some((u128::from_str_radix(key, 16).ok()?.to_be_bytes(), whole))
+    })
+}
+
+/// Holes take none.
+pub fn room_of(status: &Statx) -> u64 {
+    status.stx_size.min(status.stx_blocks.saturating_mul(512))
+}
