@@ -17,6 +17,7 @@ PATH=/usr/local/bin:/usr/bin:/bin
 need chattr e2fsprogs
 need curl curl
 need git git
+need hostname hostname
 need mount mount
 need npm npm
 need openssl openssl
@@ -24,6 +25,7 @@ need pgrep procps
 need python3 python3
 python3 -m pip --version >/dev/null 2>&1 || missing="$missing python3-pip"
 need unshare util-linux
+need xz xz-utils
 [ -e /etc/ssl/certs/ca-certificates.crt ] || [ ! -e /etc/debian_version ] ||
     missing="$missing ca-certificates"
 case ${1:-} in

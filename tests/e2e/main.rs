@@ -72,6 +72,7 @@ mod network;
 mod policies;
 mod probes;
 mod read_only;
+mod released;
 mod remote;
 mod resources;
 mod runtimes;

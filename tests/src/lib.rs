@@ -9,6 +9,7 @@ pub mod fixture;
 pub mod http;
 pub mod model;
 mod picture;
+pub mod released;
 pub mod soak;
 
 use std::sync::LazyLock;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use cavvy_tests::fixture::{LiteLlm, Runtime};
-use cavvy_tests::{bench, demo, soak};
+use cavvy_tests::{bench, demo, released, soak};
 use clap::Parser;
 
 /// Works with the cavvy and cavvyd that were built beside this program.
@@ -21,6 +21,13 @@ enum Task {
     },
     /// Draw a real run as an SVG picture, for the README
     Picture { file: std::path::PathBuf },
+    /// Add what a release stores and prints to tests/pinned
+    Pin {
+        /// The release's version or commit
+        name: String,
+        /// The folder of its cavvy and cavvyd, which every user can read
+        binaries: std::path::PathBuf,
+    },
     /// Compare cavvy with its baselines, and fail if a target is missed
     Bench {
         /// Only the benchmarks whose name holds this text
@@ -62,6 +69,7 @@ fn main() -> Result<()> {
         }
         Task::Demo { model } => demo::run(model.as_deref())?,
         Task::Picture { file } => std::fs::write(file, demo::picture())?,
+        Task::Pin { name, binaries } => released::pin(&name, &binaries.canonicalize()?),
         Task::Bench { filter, runs } => {
             ensure!(bench::run(&filter, runs.get())?, "a target was missed");
         }
