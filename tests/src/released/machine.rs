@@ -135,7 +135,10 @@ impl Machine {
 
     /// The capabilities that entering gives end with the `exec`, unless the user is root.
     fn command(&self, folder: &str, program: impl AsRef<OsStr>) -> Command {
-        let mut command = self.world.command("/usr/bin/nsenter");
+        // An ordinary user's root is in a new user namespace, from which no other can be entered.
+        let user = if self.world.user == User::Root { User::current() } else { self.world.user };
+        let mut command = user.command("/usr/bin/nsenter");
+        command.current_dir("/");
         command.args(["--user", "--mount", "--uts", "--preserve-credentials", "--target"]);
         command.arg(self.holder.pid().to_string()).env("HOME", HOME);
         command.args(["/usr/bin/env", "-C", &format!("{HOME}/{folder}")]).arg(program);
