@@ -3,8 +3,12 @@
 //! A root is a chunk with `cavvy`, the format's number and a [`Root`]. A tree's root names pages, and a page is a
 //! run of [`Entry`]. Entries are in the order of their paths' components, so a folder comes just before all that it
 //! holds. A file is cut into chunks of the largest size. The encoding is postcard.
+//!
+//! A blob is cut where its content says, so that an insertion leaves the other chunks as they were. Its root names
+//! pages, which hold the names of its chunks and nothing else. Such a root has format 2. Format 1 cut blobs like files.
 
 use std::ffi::OsStr;
+use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -27,13 +31,27 @@ const MIN_PAGE_BYTES: usize = 32 << 10;
 const MAX_PATH_BYTES: usize = 4000;
 const MAX_TARGET_BYTES: usize = 4095;
 const MAX_DEPTH: usize = 256;
+/// Only the last chunk of a blob is smaller.
+pub const MIN_BLOB_CHUNK_BYTES: usize = 2 << 10;
+/// How many names a blob's page has. With the least, the pages of the largest blob fit in a root.
+const BLOB_PAGE_NAMES: RangeInclusive<usize> = 160..=1024;
 const MAGIC: &[u8] = b"cavvy";
-const FORMAT: u8 = 1;
+const FORMAT: u8 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub enum Root {
-    Tree { pages: Vec<Name> },
-    Blob { size: u64, chunks: Vec<Name> },
+    Tree {
+        pages: Vec<Name>,
+    },
+    /// It is only read.
+    FixedBlob {
+        size: u64,
+        chunks: Vec<Name>,
+    },
+    Blob {
+        size: u64,
+        pages: Vec<Name>,
+    },
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -64,20 +82,29 @@ impl Root {
 
     pub fn decode(chunk: &[u8]) -> Result<Root, Error> {
         let root = match chunk.strip_prefix(MAGIC) {
-            Some([FORMAT, rest @ ..]) => postcard::from_bytes(rest).ok(),
+            Some([1..=FORMAT, rest @ ..]) => postcard::from_bytes(rest).ok(),
             Some([format, ..]) if *format > FORMAT => return Err(Error::NewerFormat(*format)),
             Some(_) | None => None,
         };
         let is_sound = |root: &Root| match root {
             Root::Tree { .. } => true,
-            Root::Blob { size, chunks } => fits(*size, chunks),
+            Root::FixedBlob { size, chunks } => fits(*size, chunks),
+            Root::Blob { size, pages } => {
+                *size <= MAX_FILE_BYTES
+                    && pages.len() <= most_chunks(*size).div_ceil(*BLOB_PAGE_NAMES.start())
+            }
         };
         root.filter(is_sound).ok_or_else(|| Error::malformed("its name is not that of a root"))
     }
 
     /// Stores the root, after all that it names.
     pub async fn write(&self, store: &impl Store) -> Result<Name, Error> {
-        let chunk = Bytes::from([MAGIC, &[FORMAT], &encode(self)].concat());
+        // Clients that know only format 1 can still read every tree.
+        let format = match self {
+            Root::Tree { .. } | Root::FixedBlob { .. } => 1,
+            Root::Blob { .. } => 2,
+        };
+        let chunk = Bytes::from([MAGIC, &[format], &encode(self)].concat());
         let name = Name::of(&chunk);
         Batch { chunks: vec![(name, chunk)], bytes: 0 }.offer(store).await?;
         Ok(name)
@@ -86,7 +113,7 @@ impl Root {
     pub fn pages(self) -> Result<Vec<Name>, Error> {
         match self {
             Root::Tree { pages } => Ok(pages),
-            Root::Blob { .. } => Err(Error::malformed("it is a blob")),
+            Root::FixedBlob { .. } | Root::Blob { .. } => Err(Error::malformed("it is a blob")),
         }
     }
 }
@@ -190,6 +217,41 @@ pub fn paginate(mut entries: Vec<Entry>) -> Result<Vec<Bytes>, Error> {
     }
     pages.extend((!page.is_empty()).then(|| page.into()));
     Ok(pages)
+}
+
+/// Sorts a blob's chunks into pages. Where a page ends depends on a name, so one change leaves most as they were.
+pub fn paginate_blob(chunks: &[Name]) -> Vec<Bytes> {
+    let (mut pages, mut page) = (Vec::new(), Vec::new());
+    for name in chunks {
+        page.extend(name.0);
+        let count = page.len() / size_of::<Name>();
+        if count == *BLOB_PAGE_NAMES.end() || (BLOB_PAGE_NAMES.contains(&count) && name.0[0] < 4) {
+            pages.push(std::mem::take(&mut page).into());
+        }
+    }
+    pages.extend((!page.is_empty()).then(|| page.into()));
+    pages
+}
+
+/// The chunks that the pages of a blob of this size name.
+pub async fn blob_chunks(
+    store: &impl Store,
+    size: u64,
+    pages: Vec<Name>,
+) -> Result<Vec<Name>, Error> {
+    let (mut pages, mut chunks) = (store.get_all(pages), Vec::new());
+    while let Some(page) = pages.try_next().await? {
+        let (names, rest) = page.as_chunks();
+        chunks.extend(names.iter().copied().map(Name));
+        if !rest.is_empty() || chunks.len() > most_chunks(size) {
+            return Err(Error::malformed("its list of chunks does not fit its size"));
+        }
+    }
+    Ok(chunks)
+}
+
+fn most_chunks(size: u64) -> usize {
+    size.div_ceil(MIN_BLOB_CHUNK_BYTES as u64) as usize
 }
 
 /// Whether a path stays inside its folder and outside `.git`, as any file system may spell that.
@@ -318,7 +380,7 @@ mod tests {
     #[test]
     fn a_newer_format_is_named() {
         assert!(matches!(Root::decode(b"cavvy\x01\0\0"), Ok(Root::Tree { .. })));
-        assert!(matches!(Root::decode(b"cavvy\x02\0\0"), Err(Error::NewerFormat(2))));
+        assert!(matches!(Root::decode(b"cavvy\x03\0\0"), Err(Error::NewerFormat(3))));
         assert!(matches!(Root::decode(b"other"), Err(Error::Malformed(_))));
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use futures_util::TryStreamExt;
 
-use crate::format::{Entry, Reader, Root, too_large};
+use crate::format::{Entry, Reader, Root, blob_chunks, too_large};
 use crate::store::Batch;
 use crate::{Error, MAX_TREE_BYTES, Name, Store};
 
@@ -16,7 +16,11 @@ pub async fn copy(root: Name, from: &impl Store, to: &impl Store) -> Result<(), 
     let chunk = if is_new { from.get(root).await? } else { to.get(root).await? };
     let mut room = MAX_TREE_BYTES;
     match Root::decode(&chunk)? {
-        Root::Blob { chunks, .. } => transfer(chunks, from, to, &mut room).await?,
+        Root::FixedBlob { chunks, .. } => transfer(chunks, from, to, &mut room).await?,
+        Root::Blob { size, pages } => {
+            transfer(pages.clone(), from, to, &mut room).await?;
+            transfer(blob_chunks(to, size, pages).await?, from, to, &mut room).await?;
+        }
         Root::Tree { pages } => {
             let lacking: HashSet<_> = to.missing(&pages).await?.into_iter().collect();
             let mut reader = Reader::default();
@@ -49,7 +53,11 @@ pub async fn check(root: Name, store: &impl Store) -> Result<(), Error> {
 pub async fn names(root: Name, store: &impl Store) -> Result<HashSet<Name>, Error> {
     let mut names = HashSet::from([root]);
     match Root::read(store, root).await? {
-        Root::Blob { chunks, .. } => names.extend(chunks),
+        Root::FixedBlob { chunks, .. } => names.extend(chunks),
+        Root::Blob { size, pages } => {
+            names.extend(&pages);
+            names.extend(blob_chunks(store, size, pages).await?);
+        }
         Root::Tree { pages } => {
             names.extend(&pages);
             let (mut reader, mut pages) = (Reader::default(), store.get_all(pages));

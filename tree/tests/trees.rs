@@ -271,11 +271,35 @@ async fn a_blob_of_any_size_comes_back() {
         copy(blob, &bench.store, &other).await.unwrap();
         read_blob(Arc::clone(&other), blob).read_to_end(&mut read).await.unwrap();
         assert!(read == bytes);
-        assert_eq!(names(blob, &other).await.unwrap().len(), 1 + size.div_ceil(MAX_CHUNK_BYTES));
+        // What `names` lists is all that a sweep keeps.
+        let listed = Vec::from_iter(names(blob, &other).await.unwrap());
+        let swept = Arc::new(Disk::open(bench.top.path().join(size.to_string())).unwrap());
+        for name in listed {
+            swept.put(vec![other.get(name).await.unwrap()]).await.unwrap();
+        }
+        read.clear();
+        read_blob(swept, blob).read_to_end(&mut read).await.unwrap();
+        assert!(read == bytes);
         assert_eq!(reason(check(blob, &other).await.unwrap_err()), Reason::InvalidRequest);
     }
     let error = other.put(vec![noise(MAX_CHUNK_BYTES + 1).into()]).await.unwrap_err();
     assert_eq!(reason(error), Reason::InvalidRequest);
+}
+
+#[tokio::test]
+async fn an_insertion_into_a_blob_adds_little_more_than_itself() {
+    let (bench, mut bytes) = (Bench::new(&[]), noise(8 << 20));
+    let mut known = std::collections::HashSet::new();
+    for (at, most) in [(0, 9 << 20), (0, 64 << 10), (3 << 20, 64 << 10), (8 << 20, 64 << 10)] {
+        bytes.splice(at..at, *b"one more line");
+        let (blob, mut added) = (put_blob(&bench.store, &bytes[..]).await.unwrap(), 0);
+        for name in names(blob, &bench.store).await.unwrap() {
+            if known.insert(name) {
+                added += bench.store.get(name).await.unwrap().len();
+            }
+        }
+        assert!((1..most).contains(&added), "{added} bytes for an insertion at {at}");
+    }
 }
 
 #[tokio::test]

@@ -88,11 +88,12 @@ async fn a_sweep_takes_only_what_is_old_and_unreached() {
     let subject = format!("cavvy.chunks.{orphan:.1}.{orphan}");
     nats.context.publish(subject, "orphan".into()).await.unwrap().await.unwrap();
     assert_eq!(store.sweep(Vec::new(), HOUR).await.unwrap(), 0);
-    assert_eq!(store.sweep(vec![live, Name::of(b"lost")], Duration::ZERO).await.unwrap(), 3);
+    // Each blob has a root, a page and a chunk.
+    assert_eq!(store.sweep(vec![live, Name::of(b"lost")], Duration::ZERO).await.unwrap(), 4);
     let names = [live, Name::of(b"live"), dead, Name::of(b"dead")];
     assert_eq!(store.missing(&names).await.unwrap(), names[2..]);
-    assert_eq!(nats.messages("cavvy_chunks").await, 2);
-    assert_eq!(nats.messages("cavvy_chunk_marks").await, 2);
+    assert_eq!(nats.messages("cavvy_chunks").await, 3);
+    assert_eq!(nats.messages("cavvy_chunk_marks").await, 3);
 }
 
 #[tokio::test]
