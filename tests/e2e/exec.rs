@@ -18,6 +18,33 @@ fn bytes_pass_through_whole_in_both_directions(user: User) {
 }
 
 #[test]
+fn the_journal_keeps_both_ends_of_a_long_output() {
+    let world = World::started(User::Unprivileged);
+    // The error is followed by more output than is kept.
+    let script = "seq 300000; echo the error >&2; seq 300001 600000; exit 3";
+    let started = world.exec(script).args(["--detach"]).output().exited(0).out();
+    let session = started.trim();
+    world.cavvy(["attach", session]).output();
+    let log = world.cavvy(["log", session]).turn();
+    let printed = |stream: &str, tail: bool| -> String {
+        let events = log.all("output").into_iter();
+        let events = events.filter(|event| event["stream"] == stream && event["tail"] == tail);
+        events.map(|event| event["data"].as_str().unwrap()).collect()
+    };
+    let whole: String = (1..=600_000).map(|number| format!("{number}\n")).collect();
+    let (head, tail) = (printed("stdout", false), printed("stdout", true));
+    assert!(whole.starts_with(&head) && (900_000..=1 << 20).contains(&head.len()));
+    assert!(whole.ends_with(&tail) && tail.len() == 256 << 10);
+    assert_eq!(printed("stderr", true), "the error\n");
+    let shown = world.cavvy(["log", session]).output();
+    assert_mentions(&shown.err(), &["left out", "the error"]);
+    assert!(shown.out().ends_with("599999\n600000\n"));
+
+    let live = world.exec("seq 600000").turn().succeeded();
+    assert!(live.joined("output", "data") == whole, "the caller gets each byte once");
+}
+
+#[test]
 fn output_comes_while_input_is_still_open() {
     let world = World::started(User::Unprivileged);
     let mut exec = world.exec("read name; echo \"hello $name\"; read again").spawn();

@@ -27,7 +27,7 @@ pub struct Streams {
 }
 
 /// The caller's side. Each chunk of output arrives here before its event is journaled, so the
-/// caller gets all of it although the journal keeps only the first part, and a slow caller slows
+/// caller gets all of it although the journal keeps only its two ends, and a slow caller slows
 /// the command and not the session. The command goes on if this is dropped.
 pub struct Terminal {
     pub stdin: mpsc::Sender<Bytes>,

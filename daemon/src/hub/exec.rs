@@ -1,6 +1,6 @@
 //! `Exec`: joins a client's two streams to a command's on a runner.
 //!
-//! The log has only the beginning of a command's output, as a daemon's journal has. The caller gets
+//! The log has only the two ends of a command's output, as a daemon's journal has. The caller gets
 //! all of it from the runner, one chunk for each stored event.
 
 use std::sync::Arc;
@@ -60,10 +60,15 @@ pub async fn exec(
     let state = (events, Terminal::Opening(AbortOnDropHandle::new(opening)));
     let filled = stream::try_unfold(state, |(mut events, mut terminal)| async {
         let Some(mut event) = events.try_next().await? else { return Ok(None) };
-        if let Some(Kind::Output(kept)) = &mut event.kind
-            && let Some(whole) = terminal.next().await
-        {
-            *kept = whole;
+        match &mut event.kind {
+            Some(Kind::Output(_)) if matches!(terminal, Terminal::Gone) => {}
+            Some(Kind::Output(kept)) if kept.tail => kept.data.clear(),
+            Some(Kind::Output(kept)) => {
+                if let Some(whole) = terminal.next().await {
+                    *kept = whole;
+                }
+            }
+            _ => {}
         }
         Ok(Some((event, (events, terminal))))
     });

@@ -43,10 +43,12 @@ pub(super) async fn exec(
     let mut output = (!submitted.repeated).then_some(output);
     let mut fill = move |mut event: Event| {
         let _lives_with_the_stream = &input;
-        if let Some(Kind::Output(kept)) = &mut event.kind
-            && let Some((stream, bytes)) = output.as_mut().and_then(|output| output.try_recv().ok())
-        {
-            *kept = Output { stream: stream.into(), data: bytes.into(), omitted: false };
+        if let (Some(Kind::Output(kept)), Some(output)) = (&mut event.kind, &mut output) {
+            if kept.tail {
+                kept.data.clear();
+            } else if let Ok((stream, bytes)) = output.try_recv() {
+                *kept = Output { stream: stream.into(), data: bytes.into(), ..Output::default() };
+            }
         }
         event
     };

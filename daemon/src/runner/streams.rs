@@ -66,7 +66,7 @@ impl Terminals {
         }));
         Ok(ReceiverStream::new(output).map(move |(stream, bytes)| {
             let _lives_with_the_stream = &feeder;
-            Output { stream: stream.into(), data: bytes.into(), omitted: false }
+            Output { stream: stream.into(), data: bytes.into(), ..Output::default() }
         }))
     }
 }

@@ -114,7 +114,7 @@ impl Running<'_> {
                 reason: "OUTPUT_INCOMPLETE".into(),
                 message: format!(
                     "the output is incomplete: it was replayed, and the daemon stores only its \
-                     beginning; the exit code would have been {code}"
+                     beginning and its end; the exit code would have been {code}"
                 ),
             }));
         }

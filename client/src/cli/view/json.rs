@@ -49,7 +49,7 @@ impl Object {
         }
     }
 
-    fn with_list(self, key: &'static str, objects: impl Iterator<Item = Self>) -> Self {
+    pub fn with_list(self, key: &'static str, objects: impl Iterator<Item = Self>) -> Self {
         let objects: Vec<_> = objects.map(Self::close).collect();
         self.with_valid(key, &format!("[{}]", objects.join(",")))
     }
@@ -185,7 +185,8 @@ fn show_event(event: &Event, data: &str, screen: &mut Screen) {
         Some(Kind::Output(output)) => head("output")
             .with("stream", words::output_stream(output.stream))
             .with("data", data)
-            .with("omitted", output.omitted),
+            .with("omitted", output.omitted)
+            .with("tail", output.tail),
         Some(Kind::FileChange(change)) => with_change(head("file_change"), change),
         Some(Kind::Notice(notice)) => {
             head("notice").with("code", &notice.code).with("message", &notice.message)

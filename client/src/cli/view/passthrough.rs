@@ -10,6 +10,8 @@ use crate::terminal::screen::{Screen, Stream, Style};
 pub struct Passthrough {
     printed: bool,
     staged: bool,
+    /// Whether any output has been missed.
+    omitted: bool,
 }
 
 impl Passthrough {
@@ -23,8 +25,11 @@ impl Passthrough {
                     screen.note(&[(Style::Dim, &format!("cavvy: {isolation}"))]);
                 }
             }
+            // A connection that broke after the last output would otherwise repeat its end.
+            Some(Kind::Output(output)) if output.tail && !self.omitted => {}
             Some(Kind::Output(output)) => {
                 self.printed = true;
+                self.omitted |= output.omitted;
                 let is_stderr = output.stream() == OutputStream::Stderr;
                 screen.raw(if is_stderr { Stream::Err } else { Stream::Out }, &output.data);
             }
@@ -35,6 +40,9 @@ impl Passthrough {
             Some(Kind::ApprovalResolved(resolved)) => asks::resolved(resolved, screen),
             Some(Kind::Network(attempt)) if !attempt.reason.is_empty() => {
                 complaint(&attempt.reason, screen)
+            }
+            Some(Kind::Notice(notice)) if notice.code == "evicted" && screen.setup.err_terminal => {
+                complaint(&notice.message, screen)
             }
             Some(Kind::Done(done)) => self.done(&event.session, done, screen),
             _ => {}

@@ -43,7 +43,7 @@ fn text(delta: &str) -> Kind {
 }
 
 fn output(stream: OutputStream, data: &[u8]) -> Kind {
-    Kind::Output(Output { stream: stream.into(), data: data.into(), omitted: false })
+    Kind::Output(Output { stream: stream.into(), data: data.into(), ..Output::default() })
 }
 
 fn done() -> Done {

@@ -276,7 +276,7 @@ impl Transcript {
     fn output(&mut self, output: &Output, screen: &mut Screen) {
         if output.omitted {
             if !std::mem::replace(&mut self.turn.omitted, true) {
-                warn("the rest of the output was not stored", screen);
+                warn("output is left out here; its end follows when the command ends", screen);
             }
         } else if output.stream() == OutputStream::Stderr {
             screen.write(Stream::Err, Style::Plain, &self.turn.stderr.push(&output.data));

@@ -274,7 +274,7 @@ impl Turn {
     pub fn close(&mut self, ending: &mut Ending) -> Vec<Kind> {
         ending.tasks = self.rules.goal.as_ref().map(|goal| goal.tasks.clone()).unwrap_or_default();
         let asks = self.open_asks.drain(..).map(OpenAsk::expired);
-        asks.chain(self.heard.close_open_tools(ending)).collect()
+        asks.chain(self.heard.close_open_tools(ending)).chain(self.heard.take_tails()).collect()
     }
 
     fn emit(&mut self, kind: Kind) {

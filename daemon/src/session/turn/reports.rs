@@ -1,5 +1,6 @@
 //! What a turn makes of the runtime's or the command's own account.
 
+use std::collections::VecDeque;
 use std::os::unix::process::ExitStatusExt;
 use std::time::Instant;
 
@@ -13,8 +14,10 @@ use crate::harness::{Fault, HOST_PREFIX, Report};
 use crate::session::events::{self, notice};
 use crate::text;
 
-/// How much of a command's output the journal keeps.
+/// How much of the beginning of a command's output the journal keeps.
 pub(super) const KEPT_OUTPUT: usize = 1 << 20;
+/// How much of the end. Each stream has its own, so that a flood on one leaves the other's.
+const KEPT_TAIL: usize = 256 << 10;
 const MAX_OPEN_TOOLS: usize = 1024;
 
 #[derive(Default)]
@@ -27,6 +30,8 @@ pub(super) struct Heard {
     pub answer_is_cut: bool,
     new_message: bool,
     output_bytes: usize,
+    /// The end of what was omitted of each stream. The one that was written last comes last.
+    tails: Vec<(OutputStream, VecDeque<u8>)>,
 }
 
 impl Heard {
@@ -36,6 +41,21 @@ impl Heard {
 
     pub(super) fn is_open(&self, id: &str) -> bool {
         self.open_tools.iter().any(|open| open == id)
+    }
+
+    fn omit(&mut self, stream: OutputStream, bytes: &[u8]) {
+        let known = self.tails.iter().position(|tail| tail.0 == stream);
+        let mut tail = known.map(|at| self.tails.remove(at).1).unwrap_or_default();
+        tail.extend(bytes);
+        tail.drain(..tail.len().saturating_sub(KEPT_TAIL));
+        self.tails.push((stream, tail));
+    }
+
+    pub(super) fn take_tails(&mut self) -> impl Iterator<Item = Kind> + use<> {
+        std::mem::take(&mut self.tails).into_iter().map(|(stream, data)| {
+            let (stream, data) = (stream.into(), data.into());
+            Kind::Output(Output { stream, data, omitted: false, tail: true })
+        })
     }
 
     /// A result for each call that has none, such as a server that the agent has left running.
@@ -127,12 +147,14 @@ impl Turn {
         let was_whole = self.heard.output_bytes <= KEPT_OUTPUT;
         self.heard.output_bytes = self.heard.output_bytes.saturating_add(bytes.len());
         if self.heard.output_bytes <= KEPT_OUTPUT {
-            let kept = Output { stream: stream.into(), data: bytes.into(), omitted: false };
+            let kept = Output { stream: stream.into(), data: bytes.into(), ..Output::default() };
             return self.emit(Kind::Output(kept));
         }
         if was_whole {
-            self.emit(notice("output_cut", "the journal keeps no more of this command's output"));
+            let message = "of the rest of this command's output, the journal keeps only the end";
+            self.emit(notice("output_cut", message));
         }
+        self.heard.omit(stream, bytes);
         self.emit(Kind::Output(Output { omitted: true, ..Output::default() }));
     }
 }
