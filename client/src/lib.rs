@@ -47,6 +47,7 @@ mod host;
 mod launch;
 mod remote;
 mod steer;
+mod storage;
 mod system;
 mod tokens;
 mod turn;

@@ -108,7 +108,11 @@ impl State {
 
     /// What a session has added to package caches.
     pub fn caches(&self, session: &str) -> PathBuf {
-        self.root.join("caches").join(session)
+        self.all_caches().join(session)
+    }
+
+    pub fn all_caches(&self) -> PathBuf {
+        self.root.join("caches")
     }
 
     /// The list of the folders that agents have been given.
@@ -131,20 +135,22 @@ impl State {
         self.root.join("stages").join(session)
     }
 
+    /// What is free on the folder's disk, if its file system says.
+    pub fn free_bytes(&self) -> Option<u64> {
+        let disk = rustix::fs::statvfs(&self.root).ok().filter(|disk| disk.f_blocks > 0)?;
+        Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
     /// A runtime carries on in silence when it cannot write its conversation, so ask the disk.
     pub fn check_room(&self, moment: Moment) -> Result<(), Refusal> {
-        match rustix::fs::statvfs(&self.root) {
-            Ok(disk)
-                if disk.f_blocks > 0
-                    && !moment.has_room(disk.f_bavail.saturating_mul(disk.f_frsize)) =>
-            {
-                Err(Refusal::storage(format!(
-                    "the disk that holds {} is full; free some space, for example with `cavvy rm`",
-                    self.root.display()
-                )))
-            }
-            _ => Ok(()),
+        if self.free_bytes().is_none_or(|free| moment.has_room(free)) {
+            return Ok(());
         }
+        Err(Refusal::storage(format!(
+            "the disk that holds {} is full; free some space, for example with `cavvy rm` or \
+             `cavvy storage prune`",
+            self.root.display()
+        )))
     }
 }
 

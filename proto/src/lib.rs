@@ -3,6 +3,7 @@
 
 pub mod paths;
 pub mod status;
+mod storage;
 
 use std::collections::HashSet;
 use std::sync::LazyLock;

@@ -93,6 +93,15 @@ impl JetStore {
         Ok(removed)
     }
 
+    /// The size of both streams, on one replica.
+    pub async fn bytes(&self) -> Result<u64, Error> {
+        let mut bytes = 0;
+        for shelf in [&self.chunks, &self.marks] {
+            bytes += shelf.stream.get_info().await.map_err(unreachable)?.state.bytes;
+        }
+        Ok(bytes)
+    }
+
     async fn remove(&self, name: Name, cutoff: SystemTime) -> Result<bool, Error> {
         let (withdrawal, chunk) = match self.mark(name).await? {
             Some(Mark { revision, written, chunk: Some(chunk) }) => {

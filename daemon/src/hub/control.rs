@@ -180,10 +180,12 @@ impl Hub {
         }
         let check = |record: &SessionRecord| match record::upload(record) {
             _ if !record.pending.is_empty() => Err(busy()),
-            Some(upload) if upload.base != upload.tree && !force => Err(Refusal::new(
-                Reason::Conflict,
-                "the session has changes that were never applied to your folder; apply them, or use --force",
-            )),
+            Some(upload) if (upload.base != upload.tree || upload.unsaved) && !force => {
+                Err(Refusal::new(
+                    Reason::Conflict,
+                    "the session has changes that were never applied to your folder; apply them, or use --force",
+                ))
+            }
             _ => Ok(()),
         };
         check(&session.record)?;
@@ -193,7 +195,25 @@ impl Hub {
         let delete = async |line: Line, session| {
             line.ask(line.api().delete_session(v1::DeleteSessionRequest { session, force })).await
         };
-        self.if_held(&session.record, delete).await?;
+        let options = record::describe(&session.record, None).options.unwrap_or_default();
+        match session.record.binding.as_ref().filter(|_| options.staged == Some(true) && !force) {
+            // Only its runner knows whether the stage is empty.
+            Some(binding) => {
+                match async { delete(self.reach(binding).await?, binding.local.clone()).await }
+                    .await
+                {
+                    Err(refusal) if refusal.reason == Reason::NoRunner => {
+                        let message = "the session may have staged changes on a runner that is lost; wait for it, or use --force";
+                        return Err(Refusal::new(Reason::Conflict, message));
+                    }
+                    Err(refusal) if refusal.reason != Reason::SessionNotFound => {
+                        return Err(refusal);
+                    }
+                    _ => {}
+                }
+            }
+            None => drop(self.if_held(&session.record, delete).await?),
+        }
         self.change(&mut session, |record| {
             check(record).map(|()| *record = SessionRecord::default())
         })

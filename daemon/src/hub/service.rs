@@ -319,6 +319,17 @@ impl Cavvy for Service {
         Ok(Response::new(said.map_err(|status| line.refusal(status))?.into_inner()))
     }
 
+    async fn get_storage(&self, _: Request<v1::GetStorageRequest>) -> Reply<v1::Storage> {
+        Ok(Response::new(self.0.storage().await?))
+    }
+
+    async fn prune_storage(
+        &self,
+        _: Request<v1::PruneStorageRequest>,
+    ) -> Reply<v1::PruneStorageResponse> {
+        Ok(Response::new(v1::PruneStorageResponse { freed: Some(self.0.prune().await?) }))
+    }
+
     async fn doctor(&self, _: Request<v1::DoctorRequest>) -> Reply<v1::DoctorResponse> {
         Ok(Response::new(v1::DoctorResponse { checks: self.0.doctor() }))
     }

@@ -59,6 +59,11 @@ impl Store {
         Ok(patiently(|| self.stream.get_info()).await?.state.last_sequence)
     }
 
+    /// The stream's size, on one replica.
+    pub async fn bytes(&self) -> Result<u64, Refusal> {
+        Ok(patiently(|| self.stream.get_info()).await?.state.bytes)
+    }
+
     pub async fn last(&self, subject: &str) -> Result<Stored, Refusal> {
         patiently(|| self.read(subject, None)).await.map(Option::unwrap_or_default)
     }

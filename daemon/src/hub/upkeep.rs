@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use cavvy_link::state::{JoinRecord, SessionRecord};
+use cavvy_proto::v1::{Storage, StorageSizes};
 use tokio::time::{Instant, sleep};
 
 use super::drive::{Claim, Client, Driver};
@@ -125,6 +126,29 @@ impl Hub {
                 self.state.purge(&stored.subject, at).await?;
             }
         }
+        self.sweep_chunks().await
+    }
+
+    /// What JetStream holds. Each runner reports its own state folder.
+    pub async fn storage(&self) -> Result<Storage, Refusal> {
+        let journal = self.events.bytes().await? + self.state.bytes().await?;
+        let uploads = self.chunks.bytes().await.map_err(Refusal::storage)?;
+        Ok(Storage {
+            sizes: Some(StorageSizes { journal, uploads, ..StorageSizes::default() }),
+            session_count: self.view().sessions.len() as u64,
+            ..Storage::default()
+        })
+    }
+
+    /// Chunks keep their grace, because a client may be about to name those that it has sent.
+    pub async fn prune(&self) -> Result<StorageSizes, Refusal> {
+        let size = async || self.chunks.bytes().await.map_err(Refusal::storage);
+        let before = size().await?;
+        self.sweep_chunks().await?;
+        Ok(StorageSizes { uploads: before.saturating_sub(size().await?), ..Default::default() })
+    }
+
+    async fn sweep_chunks(&self) -> Result<(), Refusal> {
         let live = {
             let view = self.view();
             // A view that lags lacks only sessions whose chunks are young.

@@ -5,6 +5,7 @@
 
 mod events;
 mod memos;
+mod room;
 mod sessions;
 mod turns;
 mod writer;
@@ -17,13 +18,15 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use tokio::sync::{Mutex, mpsc, oneshot};
 
 pub use self::events::{Append, Finish, Page, Row};
+pub use self::room::Eviction;
 pub use self::sessions::{Acceptance, Conversation, Cost, Receipt, Record};
 pub use self::turns::{Action, PastTurn};
 use crate::blocking::blocking;
 use crate::refusal::Refusal;
 
 /// One script for each format, in order. `PRAGMA user_version` says how many have been applied.
-const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("memos.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("schema.sql"), include_str!("memos.sql"), include_str!("room.sql")];
 /// Writes that wait for the writer. After that, their sessions wait.
 const QUEUED_WRITES: usize = 1024;
 const BUSY_LIMIT: Duration = Duration::from_secs(10);

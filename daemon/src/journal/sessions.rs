@@ -221,7 +221,7 @@ impl Journal {
     }
 
     pub async fn purge(&self, session: &str) -> Result<(), Error> {
-        for table in ["events", "file_pages", "memos", "turns", "doomed"] {
+        for table in ["events", "file_pages", "memos", "turns", "trimmed", "doomed"] {
             loop {
                 let session = session.to_owned();
                 let sql = format!(
@@ -238,7 +238,7 @@ impl Journal {
     }
 
     /// Gives the journal's free pages back to the disk.
-    async fn shrink(&self) -> Result<(), Error> {
+    pub async fn shrink(&self) -> Result<(), Error> {
         let vacuum = |db: &Connection| {
             // It frees one page for each step.
             db.prepare(&format!("PRAGMA incremental_vacuum({PAGES_AT_ONCE})"))?

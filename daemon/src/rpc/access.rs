@@ -76,6 +76,8 @@ pub fn needed(path: &str) -> Option<Role> {
         | "ExportSession" | "Preview" | "Watch" | "Doctor" | "ListHarnesses" | "CheckPolicy" => {
             Role::Remote
         }
+        // The first walks the state folder, and the second drops less than DeleteSession does.
+        "GetStorage" | "PruneStorage" => Role::Remote,
         // The handler lets only the owner choose the npm that runs.
         "Install" => Role::Member,
         "Shutdown" | "CreateToken" | "ListTokens" | "RevokeToken" | "GetListener" => Role::Owner,

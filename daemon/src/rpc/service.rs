@@ -352,6 +352,17 @@ impl Cavvy for Service {
         Ok(Response::new(v1::SayResponse { turn: self.sessions.say(&session, text).await? }))
     }
 
+    async fn get_storage(&self, _: Request<v1::GetStorageRequest>) -> Reply<v1::Storage> {
+        Ok(Response::new(self.sessions.storage().await?))
+    }
+
+    async fn prune_storage(
+        &self,
+        _: Request<v1::PruneStorageRequest>,
+    ) -> Reply<v1::PruneStorageResponse> {
+        Ok(Response::new(v1::PruneStorageResponse { freed: Some(self.sessions.prune().await?) }))
+    }
+
     async fn doctor(&self, request: Request<v1::DoctorRequest>) -> Reply<v1::DoctorResponse> {
         let who = Principal::of(&request);
         let v1::DoctorRequest { caller, variables } = request.into_inner();

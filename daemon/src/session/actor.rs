@@ -21,10 +21,9 @@ use super::log::Log;
 use super::plan::Plan;
 use super::warm::WarmPlace;
 use super::worker::{Job, Ticket, Worker};
-use super::{Accepted, Cancelled, Services, Status, Task};
+use super::{Accepted, Cancelled, Services, Status, Task, evictions};
 use crate::journal::{self, Acceptance, Action, Receipt, Record};
 use crate::refusal::{Reason, Refusal};
-use crate::state::Moment;
 use crate::text;
 
 pub const MAX_TITLE: usize = 120;
@@ -177,7 +176,7 @@ impl Actor {
         }
         // An undo or a discard may be what frees the space.
         if !matches!(task, Some(Task::Files(_))) {
-            self.services.state.check_room(Moment::TurnStart)?;
+            super::retention::room_for_a_turn(&self.services).await?;
         }
         let keep = keep.unwrap_or(self.open.is_some());
         let opening =
@@ -354,7 +353,7 @@ impl Actor {
     }
 
     fn start_next(&mut self) {
-        let Some((turn, job)) = self.queue.pop_front() else { return };
+        let Some((turn, mut job)) = self.queue.pop_front() else { return };
         self.warm_place = None;
         self.stay_warm.store(self.open.is_some() || !self.queue.is_empty(), Ordering::Relaxed);
         let Phase::Idle(mut worker) = std::mem::replace(&mut self.phase, Phase::Gone(busy()))
@@ -363,6 +362,12 @@ impl Actor {
         };
         let cancel = job.cancel.clone();
         let task = tokio::spawn(async move {
+            // No user reads a sub-agent's turn.
+            if matches!(job.task, Task::Work(_)) && job.plan.oversight.lineage.is_none() {
+                job.plan
+                    .notices
+                    .extend(evictions::notices(&worker.services, &worker.session).await);
+            }
             let outcome = worker.run(job).await;
             (worker, outcome)
         });

@@ -13,6 +13,7 @@ mod desk;
 mod diff;
 mod drive;
 mod events;
+mod evictions;
 mod export;
 mod family;
 mod folders;
@@ -38,6 +39,7 @@ mod retention;
 mod runtime;
 mod schema;
 mod settings;
+mod storage;
 mod toolbox;
 mod turn;
 mod vigil;
@@ -125,13 +127,14 @@ impl Services {
             .collect();
         let permits = |count: usize| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
         let [running, queued, open] = reload::sizes(&config).map(|size| permits(size as usize));
+        let toolchains = Toolchains::open(state.workdirs(), homes.clone())?;
+        let files =
+            Files::open(&state.store(), config.really_hidden.clone(), config.files.limits())?;
+        let (leases, caches) = (toolchains.leases.clone(), state.all_caches());
+        files.on_shortage(move || leases.shrink(&caches, 0));
         Ok(Self {
-            toolchains: Toolchains::open(state.workdirs(), homes.clone())?,
-            files: Files::open(
-                &state.store(),
-                config.really_hidden.clone(),
-                config.files.limits(),
-            )?,
+            toolchains,
+            files,
             provenance: Provenance::new(state.provenance()),
             journal,
             desk: Desk::default(),

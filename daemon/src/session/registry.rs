@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::SystemTime;
 
 use cavvy_files::Step;
 use cavvy_proto::v1::SessionState;
 
+use super::evictions::{self, Cause};
 use super::handle::Handle;
 use super::{Cancelled, Services, Wish, not_found, recovery, retention};
+use crate::blocking::blocking;
 use crate::journal::Record;
 use crate::lock::lock;
 use crate::refusal::{Reason, Refusal};
@@ -87,7 +90,10 @@ impl Sessions {
         if found.len() > 1 {
             return Err(super::ambiguous(name));
         }
-        found.pop().ok_or_else(|| not_found(name))
+        match found.pop() {
+            Some(record) => Ok(record),
+            None => Err(evictions::explain(self.services(), name).await),
+        }
     }
 
     pub(super) async fn find(&self, name: &str) -> Result<Arc<Handle>, Refusal> {
@@ -194,20 +200,46 @@ impl Sessions {
                 handle.doom().await?;
                 break;
             }
-            retention::purge(sessions.services(), &id).await.map(|()| id)
+            retention::purge(sessions.services(), &id).await?;
+            if record.turns > 0 {
+                retention::collect(sessions.services()).await;
+            }
+            Ok(id)
         })
         .await
     }
 
-    /// Removes a session unless it is open, is being read or has changes that were never applied,
-    /// and says whether it did.
-    pub(super) async fn remove_unused(&self, id: &str) -> Result<bool, Refusal> {
-        if self.has_staged_changes(&self.record(id).await?).await?
-            || !self.doom_if_unused(id).await?
-        {
-            return Ok(false);
+    /// Removes a session, unless it is open, is being read, was used after `since` or may have
+    /// changes that were never applied.
+    pub(super) async fn evict(
+        &self,
+        id: &str,
+        since: SystemTime,
+        cause: Cause,
+    ) -> Result<(), Refusal> {
+        let services = self.services();
+        // Only the hub knows whether an upload's changes were applied, so it removes those.
+        let upload = services.config().host.upload(id);
+        if blocking(move || upload.is_some_and(|folder| folder.exists())).await {
+            return Ok(());
         }
-        retention::purge(self.services(), id).await.map(|()| true)
+        // No turn can stage a change between the look and the removal.
+        let loading = self.0.loading.lock().await;
+        let Some(record) = services.journal.sessions_from(id.into()).await?.pop() else {
+            return Ok(());
+        };
+        if self.resident(id).is_some()
+            || record.updated > since
+            || record.finished < record.turns
+            || self.has_staged_changes(&record).await?
+        {
+            return Ok(());
+        }
+        let eviction = evictions::of_session(services, &record, cause).await;
+        retention::doom(services, id).await?;
+        evictions::record(services, eviction).await;
+        drop(loading);
+        retention::purge(services, id).await
     }
 
     async fn has_staged_changes(&self, record: &Record) -> Result<bool, Refusal> {

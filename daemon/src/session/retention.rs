@@ -1,13 +1,20 @@
-//! Removes old sessions, by age and by their size in all.
+//! Removes sessions that are too old, and keeps the others within their size: package caches go
+//! first, then the live diffs of finished turns, and last the oldest sessions.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use cavvy_proto::v1::Event;
+use cavvy_proto::v1::event::Kind;
+use prost::Message;
+
+use super::evictions::{self, Cause};
 use super::{Services, Sessions};
 use crate::blocking::blocking;
-use crate::journal;
+use crate::journal::{self, Journal, Row};
 use crate::refusal::Refusal;
+use crate::state::Moment;
 
 /// A sweep follows a session's close, but not sooner than this after the last one.
 const LEAST_PAUSE: Duration = Duration::from_secs(60);
@@ -15,47 +22,134 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 const SESSIONS_PER_SWEEP: u32 = 10_000;
 
 pub async fn run(sessions: Sessions) {
+    let services = sessions.services();
     loop {
         if let Err(refusal) = sweep(&sessions).await {
             tracing::warn!("cannot remove old sessions: {refusal}");
         }
+        collect(services).await;
         tokio::time::sleep(LEAST_PAUSE).await;
-        let _ = tokio::time::timeout(LONGEST_PAUSE, sessions.services().grown.notified()).await;
+        tokio::select! {
+            () = services.grown.notified() => {}
+            () = services.toolchains.leases.ended() => {}
+            () = tokio::time::sleep(LONGEST_PAUSE) => {}
+        }
     }
 }
 
 async fn sweep(sessions: &Sessions) -> Result<(), Refusal> {
     let services = sessions.services();
+    let (journal, retention) = (&services.journal, &services.config().retention);
     // These are open, or were when the last daemon stopped.
-    for id in services.journal.unmeasured().await? {
+    for id in journal.unmeasured().await? {
         record_size(services, id).await;
     }
-    let retention = &services.config().retention;
     let cutoff =
         SystemTime::now().checked_sub(retention.max_age.0).unwrap_or(SystemTime::UNIX_EPOCH);
-    for id in services
-        .journal
-        .expired(cutoff, u64::from(retention.max_size_mb) << 20, SESSIONS_PER_SWEEP)
-        .await?
-    {
-        if sessions.remove_unused(&id).await? {
-            tracing::info!(session = id, "removed by the retention limits");
+    evict(sessions, cutoff, u64::MAX, Cause::Age).await?;
+
+    // Caches get the room that sessions leave, so even one that is in use costs no session.
+    let (limit, used) = (u64::from(retention.max_size_mb) << 20, journal.measured_bytes().await?);
+    shrink_caches(services, limit.saturating_sub(used)).await;
+    if used > limit {
+        drop_live_diffs(services, used - limit).await?;
+        evict(sessions, SystemTime::UNIX_EPOCH, limit, Cause::Size).await?;
+    }
+    Ok(())
+}
+
+async fn evict(
+    sessions: &Sessions,
+    cutoff: SystemTime,
+    max_bytes: u64,
+    cause: Cause,
+) -> Result<(), Refusal> {
+    let began = SystemTime::now();
+    for id in sessions.services().journal.expired(cutoff, max_bytes, SESSIONS_PER_SWEEP).await? {
+        if let Err(refusal) = sessions.evict(&id, began, cause).await {
+            tracing::warn!(session = id, "cannot remove an old session: {refusal}");
         }
     }
-    services.files.collect().await.map_err(Refusal::storage)
+    Ok(())
+}
+
+/// Frees the contents that no turn names any more.
+pub async fn collect(services: &Services) {
+    if let Err(error) = services.files.collect().await {
+        tracing::warn!("{error}");
+    }
+    evictions::record_undos(services).await;
+}
+
+/// Removes package caches that no sandbox is using, until `limit` bytes are left.
+pub async fn shrink_caches(services: &Services, limit: u64) {
+    let (leases, caches) = (services.toolchains.leases.clone(), services.state.all_caches());
+    blocking(move || leases.shrink(&caches, limit)).await;
+}
+
+/// Refuses a turn if the disk is full even without the package caches.
+pub async fn room_for_a_turn(services: &Services) -> Result<(), Refusal> {
+    if services.state.check_room(Moment::TurnStart).is_ok() {
+        return Ok(());
+    }
+    shrink_caches(services, 0).await;
+    services.state.check_room(Moment::TurnStart)
+}
+
+/// Takes the diffs out of the oldest sessions' `file_change` events, until `wanted` bytes are free.
+async fn drop_live_diffs(services: &Services, wanted: u64) -> Result<(), Refusal> {
+    let (journal, mut freed) = (&services.journal, 0);
+    for (session, first, last) in journal.untrimmed(SESSIONS_PER_SWEEP).await? {
+        let bytes = trim(journal, &session, first, last).await?;
+        if bytes > 0 {
+            tracing::info!(session, bytes, "dropped the live diffs of its turns to make room");
+            record_size(services, session.clone()).await;
+        }
+        journal.mark_trimmed(session, last).await?;
+        freed += bytes;
+        if freed >= wanted {
+            break;
+        }
+    }
+    Ok(journal.shrink().await?)
+}
+
+/// Drops the live diffs of these turns, and says how many bytes that frees.
+async fn trim(journal: &Journal, session: &str, first: u32, last: u32) -> Result<u64, Refusal> {
+    let (mut next, mut freed) = (journal.first_seq(session.into(), first).await?.or(Some(1)), 0);
+    while let Some(from) = next {
+        let (rows, mut trimmed) = (journal.rows(session.into(), from).await?, Vec::new());
+        next = rows.last().map(|row| row.seq + 1);
+        for row in rows {
+            let Ok(mut event) = Event::decode(&row.body[..]) else { continue };
+            if event.turn > last {
+                next = None;
+            } else if let Some(Kind::FileChange(change)) = &mut event.kind
+                && change.diff.take().is_some()
+            {
+                change.diff_omitted = Some("evicted".into());
+                let body = event.encode_to_vec();
+                freed += row.body.len().saturating_sub(body.len()) as u64;
+                trimmed.push(Row { body, ..row });
+            }
+        }
+        if !trimmed.is_empty() {
+            journal.replace_rows(session.into(), trimmed).await?;
+        }
+    }
+    Ok(freed)
 }
 
 /// Records the size of a session that has just closed.
 pub async fn measure(services: Arc<Services>, session: String) {
     record_size(&services, session).await;
+    evictions::record_undos(&services).await;
     services.grown.notify_one();
 }
 
 async fn record_size(services: &Services, session: String) {
-    let folders = [services.state.conversation(&session), services.state.caches(&session)];
-    let sizes =
-        move || folders.iter().map(|folder| crate::tree::size(folder)).fold(0, u64::saturating_add);
-    let file_bytes = blocking(sizes).await;
+    let conversation = services.state.conversation(&session);
+    let file_bytes = blocking(move || crate::tree::size(&conversation)).await;
     if let Err(error) = services.journal.measure(session, file_bytes).await {
         tracing::warn!("{error}");
     }

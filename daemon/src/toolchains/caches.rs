@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
 use cavvy_sandbox::{Access, Cache, Mount, Spec, Stage};
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::{Notify, OwnedMutexGuard};
 
 use crate::blocking::blocking;
 use crate::lock::lock;
@@ -30,12 +30,20 @@ pub struct Caches {
     pub empty: Vec<(&'static str, bool)>,
 }
 
-/// Lets one sandbox at a time use a session's folder.
+/// Lets one sandbox at a time use a session's folder. Clones share their state.
+#[derive(Clone, Default)]
+pub struct Leases(Arc<Shared>);
+
 #[derive(Default)]
-pub struct Leases(Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>);
+struct Shared {
+    locks: Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>,
+    /// The size of each folder when it was last measured.
+    sizes: Mutex<HashMap<PathBuf, u64>>,
+    ended: Notify,
+}
 
 /// To be dropped after the sandbox. The folder is then tidied, out of any turn's way.
-pub struct Lease(Option<(PathBuf, OwnedMutexGuard<()>)>);
+pub struct Lease(Option<(Leases, PathBuf, OwnedMutexGuard<()>)>);
 
 impl Leases {
     /// Readies a session's folder, and adds its caches to a spec.
@@ -48,7 +56,8 @@ impl Leases {
         if *caches == Caches::default() {
             return Ok(Lease(None));
         }
-        let lease = Lease(Some((folder.clone(), self.lock_of(&folder).lock_owned().await)));
+        let held = self.lock_of(&folder).lock_owned().await;
+        let lease = Lease(Some((self.clone(), folder.clone(), held)));
         let own = Mount::read_only(folder.join("own"), INSIDE);
         spec.mounts.push(Mount { access: Access::Writable, ..own });
         let layered = caches.layered.iter();
@@ -65,8 +74,42 @@ impl Leases {
         .await
     }
 
+    /// Resolves once a sandbox has ended and left caches.
+    pub async fn ended(&self) {
+        self.0.ended.notified().await;
+    }
+
+    /// Removes the folders in `all` that no sandbox is using, the longest unused first, until no
+    /// more than `limit` bytes are left. It may block.
+    pub fn shrink(&self, all: &Path, limit: u64) {
+        let dated = |entry: std::fs::DirEntry| {
+            let (used, folder) = (entry.metadata().ok()?.modified().ok()?, entry.path());
+            let known = lock(&self.0.sizes).get(&folder).copied();
+            Some((used, known.unwrap_or_else(|| tree::size(&folder)), folder))
+        };
+        let entries = std::fs::read_dir(all).into_iter().flatten().flatten();
+        let mut folders: Vec<_> = entries.filter_map(dated).collect();
+        folders.sort();
+        let mut total = folders.iter().map(|folder| folder.1).fold(0, u64::saturating_add);
+        *lock(&self.0.sizes) = folders.iter().map(|it| (it.2.clone(), it.1)).collect();
+        for (_, bytes, folder) in folders {
+            if total <= limit {
+                return;
+            }
+            let Ok(_held) = self.lock_of(&folder).try_lock_owned() else { continue };
+            match discard(&folder) {
+                Ok(()) => {
+                    tracing::info!(bytes, "removed {} to make room", folder.display());
+                    lock(&self.0.sizes).remove(&folder);
+                    total = total.saturating_sub(bytes);
+                }
+                Err(error) => tracing::warn!("cannot remove {}: {error}", folder.display()),
+            }
+        }
+    }
+
     fn lock_of(&self, folder: &Path) -> Arc<tokio::sync::Mutex<()>> {
-        let mut locks = lock(&self.0);
+        let mut locks = lock(&self.0.locks);
         locks.retain(|_, lock| lock.strong_count() > 0);
         let lock = locks.get(folder).and_then(Weak::upgrade).unwrap_or_default();
         locks.insert(folder.into(), Arc::downgrade(&lock));
@@ -77,12 +120,17 @@ impl Leases {
 impl Drop for Lease {
     fn drop(&mut self) {
         let runtime = tokio::runtime::Handle::try_current().ok();
-        let Some(((folder, held), runtime)) = self.0.take().zip(runtime) else { return };
+        let Some(((leases, folder, held), runtime)) = self.0.take().zip(runtime) else { return };
         runtime.spawn_blocking(move || {
-            if let Err(error) = tidy(&folder) {
-                tracing::warn!("cannot remove {}: {error}", folder.display());
-            }
+            let kept = tidy(&folder)
+                .inspect_err(|error| tracing::warn!("cannot tidy {}: {error}", folder.display()));
+            let mut sizes = lock(&leases.0.sizes);
+            sizes.remove(&folder);
             drop(held);
+            if let Ok(bytes @ 1..) = kept {
+                sizes.insert(folder, bytes);
+                leases.0.ended.notify_one();
+            }
         });
     }
 }
@@ -120,8 +168,21 @@ fn prepare(folder: &Path, caches: &Caches) -> io::Result<()> {
     Ok(())
 }
 
-fn tidy(folder: &Path) -> io::Result<()> {
-    if (1..=MAX_BYTES).contains(&tree::size(folder)) { Ok(()) } else { tree::remove(folder) }
+/// Gives the size of what stays. The folder's time of modification becomes that of its last use.
+fn tidy(folder: &Path) -> io::Result<u64> {
+    match tree::size(folder) {
+        0 => tree::remove(folder).map(|()| 0),
+        bytes @ 1..=MAX_BYTES => {
+            std::fs::File::open(folder)?.set_modified(std::time::SystemTime::now()).map(|()| bytes)
+        }
+        _ => discard(folder).map(|()| 0),
+    }
+}
+
+/// A package manager trusts its cache, so a crash must not leave half of one under its name.
+fn discard(folder: &Path) -> io::Result<()> {
+    let aside = folder.with_extension("old");
+    tree::remove(if std::fs::rename(folder, &aside).is_ok() { &aside } else { folder })
 }
 
 #[cfg(test)]

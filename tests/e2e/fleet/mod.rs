@@ -5,6 +5,7 @@ mod faults;
 mod joining;
 mod nats;
 mod placement;
+mod storage;
 mod uploads;
 
 use cavvy_tests::block_on;

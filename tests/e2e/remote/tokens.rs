@@ -137,6 +137,8 @@ fn a_viewer_reads_and_cannot_act() {
         format!("export {session} exported"),
         format!("watch {workdir}"),
         "harnesses".into(),
+        "storage".into(),
+        "storage prune".into(),
     ] {
         let output = server.cavvy(&viewer, &format!("--json {words}")).output();
         assert_eq!(output.json()[0]["reason"], "VIEW_ONLY", "{words}");

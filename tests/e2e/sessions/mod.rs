@@ -8,6 +8,7 @@ mod history;
 mod limits;
 mod providers;
 mod queue;
+mod room;
 mod settings;
 mod storage;
 mod structured;

@@ -130,6 +130,26 @@ fn removing_a_session_makes_room_on_a_full_disk(stop: Option<Signal>) {
     assert!(journal(&world, &kept) == events, "the other session has changed");
 }
 
+cases!(package_caches_make_room_on_a_short_disk:
+    for_a_turn(0),
+    for_its_undo(3),
+);
+fn package_caches_make_room_on_a_short_disk(free_mb: u32) {
+    let mut world = World::new(User::Unprivileged);
+    let disk = SmallDisk::mount(&world);
+    disk.start_daemon(&mut world);
+    world.exec(&super::room::download(18 << 20)).turn().succeeded();
+    // The caches are in use until a moment after the turn.
+    world.stop(Signal::TERM).exited(0);
+    disk.start_daemon(&mut world);
+    disk.fill(&world);
+    assert_eq!(disk.shell(&world, &format!("truncate -s -{free_mb}M \"$0/filler\"")), "");
+    world.shell("head -c 4M /dev/urandom > data; cp data ../data");
+    let turn = world.exec("echo short > data").turn().succeeded();
+    world.cavvy(["undo", turn.session()]).turn().succeeded();
+    world.shell("cmp data ../data");
+}
+
 on_every_runtime!(a_full_disk_fails_an_agent_clearly_and_its_conversation_goes_on);
 fn a_full_disk_fails_an_agent_clearly_and_its_conversation_goes_on(runtime: Runtime) {
     let mut world = World::new(User::Unprivileged);

@@ -168,9 +168,14 @@ pub enum Command {
         /// The sessions' ids
         #[arg(required = true, value_name = "SESSION", value_parser = NonEmpty::new())]
         sessions: Vec<String>,
-        /// Cancel their turns instead of refusing
+        /// Cancel their turns and drop their unapplied changes, instead of refusing
         #[arg(short, long)]
         force: bool,
+    },
+    /// Show what the state folder holds, by kind and by session
+    Storage {
+        #[command(subcommand)]
+        command: Option<StorageCommand>,
     },
     /// Write a session to one file
     Export {
@@ -259,6 +264,12 @@ pub enum TokenCommand {
         #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
         expires: Option<Duration>,
     },
+}
+
+#[derive(Debug, Subcommand)]
+pub enum StorageCommand {
+    /// Free what no session needs; every session, undo and stage stays
+    Prune,
 }
 
 #[derive(Debug, Subcommand)]

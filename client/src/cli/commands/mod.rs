@@ -11,6 +11,7 @@ pub mod request;
 mod runners;
 mod server;
 mod sessions;
+mod storage;
 mod tokens;
 mod transfer;
 mod turn;
@@ -89,6 +90,7 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Import { file, workdir, runner } => {
             Box::pin(transfer::import(file, workdir, runner, context))
         }
+        Command::Storage { command } => Box::pin(storage::run(command, context)),
         Command::Harnesses => Box::pin(daemon::harnesses(context)),
         Command::Install { harness } => Box::pin(daemon::install(harness, context)),
         Command::Doctor => return signals.or(doctor::run(context)).await,

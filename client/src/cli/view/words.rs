@@ -73,7 +73,8 @@ pub fn bytes(size: u64) -> String {
     match size {
         ..1000 => format!("{size} B"),
         1000..1_000_000 => format!("{:.1} kB", size as f64 / 1e3),
-        _ => format!("{:.1} MB", size as f64 / 1e6),
+        1_000_000..1_000_000_000 => format!("{:.1} MB", size as f64 / 1e6),
+        _ => format!("{:.1} GB", size as f64 / 1e9),
     }
 }
 

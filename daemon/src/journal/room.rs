@@ -1,0 +1,118 @@
+//! What the journal's sessions take, and what was given up to make room.
+
+use std::time::{Duration, SystemTime};
+
+use rusqlite::{Connection, Params, params};
+
+use super::sessions::{execute, micros};
+use super::{Error, Journal, Row};
+
+/// Older evictions are forgotten.
+const KEPT_EVICTIONS: u32 = 10_000;
+
+/// A session, or the undo of one turn, that the daemon has removed by itself.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Eviction {
+    pub session: String,
+    /// 0 if the session is gone.
+    pub turn: u32,
+    pub time: SystemTime,
+    pub message: String,
+    /// Whether a hub had placed the session here.
+    pub is_hubs: bool,
+}
+
+impl Journal {
+    /// The sum of the sessions' recorded sizes.
+    pub async fn measured_bytes(&self) -> Result<u64, Error> {
+        let sql = "SELECT total(bytes) FROM sessions";
+        self.survey(|db| db.query_row(sql, [], |row| row.get(0))).await.map(|sum: f64| sum as u64)
+    }
+
+    /// Each session's id, and the bytes of its rows.
+    pub async fn row_bytes(&self) -> Result<Vec<(String, u64)>, Error> {
+        let sql = "SELECT id, (SELECT total(length(body)) FROM events WHERE session = id)
+                            + (SELECT total(length(body)) FROM file_pages WHERE session = id)
+                            + (SELECT total(length(body)) FROM memos WHERE session = id) FROM sessions";
+        let pair = |row: &rusqlite::Row<'_>| Ok((row.get(0)?, row.get::<_, f64>(1)? as u64));
+        self.survey(move |db| db.prepare(sql)?.query_map([], pair)?.collect()).await
+    }
+
+    /// The sessions with finished turns that are not trimmed, the oldest first. Each comes with the
+    /// first and the last of those turns.
+    pub async fn untrimmed(&self, count: u32) -> Result<Vec<(String, u32, u32)>, Error> {
+        let sql = "SELECT id, coalesce(turn, 0) + 1, finished FROM sessions LEFT JOIN trimmed ON session = id
+                   WHERE finished > coalesce(turn, 0) ORDER BY updated LIMIT ?";
+        self.survey(move |db| db.prepare(sql)?.query_map([count], |row| row.try_into())?.collect())
+            .await
+    }
+
+    /// Gives stored events other bodies.
+    pub async fn replace_rows(&self, session: String, rows: Vec<Row>) -> Result<(), Error> {
+        let sql = "UPDATE events SET body = ? WHERE session = ? AND seq = ?";
+        self.write_to_make_room(move |db| {
+            rows.iter().try_for_each(|row| {
+                execute(db, sql, params![row.body, session, row.seq.cast_signed()])
+            })
+        })
+        .await
+    }
+
+    pub async fn mark_trimmed(&self, session: String, turn: u32) -> Result<(), Error> {
+        let sql = "INSERT OR REPLACE INTO trimmed SELECT id, ? FROM sessions WHERE id = ?";
+        self.write_to_make_room(move |db| execute(db, sql, params![turn, session])).await
+    }
+
+    /// Records an eviction, unless it is known.
+    pub async fn add_eviction(&self, eviction: Eviction) -> Result<(), Error> {
+        self.write_to_make_room(move |db| {
+            let Eviction { session, turn, time, message, is_hubs } = &eviction;
+            let sql = "INSERT OR IGNORE INTO evictions VALUES (NULL, ?, ?, ?, ?, ?, 0)";
+            execute(db, sql, params![session, turn, micros(*time), message, is_hubs])?;
+            let sql =
+                "DELETE FROM evictions WHERE number <= (SELECT max(number) FROM evictions) - ?";
+            execute(db, sql, [KEPT_EVICTIONS])
+        })
+        .await
+    }
+
+    pub async fn latest_evictions(&self, count: u32) -> Result<Vec<Eviction>, Error> {
+        self.read(move |db| evictions(db, "ORDER BY number DESC LIMIT ?", [count])).await
+    }
+
+    /// The eviction of a session whose id begins so.
+    pub async fn eviction_of(&self, prefix: String) -> Result<Option<Eviction>, Error> {
+        let filter = "WHERE session >= ?1 AND session < ?1 || '~' AND turn = 0 LIMIT 1";
+        self.read(move |db| Ok(evictions(db, filter, [prefix])?.pop())).await
+    }
+
+    pub async fn has_untold_evictions(&self) -> Result<bool, Error> {
+        let sql = "SELECT 1 FROM evictions WHERE NOT told";
+        self.read(move |db| db.prepare_cached(sql)?.exists([])).await
+    }
+
+    /// The evictions that no turn has told of, the oldest first. They count as told from now on.
+    pub async fn take_untold_evictions(&self, is_hubs: bool) -> Result<Vec<Eviction>, Error> {
+        self.write(move |db| {
+            let untold =
+                evictions(db, "WHERE NOT told AND is_hubs = ? ORDER BY number", [is_hubs])?;
+            execute(db, "UPDATE evictions SET told = 1 WHERE NOT told AND is_hubs = ?", [is_hubs])?;
+            Ok(untold)
+        })
+        .await
+    }
+}
+
+fn evictions(
+    db: &Connection,
+    filter: &str,
+    values: impl Params,
+) -> rusqlite::Result<Vec<Eviction>> {
+    let eviction = |row: &rusqlite::Row<'_>| {
+        let (session, turn, micros, message, is_hubs): (_, _, i64, _, _) = row.try_into()?;
+        let time = SystemTime::UNIX_EPOCH + Duration::from_micros(micros.unsigned_abs());
+        Ok(Eviction { session, turn, time, message, is_hubs })
+    };
+    let sql = format!("SELECT session, turn, time, message, is_hubs FROM evictions {filter}");
+    db.prepare_cached(&sql)?.query_map(values, eviction)?.collect()
+}

@@ -1,0 +1,108 @@
+//! Tells users of the sessions and undos that the daemon has removed by itself.
+
+use std::time::SystemTime;
+
+use cavvy_proto::v1::event::Kind;
+
+use super::events::notice;
+use super::{Services, not_found};
+use crate::journal::{Eviction, Record};
+use crate::refusal::{Reason, Refusal};
+use crate::text;
+
+/// How many evictions one turn names. The others are counted.
+const NAMED: usize = 3;
+const MAX_WORKDIR: usize = 200;
+
+#[derive(Debug, Clone, Copy)]
+pub enum Cause {
+    Age,
+    Size,
+}
+
+/// The eviction of a session, which has to be made before the session is removed.
+pub async fn of_session(services: &Services, record: &Record, cause: Cause) -> Eviction {
+    let why = match cause {
+        Cause::Age => "it was unused for longer than `max_age`",
+        Cause::Size => "the sessions together were larger than `max_size_mb`",
+    };
+    let say = |session| format!("{session} was removed, because {why} under [retention]");
+    describe(services, record, 0, say).await
+}
+
+async fn describe(
+    services: &Services,
+    record: &Record,
+    turn: u32,
+    say: impl FnOnce(String) -> String,
+) -> Eviction {
+    let hubs_id = hubs_id(services, &record.id).await;
+    let name = match &hubs_id {
+        Some(id) => format!("session {id}"),
+        None => format!("session {} in {}", record.id, short_workdir(record)),
+    };
+    let (session, time) = (record.id.clone(), SystemTime::now());
+    Eviction { session, turn, time, message: say(name), is_hubs: hubs_id.is_some() }
+}
+
+pub fn short_workdir(record: &Record) -> String {
+    text::without_middle(&record.workdir, MAX_WORKDIR).into()
+}
+
+async fn hubs_id(services: &Services, session: &str) -> Option<String> {
+    tokio::fs::read_to_string(services.state.holdings().join(session)).await.ok()
+}
+
+/// Logs an eviction, and keeps it for the next turn's notice.
+pub async fn record(services: &Services, eviction: Eviction) {
+    tracing::info!(session = eviction.session, "{}", eviction.message);
+    if let Err(error) = services.journal.add_eviction(eviction).await {
+        tracing::warn!("cannot record an eviction: {error}");
+    }
+}
+
+/// Records the undos that the store has dropped.
+pub async fn record_undos(services: &Services) {
+    let mut evicted = services.files.take_evicted();
+    evicted.sort();
+    for (session, turn) in evicted {
+        let found = services.journal.sessions_from(session).await.unwrap_or_default();
+        let Some(owner) = found.first() else { continue };
+        let say = |session| {
+            format!(
+                "turn {turn} of {session} can no longer be undone, because the store needed the \
+                 room; free some disk space, or raise `max_store_mb` under [files]"
+            )
+        };
+        record(services, describe(services, owner, turn, say).await).await;
+    }
+}
+
+/// What a turn of this session has to tell. A hub's clients learn only of the hub's sessions, and
+/// every other caller may see all of them.
+pub async fn notices(services: &Services, session: &str) -> Vec<Kind> {
+    record_undos(services).await;
+    // After a failure of the journal they stay untold, and the turn reports that failure itself.
+    if !services.journal.has_untold_evictions().await.unwrap_or(false) {
+        return Vec::new();
+    }
+    let is_hubs = hubs_id(services, session).await.is_some();
+    let untold = services.journal.take_untold_evictions(is_hubs).await.unwrap_or_default();
+    let more = untold.len().saturating_sub(NAMED);
+    let rest = (more > 0).then(|| {
+        format!("{more} more sessions or undos were removed; `cavvy storage` lists the latest")
+    });
+    let named = untold.into_iter().take(NAMED).map(|eviction| eviction.message);
+    named.chain(rest).map(|message| notice("evicted", message)).collect()
+}
+
+/// Why no session has an id that begins so.
+pub async fn explain(services: &Services, prefix: &str) -> Refusal {
+    match services.journal.eviction_of(prefix.into()).await {
+        Ok(Some(Eviction { time, message, .. })) => {
+            let time = humantime::format_rfc3339_seconds(time);
+            Refusal::new(Reason::SessionNotFound, format!("at {time}, {message}"))
+        }
+        Ok(None) | Err(_) => not_found(prefix),
+    }
+}

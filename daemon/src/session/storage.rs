@@ -1,0 +1,109 @@
+//! Reports what the state folder holds, and frees what no session needs.
+
+use std::cmp::Reverse;
+use std::path::Path;
+
+use cavvy_proto::v1::{Eviction, SessionStorage, Storage, StorageSizes};
+
+use super::{Services, Sessions, evictions, retention, to_the_end};
+use crate::blocking::blocking;
+use crate::refusal::Refusal;
+use crate::tree::size;
+
+const LISTED_SESSIONS: usize = 1000;
+const LISTED_EVICTIONS: u32 = 100;
+
+impl Sessions {
+    pub async fn storage(&self) -> Result<Storage, Refusal> {
+        let services = self.services().clone();
+        evictions::record_undos(&services).await;
+        let (usage, rows) = (services.files.usage().await?, services.journal.row_bytes().await?);
+        let (shared, session_count) = (services.clone(), rows.len() as u64);
+        let (sizes, largest) = blocking(move || {
+            let measure = |(session, journal): (String, u64)| {
+                let store = usage.sessions.get(&session).copied().unwrap_or(0);
+                (StorageSizes { journal, store, ..folders_of(&shared, &session) }, session)
+            };
+            let mut largest: Vec<_> = rows.into_iter().map(measure).collect();
+            largest.sort_by_key(|(sizes, _)| Reverse(sizes.total()));
+            largest.truncate(LISTED_SESSIONS);
+            (StorageSizes { store: usage.total, ..folders(&shared) }, largest)
+        })
+        .await;
+        let mut sessions = Vec::new();
+        for (sizes, session) in largest {
+            if let Some(record) = services.journal.sessions_from(session.clone()).await?.pop() {
+                let workdir = evictions::short_workdir(&record);
+                sessions.push(SessionStorage { session, workdir, sizes: Some(sizes) });
+            }
+        }
+        let evictions = services.journal.latest_evictions(LISTED_EVICTIONS).await?;
+        let evictions = evictions.into_iter().map(|it| Eviction {
+            session: it.session,
+            turn: it.turn,
+            time: Some(it.time.into()),
+            message: it.message,
+        });
+        Ok(Storage {
+            folder: services.state.root().to_string_lossy().into(),
+            sizes: Some(sizes),
+            free: services.state.free_bytes(),
+            session_count,
+            sessions,
+            evictions: evictions.collect(),
+        })
+    }
+
+    /// Says how much it has freed.
+    pub async fn prune(&self) -> Result<StorageSizes, Refusal> {
+        let services = self.services().clone();
+        to_the_end(async move {
+            let measure = async || {
+                let caches = services.state.all_caches();
+                let caches = blocking(move || size(&caches)).await;
+                Ok::<_, Refusal>((caches, services.files.usage().await?.total))
+            };
+            let before = measure().await?;
+            retention::shrink_caches(&services, 0).await;
+            services.files.prune().await?;
+            evictions::record_undos(&services).await;
+            let after = measure().await?;
+            let (caches, store) =
+                (before.0.saturating_sub(after.0), before.1.saturating_sub(after.1));
+            Ok(StorageSizes { caches, store, ..StorageSizes::default() })
+        })
+        .await
+    }
+}
+
+/// The sizes of a session's own folders. It may block.
+fn folders_of(services: &Services, session: &str) -> StorageSizes {
+    let state = &services.state;
+    StorageSizes {
+        conversations: size(&state.conversation(session)),
+        caches: size(&state.caches(session)),
+        stages: size(&state.stage(session)),
+        uploads: services.config().host.upload(session).map_or(0, |folder| size(&folder)),
+        ..StorageSizes::default()
+    }
+}
+
+/// The sizes of everything but the store. It may block.
+fn folders(services: &Services) -> StorageSizes {
+    // With no id, each of a session's folders is the one that holds those of all sessions.
+    let (state, mut sizes) = (&services.state, folders_of(services, ""));
+    let counted = [state.conversation(""), state.caches(""), state.stage(""), state.store()];
+    let is_journal = |path: &Path| path.file_stem() == state.journal().file_stem();
+    for entry in std::fs::read_dir(state.root()).into_iter().flatten().flatten() {
+        let path = entry.path();
+        let kind = match &path {
+            path if counted.contains(path) => continue,
+            path if is_journal(path) => &mut sizes.journal,
+            path if *path == state.fleet() => &mut sizes.uploads,
+            path if *path == state.runtimes() => &mut sizes.runtimes,
+            _ => &mut sizes.other,
+        };
+        *kind = kind.saturating_add(size(&path));
+    }
+    sizes
+}
