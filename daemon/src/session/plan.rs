@@ -358,6 +358,7 @@ fn spec(services: &Services, config: &Loaded, record: &Record, options: &Options
         hidden: config.hidden.clone(),
         guards: cavvy_sandbox::Guards::default(),
         host_home: services.homes.first().cloned(),
+        announce_writes: true,
         listen: None,
     }
 }

@@ -77,7 +77,6 @@ impl Runtime {
     ) -> Result<Self, Refusal> {
         let anchors = anchors(&launch);
         let mut spec = with_stage(services, session, &launch).await?;
-        spec.announce_writes = true;
         let (leases, folder) = (&services.toolchains.leases, services.state.caches(session));
         let _caches = leases.take(folder, &launch.outfit.caches, &mut spec).await?;
         let folder = services.state.conversation(session);

@@ -103,6 +103,8 @@ pub fn merge(
     let mut options = options.with(changes.options);
     check_numbers(&options)?;
     super::resources::check(&options)?;
+    cavvy_files::Globs::new(&options.no_undo)
+        .map_err(|error| Refusal::invalid(format!("cannot use `no_undo`: {error}")))?;
     if name == COMMAND {
         return match options.drop_model_fields().first() {
             Some(field) => Err(unsupported(format!(

@@ -139,7 +139,7 @@ impl Worker {
     pub fn keeping(&self, options: &Options) -> Keeping {
         Keeping {
             scope: scope(options),
-            // The patterns were checked when the turn was planned.
+            // The patterns were checked when the settings were merged.
             exempt: Globs::new(&options.no_undo).unwrap_or_default(),
             held: self.runtime.as_ref().map(|runtime| runtime.held.clone()).unwrap_or_default(),
             has_writers: cavvy_sandbox::has_writers,

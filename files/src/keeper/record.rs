@@ -360,7 +360,9 @@ impl Record {
         let (shared, touch) = (&keeper.ground.shared, &self.touches[from]);
         let is_listed =
             [touch, &self.touches[to]].iter().any(|it| it.first.area_as_file().is_ordinary());
-        if let Some(entry) = touch.now.filter(|_| touch.origin == Origin::Precious && is_listed)
+        let may_store = touch.origin == Origin::Precious
+            || touch.first.area_as_file().class == Class::Generated;
+        if let Some(entry) = touch.now.filter(|_| is_listed && may_store)
             && entry.size <= shared.limits.file_bytes.into()
             && self.moved_bytes < MOVED_BYTES
         {

@@ -16,6 +16,7 @@ use crate::feed::Sender;
 use crate::look::Looker;
 use crate::outcome::Summary;
 use crate::restore::place::{Access, Ground};
+use crate::rules::prefixes;
 use crate::store::Stored;
 use crate::store::log::{Log, TurnLog};
 use crate::store::turns::Edit;
@@ -254,10 +255,23 @@ fn limit_undo(edits: &mut [Edit], carried: &[bool]) {
         |key| left.get(&key).zip(arrived.get(&key)).is_some_and(|(from, to)| *from || *to);
     let is_gone = |name: &[u8]| edits.iter().any(|edit| edit.path == name && edit.after.is_none());
     let is_wrecked = [&b".git/HEAD"[..], b".git/objects", b".git/refs"].into_iter().any(is_gone);
+    // A folder in the place of a file has to go, with all that it holds.
+    let was_file = |edit: &&Edit| {
+        edit.class != Class::Generated && edit.before.is_some_and(|it| !it.is_folder())
+    };
+    let in_the_way =
+        edits.iter().filter(was_file).filter(|edit| edit.after.is_some_and(|it| it.is_folder()));
+    let in_the_way: HashSet<_> = in_the_way.map(|edit| edit.path.clone()).collect();
     for edit in edits {
         edit.undone = match edit.class {
             Class::Ordinary | Class::Ignored => true,
-            Class::Generated => [edit.before, edit.after].into_iter().filter_map(key).any(is_moved),
+            Class::Generated if key(edit.before).is_some_and(is_moved) => true,
+            Class::Generated => {
+                let has_to_go = key(edit.after).is_some_and(is_moved)
+                    || prefixes(&edit.path).any(|it| in_the_way.contains(it));
+                edit.before = edit.before.filter(|it| it.is_folder() || !has_to_go);
+                has_to_go
+            }
             // An object that comes back changes no branch.
             Class::Repository => {
                 is_wrecked || (edit.after.is_none() && edit.path.starts_with(b".git/objects/"))

@@ -17,6 +17,7 @@ mod walk;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::hidden::Hidden;
 use crate::keeper::Writer;
 use crate::ledger::{Delta, Ledger};
 use crate::outcome::Renderer;
@@ -69,8 +70,11 @@ impl Stage {
     /// It must have been prepared. Its keeper stores only the upper layer's files, since the real folder stays as it is.
     pub fn begin(&self, keeping: Keeping) -> Recording {
         let (stage, scope, shared) = (self.clone(), keeping.scope, Arc::clone(&self.shared));
+        // The upper folder is the daemon's own, and holds none of its other files.
+        let mut hidden = Hidden::new(Vec::new());
+        hidden.secrets = shared.hidden.secrets.clone();
         let upper = Recording::of_keeper(
-            Arc::clone(&shared),
+            Arc::new(Shared { hidden, ..Shared::clone(&shared) }),
             &folder::layers(&self.dir).upper,
             Writer::Sandbox(keeping),
         );
