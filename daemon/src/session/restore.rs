@@ -21,7 +21,7 @@ use super::turn::Ending;
 use super::worker::{Worker, cancelled, interrupted, stopped, untracked};
 use crate::blocking::blocking;
 use crate::journal::{Action, PastTurn, Record};
-use crate::options::OnAsk;
+use crate::options::{OnAsk, Options};
 use crate::refusal::{Reason, Refusal};
 
 /// How many files a refusal or a note names.
@@ -91,7 +91,13 @@ impl Operation {
                 Some(last @ PastTurn { action: Action::Undo { turn, .. }, .. })
                     if last.was_cut_short() =>
                 {
-                    find(*turn)
+                    // One that only had its end missing is completed by a turn that changes nothing.
+                    let completes = |it: &&PastTurn| {
+                        it.turn > last.turn
+                            && it.action == last.action
+                            && it.stop == StopReason::Done
+                    };
+                    past.iter().find(completes).copied().or_else(|| find(*turn))
                 }
                 last => last.copied(),
             },
@@ -108,21 +114,7 @@ impl Operation {
         }
         let action =
             Action::Undo { turn: target.turn, staged: target.action.is_staged(&record.options) };
-        // A turn in the stage may come between two attempts at an apply.
-        let is_elsewhere = |turn: &PastTurn| {
-            turn.action.is_staged(&record.options) != target.action.is_staged(&record.options)
-        };
-        let earlier =
-            past.iter().rev().filter(|turn| turn.turn < target.turn && !is_elsewhere(turn));
-        let is_attempt = |turn: &&PastTurn| {
-            turn.action == target.action
-                && turn.action != Action::Run
-                && turn.stop != StopReason::Done
-        };
-        let mut targets: Vec<_> =
-            earlier.filter(|turn| turn.changed).take_while(is_attempt).copied().collect();
-        targets.reverse();
-        targets.push(target);
+        let targets = with_attempts(&past, redone(&past, target), &record.options);
         Ok(Self { action, force, extent: Extent::Ordinary, targets })
     }
 
@@ -314,6 +306,35 @@ impl Operation {
         }
         Ok(summary(self.action, count, &driven.left, &withheld))
     }
+}
+
+/// The turn that last made this one's changes: itself, or the undo of its undo, which has kept the files since.
+fn redone(past: &[PastTurn], mut target: PastTurn) -> PastTurn {
+    let undo_of = |undone: &PastTurn| {
+        let undoes =
+            |it: &&PastTurn| matches!(it.action, Action::Undo { turn, .. } if turn == undone.turn);
+        past.iter().filter(undoes).rfind(|it| it.changed && it.stop == StopReason::Done)
+    };
+    while let Some(redo) = undo_of(&target).and_then(undo_of) {
+        target = *redo;
+    }
+    target
+}
+
+/// A turn, after the unfinished attempts at the same undo or apply that came just before it.
+fn with_attempts(past: &[PastTurn], target: PastTurn, options: &Options) -> Vec<PastTurn> {
+    // A turn in the stage may come between two attempts at an apply.
+    let is_in_same_place =
+        |it: &&PastTurn| it.action.is_staged(options) == target.action.is_staged(options);
+    let is_attempt = |it: &&PastTurn| {
+        it.action == target.action && it.action != Action::Run && it.stop != StopReason::Done
+    };
+    let earlier = past.iter().rev().filter(|it| it.turn < target.turn && it.changed);
+    let mut turns: Vec<_> =
+        earlier.filter(is_in_same_place).take_while(is_attempt).copied().collect();
+    turns.reverse();
+    turns.push(target);
+    turns
 }
 
 /// The tracker for the workdir as it is now. No link of the session's own stands in an undo's way.

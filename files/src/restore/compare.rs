@@ -56,27 +56,39 @@ pub fn has_mode(status: &Statx, entry: &Entry) -> bool {
 
 /// Whether the file or link has the entry's mode and contents.
 pub fn matches(ground: &Ground, place: &Place, status: &Statx, entry: &Entry) -> bool {
-    has_mode(status, entry) && holds(ground, place, status, entry)
+    has_mode(status, entry) && resembles(ground, place, status, entry)
+}
+
+/// As [`holds`], but it may also be a copy that a restore has made, with the same size and time. That is enough for a
+/// file that is to be moved or replaced, since neither loses it.
+pub fn resembles(ground: &Ground, place: &Place, status: &Statx, entry: &Entry) -> bool {
+    same_contents(ground, place, status, entry)
+        .unwrap_or_else(|| Entry::new(status).mtime == entry.mtime)
 }
 
 /// Whether the file or link has the entry's contents. Where they cannot be hashed, its status decides.
 pub fn holds(ground: &Ground, place: &Place, status: &Statx, entry: &Entry) -> bool {
     let found = Entry::new(status);
+    let identity = if ground.is_overlay() { entry.identity } else { found.identity };
+    same_contents(ground, place, status, entry)
+        .unwrap_or_else(|| entry.same_version(&Entry { identity, ..found }))
+}
+
+fn same_contents(ground: &Ground, place: &Place, status: &Statx, entry: &Entry) -> Option<bool> {
+    let found = Entry::new(status);
     let is_link = found.file_type() == FileType::Symlink;
     // Some file systems give a link a size that is not its target's.
     if found.file_type() != entry.file_type() || (found.size != entry.size && !is_link) {
-        return false;
+        return Some(false);
     }
-    let verdict = match entry.content {
+    match entry.content {
         Content::Hashed(hash) => plain_hash(place, &found).map(|found| found == hash),
         Content::Large(hash) => block_hash(place).map(|found| found == hash),
         Content::Git(oid) => bytes(ground, place, status).map(|all| Objects::is_blob(&all, &oid)),
         Content::Unknown | Content::Stamped(_) if found.same_status(entry) => Some(true),
         Content::Unknown | Content::Stamped(_) => equals_kept(ground, place, entry),
         Content::Hidden => None,
-    };
-    let identity = if ground.is_overlay() { entry.identity } else { found.identity };
-    verdict.unwrap_or_else(|| entry.same_version(&Entry { identity, ..found }))
+    }
 }
 
 /// Whether the file begins with the entry's contents, and goes on.

@@ -276,7 +276,8 @@ impl<'a> Performance<'a> {
                 let fresh = Fresh::copy(&place, &source)?;
                 let now = source.status()?.map(|now| Likeness::by_status(&Entry::new(&now)));
                 (now == Some(**verified)).then_some(()).ok_or(CHANGED)?;
-                let own = Some(Attributes::of(&source.folder, &source.name, &status))
+                let owner = place.status()?.unwrap_or(status);
+                let own = Some(Attributes::of(&source.folder, &source.name, &owner))
                     .filter(Attributes::has_extended);
                 return self.install(
                     path,
@@ -318,7 +319,7 @@ impl<'a> Performance<'a> {
         let status = source.status()?.ok_or(CHANGED)?;
         let is_as_surveyed =
             giver.found.is_some_and(|found| !found.racy && found.same_status(&Entry::new(&status)));
-        let holds = |wanted| compare::holds(self.ground, &source, &status, &wanted);
+        let holds = |wanted| compare::resembles(self.ground, &source, &status, &wanted);
         if !is_as_surveyed && !self.items[to].want.wanted.is_some_and(holds) {
             return Err(CHANGED.into());
         }

@@ -222,7 +222,13 @@ impl<'a> Survey<'a> {
         if let Some(wanted) = file(want.wanted) {
             let is_expected_alike =
                 expected.is_some_and(|expected| Likeness::of(&expected) == Likeness::of(&wanted));
+            let is_only_copy = |was: Entry| {
+                self.scarce.contains(&Likeness::of(&was))
+                    && compare::holds(self.ground, place, status, &was)
+            };
             let has_contents = match &want.source {
+                // It has to move on, even if its bytes happen to be the wanted ones.
+                _ if !is_expected_alike && expected.is_some_and(is_only_copy) => false,
                 Some(source) if wanted.content == Content::Unknown => {
                     compare::equals_source(place, source).unwrap_or(false)
                 }
@@ -300,7 +306,7 @@ impl<'a> Survey<'a> {
 
     fn holds(&self, path: &[u8], entry: &Entry) -> bool {
         matches!(self.ground.find(path, self.access),
-            Ok(Some((place, status))) if compare::holds(self.ground, &place, &status, entry))
+            Ok(Some((place, status))) if compare::resembles(self.ground, &place, &status, entry))
     }
 
     fn is_expected_closed(&self, path: &[u8]) -> bool {

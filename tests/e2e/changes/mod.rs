@@ -1,7 +1,18 @@
 //! Diff, undo, staged runs and watch, through the real CLI, daemon and sandbox.
 
+macro_rules! in_both_modes {
+    ($test:ident) => {
+        cases!($test: with_namespaces(Mode::Namespaces), with_landlock(Mode::Landlock));
+    };
+}
+
 mod bench;
+mod calls;
+mod cost;
 mod diff;
+mod kept;
+mod mess;
+mod outside;
 mod random;
 mod scope;
 mod staged;
@@ -11,8 +22,48 @@ mod watch;
 
 use std::time::Duration;
 
-use cavvy_tests::fixture::{Cli, Live, Turn, User, World, eventually, process_table};
+use cavvy_tests::fixture::{Cli, Live, Runtime, Turn, User, World, eventually, process_table};
 use rustix::process::Signal;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Namespaces,
+    Landlock,
+}
+
+/// An ordinary user's repository that ignores `data/` and `.env`.
+fn project(mode: Mode) -> World {
+    let world = match mode {
+        Mode::Namespaces => World::started(User::Unprivileged),
+        Mode::Landlock => {
+            let config = "[host]\nisolation = 'landlock'\nunprotected_git = true";
+            crate::landlock::world(Runtime::Builtin, User::Unprivileged, config)
+        }
+    };
+    world.shell("printf 'data/\\n.env\\n' > .gitignore; mkdir -p data/deep; echo small > data/small; seq 9000 > data/deep/file");
+    world.commit_all();
+    world
+}
+
+/// Every name outside the workdir's own `.git` with its mode, and each file's checksum.
+fn listing(world: &World) -> String {
+    world.shell(
+        "find . -path ./.git -prune -o -printf '%p %y %m %l\\n' | sort
+        find . -path ./.git -prune -o -type f -exec cksum {} + | sort",
+    )
+}
+
+/// Takes back the last turn of this turn's session.
+#[track_caller]
+fn undo(world: &World, turn: &Turn) -> Turn {
+    world.cavvy(["undo", turn.session()]).turn().succeeded()
+}
+
+/// The seeds of one case of a property test.
+fn seeds(case: u64) -> impl Iterator<Item = u64> {
+    let count = std::env::var("CAVVY_TEST_SEEDS").map_or(4, |count| count.parse().unwrap());
+    (0..count).map(move |number| number * 2 + case)
+}
 
 /// A world whose daemon has these lines under `[files]`.
 fn limited(user: User, limits: &str) -> World {

@@ -4,13 +4,11 @@
 
 use std::fs;
 
-use cavvy_tests::fixture::{Cli, Turn, User, World, assert_mentions, eventually};
+use cavvy_tests::fixture::{Cli, Turn, User, World, assert_mentions};
 use rustix::process::Signal;
 
 use super::tree::{PYTHON, Tree};
-use super::{freeze, limited, running};
-
-const SEEDS: u64 = 4;
+use super::{freeze, limited, running, seeds};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Mode {
@@ -31,7 +29,7 @@ cases!(random_turns_are_exact_and_can_be_undone:
 fn random_turns_are_exact_and_can_be_undone(mode: Mode, user: User, limits: &str) {
     let world = limited(user, limits);
     let (mut files, mut rescans) = (0, 0);
-    for number in 0..std::env::var("CAVVY_TEST_SEEDS").map_or(SEEDS, |n| n.parse().unwrap()) {
+    for number in seeds(0).map(|seed| seed / 2) {
         let seed = format!("{mode:?} {user:?} {limits} {number}");
         println!("seed {seed}");
         // The daemon's tracker lingers, and so has to follow all this between two turns.
@@ -92,23 +90,21 @@ fn python(world: &World, steps: &[&str]) -> Cli {
 #[test]
 fn an_overflow_of_the_kernels_queue_is_announced_and_loses_nothing() {
     let world = World::started(User::Unprivileged);
-    let first = Tree::after(&world, &["change:first:40"]);
+    Tree::after(&world, &["change:first:40"]);
     let queue = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
     let flood = format!("flood:{}", queue.trim().parse::<u64>().unwrap() + 100);
-    // Input and output go through the daemon, so files in a skipped folder carry the signals.
-    let script = "set -e; echo ready
-        for try in $(seq 9000); do [ -e .cache/go ] || sleep 0.01; done
-        \"$@\"; touch .cache/finished";
-    let cli = world.exec(script).operands(["sh"]).operands(PYTHON);
-    let (live, session) = running(cli.operands([&flood, "change:unseen:60"]));
+    let cli = world.exec("set -e; echo ready; read go; \"$@\"").operands(["sh"]).operands(PYTHON);
+    let (mut live, session) = running(cli.operands(["change:unseen:60"]));
 
     freeze(&world);
-    world.write(".cache/go", "");
-    eventually("the burst has ended", || world.read(".cache/finished").is_some());
+    Tree::after(&world, &[&flood]);
     world.daemon().signal(Signal::CONT);
+    let first = Tree::of(&world);
+    live.process.send("\n");
 
     let turn = live.finish().succeeded();
     assert_mentions(&turn.notices("rescan").concat(), &["faster than they could be followed"]);
+    assert_eq!(turn.done()["outside"], serde_json::json!(["flood0", "flood1"]));
     first.assert_turn(&turn, &Tree::of(&world));
     world.cavvy(["undo", &session]).turn().succeeded();
     Tree::of(&world).assert_is(&first, "the workdir after the undo");

@@ -187,3 +187,21 @@ fn only_force_removes_a_session_with_changes_that_were_never_applied() {
     world.cavvy(["rm", "--force", pending.session()]).output().exited(0);
     assert_eq!(world.shell("ls . ~/.local/state/cavvy/stages | grep -v :"), "a\n\n");
 }
+
+cases!(only_a_policys_deny_drops_a_stage: an_unanswered_ask("ask", 1), a_deny("deny", 0));
+fn only_a_policys_deny_drops_a_stage(action: &str, left: usize) {
+    let world = World::started(User::Unprivileged);
+    let policy = world.write(
+        "../policy.toml",
+        format!("[[policy]]\nname = 'p'\non = ['files']\naction = '{action}'"),
+    );
+    let turn = world
+        .exec("echo 1 > work")
+        .args(["--staged"])
+        .option("--policy", policy)
+        .turn()
+        .succeeded();
+    assert_eq!(world.cavvy(["apply", turn.session()]).turn().done()["stop_reason"], "denied");
+    assert_eq!(world.shell("ls"), "");
+    assert_eq!(world.cavvy(["diff", turn.session()]).json().output().exited(0).json().len(), left);
+}

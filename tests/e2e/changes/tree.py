@@ -17,7 +17,7 @@ import time
 # There are few names, so that operations collide.
 NAMES = [b"a", b"b", b"c c", b"d\n\xff"]
 LINES = [b"0\n", b"1\n", b"2\r\n", b"3"]
-# cavvy does not enter this folder, so it stands for the world outside the tree.
+# cavvy neither lists nor keeps what this folder holds.
 AWAY = b".cache"
 
 
@@ -123,7 +123,7 @@ for step in sys.argv[1:]:
     elif verb == "flood":
         flood(int(values[0]))
     else:
-        os.makedirs(AWAY, exist_ok=True)
+        write(AWAY + b"/.gitignore", b"*")
         source = random.Random(values[0])
         for _ in range(int(values[1])):
             operate(source)

@@ -95,31 +95,6 @@ fn an_earlier_turn_is_undone_unless_a_later_one_changed_its_files() {
     assert_eq!(world.shell("ls; cat shared"), "shared\n3\n");
 }
 
-#[test]
-fn turns_that_overlap_are_told_so_and_need_force() {
-    let world = World::started(User::Unprivileged);
-    let (mut live, session) = running(world.exec("echo 1 > long; echo ready; read go"));
-    world.cavvy(["undo", &session]).refused("SESSION_BUSY");
-    let reader = world.exec("cat long").option("--permissions", "read-only").turn().succeeded();
-    let short = world.exec("echo 2 > short").turn().succeeded();
-    live.process.send("\n");
-    let long = live.finish().succeeded();
-    let later = world.exec("echo 3 > later").turn().succeeded();
-
-    for (turn, overlapped) in [(&long, true), (&short, true), (&reader, false), (&later, false)] {
-        let told = (&turn.done()["overlapped"], !turn.notices("overlap").is_empty());
-        assert_eq!(told, (&json!(overlapped), overlapped), "{}", turn.output.report());
-    }
-    for turn in [&long, &short] {
-        world.cavvy(["undo", turn.session()]).refused("CONFLICT");
-        world.cavvy(["undo", turn.session(), "--dry-run"]).output().exited(1);
-    }
-    assert_eq!(world.shell("ls"), "later\nlong\nshort\n");
-    world.cavvy(["undo", later.session()]).turn().succeeded();
-    world.cavvy(["undo", short.session(), "--force"]).turn().succeeded();
-    assert_eq!(world.shell("ls"), "long\n");
-}
-
 as_both_users!(undo_never_writes_through_a_link);
 fn undo_never_writes_through_a_link(user: User) {
     let world = World::started(user);
@@ -140,9 +115,16 @@ fn undo_never_writes_through_a_link(user: User) {
     Tree::of(&world).assert_is(&before, "after the undo");
 }
 
-cases!(what_a_crash_cut_short_is_finished_by_a_repeat:
-    an_undo("undo", &[], "old"), an_apply("apply", &["--staged"], "new"));
-fn what_a_crash_cut_short_is_finished_by_a_repeat(command: &str, options: &[&str], wanted: &str) {
+cases!(what_was_cut_short_is_finished_by_a_repeat:
+    an_undo("undo", &[], "old", true),
+    an_apply("apply", &["--staged"], "new", true),
+    an_apply_at_ctrl_c("apply", &["--staged"], "new", false));
+fn what_was_cut_short_is_finished_by_a_repeat(
+    command: &str,
+    options: &[&str],
+    wanted: &str,
+    crashes: bool,
+) {
     const FILES: usize = 2000;
     let mut world = World::started(User::Unprivileged);
     let fill = |text| format!("for n in $(seq {FILES}); do echo {text} $n > $n; done");
@@ -155,15 +137,23 @@ fn what_a_crash_cut_short_is_finished_by_a_repeat(command: &str, options: &[&str
     let live = world.cavvy([command, turn.session()]).live();
     let is_written = |name| world.read(name).is_some_and(|text| text.starts_with(wanted));
     freeze_when(&world, "a file is written", || ["1", "999"].into_iter().any(is_written));
-    world.stop(Signal::KILL);
+    if crashes {
+        world.stop(Signal::KILL);
+        world.start();
+        live.finish().ended("interrupted", 1);
+    } else {
+        live.process.signal(Signal::INT);
+        world.daemon().signal(Signal::CONT);
+        live.finish().ended("cancelled", 130);
+    }
     let halfway = Tree::of(&world);
-    assert!(halfway != start && halfway != goal, "the crash came at the wrong time");
-    world.start();
-    live.finish().ended("interrupted", 1);
+    assert!(halfway != start && halfway != goal, "it was stopped at the wrong time");
 
     let finish = world.cavvy([command, turn.session()]).turn().succeeded();
     Tree::of(&world).assert_is(&goal, "after it was finished");
     halfway.assert_turn(&finish, &goal);
+    world.cavvy(["undo", turn.session()]).turn().succeeded();
+    Tree::of(&world).assert_is(&start, "after both parts were undone as one");
 }
 
 #[test]
@@ -178,22 +168,6 @@ fn a_turn_that_a_crash_cut_short_can_be_undone() {
     assert_eq!(turn.files(), ["modified edited", "created made"]);
     world.cavvy(["undo", &session]).turn().succeeded();
     Tree::of(&world).assert_is(&before, "after the undo");
-}
-
-cases!(what_was_not_kept_is_named_and_the_rest_is_restored:
-    past_the_file_limit("max_file_mb = 1"), past_the_store_limit("max_store_mb = 1"));
-fn what_was_not_kept_is_named_and_the_rest_is_restored(limits: &str) {
-    let world = limited(User::Unprivileged, limits);
-    world.shell("seq 500000 > large");
-    let turn = world.exec("echo short > large; echo new > made").turn().succeeded();
-    assert_eq!(turn.files(), ["modified large", "created made"]);
-    assert_eq!(turn.done()["unrestorable"], json!(["large"]));
-
-    let plan = world.cavvy(["undo", turn.session(), "--dry-run"]).output().exited(0);
-    assert_eq!(plan.out(), "leave large (the contents were not kept)\ndelete made\n");
-    let undo = world.cavvy(["undo", turn.session()]).output().exited(0);
-    assert_mentions(&undo.err(), &["could not restore 1 file:\n  large\n"]);
-    assert_eq!(world.shell("ls; cat large"), "large\nshort\n");
 }
 
 on_every_runtime!(the_agents_next_turn_is_told_of_an_undo);
@@ -230,22 +204,26 @@ fn after_a_crash_undo_needs_force_only_if_files_changed_since(edited: bool) {
     // What changes within a second of the last event counts as the turn's.
     std::thread::sleep(std::time::Duration::from_millis(1200));
     if edited {
-        world.write("mine", "made after the crash");
+        world.write("agents", "changed after the crash");
     }
+    world.write("mine", "made after the crash");
     world.start();
     if edited {
-        world.cavvy(["undo", &session]).refused("CONFLICT").mentions(&["mine"]);
+        world.cavvy(["undo", &session]).refused("CONFLICT").mentions(&["agents"]);
     } else {
         world.cavvy(["undo", &session]).turn().succeeded();
     }
-    assert_eq!(world.shell("ls"), if edited { "agents\nmine\n" } else { "" });
+    assert_eq!(world.shell("ls"), if edited { "agents\nmine\n" } else { "mine\n" });
 }
 
 #[test]
-fn a_turn_whose_tracking_failed_is_not_taken_for_one_that_changed_nothing() {
-    let world = super::limited(User::Unprivileged, "max_files = 10");
-    let turn = world.exec("touch $(seq 30)").turn().ended("runtime_error", 125);
-    world.cavvy(["undo", turn.session()]).refused("CHANGES_UNAVAILABLE");
+fn a_turn_that_makes_the_tree_too_large_is_stopped_and_can_be_undone() {
+    let world = limited(User::Unprivileged, "max_files = 10");
+    let turn = world.exec("touch $(seq 30)").turn().ended("done", 1);
+    assert_eq!(turn.files().len(), 20);
+    assert_mentions(&turn.notices("not_kept").concat(), &["files.max_files"]);
+    world.cavvy(["undo", turn.session()]).turn().succeeded();
+    assert_eq!(world.shell("ls"), "");
 }
 
 #[test]

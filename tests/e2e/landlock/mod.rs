@@ -12,7 +12,7 @@ use rustix::process::Pid;
 const MODE: &str = "[host]\nisolation = 'landlock'\n";
 
 /// A world whose daemon runs on the machine of `host.py`.
-fn world(runtime: Runtime, user: User, config: &str) -> World {
+pub fn world(runtime: Runtime, user: User, config: &str) -> World {
     let mut world = World::new(user);
     world.install(runtime);
     world.configure(config);

@@ -226,3 +226,23 @@ fn old_sessions_are_removed_by_size_and_by_age() {
     restart("max_age = \"1ms\"", &[]);
     assert!(world.read("kept").is_some());
 }
+
+#[test]
+fn a_workdir_larger_than_the_states_disk_runs_and_can_be_undone() {
+    let mut world = World::new(User::Unprivileged);
+    let disk = SmallDisk::mount(&world);
+    disk.start_daemon(&mut world);
+    world.shell("for n in $(seq 60); do head -c 1M /dev/urandom > $n; done; cksum * > ../sums");
+    let turn = world.exec("echo short > 1; rm 2; echo new > made").turn().succeeded();
+    assert_eq!(turn.files(), ["modified 1", "deleted 2", "created made"]);
+    world.cavvy(["undo", turn.session()]).turn().succeeded();
+    world.shell("cksum * | cmp - ../sums");
+
+    // The store stops short of the disk's end, so that the turn can end and be undone.
+    let turn = world.exec("rm * 2> /dev/null").turn().ended("done", 1);
+    assert_mentions(&turn.notices("not_kept").concat(), &["--no-undo"]);
+    assert!(!turn.files().is_empty());
+    assert_eq!(disk.shell(&world, "head -c 7M /dev/zero > \"$0/filler\"; rm \"$0/filler\""), "");
+    world.cavvy(["undo", turn.session()]).turn().succeeded();
+    world.shell("cksum * | cmp - ../sums");
+}

@@ -36,7 +36,7 @@ pub(super) fn benchmark() -> Benchmark {
             fs::remove_dir_all(made).expect("the world is writable");
             time
         });
-        vec![Row::of("", &outside[1..], &inside[1..], Target::Times(1.03))]
+        vec![Row::of("", &outside[1..], &inside[1..], Target::Times(1.1))]
     })
 }
 

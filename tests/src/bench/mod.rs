@@ -5,6 +5,7 @@ mod build;
 mod exec;
 mod files;
 mod fleet;
+mod many;
 mod memory;
 mod peers;
 mod policies;
@@ -75,6 +76,7 @@ pub fn run(filter: &str, runs: usize) -> anyhow::Result<bool> {
     let all = turns::benchmarks()
         .into_iter()
         .chain([policies::benchmark(), exec::benchmark(), build::benchmark()])
+        .chain(many::benchmarks())
         .chain(streams::benchmarks())
         .chain(memory::benchmarks())
         .chain([stored::benchmark()])

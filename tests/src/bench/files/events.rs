@@ -1,8 +1,7 @@
 //! How fast and how completely live events reach `cavvy exec --json`.
 
 use std::collections::HashSet;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -22,37 +21,39 @@ pub(super) fn latency(files: usize, runs: usize) -> Vec<Row> {
     let (tree, world) = (Tree::open(files, Git::Clean), World::started(User::current()));
     world.create_folder(SCRATCH);
     let sides = [world.workdir(), tree.path.clone()].map(|workdir| {
-        let process = world.exec("echo ready; read end").option("-C", &workdir).json().spawn();
+        let script =
+            format!("echo ready; while read name; do printf $name > {SCRATCH}/$name; done");
+        let process = world.exec(&script).option("-C", &workdir).json().spawn();
         let mut live = Live { process: process.deadline(LONG_DEADLINE) };
         live.next("output");
-        (live, workdir.join(SCRATCH))
+        live
     });
     let mut contest = Latency { sides, writes: WRITES.min(files), written: 0 };
     let [empty, full] = sample(&mut contest, runs.min(LATENCY_RUNS));
     vec![Row::of("", &empty, &full, Target::AtMost(25.0, "ms"))]
 }
 
-/// The 99th percentile from a file's close to its event in the tree, beside an empty folder.
-/// This process writes the files while a turn runs, so that one clock sees both ends.
+/// The 99th percentile from asking a running turn for a write to its event in the tree, beside an
+/// empty folder.
 struct Latency {
-    sides: [(Live, PathBuf); 2],
+    sides: [Live; 2],
     writes: usize,
     written: usize,
 }
 
 impl Latency {
     fn percentile(&mut self, side: usize) -> Duration {
-        let (live, folder) = &mut self.sides[side];
+        let live = &mut self.sides[side];
         let write = |_| {
             self.written += 1;
             let name = format!("{}.txt", self.written);
-            fs::write(folder.join(&name), &name).expect("the scratch folder is writable");
-            let closed = Instant::now();
+            let asked = Instant::now();
+            live.process.send(format!("{name}\n"));
             // A file may be reported once while it is still empty.
             let path = format!("{SCRATCH}/{name}");
             let is_whole = |event: Value| event["path"] == path && event["size"] == name.len();
             while !is_whole(live.next("file_change")) {}
-            closed.elapsed()
+            asked.elapsed()
         };
         quantile(&Vec::from_iter((0..self.writes).map(write)), 0.99)
     }

@@ -6,16 +6,16 @@ use std::time::Duration;
 use super::few;
 use super::tree::{self, Git, SCRATCH, Tree};
 use crate::bench::{Contest, Row, Target, alternate, memory, sample, time_of};
-use crate::fixture::{Cli, Turn, User, World};
+use crate::fixture::{Turn, User, World};
 
 const BYTES_PER_FILE: f64 = 250.0;
 
 pub(super) fn first_in_git(files: usize, runs: usize) -> Vec<Row> {
-    FirstTurn::rows(files, Git::Clean, few(runs, files, 11_000_000), Target::Times(2.0))
+    FirstTurn::rows(files, Git::Clean, few(runs, files, 11_000_000), Target::Times(1.5))
 }
 
 pub(super) fn first_outside_git(files: usize, runs: usize) -> Vec<Row> {
-    FirstTurn::rows(files, Git::Absent, few(runs, files, 300_000), Target::Times(1.0))
+    FirstTurn::rows(files, Git::Absent, few(runs, files, 11_000_000), Target::Times(1.5))
 }
 
 pub(super) fn later(files: usize, runs: usize) -> Vec<Row> {
@@ -28,17 +28,21 @@ pub(super) fn later(files: usize, runs: usize) -> Vec<Row> {
 }
 
 /// A new daemon's first turn in the tree, less its first in an empty folder, beside `git status`
-/// or `cp -r`.
+/// in such a tree.
 struct FirstTurn {
     tree: Tree,
-    git: Git,
+    repository: Tree,
     /// How much the daemon's resident size grew in each run, in bytes.
     growth: Vec<f64>,
 }
 
 impl FirstTurn {
     fn rows(files: usize, git: Git, runs: usize, target: Target) -> Vec<Row> {
-        let mut contest = Self { tree: Tree::open(files, git), git, growth: Vec::new() };
+        let mut contest = Self {
+            tree: Tree::open(files, git),
+            repository: Tree::open(files, Git::Clean),
+            growth: Vec::new(),
+        };
         let [baseline, cavvy] = sample(&mut contest, runs);
         let per_file = contest.growth.iter().map(|bytes| bytes / files as f64);
         let memory = Target::AtMost(BYTES_PER_FILE, "bytes a file");
@@ -52,13 +56,7 @@ impl FirstTurn {
 impl Contest for FirstTurn {
     fn baseline(&mut self) -> Duration {
         let world = World::new(User::current());
-        match self.git {
-            Git::Clean => tree::status(&world, &self.tree.path),
-            Git::Absent => {
-                let copy = Cli::new(world.command("cp")).option("-r", &self.tree.path);
-                time_of(copy.args(["copy"])).0
-            }
-        }
+        tree::status(&world, &self.repository.path)
     }
 
     fn cavvy(&mut self) -> Duration {

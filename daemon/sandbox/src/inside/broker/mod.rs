@@ -32,7 +32,7 @@ use crate::sys;
 /// One receives calls while another works on them, and the third waits for the readers of FIFOs.
 pub(crate) const THREADS: u32 = 3;
 /// More threads where sockets are served too. Such a call can block, and beyond these, calls wait.
-const SOCKET_THREADS: u32 = 3;
+const SOCKET_THREADS: u32 = 2;
 const FIFO_RETRY: Duration = Duration::from_millis(2);
 /// `ERESTARTSYS`, with which the kernel delivers a signal and then restarts or fails the call.
 const RESTART: i32 = 512;

@@ -47,6 +47,9 @@ pub(super) fn decode(caller: &Caller) -> Option<Call> {
 
 pub(super) fn open(caller: &Caller, workdir: &Workdir, call: Call) -> Result<Answer> {
     let (path, flags) = (caller.string(call.path)?, call.flags);
+    if flags.contains(OFlags::CREATE) && path.ends_with(b"/") {
+        return caller.name(call.from, call.path).and(Err(Errno::ISDIR));
+    }
     let must_be_new = flags.contains(OFlags::CREATE | OFlags::EXCL);
     let keeps_link = must_be_new || flags.contains(OFlags::NOFOLLOW);
     let last = if keeps_link { LastLink::Keep } else { LastLink::Follow };
