@@ -109,8 +109,12 @@ fn run(args: Args) -> anyhow::Result<ExitCode> {
     cavvyd::start_logging();
 
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    // A thread for blocking work stops ten seconds after the last of it.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(threads)
+        .on_thread_stop(cavvy_sandbox::release_free_memory)
+        .enable_all()
+        .build()?;
     let paths = Paths { socket, state_dir, config };
     let outcome = match role {
         None => {

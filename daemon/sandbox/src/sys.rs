@@ -307,3 +307,12 @@ pub(crate) fn register_for(fd: OwnedFd, interest: Interest) -> io::Result<AsyncF
 fn check(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
+
+/// Gives the heap's unused pages back. By itself, glibc returns only those at the heap's end.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: It takes the allocator's locks, and touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -53,6 +53,7 @@ fn peak(_runs: usize) -> Vec<Row> {
     run(world.exec(&create(CHANGED)).option("--session", &session));
     run(world.cavvy(["diff", &session]));
     run(world.cavvy(["undo", &session]));
+    std::thread::sleep(memory::QUIET_AFTER);
     let pid = world.daemon().pid();
     let status =
         std::fs::read_to_string(format!("/proc/{pid}/status")).expect("the daemon is running");

@@ -10,7 +10,7 @@ use crate::model::Reply;
 
 const MAX_RUNS: usize = 3;
 /// How long a daemon's spare threads stay after their last work, and a little more.
-const QUIET_AFTER: Duration = Duration::from_secs(12);
+pub(super) const QUIET_AFTER: Duration = Duration::from_secs(12);
 const WATCHED: Duration = Duration::from_secs(5);
 /// The sessions that are open before the count begins, and those that are counted.
 const FIRST_SESSIONS: usize = 10;
