@@ -87,10 +87,16 @@ impl Client {
     }
 
     /// Removes a session and returns its full id. One that has a turn is refused as
-    /// `SessionBusy`, unless `force` cancels the turn.
+    /// `SessionBusy`, unless `force` cancels the turn. What its applies on this machine have kept
+    /// goes too.
     pub async fn remove(&self, session: &str, force: bool) -> Result<String, Error> {
         let request = v1::DeleteSessionRequest { session: session.to_owned(), force };
-        Ok(self.api().delete_session(request).await?.into_inner().session)
+        let removed = self.api().delete_session(request).await?.into_inner().session;
+        // Another session's id would remove what is kept for that one.
+        if removed.starts_with(&session.to_ascii_lowercase()) {
+            crate::apply::forget(&removed).await?;
+        }
+        Ok(removed)
     }
 
     /// Describes one session.

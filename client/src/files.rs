@@ -31,6 +31,8 @@ impl Client {
 
     /// Takes a turn's changes back, as a turn of its own. If files have changed again since, it
     /// is refused as `Conflict` unless it is forced.
+    ///
+    /// For an uploaded session it changes the copy. [`Self::plan_local_undo`] takes back an apply.
     pub async fn undo(&self, request: v1::UndoRequest) -> Result<Turn, Error> {
         Turn::accepted(self, self.api().undo(request).await?)
     }

@@ -32,6 +32,7 @@
 
 #![warn(missing_docs)]
 
+mod apply;
 mod client;
 mod connect;
 mod doctor;
@@ -53,6 +54,7 @@ mod tokens;
 mod turn;
 mod upload;
 
+pub use apply::LocalApply;
 pub use cavvy_proto::v1;
 pub use client::Client;
 pub use connect::{Api, Authorization, Connector};
@@ -63,4 +65,4 @@ pub use host::HostTool;
 pub use remote::Credentials;
 pub use steer::Decision;
 pub use turn::{Source, Turn, TurnOptions};
-pub use upload::{LocalApply, UploadProgress, Uploaded, holds_home};
+pub use upload::{UploadProgress, Uploaded, holds_home};

@@ -1,7 +1,7 @@
 //! Lists what belongs in a copy of a folder: all that is neither ignored nor hidden.
 
 use std::cell::OnceCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,6 +17,7 @@ use crate::tree::{Name, as_path, join};
 use crate::{Error, Findings, GitIndex, Globs, Limits, Scope, Secrets, beneath};
 
 const MAX_GIT_FILE_BYTES: u64 = 1 << 20;
+const MAX_LEFT_OUT: usize = 100;
 const OBEY: &str = "apply the ignore rules in";
 
 /// The chosen names of a folder, and the way to their contents.
@@ -24,6 +25,8 @@ pub struct Listing {
     root: OwnedFd,
     /// In no order.
     pub items: Vec<Listed>,
+    /// Some of the folders and files that rules kept out, those nearest the top first.
+    pub left_out: Vec<PathBuf>,
 }
 
 pub struct Listed {
@@ -75,6 +78,10 @@ struct Walk<'a> {
     closed: HashSet<PathBuf>,
     tracked: HashSet<Vec<u8>>,
     items: Vec<Listed>,
+    /// Whether an agent's ignore files count.
+    obeys: bool,
+    /// Each with its depth.
+    left_out: BTreeSet<(usize, Vec<u8>)>,
     /// The folders to enter, each with whether it is ignored.
     waiting: Vec<(Vec<u8>, bool)>,
     /// How many more names may be looked at.
@@ -84,6 +91,15 @@ struct Walk<'a> {
 impl Listing {
     /// Walks the canonical path `folder`, through no link and into no `.git`. It blocks.
     pub fn read(folder: &Path, selection: &Selection) -> Result<Listing, Error> {
+        Listing::walk(folder, selection, true)
+    }
+
+    /// The same, with what the ignore files in an agent's copy name. Generated folders still stay out.
+    pub fn read_ignored_too(folder: &Path, selection: &Selection) -> Result<Listing, Error> {
+        Listing::walk(folder, selection, false)
+    }
+
+    fn walk(folder: &Path, selection: &Selection, obeys: bool) -> Result<Listing, Error> {
         let root = beneath::open_root(folder).map_err(Error::io("open", folder))?;
         let mut walk = Walk {
             folder,
@@ -93,6 +109,8 @@ impl Listing {
             closed: HashSet::new(),
             tracked: HashSet::new(),
             items: Vec::new(),
+            obeys,
+            left_out: BTreeSet::new(),
             waiting: vec![(Vec::new(), false)],
             room: Limits::default().max_files,
         };
@@ -111,7 +129,8 @@ impl Listing {
         while let Some((path, is_ignored)) = walk.waiting.pop() {
             walk.enter(&root, path, is_ignored)?;
         }
-        Ok(Listing { root, items: walk.items })
+        let left_out = walk.left_out.iter().map(|(_, path)| as_path(path).into()).collect();
+        Ok(Listing { root, items: walk.items, left_out })
     }
 
     /// Opens a listed file, unless it has become something else.
@@ -143,14 +162,16 @@ impl Walk<'_> {
         self.room = self.room.checked_sub(names.len()).ok_or_else(|| self.too_many())?;
         let is_ignored = is_ignored || !self.learn(&folder, &path, &names)?;
         if is_ignored && !self.is_kept(&path) {
+            self.leave_out(&path);
             return Ok(());
         }
         if self.selection.origin == Origin::User && beneath::lists(&names, GIT) {
             self.add_tracked(&whole);
         }
-        for (name, _) in names.iter().filter(|(name, _)| **name != *GIT) {
+        for (name, _) in &names {
             let path = join(&path, name);
-            if is_ignored && !self.is_kept(&path) {
+            if **name == *GIT || (is_ignored && !self.is_kept(&path)) {
+                self.leave_out(&path);
                 continue;
             }
             match self.look(&folder, name, &path, is_ignored) {
@@ -170,11 +191,15 @@ impl Walk<'_> {
         path: &[u8],
         names: &[(Name, FileType)],
     ) -> Result<bool, Error> {
-        if self.selection.origin == Origin::Agent {
-            return Ok(self.rules.learn(folder.as_fd(), path, names));
+        let has = |name: &[u8]| beneath::lists(names, name);
+        match self.selection.origin {
+            Origin::Agent if self.obeys => {
+                return Ok(self.rules.learn(folder.as_fd(), path, names));
+            }
+            Origin::Agent => return Ok(self.rules.learn_with(path, has, |_| Vec::new())),
+            Origin::User => {}
         }
         let (whole, files) = (self.folder.join(as_path(path)), RuleFiles::default());
-        let has = |name: &[u8]| beneath::lists(names, name);
         let enters = self.rules.learn_with(path, has, |file| files.read(&whole, file));
         if self.rules.is_overfull() {
             return Err(Error::invalid(OBEY, &whole, "the ignore files have over 8 MiB in all"));
@@ -199,6 +224,7 @@ impl Walk<'_> {
         if (is_ignored && !self.is_kept(path))
             || (is_hidden && !self.selection.always.contains(path))
         {
+            self.leave_out(path);
             return Ok(None);
         }
         Ok(Some(match kind {
@@ -213,6 +239,13 @@ impl Walk<'_> {
             },
             _ => Found::Unfit,
         }))
+    }
+
+    fn leave_out(&mut self, path: &[u8]) {
+        self.left_out.insert((prefixes(path).count(), path.to_vec()));
+        if self.left_out.len() > MAX_LEFT_OUT {
+            self.left_out.pop_last();
+        }
     }
 
     fn is_kept(&self, path: &[u8]) -> bool {

@@ -15,6 +15,11 @@ pub fn default_state_dir() -> Option<PathBuf> {
     Some(xdg("XDG_STATE_HOME", ".local/state")?.join("cavvy"))
 }
 
+/// `$XDG_STATE_HOME/cavvy-uploaded`, where a client notes its uploads and their applies.
+pub fn upload_records() -> Option<PathBuf> {
+    Some(default_state_dir()?.with_file_name("cavvy-uploaded"))
+}
+
 /// `$XDG_CONFIG_HOME/cavvy/config.toml`. `CAVVY_CONFIG` overrides it.
 pub fn default_config() -> Option<PathBuf> {
     Some(xdg("XDG_CONFIG_HOME", ".config")?.join("cavvy/config.toml"))

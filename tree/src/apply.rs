@@ -1,82 +1,266 @@
-//! Writes the changes between two trees to a folder that is taken to hold the first.
+//! Writes the changes between two trees to a folder that is taken to hold the first, and takes that back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use cavvy_files::{Edit, Files, Force, Limits, Restore, Restored, Scope, Shape, Step};
+use cavvy_files::{Edit, Force, Restore, Restored, Shape, Step};
 use tempfile::TempDir;
 
 use crate::format::{Entry, Node, as_path, read_tree};
-use crate::{Error, Name, Store, off_thread, unpack};
+use crate::ledger::{Kept, Ledger, Moment, Operation, Past};
+use crate::{Error, MAX_ENTRIES, Name, Store, off_thread, unpack};
 
-/// What an apply would do. Nothing has been touched until it is run.
-pub struct Plan {
-    restore: Restore,
-    files: Files,
-    folder: PathBuf,
-    /// Holds the new contents.
-    scratch: TempDir,
+/// How many earlier states of a path are recognised: the first, and the latest.
+const MAX_EARLIER: usize = 16;
+
+/// Where an apply writes.
+pub struct Target<'a> {
+    pub folder: &'a Path,
+    /// It is the session's own folder, and so the one that earlier applies wrote to.
+    pub is_own: bool,
+    pub kept: &'a Kept,
+    pub moment: Moment,
 }
 
-/// Fetches what changed from `base` to `tree`, and compares `folder` with both.
+/// What an apply or an undo would do. Nothing has been touched until it is run.
+pub struct Plan {
+    steps: Vec<Step>,
+    operation: Operation,
+    kept: Kept,
+    changes: Changes,
+    /// Holds the new contents.
+    _scratch: Option<TempDir>,
+}
+
+#[derive(Default)]
+struct Changes {
+    edits: Vec<Edit>,
+    /// What the ledger is to know of their paths.
+    pasts: Vec<(Vec<u8>, Past)>,
+    /// The applied files that the user has changed since, and the session has not.
+    edited: Vec<PathBuf>,
+}
+
+/// One path in the two trees.
+#[derive(Default)]
+struct Sides {
+    base: Option<Node>,
+    tree: Option<Node>,
+}
+
+/// Fetches what changed from `base` to `tree`, and what an earlier apply wrote and the folder has lost again.
 pub async fn plan_apply(
     store: &impl Store,
     base: Name,
     tree: Name,
-    folder: &Path,
+    target: Target<'_>,
 ) -> Result<Plan, Error> {
-    let mut sides = BTreeMap::<_, (Option<Node>, Option<Node>)>::new();
+    let mut sides = BTreeMap::<_, Sides>::new();
     for Entry { path, node } in read_tree(store, base).await? {
-        sides.entry(path).or_default().0 = Some(node);
+        sides.entry(path).or_default().base = Some(node);
     }
     for Entry { path, node } in read_tree(store, tree).await? {
-        sides.entry(path).or_default().1 = Some(node);
+        sides.entry(path).or_default().tree = Some(node);
     }
-    let folder = folder.to_owned();
-    let (folder, scratch, files, umask) = off_thread(move || {
+    let folder = target.folder.to_owned();
+    let (folder, scratch) = off_thread(move || {
         let folder = folder.canonicalize().map_err(Error::io("open", &folder))?;
-        let scratch = scratch().map_err(Error::io("make a folder in", &std::env::temp_dir()))?;
-        let files = Files::open(&scratch.path().join("store"), Vec::new(), Limits::default())?;
-        Ok((folder, scratch, files, umask()))
+        Ok((folder, scratch().map_err(Error::io("make a folder in", &std::env::temp_dir()))?))
     })
     .await?;
 
-    let (new, mut edits, mut sources) = (scratch.path().join("new"), Vec::new(), Vec::new());
-    for (path, (before, after)) in sides.into_iter().filter(|(_, sides)| sides.0 != sides.1) {
-        let (path, name) = (as_path(&path).to_owned(), sources.len().to_string());
-        let (before, shape) = (before.as_ref().map(shape), after.as_ref().map(shape));
-        let node = after.filter(|node| *node != Node::Folder);
-        let source = node.is_some().then(|| new.join(&name));
-        sources.extend(node.map(|node| Entry { path: name.into(), node }));
-        edits.push(Edit { path, before, after: shape, source });
-    }
+    let (ledger, none) = (Ledger::open(target.kept).await?, BTreeMap::new());
+    let pasts = if target.is_own { &ledger.state.paths } else { &none };
+    sides.retain(|path, sides| sides.base != sides.tree || pasts.contains_key(path));
+    pasts.keys().for_each(|path| _ = sides.entry(path.clone()).or_default());
+    let question = |(path, sides): (&Vec<u8>, &Sides)| {
+        let earlier = pasts.get(path).into_iter().flat_map(|past| past.earlier.iter().copied());
+        let shapes = [sides.tree.as_ref().map(shape)].into_iter().chain(earlier);
+        (as_path(path).to_owned(), shapes.collect())
+    };
+    let found =
+        ledger.files.recognize(folder.clone(), sides.iter().map(question).collect()).await?;
+    let new = scratch.path().join("new");
+    let (changes, sources) = Changes::choose(sides.into_iter().zip(found), pasts, &new);
     unpack::write(store, sources, &new).await?;
-    Ok(Plan {
-        restore: files.plan_edits(folder.clone(), edits, umask).await?,
-        files,
-        folder,
-        scratch,
-    })
+    let operation = Operation {
+        folder: folder.as_os_str().as_bytes().to_vec(),
+        trees: target.is_own.then_some((base, tree)),
+        moment: target.moment,
+        ..Operation::default()
+    };
+    Plan::new(&ledger, target.kept, operation, changes, Some(scratch)).await
+}
+
+/// Plans to take back the apply or undo with that number. Without one it is the last, and there is no plan if the
+/// session has gone on since.
+pub async fn plan_undo(
+    kept: &Kept,
+    number: Option<u32>,
+    moment: Moment,
+) -> Result<Option<Plan>, Error> {
+    if !kept.exists() {
+        return number.map_or(Ok(None), |number| Err(Error::NoSuchApply(number)));
+    }
+    let ledger = Ledger::open(kept).await?;
+    let last = ledger.state.operations.last().filter(|last| last.moment == moment);
+    // An undo that was cut short is finished.
+    let last = last.map(|last| last.undoes.filter(|_| !last.is_finished).unwrap_or(last.number));
+    let Some(number) = number.or(last) else { return Ok(None) };
+    let target = ledger.operation(number)?;
+    let operation = Operation {
+        folder: target.folder.clone(),
+        undoes: Some(number),
+        withdraws: !target.withdraws,
+        trees: target.trees.map(|(before, after)| (after, before)),
+        moment,
+        ..Operation::default()
+    };
+    Plan::new(&ledger, kept, operation, Changes::default(), None).await.map(Some)
 }
 
 impl Plan {
-    /// The files and links that are not yet as in the tree, sorted by path.
-    pub fn steps(&self) -> &[Step] {
-        self.restore.steps()
+    async fn new(
+        ledger: &Ledger,
+        kept: &Kept,
+        operation: Operation,
+        changes: Changes,
+        scratch: Option<TempDir>,
+    ) -> Result<Plan, Error> {
+        let mut plan =
+            Plan { steps: Vec::new(), operation, kept: kept.clone(), changes, _scratch: scratch };
+        plan.steps = plan.restore(ledger).await?.steps().to_vec();
+        // A ledger that cannot be written is found out by a dry run too.
+        ledger.save().await?;
+        Ok(plan)
     }
 
-    /// Takes the steps. Without force, a conflict is an error and nothing is touched. If it is interrupted, a new
-    /// plan finishes it.
+    /// The files and links that are not yet as wanted, sorted by path.
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    pub fn folder(&self) -> &Path {
+        as_path(&self.operation.folder)
+    }
+
+    /// For the session's own folder, the trees that it is taken to hold before and after.
+    pub fn trees(&self) -> Option<(Name, Name)> {
+        self.operation.trees
+    }
+
+    /// The files that were applied earlier, and that stay as the user has made them since.
+    pub fn edited(&self) -> &[PathBuf] {
+        &self.changes.edited
+    }
+
+    /// Takes the steps, and keeps what they replace. Without force, a conflict is an error and nothing is touched.
+    /// If it is interrupted, a new plan finishes it.
+    ///
+    /// At its end the files are on disk. It gives the number for [`plan_undo`], unless nothing changed.
     pub async fn run(
-        self,
+        mut self,
         force: Force,
         stop: impl Fn() -> bool + Send + 'static,
-    ) -> Result<Restored, Error> {
-        let mut recording = self.files.begin_restore(&self.folder, Scope::Default);
-        let restored = self.restore.run(force, recording.ready().await?, stop).await;
-        drop(recording);
-        drop(self.scratch);
-        Ok(restored?)
+    ) -> Result<(Restored, Option<u32>), Error> {
+        let mut ledger = Ledger::open(&self.kept).await?;
+        let restore = self.restore(&ledger).await?;
+        restore.check(force)?;
+        let is_own = self.operation.trees.is_some();
+        let paths = &mut ledger.state.paths;
+        if is_own {
+            if paths.len() + self.changes.pasts.len() > 2 * MAX_ENTRIES {
+                paths.clear();
+            }
+            paths.extend(std::mem::take(&mut self.changes.pasts));
+            for step in restore.steps().iter().filter(|step| !step.unrestorable) {
+                if let Some(past) = paths.get_mut(step.path.as_os_str().as_bytes()) {
+                    past.is_undone |= self.operation.withdraws;
+                }
+            }
+        }
+        let steps = restore.steps().to_vec();
+        let (restored, number) = ledger.run(self.operation.clone(), restore, force, stop).await?;
+        if is_own && !self.operation.withdraws && !restored.stopped {
+            let left: HashSet<_> = restored.left.iter().collect();
+            for step in steps.iter().filter(|step| !left.contains(&step.path)) {
+                if let Some(past) = ledger.state.paths.get_mut(step.path.as_os_str().as_bytes()) {
+                    (past.is_undone, past.is_foreign) = (false, false);
+                }
+            }
+            ledger.save().await?;
+        }
+        ledger.tidy().await;
+        Ok((restored, number))
+    }
+
+    /// A plan holds no lock, so its run compares anew.
+    async fn restore(&self, ledger: &Ledger) -> Result<Restore, Error> {
+        match self.operation.undoes {
+            Some(number) => ledger.plan_undo(number).await,
+            None => {
+                let (edits, umask) =
+                    (self.changes.edits.clone(), off_thread(|| Ok(umask())).await?);
+                Ok(ledger.files.plan_edits(self.folder().into(), edits, umask).await?)
+            }
+        }
+    }
+}
+
+impl Changes {
+    /// Each path comes with what the folder has there, if that is the tree's or an earlier state. It also gives the
+    /// contents that have to be put in `new`.
+    fn choose(
+        paths: impl Iterator<Item = ((Vec<u8>, Sides), Option<Option<Shape>>)>,
+        pasts: &BTreeMap<Vec<u8>, Past>,
+        new: &Path,
+    ) -> (Changes, Vec<Entry>) {
+        let (mut changes, mut sources) = (Changes::default(), Vec::new());
+        let mut edited = HashSet::<PathBuf>::new();
+        for ((bytes, sides), found) in paths {
+            let [base, after] = [&sides.base, &sides.tree].map(|node| node.as_ref().map(shape));
+            let (path, is_there) = (as_path(&bytes).to_owned(), found == Some(after));
+            let mut past = pasts.get(&bytes).cloned().unwrap_or_else(|| Past {
+                is_foreign: is_there && base.is_none() && after != Some(Shape::Folder),
+                ..Past::default()
+            });
+            let undone = past.earlier.last().filter(|it| past.is_undone && **it != after);
+            let before = match (found, undone) {
+                _ if base == after && path.ancestors().any(|it| edited.contains(it)) => continue,
+                (Some(earlier), _) if !is_there => earlier,
+                _ if base != after => base.filter(|_| !past.is_foreign),
+                (None, Some(earlier)) => *earlier,
+                (None, None) => {
+                    edited.insert(path.clone());
+                    changes.edited.push(path);
+                    continue;
+                }
+                (Some(_), _) => continue,
+            };
+            if base != after {
+                past.note(base.filter(|_| !past.is_foreign));
+            }
+            past.is_undone &= !is_there;
+            let name = sources.len().to_string();
+            let node = sides.tree.filter(|node| *node != Node::Folder);
+            let source = node.is_some().then(|| new.join(&name));
+            sources.extend(node.map(|node| Entry { path: name.into(), node }));
+            changes.edits.push(Edit { path, before, after, source });
+            changes.pasts.push((bytes, past));
+        }
+        (changes, sources)
+    }
+}
+
+impl Past {
+    fn note(&mut self, shape: Option<Shape>) {
+        if !self.earlier.contains(&shape) {
+            self.earlier.push(shape);
+        }
+        if self.earlier.len() > MAX_EARLIER {
+            self.earlier.remove(1);
+        }
     }
 }
 

@@ -39,6 +39,8 @@ pub enum Error {
     /// What a remote store answered.
     #[error("{}", .0.message())]
     Remote(Box<Status>),
+    #[error("this machine does not keep an apply {0} of that session")]
+    NoSuchApply(u32),
     #[error("the work on a tree stopped unexpectedly")]
     Stopped,
 }
@@ -75,6 +77,7 @@ impl From<Error> for Status {
             | Error::Files(Files::TooManyFiles { .. } | Files::TooManySecrets { .. }) => {
                 Reason::InvalidRequest
             }
+            Error::NoSuchApply(_) => Reason::ChangesUnavailable,
             Error::NewerFormat(_) => Reason::NewerFormat,
             Error::Unreachable(_) => Reason::Unreachable,
             Error::Files(Files::Conflict { .. }) => Reason::Conflict,

@@ -54,9 +54,12 @@ pub struct Packed {
     pub progress: Progress,
     /// What could not be read, or cannot be in a tree, in order.
     pub skipped: Vec<PathBuf>,
+    /// Some of what is generated, hidden or ignored, and so not in the tree.
+    pub left_out: Vec<PathBuf>,
 }
 
-/// Stores a folder, but for `.git`, what is ignored, and what is hidden.
+/// Stores a folder, but for `.git` and what is generated or hidden. What is ignored is stored only of an agent's
+/// copy, and only if the tree then stays within its limits.
 pub async fn pack(
     folder: &Path,
     options: &Options,
@@ -115,7 +118,8 @@ pub async fn pack(
         }
     }
     batch.offer(store).await?;
-    Ok(Packed { tree: Root::Tree { pages: names }.write(store).await?, progress, skipped })
+    let tree = Root::Tree { pages: names }.write(store).await?;
+    Ok(Packed { tree, progress, skipped, left_out: work.listing.left_out.clone() })
 }
 
 /// What the readers share.
@@ -137,8 +141,20 @@ impl Work {
             (Origin::Agent | Origin::User, _) => folder.canonicalize(),
         }
         .map_err(Error::io("open", folder))?;
-        let listing = Listing::read(&folder, selection)?;
-        Ok(Work { folder, listing, next: 0.into(), bytes_read: 0.into() })
+        let work = |listing| Work {
+            folder: folder.clone(),
+            listing,
+            next: 0.into(),
+            bytes_read: 0.into(),
+        };
+        if selection.origin == Origin::Agent {
+            match Listing::read_ignored_too(&folder, selection).map(work) {
+                Ok(whole) if whole.measure().is_ok() => return Ok(whole),
+                Ok(_) | Err(cavvy_files::Error::TooManyFiles { .. }) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(work(Listing::read(&folder, selection)?))
     }
 
     fn measure(&self) -> Result<Progress, Error> {

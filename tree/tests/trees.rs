@@ -55,7 +55,22 @@ impl Bench {
     }
 
     async fn apply(&self, base: Name, tree: Name, force: Force) -> Result<Restored, Error> {
-        plan_apply(&self.store, base, tree, &self.own).await?.run(force, || false).await
+        Ok(self.plan(base, tree).await?.run(force, || false).await?.0)
+    }
+
+    async fn plan(&self, base: Name, tree: Name) -> Result<Plan, Error> {
+        let target =
+            Target { folder: &self.own, is_own: true, kept: &self.kept("a"), moment: (1, 1) };
+        plan_apply(&self.store, base, tree, target).await
+    }
+
+    async fn undo(&self, number: Option<u32>, force: Force) -> Result<Restored, Error> {
+        let plan = plan_undo(&self.kept("a"), number, (1, 1)).await?.unwrap();
+        Ok(plan.run(force, || false).await?.0)
+    }
+
+    fn kept(&self, session: &str) -> Kept {
+        Kept::of(&self.top.path().join("records"), session).unwrap()
     }
 }
 
@@ -225,7 +240,7 @@ async fn a_new_rule_does_not_make_earlier_files_look_deleted() {
     let tree = pack_as_agent(&copy, Some(base), &["a".into(), "secret".into()], &bench.store)
         .await
         .unwrap();
-    assert_eq!(bench.paths(tree).await, ".gitignore src src/a");
+    assert_eq!(bench.paths(tree).await, ".gitignore src src/a src/new");
     assert_eq!(fs::read(bench.unpacked(tree).await.join("src/a")).unwrap(), b"2");
 }
 
@@ -337,19 +352,29 @@ const FILES: [(&str, &str); 6] =
     [("edit", "1"), ("gone", "1"), ("file", "1"), ("folder/in", "1"), ("run", "1"), ("large", "1")];
 
 #[tokio::test]
-async fn an_apply_that_is_stopped_anywhere_can_be_repeated() {
+async fn an_apply_that_is_stopped_anywhere_can_be_repeated_and_is_undone_as_one() {
     for steps in 0.. {
         let bench = Bench::new(&FILES);
         set_mode(bench.own.join("edit"), 0o600);
         set_mode(bench.own.join("run"), 0o640);
         let (base, tree, copy) = bench.worked(rework).await;
         let left = std::cell::Cell::new(steps);
-        let plan = plan_apply(&bench.store, base, tree, &bench.own).await.unwrap();
-        let first = plan.run(Force::No, move || left.replace(left.get() - 1) <= 0).await.unwrap();
+        let (before, plan) = (survey(&bench.own), bench.plan(base, tree).await.unwrap());
+        let first = plan.run(Force::No, move || left.replace(left.get() - 1) <= 0).await.unwrap().0;
         assert_eq!(bench.apply(base, tree, Force::No).await.unwrap(), Restored::default());
         assert_eq!(survey(&bench.own), survey(&copy));
         let mode = |name| bench.own.join(name).metadata().unwrap().mode() & 0o7777;
         assert_eq!((mode("edit"), mode("run")), (0o600, 0o750));
+
+        assert_eq!(bench.undo(None, Force::No).await.unwrap(), Restored::default());
+        assert_eq!((survey(&bench.own), mode("run")), (before, 0o640));
+        let left = std::cell::Cell::new(steps);
+        let redo = plan_undo(&bench.kept("a"), None, (1, 1)).await.unwrap().unwrap();
+        let stop = move || left.replace(left.get() - 1) <= 0;
+        if redo.run(Force::No, stop).await.unwrap().0.stopped {
+            bench.undo(None, Force::No).await.unwrap();
+        }
+        assert_eq!(survey(&bench.own), survey(&copy));
         if !first.stopped {
             assert!(steps > 5);
             break;
@@ -373,4 +398,61 @@ async fn a_conflict_touches_nothing_unless_forced() {
     assert_eq!(bench.apply(base, tree, Force::Yes).await.unwrap(), Restored::default());
     assert_eq!(survey(&bench.own), survey(&copy));
     assert_eq!(survey(&outside), BTreeMap::new());
+}
+
+#[tokio::test]
+async fn an_undone_apply_is_due_again_though_the_earlier_tree_is_gone() {
+    let bench = Bench::new(&FILES);
+    let (base, tree, copy) = bench.worked(rework).await;
+    write(&bench.own, &[("edit", "mine")]);
+    let before = survey(&bench.own);
+    bench.apply(base, tree, Force::Yes).await.unwrap();
+    bench.undo(None, Force::No).await.unwrap();
+    assert_eq!(reason(bench.apply(tree, tree, Force::No).await.unwrap_err()), Reason::Conflict);
+    assert_eq!(survey(&bench.own), before);
+    bench.apply(tree, tree, Force::Yes).await.unwrap();
+    assert_eq!(survey(&bench.own), survey(&copy));
+    write(&bench.own, &[("edit", "later")]);
+    assert_eq!(bench.plan(tree, tree).await.unwrap().steps(), []);
+}
+
+#[tokio::test]
+async fn an_edit_between_two_attempts_is_kept_when_the_second_overwrites_it() {
+    let bench = Bench::new(&[("a", "1"), ("b", "1")]);
+    let (base, tree, _) = bench.worked(|copy| write(copy, &[("a", "2"), ("b", "2")])).await;
+    let (plan, a) = (bench.plan(base, tree).await.unwrap(), bench.own.join("a"));
+    assert!(plan.run(Force::No, move || fs::read(&a).unwrap() == b"2").await.unwrap().0.stopped);
+    write(&bench.own, &[("a", "mine")]);
+    bench.apply(base, tree, Force::Yes).await.unwrap();
+    bench.undo(None, Force::No).await.unwrap();
+    assert_eq!(fs::read(bench.own.join("a")).unwrap(), b"mine");
+}
+
+#[tokio::test]
+async fn the_last_100_applies_are_kept_for_30_days() {
+    let bench = Bench::new(&[("a", "0")]);
+    let records = bench.top.path().join("records");
+    for (name, days) in [("old.kept", 31), ("recent.kept", 29)] {
+        fs::create_dir_all(records.join(name)).unwrap();
+        let time = SystemTime::now() - Duration::from_secs(days * 24 * 3600);
+        fs::File::open(records.join(name)).unwrap().set_modified(time).unwrap();
+    }
+    for number in 1..=101 {
+        let (base, tree, _) = bench.worked(|it| write(it, &[("a", &number.to_string())])).await;
+        bench.apply(base, tree, Force::No).await.unwrap();
+    }
+    assert!(!records.join("old.kept").exists() && records.join("recent.kept").exists());
+    let dropped = bench.undo(Some(1), Force::Yes).await.unwrap_err();
+    assert_eq!(reason(dropped), Reason::ChangesUnavailable);
+    bench.undo(Some(2), Force::Yes).await.unwrap();
+    assert_eq!(fs::read(bench.own.join("a")).unwrap(), b"1");
+}
+
+#[tokio::test]
+async fn ignored_files_that_pass_a_limit_stay_behind_and_are_named() {
+    let bench = Bench::new(&[(".gitignore", "out/\n"), ("out/small", "")]);
+    fs::File::create(bench.own.join("out/sparse")).unwrap().set_len(MAX_FILE_BYTES + 1).unwrap();
+    let packed = pack(&bench.own, &Options::default(), &bench.store, &mut |_| {}).await.unwrap();
+    assert_eq!(bench.paths(packed.tree).await, ".gitignore");
+    assert_eq!(packed.left_out, [PathBuf::from("out")]);
 }

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +62,19 @@ def test_an_upload_runs_on_a_runner_and_is_applied(own_world):
         cavvy.apply(result.session_id, **where)
     applied = asyncio.run(cavvy.aapply(result.session_id, force=True, **where))
     assert (applied.files, notes.read_text()) == ([cavvy.FileChange("notes", "modified")], "new\n")
+    assert (cavvy.undo(result.session_id, **where).files, notes.read_text()) == (applied.files, "mine\n")
+    # Once a turn has come since, an undo is a turn on the runner.
+    for turn in [1, None]:
+        assert cavvy.undo(result.session_id, turn=turn, **where).events
+    assert notes.read_text() == "mine\n"
+    cavvy.undo(result.session_id, apply=2, **where)
+    assert notes.read_text() == "new\n"
+    with pytest.raises(cavvy.HarnessError, match="is for a staged session"):
+        cavvy.apply(result.session_id, all=True, **where)
+    records = Path(os.environ["HOME"], ".local/state/cavvy-uploaded")
+    assert len(os.listdir(records)) == 2
+    cavvy.remove(result.session_id, **where)
+    assert os.listdir(records) == []
 
     notes.write_text("again\n")
     box = sandbox.upload(hub.workdir)

@@ -142,7 +142,28 @@ def test_staged_changes_wait_for_apply(world):
         session.run("c")
         assert os.listdir(world.workdir) == []
         assert session.apply().stop_reason == "done"
-    assert (os.listdir(world.workdir), asked) == (["c"], ["created c"])
+    assert (sorted(os.listdir(world.workdir)), asked) == (["b", "c"], ["created b\ncreated c"])
+
+
+def test_generated_folders_are_counted_and_applied_with_all(world):
+    world.model(shell("mkdir node_modules; touch node_modules/x"), text("ok"))
+    with world.session(sandbox=sandbox.local(world.workdir, staged=True)) as session:
+        result = session.run("install")
+        assert (result.files, result.folders) == ([], [cavvy.FolderCount("node_modules", 1, 0, 0)])
+        assert session.apply(all=True).stop_reason == "done"
+    assert os.listdir(world.workdir / "node_modules") == ["x"]
+
+
+def test_a_result_names_outside_changes_and_what_no_undo_gave_up(world):
+    def approve(_):
+        return bool((world.workdir / "mine").write_text("mine"))
+
+    (world.workdir / "data.bin").write_text("old")
+    world.model(shell("echo new > data.bin"), text("ok"))
+    box = sandbox.local(world.workdir, no_undo=["*.bin"])
+    result = world.agent(sandbox=box, permissions="ask", on_approval=approve)
+    assert kinds(result.files) == [("data.bin", "modified")]
+    assert (result.outside, result.unrestorable) == (["mine"], ["data.bin"])
 
 
 def test_long_lists_come_whole(own_world, monkeypatch):

@@ -12,6 +12,9 @@ use crate::session::notice;
 
 /// How often saving may break off, while JetStream answers, before the turn ends without it.
 const MAX_FAILURES: u32 = 5;
+/// How many of the paths that a tree lacks go into the session's record, and how much of each.
+const MAX_LEFT_OUT: usize = 50;
+const NAME_BYTES: usize = 256;
 
 /// Adds the session's bundle to the batch that ends its turn, and gives a notice if it lacks
 /// anything. After an error the turn's end has to be tried again.
@@ -25,7 +28,11 @@ pub async fn save(
 ) -> Result<Option<Kind>, Refusal> {
     let request = SaveRequest { local: local.into(), earlier: upload.tree, base: upload.base };
     match fetch(hub, line, request).await {
-        Ok(Saved { bundle, skipped }) => {
+        Ok(Saved { mut bundle, skipped }) => {
+            if let Some(Bundle { left_out, .. }) = &mut bundle {
+                left_out.truncate(MAX_LEFT_OUT);
+                left_out.iter_mut().for_each(|it| it.truncate(it.floor_char_boundary(NAME_BYTES)));
+            }
             batch.bundle = bundle;
             let message = format!(
                 "`cavvy apply` does not bring what is unreadable, no plain file or at too long a path, such as {skipped:?}"
@@ -50,7 +57,7 @@ async fn fetch(hub: &Hub, line: &Line, request: SaveRequest) -> Result<Saved, Re
         // The runner's chunks are only a cache.
         Err(refusal) if refusal.reason == Reason::ChunkNotFound => {
             for tree in [&request.earlier, &request.base] {
-                let bundle = Bundle { tree: tree.clone(), export: String::new() };
+                let bundle = Bundle { tree: tree.clone(), ..Bundle::default() };
                 copy(line, &bundle, &*hub.chunks, &line.chunks()).await?;
             }
             line.ask(line.api().save(request)).await?
@@ -123,7 +130,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_copy_may_take_an_hour() {
-        let bundle = Bundle { tree: Name::of(b"").to_string(), export: String::new() };
+        let bundle = Bundle { tree: Name::of(b"").to_string(), ..Bundle::default() };
         let began = Instant::now();
         let refusal = copy(&broken(), &bundle, &Stalled, &Stalled).await.unwrap_err();
         assert_eq!((refusal.reason, began.elapsed().as_secs()), (Reason::Unreachable, 3600));

@@ -282,7 +282,7 @@ impl Hub {
             })?;
         }
         let bundle =
-            (!upload.is_empty()).then(|| Bundle { tree: upload.clone(), export: String::new() });
+            (!upload.is_empty()).then(|| Bundle { tree: upload.clone(), ..Bundle::default() });
         let mut origin = Origin { workdir, options: Some(settings), bundle, ..Origin::default() };
         let mut description =
             v1::Session { created: record::now(), cost: Some(0.0), ..Default::default() };

@@ -36,6 +36,7 @@ pub fn upload(record: &SessionRecord) -> Option<v1::Upload> {
         base: record.applied.clone(),
         tree: bundle.tree.clone(),
         unsaved: record.unsaved,
+        left_out: bundle.left_out.clone(),
     })
 }
 

@@ -246,8 +246,10 @@ impl Runner {
         let export = cavvy_tree::put_blob(&*self.chunks, file).await?.to_string();
         let skipped =
             packed.skipped.iter().take(NAMED_FILES).map(|path| path.to_string_lossy().into());
+        let left_out = packed.left_out.iter().map(|path| path.to_string_lossy().into());
+        let left_out = left_out.chain(skipped.clone()).collect();
         Ok(Saved {
-            bundle: Some(Bundle { tree: packed.tree.to_string(), export }),
+            bundle: Some(Bundle { tree: packed.tree.to_string(), export, left_out }),
             skipped: skipped.collect(),
         })
     }

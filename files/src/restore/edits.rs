@@ -4,12 +4,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 use rustix::fs::FileType;
+use serde::{Deserialize, Serialize};
 
 use super::place::{Access, Ground};
-use super::{Restore, Root, Want};
+use super::{Restore, Root, Want, compare};
 use crate::{Content, Entry, Error, Files, off_thread};
 
 /// What one path was in the copy, and what it has become.
+#[derive(Clone)]
 pub struct Edit {
     pub path: PathBuf,
     pub before: Option<Shape>,
@@ -19,7 +21,7 @@ pub struct Edit {
 }
 
 /// The hashes are BLAKE3, of a file's bytes or a link's target.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Shape {
     Folder,
     File { executable: bool, size: u64, hash: [u8; 32] },
@@ -27,6 +29,31 @@ pub enum Shape {
 }
 
 impl Files {
+    /// For each path in the canonical path `folder`, the first of its shapes that it has. `None` is that of an absent one.
+    pub async fn recognize(
+        &self,
+        folder: PathBuf,
+        paths: Vec<(PathBuf, Vec<Option<Shape>>)>,
+    ) -> Result<Vec<Option<Option<Shape>>>, Error> {
+        let shared = self.shared();
+        off_thread(move || {
+            let ground = Ground::open(shared, Root::Path(folder))?;
+            let recognize = |(path, shapes): (PathBuf, Vec<Option<Shape>>)| {
+                let found = ground.find(path.as_os_str().as_bytes(), Access::Look).ok()?;
+                shapes.into_iter().find(|shape| match (shape, &found) {
+                    (Some(Shape::Folder), Some((_, status))) => Entry::new(status).is_folder(),
+                    (Some(shape), Some((place, status))) => {
+                        let entry = shape.entry(Some(status.stx_mode.into()), 0);
+                        compare::matches(&ground, place, status, &entry)
+                    }
+                    (shape, found) => shape.is_none() && found.is_none(),
+                })
+            };
+            Ok(paths.into_iter().map(recognize).collect())
+        })
+        .await
+    }
+
     /// Compares the canonical path `folder` with what the edits need. It only reads.
     ///
     /// What exists keeps its permissions but for the executable bits, and what is new obeys `umask`.

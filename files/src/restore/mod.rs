@@ -126,6 +126,11 @@ impl Restore {
         &self.withheld
     }
 
+    /// Gives the error with which a run would be refused at its start.
+    pub fn check(&self, force: Force) -> Result<(), Error> {
+        refuse_conflicts(&self.steps, force)
+    }
+
     /// Takes the steps, but for the unrestorable. `stop` is polled between files.
     ///
     /// Without force, a conflict or an unrestorable step gives [`Error::Conflict`] and nothing is touched, even if it arose after the plan.

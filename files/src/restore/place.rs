@@ -113,6 +113,19 @@ impl Ground {
         }
     }
 
+    /// Whether the nearest folder above a path is known to refuse new names, even with a loan.
+    pub fn is_read_only_at(&self, path: &[u8]) -> bool {
+        let mut above = ancestors(path).rev().chain([&b""[..]]);
+        let Some(folder) = above.find_map(|it| beneath::reach_folder(&self.root, it).ok()) else {
+            return false;
+        };
+        let is_own = |status: Statx| status.stx_uid == rustix::process::geteuid().as_raw();
+        match fs::accessat(CWD, proc_path(&folder), fs::Access::WRITE_OK, AtFlags::EACCESS) {
+            Err(Errno::ACCESS) => !beneath::status(&folder, b"").is_ok_and(is_own),
+            result => matches!(result, Err(Errno::ROFS | Errno::PERM)),
+        }
+    }
+
     pub fn folder(&self, path: &[u8]) -> Result<OwnedFd> {
         beneath::open_folder(&self.root, &join(b".", path))
     }

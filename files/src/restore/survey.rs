@@ -182,6 +182,10 @@ impl<'a> Survey<'a> {
             Err(Errno::ACCESS) => item.block("A folder above it can no longer be entered."),
             Err(errno) => return Err(self.ground.failure("read", path, errno.into())),
         }
+        let needs_name = item.supply.is_none() && file(item.found).or(file(wanted)).is_some();
+        if item.is_due() && needs_name && self.ground.is_read_only_at(path) {
+            item.block("Its folder cannot be written.");
+        }
         if let Some(wanted) = file(wanted) {
             let draft = join(split(path).0, &draft_name(split(path).1));
             item.has_draft = matches!(self.ground.find(&draft, self.access), Ok(Some(_)));

@@ -2,6 +2,7 @@
 
 use cavvy_tests::fixture::{Cli, Fleet, Turn, User, World, assert_mentions};
 use cavvy_tests::model::Reply;
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::small;
@@ -27,7 +28,17 @@ fn object(fleet: &Fleet, arguments: &[&str]) -> Value {
 /// The files that an apply wrote, each as `KIND PATH`.
 #[track_caller]
 fn apply(fleet: &Fleet, arguments: &[&str]) -> Vec<String> {
-    let done = object(fleet, &[&["apply"], arguments].concat());
+    written(fleet, "apply", arguments)
+}
+
+#[track_caller]
+fn undo(fleet: &Fleet, arguments: &[&str]) -> Vec<String> {
+    written(fleet, "undo", arguments)
+}
+
+#[track_caller]
+fn written(fleet: &Fleet, command: &str, arguments: &[&str]) -> Vec<String> {
+    let done = object(fleet, &[&[command], arguments].concat());
     assert_eq!([&done["type"], &done["stop_reason"]], ["done", "done"]);
     let line = |file: &Value| format!("{} {}", file["kind"], file["path"]).replace('"', "");
     done["files"].as_array().unwrap().iter().map(line).collect()
@@ -64,7 +75,7 @@ fn changes_come_back_only_with_an_apply_and_an_undo_does_too() {
     assert_eq!(apply(&fleet, &[session]), ["modified new/file"]);
     assert_eq!(world.shell(CONTENTS), "edit:2\nmine:2\nnew/file:3\n");
 
-    fleet.cavvy(["undo", session]).turn().succeeded();
+    fleet.cavvy(["undo", session, "--turn", "2"]).turn().succeeded();
     assert_eq!(world.read("new/file").unwrap(), "3\n");
     assert_eq!(apply(&fleet, &[session]), ["modified new/file"]);
     assert_eq!(world.read("new/file").unwrap(), "1\n");
@@ -89,6 +100,8 @@ fn a_chat_applies_its_upload() {
     assert_eq!(world.read("file").unwrap(), "mine\n");
     chat(&[session], "/apply --force\n").exited(0);
     assert_eq!(world.read("file").unwrap(), "2\n");
+    chat(&[session], "/undo\n").exited(0);
+    assert_eq!(world.read("file").unwrap(), "mine\n");
 }
 
 #[test]
@@ -171,4 +184,177 @@ fn the_patch_of_an_uploaded_subfolder_applies_in_its_repository() {
     let patch = fleet.cavvy(["diff", turn.session()]).output().exited(0).stdout;
     world.write(world.home().join("patch"), patch);
     assert_eq!(world.shell("cd sub; git apply ~/patch; cksum *"), turn.joined("output", "data"));
+}
+
+const SUMS: &str = "find . -type f -exec cksum {} + | sort -k3; find . -printf '%m %p\n' | sort";
+
+#[test]
+fn a_forced_apply_is_undone_and_so_is_its_undo() {
+    let fleet = small("", "");
+    let world = &fleet.world;
+    world.shell("echo 0 > edit; echo 0 > large; echo 0 > gone; chmod 600 gone");
+    let turn = uploaded(&fleet, "echo 1 | tee edit > large; rm gone; mkdir new; echo 1 > new/file");
+    let session = turn.session();
+    world.shell("echo mine > edit; head -c 40000000 /dev/urandom > large");
+    let before = world.shell(SUMS);
+    let changes = ["modified edit", "deleted gone", "modified large", "created new/file"];
+    assert_eq!(apply(&fleet, &[session, "--force"]), changes);
+    let after = world.shell(SUMS);
+
+    let planned = fleet.cavvy(["undo", session, "--dry-run"]).output().exited(0).out();
+    assert_eq!(planned, "modify edit\ncreate gone\nmodify large\ndelete new/file\n");
+    assert_eq!(world.shell(SUMS), after);
+    for wanted in [&before, &after, &before] {
+        assert_eq!(undo(&fleet, &[session]).len(), 4);
+        assert_eq!(&world.shell(SUMS), wanted);
+    }
+    assert_eq!(object(&fleet, &["show", session])["turns"], 1);
+    fleet.cavvy(["rm", session]).refused("CONFLICT");
+    fleet.cavvy(["apply", session]).refused("CONFLICT").mentions(&["edit", "large"]);
+    assert_eq!(apply(&fleet, &[session, "--force"]), changes);
+
+    world.write("edit", "later\n");
+    fleet.cavvy(["undo", session, "--dry-run"]).output().exited(1);
+    fleet.cavvy(["undo", session]).refused("CONFLICT").mentions(&["edit"]);
+    undo(&fleet, &[session, "--force"]);
+    assert_eq!(world.shell(SUMS), before);
+    undo(&fleet, &[session]);
+    assert_eq!(world.read("edit").unwrap(), "later\n");
+
+    fleet.cavvy(["rm", session]).output().exited(0);
+    assert_eq!(world.shell("ls -A ~/.local/state/cavvy-uploaded"), "");
+}
+
+#[test]
+fn after_a_turn_an_undo_changes_the_copy_and_an_apply_needs_its_number() {
+    let fleet = small("", "");
+    let world = &fleet.world;
+    let turn = uploaded(&fleet, "echo 1 > file");
+    let session = turn.session();
+    world.write("file", "mine\n");
+    let said = fleet.cavvy(["apply", session, "--force"]).output().exited(0).err();
+    assert_mentions(&said, &[&format!("cavvy undo {session} --apply 1")]);
+    again(&fleet, session, "echo 2 > file");
+    assert_eq!(fleet.cavvy(["undo", session]).turn().succeeded().files(), ["modified file"]);
+    assert_eq!(again(&fleet, session, "cat file").joined("output", "data"), "1\n");
+    assert_eq!(world.read("file").unwrap(), "1\n");
+    fleet.cavvy(["undo", session, "--apply", "2"]).refused("CHANGES_UNAVAILABLE");
+    undo(&fleet, &[session, "--apply", "1"]);
+    assert_eq!(world.read("file").unwrap(), "mine\n");
+}
+
+#[test]
+fn an_apply_that_was_cut_short_and_its_completion_are_undone_as_one() {
+    let fleet = small("", "");
+    let world = &fleet.world;
+    world.shell("for n in $(seq 1000 2999); do echo old $n > $n; done");
+    let before = world.shell(SUMS);
+    let turn = uploaded(&fleet, "for n in *; do echo new $n > $n; done");
+    let session = turn.session();
+    for (signal, completes) in [(Signal::KILL, true), (Signal::INT, true), (Signal::KILL, false)] {
+        let process = fleet.cavvy(["apply", session]).spawn();
+        while world.read("1010").unwrap() != "new 1010\n" && !process.has_exited() {
+            std::thread::yield_now();
+        }
+        process.signal(signal);
+        process.finish();
+        assert_eq!(world.read("1000").unwrap(), "new 1000\n");
+        if completes {
+            apply(&fleet, &[session]);
+            assert_eq!(world.shell("cat * | grep -c new"), "2000\n");
+        }
+        undo(&fleet, &[session]);
+        assert!(
+            world.shell(SUMS) == before,
+            "{signal:?}: {}",
+            world.shell("ls -A | grep -v ^[12]; grep new *")
+        );
+    }
+}
+
+#[test]
+fn what_was_reverted_is_applied_again_and_what_was_edited_is_not() {
+    let fleet = small("", "");
+    let world = &fleet.world;
+    world.shell("echo 0 | tee edit gone > mine");
+    world.commit_all();
+    let turn = uploaded(&fleet, "mkdir new; echo 1 | tee edit mine > new/file; rm gone");
+    let session = turn.session();
+    apply(&fleet, &[session]);
+    world.shell("git clean -fdq");
+    assert_eq!(apply(&fleet, &[session]), ["created new/file"]);
+    world.shell("git checkout -q .; echo 2 > mine");
+    assert_eq!(apply(&fleet, &[session]), ["modified edit", "deleted gone"]);
+    assert_eq!(object(&fleet, &["apply", session])["outside"], json!(["mine"]));
+
+    world.shell("git checkout -q edit; git clean -fdq");
+    again(&fleet, session, "echo 3 | tee edit > new/file");
+    assert_eq!(apply(&fleet, &[session]), ["modified edit", "created new/file"]);
+    assert_eq!(world.shell("cat edit mine new/file"), "3\n2\n3\n");
+    again(&fleet, session, "echo 4 > mine");
+    fleet.cavvy(["apply", session]).refused("CONFLICT").mentions(&["mine"]);
+}
+
+#[test]
+fn ignored_files_come_back_and_generated_folders_are_named() {
+    let fleet = small("", "");
+    let world = &fleet.world;
+    world.shell(r"printf 'out/\n*.log\n' > .gitignore; echo data > moved; mkdir out");
+    world.shell("echo mine | tee out/mine > both.log; echo same > same.log");
+    let script = "mkdir out node_modules; mv moved out; echo same > same.log
+        echo 1 | tee new.log both.log new.key > node_modules/x";
+    let turn = fleet.exec(script).args(["--upload", "--hide", "*.key"]).turn().succeeded();
+    let session = turn.session();
+    fleet.cavvy(["apply", session, "--all"]).refused("INVALID_REQUEST").mentions(&["--all"]);
+    fleet.cavvy(["apply", session]).refused("CONFLICT").mentions(&["both.log"]);
+    again(&fleet, session, "rm both.log");
+    let planned = fleet.cavvy(["apply", session, "--dry-run"]).output().exited(0);
+    assert_mentions(&planned.err(), &["stay on the runner", "node_modules"]);
+    assert_eq!(
+        apply(&fleet, &[session]),
+        ["deleted moved", "created new.log", "created out/moved"]
+    );
+    assert_eq!(object(&fleet, &["apply", session])["skipped"], json!(["new.key", "node_modules"]));
+    assert_eq!(world.shell("cat out/moved; ls"), "data\nboth.log\nnew.log\nout\nsame.log\n");
+
+    // No apply wrote `same.log`, so none removes it unasked.
+    again(&fleet, session, "rm -r out same.log");
+    fleet.cavvy(["apply", session]).refused("CONFLICT").mentions(&["same.log"]);
+    assert_eq!(apply(&fleet, &[session, "--force"]), ["deleted out/moved", "deleted same.log"]);
+    assert_eq!(world.shell("cat out/mine both.log"), "mine\nmine\n");
+}
+
+#[test]
+fn what_cannot_be_kept_or_written_is_said_before_anything_is_touched() {
+    let fleet = small("", "");
+    let world = &fleet.world;
+    let turn = uploaded(&fleet, "echo 1 | tee a > pipe");
+    let session = turn.session();
+    let kept = format!("~/.local/state/cavvy-uploaded/{session}.kept");
+    world.shell(&format!("touch {kept}"));
+    for flag in ["--dry-run", "--force"] {
+        let output = fleet.cavvy(["apply", session, flag]).output();
+        assert!(output.code > 0);
+        assert_mentions(&output.err(), &["cannot keep what an apply replaces"]);
+    }
+    world.shell(&format!("rm {kept}; mkfifo pipe"));
+    fleet.cavvy(["apply", session, "--dry-run", "--force"]).output().exited(1);
+    fleet
+        .cavvy(["apply", session])
+        .refused("CONFLICT")
+        .mentions(&["pipe", "--force does the rest"]);
+    assert_eq!(world.shell("ls"), "pipe\n");
+    fleet.cavvy(["apply", session, "--force"]).output().exited(1);
+    world.shell("rm pipe");
+    assert_eq!(apply(&fleet, &[session]), ["created pipe"]);
+    assert_eq!(undo(&fleet, &[session]), ["deleted a", "deleted pipe"]);
+
+    // Only root can make a folder that is someone else's.
+    if User::current() == User::Root {
+        std::fs::create_dir(world.workdir().join("theirs")).unwrap();
+        again(&fleet, session, "mkdir theirs; touch theirs/file");
+        fleet.cavvy(["apply", session, "--dry-run"]).output().exited(1);
+        fleet.cavvy(["apply", session]).refused("CONFLICT").mentions(&["cannot be written"]);
+        assert_eq!(world.shell("ls"), "theirs\n");
+    }
 }

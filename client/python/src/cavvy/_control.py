@@ -68,9 +68,22 @@ def diff(
 
 
 def undo(
-    session_id: str, *, turn: int | None = None, force: bool = False, **where: Unpack[Where]
+    session_id: str,
+    *,
+    turn: int | None = None,
+    apply: int | None = None,
+    force: bool = False,
+    **where: Unpack[Where],
 ) -> Result[None]:
-    """Takes back the changes of a turn, by default the last. Later ones raise `Conflict`."""
+    """Takes back the changes of a turn, by default the last. Later ones raise `Conflict`.
+
+    If an uploaded session was applied here after its last turn, that apply is taken back instead.
+    `apply` names an earlier one: the applies and their undos that changed something count from 1.
+    """
+    if turn and apply is not None:
+        raise InvalidRequest("give turn= or apply=, not both")
+    if not turn and (undone := _uploads.undo(session_id, apply, force, where)):
+        return undone
     request = files_pb2.UndoRequest(session=session_id, turn=turn, force=force)
     return finish(_file_turn("Undo", request, where))
 
@@ -84,16 +97,18 @@ def apply(
     session_id: str,
     *,
     force: bool = False,
+    all: bool = False,
     folder: StrPath | None = None,
     on_approval: ApprovalHandler | None = None,
     on_ask: OnAsk | None = None,
     **where: Unpack[Where],
 ) -> Result[None]:
-    """Writes a staged session's changes to its workdir. A refused ask discards them.
+    """Writes a staged session's changes to its workdir. After a refused ask they stay staged.
 
-    Those of an uploaded session go to `folder`, or else to the one that this machine uploaded.
+    With `all`, those in generated folders are among them. An uploaded session refuses that, and its
+    changes go to `folder`, or else to the one that this machine uploaded.
     """
-    begun = begin_apply(session_id, folder, force, on_approval, on_ask, where)
+    begun = begin_apply(session_id, folder, force, all, on_approval, on_ask, where)
     return finish(begun) if isinstance(begun, Turn) else begun
 
 
@@ -101,13 +116,14 @@ async def aapply(
     session_id: str,
     *,
     force: bool = False,
+    all: bool = False,
     folder: StrPath | None = None,
     on_approval: ApprovalHandler | None = None,
     on_ask: OnAsk | None = None,
     **where: Unpack[Where],
 ) -> Result[None]:
     """As `apply`."""
-    begun = await awaitable(begin_apply)(session_id, folder, force, on_approval, on_ask, where)
+    begun = await awaitable(begin_apply)(session_id, folder, force, all, on_approval, on_ask, where)
     return await afinish(begun) if isinstance(begun, Turn) else begun
 
 
@@ -135,9 +151,12 @@ def sessions(limit: int | None = None, **where: Unpack[Where]) -> list[SessionIn
 
 
 def remove(session_id: str, *, force: bool = False, **where: Unpack[Where]) -> None:
-    """Removes a session's events and conversation. The workdir is not touched."""
+    """Removes a session's events, conversation and undos. The workdir is not touched."""
     request = cavvy_pb2.DeleteSessionRequest(session=session_id, force=force)
-    Connection(where).call("DeleteSession", request, cavvy_pb2.DeleteSessionResponse)
+    removed = Connection(where).call("DeleteSession", request, cavvy_pb2.DeleteSessionResponse)
+    # Another session's id would remove what is kept for that one.
+    if removed.session.startswith(session_id.lower()):
+        _uploads.forget(removed.session)
 
 
 def agent_capabilities(harness: Harness, **where: Unpack[Where]) -> Capabilities:
@@ -178,6 +197,7 @@ def begin_apply(
     session: str,
     folder: StrPath | None,
     force: bool,
+    all: bool,
     handler: ApprovalHandler | None,
     on_ask: OnAsk | None,
     where: Where,
@@ -186,10 +206,10 @@ def begin_apply(
     chosen = choose_on_ask(on_ask, attended=handler is not None)
     question = cavvy_pb2.GetSessionRequest(session=session)
     if Connection(where).call("GetSession", question, sessions_pb2.Session).HasField("upload"):
-        return _uploads.apply(session, folder, force, where)
+        return _uploads.apply(session, folder, force, all, where)
     if folder is not None:
         raise InvalidRequest("folder= is for a session whose workdir was uploaded")
-    request = files_pb2.ApplyRequest(session=session, force=force, on_ask=chosen)
+    request = files_pb2.ApplyRequest(session=session, force=force, on_ask=chosen, all=all)
     return _file_turn("Apply", request, where, handler)
 
 

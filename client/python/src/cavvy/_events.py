@@ -211,6 +211,8 @@ class Result(Generic[Output_co]):
     """The paths that someone else changed during the turn."""
     folders: list[FolderCount] = field(default_factory=list)
     """The ignored and generated folders in which the turn changed files."""
+    skipped: list[str] = field(default_factory=list)
+    """The folders whose files are not listed. After an upload's apply, what stays on the runner."""
 
 
 @dataclass(frozen=True)

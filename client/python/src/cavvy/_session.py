@@ -209,16 +209,18 @@ class _Conversation(Generic[Output_co]):
     def _diff(self, *, turn: int | None = None, all: bool = False) -> list[FileChange]:
         return _control.diff(self._started(), turn=turn, all=all, **self._where)
 
-    def _undo(self, *, turn: int | None = None, force: bool = False) -> Result[None]:
-        return _control.undo(self._started(), turn=turn, force=force, **self._where)
+    def _undo(
+        self, *, turn: int | None = None, apply: int | None = None, force: bool = False
+    ) -> Result[None]:
+        return _control.undo(self._started(), turn=turn, apply=apply, force=force, **self._where)
 
     def _discard(self) -> Result[None]:
         return _control.discard(self._started(), **self._where)
 
-    def _apply(self, force: bool) -> Turn | Result[None]:
+    def _apply(self, force: bool, all: bool) -> Turn | Result[None]:
         handler, on_ask = self._plan.options.get("on_approval"), self._plan.options.get("on_ask")
         session, folder = self._started(), self._plan.uploaded_folder
-        return _control.begin_apply(session, folder, force, handler, on_ask, self._where)
+        return _control.begin_apply(session, folder, force, all, handler, on_ask, self._where)
 
 
 class Session(_Conversation[Output_co]):
@@ -248,8 +250,8 @@ class Session(_Conversation[Output_co]):
     def stream(self, prompt: str) -> EventStream[Output_co]:
         return stream_of(self._plan, self._turn(prompt, streamed=True))
 
-    def apply(self, *, force: bool = False) -> Result[None]:
-        begun = self._apply(force)
+    def apply(self, *, force: bool = False, all: bool = False) -> Result[None]:
+        begun = self._apply(force, all)
         return finish(begun) if isinstance(begun, Turn) else begun
 
     close = _Conversation._close
@@ -287,8 +289,8 @@ class AsyncSession(_Conversation[Output_co]):
     def astream(self, prompt: str) -> AsyncEventStream[Output_co]:
         return astream_of(self._plan, self._turn(prompt, streamed=True))
 
-    async def apply(self, *, force: bool = False) -> Result[None]:
-        begun = await awaitable(self._apply)(force)
+    async def apply(self, *, force: bool = False, all: bool = False) -> Result[None]:
+        begun = await awaitable(self._apply)(force, all)
         return await afinish(begun) if isinstance(begun, Turn) else begun
 
     run = arun

@@ -245,6 +245,7 @@ class Turn:
             report=json.loads(done.report_json or "null"),
             unrestorable=list(done.unrestorable),
             overlapped=done.overlapped,
+            skipped=list(done.skipped),
             outside=list(done.outside),
             folders=[
                 _events.FolderCount(it.path, it.created, it.modified, it.deleted)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
+import shutil
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +17,9 @@ from cavvy._events import FileChange, Result, Usage
 from cavvy._launch import find_program
 from cavvy.errors import HarnessError
 from cavvy.v1.sessions_pb2 import SessionOptions
+
+# The ending of the folder in which the program keeps what a session's applies replaced.
+KEPT = ".kept"
 
 
 def upload(settings: SessionOptions, session: str, where: Where) -> None:
@@ -28,22 +33,58 @@ def upload(settings: SessionOptions, session: str, where: Where) -> None:
 
 def remember(session: str, settings: SessionOptions) -> None:
     """Notes, as the program does, where a session came from. Otherwise `apply` needs `folder=`."""
-    state = os.environ.get("XDG_STATE_HOME", "")
-    if not os.path.isabs(state):
-        state = os.path.join(os.environ.get("HOME", ""), ".local/state")
-    if settings.upload and os.path.isabs(state) and session.isascii() and session.isalnum():
+    if settings.upload and (record := _record(session)):
         with contextlib.suppress(OSError):
-            record = Path(state, "cavvy-uploaded", session)
             record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             record.unlink(missing_ok=True)
             record.symlink_to(settings.workdir)
 
 
-def apply(session: str, folder: StrPath | None, force: bool, where: Where) -> Result[None]:
-    flags = ["--force"] if force else []
+def forget(session: str) -> None:
+    """Removes, as the program does, the record of a session and what its applies have kept."""
+    if record := _record(session):
+        with contextlib.suppress(OSError):
+            record.unlink()
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            lock = os.open(record.with_suffix(KEPT), os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                shutil.rmtree(record.with_suffix(KEPT))
+            finally:
+                os.close(lock)
+
+
+def apply(
+    session: str, folder: StrPath | None, force: bool, all: bool, where: Where
+) -> Result[None]:
+    flags = [flag for flag, given in [("--force", force), ("--all", all)] if given]
     if folder is not None:
         flags.append(f"--workdir={os.fspath(folder)}")
-    done = _run(["apply", *flags, "--", session], where)
+    return _result(_run(["apply", *flags, "--", session], where))
+
+
+def undo(session: str, number: int | None, force: bool, where: Where) -> Result[None] | None:
+    """Takes back an apply on this machine. None if it is a turn that is to be undone."""
+    flags = ["--force"] if force else []
+    record = _record(session.lower())
+    if number is not None:
+        flags.append(f"--apply={number}")
+    elif record is None or not any(record.parent.glob(f"{record.name}*{KEPT}")):
+        return None
+    done = _run(["undo", "--no-turn", *flags, "--", session], where)
+    return _result(done) if done["type"] == "done" else None
+
+
+def _record(session: str) -> Path | None:
+    state = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(state):
+        state = os.path.join(os.environ.get("HOME", ""), ".local/state")
+    if os.path.isabs(state) and session.isascii() and session.isalnum():
+        return Path(state, "cavvy-uploaded", session)
+    return None
+
+
+def _result(done: Mapping[str, Any]) -> Result[None]:
     files = [
         FileChange(
             path=os.fsdecode(bytes(file.get("path_bytes", []))) or file["path"],
@@ -63,6 +104,8 @@ def apply(session: str, folder: StrPath | None, force: bool, where: Where) -> Re
         stop_reason=done["stop_reason"],
         session_id=done["session"],
         unrestorable=done["unrestorable"],
+        skipped=done["skipped"],
+        outside=done["outside"],
     )
 
 

@@ -117,6 +117,12 @@ pub enum Command {
         /// The turn to take back [default: the last]
         #[arg(long, value_name = "N")]
         turn: Option<NonZeroU32>,
+        /// An uploaded session's apply to take back, by the number that it printed
+        #[arg(long, value_name = "N", conflicts_with = "turn")]
+        apply: Option<NonZeroU32>,
+        /// Leave the undo of a turn to the caller, which is the Python SDK
+        #[arg(long, hide = true, conflicts_with = "turn")]
+        no_turn: bool,
         #[command(flatten)]
         care: Care,
     },

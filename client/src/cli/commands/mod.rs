@@ -39,7 +39,7 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
     if connector.is_remote() {
         server::check_paths(&cli.command)?;
     }
-    let context = Context { connector, terminal };
+    let mut context = Context { connector, terminal };
     // A turn is cancelled by a signal. Every other command just leaves.
     let work: std::pin::Pin<Box<dyn Future<Output = Result<(), Failure>>>> = match cli.command {
         Command::Run(run) => return turn::run(request::run(run), context, signals).await,
@@ -48,7 +48,14 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Resume(resume) => {
             return turn::run(request::resume(resume), context, signals).await;
         }
-        Command::Undo { session, turn, care } => {
+        Command::Undo { session, turn, apply, no_turn, care } => {
+            if turn.is_none() {
+                let (id, apply) = (&session.id, apply.map(NonZeroU32::get));
+                let local = uploads::undo(id, apply, no_turn, &care, &mut context);
+                if let Some(code) = signals.or(local).await? {
+                    return Ok(code);
+                }
+            }
             let turn = turn.map_or(0, NonZeroU32::get);
             let undo = UndoRequest { session: session.id, turn, force: care.force };
             return act(Work::Undo(undo), care.dry_run, context, signals).await;
@@ -120,9 +127,12 @@ async fn apply(
     let client = signals.or(context.client()).await?;
     let found = signals.or(async { Ok(client.session(&session).await?) }).await?;
     if found.upload.is_some() {
-        // Another session's id would lead to that session's folder.
-        if !found.id.starts_with(&session.to_ascii_lowercase()) {
-            return Err(cavvy::Error::Protocol("it described another session".into()).into());
+        uploads::check_id(&found, &session)?;
+        if all {
+            return Err(Failure::invalid(
+                "--all is for a staged session: an uploaded one's generated folders stay on its \
+                 runner; leave it out, and make them again here",
+            ));
         }
         return signals.or(uploads::apply(client, found, folder, care, context.terminal)).await;
     } else if folder.is_some() {

@@ -7,7 +7,7 @@ use std::pin::pin;
 
 use cavvy::v1::event::Kind;
 use cavvy::v1::{Done, Event, Session, SessionOptions, SessionState};
-use cavvy::{Client, UploadProgress, Uploaded};
+use cavvy::{Client, LocalApply, UploadProgress, Uploaded};
 use tokio::sync::watch;
 
 use super::Context;
@@ -114,13 +114,51 @@ pub(super) async fn apply(
     let apply = client.plan_local_apply(&session, &folder).await?;
     let screen = &mut terminal.screen;
     warn_of_gaps(&session, screen);
+    carry_out(session.id, apply, &care, screen).await
+}
+
+/// Takes back an apply on this machine. It gives no exit code if it is a turn that is to be undone.
+pub(super) async fn undo(
+    session: &str,
+    number: Option<u32>,
+    no_turn: bool,
+    care: &Care,
+    context: &mut Context<'_>,
+) -> Result<Option<i32>, Failure> {
+    let client = context.client().await?;
+    let (found, screen) = (client.session(session).await?, &mut context.terminal.screen);
+    if found.upload.is_some() {
+        check_id(&found, session)?;
+    }
+    match client.plan_local_undo(&found, number).await? {
+        Some(undo) => carry_out(found.id, undo, care, screen).await.map(Some),
+        None if no_turn => {
+            view::outcome(Object::of_type("no_apply"), "There is no apply to undo.", screen);
+            Ok(Some(0))
+        }
+        None => Ok(None),
+    }
+}
+
+/// Another session's id would lead to that session's folder.
+pub(super) fn check_id(found: &Session, asked: &str) -> Result<(), cavvy::Error> {
+    let is_it = found.id.starts_with(&asked.to_ascii_lowercase());
+    is_it.then_some(()).ok_or_else(|| cavvy::Error::Protocol("it described another session".into()))
+}
+
+async fn carry_out(
+    session: String,
+    apply: LocalApply,
+    care: &Care,
+    screen: &mut Screen,
+) -> Result<i32, Failure> {
     if care.dry_run {
         let mut plan = Plan::new(care.force);
         apply.changes().for_each(|change| plan.show(&change, screen));
         plan.finish(screen);
         return Ok(if plan.would_fail() { Codes::Usual.failed() } else { 0 });
     }
-    Ok(show_applied(session.id, &folder, apply.run(care.force).await?, screen))
+    Ok(Applied::run(session, apply, care.force).await?.show(screen))
 }
 
 /// Says what an apply of the session leaves out.
@@ -134,22 +172,51 @@ pub(super) fn warn_of_gaps(session: &Session, screen: &mut Screen) {
             screen,
         );
     }
+    if let Some(upload) = session.upload.as_ref().filter(|upload| !upload.left_out.is_empty()) {
+        let why = "they are generated, hidden, unreadable, or ignored and too large";
+        view::warn(&format!("these stay on the runner, as {why}: {:?}", upload.left_out), screen);
+    }
 }
 
-/// Returns the apply's exit code.
-pub(super) fn show_applied(session: String, folder: &Path, done: Done, screen: &mut Screen) -> i32 {
-    let code = if done.unrestorable.is_empty() { 0 } else { Codes::Usual.failed() };
-    if screen.setup.json {
-        let time = Some(std::time::SystemTime::now().into());
-        let event = Event { session, time, kind: Some(Kind::Done(done)), ..Event::default() };
-        EventLines::default().show(&event, screen);
-    } else {
+/// The end of an apply, or of its undo.
+pub(super) struct Applied {
+    session: String,
+    folder: PathBuf,
+    done: Done,
+    number: Option<u32>,
+}
+
+impl Applied {
+    pub(super) async fn run(
+        session: String,
+        apply: LocalApply,
+        force: bool,
+    ) -> Result<Applied, cavvy::Error> {
+        let folder = apply.folder().to_owned();
+        let (done, number) = apply.run_numbered(force).await?;
+        Ok(Applied { session, folder, done, number })
+    }
+
+    /// Returns the exit code.
+    pub(super) fn show(self, screen: &mut Screen) -> i32 {
+        let Applied { session, folder, done, number } = self;
+        let code = if done.unrestorable.is_empty() { 0 } else { Codes::Usual.failed() };
+        if screen.setup.json {
+            let time = Some(std::time::SystemTime::now().into());
+            let event = Event { session, time, kind: Some(Kind::Done(done)), ..Event::default() };
+            EventLines::default().show(&event, screen);
+            return code;
+        }
         let sentence = format!("{} to {}.", done.text, folder.display());
         screen.note(&[(Style::Plain, &escape::name(&sentence))]);
         changes::list(&done.files, screen);
         changes::caveats(&done, cavvy::v1::Action::Apply, screen);
+        if let Some(number) = number {
+            let command = format!("  cavvy undo {} --apply {number}", escape::name(&session));
+            screen.note(&[(Style::Dim, &command)]);
+        }
+        code
     }
-    code
 }
 
 /// The session's workdir, if it is the current folder or this user uploaded it for that session.
@@ -185,6 +252,5 @@ pub(super) fn remember(session: &str, folder: &str) {
 /// A link to the folder. The Python SDK makes these too.
 fn record(session: &str) -> Option<PathBuf> {
     let is_plain = !session.is_empty() && session.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    let state = cavvy_proto::paths::default_state_dir().filter(|_| is_plain)?;
-    Some(state.with_file_name("cavvy-uploaded").join(session))
+    Some(cavvy_proto::paths::upload_records().filter(|_| is_plain)?.join(session))
 }

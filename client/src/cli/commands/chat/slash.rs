@@ -2,10 +2,11 @@
 
 use cavvy::v1::{ApplyRequest, FileChange, Session, UndoRequest};
 use cavvy::{Error, Turn};
+use futures_util::future::Either;
 use futures_util::{Stream, TryStreamExt};
 
 use super::{Chat, Leaving};
-use crate::commands::uploads;
+use crate::commands::uploads::{self, Applied};
 use crate::console::Hint;
 use crate::exit::Failure;
 use crate::view::patch::{Form, Patch};
@@ -51,6 +52,9 @@ impl Chat<'_> {
         match words[..] {
             ["/diff"] => self.diff(Form::Whole),
             ["/diff", "--stat"] => self.diff(Form::Stat),
+            ["/undo"] | ["/undo", "--force"] if self.session.upload.is_some() => {
+                self.undo_upload(force);
+            }
             ["/undo"] | ["/undo", "--force"] => {
                 self.act(async move { client.undo(UndoRequest { session, turn: 0, force }).await });
             }
@@ -92,19 +96,43 @@ impl Chat<'_> {
         let (client, session) = self.line();
         let apply = async move {
             let latest = client.session(&session).await?;
-            let done = client.plan_local_apply(&latest, &folder).await?.run(force).await?;
-            Ok::<_, Error>((latest, folder, done))
+            uploads::check_id(&latest, &session)?;
+            let apply = client.plan_local_apply(&latest, &folder).await?;
+            Ok::<_, Error>((latest, Applied::run(session, apply, force).await?))
         };
         self.job(apply, |chat, applied| match applied {
-            Ok((latest, folder, done)) => {
-                let screen = &mut chat.terminal.screen;
-                uploads::warn_of_gaps(&latest, screen);
-                if uploads::show_applied(latest.id, &folder, done, screen) != 0 {
-                    chat.fail_script();
-                }
+            Ok((latest, applied)) => {
+                uploads::warn_of_gaps(&latest, &mut chat.terminal.screen);
+                chat.show_applied(applied);
             }
             Err(error) => chat.complain(error),
         });
+    }
+
+    /// Takes back the last apply, or the last turn if that came later.
+    fn undo_upload(&mut self, force: bool) {
+        let (client, session) = self.line();
+        let undo = async move {
+            let latest = client.session(&session).await?;
+            uploads::check_id(&latest, &session)?;
+            match client.plan_local_undo(&latest, None).await? {
+                Some(undo) => Applied::run(session, undo, force).await.map(Either::Left),
+                None => {
+                    client.undo(UndoRequest { session, turn: 0, force }).await.map(Either::Right)
+                }
+            }
+        };
+        self.job(undo, |chat, undone| match undone {
+            Ok(Either::Left(applied)) => chat.show_applied(applied),
+            Ok(Either::Right(turn)) => chat.accepted(turn.number()),
+            Err(error) => chat.complain(error),
+        });
+    }
+
+    fn show_applied(&mut self, applied: Applied) {
+        if applied.show(&mut self.terminal.screen) != 0 {
+            self.fail_script();
+        }
     }
 
     fn diff(&mut self, form: Form) {

@@ -1,0 +1,237 @@
+//! Brings an uploaded session's changes to a folder on this machine, and takes that back.
+
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use cavvy_tree::{Force, Kept, Kind, Name, Plan, Step, Target};
+use tokio_util::sync::CancellationToken;
+
+use crate::fleet::of_hub;
+use crate::upload::of_tree;
+use crate::v1::{self, ChangeKind, Done, FileChange, PlannedChange, Reason, Session, StopReason};
+use crate::{Client, Error};
+
+/// How many conflicts a refusal names.
+const NAMED_CONFLICTS: usize = 20;
+
+/// The changes of an uploaded session, or the undo of them, compared with a folder. Nothing has
+/// been touched until it is run.
+pub struct LocalApply {
+    client: Client,
+    /// Absent if the hub's view of the folder is to stay as it is.
+    mark: Option<v1::MarkAppliedRequest>,
+    plan: Plan,
+    is_undo: bool,
+    left_out: Vec<String>,
+}
+
+impl Client {
+    /// Plans to write to `folder` what an uploaded session's finished turns have changed since the
+    /// upload or the last apply, and what was applied and has been reverted. An apply to another
+    /// folder than the session's own does not count as one.
+    ///
+    /// The session's own `workdir` is only the hub's word. Do not pass it on unchecked.
+    pub async fn plan_local_apply(
+        &self,
+        session: &Session,
+        folder: &Path,
+    ) -> Result<LocalApply, Error> {
+        let Some(v1::Upload { base, tree, left_out, .. }) = &session.upload else {
+            return Err(not_uploaded(session));
+        };
+        let name = |text: &str| text.parse::<Name>().map_err(|it| Error::Protocol(it.to_string()));
+        let own = Path::new(session.options.as_ref().map_or("", |options| &options.workdir));
+        let is_own = tokio::fs::canonicalize(folder).await.is_ok_and(|real| real == own);
+        let nowhere =
+            "there is no place to keep what an apply replaces; set HOME or XDG_STATE_HOME";
+        let kept = kept(&session.id).ok_or_else(|| Error::Folder(nowhere.into()))?;
+        let moment = (session.turns, session.last_seq);
+        let target = Target { folder, is_own, kept: &kept, moment };
+        let plan = cavvy_tree::plan_apply(&self.chunks(), name(base)?, name(tree)?, target).await;
+        Ok(LocalApply {
+            client: self.clone(),
+            mark: is_own.then(|| mark(session, tree.clone())),
+            plan: plan.map_err(of_tree)?,
+            is_undo: false,
+            left_out: left_out.clone(),
+        })
+    }
+
+    /// Plans to take back an apply of an uploaded session on this machine, or the undo of one.
+    /// Those that changed something are numbered together, from 1.
+    ///
+    /// Without a `number` it is the last. There is then no plan if there is none, or if a turn has
+    /// come since: that is for [`Self::undo`].
+    pub async fn plan_local_undo(
+        &self,
+        session: &Session,
+        number: Option<u32>,
+    ) -> Result<Option<LocalApply>, Error> {
+        let (Some(upload), Some(kept)) = (&session.upload, kept(&session.id)) else {
+            return number.map_or(Ok(None), |_| Err(not_uploaded(session)));
+        };
+        let plan = cavvy_tree::plan_undo(&kept, number, (session.turns, session.last_seq)).await;
+        Ok(plan.map_err(of_tree)?.map(|plan| {
+            let trees = plan.trees().filter(|(before, _)| before.to_string() == upload.base);
+            let mark = trees.map(|(_, after)| mark(session, after.to_string()));
+            LocalApply { client: self.clone(), mark, plan, is_undo: true, left_out: Vec::new() }
+        }))
+    }
+}
+
+impl LocalApply {
+    /// What it would do, sorted by path.
+    pub fn changes(&self) -> impl Iterator<Item = PlannedChange> {
+        self.plan.steps().iter().map(|step| PlannedChange {
+            path: step.path.to_string_lossy().into(),
+            kind: kind(step).into(),
+            conflict: step.conflict.clone().unwrap_or_default(),
+            unrestorable: step.unrestorable,
+        })
+    }
+
+    /// The canonical path of the folder that it writes to.
+    pub fn folder(&self) -> &Path {
+        self.plan.folder()
+    }
+
+    /// Writes the changes, and keeps what they replace for [`Client::plan_local_undo`]. A conflict,
+    /// or a file that cannot be kept or written, is refused as `Conflict` with nothing touched,
+    /// unless `force` overwrites the first and leaves the second.
+    ///
+    /// The answer has `text`, `files` without diffs, in `skipped` what stays on the runner, in
+    /// `outside` the applied files that stay as the user has made them since, and in `unrestorable`
+    /// the paths that could not be written. If there are any of those, or the future is dropped,
+    /// another run goes on from there.
+    pub async fn run(self, force: bool) -> Result<Done, Error> {
+        Ok(self.run_numbered(force).await?.0)
+    }
+
+    /// As [`Self::run`], with the number under which it can be undone if it changed anything.
+    pub async fn run_numbered(self, force: bool) -> Result<(Done, Option<u32>), Error> {
+        let (steps, folder) = (self.plan.steps().to_vec(), self.folder().to_owned());
+        if !force {
+            refuse_conflicts(&steps)?;
+        }
+        let outside = names(self.plan.edited());
+        let dropped = CancellationToken::new();
+        let _guard = dropped.clone().drop_guard();
+        let force = if force { Force::Yes } else { Force::No };
+        // A task of its own holds the lock until the last file is written and on record.
+        let run = tokio::spawn(self.plan.run(force, move || dropped.is_cancelled()));
+        let (restored, number) = run.await.map_err(stopped)?.map_err(of_tree)?;
+        let left = restored.left;
+        if let Some(mark) = self.mark.filter(|_| left.is_empty()) {
+            match self.client.fleet().mark_applied(mark).await.map_err(of_hub) {
+                // The hub has dropped the earlier tree. The next apply goes by this machine's ledger.
+                Err(Error::Refused(it)) if self.is_undo && it.reason == Reason::ChunkNotFound => {}
+                marked => _ = marked?,
+            }
+        }
+        let unrestorable = names(&left);
+        let written = move || {
+            let steps = steps.iter().filter(|step| {
+                left.binary_search_by(|it| bytes(it).cmp(bytes(&step.path))).is_err()
+            });
+            Vec::from_iter(steps.map(|step| change(&folder, step)))
+        };
+        let files = tokio::task::spawn_blocking(written).await.map_err(stopped)?;
+        let noun = if files.len() == 1 { "file was" } else { "files were" };
+        let verb = if self.is_undo { "restored" } else { "applied" };
+        let done = Done {
+            stop_reason: StopReason::Done.into(),
+            text: format!("{} {noun} {verb}", files.len()),
+            files,
+            unrestorable,
+            outside,
+            skipped: self.left_out,
+            ..Done::default()
+        };
+        Ok((done, number))
+    }
+}
+
+impl std::fmt::Debug for LocalApply {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("LocalApply").field("folder", &self.folder()).finish_non_exhaustive()
+    }
+}
+
+/// Removes what this machine has kept for a session that is gone.
+pub(crate) async fn forget(session: &str) -> Result<(), Error> {
+    let (Some(records), Some(kept)) = (cavvy_proto::paths::upload_records(), kept(session)) else {
+        return Ok(());
+    };
+    // The link to the uploaded folder is of no use to another session.
+    tokio::fs::remove_file(records.join(session)).await.ok();
+    kept.remove().await.map_err(of_tree)
+}
+
+fn kept(session: &str) -> Option<Kept> {
+    Kept::of(&cavvy_proto::paths::upload_records()?, session)
+}
+
+fn mark(session: &Session, tree: String) -> v1::MarkAppliedRequest {
+    v1::MarkAppliedRequest { session: session.id.clone(), tree }
+}
+
+fn not_uploaded(session: &Session) -> Error {
+    Error::Invalid(format!("session {} has no uploaded workdir", session.id))
+}
+
+fn stopped(error: tokio::task::JoinError) -> Error {
+    Error::Folder(io::Error::from(error).to_string())
+}
+
+fn names(paths: &[PathBuf]) -> Vec<String> {
+    paths.iter().map(|path| path.to_string_lossy().into()).collect()
+}
+
+fn refuse_conflicts(steps: &[Step]) -> Result<(), Error> {
+    let line = |step: &Step| {
+        let lost = step.unrestorable.then_some("It cannot be written, or was not kept.");
+        Some(format!("\n  {:?}: {}", step.path, step.conflict.as_deref().or(lost)?))
+    };
+    let mut lines = steps.iter().filter_map(line);
+    let mut list: String = lines.by_ref().take(NAMED_CONFLICTS).collect();
+    if list.is_empty() {
+        return Ok(());
+    }
+    if let more @ 1.. = lines.count() {
+        list += &format!("\n  and {more} more");
+    }
+    let why = if steps.iter().any(|step| step.unrestorable) {
+        "because some files would have to be left as they are; --force does the rest"
+    } else {
+        "because of conflicts; --force goes ahead anyway"
+    };
+    let message = format!("nothing was touched, {why}:{list}");
+    Err(cavvy_proto::status::refusal(Reason::Conflict, message, Default::default()).into())
+}
+
+fn change(folder: &Path, step: &Step) -> FileChange {
+    let status = folder.join(&step.path).symlink_metadata().ok();
+    let status = status.filter(|_| step.kind != Kind::Deleted);
+    FileChange {
+        path: step.path.to_string_lossy().into(),
+        path_bytes: step.path.to_str().is_none().then(|| bytes(&step.path).to_vec()),
+        kind: kind(step).into(),
+        mode: status.as_ref().map_or(0, MetadataExt::mode),
+        size: status.map_or(0, |status| status.len()),
+        ..Default::default()
+    }
+}
+
+fn bytes(path: &Path) -> &[u8] {
+    path.as_os_str().as_bytes()
+}
+
+fn kind(step: &Step) -> ChangeKind {
+    match step.kind {
+        Kind::Created => ChangeKind::Created,
+        Kind::Deleted => ChangeKind::Deleted,
+        Kind::Modified | Kind::Renamed { .. } => ChangeKind::Modified,
+    }
+}
