@@ -62,7 +62,10 @@ def test_an_upload_runs_on_a_runner_and_is_applied(own_world):
         cavvy.apply(result.session_id, **where)
     applied = asyncio.run(cavvy.aapply(result.session_id, force=True, **where))
     assert (applied.files, notes.read_text()) == ([cavvy.FileChange("notes", "modified")], "new\n")
-    assert (cavvy.undo(result.session_id, **where).files, notes.read_text()) == (applied.files, "mine\n")
+    assert (cavvy.undo(result.session_id, **where).files, notes.read_text()) == (
+        applied.files,
+        "mine\n",
+    )
     # Once a turn has come since, an undo is a turn on the runner.
     for turn in [1, None]:
         assert cavvy.undo(result.session_id, turn=turn, **where).events

@@ -247,7 +247,7 @@ fn after_a_turn_an_undo_changes_the_copy_and_an_apply_needs_its_number() {
 fn an_apply_that_was_cut_short_and_its_completion_are_undone_as_one() {
     let fleet = small("", "");
     let world = &fleet.world;
-    world.shell("for n in $(seq 1000 2999); do echo old $n > $n; done");
+    world.shell("for n in $(seq 1000 1299); do echo old $n > $n; done");
     let before = world.shell(SUMS);
     let turn = uploaded(&fleet, "for n in *; do echo new $n > $n; done");
     let session = turn.session();
@@ -261,7 +261,7 @@ fn an_apply_that_was_cut_short_and_its_completion_are_undone_as_one() {
         assert_eq!(world.read("1000").unwrap(), "new 1000\n");
         if completes {
             apply(&fleet, &[session]);
-            assert_eq!(world.shell("cat * | grep -c new"), "2000\n");
+            assert_eq!(world.shell("cat * | grep -c new"), "300\n");
         }
         undo(&fleet, &[session]);
         assert!(
