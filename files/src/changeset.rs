@@ -8,6 +8,7 @@ use rustix::fs::CWD;
 
 use crate::class::Class;
 use crate::entry::alike;
+use crate::keeper::rescue_name;
 use crate::restore::{self, Want};
 use crate::store::Store;
 use crate::store::log::Log;
@@ -50,6 +51,9 @@ impl Files {
                 })?;
             }
             logs.iter_mut().for_each(|log| log.outlasts = false);
+            if store.is_overfull() {
+                store.collect().unwrap_or_else(|error| tracing::warn!(%error));
+            }
             Ok(Receipt(logs))
         };
         off_thread(keep).await
@@ -115,9 +119,20 @@ fn compose(store: &Store, turns: impl IntoIterator<Item = Vec<Edit>>) -> Vec<Edi
             continue;
         };
         let [left, found] = [first.after, edit.before].map(|side| side.map(|it| store.resolve(it)));
-        first.contested |= edit.contested
-            || !(alike(left, found) || left.zip(found).is_some_and(|(a, b)| a.same_version(&b)));
+        let follows =
+            alike(left, found) || left.zip(found).is_some_and(|(a, b)| a.same_version(&b));
+        first.contested |= edit.contested || !follows;
         (first.after, first.undone) = (edit.after, first.undone || edit.undone);
+        let Some(found) = found.filter(|it| !it.is_folder() && store.has(it)) else { continue };
+        if !follows {
+            let mut names = (0..).map(|earlier| rescue_name(&edit.path, earlier));
+            let name = names.find(|name| !sum.contains_key(name)).unwrap_or_default();
+            let theirs = Edit::new(name.clone(), Some(found), None);
+            sum.insert(name, Edit { class: Class::Ignored, attributes: edit.attributes, ..theirs });
+        } else if let Some(before) = first.before.as_mut().filter(|it| store.is_start_only(it)) {
+            // The file had only grown, so the later copy begins with the earlier contents.
+            before.content = found.content;
+        }
     }
     sum.into_values().filter(|edit| edit.before.or(edit.after).is_some()).collect()
 }

@@ -60,6 +60,7 @@ impl Area {
             Class::Generated | Class::Repository => return self,
             _ if path == GIT => Class::Repository,
             _ if split(path).1 == GIT => Class::Ignored,
+            _ if rules.is_generated(path) && rules.is_guarded(path) => Class::Ignored,
             _ if rules.is_generated(path) => Class::Generated,
             Class::Ordinary if rules.ignores_folder(path) => Class::Ignored,
             Class::Ordinary | Class::Ignored => return self,

@@ -52,6 +52,8 @@ pub struct Rules {
     /// Each folder's patterns, weakest first.
     patterns: HashMap<Vec<u8>, Vec<Pattern>>,
     bytes: usize,
+    /// What looks generated in these folders counts as ignored.
+    pub guarded: BTreeSet<Vec<u8>>,
 }
 
 /// Everything that the rules were made from.
@@ -100,7 +102,13 @@ impl Rules {
         for (folder, text) in sources.repositories.iter().chain(&sources.ignores) {
             patterns.entry(folder.clone()).or_default().extend(parse(text));
         }
-        Rules { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), sources, patterns, bytes: 0 }
+        Rules {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            sources,
+            patterns,
+            bytes: 0,
+            guarded: BTreeSet::new(),
+        }
     }
 
     /// Takes in the rules that a folder holds, and says whether it is to be entered.
@@ -168,6 +176,13 @@ impl Rules {
 
     pub fn is_generated(&self, path: &[u8]) -> bool {
         has_generated_name(path) || self.sources.marked.contains(path)
+    }
+
+    pub fn is_guarded(&self, path: &[u8]) -> bool {
+        let is_related = |it: &Vec<u8>| {
+            as_path(path).starts_with(as_path(it)) || as_path(it).starts_with(as_path(path))
+        };
+        self.guarded.iter().any(is_related)
     }
 
     pub fn ignores_folder(&self, path: &[u8]) -> bool {
@@ -272,6 +287,10 @@ impl Sources {
         }
         Some(Sources { prefix, ..sources })
     }
+}
+
+pub fn is_marker(name: &[u8]) -> bool {
+    MARKERS.contains(&name)
 }
 
 pub fn has_generated_name(path: &[u8]) -> bool {

@@ -78,7 +78,7 @@ fn every_tool_works_in_the_sandbox_and_a_bad_call_gets_its_error(wire: Wire) {
         ("glob", json!({"pattern": "*.txt"}), "src/a.txt", false),
         ("grep", json!({"pattern": "th.ee"}), "src/a.txt:2:three", false),
         ("bash", json!({"command": "sleep 100 & seq 20000; exit 3"}), "20000\n[exit code 3]", true),
-        ("bash", json!({"command": "echo forged > /proc/$PPID/fd/1"}), "Permission denied", true),
+        ("bash", json!({"command": "echo forged > /proc/$PPID/fd/1"}), "No such device", true),
         ("read", json!({"path": secret}), "No such file", true),
         ("write", json!({"path": "/.cavvy/runtime/builtin", "content": ""}), "Cannot write", true),
         ("read", json!({"file": "src/a.txt"}), "unknown field", true),

@@ -18,7 +18,6 @@ mod wire;
 use std::ffi::OsString;
 use std::io::Write;
 
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use self::agent::Agent;
@@ -47,9 +46,6 @@ pub fn serve_if_agent() {
 }
 
 fn start(settings: OsString) -> Result<(), String> {
-    // Commands have the agent's uid, and could otherwise open its pipes through /proc.
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)
-        .map_err(|error| format!("cannot make the process private: {error}"))?;
     let text = std::fs::read(&settings)
         .map_err(|error| format!("cannot read {}: {error}", settings.display()))?;
     let settings = Settings::parse(&text)?;

@@ -214,12 +214,34 @@ pub struct Control {
 
 impl Control {
     /// Starts a program, with a pipe for each standard stream.
-    pub async fn spawn(&self, mut command: Command) -> Result<Process, Error> {
+    pub async fn spawn(&self, command: Command) -> Result<Process, Error> {
+        let pipe = || io::pipe().map(|(reader, writer)| (reader.into(), writer.into()));
+        self.spawn_with(command, pipe()?, pipe()?).await
+    }
+
+    /// The same with sockets for input and output, which no other process can open through `/proc`.
+    pub async fn spawn_private(&self, command: Command) -> Result<Process, Error> {
+        let pair = || {
+            std::os::unix::net::UnixStream::pair().map(|(one, other)| (one.into(), other.into()))
+        };
+        self.spawn_with(command, pair()?, pair()?).await
+    }
+
+    /// Each stream is its reading end and its writing end.
+    async fn spawn_with(
+        &self,
+        mut command: Command,
+        stdin: (OwnedFd, OwnedFd),
+        stdout: (OwnedFd, OwnedFd),
+    ) -> Result<Process, Error> {
+        for own in [&stdin.1, &stdout.0] {
+            rustix::io::ioctl_fionbio(own, true).map_err(io::Error::from)?;
+        }
         if let Some((quarters, _)) = self.on_host.as_deref() {
             quarters.adapt(&mut command);
         }
         let program = command.argv.first().cloned().unwrap_or_default();
-        let (stdin, stdout, stderr, exit) = (io::pipe()?, io::pipe()?, io::pipe()?, io::pipe()?);
+        let (stderr, exit) = (io::pipe()?, io::pipe()?);
         let theirs = [stdin.0.as_fd(), stdout.1.as_fd(), stderr.1.as_fd(), exit.1.as_fd()];
         match self.ask(&Request::Spawn(command), &theirs).await {
             Err(Error::Control(source))
@@ -230,8 +252,8 @@ impl Control {
             other => other?,
         };
         Ok(Process {
-            stdin: pipe::Sender::from_owned_fd(stdin.1.into())?,
-            stdout: pipe::Receiver::from_owned_fd(stdout.0.into())?,
+            stdin: pipe::Sender::from_owned_fd_unchecked(stdin.1)?,
+            stdout: pipe::Receiver::from_owned_fd_unchecked(stdout.0)?,
             stderr: pipe::Receiver::from_owned_fd(stderr.0.into())?,
             exit: Exit(pipe::Receiver::from_owned_fd(exit.0.into())?),
         })

@@ -128,37 +128,42 @@ pub(crate) fn next_call(listener: BorrowedFd<'_>) -> io::Result<libc::seccomp_no
     Ok(call)
 }
 
-/// Makes a call return 0 or fail with `errno`, or lets it `proceed` in the kernel.
+/// Makes a call return `result`, which is negative for an error, or lets it `proceed` in the kernel.
 pub(crate) fn answer_call(
     listener: BorrowedFd<'_>,
     id: u64,
-    errno: i32,
+    result: i32,
     proceed: bool,
 ) -> io::Result<()> {
     let flags = if proceed { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 };
-    let answer = libc::seccomp_notif_resp { id, val: 0, error: -errno, flags };
+    let answer =
+        libc::seccomp_notif_resp { id, val: result.max(0).into(), error: result.min(0), flags };
     let request = libc::SECCOMP_IOCTL_NOTIF_SEND;
     // SAFETY: The request reads one `seccomp_notif_resp`. Neither nix nor rustix wraps it.
     check(unsafe { libc::ioctl(listener.as_raw_fd(), request, &raw const answer) }.into()).map(drop)
 }
 
-/// Makes a call return a copy of `fd`.
-pub(crate) fn answer_call_with(
+/// Moves `fd` into the process that made a call, and gives its number there.
+///
+/// The kernel could answer the call in the same step. But the caller would then run on while this
+/// process still has the file open, and could neither execute it nor release a lock on it.
+pub(crate) fn give_descriptor(
     listener: BorrowedFd<'_>,
     id: u64,
-    fd: BorrowedFd<'_>,
+    fd: OwnedFd,
     close_on_exec: bool,
-) -> io::Result<()> {
+) -> io::Result<i32> {
     let answer = libc::seccomp_notif_addfd {
         id,
-        flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
+        flags: 0,
         srcfd: fd.as_raw_fd().cast_unsigned(),
         newfd: 0,
         newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
     };
     let request = libc::SECCOMP_IOCTL_NOTIF_ADDFD;
     // SAFETY: The request reads one `seccomp_notif_addfd`. Neither nix nor rustix wraps it.
-    check(unsafe { libc::ioctl(listener.as_raw_fd(), request, &raw const answer) }.into()).map(drop)
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), request, &raw const answer) }.into())
+        .map(|number| number as i32)
 }
 
 /// Sets an option of a TCP socket.

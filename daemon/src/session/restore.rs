@@ -275,7 +275,13 @@ impl Operation {
 
         let recording = driven.recording.insert(record(worker, plan, self.action, cancel).await?);
         let keeper = recording.keeper().ok_or_else(|| untracked("the recording has no keeper"))?;
-        let (count, withheld) = (steps.len(), restore.withheld().to_vec());
+        let count = steps.len();
+        if !restore.withheld().is_empty() {
+            let names = list(&quoted(restore.withheld()));
+            let message =
+                format!("These generated folders are left out, as they are without --all:{names}");
+            worker.log.push(super::events::notice("not_applied", message));
+        }
         let tell = |worker: &mut Worker, how: &str, left: &[PathBuf]| {
             let (Action::Undo { turn, .. }, false) = (self.action, steps.is_empty()) else {
                 return;
@@ -304,7 +310,7 @@ impl Operation {
         if self.action == Action::Apply && driven.left.is_empty() {
             stage.clear().await.map_err(Ending::error)?;
         }
-        Ok(summary(self.action, count, &driven.left, &withheld))
+        Ok(summary(self.action, count, &driven.left))
     }
 }
 
@@ -390,20 +396,14 @@ async fn record(
     }
 }
 
-fn summary(action: Action, steps: usize, left: &[PathBuf], withheld: &[PathBuf]) -> Ending {
+fn summary(action: Action, steps: usize, left: &[PathBuf]) -> Ending {
     let verb = if action == Action::Apply { "applied" } else { "restored" };
     let count = steps.saturating_sub(left.len());
     let done = format!("{count} {} {verb}", if count == 1 { "file was" } else { "files were" });
     if !left.is_empty() {
         return Ending::error(format!("{done}, and these could not be:{}", list(&quoted(left))));
-    } else if withheld.is_empty() {
-        return Ending::new(StopReason::Done, done);
     }
-    let names = list(&quoted(withheld));
-    Ending::new(
-        StopReason::Done,
-        format!("{done}. These generated folders were left out, as they are without --all:{names}"),
-    )
+    Ending::new(StopReason::Done, done)
 }
 
 fn quoted<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Vec<String> {

@@ -131,7 +131,7 @@ impl Runtime {
                     Refusal::new(Reason::CapabilityUnsupported, message)
                 })?;
             }
-            let process = sandbox.control().spawn(command).await.map_err(|error| {
+            let process = sandbox.control().spawn_private(command).await.map_err(|error| {
                 let (name, path) = (harness.name, program.on_host.display());
                 let message = format!(
                     "{name} at {path} does not start in the sandbox: {error}; set `command` under \

@@ -14,8 +14,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::record::FirstTouch;
 use self::record::{Affected, Record};
+pub(crate) use self::record::{FirstTouch, rescue_name};
 pub(crate) use self::summary::recover;
 pub(crate) use self::sweep::run;
 use crate::registry::Bell;

@@ -16,6 +16,7 @@ use crate::attributes::Attributes;
 use crate::class::{Area, Class, Classifier, is_of_folder};
 use crate::entry::Stamp;
 use crate::pace::Pace;
+use crate::restore::fresh::is_draft;
 use crate::restore::place::{Access, Place};
 use crate::restore::survey::names_in;
 use crate::rules::{Rules, prefixes};
@@ -72,6 +73,8 @@ pub struct Touch {
     pub origin: Origin,
     /// Someone else has changed it too.
     pub shared: bool,
+    /// Someone else had it open for writing, so its changes cannot be told apart.
+    pub was_open: bool,
     pub set_attributes: bool,
     /// The last intent that touched it.
     pub serial: u64,
@@ -114,6 +117,8 @@ pub struct Affected {
     moves: Vec<(Vec<u8>, Vec<u8>)>,
     /// The file that the store has linked to. If it stays in the workdir, that link has to go.
     linked: Option<Stamp>,
+    /// The file is first replaced by a copy, which stays even if the call then fails.
+    is_copied: bool,
 }
 
 type Found = Option<(Place, Statx)>;
@@ -124,6 +129,9 @@ impl Record {
         workdir: &Path,
         writer: &Writer,
     ) -> std::result::Result<Record, Error> {
+        let mut rules = Rules::above(workdir, writer.scope());
+        rules.guarded =
+            shared.store.guarded(workdir).map_err(Error::io("read", shared.store.dir()))?;
         Ok(Record {
             touches: BTreeMap::new(),
             pending: HashMap::new(),
@@ -137,7 +145,7 @@ impl Record {
             )?),
             due: None,
             links: Links::default(),
-            rules: Rules::above(workdir, writer.scope()),
+            rules,
             learnt: HashSet::new(),
             classifier: Classifier::new(workdir),
             serial: 0,
@@ -155,11 +163,12 @@ impl Record {
         let _lease = keeper.ground.shared.store.lease();
         self.serial += 1;
         let verdict = match intent {
-            Intent::Write(path) | Intent::Attributes(path) if path.is_empty() => Verdict::Proceed,
+            Intent::Write(path) if path.is_empty() => Verdict::Proceed,
             Intent::Write(path) => {
                 self.change_in_place(keeper, path, true, &mut affected.written)?
             }
             Intent::Attributes(path) => {
+                let path = if path.is_empty() { b"." } else { &path[..] };
                 self.change_in_place(keeper, path, false, &mut affected.restamped)?
             }
             Intent::Remove(path) | Intent::Replace(path) => {
@@ -182,6 +191,7 @@ impl Record {
                 Verdict::Proceed
             }
         };
+        affected.is_copied = verdict == Verdict::CopyFirst;
         // The record is on disk before the change is, so that a crash loses neither.
         let flushed = self.log.as_mut().map_or(Ok(()), Log::flush);
         flushed.map(|()| verdict).map_err(|error| self.refuse(Errno::NOSPC, &error.to_string()))
@@ -193,6 +203,12 @@ impl Record {
             self.apply(keeper, affected);
         } else if let Some(stamp) = affected.linked {
             keeper.ground.shared.store.unlink_kept(&stamp);
+        } else if affected.is_copied {
+            affected
+                .written
+                .iter()
+                .chain(&affected.restamped)
+                .for_each(|it| self.restamp(keeper, it));
         }
         let due = Instant::now() + super::sweep::SETTLE;
         let is_sooner = self.due.is_none_or(|known| due < known);
@@ -260,6 +276,10 @@ impl Record {
         let Some((place, status)) = found else { return Ok(Verdict::Proceed) };
         if writes {
             self.keep(keeper, path, &place, &status, Method::Copy)?;
+            self.touches
+                .get_mut(path)
+                .into_iter()
+                .for_each(|it| it.note_writers(keeper, path, &place));
         }
         if status.stx_nlink == 1 || beneath::file_type(&status) != FileType::RegularFile {
             return Ok(Verdict::Proceed);
@@ -300,6 +320,10 @@ impl Record {
         exchange: bool,
         affected: &mut Affected,
     ) -> Result<()> {
+        // A restore removes a draft without keeping it, and a move has not kept the file either.
+        if is_draft(split(to).1) || (exchange && is_draft(split(from).1)) {
+            return Err(Errno::PERM);
+        }
         let source = self.touch(keeper, from, false)?;
         let target = self.touch(keeper, to, false)?;
         let identity =
@@ -531,6 +555,18 @@ impl FirstTouch {
 }
 
 impl Touch {
+    /// Looks for a writer that has the file open before the sandbox does.
+    fn note_writers(&mut self, keeper: &Inner, path: &[u8], place: &Place) {
+        if let Writer::Sandbox(keeping) = &keeper.writer
+            && self.writers == Writers::Closed
+            && self.origin == Origin::Precious
+            && let Ok((file, _)) = beneath::open_file(&place.folder, &place.name)
+        {
+            self.was_open |= (keeping.has_writers)(file.as_fd()) == Some(true)
+                && !keeping.held.iter().any(|held| held == as_path(path));
+        }
+    }
+
     /// Takes in what is at the path now. It keeps what it knew of the contents, if they cannot have changed.
     pub fn update(&mut self, current: Option<Entry>) {
         let is_unwritten = self.origin != Origin::Written || self.writers == Writers::Closed;
@@ -586,7 +622,7 @@ pub fn differ(one: Option<Entry>, other: Option<Entry>) -> bool {
     }
 }
 
-fn rescue_name(path: &[u8], earlier: usize) -> Vec<u8> {
+pub fn rescue_name(path: &[u8], earlier: usize) -> Vec<u8> {
     const MAX_STEM: usize = 200;
     let (folder, name) = split(path);
     let suffix = format!(".outside-{}", earlier + 1);

@@ -16,10 +16,11 @@ use crate::feed::Sender;
 use crate::look::Looker;
 use crate::outcome::Summary;
 use crate::restore::place::{Access, Ground};
-use crate::rules::prefixes;
+use crate::rules::{has_generated_name, is_marker, prefixes};
 use crate::store::Stored;
 use crate::store::log::{Log, TurnLog};
 use crate::store::turns::Edit;
+use crate::tree::split;
 use crate::{Content, Entry, Error, Root, Shared, beneath, lock};
 
 /// A change this soon after a log's last record is one that the crash kept from being seen.
@@ -64,7 +65,8 @@ pub fn summarize(
             None => {}
         }
     }
-    for (path, touch) in &touches {
+    for (path, touch) in &mut touches {
+        touch.shared |= touch.was_open && differ(touch.first.before, touch.now);
         let was_changed_since = || {
             let current = ground
                 .locate(path, Access::Search)
@@ -88,10 +90,7 @@ pub fn summarize(
         net(ground, touches, rescued, matches!(keeper.writer, Writer::Restore(_)), log);
     let needed: HashSet<_> =
         summary.edits.iter().filter_map(|edit| edit.before?.content.stamp()).collect();
-    copies
-        .iter()
-        .filter(|stamp| !needed.contains(*stamp))
-        .for_each(|stamp| ground.shared.store.drop_copy(stamp));
+    copies.iter().for_each(|stamp| ground.shared.store.settle_copy(stamp, needed.contains(stamp)));
     (summary.outside, summary.held) = (outside.into_iter().collect(), held);
     summary
 }
@@ -154,6 +153,8 @@ fn net(
 ) -> Summary {
     let store = &ground.shared.store;
     let (mut edits, mut carried, mut counter) = (Vec::new(), Vec::new(), Counter::default());
+    let wrecked = touches.iter().filter_map(|(path, touch)| wrecked_repository(path, touch));
+    let wrecked = wrecked.collect();
     for (path, touch) in touches {
         let [mut before, mut after] =
             [touch.first.before, touch.now].map(|side| side.map(|it| store.resolve(it)));
@@ -185,13 +186,16 @@ fn net(
         edits.push(Edit { path, before, after, class, undone: true, contested, attributes });
     }
     if !is_restore {
-        limit_undo(&mut edits, &carried);
+        limit_undo(&mut edits, &carried, &wrecked);
     }
     edits.extend(rescued.into_iter().map(|(path, first)| Edit {
         class: Class::Ignored,
         attributes: first.attributes,
         ..Edit::new(path, first.before.map(|it| store.resolve(it)), None)
     }));
+    store.guard(ground.path(), disguised(&edits)).unwrap_or_else(
+        |error| tracing::warn!(%error, "cannot note which folders only look generated"),
+    );
     follow_moves(&mut edits);
     Summary { edits, counts: counter.into_counts(), log: Some(log), ..Summary::default() }
 }
@@ -231,8 +235,21 @@ fn compare_with_copy(ground: &Ground, path: &[u8], before: &mut Entry, after: &m
     }
 }
 
+/// The git folder that has lost a part which git itself never removes from a repository that is to stay.
+fn wrecked_repository(path: &[u8], touch: &Touch) -> Option<Vec<u8>> {
+    let (folder, name) = split(path);
+    let before = touch.first.before.filter(|_| path.starts_with(b".git/"))?;
+    let is_lost = match name {
+        b"HEAD" => touch.now.is_none(),
+        b"objects" | b"refs" => touch.now.is_none_or(|now| now.identity != before.identity),
+        _ => false,
+    };
+    let is_inner = prefixes(folder).any(|it| matches!(split(it).1, b"refs" | b"logs"));
+    (is_lost && !is_inner).then(|| folder.to_vec())
+}
+
 /// Decides which changes in generated folders and in the workdir's `.git` an undo takes back.
-fn limit_undo(edits: &mut [Edit], carried: &[bool]) {
+fn limit_undo(edits: &mut [Edit], carried: &[bool], wrecked: &HashSet<Vec<u8>>) {
     // A file that is the same on both sides of a move needs no copy, and a folder is known by its identity.
     let key = |side: Option<Entry>| {
         side.and_then(|it| {
@@ -253,8 +270,6 @@ fn limit_undo(edits: &mut [Edit], carried: &[bool]) {
     let (left, arrived) = (sides(|edit| edit.before), sides(|edit| edit.after));
     let is_moved =
         |key| left.get(&key).zip(arrived.get(&key)).is_some_and(|(from, to)| *from || *to);
-    let is_gone = |name: &[u8]| edits.iter().any(|edit| edit.path == name && edit.after.is_none());
-    let is_wrecked = [&b".git/HEAD"[..], b".git/objects", b".git/refs"].into_iter().any(is_gone);
     // A folder in the place of a file has to go, with all that it holds.
     let was_file = |edit: &&Edit| {
         edit.class != Class::Generated && edit.before.is_some_and(|it| !it.is_folder())
@@ -274,10 +289,33 @@ fn limit_undo(edits: &mut [Edit], carried: &[bool]) {
             }
             // An object that comes back changes no branch.
             Class::Repository => {
-                is_wrecked || (edit.after.is_none() && edit.path.starts_with(b".git/objects/"))
+                let is_object = prefixes(&edit.path).any(|it| split(it).1 == b"objects");
+                (is_object && edit.after.is_none())
+                    || prefixes(&edit.path).any(|it| wrecked.contains(it))
             }
         };
     }
+}
+
+/// The paths at which earlier files have come to look generated: by a move, or by a new marker above them.
+fn disguised(edits: &[Edit]) -> BTreeSet<&[u8]> {
+    let identity = |side: Option<Entry>| side.filter(|it| !it.is_folder()).map(|it| it.identity);
+    let is_generated = |edit: &&Edit| edit.class == Class::Generated;
+    let left: HashSet<_> =
+        edits.iter().filter(|it| !is_generated(it)).filter_map(|it| identity(it.before)).collect();
+    let arrived = edits.iter().filter(|it| identity(it.after).is_some_and(|it| left.contains(&it)));
+    let new = || edits.iter().filter(|edit| edit.before.is_none() && !is_generated(edit));
+    let marked = new().filter(|edit| is_marker(split(&edit.path).1)).map(|it| split(&it.path).0);
+    let mut marked: BTreeSet<_> = marked.filter(|folder| !folder.is_empty()).collect();
+    let fresh: HashSet<_> = new().filter_map(|edit| marked.take(&edit.path[..])).collect();
+    for edit in arrived {
+        let folder = split(&edit.path).0;
+        marked.extend(prefixes(folder).find(|it| fresh.contains(it)));
+        if is_generated(&edit) {
+            marked.insert(prefixes(folder).find(|it| has_generated_name(it)).unwrap_or(folder));
+        }
+    }
+    marked
 }
 
 /// Gives each original that was not stored the status by which it can be found now.

@@ -7,7 +7,7 @@
 
 mod compare;
 mod edits;
-mod fresh;
+pub mod fresh;
 mod perform;
 pub(crate) mod place;
 mod room;

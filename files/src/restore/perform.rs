@@ -149,10 +149,14 @@ impl<'a> Performance<'a> {
     fn check(&self, place: &Place, item: &Item) -> io::Result<Option<Statx>> {
         let Some(status) = place.status()? else { return Ok(None) };
         let now = Entry::new(&status);
-        if self.ground.hidden.has_file(&status)
-            || !matches!(now.file_type(), FileType::RegularFile | FileType::Symlink)
-        {
-            return Err(CHANGED.into());
+        match now.file_type() {
+            _ if self.ground.hidden.has_file(&status) => return Err(CHANGED.into()),
+            FileType::RegularFile | FileType::Symlink => {}
+            // It has no contents to lose.
+            FileType::Fifo | FileType::Socket if self.force == Force::Yes => {
+                return Ok(Some(status));
+            }
+            _ => return Err(CHANGED.into()),
         }
         let is_as_surveyed = item.found.is_some_and(|found| !found.racy && found.same_status(&now));
         let is_expected = |was| compare::matches(self.ground, place, &status, &was);

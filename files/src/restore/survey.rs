@@ -217,6 +217,9 @@ impl<'a> Survey<'a> {
             (FileType::RegularFile | FileType::Symlink, _) => {
                 self.judge_file(item, want, place, status);
             }
+            (FileType::Fifo | FileType::Socket, Some(_)) => {
+                item.object("A FIFO or a socket is in the way.")
+            }
             _ => item.block("A FIFO, socket or device is in the way."),
         }
     }

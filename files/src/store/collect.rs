@@ -197,8 +197,8 @@ impl Store {
                     let (packed, whole) = (slots.packed.get(key), slots.whole.get(key));
                     capped += packed.map_or(0, |slot| slot.place.cost());
                     whole.inspect(|slot| {
-                        *if slot.place.is_link { &mut linked } else { &mut capped } +=
-                            slot.place.bytes
+                        let is_exempt = slot.place.is_link || slot.place.is_private;
+                        *if is_exempt { &mut linked } else { &mut capped } += slot.place.bytes;
                     });
                     packed.is_some() || whole.is_some()
                 });

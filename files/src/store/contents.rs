@@ -99,6 +99,13 @@ impl Store {
         }
     }
 
+    /// Whether it stands for the start of a large file that has grown, of which only the hash is known.
+    pub fn is_start_only(&self, entry: &Entry) -> bool {
+        matches!(entry.content, Content::Hashed(_))
+            && entry.size > self.file_bytes
+            && !self.has(entry)
+    }
+
     /// Packed contents are verified.
     pub fn get(&self, entry: &Entry) -> Option<Stored> {
         let packed = |hash| if entry.size == 0 { Some(Vec::new()) } else { self.unpack(&hash) };

@@ -6,6 +6,7 @@
 
 mod collect;
 mod contents;
+mod guarded;
 pub mod log;
 mod pack;
 mod room;
@@ -112,7 +113,7 @@ impl Store {
             collecting: Mutex::default(),
             evicted: Mutex::default(),
         };
-        for name in ["packs", "logs", "turns", whole::COPIES, whole::LINKS] {
+        for name in ["packs", "logs", "turns", whole::COPIES, whole::LINKS, guarded::FOLDER] {
             create(&store.dir.join(name))?;
         }
         store.remove_drafts();

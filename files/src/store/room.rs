@@ -57,8 +57,11 @@ impl Room {
 impl Store {
     /// Says whether so many bytes may be stored now. For an undo's sake it first frees what it can.
     pub(super) fn find_room(&self, bytes: u64, purpose: Purpose) -> bool {
-        let fits =
-            || self.used() + bytes <= self.room.cap_for(purpose) && self.leaves_disk_room(bytes);
+        let fits = || {
+            let excess = (self.used() + bytes).saturating_sub(self.room.cap_for(purpose));
+            (excess == 0 || (purpose == Purpose::Undo && excess <= self.provisional_bytes()))
+                && self.leaves_disk_room(bytes)
+        };
         if fits() || purpose == Purpose::Diff {
             return fits();
         }
@@ -78,6 +81,17 @@ impl Store {
         let found = fits();
         *lock(&self.room.last_failure) = (!found).then(|| (Instant::now(), bytes));
         found
+    }
+
+    /// The same for the copy of a file that may stay as it is. Such copies have a cap's worth of room to themselves.
+    pub(super) fn find_provisional_room(&self, bytes: u64, purpose: Purpose) -> bool {
+        match purpose {
+            Purpose::Diff => self.find_room(bytes, purpose),
+            Purpose::Undo => {
+                self.provisional_bytes() + bytes <= self.room.cap
+                    && (self.leaves_disk_room(bytes) || self.find_room(bytes, purpose))
+            }
+        }
     }
 
     /// Whether so many bytes could be copied in, if all that finished turns have kept gave way. `spared` is the part
@@ -104,6 +118,10 @@ impl Store {
         {
             tracing::warn!(%error, "cannot start to clean up the file store");
         }
+    }
+
+    pub fn is_overfull(&self) -> bool {
+        self.used() > self.room.cap && self.used() > self.room.cap + self.provisional_bytes()
     }
 
     pub(super) fn used(&self) -> u64 {

@@ -25,7 +25,7 @@ pub struct Whole {
     pub bytes: u64,
     pub is_link: bool,
     /// Only the recording that made it has asked for it to be kept.
-    is_private: bool,
+    pub is_private: bool,
 }
 
 impl Store {
@@ -40,9 +40,19 @@ impl Store {
         self.remove_whole(&pack::key(stamp), |slot| slot.place.is_link);
     }
 
-    /// Removes a copy that turned out not to be needed, unless another recording relies on it.
-    pub fn drop_copy(&self, stamp: &Stamp) {
+    /// Makes a copy count against the cap, or removes it unless another recording relies on it.
+    pub fn settle_copy(&self, stamp: &Stamp, is_needed: bool) {
+        if is_needed {
+            self.claim(stamp);
+        }
         self.remove_whole(&pack::key(stamp), |slot| slot.place.is_private);
+    }
+
+    /// The size of the copies that may yet turn out not to be needed. No undo gives way to them.
+    pub(super) fn provisional_bytes(&self) -> u64 {
+        self.with_slots(|slots, _| {
+            slots.whole.values().filter(|it| it.place.is_private).map(|it| it.place.bytes).sum()
+        })
     }
 
     pub(super) fn link(&self, place: &Place, stamp: &Stamp) -> Result<Kept, Unkept> {
@@ -70,7 +80,7 @@ impl Store {
         })?;
         // A reflink takes no room.
         if rustix::fs::ioctl_ficlone(draft.as_file(), file).is_err() {
-            if !self.find_room(whole.bytes, purpose) {
+            if !self.find_provisional_room(whole.bytes, purpose) {
                 return Err(Unkept::NoRoom);
             }
             beneath::copy_data(file, draft.as_file(), status.stx_size)?;

@@ -38,6 +38,8 @@ pub(in crate::inside) fn apply(isolation: Isolation) -> io::Result<OwnedFd> {
     on(names::CALLS, &[give(HOLD)]);
     on(attributes::CALLS, &[give(HOLD)]);
     on(&NEWER_FORMS, &[give(fail(libc::ENOSYS))]);
+    // A program's own rules would not bind the broker, so it must not believe that it has any.
+    on(&[libc::SYS_landlock_create_ruleset], &[give(fail(libc::EOPNOTSUPP))]);
     if isolation == Isolation::Landlock {
         on(&SOCKETS, &[give(HOLD)]);
     }

@@ -138,14 +138,16 @@ impl Broker {
 
     fn answer(&self, caller: Caller, answer: Result<Answer>) {
         let (listener, id) = (self.listener.as_fd(), caller.id);
-        let fail = |errno| sys::answer_call(listener, id, errno, false);
+        let fail = |errno: i32| sys::answer_call(listener, id, -errno, false);
         // The caller may have been killed meanwhile.
         let _ = match answer {
             Ok(Answer::Done) => sys::answer_call(listener, id, 0, false),
             Ok(Answer::Proceed) => sys::answer_call(listener, id, 0, true),
             Ok(Answer::Descriptor { fd, close_on_exec }) => {
-                sys::answer_call_with(listener, id, fd.as_fd(), close_on_exec)
-                    .or_else(|error| fail(error.raw_os_error().unwrap_or(libc::EMFILE)))
+                match sys::give_descriptor(listener, id, fd, close_on_exec) {
+                    Ok(number) => sys::answer_call(listener, id, number, false),
+                    Err(error) => fail(error.raw_os_error().unwrap_or(libc::EMFILE)),
+                }
             }
             Ok(Answer::Wait(fifo)) => self.fifos.send((caller, fifo)).or_else(|_| fail(libc::EIO)),
             Err(errno) => fail(errno.raw_os_error()),

@@ -145,6 +145,7 @@ impl Change<'_> {
             (Location::Elsewhere, None) => None,
             (_, _) => return Err(Errno::XDEV),
         })?;
+        self.workdir.note_link(new)?;
         fs::linkat(CWD, exact(&file.fd), &new.folder, &*new.written, AtFlags::SYMLINK_FOLLOW)
     }
 

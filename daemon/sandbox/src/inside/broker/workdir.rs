@@ -1,11 +1,13 @@
 //! Tells the daemon of each change in the workdir, and waits until it has kept what is there.
 
+use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use cavvy_files::{Intent, Verdict};
 use rustix::fs::{self, FileType, Mode, OFlags, StatVfsMountFlags};
@@ -16,6 +18,8 @@ use super::lookup::{Handle, Name};
 use crate::plan::WorkdirView;
 use crate::writes;
 
+const MAX_NEW_LINKS: usize = 256;
+
 pub(in crate::inside) struct Workdir {
     /// Each folder in which the sandbox sees the workdir or a part of it, with that part's path.
     /// They are held open, since someone outside may rename them.
@@ -23,6 +27,8 @@ pub(in crate::inside) struct Workdir {
     daemon: Option<OwnedFd>,
     /// The daemon waits to hear how the call ended.
     announced: AtomicBool,
+    /// The latest hard links, by which a file is found that has lost the name it was opened under.
+    new_links: Mutex<VecDeque<PathBuf>>,
 }
 
 /// Where an open file lies.
@@ -44,7 +50,7 @@ impl Workdir {
             Ok((fs::open(&view.inside, HANDLE, Mode::empty())?, view.part.clone()))
         };
         let views = views.iter().map(open).collect::<Result<_>>()?;
-        Ok(Self { views, daemon, announced: AtomicBool::new(false) })
+        Ok(Self { views, daemon, announced: AtomicBool::new(false), new_links: Mutex::default() })
     }
 
     /// The path from the workdir, if a call could change this name there.
@@ -59,14 +65,26 @@ impl Workdir {
     pub(super) fn locate(&self, file: &Handle) -> Result<Location> {
         let whole = place(&file.fd)?;
         let Some(path) = self.relative(&whole, &file.fd)? else { return Ok(Location::Elsewhere) };
-        let is_itself = |found: fs::Stat| {
-            (found.st_dev, found.st_ino) == (file.status.st_dev, file.status.st_ino)
+        let is_itself = |name: &Path| {
+            let own = (file.status.st_dev, file.status.st_ino);
+            fs::lstat(name).is_ok_and(|found| (found.st_dev, found.st_ino) == own)
         };
-        if !path.ends_with(b" (deleted)") || fs::lstat(&whole).is_ok_and(is_itself) {
+        if !path.ends_with(b" (deleted)") || is_itself(&whole) {
             return Ok(Location::At(path));
+        } else if file.status.st_nlink == 0 {
+            return Ok(Location::Nameless);
         }
-        // Its name is gone. Any other is unknown, and may be the one under which it is kept.
-        if file.status.st_nlink == 0 { Ok(Location::Nameless) } else { Err(Errno::ACCESS) }
+        // Its name is gone. One that is not known may be the one under which it is kept.
+        let links = self.new_links.lock().unwrap_or_else(PoisonError::into_inner);
+        let other = links.iter().find(|name| is_itself(name)).ok_or(Errno::ACCESS)?;
+        self.relative(other, &file.fd)?.map(Location::At).ok_or(Errno::ACCESS)
+    }
+
+    pub(super) fn note_link(&self, name: &Name) -> Result<()> {
+        let mut links = self.new_links.lock().unwrap_or_else(PoisonError::into_inner);
+        links.truncate(MAX_NEW_LINKS - 1);
+        links.push_front(place(&name.folder)?.join(OsStr::from_bytes(name.bare())));
+        Ok(())
     }
 
     /// Readies an existing file for a change, and gives the one to change.
