@@ -4,7 +4,7 @@ use std::fs;
 
 use cavvy_files::{Diff, Omitted, Outcome};
 
-use crate::fixture::{Fixture, Snapshot, changes, lines, snapshot};
+use crate::fixture::{Fixture, MODES, Snapshot, changes, lines, snapshot};
 
 /// Applies all the diffs to the copy in `../copy`, which must then equal the workdir in all that git records.
 pub fn apply(fixture: &Fixture, outcome: &Outcome) {
@@ -26,10 +26,12 @@ pub fn apply(fixture: &Fixture, outcome: &Outcome) {
 }
 
 async fn check(setup: &str, script: &str) {
-    let fixture = Fixture::new(&format!("{setup}; cp -a . ../copy; sleep 0.02"));
-    let outcome = fixture.checked_turn(script).await;
-    assert!(!outcome.files.is_empty());
-    apply(&fixture, &outcome);
+    for mode in MODES {
+        let fixture = Fixture::new(&format!("{setup}; cp -a . ../copy; sleep 0.02"));
+        let outcome = fixture.checked(mode, script).await;
+        assert!(!outcome.files.is_empty());
+        apply(&fixture, &outcome);
+    }
 }
 
 #[tokio::test]
@@ -88,14 +90,13 @@ async fn random_edits_of_text_apply() {
     };
     let mut texts: Vec<Vec<_>> =
         (0..300).map(|size| (0..size / 3).map(|_| line(&mut random)).collect()).collect();
-    let write = |texts: &[Vec<&str>]| {
+    let write = |folder: &std::path::Path, texts: &[Vec<&str>]| {
         texts.iter().enumerate().for_each(|(name, text)| {
-            fs::write(fixture.work.join(name.to_string()), text.concat()).unwrap()
+            fs::write(folder.join(name.to_string()), text.concat()).unwrap()
         });
     };
-    write(&texts);
-    fixture.sh("cp -a . ../copy");
-    let recording = fixture.begin().await;
+    write(&fixture.work, &texts);
+    fixture.sh("cp -a . ../copy; mkdir ../edited");
     for text in &mut texts {
         for _ in 0..random.usize(1..6) {
             let at = random.usize(..=text.len());
@@ -103,8 +104,8 @@ async fn random_edits_of_text_apply() {
             text.splice(at..text.len().min(at + random.usize(..3)), new);
         }
     }
-    write(&texts);
-    apply(&fixture, &recording.finish().await.unwrap());
+    write(&fixture.base.join("edited"), &texts);
+    apply(&fixture, &fixture.turn("cp ../edited/* .").await);
 }
 
 #[tokio::test]
@@ -118,7 +119,7 @@ async fn a_missing_diff_has_its_reason() {
         "A nul (binary)",
         "A wide (too_large)",
     ];
-    assert_eq!(lines(&fixture.checked_turn(script).await), expected);
+    assert_eq!(lines(&fixture.turn(script).await), expected);
 }
 
 #[tokio::test]
@@ -143,7 +144,7 @@ async fn a_side_may_have_4_mib_and_a_diff_256_kib() {
     );
     let script = "for f in at past; do printf y | dd of=$f conv=notrunc status=none; done; \
                   yes | head -c 170000 > small; yes | head -c 176000 > wide";
-    let outcome = fixture.checked_turn(script).await;
+    let outcome = fixture.turn(script).await;
     let is_omitted = |diff: &Diff| matches!(diff, Diff::Omitted(Omitted::TooLarge));
     let omitted: Vec<_> = outcome.files.iter().map(|change| is_omitted(&change.diff)).collect();
     assert_eq!(omitted, [false, true, false, true]);

@@ -1,11 +1,11 @@
 //! The net list equals the difference between the trees.
 
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
+use cavvy_files::{Keeping, Limits, Scope};
 
-use cavvy_files::{FolderChange, Limits};
-
-use crate::fixture::{Fixture, codes, finish, lines, skipped};
+use crate::agent::exchange;
+use crate::fixture::{
+    Fixture, MODES, Mode, Run, codes, finish, keeping, lines, names, skipped, snapshot,
+};
 
 const TREE: &str =
     "echo one > a; echo two > b; mkdir -p d/e; echo three > d/c; echo four > d/e/f; ln -s a link
@@ -13,14 +13,11 @@ const TREE: &str =
 const MAP: &str =
     "import mmap, sys; f = open('a', 'r+b'); m = mmap.mmap(f.fileno(), 0); m[0:1] = b'X'";
 
-/// Runs the script with a watcher and without one.
+/// Runs the script as a turn, and under a watch with inotify and without.
 async fn check(script: &str, expected: &[&str]) {
-    for limits in [Limits::default(), Limits { max_watchers: 0, ..Limits::default() }] {
-        assert_eq!(
-            lines(&Fixture::with(limits, TREE).checked_turn(script).await),
-            expected,
-            "{script}"
-        );
+    for (mode, max_watchers) in [(Mode::Turn, 2), (Mode::Watch, 2), (Mode::Watch, 0)] {
+        let fixture = Fixture::with(Limits { max_watchers, ..Limits::default() }, TREE);
+        assert_eq!(lines(&fixture.checked(mode, script).await), expected, "{mode:?}: {script}");
     }
 }
 
@@ -74,17 +71,23 @@ async fn writes_through_a_mapping_are_found() {
 }
 
 #[tokio::test]
-async fn a_mapping_that_is_still_open_is_found_on_request() {
+async fn a_mapping_that_is_still_open_is_followed_into_the_next_turns() {
     let fixture = Fixture::new(TREE);
-    let mut recording = fixture.begin().await;
-    let mut command =
-        fixture.command(&format!("exec python3 -c \"{MAP}; print(flush=True); sys.stdin.read()\""));
-    let mut writer = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    BufReader::new(writer.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
-    recording.recheck(["a", "../outside/key", "./b", "missing"].map(Into::into));
-    let outcome = finish(recording).await;
-    assert!(writer.wait().unwrap().success());
-    assert_eq!((lines(&outcome), outcome.folders), (vec!["M a".to_owned()], vec![]));
+    let (mut before, mut run) = (snapshot(&fixture.work), fixture.begin(Mode::Turn).await);
+    let agent = run.agent.take().unwrap();
+    let script = format!("{MAP}\nwhile True: m[0:1] = input().encode(); print(flush=True)");
+    let mut writer = agent.spawn(&format!("exec python3 -c \"{script}\"")).await;
+    for (letter, expected) in [("Y", vec!["M a"]), ("Z", vec!["M a"]), ("Z", vec![])] {
+        exchange(&mut writer, letter).await;
+        let outcome = finish(run.recording).await;
+        assert_eq!(lines(&outcome), expected);
+        assert_eq!(names(&outcome.held), ["a"]);
+        fixture.verify(&before, &[], &outcome).await;
+        let keeping = Keeping { held: outcome.held, ..keeping(Scope::Default) };
+        run = Run::of(fixture.files.begin(&fixture.work, keeping), &fixture.work).await;
+        before = snapshot(&fixture.work);
+    }
+    agent.stop().await;
 }
 
 #[tokio::test]
@@ -93,8 +96,12 @@ async fn every_name_of_a_hard_link_is_listed() {
     check("ln a h; echo more >> h; rm h", &["M a"]).await;
     check("mkdir t; ln a t/h; echo more >> t/h; rm -r t", &["M a"]).await;
     let fixture = Fixture::new("echo one > a; ln a b; echo two > c; ln c ../outside; sleep 0.05");
-    assert_eq!(lines(&fixture.checked_turn("echo more >> b").await), ["M a", "M b"]);
-    assert_eq!(lines(&fixture.checked_turn("echo more >> ../outside").await), ["M c"]);
+    for mode in MODES {
+        assert_eq!(lines(&fixture.checked(mode, "echo more >> b").await), ["M a", "M b"]);
+    }
+    assert_eq!(lines(&fixture.checked(Mode::Watch, "echo more >> ../outside").await), ["M c"]);
+    assert_eq!(lines(&fixture.checked(Mode::Turn, "echo agent >> c").await), ["M c"]);
+    fixture.sh(r#"test "$(xargs < ../outside)" = "two more""#);
 }
 
 #[tokio::test]
@@ -109,10 +116,11 @@ async fn deep_trees_are_followed_from_their_first_moment() {
 }
 
 #[tokio::test]
-async fn a_tree_past_the_depth_limit_is_named_as_skipped() {
-    let outcome =
-        Fixture::new("").turn(&format!("mkdir -p {0}; echo leaf > {0}f", "x/".repeat(450))).await;
+async fn a_tree_past_the_depth_limit_is_skipped_by_a_watch_and_listed_by_a_turn() {
+    let script = format!("mkdir -p {0}; echo leaf > {0}f", "x/".repeat(450));
+    let outcome = Fixture::new("").watch(&script).await;
     assert_eq!((skipped(&outcome), outcome.files.len()), (vec![["x"; 401].join("/").as_str()], 0));
+    assert_eq!(lines(&Fixture::new("").turn(&script).await), [format!("A {}f", "x/".repeat(450))]);
 }
 
 #[tokio::test]
@@ -123,15 +131,17 @@ async fn any_name_will_do() {
 
 #[tokio::test]
 async fn changes_between_turns_belong_to_neither() {
-    let fixture = Fixture::new(TREE);
-    assert_eq!(lines(&fixture.checked_turn("echo 1 >> a").await), ["M a"]);
-    fixture.sh("echo 2 >> a; rm b; mkdir n; echo 3 > n/x; mv d moved");
-    assert_eq!(
-        lines(&fixture.checked_turn("echo 4 >> n/x; echo 5 >> moved/e/f").await),
-        ["M moved/e/f", "M n/x"]
-    );
-    fixture.sh("rm -r ../work; mkdir ../work; echo 6 > ../work/fresh");
-    assert_eq!(lines(&fixture.checked_turn("echo 7 >> fresh").await), ["M fresh"]);
+    for mode in MODES {
+        let fixture = Fixture::new(TREE);
+        assert_eq!(lines(&fixture.checked(mode, "echo 1 >> a").await), ["M a"]);
+        fixture.sh("echo 2 >> a; rm b; mkdir n; echo 3 > n/x; mv d moved");
+        assert_eq!(
+            lines(&fixture.checked(mode, "echo 4 >> n/x; echo 5 >> moved/e/f").await),
+            ["M moved/e/f", "M n/x"]
+        );
+        fixture.sh("rm -r ../work; mkdir ../work; echo 6 > ../work/fresh");
+        assert_eq!(lines(&fixture.checked(mode, "echo 7 >> fresh").await), ["M fresh"]);
+    }
 }
 
 #[tokio::test]
@@ -145,6 +155,7 @@ async fn links_are_not_followed_and_special_files_not_opened() {
         "mkdir -p .git/info .git/objects/pack; mkfifo .gitignore .git/index .git/config .git/info/exclude",
     );
     assert_eq!(lines(&fixture.turn("echo 1 > a").await), ["A a"]);
+    assert_eq!(lines(&fixture.watch("echo 1 > b").await), ["A b"]);
 }
 
 #[tokio::test]
@@ -154,45 +165,60 @@ async fn huge_sparse_files_are_compared_by_their_data() {
         "touch touched; echo x | dd of=written bs=1 seek=500G conv=notrunc; truncate -s 2T new";
     let outcome = fixture.turn(script).await;
     assert_eq!(lines(&outcome), ["A new (too_large)", "M written (too_large)"]);
-    assert_eq!(
-        outcome.files.iter().map(|change| change.restorable).collect::<Vec<_>>(),
-        [true, false]
-    );
+    assert_eq!(names(&outcome.unrestorable), [""; 0]);
 }
 
 #[tokio::test]
 async fn what_cannot_be_read_is_named_and_never_guessed() {
-    let fixture = Fixture::new("mkdir shut open; echo 1 > shut/a; echo 2 > open/b; chmod 0 shut");
-    let outcome = fixture.turn("chmod 755 shut; chmod 0 open; umask 777; echo 3 > c").await;
-    fixture.sh("chmod 755 open");
-    if rustix::process::geteuid().is_root() {
-        assert_eq!((lines(&outcome), skipped(&outcome)), (vec!["A c".to_owned()], vec![]));
-    } else {
+    for mode in MODES {
+        let fixture =
+            Fixture::new("mkdir shut open; echo 1 > shut/a; echo 2 > open/b; chmod 0 shut");
+        let outcome =
+            fixture.record(mode, "chmod 755 shut; chmod 0 open; umask 777; echo 3 > c").await;
+        fixture.sh("chmod 755 open");
+        if rustix::process::geteuid().is_root() {
+            assert_eq!((lines(&outcome), skipped(&outcome)), (vec!["A c".to_owned()], vec![]));
+        } else {
+            assert_eq!(
+                (lines(&outcome), skipped(&outcome)),
+                (vec!["A c (unreadable)".to_owned()], vec!["open", "shut"])
+            );
+            assert_eq!(codes(&outcome.late), ["unreadable"]);
+        }
         assert_eq!(
-            (lines(&outcome), skipped(&outcome)),
-            (vec!["A c (unreadable)".to_owned()], vec!["open", "shut"])
+            lines(&fixture.record(mode, "echo 4 >> shut/a; echo 5 >> open/b").await),
+            ["M open/b", "M shut/a"]
         );
-        assert_eq!(codes(&outcome.late), ["unreadable"]);
     }
-    assert_eq!(
-        lines(&fixture.turn("echo 4 >> shut/a; echo 5 >> open/b").await),
-        ["M open/b", "M shut/a"]
-    );
 }
 
 #[tokio::test]
 async fn empty_folders_are_known() {
-    let outcome =
-        Fixture::new("mkdir gone kept same").turn("rmdir gone; chmod 700 kept; mkdir new").await;
-    let folder = |path: &str, before, after| FolderChange { path: path.into(), before, after };
-    let open = Some(0o40755);
-    assert_eq!(
-        outcome.folders,
-        [
-            folder("gone", open, None),
-            folder("kept", open, Some(0o40700)),
-            folder("new", None, open)
-        ]
-    );
-    assert_eq!(outcome.files, []);
+    for (script, is_change) in [
+        ("rmdir d", true),
+        ("chmod 700 d", true),
+        ("mkdir new", true),
+        ("rmdir d; mkdir d new; rmdir new", false),
+    ] {
+        let outcome = Fixture::new("mkdir d").turn(script).await;
+        assert_eq!((outcome.has_changes(), outcome.files), (is_change, vec![]), "{script}");
+    }
+}
+
+#[tokio::test]
+async fn what_someone_else_changes_is_listed_apart() {
+    let fixture = Fixture::new(TREE);
+    let run = fixture.begin(Mode::Turn).await;
+    run.sh("echo agent > a").await;
+    fixture.sh("echo mine > b; rm d/c; echo mine > new");
+    let outcome = run.finish().await;
+    assert_eq!(lines(&outcome), ["M a"]);
+    assert_eq!((names(&outcome.outside), outcome.contested), (vec!["b", "d/c", "new"], false));
+
+    let run = fixture.begin(Mode::Turn).await;
+    fixture.sh("echo mine >> a");
+    run.sh("echo again >> a").await;
+    let outcome = run.finish().await;
+    assert_eq!(lines(&outcome), ["M a"]);
+    assert_eq!((names(&outcome.outside), outcome.contested), (vec!["a"], true));
 }

@@ -7,22 +7,23 @@ use std::time::Duration;
 use cavvy_files::{Error, Limits, Scope};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
-use crate::fixture::{Fixture, codes, finish, line, lines, next_change};
+use crate::fixture::{Fixture, MODES, Mode, codes, is_blank, line, lines, names};
 
 #[tokio::test]
 async fn an_overflow_is_announced_and_loses_nothing() {
     let script = "for n in $(seq 50); do echo $n > f$n; done; mkdir d; echo x > d/f";
     for (max_events, expected) in [(1, vec!["rescan"]), (1000, vec![])] {
         let fixture = Fixture::with(Limits { max_events, ..Limits::default() }, "");
-        let outcome = fixture.checked_turn(script).await;
+        let outcome = fixture.checked(Mode::Watch, script).await;
         assert_eq!((outcome.files.len(), codes(&outcome.late)), (51, expected));
-        assert_eq!(lines(&fixture.checked_turn("echo y >> d/f").await), ["M d/f"]);
+        assert_eq!(lines(&fixture.checked(Mode::Watch, "echo y >> d/f").await), ["M d/f"]);
     }
 }
 
 #[tokio::test]
 async fn an_overflow_of_the_kernels_queue_between_turns_is_not_the_turns() {
     let fixture = Fixture::new("echo 1 > a; echo 2 > b; echo 3 > c; sleep 0.05");
+    fixture.watch("").await;
     fixture.turn("").await;
     let queue: usize = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events")
         .unwrap()
@@ -33,7 +34,11 @@ async fn an_overflow_of_the_kernels_queue_between_turns_is_not_the_turns() {
         fs::File::options().append(true).open(fixture.work.join(name)).unwrap();
     }
     fixture.sh("echo lost >> c; mkdir d");
-    assert_eq!(lines(&fixture.checked_turn("echo 4 >> c; echo 5 > d/e").await), ["M c", "A d/e"]);
+    assert_eq!(
+        lines(&fixture.checked(Mode::Watch, "echo 4 >> c; echo 5 > d/e").await),
+        ["M c", "A d/e"]
+    );
+    assert_eq!(lines(&fixture.checked(Mode::Turn, "echo 6 >> c").await), ["M c"]);
 }
 
 #[tokio::test]
@@ -46,20 +51,27 @@ async fn without_a_watch_changes_still_come_live() {
         (Limits { max_watchers: 1, max_watches: 3, ..quick }, vec![]),
     ] {
         let fixture = Fixture::with(limits, "mkdir a b");
-        let (mut recording, _, notices) = fixture.start(Scope::Default).await;
+        let mut run = fixture.begin(Mode::Watch).await;
         fixture.sh("echo x > ../f; mv ../f b/f");
-        assert_eq!(
-            (line(&next_change(&mut recording).await).as_str(), notices),
-            ("A b/f", expected)
-        );
-        assert_eq!(lines(&finish(recording).await), ["A b/f"]);
+        assert_eq!(line(&run.next_change().await), "A b/f");
+        assert_eq!(run.notices, expected);
+        assert_eq!(run.finish().await.files, []);
+
+        let mut run = fixture.begin(Mode::Turn).await;
+        fixture.sh("echo y >> b/f");
+        run.sh("echo z > a/g").await;
+        assert_eq!(line(&run.next_change().await), "A a/g");
+        let outcome = run.finish().await;
+        assert_eq!(lines(&outcome), ["A a/g"]);
+        assert_eq!(names(&outcome.outside), ["b/f"]);
     }
 }
 
 #[tokio::test]
-async fn the_watch_limit_can_come_during_a_turn() {
+async fn the_watch_limit_can_come_during_a_watch() {
     let fixture = Fixture::with(Limits { max_watches: 2, ..Limits::default() }, "echo 0 > z");
-    let outcome = fixture.checked_turn("mkdir a b c; sleep 0.03; echo 1 > c/f; echo 2 >> z").await;
+    let outcome =
+        fixture.checked(Mode::Watch, "mkdir a b c; sleep 0.03; echo 1 > c/f; echo 2 >> z").await;
     assert_eq!(
         (lines(&outcome).join(", ").as_str(), codes(&outcome.late)),
         ("A c/f, M z", vec!["rescan"])
@@ -72,7 +84,9 @@ async fn tracking_changes_nothing_in_the_workdir() {
     let witness = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).unwrap();
     let reads = WatchFlags::ACCESS | WatchFlags::OPEN | WatchFlags::CLOSE_NOWRITE;
     inotify::add_watch(&witness, &fixture.work, WatchFlags::ALL_EVENTS - reads).unwrap();
-    assert_eq!(fixture.turn("cat a").await, Default::default());
+    for mode in MODES {
+        assert!(is_blank(&fixture.record(mode, "cat a").await));
+    }
     let mut buffer = [MaybeUninit::uninit(); 1024];
     let mut events = inotify::Reader::new(&witness, &mut buffer);
     assert_eq!(events.next().map(|event| event.events()), Err(rustix::io::Errno::AGAIN));
@@ -86,7 +100,9 @@ async fn a_slow_first_scan_shows_progress() {
         [(Duration::ZERO, true), (Duration::from_secs(3600), false)]
     {
         let fixture = Fixture::with(Limits { progress_interval, ..Limits::default() }, "touch a b");
-        assert_eq!(fixture.start(Scope::Default).await.2.contains(&"scanning"), expected);
+        for mode in MODES {
+            assert_eq!(fixture.begin(mode).await.notices.contains(&"scanning"), expected);
+        }
     }
 }
 
@@ -97,23 +113,29 @@ async fn a_tree_past_the_limit_is_refused_before_it_is_copied() {
         limits,
         "mkdir a b node_modules; for f in a/1 a/2 b/1 b/2 node_modules/1; do echo $f > $f; done",
     );
-    let refused = fixture.files.begin(&fixture.work, Scope::Default).finish().await;
-    assert!(matches!(refused, Err(Error::TooManyFiles { limit: 6, .. })), "{refused:?}");
-    assert_eq!(fixture.pack_bytes(), 0);
+    // A watch counts the names once it has had to read a file.
+    for (mode, copied) in [(Mode::Turn, 0), (Mode::Watch, 4)] {
+        let mut recording = fixture.recording(mode, &fixture.work, Scope::Default);
+        let refused = recording.ready().await.err();
+        assert!(matches!(refused, Some(Error::TooManyFiles { limit: 6, .. })), "{refused:?}");
+        assert_eq!(fixture.pack_bytes(), copied);
+    }
     fixture.sh("rm b/2");
-    let recording = fixture.begin().await;
-    fixture.sh("touch b/2");
-    assert!(matches!(recording.finish().await, Err(Error::TooManyFiles { .. })));
+    let (watch, turn) = (fixture.begin(Mode::Watch).await, fixture.begin(Mode::Turn).await);
+    turn.sh("touch b/2").await;
+    assert!(matches!(watch.recording.finish().await, Err(Error::TooManyFiles { .. })));
+    // A turn's own changes are known without the index.
+    let outcome = turn.finish().await;
+    assert_eq!(lines(&outcome), ["A b/2"]);
+    assert_eq!(codes(&outcome.late), ["unreadable"]);
 }
 
 #[tokio::test]
 async fn a_missing_workdir_is_an_error() {
     let fixture = Fixture::new("");
-    let error = fixture
-        .files
-        .begin(&fixture.work.join("missing"), Scope::Default)
-        .next()
-        .await
-        .unwrap_err();
-    assert!(error.to_string().contains("missing\": No such file"), "{error}");
+    for mode in MODES {
+        let mut recording = fixture.recording(mode, &fixture.work.join("missing"), Scope::Default);
+        let error = recording.next().await.unwrap_err();
+        assert!(error.to_string().contains("missing\": No such file"), "{error}");
+    }
 }

@@ -8,13 +8,20 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use cavvy_files::{Bookmark, Change, Diff, Files, Kind, Limits, Outcome, Recording, Scope, Update};
+use cavvy_files::{
+    Bookmark, Change, Diff, Files, Filter, Globs, Keeping, Kind, Limits, Outcome, Recording, Scope,
+    Update,
+};
 use tempfile::TempDir;
+
+use crate::agent::Agent;
 
 /// Only a test that is failing waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
-/// The workdir for [`Fixture::check_activity`].
+pub const MODES: [Mode; 2] = [Mode::Turn, Mode::Watch];
+
+/// The workdir for [`Run::check_activity`].
 pub const ACTIVITY_SETUP: &str = "echo 0 > f; mkdir out; echo out/ > .gitignore";
 
 /// Each file's mode and bytes, or a link's mode and target.
@@ -24,7 +31,28 @@ pub struct Fixture {
     pub files: Files,
     pub work: PathBuf,
     pub base: PathBuf,
+    pub store: PathBuf,
     _scratch: TempDir,
+}
+
+/// What records a script's changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// The script runs in a sandbox, which announces them.
+    Turn,
+    /// It runs outside any.
+    Watch,
+}
+
+/// A recording that has its baseline.
+pub struct Run {
+    pub recording: Recording,
+    pub bookmark: Bookmark,
+    /// The codes of the notices that came first.
+    pub notices: Vec<&'static str>,
+    /// A watch has none.
+    pub agent: Option<Agent>,
+    work: PathBuf,
 }
 
 impl Fixture {
@@ -37,60 +65,78 @@ impl Fixture {
         let base = scratch.path().canonicalize().unwrap();
         let work = base.join("work");
         fs::create_dir(&work).unwrap();
-        let files = Files::open(&base.join("store"), Vec::new(), limits).unwrap();
-        let fixture = Fixture { files, work, base, _scratch: scratch };
+        let store = base.join("store");
+        let files = Files::open(&store, Vec::new(), limits).unwrap();
+        let fixture = Fixture { files, work, base, store, _scratch: scratch };
         fixture.sh(setup);
         fixture
     }
 
     /// Replaces the store's owner, as a restart of the daemon would.
     pub fn reopen(&mut self, limits: Limits) {
-        self.files = Files::open(&self.base.join("store"), Vec::new(), limits).unwrap();
+        self.files = Files::open(&self.store, Vec::new(), limits).unwrap();
+    }
+
+    /// Goes on with a copy of the store, which has what a kill of the daemon would leave of the run.
+    pub async fn crash(&mut self, run: &Run, limits: Limits) {
+        run.recording.activity().await.unwrap();
+        let copy = self.store.with_added_extension("killed");
+        self.sh(&format!("cp -a {} {}", self.store.display(), copy.display()));
+        self.store = copy;
+        self.reopen(limits);
     }
 
     pub fn command(&self, script: &str) -> Command {
-        let mut command = Command::new("/bin/sh");
-        command.args(["-ec", &format!("umask 022\n{script}")]).current_dir(&self.work).env_clear();
-        command
-            .env("PATH", "/usr/local/bin:/usr/bin:/bin")
-            .env("HOME", &self.base)
-            .env("GIT_CONFIG_NOSYSTEM", "1");
-        command.env("GIT_CEILING_DIRECTORIES", &self.base);
-        command
+        command(&self.base.join("work"), script)
     }
 
+    /// To a turn, this is someone else.
     pub fn sh(&self, script: &str) {
-        let output = self.command(script).output().unwrap();
-        assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+        sh(&self.base.join("work"), script);
     }
 
-    pub async fn begin(&self) -> Recording {
-        self.start(Scope::Default).await.0
+    pub async fn begin(&self, mode: Mode) -> Run {
+        self.start(mode, Scope::Default).await
     }
 
-    /// A recording that has its baseline, with the codes of the notices that came first.
-    pub async fn start(&self, scope: Scope) -> (Recording, Bookmark, Vec<&'static str>) {
-        let mut recording = self.files.begin(&self.work, scope);
-        let mut codes = Vec::new();
-        loop {
-            match next(&mut recording).await {
-                Update::Ready(bookmark) => return (recording, bookmark, codes),
-                Update::Notice(notice) => codes.push(notice.code),
-                Update::Change(change) => panic!("{change:?} came before the baseline"),
-            }
+    pub async fn start(&self, mode: Mode, scope: Scope) -> Run {
+        match mode {
+            Mode::Turn => self.start_turn(keeping(scope)).await,
+            Mode::Watch => Run::of(self.recording(mode, &self.work, scope), &self.work).await,
+        }
+    }
+
+    pub async fn start_turn(&self, keeping: Keeping) -> Run {
+        let mut run = Run::of(self.files.begin(&self.work, keeping), &self.work).await;
+        run.agent = Some(Agent::start(&self.work, None, run.recording.keeper()).await);
+        run
+    }
+
+    pub fn recording(&self, mode: Mode, folder: &Path, scope: Scope) -> Recording {
+        match mode {
+            Mode::Turn => self.files.begin(folder, keeping(scope)),
+            Mode::Watch => self.files.watch(folder, scope, Filter::default()),
         }
     }
 
     pub async fn turn(&self, script: &str) -> Outcome {
-        let recording = self.begin().await;
-        self.sh(script);
-        finish(recording).await
+        self.record(Mode::Turn, script).await
     }
 
-    /// Runs a turn, and checks its net list and its live changes against a scan.
-    pub async fn checked_turn(&self, script: &str) -> Outcome {
+    pub async fn watch(&self, script: &str) -> Outcome {
+        self.record(Mode::Watch, script).await
+    }
+
+    pub async fn record(&self, mode: Mode, script: &str) -> Outcome {
+        let run = self.begin(mode).await;
+        run.sh(script).await;
+        run.finish().await
+    }
+
+    /// Runs a script, and checks its net list and its live changes against a scan.
+    pub async fn checked(&self, mode: Mode, script: &str) -> Outcome {
         let before = snapshot(&self.work);
-        let outcome = self.turn(script).await;
+        let outcome = self.record(mode, script).await;
         self.verify(&before, &[], &outcome).await;
         outcome
     }
@@ -112,37 +158,43 @@ impl Fixture {
             .collect();
         listed.sort();
         assert_eq!(listed, differing);
+        assert_eq!([names(&outcome.outside), names(&outcome.unrestorable)], [[""; 0]; 2]);
         assert!(outcome.files.is_sorted_by_key(|change| change.path.as_os_str()));
         for change in &outcome.files {
             let old = before.get(source(change).unwrap_or(&change.path));
-            let kept = match &change.before {
-                Some(entry) => {
-                    Some((entry.mode, self.files.contents(entry).await.unwrap().unwrap()))
-                }
-                None => None,
-            };
-            assert_eq!((kept.as_ref(), change.restorable), (old, true), "{change:?}");
+            let Some(entry) = &change.before else { continue };
+            let (mode, bytes) = old.unwrap();
+            assert_eq!(entry.mode, *mode, "{change:?}");
+            match self.files.contents(entry).await.unwrap() {
+                Some(kept) => assert_eq!(kept, *bytes, "{change:?}"),
+                // What was not destroyed needs no copy.
+                None => assert_eq!(&after[&change.path].1, bytes, "{change:?}"),
+            }
         }
         assert_eq!(self.replay(before, outcome.files.iter()).await, after, "the net list");
-        assert_eq!(
-            self.replay(before, changes(live).chain(changes(&outcome.late))).await,
-            after,
-            "the live changes"
-        );
+        self.verify_live(before, live, outcome).await;
+    }
+
+    pub async fn verify_live(&self, before: &Snapshot, live: &[Update], outcome: &Outcome) {
+        let replayed = self.replay(before, changes(live).chain(changes(&outcome.late))).await;
+        assert_eq!(replayed, snapshot(&self.work), "the live changes");
     }
 
     async fn replay(&self, before: &Snapshot, changes: impl Iterator<Item = &Change>) -> Snapshot {
         let mut tree = before.clone();
         for change in changes {
-            let existed = tree.remove(&change.path).is_some();
-            assert_eq!(
-                existed,
-                matches!(change.kind, Kind::Modified | Kind::Deleted),
-                "{change:?}"
-            );
-            assert!(source(change).is_none_or(|from| tree.remove(from).is_some()), "{change:?}");
+            let mut old = tree.remove(&change.path);
+            let existed = matches!(change.kind, Kind::Modified | Kind::Deleted);
+            assert_eq!(old.is_some(), existed, "{change:?}");
+            if let Some(from) = source(change) {
+                old = tree.remove(from);
+                assert!(old.is_some(), "{change:?}");
+            }
             if let Some(entry) = &change.after {
-                let bytes = self.files.contents(entry).await.unwrap().unwrap();
+                let is_unwritten = change.before.is_some_and(|it| it.content == entry.content);
+                let unwritten = old.filter(|_| is_unwritten).map(|(_, bytes)| bytes);
+                let bytes = self.files.contents(entry).await.unwrap().or(unwritten);
+                let bytes = bytes.unwrap_or_else(|| panic!("{change:?} has no contents"));
                 assert_eq!(change.size, bytes.len() as u64);
                 tree.insert(change.path.clone(), (change.mode, bytes));
             }
@@ -150,9 +202,68 @@ impl Fixture {
         tree
     }
 
-    /// Checks a recording's counter, in a workdir that has the file `f` and ignores `out/`.
-    pub async fn check_activity(&self, recording: &Recording) {
-        let read = || async { tokio::spawn(recording.activity()).await.unwrap().unwrap() };
+    pub fn pack_bytes(&self) -> u64 {
+        let packs = self.stored("packs").into_iter();
+        let packs = packs.filter(|path| path.extension().unwrap() == "pack");
+        packs.map(|path| path.metadata().unwrap().len()).sum()
+    }
+
+    /// The files in one of the store's folders.
+    pub fn stored(&self, folder: &str) -> Vec<PathBuf> {
+        fs::read_dir(self.store.join(folder)).unwrap().map(|file| file.unwrap().path()).collect()
+    }
+
+    /// Runs a script, and keeps that as a turn of the session `s`.
+    pub async fn kept_turn(&self, turn: u32, script: &str) -> Outcome {
+        self.keep(turn, self.turn(script).await).await
+    }
+
+    pub async fn keep(&self, turn: u32, mut outcome: Outcome) -> Outcome {
+        self.files.keep("s", turn, &mut outcome).await.unwrap();
+        outcome
+    }
+}
+
+impl Run {
+    pub async fn of(mut recording: Recording, work: &Path) -> Run {
+        let mut notices = Vec::new();
+        loop {
+            match next(&mut recording).await {
+                Update::Ready(bookmark) => {
+                    return Run { recording, bookmark, notices, agent: None, work: work.into() };
+                }
+                Update::Notice(notice) => notices.push(notice.code),
+                Update::Change(change) => panic!("{change:?} came before the baseline"),
+            }
+        }
+    }
+
+    pub async fn sh(&self, script: &str) {
+        match &self.agent {
+            Some(agent) => agent.sh(script).await,
+            None => sh(&self.work, script),
+        }
+    }
+
+    /// Makes one random change.
+    pub async fn operate(&mut self, random: &mut fastrand::Rng) {
+        match &mut self.agent {
+            Some(agent) => agent.operate(random.u64(..)).await,
+            None => _ = crate::random::operate(random, &self.work),
+        }
+    }
+
+    pub async fn next_change(&mut self) -> Change {
+        loop {
+            if let Update::Change(change) = next(&mut self.recording).await {
+                return change;
+            }
+        }
+    }
+
+    /// Checks the counter, in a workdir that has the file `f` and ignores `out/`.
+    pub async fn check_activity(&self) {
+        let read = || async { tokio::spawn(self.recording.activity()).await.unwrap().unwrap() };
         let mut last = read().await;
         for (script, is_change) in [
             ("cat f", false),
@@ -167,33 +278,63 @@ impl Fixture {
             ("rm g", true),
             ("true", false),
         ] {
-            self.sh(script);
+            self.sh(script).await;
             let now = tokio::time::timeout(PATIENCE, read()).await.unwrap();
             assert_eq!(now != last, is_change, "{script}");
             last = now;
         }
     }
 
-    pub fn pack_bytes(&self) -> u64 {
-        let files =
-            fs::read_dir(self.base.join("store/packs")).unwrap().map(|file| file.unwrap().path());
-        files
-            .filter(|path| path.extension().unwrap() == "pack")
-            .map(|path| path.metadata().unwrap().len())
-            .sum()
-    }
-}
-
-pub async fn next(recording: &mut Recording) -> Update {
-    tokio::time::timeout(PATIENCE, recording.next()).await.unwrap().unwrap()
-}
-
-pub async fn next_change(recording: &mut Recording) -> Change {
-    loop {
-        if let Update::Change(change) = next(recording).await {
-            return change;
+    /// A watch has no net list. It gets the changes that were not taken live, which have been merged.
+    pub async fn finish(self) -> Outcome {
+        let is_watch = self.recording.keeper().is_none();
+        if let Some(agent) = self.agent {
+            agent.stop().await;
         }
+        let mut outcome = finish(self.recording).await;
+        if is_watch {
+            outcome.files = changes(&outcome.late).cloned().collect();
+            outcome.files.sort_by(|a, b| a.path.as_os_str().cmp(b.path.as_os_str()));
+        }
+        outcome
     }
+}
+
+pub fn keeping(scope: Scope) -> Keeping {
+    let has_writers = cavvy_sandbox::has_writers;
+    Keeping { scope, exempt: Globs::default(), held: Vec::new(), has_writers }
+}
+
+/// For a turn that does not keep these files.
+pub fn exempting(patterns: &[&str]) -> Keeping {
+    let patterns: Vec<_> = patterns.iter().map(ToString::to_string).collect();
+    Keeping { exempt: Globs::new(&patterns).unwrap(), ..keeping(Scope::Default) }
+}
+
+pub fn environment(base: &Path) -> [(&str, &str); 4] {
+    let base = base.to_str().unwrap();
+    [
+        ("PATH", "/usr/local/bin:/usr/bin:/bin"),
+        ("HOME", base),
+        ("GIT_CONFIG_NOSYSTEM", "1"),
+        ("GIT_CEILING_DIRECTORIES", base),
+    ]
+}
+
+fn command(work: &Path, script: &str) -> Command {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-ec", &format!("umask 022\n{script}")]).current_dir(work);
+    command.env_clear().envs(environment(work.parent().unwrap()));
+    command
+}
+
+pub fn sh(work: &Path, script: &str) {
+    let output = command(work, script).output().unwrap();
+    assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+async fn next(recording: &mut Recording) -> Update {
+    tokio::time::timeout(PATIENCE, recording.next()).await.unwrap().unwrap()
 }
 
 pub async fn finish(recording: Recording) -> Outcome {
@@ -235,7 +376,24 @@ pub fn lines(outcome: &Outcome) -> Vec<String> {
 }
 
 pub fn skipped(outcome: &Outcome) -> Vec<&str> {
-    outcome.skipped.iter().map(|path| path.to_str().unwrap()).collect()
+    names(&outcome.skipped)
+}
+
+pub fn names(paths: &[PathBuf]) -> Vec<&str> {
+    paths.iter().map(|path| path.to_str().unwrap()).collect()
+}
+
+/// Each counted folder, with the files that were created, modified and deleted in it.
+pub fn counts(outcome: &Outcome) -> Vec<String> {
+    let line = |it: &cavvy_files::FolderCount| {
+        format!("{} +{} ~{} -{}", it.path.display(), it.created, it.modified, it.deleted)
+    };
+    outcome.folders.iter().map(line).collect()
+}
+
+/// Whether it reports nothing at all.
+pub fn is_blank(outcome: &Outcome) -> bool {
+    !outcome.has_changes() && outcome.late.is_empty() && outcome.outside.is_empty()
 }
 
 /// Reads every file outside `.git`, with nothing of the tracker's.

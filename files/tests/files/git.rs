@@ -1,9 +1,9 @@
-//! A repository's blobs stand in for copies, but only where they are the file's own bytes.
+//! For a watch, a repository's blobs stand in for copies, but only where they are the file's own bytes.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use crate::fixture::{Fixture, lines, snapshot};
+use crate::fixture::{Fixture, Mode, lines, snapshot};
 
 /// The pause keeps the files older than the index, which is when git itself trusts their status.
 pub const COMMIT: &str =
@@ -26,10 +26,11 @@ async fn clean_files_are_not_copied_until_they_change() {
         let fixture = Fixture::new(&format!(
             "git init -q {init}; {FILES}; {COMMIT}; {tidy}; echo dirty > d/6"
         ));
-        fixture.turn("").await;
+        fixture.watch("").await;
         assert_eq!(fixture.pack_bytes(), 6, "{init} {tidy}");
         let outcome = fixture
-            .checked_turn(
+            .checked(
+                Mode::Watch,
                 "echo x >> d/1; rm d/2; mv d/3 d/m; touch d/4; chmod +x d/5; echo y >> d/6",
             )
             .await;
@@ -48,7 +49,7 @@ async fn converted_files_keep_their_own_bytes() {
         git config --global core.autocrlf input; printf 'a\r\nb\r\n' > dos";
     let fixture = Fixture::new(&format!("{setup}; {COMMIT}"));
     assert_eq!(
-        lines(&fixture.checked_turn("rm d/a.rot d/mixed.txt dos").await),
+        lines(&fixture.checked(Mode::Watch, "rm d/a.rot d/mixed.txt dos").await),
         ["D d/a.rot", "D d/mixed.txt", "D dos"]
     );
 }
@@ -63,11 +64,8 @@ async fn a_forged_or_outside_blob_is_never_used() {
         format!("f={a}; mv $f ../blob; ln -s $PWD/../blob $f"),
         format!("f={a}; rm -f $f; mkfifo $f"),
     ] {
-        let outcome = Fixture::new(&format!("{setup}; {tamper}")).turn("echo x >> a").await;
-        assert_eq!(
-            (lines(&outcome).join(""), outcome.files[0].restorable),
-            ("M a (unreadable)".to_owned(), false)
-        );
+        let outcome = Fixture::new(&format!("{setup}; {tamper}")).watch("echo x >> a").await;
+        assert_eq!(lines(&outcome), ["M a (unreadable)"]);
     }
     for elsewhere in [
         "mv .git/objects ../objects; ln -s ../../objects .git/objects",
@@ -75,18 +73,18 @@ async fn a_forged_or_outside_blob_is_never_used() {
         "echo $PWD/../objects > .git/objects/info/alternates",
     ] {
         let fixture = Fixture::new(&format!("{setup}; {elsewhere}"));
-        fixture.turn("").await;
+        fixture.watch("").await;
         assert!(fixture.pack_bytes() >= 10, "{elsewhere}");
-        assert_eq!(lines(&fixture.checked_turn("echo x >> a").await), ["M a"]);
+        assert_eq!(lines(&fixture.checked(Mode::Watch, "echo x >> a").await), ["M a"]);
     }
 }
 
 #[tokio::test]
 async fn files_are_copied_once_their_repository_is_gone() {
     let fixture = Fixture::new(&format!("git init -q; {FILES}; {COMMIT}"));
-    fixture.turn("").await;
+    fixture.watch("").await;
     fixture.sh("rm -rf .git");
-    assert_eq!(lines(&fixture.checked_turn("rm d/1").await), ["D d/1"]);
+    assert_eq!(lines(&fixture.checked(Mode::Watch, "rm d/1").await), ["D d/1"]);
 }
 
 #[tokio::test]
@@ -110,7 +108,7 @@ async fn a_damaged_repository_never_gives_wrong_contents() {
         fs::write(target, damaged).unwrap();
         fixture.reopen(Default::default());
         // Moving their folder away and back leaves the files as clean as they were.
-        let outcome = fixture.turn("mv d ..").await;
+        let outcome = fixture.watch("mv d ..").await;
         fs::rename(fixture.base.join("d"), fixture.work.join("d")).unwrap();
         assert_eq!(outcome.files.len(), 6);
         for change in outcome.files {
@@ -122,4 +120,11 @@ async fn a_damaged_repository_never_gives_wrong_contents() {
         fs::write(target, sound).unwrap();
     }
     assert!((1..360).contains(&restored), "{restored}");
+}
+
+#[tokio::test]
+async fn a_turn_keeps_its_files_without_the_repository() {
+    let fixture = Fixture::new(&format!("git init -q; {FILES}; {COMMIT}"));
+    let outcome = fixture.checked(Mode::Turn, "rm -rf .git/objects; rm d/1; echo x > d/2").await;
+    assert_eq!(lines(&outcome), ["D d/1", "M d/2"]);
 }

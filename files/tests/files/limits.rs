@@ -3,9 +3,9 @@
 use std::fs;
 use std::time::{Duration, SystemTime};
 
-use cavvy_files::{Error, Files, Found, Globs, Limits, Listing, Origin, Scope, Selection};
+use cavvy_files::{Error, Found, Globs, Limits, Listing, Origin, Scope, Selection};
 
-use crate::fixture::{Fixture, skipped};
+use crate::fixture::{Fixture, Mode, skipped};
 use crate::git::COMMIT;
 
 /// How many folders are skipped, if each has an ignore file of its size that names it.
@@ -16,7 +16,10 @@ async fn ignored(sizes: &[usize]) -> usize {
         fs::create_dir_all(folder.join("out")).unwrap();
         fs::write(folder.join(".gitignore"), format!("out\n{}", "#".repeat(size - 4))).unwrap();
     }
-    skipped(&fixture.turn("").await).len()
+    let [turn, watch] =
+        [fixture.record(Mode::Turn, "").await, fixture.record(Mode::Watch, "").await];
+    assert_eq!(turn.skipped, watch.skipped);
+    skipped(&turn).len()
 }
 
 #[tokio::test]
@@ -29,20 +32,21 @@ async fn an_ignore_file_may_have_256_kib_and_all_8_mib() {
 }
 
 #[tokio::test]
-async fn a_file_400_folders_down_is_tracked() {
+async fn a_file_400_folders_down_is_watched() {
     let (deepest, beyond) = ("x/".repeat(400), "x/".repeat(401));
     let script = format!("mkdir -p {beyond}; touch {deepest}f {beyond}f");
-    let outcome = Fixture::new("").turn(&script).await;
+    let outcome = Fixture::new("").watch(&script).await;
     let depths: Vec<_> = outcome.files.iter().map(|it| it.path.iter().count() - 1).collect();
     assert_eq!(depths, [400]);
 }
 
 #[tokio::test]
-async fn a_file_is_kept_if_it_is_no_larger_than_the_limit() {
+async fn a_file_is_packed_if_it_is_no_larger_than_the_limit_and_else_kept_whole() {
     let limits = Limits { file_bytes: 3, ..Limits::default() };
-    let outcome = Fixture::with(limits, "printf 123 > a; printf 1234 > b").turn("rm a b").await;
-    let restorable: Vec<_> = outcome.files.iter().map(|change| change.restorable).collect();
-    assert_eq!(restorable, [true, false]);
+    let fixture = Fixture::with(limits, "printf 123 > a; printf 1234 > b");
+    let _outcome = fixture.checked(Mode::Turn, ": > a; : > b").await;
+    let copies = fixture.stored("copies").into_iter().map(|path| fs::read(path).unwrap());
+    assert_eq!(copies.collect::<Vec<_>>(), [b"1234"]);
 }
 
 #[tokio::test]
@@ -57,7 +61,7 @@ async fn contents_are_taken_from_up_to_64_packs() {
             let name = |number: usize| folder.join(format!("{number}.{kind}"));
             fs::hard_link(name(1), name(number)).unwrap();
         }
-        fixture.turn("").await;
+        fixture.watch("").await;
         assert_eq!(fixture.pack_bytes(), copied);
     }
 }
@@ -67,17 +71,14 @@ async fn an_unused_record_is_kept_for_14_days() {
     let (fortnight, hour) = (Duration::from_secs(14 * 86_400), Duration::from_secs(3600));
     for (age, is_kept) in [(fortnight - hour, true), (fortnight, false)] {
         let mut fixture = Fixture::new("echo a > a");
-        let (_recording, bookmark, _) = fixture.start(Scope::Default).await;
-        // No tracker writes to a copy.
-        fixture.sh("cp -a ../store ../copy");
-        let copy = fixture.base.join("copy");
-        for log in fs::read_dir(copy.join("logs")).unwrap() {
-            let log = fs::File::open(log.unwrap().path()).unwrap();
-            log.set_modified(SystemTime::now() - age).unwrap();
+        let run = fixture.begin(Mode::Turn).await;
+        run.sh("rm a").await;
+        fixture.crash(&run, Limits::default()).await;
+        for log in fixture.stored("logs") {
+            fs::File::open(log).unwrap().set_modified(SystemTime::now() - age).unwrap();
         }
-        fixture.files = Files::open(&copy, Vec::new(), Limits::default()).unwrap();
         fixture.files.collect().await.unwrap();
-        assert_eq!(fixture.files.recover(&bookmark).await.is_ok(), is_kept);
+        assert_eq!(fixture.files.recover(&run.bookmark).await.is_ok(), is_kept);
     }
 }
 
@@ -128,7 +129,7 @@ async fn contents_are_taken_from_a_folder_of_packs_with_up_to_4096_names() {
             "git init -q; echo a > a; {COMMIT}; git repack -qad; cd .git/objects/pack
              seq $(({names} - $(ls | wc -l))) | xargs touch"
         ));
-        fixture.turn("").await;
+        fixture.watch("").await;
         assert_eq!(fixture.pack_bytes(), copied);
     }
 }
@@ -139,7 +140,7 @@ async fn contents_are_taken_from_git_if_its_configuration_has_up_to_1_mib() {
         let fixture = Fixture::new(&format!(
             "git init -q; echo a > a; {COMMIT}; printf '#' >> .git/config; truncate -s {size} .git/config"
         ));
-        fixture.turn("").await;
+        fixture.watch("").await;
         assert_eq!(fixture.pack_bytes(), copied);
     }
 }
@@ -147,9 +148,9 @@ async fn contents_are_taken_from_git_if_its_configuration_has_up_to_1_mib() {
 #[tokio::test]
 async fn files_are_copied_once_their_repository_has_passed_a_limit() {
     let fixture = Fixture::new(&format!("git init -q; echo a > a; {COMMIT}"));
-    fixture.turn("").await;
+    fixture.watch("").await;
     fixture.sh("truncate -s 2M .git/config");
-    fixture.checked_turn("rm a").await;
+    fixture.checked(Mode::Watch, "rm a").await;
     assert_eq!(fixture.pack_bytes(), 2);
 }
 
@@ -160,7 +161,7 @@ async fn contents_of_up_to_128_mib_are_taken_from_git() {
         let limits = Limits { file_bytes: 255 << 20, ..Limits::default() };
         let setup = format!("git init -q; truncate -s {size} a; {COMMIT}");
         let fixture = Fixture::with(limits, &setup);
-        fixture.turn("").await;
+        fixture.watch("").await;
         assert_eq!(fixture.pack_bytes(), copied);
     }
 }
@@ -173,7 +174,8 @@ async fn a_repository_past_the_limit_is_refused_once_a_tenth_of_it_has_been_copi
          for n in $(seq 50 99); do echo $n > b/$n; done"
     );
     let fixture = Fixture::with(limits, &setup);
-    let refused = fixture.files.begin(&fixture.work, Scope::Default).finish().await;
-    assert!(matches!(refused, Err(Error::TooManyFiles { .. })), "{refused:?}");
+    let refused =
+        fixture.recording(Mode::Watch, &fixture.work, Scope::Default).finish().await.err();
+    assert!(matches!(refused, Some(Error::TooManyFiles { .. })), "{refused:?}");
     assert_eq!(fixture.pack_bytes(), 5 * 3);
 }

@@ -1,5 +1,6 @@
-//! The tracker on the real kernel, checked against an independent scan and the real git.
+//! Turns and watches on the real kernel, checked against an independent scan and the real git.
 
+mod agent;
 mod diffs;
 mod exact;
 mod fallback;
@@ -8,6 +9,7 @@ mod git;
 mod limits;
 mod live;
 mod random;
+mod room;
 mod scope;
 mod stage;
 mod store;

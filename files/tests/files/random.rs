@@ -10,7 +10,7 @@ use cavvy_files::{Limits, Scope};
 use fastrand::Rng;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use crate::fixture::{Fixture, finish, snapshot};
+use crate::fixture::{Fixture, Mode, Run, snapshot};
 
 /// Few names, so that operations collide.
 pub fn path(random: &mut Rng, root: &Path) -> PathBuf {
@@ -47,7 +47,7 @@ pub fn operate(random: &mut Rng, root: &Path) -> io::Result<()> {
     }
 }
 
-async fn check(seed: u64) {
+async fn check(mode: Mode, seed: u64) {
     let mut random = Rng::with_seed(seed);
     let mut limits = Limits { scan_interval: Duration::from_millis(2), ..Limits::default() };
     match seed % 6 {
@@ -59,37 +59,52 @@ async fn check(seed: u64) {
     for _ in 0..3 {
         (0..25).for_each(|_| _ = operate(&mut random, &fixture.work));
         let before = snapshot(&fixture.work);
-        let (mut recording, bookmark, _) = fixture.start(Scope::Default).await;
+        let mut run = fixture.begin(mode).await;
         let (mut live, mut second) = (Vec::new(), None);
         for step in 0..random.usize(1..80) {
-            _ = operate(&mut random, &fixture.work);
+            run.operate(&mut random).await;
             if step == 30 {
-                second = Some((snapshot(&fixture.work), fixture.begin().await));
+                let recording = fixture.recording(mode, &fixture.work, Scope::Default);
+                let other = Run::of(recording, &fixture.work).await;
+                if let Some(agent) = &run.agent {
+                    agent.keepers.lock().unwrap().extend(other.recording.keeper());
+                }
+                second = Some((snapshot(&fixture.work), other));
             }
             if random.u8(..12) == 0 {
                 let wait = Duration::from_millis(random.u64(..6));
-                live.extend(
-                    tokio::time::timeout(wait, recording.next()).await.ok().map(Result::unwrap),
-                );
+                let update = tokio::time::timeout(wait, run.recording.next()).await;
+                live.extend(update.ok().map(Result::unwrap));
             }
         }
-        let outcome = finish(recording).await;
-        fixture.verify(&before, &live, &outcome).await;
-        if let Some((before, recording)) = second {
-            fixture.verify(&before, &[], &finish(recording).await).await;
+        let (bookmark, outcome) = (run.bookmark.clone(), run.finish().await);
+        fixture.verify_live(&before, &live, &outcome).await;
+        if let Some((before, other)) = second {
+            fixture.verify(&before, &[], &other.finish().await).await;
         }
-        let mut recovered = fixture.files.recover(&bookmark).await.unwrap();
-        assert_eq!(recovered.folders, outcome.folders);
-        recovered.late = outcome.late;
-        fixture.verify(&before, &live, &recovered).await;
+        if mode == Mode::Turn {
+            fixture.verify(&before, &live, &outcome).await;
+            let mut recovered = fixture.files.recover(&bookmark).await.unwrap();
+            recovered.late = outcome.late;
+            fixture.verify(&before, &live, &recovered).await;
+        }
+    }
+}
+
+async fn check_seeds(mode: Mode) {
+    let seeds = std::env::var("CAVVY_TEST_SEEDS").map_or(90, |count| count.parse().unwrap());
+    for seed in 0..seeds {
+        println!("seed {seed}");
+        check(mode, seed).await;
     }
 }
 
 #[tokio::test]
 async fn random_turns_are_exact() {
-    let seeds = std::env::var("CAVVY_TEST_SEEDS").map_or(90, |count| count.parse().unwrap());
-    for seed in 0..seeds {
-        println!("seed {seed}");
-        check(seed).await;
-    }
+    check_seeds(Mode::Turn).await;
+}
+
+#[tokio::test]
+async fn random_changes_are_watched_exactly() {
+    check_seeds(Mode::Watch).await;
 }

@@ -2,22 +2,20 @@
 
 use std::time::Duration;
 
-use cavvy_files::{Diff, Error, Extent, Force, Limits, Outcome};
+use cavvy_files::{Diff, Error, Extent, Force, Limits};
 
 use crate::fixture::{Fixture, line};
-use crate::scene::steps;
+use crate::scene::{small_store, steps};
 
 #[tokio::test]
 async fn turns_add_up_to_net_changes() {
     let mut fixture = Fixture::new("echo 1 > a; echo 2 > b; echo 3 > c");
     fixture.kept_turn(1, "echo x >> a; mv b m; echo t > t; rm c").await;
-    fixture.kept_turn(2, "").await;
     fixture.kept_turn(3, "echo y >> a; mv m z; rm t; echo 3 > d").await;
     fixture.reopen(Limits::default());
-    let net = fixture.files.net("s", &[1, 2, 3], Extent::All).await.unwrap();
+    let net = fixture.files.net("s", &[1, 3], Extent::All, Vec::new()).await.unwrap();
     assert_eq!(net.iter().map(line).collect::<Vec<_>>(), ["M a", "R c -> d", "R b -> z"]);
     assert!(matches!(&net[0].diff, Diff::Text(text) if text.ends_with(" 1\n+x\n+y\n")));
-    assert_eq!(fixture.files.net("s", &[2], Extent::All).await.unwrap(), []);
 }
 
 #[tokio::test]
@@ -26,20 +24,23 @@ async fn missing_damaged_and_forgotten_turns_are_not_kept() {
     for turn in 1..=3 {
         fixture.kept_turn(turn, "echo more >> a").await;
     }
-    fixture.files.keep("other", 1, &Outcome::default()).await.unwrap();
+    fixture.files.keep("other", 1, &mut fixture.turn("touch b").await).await.unwrap();
     fixture.sh("cd ../store/turns/s; : > 2.turn; printf X | dd of=3.turn bs=1 seek=3 conv=notrunc");
     for lost in 2..=4 {
-        let net = fixture.files.net("s", &[1, lost], Extent::All).await;
+        let net = fixture.files.net("s", &[1, lost], Extent::All, Vec::new()).await;
         assert!(matches!(net, Err(Error::NotKept { turn, .. }) if turn == lost));
     }
     for _ in 0..2 {
         fixture.files.forget("s").await.unwrap();
     }
-    assert!(matches!(fixture.files.net("s", &[1], Extent::All).await, Err(Error::NotKept { .. })));
+    assert!(matches!(
+        fixture.files.net("s", &[1], Extent::All, Vec::new()).await,
+        Err(Error::NotKept { .. })
+    ));
     for session in ["", "..", "../turns"] {
         assert!(fixture.files.forget(session).await.is_err());
     }
-    assert_eq!(fixture.files.net("other", &[1], Extent::All).await.unwrap(), []);
+    assert_eq!(fixture.files.net("other", &[1], Extent::All, Vec::new()).await.unwrap().len(), 1);
 }
 
 #[tokio::test]
@@ -48,7 +49,7 @@ async fn kept_contents_outlast_expiry_until_they_are_forgotten() {
     fixture.kept_turn(1, "echo new > a").await;
     fixture.reopen(Limits { keep: Duration::ZERO, ..Limits::default() });
     fixture.files.collect().await.unwrap();
-    fixture.plan(1).await.run(Force::No, || false).await.unwrap();
+    fixture.undo(1, Force::No).await.unwrap();
     fixture.sh("grep old a");
     fixture.files.forget("s").await.unwrap();
     fixture.files.collect().await.unwrap();
@@ -62,9 +63,43 @@ async fn the_oldest_turns_lose_their_contents_first() {
         fixture.kept_turn(turn, &format!("rm {turn}")).await;
         fixture.sh(&format!("touch -d @{turn} ../store/turns/s/{turn}.turn"));
     }
-    fixture.reopen(Limits { store_bytes: 32_000, keep: Duration::ZERO, ..Limits::default() });
+    fixture.reopen(Limits { store_bytes: Some(25_000), keep: Duration::ZERO, ..Limits::default() });
     fixture.files.collect().await.unwrap();
+    assert_eq!(fixture.files.take_evicted(), [("s".into(), 1)]);
+    assert_eq!(fixture.files.take_evicted(), []);
     for (turn, step) in [(1, "Created? 1"), (2, "Created 2"), (3, "Created 3")] {
         assert_eq!(steps(&fixture.plan(turn).await), [step]);
+    }
+}
+
+#[tokio::test]
+async fn a_turn_of_version_1_is_still_undone() {
+    let mut fixture = Fixture::new("echo old > a; echo gone > b");
+    let first = fixture.tree();
+    let outcome = fixture.kept_turn(1, "echo new > a; rm b; echo made > c").await;
+    let edits = outcome
+        .files
+        .iter()
+        .map(|it| (it.path.as_os_str().as_encoded_bytes(), it.before, it.after));
+    let mut record = postcard::to_extend(&edits.collect::<Vec<_>>(), vec![1]).unwrap();
+    record.extend(blake3::hash(&record).as_bytes());
+    std::fs::write(fixture.store.join("turns/s/1.turn"), record).unwrap();
+    fixture.sh("cd ../store; echo 1 > format; rmdir copies links");
+    fixture.reopen(Limits::default());
+    fixture.files.collect().await.unwrap();
+    fixture.undo_and_redo(first).await;
+    fixture.sh("grep -x 2 ../store/format");
+}
+
+#[tokio::test]
+async fn a_turn_and_its_undo_add_up_to_nothing() {
+    for script in
+        ["chmod +x small big", "mv big moved", "echo more >> big", "echo 1 > big", "rm big"]
+    {
+        let fixture = Fixture::with(small_store(), "echo 1 > small; seq 9000 > big");
+        fixture.kept_turn(1, script).await;
+        fixture.undo(1, Force::No).await.unwrap();
+        let net = fixture.files.net("s", &[1, 2], Extent::All, Vec::new()).await.unwrap();
+        assert_eq!(net, [], "{script}");
     }
 }

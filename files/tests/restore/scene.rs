@@ -6,14 +6,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use cavvy_files::{Error, Force, Limits, Restore, Restored, Root};
+use cavvy_files::{Error, Force, Limits, Restore, Restored, Root, Scope};
 
-use crate::fixture::{Fixture, Snapshot, finish, snapshot};
+use crate::fixture::{Fixture, Snapshot, finish, names, snapshot};
 
 /// The files, and the modes of the folders.
 pub type Tree = (Snapshot, BTreeMap<PathBuf, u32>);
 
-/// Files of more than 1,000 bytes are too large for the store.
+/// Files of more than 1,000 bytes are large: they are kept whole, and never read for a diff.
 pub fn small_store() -> Limits {
     Limits { file_bytes: 1000, ..Limits::default() }
 }
@@ -35,24 +35,39 @@ pub fn steps(plan: &Restore) -> Vec<String> {
 }
 
 pub fn left(restored: &Restored) -> Vec<&str> {
-    restored.left.iter().map(|path| path.to_str().unwrap()).collect()
+    names(&restored.left)
 }
 
 impl Fixture {
-    pub async fn kept_turn(&self, turn: u32, script: &str) {
-        self.files.keep("s", turn, &self.turn(script).await).await.unwrap();
-    }
-
     pub async fn plan(&self, turn: u32) -> Restore {
-        self.files.plan_undo("s", turn, Root::Path(self.work.clone())).await.unwrap()
+        self.files.plan_undo("s", &[turn], Root::Path(self.work.clone()), None).await.unwrap()
     }
 
     /// Takes a turn back, and keeps that as the next one.
     pub async fn undo(&self, turn: u32, force: Force) -> Result<Restored, Error> {
-        let recording = self.begin().await;
-        let result = self.plan(turn).await.run(force, || false).await;
-        self.files.keep("s", turn + 1, &finish(recording).await).await.unwrap();
+        self.run(self.plan(turn).await, turn + 1, force, || false).await
+    }
+
+    /// Runs a plan, and keeps that as this turn.
+    pub async fn run(
+        &self,
+        plan: Restore,
+        turn: u32,
+        force: Force,
+        stop: impl Fn() -> bool + Send + 'static,
+    ) -> Result<Restored, Error> {
+        let mut recording = self.files.begin_restore(&self.work, Scope::Default);
+        let result = plan.run(force, recording.ready().await.unwrap(), stop).await;
+        self.keep(turn, finish(recording).await).await;
         result
+    }
+
+    /// Undoes turn 1, which must give the first tree, and then that undo.
+    pub async fn undo_and_redo(&self, first: Tree) {
+        for (turn, tree) in [(1, first), (2, self.tree())] {
+            assert_eq!(self.undo(turn, Force::No).await.unwrap(), Restored::default());
+            assert_eq!(self.tree(), tree, "undoing turn {turn}");
+        }
     }
 
     pub fn tree(&self) -> Tree {

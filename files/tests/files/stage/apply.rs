@@ -9,34 +9,34 @@ use crate::fixture::{lines, snapshot};
 
 #[tokio::test]
 async fn a_persons_later_edit_is_a_conflict() {
-    let mut staged = Staged::new("echo a > a; echo b > b; echo c > c");
+    let staged = Staged::new("echo a > a; echo b > b; echo c > c");
     staged.turn("echo agent > a; echo agent > b; touch c; echo agent > new").await;
     staged.person("echo mine > a; echo mine > c; echo mine > new");
     staged.turn("echo again >> a").await;
     assert_eq!(staged.conflicts().await, ["a", "new"]);
     let before = snapshot(&staged.real);
-    let refused = staged.stage().plan_apply().await.unwrap().run(Force::No, || false).await;
+    let refused = staged.apply_with(Force::No).await;
     assert!(matches!(refused, Err(Error::Conflict { .. })));
     assert_eq!(snapshot(&staged.real), before);
-    staged.stage().plan_apply().await.unwrap().run(Force::Yes, || false).await.unwrap();
+    staged.apply_with(Force::Yes).await.unwrap();
     staged.person(r#"test "$(cat a b c new | xargs)" = "agent again agent mine agent""#);
 }
 
 #[tokio::test]
 async fn an_edit_before_the_first_look_is_a_conflict_unless_it_came_before_the_turn() {
-    let mut staged = Staged::new("echo a > a; echo b > b; mkdir d; echo x > d/x");
+    let staged = Staged::new("echo a > a; echo b > b; mkdir d; echo x > d/x");
     staged.turn("true").await;
     staged.person("echo mine > b");
-    let (recording, _) = staged.start(Scope::Default).await;
+    let run = staged.start(Scope::Default).await;
     staged.person("echo mine > a; echo mine > d/new");
-    staged.fixture.sh("echo agent > a; echo agent > b; rm -r d");
-    staged.end(recording).await;
+    run.sh("echo agent > a; echo agent > b; rm -r d").await;
+    run.finish().await;
     assert_eq!(staged.conflicts().await, ["a", "d/new"]);
 }
 
 #[tokio::test]
 async fn a_file_added_in_a_deleted_folder_is_not_lost() {
-    let mut staged = Staged::new("mkdir -p d/e o f; echo x > d/x; echo y > o/y; echo z > f/z");
+    let staged = Staged::new("mkdir -p d/e o f; echo x > d/x; echo y > o/y; echo z > f/z");
     staged.turn("rm -r d o; mkdir o").await;
     staged.person("echo mine > d/e/new; echo mine > o/new");
     assert_eq!(staged.turn("true").await.files, []);
@@ -47,7 +47,7 @@ async fn a_file_added_in_a_deleted_folder_is_not_lost() {
     staged.turn("rm -r f; echo file > f").await;
     staged.person("echo mine > f/new");
     assert_eq!(staged.conflicts().await, ["f"]);
-    staged.stage().plan_apply().await.unwrap().run(Force::Yes, || false).await.unwrap();
+    staged.apply_with(Force::Yes).await.unwrap();
     staged.person("test -e f/new");
 }
 
@@ -75,19 +75,16 @@ async fn files_that_the_store_lacks_come_from_the_upper_layer() {
     let mut staged = Staged::with(limits, "seq 1000 > big; seq 2000 > same; seq 3000 > old");
     let outcome = staged.turn("echo more >> big; touch same; seq 500 > new; mv old moved").await;
     assert_eq!(lines(&outcome), ["M big (too_large)", "R old -> moved", "A new (too_large)"]);
-    assert_eq!(staged.conflicts().await, ["big", "old"]);
-    staged.person("rm big old");
-    staged.stage().plan_apply().await.unwrap().run(Force::Yes, || false).await.unwrap();
-    staged.person("tail -1 big | grep more; seq 500 | cmp - new; seq 3000 | cmp - moved");
+    staged.checked_apply().await;
 }
 
 #[tokio::test]
 async fn an_interrupted_apply_is_finished_by_another() {
-    let mut staged = Staged::new("mkdir d; for n in 1 2 3 4; do echo $n > d/$n; done");
+    let staged = Staged::new("mkdir d; for n in 1 2 3 4; do echo $n > d/$n; done");
     staged.turn("mv d e; echo file > d").await;
-    let (plan, polls) = (staged.stage().plan_apply().await.unwrap(), AtomicUsize::new(0));
+    let (plan, polls) = (staged.plan().await, AtomicUsize::new(0));
     let stop = move || polls.fetch_add(1, Ordering::Relaxed) >= 3;
-    assert!(plan.run(Force::No, stop).await.unwrap().stopped);
+    assert!(staged.run(plan, Force::No, stop).await.unwrap().stopped);
     staged.apply().await;
     staged.person(r#"test "$(cat d e/* | xargs)" = "file 1 2 3 4""#);
 }

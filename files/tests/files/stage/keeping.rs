@@ -7,7 +7,7 @@ use std::time::Duration;
 use cavvy_files::{Error, Extent, Limits, Scope};
 
 use super::Staged;
-use crate::fixture::lines;
+use crate::fixture::{keeping, lines};
 
 #[tokio::test]
 async fn diffs_and_bases_survive_a_restart_and_a_collection() {
@@ -27,22 +27,23 @@ async fn diffs_and_bases_survive_a_restart_and_a_collection() {
 async fn a_turn_that_was_cut_short_is_recovered() {
     let mut staged = Staged::new("echo a > a; echo b > b; echo out > .gitignore");
     staged.turn("echo 1 > a; echo 1 > made").await;
-    let (recording, bookmark) = staged.start(Scope::Default).await;
-    drop(recording);
-    staged.fixture.sh("echo 2 > b; rm made .gitignore; mkdir out; touch out/f");
-    staged.unmount();
+    let run = staged.start(Scope::Default).await;
+    run.sh("echo 2 > b; rm made .gitignore; mkdir out; touch out/f").await;
+    let bookmark = run.bookmark;
+    run.agent.unwrap().stop().await;
+    drop(run.recording);
     staged.fixture.reopen(Limits::default());
     let outcome = staged.fixture.files.recover(&bookmark).await.unwrap();
     assert_eq!(lines(&outcome), ["D .gitignore", "M b", "D made"]);
-    staged.fixture.sh("printf 'half a record' >> ../stage/journal");
-    assert_eq!(staged.pending().await, ["D .gitignore", "M a", "M b"]);
+    staged.person("printf 'half a record' >> ../stage/journal");
+    assert_eq!(staged.pending().await, ["D .gitignore", "M a", "M b", "A out/f"]);
     staged.stage().clear().await.unwrap();
     assert!(matches!(staged.fixture.files.recover(&bookmark).await, Err(Error::BaselineLost)));
 }
 
 #[tokio::test]
 async fn a_lost_journal_overwrites_nothing() {
-    let mut staged = Staged::new("echo a > a; echo b > b");
+    let staged = Staged::new("echo a > a; echo b > b");
     staged.turn("echo agent > a").await;
     staged.person("echo mine > a; : > ../stage/journal");
     assert_eq!(staged.conflicts().await, ["a"]);
@@ -50,7 +51,7 @@ async fn a_lost_journal_overwrites_nothing() {
 
 #[tokio::test]
 async fn clear_leaves_nothing() {
-    let mut staged = Staged::new("chmod 750 .; echo a > a");
+    let staged = Staged::new("chmod 750 .; echo a > a");
     assert!(staged.stage().is_empty().await.unwrap());
     assert!(!staged.dir.exists());
     assert_eq!(staged.stage().prepare().await.unwrap().upper.metadata().unwrap().mode(), 0o40750);
@@ -70,5 +71,8 @@ async fn another_format_is_refused() {
     staged.stage().prepare().await.unwrap();
     fs::write(staged.dir.join("format"), "stage 2\n").unwrap();
     assert!(matches!(staged.stage().pending(Extent::All).await, Err(Error::Format { .. })));
-    assert!(matches!(staged.stage().begin(Scope::Default).next().await, Err(Error::Format { .. })));
+    assert!(matches!(
+        staged.stage().begin(keeping(Scope::Default)).next().await,
+        Err(Error::Format { .. })
+    ));
 }

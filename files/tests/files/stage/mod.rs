@@ -6,25 +6,23 @@ mod random;
 mod turns;
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
 
-use cavvy_files::{
-    Bookmark, Extent, Force, Limits, Outcome, Recording, Restored, Scope, Stage, Update,
-};
+use cavvy_files::{Error, Extent, Force, Limits, Outcome, Restore, Restored, Scope, Stage};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-use crate::fixture::{Fixture, finish, line, next, snapshot};
+use crate::agent::Agent;
+use crate::fixture::{Fixture, Run, Snapshot, finish, keeping, line, snapshot};
 
 /// A fixture whose `work` is the overlay while one is mounted, and the real folder otherwise.
 struct Staged {
     fixture: Fixture,
     real: PathBuf,
     dir: PathBuf,
-    /// It holds the mount namespace, until its input is closed.
-    mount: Option<Child>,
+    /// The sandbox that shows the overlay between turns, and its root.
+    view: Option<(Agent, OwnedFd)>,
 }
 
 impl Staged {
@@ -38,7 +36,7 @@ impl Staged {
         sets.effective -= CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH;
         set_capabilities(None, sets).unwrap();
         let fixture = Fixture::with(limits, setup);
-        Staged { real: fixture.work.clone(), dir: fixture.base.join("stage"), fixture, mount: None }
+        Staged { real: fixture.work.clone(), dir: fixture.base.join("stage"), fixture, view: None }
     }
 
     fn stage(&self) -> Stage {
@@ -46,63 +44,74 @@ impl Staged {
     }
 
     async fn mount(&mut self) {
-        let layers = self.stage().prepare().await.unwrap();
-        let script = r#"exec unshare -Urm sh -ec '
-            mount -t overlay -o "userxattr,lowerdir=$PWD,upperdir=$UPPER,workdir=$WORK" overlay "$PWD"
-            echo mounted; read -r _'"#;
-        let mut command = self.fixture.command(script);
-        command.env("UPPER", layers.upper).env("WORK", layers.work);
-        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let child = self.mount.insert(child);
-        let mut answer = String::new();
-        BufReader::new(child.stdout.take().unwrap()).read_line(&mut answer).unwrap();
-        assert_eq!(answer, "mounted\n", "this test needs unprivileged overlay mounts");
-        self.fixture.work = format!("/proc/{}/root{}", child.id(), self.real.display()).into();
+        let agent =
+            Agent::start(&self.real, Some(self.stage().prepare().await.unwrap()), None).await;
+        let root = agent.open().await;
+        self.fixture.work = format!("/proc/self/fd/{}", root.as_raw_fd()).into();
+        self.view = Some((agent, root));
     }
 
-    fn unmount(&mut self) {
+    async fn unmount(&mut self) {
         self.fixture.work = self.real.clone();
-        if let Some(mut child) = self.mount.take() {
-            child.wait().unwrap();
-        }
+        let (agent, root) = self.view.take().unwrap();
+        drop(root);
+        agent.stop().await;
     }
 
-    async fn start(&mut self, scope: Scope) -> (Recording, Bookmark) {
+    /// The overlay's files, and the modes of its folders.
+    async fn merged(&mut self) -> (Snapshot, BTreeMap<PathBuf, u32>) {
         self.mount().await;
-        let mut recording = self.stage().begin(scope);
-        loop {
-            if let Update::Ready(bookmark) = next(&mut recording).await {
-                return (recording, bookmark);
-            }
-        }
+        let merged = (snapshot(&self.fixture.work), folders(&self.fixture.work));
+        self.unmount().await;
+        merged
     }
 
-    async fn end(&mut self, recording: Recording) -> Outcome {
-        self.unmount();
-        finish(recording).await
+    async fn start(&self, scope: Scope) -> Run {
+        let layers = self.stage().prepare().await.unwrap();
+        let mut run = Run::of(self.stage().begin(keeping(scope)), &self.real).await;
+        run.agent = Some(Agent::start(&self.real, Some(layers), run.recording.keeper()).await);
+        run
     }
 
-    async fn turn(&mut self, script: &str) -> Outcome {
-        let (recording, _) = self.start(Scope::Default).await;
-        self.fixture.sh(script);
-        self.end(recording).await
+    async fn turn(&self, script: &str) -> Outcome {
+        let run = self.start(Scope::Default).await;
+        run.sh(script).await;
+        run.finish().await
     }
 
     /// Runs a turn, and checks it against scans of the overlay.
     async fn checked_turn(&mut self, script: &str) -> Outcome {
-        let (recording, _) = self.start(Scope::Default).await;
-        let before = snapshot(&self.fixture.work);
-        self.fixture.sh(script);
-        let outcome = self.end(recording).await;
+        let (before, _) = self.merged().await;
+        let outcome = self.turn(script).await;
         self.mount().await;
         self.fixture.verify(&before, &[], &outcome).await;
-        self.unmount();
+        self.unmount().await;
         outcome
     }
 
-    /// Edits the real folder, mounted or not.
+    /// Edits the real folder.
     fn person(&self, script: &str) {
-        assert!(self.fixture.command(script).current_dir(&self.real).status().unwrap().success());
+        self.fixture.sh(script);
+    }
+
+    async fn plan(&self) -> Restore {
+        self.stage().plan_apply(Extent::Ordinary).await.unwrap()
+    }
+
+    async fn run(
+        &self,
+        plan: Restore,
+        force: Force,
+        stop: impl Fn() -> bool + Send + 'static,
+    ) -> Result<Restored, Error> {
+        let mut recording = self.fixture.files.begin_restore(&self.real, Scope::Default);
+        let result = plan.run(force, recording.ready().await.unwrap(), stop).await;
+        finish(recording).await;
+        result
+    }
+
+    async fn apply_with(&self, force: Force) -> Result<Restored, Error> {
+        self.run(self.plan().await, force, || false).await
     }
 
     async fn pending(&self) -> Vec<String> {
@@ -110,31 +119,27 @@ impl Staged {
     }
 
     async fn conflicts(&self) -> Vec<String> {
-        let plan = self.stage().plan_apply().await.unwrap();
+        let plan = self.plan().await;
         let steps = plan.steps().iter().filter(|step| step.conflict.is_some());
         steps.map(|step| step.path.display().to_string()).collect()
     }
 
     async fn apply(&self) {
-        let plan = self.stage().plan_apply().await.unwrap();
-        assert_eq!(plan.run(Force::No, || false).await.unwrap(), Restored::default());
+        assert_eq!(self.apply_with(Force::No).await.unwrap(), Restored::default());
     }
 
     /// Applies the stage, and checks that the real folder has become what the overlay showed.
     async fn checked_apply(&mut self) {
-        self.mount().await;
-        let merged = (snapshot(&self.fixture.work), folders(&self.fixture.work));
-        self.unmount();
+        let merged = self.merged().await;
         self.apply().await;
         assert_eq!((snapshot(&self.real), folders(&self.real)), merged);
-        assert_eq!(self.stage().plan_apply().await.unwrap().steps(), []);
+        assert_eq!(self.plan().await.steps(), []);
         self.stage().clear().await.unwrap();
     }
 }
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        self.unmount();
         // The scratch folder's owner cannot remove the kernel's folder of mode 0.
         _ = self.fixture.command("chmod -R u+rwX ..").status();
     }

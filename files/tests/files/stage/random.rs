@@ -10,48 +10,43 @@ use crate::fixture::snapshot;
 use crate::random::{operate, path};
 
 async fn check_turn(staged: &mut Staged, random: &mut Rng) {
-    let (mut recording, bookmark) = staged.start(Scope::Default).await;
-    let merged = staged.fixture.work.clone();
-    let (before, mut modes, mut live) = (snapshot(&merged), folders(&merged), Vec::new());
+    let (before, mut live) = (staged.merged().await, Vec::new());
+    let mut run = staged.start(Scope::Default).await;
     for _ in 0..random.usize(1..60) {
-        _ = operate(random, &merged);
+        run.operate(random).await;
         if random.u8(..30) == 0 {
             // Only `mv` moves a lower folder, by copying it.
-            let mut command = staged.fixture.command(r#"mv -T "$FROM" "$TO""#);
-            command.env("FROM", path(random, ".".as_ref())).env("TO", path(random, ".".as_ref()));
-            command.output().unwrap();
+            let (from, to) = (path(random, ".".as_ref()), path(random, ".".as_ref()));
+            run.sh(&format!("mv -T {from:?} {to:?} || :")).await;
         }
         if random.u8(..12) == 0 {
             let wait = Duration::from_millis(random.u64(..6));
-            live.extend(
-                tokio::time::timeout(wait, recording.next()).await.ok().map(Result::unwrap),
-            );
+            let update = tokio::time::timeout(wait, run.recording.next()).await;
+            live.extend(update.ok().map(Result::unwrap));
         }
     }
     let outcome = if random.u8(..5) == 0 {
-        drop(recording);
-        staged.unmount();
-        let recovered = staged.fixture.files.recover(&bookmark).await.unwrap();
+        run.agent.unwrap().stop().await;
+        drop(run.recording);
+        let recovered = staged.fixture.files.recover(&run.bookmark).await.unwrap();
         live = recovered.files.iter().cloned().map(Update::Change).collect();
         recovered
     } else {
-        staged.end(recording).await
+        run.finish().await
     };
     staged.mount().await;
-    staged.fixture.verify(&before, &live, &outcome).await;
-    for change in outcome.folders {
-        assert_eq!(modes.remove(&change.path), change.before);
-        modes.extend(change.after.map(|mode| (change.path, mode)));
-    }
-    assert_eq!(modes, folders(&staged.fixture.work));
+    staged.fixture.verify(&before.0, &live, &outcome).await;
+    let modes = folders(&staged.fixture.work);
+    assert_eq!(outcome.has_changes(), before != (snapshot(&staged.fixture.work), modes.clone()));
 
     let files = staged.stage().pending(Extent::All).await.unwrap();
     let replay: Vec<_> = files.iter().cloned().map(Update::Change).collect();
-    let pending = Outcome { files, ..Outcome::default() };
+    let mut pending = Outcome::default();
+    pending.files = files;
     staged.fixture.verify(&snapshot(&staged.real), &replay, &pending).await;
     let is_same = pending.files.is_empty() && modes == folders(&staged.real);
     assert_eq!(staged.stage().is_empty().await.unwrap(), is_same);
-    staged.unmount();
+    staged.unmount().await;
 }
 
 async fn check(seed: u64) {

@@ -1,9 +1,9 @@
 //! What a staged turn reports.
 
-use cavvy_files::{Files, Limits, Outcome, Scope};
+use cavvy_files::{Extent, Files, Force, Limits, Outcome, Scope};
 
 use super::Staged;
-use crate::fixture::{Fixture, codes, line, lines, next_change, skipped};
+use crate::fixture::{Fixture, codes, counts, line, lines, names, skipped};
 
 const TREE: &str = "mkdir -p d/e; echo a > a; echo b > b; echo x > d/x; echo y > d/e/y; ln -s a l";
 
@@ -11,7 +11,7 @@ const TREE: &str = "mkdir -p d/e; echo a > a; echo b > b; echo x > d/x; echo y >
 async fn a_staged_turn_reports_what_a_direct_one_does() {
     let told = |outcome: &Outcome| {
         let diffs: Vec<_> = outcome.files.iter().map(|change| change.diff.clone()).collect();
-        (lines(outcome), diffs, outcome.folders.clone())
+        (lines(outcome), diffs, outcome.has_changes())
     };
     for script in [
         "touch a d/e/y; echo b > b; : >> d/x",
@@ -53,18 +53,18 @@ async fn a_later_turn_starts_from_the_earlier_one() {
 
 #[tokio::test]
 async fn changes_arrive_live_and_a_persons_do_not() {
-    let mut staged = Staged::new(TREE);
-    let (mut recording, _) = staged.start(Scope::Default).await;
+    let staged = Staged::new(TREE);
+    let mut run = staged.start(Scope::Default).await;
     staged.person("echo mine > b; echo mine > d/new");
     for (script, told) in
         [("echo 2 > d/e/y", "M d/e/y"), ("rm d/x", "D d/x"), ("mv a c", "R a -> c")]
     {
-        staged.fixture.sh(script);
-        assert_eq!(line(&next_change(&mut recording).await), told);
+        run.sh(script).await;
+        assert_eq!(line(&run.next_change().await), told);
     }
     let all = ["R a -> c", "M d/e/y", "D d/x"];
     assert_eq!(staged.pending().await, all);
-    assert_eq!(lines(&staged.end(recording).await), all);
+    assert_eq!(lines(&run.finish().await), all);
 }
 
 #[tokio::test]
@@ -77,14 +77,14 @@ async fn an_overflow_is_told_and_loses_nothing() {
 #[tokio::test]
 async fn the_lower_tree_is_not_scanned() {
     let limits = Limits { max_files: 5, ..Limits::default() };
-    let mut staged = Staged::with(limits, "for n in $(seq 50); do echo $n > f$n; done");
+    let staged = Staged::with(limits, "for n in $(seq 50); do echo $n > f$n; done");
     assert_eq!(lines(&staged.turn("echo x > f1").await), ["M f1"]);
     assert_eq!(staged.fixture.pack_bytes(), 4);
 }
 
 #[tokio::test]
-async fn skipped_folders_are_named_and_not_applied() {
-    let mut staged = Staged::new(
+async fn ignored_folders_are_counted_and_applied_and_generated_ones_only_on_request() {
+    let staged = Staged::new(
         "mkdir -p .git/info sub/out env gone/node_modules; echo out > sub/.gitignore
          echo local > .git/info/exclude; touch env/pyvenv.cfg gone/f gone/node_modules/m",
     );
@@ -96,20 +96,32 @@ async fn skipped_folders_are_named_and_not_applied() {
         .await;
     let told = ["A .gitignore", "D gone/f", "A late/f", "A sub/.git", "D sub/.gitignore"];
     assert_eq!(lines(&outcome), told);
-    assert_eq!(skipped(&outcome), [".git", "env", "local", "sub/out"]);
+    let counted = [
+        ".git +1 ~0 -0",
+        "env +1 ~0 -0",
+        "gone/node_modules +0 ~0 -1",
+        "local +1 ~0 -0",
+        "sub/out +1 ~0 -0",
+    ];
+    assert_eq!(counts(&outcome), counted);
+    assert_eq!(skipped(&outcome), [".git"]);
+    assert_eq!(names(staged.plan().await.withheld()), [".git", "env", "gone/node_modules"]);
     staged.apply().await;
     staged.person(
-        "for f in .git/hook sub/.git sub/out/f env/f local gone/f; do test ! -e $f; done
-         test -e late/f; test -e gone/node_modules/m",
+        "for f in .git/hook sub/.git env/f gone/f; do test ! -e $f; done
+         ls late/f sub/out/f local/f gone/node_modules/m",
     );
+    let all = staged.stage().plan_apply(Extent::All).await.unwrap();
+    staged.run(all, Force::No, || false).await.unwrap();
+    staged.person("test -e env/f; test ! -e gone; test ! -e .git/hook");
 }
 
 #[tokio::test]
 async fn a_folder_that_a_later_turn_skips_is_applied_as_it_was_reported() {
-    let mut staged = Staged::new("mkdir .git");
-    let (recording, _) = staged.start(Scope::All).await;
-    staged.fixture.sh("echo 1 > .git/config; mkdir out; echo 2 > out/f; echo out > .gitignore");
-    assert_eq!(lines(&staged.end(recording).await), ["A .git/config", "A .gitignore", "A out/f"]);
+    let staged = Staged::new("mkdir .git");
+    let run = staged.start(Scope::All).await;
+    run.sh("echo 1 > .git/config; mkdir out; echo 2 > out/f; echo out > .gitignore").await;
+    assert_eq!(lines(&run.finish().await), ["A .git/config", "A .gitignore", "A out/f"]);
     let outcome = staged.turn("echo unseen > .git/config; touch .git/hook; rm -r out").await;
     assert_eq!((lines(&outcome), skipped(&outcome)), (vec![], vec![".git"]));
     assert_eq!(staged.pending().await, ["A .git/config", "A .gitignore"]);
@@ -131,39 +143,38 @@ async fn hidden_paths_are_neither_reported_nor_applied() {
 
 #[tokio::test]
 async fn a_folder_that_is_closed_is_told_of() {
-    let mut staged = Staged::new(TREE);
+    let staged = Staged::new(TREE);
     let outcome = staged.turn("chmod 0 d").await;
     assert_eq!((codes(&outcome.late), skipped(&outcome)), (vec!["unreadable"], vec!["d"]));
     assert_eq!(outcome.files, []);
 }
 
 #[tokio::test]
-async fn a_folder_that_was_skipped_gets_its_base_when_it_is_entered() {
+async fn a_generated_folder_has_its_base_when_a_later_turn_lists_it() {
     let mut staged = Staged::new("mkdir node_modules; echo m > node_modules/m");
-    assert_eq!(skipped(&staged.turn("touch node_modules/m").await), ["node_modules"]);
-    let (recording, _) = staged.start(Scope::All).await;
+    assert_eq!(staged.turn("touch node_modules/m").await.files, []);
+    let run = staged.start(Scope::All).await;
     assert!(staged.stage().is_empty().await.unwrap());
-    staged.fixture.sh("rm -r node_modules");
-    assert_eq!(lines(&staged.end(recording).await), ["D node_modules/m"]);
+    run.sh("rm -r node_modules").await;
+    assert_eq!(lines(&run.finish().await), ["D node_modules/m"]);
     staged.checked_apply().await;
 }
 
 #[tokio::test]
 async fn the_activity_counter_follows_the_overlay() {
-    let mut staged = Staged::new(crate::fixture::ACTIVITY_SETUP);
-    let (recording, _) = staged.start(Scope::Default).await;
-    staged.fixture.check_activity(&recording).await;
+    let staged = Staged::new(crate::fixture::ACTIVITY_SETUP);
+    let run = staged.start(Scope::Default).await;
+    run.check_activity().await;
 }
 
 #[tokio::test]
 async fn a_file_400_folders_down_is_staged() {
     let (deepest, beyond) = ("x/".repeat(400), "x/".repeat(401));
     let script = format!("mkdir -p {beyond}; touch {deepest}f {beyond}f");
-    let mut staged = Staged::new("");
-    let (recording, _) = staged.start(Scope::Default).await;
-    staged.fixture.sh(&script);
-    let outcome = crate::fixture::finish(recording).await;
-    staged.unmount();
+    let staged = Staged::new("");
+    let run = staged.start(Scope::Default).await;
+    run.sh(&script).await;
+    let outcome = run.finish().await;
     let depths: Vec<_> = outcome.files.iter().map(|it| it.path.iter().count() - 1).collect();
     assert_eq!(depths, [400]);
 }
