@@ -250,16 +250,8 @@ fn wrecked_repository(path: &[u8], touch: &Touch) -> Option<Vec<u8>> {
 
 /// Decides which changes in generated folders and in the workdir's `.git` an undo takes back.
 fn limit_undo(edits: &mut [Edit], carried: &[bool], wrecked: &HashSet<Vec<u8>>) {
-    // A file that is the same on both sides of a move needs no copy, and a folder is known by its identity.
-    let key = |side: Option<Entry>| {
-        side.and_then(|it| {
-            if it.is_folder() {
-                Some((it.identity, None))
-            } else {
-                Some((0, Some(it.content.stamp()?)))
-            }
-        })
-    };
+    // These stay as they are in a move, whether or not the file was stored. A folder has only the first.
+    let key = |side: Option<Entry>| side.map(|it| (it.identity, it.size, it.mtime));
     let sides = |side: fn(&Edit) -> Option<Entry>| -> HashMap<_, _> {
         let counts = edits
             .iter()
