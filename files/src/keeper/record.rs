@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
@@ -43,6 +43,8 @@ pub struct Record {
     pub log: Option<Log>,
     /// When the next sweep is due.
     pub due: Option<Instant>,
+    /// The files that were open for writing when the turn began.
+    held: HashSet<Vec<u8>>,
     links: Links,
     rules: Rules,
     /// The folders whose rules are known. Each is read before anything in it changes.
@@ -144,6 +146,14 @@ impl Record {
                 matches!(writer, Writer::Restore(_)),
             )?),
             due: None,
+            held: match writer {
+                Writer::Sandbox(keeping) => keeping
+                    .held
+                    .iter()
+                    .map(|path| path.as_os_str().as_encoded_bytes().to_vec())
+                    .collect(),
+                Writer::Restore(_) => HashSet::new(),
+            },
             links: Links::default(),
             rules,
             learnt: HashSet::new(),
@@ -487,6 +497,9 @@ impl Record {
             (entry.content, origin) = match keeper.ground.hidden.secrets.has_file(path) {
                 true => (Content::Hidden, Origin::Exempt),
                 false if is_exempt => (Content::Stamped(entry.stamp()), Origin::Exempt),
+                false if self.held.contains(path) => {
+                    (Content::Stamped(single_stamp(entry)), Origin::Precious)
+                }
                 false => (Content::Stamped(entry.stamp()), Origin::Precious),
             };
         }
@@ -620,6 +633,12 @@ pub fn differ(one: Option<Entry>, other: Option<Entry>) -> bool {
         (Some(a), Some(b)) => a.mode != b.mode || !a.same_version(&b),
         (a, b) => a.is_some() || b.is_some(),
     }
+}
+
+/// A stamp that no other turn gives the file. A write to a mapped page may leave its status as it is.
+fn single_stamp(entry: &Entry) -> Stamp {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+    blake3::keyed_hash(&entry.stamp(), &now.to_le_bytes()).into()
 }
 
 pub fn rescue_name(path: &[u8], earlier: usize) -> Vec<u8> {
