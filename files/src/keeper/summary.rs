@@ -15,6 +15,7 @@ use crate::entry::alike;
 use crate::feed::Sender;
 use crate::look::Looker;
 use crate::outcome::Summary;
+use crate::restore::compare::same_bytes;
 use crate::restore::place::{Access, Ground};
 use crate::rules::{has_generated_name, is_marker, prefixes};
 use crate::store::Stored;
@@ -205,10 +206,24 @@ fn compare_with_copy(ground: &Ground, path: &[u8], before: &mut Entry, after: &m
     let (Content::Stamped(stamp), Content::Unknown) = (before.content, after.content) else {
         return;
     };
-    let hash = || {
+    if after.size < before.size || (after.size > before.size && after.identity != before.identity) {
+        return;
+    }
+    let open = || {
         let Stored::File(copy) = ground.shared.store.get(before)? else { return None };
         let (place, _) = ground.locate(path, Access::Search).ok()??;
-        let (file, status) = beneath::open_file(&place.folder, &place.name).ok()?;
+        Some((copy, beneath::open_file(&place.folder, &place.name).ok()?))
+    };
+    let Some((copy, (file, status))) = open() else { return };
+    let is_as_seen =
+        || beneath::status(&file, b"").is_ok_and(|now| after.same_version(&Entry::new(&now)));
+    if after.size == before.size {
+        if same_bytes([&copy, &file], before.size).unwrap_or(false) && is_as_seen() {
+            after.content = before.content;
+        }
+        return;
+    }
+    let hash = || {
         let (mut hasher, mut left) = (blake3::Hasher::new(), before.size);
         // Reading a file that is mostly holes could take for ever.
         (status.stx_blocks.saturating_mul(512 * 4) >= before.size).then_some(())?;
@@ -219,17 +234,9 @@ fn compare_with_copy(ground: &Ground, path: &[u8], before: &mut Entry, after: &m
             hasher.update(&block);
             left -= block.len() as u64;
         }
-        after
-            .same_version(&Entry::new(&beneath::status(&file, b"").ok()?))
-            .then(|| hasher.finalize())
+        is_as_seen().then(|| hasher.finalize().into())
     };
-    if after.size < before.size || (after.size > before.size && after.identity != before.identity) {
-        return;
-    }
-    let Some(hash) = hash().map(<[u8; 32]>::from) else { return };
-    if after.size == before.size {
-        after.content = before.content;
-    } else {
+    if let Some(hash) = hash() {
         ground.shared.store.note_hash(&stamp, &hash);
         before.content = Content::Hashed(hash);
     }

@@ -124,7 +124,7 @@ pub fn equals_source(place: &Place, source: &Path) -> io::Result<bool> {
 }
 
 /// Skips what is a hole in both.
-fn same_bytes(files: [&File; 2], size: u64) -> io::Result<bool> {
+pub fn same_bytes(files: [&File; 2], size: u64) -> io::Result<bool> {
     let (mut blocks, mut offset) = ([Vec::new(), Vec::new()], 0);
     loop {
         offset = next_data(files[0], offset, size)?.min(next_data(files[1], offset, size)?);

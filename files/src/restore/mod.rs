@@ -5,7 +5,7 @@
 //! interrupted restore. `place` is the only way to a name, `compare` the only judge of contents, and `fresh` the only
 //! writer of bytes. Each step is announced to a keeper, which stores what it replaces.
 
-mod compare;
+pub(crate) mod compare;
 mod edits;
 pub mod fresh;
 mod perform;
