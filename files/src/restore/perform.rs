@@ -379,7 +379,7 @@ impl<'a> Performance<'a> {
             .filter(|_| verified.is_some_and(|it| it.same_version(&now)))
             .ok_or(CHANGED)?;
         let metadata = self.metadata(item, &wanted);
-        let is_right = compare::has_mode(&status, &wanted)
+        let is_right = now.mode == compare::safe_mode(&wanted)
             && metadata
                 .attributes
                 .is_none_or(|it| *it == Attributes::of(&place.folder, &place.name, &status));
