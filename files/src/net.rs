@@ -110,6 +110,13 @@ impl Sum<'_> {
                     Some((after, merged)) => after.entry = merged,
                     None => self.close(&found.path),
                 }
+            } else if let Some(after) = &mut after
+                && let Some((_, Some(left))) = self.open.get(&found.path)
+                && matches!(found.entry.content, Content::Stamped(_))
+                && found.entry.content == after.entry.content
+            {
+                // Each turn gives a file that it only moves, or gives a mode, a stamp of its own.
+                after.entry.content = left.content;
             }
             self.open.entry(found.path.clone()).or_insert((Some(found.entry), None)).1 = None;
         }

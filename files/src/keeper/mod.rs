@@ -20,7 +20,7 @@ pub(crate) use self::summary::recover;
 pub(crate) use self::sweep::run;
 use crate::registry::Bell;
 use crate::restore::place::Ground;
-use crate::{Error, Globs, Root, Scope, Shared, lock};
+use crate::{Entry, Error, Globs, Root, Scope, Shared, lock};
 
 /// A change that is about to be made. Paths are from the workdir.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -115,6 +115,13 @@ impl Keeper {
             .prepare(keeper, intent, &mut affected)
             .unwrap_or_else(|errno| Verdict::Refuse(errno.raw_os_error()));
         Permit { keeper, record, affected, verdict }
+    }
+
+    /// Says what a file holds that the daemon has just written, and that is too large to be read for that.
+    pub(crate) fn note_contents(&self, path: &[u8], like: &Entry) {
+        if like.size > self.0.ground.shared.limits.file_bytes.into() {
+            lock(&self.0.record).note_contents(&self.0, path, like);
+        }
     }
 
     /// Makes a change of the daemon's own.

@@ -257,6 +257,18 @@ impl Record {
         }
     }
 
+    pub fn note_contents(&mut self, keeper: &Inner, path: &[u8], like: &Entry) {
+        if let Some(touch) = self.touches.get_mut(path)
+            && let Ok(Some((_, status))) = keeper.ground.locate(path, Access::Search)
+            && let Some(now) =
+                entry_of(&status).filter(|it| (it.size, it.mtime) == (like.size, like.mtime))
+        {
+            self.serial += 1;
+            touch.now = Some(Entry { content: like.content, ..now });
+            (touch.origin, touch.serial) = (Origin::Exempt, self.serial);
+        }
+    }
+
     /// Takes a path's new status after a change that has left its contents alone.
     fn restamp(&mut self, keeper: &Inner, path: &[u8]) {
         let Some(touch) = self.touches.get_mut(path) else { return };

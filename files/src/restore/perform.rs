@@ -187,7 +187,10 @@ impl<'a> Performance<'a> {
         metadata: Metadata,
     ) -> io::Result<()> {
         let old = self.check(place, item)?;
-        self.keeper.change(&Intent::Replace(path.into()), || fresh.install(metadata, old.as_ref()))
+        self.keeper
+            .change(&Intent::Replace(path.into()), || fresh.install(metadata, old.as_ref()))?;
+        item.want.wanted.iter().for_each(|wanted| self.keeper.note_contents(path, wanted));
+        Ok(())
     }
 
     fn rename(
