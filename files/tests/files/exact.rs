@@ -3,9 +3,7 @@
 use cavvy_files::{Keeping, Limits, Scope};
 
 use crate::agent::exchange;
-use crate::fixture::{
-    Fixture, MODES, Mode, Run, codes, finish, keeping, lines, names, skipped, snapshot,
-};
+use crate::fixture::{Fixture, MODES, Mode, Run, codes, finish, keeping, lines, names, skipped};
 
 const TREE: &str =
     "echo one > a; echo two > b; mkdir -p d/e; echo three > d/c; echo four > d/e/f; ln -s a link
@@ -72,22 +70,26 @@ async fn writes_through_a_mapping_are_found() {
 
 #[tokio::test]
 async fn a_mapping_that_is_still_open_is_followed_into_the_next_turns() {
-    let fixture = Fixture::new(TREE);
-    let (mut before, mut run) = (snapshot(&fixture.work), fixture.begin(Mode::Turn).await);
-    let agent = run.agent.take().unwrap();
-    let script = format!("{MAP}\nwhile True: m[0:1] = input().encode(); print(flush=True)");
-    let mut writer = agent.spawn(&format!("exec python3 -c \"{script}\"")).await;
-    for (letter, expected) in [("Y", vec!["M a"]), ("Z", vec!["M a"]), ("Z", vec![])] {
-        exchange(&mut writer, letter).await;
-        let outcome = finish(run.recording).await;
-        assert_eq!(lines(&outcome), expected);
-        assert_eq!(names(&outcome.held), ["a"]);
-        fixture.verify(&before, &[], &outcome).await;
-        let keeping = Keeping { held: outcome.held, ..keeping(Scope::Default) };
-        run = Run::of(fixture.files.begin(&fixture.work, keeping), &fixture.work).await;
-        before = snapshot(&fixture.work);
+    for file_bytes in [100, 1] {
+        let fixture = Fixture::with(Limits { file_bytes, ..Limits::default() }, TREE);
+        let mut run = fixture.begin(Mode::Turn).await;
+        let agent = run.agent.take().unwrap();
+        let script = format!("{MAP}\nwhile True: m[0:1] = input().encode(); print(flush=True)");
+        let mut writer = agent.spawn(&format!("exec python3 -c \"{script}\"")).await;
+        for (letter, expected) in [("Y", Some(b"one\n")), ("Z", Some(b"Yne\n")), ("Z", None)] {
+            exchange(&mut writer, letter).await;
+            let outcome = finish(run.recording).await;
+            let mut kept = Vec::new();
+            for change in &outcome.files {
+                kept.push(fixture.files.contents(&change.before.unwrap()).await.unwrap().unwrap());
+            }
+            assert_eq!(kept, Vec::from_iter(expected), "{file_bytes}");
+            assert_eq!(names(&outcome.held), ["a"]);
+            let keeping = Keeping { held: outcome.held, ..keeping(Scope::Default) };
+            run = Run::of(fixture.files.begin(&fixture.work, keeping), &fixture.work).await;
+        }
+        agent.stop().await;
     }
-    agent.stop().await;
 }
 
 #[tokio::test]

@@ -112,14 +112,17 @@ async fn a_tenth_of_the_disk_stays_free() {
         asked.store(true, Ordering::Relaxed);
         _ = std::fs::remove_file(&cache);
     });
-    let write = |name: &str| format!("printf X | dd of={name} conv=notrunc");
+    let write = |name: &str| format!("date +%N | dd of={name} conv=notrunc");
     // A copy would fit into the 38 MiB that are free, but leave too little.
     fixture.kept_turn(1, &write("a")).await;
     assert_eq!((was_asked.load(Ordering::Relaxed), fixture.files.take_evicted()), (true, vec![]));
     fixture.kept_turn(2, &write("b")).await;
     assert_eq!(fixture.files.take_evicted(), [("s".into(), 1)]);
-    // Now not even the last undo would make enough room.
-    fixture.sh("yes | head -c 30M > ../other");
+    // Most of the last undo's room is needed now, and then more than all of it.
+    fixture.sh("yes | head -c 15M > ../other");
+    fixture.kept_turn(3, &write("a")).await;
+    assert_eq!(fixture.files.take_evicted(), [("s".into(), 2)]);
+    fixture.sh("yes | head -c 15M >> ../other");
     assert_eq!(codes(&fixture.turn(&format!("! {{ {}; }}", write("a"))).await.late), ["not_kept"]);
     assert_eq!((fixture.files.take_evicted(), fixture.stored("copies").len()), (vec![], 1));
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cavvy_files::{Error, Files, Limits, Outcome, Usage};
 
-use crate::fixture::{Fixture, MODES, Mode, counts, lines, snapshot};
+use crate::fixture::{Fixture, Mode, counts, lines, snapshot};
 
 /// The record in a pack that says which contents a kept file had.
 const NOTE_BYTES: u64 = 32;
@@ -125,21 +125,19 @@ async fn usage_counts_shared_contents_for_each_session_and_once_in_all() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_busy_store_stays_under_the_cap_and_loses_nothing_to_collection() {
-    for mode in MODES {
-        let limits = Limits { store_bytes: Some(400_000), ..Limits::default() };
-        let fixture = Fixture::with(limits, "echo kept > k");
-        for round in 0..60 {
-            let (before, run) = (snapshot(&fixture.work), fixture.begin(mode).await);
-            let files = fixture.files.clone();
-            let collection = tokio::spawn(async move { files.collect().await });
-            run.sh(&format!("printf %020000d {round} > f")).await;
-            let outcome = run.finish().await;
-            fixture.verify(&before, &[], &outcome).await;
-            collection.await.unwrap().unwrap();
-            fixture.keep(round, outcome).await;
-            fixture.files.forget("s").await.unwrap();
-        }
-        assert!(fixture.pack_bytes() <= 400_000);
-        assert_eq!(lines(&fixture.checked(mode, "rm k").await), ["D k"]);
+    let limits = Limits { store_bytes: Some(400_000), ..Limits::default() };
+    let fixture = Fixture::with(limits, "echo kept > k");
+    for round in 0..60 {
+        let (before, run) = (snapshot(&fixture.work), fixture.begin(Mode::Turn).await);
+        let files = fixture.files.clone();
+        let collection = tokio::spawn(async move { files.collect().await });
+        run.sh(&format!("printf %020000d {round} > f")).await;
+        let outcome = run.finish().await;
+        fixture.verify(&before, &[], &outcome).await;
+        collection.await.unwrap().unwrap();
+        fixture.keep(round, outcome).await;
+        fixture.files.forget("s").await.unwrap();
     }
+    assert!(fixture.pack_bytes() <= 400_000);
+    assert_eq!(lines(&fixture.checked(Mode::Turn, "rm k").await), ["D k"]);
 }

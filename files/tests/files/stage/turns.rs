@@ -104,7 +104,7 @@ async fn ignored_folders_are_counted_and_applied_and_generated_ones_only_on_requ
         "sub/out +1 ~0 -0",
     ];
     assert_eq!(counts(&outcome), counted);
-    assert_eq!(skipped(&outcome), [".git"]);
+    assert_eq!(skipped(&outcome), [".git", "env", "local", "sub/out"]);
     assert_eq!(names(staged.plan().await.withheld()), [".git", "env", "gone/node_modules"]);
     staged.apply().await;
     staged.person(
@@ -113,20 +113,21 @@ async fn ignored_folders_are_counted_and_applied_and_generated_ones_only_on_requ
     );
     let all = staged.stage().plan_apply(Extent::All).await.unwrap();
     staged.run(all, Force::No, || false).await.unwrap();
-    staged.person("test -e env/f; test ! -e gone; test ! -e .git/hook");
+    staged.person("test -e env/f; test ! -e gone; test -e .git/hook");
 }
 
 #[tokio::test]
-async fn a_folder_that_a_later_turn_skips_is_applied_as_it_was_reported() {
+async fn what_a_later_turn_changes_in_the_repository_is_not_applied_unseen() {
     let staged = Staged::new("mkdir .git");
     let run = staged.start(Scope::All).await;
     run.sh("echo 1 > .git/config; mkdir out; echo 2 > out/f; echo out > .gitignore").await;
     assert_eq!(lines(&run.finish().await), ["A .git/config", "A .gitignore", "A out/f"]);
     let outcome = staged.turn("echo unseen > .git/config; touch .git/hook; rm -r out").await;
     assert_eq!((lines(&outcome), skipped(&outcome)), (vec![], vec![".git"]));
-    assert_eq!(staged.pending().await, ["A .git/config", "A .gitignore"]);
+    assert_eq!(staged.pending().await, ["A .git/config", "A .git/hook", "A .gitignore"]);
+    assert_eq!(names(staged.plan().await.withheld()), [".git"]);
     staged.apply().await;
-    staged.person("test $(cat .git/config) = 1; test ! -e .git/hook; test ! -e out");
+    staged.person("test ! -e .git/config; test ! -e .git/hook; test ! -e out; ls .gitignore");
 }
 
 #[tokio::test]
