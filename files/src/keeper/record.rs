@@ -510,7 +510,7 @@ impl Record {
                 true => (Content::Hidden, Origin::Exempt),
                 false if is_exempt => (Content::Stamped(entry.stamp()), Origin::Exempt),
                 false if self.held.contains(path) => {
-                    (Content::Stamped(single_stamp(entry)), Origin::Precious)
+                    (stamp_held(entry, keeper.ground.shared.limits.file_bytes), Origin::Precious)
                 }
                 false => (Content::Stamped(entry.stamp()), Origin::Precious),
             };
@@ -647,10 +647,15 @@ pub fn differ(one: Option<Entry>, other: Option<Entry>) -> bool {
     }
 }
 
-/// A stamp that no other turn gives the file. A write to a mapped page may leave its status as it is.
-fn single_stamp(entry: &Entry) -> Stamp {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-    blake3::keyed_hash(&entry.stamp(), &now.to_le_bytes()).into()
+/// A write to a mapped page may leave the file's status as it is, so no other turn may give it the same stamp.
+fn stamp_held(entry: &mut Entry, file_bytes: u32) -> Content {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i64;
+    let renewed = Entry { ctime: now, ..*entry };
+    // A large file has no hash. With this status it counts as changed unless it equals its copy.
+    if entry.size > file_bytes.into() {
+        *entry = renewed;
+    }
+    Content::Stamped(renewed.stamp())
 }
 
 pub fn rescue_name(path: &[u8], earlier: usize) -> Vec<u8> {
