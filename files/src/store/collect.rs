@@ -139,8 +139,7 @@ impl Store {
     /// No undo is given up for room that would not be enough.
     fn budget(&self, wanted: Wanted, running: &Marks) -> Budget {
         let (cap, total) = (self.room.cap, self.used() + self.linked_bytes());
-        // Half of what is freed on a full disk is added to its reserve.
-        let disk = total.checked_sub(2 * wanted.from_disk).filter(|left| *left >= running.total);
+        let disk = total.checked_sub(wanted.from_disk).filter(|left| *left >= running.total);
         match (cap.checked_sub(wanted.bytes).filter(|left| *left >= running.capped), disk) {
             (Some(left), Some(disk)) if wanted.bytes > 0 => Budget {
                 cap: left.saturating_sub(cap / SLACK_SHARE),

@@ -100,7 +100,7 @@ impl Store {
         let shortfall = self.disk_shortfall(bytes);
         bytes == 0
             || (bytes + spared <= self.room.cap
-                && (shortfall == 0 || 2 * shortfall + spared <= self.used()))
+                && (shortfall == 0 || shortfall + spared <= self.used()))
     }
 
     /// Starts a collection in the background if there is no more room for diffs.
@@ -142,7 +142,9 @@ impl Store {
     fn disk_shortfall(&self, bytes: u64) -> u64 {
         let Some((size, free)) = disk(&self.dir) else { return 0 };
         let reserve = (size / 10).min((free + self.used()) / 2).max(LEAST_FREE);
-        (reserve + DISK_STEP + bytes).saturating_sub(free)
+        let missing = (reserve + DISK_STEP + bytes).saturating_sub(free);
+        // Half of what is freed may be added to the reserve, until that is a tenth.
+        missing + missing.min((size / 10).saturating_sub(reserve))
     }
 }
 
