@@ -21,7 +21,7 @@ use crate::rules::{GIT, MAX_IGNORE_FILE_BYTES};
 use crate::scan::MAX_DEPTH;
 use crate::tree::{Name, as_path, push, split};
 use crate::watcher::{Hint, Hints, Watcher};
-use crate::{Content, Entry, Error, beneath};
+use crate::{Content, Entry, Error, Scope, beneath};
 
 const SECOND: i64 = 1_000_000_000;
 
@@ -313,7 +313,9 @@ impl<'a, 's> Walk<'a, 's> {
             // What an earlier turn listed is applied, even if its folder has been marked as generated since.
             let was_listed = !slot.withheld && !alike(slot.base, slot.now);
             slot.withheld = match self.state.area(&self.path, [slot.base, now]).class {
-                Class::Ordinary | Class::Ignored => false,
+                // A file of that name makes git use any folder as the repository.
+                Class::Ordinary => name == GIT && self.state.rules.scope() != Scope::All,
+                Class::Ignored => false,
                 Class::Generated => !was_listed,
                 Class::Repository => true,
             };

@@ -105,7 +105,10 @@ async fn ignored_folders_are_counted_and_applied_and_generated_ones_only_on_requ
     ];
     assert_eq!(counts(&outcome), counted);
     assert_eq!(skipped(&outcome), [".git", "env", "local", "sub/out"]);
-    assert_eq!(names(staged.plan().await.withheld()), [".git", "env", "gone/node_modules"]);
+    assert_eq!(
+        names(staged.plan().await.withheld()),
+        [".git", "env", "gone/node_modules", "sub/.git"]
+    );
     staged.apply().await;
     staged.person(
         "for f in .git/hook sub/.git env/f gone/f; do test ! -e $f; done
