@@ -74,3 +74,8 @@ async fn the_versions_of_a_growing_file_share_their_pieces() {
     }
     assert!(fixture.tree() == first);
 }
+
+#[tokio::test]
+async fn a_file_that_was_moved_over_its_equal_goes_back() {
+    round_trip("seq 1000 | tee a b", "mv a b").await;
+}
