@@ -1,6 +1,6 @@
 //! The sum of a session's kept turns, without what others changed between them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
 use rustix::fs::FileType;
@@ -95,12 +95,29 @@ fn compose(
                 ledger.add(&edit.path, before, after);
             }
         }
-        ledger.into_replayable().into_iter().for_each(|delta| sum.add(delta));
+        let mut deltas = ledger.into_replayable();
+        sum.carry_stamps(&mut deltas);
+        deltas.into_iter().for_each(|delta| sum.add(delta));
     }
     Ok(sum.into_sorted())
 }
 
 impl Sum<'_> {
+    /// A move, a link or a new mode gives an unwritten file another stamp in the next turn. The first one is kept.
+    fn carry_stamps(&self, deltas: &mut [Delta]) {
+        let earlier = |delta: &Delta| {
+            let found = delta.before.as_ref()?;
+            let left = self.open.get(&found.path)?.1.filter(|it| it.same_version(&found.entry))?;
+            found.entry.content.stamp().zip(left.content.stamp())
+        };
+        let known: HashMap<_, _> = deltas.iter().filter_map(earlier).collect();
+        for side in deltas.iter_mut().flat_map(|it| [&mut it.before, &mut it.after]).flatten() {
+            if let Some(first) = side.entry.content.stamp().and_then(|own| known.get(&own)) {
+                side.entry.content = Content::Stamped(*first);
+            }
+        }
+    }
+
     fn add(&mut self, Delta { before, mut after }: Delta) {
         if let Some(found) = &before {
             if let Some(left) = self.left_otherwise(&found.path, Some(found.entry)) {
@@ -110,13 +127,6 @@ impl Sum<'_> {
                     Some((after, merged)) => after.entry = merged,
                     None => self.close(&found.path),
                 }
-            } else if let Some(after) = &mut after
-                && let Some((_, Some(left))) = self.open.get(&found.path)
-                && matches!(found.entry.content, Content::Stamped(_))
-                && found.entry.content == after.entry.content
-            {
-                // Each turn gives a file that it only moves, or gives a mode, a stamp of its own.
-                after.entry.content = left.content;
             }
             self.open.entry(found.path.clone()).or_insert((Some(found.entry), None)).1 = None;
         }

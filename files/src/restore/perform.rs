@@ -392,9 +392,10 @@ impl<'a> Performance<'a> {
         // The change would reach its other names too, which may be anywhere.
         if now.linked {
             let fresh = Fresh::copy(place, place)?;
-            return self
-                .keeper
-                .change(&Intent::Replace(path.into()), || fresh.install(metadata, Some(&status)));
+            self.keeper
+                .change(&Intent::Replace(path.into()), || fresh.install(metadata, Some(&status)))?;
+            self.keeper.note_contents(path, &wanted);
+            return Ok(());
         }
         self.keeper.change(&Intent::Attributes(path.into()), || metadata.apply(&handle))
     }

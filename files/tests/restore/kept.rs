@@ -93,9 +93,14 @@ async fn a_turn_of_version_1_is_still_undone() {
 
 #[tokio::test]
 async fn a_turn_and_its_undo_add_up_to_nothing() {
-    for script in
-        ["chmod +x small big", "mv big moved", "echo more >> big", "echo 1 > big", "rm big"]
-    {
+    for script in [
+        "chmod +x small big",
+        "mv big moved",
+        "mv big small",
+        "echo more >> big",
+        "echo 1 > big",
+        "rm big",
+    ] {
         let fixture = Fixture::with(small_store(), "echo 1 > small; seq 9000 > big");
         fixture.kept_turn(1, script).await;
         fixture.undo(1, Force::No).await.unwrap();
