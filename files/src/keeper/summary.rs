@@ -19,7 +19,7 @@ use crate::restore::compare::same_bytes;
 use crate::restore::place::{Access, Ground};
 use crate::rules::{has_generated_name, is_marker, prefixes};
 use crate::store::Stored;
-use crate::store::log::{Log, TurnLog};
+use crate::store::log::{self, Log, TurnLog};
 use crate::store::turns::Edit;
 use crate::tree::split;
 use crate::{Content, Entry, Error, Root, Shared, beneath, lock};
@@ -150,7 +150,7 @@ fn net(
     touches: BTreeMap<Vec<u8>, Touch>,
     rescued: Vec<(Vec<u8>, FirstTouch)>,
     is_restore: bool,
-    log: Log,
+    mut log: Log,
 ) -> Summary {
     let store = &ground.shared.store;
     let (mut edits, mut carried, mut counter) = (Vec::new(), Vec::new(), Counter::default());
@@ -198,6 +198,10 @@ fn net(
         |error| tracing::warn!(%error, "cannot note which folders only look generated"),
     );
     follow_moves(&mut edits);
+    // Until the turn is kept, only the log holds what its diffs need. A failure costs no more than those.
+    let listed = edits.iter().filter(|edit| edit.class == Class::Ordinary && edit.after.is_some());
+    listed.for_each(|edit| _ = log.write(&log::Record::Set(&edit.path, edit.after)));
+    _ = log.flush();
     Summary { edits, counts: counter.into_counts(), log: Some(log), ..Summary::default() }
 }
 
