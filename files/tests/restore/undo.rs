@@ -122,11 +122,11 @@ async fn force_keeps_what_it_replaces_and_spares_what_it_cannot_keep() {
         "echo 1 | tee big f g pipe",
         "echo 2 > big; rm f g pipe; mkdir -p f/node_modules g n/node_modules; touch f/x f/node_modules/m",
         "seq 1000 > big; mkfifo pipe; touch g/mine n/node_modules/m",
-        &["Modified! big", "Created f", "Deleted f/node_modules/m", "Deleted f/x", "Created!? g", "Modified!? pipe"],
-        &["g", "pipe"],
+        &["Modified! big", "Created f", "Deleted f/node_modules/m", "Deleted f/x", "Created!? g", "Modified! pipe"],
+        &["g"],
     )
     .await;
-    fixture.sh("grep -x 1 f; test $(cat big) = 1; test -p pipe; ls g/mine n/node_modules/m");
+    fixture.sh("grep -x 1 f; test $(cat big) = 1; grep -x 1 pipe; ls g/mine n/node_modules/m");
     fixture.undo(2, Force::No).await.unwrap();
     fixture.sh("seq 1000 | cmp - big; ls f/node_modules/m");
 }

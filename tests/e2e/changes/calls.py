@@ -112,6 +112,19 @@ def signals():
     signal.setitimer(signal.ITIMER_REAL, 0)
 
 
+def descriptors():
+    """The broker holds no file open once the call has returned."""
+    for _ in range(200):
+        fd = os.open("program", WRITE | os.O_TRUNC, 0o755)
+        os.write(fd, b"#!/bin/sh\n")
+        os.close(fd)
+        os.waitpid(os.posix_spawn("program", ["program"], {}), 0)
+    fd = os.open("first-name", WRITE)
+    os.link("first-name", "second-name")
+    os.unlink("first-name")
+    show("mode by a lost name", lambda: os.fchmod(fd, 0o600))
+
+
 def terminal():
     child, master = pty.fork()
     if not child:
@@ -124,6 +137,7 @@ opens()
 names()
 fifos()
 signals()
+descriptors()
 if "terminal" in sys.argv:
     terminal()
 script = "echo out > /dev/stdout; echo piped > >(cat); wait $!; umask 77; : > private"

@@ -36,3 +36,12 @@ for path in paths + [f"/proc/1/fd/{number}" for number in range(12)]:
         "/proc/self/root/tmp/x\n"
     );
 }
+
+#[test]
+fn a_program_is_told_that_it_cannot_have_landlock_rules_of_its_own() {
+    let script = r#"python3 -c '
+import ctypes, errno
+print(ctypes.CDLL(None, use_errno=True).syscall(444, 0, 0, 1), errno.errorcode[ctypes.get_errno()])'"#;
+    let turn = project(Mode::Namespaces).exec(script).turn().succeeded();
+    assert_eq!(turn.joined("output", "data"), "-1 ENOTSUP\n");
+}

@@ -2,7 +2,7 @@
 
 use cavvy_tests::fixture::{User, World};
 
-use super::{Mode, again, project, undo};
+use super::{Mode, again, limited, project, undo};
 
 fn stored(world: &World) -> u64 {
     let sizes = world.shell("find ~/.local/state/cavvy/store -type f -printf '%s\\n'");
@@ -23,6 +23,16 @@ fn a_turn_or_a_watch_that_changes_nothing_stores_nothing() {
     world.shell("echo 2 >> text1; echo 2 >> a.md");
     assert!(watch.next("file_change")["diff"].as_str().unwrap().ends_with(" 1\n+2\n"));
     assert!(stored(&world) < 10_000, "{}", stored(&world));
+}
+
+#[test]
+fn opening_a_large_file_without_changing_it_costs_no_other_undo() {
+    let world = limited(User::Unprivileged, "max_store_mb = 12");
+    world.shell("head -c 8M /dev/urandom | tee ../first > precious; head -c 8M /dev/urandom > db");
+    let turn = world.exec("echo short > precious").turn().succeeded();
+    world.exec("exec 3<> db").turn().succeeded();
+    undo(&world, &turn);
+    world.shell("cmp precious ../first");
 }
 
 cases!(appends_are_stored_by_what_they_add: to_a_packed_file(3, 3_500_000), to_a_large_file(20, 100_000));

@@ -1,6 +1,6 @@
 //! Whatever a turn destroys comes back, and nothing that it changes goes unseen.
 
-use cavvy_tests::fixture::{Runtime, Turn, User, World, assert_mentions};
+use cavvy_tests::fixture::{Runtime, Turn, User, World, assert_mentions, eventually};
 use cavvy_tests::model::Reply;
 use serde_json::json;
 
@@ -89,9 +89,38 @@ fn a_nested_repository_and_a_removed_history_come_back() {
     undo(&world, &turn);
     assert_eq!(listing(&world), before);
 
-    let turn = world.exec("rm -rf .git").turn().succeeded();
-    undo(&world, &turn);
-    world.shell("git fsck --no-dangling");
+    world.shell("git branch only-here; mkdir -p .git/lfs/objects; echo 1 > .git/lfs/objects/a");
+    for script in ["rm -rf .git", "rm -rf .git; git init -q", "rm -r .git/lfs", "rm .git/HEAD"] {
+        undo(&world, &world.exec(script).turn().succeeded());
+        world.shell("git fsck --no-dangling; git rev-parse only-here; cat .git/lfs/objects/a");
+    }
+}
+
+cases!(data_that_one_turn_makes_look_generated_is_kept_in_the_next:
+    by_a_marker("touch data/CACHEDIR.TAG", "rm -r data"),
+    by_a_move("mkdir .cache; mv data .cache", "rm -r .cache"),
+    by_a_new_name("mv data node_modules", "rm -r node_modules"));
+fn data_that_one_turn_makes_look_generated_is_kept_in_the_next(disguise: &str, destroy: &str) {
+    let world = project(Mode::Namespaces);
+    let before = listing(&world);
+    let turns = [disguise, destroy].map(|script| world.exec(script).turn().succeeded());
+    turns.iter().rev().for_each(|turn| drop(undo(&world, turn)));
+    assert_eq!(listing(&world), before);
+}
+
+#[test]
+fn no_file_can_be_moved_to_the_name_of_a_draft() {
+    let world = project(Mode::Namespaces);
+    let turn = world.exec("mv data/small .cavvy-draft-0123456789abcdef").turn().ended("done", 1);
+    assert_mentions(&turn.joined("output", "data"), &["not permitted"]);
+}
+
+#[test]
+fn the_mode_of_the_workdir_itself_comes_back() {
+    let world = project(Mode::Namespaces);
+    let before = listing(&world);
+    undo(&world, &world.exec("chmod 777 .").turn().succeeded());
+    assert_eq!(listing(&world), before);
 }
 
 cases!(a_committed_file_in_an_ignored_folder_is_like_any_other: direct(&[]), staged(&["--staged"]));
@@ -150,7 +179,7 @@ fn apply_carries_all_but_generated_folders_and_names_those() {
     let script = "mv big.bin data/; rm data/small; git init -q vendor; mkdir node_modules; echo 1 > node_modules/m";
     let turn = stage(&world, script);
     let applied = world.cavvy(["apply", turn.session()]).turn().succeeded();
-    assert_mentions(applied.done()["text"].as_str().unwrap(), &["node_modules", "--all"]);
+    assert_mentions(&applied.notices("not_applied").concat(), &["node_modules", "--all"]);
     world.shell(&format!("{LARGE} | cmp - data/big.bin; test -e vendor/.git/HEAD; ! ls big.bin data/small node_modules"));
     undo(&world, &turn);
     assert_eq!(listing(&world), before);
@@ -309,14 +338,48 @@ fn a_workdir_that_is_renamed_meanwhile_gets_its_true_list(mode: Mode) {
 fn what_a_background_process_destroys_between_turns_comes_back() {
     let world = project(Mode::Namespaces);
     let before = listing(&world);
-    let script = "(until [ -e ../go ] || [ -e .cache/go ]; do sleep 0.01; done; rm -r data) > /dev/null 2>&1 &";
-    let turn = world.exec(script).args(["--keep", "--background"]).turn().succeeded();
+    let turn = world.exec(&later("rm -r data")).args(["--keep", "--background"]).turn().succeeded();
+    let_go(&world, &turn);
+    assert_eq!(world.read("data/small"), None);
+    undo(&world, &turn);
+    assert_eq!(listing(&world), before);
+}
+
+/// A script that does this in the background, once `.cache/go` is there.
+fn later(script: &str) -> String {
+    format!(
+        "(until [ -e .cache/go ]; do sleep 0.01; done; {script}; rm -r .cache) > /dev/null 2>&1 &"
+    )
+}
+
+/// Lets the background process of a turn do its work, and closes the session.
+fn let_go(world: &World, turn: &Turn) {
     world.write(".cache/go", "");
-    cavvy_tests::fixture::eventually("the data has gone", || {
-        !world.workdir().join("data").exists()
-    });
+    eventually("the background process is done", || !world.workdir().join(".cache").exists());
     world.cavvy(["close", turn.session()]).output().exited(0);
-    world.shell("rm -r .cache");
+}
+
+#[test]
+fn a_persons_edit_that_a_background_process_overwrites_is_not_lost() {
+    let world = World::started(User::Unprivileged);
+    world.write("file", "first\n");
+    let script = format!("echo agent > file; {}", later("echo late > file"));
+    let turn = world.exec(&script).args(["--keep", "--background"]).turn().succeeded();
+    world.write("file", "mine\n");
+    let_go(&world, &turn);
+    world.cavvy(["undo", turn.session()]).refused("CONFLICT");
+    world.cavvy(["undo", turn.session(), "--force"]).turn().succeeded();
+    assert_eq!(world.shell("cat file file.outside-1"), "first\nmine\n");
+}
+
+#[test]
+fn a_large_file_that_grows_and_is_then_overwritten_in_the_background_comes_back() {
+    let world = World::started(User::Unprivileged);
+    world.shell(&format!("{LARGE} > log"));
+    let before = listing(&world);
+    let script = format!("echo more >> log; {}", later("echo late > log"));
+    let turn = world.exec(&script).args(["--keep", "--background"]).turn().succeeded();
+    let_go(&world, &turn);
     undo(&world, &turn);
     assert_eq!(listing(&world), before);
 }

@@ -1,5 +1,8 @@
 //! A turn's own changes, told from everyone else's.
 
+use std::fs::File;
+use std::io::Write;
+
 use cavvy_tests::fixture::{Live, User, World, assert_mentions};
 use serde_json::json;
 
@@ -66,6 +69,19 @@ fn a_file_that_both_changed_is_a_conflict_and_no_version_is_lost(
     assert_eq!(world.shell("cat file*"), undone);
     undo(&world, &turn);
     assert_eq!((world.read("file"), world.shell("ls")), (after, "file\nmark\n".into()));
+}
+
+#[test]
+fn a_file_that_a_person_has_open_for_writing_is_a_conflict() {
+    let world = World::started(User::Unprivileged);
+    world.write("log", "first\n");
+    let mut theirs = File::options().append(true).open(world.workdir().join("log")).unwrap();
+    let (mut live, _) = running(world.exec("exec 3>> log; echo agent >&3; echo ready; read go"));
+    theirs.write_all(b"mine\n").unwrap();
+    live.process.send("\n");
+    let turn = live.finish().succeeded();
+    assert_eq!(turn.done()["outside"], json!(["log"]));
+    world.cavvy(["undo", turn.session()]).refused("CONFLICT").mentions(&["\"log\""]);
 }
 
 #[test]
