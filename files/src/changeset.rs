@@ -131,7 +131,8 @@ fn compose(store: &Store, turns: impl IntoIterator<Item = Vec<Edit>>) -> Vec<Edi
             sum.insert(name, Edit { class: Class::Ignored, attributes: edit.attributes, ..theirs });
         } else if let Some(before) = first.before.as_mut().filter(|it| store.is_start_only(it)) {
             // The file had only grown, so the later copy begins with the earlier contents.
-            before.content = found.content;
+            // With its own status it would be taken for the start-only entry again.
+            (before.content, before.ctime) = (found.content, found.ctime);
         }
     }
     sum.into_values().filter(|edit| edit.before.or(edit.after).is_some()).collect()

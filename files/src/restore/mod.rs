@@ -171,7 +171,11 @@ fn by_path(list: impl IntoIterator<Item = Want>) -> Result<Wants, Error> {
     let mut wants = Wants::new();
     for mut want in list {
         let path = std::mem::take(&mut want.path);
-        if path.split(|&byte| byte == b'/').any(|name| matches!(name, b"" | b"." | b"..")) {
+        let is_root = path == b"."
+            && [want.expected, want.wanted].map(survey::folder).iter().all(Option::is_some);
+        if !is_root
+            && path.split(|&byte| byte == b'/').any(|name| matches!(name, b"" | b"." | b".."))
+        {
             return Err(Error::invalid("restore", as_path(&path), "it is not inside the folder"));
         }
         if let Some(other) = wants.remove(&path) {

@@ -264,7 +264,7 @@ impl Store {
         let mut written = BTreeSet::new();
         for (place, key) in moving {
             match place.read(&self.packs()) {
-                Ok(bytes) => self.append(key, &bytes)?,
+                Ok(bytes) => self.write_record(&mut lock(&self.writer), key, &bytes)?,
                 Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
                     _ = self.with_slots(|slots, _| slots.packed.remove(&key))
                 }

@@ -74,7 +74,7 @@ impl Store {
 
     /// Notes what a file with this stamp held, for an entry that knows only the stamp.
     pub fn note_hash(&self, stamp: &Stamp, hash: &[u8; 32]) -> bool {
-        self.place(&pack::key(stamp)).is_some() || self.append(pack::key(stamp), hash).is_ok()
+        self.append(pack::key(stamp), hash).is_ok()
     }
 
     /// The entry with its hash, if the store knows it.

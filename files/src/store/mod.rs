@@ -148,7 +148,11 @@ impl Store {
     }
 
     fn append(&self, key: Key, bytes: &[u8]) -> io::Result<()> {
-        let mut open = lock(&self.writer);
+        let open = &mut *lock(&self.writer);
+        if self.place(&key).is_some() { Ok(()) } else { self.write_record(open, key, bytes) }
+    }
+
+    fn write_record(&self, open: &mut Option<Writer>, key: Key, bytes: &[u8]) -> io::Result<()> {
         let mut writer = match open.take() {
             Some(writer) if !writer.is_full() => writer,
             Some(_) | None => Writer::create(&self.packs())?,

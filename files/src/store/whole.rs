@@ -32,7 +32,9 @@ impl Store {
     /// The path of the link that holds an entry's bytes. It is the file itself, and can be moved back.
     pub fn link_of(&self, entry: &Entry) -> Option<(Stamp, PathBuf)> {
         let stamp = entry.content.stamp()?;
-        Some((stamp, self.path_of(&pack::key(&stamp), self.whole(&stamp).filter(|it| it.is_link)?)))
+        let path = self.path_of(&pack::key(&stamp), self.whole(&stamp).filter(|it| it.is_link)?);
+        // An entry may stand for only the start of the file.
+        (path.symlink_metadata().ok()?.len() == entry.size).then_some((stamp, path))
     }
 
     /// Removes the link to a file that has a name in a workdir again, or still.

@@ -98,10 +98,11 @@ fn a_nested_repository_and_a_removed_history_come_back() {
 
 cases!(data_that_one_turn_makes_look_generated_is_kept_in_the_next:
     by_a_marker("touch data/CACHEDIR.TAG", "rm -r data"),
-    by_a_move("mkdir .cache; mv data .cache", "rm -r .cache"),
+    by_a_move("mv data .cache", "rm -r .cache"),
     by_a_new_name("mv data node_modules", "rm -r node_modules"));
 fn data_that_one_turn_makes_look_generated_is_kept_in_the_next(disguise: &str, destroy: &str) {
     let world = project(Mode::Namespaces);
+    world.shell("mkdir .cache");
     let before = listing(&world);
     let turns = [disguise, destroy].map(|script| world.exec(script).turn().succeeded());
     turns.iter().rev().for_each(|turn| drop(undo(&world, turn)));
@@ -111,7 +112,8 @@ fn data_that_one_turn_makes_look_generated_is_kept_in_the_next(disguise: &str, d
 #[test]
 fn no_file_can_be_moved_to_the_name_of_a_draft() {
     let world = project(Mode::Namespaces);
-    let turn = world.exec("mv data/small .cavvy-draft-0123456789abcdef").turn().ended("done", 1);
+    let turn =
+        world.exec("mv data/small .cavvy-draft-0123456789abcdef01234567").turn().ended("done", 1);
     assert_mentions(&turn.joined("output", "data"), &["not permitted"]);
 }
 
@@ -372,12 +374,13 @@ fn a_persons_edit_that_a_background_process_overwrites_is_not_lost() {
     assert_eq!(world.shell("cat file file.outside-1"), "first\nmine\n");
 }
 
-#[test]
-fn a_large_file_that_grows_and_is_then_overwritten_in_the_background_comes_back() {
+cases!(a_large_file_that_grows_and_is_then_destroyed_in_the_background_comes_back:
+    overwritten("echo late > log"), removed("rm log"));
+fn a_large_file_that_grows_and_is_then_destroyed_in_the_background_comes_back(destroy: &str) {
     let world = World::started(User::Unprivileged);
     world.shell(&format!("{LARGE} > log"));
     let before = listing(&world);
-    let script = format!("echo more >> log; {}", later("echo late > log"));
+    let script = format!("echo more >> log; {}", later(destroy));
     let turn = world.exec(&script).args(["--keep", "--background"]).turn().succeeded();
     let_go(&world, &turn);
     undo(&world, &turn);

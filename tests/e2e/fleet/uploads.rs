@@ -328,7 +328,7 @@ fn ignored_files_come_back_and_generated_folders_are_named() {
 fn what_cannot_be_kept_or_written_is_said_before_anything_is_touched() {
     let fleet = small("", "");
     let world = &fleet.world;
-    let turn = uploaded(&fleet, "echo 1 | tee a > pipe");
+    let turn = uploaded(&fleet, "echo 1 | tee a > blocked");
     let session = turn.session();
     let kept = format!("~/.local/state/cavvy-uploaded/{session}.kept");
     world.shell(&format!("touch {kept}"));
@@ -337,17 +337,17 @@ fn what_cannot_be_kept_or_written_is_said_before_anything_is_touched() {
         assert!(output.code > 0);
         assert_mentions(&output.err(), &["cannot keep what an apply replaces"]);
     }
-    world.shell(&format!("rm {kept}; mkfifo pipe"));
+    world.shell(&format!("rm {kept}; mkdir blocked; touch blocked/mine"));
     fleet.cavvy(["apply", session, "--dry-run", "--force"]).output().exited(1);
     fleet
         .cavvy(["apply", session])
         .refused("CONFLICT")
-        .mentions(&["pipe", "--force does the rest"]);
-    assert_eq!(world.shell("ls"), "pipe\n");
+        .mentions(&["blocked", "--force does the rest"]);
+    assert_eq!(world.shell("ls"), "blocked\n");
     fleet.cavvy(["apply", session, "--force"]).output().exited(1);
-    world.shell("rm pipe");
-    assert_eq!(apply(&fleet, &[session]), ["created pipe"]);
-    assert_eq!(undo(&fleet, &[session]), ["deleted a", "deleted pipe"]);
+    world.shell("rm -r blocked");
+    assert_eq!(apply(&fleet, &[session]), ["created blocked"]);
+    assert_eq!(undo(&fleet, &[session]), ["deleted a", "deleted blocked"]);
 
     // Only root can make a folder that is someone else's.
     if User::current() == User::Root {

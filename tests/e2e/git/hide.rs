@@ -105,7 +105,8 @@ fn a_new_matching_file_is_listed_and_neither_stored_nor_restored() {
         (listed.map(String::from).into(), vec!["new.key", "src/keys/run"])
     );
     assert!(!world.cavvy(["diff", staged.session()]).output().report().contains(SECRET));
-    world.cavvy(["apply", staged.session()]).output();
+    world.cavvy(["apply", staged.session()]).refused("CONFLICT").mentions(&["new.key", "--force"]);
+    world.cavvy(["apply", staged.session(), "--force"]).output().exited(1);
     assert_eq!([world.read("plain"), world.read("new.key")], [Some("x\n".into()), None]);
     world.cavvy(["discard", staged.session()]).output().exited(0);
     world.shell("rm plain");

@@ -132,7 +132,8 @@ fn a_link_of_the_sessions_does_not_keep_its_changes_from_an_undo() {
     let script = "echo two | tee src/a b c; ln -s ../src x/.env; ln b y/.env";
     let turn = world.exec(script).option("--hide", ".env").turn().succeeded();
     world.shell("ln -s ../c z/.env");
-    let undo = world.cavvy(["undo", turn.session()]).output();
+    world.cavvy(["undo", turn.session()]).refused("CONFLICT").mentions(&["\"c\"", "hidden"]);
+    let undo = world.cavvy(["undo", turn.session(), "--force"]).output().exited(1);
     assert_eq!(world.shell("cat src/a b c"), "one\none\ntwo\n", "{}", undo.report());
     let later = world.exec("ls src").option("--hide", ".env").turn();
     assert_mentions(&later.notices("hidden_by_link").concat(), &["\"src\"", "x/.env"]);

@@ -125,8 +125,9 @@ fn staged_changes_are_judged_when_they_are_applied(runtime: Runtime) {
         for file in [file, format!("beside-{case:?}")] {
             assert_eq!(world.read(&file).is_some(), case == Case::Approve, "{file}");
         }
-        // A session that still had staged changes would be refused.
-        world.cavvy(["rm", turn.session()]).output().exited(0);
+        // A session that still has staged changes is refused. Only a deny drops them.
+        let is_staged = matches!(case, Case::Refuse | Case::Timeout);
+        world.cavvy(["rm", turn.session()]).output().exited(if is_staged { 2 } else { 0 });
     }
 }
 on_every_runtime!(staged_changes_are_judged_when_they_are_applied);
