@@ -230,7 +230,8 @@ fn a_reload_binds_the_next_turn_and_a_bad_file_changes_nothing() {
     let mut waiting = world.exec("echo began; until [ -e over ]; do sleep 0.02; done").live();
     waiting.next("output");
     world.shell("echo >>second.key; touch over");
-    assert_eq!(waiting.finish().succeeded().files(), ["created over"]);
+    let waited = waiting.finish().succeeded();
+    assert_eq!((waited.files(), &waited.done()["outside"]), (vec![], &serde_json::json!(["over"])));
 
     world.write(&policy, "[[policy]]\nnonsense");
     assert_mentions(&manager.reload(&world), &["old configuration stays", "host.toml:2"]);
