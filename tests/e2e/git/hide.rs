@@ -119,8 +119,8 @@ fn a_new_matching_file_is_listed_and_neither_stored_nor_restored() {
     world.cavvy(["undo", "--force", turn.session()]).output();
     assert_eq!([world.read("plain"), world.read("new.key")], [None, Some(SECRET.into())]);
 
-    // A person's edit during a turn that a crash cuts short.
-    let mut live = hiding(world.exec("echo ready; sleep 600")).live();
+    // A turn that a crash cuts short, and a person's edit of another secret.
+    let mut live = hiding(world.exec("cp /dev/null late.key; echo ready; sleep 600")).live();
     let session = live.session();
     live.next("output");
     world.stop(Signal::KILL);
@@ -128,7 +128,8 @@ fn a_new_matching_file_is_listed_and_neither_stored_nor_restored() {
     world.start();
     let diff = || world.cavvy(["diff", "--json", &session]).output().out();
     eventually("the turn is recovered", || diff().contains("late.key"));
-    assert_mentions(&diff(), &[".env", "src/hard", "hidden"]);
+    assert_mentions(&diff(), &["hidden"]);
+    assert!(![".env", SECRET].iter().any(|it| diff().contains(it)), "{}", diff());
     assert!(!is_stored(&world, SECRET));
 }
 

@@ -90,8 +90,9 @@ fn a_staged_turn_that_fills_the_disk_ends_and_can_be_removed() {
     let mut world = World::new(User::Unprivileged);
     let disk = SmallDisk::mount(&world);
     disk.start_daemon(&mut world);
-    let exec = world.exec("head -c 40M /dev/urandom > large").args(["--staged"]);
-    let turn = exec.turn().ended("runtime_error", 125);
+    // Without more output, the turn may end before the journal has needed any room.
+    let exec = world.exec("head -c 40M /dev/urandom > large; yes | head -c 900000; sleep 600");
+    let turn = exec.args(["--staged"]).turn().ended("runtime_error", 125);
     world.cavvy(["rm", "--force", turn.session()]).output().exited(0);
     world.exec("true").turn().succeeded();
 }

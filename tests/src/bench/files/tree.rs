@@ -24,6 +24,8 @@ pub enum Git {
 /// A tree that no other run uses until this is dropped.
 pub struct Tree {
     pub path: PathBuf,
+    /// It lies outside a tree that is not in git.
+    repository: PathBuf,
     _lock: File,
 }
 
@@ -45,23 +47,22 @@ impl Tree {
         let (inside, outside) = (path.join(".git"), folder.join("git"));
         let (from, to) = if git == Git::Clean { (outside, inside) } else { (inside, outside) };
         if from.exists() {
-            fs::rename(from, to).expect("the cache is writable");
+            fs::rename(from, &to).expect("the cache is writable");
         }
-        // Either command brings what the benchmark will read into the kernel's caches.
-        match git {
-            Git::Clean => _ = status(&world, &path),
-            Git::Absent => {
-                let read = Cli::new(world.command("sh")).args(["-c", "tar -c \"$0\" | wc -c"]);
-                time_of(read.args([&path]));
-            }
-        }
-        Self { path, _lock: lock }
+        let tree = Self { path, repository: to, _lock: lock };
+        // This brings what the benchmark will read into the kernel's caches.
+        tree.status(&world);
+        tree
+    }
+
+    /// Times `git status`, and asserts that the repository is clean.
+    pub fn status(&self, world: &World) -> Duration {
+        status(git(world, &self.path).option("--git-dir", &self.repository))
     }
 }
 
-/// Times `git status`, and asserts that the repository is clean.
-pub fn status(world: &World, path: &Path) -> Duration {
-    let (time, output) = time_of(git(world, path).args(["status", "--porcelain"]));
+fn status(git: Cli) -> Duration {
+    let (time, output) = time_of(git.args(["status", "--porcelain"]));
     assert_eq!(output.out(), "");
     time
 }
@@ -94,6 +95,6 @@ fn generate(world: &World, path: &Path, files: usize) {
     time_of(git(world, path).args(["reset", "-q", "--hard"]));
     // Git reads again each file that is as new as its index, until a later status renews that.
     std::thread::sleep(Duration::from_millis(1100));
-    status(world, path);
+    status(git(world, path));
     time_of(Cli::new(world.command("sync")).option("--file-system", path));
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::few;
-use super::tree::{self, Git, SCRATCH, Tree};
+use super::tree::{Git, SCRATCH, Tree};
 use crate::bench::{Contest, Row, Target, alternate, memory, sample, time_of};
 use crate::fixture::{Turn, User, World};
 
@@ -28,21 +28,16 @@ pub(super) fn later(files: usize, runs: usize) -> Vec<Row> {
 }
 
 /// A new daemon's first turn in the tree, less its first in an empty folder, beside `git status`
-/// in such a tree.
+/// on the same files.
 struct FirstTurn {
     tree: Tree,
-    repository: Tree,
     /// How much the daemon's resident size grew in each run, in bytes.
     growth: Vec<f64>,
 }
 
 impl FirstTurn {
     fn rows(files: usize, git: Git, runs: usize, target: Target) -> Vec<Row> {
-        let mut contest = Self {
-            tree: Tree::open(files, git),
-            repository: Tree::open(files, Git::Clean),
-            growth: Vec::new(),
-        };
+        let mut contest = Self { tree: Tree::open(files, git), growth: Vec::new() };
         let [baseline, cavvy] = sample(&mut contest, runs);
         let per_file = contest.growth.iter().map(|bytes| bytes / files as f64);
         let memory = Target::AtMost(BYTES_PER_FILE, "bytes a file");
@@ -55,8 +50,7 @@ impl FirstTurn {
 
 impl Contest for FirstTurn {
     fn baseline(&mut self) -> Duration {
-        let world = World::new(User::current());
-        tree::status(&world, &self.repository.path)
+        self.tree.status(&World::new(User::current()))
     }
 
     fn cavvy(&mut self) -> Duration {
