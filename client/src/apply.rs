@@ -89,6 +89,7 @@ impl LocalApply {
             kind: kind(step).into(),
             conflict: step.conflict.clone().unwrap_or_default(),
             unrestorable: step.unrestorable,
+            left_out: false,
         })
     }
 

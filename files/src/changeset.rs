@@ -81,6 +81,8 @@ impl Files {
             let kept = turns.iter().map(|turn| store.kept_turn(&session, *turn));
             let mut kept = kept.collect::<Result<Vec<_>, _>>()?;
             let edits = if kept.len() == 1 { kept.remove(0) } else { compose(store, kept) };
+            let (edits, staying): (Vec<_>, Vec<_>) =
+                edits.into_iter().partition(|edit| edit.undone);
             let reverse = |edit: Edit| {
                 let [wanted, expected] =
                     [edit.before, edit.after].map(|side| side.map(|it| store.resolve(it)));
@@ -103,10 +105,15 @@ impl Files {
                     ..Want::new(edit.path, expected, wanted)
                 }
             };
-            let wants = edits.into_iter().filter(|edit| edit.undone).map(reverse);
-            restore::plan(shared.clone(), root, wants)
+            let mut restore = restore::plan(shared.clone(), root, edits.into_iter().map(reverse))?;
+            restore.leave_out(&staying);
+            Ok(restore)
         })
         .await
+    }
+
+    pub fn has_turn(&self, session: &str, turn: u32) -> bool {
+        self.shared.store.has_turn(session, turn)
     }
 }
 

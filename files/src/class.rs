@@ -57,6 +57,8 @@ impl Area {
     fn enter(self, rules: &Rules, path: &[u8]) -> Area {
         let class = match self.class {
             _ if rules.scope() == Scope::All => return self,
+            // Such as the checkout that `pip install -e` makes in a virtual environment.
+            Class::Generated if rules.is_repository(path) => Class::Ignored,
             Class::Generated | Class::Repository => return self,
             _ if path == GIT => Class::Repository,
             _ if split(path).1 == GIT => Class::Ignored,

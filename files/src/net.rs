@@ -89,7 +89,9 @@ fn compose(
     for &turn in turns {
         let mut ledger = Ledger::default();
         for edit in shared.store.kept_turn(session, turn)? {
-            if edit.class == Class::Ordinary || extent == Extent::All {
+            if edit.class == Class::Ordinary
+                || (extent == Extent::All && edit.class != Class::Repository)
+            {
                 let [before, after] =
                     [edit.before, edit.after].map(|side| side.map(|it| shared.store.resolve(it)));
                 ledger.add(&edit.path, before, after);

@@ -178,6 +178,10 @@ impl Rules {
         has_generated_name(path) || self.sources.marked.contains(path)
     }
 
+    pub fn is_repository(&self, path: &[u8]) -> bool {
+        self.sources.repositories.contains_key(&join(&self.sources.prefix, path))
+    }
+
     pub fn is_guarded(&self, path: &[u8]) -> bool {
         let is_related = |it: &Vec<u8>| {
             as_path(path).starts_with(as_path(it)) || as_path(it).starts_with(as_path(path))
@@ -225,8 +229,6 @@ impl Rules {
     pub fn are_current(&self, root: BorrowedFd) -> bool {
         let Sources { prefix, repositories, marked, unreadable, .. } = &self.sources;
         let open = |path: &[u8]| beneath::open_folder(root, &join(b".", path));
-        let is_marked =
-            |folder| MARKERS.iter().any(|marker| beneath::status(&folder, marker).is_ok());
         let same_excludes = |(key, text): (&Vec<u8>, &Vec<u8>)| {
             let inside = key.strip_prefix(&prefix[..]);
             inside
@@ -237,7 +239,7 @@ impl Rules {
                 .and_then(|folder| beneath::status(folder, b"."))
                 .is_err_and(|errno| !beneath::is_gone(errno))
         };
-        marked.iter().all(|path| open(path).is_ok_and(is_marked))
+        marked.iter().all(|path| open(path).is_ok_and(|folder| has_marker(folder.as_fd())))
             && unreadable.iter().all(|path| is_shut(path))
             && repositories.iter().all(same_excludes)
     }
@@ -291,6 +293,10 @@ impl Sources {
 
 pub fn is_marker(name: &[u8]) -> bool {
     MARKERS.contains(&name)
+}
+
+pub fn has_marker(folder: BorrowedFd) -> bool {
+    MARKERS.iter().any(|marker| beneath::status(folder, marker).is_ok())
 }
 
 pub fn has_generated_name(path: &[u8]) -> bool {

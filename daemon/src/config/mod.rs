@@ -309,7 +309,7 @@ mod tests {
         };
         let text: String =
             page.lines().take_while(|it| *it != "## Fixed").filter_map(setting).collect();
-        assert_eq!(text.lines().count(), 21, "{text}");
+        assert_eq!(text.lines().count(), 20, "{text}");
         let written = Config::parse(Path::new("limits.md"), text.as_bytes()).unwrap();
         let values = |it: &Config| {
             let (running, pids) = (it.host.max_running, it.resources.limits().pids);

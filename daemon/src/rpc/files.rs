@@ -1,5 +1,7 @@
 //! The calls that list and watch files.
 
+use std::path::PathBuf;
+
 use cavvy_files::{Scope, Step};
 use cavvy_proto::v1::preview_request::Request;
 use cavvy_proto::v1::{ApplyRequest, PlannedChange, PreviewRequest, UndoRequest, WatchRequest};
@@ -46,8 +48,16 @@ pub async fn preview(sessions: &Sessions, request: PreviewRequest) -> Result<Pla
         kind: change_kind(&step.kind).into(),
         conflict: step.conflict.unwrap_or_default(),
         unrestorable: step.unrestorable,
+        left_out: false,
     };
-    Ok(stream::iter(sessions.preview(&session, wish).await?).map(planned).map(Ok).boxed())
+    let left_out = |folder: PathBuf| PlannedChange {
+        path: folder.to_string_lossy().into(),
+        left_out: true,
+        ..PlannedChange::default()
+    };
+    let preview = sessions.preview(&session, wish).await?;
+    let changes = preview.steps.into_iter().map(planned);
+    Ok(stream::iter(changes.chain(preview.withheld.into_iter().map(left_out))).map(Ok).boxed())
 }
 
 pub async fn watch(sessions: &Sessions, request: WatchRequest) -> Result<Events, Refusal> {

@@ -63,7 +63,8 @@ impl Sessions {
             }
         }
         let in_workdir = |turn: &PastTurn| {
-            turn.changed
+            // A process that outlived its turn may have added to it.
+            (turn.changed || query.files.has_turn(&record.id, turn.turn))
                 && turn.action != Action::Discard
                 && !turn.action.is_staged(&record.options)
         };

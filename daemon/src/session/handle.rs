@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use cavvy_files::Step;
 use cavvy_proto::v1::SessionState;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -10,6 +9,7 @@ use super::Caller;
 use super::actor::{Actor, Command, Submission, busy};
 use super::checkpoint::Checkpoint;
 use super::plan::Plan;
+use super::restore::Preview;
 use super::{
     Accepted, Cancelled, Errand, Operation, Request, Services, Source, Status, Task, Wish, Work,
 };
@@ -113,9 +113,9 @@ impl Handle {
     }
 
     async fn submit_wish(&self, services: &Arc<Services>, wish: Wish) -> Result<Accepted, Refusal> {
-        let (operation, plan, steps) = self.plan_wish(services, wish).await?;
+        let (operation, plan, preview) = self.plan_wish(services, wish).await?;
         // The turn checks again when it runs. This only makes most conflicts refusals.
-        operation.check(&steps.unwrap_or_default())?;
+        operation.check(&preview.unwrap_or_default().steps)?;
         self.hand_in(Submission {
             plan,
             task: Some(Task::Files(operation)),
@@ -125,11 +125,7 @@ impl Handle {
         .await
     }
 
-    pub async fn preview(
-        &self,
-        services: &Arc<Services>,
-        wish: Wish,
-    ) -> Result<Vec<Step>, Refusal> {
+    pub async fn preview(&self, services: &Arc<Services>, wish: Wish) -> Result<Preview, Refusal> {
         let _one_at_a_time = self.intake.lock().await;
         self.plan_wish(services, wish).await?.2.ok_or_else(busy)
     }
@@ -139,7 +135,7 @@ impl Handle {
         &self,
         services: &Arc<Services>,
         wish: Wish,
-    ) -> Result<(Operation, Plan, Option<Vec<Step>>), Refusal> {
+    ) -> Result<(Operation, Plan, Option<Preview>), Refusal> {
         let (record, caller) = self.latest().clone();
         let idle = self.status.borrow().finished == record.turns;
         if !idle && matches!(wish, Wish::Undo { .. }) {
@@ -150,9 +146,9 @@ impl Handle {
         if let Wish::Apply { on_ask: on_ask @ Some(_), .. } = wish {
             plan.options.on_ask = on_ask;
         }
-        let steps =
+        let preview =
             if idle { Some(operation.preview(services, &record, &plan).await?) } else { None };
-        Ok((operation, plan, steps))
+        Ok((operation, plan, preview))
     }
 
     async fn hand_in(&self, submission: Submission) -> Result<Accepted, Refusal> {

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::SystemTime;
 
-use cavvy_files::Step;
+use cavvy_files::Extent;
 use cavvy_proto::v1::SessionState;
 
 use super::evictions::{self, Cause};
 use super::handle::Handle;
+use super::restore::Preview;
 use super::{Cancelled, Services, Wish, not_found, recovery, retention};
 use crate::blocking::blocking;
 use crate::journal::Record;
@@ -176,7 +177,7 @@ impl Sessions {
         self.find(name).await?.release().await
     }
 
-    pub async fn preview(&self, name: &str, wish: Wish) -> Result<Vec<Step>, Refusal> {
+    pub async fn preview(&self, name: &str, wish: Wish) -> Result<Preview, Refusal> {
         let (handle, services) = (self.find(name).await?, self.services().clone());
         // A stage that it mounts must be unmounted before the session's next turn.
         to_the_end(async move { handle.preview(&services, wish).await }).await
@@ -185,7 +186,7 @@ impl Sessions {
     /// Returns the removed session's id. Without `force`, one that has turns or staged changes stays.
     pub async fn remove(&self, name: &str, force: bool) -> Result<String, Refusal> {
         let (sessions, record) = (self.clone(), self.record(name).await?);
-        if !force && self.has_staged_changes(&record).await? {
+        if !force && self.has_staged_changes(&record, Extent::All).await? {
             let message = "the session has staged changes, of which there is no other copy; apply or discard them, or use --force";
             return Err(Refusal::new(Reason::Conflict, message));
         }
@@ -231,7 +232,7 @@ impl Sessions {
         if self.resident(id).is_some()
             || record.updated > since
             || record.finished < record.turns
-            || self.has_staged_changes(&record).await?
+            || self.has_staged_changes(&record, Extent::Ordinary).await?
         {
             return Ok(());
         }
@@ -242,9 +243,9 @@ impl Sessions {
         retention::purge(services, id).await
     }
 
-    async fn has_staged_changes(&self, record: &Record) -> Result<bool, Refusal> {
+    async fn has_staged_changes(&self, record: &Record, extent: Extent) -> Result<bool, Refusal> {
         Ok(record.options.staged == Some(true)
-            && !self.services().staged(record)?.is_empty().await?)
+            && !self.services().staged(record)?.is_empty(extent).await?)
     }
 
     async fn doom_if_unused(&self, id: &str) -> Result<bool, Refusal> {

@@ -58,6 +58,14 @@ pub struct Operation {
     targets: Vec<PastTurn>,
 }
 
+/// What an operation would do.
+#[derive(Default)]
+pub struct Preview {
+    pub steps: Vec<Step>,
+    /// The folders whose changes it leaves out.
+    pub withheld: Vec<PathBuf>,
+}
+
 impl Operation {
     pub async fn resolve(
         services: &Services,
@@ -124,7 +132,7 @@ impl Operation {
         services: &Services,
         record: &Record,
         plan: &Plan,
-    ) -> Result<Vec<Step>, Refusal> {
+    ) -> Result<Preview, Refusal> {
         let mut sandbox = None;
         if self.action.is_staged(&record.options) {
             let spec = super::runtime::with_stage(services, &record.id, &plan.launch).await?;
@@ -135,11 +143,14 @@ impl Operation {
             );
         }
         let restore = self.plan(services, &record.id, plan, sandbox.as_ref()).await;
-        let steps = restore.map(|restore| self.steps(restore.as_ref()));
+        let preview = restore.map(|restore| Preview {
+            steps: self.steps(restore.as_ref()),
+            withheld: restore.as_ref().map(Restore::withheld).unwrap_or_default().into(),
+        });
         if let Some(sandbox) = sandbox {
             sandbox.stop().await.map_err(Refusal::storage)?;
         }
-        steps
+        preview
     }
 
     /// Refuses steps that need force which was not given.
@@ -277,10 +288,18 @@ impl Operation {
         let keeper = recording.keeper().ok_or_else(|| untracked("the recording has no keeper"))?;
         let count = steps.len();
         if !restore.withheld().is_empty() {
-            let names = list(&quoted(restore.withheld()));
-            let message =
-                format!("These generated folders are left out, as they are without --all:{names}");
-            worker.log.push(super::events::notice("not_applied", message));
+            let (code, what) = match self.action {
+                Action::Apply => (
+                    "not_applied",
+                    "Without --all, the staged changes in these folders are discarded",
+                ),
+                _ => (
+                    "not_undone",
+                    "An undo leaves generated folders and git's history alone, so these stay changed",
+                ),
+            };
+            let names = first_few(&quoted(restore.withheld())).join(", ");
+            worker.log.push(super::events::notice(code, format!("{what}: {names}")));
         }
         let tell = |worker: &mut Worker, how: &str, left: &[PathBuf]| {
             let (Action::Undo { turn, .. }, false) = (self.action, steps.is_empty()) else {
@@ -411,7 +430,11 @@ fn quoted<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Vec<String> {
 }
 
 fn list(items: &[String]) -> String {
+    first_few(items).iter().map(|item| format!("\n  {item}")).collect()
+}
+
+fn first_few(items: &[String]) -> Vec<String> {
     let more =
         (items.len() > NAMED_FILES).then(|| format!("and {} more", items.len() - NAMED_FILES));
-    items.iter().take(NAMED_FILES).chain(&more).map(|item| format!("\n  {item}")).collect()
+    items.iter().take(NAMED_FILES).cloned().chain(more).collect()
 }

@@ -19,7 +19,7 @@ use crate::pace::Pace;
 use crate::restore::fresh::is_draft;
 use crate::restore::place::{Access, Place};
 use crate::restore::survey::names_in;
-use crate::rules::{Rules, prefixes};
+use crate::rules::{GIT, Rules, prefixes};
 use crate::store::log::{self, Log};
 use crate::store::{Kept, Method, Unkept};
 use crate::tree::{as_path, join, split};
@@ -555,8 +555,9 @@ impl Record {
         }
         for path in std::iter::once(&b""[..]).chain(prefixes(path)) {
             if self.learnt.insert(path.to_vec())
-                && self.classifier.folder(&self.rules, path).class != Class::Generated
                 && let Ok(folder) = keeper.ground.folder(path)
+                && (self.classifier.folder(&self.rules, path).class != Class::Generated
+                    || beneath::status(&folder, GIT).is_ok())
             {
                 self.rules.learn_from(folder.as_fd(), path);
             }

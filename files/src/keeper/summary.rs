@@ -17,6 +17,7 @@ use crate::look::Looker;
 use crate::outcome::Summary;
 use crate::restore::compare::same_bytes;
 use crate::restore::place::{Access, Ground};
+use crate::restore::survey::folder;
 use crate::rules::{has_generated_name, is_marker, prefixes};
 use crate::store::Stored;
 use crate::store::log::{self, Log, TurnLog};
@@ -273,20 +274,21 @@ fn limit_undo(edits: &mut [Edit], carried: &[bool], wrecked: &HashSet<Vec<u8>>) 
     let (left, arrived) = (sides(|edit| edit.before), sides(|edit| edit.after));
     let is_moved =
         |key| left.get(&key).zip(arrived.get(&key)).is_some_and(|(from, to)| *from || *to);
-    // A folder in the place of a file has to go, with all that it holds.
-    let was_file = |edit: &&Edit| {
-        edit.class != Class::Generated && edit.before.is_some_and(|it| !it.is_folder())
+    // A folder that the turn made has to go, with the generated ones in it.
+    let is_new_folder = |edit: &&Edit| {
+        edit.class != Class::Generated
+            && folder(edit.before).is_none()
+            && folder(edit.after).is_some()
     };
-    let in_the_way =
-        edits.iter().filter(was_file).filter(|edit| edit.after.is_some_and(|it| it.is_folder()));
-    let in_the_way: HashSet<_> = in_the_way.map(|edit| edit.path.clone()).collect();
+    let made: HashSet<_> =
+        edits.iter().filter(is_new_folder).map(|edit| edit.path.clone()).collect();
     for edit in edits {
         edit.undone = match edit.class {
             Class::Ordinary | Class::Ignored => true,
             Class::Generated if key(edit.before).is_some_and(is_moved) => true,
             Class::Generated => {
                 let has_to_go = key(edit.after).is_some_and(is_moved)
-                    || prefixes(&edit.path).any(|it| in_the_way.contains(it));
+                    || prefixes(&edit.path).any(|it| made.contains(it));
                 edit.before = edit.before.filter(|it| it.is_folder() || !has_to_go);
                 has_to_go
             }

@@ -74,7 +74,7 @@ impl<'a> Fresh<'a> {
     fn file(place: &'a Place, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<Fresh<'a>> {
         let draft = draft_name(&place.name);
         let open = |name: &[u8], flags| {
-            let flags = flags | OFlags::WRONLY | OFlags::CLOEXEC;
+            let flags = flags | OFlags::RDWR | OFlags::CLOEXEC;
             fs::openat(&place.folder, name, flags, Mode::RUSR | Mode::WUSR)
         };
         let (file, is_named) = match open(b".", OFlags::TMPFILE) {
@@ -84,6 +84,10 @@ impl<'a> Fresh<'a> {
         let mut fresh = Fresh { place, file: None, draft, is_named };
         fill(fresh.file.insert(file.into()))?;
         Ok(fresh)
+    }
+
+    pub fn is_compiled(&self) -> bool {
+        self.file.as_ref().is_some_and(super::times::is_compiled)
     }
 
     /// Takes the place of the file with the status `old`, or a free one. `EEXIST` means that it was not free.

@@ -14,18 +14,23 @@ mod room;
 pub(crate) mod survey;
 #[cfg(test)]
 mod tests;
+mod times;
+mod writers;
 
-use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::attributes::Attributes;
-use crate::tree::as_path;
+use crate::class::is_of_folder;
+use crate::rules::{has_generated_name, has_marker, is_marker};
+use crate::store::turns;
+use crate::tree::{as_path, split};
 use crate::{Entry, Error, Keeper, Kind, Shared, off_thread};
 pub use edits::{Edit, Shape};
 pub use fresh::replace_with_copy;
-use place::{Access, Ground};
+use place::{Access, Ground, ancestors};
 
 /// The folder that a restore works in.
 #[derive(Debug)]
@@ -44,6 +49,8 @@ pub struct Restore {
     /// The source of the new files is about to be dropped, so they have to be on disk at the end.
     pub(crate) syncs: bool,
     pub(crate) withheld: Vec<PathBuf>,
+    /// The generated folders into which it moves other files, and which count as ignored from then on.
+    pub(crate) guarded: BTreeSet<Vec<u8>>,
 }
 
 /// Whether files that have changed again are overwritten, and the rest is done if some cannot be.
@@ -111,7 +118,14 @@ pub(crate) fn plan(
         let _visit = ground.shared.store.visit();
         survey::steps(&survey::survey(&ground, &wants, Access::Look, &[])?)
     };
-    Ok(Restore { ground, wants, steps, syncs: false, withheld: Vec::new() })
+    Ok(Restore {
+        ground,
+        wants,
+        steps,
+        syncs: false,
+        withheld: Vec::new(),
+        guarded: BTreeSet::new(),
+    })
 }
 
 impl Restore {
@@ -121,9 +135,25 @@ impl Restore {
         &self.steps
     }
 
-    /// The generated folders whose staged changes it leaves out.
+    /// The generated folders, and the `.git`, whose changes it leaves out.
     pub fn withheld(&self) -> &[PathBuf] {
         &self.withheld
+    }
+
+    /// Names the generated folders, and the `.git`, that hold the files of these sorted edits.
+    pub(crate) fn leave_out(&mut self, edits: &[turns::Edit]) {
+        let names = edits.iter().map(|edit| split(&edit.path));
+        let marked: BTreeSet<_> = names.filter(|it| is_marker(it.1)).map(|it| it.0).collect();
+        let is_generated = |folder: &&[u8]| {
+            let is_marked = || self.ground.folder(folder).is_ok_and(|it| has_marker(it.as_fd()));
+            has_generated_name(folder) || marked.contains(folder) || is_marked()
+        };
+        for edit in edits.iter().filter(|edit| !is_of_folder([edit.before, edit.after])) {
+            if self.withheld.last().is_none_or(|last| !as_path(&edit.path).starts_with(last)) {
+                let folder = ancestors(&edit.path).find(is_generated);
+                self.withheld.push(as_path(folder.unwrap_or(split(&edit.path).0)).into());
+            }
+        }
     }
 
     /// Gives the error with which a run would be refused at its start.
@@ -147,6 +177,11 @@ impl Restore {
             let items = survey::survey(&self.ground, &self.wants, Access::Search, &self.steps)?;
             refuse_conflicts(&survey::steps(&items), force)?;
             drop(self.steps);
+            let (store, guarded) =
+                (&self.ground.shared.store, self.guarded.iter().map(Vec::as_slice));
+            store
+                .guard(self.ground.path(), guarded.collect())
+                .map_err(Error::io("write to", store.dir()))?;
             let restored = perform::perform(&self.ground, &items, force, &keeper, &stop)?;
             if self.syncs {
                 let synced = self.ground.folder(b"").and_then(rustix::fs::syncfs);

@@ -1,5 +1,6 @@
 //! Carries out what a survey decided.
 
+use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 
@@ -10,6 +11,7 @@ use super::compare::{self, Likeness};
 use super::fresh::{self, Fresh, Metadata};
 use super::place::{Access, Ground, HIDDEN, Place, ancestors, set_mode};
 use super::survey::{Item, Items, Supply, file, folder, moves, names_in};
+use super::times::Ignores;
 use super::{Force, Restored};
 use crate::attributes::Attributes;
 use crate::store::Stored;
@@ -25,6 +27,7 @@ struct Performance<'a> {
     force: Force,
     keeper: &'a Keeper,
     left: BTreeSet<&'a [u8]>,
+    ignores: RefCell<Ignores<'a>>,
 }
 
 pub fn perform(
@@ -36,7 +39,8 @@ pub fn perform(
 ) -> Result<Restored, Error> {
     let held = items.iter().filter(|(_, item)| item.is_held && !item.is_settled);
     let left = held.map(|(path, _)| &path[..]).collect();
-    let mut performance = Performance { ground, items, force, keeper, left };
+    let ignores = Ignores::of(ground).into();
+    let mut performance = Performance { ground, items, force, keeper, left, ignores };
     let stopped = !performance.run(stop)?;
     Ok(Restored {
         stopped,
@@ -168,12 +172,21 @@ impl<'a> Performance<'a> {
         if self.force == Force::Yes { Ok(Some(status)) } else { Err(CHANGED.into()) }
     }
 
-    /// A source file gets the current time, so that builds see it as changed. Data and build output keep theirs.
-    fn metadata<'w>(&self, item: &Item<'w>, wanted: &Entry) -> Metadata<'w> {
+    fn metadata<'w>(
+        &self,
+        path: &[u8],
+        item: &Item<'w>,
+        wanted: &Entry,
+        is_compiled: bool,
+    ) -> Metadata<'w> {
         let is_known_by_time = !matches!(wanted.content, Content::Hashed(_) | Content::Large(_));
         let is_large = wanted.size > self.ground.shared.limits.file_bytes.into();
-        let mtime = (wanted.mtime != 0 && (item.want.keeps_time || is_known_by_time || is_large))
-            .then_some(wanted.mtime);
+        let keeps_time = item.want.keeps_time
+            || is_known_by_time
+            || is_large
+            || is_compiled
+            || self.ignores.borrow_mut().has_file(path);
+        let mtime = (wanted.mtime != 0 && keeps_time).then_some(wanted.mtime);
         Metadata { mode: wanted.mode, mtime, attributes: item.want.attributes.as_deref() }
     }
 
@@ -275,7 +288,8 @@ impl<'a> Performance<'a> {
 
     fn write(&self, path: &[u8], item: &Item, wanted: &Entry) -> io::Result<()> {
         let place = self.ground.place(path, Access::Write)?;
-        let (store, metadata) = (&self.ground.shared.store, self.metadata(item, wanted));
+        let store = &self.ground.shared.store;
+        let metadata = |fresh: &Fresh| self.metadata(path, item, wanted, fresh.is_compiled());
         let fresh = match &item.supply {
             Some(Supply::Itself) => return self.finish_in_place(path, &place, item, item.found),
             Some(Supply::Source(source, verified)) => {
@@ -286,13 +300,8 @@ impl<'a> Performance<'a> {
                 let owner = place.status()?.unwrap_or(status);
                 let own = Some(Attributes::of(&source.folder, &source.name, &owner))
                     .filter(Attributes::has_extended);
-                return self.install(
-                    path,
-                    &place,
-                    item,
-                    fresh,
-                    Metadata { attributes: own.as_ref(), ..metadata },
-                );
+                let metadata = Metadata { attributes: own.as_ref(), ..metadata(&fresh) };
+                return self.install(path, &place, item, fresh, metadata);
             }
             Some(Supply::Start) => {
                 let (file, status) = beneath::open_file(&place.folder, &place.name)?;
@@ -303,6 +312,7 @@ impl<'a> Performance<'a> {
                 if let Some((stamp, link)) = store.link_of(wanted)
                     && let Ok(fresh) = Fresh::kept(&place, &link)
                 {
+                    let metadata = metadata(&fresh);
                     self.install(path, &place, item, fresh, metadata)?;
                     store.unlink_kept(&stamp);
                     return Ok(());
@@ -316,6 +326,7 @@ impl<'a> Performance<'a> {
                 }
             }
         };
+        let metadata = metadata(&fresh);
         self.install(path, &place, item, fresh, metadata)
     }
 
@@ -381,7 +392,7 @@ impl<'a> Performance<'a> {
             .wanted
             .filter(|_| verified.is_some_and(|it| it.same_version(&now)))
             .ok_or(CHANGED)?;
-        let metadata = self.metadata(item, &wanted);
+        let metadata = self.metadata(path, item, &wanted, false);
         let is_right = now.mode == compare::safe_mode(&wanted)
             && metadata
                 .attributes

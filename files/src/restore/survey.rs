@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::compare::{self, Likeness};
 use super::fresh::{draft_name, is_draft, parked_name};
 use super::place::{Access, Ground, HIDDEN, Loan, Place, ancestors};
-use super::{Step, Want, Wants};
+use super::{Step, Want, Wants, writers};
 use crate::attributes::Attributes;
 use crate::entry::alike;
 use crate::store::{Stored, room_of};
@@ -43,6 +43,8 @@ pub struct Item<'a> {
     /// The room that the wanted file will take, unless it exists already.
     pub new_bytes: u64,
     conflict: Option<&'static str>,
+    /// A process that has the file open for writing.
+    writer: Option<u32>,
 }
 
 pub enum Supply<'a> {
@@ -106,6 +108,10 @@ pub fn survey<'a>(
         }
     }
     settle_needless_folders(&mut items);
+    // Only the session's own sandbox can have the files of its stage open.
+    if !ground.is_overlay() {
+        note_writers(&mut items);
+    }
     super::room::check_disk(ground, &items)?;
     Ok(items)
 }
@@ -121,7 +127,7 @@ pub fn steps(items: &Items) -> Vec<Step> {
             (None, None) if item.found.is_none() => Kind::Created,
             (None, None) => Kind::Modified,
         };
-        let conflict = item.conflict.map(str::to_owned);
+        let conflict = item.writer.map(writers::conflict).or(item.conflict.map(str::to_owned));
         Some(Step { path: as_path(path).into(), kind, conflict, unrestorable: item.is_held })
     };
     items.iter().filter(|(_, item)| !item.is_settled).filter_map(step).collect()
@@ -156,6 +162,7 @@ impl<'a> Survey<'a> {
             has_draft: false,
             new_bytes: 0,
             conflict: want.conflict,
+            writer: None,
         };
         let is_secret = |side: &Entry| {
             side.is_secret() || self.ground.hidden.secrets.contains(as_path(path), side.is_folder())
@@ -400,6 +407,9 @@ impl<'a> Survey<'a> {
                 .find(|path| self.is_expected_closed(path) || self.holds(path, &wanted))
                 .map(Supply::Moved);
             item.is_held = item.supply.is_none();
+            if item.is_held && item.has_changed {
+                item.block("It has changed since, and its earlier contents are not kept.");
+            }
         }
     }
 }
@@ -443,6 +453,15 @@ fn spread_holds(items: &mut Items) -> bool {
         items.entry(path).and_modify(|item| item.is_held = true);
     }
     !stuck.is_empty()
+}
+
+fn note_writers(items: &mut Items) {
+    let writers = writers::of_all_files();
+    for item in
+        items.values_mut().filter(|it| it.is_due() && !matches!(it.supply, Some(Supply::Itself)))
+    {
+        item.writer = file(item.found).and_then(|found| writers.get(&found.identity).copied());
+    }
 }
 
 fn settle_needless_folders(items: &mut Items) {

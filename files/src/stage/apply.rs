@@ -4,12 +4,13 @@ use std::collections::{BTreeSet, HashSet};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
-use super::folder;
 use super::index::Slot;
 use super::state::State;
-use crate::class::Class;
+use super::{folder, layers};
+use crate::class::{Class, Classifier};
 use crate::restore::Want;
-use crate::rules::prefixes;
+use crate::restore::survey::file;
+use crate::rules::{GIT, Rules, prefixes};
 use crate::tree::{as_path, join, split};
 use crate::{Entry, Error, Extent, beneath};
 
@@ -71,17 +72,54 @@ fn is_as_seen(upper: BorrowedFd, path: &[u8], slot: &Slot) -> bool {
     })
 }
 
-/// The generated folders with changes, each by its outermost path.
+/// Has an apply carry the generated folders into which the stage has moved other files, and gives those folders.
+pub fn admit_moves(state: &mut State) -> BTreeSet<Vec<u8>> {
+    let pending = |extent| state.index.pending(extent).map(|(path, slot)| (path, *slot));
+    let removed = pending(Extent::Ordinary).filter(|(_, slot)| file(slot.now).is_none());
+    let removed: HashSet<_> =
+        removed.filter_map(|(_, slot)| file(slot.base)).map(|it| (it.size, it.mtime)).collect();
+    let upper = std::fs::File::open(folder::layers(&state.stage.dir).upper).ok();
+    let Some(upper) = upper.filter(|_| !removed.is_empty()) else { return BTreeSet::new() };
+    // `mv` copies a folder with its files' times. It renames a file, which the overlay then marks as a copy.
+    let has_arrived = |path: &[u8], slot: &Slot| {
+        let (folder, name) = split(path);
+        let is_copy = || {
+            beneath::open_folder(&upper, &join(b".", folder))
+                .is_ok_and(|folder| layers::is_copy(folder.as_fd(), name))
+        };
+        file(slot.now).is_some_and(|now| {
+            removed.contains(&(now.size, now.mtime)) || (slot.base.is_none() && is_copy())
+        })
+    };
+    let withheld: Vec<_> = pending(Extent::All).filter(|(_, slot)| slot.withheld).collect();
+    let arrivals = withheld.iter().filter(|(path, slot)| has_arrived(path, slot));
+    let folders =
+        arrivals.map(|(path, _)| withheld_folder(&mut state.classifier, &state.rules, path));
+    let folders: BTreeSet<_> =
+        folders.filter(|folder| split(folder).1 != GIT).map(<[u8]>::to_vec).collect();
+    for (path, slot) in &withheld {
+        if prefixes(path).any(|it| folders.contains(it)) {
+            state.index.set(path, Some(Slot { withheld: false, ..*slot }));
+        }
+    }
+    folders
+}
+
+/// The outermost generated folder or `.git` above a path.
+fn withheld_folder<'a>(classifier: &mut Classifier, rules: &Rules, path: &'a [u8]) -> &'a [u8] {
+    let is_withheld = |folder: &&[u8]| {
+        matches!(classifier.folder(rules, folder).class, Class::Generated | Class::Repository)
+    };
+    prefixes(path).find(is_withheld).unwrap_or(path)
+}
+
+/// The folders whose changes are applied only on request.
 pub fn withheld(state: &mut State) -> Vec<PathBuf> {
     let mut folders = BTreeSet::new();
     for (path, _) in state.index.pending(Extent::All).filter(|(_, slot)| slot.withheld) {
-        let is_withheld = |folder: &&[u8]| {
-            matches!(
-                state.classifier.folder(&state.rules, folder).class,
-                Class::Generated | Class::Repository
-            )
-        };
-        folders.insert(as_path(prefixes(&path).find(is_withheld).unwrap_or(&path)).to_owned());
+        folders.insert(
+            as_path(withheld_folder(&mut state.classifier, &state.rules, &path)).to_owned(),
+        );
     }
     folders.into_iter().collect()
 }

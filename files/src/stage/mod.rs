@@ -126,11 +126,11 @@ impl Stage {
     }
 
     /// Whether there is nothing to apply, not even an empty folder.
-    pub async fn is_empty(&self) -> Result<bool, Error> {
-        self.work(|stage| {
+    pub async fn is_empty(&self, extent: Extent) -> Result<bool, Error> {
+        self.work(move |stage| {
             let state = stage.current(Lock::try_take(&stage.dir)?)?;
             Ok(state.is_none_or(|state| {
-                state.closed.is_empty() && state.index.pending(Extent::Ordinary).next().is_none()
+                state.closed.is_empty() && state.index.pending(extent).next().is_none()
             }))
         })
         .await
@@ -142,6 +142,7 @@ impl Stage {
     pub async fn plan_apply(&self, extent: Extent) -> Result<Restore, Error> {
         self.work(move |stage| {
             let mut state = stage.current(Lock::wait(&stage.dir)?)?;
+            let guarded = state.as_mut().map(apply::admit_moves).unwrap_or_default();
             let wants = state
                 .as_ref()
                 .map(|state| apply::wants(state, extent))
@@ -155,7 +156,7 @@ impl Stage {
             drop(state);
             let mut restore =
                 restore::plan(Arc::clone(&stage.shared), Root::Path(stage.workdir.clone()), wants)?;
-            (restore.syncs, restore.withheld) = (true, withheld);
+            (restore.syncs, restore.withheld, restore.guarded) = (true, withheld, guarded);
             Ok(restore)
         })
         .await

@@ -228,8 +228,10 @@ impl<'a, 's> Walk<'a, 's> {
             self.state.rules.learn_unreadable(&self.path);
             return false;
         }
-        if self.state.classifier.folder(&self.state.rules, &self.path).class != Class::Generated {
-            let lower = view.lower.filter(|_| !(self.learning && masks));
+        let lower = view.lower.filter(|_| !(self.learning && masks));
+        if self.state.classifier.folder(&self.state.rules, &self.path).class != Class::Generated
+            || lower.is_some_and(|lower| beneath::status(lower, GIT).is_ok())
+        {
             self.learn(View { upper: view.upper.filter(|_| self.learning), lower });
         }
         true

@@ -71,6 +71,10 @@ impl Store {
             .ok_or_else(|| Error::NotKept { session: session.into(), turn })
     }
 
+    pub fn has_turn(&self, session: &str, turn: u32) -> bool {
+        self.turn_path(session, turn).is_ok_and(|path| path.exists())
+    }
+
     /// The edits of all of a session's kept turns that can be read, in no order.
     pub fn kept_edits(&self, session: &str) -> Result<impl Iterator<Item = Edit> + use<>, Error> {
         let files = files_in(&self.session_dir(session)?);

@@ -10,6 +10,8 @@ mod bench;
 mod calls;
 mod cost;
 mod diff;
+mod generated;
+mod in_use;
 mod kept;
 mod mess;
 mod outside;

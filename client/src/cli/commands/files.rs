@@ -29,11 +29,23 @@ pub(super) async fn diff(
     if form == Form::Whole && !terminal.screen.setup.json {
         request.patch = Some(patch_options(&client, &request.session, &mut terminal.screen).await?);
     }
-    let (mut changes, mut patch) = (client.diff_with(request).await?, Patch::new(form));
+    let (mut changes, mut patch) = (client.diff_with(request.clone()).await?, Patch::new(form));
     while let Some(change) = changes.try_next().await.map_err(Failure::midway)? {
         patch.show(&change, &mut terminal.screen);
         if terminal.screen.is_full() {
             terminal.flush().await?;
+        }
+    }
+    if patch.is_empty() && !all && !terminal.screen.setup.json {
+        // A patch is written as it is read, so its first piece costs little.
+        let patch = Some(PatchOptions { text_only: true, repository: None });
+        let mut others = client.diff_with(DiffRequest { all: true, patch, ..request }).await?;
+        if others.try_next().await.map_err(Failure::midway)?.is_some() {
+            warn(
+                "only ignored or generated folders changed; --all shows them",
+                &mut terminal.screen,
+            );
+            return Ok(());
         }
     }
     patch.finish(&mut terminal.screen);

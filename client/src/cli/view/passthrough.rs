@@ -41,6 +41,9 @@ impl Passthrough {
             Some(Kind::Network(attempt)) if !attempt.reason.is_empty() => {
                 complaint(&attempt.reason, screen)
             }
+            Some(Kind::Notice(notice)) if notice.code == "not_kept" => {
+                complaint(&notice.message, screen)
+            }
             Some(Kind::Notice(notice)) if notice.code == "evicted" && screen.setup.err_terminal => {
                 complaint(&notice.message, screen)
             }

@@ -83,6 +83,10 @@ impl Patch {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.files == 0
+    }
+
     /// Why `git apply` will not make the tree from what was shown.
     pub fn shortfall(&self) -> Option<String> {
         if self.bytes >= APPLY_LIMIT {

@@ -2,7 +2,7 @@
 
 use cavvy::v1::{ChangeKind, PlannedChange};
 
-use super::{json, words};
+use super::{json, warn, words};
 use crate::terminal::escape;
 use crate::terminal::screen::{Screen, Stream, Style};
 
@@ -21,6 +21,10 @@ impl Plan {
     }
 
     pub fn show(&mut self, change: &PlannedChange, screen: &mut Screen) {
+        if change.left_out {
+            let path = &change.path;
+            return warn(&format!("the changes in {path}/ would be left out"), screen);
+        }
         self.changes += usize::from(!change.unrestorable);
         self.left += usize::from(change.unrestorable);
         self.conflicts += usize::from(!change.conflict.is_empty() && !change.unrestorable);

@@ -52,13 +52,13 @@ async fn a_lost_journal_overwrites_nothing() {
 #[tokio::test]
 async fn clear_leaves_nothing() {
     let staged = Staged::new("chmod 750 .; echo a > a");
-    assert!(staged.stage().is_empty().await.unwrap());
+    assert!(staged.stage().is_empty(Extent::Ordinary).await.unwrap());
     assert!(!staged.dir.exists());
     assert_eq!(staged.stage().prepare().await.unwrap().upper.metadata().unwrap().mode(), 0o40750);
     let deep = "d/".repeat(600);
     let script = format!("mkdir -p {deep} shut/in; ln -s $PWD/a shut/l; chmod 0 shut/in shut");
     staged.turn(&script).await;
-    assert!(!staged.stage().is_empty().await.unwrap());
+    assert!(!staged.stage().is_empty(Extent::Ordinary).await.unwrap());
     for _ in 0..2 {
         staged.stage().clear().await.unwrap();
         staged.person(r#"test "$(ls .. | xargs)" = "store work"; test "$(ls)" = a"#);

@@ -45,7 +45,7 @@ async fn check_turn(staged: &mut Staged, random: &mut Rng) {
     pending.files = files;
     staged.fixture.verify(&snapshot(&staged.real), &replay, &pending).await;
     let is_same = pending.files.is_empty() && modes == folders(&staged.real);
-    assert_eq!(staged.stage().is_empty().await.unwrap(), is_same);
+    assert_eq!(staged.stage().is_empty(Extent::Ordinary).await.unwrap(), is_same);
     staged.unmount().await;
 }
 

@@ -48,7 +48,7 @@ async fn a_later_turn_starts_from_the_earlier_one() {
     staged.checked_turn("mkdir n; echo n > n/n; echo 2 > a; rm -r d").await;
     let script = "rm -r n; echo a > a; mkdir -p d/e; echo x > d/x; echo y > d/e/y";
     assert_eq!(lines(&staged.checked_turn(script).await), ["M a", "A d/e/y", "A d/x", "D n/n"]);
-    assert!(staged.stage().is_empty().await.unwrap());
+    assert!(staged.stage().is_empty(Extent::Ordinary).await.unwrap());
 }
 
 #[tokio::test]
@@ -158,7 +158,7 @@ async fn a_generated_folder_has_its_base_when_a_later_turn_lists_it() {
     let mut staged = Staged::new("mkdir node_modules; echo m > node_modules/m");
     assert_eq!(staged.turn("touch node_modules/m").await.files, []);
     let run = staged.start(Scope::All).await;
-    assert!(staged.stage().is_empty().await.unwrap());
+    assert!(staged.stage().is_empty(Extent::Ordinary).await.unwrap());
     run.sh("rm -r node_modules").await;
     assert_eq!(lines(&run.finish().await), ["D node_modules/m"]);
     staged.checked_apply().await;

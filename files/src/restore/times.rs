@@ -1,0 +1,45 @@
+//! Decides which restored files keep their own time.
+//!
+//! A source file gets the current time, so that builds see it as changed. Build output must not, or it would seem
+//! newer than sources that it was not made from.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+
+use super::place::{Ground, ancestors};
+use crate::Scope;
+use crate::rules::Rules;
+
+/// How ELF files, static libraries, Java classes and WebAssembly modules begin.
+const COMPILED: [&[u8; 4]; 4] = [b"\x7fELF", b"!<ar", b"\xca\xfe\xba\xbe", b"\0asm"];
+
+/// The ignore rules of a folder, which are read as they are needed.
+pub struct Ignores<'a> {
+    ground: &'a Ground,
+    rules: Rules,
+    learnt: HashSet<Vec<u8>>,
+}
+
+impl<'a> Ignores<'a> {
+    pub fn of(ground: &'a Ground) -> Self {
+        Self { ground, rules: Rules::above(ground.path(), Scope::Default), learnt: HashSet::new() }
+    }
+
+    pub fn has_file(&mut self, path: &[u8]) -> bool {
+        for folder in [&b""[..]].into_iter().chain(ancestors(path)) {
+            if self.learnt.insert(folder.to_vec())
+                && let Ok(open) = self.ground.folder(folder)
+            {
+                self.rules.learn_from(open.as_fd(), folder);
+            }
+        }
+        self.rules.ignores_file(path)
+    }
+}
+
+pub fn is_compiled(file: &File) -> bool {
+    let mut start = [0; 4];
+    file.read_exact_at(&mut start, 0).is_ok() && COMPILED.contains(&&start)
+}
