@@ -5,6 +5,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use cavvy_files::{Intent, Verdict};
 use rustix::io::retry_on_intr;
@@ -16,6 +17,8 @@ use crate::plan::WorkdirView;
 
 /// More than two paths of the greatest length, each with a mount's part before it.
 const MAX_MESSAGE: usize = 20 << 10;
+/// How long a message is polled for. Waking a thread on an idle processor costs more than most answers take.
+const SPIN: Duration = Duration::from_micros(150);
 
 pub struct Writes(OwnedFd);
 
@@ -55,8 +58,15 @@ pub(crate) fn send(socket: &OwnedFd, message: &impl Serialize) -> io::Result<()>
 
 pub(crate) fn receive<T: DeserializeOwned>(socket: &OwnedFd) -> io::Result<T> {
     let mut bytes = Vec::with_capacity(MAX_MESSAGE);
-    retry_on_intr(|| {
-        net::recv(socket, rustix::buffer::spare_capacity(&mut bytes), RecvFlags::empty())
-    })?;
+    let mut recv =
+        |flags| net::recv(socket, rustix::buffer::spare_capacity(&mut bytes), flags).map(drop);
+    let began = Instant::now();
+    while recv(RecvFlags::DONTWAIT).is_err() {
+        if began.elapsed() > SPIN {
+            retry_on_intr(|| recv(RecvFlags::empty()))?;
+            break;
+        }
+        std::thread::yield_now();
+    }
     postcard::from_bytes(&bytes).map_err(io::Error::other)
 }

@@ -4,17 +4,20 @@
 //! read once, and what is checked is the copy or the open file that is then used.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{IoSliceMut, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
 use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::io::{Errno, Result};
 
 pub(super) const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 /// Nearly every path is shorter, and reading less is faster.
 const SHORT_PATH: usize = 256;
+/// The smallest page size.
+const PAGE: usize = 4096;
 
 pub(in crate::inside) struct Caller {
     pub id: u64,
@@ -34,9 +37,16 @@ impl Caller {
 
     /// Up to `limit` bytes from where an argument points.
     pub(in crate::inside) fn bytes(&self, index: usize, limit: usize) -> Result<Vec<u8>> {
-        let memory = File::open(self.own("mem")).map_err(|_| Errno::PERM)?;
-        let mut bytes = vec![0; limit];
-        let length = memory.read_at(&mut bytes, self.arguments[index]).map_err(|_| Errno::FAULT)?;
+        let (mut bytes, base) = (vec![0; limit], self.arguments[index] as usize);
+        // A short string may end just before memory that cannot be read, and a piece is read whole or not at all.
+        let first = limit.min(PAGE - base % PAGE);
+        let pieces = [(base, first), (base.wrapping_add(first), limit - first)];
+        let length = process_vm_readv(
+            Pid::from_raw(self.thread as i32),
+            &mut [IoSliceMut::new(&mut bytes)],
+            &pieces.map(|(base, len)| RemoteIoVec { base, len }),
+        )
+        .map_err(|errno| Errno::from_raw_os_error(errno as i32))?;
         bytes.truncate(length);
         Ok(bytes)
     }
