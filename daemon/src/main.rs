@@ -11,6 +11,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 /// The async threads mostly wait, and each costs memory in an idle daemon.
 const MAX_THREADS: usize = 4;
 
+#[global_allocator]
+static ALLOCATOR: cavvy_sandbox::Allocator = cavvy_sandbox::Allocator;
+
 /// Runs coding agents in sandboxed workdirs. It stays in the foreground, and logs to standard error.
 ///
 /// SIGHUP reloads the configuration, and SIGTERM gives running turns some time to end. Under systemd
@@ -107,6 +110,7 @@ fn run(args: Args) -> anyhow::Result<ExitCode> {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     cavvyd::start_logging();
+    cavvy_sandbox::Allocator::configure();
 
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
     // A thread for blocking work stops ten seconds after the last of it.

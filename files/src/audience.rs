@@ -18,6 +18,10 @@ pub struct Audience {
     /// Recordings that wait for their baseline.
     pub waiting: Vec<Sender>,
     pub members: Vec<Member>,
+    /// The edits of the pass under way, each with the end of its path in `paths`. They are held back, so that the
+    /// halves of a rename arrive together, and in two blocks, so that they leave no gaps in the index's memory.
+    edits: Vec<(usize, Option<Entry>, Option<Entry>)>,
+    paths: Vec<u8>,
 }
 
 /// A recording that has its baseline.
@@ -26,14 +30,18 @@ pub struct Member {
     pub sieve: Sieve,
     /// Everything since the baseline, unless it is reported live.
     pub net: Ledger,
-    /// The edits of the pass under way. They are held back, so that the halves of a rename arrive together.
-    fresh: Ledger,
     told_store_full: bool,
 }
 
 impl Audience {
     pub fn new(log: Option<Log>) -> Audience {
-        Audience { log, waiting: Vec::new(), members: Vec::new() }
+        Audience {
+            log,
+            waiting: Vec::new(),
+            members: Vec::new(),
+            edits: Vec::new(),
+            paths: Vec::new(),
+        }
     }
 
     /// Gives the waiting recordings the index as it stands for their baseline.
@@ -44,7 +52,6 @@ impl Audience {
                 sender,
                 sieve: Sieve::new(Arc::clone(rules)),
                 net: Ledger::default(),
-                fresh: Ledger::default(),
                 told_store_full: false,
             });
         }
@@ -52,9 +59,17 @@ impl Audience {
 
     pub fn publish(&mut self) -> Result<(), Error> {
         self.log.as_mut().map(Log::flush).transpose()?;
-        for member in self.members.iter_mut().filter(|member| !member.fresh.is_empty()) {
-            let fresh = std::mem::take(&mut member.fresh);
+        let (edits, paths) = (std::mem::take(&mut self.edits), std::mem::take(&mut self.paths));
+        for member in &mut self.members {
+            let (mut fresh, mut start) = (Ledger::default(), 0);
+            for &(end, before, after) in &edits {
+                let path = &paths[std::mem::replace(&mut start, end)..end];
+                if member.sieve.admits(path, before.or(after)) {
+                    fresh.add(path, before, after);
+                }
+            }
             match self.log {
+                _ if fresh.is_empty() => {}
                 Some(_) => member.sender.post(|mail| mail.deliver(fresh)),
                 None if member.net.is_empty() => member.net = fresh,
                 None => member.net.append(&fresh),
@@ -88,10 +103,9 @@ impl Listener for Audience {
         before: Option<Entry>,
         after: Option<Entry>,
     ) -> Result<(), Error> {
-        for member in &mut self.members {
-            if member.sieve.admits(path, before.or(after)) {
-                member.fresh.add(path, before, after);
-            }
+        if !self.members.is_empty() {
+            self.paths.extend(path);
+            self.edits.push((self.paths.len(), before, after));
         }
         self.log.as_mut().map_or(Ok(()), |log| log.edit(path, before, after))
     }

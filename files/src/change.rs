@@ -70,9 +70,9 @@ pub struct Change {
     pub size: u64,
     pub diff: Diff,
     /// What was at `path`, or at `from` for a rename.
-    pub before: Option<Entry>,
+    pub before: Option<Box<Entry>>,
     /// What is at `path` now.
-    pub after: Option<Entry>,
+    pub after: Option<Box<Entry>>,
 }
 
 /// What happened to a file.

@@ -12,7 +12,9 @@ use crate::{Content, Entry, Kind};
 
 /// The first and the last entry of each path that was edited.
 #[derive(Default)]
-pub struct Ledger(BTreeMap<Vec<u8>, (Option<Entry>, Option<Entry>)>);
+pub struct Ledger(BTreeMap<Vec<u8>, Box<Sides>>);
+
+type Sides = (Option<Entry>, Option<Entry>);
 
 /// A change to a file, before its diff is made. It has at least one side.
 pub struct Delta {
@@ -34,15 +36,15 @@ pub struct Sieve {
 
 impl Ledger {
     pub fn add(&mut self, path: &[u8], before: Option<Entry>, after: Option<Entry>) {
-        let sides = self.0.entry(path.to_vec()).or_insert((before, None));
+        let sides = self.0.entry(path.to_vec()).or_insert_with(|| (before, None).into());
         sides.1 = after;
-        if *sides == (None, None) {
+        if **sides == (None, None) {
             self.0.remove(path);
         }
     }
 
     pub fn append(&mut self, later: &Ledger) {
-        later.0.iter().for_each(|(path, (before, after))| self.add(path, *before, *after));
+        later.0.iter().for_each(|(path, sides)| self.add(path, sides.0, sides.1));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -51,7 +53,7 @@ impl Ledger {
 
     /// Whether any edit is more than a new time or inode.
     pub fn has_changes(&self) -> bool {
-        self.0.values().any(|sides| match sides {
+        self.0.values().any(|sides| match &**sides {
             (Some(a), Some(b)) => a.mode != b.mode || !a.same_content(b),
             _ => true,
         })
@@ -63,8 +65,8 @@ impl Ledger {
 
     /// One edit for each path that differs.
     pub fn into_edits(self) -> Vec<Edit> {
-        let changed = self.0.into_iter().filter(|(_, (before, after))| !alike(*before, *after));
-        changed.map(|(path, (before, after))| Edit::new(path, before, after)).collect()
+        let changed = self.0.into_iter().filter(|(_, sides)| !alike(sides.0, sides.1));
+        changed.map(|(path, sides)| Edit::new(path, sides.0, sides.1)).collect()
     }
 
     /// The changes to files, in the order of their paths.
@@ -74,37 +76,37 @@ impl Ledger {
         deltas
     }
 
-    /// The changes to files. Those that free a path come first, since a folder may need it.
     pub fn into_replayable(self) -> Vec<Delta> {
-        let (mut gone, mut new, mut modified, mut renamed) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for (path, (before, after)) in self.0 {
-            let side = |entry: Option<Entry>| {
-                entry
-                    .filter(|entry| !entry.is_folder())
-                    .map(|entry| Side { path: path.clone(), entry })
-            };
-            match (side(before), side(after)) {
-                (Some(a), Some(b))
-                    if a.entry.mode == b.entry.mode && a.entry.same_content(&b.entry) => {}
-                (before @ Some(_), after @ Some(_)) => modified.push(Delta { before, after }),
-                (Some(before), None) => gone.push(Some(before)),
-                (None, Some(after)) => new.push(Some(after)),
-                (None, None) => {}
-            }
-        }
-        pair(&mut gone, &mut new, &mut renamed, |entry| Some(entry.identity));
-        pair(&mut gone, &mut new, &mut renamed, |entry| {
-            Some(entry.content).filter(|content| {
-                entry.size > 0 && !matches!(content, Content::Unknown | Content::Hidden)
-            })
-        });
-        let deleted =
-            gone.into_iter().flatten().map(|side| Delta { before: Some(side), after: None });
-        let created =
-            new.into_iter().flatten().map(|side| Delta { before: None, after: Some(side) });
-        deleted.chain(renamed).chain(modified).chain(created).collect()
+        replayable(self.0.into_iter().map(|(path, sides)| (path, *sides)))
     }
+}
+
+/// The changes to files, from one edit for each path. Those that free a path come first, since a folder may need it.
+pub fn replayable(edits: impl Iterator<Item = (Vec<u8>, Sides)>) -> Vec<Delta> {
+    let (mut gone, mut new, mut modified, mut renamed) =
+        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for (path, (before, after)) in edits {
+        let side = |entry: Option<Entry>| {
+            entry.filter(|entry| !entry.is_folder()).map(|entry| Side { path: path.clone(), entry })
+        };
+        match (side(before), side(after)) {
+            (Some(a), Some(b))
+                if a.entry.mode == b.entry.mode && a.entry.same_content(&b.entry) => {}
+            (before @ Some(_), after @ Some(_)) => modified.push(Delta { before, after }),
+            (Some(before), None) => gone.push(Some(before)),
+            (None, Some(after)) => new.push(Some(after)),
+            (None, None) => {}
+        }
+    }
+    pair(&mut gone, &mut new, &mut renamed, |entry| Some(entry.identity));
+    pair(&mut gone, &mut new, &mut renamed, |entry| {
+        Some(entry.content).filter(|content| {
+            entry.size > 0 && !matches!(content, Content::Unknown | Content::Hidden)
+        })
+    });
+    let deleted = gone.into_iter().flatten().map(|side| Delta { before: Some(side), after: None });
+    let created = new.into_iter().flatten().map(|side| Delta { before: None, after: Some(side) });
+    deleted.chain(renamed).chain(modified).chain(created).collect()
 }
 
 /// Makes a rename of each deletion and creation that have the same type and key.

@@ -9,7 +9,8 @@ use tokio::time::Instant;
 use crate::class::Class;
 use crate::contents::Contents;
 use crate::entry::alike;
-use crate::ledger::{Delta, Ledger, Side};
+use crate::ledger::{Delta, Side, replayable};
+use crate::restore::survey::file;
 use crate::store::log::Log;
 use crate::store::turns::Edit;
 use crate::tree::as_path;
@@ -51,27 +52,21 @@ impl<'a> Renderer<'a> {
     }
 
     pub fn outcome(&mut self, summary: Summary) -> Outcome {
-        let (mut ledger, mut deltas) = (Ledger::default(), Vec::new());
-        for edit in summary.edits.iter().filter(|edit| edit.class == Class::Ordinary) {
-            match edit.before.zip(edit.after) {
-                // Only its owner or its extended attributes changed.
-                Some((before, after)) if alike(edit.before, edit.after) && !after.is_folder() => {
-                    let side = |entry| Some(Side { path: edit.path.clone(), entry });
-                    deltas.push(Delta { before: side(before), after: side(after) });
-                }
-                Some(_) | None => ledger.add(&edit.path, edit.before, edit.after),
-            }
+        let listed = || summary.edits.iter().filter(|edit| edit.class == Class::Ordinary);
+        let mut deltas = replayable(listed().map(|it| (it.path.clone(), (it.before, it.after))));
+        // Of these, only the owner or the extended attributes changed.
+        for edit in listed().filter(|edit| alike(edit.before, edit.after)) {
+            let side = |entry| file(entry).map(|entry| Side { path: edit.path.clone(), entry });
+            let (before, after) = (side(edit.before), side(edit.after));
+            deltas.extend(after.is_some().then_some(Delta { before, after }));
         }
-        let mut deltas = if deltas.is_empty() {
-            ledger.into_replayable()
-        } else {
-            deltas.into_iter().chain(ledger.into_replayable()).collect()
-        };
         deltas.sort_unstable_by(|a, b| a.latest().path.cmp(&b.latest().path));
         let paths = |paths: &[Vec<u8>]| paths.iter().map(|path| as_path(path).into()).collect();
+        let mut files: Vec<_> = deltas.into_iter().map(|delta| self.change(&delta)).collect();
+        files.shrink_to_fit();
         Outcome {
             late: Vec::new(),
-            files: deltas.into_iter().map(|delta| self.change(&delta)).collect(),
+            files,
             folders: summary.counts,
             skipped: paths(&summary.skipped),
             outside: paths(&summary.outside),
@@ -87,7 +82,7 @@ impl<'a> Renderer<'a> {
     pub fn change(&mut self, delta: &Delta) -> Change {
         let latest = delta.latest();
         let [before, after] =
-            [&delta.before, &delta.after].map(|side| side.as_ref().map(|it| it.entry));
+            [&delta.before, &delta.after].map(|side| side.as_ref().map(|it| it.entry.into()));
         let patch = if self.is_secret(delta) { Err(Omitted::Hidden) } else { self.patch(delta) };
         Change {
             path: as_path(&latest.path).into(),

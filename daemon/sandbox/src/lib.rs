@@ -37,7 +37,7 @@ pub use layout::{HOME, OWN, Spec, is_system_path};
 pub use limits::Limits;
 pub use plan::{Access, Cache, Command, Mount, Stage};
 pub use sys::{
-    close_inherited_descriptors, has_writers, landlock_abi, peer_groups, release_free_memory,
-    take_passed_descriptor,
+    Allocator, close_inherited_descriptors, has_writers, landlock_abi, peer_groups,
+    release_free_memory, take_passed_descriptor,
 };
 pub use writes::Writes;

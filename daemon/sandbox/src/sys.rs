@@ -1,5 +1,6 @@
 //! The system calls that no safe wrapper offers. This is the project's only `unsafe` code.
 
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -106,8 +107,8 @@ pub(crate) fn unshare_umask() -> io::Result<()> {
 /// about another user's file, or on a file system without leases.
 pub fn has_writers(file: BorrowedFd<'_>) -> Option<bool> {
     const F_SETSIG: i32 = 10;
-    // SAFETY: These requests take an integer and touch no memory. Neither nix nor rustix wraps them.
     let set = |request, value: i32| {
+        // SAFETY: These requests take an integer and touch no memory. Neither nix nor rustix wraps them.
         check(unsafe { libc::fcntl(file.as_raw_fd(), request, value) }.into())
     };
     // A writer that comes during the lease has this process signalled. SIGIO would end it.
@@ -319,5 +320,54 @@ pub fn release_free_memory() {
     // SAFETY: It takes the allocator's locks, and touches no memory that is in use.
     unsafe {
         libc::malloc_trim(0);
+    }
+}
+
+/// The system's allocator, which gives unused pages back whenever a very large block comes or goes.
+///
+/// Such a block cannot reuse the gaps between small ones. A turn with many files would otherwise
+/// hold the memory of all its steps at once.
+pub struct Allocator;
+
+impl Allocator {
+    /// Has large blocks mapped apart from the heap. By itself, glibc stops that once one is freed.
+    pub fn configure() {
+        #[cfg(target_env = "gnu")]
+        // SAFETY: It only sets a number of the allocator's, under its lock.
+        unsafe {
+            libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        }
+    }
+
+    fn release_for(size: usize) {
+        if size >= 8 << 20 {
+            release_free_memory();
+        }
+    }
+}
+
+// SAFETY: Every call is passed on unchanged, and the release does not allocate.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        Self::release_for(layout.size());
+        // SAFETY: The caller's promises are those that this call needs.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: As above.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        Self::release_for(size);
+        // SAFETY: As above.
+        unsafe { System.realloc(block, layout, size) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: As above.
+        unsafe { System.dealloc(block, layout) };
+        Self::release_for(layout.size());
     }
 }

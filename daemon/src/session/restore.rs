@@ -3,8 +3,8 @@
 //! Each is tracked like any other turn. That is what lets an undo be undone, and what lists the
 //! files of one that a crash cut short.
 
-use std::collections::HashSet;
 use std::path::PathBuf;
+use std::pin::pin;
 
 use cavvy_files::{Extent, Files, Force, Globs, Keeping, Recording, Restore, Root, Step, Update};
 use cavvy_policy::{FileChange, Phase, Subject};
@@ -26,6 +26,8 @@ use crate::refusal::{Reason, Refusal};
 
 /// How many files a refusal or a note names.
 const NAMED_FILES: usize = 20;
+/// The changes of a larger operation are journaled as it goes, and do not wait in memory for its end.
+const MANY_FILES: usize = 10_000;
 const OVERLAP: &str =
     "the turn overlapped another in the same folder, so this change may be the other's";
 const CRASH: &str = "the turn was cut short, so this change may have been made by someone else";
@@ -286,7 +288,10 @@ impl Operation {
 
         let recording = driven.recording.insert(record(worker, plan, self.action, cancel).await?);
         let keeper = recording.keeper().ok_or_else(|| untracked("the recording has no keeper"))?;
-        let count = steps.len();
+        // There may be very many, and the note names only a few.
+        let (count, paths) = (steps.len(), steps.into_iter().map(|step| step.path));
+        let mut first: Vec<_> = paths.take(NAMED_FILES).collect();
+        first.shrink_to_fit();
         if !restore.withheld().is_empty() {
             let (code, what) = match self.action {
                 Action::Apply => (
@@ -302,13 +307,9 @@ impl Operation {
             worker.log.push(super::events::notice(code, format!("{what}: {names}")));
         }
         let tell = |worker: &mut Worker, how: &str, left: &[PathBuf]| {
-            let (Action::Undo { turn, .. }, false) = (self.action, steps.is_empty()) else {
-                return;
-            };
-            let left: HashSet<_> = left.iter().collect();
-            let names = list(&quoted(
-                steps.iter().map(|step| &step.path).filter(|path| !left.contains(path)),
-            ));
+            let (Action::Undo { turn, .. }, 1..) = (self.action, count) else { return };
+            let named = quoted(first.iter().filter(|path| !left.contains(path)));
+            let names = lines(with_rest(named, count.saturating_sub(left.len())));
             worker.log.save_note(&format!("{earlier}The user undid turn {turn}, so these files {how} as they were before it:{names}\n"));
         };
         tell(worker, "may be", &[]);
@@ -316,10 +317,20 @@ impl Operation {
 
         let stop = [cancel.clone(), services.halting.clone()];
         let force = if self.force { Force::Yes } else { Force::No };
-        let restored = restore
-            .run(force, keeper, move || stop.iter().any(CancellationToken::is_cancelled))
-            .await
-            .map_err(Ending::error)?;
+        let mut run = pin!(
+            restore.run(force, keeper, move || stop.iter().any(CancellationToken::is_cancelled))
+        );
+        let mut reports = count > MANY_FILES;
+        let restored = loop {
+            tokio::select! {
+                restored = &mut run => break restored.map_err(Ending::error)?,
+                // A failure comes up again at the turn's end, and must not cut the restore short.
+                update = recording.next(), if reports => reports = match update {
+                    Ok(update) => worker.push_batched(update).await.is_ok(),
+                    Err(_) => false,
+                },
+            }
+        };
         driven.left = restored.left;
         if restored.stopped {
             return Err(if cancel.is_cancelled() { cancelled() } else { interrupted() });
@@ -430,11 +441,19 @@ fn quoted<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Vec<String> {
 }
 
 fn list(items: &[String]) -> String {
-    first_few(items).iter().map(|item| format!("\n  {item}")).collect()
+    lines(first_few(items))
+}
+
+fn lines(items: Vec<String>) -> String {
+    items.iter().map(|item| format!("\n  {item}")).collect()
 }
 
 fn first_few(items: &[String]) -> Vec<String> {
-    let more =
-        (items.len() > NAMED_FILES).then(|| format!("and {} more", items.len() - NAMED_FILES));
-    items.iter().take(NAMED_FILES).cloned().chain(more).collect()
+    with_rest(items.iter().take(NAMED_FILES).cloned().collect(), items.len())
+}
+
+fn with_rest(mut named: Vec<String>, total: usize) -> Vec<String> {
+    let rest = total.saturating_sub(named.len());
+    named.extend((rest > 0).then(|| format!("and {rest} more")));
+    named
 }

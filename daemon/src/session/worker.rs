@@ -27,8 +27,8 @@ use crate::options::{Options, Permissions};
 use crate::refusal::Refusal;
 use crate::state::Moment;
 
-/// How many events one write holds when a turn ends with many unreported changes.
-const LATE_BATCH: usize = 1024;
+/// How many events one write holds when many changes wait to be reported.
+const UPDATE_BATCH: usize = 1024;
 
 /// An accepted turn.
 pub struct Job {
@@ -404,12 +404,15 @@ impl Worker {
         // The undo comes first, since the journal may have no room for the events.
         let changes = Changes::keep(&self.services, &self.session, self.log.turn(), outcome).await;
         for update in late {
-            self.log.push_update(update);
-            if self.log.pending_events() >= LATE_BATCH {
-                self.publish().await.map_err(|error| error.to_string())?;
-            }
+            self.push_batched(update).await.map_err(|error| error.to_string())?;
         }
         Ok(changes)
+    }
+
+    /// Journals one of very many updates.
+    pub async fn push_batched(&mut self, update: Update) -> Result<(), journal::Error> {
+        self.log.push_update(update);
+        if self.log.pending_events() >= UPDATE_BATCH { self.publish().await } else { Ok(()) }
     }
 }
 

@@ -30,8 +30,11 @@ const LINK_BYTES: u64 = 16 << 10;
 /// Moved files are not destroyed. So much of them is stored all the same, for diffs.
 const MOVED_BYTES: u64 = 32 << 20;
 
+/// Boxed, since a map that is filled in order leaves half of its room unused.
+pub type Touches = BTreeMap<Vec<u8>, Box<Touch>>;
+
 pub struct Record {
-    pub touches: BTreeMap<Vec<u8>, Touch>,
+    pub touches: Touches,
     /// The paths that have to be looked at, or reported.
     pub pending: HashMap<Vec<u8>, Pending>,
     /// Files that someone else wrote between two of the turn's own changes, by the name that an undo gives them.
@@ -229,7 +232,7 @@ impl Record {
     }
 
     fn apply(&mut self, keeper: &Inner, affected: Affected) {
-        let take = |touch: &mut Touch| {
+        let take = |touch: &mut Box<Touch>| {
             let closed = keeper.writer.closed();
             (
                 touch.now.take(),
@@ -472,9 +475,9 @@ impl Record {
                     "the turn has touched twice as many names as files.max_files allows",
                 ));
             }
-            None => self.first_touch(keeper, path, &found, carried),
+            None => self.first_touch(keeper, path, &found, carried).into(),
             Some(touch) if touch.writers == Writers::Closed && differ(touch.now, current) => {
-                self.after_outsider(keeper, path, touch, &found)
+                self.after_outsider(keeper, path, *touch, &found).into()
             }
             Some(mut touch) => {
                 touch.update(current);

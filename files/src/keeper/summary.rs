@@ -1,13 +1,13 @@
 //! Turns a keeper's record into the turn's net edits, at its end or after a crash.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use rustix::fs::FileType;
 
-use super::record::{FirstTouch, Origin, Touch, Writers, differ, entry_of};
+use super::record::{FirstTouch, Origin, Touch, Touches, Writers, differ, entry_of};
 use super::{Inner, Writer};
 use crate::attributes::Attributes;
 use crate::class::{Class, Counter};
@@ -136,10 +136,10 @@ pub fn recover(shared: &Arc<Shared>, found: TurnLog) -> Result<Summary, Error> {
         });
         Touch { first, now, shared, set_attributes: true, ..Touch::default() }
     };
-    let touches: BTreeMap<_, _> = touches
+    let touches: Touches = touches
         .into_iter()
         .map(|(path, first)| (look(&path, first), path))
-        .map(|(touch, path)| (path, touch))
+        .map(|(touch, path)| (path, touch.into()))
         .collect();
     let outside =
         touches.iter().filter(|(_, touch)| touch.shared).map(|(path, _)| path.clone()).collect();
@@ -148,7 +148,7 @@ pub fn recover(shared: &Arc<Shared>, found: TurnLog) -> Result<Summary, Error> {
 
 fn net(
     ground: &Ground,
-    touches: BTreeMap<Vec<u8>, Touch>,
+    touches: Touches,
     rescued: Vec<(Vec<u8>, FirstTouch)>,
     is_restore: bool,
     mut log: Log,

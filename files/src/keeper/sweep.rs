@@ -186,7 +186,7 @@ impl Sweeper<'_> {
             else {
                 return false;
             };
-            (touch.clone(), pending.since)
+            (Touch::clone(touch), pending.since)
         };
         let earlier = touch.now;
         let access = if purpose == Purpose::End { Access::Search } else { Access::Look };
@@ -215,7 +215,7 @@ impl Sweeper<'_> {
         let next_look = now + ((now - since) / 2).clamp(SETTLE, OPEN_WAIT);
         if let Some(until) = wait {
             pending.due = if is_open { next_look } else { until };
-            *known = touch;
+            **known = touch;
             return is_listed
                 && purpose == Purpose::Question
                 && !alike(resolve(earlier), resolve(known.now));
@@ -239,7 +239,7 @@ impl Sweeper<'_> {
         {
             record.touches.remove(path);
         } else {
-            *known = touch;
+            **known = touch;
         }
         false
     }

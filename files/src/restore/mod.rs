@@ -222,5 +222,5 @@ fn by_path(list: impl IntoIterator<Item = Want>) -> Result<Wants, Error> {
         }
         wants.insert(path, want.into());
     }
-    Ok(wants)
+    Ok(wants.into_iter().collect())
 }

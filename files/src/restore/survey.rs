@@ -113,7 +113,8 @@ pub fn survey<'a>(
         note_writers(&mut items);
     }
     super::room::check_disk(ground, &items)?;
-    Ok(items)
+    // A map that is built at once takes half the room.
+    Ok(items.into_iter().collect())
 }
 
 pub fn steps(items: &Items) -> Vec<Step> {

@@ -81,7 +81,9 @@ async fn a_mapping_that_is_still_open_is_followed_into_the_next_turns() {
             let outcome = finish(run.recording).await;
             let mut kept = Vec::new();
             for change in &outcome.files {
-                kept.push(fixture.files.contents(&change.before.unwrap()).await.unwrap().unwrap());
+                kept.push(
+                    fixture.files.contents(change.before.as_ref().unwrap()).await.unwrap().unwrap(),
+                );
             }
             assert_eq!(kept, Vec::from_iter(expected), "{file_bytes}");
             assert_eq!(names(&outcome.held), ["a"]);

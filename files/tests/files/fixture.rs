@@ -191,7 +191,8 @@ impl Fixture {
                 assert!(old.is_some(), "{change:?}");
             }
             if let Some(entry) = &change.after {
-                let is_unwritten = change.before.is_some_and(|it| it.content == entry.content);
+                let is_unwritten =
+                    change.before.as_ref().is_some_and(|it| it.content == entry.content);
                 let unwritten = old.filter(|_| is_unwritten).map(|(_, bytes)| bytes);
                 let bytes = self.files.contents(entry).await.unwrap().or(unwritten);
                 let bytes = bytes.unwrap_or_else(|| panic!("{change:?} has no contents"));

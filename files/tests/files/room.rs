@@ -16,7 +16,10 @@ fn capped(bytes: u64) -> Limits {
 async fn sides(fixture: &Fixture, outcome: &Outcome) -> [bool; 2] {
     let has =
         async |side: Option<_>| fixture.files.contents(&side.unwrap()).await.unwrap().is_some();
-    [has(outcome.files[0].before).await, has(outcome.files[0].after).await]
+    [
+        has(outcome.files[0].before.as_deref().copied()).await,
+        has(outcome.files[0].after.as_deref().copied()).await,
+    ]
 }
 
 /// Runs a test again with its scratch folders on a disk of 128 MiB. Says whether this is that run.

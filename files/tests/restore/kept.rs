@@ -80,7 +80,7 @@ async fn a_turn_of_version_1_is_still_undone() {
     let edits = outcome
         .files
         .iter()
-        .map(|it| (it.path.as_os_str().as_encoded_bytes(), it.before, it.after));
+        .map(|it| (it.path.as_os_str().as_encoded_bytes(), it.before.clone(), it.after.clone()));
     let mut record = postcard::to_extend(&edits.collect::<Vec<_>>(), vec![1]).unwrap();
     record.extend(blake3::hash(&record).as_bytes());
     std::fs::write(fixture.store.join("turns/s/1.turn"), record).unwrap();

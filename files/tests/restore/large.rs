@@ -46,7 +46,7 @@ async fn an_append_is_kept_as_the_old_length_and_hash() {
     let fixture = Fixture::with(small_store(), "seq 9000 > log");
     let (first, old) = (fixture.tree(), std::fs::read(fixture.work.join("log")).unwrap());
     let outcome = fixture.kept_turn(1, "echo more >> log").await;
-    let before = outcome.files[0].before.unwrap();
+    let before = outcome.files[0].before.clone().unwrap();
     assert_eq!(before.content, Content::Hashed(blake3::hash(&old).into()));
     assert_eq!((before.size, outcome.unrestorable), (old.len() as u64, vec![]));
     assert!(fixture.files.usage().await.unwrap().total < 1000);

@@ -77,3 +77,16 @@ fn rm_removes_a_sessions_contents_and_spares_those_of_others() {
     undo(&world, &other);
     assert_eq!(world.read("data/small").unwrap(), "small\n");
 }
+
+#[test]
+fn an_undo_of_very_many_files_reports_each_once() {
+    let world = super::project(super::Mode::Namespaces);
+    let turn = world.exec("mkdir many; cd many; seq 10100 | xargs touch").turn().succeeded();
+    let undone = super::undo(&world, &turn);
+    let paths = undone.all("file_change").into_iter().map(|it| it["path"].to_string());
+    let mut paths: Vec<_> = paths.collect();
+    paths.sort();
+    assert!(paths.windows(2).all(|pair| pair[0] != pair[1]));
+    assert_eq!(paths.len(), 10_100);
+    world.shell("! test -e many");
+}
