@@ -94,7 +94,11 @@ impl Classifier {
             Class::Repository => path == b".git/index",
             Class::Ignored | Class::Generated => true,
         };
-        if needs_index && self.is_tracked(rules, path, area) { Area::default() } else { area }
+        if needs_index && self.is_tracked(rules, path, area.top(path)) {
+            Area::default()
+        } else {
+            area
+        }
     }
 
     /// The area of a change. A name that is a file on either side counts as a file.
@@ -111,8 +115,9 @@ impl Classifier {
         self.last.1
     }
 
-    fn is_tracked(&mut self, rules: &Rules, path: &[u8], area: Area) -> bool {
-        let Some((top, inside)) = rules.repository_of(&self.workdir, area.top(path), path) else {
+    /// Whether the nearest repository above `top`, which is the path or a folder above it, tracks the file.
+    pub fn is_tracked(&mut self, rules: &Rules, path: &[u8], top: &[u8]) -> bool {
+        let Some((top, inside)) = rules.repository_of(&self.workdir, top, path) else {
             return false;
         };
         let key = top.as_os_str().as_encoded_bytes().to_vec();

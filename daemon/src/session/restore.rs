@@ -3,6 +3,7 @@
 //! Each is tracked like any other turn. That is what lets an undo be undone, and what lists the
 //! files of one that a crash cut short.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::pin::pin;
 
@@ -286,6 +287,12 @@ impl Operation {
             return Ok(Ending::new(StopReason::Done, "the turn changed no file"));
         };
 
+        // What the agent left running would go on writing to the files that are replaced.
+        let held = worker.runtime.iter().filter(|_| !staged).flat_map(|runtime| &runtime.held);
+        let held: HashSet<_> = held.collect();
+        if steps.iter().any(|step| held.contains(&step.path)) {
+            worker.cool_down().await;
+        }
         let recording = driven.recording.insert(record(worker, plan, self.action, cancel).await?);
         let keeper = recording.keeper().ok_or_else(|| untracked("the recording has no keeper"))?;
         // There may be very many, and the note names only a few.

@@ -274,21 +274,25 @@ fn limit_undo(edits: &mut [Edit], carried: &[bool], wrecked: &HashSet<Vec<u8>>) 
     let (left, arrived) = (sides(|edit| edit.before), sides(|edit| edit.after));
     let is_moved =
         |key| left.get(&key).zip(arrived.get(&key)).is_some_and(|(from, to)| *from || *to);
-    // A folder that the turn made has to go, with the generated ones in it.
     let is_new_folder = |edit: &&Edit| {
         edit.class != Class::Generated
             && folder(edit.before).is_none()
             && folder(edit.after).is_some()
     };
-    let made: HashSet<_> =
-        edits.iter().filter(is_new_folder).map(|edit| edit.path.clone()).collect();
+    let made = edits.iter().filter(is_new_folder).map(|it| (it.path.clone(), it.before.is_some()));
+    let was_file: HashMap<_, _> = made.collect();
+    // A folder in the place of a file has to go with all that it holds. A new Python package could still be
+    // imported if its bytecode kept it from going.
+    let is_in_the_way = |path: &[u8]| {
+        let is_bytecode = prefixes(path).any(|it| split(it).1 == b"__pycache__");
+        prefixes(path).any(|it| was_file.get(it).is_some_and(|was_file| *was_file || is_bytecode))
+    };
     for edit in edits {
         edit.undone = match edit.class {
             Class::Ordinary | Class::Ignored => true,
             Class::Generated if key(edit.before).is_some_and(is_moved) => true,
             Class::Generated => {
-                let has_to_go = key(edit.after).is_some_and(is_moved)
-                    || prefixes(&edit.path).any(|it| made.contains(it));
+                let has_to_go = key(edit.after).is_some_and(is_moved) || is_in_the_way(&edit.path);
                 edit.before = edit.before.filter(|it| it.is_folder() || !has_to_go);
                 has_to_go
             }

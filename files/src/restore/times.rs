@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 
 use super::place::{Ground, ancestors};
 use crate::Scope;
+use crate::class::Classifier;
 use crate::rules::Rules;
 
 /// How ELF files, static libraries, Java classes and WebAssembly modules begin.
@@ -19,12 +20,14 @@ const COMPILED: [&[u8; 4]; 4] = [b"\x7fELF", b"!<ar", b"\xca\xfe\xba\xbe", b"\0a
 pub struct Ignores<'a> {
     ground: &'a Ground,
     rules: Rules,
+    classifier: Classifier,
     learnt: HashSet<Vec<u8>>,
 }
 
 impl<'a> Ignores<'a> {
     pub fn of(ground: &'a Ground) -> Self {
-        Self { ground, rules: Rules::above(ground.path(), Scope::Default), learnt: HashSet::new() }
+        let rules = Rules::above(ground.path(), Scope::Default);
+        Self { ground, rules, classifier: Classifier::new(ground.path()), learnt: HashSet::new() }
     }
 
     pub fn has_file(&mut self, path: &[u8]) -> bool {
@@ -35,7 +38,9 @@ impl<'a> Ignores<'a> {
                 self.rules.learn_from(open.as_fd(), folder);
             }
         }
+        // A stage has no path at which to find the index.
         self.rules.ignores_file(path)
+            && (self.ground.is_overlay() || !self.classifier.is_tracked(&self.rules, path, path))
     }
 }
 

@@ -75,7 +75,7 @@ fn is_as_seen(upper: BorrowedFd, path: &[u8], slot: &Slot) -> bool {
 /// Has an apply carry the generated folders into which the stage has moved other files, and gives those folders.
 pub fn admit_moves(state: &mut State) -> BTreeSet<Vec<u8>> {
     let pending = |extent| state.index.pending(extent).map(|(path, slot)| (path, *slot));
-    let removed = pending(Extent::Ordinary).filter(|(_, slot)| file(slot.now).is_none());
+    let removed = pending(Extent::Ordinary);
     let removed: HashSet<_> =
         removed.filter_map(|(_, slot)| file(slot.base)).map(|it| (it.size, it.mtime)).collect();
     let upper = std::fs::File::open(folder::layers(&state.stage.dir).upper).ok();

@@ -66,6 +66,9 @@ impl<'a> State<'a> {
             (state.since, state.ended) = (turn.began, turn.ended);
             state.turn = Some((turn.began, turn.start));
         }
+        let store = &stage.shared.store;
+        state.rules.guarded =
+            store.guarded(&stage.workdir).map_err(Error::io("read", store.dir()))?;
         Ok(Some(state))
     }
 
@@ -73,7 +76,7 @@ impl<'a> State<'a> {
     pub fn catch_up(&mut self) -> Result<(), Error> {
         let learning = self.turn.is_none();
         if learning {
-            self.rules = Rules::above(&self.stage.workdir, Scope::Default);
+            self.renew_rules(Scope::Default);
         }
         let mut walk = Walk::new(self, None);
         walk.learning = learning;
@@ -85,11 +88,17 @@ impl<'a> State<'a> {
         if !self.ended {
             self.catch_up()?;
         }
-        self.rules = Rules::above(&self.stage.workdir, scope);
+        self.renew_rules(scope);
         self.classifier = Classifier::new(&self.stage.workdir);
         // What only the new rules enter may have been touched by any turn.
         self.since = self.created;
         Ok(())
+    }
+
+    fn renew_rules(&mut self, scope: Scope) {
+        let guarded = std::mem::take(&mut self.rules.guarded);
+        self.rules = Rules::above(&self.stage.workdir, scope);
+        self.rules.guarded = guarded;
     }
 
     pub fn begin(&mut self, began: i64) -> Result<(), Error> {

@@ -8,6 +8,7 @@ use super::{Mode, listing, project, stage, undo};
 fn what_a_stage_moves_into_a_generated_folder_is_applied_and_then_kept() {
     for (script, path, text) in [
         ("mv notes .cache/; echo agent >> .cache/notes", ".cache/notes", "mine\nagent\n"),
+        ("mv notes .cache/; echo new > notes", ".cache/notes", "mine\n"),
         ("mv data .cache/", ".cache/data/small", "small\n"),
     ] {
         let world = project(Mode::Namespaces);
@@ -17,6 +18,9 @@ fn what_a_stage_moves_into_a_generated_folder_is_applied_and_then_kept() {
         assert!(applied.notices("not_applied").concat().ends_with(": \".tox\""));
         undo(&world, &world.exec("rm -r .cache").turn().succeeded());
         assert_eq!((world.read(path), world.read(".tox/new")), (Some(text.into()), None));
+        let later = stage(&world, &format!("echo later > {path}"));
+        world.cavvy(["apply", later.session()]).turn().succeeded();
+        assert_eq!(world.read(path).unwrap(), "later\n");
     }
 }
 
@@ -64,7 +68,7 @@ fn a_checkout_in_a_generated_folder_is_kept_and_applied() {
 }
 
 #[test]
-fn a_folder_that_the_turn_made_goes_with_its_caches() {
+fn a_package_that_the_turn_made_goes_with_its_bytecode() {
     let world = project(Mode::Namespaces);
     let before = listing(&world);
     let script =
@@ -75,4 +79,12 @@ fn a_folder_that_the_turn_made_goes_with_its_caches() {
         undo(&world, &turn);
         assert_eq!(&listing(&world), expected);
     }
+}
+
+#[test]
+fn a_generated_folder_that_the_turn_copied_elsewhere_stays_there() {
+    let world = project(Mode::Namespaces);
+    world.write("old/.cache/model", "costly\n");
+    undo(&world, &world.exec("cp -a old new; rm -r old").turn().succeeded());
+    assert_eq!(world.read("new/.cache/model").unwrap(), "costly\n");
 }

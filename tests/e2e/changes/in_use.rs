@@ -2,7 +2,7 @@
 
 use cavvy_tests::fixture::{Cli, assert_mentions};
 
-use super::{Mode, project, stage, undo};
+use super::{Mode, again, project, stage, undo};
 
 #[test]
 fn a_file_that_a_program_is_writing_is_a_conflict() {
@@ -48,4 +48,25 @@ fn restored_build_output_does_not_pass_for_fresh() {
     world.shell("make; sleep 0.02");
     undo(&world, &turn);
     assert_mentions(&stale(), &["z.js", "z.o"]);
+}
+
+#[test]
+fn a_tracked_file_is_a_source_whatever_the_ignore_rules_say() {
+    let world = project(Mode::Namespaces);
+    world.shell("echo '*.h' >> .gitignore; echo 1 > config.h; git add -f config.h");
+    let turn = world.exec("echo 2 > config.h").turn().succeeded();
+    world.shell("touch built; sleep 0.02");
+    undo(&world, &turn);
+    world.shell("test config.h -nt built");
+}
+
+in_both_modes!(a_writer_that_the_agent_left_running_is_stopped);
+fn a_writer_that_the_agent_left_running_is_stopped(mode: Mode) {
+    let world = project(mode);
+    let script = "exec 3>dev.log; sleep 600 >&3 2>&3 & echo $! > \"${TMPDIR:-/tmp}/server\"";
+    let turn = world.exec(script).args(["--keep"]).turn().succeeded();
+    let look = "! test -e \"${TMPDIR:-/tmp}/server\"";
+    undo(&world, &turn);
+    assert_eq!(world.read("dev.log"), None);
+    again(&world, turn.session(), look);
 }
