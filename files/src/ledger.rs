@@ -116,6 +116,9 @@ fn pair<K: Hash + Eq>(
     renamed: &mut Vec<Delta>,
     key: impl Fn(&Entry) -> Option<K>,
 ) {
+    if new.is_empty() {
+        return;
+    }
     let key = |side: &Option<Side>| {
         side.as_ref()
             .and_then(|side| Some((side.entry.file_type().as_raw_mode(), key(&side.entry)?)))

@@ -211,15 +211,13 @@ impl Recording {
             self.rendered.iter().for_each(|change| renderer.charge(change));
             let mut outcome = renderer.outcome(summary);
             outcome.logs.extend(log);
-            let deltas = self.waiting.drain(..).chain(mail.changes.into_replayable());
-            let changes =
-                self.rendered.drain(..).chain(deltas.map(|delta| renderer.change(&delta)));
-            outcome.late = mail
-                .notices
-                .into_iter()
-                .map(Update::Notice)
-                .chain(changes.map(Update::Change))
-                .collect();
+            // There may be very many, so each takes the room of its delta.
+            let mut deltas = mail.changes.into_replayable();
+            deltas.splice(..0, self.waiting.drain(..));
+            outcome.late =
+                deltas.into_iter().map(|it| Update::Change(renderer.change(&it))).collect();
+            let notices = mail.notices.into_iter().map(Update::Notice);
+            outcome.late.splice(..0, notices.chain(self.rendered.drain(..).map(Update::Change)));
             Ok(outcome)
         })
         .await
