@@ -162,6 +162,11 @@ impl Files {
         off_thread(move || shared.store.collect()).await
     }
 
+    /// Whether a recording of very many files is running. It blocks.
+    pub fn has_large_recording(&self) -> bool {
+        self.shared.store.has_large_recording()
+    }
+
     /// The bytes of one side of a [`Change`] (a link's are its target), if the store has them.
     pub async fn contents(&self, entry: &Entry) -> Result<Option<Vec<u8>>, Error> {
         let (shared, entry) = (self.shared(), *entry);

@@ -18,6 +18,8 @@ use crate::state::Moment;
 
 /// A sweep follows a session's close, but not sooner than this after the last one.
 const LEAST_PAUSE: Duration = Duration::from_secs(60);
+/// How many such pauses a collection waits for a very large turn, to whose memory it would add.
+const MAX_DELAYS: u32 = 5;
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 const SESSIONS_PER_SWEEP: u32 = 10_000;
 
@@ -26,6 +28,12 @@ pub async fn run(sessions: Sessions) {
     loop {
         if let Err(refusal) = sweep(&sessions).await {
             tracing::warn!("cannot remove old sessions: {refusal}");
+        }
+        for _ in 0..MAX_DELAYS {
+            let files = services.files.clone();
+            if blocking(move || files.has_large_recording()).await {
+                tokio::time::sleep(LEAST_PAUSE).await;
+            }
         }
         collect(services).await;
         tokio::time::sleep(LEAST_PAUSE).await;

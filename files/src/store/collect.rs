@@ -15,6 +15,8 @@ use crate::{Entry, Error, Usage, lock};
 const RECORD_SHARE: u64 = 16;
 /// A collection that has to give up an undo frees this fraction more, so that the next is not due at once.
 const SLACK_SHARE: u64 = 32;
+/// A log of this size belongs to a recording of many thousand files.
+const LARGE_LOG_BYTES: u64 = 8 << 20;
 
 /// The room that a collection is to make.
 #[derive(Clone, Copy, Default)]
@@ -55,6 +57,15 @@ impl Store {
         result.and(self.measure()).map_err(Error::io("clean up the file store in", &self.dir))
     }
 
+    pub fn has_large_recording(&self) -> bool {
+        let is_large =
+            |number| self.log_path(number).metadata().is_ok_and(|it| it.len() > LARGE_LOG_BYTES);
+        numbered(&self.logs(), "log")
+            .unwrap_or_default()
+            .into_iter()
+            .any(|number| self.is_pinned(number) && is_large(number))
+    }
+
     /// Removes the logs that no recording uses.
     pub fn remove_unused_logs(&self) -> Result<(), Error> {
         let remove = || {
@@ -74,11 +85,7 @@ impl Store {
                     sessions.entry(turns::identify(&path).unwrap_or_default().0).or_default();
                 marks.total += metadata.len();
                 let edits = turns::read(&path)?.unwrap_or_default();
-                self.take(
-                    edits.iter().flat_map(|edit| [edit.before, edit.after]),
-                    Budget::ANY,
-                    marks,
-                );
+                self.take(edits.flat_map(|edit| [edit.before, edit.after]), Budget::ANY, marks);
             }
             self.measure()?;
             let sessions =
@@ -130,7 +137,7 @@ impl Store {
         for_diffs.into_iter().try_for_each(|number| mark_log(number, &mut marks).map(drop))?;
         for (path, _) in &kept {
             let edits = turns::read(path)?.unwrap_or_default();
-            self.take(edits.iter().flat_map(|edit| [edit.before, edit.after]), budget, &mut marks);
+            self.take(edits.flat_map(|edit| [edit.before, edit.after]), budget, &mut marks);
         }
         unused_logs.into_iter().try_for_each(|number| mark_log(number, &mut marks).map(drop))?;
         Ok(marks.named)
@@ -165,11 +172,7 @@ impl Store {
             false
         } else {
             marks.add(size, size);
-            self.take(
-                edits.iter().filter(|edit| edit.undone).map(|edit| edit.before),
-                budget,
-                marks,
-            )
+            self.take(edits.filter(|edit| edit.undone).map(|edit| edit.before), budget, marks)
         };
         if !is_whole {
             lock(&self.evicted).extend(turns::identify(path));

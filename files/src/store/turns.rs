@@ -68,6 +68,7 @@ impl Store {
         let path = self.turn_path(session, turn)?;
         read(&path)
             .map_err(Error::io("read", &path))?
+            .map(Vec::from_iter)
             .ok_or_else(|| Error::NotKept { session: session.into(), turn })
     }
 
@@ -115,25 +116,46 @@ impl Store {
     }
 }
 
+/// The edits of a record, which are decoded one at a time.
+#[derive(Default)]
+pub(super) struct Edits {
+    bytes: Vec<u8>,
+    /// How many of the bytes at the end are still to be decoded.
+    left: usize,
+}
+
+impl Iterator for Edits {
+    type Item = Edit;
+
+    fn next(&mut self) -> Option<Edit> {
+        let rest = &self.bytes[self.bytes.len() - self.left..];
+        let (edit, rest) = if *self.bytes.first()? == VERSION {
+            postcard::take_from_bytes(rest).ok()?
+        } else {
+            let ((path, before, after), rest): (OlderEdit, _) =
+                postcard::take_from_bytes(rest).ok()?;
+            (Edit::new(path, before, after), rest)
+        };
+        self.left = rest.len();
+        Some(edit)
+    }
+}
+
 /// Gives nothing if the file is missing, damaged or of an unknown version.
-pub(super) fn read(path: &Path) -> io::Result<Option<Vec<Edit>>> {
-    let decode = |bytes: Vec<u8>| {
+pub(super) fn read(path: &Path) -> io::Result<Option<Edits>> {
+    let check = |mut bytes: Vec<u8>| {
         let (body, hash) = bytes.split_last_chunk::<32>()?;
-        match body.split_first().filter(|_| blake3::hash(body) == *hash)? {
-            (&VERSION, edits) => postcard::from_bytes(edits).ok(),
-            (1, edits) => {
-                let edits: Vec<OlderEdit> = postcard::from_bytes(edits).ok()?;
-                Some(
-                    edits
-                        .into_iter()
-                        .map(|(path, before, after)| Edit::new(path, before, after))
-                        .collect(),
-                )
-            }
-            _ => None,
-        }
+        let (1 | VERSION, list) = body.split_first().map(|(version, list)| (*version, list))?
+        else {
+            return None;
+        };
+        (blake3::hash(body) == *hash).then_some(())?;
+        let (_count, edits) = postcard::take_from_bytes::<usize>(list).ok()?;
+        let (length, left) = (body.len(), edits.len());
+        bytes.truncate(length);
+        Some(Edits { bytes, left })
     };
-    Ok(unless_missing(fs::read(path))?.and_then(decode))
+    Ok(unless_missing(fs::read(path))?.and_then(check))
 }
 
 /// The session and the turn whose record has this path.
