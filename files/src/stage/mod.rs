@@ -14,6 +14,7 @@ mod state;
 mod turn;
 mod walk;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -60,7 +61,13 @@ impl Stage {
             shared.hidden.within(workdir)?;
             folder::create(dir, workdir)?;
             folder::copy_mode(dir, workdir)?;
-            Ok(folder::layers(dir))
+            // The keeper of the upper folder has to keep what that of the workdir would.
+            let (store, layers) = (&shared.store, folder::layers(dir));
+            let guard = |folders: BTreeSet<Vec<u8>>| {
+                store.guard(&layers.upper, folders.iter().map(Vec::as_slice).collect())
+            };
+            store.guarded(workdir).and_then(guard).map_err(Error::io("write to", store.dir()))?;
+            Ok(layers)
         })
         .await
     }
