@@ -124,6 +124,11 @@ impl Keeper {
         }
     }
 
+    /// Says that a draft for this path is about to be made, so that a recovery can remove it.
+    pub(crate) fn note_draft(&self, path: &[u8]) -> std::io::Result<()> {
+        Ok(lock(&self.0.record).note_draft(path)?)
+    }
+
     /// Makes a change of the daemon's own.
     pub(crate) fn change<T>(
         &self,

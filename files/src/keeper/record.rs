@@ -205,9 +205,18 @@ impl Record {
             }
         };
         affected.is_copied = verdict == Verdict::CopyFirst;
-        // The record is on disk before the change is, so that a crash loses neither.
+        self.flush().map(|()| verdict)
+    }
+
+    pub fn note_draft(&mut self, path: &[u8]) -> Result<()> {
+        self.log.as_mut().ok_or(Errno::ROFS)?.add(&log::Record::Draft(path));
+        self.flush()
+    }
+
+    /// The record is on disk before the change is, so that a crash loses neither.
+    fn flush(&mut self) -> Result<()> {
         let flushed = self.log.as_mut().map_or(Ok(()), Log::flush);
-        flushed.map(|()| verdict).map_err(|error| self.refuse(Errno::NOSPC, &error.to_string()))
+        flushed.map_err(|error| self.refuse(Errno::NOSPC, &error.to_string()))
     }
 
     /// Says whether the sweeping thread has to be woken.
@@ -311,7 +320,7 @@ impl Record {
         }
         let may_search = self.touches[path].first.area_as_file().class != Class::Generated;
         let Some(names) = self.links.all_names(&keeper.ground, path, &status, may_search) else {
-            return Ok(Verdict::CopyFirst);
+            return self.note_draft(path).map(|()| Verdict::CopyFirst);
         };
         for name in names.into_iter().filter(|name| name != path) {
             if let Some((place, status)) = self.touch(keeper, &name, false)?.filter(|_| writes) {

@@ -16,6 +16,7 @@ use crate::feed::Sender;
 use crate::look::Looker;
 use crate::outcome::Summary;
 use crate::restore::compare::same_bytes;
+use crate::restore::fresh::draft_path;
 use crate::restore::place::{Access, Ground};
 use crate::restore::survey::folder;
 use crate::rules::{has_generated_name, is_marker, prefixes};
@@ -97,10 +98,20 @@ pub fn summarize(
     summary
 }
 
-/// The edits of a turn that a crash cut short. The caller has a lease.
+/// The edits of a turn that a crash cut short, once its drafts are removed. The caller has a lease.
 pub fn recover(shared: &Arc<Shared>, found: TurnLog) -> Result<Summary, Error> {
-    let TurnLog { workdir, touches, rescued, written_at, is_restore, log } = found;
+    let TurnLog { workdir, touches, rescued, drafted, written_at, is_restore, log } = found;
     let ground = Ground::open(Arc::clone(shared), Root::Path(workdir))?;
+    // A touched one is a file that the agent has given such a name.
+    let drafts = drafted.into_iter().map(|path| draft_path(&path));
+    for draft in drafts.filter(|draft| !touches.contains_key(draft)) {
+        match ground.unlink(&draft) {
+            Err(errno) if !beneath::is_gone(errno) => {
+                tracing::warn!(%errno, "cannot remove a draft")
+            }
+            Ok(()) | Err(_) => {}
+        }
+    }
     let (mut looker, store) = (Looker::new(shared, &ground.hidden), &shared.store);
     let originals = touches
         .values()

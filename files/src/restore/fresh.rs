@@ -14,6 +14,7 @@ use super::place::{Place, set_mode};
 use crate::Entry;
 use crate::attributes::Attributes;
 use crate::beneath::{self, proc_path};
+use crate::tree::{join, split};
 
 /// Starts the name that a file has on its way into place. Such a file is never the only copy of anything.
 const DRAFT_PREFIX: &str = ".cavvy-draft-";
@@ -204,8 +205,13 @@ pub fn adopt(new: impl AsFd, place: &Place) {
     }
 }
 
-/// It follows from the final name, so that the next restore finds a leftover without listing the folder.
-pub fn draft_name(name: &[u8]) -> Vec<u8> {
+/// It follows from the final path, so that a leftover is found without listing the folder.
+pub fn draft_path(path: &[u8]) -> Vec<u8> {
+    let (folder, name) = split(path);
+    join(folder, &draft_name(name))
+}
+
+fn draft_name(name: &[u8]) -> Vec<u8> {
     tagged(DRAFT_PREFIX, name)
 }
 

@@ -15,7 +15,7 @@ use super::times::Ignores;
 use super::{Force, Restored};
 use crate::attributes::Attributes;
 use crate::store::Stored;
-use crate::tree::{as_path, join, split};
+use crate::tree::{as_path, join};
 use crate::{Content, Entry, Error, Intent, Keeper, beneath};
 
 /// Stands for a path that someone has changed since the survey. It is left and named.
@@ -54,8 +54,7 @@ impl<'a> Performance<'a> {
         let items = self.items;
         let due = || items.iter().filter(|(_, item)| item.is_due());
         for (path, _) in items.iter().filter(|(_, item)| item.has_draft) {
-            let draft = join(split(path).0, &fresh::draft_name(split(path).1));
-            self.attempt(path, |this| this.unlink(&draft))?;
+            self.attempt(path, |this| Ok(this.ground.unlink(&fresh::draft_path(path))?))?;
         }
         let moving: HashSet<_> = moves(items).map(|(from, _)| from).collect();
         for (path, item) in due().filter(|(path, _)| !moving.contains(&path[..])) {
@@ -223,11 +222,6 @@ impl<'a> Performance<'a> {
         })
     }
 
-    fn unlink(&self, path: &[u8]) -> io::Result<()> {
-        let place = self.ground.place(path, Access::Write)?;
-        Ok(fs::unlinkat(&place.folder, &*place.name, AtFlags::empty())?)
-    }
-
     fn remove_file(&self, path: &[u8], item: &Item) -> io::Result<()> {
         let place = self.ground.place(path, Access::Write)?;
         if self.check(&place, item)?.is_some() {
@@ -247,7 +241,7 @@ impl<'a> Performance<'a> {
         if result == Err(Errno::NOTEMPTY) {
             let names = names_in(self.ground, &place, Access::Search).unwrap_or_default();
             for name in names.iter().filter(|name| fresh::is_draft(name)) {
-                self.unlink(&join(path, name))?;
+                self.ground.unlink(&join(path, name))?;
                 result = remove();
             }
         }
@@ -290,6 +284,7 @@ impl<'a> Performance<'a> {
         let place = self.ground.place(path, Access::Write)?;
         let store = &self.ground.shared.store;
         let metadata = |fresh: &Fresh| self.metadata(path, item, wanted, fresh.is_compiled());
+        self.keeper.note_draft(path)?;
         let fresh = match &item.supply {
             Some(Supply::Itself) => return self.finish_in_place(path, &place, item, item.found),
             Some(Supply::Source(source, verified)) => {
@@ -357,6 +352,7 @@ impl<'a> Performance<'a> {
                         mtime: Some(entry.mtime),
                         attributes: Some(&own),
                     };
+                    self.keeper.note_draft(&path)?;
                     let fresh = Fresh::copy(&place, &source)?;
                     self.keeper
                         .change(&Intent::Replace(path.clone()), || fresh.install(metadata, None))?;
@@ -402,6 +398,7 @@ impl<'a> Performance<'a> {
         }
         // The change would reach its other names too, which may be anywhere.
         if now.linked {
+            self.keeper.note_draft(path)?;
             let fresh = Fresh::copy(place, place)?;
             self.keeper
                 .change(&Intent::Replace(path.into()), || fresh.install(metadata, Some(&status)))?;

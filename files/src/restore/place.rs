@@ -130,6 +130,12 @@ impl Ground {
         beneath::open_folder(&self.root, &join(b".", path))
     }
 
+    /// Removes a file without keeping it, which is only right for a draft.
+    pub fn unlink(&self, path: &[u8]) -> Result<()> {
+        let place = self.place(path, Access::Write)?;
+        fs::unlinkat(&place.folder, &*place.name, AtFlags::empty())
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -9,13 +9,13 @@ use rustix::fs::{FileType, Statx};
 use rustix::io::Errno;
 
 use super::compare::{self, Likeness};
-use super::fresh::{draft_name, is_draft, parked_name};
+use super::fresh::{draft_path, is_draft, parked_name};
 use super::place::{Access, Ground, HIDDEN, Loan, Place, ancestors};
 use super::{Step, Want, Wants, writers};
 use crate::attributes::Attributes;
 use crate::entry::alike;
 use crate::store::{Stored, room_of};
-use crate::tree::{as_path, join, split};
+use crate::tree::{as_path, join};
 use crate::{Content, Entry, Error, Kind, beneath};
 
 /// The mode of a folder that no want describes, before the umask.
@@ -195,8 +195,8 @@ impl<'a> Survey<'a> {
             item.block("Its folder cannot be written.");
         }
         if let Some(wanted) = file(wanted) {
-            let draft = join(split(path).0, &draft_name(split(path).1));
-            item.has_draft = matches!(self.ground.find(&draft, self.access), Ok(Some(_)));
+            item.has_draft =
+                matches!(self.ground.find(&draft_path(path), self.access), Ok(Some(_)));
             if item.is_due() && item.supply.is_none() {
                 (item.supply, item.new_bytes) =
                     self.supply(path, want, &wanted).map_or((None, 0), |it| (Some(it.0), it.1));

@@ -49,6 +49,8 @@ pub enum Record<'a> {
     Touch(&'a [u8], FirstTouch),
     /// Someone else's version of a file, and the name under which an undo brings it back.
     Rescue(&'a [u8], FirstTouch),
+    /// A new file for this path may be lying beside it, under a draft's name.
+    Draft(&'a [u8]),
 }
 
 /// Keeps a log from collection.
@@ -75,6 +77,8 @@ pub struct TurnLog {
     pub is_restore: bool,
     pub touches: BTreeMap<Vec<u8>, FirstTouch>,
     pub rescued: Vec<(Vec<u8>, FirstTouch)>,
+    /// The paths for which a draft was begun.
+    pub drafted: Vec<Vec<u8>>,
     /// The time of the last record, in nanoseconds since 1970.
     pub written_at: i64,
     pub log: Log,
@@ -170,7 +174,8 @@ impl Log {
 
     /// Adds a record that the next flush writes.
     pub fn add(&mut self, record: &Record) {
-        if matches!(record, Record::Touch(..)) && !std::mem::replace(&mut self.has_reserve, true) {
+        let is_change = matches!(record, Record::Touch(..) | Record::Draft(_));
+        if is_change && !std::mem::replace(&mut self.has_reserve, true) {
             // On a full disk there is nothing to set aside.
             _ = rustix::fs::fallocate(
                 &self.file,
@@ -237,17 +242,19 @@ impl Baseline {
     /// Reads on from the bookmark, in the log of a turn.
     pub fn into_turn(self) -> Result<TurnLog, Error> {
         let Baseline { workdir, log, .. } = self;
-        let (mut is_restore, mut touches, mut rescued) = (false, BTreeMap::new(), Vec::new());
+        let (mut is_restore, mut touches) = (false, BTreeMap::new());
+        let (mut rescued, mut drafted) = (Vec::new(), Vec::new());
         let read = log.store.read_log(log.number, u64::MAX, |record| match record {
             Record::Turn(found) => is_restore = found,
             Record::Touch(path, first) => _ = touches.insert(path.to_vec(), first),
             Record::Rescue(path, first) => rescued.push((path.to_vec(), first)),
+            Record::Draft(path) => drafted.push(path.to_vec()),
             Record::Workdir(_) | Record::Rules(_) | Record::Set(..) => {}
         });
         let metadata =
             read.and_then(|_| log.file.metadata()).map_err(|cause| log.failure(cause))?;
         let written_at = metadata.mtime() * 1_000_000_000 + metadata.mtime_nsec();
-        Ok(TurnLog { workdir, is_restore, touches, rescued, written_at, log })
+        Ok(TurnLog { workdir, is_restore, touches, rescued, drafted, written_at, log })
     }
 }
 
@@ -261,7 +268,9 @@ impl Store {
             Record::Rules(found) => sources = *found,
             // Only damage breaks the order of records, and the digest shows that.
             Record::Set(path, entry) => _ = tree.replay(path, entry),
-            Record::Turn(_) | Record::Touch(..) | Record::Rescue(..) => is_of_turn = true,
+            Record::Turn(_) | Record::Touch(..) | Record::Rescue(..) | Record::Draft(_) => {
+                is_of_turn = true
+            }
         });
         match read.and_then(|found| Ok((found, File::open(self.log_path(bookmark.log))?))) {
             Ok((found, file)) if found == bookmark.digest => {

@@ -5,7 +5,7 @@ use std::fs;
 use cavvy_files::{Error, Files, Force, Limits, Restored, Root, Scope};
 
 use crate::agent::Agent;
-use crate::fixture::{Fixture, Mode, exempting, finish, keeping, names};
+use crate::fixture::{Fixture, Mode, Run, exempting, finish, keeping, names, sh};
 use crate::scene::{after, left, small_store, steps};
 
 /// Undoes a turn and then the undo, and returns the first plan.
@@ -222,6 +222,39 @@ async fn what_a_kill_leaves_is_cleared_by_the_next_run() {
     assert_eq!(steps(&fixture.plan(1).await), ["Modified a", "Created d/big"]);
     fixture.undo(1, Force::No).await.unwrap();
     assert_eq!(fixture.tree(), first);
+}
+
+#[tokio::test]
+async fn the_drafts_of_a_killed_restore_go_even_if_their_paths_never_changed() {
+    let mut fixture = Fixture::new("echo 1 > a; ln -s a link");
+    fixture.kept_turn(1, "echo 2 > a; ln -sf b link").await;
+    let run =
+        Run::of(fixture.files.begin_restore(&fixture.work, Scope::Default), &fixture.work).await;
+    // Each draft is made, and then finds that its place has been taken.
+    let work = fixture.work.clone();
+    let interfere = move || {
+        sh(&work, "echo mine > a; ln -sf mine link");
+        false
+    };
+    let restored = fixture.plan(1).await.run(Force::No, run.recording.keeper().unwrap(), interfere);
+    assert_eq!(left(&restored.await.unwrap()), ["a", "link"]);
+    fixture.crash(&run, Limits::default()).await;
+    let (file, link) = (tag("a"), tag("link"));
+    fixture.sh(&format!("echo 1 > .cavvy-draft-{file}; ln -s a .cavvy-draft-{link}"));
+    assert!(!fixture.files.recover(&run.bookmark).await.unwrap().has_changes());
+    fixture.sh(r#"test "$(ls -A | xargs)" = "a link"; grep -q mine a"#);
+}
+
+#[tokio::test]
+async fn the_draft_of_a_killed_turns_copy_goes_but_not_a_file_of_the_agents() {
+    let mut fixture = Fixture::new("echo 1 | tee a > b; ln a ../a; ln b ../b");
+    let run = fixture.begin(Mode::Turn).await;
+    let (left, own) = (tag("a"), tag("b"));
+    run.sh(&format!("echo 2 | tee a > b; echo own > .cavvy-draft-{own}")).await;
+    fixture.crash(&run, Limits::default()).await;
+    fixture.sh(&format!("echo 1 > .cavvy-draft-{left}"));
+    fixture.files.recover(&run.bookmark).await.unwrap();
+    fixture.sh(&format!(r#"test "$(echo .cavvy-*)" = .cavvy-draft-{own}"#));
 }
 
 #[tokio::test]

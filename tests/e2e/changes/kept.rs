@@ -280,6 +280,7 @@ fn a_change_that_cannot_be_kept_fails_unless_it_is_exempt() {
     let turn = world.exec("echo short > large").turn().ended("done", 2);
     assert_mentions(&turn.notices("not_kept").concat(), &["\"large\"", "no room", "--no-undo"]);
     assert_mentions(&turn.joined("output", "data"), &["No space left"]);
+    assert_mentions(&world.exec("echo short > large").output().exited(2).err(), &["--no-undo"]);
     world.shell("cmp large ../copy");
     // A removed file needs no room.
     undo(&world, &world.exec("rm large").turn().succeeded());

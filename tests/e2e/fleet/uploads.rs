@@ -267,7 +267,7 @@ fn an_apply_that_was_cut_short_and_its_completion_are_undone_as_one() {
         assert!(
             world.shell(SUMS) == before,
             "{signal:?}: {}",
-            world.shell("ls -A | grep -v ^[12]; grep new *")
+            world.shell("ls -A | grep -v ^[12]; grep new * || true")
         );
     }
 }
