@@ -5,6 +5,7 @@
 //! inotify hints at (`scan`). That shows what others have changed, and is all that a watch needs. A finished turn is
 //! kept as a `changeset`, which `restore` can take back.
 
+mod areas;
 mod attributes;
 mod audience;
 mod beneath;
@@ -142,12 +143,12 @@ impl Files {
 
     /// The same with no scan, and so with no word of the files that only others change.
     pub fn begin_alone(&self, workdir: &Path, keeping: Keeping) -> Recording {
-        Recording::of_keeper(self.shared(), workdir, Writer::Sandbox(keeping))
+        Recording::of_keeper(self.shared(), vec![workdir.into()], Writer::Sandbox(keeping))
     }
 
     /// Starts to record a [`Restore`], and to keep all that it replaces.
     pub fn begin_restore(&self, workdir: &Path, scope: Scope) -> Recording {
-        Recording::of_keeper(self.shared(), workdir, Writer::Restore(scope))
+        Recording::of_keeper(self.shared(), vec![workdir.into()], Writer::Restore(scope))
     }
 
     /// The net changes between a recording's baseline and the tree as it is now.

@@ -53,10 +53,15 @@ impl Recording {
         })
     }
 
-    pub(crate) fn of_keeper(shared: Arc<Shared>, workdir: &Path, writer: Writer) -> Recording {
-        let (its_shared, its_workdir) = (Arc::clone(&shared), workdir.to_owned());
-        Recording::of_thread(shared, vec![workdir.into()], move |bell, sender| {
-            keeper::run(&its_shared, &its_workdir, writer, bell, sender);
+    /// [`Keeper::open`] says what the layers are.
+    pub(crate) fn of_keeper(
+        shared: Arc<Shared>,
+        layers: Vec<PathBuf>,
+        writer: Writer,
+    ) -> Recording {
+        let (its_shared, folders) = (Arc::clone(&shared), layers.iter().rev().cloned().collect());
+        Recording::of_thread(shared, folders, move |bell, sender| {
+            keeper::run(&its_shared, &layers, writer, bell, sender);
         })
     }
 

@@ -8,18 +8,22 @@ mod links;
 mod record;
 mod summary;
 mod sweep;
+mod touch;
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::record::rescue_name;
 use self::record::{Affected, Record};
-pub(crate) use self::record::{FirstTouch, rescue_name};
 pub(crate) use self::summary::recover;
 pub(crate) use self::sweep::run;
+pub(crate) use self::touch::FirstTouch;
+use crate::areas::Areas;
 use crate::registry::Bell;
-use crate::restore::place::Ground;
+use crate::restore::place::{Ground, open_canonical};
 use crate::{Entry, Error, Globs, Root, Scope, Shared, lock};
 
 /// A change that is about to be made. Paths are from the workdir.
@@ -96,14 +100,22 @@ pub struct Permit<'a> {
 }
 
 impl Keeper {
+    /// `layers` is a workdir, and then the upper folder of its stage if it has one. The last is the one that changes.
     pub(crate) fn open(
         shared: &Arc<Shared>,
-        workdir: &Path,
+        layers: &[PathBuf],
         writer: Writer,
         bell: Arc<Bell>,
     ) -> Result<Keeper, Error> {
-        let ground = Ground::open(Arc::clone(shared), Root::Path(workdir.to_owned()))?;
-        let record = Mutex::new(Record::new(shared, workdir, &writer)?);
+        let (workdir, written) = (&layers[0], &layers[layers.len() - 1]);
+        let ground = Ground::open(Arc::clone(shared), Root::Path(written.clone()))?;
+        let (store, mut roots, mut guarded) = (&shared.store, Vec::new(), BTreeSet::new());
+        for layer in layers {
+            roots.push(open_canonical(layer).map_err(Error::io("open", layer))?);
+            guarded.extend(store.guarded(layer).map_err(Error::io("read", store.dir()))?);
+        }
+        let areas = Areas::new(workdir, roots, writer.scope(), guarded);
+        let record = Mutex::new(Record::new(shared, written, &writer, areas)?);
         Ok(Keeper(Arc::new(Inner { ground, writer, record, bell })))
     }
 

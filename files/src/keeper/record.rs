@@ -1,25 +1,23 @@
-//! What a keeper knows of each touched path, and what it does before and after a change.
+//! What a keeper does before and after a change.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
-use serde::{Deserialize, Serialize};
 
 use super::links::Links;
+use super::touch::{FirstTouch, Origin, Touch, Touches, Writers, differ, entry_of};
 use super::{Inner, Intent, Verdict, Writer};
+use crate::areas::Areas;
 use crate::attributes::Attributes;
-use crate::class::{Area, Class, Classifier, is_of_folder};
+use crate::class::Class;
 use crate::entry::Stamp;
-use crate::pace::Pace;
 use crate::restore::fresh::is_draft;
 use crate::restore::place::{Access, Place};
 use crate::restore::survey::names_in;
-use crate::rules::{GIT, Rules, prefixes};
 use crate::store::log::{self, Log};
 use crate::store::{Kept, Method, Unkept};
 use crate::tree::{as_path, join, split};
@@ -29,9 +27,6 @@ use crate::{Content, Entry, Error, Notice, Shared, beneath};
 const LINK_BYTES: u64 = 16 << 10;
 /// Moved files are not destroyed. So much of them is stored all the same, for diffs.
 const MOVED_BYTES: u64 = 32 << 20;
-
-/// Boxed, since a map that is filled in order leaves half of its room unused.
-pub type Touches = BTreeMap<Vec<u8>, Box<Touch>>;
 
 pub struct Record {
     pub touches: Touches,
@@ -49,62 +44,10 @@ pub struct Record {
     /// The files that were open for writing when the turn began.
     held: HashSet<Vec<u8>>,
     links: Links,
-    rules: Rules,
-    /// The folders whose rules are known. Each is read before anything in it changes.
-    learnt: HashSet<Vec<u8>>,
-    classifier: Classifier,
+    areas: Areas,
     /// Counts the intents.
     serial: u64,
     moved_bytes: u64,
-}
-
-/// What was at a path before the turn.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct FirstTouch {
-    pub before: Option<Entry>,
-    pub attributes: Option<Box<Attributes>>,
-    /// Its area as a file, and as a folder.
-    areas: [Area; 2],
-    /// It was reached by the move of a folder that is not inside a generated one.
-    pub carried: bool,
-}
-
-#[derive(Clone, Default)]
-pub struct Touch {
-    pub first: FirstTouch,
-    /// What the turn's own changes have made of it, as last seen.
-    pub now: Option<Entry>,
-    pub writers: Writers,
-    pub origin: Origin,
-    /// Someone else has changed it too.
-    pub shared: bool,
-    /// Someone else had it open for writing, so its changes cannot be told apart.
-    pub was_open: bool,
-    pub set_attributes: bool,
-    /// The last intent that touched it.
-    pub serial: u64,
-    pub pace: Pace,
-}
-
-/// Whether a path can change without a further intent.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Writers {
-    /// No: any difference from `now` is someone else's.
-    Closed,
-    Open,
-    #[default]
-    Unknown,
-}
-
-/// Where the contents that a path has now come from.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Origin {
-    /// They are from before the turn, and must be stored before they are destroyed.
-    Precious,
-    /// They are from before the turn, and need not be.
-    Exempt,
-    #[default]
-    Written,
 }
 
 pub struct Pending {
@@ -133,10 +76,8 @@ impl Record {
         shared: &Arc<Shared>,
         workdir: &Path,
         writer: &Writer,
+        areas: Areas,
     ) -> std::result::Result<Record, Error> {
-        let mut rules = Rules::above(workdir, writer.scope());
-        rules.guarded =
-            shared.store.guarded(workdir).map_err(Error::io("read", shared.store.dir()))?;
         Ok(Record {
             touches: BTreeMap::new(),
             pending: HashMap::new(),
@@ -158,9 +99,7 @@ impl Record {
                 Writer::Restore(_) => HashSet::new(),
             },
             links: Links::default(),
-            rules,
-            learnt: HashSet::new(),
-            classifier: Classifier::new(workdir),
+            areas,
             serial: 0,
             moved_bytes: 0,
         })
@@ -511,9 +450,7 @@ impl Record {
     fn first_touch(&mut self, keeper: &Inner, path: &[u8], found: &Found, carried: bool) -> Touch {
         let mut before = found.as_ref().and_then(|(_, status)| entry_of(status));
         let is_folder = before.is_some_and(|entry| entry.is_folder());
-        self.learn(keeper, if is_folder { path } else { split(path).0 });
-        let areas =
-            [self.classifier.file(&self.rules, path), self.classifier.folder(&self.rules, path)];
+        let areas = self.areas.of(path, is_folder);
         let mut origin = Origin::Written;
         if let Some(entry) = before.as_mut().filter(|_| !is_folder) {
             let is_exempt = matches!(&keeper.writer, Writer::Sandbox(keeping)
@@ -558,105 +495,6 @@ impl Record {
             self.rescued.push((name, theirs.first.clone()));
         }
         Touch { first: earlier.first, shared: true, pace: earlier.pace, ..theirs }
-    }
-
-    /// Takes in the rules of a folder and of those above it.
-    fn learn(&mut self, keeper: &Inner, path: &[u8]) {
-        if self.learnt.contains(path) {
-            return;
-        }
-        for path in std::iter::once(&b""[..]).chain(prefixes(path)) {
-            if self.learnt.insert(path.to_vec())
-                && let Ok(folder) = keeper.ground.folder(path)
-                && (self.classifier.folder(&self.rules, path).class != Class::Generated
-                    || beneath::status(&folder, GIT).is_ok())
-            {
-                self.rules.learn_from(folder.as_fd(), path);
-            }
-        }
-    }
-}
-
-impl FirstTouch {
-    pub fn area_as_file(&self) -> Area {
-        self.areas[0]
-    }
-
-    pub fn area_as_folder(&self) -> Area {
-        self.areas[1]
-    }
-
-    /// The area of its change, which counts as a file's if either side is one.
-    pub fn area(&self, after: Option<Entry>) -> Area {
-        self.areas[usize::from(is_of_folder([self.before, after]))]
-    }
-}
-
-impl Touch {
-    /// Looks for a writer that has the file open before the sandbox does.
-    fn note_writers(&mut self, keeper: &Inner, path: &[u8], place: &Place) {
-        if let Writer::Sandbox(keeping) = &keeper.writer
-            && self.writers == Writers::Closed
-            && self.origin == Origin::Precious
-            && let Ok((file, _)) = beneath::open_file(&place.folder, &place.name)
-        {
-            self.was_open |= (keeping.has_writers)(file.as_fd()) == Some(true)
-                && !keeping.held.iter().any(|held| held == as_path(path));
-        }
-    }
-
-    /// Takes in what is at the path now. It keeps what it knew of the contents, if they cannot have changed.
-    pub fn update(&mut self, current: Option<Entry>) {
-        let is_unwritten = self.origin != Origin::Written || self.writers == Writers::Closed;
-        match (self.now, current) {
-            (Some(old), Some(new))
-                if old.is_secret()
-                    || (old.same_version(&new)
-                        && (is_unwritten || (old.ctime == new.ctime && !old.racy))) =>
-            {
-                self.now = Some(Entry { content: old.content, ..new });
-            }
-            _ => (self.now, self.origin) = (current, Origin::Written),
-        }
-    }
-
-    /// Whether the turn has made a difference here, attributes aside.
-    pub fn has_changed(&self, store: &crate::store::Store) -> bool {
-        let [before, now] =
-            [self.first.before, self.now].map(|side| side.map(|it| store.resolve(it)));
-        !crate::entry::alike(before, now)
-    }
-}
-
-impl Writer {
-    /// The state of a path that it has no file open for. A restore lends modes to folders as it goes, so what is
-    /// seen of its paths before its end proves nothing.
-    pub(super) fn closed(&self) -> Writers {
-        match self {
-            Writer::Sandbox(_) => Writers::Closed,
-            Writer::Restore(_) => Writers::Unknown,
-        }
-    }
-}
-
-/// FIFOs, sockets and devices count as absent.
-pub fn entry_of(status: &Statx) -> Option<Entry> {
-    let entry = Entry::new(status);
-    match entry.file_type() {
-        FileType::Directory => {
-            Some(Entry { identity: entry.identity, ..Entry::folder(entry.mode) })
-        }
-        FileType::RegularFile | FileType::Symlink => Some(entry),
-        _ => None,
-    }
-}
-
-/// Whether their statuses show a change. A new or removed link changes only `ctime`, which does not count.
-pub fn differ(one: Option<Entry>, other: Option<Entry>) -> bool {
-    match (one, other) {
-        (Some(a), Some(b)) if a.is_folder() => a.mode != b.mode,
-        (Some(a), Some(b)) => a.mode != b.mode || !a.same_version(&b),
-        (a, b) => a.is_some() || b.is_some(),
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rustix::fs::FileType;
 
-use super::record::{FirstTouch, Origin, Touch, Touches, Writers, differ, entry_of};
+use super::touch::{FirstTouch, Origin, Touch, Touches, Writers, differ, entry_of};
 use super::{Inner, Writer};
 use crate::attributes::Attributes;
 use crate::class::{Class, Counter};

@@ -5,13 +5,13 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::fs::FileType;
 
-use super::record::{Origin, Touch, Writers, differ, entry_of};
+use super::touch::{Origin, Touch, Writers, differ, entry_of};
 use super::{Inner, Intent, Keeper, Writer};
 use crate::entry::alike;
 use crate::feed::{Sender, Wish};
@@ -47,8 +47,14 @@ struct Sweeper<'a> {
     told_store_full: bool,
 }
 
-pub fn run(shared: &Arc<Shared>, workdir: &Path, writer: Writer, bell: &Arc<Bell>, sender: Sender) {
-    let result = Keeper::open(shared, workdir, writer, Arc::clone(bell)).and_then(|keeper| {
+pub fn run(
+    shared: &Arc<Shared>,
+    layers: &[PathBuf],
+    writer: Writer,
+    bell: &Arc<Bell>,
+    sender: Sender,
+) {
+    let result = Keeper::open(shared, layers, writer, Arc::clone(bell)).and_then(|keeper| {
         let result =
             Sweeper { keeper: &keeper.0, sender: &sender, told_store_full: false }.serve(&keeper);
         let mut record = lock(&keeper.0.record);

@@ -27,7 +27,7 @@ struct Performance<'a> {
     force: Force,
     keeper: &'a Keeper,
     left: BTreeSet<&'a [u8]>,
-    ignores: RefCell<Ignores<'a>>,
+    ignores: RefCell<Ignores>,
 }
 
 pub fn perform(

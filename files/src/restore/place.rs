@@ -233,6 +233,6 @@ pub fn set_mode(handle: impl AsFd, mode: u32) -> Result<()> {
     fs::chmod(proc_path(&handle), Mode::from_raw_mode(mode & 0o7777))
 }
 
-fn open_canonical(folder: &Path) -> Result<OwnedFd> {
+pub fn open_canonical(folder: &Path) -> Result<OwnedFd> {
     openat2(CWD, folder, HANDLE | OFlags::DIRECTORY, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }

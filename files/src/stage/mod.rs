@@ -14,7 +14,6 @@ mod state;
 mod turn;
 mod walk;
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -61,13 +60,7 @@ impl Stage {
             shared.hidden.within(workdir)?;
             folder::create(dir, workdir)?;
             folder::copy_mode(dir, workdir)?;
-            // The keeper of the upper folder has to keep what that of the workdir would.
-            let (store, layers) = (&shared.store, folder::layers(dir));
-            let guard = |folders: BTreeSet<Vec<u8>>| {
-                store.guard(&layers.upper, folders.iter().map(Vec::as_slice).collect())
-            };
-            store.guarded(workdir).and_then(guard).map_err(Error::io("write to", store.dir()))?;
-            Ok(layers)
+            Ok(folder::layers(dir))
         })
         .await
     }
@@ -82,7 +75,7 @@ impl Stage {
         hidden.secrets = shared.hidden.secrets.clone();
         let upper = Recording::of_keeper(
             Arc::new(Shared { hidden, ..Shared::clone(&shared) }),
-            &folder::layers(&self.dir).upper,
+            vec![self.workdir.clone(), folder::layers(&self.dir).upper],
             Writer::Sandbox(keeping),
         );
         let run = move |bell: &Arc<Bell>, sender| turn::run(&stage, scope, bell, sender);

@@ -88,3 +88,18 @@ fn a_generated_folder_that_the_turn_copied_elsewhere_stays_there() {
     undo(&world, &world.exec("cp -a old new; rm -r old").turn().succeeded());
     assert_eq!(world.read("new/.cache/model").unwrap(), "costly\n");
 }
+
+#[test]
+fn a_staged_edit_of_a_checkout_or_a_tracked_file_there_is_kept_against_a_later_turn() {
+    let world = project(Mode::Namespaces);
+    let paths = ".venv/src/lib/work.py node_modules/vendored";
+    world.shell(&format!(
+        "git init -q .venv/src/lib; mkdir node_modules; seq 999999 | tee {paths} > /dev/null"
+    ));
+    world.shell("git add -f node_modules");
+    let first = stage(&world, &format!("echo first | tee -a {paths}"));
+    let second = world.exec(&format!("echo second | tee {paths}"));
+    undo(&world, &second.option("--session", first.session()).turn().succeeded());
+    world.cavvy(["apply", first.session()]).turn().succeeded();
+    assert_eq!(world.shell(&format!("tail -qn 2 {paths}")), "999999\nfirst\n".repeat(2));
+}

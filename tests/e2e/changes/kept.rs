@@ -344,6 +344,8 @@ fn what_a_background_process_destroys_between_turns_comes_back() {
     let turn = world.exec(&later("rm -r data")).args(["--keep", "--background"]).turn().succeeded();
     let_go(&world, &turn);
     assert_eq!(world.read("data/small"), None);
+    let diff = world.cavvy(["diff", turn.session(), "--all"]).output().exited(0);
+    assert_mentions(&diff.out(), &["a/data/small"]);
     undo(&world, &turn);
     assert_eq!(listing(&world), before);
 }

@@ -1,0 +1,150 @@
+//! What a keeper knows of one touched path.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+
+use rustix::fs::{FileType, Statx};
+use serde::{Deserialize, Serialize};
+
+use super::{Inner, Writer};
+use crate::attributes::Attributes;
+use crate::class::{Area, is_of_folder};
+use crate::pace::Pace;
+use crate::restore::place::Place;
+use crate::tree::as_path;
+use crate::{Entry, beneath};
+
+/// Boxed, since a map that is filled in order leaves half of its room unused.
+pub type Touches = BTreeMap<Vec<u8>, Box<Touch>>;
+
+/// What was at a path before the turn.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct FirstTouch {
+    pub before: Option<Entry>,
+    pub attributes: Option<Box<Attributes>>,
+    /// Its area as a file, and as a folder.
+    pub(super) areas: [Area; 2],
+    /// It was reached by the move of a folder that is not inside a generated one.
+    pub carried: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Touch {
+    pub first: FirstTouch,
+    /// What the turn's own changes have made of it, as last seen.
+    pub now: Option<Entry>,
+    pub writers: Writers,
+    pub origin: Origin,
+    /// Someone else has changed it too.
+    pub shared: bool,
+    /// Someone else had it open for writing, so its changes cannot be told apart.
+    pub was_open: bool,
+    pub set_attributes: bool,
+    /// The last intent that touched it.
+    pub serial: u64,
+    pub pace: Pace,
+}
+
+/// Whether a path can change without a further intent.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Writers {
+    /// No: any difference from `now` is someone else's.
+    Closed,
+    Open,
+    #[default]
+    Unknown,
+}
+
+/// Where the contents that a path has now come from.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Origin {
+    /// They are from before the turn, and must be stored before they are destroyed.
+    Precious,
+    /// They are from before the turn, and need not be.
+    Exempt,
+    #[default]
+    Written,
+}
+
+impl FirstTouch {
+    pub fn area_as_file(&self) -> Area {
+        self.areas[0]
+    }
+
+    pub fn area_as_folder(&self) -> Area {
+        self.areas[1]
+    }
+
+    /// The area of its change, which counts as a file's if either side is one.
+    pub fn area(&self, after: Option<Entry>) -> Area {
+        self.areas[usize::from(is_of_folder([self.before, after]))]
+    }
+}
+
+impl Touch {
+    /// Looks for a writer that has the file open before the sandbox does.
+    pub(super) fn note_writers(&mut self, keeper: &Inner, path: &[u8], place: &Place) {
+        if let Writer::Sandbox(keeping) = &keeper.writer
+            && self.writers == Writers::Closed
+            && self.origin == Origin::Precious
+            && let Ok((file, _)) = beneath::open_file(&place.folder, &place.name)
+        {
+            self.was_open |= (keeping.has_writers)(file.as_fd()) == Some(true)
+                && !keeping.held.iter().any(|held| held == as_path(path));
+        }
+    }
+
+    /// Takes in what is at the path now. It keeps what it knew of the contents, if they cannot have changed.
+    pub fn update(&mut self, current: Option<Entry>) {
+        let is_unwritten = self.origin != Origin::Written || self.writers == Writers::Closed;
+        match (self.now, current) {
+            (Some(old), Some(new))
+                if old.is_secret()
+                    || (old.same_version(&new)
+                        && (is_unwritten || (old.ctime == new.ctime && !old.racy))) =>
+            {
+                self.now = Some(Entry { content: old.content, ..new });
+            }
+            _ => (self.now, self.origin) = (current, Origin::Written),
+        }
+    }
+
+    /// Whether the turn has made a difference here, attributes aside.
+    pub fn has_changed(&self, store: &crate::store::Store) -> bool {
+        let [before, now] =
+            [self.first.before, self.now].map(|side| side.map(|it| store.resolve(it)));
+        !crate::entry::alike(before, now)
+    }
+}
+
+impl Writer {
+    /// The state of a path that it has no file open for. A restore lends modes to folders as it goes, so what is
+    /// seen of its paths before its end proves nothing.
+    pub(super) fn closed(&self) -> Writers {
+        match self {
+            Writer::Sandbox(_) => Writers::Closed,
+            Writer::Restore(_) => Writers::Unknown,
+        }
+    }
+}
+
+/// FIFOs, sockets and devices count as absent.
+pub fn entry_of(status: &Statx) -> Option<Entry> {
+    let entry = Entry::new(status);
+    match entry.file_type() {
+        FileType::Directory => {
+            Some(Entry { identity: entry.identity, ..Entry::folder(entry.mode) })
+        }
+        FileType::RegularFile | FileType::Symlink => Some(entry),
+        _ => None,
+    }
+}
+
+/// Whether their statuses show a change. A new or removed link changes only `ctime`, which does not count.
+pub fn differ(one: Option<Entry>, other: Option<Entry>) -> bool {
+    match (one, other) {
+        (Some(a), Some(b)) if a.is_folder() => a.mode != b.mode,
+        (Some(a), Some(b)) => a.mode != b.mode || !a.same_version(&b),
+        (a, b) => a.is_some() || b.is_some(),
+    }
+}
