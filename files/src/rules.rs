@@ -118,11 +118,10 @@ impl Rules {
 
     /// The same without a list of its names.
     pub fn learn_from(&mut self, folder: BorrowedFd, path: &[u8]) {
-        self.learn_with(
-            path,
-            |name| beneath::status(folder, name).is_ok(),
-            |file| ignore_file(folder, file),
-        );
+        // In a stage's upper folder, a device stands for a name that was removed.
+        let is_there = |status| beneath::file_type(&status) != FileType::CharacterDevice;
+        let has = |name: &[u8]| beneath::status(folder, name).is_ok_and(is_there);
+        self.learn_with(path, has, |file| ignore_file(folder, file));
     }
 
     /// The same for a folder that is known by which names it has, and by the bytes of the files beneath it.

@@ -23,7 +23,8 @@ pub struct Ignores {
 impl Ignores {
     pub fn of(ground: &Ground) -> Self {
         let roots = Vec::from_iter(ground.folder(b""));
-        let areas = Areas::new(ground.path(), roots, Scope::Default, Default::default());
+        // The empty path guards every folder, so that the rules in generated ones are read too.
+        let areas = Areas::new(ground.path(), roots, Scope::Default, [Vec::new()].into());
         Self { areas, has_index: !ground.is_overlay() }
     }
 

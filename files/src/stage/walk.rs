@@ -17,6 +17,7 @@ use crate::class::Class;
 use crate::diff::MAX_SIDE_BYTES;
 use crate::entry::alike;
 use crate::look::{Looker, Reading};
+use crate::restore::fresh::is_draft;
 use crate::rules::{GIT, MAX_IGNORE_FILE_BYTES};
 use crate::scan::MAX_DEPTH;
 use crate::tree::{Name, as_path, push, split};
@@ -160,7 +161,9 @@ impl<'a, 's> Walk<'a, 's> {
         };
         let covered = visit.masked || up.is_some();
         let known = self.state.index.get(&self.path);
-        if known.is_none() && !covered {
+        // A draft that a crash left is no change of the agent's, and must not be applied.
+        let is_leftover = is_draft(name) && up.is_some_and(|up| !is_folder(&up));
+        if known.is_none() && (!covered || is_leftover) {
             return Ok(());
         }
         let low = self.present(status(visit.view.lower))?;

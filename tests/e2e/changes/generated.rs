@@ -103,3 +103,23 @@ fn a_staged_edit_of_a_checkout_or_a_tracked_file_there_is_kept_against_a_later_t
     world.cavvy(["apply", first.session()]).turn().succeeded();
     assert_eq!(world.shell(&format!("tail -qn 2 {paths}")), "999999\nfirst\n".repeat(2));
 }
+
+#[test]
+fn a_folder_whose_marker_a_stage_removed_is_kept_from_then_on() {
+    let world = project(Mode::Namespaces);
+    world.write("env/pyvenv.cfg", "");
+    let first = stage(&world, "rm env/pyvenv.cfg");
+    let next = |script| world.exec(script).option("--session", first.session()).turn().succeeded();
+    next("seq 999999 > env/large");
+    undo(&world, &next("echo short > env/large"));
+    assert_eq!(next("tail -n 1 env/large").joined("output", "data"), "999999\n");
+}
+
+#[test]
+fn a_file_that_is_ignored_inside_a_generated_folder_gets_its_own_time_back() {
+    let world = project(Mode::Namespaces);
+    world.shell("mkdir .cache; echo out.js > .cache/.gitignore; echo 1 > .cache/out.js");
+    world.shell("touch -d @1 .cache/out.js");
+    undo(&world, &world.exec("echo 2 > .cache/out.js").args(["--track-all"]).turn().succeeded());
+    assert_eq!(world.shell("stat -c %Y .cache/out.js; cat .cache/out.js"), "1\n1\n");
+}

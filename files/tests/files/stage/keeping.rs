@@ -33,6 +33,7 @@ async fn a_turn_that_was_cut_short_is_recovered() {
     run.agent.unwrap().stop().await;
     drop(run.recording);
     staged.fixture.reopen(Limits::default());
+    staged.person("echo half > ../stage/upper/.cavvy-draft-0123456789abcdef01234567");
     let outcome = staged.fixture.files.recover(&bookmark).await.unwrap();
     assert_eq!(lines(&outcome), ["D .gitignore", "M b", "D made"]);
     staged.person("printf 'half a record' >> ../stage/journal");
