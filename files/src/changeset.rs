@@ -26,7 +26,7 @@ impl Files {
     /// Takes a finished turn's net changes out of its outcome, and stores them. What they name is then safe from
     /// collection as far as there is room. `session` is a short alphanumeric id.
     ///
-    /// If that turn is kept already, they are added to it.
+    /// If that turn is kept already, they are added to it, unless a recovery has only found them again.
     pub async fn keep(
         &self,
         session: &str,
@@ -38,14 +38,15 @@ impl Files {
             (std::mem::take(&mut outcome.edits), std::mem::take(&mut outcome.logs));
         let keep = move || {
             let store = &shared.store;
-            if !edits.is_empty() {
+            let numbers = Vec::from_iter(logs.iter().map(Log::number));
+            if !edits.is_empty() && !store.has_kept_log(&session, turn, &numbers) {
                 if let Ok(earlier) = store.kept_turn(&session, turn) {
                     edits = compose(store, [earlier, edits]);
                 }
-                store.keep_turn(&session, turn, &edits).or_else(|error| match error {
+                store.keep_turn(&session, turn, &numbers, &edits).or_else(|error| match error {
                     Error::Io { cause, .. } if cause.kind() == ErrorKind::StorageFull => {
                         logs.iter().for_each(Log::empty);
-                        store.keep_turn(&session, turn, &edits)
+                        store.keep_turn(&session, turn, &numbers, &edits)
                     }
                     error => Err(error),
                 })?;

@@ -205,6 +205,10 @@ impl Log {
         Ok(())
     }
 
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
     /// Stands for all that has been flushed.
     pub fn bookmark(&self) -> Bookmark {
         Bookmark { log: self.number, length: self.hasher.count(), digest: digest(&self.hasher) }

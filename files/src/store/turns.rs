@@ -49,9 +49,17 @@ impl Edit {
 }
 
 impl Store {
-    pub fn keep_turn(&self, session: &str, turn: u32, edits: &[Edit]) -> Result<(), Error> {
+    /// `logs` are the numbers of the logs from which the latest of the edits came.
+    pub fn keep_turn(
+        &self,
+        session: &str,
+        turn: u32,
+        logs: &[u64],
+        edits: &[Edit],
+    ) -> Result<(), Error> {
         let path = self.turn_path(session, turn)?;
-        let mut bytes = postcard::to_extend(edits, vec![VERSION]).expect("a vector takes any edit");
+        let mut bytes =
+            postcard::to_extend(&(logs, edits), vec![VERSION]).expect("a vector takes any edit");
         bytes.extend(blake3::hash(&bytes).as_bytes());
         let _visit = self.visit();
         replace(&path, &bytes).map_err(Error::io("write", &path))?;
@@ -70,6 +78,12 @@ impl Store {
             .map_err(Error::io("read", &path))?
             .map(Vec::from_iter)
             .ok_or_else(|| Error::NotKept { session: session.into(), turn })
+    }
+
+    /// Whether the turn holds the edits of one of these logs.
+    pub fn has_kept_log(&self, session: &str, turn: u32, logs: &[u64]) -> bool {
+        let kept = self.turn_path(session, turn).ok().and_then(|path| read(&path).ok()?);
+        kept.is_some_and(|kept| kept.logs.iter().any(|log| logs.contains(log)))
     }
 
     pub fn has_turn(&self, session: &str, turn: u32) -> bool {
@@ -119,6 +133,7 @@ impl Store {
 /// The edits of a record, which are decoded one at a time.
 #[derive(Default)]
 pub(super) struct Edits {
+    logs: Vec<u64>,
     bytes: Vec<u8>,
     /// How many of the bytes at the end are still to be decoded.
     left: usize,
@@ -145,15 +160,16 @@ impl Iterator for Edits {
 pub(super) fn read(path: &Path) -> io::Result<Option<Edits>> {
     let check = |mut bytes: Vec<u8>| {
         let (body, hash) = bytes.split_last_chunk::<32>()?;
-        let (1 | VERSION, list) = body.split_first().map(|(version, list)| (*version, list))?
-        else {
-            return None;
-        };
         (blake3::hash(body) == *hash).then_some(())?;
+        let (logs, list) = match body.split_first()? {
+            (1, list) => (Vec::new(), list),
+            (&VERSION, rest) => postcard::take_from_bytes(rest).ok()?,
+            _ => return None,
+        };
         let (_count, edits) = postcard::take_from_bytes::<usize>(list).ok()?;
         let (length, left) = (body.len(), edits.len());
         bytes.truncate(length);
-        Some(Edits { bytes, left })
+        Some(Edits { logs, bytes, left })
     };
     Ok(unless_missing(fs::read(path))?.and_then(check))
 }

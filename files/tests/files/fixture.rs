@@ -80,6 +80,11 @@ impl Fixture {
     /// Goes on with a copy of the store, which has what a kill of the daemon would leave of the run.
     pub async fn crash(&mut self, run: &Run, limits: Limits) {
         run.recording.activity().await.unwrap();
+        self.kill(limits);
+    }
+
+    /// Goes on with a copy of the store as it is now.
+    pub fn kill(&mut self, limits: Limits) {
         let copy = self.store.with_added_extension("killed");
         self.sh(&format!("cp -a {} {}", self.store.display(), copy.display()));
         self.store = copy;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cavvy_files::{Diff, Error, Extent, Force, Limits};
 
-use crate::fixture::{Fixture, line};
+use crate::fixture::{Fixture, Mode, line};
 use crate::scene::{small_store, steps};
 
 #[tokio::test]
@@ -107,4 +107,20 @@ async fn a_turn_and_its_undo_add_up_to_nothing() {
         let net = fixture.files.net("s", &[1, 2], Extent::All, Vec::new()).await.unwrap();
         assert_eq!(net, [], "{script}");
     }
+}
+
+#[tokio::test]
+async fn a_turn_that_was_kept_just_before_a_crash_is_not_added_to_itself() {
+    let mut fixture = Fixture::new("echo 1 > a; echo 1 > b");
+    let first = fixture.tree();
+    let run = fixture.begin(Mode::Turn).await;
+    run.sh("echo 2 > a; rm b; echo 2 > c").await;
+    let bookmark = run.bookmark.clone();
+    // A crash keeps the receipt from being dropped, and so the log from being removed.
+    let receipt = fixture.files.keep("s", 1, &mut run.finish().await).await.unwrap();
+    fixture.kill(Limits::default());
+    drop(receipt);
+    fixture.keep(1, fixture.files.recover(&bookmark).await.unwrap()).await;
+    assert_eq!(steps(&fixture.plan(1).await), ["Modified a", "Created b", "Deleted c"]);
+    fixture.undo_and_redo(first).await;
 }
