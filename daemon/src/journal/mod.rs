@@ -5,6 +5,7 @@
 
 mod events;
 mod memos;
+mod reserve;
 mod room;
 mod sessions;
 mod turns;
@@ -12,12 +13,13 @@ mod writer;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 use tokio::sync::{Mutex, mpsc, oneshot};
 
 pub use self::events::{Append, Finish, Page, Row};
+use self::reserve::Reserve;
 pub use self::room::Eviction;
 pub use self::sessions::{Acceptance, Conversation, Cost, Receipt, Record};
 pub use self::turns::{Action, PastTurn};
@@ -63,14 +65,14 @@ impl From<Error> for Refusal {
 pub struct Journal {
     writes: mpsc::Sender<writer::Job>,
     reader: Arc<Mutex<Connection>>,
-    reserve: Arc<writer::Reserve>,
+    reserve: Arc<Reserve>,
     path: Arc<Path>,
 }
 
 impl Journal {
     /// Opens or creates the journal, and brings it to the current format. It may block.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let reserve = Arc::new(writer::Reserve::at(path.with_extension("reserve")));
+        let reserve = Arc::new(Reserve::beside(path));
         let open = || -> Result<_, Error> {
             let mut connection = connect(path, OpenFlags::SQLITE_OPEN_CREATE)?;
             migrate(&mut connection, path).map(|()| connection)
@@ -94,7 +96,14 @@ impl Journal {
     /// Puts everything on the disk, for a clean stop.
     pub async fn sync(&self) -> Result<(), Error> {
         self.read(|connection| {
-            connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()))
+            let deadline = Instant::now() + BUSY_LIMIT;
+            // SQLite waits for readers and writers, but not for another checkpoint.
+            while connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |busy| busy.get(0))?
+                && Instant::now() < deadline
+            {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            Ok(())
         })
         .await
     }

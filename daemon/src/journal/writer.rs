@@ -2,18 +2,16 @@
 
 use std::fs::File;
 use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread;
 use std::time::Duration;
 
 use rusqlite::Connection;
-use rustix::fs::FallocateFlags;
 use tokio::sync::{mpsc, oneshot};
 
 use super::Error;
+use super::reserve::Reserve;
 
 /// The most writes in one transaction.
 const BATCH: usize = 256;
@@ -21,7 +19,6 @@ const BATCH: usize = 256;
 const SYNC_AFTER: Duration = Duration::from_secs(1);
 /// Twice the size that a log is cut back to.
 const LONG_LOG: u64 = 4 << 20;
-const RESERVE_BYTES: u64 = 1 << 20;
 
 /// Makes a change in the open transaction, unless that has already failed, and returns what to
 /// call with the outcome of the commit.
@@ -74,7 +71,7 @@ fn write(
             (outcome, reply) = job(outcome.map(|()| connection));
             replies.push(reply);
         }
-        let outcome = outcome.and_then(|()| run("COMMIT"));
+        let outcome = outcome.and_then(|()| reserve.cover(connection)).and_then(|()| run("COMMIT"));
         if outcome.is_ok() {
             reserve.take();
             let _ = dirty.try_send(());
@@ -111,35 +108,4 @@ fn sync_log(connection: &Connection) -> io::Result<()> {
             .map_err(io::Error::other)?;
     }
     Ok(())
-}
-
-/// Space that is given up on a full disk, for a turn's `done` or for removing a session.
-pub(super) struct Reserve {
-    path: PathBuf,
-    held: AtomicBool,
-}
-
-impl Reserve {
-    pub(super) fn at(path: PathBuf) -> Self {
-        Self { path, held: AtomicBool::new(false) }
-    }
-
-    fn take(&self) {
-        let roomy = || {
-            let disk = self.path.parent().and_then(|folder| rustix::fs::statvfs(folder).ok());
-            disk.is_some_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) > 2 * RESERVE_BYTES)
-        };
-        if !self.held.load(Ordering::Relaxed) && roomy() {
-            // A file system that cannot allocate ahead has no reserve.
-            let _ = File::create(&self.path)
-                .map(|file| rustix::fs::fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES));
-            self.held.store(true, Ordering::Relaxed);
-        }
-    }
-
-    /// Says whether there was any to give up.
-    pub(super) fn release(&self) -> bool {
-        self.held.store(false, Ordering::Relaxed);
-        std::fs::remove_file(&self.path).is_ok()
-    }
 }

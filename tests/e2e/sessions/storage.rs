@@ -131,6 +131,24 @@ fn removing_a_session_makes_room_on_a_full_disk(stop: Option<Signal>) {
     assert!(journal(&world, &kept) == events, "the other session has changed");
 }
 
+/// The output is still in the journal's log, and moving it from there takes as much room again.
+#[test]
+fn removing_a_session_makes_room_after_a_crash_that_followed_much_output() {
+    let mut world = World::new(User::Unprivileged);
+    let disk = SmallDisk::mount(&world);
+    disk.start_daemon(&mut world);
+    let session = world.exec("true").turn().succeeded().session().to_owned();
+    for _ in 0..3 {
+        world.exec("yes | head -c 1000000").option("--session", &session).output().exited(0);
+    }
+    world.stop(Signal::KILL);
+    disk.fill(&world);
+    disk.start_daemon(&mut world);
+
+    world.cavvy(["rm", &session]).output().exited(0);
+    world.exec("true").turn().succeeded();
+}
+
 cases!(package_caches_make_room_on_a_short_disk:
     for_a_turn(0),
     for_its_undo(3),
