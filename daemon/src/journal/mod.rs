@@ -105,7 +105,9 @@ impl Journal {
             }
             Ok(())
         })
-        .await
+        .await?;
+        // A commit fits the reserve to the log, which is now empty.
+        self.write(|_| Ok(())).await
     }
 
     /// Makes a change, all of it or none.
