@@ -209,5 +209,7 @@ except OSError as error:
     print(count, error.strerror)",
     );
     let world = World::started(User::Unprivileged);
-    assert_eq!(world.exec(&fill).output().exited(0).out(), "1048576 No space left on device\n");
+    // Each of these calls is held.
+    let filled = world.exec(&fill).spawn().deadline(Duration::from_secs(900)).finish();
+    assert_eq!(filled.exited(0).out(), "1048576 No space left on device\n");
 }

@@ -49,9 +49,7 @@ impl CleanFiles {
     }
 
     pub fn blob(&self, path: &[u8], status: &Statx) -> Option<Oid> {
-        // A larger one could not be read back once git has packed it.
-        let oid =
-            self.index.clean(path, status).filter(|_| status.stx_size <= pack::MAX_OBJECT_BYTES)?;
+        let oid = self.index.clean(path, status)?;
         match self.attributes.conversion(path) {
             Conversion::None => Some(oid),
             // Converting line ends always changes the size.

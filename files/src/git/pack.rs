@@ -17,7 +17,7 @@ const NAMES_AT: u64 = 8 + 256 * 4;
 const LARGE_OFFSET: u32 = 1 << 31;
 /// Git makes no longer chain of deltas.
 const MAX_CHAIN: usize = 4095;
-pub const MAX_OBJECT_BYTES: u64 = 128 << 20;
+const MAX_OBJECT_BYTES: u64 = 128 << 20;
 /// Bounds all the bytes that are inflated and copied for one object.
 const MAX_WORK_BYTES: u64 = 4 << 30;
 /// Holds an object's header, and enough of a delta to inflate its two sizes.

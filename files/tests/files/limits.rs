@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use cavvy_files::{Error, Found, Globs, Limits, Listing, Origin, Scope, Selection};
 
-use crate::fixture::{Fixture, Mode, skipped};
+use crate::fixture::{Fixture, Mode, lines, skipped};
 use crate::git::COMMIT;
 
 /// How many folders are skipped, if each has an ignore file of its size that names it.
@@ -156,14 +156,12 @@ async fn files_are_copied_once_their_repository_has_passed_a_limit() {
 
 #[tokio::test]
 #[ignore = "slow: `make test-slow` runs it"]
-async fn contents_of_up_to_128_mib_are_taken_from_git() {
-    for (size, copied) in [(128 << 20, 0), ((128 << 20) + 1, (128 << 20) + 1)] {
-        let limits = Limits { file_bytes: 255 << 20, ..Limits::default() };
-        let setup = format!("git init -q; truncate -s {size} a; {COMMIT}");
-        let fixture = Fixture::with(limits, &setup);
-        fixture.watch("").await;
-        assert_eq!(fixture.pack_bytes(), copied);
-    }
+async fn a_watch_knows_a_clean_file_from_git_even_if_it_is_too_large_to_unpack() {
+    let limits = Limits { file_bytes: 255 << 20, ..Limits::default() };
+    let setup = format!("git init -q; truncate -s {} a b; {COMMIT}; git gc -q", (128 << 20) + 1);
+    let fixture = Fixture::with(limits, &setup);
+    let outcome = fixture.watch("touch a; printf x 1<> b").await;
+    assert_eq!(lines(&outcome), ["M b (too_large)"]);
 }
 
 #[tokio::test]
