@@ -66,7 +66,9 @@ leave_a_ticker() {
 my ($event, $timer, $times) = (pack('qiix48', 0, 18, 0), pack('i', 0), pack('q4', 1, 0, 1, 0));
 syscall(222, 1, $event, $timer) == 0 or die "timer_create: $!";
 syscall(223, unpack('i', $timer), 0, $times, 0) == 0 or die "timer_settime: $!";
-while (1) { open my $file, '>>', 'ticks'; print $file 'x'; close $file; select undef, undef, undef, 0.1 }
+# It is opened once, since a held call would stop the ticker whether or not it is frozen.
+open my $file, '>>', 'ticks';
+while (1) { syswrite $file, 'x'; select undef, undef, undef, 0.1 }
 PERL
     rm -f $WORK/ticks
     turn --keep -- sh -c 'perl ticker.pl & until [ -s ticks ]; do sleep 0.1; done'

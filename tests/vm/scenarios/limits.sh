@@ -52,7 +52,8 @@ check_temporary_files_count_as_memory() {
 
 check_the_default_process_limit_is_set() {
     turn --keep -- true
-    cat $UNIT/sandbox-*/pids.max | grep -x 4097
+    # Beside the sandbox's 4,096 there are init and its three threads for held calls.
+    cat $UNIT/sandbox-*/pids.max | grep -x 4100
     client close "$(last_session)"
 }
 
@@ -85,7 +86,7 @@ check_no_timer_undoes_the_pause() {
     refused ticks
     # The first ticker goes on in the next turn, and one that begins there is frozen too.
     turn --keep --session "$(last_session)" --timeout 60s -- sh -ec '
-        rm ticks; until [ -s ticks ]; do sleep 0.1; done
+        : >ticks; until [ -s ticks ]; do sleep 0.1; done
         mkdir second; cd second; perl ../ticker.pl & until [ -s ticks ]; do sleep 0.1; done'
     done_has '.exit_code == 0'
     WORK=$WORK/second refused ticks
