@@ -6,12 +6,13 @@
 use std::fs::{self, OpenOptions};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use rusqlite::Connection;
 use rustix::fs::FallocateFlags;
 
 use super::Error;
+use crate::lock::lock;
 
 /// The least size, and the step in which it changes.
 const STEP: u64 = 1 << 20;
@@ -35,7 +36,7 @@ impl Reserve {
             let disk = self.path.parent().and_then(|folder| rustix::fs::statvfs(folder).ok());
             disk.is_some_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) > 2 * STEP)
         };
-        let mut bytes = self.bytes();
+        let mut bytes = lock(&self.bytes);
         if *bytes == 0 && roomy() {
             let _ = self.resize(&mut bytes, STEP);
         }
@@ -48,13 +49,13 @@ impl Reserve {
         };
         let size = pragma("PRAGMA page_count")? * pragma("PRAGMA page_size")?;
         let wanted = (size.saturating_sub(length(&self.database)) / STEP + 1) * STEP;
-        let mut bytes = self.bytes();
+        let mut bytes = lock(&self.bytes);
         if *bytes == 0 || *bytes == wanted { Ok(()) } else { self.resize(&mut bytes, wanted) }
     }
 
     /// Says whether there was any to give up.
     pub(super) fn release(&self) -> bool {
-        let mut bytes = self.bytes();
+        let mut bytes = lock(&self.bytes);
         *bytes = 0;
         fs::remove_file(&self.path).is_ok()
     }
@@ -75,10 +76,6 @@ impl Reserve {
                 Ok(())
             }
         }
-    }
-
-    fn bytes(&self) -> MutexGuard<'_, u64> {
-        self.bytes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
