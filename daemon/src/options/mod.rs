@@ -151,6 +151,7 @@ options! {
         mounts: Vec<String>,
         env: Vec<String>,
         hide: Vec<String>,
+        show: Vec<String>,
         git: Option<GitAccess>,
         allow_hosts: Vec<String>,
         forward_in: Vec<String>,
@@ -214,6 +215,7 @@ impl Options {
         Self {
             mounts: Vec::new(),
             env: Vec::new(),
+            show: Vec::new(),
             git: None,
             allow_hosts: Vec::new(),
             forward_in: Vec::new(),

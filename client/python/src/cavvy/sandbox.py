@@ -33,6 +33,8 @@ class SandboxOptions(TypedDict, total=False):
     """Variables. One without a value takes this process's, which is never stored."""
     hide: Sequence[str]
     """Patterns as in `.gitignore`, of files that cannot be read."""
+    show: Sequence[str]
+    """The same, of secrets that may be read although they are hidden by default."""
     git: Literal["read-only", "write"]
     allow_hosts: Sequence[str]
     """Each as `HOST[:PORT]`. The word `ask` turns any other host into an approval."""

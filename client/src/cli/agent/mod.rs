@@ -268,6 +268,7 @@ fn sandbox(options: SessionOptions, fields: &mut Fields<'_>) -> Result<SessionOp
         mounts: mounts.collect::<Result<_, _>>()?,
         env: fields.words("env")?,
         hide: fields.words("hide")?,
+        show: fields.words("show")?,
         git: fields.choice("git", &git)?,
         allow_hosts: fields.words("allow_hosts")?,
         forward_in: fields.words("forward_in")?,

@@ -302,9 +302,12 @@ pub struct Upload {
     /// The folder to send
     #[arg(value_name = "DIR", default_value = ".")]
     pub folder: PathBuf,
-    /// Leave out matching files; a pattern as in .gitignore, such as '.env*'
+    /// Leave out matching files; a pattern as in .gitignore, such as 'private/'
     #[arg(long, value_name = "GLOB", value_parser = NonEmpty::new())]
     pub hide: Vec<String>,
+    /// Send matching secrets too, which are left out by default
+    #[arg(long, value_name = "GLOB", value_parser = NonEmpty::new())]
+    pub show: Vec<String>,
     /// Leave out what this session hides too
     #[arg(long, value_name = "ID", value_parser = NonEmpty::new())]
     pub session: Option<String>,

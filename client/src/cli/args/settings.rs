@@ -99,9 +99,12 @@ pub struct SandboxArgs {
     /// Set a variable; without a value it is yours, and is not stored
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = NonEmpty::new())]
     pub env: Vec<String>,
-    /// Make matching files unreadable; a pattern as in .gitignore, such as '.env*'
+    /// Make matching files unreadable; a pattern as in .gitignore, such as 'private/'
     #[arg(long, value_name = "GLOB", value_parser = NonEmpty::new())]
     pub hide: Vec<String>,
+    /// Let the agent read matching secrets, which are hidden by default, such as '.env.test'
+    #[arg(long, value_name = "GLOB", value_parser = NonEmpty::new())]
+    pub show: Vec<String>,
     /// What git may do to the repository
     #[arg(long)]
     pub git: Option<Git>,

@@ -196,6 +196,7 @@ fn with_sandbox(settings: SessionOptions, sandbox: SandboxArgs) -> Result<Sessio
         mounts: sandbox.mount.into_iter().map(absolute).collect::<Result<_, _>>()?,
         env: sandbox.env,
         hide: sandbox.hide,
+        show: sandbox.show,
         git: git.into(),
         allow_hosts: sandbox.allow_host,
         forward_in: sandbox.forward_in,

@@ -357,6 +357,7 @@ fn with_options(object: Object, options: SessionOptions) -> Object {
         .with("mounts", options.mounts)
         .with("env", options.env)
         .with("hide", options.hide)
+        .with("show", options.show)
         .with("git", words::git(options.git))
         .with("allow_hosts", options.allow_hosts)
         .with("forward_in", options.forward_in)

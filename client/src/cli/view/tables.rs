@@ -109,6 +109,7 @@ pub fn session(session: &Session, now: SystemTime, screen: &mut Screen) {
         ("mounts", names(options.mounts)),
         ("variables", names(options.env)),
         ("hidden", names(options.hide)),
+        ("shown", names(options.show)),
         ("no undo", names(options.no_undo)),
         ("git", words::git(options.git)),
         ("allowed hosts", names(options.allow_hosts)),

@@ -503,7 +503,7 @@ fn a_session_is_one_flat_object() {
         "harness": "codex", "model": "", "permissions": null, "timeout": 1.5, "instructions": null,
         "disable_tools": [], "provider_tools": [], "max_iterations": null, "max_cost": null,
         "max_session_cost": null, "output_schema": {"title": "t"}, "background": null,
-        "staged": null, "track_all": null, "no_undo": [], "name": null, "mounts": [], "env": [], "hide": [],
+        "staged": null, "track_all": null, "no_undo": [], "name": null, "mounts": [], "env": [], "hide": [], "show": [],
         "git": null, "allow_hosts": [], "forward_in": [], "forward_out": [], "memory": null,
         "pids": null, "cpus": null, "policies": [], "on_ask": null, "tools": [], "agents": [],
         "until": null, "goal_mode": null, "repeat_guard": null, "failure_guard": null,
