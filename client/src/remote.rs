@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cavvy_proto::text;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{CertificateError, ClientConfig, RootCertStore};
@@ -66,14 +67,13 @@ impl Credentials {
 
     fn authorization(&self) -> Result<Option<AsciiMetadataValue>, Error> {
         let token = match (&self.token, &self.token_file) {
-            (Some(token), _) => token.clone(),
+            (Some(token), _) => text::decode_lossy(token.as_bytes()),
             (None, Some(file)) => {
-                std::fs::read_to_string(file).map_err(|error| unreadable("a token", file, error))?
+                text::read(file).map_err(|error| unreadable("a token", file, error))?
             }
             (None, None) => return Ok(None),
         };
-        let token =
-            Some(token.trim_start_matches('\u{feff}').trim()).filter(|token| !token.is_empty());
+        let token = Some(token.trim()).filter(|token| !token.is_empty());
         let value = token.and_then(|token| format!("Bearer {token}").parse().ok());
         let mut value: AsciiMetadataValue =
             value.ok_or_else(|| Error::Invalid("a token is one line of text".into()))?;
@@ -99,7 +99,7 @@ impl Credentials {
         let mut config = match (&self.client_cert, &self.client_key) {
             (None, None) => builder.with_no_client_auth(),
             (Some(cert), Some(file)) => {
-                let key = PrivateKeyDer::from_pem_file(file)
+                let key = PrivateKeyDer::from_pem_slice(&pem("a PEM key", file)?)
                     .map_err(|error| unreadable("a PEM key", file, error))?;
                 builder
                     .with_client_auth_cert(certificates(cert)?, key)
@@ -130,10 +130,15 @@ pub(crate) fn variable(name: &str) -> Option<std::ffi::OsString> {
 }
 
 fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
-    match CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
+    let pem = pem("a PEM certificate", file)?;
+    match CertificateDer::pem_slice_iter(&pem).collect::<Result<Vec<_>, _>>() {
         Ok(all) if all.is_empty() => Err(unreadable("a PEM certificate", file, "it has none")),
         all => all.map_err(|error| unreadable("a PEM certificate", file, error)),
     }
+}
+
+fn pem(what: &str, file: &Path) -> Result<Vec<u8>, Error> {
+    text::read(file).map(String::into_bytes).map_err(|error| unreadable(what, file, error))
 }
 
 fn unreadable(what: &str, file: &Path, cause: impl fmt::Display) -> Error {

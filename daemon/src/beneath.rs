@@ -49,12 +49,17 @@ impl Folder {
     }
 }
 
-/// Reads text of at most `limit` bytes, without its byte-order mark.
+/// Reads a user's text of at most `limit` bytes.
 pub fn read_text(file: File, limit: u64) -> io::Result<String> {
+    Ok(cavvy_proto::text::decode_lossy(&read(file, limit)?))
+}
+
+/// Reads a file of at most `limit` bytes.
+pub fn read(file: File, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.take(limit + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > limit {
         return Err(io::Error::other(format!("it is larger than {} KiB", limit >> 10)));
     }
-    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+    Ok(bytes)
 }

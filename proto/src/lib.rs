@@ -1,9 +1,10 @@
 //! The contract between `cavvyd` and its clients: the `cavvy.v1` gRPC API, how its errors carry
-//! a reason, and where the daemon is found.
+//! a reason, where the daemon is found, and how both decode users' text.
 
 pub mod paths;
 pub mod status;
 mod storage;
+pub mod text;
 
 use std::collections::HashSet;
 use std::sync::LazyLock;

@@ -14,22 +14,46 @@ fn from_windows(text: &str) -> String {
     format!("\u{feff}\n  \n{text}\n\n").replace('\n', "\r\n")
 }
 
+fn utf16(text: &str) -> Vec<u8> {
+    text.encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
+
+const ENCODINGS: [fn(&str) -> Vec<u8>; 3] =
+    [|text| text.into(), utf16, |text| text.encode_utf16().flat_map(u16::to_be_bytes).collect()];
+
 #[test]
 fn a_byte_order_mark_crlf_and_blank_lines_change_nothing() {
-    let mut world = World::new(User::Unprivileged);
-    world.configure(&from_windows(CONFIG));
-    world.start();
-    world.model.respond(|_| Reply::text(r#"{"n":1}"#));
-    let run = |prompt, option, text| {
-        let file = world.write("file", from_windows(text));
-        world.run(Runtime::Builtin, prompt).option(option, file).turn()
-    };
-    assert_eq!(run("Go.", "--output-schema", SCHEMA).succeeded().done()["output"], json!({"n": 1}));
-    assert!(world.model.last_request().mentions("One.\nTwo."));
-    run("Go.", "--agent", AGENT).succeeded();
-    assert!(world.model.last_request().mentions("Three.\nFour."));
-    let denied = run("Stop.", "--policy", POLICY).ended("denied", 1);
-    assert_mentions(denied.done()["text"].as_str().unwrap(), &["One.\nTwo."]);
+    for encode in ENCODINGS {
+        let mut world = World::new(User::Unprivileged);
+        world.configure(&from_windows(CONFIG));
+        let config = world.config();
+        std::fs::write(&config, encode(&std::fs::read_to_string(&config).unwrap())).unwrap();
+        world.start();
+        world.model.respond(|_| Reply::text(r#"{"n":1}"#));
+        let run = |prompt, option, text| {
+            let file = world.write("file", encode(&from_windows(text)));
+            world.run(Runtime::Builtin, prompt).option(option, file).turn()
+        };
+        let answered = run("Go.", "--output-schema", SCHEMA).succeeded();
+        assert_eq!(answered.done()["output"], json!({"n": 1}));
+        assert!(world.model.last_request().mentions("One.\nTwo."));
+        run("Go.", "--agent", AGENT).succeeded();
+        assert!(world.model.last_request().mentions("Three.\nFour."));
+        let denied = run("Stop.", "--policy", POLICY).ended("denied", 1);
+        assert_mentions(denied.done()["text"].as_str().unwrap(), &["One.\nTwo."]);
+    }
+}
+
+#[test]
+fn instructions_reach_the_model_as_text_in_each_encoding() {
+    let world = World::started(User::Unprivileged);
+    world.model.respond(|_| Reply::text("Yes."));
+    for (number, encode) in ENCODINGS.iter().enumerate() {
+        let rule = format!("Serve {number} cafés.");
+        world.write("AGENTS.md", encode(&from_windows(&rule)));
+        world.run(Runtime::Builtin, "Go.").turn().succeeded();
+        assert!(world.model.last_request().mentions(&rule));
+    }
 }
 
 #[test]
@@ -41,8 +65,8 @@ fn a_file_that_cannot_be_read_is_refused_with_the_cause() {
         ("--agent", AGENT),
         ("--output-schema", SCHEMA),
     ] {
-        let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
-        let mut cases = vec![(utf16(&from_windows(text)), "UTF-8"), (utf16(text), "UTF-8")];
+        let latin1 = [text.as_bytes(), b"# caf\xe9\n"].concat();
+        let mut cases = vec![(latin1, "UTF-8"), (utf16(text), "UTF-8")];
         if text != SCHEMA {
             cases.extend([
                 (format!("```toml\n{text}```\n").into(), "Markdown fence"),

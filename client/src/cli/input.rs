@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use cavvy::v1::PolicyFile;
+use cavvy_proto::text;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use rustix::event::PollFlags;
 use rustix::fs::FileType;
@@ -40,26 +41,24 @@ pub async fn open(path: &Path) -> Result<Box<dyn AsyncRead + Send + Unpin>, Fail
     }
 }
 
-/// Reads a text file, without the byte-order mark that some editors write.
+/// Reads a file of settings.
 pub async fn text(path: &Path) -> Result<String, Failure> {
-    // UTF-16 without that mark passes for UTF-8 with a NUL after each letter.
-    Some(utf8(path).await?).filter(|text| !text.contains('\0')).ok_or_else(|| not_utf8(path))
+    text::decode(&bytes(path).await?).map_err(|error| unreadable(path, error))
 }
 
-async fn utf8(path: &Path) -> Result<String, Failure> {
+async fn bytes(path: &Path) -> Result<Vec<u8>, Failure> {
     let mut bytes = Vec::new();
     let read = open(path).await?.take(TEXT_LIMIT + 1).read_to_end(&mut bytes).await;
     if read.map_err(|error| unreadable(path, error))? as u64 > TEXT_LIMIT {
         return Err(unreadable(path, "it is longer than the limit of 1 MiB"));
     }
-    let text = String::from_utf8(bytes).map_err(|_| not_utf8(path))?;
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned())
+    Ok(bytes)
 }
 
 /// An argument's text, or standard input's for `-`.
 pub async fn prompt(argument: String) -> Result<String, Failure> {
     let path = Path::new(&argument);
-    if is_dash(path) { utf8(path).await } else { Ok(argument) }
+    if is_dash(path) { Ok(text::decode_lossy(&bytes(path).await?)) } else { Ok(argument) }
 }
 
 /// Reads policy files. The daemon calls each by the name that it was given here.
@@ -77,10 +76,6 @@ pub fn one_dash<'a>(arguments: impl IntoIterator<Item = &'a Path>) -> Result<(),
         return Err(Failure::invalid("standard input can be read once, so only one `-` serves"));
     }
     Ok(())
-}
-
-fn not_utf8(path: &Path) -> Failure {
-    unreadable(path, "it is not UTF-8 text; save it as UTF-8, and not as UTF-16")
 }
 
 fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Failure {
@@ -157,9 +152,10 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_text_file_is_bounded_utf8_without_its_byte_order_mark() {
+    async fn a_text_file_is_bounded_and_decoded_by_its_byte_order_mark() {
         assert_eq!(read(b"\xef\xbb\xbf{}").await.unwrap(), "{}");
-        assert!(read(b"\xff\xfe{\0}\0").await.is_err());
+        assert_eq!(read(b"\xff\xfe{\0}\0").await.unwrap(), "{}");
+        assert!(read(b"{\0}\0").await.is_err());
         assert!(read(&vec![b'x'; TEXT_LIMIT as usize]).await.is_ok());
         assert!(read(&vec![b'x'; TEXT_LIMIT as usize + 1]).await.is_err());
     }

@@ -20,8 +20,9 @@ impl Invitation {
     }
 
     pub fn from_token(token: &str) -> Result<Self, Error> {
+        let token = cavvy_proto::text::decode_lossy(token.as_bytes());
         let read = || {
-            let text = token.trim_start_matches('\u{feff}').trim().strip_prefix(PREFIX)?;
+            let text = token.trim().strip_prefix(PREFIX)?;
             Self::decode(&URL_SAFE_NO_PAD.decode(text).ok()?[..]).ok()
         };
         match read() {

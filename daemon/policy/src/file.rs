@@ -63,7 +63,7 @@ pub(crate) fn read(
     text: &str,
     patterns: &mut Patterns,
 ) -> Result<Vec<Rule>, Error> {
-    let text = text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n");
+    let text = text.replace("\r\n", "\n");
     let mut source = Source { origin, file, text: &text, patterns };
     source.rules().map_err(|Fault(span, message)| Error {
         file: file.to_owned(),

@@ -22,15 +22,12 @@ impl Error {
 
 /// TOML keeps a CR in a string of several lines, where a shell would take it for a letter.
 pub(super) fn decode(path: &Path, bytes: &[u8]) -> Result<String, Error> {
-    let wrong = |offset| {
-        Error::at(path, bytes, offset, "this is not UTF-8 text; save the file as UTF-8".into())
-    };
-    let text = str::from_utf8(bytes).map_err(|error| wrong(error.valid_up_to()))?;
-    // UTF-16 without a byte-order mark passes for UTF-8 with a NUL after each letter.
-    match text.find('\0') {
-        Some(offset) => Err(wrong(offset)),
-        None => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
-    }
+    let text = cavvy_proto::text::decode(bytes).map_err(|error| Error::Wrong {
+        path: path.into(),
+        line: error.line,
+        message: error.to_string(),
+    })?;
+    Ok(text.replace("\r\n", "\n"))
 }
 
 pub(super) fn parse_error(path: &Path, text: &str, error: &toml::de::Error) -> Error {

@@ -35,7 +35,8 @@ pub struct Secret(String);
 impl Secret {
     /// Nothing, if the text is blank.
     pub fn new(text: &str) -> Option<Self> {
-        let key = text.trim_start_matches('\u{feff}').trim();
+        let text = cavvy_proto::text::decode_lossy(text.as_bytes());
+        let key = text.trim();
         (!key.is_empty()).then(|| Self(key.to_owned()))
     }
 }
@@ -311,8 +312,9 @@ fn sensitive(text: &str) -> Option<HeaderValue> {
 }
 
 async fn read_key(source: impl AsyncRead + Unpin) -> std::io::Result<Secret> {
-    let mut text = String::new();
-    source.take(MAX_KEY).read_to_string(&mut text).await?;
+    let mut bytes = Vec::new();
+    source.take(MAX_KEY).read_to_end(&mut bytes).await?;
+    let text = cavvy_proto::text::decode(&bytes)?;
     Secret::new(&text).ok_or_else(|| std::io::Error::other("it gave nothing"))
 }
 

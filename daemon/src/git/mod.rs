@@ -55,7 +55,9 @@ fn read(path: &Path) -> io::Result<String> {
         return Ok(String::new());
     }
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    crate::beneath::read_text(File::from(rustix::fs::open(path, flags, Mode::empty())?), MAX_TEXT)
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    // git knows no UTF-16, and these files must mean here what they mean to git.
+    Ok(encoding_rs::UTF_8.decode_with_bom_removal(&crate::beneath::read(file, MAX_TEXT)?).0.into())
 }
 
 /// What a folder holds, in order, of the types that `wanted` accepts. If it has too many names,

@@ -67,10 +67,9 @@ fn with_credentials(mut options: ConnectOptions, config: &Hub) -> anyhow::Result
     );
     match (&config.nats_user, config.nats_password_file.as_deref().map(expand)) {
         (Some(user), Some(file)) => {
-            let text = std::fs::read_to_string(&file)
+            let text = cavvy_proto::text::read(&file)
                 .with_context(|| format!("cannot read {}", file.display()))?;
-            let password = text.trim_start_matches('\u{feff}').trim();
-            options = options.user_and_password(user.clone(), password.into());
+            options = options.user_and_password(user.clone(), text.trim().into());
         }
         (None, None) => {}
         _ => bail!("give both `nats_user` and `nats_password_file` under [hub], or neither"),

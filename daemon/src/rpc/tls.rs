@@ -32,7 +32,8 @@ pub fn configure(
     let own = match remote.cert.as_deref().zip(remote.key.as_deref()) {
         Some((cert, key)) => Own {
             chain: certificates(cert)?,
-            key: PrivateKeyDer::from_pem_file(expand(key))
+            key: pem(key)
+                .and_then(|pem| Ok(PrivateKeyDer::from_pem_slice(&pem)?))
                 .with_context(|| format!("cannot read a PEM key from {}", key.display()))?,
             ca_pem: String::new(),
         },
@@ -70,9 +71,13 @@ pub fn configure(
     Ok((config, own.ca_pem))
 }
 
+fn pem(file: &Path) -> anyhow::Result<Vec<u8>> {
+    Ok(cavvy_proto::text::read(expand(file))?.into_bytes())
+}
+
 fn certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let all: Vec<_> = CertificateDer::pem_file_iter(expand(file))
-        .and_then(Iterator::collect)
+    let all: Vec<_> = pem(file)
+        .and_then(|pem| Ok(CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>()?))
         .with_context(|| format!("cannot read certificates from {}", file.display()))?;
     ensure!(!all.is_empty(), "{} holds no PEM certificate", file.display());
     Ok(all)

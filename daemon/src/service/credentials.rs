@@ -24,8 +24,9 @@ pub fn read(name: &str) -> Option<String> {
 
 fn read_in(folder: &Path, name: &str) -> Option<String> {
     let open = |prefix: &&str| std::fs::File::open(folder.join(format!("{prefix}{name}"))).ok();
-    let mut text = String::new();
-    ["", FOLDER_PREFIX].iter().find_map(open)?.take(MAX_VALUE).read_to_string(&mut text).ok()?;
+    let mut bytes = Vec::new();
+    ["", FOLDER_PREFIX].iter().find_map(open)?.take(MAX_VALUE).read_to_end(&mut bytes).ok()?;
+    let text = cavvy_proto::text::decode(&bytes).ok()?;
     Some(text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 

@@ -31,7 +31,7 @@ impl Schema {
         if text.len() > MAX_SCHEMA {
             return Err(wrong(format!("it is larger than {} KiB", MAX_SCHEMA >> 10)));
         }
-        let schema: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        let schema: Value = serde_json::from_str(&cavvy_proto::text::decode_lossy(text.as_bytes()))
             .map_err(|error| wrong(format!("it is not JSON: {error}")))?;
         // The crate is built without its resolvers, so a `$ref` reaches no file or URL.
         let validator =

@@ -104,8 +104,8 @@ impl HostTool {
         let wrong =
             |why: &str| Refusal::invalid(format!("cannot use the tool {}: {why}", sample(name)));
         let timeout = timeout.map_or(DEFAULT_TIMEOUT, |span| span.0);
-        let text = Some(input_schema.trim_start_matches('\u{feff}').trim())
-            .filter(|text| !text.is_empty());
+        let input_schema = cavvy_proto::text::decode_lossy(input_schema.as_bytes());
+        let text = Some(input_schema.trim()).filter(|text| !text.is_empty());
         let mut schema: Value = serde_json::from_str(text.unwrap_or("{}"))
             .map_err(|error| wrong(&format!("its schema is not JSON: {error}")))?;
         let problems = [

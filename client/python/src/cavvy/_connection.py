@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import ssl
@@ -120,7 +121,7 @@ class Connection:
             )
             token = setting("token")
             if not token and (file := setting("token_file")):
-                token = _read(file).decode(errors="replace")
+                token = read_text(file)
             if token := token.strip():
                 if not re.fullmatch(r"[!-~]+", token):
                     raise InvalidRequest("the token has a space or a character that is not ASCII")
@@ -271,7 +272,7 @@ def _credentials(authorities: str, key: str, certificate: str) -> grpc.ChannelCr
         raise InvalidRequest("client_cert and client_key go together")
     # gRPC would use the authorities that it ships with, and not the system's.
     authorities = authorities or ssl.get_default_verify_paths().cafile or ""
-    files = [_read(path) if path else None for path in (authorities, key, certificate)]
+    files = [read_text(path).encode() if path else None for path in (authorities, key, certificate)]
     for path, content in zip((authorities, key, certificate), files, strict=True):
         # gRPC would take an empty file of authorities for a wish to trust the usual ones.
         if content is not None and b"-----BEGIN " not in content:
@@ -279,9 +280,13 @@ def _credentials(authorities: str, key: str, certificate: str) -> grpc.ChannelCr
     return grpc.ssl_channel_credentials(*files)
 
 
-def _read(path: str) -> bytes:
+def read_text(path: StrPath) -> str:
+    """Reads a user's file: UTF-8, or the encoding that its byte-order mark names."""
     try:
-        return Path(path).read_bytes()
+        data = Path(path).read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise InvalidRequest(f"cannot read {path}: {error}; save it as UTF-8") from None
     except OSError as error:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
 

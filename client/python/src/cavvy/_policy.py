@@ -5,11 +5,9 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Literal
 
-from cavvy._connection import StrPath
-from cavvy.errors import InvalidRequest
+from cavvy._connection import StrPath, read_text
 from cavvy.v1.policies_pb2 import PolicyFile
 
 
@@ -36,10 +34,7 @@ class Policy:
 def file_of(policy: Policy | StrPath) -> PolicyFile:
     if isinstance(policy, Policy):
         return PolicyFile(name=f"Policy({policy.name!r})", text=policy.text)
-    try:
-        return PolicyFile(name=os.fspath(policy), text=Path(policy).read_text(encoding="utf-8"))
-    except (OSError, UnicodeError) as error:
-        raise InvalidRequest(f"cannot read the policy file {policy}: {error}") from None
+    return PolicyFile(name=os.fspath(policy), text=read_text(policy))
 
 
 def _pairs(table: Mapping[str, object]) -> list[str]:

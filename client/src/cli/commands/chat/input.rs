@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal};
 use std::task::Poll;
 
+use encoding_rs::{Decoder, UTF_8};
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use rustix::process::{self, Signal};
@@ -13,41 +14,50 @@ use crate::input;
 
 /// The longest prompt that the API takes.
 const LINE_LIMIT: usize = 1 << 20;
-/// What a line may have beside its text, before its line feed.
-const TRIMMINGS: usize = "\u{feff}\r".len();
 
 /// Standard input, a message on each line.
 pub struct Piped {
     chunks: BoxStream<'static, Vec<u8>>,
-    bytes: Vec<u8>,
+    /// `None` once the input has ended.
+    decoder: Option<Decoder>,
+    text: String,
 }
 
 impl Piped {
     pub fn new() -> Self {
-        Self { chunks: input::forwarded().fuse().boxed(), bytes: Vec::new() }
+        Self::of(input::forwarded())
+    }
+
+    fn of(chunks: BoxStream<'static, Vec<u8>>) -> Self {
+        Self { chunks, decoder: Some(UTF_8.new_decoder()), text: String::new() }
     }
 
     /// The next line, or `None` at the end. Dropping the future loses nothing.
     pub async fn line(&mut self) -> Result<Option<String>, Failure> {
-        let wrong = |what| Failure::invalid(format!("a line of standard input is {what}"));
-        let too_long = || wrong("longer than the limit of 1 MiB");
+        let too_long =
+            || Failure::invalid("a line of standard input is longer than the limit of 1 MiB");
         let length = loop {
-            if let Some(end) = self.bytes.iter().position(|byte| *byte == b'\n') {
+            if let Some(end) = self.text.find('\n') {
                 break end + 1;
             }
-            if self.bytes.len() > LINE_LIMIT + TRIMMINGS {
+            if self.text.len() > LINE_LIMIT + "\r".len() {
                 return Err(too_long());
             }
-            match self.chunks.next().await {
-                Some(chunk) => self.bytes.extend(chunk),
-                None if self.bytes.is_empty() => return Ok(None),
-                None => break self.bytes.len(),
-            }
+            let Some(decoder) = &mut self.decoder else { break self.text.len() };
+            let chunk = self.chunks.next().await;
+            let bytes = chunk.as_deref().unwrap_or_default();
+            self.text.reserve(decoder.max_utf8_buffer_length(bytes.len()).ok_or_else(too_long)?);
+            // With that much room the decoder takes every byte.
+            let _ = decoder.decode_to_string(bytes, &mut self.text, chunk.is_none());
+            self.decoder.take_if(|_| chunk.is_none());
         };
-        let line = String::from_utf8(self.bytes.drain(..length).collect());
-        let line = line.map_err(|_| wrong("not UTF-8 text"))?;
-        let line = line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
-        if line.len() > LINE_LIMIT { Err(too_long()) } else { Ok(Some(line.to_owned())) }
+        let whole: String = self.text.drain(..length).collect();
+        let line = whole.trim_end_matches(['\r', '\n']);
+        if line.len() > LINE_LIMIT {
+            Err(too_long())
+        } else {
+            Ok((length > 0).then(|| line.into()))
+        }
     }
 }
 
@@ -110,13 +120,22 @@ mod tests {
     use super::*;
 
     #[tokio::test]
+    async fn lines_in_utf_16_are_decoded_wherever_the_reads_end() {
+        let bytes = "\u{feff}é\r\n\n🦀".encode_utf16().flat_map(u16::to_le_bytes);
+        let mut piped = Piped::of(stream::iter(Vec::from_iter(bytes.map(|it| vec![it]))).boxed());
+        for expected in [Some("é"), Some(""), Some("🦀"), None, None] {
+            assert_eq!(piped.line().await.unwrap().as_deref(), expected);
+        }
+    }
+
+    #[tokio::test]
     async fn a_piped_line_may_have_1_mib_wherever_the_reads_end() {
         for (size, expected) in [(1 << 20, Some(1 << 20)), ((1 << 20) + 1, None)] {
             let line = format!("\u{feff}{}\r\n", "x".repeat(size)).into_bytes();
             for rest in 0..3 {
                 let chunks = line.chunks(line.len() - rest).map(<[u8]>::to_vec);
                 let chunks = stream::iter(Vec::from_iter(chunks)).boxed();
-                let read = Piped { chunks, bytes: Vec::new() }.line().await;
+                let read = Piped::of(chunks).line().await;
                 assert_eq!(read.ok().map(|line| line.unwrap().len()), expected, "{rest}");
             }
         }
