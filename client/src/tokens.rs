@@ -1,4 +1,4 @@
-//! The calls with which a daemon's owner admits remote clients.
+//! The calls with which a daemon's owner, or an admin, admits remote clients.
 
 use std::time::Duration;
 
@@ -13,9 +13,18 @@ impl Client {
         role: TokenRole,
         lifetime: Option<Duration>,
     ) -> Result<CreateTokenResponse, Error> {
-        let lifetime = lifetime.map(TryInto::try_into).transpose();
-        let lifetime = lifetime.map_err(|_| Error::Invalid("the lifetime is too long".into()))?;
-        let request = v1::CreateTokenRequest { name: name.into(), role: role.into(), lifetime };
+        Ok(self.api().create_token(request(name, role, lifetime)?).await?.into_inner())
+    }
+
+    /// Gives a token a new secret and lifetime. It keeps its sessions, and with
+    /// [`TokenRole::Unspecified`] its role. The old secret stops working.
+    pub async fn renew_token(
+        &self,
+        name: &str,
+        role: TokenRole,
+        lifetime: Option<Duration>,
+    ) -> Result<CreateTokenResponse, Error> {
+        let request = v1::CreateTokenRequest { renew: true, ..request(name, role, lifetime)? };
         Ok(self.api().create_token(request).await?.into_inner())
     }
 
@@ -34,4 +43,14 @@ impl Client {
     pub async fn listener(&self) -> Result<Listener, Error> {
         Ok(self.api().get_listener(v1::GetListenerRequest {}).await?.into_inner())
     }
+}
+
+fn request(
+    name: &str,
+    role: TokenRole,
+    lifetime: Option<Duration>,
+) -> Result<v1::CreateTokenRequest, Error> {
+    let lifetime = lifetime.map(TryInto::try_into).transpose();
+    let lifetime = lifetime.map_err(|_| Error::Invalid("the lifetime is too long".into()))?;
+    Ok(v1::CreateTokenRequest { name: name.into(), role: role.into(), lifetime, renew: false })
 }

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use crate::account::Account;
 use crate::gateway::Access;
 
 #[derive(Debug, Clone, Default)]
 pub struct Caller {
+    pub account: Account,
     pub path: Option<String>,
     pub providers: Vec<Access>,
     pub env: BTreeMap<String, String>,
@@ -23,14 +25,14 @@ impl Caller {
             .unwrap_or_default()
     }
 
-    /// This caller, with what an earlier one brought where this one brings nothing.
+    /// This caller, with what its earlier request brought where this one brings nothing.
     pub fn or(mut self, earlier: Self) -> Self {
         self.providers.extend(earlier.providers);
         // Variables are never mixed, or a client would not be asked for a value that has changed.
         if self.path.is_none() && self.env.is_empty() {
-            Self { providers: self.providers, remote: self.remote || earlier.remote, ..earlier }
+            Self { path: earlier.path, env: earlier.env, ..self }
         } else {
-            Self { path: self.path.or(earlier.path.filter(|_| !earlier.remote)), ..self }
+            Self { path: self.path.or(earlier.path), ..self }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The daemon behind `cavvyd`. `docs/architecture.md` maps its modules.
 
+mod account;
 mod beneath;
 mod blocking;
 mod caller;

@@ -4,6 +4,8 @@
 //! is written again when they are used. A sweep first withdraws the mark, on condition that nobody has renewed it,
 //! and then deletes the bytes by their sequence number. So it loses to any use, and cannot take what was put again.
 //! Every read goes to the stream's leader.
+//!
+//! Namespaces share the streams, and see nothing of each other's chunks.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -36,6 +38,8 @@ pub struct JetStore {
     marks: Arc<Shelf>,
     reads: Arc<Semaphore>,
     renew_after: Duration,
+    /// The hash of the namespace. The unnamed one has none.
+    namespace: Option<Name>,
 }
 
 struct Mark {
@@ -53,7 +57,23 @@ impl JetStore {
             marks: Shelf::open(&context, "chunk_marks", replicas).await?.into(),
             reads: Semaphore::new(READS_UNDER_WAY).into(),
             renew_after: RENEW_AFTER,
+            namespace: None,
         })
+    }
+
+    /// The store of one namespace. The empty name is that of the store that [`Self::open`] gives.
+    pub fn within(&self, namespace: &str) -> JetStore {
+        let namespace = (!namespace.is_empty()).then(|| Name::of(namespace.as_bytes()));
+        JetStore { namespace, ..self.clone() }
+    }
+
+    /// What a chunk is stored under: its name, XORed with the namespace's hash. Both are BLAKE3
+    /// hashes, so no one can choose a chunk whose key is that of another namespace's.
+    fn key(&self, name: Name) -> Name {
+        let Some(namespace) = self.namespace else { return name };
+        let pairs = name.as_bytes().iter().zip(namespace.as_bytes());
+        let key: Vec<u8> = pairs.map(|(left, right)| left ^ right).collect();
+        Name::try_from(&key[..]).expect("it is as long as a name")
     }
 
     /// Changes how exactly uses are recorded, from 12 hours. All who share the streams must agree.
@@ -62,12 +82,17 @@ impl JetStore {
     }
 
     /// Removes the chunks that no `live` root reaches and that were not put or found by `missing` for `older_than`,
-    /// and counts them. A chunk may stay for 12 hours more.
-    pub async fn sweep(&self, live: Vec<Name>, older_than: Duration) -> Result<u64, Error> {
+    /// and counts them. A chunk may stay for 12 hours more. It covers all namespaces, and each root comes with its own.
+    pub async fn sweep(
+        &self,
+        live: Vec<(String, Name)>,
+        older_than: Duration,
+    ) -> Result<u64, Error> {
         let (began, mut reached) = (SystemTime::now(), HashSet::new());
-        for root in live.into_iter().collect::<HashSet<_>>() {
-            match cavvy_tree::names(root, self).await {
-                Ok(names) => reached.extend(names),
+        for (namespace, root) in live.into_iter().collect::<HashSet<_>>() {
+            let store = self.within(&namespace);
+            match cavvy_tree::names(root, &store).await {
+                Ok(names) => reached.extend(names.into_iter().map(|name| store.key(name))),
                 Err(error @ (Error::NotFound(_) | Error::Damaged(_) | Error::Malformed(_))) => {
                     tracing::warn!(%root, %error, "a tree or blob that is in use cannot be read");
                 }
@@ -175,7 +200,7 @@ impl JetStore {
 
 impl Store for JetStore {
     async fn missing(&self, names: &[Name]) -> Result<Vec<Name>, Error> {
-        let look = |name| async move { Ok::<_, Error>((name, self.touch(name).await?)) };
+        let look = |name| async move { Ok::<_, Error>((name, self.touch(self.key(name)).await?)) };
         let looks =
             stream::iter(names.iter().copied()).map(look).buffered(REQUESTS_PER_CALL).boxed();
         let found: Vec<_> = looks.try_collect().await?;
@@ -183,16 +208,17 @@ impl Store for JetStore {
     }
 
     async fn put(&self, chunks: Vec<Bytes>) -> Result<(), Error> {
-        let puts = stream::iter(name_all(chunks)?).map(|(name, chunk)| self.put_one(name, chunk));
+        let puts = stream::iter(name_all(chunks)?)
+            .map(|(name, chunk)| self.put_one(self.key(name), chunk));
         puts.buffer_unordered(REQUESTS_PER_CALL).boxed().try_collect().await
     }
 
     async fn get(&self, name: Name) -> Result<Bytes, Error> {
-        let message = self.read(name).await?.ok_or(Error::NotFound(name));
+        let message = self.read(self.key(name)).await?.ok_or(Error::NotFound(name));
         let chunk = message.and_then(|message| verified(name, message.payload));
         // Otherwise `missing` would never ask for it again.
         if chunk.is_err()
-            && let Some(mark) = self.mark(name).await?
+            && let Some(mark) = self.mark(self.key(name)).await?
         {
             self.marks.delete(mark.revision).await?;
         }

@@ -89,7 +89,16 @@ async fn a_sweep_takes_only_what_is_old_and_unreached() {
     nats.context.publish(subject, "orphan".into()).await.unwrap().await.unwrap();
     assert_eq!(store.sweep(Vec::new(), HOUR).await.unwrap(), 0);
     // Each blob has a root, a page and a chunk.
-    assert_eq!(store.sweep(vec![live, Name::of(b"lost")], Duration::ZERO).await.unwrap(), 4);
+    assert_eq!(
+        store
+            .sweep(
+                [live, Name::of(b"lost")].map(|root| (String::new(), root)).into(),
+                Duration::ZERO
+            )
+            .await
+            .unwrap(),
+        4
+    );
     let names = [live, Name::of(b"live"), dead, Name::of(b"dead")];
     assert_eq!(store.missing(&names).await.unwrap(), names[2..]);
     assert_eq!(nats.messages("cavvy_chunks").await, 3);

@@ -1,4 +1,5 @@
-//! The host's ceiling, which no request can loosen. A list that is absent allows anything.
+//! The host's ceiling, which no request can loosen. A list that is absent allows a local
+//! caller anything, and a remote caller or a hub nothing.
 
 use std::fmt::Display;
 use std::num::{NonZeroU16, NonZeroUsize};
@@ -12,6 +13,7 @@ use reqwest::Url;
 use serde::Deserialize;
 
 use super::roots::Roots;
+use crate::caller::Caller;
 use crate::options::{Options, Permissions};
 use crate::refusal::{Reason, Refusal};
 use crate::text::sample;
@@ -156,27 +158,70 @@ impl Host {
             && path.parent().is_some_and(|up| Some(up) == self.uploads.as_deref())
     }
 
-    /// Refuses a workdir that a hub names. For a hub, a list that is absent allows no path. It may
-    /// block.
-    pub fn check_named_workdir(&self, path: &str) -> Result<(), Refusal> {
-        if !self.workdirs.is_set() {
-            let message = "it lists no `workdirs` under [host], so a hub cannot name a path there; \
-                           use --upload, or list some in its configuration";
-            return Err(Refusal::new(Reason::HostForbids, message));
-        }
-        let is_listed = !Path::new(path).is_absolute() || self.workdirs.reach(path.as_ref());
-        let leads_to_upload = || {
-            let real = std::fs::canonicalize(path).ok();
-            real.zip(self.uploads.as_ref()).is_some_and(|(real, uploads)| real.starts_with(uploads))
-        };
-        (is_listed && !leads_to_upload()).then_some(()).ok_or_else(|| forbidden_workdir(path))
+    /// Whether a caller's paths have to pass [`Host::check_named_workdir`]. A member of the group
+    /// whom no list bounds can reach all that the daemon's user can anyway.
+    pub fn binds(&self, caller: &Caller) -> bool {
+        caller.remote || (self.workdirs.is_set() && !caller.account.sees_all)
     }
 
-    /// The same for the mounts that a hub names.
-    pub fn check_named_mounts(&self, options: &Options) -> Result<(), Refusal> {
-        let what = "a hub to name a mount while it lists none";
-        allow(options.mounts.is_empty() || self.mounts.is_set(), what, "mounts")?;
-        options.agents.iter().try_for_each(|agent| self.check_named_mounts(&agent.options))
+    /// Refuses a workdir that is not listed, or that leads to other callers' uploads. It may block.
+    pub fn check_named_workdir(&self, path: &str) -> Result<(), Refusal> {
+        if !self.workdirs.is_set() {
+            let cure = if self.uploads.is_some() { "use --upload, or list" } else { "list" };
+            let message = format!(
+                "this host lists no `workdirs` under [host], so a remote caller can name no folder \
+                 there; {cure} some in the daemon's configuration"
+            );
+            return Err(Refusal::new(Reason::HostForbids, message));
+        }
+        let is_allowed = !Path::new(path).is_absolute()
+            || (self.workdirs.reach(path.as_ref()) && !self.shows_uploads(path.as_ref()));
+        is_allowed.then_some(()).ok_or_else(|| forbidden_workdir(path))
+    }
+
+    fn shows_uploads(&self, path: &Path) -> bool {
+        self.uploads.as_ref().is_some_and(|uploads| {
+            let real = path.canonicalize().unwrap_or_else(|_| path.into());
+            real.starts_with(uploads) || uploads.starts_with(real)
+        })
+    }
+
+    /// Refuses mounts that lead to other callers' uploads, and for a remote caller the mounts, hosts
+    /// and ports whose list is absent. Entries that the `configured` defaults and profiles have are
+    /// the host's own choice. It may block.
+    pub fn check_named<'a>(
+        &self,
+        caller: &Caller,
+        options: &Options,
+        configured: impl Iterator<Item = &'a Options> + Clone,
+    ) -> Result<(), Refusal> {
+        let named = |list: fn(&Options) -> &Vec<String>| -> Vec<String> {
+            let is_named = |entry: &&String| !configured.clone().any(|it| list(it).contains(entry));
+            list(options).iter().filter(is_named).cloned().collect()
+        };
+        for mount in named(|it| &it.mounts).iter().filter(|_| self.binds(caller)) {
+            let path = mount.strip_suffix(":rw").or(mount.strip_suffix(":ro")).unwrap_or(mount);
+            let what = format!("the mount {}", sample(path));
+            if caller.remote && !self.mounts.is_set() {
+                return Err(unlisted(what, "mounts"));
+            }
+            allow(!self.shows_uploads(&crate::home::expand(path.as_ref())), what, "mounts")?;
+        }
+        if !caller.remote {
+            return Ok(());
+        }
+        let hosts = named(|it| &it.allow_hosts);
+        if let Some(host) = hosts.first().filter(|_| self.allow_hosts.is_none()) {
+            return Err(unlisted(format!("the host {}", sample(host)), "allow_hosts"));
+        }
+        if self.forward_ports.is_none() {
+            let (inward, outward) = (named(|it| &it.forward_in), named(|it| &it.forward_out));
+            let no_ports = Ceiling { hosts: None, ports: Some(Default::default()) };
+            let rules =
+                Rules::new(&hosts, &inward, &outward, no_ports).map_err(Refusal::invalid)?;
+            return rules.excess().map_or(Ok(()), |(what, key)| Err(unlisted(what, key)));
+        }
+        Ok(())
     }
 
     /// Whether a request may bring this canonical path into a sandbox.
@@ -229,7 +274,14 @@ impl Host {
     }
 
     /// Refuses the URL of a provider that a request brings.
-    pub fn check_base_url(&self, url: &Url) -> Result<(), Refusal> {
+    pub fn check_brought_url(&self, caller: &Caller, url: &Url) -> Result<(), Refusal> {
+        if caller.remote && self.base_urls.is_none() {
+            return Err(unlisted("a provider's key or URL", "base_urls"));
+        }
+        self.check_base_url(url)
+    }
+
+    fn check_base_url(&self, url: &Url) -> Result<(), Refusal> {
         let allowed =
             self.base_urls.as_ref().is_none_or(|all| all.iter().any(|base| base.has(url)));
         // A URL's user and query may hold a key.
@@ -274,6 +326,14 @@ fn allow(allowed: bool, what: impl Display, key: &str) -> Result<(), Refusal> {
 
 fn forbidden_workdir(path: &str) -> Refusal {
     forbids(format!("the workdir {}", sample(path)), "workdirs")
+}
+
+fn unlisted(what: impl Display, key: &str) -> Refusal {
+    let message = format!(
+        "this host lists no `{key}` under [host], so a remote caller cannot have {what}; do without \
+         it, or add that list to the daemon's configuration"
+    );
+    Refusal::new(Reason::HostForbids, message)
 }
 
 fn forbids(what: impl Display, key: &str) -> Refusal {

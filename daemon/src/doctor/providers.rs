@@ -34,7 +34,7 @@ async fn provider(services: &Services, name: &str, caller: &Caller, variables: &
     let brought = caller.providers.iter().find(|access| access.provider == name);
     let refusal = match Provider::resolve(name, config.providers(), brought).await {
         Ok(provider) => {
-            if let Err(refusal) = config.host.check_base_url(provider.base_url())
+            if let Err(refusal) = config.host.check_brought_url(caller, provider.base_url())
                 && brought.is_some()
                 && !configured
             {

@@ -1,5 +1,6 @@
 //! An uploaded session's files and conversation, between its runner and JetStream.
 
+use cavvy_chunks::JetStore;
 use cavvy_link::state::Batch;
 use cavvy_link::{Bundle, SaveRequest, Saved};
 use cavvy_proto::v1::Upload;
@@ -22,12 +23,13 @@ pub async fn save(
     hub: &Hub,
     line: &Line,
     local: &str,
+    chunk_namespace: &str,
     upload: Upload,
     batch: &mut Batch,
     failures: &mut u32,
 ) -> Result<Option<Kind>, Refusal> {
     let request = SaveRequest { local: local.into(), earlier: upload.tree, base: upload.base };
-    match fetch(hub, line, request).await {
+    match fetch(&hub.chunks.within(chunk_namespace), line, request).await {
         Ok(Saved { mut bundle, skipped }) => {
             if let Some(Bundle { left_out, .. }) = &mut bundle {
                 left_out.truncate(MAX_LEFT_OUT);
@@ -52,19 +54,19 @@ pub async fn save(
     }
 }
 
-async fn fetch(hub: &Hub, line: &Line, request: SaveRequest) -> Result<Saved, Refusal> {
+async fn fetch(chunks: &JetStore, line: &Line, request: SaveRequest) -> Result<Saved, Refusal> {
     let saved = match line.ask(line.api().save(request.clone())).await {
         // The runner's chunks are only a cache.
         Err(refusal) if refusal.reason == Reason::ChunkNotFound => {
             for tree in [&request.earlier, &request.base] {
                 let bundle = Bundle { tree: tree.clone(), ..Bundle::default() };
-                copy(line, &bundle, &*hub.chunks, &line.chunks()).await?;
+                copy(line, &bundle, chunks, &line.chunks()).await?;
             }
             line.ask(line.api().save(request)).await?
         }
         saved => saved?,
     };
-    copy(line, &saved.bundle.clone().unwrap_or_default(), &line.chunks(), &*hub.chunks).await?;
+    copy(line, &saved.bundle.clone().unwrap_or_default(), &line.chunks(), chunks).await?;
     Ok(saved)
 }
 
@@ -100,7 +102,7 @@ mod tests {
         let hub = Bench::start("").await.cut_off().await;
         let (line, mut batch, mut failures) = (broken(), Batch::default(), 0);
         let mut attempt =
-            async || save(&hub, &line, "", Upload::default(), &mut batch, &mut failures).await;
+            async || save(&hub, &line, "", "", Upload::default(), &mut batch, &mut failures).await;
         for (is_healthy, attempts) in [(false, 10), (true, 5)] {
             hub.view().set_healthy(is_healthy);
             for _ in 0..attempts {

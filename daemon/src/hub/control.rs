@@ -12,6 +12,7 @@ use super::intake::established;
 use super::line::Line;
 use super::state::Session;
 use super::{Hub, out_of_reach, record};
+use crate::account::Account;
 use crate::refusal::{Reason, Refusal};
 use crate::session::{busy, not_found};
 
@@ -113,8 +114,7 @@ impl Hub {
         Ok(response)
     }
 
-    pub async fn close(self: &Arc<Self>, name: &str) -> Result<v1::Session, Refusal> {
-        let mut session = self.session(name).await?;
+    pub async fn close(self: &Arc<Self>, mut session: Session) -> Result<v1::Session, Refusal> {
         self.cancel(&mut session, None).await?;
         let close = async |line: Line, session| {
             line.ask(line.api().close_session(v1::CloseSessionRequest { session })).await
@@ -124,8 +124,7 @@ impl Hub {
         Ok(record::describe(&session.record, theirs))
     }
 
-    pub async fn detach(self: &Arc<Self>, name: &str) -> Result<v1::Handle, Refusal> {
-        let mut session = self.session(name).await?;
+    pub async fn detach(self: &Arc<Self>, mut session: Session) -> Result<v1::Handle, Refusal> {
         self.mark_closed(&mut session).await?;
         let detach = async |line: Line, session| {
             line.ask(line.api().detach_session(v1::DetachSessionRequest { session })).await
@@ -172,8 +171,13 @@ impl Hub {
         }
     }
 
-    pub async fn remove(self: &Arc<Self>, name: &str, force: bool) -> Result<String, Refusal> {
-        let mut session = self.session(name).await?;
+    pub async fn remove(
+        self: &Arc<Self>,
+        account: &Account,
+        name: &str,
+        force: bool,
+    ) -> Result<String, Refusal> {
+        let mut session = self.session_for(account, name).await?;
         let id = session.record.id.clone();
         if force {
             self.cancel(&mut session, None).await?;
@@ -226,18 +230,26 @@ impl Hub {
         self.events.purge(&format!("{session}.*"), self.events.end().await?).await
     }
 
-    /// The approvals that wait in one session or, with an empty name, on every runner in reach.
+    /// The approvals that wait in one session or, with an empty name, in all the account's.
     pub async fn approvals(
         self: &Arc<Self>,
+        account: &Account,
         name: &str,
     ) -> Result<Vec<v1::PendingApproval>, Refusal> {
-        let only = if name.is_empty() { None } else { Some(self.session(name).await?.record.id) };
+        let only = if name.is_empty() {
+            None
+        } else {
+            Some(self.session_for(account, name).await?.record.id)
+        };
         // For each runner, its ids of the sessions that have a turn there, and the hub's.
         let mut runners = std::collections::BTreeMap::<_, Vec<_>>::new();
         {
             let view = self.view();
             for id in view.active.iter().filter(|id| only.as_ref().is_none_or(|only| only == *id)) {
                 let session = &view.sessions[id];
+                if !account.sees(&session.creator) {
+                    continue;
+                }
                 let runner = (session.runner.clone(), session.runner_id.clone());
                 runners.entry(runner).or_default().push((session.local.clone(), id.clone()));
             }
@@ -270,12 +282,13 @@ impl Hub {
     /// The session, the runner and the runner's two ids behind the id of an ask or a request.
     pub async fn asker(
         self: &Arc<Self>,
+        account: &Account,
         what: &str,
         id: &str,
     ) -> Result<(String, Line, String, String), Refusal> {
         let gone = || crate::session::not_pending(what, id);
         let (session, own) = id.split_once('-').ok_or_else(gone)?;
-        let record = match self.session(session).await {
+        let record = match self.session_for(account, session).await {
             Ok(session) if session.record.pending.first().is_some_and(|next| next.sent) => {
                 session.record
             }

@@ -16,6 +16,7 @@ use super::Hub;
 use super::log::{Log, subject};
 use super::news::Bell;
 use super::store::decode;
+use crate::account::Account;
 use crate::refusal::{Reason, Refusal};
 use crate::rpc::service::Events;
 use crate::session::{Follow, not_found};
@@ -68,12 +69,11 @@ impl Cursor {
 
     pub async fn attach(
         hub: Arc<Hub>,
-        name: &str,
+        record: SessionRecord,
         from: u64,
         follow: Follow,
         turn: Option<u32>,
     ) -> Result<Self, Refusal> {
-        let record = hub.session(name).await?.record;
         let until = match (turn, follow) {
             (Some(turn), _) if turn > record.turns => {
                 let message = format!("the session {} has no turn {turn}", record.id);
@@ -142,7 +142,8 @@ impl Cursor {
             if let Some(Kind::Approval(ask)) = &mut event.kind
                 && ask.phase() == Phase::Output
             {
-                let waiting = self.hub.approvals(&self.session).await.unwrap_or_default();
+                let waiting =
+                    self.hub.approvals(&Account::owner(), &self.session).await.unwrap_or_default();
                 let mut asks = waiting.into_iter().filter_map(|pending| pending.approval);
                 ask.preview = asks.find(|it| it.id == ask.id).unwrap_or_default().preview;
             }

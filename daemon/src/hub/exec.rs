@@ -17,6 +17,7 @@ use tonic::{Response, Status, Streaming};
 use super::Hub;
 use super::cursor::Cursor;
 use super::intake::{Accepted, Asked};
+use crate::account::Account;
 use crate::rpc::convert::given;
 use crate::rpc::service::{Events, exec_start, turn_response};
 use crate::session::Source;
@@ -29,10 +30,12 @@ enum Terminal {
 
 pub async fn exec(
     hub: &Arc<Hub>,
+    account: Account,
     mut requests: Streaming<ExecRequest>,
 ) -> Result<Response<Events>, Status> {
     let start = exec_start(&mut requests).await?;
     let asked = Asked {
+        account,
         source: given(start.session).map_or(Source::New, Source::Session),
         work: Some(Work::Command(Command { words: start.command })),
         options: start.options,

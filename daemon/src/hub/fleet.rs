@@ -12,6 +12,7 @@ use tonic::{Request, Response, Status};
 use super::enrolment::Gate;
 use super::{Hub, record};
 use crate::refusal::{Reason, Refusal};
+use crate::rpc::access::split;
 
 const USUAL_LIFETIME: Duration = Duration::from_secs(15 * 60);
 const LONGEST_LIFETIME: Duration = Duration::from_secs(24 * 3600);
@@ -86,13 +87,14 @@ impl fleet_server::Fleet for Service {
         &self,
         request: Request<v1::MarkAppliedRequest>,
     ) -> Reply<v1::MarkAppliedResponse> {
-        let v1::MarkAppliedRequest { session, tree } = request.into_inner();
+        let (account, v1::MarkAppliedRequest { session, tree }) = split(request);
         let tree: cavvy_tree::Name =
             tree.parse().map_err(|_| Refusal::invalid("`tree` must be 64 hexadecimal digits"))?;
-        let mut session = self.hub.session(&session).await?;
+        let mut session = self.hub.session_for(&account, &session).await?;
         // A later turn may have taken its place since the client read it.
         if !record::roots(&session.record).contains(&tree) {
-            cavvy_tree::check(tree, &*self.hub.chunks).await?;
+            let chunks = self.hub.chunks.within(record::chunk_namespace(&session.record));
+            cavvy_tree::check(tree, &chunks).await?;
         }
         let mark = |record: &mut SessionRecord| {
             record::upload(record)

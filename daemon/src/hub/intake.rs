@@ -15,6 +15,7 @@ use super::log::Log;
 use super::placement::{Candidate, Wish};
 use super::state::Session;
 use super::{Hub, nats, record};
+use crate::account::{Account, CallerId};
 use crate::harness::COMMAND;
 use crate::refusal::{Reason, Refusal};
 use crate::rpc::convert::MAX_KEY;
@@ -28,6 +29,7 @@ const MAX_RECORD: usize = nats::MAX_PAYLOAD - (1 << 20);
 
 /// A request to open a session or to add a turn, as the API has it.
 pub struct Asked {
+    pub account: Account,
     pub source: Source,
     pub work: Option<Work>,
     pub options: Option<SessionOptions>,
@@ -38,6 +40,7 @@ pub struct Asked {
 
 /// A request that has its session.
 pub struct Prepared {
+    account: Account,
     pub session: Session,
     /// The session's record, if the request makes it.
     pub new: Option<SessionRecord>,
@@ -147,8 +150,8 @@ impl Hub {
     }
 
     pub async fn prepare(self: &Arc<Self>, asked: Asked) -> Result<Prepared, Refusal> {
-        let receipt = receipt(&asked)?;
-        let Asked { source, work, options, caller, keep, .. } = asked;
+        let receipt = self.receipt(&asked).await?;
+        let Asked { account, source, work, options, caller, keep, .. } = asked;
         match &work {
             Some(Work::Prompt(prompt)) => session::check_prompt(prompt)?,
             Some(Work::Command(command)) => session::check_command(&command.words)?,
@@ -166,11 +169,12 @@ impl Hub {
         let env = caller.unwrap_or_default().env.into_iter();
         let (locale, mut variables): (Vec<_>, Vec<_>) =
             env.partition(|(name, _)| cavvy_proto::is_locale_variable(name));
-        let order = Order { work, options: Some(options), keep, env: locale.into_iter().collect() };
+        let (env, caller) = (locale.into_iter().collect(), account.id.as_str().into());
+        let order = Order { work, options: Some(options), keep, env, caller };
         record::settings_after(None, &order)?;
 
         let may_fork = !matches!(source, Source::Exactly(_));
-        let original = self.original(source).await?;
+        let original = self.original(&account, source).await?;
         let runner = place.runner.clone();
         let (session, new) = match original {
             Some(original) if !self.is_elsewhere(&original.record, &place).await? => {
@@ -189,14 +193,41 @@ impl Hub {
         };
         let known = &new.as_ref().unwrap_or(&session.record).variables;
         variables.retain(|(name, _)| names.contains(name) || known.contains(name));
-        Ok(Prepared { session, new, order, names, variables, receipt, runner })
+        Ok(Prepared { account, session, new, order, names, variables, receipt, runner })
     }
 
-    async fn original(&self, source: Source) -> Result<Option<Session>, Refusal> {
+    /// The request's receipt. That of a repeat from before callers were recorded has no caller.
+    async fn receipt(&self, asked: &Asked) -> Result<Option<Receipt>, Refusal> {
+        let Asked { account, source, .. } = asked;
+        if account.inherits
+            && let Some(shared) = receipt(asked, &CallerId::default())?
+        {
+            let named = match source {
+                Source::Session(name) | Source::Exactly(name) => Some(name.clone()),
+                Source::New | Source::Child(_) | Source::Token(_) => None,
+            };
+            for name in named.into_iter().chain([session_id(&shared)]) {
+                match self.session_for(account, &name).await {
+                    Ok(found) if found.record.receipts.iter().any(|it| it.key == shared.key) => {
+                        return Ok(Some(shared));
+                    }
+                    Err(refusal) if refusal.reason == Reason::Unreachable => return Err(refusal),
+                    Ok(_) | Err(_) => {}
+                }
+            }
+        }
+        receipt(asked, &account.id)
+    }
+
+    async fn original(
+        &self,
+        account: &Account,
+        source: Source,
+    ) -> Result<Option<Session>, Refusal> {
         let token = match source {
             Source::New | Source::Child(_) => return Ok(None),
             Source::Session(name) | Source::Exactly(name) => {
-                return self.session(&name).await.map(Some);
+                return self.session_for(account, &name).await.map(Some);
             }
             Source::Token(token) => token,
         };
@@ -204,12 +235,15 @@ impl Hub {
             let view = self.view();
             let latest = view.by_use().iter().rev().map(|(_, id)| id);
             let has_it = |id: &&String| {
-                !token.conversation.is_empty() && view.sessions[*id].native_id == token.conversation
+                let session = &view.sessions[*id];
+                !token.conversation.is_empty()
+                    && session.native_id == token.conversation
+                    && account.sees(&session.creator)
             };
             latest.filter(has_it).take(64).cloned().collect()
         };
         for id in ids {
-            let session = self.session(&id).await?;
+            let session = self.session_for(account, &id).await?;
             if record::workdir(&session.record) == token.workdir {
                 return Ok(Some(session));
             }
@@ -240,7 +274,7 @@ impl Hub {
             let id = crate::random::id();
             return Ok((Session::blank(&id), id));
         };
-        let id = blake3::hash(&receipt.key).to_hex()[..16].to_owned();
+        let id = session_id(receipt);
         let session: Session = self.read(format!("session.{id}")).await?;
         if !session.exists() && session.revision > 0 {
             self.purge_events(&id).await?;
@@ -273,7 +307,7 @@ impl Hub {
             let tree = upload
                 .parse()
                 .map_err(|_| Refusal::invalid("`upload` must be 64 hexadecimal digits"))?;
-            cavvy_tree::check(tree, &*self.chunks).await.map_err(|error| {
+            cavvy_tree::check(tree, &self.chunks.within(&order.caller)).await.map_err(|error| {
                 let status = tonic::Status::from(error);
                 Refusal::new(
                     cavvy_proto::status::reason(&status).unwrap_or_default().0,
@@ -283,7 +317,14 @@ impl Hub {
         }
         let bundle =
             (!upload.is_empty()).then(|| Bundle { tree: upload.clone(), ..Bundle::default() });
-        let mut origin = Origin { workdir, options: Some(settings), bundle, ..Origin::default() };
+        let mut origin = Origin {
+            workdir,
+            options: Some(settings),
+            bundle,
+            creator: order.caller.clone(),
+            chunk_namespace: order.caller.clone(),
+            ..Origin::default()
+        };
         let mut description =
             v1::Session { created: record::now(), cost: Some(0.0), ..Default::default() };
         let mut new = SessionRecord {
@@ -342,6 +383,13 @@ impl Prepared {
             (Some(_), false) => return Err(busy()),
             (None, true) => return Err(not_found("")),
         }
+        // Another caller may have taken an inherited session since this one found it.
+        if !self.account.sees(&record::creator(record)) {
+            return Err(not_found(&record.id));
+        }
+        if let Some(origin) = record.origin.as_mut().filter(|origin| origin.creator.is_empty()) {
+            origin.creator.clone_from(&self.order.caller);
+        }
         let is_command = |work: &Work| matches!(work, Work::Command(_));
         let harness = Wish::of(record).harness;
         if self.order.work.as_ref().is_some_and(is_command) && harness != COMMAND {
@@ -395,7 +443,12 @@ fn variable_names(options: &SessionOptions) -> BTreeSet<String> {
     options.env.iter().filter(|entry| !entry.contains('=')).cloned().chain(agents).collect()
 }
 
-fn receipt(asked: &Asked) -> Result<Option<Receipt>, Refusal> {
+/// The id of the session that a request with this receipt makes.
+fn session_id(receipt: &Receipt) -> String {
+    blake3::hash(&receipt.key).to_hex()[..16].to_owned()
+}
+
+fn receipt(asked: &Asked, caller: &CallerId) -> Result<Option<Receipt>, Refusal> {
     match asked.idempotency_key.len() {
         0 => return Ok(None),
         1..=MAX_KEY => {}
@@ -423,7 +476,12 @@ fn receipt(asked: &Asked) -> Result<Option<Receipt>, Refusal> {
         changes.profiles
     ]);
     let fingerprint = blake3::hash(&[settings.to_string().into_bytes(), work].concat());
-    let key = blake3::hash(asked.idempotency_key.as_bytes());
+    let key = asked.idempotency_key.as_bytes();
+    let key = if caller.is_unknown() {
+        blake3::hash(key)
+    } else {
+        blake3::keyed_hash(blake3::hash(caller.as_str().as_bytes()).as_bytes(), key)
+    };
     Ok(Some(Receipt {
         key: key.as_bytes()[..16].into(),
         fingerprint: fingerprint.as_bytes()[..16].into(),
@@ -452,6 +510,7 @@ mod tests {
 
     fn asked(workdir: String, key: usize) -> Asked {
         Asked {
+            account: Account::owner(),
             source: Source::New,
             work: Some(Work::Prompt("Hello.".into())),
             options: Some(SessionOptions { workdir, ..SessionOptions::default() }),
@@ -474,12 +533,13 @@ mod tests {
     #[test]
     fn a_session_remembers_its_first_key_and_255_more() {
         let request = |key| Prepared {
+            account: Account::owner(),
             session: Session::default(),
             new: None,
             order: Order::default(),
             names: BTreeSet::new(),
             variables: Vec::new(),
-            receipt: receipt(&asked(String::new(), key)).unwrap(),
+            receipt: receipt(&asked(String::new(), key), &Account::owner().id).unwrap(),
             runner: String::new(),
         };
         let mut record = SessionRecord::default();

@@ -6,6 +6,7 @@
 //! be repeated, so any hub can take over from one that has died (`upkeep`).
 
 mod bundles;
+mod chunks;
 mod control;
 mod cursor;
 mod drive;

@@ -17,6 +17,7 @@ use super::log::Log;
 use super::placement::{Candidate, Wish};
 use super::state::Session;
 use super::{Hub, record, relay};
+use crate::account::CallerId;
 use crate::refusal::{Reason, Refusal};
 use crate::session::{MAX_TITLE, busy};
 
@@ -99,6 +100,7 @@ impl Hub {
 
     pub async fn import(
         self: &Arc<Self>,
+        creator: CallerId,
         ImportStart { workdir, runner }: ImportStart,
         file: Streaming<ImportSessionRequest>,
     ) -> Result<v1::Session, Refusal> {
@@ -107,7 +109,8 @@ impl Hub {
             line.ask(line.api().resolve(path.clone())).await.map(|_| (line.clone(), runner))
         };
         let (line, runner) = self.first_that(&Wish { runner, ..Wish::default() }, find).await?;
-        let origin = Some(Origin { workdir, ..Origin::default() });
+        let origin =
+            Some(Origin { workdir, creator: creator.as_str().into(), ..Origin::default() });
         let mut new = SessionRecord { id: crate::random::id(), origin, ..Default::default() };
         record::bind(&mut new, &runner);
         let assignment = Some(record::assignment(&new, &Pending::default(), &[]));

@@ -14,6 +14,7 @@ use prometheus_client::registry::Registry;
 use super::log::Log;
 use super::state::Session;
 use super::{Hub, record};
+use crate::account::Account;
 use crate::refusal::Refusal;
 use crate::session::{page_size, page_start};
 use cavvy_proto::word;
@@ -46,6 +47,7 @@ impl Hub {
 
     pub async fn list(
         self: &Arc<Self>,
+        account: &Account,
         request: v1::ListSessionsRequest,
     ) -> Result<v1::ListSessionsResponse, Refusal> {
         let far = SystemTime::now() + Duration::from_secs(1 << 32);
@@ -53,8 +55,12 @@ impl Hub {
             page_start(&request.page)?.unwrap_or((far, String::new())),
             page_size(request.page_size) as usize,
         );
-        let mut page: Vec<_> =
-            self.view().by_use().range(..before).rev().take(size + 1).cloned().collect();
+        let mut page: Vec<_> = {
+            let view = self.view();
+            let latest = view.by_use().range(..before).rev();
+            let seen = latest.filter(|(_, id)| account.sees(&view.sessions[id].creator));
+            seen.take(size + 1).cloned().collect()
+        };
         let is_last = page.len() <= size;
         page.truncate(size);
         let next_page = page
@@ -75,7 +81,8 @@ impl Hub {
             }
             listed
         };
-        let sessions = sessions.into_iter().filter(Session::exists).map(describe).collect();
+        let is_seen = |it: &Session| it.exists() && account.sees(&record::creator(&it.record));
+        let sessions = sessions.into_iter().filter(is_seen).map(describe).collect();
         Ok(v1::ListSessionsResponse { sessions, next_page: next_page.unwrap_or_default() })
     }
 

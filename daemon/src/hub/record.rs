@@ -11,6 +11,7 @@ use cavvy_tree::Name;
 use prost::Message;
 
 use super::placement::Candidate;
+use crate::account::CallerId;
 use crate::refusal::Refusal;
 use crate::rpc::options::{self, slim};
 use crate::session::HANDLE_VERSION;
@@ -22,6 +23,14 @@ pub fn now() -> Option<prost_types::Timestamp> {
     // A page of sessions ends at a whole microsecond.
     let time = prost_types::Timestamp::from(SystemTime::now());
     Some(prost_types::Timestamp { nanos: time.nanos / 1000 * 1000, ..time })
+}
+
+pub fn creator(record: &SessionRecord) -> CallerId {
+    record.origin.as_ref().map_or("", |origin| &origin.creator).into()
+}
+
+pub fn chunk_namespace(record: &SessionRecord) -> &str {
+    record.origin.as_ref().map_or("", |origin| &origin.chunk_namespace)
 }
 
 pub fn roots(record: &SessionRecord) -> Vec<Name> {
@@ -229,6 +238,7 @@ pub fn describe(record: &SessionRecord, live: Option<v1::Session>) -> v1::Sessio
     };
     v1::Session {
         id: record.id.clone(),
+        creator: creator(record).to_string(),
         state: state.into(),
         options: Some(options),
         turns: record.turns,

@@ -51,7 +51,10 @@ pub async fn relay(
         };
         // A turn has not finished until another runner could go on from it.
         if let Some(upload) = record::upload(record).filter(|_| is_done) {
-            let remark = bundles::save(hub, line, &local, upload, &mut batch, failed_saves).await?;
+            let namespace = record::chunk_namespace(record);
+            let remark =
+                bundles::save(hub, line, &local, namespace, upload, &mut batch, failed_saves)
+                    .await?;
             let last = batch.events.len() - 1;
             batch.events.splice(last..last, remark.map(event));
         }

@@ -22,7 +22,7 @@ use super::enrolment::Gate;
 use super::links::Links;
 use super::store::{Store, decode};
 use super::view::View;
-use super::{Hub, fleet, nats, service};
+use super::{Hub, chunks, fleet, nats, service};
 use crate::config::{Loaded, Remote};
 use crate::rpc::remote::Listener;
 use crate::rpc::tls::Authority;
@@ -33,8 +33,9 @@ use crate::service::activation::Activated;
 use crate::service::manager::Manager;
 use crate::state::State;
 
-/// The format of all that hubs keep in JetStream.
-const FORMAT: u32 = 1;
+/// The format of all that hubs keep in JetStream. Format 2 records callers, and reads the records
+/// of format 1 as they are.
+const FORMAT: u32 = 2;
 const REQUEST_LIMIT: Duration = Duration::from_secs(2);
 const LEAST_LOST_AFTER: Duration = Duration::from_secs(1);
 
@@ -171,7 +172,13 @@ async fn meta(state: &Store) -> anyhow::Result<Meta> {
                 "the fleet's state has format {}, and this cavvyd reads only up to {FORMAT}; upgrade it",
                 meta.format
             );
-            return Ok(meta);
+            if meta.format == FORMAT {
+                return Ok(meta);
+            }
+            // An older hub would show every session to every caller, and must refuse to start.
+            let upgraded = Meta { format: FORMAT, ..meta }.encode_to_vec();
+            state.append("meta", stored.revision, upgraded.into()).await?;
+            continue;
         }
         let key = KeyPair::generate()?;
         let (ca_key_pem, ca_pem) = (key.serialize_pem(), Authority::new(key, None)?.pem);
@@ -188,7 +195,7 @@ pub(super) fn offer(hub: &Arc<Hub>, gate: Gate) -> Offer {
     Offer {
         routes: Routes::new(api)
             .add_service(FleetServer::new(fleet::Service { hub: hub.clone(), gate: gate.clone() }))
-            .add_service(cavvy_tree::serve(hub.chunks.clone())),
+            .add_service(chunks::Service(hub.clone())),
         metrics: Arc::new(move || shared.metrics()),
         draining: hub.stop.clone(),
         annex: Some(gate),

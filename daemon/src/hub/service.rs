@@ -16,9 +16,10 @@ use super::line::Line;
 use super::placement::Wish;
 use super::state::Contest;
 use super::{Hub, exec, record};
+use crate::account::Account;
 use crate::blocking::blocking;
 use crate::refusal::Refusal;
-use crate::rpc::access::Principal;
+use crate::rpc::access::{Principal, split};
 use crate::rpc::service::{Events, import_start, turn_response};
 use crate::rpc::tokens::Tokens;
 use crate::rpc::{convert, files, owner, policies};
@@ -36,12 +37,13 @@ impl Service {
         Ok(turn_response(&session, turn, cursor.into_stream()))
     }
 
-    async fn stream_wish(&self, session: String, work: Work) -> Reply<Events> {
+    async fn stream_wish(&self, account: Account, session: String, work: Work) -> Reply<Events> {
         if !matches!(work, Work::Undo(_)) {
-            self.refuse_upload(&session).await?;
+            self.refuse_upload(&account, &session).await?;
         }
         let (source, work) = (Source::Exactly(session), Some(work));
         self.stream_turn(Asked {
+            account,
             source,
             work,
             options: None,
@@ -52,15 +54,16 @@ impl Service {
         .await
     }
 
-    async fn refuse_upload(&self, session: &str) -> Result<(), Refusal> {
+    async fn refuse_upload(&self, account: &Account, session: &str) -> Result<(), Refusal> {
         let message = "the session works on an uploaded copy: `cavvy apply` brings its changes to your folder, and `cavvy undo` takes a turn back";
-        record::upload(&self.0.session(session).await?.record)
+        record::upload(&self.0.session_for(account, session).await?.record)
             .map_or(Ok(()), |_| Err(Refusal::invalid(message)))
     }
 
     /// The runner of the session that a request names. The name becomes the runner's own for it.
-    async fn forward(&self, session: &mut String) -> Result<Line, Refusal> {
-        let (line, local) = self.0.owner(&self.0.session(session).await?.record).await?;
+    async fn forward(&self, account: &Account, session: &mut String) -> Result<Line, Refusal> {
+        let (line, local) =
+            self.0.owner(&self.0.session_for(account, session).await?.record).await?;
         *session = local;
         Ok(line)
     }
@@ -104,30 +107,34 @@ impl Cavvy for Service {
     type InstallStream = Items<v1::InstallProgress>;
 
     async fn run(&self, request: Request<v1::RunRequest>) -> Reply<Events> {
-        let v1::RunRequest { prompt, options, caller, keep, idempotency_key } =
-            request.into_inner();
+        let (account, request) = split(request);
+        let v1::RunRequest { prompt, options, caller, keep, idempotency_key } = request;
         let (source, work) = (Source::New, Some(Work::Prompt(prompt)));
-        self.stream_turn(Asked { source, work, options, caller, keep, idempotency_key }).await
+        self.stream_turn(Asked { account, source, work, options, caller, keep, idempotency_key })
+            .await
     }
 
     async fn resume(&self, request: Request<v1::ResumeRequest>) -> Reply<Events> {
-        let v1::ResumeRequest { source, prompt, options, caller, keep, idempotency_key } =
-            request.into_inner();
+        let (account, request) = split(request);
+        let v1::ResumeRequest { source, prompt, options, caller, keep, idempotency_key } = request;
         let (source, work) = (convert::resumed(source)?, Some(Work::Prompt(prompt)));
-        self.stream_turn(Asked { source, work, options, caller, keep, idempotency_key }).await
+        self.stream_turn(Asked { account, source, work, options, caller, keep, idempotency_key })
+            .await
     }
 
     async fn exec(&self, request: Request<Streaming<v1::ExecRequest>>) -> Reply<Events> {
-        exec::exec(&self.0, request.into_inner()).await
+        let (account, requests) = split(request);
+        exec::exec(&self.0, account, requests).await
     }
 
     async fn create_session(
         &self,
         request: Request<v1::CreateSessionRequest>,
     ) -> Reply<v1::Session> {
-        let v1::CreateSessionRequest { source, options, caller, idempotency_key } =
-            request.into_inner();
+        let (account, request) = split(request);
+        let v1::CreateSessionRequest { source, options, caller, idempotency_key } = request;
         let asked = Asked {
+            account,
             source: convert::opened(source)?,
             work: None,
             options,
@@ -142,52 +149,56 @@ impl Cavvy for Service {
         &self,
         request: Request<v1::SendTurnRequest>,
     ) -> Reply<v1::SendTurnResponse> {
-        let v1::SendTurnRequest { session, prompt, options, caller, idempotency_key } =
-            request.into_inner();
+        let (account, request) = split(request);
+        let v1::SendTurnRequest { session, prompt, options, caller, idempotency_key } = request;
         let (source, work) = (Source::Exactly(session), Some(Work::Prompt(prompt)));
-        let asked = Asked { source, work, options, caller, keep: true, idempotency_key };
+        let asked = Asked { account, source, work, options, caller, keep: true, idempotency_key };
         let Accepted { session, turn, .. } = self.0.submit(asked).await?;
         Ok(Response::new(v1::SendTurnResponse { session, turn }))
     }
 
     async fn attach(&self, request: Request<v1::AttachRequest>) -> Reply<Events> {
+        let account = Principal::of(&request).account();
         let (request, follow, turn) = convert::attachment(request)?;
-        let cursor =
-            Cursor::attach(self.0.clone(), &request.session, request.from_seq, follow, turn)
-                .await?;
+        let record = self.0.session_for(&account, &request.session).await?.record;
+        let cursor = Cursor::attach(self.0.clone(), record, request.from_seq, follow, turn).await?;
         Ok(Response::new(if request.serve { cursor.serving() } else { cursor }.into_stream()))
     }
 
     async fn cancel(&self, request: Request<v1::CancelRequest>) -> Reply<v1::CancelResponse> {
-        let v1::CancelRequest { session, turn } = request.into_inner();
-        let mut session = self.0.session(&session).await?;
+        let (account, v1::CancelRequest { session, turn }) = split(request);
+        let mut session = self.0.session_for(&account, &session).await?;
         Ok(Response::new(self.0.cancel(&mut session, (turn > 0).then_some(turn)).await?))
     }
 
     async fn close_session(&self, request: Request<v1::CloseSessionRequest>) -> Reply<v1::Session> {
-        Ok(Response::new(self.0.close(&request.into_inner().session).await?))
+        let (account, request) = split(request);
+        let session = self.0.session_for(&account, &request.session).await?;
+        Ok(Response::new(self.0.close(session).await?))
     }
 
     async fn detach_session(
         &self,
         request: Request<v1::DetachSessionRequest>,
     ) -> Reply<v1::Handle> {
-        Ok(Response::new(self.0.detach(&request.into_inner().session).await?))
+        let (account, request) = split(request);
+        let session = self.0.session_for(&account, &request.session).await?;
+        Ok(Response::new(self.0.detach(session).await?))
     }
 
     async fn delete_session(
         &self,
         request: Request<v1::DeleteSessionRequest>,
     ) -> Reply<v1::DeleteSessionResponse> {
-        let v1::DeleteSessionRequest { session, force } = request.into_inner();
+        let (account, v1::DeleteSessionRequest { session, force }) = split(request);
         Ok(Response::new(v1::DeleteSessionResponse {
-            session: self.0.remove(&session, force).await?,
+            session: self.0.remove(&account, &session, force).await?,
         }))
     }
 
     async fn get_session(&self, request: Request<v1::GetSessionRequest>) -> Reply<v1::Session> {
         let who = Principal::of(&request);
-        let session = self.0.session(&request.into_inner().session).await?;
+        let session = self.0.session_for(&who.account(), &request.into_inner().session).await?;
         Ok(Response::new(who.sees(self.0.describe(&session.record).await?)))
     }
 
@@ -196,7 +207,7 @@ impl Cavvy for Service {
         request: Request<v1::ListSessionsRequest>,
     ) -> Reply<v1::ListSessionsResponse> {
         let who = Principal::of(&request);
-        let mut page = self.0.list(request.into_inner()).await?;
+        let mut page = self.0.list(&who.account(), request.into_inner()).await?;
         page.sessions = page.sessions.into_iter().map(|session| who.sees(session)).collect();
         Ok(Response::new(page))
     }
@@ -205,8 +216,8 @@ impl Cavvy for Service {
         &self,
         request: Request<v1::ListFilesRequest>,
     ) -> Reply<v1::ListFilesResponse> {
-        let mut request = request.into_inner();
-        let line = self.forward(&mut request.session).await?;
+        let (account, mut request) = split(request);
+        let line = self.forward(&account, &mut request.session).await?;
         Ok(Response::new(line.ask(line.api().list_files(request)).await?))
     }
 
@@ -214,8 +225,8 @@ impl Cavvy for Service {
         &self,
         request: Request<v1::ExportSessionRequest>,
     ) -> Reply<Items<v1::ExportChunk>> {
-        let mut request = request.into_inner();
-        let line = self.forward(&mut request.session).await?;
+        let (account, mut request) = split(request);
+        let line = self.forward(&account, &mut request.session).await?;
         passed_on(line.clone(), line.ask(line.api().export_session(request)).await?)
     }
 
@@ -223,40 +234,41 @@ impl Cavvy for Service {
         &self,
         request: Request<Streaming<v1::ImportSessionRequest>>,
     ) -> Reply<v1::Session> {
-        let mut requests = request.into_inner();
+        let (account, mut requests) = split(request);
         let start = import_start(&mut requests).await?;
-        Ok(Response::new(self.0.import(start, requests).await?))
+        Ok(Response::new(self.0.import(account.id, start, requests).await?))
     }
 
     async fn diff(&self, request: Request<v1::DiffRequest>) -> Reply<Items<v1::FileChange>> {
-        let mut request = request.into_inner();
-        let line = self.forward(&mut request.session).await?;
+        let (account, mut request) = split(request);
+        let line = self.forward(&account, &mut request.session).await?;
         passed_on(line.clone(), line.ask(line.api().diff(request)).await?)
     }
 
     async fn undo(&self, request: Request<v1::UndoRequest>) -> Reply<Events> {
-        let undo = request.into_inner();
-        self.stream_wish(undo.session.clone(), Work::Undo(undo)).await
+        let (account, undo) = split(request);
+        self.stream_wish(account, undo.session.clone(), Work::Undo(undo)).await
     }
 
     async fn apply(&self, request: Request<v1::ApplyRequest>) -> Reply<Events> {
-        let apply = request.into_inner();
-        self.stream_wish(apply.session.clone(), Work::Apply(apply)).await
+        let (account, apply) = split(request);
+        self.stream_wish(account, apply.session.clone(), Work::Apply(apply)).await
     }
 
     async fn discard(&self, request: Request<v1::DiscardRequest>) -> Reply<Events> {
-        self.stream_wish(request.into_inner().session, Work::Discard(Nothing {})).await
+        let (account, request) = split(request);
+        self.stream_wish(account, request.session, Work::Discard(Nothing {})).await
     }
 
     async fn preview(
         &self,
         request: Request<v1::PreviewRequest>,
     ) -> Reply<Items<v1::PlannedChange>> {
-        let mut request = request.into_inner();
+        let (account, mut request) = split(request);
         if let Some(preview_request::Request::Apply(apply)) = &request.request {
-            self.refuse_upload(&apply.session).await?;
+            self.refuse_upload(&account, &apply.session).await?;
         }
-        let line = self.forward(files::previewed(&mut request)?).await?;
+        let line = self.forward(&account, files::previewed(&mut request)?).await?;
         passed_on(line.clone(), line.ask(line.api().preview(request)).await?)
     }
 
@@ -277,7 +289,8 @@ impl Cavvy for Service {
         &self,
         request: Request<v1::ListApprovalsRequest>,
     ) -> Reply<Items<v1::PendingApproval>> {
-        let pending = self.0.approvals(&request.into_inner().session).await?;
+        let (account, request) = split(request);
+        let pending = self.0.approvals(&account, &request.session).await?;
         Ok(Response::new(stream::iter(pending).map(Ok).boxed()))
     }
 
@@ -285,8 +298,9 @@ impl Cavvy for Service {
         &self,
         request: Request<v1::AnswerApprovalRequest>,
     ) -> Reply<v1::AnswerApprovalResponse> {
-        let (by, answer) = (Principal::of(&request).name().await, request.into_inner());
-        let (session, line, local, id) = self.0.asker("approval", &answer.id).await?;
+        let by = Principal::of(&request).name().await;
+        let (account, answer) = split(request);
+        let (session, line, local, id) = self.0.asker(&account, "approval", &answer.id).await?;
         let request = Some(v1::AnswerApprovalRequest { id, ..answer });
         line.ask(line.api().answer_approval(Answer { local, request, by })).await?;
         Ok(Response::new(v1::AnswerApprovalResponse { session }))
@@ -300,16 +314,16 @@ impl Cavvy for Service {
     }
 
     async fn reply(&self, request: Request<v1::ReplyRequest>) -> Reply<v1::ReplyResponse> {
-        let reply = request.into_inner();
-        let (_, line, local, id) = self.0.asker("request", &reply.id).await?;
+        let (account, reply) = split(request);
+        let (_, line, local, id) = self.0.asker(&account, "request", &reply.id).await?;
         let request = Some(v1::ReplyRequest { id, ..reply });
         line.ask(line.api().reply(SessionReply { local, request })).await?;
         Ok(Response::new(v1::ReplyResponse {}))
     }
 
     async fn say(&self, request: Request<v1::SayRequest>) -> Reply<v1::SayResponse> {
-        let v1::SayRequest { session, text } = request.into_inner();
-        let record = self.0.session(&session).await?.record;
+        let (account, v1::SayRequest { session, text }) = split(request);
+        let record = self.0.session_for(&account, &session).await?.record;
         if !record.pending.first().is_some_and(|next| next.sent) {
             return Err(crate::session::no_running_turn().into());
         }
@@ -319,8 +333,8 @@ impl Cavvy for Service {
         Ok(Response::new(said.map_err(|status| line.refusal(status))?.into_inner()))
     }
 
-    async fn get_storage(&self, _: Request<v1::GetStorageRequest>) -> Reply<v1::Storage> {
-        Ok(Response::new(self.0.storage().await?))
+    async fn get_storage(&self, request: Request<v1::GetStorageRequest>) -> Reply<v1::Storage> {
+        Ok(Response::new(self.0.storage(&split(request).0).await?))
     }
 
     async fn prune_storage(

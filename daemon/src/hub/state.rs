@@ -11,7 +11,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::store::{Stored, decode};
 use super::view::{Digest, Runner};
-use super::{Hub, lock};
+use super::{Hub, lock, record};
+use crate::account::Account;
 use crate::refusal::{Reason, Refusal};
 use crate::rpc::tokens::Tokens;
 use crate::session::{SHORTEST_PREFIX, ambiguous, not_found};
@@ -113,8 +114,14 @@ impl Hub {
         Ok(Some(revision))
     }
 
-    /// The session with this id, or with an id that begins so.
-    pub async fn session(&self, name: &str) -> Result<Session, Refusal> {
+    /// Any caller's session. A name from a request has to go through [`Self::session_for`] first.
+    pub async fn session(&self, id: &str) -> Result<Session, Refusal> {
+        self.session_for(&Account::owner(), id).await
+    }
+
+    /// The account's session with this id, or with an id that begins so. Another's session is
+    /// refused exactly as one that does not exist.
+    pub async fn session_for(&self, account: &Account, name: &str) -> Result<Session, Refusal> {
         if !(SHORTEST_PREFIX..=16).contains(&name.len())
             || !name.bytes().all(|byte| byte.is_ascii_hexdigit())
         {
@@ -122,15 +129,18 @@ impl Hub {
         }
         let found: Vec<_> = {
             let view = self.view();
-            let ids = view.sessions.range(name.to_owned()..).map(|(id, _)| id);
-            ids.take_while(|id| id.starts_with(name)).take(2).cloned().collect()
+            let from = view.sessions.range(name.to_owned()..);
+            let matching = from.take_while(|(id, _)| id.starts_with(name));
+            let seen = matching.filter(|(_, session)| account.sees(&session.creator));
+            seen.take(2).map(|(id, _)| id.clone()).collect()
         };
         if found.len() > 1 {
             return Err(ambiguous(name));
         }
         let session: Session =
             self.read(format!("session.{}", found.first().map_or(name, |id| id))).await?;
-        if session.exists() { Ok(session) } else { Err(not_found(name)) }
+        let is_seen = session.exists() && account.sees(&record::creator(&session.record));
+        if is_seen { Ok(session) } else { Err(not_found(name)) }
     }
 
     pub async fn runner(&self, name: &str) -> Result<Entry<RunnerRecord>, Refusal> {

@@ -9,8 +9,9 @@ use tokio::time::{Instant, sleep};
 
 use super::drive::{Claim, Client, Driver};
 use super::store::decode;
-use super::view::time;
+use super::view::{Digest, time};
 use super::{Hub, lock};
+use crate::account::Account;
 use crate::refusal::{Reason, Refusal};
 use crate::service::manager::Manager;
 
@@ -97,7 +98,7 @@ impl Hub {
             if self.view().sessions.get(&id).is_none_or(|session| session.updated >= cutoff) {
                 continue;
             }
-            match self.remove(&id, false).await {
+            match self.remove(&Account::owner(), &id, false).await {
                 Ok(_) => tracing::info!(session = id, "removed by the retention limits"),
                 Err(refusal)
                     if refusal.reason == Reason::Unreachable && !self.view().is_healthy() =>
@@ -130,12 +131,13 @@ impl Hub {
     }
 
     /// What JetStream holds. Each runner reports its own state folder.
-    pub async fn storage(&self) -> Result<Storage, Refusal> {
+    pub async fn storage(&self, account: &Account) -> Result<Storage, Refusal> {
         let journal = self.events.bytes().await? + self.state.bytes().await?;
         let uploads = self.chunks.bytes().await.map_err(Refusal::storage)?;
+        let is_seen = |session: &&Digest| account.sees(&session.creator);
         Ok(Storage {
             sizes: Some(StorageSizes { journal, uploads, ..StorageSizes::default() }),
-            session_count: self.view().sessions.len() as u64,
+            session_count: self.view().sessions.values().filter(is_seen).count() as u64,
             ..Storage::default()
         })
     }
@@ -152,8 +154,10 @@ impl Hub {
         let live = {
             let view = self.view();
             // A view that lags lacks only sessions whose chunks are young.
-            view.is_healthy()
-                .then(|| view.sessions.values().flat_map(|session| session.roots.clone()).collect())
+            let roots = view.sessions.values().flat_map(|session| {
+                session.roots.iter().map(|root| (session.chunk_namespace.clone(), *root))
+            });
+            view.is_healthy().then(|| roots.collect())
         };
         match live {
             Some(live) => self.chunks.sweep(live, GRACE).await.map(drop).map_err(Refusal::storage),

@@ -10,6 +10,7 @@ use cavvy_tree::Name;
 use tokio::time::Instant;
 
 use super::placement::Wish;
+use crate::account::CallerId;
 
 /// A hub that has been silent for this long has its turns taken over.
 pub const HUB_SILENCE: Duration = Duration::from_secs(3);
@@ -48,6 +49,7 @@ struct Presence {
 #[derive(Debug, Clone)]
 pub struct Digest {
     pub revision: u64,
+    pub creator: CallerId,
     pub updated: SystemTime,
     pub runner: String,
     pub runner_id: String,
@@ -58,6 +60,7 @@ pub struct Digest {
     pub pending: Vec<Waiter>,
     /// The trees and the export that it needs of the chunks.
     pub roots: Vec<Name>,
+    pub chunk_namespace: String,
     /// What its next turn needs of a runner, while that waits for one.
     pub wish: Option<Box<Wish>>,
 }
@@ -90,6 +93,7 @@ impl Digest {
         let waits = record.pending.first().is_some_and(|next| !next.sent);
         Self {
             revision,
+            creator: super::record::creator(record),
             updated: time(description.and_then(|session| session.updated)),
             runner: binding.runner,
             runner_id: binding.runner_id,
@@ -100,6 +104,7 @@ impl Digest {
                 && !description.is_some_and(super::record::is_open),
             pending: record.pending.iter().map(waiter).collect(),
             roots: super::record::roots(record),
+            chunk_namespace: super::record::chunk_namespace(record).into(),
             wish: waits.then(|| Wish::of(record).into()),
         }
     }

@@ -27,8 +27,12 @@ use crate::blocking::blocking;
 use crate::refusal::Refusal;
 
 /// One script for each format, in order. `PRAGMA user_version` says how many have been applied.
-const MIGRATIONS: [&str; 3] =
-    [include_str!("schema.sql"), include_str!("memos.sql"), include_str!("room.sql")];
+const MIGRATIONS: [&str; 4] = [
+    include_str!("schema.sql"),
+    include_str!("memos.sql"),
+    include_str!("room.sql"),
+    include_str!("callers.sql"),
+];
 /// Writes that wait for the writer. After that, their sessions wait.
 const QUEUED_WRITES: usize = 1024;
 const BUSY_LIMIT: Duration = Duration::from_secs(10);

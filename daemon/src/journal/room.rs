@@ -4,8 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use rusqlite::{Connection, Params, params};
 
-use super::sessions::{execute, micros};
+use super::sessions::{SEEN, creators, execute, micros};
 use super::{Error, Journal, Row};
+use crate::account::{Account, CallerId};
 
 /// Older evictions are forgotten.
 const KEPT_EVICTIONS: u32 = 10_000;
@@ -18,8 +19,7 @@ pub struct Eviction {
     pub turn: u32,
     pub time: SystemTime,
     pub message: String,
-    /// Whether a hub had placed the session here.
-    pub is_hubs: bool,
+    pub creator: CallerId,
 }
 
 impl Journal {
@@ -29,13 +29,17 @@ impl Journal {
         self.survey(|db| db.query_row(sql, [], |row| row.get(0))).await.map(|sum: f64| sum as u64)
     }
 
-    /// Each session's id, and the bytes of its rows.
-    pub async fn row_bytes(&self) -> Result<Vec<(String, u64)>, Error> {
-        let sql = "SELECT id, (SELECT total(length(body)) FROM events WHERE session = id)
-                            + (SELECT total(length(body)) FROM file_pages WHERE session = id)
-                            + (SELECT total(length(body)) FROM memos WHERE session = id) FROM sessions";
+    /// The id of each of the account's sessions, and the bytes of its rows.
+    pub async fn row_bytes(&self, account: &Account) -> Result<Vec<(String, u64)>, Error> {
+        let sql = format!(
+            "SELECT id, (SELECT total(length(body)) FROM events WHERE session = id)
+                      + (SELECT total(length(body)) FROM file_pages WHERE session = id)
+                      + (SELECT total(length(body)) FROM memos WHERE session = id)
+             FROM sessions WHERE {SEEN}"
+        );
         let pair = |row: &rusqlite::Row<'_>| Ok((row.get(0)?, row.get::<_, f64>(1)? as u64));
-        self.survey(move |db| db.prepare(sql)?.query_map([], pair)?.collect()).await
+        let creators = creators(account);
+        self.survey(move |db| db.prepare(&sql)?.query_map(creators, pair)?.collect()).await
     }
 
     /// The sessions with finished turns that are not trimmed, the oldest first. Each comes with the
@@ -66,9 +70,9 @@ impl Journal {
     /// Records an eviction, unless it is known.
     pub async fn add_eviction(&self, eviction: Eviction) -> Result<(), Error> {
         self.write_to_make_room(move |db| {
-            let Eviction { session, turn, time, message, is_hubs } = &eviction;
-            let sql = "INSERT OR IGNORE INTO evictions VALUES (NULL, ?, ?, ?, ?, ?, 0)";
-            execute(db, sql, params![session, turn, micros(*time), message, is_hubs])?;
+            let Eviction { session, turn, time, message, creator } = &eviction;
+            let sql = "INSERT OR IGNORE INTO evictions VALUES (NULL, ?, ?, ?, ?, 0, ?)";
+            execute(db, sql, params![session, turn, micros(*time), message, creator.as_str()])?;
             let sql =
                 "DELETE FROM evictions WHERE number <= (SELECT max(number) FROM evictions) - ?";
             execute(db, sql, [KEPT_EVICTIONS])
@@ -76,28 +80,42 @@ impl Journal {
         .await
     }
 
-    pub async fn latest_evictions(&self, count: u32) -> Result<Vec<Eviction>, Error> {
-        self.read(move |db| evictions(db, "ORDER BY number DESC LIMIT ?", [count])).await
+    pub async fn latest_evictions(
+        &self,
+        account: &Account,
+        count: u32,
+    ) -> Result<Vec<Eviction>, Error> {
+        let filter = format!("WHERE {SEEN} ORDER BY number DESC LIMIT ?3");
+        let (own, inherited) = creators(account);
+        self.read(move |db| evictions(db, &filter, params![own, inherited, count])).await
     }
 
-    /// The eviction of a session whose id begins so.
-    pub async fn eviction_of(&self, prefix: String) -> Result<Option<Eviction>, Error> {
-        let filter = "WHERE session >= ?1 AND session < ?1 || '~' AND turn = 0 LIMIT 1";
-        self.read(move |db| Ok(evictions(db, filter, [prefix])?.pop())).await
+    /// The eviction of a session of the account's whose id begins so.
+    pub async fn eviction_of(
+        &self,
+        account: &Account,
+        prefix: String,
+    ) -> Result<Option<Eviction>, Error> {
+        let filter =
+            format!("WHERE {SEEN} AND session >= ?3 AND session < ?3 || '~' AND turn = 0 LIMIT 1");
+        let (own, inherited) = creators(account);
+        self.read(move |db| Ok(evictions(db, &filter, params![own, inherited, prefix])?.pop()))
+            .await
     }
 
-    pub async fn has_untold_evictions(&self) -> Result<bool, Error> {
-        let sql = "SELECT 1 FROM evictions WHERE NOT told";
-        self.read(move |db| db.prepare_cached(sql)?.exists([])).await
-    }
-
-    /// The evictions that no turn has told of, the oldest first. They count as told from now on.
-    pub async fn take_untold_evictions(&self, is_hubs: bool) -> Result<Vec<Eviction>, Error> {
+    /// The account's evictions that no turn has told of, the oldest first. They count as told from
+    /// now on.
+    pub async fn take_untold_evictions(&self, account: &Account) -> Result<Vec<Eviction>, Error> {
+        let (untold, creators) = (format!("WHERE NOT told AND {SEEN}"), creators(account));
+        // Usually there are none, and a turn need not wait for the writer.
+        let (any, values) = (format!("SELECT 1 FROM evictions {untold}"), creators.clone());
+        if !self.read(move |db| db.prepare_cached(&any)?.exists(values)).await? {
+            return Ok(Vec::new());
+        }
         self.write(move |db| {
-            let untold =
-                evictions(db, "WHERE NOT told AND is_hubs = ? ORDER BY number", [is_hubs])?;
-            execute(db, "UPDATE evictions SET told = 1 WHERE NOT told AND is_hubs = ?", [is_hubs])?;
-            Ok(untold)
+            let found = evictions(db, &format!("{untold} ORDER BY number"), creators.clone())?;
+            execute(db, &format!("UPDATE evictions SET told = 1 {untold}"), creators)?;
+            Ok(found)
         })
         .await
     }
@@ -109,10 +127,10 @@ fn evictions(
     values: impl Params,
 ) -> rusqlite::Result<Vec<Eviction>> {
     let eviction = |row: &rusqlite::Row<'_>| {
-        let (session, turn, micros, message, is_hubs): (_, _, i64, _, _) = row.try_into()?;
+        let (session, turn, micros, message, creator): (_, _, i64, _, String) = row.try_into()?;
         let time = SystemTime::UNIX_EPOCH + Duration::from_micros(micros.unsigned_abs());
-        Ok(Eviction { session, turn, time, message, is_hubs })
+        Ok(Eviction { session, turn, time, message, creator: creator.into() })
     };
-    let sql = format!("SELECT session, turn, time, message, is_hubs FROM evictions {filter}");
+    let sql = format!("SELECT session, turn, time, message, creator FROM evictions {filter}");
     db.prepare_cached(&sql)?.query_map(values, eviction)?.collect()
 }

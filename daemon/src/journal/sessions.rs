@@ -8,16 +8,21 @@ use rusqlite::{Connection, OptionalExtension, Params, params};
 use serde::{Deserialize, Serialize};
 
 use super::{Action, Error, Journal};
+use crate::account::{Account, CallerId};
 use crate::options::Options;
 
 /// How many rows one write removes, so that removing a long session holds up no other.
 const ROWS_AT_ONCE: u32 = 2000;
 /// How many pages one write gives back. Moving them has to fit in the reserve.
 const PAGES_AT_ONCE: u32 = 64;
+/// [`Account::sees`] as a condition on `creator`, with the first two parameters from [`creators`].
+pub(super) const SEEN: &str = "(?1 IS NULL OR creator IN (?1, ?2))";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Record {
     pub id: String,
+    /// The caller that it belongs to.
+    pub creator: CallerId,
     pub workdir: String,
     /// Where the workdir appears in the sandbox: the path that the conversation was born with.
     pub first_path: String,
@@ -76,6 +81,7 @@ impl Cost {
 /// An idempotency key, with a digest of the request that it was sent with.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Receipt {
+    pub caller: CallerId,
     pub key: String,
     pub fingerprint: [u8; 32],
 }
@@ -104,11 +110,11 @@ impl Journal {
                     params![record.id, turn, json(&action)?, prompt],
                 )?;
             }
-            if let Some(Receipt { key, fingerprint }) = receipt {
+            if let Some(Receipt { caller, key, fingerprint }) = receipt {
                 execute(
                     db,
-                    "INSERT OR REPLACE INTO requests VALUES (?, ?, ?, ?)",
-                    params![key, fingerprint, record.id, turn],
+                    "INSERT OR REPLACE INTO requests VALUES (?, ?, ?, ?, ?)",
+                    params![key, fingerprint, record.id, turn, caller.as_str()],
                 )?;
             }
             Ok(())
@@ -116,42 +122,72 @@ impl Journal {
         .await
     }
 
-    /// The fingerprint, session and turn of the request that had this key.
-    pub async fn receipt(&self, key: String) -> Result<Option<([u8; 32], String, u32)>, Error> {
-        let sql = "SELECT fingerprint, session, turn FROM requests WHERE key = ?";
+    /// The fingerprint, session and turn of the account's request that had this key.
+    pub async fn receipt(
+        &self,
+        account: &Account,
+        key: String,
+    ) -> Result<Option<([u8; 32], String, u32)>, Error> {
+        let sql = format!(
+            "SELECT fingerprint, session, turn FROM requests JOIN sessions ON id = session
+             WHERE {SEEN} AND key = ?3 AND caller IN (?4, ?2) ORDER BY caller DESC"
+        );
+        let ((own, inherited), caller) = (creators(account), account.id.clone());
         self.read(move |db| {
-            db.prepare_cached(sql)?.query_row([key], |row| row.try_into()).optional()
+            let values = params![own, inherited, key, caller.as_str()];
+            db.prepare_cached(&sql)?.query_row(values, |row| row.try_into()).optional()
         })
         .await
     }
 
-    /// Up to two sessions whose id begins so.
-    pub async fn sessions_from(&self, prefix: String) -> Result<Vec<Record>, Error> {
-        self.read(move |db| records(db, "WHERE id >= ?1 AND id < ?1 || '~' LIMIT 2", [prefix]))
-            .await
+    /// The session with this whole id, whoever it belongs to.
+    pub async fn session(&self, id: String) -> Result<Option<Record>, Error> {
+        self.read(move |db| Ok(records(db, "WHERE id = ?", [id])?.pop())).await
     }
 
-    /// The session that has this conversation in this workdir. Forks keep the conversation's id,
-    /// so there may be several, of which this is the one that was used last.
+    /// Up to two of the account's sessions whose id begins so.
+    pub async fn sessions_from(
+        &self,
+        account: &Account,
+        prefix: String,
+    ) -> Result<Vec<Record>, Error> {
+        let filter = format!("WHERE {SEEN} AND id >= ?3 AND id < ?3 || '~' LIMIT 2");
+        let (own, inherited) = creators(account);
+        self.read(move |db| records(db, &filter, params![own, inherited, prefix])).await
+    }
+
+    /// The account's session that has this conversation in this workdir. Forks keep the
+    /// conversation's id, so there may be several, of which this is the one that was used last.
     pub async fn session_with(
         &self,
+        account: &Account,
         conversation: String,
         workdir: String,
     ) -> Result<Option<Record>, Error> {
-        let filter = "WHERE conversation = ? AND workdir = ? ORDER BY updated DESC LIMIT 1";
-        self.read(move |db| Ok(records(db, filter, [conversation, workdir])?.pop())).await
+        let filter = format!(
+            "WHERE {SEEN} AND conversation = ?3 AND workdir = ?4 ORDER BY updated DESC LIMIT 1"
+        );
+        let (own, inherited) = creators(account);
+        self.read(move |db| {
+            Ok(records(db, &filter, params![own, inherited, conversation, workdir])?.pop())
+        })
+        .await
     }
 
-    /// The most recently used sessions that come after a given one.
+    /// The account's most recently used sessions that come after a given one.
     pub async fn sessions(
         &self,
+        account: &Account,
         after: Option<(SystemTime, String)>,
         count: u32,
     ) -> Result<Vec<Record>, Error> {
         let (updated, id) =
             after.map_or((i64::MAX, String::new()), |(updated, id)| (micros(updated), id));
-        let filter = "WHERE (updated, id) < (?, ?) ORDER BY updated DESC, id DESC LIMIT ?";
-        self.read(move |db| records(db, filter, params![updated, id, count])).await
+        let filter = format!(
+            "WHERE {SEEN} AND (updated, id) < (?3, ?4) ORDER BY updated DESC, id DESC LIMIT ?5"
+        );
+        let (own, inherited) = creators(account);
+        self.read(move |db| records(db, &filter, params![own, inherited, updated, id, count])).await
     }
 
     /// The sessions that were last used before `cutoff`, or that make the total exceed
@@ -254,14 +290,21 @@ impl Journal {
     }
 }
 
+/// The parameters of [`SEEN`]: the account's id unless it sees all, and the unknown caller's if it
+/// inherits.
+pub(super) fn creators(account: &Account) -> (Option<String>, Option<&'static str>) {
+    ((!account.sees_all).then(|| account.id.as_str().into()), account.inherits.then_some(""))
+}
+
 /// The rest of a stored session's record belongs to its running turn.
 fn store(db: &Connection, record: &Record) -> rusqlite::Result<()> {
     let options = json(&record.options)?;
     let conversation = record.conversation.as_ref();
     execute(
         db,
-        "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0)
+        "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0, ?)
          ON CONFLICT DO UPDATE SET options = excluded.options, title = excluded.title,
+                                   creator = excluded.creator,
                                    updated = excluded.updated, turns = excluded.turns, measured = 0",
         params![
             record.id,
@@ -282,6 +325,7 @@ fn store(db: &Connection, record: &Record) -> rusqlite::Result<()> {
             record.cost.guessed,
             record.cost.unknown,
             record.note,
+            record.creator.as_str(),
         ],
     )?;
     execute(db, "DELETE FROM doomed WHERE session = ?", [&record.id])
@@ -297,6 +341,7 @@ fn records(
         let established = row.get("established")?;
         Ok(Record {
             id: row.get("id")?,
+            creator: row.get::<_, String>("creator")?.into(),
             workdir: row.get("workdir")?,
             first_path: row.get("first_path")?,
             options: serde_json::from_str(&row.get::<_, String>("options")?).map_err(|error| {

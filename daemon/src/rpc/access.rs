@@ -1,9 +1,12 @@
 //! Who calls, and what each kind of caller may do.
 
 use std::fmt;
+use std::time::SystemTime;
 
 use cavvy_proto::v1;
 
+use super::tokens::Token;
+use crate::account::Account;
 use crate::blocking::blocking;
 use crate::refusal::{Reason, Refusal};
 
@@ -16,6 +19,8 @@ pub enum Role {
     Remote,
     /// A member of the socket's group.
     Member,
+    /// The holder of an admin token.
+    Admin,
     /// The user who runs the daemon, on its socket.
     Owner,
 }
@@ -30,7 +35,7 @@ pub struct Principal {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Identity {
     User(u32),
-    Token(String),
+    Token(Token),
     Certificate(String),
 }
 
@@ -38,7 +43,7 @@ impl fmt::Display for Identity {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::User(uid) => write!(formatter, "uid {uid}"),
-            Self::Token(name) => write!(formatter, "token:{name}"),
+            Self::Token(token) => write!(formatter, "token:{}", token.name),
             Self::Certificate(name) => write!(formatter, "cert:{name}"),
         }
     }
@@ -54,7 +59,7 @@ pub fn needed(path: &str) -> Option<Role> {
             return Some(match method {
                 "ListRunners" => Role::Viewer,
                 "MarkApplied" => Role::Remote,
-                "CreateJoinToken" | "DrainRunner" | "RevokeRunner" => Role::Owner,
+                "CreateJoinToken" | "DrainRunner" | "RevokeRunner" => Role::Admin,
                 _ => return None,
             });
         }
@@ -80,7 +85,7 @@ pub fn needed(path: &str) -> Option<Role> {
         "GetStorage" | "PruneStorage" => Role::Remote,
         // The handler lets only the owner choose the npm that runs.
         "Install" => Role::Member,
-        "Shutdown" | "CreateToken" | "ListTokens" | "RevokeToken" | "GetListener" => Role::Owner,
+        "Shutdown" | "CreateToken" | "ListTokens" | "RevokeToken" | "GetListener" => Role::Admin,
         _ => return None,
     })
 }
@@ -96,14 +101,33 @@ impl Principal {
             Role::Viewer | Role::Remote => {
                 (Reason::ViewOnly, "this token can only view; ask for one made without --view")
             }
-            Role::Member => {
-                (Reason::NotOwner, "this can be done only on the daemon's machine, at its socket")
-            }
-            Role::Owner => {
-                (Reason::NotOwner, "only the user who runs the daemon may do this, at its socket")
-            }
+            Role::Member => (
+                Reason::NotOwner,
+                "this can be done only at the daemon's socket, or with a token made with --admin",
+            ),
+            Role::Admin | Role::Owner => (
+                Reason::NotOwner,
+                "only the user who runs the daemon may do this, or a token made with --admin",
+            ),
         };
         Err(Refusal::new(reason, message))
+    }
+
+    pub fn account(&self) -> Account {
+        let (id, inherits) = match &self.identity {
+            Identity::User(_) if self.role == Role::Owner => return Account::owner(),
+            Identity::User(uid) => (format!("uid:{uid}"), false),
+            Identity::Certificate(name) => (format!("cert:{name}"), false),
+            Identity::Token(Token { name, created, inherits, .. }) => {
+                let serial = created.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+                (format!("token:{name}#{:x}", serial.as_nanos()), *inherits)
+            }
+        };
+        let sees_all = match self.role {
+            Role::Viewer | Role::Admin | Role::Owner => true,
+            Role::Remote | Role::Member => false,
+        };
+        Account { id: id.into(), sees_all, inherits }
     }
 
     pub fn is_remote(&self) -> bool {
@@ -124,6 +148,11 @@ impl Principal {
         }
         session
     }
+}
+
+/// A request's message, and the account of its caller.
+pub fn split<T>(request: tonic::Request<T>) -> (Account, T) {
+    (Principal::of(&request).account(), request.into_inner())
 }
 
 fn hide_values(options: &mut v1::SessionOptions) {
@@ -164,7 +193,7 @@ mod tests {
         );
         assert_eq!(of(Role::Member), "Install");
         assert_eq!(
-            of(Role::Owner),
+            of(Role::Admin),
             "CreateJoinToken DrainRunner RevokeRunner Shutdown CreateToken ListTokens RevokeToken \
              GetListener"
         );

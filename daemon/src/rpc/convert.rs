@@ -48,8 +48,12 @@ impl TryFrom<Asked> for Request {
         if idempotency_key.len() > MAX_KEY {
             return Err(Refusal::invalid(format!("an idempotency key may have {MAX_KEY} bytes")));
         }
-        request.receipt = given(idempotency_key)
-            .map(|key| Receipt { key, fingerprint: fingerprint(call, &request) });
+        let caller = request.caller.account.id.clone();
+        request.receipt = given(idempotency_key).map(|key| Receipt {
+            caller,
+            key,
+            fingerprint: fingerprint(call, &request),
+        });
         Ok(request)
     }
 }
@@ -94,6 +98,7 @@ pub fn caller(who: &Principal, caller: Option<v1::Caller>) -> Caller {
         key: Secret::new(&access.api_key),
     };
     Caller {
+        account: who.account(),
         path: given(path),
         providers: providers.into_iter().map(access).collect(),
         env: env.into_iter().collect(),
@@ -184,6 +189,7 @@ pub fn session(Summary { record, state }: Summary) -> v1::Session {
     let handle = Some(handle(&record));
     v1::Session {
         id: record.id,
+        creator: record.creator.to_string(),
         state: state.into(),
         options: Some(v1::SessionOptions {
             workdir: record.workdir,

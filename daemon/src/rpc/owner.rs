@@ -14,9 +14,10 @@ pub async fn create(
     request: v1::CreateTokenRequest,
 ) -> Result<v1::CreateTokenResponse, Refusal> {
     let grant = match super::options::known(request.role, "role")? {
-        TokenRole::Unspecified => return Err(Refusal::invalid("a token needs a `role`")),
-        TokenRole::View => Grant::View,
-        TokenRole::Full => Grant::Full,
+        TokenRole::Unspecified => None,
+        TokenRole::View => Some(Grant::View),
+        TokenRole::Full => Some(Grant::Full),
+        TokenRole::Admin => Some(Grant::Admin),
     };
     let read = |lifetime: prost_types::Duration| {
         let fits = |span: &std::time::Duration| !span.is_zero() && *span <= Span::MAX;
@@ -25,8 +26,14 @@ pub async fn create(
         })
     };
     let lifetime = request.lifetime.map(read).transpose()?;
-    let (token, secret) = blocking(move || tokens.create(request.name, grant, lifetime)).await?;
-    tracing::info!(name = token.name, "created a token");
+    let v1::CreateTokenRequest { name, renew, .. } = request;
+    let (token, secret) = blocking(move || match grant {
+        _ if renew => tokens.renew(&name, grant, lifetime),
+        Some(grant) => tokens.create(name, grant, lifetime),
+        None => Err(Refusal::invalid("a token needs a `role`")),
+    })
+    .await?;
+    tracing::info!(name = token.name, "{} a token", if renew { "renewed" } else { "created" });
     Ok(v1::CreateTokenResponse { token: Some(describe(token)), secret })
 }
 
@@ -43,10 +50,11 @@ pub async fn revoke(
     Ok(v1::RevokeTokenResponse {})
 }
 
-fn describe(Token { name, grant, created, expires }: Token) -> v1::Token {
+fn describe(Token { name, grant, created, expires, .. }: Token) -> v1::Token {
     let role = match grant {
         Grant::View => TokenRole::View,
         Grant::Full => TokenRole::Full,
+        Grant::Admin => TokenRole::Admin,
     };
     let (created, expires) = (Some(created.into()), expires.map(Into::into));
     v1::Token { name, role: role.into(), created, expires }

@@ -13,13 +13,14 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::StreamReader;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::access::Principal;
+use super::access::{Principal, split};
 use super::convert::{self, Asked};
 use super::tokens::Tokens;
 use super::{exec, files, owner, policies, runtimes, supervision};
+use crate::account::Account;
 use crate::blocking::blocking;
 use crate::refusal::Refusal;
-use crate::session::{Caller, Cursor, Errand, Sessions, Source, Submitted, Wish, Work};
+use crate::session::{Cursor, Errand, Sessions, Source, Submitted, Wish, Work, admit_workdir};
 
 /// How long a client may take to send the message that says what it wants.
 const FIRST_MESSAGE_LIMIT: Duration = Duration::from_secs(60);
@@ -40,18 +41,24 @@ impl Service {
         Ok(turn_response(&session, turn, events(cursor.serving())))
     }
 
-    async fn stream_wish(&self, (session, wish): (String, Wish)) -> Reply<Events> {
+    async fn stream_wish(&self, who: Principal, (session, wish): (String, Wish)) -> Reply<Events> {
         let (source, errand) = (Source::Exactly(session), Errand::Files(wish));
         self.stream_turn(Asked {
             call: "",
             source,
             options: None,
-            caller: Caller::default(),
+            caller: convert::caller(&who, None),
             errand,
             keep: false,
             idempotency_key: String::new(),
         })
         .await
+    }
+
+    /// The whole id of a session that the caller may see. Every call that names one goes through
+    /// this, or through [`Sessions::submit`].
+    async fn id(&self, account: &Account, name: &str) -> Result<String, Refusal> {
+        self.sessions.resolve(account, name).await
     }
 
     async fn describe(&self, session: &str) -> Reply<v1::Session> {
@@ -197,13 +204,16 @@ impl Cavvy for Service {
     }
 
     async fn attach(&self, request: Request<v1::AttachRequest>) -> Reply<Events> {
+        let account = Principal::of(&request).account();
         let (request, follow, turn) = convert::attachment(request)?;
-        let cursor = self.sessions.attach(&request.session, request.from_seq, follow, turn).await?;
+        let session = self.id(&account, &request.session).await?;
+        let cursor = self.sessions.attach(&session, request.from_seq, follow, turn).await?;
         Ok(Response::new(events(if request.serve { cursor.serving() } else { cursor })))
     }
 
     async fn cancel(&self, request: Request<v1::CancelRequest>) -> Reply<v1::CancelResponse> {
-        let v1::CancelRequest { session, turn } = request.into_inner();
+        let (account, v1::CancelRequest { session, turn }) = split(request);
+        let session = self.id(&account, &session).await?;
         let cancelled = self.sessions.cancel(&session, (turn > 0).then_some(turn)).await?;
         Ok(Response::new(v1::CancelResponse {
             ended: cancelled.ended,
@@ -212,7 +222,8 @@ impl Cavvy for Service {
     }
 
     async fn close_session(&self, request: Request<v1::CloseSessionRequest>) -> Reply<v1::Session> {
-        let session = request.into_inner().session;
+        let (account, request) = split(request);
+        let session = self.id(&account, &request.session).await?;
         self.sessions.close(&session).await?;
         self.describe(&session).await
     }
@@ -221,7 +232,8 @@ impl Cavvy for Service {
         &self,
         request: Request<v1::DetachSessionRequest>,
     ) -> Reply<v1::Handle> {
-        let session = request.into_inner().session;
+        let (account, request) = split(request);
+        let session = self.id(&account, &request.session).await?;
         self.sessions.detach(&session).await?;
         Ok(Response::new(convert::handle(&self.sessions.get(&session).await?.record)))
     }
@@ -230,7 +242,8 @@ impl Cavvy for Service {
         &self,
         request: Request<v1::DeleteSessionRequest>,
     ) -> Reply<v1::DeleteSessionResponse> {
-        let v1::DeleteSessionRequest { session, force } = request.into_inner();
+        let (account, v1::DeleteSessionRequest { session, force }) = split(request);
+        let session = self.id(&account, &session).await?;
         Ok(Response::new(v1::DeleteSessionResponse {
             session: self.sessions.remove(&session, force).await?,
         }))
@@ -238,7 +251,8 @@ impl Cavvy for Service {
 
     async fn get_session(&self, request: Request<v1::GetSessionRequest>) -> Reply<v1::Session> {
         let who = Principal::of(&request);
-        Ok(self.describe(&request.into_inner().session).await?.map(|session| who.sees(session)))
+        let session = self.id(&who.account(), &request.into_inner().session).await?;
+        Ok(self.describe(&session).await?.map(|session| who.sees(session)))
     }
 
     async fn list_sessions(
@@ -247,7 +261,7 @@ impl Cavvy for Service {
     ) -> Reply<v1::ListSessionsResponse> {
         let who = Principal::of(&request);
         let v1::ListSessionsRequest { page_size, page } = request.into_inner();
-        let (sessions, next_page) = self.sessions.list(&page, page_size).await?;
+        let (sessions, next_page) = self.sessions.list(&who.account(), &page, page_size).await?;
         let listed = |summary| {
             let mut session = convert::session(summary);
             session.options.iter_mut().for_each(super::options::slim);
@@ -264,7 +278,8 @@ impl Cavvy for Service {
         &self,
         request: Request<v1::ListFilesRequest>,
     ) -> Reply<v1::ListFilesResponse> {
-        let v1::ListFilesRequest { session, turn, page } = request.into_inner();
+        let (account, v1::ListFilesRequest { session, turn, page }) = split(request);
+        let session = self.id(&account, &session).await?;
         Ok(Response::new(self.sessions.files(&session, turn, &page).await?))
     }
 
@@ -272,8 +287,9 @@ impl Cavvy for Service {
         &self,
         request: Request<v1::ExportSessionRequest>,
     ) -> Reply<Self::ExportSessionStream> {
-        let pieces =
-            ReceiverStream::new(self.sessions.export(&request.into_inner().session).await?);
+        let (account, request) = split(request);
+        let session = self.id(&account, &request.session).await?;
+        let pieces = ReceiverStream::new(self.sessions.export(&session).await?);
         Ok(Response::new(
             pieces.map_ok(|data| v1::ExportChunk { data }).map_err(Status::from).boxed(),
         ))
@@ -284,6 +300,7 @@ impl Cavvy for Service {
         request: Request<Streaming<v1::ImportSessionRequest>>,
     ) -> Reply<v1::Session> {
         use import_session_request::Kind;
+        let caller = convert::caller(&Principal::of(&request), None);
         let mut requests = request.into_inner();
         let start = import_start(&mut requests).await?;
         super::options::no_fleet(start.runner.is_empty())?;
@@ -292,31 +309,41 @@ impl Cavvy for Service {
                 Ok(Some(Kind::Data(data))) => Ok(Bytes::from(data)),
                 _ => Err(std::io::Error::from(std::io::ErrorKind::InvalidData)),
             }));
-        Ok(Response::new(convert::session(self.sessions.import(start.workdir, None, file).await?)))
+        admit_workdir(self.sessions.services(), &caller, &start.workdir).await?;
+        let imported = self.sessions.import(start.workdir, caller.account.id, None, file).await?;
+        Ok(Response::new(convert::session(imported)))
     }
 
     async fn diff(&self, request: Request<v1::DiffRequest>) -> Reply<Self::DiffStream> {
-        let changes = self.sessions.diff(request.into_inner()).await?;
+        let (account, mut request) = split(request);
+        request.session = self.id(&account, &request.session).await?;
+        let changes = self.sessions.diff(request).await?;
         Ok(Response::new(changes.map_err(Status::from).boxed()))
     }
 
     async fn undo(&self, request: Request<v1::UndoRequest>) -> Reply<Events> {
-        self.stream_wish(files::undo(request.into_inner())).await
+        self.stream_wish(Principal::of(&request), files::undo(request.into_inner())).await
     }
 
     async fn apply(&self, request: Request<v1::ApplyRequest>) -> Reply<Events> {
-        self.stream_wish(files::apply(request.into_inner())?).await
+        self.stream_wish(Principal::of(&request), files::apply(request.into_inner())?).await
     }
 
     async fn discard(&self, request: Request<v1::DiscardRequest>) -> Reply<Events> {
-        self.stream_wish((request.into_inner().session, Wish::Discard)).await
+        self.stream_wish(Principal::of(&request), (request.into_inner().session, Wish::Discard))
+            .await
     }
 
     async fn preview(&self, request: Request<v1::PreviewRequest>) -> Reply<files::Planned> {
-        Ok(Response::new(files::preview(&self.sessions, request.into_inner()).await?))
+        let (account, mut request) = split(request);
+        let session = files::previewed(&mut request)?;
+        *session = self.id(&account, session).await?;
+        Ok(Response::new(files::preview(&self.sessions, request).await?))
     }
 
     async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<Events> {
+        let caller = convert::caller(&Principal::of(&request), None);
+        admit_workdir(self.sessions.services(), &caller, &request.get_ref().path).await?;
         Ok(Response::new(files::watch(&self.sessions, request.into_inner()).await?))
     }
 
@@ -324,7 +351,8 @@ impl Cavvy for Service {
         &self,
         request: Request<v1::ListApprovalsRequest>,
     ) -> Reply<Self::ListApprovalsStream> {
-        let pending = supervision::approvals(&self.sessions, request.into_inner()).await?;
+        let (account, request) = split(request);
+        let pending = supervision::approvals(&self.sessions, &account, request).await?;
         Ok(Response::new(futures_util::stream::iter(pending).map(Ok).boxed()))
     }
 
@@ -333,7 +361,9 @@ impl Cavvy for Service {
         request: Request<v1::AnswerApprovalRequest>,
     ) -> Reply<v1::AnswerApprovalResponse> {
         let by = Principal::of(&request).name().await;
-        Ok(Response::new(supervision::answer(&self.sessions, by, request.into_inner()).await?))
+        let (account, request) = split(request);
+        let may_answer = |session: &str| self.sessions.is_live_for(&account, session);
+        Ok(Response::new(supervision::answer(&self.sessions, may_answer, by, request)?))
     }
 
     async fn check_policy(
@@ -344,23 +374,27 @@ impl Cavvy for Service {
     }
 
     async fn reply(&self, request: Request<v1::ReplyRequest>) -> Reply<v1::ReplyResponse> {
-        Ok(Response::new(supervision::reply(&self.sessions, request.into_inner())?))
+        let (account, request) = split(request);
+        let may_reply = |session: &str| self.sessions.is_live_for(&account, session);
+        Ok(Response::new(supervision::reply(&self.sessions, may_reply, request)?))
     }
 
     async fn say(&self, request: Request<v1::SayRequest>) -> Reply<v1::SayResponse> {
-        let v1::SayRequest { session, text } = request.into_inner();
+        let (account, v1::SayRequest { session, text }) = split(request);
+        let session = self.id(&account, &session).await?;
         Ok(Response::new(v1::SayResponse { turn: self.sessions.say(&session, text).await? }))
     }
 
-    async fn get_storage(&self, _: Request<v1::GetStorageRequest>) -> Reply<v1::Storage> {
-        Ok(Response::new(self.sessions.storage().await?))
+    async fn get_storage(&self, request: Request<v1::GetStorageRequest>) -> Reply<v1::Storage> {
+        Ok(Response::new(self.sessions.storage(&split(request).0).await?))
     }
 
     async fn prune_storage(
         &self,
-        _: Request<v1::PruneStorageRequest>,
+        request: Request<v1::PruneStorageRequest>,
     ) -> Reply<v1::PruneStorageResponse> {
-        Ok(Response::new(v1::PruneStorageResponse { freed: Some(self.sessions.prune().await?) }))
+        let freed = Some(self.sessions.prune(split(request).0).await?);
+        Ok(Response::new(v1::PruneStorageResponse { freed }))
     }
 
     async fn doctor(&self, request: Request<v1::DoctorRequest>) -> Reply<v1::DoctorResponse> {

@@ -2,24 +2,30 @@
 
 use cavvy_proto::v1::{self, Verdict};
 
+use crate::account::Account;
 use crate::refusal::Refusal;
-use crate::session::{Answer, Sessions};
+use crate::session::{Answer, Sessions, not_pending};
 
 const MAX_REPLY: usize = 1 << 20;
 
 pub async fn approvals(
     sessions: &Sessions,
+    account: &Account,
     request: v1::ListApprovalsRequest,
 ) -> Result<Vec<v1::PendingApproval>, Refusal> {
     let session = match super::convert::given(request.session) {
-        Some(name) => Some(sessions.get(&name).await?.record.id),
+        Some(name) => Some(sessions.resolve(account, &name).await?),
         None => None,
     };
-    Ok(sessions.services().desk.approvals(session.as_deref()))
+    let mut waiting = sessions.services().desk.approvals(session.as_deref());
+    waiting.retain(|pending| sessions.is_live_for(account, &pending.session));
+    Ok(waiting)
 }
 
-pub async fn answer(
+/// `may_answer` is asked about the approval's session.
+pub fn answer(
     sessions: &Sessions,
+    may_answer: impl Fn(&str) -> bool,
     by: String,
     request: v1::AnswerApprovalRequest,
 ) -> Result<v1::AnswerApprovalResponse, Refusal> {
@@ -27,15 +33,28 @@ pub async fn answer(
     if !matches!(verdict, Verdict::Approved | Verdict::ApprovedAlways | Verdict::Refused) {
         return Err(Refusal::invalid("the verdict must be APPROVED, APPROVED_ALWAYS or REFUSED"));
     }
-    let session = sessions.services().desk.answer(&request.id, Answer { verdict, by })?;
+    let desk = &sessions.services().desk;
+    if !desk.session_of(&request.id).is_some_and(|session| may_answer(&session)) {
+        return Err(not_pending("approval", &request.id));
+    }
+    let session = desk.answer(&request.id, Answer { verdict, by })?;
     Ok(v1::AnswerApprovalResponse { session })
 }
 
-pub fn reply(sessions: &Sessions, request: v1::ReplyRequest) -> Result<v1::ReplyResponse, Refusal> {
+/// `may_reply` is asked about the request's session.
+pub fn reply(
+    sessions: &Sessions,
+    may_reply: impl Fn(&str) -> bool,
+    request: v1::ReplyRequest,
+) -> Result<v1::ReplyResponse, Refusal> {
     let v1::ReplyRequest { id, text, is_error } = request;
     if text.len() > MAX_REPLY {
         return Err(Refusal::invalid("a reply may have 1 MiB; send a shorter one"));
     }
-    sessions.services().desk.reply(&id, if is_error { Err(text) } else { Ok(text) })?;
+    let desk = &sessions.services().desk;
+    if !desk.session_of(&id).is_some_and(|session| may_reply(&session)) {
+        return Err(not_pending("request", &id));
+    }
+    desk.reply(&id, if is_error { Err(text) } else { Ok(text) })?;
     Ok(v1::ReplyResponse {})
 }

@@ -17,7 +17,8 @@ use crate::refusal::{Reason, Refusal};
 use crate::state::save;
 use crate::text::sample;
 
-const FORMAT: u32 = 1;
+/// Format 2 has admin tokens, and tokens that see only their own sessions.
+const FORMAT: u32 = 2;
 const MAX_TOKENS: usize = 1024;
 const MAX_NAME: usize = 64;
 /// It lets people and scanners tell what a leaked secret is for.
@@ -31,19 +32,24 @@ pub struct Tokens {
     writing: Mutex<()>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Token {
     pub name: String,
     pub grant: Grant,
+    /// With the name, it identifies the token as the creator of sessions.
     pub created: SystemTime,
     pub expires: Option<SystemTime>,
+    /// See [`crate::account::Account::inherits`].
+    #[serde(default)]
+    pub inherits: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Grant {
     View,
     Full,
+    Admin,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -122,8 +128,9 @@ impl Tokens {
         let role = match token.grant {
             Grant::View => Role::Viewer,
             Grant::Full => Role::Remote,
+            Grant::Admin => Role::Admin,
         };
-        let principal = Principal { role, identity: Identity::Token(token.name) };
+        let principal = Principal { role, identity: Identity::Token(token) };
         Ok(Pass { principal, lease: Some(lease) })
     }
 
@@ -143,31 +150,48 @@ impl Tokens {
         let mut entries = self.entries().clone();
         if entries.iter().any(|entry| entry.token.name == name) {
             return Err(Refusal::invalid(format!(
-                "a token is called {name} already; revoke it first, or choose another name"
+                "a token is called {name} already; choose another name, or give it a new secret with --renew"
             )));
         }
         if entries.len() >= MAX_TOKENS {
             return Err(Refusal::invalid(format!("there are {MAX_TOKENS} tokens; revoke some")));
         }
-        let secret = format!("{PREFIX}{}", blake3::Hash::from_bytes(secret()));
         let created = SystemTime::now();
-        let token = Token { name, grant, created, expires: lifetime.map(|span| created + span) };
-        let (hash, revoked) = (blake3::hash(secret.as_bytes()), CancellationToken::new());
-        entries.push(Entry { token: token.clone(), hash, revoked });
+        let expires = lifetime.map(|span| created + span);
+        let token = Token { name, grant, created, expires, inherits: false };
+        let (entry, secret) = Entry::issue(token.clone());
+        entries.push(entry);
         self.replace(entries).map_err(Refusal::storage)?;
+        Ok((token, secret))
+    }
+
+    /// Gives a token a new secret and lifetime, and ends the calls of the old secret. It may block.
+    pub fn renew(
+        &self,
+        name: &str,
+        grant: Option<Grant>,
+        lifetime: Option<Duration>,
+    ) -> Result<(Token, String), Refusal> {
+        let _writing = lock(&self.writing);
+        let mut entries = self.entries().clone();
+        let entry = named(&mut entries, name)?;
+        let token = Token {
+            grant: grant.unwrap_or(entry.token.grant),
+            expires: lifetime.map(|span| SystemTime::now() + span),
+            ..entry.token.clone()
+        };
+        let (renewed, secret) = Entry::issue(token.clone());
+        let old = std::mem::replace(entry, renewed);
+        self.replace(entries).map_err(Refusal::storage)?;
+        old.revoked.cancel();
         Ok((token, secret))
     }
 
     /// The token stops working even if the disk is full. It may block.
     pub fn revoke(&self, name: &str) -> Result<(), Refusal> {
         let _writing = lock(&self.writing);
-        let entries = self.entries().clone();
-        let entry = entries.iter().find(|entry| entry.token.name == name).ok_or_else(|| {
-            let message =
-                format!("no token is called {}; `cavvy token ls` lists them", sample(name));
-            Refusal::new(Reason::TokenNotFound, message)
-        })?;
-        entry.revoked.cancel();
+        let mut entries = self.entries().clone();
+        named(&mut entries, name)?.revoked.cancel();
         self.replace(entries).map_err(|error| {
             Refusal::storage(format!(
                 "the token is refused now, but would work again after a restart, because cavvyd \
@@ -185,6 +209,22 @@ impl Tokens {
         *self.entries() = tokens;
         Ok(())
     }
+}
+
+impl Entry {
+    /// An entry with a new secret, and that secret.
+    fn issue(token: Token) -> (Self, String) {
+        let secret = format!("{PREFIX}{}", blake3::Hash::from_bytes(secret()));
+        let (hash, revoked) = (blake3::hash(secret.as_bytes()), CancellationToken::new());
+        (Self { token, hash, revoked }, secret)
+    }
+}
+
+fn named<'a>(entries: &'a mut [Entry], name: &str) -> Result<&'a mut Entry, Refusal> {
+    entries.iter_mut().find(|entry| entry.token.name == name).ok_or_else(|| {
+        let message = format!("no token is called {}; `cavvy token ls` lists them", sample(name));
+        Refusal::new(Reason::TokenNotFound, message)
+    })
 }
 
 impl Lease {
@@ -232,7 +272,11 @@ fn encode(tokens: &[Entry]) -> Vec<u8> {
 fn parse(bytes: &[u8]) -> anyhow::Result<Vec<Entry>> {
     let Stored { version, tokens } = serde_json::from_slice::<Stored<serde_json::Value>>(bytes)?;
     ensure!(version <= FORMAT, "a newer release wrote it, so upgrade cavvyd");
-    Ok(serde_json::from_value(tokens)?)
+    let mut entries: Vec<Entry> = serde_json::from_value(tokens)?;
+    if version == 1 {
+        entries.iter_mut().for_each(|entry| entry.token.inherits = true);
+    }
+    Ok(entries)
 }
 
 mod hexadecimal {
@@ -273,7 +317,7 @@ mod tests {
     #[test]
     fn a_newer_or_damaged_file_is_not_taken_for_an_empty_one() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        for (text, expected) in [(r#"{"version":2,"tokens":{}}"#, "newer release"), ("{", "EOF")] {
+        for (text, expected) in [(r#"{"version":3,"tokens":{}}"#, "newer release"), ("{", "EOF")] {
             std::fs::write(&file, text).unwrap();
             let error = Tokens::open(file.path().into()).err().unwrap();
             assert!(format!("{error:#}").contains(expected), "{error:#}");

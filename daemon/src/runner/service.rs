@@ -12,11 +12,12 @@ use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Runner;
+use crate::account::Account;
 use crate::blocking::blocking;
 use crate::refusal::Refusal;
 use crate::rpc::service::first;
 use crate::rpc::{convert, files, runtimes, supervision};
-use crate::session::{Caller, Sessions, not_pending};
+use crate::session::{Caller, Sessions};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -125,21 +126,14 @@ impl runner_server::Runner for Service {
     async fn answer_approval(&self, request: Request<link::Answer>) -> Reply<Nothing> {
         let link::Answer { local, request, by } = request.into_inner();
         let (sessions, request) = (self.about(&local).await?, request.unwrap_or_default());
-        let mut waiting = sessions.services().desk.approvals(Some(&local)).into_iter();
-        if !waiting.any(|pending| pending.approval.is_some_and(|ask| ask.id == request.id)) {
-            return Err(not_pending("approval", &request.id).into());
-        }
-        supervision::answer(sessions, by, request).await?;
+        supervision::answer(sessions, |session| session == local, by, request)?;
         Ok(Response::new(Nothing {}))
     }
 
     async fn reply(&self, request: Request<link::SessionReply>) -> Reply<Nothing> {
         let link::SessionReply { local, request } = request.into_inner();
         let (sessions, request) = (self.about(&local).await?, request.unwrap_or_default());
-        if !sessions.services().desk.has_request(&local, &request.id) {
-            return Err(not_pending("request", &request.id).into());
-        }
-        supervision::reply(sessions, request)?;
+        supervision::reply(sessions, |session| session == local, request)?;
         Ok(Response::new(Nothing {}))
     }
 
@@ -221,7 +215,9 @@ impl runner_server::Runner for Service {
         request: Request<v1::ListApprovalsRequest>,
     ) -> Reply<BoxStream<v1::PendingApproval>> {
         let (sessions, mut own) = (&self.0.sessions, Vec::new());
-        for pending in supervision::approvals(sessions, request.into_inner()).await? {
+        for pending in
+            supervision::approvals(sessions, &Account::owner(), request.into_inner()).await?
+        {
             if self.about(&pending.session).await.is_ok() {
                 own.push(pending);
             }

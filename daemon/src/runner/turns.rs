@@ -14,6 +14,7 @@ use tokio_util::io::StreamReader;
 use tonic::Status;
 
 use super::Runner;
+use crate::account::{Account, CallerId};
 use crate::blocking::blocking;
 use crate::harness::command::{self, Terminal};
 use crate::refusal::{Reason, Refusal};
@@ -87,7 +88,7 @@ impl Runner {
         }
         if !bundle.export.is_empty() {
             let file = cavvy_tree::read_blob(self.chunks.clone(), name(&bundle.export)?);
-            self.sessions.import(workdir, Some(birth), file).await?;
+            self.sessions.import(workdir, birth.creator.clone(), Some(birth), file).await?;
             return Ok(self.go_on(holding, order, origin.options).await?);
         }
         let (source, place) = (self.source(&origin).await?, Some((workdir, birth)));
@@ -108,7 +109,8 @@ impl Runner {
 
     /// A new session's workdir, which is empty if it is for an upload.
     async fn place(&self, local: &str, origin: &Origin) -> Result<(String, Birth), Refusal> {
-        let birth = |first_path| Birth { id: local.into(), first_path };
+        let creator = CallerId::at_hub(&origin.creator);
+        let birth = |first_path| Birth { id: local.into(), creator, first_path };
         if origin.bundle.is_none() {
             return Ok((self.resolve(origin.workdir.clone()).await?, birth(None)));
         }
@@ -161,7 +163,7 @@ impl Runner {
     async fn request(
         &self,
         source: Source,
-        Order { work, options, keep, env }: Order,
+        Order { work, options, keep, env, caller }: Order,
         place: Option<(String, Birth)>,
     ) -> Result<(Request, Option<Terminal>), Refusal> {
         let mut terminal = None;
@@ -177,13 +179,14 @@ impl Runner {
             Some(Ordered::Apply(apply)) => Errand::Files(files::apply(apply)?.1),
             Some(Ordered::Discard(_)) => Errand::Files(Wish::Discard),
         };
-        let caller = Caller { env: env.into_iter().collect(), remote: true, ..Caller::default() };
+        // The hub decides which of its callers may use which of its sessions.
+        let account = Account { id: CallerId::at_hub(&caller), sees_all: true, inherits: false };
+        let env = env.into_iter().collect();
+        let caller = Caller { account, env, remote: true, ..Caller::default() };
         let idempotency_key = String::new();
         let asked = Asked { call: "", source, options, caller, errand, keep, idempotency_key };
         let (workdir, birth) = place.unzip();
         let request = Request { workdir, birth, is_from_hub: true, ..asked.try_into()? };
-        let host = &self.sessions.services().config().host;
-        host.check_named_mounts(&request.changes.options)?;
         if let Source::Exactly(local) = &request.source {
             // The list may have been taken away since the session was placed.
             let workdir = self.sessions.get(local).await?.record.workdir;
@@ -223,10 +226,12 @@ impl Runner {
         if self.turns(&holding.local).await?.is_some() {
             return Err(Refusal::invalid("a session has that id already"));
         }
-        let workdir = self.resolve(assignment.origin.unwrap_or_default().workdir).await?;
+        let origin = assignment.origin.unwrap_or_default();
+        let workdir = self.resolve(origin.workdir).await?;
         self.holdings.add(&holding).await?;
-        let birth = Birth { id: holding.local.clone(), first_path: None };
-        self.sessions.import(workdir, Some(birth), file).await.map(convert::session)
+        let creator = CallerId::at_hub(&origin.creator);
+        let birth = Birth { id: holding.local.clone(), creator: creator.clone(), first_path: None };
+        self.sessions.import(workdir, creator, Some(birth), file).await.map(convert::session)
     }
 
     pub(super) async fn save(&self, request: SaveRequest) -> Result<Saved, Status> {
@@ -257,7 +262,7 @@ impl Runner {
 
 /// An order that only gives a session these settings.
 fn opening(options: Option<v1::SessionOptions>, order: &Order) -> Order {
-    Order { work: None, options, keep: false, env: order.env.clone() }
+    Order { work: None, options, keep: false, env: order.env.clone(), caller: order.caller.clone() }
 }
 
 fn name(text: &str) -> Result<Name, Refusal> {

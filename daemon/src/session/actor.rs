@@ -195,6 +195,9 @@ impl Actor {
             updated: SystemTime::now(),
             ..self.record.clone()
         };
+        if record.creator.is_unknown() {
+            record.creator = plan.caller.account.id.clone();
+        }
         record.turns += u32::from(turn.is_some());
         if let Some((_, prompt)) = turn.as_ref().filter(|_| record.title.is_empty()) {
             record.title = text::head(prompt.trim(), MAX_TITLE).into();
@@ -360,13 +363,11 @@ impl Actor {
         else {
             return;
         };
-        let cancel = job.cancel.clone();
+        let (cancel, creator) = (job.cancel.clone(), self.record.creator.clone());
         let task = tokio::spawn(async move {
             // No user reads a sub-agent's turn.
             if matches!(job.task, Task::Work(_)) && job.plan.oversight.lineage.is_none() {
-                job.plan
-                    .notices
-                    .extend(evictions::notices(&worker.services, &worker.session).await);
+                job.plan.notices.extend(evictions::notices(&worker.services, creator).await);
             }
             let outcome = worker.run(job).await;
             (worker, outcome)

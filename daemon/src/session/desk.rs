@@ -102,8 +102,13 @@ impl Desk {
         replied
     }
 
-    pub fn has_request(&self, session: &str, id: &str) -> bool {
-        self.papers().requests.get(id).is_some_and(|(asker, _)| asker == session)
+    /// The session in whose stream an approval or a request waits.
+    pub fn session_of(&self, id: &str) -> Option<String> {
+        let papers = self.papers();
+        let mut approvals = papers.approvals.iter().map(|(pending, _)| pending);
+        let approval = approvals.find(|it| it.approval.as_ref().is_some_and(|ask| ask.id == id));
+        let request = || papers.requests.get(id).map(|(session, _)| session);
+        approval.map(|pending| &pending.session).or_else(request).cloned()
     }
 
     pub fn reply(&self, id: &str, reply: Result<String, String>) -> Result<(), Refusal> {
@@ -176,8 +181,8 @@ mod tests {
     fn a_request_is_its_sessions_alone_and_only_while_it_waits() {
         let desk = Desk::default();
         let waiting = desk.request("owners", "1");
-        assert!(desk.has_request("owners", "1") && !desk.has_request("hubs", "1"));
+        assert_eq!(desk.session_of("1").as_deref(), Some("owners"));
         drop(waiting);
-        assert!(!desk.has_request("owners", "1"));
+        assert_eq!(desk.session_of("1"), None);
     }
 }

@@ -6,6 +6,7 @@ use cavvy_proto::v1::event::Kind;
 
 use super::events::notice;
 use super::{Services, not_found};
+use crate::account::{Account, CallerId};
 use crate::journal::{Eviction, Record};
 use crate::refusal::{Reason, Refusal};
 use crate::text;
@@ -36,13 +37,12 @@ async fn describe(
     turn: u32,
     say: impl FnOnce(String) -> String,
 ) -> Eviction {
-    let hubs_id = hubs_id(services, &record.id).await;
-    let name = match &hubs_id {
+    let name = match hubs_id(services, &record.id).await {
         Some(id) => format!("session {id}"),
         None => format!("session {} in {}", record.id, short_workdir(record)),
     };
     let (session, time) = (record.id.clone(), SystemTime::now());
-    Eviction { session, turn, time, message: say(name), is_hubs: hubs_id.is_some() }
+    Eviction { session, turn, time, message: say(name), creator: record.creator.clone() }
 }
 
 pub fn short_workdir(record: &Record) -> String {
@@ -66,28 +66,24 @@ pub async fn record_undos(services: &Services) {
     let mut evicted = services.files.take_evicted();
     evicted.sort();
     for (session, turn) in evicted {
-        let found = services.journal.sessions_from(session).await.unwrap_or_default();
-        let Some(owner) = found.first() else { continue };
+        let Ok(Some(owner)) = services.journal.session(session).await else { continue };
         let say = |session| {
             format!(
                 "turn {turn} of {session} can no longer be undone, because the store needed the \
                  room; free some disk space, or raise `max_store_mb` under [files]"
             )
         };
-        record(services, describe(services, owner, turn, say).await).await;
+        record(services, describe(services, &owner, turn, say).await).await;
     }
 }
 
-/// What a turn of this session has to tell. A hub's clients learn only of the hub's sessions, and
-/// every other caller may see all of them.
-pub async fn notices(services: &Services, session: &str) -> Vec<Kind> {
+/// What a turn in a session of this creator has to tell, which is only about that creator's own.
+pub async fn notices(services: &Services, creator: CallerId) -> Vec<Kind> {
     record_undos(services).await;
+    let inherits = creator == Account::owner().id;
+    let account = Account { id: creator, sees_all: false, inherits };
     // After a failure of the journal they stay untold, and the turn reports that failure itself.
-    if !services.journal.has_untold_evictions().await.unwrap_or(false) {
-        return Vec::new();
-    }
-    let is_hubs = hubs_id(services, session).await.is_some();
-    let untold = services.journal.take_untold_evictions(is_hubs).await.unwrap_or_default();
+    let untold = services.journal.take_untold_evictions(&account).await.unwrap_or_default();
     let more = untold.len().saturating_sub(NAMED);
     let rest = (more > 0).then(|| {
         format!("{more} more sessions or undos were removed; `cavvy storage` lists the latest")
@@ -96,9 +92,9 @@ pub async fn notices(services: &Services, session: &str) -> Vec<Kind> {
     named.chain(rest).map(|message| notice("evicted", message)).collect()
 }
 
-/// Why no session has an id that begins so.
-pub async fn explain(services: &Services, prefix: &str) -> Refusal {
-    match services.journal.eviction_of(prefix.into()).await {
+/// Why no session of the account has an id that begins so.
+pub async fn explain(services: &Services, account: &Account, prefix: &str) -> Refusal {
+    match services.journal.eviction_of(account, prefix.into()).await {
         Ok(Some(Eviction { time, message, .. })) => {
             let time = humantime::format_rfc3339_seconds(time);
             Refusal::new(Reason::SessionNotFound, format!("at {time}, {message}"))

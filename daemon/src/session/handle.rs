@@ -1,5 +1,6 @@
 //! How the rest of the daemon reaches a session's task.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use cavvy_proto::v1::SessionState;
@@ -13,6 +14,7 @@ use super::restore::Preview;
 use super::{
     Accepted, Cancelled, Errand, Operation, Request, Services, Source, Status, Task, Wish, Work,
 };
+use crate::account::CallerId;
 use crate::journal::Record;
 use crate::lock::lock;
 use crate::refusal::Refusal;
@@ -24,8 +26,9 @@ pub struct Handle {
     pub id: String,
     pub status: watch::Receiver<Status>,
     inbox: mpsc::Sender<Command>,
-    /// The record after the last accepted request, and what its caller brought.
-    latest: Mutex<(Record, Caller)>,
+    /// The record after the last accepted request, and what each caller last brought. An admin can
+    /// add a turn too, and must not get the creator's key, nor leave its own to the creator.
+    latest: Mutex<(Record, HashMap<CallerId, Caller>)>,
     /// Requests are planned one at a time, since each builds on the options of the one before.
     /// Planning can be slow, so it happens here and not in the task, where it would delay a cancel.
     intake: tokio::sync::Mutex<()>,
@@ -42,7 +45,7 @@ impl Handle {
             recent: Arc::default(),
             gone: None,
         });
-        let latest = Mutex::new((record.clone(), Caller::default()));
+        let latest = Mutex::new((record.clone(), HashMap::new()));
         let handle = Arc::new(Self {
             id: record.id.clone(),
             status,
@@ -56,7 +59,7 @@ impl Handle {
         handle
     }
 
-    fn latest(&self) -> MutexGuard<'_, (Record, Caller)> {
+    fn latest(&self) -> MutexGuard<'_, (Record, HashMap<CallerId, Caller>)> {
         lock(&self.latest)
     }
 
@@ -65,13 +68,19 @@ impl Handle {
         self.latest().0.clone()
     }
 
-    pub(super) fn accepted(&self, record: Record, caller: Caller) {
-        *self.latest() = (record, caller);
+    pub fn creator(&self) -> CallerId {
+        self.latest().0.creator.clone()
     }
 
-    /// Forgets the key.
+    pub(super) fn accepted(&self, record: Record, caller: Caller) {
+        let mut latest = self.latest();
+        latest.0 = record;
+        latest.1.insert(caller.account.id.clone(), caller);
+    }
+
+    /// Forgets the keys.
     pub(super) fn closed(&self) {
-        self.latest().1 = Caller::default();
+        self.latest().1.clear();
     }
 
     pub async fn submit(
@@ -82,7 +91,13 @@ impl Handle {
         let Request { source, changes, caller, errand, keep, receipt, abandoned, is_trial, .. } =
             request;
         let _one_at_a_time = self.intake.lock().await;
-        let (record, earlier) = self.latest().clone();
+        let record = self.settings();
+        // Another caller may have taken an inherited session since this one found it.
+        if !caller.account.sees(&record.creator) {
+            return Err(super::not_found(&self.id));
+        }
+        let earlier = self.latest().1.get(&caller.account.id).cloned();
+        let caller = caller.or(earlier.unwrap_or_default());
         let runs_commands = record.options.harness.as_deref() == Some(crate::harness::COMMAND);
         let task = match (errand, runs_commands) {
             (Errand::Work(Work::Prompt(_)), true) => {
@@ -96,9 +111,9 @@ impl Handle {
             (Errand::Open, _) => None,
             (Errand::Work(work), _) => Some(Task::Work(work)),
             (Errand::Files(_), _) if is_trial => return Ok(Accepted::default()),
-            (Errand::Files(wish), _) => return self.submit_wish(services, wish).await,
+            (Errand::Files(wish), _) => return self.submit_wish(services, wish, caller).await,
         };
-        let mut plan = Plan::make(services, &record, changes, caller.or(earlier)).await?;
+        let mut plan = Plan::make(services, &record, changes, caller).await?;
         if is_trial {
             return Ok(Accepted::default());
         }
@@ -112,8 +127,13 @@ impl Handle {
         self.hand_in(Submission { plan, task, keep: Some(keep), receipt }).await
     }
 
-    async fn submit_wish(&self, services: &Arc<Services>, wish: Wish) -> Result<Accepted, Refusal> {
-        let (operation, plan, preview) = self.plan_wish(services, wish).await?;
+    async fn submit_wish(
+        &self,
+        services: &Arc<Services>,
+        wish: Wish,
+        caller: Caller,
+    ) -> Result<Accepted, Refusal> {
+        let (operation, plan, preview) = self.plan_wish(services, wish, caller).await?;
         // The turn checks again when it runs. This only makes most conflicts refusals.
         operation.check(&preview.unwrap_or_default().steps)?;
         self.hand_in(Submission {
@@ -127,7 +147,7 @@ impl Handle {
 
     pub async fn preview(&self, services: &Arc<Services>, wish: Wish) -> Result<Preview, Refusal> {
         let _one_at_a_time = self.intake.lock().await;
-        self.plan_wish(services, wish).await?.2.ok_or_else(busy)
+        self.plan_wish(services, wish, Caller::default()).await?.2.ok_or_else(busy)
     }
 
     /// The steps are known only if no turn comes first. The caller holds `intake`.
@@ -135,8 +155,9 @@ impl Handle {
         &self,
         services: &Arc<Services>,
         wish: Wish,
+        caller: Caller,
     ) -> Result<(Operation, Plan, Option<Preview>), Refusal> {
-        let (record, caller) = self.latest().clone();
+        let record = self.settings();
         let idle = self.status.borrow().finished == record.turns;
         if !idle && matches!(wish, Wish::Undo { .. }) {
             return Err(busy());

@@ -18,6 +18,7 @@ use super::memory::{self, MAX_MEMOS, Memo};
 use super::registry::to_the_end;
 use super::settings::{self, Changes};
 use super::{Birth, Services, Sessions, Summary, checkpoint, retention, workdir};
+use crate::account::CallerId;
 use crate::blocking::blocking;
 use crate::journal::{Acceptance, Action, Append, Finish, Page, Record, Row};
 use crate::options::Options;
@@ -34,6 +35,7 @@ impl Sessions {
     pub async fn import(
         &self,
         workdir: String,
+        creator: CallerId,
         birth: Option<Birth>,
         file: impl AsyncRead + Send + Unpin + 'static,
     ) -> Result<Summary, Refusal> {
@@ -42,7 +44,7 @@ impl Sessions {
             let workdir = workdir::find(workdir, sessions.services()).await?;
             let mut reader = Reader { file, digest: blake3::Hasher::new(), length: 0 };
             let record = sessions.describe(workdir, reader.manifest().await?).await?;
-            let record = sessions.as_born(record, birth.as_ref());
+            let record = sessions.as_born(Record { creator, ..record }, birth.as_ref());
             let (services, id) = (sessions.services(), record.id.clone());
             services.journal.doom(id.clone()).await?;
             let import = Import {

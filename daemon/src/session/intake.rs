@@ -11,8 +11,10 @@ use super::gate::Lineage;
 use super::handle::Handle;
 use super::registry::to_the_end;
 use super::{
-    Accepted, Birth, Errand, Request, Sessions, Work, memory, retention, settings, workdir,
+    Accepted, Birth, Caller, Errand, Request, Sessions, Wish, Work, memory, retention, settings,
+    workdir,
 };
+use crate::account::{Account, CallerId};
 use crate::blocking::blocking;
 use crate::harness::{self, COMMAND, Search};
 use crate::journal::{Conversation, Cost, Receipt, Record};
@@ -63,12 +65,15 @@ impl Sessions {
         let _waiting = request.abandoned.clone().drop_guard();
         let sessions = self.clone();
         to_the_end(async move {
-            let key = request.receipt.as_ref().map(|receipt| sessions.key_lock(&receipt.key));
+            let key = request.receipt.as_ref().map(|Receipt { caller, key, .. }| {
+                sessions.key_lock(&format!("{}\0{key}", caller.as_str()))
+            });
             let _one_per_key = match &key {
                 Some(key) => Some(key.lock().await),
                 None => None,
             };
-            let earlier = sessions.earlier(request.receipt.as_ref()).await?;
+            let earlier =
+                sessions.earlier(&request.caller.account, request.receipt.as_ref()).await?;
             let repeated = earlier.is_some();
             let (handle, Accepted { turn, from_seq }) = match earlier {
                 Some(earlier) => earlier,
@@ -89,11 +94,12 @@ impl Sessions {
 
     async fn earlier(
         &self,
+        account: &Account,
         receipt: Option<&Receipt>,
     ) -> Result<Option<(Arc<Handle>, Accepted)>, Refusal> {
         let Some(receipt) = receipt else { return Ok(None) };
         let Some((fingerprint, session, turn)) =
-            self.services().journal.receipt(receipt.key.clone()).await?
+            self.services().journal.receipt(account, receipt.key.clone()).await?
         else {
             return Ok(None);
         };
@@ -111,6 +117,7 @@ impl Sessions {
 
     async fn accept(&self, mut request: Request) -> Result<(Arc<Handle>, Accepted), Refusal> {
         request.changes = request.changes.expanded(&self.services().config())?;
+        self.admit(&request).await?;
         let workdir = match request.workdir.take() {
             Some(path) => Some(workdir::find(path, self.services()).await?),
             None => None,
@@ -127,6 +134,30 @@ impl Sessions {
             let _ = retention::purge(self.services(), &handle.id).await;
         }
         Ok((handle, outcome?))
+    }
+
+    /// Refuses the request's workdir, or else its session's, if the caller may not work there.
+    async fn admit(&self, request: &Request) -> Result<(), Refusal> {
+        let (services, caller) = (self.services(), &request.caller);
+        // A runner has checked the hub's requests, and a discard leaves the workdir alone.
+        let is_exempt =
+            request.is_from_hub || matches!(request.errand, Errand::Files(Wish::Discard));
+        if is_exempt || !services.config().host.binds(caller) {
+            return Ok(());
+        }
+        let path = match (&request.source, &request.workdir) {
+            (Source::Child(_), _) | (Source::New, None) => return Ok(()),
+            (_, Some(path)) => path.clone(),
+            (Source::Token(token), None) => token.workdir.clone(),
+            (Source::Session(name) | Source::Exactly(name), None) => {
+                self.find_for(caller, name).await?.settings().workdir
+            }
+        };
+        workdir::admit(services, caller, &path).await
+    }
+
+    async fn find_for(&self, caller: &Caller, name: &str) -> Result<Arc<Handle>, Refusal> {
+        self.find(&self.resolve(&caller.account, name).await?).await
     }
 
     /// A hub counts its sessions' turns, and would take another's turn for its own.
@@ -146,6 +177,8 @@ impl Sessions {
         request: &Request,
         workdir: Option<String>,
     ) -> Result<(Arc<Handle>, bool), Refusal> {
+        let (caller, birth) = (&request.caller, request.birth.as_ref());
+        let creator = caller.account.id.clone();
         let original = match &request.source {
             Source::New => {
                 let workdir = workdir
@@ -156,28 +189,32 @@ impl Sessions {
                 };
                 let record =
                     self.new_record(workdir, harness, request.caller.search_path()).await?;
-                return Ok((self.enlist(self.as_born(record, request.birth.as_ref())), true));
+                return Ok((self.enlist(self.as_born(Record { creator, ..record }, birth)), true));
             }
-            Source::Child(_) => {
+            Source::Child(lineage) => {
+                let creator = self.find(lineage.parent_session()).await?.creator();
                 let options = Options {
                     harness: request.changes.options.harness.clone(),
                     ..Options::default()
                 };
-                return Ok((self.enlist(blank_record(workdir.unwrap_or_default(), options)), true));
+                let record = blank_record(workdir.unwrap_or_default(), options);
+                return Ok((self.enlist(Record { creator, ..record }), true));
             }
-            Source::Session(name) | Source::Exactly(name) => self.find(name).await?,
-            Source::Token(token) => match self.session_of(token).await? {
+            Source::Session(name) | Source::Exactly(name) => self.find_for(caller, name).await?,
+            Source::Token(token) => match self.session_of(&caller.account, token).await? {
                 Some(record) => self.find(&record.id).await?,
-                None => return Ok((self.enlist(self.stand_in(token, workdir).await?), true)),
+                None => {
+                    let record = self.stand_in(token, workdir).await?;
+                    return Ok((self.enlist(Record { creator, ..record }), true));
+                }
             },
         };
-        let birth = request.birth.as_ref();
         match workdir.filter(|workdir| birth.is_some() || *workdir != original.settings().workdir) {
             None => Ok((original, false)),
             Some(_) if matches!(request.source, Source::Exactly(_)) => {
                 Err(super::keeps_its_workdir())
             }
-            Some(workdir) => Ok((self.fork(&original, workdir, birth).await?, true)),
+            Some(workdir) => Ok((self.fork(&original, workdir, creator, birth).await?, true)),
         }
     }
 
@@ -200,7 +237,11 @@ impl Sessions {
         .await
     }
 
-    async fn session_of(&self, token: &Token) -> Result<Option<Record>, Refusal> {
+    async fn session_of(
+        &self,
+        account: &Account,
+        token: &Token,
+    ) -> Result<Option<Record>, Refusal> {
         if !crate::text::is_word(&token.conversation) {
             let id = sample(&token.conversation);
             return Err(Refusal::invalid(format!(
@@ -210,8 +251,11 @@ impl Sessions {
         let path = token.workdir.clone();
         // The folder may be gone, and the conversation can still go on in another.
         let workdir = workdir::find(path.clone(), self.services()).await.unwrap_or(path);
-        let found =
-            self.services().journal.session_with(token.conversation.clone(), workdir).await?;
+        let found = self
+            .services()
+            .journal
+            .session_with(account, token.conversation.clone(), workdir)
+            .await?;
         Ok(found.filter(|record| record.options.harness.as_ref() == Some(&token.harness)))
     }
 
@@ -229,7 +273,7 @@ impl Sessions {
     }
 
     pub(super) fn as_born(&self, mut record: Record, birth: Option<&Birth>) -> Record {
-        let Some(Birth { id, first_path }) = birth else { return record };
+        let Some(Birth { id, creator, first_path }) = birth else { return record };
         let can_mount = self.services().config().host.isolation == Isolation::Namespaces;
         let is_free = can_mount && record.conversation.is_none();
         if let Some(path) =
@@ -237,18 +281,22 @@ impl Sessions {
         {
             record.first_path = path.clone();
         }
-        Record { id: id.clone(), ..record }
+        Record { id: id.clone(), creator: creator.clone(), ..record }
     }
 
     async fn fork(
         &self,
         original: &Handle,
         workdir: String,
+        creator: CallerId,
         birth: Option<&Birth>,
     ) -> Result<Arc<Handle>, Refusal> {
         let (source, checkpoint) = (original.settings(), original.checkpoint().await?);
-        let mut record =
-            Record { forked_from: Some(source.id), ..blank_record(workdir, source.options) };
+        let mut record = Record {
+            creator,
+            forked_from: Some(source.id),
+            ..blank_record(workdir, source.options)
+        };
         if checkpoint.conversation.is_some() {
             if record.workdir != source.first_path && !workdir::can_stand_in(&source.first_path) {
                 let message = format!(
@@ -283,6 +331,7 @@ fn blank_record(workdir: String, options: Options) -> Record {
     let now = SystemTime::now();
     Record {
         id: crate::random::id(),
+        creator: CallerId::default(),
         first_path: workdir.clone(),
         workdir,
         options,

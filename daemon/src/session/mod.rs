@@ -74,7 +74,8 @@ pub use self::restore::Wish;
 pub use self::settings::Changes;
 use self::warm::WarmPool;
 pub use self::watch::Watch;
-pub use self::workdir::find as find_workdir;
+pub use self::workdir::{admit as admit_workdir, find as find_workdir};
+use crate::account::CallerId;
 pub use crate::caller::Caller;
 use crate::config::Loaded;
 use crate::gateway::Clients;
@@ -194,6 +195,8 @@ pub struct Request {
 
 pub struct Birth {
     pub id: String,
+    /// It differs from the caller if an admin's turn moves the session to this runner.
+    pub creator: CallerId,
     /// Where the workdir should appear in the sandbox, if it can.
     pub first_path: Option<String>,
 }

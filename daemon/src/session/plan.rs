@@ -15,6 +15,7 @@ use super::schema::Schema;
 use super::settings::{self, Age, Changes};
 use super::turn::Goal;
 use super::{Services, ceiling, family, workdir};
+use crate::account::CallerId;
 use crate::blocking::blocking;
 use crate::caller::Caller;
 use crate::config::Loaded;
@@ -46,6 +47,8 @@ pub struct Plan {
 /// All that a sandbox is built from. A warm one serves for as long as this stays the same.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Launch {
+    /// What one caller left running must not reach the gateway while it has another's key.
+    pub caller: CallerId,
     pub spec: Spec,
     /// Whether the workdir is seen through the session's stage.
     pub staged: bool,
@@ -83,6 +86,8 @@ impl Plan {
         let plan = blocking(move || {
             let (services, record) = (shared, own);
             plan.config.host.check(&plan.options)?;
+            let configured = plan.config.profiles.values().chain([&plan.config.defaults]);
+            plan.config.host.check_named(&plan.caller, &plan.options, configured)?;
             super::landlock::check(&plan.config.host, &plan.options)?;
             Precautions::check(&plan.options)?;
             plan.oversight = Oversight::of(&plan.config, &plan.options, &record.first_path)?;
@@ -128,6 +133,7 @@ impl Plan {
     fn bare(services: &Services, record: &Record, options: Options, caller: Caller) -> Self {
         let config = services.config();
         let launch = Launch {
+            caller: caller.account.id.clone(),
             spec: spec(services, &config, record, &options),
             staged: options.staged == Some(true),
             precautions: Precautions::of(&options),
@@ -172,7 +178,7 @@ impl Plan {
             (&self.config, self.caller.providers.iter().find(|access| access.provider == name));
         let provider = Provider::resolve(&name, config.providers(), brought).await?;
         if brought.is_some() && config.providers().all(|(configured, _)| configured != name) {
-            config.host.check_base_url(provider.base_url())?;
+            config.host.check_brought_url(&self.caller, provider.base_url())?;
         }
         Ok(provider)
     }

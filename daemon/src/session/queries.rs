@@ -10,6 +10,7 @@ use super::cursor::{Cursor, Until};
 use super::handle::Handle;
 use super::memory::Memory;
 use super::{Services, Sessions};
+use crate::account::Account;
 use crate::journal::Record;
 use crate::metrics::Load;
 use crate::refusal::{Reason, Refusal};
@@ -64,14 +65,15 @@ impl Sessions {
         Ok(Memory::load(&self.services().journal, id).await?)
     }
 
-    /// A page of sessions, and the token of the next page if there may be one.
+    /// A page of the account's sessions, and the token of the next page if there may be one.
     pub async fn list(
         &self,
+        account: &Account,
         page: &str,
         size: u32,
     ) -> Result<(Vec<Summary>, Option<String>), Refusal> {
         let (after, size) = (page_start(page)?, page_size(size));
-        let mut records = self.services().journal.sessions(after, size + 1).await?;
+        let mut records = self.services().journal.sessions(account, after, size + 1).await?;
         let more = records.len() > size as usize;
         records.truncate(size as usize);
         let next = records.last().filter(|_| more).map(|last| page_after(last.updated, &last.id));

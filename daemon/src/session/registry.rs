@@ -11,6 +11,7 @@ use super::evictions::{self, Cause};
 use super::handle::Handle;
 use super::restore::Preview;
 use super::{Cancelled, Services, Wish, not_found, recovery, retention};
+use crate::account::Account;
 use crate::blocking::blocking;
 use crate::journal::Record;
 use crate::lock::lock;
@@ -82,18 +83,36 @@ impl Sessions {
         handle
     }
 
-    /// The stored record of the session with this id, or with an id that begins so.
+    /// The whole id of the account's session with this id, or with an id that begins so. Another's
+    /// session is refused exactly as one that does not exist.
+    pub async fn resolve(&self, account: &Account, name: &str) -> Result<String, Refusal> {
+        if self.is_live_for(account, name) {
+            return Ok(name.into());
+        }
+        Ok(self.record_for(account, name).await?.id)
+    }
+
+    /// Whether the session with this whole id has a task, and the account sees it.
+    pub fn is_live_for(&self, account: &Account, id: &str) -> bool {
+        self.resident(id).is_some_and(|handle| account.sees(&handle.creator()))
+    }
+
+    /// The stored record of any caller's session.
     pub(super) async fn record(&self, name: &str) -> Result<Record, Refusal> {
+        self.record_for(&Account::owner(), name).await
+    }
+
+    async fn record_for(&self, account: &Account, name: &str) -> Result<Record, Refusal> {
         if name.len() < SHORTEST_PREFIX {
             return Err(not_found(name));
         }
-        let mut found = self.services().journal.sessions_from(name.into()).await?;
+        let mut found = self.services().journal.sessions_from(account, name.into()).await?;
         if found.len() > 1 {
             return Err(super::ambiguous(name));
         }
         match found.pop() {
             Some(record) => Ok(record),
-            None => Err(evictions::explain(self.services(), name).await),
+            None => Err(evictions::explain(self.services(), account, name).await),
         }
     }
 
@@ -226,7 +245,7 @@ impl Sessions {
         }
         // No turn can stage a change between the look and the removal.
         let loading = self.0.loading.lock().await;
-        let Some(record) = services.journal.sessions_from(id.into()).await?.pop() else {
+        let Some(record) = services.journal.session(id.into()).await? else {
             return Ok(());
         };
         if self.resident(id).is_some()

@@ -6,6 +6,7 @@ use std::path::Path;
 use cavvy_proto::v1::{Eviction, SessionStorage, Storage, StorageSizes};
 
 use super::{Services, Sessions, evictions, retention, to_the_end};
+use crate::account::Account;
 use crate::blocking::blocking;
 use crate::refusal::Refusal;
 use crate::tree::size;
@@ -14,10 +15,12 @@ const LISTED_SESSIONS: usize = 1000;
 const LISTED_EVICTIONS: u32 = 100;
 
 impl Sessions {
-    pub async fn storage(&self) -> Result<Storage, Refusal> {
+    /// The totals are of the whole folder, and the rest is about the account's sessions.
+    pub async fn storage(&self, account: &Account) -> Result<Storage, Refusal> {
         let services = self.services().clone();
         evictions::record_undos(&services).await;
-        let (usage, rows) = (services.files.usage().await?, services.journal.row_bytes().await?);
+        let (usage, rows) =
+            (services.files.usage().await?, services.journal.row_bytes(account).await?);
         let (shared, session_count) = (services.clone(), rows.len() as u64);
         let (sizes, largest) = blocking(move || {
             let measure = |(session, journal): (String, u64)| {
@@ -32,12 +35,12 @@ impl Sessions {
         .await;
         let mut sessions = Vec::new();
         for (sizes, session) in largest {
-            if let Some(record) = services.journal.sessions_from(session.clone()).await?.pop() {
+            if let Some(record) = services.journal.session(session.clone()).await? {
                 let workdir = evictions::short_workdir(&record);
                 sessions.push(SessionStorage { session, workdir, sizes: Some(sizes) });
             }
         }
-        let evictions = services.journal.latest_evictions(LISTED_EVICTIONS).await?;
+        let evictions = services.journal.latest_evictions(account, LISTED_EVICTIONS).await?;
         let evictions = evictions.into_iter().map(|it| Eviction {
             session: it.session,
             turn: it.turn,
@@ -54,8 +57,8 @@ impl Sessions {
         })
     }
 
-    /// Says how much it has freed.
-    pub async fn prune(&self) -> Result<StorageSizes, Refusal> {
+    /// Says how much it has freed. The caches of sessions that the account does not see stay.
+    pub async fn prune(&self, account: Account) -> Result<StorageSizes, Refusal> {
         let services = self.services().clone();
         to_the_end(async move {
             let measure = async || {
@@ -64,7 +67,17 @@ impl Sessions {
                 Ok::<_, Refusal>((caches, services.files.usage().await?.total))
             };
             let before = measure().await?;
-            retention::shrink_caches(&services, 0).await;
+            if account.sees_all {
+                retention::shrink_caches(&services, 0).await;
+            } else {
+                let (own, shared) = (services.journal.row_bytes(&account).await?, services.clone());
+                blocking(move || {
+                    for (session, _) in own {
+                        shared.toolchains.leases.clear(&shared.state.caches(&session));
+                    }
+                })
+                .await;
+            }
             services.files.prune().await?;
             evictions::record_undos(&services).await;
             let after = measure().await?;

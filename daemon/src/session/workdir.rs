@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cavvy_sandbox::OWN;
 
-use super::Services;
+use super::{Caller, Services};
 use crate::options::Permissions;
 use crate::refusal::{Reason, Refusal};
 use crate::text::sample;
@@ -43,6 +43,15 @@ pub fn resolve(path: &str, services: &Services) -> Result<String, Refusal> {
 pub async fn find(path: String, services: &Arc<Services>) -> Result<String, Refusal> {
     let services = services.clone();
     crate::blocking::blocking(move || resolve(&path, &services)).await
+}
+
+/// Refuses a folder that the host keeps from this caller, though not from its owner.
+pub async fn admit(services: &Services, caller: &Caller, path: &str) -> Result<(), Refusal> {
+    let (config, path) = (services.config(), path.to_owned());
+    if !config.host.binds(caller) {
+        return Ok(());
+    }
+    crate::blocking::blocking(move || config.host.check_named_workdir(&path)).await
 }
 
 /// Checks a stored workdir anew, since the host may have changed. It may block.

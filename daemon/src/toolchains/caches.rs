@@ -96,16 +96,25 @@ impl Leases {
             if total <= limit {
                 return;
             }
-            let Ok(_held) = self.lock_of(&folder).try_lock_owned() else { continue };
-            match discard(&folder) {
-                Ok(()) => {
-                    tracing::info!(bytes, "removed {} to make room", folder.display());
-                    lock(&self.0.sizes).remove(&folder);
-                    total = total.saturating_sub(bytes);
-                }
-                Err(error) => tracing::warn!("cannot remove {}: {error}", folder.display()),
+            if self.clear(&folder) {
+                tracing::info!(bytes, "removed {} to make room", folder.display());
+                total = total.saturating_sub(bytes);
             }
         }
+    }
+
+    /// Removes one session's caches unless they are in use, and says whether it did. It may block.
+    pub fn clear(&self, folder: &Path) -> bool {
+        let held = self.lock_of(folder).try_lock_owned();
+        if held.is_err() || !folder.exists() {
+            return false;
+        }
+        if let Err(error) = discard(folder) {
+            tracing::warn!("cannot remove {}: {error}", folder.display());
+            return false;
+        }
+        lock(&self.0.sizes).remove(folder);
+        true
     }
 
     fn lock_of(&self, folder: &Path) -> Arc<tokio::sync::Mutex<()>> {

@@ -122,8 +122,11 @@ impl Hub {
         line: &Line,
         assignment: cavvy_link::Assignment,
     ) -> Result<v1::Session, Refusal> {
-        if let Some(bundle) = assignment.origin.as_ref().and_then(|origin| origin.bundle.as_ref()) {
-            bundles::copy(line, bundle, &*self.chunks, &line.chunks()).await?;
+        if let Some(origin) = &assignment.origin
+            && let Some(bundle) = &origin.bundle
+        {
+            let chunks = self.chunks.within(&origin.chunk_namespace);
+            bundles::copy(line, bundle, &chunks, &line.chunks()).await?;
         }
         line.ask(line.api().begin(assignment)).await
     }

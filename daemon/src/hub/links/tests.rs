@@ -182,7 +182,10 @@ async fn a_runner_has_3_seconds_to_list_up_to_1024_approvals() {
     hub.view().set_session("s", 1, Some(Digest::of(&record, 1)));
     for (pause, count) in [(2_990, 1024), (3_010, 0)] {
         link(&hub, beating(Duration::from_millis(pause)).await);
-        assert_eq!(hub.approvals("").await.unwrap().len(), count);
+        assert_eq!(
+            hub.approvals(&crate::account::Account::owner(), "").await.unwrap().len(),
+            count
+        );
     }
 }
 
