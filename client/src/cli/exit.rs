@@ -105,6 +105,7 @@ impl Codes {
 
     pub fn signalled(self, signal: Signal) -> i32 {
         match (signal, self) {
+            (Signal::Hangup, _) => 129,
             (Signal::Interrupt, _) => 130,
             (Signal::Terminate, Self::Usual) => 1,
             (Signal::Terminate, Self::Exec) => 143,

@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use cavvy::v1::PolicyFile;
 use cavvy_proto::text;
@@ -19,6 +20,21 @@ use crate::terminal;
 const TEXT_LIMIT: u64 = 1 << 20;
 /// How much of a command's standard input is read at once.
 const STDIN_LIMIT: usize = 64 << 10;
+/// How long a prompt waits for the first byte of piped input.
+const SILENCE_LIMIT: Duration = Duration::from_secs(2);
+
+/// What becomes of piped input beside a prompt.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Piped {
+    Added,
+    Ignored,
+}
+
+impl Piped {
+    pub fn unless(ignored: bool) -> Self {
+        if ignored { Self::Ignored } else { Self::Added }
+    }
+}
 
 /// Whether a path stands for standard input or output.
 pub fn is_dash(path: &Path) -> bool {
@@ -55,10 +71,51 @@ async fn bytes(path: &Path) -> Result<Vec<u8>, Failure> {
     Ok(bytes)
 }
 
-/// An argument's text, or standard input's for `-`.
-pub async fn prompt(argument: String) -> Result<String, Failure> {
+/// Standard input's text for `-`, and otherwise the argument's, followed by any piped input.
+pub async fn prompt(argument: String, piped: Piped) -> Result<String, Failure> {
     let path = Path::new(&argument);
-    if is_dash(path) { Ok(text::decode_lossy(&bytes(path).await?)) } else { Ok(argument) }
+    if is_dash(path) {
+        Ok(text::decode_lossy(&bytes(path).await?))
+    } else if piped == Piped::Ignored || io::stdin().is_terminal() {
+        Ok(argument)
+    } else {
+        with_piped(argument, forwarded()).await
+    }
+}
+
+/// A pipe that has begun is read to its end, since a build or a test run pauses in its output.
+async fn with_piped(prompt: String, mut chunks: BoxStream<'_, Vec<u8>>) -> Result<String, Failure> {
+    let too_long = || {
+        Failure::invalid(
+            "the prompt and the piped input are longer than the limit of 1 MiB; pipe less, as with \
+             `tail -c 100K`, or name the file in the prompt",
+        )
+    };
+    let (mut bytes, mut has_told) = (Vec::new(), false);
+    loop {
+        match tokio::time::timeout(SILENCE_LIMIT, chunks.next()).await {
+            Ok(Some(chunk)) => bytes.extend(chunk),
+            Ok(None) => break,
+            Err(_) if bytes.is_empty() => {
+                terminal::complain(
+                    "standard input was silent for 2 s, so it is not added to the prompt; write a \
+                     slow command's output to a file first, or skip this wait with --no-stdin",
+                );
+                break;
+            }
+            Err(_) if std::mem::replace(&mut has_told, true) => {}
+            Err(_) => terminal::complain("waiting for the end of standard input"),
+        }
+        if bytes.len() as u64 > TEXT_LIMIT {
+            return Err(too_long());
+        }
+    }
+    let piped = text::decode_lossy(&bytes);
+    if piped.trim().is_empty() {
+        return Ok(prompt);
+    }
+    let whole = format!("{prompt}\n\n<stdin>\n{}\n</stdin>", piped.trim_end_matches(['\r', '\n']));
+    if whole.len() as u64 > TEXT_LIMIT { Err(too_long()) } else { Ok(whole) }
 }
 
 /// Reads policy files. The daemon calls each by the name that it was given here.
@@ -70,12 +127,13 @@ pub async fn policies(paths: &[PathBuf]) -> Result<Vec<PolicyFile>, Failure> {
     Ok(files)
 }
 
-/// Refuses arguments of which more than one stands for standard input.
-pub fn one_dash<'a>(arguments: impl IntoIterator<Item = &'a Path>) -> Result<(), Failure> {
-    if arguments.into_iter().filter(|path| is_dash(path)).count() > 1 {
-        return Err(Failure::invalid("standard input can be read once, so only one `-` serves"));
+/// Refuses arguments of which more than one stands for standard input, and says whether one does.
+pub fn one_dash<'a>(arguments: impl IntoIterator<Item = &'a Path>) -> Result<bool, Failure> {
+    let is_stdin = |path: &&Path| is_dash(path) || *path == Path::new("/dev/stdin");
+    match arguments.into_iter().filter(is_stdin).count() {
+        2.. => Err(Failure::invalid("standard input can be read once, so only one `-` serves")),
+        count => Ok(count == 1),
     }
-    Ok(())
 }
 
 fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Failure {
@@ -149,6 +207,32 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
         text(file.path()).await
+    }
+
+    /// The prompt `p` with a pipe that gives each piece after its pause in milliseconds.
+    async fn piped(pieces: &[(u64, &str)]) -> Result<String, Failure> {
+        let pieces = Vec::from_iter(pieces.iter().map(|(pause, text)| (*pause, text.to_string())));
+        let chunks = stream::iter(pieces).then(|(pause, text)| async move {
+            tokio::time::sleep(Duration::from_millis(pause)).await;
+            text.into_bytes()
+        });
+        with_piped("p".into(), chunks.boxed()).await
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_pipe_has_2_seconds_to_begin_and_is_then_read_to_its_end() {
+        let whole = piped(&[(1999, "a"), (60_000, "b\n")]).await;
+        assert_eq!(whole.unwrap(), "p\n\n<stdin>\nab\n</stdin>");
+        assert_eq!(piped(&[(2001, "a")]).await.unwrap(), "p");
+        assert_eq!(piped(&[(0, " \n")]).await.unwrap(), "p");
+    }
+
+    #[tokio::test]
+    async fn a_prompt_may_have_1_mib_with_its_piped_input() {
+        let room = (1 << 20) - "p\n\n<stdin>\n\n</stdin>".len();
+        assert_eq!(piped(&[(0, &"x".repeat(room))]).await.unwrap().len(), 1 << 20);
+        assert!(piped(&[(0, &"x".repeat(room + 1))]).await.is_err());
+        assert!(with_piped("p".into(), stream::repeat(vec![b'y'; 4096]).boxed()).await.is_err());
     }
 
     #[tokio::test]

@@ -1,6 +1,7 @@
 //! The conversation in a request, as calls, results and user messages that can be changed.
 //! Whatever is not changed keeps its bytes, and with them the provider's cache.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -60,6 +61,17 @@ struct Top<'a> {
     tools: Option<&'a RawValue>,
 }
 
+impl<'a> Top<'a> {
+    fn list(&self, wire: Wire) -> Option<&'a RawValue> {
+        let list = if wire == Wire::Responses { self.input } else { self.messages };
+        list.filter(|list| list.get().starts_with('['))
+    }
+}
+
+fn items_of(list: Option<&RawValue>) -> serde_json::Result<Vec<&RawValue>> {
+    serde_json::from_str(list.map_or("[]", RawValue::get))
+}
+
 impl History {
     /// The body must have passed the screen, which refuses keys that appear twice.
     pub fn parse(wire: Wire, body: Bytes) -> serde_json::Result<Self> {
@@ -68,14 +80,12 @@ impl History {
             let start = raw.get().as_ptr().addr() - body.as_ptr().addr();
             start..start + raw.get().len()
         };
-        let list = if wire == Wire::Responses { top.input } else { top.messages };
-        let list = list.filter(|list| list.get().starts_with('['));
-        let raw: Vec<&RawValue> = serde_json::from_str(list.map_or("[]", RawValue::get))?;
+        let list = top.list(wire);
         let item = |raw: &RawValue| {
             let json = serde_json::from_str(raw.get())?;
             Ok(Item { span: span_of(raw), json, changed: false, added: Vec::new() })
         };
-        let items = raw.into_iter().map(item).collect::<serde_json::Result<_>>()?;
+        let items = items_of(list)?.into_iter().map(item).collect::<serde_json::Result<_>>()?;
         let has_tools = top.tools.is_some_and(|tools| tools.get() != "[]");
         let span = list.map_or(0..0, span_of);
         Ok(Self { wire, body, span, has_tools, items })
@@ -84,50 +94,8 @@ impl History {
     pub fn entries(&self) -> Vec<(Place, Entry)> {
         let mut entries = Vec::new();
         for (item, Item { json, .. }) in self.items.iter().enumerate() {
-            let mut add = |part, entry| entries.push((Place { item, part }, entry));
-            let result = |id: &Value, text: &Value| Entry::Result {
-                id: string(id),
-                text: content_text(text),
-            };
-            let call = |id: &Value, name: &Value, input: &Value| {
-                let (id, name, arguments) = (string(id), string(name), arguments(input));
-                Entry::Call(NativeCall { id, name, arguments, ..NativeCall::default() })
-            };
-            match (json["role"].as_str(), self.wire) {
-                (Some("user" | "assistant"), Wire::Messages) if json["content"].is_array() => {
-                    for (part, block) in list(&json["content"]).enumerate() {
-                        add(
-                            part,
-                            match block["type"].as_str() {
-                                Some("tool_use") => {
-                                    call(&block["id"], &block["name"], &block["input"])
-                                }
-                                Some("tool_result") => {
-                                    result(&block["tool_use_id"], &block["content"])
-                                }
-                                _ if json["role"] == "user" => Entry::User(string(&block["text"])),
-                                _ => Entry::Reply,
-                            },
-                        );
-                    }
-                }
-                (Some("user"), _) => add(0, Entry::User(content_text(&json["content"]))),
-                (Some("assistant"), _) => {
-                    add(0, Entry::Reply);
-                    for (part, made) in list(&json["tool_calls"]).enumerate() {
-                        let function = &made["function"];
-                        add(part, call(&made["id"], &function["name"], &function["arguments"]));
-                    }
-                }
-                (Some("tool"), _) => add(0, result(&json["tool_call_id"], &json["content"])),
-                (None, _) if json.get("output").is_some() => {
-                    add(0, result(&json["call_id"], &json["output"]));
-                }
-                (None, _) if is_call(json) && json["call_id"].is_string() => {
-                    add(0, Entry::Call(responses_call(json)));
-                }
-                _ => {}
-            }
+            let parts = entries_of(self.wire, json, content_text).into_iter();
+            entries.extend(parts.map(|(part, entry)| (Place { item, part }, entry)));
         }
         entries
     }
@@ -215,6 +183,91 @@ impl History {
     }
 }
 
+/// The entries of one item of the list, each with the index of its call or block.
+fn entries_of(wire: Wire, json: &Value, result_text: fn(&Value) -> String) -> Vec<(usize, Entry)> {
+    let mut entries = Vec::new();
+    let mut add = |part, entry| entries.push((part, entry));
+    let result =
+        |id: &Value, text: &Value| Entry::Result { id: string(id), text: result_text(text) };
+    let call = |id: &Value, name: &Value, input: &Value| {
+        let (id, name, arguments) = (string(id), string(name), arguments(input));
+        Entry::Call(NativeCall { id, name, arguments, ..NativeCall::default() })
+    };
+    match (json["role"].as_str(), wire) {
+        (Some("user" | "assistant"), Wire::Messages) if json["content"].is_array() => {
+            for (part, block) in list(&json["content"]).enumerate() {
+                add(
+                    part,
+                    match block["type"].as_str() {
+                        Some("tool_use") => call(&block["id"], &block["name"], &block["input"]),
+                        Some("tool_result") => result(&block["tool_use_id"], &block["content"]),
+                        _ if json["role"] == "user" => Entry::User(string(&block["text"])),
+                        _ => Entry::Reply,
+                    },
+                );
+            }
+        }
+        (Some("user"), _) => add(0, Entry::User(content_text(&json["content"]))),
+        (Some("assistant"), _) => {
+            add(0, Entry::Reply);
+            for (part, made) in list(&json["tool_calls"]).enumerate() {
+                let function = &made["function"];
+                add(part, call(&made["id"], &function["name"], &function["arguments"]));
+            }
+        }
+        (Some("tool"), _) => add(0, result(&json["tool_call_id"], &json["content"])),
+        (None, _) if json.get("output").is_some() => {
+            add(0, result(&json["call_id"], &json["output"]));
+        }
+        (None, _) if is_call(json) && json["call_id"].is_string() => {
+            add(0, Entry::Call(responses_call(json)));
+        }
+        _ => {}
+    }
+    entries
+}
+
+/// The calls of the last reply in a request, with their results.
+#[derive(Debug, Default, PartialEq)]
+pub struct LastStep {
+    /// How many items the whole conversation has.
+    pub length: usize,
+    pub results: Vec<(NativeCall, String)>,
+}
+
+impl LastStep {
+    /// Parses only the end of the conversation. A result's text includes its images.
+    pub fn parse(wire: Wire, body: &[u8]) -> serde_json::Result<Self> {
+        let items = items_of(serde_json::from_slice::<Top<'_>>(body)?.list(wire))?;
+        let (mut calls, mut results, mut in_reply) = (Vec::new(), HashMap::new(), false);
+        'items: for item in items.iter().rev() {
+            let json = serde_json::from_str(item.get())?;
+            for (_, entry) in entries_of(wire, &json, with_images).into_iter().rev() {
+                match entry {
+                    Entry::Result { .. } | Entry::User(_) if in_reply => break 'items,
+                    Entry::Result { id, text } => drop(results.insert(id, text)),
+                    Entry::User(_) => {}
+                    Entry::Reply => in_reply = true,
+                    Entry::Call(call) => {
+                        in_reply = true;
+                        calls.push(call);
+                    }
+                }
+            }
+        }
+        let answered = |call: NativeCall| results.remove(&call.id).map(|text| (call, text));
+        Ok(Self {
+            length: items.len(),
+            results: calls.into_iter().rev().filter_map(answered).collect(),
+        })
+    }
+}
+
+fn with_images(content: &Value) -> String {
+    let images = list(content).filter(|part| !part["text"].is_string());
+    images.map(Value::to_string).collect::<String>() + &content_text(content)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -239,6 +292,18 @@ mod tests {
 
     fn entries(history: &History) -> Vec<(Place, Entry)> {
         history.entries().into_iter().filter(|(_, entry)| *entry != Entry::Reply).collect()
+    }
+
+    #[test]
+    fn the_last_step_is_read_alike_in_each_format() {
+        for (wire, body) in BODIES {
+            let step = LastStep::parse(wire, body.as_bytes()).unwrap();
+            let [(call, result)] = &step.results[..] else { panic!("{wire:?}") };
+            assert_eq!((&*call.name, &*call.arguments, &**result), ("x", "{}", "raw"));
+            let answered =
+                body.replace(r#"], "a""#, r#", {"role":"assistant","content":"So."}], "a""#);
+            assert_eq!(LastStep::parse(wire, answered.as_bytes()).unwrap().results, []);
+        }
     }
 
     #[test]

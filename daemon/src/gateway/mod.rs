@@ -35,7 +35,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::draft::{Draft, Form, NativeCall};
-pub use self::history::{Entry, History, Place};
+pub use self::history::{Entry, History, LastStep, Place};
 pub use self::keeper::{Admission, CallEnd, Fact, Holds, Keeper, Outgoing, Purpose, ToolUse};
 pub use self::price::{Price, Tokens};
 pub use self::provider::{Access, Provider, ProviderConfig, Secret};

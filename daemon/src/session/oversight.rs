@@ -41,7 +41,7 @@ impl Oversight {
         let host_tools = toolbox.names();
         let holds_calls = policies.gates(Phase::ToolCall)
             || !host_tools.is_empty()
-            || GuardRules::of(options) != GuardRules::default();
+            || GuardRules::of(options).hold_calls();
         let servers = config.mcp_servers().map(|(name, _)| name.into()).collect();
         let vocabulary = Vocabulary { cwd: cwd.into(), host_tools, servers };
         Ok(Self { policies, toolbox, vocabulary, holds_calls, lineage: None })

@@ -198,8 +198,8 @@ fn ctrl_c_cancels_the_turn_and_every_way_out_restores_the_terminal() {
     assert_eq!(last_stop(&session), (json!("closed"), json!("cancelled")));
 
     let (session, chat) = running("third");
-    chat.end(1, |chat| chat.process.signal(Signal::HUP));
-    assert_eq!(last_stop(&session), (json!("running"), json!(null)));
+    chat.end(129, |chat| chat.process.signal(Signal::HUP));
+    eventually("it is closed", || last_stop(&session) == (json!("closed"), json!("cancelled")));
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod chat;
 mod commands;
 mod library;
 mod output;
+mod piped;
 mod questions;
 mod screen;
 

@@ -3,6 +3,7 @@
 mod agents;
 mod continuation;
 mod goals;
+mod runaway;
 mod tools;
 
 use cavvy_proto::v1::event::Kind;

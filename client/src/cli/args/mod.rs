@@ -63,6 +63,9 @@ pub enum Command {
         session: Named,
         /// What to tell the agent, or - to read it from standard input
         text: String,
+        /// Do not add piped input to the message
+        #[arg(long)]
+        no_stdin: bool,
     },
     /// List the approvals that wait for an answer
     Approvals {
@@ -374,6 +377,9 @@ pub struct Watch {
 pub struct Run {
     /// What to ask the agent, or - to read it from standard input
     pub prompt: String,
+    /// Do not add piped input to the prompt
+    #[arg(long)]
+    pub no_stdin: bool,
     #[command(flatten)]
     pub turn: TurnArgs,
     #[command(flatten)]
@@ -391,6 +397,9 @@ pub struct Resume {
     /// Resume from a handle that `cavvy detach` printed; - reads standard input
     #[arg(long, value_name = "FILE")]
     pub handle: Option<PathBuf>,
+    /// Do not add piped input to the prompt
+    #[arg(long)]
+    pub no_stdin: bool,
     #[command(flatten)]
     pub turn: TurnArgs,
     #[command(flatten)]

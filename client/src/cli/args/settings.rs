@@ -158,7 +158,7 @@ pub struct AgentArgs {
     /// Let the provider run this tool on its side, such as web_search
     #[arg(long, value_name = "NAME")]
     pub provider_tool: Vec<String>,
-    /// How many model calls a turn may make
+    /// How many model calls a turn may make [default: 1000, for a goal 400]
     #[arg(long, value_name = "N")]
     pub max_iterations: Option<u32>,
     /// The cost after which a turn makes no further model call
@@ -202,7 +202,8 @@ pub struct UnattendedArgs {
     /// Refuse a tool call that repeats an earlier one
     #[arg(long)]
     pub repeat_guard: bool,
-    /// End the turn at this refusal of a repeat [default: 4]
+    /// End the turn at this identical call in a row with an identical result [default: 30], or
+    /// under the repeat guard at this refusal [default: 4]
     #[arg(long, value_name = "N")]
     pub max_repeats: Option<u32>,
     /// End a turn whose tools keep failing

@@ -9,7 +9,7 @@ use futures_util::TryStreamExt;
 use super::Context;
 use crate::args::PolicyCheck;
 use crate::exit::{self, Failure};
-use crate::input;
+use crate::input::{self, Piped};
 use crate::terminal::screen::{Stream, Style};
 use crate::view::json::{self, Object};
 use crate::view::{self, asks, words};
@@ -57,9 +57,10 @@ pub(super) async fn answer(
 pub(super) async fn say(
     session: String,
     text: String,
+    piped: Piped,
     context: Context<'_>,
 ) -> Result<(), Failure> {
-    let text = input::prompt(text).await?;
+    let text = input::prompt(text, piped).await?;
     let client = context.client().await?;
     // The argument may be a prefix, and the report names the whole id.
     let session = client.session(&session).await?.id;
@@ -73,7 +74,7 @@ pub(super) async fn say(
 pub(super) async fn check(check: PolicyCheck, context: Context<'_>) -> Result<i32, Failure> {
     let text = check.text.unwrap_or_default();
     input::one_dash(check.files.iter().map(AsRef::as_ref).chain([Path::new(&text)]))?;
-    let text = input::prompt(text).await?;
+    let text = input::prompt(text, Piped::Ignored).await?;
     let sample = check.on.map(|(phase, tool)| PolicySample {
         phase: phase.into(),
         tool,

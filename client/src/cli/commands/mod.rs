@@ -26,6 +26,7 @@ use cavvy::{Client, Connector, Decision};
 use self::request::{Request, Work};
 use crate::args::{Care, Cli, Command, OnAsk, Policy};
 use crate::exit::Failure;
+use crate::input::Piped;
 use crate::signals::Signals;
 use crate::terminal::Terminal;
 use crate::view::patch::Form;
@@ -78,7 +79,9 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Rm { sessions, force } => {
             return signals.or(sessions::remove(sessions, force, context)).await;
         }
-        Command::Say { session, text } => Box::pin(asks::say(session.id, text, context)),
+        Command::Say { session, text, no_stdin } => {
+            Box::pin(asks::say(session.id, text, Piped::unless(no_stdin), context))
+        }
         Command::Approvals { session } => Box::pin(asks::list(session, context)),
         Command::Approve { id, always } => {
             let decision = if always { Decision::ApproveAlways } else { Decision::Approve };

@@ -10,6 +10,7 @@ use crate::args::{
     AgentArgs, Exec, Git, OnAsk, Permissions, Resume, Run, SandboxArgs, SettingArgs, TurnArgs,
 };
 use crate::exit::Failure;
+use crate::input::Piped;
 use crate::{agent, console, input};
 
 #[derive(Debug, PartialEq)]
@@ -59,15 +60,16 @@ impl Work {
 }
 
 pub async fn run(run: Run) -> Result<Request, Failure> {
-    one_dash(&run.prompt, None, &run.turn, &run.agent)?;
-    let work = Work::Run { prompt: input::prompt(run.prompt).await? };
+    let is_taken = one_dash(&run.prompt, None, &run.turn, &run.agent)?;
+    let piped = Piped::unless(run.no_stdin || is_taken);
+    let work = Work::Run { prompt: input::prompt(run.prompt, piped).await? };
     Request::new(work, run.turn, Some(run.agent)).await
 }
 
 pub async fn resume(resume: Resume) -> Result<Request, Failure> {
-    let Resume { first, second, handle, turn, agent } = resume;
+    let Resume { first, second, handle, no_stdin, turn, agent } = resume;
     let last = second.as_ref().or(first.as_ref());
-    one_dash(last.map_or("", String::as_str), handle.as_deref(), &turn, &agent)?;
+    let is_taken = one_dash(last.map_or("", String::as_str), handle.as_deref(), &turn, &agent)?;
     let (source, text) = match (handle, first, second) {
         (None, Some(session), Some(text)) => (Source::Session(session), text),
         (Some(file), Some(text), None) => {
@@ -80,7 +82,8 @@ pub async fn resume(resume: Resume) -> Result<Request, Failure> {
             ));
         }
     };
-    let work = Work::Resume { source, prompt: input::prompt(text).await? };
+    let piped = Piped::unless(no_stdin || is_taken);
+    let work = Work::Resume { source, prompt: input::prompt(text, piped).await? };
     Request::new(work, turn, Some(agent)).await
 }
 
@@ -213,7 +216,7 @@ fn one_dash(
     handle: Option<&Path>,
     turn: &TurnArgs,
     agent: &AgentArgs,
-) -> Result<(), Failure> {
+) -> Result<bool, Failure> {
     let inputs =
         [Some(Path::new(prompt)), handle, agent.output_schema.as_deref(), agent.file.as_deref()];
     input::one_dash(
@@ -266,8 +269,8 @@ mod tests {
 
     async fn request(line: &str) -> Result<Request, Failure> {
         match parse(line).unwrap().command {
-            Command::Run(arguments) => run(arguments).await,
-            Command::Resume(arguments) => resume(arguments).await,
+            Command::Run(arguments) => run(Run { no_stdin: true, ..arguments }).await,
+            Command::Resume(arguments) => resume(Resume { no_stdin: true, ..arguments }).await,
             Command::Exec(arguments) => exec(arguments).await,
             other => panic!("{other:?} asks for no turn"),
         }

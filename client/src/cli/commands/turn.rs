@@ -37,6 +37,9 @@ pub(super) async fn run(
     let mut console = Console::new(client.clone(), &context.terminal.screen);
     let shared = (codes == Codes::Exec).then(|| console.share_stdin()).flatten();
 
+    if request.detach {
+        signals.ignore_hangup();
+    }
     // Only the daemon's answer names the turn, so a signal before it has to wait.
     let mut accepting = pin!(async {
         let turn = request.send(&client, shared).await?;
@@ -44,7 +47,10 @@ pub(super) async fn run(
         Ok((turn, answer))
     });
     let (accepted, early) = match signals.or(&mut accepting).await {
-        Err(Failure::Signalled(signal)) => (signals.or(accepting).await, Some(signal)),
+        Err(Failure::Signalled(signal)) => {
+            signals.ignore_hangup();
+            (signals.or(accepting).await, Some(signal))
+        }
         accepted => (accepted, None),
     };
     let (turn, answer) = accepted?;
@@ -68,6 +74,8 @@ pub(super) async fn run(
         let hint = format!("  cavvy apply {}", escape::name(&running.id.session));
         running.follower.terminal.screen.note(&[(Style::Dim, &hint)]);
     }
+    // A terminal that closes also fails the output, and must not cut the cancellation short.
+    signals.ignore_hangup();
     match outcome {
         Err(Failure::Signalled(signal)) => running.cancel(signal, signals).await,
         Err(Failure::Unwritable) if !request.detach => {

@@ -20,7 +20,9 @@ use crate::session::gate::{Denial, Gate, Post, Signal};
 use crate::session::log::Progress;
 use crate::session::memory::{Memo, Memory};
 use crate::session::plan::Plan;
-use crate::session::turn::{Effect, Ending, Goal, GoalRules, GuardRules, Input, Rules, Turn};
+use crate::session::turn::{
+    DEFAULT_ITERATIONS, Effect, Ending, Goal, GoalRules, GuardRules, Input, Rules, Turn,
+};
 use crate::session::worker::{Worker, stopped};
 
 /// A command's reports that wait for the turn. After that, the command waits.
@@ -62,7 +64,7 @@ pub(super) fn rules(worker: &Worker, plan: &mut Plan, gate: &Gate) -> Rules {
         timeout: options.timeout.map(|span| span.0),
         stall: plan.route.is_some().then_some(limits.stall.0),
         tool_stall: plan.route.is_some().then_some(limits.tool_stall.0),
-        max_iterations: options.max_iterations,
+        max_iterations: options.max_iterations.or(Some(DEFAULT_ITERATIONS)),
         max_cost: options.max_cost,
         max_session_cost: options.max_session_cost,
         spent: worker.log.cost.charged(),

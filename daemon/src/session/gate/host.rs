@@ -167,6 +167,8 @@ impl Gate {
     }
 }
 
+/// Many tools always have the key `error`, and leave it empty on success.
 fn reports_error(text: &str) -> bool {
-    serde_json::from_str::<Value>(text).is_ok_and(|result| result.get("error").is_some())
+    let empty = [json!(null), json!(false), json!(0), json!(""), json!([]), json!({})];
+    serde_json::from_str::<Value>(text).is_ok_and(|result| !empty.contains(&result["error"]))
 }

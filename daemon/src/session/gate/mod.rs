@@ -8,6 +8,7 @@ mod children;
 mod flattened;
 mod host;
 mod judge;
+mod outcomes;
 mod replies;
 mod requests;
 #[cfg(test)]
@@ -185,6 +186,7 @@ impl Gate {
 
     async fn admit_call(&self, request: &mut Outgoing) -> Option<Admission> {
         let mut history = self.history_of(request);
+        self.report_outcomes(request).await;
         let mut barred = None;
         for parent in self.line().skip(1) {
             barred = barred.or(parent.query(Signal::Standing).await?.barred);

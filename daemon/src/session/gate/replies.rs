@@ -42,8 +42,8 @@ impl Gate {
             .zip(&understood)
             .map(|(native, call)| self.proposal(native, call))
             .collect();
-        let guarded = GuardRules::of(&self.post.options) != GuardRules::default()
-            || self.post.options.goal == Some(true);
+        let guarded =
+            GuardRules::of(&self.post.options).hold_calls() || self.post.options.goal == Some(true);
         let repeats = if guarded {
             self.query(|reply| Signal::Propose(proposals.clone(), purpose, reply))
                 .await

@@ -207,7 +207,7 @@ impl Gate {
 }
 
 /// The name that was called. opencode renames a call to a tool that it lacks.
-fn called(call: &NativeCall) -> String {
+pub(super) fn called(call: &NativeCall) -> String {
     let input =
         (call.name == "invalid").then(|| serde_json::from_str::<Value>(&call.arguments).ok());
     input

@@ -81,6 +81,7 @@ impl Turn {
 
     pub(super) fn continued(&mut self, text: Option<String>) {
         if let Some(text) = text {
+            self.streak = Default::default();
             self.send_back(text, UserSource::Continuation);
         } else if let Some(ending) = self.concluded.take()
             && !self.deliver_says()

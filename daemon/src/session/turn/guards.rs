@@ -11,6 +11,8 @@ use crate::session::events::{self, notice};
 
 /// When this many different calls are remembered, they are all forgotten.
 const MAX_SEEN: usize = 10_000;
+/// How many identical calls in a row with identical results end a turn, unless it is told otherwise.
+const DEFAULT_IDENTICAL: u32 = 30;
 const NUMBERS: [&str; 11] =
     ["two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"];
 
@@ -19,15 +21,25 @@ const NUMBERS: [&str; 11] =
 pub struct GuardRules {
     pub repeats: Option<u32>,
     pub failures: Option<u32>,
+    /// Identical calls in a row with identical results. This guard needs no option.
+    pub identical: Option<u32>,
 }
 
 impl GuardRules {
     pub fn of(options: &Options) -> Self {
         let on = |switch: Option<bool>| switch.or(options.goal) == Some(true);
+        // Under the repeat guard, `max_repeats` counts refusals, and is small.
+        let least = if on(options.repeat_guard) { DEFAULT_IDENTICAL } else { 0 };
         Self {
+            identical: Some(options.max_repeats.unwrap_or(DEFAULT_IDENTICAL).max(least)),
             repeats: on(options.repeat_guard).then_some(options.max_repeats.unwrap_or(4)),
             failures: on(options.failure_guard).then_some(options.max_failures.unwrap_or(8)),
         }
+    }
+
+    /// Whether a guard has to see each call before the runtime does.
+    pub fn hold_calls(self) -> bool {
+        self.repeats.is_some() || self.failures.is_some()
     }
 }
 

@@ -3,7 +3,7 @@
 //!
 //! `reports` takes what the runtime says, `calls` lets model calls out and counts them, `answer`
 //! decides what follows a final answer, and `clock` keeps the time limits. `goal` and `guards`
-//! hold the rules of unattended runs.
+//! hold the rules of unattended runs, and `streak` stops a loop in any turn.
 
 mod answer;
 mod calls;
@@ -11,6 +11,7 @@ mod clock;
 mod goal;
 mod guards;
 mod reports;
+mod streak;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
@@ -29,6 +30,8 @@ use serde_json::Value;
 pub use self::goal::{Goal, GoalRules, GoalTool, Task};
 use self::guards::Guards;
 pub use self::guards::{GuardRules, Proposal};
+pub use self::streak::Outcome;
+use self::streak::Streak;
 use super::events;
 use super::log::OpenAsk;
 use super::schema::Schema;
@@ -40,6 +43,8 @@ use crate::journal::Cost;
 pub const MAX_TEXT: usize = 1 << 20;
 /// How the names of the tools begin that stand in for calls which may not run.
 pub const STAND_IN: &str = "cavvy_denied_";
+/// How many model calls a turn may make, unless it is told otherwise.
+pub const DEFAULT_ITERATIONS: u32 = 1000;
 /// How many of the owner's messages may wait for the next model call.
 const MAX_SAYS: usize = 12;
 
@@ -81,6 +86,12 @@ pub enum Input {
         purpose: Purpose,
         /// The limit of a parent's turn that it would pass.
         barred: Option<Ending>,
+    },
+    /// The results that a model call is about to carry, in a conversation of this length.
+    Outcomes {
+        purpose: Purpose,
+        position: usize,
+        outcomes: Vec<Outcome>,
     },
     Call(Fact),
     /// The same of a sub-agent's session, whose cost is this turn's too.
@@ -179,6 +190,9 @@ pub struct Turn {
     calls: calls::Calls,
     heard: reports::Heard,
     guards: Guards,
+    streak: Streak,
+    /// That of the runtime's own sub-agents.
+    sub_agent_streak: Streak,
     /// Why no further call may leave.
     limit: Option<Ending>,
     /// The calls that wait for the guards to learn how the last tools ended.
@@ -207,6 +221,9 @@ impl Turn {
             Input::Began => self.at_work = true,
             Input::Report(report) => self.report(report, now),
             Input::CallAsked { purpose, barred } => self.asking.push_back((purpose, barred)),
+            Input::Outcomes { purpose, position, outcomes } => {
+                self.count_streak(purpose, position, outcomes)
+            }
             Input::Call(fact) => self.own_call(fact),
             Input::ChildCall(fact) => self.count(&fact),
             Input::Denied { call, marker } => self.denied(&call, &marker),
@@ -238,6 +255,7 @@ impl Turn {
         if self.says.len() == MAX_SAYS {
             return Err("too many messages wait for the next model call");
         }
+        self.streak = Streak::default();
         self.emit(events::user(text, UserSource::Say));
         self.says.push(format!("The owner says: {text}"));
         self.effects.push(Effect::SaveProgress);

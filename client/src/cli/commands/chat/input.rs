@@ -74,11 +74,11 @@ pub struct TerminalSignals(Vec<(unix::Signal, Heard)>);
 
 impl TerminalSignals {
     pub fn listen() -> io::Result<Self> {
-        // A script changes no mode of the terminal, and may run under `nohup`.
+        // A script changes no mode of the terminal.
         if !io::stdin().is_terminal() {
             return Ok(Self(Vec::new()));
         }
-        let fatal = [Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM];
+        let fatal = [Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM];
         let signals = fatal.map(|signal| (signal, Heard::Leave)).into_iter().chain([
             (Signal::TSTP, Heard::Stop),
             (Signal::CONT, Heard::Continued),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use cavvy::Error;
+use futures_util::StreamExt;
 use tokio::time::timeout;
 
 use super::Chat;
@@ -42,15 +43,18 @@ impl Chat<'_> {
         match signal {
             Signal::Interrupt => self.typed(Typed::Interrupt),
             Signal::Terminate if self.leaving.is_none() => self.quit_for(signal),
-            Signal::Terminate => self.failure = Some(Failure::Signalled(signal)),
+            Signal::Terminate | Signal::Hangup => self.failure = Some(Failure::Signalled(signal)),
         }
     }
 
     /// As with `run` and `attach`, a signal cancels a turn only if it is this process's own.
     fn quit_for(&mut self, signal: Signal) {
-        let is_own = self.turns.own > self.turns.ended || self.messages.is_prompting();
-        self.leaving = Some(if is_own { Leaving::Quit } else { Leaving::Detach });
+        self.leaving = Some(if self.has_own_turn() { Leaving::Quit } else { Leaving::Detach });
         self.code = Codes::Usual.signalled(signal);
+    }
+
+    fn has_own_turn(&self) -> bool {
+        self.turns.own > self.turns.ended || self.messages.is_prompting()
     }
 
     pub(super) async fn heard(&mut self, heard: Heard) {
@@ -107,6 +111,15 @@ impl Chat<'_> {
         }
     }
 
+    /// A prompt that is still on its way would open the session again after it has been closed.
+    async fn until_accepted(&mut self) {
+        while self.messages.is_prompting()
+            && let Some(sequel) = self.jobs.next().await
+        {
+            sequel(self);
+        }
+    }
+
     /// Puts the terminal back, and says what is left.
     pub(super) async fn part(mut self, outcome: Result<(), Failure>) -> Result<i32, Failure> {
         self.console.stop_asking();
@@ -116,10 +129,19 @@ impl Chat<'_> {
         self.view.finish(&mut self.terminal.screen);
         self.console.leave(&mut self.terminal.screen);
         if !self.has_parted {
-            // A script whose reader has gone is cancelled, as `run` is. A lost terminal ends nothing.
-            let is_unread = self.piped.is_some() && outcome == Err(Failure::Unwritable);
-            let leaving = if is_unread { Leaving::Quit } else { Leaving::Detach };
-            timeout(PARTING_LIMIT, self.parting(self.leaving.unwrap_or(leaving))).await.ok();
+            // A chat whose reader or terminal has gone cancels its turn, as `run` does.
+            let cancels = match outcome {
+                Err(Failure::Unwritable) => self.piped.is_some() || self.has_own_turn(),
+                Err(Failure::Signalled(Signal::Hangup)) => self.has_own_turn(),
+                _ => false,
+            };
+            let leaving =
+                *self.leaving.get_or_insert(if cancels { Leaving::Quit } else { Leaving::Detach });
+            timeout(PARTING_LIMIT, self.until_accepted()).await.ok();
+            timeout(PARTING_LIMIT, self.parting(leaving)).await.ok();
+        } else if outcome == Err(Failure::Signalled(Signal::Hangup)) {
+            // The request to close or detach may still be on its way.
+            timeout(PARTING_LIMIT, self.jobs.by_ref().count()).await.ok();
         }
         let goes_on = self.is_running() && self.leaving != Some(Leaving::Quit);
         let session = (!self.is_empty()).then_some(&self.session);

@@ -338,7 +338,7 @@ impl<'a> Chat<'a> {
             }
             Typed::End => self.leaving = Some(Leaving::Quit),
             Typed::Suspend => input::suspend(),
-            Typed::HungUp => self.failure = Some(Failure::Signalled(Signal::Terminate)),
+            Typed::HungUp => self.signalled(Signal::Hangup),
         }
     }
 
