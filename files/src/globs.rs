@@ -6,12 +6,15 @@ use std::sync::Arc;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-const MAX_GLOBS: usize = 256;
+use crate::patterns::groups;
+
+pub(crate) const MAX_GLOBS: usize = 256;
 const MAX_GLOB_BYTES: usize = 1024;
 
-/// Compiled patterns for relative paths. Two sets are equal if their texts are.
+/// Compiled patterns for relative paths. Two sets are equal if their texts are. What a user has
+/// typed goes through [`crate::patterns::Site::resolve`] first.
 #[derive(Clone, Debug, Default)]
-pub struct Globs(Option<Arc<(Vec<String>, Gitignore)>>);
+pub struct Globs(Option<Arc<(Vec<String>, Vec<Gitignore>)>>);
 
 /// Why patterns cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -27,24 +30,9 @@ impl Globs {
         if patterns.is_empty() {
             return Ok(Globs(None));
         }
-        if patterns.len() > MAX_GLOBS || patterns.iter().any(|text| text.len() > MAX_GLOB_BYTES) {
-            return Err(BadGlobs::TooMany);
-        }
-        let mut builder = GitignoreBuilder::new(".");
-        builder.allow_unclosed_class(false);
-        for pattern in patterns {
-            // In a file of patterns these would be a comment and a path that matches nothing.
-            let line = match (pattern.strip_prefix("./"), pattern.starts_with('#')) {
-                (Some(rest), _) => format!("/{rest}"),
-                (None, true) => format!("\\{pattern}"),
-                (None, false) => pattern.clone(),
-            };
-            builder
-                .add_line(None, &line)
-                .map_err(|error| BadGlobs::Malformed(pattern.clone(), error.to_string()))?;
-        }
-        let matcher = builder.build().map_err(|_| BadGlobs::TooMany)?;
-        Ok(Globs(Some(Arc::new((patterns.to_vec(), matcher)))))
+        check_size(patterns)?;
+        let matchers = groups(patterns).map(compile).collect::<Result<_, _>>()?;
+        Ok(Globs(Some(Arc::new((patterns.to_vec(), matchers)))))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -60,19 +48,44 @@ impl Globs {
 
     /// Whether the path itself matches.
     pub fn names(&self, path: &Path, is_folder: bool) -> bool {
-        self.0.as_ref().is_some_and(|globs| globs.1.matched(path, is_folder).is_ignore())
+        self.matchers().any(|globs| globs.matched(path, is_folder).is_ignore())
     }
 
     /// Whether a file matches, where the pattern for the nearest name decides.
     pub fn selects(&self, file: &Path) -> bool {
-        let selects =
-            |globs: &Gitignore| globs.matched_path_or_any_parents(file, false).is_ignore();
-        self.0.as_ref().is_some_and(|globs| selects(&globs.1))
+        self.matchers().any(|globs| globs.matched_path_or_any_parents(file, false).is_ignore())
+    }
+
+    fn matchers(&self) -> impl Iterator<Item = &Gitignore> {
+        self.0.iter().flat_map(|globs| &globs.1)
     }
 
     pub(crate) fn texts(&self) -> &[String] {
         self.0.as_ref().map_or(&[], |globs| &globs.0)
     }
+}
+
+pub(crate) fn check_size(patterns: &[String]) -> Result<(), BadGlobs> {
+    let fits = patterns.len() <= MAX_GLOBS && patterns.iter().all(|it| it.len() <= MAX_GLOB_BYTES);
+    fits.then_some(()).ok_or(BadGlobs::TooMany)
+}
+
+fn compile(patterns: &[String]) -> Result<Gitignore, BadGlobs> {
+    let mut builder = GitignoreBuilder::new(".");
+    builder.allow_unclosed_class(false);
+    for pattern in patterns {
+        let (sign, glob) = pattern.split_at(pattern.starts_with('!').into());
+        // In a file of patterns these would be a path that matches nothing, and a comment.
+        let line = match (glob.strip_prefix("./"), pattern.starts_with('#')) {
+            (Some(rest), _) => format!("{sign}/{rest}"),
+            (None, true) => format!("\\{pattern}"),
+            (None, false) => pattern.clone(),
+        };
+        builder
+            .add_line(None, &line)
+            .map_err(|error| BadGlobs::Malformed(pattern.clone(), error.to_string()))?;
+    }
+    builder.build().map_err(|_| BadGlobs::TooMany)
 }
 
 impl PartialEq for Globs {

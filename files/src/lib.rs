@@ -31,6 +31,7 @@ mod net;
 mod outcome;
 mod pace;
 mod patch;
+pub mod patterns;
 mod recording;
 mod recover;
 mod registry;
