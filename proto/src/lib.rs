@@ -1,6 +1,7 @@
 //! The contract between `cavvyd` and its clients: the `cavvy.v1` gRPC API, how its errors carry
 //! a reason, where the daemon is found, and how both decode users' text.
 
+pub mod claude_settings;
 pub mod paths;
 pub mod status;
 mod storage;

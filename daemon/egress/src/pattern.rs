@@ -136,6 +136,17 @@ impl FromStr for Pattern {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let wrong = |why: &str| format!("{} is not a host to allow: {why}", quoted(text));
+        if text != "ask" && text.trim().eq_ignore_ascii_case("ask") {
+            return Err(wrong("to be asked about other hosts, write just `ask`"));
+        }
+        let text = text.trim();
+        if text.contains([',', ';', ' ', '{']) {
+            return Err(wrong("give each host by itself"));
+        }
+        // A long dash is valid in an international name, but is far more often a pasted `-`.
+        if text.contains(|c| ('\u{2010}'..='\u{201f}').contains(&c) || "\u{2212}'\"".contains(c)) {
+            return Err(wrong("write it with plain dashes, and without quotes"));
+        }
         if text.contains('/') {
             return Err(wrong("write HOST or HOST:PORT, with no scheme, path or network mask"));
         }

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use cavvy_files::patterns;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
 use crate::condition::{Condition, Patterns, regex};
+use crate::paths::Paths;
 use crate::rule::{DEFAULT_TIMEOUT, Effect, Rule, Target};
 use crate::shell::Pattern;
-use crate::spelling::{nearest, unknown};
-use crate::{Error, Origin, Phase};
+use crate::spelling::unknown;
+use crate::{Error, Origin, Phase, slips};
 
 const MAX_BYTES: usize = 256 << 10;
 const MAX_POLICIES: usize = 1000;
@@ -21,6 +22,8 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 const MAX_NAME: usize = 128;
 const MAX_REASON: usize = 1000;
 const MAX_WORDS: usize = 16;
+/// Of one policy, with their braces expanded.
+const MAX_GLOBS: usize = 1024;
 
 const KEYS: &[&str] = &[
     "name",
@@ -38,19 +41,6 @@ const KEYS: &[&str] = &[
 ];
 const PHASES: [Phase; 5] =
     [Phase::Input, Phase::ToolCall, Phase::ToolResult, Phase::Output, Phase::Files];
-const TOOLS: &[&str] = &["bash", "read", "write", "edit", "glob", "grep", "web", "agent"];
-/// What the runtimes call our tools, which no policy ever sees.
-const NATIVE_TOOLS: &[(&str, &str)] = &[
-    ("apply_patch", "edit"),
-    ("exec_command", "bash"),
-    ("multiedit", "edit"),
-    ("shell", "bash"),
-    ("spawn_agent", "agent"),
-    ("task", "agent"),
-    ("webfetch", "web"),
-    ("websearch", "web"),
-    ("write_stdin", "bash"),
-];
 
 type Item<'a> = Spanned<DeValue<'a>>;
 
@@ -164,7 +154,7 @@ impl Source<'_> {
             origin: self.origin,
             file: self.file.to_owned(),
             line: self.line(&table.keys.get("set_labels").unwrap_or(table.item).span()),
-            matches: table.get("matches", |item| regex(text(item)?, true))?,
+            matches: table.get("matches", |item| matches(text(item)?, &on))?,
             paths: table.get("paths", |item| globs(item, &on))?,
             when: table.get("when", |item| Condition::new(text(item)?, &on, self.patterns))?,
             if_labels: table.get("if_labels", labels)?.unwrap_or_default(),
@@ -249,7 +239,7 @@ fn target(entry: &str) -> Result<Target, String> {
     }
     let phase = PHASES.into_iter().find(|phase| phase.word() == word);
     let phase = phase.ok_or_else(|| unknown("phase", word, &PHASES.map(Phase::word)))?;
-    let Some(tool) = tool else { return Ok(Target { phase, tool: None }) };
+    let Some(tool) = tool else { return Ok(Target { phase, tool: None, is_exact: false }) };
     if !matches!(phase, Phase::ToolCall | Phase::ToolResult) {
         return Err(format!("the phase {word} has no tool; write {word:?}"));
     }
@@ -260,13 +250,12 @@ fn target(entry: &str) -> Result<Target, String> {
             "{tool:?} is no tool's name; name one tool, or write {word:?} for all"
         ));
     }
-    let native = NATIVE_TOOLS.iter().find(|(native, _)| native.eq_ignore_ascii_case(tool));
-    match native.map(|(_, ours)| *ours).or(nearest(tool, TOOLS, 1)) {
-        Some(meant) if meant != tool && exact.is_none() => Err(format!(
+    match slips::meant_tool(tool) {
+        Some(meant) if exact.is_none() => Err(format!(
             "unknown tool {tool:?}; did you mean {meant:?}? For a tool of your own, write \
              \"{word}:={tool}\""
         )),
-        _ => Ok(Target { phase, tool: Some(tool.to_owned()) }),
+        _ => Ok(Target { phase, tool: Some(tool.to_owned()), is_exact: exact.is_some() }),
     }
 }
 
@@ -282,19 +271,19 @@ fn runs(item: &DeValue, on: &[Target]) -> Result<Pattern, String> {
     if words.len() > MAX_WORDS {
         return Err(format!("it has over {MAX_WORDS} words; give only the command's start"));
     }
-    if words[0].contains(char::is_whitespace) {
-        let apart: Vec<_> = words.iter().flat_map(|word| word.split_whitespace()).collect();
-        return Err(format!("each word is an entry of its own; write {apart:?}"));
-    }
-    if words[0].contains(['*', '?', '|']) || words[0].ends_with('/') {
-        return Err("the first word is not a program's name; for a pattern, use `matches`".into());
-    }
+    slips::runs(&words)?;
     Ok(Pattern::new(&words[0], &words[1..]))
 }
 
-/// As in `.gitignore`, a pattern without an inner slash matches at any depth, and a folder stands
-/// for all that is in it.
-fn globs(item: &DeValue, on: &[Target]) -> Result<GlobSet, String> {
+fn matches(source: &str, on: &[Target]) -> Result<regex::Regex, String> {
+    let is_for_commands = |target: &Target| {
+        target.phase == Phase::ToolCall && target.tool.as_ref().is_none_or(|tool| tool == "bash")
+    };
+    slips::regex(source, on.iter().all(is_for_commands))?;
+    regex(source, true)
+}
+
+fn globs(item: &DeValue, on: &[Target]) -> Result<Paths, String> {
     let has_paths = |target: &Target| match target.phase {
         Phase::ToolCall | Phase::ToolResult => {
             !matches!(target.tool.as_deref(), Some("bash" | "web" | "agent"))
@@ -305,25 +294,21 @@ fn globs(item: &DeValue, on: &[Target]) -> Result<GlobSet, String> {
     if !on.iter().all(has_paths) {
         return Err("only `files` and file tools have paths; change `on`, or use `matches`".into());
     }
-    let mut set = GlobSetBuilder::new();
+    let mut globs = Vec::new();
     for pattern in words(item, "[\"*.pem\", \".github\"]")? {
-        if pattern.starts_with(['!', '~']) {
-            return Err(format!(
-                "{pattern:?} would match nothing; write the path out, or use `when`"
-            ));
+        for glob in patterns::expand(&pattern).map_err(|why| format!("{pattern:?}: {why}"))? {
+            if glob.starts_with('!') || matches!(glob.split('/').next(), Some("~" | "..")) {
+                return Err(format!(
+                    "{pattern:?} would match nothing; write the path out, or use `when`"
+                ));
+            }
+            globs.push(glob);
         }
-        let trimmed = pattern.trim_end_matches('/');
-        let forms = match trimmed.strip_prefix('/') {
-            Some(relative) => vec![trimmed.to_owned(), relative.to_owned()],
-            None if trimmed.contains('/') => vec![trimmed.trim_start_matches("./").to_owned()],
-            None => vec![format!("**/{trimmed}")],
-        };
-        for form in forms.into_iter().flat_map(|form| [format!("{form}/**"), form]) {
-            let glob = GlobBuilder::new(&form).literal_separator(true).build();
-            set.add(glob.map_err(|error| format!("{}; correct {pattern:?}", error.kind()))?);
+        if globs.len() > MAX_GLOBS {
+            return Err(format!("it has over {MAX_GLOBS} patterns; use a wildcard"));
         }
     }
-    set.build().map_err(|error| format!("{}; use fewer patterns", error.kind()))
+    Paths::new(&globs)
 }
 
 fn labels(item: &DeValue) -> Result<BTreeMap<String, String>, String> {

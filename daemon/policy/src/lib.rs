@@ -5,9 +5,12 @@
 mod builtin;
 mod condition;
 mod decision;
+mod deny_rule;
 mod file;
+mod paths;
 mod rule;
 mod shell;
+mod slips;
 mod spelling;
 mod subject;
 #[cfg(test)]
@@ -19,6 +22,7 @@ use std::sync::Arc;
 pub use self::builtin::Builtin;
 use self::condition::Patterns;
 pub use self::decision::{Action, Always, Ask, Decision};
+pub use self::deny_rule::DenyRule;
 use self::rule::{DEFAULT_TIMEOUT, Effect, Facts, Rule};
 use self::shell::Match;
 pub use self::spelling::pasted;
@@ -26,6 +30,8 @@ pub use self::subject::{Call, Context, FileChange, Phase, Subject};
 
 /// The name under which a call that cannot be understood is asked about.
 const OPAQUE: &str = "cavvy:unreadable-call";
+/// The name under which Claude Code's deny rules act.
+const DENY_RULES: &str = "claude:deny";
 
 /// Who supplied a policy file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -50,6 +56,7 @@ pub struct Policies {
     rules: Arc<[Arc<Rule>]>,
     patterns: Patterns,
     builtins: Vec<Builtin>,
+    deny_rules: Arc<[DenyRule]>,
 }
 
 impl Policies {
@@ -78,14 +85,39 @@ impl Policies {
         }
     }
 
+    /// Sets the rules from Claude Code's settings.
+    pub fn deny(&mut self, rules: Vec<DenyRule>) {
+        self.deny_rules = rules.into();
+    }
+
+    /// Refuses a session's policy on a tool that is none of cavvy's, and that `exists` denies too.
+    pub fn check_tools(&self, exists: impl Fn(&str) -> bool) -> Result<(), Error> {
+        for rule in self.rules.iter().filter(|rule| rule.origin == Origin::Session) {
+            let mut tools = rule.on.iter().filter(|on| !on.is_exact).flat_map(|on| &on.tool);
+            if let Some(tool) = tools.find(|it| !slips::TOOLS.contains(&it.as_str()) && !exists(it))
+            {
+                let message = format!(
+                    "the policy {} is on the tool {tool:?}, which this session lacks; name one of \
+                     {} or of its own tools, or write \"={tool}\" for one that only other sessions have",
+                    rule.name,
+                    slips::TOOLS.join(", ")
+                );
+                return Err(Error { file: rule.file.clone(), line: rule.line, message });
+            }
+        }
+        Ok(())
+    }
+
     pub fn names(&self) -> Vec<String> {
-        let builtins = self.builtins.iter().map(|builtin| builtin.name().to_owned());
+        let denies = (!self.deny_rules.is_empty()).then_some(DENY_RULES);
+        let builtins = self.builtins.iter().map(|it| it.name()).chain(denies).map(String::from);
         self.rules.iter().map(|rule| rule.name.clone()).chain(builtins).collect()
     }
 
     /// Whether any policy is on this phase. If none is, nothing needs to be held.
     pub fn gates(&self, phase: Phase) -> bool {
         self.builtins.iter().any(|builtin| builtin.phase() == phase)
+            || phase == Phase::ToolCall && !self.deny_rules.is_empty()
             || self.rules.iter().flat_map(|rule| &rule.on).any(|target| target.phase == phase)
     }
 
@@ -113,6 +145,20 @@ impl Policies {
                 }
                 Effect::Deny | Effect::Ask => asks.push(rule.ask(found, &facts)),
             }
+        }
+        let strongest = self.deny_rules.iter().map(|rule| (rule.test(&facts), rule));
+        match strongest.rev().max_by_key(|(found, _)| *found) {
+            Some((Match::Yes, rule)) => {
+                let (policy, reason) = (DENY_RULES.into(), rule.reason());
+                denial = denial.or(Some(Action::Deny { policy, reason }));
+            }
+            Some((Match::Maybe, rule)) => asks.push(Ask {
+                policy: DENY_RULES.into(),
+                reason: format!("This line may run more than it shows. {}", rule.reason()),
+                timeout: DEFAULT_TIMEOUT,
+                always: None,
+            }),
+            Some((Match::No, _)) | None => {}
         }
         if let Some(action) = denial {
             return Decision { action, labels };

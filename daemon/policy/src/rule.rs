@@ -3,13 +3,14 @@
 use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
-use globset::GlobSet;
 use regex::Regex;
 
 use crate::condition::{Condition, Patterns, Variables};
-use crate::shell::{Line, Match, Pattern};
+use crate::paths::Paths;
+use crate::shell::{Access, Line, Match, Pattern};
 use crate::{Always, Ask, Context, Origin, Phase, Subject};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
@@ -26,7 +27,7 @@ pub(crate) struct Rule {
     pub on: Vec<Target>,
     pub runs: Option<Pattern>,
     pub matches: Option<Regex>,
-    pub paths: Option<GlobSet>,
+    pub paths: Option<Paths>,
     pub when: Option<Condition>,
     pub if_labels: BTreeMap<String, String>,
     pub effect: Effect,
@@ -41,6 +42,8 @@ pub(crate) struct Rule {
 pub(crate) struct Target {
     pub phase: Phase,
     pub tool: Option<String>,
+    /// The tool's name has a `=` before it, and so is no slip.
+    pub is_exact: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,6 +61,7 @@ pub(crate) struct Facts<'a> {
     text: OnceCell<Cow<'a, str>>,
     paths: OnceCell<Vec<String>>,
     line: OnceCell<Option<Line>>,
+    files: OnceCell<Vec<(Access, String)>>,
     variables: OnceCell<Variables>,
 }
 
@@ -67,7 +71,10 @@ impl Rule {
         let applies = self.on.iter().any(|target| target.covers(facts.subject))
             && self.if_labels.iter().all(|(k, v)| facts.context.labels.get(k) == Some(v))
             && self.matches.as_ref().is_none_or(|regex| regex.is_match(facts.text()))
-            && self.paths.as_ref().is_none_or(|set| facts.paths().iter().any(|p| set.is_match(p)));
+            && self
+                .paths
+                .as_ref()
+                .is_none_or(|set| facts.paths().iter().any(|p| set.has(p, facts.workdir())));
         let found = match &self.runs {
             _ if !applies => Match::No,
             Some(pattern) => facts.line().map_or(Match::No, |line| pattern.test(line)),
@@ -117,8 +124,8 @@ impl Target {
 
 impl<'a> Facts<'a> {
     pub(crate) fn new(subject: &'a Subject, context: &'a Context, patterns: &'a Patterns) -> Self {
-        let (text, paths, line, variables) = Default::default();
-        Self { subject, context, patterns, text, paths, line, variables }
+        let (text, paths, line, files, variables) = Default::default();
+        Self { subject, context, patterns, text, paths, line, files, variables }
     }
 
     /// `None` unless the subject is a call of `bash` or its result.
@@ -128,11 +135,27 @@ impl<'a> Facts<'a> {
             .as_ref()
     }
 
+    /// The files that a shell line names, in the form of a file tool's paths.
+    pub(crate) fn files(&self) -> &[(Access, String)] {
+        self.files.get_or_init(|| {
+            let relative = |(access, path): (Access, &str)| {
+                let path = crate::subject::normal(&self.workdir().join(path).to_string_lossy());
+                let inside = Path::new(&path).strip_prefix(self.workdir());
+                (access, inside.map_or(path.clone(), |it| it.to_string_lossy().into()))
+            };
+            self.line().into_iter().flat_map(Line::files).map(relative).collect()
+        })
+    }
+
+    pub(crate) fn workdir(&self) -> &Path {
+        &self.context.workdir
+    }
+
     fn text(&self) -> &str {
         self.text.get_or_init(|| self.subject.text())
     }
 
-    fn paths(&self) -> &[String] {
+    pub(crate) fn paths(&self) -> &[String] {
         self.paths.get_or_init(|| self.subject.paths())
     }
 

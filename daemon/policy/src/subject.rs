@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use serde_json::Value;
 
@@ -81,6 +82,8 @@ pub struct Context {
     pub model: String,
     /// A sub-agent's name, or empty.
     pub agent: String,
+    /// The workdir's path in the sandbox.
+    pub workdir: PathBuf,
 }
 
 impl Subject {
@@ -193,7 +196,7 @@ impl FileChange {
 }
 
 /// A path without `.`, repeated slashes, or a `..` that undoes a folder.
-fn normal(path: &str) -> String {
+pub(crate) fn normal(path: &str) -> String {
     let absolute = path.starts_with('/');
     let mut parts = Vec::new();
     for part in path.split('/') {

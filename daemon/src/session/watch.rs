@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use cavvy_files::patterns::{Outside, Site};
 use cavvy_files::{Change, Filter, Globs, Recording, Scope, Update};
 use cavvy_proto::v1::Event;
 use cavvy_proto::v1::event::Kind;
@@ -48,14 +49,13 @@ impl Watch {
                 format!("{MAX_WATCHES} watches are running, which is the limit; end one"),
             )
         })?;
+        services.refresh().await?;
         let shared = services.clone();
         let (folder, filter) = blocking(move || {
             let folder = workdir::resolve(&path, &shared)?;
             workdir::check(&folder, Permissions::ReadOnly, &shared)?;
-            Ok::<_, Refusal>((
-                folder,
-                Filter { include: globs(&include)?, exclude: globs(&exclude)? },
-            ))
+            let (include, exclude) = (globs(&include, &folder)?, globs(&exclude, &folder)?);
+            Ok::<_, Refusal>((folder, Filter { include, exclude }))
         })
         .await?;
         let mut recording = services.files.watch(folder.as_ref(), scope, filter.clone());
@@ -112,6 +112,9 @@ async fn identify(folder: String) -> Option<Identity> {
     tokio::fs::metadata(folder).await.ok().map(|found| (found.ino(), found.created().ok()))
 }
 
-fn globs(patterns: &[String]) -> Result<Globs, Refusal> {
-    Globs::new(patterns).map_err(Refusal::invalid)
+fn globs(patterns: &[String], folder: &str) -> Result<Globs, Refusal> {
+    let home = cavvy_proto::paths::home();
+    let site = Site { workdir: folder.as_ref(), alias: None, home: home.as_deref() };
+    let resolved = site.resolve(patterns, Outside::Refuse);
+    resolved.and_then(|patterns| Globs::new(&patterns)).map_err(Refusal::invalid)
 }

@@ -198,6 +198,7 @@ impl<'a> Checker<'a> {
                     let source = call.args.first().and_then(string);
                     let source =
                         source.ok_or("the pattern is not fixed; give matches() a string")?;
+                    crate::slips::regex(source, false)?;
                     Arc::make_mut(self.patterns).insert(source.to_owned(), regex(source, false)?);
                 }
                 Ok(kind)

@@ -56,6 +56,7 @@ impl Condition {
         if source.len() > MAX_BYTES {
             return Err(format!("it is over {MAX_BYTES} bytes; split it over several policies"));
         }
+        crate::slips::condition(source)?;
         let parser = ENV.parser().max_recursion_depth(MAX_NESTING);
         let expression = parser.parse(source).map_err(|errors| {
             let cause = errors.errors.first().map(|error| {

@@ -5,6 +5,7 @@
 //! neither. The price is a grammar that is made for editors and differs from bash in places:
 //! `syntax` checks for those, and what it finds there counts as unresolved.
 
+mod files;
 mod pattern;
 mod prefix;
 mod programs;
@@ -15,6 +16,7 @@ mod word;
 
 use std::time::{Duration, Instant};
 
+pub(crate) use self::files::Access;
 pub(crate) use self::pattern::{Match, Pattern};
 use self::word::Word;
 use crate::Call;
@@ -36,6 +38,8 @@ pub(crate) struct Line {
     unresolved: Option<&'static str>,
     /// The shell itself changes something: it writes a file, or sets a variable or a function.
     effects: bool,
+    /// The files that it opens for a command.
+    redirected: Vec<(Access, Word)>,
 }
 
 impl Line {
@@ -46,6 +50,20 @@ impl Line {
             Some(text) => Self::parse(text),
             None => Self { unresolved: Some("the call has no command line"), ..Self::default() },
         }
+    }
+
+    pub(crate) fn is_unresolved(&self) -> bool {
+        self.unresolved.is_some()
+    }
+
+    /// Each command with one space between its words, with and without its program's folder.
+    pub(crate) fn texts(&self) -> impl Iterator<Item = String> {
+        self.commands.iter().filter_map(|words| words.split_first()).flat_map(|(first, args)| {
+            let programs =
+                [Some(first.text.as_str()), first.program().filter(|it| *it != first.text)];
+            let args: String = args.iter().flat_map(|word| [" ", &word.text]).collect();
+            programs.into_iter().flatten().map(move |program| format!("{program}{args}"))
+        })
     }
 
     fn parse(text: &str) -> Self {

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use tree_sitter::{Node, ParseOptions, ParseState, Parser, Tree};
 
+use super::files::Access;
 use super::word::{Shape, Word};
 use super::{Analysis, MAX_DEPTH, programs};
 
@@ -110,7 +111,7 @@ impl<'a> Walk<'a> {
             }
             "expansion" | "heredoc_body" => children.clear(),
             "heredoc_redirect" => self.heredoc(&children),
-            "file_redirect" => self.analysis.line.effects |= self.writes(&children),
+            "file_redirect" => self.redirect(&children),
             "variable_assignment" => {
                 let name = text.split(['=', '+', '[']).next().unwrap_or_default();
                 programs::assign(name, self.analysis);
@@ -279,14 +280,18 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn writes(&mut self, parts: &[Node]) -> bool {
+    fn redirect(&mut self, parts: &[Node]) {
         let operator = parts.iter().position(|part| !part.is_named()).unwrap_or_default();
         let target = parts.get(operator + 1).map_or("", |target| self.text(target.byte_range()));
-        match parts.get(operator).map(Node::kind) {
-            Some("<" | "<&" | "<&-" | ">&-") => false,
-            Some(">&") if target.bytes().all(|b| b.is_ascii_digit()) => false,
-            _ => target != "/dev/null",
-        }
+        let access = match parts.get(operator).map(Node::kind) {
+            Some("<") => Access::Read,
+            Some("<&" | "<&-" | ">&-") => return,
+            Some(">&") if target.bytes().all(|b| b.is_ascii_digit()) => return,
+            _ if target == "/dev/null" => return,
+            _ => Access::Write,
+        };
+        self.analysis.line.effects |= access == Access::Write;
+        self.analysis.line.redirected.extend(Word::read(target, &[]).map(|word| (access, word)));
     }
 
     fn command(&mut self, parts: &[Node], redirects: &[Node]) {

@@ -83,6 +83,7 @@ impl Gate {
             harness: options.harness.clone().unwrap_or_default(),
             model: options.model.clone().unwrap_or_default(),
             agent: self.agent().into(),
+            workdir: self.post.oversight.vocabulary.cwd.clone(),
         };
         let policies = self.post.oversight.policies.clone();
         Ok(blocking(move || Ruling { decision: policies.evaluate(&subject, &context), subject })
