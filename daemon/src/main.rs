@@ -16,7 +16,7 @@ static ALLOCATOR: cavvy_sandbox::Allocator = cavvy_sandbox::Allocator;
 
 /// Runs coding agents in sandboxed workdirs. It stays in the foreground, and logs to standard error.
 ///
-/// SIGHUP reloads the configuration, and SIGTERM gives running turns some time to end. Under systemd
+/// An edit of the configuration holds from the next request. SIGTERM gives running turns some time to end. Under systemd
 /// it takes the socket that it is passed, and logs to the journal.
 #[derive(Parser)]
 #[command(name = "cavvyd", version)]
@@ -42,7 +42,7 @@ struct Args {
     /// Manage the cgroup that it starts in, which has to be delegated to it alone
     #[arg(long)]
     delegated: bool,
-    /// Check the configuration and the host's policies, and exit
+    /// Check the configuration, its defaults, profiles and policies, and exit
     #[arg(long)]
     check: bool,
     /// Print the manual page

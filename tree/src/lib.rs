@@ -20,7 +20,7 @@ mod unpack;
 pub use apply::{Plan, Target, plan_apply, plan_undo};
 pub use blob::{put_blob, read_blob};
 pub use bytes::Bytes;
-pub use cavvy_files::{Force, Kind, Layout, Origin, Restored, Step};
+pub use cavvy_files::{Force, Kind, Layout, Origin, Restored, Step, patterns};
 pub use disk::Disk;
 pub use error::Error;
 pub use format::{MAX_CHUNK_BYTES, MAX_ENTRIES, MAX_FILE_BYTES, MAX_TREE_BYTES};

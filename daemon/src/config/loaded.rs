@@ -3,10 +3,14 @@
 
 use std::ops::Deref;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use cavvy_policy::Policies;
+use cavvy_policy::{Origin, Policies};
 
+use super::sources::Sources;
 use super::{Config, Presence};
+use crate::options::PolicyFile;
+use crate::refusal::{Reason, Refusal};
 
 /// The keys that are read only at the start.
 const FIXED: [&str; 7] = [
@@ -23,13 +27,17 @@ pub struct Loaded {
     config: Config,
     /// The host's policies.
     pub policies: Policies,
+    pub policy_files: Vec<PolicyFile>,
     /// The daemon's own files, which no sandbox may see.
     pub hidden: Vec<PathBuf>,
     /// The same files, with their links followed.
     pub really_hidden: Vec<PathBuf>,
     /// How many reloads came before it.
     pub generation: u64,
+    /// All generations share it, so that no two reloads overlap.
+    pub reloading: Arc<tokio::sync::Mutex<()>>,
     file: Option<(PathBuf, Presence)>,
+    sources: Sources,
     /// The values of [`FIXED`] that the daemon started with.
     fixed: Vec<Option<toml::Value>>,
 }
@@ -42,21 +50,35 @@ impl Loaded {
             let presence = if path.exists() { Presence::Required } else { presence };
             (path, presence)
         });
-        let config = match &file {
-            Some((path, presence)) => Config::load(path, *presence)?,
+        let mut sources = Sources::default();
+        let mut config = match &file {
+            Some((path, presence)) => sources.config(path, *presence)?,
             None => Config::default(),
         };
+        let (mut policies, mut policy_files) = (Policies::default(), Vec::new());
+        for path in config.host.policy_files() {
+            let file = sources.policy(&path, "[host] policies")?;
+            policies.load(Origin::Host, &file.name, &file.text)?;
+            policy_files.push(file);
+        }
+        sources.fill(&mut config.defaults, "[defaults] policies")?;
+        for (name, profile) in &mut config.profiles {
+            sources.fill(profile, &format!("[profiles.{name}] policies"))?;
+        }
         let named = config.providers().filter_map(|(_, provider)| provider.key_file());
         let certificates = config.remote().into_iter().flat_map(|remote| remote.files());
-        let named = named.chain(config.host.policy_files()).chain(certificates);
+        let named = named.chain(sources.policy_paths()).chain(certificates);
         let hidden = unique(hidden.into_iter().chain(named));
         let real = |path: &PathBuf| path.canonicalize().unwrap_or_else(|_| path.clone());
         Ok(Self {
-            policies: config.host.load_policies()?,
+            policies,
+            policy_files,
             really_hidden: hidden.iter().map(real).collect(),
             hidden,
             generation: 0,
+            reloading: Arc::default(),
             file,
+            sources,
             fixed: FIXED.iter().map(|key| config.written(key).cloned()).collect(),
             config,
         })
@@ -71,7 +93,13 @@ impl Loaded {
         // Turns are planned for the kind of sandbox that the daemon started with.
         next.config.host.isolation = self.host.isolation;
         next.config.host.uploads = self.host.uploads.clone();
-        Ok(Self { generation: self.generation + 1, fixed: self.fixed.clone(), ..next })
+        let (fixed, reloading) = (self.fixed.clone(), self.reloading.clone());
+        Ok(Self { generation: self.generation + 1, fixed, reloading, ..next })
+    }
+
+    /// Whether the file, or a policy file that it names, has been edited since. It may block.
+    pub fn is_outdated(&self) -> bool {
+        self.sources.have_changed()
     }
 
     /// Lets the folders in this canonical one be workdirs.
@@ -92,6 +120,13 @@ impl Deref for Loaded {
     fn deref(&self) -> &Config {
         &self.config
     }
+}
+
+/// What a caller is told while the files cannot be read again.
+pub fn refusal(error: anyhow::Error) -> Refusal {
+    let is_policy = error.is::<cavvy_policy::Error>();
+    let reason = if is_policy { Reason::InvalidPolicy } else { Reason::InvalidRequest };
+    Refusal::new(reason, format!("the daemon's configuration has to be corrected first: {error:#}"))
 }
 
 fn unique(paths: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {

@@ -7,6 +7,7 @@ mod loaded;
 mod remote;
 mod resources;
 mod roots;
+mod sources;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -18,7 +19,7 @@ use toml::de::{DeTable, Deserializer};
 pub use self::explain::Error;
 pub use self::fleet::{Hub, HubUrl, check_runner_name, is_runner_name};
 pub use self::host::Host;
-pub use self::loaded::Loaded;
+pub use self::loaded::{Loaded, refusal};
 pub use self::remote::Remote;
 pub use self::resources::{MAX_PIDS, Resources};
 use crate::gateway::{Price, ProviderConfig};
@@ -153,19 +154,6 @@ pub enum Presence {
 }
 
 impl Config {
-    pub fn load(path: &Path, presence: Presence) -> Result<Self, Error> {
-        match std::fs::read(path) {
-            Ok(bytes) => Self::parse(path, &bytes),
-            Err(error)
-                if error.kind() == std::io::ErrorKind::NotFound
-                    && presence == Presence::Optional =>
-            {
-                Ok(Self::default())
-            }
-            Err(source) => Err(Error::Read { path: path.into(), source }),
-        }
-    }
-
     fn parse(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
         let text = &explain::decode(path, bytes)?;
         let wrong = |error| explain::parse_error(path, text, &error);

@@ -132,7 +132,7 @@ fn read(folder: &Path, name: &str, is_hidden: impl Fn(&Path) -> bool) -> io::Res
 
 /// The workdir, then the folders above it as far as the top of its repository, if it is in one.
 /// As in git, a repository counts only if it is the workdir's owner's.
-fn up_to_repository(workdir: &Path) -> Vec<&Path> {
+pub fn up_to_repository(workdir: &Path) -> Vec<&Path> {
     use std::os::unix::fs::MetadataExt;
     let owner = |path: &Path| path.symlink_metadata().ok().map(|found| found.uid());
     let ours = workdir.ancestors().take_while(|folder| owner(folder) == owner(workdir));

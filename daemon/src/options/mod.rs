@@ -1,11 +1,15 @@
 //! A session's settings, in the one form that requests, the configuration and the journal share.
 
+mod policy_file;
 mod units;
 
 use std::collections::BTreeMap;
+use std::mem::take;
 
+use cavvy_files::patterns::union;
 use serde::{Deserialize, Serialize};
 
+pub use self::policy_file::PolicyFile;
 pub use self::units::{Size, Span};
 use crate::refusal::Refusal;
 use crate::text;
@@ -35,13 +39,6 @@ pub enum OnAsk {
     #[default]
     Wait,
     Deny,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct PolicyFile {
-    pub name: String,
-    pub text: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -83,9 +80,12 @@ trait Choice: Default + PartialEq {
 impl<T: PartialEq> Choice for Option<T> {}
 
 impl<T: PartialEq> Choice for Vec<T> {
-    fn plus(mut self, mut later: Self) -> Self {
-        later.retain(|item| !self.contains(item));
-        self.append(&mut later);
+    fn plus(mut self, later: Self) -> Self {
+        for item in later {
+            if !self.contains(&item) {
+                self.push(item);
+            }
+        }
         self
     }
 }
@@ -123,13 +123,15 @@ macro_rules! options {
         }
 
         impl Options {
-            /// These options, with whatever `changes` chooses in their place.
-            pub fn with(self, changes: Self) -> Self {
+            /// These options, with whatever `changes` chooses in their place. Restrictions add up.
+            pub fn with(mut self, mut changes: Self) -> Self {
+                self.take_restrictions(&mut changes);
                 Self { $($field: Choice::then(self.$field, changes.$field),)* }
             }
 
-            /// The same, except that lists add up.
-            pub fn plus(self, changes: Self) -> Self {
+            /// The same, except that all lists add up.
+            pub fn plus(mut self, mut changes: Self) -> Self {
+                self.take_restrictions(&mut changes);
                 Self { $($field: self.$field.plus(changes.$field),)* }
             }
         }
@@ -140,6 +142,8 @@ options! {
     fixed {
         harness: Option<String>,
         staged: Option<bool>,
+        // A digest of the configured restrictions that the session last took in.
+        configured: Option<String>,
     }
     any {
         name: Option<String>,
@@ -160,6 +164,7 @@ options! {
         pids: Option<u32>,
         cpus: Option<f64>,
         policies: Vec<PolicyFile>,
+        deny_rules: Vec<String>,
         on_ask: Option<OnAsk>,
     }
     with_a_model {
@@ -188,6 +193,16 @@ options! {
 }
 
 impl Options {
+    fn take_restrictions(&mut self, later: &mut Self) {
+        self.hide = union(take(&mut self.hide), &take(&mut later.hide));
+        self.disable_tools = take(&mut self.disable_tools).plus(take(&mut later.disable_tools));
+        self.deny_rules = take(&mut self.deny_rules).plus(take(&mut later.deny_rules));
+        self.policies.retain(|file| {
+            later.policies.contains(file) || !later.policies.iter().any(|it| it.is_same_file(file))
+        });
+        self.policies = take(&mut self.policies).plus(take(&mut later.policies));
+    }
+
     /// These options, with no limit looser than that of `ceiling`, and with its restrictions.
     pub fn within(mut self, ceiling: &Self) -> Self {
         fn lower<T: PartialOrd + Copy>(limit: &mut Option<T>, ceiling: Option<T>) {
@@ -204,9 +219,8 @@ impl Options {
         lower(&mut self.cpus, ceiling.cpus);
         self.disable_tools = ceiling.disable_tools.clone().plus(self.disable_tools);
         self.policies = ceiling.policies.clone().plus(self.policies);
-        // A later pattern could take an earlier one back, so the ceiling's come last.
-        self.hide.retain(|pattern| !ceiling.hide.contains(pattern));
-        self.hide.extend(ceiling.hide.iter().cloned());
+        self.deny_rules = ceiling.deny_rules.clone().plus(self.deny_rules);
+        self.hide = union(ceiling.hide.clone(), &self.hide);
         self
     }
 

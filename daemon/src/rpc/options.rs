@@ -126,6 +126,8 @@ fn from_api(options: v1::SessionOptions) -> Result<Options, Refusal> {
         max_prose: numbers.max_prose,
         max_repeats: numbers.max_repeats,
         max_failures: numbers.max_failures,
+        deny_rules: Vec::new(),
+        configured: None,
     })
 }
 

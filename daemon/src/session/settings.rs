@@ -51,21 +51,26 @@ pub fn defaults(
     search: &Search<'_>,
 ) -> Result<Options, Refusal> {
     let config = &services.config();
-    let mut options = config.host.lower(config.defaults.clone());
     let command =
         |harness: &Harness| config.harness(harness.name).and_then(|own| own.command.as_deref());
     let runtimes = || HARNESSES.into_iter().filter(|harness| !harness.is_builtin());
     let installed = || runtimes().find(|harness| search.runtime(harness, command(harness)).is_ok());
     // A configured command that has gone is a fault to report, not a wish for the built-in one.
     let configured = || runtimes().find(|harness| command(harness).is_some());
-    let harness = match harness.or(config.defaults.harness.as_deref()) {
-        Some(COMMAND) => {
-            options.drop_model_fields();
-            return Ok(Options { harness: Some(COMMAND.into()), ..options });
-        }
-        Some(name) => harness::named(name)?,
-        None => installed().or_else(configured).unwrap_or(BUILTIN),
-    };
+    let fallback = || installed().or_else(configured).unwrap_or(BUILTIN).name;
+    defaults_for(
+        config,
+        harness.or(config.defaults.harness.as_deref()).unwrap_or_else(|| fallback()),
+    )
+}
+
+pub fn defaults_for(config: &Config, harness: &str) -> Result<Options, Refusal> {
+    let mut options = config.host.lower(Options { configured: None, ..config.defaults.clone() });
+    if harness == COMMAND {
+        options.drop_model_fields();
+        return Ok(Options { harness: Some(COMMAND.into()), ..options });
+    }
+    let harness = harness::named(harness)?;
     let own = config.harness(harness.name);
     Ok(options.with(Options {
         harness: Some(harness.name.into()),
@@ -103,8 +108,6 @@ pub fn merge(
     let mut options = options.with(changes.options);
     check_numbers(&options)?;
     super::resources::check(&options)?;
-    cavvy_files::Globs::new(&options.no_undo)
-        .map_err(|error| Refusal::invalid(format!("cannot use `no_undo`: {error}")))?;
     if name == COMMAND {
         return match options.drop_model_fields().first() {
             Some(field) => Err(unsupported(format!(

@@ -34,7 +34,12 @@ class Policy:
 def file_of(policy: Policy | StrPath) -> PolicyFile:
     if isinstance(policy, Policy):
         return PolicyFile(name=f"Policy({policy.name!r})", text=policy.text)
-    return PolicyFile(name=os.fspath(policy), text=read_text(policy))
+    return PolicyFile(name=_full_name(Path(policy)), text=read_text(policy))
+
+
+def _full_name(file: Path) -> str:
+    """A file replaces an earlier one of its name, which must not depend on the current folder."""
+    return os.fspath(file.parent.resolve() / file.name)
 
 
 def _pairs(table: Mapping[str, object]) -> list[str]:

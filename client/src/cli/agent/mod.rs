@@ -50,8 +50,19 @@ pub fn overridden(mut base: SessionOptions, over: &SessionOptions) -> SessionOpt
     base.timeout = base.timeout.filter(|_| over.timeout.is_none());
     let name = |variable: &String| variable.split('=').next().map(str::to_owned);
     base.env.retain(|variable| !over.env.iter().any(|other| name(other) == name(variable)));
+    let hide = cavvy_tree::patterns::union(std::mem::take(&mut base.hide), &over.hide);
     base.merge(&over.encode_to_vec()[..]).expect("a message that was just encoded decodes");
-    base
+    for file in &mut base.policies {
+        file.name = full_name(file.name.as_ref()).unwrap_or_else(|| file.name.clone());
+    }
+    SessionOptions { hide, ..base }
+}
+
+/// A policy file replaces the session's earlier one of the same name, so that name must not depend
+/// on the current folder.
+fn full_name(file: &Path) -> Option<String> {
+    let folder = std::path::absolute(file).ok()?.parent()?.canonicalize().ok()?;
+    folder.join(file.file_name()?).to_str().filter(|_| file.exists()).map(String::from)
 }
 
 struct Reader {
