@@ -37,7 +37,8 @@ impl Client {
         Self { transport: dialer.transport(), dialer }
     }
 
-    pub(crate) fn transport(&self) -> Transport {
+    /// The connection with its credentials, for the generated clients of a hub's other services.
+    pub fn transport(&self) -> Transport {
         self.transport.clone()
     }
 

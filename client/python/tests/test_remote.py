@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from datetime import timedelta
 
 import pytest
 
@@ -11,9 +12,11 @@ from cavvy import sandbox
 from world import KEY, call, eventually, held, shell, text
 
 
-def listen(world, table="", more=""):
+def listen(world, table="", more="", model=None):
     """Starts the daemon with a listener, and returns the keywords that lead there."""
-    world.configure(f'[remote]\nlisten = "127.0.0.1:0"\n{table}\n{more}\n')
+    urls = [model.url] if model else []
+    host = f'[host]\nworkdirs = ["{world.workdir}"]\nbase_urls = {json.dumps(urls)}'
+    world.configure(f'[remote]\nlisten = "127.0.0.1:0"\n{table}\n{more}\n{host}\n')
     authority = json.loads(world.cli("token", "ca", "--json"))
     (world.root / "ca.pem").write_text(authority["pem"])
     return {"server": authority["server"], "ca_cert": world.root / "ca.pem"}
@@ -66,7 +69,7 @@ def test_a_server_runs_turns_and_gets_only_what_the_call_names(own_world):
 def test_only_a_valid_token_and_a_trusted_server_serve(own_world):
     world = own_world
     model = world.model(held(text("never")))
-    where = listen(world)
+    where = listen(world, model=model)
     full, view = token(world, "full"), token(world, "view", "--view")
     (world.root / "token").write_text(f"{view}\n")
     os.environ["CAVVY_TOKEN_FILE"] = str(world.root / "token")
@@ -84,6 +87,29 @@ def test_only_a_valid_token_and_a_trusted_server_serve(own_world):
     world.cli("token", "revoke", "full")
     with pytest.raises(cavvy.AccessDenied):
         list(stream)
+
+
+def test_an_admin_manages_tokens_and_each_token_has_its_own_sessions(own_world):
+    world = own_world
+    model = world.model(text("ok"))
+    where = listen(world, model=model)
+    admin = {**where, "token": cavvy.create_token("boss", role="admin")}
+    first = cavvy.create_token("first", expires=timedelta(days=1), **admin)
+    second = cavvy.create_token("second", **admin)
+    listed = [(it.name, it.role, it.expires is None) for it in cavvy.tokens(**admin)]
+    assert listed == [("boss", "admin", True), ("first", "full", False), ("second", "full", True)]
+    with pytest.raises(cavvy.AccessDenied):
+        cavvy.create_token("third", token=first, **where)
+    with pytest.raises(cavvy.InvalidRequest, match="role="):
+        cavvy.create_token("third", role="root", **admin)
+
+    world.agent(token=first, api_key=KEY, api_base=model.url, **where)
+    assert cavvy.sessions(token=second, **where) == []
+    renewed = cavvy.renew_token("first", **admin)
+    assert [it.creator for it in cavvy.sessions(token=renewed, **where)] == ["token:first"]
+    cavvy.revoke_token("first", **admin)
+    with pytest.raises(cavvy.AccessDenied):
+        cavvy.sessions(token=renewed, **where)
 
 
 def test_a_client_certificate_serves_in_place_of_a_token(own_world):

@@ -78,6 +78,21 @@ async fn hubs_share_chunks_until_nats_is_gone() {
 }
 
 #[tokio::test]
+async fn namespaces_share_nothing_and_are_swept_by_their_own_roots() {
+    let nats = Nats::start().await;
+    let store = nats.store().await;
+    let [one, other] = ["one", "other"].map(|namespace| store.within(namespace));
+    let root = put_blob(&one, &b"same"[..]).await.unwrap();
+    for stranger in [&other, &store] {
+        assert_eq!(stranger.missing(&[root]).await.unwrap(), [root]);
+        assert!(matches!(stranger.get(root).await, Err(Error::NotFound(_))));
+    }
+    put_blob(&other, &b"same"[..]).await.unwrap();
+    assert_eq!(store.sweep(vec![("one".into(), root)], Duration::ZERO).await.unwrap(), 3);
+    assert_eq!([one.get(root).await.is_ok(), other.get(root).await.is_ok()], [true, false]);
+}
+
+#[tokio::test]
 async fn a_sweep_takes_only_what_is_old_and_unreached() {
     let nats = Nats::start().await;
     let store = nats.store().await;

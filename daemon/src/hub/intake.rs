@@ -530,6 +530,22 @@ mod tests {
         nats.stop().await;
     }
 
+    #[tokio::test]
+    async fn a_key_from_before_callers_were_recorded_serves_only_those_who_inherit() {
+        let Bench { hub, nats, .. } = Bench::start("").await;
+        let earlier = receipt(&asked("/w".into(), 1), &CallerId::default()).unwrap().unwrap();
+        let id = session_id(&earlier);
+        let receipts = vec![Receipt { turn: 1, ..earlier }];
+        let record = SessionRecord { id: id.clone(), receipts, ..SessionRecord::default() };
+        hub.write(&format!("session.{id}"), 0, record.encode_to_vec()).await.unwrap();
+        for (inherits, turn) in [(true, Some(1)), (false, None)] {
+            let account = Account { id: "token:a#1".into(), sees_all: false, inherits };
+            let request = hub.prepare(Asked { account, ..asked("/w".into(), 1) }).await.unwrap();
+            assert_eq!(request.earlier_turn(&request.session.record), Ok(turn));
+        }
+        nats.stop().await;
+    }
+
     #[test]
     fn a_session_remembers_its_first_key_and_255_more() {
         let request = |key| Prepared {

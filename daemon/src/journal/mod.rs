@@ -8,6 +8,8 @@ mod memos;
 mod reserve;
 mod room;
 mod sessions;
+#[cfg(test)]
+mod tests_callers;
 mod turns;
 mod writer;
 

@@ -42,6 +42,22 @@ fn a_runner_comes_back_and_its_session_goes_on() {
 }
 
 #[test]
+fn a_session_stays_with_the_earlier_tokens_and_becomes_that_of_the_first_to_go_on() {
+    for release in Release::all() {
+        let mut site = release.site();
+        site.start_runner("first", &[]);
+        let session = &site.client.record().sessions["project"];
+        let (new, show) = (site.operator("token create new"), format!("show {}", session.id));
+        let hidden = || site.cavvy(&show).env("CAVVY_TOKEN", &new).refused("SESSION_NOT_FOUND");
+        hidden();
+        assert!(site.json(&show)[0]["creator"].is_null());
+        assert_goes_on(&site, session);
+        assert_eq!(site.json(&show)[0]["creator"], "token:client");
+        hidden();
+    }
+}
+
+#[test]
 fn an_upload_is_applied_without_its_runner_and_undone_with_it() {
     for release in Release::all() {
         let mut site = release.site();

@@ -91,3 +91,27 @@ fn tokens_keep_their_rights_and_clients_their_ca() {
         remote("full", &remove).output().exited(0);
     }
 }
+
+#[test]
+fn sessions_stay_with_the_earlier_tokens_until_someone_goes_on_with_one() {
+    for release in Release::all() {
+        let mut machine = release.machine("daemon", User::Unprivileged);
+        let record = machine.record();
+        machine.start();
+        let new = machine.json("token create new")[0]["token"].as_str().unwrap().to_owned();
+        let taken = &record.sessions["plain"].id;
+        machine.exec("plain", "true").option("--session", taken).turn().succeeded();
+        // The file of tokens has been written in the new format by now.
+        machine.world.stop(rustix::process::Signal::TERM).exited(0);
+        let url = machine.start();
+        let remote = |token: &str, words: &str| {
+            let cli = machine.cavvy(".", words).env("CAVVY_SERVER", &url);
+            cli.env("CAVVY_CA_CERT", "ca.pem").env("CAVVY_TOKEN", token)
+        };
+        let count = |token: &str| remote(token, "ls --json").output().exited(0).json().len();
+        let (all, old) = (record.sessions.len(), &record.tokens["full"]);
+        assert_eq!([&record.tokens["view"], old, &new].map(|it| count(it)), [all, all - 1, 0]);
+        remote(old, &format!("show {taken}")).refused("SESSION_NOT_FOUND");
+        assert_eq!(machine.json(&format!("show {taken}"))[0]["creator"], "owner");
+    }
+}

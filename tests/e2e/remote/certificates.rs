@@ -16,6 +16,7 @@ const ISSUE: &str = "
 leaf server ca subjectAltName=IP:127.0.0.1
 leaf alice ca extendedKeyUsage=clientAuth
 leaf bob ca extendedKeyUsage=clientAuth
+leaf carol ca extendedKeyUsage=clientAuth
 leaf mallory other extendedKeyUsage=clientAuth
 mv server.key project
 ";
@@ -27,7 +28,7 @@ fn a_client_certificate_runs_a_turn_and_only_the_right_cas_are_trusted() {
     let server = Server::start_in(
         world,
         "cert = '~/server.pem'\nkey = '~/project/server.key'\nclient_ca = '~/ca.pem'\n\
-         client_names = ['alice', 'mallory']",
+         client_names = ['alice', 'carol', 'mallory']",
     );
     let (world, home) = (&server.world, server.world.home());
     let of = |name: &str, cli: Cli| {
@@ -43,6 +44,11 @@ fn a_client_certificate_runs_a_turn_and_only_the_right_cas_are_trusted() {
     assert_eq!(turn.all("approval_resolved")[0]["by"], "cert:alice");
     assert_mentions(&turn.tool_output(), &["looked"]);
     assert!(!turn.tool_output().contains("PRIVATE KEY"), "the listener's key can be read");
+
+    assert_eq!(alice("ls --json").output().json()[0]["creator"], "cert:alice");
+    let show = format!("show {}", turn.session());
+    of("carol", server.cavvy("", &show)).refused("SESSION_NOT_FOUND");
+    server.cavvy(&server.token("alice"), &show).refused("SESSION_NOT_FOUND");
 
     alice("shutdown").refused("NOT_OWNER");
     of("bob", server.cavvy("", "ls")).refused("UNAUTHENTICATED").mentions(&["client_names"]);

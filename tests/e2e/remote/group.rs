@@ -20,6 +20,9 @@ fn a_group_shares_the_systems_daemon() {
         primary: ok\n\
         supplementary: ok\n\
         exec: ok\n\
+        its own session: ok\n\
+        another member's session: SESSION_NOT_FOUND\n\
+        a member's session, for the owner: ok\n\
         token create x: NOT_OWNER\n\
         token ls: NOT_OWNER\n\
         shutdown: NOT_OWNER\n\

@@ -37,6 +37,10 @@ stat -c 'folder: %a %g' /run/cavvy
 try primary primary ls
 try supplementary member ls
 try exec member exec -- true
+session=$(member "$BIN/cavvy" ls --json | sed 's/.*"type":"session","session":"\([0-9a-f]*\)".*/\1/')
+try 'its own session' member show "$session"
+try "another member's session" primary show "$session"
+try "a member's session, for the owner" owner show "$session"
 for words in 'token create x' 'token ls' shutdown; do
     # shellcheck disable=SC2086
     try "$words" member $words

@@ -1,6 +1,8 @@
 //! Clients other than the daemon's owner, and what its operator sees.
 
 mod bounds;
+mod callers;
+mod ceiling;
 pub mod certificates;
 mod group;
 mod metrics;
@@ -24,17 +26,19 @@ struct Server {
 }
 
 impl Server {
-    /// `config` goes on from the `[remote]` table.
+    /// `config` goes on from the `[remote]` table. Unless it has `[host]`, that lists the workdir.
     fn start(config: &str) -> Self {
         Self::start_in(World::new(User::Unprivileged), config)
     }
 
     fn start_in(mut world: World, config: &str) -> Self {
         let key = world.write("../key", KEY);
+        let host = format!("[host]\nworkdirs = [{:?}]", world.workdir());
+        let host = if config.contains("[host]") { "" } else { &host };
         world.configure(&format!(
             "[defaults]\nharness = 'builtin'\nmodel = '{MODEL}'\n\
              [providers.local]\nbase_url = '{}'\napi_key_file = '{}'\n\
-             [remote]\nlisten = '127.0.0.1:0'\n{config}",
+             [remote]\nlisten = '127.0.0.1:0'\n{config}\n{host}",
             world.model.url(),
             key.display()
         ));

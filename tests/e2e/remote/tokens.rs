@@ -156,7 +156,7 @@ fn a_viewer_reads_and_cannot_act() {
 #[test]
 fn a_stream_ends_with_its_token_and_the_turn_goes_on() {
     let server = Server::start("");
-    let (world, token, other) = (&server.world, server.token("ci"), server.token("other"));
+    let (world, token, other) = (&server.world, server.token("ci"), server.token("other --view"));
     world.model.script([Reply::text("Done.")]);
     let mut live = server.asking(server.cavvy(&token, "run Go.")).live();
     let (session, approval) = (live.session(), live.next("approval"));

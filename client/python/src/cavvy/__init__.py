@@ -61,6 +61,17 @@ from cavvy._policy import Policy
 from cavvy._runners import Runner, arunners, runners
 from cavvy._session import AsyncSession, Session
 from cavvy._streams import AsyncEventStream, EventStream
+from cavvy._tokens import (
+    TokenInfo,
+    acreate_token,
+    arenew_token,
+    arevoke_token,
+    atokens,
+    create_token,
+    renew_token,
+    revoke_token,
+    tokens,
+)
 from cavvy._tools import Tool
 from cavvy._watch import awatch, watch
 from cavvy.errors import (
@@ -122,6 +133,7 @@ __all__ = [
     "SubAgent",
     "Task",
     "Text",
+    "TokenInfo",
     "Tool",
     "ToolCall",
     "ToolResult",
@@ -133,6 +145,7 @@ __all__ = [
     "aapply",
     "aapprovals",
     "acancel",
+    "acreate_token",
     "adiff",
     "adiscard",
     "agent",
@@ -142,19 +155,26 @@ __all__ = [
     "apply",
     "approvals",
     "aremove",
+    "arenew_token",
+    "arevoke_token",
     "arunners",
     "asay",
     "asessions",
+    "atokens",
     "aundo",
     "awatch",
     "cancel",
+    "create_token",
     "diff",
     "discard",
     "remove",
+    "renew_token",
+    "revoke_token",
     "runners",
     "sandbox",
     "say",
     "sessions",
+    "tokens",
     "undo",
     "watch",
 ]

@@ -42,6 +42,8 @@ class SessionInfo:
     runner: str | None = None
     """On a hub, the runner that it is bound to."""
     uploaded: bool = False
+    creator: str | None = None
+    """The caller that it belongs to, such as `owner` or `token:NAME`."""
 
 
 def say(session_id: str, text: str, **where: Unpack[Where]) -> None:
@@ -135,7 +137,7 @@ def approvals(session_id: str | None = None, **where: Unpack[Where]) -> list[App
 
 
 def sessions(limit: int | None = None, **where: Unpack[Where]) -> list[SessionInfo]:
-    """The daemon's sessions, the most recently used first."""
+    """The sessions that the caller sees, the most recently used first."""
     connection = Connection(where)
     request = cavvy_pb2.ListSessionsRequest(page_size=min(limit or PAGE_LIMIT, PAGE_LIMIT))
     found: list[SessionInfo] = []
@@ -234,4 +236,5 @@ def _info_of(session: sessions_pb2.Session) -> SessionInfo:
         updated=session.updated.ToDatetime(timezone.utc),
         runner=session.runner or None,
         uploaded=session.HasField("upload"),
+        creator=session.creator or None,
     )

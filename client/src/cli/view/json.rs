@@ -392,6 +392,7 @@ pub fn session(session: &Session) -> Object {
         .with("goal", present(&session.goal))
         .with_list("tasks", session.tasks.iter().map(task))
         .with("parent", present(&session.parent))
+        .with("creator", present(&session.creator))
         .with("runner", present(&session.runner))
         .with_json("upload", upload.as_deref())
         .with("created", time(session.created))

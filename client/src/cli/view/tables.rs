@@ -16,10 +16,14 @@ const TITLE_COLUMNS: usize = 20;
 const WORKDIR_LIMIT: usize = 24;
 /// It is shown only for a hub.
 const RUNNER_COLUMN: usize = 6;
+/// It is shown only for sessions of several callers.
+const CREATOR_COLUMN: usize = 7;
 
 pub fn sessions(sessions: &[Session], now: SystemTime, screen: &mut Screen) {
-    let heading =
-        ["SESSION", "STATE", "HARNESS", "TURNS", "COST", "UPDATED", "RUNNER", "WORKDIR", "TITLE"];
+    let heading = [
+        "SESSION", "STATE", "HARNESS", "TURNS", "COST", "UPDATED", "RUNNER", "CREATOR", "WORKDIR",
+        "TITLE",
+    ];
     let mut rows = vec![heading.map(|name| (Style::Dim, name.to_owned()))];
     for session in sessions {
         let options = session.options.clone().unwrap_or_default();
@@ -37,15 +41,20 @@ pub fn sessions(sessions: &[Session], now: SystemTime, screen: &mut Screen) {
             (Style::Plain, session.cost.map_or_else(|| "?".into(), words::dollars)),
             (Style::Plain, updated.unwrap_or_default()),
             (Style::Plain, session.runner.clone()),
+            (Style::Plain, session.creator.clone()),
             (Style::Plain, workdir),
             (Style::Plain, session.title.clone()),
         ];
         rows.push(row.map(|(style, text)| (style, escape::name(&text))));
     }
-    let mut widths: [usize; 8] =
+    let mut widths: [usize; 9] =
         std::array::from_fn(|at| rows.iter().map(|row| row[at].1.width() + 2).max().unwrap_or(0));
     if sessions.iter().all(|session| session.runner.is_empty()) {
         widths[RUNNER_COLUMN] = 0;
+    }
+    let mut creators = sessions.iter().map(|session| &session.creator).filter(|it| !it.is_empty());
+    if creators.next().is_none_or(|first| creators.all(|other| other == first)) {
+        widths[CREATOR_COLUMN] = 0;
     }
     let room = screen.setup.out_columns.map_or(usize::MAX, |columns| {
         columns.saturating_sub(widths.iter().sum()).max(TITLE_COLUMNS)
@@ -91,6 +100,7 @@ pub fn session(session: &Session, now: SystemTime, screen: &mut Screen) {
         ("harness", Some(options.harness)),
         ("model", Some(options.model)),
         ("workdir", Some(options.workdir)),
+        ("creator", Some(session.creator.clone())),
         ("runner", Some(session.runner.clone())),
         ("uploaded", session.upload.as_ref().map(unapplied)),
         ("permissions", words::permissions(options.permissions)),
