@@ -35,6 +35,7 @@
 mod apply;
 mod client;
 mod connect;
+mod deny_rules;
 mod doctor;
 mod environment;
 mod error;

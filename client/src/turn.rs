@@ -10,6 +10,7 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::sync::oneshot;
 use tonic::{Response, Status, Streaming};
 
+use crate::deny_rules::with_deny_rules;
 use crate::environment::Environment;
 use crate::events::End;
 use crate::host::{Host, Server};
@@ -237,6 +238,7 @@ impl Client {
     /// names without a value. [A server](crate::Connector::server) gets less.
     pub async fn run(&self, prompt: &str, options: TurnOptions) -> Result<Turn, Error> {
         let (settings, server) = options.prepare(self)?;
+        let settings = with_deny_rules(settings)?;
         let response = with_keys(self, &options, |caller| {
             let request = RunRequest {
                 prompt: prompt.to_owned(),
@@ -262,6 +264,7 @@ impl Client {
             Source::Handle(handle) => resume_request::Source::Handle(handle),
         };
         let (settings, server) = options.prepare(self)?;
+        let settings = with_deny_rules(settings)?;
         let response = with_keys(self, &options, |caller| {
             let request = ResumeRequest {
                 source: Some(source.clone()),
@@ -287,10 +290,11 @@ impl Client {
             Source::Session(session) => create_session_request::Source::Session(session),
             Source::Handle(handle) => create_session_request::Source::Handle(handle),
         });
+        let settings = with_deny_rules(options.settings.clone())?;
         let response = with_keys(self, &options, |caller| {
             let request = CreateSessionRequest {
                 source: source.clone(),
-                options: Some(options.settings.clone()),
+                options: Some(settings.clone()),
                 caller: Some(caller),
                 idempotency_key: options.idempotency_key.clone(),
             };

@@ -152,9 +152,9 @@ async fn wait_for_turns(ended: impl Future) {
     }
 }
 
-/// Reads the configuration as a start or a reload would.
+/// Reads the configuration as a start or a reload would, and refuses what every turn would.
 pub fn check(given: Option<PathBuf>) -> anyhow::Result<()> {
-    Loaded::read(config_file(given)?, Vec::new()).map(drop)
+    crate::session::check_config(&Loaded::read(config_file(given)?, Vec::new())?)
 }
 
 fn config_file(given: Option<PathBuf>) -> io::Result<Option<(PathBuf, Presence)>> {

@@ -173,7 +173,7 @@ fn credentials_are_keys_that_no_sandbox_sees() {
 }
 
 #[test]
-fn a_reload_binds_the_next_turn_and_a_bad_file_changes_nothing() {
+fn a_reload_binds_the_next_turn_and_a_bad_file_lifts_nothing() {
     let mut world = World::new(User::Unprivileged);
     let (url, workdir) = (world.model.url(), world.workdir());
     let config = |key: &str, price: u32, rest: &str| {
@@ -241,6 +241,9 @@ fn a_reload_binds_the_next_turn_and_a_bad_file_changes_nothing() {
     assert_mentions(&check.exited(2).err(), &["did you mean `max_running`"]);
     fs::remove_file(world.config()).unwrap();
     assert_mentions(&manager.reload(&world), &["old configuration stays", "config.toml"]);
+    world.exec("true").refused("INVALID_REQUEST").mentions(&["config.toml"]);
+    world.write(&policy, POLICY);
+    world.configure(&config("second.key", 2, &rest));
     check_new_rules(world.cavvy(["run", "--profile", "new", "Anew."]));
 
     let log = world.stop(Signal::TERM).exited(0).err();

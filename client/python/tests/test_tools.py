@@ -250,6 +250,27 @@ def test_policies_deny_and_another_client_answers(world):
         world.agent(policies=[Policy("p", on="input", action="deny", matchs="x")])
 
 
+def test_restrictions_add_up_and_the_users_deny_rules_are_sent(world):
+    file, own = world.folder() / "policy.toml", world.folder()
+    rule = '[[policy]]\nname = "p"\non = ["tool_call:bash"]\naction = "deny"\nruns = ["touch", "{}"]'
+    file.write_text(rule.format("a"))
+    cavvy.sessions()  # The daemon starts without the variable.
+    os.environ["CLAUDE_CONFIG_DIR"] = str(own)
+    (own / "settings.json").write_text('{"permissions": {"deny": ["Bash(touch d)"]}}')
+    world.model(text("ok"), *(shell(f"touch {name}") for name in "abcd"), text("ok"))
+    other = Policy("other", on="tool_call:bash", runs=["touch", "b"], action="deny")
+    with world.session(policies=[file, other]) as session:
+        session.run("begin")
+    file.write_text(rule.format("c"))
+    again = [os.path.relpath(file)]
+    with cavvy.agent_resume(session.detach(), policies=again, **world.options()) as session:
+        session.run("go on")
+    assert os.listdir(world.workdir) == ["a"]
+    (own / "settings.json").write_text('{"permissions": {"deny": "Bash"}}')
+    with pytest.raises(cavvy.InvalidRequest, match="correct the file"):
+        world.agent()
+
+
 def test_say_reaches_the_running_turn(world):
     model = world.model(held(shell("true")), text("ok"))
     stream = world.agent(stream=True)

@@ -5,9 +5,7 @@ use std::fmt::Display;
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
 use cavvy_egress::{Ceiling, Pattern, Rules};
-use cavvy_policy::{Origin, Policies};
 use cavvy_sandbox::Isolation;
 use reqwest::Url;
 use serde::Deserialize;
@@ -58,26 +56,6 @@ impl Default for Host {
 impl Host {
     pub fn policy_files(&self) -> impl Iterator<Item = PathBuf> {
         self.policies.iter().map(|path| crate::home::expand(path))
-    }
-
-    /// Reads the policies that come before every session's. It may block.
-    pub fn load_policies(&self) -> anyhow::Result<Policies> {
-        let mut policies = Policies::default();
-        for path in self.policy_files() {
-            let shown = path.display();
-            anyhow::ensure!(
-                path.is_absolute(),
-                "{shown} under [host] policies must be an absolute path, or begin with ~/"
-            );
-            let bytes = std::fs::read(&path)
-                .with_context(|| format!("cannot read {shown}, which [host] policies names"))?;
-            policies.load(
-                Origin::Host,
-                &shown.to_string(),
-                &super::explain::decode(&path, &bytes)?,
-            )?;
-        }
-        Ok(policies)
     }
 
     /// A new session's defaults, brought under the ceiling.

@@ -79,9 +79,14 @@ impl Vocabulary {
     /// Whether a host tool of this name could be taken for another tool.
     pub fn reserves(name: &str) -> bool {
         let name = Self::fold(name);
-        TOOLS.iter().any(|(native, _)| *native == name)
+        Self::is_native(&name)
             || name == "exec"
             || ["host_", "mcp__", "cavvy_"].iter().any(|prefix| name.starts_with(prefix))
+    }
+
+    /// Whether a runtime has a tool of this name.
+    pub fn is_native(name: &str) -> bool {
+        TOOLS.iter().any(|(native, _)| native.eq_ignore_ascii_case(name))
     }
 
     pub fn understand(&self, native: &NativeCall) -> Understood {

@@ -28,6 +28,7 @@ mod placement;
 mod private;
 mod record;
 mod relay;
+mod restrictions;
 mod serve;
 mod service;
 mod state;

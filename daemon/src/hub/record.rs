@@ -220,8 +220,7 @@ pub fn describe(record: &SessionRecord, live: Option<v1::Session>) -> v1::Sessio
     let hide =
         record.origin.iter().flat_map(|origin| &origin.options).flat_map(|own| own.hide.clone());
     let hide: Vec<_> = hide.collect();
-    options.hide.retain(|pattern| !hide.contains(pattern));
-    options.hide.extend(hide);
+    options.hide = cavvy_files::patterns::union(options.hide, &hide);
     let state = match (record.pending.first(), session.state()) {
         (Some(next), _) if next.sent => SessionState::Running,
         (Some(_), _) => SessionState::Queued,

@@ -94,7 +94,7 @@ pub async fn serve_hub(
         tokio::select! {
             failed = &mut server => return failed?,
             Some(ended) = tasks.join_next() => anyhow::bail!("a part of the hub has stopped: {ended:?}"),
-            _ = hangups.recv() => tracing::warn!("a hub reads its configuration only at its start; restart it"),
+            _ = hangups.recv() => tracing::warn!("a hub reads its patterns and policies at each request, and the rest only at its start"),
             () = hub.stop.cancelled() => break,
             _ = interrupt.recv() => break,
             _ = terminate.recv() => break,

@@ -80,12 +80,9 @@ trait Choice: Default + PartialEq {
 impl<T: PartialEq> Choice for Option<T> {}
 
 impl<T: PartialEq> Choice for Vec<T> {
-    fn plus(mut self, later: Self) -> Self {
-        for item in later {
-            if !self.contains(&item) {
-                self.push(item);
-            }
-        }
+    fn plus(mut self, mut later: Self) -> Self {
+        later.retain(|item| !self.contains(item));
+        self.append(&mut later);
         self
     }
 }

@@ -103,6 +103,7 @@ fn from_api(options: v1::SessionOptions) -> Result<Options, Refusal> {
         mounts: options.mounts,
         env: options.env,
         hide: options.hide,
+        deny_rules: options.deny_rules,
         show: options.show,
         allow_hosts: options.allow_hosts,
         forward_in: options.forward_in,
@@ -126,7 +127,6 @@ fn from_api(options: v1::SessionOptions) -> Result<Options, Refusal> {
         max_prose: numbers.max_prose,
         max_repeats: numbers.max_repeats,
         max_failures: numbers.max_failures,
-        deny_rules: Vec::new(),
         configured: None,
     })
 }
@@ -146,7 +146,7 @@ pub fn to_api(options: Options) -> v1::SessionOptions {
 /// Leaves out the settings that can be large, as a list of sessions does.
 pub fn slim(options: &mut v1::SessionOptions) {
     (options.instructions, options.output_schema) = (None, None);
-    (options.policies, options.tools, options.agents) = Default::default();
+    (options.policies, options.deny_rules, options.tools, options.agents) = Default::default();
 }
 
 /// The settings for a request, in which what is not chosen stays so.
@@ -199,6 +199,7 @@ pub fn chosen(options: Options) -> v1::SessionOptions {
         mounts: options.mounts,
         env: options.env,
         hide: options.hide,
+        deny_rules: options.deny_rules,
         show: options.show,
         allow_hosts: options.allow_hosts,
         forward_in: options.forward_in,

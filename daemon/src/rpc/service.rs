@@ -309,6 +309,7 @@ impl Cavvy for Service {
                 Ok(Some(Kind::Data(data))) => Ok(Bytes::from(data)),
                 _ => Err(std::io::Error::from(std::io::ErrorKind::InvalidData)),
             }));
+        self.sessions.services().refresh().await?;
         admit_workdir(self.sessions.services(), &caller, &start.workdir).await?;
         let imported = self.sessions.import(start.workdir, caller.account.id, None, file).await?;
         Ok(Response::new(convert::session(imported)))
@@ -343,6 +344,7 @@ impl Cavvy for Service {
 
     async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<Events> {
         let caller = convert::caller(&Principal::of(&request), None);
+        self.sessions.services().refresh().await?;
         admit_workdir(self.sessions.services(), &caller, &request.get_ref().path).await?;
         Ok(Response::new(files::watch(&self.sessions, request.into_inner()).await?))
     }
@@ -401,6 +403,7 @@ impl Cavvy for Service {
         let who = Principal::of(&request);
         let v1::DoctorRequest { caller, variables } = request.into_inner();
         let (services, caller) = (self.sessions.services(), convert::caller(&who, caller));
+        services.refresh().await?;
         let checks = crate::doctor::examine(services, caller, &variables).await;
         Ok(Response::new(v1::DoctorResponse { checks }))
     }
@@ -413,11 +416,13 @@ impl Cavvy for Service {
             self.sessions.services().clone(),
             convert::caller(&Principal::of(&request), request.into_inner().caller),
         );
+        services.refresh().await?;
         let harnesses = blocking(move || runtimes::list(&services, &caller)).await;
         Ok(Response::new(v1::ListHarnessesResponse { harnesses }))
     }
 
     async fn install(&self, request: Request<v1::InstallRequest>) -> Reply<Self::InstallStream> {
+        self.sessions.services().refresh().await?;
         Ok(Response::new(runtimes::install(
             self.sessions.services().clone(),
             Principal::of(&request),

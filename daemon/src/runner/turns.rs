@@ -131,6 +131,7 @@ impl Runner {
     /// The canonical form of a path that the hub may name.
     pub(super) async fn resolve(&self, path: String) -> Result<String, Refusal> {
         let (services, given) = (self.sessions.services(), path.clone());
+        services.refresh().await?;
         let config = services.config();
         blocking(move || config.host.check_named_workdir(&given)).await?;
         find_workdir(path, services).await

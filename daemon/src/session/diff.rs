@@ -34,6 +34,7 @@ impl Sessions {
     /// The net changes of one turn, or of the whole session.
     pub async fn diff(&self, request: v1::DiffRequest) -> Result<FileChanges, Refusal> {
         let (services, record) = (self.services(), self.find(&request.session).await?.settings());
+        services.refresh().await?;
         services.config().host.check_workdir(&record.workdir)?;
         let is_staged = record.options.staged == Some(true);
         let stage = is_staged.then(|| services.staged(&record)).transpose()?;

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use super::plan::Plan;
+use super::restrictions::Agent;
 use super::{Changes, Services};
 use crate::blocking::blocking;
+use crate::config::Config;
 use crate::journal::Record;
-use crate::options::Options;
+use crate::options::{Options, Permissions};
 use crate::refusal::{Reason, Refusal};
 use crate::text::sample;
 
@@ -54,11 +56,17 @@ pub async fn try_children(
     plan: &Plan,
 ) -> Result<(), Refusal> {
     for name in plan.options.agents.iter().map(|agent| &agent.name) {
-        let options = child_options(services, &plan.options, name)?;
+        let options = child_options(&services.config(), &plan.options, name)?;
         let record = Record { options, turns: 0, ..parent.clone() };
         let planned = async {
-            Box::pin(Plan::make(services, &record, Changes::default(), plan.caller.clone()))
-                .await?;
+            Box::pin(Plan::make(
+                services,
+                &record,
+                Changes::default(),
+                plan.caller.clone(),
+                Agent::Sub,
+            ))
+            .await?;
             check_labels(plan, &record.options).await
         };
         planned.await.map_err(|refusal| Refusal {
@@ -82,8 +90,8 @@ async fn check_labels(parent: &Plan, child: &Options) -> Result<(), Refusal> {
 }
 
 /// The parent's model, unless the child's harness has one of its own or cannot speak to it.
-fn model_for(services: &Services, parent: &Options, harness: &str) -> Option<String> {
-    let configured = services.config().harness(harness).and_then(|own| own.model.clone());
+fn model_for(config: &Config, parent: &Options, harness: &str) -> Option<String> {
+    let configured = config.harness(harness).and_then(|own| own.model.clone());
     let provider = parent.model.as_deref().and_then(|model| Some(model.split_once('/')?.0));
     let foreign = crate::harness::named(harness).map_or(&[][..], |own| own.foreign_providers);
     let is_foreign = provider.is_some_and(|provider| foreign.contains(&provider));
@@ -95,11 +103,7 @@ fn model_for(services: &Services, parent: &Options, harness: &str) -> Option<Str
 }
 
 /// The whole settings of the sub-agent with this name. The daemon's defaults have no part in them.
-pub fn child_options(
-    services: &Services,
-    parent: &Options,
-    name: &str,
-) -> Result<Options, Refusal> {
+pub fn child_options(config: &Config, parent: &Options, name: &str) -> Result<Options, Refusal> {
     let agent = parent.agents.iter().find(|agent| agent.name == name);
     let mut own = agent
         .ok_or_else(|| Refusal::invalid(format!("there is no sub-agent {}", sample(name))))?
@@ -133,13 +137,18 @@ pub fn child_options(
     // A copy of a parent's file would come later than the rest, and so win over their labels.
     own.policies.retain(|file| parent.policies.iter().all(|above| above.text != file.text));
     let harness = own.harness.clone().or(parent.harness.clone());
-    let model = model_for(services, parent, harness.as_deref().unwrap_or_default());
+    let model = model_for(config, parent, harness.as_deref().unwrap_or_default());
+    let is_read_only = own.permissions == Some(Permissions::ReadOnly);
+    let mount = |mount: &String| match mount.strip_suffix(":rw") {
+        Some(path) if is_read_only => format!("{path}:ro"),
+        _ => mount.clone(),
+    };
     let inherited = Options {
         name: Some(name.into()),
         harness,
         model,
         git: parent.git,
-        mounts: parent.mounts.clone(),
+        mounts: parent.mounts.iter().map(mount).collect(),
         env: parent.env.clone(),
         show: parent.show.clone(),
         allow_hosts: parent.allow_hosts.clone(),

@@ -11,6 +11,7 @@ use super::actor::{Actor, Command, Submission, busy};
 use super::checkpoint::Checkpoint;
 use super::plan::Plan;
 use super::restore::Preview;
+use super::restrictions::Agent;
 use super::{
     Accepted, Cancelled, Errand, Operation, Request, Services, Source, Status, Task, Wish, Work,
 };
@@ -113,7 +114,8 @@ impl Handle {
             (Errand::Files(_), _) if is_trial => return Ok(Accepted::default()),
             (Errand::Files(wish), _) => return self.submit_wish(services, wish, caller).await,
         };
-        let mut plan = Plan::make(services, &record, changes, caller).await?;
+        let whose = if matches!(source, Source::Child(_)) { Agent::Sub } else { Agent::Main };
+        let mut plan = Plan::make(services, &record, changes, caller, whose).await?;
         if is_trial {
             return Ok(Accepted::default());
         }
@@ -146,6 +148,7 @@ impl Handle {
     }
 
     pub async fn preview(&self, services: &Arc<Services>, wish: Wish) -> Result<Preview, Refusal> {
+        services.refresh().await?;
         let _one_at_a_time = self.intake.lock().await;
         self.plan_wish(services, wish, Caller::default()).await?.2.ok_or_else(busy)
     }

@@ -116,6 +116,10 @@ impl Sessions {
     }
 
     async fn accept(&self, mut request: Request) -> Result<(Arc<Handle>, Accepted), Refusal> {
+        // A sub-agent's turn is part of one that has been accepted.
+        if !matches!(request.source, Source::Child(_)) {
+            self.services().refresh().await?;
+        }
         request.changes = request.changes.expanded(&self.services().config())?;
         self.admit(&request).await?;
         let workdir = match request.workdir.take() {

@@ -31,7 +31,8 @@ impl Oversight {
     pub fn of(config: &Loaded, options: &Options, cwd: &str) -> Result<Self, Refusal> {
         check(options)?;
         family::check(options)?;
-        let (policies, toolbox) = (policies(config, options)?, Toolbox::of(options)?);
+        let (mut policies, toolbox) = (policies(config, options)?, Toolbox::of(options)?);
+        policies.deny(super::deny_rules::compile(options, cwd.as_ref())?);
         let writes_directly =
             options.staged != Some(true) && options.permissions != Some(Permissions::ReadOnly);
         if policies.gates(Phase::Files) && writes_directly {
@@ -69,6 +70,20 @@ pub fn policies(config: &Loaded, options: &Options) -> Result<Policies, Refusal>
         policies.add(Builtin::Network);
     }
     Ok(policies)
+}
+
+/// Refuses a policy on a tool that no agent of the session has, as one with a misspelt name.
+pub fn check_tools(config: &Loaded, options: &Options, policies: &Policies) -> Result<(), Refusal> {
+    let (mut family, mut names) = (vec![options], Vec::new());
+    while let Some(options) = family.pop() {
+        names.extend(Toolbox::of(options)?.names().into_iter().map(|(name, _)| name));
+        family.extend(options.agents.iter().map(|agent| &agent.options));
+    }
+    let exists = |tool: &str| match tool.strip_prefix("mcp__") {
+        Some(rest) => config.mcp_servers().any(|(name, _)| rest.starts_with(&format!("{name}__"))),
+        None => names.iter().any(|name| name == tool) || Vocabulary::is_native(tool),
+    };
+    policies.check_tools(exists).map_err(|error| Refusal::new(Reason::InvalidPolicy, error))
 }
 
 fn check(options: &Options) -> Result<(), Refusal> {

@@ -10,9 +10,10 @@ use cavvy_sandbox::{Mount, Spec};
 
 use super::events::notice;
 use super::guards::Precautions;
-use super::oversight::Oversight;
+use super::oversight::{self, Oversight};
+use super::restrictions::{self, Agent};
 use super::schema::Schema;
-use super::settings::{self, Age, Changes};
+use super::settings::{self, Changes};
 use super::turn::Goal;
 use super::{Services, ceiling, family, workdir};
 use crate::account::CallerId;
@@ -72,9 +73,11 @@ impl Plan {
         record: &Record,
         changes: Changes,
         caller: Caller,
+        whose: Agent,
     ) -> Result<Self, Refusal> {
-        let age = if record.turns == 0 { Age::New } else { Age::Stored };
-        let (options, harness) = settings::merge(record.options.clone(), changes, age)?;
+        let (config, own) = (services.config(), record.clone());
+        let (options, harness) =
+            blocking(move || restrictions::settle(&config, &own, changes, whose)).await?;
         let mut plan = Self::bare(services, record, options, caller);
         plan.launch.spec.limits = super::resources::limits(services, &plan.options)?;
         // A missing workdir or runtime is reported before a missing key.
@@ -88,9 +91,13 @@ impl Plan {
             plan.config.host.check(&plan.options)?;
             let configured = plan.config.profiles.values().chain([&plan.config.defaults]);
             plan.config.host.check_named(&plan.caller, &plan.options, configured)?;
+            restrictions::check_read_only(&plan.options)?;
             super::landlock::check(&plan.config.host, &plan.options)?;
             Precautions::check(&plan.options)?;
             plan.oversight = Oversight::of(&plan.config, &plan.options, &record.first_path)?;
+            if whose == Agent::Main && harness.is_some() {
+                oversight::check_tools(&plan.config, &plan.options, &plan.oversight.policies)?;
+            }
             plan.launch.network = plan.config.host.network(&plan.options)?;
             workdir::check(
                 &record.workdir,
@@ -123,10 +130,11 @@ impl Plan {
                 (services.clone(), record.clone(), plan.config.clone());
             plan.oversight.policies = blocking(move || {
                 workdir::check(&record.workdir, Permissions::ReadOnly, &services)?;
-                super::oversight::policies(&config, &record.options)
+                oversight::policies(&config, &record.options)
             })
             .await?;
         }
+        plan.oversight.vocabulary.cwd = record.first_path.clone().into();
         Ok(plan)
     }
 

@@ -49,7 +49,6 @@ impl Watch {
                 format!("{MAX_WATCHES} watches are running, which is the limit; end one"),
             )
         })?;
-        services.refresh().await?;
         let shared = services.clone();
         let (folder, filter) = blocking(move || {
             let folder = workdir::resolve(&path, &shared)?;

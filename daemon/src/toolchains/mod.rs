@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use cavvy_proto::{is_locale_variable, is_toolchain_variable};
-use cavvy_sandbox::{Access, HOME, OWN, Spec};
+use cavvy_sandbox::{Access, HOME, Mount, OWN, Spec};
 
 pub use self::bounds::Bounds;
 pub use self::caches::{Caches, Lease, Leases};
@@ -34,7 +34,7 @@ use crate::config::Loaded;
 use crate::harness::{Harness, Program, Setup};
 use crate::lock::lock;
 use crate::options::Options;
-use crate::refusal::Refusal;
+use crate::refusal::{Reason, Refusal};
 
 const KEPT_SURVEYS: usize = 32;
 /// A survey does not notice every change, such as that of a link between system folders.
@@ -79,6 +79,18 @@ pub struct Wishes<'a> {
 
 /// A notice's code and message.
 pub type Remark = (&'static str, String);
+
+/// Refuses the mounts and variables that no caller could have. It may block.
+pub fn check_options(options: &Options, config: &Loaded, workdir: &Path) -> Result<(), Refusal> {
+    let homes = Vec::from_iter(cavvy_proto::paths::home().and_then(|it| it.canonicalize().ok()));
+    let (host, hidden) = (&config.host, &config.really_hidden);
+    let bounds = Bounds { host, written: &Written::default(), homes: &homes, hidden };
+    mounts::check(options, &Mount::read_only(workdir, workdir), bounds)?;
+    match variables::resolve(&options.env, &BTreeMap::new(), None) {
+        Err(refusal) if refusal.reason != Reason::MissingVariable => Err(refusal),
+        _ => Ok(()),
+    }
+}
 
 impl Toolchains {
     /// `record` is the file that lists agents' folders. The paths are canonical. It may block.

@@ -12,6 +12,7 @@ use std::sync::{Mutex, MutexGuard};
 /// A daemon starts with the latest this many of the folders that still exist.
 const MAX_KEPT: usize = 65_536;
 
+#[derive(Default)]
 pub(super) struct Written {
     /// Canonical paths, each with a zero byte before it, so that a torn one spoils no other.
     file: PathBuf,

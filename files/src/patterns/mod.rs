@@ -226,6 +226,10 @@ fn matches(glob: &str, name: &str) -> bool {
 
 /// A list that matches whatever either of two lists matches.
 pub fn union(mut list: Vec<String>, more: &[String]) -> Vec<String> {
+    // Such a list is refused wherever it is used, and comparing it would take long.
+    if more.len() > crate::globs::MAX_GLOBS {
+        return [&list, more].concat();
+    }
     let has_exception = |patterns: &[String]| patterns.iter().any(|it| it.starts_with('!'));
     let holds = |list: &[String], part: &[String]| {
         groups(list).any(|group| match part {

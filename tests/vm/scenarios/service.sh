@@ -145,13 +145,15 @@ check_a_reload_takes_a_good_configuration_and_keeps_out_a_bad_one() {
     echo 'max_permissions = "read-only"' >>$CONFIG
     systemctl reload cavvyd
     eventually logged -u cavvyd -g 'reloaded the configuration'
+    turn --permissions full -- true
+    done_has '.reason == "HOST_FORBIDS"'
     echo 'max_runing = 1' >>$CONFIG
     refused systemctl reload cavvyd
     kill -HUP "$daemon"
     eventually logged -u cavvyd -p err -g 'old configuration stays.*max_running'
     turn --permissions full -- true
     cat /tmp/config >$CONFIG
-    done_has '.reason == "HOST_FORBIDS"'
+    done_has '.reason == "INVALID_REQUEST"'
     systemctl reload cavvyd
     eventually client exec -C $WORK --permissions full -- true
     has MainPID "$daemon"

@@ -14,6 +14,7 @@ from typing_extensions import Unpack
 
 from cavvy import _uploads
 from cavvy._connection import StrPath, Where, refuse_unknown
+from cavvy._deny_rules import deny_rules
 from cavvy._environment import Keys
 from cavvy._events import Approval
 from cavvy._harness import OPTIONS, Harness, HarnessOptions, OpenCodeOptions, name_of
@@ -164,6 +165,7 @@ class Plan:
         self.tools: Tools = {}
         self.settings = _settings(given, name, "", self.tools)
         self.settings.harness, self.settings.workdir = name, sandbox.workdir
+        self.settings.deny_rules.extend(deny_rules(self.uploaded_folder))
         if output is not None:
             if not (isinstance(output, type) and issubclass(output, BaseModel)):
                 raise TypeError(f"output= must be a pydantic model, not {output!r}")

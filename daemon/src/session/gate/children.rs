@@ -88,7 +88,7 @@ impl Gate {
             source: Source::Child(Lineage { parent: self.clone(), path }),
             workdir: Some(post.workdir.clone()),
             changes: Changes {
-                options: family::child_options(&post.services, &post.options, name)?,
+                options: family::child_options(&post.services.config(), &post.options, name)?,
                 ..Changes::default()
             },
             caller: post.caller.clone(),

@@ -1,0 +1,160 @@
+//! Reads the deny rules of Claude Code's settings, and nothing else of them.
+//!
+//! A session keeps each rule that it has seen, because its agent can edit the repository's files.
+
+use std::collections::HashSet;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use cavvy_files::patterns::{Outside, SEPARATOR, Site, escape, union};
+use cavvy_policy::DenyRule;
+use cavvy_proto::claude_settings;
+use cavvy_sandbox::Isolation;
+use rustix::fs::OFlags;
+
+use crate::config::Loaded;
+use crate::harness::instructions::up_to_repository;
+use crate::options::Options;
+use crate::refusal::{Reason, Refusal};
+use crate::text::sample;
+
+const MAX_RULES: usize = 2000;
+const MAX_FILE: u64 = 1 << 20;
+/// Rules name these to spare the model's context, and builds need them. So they are not hidden.
+const NEEDED: [&str; 21] = [
+    "*.lock",
+    "*.pyc",
+    ".git",
+    ".next",
+    ".venv",
+    "Cargo.lock",
+    "__pycache__",
+    "build",
+    "coverage",
+    "dist",
+    "go.sum",
+    "node_modules",
+    "out",
+    "package-lock.json",
+    "pnpm-lock.yaml",
+    "poetry.lock",
+    "target",
+    "uv.lock",
+    "vendor",
+    "venv",
+    "yarn.lock",
+];
+/// A pattern such as `*token*` is not meant for the files of installed packages.
+const PACKAGES: [&str; 2] = ["!**/node_modules/**", "!**/site-packages/**"];
+
+/// Adds the rules of the user's and the repository's files, and hides what they forbid to read. It
+/// may block.
+pub fn adopt(options: &mut Options, config: &Loaded, site: Site<'_>) -> Result<(), Refusal> {
+    let allows = |path: &Path| config.host.allows_repository(site.workdir, path);
+    let mut found = Vec::new();
+    if let Some(file) = claude_settings::of_user() {
+        found.extend(read(&file, site, |_| true)?);
+    }
+    for folder in up_to_repository(site.workdir).into_iter().filter(|folder| allows(folder)) {
+        for file in claude_settings::IN_PROJECT {
+            let rules = read(&folder.join(file), site, allows)?;
+            let anchored = rules.iter().filter_map(|rule| anchored(rule, folder));
+            found.extend(anchored.filter(|_| folder != site.workdir).collect::<Vec<_>>());
+            found.extend(rules);
+        }
+    }
+    let mut seen = HashSet::new();
+    options.deny_rules.extend(found);
+    options.deny_rules.retain(|rule| seen.insert(rule.clone()));
+
+    let rules = compile(options, site.alias.unwrap_or(site.workdir))?;
+    if rules.iter().any(DenyRule::forbids_web_search)
+        && options.provider_tools.iter().any(|tool| tool == "web_search")
+    {
+        return Err(invalid(
+            "Claude Code's settings deny WebSearch; leave out --provider-tool web_search",
+        ));
+    }
+    // Without mounts the rules still bind the calls that name a file, as in Claude Code itself.
+    if config.host.isolation == Isolation::Namespaces {
+        let hidden = site.resolve(&to_hide(&rules), Outside::Skip).map_err(|error| {
+            invalid(format!("cannot hide what Claude Code's settings deny to read: {error}"))
+        })?;
+        options.hide = union(std::mem::take(&mut options.hide), &hidden);
+    }
+    Ok(())
+}
+
+/// `cwd` is the workdir's path inside the sandbox.
+pub fn compile(options: &Options, cwd: &Path) -> Result<Vec<DenyRule>, Refusal> {
+    if options.deny_rules.len() > MAX_RULES {
+        return Err(invalid(format!(
+            "a session may have {MAX_RULES} deny rules; --reset deny-rules drops the earlier ones"
+        )));
+    }
+    let home = cavvy_proto::paths::home();
+    let parse = |rule: &String| {
+        DenyRule::parse(rule, cwd, home.as_deref()).map_err(|why| {
+            invalid(format!("cannot use Claude Code's deny rule {}: {why}", sample(rule)))
+        })
+    };
+    options.deny_rules.iter().map(parse).collect()
+}
+
+fn read(
+    file: &Path,
+    site: Site<'_>,
+    allows: impl Fn(&Path) -> bool,
+) -> Result<Vec<String>, Refusal> {
+    let load = || {
+        let real = file.canonicalize()?;
+        if !allows(&real) {
+            return Err(io::Error::other("it is a link to a place that this host does not allow"));
+        }
+        let flags = (OFlags::NONBLOCK | OFlags::NOCTTY).bits().cast_signed();
+        let opened = std::fs::File::options().read(true).custom_flags(flags).open(real)?;
+        if !opened.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        claude_settings::deny_rules(&crate::beneath::read(opened, MAX_FILE)?)
+    };
+    let rules = match load() {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(Vec::new());
+        }
+        rules => rules.map_err(|error| invalid(claude_settings::complaint(file, &error)))?,
+    };
+    for rule in rules.iter().take(MAX_RULES) {
+        DenyRule::parse(rule, site.workdir, site.home).map_err(|why| {
+            invalid(format!("{}: cannot use the deny rule {}: {why}", file.display(), sample(rule)))
+        })?;
+    }
+    Ok(rules)
+}
+
+/// A rule on a path of this folder, with the path from the root.
+fn anchored(rule: &str, folder: &Path) -> Option<String> {
+    let (tool, path) = rule.split_once('(')?;
+    let has_path = ["Read", "Edit", "Write"].iter().any(|it| it.eq_ignore_ascii_case(tool.trim()));
+    let folder = escape(folder.to_str()?);
+    (has_path && path.contains('/') && !["//", "~", "!"].iter().any(|it| path.starts_with(it)))
+        .then(|| format!("{tool}(/{folder}/{path}"))
+}
+
+fn to_hide(rules: &[DenyRule]) -> Vec<String> {
+    fn name(glob: &str) -> &str {
+        glob.rsplit('/').find(|name| !name.trim_matches('*').is_empty()).unwrap_or_default()
+    }
+    let globs =
+        rules.iter().flat_map(DenyRule::unreadable).filter(|it| !NEEDED.contains(&name(it)));
+    let (mut wide, narrow): (Vec<_>, Vec<_>) = globs.cloned().partition(|it| it.contains("**/"));
+    if !wide.is_empty() {
+        wide.extend(PACKAGES.into_iter().chain([SEPARATOR]).map(String::from));
+    }
+    [wide, narrow].concat()
+}
+
+fn invalid(message: impl std::fmt::Display) -> Refusal {
+    Refusal::new(Reason::InvalidPolicy, message)
+}
