@@ -175,6 +175,7 @@ impl Hub {
 
         let may_fork = !matches!(source, Source::Exactly(_));
         let original = self.original(&account, source).await?;
+        let order = self.restrict(order, original.as_ref().map(|it| &it.record)).await?;
         let runner = place.runner.clone();
         let (session, new) = match original {
             Some(original) if !self.is_elsewhere(&original.record, &place).await? => {
