@@ -251,9 +251,16 @@ pub enum TokenCommand {
     Create {
         /// What the log and approvals call its holder
         name: String,
-        /// Let it only read sessions, their events and their changes
+        /// Let it only read sessions, their events and their changes, but those of all callers
         #[arg(long)]
         view: bool,
+        /// Let it use all callers' sessions, manage tokens and runners, and stop the daemon
+        #[arg(long, conflicts_with = "view")]
+        admin: bool,
+        /// Give an existing token a new secret and lifetime. It keeps its sessions, and its role
+        /// unless one is given
+        #[arg(long)]
+        renew: bool,
         /// How long it works, such as 12h or 90d [default: until it is revoked]
         #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
         expires: Option<Duration>,

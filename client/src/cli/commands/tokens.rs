@@ -20,10 +20,14 @@ pub(super) async fn run(command: TokenCommand, context: Context<'_>) -> Result<(
     let client = context.client().await?;
     let screen = &mut context.terminal.screen;
     match command {
-        TokenCommand::Create { name, view, expires } => {
-            let role = if view { TokenRole::View } else { TokenRole::Full };
+        TokenCommand::Create { name, view, admin, renew, expires } => {
+            let role = view.then_some(TokenRole::View).or(admin.then_some(TokenRole::Admin));
             let listener = client.listener().await?;
-            let created = client.create_token(&name, role, expires).await?;
+            let created = if renew {
+                client.renew_token(&name, role.unwrap_or_default(), expires).await?
+            } else {
+                client.create_token(&name, role.unwrap_or(TokenRole::Full), expires).await?
+            };
             let server = Some(&listener.url).filter(|url| !url.is_empty());
             let object = object(&created.token.unwrap_or_default()).with("server", server);
             view::outcome(object.with("token", &created.secret), &created.secret, screen);
@@ -84,12 +88,12 @@ fn list(tokens: &[Token], screen: &mut Screen) {
     }
     let names: Vec<_> = tokens.iter().map(|token| escape::name(&token.name)).collect();
     let width = names.iter().map(String::len).fold("NAME".len(), usize::max);
-    screen.print(&format!("{:width$}  ROLE  {:20}  EXPIRES", "NAME", "CREATED"));
+    screen.print(&format!("{:width$}  ROLE   {:20}  EXPIRES", "NAME", "CREATED"));
     for (token, name) in tokens.iter().zip(names) {
         let created = time(token.created).unwrap_or_default();
         let expires = time(token.expires).unwrap_or_else(|| "never".into());
         let past = if has_expired(token) { " (expired)" } else { "" };
-        screen.print(&format!("{name:width$}  {:4}  {created:20}  {expires}{past}", role(token)));
+        screen.print(&format!("{name:width$}  {:5}  {created:20}  {expires}{past}", role(token)));
     }
 }
 
