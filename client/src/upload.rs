@@ -1,6 +1,9 @@
 //! Sends a folder to a hub.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::time::Duration;
 
 use cavvy_tree::{Options, Origin, Packed, Remote};
@@ -28,15 +31,19 @@ pub struct Uploaded {
     pub progress: UploadProgress,
     /// What was left out because it is unreadable, or neither a file, a link nor a folder.
     pub skipped: Vec<PathBuf>,
+    /// The secrets that were left out, though git does not ignore them.
+    pub withheld: Vec<PathBuf>,
 }
 
 impl Client {
-    /// Sends what the hub lacks of a folder, but for `.git`, what is ignored, and what the
-    /// patterns in `hide` match. If the hub is away, it is tried again for a minute.
+    /// Sends what the hub lacks of a folder, but for `.git`, what is ignored, what the patterns in
+    /// `hide` match, and the secrets that those in `show` do not. If the hub is away, it is tried
+    /// again for a minute.
     pub async fn upload(
         &self,
         folder: &Path,
         hide: &[String],
+        show: &[String],
         mut report: impl FnMut(UploadProgress) + Send,
     ) -> Result<Uploaded, Error> {
         let refuse = |why: &str| Error::Invalid(format!("cannot upload {folder:?}: {why}"));
@@ -46,7 +53,13 @@ impl Client {
         if holds_home(&folder) {
             return Err(refuse("it holds your whole home folder; name a project's folder"));
         }
-        let options = Options { origin: Origin::User, hide: hide.to_vec(), ..Options::default() };
+        let options = Options {
+            origin: Origin::User,
+            hide: hide.to_vec(),
+            show: show.to_vec(),
+            excludes: global_ignore_file(&folder).await.map_err(|why| refuse(&why))?,
+            ..Options::default()
+        };
         let (mut deadline, mut furthest) = (None, 0);
         loop {
             // A break after the upload has come further than before begins a new outage.
@@ -57,8 +70,14 @@ impl Client {
                 report(progress);
             };
             match self.upload_once(&folder, &options, &mut report).await {
-                Ok(Packed { tree, progress, skipped, .. }) => {
-                    return Ok(Uploaded { tree: tree.to_string(), workdir, progress, skipped });
+                Ok(Packed { tree, progress, skipped, withheld, .. }) => {
+                    return Ok(Uploaded {
+                        tree: tree.to_string(),
+                        workdir,
+                        progress,
+                        skipped,
+                        withheld,
+                    });
                 }
                 Err(error) => {
                     let deadline = *deadline.get_or_insert(Instant::now() + UNREACHABLE_LIMIT);
@@ -85,6 +104,34 @@ impl Client {
 
     pub(crate) fn chunks(&self) -> Remote {
         Remote::new(ChunksClient::new(self.transport()))
+    }
+}
+
+/// The text of the file that `core.excludesFile` names for a folder, or else of git's default one.
+async fn global_ignore_file(folder: &Path) -> Result<Vec<u8>, String> {
+    let mut git = tokio::process::Command::new("git");
+    git.args(["config", "--null", "--path", "--get", "core.excludesFile"]);
+    let named = match git.current_dir(folder).stdin(Stdio::null()).output().await {
+        Ok(output) if output.status.success() => {
+            let name = output.stdout.strip_suffix(&[0]).unwrap_or(&output.stdout);
+            Some(folder.join(OsStr::from_bytes(name)))
+        }
+        Ok(output) if output.status.code() != Some(1) => {
+            let said = String::from_utf8_lossy(&output.stderr);
+            return Err(format!("git cannot tell what it ignores: {}", said.trim()));
+        }
+        // The key is not set, or there is no git.
+        Ok(_) | Err(_) => None,
+    };
+    let settings =
+        std::env::var_os("XDG_CONFIG_HOME").filter(|it| !it.is_empty()).map(PathBuf::from);
+    let settings = settings.or_else(|| Some(cavvy_proto::paths::home()?.join(".config")));
+    let file = named.or(settings.map(|folder| folder.join("git/ignore")));
+    match file.filter(|file| file.is_file()) {
+        Some(file) => tokio::fs::read(&file)
+            .await
+            .map_err(|cause| format!("cannot read the global ignore file {file:?}: {cause}")),
+        None => Ok(Vec::new()),
     }
 }
 
@@ -118,7 +165,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("file"), "text").unwrap();
         let answer = move |asked: v1::ChunkNames| check(&asked.names).map(|()| vec![Ok(())]);
-        Fake::start(answer).await.client.upload(folder.path(), &[], |_| {}).await
+        Fake::start(answer).await.client.upload(folder.path(), &[], &[], |_| {}).await
     }
 
     #[tokio::test(start_paused = true)]

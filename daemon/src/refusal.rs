@@ -38,6 +38,8 @@ impl From<cavvy_files::Error> for Refusal {
             cavvy_files::Error::NotKept { .. } => Self::new(Reason::ChangesUnavailable, error),
             cavvy_files::Error::TooManyFiles { .. }
             | cavvy_files::Error::TooManySecrets { .. }
+            | cavvy_files::Error::TooManyCredentials { .. }
+            | cavvy_files::Error::TooLargeToSearch { .. }
             | cavvy_files::Error::Hidden { .. } => Self::new(Reason::WorkdirRefused, error),
             _ => Self::storage(error),
         }

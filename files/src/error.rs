@@ -17,6 +17,16 @@ pub enum Error {
         "more than {limit} files and folders would have to be hidden in {workdir:?}; hide the folders that hold them"
     )]
     TooManySecrets { workdir: PathBuf, limit: usize },
+    /// There are more credentials than a sandbox can cover.
+    #[error(
+        "more than {limit} files in {workdir:?} look like secrets; `--hide` the folders that hold them, or `--show` those"
+    )]
+    TooManyCredentials { workdir: PathBuf, limit: usize },
+    /// The search for credentials is past [`Limits::max_files`](crate::Limits::max_files).
+    #[error(
+        "{workdir:?} holds more than {limit} files and folders to search for secrets; `--show` the large folders that have none, or raise files.max_files"
+    )]
+    TooLargeToSearch { workdir: PathBuf, limit: usize },
     /// The workdir is a hidden path, or lies inside one.
     #[error("{workdir:?} is private to the daemon; use another folder")]
     Hidden { workdir: PathBuf },

@@ -13,6 +13,7 @@ mod change;
 mod changeset;
 mod class;
 mod contents;
+mod credentials;
 mod diff;
 mod entry;
 mod error;
@@ -38,6 +39,7 @@ mod registry;
 mod restore;
 mod rules;
 mod scan;
+mod search;
 mod secrets;
 mod stage;
 mod store;
@@ -51,6 +53,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use change::{Change, Diff, FolderCount, Kind, Notice, Omitted, Outcome, Update};
 pub use changeset::Receipt;
+pub use credentials::{Author, Cover, Credentials, Form, is_in_private_folder};
 pub use diff::with_layout;
 pub use entry::{Content, Entry};
 pub use error::Error;
@@ -75,6 +78,7 @@ pub use usage::Usage;
 use hidden::Hidden;
 use keeper::Writer;
 use registry::Registry;
+use search::Searches;
 use store::Store;
 
 /// The store, and one tracker for each workdir, scope and set of secrets in use. Clones share them.
@@ -98,6 +102,7 @@ struct Shared {
     hidden: Hidden,
     limits: Limits,
     registry: Arc<Registry>,
+    searches: Arc<Searches>,
 }
 
 impl Files {
@@ -107,8 +112,13 @@ impl Files {
     pub fn open(dir: &Path, mut hidden: Vec<PathBuf>, limits: Limits) -> Result<Files, Error> {
         let store = Arc::new(Store::open(dir, &limits)?);
         hidden.push(store.dir().to_owned());
-        let shared =
-            Shared { store, hidden: Hidden::new(hidden), limits, registry: Arc::default() };
+        let shared = Shared {
+            store,
+            hidden: Hidden::new(hidden),
+            limits,
+            registry: Arc::default(),
+            searches: Arc::default(),
+        };
         let owner =
             Owner { registry: Arc::clone(&shared.registry), hidden: shared.hidden.clone().into() };
         Ok(Files { owner: Arc::new(owner), shared: Arc::new(shared) })
@@ -161,7 +171,11 @@ impl Files {
     /// Frees the contents that nothing names, and the oldest that do not fit under the cap.
     pub async fn collect(&self) -> Result<(), Error> {
         let shared = self.shared();
-        off_thread(move || shared.store.collect()).await
+        off_thread(move || {
+            shared.searches.expire(shared.limits.linger);
+            shared.store.collect()
+        })
+        .await
     }
 
     /// Whether a recording of very many files is running. It blocks.

@@ -13,8 +13,9 @@ use rustix::io::Errno;
 
 use crate::hidden::Hidden;
 use crate::rules::{EXCLUDE_FILE, GIT, MAX_IGNORE_FILE_BYTES, Rules, Sources, prefixes};
+use crate::search::{Query, Search};
 use crate::tree::{Name, as_path, join};
-use crate::{Error, Findings, GitIndex, Globs, Limits, Scope, Secrets, beneath};
+use crate::{Credentials, Error, Findings, Form, GitIndex, Globs, Limits, Scope, Secrets, beneath};
 
 const MAX_GIT_FILE_BYTES: u64 = 1 << 20;
 const MAX_LEFT_OUT: usize = 100;
@@ -27,6 +28,8 @@ pub struct Listing {
     pub items: Vec<Listed>,
     /// Some of the folders and files that rules kept out, those nearest the top first.
     pub left_out: Vec<PathBuf>,
+    /// The credentials that no other rule kept out.
+    pub withheld: Vec<PathBuf>,
 }
 
 pub struct Listed {
@@ -63,6 +66,10 @@ pub enum Origin {
 pub struct Selection {
     pub origin: Origin,
     pub hide: Globs,
+    /// The user's credentials are left out, unless these match them.
+    pub show: Globs,
+    /// The text of the user's global ignore file.
+    pub excludes: Vec<u8>,
     /// Paths that are listed even if ignored or hidden, with the folders above them.
     pub always: HashSet<Vec<u8>>,
     pub allows: fn(&[u8]) -> bool,
@@ -74,6 +81,8 @@ struct Walk<'a> {
     selection: &'a Selection,
     rules: Rules,
     secrets: Secrets,
+    credentials: Credentials,
+    withheld: Vec<PathBuf>,
     /// The folders that could not be searched for the other names of secrets.
     closed: HashSet<PathBuf>,
     tracked: HashSet<Vec<u8>>,
@@ -106,6 +115,8 @@ impl Listing {
             selection,
             rules: Rules::new(Sources::default()),
             secrets: selection.hide.clone().into(),
+            credentials: Credentials::new(),
+            withheld: Vec::new(),
             closed: HashSet::new(),
             tracked: HashSet::new(),
             items: Vec::new(),
@@ -115,13 +126,12 @@ impl Listing {
             room: Limits::default().max_files,
         };
         if selection.origin == Origin::User {
-            let (globs, none) = (selection.hide.clone(), Hidden::new(Vec::new()));
-            let found = Findings::of(folder, globs, &HashMap::new(), &none, walk.room)?;
-            (walk.secrets, walk.closed) = (found.secrets, found.closed.into_iter().collect());
+            walk.find_secrets()?;
             let files = RuleFiles::default();
             walk.rules =
                 Rules::above_with(folder, Scope::Default, |top, path| files.read(top, path));
             files.check()?;
+            walk.rules.add_global(&selection.excludes);
             if let Some(top) = folder.ancestors().skip(1).find(|it| it.join(".git").exists()) {
                 walk.add_tracked(top);
             }
@@ -130,7 +140,8 @@ impl Listing {
             walk.enter(&root, path, is_ignored)?;
         }
         let left_out = walk.left_out.iter().map(|(_, path)| as_path(path).into()).collect();
-        Ok(Listing { root, items: walk.items, left_out })
+        walk.withheld.sort();
+        Ok(Listing { root, items: walk.items, left_out, withheld: walk.withheld })
     }
 
     /// Opens a listed file, unless it has become something else.
@@ -144,6 +155,21 @@ impl Listing {
 }
 
 impl Walk<'_> {
+    fn find_secrets(&mut self) -> Result<(), Error> {
+        let Selection { hide, show, .. } = self.selection;
+        let search = |query| {
+            let mut search = Search::new(self.folder, query, Hidden::new(Vec::new()), self.room);
+            search.run().map(|()| search)
+        };
+        self.credentials =
+            search(Query::Credentials(show.clone()))?.credentials(&mut BTreeSet::new())?;
+        if !hide.is_empty() {
+            let found = Findings::of(&search(Query::Matches(hide.clone()))?, &HashMap::new())?;
+            (self.secrets, self.closed) = (found.secrets, found.closed.into_iter().collect());
+        }
+        Ok(())
+    }
+
     fn enter(&mut self, root: &OwnedFd, path: Vec<u8>, is_ignored: bool) -> Result<(), Error> {
         if self.closed.contains(as_path(&path)) {
             return self.add(path, Found::Closed);
@@ -221,10 +247,18 @@ impl Walk<'_> {
         let is_ignored = in_ignored
             || if is_folder { !self.rules.enters(path) } else { self.rules.ignores_file(path) };
         let is_hidden = self.secrets.contains(as_path(path), is_folder);
-        if (is_ignored && !self.is_kept(path))
+        // To show an ignored secret is to ask for it.
+        let is_shown = !is_folder
+            && self.selection.show.names(as_path(path), false)
+            && Form::of(self.folder, name).is_some_and(Form::is_named);
+        if (is_ignored && !self.is_kept(path) && !is_shown)
             || (is_hidden && !self.selection.always.contains(path))
         {
             self.leave_out(path);
+            return Ok(None);
+        }
+        if self.credentials.contains_key(as_path(path)) {
+            self.withheld.push(as_path(path).into());
             return Ok(None);
         }
         Ok(Some(match kind {
@@ -315,7 +349,7 @@ fn named_in(folder: &Path, name: &str, prefix: &[u8]) -> Option<PathBuf> {
 }
 
 /// In a linked worktree or a submodule, `.git` is a file that names the folder.
-fn git_folder(top: &Path) -> PathBuf {
+pub fn git_folder(top: &Path) -> PathBuf {
     named_in(top, ".git", b"gitdir:").unwrap_or_else(|| top.join(".git"))
 }
 

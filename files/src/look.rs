@@ -134,7 +134,10 @@ impl<'a> Looker<'a> {
             }
         };
         entry.size = bytes.len() as u64;
-        entry.content = if self.live && entry.size > MAX_SIDE_BYTES {
+        // A watch has no undo to keep them for.
+        entry.content = if self.selection.is_some() && crate::credentials::are_in(path, &bytes) {
+            Content::Hidden
+        } else if self.live && entry.size > MAX_SIDE_BYTES {
             self.deferred.push(path.to_vec());
             Content::Hashed(blake3::hash(&bytes).into())
         } else {

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use crate::class::Class;
 use crate::contents::Contents;
+use crate::credentials::DiffFilter;
 use crate::entry::alike;
 use crate::ledger::{Delta, Side, replayable};
 use crate::restore::survey::file;
@@ -36,6 +37,7 @@ pub struct Summary {
 pub struct Renderer<'a> {
     contents: Contents<'a>,
     secrets: &'a Secrets,
+    credentials: DiffFilter,
     bytes_left: usize,
     deadline: Instant,
 }
@@ -46,6 +48,7 @@ impl<'a> Renderer<'a> {
         Renderer {
             contents: Contents::new(&shared.store, folders),
             secrets: &shared.hidden.secrets,
+            credentials: DiffFilter::new(folders),
             bytes_left: MAX_BYTES,
             deadline: Instant::now() + MAX_TIME,
         }
@@ -137,6 +140,8 @@ impl<'a> Renderer<'a> {
     fn patch(&mut self, delta: &Delta) -> Result<String, Omitted> {
         if self.is_spent() {
             return Err(Omitted::Limit);
+        } else if self.credentials.withholds(&self.contents, delta) {
+            return Err(Omitted::Hidden);
         }
         let mut text = diff::patch(&self.contents, delta.before.as_ref(), delta.after.as_ref())?;
         let left = self.bytes_left.checked_sub(text.len());

@@ -12,6 +12,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
 use crate::contents::Contents;
+use crate::credentials::DiffFilter;
 use crate::diff::{self, MAX_SIDE_BYTES};
 use crate::ledger::{Delta, Side};
 use crate::store::{Store, Visit};
@@ -87,7 +88,8 @@ impl Patch {
             let (store, secrets) = (&*shared.store, &shared.hidden.secrets);
             let mut contents = Contents::new(store, &folders);
             contents.follow(&deltas);
-            let writer = Writer { contents, secrets, options };
+            let writer =
+                Writer { contents, secrets, credentials: DiffFilter::new(&folders), options };
             let mut queue = Queue { sender, runtime, store, visit: Some(store.visit()) };
             let written = deltas.into_iter().try_for_each(|delta| {
                 let path = as_path(&delta.latest().path);
@@ -111,6 +113,7 @@ impl Patch {
 struct Writer<'a> {
     contents: Contents<'a>,
     secrets: &'a Secrets,
+    credentials: DiffFilter,
     options: PatchOptions,
 }
 
@@ -145,7 +148,9 @@ impl Writer<'_> {
         let is_in_git = |side: &Side| {
             side.path.split(|&byte| byte == b'/').any(|name| name.eq_ignore_ascii_case(b".git"))
         };
-        if sides().any(|side| side.entry.is_secret() || self.secrets.has_file(&side.path)) {
+        if sides().any(|side| side.entry.is_secret() || self.secrets.has_file(&side.path))
+            || self.credentials.withholds(&self.contents, delta)
+        {
             return out.leave_out(LeftOut::Hidden);
         } else if sides().any(is_in_git) {
             return out.leave_out(LeftOut::InGit);

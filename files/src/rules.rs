@@ -51,6 +51,8 @@ pub struct Rules {
     pub sources: Sources,
     /// Each folder's patterns, weakest first.
     patterns: HashMap<Vec<u8>, Vec<Pattern>>,
+    /// Those of the user's global ignore file, which are weaker still.
+    global: Vec<Pattern>,
     bytes: usize,
     /// What looks generated in these folders counts as ignored.
     pub guarded: BTreeSet<Vec<u8>>,
@@ -106,9 +108,14 @@ impl Rules {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             sources,
             patterns,
+            global: Vec::new(),
             bytes: 0,
             guarded: BTreeSet::new(),
         }
+    }
+
+    pub fn add_global(&mut self, text: &[u8]) {
+        self.global.extend(parse(text));
     }
 
     /// Takes in the rules that a folder holds, and says whether it is to be entered.
@@ -267,7 +274,8 @@ impl Rules {
                 break;
             }
         }
-        false
+        let mut global = self.global.iter().rev();
+        global.find(|it| matches(it, folder, path, is_folder)).is_some_and(|it| !it.is_negative())
     }
 }
 

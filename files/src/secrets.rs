@@ -1,23 +1,19 @@
 //! The files that a user wants hidden in a workdir. A tracker lists their changes, and never reads them.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FileType, Statx};
-use rustix::io::Errno;
 
 use crate::entry::identity;
-use crate::hidden::Hidden;
-use crate::rules::GIT;
-use crate::tree::{as_path, join};
+use crate::search::{Mark, Query, Search, Walk, matches};
+use crate::tree::as_path;
 use crate::{Entry, Error, Files, Globs, beneath};
 
 /// Each hidden name costs a sandbox a mount.
-const MAX_SECRETS: usize = 4096;
-/// A folder with a longer path is not searched, since the names in it could not be mounted on.
-const MAX_FOLDER_BYTES: usize = 3000;
+pub const MAX_SECRETS: usize = 4096;
 const WILDCARDS: [char; 4] = ['*', '?', '[', '\\'];
 
 /// Patterns, and the other names of what they match.
@@ -47,6 +43,12 @@ impl Secrets {
     pub fn contains(&self, path: &Path, is_folder: bool) -> bool {
         self.globs.contains(path, is_folder)
             || (!self.aliases.is_empty() && path.ancestors().any(|it| self.aliases.contains(it)))
+    }
+
+    /// These secrets, and the further paths.
+    pub fn and(mut self, paths: impl IntoIterator<Item = PathBuf>) -> Secrets {
+        self.aliases.extend(paths);
+        self
     }
 
     pub fn is_empty(&self) -> bool {
@@ -94,29 +96,26 @@ impl Files {
     }
 
     fn search(&self, workdir: &Path, globs: Globs, made: &Links) -> Result<Findings, Error> {
-        Findings::of(workdir, globs, made, &self.shared.hidden, self.shared.limits.max_files)
+        if globs.is_empty() {
+            return Ok(Findings::default());
+        }
+        let shared = self.shared();
+        shared.searches.with(&shared, workdir, Query::Matches(globs), |it| Findings::of(it, made))
     }
 }
 
 impl Findings {
-    pub(crate) fn of(
-        workdir: &Path,
-        globs: Globs,
-        made: &Links,
-        hidden: &Hidden,
-        limit: usize,
-    ) -> Result<Findings, Error> {
-        if globs.is_empty() {
-            return Ok(Findings::default());
-        }
+    /// Adds the other names of what a search has found.
+    pub(crate) fn of(found: &Search, made: &Links) -> Result<Findings, Error> {
+        let workdir = &found.folder;
         let root = beneath::open_root(workdir).map_err(Error::io("open", workdir))?;
-        let search = Search { hidden, limit, workdir, root: root.as_fd(), made };
-        let (mut secrets, mut paths) = (Secrets::from(globs), BTreeSet::new());
-        let closed = search.walk(Path::new(""), |path, kind, _| {
-            let matches = search.matches(&secrets.globs, path, kind);
-            paths.extend(matches.then(|| path.to_owned()));
-            !matches
-        })?;
+        let search = Aliases { tree: found.tree(root.as_fd()), workdir, made };
+        let marked = |wanted| {
+            found.marks.iter().filter(move |it| *it.1 == wanted).map(|it| as_path(it.0).to_owned())
+        };
+        let mut secrets = Secrets::from(found.query.globs().clone());
+        let (mut paths, closed): (BTreeSet<_>, Vec<_>) =
+            (marked(Mark::Match).collect(), marked(Mark::Closed).collect());
         paths.extend(search.behind_links(&secrets.globs)?);
         search.check_count(paths.len() + closed.len())?;
         let unmatched = search.unmatched(&secrets.globs, &paths);
@@ -125,17 +124,8 @@ impl Findings {
 
         let linked = search.linked_files(&paths)?;
         if !linked.is_empty() {
-            search.walk(Path::new(""), |path, kind, status| {
-                if paths.contains(path) {
-                    return false;
-                }
-                if kind == FileType::RegularFile
-                    && status().is_some_and(|status| linked.contains(&identity(&status)))
-                {
-                    secrets.aliases.insert(path.to_owned());
-                }
-                true
-            })?;
+            let names = found.other_names(&linked)?.into_iter().map(|(path, _)| path);
+            secrets.aliases.extend(names.filter(|it| !it.ancestors().any(|it| paths.contains(it))));
             paths.extend(secrets.aliases.iter().cloned());
         }
         search.check_count(paths.len() + closed.len())?;
@@ -151,25 +141,15 @@ impl Findings {
 
 type Links = HashMap<PathBuf, Vec<Entry>>;
 
-struct Search<'a> {
-    hidden: &'a Hidden,
-    /// The most names to look at.
-    limit: usize,
+/// Finds the other names of hidden files.
+struct Aliases<'a> {
+    tree: Walk<'a>,
     workdir: &'a Path,
-    root: BorrowedFd<'a>,
     /// The links that hide nothing else, each as some turn left it.
     made: &'a Links,
 }
 
-impl Search<'_> {
-    /// Unlike in git, a link to a folder counts as a folder.
-    fn matches(&self, globs: &Globs, path: &Path, kind: FileType) -> bool {
-        globs.names(path, kind == FileType::Directory)
-            || (kind == FileType::Symlink
-                && globs.names(path, true)
-                && self.workdir.join(path).is_dir())
-    }
-
+impl Aliases<'_> {
     /// The matches of patterns that begin with the name of a linked folder, by that name.
     fn behind_links(&self, globs: &Globs) -> Result<Vec<PathBuf>, Error> {
         let (mut found, mut searched) = (Vec::new(), HashSet::new());
@@ -186,12 +166,12 @@ impl Search<'_> {
             }
             match real.strip_prefix(self.workdir) {
                 Ok(_) if !searched.insert(folder.clone()) => {}
-                Ok(real) => drop(self.walk(real, |path, kind, _| {
+                Ok(real) => self.tree.each(real, |path, kind, _| {
                     let path = folder.join(path.strip_prefix(real).unwrap_or(path));
-                    let matches = self.matches(globs, &path, kind);
+                    let matches = matches(globs, self.workdir, &path, kind);
                     found.extend(matches.then_some(path));
                     !matches
-                })?),
+                })?,
                 // Nothing outside the workdir is searched, but a mount may show it.
                 Err(_) => {
                     let path: PathBuf = names.iter().collect();
@@ -245,7 +225,7 @@ impl Search<'_> {
             }
             if whole.is_dir() {
                 let mut links = BTreeSet::new();
-                self.walk(real, |path, kind, _| {
+                self.tree.each(real, |path, kind, _| {
                     links.extend((kind == FileType::Symlink).then(|| path.to_owned()));
                     true
                 })?;
@@ -258,7 +238,7 @@ impl Search<'_> {
     /// Whether this is still a link that the session made. A hard link's times are its file's.
     fn was_made(&self, path: &Path) -> bool {
         self.made.get(path).is_some_and(|links| {
-            beneath::status(self.root, path.as_os_str().as_bytes()).is_ok_and(|status| {
+            beneath::status(self.tree.root, path.as_os_str().as_bytes()).is_ok_and(|status| {
                 let now = Entry::new(&status);
                 links.iter().any(|link| match now.file_type() {
                     FileType::Symlink => link.same_status(&now),
@@ -283,68 +263,16 @@ impl Search<'_> {
             whole.canonicalize().is_ok_and(|real| real == whole)
         };
         for path in paths.iter().filter(is_real).filter(|path| !self.was_made(path)) {
-            let status = beneath::status(self.root, path.as_os_str().as_bytes()).ok();
+            let status = beneath::status(self.tree.root, path.as_os_str().as_bytes()).ok();
             note(status);
             if status.is_some_and(|status| beneath::file_type(&status) == FileType::Directory) {
-                self.walk(path, |path, _, status| {
+                self.tree.each(path, |path, _, status| {
                     note(status().filter(|_| !self.was_made(path)));
                     true
                 })?;
             }
         }
         Ok(linked)
-    }
-
-    /// Shows each name beneath `start` to `visit`, which says whether to enter it. Returns the closed folders.
-    fn walk(
-        &self,
-        start: &Path,
-        mut visit: impl FnMut(&Path, FileType, &dyn Fn() -> Option<Statx>) -> bool,
-    ) -> Result<Vec<PathBuf>, Error> {
-        let (hidden, limit) = (self.hidden.within(self.workdir)?, self.limit);
-        let (mut waiting, mut closed) = (vec![start.as_os_str().as_bytes().to_vec()], Vec::new());
-        let mut seen = 0;
-        while let Some(path) = waiting.pop() {
-            let listed = self.open(&path).and_then(|it| Ok((beneath::list(&it, limit)?, it)));
-            let (names, folder) = match listed {
-                Ok(listed) => listed,
-                Err(errno) if beneath::is_gone(errno) => continue,
-                Err(Errno::ACCESS | Errno::NAMETOOLONG) if !path.is_empty() => {
-                    closed.push(as_path(&path).to_owned());
-                    continue;
-                }
-                Err(errno) => {
-                    let folder = self.workdir.join(as_path(&path));
-                    return Err(Error::io("look for files to hide in", &folder)(errno));
-                }
-            };
-            seen += names.len();
-            if seen > limit {
-                return Err(Error::TooManyFiles { workdir: self.workdir.to_owned(), limit });
-            }
-            for (name, mut kind) in names {
-                let (path, status) = (join(&path, &name), || beneath::status(&folder, &name).ok());
-                if kind == FileType::Unknown {
-                    kind = status().map_or(kind, |status| beneath::file_type(&status));
-                }
-                let enter = !hidden.has_path(&path) && visit(as_path(&path), kind, &status);
-                if enter && kind == FileType::Directory && *name != *GIT {
-                    waiting.push(path);
-                }
-            }
-        }
-        closed.sort();
-        Ok(closed)
-    }
-
-    /// A folder that shuts its owner out counts as closed even for root, whose sandbox has no such privilege.
-    fn open(&self, path: &[u8]) -> Result<std::os::fd::OwnedFd, Errno> {
-        if path.len() > MAX_FOLDER_BYTES {
-            return Err(Errno::NAMETOOLONG);
-        }
-        let folder = beneath::open_folder(self.root, &join(b".", path))?;
-        let is_open = beneath::status(&folder, b".")?.stx_mode & 0o500 == 0o500;
-        if is_open { Ok(folder) } else { Err(Errno::ACCESS) }
     }
 
     fn check_count(&self, count: usize) -> Result<(), Error> {

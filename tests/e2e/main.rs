@@ -77,6 +77,7 @@ mod remote;
 mod resources;
 mod runtimes;
 mod saved_files;
+mod secrets;
 mod service;
 mod sessions;
 mod slow;

@@ -74,9 +74,12 @@ impl From<Error> for Status {
             | Error::Malformed(_)
             | Error::TooLarge(_)
             | Error::Globs(_)
-            | Error::Files(Files::TooManyFiles { .. } | Files::TooManySecrets { .. }) => {
-                Reason::InvalidRequest
-            }
+            | Error::Files(
+                Files::TooManyFiles { .. }
+                | Files::TooManySecrets { .. }
+                | Files::TooManyCredentials { .. }
+                | Files::TooLargeToSearch { .. },
+            ) => Reason::InvalidRequest,
             Error::NoSuchApply(_) => Reason::ChangesUnavailable,
             Error::NewerFormat(_) => Reason::NewerFormat,
             Error::Unreachable(_) => Reason::Unreachable,

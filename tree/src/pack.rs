@@ -35,6 +35,10 @@ pub struct Options {
     pub base: Option<Name>,
     /// Patterns as in `.gitignore`, for what to leave out.
     pub hide: Vec<String>,
+    /// The same, for those of a user's credentials that are to be sent.
+    pub show: Vec<String>,
+    /// The text of the user's global ignore file.
+    pub excludes: Vec<u8>,
 }
 
 /// How far a pack has come, in bytes of files.
@@ -56,6 +60,8 @@ pub struct Packed {
     pub skipped: Vec<PathBuf>,
     /// Some of what is generated, hidden or ignored, and so not in the tree.
     pub left_out: Vec<PathBuf>,
+    /// The credentials that were left out although they are not ignored.
+    pub withheld: Vec<PathBuf>,
 }
 
 /// Stores a folder, but for `.git` and what is generated or hidden. What is ignored is stored only of an agent's
@@ -77,6 +83,8 @@ pub async fn pack(
     let selection = Selection {
         origin: options.origin,
         hide: Globs::new(&options.hide)?,
+        show: Globs::new(&options.show)?,
+        excludes: options.excludes.clone(),
         always: earlier.iter().chain(&base).map(|entry| entry.path.clone()).collect(),
         allows: format::is_allowed,
         max_items: MAX_ENTRIES,
@@ -119,7 +127,8 @@ pub async fn pack(
     }
     batch.offer(store).await?;
     let tree = Root::Tree { pages: names }.write(store).await?;
-    Ok(Packed { tree, progress, skipped, left_out: work.listing.left_out.clone() })
+    let Listing { left_out, withheld, .. } = &work.listing;
+    Ok(Packed { tree, progress, skipped, left_out: left_out.clone(), withheld: withheld.clone() })
 }
 
 /// What the readers share.
@@ -288,7 +297,9 @@ mod tests {
         }
         let selection = Selection {
             origin: Origin::Agent,
-            hide: Globs::new(&[])?,
+            hide: Globs::default(),
+            show: Globs::default(),
+            excludes: Vec::new(),
             always: HashSet::new(),
             allows: format::is_allowed,
             max_items,

@@ -80,7 +80,13 @@ async fn pack_as_agent(
     hide: &[String],
     store: &impl Store,
 ) -> Result<Name, Error> {
-    let options = Options { origin: Origin::Agent, earlier, base: None, hide: hide.to_vec() };
+    let options = Options {
+        origin: Origin::Agent,
+        earlier,
+        base: None,
+        hide: hide.to_vec(),
+        ..Options::default()
+    };
     Ok(pack(folder, &options, store, &mut |_| {}).await?.tree)
 }
 

@@ -28,7 +28,7 @@ pub struct Guards {
 pub enum StandIn {
     Text(String),
     /// Another file of the host, by its canonical path.
-    File(PathBuf),
+    File(PathBuf, Access),
 }
 
 /// [`Guards`] and the daemon's own files, as they lie on the host now.
@@ -48,7 +48,7 @@ impl Guard {
         let replaced = guards.replaced.iter().map(|(path, stand_in)| {
             let what = match stand_in.clone() {
                 StandIn::Text(content) => What::Mask { content },
-                StandIn::File(source) => What::Bind { source, access: Access::ReadOnly },
+                StandIn::File(source, access) => What::Bind { source, access },
             };
             (path.clone(), what)
         });

@@ -8,6 +8,7 @@
 mod config;
 mod exposure;
 mod leftovers;
+mod logins;
 mod nested;
 mod provenance;
 mod repository;
@@ -28,6 +29,7 @@ use std::time::SystemTime;
 use rustix::fs::{Mode, OFlags};
 
 pub use self::exposure::Exposure;
+pub use self::logins::LogCopy;
 pub use self::provenance::Provenance;
 pub use self::sentry::{Report, Sentry};
 pub use self::strays::strays;

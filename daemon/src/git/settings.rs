@@ -70,11 +70,11 @@ fn without_credentials(setting: &Setting) -> Option<Setting> {
 }
 
 /// Takes the user and password out of each URL. A token can stand in for either, but not for ssh.
-fn without_logins(text: &str) -> String {
+pub fn without_logins(text: &str) -> String {
     let mut parts = text.split("://");
     let mut kept = parts.next().unwrap_or_default().to_owned();
     for part in parts {
-        let authority = part.split(['/', ' ']).next().unwrap_or_default();
+        let authority = part.split(['/', ' ', '\t', '\n']).next().unwrap_or_default();
         let login = authority.rfind('@').map_or("", |at| &part[..=at]);
         let is_harmless = kept.ends_with("ssh") && !login.contains(':');
         kept += "://";

@@ -16,6 +16,8 @@ pub struct View {
     pub mounts: Vec<Mount>,
     /// Files and folders of the host, each with the text to show in its place.
     pub replaced: BTreeMap<PathBuf, String>,
+    /// The same for the logs that git may add to.
+    pub logs: BTreeMap<PathBuf, String>,
     /// Files to create inside.
     pub files: Vec<(PathBuf, String)>,
     pub variables: Vec<(String, String)>,

@@ -243,6 +243,7 @@ impl Runner {
             earlier: Some(name(&earlier)?),
             base: Some(name(&base)?),
             hide: self.sessions.get(&local).await?.record.options.hide,
+            ..cavvy_tree::Options::default()
         };
         let packed =
             cavvy_tree::pack(&self.upload(&local)?, &options, &*self.chunks, &mut |_| {}).await?;

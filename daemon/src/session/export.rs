@@ -93,7 +93,7 @@ impl Sessions {
     ) -> Result<(), Refusal> {
         let (journal, record) = (&self.services().journal, handle.settings());
         let manifest = Manifest {
-            options: record.options,
+            options: without_values(record.options),
             first_path: record.first_path,
             title: record.title,
             conversation: checkpoint.conversation.clone(),
@@ -133,6 +133,15 @@ impl Sessions {
         out.put(Part::Digest(out.digest.finalize().as_bytes().to_vec())).await?;
         out.flush().await
     }
+}
+
+/// An export is made to be passed on, so it only names the variables.
+fn without_values(mut options: Options) -> Options {
+    options.env.iter_mut().for_each(|entry| entry.truncate(entry.find('=').unwrap_or(entry.len())));
+    for agent in &mut options.agents {
+        agent.options = without_values(std::mem::take(&mut agent.options));
+    }
+    options
 }
 
 struct Writer {

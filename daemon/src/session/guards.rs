@@ -12,10 +12,11 @@ use cavvy_sandbox::{Access, Spec, StandIn};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::Services;
+use super::credentials::Credentials;
 use super::events::notice;
 use super::plan::Launch;
 use crate::blocking::blocking;
-use crate::git::{self, Identity, Site, View};
+use crate::git::{self, Identity, LogCopy, Site, View};
 use crate::options::{GitAccess, Options, Permissions};
 use crate::refusal::Refusal;
 
@@ -79,6 +80,7 @@ pub struct Guards {
     pub workdir: PathBuf,
     pub hidden: Findings,
     pub git: View,
+    credentials: Credentials,
     /// Whether nothing keeps the sandbox from what git obeys.
     pub exposed: bool,
     /// The paths of the host to conceal.
@@ -87,16 +89,25 @@ pub struct Guards {
     anchors: Vec<Option<Identity>>,
 }
 
+/// The files that a sandbox has in place of git's.
+pub struct StandIns {
+    _indexes: Vec<TempPath>,
+    pub logs: Vec<LogCopy>,
+}
+
 impl Guards {
     pub async fn survey(services: &Arc<Services>, launch: &Launch) -> Result<Arc<Self>, Refusal> {
-        let (services, spec, precautions) =
-            (services.clone(), launch.spec.clone(), launch.precautions.clone());
-        blocking(move || Self::look(&services, &spec, &precautions).map(Arc::new)).await
+        let (services, launch) = (services.clone(), launch.clone());
+        blocking(move || Self::look(&services, &launch).map(Arc::new)).await
     }
 
-    fn look(services: &Services, spec: &Spec, precautions: &Precautions) -> Result<Self, Refusal> {
+    fn look(services: &Services, launch: &Launch) -> Result<Self, Refusal> {
+        let Launch { spec, precautions, .. } = launch;
         let workdir = spec.workdir.source.clone();
         let hidden = services.files.find_secrets(&workdir, precautions.globs()?)?;
+        let credentials = launch.credentials.run(services, &workdir)?.without(&hidden.secrets);
+        // git would fail on these, or commit their placeholders.
+        let paths = hidden.paths.iter().cloned().chain(credentials.in_workdir()).collect();
         let is_private = |path: &Path| {
             services
                 .config()
@@ -108,7 +119,7 @@ impl Guards {
         let git = View::of(&Site {
             spec,
             commits: precautions.commits,
-            hidden: &hidden,
+            hidden: &Findings { paths, ..hidden.clone() },
             homes: &services.homes,
             provenance: &services.provenance,
             may_show: &|path| {
@@ -137,22 +148,27 @@ impl Guards {
         let concealed = hidden.paths.iter().chain(&hidden.closed).map(|path| workdir.join(path));
         let concealed: Vec<_> = concealed.filter(|path| !is_vital(path)).collect();
         let shown = git.mounts.iter().map(|mount| &mount.source);
-        let covered = git.replaced.keys().chain(git.indexes.iter().map(|index| &index.file));
-        let targets: Vec<_> =
-            concealed.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let covered = git
+            .replaced
+            .keys()
+            .chain(git.logs.keys())
+            .chain(git.indexes.iter().map(|index| &index.file));
+        let targets = concealed.iter().map(PathBuf::as_path).chain(credentials.paths());
+        let targets: Vec<_> = targets.filter_map(|path| path.canonicalize().ok()).collect();
         let anchors = shown.chain(covered).chain(&git.shield.frozen).chain(&targets);
         let anchors = anchors.map(|path| git::identity(path)).collect();
         let exposed = super::landlock::exposes_git(&services.config().host);
-        Ok(Self { workdir, hidden, git, exposed, concealed, anchors })
+        Ok(Self { workdir, hidden, git, credentials, exposed, concealed, anchors })
     }
 
-    /// Adds these to a spec. The files that it returns must exist until the sandbox is built.
+    /// Adds these to a spec.
     pub async fn apply(
         self: &Arc<Self>,
         services: &Services,
         spec: &mut Spec,
-    ) -> Result<Vec<TempPath>, Refusal> {
-        let Self { git, concealed, .. } = &**self;
+    ) -> Result<StandIns, Refusal> {
+        let Self { git, concealed, credentials, .. } = &**self;
+        credentials.apply(services.config().host.isolation, spec)?;
         spec.mounts.extend(git.mounts.iter().cloned());
         spec.files.extend(git.files.iter().cloned());
         let is_writable =
@@ -162,7 +178,7 @@ impl Guards {
         let texts =
             git.replaced.iter().map(|(path, text)| (path.clone(), StandIn::Text(text.clone())));
         spec.guards.replaced.extend(texts);
-        let mut files = Vec::new();
+        let mut indexes = Vec::new();
         for index in git.indexes.iter().cloned() {
             let (guards, scratch, path) =
                 (self.clone(), services.state.scratch(), index.file.clone());
@@ -177,11 +193,28 @@ impl Guards {
             if let Some(file) = written
                 .map_err(|error| Refusal::storage(format!("cannot copy {path:?}: {error}")))?
             {
-                spec.guards.replaced.push((path, StandIn::File(file.to_path_buf())));
-                files.push(file);
+                spec.guards
+                    .replaced
+                    .push((path, StandIn::File(file.to_path_buf(), Access::ReadOnly)));
+                indexes.push(file);
             }
         }
-        Ok(files)
+        let (guards, scratch) = (self.clone(), services.state.scratch());
+        let copy = move || {
+            let logs = guards.git.logs.iter();
+            logs.map(|(path, text)| LogCopy::new(path, text, &scratch))
+                .collect::<Result<Vec<_>, _>>()
+        };
+        let logs = blocking(copy)
+            .await
+            .map_err(|error| Refusal::storage(format!("cannot copy git's logs: {error}")))?;
+        for (path, copy) in git.logs.keys().zip(&logs) {
+            spec.guards.frozen.push(path.clone());
+            spec.guards
+                .replaced
+                .push((path.clone(), StandIn::File(copy.path().into(), Access::Writable)));
+        }
+        Ok(StandIns { _indexes: indexes, logs })
     }
 
     pub fn notices(&self) -> impl Iterator<Item = Kind> {
@@ -191,6 +224,12 @@ impl Guards {
                 format!("folders that cannot be searched, such as {folder:?}, are hidden whole"),
             )
         });
-        self.git.notices.iter().map(|(code, message)| notice(code, message)).chain(closed)
+        let secrets = self.credentials.notice().map(|message| notice("secrets_hidden", message));
+        self.git
+            .notices
+            .iter()
+            .map(|(code, message)| notice(code, message))
+            .chain(closed)
+            .chain(secrets)
     }
 }

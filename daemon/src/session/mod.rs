@@ -9,6 +9,7 @@ mod ceiling;
 mod changes;
 mod checkpoint;
 mod config_check;
+mod credentials;
 mod cursor;
 mod deny_rules;
 mod desk;

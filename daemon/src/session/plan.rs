@@ -8,6 +8,7 @@ use std::sync::Arc;
 use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Mount, Spec};
 
+use super::credentials::CredentialSearch;
 use super::events::notice;
 use super::guards::Precautions;
 use super::oversight::{self, Oversight};
@@ -54,6 +55,7 @@ pub struct Launch {
     /// Whether the workdir is seen through the session's stage.
     pub staged: bool,
     pub precautions: Precautions,
+    pub credentials: CredentialSearch,
     pub network: cavvy_egress::Rules,
     pub outfit: Outfit,
     pub agent: Option<AgentLaunch>,
@@ -145,6 +147,7 @@ impl Plan {
             spec: spec(services, &config, record, &options),
             staged: options.staged == Some(true),
             precautions: Precautions::of(&options),
+            credentials: CredentialSearch::of(record, &options),
             network: cavvy_egress::Rules::default(),
             outfit: Outfit::default(),
             agent: None,
@@ -279,9 +282,10 @@ impl Plan {
         record: &Record,
         harness: &Harness,
     ) -> Result<String, Refusal> {
-        let mut instructions = Instructions::hiding(
-            self.launch.precautions.secrets(services, record.workdir.as_ref())?,
-        );
+        let secrets = self.launch.precautions.secrets(services, record.workdir.as_ref())?;
+        let credentials =
+            self.launch.credentials.run(services, record.workdir.as_ref())?.without(&secrets);
+        let mut instructions = Instructions::hiding(secrets.and(credentials.in_workdir()));
         instructions.add_repository(
             record.workdir.as_ref(),
             harness.instruction_files,
@@ -297,6 +301,9 @@ impl Plan {
             instructions.add(super::landlock::NOTE);
         }
         instructions.add(self.launch.network.describe());
+        if let Some(note) = credentials.note() {
+            instructions.add(note);
+        }
         if self.options.goal == Some(true) {
             instructions.add(Goal::INSTRUCTIONS);
         }

@@ -19,6 +19,7 @@ use super::turn::Ending;
 use super::writes::WriteGate;
 use crate::blocking::blocking;
 use crate::gateway::Gateway;
+use crate::git::LogCopy;
 use crate::harness::{Agent, Recipe};
 use crate::refusal::{Reason, Refusal};
 use crate::toolchains::Lease;
@@ -56,6 +57,7 @@ pub struct Runtime {
     /// What the first turn should tell the user about this start.
     pub notices: Vec<Kind>,
     pub guards: Arc<Guards>,
+    git_logs: Vec<LogCopy>,
     launch: Launch,
     anchors: Anchors,
     /// It is dropped after the sandbox.
@@ -101,7 +103,7 @@ impl Runtime {
             notices.extend(mask_notice(harness.name, &recipe, &spec.workdir.source));
         }
 
-        let _stand_ins = guards.apply(services, &mut spec).await?;
+        let stand_ins = guards.apply(services, &mut spec).await?;
         notices.extend(guards.notices());
         landlock::adapt(&services.config().host, &mut spec, &own);
 
@@ -155,6 +157,7 @@ impl Runtime {
             ran_tools: false,
             notices,
             guards,
+            git_logs: stand_ins.logs,
             launch,
             anchors,
             _caches,
@@ -183,8 +186,28 @@ impl Runtime {
         if let Some((agent, _gateway)) = self.agent {
             agent.wind_down().await;
         }
-        self.sandbox.stop().await
+        let stopped = self.sandbox.stop().await;
+        write_back(self.git_logs).await;
+        stopped
     }
+
+    /// Gives git's real logs what a turn has added to their stand-ins.
+    pub async fn write_back_git_logs(&mut self) {
+        self.git_logs = write_back(std::mem::take(&mut self.git_logs)).await;
+    }
+}
+
+async fn write_back(mut logs: Vec<LogCopy>) -> Vec<LogCopy> {
+    if logs.is_empty() {
+        return logs;
+    }
+    blocking(move || {
+        for error in logs.iter_mut().filter_map(|log| log.write_back().err()) {
+            tracing::warn!("cannot add a turn's entries to git's reflog: {error}");
+        }
+        logs
+    })
+    .await
 }
 
 /// A launch's spec, with the session's stage made ready for a new mount if it has one.

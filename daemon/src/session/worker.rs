@@ -388,6 +388,7 @@ impl Worker {
         } else {
             runtime.egress.shut().await;
         }
+        runtime.write_back_git_logs().await;
         true
     }
 

@@ -178,7 +178,7 @@ impl<'a> Fitting<'a> {
             // A script that is shown by itself is covered like any other.
             let alone = self.survey.shown.contains(path);
             if shown && !left && (alone || !holds_a_mount(path)) {
-                covers.push((path.clone(), (*content).into()));
+                covers.push((path.clone(), content.clone()));
             }
         }
         let has_room = |link: &Path| {

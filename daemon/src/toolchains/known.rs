@@ -100,7 +100,8 @@ pub(super) const SHELVES: [&str; 7] =
     ["versions", "installs", "candidates", "envs", "toolchains", "image", "Cellar"];
 
 /// An installation's folders that are searched for `PRIVATE` names too.
-pub(super) const SETTINGS: [&str; 5] = ["etc", "conf", "pkgs", "tools", "libexec"];
+pub(super) const SETTINGS: [&str; 9] =
+    ["etc", "conf", "pkgs", "tools", "libexec", "bin", "conda", "activate.d", "conda-meta"];
 
 /// Names in an installation that may hold credentials or a service's data, each with what a
 /// program can read in its place.

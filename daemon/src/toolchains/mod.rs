@@ -26,6 +26,7 @@ use cavvy_sandbox::{Access, HOME, Mount, OWN, Spec};
 pub use self::bounds::Bounds;
 pub use self::caches::{Caches, Lease, Leases};
 use self::fit::Fitting;
+pub use self::mounts::mounted_path;
 use self::survey::{Question, Survey};
 use self::view::Stamps;
 use self::written::Written;

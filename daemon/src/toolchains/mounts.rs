@@ -73,6 +73,11 @@ pub(super) fn check(
     Ok(asked)
 }
 
+/// The canonical path that a mount's text names. It may block.
+pub fn mounted_path(text: &str) -> Option<PathBuf> {
+    parse(text).0.canonicalize().ok()
+}
+
 fn parse(text: &str) -> (PathBuf, Access) {
     let (path, access) = match text.strip_suffix(":rw") {
         Some(path) => (path, Access::Writable),

@@ -156,6 +156,20 @@ impl GitIndex {
         self.0.entries.binary_search_by(|(range, _)| self.0.path(range).cmp(path)).is_ok()
     }
 
+    /// The blob of a file, or of the first file beneath a folder.
+    pub(crate) fn blob(&self, path: &[u8]) -> Option<Oid> {
+        let Index { entries, bytes, hash_bytes, .. } = &self.0;
+        let first = |start: &[u8]| {
+            let (range, at) =
+                entries.get(entries.partition_point(|it| self.0.path(&it.0) < start))?;
+            Some((self.0.path(range), *at as usize + STATUS_BYTES))
+        };
+        let folder = [path, b"/"].concat();
+        let (_, at) = (first(path).filter(|it| it.0 == path))
+            .or_else(|| first(&folder).filter(|it| it.0.starts_with(&folder)))?;
+        Some(padded(&bytes[at..at + hash_bytes]))
+    }
+
     pub fn submodules(&self) -> impl Iterator<Item = &Path> {
         let is_gitlink = |at: u32| self.0.bytes[at as usize + MODE_AT..].starts_with(&GITLINK);
         self.paths()

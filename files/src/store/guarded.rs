@@ -1,6 +1,7 @@
-//! Folders that look generated only because of what a turn did. Their files are still kept.
+//! Two lists of paths for each workdir, in which each path is followed by a zero byte.
 //!
-//! `guarded/HASH` lists those of one workdir, each followed by a zero byte.
+//! `guarded/HASH` has the folders that look generated only because of what a turn did, and whose files are still kept.
+//! `guarded/HASH.covered` has the credentials that were hidden from a sandbox.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -10,15 +11,23 @@ use std::path::{Path, PathBuf};
 use super::Store;
 
 pub const FOLDER: &str = "guarded";
+const COVERED: &str = "covered";
 /// Past this, the list gets the empty path, which stands for every folder.
 const MAX_BYTES: usize = 64 << 10;
 
 impl Store {
     pub fn guarded(&self, workdir: &Path) -> io::Result<BTreeSet<Vec<u8>>> {
-        let bytes = super::turns::unless_missing(fs::read(self.guarded_path(workdir)))?;
-        let bytes = bytes.unwrap_or_default();
-        let paths = bytes.split_inclusive(|&byte| byte == 0);
-        Ok(paths.filter_map(|path| Some(path.strip_suffix(&[0])?.to_vec())).collect())
+        read(&self.guarded_path(workdir))
+    }
+
+    pub fn covered(&self, workdir: &Path) -> io::Result<BTreeSet<Vec<u8>>> {
+        read(&self.guarded_path(workdir).with_extension(COVERED))
+    }
+
+    pub fn set_covered(&self, workdir: &Path, paths: &BTreeSet<Vec<u8>>) -> io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(self.dir.join(FOLDER))?;
+        file.write_all(&paths.iter().flat_map(|it| [it, &[0][..]].concat()).collect::<Vec<_>>())?;
+        Ok(file.persist(self.guarded_path(workdir).with_extension(COVERED)).map(drop)?)
     }
 
     pub fn guard(&self, workdir: &Path, mut folders: BTreeSet<&[u8]>) -> io::Result<()> {
@@ -43,4 +52,10 @@ impl Store {
         let hash = blake3::hash(workdir.as_os_str().as_encoded_bytes());
         self.dir.join(FOLDER).join(&hash.to_hex()[..32])
     }
+}
+
+fn read(list: &Path) -> io::Result<BTreeSet<Vec<u8>>> {
+    let bytes = super::turns::unless_missing(fs::read(list))?.unwrap_or_default();
+    let paths = bytes.split_inclusive(|&byte| byte == 0);
+    Ok(paths.filter_map(|path| Some(path.strip_suffix(&[0])?.to_vec())).collect())
 }

@@ -103,6 +103,8 @@ fn uploaded(fixture: &Fixture) -> Vec<String> {
     let selection = Selection {
         origin: Origin::User,
         hide: Globs::new(&["*.key".into()]).unwrap(),
+        show: Globs::default(),
+        excludes: Vec::new(),
         always: Default::default(),
         allows: |_| true,
         max_items: 100,

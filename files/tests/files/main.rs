@@ -1,6 +1,7 @@
 //! Turns and watches on the real kernel, checked against an independent scan and the real git.
 
 mod agent;
+mod credentials;
 mod diffs;
 mod exact;
 mod fallback;

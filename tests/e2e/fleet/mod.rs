@@ -13,7 +13,7 @@ use cavvy_tests::fixture::{Fleet, Runtime};
 use serde_json::Value;
 
 /// A hub with one runner, `a`, that has only the built-in harness.
-fn small(hub: &str, host: &str) -> Fleet {
+pub fn small(hub: &str, host: &str) -> Fleet {
     let mut fleet = Fleet::start(hub);
     fleet.add("a", Runtime::Builtin, host);
     fleet

@@ -25,6 +25,7 @@ KEPT = ".kept"
 def upload(settings: SessionOptions, session: str, where: Where) -> None:
     """Uploads the workdir of `settings`, and names the tree in them. `session` is one to fork."""
     flags = [f"--hide={pattern}" for pattern in settings.hide]
+    flags += [f"--show={pattern}" for pattern in settings.show]
     if session and "hide" not in settings.reset:
         flags.append(f"--session={session}")
     uploaded = _run(["upload", *flags, "--", settings.workdir], where)

@@ -26,15 +26,17 @@ pub(super) async fn command(upload: Upload, context: Context<'_>) -> Result<(), 
     let client = context.client().await?;
     let mut hide = stored_hide(&client, upload.session.as_deref()).await?;
     hide.extend(upload.hide);
-    let uploaded = send(&client, &upload.folder, &hide, context.terminal).await?;
+    let uploaded = send(&client, &upload.folder, [&hide, &upload.show], context.terminal).await?;
     let skipped: Vec<_> = uploaded.skipped.iter().map(|path| path.to_string_lossy()).collect();
+    let withheld: Vec<_> = uploaded.withheld.iter().map(|path| path.to_string_lossy()).collect();
     let object = Object::of_type("uploaded")
         .with("tree", &uploaded.tree)
         .with("workdir", &uploaded.workdir)
         .with("files", uploaded.progress.files)
         .with("bytes", uploaded.progress.total)
         .with("sent", uploaded.progress.sent)
-        .with("skipped", skipped);
+        .with("skipped", skipped)
+        .with("withheld", withheld);
     view::outcome(object, &uploaded.tree, &mut context.terminal.screen);
     Ok(())
 }
@@ -49,7 +51,8 @@ pub(super) async fn fill(
     let session = session.filter(|_| settings.reset.iter().all(|name| name != "hide"));
     let mut hide = stored_hide(client, session).await?;
     hide.extend_from_slice(&settings.hide);
-    let uploaded = send(client, settings.workdir.as_ref(), &hide, terminal).await?;
+    let uploaded =
+        send(client, settings.workdir.as_ref(), [&hide, &settings.show], terminal).await?;
     (settings.upload, settings.workdir) = (uploaded.tree, uploaded.workdir);
     Ok(())
 }
@@ -63,11 +66,11 @@ async fn stored_hide(client: &Client, session: Option<&str>) -> Result<Vec<Strin
 async fn send(
     client: &Client,
     folder: &Path,
-    hide: &[String],
+    [hide, show]: [&[String]; 2],
     terminal: &mut Terminal,
 ) -> Result<Uploaded, Failure> {
     let (report, progress) = watch::channel(UploadProgress::default());
-    let mut upload = pin!(client.upload(folder, hide, |now| _ = report.send(now)));
+    let mut upload = pin!(client.upload(folder, hide, show, |now| _ = report.send(now)));
     let uploaded = loop {
         tokio::select! {
             uploaded = &mut upload => break uploaded,
@@ -87,7 +90,15 @@ async fn send(
     Ok(uploaded)
 }
 
-fn summarise(Uploaded { progress, skipped, .. }: &Uploaded, screen: &mut Screen) {
+fn summarise(Uploaded { progress, skipped, withheld, .. }: &Uploaded, screen: &mut Screen) {
+    if !withheld.is_empty() {
+        let named = &withheld[..withheld.len().min(SKIPPED_LIMIT)];
+        let more = if named.len() < withheld.len() { " and more" } else { "" };
+        view::warn(
+            &format!("secrets were not sent: {named:?}{more}; `--show GLOB` sends one"),
+            screen,
+        );
+    }
     for path in skipped.iter().take(SKIPPED_LIMIT) {
         let why = "it is unreadable, no plain file or at too long a path";
         view::warn(&format!("{path:?} was left out, because {why}"), screen);

@@ -18,7 +18,7 @@ use super::config::{Config, File};
 use super::repository::{self, Repository};
 use super::shield::{Absent, DATA, OBEYED};
 use super::view::{Index, View};
-use super::{MAX_NAMES, Provenance, children, exists, has_name, nested, settings};
+use super::{MAX_NAMES, Provenance, children, exists, has_name, logins, nested, settings};
 use crate::refusal::{Reason, Refusal};
 
 /// Further repositories in a workdir are not protected, and a change to one is flagged.
@@ -323,6 +323,7 @@ impl<'a> Survey<'a> {
         }
         config.files.iter().filter(|file| !file.is_users).for_each(|file| self.screen(file));
         self.screen(&File::read(repository.common.join("config.worktree"), false));
+        self.mask_logs(&repository.common);
         for folder in nested::inner_folders(&repository.common) {
             if self.is_spent() {
                 break;
@@ -337,6 +338,7 @@ impl<'a> Survey<'a> {
         for name in ["config", "config.worktree"] {
             self.screen(&File::read(folder.join(name), false));
         }
+        self.mask_logs(folder);
         let is_present = |top: &PathBuf| {
             !top.join(".git")
                 .symlink_metadata()
@@ -344,6 +346,25 @@ impl<'a> Survey<'a> {
         };
         let top = repository::checkout_of(folder);
         self.inner.extend(top.filter(|top| top.starts_with(self.workdir) && is_present(top)));
+    }
+
+    fn mask_logs(&mut self, folder: &Path) {
+        if self.inside(folder).is_none() && !self.is_mounted(folder) {
+            return;
+        }
+        let is_open =
+            |(open, _): &(Repository, Index)| open.common == folder || open.folder == folder;
+        let is_open = self.view.open.as_ref().is_some_and(is_open);
+        for (file, text) in logins::masked_files(folder) {
+            let is_added_to = file.starts_with(folder.join("logs")) || file.ends_with("FETCH_HEAD");
+            self.bytes += text.len();
+            if self.is_spent() {
+                return;
+            }
+            let view = &mut self.view;
+            if is_open && is_added_to { &mut view.logs } else { &mut view.replaced }
+                .insert(file, text);
+        }
     }
 
     /// Keeps a configuration file's credentials out of sight. An include can name any file at all.

@@ -116,7 +116,7 @@ fn silence_is_a_hang_only_once_it_has_lasted() {
 #[test]
 fn the_repeat_guard_forgets_at_10_000_calls() {
     for (count, is_forgotten) in [(9_999, false), (10_000, true)] {
-        let guards = GuardRules { repeats: Some(4), failures: None };
+        let guards = GuardRules { repeats: Some(4), ..GuardRules::default() };
         let mut case = Case::new(Rules { guards, ..Rules::default() });
         let call = |number: usize| Proposal { input: number.into(), ..Proposal::default() };
         case.turn.propose(&Vec::from_iter((0..count).map(call)), Purpose::Conversation, 0);

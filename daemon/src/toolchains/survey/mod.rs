@@ -13,6 +13,8 @@ use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use cavvy_files::{Cover, Form};
+
 use super::bounds::Bounds;
 use super::known::{self, Below, Cache};
 use super::scripts;
@@ -23,6 +25,8 @@ const MAX_PATH_ENTRIES: usize = 256;
 const MAX_SHOWN: usize = 512;
 const MAX_SCRIPT_HEAD: u64 = 8192;
 const MAX_SETTINGS: u64 = 64 << 10;
+/// Past the size of any file that is judged by its contents.
+const MAX_SCREENED: u64 = 2 << 20;
 /// How many programs may start one another in a row.
 const MAX_CHAIN: usize = 8;
 
@@ -41,7 +45,7 @@ pub(super) struct Question {
 pub(super) struct Survey {
     pub shown: BTreeSet<PathBuf>,
     pub links: BTreeMap<PathBuf, PathBuf>,
-    pub covers: BTreeMap<PathBuf, &'static str>,
+    pub covers: BTreeMap<PathBuf, String>,
     /// By their path inside.
     pub files: Vec<(PathBuf, String)>,
     pub env: BTreeMap<&'static str, String>,
@@ -224,7 +228,9 @@ impl Surveyor<'_> {
             let path = folder.join(name);
             let among = |names: &[&str]| kind.is_dir() && names.iter().any(|known| name == *known);
             if let Some((_, content)) = known::PRIVATE.iter().find(|(known, _)| name == *known) {
-                self.found.covers.extend((!kind.is_symlink()).then_some((path, *content)));
+                self.found.covers.extend((!kind.is_symlink()).then(|| (path, (*content).into())));
+            } else if kind.is_file() {
+                self.screen_file(folder, name);
             } else if among(&known::SETTINGS) {
                 self.screen(&path);
             } else if among(&known::SHELVES) {
@@ -233,10 +239,26 @@ impl Surveyor<'_> {
         }
     }
 
+    /// Covers a file that would be hidden in a workdir too, such as an `activate` that sets a key.
+    fn screen_file(&mut self, folder: &Path, name: &OsStr) {
+        let form = Form::of(folder, name.as_encoded_bytes()).filter(|form| form.is_named());
+        let path = folder.join(name);
+        let Some((form, text)) =
+            form.and_then(|it| Some((it, self.view.text(&path, MAX_SCREENED)?)))
+        else {
+            return;
+        };
+        match form.cover(text.len() as u64, || Some(text.into())) {
+            Some(Cover::Masked(text)) => _ = self.found.covers.entry(path).or_insert(text),
+            Some(Cover::Unreadable) => _ = self.found.covers.insert(path, String::new()),
+            None => {}
+        }
+    }
+
     /// Deals with the installations in a folder, which may be sorted into `levels` more.
     fn shelf(&mut self, shelf: &Path, levels: u8) {
         if self.view.is_crowded(shelf) {
-            self.found.covers.insert(shelf.into(), "");
+            self.found.covers.insert(shelf.into(), String::new());
             self.found.left_out.insert(shelf.into(), Why::Crowded);
         }
         for (name, kind) in self.view.list(shelf).iter() {
@@ -354,7 +376,7 @@ impl Surveyor<'_> {
     fn script(&mut self, path: &Path) {
         let Some(head) = self.view.text(path, MAX_SCRIPT_HEAD) else { return };
         if scripts::holds_a_secret(path, &head) {
-            self.found.covers.insert(path.into(), "");
+            self.found.covers.insert(path.into(), String::new());
         } else if self.bounds.written.around(path).is_none() {
             scripts::started(&head).for_each(|program| self.program(program));
         }

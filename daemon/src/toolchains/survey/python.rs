@@ -49,7 +49,7 @@ impl Surveyor<'_> {
         for packages in libraries.iter().map(|library| library.join("site-packages")) {
             let exists = packages.symlink_metadata().is_ok_and(|found| found.is_dir());
             if exists && !self.is_shown(&packages) {
-                self.found.covers.insert(packages, "");
+                self.found.covers.insert(packages, String::new());
             }
         }
         if !self.bounds.is_shared(root) {

@@ -18,8 +18,9 @@ type Measure = fn(usize, usize) -> Vec<Row>;
 pub(super) fn benchmarks(filter: &str) -> Vec<Benchmark> {
     let (label, files) = size(filter);
     // The slowest come last, so that a run can be cut short.
-    let measures: [(&str, Measure); 6] = [
+    let measures: [(&str, Measure); 7] = [
         ("git", turns::first_in_git),
+        ("hiding", turns::hiding),
         ("later-turn", turns::later),
         ("event-p99", events::latency),
         ("burst", events::burst),

@@ -1,6 +1,6 @@
 //! What a tree adds to `cavvy exec`, in time and in memory.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::few;
@@ -9,19 +9,27 @@ use crate::bench::{Contest, Row, Target, alternate, memory, sample, time_of};
 use crate::fixture::{Turn, User, World};
 
 const BYTES_PER_FILE: f64 = 250.0;
+/// 1.5 for the index of the files, and 0.5 for the search for secrets.
+const FIRST_TURN: Target = Target::Times(2.0);
 
 pub(super) fn first_in_git(files: usize, runs: usize) -> Vec<Row> {
-    FirstTurn::rows(files, Git::Clean, few(runs, files, 11_000_000), Target::Times(1.5))
+    FirstTurn::rows(files, Git::Clean, few(runs, files, 11_000_000), FIRST_TURN)
 }
 
 pub(super) fn first_outside_git(files: usize, runs: usize) -> Vec<Row> {
-    FirstTurn::rows(files, Git::Absent, few(runs, files, 11_000_000), Target::Times(1.5))
+    FirstTurn::rows(files, Git::Absent, few(runs, files, 11_000_000), FIRST_TURN)
+}
+
+pub(super) fn hiding(files: usize, runs: usize) -> Vec<Row> {
+    let mut contest = Hiding(Tree::open(files, Git::Clean));
+    vec![alternate(&mut contest, few(runs, files, 11_000_000), Target::Times(0.5))]
 }
 
 pub(super) fn later(files: usize, runs: usize) -> Vec<Row> {
     let (tree, world) = (Tree::open(files, Git::Clean), World::started(User::current()));
     world.create_folder(SCRATCH);
     let workdirs = [world.workdir(), tree.path.clone()];
+    workdirs.iter().for_each(|workdir| drop(plant_secret(workdir)));
     let sessions = workdirs.map(|workdir| exec(&world, &workdir).1.session().to_owned());
     let mut contest = LaterTurn { world, sessions, turns: 0 };
     vec![alternate(&mut contest, runs, Target::PlusMilliseconds(10.0))]
@@ -63,6 +71,38 @@ impl Contest for FirstTurn {
         self.growth.push(resident(&world) - before);
         full.saturating_sub(empty)
     }
+}
+
+/// What the search for secrets adds to a new daemon's first turn in a tree that has one, beside
+/// `git status`. `--show '*'` leaves the search out.
+struct Hiding(Tree);
+
+impl Contest for Hiding {
+    fn baseline(&mut self) -> Duration {
+        self.0.status(&World::new(User::current()))
+    }
+
+    fn cavvy(&mut self) -> Duration {
+        let secret = plant_secret(&self.0.path);
+        let [with, without] = [&[][..], &["--show", "*"]].map(|flags| {
+            let world = World::started(User::current());
+            exec(&world, &world.create_folder("first"));
+            let turn = world.exec("true").option("-C", &self.0.path).args(flags).json();
+            let (time, output) = time_of(turn);
+            let notices = Turn::new(output).succeeded().notices("secrets_hidden").len();
+            assert_eq!(notices, usize::from(flags.is_empty()));
+            time
+        });
+        std::fs::remove_file(secret).expect("it was just written");
+        with.saturating_sub(without)
+    }
+}
+
+/// With a secret, the search has to read git's index too.
+fn plant_secret(workdir: &Path) -> PathBuf {
+    let path = workdir.join(SCRATCH).join(".env");
+    std::fs::write(&path, "API_KEY=made-up\n").expect("the folder is writable");
+    path
 }
 
 /// A turn that changes one file in the tree, beside the same in an empty folder.

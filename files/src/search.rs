@@ -1,0 +1,400 @@
+//! Finds the names in a folder that may have to be hidden. A large tree is walked once, and then followed by inotify.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::fs::FileType;
+use rustix::io::Errno;
+
+use crate::credentials::{Form, Tracked, is_in_private_folder, is_private_folder};
+use crate::entry::identity;
+use crate::hidden::Hidden;
+use crate::rules::{GIT, has_generated_name, is_marker};
+use crate::tree::{Name, as_path, join};
+use crate::watcher::{Hints, Watcher};
+use crate::{Error, Globs, Limits, Shared, beneath, lock};
+
+/// A tree with no more names is walked each time, which costs less than to watch it.
+const SMALL_TREE: usize = 1000;
+/// How many searches are kept up to date. Each takes an inotify instance.
+const MAX_KEPT: usize = 8;
+/// How many files one walk reads only because they could be keys, those nearest the top first.
+const MAX_POSSIBLE: usize = 1000;
+/// A folder with a longer path is not searched, since the names in it could not be mounted on.
+const MAX_FOLDER_BYTES: usize = 3000;
+/// Folders of published code, beside the generated ones. Their keys are test data, and the agent must be able to
+/// remove them.
+const DEPENDENCIES: [&str; 7] =
+    ["site-packages", "dist-packages", "bower_components", "Pods", ".terraform", ".rustup", ".nvm"];
+/// One of these tells a `vendor` of Composer, Go or Bundler from a project's own.
+const VENDORED: [&str; 3] = ["autoload.php", "modules.txt", "bundle"];
+/// The folders in those where users keep settings of their own.
+const SETTINGS: [&str; 6] = ["bin", "etc", "conda", "activate.d", "conda-meta", "huggingface"];
+/// What is left out if the folder is `/`.
+const SYSTEM: [&str; 6] = ["proc", "sys", "dev", "usr", "run", "tmp"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Query {
+    /// What these patterns match.
+    Matches(Globs),
+    /// What may hold credentials, unless these patterns match it.
+    Credentials(Globs),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    Match,
+    /// A folder that cannot be searched.
+    Closed,
+}
+
+/// The searches of large trees, the most recently used last.
+#[derive(Default)]
+pub struct Searches {
+    kept: Mutex<Vec<(Search, Instant)>>,
+    watchers: Arc<()>,
+}
+
+pub struct Search {
+    pub folder: PathBuf,
+    pub query: Query,
+    /// Nothing beneath a marked folder is marked.
+    pub marks: BTreeMap<Vec<u8>, Mark>,
+    pub tracked: Tracked,
+    hidden: Hidden,
+    limit: usize,
+    watcher: Option<Watcher>,
+    /// The watch of each folder that was entered, and whether it holds dependencies.
+    watched: BTreeMap<Vec<u8>, (i32, bool)>,
+}
+
+/// A folder that is still to be looked at.
+struct Visit<'a> {
+    path: Vec<u8>,
+    /// The names that have changed in it. Without these, all are looked at.
+    hints: Option<&'a Hints>,
+    in_dependencies: bool,
+}
+
+impl Query {
+    pub fn globs(&self) -> &Globs {
+        let (Query::Matches(globs) | Query::Credentials(globs)) = self;
+        globs
+    }
+}
+
+impl Searches {
+    /// Calls `read` with a search that is up to date.
+    pub fn with<T>(
+        &self,
+        shared: &Shared,
+        folder: &Path,
+        query: Query,
+        read: impl FnOnce(&mut Search) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let hidden = shared.hidden.within(folder)?;
+        let is_same = |(it, _): &mut (Search, Instant)| it.folder == folder && it.query == query;
+        let known = lock(&self.kept).extract_if(.., is_same).last();
+        let mut search = match known {
+            Some((search, _)) if search.hidden.count() == hidden.count() => search,
+            _ => Search::new(folder, query, hidden, shared.limits.max_files),
+        };
+        if !search.update()? && !search.walk(None, SMALL_TREE.min(search.limit))? {
+            let limits = Limits { max_watchers: 2 * MAX_KEPT, ..shared.limits.clone() };
+            search.watcher = Watcher::new(self.watchers.clone(), &limits, &search.hidden).ok();
+            search.run()?;
+        }
+        let result = read(&mut search);
+        if search.watcher.is_some() {
+            let mut kept = lock(&self.kept);
+            kept.push((search, Instant::now()));
+            let oldest = (kept.len() > MAX_KEPT).then(|| kept.remove(0));
+            // Closing a watcher takes some milliseconds.
+            drop(kept);
+            drop(oldest);
+        }
+        result
+    }
+
+    /// Ends the watches that have not been used for so long.
+    pub fn expire(&self, idle: Duration) {
+        let expired: Vec<_> =
+            lock(&self.kept).extract_if(.., |(_, used)| used.elapsed() >= idle).collect();
+        drop(expired);
+    }
+}
+
+impl Search {
+    pub fn new(folder: &Path, query: Query, hidden: Hidden, limit: usize) -> Search {
+        let (marks, tracked, watched) = Default::default();
+        Search {
+            folder: folder.into(),
+            query,
+            marks,
+            tracked,
+            hidden,
+            limit,
+            watcher: None,
+            watched,
+        }
+    }
+
+    /// Walks the whole tree.
+    pub fn run(&mut self) -> Result<(), Error> {
+        let (workdir, limit) = (self.folder.clone(), self.limit);
+        self.walk(None, limit)?.then_some(()).ok_or(match self.query {
+            Query::Matches(_) => Error::TooManyFiles { workdir, limit },
+            Query::Credentials(_) => Error::TooLargeToSearch { workdir, limit },
+        })
+    }
+
+    /// Looks at the names that have changed, and says whether that was enough.
+    fn update(&mut self) -> Result<bool, Error> {
+        let Some(watcher) = &mut self.watcher else { return Ok(false) };
+        watcher.drain();
+        let batch = watcher.take(false);
+        let is_current = !batch.overflow && self.walk(Some(&batch.hints), self.limit)?;
+        if !is_current {
+            self.watcher = None;
+        }
+        Ok(is_current)
+    }
+
+    /// Says whether it came to the end within `limit` names.
+    fn walk(&mut self, hints: Option<&Hints>, mut limit: usize) -> Result<bool, Error> {
+        let root = beneath::open_root(&self.folder).map_err(Error::io("open", &self.folder))?;
+        let mut waiting =
+            VecDeque::from([Visit { path: Vec::new(), hints, in_dependencies: false }]);
+        let mut possible = MAX_POSSIBLE;
+        while let Some(mut visit) = waiting.pop_front() {
+            let (folder, names) = match self.enter(root.as_fd(), &mut visit, limit) {
+                Ok(entered) => entered,
+                Err(errno) => {
+                    self.forget_beneath(&visit.path);
+                    if matches!(errno, Errno::ACCESS | Errno::NAMETOOLONG) && !visit.path.is_empty()
+                    {
+                        self.marks.insert(visit.path, Mark::Closed);
+                    } else if !beneath::is_gone(errno) {
+                        let folder = self.folder.join(as_path(&visit.path));
+                        return Err(Error::io("look for files to hide in", &folder)(errno));
+                    }
+                    continue;
+                }
+            };
+            let Some(left) = limit.checked_sub(names.len()) else { return Ok(false) };
+            limit = left;
+            let whole = self.folder.join(as_path(&visit.path));
+            let is_private = visit.path.is_empty() && is_in_private_folder(&whole);
+            for (name, mut kind) in names {
+                if kind == FileType::Unknown {
+                    kind =
+                        beneath::status(&folder, &name).map_or(kind, |it| beneath::file_type(&it));
+                }
+                let is_folder = kind == FileType::Directory;
+                let path = || join(&visit.path, &name);
+                let is_match = match &self.query {
+                    Query::Matches(globs) => matches(globs, &self.folder, as_path(&path()), kind),
+                    Query::Credentials(_) => {
+                        is_private
+                            || may_be_secret((folder.as_fd(), &whole), &name, kind, &mut possible)
+                    }
+                };
+                if !is_match && !is_folder && visit.hints.is_none() {
+                    continue;
+                }
+                let path = path();
+                let is_own = self.hidden.has_path(&path);
+                self.marks.remove(&path);
+                if is_folder && !is_match && !is_own && self.enters(&visit, &name, &path) {
+                    let hints = visit.hints.and_then(|hints| hints.children.get(&name));
+                    waiting.push_back(Visit {
+                        path,
+                        hints,
+                        in_dependencies: visit.in_dependencies,
+                    });
+                    continue;
+                }
+                self.forget_beneath(&path);
+                self.marks.extend(
+                    (is_match && !is_own && kind != FileType::Unknown)
+                        .then_some((path, Mark::Match)),
+                );
+            }
+        }
+        Ok(true)
+    }
+
+    /// Watches a folder, and then gives the names to look at.
+    fn enter(
+        &mut self,
+        root: BorrowedFd,
+        visit: &mut Visit,
+        limit: usize,
+    ) -> Result<(OwnedFd, Vec<(Name, FileType)>), Errno> {
+        let folder = open(root, &visit.path)?;
+        let known = self.watched.get(&visit.path).copied();
+        let is_same_kind = |hints: &&Hints| !hints.children.keys().any(|name| is_marker(name));
+        if let Some(((id, in_dependencies), hints)) = known.zip(visit.hints.filter(is_same_kind))
+            && let Some(watcher) = &mut self.watcher
+            && watcher.watch(root, folder.as_fd(), &visit.path, &mut Some(id)) == Ok(true)
+        {
+            visit.in_dependencies = in_dependencies;
+            let names = hints.children.keys().map(|name| (name.clone(), FileType::Unknown));
+            return Ok((folder, names.collect()));
+        }
+        visit.hints = None;
+        self.forget_beneath(&visit.path);
+        let mut id = None;
+        // A tree that cannot be watched whole is walked each time.
+        self.watcher.take_if(|it| it.watch(root, folder.as_fd(), &visit.path, &mut id).is_err());
+        let names = beneath::list(&folder, limit)?;
+        let name = crate::tree::split(&visit.path).1;
+        visit.in_dependencies |= !visit.path.is_empty()
+            && (has_generated_name(name)
+                || is_among(name, &DEPENDENCIES)
+                || (name == b"vendor" && names.iter().any(|it| is_among(&it.0, &VENDORED)))
+                || names.iter().any(|(name, _)| is_marker(name)));
+        self.watched.extend(id.map(|id| (visit.path.clone(), (id, visit.in_dependencies))));
+        Ok((folder, names))
+    }
+
+    fn enters(&self, parent: &Visit, name: &[u8], path: &[u8]) -> bool {
+        name != GIT
+            && match &self.query {
+                Query::Matches(_) => true,
+                Query::Credentials(show) => {
+                    (!parent.in_dependencies || is_among(name, &SETTINGS))
+                        && !(self.folder.parent().is_none() && is_among(path, &SYSTEM))
+                        && !show.names(as_path(path), true)
+                }
+            }
+    }
+
+    /// Drops all that is known of a folder and what it holds, but its own mark.
+    fn forget_beneath(&mut self, path: &[u8]) {
+        // `0` is the character after `/`, and a name has at most 255 bytes.
+        let range = match path {
+            [] => Vec::new()..vec![u8::MAX; 256],
+            _ => [path, b"/"].concat()..[path, b"0"].concat(),
+        };
+        self.marks.extract_if(range.clone(), |_, _| true).for_each(drop);
+        let own = self.watched.remove_entry(path);
+        for (path, (id, _)) in self.watched.extract_if(range, |_, _| true).chain(own) {
+            self.watcher.iter_mut().for_each(|watcher| watcher.forget(id, &path));
+        }
+    }
+
+    pub fn tree<'a>(&'a self, root: BorrowedFd<'a>) -> Walk<'a> {
+        Walk { folder: &self.folder, root, hidden: &self.hidden, limit: self.limit }
+    }
+
+    /// Every name in the folder of the files with these identities. It walks the whole tree.
+    pub fn other_names(&self, identities: &HashSet<u64>) -> Result<Vec<(PathBuf, u64)>, Error> {
+        let root = beneath::open_root(&self.folder).map_err(Error::io("open", &self.folder))?;
+        let mut found = Vec::new();
+        self.tree(root.as_fd()).each(Path::new(""), |path, kind, status| {
+            let identity =
+                (kind == FileType::RegularFile).then(status).flatten().map(|it| identity(&it));
+            found.extend(identity.filter(|it| identities.contains(it)).map(|it| (path.into(), it)));
+            true
+        })?;
+        Ok(found)
+    }
+}
+
+/// A walk that keeps nothing.
+pub struct Walk<'a> {
+    folder: &'a Path,
+    pub root: BorrowedFd<'a>,
+    /// As seen from the folder.
+    hidden: &'a Hidden,
+    /// The most names to look at.
+    limit: usize,
+}
+
+impl Walk<'_> {
+    /// Shows each name beneath `start` to `visit`, which says whether to enter it.
+    pub fn each(
+        &self,
+        start: &Path,
+        mut visit: impl FnMut(&Path, FileType, &dyn Fn() -> Option<rustix::fs::Statx>) -> bool,
+    ) -> Result<(), Error> {
+        let (mut waiting, mut seen) = (vec![start.as_os_str().as_encoded_bytes().to_vec()], 0);
+        while let Some(path) = waiting.pop() {
+            let listed =
+                open(self.root, &path).and_then(|it| Ok((beneath::list(&it, self.limit)?, it)));
+            let (names, folder) = match listed {
+                Ok(listed) => listed,
+                Err(Errno::ACCESS | Errno::NAMETOOLONG) => continue,
+                Err(errno) if beneath::is_gone(errno) => continue,
+                Err(errno) => {
+                    let folder = self.folder.join(as_path(&path));
+                    return Err(Error::io("look for files to hide in", &folder)(errno));
+                }
+            };
+            seen += names.len();
+            if seen > self.limit {
+                return Err(Error::TooManyFiles { workdir: self.folder.into(), limit: self.limit });
+            }
+            for (name, mut kind) in names {
+                let (path, status) = (join(&path, &name), || beneath::status(&folder, &name).ok());
+                if kind == FileType::Unknown {
+                    kind = status().map_or(kind, |status| beneath::file_type(&status));
+                }
+                let enter = !self.hidden.has_path(&path) && visit(as_path(&path), kind, &status);
+                if enter && kind == FileType::Directory && *name != *GIT {
+                    waiting.push(path);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Unlike in git, a link to a folder counts as a folder.
+pub fn matches(globs: &Globs, folder: &Path, path: &Path, kind: FileType) -> bool {
+    globs.names(path, kind == FileType::Directory)
+        || (kind == FileType::Symlink && globs.names(path, true) && folder.join(path).is_dir())
+}
+
+/// A folder that shuts its owner out counts as closed even for root, whose sandbox has no such privilege.
+fn open(root: BorrowedFd, path: &[u8]) -> Result<OwnedFd, Errno> {
+    if path.len() > MAX_FOLDER_BYTES {
+        return Err(Errno::NAMETOOLONG);
+    }
+    let folder = beneath::open_folder(root, &join(b".", path))?;
+    let is_open = beneath::status(&folder, b".")?.stx_mode & 0o500 == 0o500;
+    if is_open { Ok(folder) } else { Err(Errno::ACCESS) }
+}
+
+/// A file whose name says little is read now, so that it need not be before every turn.
+fn may_be_secret(
+    (folder, whole): (BorrowedFd, &Path),
+    name: &[u8],
+    kind: FileType,
+    possible: &mut usize,
+) -> bool {
+    if matches!(kind, FileType::Directory | FileType::Symlink) && is_private_folder(whole, name) {
+        return true;
+    }
+    let is_file = kind == FileType::RegularFile;
+    match Form::of(whole, name).filter(|_| is_file || kind == FileType::Symlink) {
+        Some(form) if form.is_named() => true,
+        Some(Form::Possible) if *possible == 0 => false,
+        Some(form) if is_file => {
+            *possible -= usize::from(form == Form::Possible);
+            beneath::open_file(folder, name).is_ok_and(|(file, status)| {
+                let size = status.stx_size;
+                form.cover(size, || beneath::read_up_to(file, size).ok()).is_some()
+            })
+        }
+        Some(_) | None => false,
+    }
+}
+
+fn is_among(name: &[u8], names: &[&str]) -> bool {
+    names.iter().any(|known| known.as_bytes() == name)
+}
