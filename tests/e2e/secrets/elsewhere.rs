@@ -134,6 +134,6 @@ fn landlock_hides_a_secret_in_a_read_only_workdir_and_refuses_a_writable_one() {
     let world = crate::landlock::world(Runtime::Builtin, User::Unprivileged, config);
     arrange(&world, "put .env TOKEN=$C; put notes.md $C");
     assert_eq!(out(world.exec(&search()).option("--permissions", "read-only")), "./notes.md\n");
-    world.exec("true").refused("sandbox_unavailable").mentions(&["\".env\"", "--show"]);
+    world.exec("true").refused("SANDBOX_UNAVAILABLE").mentions(&["\".env\"", "--show"]);
     assert_eq!(out(world.exec(&search()).option("--show", ".env")), "./.env\n./notes.md\n");
 }
