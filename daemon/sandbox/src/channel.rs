@@ -50,10 +50,18 @@ pub(crate) enum Request {
     },
     /// The reply carries a descriptor of this folder as the sandbox sees it.
     Open(PathBuf),
+    /// The reply carries a descriptor of it.
+    Namespace(Namespace),
     Pause,
     Resume,
     /// Kills every process but init. The reply comes when they are gone.
     Clear,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Namespace {
+    User,
+    Mount,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::unix::pipe;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 
@@ -21,6 +21,7 @@ use crate::Error;
 use crate::base::Base;
 use crate::cgroup::{Cgroup, Controller};
 use crate::channel::{self, Reply, Request};
+use crate::covers::{self, CoverWatch};
 use crate::gauge::Gauge;
 use crate::helper::{Helper, Init};
 use crate::inside::BROKER_THREADS;
@@ -50,6 +51,7 @@ pub struct Sandbox {
     listener: Option<TcpListener>,
     writes: Option<Writes>,
     gauge: Gauge,
+    covers: Option<CoverWatch>,
     /// Whether it has an overlay, whose folders are not free until it has been unmounted.
     overlaid: bool,
 }
@@ -87,8 +89,7 @@ impl Sandbox {
         let files = limit(cgroup.as_deref(), &limits)?;
 
         let on_host = Arc::new((confinement.quarters.bare(), confinement.loopback));
-        let control =
-            Control { socket: Arc::new(Mutex::new(Some(socket))), on_host: Some(on_host) };
+        let control = Control::new(socket, Some(on_host));
         let (writes, theirs) = Writes::pair(&confinement.workdir_views)?.unzip();
         let files: Vec<_> =
             files.iter().map(AsFd::as_fd).chain(theirs.as_ref().map(AsFd::as_fd)).collect();
@@ -111,6 +112,7 @@ impl Sandbox {
             listener,
             writes,
             gauge: Gauge { cgroup, proc: None },
+            covers: None,
             overlaid: false,
         })
     }
@@ -136,13 +138,22 @@ impl Sandbox {
         let counted = cgroup.as_ref().is_some_and(|cgroup| cgroup.has(Controller::Pids));
         let nproc = (!counted).then_some(1 + u64::from(limits.pids) + NPROC_SLACK);
 
-        let control = Control { socket: Arc::new(Mutex::new(Some(socket))), on_host: None };
+        let (control, covers) = (Control::new(socket, None), covers::removable(&plan.entries));
         let files: Vec<_> =
             files.iter().map(AsFd::as_fd).chain(theirs.as_ref().map(AsFd::as_fd)).collect();
         let built = control.ask(&Request::Build { plan, nproc }, &files).await?;
         let listener = built.map(listener).transpose()?;
         let proc = if counted { None } else { Some(Arc::new(control.open("/proc".into()).await?)) };
-        Ok(Self { init, control, listener, writes, gauge: Gauge { cgroup, proc }, overlaid })
+        let covers = CoverWatch::start(covers, control.clone());
+        Ok(Self {
+            init,
+            control,
+            listener,
+            writes,
+            gauge: Gauge { cgroup, proc },
+            covers,
+            overlaid,
+        })
     }
 
     /// The listener that [`Spec::listen`] asked for. Only this sandbox can connect to it.
@@ -169,11 +180,15 @@ impl Sandbox {
     }
 
     /// Kills every process inside and waits until they are gone.
-    pub async fn stop(self) -> Result<(), Error> {
+    pub async fn stop(mut self) -> Result<(), Error> {
+        let covered = match self.covers.take() {
+            Some(covers) => covers.stop().await,
+            None => Ok(()),
+        };
         let watchers = Watchers::below(self.init.pid);
         let killed = self.kill().await;
         let closed = timeout(STOP_LIMIT, watchers.close()).await;
-        killed?;
+        killed.and(covered)?;
         Ok(closed.map_err(stuck)?)
     }
 
@@ -210,9 +225,18 @@ pub struct Control {
     socket: Arc<Mutex<Option<AsyncFd<OwnedFd>>>>,
     /// What a sandbox without namespaces has in their place.
     on_host: Option<Arc<(Quarters, Loopback)>>,
+    paused: watch::Sender<bool>,
 }
 
 impl Control {
+    fn new(socket: AsyncFd<OwnedFd>, on_host: Option<Arc<(Quarters, Loopback)>>) -> Self {
+        Self {
+            socket: Arc::new(Mutex::new(Some(socket))),
+            on_host,
+            paused: watch::Sender::new(false),
+        }
+    }
+
     /// Starts a program, with a pipe for each standard stream.
     pub async fn spawn(&self, command: Command) -> Result<Process, Error> {
         let pipe = || io::pipe().map(|(reader, writer)| (reader.into(), writer.into()));
@@ -299,14 +323,25 @@ impl Control {
 
     /// Stops every process, and returns once none runs.
     pub async fn pause(&self) -> Result<(), Error> {
-        self.ask(&Request::Pause, &[]).await.map(drop)
+        self.ask(&Request::Pause, &[]).await.map(|_| _ = self.paused.send_replace(true))
     }
 
     pub async fn resume(&self) -> Result<(), Error> {
+        self.paused.send_replace(false);
         self.ask(&Request::Resume, &[]).await.map(drop)
     }
 
-    async fn ask(
+    pub(crate) async fn unpaused(&self) {
+        // It cannot fail, since this is a sender.
+        let _ = self.paused.subscribe().wait_for(|paused| !paused).await;
+    }
+
+    /// Ends the sandbox, without waiting for that.
+    pub(crate) async fn close(&self) {
+        self.socket.lock().await.take();
+    }
+
+    pub(crate) async fn ask(
         &self,
         request: &Request,
         fds: &[BorrowedFd<'_>],

@@ -34,14 +34,7 @@ impl Helper {
         subtree: Option<Arc<Subtree>>,
         isolation: Isolation,
     ) -> Result<Self, Error> {
-        let (ours, theirs) =
-            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
-                .map_err(io::Error::from)?;
-        rustix::io::ioctl_fionbio(&ours, true).map_err(io::Error::from)?;
-        let socket = sys::register(ours)?;
-        let mut command = std::process::Command::new("/proc/self/exe");
-        command.arg0(inside::NAME).env_clear();
-        command.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null());
+        let (socket, mut command) = command()?;
         let (pid, pidfd, last_signal) = match isolation {
             Isolation::Namespaces => {
                 let mut first =
@@ -105,6 +98,19 @@ impl Helper {
         )?;
         interpret(receive(&self.socket).await?).map(drop)
     }
+}
+
+/// The command that starts a helper, and the daemon's end of its socket.
+pub(crate) fn command() -> Result<(AsyncFd<OwnedFd>, std::process::Command), Error> {
+    let (ours, theirs) =
+        socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+            .map_err(io::Error::from)?;
+    rustix::io::ioctl_fionbio(&ours, true).map_err(io::Error::from)?;
+    let socket = sys::register(ours)?;
+    let mut command = std::process::Command::new("/proc/self/exe");
+    command.arg0(inside::NAME).env_clear();
+    command.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null());
+    Ok((socket, command))
 }
 
 fn unstarted(error: io::Error) -> Error {

@@ -8,6 +8,7 @@
 mod base;
 mod cgroup;
 mod channel;
+mod covers;
 mod diagnosis;
 mod error;
 mod factory;

@@ -180,3 +180,36 @@ fn the_model_is_told_what_is_hidden_and_no_link_makes_it_an_instruction() {
         assert_eq!([request.mentions(CANARY), request.mentions("--show")], [is_shown, !is_shown]);
     }
 }
+
+as_both_users!(a_file_that_the_user_saves_during_a_turn_is_covered_again);
+fn a_file_that_the_user_saves_during_a_turn_is_covered_again(user: User) {
+    let world = project(user);
+    arrange(
+        &world,
+        "key tls/a.pem; key tls/b.pem; put notes.md $C; put .aws/credentials $C
+        git remote add origin https://me:$C@example.com/r",
+    );
+    let script = format!(
+        r#"grep -q PORT .env && echo ready; until [ -e ../signals/saved ]; do sleep 0.05; done
+        for _ in $(seq 200); do [ -n "$({0})" ] || break; sleep 0.05; done
+        {0}; grep PORT .env; echo A=1 >> .env || echo refused"#,
+        search()
+    );
+    let signals = world.workdir().with_file_name("signals");
+    for mode in [&[][..], &["--staged"]] {
+        world.shell("rm -rf ../signals; mkdir ../signals");
+        let command = world.exec(&script).option("--hide", "notes.md").option("--mount", &signals);
+        let mut live = command.args(mode).live();
+        live.next("output");
+        arrange(
+            &world,
+            "sed -i s/none// .env notes.md; mv tls/a.pem tls/a.pem~; key tls/a.pem; rm tls/a.pem~
+            rm -r tls/b.pem .aws; key tls/b.pem; put .aws/credentials $C; git config pull.rebase true
+            touch ../signals/saved",
+        );
+        let output = live.finish().succeeded().joined("output", "data");
+        assert!(!output.contains("./") && !output.contains(CANARY), "{mode:?}: {output}");
+        assert_mentions(&output, &["PORT=3000\n", "refused\n"]);
+        assert_eq!(world.read(".env").unwrap(), format!("PORT=3000\nAPI_KEY={CANARY}\n"));
+    }
+}

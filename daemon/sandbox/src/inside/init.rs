@@ -19,7 +19,7 @@ use rustix::process::{WaitOptions, wait};
 
 use super::freezer::Freezer;
 use super::processes;
-use crate::channel::{self, Reply, Request};
+use crate::channel::{self, Namespace, Reply, Request};
 use crate::plan::Command;
 
 /// The pipes that want an exit code, by process id.
@@ -53,7 +53,14 @@ pub(super) fn reply(
     watched: &mut Watched,
     freezer: Option<&mut Freezer>,
 ) -> io::Result<()> {
-    match answer(request, fds, watched, freezer) {
+    send_answer(daemon, answer(request, fds, watched, freezer))
+}
+
+pub(super) fn send_answer(
+    daemon: BorrowedFd<'_>,
+    answer: io::Result<Option<OwnedFd>>,
+) -> io::Result<()> {
+    match answer {
         Ok(fd) => channel::send(daemon, &Reply::Done, fd.as_ref().map(AsFd::as_fd).as_slice()),
         Err(error) => {
             channel::send(daemon, &Reply::Errno(error.raw_os_error().unwrap_or(libc::EINVAL)), &[])
@@ -77,6 +84,13 @@ fn answer(
         Request::Open(path) => {
             let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
             return Ok(Some(rustix::fs::open(path, flags, Mode::empty())?));
+        }
+        Request::Namespace(kind) => {
+            let link = match kind {
+                Namespace::User => "/proc/self/ns/user",
+                Namespace::Mount => "/proc/self/ns/mnt",
+            };
+            return Ok(Some(std::fs::File::open(link)?.into()));
         }
         Request::Pause => freezer.map_or_else(processes::pause, Freezer::freeze)?,
         Request::Resume => freezer.map_or_else(processes::resume, Freezer::thaw)?,

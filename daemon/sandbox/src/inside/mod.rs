@@ -17,19 +17,24 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::mpsc;
 
 use nix::sys::signal::{SigSet, Signal};
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
-use rustix::thread::{CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
+use rustix::thread::{
+    CapabilitiesSecureBits, CapabilitySet, CapabilitySets, LinkNameSpaceType,
+    move_into_link_name_space,
+};
 
 pub(crate) use self::broker::THREADS as BROKER_THREADS;
 use self::broker::workdir::Workdir;
 use self::freezer::Freezer;
 use self::root::Root;
+pub(crate) use self::root::open_beneath;
 use crate::Isolation;
 use crate::channel::{self, Reply, Request};
 use crate::error::{Failure, Layer};
 use crate::layout::HOSTNAME;
-use crate::plan::Plan;
+use crate::plan::{Entry, Plan};
 use crate::sys::{self, Forked};
 
 /// The `argv[0]` that selects the helper.
@@ -37,6 +42,9 @@ pub(crate) const NAME: &str = "cavvy-init";
 
 /// The argument that makes it do without namespaces.
 pub(crate) const WITHOUT_NAMESPACES: &str = "landlock";
+
+/// The argument that makes it only cover files in a running sandbox.
+pub(crate) const COVER: &str = "cover";
 
 /// The usual soft limit. The daemon raises its own, and `select` breaks above this.
 const OPEN_FILES: u64 = 1024;
@@ -55,9 +63,12 @@ pub fn serve_if_helper() {
 fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
     sys::close_inherited_descriptors()?;
     sys::reset_signals();
-    if std::env::args_os().nth(1).is_some_and(|mode| mode == WITHOUT_NAMESPACES) {
+    let mode = std::env::args_os().nth(1).unwrap_or_default();
+    if mode == WITHOUT_NAMESPACES {
         introduce();
         return warden::serve(daemon);
+    } else if mode == COVER {
+        return init::send_answer(daemon, cover(daemon).map(|()| None));
     }
     // These read as `nobody` in the new namespace until it has a map.
     let ids = (rustix::process::geteuid(), rustix::process::getegid());
@@ -88,6 +99,15 @@ fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
         Err(failure) => return channel::send(daemon, &Reply::Unbuilt(failure), &[]),
     }
     init::serve(daemon, Freezer::of(cgroup))
+}
+
+/// Its one request is the covers, with the sandbox's user and mount namespaces.
+fn cover(daemon: BorrowedFd<'_>) -> io::Result<()> {
+    let (covers, namespaces): (Vec<Entry>, _) = channel::receive(daemon)?;
+    let [user, mounts] = <[OwnedFd; 2]>::try_from(namespaces).map_err(|_| Errno::BADF)?;
+    move_into_link_name_space(user.as_fd(), Some(LinkNameSpaceType::User))?;
+    move_into_link_name_space(mounts.as_fd(), Some(LinkNameSpaceType::Mount))?;
+    Root::cover_again(&covers)
 }
 
 /// The steps that need no plan, which may come minutes later.
@@ -161,7 +181,7 @@ fn empty_bounding_set() -> rustix::io::Result<()> {
         let capability = CapabilitySet::from_bits_retain(1 << bit);
         match rustix::thread::remove_capability_from_bounding_set(capability) {
             // This is one past the last capability that the kernel knows.
-            Err(rustix::io::Errno::INVAL) if bit > 0 => break,
+            Err(Errno::INVAL) if bit > 0 => break,
             other => other?,
         }
     }

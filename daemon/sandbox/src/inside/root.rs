@@ -67,6 +67,22 @@ impl Root {
         self.pivot().map_err(Layer::Root.failed("move into the new root"))
     }
 
+    /// Covers files in the root that this process is in, which is in use.
+    pub(super) fn cover_again(covers: &[Entry]) -> io::Result<()> {
+        let mut root = Self::at(fs::open("/", HANDLE, Mode::empty())?, Vec::new());
+        // The first covers are on a file system that is read-only by now. A size of 0 is no limit.
+        root.add(Path::new(COVERS), &What::Scratch { bytes: 0 })?;
+        for Entry { at, what } in covers {
+            match root.add(at, what) {
+                // It has been replaced once more.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                added => added?,
+            }
+        }
+        root.seal()?;
+        Ok(mount::unmount(COVERS, UnmountFlags::DETACH)?)
+    }
+
     fn add_all(&mut self, entries: &[Entry]) -> Result<(), Failure> {
         entries.iter().try_for_each(|Entry { at, what }| {
             let layer = match what {
@@ -82,13 +98,12 @@ impl Root {
         let top = filesystem("tmpfs", &[("mode", "755")], INERT)?;
         // Absolute paths go on resolving in the old root, underneath, until the pivot.
         attach(&top, &fs::open("/", HANDLE, Mode::empty())?)?;
-        Ok(Self {
-            own: vec![fs::fstat(&top)?.st_dev],
-            top,
-            sealed_last: Vec::new(),
-            covers: 0,
-            staged: None,
-        })
+        let own = vec![fs::fstat(&top)?.st_dev];
+        Ok(Self::at(top, own))
+    }
+
+    fn at(top: OwnedFd, own: Vec<u64>) -> Self {
+        Self { top, own, sealed_last: Vec::new(), covers: 0, staged: None }
     }
 
     fn add(&mut self, at: &Path, what: &What) -> io::Result<()> {
@@ -194,9 +209,7 @@ impl Root {
     }
 
     fn open(&self, at: &Path) -> io::Result<OwnedFd> {
-        let relative = Path::new(".").join(at.strip_prefix("/").map_err(io::Error::other)?);
-        let resolve = ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH;
-        Ok(fs::openat2(&self.top, relative, HANDLE, Mode::empty(), resolve)?)
+        open_beneath(&self.top, at)
     }
 
     fn ensure(&self, at: &Path, node: Node) -> io::Result<OwnedFd> {
@@ -231,15 +244,26 @@ impl Root {
         Ok((parent, name))
     }
 
+    fn seal(&self) -> io::Result<()> {
+        let mut mounts = self.sealed_last.iter();
+        mounts.try_for_each(|mount| sys::restrict_mount(mount.as_fd(), READ_ONLY, Reach::One))
+    }
+
     fn pivot(self) -> io::Result<()> {
-        for mount in self.sealed_last.iter().chain([&self.top]) {
-            sys::restrict_mount(mount.as_fd(), READ_ONLY, Reach::One)?;
-        }
+        self.seal()?;
+        sys::restrict_mount(self.top.as_fd(), READ_ONLY, Reach::One)?;
         rustix::process::fchdir(&self.top)?;
         rustix::process::pivot_root(".", ".")?;
         mount::unmount(".", UnmountFlags::DETACH)?;
         Ok(rustix::process::chdir("/")?)
     }
+}
+
+/// Opens an absolute path in the root `top`, through no link.
+pub(crate) fn open_beneath(top: &OwnedFd, at: &Path) -> io::Result<OwnedFd> {
+    let relative = Path::new(".").join(at.strip_prefix("/").map_err(io::Error::other)?);
+    let resolve = ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH;
+    Ok(fs::openat2(top, relative, HANDLE, Mode::empty(), resolve)?)
 }
 
 fn propagate(how: MountPropagationFlags) -> Result<(), Failure> {

@@ -1,0 +1,130 @@
+//! Mounts a cover again when the host has replaced the file under it.
+//!
+//! A mount lies on a file, not on its name, and many editors save by renaming a new file over the old one.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::fs::{self, AtFlags, StatxAttributes, StatxFlags};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+
+use crate::channel::{self, Namespace, Request};
+use crate::handle::{expected, interpret, receive};
+use crate::plan::{Entry, What};
+use crate::{Control, Error, helper, inside};
+
+/// Polling needs no inotify instance, of which a user has only 128, and works on any file system.
+const INTERVAL: Duration = Duration::from_millis(100);
+
+/// Checks a sandbox's covers whenever it is not paused.
+pub(crate) struct CoverWatch {
+    task: JoinHandle<Result<(), Error>>,
+    /// Dropping it ends the task.
+    alive: oneshot::Sender<()>,
+}
+
+impl CoverWatch {
+    pub fn start(covers: Vec<Entry>, control: Control) -> Option<Self> {
+        (!covers.is_empty()).then(|| {
+            let (alive, dropped) = oneshot::channel();
+            Self { task: tokio::spawn(watch(covers.into(), control, dropped)), alive }
+        })
+    }
+
+    /// Returns once it holds nothing of the sandbox. An error is why it has ended the sandbox.
+    pub async fn stop(self) -> Result<(), Error> {
+        drop(self.alive);
+        self.task.await.map_err(io::Error::other)?
+    }
+}
+
+/// The covers of a plan that the host can take away.
+pub(crate) fn removable(entries: &[Entry]) -> Vec<Entry> {
+    let is_cover = |entry: &Entry| matches!(entry.what, What::Conceal | What::Mask { .. });
+    let mut covers: Vec<Entry> = Vec::new();
+    // An overlay goes on showing the file that was covered.
+    let mut overlays = Vec::new();
+    for entry in entries {
+        match entry.what {
+            What::Pin | What::Freeze | What::File { .. } | What::Link { .. } => continue,
+            What::Overlay { .. } | What::Cache { .. } => overlays.push(&entry.at),
+            _ => {}
+        }
+        covers.retain(|earlier| !earlier.at.starts_with(&entry.at));
+        if is_cover(entry) && !overlays.iter().any(|above| entry.at.starts_with(above)) {
+            covers.push(entry.clone());
+        }
+    }
+    covers
+}
+
+async fn watch(
+    covers: Arc<[Entry]>,
+    control: Control,
+    mut dropped: oneshot::Receiver<()>,
+) -> Result<(), Error> {
+    loop {
+        tokio::select! {
+            _ = &mut dropped => return Ok(()),
+            () = async { control.unpaused().await; tokio::time::sleep(INTERVAL).await } => {}
+        }
+        // This fails only if the sandbox has ended.
+        let Ok(root) = control.open("/".into()).await else { return Ok(()) };
+        let covers = covers.clone();
+        let bare = tokio::task::spawn_blocking(move || {
+            covers.iter().filter(|cover| is_bare(&root, &cover.at)).cloned().collect::<Vec<_>>()
+        });
+        let bare = bare.await.map_err(io::Error::other)?;
+        if let Some(first) = bare.first().map(|cover| cover.at.clone())
+            && let Err(error) = mount(bare, &control).await
+        {
+            control.close().await;
+            let message = format!("it was ended, as {first:?} cannot be hidden again: {error}");
+            return Err(io::Error::other(message).into());
+        }
+    }
+}
+
+/// Whether something is at this path, with no mount on it.
+fn is_bare(root: &OwnedFd, at: &Path) -> bool {
+    inside::open_beneath(root, at)
+        .and_then(|file| Ok(fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?))
+        .is_ok_and(|status| !status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
+/// Init has given up the right to mount, so a new helper joins its namespaces.
+async fn mount(covers: Vec<Entry>, control: &Control) -> Result<(), Error> {
+    let user = expected(control.ask(&Request::Namespace(Namespace::User), &[]).await?)?;
+    let mounts = expected(control.ask(&Request::Namespace(Namespace::Mount), &[]).await?)?;
+    let (socket, mut command) = helper::command()?;
+    command.arg(inside::COVER);
+    let _child = tokio::process::Command::from(command).kill_on_drop(true).spawn()?;
+    channel::send(socket.get_ref(), &covers, &[user.as_fd(), mounts.as_fd()])?;
+    interpret(receive(&socket).await?).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::{Access, Stage};
+
+    #[test]
+    fn a_cover_is_watched_unless_it_is_under_a_later_mount_or_on_an_overlay() {
+        let (source, access) = (std::path::PathBuf::new(), Access::Writable);
+        let stage = Stage { upper: source.clone(), work: source.clone() };
+        let entries = [
+            ("/a/key", What::Conceal),
+            ("/a", What::Freeze),
+            ("/b/key", What::Conceal),
+            ("/b", What::Bind { source: source.clone(), access }),
+            ("/c", What::Overlay { source, stage, access }),
+            ("/c/key", What::Conceal),
+        ];
+        let entries = entries.map(|(at, what)| Entry { at: at.into(), what });
+        assert_eq!(removable(&entries), entries[..1]);
+    }
+}
