@@ -43,8 +43,8 @@ fn a_token_writes_outside_the_workdirs_only_where_mounts_allows_it() {
     let owners = write(&server, server.world.cavvy(["exec"])).turn().succeeded();
     assert!(server.world.read("../elsewhere/made").is_some());
     // A stored mount is judged like a new one.
-    let again = format!("exec --session {} -- true", owners.session());
-    server.cavvy(&server.token("other --admin"), &again).refused("HOST_FORBIDS");
+    let again = server.cavvy(&server.token("other --admin"), "exec").operands(["--", "true"]);
+    again.option("--session", owners.session()).refused("HOST_FORBIDS");
 
     let server = listing("mounts = ['~/elsewhere']");
     write(&server, server.cavvy(&server.token("ci"), "exec")).turn().succeeded();
@@ -59,14 +59,19 @@ fn without_workdirs_a_token_can_name_no_folder() {
     let (session, workdir) = (owners.session(), world.workdir().display().to_string());
     world.cavvy(["export", session, "../file"]).output().exited(0);
     for words in [
-        format!("exec -C {workdir} -- true"),
-        format!("exec -C {workdir}/missing -- true"),
-        format!("exec --session {session} -- true"),
+        format!("exec -C {workdir}"),
+        format!("exec -C {workdir}/missing"),
+        format!("exec --session {session}"),
         format!("undo {session}"),
         format!("import ../file -C {workdir}"),
         format!("watch {workdir}"),
     ] {
-        server.cavvy(&token, &words).refused("HOST_FORBIDS").mentions(&["lists no `workdirs`"]);
+        let command = words.starts_with("exec").then_some("true");
+        server
+            .cavvy(&token, &words)
+            .operands(command)
+            .refused("HOST_FORBIDS")
+            .mentions(&["lists no `workdirs`"]);
     }
     server.cavvy(&token, &format!("diff {session}")).output().exited(0);
 }

@@ -32,7 +32,7 @@ fn listeners(world: &World) -> usize {
 fn metrics_and_the_log_follow_turns_and_hold_no_secret() {
     assert_eq!(listeners(&World::started(User::Unprivileged)), 0);
     let mut server = Server::start(
-        "[metrics]\nlisten = '127.0.0.1:0'\n[host]\nmax_running = 1\n\
+        "[metrics]\nlisten = '127.0.0.1:0'\n[host]\nworkdirs = ['~/project']\nmax_running = 1\n\
          [prices.'gpt-5.5']\ninput = 2\noutput = 10",
     );
     let (world, token) = (&server.world, server.token("ci"));

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::process::{Child, Stdio};
 
 use cavvy_tests::fixture::{Cli, Runtime, User, World, assert_mentions, eventually};
-use cavvy_tests::model::{Item, Reply};
+use cavvy_tests::model::{Item, Reply, Usage};
 use rustix::process::Signal;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use serde_json::{Value, json};
@@ -41,7 +41,7 @@ fn a_repeated_failing_call_blocks_the_turn_and_the_session_goes_on(runtime: Runt
     let resume = || world.resume(done["session"].as_str().unwrap(), "Go on.");
     let unknown = [Reply::of([Item::call("no_such_tool", json!({"a": 1}))])];
     check(&world, resume().option("--max-repeats", "3"), &unknown, "blocked", 3);
-    let flood = [Reply::shell("seq 100000")];
+    let flood = [Reply::shell("seq -f %015g 2500")];
     check(&world, resume(), &flood, "blocked", 3);
     let policy = "[[policy]]\nname = 'p'\non = ['tool_call:bash']\nruns = ['cat']\naction = 'deny'";
     let denying = resume().option("--policy", world.write("../policy.toml", policy));
@@ -89,10 +89,16 @@ fn a_runtimes_own_sub_agent_is_stopped_too(runtime: Runtime, tool: &str, kind: &
 #[test]
 fn a_turn_ends_at_1000_model_calls_unless_it_may_make_more() {
     let world = World::with(Runtime::Builtin, User::Unprivileged);
+    // A full context at every 50th call keeps the requests short. A summary is a call too.
     let mut serial = 0..;
-    world.model.respond(move |_| match serial.next().unwrap() {
+    world.model.respond(move |request| match serial.next().unwrap() {
         2001 => Reply::text("Enough."),
-        number => Reply::of([Item::call(["a", "b"][number % 2], json!({}))]),
+        _ if request.mentions("The context is full") => Reply::text("A summary."),
+        number => {
+            let input = if number % 50 == 20 { 2_000_000 } else { 100 };
+            let call = Item::call(["a", "b"][number % 2], json!({}));
+            Reply::of([call]).usage(Usage { input, ..Usage::default() })
+        }
     });
     let long = |cli: Cli| {
         let process = cli.json().spawn().deadline(cavvy_tests::DEADLINE * 10);

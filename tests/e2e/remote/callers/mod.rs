@@ -148,11 +148,13 @@ fn a_fork_and_an_import_belong_to_whoever_makes_them(site: Site) {
     let [first, second, admin] = ["first", "second", "boss --admin"].map(|it| site.token(it));
     let turn = site.exec(&first, "mkdir below").turn().succeeded();
     let (session, workdir) = (turn.session(), site.workdir());
-    let again = format!("exec --session {session} -- true");
-    let fork = format!("exec --session {session} -C {workdir}/below -- true");
-    site.cavvy(&second, &fork).refused("SESSION_NOT_FOUND");
-    site.cavvy(&admin, &fork).turn().succeeded();
-    site.cavvy(&admin, &again).turn().succeeded();
+    let again = |token: &str| {
+        site.cavvy(token, "exec").option("--session", session).operands(["--", "true"])
+    };
+    let fork = |token: &str| again(token).option("-C", format!("{workdir}/below"));
+    fork(&second).refused("SESSION_NOT_FOUND");
+    fork(&admin).turn().succeeded();
+    again(&admin).turn().succeeded();
     site.json(&first, &format!("export {session} ../file"));
     site.json(&second, &format!("import ../file -C {workdir}"));
     let creators = |token: &str| {
