@@ -44,14 +44,14 @@ fn a_byte_order_mark_crlf_and_blank_lines_change_nothing() {
     }
 }
 
-#[test]
-fn instructions_reach_the_model_as_text_in_each_encoding() {
-    let world = World::started(User::Unprivileged);
+on_every_runtime!(instructions_reach_the_model_as_text_in_each_encoding);
+fn instructions_reach_the_model_as_text_in_each_encoding(runtime: Runtime) {
+    let world = World::with(runtime, User::Unprivileged);
     world.model.respond(|_| Reply::text("Yes."));
     for (number, encode) in ENCODINGS.iter().enumerate() {
         let rule = format!("Serve {number} cafés.");
         world.write("AGENTS.md", encode(&from_windows(&rule)));
-        world.run(Runtime::Builtin, "Go.").turn().succeeded();
+        world.run(runtime, "Go.").turn().succeeded();
         assert!(world.model.last_request().mentions(&rule));
     }
 }
