@@ -14,7 +14,7 @@ pub fn hold(wire: Wire, frames: Vec<Frame>) -> Option<(Draft, bool)> {
     let (mut reading, mut held) = (Reading::default(), Vec::new());
     for frame in frames {
         if !reading.over {
-            frame.data().inspect(|data| wire.read_frame(data, &mut reading));
+            frame.data().inspect(|data| _ = wire.read_frame(data, &mut reading));
             held.push(frame);
         }
     }

@@ -106,6 +106,8 @@ pub struct CallEnd {
     pub tokens: Option<Tokens>,
     /// Absent if the tokens or their price are unknown.
     pub cost: Option<f64>,
+    /// About what it cost beyond `cost`, if the provider did not report all of its usage.
+    pub estimate: f64,
     /// Whether the reply asked for tools, which may now run for any length of time.
     pub tool_calls: bool,
     pub failure: Option<String>,

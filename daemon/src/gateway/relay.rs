@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::door::{self, KEEP_ALIVE, Response};
 use super::upstream::{self, Call, Failure};
 use super::wire::{self, Reading, Wire};
-use super::{CallEnd, Draft, Fact, Holds, Pass, Purpose, draft};
+use super::{CallEnd, Draft, Fact, Holds, Pass, Purpose, Tokens, draft};
 use crate::text;
 
 /// The limit on one streamed reply, far above any model's longest.
@@ -90,6 +90,8 @@ struct Relay<'a> {
     reading: Reading,
     accepted: bool,
     guess: f64,
+    /// The size of what the model has said, for an estimate of its output.
+    said: usize,
     /// The opening frames. While the client has seen nothing, a failure can still be retried.
     opening: BytesMut,
     holds: Holds,
@@ -109,6 +111,7 @@ impl<'a> Relay<'a> {
             reading: Reading::default(),
             accepted: false,
             guess: pass.route.price.as_ref().map_or(0.0, |price| price.cost(&call.guess_tokens())),
+            said: 0,
             opening: BytesMut::new(),
             holds,
             held: Vec::new(),
@@ -122,7 +125,7 @@ impl<'a> Relay<'a> {
             self.pass.keeper.tell(Fact::Accepted { guess: self.guess }).await;
         }
         self.headers = response.headers().clone();
-        self.reading = Reading::default();
+        (self.reading, self.said) = (Reading::default(), 0);
         self.opening.clear();
         self.held.clear();
         let kind =
@@ -150,6 +153,7 @@ impl<'a> Relay<'a> {
             )));
         };
         self.wire.read_whole(&json, &mut self.reading);
+        self.said = body.len();
         if let Some(failure) = self.reported_failure() {
             return Err(failure);
         }
@@ -194,7 +198,7 @@ impl<'a> Relay<'a> {
 
     async fn pass_on(&mut self, mut frame: Frame) -> Result<(), Failure> {
         if let Some(data) = frame.data() {
-            self.wire.read_frame(&data, &mut self.reading);
+            self.said += self.wire.read_frame(&data, &mut self.reading);
         }
         match self.reported_failure() {
             // The runtime can cure a full context by compacting.
@@ -314,6 +318,17 @@ impl<'a> Relay<'a> {
         }
     }
 
+    /// The cost of what the usage so far leaves out. Messages reports its input first.
+    fn estimate(&self) -> f64 {
+        let Reading { tokens, error, .. } = &self.reading;
+        let is_too_long = error.as_ref().is_some_and(|error| wire::is_overflow(&error.to_string()));
+        let price = self.pass.route.price.as_ref().filter(|_| self.accepted && !is_too_long);
+        let counted = tokens.map_or(0, |tokens| tokens.output);
+        let output = (self.said.div_ceil(4) as u64).saturating_sub(counted);
+        let input = if tokens.is_some() { 0.0 } else { self.guess };
+        price.map_or(0.0, |price| input + price.cost(&Tokens { output, ..Tokens::default() }))
+    }
+
     async fn report(&mut self, failure: Option<String>) {
         if std::mem::replace(&mut self.reported, true) {
             return;
@@ -327,6 +342,7 @@ impl<'a> Relay<'a> {
         let reported =
             [cost, header].into_iter().flatten().find(|cost: &f64| cost.is_finite() && *cost > 0.0);
         let cost = reported.or_else(|| Some(self.pass.route.price.as_ref()?.cost(&tokens?)));
+        let is_counted = reported.is_some() || (tokens.is_some() && failure.is_none());
         self.pass
             .keeper
             .tell(Fact::Ended(CallEnd {
@@ -334,6 +350,7 @@ impl<'a> Relay<'a> {
                 guess: if self.accepted { self.guess } else { 0.0 },
                 tokens,
                 cost,
+                estimate: if is_counted { 0.0 } else { self.estimate() },
                 tool_calls,
                 failure,
             }))

@@ -49,12 +49,17 @@ impl Hub {
         self: &Arc<Self>,
         record: &SessionRecord,
     ) -> Result<v1::Session, Refusal> {
+        let (live, last_seq) = tokio::join!(self.glance(record), self.last_seq(record));
+        Ok(v1::Session { last_seq: last_seq?, ..record::describe(record, live) })
+    }
+
+    /// What the session's runner says of it, if that answers at once.
+    pub async fn glance(self: &Arc<Self>, record: &SessionRecord) -> Option<v1::Session> {
         let live = async {
             let (line, session) = self.owner_now(record).await?;
             line.ask(line.api().get_session(v1::GetSessionRequest { session })).await.ok()
         };
-        let (live, last_seq) = tokio::join!(timeout(GLANCE_LIMIT, live), self.last_seq(record));
-        Ok(v1::Session { last_seq: last_seq?, ..record::describe(record, live.ok().flatten()) })
+        timeout(GLANCE_LIMIT, live).await.ok().flatten()
     }
 
     pub async fn has_closed(self: &Arc<Self>, session: &str) -> Result<bool, Refusal> {

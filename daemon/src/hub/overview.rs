@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{self, Health, RunnerState, SessionState};
+use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -70,9 +71,20 @@ impl Hub {
         let read = |(_, id): (SystemTime, String)| self.read(format!("session.{id}"));
         let sessions: Vec<Session> =
             stream::iter(page).map(read).buffered(READS_AT_ONCE).try_collect().await?;
+        let is_seen = |it: &Session| it.exists() && account.sees(&record::creator(&it.record));
+        // Only its runner knows what a running turn has cost.
+        let glance = |session: Session| async move {
+            let is_running = session.record.pending.first().is_some_and(|next| next.sent);
+            let live = if is_running { self.glance(&session.record).await } else { None };
+            (session, live.map(|live| (live.cost, live.cost_estimated)))
+        };
+        let sessions = join_all(sessions.into_iter().filter(is_seen).map(glance)).await;
         let view = self.view();
-        let describe = |session: Session| {
+        let describe = |(session, cost): (Session, Option<_>)| {
             let mut listed = record::describe(&session.record, None);
+            if let Some(cost) = cost {
+                (listed.cost, listed.cost_estimated) = cost;
+            }
             (listed.labels, listed.tasks, listed.goal) = Default::default();
             let is_lost =
                 session.record.binding.is_some_and(|it| view.is_lost(&it.runner, &it.runner_id));
@@ -81,8 +93,7 @@ impl Hub {
             }
             listed
         };
-        let is_seen = |it: &Session| it.exists() && account.sees(&record::creator(&it.record));
-        let sessions = sessions.into_iter().filter(is_seen).map(describe).collect();
+        let sessions = sessions.into_iter().map(describe).collect();
         Ok(v1::ListSessionsResponse { sessions, next_page: next_page.unwrap_or_default() })
     }
 

@@ -172,8 +172,9 @@ pub fn storable(mut session: v1::Session) -> v1::Session {
 }
 
 fn merged(own: v1::Session, theirs: v1::Session) -> v1::Session {
-    let v1::Session { state, options, cost, handle, labels, tasks, goal, .. } = theirs;
-    v1::Session { state, options, cost, handle, labels, tasks, goal, ..own }
+    let v1::Session { state, options, cost, cost_estimated, handle, labels, tasks, goal, .. } =
+        theirs;
+    v1::Session { state, options, cost, cost_estimated, handle, labels, tasks, goal, ..own }
 }
 
 /// Takes the next turn off the queue, given the batch that holds its `done`.
@@ -194,6 +195,7 @@ pub fn finish(record: &mut SessionRecord, turn: u32, last: &Batch) {
     description.updated = now();
     if let Some(Kind::Done(done)) = &event.kind {
         (description.last_stop_reason, description.cost) = (done.stop_reason, done.session_cost);
+        description.cost_estimated = done.session_cost_estimated;
     }
     if last.description.is_none() && last.runner_seq > 0 {
         description.set_state(SessionState::Closed);

@@ -146,6 +146,7 @@ pub fn ending(
         usage: Some(Usage::default()),
         cost,
         session_cost: cost.and(session.cost),
+        session_cost_estimated: cost.is_some() && session.cost_estimated,
         ..Done::default()
     }));
     batch.events = kinds.into_iter().map(event).collect();

@@ -55,8 +55,7 @@ pub struct Conversation {
 pub struct Cost {
     pub known: f64,
     pub unknown: bool,
-    /// A guess for the calls that were cut off before their usage came. It counts against limits,
-    /// and is never reported.
+    /// An estimate for the calls whose usage the provider did not report.
     pub guessed: f64,
 }
 
@@ -74,7 +73,12 @@ impl Cost {
     }
 
     pub fn total(self) -> Option<f64> {
-        (!self.unknown).then_some(self.known)
+        (!self.unknown).then_some(self.charged())
+    }
+
+    /// Whether the total includes an estimate. Taking guesses back can leave a rounding error.
+    pub fn is_estimate(self) -> bool {
+        !self.unknown && self.guessed > 1e-12
     }
 }
 

@@ -202,6 +202,7 @@ pub fn session(Summary { record, state }: Summary) -> v1::Session {
         last_seq: record.last_seq,
         last_stop_reason: record.last_stop.into(),
         cost: record.cost.total(),
+        cost_estimated: record.cost.is_estimate(),
         forked_from: record.forked_from.unwrap_or_default(),
         handle,
         ..v1::Session::default()

@@ -39,6 +39,7 @@ impl Handle {
     pub fn spawn(services: Arc<Services>, record: Record) -> Arc<Self> {
         let (inbox, commands) = mpsc::channel(INBOX);
         let (publisher, status) = watch::channel(Status {
+            running_cost: Default::default(),
             state: SessionState::Closed,
             turns: record.turns,
             finished: record.finished,

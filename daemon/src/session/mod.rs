@@ -252,6 +252,8 @@ impl Task {
 /// What a session's clients wait on.
 #[derive(Debug, Clone)]
 struct Status {
+    /// The latest turn that has called the model, and the session's cost with its calls.
+    running_cost: (u32, crate::journal::Cost),
     state: SessionState,
     /// How many turns it has accepted, and how many have ended.
     turns: u32,

@@ -49,11 +49,16 @@ impl Services {
 }
 
 impl Sessions {
-    fn summary(&self, record: Record) -> Summary {
-        let state = self
-            .resident(&record.id)
-            .map_or(SessionState::Closed, |handle| handle.status.borrow().state);
-        Summary { record, state }
+    fn summary(&self, mut record: Record) -> Summary {
+        let Some(handle) = self.resident(&record.id) else {
+            return Summary { record, state: SessionState::Closed };
+        };
+        let status = handle.status.borrow();
+        let (turn, cost) = status.running_cost;
+        if turn > record.finished {
+            record.cost = cost;
+        }
+        Summary { record, state: status.state }
     }
 
     pub async fn get(&self, name: &str) -> Result<Summary, Refusal> {

@@ -209,6 +209,14 @@ impl Worker {
         Ok(())
     }
 
+    /// Lets queries see what the running turn has cost. No client is woken for it.
+    pub fn show_cost(&self, turn: journal::Cost) {
+        self.status.send_if_modified(|status| {
+            status.running_cost = (self.log.turn(), self.log.cost.plus(turn));
+            false
+        });
+    }
+
     /// A seat and a sandbox for a turn, unless it would have to wait for them.
     pub async fn try_seat(&mut self, plan: &Plan, action: Action) -> Result<Option<Seat>, Refusal> {
         let slot = self.services.running.clone().try_acquire_owned().ok();

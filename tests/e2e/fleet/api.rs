@@ -169,3 +169,26 @@ fn old_sessions_are_removed_from_the_hub_and_the_runner() {
     fleet.cavvy(["show", turn.session()]).refused("SESSION_NOT_FOUND");
     fleet.runners[0].world.cavvy(["show", turn.session()]).refused("SESSION_NOT_FOUND");
 }
+
+#[test]
+fn a_running_turns_cost_and_an_estimates_mark_come_through() {
+    let fleet = two_hubs();
+    let model = &fleet.world.model;
+    let cut = Reply::of([Item::text("Half"), Item::gate("held"), Item::End]);
+    model.script([Reply::shell("true"), cut]);
+    let mut live = fleet.at(0, fleet.run("go")).live();
+    let session = live.session();
+    model.wait_at("held");
+    let costs = || {
+        let listed = fleet.cavvy(["ls", "--json"]).output().json().remove(0);
+        [listed, show(&fleet, &session)]
+            .map(|it| (it["cost"].as_f64().unwrap(), it["cost_estimated"] == true))
+    };
+    let [listed, shown] = costs();
+    assert!(listed == shown && listed.0 > 0.0 && !listed.1, "{listed:?} {shown:?}");
+    model.release("held");
+    let turn = live.finish().ended("runtime_error", 1);
+    let total = turn.done()["cost"].as_f64().unwrap();
+    assert!(total > listed.0 && turn.done()["cost_estimated"] == true);
+    assert_eq!(costs(), [(total, true); 2]);
+}

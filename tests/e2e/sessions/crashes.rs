@@ -158,14 +158,16 @@ fn an_interrupted_turn_keeps_its_files_its_usage_and_its_history(runtime: Runtim
     assert!(turn.done()["files"][1]["diff"].as_str().unwrap().ends_with(" old\n+new\n"));
     let usage = &turn.done()["usage"];
     assert_eq!([&usage["input_tokens"], &usage["output_tokens"]], [100, 10]);
-    turn.assert_cost("cost", 0.002);
+    // The call that was under way is estimated.
+    let cost = turn.done()["cost"].as_f64().unwrap();
+    assert!(cost > 0.002 && turn.done()["cost_estimated"] == true, "{}", turn.done());
     let waiting = logged(&world, &session, 2).ended("interrupted", 0);
     assert_eq!(waiting.joined("user", "text"), "This one waits.");
 
     world.model.script([Reply::text("Yes.")]);
     let next = world.resume(&session, "Are you back?").turn().succeeded();
     assert_eq!((&next.done()["turn"], next.files()), (&json!(3), vec![]));
-    next.assert_cost("session_cost", 0.004);
+    next.assert_cost("session_cost", cost + 0.002);
     let request = world.model.last_request();
     assert!(request.mentions("quince"), "the interrupted prompt is not in the history");
     assert!(request.tool_results().concat().contains("made-5"), "{:?}", request.tool_results());

@@ -1,6 +1,7 @@
 //! Sessions: staying warm, moving between folders and machines, and surviving the daemon.
 
 mod attach;
+mod cost;
 mod crashes;
 mod exports;
 mod forks;

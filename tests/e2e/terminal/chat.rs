@@ -1,6 +1,6 @@
 //! `cavvy chat` as a conversation: editing, steering, commands and ways to leave.
 
-use cavvy_tests::fixture::{World, assert_mentions, eventually};
+use cavvy_tests::fixture::{Runtime, User, World, assert_mentions, eventually};
 use cavvy_tests::model::{Item, Reply};
 use rustix::process::Signal;
 use serde_json::json;
@@ -231,4 +231,18 @@ fn it_works_on_a_dumb_terminal_and_from_a_pipe() {
     assert_eq!(done.map(|done| &done["stop_reason"]).collect::<Vec<_>>(), ["denied", "done"]);
     assert_eq!(world.read("unasked"), None);
     world.assert_no_process_left();
+}
+
+#[test]
+fn it_shows_what_a_running_turn_has_cost() {
+    let prices =
+        format!("[prices.'{}']\ninput = 0\noutput = 100000", Runtime::Builtin.model_name());
+    let world = World::configured(Runtime::Builtin, User::Unprivileged, &prices);
+    world.model.script([Reply::shell("true"), Reply::of([Item::Stall])]);
+    let mut chat = chat(&world, &[]);
+    chat.line("Go.");
+    chat.wait("running · $1.00", 1);
+    chat.line("/cost");
+    chat.wait("The session has cost $1.00.", 1);
+    chat.end(0, |chat| chat.line("/quit"));
 }

@@ -70,7 +70,7 @@ pub fn status(
     waiting: usize,
     activity: Option<String>,
 ) -> Status {
-    let mut facts = vec![session.cost.map_or_else(|| "cost unknown".into(), words::dollars)];
+    let mut facts = vec![words::session_cost(session, "cost unknown")];
     facts.extend((!list.is_empty()).then(|| tasks::progress(list)));
     facts.extend((waiting > 0).then(|| format!("{} to send", words::count(waiting, "message"))));
     let (style, word) = match state {
@@ -105,12 +105,15 @@ pub fn unsent(text: &str, screen: &mut Screen) {
 
 pub fn cost(session: &Session, usage: &Usage, screen: &mut Screen) {
     let [input, output] = [usage.input_tokens, usage.output_tokens].map(words::digits);
-    let cost = session.cost.map_or_else(|| "an unknown amount".into(), words::dollars);
+    let cost = words::session_cost(session, "an unknown amount");
     let calls = words::count(usage.calls as usize, "model call");
     let sentence = format!(
-        "The session has cost {cost}. In this chat: {calls}, {input} tokens in, {output} out."
+        "The session has cost {cost}. In this chat's finished turns: {calls}, {input} tokens in, {output} out."
     );
-    let object = Object::of_type("cost").with("session", &session.id).with("cost", session.cost);
+    let object = Object::of_type("cost")
+        .with("session", &session.id)
+        .with("cost", session.cost)
+        .with("cost_estimated", session.cost_estimated);
     super::outcome(object, &sentence, screen);
 }
 

@@ -261,7 +261,9 @@ fn with_done(object: Object, done: &Done) -> Object {
         .with_list("files", files)
         .with_valid("usage", &usage.close())
         .with("cost", done.cost)
+        .with("cost_estimated", done.cost_estimated)
         .with("session_cost", done.session_cost)
+        .with("session_cost_estimated", done.session_cost_estimated)
         .with("exit_code", done.exit_code)
         .with("skipped", &done.skipped)
         .with("unrestorable", &done.unrestorable)
@@ -401,6 +403,7 @@ pub fn session(session: &Session) -> Object {
         .with("last_seq", session.last_seq)
         .with("last_stop_reason", words::stop_reason(session.last_stop_reason))
         .with("cost", session.cost)
+        .with("cost_estimated", session.cost_estimated)
         .with("forked_from", present(&session.forked_from))
         .with_json("handle", session.handle.as_ref().map(cavvy::handle::to_json).as_deref())
 }

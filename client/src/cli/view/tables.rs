@@ -38,7 +38,7 @@ pub fn sessions(sessions: &[Session], now: SystemTime, screen: &mut Screen) {
             (state_style(session), words::session_state(session.state).unwrap_or_default()),
             (Style::Plain, options.harness),
             (Style::Plain, session.turns.to_string()),
-            (Style::Plain, session.cost.map_or_else(|| "?".into(), words::dollars)),
+            (Style::Plain, words::session_cost(session, "?")),
             (Style::Plain, updated.unwrap_or_default()),
             (Style::Plain, session.runner.clone()),
             (Style::Plain, session.creator.clone()),
@@ -149,7 +149,7 @@ pub fn session(session: &Session, now: SystemTime, screen: &mut Screen) {
         ("turns", Some(session.turns.to_string())),
         ("events", Some(session.last_seq.to_string())),
         ("last stop reason", words::stop_reason(session.last_stop_reason)),
-        ("cost", Some(session.cost.map_or_else(|| "unknown".into(), words::dollars))),
+        ("cost", Some(words::session_cost(session, "unknown"))),
         ("goal", Some(session.goal.clone())),
         ("tasks", (!session.tasks.is_empty()).then(|| tasks::progress(&session.tasks))),
     ];

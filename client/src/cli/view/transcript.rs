@@ -369,9 +369,10 @@ impl Transcript {
             facts.push(format!("{input} tokens in{cached}, {output} out"));
             facts.push(match (done.cost, done.session_cost) {
                 (Some(cost), Some(total)) if total > cost => {
-                    format!("{} (session {})", words::dollars(cost), words::dollars(total))
+                    let total = words::cost(total, done.session_cost_estimated);
+                    format!("{} (session {total})", words::cost(cost, done.cost_estimated))
                 }
-                (Some(cost), _) => words::dollars(cost),
+                (Some(cost), _) => words::cost(cost, done.cost_estimated),
                 (None, _) => "cost unknown".into(),
             });
         }

@@ -61,6 +61,15 @@ pub fn digits(number: u64) -> String {
     }
 }
 
+/// A cost, with a mark if it includes an estimate.
+pub fn cost(amount: f64, is_estimate: bool) -> String {
+    if is_estimate { format!("{} estimated", dollars(amount)) } else { dollars(amount) }
+}
+
+pub fn session_cost(session: &cavvy::v1::Session, unknown: &str) -> String {
+    session.cost.map_or_else(|| unknown.into(), |amount| cost(amount, session.cost_estimated))
+}
+
 pub fn dollars(amount: f64) -> String {
     match amount {
         0.0 | 1.0.. => format!("${amount:.2}"),

@@ -107,7 +107,10 @@ fn the_gateways_own_reply_is_complete_in_each_format() {
     for (wire, _) in replies() {
         let frames = split(&saying(wire, "m", "the end"));
         let mut reading = crate::gateway::wire::Reading::default();
-        frames.iter().filter_map(Frame::data).for_each(|data| wire.read_frame(&data, &mut reading));
+        frames
+            .iter()
+            .filter_map(Frame::data)
+            .for_each(|data| _ = wire.read_frame(&data, &mut reading));
         assert!(reading.complete && reading.over && !reading.tool_calls);
         assert_eq!(Draft::read(wire, frames, true).unwrap().text.as_deref(), Some("the end"));
     }

@@ -63,15 +63,16 @@ impl Wire {
             .find(|wire| path.strip_prefix("/v1/") == Some(wire.path()))
     }
 
-    pub(super) fn read_frame(self, data: &[u8], reading: &mut Reading) {
+    /// Returns how many bytes of text, reasoning and arguments the frame adds to the reply.
+    pub(super) fn read_frame(self, data: &[u8], reading: &mut Reading) -> usize {
         if data.trim_ascii() == DONE {
             reading.over = true;
-            return;
+            return 0;
         }
         let Ok(frame) = serde_json::from_slice::<Value>(data) else {
             // A more lenient parser might find a call in it.
             (reading.begun, reading.tool_calls) = (true, true);
-            return;
+            return 0;
         };
         match self {
             Self::Responses => responses::frame(&frame, reading),
@@ -79,6 +80,7 @@ impl Wire {
             Self::Messages => messages::frame(&frame, reading),
         }
         read_error(&frame, reading);
+        text_length(&frame["delta"]) + text_length(&frame["choices"][0]["delta"])
     }
 
     /// Reads a reply that was not streamed.
@@ -105,6 +107,18 @@ impl Wire {
                 format!("event: error\ndata: {}\n\n", json!({"type": "error", "error": error}))
             }
         }
+    }
+}
+
+fn text_length(delta: &Value) -> usize {
+    match delta {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(text_length).sum(),
+        Value::Object(fields) => {
+            let said = fields.iter().filter(|(name, _)| !matches!(&name[..], "type" | "role"));
+            said.map(|(_, value)| text_length(value)).sum()
+        }
+        _ => 0,
     }
 }
 

@@ -43,6 +43,7 @@ impl Drive<'_> {
                 self.progress.asks = self.turn.open_asks().into();
                 self.progress.unsaid = self.turn.unsaid().into();
                 self.worker.log.save_progress(&self.progress);
+                self.worker.show_cost(self.turn.cost_so_far());
             }
             Effect::SaveTasks(tasks) => {
                 self.gate.memory().keep([Memo::Tasks(tasks)]).await.map_err(Ending::error)?;

@@ -64,12 +64,12 @@ impl Drive<'_> {
 }
 
 pub(super) fn standing(turn: &Turn, log: &Log) -> Standing {
-    let tally = turn.tally();
+    let cost = turn.cost_so_far();
     Standing {
         turn: log.turn(),
-        calls: tally.calls,
-        cost: tally.cost.total(),
-        session_cost: log.cost.plus(tally.cost).total(),
+        calls: turn.tally().calls,
+        cost: cost.total(),
+        session_cost: log.cost.plus(cost).total(),
         barred: turn.bars_children(),
     }
 }

@@ -21,6 +21,10 @@ pub(super) struct Calls {
     pub in_flight: u32,
     /// Accepted calls whose cost is not known yet, or never will be.
     uncosted: u32,
+    /// The part of the tally's estimate that is for calls still under way.
+    open_guess: f64,
+    /// A call was completed without its usage, which leaves out what the model thought.
+    unmetered: bool,
     failed: u32,
     refusals: u32,
     /// Why the latest call failed, and why the latest request was refused.
@@ -36,6 +40,12 @@ impl Turn {
     pub fn tally(&self) -> Tally {
         let unknown = self.tally.cost.unknown || (self.calls.uncosted > 0 && !self.rules.priced);
         Tally { cost: Cost { unknown, ..self.tally.cost }, ..self.tally }
+    }
+
+    /// The cost of the calls that have ended. Unlike the tally's, it never falls.
+    pub fn cost_so_far(&self) -> Cost {
+        let cost = self.tally().cost;
+        Cost { guessed: (cost.guessed - self.calls.open_guess).max(0.0), ..cost }
     }
 
     pub(super) fn admit_waiting(&mut self, now: Instant) {
@@ -108,7 +118,7 @@ impl Turn {
 
     fn reached_cost(&self) -> Option<Ending> {
         let Rules { max_cost, max_session_cost, spent, .. } = self.rules;
-        let (cost, unknown) = (self.tally.cost.charged(), self.tally.cost.unknown);
+        let (cost, unknown) = (self.tally.cost.charged(), self.calls.unmetered);
         // Sums of prices are not exact, and a limit that is met to the cent is met.
         let reached = |cost: f64| move |limit: &f64| cost >= limit * (1.0 - 1e-9);
         let text = if let Some(limit) = max_cost.filter(reached(cost)) {
@@ -129,14 +139,18 @@ impl Turn {
             Fact::Accepted { guess } => {
                 self.tally.calls += 1;
                 cost.guessed += guess;
+                self.calls.open_guess += guess;
                 self.calls.uncosted += 1;
             }
             Fact::Ended(end) => {
                 self.tally.tokens.add(&end.tokens.unwrap_or_default());
-                cost.unknown |= end.cost.is_none() && end.failure.is_none();
+                let unmetered = end.cost.is_none() && end.failure.is_none();
+                self.calls.unmetered |= unmetered;
+                cost.unknown |= unmetered && end.estimate == 0.0;
+                cost.guessed = (cost.guessed - end.guess).max(0.0) + end.estimate;
+                self.calls.open_guess = (self.calls.open_guess - end.guess).max(0.0);
                 if let Some(known) = end.cost {
                     cost.known += known;
-                    cost.guessed = (cost.guessed - end.guess).max(0.0);
                     self.calls.uncosted = self.calls.uncosted.saturating_sub(1);
                 }
             }

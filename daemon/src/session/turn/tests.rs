@@ -179,11 +179,23 @@ fn a_tool_has_a_longer_limit_on_silence() {
 
 #[test]
 fn a_call_that_was_cut_counts_against_the_limit_with_a_guess() {
-    for (end, goes_on) in [(costing(0.1), true), (CallEnd { accepted: true, ..rejected() }, false)]
-    {
+    let cut = CallEnd { accepted: true, estimate: 1.0, ..rejected() };
+    for (end, goes_on) in [(costing(0.1), true), (cut, false)] {
         let mut case = Case::new(Rules { max_cost: Some(1.0), ..Rules::default() });
         case.call(CallEnd { guess: 1.0, ..end });
         assert_eq!(case.call(costing(0.0)), goes_on);
+    }
+}
+
+#[test]
+fn a_whole_reply_without_usage_is_estimated_but_keeps_no_cost_limit() {
+    let end = CallEnd { accepted: true, guess: 0.25, estimate: 0.5, ..CallEnd::default() };
+    for max_cost in [None, Some(9.0)] {
+        let mut case = Case::new(Rules { max_cost, priced: true, ..Rules::default() });
+        case.call(end.clone());
+        let cost = case.turn.tally().cost;
+        assert_eq!((cost.total(), cost.is_estimate()), (Some(0.5), true));
+        assert_eq!(case.call(costing(0.0)), max_cost.is_none());
     }
 }
 

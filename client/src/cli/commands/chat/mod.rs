@@ -234,6 +234,18 @@ impl<'a> Chat<'a> {
         self.jobs.push(call.map(sequel).boxed());
     }
 
+    /// Fetches the session's cost, which no event has until a turn ends.
+    fn refresh_cost(&mut self, then: fn(&mut Chat<'_>)) {
+        let ((client, session), ended) = (self.line(), self.turns.ended);
+        self.job(async move { client.session(&session).await }, move |chat, latest| {
+            if let Some(latest) = latest.ok().filter(|_| chat.turns.ended == ended) {
+                chat.session.cost = latest.cost;
+                chat.session.cost_estimated = latest.cost_estimated;
+            }
+            then(chat);
+        });
+    }
+
     /// The connection and the session's id, for a job to own.
     fn line(&self) -> (Client, String) {
         (self.client.clone(), self.session.id.clone())
@@ -264,11 +276,16 @@ impl<'a> Chat<'a> {
             {
                 return self.progress = Some(escape::name(&notice.message));
             }
+            // A tool call means that a model call has been paid for.
+            Some(Kind::ToolCall(_)) if self.console.is_editing() && self.jobs.is_empty() => {
+                self.refresh_cost(|_| {});
+            }
             Some(Kind::Tasks(list)) => self.tasks.clone_from(&list.tasks),
             Some(Kind::Done(done)) => {
                 self.turns.ended = event.turn;
                 if event.seq > self.session.last_seq {
                     self.session.cost = done.session_cost;
+                    self.session.cost_estimated = done.session_cost_estimated;
                     let usage = done.usage.unwrap_or_default();
                     self.usage.input_tokens += usage.input_tokens;
                     self.usage.output_tokens += usage.output_tokens;

@@ -67,7 +67,9 @@ impl Chat<'_> {
                 self.act(async move { client.apply(request).await });
             }
             ["/discard"] => self.act(async move { client.discard(&session).await }),
-            ["/cost"] => chat::cost(&self.session, &self.usage, screen),
+            ["/cost"] => {
+                self.refresh_cost(|it| chat::cost(&it.session, &it.usage, &mut it.terminal.screen))
+            }
             ["/tasks"] if self.tasks.is_empty() => self.hint("There are no tasks."),
             ["/tasks"] => tasks::update(&[], &self.tasks, screen),
             ["/help"] => chat::help(&hints(&self.session), self.console.is_editing(), screen),
