@@ -247,12 +247,24 @@ def test_cancelling_the_task_cancels_the_turn(world, has_begun):
     ],
     ids=["blocking", "async", "elsewhere"],
 )
-def test_ctrl_c_cancels_the_turn(world, program):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_ctrl_c_and_a_closed_terminal_cancel_the_turn(world, program, number):
     model = world.model(held(text("never")))
     handler = "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    handler += "signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"
     process = world.python(handler + program)
     eventually(model.requests)
-    process.send_signal(signal.SIGINT)
-    assert process.wait() == -signal.SIGINT
+    process.send_signal(number)
+    assert process.wait() == -number
     assert eventually(world.stop_reasons) == ["cancelled"]
     eventually(lambda: world.describe()["state"] == "closed")
+
+
+def test_a_turn_under_nohup_outlives_its_terminal(world):
+    model = world.model(held(text("late")))
+    nohup = "import signal\nsignal.signal(signal.SIGHUP, signal.SIG_IGN)\n"
+    process = world.python(nohup + "print(agent(Harness.BUILTIN, 'go', **options).text)")
+    eventually(model.requests)
+    process.send_signal(signal.SIGHUP)
+    model.release()
+    assert (process.stdout.read(), process.wait()) == ("late\n", 0)

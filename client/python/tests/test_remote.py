@@ -1,5 +1,6 @@
 """A daemon that is reached over TLS."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -87,6 +88,24 @@ def test_only_a_valid_token_and_a_trusted_server_serve(own_world):
     world.cli("token", "revoke", "full")
     with pytest.raises(cavvy.AccessDenied):
         list(stream)
+
+
+def test_a_viewers_answer_raises_and_leaves_the_ask_open(own_world):
+    world = own_world
+    model = world.model(shell("touch made"), text("ok"))
+    where = listen(world, model=model)
+    full = {**where, "token": token(world, "full")}
+    stream = world.agent(
+        permissions="ask", on_ask="wait", stream=True, api_key=KEY, api_base=model.url, **full
+    )
+    viewer = {**where, "token": token(world, "view", "--view")}
+    [seen] = eventually(lambda: cavvy.approvals(**viewer))
+    for answer in [seen.allow, seen.deny, lambda: asyncio.run(seen.aallow())]:
+        with pytest.raises(cavvy.AccessDenied):
+            answer()
+    assert not seen.answered
+    cavvy.approvals(**full)[0].allow()
+    assert (list(stream)[-1].stop_reason, os.listdir(world.workdir)) == ("done", ["made"])
 
 
 def test_an_admin_manages_tokens_and_each_token_has_its_own_sessions(own_world):

@@ -195,3 +195,18 @@ def test_watch_reports_changes(world):
     assert kinds([asyncio.run(main())]) == [("a.py", "deleted")]
     with pytest.raises(cavvy.SandboxError):
         next(cavvy.watch(world.root / "absent"))
+
+
+def test_a_running_turn_has_a_cost_and_a_cut_call_a_marked_estimate(world):
+    model = world.model(shell("true"), {"items": [{"text": "half"}, {"gate": "held"}, "end"]})
+    with world.session() as session:
+        stream = session.stream("go")
+        eventually(lambda: len(model.requests()) == 2)
+        [running] = cavvy.sessions(1)
+        assert (running.cost, running.cost_estimated) == (pytest.approx(CALL_COST), False)
+        model.release()
+        result = list(stream)[-1].result
+        assert result.cost > CALL_COST
+        assert result.cost_estimated
+        for it in [session, *cavvy.sessions(1)]:
+            assert (it.cost, it.cost_estimated) == (result.cost, True)

@@ -233,6 +233,51 @@ def test_an_ask_that_nobody_answers_is_refused(world):
     assert os.listdir(world.workdir) == ["a"]
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_only_true_and_always_approve(world, is_async):
+    def run(decision):
+        async def later(ask):
+            return decision
+
+        if is_async:
+            return asyncio.run(world.aagent(permissions="ask", on_approval=later))
+        return world.agent(permissions="ask", on_approval=lambda ask: decision)
+
+    # A coroutine function that is returned without being called is an ordinary slip too.
+    for decision in ["deny", "no", "yes", 1, (False, "why"), asyncio.sleep, False, None]:
+        world.model(shell("touch made"))
+        assert (run(decision).stop_reason, os.listdir(world.workdir)) == ("denied", []), decision
+    for decision in [True, "always"]:
+        world.model(shell("touch made"), text("ok"))
+        assert run(decision).stop_reason == "done"
+        (world.workdir / "made").unlink()
+
+
+def test_an_answer_that_comes_too_late_raises(world):
+    world.model(shell("touch a"), shell("touch b"))
+    stream = world.agent(permissions="ask", on_ask="wait", stream=True)
+    asks = (event for event in stream if isinstance(event, cavvy.Approval))
+    for first, late in [("aallow", "deny"), ("adeny", "allow")]:
+        own = next(asks)
+        [other] = cavvy.approvals(stream.session_id)
+        asyncio.run(getattr(own, first)())
+        for ask in [own, other]:
+            with pytest.raises(cavvy.HarnessError) as raised:
+                getattr(ask, late)()
+            assert raised.value.reason == "NOT_PENDING"
+        assert not other.answered
+    assert (list(stream)[-1].stop_reason, os.listdir(world.workdir)) == ("denied", ["a"])
+
+
+@pytest.mark.parametrize(
+    ("error", "failed"), [(None, False), ("", False), (False, False), ("no disk", True)]
+)
+def test_a_result_fails_only_if_its_error_says_something(world, error, failed):
+    world.model(call("check"), text("ok"))
+    check = Tool(lambda: {"status": "passed", "error": error}, name="check")
+    assert [is_error for _, is_error in outputs(world.agent(tools=[check]))] == [failed]
+
+
 def test_policies_deny_and_another_client_answers(world):
     file = world.folder() / "policy.toml"
     file.write_text('[[policy]]\nname = "careful"\non = ["tool_call:bash"]\naction = "ask"\n')
@@ -252,7 +297,9 @@ def test_policies_deny_and_another_client_answers(world):
 
 def test_restrictions_add_up_and_the_users_deny_rules_are_sent(world):
     file, own = world.folder() / "policy.toml", world.folder()
-    rule = '[[policy]]\nname = "p"\non = ["tool_call:bash"]\naction = "deny"\nruns = ["touch", "{}"]'
+    rule = (
+        '[[policy]]\nname = "p"\non = ["tool_call:bash"]\naction = "deny"\nruns = ["touch", "{}"]'
+    )
     file.write_text(rule.format("a"))
     cavvy.sessions()  # The daemon starts without the variable.
     os.environ["CLAUDE_CONFIG_DIR"] = str(own)

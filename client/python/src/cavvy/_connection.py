@@ -157,25 +157,34 @@ class Connection:
         call = link.channel.unary_stream(*_signature(method, request, answer))
         return Stream(self, link, call(request, metadata=self._headers))
 
+    def insist(self, method: str, request: Message) -> None:
+        """Sends something that may be sent twice, and again if the connection breaks."""
+        began, limit = time.monotonic(), RECONNECT_LIMIT
+        broke: HarnessError | None = None
+        while (left := began + limit - time.monotonic()) > 0:
+            try:
+                self.call(method, request, Empty, may_start=False, timeout=left)
+            except HarnessError as error:
+                if error.reason == "UNREACHABLE":
+                    limit = UNREACHABLE_LIMIT
+                elif broke and error.reason == "NOT_PENDING":
+                    break
+                elif not isinstance(error, Disconnected):
+                    raise
+                broke = error
+                time.sleep(RECONNECT_PAUSE)
+            else:
+                return
+        raise Disconnected(f"the daemon did not confirm {method}, and may have taken it: {broke}")
+
     def deliver(self, method: str, request: Message) -> None:
-        """Sends something that may be sent twice, and again if the connection breaks.
+        """As `insist`, for a turn's own calls.
 
         A refusal means that nothing waits for it any more, and a daemon that stays away fails the
         turn's stream too.
         """
-        began, limit = time.monotonic(), RECONNECT_LIMIT
-        while (left := began + limit - time.monotonic()) > 0:
-            try:
-                self.call(method, request, Empty, may_start=False, timeout=left)
-            except Disconnected:
-                time.sleep(RECONNECT_PAUSE)
-            except HarnessError as error:
-                if error.reason != "UNREACHABLE":
-                    return
-                limit = UNREACHABLE_LIMIT
-                time.sleep(RECONNECT_PAUSE)
-            else:
-                return
+        with contextlib.suppress(HarnessError):
+            self.insist(method, request)
 
     def with_keys(self, keys: Keys, call: Callable[[Caller], R]) -> R:
         """Makes a call, and repeats it with what a refusal asks for and may have."""

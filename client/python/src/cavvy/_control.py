@@ -38,12 +38,15 @@ class SessionInfo:
     workdir: str
     turns: int
     cost: float | None
+    """US dollars so far, also for a turn that is running. None if a price is unknown."""
     updated: datetime
     runner: str | None = None
     """On a hub, the runner that it is bound to."""
     uploaded: bool = False
     creator: str | None = None
     """The caller that it belongs to, such as `owner` or `token:NAME`."""
+    cost_estimated: bool = False
+    """Whether `cost` includes an estimate, for a call whose usage the provider did not report."""
 
 
 def say(session_id: str, text: str, **where: Unpack[Where]) -> None:
@@ -237,4 +240,5 @@ def _info_of(session: sessions_pb2.Session) -> SessionInfo:
         runner=session.runner or None,
         uploaded=session.HasField("upload"),
         creator=session.creator or None,
+        cost_estimated=session.cost_estimated,
     )

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import json
 import os
+import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
@@ -15,7 +16,8 @@ from pydantic import BaseModel
 from typing_extensions import TypeVar
 
 from cavvy._connection import Connection
-from cavvy._threads import promise, tidy
+from cavvy._threads import awaitable, promise, tidy
+from cavvy.errors import HarnessError
 from cavvy.v1 import events_pb2, policies_pb2
 
 Output_co = TypeVar("Output_co", bound=BaseModel | None, default=Any, covariant=True)
@@ -122,18 +124,45 @@ class Approval:
     _send: Callable[[policies_pb2.Verdict], None] | None = field(
         default=None, compare=False, repr=False
     )
+    _reason: list[str] = field(default_factory=list, compare=False, repr=False)
+    _answering: threading.Lock = field(default_factory=threading.Lock, compare=False, repr=False)
 
     def allow(self, *, always: bool = False) -> None:
-        """Lets it through. This does not block."""
-        lasting = always and self.always
+        """Lets it through. Raises a `HarnessError` unless the daemon takes the answer."""
+        lasting = always is True and self.always
         verdict = policies_pb2.VERDICT_APPROVED_ALWAYS if lasting else policies_pb2.VERDICT_APPROVED
-        if settle(self, True, "") and self._send:
-            self._send(verdict)
+        self._claim()
+        self._answer(verdict, "")
 
     def deny(self, reason: str = "") -> None:
-        """Refuses it. This does not block, and only `wait` gets the reason."""
-        if settle(self, False, reason) and self._send:
-            self._send(policies_pb2.VERDICT_REFUSED)
+        """Refuses it, and raises as `allow` does. Only `wait` gets the reason."""
+        self._claim()
+        self._answer(policies_pb2.VERDICT_REFUSED, reason)
+
+    async def aallow(self, *, always: bool = False) -> None:
+        """As `allow`, without blocking the event loop."""
+        await awaitable(self.allow)(always=always)
+
+    async def adeny(self, reason: str = "") -> None:
+        """As `deny`, without blocking the event loop."""
+        await awaitable(self.deny)(reason)
+
+    def _claim(self) -> None:
+        if self.answered or not self._answering.acquire(blocking=False):
+            message = f"the approval {self.id} has been answered already, or has expired"
+            raise HarnessError(message, reason="NOT_PENDING")
+
+    def _answer(self, verdict: policies_pb2.Verdict, reason: str) -> None:
+        # The turn's stream may tell of the answer before the call returns.
+        self._reason[:] = [reason]
+        try:
+            if self._send:
+                self._send(verdict)
+        except BaseException:
+            self._reason.clear()
+            self._answering.release()
+            raise
+        settle(self, verdict != policies_pb2.VERDICT_REFUSED, reason)
 
     @property
     def answered(self) -> bool:
@@ -191,7 +220,7 @@ class Result(Generic[Output_co]):
     events: list[Event] = field(repr=False)
     usage: Usage
     cost: float | None
-    """In US dollars. None if a price is unknown."""
+    """In US dollars. None if a price is unknown. See `cost_estimated`."""
     stop_reason: StopReason
     session_id: str
     turn: int = 0
@@ -213,6 +242,9 @@ class Result(Generic[Output_co]):
     """The ignored and generated folders in which the turn changed files."""
     skipped: list[str] = field(default_factory=list)
     """The folders whose files are not listed. After an upload's apply, what stays on the runner."""
+    cost_estimated: bool = False
+    """Whether `cost` includes an estimate, for a call whose usage the provider did not report."""
+    session_cost_estimated: bool = False
 
 
 @dataclass(frozen=True)
@@ -247,18 +279,30 @@ def optional(message: Any, name: str) -> Any:
     return getattr(message, name) if message.HasField(name) else None
 
 
-def settle(approval: Approval, allowed: bool, reason: str) -> bool:
-    """Records the answer, and tells whether it was the first."""
+def settle(approval: Approval, allowed: bool, reason: str) -> None:
+    """Records how an ask has ended, unless that is known."""
+    if reason == "refused":
+        reason = next(iter(approval._reason), reason)
     with contextlib.suppress(InvalidStateError):
         approval._decision.set_result((allowed, reason))
-        return True
-    return False
+
+
+def refuse_unanswered(approval: Approval, reason: str) -> None:
+    """Refuses an ask that the caller has let pass. This neither blocks nor raises."""
+
+    def send() -> None:
+        with contextlib.suppress(HarnessError):
+            approval._answer(policies_pb2.VERDICT_REFUSED, reason)
+
+    with contextlib.suppress(HarnessError):
+        approval._claim()
+        tidy(send)
 
 
 def approval_of(ask: policies_pb2.Approval, session: str, connection: Connection) -> Approval:
     def send(verdict: policies_pb2.Verdict) -> None:
         request = policies_pb2.AnswerApprovalRequest(id=ask.id, verdict=verdict)
-        tidy(lambda: connection.deliver("AnswerApproval", request))
+        connection.insist("AnswerApproval", request)
 
     return Approval(
         tool=ask.tool,

@@ -16,7 +16,7 @@ from typing import Any
 import pydantic_core
 
 from cavvy._connection import Connection
-from cavvy._events import Approval
+from cavvy._events import Approval, refuse_unanswered
 from cavvy._options import ApprovalHandler, Continuation, Tools
 from cavvy._threads import on_shared_loop, promise, shared_loop, spawn
 from cavvy.v1.supervision_pb2 import ContinuationRequest, ReplyRequest, ToolRequest
@@ -78,12 +78,16 @@ class Host:
     def ask(self, approval: Approval) -> None:
         def work(handler: ApprovalHandler) -> None:
             try:
-                if decision := self._resolve(handler(approval)):
-                    approval.allow(always=decision == "always")
+                decision = self._resolve(handler(approval))
+                always = isinstance(decision, str) and decision == "always"
+                if decision is True or always:
+                    approval.allow(always=always)
+                elif decision is not False and decision is not None:
+                    raise TypeError(f'only True and "always" approve, not {decision!r}')
             except BaseException:
                 if not self._ended.done():
-                    log.warning("on_approval failed, so the ask is refused", exc_info=True)
-            approval.deny("on_approval did not allow it")
+                    log.warning("on_approval failed, so it allowed nothing", exc_info=True)
+            refuse_unanswered(approval, "on_approval did not allow it")
 
         if handler := self.on_approval:
             spawn(lambda: self._context.copy().run(work, handler))

@@ -82,6 +82,7 @@ class _Conversation(Generic[Output_co]):
         self._id = ""
         self._closed = False
         self._cost: float | None = 0.0
+        self._cost_estimated = False
         self._results: list[Result[Output_co]] = []
         self._turns: weakref.WeakSet[Turn] = weakref.WeakSet()
 
@@ -92,8 +93,13 @@ class _Conversation(Generic[Output_co]):
 
     @property
     def cost(self) -> float | None:
-        """US dollars for all turns so far, also from before a resume. None if one is unknown."""
+        """US dollars for all finished turns, also from before a resume. None if one is unknown."""
         return self._cost
+
+    @property
+    def cost_estimated(self) -> bool:
+        """Whether `cost` includes an estimate, for a call whose usage was not reported."""
+        return self._cost_estimated
 
     @property
     def results(self) -> list[Result[Output_co]]:
@@ -130,6 +136,7 @@ class _Conversation(Generic[Output_co]):
                 self._refuse_if_closed()
                 session = self._connection.with_keys(self._plan.keys, create)
                 self._id, self._cost = session.id, optional(session, "cost")
+                self._cost_estimated = session.cost_estimated
                 _uploads.remember(self._id, self._plan.settings)
                 # A session that is never closed would keep its runtime, and its key, for hours.
                 self._finalizer = weakref.finalize(
@@ -158,7 +165,7 @@ class _Conversation(Generic[Output_co]):
 
     def _record(self, result: Result[Any]) -> None:
         self._results.append(result)
-        self._cost = result.session_cost
+        self._cost, self._cost_estimated = result.session_cost, result.session_cost_estimated
 
     def _end(self) -> bool:
         """Tells whether the daemon has yet to hear of it."""

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from typing_extensions import Self
 
-from cavvy._events import Approval, Done, Output_co, Progress, Result
+from cavvy._events import Approval, Done, Output_co, Progress, Result, refuse_unanswered
 from cavvy._threads import awaitable
 from cavvy._turn import CANCEL_LIMIT, Turn
 from cavvy.v1.supervision_pb2 import SayRequest, SayResponse
@@ -87,7 +87,7 @@ class _Reader(Generic[Output_co]):
 
     def _advance(self) -> Future[None] | None:
         if self._refuses_asks and isinstance(self._last, Approval):
-            self._last.deny("the next event was asked for first")
+            refuse_unanswered(self._last, "the next event was asked for first")
         return None if self._closed else self._turn.news(self._seen)
 
     def _take(self, end: Callable[[], Exception]) -> Progress | Done[Output_co]:

@@ -65,7 +65,9 @@ def tokens(**where: Unpack[Where]) -> list[TokenInfo]:
             created=token.created.ToDatetime(timezone.utc),
             expires=token.expires.ToDatetime(timezone.utc) if token.HasField("expires") else None,
         )
-        for token in Connection(where).call("ListTokens", request, remote_pb2.ListTokensResponse).tokens
+        for token in Connection(where)
+        .call("ListTokens", request, remote_pb2.ListTokensResponse)
+        .tokens
     ]
 
 
@@ -76,7 +78,10 @@ atokens = awaitable(tokens)
 
 
 def _issue(
-    request: remote_pb2.CreateTokenRequest, role: Role | None, expires: timedelta | None, where: Where
+    request: remote_pb2.CreateTokenRequest,
+    role: Role | None,
+    expires: timedelta | None,
+    where: Where,
 ) -> str:
     if role not in ROLES:
         raise InvalidRequest(f"role= must be view, full or admin, and is {role!r}")

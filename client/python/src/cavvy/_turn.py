@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -43,6 +44,31 @@ def _cancel_running() -> None:
     wait([turn.finished for turn in turns], CANCEL_LIMIT)
 
 
+def _hang_up(number: int, frame: object) -> None:
+    """Cancels the turns of a process whose terminal has closed, and then lets it die."""
+
+    def end() -> None:
+        turns = _running.copy()
+        _cancel_running()
+        for turn in turns:
+            request = cavvy_pb2.DetachSessionRequest(session=turn.session)
+            turn.host.connection.deliver("DetachSession", request)
+
+    # The shell and the kernel each send one.
+    signal.signal(number, signal.SIG_IGN)
+    # The code that was interrupted may hold a lock which the cancellation needs.
+    wait([spawn(end)], CANCEL_LIMIT)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+def _cancel_on_hangup() -> None:
+    """Only the main thread can set a handler. The program's own handler, and `nohup`, stay."""
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+        with contextlib.suppress(ValueError):
+            signal.signal(signal.SIGHUP, _hang_up)
+
+
 @dataclasses.dataclass(eq=False)
 class Turn:
     """Requests are answered as they come, however slowly the caller reads the events."""
@@ -74,6 +100,7 @@ class Turn:
             self.started, self._sent = True, time.time_ns()
             self.host.begin(loop)
             _running.add(self)
+            _cancel_on_hangup()
             spawn(self._run)
 
     def news(self, seen: int) -> Future[None] | None:
@@ -240,6 +267,8 @@ class Turn:
             messages=_events.messages_of(self._said),
             notices=self._notices,
             session_cost=optional(done, "session_cost"),
+            cost_estimated=done.cost_estimated,
+            session_cost_estimated=done.session_cost_estimated,
             iterations=done.iterations,
             tasks=[_events.Task(task.title, task.done, task.note) for task in done.tasks],
             report=json.loads(done.report_json or "null"),
