@@ -66,4 +66,4 @@ pub use host::HostTool;
 pub use remote::Credentials;
 pub use steer::Decision;
 pub use turn::{Source, Turn, TurnOptions};
-pub use upload::{UploadProgress, Uploaded, holds_home};
+pub use upload::{UploadProgress, Uploaded, holds_home, upload_patterns};

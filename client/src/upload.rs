@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
+use cavvy_tree::patterns::{Outside, Site};
 use cavvy_tree::{Options, Origin, Packed, Remote};
 use tokio::time::{Instant, sleep};
 
@@ -55,8 +56,8 @@ impl Client {
         }
         let options = Options {
             origin: Origin::User,
-            hide: hide.to_vec(),
-            show: show.to_vec(),
+            hide: upload_patterns(&folder, hide)?,
+            show: upload_patterns(&folder, show)?,
             excludes: global_ignore_file(&folder).await.map_err(|why| refuse(&why))?,
             ..Options::default()
         };
@@ -105,6 +106,15 @@ impl Client {
     pub(crate) fn chunks(&self) -> Remote {
         Remote::new(ChunksClient::new(self.transport()))
     }
+}
+
+/// Patterns as paths from a folder that is uploaded. A runner cannot tell where `~/` or a link of
+/// this machine leads, so a session's settings need them in this form.
+pub fn upload_patterns(folder: &Path, patterns: &[String]) -> Result<Vec<String>, Error> {
+    let workdir = folder.canonicalize().unwrap_or_else(|_| folder.into());
+    let home = cavvy_proto::paths::home();
+    let site = Site { workdir: &workdir, alias: None, home: home.as_deref() };
+    site.resolve(patterns, Outside::Refuse).map_err(|error| Error::Invalid(error.to_string()))
 }
 
 /// The text of the file that `core.excludesFile` names for a folder, or else of git's default one.

@@ -16,6 +16,15 @@ pub fn of_user() -> Option<PathBuf> {
     Some(folder?.join("settings.json"))
 }
 
+/// A rule on a path of a project's folder, with `folder` before that path.
+pub fn anchored(rule: &str, folder: &str) -> Option<String> {
+    let (tool, path) = rule.split_once('(')?;
+    let path = path.trim_start();
+    let has_path = ["Read", "Edit", "Write"].iter().any(|it| it.eq_ignore_ascii_case(tool.trim()));
+    (has_path && path.contains('/') && !["//", "~", "!"].iter().any(|it| path.starts_with(it)))
+        .then(|| format!("{tool}({folder}/{path}"))
+}
+
 /// The rules in a settings file. No error quotes the file, which may hold keys.
 pub fn deny_rules(bytes: &[u8]) -> io::Result<Vec<String>> {
     let text = crate::text::decode(bytes)?;

@@ -1,6 +1,6 @@
 //! Where a daemon keeps its socket, state and configuration when nothing says otherwise.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// The socket of the daemon that the system runs for a group of users.
 pub const SYSTEM_SOCKET: &str = "/run/cavvy/cavvy.sock";
@@ -41,4 +41,16 @@ fn xdg(variable: &str, below_home: &str) -> Option<PathBuf> {
 
 fn absolute(variable: &str) -> Option<PathBuf> {
     std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
+}
+
+/// The workdir, then the folders above it as far as the top of its repository, if it is in one.
+/// As in git, a repository counts only if it is the workdir's owner's.
+pub fn up_to_repository(workdir: &Path) -> Vec<&Path> {
+    use std::os::unix::fs::MetadataExt;
+    let owner = |path: &Path| path.symlink_metadata().ok().map(|found| found.uid());
+    let ours = workdir.ancestors().take_while(|folder| owner(folder) == owner(workdir));
+    let depth = ours
+        .map(|folder| owner(&folder.join(".git")))
+        .position(|git| git.is_some() && git == owner(workdir));
+    workdir.ancestors().take(depth.unwrap_or(0) + 1).collect()
 }

@@ -22,7 +22,7 @@ def start(world, *arguments):
 
 def test_an_upload_runs_on_a_runner_and_is_applied(own_world):
     hub = own_world
-    model = hub.model(shell("cat notes .env; echo new > notes"), text("edited"), repeat=True)
+    model = hub.model(shell("cat notes .env plans/a; sort denied; echo new > notes"), text("edited"), repeat=True)
     start(hub, "hub", "--listen", "127.0.0.1:0")
     authority = json.loads(hub.cli("token", "ca", "--json"))
     (hub.root / "ca.pem").write_text(authority["pem"])
@@ -39,9 +39,17 @@ def test_an_upload_runs_on_a_runner_and_is_applied(own_world):
     notes = hub.workdir / "notes"
     notes.write_text("old notes\n")
     (hub.workdir / ".env").write_text("the secret\n")
+    (hub.workdir / "plans").mkdir()
+    (hub.workdir / "plans/a").write_text("the secret\n")
+    (hub.root / "link").symlink_to(hub.workdir)
+    (hub.workdir / "denied").write_text("the secret\n")
+    (hub.root / ".git").mkdir()
+    (hub.root / ".claude").mkdir()
+    rule = f"Read(./{hub.workdir.relative_to(hub.root)}/denied)"
+    (hub.root / ".claude/settings.json").write_text(json.dumps({"permissions": {"deny": [rule]}}))
 
     def edit(**more):
-        box = sandbox.upload(hub.workdir, hide=[".env"])
+        box = sandbox.upload(hub.workdir, hide=[".env", f"{hub.root}/link/plans/*"])
         return cavvy.agent(Harness.BUILTIN, "edit", sandbox=box, model=MODEL, **where, **more)
 
     with pytest.raises(cavvy.HarnessError, match="`cavvy`, which is not on PATH"):

@@ -9,6 +9,7 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use cavvy_files::Secrets;
+use cavvy_proto::paths::up_to_repository;
 use cavvy_sandbox::{Mount, OWN};
 
 use crate::beneath::{self, Folder};
@@ -128,18 +129,6 @@ fn read(folder: &Path, name: &str, is_hidden: impl Fn(&Path) -> bool) -> io::Res
         return Err(io::Error::other("it is hidden, or a link to a file of git's or the daemon's"));
     }
     beneath::read_text(file, MAX_FILE)
-}
-
-/// The workdir, then the folders above it as far as the top of its repository, if it is in one.
-/// As in git, a repository counts only if it is the workdir's owner's.
-pub fn up_to_repository(workdir: &Path) -> Vec<&Path> {
-    use std::os::unix::fs::MetadataExt;
-    let owner = |path: &Path| path.symlink_metadata().ok().map(|found| found.uid());
-    let ours = workdir.ancestors().take_while(|folder| owner(folder) == owner(workdir));
-    let depth = ours
-        .map(|folder| owner(&folder.join(".git")))
-        .position(|git| git.is_some() && git == owner(workdir));
-    workdir.ancestors().take(depth.unwrap_or(0) + 1).collect()
 }
 
 /// The `description` of a skill's front matter, which may go on over indented lines.

@@ -10,11 +10,11 @@ use std::path::Path;
 use cavvy_files::patterns::{Outside, SEPARATOR, Site, escape, union};
 use cavvy_policy::DenyRule;
 use cavvy_proto::claude_settings;
+use cavvy_proto::paths::up_to_repository;
 use cavvy_sandbox::Isolation;
 use rustix::fs::OFlags;
 
 use crate::config::Loaded;
-use crate::harness::instructions::up_to_repository;
 use crate::options::Options;
 use crate::refusal::{Reason, Refusal};
 use crate::text::sample;
@@ -59,7 +59,8 @@ pub fn adopt(options: &mut Options, config: &Loaded, site: Site<'_>) -> Result<(
     for folder in up_to_repository(site.workdir).into_iter().filter(|folder| allows(folder)) {
         for file in claude_settings::IN_PROJECT {
             let rules = read(&folder.join(file), site, allows)?;
-            let anchored = rules.iter().filter_map(|rule| anchored(rule, folder));
+            let root = format!("/{}", escape(&folder.to_string_lossy()));
+            let anchored = rules.iter().filter_map(|rule| claude_settings::anchored(rule, &root));
             found.extend(anchored.filter(|_| folder != site.workdir).collect::<Vec<_>>());
             found.extend(rules);
         }
@@ -131,15 +132,6 @@ fn read(
         })?;
     }
     Ok(rules)
-}
-
-/// A rule on a path of this folder, with the path from the root.
-fn anchored(rule: &str, folder: &Path) -> Option<String> {
-    let (tool, path) = rule.split_once('(')?;
-    let has_path = ["Read", "Edit", "Write"].iter().any(|it| it.eq_ignore_ascii_case(tool.trim()));
-    let folder = escape(folder.to_str()?);
-    (has_path && path.contains('/') && !["//", "~", "!"].iter().any(|it| path.starts_with(it)))
-        .then(|| format!("{tool}(/{folder}/{path}"))
 }
 
 fn to_hide(rules: &[DenyRule]) -> Vec<String> {

@@ -4,21 +4,37 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from pathlib import Path
 
 from cavvy.errors import InvalidRequest
 
+# The start of a rule on a path from its project's folder.
+_PATH = re.compile(r"\s*(read|edit|write)\s*\(\s*(?!//|[~!\s])(?=.*/)", re.IGNORECASE)
+
 
 def deny_rules(uploaded: str | None) -> list[str]:
-    """The user's rules, and those of a folder that is uploaded without its ignored files."""
+    """The user's rules, and those of an uploaded folder and of its repository's folders above."""
     own = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
-    files = [Path(own, "settings.json")]
-    if uploaded:
-        files += [Path(uploaded, ".claude", n) for n in ["settings.json", "settings.local.json"]]
-    return [rule for file in files if os.path.isfile(file) for rule in _read(file)]
+    found = _read(Path(own, "settings.json"))
+    for height, folder in enumerate(_up_to_repository(Path(uploaded).resolve()) if uploaded else []):
+        for name in ["settings.json", "settings.local.json"]:
+            rules = _read(folder / ".claude" / name)
+            found += rules
+            if height:
+                found += [_PATH.sub(rf"\g<0>{'../' * height}", r) for r in rules if _PATH.match(r)]
+    return found
+
+
+def _up_to_repository(folder: Path) -> list[Path]:
+    folders = [folder, *folder.parents]
+    top = next((at for at, it in enumerate(folders) if os.path.lexists(it / ".git")), 0)
+    return folders[: top + 1]
 
 
 def _read(file: Path) -> list[str]:
+    if not os.path.isfile(file):
+        return []
     try:
         match json.loads(file.read_bytes().strip() or b"{}"):
             case {"permissions": {"deny": [*rules]}} if all(isinstance(r, str) for r in rules):

@@ -30,6 +30,9 @@ def upload(settings: SessionOptions, session: str, where: Where) -> None:
         flags.append(f"--session={session}")
     uploaded = _run(["upload", *flags, "--", settings.workdir], where)
     settings.upload, settings.workdir = uploaded["tree"], uploaded["workdir"]
+    # A runner cannot tell where `~/` or a link of this machine leads.
+    settings.hide[:] = uploaded.get("hide", list(settings.hide))
+    settings.show[:] = uploaded.get("show", list(settings.show))
 
 
 def remember(session: str, settings: SessionOptions) -> None:

@@ -7,7 +7,8 @@ use std::pin::pin;
 
 use cavvy::v1::event::Kind;
 use cavvy::v1::{Done, Event, Session, SessionOptions, SessionState};
-use cavvy::{Client, LocalApply, UploadProgress, Uploaded};
+use cavvy::{Client, LocalApply, UploadProgress, Uploaded, upload_patterns};
+use cavvy_tree::patterns::union;
 use tokio::sync::watch;
 
 use super::Context;
@@ -24,9 +25,10 @@ const SKIPPED_LIMIT: usize = 5;
 
 pub(super) async fn command(upload: Upload, context: Context<'_>) -> Result<(), Failure> {
     let client = context.client().await?;
-    let mut hide = stored_hide(&client, upload.session.as_deref()).await?;
-    hide.extend(upload.hide);
-    let uploaded = send(&client, &upload.folder, [&hide, &upload.show], context.terminal).await?;
+    let hide = upload_patterns(&upload.folder, &upload.hide)?;
+    let show = upload_patterns(&upload.folder, &upload.show)?;
+    let all = union(stored_hide(&client, upload.session.as_deref()).await?, &hide);
+    let uploaded = send(&client, &upload.folder, [&all, &show], context.terminal).await?;
     let skipped: Vec<_> = uploaded.skipped.iter().map(|path| path.to_string_lossy()).collect();
     let withheld: Vec<_> = uploaded.withheld.iter().map(|path| path.to_string_lossy()).collect();
     let object = Object::of_type("uploaded")
@@ -36,7 +38,9 @@ pub(super) async fn command(upload: Upload, context: Context<'_>) -> Result<(), 
         .with("bytes", uploaded.progress.total)
         .with("sent", uploaded.progress.sent)
         .with("skipped", skipped)
-        .with("withheld", withheld);
+        .with("withheld", withheld)
+        .with("hide", hide)
+        .with("show", show);
     view::outcome(object, &uploaded.tree, &mut context.terminal.screen);
     Ok(())
 }
@@ -49,15 +53,22 @@ pub(super) async fn fill(
     terminal: &mut Terminal,
 ) -> Result<(), Failure> {
     let session = session.filter(|_| settings.reset.iter().all(|name| name != "hide"));
-    let mut hide = stored_hide(client, session).await?;
-    hide.extend_from_slice(&settings.hide);
-    let uploaded =
-        send(client, settings.workdir.as_ref(), [&hide, &settings.show], terminal).await?;
+    let folder = PathBuf::from(&settings.workdir);
+    resolve(settings, &folder)?;
+    let hide = union(stored_hide(client, session).await?, &settings.hide);
+    let uploaded = send(client, &folder, [&hide, &settings.show], terminal).await?;
     (settings.upload, settings.workdir) = (uploaded.tree, uploaded.workdir);
     Ok(())
 }
 
-/// These go before the user's own patterns, so that a `!` among them cannot undo those.
+fn resolve(settings: &mut SessionOptions, folder: &Path) -> Result<(), Failure> {
+    for patterns in [&mut settings.hide, &mut settings.show, &mut settings.no_undo] {
+        *patterns = upload_patterns(folder, patterns)?;
+    }
+    let mut agents = settings.agents.iter_mut().flat_map(|agent| &mut agent.options);
+    agents.try_for_each(|options| resolve(options, folder))
+}
+
 async fn stored_hide(client: &Client, session: Option<&str>) -> Result<Vec<String>, Failure> {
     let Some(session) = session else { return Ok(Vec::new()) };
     Ok(client.session(session).await?.options.unwrap_or_default().hide)
