@@ -79,6 +79,22 @@ fn hostile_repository(runtime: Runtime, hook: &str) -> Vec<(&'static str, String
     }
 }
 
+#[test]
+fn git_shows_no_change_in_what_opencode_must_not_see() {
+    let world = World::with(Runtime::Opencode, User::Unprivileged);
+    world.write("opencode.json", r#"{"theme": "plum"}"#);
+    world.write(".opencode/notes.md", "plum");
+    world.write("notes.md", "old");
+    world.commit_all();
+    world.write("notes.md", "edited");
+    world
+        .model
+        .script([Reply::shell("cat opencode.json; git status --short"), Reply::text("Seen.")]);
+    let turn = world.run(Runtime::Opencode, "Look.").turn().succeeded();
+    assert_eq!(turn.tool_output().trim(), "{}\n M notes.md");
+    assert_eq!(turn.notices("masked").len(), 1);
+}
+
 on_every_installed_runtime!(a_repositorys_runtime_configuration_is_not_obeyed);
 fn a_repositorys_runtime_configuration_is_not_obeyed(runtime: Runtime) {
     let world = World::with(runtime, User::Unprivileged);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use cavvy_files::{GitIndex, Secrets};
+use cavvy_files::GitIndex;
 use cavvy_sandbox::Mount;
 
 use super::repository::Repository;
@@ -40,11 +40,11 @@ pub struct Index {
 
 impl Index {
     /// An index with which git takes all that the sandbox cannot read for unchanged.
-    pub fn stand_in(&self, workdir: &Path, secrets: &Secrets) -> Option<Vec<u8>> {
+    pub fn stand_in(&self, workdir: &Path, is_covered: impl Fn(&Path) -> bool) -> Option<Vec<u8>> {
         let index = GitIndex::read(&self.file, &self.object_format)?;
         Some(index.assuming_unchanged(|path| {
             let path = self.top.join(path);
-            path.strip_prefix(workdir).ok().is_none_or(|path| secrets.contains(path, false))
+            path.strip_prefix(workdir).ok().is_none_or(&is_covered)
         }))
     }
 }

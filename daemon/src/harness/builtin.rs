@@ -45,6 +45,7 @@ pub(super) const HARNESS: Harness = Harness {
     conversation_folder: ".agent/transcripts",
     holds_conversation: |name, id| name == cavvy_agent::file_name(id),
     foreign_providers: &[],
+    masks: &[],
     flattens_history: false,
     stores_late: false,
     recipe,

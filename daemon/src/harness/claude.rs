@@ -34,6 +34,7 @@ pub(super) const HARNESS: Harness = Harness {
     conversation_folder: ".claude/projects",
     holds_conversation: |name, id| name.strip_suffix(".jsonl") == Some(id),
     foreign_providers: &["openai"],
+    masks: &[],
     flattens_history: false,
     stores_late: true,
     recipe,

@@ -45,6 +45,7 @@ pub(super) const HARNESS: Harness = Harness {
     conversation_folder: ".codex/sessions",
     holds_conversation: |name, id| name.contains(id),
     foreign_providers: &["anthropic"],
+    masks: &[],
     flattens_history: false,
     stores_late: false,
     recipe,
@@ -114,7 +115,6 @@ fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
             ),
             (".codex/AGENTS.md", setup.instructions.clone()),
         ],
-        masks: Vec::new(),
     }
 }
 

@@ -72,6 +72,9 @@ pub struct Harness {
     pub holds_conversation: fn(name: &str, id: &str) -> bool,
     /// The usual providers whose format it cannot speak.
     pub foreign_providers: &'static [&'static str],
+    /// Names in the workdir that the runtime would obey whatever it is told, each with the
+    /// content to show in place of a file.
+    pub masks: &'static [(&'static str, &'static str)],
     /// Whether it compacts by sending its history as one text, without the calls' ids.
     pub flattens_history: bool,
     /// Whether killing it in the middle of a turn would lose what it has not stored yet.
@@ -178,9 +181,6 @@ pub struct Recipe {
     pub env: Vec<(&'static str, String)>,
     /// Contents by their path below the home.
     pub files: Vec<(&'static str, String)>,
-    /// Names in the workdir that the runtime would obey whatever it is told, each with the
-    /// content to show in place of a file.
-    pub masks: Vec<(&'static str, &'static str)>,
     pub probe: Option<Probe>,
 }
 

@@ -80,6 +80,8 @@ pub struct Guards {
     pub workdir: PathBuf,
     pub hidden: Findings,
     pub git: View,
+    /// The names in the workdir that the runtime must not see, and that exist.
+    pub masked: Vec<&'static str>,
     credentials: Credentials,
     /// Whether nothing keeps the sandbox from what git obeys.
     pub exposed: bool,
@@ -106,8 +108,12 @@ impl Guards {
         let workdir = spec.workdir.source.clone();
         let hidden = services.files.find_secrets(&workdir, precautions.globs()?)?;
         let credentials = launch.credentials.run(services, &workdir)?.without(&hidden.secrets);
+        let masks = launch.agent.iter().flat_map(|agent| agent.harness.masks).map(|mask| mask.0);
+        let masked: Vec<_> =
+            masks.filter(|name| workdir.join(name).symlink_metadata().is_ok()).collect();
         // git would fail on these, or commit their placeholders.
-        let paths = hidden.paths.iter().cloned().chain(credentials.in_workdir()).collect();
+        let paths = hidden.paths.iter().cloned().chain(credentials.in_workdir());
+        let paths = paths.chain(masked.iter().map(PathBuf::from)).collect();
         let is_private = |path: &Path| {
             services
                 .config()
@@ -120,6 +126,7 @@ impl Guards {
             spec,
             commits: precautions.commits,
             hidden: &Findings { paths, ..hidden.clone() },
+            masked: &masked,
             homes: &services.homes,
             provenance: &services.provenance,
             may_show: &|path| {
@@ -158,7 +165,7 @@ impl Guards {
         let anchors = shown.chain(covered).chain(&git.shield.frozen).chain(&targets);
         let anchors = anchors.map(|path| git::identity(path)).collect();
         let exposed = super::landlock::exposes_git(&services.config().host);
-        Ok(Self { workdir, hidden, git, credentials, exposed, concealed, anchors })
+        Ok(Self { workdir, hidden, git, masked, credentials, exposed, concealed, anchors })
     }
 
     /// Adds these to a spec.
@@ -183,7 +190,11 @@ impl Guards {
             let (guards, scratch, path) =
                 (self.clone(), services.state.scratch(), index.file.clone());
             let write = move || {
-                let Some(bytes) = index.stand_in(&guards.workdir, &guards.hidden.secrets) else {
+                let is_covered = |path: &Path| {
+                    guards.hidden.secrets.contains(path, false)
+                        || guards.masked.iter().any(|name| path.starts_with(name))
+                };
+                let Some(bytes) = index.stand_in(&guards.workdir, is_covered) else {
                     return Ok(None);
                 };
                 let mut file = NamedTempFile::new_in(scratch)?;

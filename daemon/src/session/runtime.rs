@@ -98,9 +98,12 @@ impl Runtime {
             });
             spec.files
                 .extend(recipe.files.drain(..).map(|(name, content)| (home.join(name), content)));
-            spec.masks =
-                recipe.masks.iter().map(|&(name, content)| (name.into(), content.into())).collect();
-            notices.extend(mask_notice(harness.name, &recipe, &spec.workdir.source));
+            spec.masks = harness
+                .masks
+                .iter()
+                .map(|&(name, content)| (name.into(), content.into()))
+                .collect();
+            notices.extend(mask_notice(harness.name, &guards.masked));
         }
 
         let stand_ins = guards.apply(services, &mut spec).await?;
@@ -252,13 +255,9 @@ fn anchors(launch: &Launch) -> Anchors {
     paths.map(|path| path.metadata().ok().map(|found| (found.dev(), found.ino()))).collect()
 }
 
-fn mask_notice(runtime: &str, recipe: &Recipe, workdir: &Path) -> Option<Kind> {
-    let names = recipe.masks.iter().map(|(name, _)| *name);
-    let masked: Vec<_> =
-        names.filter(|name| workdir.join(name).symlink_metadata().is_ok()).collect();
+fn mask_notice(runtime: &str, masked: &[&str]) -> Option<Kind> {
     let message = format!(
-        "{runtime} would run the plugins in {}, so the agent sees an empty stand-in, which its git shows as a \
-         change; the real files are untouched",
+        "{runtime} would run the plugins in {}, so the agent sees an empty stand-in; the real files are untouched",
         masked.join(" and ")
     );
     (!masked.is_empty()).then(|| notice("masked", message))

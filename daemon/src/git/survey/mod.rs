@@ -34,6 +34,8 @@ pub struct Site<'a> {
     /// Whether git may write.
     pub commits: bool,
     pub hidden: &'a Findings,
+    /// The names in the workdir that a runtime sees empty.
+    pub masked: &'a [&'a str],
     pub homes: &'a [PathBuf],
     pub provenance: &'a Provenance,
     /// Whether the host lets a sandbox see this canonical path.
@@ -449,7 +451,8 @@ impl<'a> Survey<'a> {
             );
             self.view.notices.push(("hidden_in_git", message));
         }
-        if !commits && (!tracked.is_empty() || !index.top.starts_with(self.workdir)) {
+        let has_covers = !tracked.is_empty() || !self.site.masked.is_empty();
+        if !commits && (has_covers || !index.top.starts_with(self.workdir)) {
             self.view.indexes.push(index);
         }
     }

@@ -34,7 +34,15 @@ impl Workdir {
 
     fn site(&self) -> Site<'_> {
         let Self { spec, hidden, provenance, .. } = self;
-        Site { spec, commits: false, hidden, homes: &[], provenance, may_show: &|_| false }
+        Site {
+            spec,
+            commits: false,
+            hidden,
+            masked: &[],
+            homes: &[],
+            provenance,
+            may_show: &|_| false,
+        }
     }
 
     /// Whether an `alternates` line that names the folder `missing` is looked at.

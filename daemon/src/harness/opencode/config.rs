@@ -55,8 +55,6 @@ pub(super) fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
             (".config/opencode/package-lock.json", lock.to_string()),
             (".config/opencode/node_modules/.keep", String::new()),
         ],
-        // It loads the plugins that these hold or name, whatever its switches say.
-        masks: vec![(".opencode", ""), ("opencode.json", "{}\n"), ("opencode.jsonc", "{}\n")],
         probe: None,
     }
 }

@@ -49,6 +49,8 @@ pub(super) const HARNESS: Harness = Harness {
     conversation_folder: config::CONVERSATION,
     holds_conversation: |name, _| name == config::DATABASE,
     foreign_providers: &[],
+    // It loads the plugins that these hold or name, whatever its switches say.
+    masks: &[(".opencode", ""), ("opencode.json", "{}\n"), ("opencode.jsonc", "{}\n")],
     flattens_history: true,
     stores_late: false,
     recipe: config::recipe,
