@@ -68,13 +68,9 @@ pub(crate) struct Facts<'a> {
 impl Rule {
     /// `Err` says why its condition could not be evaluated.
     pub(crate) fn test(&self, facts: &Facts) -> Result<Match, String> {
-        let applies = self.on.iter().any(|target| target.covers(facts.subject))
+        let applies = self.on.iter().any(|target| self.is_about(target, facts))
             && self.if_labels.iter().all(|(k, v)| facts.context.labels.get(k) == Some(v))
-            && self.matches.as_ref().is_none_or(|regex| regex.is_match(facts.text()))
-            && self
-                .paths
-                .as_ref()
-                .is_none_or(|set| facts.paths().iter().any(|p| set.has(p, facts.workdir())));
+            && self.matches.as_ref().is_none_or(|regex| regex.is_match(facts.text()));
         let found = match &self.runs {
             _ if !applies => Match::No,
             Some(pattern) => facts.line().map_or(Match::No, |line| pattern.test(line)),
@@ -84,6 +80,24 @@ impl Rule {
             Some(when) if found != Match::No && !when.holds(facts.variables())? => Ok(Match::No),
             _ => Ok(found),
         }
+    }
+
+    /// Some runtimes read and write through the shell alone, so a command that names one of `paths`
+    /// counts as the file tool that does the same.
+    fn is_about(&self, target: &Target, facts: &Facts) -> bool {
+        let Some(paths) = &self.paths else { return target.covers(facts.subject) };
+        let has = |path: &String| paths.has(path, facts.workdir());
+        let stands_in = |access: &Access| match (target.tool.as_deref(), access) {
+            (None, _) => true,
+            // A condition may need the file tool's arguments.
+            (Some("read"), Access::Read) | (Some("write" | "edit"), Access::Write) => {
+                self.when.is_none()
+            }
+            _ => false,
+        };
+        target.covers(facts.subject) && facts.paths().iter().any(has)
+            || target.phase == facts.subject.phase()
+                && facts.files().iter().any(|(access, path)| stands_in(access) && has(path))
     }
 
     pub(crate) fn ask(&self, found: Match, facts: &Facts) -> Ask {

@@ -27,6 +27,12 @@ const OTHER_NAMES: &[(&str, &str)] = &[
 /// Programs that policies often forbid, and that do not take each other as a first operand.
 const PROGRAMS: &[&str] =
     &["curl", "docker", "git", "kubectl", "nc", "npm", "rsync", "scp", "ssh", "terraform", "wget"];
+/// The same, but that some of those above take as a subcommand.
+const UTILITIES: &[&str] =
+    &["chmod", "chown", "dd", "kill", "mkfs", "rm", "rmdir", "shred", "su", "sudo"];
+/// Words of which a git command has one at most.
+const GIT_VERBS: &[&str] =
+    &["checkout", "clean", "commit", "fetch", "git", "merge", "pull", "push", "rebase", "reset"];
 /// A word that is written so in a command, and is matched as it is.
 const LITERAL_GLOBS: [&str; 3] = ["/*", "~/*", "./*"];
 
@@ -54,6 +60,12 @@ pub(crate) fn runs(words: &[String]) -> Result<(), String> {
                 "{word:?} has a wildcard, and words are compared as they are; any further words \
                  match anyway, so write {example:?}, or use `matches`"
             ));
+        } else if word == "..." {
+            return Err("any further words match anyway; leave out the dots".into());
+        } else if word.starts_with('{') && word.contains(',') && !is_value {
+            return Err(format!(
+                "{word:?} is a list; give each command a policy, or use `matches`"
+            ));
         } else if word.trim() != word || !is_value && word.contains([' ', ',']) {
             let apart = split(words.iter().cloned());
             return Err(format!(
@@ -69,16 +81,35 @@ pub(crate) fn runs(words: &[String]) -> Result<(), String> {
             ));
         }
     }
+    command(words)
+}
+
+/// Checks that the words of `runs` make one command.
+fn command(words: &[String]) -> Result<(), String> {
+    let is_option = |word: &String| word.starts_with('-');
+    let is_in = |list: &[&str], word: &String| list.contains(&word.as_str());
     let program = &words[0];
     if is_option(program) || program.contains([':', '=', '{']) || program.ends_with('/') {
         return Err("the first word is not a program's name; for a pattern, use `matches`".into());
     }
     let lower = program.to_lowercase();
-    if lower != *program && (PROGRAMS.contains(&&*lower) || ["rm", "sudo"].contains(&&*lower)) {
+    if lower != *program && (PROGRAMS.contains(&&*lower) || UTILITIES.contains(&&*lower)) {
         return Err(format!("case matters; write {lower:?}"));
     }
-    if words.len() > 1 && words.iter().all(|word| PROGRAMS.contains(&word.as_str())) {
+    let takes_no_command = program != "sudo" && is_in(UTILITIES, program)
+        || ["curl", "wget"].contains(&program.as_str());
+    let is_program = |word| is_in(PROGRAMS, word) || takes_no_command && is_in(UTILITIES, word);
+    if words.len() > 1 && words.iter().all(is_program) {
         return Err("these are the words of one command; give each program a policy".into());
+    }
+    let [_, verb, rest @ ..] = words else { return Ok(()) };
+    let plain = verb.trim_end_matches(':').to_lowercase();
+    if program == "git" && is_in(GIT_VERBS, &plain) {
+        if plain != *verb {
+            return Err(format!("git has no {verb:?}; write {plain:?}"));
+        } else if rest.first().is_some_and(|next| is_in(GIT_VERBS, next)) {
+            return Err("these are the words of one command; give each command a policy".into());
+        }
     }
     Ok(())
 }
@@ -97,9 +128,26 @@ pub(crate) fn regex(source: &str, is_for_commands: bool) -> Result<(), String> {
     let is_doubled = source.starts_with(r"\\b")
         || source.ends_with(r"\\b")
         || [r"\\s+", r"\\s*", r"\\w+", r"\\d+", r"\\S+"].iter().any(|it| source.contains(it));
+    let has_words = is_for_commands && source.contains(' ') && source.ends_with('/');
     let is_delimited = source.starts_with('/')
-        && (source.ends_with("$/") || source.ends_with(r"\b/") || source.ends_with("/i"));
+        && (has_words || ["$/", r"\b/", "/i"].iter().any(|end| source.ends_with(end)));
+    let is_spaced = is_for_commands && !source.contains("(?x");
+    let is_grep_s = source.split(r"\|").collect::<Vec<_>>().windows(2).any(|pair| {
+        pair[0].ends_with(char::is_alphabetic) && pair[1].starts_with(char::is_alphabetic)
+    });
+    let is_list = source.split_once(", ").is_some_and(|(first, second)| {
+        first.contains(' ') && first.split(' ').next() == second.split(' ').next()
+    });
     let slips = [
+        (is_spaced && source.contains(" * "), "a lone * repeats the space; write .* for any text"),
+        (
+            is_spaced && (source.contains(" | ") || is_grep_s || is_list),
+            "put a bare | between choices, with no spaces around it, and write [|] for a pipe",
+        ),
+        (
+            is_for_commands && source.starts_with("Bash("),
+            "that is a rule of Claude Code's; give the command alone, or use `runs`",
+        ),
         (is_doubled, "between single quotes a backslash is not doubled; write \\b for \\\\b"),
         (
             is_delimited,

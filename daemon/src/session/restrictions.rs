@@ -81,8 +81,11 @@ fn with_configured(
 }
 
 fn resolve_all(options: &mut Options, site: Site<'_>) -> Result<(), Refusal> {
-    resolve(options, site, Outside::Refuse)
-        .map_err(|(field, error)| Refusal::invalid(format!("under `{field}`, {error}")))?;
+    resolve(options, site, Outside::Refuse).map_err(|(field, error)| {
+        let more =
+            if field == "show" { ". --mount FILE shows a secret that is elsewhere" } else { "" };
+        Refusal::invalid(format!("under `{field}`, {error}{more}"))
+    })?;
     options.agents.iter_mut().try_for_each(|agent| resolve_all(&mut agent.options, site))
 }
 

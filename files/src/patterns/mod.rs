@@ -109,9 +109,43 @@ impl Site<'_> {
         };
         let mut readings = Vec::from_iter(is_name.then_some(literal));
         for glob in globs {
+            if outside == Outside::Refuse {
+                self.check_case(&glob)?;
+                readings.extend(self.typed_above(&glob));
+            }
             readings.extend(self.place(glob, outside)?);
         }
         Ok(readings)
+    }
+
+    fn has(&self, path: &str) -> bool {
+        let is_inside = !path.starts_with('/') && !path.split('/').any(|name| name == "..");
+        is_inside && self.workdir.join(path).symlink_metadata().is_ok()
+    }
+
+    fn check_case(&self, glob: &str) -> Result<(), String> {
+        let start = plain_start(glob.trim_start_matches('/'));
+        let lower = start.to_lowercase();
+        if lower != start && self.has(&lower) && !self.has(start) {
+            return Err(format!(
+                "case matters, and the workdir has {lower}; write that, or begin with **/"
+            ));
+        }
+        Ok(())
+    }
+
+    /// With `-C project`, the shell completes `project/keys` for the workdir's `keys`.
+    fn typed_above(&self, glob: &str) -> Option<String> {
+        let glob = glob.trim_start_matches("./");
+        glob.match_indices('/').find_map(|(at, _)| {
+            let (start, rest) = (&glob[..at], &glob[at + 1..]);
+            let is_meant = !start.is_empty()
+                && self.workdir.ends_with(start)
+                && !self.has(plain_start(glob))
+                && !plain_start(rest).is_empty()
+                && self.has(plain_start(rest));
+            is_meant.then(|| format!("./{rest}"))
+        })
     }
 
     fn place(&self, glob: String, outside: Outside) -> Result<Vec<String>, String> {
@@ -217,6 +251,12 @@ impl Site<'_> {
         };
         self.roots().flat_map(after).map(rest).collect()
     }
+}
+
+/// The names before the first that has a wildcard.
+fn plain_start(glob: &str) -> &str {
+    let end = glob.find(['*', '?', '[']).map(|at| glob[..at].rfind('/').unwrap_or(0));
+    glob[..end.unwrap_or(glob.len())].trim_end_matches('/')
 }
 
 fn matches(glob: &str, name: &str) -> bool {

@@ -5,6 +5,10 @@ use crate::globs::MAX_GLOBS;
 /// What is special in a pattern, or would be taken for a slip.
 const SPECIAL: &str = "[]{}?,;|^$\"'`\\ ";
 
+/// Endings that nobody gives a file as its whole name.
+const ENDINGS: [&str; 10] =
+    [".crt", ".csv", ".jks", ".key", ".log", ".p12", ".pem", ".pfx", ".sql", ".tfvars"];
+
 /// The plain patterns that a typed one stands for, or why it would not match what was meant.
 pub fn expand(text: &str) -> Result<Vec<String>, String> {
     let (mut waiting, mut globs) = (vec![trim(text).to_owned()], Vec::new());
@@ -13,6 +17,7 @@ pub fn expand(text: &str) -> Result<Vec<String>, String> {
             "variables are not expanded here; write the path out, or begin it with ~/".into()
         );
     }
+    check_notation(trim(text))?;
     while let Some(text) = waiting.pop() {
         match first_braces(&text)? {
             Some(choices) => waiting.extend(choices.into_iter().rev()),
@@ -147,6 +152,9 @@ fn check(text: &str) -> Result<(), String> {
     let is_whole =
         |word: &str| word.ends_with(['/', '*']) || word.rsplit('/').take(1).any(is_dotted);
     let words: Vec<_> = plain.split(' ').filter(|word| !word.is_empty()).collect();
+    // A name seldom goes on after `*.pem`, or after `.env`.
+    let begins_list =
+        words.len() > 1 && words[0].trim_start_matches('*').starts_with('.') && is_dotted(words[0]);
     let user = text.strip_prefix('~').and_then(|rest| Some(rest.split_once('/')?.0));
     let slips = [
         (text.is_empty(), "it is empty; check the variable that it came from, or leave it out"),
@@ -168,7 +176,9 @@ fn check(text: &str) -> Result<(), String> {
             "it has a space beside a slash; remove it, give each pattern by itself, or put a backslash before the space",
         ),
         (
-            plain.contains([',', ';', '|']) || (words.len() > 1 && words.into_iter().all(is_whole)),
+            plain.contains([',', ';', '|'])
+                || begins_list
+                || (words.len() > 1 && words.into_iter().all(is_whole)),
             "it looks like a list; give each pattern by itself, or put a backslash before a \
              separator that is part of the name",
         ),
@@ -178,6 +188,26 @@ fn check(text: &str) -> Result<(), String> {
         ),
     ];
     slips.into_iter().find(|(found, _)| *found).map_or(Ok(()), |(_, why)| Err(why.into()))
+}
+
+/// Refuses what another tool's notation, or the text around a pasted pattern, has left in it.
+fn check_notation(text: &str) -> Result<(), String> {
+    let class = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+    let is_wrapped =
+        ["- ", "=", "file://", "glob:", "Read(", "Edit("].iter().any(|it| text.starts_with(it))
+            || text.contains(" # ")
+            || class.is_some_and(|name| name.contains(['.', '/', '*', ',']) && !name.contains(']'));
+    if is_wrapped {
+        Err("more than the pattern is in it; give the bare pattern, or put a backslash before a \
+             character that is part of the name"
+            .into())
+    } else if ENDINGS.contains(&text) {
+        Err(format!("it matches only a file of just that name; write *{text}, or **/{text}"))
+    } else if text.ends_with("/...") {
+        Err("a folder stands for all that is in it; leave out the dots".into())
+    } else {
+        Ok(())
+    }
 }
 
 fn is_dotted(name: &str) -> bool {

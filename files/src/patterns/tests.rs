@@ -48,6 +48,8 @@ fn a_pattern_matches_what_was_meant() {
         ("~$*.docx", "~$a.docx", "a.docx"),
         ("/tmp/*", "tmp/a", "a"),
         ("/conf/prod.yml", "conf/prod.yml", "b/conf/prod.yml"),
+        ("**/.pem", "b/.pem", "a.pem"),
+        ("**/App", "b/App", "app"),
         ("#*#", "#a#", "a"),
     ] {
         let resolved = site.resolve(&list(&[pattern]), Outside::Refuse).unwrap();
@@ -71,6 +73,13 @@ fn a_slip_is_refused_with_its_remedy() {
         ("*.pem *.key", "each pattern by itself"),
         (".env secrets/", "each pattern by itself"),
         ("*.(pem|key)", "each pattern by itself"),
+        ("*.pem secrets", "each pattern by itself"),
+        (".pem", "write *.pem"),
+        ("- secrets", "bare pattern"),
+        ("secrets # keys", "bare pattern"),
+        ("Read(secrets/**)", "bare pattern"),
+        ("[.env]", "bare pattern"),
+        ("secrets/...", "leave out the dots"),
         ("'*.pem'", "bare pattern"),
         ("[\".env\"]", "bare pattern"),
         ("“*.pem”", "U+201C"),
@@ -94,9 +103,29 @@ fn a_slip_is_refused_with_its_remedy() {
         let error = resolve(pattern, Outside::Skip).unwrap_err().to_string();
         assert!(error.contains(remedy), "{error}");
     }
-    for pattern in ["~/.ssh", "../other/keys", "/etc/ssl/private", "//etc/shadow", "!public.key"] {
+    for pattern in
+        ["~/.ssh", "../other/keys", "/etc/ssl/private", "//etc/shadow", "!public.key", "App/*"]
+    {
         let results = [Outside::Refuse, Outside::Skip].map(|it| resolve(pattern, it).is_ok());
         assert_eq!(results, [false, true], "{pattern}");
+    }
+}
+
+#[test]
+fn a_path_may_begin_with_the_workdirs_own_name() {
+    let home = tempfile::tempdir().unwrap();
+    let workdir = home.path().canonicalize().unwrap().join("packages/web");
+    fs::create_dir_all(workdir.join("keys")).unwrap();
+    let site = Site { workdir: &workdir, alias: None, home: None };
+    for (pattern, hides) in [
+        ("web/keys/*", true),
+        ("./packages/web/keys", true),
+        ("other/web/keys", false),
+        ("web/*", false),
+        ("web/", false),
+    ] {
+        let globs = Globs::new(&site.resolve(&list(&[pattern]), Outside::Refuse).unwrap()).unwrap();
+        assert_eq!(globs.contains("keys/a".as_ref(), false), hides, "{pattern}");
     }
 }
 

@@ -44,7 +44,10 @@ impl Passthrough {
             Some(Kind::Notice(notice)) if notice.code == "not_kept" => {
                 complaint(&notice.message, screen)
             }
-            Some(Kind::Notice(notice)) if notice.code == "evicted" && screen.setup.err_terminal => {
+            Some(Kind::Notice(notice))
+                if ["evicted", "hidden_nothing"].contains(&&*notice.code)
+                    && screen.setup.err_terminal =>
+            {
                 complaint(&notice.message, screen)
             }
             Some(Kind::Done(done)) => self.done(&event.session, done, screen),

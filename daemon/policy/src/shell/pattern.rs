@@ -17,6 +17,16 @@ const GIT_VALUED: &[&str] = &[
     "--shallow-file",
 ];
 
+/// The spellings of one option, of the commands that policies often forbid.
+const SPELLINGS: &[(&str, &[&str])] = &[
+    ("git clean", &["-f", "--force"]),
+    ("git commit", &["-n", "--no-verify"]),
+    ("git push", &["-d", "--delete"]),
+    ("git push", &["-f", "--force"]),
+    ("rm", &["-f", "--force"]),
+    ("rm", &["-r", "-R", "--recursive"]),
+];
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Match {
     No,
@@ -80,8 +90,21 @@ impl Pattern {
             }
             _ => return Match::No,
         };
-        let options = self.options.iter().map(|option| has_option(args, option));
+        let options = self.options.iter().map(|option| self.has_any_spelling(args, option));
         options.fold(self.has_operands(args, operands), Match::min)
+    }
+
+    fn has_any_spelling(&self, args: &[Word], option: &str) -> Match {
+        let is_ours = |command: &str| match command.split_once(' ') {
+            Some((program, first)) => {
+                program == self.program && self.operands.first().is_some_and(|it| it == first)
+            }
+            None => command == self.program,
+        };
+        let same =
+            SPELLINGS.iter().filter(|(command, all)| is_ours(command) && all.contains(&option));
+        let spellings = same.flat_map(|(_, all)| *all);
+        spellings.map(|it| has_option(args, it)).fold(has_option(args, option), Match::max)
     }
 
     /// Follows every reading of `args` at once. `reach[n][slot]` is how sure it is that some

@@ -134,6 +134,9 @@ fn options_match_in_any_place_and_grouping() {
     check(remove, Match::Yes, &["rm -rf x", "rm -fr x", "rm -r x -f", "rm -vfr x"]);
     check(remove, Match::Maybe, &["rm \"$x\"", "rm -r$x y", "rm *"]);
     check(remove, Match::No, &["rm -r x", "rm -- -rf", "rm *.o", "rm \"./$x\"", "rmdir -rf"]);
+    check(remove, Match::Yes, &["rm -Rf x", "rm --recursive --force x"]);
+    check(force, Match::Yes, &["git push -f", "git push -uf origin main"]);
+    check(&["git", "log", "--force"], Match::No, &["git log -f"]);
     let publish = &["cargo", "publish"];
     check(publish, Match::Yes, &["cargo +nightly publish", "cargo --color never publish"]);
     check(publish, Match::No, &["cargo --color=never test publish", "cargo test $x"]);
