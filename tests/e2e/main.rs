@@ -75,6 +75,7 @@ mod read_only;
 mod released;
 mod remote;
 mod resources;
+mod restrictions;
 mod runtimes;
 mod saved_files;
 mod secrets;

@@ -194,7 +194,8 @@ fn a_reload_binds_the_next_turn_and_a_bad_file_lifts_nothing() {
     let look = || Item::Shell("cat *.key; echo looked".into());
     let forbidden = || Reply::shell("touch forbidden");
     world.model.script([Reply::of([Item::Gate("held".into()), look()])]);
-    let running = world.run_model(Runtime::Builtin, "p/m", "Go.").args(["--keep"]).live();
+    let running =
+        world.run_model(Runtime::Builtin, "p/m", "Go.").args(["--keep", "--show", "*"]).live();
     world.model.wait_at("held");
     let rest = format!(
         "[defaults]\nharness = 'builtin'\n[profiles.new]\nmodel = 'p/m'\n[files]\nmax_files = 999\n\

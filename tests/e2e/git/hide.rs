@@ -15,9 +15,14 @@ const FILES: &str = "mkdir -p conf/keys node_modules/pkg shut src real
     echo public | tee public.key src/a
     ln .env src/hard; ln conf/keys/id node_modules/hard; ln -s .env soft; ln -s real/key link.key";
 
+/// Switches off the hiding of secrets by their names, so that only `--hide` is at work.
+fn showing(cli: Cli) -> Cli {
+    cli.option("--show", "*")
+}
+
 fn hiding(cli: Cli) -> Cli {
     let patterns = [".env", "/conf/prod.yml", "keys/", "*.key", "!public.key"];
-    patterns.iter().fold(cli, |cli, pattern| cli.option("--hide", pattern))
+    patterns.iter().fold(showing(cli), |cli, pattern| cli.option("--hide", pattern))
 }
 
 fn is_stored(world: &World, text: &str) -> bool {
@@ -85,7 +90,7 @@ fn a_hidden_file_cannot_be_reached_by_any_name(user: User) {
         mounted.assert_allowed(&exec().output().exited(0).out());
     }
 
-    let output = world.exec(&script).output().exited(0).out();
+    let output = showing(world.exec(&script)).output().exited(0).out();
     [reads, writes, rest].iter().for_each(|probes| probes.assert_allowed(&output));
     assert!(is_stored(&world, SECRET));
     world.exec("true").option("--hide", "[a").refused("INVALID_REQUEST").mentions(&["[a"]);
@@ -176,7 +181,7 @@ fn git_and_the_instructions_do_not_give_a_hidden_file_away_in_silence() {
         world.shell(&format!("rm -f AGENTS.md; {link} new.key AGENTS.md"));
         assert!(!is_sent(hiding(run())));
     }
-    assert!(is_sent(run()));
+    assert!(is_sent(showing(run())));
     world.shell("git config http.extraheader s3cr3t; ln -sf .git/config AGENTS.md");
     assert!(!is_sent(run()));
 }

@@ -146,7 +146,8 @@ fn hiding_goes_through_linked_folders_and_the_links_in_hidden_ones() {
         "mkdir -p real/config real/vault; ln -s real/config .; ln -s real/vault secrets; ln -s ../../token secrets/link
          echo s3cr3t | tee config/prod.yml config/a.key secrets/id token; echo open > config/dev.yml",
     );
-    let look = || world.exec("cat config/* real/config/* secrets/id real/vault/id token; true");
+    let script = "cat config/* real/config/* secrets/id real/vault/id token; true";
+    let look = || world.exec(script).option("--show", "*");
     assert_eq!(printed(&look().turn()).matches("s3cr3t").count(), 7);
     let patterns = ["config/prod.yml", "/config/*.key", "secrets/", "mistyped", "*.pem"];
     let turn = patterns.iter().fold(look(), |cli, it| cli.option("--hide", it)).turn().succeeded();

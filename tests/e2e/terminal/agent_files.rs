@@ -51,7 +51,7 @@ fn the_reviewer_reads_changes_and_flags_override_its_file() {
     assert!(world.model.last_request().mentions("Begin with the `changes` tool"));
     let shown = world.cavvy(["show", turn.session()]).json().output().json().remove(0);
     let found = json!([turn.events[0]["name"], shown["timeout"], shown["hide"]]);
-    assert_eq!(found, json!(["reviewer", 120.0, [".env*", "*.key"]]));
+    assert_eq!(found, json!(["reviewer", 120.0, ["*.key"]]));
 }
 
 #[test]

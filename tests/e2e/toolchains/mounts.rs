@@ -41,6 +41,7 @@ fn a_mount_that_would_undo_a_protection_is_refused() {
         "mkdir project/sub beside; mkfifo pipe; git -C project worktree add -q ../trees/one",
     );
     for permissions in ["full", "read-only"] {
+        let is_clash = |mount: &str| permissions == "read-only" && mount.ends_with(":rw");
         let turn = |mount: &str| {
             world.exec("true").option("--permissions", permissions).option("--mount", mount)
         };
@@ -59,12 +60,14 @@ fn a_mount_that_would_undo_a_protection_is_refused() {
             ("~/pipe", "only files and folders"),
             ("~/beside:w", "does not exist"),
         ] {
-            turn(mount).refused("INVALID_REQUEST").mentions(&["cannot mount", why]);
+            let said =
+                if is_clash(mount) { ["read-only", "writable"] } else { ["cannot mount", why] };
+            turn(mount).refused("INVALID_REQUEST").mentions(&said);
         }
-        let from_worktree = turn("~/project:rw").option("-C", "../trees/one");
-        from_worktree.refused("INVALID_REQUEST").mentions(&["hooks"]);
-        turn("~/beside:rw").output().exited(0);
+        turn(if permissions == "full" { "~/beside:rw" } else { "~/beside" }).output().exited(0);
     }
+    let from_worktree = world.exec("true").args(["--mount", "~/project:rw", "-C", "../trees/one"]);
+    from_worktree.refused("INVALID_REQUEST").mentions(&["hooks"]);
     let inside = world.exec("true").option("--mount", "sub").turn().succeeded();
     assert_eq!(inside.notices("mount_in_workdir").len(), 1);
 }

@@ -1,0 +1,41 @@
+//! An edit of the configuration holds from the next request.
+
+use super::{LOOK, denied, denying, look, started};
+
+#[test]
+fn a_new_pattern_reaches_new_sessions_and_warm_ones() {
+    let world = started("");
+    let (seen, session) = look(world.exec(LOOK).args(["--keep"]));
+    let next = || world.exec(LOOK).args(["--keep", "--session", &session]);
+    assert_eq!(seen, "abcde");
+    world.configure("[defaults]\nhide = ['a.txt']");
+    assert_eq!([look(next()).0, look(world.exec(LOOK)).0], ["bcde", "bcde"]);
+    world.configure("[defaults]\nhide = ['b.txt']");
+    assert_eq!([look(next()).0, look(world.exec(LOOK)).0], ["cde", "acde"]);
+}
+
+#[test]
+fn an_edited_policy_holds_and_a_broken_file_is_reported_to_the_caller() {
+    let world = started("");
+    let (_, session) = look(world.exec("true").args(["--keep"]));
+    let next = |script: &str| world.exec(script).args(["--keep", "--session", &session]);
+    let host = world.write("../host.toml", denying("id"));
+    let own = world.write("../own.toml", denying("pwd"));
+    let config = "[host]\npolicies = ['~/host.toml']\n[defaults]\npolicies = ['~/own.toml']";
+    world.configure(config);
+    assert_eq!(denied(next), ["id", "pwd"]);
+    world.write(&host, denying("ls"));
+    world.write(&own, denying("uname"));
+    assert_eq!(denied(next), ["ls", "uname"]);
+
+    world.write(&host, denying("ls").replace("action", "acton"));
+    next("true").refused("INVALID_POLICY").mentions(&["host.toml:5", "action"]);
+    world.write(&host, denying("ls"));
+    world.configure("[defaults]\nhid = ['a.txt']");
+    for request in [next("true"), world.exec("true"), world.cavvy(["watch", "."])] {
+        request.refused("INVALID_REQUEST").mentions(&["config.toml:2", "did you mean `hide`"]);
+    }
+    world.cavvy(["ls"]).output().exited(0);
+    world.configure(config);
+    assert_eq!(denied(next), ["ls", "uname"]);
+}
