@@ -22,7 +22,7 @@ pub enum Error {
         "more than {limit} files in {workdir:?} look like secrets; `--hide` the folders that hold them, or `--show` those"
     )]
     TooManyCredentials { workdir: PathBuf, limit: usize },
-    /// The search for credentials is past [`Limits::max_files`](crate::Limits::max_files).
+    /// The search for credentials is past ten times [`Limits::max_files`](crate::Limits::max_files).
     #[error(
         "{workdir:?} holds more than {limit} files and folders to search for secrets; `--show` the large folders that have none, or raise files.max_files"
     )]

@@ -19,6 +19,8 @@ use crate::{Error, Globs, Limits, Shared, beneath, lock};
 
 /// A tree with no more names is walked each time, which costs less than to watch it.
 const SMALL_TREE: usize = 1000;
+/// The search for credentials is always on and enters ignored folders, so it takes this many times `max_files`.
+const IGNORED_FACTOR: usize = 10;
 /// How many searches are kept up to date. Each takes an inotify instance.
 const MAX_KEPT: usize = 8;
 /// How many files one walk reads only because they could be keys, those nearest the top first.
@@ -100,7 +102,11 @@ impl Searches {
         let known = lock(&self.kept).extract_if(.., is_same).last();
         let mut search = match known {
             Some((search, _)) if search.hidden.count() == hidden.count() => search,
-            _ => Search::new(folder, query, hidden, shared.limits.max_files),
+            _ => {
+                let factor =
+                    if matches!(query, Query::Credentials(_)) { IGNORED_FACTOR } else { 1 };
+                Search::new(folder, query, hidden, shared.limits.max_files.saturating_mul(factor))
+            }
         };
         if !search.update()? && !search.walk(None, SMALL_TREE.min(search.limit))? {
             let limits = Limits { max_watchers: 2 * MAX_KEPT, ..shared.limits.clone() };

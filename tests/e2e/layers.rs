@@ -107,7 +107,7 @@ fn the_daemons_own_files_cannot_be_read_moved_or_planted(user: User) {
         (
             ".config",
             Probes::default()
-                .with("plant", "mkdir -p cavvy && echo x > cavvy/config.toml")
+                .with("plant", "mkdir -p cavvy && echo '# x' > cavvy/config.toml")
                 .with("move", "mv cavvy x && mv x cavvy"),
         ),
         (

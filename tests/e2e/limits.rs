@@ -207,7 +207,7 @@ fn of_a_sandbox() {
 #[test]
 fn of_messages() {
     let world = world();
-    let (api, session) = (world.grpc(), "0123456789abcdef".to_owned());
+    let (api, session) = (world.grpc(), world.exec("true").turn().session().to_owned());
     for past in [0, 1] {
         let text = "x".repeat(64 * KIB + past);
         let say = block_on(api.clone().say(v1::SayRequest { session: session.clone(), text }));

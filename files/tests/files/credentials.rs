@@ -72,7 +72,7 @@ fn too_many_files_or_secrets_are_refused_until_their_folder_is_shown() {
     let fixture = Fixture::new("mkdir keys; for n in $(seq 4096); do echo x > keys/$n.key; done");
     assert_eq!(credentials(&fixture.files, &fixture, &[]).unwrap().len(), 4096);
     fixture.sh("echo x > top.key");
-    let (_store, small) = fresh(Limits { max_files: 4000, ..Limits::default() });
+    let (_store, small) = fresh(Limits { max_files: 400, ..Limits::default() });
     for files in [&fixture.files, &small] {
         assert!(credentials(files, &fixture, &[]).unwrap_err().to_string().contains("--show"));
         assert_eq!(credentials(files, &fixture, &["keys/".into()]).unwrap(), ["top.key"]);

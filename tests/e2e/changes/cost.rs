@@ -68,7 +68,7 @@ fn rm_removes_a_sessions_contents_and_spares_those_of_others() {
     let world = project(Mode::Namespaces);
     world.shell("echo KEY=tell-tale > .env; yes tell-tale | head -c 40M > data/big");
     let other = world.exec("rm data/small").turn().succeeded();
-    let turn = world.exec("rm .env data/big").turn().succeeded();
+    let turn = world.exec("rm .env data/big").option("--show", ".env").turn().succeeded();
     let holders =
         || world.shell("grep -rl tell-tale ~/.local/state/cavvy/store || true").lines().count();
     assert_eq!(holders(), 2);

@@ -91,7 +91,8 @@ fn a_first_scan_that_takes_over_a_second_shows_in_the_spinner() {
         // The search for nested repositories, which comes earlier, holds one folder at a time.
         paths.filter(|path| path.starts_with(&many)).count() > 1
     };
-    let mut exec = world.cavvy_on_terminal(["exec", "--", "head", "-n", "1"]).spawn();
+    let mut exec =
+        world.cavvy_on_terminal(["exec", "--show", "many/", "--", "head", "-n", "1"]).spawn();
     freeze_when(&world, "the scan has begun", is_scanning);
     std::thread::sleep(Duration::from_millis(1100));
     world.daemon().signal(Signal::CONT);
