@@ -37,10 +37,19 @@ pub struct Uploaded {
 }
 
 impl Client {
-    /// Sends what the hub lacks of a folder, but for `.git`, what is ignored, what the patterns in
-    /// `hide` match, and the secrets that those in `show` do not. If the hub is away, it is tried
-    /// again for a minute.
+    /// Sends what the hub lacks of a folder, but for `.git`, what is ignored, secrets, and what the
+    /// patterns in `hide` match. If the hub is away, it is tried again for a minute.
     pub async fn upload(
+        &self,
+        folder: &Path,
+        hide: &[String],
+        report: impl FnMut(UploadProgress) + Send,
+    ) -> Result<Uploaded, Error> {
+        self.upload_showing(folder, hide, &[], report).await
+    }
+
+    /// Like [`upload`](Self::upload), but sends the secrets that the patterns in `show` match.
+    pub async fn upload_showing(
         &self,
         folder: &Path,
         hide: &[String],
@@ -175,7 +184,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("file"), "text").unwrap();
         let answer = move |asked: v1::ChunkNames| check(&asked.names).map(|()| vec![Ok(())]);
-        Fake::start(answer).await.client.upload(folder.path(), &[], &[], |_| {}).await
+        Fake::start(answer).await.client.upload(folder.path(), &[], |_| {}).await
     }
 
     #[tokio::test(start_paused = true)]

@@ -81,7 +81,7 @@ async fn send(
     terminal: &mut Terminal,
 ) -> Result<Uploaded, Failure> {
     let (report, progress) = watch::channel(UploadProgress::default());
-    let mut upload = pin!(client.upload(folder, hide, show, |now| _ = report.send(now)));
+    let mut upload = pin!(client.upload_showing(folder, hide, show, |now| _ = report.send(now)));
     let uploaded = loop {
         tokio::select! {
             uploaded = &mut upload => break uploaded,
