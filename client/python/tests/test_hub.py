@@ -92,4 +92,4 @@ def test_an_upload_runs_on_a_runner_and_is_applied(own_world):
     with cavvy.agent_session(Harness.BUILTIN, sandbox=box, model=MODEL, **where) as session:
         session.run("edit")
         assert [change.path for change in session.apply().files] == ["notes"]
-    assert sorted(os.listdir(hub.workdir)) == [".env", "notes"]
+    assert sorted(os.listdir(hub.workdir)) == [".env", "denied", "notes", "plans"]
