@@ -128,9 +128,11 @@ pub fn upload_patterns(folder: &Path, patterns: &[String]) -> Result<Vec<String>
 
 /// The text of the file that `core.excludesFile` names for a folder, or else of git's default one.
 async fn global_ignore_file(folder: &Path) -> Result<Vec<u8>, String> {
-    let mut git = tokio::process::Command::new("git");
+    let mut git = std::process::Command::new("git");
     git.args(["config", "--null", "--path", "--get", "core.excludesFile"]);
-    let named = match git.current_dir(folder).stdin(Stdio::null()).output().await {
+    git.current_dir(folder).stdin(Stdio::null());
+    let asked = tokio::task::spawn_blocking(move || git.output()).await;
+    let named = match asked.map_err(|cause| cause.to_string())? {
         Ok(output) if output.status.success() => {
             let name = output.stdout.strip_suffix(&[0]).unwrap_or(&output.stdout);
             Some(folder.join(OsStr::from_bytes(name)))

@@ -17,7 +17,8 @@ def deny_rules(uploaded: str | None) -> list[str]:
     """The user's rules, and those of an uploaded folder and of its repository's folders above."""
     own = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
     found = _read(Path(own, "settings.json"))
-    for height, folder in enumerate(_up_to_repository(Path(uploaded).resolve()) if uploaded else []):
+    folders = _up_to_repository(Path(uploaded).resolve()) if uploaded else []
+    for height, folder in enumerate(folders):
         for name in ["settings.json", "settings.local.json"]:
             rules = _read(folder / ".claude" / name)
             found += rules
