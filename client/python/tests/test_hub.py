@@ -22,7 +22,9 @@ def start(world, *arguments):
 
 def test_an_upload_runs_on_a_runner_and_is_applied(own_world):
     hub = own_world
-    model = hub.model(shell("cat notes .env plans/a; sort denied; echo new > notes"), text("edited"), repeat=True)
+    model = hub.model(
+        shell("cat notes .env plans/a; sort denied; echo new > notes"), text("edited"), repeat=True
+    )
     start(hub, "hub", "--listen", "127.0.0.1:0")
     authority = json.loads(hub.cli("token", "ca", "--json"))
     (hub.root / "ca.pem").write_text(authority["pem"])
