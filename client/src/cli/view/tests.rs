@@ -318,6 +318,7 @@ fn events_are_flat_objects_that_keep_their_text() {
         {"type": "text", "delta": word},
         {"type": "done", "stop_reason": "max_iterations", "text": word, "output": null,
             "files": [file], "cost": null, "session_cost": null, "exit_code": null, "skipped": [],
+            "cost_estimated": false, "session_cost_estimated": false,
             "unrestorable": [], "outside": [], "folders": [], "overlapped": false, "peak_memory": null, "cpu_seconds": null,
             "report": null, "tasks": [], "iterations": 0,
             "usage": {"input_tokens": 1200, "cached_input_tokens": 200, "cache_write_tokens": 0,
@@ -512,6 +513,7 @@ fn a_session_is_one_flat_object() {
         "parent": null, "runner": null, "upload": null,
         "native_options": {}, "created": null, "updated": "1970-01-01T00:00:00.000000Z",
         "turns": 2, "last_seq": 9, "last_stop_reason": null, "cost": null, "forked_from": null,
+        "cost_estimated": false, "creator": null,
         "handle": {"version": 1, "harness": "", "session": "abcd", "native_session_id": "",
             "workdir": "", "model": ""},
     });
