@@ -72,6 +72,8 @@ pub enum Form {
     Settings(Strictness),
     /// A structured file, which is hidden whole if it has a secret value.
     Document,
+    /// The same, if it exists to hold secrets, so that a plain word may be one.
+    Secrets,
     /// Its name hints at a key, so it is read.
     Likely,
     /// It may be a key under any name. Only so many of these are read.
@@ -132,6 +134,18 @@ impl Form {
         } else if matches!(extension, "sh" | "fish" | "csh") && folder.ends_with("activate.d") {
             return Some(Form::Settings(Strictness::Script));
         }
+        let is_plain = matches!(extension, "" | "txt");
+        if is_plain
+            && plain.starts_with('.')
+            && folder.parent().is_some_and(|it| it.ends_with(".envs"))
+        {
+            return Some(Form::Settings(Strictness::Strict));
+        } else if is_plain
+            && (folder.ends_with("secrets") || folder.ends_with(".secrets"))
+            && ["pass", "token", "key", "secret"].iter().any(|it| stem.contains(it))
+        {
+            return Some(Form::Key);
+        }
         let hints = ["key", "secret", "cred", "priv", "rsa", "ed25519", "account", "adminsdk"];
         let is_hinted = || {
             let at = |start: usize| {
@@ -155,7 +169,7 @@ impl Form {
         };
         let is_env = name.strip_prefix(".env").is_some_and(|rest| {
             !rest.starts_with("iron") && !matches!(extension, "js" | "mjs" | "cjs" | "ts" | "py")
-        });
+        }) || name.starts_with(".dev.vars");
         Some(match (name, extension) {
             _ if is_env && matches!(extension, "swp" | "swo" | "json" | "yaml" | "yml") => {
                 Form::Whole
@@ -164,7 +178,7 @@ impl Form {
                 Form::Settings(Strictness::Example)
             }
             _ if is_env || extension == "env" => Form::Settings(Strictness::Strict),
-            (".flaskenv" | ".dev.vars" | ".secrets" | ".renviron" | ".rbenv-vars", _)
+            (".flaskenv" | ".secrets" | ".renviron" | ".rbenv-vars", _)
             | (".npmrc" | ".pypirc" | ".yarnrc.yml" | "pip.conf" | ".condarc", _) => {
                 Form::Settings(Strictness::Strict)
             }
@@ -200,12 +214,12 @@ impl Form {
             {
                 Form::Key
             }
-            ("auth.json" | ".mcp.json" | "token.json" | "nuget.config", _) | (_, "tfvars") => {
-                Form::Document
-            }
+            ("auth.json" | ".mcp.json" | "token.json" | "nuget.config", _)
+            | ("local.settings.json", _)
+            | (_, "tfvars") => Form::Document,
+            _ if is_data && matches!(stem, "secrets" | ".secrets" | "secret") => Form::Secrets,
             _ if is_data
-                && (matches!(stem, "secrets" | ".secrets" | "secret")
-                    || stem.starts_with("client_secret")
+                && (stem.starts_with("client_secret")
                     || [".tfvars", "credentials", "accesskeys"]
                         .iter()
                         .any(|it| stem.ends_with(it))) =>
@@ -239,7 +253,12 @@ impl Form {
             }
             Form::Whole => true,
             Form::Key => has_private_key(&text) || !is_public_key(&text),
-            Form::Document => has_private_key(&text) || settings::has_secret(&text),
+            Form::Document => {
+                has_private_key(&text) || settings::has_secret(&text, Strictness::Script)
+            }
+            Form::Secrets => {
+                has_private_key(&text) || settings::has_secret(&text, Strictness::Strict)
+            }
             Form::Likely | Form::Possible => has_private_key(&text),
         };
         is_secret.then_some(Cover::Unreadable)
@@ -292,6 +311,15 @@ mod tests {
             ("main.rs", KEY, false),
             ("infra/terraform.tfstate.backup", "{}", true),
             ("infra/prod.tfvars", "db_password = \"hunter2!\"", true),
+            ("infra/prod.tfvars", "db_password = \"Xk9$mPq(2vL\"", true),
+            ("secrets.yaml", "password: sunshine", true),
+            ("secrets.yaml", "db:\n  password: |\n    two words", true),
+            ("secrets.yaml", "password: ${PASSWORD}\nport: 1", false),
+            ("secrets/db_password.txt", "abc", true),
+            ("secrets/requirements.txt", "abc", false),
+            (".envs/.local/.postgres", "POSTGRES_PASSWORD=abc", true),
+            (".dev.vars.production", "API_KEY=abc", true),
+            ("local.settings.json", "{\"Values\": {\"API_KEY\": \"0a1b2c3d4e\"}}", true),
             ("infra/prod.tfvars", "region = \"eu-west-1\"", false),
             ("auth.json", "{\"github-oauth\": {\"example.com\": \"ghp_a1b2c3d4e5f6\"}}", true),
             (

@@ -28,6 +28,9 @@ const PLAIN_ENDS: &str = "addr address algorithm author bucket database db dir d
     env environment expiry file format host hostname image in lang length level locale method mode model name \
     namespace origin origins path port prefix profile project provider realm region registry schema server tag \
     timeout timezone ttl type tz uri url user username version zone";
+/// After a secret's name, one of these only says whose it is, as in `PASSWORD_DB`.
+const OWNERS: &str =
+    "admin database db dev email local prod production root server staging test user";
 const TOKEN_PREFIXES: [&str; 17] = [
     "sk-",
     "sk_",
@@ -99,9 +102,9 @@ pub fn mask(text: &str, strictness: Strictness) -> Option<String> {
 }
 
 /// Whether a JSON, YAML or similar text holds a secret value.
-pub fn has_secret(text: &str) -> bool {
+pub fn has_secret(text: &str, strictness: Strictness) -> bool {
     let entries = text.replace(['{', ','], "\n");
-    mask(&entries, Strictness::Script).is_some()
+    mask(&entries, strictness).is_some()
         || words(text).any(|word| word.len() >= 16 && is_random(word))
 }
 
@@ -160,7 +163,13 @@ fn closing(text: &str, quote: char) -> Option<usize> {
 fn mask_value(name: &str, value: &str, strictness: Strictness) -> String {
     let name = name.to_ascii_lowercase();
     let name = name.rsplit(':').next().unwrap_or_default();
-    let last = name.rsplit(['_', '-', '.']).next().unwrap_or_default();
+    let mut parts = name.rsplit(['_', '-', '.']);
+    let last = parts.next().unwrap_or_default();
+    let is_owned = |part: &&str| {
+        matches!(*part, "key" | "pass" | "password" | "pwd" | "secret" | "token")
+            && OWNERS.split(' ').any(|owner| owner == last)
+    };
+    let last = parts.next().filter(is_owned).unwrap_or(last);
     let is_plain = PLAIN_ENDS.split(' ').any(|end| end == last) && !name.contains("webhook");
     let is_named = !is_plain && names_a_secret(name);
     if let Some(masked) = mask_url(value, is_named, strictness) {
@@ -178,6 +187,7 @@ fn mask_value(name: &str, value: &str, strictness: Strictness) -> String {
         Strictness::Strict => {
             let is_one_word = !value.contains([' ', ',', '/', '@', '.']);
             is_named
+                || has_bare_login(value)
                 || is_telling(value, strictness) && (!is_plain || value.contains(['=', '\n']))
                 || words(value).any(|word| word.len() >= 20 && is_random(word))
                 || !is_plain
@@ -185,8 +195,8 @@ fn mask_value(name: &str, value: &str, strictness: Strictness) -> String {
                     && (value.len() >= 16 || value.contains(['!', '$', '%', '^', '&', '#']))
         }
         Strictness::Script => {
-            let is_literal =
-                !value.contains(['$', ' ', '`', '(']) && !value.starts_with(['/', '~']);
+            let is_literal = !value.starts_with(['/', '~', '$', '('])
+                && ![" ", "`", "${", "$(", "/$", ":$"].iter().any(|it| value.contains(it));
             let is_word = value.len() < 12 && value.chars().all(char::is_alphabetic);
             is_named && is_literal && !is_word && value.len() >= 6 || is_telling(value, strictness)
         }
@@ -231,6 +241,14 @@ fn mask_url(value: &str, is_named: bool, strictness: Strictness) -> Option<Strin
                 || words(path).any(is_random));
     let path = if is_secret { &format!("/{PLACEHOLDER}") } else { path };
     Some(format!("{scheme}://{}{host}{path}", login.unwrap_or_default()))
+}
+
+/// As in `user:password@tcp(host)/name`, which has no scheme.
+fn has_bare_login(value: &str) -> bool {
+    let login = value.split_once('@').and_then(|(login, _)| login.split_once(':'));
+    login.is_some_and(|(user, password)| {
+        !user.contains(' ') && user != "mailto" && !password.is_empty() && !is_reference(password)
+    })
 }
 
 /// Whether a value only names another variable.
@@ -335,6 +353,7 @@ mod tests {
             "NEXTAUTH_URL=http://localhost:3000/api/auth\nKEY_FILE=./tls/server.key",
             "DATABASE_URL=postgres://app@localhost:5432/shop_dev?sslmode=disable",
             "DATABASE_URL=postgres://app:${DB_PASSWORD}@db/shop\nTOKEN=${GITHUB_TOKEN}",
+            "SUBJECT=mailto:a@example.com\nREPO=git@example.com:a/b\nAUTH_DB=users\nPASSWORD_MIN=8",
             "ALLOWED_HOSTS=localhost,127.0.0.1\nuse flake\nlayout python3",
         ];
         check(Strictness::Strict, &harmless.map(|text| (text, "")));
@@ -357,6 +376,9 @@ mod tests {
                 ("SENTRY_DSN=https://abc@example.com/1", "SENTRY_DSN=https://*@example.com/1"),
                 ("WEBHOOK_URL=https://example.com/a/b", "WEBHOOK_URL=https://example.com/*"),
                 ("URL=https://example.com/?token=abc", "URL=https://example.com/*"),
+                ("DATABASE_URL=root:abc@tcp(db:3306)/a", "DATABASE_URL=*"),
+                ("DB_URL=jdbc:oracle:thin:me/abc@db", "DB_URL=*"),
+                ("PASSWORD_DB=abc\nDB_PASS_PROD=123456", "PASSWORD_DB=*\nDB_PASS_PROD=*"),
                 ("DB=Server=a;User=b;Password=c", "DB=*"),
                 ("BROKERS=amqp://a:b@one,amqp://a:b@two", "BROKERS=*"),
                 ("# OLD_KEY=abc\n# the admin's password: abc\n", "# OLD_KEY=*\n#!\n"),
@@ -376,6 +398,7 @@ mod tests {
             Strictness::Script,
             &[
                 ("export API_KEY='0a1b2c3d'\nhash -r", "export API_KEY='*'\nhash -r"),
+                ("export DB_PASSWORD='Xk9$mPq(2vL'", "export DB_PASSWORD='*'"),
                 ("set -gx TOKEN 0a1b2c3d", "set -gx TOKEN *"),
                 (
                     "export INDEX=https://me:pw@example.com/a",
