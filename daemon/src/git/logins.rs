@@ -19,6 +19,8 @@ const MAX_BYTES: u64 = 4 << 20;
 const MAX_READ_BYTES: u64 = 64 << 20;
 /// The files beside the logs that have no URL, or are dealt with elsewhere.
 const OTHERS: [&str; 4] = ["index", "packed-refs", "config", "config.worktree"];
+/// The reflog entries that begin so hold only a commit's subject, which `git log` shows anyway.
+const SUBJECTS: [&str; 7] = ["commit", "cherry-pick", "revert", "rebase", "am:", "WIP on ", "On "];
 
 /// The logs and notes in a git folder that hold a login, each with its text without that.
 pub fn masked_files(folder: &Path) -> impl Iterator<Item = (PathBuf, String)> + use<> {
@@ -27,7 +29,9 @@ pub fn masked_files(folder: &Path) -> impl Iterator<Item = (PathBuf, String)> + 
     };
     let mut files = list(folder, std::fs::FileType::is_file);
     files.retain(|file| {
-        !has_name(file, &OTHERS) && !file.to_string_lossy().contains("sharedindex.")
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        // git must be able to write a message, such as COMMIT_EDITMSG, anew.
+        !has_name(file, &OTHERS) && !name.starts_with("sharedindex.") && !name.ends_with("MSG")
     });
     for logs in ["logs", "lfs/logs"].map(|name| folder.join(name)) {
         let mut waiting =
@@ -56,8 +60,14 @@ fn masked(path: &Path) -> Option<String> {
         return Some(String::new());
     }
     let text = String::from_utf8_lossy(&bytes);
-    let masked = text.contains("://").then(|| without_logins(&text)).filter(|it| *it != text)?;
+    let masked = || text.split_inclusive('\n').map(masked_line).collect::<String>();
+    let masked = text.contains("://").then(masked).filter(|it| *it != text)?;
     Some(if masked.len() as u64 > MAX_BYTES { String::new() } else { masked })
+}
+
+fn masked_line(line: &str) -> String {
+    let entry = line.split_once('\t').map_or("", |(_, entry)| entry);
+    if SUBJECTS.iter().any(|it| entry.starts_with(it)) { line.into() } else { without_logins(line) }
 }
 
 /// A writable stand-in for a log, which git must be able to add to when it commits.

@@ -37,10 +37,11 @@ impl CredentialSearch {
 
     /// It may block.
     pub fn run(&self, services: &Services, workdir: &Path) -> Result<Credentials, Refusal> {
-        let show = Globs::new(&self.show)
-            .map_err(|error| Refusal::invalid(format!("cannot use `show`: {error}")))?;
-        let find = |folder: &Path| -> Result<_, Refusal> {
-            let found = services.files.find_credentials(folder, show.clone(), &self.author)?;
+        let find = |folder: &Path, asked: &[PathBuf]| -> Result<_, Refusal> {
+            let asked = asked.iter().filter_map(|it| pattern(it.strip_prefix(folder).ok()?));
+            let show = Globs::new(&self.show.iter().cloned().chain(asked).collect::<Vec<_>>())
+                .map_err(|error| Refusal::invalid(format!("cannot use `show`: {error}")))?;
+            let found = services.files.find_credentials(folder, show, &self.author)?;
             Ok(found
                 .into_iter()
                 .map(|(path, cover)| (folder.join(path), cover))
@@ -51,7 +52,7 @@ impl CredentialSearch {
         let config = services.config();
         let upload = workdir.file_name().and_then(|name| config.host.upload(name.to_str()?));
         if upload.as_deref() != Some(workdir) {
-            covers.extend(find(workdir)?);
+            covers.extend(find(workdir, &[])?);
         }
         // To mount a file, or a folder such as `~/.aws`, is to ask for it.
         let mounts = self.mounts.iter().filter_map(|text| crate::toolchains::mounted_path(text));
@@ -63,13 +64,17 @@ impl CredentialSearch {
                 && config.host.allows_mount(folder)
         };
         for folder in folders.iter().filter(is_searched) {
-            covers.extend(find(folder)?.into_iter().filter(|(path, _)| {
-                !path.starts_with(workdir)
-                    && !asked.iter().any(|it| path.starts_with(it) || it.starts_with(path))
-            }));
+            let found = find(folder, &asked)?.into_iter();
+            covers.extend(found.filter(|(path, _)| !path.starts_with(workdir)));
         }
         Ok(Credentials { workdir: workdir.to_owned(), covers })
     }
+}
+
+/// The pattern that matches only this path from a folder.
+fn pattern(path: &Path) -> Option<String> {
+    let escaped = |c: char| "*?[{} \\".contains(c).then_some('\\').into_iter().chain([c]);
+    Some(format!("/{}", path.to_str()?.chars().flat_map(escaped).collect::<String>()))
 }
 
 impl Credentials {

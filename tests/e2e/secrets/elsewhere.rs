@@ -35,6 +35,12 @@ fn a_mounted_folder_keeps_its_secrets_unless_they_are_what_is_mounted() {
     assert_eq!(readable(&["library:rw"]), "./library/code\n");
     assert_eq!(readable(&["library", "library/.env"]), "./library/.env\n./library/code\n");
     assert_eq!(readable(&[".aws"]), "./.aws/credentials\n");
+
+    arrange(&world, "cd; key library/.ssh/id_rsa; put library/.ssh/known_hosts $C");
+    assert_eq!(
+        readable(&["library", "library/.ssh/known_hosts"]),
+        "./library/.ssh/known_hosts\n./library/code\n"
+    );
 }
 
 #[test]
@@ -82,6 +88,17 @@ fn a_login_in_the_reflog_is_masked_and_commits_are_still_logged(user: User) {
         assert!(shown.contains("commit: Inside") && !shown.contains(CANARY), "{shown}");
         assert_mentions(&world.shell("git reflog"), &[CANARY, &format!("Inside{}", flags.len())]);
     }
+}
+
+#[test]
+fn a_login_in_a_commit_message_does_not_stop_git() {
+    let world = project(User::Unprivileged);
+    world.shell(
+        "git config user.name Ada; git config user.email ada@example.com
+        git commit -q --allow-empty -m 'Read postgres://user:password@host/name'",
+    );
+    let script = "git commit -qm Next --allow-empty && git reflog expire --all";
+    world.exec(script).option("--git", "write").output().exited(0);
 }
 
 #[test]
