@@ -147,7 +147,10 @@ impl Search {
                 else {
                     continue;
                 };
-                let is_in_git = self.tracked.blob(&real).is_some_and(|blob| {
+                let blob = self.tracked.blob(&real);
+                // git would commit the placeholders as a change to the file.
+                let cover = if blob.is_some() { Cover::Unreadable } else { cover };
+                let is_in_git = blob.is_some_and(|blob| {
                     !earlier.contains(bytes)
                         || read().is_some_and(|it| Objects::is_blob(&it, &blob))
                 });

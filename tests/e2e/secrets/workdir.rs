@@ -126,6 +126,24 @@ fn a_tracked_file_has_its_diff_whatever_its_name() {
 }
 
 #[test]
+fn a_repository_that_the_agent_makes_gets_no_placeholder() {
+    let world = World::started(User::Unprivileged);
+    arrange(&world, "put .env API_KEY=$C; put main.py 'print(1)'");
+    assert_eq!(out(world.exec("git init -q; git add -A; git ls-files")), "main.py\n");
+}
+
+#[test]
+fn a_hidden_file_that_the_user_then_commits_and_edits_gets_no_placeholder() {
+    let world = project(User::Unprivileged);
+    arrange(&world, "put .env.test API_KEY=made-up");
+    world.exec("true").output().exited(0);
+    world.commit_all();
+    world.shell("echo PORT=1 >> .env.test");
+    world.exec("git add -u; true").option("--git", "write").output().exited(0);
+    assert_eq!(world.shell("git show :.env.test"), "API_KEY=made-up\n");
+}
+
+#[test]
 fn what_a_session_wrote_stays_its_own_until_the_user_puts_a_secret_in() {
     let world = World::started(User::Unprivileged);
     let first = world.exec("echo API_KEY=fill-me-in > .env").turn().succeeded();

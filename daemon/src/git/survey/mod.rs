@@ -75,7 +75,8 @@ impl View {
             return Err(Refusal::new(Reason::WorkdirRefused, message));
         }
         view.notices.extend(hiding_notices(site.hidden));
-        if site.commits || !view.tops.is_empty() {
+        // A repository that the agent makes must ignore the hidden files too.
+        if site.commits || !view.tops.is_empty() || !site.hidden.paths.is_empty() {
             let config = config.unwrap_or_else(|| Config::read(home, None));
             let prefix =
                 top.and_then(|top| workdir.strip_prefix(top).ok()).unwrap_or(Path::new(""));
