@@ -20,7 +20,7 @@ use crate::{Error, Globs, Limits, Shared, beneath, lock};
 /// A tree with no more names is walked each time, which costs less than to watch it.
 const SMALL_TREE: usize = 1000;
 /// The search for credentials is always on and enters ignored folders, so it takes this many times `max_files`.
-const IGNORED_FACTOR: usize = 10;
+pub const IGNORED_FACTOR: usize = 10;
 /// How many searches are kept up to date. Each takes an inotify instance.
 const MAX_KEPT: usize = 8;
 /// How many files one walk reads only because they could be keys, those nearest the top first.
@@ -66,6 +66,8 @@ pub struct Search {
     /// Nothing beneath a marked folder is marked.
     pub marks: BTreeMap<Vec<u8>, Mark>,
     pub tracked: Tracked,
+    /// The env files that were last found to be tracked, and to hold what looks like a real key.
+    pub in_git: Vec<PathBuf>,
     hidden: Hidden,
     limit: usize,
     watcher: Option<Watcher>,
@@ -135,12 +137,13 @@ impl Searches {
 
 impl Search {
     pub fn new(folder: &Path, query: Query, hidden: Hidden, limit: usize) -> Search {
-        let (marks, tracked, watched) = Default::default();
+        let (marks, tracked, in_git, watched) = Default::default();
         Search {
             folder: folder.into(),
             query,
             marks,
             tracked,
+            in_git,
             hidden,
             limit,
             watcher: None,

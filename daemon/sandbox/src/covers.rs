@@ -72,8 +72,8 @@ async fn watch(
             _ = &mut dropped => return Ok(()),
             () = async { control.unpaused().await; tokio::time::sleep(INTERVAL).await } => {}
         }
-        // This fails only if the sandbox has ended.
-        let Ok(root) = control.open("/".into()).await else { return Ok(()) };
+        // The sandbox has ended, or the daemon is short of descriptors.
+        let Ok(root) = control.open("/".into()).await else { continue };
         let covers = covers.clone();
         let bare = tokio::task::spawn_blocking(move || {
             covers.iter().filter(|cover| is_bare(&root, &cover.at)).cloned().collect::<Vec<_>>()

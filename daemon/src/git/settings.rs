@@ -1,6 +1,7 @@
 //! What git's settings mean for a sandbox: which are credentials, which name files that git runs,
 //! and which of the user's are passed in.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use cavvy_sandbox::{HOME, OWN};
@@ -37,6 +38,11 @@ const COMMANDS: [&str; 18] = [
 const LINE_ENDS: [&str; 2] = ["core.autocrlf", "core.eol"];
 const IDENTITY: [&str; 6] =
     ["user.name", "user.email", "author.name", "author.email", "committer.name", "committer.email"];
+
+/// A clean filter that fails for a cover, which is a read-only file in memory. Once a file's
+/// placeholders were committed, the user's `git reset --hard` would put them over the real values.
+const REFUSE_COVER: &str = "if [ -e %f ] && [ ! -w %f ] && [ \"$(stat -fc %%T -- %f)\" = tmpfs ]; \
+    then echo %f is hidden by cavvy, and must stay out of git >&2; exit 1; fi; cat";
 
 /// What a sandbox should see in place of a repository's file, unless it can see the file itself.
 /// If the workdir has another path inside, `core.worktree` goes as well.
@@ -115,7 +121,7 @@ pub fn has_identity(config: &Config) -> bool {
 }
 
 /// The files that stand for the user's configuration inside. `unlisted` are paths from the top of
-/// the checkout that git should take for ignored.
+/// the checkout that git should take for ignored, and refuse to add.
 pub fn for_sandbox(
     config: &Config,
     home: Option<&Path>,
@@ -137,23 +143,44 @@ pub fn for_sandbox(
     let named = config.users("core.excludesfile").map(|it| config::path(it, Path::new("/"), home));
     let users = named.or(config::users_folder(home).map(|folder| folder.join("ignore")));
     let mut ignored = users.and_then(|path| super::read(&path).ok()).unwrap_or_default();
+    let mut filtered = BTreeSet::new();
     for path in unlisted {
-        let escape = |c: char| match c {
-            '\n' | '\r' => "?".to_owned(),
-            '\\' | '*' | '?' | '[' | ' ' => format!("\\{c}"),
-            _ => c.to_string(),
-        };
-        ignored +=
-            &format!("\n/{}", path.to_string_lossy().chars().map(escape).collect::<String>());
+        ignored += &format!("\n/{}", pattern(&path, "\\ "));
+        // By name, since a repository that the agent makes may have another top.
+        let name = path.file_name().map(|name| pattern(name.as_ref(), "[[:space:]]"));
+        filtered.extend(name.map(|name| format!("**/{name} filter=cavvy\n")));
     }
     let mut files = Vec::new();
-    if !ignored.is_empty() {
-        let path = format!("{OWN}/git/ignore");
-        settings.push(Setting::new("core.excludesfile", &path));
-        files.push((path.into(), ignored));
+    for (key, name, text) in [
+        ("core.excludesfile", "ignore", ignored),
+        ("core.attributesfile", "attributes", filtered.iter().map(String::as_str).collect()),
+    ] {
+        if !text.is_empty() {
+            let path = format!("{OWN}/git/{name}");
+            settings.push(Setting::new(key, &path));
+            files.push((path.into(), text));
+        }
+    }
+    if !filtered.is_empty() {
+        let filter = [("clean", REFUSE_COVER), ("smudge", "cat"), ("required", "true")];
+        settings.extend(filter.map(|(key, value)| Setting {
+            subsection: Some("cavvy".into()),
+            ..Setting::new(&format!("filter.{key}"), value)
+        }));
     }
     files.push((Path::new(HOME).join(".gitconfig"), syntax::write(&settings)));
     files
+}
+
+/// A pattern that matches this path.
+fn pattern(path: &Path, space: &str) -> String {
+    let escape = |c: char| match c {
+        '\n' | '\r' | '\t' => "?".to_owned(),
+        ' ' => space.to_owned(),
+        '\\' | '*' | '?' | '[' => format!("\\{c}"),
+        _ => c.to_string(),
+    };
+    path.to_string_lossy().chars().map(escape).collect()
 }
 
 #[cfg(test)]

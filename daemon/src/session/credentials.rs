@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use cavvy_files::{Author, Cover, Globs, is_in_private_folder};
+use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Access, Isolation, Spec, StandIn};
 
 use super::Services;
+use super::events::notice;
 use crate::journal::Record;
 use crate::options::Options;
 use crate::refusal::{Reason, Refusal};
 
 /// How many files a notice names.
-const NAMED: usize = 10;
+const NAMED: usize = 25;
 
 /// What a session's search depends on, beside its sandbox's mounts.
 #[derive(Debug, Clone, PartialEq)]
@@ -27,6 +29,8 @@ pub struct CredentialSearch {
 pub struct Credentials {
     workdir: PathBuf,
     covers: BTreeMap<PathBuf, Cover>,
+    /// Env files with real keys that git tracks, which stay readable.
+    in_git: Vec<PathBuf>,
 }
 
 impl CredentialSearch {
@@ -37,11 +41,13 @@ impl CredentialSearch {
 
     /// It may block.
     pub fn run(&self, services: &Services, workdir: &Path) -> Result<Credentials, Refusal> {
-        let find = |folder: &Path, asked: &[PathBuf]| -> Result<_, Refusal> {
+        let mut in_git = Vec::new();
+        let mut find = |folder: &Path, asked: &[PathBuf]| -> Result<_, Refusal> {
             let asked = asked.iter().filter_map(|it| pattern(it.strip_prefix(folder).ok()?));
             let show = Globs::new(&self.show.iter().cloned().chain(asked).collect::<Vec<_>>())
                 .map_err(|error| Refusal::invalid(format!("cannot use `show`: {error}")))?;
-            let found = services.files.find_credentials(folder, show, &self.author)?;
+            let (found, tracked) = services.files.find_credentials(folder, show, &self.author)?;
+            in_git.extend(tracked.iter().map(|path| folder.join(path)));
             Ok(found
                 .into_iter()
                 .map(|(path, cover)| (folder.join(path), cover))
@@ -67,7 +73,7 @@ impl CredentialSearch {
             let found = find(folder, &asked)?.into_iter();
             covers.extend(found.filter(|(path, _)| !path.starts_with(workdir)));
         }
-        Ok(Credentials { workdir: workdir.to_owned(), covers })
+        Ok(Credentials { workdir: workdir.to_owned(), covers, in_git })
     }
 }
 
@@ -90,9 +96,11 @@ impl Credentials {
     /// Leaves out those that `--hide` covers anyway.
     pub fn without(mut self, hidden: &cavvy_files::Secrets) -> Self {
         let workdir = &self.workdir;
-        self.covers.retain(|path, _| {
+        let is_open = |path: &PathBuf| {
             !path.strip_prefix(workdir).is_ok_and(|inside| hidden.contains(inside, path.is_dir()))
-        });
+        };
+        self.covers.retain(|path, _| is_open(path));
+        self.in_git.retain(is_open);
         self
     }
 
@@ -126,19 +134,28 @@ impl Credentials {
         let message = format!(
             "isolation = \"landlock\" cannot hide secrets in a writable folder: {}; move them away, use \
              --permissions read-only, or let the agent read them with --show GLOB",
-            self.names()
+            self.names(self.paths())
         );
         Err(Refusal::new(Reason::SandboxUnavailable, message))
     }
 
-    /// For the user.
-    pub fn notice(&self) -> Option<String> {
-        (!self.covers.is_empty()).then(|| {
-            format!(
+    pub fn notices(&self) -> impl Iterator<Item = Kind> {
+        let hidden = (!self.covers.is_empty()).then(|| {
+            let message = format!(
                 "secrets are hidden from the sandbox: {}; `--show GLOB` lets it read and change one",
-                self.names()
-            )
-        })
+                self.names(self.paths())
+            );
+            notice("secrets_hidden", message)
+        });
+        let tracked = (!self.in_git.is_empty()).then(|| {
+            let message = format!(
+                "the sandbox can read the keys in {}, because git tracks them; `git rm --cached FILE` \
+                 has one hidden, and `--show GLOB` ends this notice",
+                self.names(self.in_git.iter().map(PathBuf::as_path))
+            );
+            notice("secrets_in_git", message)
+        });
+        hidden.into_iter().chain(tracked)
     }
 
     /// For the model, which would otherwise take a placeholder for a fault, or try to remove the cover.
@@ -148,14 +165,14 @@ impl Credentials {
                 "These files hold the user's secrets: {}. Each is unreadable, or shown with placeholders for its \
                  secret values. The real files are intact. You cannot change, move or remove them or their folders. \
                  If your task needs that, tell the user, who can run again with `--show NAME`.",
-                self.names()
+                self.names(self.paths())
             )
         })
     }
 
-    fn names(&self) -> String {
+    fn names<'a>(&self, paths: impl Iterator<Item = &'a Path>) -> String {
         let mut paths: Vec<_> =
-            self.paths().map(|path| path.strip_prefix(&self.workdir).unwrap_or(path)).collect();
+            paths.map(|path| path.strip_prefix(&self.workdir).unwrap_or(path)).collect();
         paths.sort_by_key(|path| path.iter().count());
         let named: Vec<_> = paths.iter().take(NAMED).map(|path| format!("{path:?}")).collect();
         match paths.len() - named.len() {

@@ -235,12 +235,11 @@ impl Guards {
                 format!("folders that cannot be searched, such as {folder:?}, are hidden whole"),
             )
         });
-        let secrets = self.credentials.notice().map(|message| notice("secrets_hidden", message));
         self.git
             .notices
             .iter()
             .map(|(code, message)| notice(code, message))
             .chain(closed)
-            .chain(secrets)
+            .chain(self.credentials.notices())
     }
 }

@@ -44,7 +44,9 @@ const FOLDERS: [&str; 30] = [
 ];
 
 /// Files with a common name, which hold credentials in these places.
-const PLACES: [(&str, Form); 14] = [
+const PLACES: [(&str, Form); 16] = [
+    (".claude/settings.local.json", Form::Settings(Strictness::Script)),
+    (".fly/config.yml", Form::Whole),
     (".claude.json", Form::Whole),
     (".codex/auth.json", Form::Whole),
     (".config/git/credentials", Form::Whole),
@@ -135,16 +137,14 @@ impl Form {
             return Some(Form::Settings(Strictness::Script));
         }
         let is_plain = matches!(extension, "" | "txt");
-        if is_plain
-            && plain.starts_with('.')
-            && folder.parent().is_some_and(|it| it.ends_with(".envs"))
-        {
+        let is_in_envs = || folder.parent().is_some_and(|it| it.ends_with(".envs"));
+        if is_plain && (plain.starts_with('.') && is_in_envs() || folder.ends_with(".env.d")) {
             return Some(Form::Settings(Strictness::Strict));
         } else if is_plain
             && (folder.ends_with("secrets") || folder.ends_with(".secrets"))
             && ["pass", "token", "key", "secret"].iter().any(|it| stem.contains(it))
         {
-            return Some(Form::Key);
+            return Some(Form::Whole);
         }
         let hints = ["key", "secret", "cred", "priv", "rsa", "ed25519", "account", "adminsdk"];
         let is_hinted = || {
@@ -169,7 +169,9 @@ impl Form {
         };
         let is_env = name.strip_prefix(".env").is_some_and(|rest| {
             !rest.starts_with("iron") && !matches!(extension, "js" | "mjs" | "cjs" | "ts" | "py")
-        }) || name.starts_with(".dev.vars");
+        }) || name.starts_with(".dev.vars")
+            || stem == "env"
+                && matches!(extension, "local" | "dev" | "development" | "prod" | "production");
         Some(match (name, extension) {
             _ if is_env && matches!(extension, "swp" | "swo" | "json" | "yaml" | "yml") => {
                 Form::Whole
@@ -183,6 +185,7 @@ impl Form {
                 Form::Settings(Strictness::Strict)
             }
             (".bashrc" | ".bash_profile" | ".bash_aliases" | ".profile" | "config.fish", _)
+            | (".bashrc.local" | ".zshrc.local" | ".bash_secrets" | ".zsh_secrets", _)
             | (".zshrc" | ".zshenv" | ".zprofile" | ".gitconfig" | ".yarnrc", _)
             | ("gradle.properties" | "local.properties" | "keystore.properties", _)
             | ("key.properties" | "secrets.properties" | "secrets.sh", _)
@@ -197,7 +200,8 @@ impl Form {
             | ("application_default_credentials.json" | "credentials.toml" | "kaggle.json", _)
             | (".bash_history" | ".zsh_history" | "fish_history" | ".psql_history", _)
             | (".mysql_history" | ".python_history" | ".node_repl_history", _)
-            | (_, "tfstate" | "kubeconfig" | "kdbx" | "ppk") => Form::Whole,
+            | ("tfplan", _)
+            | (_, "tfstate" | "tfplan" | "kubeconfig" | "kdbx" | "ppk") => Form::Whole,
             _ if stem.ends_with(".tfstate") => Form::Whole,
             // These hold certificates to trust, or the key that every Android SDK has.
             (_, "p12" | "pfx" | "jks" | "keystore")
@@ -217,7 +221,11 @@ impl Form {
             ("auth.json" | ".mcp.json" | "token.json" | "nuget.config", _)
             | ("local.settings.json", _)
             | (_, "tfvars") => Form::Document,
-            _ if is_data && matches!(stem, "secrets" | ".secrets" | "secret") => Form::Secrets,
+            _ if (is_data || extension == "txt")
+                && matches!(stem, "secrets" | ".secrets" | "secret") =>
+            {
+                Form::Secrets
+            }
             _ if is_data
                 && (stem.starts_with("client_secret")
                     || [".tfvars", "credentials", "accesskeys"]
@@ -252,14 +260,14 @@ impl Form {
                 return settings::mask(&text, strictness).map(Cover::Masked);
             }
             Form::Whole => true,
-            Form::Key => has_private_key(&text) || !is_public_key(&text),
+            Form::Key => has_private_key(&text) || !is_harmless(&text),
             Form::Document => {
                 has_private_key(&text) || settings::has_secret(&text, Strictness::Script)
             }
             Form::Secrets => {
                 has_private_key(&text) || settings::has_secret(&text, Strictness::Strict)
             }
-            Form::Likely | Form::Possible => has_private_key(&text),
+            Form::Likely | Form::Possible => has_private_key(&text) || is_terraform_output(&text),
         };
         is_secret.then_some(Cover::Unreadable)
     }
@@ -275,8 +283,25 @@ fn has_private_key(text: &str) -> bool {
         || text.lines().any(|line| line.starts_with("AGE-SECRET-KEY-1"))
 }
 
-fn is_public_key(text: &str) -> bool {
-    text.contains("-----BEGIN") || text.starts_with("ssh-")
+/// Whether a file with a key's name is a public key, a certificate, a Keynote archive or prose.
+fn is_harmless(text: &str) -> bool {
+    let public = ["CERTIFICATE", "PUBLIC KEY", "PARAMETERS", "X509 CRL", "PKCS7"];
+    let mut labels =
+        text.split("-----BEGIN").skip(1).filter_map(|it| it.split("-----").next()).peekable();
+    if labels.peek().is_some() {
+        return labels.all(|label| public.iter().any(|it| label.contains(it)));
+    }
+    // A wallet's phrase has 12 to 24 words, all in lower case and on one line.
+    let is_prose = text.trim().contains('\n')
+        && text.split_whitespace().count() > 3
+        && !text.contains(['\0', char::REPLACEMENT_CHARACTER])
+        && !settings::has_secret(text, Strictness::Script);
+    text.starts_with("ssh-") || text.starts_with("PK\x03\x04") || is_prose
+}
+
+/// What `terraform show -json` prints has the sensitive values too.
+fn is_terraform_output(text: &str) -> bool {
+    text.contains("\"terraform_version\"") && text.contains("\"root_module\"")
 }
 
 #[cfg(test)]
@@ -302,6 +327,17 @@ mod tests {
             (".npmrc", "//example.com/:_authToken=${NPM_TOKEN}\nfund=false", false),
             ("tls/server.pem", KEY, true),
             ("tls/ca.pem", CERTIFICATE, false),
+            ("vpn/ta.key", "-----BEGIN OpenVPN Static key V1-----\n0a1b", true),
+            ("dns/rndc.key", "key \"a\" {\n secret \"c2VjcmV0c2VjcmV0MTIz\";\n};", true),
+            ("i18n/en.key", "Sign in\nSign out\n", false),
+            ("talk.key", "PK\x03\x04slides", false),
+            ("prod.tfplan", "PK\x03\x04state", true),
+            ("plan.json", r#"{"terraform_version":"1","planned_values":{"root_module":{}}}"#, true),
+            (".claude/settings.local.json", "{\n\"API_KEY\": \"0a1b2c3d4e\"\n}", true),
+            (".claude/settings.local.json", "{\"allow\": [\"Bash(npm test:*)\"]}", false),
+            ("env.local", "API_KEY=abc", true),
+            (".env.d/prod", "API_KEY=abc", true),
+            ("secrets.txt", "password: sunshine", true),
             ("config/master.key", "0123456789abcdef", true),
             ("id_ed25519", KEY, true),
             ("id_ed25519.pub", "ssh-ed25519 AAAA", false),

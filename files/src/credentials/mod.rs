@@ -18,6 +18,7 @@ use rustix::io::Errno;
 
 pub(crate) use self::form::is_private_folder;
 pub use self::form::{Cover, Form, is_in_private_folder};
+use self::settings::Strictness;
 pub(crate) use self::tracked::Tracked;
 use crate::contents::Contents;
 use crate::entry::identity;
@@ -40,19 +41,20 @@ pub struct Author {
 }
 
 impl Files {
-    /// The credentials in the canonical path `folder`, but for those that `show` matches. It may block.
+    /// The credentials in the canonical path `folder`, but for those that `show` matches. With them come
+    /// the env files with real keys that cannot be hidden, because git tracks them. It may block.
     pub fn find_credentials(
         &self,
         folder: &Path,
         show: Globs,
         author: &Author,
-    ) -> Result<Credentials, Error> {
+    ) -> Result<(Credentials, Vec<PathBuf>), Error> {
         let shared = self.shared();
         let earlier = shared.store.covered(folder).map_err(Error::io("search", folder))?;
         let mut covered = earlier.clone();
-        let mut found =
+        let (mut found, in_git) =
             shared.searches.with(&shared, folder, Query::Credentials(show), |search| {
-                search.credentials(&mut covered)
+                Ok((search.credentials(&mut covered)?, std::mem::take(&mut search.in_git)))
             })?;
         let since = author.since.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let root = beneath::open_root(folder).map_err(Error::io("open", folder))?;
@@ -75,7 +77,7 @@ impl Files {
         if covered != earlier {
             shared.store.set_covered(folder, &covered).map_err(Error::io("search", folder))?;
         }
-        Ok(found)
+        Ok((found, in_git))
     }
 }
 
@@ -156,6 +158,12 @@ impl Search {
                 });
                 if is_in_git {
                     earlier.remove(bytes);
+                    let real_keys = Form::Settings(Strictness::Example);
+                    if form_at(&whole) == Some(Form::Settings(Strictness::Strict))
+                        && real_keys.cover(status.stx_size, read).is_some()
+                    {
+                        self.in_git.push(path.into());
+                    }
                 } else {
                     linked
                         .extend((status.stx_nlink > 1).then(|| (identity(&status), cover.clone())));

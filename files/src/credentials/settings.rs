@@ -24,9 +24,10 @@ const SECRET_PARTS: [&str; 14] = [
 /// So does one with one of these as a whole word.
 const SECRET_WORDS: [&str; 9] = ["pin", "pw", "pat", "sk", "psk", "dsn", "seed", "jwt", "pepper"];
 /// A name that ends in one of these holds an ordinary setting, as `TOKEN_TTL` does.
-const PLAIN_ENDS: &str = "addr address algorithm author bucket database db dir domain driver email enabled endpoint \
+const PLAIN_ENDS: &str = "addr address algorithm author backend bucket database db dir domain driver email enabled endpoint \
     env environment expiry file format host hostname image in lang length level locale method mode model name \
-    namespace origin origins path port prefix profile project provider realm region registry schema server tag \
+    namespace origin origins path port prefix profile project provider realm region registry rounds \
+    schema server tag \
     timeout timezone ttl type tz uri url user username version zone";
 /// After a secret's name, one of these only says whose it is, as in `PASSWORD_DB`.
 const OWNERS: &str =
@@ -126,7 +127,9 @@ impl<'a> Assignment<'a> {
                 let rest = words.iter().find_map(|it| start.strip_prefix(it)).unwrap_or(start);
                 let ends = [rest.find('='), rest.find(": "), rest.find("\":").map(|at| at + 1)];
                 let end = ends.into_iter().flatten().min()?;
-                (&rest[..end], &rest[end + 1..])
+                let after = &rest[end + 1..];
+                // PHP has `=>`.
+                (&rest[..end], after.strip_prefix("> ").unwrap_or(after))
             }
         };
         let name = name.trim().trim_matches(QUOTES);
@@ -170,7 +173,8 @@ fn mask_value(name: &str, value: &str, strictness: Strictness) -> String {
             && OWNERS.split(' ').any(|owner| owner == last)
     };
     let last = parts.next().filter(is_owned).unwrap_or(last);
-    let is_plain = PLAIN_ENDS.split(' ').any(|end| end == last) && !name.contains("webhook");
+    let is_plain = PLAIN_ENDS.split(' ').any(|end| end == last) && !name.contains("webhook")
+        || ["sort_key", "partition_key"].iter().any(|it| name.ends_with(it));
     let is_named = !is_plain && names_a_secret(name);
     if let Some(masked) = mask_url(value, is_named, strictness) {
         return masked;
@@ -181,13 +185,16 @@ fn mask_value(name: &str, value: &str, strictness: Strictness) -> String {
         _ if switches.contains(&&*value.to_ascii_lowercase()) || is_reference(value) => false,
         _ if has_token(value) => true,
         Strictness::Strict if is_number => {
-            (is_named && names_a_secret(last) && last != "tokens")
-                || (!is_plain && value.len() > 12)
+            let is_count = value.len() <= 2 || last == "tokens" || name.starts_with("max_");
+            (is_named && names_a_secret(last) && !is_count) || (!is_plain && value.len() > 12)
         }
+        Strictness::Strict if is_path(value) || is_time(value) => false,
         Strictness::Strict => {
-            let is_one_word = !value.contains([' ', ',', '/', '@', '.']);
+            let is_one_word =
+                !value.starts_with("--") && !value.contains([' ', ',', '/', '@', '.']);
             is_named
                 || has_bare_login(value)
+                || matches!(last, "basic" | "login" | "user" | "username") && has_password(value)
                 || is_telling(value, strictness) && (!is_plain || value.contains(['=', '\n']))
                 || words(value).any(|word| word.len() >= 20 && is_random(word))
                 || !is_plain
@@ -202,7 +209,54 @@ fn mask_value(name: &str, value: &str, strictness: Strictness) -> String {
         }
         Strictness::Example => is_named && words(value).any(|it| it.len() >= 12 && is_random(it)),
     };
-    if is_secret { PLACEHOLDER } else { value }.to_owned()
+    if is_secret { placeholder(value) } else { value.to_owned() }
+}
+
+/// A placeholder that a program can parse as it would the value.
+fn placeholder(value: &str) -> String {
+    let (prefix, data) = value.split_at(if value.starts_with("base64:") { 7 } else { 0 });
+    let is_made_of = |allowed: fn(char) -> bool| data.chars().all(allowed);
+    let is_base64 = data.len() >= 24
+        && data.len() % 4 == 0
+        && data.ends_with('=')
+        && is_made_of(|c| c.is_ascii_alphanumeric() || "+/-_=".contains(c));
+    if is_made_of(|c| c.is_ascii_digit()) {
+        "1".repeat(data.len())
+    } else if data.len() >= 32 && is_made_of(|c| c.is_ascii_hexdigit() || c == '-') {
+        data.replace(|c: char| c != '-', "0")
+    } else if is_base64 {
+        let length = data.trim_end_matches('=').len();
+        let letters = "hiddenByCavvy".chars().chain(std::iter::repeat('A')).take(length);
+        format!("{prefix}{}{}", String::from_iter(letters), &data[length..])
+    } else if value.starts_with("[\"") && value.ends_with(']') {
+        format!("[\"{PLACEHOLDER}\"]")
+    } else if value.starts_with("{\"") && value.ends_with('}') {
+        "{}".into()
+    } else {
+        PLACEHOLDER.into()
+    }
+}
+
+fn is_path(value: &str) -> bool {
+    let is_absolute = value.starts_with('/') && value.contains('.');
+    (is_absolute || ["./", "../", "~/"].iter().any(|it| value.starts_with(it)))
+        && value.chars().all(|c| c.is_alphanumeric() || "/._-~".contains(c))
+        && !words(value).any(|word| word.len() >= 20)
+}
+
+/// As in `2030-01-31T12:00:00Z`.
+fn is_time(value: &str) -> bool {
+    value.len() <= 35
+        && value.get(4..5) == Some("-")
+        && value.get(10..11).is_some_and(|it| it == "T" || it == " ")
+        && value.chars().all(|c| c.is_ascii_digit() || "TZ:+-. ".contains(c))
+}
+
+/// As in `user:password`, but not in Docker's `1000:1000`.
+fn has_password(value: &str) -> bool {
+    value
+        .split_once(':')
+        .is_some_and(|(user, rest)| user != rest && rest.contains(char::is_alphabetic))
 }
 
 /// Keeps where a URL leads, so that a program can still parse it.
@@ -232,14 +286,28 @@ fn mask_url(value: &str, is_named: bool, strictness: Strictness) -> Option<Strin
         }
         _ => format!("{PLACEHOLDER}@"),
     });
-    let (host, path) = rest.split_at(rest.find(['/', '?', ';']).unwrap_or(rest.len()));
-    let is_secret = has_token(path)
-        || is_real(path)
-            && path.len() > 1
-            && (is_named && login.is_none()
-                || assigns_a_secret(path)
-                || words(path).any(is_random));
-    let path = if is_secret { &format!("/{PLACEHOLDER}") } else { path };
+    let (host, rest) = rest.split_at(rest.find(['/', '?', ';']).unwrap_or(rest.len()));
+    let (path, query) = rest.split_at(rest.find(['?', ';']).unwrap_or(rest.len()));
+    let is_secret = |part: &str, is_named: bool| {
+        has_token(part) || is_real(part) && (is_named || words(part).any(is_random))
+    };
+    let is_key = is_named && login.is_none();
+    let mut path = match path.len() > 1 && is_secret(path, is_key || assigns_a_secret(path)) {
+        true => format!("/{PLACEHOLDER}"),
+        false => path.to_owned(),
+    };
+    for parameter in query.split_inclusive(['?', '&', ';']) {
+        let text = parameter.trim_end_matches(['?', '&', ';']);
+        let (head, value) = text.split_at(text.find('=').map_or(0, |at| at + 1));
+        let name = head.trim_end_matches('=').to_ascii_lowercase();
+        // A part without a name may be the rest of a password that has one of the separators in it.
+        let is_named = is_key
+            || matches!(&*name, "" | "sig" | "signature" | "code")
+            || names_a_secret(&name) && !matches!(&*name, "authsource" | "authmechanism");
+        path += if is_secret(head, false) { "" } else { head };
+        path += if is_secret(value, is_named) { PLACEHOLDER } else { value };
+        path += &parameter[text.len()..];
+    }
     Some(format!("{scheme}://{}{host}{path}", login.unwrap_or_default()))
 }
 
@@ -262,6 +330,7 @@ fn is_reference(value: &str) -> bool {
 
 fn names_a_secret(name: &str) -> bool {
     SECRET_PARTS.iter().any(|part| name.contains(part))
+        || name.ends_with("pw")
         || name.split(['_', '-', '.']).any(|word| SECRET_WORDS.contains(&word))
 }
 
@@ -354,6 +423,10 @@ mod tests {
             "DATABASE_URL=postgres://app@localhost:5432/shop_dev?sslmode=disable",
             "DATABASE_URL=postgres://app:${DB_PASSWORD}@db/shop\nTOKEN=${GITHUB_TOKEN}",
             "SUBJECT=mailto:a@example.com\nREPO=git@example.com:a/b\nAUTH_DB=users\nPASSWORD_MIN=8",
+            "NODE_OPTIONS=--max-old-space-size=4096\nSTART=2024-01-01T00:00:00Z\nMAX_TOKEN=4096",
+            "BCRYPT_SALT=10\nSORT_KEY=created_at\nSECRET_BACKEND=vault\nDOCKER_USER=1000:1000",
+            "GOOGLE_APPLICATION_CREDENTIALS=./sa.json\nTLS_KEY=/etc/tls/server.key",
+            "MONGO=mongodb://localhost:27017/app?authSource=admin&retryWrites=true",
             "ALLOWED_HOSTS=localhost,127.0.0.1\nuse flake\nlayout python3",
         ];
         check(Strictness::Strict, &harmless.map(|text| (text, "")));
@@ -366,7 +439,7 @@ mod tests {
             &[
                 ("PORT=1\nAPI_KEY=abc\n", "PORT=1\nAPI_KEY=*\n"),
                 ("export db_password = 'two words' # local", "export db_password = '*' # local"),
-                ("PIN=1234\nPASSWORD=a#b\nPASS=$ecret", "PIN=*\nPASSWORD=*\nPASS=*"),
+                ("PIN=1234\nPASSWORD=a#b\nPASS=$ecret", "PIN=1111\nPASSWORD=*\nPASS=*"),
                 (
                     "STRIPE=sk_live_4eC39HqLyjWDarjt\nOTHER=correct-horse-battery",
                     "STRIPE=*\nOTHER=*",
@@ -375,10 +448,16 @@ mod tests {
                 ("REDIS_URL=redis://:abc@localhost", "REDIS_URL=redis://:*@localhost"),
                 ("SENTRY_DSN=https://abc@example.com/1", "SENTRY_DSN=https://*@example.com/1"),
                 ("WEBHOOK_URL=https://example.com/a/b", "WEBHOOK_URL=https://example.com/*"),
-                ("URL=https://example.com/?token=abc", "URL=https://example.com/*"),
+                ("URL=https://example.com/?token=abc", "URL=https://example.com/?token=*"),
+                (
+                    "URL=jdbc:mysql://db/a?user=b&password=c&d",
+                    "URL=jdbc:mysql://db/a?user=b&password=*&*",
+                ),
+                ("BASIC=admin:abc\nPROXY_USER=bob:abc\nDBPW=abc", "BASIC=*\nPROXY_USER=*\nDBPW=*"),
+                ("  'APP_SECRET' => 'abc',", "  'APP_SECRET' => '*',"),
                 ("DATABASE_URL=root:abc@tcp(db:3306)/a", "DATABASE_URL=*"),
                 ("DB_URL=jdbc:oracle:thin:me/abc@db", "DB_URL=*"),
-                ("PASSWORD_DB=abc\nDB_PASS_PROD=123456", "PASSWORD_DB=*\nDB_PASS_PROD=*"),
+                ("PASSWORD_DB=abc\nDB_PASS_PROD=123456", "PASSWORD_DB=*\nDB_PASS_PROD=111111"),
                 ("DB=Server=a;User=b;Password=c", "DB=*"),
                 ("BROKERS=amqp://a:b@one,amqp://a:b@two", "BROKERS=*"),
                 ("# OLD_KEY=abc\n# the admin's password: abc\n", "# OLD_KEY=*\n#!\n"),
@@ -388,6 +467,27 @@ mod tests {
                 ("KEY=\"a\\\"b\"\nTOKEN=\"unclosed\nA=1", "KEY=\"*\"\nTOKEN=\"*\nA=1"),
                 ("//example.com/:_authToken=abc", "//example.com/:_authToken=*"),
                 ("  npmAuthToken: abc", "  npmAuthToken: *"),
+            ],
+        );
+    }
+
+    #[test]
+    fn a_placeholder_has_the_type_of_its_value() {
+        let fernet = format!("KEY={}=", "x9-Z".repeat(11).split_at(43).0);
+        let same_length = format!("KEY=hiddenByCavvy{}=", "A".repeat(30));
+        check(
+            Strictness::Strict,
+            &[
+                (&fernet, &same_length),
+                (
+                    &fernet.replace("KEY=", "KEY=base64:"),
+                    &same_length.replace("KEY=", "KEY=base64:"),
+                ),
+                (
+                    "ID=3f2504e0-4f89-41d3-9a0c-0305e82c3301",
+                    "ID=00000000-0000-0000-0000-000000000000",
+                ),
+                ("KEYS=[\"a\", \"b\"]\nAUTH='{\"a\": 1}'", "KEYS=[\"*\"]\nAUTH='{}'"),
             ],
         );
     }

@@ -12,7 +12,7 @@ const KEY: &str = "echo -----BEGIN PRIVATE KEY-----";
 fn credentials(files: &Files, fixture: &Fixture, show: &[String]) -> Result<Vec<String>, Error> {
     let author = Author { session: "s".into(), since: SystemTime::now() };
     let found = files.find_credentials(&fixture.work, Globs::new(show).unwrap(), &author)?;
-    Ok(found.into_keys().map(|path| path.to_str().unwrap().into()).collect())
+    Ok(found.0.into_keys().map(|path| path.to_str().unwrap().into()).collect())
 }
 
 fn fresh(limits: Limits) -> (tempfile::TempDir, Files) {

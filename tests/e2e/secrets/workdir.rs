@@ -231,3 +231,39 @@ fn a_file_that_the_user_saves_during_a_turn_is_covered_again(user: User) {
         assert_eq!(world.read(".env").unwrap(), format!("PORT=3000\nAPI_KEY={CANARY}\n"));
     }
 }
+
+#[test]
+fn git_refuses_to_add_placeholders_and_takes_other_files_of_that_name() {
+    let world = project(User::Unprivileged);
+    arrange(
+        &world,
+        "put .gitignore .env '!*.env'; put 'my app/a b.env' TOKEN=$C; put docs/.env PORT=1",
+    );
+    let hidden = Probes::default()
+        .with("by force", "git add -f .env")
+        .with("through an exception", "git add -A")
+        .with("in a new repository", "(cd 'my app' && git init -q && git add .)");
+    let harmless = Probes::default().with("its namesake", "git add -f docs/.env");
+    let script = hidden.script() + &harmless.script() + "\ngit show :docs/.env";
+    let output = out(world.exec(&script).option("--git", "write"));
+    hidden.assert_refused(&output);
+    harmless.assert_allowed(&output);
+    assert!(output.ends_with("PORT=1\n"), "{output}");
+    assert_eq!(world.shell("git ls-files '*.env'"), "docs/.env\n");
+}
+
+#[test]
+fn a_notice_names_a_tracked_env_file_with_a_real_key() {
+    let world = World::started(User::Unprivileged);
+    arrange(
+        &world,
+        "git init -q; put .env API_KEY=sk_live_$C; put .env.test API_KEY=test; git add -A",
+    );
+    let turn = world.exec("true").turn().succeeded();
+    assert_mentions(&turn.notices("secrets_in_git").concat(), &["in \".env\", because", "git rm"]);
+
+    world.shell("git rm -q --cached .env");
+    assert_eq!(world.exec("true").turn().notices("secrets_in_git"), [""; 0]);
+    let shown = world.cavvy_on_terminal(["exec", "--", "cat", ".env"]).output().exited(0).out();
+    assert_mentions(&shown, &["API_KEY=hidden-by-cavvy", "--show"]);
+}

@@ -45,7 +45,8 @@ impl Passthrough {
                 complaint(&notice.message, screen)
             }
             Some(Kind::Notice(notice))
-                if ["evicted", "hidden_nothing"].contains(&&*notice.code)
+                if ["evicted", "hidden_nothing", "secrets_hidden", "secrets_in_git"]
+                    .contains(&&*notice.code)
                     && screen.setup.err_terminal =>
             {
                 complaint(&notice.message, screen)
