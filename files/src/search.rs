@@ -275,9 +275,9 @@ impl Search {
             && match &self.query {
                 Query::Matches(_) => true,
                 Query::Credentials(show) => {
-                    (!parent.in_dependencies || is_among(name, &SETTINGS))
-                        && !(self.folder.parent().is_none() && is_among(path, &SYSTEM))
-                        && !show.names(as_path(path), true)
+                    let is_installed = parent.in_dependencies && !is_among(name, &SETTINGS);
+                    let is_system = self.folder.parent().is_none() && is_among(path, &SYSTEM);
+                    !(is_installed || is_system || show.names(as_path(path), true))
                 }
             }
     }

@@ -93,11 +93,13 @@ pub enum Cover {
 
 /// Whether `name` in `folder` ends with the path `end`.
 fn ends_with(folder: &Path, name: &[u8], end: &str) -> bool {
-    end.as_bytes().strip_suffix(name).is_some_and(|above| match above {
-        [] => true,
-        [above @ .., b'/'] => folder.ends_with(&end[..above.len()]),
-        _ => false,
-    })
+    // This runs for every name in a tree, so the cheapest test comes first.
+    let Some(start) = end.len().checked_sub(name.len()) else { return false };
+    let (above, last) = end.as_bytes().split_at(start);
+    above.last().is_none_or(|byte| *byte == b'/')
+        && last.first() == name.first()
+        && last == name
+        && (start == 0 || folder.ends_with(&end[..start - 1]))
 }
 
 /// Whether the folder `name` in `folder` holds only private files.
@@ -137,21 +139,22 @@ impl Form {
             return Some(Form::Settings(Strictness::Script));
         }
         let is_plain = matches!(extension, "" | "txt");
+        let is_in = |end: &str| folder.as_os_str().as_encoded_bytes().ends_with(end.as_bytes());
         let is_in_envs = || folder.parent().is_some_and(|it| it.ends_with(".envs"));
-        if is_plain && (plain.starts_with('.') && is_in_envs() || folder.ends_with(".env.d")) {
+        if is_plain && (plain.starts_with('.') && is_in_envs() || is_in("/.env.d")) {
             return Some(Form::Settings(Strictness::Strict));
         } else if is_plain
-            && (folder.ends_with("secrets") || folder.ends_with(".secrets"))
+            && (is_in("/secrets") || is_in("/.secrets"))
             && ["pass", "token", "key", "secret"].iter().any(|it| stem.contains(it))
         {
             return Some(Form::Whole);
         }
         let hints = ["key", "secret", "cred", "priv", "rsa", "ed25519", "account", "adminsdk"];
         let is_hinted = || {
-            let at = |start: usize| {
-                hints.iter().any(|hint| stem.as_bytes()[start..].starts_with(hint.as_bytes()))
-            };
-            (0..stem.len()).any(at)
+            let (stem, hints) = (stem.as_bytes(), hints.map(str::as_bytes));
+            let is_at =
+                |at: usize, hint: &[u8]| stem[at] == hint[0] && stem[at..].starts_with(hint);
+            (0..stem.len()).any(|at| hints.iter().any(|hint| is_at(at, hint)))
         };
         match extension {
             "asc" | "crt" => Some(Form::Likely),
