@@ -7,8 +7,13 @@ use crate::text;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot read the configuration {}: {source}", path.display())]
-    Read { path: PathBuf, source: io::Error },
+    #[error("cannot read the configuration {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error(
+        "the configuration {} does not exist; restore it, or create it empty to do without its settings",
+        .0.display()
+    )]
+    Missing(PathBuf),
     #[error("{}:{line}: {message}", path.display())]
     Wrong { path: PathBuf, line: usize, message: String },
 }

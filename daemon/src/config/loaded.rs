@@ -45,11 +45,6 @@ pub struct Loaded {
 impl Loaded {
     /// `hidden` are the daemon's files that the configuration does not name. It may block.
     pub fn read(file: Option<(PathBuf, Presence)>, hidden: Vec<PathBuf>) -> anyhow::Result<Self> {
-        // To remove the file by mistake must not lift the ceiling at the next reload.
-        let file = file.map(|(path, presence)| {
-            let presence = if path.exists() { Presence::Required } else { presence };
-            (path, presence)
-        });
         let mut sources = Sources::default();
         let mut config = match &file {
             Some((path, presence)) => sources.config(path, *presence)?,
@@ -89,7 +84,12 @@ impl Loaded {
     pub fn read_again(&self) -> anyhow::Result<Self> {
         let own = self.file.as_ref().map(|(path, _)| path);
         let kept = self.hidden.iter().filter(|path| path.exists() || Some(*path) == own);
-        let mut next = Self::read(self.file.clone(), kept.cloned().collect())?;
+        // To remove the file by mistake must not lift what it has set.
+        let file = self.file.clone().map(|(path, presence)| {
+            (path, if self.text.is_empty() { presence } else { Presence::Required })
+        });
+        let mut next = Self::read(file, kept.cloned().collect())?;
+        next.file = self.file.clone();
         // Turns are planned for the kind of sandbox that the daemon started with.
         next.config.host.isolation = self.host.isolation;
         next.config.host.uploads = self.host.uploads.clone();

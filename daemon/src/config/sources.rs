@@ -21,12 +21,11 @@ impl Sources {
     pub fn config(&mut self, path: &Path, presence: Presence) -> Result<Config, Error> {
         match self.read(path) {
             Ok(bytes) => Config::parse(path, &bytes),
-            Err(error)
-                if error.kind() == io::ErrorKind::NotFound && presence == Presence::Optional =>
-            {
-                Ok(Config::default())
-            }
-            Err(source) => Err(Error::Read { path: path.into(), source }),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => match presence {
+                Presence::Optional => Ok(Config::default()),
+                Presence::Required => Err(Error::Missing(path.into())),
+            },
+            Err(cause) => Err(Error::Read { path: path.into(), cause }),
         }
     }
 

@@ -39,3 +39,25 @@ fn an_edited_policy_holds_and_a_broken_file_is_reported_to_the_caller() {
     world.configure(config);
     assert_eq!(denied(next), ["ls", "uname"]);
 }
+
+#[test]
+fn a_file_with_settings_is_missed_and_an_empty_one_is_not() {
+    let world = started("[defaults]\nhide = ['a.txt']");
+    std::fs::remove_file(world.config()).unwrap();
+    let said = world.exec(LOOK).output().err();
+    assert!(said.ends_with("config.toml does not exist; restore it, or create it empty to do without its settings\n"), "{said}");
+    world.write(world.config(), "");
+    assert_eq!(look(world.exec(LOOK)).0, "abcde");
+    std::fs::remove_file(world.config()).unwrap();
+    assert_eq!(look(world.exec(LOOK)).0, "abcde");
+}
+
+#[test]
+fn a_reset_lasts_until_the_configured_lists_change() {
+    let world = started("[defaults]\nhide = ['a.txt']");
+    let (_, session) = look(world.exec("true").args(["--keep"]));
+    let next = || world.exec(LOOK).args(["--keep", "--session", &session]);
+    assert_eq!([look(next().args(["--reset", "hide"])).0, look(next()).0], ["abcde", "abcde"]);
+    world.configure("[defaults]\nhide = ['a.txt', 'b.txt']");
+    assert_eq!(look(next()).0, "cde");
+}
