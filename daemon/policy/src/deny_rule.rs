@@ -9,11 +9,13 @@ use serde_json::Value;
 
 use crate::paths::Paths;
 use crate::rule::Facts;
-use crate::shell::{Access, Match, Pattern};
+use crate::shell::{Access, Line, Match, Pattern};
 use crate::spelling::nearest;
 use crate::{Call, Subject};
 
 const MAX_BYTES: usize = 1024;
+/// The characters of a word that a denial repeats.
+const MAX_SHOWN: usize = 100;
 /// Claude Code's tools, and ours that each stands for.
 const TOOLS: &[(&str, &[&str])] = &[
     ("Agent", &["agent"]),
@@ -46,10 +48,7 @@ enum Detail {
         wildcard: String,
         words: Option<Pattern>,
     },
-    Files {
-        globs: Vec<String>,
-        paths: Paths,
-    },
+    Files(Paths),
     Domain(String),
     Argument(String),
 }
@@ -100,7 +99,7 @@ impl DenyRule {
     /// The patterns for the files that the rule forbids to read.
     pub fn unreadable(&self) -> &[String] {
         match &self.detail {
-            Detail::Files { globs, .. } if self.tool == "read" => globs,
+            Detail::Files(paths) if self.tool == "read" => &paths.globs,
             _ => &[],
         }
     }
@@ -109,14 +108,49 @@ impl DenyRule {
         matches!(self.detail, Detail::Any) && wildcard(&self.tool, "websearch")
     }
 
-    pub(crate) fn reason(&self) -> String {
-        format!("Claude Code's settings deny {}.", self.text)
+    /// Why the rule denies a call, if it does. It never asks.
+    pub(crate) fn denial(&self, facts: &Facts) -> Option<String> {
+        let Subject::ToolCall(call) = facts.subject else { return None };
+        let reason = || format!("Claude Code's settings deny {}.", self.text);
+        if self.matches(call, facts) {
+            return Some(reason());
+        }
+        let is_unclear = call.opaque.is_some() || facts.line().is_some_and(Line::is_unresolved);
+        let word = is_unclear.then(|| self.mention(facts))??;
+        Some(format!(
+            "{} This call may run more than it shows, and names {word}; write its programs out, or make \
+             separate calls.",
+            reason()
+        ))
     }
 
-    pub(crate) fn test(&self, facts: &Facts) -> Match {
-        let Subject::ToolCall(call) = facts.subject else { return Match::No };
-        let found = match &self.detail {
-            Detail::Files { paths, .. } => {
+    /// A word of the call's text that is the rule's program, or one of its paths.
+    fn mention(&self, facts: &Facts) -> Option<String> {
+        let text = facts.text().replace(":-", " ");
+        let mut words = text.split(|c: char| c.is_whitespace() || "\"'`=;&|<>(){}[],:".contains(c));
+        let name = |word: &str| word.rsplit(['/', '\\']).next().unwrap_or_default().to_owned();
+        let word = match &self.detail {
+            Detail::Command { wildcard: pattern, .. } => {
+                let program = name(pattern.split(' ').next()?);
+                let is_named = !program.trim_matches('*').is_empty();
+                words.find(|word| is_named && wildcard(&program, &name(word)))
+            }
+            Detail::Files(paths) if !["glob", "grep"].contains(&self.tool.as_str()) => {
+                // `build` and `venv` are commands as often as folders.
+                let for_folders = paths.globs.iter().all(|glob| glob.ends_with('/'));
+                words.filter(|word| !word.is_empty() && !word.contains('$')).find(|word| {
+                    (!for_folders || word.contains('/'))
+                        && paths.has(&facts.relative(word), facts.workdir())
+                })
+            }
+            _ => None,
+        };
+        word.map(|word| word.chars().take(MAX_SHOWN).collect())
+    }
+
+    fn matches(&self, call: &Call, facts: &Facts) -> bool {
+        match &self.detail {
+            Detail::Files(paths) => {
                 let reads = self.tool == "read";
                 let by_tool = self.names(call) || reads && FILE_TOOLS.iter().any(|it| call.is(it));
                 let is_used = |access| match access {
@@ -131,17 +165,12 @@ impl DenyRule {
             _ if !self.names(call) => false,
             Detail::Any => true,
             Detail::Command { wildcard: pattern, words } => {
-                let Some(line) = facts.line() else { return Match::No };
+                let Some(line) = facts.line() else { return false };
                 let mut texts = line.texts().chain(call.command().map(|it| it.trim().to_owned()));
                 // A wildcard at the end also stands for no further word.
-                let found = texts
-                    .any(|text| wildcard(pattern, &text) || wildcard(pattern, &format!("{text} ")))
+                texts.any(|text| wildcard(pattern, &text) || wildcard(pattern, &format!("{text} ")))
                     || words.as_ref().is_some_and(|words| words.test(line) == Match::Yes)
-                    || has_argument(call, pattern);
-                if !found && line.is_unresolved() {
-                    return Match::Maybe;
-                }
-                found
+                    || has_argument(call, pattern)
             }
             Detail::Domain(domain) => {
                 call.input["url"].as_str().is_some_and(|url| wildcard(domain, &host_of(url)))
@@ -150,8 +179,7 @@ impl DenyRule {
                 let is_agent = |key: &str| has_argument(call, &format!("{key}:{detail}"));
                 has_argument(call, detail) || is_agent("subagent_type") || is_agent("agent")
             }
-        };
-        if found { Match::Yes } else { Match::No }
+        }
     }
 
     fn names(&self, call: &Call) -> bool {
@@ -209,7 +237,7 @@ fn files(detail: &str, workdir: &Path, home: Option<&Path>) -> Result<Detail, St
             None => Some(glob.clone()),
         });
     }
-    Ok(Detail::Files { paths: Paths::new(&globs)?, globs })
+    Paths::new(&globs).map(Detail::Files)
 }
 
 /// Whether the call has the argument that `NAME:VALUE` describes.
@@ -308,8 +336,39 @@ mod tests {
             assert!(matches!(judge(rule, denied), Action::Deny { .. }), "{rule}: {denied}");
             assert_eq!(judge(rule, allowed), Action::Allow, "{rule}: {allowed}");
         }
-        assert!(matches!(judge("Bash(rm:*)", "bash eval \"$x\""), Action::Ask(_)));
         assert_eq!(judge("Skill(deploy)", "bash deploy"), Action::Allow);
+    }
+
+    #[test]
+    fn an_unclear_line_is_denied_only_if_it_has_the_rules_word() {
+        for (rule, denied, allowed) in [
+            ("Bash(curl:*)", "c=curl; $c x", "PY=python3; $PY --version"),
+            ("Bash(curl:*)", "$HOME/bin/curl x", "$HOME/.cargo/bin/cargo test -p curl-sys"),
+            ("Bash(curl:*)", "${GET:-curl} x", "${CC:-gcc} curl.c"),
+            ("Bash(curl:*)", "echo 'curl x' | sh", "eval \"$(pyenv init -)\""),
+            ("Bash(./deploy.sh)", "for t in deploy.sh; do bash $t; done", "bash $t"),
+            ("Bash(* --force)", "$x --force", "$x"),
+            ("Read(./.env)", "c=cat; $c ./.env", "$PY app.py .env.example"),
+            ("Read(build/**)", "$PAGER build/log", "$PY -m build; $PWD/build/app"),
+            ("Edit(Makefile)", "$SED -i s/a/b/ Makefile", "$MAKE all"),
+        ] {
+            let [denial, other] = [denied, allowed].map(|it| judge(rule, &format!("bash {it}")));
+            assert!(matches!(denial, Action::Deny { .. }), "{rule}: {denied}");
+            assert_eq!(other, Action::Allow, "{rule}: {allowed}");
+        }
+    }
+
+    #[test]
+    fn a_call_that_cannot_be_read_is_not_asked_about() {
+        let mut policies = Policies::default();
+        policies.deny(vec![parse("Bash(curl:*)").unwrap()]);
+        let judge = |text: &str| {
+            let (names, opaque) = (vec!["new_tool".into()], Some("it is unknown".into()));
+            let call = Call { names, opaque, input: json!({"run": text}), ..Call::default() };
+            policies.evaluate(&Subject::ToolCall(call), &Context::default()).action
+        };
+        assert!(matches!(judge("curl x"), Action::Deny { .. }));
+        assert_eq!(judge("ls x"), Action::Allow);
     }
 
     #[test]

@@ -108,6 +108,20 @@ impl Policies {
         Ok(())
     }
 
+    /// Refuses a policy with a glob in `paths` for which `check` gives a cause and a remedy.
+    pub fn check_paths(&self, check: impl Fn(&str) -> Result<(), String>) -> Result<(), Error> {
+        for rule in self.rules.iter() {
+            for glob in rule.paths.iter().flat_map(|paths| &paths.globs) {
+                check(glob).map_err(|why| Error {
+                    file: rule.file.clone(),
+                    line: rule.line,
+                    message: format!("the policy {} has {glob:?} in `paths`: {why}", rule.name),
+                })?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn names(&self) -> Vec<String> {
         let denies = (!self.deny_rules.is_empty()).then_some(DENY_RULES);
         let builtins = self.builtins.iter().map(|it| it.name()).chain(denies).map(String::from);
@@ -116,8 +130,12 @@ impl Policies {
 
     /// Whether any policy is on this phase. If none is, nothing needs to be held.
     pub fn gates(&self, phase: Phase) -> bool {
+        self.may_ask(phase) || phase == Phase::ToolCall && !self.deny_rules.is_empty()
+    }
+
+    /// Claude Code's deny rules never ask.
+    fn may_ask(&self, phase: Phase) -> bool {
         self.builtins.iter().any(|builtin| builtin.phase() == phase)
-            || phase == Phase::ToolCall && !self.deny_rules.is_empty()
             || self.rules.iter().flat_map(|rule| &rule.on).any(|target| target.phase == phase)
     }
 
@@ -146,26 +164,16 @@ impl Policies {
                 Effect::Deny | Effect::Ask => asks.push(rule.ask(found, &facts)),
             }
         }
-        let strongest = self.deny_rules.iter().map(|rule| (rule.test(&facts), rule));
-        match strongest.rev().max_by_key(|(found, _)| *found) {
-            Some((Match::Yes, rule)) => {
-                let (policy, reason) = (DENY_RULES.into(), rule.reason());
-                denial = denial.or(Some(Action::Deny { policy, reason }));
-            }
-            Some((Match::Maybe, rule)) => asks.push(Ask {
-                policy: DENY_RULES.into(),
-                reason: format!("This line may run more than it shows. {}", rule.reason()),
-                timeout: DEFAULT_TIMEOUT,
-                always: None,
-            }),
-            Some((Match::No, _)) | None => {}
-        }
+        let denial = denial.or_else(|| {
+            let reason = self.deny_rules.iter().find_map(|rule| rule.denial(&facts))?;
+            Some(Action::Deny { policy: DENY_RULES.into(), reason })
+        });
         if let Some(action) = denial {
             return Decision { action, labels };
         }
         asks.extend(self.builtins.iter().filter_map(|builtin| builtin.ask(&facts)));
         if let Subject::ToolCall(Call { opaque: Some(why), .. }) = subject
-            && self.gates(Phase::ToolCall)
+            && self.may_ask(Phase::ToolCall)
         {
             let reason = format!("The policies cannot judge this call: {why}");
             asks.push(Ask {

@@ -8,6 +8,7 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 /// all that is in it. One slash at the start means the workdir or the root, and two mean the root.
 #[derive(Debug)]
 pub(crate) struct Paths {
+    pub globs: Vec<String>,
     /// For a path as the subject has it, which is relative if it is in the workdir.
     given: GlobSet,
     from_root: GlobSet,
@@ -32,7 +33,7 @@ impl Paths {
                 None => given.push(format!("**/{glob}")),
             }
         }
-        Ok(Self { given: compile(given)?, from_root: compile(from_root)? })
+        Ok(Self { globs: globs.to_vec(), given: compile(given)?, from_root: compile(from_root)? })
     }
 
     pub(crate) fn has(&self, path: &str, workdir: &Path) -> bool {

@@ -152,20 +152,23 @@ impl<'a> Facts<'a> {
     /// The files that a shell line names, in the form of a file tool's paths.
     pub(crate) fn files(&self) -> &[(Access, String)] {
         self.files.get_or_init(|| {
-            let relative = |(access, path): (Access, &str)| {
-                let path = crate::subject::normal(&self.workdir().join(path).to_string_lossy());
-                let inside = Path::new(&path).strip_prefix(self.workdir());
-                (access, inside.map_or(path.clone(), |it| it.to_string_lossy().into()))
-            };
-            self.line().into_iter().flat_map(Line::files).map(relative).collect()
+            let named = self.line().into_iter().flat_map(Line::files);
+            named.map(|(access, path)| (access, self.relative(path))).collect()
         })
+    }
+
+    /// A path from the workdir if it lies in there, and otherwise from the root.
+    pub(crate) fn relative(&self, path: &str) -> String {
+        let path = crate::subject::normal(&self.workdir().join(path).to_string_lossy());
+        let inside = Path::new(&path).strip_prefix(self.workdir());
+        inside.map_or(path.clone(), |it| it.to_string_lossy().into())
     }
 
     pub(crate) fn workdir(&self) -> &Path {
         &self.context.workdir
     }
 
-    fn text(&self) -> &str {
+    pub(crate) fn text(&self) -> &str {
         self.text.get_or_init(|| self.subject.text())
     }
 
