@@ -25,6 +25,7 @@ pub use self::decision::{Action, Always, Ask, Decision};
 pub use self::deny_rule::DenyRule;
 use self::rule::{DEFAULT_TIMEOUT, Effect, Facts, Rule};
 use self::shell::Match;
+pub use self::shell::waits;
 pub use self::spelling::pasted;
 pub use self::subject::{Call, Context, FileChange, Phase, Subject};
 

@@ -41,6 +41,7 @@ fn a_repeated_failing_call_blocks_the_turn_and_the_session_goes_on(runtime: Runt
     let resume = || world.resume(done["session"].as_str().unwrap(), "Go on.");
     let unknown = [Reply::of([Item::call("no_such_tool", json!({"a": 1}))])];
     check(&world, resume().option("--max-repeats", "3"), &unknown, "blocked", 3);
+    check(&world, resume(), &[Reply::shell("echo sleep 5; grep -r wait .")], "blocked", 3);
     let flood = [Reply::shell("seq -f %015g 2500")];
     check(&world, resume(), &flood, "blocked", 3);
     let policy = "[[policy]]\nname = 'p'\non = ['tool_call:bash']\nruns = ['cat']\naction = 'deny'";

@@ -12,12 +12,14 @@ mod programs;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod waiting;
 mod word;
 
 use std::time::{Duration, Instant};
 
 pub(crate) use self::files::Access;
 pub(crate) use self::pattern::{Match, Pattern};
+pub use self::waiting::waits;
 use self::word::Word;
 use crate::Call;
 

@@ -5,6 +5,7 @@
 
 use super::Gate;
 use super::requests::called;
+use crate::blocking::blocking;
 use crate::gateway::{LastStep, NativeCall, Outgoing, Purpose};
 use crate::harness::Understood;
 use crate::session::turn::{Input, Outcome};
@@ -16,8 +17,10 @@ impl Gate {
     pub(super) async fn report_outcomes(&self, request: &Outgoing) {
         let step = LastStep::parse(request.wire, &request.body).unwrap_or_default();
         if request.purpose != Purpose::Compaction && !step.results.is_empty() {
-            let outcome = |(call, result)| self.outcome(call, result);
-            let outcomes = step.results.into_iter().map(outcome).collect();
+            let mut outcomes = Vec::new();
+            for (call, result) in step.results {
+                outcomes.push(self.outcome(call, result).await);
+            }
             self.input(Input::Outcomes {
                 purpose: request.purpose,
                 position: step.length,
@@ -27,7 +30,7 @@ impl Gate {
         }
     }
 
-    fn outcome(&self, native: NativeCall, result: String) -> Outcome {
+    async fn outcome(&self, native: NativeCall, result: String) -> Outcome {
         // A denied call has a stand-in, whose name is new each time.
         let denied = self.memory().recall().swaps.get(&called(&native)).cloned();
         let has_run = denied.is_none();
@@ -36,9 +39,11 @@ impl Gate {
         let tool = call.names.first().cloned().unwrap_or_default();
         let waits = match &*tool {
             _ if is_host => self.post.oversight.toolbox.find(&tool).is_some_and(|it| it.repeatable),
-            "bash" => call.input["command"].as_str().is_some_and(sleeps),
+            "bash" => {
+                any_waits(Vec::from_iter(call.input["command"].as_str().map(String::from))).await
+            }
             // In codex's code mode the input is a script.
-            "exec" => sleeps(&native.arguments),
+            "exec" => any_waits(commands_in(&native.arguments)).await,
             "write_stdin" => call.inert,
             name => WAITING_TOOLS.contains(&&*name.to_lowercase()),
         };
@@ -54,17 +59,25 @@ impl Gate {
     }
 }
 
-/// Whether a command waits on purpose, as `sleep 5`, `time.sleep(5)` and `kubectl wait` do.
-fn sleeps(command: &str) -> bool {
-    let has_duration = |rest: &str| {
-        let duration = rest.trim_start_matches([' ', '(', '"', '\'']);
-        duration.len() < rest.len()
-            && duration
-                .trim_start_matches('.')
-                .starts_with(|c: char| c.is_ascii_digit() || c == '$')
+async fn any_waits(lines: Vec<String>) -> bool {
+    blocking(move || cavvy_policy::waits(&lines.join("\n"))).await
+}
+
+/// The strings that a script gives as `cmd`.
+fn commands_in(script: &str) -> Vec<String> {
+    let literal = |rest: &str| {
+        let mut chars =
+            rest.trim_start_matches(['"', '\'']).strip_prefix(':')?.trim_start().chars();
+        let (quote, mut text) = (chars.next().filter(|c| "\"'`".contains(*c))?, String::new());
+        while let Some(c) = chars.next().filter(|c| *c != quote) {
+            text.push(match c {
+                '\\' => chars.next().map(|c| if c == 'n' { '\n' } else { c })?,
+                _ => c,
+            });
+        }
+        Some(text)
     };
-    command.split("sleep").skip(1).any(has_duration)
-        || command.split([' ', ';', '\n']).any(|word| word == "wait")
+    script.split("cmd").skip(1).filter_map(literal).collect()
 }
 
 /// A result without the ids, timings and reminders that runtimes add to it.
@@ -82,18 +95,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_command_that_only_mentions_sleep_does_not_wait() {
-        for command in [
-            "sleep 5; cat log",
-            "curl example.com || /bin/sleep .5",
-            "sleep \"$PAUSE\"",
-            "python -c 'import time; time.sleep(2)'",
-            "kubectl wait pod/a",
-        ] {
-            assert!(sleeps(command), "{command}");
-        }
-        for command in ["grep -rn sleep .", "cat sleep.log", "pytest test_sleep2.py", "rg await"] {
-            assert!(!sleeps(command), "{command}");
-        }
+    fn the_commands_of_a_script_are_found() {
+        let script = r#"await tools.exec_command({cmd: 'ls\nsleep 5'}); // wait
+            await tools.exec_command({"cmd":"grep \"wait\" ."})"#;
+        assert_eq!(commands_in(script), ["ls\nsleep 5", "grep \"wait\" ."]);
     }
 }
