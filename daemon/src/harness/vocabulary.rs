@@ -199,7 +199,7 @@ impl Vocabulary {
     }
 
     /// A path from the workdir if it lies there. Links are not followed.
-    fn relative(&self, path: &str) -> String {
+    pub fn relative(&self, path: &str) -> String {
         let mut plain = PathBuf::new();
         for part in self.cwd.join(path).components() {
             match part {

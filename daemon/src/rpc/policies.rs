@@ -4,6 +4,7 @@ use cavvy_policy::{Action, Call, Context, FileChange, Origin, Policies, Subject}
 use cavvy_proto::v1::{self, Phase};
 use serde_json::{Value, json};
 
+use crate::harness::Vocabulary;
 use crate::refusal::{Reason, Refusal};
 
 /// It may compute for a while.
@@ -17,6 +18,7 @@ pub fn check(request: v1::CheckPolicyRequest) -> Result<v1::CheckPolicyResponse,
     let Some(sample) = request.sample else { return Ok(valid) };
     let context = Context {
         labels: sample.labels.clone().into_iter().collect(),
+        workdir: sample.workdir.clone().into(),
         turn: 1,
         turn_cost: Some(sample.cost),
         session_cost: Some(sample.cost),
@@ -39,7 +41,8 @@ pub fn check(request: v1::CheckPolicyRequest) -> Result<v1::CheckPolicyResponse,
 
 fn subject(sample: v1::PolicySample) -> Result<Subject, Refusal> {
     let phase = sample.phase();
-    let v1::PolicySample { tool, text, .. } = sample;
+    let v1::PolicySample { tool, text, workdir, .. } = sample;
+    let vocabulary = Vocabulary { cwd: workdir.into(), ..Vocabulary::default() };
     Ok(match phase {
         Phase::Unspecified => return Err(Refusal::invalid("the sample has no phase; give it one")),
         Phase::ToolCall | Phase::ToolResult if tool.is_empty() => {
@@ -47,10 +50,15 @@ fn subject(sample: v1::PolicySample) -> Result<Subject, Refusal> {
         }
         Phase::Input => Subject::Input(text),
         Phase::Output => Subject::Output(text),
-        Phase::ToolCall => Subject::ToolCall(call(tool, &text)?),
-        Phase::ToolResult => Subject::ToolResult { call: call(tool, "")?, output: text },
+        Phase::ToolCall => Subject::ToolCall(call(tool, &text, &vocabulary)?),
+        Phase::ToolResult => {
+            Subject::ToolResult { call: call(tool, "", &vocabulary)?, output: text }
+        }
         Phase::Files => {
-            let change = |path: &str| FileChange { path: path.into(), kind: "modified".into() };
+            let change = |path: &str| FileChange {
+                path: vocabulary.relative(path),
+                kind: "modified".into(),
+            };
             Subject::Files(text.lines().filter(|path| !path.is_empty()).map(change).collect())
         }
         Phase::Network => {
@@ -62,7 +70,7 @@ fn subject(sample: v1::PolicySample) -> Result<Subject, Refusal> {
     })
 }
 
-fn call(tool: String, text: &str) -> Result<Call, Refusal> {
+fn call(tool: String, text: &str, vocabulary: &Vocabulary) -> Result<Call, Refusal> {
     let input = match text {
         _ if tool == "bash" => json!({ "command": text }),
         "" => json!({}),
@@ -71,7 +79,8 @@ fn call(tool: String, text: &str) -> Result<Call, Refusal> {
         })?,
         path => json!({ "path": path }),
     };
-    let paths = input.get("path").and_then(Value::as_str).map(String::from).into_iter().collect();
+    let path = input.get("path").and_then(Value::as_str);
+    let paths = Vec::from_iter(path.map(|path| vocabulary.relative(path)));
     Ok(Call { names: vec![tool], input, paths, ..Call::default() })
 }
 

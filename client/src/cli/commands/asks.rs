@@ -81,6 +81,7 @@ pub(super) async fn check(check: PolicyCheck, context: Context<'_>) -> Result<i3
         text,
         labels: check.label.into_iter().collect(),
         cost: check.cost.unwrap_or_default(),
+        workdir: std::env::current_dir().unwrap_or_default().to_string_lossy().into(),
     });
     let files = input::policies(&check.files).await?;
     let answer = context.client().await?.check_policy(files, sample).await?;
