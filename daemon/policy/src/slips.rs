@@ -28,11 +28,26 @@ const OTHER_NAMES: &[(&str, &str)] = &[
 const PROGRAMS: &[&str] =
     &["curl", "docker", "git", "kubectl", "nc", "npm", "rsync", "scp", "ssh", "terraform", "wget"];
 /// The same, but that some of those above take as a subcommand.
-const UTILITIES: &[&str] =
-    &["chmod", "chown", "dd", "kill", "mkfs", "rm", "rmdir", "shred", "su", "sudo"];
-/// Words of which a git command has one at most.
-const GIT_VERBS: &[&str] =
-    &["checkout", "clean", "commit", "fetch", "git", "merge", "pull", "push", "rebase", "reset"];
+const UTILITIES: &[&str] = &[
+    "chgrp", "chmod", "chown", "cp", "dd", "kill", "ln", "mkfs", "mv", "rm", "rmdir", "shred",
+    "su", "sudo", "truncate", "unlink",
+];
+/// Programs, and words of which one of their commands has one at most.
+const VERBS: &[(&[&str], &[&str])] = &[
+    (&["cargo"], &["install", "publish", "uninstall", "yank"]),
+    (&["docker", "podman"], &["exec", "kill", "pull", "push", "rm", "rmi", "run", "stop"]),
+    (
+        &["git"],
+        &[
+            "checkout", "clean", "commit", "fetch", "git", "merge", "pull", "push", "rebase",
+            "reset",
+        ],
+    ),
+    (&["kubectl"], &["apply", "create", "delete", "drain", "edit", "exec", "patch"]),
+    (&["npm", "pnpm", "yarn"], &["deprecate", "install", "publish", "uninstall", "unpublish"]),
+    (&["pip", "pip3"], &["install", "uninstall"]),
+    (&["terraform", "tofu"], &["apply", "destroy", "import"]),
+];
 /// A word that is written so in a command, and is matched as it is.
 const LITERAL_GLOBS: [&str; 3] = ["/*", "~/*", "./*"];
 
@@ -104,10 +119,11 @@ fn command(words: &[String]) -> Result<(), String> {
     }
     let [_, verb, rest @ ..] = words else { return Ok(()) };
     let plain = verb.trim_end_matches(':').to_lowercase();
-    if program == "git" && is_in(GIT_VERBS, &plain) {
+    let verbs = VERBS.iter().find(|(programs, _)| is_in(programs, program)).map(|it| it.1);
+    if let Some(verbs) = verbs.filter(|verbs| is_in(verbs, &plain)) {
         if plain != *verb {
-            return Err(format!("git has no {verb:?}; write {plain:?}"));
-        } else if rest.first().is_some_and(|next| is_in(GIT_VERBS, next)) {
+            return Err(format!("{program} has no {verb:?}; write {plain:?}"));
+        } else if rest.first().is_some_and(|next| is_in(verbs, next)) {
             return Err("these are the words of one command; give each command a policy".into());
         }
     }

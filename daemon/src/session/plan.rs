@@ -97,6 +97,7 @@ impl Plan {
             super::landlock::check(&plan.config.host, &plan.options)?;
             Precautions::check(&plan.options)?;
             plan.oversight = Oversight::of(&plan.config, &plan.options, &record.first_path)?;
+            restrictions::check_paths(&plan.oversight.policies, &record)?;
             if whose == Agent::Main && harness.is_some() {
                 oversight::check_tools(&plan.config, &plan.options, &plan.oversight.policies)?;
             }

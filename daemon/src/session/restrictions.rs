@@ -4,6 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use cavvy_files::patterns::{Outside, Site, union};
+use cavvy_policy::Policies;
 
 use super::deny_rules;
 use super::settings::{self, Age, Changes};
@@ -11,7 +12,7 @@ use crate::config::Loaded;
 use crate::harness::{COMMAND, Harness};
 use crate::journal::Record;
 use crate::options::{Options, Permissions};
-use crate::refusal::Refusal;
+use crate::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 /// Whose turn is planned.
@@ -30,8 +31,7 @@ pub fn settle(
     agent: Agent,
 ) -> Result<(Options, Option<&'static Harness>), Refusal> {
     let home = cavvy_proto::paths::home();
-    let alias = Some(Path::new(&record.first_path)).filter(|_| record.first_path != record.workdir);
-    let site = Site { workdir: record.workdir.as_ref(), alias, home: home.as_deref() };
+    let site = site(&record.workdir, &record.first_path, home.as_deref());
     let mut options = record.options.clone();
     if agent == Agent::Main {
         options = with_configured(options, &config.defaults, site)?;
@@ -52,6 +52,19 @@ pub fn settle(
     Ok((options, harness))
 }
 
+/// `first_path` is the workdir's path inside the sandbox.
+pub fn site<'a>(workdir: &'a str, first_path: &'a str, home: Option<&'a Path>) -> Site<'a> {
+    let alias = Some(Path::new(first_path)).filter(|_| first_path != workdir);
+    Site { workdir: workdir.as_ref(), alias, home }
+}
+
+/// Refuses a policy with a list in one entry of `paths`. It may block.
+pub fn check_paths(policies: &Policies, record: &Record) -> Result<(), Refusal> {
+    let site = site(&record.workdir, &record.first_path, None);
+    let checked = policies.check_paths(|glob| site.check_words(glob));
+    checked.map_err(|error| Refusal::new(Reason::InvalidPolicy, error))
+}
+
 /// Adds the configured restrictions, unless the session has taken in these very ones. So an edit
 /// reaches every session, and a `--reset` lasts until the next edit.
 fn with_configured(
@@ -59,9 +72,10 @@ fn with_configured(
     defaults: &Options,
     site: Site<'_>,
 ) -> Result<Options, Refusal> {
-    let hide = site.resolve(&defaults.hide, Outside::Skip).map_err(|error| {
+    let wrong = |error| {
         Refusal::invalid(format!("under `hide` in the configuration's [defaults], {error}"))
-    })?;
+    };
+    let hide = site.resolve(&defaults.hide, Outside::Skip).map_err(wrong)?;
     let mut configured = Options {
         hide,
         policies: defaults.policies.clone(),
@@ -77,6 +91,7 @@ fn with_configured(
     if digest == options.configured {
         return Ok(options);
     }
+    site.check(&configured.hide).map_err(wrong)?;
     Ok(Options { configured: digest, ..options.with(configured) })
 }
 

@@ -1,5 +1,6 @@
 //! Turns the patterns that a user has typed into those that [`Globs`] matches, and joins lists of them.
 
+mod slips;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -67,7 +68,11 @@ impl Site<'_> {
                 }
             }
         }
-        Globs::new(&resolved).map(|_| resolved)
+        Globs::new(&resolved)?;
+        if outside == Outside::Refuse {
+            self.check(&resolved)?;
+        }
+        Ok(resolved)
     }
 
     /// Whether a pattern that starts at the root or at the home reaches into this folder.
@@ -99,7 +104,7 @@ impl Site<'_> {
         // could switch a pattern off by making a file of that name.
         let path = text.trim_start_matches('/');
         let literal = escape(text);
-        let is_name = literal != text
+        let is_name = !path.is_empty()
             && !text.contains('*')
             && !path.split('/').any(|name| name == "..")
             && self.workdir.join(path).symlink_metadata().is_ok();
@@ -107,10 +112,10 @@ impl Site<'_> {
             Err(_) if is_name => Vec::new(),
             globs => globs?,
         };
-        let mut readings = Vec::from_iter(is_name.then_some(literal));
+        let is_other = literal != text || globs.is_empty();
+        let mut readings = Vec::from_iter((is_name && is_other).then_some(literal));
         for glob in globs {
             if outside == Outside::Refuse {
-                self.check_case(&glob)?;
                 readings.extend(self.typed_above(&glob));
             }
             readings.extend(self.place(glob, outside)?);
@@ -121,17 +126,6 @@ impl Site<'_> {
     fn has(&self, path: &str) -> bool {
         let is_inside = !path.starts_with('/') && !path.split('/').any(|name| name == "..");
         is_inside && self.workdir.join(path).symlink_metadata().is_ok()
-    }
-
-    fn check_case(&self, glob: &str) -> Result<(), String> {
-        let start = plain_start(glob.trim_start_matches('/'));
-        let lower = start.to_lowercase();
-        if lower != start && self.has(&lower) && !self.has(start) {
-            return Err(format!(
-                "case matters, and the workdir has {lower}; write that, or begin with **/"
-            ));
-        }
-        Ok(())
     }
 
     /// With `-C project`, the shell completes `project/keys` for the workdir's `keys`.

@@ -6,8 +6,37 @@ use crate::globs::MAX_GLOBS;
 const SPECIAL: &str = "[]{}?,;|^$\"'`\\ ";
 
 /// Endings that nobody gives a file as its whole name.
-const ENDINGS: [&str; 10] =
-    [".crt", ".csv", ".jks", ".key", ".log", ".p12", ".pem", ".pfx", ".sql", ".tfvars"];
+const ENDINGS: &[&str] = &[
+    ".cer",
+    ".crt",
+    ".csv",
+    ".ini",
+    ".jks",
+    ".js",
+    ".json",
+    ".key",
+    ".log",
+    ".md",
+    ".p12",
+    ".p8",
+    ".pdf",
+    ".pem",
+    ".pfx",
+    ".properties",
+    ".py",
+    ".sh",
+    ".sql",
+    ".tfstate",
+    ".tfvars",
+    ".toml",
+    ".ts",
+    ".txt",
+    ".xlsx",
+    ".xml",
+    ".yaml",
+    ".yml",
+    ".zip",
+];
 
 /// The plain patterns that a typed one stands for, or why it would not match what was meant.
 pub fn expand(text: &str) -> Result<Vec<String>, String> {

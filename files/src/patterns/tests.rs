@@ -112,6 +112,38 @@ fn a_slip_is_refused_with_its_remedy() {
 }
 
 #[test]
+fn the_workdirs_files_tell_a_slip_from_a_name() {
+    let (_home, workdir) = home();
+    for name in ["keys", "conf", "app/a.yml", "app/b.jpg", "app/c.JPG", ".json", "app keys"] {
+        fs::write(workdir.join(name), "").unwrap();
+    }
+    let site = Site { workdir: &workdir, alias: None, home: None };
+    let resolve = |patterns: &[&str]| site.resolve(&list(patterns), Outside::Refuse);
+    for (slip, remedy) in [
+        ("*.YML", "has *.yml"),
+        ("Keys", "has keys"),
+        ("keys conf", "by itself"),
+        (".yml", "write *.yml"),
+    ] {
+        let error = resolve(&[slip]).unwrap_err().to_string();
+        assert!(error.contains(remedy), "{error}");
+    }
+    for valid in [
+        "*.JPG",
+        "*.PEM",
+        "**/*.YML",
+        "*.{yml,YML}",
+        "keys\\ conf",
+        "app keys",
+        "old keys",
+        ".json",
+    ] {
+        assert!(!resolve(&[valid]).unwrap().is_empty(), "{valid}");
+    }
+    resolve(&["Keys", "keys"]).unwrap();
+}
+
+#[test]
 fn a_path_may_begin_with_the_workdirs_own_name() {
     let home = tempfile::tempdir().unwrap();
     let workdir = home.path().canonicalize().unwrap().join("packages/web");
