@@ -1,4 +1,5 @@
 //! Finds the credentials that a sandbox would see, in its workdir and in mounted folders, and covers them.
+//! What Claude Code's `Read` rules name is covered in the same way.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,8 +8,9 @@ use cavvy_files::{Author, Cover, Globs, is_in_private_folder};
 use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Access, Isolation, Spec, StandIn};
 
-use super::Services;
 use super::events::notice;
+use super::{Services, deny_rules, restrictions};
+use crate::harness::COMMAND;
 use crate::journal::Record;
 use crate::options::Options;
 use crate::refusal::{Reason, Refusal};
@@ -16,19 +18,28 @@ use crate::refusal::{Reason, Refusal};
 /// How many files a notice names.
 const NAMED: usize = 25;
 
+type Covers = BTreeMap<PathBuf, Cover>;
+
 /// What a session's search depends on, beside its sandbox's mounts.
 #[derive(Debug, Clone, PartialEq)]
 pub struct CredentialSearch {
     author: Author,
     show: Vec<String>,
     mounts: Vec<String>,
+    deny_rules: Vec<String>,
+    /// The workdir's path inside the sandbox.
+    first_path: String,
 }
 
 /// The files to cover, by their paths on the host.
 #[derive(Debug, Default, PartialEq)]
 pub struct Credentials {
     workdir: PathBuf,
-    covers: BTreeMap<PathBuf, Cover>,
+    covers: Covers,
+    /// Whether a `Read` rule names some of them.
+    has_denied: bool,
+    /// The patterns of `show` that name nothing.
+    unmatched: Vec<String>,
     /// Env files with real keys that git tracks, which stay readable.
     in_git: Vec<PathBuf>,
 }
@@ -36,11 +47,56 @@ pub struct Credentials {
 impl CredentialSearch {
     pub fn of(record: &Record, options: &Options) -> Self {
         let author = Author { session: record.id.clone(), since: record.created };
-        Self { author, show: options.show.clone(), mounts: options.mounts.clone() }
+        let has_agent = options.harness.as_deref() != Some(COMMAND);
+        Self {
+            author,
+            show: options.show.clone(),
+            mounts: options.mounts.clone(),
+            deny_rules: if has_agent { options.deny_rules.clone() } else { Vec::new() },
+            first_path: record.first_path.clone(),
+        }
     }
 
     /// It may block.
     pub fn run(&self, services: &Services, workdir: &Path) -> Result<Credentials, Refusal> {
+        let Credentials { mut covers, mut in_git, .. } = self.by_default(services, workdir)?;
+        // A pattern may be for a mounted folder, and matters only while something is hidden.
+        let unmatched = match Globs::new(&self.show) {
+            Ok(show) if self.mounts.is_empty() && !covers.is_empty() => {
+                services.files.shown_in_vain(workdir, show)?
+            }
+            _ => Vec::new(),
+        };
+        let denied = self.by_rules(services, workdir)?;
+        let is_in_denied = |path: &Path| {
+            let inside = path.strip_prefix(workdir);
+            inside.is_ok_and(|it| it.ancestors().skip(1).any(|it| denied.contains_key(it)))
+        };
+        covers.retain(|path, _| !is_in_denied(path));
+        let has_denied = !denied.is_empty();
+        for (path, cover) in denied {
+            let path = workdir.join(path);
+            if !path.ancestors().any(|it| covers.contains_key(it)) {
+                covers.insert(path, cover);
+            }
+        }
+        in_git.retain(|path| !covers.contains_key(path));
+        Ok(Credentials { workdir: workdir.to_owned(), covers, has_denied, unmatched, in_git })
+    }
+
+    /// By their paths from the workdir.
+    fn by_rules(&self, services: &Services, workdir: &Path) -> Result<Covers, Refusal> {
+        // Without mounts the rules still bind the calls that name a file, as in Claude Code itself.
+        if self.deny_rules.is_empty() || services.config().host.isolation == Isolation::Landlock {
+            return Ok(Covers::new());
+        }
+        let (home, path) = (cavvy_proto::paths::home(), workdir.to_string_lossy());
+        let site = restrictions::site(&path, &self.first_path, home.as_deref());
+        let globs = deny_rules::unreadable(&self.deny_rules, site)?;
+        Ok(services.files.find_unreadable(workdir, globs)?)
+    }
+
+    fn by_default(&self, services: &Services, workdir: &Path) -> Result<Credentials, Refusal> {
         let mut in_git = Vec::new();
         let mut find = |folder: &Path, asked: &[PathBuf]| -> Result<_, Refusal> {
             let asked = asked.iter().filter_map(|it| pattern(it.strip_prefix(folder).ok()?));
@@ -73,7 +129,7 @@ impl CredentialSearch {
             let found = find(folder, &asked)?.into_iter();
             covers.extend(found.filter(|(path, _)| !path.starts_with(workdir)));
         }
-        Ok(Credentials { workdir: workdir.to_owned(), covers, in_git })
+        Ok(Credentials { workdir: workdir.to_owned(), covers, in_git, ..Credentials::default() })
     }
 }
 
@@ -141,9 +197,13 @@ impl Credentials {
 
     pub fn notices(&self) -> impl Iterator<Item = Kind> {
         let hidden = (!self.covers.is_empty()).then(|| {
+            let unmatched = match &self.unmatched[..] {
+                [] => String::new(),
+                patterns => format!(". No secret matches --show {patterns:?}"),
+            };
             let message = format!(
-                "secrets are hidden from the sandbox: {}; `--show GLOB` lets it read and change one",
-                self.names(self.paths())
+                "secrets are hidden from the sandbox: {}; `--show GLOB` lets it read and change one{}{unmatched}",
+ self.names(self.paths()), self.exception()
             );
             notice("secrets_hidden", message)
         });
@@ -164,10 +224,15 @@ impl Credentials {
             format!(
                 "These files hold the user's secrets: {}. Each is unreadable, or shown with placeholders for its \
                  secret values. The real files are intact. You cannot change, move or remove them or their folders. \
-                 If your task needs that, tell the user, who can run again with `--show NAME`.",
-                self.names(self.paths())
+                 If your task needs that, tell the user, who can run again with `--show NAME`{}.",
+                self.names(self.paths()),
+                self.exception()
             )
         })
+    }
+
+    fn exception(&self) -> &'static str {
+        if self.has_denied { ", unless a Read rule in Claude Code's settings names it" } else { "" }
     }
 
     fn names<'a>(&self, paths: impl Iterator<Item = &'a Path>) -> String {

@@ -7,11 +7,11 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use cavvy_files::patterns::{Outside, SEPARATOR, Site, escape, union};
+use cavvy_files::Globs;
+use cavvy_files::patterns::{Outside, SEPARATOR, Site, escape};
 use cavvy_policy::DenyRule;
 use cavvy_proto::claude_settings;
 use cavvy_proto::paths::up_to_repository;
-use cavvy_sandbox::Isolation;
 use rustix::fs::OFlags;
 
 use crate::config::Loaded;
@@ -48,8 +48,7 @@ const NEEDED: [&str; 21] = [
 /// A pattern such as `*token*` is not meant for the files of installed packages.
 const PACKAGES: [&str; 2] = ["!**/node_modules/**", "!**/site-packages/**"];
 
-/// Adds the rules of the user's and the repository's files, and hides what they forbid to read. It
-/// may block.
+/// Adds the rules of the user's and the repository's files. It may block.
 pub fn adopt(options: &mut Options, config: &Loaded, site: Site<'_>) -> Result<(), Refusal> {
     let allows = |path: &Path| config.host.allows_repository(site.workdir, path);
     let mut found = Vec::new();
@@ -69,7 +68,7 @@ pub fn adopt(options: &mut Options, config: &Loaded, site: Site<'_>) -> Result<(
     options.deny_rules.extend(found);
     options.deny_rules.retain(|rule| seen.insert(rule.clone()));
 
-    let rules = compile(options, site.alias.unwrap_or(site.workdir))?;
+    let rules = compile(&options.deny_rules, site.alias.unwrap_or(site.workdir))?;
     if rules.iter().any(DenyRule::forbids_web_search)
         && options.provider_tools.iter().any(|tool| tool == "web_search")
     {
@@ -77,19 +76,21 @@ pub fn adopt(options: &mut Options, config: &Loaded, site: Site<'_>) -> Result<(
             "Claude Code's settings deny WebSearch; leave out --provider-tool web_search",
         ));
     }
-    // Without mounts the rules still bind the calls that name a file, as in Claude Code itself.
-    if config.host.isolation == Isolation::Namespaces {
-        let hidden = site.resolve(&to_hide(&rules), Outside::Skip).map_err(|error| {
-            invalid(format!("cannot hide what Claude Code's settings deny to read: {error}"))
-        })?;
-        options.hide = union(std::mem::take(&mut options.hide), &hidden);
-    }
     Ok(())
 }
 
+/// The patterns for the files that these rules forbid to read, and that no build needs. It may block.
+pub fn unreadable(rules: &[String], site: Site<'_>) -> Result<Globs, Refusal> {
+    let rules = compile(rules, site.alias.unwrap_or(site.workdir))?;
+    let globs = site.resolve(&to_hide(&rules), Outside::Skip).and_then(|it| Globs::new(&it));
+    globs.map_err(|error| {
+        invalid(format!("cannot hide what Claude Code's settings deny to read: {error}"))
+    })
+}
+
 /// `cwd` is the workdir's path inside the sandbox.
-pub fn compile(options: &Options, cwd: &Path) -> Result<Vec<DenyRule>, Refusal> {
-    if options.deny_rules.len() > MAX_RULES {
+pub fn compile(rules: &[String], cwd: &Path) -> Result<Vec<DenyRule>, Refusal> {
+    if rules.len() > MAX_RULES {
         return Err(invalid(format!(
             "a session may have {MAX_RULES} deny rules; --reset deny-rules drops the earlier ones"
         )));
@@ -100,7 +101,7 @@ pub fn compile(options: &Options, cwd: &Path) -> Result<Vec<DenyRule>, Refusal> 
             invalid(format!("cannot use Claude Code's deny rule {}: {why}", sample(rule)))
         })
     };
-    options.deny_rules.iter().map(parse).collect()
+    rules.iter().map(parse).collect()
 }
 
 fn read(

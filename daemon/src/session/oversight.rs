@@ -32,7 +32,7 @@ impl Oversight {
         check(options)?;
         family::check(options)?;
         let (mut policies, toolbox) = (policies(config, options)?, Toolbox::of(options)?);
-        policies.deny(super::deny_rules::compile(options, cwd.as_ref())?);
+        policies.deny(super::deny_rules::compile(&options.deny_rules, cwd.as_ref())?);
         let writes_directly =
             options.staged != Some(true) && options.permissions != Some(Permissions::ReadOnly);
         if policies.gates(Phase::Files) && writes_directly {

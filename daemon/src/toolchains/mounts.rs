@@ -54,7 +54,9 @@ pub(super) fn check(
             let why = "this host does not allow it; see `mounts` under [host]";
             return Err(refused(Reason::HostForbids, why));
         }
-        if let Some(why) = objection(&route, workdir, !options.hide.is_empty(), bounds) {
+        let hides = !options.hide.is_empty()
+            || options.deny_rules.iter().any(|rule| rule.to_lowercase().contains("read("));
+        if let Some(why) = objection(&route, workdir, hides, bounds) {
             return Err(invalid(why));
         }
         if access == Access::Writable

@@ -5,6 +5,7 @@
 mod form;
 mod settings;
 mod tracked;
+mod unreadable;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -78,6 +79,25 @@ impl Files {
             shared.store.set_covered(folder, &covered).map_err(Error::io("search", folder))?;
         }
         Ok((found, in_git))
+    }
+
+    /// The patterns of `show` without wildcards that name nothing in `folder`. It may block.
+    pub fn shown_in_vain(&self, folder: &Path, show: Globs) -> Result<Vec<String>, Error> {
+        // The search does not enter a folder that is shown, and does not mark it.
+        let is_plain =
+            |it: &&String| !it.contains(['*', '?', '[', '\\', '!']) && !it.ends_with('/');
+        let is_absent =
+            |it: &&String| folder.join(it.trim_start_matches('/')).symlink_metadata().is_err();
+        let mut names: Vec<_> =
+            show.texts().iter().filter(is_plain).filter(is_absent).cloned().collect();
+        if !names.is_empty() {
+            let shared = self.shared();
+            shared.searches.with(&shared, folder, Query::Credentials(show), |search| {
+                names.retain(|name| !search.marks.keys().any(|it| as_path(it).ends_with(name)));
+                Ok(())
+            })?;
+        }
+        Ok(names)
     }
 }
 

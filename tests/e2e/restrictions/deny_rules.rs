@@ -1,6 +1,6 @@
 //! The deny rules of Claude Code's settings.
 
-use cavvy_tests::fixture::{Cli, Fleet, Runtime, Turn, User, World};
+use cavvy_tests::fixture::{Cli, Fleet, Runtime, Turn, User, World, assert_mentions};
 use cavvy_tests::model::{Item, Reply};
 use serde_json::json;
 
@@ -19,8 +19,9 @@ fn commands(world: &World, cli: Cli, lines: &[&str]) -> Turn {
 on_every_runtime!(the_users_and_the_repositorys_rules_are_obeyed);
 fn the_users_and_the_repositorys_rules_are_obeyed(runtime: Runtime) {
     let world = World::with(runtime, User::Unprivileged);
-    world
-        .shell("echo NAME=plum > .env.local; echo NAME=pear > notes.txt; echo NAME=fig > open.txt");
+    world.shell(
+        "echo API_KEY=plum > .env.local; echo NAME=pear > notes.txt; echo NAME=fig > open.txt",
+    );
     let hook = json!([{"hooks": [{"type": "command", "command": "touch hooked"}]}]);
     let shared = json!({
         "permissions": {"deny": ["Read(./.env.local)", "Read(./notes.txt)"], "allow": ["Bash"]},
@@ -31,7 +32,7 @@ fn the_users_and_the_repositorys_rules_are_obeyed(runtime: Runtime) {
     world.write("../.claude/settings.json", settings(&["Bash(mkdir:*)"]));
     let path = |name: &str| world.workdir().join(name).display().to_string();
     world.model.script([
-        Reply::shell("grep -rs NAME= . ; true"),
+        Reply::shell("grep -rs -e NAME= -e KEY= . ; true"),
         Reply::shell("true && mkdir made"),
         Reply::of([Item::write(&path("docs/new"), "x\n")]),
         Reply::of([Item::write(&path("new"), "x\n")]),
@@ -48,6 +49,63 @@ fn the_users_and_the_repositorys_rules_are_obeyed(runtime: Runtime) {
 }
 
 #[test]
+fn a_line_that_may_run_more_than_it_shows_never_ends_the_turn() {
+    let world = started("");
+    world.write(".claude/settings.json", settings(&["Bash(mkdir:*)", "Edit(a.txt)"]));
+    let lines = [
+        "c=mkdir; $c made",
+        "c=rm; $c a.txt",
+        "c=touch; $c one",
+        "eval \"$(echo touch two)\"",
+        "${NOTHING:-rm} b.txt",
+    ];
+    let turn = commands(&world, world.run(Runtime::Builtin, "Go."), &lines);
+    assert_eq!(turn.files(), ["deleted b.txt", "created one", "created two"]);
+    assert_eq!(turn.notices("policy_denied").len(), 2);
+}
+
+#[test]
+fn read_rules_leave_programs_their_env_files_and_git_its_own() {
+    let world = started("");
+    let rules = ["Read(./.env)", "Read(./.env.*)", "Read(plans/**)", "Read(notes)"];
+    world.write(".claude/settings.json", settings(&rules));
+    world.write(".env.example", "API_KEY=example\n");
+    world.write("app", "");
+    world.commit_all();
+    world.shell(
+        "git config --global user.name A; git config --global user.email a@example.com
+        echo .env.test > .git/info/exclude; echo PORT=8080 > .env.test
+        printf 'PORT=3000\\nAPI_KEY=plum-0123456789\\n' > .env; echo pear | tee notes plans/new",
+    );
+    let run = || world.run(Runtime::Builtin, "Go.").args(["--git", "write", "--show", ".env"]);
+    world
+        .write("app", "for f in .env .env.example .env.test notes plans/*; do sort $f; done; true");
+    let check = |turn: &Turn| {
+        let seen = turn.tool_output();
+        assert_mentions(
+            &seen,
+            &["PORT=3000", "KEY=hidden-by", "KEY=example", "PORT=8080", "\ne\n"],
+        );
+        assert!(!seen.contains("plum") && !seen.contains("pear"), "{seen}");
+    };
+    let lines = ["sh app", "cat .env.example", "git add -A && git commit -qm All"];
+    let turn = commands(&world, run(), &lines);
+    check(&turn);
+    let count = |code| turn.notices(code).len();
+    assert_eq!((count("policy_denied"), count("hidden_in_git")), (1, 0));
+    assert_eq!(world.shell("git show --name-status --format=%s"), "All\n\nM\tapp\n");
+
+    // An entry in the index uncovers only a file whose contents git has.
+    let plant = "for f in notes plans/new; do
+        git update-index --add --cacheinfo 100644,$(git rev-parse HEAD:a.txt),$f; done";
+    commands(&world, run(), &[plant]);
+    assert_mentions(&world.shell("git ls-files"), &["notes", "plans/new"]);
+    check(&commands(&world, run(), &["sh app"]));
+    world.shell("git add notes");
+    assert_mentions(&commands(&world, run(), &["sh app"]).tool_output(), &["pear"]);
+}
+
+#[test]
 fn an_agent_cannot_lift_a_rule_and_a_broken_file_is_reported() {
     let world = started("");
     let file = world.write(".claude/settings.json", settings(&["Read(a.txt)", "Bash(touch *)"]));
@@ -59,10 +117,8 @@ fn an_agent_cannot_lift_a_rule_and_a_broken_file_is_reported() {
         (turn.tool_output().contains("abcde"), turn.files())
     };
     assert_eq!(next(&[]), (false, vec![]));
-    assert_eq!(
-        next(&["--reset", "deny-rules", "--reset", "hide"]),
-        (true, vec!["created x".into()])
-    );
+    assert_eq!(next(&["--reset", "hide"]), (false, vec![]));
+    assert_eq!(next(&["--reset", "deny-rules"]), (true, vec!["created x".into()]));
 
     for (text, said) in [
         (r#"{"permissions": {"deny": ["Bash",]}}"#, "line 1"),
@@ -83,6 +139,7 @@ fn the_top_folders_rules_bind_a_subfolder_and_builds_keep_their_files() {
     world.shell("cd plans; mkdir -p node_modules/tokens; printf m > node_modules/tokens/a; printf t > token");
     let rules = ["Read(./plans/e.txt)", "Read(node_modules/**)", "Read(**/*token*)"];
     world.write(".claude/settings.json", settings(&rules));
+    world.write(".gitignore", "plans/");
     world.commit_all();
     let run = world.run(Runtime::Builtin, "Go.").args(["-C", "plans"]);
     let turn = commands(

@@ -59,6 +59,62 @@ fn every_option_refuses_a_pattern_that_cannot_match() {
 }
 
 #[test]
+fn a_slip_that_the_workdir_gives_away_is_refused() {
+    let world = started("");
+    world.shell("mkdir keys; echo API_KEY=plum-0123456789 > keys/.env");
+    for (slip, remedy, cured) in [
+        ("*.TXT", "has *.txt", "*.txt"),
+        (".txt", "write *.txt", "**/.txt"),
+        ("Plans", "has plans", "**/Plans"),
+        ("keys plans", "by itself", "old plans"),
+    ] {
+        world.configure("");
+        world.exec("true").option("--hide", slip).refused("INVALID_REQUEST").mentions(&[remedy]);
+        world.configure(&format!("defaults.hide = ['{slip}']"));
+        world.exec("true").refused("INVALID_REQUEST").mentions(&["[defaults]", remedy]);
+        world.configure(&format!("defaults.hide = ['{cured}']"));
+        look(world.exec("true").option("--hide", cured));
+    }
+    let under = |condition: &str| {
+        let policy = denying("git").replace("runs = ['git']", condition).replace(":bash", "");
+        world.exec("true").option("--policy", world.write("../policy.toml", policy))
+    };
+    under("paths = ['keys plans']").refused("INVALID_POLICY").mentions(&["by itself"]);
+    for valid in
+        ["paths = ['old plans']", "runs = ['git', 'mv']", "runs = ['npm', 'run', 'publish']"]
+    {
+        look(under(valid));
+    }
+    for (pattern, is_slip) in [(".evn", true), (".env", false), ("a.txt", false)] {
+        world.write("id.key", "secret");
+        let turn = world.exec("true").option("--show", pattern).turn().succeeded();
+        let notice = turn.notices("secrets_hidden").concat();
+        assert_eq!(notice.contains(&format!("--show [{pattern:?}]")), is_slip, "{notice}");
+    }
+}
+
+#[test]
+fn policy_check_reads_paths_as_a_run_in_its_folder_does() {
+    let world = started("");
+    let full = |path: &str| world.workdir().join(path).display().to_string();
+    for (paths, tool, text, code) in [
+        (&*full("plans/*"), "read", "plans/e.txt", 1),
+        (&full("plans/*"), "bash", "cat plans/e.txt", 1),
+        (&full("plans/*"), "read", "a.txt", 0),
+        ("plans/*", "read", &full("plans/e.txt"), 1),
+        ("plans/*", "read", &full("../plans/e.txt"), 0),
+    ] {
+        let policy = format!(
+            "[[policy]]\nname = 'p'\non = ['tool_call']\npaths = [{paths:?}]\naction = 'deny'"
+        );
+        world.write("../p.toml", policy);
+        let on = format!("tool_call:{tool}");
+        let check = world.cavvy(["policy", "check", "../p.toml", "--on", &on, "--text", text]);
+        check.output().exited(code);
+    }
+}
+
+#[test]
 fn a_rule_that_would_let_its_command_pass_is_refused() {
     let world = started("");
     let push = |condition: &str| {
