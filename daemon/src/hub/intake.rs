@@ -170,7 +170,7 @@ impl Hub {
         let (locale, mut variables): (Vec<_>, Vec<_>) =
             env.partition(|(name, _)| cavvy_proto::is_locale_variable(name));
         let (env, caller) = (locale.into_iter().collect(), account.id.as_str().into());
-        let order = Order { work, options: Some(options), keep, env, caller };
+        let order = Order { work, options: Some(options), keep, env, caller, resets: None };
         record::settings_after(None, &order)?;
 
         let may_fork = !matches!(source, Source::Exactly(_));

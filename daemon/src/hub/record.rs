@@ -144,6 +144,7 @@ pub fn confirm(record: &mut SessionRecord, order: &Order, theirs: Option<v1::Ses
     if let Ok(settings) = settings_after(origin.options.clone(), order) {
         origin.options = Some(settings);
     }
+    origin.resets = order.resets.clone().or(origin.resets.take());
     origin.fork_of.clear();
     record.wanted_runner.clear();
     record.binding.iter_mut().for_each(|binding| binding.established = true);

@@ -164,7 +164,7 @@ impl Runner {
     async fn request(
         &self,
         source: Source,
-        Order { work, options, keep, env, caller }: Order,
+        Order { work, options, keep, env, caller, .. }: Order,
         place: Option<(String, Birth)>,
     ) -> Result<(Request, Option<Terminal>), Refusal> {
         let mut terminal = None;
@@ -264,7 +264,7 @@ impl Runner {
 
 /// An order that only gives a session these settings.
 fn opening(options: Option<v1::SessionOptions>, order: &Order) -> Order {
-    Order { work: None, options, keep: false, env: order.env.clone(), caller: order.caller.clone() }
+    Order { options, env: order.env.clone(), caller: order.caller.clone(), ..Order::default() }
 }
 
 fn name(text: &str) -> Result<Name, Refusal> {

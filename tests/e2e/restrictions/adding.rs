@@ -85,9 +85,34 @@ fn they_add_up_through_a_hub() {
     assert_eq!(denied(next), ["id", "ls", "pwd"]);
     assert_eq!(look(next(LOOK).args(["--reset", "hide", "--reset", "policies"])).0, "abcd");
     assert_eq!(denied(next), ["id"]);
+    assert_eq!(look(next(LOOK)).0, "abcd");
+    edit(hub, "['a.txt']", "['d.txt']");
+    assert_eq!(look(next(LOOK)).0, "abc", "an edit ends the reset");
+    assert_eq!(look(next(LOOK).args(["--reset", "hide"])).0, "abcd");
+    assert_eq!(look(next(LOOK)).0, "abcd");
 
     hub.write(&file, "[[policy]");
     next("true").refused("INVALID_POLICY").mentions(&["hub.toml:1"]);
+}
+
+#[test]
+fn a_session_cannot_set_a_label_of_the_hubs_policy() {
+    let mut fleet = Fleet::start("[defaults]");
+    fleet.add("a", Runtime::Builtin, "");
+    let labelling = |label: &str| format!("{}set_labels = {{ {label} = 'no' }}", denying("ls"));
+    let own = |label: &str| fleet.world.write(format!("../{label}.toml"), labelling(label));
+    let first = fleet.exec("true").args(["--upload"]).option("--policy", own("tainted"));
+    let (_, session) = look(first);
+    let next = || fleet.exec("true").option("--session", &session);
+
+    let hub = &fleet.hubs[0];
+    let file = hub.write("../hub.toml", labelling("tainted"));
+    let host = format!("[host]\npolicies = [{file:?}]\n[defaults]");
+    hub.configure(&hub.read(hub.config()).unwrap().replace("[defaults]", &host));
+    next().refused("INVALID_POLICY").mentions(&["tainted.toml", "the host's policy no_ls"]);
+    look(next().args(["--reset", "policies"]));
+    next().option("--policy", own("tainted")).refused("INVALID_POLICY");
+    look(next().option("--policy", own("other")));
 }
 
 #[test]
