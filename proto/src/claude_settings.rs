@@ -21,8 +21,11 @@ pub fn anchored(rule: &str, folder: &str) -> Option<String> {
     let (tool, path) = rule.split_once('(')?;
     let path = path.trim_start();
     let has_path = ["Read", "Edit", "Write"].iter().any(|it| it.eq_ignore_ascii_case(tool.trim()));
-    (has_path && path.contains('/') && !["//", "~", "!"].iter().any(|it| path.starts_with(it)))
-        .then(|| format!("{tool}({folder}/{path}"))
+    // `../**` is about what is outside the project, which an absolute path could not say.
+    let is_outside =
+        path.starts_with("..") && path.trim_matches(['.', '/', '*', ')', ' ']).is_empty();
+    let stands_alone = is_outside || ["//", "~", "!", "$"].iter().any(|it| path.starts_with(it));
+    (has_path && path.contains('/') && !stands_alone).then(|| format!("{tool}({folder}/{path}"))
 }
 
 /// The rules in a settings file. No error quotes the file, which may hold keys.

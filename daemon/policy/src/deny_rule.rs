@@ -45,7 +45,7 @@ enum Detail {
     Any,
     /// `words` is for a rule that names the start of a command, and finds it behind options too.
     Command {
-        wildcard: String,
+        wildcards: [String; 2],
         words: Option<Pattern>,
     },
     Files(Paths),
@@ -99,7 +99,7 @@ impl DenyRule {
     /// The patterns for the files that the rule forbids to read.
     pub fn unreadable(&self) -> &[String] {
         match &self.detail {
-            Detail::Files(paths) if self.tool == "read" => &paths.globs,
+            Detail::Files(paths) if self.tool == "read" && !paths.spares_workdir => &paths.globs,
             _ => &[],
         }
     }
@@ -130,7 +130,7 @@ impl DenyRule {
         let mut words = text.split(|c: char| c.is_whitespace() || "\"'`=;&|<>(){}[],:".contains(c));
         let name = |word: &str| word.rsplit(['/', '\\']).next().unwrap_or_default().to_owned();
         let word = match &self.detail {
-            Detail::Command { wildcard: pattern, .. } => {
+            Detail::Command { wildcards: [pattern, _], .. } => {
                 let program = name(pattern.split(' ').next()?);
                 let is_named = !program.trim_matches('*').is_empty();
                 words.find(|word| is_named && wildcard(&program, &name(word)))
@@ -164,13 +164,14 @@ impl DenyRule {
             }
             _ if !self.names(call) => false,
             Detail::Any => true,
-            Detail::Command { wildcard: pattern, words } => {
+            Detail::Command { wildcards, words } => {
                 let Some(line) = facts.line() else { return false };
                 let mut texts = line.texts().chain(call.command().map(|it| it.trim().to_owned()));
                 // A wildcard at the end also stands for no further word.
-                texts.any(|text| wildcard(pattern, &text) || wildcard(pattern, &format!("{text} ")))
+                let fits = |text: &str| wildcards.iter().any(|pattern| wildcard(pattern, text));
+                texts.any(|text| fits(&text) || fits(&format!("{text} ")))
                     || words.as_ref().is_some_and(|words| words.test(line) == Match::Yes)
-                    || has_argument(call, pattern)
+                    || wildcards.iter().any(|pattern| has_argument(call, pattern))
             }
             Detail::Domain(domain) => {
                 call.input["url"].as_str().is_some_and(|url| wildcard(domain, &host_of(url)))
@@ -201,22 +202,27 @@ fn command(detail: &str) -> Result<Detail, String> {
     if let Some(why) = pasted(detail) {
         return Err(why);
     }
-    let detail = detail.strip_prefix("command:").unwrap_or(detail).replace(":*", " *");
-    let words = detail.split_whitespace().map(|word| word.trim_matches(['"', '\'']).to_owned());
-    let words: Vec<_> = words.collect();
+    let split = |text: &str| -> Vec<String> {
+        text.split_whitespace().map(|word| word.trim_matches(['"', '\'']).into()).collect()
+    };
+    // `:*` stands for further words, but in `npm run db:*` the colon is also part of a word.
+    let detail = detail.strip_prefix("command:").unwrap_or(detail);
+    let (words, as_written) = (split(&detail.replace(":*", " *")), split(detail));
     let start = match &words[..] {
         [program, rest @ .., last] if last == "*" => Some((program, rest)),
         _ => None,
     };
     let start = start.filter(|(program, _)| !program.contains(['*', '/']));
     let pattern = start.map(|(program, rest)| Pattern::new(program, rest));
-    Ok(Detail::Command { wildcard: words.join(" "), words: pattern })
+    Ok(Detail::Command { wildcards: [words.join(" "), as_written.join(" ")], words: pattern })
 }
 
 fn files(detail: &str, workdir: &Path, home: Option<&Path>) -> Result<Detail, String> {
     let from = |folder: Option<&Path>, rest: &str| {
         Some(format!("/{}/{rest}", escape(&folder?.to_string_lossy()).trim_end_matches('/')))
     };
+    let in_home = ["$HOME/", "${HOME}/"].iter().find_map(|home| detail.strip_prefix(home));
+    let detail = &in_home.map_or(detail.into(), |rest| format!("~/{rest}"));
     let mut globs = Vec::new();
     // An exception would only loosen another rule.
     for glob in if detail.starts_with('!') { Vec::new() } else { expand(detail)? } {
@@ -237,7 +243,11 @@ fn files(detail: &str, workdir: &Path, home: Option<&Path>) -> Result<Detail, St
             None => Some(glob.clone()),
         });
     }
-    Paths::new(&globs).map(Detail::Files)
+    let mut paths = Paths::new(&globs)?;
+    // `../**` is written to keep an agent in the workdir, and not out of it.
+    paths.spares_workdir =
+        detail.starts_with("..") && detail.trim_matches(['.', '/', '*']).is_empty();
+    Ok(Detail::Files(paths))
 }
 
 /// Whether the call has the argument that `NAME:VALUE` describes.
@@ -305,6 +315,8 @@ mod tests {
             ("Bash(git push *)", "bash A=b /usr/bin/git -C x push origin", "bash git stash push"),
             ("Bash(git push)", "bash sh -c 'git  \"push\"'", "bash git push origin"),
             ("Bash(git * main)", "bash git checkout main", "bash git checkout other"),
+            ("Bash(npm run db:*)", "bash npm run db:drop", "bash npm run dbx"),
+            ("Bash(rake db:* --prod)", "bash rake db:drop --prod", "bash rake db:drop"),
             ("Bash(ls*)", "bash lsof", "bash echo ls"),
             ("Bash(rm -rf /:*)", "bash rm -fr /", "bash rm -rf \"$folder\""),
             ("Bash(* > /etc/*)", "bash echo a > /etc/b", "bash cat /etc/b"),
@@ -317,6 +329,9 @@ mod tests {
             ("Read(~/work/keys/**)", "read keys/a", "read a/keys/a"),
             ("Read(//etc/hosts)", "read /etc/hosts", "read etc/hosts"),
             ("Read(../other/**)", "read /home/me/other/a", "read other/a"),
+            ("Read(../**)", "read /home/me/other/a", "read a"),
+            ("Edit(../*)", "bash touch ../a", "bash touch /home/me/work/a"),
+            ("Read($HOME/.ssh/**)", "read /home/me/.ssh/a", "read /home/me/a"),
             ("Edit(docs/**)", "write docs/a", "read docs/a"),
             ("Edit(*.lock)", "bash echo a >> 'b.lock'", "bash cat b.lock"),
             ("Edit(*.lock)", "bash sed -i s/a/b/ b.lock", "bash sed s/a/b/ b.lock"),

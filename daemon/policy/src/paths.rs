@@ -9,6 +9,7 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 #[derive(Debug)]
 pub(crate) struct Paths {
     pub globs: Vec<String>,
+    pub(crate) spares_workdir: bool,
     /// For a path as the subject has it, which is relative if it is in the workdir.
     given: GlobSet,
     from_root: GlobSet,
@@ -33,11 +34,17 @@ impl Paths {
                 None => given.push(format!("**/{glob}")),
             }
         }
-        Ok(Self { globs: globs.to_vec(), given: compile(given)?, from_root: compile(from_root)? })
+        Ok(Self {
+            globs: globs.to_vec(),
+            spares_workdir: false,
+            given: compile(given)?,
+            from_root: compile(from_root)?,
+        })
     }
 
     pub(crate) fn has(&self, path: &str, workdir: &Path) -> bool {
-        self.given.is_match(path) || self.from_root.is_match(workdir.join(path))
+        let is_spared = self.spares_workdir && !path.starts_with('/') && !path.starts_with("../");
+        !is_spared && (self.given.is_match(path) || self.from_root.is_match(workdir.join(path)))
     }
 }
 

@@ -153,6 +153,19 @@ fn the_top_folders_rules_bind_a_subfolder_and_builds_keep_their_files() {
 }
 
 #[test]
+fn a_rule_against_all_that_is_above_leaves_the_workdir_alone() {
+    let world = started("");
+    world.write(".claude/settings.json", settings(&["Read(../**)", "Edit(../*)"]));
+    world.commit_all();
+    for (folder, file, text) in [(".", "a.txt", "a"), ("plans", "e.txt", "e")] {
+        let run = world.run(Runtime::Builtin, "Go.").args(["-C", folder]);
+        let turn = commands(&world, run, &[&format!("cat {file} > copy"), "cat ../other"]);
+        assert_eq!(world.read(format!("{folder}/copy")).as_deref(), Some(text));
+        assert_eq!(turn.notices("policy_denied").len(), 1);
+    }
+}
+
+#[test]
 fn a_client_brings_its_rules_to_a_hub() {
     let mut fleet = Fleet::start("");
     fleet.add("a", Runtime::Builtin, "");
