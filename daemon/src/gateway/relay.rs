@@ -333,6 +333,8 @@ impl<'a> Relay<'a> {
         if std::mem::replace(&mut self.reported, true) {
             return;
         }
+        // Some proxies send zeros for a usage that they do not know.
+        self.reading.tokens.take_if(|tokens| *tokens == Tokens::default());
         let Reading { tokens, tool_calls, cost, .. } = self.reading;
         // LiteLLM sends this header before a stream's cost is known, as 0.
         let header = self

@@ -1,7 +1,7 @@
 //! What has been spent is shown, also in the middle of a turn and where the provider did not say.
 
 use cavvy_tests::fixture::{Cli, Runtime, User, World, assert_mentions};
-use cavvy_tests::model::{Item, Reply};
+use cavvy_tests::model::{Item, Reply, Usage};
 use serde_json::{Value, json};
 
 /// A whole call costs a dollar, and a token of output ten cents.
@@ -61,6 +61,15 @@ fn a_stream_that_breaks_before_its_usage_has_a_marked_estimate(runtime: Runtime)
         assert_eq!(listed(world.cavvy(command)), (11.0, true));
         assert_mentions(&world.cavvy(command).output().out(), &["$11.00 estimated"]);
     }
+}
+
+#[test]
+fn a_usage_of_zeros_is_estimated() {
+    let world = priced(Runtime::Builtin);
+    let zeros = Usage { input: 0, output: 0, ..Usage::default() };
+    world.model.script([Reply::text("word".repeat(100)).usage(zeros)]);
+    let turn = world.run(Runtime::Builtin, "Go.").turn().succeeded();
+    assert_eq!(cost(turn.done()), (10.0, true));
 }
 
 #[test]
