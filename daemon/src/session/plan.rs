@@ -133,7 +133,11 @@ impl Plan {
                 (services.clone(), record.clone(), plan.config.clone());
             plan.oversight.policies = blocking(move || {
                 workdir::check(&record.workdir, Permissions::ReadOnly, &services)?;
-                oversight::policies(&config, &record.options)
+                oversight::policies(&config, &record.options).map_err(|mut refusal| {
+                    refusal.message += ". That is the session's copy; first give it a turn with \
+                                        --reset policies and the corrected files";
+                    refusal
+                })
             })
             .await?;
         }

@@ -61,3 +61,18 @@ fn a_reset_lasts_until_the_configured_lists_change() {
     world.configure("[defaults]\nhide = ['a.txt', 'b.txt']");
     assert_eq!(look(next()).0, "cde");
 }
+
+#[test]
+fn an_apply_says_how_to_get_past_a_stored_policy_that_is_now_refused() {
+    let world = started("");
+    let labelling = format!("{}set_labels = {{ tainted = 'no' }}", denying("id"));
+    let own = world.write("../own.toml", &labelling);
+    let (_, session) = look(world.exec("echo x > new").args(["--staged"]).option("--policy", own));
+    world.write("../host.toml", &labelling);
+    world.configure("[host]\npolicies = ['~/host.toml']");
+    let apply = || world.cavvy(["apply", &session]);
+    apply().refused("INVALID_POLICY").mentions(&["own.toml", "--reset policies"]);
+    look(world.exec("true").args(["--session", &session, "--reset", "policies"]));
+    apply().output().exited(0);
+    assert_eq!(world.read("new").as_deref(), Some("x\n"));
+}
