@@ -124,7 +124,7 @@ impl DenyRule {
         ))
     }
 
-    /// A word of the call's text that is the rule's program, or one of its paths.
+    /// A word of the call's text that is one of the rule's paths, or its program if its subcommands are there too.
     fn mention(&self, facts: &Facts) -> Option<String> {
         let text = facts.text().replace(":-", " ");
         let mut words = text.split(|c: char| c.is_whitespace() || "\"'`=;&|<>(){}[],:".contains(c));
@@ -132,7 +132,11 @@ impl DenyRule {
         let word = match &self.detail {
             Detail::Command { wildcards: [pattern, _], .. } => {
                 let program = name(pattern.split(' ').next()?);
-                let is_named = !program.trim_matches('*').is_empty();
+                let is_plain =
+                    |word: &&str| !word.is_empty() && word.chars().all(char::is_alphanumeric);
+                let mut subcommands = pattern.split(' ').skip(1).filter(is_plain);
+                let is_named = !program.trim_matches('*').is_empty()
+                    && subcommands.all(|wanted| words.clone().any(|word| word == wanted));
                 words.find(|word| is_named && wildcard(&program, &name(word)))
             }
             Detail::Files(paths) if !["glob", "grep"].contains(&self.tool.as_str()) => {
@@ -363,6 +367,7 @@ mod tests {
             ("Bash(curl:*)", "echo 'curl x' | sh", "eval \"$(pyenv init -)\""),
             ("Bash(./deploy.sh)", "for t in deploy.sh; do bash $t; done", "bash $t"),
             ("Bash(* --force)", "$x --force", "$x"),
+            ("Bash(git push:*)", "g=git; $g push", "git status && $CARGO test"),
             ("Read(./.env)", "c=cat; $c ./.env", "$PY app.py .env.example"),
             ("Read(build/**)", "$PAGER build/log", "$PY -m build; $PWD/build/app"),
             ("Edit(Makefile)", "$SED -i s/a/b/ Makefile", "$MAKE all"),

@@ -308,8 +308,7 @@ fn a_wrong_file_is_refused_with_its_line() {
     let key = |rest: &str| file("tool_call", "ask", rest);
     let on = |on| file(on, "ask", "");
     let when = |when: &str| key(&format!("when = \"{when}\""));
-    let mut wrong = Vec::new();
-    for (text, line, expected) in [
+    assert_refused([
         (String::new(), 1, "has no policy"),
         ("# Nothing.\n".into(), 1, "has no policy"),
         ("\n[[policies]]".into(), 2, "start each policy with [[policy]]"),
@@ -383,6 +382,16 @@ fn a_wrong_file_is_refused_with_its_line() {
         (key("timeout = '0s'"), 5, "more than zero"),
         (key("timeout = 5"), 5, "not a duration"),
         (key("always = 'no'"), 5, "true or false"),
+        (key(&"#".repeat(300 << 10)), 1, "over 256 KiB"),
+    ]);
+    assert_eq!(load(Origin::Host, "policy = []").names(), [""; 0]);
+}
+
+#[rustfmt::skip]
+#[test]
+fn a_wrong_condition_is_refused_with_its_line() {
+    let when = |when: &str| file("tool_call", "ask", &format!("when = \"{when}\""));
+    assert_refused([
         (when(""), 5, "correct the CEL"),
         (when("turn.cost >"), 5, "correct the CEL"),
         (when("é == 'é"), 5, "correct the CEL"),
@@ -406,8 +415,13 @@ fn a_wrong_file_is_refused_with_its_line() {
         (when(&format!("tool.input{}", ".a".repeat(1000))), 5, ";"),
         (when(&format!("{}true", "true?true:".repeat(200))), 5, ";"),
         (when(&" ".repeat(3000)), 5, "over 2048 bytes"),
-        (key(&"#".repeat(300 << 10)), 1, "over 256 KiB"),
-    ] {
+    ]);
+}
+
+/// Each case is a file, the line of its fault, and a part of the message.
+fn assert_refused<const N: usize>(cases: [(String, usize, &str); N]) {
+    let mut wrong = Vec::new();
+    for (text, line, expected) in cases {
         let outcome = Policies::default().load(Origin::Host, "f", &text).map_err(|e| e.to_string());
         let fits = |e: &String| e.starts_with(&format!("f:{line}: ")) && e.contains(expected);
         if !outcome.as_ref().is_err_and(|error| fits(error) && !error.contains('\n')) {
@@ -415,7 +429,6 @@ fn a_wrong_file_is_refused_with_its_line() {
         }
     }
     assert_eq!(wrong, [""; 0]);
-    assert_eq!(load(Origin::Host, "policy = []").names(), [""; 0]);
 }
 
 #[test]
