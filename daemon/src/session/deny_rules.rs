@@ -47,6 +47,8 @@ const NEEDED: [&str; 21] = [
 ];
 /// A pattern such as `*token*` is not meant for the files of installed packages.
 const PACKAGES: [&str; 2] = ["!**/node_modules/**", "!**/site-packages/**"];
+/// Nor is one such as `.*` meant for git itself.
+const NOT_GIT: &str = "!.git";
 
 /// Adds the rules of the user's and the repository's files. It may block.
 pub fn adopt(options: &mut Options, config: &Loaded, site: Site<'_>) -> Result<(), Refusal> {
@@ -141,10 +143,12 @@ fn to_hide(rules: &[DenyRule]) -> Vec<String> {
     }
     let globs =
         rules.iter().flat_map(DenyRule::unreadable).filter(|it| !NEEDED.contains(&name(it)));
-    let (mut wide, narrow): (Vec<_>, Vec<_>) = globs.cloned().partition(|it| it.contains("**/"));
+    let (mut wide, mut narrow): (Vec<_>, Vec<_>) =
+        globs.cloned().partition(|it| it.contains("**/"));
     if !wide.is_empty() {
-        wide.extend(PACKAGES.into_iter().chain([SEPARATOR]).map(String::from));
+        wide.extend(PACKAGES.into_iter().chain([NOT_GIT, SEPARATOR]).map(String::from));
     }
+    narrow.extend((!narrow.is_empty()).then(|| NOT_GIT.into()));
     [wide, narrow].concat()
 }
 

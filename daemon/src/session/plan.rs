@@ -133,6 +133,10 @@ impl Plan {
                 (services.clone(), record.clone(), plan.config.clone());
             plan.oversight.policies = blocking(move || {
                 workdir::check(&record.workdir, Permissions::ReadOnly, &services)?;
+                // Only an apply is judged, so a stored policy that no longer loads stops no undo.
+                if action != Action::Apply {
+                    return Ok(Default::default());
+                }
                 oversight::policies(&config, &record.options).map_err(|mut refusal| {
                     refusal.message += ". That is the session's copy; first give it a turn with \
                                         --reset policies and the corrected files";

@@ -185,3 +185,19 @@ fn a_client_brings_its_rules_to_a_hub() {
     let turn = commands(world, run, &["for n in e f; do cat $n.txt 2>/dev/null; done"]);
     assert_eq!(turn.tool_output().trim(), "f");
 }
+
+#[test]
+fn a_rule_against_dotfiles_leaves_git_working() {
+    for rule in ["Read(**/.*)", "Read(./.*)"] {
+        let world = World::with(Runtime::Builtin, User::Unprivileged);
+        world.write(".claude/settings.json", &settings(&[rule, "Read(/tmp/**)"]));
+        world.write("notes", "open\n");
+        world.commit_all();
+        world.write(".diary", "tell-tale\n");
+        let lines = ["git ls-files", "grep -rs tell- ."];
+        let turn = commands(&world, world.run(Runtime::Builtin, "Look."), &lines);
+        assert_mentions(&turn.tool_output(), &["notes\n"]);
+        assert!(!turn.tool_output().contains("tell-tale"), "{rule}");
+        assert_eq!(turn.notices("hidden_nothing"), [""; 0]);
+    }
+}

@@ -63,13 +63,16 @@ fn a_reset_lasts_until_the_configured_lists_change() {
 }
 
 #[test]
-fn an_apply_says_how_to_get_past_a_stored_policy_that_is_now_refused() {
+fn a_stored_policy_that_is_now_refused_stops_no_undo_and_an_apply_gives_the_remedy() {
     let world = started("");
     let labelling = format!("{}set_labels = {{ tainted = 'no' }}", denying("id"));
     let own = world.write("../own.toml", &labelling);
-    let (_, session) = look(world.exec("echo x > new").args(["--staged"]).option("--policy", own));
+    let (_, session) = look(world.exec("echo x > new").args(["--staged"]).option("--policy", &own));
+    let (_, direct) = look(world.exec("echo x > undone").option("--policy", own));
     world.write("../host.toml", &labelling);
     world.configure("[host]\npolicies = ['~/host.toml']");
+    world.cavvy(["undo", &direct]).output().exited(0);
+    assert_eq!(world.read("undone"), None);
     let apply = || world.cavvy(["apply", &session]);
     apply().refused("INVALID_POLICY").mentions(&["own.toml", "--reset policies"]);
     look(world.exec("true").args(["--session", &session, "--reset", "policies"]));
