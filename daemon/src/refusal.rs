@@ -41,6 +41,12 @@ impl From<cavvy_files::Error> for Refusal {
             | cavvy_files::Error::TooManyCredentials { .. }
             | cavvy_files::Error::TooLargeToSearch { .. }
             | cavvy_files::Error::Hidden { .. } => Self::new(Reason::WorkdirRefused, error),
+            cavvy_files::Error::Io { ref cause, .. }
+                if cause.raw_os_error() == Some(rustix::io::Errno::NOSYS.raw_os_error()) =>
+            {
+                let cure = "a filter around the daemon may refuse openat2, as systemd's RestrictSUIDSGID does; remove it";
+                Self::new(Reason::SandboxUnavailable, format!("{error}; {cure}"))
+            }
             _ => Self::storage(error),
         }
     }

@@ -111,7 +111,12 @@ impl Findings {
         let root = beneath::open_root(workdir).map_err(Error::io("open", workdir))?;
         let search = Aliases { tree: found.tree(root.as_fd()), workdir, made };
         let marked = |wanted| {
-            found.marks.iter().filter(move |it| *it.1 == wanted).map(|it| as_path(it.0).to_owned())
+            found
+                .known
+                .marks
+                .iter()
+                .filter(move |it| *it.1 == wanted)
+                .map(|it| as_path(it.0).to_owned())
         };
         let mut secrets = Secrets::from(found.query.globs().clone());
         let (mut paths, closed): (BTreeSet<_>, Vec<_>) =

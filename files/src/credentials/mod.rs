@@ -93,7 +93,9 @@ impl Files {
         if !names.is_empty() {
             let shared = self.shared();
             shared.searches.with(&shared, folder, Query::Credentials(show), |search| {
-                names.retain(|name| !search.marks.keys().any(|it| as_path(it).ends_with(name)));
+                names.retain(|name| {
+                    !search.known.marks.keys().any(|it| as_path(it).ends_with(name))
+                });
                 Ok(())
             })?;
         }
@@ -121,7 +123,8 @@ impl Search {
     ) -> Result<Credentials, Error> {
         let folder = self.folder.clone();
         let root = beneath::open_root(&folder).map_err(Error::io("open", &folder))?;
-        let marked = self.marks.iter().filter(|(_, mark)| **mark == Mark::Match).map(|it| it.0);
+        let marked =
+            self.known.marks.iter().filter(|(_, mark)| **mark == Mark::Match).map(|it| it.0);
         let mut waiting: Vec<_> =
             marked.chain(&*earlier).cloned().collect::<BTreeSet<_>>().into_iter().collect();
         let (mut found, mut linked) = (Credentials::new(), HashMap::new());
@@ -134,7 +137,7 @@ impl Search {
                 Err(_) => {
                     // An agent could close a folder to the search, and open it again.
                     let mut above = crate::rules::prefixes(&named);
-                    let closed = above.find(|it| self.marks.get(*it) == Some(&Mark::Closed));
+                    let closed = above.find(|it| self.known.marks.get(*it) == Some(&Mark::Closed));
                     match closed {
                         Some(closed) => _ = found.insert(as_path(closed).into(), Cover::Unreadable),
                         None => _ = earlier.remove(&named),

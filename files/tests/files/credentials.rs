@@ -78,3 +78,15 @@ fn too_many_files_or_secrets_are_refused_until_their_folder_is_shown() {
         assert_eq!(credentials(files, &fixture, &["keys/".into()]).unwrap(), ["top.key"]);
     }
 }
+
+#[test]
+fn threads_that_share_a_wide_tree_miss_nothing() {
+    let fixture = Fixture::new(
+        "for n in $(seq 100 199); do mkdir -p $n/in; (cd $n; seq 20 | xargs touch); echo TOKEN=x > $n/in/.env; done
+        echo TOKEN=x > .env; git init -q; git add -f .env 100/in/.env",
+    );
+    let expected = |last| (101..=last).map(|n| format!("{n}/in/.env")).collect::<Vec<_>>();
+    assert_eq!(credentials(&fixture.files, &fixture, &[]).unwrap(), expected(199));
+    fixture.sh("mv 199 200; cp -r 101 199");
+    assert_eq!(credentials(&fixture.files, &fixture, &[]).unwrap(), expected(200));
+}

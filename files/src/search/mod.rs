@@ -1,0 +1,256 @@
+//! Finds the names in a folder that may have to be hidden. A large tree is walked once, and then followed by inotify.
+
+mod pass;
+
+use std::collections::{BTreeMap, HashSet};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::fs::FileType;
+use rustix::io::Errno;
+
+use crate::credentials::Tracked;
+use crate::entry::identity;
+use crate::hidden::Hidden;
+use crate::rules::GIT;
+use crate::tree::{as_path, join};
+use crate::watcher::{Hints, Watcher};
+use crate::{Error, Globs, Limits, Shared, beneath, lock};
+
+/// A tree with no more names is walked each time, which costs less than to watch it.
+const SMALL_TREE: usize = 1000;
+/// The search for credentials is always on and enters ignored folders, so it takes this many times `max_files`.
+pub const IGNORED_FACTOR: usize = 10;
+/// How many searches are kept up to date. Each takes an inotify instance.
+const MAX_KEPT: usize = 8;
+/// A folder with a longer path is not searched, since the names in it could not be mounted on.
+const MAX_FOLDER_BYTES: usize = 3000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Query {
+    /// What these patterns match.
+    Matches(Globs),
+    /// What may hold credentials, unless these patterns match it.
+    Credentials(Globs),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    Match,
+    /// A folder that cannot be searched.
+    Closed,
+}
+
+/// The searches of large trees, the most recently used last.
+#[derive(Default)]
+pub struct Searches {
+    kept: Mutex<Vec<(Search, Instant)>>,
+    watchers: Arc<()>,
+}
+
+pub struct Search {
+    pub folder: PathBuf,
+    pub query: Query,
+    pub known: Known,
+    pub tracked: Tracked,
+    /// The env files that were last found to be tracked, and to hold what looks like a real key.
+    pub in_git: Vec<PathBuf>,
+    hidden: Hidden,
+    limit: usize,
+}
+
+/// What the passes over a tree have found.
+#[derive(Default)]
+pub struct Known {
+    /// Nothing beneath a marked folder is marked.
+    pub marks: BTreeMap<Vec<u8>, Mark>,
+    watcher: Option<Watcher>,
+    /// The watch of each folder that was entered, and whether it holds dependencies.
+    watched: BTreeMap<Vec<u8>, (i32, bool)>,
+}
+
+impl Known {
+    /// Drops all that is known of a folder and what it holds, but its own mark.
+    fn forget_beneath(&mut self, path: &[u8]) {
+        // `0` is the character after `/`, and a name has at most 255 bytes.
+        let range = match path {
+            [] => Vec::new()..vec![u8::MAX; 256],
+            _ => [path, b"/"].concat()..[path, b"0"].concat(),
+        };
+        self.marks.extract_if(range.clone(), |_, _| true).for_each(drop);
+        let own = self.watched.remove_entry(path);
+        for (path, (id, _)) in self.watched.extract_if(range, |_, _| true).chain(own) {
+            self.watcher.iter_mut().for_each(|watcher| watcher.forget(id, &path));
+        }
+    }
+}
+
+impl Query {
+    pub fn globs(&self) -> &Globs {
+        let (Query::Matches(globs) | Query::Credentials(globs)) = self;
+        globs
+    }
+}
+
+impl Searches {
+    /// Calls `read` with a search that is up to date.
+    pub fn with<T>(
+        &self,
+        shared: &Shared,
+        folder: &Path,
+        query: Query,
+        read: impl FnOnce(&mut Search) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let hidden = shared.hidden.within(folder)?;
+        let is_same = |(it, _): &mut (Search, Instant)| it.folder == folder && it.query == query;
+        let known = lock(&self.kept).extract_if(.., is_same).last();
+        let mut search = match known {
+            Some((search, _)) if search.hidden.count() == hidden.count() => search,
+            _ => {
+                let factor =
+                    if matches!(query, Query::Credentials(_)) { IGNORED_FACTOR } else { 1 };
+                Search::new(folder, query, hidden, shared.limits.max_files.saturating_mul(factor))
+            }
+        };
+        if !search.update()? && !search.walk(None, SMALL_TREE.min(search.limit))? {
+            let limits = Limits { max_watchers: 2 * MAX_KEPT, ..shared.limits.clone() };
+            search.known.watcher =
+                Watcher::new(self.watchers.clone(), &limits, &search.hidden).ok();
+            search.run()?;
+        }
+        let result = read(&mut search);
+        if search.known.watcher.is_some() {
+            let mut kept = lock(&self.kept);
+            kept.push((search, Instant::now()));
+            let oldest = (kept.len() > MAX_KEPT).then(|| kept.remove(0));
+            // Closing a watcher takes some milliseconds.
+            drop(kept);
+            drop(oldest);
+        }
+        result
+    }
+
+    /// Ends the watches that have not been used for so long.
+    pub fn expire(&self, idle: Duration) {
+        let expired: Vec<_> =
+            lock(&self.kept).extract_if(.., |(_, used)| used.elapsed() >= idle).collect();
+        drop(expired);
+    }
+}
+
+impl Search {
+    pub fn new(folder: &Path, query: Query, hidden: Hidden, limit: usize) -> Search {
+        let (known, tracked, in_git) = Default::default();
+        Search { folder: folder.into(), query, known, tracked, in_git, hidden, limit }
+    }
+
+    /// Walks the whole tree.
+    pub fn run(&mut self) -> Result<(), Error> {
+        let (workdir, limit) = (self.folder.clone(), self.limit);
+        self.walk(None, limit)?.then_some(()).ok_or(match self.query {
+            Query::Matches(_) => Error::TooManyFiles { workdir, limit },
+            Query::Credentials(_) => Error::TooLargeToSearch { workdir, limit },
+        })
+    }
+
+    /// Looks at the names that have changed, and says whether that was enough.
+    fn update(&mut self) -> Result<bool, Error> {
+        let Some(watcher) = &mut self.known.watcher else { return Ok(false) };
+        watcher.drain();
+        let batch = watcher.take(false);
+        let is_current = !batch.overflow && self.walk(Some(&batch.hints), self.limit)?;
+        if !is_current {
+            self.known.watcher = None;
+        }
+        Ok(is_current)
+    }
+
+    /// Says whether it came to the end within `limit` names.
+    fn walk(&mut self, hints: Option<&Hints>, limit: usize) -> Result<bool, Error> {
+        pass::run(self, hints, limit)
+    }
+
+    pub fn tree<'a>(&'a self, root: BorrowedFd<'a>) -> Walk<'a> {
+        Walk { folder: &self.folder, root, hidden: &self.hidden, limit: self.limit }
+    }
+
+    /// Every name in the folder of the files with these identities. It walks the whole tree.
+    pub fn other_names(&self, identities: &HashSet<u64>) -> Result<Vec<(PathBuf, u64)>, Error> {
+        let root = beneath::open_root(&self.folder).map_err(Error::io("open", &self.folder))?;
+        let mut found = Vec::new();
+        self.tree(root.as_fd()).each(Path::new(""), |path, kind, status| {
+            let identity =
+                (kind == FileType::RegularFile).then(status).flatten().map(|it| identity(&it));
+            found.extend(identity.filter(|it| identities.contains(it)).map(|it| (path.into(), it)));
+            true
+        })?;
+        Ok(found)
+    }
+}
+
+/// A walk that keeps nothing.
+pub struct Walk<'a> {
+    folder: &'a Path,
+    pub root: BorrowedFd<'a>,
+    /// As seen from the folder.
+    hidden: &'a Hidden,
+    /// The most names to look at.
+    limit: usize,
+}
+
+impl Walk<'_> {
+    /// Shows each name beneath `start` to `visit`, which says whether to enter it.
+    pub fn each(
+        &self,
+        start: &Path,
+        mut visit: impl FnMut(&Path, FileType, &dyn Fn() -> Option<rustix::fs::Statx>) -> bool,
+    ) -> Result<(), Error> {
+        let (mut waiting, mut seen) = (vec![start.as_os_str().as_encoded_bytes().to_vec()], 0);
+        while let Some(path) = waiting.pop() {
+            let listed =
+                open(self.root, &path).and_then(|it| Ok((beneath::list(&it, self.limit)?, it)));
+            let (names, folder) = match listed {
+                Ok(listed) => listed,
+                Err(Errno::ACCESS | Errno::NAMETOOLONG) => continue,
+                Err(errno) if beneath::is_gone(errno) => continue,
+                Err(errno) => {
+                    let folder = self.folder.join(as_path(&path));
+                    return Err(Error::io("look for files to hide in", &folder)(errno));
+                }
+            };
+            seen += names.len();
+            if seen > self.limit {
+                return Err(Error::TooManyFiles { workdir: self.folder.into(), limit: self.limit });
+            }
+            for (name, mut kind) in names {
+                let (path, status) = (join(&path, &name), || beneath::status(&folder, &name).ok());
+                if kind == FileType::Unknown {
+                    kind = status().map_or(kind, |status| beneath::file_type(&status));
+                }
+                let enter = !self.hidden.has_path(&path) && visit(as_path(&path), kind, &status);
+                if enter && kind == FileType::Directory && *name != *GIT {
+                    waiting.push(path);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Unlike in git, a link to a folder counts as a folder.
+pub fn matches(globs: &Globs, folder: &Path, path: &Path, kind: FileType) -> bool {
+    globs.names(path, kind == FileType::Directory)
+        || (kind == FileType::Symlink && globs.names(path, true) && folder.join(path).is_dir())
+}
+
+/// A folder that shuts its owner out counts as closed even for root, whose sandbox has no such privilege.
+fn open(root: BorrowedFd, path: &[u8]) -> Result<OwnedFd, Errno> {
+    if path.len() > MAX_FOLDER_BYTES {
+        return Err(Errno::NAMETOOLONG);
+    }
+    let folder = beneath::open_folder(root, &join(b".", path))?;
+    let is_open = beneath::status(&folder, b".")?.stx_mode & 0o500 == 0o500;
+    if is_open { Ok(folder) } else { Err(Errno::ACCESS) }
+}
