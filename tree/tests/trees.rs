@@ -182,15 +182,15 @@ async fn only_what_is_missing_is_sent() {
 async fn what_is_ignored_or_hidden_stays_behind() {
     let bench = Bench::new(&[(".gitignore", "*.log\n!keep.log\nbuild/\n")]);
     let names = "a.log keep.log build/x node_modules/x env/pyvenv.cfg .git/HEAD src/.git src/.GIT/x \
-                 src/main real secrets/key";
+                 src/main real secrets/list";
     names.split_whitespace().for_each(|name| write(&bench.own, &[(name, name)]));
     symlink("real", bench.own.join(".env")).unwrap();
-    fs::hard_link(bench.own.join("secrets/key"), bench.own.join("alias")).unwrap();
+    fs::hard_link(bench.own.join("secrets/list"), bench.own.join("alias")).unwrap();
     let _socket = std::os::unix::net::UnixListener::bind(bench.own.join("socket")).unwrap();
     let packed = bench.upload(&[".env", "secrets/"]).await;
     assert_eq!(bench.paths(packed.tree).await, ".gitignore keep.log src src/main");
     assert_eq!(packed.skipped, ["socket", "src/.GIT"].map(PathBuf::from));
-    let all = ".env .gitignore alias keep.log real secrets secrets/key src src/main";
+    let all = ".env .gitignore alias keep.log real secrets secrets/list src src/main";
     assert_eq!(bench.paths(bench.upload(&[]).await.tree).await, all);
 }
 

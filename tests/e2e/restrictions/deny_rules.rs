@@ -190,7 +190,7 @@ fn a_client_brings_its_rules_to_a_hub() {
 fn a_rule_against_dotfiles_leaves_git_working() {
     for rule in ["Read(**/.*)", "Read(./.*)"] {
         let world = World::with(Runtime::Builtin, User::Unprivileged);
-        world.write(".claude/settings.json", &settings(&[rule, "Read(/tmp/**)"]));
+        world.write(".claude/settings.json", settings(&[rule, "Read(/tmp/**)"]));
         world.write("notes", "open\n");
         world.commit_all();
         world.write(".diary", "tell-tale\n");
