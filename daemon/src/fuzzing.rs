@@ -4,6 +4,7 @@ use std::path::Path;
 
 pub use cavvy_agent::sse::{Frame, Splitter};
 
+pub use crate::account::Account;
 use crate::config::Loaded;
 pub use crate::gateway::fuzzing::*;
 pub use crate::gateway::{Draft, Entry, Form, History, NativeCall, Wire, parse_strictly};

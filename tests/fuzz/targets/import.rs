@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 
 use cavvy_proto::v1::Reason;
 use cavvy_proto::v1::event::Kind;
-use cavvyd::fuzzing::{Follow, Sessions, sessions};
+use cavvyd::fuzzing::{Account, Follow, Sessions, sessions};
 use tempfile::TempDir;
 use tokio::runtime::{Builder, Runtime};
 
@@ -43,7 +43,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
                 DAEMON.sessions.remove(&id, true).await.unwrap();
             }
         }
-        assert!(DAEMON.sessions.list("", 1).await.unwrap().0.is_empty());
+        assert!(DAEMON.sessions.list(&Account::owner(), "", 1).await.unwrap().0.is_empty());
         let left = std::fs::read_dir(DAEMON.state.path().join("conversations"));
         assert_eq!(left.into_iter().flatten().count(), 0);
     });
@@ -68,7 +68,7 @@ fn record(field: u8, bytes: &[u8]) -> Vec<u8> {
 
 async fn import(file: Vec<u8>) -> Option<String> {
     let workdir = DAEMON.workdir.path().display().to_string();
-    match DAEMON.sessions.import(workdir, None, Cursor::new(file)).await {
+    match DAEMON.sessions.import(workdir, Account::owner().id, None, Cursor::new(file)).await {
         Ok(summary) => Some(summary.record.id),
         Err(refusal) => {
             assert_ne!(refusal.reason, Reason::StorageFailed, "{refusal}");
