@@ -158,12 +158,7 @@ impl Walk<'_> {
     fn find_secrets(&mut self) -> Result<(), Error> {
         let Selection { hide, show, .. } = self.selection;
         let search = |query| {
-            let mut search = Search::new(
-                self.folder,
-                query,
-                Hidden::new(Vec::new()),
-                self.room * crate::search::IGNORED_FACTOR,
-            );
+            let mut search = Search::new(self.folder, query, Hidden::new(Vec::new()), self.room);
             search.run().map(|()| search)
         };
         self.credentials =

@@ -32,7 +32,7 @@ pub struct CredentialSearch {
 }
 
 /// The files to cover, by their paths on the host.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, PartialEq)]
 pub struct Credentials {
     workdir: PathBuf,
     covers: Covers,
@@ -59,7 +59,7 @@ impl CredentialSearch {
 
     /// It may block.
     pub fn run(&self, services: &Services, workdir: &Path) -> Result<Credentials, Refusal> {
-        let Credentials { mut covers, mut in_git, .. } = self.by_default(services, workdir)?;
+        let (mut covers, mut in_git) = self.by_default(services, workdir)?;
         // A pattern may be for a mounted folder, and matters only while something is hidden.
         let unmatched = match Globs::new(&self.show) {
             Ok(show) if self.mounts.is_empty() && !covers.is_empty() => {
@@ -96,7 +96,12 @@ impl CredentialSearch {
         Ok(services.files.find_unreadable(workdir, globs)?)
     }
 
-    fn by_default(&self, services: &Services, workdir: &Path) -> Result<Credentials, Refusal> {
+    /// With them come the env files that stay readable because git tracks them.
+    fn by_default(
+        &self,
+        services: &Services,
+        workdir: &Path,
+    ) -> Result<(Covers, Vec<PathBuf>), Refusal> {
         let mut in_git = Vec::new();
         let mut find = |folder: &Path, asked: &[PathBuf]| -> Result<_, Refusal> {
             let asked = asked.iter().filter_map(|it| pattern(it.strip_prefix(folder).ok()?));
@@ -129,7 +134,7 @@ impl CredentialSearch {
             let found = find(folder, &asked)?.into_iter();
             covers.extend(found.filter(|(path, _)| !path.starts_with(workdir)));
         }
-        Ok(Credentials { workdir: workdir.to_owned(), covers, in_git, ..Credentials::default() })
+        Ok((covers, in_git))
     }
 }
 
@@ -203,7 +208,8 @@ impl Credentials {
             };
             let message = format!(
                 "secrets are hidden from the sandbox: {}; `--show GLOB` lets it read and change one{}{unmatched}",
- self.names(self.paths()), self.exception()
+                self.names(self.paths()),
+                self.exception()
             );
             notice("secrets_hidden", message)
         });

@@ -22,7 +22,7 @@ use crate::{Error, Globs, Limits, Shared, beneath, lock};
 /// A tree with no more names is walked each time, which costs less than to watch it.
 const SMALL_TREE: usize = 1000;
 /// The search for credentials is always on and enters ignored folders, so it takes this many times `max_files`.
-pub const IGNORED_FACTOR: usize = 10;
+const IGNORED_FACTOR: usize = 10;
 /// How many searches are kept up to date. Each takes an inotify instance.
 const MAX_KEPT: usize = 8;
 /// A folder with a longer path is not searched, since the names in it could not be mounted on.
@@ -108,11 +108,7 @@ impl Searches {
         let known = lock(&self.kept).extract_if(.., is_same).last();
         let mut search = match known {
             Some((search, _)) if search.hidden.count() == hidden.count() => search,
-            _ => {
-                let factor =
-                    if matches!(query, Query::Credentials(_)) { IGNORED_FACTOR } else { 1 };
-                Search::new(folder, query, hidden, shared.limits.max_files.saturating_mul(factor))
-            }
+            _ => Search::new(folder, query, hidden, shared.limits.max_files),
         };
         if !search.update()? && !search.walk(None, SMALL_TREE.min(search.limit))? {
             let limits = Limits { max_watchers: 2 * MAX_KEPT, ..shared.limits.clone() };
@@ -141,7 +137,11 @@ impl Searches {
 }
 
 impl Search {
-    pub fn new(folder: &Path, query: Query, hidden: Hidden, limit: usize) -> Search {
+    pub fn new(folder: &Path, query: Query, hidden: Hidden, max_files: usize) -> Search {
+        let limit = match query {
+            Query::Matches(_) => max_files,
+            Query::Credentials(_) => max_files.saturating_mul(IGNORED_FACTOR),
+        };
         let (known, tracked, in_git) = Default::default();
         Search { folder: folder.into(), query, known, tracked, in_git, hidden, limit }
     }
