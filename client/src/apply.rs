@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use cavvy_tree::{Force, Kept, Kind, Name, Plan, Step, Target};
+use cavvy_snapshot::{Force, Kept, Kind, Name, Plan, Step, Target};
 use tokio_util::sync::CancellationToken;
 
 use crate::fleet::of_hub;
@@ -49,7 +49,8 @@ impl Client {
         let kept = kept(&session.id).ok_or_else(|| Error::Folder(nowhere.into()))?;
         let moment = (session.turns, session.last_seq);
         let target = Target { folder, is_own, kept: &kept, moment };
-        let plan = cavvy_tree::plan_apply(&self.chunks(), name(base)?, name(tree)?, target).await;
+        let plan =
+            cavvy_snapshot::plan_apply(&self.chunks(), name(base)?, name(tree)?, target).await;
         Ok(LocalApply {
             client: self.clone(),
             mark: is_own.then(|| mark(session, tree.clone())),
@@ -72,7 +73,8 @@ impl Client {
         let (Some(upload), Some(kept)) = (&session.upload, kept(&session.id)) else {
             return number.map_or(Ok(None), |_| Err(not_uploaded(session)));
         };
-        let plan = cavvy_tree::plan_undo(&kept, number, (session.turns, session.last_seq)).await;
+        let plan =
+            cavvy_snapshot::plan_undo(&kept, number, (session.turns, session.last_seq)).await;
         Ok(plan.map_err(of_tree)?.map(|plan| {
             let trees = plan.trees().filter(|(before, _)| before.to_string() == upload.base);
             let mark = trees.map(|(_, after)| mark(session, after.to_string()));

@@ -76,6 +76,6 @@ impl Client {
 
 /// What a patch depends on in the git repository that holds a canonical path. It may block.
 pub fn repository_of(folder: &Path) -> v1::PatchRepository {
-    let cavvy_tree::Layout { prefix, sha256 } = cavvy_tree::Layout::of(folder);
+    let cavvy_snapshot::Layout { prefix, sha256 } = cavvy_snapshot::Layout::of(folder);
     v1::PatchRepository { prefix, sha256 }
 }

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use cavvy_tree::patterns::{Outside, Site};
-use cavvy_tree::{Options, Origin, Packed, Remote};
+use cavvy_snapshot::patterns::{Outside, Site};
+use cavvy_snapshot::{Options, Origin, Packed, Remote};
 use tokio::time::{Instant, sleep};
 
 use crate::events::UNREACHABLE_LIMIT;
@@ -16,7 +16,7 @@ use crate::v1::chunks_client::ChunksClient;
 use crate::v1::{self, Reason};
 use crate::{Client, Error};
 
-pub use cavvy_tree::Progress as UploadProgress;
+pub use cavvy_snapshot::Progress as UploadProgress;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
@@ -109,7 +109,7 @@ impl Client {
         // A daemon that is no hub says so before anything is read.
         let probe = ChunksClient::new(self.transport()).missing(v1::ChunkNames::default()).await;
         probe.map_err(of_hub)?;
-        cavvy_tree::pack(folder, options, &self.chunks(), report).await.map_err(of_tree)
+        cavvy_snapshot::pack(folder, options, &self.chunks(), report).await.map_err(of_tree)
     }
 
     pub(crate) fn chunks(&self) -> Remote {
@@ -162,7 +162,7 @@ pub fn holds_home(folder: &Path) -> bool {
     home.unwrap_or_else(|| "/".into()).starts_with(folder)
 }
 
-pub(crate) fn of_tree(error: cavvy_tree::Error) -> Error {
+pub(crate) fn of_tree(error: cavvy_snapshot::Error) -> Error {
     match of_hub(error.into()) {
         Error::Refused(refusal) if refusal.reason == Reason::StorageFailed => {
             Error::Folder(refusal.message)
@@ -173,7 +173,7 @@ pub(crate) fn of_tree(error: cavvy_tree::Error) -> Error {
 
 #[cfg(test)]
 mod tests {
-    use cavvy_tree::Name;
+    use cavvy_snapshot::Name;
     use tonic::Status;
 
     use super::*;

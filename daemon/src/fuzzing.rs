@@ -4,13 +4,13 @@ use std::path::Path;
 
 pub use cavvy_agent::sse::{Frame, Splitter};
 
-pub use crate::account::Account;
 use crate::config::Loaded;
 pub use crate::gateway::fuzzing::*;
 pub use crate::gateway::{Draft, Entry, Form, History, NativeCall, Wire, parse_strictly};
-pub use crate::git::syntax as git_config;
+pub use crate::git_guard::syntax as git_config;
 pub use crate::harness::Report;
 pub use crate::harness::fuzzing::*;
+pub use crate::request::account::Account;
 use crate::session::Services;
 pub use crate::session::{Follow, Sessions};
 use crate::state::State;

@@ -14,14 +14,15 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use crate::api;
 use crate::config::{Loaded, Presence};
-use crate::rpc;
-use crate::runner::{self, Join};
-use crate::service::activation::Activated;
-use crate::service::manager::Manager;
-use crate::service::{credentials, reload, watchdog};
+use crate::fleet::runner::{self, Join};
 use crate::session::{Services, Sessions};
 use crate::state::State;
+use crate::systemd::activation::Activated;
+use crate::systemd::manager::Manager;
+use crate::systemd::{reload, watchdog};
+use crate::systemd_credentials;
 
 /// How long interrupted turns get to list their files. The next start ends any that are left.
 const HALT_LIMIT: Duration = Duration::from_secs(20);
@@ -64,11 +65,11 @@ impl Paths {
 pub(crate) fn listen(
     activated: Option<Activated>,
     socket: &Path,
-    entrances: &rpc::Entrances,
-) -> anyhow::Result<(UnixListener, Option<rpc::socket::Claim>)> {
+    entrances: &api::Entrances,
+) -> anyhow::Result<(UnixListener, Option<api::socket::Claim>)> {
     match activated {
         Some(activated) => Ok((UnixListener::from_std(activated.listener)?, None)),
-        None => rpc::socket::bind(socket, entrances.group())
+        None => api::socket::bind(socket, entrances.group())
             .map(|(listener, claim)| (listener, Some(claim))),
     }
 }
@@ -99,7 +100,7 @@ pub async fn serve(
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
     };
-    let entrances = rpc::Entrances::open(&config, &state_dir)?;
+    let entrances = api::Entrances::open(&config, &state_dir)?;
     let services = Services::open(config, state, cgroup)?;
 
     // Clients wait in the backlog while the last daemon's turns are ended.
@@ -107,7 +108,7 @@ pub async fn serve(
     let sessions = Sessions::start(services).await?;
     let stop = CancellationToken::new();
     let offer = entrances.offer(sessions.clone());
-    let mut server = tokio::spawn(rpc::serve(listener, entrances, offer, stop.clone()));
+    let mut server = tokio::spawn(api::serve(listener, entrances, offer, stop.clone()));
     let link =
         member.map(|member| tokio::spawn(runner::run(member, sessions.clone(), stop.clone())));
     tracing::info!("cavvyd {} is listening at {}", env!("CARGO_PKG_VERSION"), socket.display());
@@ -178,7 +179,7 @@ fn hidden(socket: &Path, state_dir: &Path, config: Option<(PathBuf, Presence)>) 
         paths::default_state_dir(),
         folder_of(Some(paths::SYSTEM_SOCKET.into())),
         Some(SYSTEM_CONFIG_DIR.into()),
-        credentials::folder(),
+        systemd_credentials::folder(),
     ];
     let usual = usual.into_iter().flatten().filter(|folder| folder.exists());
     usual.chain([state_dir.into(), socket.into()]).chain(config.map(|(file, _)| file)).collect()

@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::refusal::Refusal;
+use crate::request::refusal::Refusal;
 
 const LOCK_POLL: Duration = Duration::from_millis(20);
 /// No turn starts with less than this free on the state folder's disk.
@@ -68,7 +68,7 @@ impl State {
         }
         std::fs::set_permissions(&root, std::fs::Permissions::from_mode(0o700)).map_err(io)?;
         let state = Self { root, _lock: lock };
-        crate::tree::remove(&state.scratch())
+        crate::dir_tree::remove(&state.scratch())
             .and_then(|()| private_folder(&state.scratch()))
             .map_err(io)?;
         Ok(state)

@@ -43,7 +43,7 @@ pub fn services(folder: &Path) -> Arc<Services> {
 pub fn record(id: &str, updated: SystemTime) -> Record {
     Record {
         id: id.into(),
-        creator: crate::account::Account::owner().id,
+        creator: crate::request::account::Account::owner().id,
         workdir: "/work".into(),
         first_path: "/work".into(),
         options: Default::default(),

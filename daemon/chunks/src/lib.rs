@@ -18,7 +18,7 @@ use async_nats::jetstream::response::Response;
 use async_nats::jetstream::stream::{Config, DiscardPolicy, LastRawMessageErrorKind, Stream};
 use async_nats::jetstream::{Context, ErrorCode};
 use bytes::Bytes;
-use cavvy_tree::{Error, Name, Store, name_all, verified};
+use cavvy_snapshot::{Error, Name, Store, name_all, verified};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use tokio::sync::Semaphore;
 
@@ -91,7 +91,7 @@ impl JetStore {
         let (began, mut reached) = (SystemTime::now(), HashSet::new());
         for (namespace, root) in live.into_iter().collect::<HashSet<_>>() {
             let store = self.within(&namespace);
-            match cavvy_tree::names(root, &store).await {
+            match cavvy_snapshot::names(root, &store).await {
                 Ok(names) => reached.extend(names.into_iter().map(|name| store.key(name))),
                 Err(error @ (Error::NotFound(_) | Error::Damaged(_) | Error::Malformed(_))) => {
                     tracing::warn!(%root, %error, "a tree or blob that is in use cannot be read");

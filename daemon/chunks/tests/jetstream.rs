@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_nats::jetstream::{self, Context};
 use cavvy_chunks::JetStore;
-use cavvy_tree::{Bytes, Error, MAX_CHUNK_BYTES, Name, Store, put_blob};
+use cavvy_snapshot::{Bytes, Error, MAX_CHUNK_BYTES, Name, Store, put_blob};
 use futures_util::StreamExt;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};

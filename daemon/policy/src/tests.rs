@@ -452,9 +452,9 @@ fn a_preview_hides_nothing() {
 fn the_examples_do_what_they_say() {
     let mut policies = Policies::default();
     for text in [
-        include_str!("../../../examples/policies/publishing.toml"),
-        include_str!("../../../examples/policies/review.toml"),
-        include_str!("../../../examples/policies/secrets.toml"),
+        include_str!("../../../docs/examples/policies/publishing.toml"),
+        include_str!("../../../docs/examples/policies/review.toml"),
+        include_str!("../../../docs/examples/policies/secrets.toml"),
     ] {
         policies.load(Origin::Session, "example", text).unwrap();
     }

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use crate::options::Span;
-use crate::refusal::Refusal;
+use crate::request::options::Span;
+use crate::request::refusal::Refusal;
 
 const MAX_NAME: usize = 64;
 const MAX_LABELS: usize = 32;

@@ -11,9 +11,9 @@ use reqwest::Url;
 use serde::Deserialize;
 
 use super::roots::Roots;
-use crate::caller::Caller;
-use crate::options::{Options, Permissions};
-use crate::refusal::{Reason, Refusal};
+use crate::request::caller::Caller;
+use crate::request::options::{Options, Permissions};
+use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 #[derive(Debug, Deserialize)]

@@ -9,8 +9,8 @@ use cavvy_policy::{Origin, Policies};
 
 use super::sources::Sources;
 use super::{Config, Presence};
-use crate::options::PolicyFile;
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::PolicyFile;
+use crate::request::refusal::{Reason, Refusal};
 
 /// The keys that are read only at the start.
 const FIXED: [&str; 7] = [

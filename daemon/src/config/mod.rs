@@ -25,7 +25,7 @@ pub use self::resources::{MAX_PIDS, Resources};
 use crate::gateway::{Price, ProviderConfig};
 use crate::harness::{self, McpServer};
 use crate::home::expand;
-use crate::options::{Options, Span};
+use crate::request::options::{Options, Span};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 
 use super::{Config, Error, Presence, explain};
-use crate::options::{Options, PolicyFile};
+use crate::request::options::{Options, PolicyFile};
 
 #[derive(Default)]
 pub struct Sources {

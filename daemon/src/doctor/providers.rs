@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 
 use super::{ok, warning};
 use crate::gateway::Provider;
-use crate::refusal::Reason;
+use crate::request::refusal::Reason;
 use crate::session::{Caller, Services};
 
 pub(super) async fn checks(

@@ -57,7 +57,7 @@ impl<'a> Trial<'a> {
 impl Drop for Trial<'_> {
     fn drop(&mut self) {
         // Whatever stays goes at the daemon's next start.
-        let _ = crate::tree::remove(&self.root);
+        let _ = crate::dir_tree::remove(&self.root);
     }
 }
 

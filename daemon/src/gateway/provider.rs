@@ -16,8 +16,8 @@ use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::Wire;
-use crate::refusal::{Reason, Refusal};
-use crate::service::credentials;
+use crate::request::refusal::{Reason, Refusal};
+use crate::systemd_credentials;
 use crate::text::sample;
 
 const OPENAI_HOST: &str = "api.openai.com";
@@ -83,7 +83,11 @@ impl ProviderConfig {
             let keys = "api_key_env, api_key_file, api_key_command and api_key_credential";
             return Err(format!("give only one of {keys}"));
         }
-        if self.api_key_credential.as_deref().is_some_and(|name| !credentials::is_name(name)) {
+        if self
+            .api_key_credential
+            .as_deref()
+            .is_some_and(|name| !systemd_credentials::is_name(name))
+        {
             return Err("api_key_credential takes a credential's name, not a path".into());
         }
         if self.key_file().is_some_and(|path| path.is_relative()) {
@@ -100,7 +104,7 @@ impl ProviderConfig {
         let (source, read) = if let Some(variable) = &self.api_key_env {
             return self.key_from_variable(name, variable, brought).map(Some);
         } else if let Some(credential) = &self.api_key_credential {
-            let key = credentials::read(credential).and_then(|key| Secret::new(&key));
+            let key = systemd_credentials::read(credential).and_then(|key| Secret::new(&key));
             let remedy = format!(
                 "put it in the file {credential} in the unit's folder of keys, or give the unit \
                  LoadCredential={credential}:FILE, and restart it"
@@ -302,7 +306,10 @@ fn missing_key(provider: &str, remedy: &str) -> Refusal {
 
 /// A credential of the same name stands in for a variable that is not set.
 fn own_variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty()).or_else(|| credentials::read(name))
+    std::env::var(name)
+        .ok()
+        .filter(|value| !value.is_empty())
+        .or_else(|| systemd_credentials::read(name))
 }
 
 fn sensitive(text: &str) -> Option<HeaderValue> {

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::gateway::Wire;
 use crate::lock::lock;
-use crate::refusal::Refusal;
+use crate::request::refusal::Refusal;
 
 pub(super) const HARNESS: Harness = Harness {
     name: "builtin",

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use super::locate::{self, RIPGREP_PACKAGE};
 use super::{Harness, Search};
-use crate::refusal::{Reason, Refusal};
+use crate::request::refusal::{Reason, Refusal};
 use crate::text;
 
 const INSTALL_LIMIT: Duration = Duration::from_secs(30 * 60);
@@ -128,7 +128,7 @@ async fn show_growth(stage: &Path, message: &str, progress: &mpsc::Sender<Progre
     loop {
         let folder = stage.to_owned();
         let bytes =
-            tokio::task::spawn_blocking(move || crate::tree::size(&folder)).await.unwrap_or(0);
+            tokio::task::spawn_blocking(move || crate::dir_tree::size(&folder)).await.unwrap_or(0);
         let _ = progress.try_send(Progress { message: message.to_owned(), bytes });
         tokio::time::sleep(PROGRESS_EVERY).await;
     }

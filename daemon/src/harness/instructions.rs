@@ -13,7 +13,7 @@ use cavvy_proto::paths::up_to_repository;
 use cavvy_sandbox::{Mount, OWN};
 
 use crate::beneath::{self, Folder};
-use crate::refusal::Refusal;
+use crate::request::refusal::Refusal;
 
 /// The limit on one instruction file or `SKILL.md`.
 const MAX_FILE: u64 = 256 << 10;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use cavvy_sandbox::{Mount, OWN, is_system_path};
 
 use super::Harness;
-use crate::refusal::{Reason, Refusal};
+use crate::request::refusal::{Reason, Refusal};
 
 /// The system's part of the sandbox's PATH.
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

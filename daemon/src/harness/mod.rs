@@ -32,7 +32,7 @@ pub use self::locate::{Package, Program, Search};
 pub use self::probe::Probe;
 pub use self::vocabulary::{Understood, Vocabulary};
 use crate::gateway::Wire;
-use crate::refusal::{Reason, Refusal};
+use crate::request::refusal::{Reason, Refusal};
 use crate::text;
 
 /// Every harness that has a model, in the order in which one is chosen by default.

@@ -26,7 +26,7 @@ pub use self::room::Eviction;
 pub use self::sessions::{Acceptance, Conversation, Cost, Receipt, Record};
 pub use self::turns::{Action, PastTurn};
 use crate::blocking::blocking;
-use crate::refusal::Refusal;
+use crate::request::refusal::Refusal;
 
 /// One script for each format, in order. `PRAGMA user_version` says how many have been applied.
 const MIGRATIONS: [&str; 4] = [

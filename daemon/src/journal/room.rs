@@ -6,7 +6,7 @@ use rusqlite::{Connection, Params, params};
 
 use super::sessions::{SEEN, creators, execute, micros};
 use super::{Error, Journal, Row};
-use crate::account::{Account, CallerId};
+use crate::request::account::{Account, CallerId};
 
 /// Older evictions are forgotten.
 const KEPT_EVICTIONS: u32 = 10_000;

@@ -8,8 +8,8 @@ use rusqlite::{Connection, OptionalExtension, Params, params};
 use serde::{Deserialize, Serialize};
 
 use super::{Action, Error, Journal};
-use crate::account::{Account, CallerId};
-use crate::options::Options;
+use crate::request::account::{Account, CallerId};
+use crate::request::options::Options;
 
 /// How many rows one write removes, so that removing a long session holds up no other.
 const ROWS_AT_ONCE: u32 = 2000;

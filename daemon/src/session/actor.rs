@@ -23,7 +23,7 @@ use super::warm::WarmPlace;
 use super::worker::{Job, Ticket, Worker};
 use super::{Accepted, Cancelled, Services, Status, Task, evictions};
 use crate::journal::{self, Acceptance, Action, Receipt, Record};
-use crate::refusal::{Reason, Refusal};
+use crate::request::refusal::{Reason, Refusal};
 use crate::text;
 
 pub const MAX_TITLE: usize = 120;

@@ -12,10 +12,10 @@ use tempfile::TempDir;
 use super::log::Log;
 use crate::beneath::Folder;
 use crate::blocking::blocking;
+use crate::dir_tree;
 use crate::journal::{Conversation, Cost};
-use crate::refusal::Refusal;
+use crate::request::refusal::Refusal;
 use crate::state::{State, private_folder};
-use crate::tree;
 
 /// A larger conversation still runs, but cannot be forked or exported.
 pub const MAX_BYTES: u64 = 1 << 30;
@@ -81,7 +81,7 @@ pub fn has_file(folder: &Path, test: impl Fn(&str) -> bool) -> bool {
     let named = |(path, size): (PathBuf, u64)| {
         size > 0 && path.file_name().and_then(|name| name.to_str()).is_some_and(&test)
     };
-    tree::files(folder).take(MAX_FILES).flatten().any(named)
+    dir_tree::files(folder).take(MAX_FILES).flatten().any(named)
 }
 
 fn copy(from: &Path, to: &Path) -> io::Result<()> {
@@ -90,7 +90,7 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
         source => source?,
     };
     let mut room = MAX_BYTES;
-    for (count, file) in tree::files(from).enumerate() {
+    for (count, file) in dir_tree::files(from).enumerate() {
         let (name, size) = file?;
         room = room.checked_sub(size).filter(|_| count < MAX_FILES).ok_or_else(|| {
             io::Error::other(format!(

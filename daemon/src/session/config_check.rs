@@ -17,8 +17,8 @@ use crate::gateway::Price;
 use crate::harness::instructions::Instructions;
 use crate::harness::{COMMAND, HARNESSES};
 use crate::home::expand;
-use crate::options::Options;
-use crate::refusal::Refusal;
+use crate::request::options::Options;
+use crate::request::refusal::Refusal;
 use crate::text::sample;
 
 /// Stands for a workdir that is not known yet.

@@ -12,8 +12,8 @@ use super::events::notice;
 use super::{Services, deny_rules, restrictions};
 use crate::harness::COMMAND;
 use crate::journal::Record;
-use crate::options::Options;
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::Options;
+use crate::request::refusal::{Reason, Refusal};
 
 /// How many files a notice names.
 const NAMED: usize = 25;

@@ -11,7 +11,7 @@ use super::Services;
 use super::desk::Serving;
 use super::handle::Handle;
 use crate::journal::Row;
-use crate::refusal::Refusal;
+use crate::request::refusal::Refusal;
 
 /// Where a cursor ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

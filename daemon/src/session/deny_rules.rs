@@ -15,8 +15,8 @@ use cavvy_proto::paths::up_to_repository;
 use rustix::fs::OFlags;
 
 use crate::config::Loaded;
-use crate::options::Options;
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::Options;
+use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 const MAX_RULES: usize = 2000;

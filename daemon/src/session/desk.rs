@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::gate::Gate;
 use crate::lock::lock;
-use crate::refusal::{Reason, Refusal};
+use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 /// How long a session may be without a caller that replies, which covers a reconnection.

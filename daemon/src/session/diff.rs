@@ -11,7 +11,7 @@ use super::guards::Precautions;
 use super::{Sessions, events};
 use crate::blocking::blocking;
 use crate::journal::{Action, PastTurn, Record};
-use crate::refusal::Refusal;
+use crate::request::refusal::Refusal;
 
 /// As long as a path can be.
 const MAX_PREFIX_BYTES: usize = 4096;

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::changes::Changes;
 use super::turn::{Ending, MAX_TEXT, Tally, Task};
 use crate::journal::{Action, Cost, Page};
-use crate::options::{Options, Permissions};
+use crate::request::options::{Options, Permissions};
 use crate::text;
 
 const MAX_DELTA: usize = 64 << 10;

@@ -6,9 +6,9 @@ use cavvy_proto::v1::event::Kind;
 
 use super::events::notice;
 use super::{Services, not_found};
-use crate::account::{Account, CallerId};
 use crate::journal::{Eviction, Record};
-use crate::refusal::{Reason, Refusal};
+use crate::request::account::{Account, CallerId};
+use crate::request::refusal::{Reason, Refusal};
 use crate::text;
 
 /// How many evictions one turn names. The others are counted.

@@ -16,8 +16,8 @@ use super::checkpoint::Checkpoint;
 use super::handle::Handle;
 use crate::blocking::blocking;
 use crate::journal::{Conversation, Cost, Page, Row};
-use crate::options::Options;
-use crate::refusal::Refusal;
+use crate::request::options::Options;
+use crate::request::refusal::Refusal;
 
 pub const MAGIC: &[u8; 13] = b"cavvy-export\n";
 pub const VERSION: u32 = 1;
@@ -185,7 +185,7 @@ impl Writer {
     async fn put_files(&mut self, folder: &Path) -> Result<(), Refusal> {
         let unreadable = |error| Refusal::storage(format!("cannot read the conversation: {error}"));
         let root = folder.to_owned();
-        let files = blocking(move || crate::tree::files(&root).collect::<Result<Vec<_>, _>>())
+        let files = blocking(move || crate::dir_tree::files(&root).collect::<Result<Vec<_>, _>>())
             .await
             .map_err(unreadable)?;
         for (name, _) in files {

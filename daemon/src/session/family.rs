@@ -8,8 +8,8 @@ use super::{Changes, Services};
 use crate::blocking::blocking;
 use crate::config::Config;
 use crate::journal::Record;
-use crate::options::{Options, Permissions};
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::{Options, Permissions};
+use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 /// How many levels of sub-agents there may be, and how many agents may be declared in all.

@@ -16,9 +16,9 @@ use super::credentials::Credentials;
 use super::events::notice;
 use super::plan::Launch;
 use crate::blocking::blocking;
-use crate::git::{self, Identity, LogCopy, Site, View};
-use crate::options::{GitAccess, Options, Permissions};
-use crate::refusal::Refusal;
+use crate::git_guard::{self, Identity, LogCopy, Site, View};
+use crate::request::options::{GitAccess, Options, Permissions};
+use crate::request::refusal::Refusal;
 
 /// What a session's options ask for.
 #[derive(Debug, Clone, PartialEq)]
@@ -163,7 +163,7 @@ impl Guards {
         let targets = concealed.iter().map(PathBuf::as_path).chain(credentials.paths());
         let targets: Vec<_> = targets.filter_map(|path| path.canonicalize().ok()).collect();
         let anchors = shown.chain(covered).chain(&git.shield.frozen).chain(&targets);
-        let anchors = anchors.map(|path| git::identity(path)).collect();
+        let anchors = anchors.map(|path| git_guard::identity(path)).collect();
         let exposed = super::landlock::exposes_git(&services.config().host);
         Ok(Self { workdir, hidden, git, masked, credentials, exposed, concealed, anchors })
     }

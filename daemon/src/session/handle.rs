@@ -15,10 +15,10 @@ use super::restrictions::Agent;
 use super::{
     Accepted, Cancelled, Errand, Operation, Request, Services, Source, Status, Task, Wish, Work,
 };
-use crate::account::CallerId;
 use crate::journal::Record;
 use crate::lock::lock;
-use crate::refusal::Refusal;
+use crate::request::account::CallerId;
+use crate::request::refusal::Refusal;
 
 /// Commands that wait for the task. None of them takes long, and turns run beside them.
 const INBOX: usize = 16;

@@ -18,11 +18,11 @@ use super::memory::{self, MAX_MEMOS, Memo};
 use super::registry::to_the_end;
 use super::settings::{self, Changes};
 use super::{Birth, Services, Sessions, Summary, checkpoint, retention, workdir};
-use crate::account::CallerId;
 use crate::blocking::blocking;
 use crate::journal::{Acceptance, Action, Append, Finish, Page, Record, Row};
-use crate::options::Options;
-use crate::refusal::{Reason, Refusal};
+use crate::request::account::CallerId;
+use crate::request::options::Options;
+use crate::request::refusal::{Reason, Refusal};
 use crate::text::{self, sample};
 
 const MAX_EVENTS: u64 = 1 << 32;
@@ -334,7 +334,7 @@ impl Import<'_> {
 
 /// Whether a path stays below the folder that it is joined to.
 fn is_plain(path: &Path) -> bool {
-    (1..=crate::tree::MAX_DEPTH).contains(&path.components().count())
+    (1..=crate::dir_tree::MAX_DEPTH).contains(&path.components().count())
         && path.components().all(|part| matches!(part, Component::Normal(_)))
 }
 

@@ -14,12 +14,12 @@ use super::{
     Accepted, Birth, Caller, Errand, Request, Sessions, Wish, Work, memory, retention, settings,
     workdir,
 };
-use crate::account::{Account, CallerId};
 use crate::blocking::blocking;
 use crate::harness::{self, COMMAND, Search};
 use crate::journal::{Conversation, Cost, Receipt, Record};
-use crate::options::Options;
-use crate::refusal::{Reason, Refusal};
+use crate::request::account::{Account, CallerId};
+use crate::request::options::Options;
+use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 /// The format of the handles that this release writes.

@@ -6,8 +6,8 @@ use cavvy_sandbox::{HOME, Isolation, OWN, Spec, relocate};
 
 use crate::config::Host;
 use crate::harness::Setup;
-use crate::options::Options;
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::Options;
+use crate::request::refusal::{Reason, Refusal};
 
 /// For the model.
 pub const NOTE: &str = "This sandbox cannot use /tmp itself. Use the folder in $TMPDIR wherever you \

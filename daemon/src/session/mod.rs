@@ -80,14 +80,14 @@ pub use self::settings::Changes;
 use self::warm::WarmPool;
 pub use self::watch::Watch;
 pub use self::workdir::{admit as admit_workdir, find as find_workdir};
-use crate::account::CallerId;
-pub use crate::caller::Caller;
 use crate::config::Loaded;
 use crate::gateway::Clients;
-use crate::git::Provenance;
+use crate::git_guard::Provenance;
 use crate::harness::command::Streams;
 use crate::journal::{Action, Journal, Receipt, Record};
-use crate::refusal::{Reason, Refusal};
+use crate::request::account::CallerId;
+pub use crate::request::caller::Caller;
+use crate::request::refusal::{Reason, Refusal};
 use crate::state::State;
 use crate::toolchains::Toolchains;
 

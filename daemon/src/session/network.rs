@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use super::Services;
 use super::events::notice;
 use super::runtime::Alert;
-use crate::refusal::{Reason, Refusal};
+use crate::request::refusal::{Reason, Refusal};
 
 pub async fn start(
     services: &Services,

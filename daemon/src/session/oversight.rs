@@ -9,8 +9,8 @@ use super::toolbox::Toolbox;
 use super::turn::GuardRules;
 use crate::config::Loaded;
 use crate::harness::Vocabulary;
-use crate::options::{Options, Permissions};
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::{Options, Permissions};
+use crate::request::refusal::{Reason, Refusal};
 
 const MAX_POLICY_FILES: usize = 32;
 /// The limit on all of a session's settings, which must fit into one message.

@@ -17,16 +17,16 @@ use super::schema::Schema;
 use super::settings::{self, Changes};
 use super::turn::Goal;
 use super::{Services, ceiling, family, workdir};
-use crate::account::CallerId;
 use crate::blocking::blocking;
-use crate::caller::Caller;
 use crate::config::Loaded;
 use crate::gateway::{self, Offer, Patience, Price, Provider, Route};
 use crate::harness::instructions::Instructions;
 use crate::harness::{Harness, McpServer, Program, Search, Setup};
 use crate::journal::{Action, Record};
-use crate::options::{Options, Permissions};
-use crate::refusal::{Reason, Refusal};
+use crate::request::account::CallerId;
+use crate::request::caller::Caller;
+use crate::request::options::{Options, Permissions};
+use crate::request::refusal::{Reason, Refusal};
 use crate::toolchains::{Outfit, Wishes};
 
 const READ_ONLY_NOTE: &str = "The working directory is read-only in this session: every change to it fails, \

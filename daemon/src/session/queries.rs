@@ -10,10 +10,10 @@ use super::cursor::{Cursor, Until};
 use super::handle::Handle;
 use super::memory::Memory;
 use super::{Services, Sessions};
-use crate::account::Account;
 use crate::journal::Record;
 use crate::metrics::Load;
-use crate::refusal::{Reason, Refusal};
+use crate::request::account::Account;
+use crate::request::refusal::{Reason, Refusal};
 
 const DEFAULT_PAGE: u32 = 50;
 const MAX_PAGE: u32 = 200;

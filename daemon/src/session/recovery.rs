@@ -7,7 +7,7 @@ use super::guards::Precautions;
 use super::log::{Log, Progress};
 use super::worker::{interrupted, untracked};
 use crate::journal::{self, Record};
-use crate::refusal::Refusal;
+use crate::request::refusal::Refusal;
 
 /// The session must have no task.
 pub async fn recover(services: &Services, record: &Record) -> Result<(), journal::Error> {

@@ -11,11 +11,11 @@ use super::evictions::{self, Cause};
 use super::handle::Handle;
 use super::restore::Preview;
 use super::{Cancelled, Services, Wish, not_found, recovery, retention};
-use crate::account::Account;
 use crate::blocking::blocking;
 use crate::journal::Record;
 use crate::lock::lock;
-use crate::refusal::{Reason, Refusal};
+use crate::request::account::Account;
+use crate::request::refusal::{Reason, Refusal};
 
 pub const SHORTEST_PREFIX: usize = 4;
 const MAX_SAY: usize = 64 << 10;

@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 use super::Services;
 use crate::blocking::blocking;
 use crate::config::{Config, Loaded};
-use crate::refusal::Refusal;
+use crate::request::refusal::Refusal;
 
 /// How long the file and its policies may take to read.
 const READ_LIMIT: Duration = Duration::from_secs(30);

@@ -4,8 +4,8 @@ use cavvy_sandbox::{Controller, Limits, Obstacle};
 
 use super::Services;
 use crate::config::MAX_PIDS;
-use crate::options::Options;
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::Options;
+use crate::request::refusal::{Reason, Refusal};
 
 /// With less, the sandbox itself might not be built.
 const MIN_MEMORY: u64 = 16 << 20;
@@ -52,7 +52,7 @@ pub fn check(options: &Options) -> Result<(), Refusal> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::options::Size;
+    use crate::request::options::Size;
 
     #[test]
     fn each_number_has_its_range() {

@@ -22,8 +22,8 @@ use super::turn::Ending;
 use super::worker::{Worker, cancelled, interrupted, stopped, untracked};
 use crate::blocking::blocking;
 use crate::journal::{Action, PastTurn, Record};
-use crate::options::{OnAsk, Options};
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::{OnAsk, Options};
+use crate::request::refusal::{Reason, Refusal};
 
 /// How many files a refusal or a note names.
 const NAMED_FILES: usize = 20;

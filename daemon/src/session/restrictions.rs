@@ -11,8 +11,8 @@ use super::settings::{self, Age, Changes};
 use crate::config::Loaded;
 use crate::harness::{COMMAND, Harness};
 use crate::journal::Record;
-use crate::options::{Options, Permissions};
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::{Options, Permissions};
+use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 /// Whose turn is planned.

@@ -13,7 +13,7 @@ use super::evictions::{self, Cause};
 use super::{Services, Sessions};
 use crate::blocking::blocking;
 use crate::journal::{self, Journal, Row};
-use crate::refusal::Refusal;
+use crate::request::refusal::Refusal;
 use crate::state::Moment;
 
 /// A sweep follows a session's close, but not sooner than this after the last one.
@@ -157,7 +157,7 @@ pub async fn measure(services: Arc<Services>, session: String) {
 
 async fn record_size(services: &Services, session: String) {
     let conversation = services.state.conversation(&session);
-    let file_bytes = blocking(move || crate::tree::size(&conversation)).await;
+    let file_bytes = blocking(move || crate::dir_tree::size(&conversation)).await;
     if let Err(error) = services.journal.measure(session, file_bytes).await {
         tracing::warn!("{error}");
     }
@@ -183,7 +183,7 @@ async fn remove_files(services: &Services, session: &str) -> Result<(), Refusal>
     let own = [services.state.conversation(session), services.state.caches(session)];
     for folder in own.into_iter().chain(services.config().host.upload(session)) {
         let failed = format!("cannot remove {}", folder.display());
-        blocking(move || crate::tree::remove(&folder))
+        blocking(move || crate::dir_tree::remove(&folder))
             .await
             .map_err(|error| Refusal::storage(format!("{failed}: {error}")))?;
     }

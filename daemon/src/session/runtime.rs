@@ -19,9 +19,9 @@ use super::turn::Ending;
 use super::writes::WriteGate;
 use crate::blocking::blocking;
 use crate::gateway::Gateway;
-use crate::git::LogCopy;
+use crate::git_guard::LogCopy;
 use crate::harness::{Agent, Recipe};
-use crate::refusal::{Reason, Refusal};
+use crate::request::refusal::{Reason, Refusal};
 use crate::toolchains::Lease;
 
 /// Alerts that wait for a turn.
@@ -225,11 +225,13 @@ pub async fn with_stage(
     let layers = services.stage(session, &launch.spec.workdir.source).prepare().await?;
     let work = layers.work.clone();
     // The last mount left a mark there that would make the kernel refuse this one.
-    blocking(move || crate::tree::remove(&work).and_then(|()| crate::state::private_folder(&work)))
-        .await
-        .map_err(|error| {
-            Refusal::storage(format!("cannot empty {}: {error}", layers.work.display()))
-        })?;
+    blocking(move || {
+        crate::dir_tree::remove(&work).and_then(|()| crate::state::private_folder(&work))
+    })
+    .await
+    .map_err(|error| {
+        Refusal::storage(format!("cannot empty {}: {error}", layers.work.display()))
+    })?;
     Ok(Spec {
         stage: Some(Stage { upper: layers.upper, work: layers.work }),
         ..launch.spec.clone()

@@ -3,8 +3,8 @@
 use super::Services;
 use crate::config::Config;
 use crate::harness::{self, BUILTIN, COMMAND, HARNESSES, Harness, Search};
-use crate::options::Options;
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::Options;
+use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 const MAX_INSTRUCTIONS: usize = 256 << 10;

@@ -6,10 +6,10 @@ use std::path::Path;
 use cavvy_proto::v1::{Eviction, SessionStorage, Storage, StorageSizes};
 
 use super::{Services, Sessions, evictions, retention, to_the_end};
-use crate::account::Account;
 use crate::blocking::blocking;
-use crate::refusal::Refusal;
-use crate::tree::size;
+use crate::dir_tree::size;
+use crate::request::account::Account;
+use crate::request::refusal::Refusal;
 
 const LISTED_SESSIONS: usize = 1000;
 const LISTED_EVICTIONS: u32 = 100;

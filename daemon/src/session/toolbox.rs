@@ -9,8 +9,8 @@ use super::schema::Schema;
 use super::turn::GoalTool;
 use crate::gateway::Offer;
 use crate::harness::Vocabulary;
-use crate::options::{Options, Tool};
-use crate::refusal::Refusal;
+use crate::request::options::{Options, Tool};
+use crate::request::refusal::Refusal;
 use crate::text::sample;
 
 const MAX_TOOLS: usize = 128;

@@ -16,7 +16,7 @@ use super::guards::Guards;
 use super::log::Log;
 use super::turn::Ending;
 use crate::blocking::blocking;
-use crate::git::{self, Exposure, Report, Sentry};
+use crate::git_guard::{self, Exposure, Report, Sentry};
 
 /// How often the sentry looks where inotify does not reach: in folders that are made during the turn.
 const PATROL: Duration = Duration::from_millis(100);
@@ -96,7 +96,7 @@ impl Vigil {
         let files: Vec<_> = changes.files.iter().map(|change| change.path.clone()).collect();
         let skipped = changes.skipped.clone();
         let strays = blocking(move || {
-            git::strays(&guards.git, &guards.workdir, [&files, &skipped], began, staged)
+            git_guard::strays(&guards.git, &guards.workdir, [&files, &skipped], began, staged)
         })
         .await;
         if !strays.is_empty() {

@@ -12,8 +12,8 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Services, events, workdir};
 use crate::blocking::blocking;
-use crate::options::Permissions;
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::Permissions;
+use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 pub const MAX_WATCHES: usize = 256;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use cavvy_sandbox::OWN;
 
 use super::{Caller, Services};
-use crate::options::Permissions;
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::Permissions;
+use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 /// The sandbox has its own at these paths.

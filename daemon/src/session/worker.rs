@@ -23,8 +23,8 @@ use super::vigil::Vigil;
 use super::{Services, Status, Task};
 use crate::blocking::blocking;
 use crate::journal::{self, Action, Conversation};
-use crate::options::{Options, Permissions};
-use crate::refusal::Refusal;
+use crate::request::options::{Options, Permissions};
+use crate::request::refusal::Refusal;
 use crate::state::Moment;
 
 /// How many events one write holds when many changes wait to be reported.

@@ -13,8 +13,8 @@ use tokio::sync::{Notify, OwnedMutexGuard};
 
 use crate::blocking::blocking;
 use crate::lock::lock;
-use crate::refusal::Refusal;
-use crate::{state, tree};
+use crate::request::refusal::Refusal;
+use crate::{dir_tree, state};
 
 /// Where a sandbox has the caches that start empty.
 pub(super) const INSIDE: &str = "/.cavvy/cache";
@@ -85,7 +85,7 @@ impl Leases {
         let dated = |entry: std::fs::DirEntry| {
             let (used, folder) = (entry.metadata().ok()?.modified().ok()?, entry.path());
             let known = lock(&self.0.sizes).get(&folder).copied();
-            Some((used, known.unwrap_or_else(|| tree::size(&folder)), folder))
+            Some((used, known.unwrap_or_else(|| dir_tree::size(&folder)), folder))
         };
         let entries = std::fs::read_dir(all).into_iter().flatten().flatten();
         let mut folders: Vec<_> = entries.filter_map(dated).collect();
@@ -170,7 +170,7 @@ fn prepare(folder: &Path, caches: &Caches) -> io::Result<()> {
         ensure(&upper)?;
         // The last mount left a mark there that would make the kernel refuse this one.
         if !create(&work)? {
-            tree::remove(&work)?;
+            dir_tree::remove(&work)?;
             create(&work)?;
         }
     }
@@ -179,8 +179,8 @@ fn prepare(folder: &Path, caches: &Caches) -> io::Result<()> {
 
 /// Gives the size of what stays. The folder's time of modification becomes that of its last use.
 fn tidy(folder: &Path) -> io::Result<u64> {
-    match tree::size(folder) {
-        0 => tree::remove(folder).map(|()| 0),
+    match dir_tree::size(folder) {
+        0 => dir_tree::remove(folder).map(|()| 0),
         bytes @ 1..=MAX_BYTES => {
             std::fs::File::open(folder)?.set_modified(std::time::SystemTime::now()).map(|()| bytes)
         }
@@ -191,7 +191,7 @@ fn tidy(folder: &Path) -> io::Result<u64> {
 /// A package manager trusts its cache, so a crash must not leave half of one under its name.
 fn discard(folder: &Path) -> io::Result<()> {
     let aside = folder.with_extension("old");
-    tree::remove(if std::fs::rename(folder, &aside).is_ok() { &aside } else { folder })
+    dir_tree::remove(if std::fs::rename(folder, &aside).is_ok() { &aside } else { folder })
 }
 
 #[cfg(test)]

@@ -30,12 +30,12 @@ pub use self::mounts::mounted_path;
 use self::survey::{Question, Survey};
 use self::view::Stamps;
 use self::written::Written;
-use crate::caller::Caller;
 use crate::config::Loaded;
 use crate::harness::{Harness, Program, Setup};
 use crate::lock::lock;
-use crate::options::Options;
-use crate::refusal::{Reason, Refusal};
+use crate::request::caller::Caller;
+use crate::request::options::Options;
+use crate::request::refusal::{Reason, Refusal};
 
 const KEPT_SURVEYS: usize = 32;
 /// A survey does not notice every change, such as that of a link between system folders.

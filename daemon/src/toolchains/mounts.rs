@@ -6,8 +6,8 @@ use cavvy_sandbox::{Access, Mount, OWN};
 
 use super::bounds::Bounds;
 use super::view::{Route, View};
-use crate::options::Options;
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::Options;
+use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 const MAX_MOUNTS: usize = 64;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::harness::{Harness, Setup};
-use crate::refusal::{Reason, Refusal};
+use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
 const MAX_VARIABLES: usize = 256;

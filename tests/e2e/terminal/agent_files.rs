@@ -14,7 +14,7 @@ const EXAMPLES: [&str; 4] = ["fixer.toml", "pair.toml", "reviewer.toml", "polici
 /// A repository, and beside it the examples, where the world's user can read them.
 fn with_examples() -> World {
     let world = world();
-    let shipped = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/agents");
+    let shipped = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/examples/agents");
     assert_eq!(shipped.read_dir().unwrap().count(), EXAMPLES.len(), "an example has no test");
     for name in EXAMPLES {
         world.write(

@@ -50,7 +50,7 @@ pub fn overridden(mut base: SessionOptions, over: &SessionOptions) -> SessionOpt
     base.timeout = base.timeout.filter(|_| over.timeout.is_none());
     let name = |variable: &String| variable.split('=').next().map(str::to_owned);
     base.env.retain(|variable| !over.env.iter().any(|other| name(other) == name(variable)));
-    let hide = cavvy_tree::patterns::union(std::mem::take(&mut base.hide), &over.hide);
+    let hide = cavvy_snapshot::patterns::union(std::mem::take(&mut base.hide), &over.hide);
     base.merge(&over.encode_to_vec()[..]).expect("a message that was just encoded decodes");
     for file in &mut base.policies {
         file.name = full_name(file.name.as_ref()).unwrap_or_else(|| file.name.clone());

@@ -8,7 +8,7 @@ use std::pin::pin;
 use cavvy::v1::event::Kind;
 use cavvy::v1::{Done, Event, Session, SessionOptions, SessionState};
 use cavvy::{Client, LocalApply, UploadProgress, Uploaded, upload_patterns};
-use cavvy_tree::patterns::union;
+use cavvy_snapshot::patterns::union;
 use tokio::sync::watch;
 
 use super::Context;

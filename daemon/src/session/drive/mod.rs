@@ -34,7 +34,7 @@ use super::worker::{Worker, stopped, untracked};
 use crate::gateway::Opening;
 use crate::harness::{Fault, Report};
 use crate::journal::Conversation;
-use crate::options::{Options, Permissions};
+use crate::request::options::{Options, Permissions};
 
 /// The most inputs that share one commit.
 const BATCH: usize = 512;

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::{Gate, OVER, Signal};
-use crate::refusal::Refusal;
+use crate::request::refusal::Refusal;
 use crate::session::events::notice;
 use crate::session::{Changes, Errand, Request, Source, Submitted, Work, family};
 

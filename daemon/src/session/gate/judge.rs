@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 
 use super::{Gate, OVER, Signal};
 use crate::blocking::blocking;
-use crate::options::OnAsk;
+use crate::request::options::OnAsk;
 use crate::session::desk::{self, Answer};
 use crate::session::events::notice;
 use crate::session::memory::Memo;

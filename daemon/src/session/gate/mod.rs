@@ -33,8 +33,8 @@ use super::oversight::Oversight;
 use super::turn::{Ending, GoalTool, Input, Leave, Proposal};
 use crate::gateway::{Admission, CallEnd, Draft, Fact, Holds, Keeper, Outgoing, Purpose, ToolUse};
 use crate::lock::lock;
-use crate::options::Options;
-use crate::refusal::{Reason, Refusal};
+use crate::request::options::Options;
+use crate::request::refusal::{Reason, Refusal};
 
 /// Signals that wait for the turn. After that, their senders wait.
 const QUEUED_SIGNALS: usize = 64;

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::gateway::{NativeCall, Wire};
-use crate::options::{OnAsk, Tool};
+use crate::request::options::{OnAsk, Tool};
 use crate::session::memory::Memo;
 use crate::session::toolbox::Toolbox;
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Ending;
-use crate::options::Options;
+use crate::request::options::Options;
 
 const MAX_TASKS: usize = 200;
 const MAX_TITLE: usize = 500;

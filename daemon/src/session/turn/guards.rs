@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Ending, Turn};
 use crate::gateway::Purpose;
-use crate::options::Options;
+use crate::request::options::Options;
 use crate::session::events::{self, notice};
 
 /// When this many different calls are remembered, they are all forgotten.

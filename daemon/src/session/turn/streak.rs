@@ -61,7 +61,7 @@ mod tests {
     use super::super::tests::{ASKED, Case};
     use super::super::{Effect, GuardRules, Input, Leave, Rules};
     use super::*;
-    use crate::options::Options;
+    use crate::request::options::Options;
 
     /// Each letter is a request with one result: `z` a wait, and a capital a sub-agent's. `=` is a
     /// retry of an `a`, and `!` a message from the owner.

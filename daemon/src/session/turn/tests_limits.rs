@@ -7,7 +7,7 @@ use serde_json::json;
 use super::tests::{ASKED, Case, SECOND, costing, ending};
 use super::*;
 use crate::gateway::CallEnd;
-use crate::options::Options;
+use crate::request::options::Options;
 use crate::session::schema::Schema;
 
 #[test]

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::tests::{ASKED, Case, SECOND, costing, ending};
 use super::*;
-use crate::options::Options;
+use crate::request::options::Options;
 
 fn goal(options: Options) -> Rules {
     let options = Options { goal: Some(true), ..options };

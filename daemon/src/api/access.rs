@@ -1,0 +1,217 @@
+//! Who calls, and what each kind of caller may do.
+
+use std::fmt;
+use std::time::SystemTime;
+
+use cavvy_proto::v1;
+
+use super::tokens::Token;
+use crate::blocking::blocking;
+use crate::request::account::Account;
+use crate::request::refusal::{Reason, Refusal};
+
+/// Each role may do all that those before it may.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    /// The holder of a viewing token.
+    Viewer,
+    /// The holder of a full token or a client certificate.
+    Remote,
+    /// A member of the socket's group.
+    Member,
+    /// The holder of an admin token.
+    Admin,
+    /// The user who runs the daemon, on its socket.
+    Owner,
+}
+
+/// A caller who has been authenticated. Every request that reaches a handler carries one.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Principal {
+    pub role: Role,
+    pub identity: Identity,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Identity {
+    User(u32),
+    Token(Token),
+    Certificate(String),
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::User(uid) => write!(formatter, "uid {uid}"),
+            Self::Token(token) => write!(formatter, "token:{}", token.name),
+            Self::Certificate(name) => write!(formatter, "cert:{name}"),
+        }
+    }
+}
+
+/// The least role that may call a method. One that is not listed is served to no one.
+pub fn needed(path: &str) -> Option<Role> {
+    let (service, method) = path.strip_prefix('/')?.split_once('/')?;
+    match service {
+        "cavvy.v1.Cavvy" => {}
+        "cavvy.v1.Chunks" => return Some(Role::Remote),
+        "cavvy.v1.Fleet" => {
+            return Some(match method {
+                "ListRunners" => Role::Viewer,
+                "MarkApplied" => Role::Remote,
+                "CreateJoinToken" | "DrainRunner" | "RevokeRunner" => Role::Admin,
+                _ => return None,
+            });
+        }
+        "grpc.health.v1.Health"
+        | "grpc.reflection.v1.ServerReflection"
+        | "grpc.reflection.v1alpha.ServerReflection" => return Some(Role::Viewer),
+        _ => return None,
+    }
+    Some(match method {
+        // The handlers keep `Attach.serve` and the values of variables from a viewer.
+        "Attach" | "GetSession" | "ListSessions" | "ListFiles" | "Diff" | "ListApprovals" => {
+            Role::Viewer
+        }
+        "Run" | "Resume" | "Exec" | "CreateSession" | "SendTurn" | "Cancel" | "CloseSession"
+        | "DetachSession" | "DeleteSession" | "ImportSession" | "Undo" | "Apply" | "Discard"
+        | "AnswerApproval" | "Reply" | "Say"
+        // These change nothing, but read the host's folders or a session's variables, or run
+        // something.
+        | "ExportSession" | "Preview" | "Watch" | "Doctor" | "ListHarnesses" | "CheckPolicy" => {
+            Role::Remote
+        }
+        // The first walks the state folder, and the second drops less than DeleteSession does.
+        "GetStorage" | "PruneStorage" => Role::Remote,
+        // The handler lets only the owner choose the npm that runs.
+        "Install" => Role::Member,
+        "Shutdown" | "CreateToken" | "ListTokens" | "RevokeToken" | "GetListener" => Role::Admin,
+        _ => return None,
+    })
+}
+
+impl Principal {
+    pub fn of<T>(request: &tonic::Request<T>) -> Self {
+        request.extensions().get::<Self>().expect("the guard names every caller").clone()
+    }
+
+    pub fn require(&self, needed: Role) -> Result<(), Refusal> {
+        let (reason, message) = match needed {
+            _ if self.role >= needed => return Ok(()),
+            Role::Viewer | Role::Remote => {
+                (Reason::ViewOnly, "this token can only view; ask for one made without --view")
+            }
+            Role::Member => (
+                Reason::NotOwner,
+                "this can be done only at the daemon's socket, or with a token made with --admin",
+            ),
+            Role::Admin | Role::Owner => (
+                Reason::NotOwner,
+                "only the user who runs the daemon may do this, or a token made with --admin",
+            ),
+        };
+        Err(Refusal::new(reason, message))
+    }
+
+    pub fn account(&self) -> Account {
+        let (id, inherits) = match &self.identity {
+            Identity::User(_) if self.role == Role::Owner => return Account::owner(),
+            Identity::User(uid) => (format!("uid:{uid}"), false),
+            Identity::Certificate(name) => (format!("cert:{name}"), false),
+            Identity::Token(Token { name, created, inherits, .. }) => {
+                let serial = created.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+                (format!("token:{name}#{:x}", serial.as_nanos()), *inherits)
+            }
+        };
+        let sees_all = match self.role {
+            Role::Viewer | Role::Admin | Role::Owner => true,
+            Role::Remote | Role::Member => false,
+        };
+        Account { id: id.into(), sees_all, inherits }
+    }
+
+    pub fn is_remote(&self) -> bool {
+        !matches!(self.identity, Identity::User(_))
+    }
+
+    /// The name for an approval's `by`.
+    pub async fn name(&self) -> String {
+        let Identity::User(uid) = self.identity else { return self.identity.to_string() };
+        let user = blocking(move || nix::unistd::User::from_uid(uid.into())).await.ok().flatten();
+        user.map_or_else(|| self.identity.to_string(), |user| user.name)
+    }
+
+    /// A session as this caller may see it.
+    pub fn sees(&self, mut session: v1::Session) -> v1::Session {
+        if self.role == Role::Viewer {
+            session.options.iter_mut().for_each(hide_values);
+        }
+        session
+    }
+}
+
+/// A request's message, and the account of its caller.
+pub fn split<T>(request: tonic::Request<T>) -> (Account, T) {
+    (Principal::of(&request).account(), request.into_inner())
+}
+
+fn hide_values(options: &mut v1::SessionOptions) {
+    for variable in &mut options.env {
+        if let Some((name, _)) = variable.split_once('=') {
+            *variable = format!("{name}=[hidden]");
+        }
+    }
+    options.agents.iter_mut().filter_map(|agent| agent.options.as_mut()).for_each(hide_values);
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+
+    use super::*;
+
+    #[test]
+    fn every_method_is_decided_and_a_viewer_gets_only_those_that_read() {
+        let files = prost_types::FileDescriptorSet::decode(cavvy_proto::DESCRIPTORS).unwrap().file;
+        let mut methods = Vec::new();
+        for file in &files {
+            for service in &file.service {
+                for method in &service.method {
+                    let path = format!("/{}.{}/{}", file.package(), service.name(), method.name());
+                    let role = needed(&path).unwrap_or_else(|| panic!("decide who calls {path}"));
+                    methods.push((method.name(), role));
+                }
+            }
+        }
+        let of = |role| {
+            let names = methods.iter().filter(|method| method.1 == role).map(|method| method.0);
+            names.collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(
+            of(Role::Viewer),
+            "ListRunners Attach GetSession ListSessions ListFiles Diff ListApprovals"
+        );
+        assert_eq!(of(Role::Member), "Install");
+        assert_eq!(
+            of(Role::Admin),
+            "CreateJoinToken DrainRunner RevokeRunner Shutdown CreateToken ListTokens RevokeToken \
+             GetListener"
+        );
+        for path in ["/cavvy.v1.Cavvy/Later", "/cavvy.v1.Cavvy/Diff/../Run", "/other/Diff", ""] {
+            assert_eq!(needed(path), None, "{path}");
+        }
+    }
+
+    #[test]
+    fn a_viewer_sees_no_value_of_a_variable_at_any_depth() {
+        let session = |value: &str| {
+            let env = vec![format!("A={value}"), "B".into()];
+            let inner = v1::SessionOptions { env, ..Default::default() };
+            let agents = vec![v1::SubAgent { options: Some(inner.clone()), ..Default::default() }];
+            let options = Some(v1::SessionOptions { agents, ..inner });
+            v1::Session { options, ..Default::default() }
+        };
+        let seen = |role| Principal { role, identity: Identity::User(1) }.sees(session("x=y"));
+        assert_eq!([Role::Viewer, Role::Remote].map(seen), [session("[hidden]"), session("x=y")]);
+    }
+}

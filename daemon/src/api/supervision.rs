@@ -1,0 +1,60 @@
+//! Approvals, replies and messages into a running turn.
+
+use cavvy_proto::v1::{self, Verdict};
+
+use crate::request::account::Account;
+use crate::request::refusal::Refusal;
+use crate::session::{Answer, Sessions, not_pending};
+
+const MAX_REPLY: usize = 1 << 20;
+
+pub async fn approvals(
+    sessions: &Sessions,
+    account: &Account,
+    request: v1::ListApprovalsRequest,
+) -> Result<Vec<v1::PendingApproval>, Refusal> {
+    let session = match super::convert::given(request.session) {
+        Some(name) => Some(sessions.resolve(account, &name).await?),
+        None => None,
+    };
+    let mut waiting = sessions.services().desk.approvals(session.as_deref());
+    waiting.retain(|pending| sessions.is_live_for(account, &pending.session));
+    Ok(waiting)
+}
+
+/// `may_answer` is asked about the approval's session.
+pub fn answer(
+    sessions: &Sessions,
+    may_answer: impl Fn(&str) -> bool,
+    by: String,
+    request: v1::AnswerApprovalRequest,
+) -> Result<v1::AnswerApprovalResponse, Refusal> {
+    let verdict = request.verdict();
+    if !matches!(verdict, Verdict::Approved | Verdict::ApprovedAlways | Verdict::Refused) {
+        return Err(Refusal::invalid("the verdict must be APPROVED, APPROVED_ALWAYS or REFUSED"));
+    }
+    let desk = &sessions.services().desk;
+    if !desk.session_of(&request.id).is_some_and(|session| may_answer(&session)) {
+        return Err(not_pending("approval", &request.id));
+    }
+    let session = desk.answer(&request.id, Answer { verdict, by })?;
+    Ok(v1::AnswerApprovalResponse { session })
+}
+
+/// `may_reply` is asked about the request's session.
+pub fn reply(
+    sessions: &Sessions,
+    may_reply: impl Fn(&str) -> bool,
+    request: v1::ReplyRequest,
+) -> Result<v1::ReplyResponse, Refusal> {
+    let v1::ReplyRequest { id, text, is_error } = request;
+    if text.len() > MAX_REPLY {
+        return Err(Refusal::invalid("a reply may have 1 MiB; send a shorter one"));
+    }
+    let desk = &sessions.services().desk;
+    if !desk.session_of(&id).is_some_and(|session| may_reply(&session)) {
+        return Err(not_pending("request", &id));
+    }
+    desk.reply(&id, if is_error { Err(text) } else { Ok(text) })?;
+    Ok(v1::ReplyResponse {})
+}

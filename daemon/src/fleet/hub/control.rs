@@ -1,0 +1,328 @@
+//! What clients can do to a session beside adding turns.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cavvy_link::state::SessionRecord;
+use cavvy_proto::v1::{self, SessionState};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::time::{Instant, timeout};
+
+use super::intake::established;
+use super::line::Line;
+use super::state::Session;
+use super::{Hub, out_of_reach, record};
+use crate::request::account::Account;
+use crate::request::refusal::{Reason, Refusal};
+use crate::session::{busy, not_found};
+
+/// How long a cancel waits for its turns to end, beyond the time in which a runner is lost.
+const CANCEL_LIMIT: Duration = Duration::from_secs(60);
+/// How long a runner may take over what the hub can also answer without it.
+const GLANCE_LIMIT: Duration = Duration::from_secs(3);
+const RUNNERS_AT_ONCE: usize = 64;
+/// How many approvals are taken from one runner.
+const MAX_APPROVALS: usize = 1024;
+
+impl Hub {
+    /// The session's runner, and its id there.
+    pub async fn owner(
+        self: &Arc<Self>,
+        record: &SessionRecord,
+    ) -> Result<(Line, String), Refusal> {
+        let has_begun = record.pending.first().is_some_and(|next| next.sent);
+        let binding = record
+            .binding
+            .as_ref()
+            .filter(|_| has_begun)
+            .map_or_else(|| established(record), Ok)?;
+        Ok((self.reach(binding).await?, binding.local.clone()))
+    }
+
+    /// The same if it can be had at once.
+    async fn owner_now(self: &Arc<Self>, record: &SessionRecord) -> Option<(Line, String)> {
+        let binding = record.binding.as_ref()?;
+        Some((self.line(&binding.runner, &binding.runner_id).await.ok()?, binding.local.clone()))
+    }
+
+    pub async fn describe(
+        self: &Arc<Self>,
+        record: &SessionRecord,
+    ) -> Result<v1::Session, Refusal> {
+        let (live, last_seq) = tokio::join!(self.glance(record), self.last_seq(record));
+        Ok(v1::Session { last_seq: last_seq?, ..record::describe(record, live) })
+    }
+
+    /// What the session's runner says of it, if that answers at once.
+    pub async fn glance(self: &Arc<Self>, record: &SessionRecord) -> Option<v1::Session> {
+        let live = async {
+            let (line, session) = self.owner_now(record).await?;
+            line.ask(line.api().get_session(v1::GetSessionRequest { session })).await.ok()
+        };
+        timeout(GLANCE_LIMIT, live).await.ok().flatten()
+    }
+
+    pub async fn has_closed(self: &Arc<Self>, session: &str) -> Result<bool, Refusal> {
+        let record = self.session(session).await?.record;
+        let bound = record.binding.as_ref();
+        let is_lost = bound.is_none_or(|it| self.view().is_lost(&it.runner, &it.runner_id));
+        Ok(record.pending.is_empty()
+            && (is_lost || !record::is_open(&self.describe(&record).await?)))
+    }
+
+    /// Returns once the turns that were running have ended.
+    pub async fn cancel(
+        &self,
+        session: &mut Session,
+        which: Option<u32>,
+    ) -> Result<v1::CancelResponse, Refusal> {
+        let id = session.record.id.clone();
+        if let Some(turn) = which.filter(|turn| *turn > session.record.turns) {
+            return Err(Refusal::new(
+                Reason::SessionNotFound,
+                format!("the session {id} has no turn {turn}"),
+            ));
+        }
+        let mut bell = self.bells.of(&id);
+        let mark = |record: &mut SessionRecord| {
+            let mut response = v1::CancelResponse::default();
+            for (at, pending) in record.pending.iter_mut().enumerate() {
+                if which.is_none_or(|turn| turn == pending.turn) {
+                    pending.cancelled = true;
+                    if at == 0 || which.is_none() {
+                        &mut response.ended
+                    } else {
+                        &mut response.withdrawn
+                    }
+                    .push(pending.turn);
+                }
+            }
+            Ok(response)
+        };
+        let response = self.change(session, mark).await?;
+        let last = response.ended.last().copied().unwrap_or(0);
+        let deadline = Instant::now() + self.config.hub.lost_after.0 + CANCEL_LIMIT;
+        let is_pending = || {
+            let view = self.view();
+            view.sessions
+                .get(&id)
+                .is_some_and(|session| session.finished < last && !session.pending.is_empty())
+        };
+        while is_pending() {
+            if Instant::now() > deadline {
+                let runner = session.record.binding.clone().unwrap_or_default().runner;
+                return Err(out_of_reach(&runner, "the turn has not ended yet"));
+            }
+            bell.wait(Duration::from_secs(1)).await;
+        }
+        self.refresh(session).await?;
+        Ok(response)
+    }
+
+    pub async fn close(self: &Arc<Self>, mut session: Session) -> Result<v1::Session, Refusal> {
+        self.cancel(&mut session, None).await?;
+        let close = async |line: Line, session| {
+            line.ask(line.api().close_session(v1::CloseSessionRequest { session })).await
+        };
+        let theirs = self.if_held(&session.record, close).await?;
+        self.mark_closed(&mut session).await?;
+        Ok(record::describe(&session.record, theirs))
+    }
+
+    pub async fn detach(self: &Arc<Self>, mut session: Session) -> Result<v1::Handle, Refusal> {
+        self.mark_closed(&mut session).await?;
+        let detach = async |line: Line, session| {
+            line.ask(line.api().detach_session(v1::DetachSessionRequest { session })).await
+        };
+        let theirs = self.if_held(&session.record, detach).await?.unwrap_or_default();
+        let own = record::describe(&session.record, None).handle.unwrap_or_default();
+        let native_session_id = Some(theirs.native_session_id).filter(|id| !id.is_empty());
+        Ok(v1::Handle {
+            native_session_id: native_session_id.unwrap_or(own.native_session_id.clone()),
+            ..own
+        })
+    }
+
+    async fn mark_closed(&self, session: &mut Session) -> Result<(), Refusal> {
+        let mark = |record: &mut SessionRecord| {
+            record
+                .pending
+                .iter_mut()
+                .flat_map(|turn| &mut turn.order)
+                .for_each(|order| order.keep = false);
+            record
+                .description
+                .iter_mut()
+                .for_each(|description| description.set_state(SessionState::Closed));
+            Ok(())
+        };
+        self.change(session, mark).await
+    }
+
+    /// Makes a call to the session's runner, unless there is none that has the session.
+    async fn if_held<T, F: Future<Output = Result<T, Refusal>>>(
+        self: &Arc<Self>,
+        record: &SessionRecord,
+        call: impl FnOnce(Line, String) -> F,
+    ) -> Result<Option<T>, Refusal> {
+        let Some(binding) = &record.binding else { return Ok(None) };
+        match async { call(self.reach(binding).await?, binding.local.clone()).await }.await {
+            Err(refusal)
+                if matches!(refusal.reason, Reason::NoRunner | Reason::SessionNotFound) =>
+            {
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
+    pub async fn remove(
+        self: &Arc<Self>,
+        account: &Account,
+        name: &str,
+        force: bool,
+    ) -> Result<String, Refusal> {
+        let mut session = self.session_for(account, name).await?;
+        let id = session.record.id.clone();
+        if force {
+            self.cancel(&mut session, None).await?;
+        }
+        let check = |record: &SessionRecord| match record::upload(record) {
+            _ if !record.pending.is_empty() => Err(busy()),
+            Some(upload) if (upload.base != upload.tree || upload.unsaved) && !force => {
+                Err(Refusal::new(
+                    Reason::Conflict,
+                    "the session has changes that were never applied to your folder; apply them, or use --force",
+                ))
+            }
+            _ => Ok(()),
+        };
+        check(&session.record)?;
+        if !session.exists() {
+            return Err(not_found(&id));
+        }
+        let delete = async |line: Line, session| {
+            line.ask(line.api().delete_session(v1::DeleteSessionRequest { session, force })).await
+        };
+        let options = record::describe(&session.record, None).options.unwrap_or_default();
+        match session.record.binding.as_ref().filter(|_| options.staged == Some(true) && !force) {
+            // Only its runner knows whether the stage is empty.
+            Some(binding) => {
+                match async { delete(self.reach(binding).await?, binding.local.clone()).await }
+                    .await
+                {
+                    Err(refusal) if refusal.reason == Reason::NoRunner => {
+                        let message = "the session may have staged changes on a runner that is lost; wait for it, or use --force";
+                        return Err(Refusal::new(Reason::Conflict, message));
+                    }
+                    Err(refusal) if refusal.reason != Reason::SessionNotFound => {
+                        return Err(refusal);
+                    }
+                    _ => {}
+                }
+            }
+            None => drop(self.if_held(&session.record, delete).await?),
+        }
+        self.change(&mut session, |record| {
+            check(record).map(|()| *record = SessionRecord::default())
+        })
+        .await?;
+        self.purge_events(&id).await?;
+        Ok(id)
+    }
+
+    pub async fn purge_events(&self, session: &str) -> Result<(), Refusal> {
+        self.events.purge(&format!("{session}.*"), self.events.end().await?).await
+    }
+
+    /// The approvals that wait in one session or, with an empty name, in all the account's.
+    pub async fn approvals(
+        self: &Arc<Self>,
+        account: &Account,
+        name: &str,
+    ) -> Result<Vec<v1::PendingApproval>, Refusal> {
+        let only = if name.is_empty() {
+            None
+        } else {
+            Some(self.session_for(account, name).await?.record.id)
+        };
+        // For each runner, its ids of the sessions that have a turn there, and the hub's.
+        let mut runners = std::collections::BTreeMap::<_, Vec<_>>::new();
+        {
+            let view = self.view();
+            for id in view.active.iter().filter(|id| only.as_ref().is_none_or(|only| only == *id)) {
+                let session = &view.sessions[id];
+                if !account.sees(&session.creator) {
+                    continue;
+                }
+                let runner = (session.runner.clone(), session.runner_id.clone());
+                runners.entry(runner).or_default().push((session.local.clone(), id.clone()));
+            }
+        }
+        let list = |((name, id), sessions): ((String, String), Vec<(String, String)>)| {
+            let hub = self.clone();
+            let listed = async move {
+                let line = hub.line(&name, &id).await.ok()?;
+                let all = line
+                    .ask(line.api().list_approvals(v1::ListApprovalsRequest::default()))
+                    .await
+                    .ok()?;
+                let all: Vec<_> = all.take(MAX_APPROVALS).try_collect().await.ok()?;
+                let own = |v1::PendingApproval { session, approval }| {
+                    let (session, ask): (_, v1::Approval) = (
+                        sessions.iter().find(|(local, _)| *local == session)?.1.clone(),
+                        approval?,
+                    );
+                    let approval =
+                        Some(v1::Approval { id: record::public_id(&session, &ask.id), ..ask });
+                    Some(v1::PendingApproval { session, approval })
+                };
+                Some(all.into_iter().filter_map(own).collect::<Vec<_>>())
+            };
+            async { timeout(GLANCE_LIMIT, listed).await.ok().flatten().unwrap_or_default() }
+        };
+        Ok(stream::iter(runners).map(list).buffered(RUNNERS_AT_ONCE).concat().await)
+    }
+
+    /// The session, the runner and the runner's two ids behind the id of an ask or a request.
+    pub async fn asker(
+        self: &Arc<Self>,
+        account: &Account,
+        what: &str,
+        id: &str,
+    ) -> Result<(String, Line, String, String), Refusal> {
+        let gone = || crate::session::not_pending(what, id);
+        let (session, own) = id.split_once('-').ok_or_else(gone)?;
+        let record = match self.session_for(account, session).await {
+            Ok(session) if session.record.pending.first().is_some_and(|next| next.sent) => {
+                session.record
+            }
+            Err(refusal) if refusal.reason == Reason::Unreachable => return Err(refusal),
+            _ => return Err(gone()),
+        };
+        let (line, local) = self.owner(&record).await?;
+        Ok((record.id, line, local, own.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cavvy_link::state::Pending;
+
+    use super::*;
+    use crate::fleet::hub::fixture::Bench;
+    use crate::fleet::hub::view::Digest;
+
+    #[tokio::test]
+    async fn a_cancel_is_waited_for_until_a_minute_after_its_runner_would_be_lost() {
+        let hub = Bench::start("lost_after = '10s'").await.cut_off().await;
+        let mut session = Session::blank("s");
+        let pending = vec![Pending { turn: 1, cancelled: true, ..Pending::default() }];
+        session.record = SessionRecord { id: "s".into(), pending, ..SessionRecord::default() };
+        hub.view().set_session("s", 1, Some(Digest::of(&session.record, 1)));
+        let mut cancel = std::pin::pin!(hub.cancel(&mut session, None));
+        assert!(timeout(Duration::from_secs(69), &mut cancel).await.is_err());
+        let refusal = timeout(Duration::from_secs(3), cancel).await.unwrap().unwrap_err();
+        assert_eq!(refusal, out_of_reach("", "the turn has not ended yet"));
+    }
+}

@@ -1,0 +1,207 @@
+//! Has a turn begun on the runner that it was sent to, and sees it through.
+
+use std::time::Duration;
+
+use cavvy_link::state::{Binding, Pending, SessionRecord};
+use cavvy_proto::v1::{self, CancelRequest, StopReason};
+use tokio::time::{sleep, timeout};
+
+use super::{Driver, POLL};
+use crate::fleet::hub::line::Line;
+use crate::fleet::hub::log::Log;
+use crate::fleet::hub::placement::Wish;
+use crate::fleet::hub::{Hub, bundles, record, relay};
+use crate::request::refusal::{Reason, Refusal};
+
+/// How long a runner may take to end a turn that was cancelled.
+const ENDING_LIMIT: Duration = Duration::from_secs(300);
+
+impl Driver {
+    pub(super) async fn attend(
+        &mut self,
+        pending: &Pending,
+        binding: Binding,
+        mut log: Log,
+    ) -> Result<(), Refusal> {
+        let hub = self.claim.hub.clone();
+        if hub.view().is_lost(&binding.runner, &binding.runner_id) {
+            let text = format!(
+                "the runner {} was lost or revoked during the turn, so its changes to files are not listed",
+                binding.runner
+            );
+            return self.end(StopReason::Interrupted, text).await;
+        }
+        let line = hub.line(&binding.runner, &binding.runner_id).await?;
+        let (session, ticket) = (self.session.record.id.clone(), self.claim.ticket);
+        let mut described = None;
+        if !(self.has_begun || pending.cancelled || log.last.batch.runner_seq > 0) {
+            let begun = tokio::select! {
+                begun = self.begin(&line, pending) => begun,
+                fault = hub.forsaken(&session, ticket, &binding) => Err(fault),
+            };
+            match begun {
+                Ok(description) => described = Some(description),
+                Err(refusal) if refusal.reason == Reason::Unreachable => {
+                    self.is_in_doubt = true;
+                    return Err(refusal);
+                }
+                Err(refusal) => return self.refused(pending, refusal).await,
+            }
+            self.has_begun = true;
+            let _ = self.client.begun.take().map(|terminal| terminal.send(binding.clone()));
+        }
+        self.answer(Ok(()));
+        let (record, mut failed_saves) = (self.session.record.clone(), self.failed_saves);
+        let relayed = async {
+            // Neither has to wait for the other, and the turn's end confirms it too.
+            let confirm = self.confirm(described);
+            tokio::join!(relay::relay(&hub, &line, &record, &mut log, &mut failed_saves), confirm).0
+        };
+        let relayed = tokio::select! {
+            relayed = relayed => relayed,
+            fault = hub.forsaken(&session, ticket, &binding) => Err(fault),
+            fault = hub.pass_cancel_on(&session, ticket, &line, &binding, pending.turn) => Err(fault),
+        };
+        (self.log, self.failed_saves) = (Some(log), failed_saves);
+        match relayed {
+            Err(refusal) if refusal.reason == Reason::Unreachable => Err(refusal),
+            Err(_) if pending.cancelled => {
+                self.end(StopReason::Cancelled, "the turn was cancelled".into()).await
+            }
+            Err(refusal) => self.end(StopReason::Interrupted, refusal.message).await,
+            Ok(()) => Ok(()),
+        }
+    }
+
+    async fn begin(&self, line: &Line, pending: &Pending) -> Result<v1::Session, Refusal> {
+        let assignment = record::assignment(&self.session.record, pending, &self.client.variables);
+        self.claim.hub.assign(line, assignment).await
+    }
+
+    async fn confirm(&mut self, described: Option<v1::Session>) {
+        if described.is_some() {
+            let confirm = |record: &mut SessionRecord, at: usize| {
+                let order = record.pending[at].order.clone().unwrap_or_default();
+                record::confirm(record, &order, described.clone());
+            };
+            let _ = self.change(confirm).await;
+        }
+    }
+
+    async fn refused(&mut self, pending: &Pending, refusal: Refusal) -> Result<(), Refusal> {
+        let record = &self.session.record;
+        let is_fork = record.origin.as_ref().is_some_and(|origin| !origin.fork_of.is_empty());
+        let is_established = record.binding.as_ref().is_some_and(|binding| binding.established);
+        // A runner's retention may have removed a session that the hub still has whole.
+        let is_forgotten = refusal.reason == Reason::SessionNotFound && Wish::of(record).can_move;
+        if self.is_in_doubt || pending.pinned || is_fork || (is_established && !is_forgotten) {
+            return self.fail(refusal).await;
+        }
+        self.is_vetted = false;
+        if !is_established {
+            self.note(refusal);
+        }
+        self.change(|record, at| {
+            if let Some(binding) = record.binding.take() {
+                let turn = &mut record.pending[at];
+                (turn.sent, record.binding) = (false, turn.earlier.take());
+                if !is_established {
+                    turn.unfit.push(binding.runner_id);
+                    record.placements -= 1;
+                }
+            }
+        })
+        .await
+    }
+}
+
+impl Hub {
+    /// Has a runner take an assignment, with the files that it needs for that.
+    pub async fn assign(
+        &self,
+        line: &Line,
+        assignment: cavvy_link::Assignment,
+    ) -> Result<v1::Session, Refusal> {
+        if let Some(origin) = &assignment.origin
+            && let Some(bundle) = &origin.bundle
+        {
+            let chunks = self.chunks.within(&origin.chunk_namespace);
+            bundles::copy(line, bundle, &chunks, &line.chunks()).await?;
+        }
+        line.ask(line.api().begin(assignment)).await
+    }
+
+    /// Resolves when the runner is lost, or the turn is another hub's.
+    async fn forsaken(&self, session: &str, ticket: u64, binding: &Binding) -> Refusal {
+        loop {
+            sleep(POLL).await;
+            let view = self.view();
+            let next = view.sessions.get(session).and_then(|session| session.pending.first());
+            let is_own = next.is_some_and(|next| next.ticket == ticket && next.driver == self.id);
+            if !is_own || view.is_lost(&binding.runner, &binding.runner_id) {
+                return Refusal::new(
+                    Reason::Unreachable,
+                    "the turn's runner or its hub has changed",
+                );
+            }
+        }
+    }
+
+    /// A cancel is kept in the record, so that it also reaches a runner that is away just then.
+    /// This resolves only if that fails.
+    async fn pass_cancel_on(
+        &self,
+        session: &str,
+        ticket: u64,
+        line: &Line,
+        binding: &Binding,
+        turn: u32,
+    ) -> Refusal {
+        let mut bell = self.bells.of(session);
+        let is_cancelled = || {
+            let view = self.view();
+            let mut turns =
+                view.sessions.get(session).into_iter().flat_map(|session| &session.pending);
+            turns.any(|turn| turn.ticket == ticket && turn.cancelled)
+        };
+        while !is_cancelled() {
+            bell.wait(Duration::MAX).await;
+        }
+        let request = CancelRequest { session: binding.local.clone(), turn };
+        let cancel = async {
+            match line.ask(line.api().cancel(request)).await {
+                Err(refusal) if refusal.reason == Reason::Unreachable => refusal,
+                _ => std::future::pending().await,
+            }
+        };
+        let message =
+            format!("the runner {} did not end the turn when it was cancelled", line.name);
+        timeout(ENDING_LIMIT, cancel).await.unwrap_or_else(|_| Refusal::storage(message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+    use crate::fleet::hub::fixture::{Bench, silent};
+    use crate::fleet::hub::view::Digest;
+
+    #[tokio::test]
+    async fn a_runner_has_5_minutes_from_a_cancel_to_end_the_turn() {
+        let hub = Bench::start("").await.cut_off().await;
+        let (line, binding) = (silent(), Binding::default());
+        let mut passing = std::pin::pin!(hub.pass_cancel_on("s", 7, &line, &binding, 1));
+        assert!(timeout(Duration::from_secs(301), &mut passing).await.is_err());
+
+        let pending = vec![Pending { ticket: 7, cancelled: true, ..Pending::default() }];
+        let record = SessionRecord { pending, ..SessionRecord::default() };
+        hub.view().set_session("s", 1, Some(Digest::of(&record, 1)));
+        hub.bells.ring("s", None);
+        let began = Instant::now();
+        // Unlike UNREACHABLE, this ends the turn.
+        assert_eq!(passing.await.reason, Reason::StorageFailed);
+        assert_eq!(began.elapsed().as_secs(), 300);
+    }
+}

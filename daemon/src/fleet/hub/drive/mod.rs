@@ -1,0 +1,234 @@
+//! The task that takes one pending turn to its `done`.
+//!
+//! It keeps nothing that matters: after any fault it reads the record and the log again, and so
+//! can another hub. A turn is marked as sent before its runner hears of it, and goes elsewhere only
+//! if that runner has refused it for certain. The runner begins each number once.
+
+mod attending;
+mod placing;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cavvy_link::state::{Binding, Pending, SessionRecord};
+use cavvy_proto::v1::StopReason;
+use tokio::sync::oneshot;
+use tokio::time::sleep;
+
+pub use self::placing::Seat;
+use super::log::Log;
+use super::news::Bell;
+use super::placement::Candidate;
+use super::state::Session;
+use super::{Hub, lock, record, relay};
+use crate::request::refusal::{Reason, Refusal};
+
+/// Time alone makes a runner lost, and rings no bell.
+const POLL: Duration = Duration::from_millis(250);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+/// What only the hub that took the request has.
+#[derive(Default)]
+pub struct Client {
+    /// The values of the caller's variables.
+    pub variables: Vec<(String, String)>,
+    /// Present until the caller has been told whether the turn is accepted.
+    pub verdict: Option<oneshot::Sender<Result<(), Refusal>>>,
+    pub begun: Option<oneshot::Sender<Binding>>,
+}
+
+/// Keeps a second task from being started for the turn on this hub.
+pub struct Claim {
+    hub: Arc<Hub>,
+    pub ticket: u64,
+}
+
+impl Claim {
+    pub fn take(hub: &Arc<Hub>, ticket: u64) -> Option<Self> {
+        let is_new = lock(&hub.driving).insert(ticket);
+        is_new.then(|| Self { hub: hub.clone(), ticket })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        lock(&self.hub.driving).remove(&self.ticket);
+    }
+}
+
+pub struct Driver {
+    claim: Claim,
+    session: Session,
+    client: Client,
+    bell: Bell,
+    /// Absent until it has been read.
+    log: Option<Log>,
+    /// Whether a Begin may have arrived that was not answered.
+    is_in_doubt: bool,
+    has_begun: bool,
+    failed_saves: u32,
+    /// Whether the runners were asked since the last one refused.
+    is_vetted: bool,
+    /// The most telling of the refusals so far.
+    refusal: Option<Refusal>,
+}
+
+impl Driver {
+    pub fn new(claim: Claim, session: Session, client: Client, log: Option<Log>) -> Self {
+        let bell = claim.hub.bells.of(&session.record.id);
+        Self {
+            claim,
+            session,
+            client,
+            bell,
+            log,
+            is_in_doubt: false,
+            has_begun: false,
+            failed_saves: 0,
+            is_vetted: false,
+            refusal: None,
+        }
+    }
+
+    pub async fn run(mut self) {
+        while let Some(pending) = self.own().cloned() {
+            let Err(fault) = self.step(&pending).await else { continue };
+            tracing::debug!(session = self.session.record.id, turn = pending.turn, "{fault}");
+            // The turn is stored, and will be seen to.
+            self.answer(Ok(()));
+            self.log = None;
+            loop {
+                sleep(RETRY_PAUSE).await;
+                if self.claim.hub.refresh(&mut self.session).await.is_ok() {
+                    break;
+                }
+            }
+        }
+        self.answer(Ok(()));
+    }
+
+    fn own(&self) -> Option<&Pending> {
+        let is_own =
+            |turn: &&Pending| turn.ticket == self.claim.ticket && turn.driver == self.claim.hub.id;
+        self.session.record.pending.iter().find(is_own)
+    }
+
+    /// Changes the record while the turn is still this task's.
+    async fn change(&mut self, change: impl Fn(&mut SessionRecord, usize)) -> Result<(), Refusal> {
+        let (hub, ticket) = (&self.claim.hub, self.claim.ticket);
+        let guarded = |record: &mut SessionRecord| {
+            let own = record
+                .pending
+                .iter()
+                .position(|turn| turn.ticket == ticket && turn.driver == hub.id);
+            own.into_iter().for_each(|at| change(record, at));
+            Ok(())
+        };
+        hub.change(&mut self.session, guarded).await
+    }
+
+    fn answer(&mut self, verdict: Result<(), Refusal>) {
+        // The caller may have left.
+        let _ = self.client.verdict.take().map(|caller| caller.send(verdict));
+    }
+
+    async fn step(&mut self, pending: &Pending) -> Result<(), Refusal> {
+        let record = &self.session.record;
+        if record.finished + 1 < pending.turn {
+            return self.wait_behind(pending).await;
+        }
+        let log = match self.log.take() {
+            Some(log) => log,
+            None => Log::read(&self.claim.hub, &record.id, pending.turn, record.last_seq).await?,
+        };
+        let log = self.log.insert(log).clone();
+        if log.is_done() {
+            self.change(|record, _| record::finish(record, log.turn, &log.last.batch)).await?;
+            self.claim.hub.counters.end(&self.session.record.id, &log);
+            return Ok(());
+        }
+        match (&record.binding, pending.sent) {
+            (Some(binding), true) => self.attend(pending, binding.clone(), log).await,
+            _ if pending.cancelled => {
+                self.end(StopReason::Cancelled, "the turn was cancelled".into()).await
+            }
+            _ if !pending.failure.is_empty() => {
+                self.end(StopReason::RuntimeError, pending.failure.clone()).await
+            }
+            _ => self.place(pending, log).await,
+        }
+    }
+
+    async fn wait_behind(&mut self, pending: &Pending) -> Result<(), Refusal> {
+        let record = &self.session.record;
+        let is_work = !record::is_on_files(pending);
+        if let Some(binding) = record
+            .binding
+            .as_ref()
+            .filter(|it| it.established && is_work && self.client.verdict.is_some())
+        {
+            let runner = Candidate { name: binding.runner.clone(), id: binding.runner_id.clone() };
+            if let Some(refusal) = self.check(pending, &runner).await {
+                return self.fail(refusal).await;
+            }
+        }
+        self.answer(Ok(()));
+        self.record_changes().await;
+        self.claim.hub.refresh(&mut self.session).await
+    }
+
+    /// Returns once the view has a newer record.
+    async fn record_changes(&mut self) {
+        loop {
+            {
+                let view = self.claim.hub.view();
+                let known = view.sessions.get(&self.session.record.id);
+                if known.is_none_or(|known| known.revision > self.session.revision) {
+                    return;
+                }
+            }
+            self.bell.wait(POLL).await;
+        }
+    }
+
+    /// Takes back a turn that no runner has begun, or if that is too late, has it end with the cause.
+    async fn fail(&mut self, refusal: Refusal) -> Result<(), Refusal> {
+        let can_refuse = self.client.verdict.is_some();
+        self.change(|record, at| match record.pending.len() - at {
+            1 if can_refuse && record.pending[at].is_first => *record = SessionRecord::default(),
+            1 if can_refuse => {
+                record.turns -= 1;
+                record.pending.pop();
+                if record.binding.as_ref().is_some_and(|binding| binding.established) {
+                    record.wanted_runner.clear();
+                }
+                record.receipts.retain(|receipt| receipt.turn <= record.turns);
+            }
+            _ => {
+                let turn = &mut record.pending[at];
+                (turn.sent, turn.failure) = (false, refusal.message.clone());
+                turn.was_lost = refusal.reason == Reason::NoRunner;
+            }
+        })
+        .await?;
+        let is_gone =
+            self.session.record.pending.iter().all(|turn| turn.ticket != self.claim.ticket);
+        self.answer(if is_gone { Err(refusal) } else { Ok(()) });
+        Ok(())
+    }
+
+    async fn end(&mut self, reason: StopReason, text: String) -> Result<(), Refusal> {
+        self.answer(Ok(()));
+        let Some((pending, mut log)) = self.own().cloned().zip(self.log.take()) else {
+            return Ok(());
+        };
+        let reason = if pending.was_lost { StopReason::Interrupted } else { reason };
+        log.append(
+            &self.claim.hub,
+            relay::ending(&self.session.record, &pending, &log, reason, text),
+        )
+        .await?;
+        self.log = Some(log);
+        Ok(())
+    }
+}

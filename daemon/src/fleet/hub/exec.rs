@@ -1,0 +1,93 @@
+//! `Exec`: joins a client's two streams to a command's on a runner.
+//!
+//! The log has only the two ends of a command's output, as a daemon's journal has. The caller gets
+//! all of it from the runner, one chunk for each stored event.
+
+use std::sync::Arc;
+
+use cavvy_link::order::Work;
+use cavvy_link::{Command, Holding, TerminalInput};
+use cavvy_proto::v1::event::Kind;
+use cavvy_proto::v1::exec_request::Kind as Sent;
+use cavvy_proto::v1::{ExecRequest, Output};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Response, Status, Streaming};
+
+use super::Hub;
+use super::cursor::Cursor;
+use super::intake::{Accepted, Asked};
+use crate::api::convert::given;
+use crate::api::service::{Events, exec_start, turn_response};
+use crate::request::account::Account;
+use crate::session::Source;
+
+enum Terminal {
+    Opening(AbortOnDropHandle<Option<Streaming<Output>>>),
+    Open(Box<Streaming<Output>>),
+    Gone,
+}
+
+pub async fn exec(
+    hub: &Arc<Hub>,
+    account: Account,
+    mut requests: Streaming<ExecRequest>,
+) -> Result<Response<Events>, Status> {
+    let start = exec_start(&mut requests).await?;
+    let asked = Asked {
+        account,
+        source: given(start.session).map_or(Source::New, Source::Session),
+        work: Some(Work::Command(Command { words: start.command })),
+        options: start.options,
+        caller: start.caller,
+        keep: start.keep,
+        idempotency_key: start.idempotency_key,
+    };
+    let Accepted { session, turn, begun } = hub.submit(asked).await?;
+    let stdin = requests.scan((), |(), next| {
+        std::future::ready(match next.map(|request| request.kind) {
+            Ok(Some(Sent::Stdin(stdin))) => Some(TerminalInput { holding: None, stdin }),
+            _ => None,
+        })
+    });
+    let (shared, stdin) = (hub.clone(), stdin.boxed());
+    let opening = tokio::spawn(async move {
+        let binding = begun.await.ok()?;
+        let line = shared.reach(&binding).await.ok()?;
+        let holding = Some(Holding { local: binding.local, session: String::new(), turn });
+        let input =
+            stream::iter([TerminalInput { holding, stdin: Vec::new() }]).chain(stdin).boxed();
+        line.terminal(input).await.ok()
+    });
+    let events = Cursor::of_turn(hub.clone(), session.clone(), turn).into_stream();
+    let state = (events, Terminal::Opening(AbortOnDropHandle::new(opening)));
+    let filled = stream::try_unfold(state, |(mut events, mut terminal)| async {
+        let Some(mut event) = events.try_next().await? else { return Ok(None) };
+        match &mut event.kind {
+            Some(Kind::Output(_)) if matches!(terminal, Terminal::Gone) => {}
+            Some(Kind::Output(kept)) if kept.tail => kept.data.clear(),
+            Some(Kind::Output(kept)) => {
+                if let Some(whole) = terminal.next().await {
+                    *kept = whole;
+                }
+            }
+            _ => {}
+        }
+        Ok(Some((event, (events, terminal))))
+    });
+    Ok(turn_response(&session, turn, filled.boxed()))
+}
+
+impl Terminal {
+    async fn next(&mut self) -> Option<Output> {
+        if let Self::Opening(task) = self {
+            *self = task.await.ok().flatten().map_or(Self::Gone, |open| Self::Open(open.into()));
+        }
+        let Self::Open(open) = self else { return None };
+        let next = open.message().await.ok().flatten();
+        if next.is_none() {
+            *self = Self::Gone;
+        }
+        next
+    }
+}

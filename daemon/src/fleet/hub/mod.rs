@@ -1,0 +1,118 @@
+//! The hub: the daemon's API in front of a fleet of runners, with all its state in JetStream.
+//!
+//! A request becomes a pending turn in its session's record (`intake`). The hub that took it
+//! `drive`s it: it chooses a runner (`placement`), has that begin the turn, and copies the events
+//! into the turn's `log` (`relay`), from which clients read them through a `cursor`. Every step can
+//! be repeated, so any hub can take over from one that has died (`upkeep`).
+
+mod bundles;
+mod chunks;
+mod control;
+mod cursor;
+mod drive;
+mod enrolment;
+mod exec;
+#[cfg(test)]
+mod fixture;
+mod fleet;
+mod intake;
+mod line;
+mod links;
+mod log;
+mod nats;
+mod news;
+mod opening;
+mod overview;
+mod pipes;
+mod placement;
+mod private;
+mod record;
+mod relay;
+mod restrictions;
+mod serve;
+mod service;
+mod state;
+mod store;
+mod upkeep;
+mod view;
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use cavvy_chunks::JetStore;
+use cavvy_proto::v1::Listener;
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+use tonic::{Code, Status};
+
+pub use self::serve::{HubFlags, serve_hub};
+use self::store::Store;
+use self::view::View;
+use crate::api::tokens::Tokens;
+use crate::config::Loaded;
+use crate::lock::lock;
+use crate::request::refusal::{Reason, Refusal};
+
+struct Hub {
+    /// New at every start.
+    id: String,
+    listener: Listener,
+    config: Loaded,
+    nats: async_nats::Client,
+    state: Store,
+    events: Store,
+    chunks: Arc<JetStore>,
+    view: Mutex<View>,
+    /// A waiting turn may have somewhere to go now.
+    changed: watch::Sender<()>,
+    /// Another hub has changed the state.
+    stale: Notify,
+    bells: news::Bells,
+    links: links::Links,
+    pipes: pipes::Pipes,
+    /// The tickets of the turns that have a task here.
+    driving: Mutex<HashSet<u64>>,
+    tokens: Arc<Tokens>,
+    /// The revision of `tokens`.
+    tokens_revision: Mutex<u64>,
+    counters: overview::Counters,
+    stop: CancellationToken,
+}
+
+impl Hub {
+    fn view(&self) -> MutexGuard<'_, View> {
+        lock(&self.view)
+    }
+}
+
+/// What came of a call to a runner. Unless it is `UNREACHABLE`, the runner has said no for certain.
+fn from_runner(runner: &str, status: Status) -> Refusal {
+    let said = crate::text::head(status.message(), 2000);
+    match cavvy_proto::status::reason(&status) {
+        // A client would answer with its own key.
+        Some((Reason::MissingKey, metadata)) => {
+            let wanted = metadata.get("api_key_env").filter(|name| crate::text::is_word(name));
+            let wanted = wanted.map(|name| format!(" (in {name})")).unwrap_or_default();
+            let message = format!(
+                "the runner {runner} has no API key for the model{wanted}, and a hub passes no key on"
+            );
+            Refusal::new(Reason::MissingKey, message)
+        }
+        Some((reason, mut metadata)) if status.code() != Code::Unavailable => {
+            metadata.retain(|key, value| key == "variables" && value.len() < 1000);
+            Refusal { reason, message: format!("on the runner {runner}: {said}"), metadata }
+        }
+        None if status.code() == Code::Unimplemented => Refusal::new(
+            Reason::CapabilityUnsupported,
+            format!("the runner {runner} is too old for that; upgrade it"),
+        ),
+        _ => out_of_reach(runner, said),
+    }
+}
+
+fn out_of_reach(runner: &str, cause: &str) -> Refusal {
+    Refusal::new(
+        Reason::Unreachable,
+        format!("cannot reach the runner {runner} ({cause}); try again"),
+    )
+}

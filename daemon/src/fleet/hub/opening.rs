@@ -1,0 +1,158 @@
+//! Sessions that come to a runner without a turn: opened ones, and imported ones.
+//!
+//! Nothing runs, so nothing can run twice, and the record is written after the runner has agreed.
+
+use std::sync::Arc;
+
+use cavvy_link::state::{Pending, SessionRecord};
+use cavvy_link::{ImportPiece, Order, Origin};
+use cavvy_proto::v1::import_session_request::Kind;
+use cavvy_proto::v1::{self, ImportSessionRequest, ImportStart};
+use futures_util::{StreamExt, stream};
+use tonic::Streaming;
+
+use super::intake::Asked;
+use super::line::Line;
+use super::log::Log;
+use super::placement::{Candidate, Wish};
+use super::state::Session;
+use super::{Hub, record, relay};
+use crate::request::account::CallerId;
+use crate::request::refusal::{Reason, Refusal};
+use crate::session::{MAX_TITLE, busy};
+
+impl Hub {
+    pub async fn open_session(self: &Arc<Self>, asked: Asked) -> Result<v1::Session, Refusal> {
+        let mut request = self.prepare(asked).await?;
+        let mut session = std::mem::take(&mut request.session);
+        if request.earlier_turn(&session.record)?.is_some() {
+            return self.describe(&session.record).await;
+        }
+        let mut draft = session.record.clone();
+        let is_first = request.apply(self, &mut draft)?;
+        let is_tied = Wish::of(&draft).tie(&self.view()).is_some_and(|bound| bound.established);
+        if !is_tied && !draft.pending.is_empty() {
+            return Err(busy());
+        }
+        let pending =
+            Pending { order: Some(request.order.clone()), is_first, ..Pending::default() };
+        let open = async |line: Line, runner: Candidate| {
+            let mut placed = draft.clone();
+            record::bind(&mut placed, &runner);
+            let theirs = self
+                .assign(&line, record::assignment(&placed, &pending, &request.variables))
+                .await?;
+            Ok((placed, theirs))
+        };
+        let (placed, theirs) = self.first_that(&Wish::of(&draft), open).await?;
+        let (before, was_idle) =
+            (session.record.binding.clone(), session.record.pending.is_empty());
+        let store = |record: &mut SessionRecord| {
+            if request.earlier_turn(record)?.is_some()
+                || (is_first && record.binding == placed.binding)
+            {
+                return Ok(());
+            }
+            request.apply(self, record)?;
+            if !is_tied
+                && !is_first
+                && (record.binding != before || record.pending.is_empty() != was_idle)
+            {
+                return Err(busy());
+            }
+            if !is_tied {
+                (record.binding, record.placements) = (placed.binding.clone(), placed.placements);
+            }
+            record::confirm(record, &request.order, Some(theirs.clone()));
+            request.add_receipt(record, 0);
+            Ok(())
+        };
+        self.change(&mut session, store).await?;
+        Ok(record::describe(&session.record, Some(theirs)))
+    }
+
+    /// Tries the runners that fit, the least loaded first, until one does not refuse.
+    pub async fn first_that<T, F: Future<Output = Result<T, Refusal>>>(
+        self: &Arc<Self>,
+        wish: &Wish,
+        attempt: impl Fn(Line, Candidate) -> F,
+    ) -> Result<T, Refusal> {
+        let (candidates, mut refusal) = (wish.candidates(&self.view())?, None);
+        let is_only = candidates.len() == 1;
+        for runner in candidates {
+            let binding = cavvy_link::state::Binding {
+                runner: runner.name.clone(),
+                runner_id: runner.id.clone(),
+                ..Default::default()
+            };
+            let line = if is_only {
+                self.reach(&binding).await
+            } else {
+                self.line(&runner.name, &runner.id).await
+            };
+            match async { attempt(line?, runner).await }.await {
+                Ok(done) => return Ok(done),
+                Err(next) => refusal = Some(super::placement::more_telling(refusal, next)),
+            }
+        }
+        Err(refusal.expect("there is at least one candidate"))
+    }
+
+    pub async fn import(
+        self: &Arc<Self>,
+        creator: CallerId,
+        ImportStart { workdir, runner }: ImportStart,
+        file: Streaming<ImportSessionRequest>,
+    ) -> Result<v1::Session, Refusal> {
+        let path = cavvy_link::Path { path: workdir.clone() };
+        let find = async |line: Line, runner| {
+            line.ask(line.api().resolve(path.clone())).await.map(|_| (line.clone(), runner))
+        };
+        let (line, runner) = self.first_that(&Wish { runner, ..Wish::default() }, find).await?;
+        let origin =
+            Some(Origin { workdir, creator: creator.as_str().into(), ..Origin::default() });
+        let mut new = SessionRecord { id: crate::random::id(), origin, ..Default::default() };
+        record::bind(&mut new, &runner);
+        let assignment = Some(record::assignment(&new, &Pending::default(), &[]));
+        // A file that is cut short fails on the runner.
+        let data = file.scan((), |(), next| {
+            std::future::ready(match next.map(|request| request.kind) {
+                Ok(Some(Kind::Data(data))) => Some(ImportPiece { assignment: None, data }),
+                _ => None,
+            })
+        });
+        let pieces =
+            stream::iter([ImportPiece { assignment, data: Vec::new() }]).chain(data).boxed();
+        let theirs = line.clone().import(pieces).await?;
+
+        let title = crate::text::head(&theirs.title, MAX_TITLE).into();
+        new.description = Some(v1::Session {
+            title,
+            created: record::now(),
+            updated: record::now(),
+            ..Default::default()
+        });
+        record::confirm(&mut new, &Order::default(), Some(theirs.clone()));
+        let mut session = Session::blank(&new.id);
+        let copy = async {
+            for turn in 1..=theirs.turns {
+                let mut log = Log::empty(&new.id, turn, new.last_seq);
+                relay::relay(self, &line, &new, &mut log, &mut 0).await?;
+                record::finish(&mut new, turn, &log.last.batch);
+            }
+            new.turns = new.finished;
+            self.change(&mut session, |record| {
+                record.clone_from(&new);
+                Ok(())
+            })
+            .await
+        };
+        if let Err(refusal) = copy.await {
+            if refusal.reason != Reason::Unreachable {
+                self.purge_events(&new.id).await?;
+            }
+            return Err(refusal);
+        }
+        Ok(record::describe(&new, Some(theirs)))
+    }
+}

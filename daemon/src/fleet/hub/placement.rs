@@ -1,0 +1,257 @@
+//! Chooses a runner for a turn. It does no I/O.
+
+use std::collections::HashMap;
+use std::time::SystemTime;
+
+use cavvy_link::state::{Binding, RunnerRecord, SessionRecord};
+
+use super::view::View;
+use crate::request::refusal::{Reason, Refusal};
+use crate::text::sample;
+
+/// What a session's next turn needs of a runner.
+#[derive(Debug, Clone, Default)]
+pub struct Wish {
+    pub bound: Option<Binding>,
+    /// Whether it can go on elsewhere if its runner is lost.
+    pub can_move: bool,
+    pub runner: String,
+    pub labels: HashMap<String, String>,
+    /// Empty if any will do.
+    pub harness: String,
+    /// The ids of the runners that have refused it.
+    pub unfit: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Candidate {
+    pub name: String,
+    pub id: String,
+}
+
+impl Wish {
+    pub fn of(record: &SessionRecord) -> Self {
+        let origin = record.origin.as_ref();
+        let options = origin.and_then(|origin| origin.options.as_ref());
+        let own = record.description.as_ref().and_then(|session| session.options.as_ref());
+        let named = |options: &&cavvy_proto::v1::SessionOptions| !options.harness.is_empty();
+        Self {
+            bound: record.binding.clone(),
+            can_move: origin
+                .is_some_and(|origin| origin.bundle.is_some() && origin.fork_of.is_empty())
+                && !record.pending.first().is_some_and(super::record::is_on_files),
+            runner: record.wanted_runner.clone(),
+            labels: record.wanted_labels.clone(),
+            harness: options.filter(named).or(own).map(|it| it.harness.clone()).unwrap_or_default(),
+            unfit: record.pending.first().map(|next| next.unfit.clone()).unwrap_or_default(),
+        }
+    }
+
+    /// The runner that it has to go to.
+    pub fn tie<'a>(&'a self, view: &View) -> Option<&'a Binding> {
+        let is_free =
+            |bound: &Binding| self.can_move && view.is_lost(&bound.runner, &bound.runner_id);
+        self.bound.as_ref().filter(|bound| !is_free(bound))
+    }
+
+    /// Why it cannot go to this runner, if it cannot.
+    fn objection(&self, view: &View, name: &str, record: &RunnerRecord) -> Option<Objection> {
+        let is_lost = view.is_lost(name, &record.id);
+        if let Some(bound) = self.tie(view) {
+            return match () {
+                () if bound.runner_id != record.id => Some(Objection::Name),
+                () => is_lost.then_some(Objection::Lost),
+            };
+        }
+        let report = record.report.as_ref();
+        let has_label = |(key, value)| report.is_some_and(|it| it.labels.get(key) == Some(value));
+        let has_harness = report.is_some_and(|report| {
+            !report.isolation.is_empty()
+                && (self.harness.is_empty() || report.harnesses.contains_key(&self.harness))
+        });
+        let objections = [
+            (!self.runner.is_empty() && self.runner != name, Objection::Name),
+            (!self.labels.iter().all(has_label), Objection::Labels),
+            (!has_harness, Objection::Harness),
+            (self.unfit.contains(&record.id), Objection::Refused),
+            (is_lost, Objection::Lost),
+            (record.draining, Objection::Draining),
+        ];
+        objections.into_iter().find_map(|(holds, objection)| holds.then_some(objection))
+    }
+
+    /// The runners that it could go to: those in reach first, and then the least loaded.
+    pub fn candidates(&self, view: &View) -> Result<Vec<Candidate>, Refusal> {
+        let (mut fitting, mut nearest) = (Vec::new(), None);
+        let only = self.tie(view).map(|bound| bound.runner.as_str());
+        for (name, record) in view.members().filter(|(name, _)| only.is_none_or(|it| it == *name)) {
+            match self.objection(view, name, record) {
+                Some(objection) => nearest = nearest.max(Some(objection)),
+                None => {
+                    let share = (u64::from(view.load(&record.id)) << 20) / capacity(record).max(1);
+                    // Equals are drawn by lot, so that several hubs do not all choose the same.
+                    let rank = (view.hub_of(&record.id).is_none(), share, fastrand::u32(..));
+                    fitting.push((rank, Candidate { name: name.into(), id: record.id.clone() }));
+                }
+            }
+        }
+        if fitting.is_empty() {
+            return Err(Refusal::new(Reason::NoRunner, self.explain(view, nearest)));
+        }
+        fitting.sort_unstable_by_key(|(rank, _)| *rank);
+        Ok(fitting.into_iter().map(|(_, candidate)| candidate).collect())
+    }
+
+    /// The first candidate that has room, after the turns that have waited longer have had theirs.
+    pub fn choose(
+        &self,
+        view: &View,
+        since: SystemTime,
+        session: &str,
+    ) -> Result<Option<Candidate>, Refusal> {
+        let has_room = |Candidate { name, id }: &Candidate| {
+            let Some(record) = view.member(name, id).filter(|_| view.hub_of(id).is_some()) else {
+                return false;
+            };
+            let free = capacity(record).saturating_sub(view.load(id).into()) as usize;
+            let earlier = view.waiting.range(..(since, session.to_owned()));
+            let wishes = earlier.filter_map(|(_, id)| view.sessions.get(id)?.wish.as_ref());
+            let rivals = wishes.filter(|wish| wish.objection(view, name, record).is_none());
+            rivals.take(free).count() < free
+        };
+        Ok(self.candidates(view)?.into_iter().find(has_room))
+    }
+
+    fn explain(&self, view: &View, nearest: Option<Objection>) -> String {
+        if let Some(Binding { runner, runner_id, .. }) = self.tie(view) {
+            return match view.member(runner, runner_id) {
+                Some(_) => {
+                    format!("the session's runner {runner} is lost; try again once it is back")
+                }
+                None => format!("the session's runner {runner} was revoked; start a new session"),
+            };
+        }
+        let mut labels: Vec<_> =
+            self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        labels.sort();
+        let cause = match nearest {
+            None => {
+                return "the hub has no runner; `cavvy token join` prints a token to add one"
+                    .into();
+            }
+            Some(Objection::Name) => format!("no runner is called {}", sample(&self.runner)),
+            Some(Objection::Labels) => {
+                format!("no runner fits the labels {}", sample(&labels.join(",")))
+            }
+            Some(Objection::Harness) if self.harness.is_empty() => {
+                "no runner that fits has shown that it can build a sandbox".into()
+            }
+            Some(Objection::Harness) => {
+                format!("no runner that fits has shown that it can run {}", sample(&self.harness))
+            }
+            Some(Objection::Refused) => "every runner that fits has refused the turn".into(),
+            Some(Objection::Lost) => "the runners that fit are lost".into(),
+            Some(Objection::Draining) => "the runners that fit are draining or lost".into(),
+        };
+        format!("{cause}; `cavvy runners` lists them")
+    }
+}
+
+/// That a runner lacks the folder says less than why one that has it refuses.
+pub fn more_telling(earlier: Option<Refusal>, next: Refusal) -> Refusal {
+    let weight = |refusal: &Refusal| match refusal.reason {
+        Reason::Unreachable => 0,
+        Reason::HostForbids => 1,
+        Reason::WorkdirNotFound => 2,
+        _ => 3,
+    };
+    earlier.filter(|earlier| weight(earlier) >= weight(&next)).unwrap_or(next)
+}
+
+/// The later, the nearer a runner came to fitting.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Objection {
+    Name,
+    Labels,
+    Harness,
+    Refused,
+    Lost,
+    Draining,
+}
+
+fn capacity(record: &RunnerRecord) -> u64 {
+    record.report.as_ref().map_or(0, |report| report.capacity.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use cavvy_link::state::{Pending, Sighting};
+    use cavvy_proto::v1::RunnerReport;
+
+    use super::super::view::{Digest, Runner};
+    use super::*;
+
+    /// Each runner's id is its name, and its one label is `at=NAME`.
+    fn fleet(runners: &[(&str, u32, i32)]) -> View {
+        let mut view = View::new(Duration::from_secs(60));
+        for &(name, capacity, load) in runners {
+            let report = RunnerReport {
+                capacity,
+                labels: [("at".into(), name.into())].into(),
+                isolation: vec!["root".into()],
+                ..Default::default()
+            };
+            let record =
+                RunnerRecord { id: name.into(), report: Some(report), ..Default::default() };
+            view.runners.insert(name.into(), Runner { revision: 1, record });
+            view.sighted("hub", Sighting { runner_id: name.into(), ..Default::default() });
+            view.add_load(name, load);
+        }
+        view
+    }
+
+    fn chosen(wish: &Wish, view: &View) -> Result<Option<String>, String> {
+        let choice =
+            wish.choose(view, SystemTime::now(), "me").map_err(|refusal| refusal.message)?;
+        Ok(choice.map(|candidate| candidate.name))
+    }
+
+    #[test]
+    fn the_runner_with_the_least_share_in_use_is_chosen_and_a_full_one_never() {
+        let view = fleet(&[("a", 2, 1), ("b", 10, 3), ("c", 1, 1)]);
+        assert_eq!(chosen(&Wish::default(), &view), Ok(Some("b".into())));
+        assert_eq!(chosen(&Wish { runner: "c".into(), ..Wish::default() }, &view), Ok(None));
+    }
+
+    #[test]
+    fn an_earlier_turn_keeps_only_the_room_that_it_could_use() {
+        let mut view = fleet(&[("a", 1, 0), ("b", 2, 1)]);
+        let earlier = SessionRecord {
+            wanted_labels: [("at".into(), "a".into())].into(),
+            pending: vec![Pending::default()],
+            ..Default::default()
+        };
+        assert_eq!(chosen(&Wish::default(), &view), Ok(Some("a".into())));
+        view.set_session("earlier", 1, Some(Digest::of(&earlier, 1)));
+        assert_eq!(chosen(&Wish::default(), &view), Ok(Some("b".into())));
+        assert_eq!(chosen(&Wish { runner: "a".into(), ..Wish::default() }, &view), Ok(None));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_runner_is_lost_only_by_silence_while_jetstream_answers() {
+        let mut view = fleet(&[("a", 1, 0), ("b", 1, 0)]);
+        let bound = Binding { runner: "a".into(), runner_id: "a".into(), ..Default::default() };
+        let stays = Wish { bound: Some(bound), ..Wish::default() };
+        let moves = Wish { can_move: true, ..stays.clone() };
+        for is_healthy in [false, true] {
+            view.set_healthy(is_healthy);
+            tokio::time::advance(Duration::from_secs(61)).await;
+            view.hub_alive("hub".into(), String::new());
+            view.sighted("hub", Sighting { runner_id: "b".into(), ..Default::default() });
+            assert_eq!(chosen(&stays, &view).is_err(), is_healthy);
+            assert_eq!(chosen(&moves, &view), Ok(Some(if is_healthy { "b" } else { "a" }.into())));
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Adds the hidden patterns and the policies of a hub's own configuration to each request.
+
+use std::sync::Arc;
+
+use cavvy_files::patterns::union;
+use cavvy_link::order::Work;
+use cavvy_link::state::SessionRecord;
+use cavvy_link::{Order, Resets};
+use cavvy_policy::Origin;
+use cavvy_proto::v1;
+
+use super::Hub;
+use crate::api::options::policy_files;
+use crate::blocking::blocking;
+use crate::config::{self, Loaded};
+use crate::request::options::{Options, PolicyFile};
+use crate::request::refusal::{Reason, Refusal};
+
+impl Hub {
+    /// `original` is the session that the request goes on with.
+    pub(super) async fn restrict(
+        self: &Arc<Self>,
+        mut order: Order,
+        original: Option<&SessionRecord>,
+    ) -> Result<Order, Refusal> {
+        let origin = original.and_then(|record| record.origin.clone()).unwrap_or_default();
+        let hub = self.clone();
+        blocking(move || {
+            let edited = hub.config.is_outdated().then(|| hub.config.read_again());
+            let edited = edited.transpose().map_err(config::refusal)?;
+            let config = edited.as_ref().unwrap_or(&hub.config);
+            order.resets = Some(resets(&config.defaults, &order, origin.resets)?);
+            add(config, &mut order);
+            check_labels(config, &order, origin.options.unwrap_or_default())?;
+            Ok(order)
+        })
+        .await
+    }
+}
+
+/// A runner takes the hub's policies for the session's own, so it cannot keep their labels from it.
+fn check_labels(
+    config: &Loaded,
+    order: &Order,
+    earlier: v1::SessionOptions,
+) -> Result<(), Refusal> {
+    let is_on_files = matches!(order.work, Some(Work::Undo(_) | Work::Apply(_) | Work::Discard(_)));
+    let is_bound = !is_on_files && !config.policy_files.is_empty();
+    let Some(options) = order.options.as_ref().filter(|_| is_bound) else { return Ok(()) };
+    let is_reset = options.reset.iter().any(|field| field == "policies");
+    let (earlier, given) = (policy_files(earlier.policies), policy_files(options.policies.clone()));
+    let stays = |file: &&PolicyFile| !is_reset && !given.iter().any(|it| it.is_same_file(file));
+    let mut policies = config.policies.clone();
+    for file in earlier.iter().filter(stays).chain(&given[config.policy_files.len()..]) {
+        let loaded = policies.load(Origin::Session, &file.name, &file.text);
+        loaded.map_err(|error| Refusal::new(Reason::InvalidPolicy, error))?;
+    }
+    Ok(())
+}
+
+/// As on a daemon, a reset lasts until the configured restrictions are edited.
+fn resets(defaults: &Options, order: &Order, earlier: Option<Resets>) -> Result<Resets, Refusal> {
+    let Options { hide, policies, disable_tools, deny_rules, .. } = defaults;
+    let json = serde_json::to_vec(&(hide, policies, disable_tools, deny_rules));
+    let configured = blake3::hash(&json.map_err(Refusal::storage)?).to_string();
+    let mut fields = earlier.filter(|it| it.configured == configured).unwrap_or_default().fields;
+    fields.extend(order.options.iter().flat_map(|options| options.reset.clone()));
+    fields.sort();
+    fields.dedup();
+    Ok(Resets { configured, fields })
+}
+
+fn add(config: &Loaded, order: &mut Order) {
+    let mut defaults = config.defaults.clone();
+    for field in order.resets.iter().flat_map(|resets| &resets.fields) {
+        // A wrong name is refused with the rest of the request.
+        let _ = defaults.reset(field);
+    }
+    let options = order.options.get_or_insert_default();
+    options.hide = union(defaults.hide, &options.hide);
+    let is_replaced = |file: &PolicyFile| options.policies.iter().any(|own| own.name == file.name);
+    defaults.policies.retain(|file| !is_replaced(file));
+    let files = config.policy_files.iter().cloned().chain(defaults.policies);
+    options
+        .policies
+        .splice(..0, files.map(|PolicyFile { name, text }| v1::PolicyFile { name, text }));
+    options.deny_rules.extend(defaults.deny_rules);
+    if matches!(order.work, Some(Work::Prompt(_))) {
+        options.disable_tools.extend(defaults.disable_tools);
+    }
+}

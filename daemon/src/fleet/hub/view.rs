@@ -1,0 +1,293 @@
+//! What a hub knows of the fleet without asking: a digest of the stored state, and who has been
+//! heard from. It does no I/O, and may lag, so nothing is decided for good by it alone.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{Duration, SystemTime};
+
+use cavvy_link::state::{RunnerRecord, SessionRecord, Sighting};
+use cavvy_proto::v1::{self, RunnerState};
+use cavvy_snapshot::Name;
+use tokio::time::Instant;
+
+use super::placement::Wish;
+use crate::request::account::CallerId;
+
+/// A hub that has been silent for this long has its turns taken over.
+pub const HUB_SILENCE: Duration = Duration::from_secs(3);
+
+pub struct View {
+    lost_after: Duration,
+    /// Since when JetStream has answered without a break. Silence before that proves nothing.
+    healthy_since: Option<Instant>,
+    pub runners: BTreeMap<String, Runner>,
+    presence: HashMap<String, Presence>,
+    hubs: HashMap<String, (String, Instant)>,
+    pub sessions: BTreeMap<String, Digest>,
+    by_use: BTreeSet<(SystemTime, String)>,
+    /// The sessions that have a pending turn, and those whose next turn waits for a runner.
+    pub active: BTreeSet<String>,
+    pub waiting: BTreeSet<(SystemTime, String)>,
+    /// The turns that each runner has been sent, or is about to be.
+    load: HashMap<String, u32>,
+    pub queued: usize,
+    /// Sessions that were removed, with the revision that says so and when that was seen.
+    pub removed: HashMap<String, (u64, Instant)>,
+}
+
+pub struct Runner {
+    pub revision: u64,
+    pub record: RunnerRecord,
+}
+
+struct Presence {
+    /// The hub that has its link.
+    hub: Option<String>,
+    sighting: Sighting,
+    seen: Instant,
+}
+
+#[derive(Debug, Clone)]
+pub struct Digest {
+    pub revision: u64,
+    pub creator: CallerId,
+    pub updated: SystemTime,
+    pub runner: String,
+    pub runner_id: String,
+    pub local: String,
+    pub native_id: String,
+    pub finished: u32,
+    pub is_closed: bool,
+    pub pending: Vec<Waiter>,
+    /// The trees and the export that it needs of the chunks.
+    pub roots: Vec<Name>,
+    pub chunk_namespace: String,
+    /// What its next turn needs of a runner, while that waits for one.
+    pub wish: Option<Box<Wish>>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Waiter {
+    pub ticket: u64,
+    pub driver: String,
+    pub sent: bool,
+    pub cancelled: bool,
+    pub accepted: SystemTime,
+}
+
+pub fn time(timestamp: Option<prost_types::Timestamp>) -> SystemTime {
+    timestamp.and_then(|time| time.try_into().ok()).unwrap_or(SystemTime::UNIX_EPOCH)
+}
+
+impl Digest {
+    pub fn of(record: &SessionRecord, revision: u64) -> Self {
+        let binding = record.binding.clone().unwrap_or_default();
+        let description = record.description.as_ref();
+        let waiter = |pending: &cavvy_link::state::Pending| Waiter {
+            ticket: pending.ticket,
+            driver: pending.driver.clone(),
+            sent: pending.sent,
+            cancelled: pending.cancelled,
+            accepted: time(pending.accepted),
+        };
+        let handle = description.and_then(|session| session.handle.as_ref());
+        let waits = record.pending.first().is_some_and(|next| !next.sent);
+        Self {
+            revision,
+            creator: super::record::creator(record),
+            updated: time(description.and_then(|session| session.updated)),
+            runner: binding.runner,
+            runner_id: binding.runner_id,
+            local: binding.local,
+            native_id: handle.map(|handle| handle.native_session_id.clone()).unwrap_or_default(),
+            finished: record.finished,
+            is_closed: record.pending.is_empty()
+                && !description.is_some_and(super::record::is_open),
+            pending: record.pending.iter().map(waiter).collect(),
+            roots: super::record::roots(record),
+            chunk_namespace: super::record::chunk_namespace(record).into(),
+            wish: waits.then(|| Wish::of(record).into()),
+        }
+    }
+}
+
+impl View {
+    pub fn new(lost_after: Duration) -> Self {
+        Self {
+            lost_after,
+            healthy_since: None,
+            runners: BTreeMap::new(),
+            presence: HashMap::new(),
+            hubs: HashMap::new(),
+            sessions: BTreeMap::new(),
+            by_use: BTreeSet::new(),
+            active: BTreeSet::new(),
+            waiting: BTreeSet::new(),
+            load: HashMap::new(),
+            queued: 0,
+            removed: HashMap::new(),
+        }
+    }
+
+    pub fn set_healthy(&mut self, is_healthy: bool) {
+        self.healthy_since = is_healthy.then(|| self.healthy_since.unwrap_or_else(Instant::now));
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.healthy_since.is_some()
+    }
+
+    fn is_silent(&self, seen: Option<Instant>, limit: Duration) -> bool {
+        self.healthy_since.is_some_and(|since| since.max(seen.unwrap_or(since)).elapsed() > limit)
+    }
+
+    /// Takes in a session's record, or its removal. It says whether that is news.
+    pub fn set_session(&mut self, id: &str, revision: u64, digest: Option<Digest>) -> bool {
+        let known = self.sessions.get(id).map(|known| known.revision);
+        if known.or(self.removed.get(id).map(|removed| removed.0)) >= Some(revision) {
+            return false;
+        }
+        if let Some(old) = self.sessions.remove(id) {
+            self.by_use.remove(&(old.updated, id.into()));
+            self.active.remove(id);
+            self.queued -= old.pending.iter().filter(|turn| !turn.sent).count();
+            match old.pending.first() {
+                Some(next) if next.sent => self.add_load(&old.runner_id, -1),
+                Some(next) => _ = self.waiting.remove(&(next.accepted, id.into())),
+                None => {}
+            }
+        }
+        let Some(new) = digest else {
+            self.removed.insert(id.into(), (revision, Instant::now()));
+            return true;
+        };
+        self.removed.remove(id);
+        self.by_use.insert((new.updated, id.into()));
+        self.queued += new.pending.iter().filter(|turn| !turn.sent).count();
+        if let Some(next) = new.pending.first() {
+            self.active.insert(id.into());
+            if next.sent {
+                self.add_load(&new.runner_id, 1);
+            } else {
+                self.waiting.insert((next.accepted, id.into()));
+            }
+        }
+        self.sessions.insert(id.into(), new);
+        true
+    }
+
+    /// Sessions in the order of their use, the latest last.
+    pub fn by_use(&self) -> &BTreeSet<(SystemTime, String)> {
+        &self.by_use
+    }
+
+    pub fn add_load(&mut self, runner_id: &str, change: i32) {
+        let load = self.load.entry(runner_id.into()).or_default();
+        *load = load.saturating_add_signed(change);
+        if *load == 0 {
+            self.load.remove(runner_id);
+        }
+    }
+
+    pub fn load(&self, runner_id: &str) -> u32 {
+        let foreign = self.presence.get(runner_id).map_or(0, |seen| seen.sighting.foreign);
+        self.load.get(runner_id).unwrap_or(&0).saturating_add(foreign)
+    }
+
+    /// Says whether this changes where turns can go.
+    pub fn sighted(&mut self, hub: &str, sighting: Sighting) -> bool {
+        let (id, foreign) = (sighting.runner_id.clone(), sighting.foreign);
+        let presence = Presence { hub: Some(hub.into()), sighting, seen: Instant::now() };
+        let old = self.presence.insert(id, presence);
+        old.is_none_or(|old| old.hub.as_deref() != Some(hub) || old.sighting.foreign != foreign)
+    }
+
+    pub fn unlinked(&mut self, hub: &str, runner_id: &str) {
+        if let Some(presence) = self.presence.get_mut(runner_id) {
+            presence.hub.take_if(|linked| linked == hub);
+        }
+    }
+
+    pub fn sightings_by(&self, hub: &str) -> Vec<Sighting> {
+        let own = self.presence.values().filter(|seen| seen.hub.as_deref() == Some(hub));
+        own.map(|seen| seen.sighting.clone()).collect()
+    }
+
+    pub fn hub_alive(&mut self, hub: String, url: String) {
+        self.hubs.retain(|_, (_, seen)| seen.elapsed() < 100 * HUB_SILENCE);
+        self.hubs.insert(hub, (url, Instant::now()));
+    }
+
+    pub fn is_hub_gone(&self, hub: &str) -> bool {
+        self.is_silent(self.hubs.get(hub).map(|hub| hub.1), HUB_SILENCE)
+    }
+
+    /// The hubs that are up, each with its URL.
+    pub fn hubs(&self) -> BTreeMap<&str, &str> {
+        let up = self.hubs.iter().filter(|(id, _)| !self.is_hub_gone(id));
+        up.map(|(id, (url, _))| (id.as_str(), url.as_str())).collect()
+    }
+
+    /// The hub through which a runner can be called now.
+    pub fn hub_of(&self, runner_id: &str) -> Option<&str> {
+        let hub = self.presence.get(runner_id)?.hub.as_deref()?;
+        (!self.is_hub_gone(hub)).then_some(hub)
+    }
+
+    /// The record of a runner that has not been revoked or replaced.
+    pub fn member(&self, name: &str, id: &str) -> Option<&RunnerRecord> {
+        let record = &self.runners.get(name)?.record;
+        (record.id == id && !record.revoked).then_some(record)
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = (&str, &RunnerRecord)> {
+        let all = self.runners.iter().map(|(name, runner)| (name.as_str(), &runner.record));
+        all.filter(|(_, record)| !record.revoked)
+    }
+
+    pub fn is_lost(&self, name: &str, id: &str) -> bool {
+        let seen = self.presence.get(id).map(|presence| presence.seen);
+        self.member(name, id).is_none() || self.is_silent(seen, self.lost_after)
+    }
+
+    pub fn describe(&self, name: &str, record: &RunnerRecord) -> v1::Runner {
+        let presence = self.presence.get(&record.id);
+        let state = match () {
+            () if presence.is_none() || self.is_lost(name, &record.id) => RunnerState::Lost,
+            () if record.draining => RunnerState::Draining,
+            () => RunnerState::Online,
+        };
+        let running = self.load(&record.id);
+        v1::Runner {
+            name: name.into(),
+            state: state.into(),
+            report: Some(v1::RunnerReport { running, ..record.report.clone().unwrap_or_default() }),
+            seen: presence.map(|presence| (SystemTime::now() - presence.seen.elapsed()).into()),
+            joined: record.joined,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_hub_is_gone_after_3_seconds_and_a_runner_after_60() {
+        let mut view = View::new(crate::config::Hub::default().lost_after.0);
+        let record = RunnerRecord { id: "a".into(), ..RunnerRecord::default() };
+        view.runners.insert("a".into(), Runner { revision: 1, record });
+        view.set_healthy(true);
+        view.hub_alive("hub".into(), String::new());
+        view.sighted("hub", Sighting { runner_id: "a".into(), foreign: 0 });
+        let began = Instant::now();
+        for (silence, expected) in [
+            (3_000, (false, false)),
+            (3_001, (true, false)),
+            (60_000, (true, false)),
+            (60_001, (true, true)),
+        ] {
+            tokio::time::sleep_until(began + Duration::from_millis(silence)).await;
+            assert_eq!((view.is_hub_gone("hub"), view.is_lost("a", "a")), expected, "{silence}");
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! A daemon's work for a hub.
+//!
+//! It gets a certificate (`membership`), keeps a link to one hub (`link`) and serves the hub there
+//! (`service`). The hub reaches only the sessions that it has placed (`holdings`), and each of its
+//! turns (`turns`) is planned like any remote client's.
+
+mod backoff;
+mod heartbeats;
+mod holdings;
+mod link;
+mod membership;
+mod service;
+mod streams;
+mod turns;
+
+use std::sync::Arc;
+
+use cavvy_snapshot::Disk;
+use tokio::sync::watch;
+
+use self::heartbeats::Probe;
+use self::holdings::Holdings;
+pub use self::link::run;
+pub use self::membership::{Join, Member, join};
+use crate::session::Sessions;
+
+/// What a runner's links share.
+struct Runner {
+    sessions: Sessions,
+    member: Member,
+    holdings: Holdings,
+    terminals: streams::Terminals,
+    chunks: Arc<Disk>,
+    probe: Probe,
+    is_linked: watch::Sender<bool>,
+}

@@ -1,0 +1,168 @@
+//! What flows to the hub during a turn: its events, and a command's input and output.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use cavvy_link::{EventBatch, EventsRequest, Holding, Nothing, TerminalInput};
+use cavvy_proto::v1::event::Kind;
+use cavvy_proto::v1::{Output, Phase};
+use futures_util::{Stream, StreamExt, stream};
+use prost::Message;
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::Streaming;
+
+use super::Runner;
+use crate::api::convert;
+use crate::harness::command::Terminal;
+use crate::lock::lock;
+use crate::request::refusal::{Reason, Refusal};
+use crate::session::{Cursor, Follow};
+
+/// A batch ends with the first event that passes this.
+const BATCH_BYTES: usize = 128 << 10;
+/// A command whose terminal is not claimed in this time goes on with no input.
+const CLAIM_LIMIT: Duration = Duration::from_secs(10);
+/// How long a client gets to come back after the link has.
+const RETURN_LIMIT: Duration = Duration::from_secs(15);
+/// The end of a link is seen a moment after its calls are dropped.
+const SETTLE: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub struct Terminals(Arc<Mutex<HashMap<(String, u32), Terminal>>>);
+
+impl Terminals {
+    pub fn park(&self, holding: &Holding, terminal: Terminal) {
+        let (parked, holding) = (Self(self.0.clone()), holding.clone());
+        let key = (holding.local.clone(), holding.turn);
+        lock(&self.0).insert(key, terminal);
+        tokio::spawn(async move {
+            sleep(CLAIM_LIMIT).await;
+            parked.take(holding);
+        });
+    }
+
+    fn take(&self, holding: Holding) -> Option<Terminal> {
+        lock(&self.0).remove(&(holding.local, holding.turn))
+    }
+
+    pub fn claim(
+        &self,
+        holding: Holding,
+        mut input: Streaming<TerminalInput>,
+    ) -> Result<impl Stream<Item = Output> + use<>, Refusal> {
+        let Terminal { stdin, output } = self
+            .take(holding)
+            .ok_or_else(|| Refusal::new(Reason::NotPending, "no terminal waits"))?;
+        let feeder = AbortOnDropHandle::new(tokio::spawn(async move {
+            while let Ok(Some(piece)) = input.message().await {
+                // Input that the command no longer reads is dropped.
+                let _ = stdin.send(piece.stdin.into()).await;
+            }
+        }));
+        Ok(ReceiverStream::new(output).map(move |(stream, bytes)| {
+            let _lives_with_the_stream = &feeder;
+            Output { stream: stream.into(), data: bytes.into(), ..Output::default() }
+        }))
+    }
+}
+
+impl Runner {
+    pub(super) async fn events(
+        self: Arc<Self>,
+        request: EventsRequest,
+    ) -> Result<impl Stream<Item = Result<EventBatch, Refusal>>, Refusal> {
+        let Holding { local, turn, .. } = request.holding.unwrap_or_default();
+        drop(self.settled(&local).await);
+        self.holdings.check(&local).await?;
+        let from = request.after.saturating_add(1);
+        let cursor = self.sessions.attach(&local, from, Follow::Turn, Some(turn)).await?;
+        Ok(stream::try_unfold((self, cursor), |(runner, mut cursor)| async {
+            let batch = runner.batch(&mut cursor).await?;
+            Ok((!batch.events.is_empty()).then_some((batch, (runner, cursor))))
+        }))
+    }
+
+    async fn batch(&self, cursor: &mut Cursor) -> Result<EventBatch, Refusal> {
+        let (mut batch, mut bytes) = (EventBatch::default(), 0);
+        while let Some(mut event) = cursor.next().await? {
+            match &mut event.kind {
+                // A reply that is being held must not be stored, and the hub stores all of this.
+                Some(Kind::Approval(ask)) if ask.phase() == Phase::Output => ask.preview.clear(),
+                Some(Kind::Done(_)) => {
+                    batch.session = Some(convert::describe(&self.sessions, &event.session).await?);
+                }
+                _ => {}
+            }
+            event.session.clear();
+            bytes += event.encoded_len();
+            batch.events.push(event);
+            if bytes > BATCH_BYTES || !cursor.is_behind() {
+                break;
+            }
+        }
+        Ok(batch)
+    }
+
+    /// Counts as a client that replies to the session's requests, while the stream is held. If it
+    /// ends because the link has, the requests wait for the next link.
+    pub(super) fn serve(self: Arc<Self>, local: &str) -> impl Stream<Item = Nothing> + use<> {
+        let serving = self.sessions.services().desk.serve(local);
+        let (dropped, is_linked) = (CancellationToken::new(), self.is_linked.subscribe());
+        let guard = dropped.clone().drop_guard();
+        tokio::spawn(async move {
+            dropped.cancelled().await;
+            time_to_return(is_linked).await;
+            drop(serving);
+        });
+        stream::pending().map(move |nothing| {
+            let _lives_with_the_stream = &guard;
+            nothing
+        })
+    }
+}
+
+/// Ends when a client whose stream has just ended counts as gone.
+async fn time_to_return(mut is_linked: watch::Receiver<bool>) {
+    sleep(SETTLE).await;
+    if is_linked.has_changed().unwrap_or(false) {
+        let _ = is_linked.wait_for(|is_linked| *is_linked).await;
+        sleep(RETURN_LIMIT).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use tokio::time::timeout;
+
+    use super::*;
+    use crate::testing::given_up_at;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_client_has_15_seconds_from_the_links_return() {
+        let is_linked = watch::Sender::new(true);
+        given_up_at(SETTLE, time_to_return(is_linked.subscribe())).await;
+
+        let mut waiting = pin!(time_to_return(is_linked.subscribe()));
+        is_linked.send_replace(false);
+        assert!(timeout(Duration::from_secs(3600), &mut waiting).await.is_err());
+        is_linked.send_replace(true);
+        given_up_at(Duration::from_secs(15), waiting).await;
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_terminal_waits_10_seconds_to_be_claimed() {
+        for (pause, is_there) in [(9_999, true), (10_001, false)] {
+            let (terminals, holding) = (Terminals::default(), Holding::default());
+            terminals.park(&holding, crate::harness::command::connection().0);
+            sleep(Duration::from_millis(pause)).await;
+            assert_eq!(terminals.take(holding).is_some(), is_there);
+        }
+    }
+}

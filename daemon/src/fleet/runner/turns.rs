@@ -1,0 +1,273 @@
+//! Makes the hub's sessions, and begins each of their turns once.
+
+use std::path::PathBuf;
+
+use cavvy_link::order::Work as Ordered;
+use cavvy_link::{Assignment, Bundle, Holding, Order, Origin, SaveRequest, Saved};
+use cavvy_proto::v1;
+use cavvy_snapshot::Name;
+use futures_util::TryStreamExt;
+use tokio::io::AsyncRead;
+use tokio::sync::OwnedMutexGuard;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::io::StreamReader;
+use tonic::Status;
+
+use super::Runner;
+use crate::api::convert::{self, Asked};
+use crate::api::files;
+use crate::blocking::blocking;
+use crate::harness::command::{self, Terminal};
+use crate::request::account::{Account, CallerId};
+use crate::request::refusal::{Reason, Refusal};
+use crate::session::{Birth, Caller, Errand, Request, Source, Wish, Work, find_workdir, not_found};
+
+const NAMED_FILES: usize = 20;
+
+impl Runner {
+    pub(super) async fn begin(&self, assignment: Assignment) -> Result<v1::Session, Status> {
+        let Assignment { holding, order, origin } = assignment;
+        let (holding, order) = (holding.unwrap_or_default(), order.unwrap_or_default());
+        let _one_at_a_time = self.settled(&holding.local).await;
+        match self.turns(&holding.local).await? {
+            Some(turns) if (1..=turns).contains(&holding.turn) => {}
+            Some(_) => {
+                self.go_on(&holding, order, origin.and_then(|origin| origin.options)).await?
+            }
+            // Unlike SHUTTING_DOWN, this lets the hub try another runner.
+            None if self.sessions.services().draining.is_cancelled() => {
+                return Err(Refusal::new(Reason::NoRunner, "it is stopping").into());
+            }
+            None => {
+                let origin = origin.ok_or_else(|| not_found(&holding.session))?;
+                self.holdings.add(&holding).await?;
+                if let Err(status) = self.create(&holding, order, origin).await {
+                    self.forget(&holding.local).await;
+                    return Err(status);
+                }
+            }
+        }
+        self.holdings.began(holding.clone());
+        // The turn has begun, so nothing may look like a refusal now.
+        Ok(convert::describe(&self.sessions, &holding.local).await.unwrap_or_default())
+    }
+
+    /// Waits for a Begin that is under way, which may be from a link that has broken since.
+    pub(super) async fn settled(&self, local: &str) -> OwnedMutexGuard<()> {
+        self.sessions.key_lock(&format!("\0{local}")).lock_owned().await
+    }
+
+    /// How many turns the session has, if it exists.
+    async fn turns(&self, local: &str) -> Result<Option<u32>, Refusal> {
+        match self.sessions.get(local).await {
+            Ok(summary) => self.holdings.check(local).await.map(|()| Some(summary.record.turns)),
+            Err(refusal) if refusal.reason == Reason::SessionNotFound => Ok(None),
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    async fn go_on(
+        &self,
+        holding: &Holding,
+        order: Order,
+        earlier: Option<v1::SessionOptions>,
+    ) -> Result<(), Refusal> {
+        let source = || Source::Exactly(holding.local.clone());
+        if earlier.is_some() {
+            self.submit(holding, source(), opening(earlier, &order), None).await?;
+        }
+        self.sessions.skip_to(&holding.local, holding.turn.saturating_sub(1)).await?;
+        self.submit(holding, source(), order, None).await
+    }
+
+    async fn create(&self, holding: &Holding, order: Order, origin: Origin) -> Result<(), Status> {
+        let bundle = origin.bundle.clone().unwrap_or_default();
+        let (workdir, birth) = self.place(&holding.local, &origin).await?;
+        if origin.bundle.is_some() {
+            cavvy_snapshot::unpack(&*self.chunks, name(&bundle.tree)?, workdir.as_ref()).await?;
+        }
+        if !bundle.export.is_empty() {
+            let file = cavvy_snapshot::read_blob(self.chunks.clone(), name(&bundle.export)?);
+            self.sessions.import(workdir, birth.creator.clone(), Some(birth), file).await?;
+            return Ok(self.go_on(holding, order, origin.options).await?);
+        }
+        let (source, place) = (self.source(&origin).await?, Some((workdir, birth)));
+        if origin.options.is_none() && holding.turn <= 1 {
+            return Ok(self.submit(holding, source, order, place).await?);
+        }
+        self.submit(holding, source, opening(origin.options, &order), place).await?;
+        Ok(self.go_on(holding, order, None).await?)
+    }
+
+    async fn source(&self, origin: &Origin) -> Result<Source, Refusal> {
+        if origin.fork_of.is_empty() {
+            return Ok(Source::New);
+        }
+        self.holdings.check(&origin.fork_of).await?;
+        Ok(Source::Session(origin.fork_of.clone()))
+    }
+
+    /// A new session's workdir, which is empty if it is for an upload.
+    async fn place(&self, local: &str, origin: &Origin) -> Result<(String, Birth), Refusal> {
+        let creator = CallerId::at_hub(&origin.creator);
+        let birth = |first_path| Birth { id: local.into(), creator, first_path };
+        if origin.bundle.is_none() {
+            return Ok((self.resolve(origin.workdir.clone()).await?, birth(None)));
+        }
+        let folder = self.upload(local)?;
+        let workdir = folder.to_string_lossy().into_owned();
+        let create =
+            move || crate::dir_tree::remove(&folder).and_then(|()| std::fs::create_dir(folder));
+        blocking(create)
+            .await
+            .map_err(|error| Refusal::storage(format!("cannot create {workdir}: {error}")))?;
+        Ok((workdir, birth(Some(origin.workdir.clone()))))
+    }
+
+    fn upload(&self, local: &str) -> Result<PathBuf, Refusal> {
+        self.sessions.services().config().host.upload(local).ok_or_else(|| not_found(local))
+    }
+
+    /// The canonical form of a path that the hub may name.
+    pub(super) async fn resolve(&self, path: String) -> Result<String, Refusal> {
+        let (services, given) = (self.sessions.services(), path.clone());
+        services.refresh().await?;
+        let config = services.config();
+        blocking(move || config.host.check_named_workdir(&given)).await?;
+        find_workdir(path, services).await
+    }
+
+    /// Removes all that there is of a session that could not be made.
+    async fn forget(&self, local: &str) {
+        let _ = self.sessions.remove(local, true).await;
+        let _ = self.holdings.remove(local).await;
+        if let Ok(folder) = self.upload(local) {
+            let _ = blocking(move || crate::dir_tree::remove(&folder)).await;
+        }
+    }
+
+    async fn submit(
+        &self,
+        holding: &Holding,
+        source: Source,
+        order: Order,
+        place: Option<(String, Birth)>,
+    ) -> Result<(), Refusal> {
+        let (request, terminal) = self.request(source, order, place).await?;
+        self.sessions.submit(request).await?;
+        if let Some(terminal) = terminal {
+            self.terminals.park(holding, terminal);
+        }
+        Ok(())
+    }
+
+    async fn request(
+        &self,
+        source: Source,
+        Order { work, options, keep, env, caller, .. }: Order,
+        place: Option<(String, Birth)>,
+    ) -> Result<(Request, Option<Terminal>), Refusal> {
+        let mut terminal = None;
+        let errand = match work {
+            None => Errand::Open,
+            Some(Ordered::Prompt(prompt)) => Errand::Work(Work::Prompt(prompt)),
+            Some(Ordered::Command(command)) => {
+                let (outer, streams) = command::connection();
+                terminal = Some(outer);
+                Errand::Work(Work::Command(command.words, streams))
+            }
+            Some(Ordered::Undo(undo)) => Errand::Files(files::undo(undo).1),
+            Some(Ordered::Apply(apply)) => Errand::Files(files::apply(apply)?.1),
+            Some(Ordered::Discard(_)) => Errand::Files(Wish::Discard),
+        };
+        // The hub decides which of its callers may use which of its sessions.
+        let account = Account { id: CallerId::at_hub(&caller), sees_all: true, inherits: false };
+        let env = env.into_iter().collect();
+        let caller = Caller { account, env, remote: true, ..Caller::default() };
+        let idempotency_key = String::new();
+        let asked = Asked { call: "", source, options, caller, errand, keep, idempotency_key };
+        let (workdir, birth) = place.unzip();
+        let request = Request { workdir, birth, is_from_hub: true, ..asked.try_into()? };
+        if let Source::Exactly(local) = &request.source {
+            // The list may have been taken away since the session was placed.
+            let workdir = self.sessions.get(local).await?.record.workdir;
+            if self.upload(local)?.as_os_str() != &workdir[..] {
+                self.resolve(workdir).await?;
+            }
+        }
+        Ok((request, terminal))
+    }
+
+    pub(super) async fn check(&self, assignment: Assignment) -> Result<(), Refusal> {
+        let (holding, order) =
+            (assignment.holding.unwrap_or_default(), assignment.order.unwrap_or_default());
+        let trial = async |source, order, place| {
+            let request = self.request(source, order, place).await?.0;
+            self.sessions.submit(Request { is_trial: true, ..request }).await.map(drop)
+        };
+        let Some(origin) = assignment.origin else {
+            self.holdings.check(&holding.local).await?;
+            return trial(Source::Exactly(holding.local), order, None).await;
+        };
+        let order =
+            if origin.options.is_some() { opening(origin.options.clone(), &order) } else { order };
+        let (source, local) = (self.source(&origin).await?, crate::random::id());
+        let place = self.place(&local, &origin).await?;
+        let outcome = trial(source, order, Some(place)).await;
+        self.forget(&local).await;
+        outcome
+    }
+
+    pub(super) async fn import(
+        &self,
+        assignment: Assignment,
+        file: impl AsyncRead + Send + Unpin + 'static,
+    ) -> Result<v1::Session, Refusal> {
+        let holding = assignment.holding.unwrap_or_default();
+        if self.turns(&holding.local).await?.is_some() {
+            return Err(Refusal::invalid("a session has that id already"));
+        }
+        let origin = assignment.origin.unwrap_or_default();
+        let workdir = self.resolve(origin.workdir).await?;
+        self.holdings.add(&holding).await?;
+        let creator = CallerId::at_hub(&origin.creator);
+        let birth = Birth { id: holding.local.clone(), creator: creator.clone(), first_path: None };
+        self.sessions.import(workdir, creator, Some(birth), file).await.map(convert::session)
+    }
+
+    pub(super) async fn save(&self, request: SaveRequest) -> Result<Saved, Status> {
+        let SaveRequest { local, earlier, base } = request;
+        let _one_at_a_time = self.settled(&format!("{local} save")).await;
+        let options = cavvy_snapshot::Options {
+            origin: cavvy_snapshot::Origin::Agent,
+            earlier: Some(name(&earlier)?),
+            base: Some(name(&base)?),
+            hide: self.sessions.get(&local).await?.record.options.hide,
+            ..cavvy_snapshot::Options::default()
+        };
+        let packed =
+            cavvy_snapshot::pack(&self.upload(&local)?, &options, &*self.chunks, &mut |_| {})
+                .await?;
+        let pieces = ReceiverStream::new(self.sessions.export(&local).await?);
+        let file =
+            StreamReader::new(pieces.map_ok(bytes::Bytes::from).map_err(std::io::Error::other));
+        let export = cavvy_snapshot::put_blob(&*self.chunks, file).await?.to_string();
+        let skipped =
+            packed.skipped.iter().take(NAMED_FILES).map(|path| path.to_string_lossy().into());
+        let left_out = packed.left_out.iter().map(|path| path.to_string_lossy().into());
+        let left_out = left_out.chain(skipped.clone()).collect();
+        Ok(Saved {
+            bundle: Some(Bundle { tree: packed.tree.to_string(), export, left_out }),
+            skipped: skipped.collect(),
+        })
+    }
+}
+
+/// An order that only gives a session these settings.
+fn opening(options: Option<v1::SessionOptions>, order: &Order) -> Order {
+    Order { options, env: order.env.clone(), caller: order.caller.clone(), ..Order::default() }
+}
+
+fn name(text: &str) -> Result<Name, Refusal> {
+    text.parse().map_err(|_| Refusal::invalid("a tree is named by 64 hexadecimal digits"))
+}

@@ -1,0 +1,551 @@
+//! Looks at the repositories in and around a workdir, and decides what to show and to protect.
+
+mod alternates;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::fs::FileType;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use cavvy_files::{Findings, GitIndex};
+use cavvy_sandbox::{Access, Mount, OWN, Spec};
+use tokio::time::Instant;
+
+use super::config::{Config, File};
+use super::repository::{self, Repository};
+use super::shield::{Absent, DATA, OBEYED};
+use super::view::{Index, View};
+use super::{MAX_NAMES, Provenance, children, exists, has_name, logins, nested, settings};
+use crate::request::refusal::{Reason, Refusal};
+
+/// Further repositories in a workdir are not protected, and a change to one is flagged.
+const MAX_NESTED: usize = 512;
+/// Only repositories that were made to exhaust the daemon reach these, and the turn is refused.
+const MAX_TIME: Duration = Duration::from_secs(30);
+const MAX_BYTES: usize = 16 << 20;
+const NAMED_FILES: usize = 5;
+
+/// What a view is made from.
+pub struct Site<'a> {
+    pub spec: &'a Spec,
+    /// Whether git may write.
+    pub commits: bool,
+    pub hidden: &'a Findings,
+    /// The names in the workdir that a runtime sees empty.
+    pub masked: &'a [&'a str],
+    pub homes: &'a [PathBuf],
+    pub provenance: &'a Provenance,
+    /// Whether the host lets a sandbox see this canonical path.
+    pub may_show: &'a dyn Fn(&Path) -> bool,
+}
+
+impl View {
+    pub fn of(site: &Site) -> Result<Self, Refusal> {
+        let mut survey = Survey::begin(site);
+        let Survey { workdir, home, .. } = survey;
+        let top = match workdir.join(".git").symlink_metadata() {
+            Ok(_) => Some(workdir),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                repository::enclosing(workdir, site.homes)
+            }
+            Err(error) => {
+                let message = format!(
+                    "cannot look for .git in {workdir:?}: {error}; check the folder's mode"
+                );
+                return Err(Refusal::new(Reason::WorkdirRefused, message));
+            }
+        };
+        let config = top.map(|top| survey.own(top)).transpose()?.flatten();
+        survey.nested(top);
+        if survey.is_spent() {
+            let message = format!(
+                "the repositories in {workdir:?} have too much configuration to check; remove those that you do not know"
+            );
+            return Err(Refusal::new(Reason::WorkdirRefused, message));
+        }
+        let Survey { mut view, crowded, .. } = survey;
+        if let Some((folder, top)) = crowded {
+            let message = format!(
+                "{folder:?} holds over {MAX_NAMES} names, too many to check for what the git of {top:?} obeys; inspect \
+                 that repository's .git and its core.hooksPath, and remove its .git if you do not know it"
+            );
+            return Err(Refusal::new(Reason::WorkdirRefused, message));
+        }
+        view.notices.extend(hiding_notices(site.hidden));
+        // A repository that the agent makes must ignore the hidden files too.
+        if site.commits || !view.tops.is_empty() || !site.hidden.paths.is_empty() {
+            let config = config.unwrap_or_else(|| Config::read(home, None));
+            let prefix =
+                top.and_then(|top| workdir.strip_prefix(top).ok()).unwrap_or(Path::new(""));
+            let unlisted = site.hidden.paths.iter().map(|path| prefix.join(path));
+            view.files = settings::for_sandbox(&config, home, site.commits, unlisted);
+            if site.commits && !settings::has_identity(&config) {
+                let message = "git has no name or email to commit under; set user.name and user.email with `git config --global`";
+                view.notices.push(("git_identity", message.into()));
+            }
+        }
+        let mounts = [&site.spec.workdir].into_iter().chain(&site.spec.mounts).chain(&view.mounts);
+        let writable = mounts.filter(|mount| mount.access == Access::Writable);
+        view.shield.writable = writable.map(|mount| mount.source.clone()).collect();
+        view.shield.settle();
+        Ok(view)
+    }
+}
+
+struct Survey<'a> {
+    site: &'a Site<'a>,
+    workdir: &'a Path,
+    home: Option<&'a Path>,
+    view: View,
+    /// The checkouts in the workdir that git folders name as theirs.
+    inner: BTreeSet<PathBuf>,
+    began: Instant,
+    /// The size of the stand-ins and protected paths so far.
+    bytes: usize,
+    /// A folder that had to be read whole, and has too many names, with the checkout that uses it.
+    crowded: Option<(PathBuf, PathBuf)>,
+}
+
+impl<'a> Survey<'a> {
+    fn begin(site: &'a Site<'a>) -> Self {
+        Self {
+            site,
+            workdir: &site.spec.workdir.source,
+            home: site.homes.first().map(PathBuf::as_path),
+            view: View::default(),
+            inner: BTreeSet::new(),
+            began: Instant::now(),
+            bytes: 0,
+            crowded: None,
+        }
+    }
+
+    /// Takes in the repository that the workdir belongs to, and returns its settings.
+    fn own(&mut self, top: &Path) -> Result<Option<Config>, Refusal> {
+        let repository = Repository::at(top);
+        if self.hides_git() {
+            return Ok(self.guard(top, repository, false));
+        }
+        let shown = match &repository {
+            Some(repository) => self.show(repository),
+            None => Err(format!("{:?} leads to no repository", top.join(".git"))),
+        };
+        match shown {
+            Err(why) if self.site.commits => {
+                return Err(Refusal::new(
+                    Reason::WorkdirRefused,
+                    format!("cannot use --git write: {why}"),
+                ));
+            }
+            Err(why) => self.unavailable(&why),
+            Ok(()) => {}
+        }
+        Ok(self.guard(top, repository, self.site.commits))
+    }
+
+    fn nested(&mut self, own: Option<&Path>) {
+        let own = own.and_then(Repository::at).map(|own| own.common);
+        let mut held = BTreeSet::new();
+        self.inner.extend(nested::checkouts(self.workdir));
+        for _ in 0..MAX_NESTED {
+            let Some(top) =
+                self.inner.difference(&self.view.tops).next().filter(|_| !self.is_spent()).cloned()
+            else {
+                break;
+            };
+            let repository = Repository::at(&top);
+            let is_own = repository.as_ref().is_some_and(|it| Some(&it.common) == own.as_ref());
+            // An empty shield takes in what this repository alone needs.
+            let earlier = std::mem::take(&mut self.view.shield);
+            self.guard(&top, repository, false);
+            let added = std::mem::replace(&mut self.view.shield, earlier);
+            if !is_own {
+                let vacant = nested::vacant_submodules(&top);
+                let absent = added.absent.iter().map(Absent::path);
+                let paths = added.frozen.iter().cloned().chain(absent);
+                held.extend(paths.filter(|path| !vacant.contains(path)).filter_map(|path| {
+                    let path = path.strip_prefix(self.workdir).ok()?;
+                    (path.file_name().is_some() && !is_in_dot_git(path))
+                        .then(|| (path.to_owned(), top.clone()))
+                }));
+            }
+            self.view.shield.named.extend(added.named);
+            self.view.shield.frozen.extend(added.frozen);
+            self.view.shield.absent.extend(added.absent);
+        }
+        let name = |(path, top): &(PathBuf, PathBuf)| format!("{path:?} for {top:?}");
+        let named: Vec<_> = held.iter().take(NAMED_FILES).map(name).collect();
+        if !named.is_empty() {
+            let more = if held.len() > NAMED_FILES { " and more" } else { "" };
+            let message = format!(
+                "the agent cannot change or create what the git of a nested repository obeys: {}{more}; if you do \
+                 not know that repository, remove its .git",
+                named.join(", ")
+            );
+            self.view.notices.push(("git_frozen", message));
+        }
+    }
+
+    /// Brings in the parts of a repository that lie outside the workdir, or says why not.
+    fn show(&mut self, repository: &Repository) -> Result<(), String> {
+        let Repository { top, folder, common } = repository;
+        let (commits, is_subfolder) = (self.site.commits, top != self.workdir);
+        if commits && is_subfolder {
+            return Err(format!(
+                "the workdir is a part of the repository {top:?}, and a commit would delete the files that the \
+                 agent cannot see; use the whole repository as the workdir"
+            ));
+        } else if !repository.is_genuine(self.workdir) {
+            let mounted = !commits && self.is_mounted(folder) && self.is_mounted(common);
+            return mounted.then_some(()).ok_or_else(|| {
+                format!(
+                    "{:?} leads to {common:?}, which does not link back to it; if you moved a worktree, run \
+                     `git worktree repair`, and if you trust the link, --mount shows that folder",
+                    top.join(".git")
+                )
+            });
+        } else if common.starts_with(self.workdir) {
+            return Ok(());
+        } else if !(self.site.may_show)(common) {
+            return Err(format!(
+                "this host does not allow {common:?} in a sandbox; add it to `mounts` under [host]"
+            ));
+        } else if self.may_be_forged(common) {
+            let mounted = !commits && self.is_mounted(common);
+            return mounted.then_some(()).ok_or_else(|| {
+                format!(
+                    "an agent could have made {common:?} look like a git folder; if you trust it, --mount shows \
+                     that folder"
+                )
+            });
+        }
+        if is_subfolder {
+            self.show_top(top)?;
+        }
+        let access = if commits { Access::Writable } else { Access::ReadOnly };
+        let inside = self.inside(common).unwrap_or_else(|| self.mount(common, access));
+        // It lies in `worktrees`, which is read-only.
+        if let Some(rest) = folder.strip_prefix(common).ok().filter(|_| commits && folder != common)
+        {
+            self.view.mounts.push(Mount {
+                source: folder.clone(),
+                target: inside.join(rest),
+                access,
+            });
+        }
+        // A bare repository may hold its checkouts.
+        let foreign = self.foreign_folders(top, common);
+        self.view.replaced.extend(foreign.map(|path| (path, String::new())));
+        Ok(())
+    }
+
+    /// An agent that had a folder above the workdir could write both ends of the link, and so pass
+    /// off a folder of ordinary files. `HEAD` tells, since a bare repository's hardly ever changes.
+    fn may_be_forged(&self, common: &Path) -> bool {
+        let is_named = common.iter().any(|name| name.as_encoded_bytes().ends_with(b".git"))
+            || common.ends_with(".bare");
+        (self.workdir.starts_with(common) || !is_named)
+            && !self.site.provenance.predates_agents(&common.join("HEAD")).unwrap_or(false)
+    }
+
+    /// Shows a `.git` above the workdir, and the rules for ignoring and converting on the way down.
+    fn show_top(&mut self, top: &Path) -> Result<(), String> {
+        let target = &self.site.spec.workdir.target;
+        let fits = |inside: &Path| !(self.is_moved() && cavvy_sandbox::is_system_path(inside));
+        if !self
+            .workdir
+            .strip_prefix(top)
+            .is_ok_and(|prefix| target.ends_with(prefix) && fits(target))
+        {
+            return Err(format!(
+                "the workdir appears at {target:?}, which does not end in its path in the repository {top:?}; \
+                 start a new session here"
+            ));
+        }
+        // The folders above the workdir are the sandbox's own, on another file system.
+        self.view.variables.push(("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into()));
+        for (folder, inside) in self.workdir.ancestors().zip(target.ancestors()).skip(1) {
+            for name in [".gitignore", ".gitattributes"] {
+                let file = folder.join(name);
+                if file.symlink_metadata().is_ok_and(|it| it.is_file())
+                    && (self.site.may_show)(&file)
+                {
+                    self.view.mounts.push(Mount::read_only(file, inside.join(name)));
+                }
+            }
+            if folder == top {
+                let source = top.join(".git").canonicalize().map_err(|error| error.to_string())?;
+                self.view.mounts.push(Mount::read_only(source, inside.join(".git")));
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Protects one checkout's repository, and fits what is visible of it to the sandbox.
+    fn guard(
+        &mut self,
+        top: &Path,
+        repository: Option<Repository>,
+        commits: bool,
+    ) -> Option<Config> {
+        self.view.tops.insert(top.to_owned());
+        let (dot_git, named) = (top.join(".git"), repository::named_folder(top));
+        if !commits || named != dot_git {
+            self.protect_unless_open(dot_git);
+        }
+        if !commits {
+            self.protect_unless_open(named);
+        }
+        let repository = repository?;
+        let config = Config::read(self.home, Some(&repository));
+        let object_format = config.get("extensions.objectformat").unwrap_or_default().to_owned();
+        let index =
+            Index { file: repository.folder.join("index"), object_format, top: top.to_owned() };
+        if commits {
+            for folder in [&repository.common, &repository.folder] {
+                let obeyed = OBEYED.iter().map(|name| folder.join(name));
+                obeyed
+                    .chain(self.foreign_folders(top, folder))
+                    .for_each(|path| self.view.shield.protect(path));
+            }
+            // The way to the folder is held by holding the way to something in it.
+            self.view.shield.protect(repository::named_folder(top).join("config"));
+            self.view.open = Some((repository.clone(), index.clone()));
+        } else {
+            self.protect_unless_open(repository.common.clone());
+        }
+        self.protect_programs(&repository, &config);
+        if self.inside(&repository.common).is_some() {
+            self.repoint(&repository);
+            self.borrow_objects(&repository.common);
+            self.check_index(index, commits);
+        }
+        config.files.iter().filter(|file| !file.is_users).for_each(|file| self.screen(file));
+        self.screen(&File::read(repository.common.join("config.worktree"), false));
+        self.mask_logs(&repository.common);
+        for folder in nested::inner_folders(&repository.common) {
+            if self.is_spent() {
+                break;
+            }
+            self.take_inner(&folder);
+        }
+        Some(config)
+    }
+
+    /// Takes in the git folder of a submodule or of another worktree.
+    fn take_inner(&mut self, folder: &Path) {
+        for name in ["config", "config.worktree"] {
+            self.screen(&File::read(folder.join(name), false));
+        }
+        self.mask_logs(folder);
+        let is_present = |top: &PathBuf| {
+            !top.join(".git")
+                .symlink_metadata()
+                .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+        };
+        let top = repository::checkout_of(folder);
+        self.inner.extend(top.filter(|top| top.starts_with(self.workdir) && is_present(top)));
+    }
+
+    fn mask_logs(&mut self, folder: &Path) {
+        if self.inside(folder).is_none() && !self.is_mounted(folder) {
+            return;
+        }
+        let is_open =
+            |(open, _): &(Repository, Index)| open.common == folder || open.folder == folder;
+        let is_open = self.view.open.as_ref().is_some_and(is_open);
+        for (file, text) in logins::masked_files(folder) {
+            let is_added_to = file.starts_with(folder.join("logs")) || file.ends_with("FETCH_HEAD");
+            self.bytes += text.len();
+            if self.is_spent() {
+                return;
+            }
+            let view = &mut self.view;
+            if is_open && is_added_to { &mut view.logs } else { &mut view.replaced }
+                .insert(file, text);
+        }
+    }
+
+    /// Keeps a configuration file's credentials out of sight. An include can name any file at all.
+    fn screen(&mut self, file: &File) {
+        let Some(text) = settings::stand_in(file, self.is_moved()) else { return };
+        let Ok(real) = file.path.canonicalize() else { return };
+        let is_gits = real.strip_prefix(self.workdir).is_ok_and(is_in_dot_git)
+            || self
+                .view
+                .mounts
+                .iter()
+                .any(|it| real.starts_with(&it.source) && !real.starts_with(self.workdir))
+            || (has_name(&real, &["config", "config.worktree"])
+                && exists(&real.with_file_name("HEAD")));
+        if is_gits || settings::has_credentials(file) {
+            self.replace(&real, text);
+        }
+    }
+
+    /// A worktree inside the workdir shares the folder that the sandbox commits to.
+    fn protect_unless_open(&mut self, path: PathBuf) {
+        let is_open = |(open, _): &(Repository, Index)| {
+            path.canonicalize().is_ok_and(|real| real == open.common || real == open.folder)
+        };
+        if !self.view.open.as_ref().is_some_and(is_open) {
+            self.view.shield.protect(path);
+        }
+    }
+
+    /// Protects the configuration, and the hooks and scripts that it names, wherever they lie.
+    fn protect_programs(&mut self, Repository { top, common, .. }: &Repository, config: &Config) {
+        let mut hooks = settings::hook_folders(config, top, self.home);
+        hooks.push(common.join("hooks"));
+        let links: Vec<_> =
+            hooks.iter().flat_map(|it| self.children(top, it, FileType::is_symlink)).collect();
+        let files = config.files.iter().map(|file| file.path.clone());
+        let scripts = settings::scripts(config, top, self.home);
+        for path in
+            files.chain(hooks).chain(links).chain(scripts).chain(nested::vacant_submodules(top))
+        {
+            self.bytes += size_of::<PathBuf>() + path.as_os_str().len();
+            if self.is_spent() {
+                break;
+            }
+            self.view.shield.protect(path);
+        }
+    }
+
+    /// Makes the pointers between a checkout and its git folders name the paths inside.
+    fn repoint(&mut self, Repository { top, folder, common }: &Repository) {
+        if !self.is_moved() && folder.starts_with(self.workdir) {
+            return;
+        }
+        let dot_git = top.join(".git");
+        let pointers = [
+            (dot_git.clone(), "gitdir: ", folder),
+            (folder.join("commondir"), "", common),
+            (folder.join("gitdir"), "", &dot_git),
+        ];
+        for (file, prefix, to) in pointers {
+            if let Some(inside) = self.inside(to).filter(|_| file.is_file()) {
+                self.replace(&file, format!("{prefix}{}\n", inside.display()));
+            }
+        }
+    }
+
+    /// Notes an index that lists siblings of the workdir, or hidden files.
+    fn check_index(&mut self, index: Index, commits: bool) {
+        let secrets = &self.site.hidden.secrets;
+        let listed = (!secrets.is_empty() && !self.hides_git())
+            .then(|| GitIndex::read(&index.file, &index.object_format))
+            .flatten();
+        let tracked = listed.iter().flat_map(GitIndex::paths).filter_map(|path| {
+            let path = index.top.join(path).strip_prefix(self.workdir).ok()?.to_owned();
+            secrets.contains(&path, false).then_some(path)
+        });
+        let tracked: Vec<_> = tracked.take(NAMED_FILES).collect();
+        if !tracked.is_empty() {
+            let message = format!(
+                "git tracks hidden files, such as {tracked:?}, so the agent can read what was committed or staged of \
+                 them; take them out of the history, or add --hide .git"
+            );
+            self.view.notices.push(("hidden_in_git", message));
+        }
+        let has_covers = !tracked.is_empty() || !self.site.masked.is_empty();
+        if !commits && (has_covers || !index.top.starts_with(self.workdir)) {
+            self.view.indexes.push(index);
+        }
+    }
+
+    /// Leaves alone the system's files, and a file of another name to which a link leads.
+    fn replace(&mut self, file: &Path, text: String) {
+        if let Ok(real) = file.canonicalize()
+            && real.is_file()
+            && real.file_name() == file.file_name()
+            && (!cavvy_sandbox::is_system_path(&real) || self.inside(&real).is_some())
+        {
+            self.bytes += text.len();
+            self.view.replaced.insert(real, text);
+        }
+    }
+
+    /// If the workdir has another path inside, the folder's own may be taken.
+    fn mount(&mut self, source: &Path, access: Access) -> PathBuf {
+        let elsewhere = || format!("{OWN}/git/{}", self.view.mounts.len()).into();
+        let target = if self.is_moved() { elsewhere() } else { source.to_owned() };
+        self.view.mounts.push(Mount { source: source.to_owned(), target: target.clone(), access });
+        target
+    }
+
+    /// Where a canonical path appears, if it lies in the workdir or in what git has brought.
+    fn inside(&self, path: &Path) -> Option<PathBuf> {
+        [&self.site.spec.workdir].into_iter().chain(&self.view.mounts).find_map(|mount| {
+            Some(mount.target.iter().chain(path.strip_prefix(&mount.source).ok()?).collect())
+        })
+    }
+
+    /// The folders in a git folder that are not git's.
+    fn foreign_folders(
+        &mut self,
+        top: &Path,
+        folder: &Path,
+    ) -> impl Iterator<Item = PathBuf> + use<> {
+        let folders = self.children(top, folder, FileType::is_dir).into_iter();
+        folders.filter(|path| !has_name(path, &OBEYED) && !has_name(path, &DATA))
+    }
+
+    fn children(
+        &mut self,
+        top: &Path,
+        folder: &Path,
+        wanted: fn(&FileType) -> bool,
+    ) -> Vec<PathBuf> {
+        children(folder, |kind| wanted(&kind)).unwrap_or_else(|_| {
+            self.crowded = Some((folder.to_owned(), top.to_owned()));
+            Vec::new()
+        })
+    }
+
+    fn is_mounted(&self, path: &Path) -> bool {
+        let mut mounts = self.site.spec.mounts.iter().chain([&self.site.spec.workdir]);
+        mounts.any(|mount| path.starts_with(&mount.source))
+    }
+
+    fn is_spent(&self) -> bool {
+        self.bytes > MAX_BYTES || self.began.elapsed() > MAX_TIME
+    }
+
+    fn hides_git(&self) -> bool {
+        self.site.hidden.secrets.contains(Path::new(".git"), true)
+    }
+
+    fn is_moved(&self) -> bool {
+        self.site.spec.workdir.target != self.workdir
+    }
+
+    fn unavailable(&mut self, why: &str) {
+        self.view
+            .notices
+            .push(("git_unavailable", format!("git may not work in the sandbox: {why}")));
+    }
+}
+
+/// Where hiding does less or more than the user may think.
+fn hiding_notices(hidden: &Findings) -> impl Iterator<Item = (&'static str, String)> {
+    let unmatched = (!hidden.unmatched.is_empty()).then(|| {
+        ("hidden_nothing", format!("nothing in the workdir matches --hide {:?}", hidden.unmatched))
+    });
+    let linked = hidden.linked_folders.first().map(|(link, folder)| {
+        let message = format!(
+            "folders that hidden links lead to are hidden too, such as {folder:?} for {link:?}; remove a link \
+             that you do not know"
+        );
+        ("hidden_by_link", message)
+    });
+    unmatched.into_iter().chain(linked)
+}
+
+fn is_in_dot_git(path: &Path) -> bool {
+    path.iter().any(|name| name == ".git")
+}

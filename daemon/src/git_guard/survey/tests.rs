@@ -1,0 +1,126 @@
+//! A survey's limits, each at its value and one past it. The clock is paused, since one is on time.
+
+use std::time::SystemTime;
+
+use tempfile::TempDir;
+
+use super::*;
+
+struct Workdir {
+    path: PathBuf,
+    spec: Spec,
+    hidden: Findings,
+    provenance: Provenance,
+    _folder: TempDir,
+}
+
+impl Workdir {
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path().canonicalize().unwrap();
+        let path = root.join("work");
+        std::fs::create_dir_all(path.join(".git")).unwrap();
+        let mount = Mount { source: path.clone(), target: path.clone(), access: Access::Writable };
+        let (spec, provenance) = (Spec::of(mount), Provenance::new(root.join("provenance")));
+        Self { path, spec, hidden: Findings::default(), provenance, _folder: folder }
+    }
+
+    fn write(&self, name: &str, text: &str) -> PathBuf {
+        let file = self.path.join(name);
+        std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+        std::fs::write(&file, text).unwrap();
+        file
+    }
+
+    fn site(&self) -> Site<'_> {
+        let Self { spec, hidden, provenance, .. } = self;
+        Site {
+            spec,
+            commits: false,
+            hidden,
+            masked: &[],
+            homes: &[],
+            provenance,
+            may_show: &|_| false,
+        }
+    }
+
+    /// Whether an `alternates` line that names the folder `missing` is looked at.
+    fn misses_a_lender(&self) -> bool {
+        View::of(&self.site()).unwrap().notices.iter().any(|(_, text)| text.contains("\"missing\""))
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_alternates_file_may_have_16_lines() {
+    let workdir = Workdir::new();
+    let is_read = |line: usize| {
+        workdir.write(".git/objects/info/alternates", &("..\n".repeat(line - 1) + "missing\n"));
+        workdir.misses_a_lender()
+    };
+    assert_eq!([16, 17].map(is_read), [true, false]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn sixteen_alternates_files_are_read() {
+    let workdir = Workdir::new();
+    workdir.write(".git/objects/info/alternates", "../../2\n");
+    let is_read = |last: usize| {
+        for number in 2..last {
+            workdir.write(&format!("{number}/info/alternates"), &format!("../{}\n", number + 1));
+        }
+        workdir.write(&format!("{last}/info/alternates"), "missing\n");
+        workdir.misses_a_lender()
+    };
+    assert_eq!([16, 17].map(is_read), [true, false]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_workdir_may_have_512_protected_repositories_beside_its_own() {
+    let workdir = Workdir::new();
+    for count in 1..=513 {
+        workdir.write(&format!("{count}/.git"), "");
+        workdir.write(&format!(".git/modules/{count}/HEAD"), "");
+        let config = format!("[core]worktree = ../../../{count}\n");
+        workdir.write(&format!(".git/modules/{count}/config"), &config);
+        if count >= 512 {
+            assert_eq!(View::of(&workdir.site()).unwrap().tops.len(), 1 + 512);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_survey_may_take_30_seconds_and_16_mib() {
+    let workdir = Workdir::new();
+    let (site, file) = (workdir.site(), workdir.write(".git/config", ""));
+    let mut survey = Survey::begin(&site);
+    for (size, is_spent) in [(16 << 20, false), (1, true)] {
+        survey.replace(&file, "#".repeat(size));
+        assert_eq!(survey.is_spent(), is_spent);
+    }
+    let survey = Survey::begin(&site);
+    for (millis, is_spent) in [(30_000, false), (1, true)] {
+        tokio::time::advance(Duration::from_millis(millis)).await;
+        assert_eq!(survey.is_spent(), is_spent);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_git_folder_and_its_hooks_may_have_4096_names() {
+    for (folder, commits) in [(".git", true), (".git/hooks", false)] {
+        let workdir = Workdir::new();
+        let (first, folder) = (workdir.write("first", ""), workdir.path.join(folder));
+        std::fs::create_dir_all(&folder).unwrap();
+        let add = |number: usize| std::fs::hard_link(&first, folder.join(number.to_string()));
+        (1..=4096).try_for_each(add).unwrap();
+        let site = Site { commits, ..workdir.site() };
+        let view = View::of(&site).unwrap();
+        add(4097).unwrap();
+        let refusal = View::of(&site).map(drop).unwrap_err();
+        assert!(refusal.message.starts_with(&format!("{folder:?} holds over 4096")), "{refusal:?}");
+        // The turn that filled the folder is flagged.
+        let strays =
+            crate::git_guard::strays(&view, &workdir.path, [&[]; 2], SystemTime::now(), false);
+        assert_eq!(strays.contains(&folder), commits);
+    }
+}

@@ -1,0 +1,6 @@
+//! What a request is made of, apart from any transport: who asks, for what, and why it is refused.
+
+pub mod account;
+pub mod caller;
+pub mod options;
+pub mod refusal;

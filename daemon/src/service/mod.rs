@@ -1,8 +1,0 @@
-//! What the daemon does for a service manager. Without one, each part does nothing.
-
-pub mod activation;
-pub mod credentials;
-pub mod logging;
-pub mod manager;
-pub mod reload;
-pub mod watchdog;
