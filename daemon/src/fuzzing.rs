@@ -11,13 +11,15 @@ pub use crate::git_guard::syntax as git_config;
 pub use crate::harness::Report;
 pub use crate::harness::fuzzing::*;
 pub use crate::request::account::Account;
-use crate::session::Services;
-pub use crate::session::{Follow, Sessions};
+pub use crate::session::Sessions;
+pub use crate::session::queries::Follow;
 use crate::state::State;
 
 /// The sessions of a daemon that has the default configuration and no socket.
 pub async fn sessions(state: &Path) -> anyhow::Result<Sessions> {
     let config = Loaded::read(None, vec![state.into()])?;
     let state = State::open(state, Default::default())?;
-    Ok(Sessions::start(Services::open(config, state, cavvy_sandbox::Delegation::Off)?).await?)
+    let sessions = Sessions::open(config, state, cavvy_sandbox::Delegation::Off)?;
+    sessions.start().await?;
+    Ok(sessions)
 }

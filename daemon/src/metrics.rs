@@ -117,7 +117,7 @@ pub fn rejected(rejection: Rejection) {
 
 /// Follows the events of one session.
 #[derive(Default)]
-pub struct Meter {
+pub struct TurnMetrics {
     /// Whether the turn is a sub-agent's, whose usage is in its parent's too.
     pub is_child: bool,
     queued: Option<Instant>,
@@ -138,7 +138,7 @@ impl Drop for Running {
     }
 }
 
-impl Meter {
+impl TurnMetrics {
     pub fn see(&mut self, session: &str, turn: u32, event: &Kind) {
         match event {
             Kind::Started(started) => {
@@ -220,7 +220,7 @@ mod tests {
         let before = METRICS.rescans.get();
         for code in ["rescan", "scanning", "rescan"] {
             let notice = cavvy_proto::v1::Notice { code: code.into(), message: String::new() };
-            Meter::default().see("a", 1, &Kind::Notice(notice));
+            TurnMetrics::default().see("a", 1, &Kind::Notice(notice));
         }
         assert_eq!(METRICS.rescans.get() - before, 2);
     }

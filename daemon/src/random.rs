@@ -9,7 +9,7 @@ pub fn secret() -> [u8; 32] {
     random
 }
 
-/// Names a session or a hub.
+/// 64 random bits in hexadecimal, to name a session, a hub, an approval or a request.
 pub fn id() -> String {
     blake3::Hash::from_bytes(secret()).to_hex()[..16].into()
 }

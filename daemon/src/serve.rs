@@ -17,7 +17,8 @@ use tokio_util::sync::CancellationToken;
 use crate::api;
 use crate::config::{Loaded, Presence};
 use crate::fleet::runner::{self, Join};
-use crate::session::{Services, Sessions};
+use crate::plan::config_check;
+use crate::session::Sessions;
 use crate::state::State;
 use crate::systemd::activation::Activated;
 use crate::systemd::manager::Manager;
@@ -101,24 +102,24 @@ pub async fn serve(
         _ = interrupt.recv() => return Ok(()),
     };
     let entrances = api::Entrances::open(&config, &state_dir)?;
-    let services = Services::open(config, state, cgroup)?;
+    let sessions = Sessions::open(config, state, cgroup)?;
 
     // Clients wait in the backlog while the last daemon's turns are ended.
     let (listener, _claim) = listen(activated, &socket, &entrances)?;
-    let sessions = Sessions::start(services).await?;
+    sessions.start().await?;
     let stop = CancellationToken::new();
     let offer = entrances.offer(sessions.clone());
     let mut server = tokio::spawn(api::serve(listener, entrances, offer, stop.clone()));
     let link =
         member.map(|member| tokio::spawn(runner::run(member, sessions.clone(), stop.clone())));
     tracing::info!("cavvyd {} is listening at {}", env!("CARGO_PKG_VERSION"), socket.display());
-    let (services, manager) = (sessions.services(), Arc::new(Manager::default()));
+    let manager = Arc::new(Manager::default());
     let serving = format!("Listening at {}", socket.display());
     manager.ready(&serving);
-    tokio::spawn(watchdog::run(services.clone(), manager.clone()));
-    let reloads = tokio::spawn(reload::run(hangups, services.clone(), manager.clone(), serving));
+    tokio::spawn(watchdog::run(sessions.clone(), manager.clone()));
+    let reloads = tokio::spawn(reload::run(hangups, sessions.clone(), manager.clone(), serving));
 
-    let halting = &services.halting;
+    let halting = &sessions.shutdown().halting;
     let drains = tokio::select! {
         failed = &mut server => return failed?,
         () = halting.cancelled() => false,
@@ -126,7 +127,7 @@ pub async fn serve(
         _ = terminate.recv() => true,
     };
     reloads.abort();
-    let drain_limit = services.config().limits.drain.0;
+    let drain_limit = sessions.config().limits.drain.0;
     manager.stopping(drain_limit.saturating_add(2 * HALT_LIMIT));
     if drains {
         tracing::info!("stopping: running turns have {}", humantime::format_duration(drain_limit));
@@ -140,7 +141,7 @@ pub async fn serve(
     wait_for_turns(sessions.halt()).await;
     stop.cancel();
     let _ = timeout(FAREWELL_LIMIT, join_both(server, OptionFuture::from(link))).await;
-    if let Err(error) = services.journal.sync().await {
+    if let Err(error) = sessions.journal().sync().await {
         tracing::warn!("{error}");
     }
     tracing::info!("stopped");
@@ -155,7 +156,7 @@ async fn wait_for_turns(ended: impl Future) {
 
 /// Reads the configuration as a start or a reload would, and refuses what every turn would.
 pub fn check(given: Option<PathBuf>) -> anyhow::Result<()> {
-    crate::session::check_config(&Loaded::read(config_file(given)?, Vec::new())?)
+    config_check::check(&Loaded::read(config_file(given)?, Vec::new())?)
 }
 
 fn config_file(given: Option<PathBuf>) -> io::Result<Option<(PathBuf, Presence)>> {

@@ -1,8 +1,7 @@
-//! What the unit tests of several modules need: a paused clock, services and a record.
+//! What the unit tests of several modules need: a paused clock, sessions and a record.
 
 use std::path::Path;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
@@ -10,7 +9,7 @@ use tokio::time::advance;
 
 use crate::config::{Loaded, Presence};
 use crate::journal::Record;
-use crate::session::Services;
+use crate::session::Sessions;
 use crate::state::State;
 
 /// The step of tokio's clock.
@@ -30,13 +29,13 @@ pub async fn given_up_at<T>(limit: Duration, work: impl Future<Output = T>) -> T
     last_look.await.unwrap_or_else(|_| panic!("it went on after {limit:?}"))
 }
 
-/// Services whose state is in this folder, with an empty `config.toml` there.
-pub fn services(folder: &Path) -> Arc<Services> {
+/// Sessions whose state is in this folder, with an empty `config.toml` there.
+pub fn sessions(folder: &Path) -> Sessions {
     let file = folder.join("config.toml");
     std::fs::write(&file, "").unwrap();
     let config = Loaded::read(Some((file, Presence::Required)), Vec::new()).unwrap();
     let state = State::open(&folder.join("state"), Duration::ZERO).unwrap();
-    Arc::new(Services::open(config, state, cavvy_sandbox::Delegation::Off).unwrap())
+    Sessions::open(config, state, cavvy_sandbox::Delegation::Off).unwrap()
 }
 
 /// A session without turns, which was last used at this time.

@@ -4,12 +4,15 @@ use cavvy_proto::v1;
 
 use super::access::{Principal, Role};
 use super::options;
+use crate::execute::Work;
 use crate::gateway::{Access, Secret};
 use crate::journal::{Receipt, Record};
+use crate::request::caller::Caller;
 use crate::request::refusal::{Reason, Refusal};
-use crate::session::{
-    Caller, Errand, Follow, HANDLE_VERSION, Request, Sessions, Source, Summary, Token, Work,
-};
+use crate::session::Sessions;
+use crate::session::intake::HANDLE_VERSION;
+use crate::session::queries::{Follow, Summary};
+use crate::session::request::{NativeHandle, Request, RequestKind, Source};
 
 pub const MAX_KEY: usize = 256;
 
@@ -20,7 +23,7 @@ pub struct Asked {
     pub source: Source,
     pub options: Option<v1::SessionOptions>,
     pub caller: Caller,
-    pub errand: Errand,
+    pub kind: RequestKind,
     pub keep: bool,
     pub idempotency_key: String,
 }
@@ -29,7 +32,7 @@ impl TryFrom<Asked> for Request {
     type Error = Refusal;
 
     fn try_from(asked: Asked) -> Result<Self, Refusal> {
-        let Asked { call, source, options, caller, errand, keep, idempotency_key } = asked;
+        let Asked { call, source, options, caller, kind, keep, idempotency_key } = asked;
         let mut options = options.unwrap_or_default();
         let workdir = given(std::mem::take(&mut options.workdir));
         let mut request = Self {
@@ -37,11 +40,11 @@ impl TryFrom<Asked> for Request {
             workdir,
             changes: options::changes(options)?,
             caller,
-            errand,
+            kind,
             keep,
             receipt: None,
             abandoned: Default::default(),
-            birth: None,
+            identity: None,
             is_trial: false,
             is_from_hub: false,
         };
@@ -64,12 +67,12 @@ fn fingerprint(call: &str, request: &Request) -> [u8; 32] {
     let source = match &request.source {
         Source::New | Source::Child(_) => Vec::new(),
         Source::Session(id) | Source::Exactly(id) => vec![id],
-        Source::Token(token) => vec![&token.conversation, &token.workdir],
+        Source::NativeHandle(token) => vec![&token.conversation, &token.workdir],
     };
-    let work = match &request.errand {
-        Errand::Open | Errand::Files(_) => &[][..],
-        Errand::Work(Work::Prompt(prompt)) => std::slice::from_ref(prompt),
-        Errand::Work(Work::Command(argv, _)) => argv,
+    let work = match &request.kind {
+        RequestKind::Open | RequestKind::Files(_) => &[][..],
+        RequestKind::Work(Work::Prompt(prompt)) => std::slice::from_ref(prompt),
+        RequestKind::Work(Work::Command(argv, _)) => argv,
     };
     // A client chooses this by whether it has a terminal.
     let options =
@@ -152,7 +155,14 @@ fn source(handle: v1::Handle) -> Result<Source, Refusal> {
     let v1::Handle { session, harness, native_session_id: conversation, workdir, model, .. } =
         handle;
     Ok(given(session).map_or_else(
-        || Source::Token(Token { harness, conversation, workdir, model: given(model) }),
+        || {
+            Source::NativeHandle(NativeHandle {
+                harness,
+                conversation,
+                workdir,
+                model: given(model),
+            })
+        },
         Source::Session,
     ))
 }

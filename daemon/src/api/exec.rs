@@ -10,8 +10,10 @@ use tonic::{Response, Status, Streaming};
 use super::access::Principal;
 use super::convert::{self, Asked, given};
 use super::service::{Events, events, exec_start, turn_response};
+use crate::execute::Work;
 use crate::harness::command::{self, Terminal};
-use crate::session::{Errand, Sessions, Source, Work};
+use crate::session::Sessions;
+use crate::session::request::{RequestKind, Source};
 
 pub(super) async fn exec(
     sessions: &Sessions,
@@ -25,7 +27,7 @@ pub(super) async fn exec(
         source: given(start.session).map_or(Source::New, Source::Session),
         options: start.options,
         caller: convert::caller(&who, start.caller),
-        errand: Errand::Work(Work::Command(start.command, streams)),
+        kind: RequestKind::Work(Work::Command(start.command, streams)),
         keep: start.keep,
         idempotency_key: start.idempotency_key,
     };

@@ -10,18 +10,21 @@ use futures_util::stream::{self, BoxStream};
 use tonic::Status;
 
 use super::service::Events;
+use crate::events::change_kind;
+use crate::execute::restore::FileRequest;
 use crate::request::refusal::Refusal;
-use crate::session::{Sessions, Watch, Wish, change_kind};
+use crate::session::Sessions;
+use crate::session::watch::Watch;
 
 pub type Planned = BoxStream<'static, Result<PlannedChange, Status>>;
 
-pub fn undo(UndoRequest { session, turn, force }: UndoRequest) -> (String, Wish) {
-    (session, Wish::Undo { turn: (turn > 0).then_some(turn), force })
+pub fn undo(UndoRequest { session, turn, force }: UndoRequest) -> (String, FileRequest) {
+    (session, FileRequest::Undo { turn: (turn > 0).then_some(turn), force })
 }
 
-pub fn apply(request: ApplyRequest) -> Result<(String, Wish), Refusal> {
+pub fn apply(request: ApplyRequest) -> Result<(String, FileRequest), Refusal> {
     let ApplyRequest { session, force, on_ask, all } = request;
-    Ok((session, Wish::Apply { force, all, on_ask: super::options::on_ask(on_ask)? }))
+    Ok((session, FileRequest::Apply { force, all, on_ask: super::options::on_ask(on_ask)? }))
 }
 
 /// The session that a preview is about.
@@ -64,7 +67,7 @@ pub async fn watch(sessions: &Sessions, request: WatchRequest) -> Result<Events,
     let WatchRequest { path, include, exclude, track_all, runner } = request;
     super::options::no_fleet(runner.is_empty())?;
     let scope = if track_all { Scope::All } else { Scope::Default };
-    let watch = Watch::start(sessions.services().clone(), path, [include, exclude], scope).await?;
+    let watch = Watch::start(sessions, path, [include, exclude], scope).await?;
     Ok(stream::try_unfold(watch, |mut watch| async { Ok(Some((watch.next().await?, watch))) })
         .boxed())
 }

@@ -98,7 +98,7 @@ impl Entrances {
 
     /// What a daemon serves at them.
     pub fn offer(&self, sessions: Sessions) -> Offer {
-        let services = sessions.services().clone();
+        let (measured, draining) = (sessions.clone(), sessions.shutdown().draining.clone());
         let listener = self.remote.as_ref().map(|remote| remote.description.clone());
         let service = Service {
             sessions,
@@ -107,8 +107,8 @@ impl Entrances {
         };
         Offer {
             routes: Routes::new(CavvyServer::new(service).max_decoding_message_size(MAX_MESSAGE)),
-            draining: services.draining.clone(),
-            metrics: Arc::new(move || crate::metrics::render(services.load())),
+            draining,
+            metrics: Arc::new(move || crate::metrics::render(measured.load())),
             annex: None,
         }
     }

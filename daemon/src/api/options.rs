@@ -5,16 +5,16 @@ use std::time::Duration;
 use cavvy_proto::v1;
 
 use super::convert::given;
+use crate::plan::options::OptionChanges;
 use crate::request::options::{
     GitAccess, OnAsk, Options, Permissions, PolicyFile, Size, Span, SubAgent, Tool,
 };
 use crate::request::refusal::Refusal;
-use crate::session::Changes;
 
-pub fn changes(mut options: v1::SessionOptions) -> Result<Changes, Refusal> {
+pub fn changes(mut options: v1::SessionOptions) -> Result<OptionChanges, Refusal> {
     let (reset, profiles) =
         (std::mem::take(&mut options.reset), std::mem::take(&mut options.profiles));
-    Ok(Changes { options: from_api(options)?, reset, profiles })
+    Ok(OptionChanges { options: from_api(options)?, reset, profiles })
 }
 
 /// A daemon must not run where it was asked to choose a runner, or to work on a copy.

@@ -1,7 +1,5 @@
 //! `ListHarnesses` and `Install`.
 
-use std::sync::Arc;
-
 use cavvy_proto::v1::{self, Capabilities, InstallProgress, InstallRequest};
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
@@ -13,18 +11,20 @@ use super::access::{Principal, Role};
 use super::convert;
 use crate::harness::install::{Install, Progress};
 use crate::harness::{self, COMMAND, HARNESSES, Harness, Search};
+use crate::plan::programs;
+use crate::request::caller::Caller;
 use crate::request::refusal::Refusal;
-use crate::session::{Caller, Services, find_program};
+use crate::session::Sessions;
 
 /// It may block.
-pub fn list(services: &Services, caller: &Caller) -> Vec<v1::Harness> {
-    let path = services.config().host.search_path(caller.search_path());
-    let search = Search { path: &path, runtimes: &services.state.runtimes(), workdir: None };
+pub fn list(sessions: &Sessions, caller: &Caller) -> Vec<v1::Harness> {
+    let path = sessions.config().host.search_path(caller.search_path());
+    let search = Search { path: &path, runtimes: &sessions.state().runtimes(), workdir: None };
     let strings = |names: &[&str]| names.iter().copied().map(String::from).collect();
     let describe = |harness: &Harness| {
-        let config = &services.config();
+        let config = &sessions.config();
         let own = config.harness(harness.name);
-        let program = find_program(&config.host, &search, |search| {
+        let program = programs::find(&config.host, &search, |search| {
             search.runtime(harness, own.and_then(|own| own.command.as_deref()))
         });
         let model = own.and_then(|own| own.model.as_deref()).or(config.defaults.model.as_deref());
@@ -58,23 +58,24 @@ pub type Installation = BoxStream<'static, Result<InstallProgress, Status>>;
 
 /// The installation is part of the stream, so it ends if the client leaves.
 pub fn install(
-    services: Arc<Services>,
+    sessions: Sessions,
     who: Principal,
     mut request: InstallRequest,
 ) -> Result<Installation, Refusal> {
     let harness = harness::named(&request.harness)?;
-    if who.role != Role::Owner || !services.config().host.trusts_callers() {
+    if who.role != Role::Owner || !sessions.config().host.trusts_callers() {
         // npm runs on the host, and what it fetches then serves every caller.
         (request.caller, request.env) = Default::default();
     }
     let (progress, updates) = mpsc::channel(4);
     let work = async move {
         let (path, runtimes) =
-            (convert::caller(&who, request.caller).search_path(), services.state.runtimes());
+            (convert::caller(&who, request.caller).search_path(), sessions.state().runtimes());
         let search = Search { path: &path, runtimes: &runtimes, workdir: None };
         let install =
-            Install { harness, search, scratch: &services.state.scratch(), env: request.env };
-        let program = services.draining.run_until_cancelled(install.run(&progress)).await;
+            Install { harness, search, scratch: &sessions.state().scratch(), env: request.env };
+        let program =
+            sessions.shutdown().draining.run_until_cancelled(install.run(&progress)).await;
         let program = program.ok_or_else(Refusal::shutting_down)??;
         let message = format!("{} {} is installed", harness.name, harness.package.version);
         Ok(InstallProgress { message, bytes: 0, program: program.to_string_lossy().into() })

@@ -18,9 +18,15 @@ use super::convert::{self, Asked};
 use super::tokens::Tokens;
 use super::{exec, files, owner, policies, runtimes, supervision};
 use crate::blocking::blocking;
+use crate::execute::Work;
+use crate::execute::restore::FileRequest;
+use crate::plan::workdir;
 use crate::request::account::Account;
 use crate::request::refusal::Refusal;
-use crate::session::{Cursor, Errand, Sessions, Source, Submitted, Wish, Work, admit_workdir};
+use crate::session::Sessions;
+use crate::session::cursor::Cursor;
+use crate::session::intake::Submitted;
+use crate::session::request::{RequestKind, Source};
 
 /// How long a client may take to send the message that says what it wants.
 const FIRST_MESSAGE_LIMIT: Duration = Duration::from_secs(60);
@@ -41,14 +47,18 @@ impl Service {
         Ok(turn_response(&session, turn, events(cursor.serving())))
     }
 
-    async fn stream_wish(&self, who: Principal, (session, wish): (String, Wish)) -> Reply<Events> {
-        let (source, errand) = (Source::Exactly(session), Errand::Files(wish));
+    async fn stream_wish(
+        &self,
+        who: Principal,
+        (session, wish): (String, FileRequest),
+    ) -> Reply<Events> {
+        let (source, kind) = (Source::Exactly(session), RequestKind::Files(wish));
         self.stream_turn(Asked {
             call: "",
             source,
             options: None,
             caller: convert::caller(&who, None),
-            errand,
+            kind,
             keep: false,
             idempotency_key: String::new(),
         })
@@ -124,13 +134,13 @@ impl Cavvy for Service {
         let v1::RunRequest { prompt, options, caller, keep, idempotency_key } =
             request.into_inner();
         let caller = convert::caller(&who, caller);
-        let errand = Errand::Work(Work::Prompt(prompt));
+        let kind = RequestKind::Work(Work::Prompt(prompt));
         self.stream_turn(Asked {
             call: "Run",
             source: Source::New,
             options,
             caller,
-            errand,
+            kind,
             keep,
             idempotency_key,
         })
@@ -143,13 +153,13 @@ impl Cavvy for Service {
             request.into_inner();
         let caller = convert::caller(&who, caller);
         let source = convert::resumed(source)?;
-        let errand = Errand::Work(Work::Prompt(prompt));
+        let kind = RequestKind::Work(Work::Prompt(prompt));
         self.stream_turn(Asked {
             call: "Resume",
             source,
             options,
             caller,
-            errand,
+            kind,
             keep,
             idempotency_key,
         })
@@ -174,7 +184,7 @@ impl Cavvy for Service {
             source,
             options,
             caller,
-            errand: Errand::Open,
+            kind: RequestKind::Open,
             keep: true,
             idempotency_key,
         };
@@ -189,16 +199,9 @@ impl Cavvy for Service {
         let v1::SendTurnRequest { session, prompt, options, caller, idempotency_key } =
             request.into_inner();
         let caller = convert::caller(&who, caller);
-        let (source, errand) = (Source::Exactly(session), Errand::Work(Work::Prompt(prompt)));
-        let asked = Asked {
-            call: "SendTurn",
-            source,
-            options,
-            caller,
-            errand,
-            keep: true,
-            idempotency_key,
-        };
+        let (source, kind) = (Source::Exactly(session), RequestKind::Work(Work::Prompt(prompt)));
+        let asked =
+            Asked { call: "SendTurn", source, options, caller, kind, keep: true, idempotency_key };
         let Submitted { session, turn, .. } = self.sessions.submit(asked.try_into()?).await?;
         Ok(Response::new(v1::SendTurnResponse { session, turn }))
     }
@@ -309,8 +312,8 @@ impl Cavvy for Service {
                 Ok(Some(Kind::Data(data))) => Ok(Bytes::from(data)),
                 _ => Err(std::io::Error::from(std::io::ErrorKind::InvalidData)),
             }));
-        self.sessions.services().refresh().await?;
-        admit_workdir(self.sessions.services(), &caller, &start.workdir).await?;
+        self.sessions.refresh().await?;
+        workdir::admit(self.sessions.config(), &caller, &start.workdir).await?;
         let imported = self.sessions.import(start.workdir, caller.account.id, None, file).await?;
         Ok(Response::new(convert::session(imported)))
     }
@@ -331,8 +334,11 @@ impl Cavvy for Service {
     }
 
     async fn discard(&self, request: Request<v1::DiscardRequest>) -> Reply<Events> {
-        self.stream_wish(Principal::of(&request), (request.into_inner().session, Wish::Discard))
-            .await
+        self.stream_wish(
+            Principal::of(&request),
+            (request.into_inner().session, FileRequest::Discard),
+        )
+        .await
     }
 
     async fn preview(&self, request: Request<v1::PreviewRequest>) -> Reply<files::Planned> {
@@ -344,8 +350,8 @@ impl Cavvy for Service {
 
     async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<Events> {
         let caller = convert::caller(&Principal::of(&request), None);
-        self.sessions.services().refresh().await?;
-        admit_workdir(self.sessions.services(), &caller, &request.get_ref().path).await?;
+        self.sessions.refresh().await?;
+        workdir::admit(self.sessions.config(), &caller, &request.get_ref().path).await?;
         Ok(Response::new(files::watch(&self.sessions, request.into_inner()).await?))
     }
 
@@ -402,9 +408,9 @@ impl Cavvy for Service {
     async fn doctor(&self, request: Request<v1::DoctorRequest>) -> Reply<v1::DoctorResponse> {
         let who = Principal::of(&request);
         let v1::DoctorRequest { caller, variables } = request.into_inner();
-        let (services, caller) = (self.sessions.services(), convert::caller(&who, caller));
-        services.refresh().await?;
-        let checks = crate::doctor::examine(services, caller, &variables).await;
+        let (sessions, caller) = (&self.sessions, convert::caller(&who, caller));
+        sessions.refresh().await?;
+        let checks = crate::doctor::examine(sessions.launcher(), caller, &variables).await;
         Ok(Response::new(v1::DoctorResponse { checks }))
     }
 
@@ -412,19 +418,19 @@ impl Cavvy for Service {
         &self,
         request: Request<v1::ListHarnessesRequest>,
     ) -> Reply<v1::ListHarnessesResponse> {
-        let (services, caller) = (
-            self.sessions.services().clone(),
+        let (sessions, caller) = (
+            self.sessions.clone(),
             convert::caller(&Principal::of(&request), request.into_inner().caller),
         );
-        services.refresh().await?;
-        let harnesses = blocking(move || runtimes::list(&services, &caller)).await;
+        sessions.refresh().await?;
+        let harnesses = blocking(move || runtimes::list(&sessions, &caller)).await;
         Ok(Response::new(v1::ListHarnessesResponse { harnesses }))
     }
 
     async fn install(&self, request: Request<v1::InstallRequest>) -> Reply<Self::InstallStream> {
-        self.sessions.services().refresh().await?;
+        self.sessions.refresh().await?;
         Ok(Response::new(runtimes::install(
-            self.sessions.services().clone(),
+            self.sessions.clone(),
             Principal::of(&request),
             request.into_inner(),
         )?))

@@ -2,9 +2,10 @@
 
 use cavvy_proto::v1::{self, Verdict};
 
+use crate::enforce::Answer;
 use crate::request::account::Account;
-use crate::request::refusal::Refusal;
-use crate::session::{Answer, Sessions, not_pending};
+use crate::request::refusal::{Refusal, not_pending};
+use crate::session::Sessions;
 
 const MAX_REPLY: usize = 1 << 20;
 
@@ -17,7 +18,7 @@ pub async fn approvals(
         Some(name) => Some(sessions.resolve(account, &name).await?),
         None => None,
     };
-    let mut waiting = sessions.services().desk.approvals(session.as_deref());
+    let mut waiting = sessions.pending().approvals(session.as_deref());
     waiting.retain(|pending| sessions.is_live_for(account, &pending.session));
     Ok(waiting)
 }
@@ -33,11 +34,11 @@ pub fn answer(
     if !matches!(verdict, Verdict::Approved | Verdict::ApprovedAlways | Verdict::Refused) {
         return Err(Refusal::invalid("the verdict must be APPROVED, APPROVED_ALWAYS or REFUSED"));
     }
-    let desk = &sessions.services().desk;
-    if !desk.session_of(&request.id).is_some_and(|session| may_answer(&session)) {
+    let pending_requests = sessions.pending();
+    if !pending_requests.session_of(&request.id).is_some_and(|session| may_answer(&session)) {
         return Err(not_pending("approval", &request.id));
     }
-    let session = desk.answer(&request.id, Answer { verdict, by })?;
+    let session = pending_requests.answer(&request.id, Answer { verdict, by })?;
     Ok(v1::AnswerApprovalResponse { session })
 }
 
@@ -51,10 +52,10 @@ pub fn reply(
     if text.len() > MAX_REPLY {
         return Err(Refusal::invalid("a reply may have 1 MiB; send a shorter one"));
     }
-    let desk = &sessions.services().desk;
-    if !desk.session_of(&id).is_some_and(|session| may_reply(&session)) {
+    let pending_requests = sessions.pending();
+    if !pending_requests.session_of(&id).is_some_and(|session| may_reply(&session)) {
         return Err(not_pending("request", &id));
     }
-    desk.reply(&id, if is_error { Err(text) } else { Ok(text) })?;
+    pending_requests.reply(&id, if is_error { Err(text) } else { Ok(text) })?;
     Ok(v1::ReplyResponse {})
 }

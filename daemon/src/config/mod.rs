@@ -1,5 +1,6 @@
 //! The daemon's configuration file.
 
+mod current;
 mod explain;
 mod fleet;
 mod host;
@@ -16,6 +17,7 @@ use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, Deserializer};
 
+pub use self::current::CurrentConfig;
 pub use self::explain::Error;
 pub use self::fleet::{Hub, HubUrl, check_runner_name, is_runner_name};
 pub use self::host::Host;

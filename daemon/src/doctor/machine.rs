@@ -5,15 +5,15 @@ use cavvy_sandbox::{Controller, Factory};
 use rustix::fs::inotify;
 
 use super::{failed, ok, warning};
-use crate::session::Services;
+use crate::runtime::Launcher;
 use crate::state::Moment;
 
 /// The tracker needs one watch for each folder, and shares the limit with the user's editors.
 const FEW_WATCHES: u64 = 30_000;
 
 /// It may block.
-pub(super) fn checks(services: &Services) -> Vec<Check> {
-    let state = match services.state.check_room(Moment::TurnStart) {
+pub(super) fn checks(launcher: &Launcher) -> Vec<Check> {
+    let state = match launcher.state.check_room(Moment::TurnStart) {
         Ok(()) => ok("state", "the state folder's disk has room"),
         Err(refusal) => failed("state", refusal, "free some space, or set CAVVY_STATE_DIR"),
     };
@@ -22,8 +22,8 @@ pub(super) fn checks(services: &Services) -> Vec<Check> {
     };
     let limits = ["max_user_watches", "max_user_instances", "max_queued_events"].map(limit);
     let opened = inotify::init(inotify::CreateFlags::CLOEXEC).map(drop);
-    let mut checks = vec![state, watching(limits, opened), cgroup(&services.sandboxes)];
-    checks.extend(Controller::ALL.map(|controller| controlled(services, controller)));
+    let mut checks = vec![state, watching(limits, opened), cgroup(&launcher.sandboxes)];
+    checks.extend(Controller::ALL.map(|controller| controlled(launcher, controller)));
     checks
 }
 
@@ -53,15 +53,15 @@ fn cgroup(sandboxes: &Factory) -> Check {
     }
 }
 
-fn controlled(services: &Services, controller: Controller) -> Check {
+fn controlled(launcher: &Launcher, controller: Controller) -> Check {
     let name = format!("cgroup.{}", controller.name());
     let flag = match controller {
         Controller::Memory => "--memory",
         Controller::Pids => "--pids",
         Controller::Cpu => "--cpus",
     };
-    let subtree = services.sandboxes.subtree();
-    match (services.sandboxes.enforces(controller), subtree) {
+    let subtree = launcher.sandboxes.subtree();
+    match (launcher.sandboxes.enforces(controller), subtree) {
         (Ok(()), Ok(subtree)) if subtree.controllers.contains(&controller) => {
             ok(&name, format!("{flag} is enforced"))
         }

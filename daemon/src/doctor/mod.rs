@@ -12,18 +12,19 @@ use std::sync::Arc;
 use cavvy_proto::v1::{Check, Health};
 
 use crate::blocking::blocking;
-use crate::session::{Caller, Services};
+use crate::request::caller::Caller;
+use crate::runtime::Launcher;
 
 /// `variables` are the names of those that the caller has.
-pub async fn examine(services: &Arc<Services>, caller: Caller, variables: &[String]) -> Vec<Check> {
-    let layers = sandbox::layers(services).await;
+pub async fn examine(launcher: &Arc<Launcher>, caller: Caller, variables: &[String]) -> Vec<Check> {
+    let layers = sandbox::layers(launcher).await;
     let sandboxed = layers.iter().all(|check| check.health() != Health::Failed);
-    let shared = services.clone();
+    let shared = launcher.clone();
     let (overlay, machine, runtimes, providers) = tokio::join!(
-        sandbox::overlay(services, sandboxed),
+        sandbox::overlay(launcher, sandboxed),
         blocking(move || machine::checks(&shared)),
-        runtimes::checks(services, &caller, sandboxed),
-        providers::checks(services, &caller, variables),
+        runtimes::checks(launcher, &caller, sandboxed),
+        providers::checks(launcher, &caller, variables),
     );
     let (version, pid) = (env!("CARGO_PKG_VERSION"), std::process::id());
     let daemon = ok("daemon", format!("cavvyd {version}, process {pid}"));
@@ -31,14 +32,14 @@ pub async fn examine(services: &Arc<Services>, caller: Caller, variables: &[Stri
 }
 
 /// The sandbox's layers, and the harnesses with their versions, that a trial shows to work.
-pub async fn probe(services: &Arc<Services>) -> (Vec<String>, Vec<(String, String)>) {
-    let layers = sandbox::layers(services).await;
+pub async fn probe(launcher: &Arc<Launcher>) -> (Vec<String>, Vec<(String, String)>) {
+    let layers = sandbox::layers(launcher).await;
     if let Some(check) = layers.iter().find(|check| check.health() == Health::Failed) {
         tracing::error!("no sandbox can be built: {}; {}", check.detail, check.remedy);
         return Default::default();
     }
     let passed = layers.into_iter().filter(|check| check.health() == Health::Ok);
-    (passed.map(|check| check.name).collect(), runtimes::versions(services).await)
+    (passed.map(|check| check.name).collect(), runtimes::versions(launcher).await)
 }
 
 fn ok(name: &str, detail: impl Display) -> Check {

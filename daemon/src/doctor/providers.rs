@@ -8,27 +8,28 @@ use futures_util::future::join_all;
 
 use super::{ok, warning};
 use crate::gateway::Provider;
+use crate::request::caller::Caller;
 use crate::request::refusal::Reason;
-use crate::session::{Caller, Services};
+use crate::runtime::Launcher;
 
 pub(super) async fn checks(
-    services: &Services,
+    launcher: &Launcher,
     caller: &Caller,
     variables: &[String],
 ) -> Vec<Check> {
     let mut names = BTreeSet::from_iter(USUAL_PROVIDERS.iter().map(|usual| usual.name));
-    let config = services.config();
+    let config = launcher.config.get();
     names.extend(config.providers().map(|(name, _)| name));
     let mut checks = Vec::new();
     for name in names {
-        checks.push(provider(services, name, caller, variables));
+        checks.push(provider(launcher, name, caller, variables));
     }
     join_all(checks).await
 }
 
-async fn provider(services: &Services, name: &str, caller: &Caller, variables: &[String]) -> Check {
+async fn provider(launcher: &Launcher, name: &str, caller: &Caller, variables: &[String]) -> Check {
     let check = format!("provider.{name}");
-    let config = services.config();
+    let config = launcher.config.get();
     let configured = config.providers().any(|(other, _)| other == name);
     let usual = USUAL_PROVIDERS.iter().find(|usual| usual.name == name && !configured);
     let brought = caller.providers.iter().find(|access| access.provider == name);

@@ -10,28 +10,30 @@ use super::trial::Trial;
 use super::{ok, untried, warning};
 use crate::blocking::blocking;
 use crate::harness::{COMMAND, HARNESSES, Harness, Search};
-use crate::session::{Caller, Services};
+use crate::plan::programs;
+use crate::request::caller::Caller;
+use crate::runtime::Launcher;
 use crate::text;
 
 pub(super) async fn checks(
-    services: &Arc<Services>,
+    launcher: &Arc<Launcher>,
     caller: &Caller,
     sandboxed: bool,
 ) -> Vec<Check> {
     let mut checks = Vec::new();
     for harness in HARNESSES.into_iter().filter(|harness| !harness.is_builtin()) {
-        checks.push(runtime(services, harness, caller.search_path(), sandboxed));
+        checks.push(runtime(launcher, harness, caller.search_path(), sandboxed));
     }
     join_all(checks).await.into_iter().map(|(check, _)| check).collect()
 }
 
-pub(super) async fn versions(services: &Arc<Services>) -> Vec<(String, String)> {
+pub(super) async fn versions(launcher: &Arc<Launcher>) -> Vec<(String, String)> {
     let own = || Some(env!("CARGO_PKG_VERSION").to_owned());
     let tried = HARNESSES.map(|harness| async move {
         let version = if harness.is_builtin() {
             own()
         } else {
-            runtime(services, harness, Caller::default().search_path(), true).await.1
+            runtime(launcher, harness, Caller::default().search_path(), true).await.1
         };
         Some((harness.name.to_owned(), version?))
     });
@@ -41,25 +43,23 @@ pub(super) async fn versions(services: &Arc<Services>) -> Vec<(String, String)> 
 
 /// The check, and the version that the runtime gave.
 async fn runtime(
-    services: &Arc<Services>,
+    launcher: &Arc<Launcher>,
     harness: &'static Harness,
     path: String,
     sandboxed: bool,
 ) -> (Check, Option<String>) {
     let (name, tested) = (format!("runtime.{}", harness.name), harness.package.version);
-    let command = services.config().harness(harness.name).and_then(|own| own.command.clone());
+    let command = launcher.config.get().harness(harness.name).and_then(|own| own.command.clone());
     let install = match command {
         Some(_) => format!("correct or remove `command` under [harnesses.{}]", harness.name),
         None => format!("run `cavvy install {}`", harness.name),
     };
-    let shared = services.clone();
+    let shared = launcher.clone();
     let found = blocking(move || {
-        let config = shared.config();
+        let config = shared.config.get();
         let (path, runtimes) = (config.host.search_path(path), shared.state.runtimes());
         let search = Search { path: &path, runtimes: &runtimes, workdir: None };
-        crate::session::find_program(&config.host, &search, |search| {
-            search.runtime(harness, command.as_deref())
-        })
+        programs::find(&config.host, &search, |search| search.runtime(harness, command.as_deref()))
     });
     let Ok(program) = found.await else { return (warning(&name, "not found", install), None) };
     let place = program.on_host.display();
@@ -68,7 +68,7 @@ async fn runtime(
         return (untried(&name, detail), None);
     }
     let outcome = async {
-        let trial = Trial::new(services)?;
+        let trial = Trial::new(launcher)?;
         let spec = Spec { mounts: program.mounts.clone(), ..trial.spec()? };
         trial.run(spec, &[&program.inside.to_string_lossy(), "--version"]).await
     };

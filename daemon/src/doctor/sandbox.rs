@@ -5,7 +5,7 @@ use cavvy_sandbox::{Error, Isolation, Obstacle, Spec, Stage, landlock_abi};
 
 use super::trial::Trial;
 use super::{failed, ok, untried, warning};
-use crate::session::Services;
+use crate::runtime::Launcher;
 
 /// The layers in the order in which they are applied. Each has a shell test that passes only
 /// inside it, and what that shows. A process cannot see Landlock, but no shell runs unless the
@@ -45,9 +45,9 @@ const LANDLOCK: [(u32, &str); 4] = [
     (9, "sockets with a path (7.1)"),
 ];
 
-pub(super) async fn layers(services: &Services) -> Vec<Check> {
-    match services.config().host.isolation {
-        Isolation::Namespaces => try_layers(services, &LAYERS).await,
+pub(super) async fn layers(launcher: &Launcher) -> Vec<Check> {
+    match launcher.config.get().host.isolation {
+        Isolation::Namespaces => try_layers(launcher, &LAYERS).await,
         Isolation::Landlock => {
             let mode = warning(
                 "isolation",
@@ -55,16 +55,16 @@ pub(super) async fn layers(services: &Services) -> Vec<Check> {
                 "read what it does not stop in docs/landlock.md; for the full sandbox, remove \
                  `isolation` under [host]",
             );
-            [vec![mode], try_layers(services, &WITHOUT_NAMESPACES).await].concat()
+            [vec![mode], try_layers(launcher, &WITHOUT_NAMESPACES).await].concat()
         }
     }
 }
 
-async fn try_layers(services: &Services, layers: &[(&str, &str, &str)]) -> Vec<Check> {
+async fn try_layers(launcher: &Launcher, layers: &[(&str, &str, &str)]) -> Vec<Check> {
     let tests = layers.iter().map(|(name, test, _)| format!("{test} && echo {name};"));
     let script = tests.collect::<String>() + "true";
     let outcome = async {
-        let trial = Trial::new(services)?;
+        let trial = Trial::new(launcher)?;
         trial.run(trial.spec()?, &["/bin/sh", "-c", &script]).await
     };
     let passed = match outcome.await {
@@ -123,16 +123,16 @@ fn landlock(abi: u32) -> Check {
     }
 }
 
-pub(super) async fn overlay(services: &Services, sandboxed: bool) -> Check {
+pub(super) async fn overlay(launcher: &Launcher, sandboxed: bool) -> Check {
     const REMEDY: &str = "--staged needs overlayfs, and a state folder on a local file system \
                           with extended attributes";
-    if services.config().host.isolation == Isolation::Landlock {
+    if launcher.config.get().host.isolation == Isolation::Landlock {
         return warning("overlayfs", "--staged is refused without namespaces", "run without it");
     } else if !sandboxed {
         return untried("overlayfs", "not tried, because no sandbox can be built");
     }
     let outcome = async {
-        let trial = Trial::new(services)?;
+        let trial = Trial::new(launcher)?;
         let stage = Stage { upper: trial.folder("upper")?, work: trial.folder("spare")? };
         let (spec, staged) = (trial.spec()?, stage.upper.join("file"));
         let real = spec.workdir.source.join("file");

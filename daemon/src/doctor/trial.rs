@@ -8,7 +8,7 @@ use cavvy_sandbox::{Access, Command, Error, HOME, Mount, Process, Sandbox, Spec}
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::harness::Program;
-use crate::session::Services;
+use crate::runtime::Launcher;
 use crate::text;
 
 /// How long the command may take. A runtime's first start reads hundreds of megabytes.
@@ -18,14 +18,14 @@ const MAX_OUTPUT: u64 = 16 << 10;
 
 /// A folder in the daemon's state, which goes when this is dropped.
 pub(super) struct Trial<'a> {
-    services: &'a Services,
+    launcher: &'a Launcher,
     root: PathBuf,
 }
 
 impl<'a> Trial<'a> {
-    pub(super) fn new(services: &'a Services) -> io::Result<Self> {
-        let root = tempfile::tempdir_in(services.state.scratch())?.keep();
-        Ok(Self { services, root })
+    pub(super) fn new(launcher: &'a Launcher) -> io::Result<Self> {
+        let root = tempfile::tempdir_in(launcher.state.scratch())?.keep();
+        Ok(Self { launcher, root })
     }
 
     pub(super) fn folder(&self, name: &str) -> io::Result<PathBuf> {
@@ -37,7 +37,7 @@ impl<'a> Trial<'a> {
     pub(super) fn spec(&self) -> io::Result<Spec> {
         let source = self.folder("work")?;
         let workdir = Mount { target: source.clone(), source, access: Access::Writable };
-        Ok(Spec { limits: self.services.config().resources.limits(), ..Spec::of(workdir) })
+        Ok(Spec { limits: self.launcher.config.get().resources.limits(), ..Spec::of(workdir) })
     }
 
     /// The outer error is the sandbox's. The inner result is the command's output, or how it failed.
@@ -47,7 +47,7 @@ impl<'a> Trial<'a> {
         argv: &[&str],
     ) -> Result<Result<String, String>, Error> {
         let cwd = spec.workdir.target.clone();
-        let sandbox = self.services.sandboxes.start(spec).await?;
+        let sandbox = self.launcher.sandboxes.start(spec).await?;
         let outcome = tokio::time::timeout(TIME_LIMIT, output(&sandbox, argv, cwd)).await;
         sandbox.stop().await?;
         Ok(outcome.unwrap_or_else(|_| Err(format!("it took over {} s", TIME_LIMIT.as_secs()))))

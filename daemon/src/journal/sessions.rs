@@ -243,7 +243,7 @@ impl Journal {
 
     /// Makes a session cease to exist. The rest of it is removed by [`Self::purge`], at the
     /// next start if not before. Accepting a request for it takes this back.
-    pub async fn doom(&self, session: String) -> Result<(), Error> {
+    pub async fn mark_removed(&self, session: String) -> Result<(), Error> {
         self.write_to_make_room(move |db| {
             execute(db, "DELETE FROM sessions WHERE id = ?", [&session])?;
             execute(db, "DELETE FROM requests WHERE session = ?", [&session])?;
@@ -253,7 +253,7 @@ impl Journal {
         .await
     }
 
-    pub async fn doomed(&self) -> Result<Vec<String>, Error> {
+    pub async fn marked_removed(&self) -> Result<Vec<String>, Error> {
         self.read(|db| {
             db.prepare("SELECT session FROM doomed")?.query_map([], |row| row.get(0))?.collect()
         })

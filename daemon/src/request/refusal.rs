@@ -5,6 +5,8 @@ use std::fmt::Display;
 
 pub use cavvy_proto::v1::Reason;
 
+use crate::text::sample;
+
 /// A reason for programs, and for people a message that names the cause and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
@@ -50,4 +52,43 @@ impl From<cavvy_files::Error> for Refusal {
             _ => Self::storage(error),
         }
     }
+}
+
+pub fn not_found(id: &str) -> Refusal {
+    let message =
+        format!("no session has the id {}; `cavvy ls` lists those that exist", sample(id));
+    Refusal::new(Reason::SessionNotFound, message)
+}
+
+pub fn ambiguous(name: &str) -> Refusal {
+    let name = sample(name);
+    Refusal::invalid(format!("several sessions' ids begin with {name}; give more of it"))
+}
+
+pub fn no_running_turn() -> Refusal {
+    let message = "no turn of the session is running, so the message was not taken; send it with `cavvy resume`";
+    Refusal::new(Reason::NoRunningTurn, message)
+}
+
+pub fn keeps_its_workdir() -> Refusal {
+    Refusal::invalid("a session keeps its workdir; Resume or CreateSession make a fork in another")
+}
+
+pub fn runs_no_commands() -> Refusal {
+    Refusal::invalid("this session has an agent and runs no commands; use `cavvy resume`")
+}
+
+pub fn busy() -> Refusal {
+    Refusal::new(
+        Reason::SessionBusy,
+        "the session has a turn that has not ended; wait for it, or cancel it",
+    )
+}
+
+pub fn not_pending(what: &str, id: &str) -> Refusal {
+    let message = format!(
+        "no {what} with the id {} waits; it may have been answered, or have expired",
+        sample(id)
+    );
+    Refusal::new(Reason::NotPending, message)
 }

@@ -4,53 +4,34 @@
 //! or has work, it holds the handle itself.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use cavvy_proto::v1::SessionState;
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::checkpoint::Checkpoint;
-use super::drive::or_never;
-use super::handle::Handle;
-use super::log::Log;
-use super::plan::Plan;
-use super::warm::WarmPlace;
-use super::worker::{Job, Ticket, Worker};
-use super::{Accepted, Cancelled, Services, Status, Task, evictions};
-use crate::journal::{self, Acceptance, Action, Receipt, Record};
-use crate::request::refusal::{Reason, Refusal};
+use super::capacity::Capacity;
+use super::data::SessionData;
+use super::handle::{Command, SessionHandle, Submission};
+use super::request::{Accepted, Cancelled, MAX_TITLE};
+use super::{cleanup, evictions};
+use crate::execute::job::{Job, Slot, TurnTask};
+use crate::execute::worker::Worker;
+use crate::execute::{Executor, Status};
+use crate::future::or_never;
+use crate::history::checkpoint::Checkpoint;
+use crate::history::log::EventLog;
+use crate::journal::{self, Acceptance, Action, Record};
+use crate::plan::{Plan, Planner};
+use crate::request::refusal::{Reason, Refusal, busy, not_found};
+use crate::runtime::pool::WarmSlot;
 use crate::text;
 
-pub const MAX_TITLE: usize = 120;
-
-type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
-
-pub enum Command {
-    Submit(Box<Submission>, Reply<Accepted>),
-    /// Cancels one turn, or all.
-    Cancel(Option<u32>, Reply<Cancelled>),
-    /// Closes the session once its turns have ended. The reply is the number of the last.
-    Release(Reply<u32>),
-    Checkpoint(Reply<Arc<Checkpoint>>),
-    /// Adds turns that did nothing, up to this number.
-    Skip(u32, Reply<Record>),
-    /// Makes the session cease to exist, unless a turn is running.
-    Doom(Reply<()>),
-}
-
-/// A request that has been planned. Without a task it only opens the session.
-pub struct Submission {
-    pub plan: Plan,
-    pub task: Option<Task>,
-    /// Whether the session is open afterwards, if the request has a say in that.
-    pub keep: Option<bool>,
-    pub receipt: Option<Receipt>,
-}
+/// Commands that wait for the task. None of them takes long, and turns run beside them.
+const INBOX: usize = 16;
 
 enum Phase {
     Idle(Box<Worker>),
@@ -63,61 +44,85 @@ enum Phase {
     Gone(Refusal),
 }
 
+/// The state of one session's task.
 pub struct Actor {
-    services: Arc<Services>,
+    data: Arc<SessionData>,
+    capacity: Arc<Capacity>,
+    draining: CancellationToken,
     /// As of the last accepted request.
     record: Record,
     phase: Phase,
     queue: VecDeque<(u32, Job)>,
     status: watch::Sender<Status>,
-    handle: Weak<Handle>,
+    handle: Weak<SessionHandle>,
     /// Held while the session is anything but closed.
-    hold: Option<Arc<Handle>>,
+    hold: Option<Arc<SessionHandle>>,
     open: Option<OwnedSemaphorePermit>,
-    stay_warm: Arc<AtomicBool>,
-    warm_place: Option<WarmPlace>,
+    warm_slot: Option<WarmSlot>,
     idle_since: Instant,
     checkpoint: Option<Result<Arc<Checkpoint>, Refusal>>,
 }
 
 impl Actor {
-    pub fn new(
-        services: Arc<Services>,
+    /// Starts the task of a session that has none.
+    pub fn spawn(
+        data: Arc<SessionData>,
+        capacity: Arc<Capacity>,
+        planner: Arc<Planner>,
+        executor: Arc<Executor>,
         record: Record,
-        status: watch::Sender<Status>,
-        handle: Weak<Handle>,
-    ) -> Self {
-        let stay_warm = Arc::new(AtomicBool::new(false));
+    ) -> Arc<SessionHandle> {
+        let (inbox, commands) = mpsc::channel(INBOX);
+        let status = watch::Sender::new(Status {
+            is_open: false,
+            enforcer: Weak::new(),
+            running_cost: Default::default(),
+            state: SessionState::Closed,
+            turns: record.turns,
+            finished: record.finished,
+            last_seq: record.last_seq,
+            recent: Arc::default(),
+            gone: None,
+        });
+        let draining = executor.shutdown.draining.clone();
         let worker = Worker {
-            services: services.clone(),
+            executor: executor.clone(),
             session: record.id.clone(),
             workdir: record.workdir.clone(),
-            log: Log::new(services.journal.clone(), &record),
+            log: EventLog::new(data.journal.clone(), &record),
             runtime: None,
             background: None,
             status: status.clone(),
-            stay_warm: stay_warm.clone(),
         };
-        Self {
-            services,
+        let handle = Arc::new(SessionHandle::new(
+            planner,
+            executor,
+            record.clone(),
+            status.subscribe(),
+            inbox,
+        ));
+        let actor = Self {
+            data,
+            capacity,
+            draining,
             record,
             phase: Phase::Idle(Box::new(worker)),
             queue: VecDeque::new(),
             status,
-            handle,
+            handle: Arc::downgrade(&handle),
             hold: None,
             open: None,
-            stay_warm,
-            warm_place: None,
+            warm_slot: None,
             idle_since: Instant::now(),
             checkpoint: None,
-        }
+        };
+        tokio::spawn(actor.run(commands));
+        handle
     }
 
-    pub async fn run(mut self, mut inbox: mpsc::Receiver<Command>) {
-        let services = self.services.clone();
+    async fn run(mut self, mut inbox: mpsc::Receiver<Command>) {
         loop {
-            let limits = &services.config().limits;
+            let limits = &self.data.config.get().limits;
             let idle = matches!(self.phase, Phase::Idle(_)) && self.open.is_some();
             let task = match &mut self.phase {
                 Phase::Running { task, .. } => Some(task),
@@ -126,7 +131,7 @@ impl Actor {
             let cool_at = self.idle_since + limits.idle.0;
             tokio::select! {
                 command = inbox.recv() => match command {
-                    Some(command) => self.obey(command).await,
+                    Some(command) => self.handle_command(command).await,
                     None => return,
                 },
                 ended = or_never(task) => match ended {
@@ -134,15 +139,15 @@ impl Actor {
                     Ok((_, Err(error))) => self.fail(error.into()),
                     Err(error) => self.fail(Refusal::storage(format!("the turn's task failed: {error}"))),
                 },
-                () = or_never(self.warm_place.as_ref().map(|place| place.lost_by(cool_at))) => self.cool_down().await,
+                () = or_never(self.warm_slot.as_ref().map(|place| place.lost_by(cool_at))) => self.stop_runtime().await,
                 () = tokio::time::sleep_until(self.idle_since + limits.close_after.0), if idle => self.open = None,
-                () = services.draining.cancelled(), if self.open.is_some() => self.open = None,
+                () = self.draining.cancelled(), if self.open.is_some() => self.open = None,
             }
             self.advance().await;
         }
     }
 
-    async fn obey(&mut self, command: Command) {
+    async fn handle_command(&mut self, command: Command) {
         // A caller that has left needs no reply.
         match command {
             Command::Submit(submission, reply) => drop(reply.send(self.submit(*submission).await)),
@@ -155,7 +160,7 @@ impl Actor {
             }
             Command::Checkpoint(reply) => drop(reply.send(self.checkpoint().await)),
             Command::Skip(turn, reply) => drop(reply.send(self.skip_to(turn).await)),
-            Command::Doom(reply) => drop(reply.send(self.doom().await)),
+            Command::Remove(reply) => drop(reply.send(self.mark_removed().await)),
         }
     }
 
@@ -168,24 +173,24 @@ impl Actor {
 
     async fn submit(
         &mut self,
-        Submission { plan, task, keep, receipt }: Submission,
+        Submission { plan, parent, task, keep, receipt }: Submission,
     ) -> Result<Accepted, Refusal> {
         self.exists()?;
-        if self.services.draining.is_cancelled() {
+        if self.draining.is_cancelled() {
             return Err(Refusal::shutting_down());
         }
         // An undo or a discard may be what frees the space.
-        if !matches!(task, Some(Task::Files(_))) {
-            super::retention::room_for_a_turn(&self.services).await?;
+        if !matches!(task, Some(TurnTask::Files(_))) {
+            cleanup::room_for_a_turn(&self.data).await?;
         }
         let keep = keep.unwrap_or(self.open.is_some());
         let opening =
-            (keep && self.open.is_none()).then(|| self.services.open.clone().try_acquire_owned());
+            (keep && self.open.is_none()).then(|| self.capacity.open.clone().try_acquire_owned());
         let opening = opening
             .transpose()
             .map_err(|_| full("sessions are open; close some, or raise max_open"))?;
-        let ticket = match &task {
-            Some(task) => Some(self.ticket(&plan, task.action()).await?),
+        let slot = match &task {
+            Some(task) => Some(self.slot(&plan, task.action()).await?),
             None => None,
         };
 
@@ -202,7 +207,7 @@ impl Actor {
         if let Some((_, prompt)) = turn.as_ref().filter(|_| record.title.is_empty()) {
             record.title = text::head(prompt.trim(), MAX_TITLE).into();
         }
-        self.services.journal.accept(Acceptance { record: record.clone(), turn, receipt }).await?;
+        self.data.journal.accept(Acceptance { record: record.clone(), turn, receipt }).await?;
 
         self.open = opening.or(self.open.take()).filter(|_| keep);
         self.idle_since = Instant::now();
@@ -212,10 +217,10 @@ impl Actor {
         }
         let accepted = Accepted { turn: record.turns, from_seq: self.status.borrow().last_seq + 1 };
         self.record = record;
-        if let Some((task, ticket)) = task.zip(ticket) {
+        if let Some((task, slot)) = task.zip(slot) {
             self.queue.push_back((
                 accepted.turn,
-                Job { plan, task, ticket, cancel: CancellationToken::new() },
+                Job { plan, parent, task, slot, cancel: CancellationToken::new() },
             ));
         }
         // The caller may ask about the session as soon as it has the reply.
@@ -224,17 +229,17 @@ impl Actor {
     }
 
     /// A turn that can start now gets its sandbox first, so that a failure there is a refusal.
-    async fn ticket(&mut self, plan: &Plan, action: Action) -> Result<Ticket, Refusal> {
+    async fn slot(&mut self, plan: &Plan, action: Action) -> Result<Slot, Refusal> {
         // This must come before the runtime starts. A failure concerns only a fork or an export.
         let _ = self.checkpoint().await;
         if let Phase::Idle(worker) = &mut self.phase
-            && let Some(seat) = worker.try_seat(plan, action).await?
+            && let Some(permit) = worker.try_permit(plan, action).await?
         {
-            return Ok(Ticket::Running(seat));
+            return Ok(Slot::Running(permit));
         }
-        let place = self.services.queued.clone().try_acquire_owned();
+        let place = self.capacity.queued.clone().try_acquire_owned();
         place
-            .map(Ticket::Waiting)
+            .map(Slot::Waiting)
             .map_err(|_| full("turns are waiting; try again later, or raise max_queued"))
     }
 
@@ -262,8 +267,7 @@ impl Actor {
             (Some(Ok(checkpoint)), _) => Ok(checkpoint.clone()),
             (failed, Phase::Running { .. }) => failed.clone().unwrap_or_else(|| Err(busy())),
             (_, Phase::Idle(worker)) => {
-                let taken =
-                    Checkpoint::take(&self.services.state, &self.record.id, &worker.log).await;
+                let taken = Checkpoint::take(&self.data.state, &self.record.id, &worker.log).await;
                 self.checkpoint.insert(taken.map(Arc::new)).clone()
             }
         }
@@ -279,7 +283,7 @@ impl Actor {
             let record = Record { turns: self.record.turns + 1, ..self.record.clone() };
             let turn = Some((Action::Run, String::new()));
             let acceptance = Acceptance { record: record.clone(), turn, receipt: None };
-            self.services.journal.accept(acceptance).await?;
+            self.data.journal.accept(acceptance).await?;
             self.record = record;
             if let Err(error) = worker.skip(&self.record.options).await {
                 self.fail(error.clone().into());
@@ -289,14 +293,14 @@ impl Actor {
         Ok(self.record.clone())
     }
 
-    async fn doom(&mut self) -> Result<(), Refusal> {
+    async fn mark_removed(&mut self) -> Result<(), Refusal> {
         self.exists()?;
         if matches!(self.phase, Phase::Running { .. }) {
             return Err(busy());
         }
-        self.cool_down().await;
-        super::retention::doom(&self.services, &self.record.id).await?;
-        self.fail(super::not_found(&self.record.id));
+        self.stop_runtime().await;
+        cleanup::mark_removed(&self.data, &self.record.id).await?;
+        self.fail(not_found(&self.record.id));
         Ok(())
     }
 
@@ -319,10 +323,10 @@ impl Actor {
         self.open = None;
     }
 
-    async fn cool_down(&mut self) {
-        self.warm_place = None;
+    async fn stop_runtime(&mut self) {
+        self.warm_slot = None;
         if let Phase::Idle(worker) = &mut self.phase {
-            worker.cool_down().await;
+            worker.stop_runtime().await;
             self.checkpoint = None;
         }
     }
@@ -330,14 +334,14 @@ impl Actor {
     /// Starts the next turn, or goes to rest, and tells clients.
     async fn advance(&mut self) {
         if matches!(self.phase, Phase::Idle(_)) && self.queue.is_empty() && self.open.is_none() {
-            self.cool_down().await;
+            self.stop_runtime().await;
         }
         self.publish();
         if let Phase::Idle(worker) = &self.phase
             && (worker.runtime.is_some() || !self.queue.is_empty())
         {
             if self.queue.is_empty() {
-                self.warm_place.get_or_insert_with(|| self.services.warm.join());
+                self.warm_slot.get_or_insert_with(|| self.capacity.warm.join());
             }
             // Taking it now, after `done`, keeps it out of the next turn's way. A failure
             // concerns only a fork or an export, which report it.
@@ -346,28 +350,27 @@ impl Actor {
             }
             self.start_next();
         }
-        self.stay_warm.store(self.open.is_some() || !self.queue.is_empty(), Ordering::Relaxed);
         if self.status.borrow().state == SessionState::Closed
             && let Some(handle) = self.hold.take()
         {
             handle.closed();
-            tokio::spawn(super::retention::measure(self.services.clone(), self.record.id.clone()));
+            tokio::spawn(cleanup::measure(self.data.clone(), self.record.id.clone()));
         }
     }
 
     fn start_next(&mut self) {
         let Some((turn, mut job)) = self.queue.pop_front() else { return };
-        self.warm_place = None;
-        self.stay_warm.store(self.open.is_some() || !self.queue.is_empty(), Ordering::Relaxed);
+        self.warm_slot = None;
         let Phase::Idle(mut worker) = std::mem::replace(&mut self.phase, Phase::Gone(busy()))
         else {
             return;
         };
         let (cancel, creator) = (job.cancel.clone(), self.record.creator.clone());
+        let data = self.data.clone();
         let task = tokio::spawn(async move {
             // No user reads a sub-agent's turn.
-            if matches!(job.task, Task::Work(_)) && job.plan.oversight.lineage.is_none() {
-                job.plan.notices.extend(evictions::notices(&worker.services, creator).await);
+            if matches!(job.task, TurnTask::Work(_)) && job.parent.is_none() {
+                job.plan.notices.extend(evictions::notices(&data, creator).await);
             }
             let outcome = worker.run(job).await;
             (worker, outcome)
@@ -378,7 +381,7 @@ impl Actor {
     /// A turn's `done` becomes visible only here, together with the state that follows it.
     fn publish(&self) {
         self.status.send_modify(|status| {
-            status.turns = self.record.turns;
+            (status.turns, status.is_open) = (self.record.turns, self.open.is_some());
             match &self.phase {
                 Phase::Running { .. } => {}
                 Phase::Gone(_) => status.state = SessionState::Closed,
@@ -399,11 +402,4 @@ impl Actor {
 
 fn full(what: &str) -> Refusal {
     Refusal::new(Reason::QueueFull, format!("too many {what} under [limits]"))
-}
-
-pub fn busy() -> Refusal {
-    Refusal::new(
-        Reason::SessionBusy,
-        "the session has a turn that has not ended; wait for it, or cancel it",
-    )
 }

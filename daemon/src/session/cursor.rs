@@ -7,11 +7,11 @@ use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{Event, SessionState};
 use prost::Message;
 
-use super::Services;
-use super::desk::Serving;
-use super::handle::Handle;
+use super::handle::SessionHandle;
+use crate::enforce::Responder;
+use crate::execute::Status;
 use crate::journal::Row;
-use crate::request::refusal::Refusal;
+use crate::request::refusal::{Refusal, not_found};
 
 /// Where a cursor ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,9 +22,8 @@ pub enum Until {
 }
 
 pub struct Cursor {
-    services: Arc<Services>,
-    _serving: Option<Serving>,
-    handle: Arc<Handle>,
+    _serving: Option<Responder>,
+    handle: Arc<SessionHandle>,
     next: u64,
     /// Events of earlier turns are passed over.
     first_turn: u32,
@@ -36,14 +35,12 @@ pub struct Cursor {
 
 impl Cursor {
     pub(super) fn new(
-        services: Arc<Services>,
-        handle: Arc<Handle>,
+        handle: Arc<SessionHandle>,
         from: u64,
         first_turn: u32,
         until: Until,
     ) -> Self {
         Self {
-            services,
             _serving: None,
             handle,
             next: from.max(1),
@@ -56,7 +53,7 @@ impl Cursor {
 
     /// Marks its client as one that replies to the session's requests.
     pub fn serving(self) -> Self {
-        Self { _serving: Some(self.services.desk.serve(&self.handle.id)), ..self }
+        Self { _serving: Some(self.handle.executor.pending.serve(&self.handle.id)), ..self }
     }
 
     /// The next event, or nothing at the cursor's end.
@@ -89,7 +86,7 @@ impl Cursor {
         if matches!(self.until, Until::Seq(last) if self.next > last) {
             return Ok(false);
         }
-        let over = |status: &super::Status| match self.until {
+        let over = |status: &Status| match self.until {
             Until::Seq(_) => false,
             Until::EndOfTurn(turn) => status.finished >= turn,
             Until::Closed => status.state == SessionState::Closed,
@@ -111,7 +108,9 @@ impl Cursor {
             (self.rows, self.passed) = match recent.binary_search_by_key(&self.next, |row| row.seq)
             {
                 Ok(at) => (recent, at),
-                Err(_) => (self.services.journal.rows(session.clone(), self.next).await?.into(), 0),
+                Err(_) => {
+                    (self.handle.executor.journal.rows(session.clone(), self.next).await?.into(), 0)
+                }
             };
         }
         // A published event is missing only if the session has been removed since.
@@ -119,14 +118,15 @@ impl Cursor {
             .rows
             .get(self.passed)
             .filter(|row| row.first_seq() <= self.next)
-            .ok_or_else(|| super::not_found(session))?;
+            .ok_or_else(|| not_found(session))?;
         let mut event = Event::decode(&row.body[..]).map_err(|error| {
             Refusal::storage(format!("event {} in the journal is damaged: {error}", self.next))
         })?;
         if let Some(Kind::Approval(approval)) = &mut event.kind
             && approval.preview.is_empty()
         {
-            approval.preview = self.services.desk.preview(&approval.id).unwrap_or_default();
+            approval.preview =
+                self.handle.executor.pending.preview(&approval.id).unwrap_or_default();
         }
         let seq = self.next;
         self.passed += usize::from(row.seq == seq);

@@ -7,10 +7,11 @@ use cavvy_proto::v1::{self, FileChange};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 
-use super::guards::Precautions;
-use super::{Sessions, events};
+use super::Sessions;
 use crate::blocking::blocking;
+use crate::events;
 use crate::journal::{Action, PastTurn, Record};
+use crate::plan::protection::ProtectionOptions;
 use crate::request::refusal::Refusal;
 
 /// As long as a path can be.
@@ -33,15 +34,15 @@ struct Query {
 impl Sessions {
     /// The net changes of one turn, or of the whole session.
     pub async fn diff(&self, request: v1::DiffRequest) -> Result<FileChanges, Refusal> {
-        let (services, record) = (self.services(), self.find(&request.session).await?.settings());
-        services.refresh().await?;
-        services.config().host.check_workdir(&record.workdir)?;
+        let (data, record) = (self.data(), self.find(&request.session).await?.settings());
+        self.refresh().await?;
+        data.config.get().host.check_workdir(&record.workdir)?;
         let is_staged = record.options.staged == Some(true);
-        let stage = is_staged.then(|| services.staged(&record)).transpose()?;
+        let stage = is_staged.then(|| data.stage(&record)).transpose()?;
         let query = Query {
             sessions: self.clone(),
             id: record.id.clone(),
-            files: Precautions::of(&record.options).files(services)?,
+            files: ProtectionOptions::of(&record.options).files(&data.files)?,
             folders: stage.as_ref().map_or(vec![(&record.workdir).into()], |it| it.folders()),
             extent: if request.all { Extent::All } else { Extent::Ordinary },
             patch: match request.patch {
@@ -69,7 +70,7 @@ impl Sessions {
                 && turn.action != Action::Discard
                 && !turn.action.is_staged(&record.options)
         };
-        let past = services.journal.past_turns(record.id.clone()).await?;
+        let past = data.journal.past_turns(record.id.clone()).await?;
         let turns: Vec<_> = past.into_iter().filter(in_workdir).map(|turn| turn.turn).collect();
         let net = query.kept(&turns).await?;
         let each = move |turn| query.clone().turn(turn);
@@ -82,7 +83,7 @@ impl Sessions {
         options: v1::PatchOptions,
     ) -> Result<PatchOptions, Refusal> {
         let workdir = PathBuf::from(&record.workdir);
-        let upload = self.services().config().host.upload(&record.id);
+        let upload = self.config().host.upload(&record.id);
         let layout = match options.repository {
             Some(given) => checked(given)?,
             None if upload.as_ref() == Some(&workdir) => Layout::default(),

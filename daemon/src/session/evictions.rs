@@ -4,11 +4,11 @@ use std::time::SystemTime;
 
 use cavvy_proto::v1::event::Kind;
 
-use super::events::notice;
-use super::{Services, not_found};
+use super::data::SessionData;
+use crate::events::notice;
 use crate::journal::{Eviction, Record};
 use crate::request::account::{Account, CallerId};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::refusal::{Reason, Refusal, not_found};
 use crate::text;
 
 /// How many evictions one turn names. The others are counted.
@@ -22,22 +22,22 @@ pub enum Cause {
 }
 
 /// The eviction of a session, which has to be made before the session is removed.
-pub async fn of_session(services: &Services, record: &Record, cause: Cause) -> Eviction {
+pub async fn of_session(data: &SessionData, record: &Record, cause: Cause) -> Eviction {
     let why = match cause {
         Cause::Age => "it was unused for longer than `max_age`",
         Cause::Size => "the sessions together were larger than `max_size_mb`",
     };
     let say = |session| format!("{session} was removed, because {why} under [retention]");
-    describe(services, record, 0, say).await
+    describe(data, record, 0, say).await
 }
 
 async fn describe(
-    services: &Services,
+    data: &SessionData,
     record: &Record,
     turn: u32,
     say: impl FnOnce(String) -> String,
 ) -> Eviction {
-    let name = match hubs_id(services, &record.id).await {
+    let name = match hubs_id(data, &record.id).await {
         Some(id) => format!("session {id}"),
         None => format!("session {} in {}", record.id, short_workdir(record)),
     };
@@ -49,41 +49,41 @@ pub fn short_workdir(record: &Record) -> String {
     text::without_middle(&record.workdir, MAX_WORKDIR).into()
 }
 
-async fn hubs_id(services: &Services, session: &str) -> Option<String> {
-    tokio::fs::read_to_string(services.state.holdings().join(session)).await.ok()
+async fn hubs_id(data: &SessionData, session: &str) -> Option<String> {
+    tokio::fs::read_to_string(data.state.holdings().join(session)).await.ok()
 }
 
 /// Logs an eviction, and keeps it for the next turn's notice.
-pub async fn record(services: &Services, eviction: Eviction) {
+pub async fn record(data: &SessionData, eviction: Eviction) {
     tracing::info!(session = eviction.session, "{}", eviction.message);
-    if let Err(error) = services.journal.add_eviction(eviction).await {
+    if let Err(error) = data.journal.add_eviction(eviction).await {
         tracing::warn!("cannot record an eviction: {error}");
     }
 }
 
 /// Records the undos that the store has dropped.
-pub async fn record_undos(services: &Services) {
-    let mut evicted = services.files.take_evicted();
+pub async fn record_undos(data: &SessionData) {
+    let mut evicted = data.files.take_evicted();
     evicted.sort();
     for (session, turn) in evicted {
-        let Ok(Some(owner)) = services.journal.session(session).await else { continue };
+        let Ok(Some(owner)) = data.journal.session(session).await else { continue };
         let say = |session| {
             format!(
                 "turn {turn} of {session} can no longer be undone, because the store needed the \
                  room; free some disk space, or raise `max_store_mb` under [files]"
             )
         };
-        record(services, describe(services, &owner, turn, say).await).await;
+        record(data, describe(data, &owner, turn, say).await).await;
     }
 }
 
 /// What a turn in a session of this creator has to tell, which is only about that creator's own.
-pub async fn notices(services: &Services, creator: CallerId) -> Vec<Kind> {
-    record_undos(services).await;
+pub async fn notices(data: &SessionData, creator: CallerId) -> Vec<Kind> {
+    record_undos(data).await;
     let inherits = creator == Account::owner().id;
     let account = Account { id: creator, sees_all: false, inherits };
     // After a failure of the journal they stay untold, and the turn reports that failure itself.
-    let untold = services.journal.take_untold_evictions(&account).await.unwrap_or_default();
+    let untold = data.journal.take_untold_evictions(&account).await.unwrap_or_default();
     let more = untold.len().saturating_sub(NAMED);
     let rest = (more > 0).then(|| {
         format!("{more} more sessions or undos were removed; `cavvy storage` lists the latest")
@@ -93,8 +93,8 @@ pub async fn notices(services: &Services, creator: CallerId) -> Vec<Kind> {
 }
 
 /// Why no session of the account has an id that begins so.
-pub async fn explain(services: &Services, account: &Account, prefix: &str) -> Refusal {
-    match services.journal.eviction_of(account, prefix.into()).await {
+pub async fn explain(data: &SessionData, account: &Account, prefix: &str) -> Refusal {
+    match data.journal.eviction_of(account, prefix.into()).await {
         Ok(Some(Eviction { time, message, .. })) => {
             let time = humantime::format_rfc3339_seconds(time);
             Refusal::new(Reason::SessionNotFound, format!("at {time}, {message}"))

@@ -12,12 +12,13 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 
 use super::Sessions;
-use super::checkpoint::Checkpoint;
-use super::handle::Handle;
+use super::handle::SessionHandle;
 use crate::blocking::blocking;
+use crate::history::checkpoint::Checkpoint;
+use crate::history::memory::{self};
 use crate::journal::{Conversation, Cost, Page, Row};
 use crate::request::options::Options;
-use crate::request::refusal::Refusal;
+use crate::request::refusal::{Refusal, not_found};
 
 pub const MAGIC: &[u8; 13] = b"cavvy-export\n";
 pub const VERSION: u32 = 1;
@@ -88,10 +89,10 @@ impl Sessions {
     async fn write(
         &self,
         out: &mut Writer,
-        handle: &Handle,
+        handle: &SessionHandle,
         checkpoint: &Checkpoint,
     ) -> Result<(), Refusal> {
-        let (journal, record) = (&self.services().journal, handle.settings());
+        let (journal, record) = (self.journal(), handle.settings());
         let manifest = Manifest {
             options: without_values(record.options),
             first_path: record.first_path,
@@ -105,7 +106,7 @@ impl Sessions {
         let mut next = 1;
         while next <= checkpoint.last_seq {
             let rows = journal.rows(record.id.clone(), next).await?;
-            next = rows.last().ok_or_else(|| super::not_found(&record.id))?.seq + 1;
+            next = rows.last().ok_or_else(|| not_found(&record.id))?.seq + 1;
             for row in rows.into_iter().filter(|row| row.seq <= checkpoint.last_seq) {
                 out.put(Part::Row(row)).await?;
             }
@@ -117,7 +118,7 @@ impl Sessions {
             place = (page.turn, page.number.saturating_add(1));
             out.put(Part::Page(page)).await?;
         }
-        let mut reader = super::memory::Reader::new(journal, &record.id);
+        let mut reader = memory::Reader::new(journal, &record.id);
         while let Some(memos) = reader.inherited().await? {
             for memo in memos {
                 out.put(Part::Memo(serde_json::to_string(&memo).map_err(Refusal::storage)?))

@@ -6,24 +6,50 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use cavvy_proto::v1::SessionState;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::Caller;
-use super::actor::{Actor, Command, Submission, busy};
-use super::checkpoint::Checkpoint;
-use super::plan::Plan;
-use super::restore::Preview;
-use super::restrictions::Agent;
-use super::{
-    Accepted, Cancelled, Errand, Operation, Request, Services, Source, Status, Task, Wish, Work,
-};
-use crate::journal::Record;
+use super::request::{Accepted, Cancelled, Request, RequestKind, Source};
+use crate::enforce::ParentTurn;
+use crate::execute::job::TurnTask;
+use crate::execute::restore::{FileOperation, FileRequest, Preview};
+use crate::execute::{Executor, Status, Work};
+use crate::history::checkpoint::Checkpoint;
+use crate::journal::{Receipt, Record};
 use crate::lock::lock;
+use crate::plan::restrictions::AgentRole;
+use crate::plan::{Plan, Planner};
 use crate::request::account::CallerId;
-use crate::request::refusal::Refusal;
+use crate::request::caller::Caller;
+use crate::request::refusal::{Reason, Refusal, busy, not_found, runs_no_commands};
 
-/// Commands that wait for the task. None of them takes long, and turns run beside them.
-const INBOX: usize = 16;
+pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
-pub struct Handle {
+/// What a session's actor is asked to do.
+pub enum Command {
+    Submit(Box<Submission>, Reply<Accepted>),
+    /// Cancels one turn, or all.
+    Cancel(Option<u32>, Reply<Cancelled>),
+    /// Closes the session once its turns have ended. The reply is the number of the last.
+    Release(Reply<u32>),
+    Checkpoint(Reply<Arc<Checkpoint>>),
+    /// Adds turns that did nothing, up to this number.
+    Skip(u32, Reply<Record>),
+    /// Makes the session cease to exist, unless a turn is running.
+    Remove(Reply<()>),
+}
+
+/// A request that has been planned. Without a task it only opens the session.
+pub struct Submission {
+    pub plan: Plan,
+    pub parent: Option<ParentTurn>,
+    pub task: Option<TurnTask>,
+    /// Whether the session is open afterwards, if the request has a say in that.
+    pub keep: Option<bool>,
+    pub receipt: Option<Receipt>,
+}
+
+/// The way to one session: it plans requests, sends them to the actor, and shows the status.
+pub struct SessionHandle {
+    planner: Arc<Planner>,
+    pub executor: Arc<Executor>,
     pub id: String,
     pub status: watch::Receiver<Status>,
     inbox: mpsc::Sender<Command>,
@@ -35,30 +61,16 @@ pub struct Handle {
     intake: tokio::sync::Mutex<()>,
 }
 
-impl Handle {
-    pub fn spawn(services: Arc<Services>, record: Record) -> Arc<Self> {
-        let (inbox, commands) = mpsc::channel(INBOX);
-        let (publisher, status) = watch::channel(Status {
-            running_cost: Default::default(),
-            state: SessionState::Closed,
-            turns: record.turns,
-            finished: record.finished,
-            last_seq: record.last_seq,
-            recent: Arc::default(),
-            gone: None,
-        });
-        let latest = Mutex::new((record.clone(), HashMap::new()));
-        let handle = Arc::new(Self {
-            id: record.id.clone(),
-            status,
-            inbox,
-            latest,
-            intake: tokio::sync::Mutex::new(()),
-        });
-        tokio::spawn(
-            Actor::new(services, record, publisher, Arc::downgrade(&handle)).run(commands),
-        );
-        handle
+impl SessionHandle {
+    pub(super) fn new(
+        planner: Arc<Planner>,
+        executor: Arc<Executor>,
+        record: Record,
+        status: watch::Receiver<Status>,
+        inbox: mpsc::Sender<Command>,
+    ) -> Self {
+        let (id, latest) = (record.id.clone(), Mutex::new((record, HashMap::new())));
+        Self { planner, executor, id, status, inbox, latest, intake: Default::default() }
     }
 
     fn latest(&self) -> MutexGuard<'_, (Record, HashMap<CallerId, Caller>)> {
@@ -85,105 +97,103 @@ impl Handle {
         self.latest().1.clear();
     }
 
-    pub async fn submit(
-        &self,
-        services: &Arc<Services>,
-        request: Request,
-    ) -> Result<Accepted, Refusal> {
-        let Request { source, changes, caller, errand, keep, receipt, abandoned, is_trial, .. } =
+    pub async fn submit(&self, request: Request) -> Result<Accepted, Refusal> {
+        let Request { source, changes, caller, kind, keep, receipt, abandoned, is_trial, .. } =
             request;
         let _one_at_a_time = self.intake.lock().await;
         let record = self.settings();
         // Another caller may have taken an inherited session since this one found it.
         if !caller.account.sees(&record.creator) {
-            return Err(super::not_found(&self.id));
+            return Err(not_found(&self.id));
         }
         let earlier = self.latest().1.get(&caller.account.id).cloned();
         let caller = caller.or(earlier.unwrap_or_default());
         let runs_commands = record.options.harness.as_deref() == Some(crate::harness::COMMAND);
-        let task = match (errand, runs_commands) {
-            (Errand::Work(Work::Prompt(_)), true) => {
+        let task = match (kind, runs_commands) {
+            (RequestKind::Work(Work::Prompt(_)), true) => {
                 return Err(Refusal::invalid(
                     "the harness `command` takes no prompt; use `cavvy exec`",
                 ));
             }
-            (Errand::Work(Work::Command(..)), false) => {
-                return Err(super::runs_no_commands());
+            (RequestKind::Work(Work::Command(..)), false) => {
+                return Err(runs_no_commands());
             }
-            (Errand::Open, _) => None,
-            (Errand::Work(work), _) => Some(Task::Work(work)),
-            (Errand::Files(_), _) if is_trial => return Ok(Accepted::default()),
-            (Errand::Files(wish), _) => return self.submit_wish(services, wish, caller).await,
+            (RequestKind::Open, _) => None,
+            (RequestKind::Work(work), _) => Some(TurnTask::Work(work)),
+            (RequestKind::Files(_), _) if is_trial => return Ok(Accepted::default()),
+            (RequestKind::Files(file_request), _) => {
+                return self.submit_file_request(file_request, caller).await;
+            }
         };
-        let whose = if matches!(source, Source::Child(_)) { Agent::Sub } else { Agent::Main };
-        let mut plan = Plan::make(services, &record, changes, caller, whose).await?;
+        let parent = if let Source::Child(parent) = source { Some(parent) } else { None };
+        let role = if parent.is_some() { AgentRole::Sub } else { AgentRole::Main };
+        let plan = Plan::make(&self.planner, &record, changes, caller, role).await?;
         if is_trial {
             return Ok(Accepted::default());
-        }
-        if let Source::Child(lineage) = source {
-            plan.oversight.lineage = Some(lineage);
         }
         // Planning can take long. Without a key, a caller that has left could never find the turn.
         if abandoned.is_cancelled() && receipt.is_none() {
             return Err(Refusal::invalid("the caller left before the request was accepted"));
         }
-        self.hand_in(Submission { plan, task, keep: Some(keep), receipt }).await
+        self.enqueue(Submission { plan, parent, task, keep: Some(keep), receipt }).await
     }
 
-    async fn submit_wish(
+    async fn submit_file_request(
         &self,
-        services: &Arc<Services>,
-        wish: Wish,
+        file_request: FileRequest,
         caller: Caller,
     ) -> Result<Accepted, Refusal> {
-        let (operation, plan, preview) = self.plan_wish(services, wish, caller).await?;
+        let (operation, plan, preview) = self.plan_file_request(file_request, caller).await?;
         // The turn checks again when it runs. This only makes most conflicts refusals.
         operation.check(&preview.unwrap_or_default().steps)?;
-        self.hand_in(Submission {
+        self.enqueue(Submission {
             plan,
-            task: Some(Task::Files(operation)),
+            parent: None,
+            task: Some(TurnTask::Files(operation)),
             keep: None,
             receipt: None,
         })
         .await
     }
 
-    pub async fn preview(&self, services: &Arc<Services>, wish: Wish) -> Result<Preview, Refusal> {
-        services.refresh().await?;
+    pub async fn preview(&self, file_request: FileRequest) -> Result<Preview, Refusal> {
         let _one_at_a_time = self.intake.lock().await;
-        self.plan_wish(services, wish, Caller::default()).await?.2.ok_or_else(busy)
+        self.plan_file_request(file_request, Caller::default()).await?.2.ok_or_else(busy)
     }
 
     /// The steps are known only if no turn comes first. The caller holds `intake`.
-    async fn plan_wish(
+    async fn plan_file_request(
         &self,
-        services: &Arc<Services>,
-        wish: Wish,
+        file_request: FileRequest,
         caller: Caller,
-    ) -> Result<(Operation, Plan, Option<Preview>), Refusal> {
+    ) -> Result<(FileOperation, Plan, Option<Preview>), Refusal> {
         let record = self.settings();
         let idle = self.status.borrow().finished == record.turns;
-        if !idle && matches!(wish, Wish::Undo { .. }) {
+        if !idle && matches!(file_request, FileRequest::Undo { .. }) {
             return Err(busy());
         }
-        let operation = Operation::resolve(services, &record, wish).await?;
-        let mut plan = Plan::for_files(services, &record, operation.action, caller).await?;
-        if let Wish::Apply { on_ask: on_ask @ Some(_), .. } = wish {
+        let operation =
+            FileOperation::resolve(&self.executor.journal, &record, file_request).await?;
+        let mut plan = Plan::for_files(&self.planner, &record, operation.action, caller).await?;
+        if let FileRequest::Apply { on_ask: on_ask @ Some(_), .. } = file_request {
             plan.options.on_ask = on_ask;
         }
-        let preview =
-            if idle { Some(operation.preview(services, &record, &plan).await?) } else { None };
+        let preview = if idle {
+            Some(operation.preview(&self.executor, &record, &plan).await?)
+        } else {
+            None
+        };
         Ok((operation, plan, preview))
     }
 
-    async fn hand_in(&self, submission: Submission) -> Result<Accepted, Refusal> {
+    async fn enqueue(&self, submission: Submission) -> Result<Accepted, Refusal> {
         self.ask(|reply| Command::Submit(Box::new(submission), reply)).await
     }
 
     /// Returns once the turns that were running have ended.
     pub async fn cancel(&self, turn: Option<u32>) -> Result<Cancelled, Refusal> {
         if let Some(turn) = turn.filter(|turn| *turn > self.latest().0.turns) {
-            return Err(super::queries::no_turn(self, turn, "no turn"));
+            return Err(no_turn(self, turn, "no turn"));
         }
         let cancelled = self.ask(|reply| Command::Cancel(turn, reply)).await?;
         let last = cancelled.ended.last().copied().unwrap_or(0);
@@ -214,8 +224,8 @@ impl Handle {
         self.ask(Command::Checkpoint).await
     }
 
-    pub async fn doom(&self) -> Result<(), Refusal> {
-        self.ask(Command::Doom).await
+    pub async fn mark_removed(&self) -> Result<(), Refusal> {
+        self.ask(Command::Remove).await
     }
 
     /// Waits until the status passes the test, or never will.
@@ -231,4 +241,8 @@ impl Handle {
         self.inbox.send(command(reply)).await.map_err(|_| Refusal::shutting_down())?;
         answer.await.map_err(|_| Refusal::shutting_down())?
     }
+}
+
+pub fn no_turn(handle: &SessionHandle, turn: u32, what: &str) -> Refusal {
+    Refusal::new(Reason::SessionNotFound, format!("the session {} has {what} {turn}", handle.id))
 }

@@ -13,17 +13,23 @@ use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::time::Instant;
 
+use super::data::SessionData;
 use super::export::{Entry, MAGIC, MAX_FILE, MAX_RECORD, Manifest, Part, VERSION};
-use super::memory::{self, MAX_MEMOS, Memo};
-use super::registry::to_the_end;
-use super::settings::{self, Changes};
-use super::{Birth, Services, Sessions, Summary, checkpoint, retention, workdir};
+use super::queries::Summary;
+use super::registry::run_to_completion;
+use super::request::{HubIdentity, MAX_TITLE};
+use super::{Sessions, cleanup};
 use crate::blocking::blocking;
+use crate::history::checkpoint;
+use crate::history::memory::{self, MAX_MEMOS, Memo};
 use crate::journal::{Acceptance, Action, Append, Finish, Page, Record, Row};
+use crate::plan::options::{self, OptionChanges};
+use crate::plan::workdir;
 use crate::request::account::CallerId;
 use crate::request::options::Options;
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::{self, sample};
+use crate::turn::Schema;
 
 const MAX_EVENTS: u64 = 1 << 32;
 /// How long the client may send nothing.
@@ -36,19 +42,20 @@ impl Sessions {
         &self,
         workdir: String,
         creator: CallerId,
-        birth: Option<Birth>,
+        identity: Option<HubIdentity>,
         file: impl AsyncRead + Send + Unpin + 'static,
     ) -> Result<Summary, Refusal> {
         let sessions = self.clone();
-        to_the_end(async move {
-            let workdir = workdir::find(workdir, sessions.services()).await?;
+        run_to_completion(async move {
+            let workdir = workdir::find(workdir, sessions.config()).await?;
             let mut reader = Reader { file, digest: blake3::Hasher::new(), length: 0 };
             let record = sessions.describe(workdir, reader.manifest().await?).await?;
-            let record = sessions.as_born(Record { creator, ..record }, birth.as_ref());
-            let (services, id) = (sessions.services(), record.id.clone());
-            services.journal.doom(id.clone()).await?;
+            let record =
+                sessions.with_hub_identity(Record { creator, ..record }, identity.as_ref());
+            let (data, id) = (sessions.data(), record.id.clone());
+            data.journal.mark_removed(id.clone()).await?;
             let import = Import {
-                services,
+                data,
                 record,
                 action: Action::Run,
                 rows: Vec::new(),
@@ -59,10 +66,10 @@ impl Sessions {
                 file_bytes: 0,
             };
             if let Err(refusal) = import.run(reader).await {
-                let _ = retention::purge(services, &id).await;
+                let _ = cleanup::purge(data, &id).await;
                 return Err(refusal);
             }
-            retention::measure(services.clone(), id.clone()).await;
+            cleanup::measure(data.clone(), id.clone()).await;
             sessions.get(&id).await
         })
         .await
@@ -90,9 +97,9 @@ impl Sessions {
             ..options.without_reach()
         };
         let options = options.within(&record.options);
-        let changes = Changes { options, ..Changes::default() };
+        let changes = OptionChanges { options, ..OptionChanges::default() };
         record.options =
-            settings::merge(record.options, changes, settings::Age::New).map_err(invalid)?.0;
+            options::merge(record.options, changes, options::SessionAge::New).map_err(invalid)?.0;
         if conversation.is_some() && first_path != record.workdir {
             if !workdir::can_stand_in(&first_path) {
                 return Err(invalid(format!(
@@ -102,28 +109,23 @@ impl Sessions {
             }
             record.first_path = first_path;
         }
-        let (services, checked) = (self.services().clone(), record.clone());
+        let (config, checked) = (self.config(), record.clone());
         blocking(move || {
             checked
                 .options
                 .output_schema
                 .as_deref()
-                .map(super::schema::Schema::compile)
+                .map(Schema::compile)
                 .transpose()
                 .map_err(invalid)?;
             workdir::check(
                 &checked.workdir,
                 checked.options.permissions.unwrap_or_default(),
-                &services,
+                &config,
             )
         })
         .await?;
-        Ok(Record {
-            title: text::head(&title, super::actor::MAX_TITLE).into(),
-            conversation,
-            cost,
-            ..record
-        })
+        Ok(Record { title: text::head(&title, MAX_TITLE).into(), conversation, cost, ..record })
     }
 }
 
@@ -183,7 +185,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
 }
 
 struct Import<'a> {
-    services: &'a Services,
+    data: &'a SessionData,
     /// Its counters follow the events that have been read.
     record: Record,
     action: Action,
@@ -216,7 +218,7 @@ impl Import<'_> {
         }
         self.end_file().await?;
         Ok(self
-            .services
+            .data
             .journal
             .accept(Acceptance { record: self.record, turn: None, receipt: None })
             .await?)
@@ -266,7 +268,7 @@ impl Import<'_> {
                 action: self.action,
                 ..Append::default()
             };
-            self.services.journal.append(record.id.clone(), event.turn, append).await?;
+            self.data.journal.append(record.id.clone(), event.turn, append).await?;
         }
         Ok(())
     }
@@ -281,7 +283,7 @@ impl Import<'_> {
         {
             return Err(invalid("it has a list of files that cannot be read"));
         }
-        Ok(self.services.journal.add_page(self.record.id.clone(), page).await?)
+        Ok(self.data.journal.add_page(self.record.id.clone(), page).await?)
     }
 
     async fn memo(&mut self, json: &str) -> Result<(), Refusal> {
@@ -291,7 +293,7 @@ impl Import<'_> {
             .filter(|memo: &Memo| memo.is_inherited() && self.memos <= MAX_MEMOS);
         let memo =
             memo.ok_or_else(|| invalid("it has too many memos, or one that cannot be read"))?;
-        Ok(memory::store(&self.services.journal, &self.record.id, &[memo]).await?)
+        Ok(memory::store(&self.data.journal, &self.record.id, &[memo]).await?)
     }
 
     async fn begin_file(&mut self, name: PathBuf) -> Result<(), Refusal> {
@@ -303,7 +305,7 @@ impl Import<'_> {
                 sample(&name.to_string_lossy())
             )));
         }
-        let folder = self.services.state.conversation(&self.record.id);
+        let folder = self.data.state.conversation(&self.record.id);
         self.file = Some(
             blocking(move || checkpoint::create(&folder, &name)).await.map_err(unwritable)?.into(),
         );

@@ -7,44 +7,26 @@ use cavvy_proto::v1::StopReason;
 use cavvy_sandbox::Isolation;
 
 use super::cursor::{Cursor, Until};
-use super::gate::Lineage;
-use super::handle::Handle;
-use super::registry::to_the_end;
-use super::{
-    Accepted, Birth, Caller, Errand, Request, Sessions, Wish, Work, memory, retention, settings,
-    workdir,
-};
+use super::handle::SessionHandle;
+use super::registry::run_to_completion;
+use super::request::{Accepted, HubIdentity, NativeHandle, Request, RequestKind, Source};
+use super::{Sessions, cleanup};
 use crate::blocking::blocking;
+use crate::execute::Work;
+use crate::execute::restore::{FileRequest, Preview};
 use crate::harness::{self, COMMAND, Search};
+use crate::history::memory;
 use crate::journal::{Conversation, Cost, Receipt, Record};
+use crate::plan::{options, workdir};
 use crate::request::account::{Account, CallerId};
+use crate::request::caller::Caller;
 use crate::request::options::Options;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::refusal::{Reason, Refusal, keeps_its_workdir};
 use crate::text::sample;
 
 /// The format of the handles that this release writes.
 pub const HANDLE_VERSION: u32 = 1;
 const MAX_PROMPT: usize = 1 << 20;
-
-pub enum Source {
-    New,
-    /// A new session that is a sub-agent's.
-    Child(Lineage),
-    /// A session, or a fork of it if the request names another folder.
-    Session(String),
-    /// A session, and never a fork.
-    Exactly(String),
-    /// A handle without a session id.
-    Token(Token),
-}
-
-/// What names a conversation when the session's id is not known.
-pub struct Token {
-    pub harness: String,
-    pub conversation: String,
-    pub workdir: String,
-    pub model: Option<String>,
-}
 
 pub struct Submitted {
     pub session: String,
@@ -57,14 +39,14 @@ pub struct Submitted {
 
 impl Sessions {
     pub async fn submit(&self, request: Request) -> Result<Submitted, Refusal> {
-        match &request.errand {
-            Errand::Work(Work::Prompt(prompt)) => check_prompt(prompt)?,
-            Errand::Work(Work::Command(argv, _)) => check_command(argv)?,
-            Errand::Open | Errand::Files(_) => {}
+        match &request.kind {
+            RequestKind::Work(Work::Prompt(prompt)) => check_prompt(prompt)?,
+            RequestKind::Work(Work::Command(argv, _)) => check_command(argv)?,
+            RequestKind::Open | RequestKind::Files(_) => {}
         }
         let _waiting = request.abandoned.clone().drop_guard();
         let sessions = self.clone();
-        to_the_end(async move {
+        run_to_completion(async move {
             let key = request.receipt.as_ref().map(|Receipt { caller, key, .. }| {
                 sessions.key_lock(&format!("{}\0{key}", caller.as_str()))
             });
@@ -80,14 +62,19 @@ impl Sessions {
                 None => sessions.accept(request).await?,
             };
             let session = handle.id.clone();
-            let cursor = Cursor::new(
-                sessions.services().clone(),
-                handle,
-                from_seq,
-                turn,
-                Until::EndOfTurn(turn),
-            );
+            let cursor = Cursor::new(handle, from_seq, turn, Until::EndOfTurn(turn));
             Ok(Submitted { session, turn, cursor, repeated })
+        })
+        .await
+    }
+
+    /// What an undo or an apply would do now.
+    pub async fn preview(&self, name: &str, request: FileRequest) -> Result<Preview, Refusal> {
+        let (handle, sessions) = (self.find(name).await?, self.clone());
+        // A stage that it mounts must be unmounted before the session's next turn.
+        run_to_completion(async move {
+            sessions.refresh().await?;
+            handle.preview(request).await
         })
         .await
     }
@@ -96,10 +83,10 @@ impl Sessions {
         &self,
         account: &Account,
         receipt: Option<&Receipt>,
-    ) -> Result<Option<(Arc<Handle>, Accepted)>, Refusal> {
+    ) -> Result<Option<(Arc<SessionHandle>, Accepted)>, Refusal> {
         let Some(receipt) = receipt else { return Ok(None) };
         let Some((fingerprint, session, turn)) =
-            self.services().journal.receipt(account, receipt.key.clone()).await?
+            self.journal().receipt(account, receipt.key.clone()).await?
         else {
             return Ok(None);
         };
@@ -115,15 +102,18 @@ impl Sessions {
         Ok(Some((handle, Accepted { turn, from_seq })))
     }
 
-    async fn accept(&self, mut request: Request) -> Result<(Arc<Handle>, Accepted), Refusal> {
+    async fn accept(
+        &self,
+        mut request: Request,
+    ) -> Result<(Arc<SessionHandle>, Accepted), Refusal> {
         // A sub-agent's turn is part of one that has been accepted.
         if !matches!(request.source, Source::Child(_)) {
-            self.services().refresh().await?;
+            self.refresh().await?;
         }
-        request.changes = request.changes.expanded(&self.services().config())?;
+        request.changes = request.changes.expanded(&self.config())?;
         self.admit(&request).await?;
         let workdir = match request.workdir.take() {
-            Some(path) => Some(workdir::find(path, self.services()).await?),
+            Some(path) => Some(workdir::find(path, self.config()).await?),
             None => None,
         };
         let (handle, is_new) = self.target(&request, workdir).await?;
@@ -131,43 +121,43 @@ impl Sessions {
             self.refuse_if_hubs(&handle.id).await?;
         }
         let is_trial = request.is_trial;
-        let outcome = handle.submit(self.services(), request).await;
+        let outcome = handle.submit(request).await;
         if (outcome.is_err() || is_trial) && is_new {
             // This stops the runtime, if the refusal came after its start.
             let _ = handle.release().await;
-            let _ = retention::purge(self.services(), &handle.id).await;
+            let _ = cleanup::purge(self.data(), &handle.id).await;
         }
         Ok((handle, outcome?))
     }
 
     /// Refuses the request's workdir, or else its session's, if the caller may not work there.
     async fn admit(&self, request: &Request) -> Result<(), Refusal> {
-        let (services, caller) = (self.services(), &request.caller);
+        let (config, caller) = (self.config(), &request.caller);
         // A runner has checked the hub's requests, and a discard leaves the workdir alone.
         let is_exempt =
-            request.is_from_hub || matches!(request.errand, Errand::Files(Wish::Discard));
-        if is_exempt || !services.config().host.binds(caller) {
+            request.is_from_hub || matches!(request.kind, RequestKind::Files(FileRequest::Discard));
+        if is_exempt || !config.host.binds(caller) {
             return Ok(());
         }
         let path = match (&request.source, &request.workdir) {
             (Source::Child(_), _) | (Source::New, None) => return Ok(()),
             (_, Some(path)) => path.clone(),
-            (Source::Token(token), None) => token.workdir.clone(),
+            (Source::NativeHandle(token), None) => token.workdir.clone(),
             (Source::Session(name) | Source::Exactly(name), None) => {
                 self.find_for(caller, name).await?.settings().workdir
             }
         };
-        workdir::admit(services, caller, &path).await
+        workdir::admit(config, caller, &path).await
     }
 
-    async fn find_for(&self, caller: &Caller, name: &str) -> Result<Arc<Handle>, Refusal> {
+    async fn find_for(&self, caller: &Caller, name: &str) -> Result<Arc<SessionHandle>, Refusal> {
         self.find(&self.resolve(&caller.account, name).await?).await
     }
 
     /// A hub counts its sessions' turns, and would take another's turn for its own.
     async fn refuse_if_hubs(&self, id: &str) -> Result<(), Refusal> {
-        let (services, file) = (self.services(), self.services().state.holdings().join(id));
-        if services.config().host.upload(id).is_some() && blocking(move || file.exists()).await {
+        let (data, file) = (self.data(), self.data().state.holdings().join(id));
+        if data.config.get().host.upload(id).is_some() && blocking(move || file.exists()).await {
             let message =
                 "the session is a hub's; go on with it through the hub, or fork it with -C";
             return Err(Refusal::invalid(message));
@@ -180,45 +170,50 @@ impl Sessions {
         &self,
         request: &Request,
         workdir: Option<String>,
-    ) -> Result<(Arc<Handle>, bool), Refusal> {
-        let (caller, birth) = (&request.caller, request.birth.as_ref());
+    ) -> Result<(Arc<SessionHandle>, bool), Refusal> {
+        let (caller, identity) = (&request.caller, request.identity.as_ref());
         let creator = caller.account.id.clone();
         let original = match &request.source {
             Source::New => {
                 let workdir = workdir
                     .ok_or_else(|| Refusal::invalid("a new session needs `options.workdir`"))?;
-                let harness = match request.errand {
-                    Errand::Work(Work::Command(..)) => Some(COMMAND.into()),
+                let harness = match request.kind {
+                    RequestKind::Work(Work::Command(..)) => Some(COMMAND.into()),
                     _ => request.changes.options.harness.clone(),
                 };
                 let record =
                     self.new_record(workdir, harness, request.caller.search_path()).await?;
-                return Ok((self.enlist(self.as_born(Record { creator, ..record }, birth)), true));
+                return Ok((
+                    self.spawn_actor(
+                        self.with_hub_identity(Record { creator, ..record }, identity),
+                    ),
+                    true,
+                ));
             }
-            Source::Child(lineage) => {
-                let creator = self.find(lineage.parent_session()).await?.creator();
+            Source::Child(parent) => {
+                let creator = self.find(&parent.enforcer.context.session).await?.creator();
                 let options = Options {
                     harness: request.changes.options.harness.clone(),
                     ..Options::default()
                 };
-                let record = blank_record(workdir.unwrap_or_default(), options);
-                return Ok((self.enlist(Record { creator, ..record }), true));
+                let record = empty_record(workdir.unwrap_or_default(), options);
+                return Ok((self.spawn_actor(Record { creator, ..record }), true));
             }
             Source::Session(name) | Source::Exactly(name) => self.find_for(caller, name).await?,
-            Source::Token(token) => match self.session_of(&caller.account, token).await? {
+            Source::NativeHandle(token) => match self.session_of(&caller.account, token).await? {
                 Some(record) => self.find(&record.id).await?,
                 None => {
-                    let record = self.stand_in(token, workdir).await?;
-                    return Ok((self.enlist(Record { creator, ..record }), true));
+                    let record = self.record_for_native_handle(token, workdir).await?;
+                    return Ok((self.spawn_actor(Record { creator, ..record }), true));
                 }
             },
         };
-        match workdir.filter(|workdir| birth.is_some() || *workdir != original.settings().workdir) {
+        match workdir
+            .filter(|workdir| identity.is_some() || *workdir != original.settings().workdir)
+        {
             None => Ok((original, false)),
-            Some(_) if matches!(request.source, Source::Exactly(_)) => {
-                Err(super::keeps_its_workdir())
-            }
-            Some(workdir) => Ok((self.fork(&original, workdir, creator, birth).await?, true)),
+            Some(_) if matches!(request.source, Source::Exactly(_)) => Err(keeps_its_workdir()),
+            Some(workdir) => Ok((self.fork(&original, workdir, creator, identity).await?, true)),
         }
     }
 
@@ -228,15 +223,15 @@ impl Sessions {
         harness: Option<String>,
         path: String,
     ) -> Result<Record, Refusal> {
-        let services = self.services().clone();
+        let data = self.data().clone();
         blocking(move || {
             let search = Search {
-                path: &services.config().host.search_path(path),
-                runtimes: &services.state.runtimes(),
+                path: &data.config.get().host.search_path(path),
+                runtimes: &data.state.runtimes(),
                 workdir: Some(workdir.as_ref()),
             };
-            let options = settings::defaults(&services, harness.as_deref(), &search)?;
-            Ok(blank_record(workdir, options))
+            let options = options::defaults(&data.config.get(), harness.as_deref(), &search)?;
+            Ok(empty_record(workdir, options))
         })
         .await
     }
@@ -244,7 +239,7 @@ impl Sessions {
     async fn session_of(
         &self,
         account: &Account,
-        token: &Token,
+        token: &NativeHandle,
     ) -> Result<Option<Record>, Refusal> {
         if !crate::text::is_word(&token.conversation) {
             let id = sample(&token.conversation);
@@ -254,20 +249,21 @@ impl Sessions {
         }
         let path = token.workdir.clone();
         // The folder may be gone, and the conversation can still go on in another.
-        let workdir = workdir::find(path.clone(), self.services()).await.unwrap_or(path);
-        let found = self
-            .services()
-            .journal
-            .session_with(account, token.conversation.clone(), workdir)
-            .await?;
+        let workdir = workdir::find(path.clone(), self.config()).await.unwrap_or(path);
+        let found =
+            self.journal().session_with(account, token.conversation.clone(), workdir).await?;
         Ok(found.filter(|record| record.options.harness.as_ref() == Some(&token.harness)))
     }
 
     /// A session for a conversation that this daemon does not have. Its first turn says so.
-    async fn stand_in(&self, token: &Token, workdir: Option<String>) -> Result<Record, Refusal> {
+    async fn record_for_native_handle(
+        &self,
+        token: &NativeHandle,
+        workdir: Option<String>,
+    ) -> Result<Record, Refusal> {
         harness::named(&token.harness)?;
         let path = workdir.unwrap_or_else(|| token.workdir.clone());
-        let workdir = workdir::find(path, self.services()).await?;
+        let workdir = workdir::find(path, self.config()).await?;
         let mut record =
             self.new_record(workdir, Some(token.harness.clone()), String::new()).await?;
         record.options.model = token.model.clone().or(record.options.model);
@@ -276,9 +272,13 @@ impl Sessions {
         Ok(record)
     }
 
-    pub(super) fn as_born(&self, mut record: Record, birth: Option<&Birth>) -> Record {
-        let Some(Birth { id, creator, first_path }) = birth else { return record };
-        let can_mount = self.services().config().host.isolation == Isolation::Namespaces;
+    pub(super) fn with_hub_identity(
+        &self,
+        mut record: Record,
+        identity: Option<&HubIdentity>,
+    ) -> Record {
+        let Some(HubIdentity { id, creator, first_path }) = identity else { return record };
+        let can_mount = self.config().host.isolation == Isolation::Namespaces;
         let is_free = can_mount && record.conversation.is_none();
         if let Some(path) =
             first_path.as_ref().filter(|path| is_free && workdir::can_stand_in(path))
@@ -290,16 +290,16 @@ impl Sessions {
 
     async fn fork(
         &self,
-        original: &Handle,
+        original: &SessionHandle,
         workdir: String,
         creator: CallerId,
-        birth: Option<&Birth>,
-    ) -> Result<Arc<Handle>, Refusal> {
+        identity: Option<&HubIdentity>,
+    ) -> Result<Arc<SessionHandle>, Refusal> {
         let (source, checkpoint) = (original.settings(), original.checkpoint().await?);
         let mut record = Record {
             creator,
             forked_from: Some(source.id),
-            ..blank_record(workdir, source.options)
+            ..empty_record(workdir, source.options)
         };
         if checkpoint.conversation.is_some() {
             if record.workdir != source.first_path && !workdir::can_stand_in(&source.first_path) {
@@ -312,26 +312,26 @@ impl Sessions {
             record.first_path = source.first_path;
             record.conversation = checkpoint.conversation.clone();
         }
-        let record = self.as_born(record, birth);
-        let (services, journal) = (self.services(), &self.services().journal);
-        journal.doom(record.id.clone()).await?;
+        let record = self.with_hub_identity(record, identity);
+        let (data, journal) = (self.data(), self.journal());
+        journal.mark_removed(record.id.clone()).await?;
         let copy = async {
             let mut reader = memory::Reader::new(journal, &original.id);
             while let Some(memos) = reader.inherited().await? {
                 memory::store(journal, &record.id, &memos).await?;
             }
-            let folder = services.state.conversation(&record.id);
+            let folder = data.state.conversation(&record.id);
             blocking(move || checkpoint.copy_to(&folder)).await
         };
         if let Err(refusal) = copy.await {
-            let _ = retention::purge(services, &record.id).await;
+            let _ = cleanup::purge(data, &record.id).await;
             return Err(refusal);
         }
-        Ok(self.enlist(record))
+        Ok(self.spawn_actor(record))
     }
 }
 
-fn blank_record(workdir: String, options: Options) -> Record {
+fn empty_record(workdir: String, options: Options) -> Record {
     let now = SystemTime::now();
     Record {
         id: crate::random::id(),

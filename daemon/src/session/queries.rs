@@ -6,14 +6,14 @@ use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{ListFilesResponse, SessionState};
 use prost::Message;
 
+use super::Sessions;
 use super::cursor::{Cursor, Until};
-use super::handle::Handle;
-use super::memory::Memory;
-use super::{Services, Sessions};
+use super::handle::{SessionHandle, no_turn};
+use crate::history::memory::Memory;
 use crate::journal::Record;
 use crate::metrics::Load;
 use crate::request::account::Account;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::refusal::Refusal;
 
 const DEFAULT_PAGE: u32 = 50;
 const MAX_PAGE: u32 = 200;
@@ -31,26 +31,28 @@ pub enum Follow {
     Session,
 }
 
-impl Services {
+impl Sessions {
     pub fn load(&self) -> Load {
         let taken = |all: u16, free: usize| usize::from(all).saturating_sub(free);
         let limits = &self.config().limits;
         Load {
-            queued: taken(limits.max_queued, self.queued.available_permits()),
-            open: taken(limits.max_open, self.open.available_permits()),
-            approvals: self.desk.approvals(None).len(),
+            queued: taken(limits.max_queued, self.capacity().queued.available_permits()),
+            open: taken(limits.max_open, self.capacity().open.available_permits()),
+            approvals: self.pending().approvals(None).len(),
         }
     }
 
     /// How many turns are running.
     pub fn running(&self) -> usize {
-        self.config().host.max_running.get().saturating_sub(self.running.available_permits())
+        self.config()
+            .host
+            .max_running
+            .get()
+            .saturating_sub(self.capacity().running.available_permits())
     }
-}
 
-impl Sessions {
     fn summary(&self, mut record: Record) -> Summary {
-        let Some(handle) = self.resident(&record.id) else {
+        let Some(handle) = self.loaded(&record.id) else {
             return Summary { record, state: SessionState::Closed };
         };
         let status = handle.status.borrow();
@@ -67,7 +69,7 @@ impl Sessions {
 
     /// What a session remembers beside its events.
     pub async fn memory(&self, id: &str) -> Result<Memory, Refusal> {
-        Ok(Memory::load(&self.services().journal, id).await?)
+        Ok(Memory::load(self.journal(), id).await?)
     }
 
     /// A page of the account's sessions, and the token of the next page if there may be one.
@@ -78,7 +80,7 @@ impl Sessions {
         size: u32,
     ) -> Result<(Vec<Summary>, Option<String>), Refusal> {
         let (after, size) = (page_start(page)?, page_size(size));
-        let mut records = self.services().journal.sessions(account, after, size + 1).await?;
+        let mut records = self.journal().sessions(account, after, size + 1).await?;
         let more = records.len() > size as usize;
         records.truncate(size as usize);
         let next = records.last().filter(|_| more).map(|last| page_after(last.updated, &last.id));
@@ -110,13 +112,13 @@ impl Sessions {
             }
             (None, Follow::Turn | Follow::Stored) => (from, Until::Seq(status.last_seq)),
         };
-        Ok(Cursor::new(self.services().clone(), handle, from, turn.unwrap_or(0), until))
+        Ok(Cursor::new(handle, from, turn.unwrap_or(0), until))
     }
 
     /// A seq that is not after the turn's first.
-    pub(super) async fn start_of(&self, handle: &Handle, turn: u32) -> Result<u64, Refusal> {
+    pub(super) async fn start_of(&self, handle: &SessionHandle, turn: u32) -> Result<u64, Refusal> {
         let next = handle.status.borrow().last_seq + 1;
-        Ok(self.services().journal.first_seq(handle.id.clone(), turn).await?.unwrap_or(next))
+        Ok(self.journal().first_seq(handle.id.clone(), turn).await?.unwrap_or(next))
     }
 
     pub async fn files(
@@ -130,14 +132,14 @@ impl Sessions {
         if !(1..=status.finished).contains(&turn) {
             return Err(no_turn(&handle, turn, "no finished turn"));
         }
-        let journal = &self.services().journal;
+        let journal = self.journal();
         if page.is_empty() {
             // The first page is in the turn's last event.
             let last = journal
                 .first_seq(handle.id.clone(), turn + 1)
                 .await?
                 .map_or(status.last_seq, |next| next - 1);
-            return match Cursor::new(self.services().clone(), handle, last, turn, Until::Seq(last))
+            return match Cursor::new(handle, last, turn, Until::Seq(last))
                 .next()
                 .await?
                 .and_then(|event| event.kind)
@@ -174,10 +176,6 @@ pub fn page_after(updated: SystemTime, id: &str) -> String {
 
 pub fn page_size(asked: u32) -> u32 {
     if asked == 0 { DEFAULT_PAGE } else { asked.min(MAX_PAGE) }
-}
-
-pub(super) fn no_turn(handle: &Handle, turn: u32, what: &str) -> Refusal {
-    Refusal::new(Reason::SessionNotFound, format!("the session {} has {what} {turn}", handle.id))
 }
 
 fn bad_page() -> Refusal {

@@ -7,25 +7,38 @@ use std::time::SystemTime;
 use cavvy_files::Extent;
 use cavvy_proto::v1::SessionState;
 
+use super::actor::Actor;
+use super::capacity::Capacity;
+use super::cleanup;
+use super::data::SessionData;
 use super::evictions::{self, Cause};
-use super::handle::Handle;
-use super::restore::Preview;
-use super::{Cancelled, Services, Wish, not_found, recovery, retention};
+use super::handle::SessionHandle;
+use super::request::Cancelled;
 use crate::blocking::blocking;
-use crate::journal::Record;
+use crate::config::Loaded;
+use crate::enforce::PendingRequests;
+use crate::execute::{Executor, Shutdown, recovery};
+use crate::journal::{Journal, Record};
 use crate::lock::lock;
+use crate::plan::Planner;
 use crate::request::account::Account;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::refusal::{Reason, Refusal, ambiguous, no_running_turn, not_found};
+use crate::runtime::Launcher;
+use crate::state::State;
 
 pub const SHORTEST_PREFIX: usize = 4;
 const MAX_SAY: usize = 64 << 10;
 
+/// All sessions of this daemon. Clones share them.
 #[derive(Clone)]
-pub struct Sessions(pub(super) Arc<Registry>);
+pub struct Sessions(Arc<Registry>);
 
-pub(super) struct Registry {
-    services: Arc<Services>,
-    tasks: Mutex<HashMap<String, Weak<Handle>>>,
+struct Registry {
+    data: Arc<SessionData>,
+    capacity: Arc<Capacity>,
+    planner: Arc<Planner>,
+    executor: Arc<Executor>,
+    tasks: Mutex<HashMap<String, Weak<SessionHandle>>>,
     /// Held from reading a record until its task is listed, so that the record cannot be stale.
     loading: tokio::sync::Mutex<()>,
     /// The idempotency keys of the requests that are being accepted.
@@ -33,38 +46,52 @@ pub(super) struct Registry {
 }
 
 impl Sessions {
-    /// Cleans up after the last daemon, however that ended.
-    pub async fn start(services: Services) -> Result<Self, Refusal> {
-        let services = Arc::new(services);
-        let registry = Registry {
-            services: services.clone(),
-            tasks: Mutex::default(),
-            loading: Default::default(),
-            keys: Mutex::default(),
-        };
-        let sessions = Self(Arc::new(registry));
-        services.registry.get_or_init(|| Arc::downgrade(&sessions.0));
-        // A daemon that cannot do these, say on a full disk, must still start, so that `rm` works.
-        for id in services.journal.sessions_with_unfinished_turns().await? {
-            if let Err(refusal) = sessions.find(&id).await {
-                tracing::error!(session = id, "cannot end its interrupted turn: {refusal}");
-            }
-        }
-        for id in services.journal.doomed().await? {
-            if let Err(refusal) = retention::purge(&services, &id).await {
-                tracing::error!(session = id, "{refusal}");
-            }
-        }
-        tokio::spawn(retention::run(sessions.clone()));
-        Ok(sessions)
+    pub(super) fn new(
+        data: SessionData,
+        capacity: Capacity,
+        planner: Planner,
+        executor: Executor,
+    ) -> Self {
+        let (tasks, loading, keys) = Default::default();
+        let (data, capacity, planner, executor) =
+            (data.into(), capacity.into(), planner.into(), executor.into());
+        Self(Arc::new(Registry { data, capacity, planner, executor, tasks, loading, keys }))
     }
 
-    pub fn services(&self) -> &Arc<Services> {
-        &self.0.services
+    pub(super) fn data(&self) -> &Arc<SessionData> {
+        &self.0.data
+    }
+
+    pub(super) fn capacity(&self) -> &Capacity {
+        &self.0.capacity
+    }
+
+    pub fn config(&self) -> Arc<Loaded> {
+        self.0.data.config.get()
+    }
+
+    pub fn state(&self) -> &State {
+        &self.0.data.state
+    }
+
+    pub fn journal(&self) -> &Journal {
+        &self.0.data.journal
+    }
+
+    pub fn launcher(&self) -> &Arc<Launcher> {
+        &self.0.executor.launcher
+    }
+
+    pub fn pending(&self) -> &PendingRequests {
+        &self.0.executor.pending
+    }
+
+    pub fn shutdown(&self) -> &Shutdown {
+        &self.0.executor.shutdown
     }
 
     /// The session's task, if it has one.
-    pub(super) fn resident(&self, id: &str) -> Option<Arc<Handle>> {
+    pub(super) fn loaded(&self, id: &str) -> Option<Arc<SessionHandle>> {
         lock(&self.0.tasks)
             .get(id)?
             .upgrade()
@@ -72,8 +99,10 @@ impl Sessions {
     }
 
     /// Starts a task for a session that has none.
-    pub(super) fn enlist(&self, record: Record) -> Arc<Handle> {
-        let handle = Handle::spawn(self.services().clone(), record);
+    pub(super) fn spawn_actor(&self, record: Record) -> Arc<SessionHandle> {
+        let Registry { data, capacity, planner, executor, .. } = &*self.0;
+        let handle =
+            Actor::spawn(data.clone(), capacity.clone(), planner.clone(), executor.clone(), record);
         let mut tasks = lock(&self.0.tasks);
         // Dead entries are cleared only when the map would grow, which keeps the cost constant.
         if tasks.len() == tasks.capacity() {
@@ -94,7 +123,7 @@ impl Sessions {
 
     /// Whether the session with this whole id has a task, and the account sees it.
     pub fn is_live_for(&self, account: &Account, id: &str) -> bool {
-        self.resident(id).is_some_and(|handle| account.sees(&handle.creator()))
+        self.loaded(id).is_some_and(|handle| account.sees(&handle.creator()))
     }
 
     /// The stored record of any caller's session.
@@ -106,37 +135,37 @@ impl Sessions {
         if name.len() < SHORTEST_PREFIX {
             return Err(not_found(name));
         }
-        let mut found = self.services().journal.sessions_from(account, name.into()).await?;
+        let mut found = self.journal().sessions_from(account, name.into()).await?;
         if found.len() > 1 {
-            return Err(super::ambiguous(name));
+            return Err(ambiguous(name));
         }
         match found.pop() {
             Some(record) => Ok(record),
-            None => Err(evictions::explain(self.services(), account, name).await),
+            None => Err(evictions::explain(self.data(), account, name).await),
         }
     }
 
-    pub(super) async fn find(&self, name: &str) -> Result<Arc<Handle>, Refusal> {
-        if let Some(handle) = self.resident(name) {
+    pub(super) async fn find(&self, name: &str) -> Result<Arc<SessionHandle>, Refusal> {
+        if let Some(handle) = self.loaded(name) {
             return Ok(handle);
         }
         // A recovery that was abandoned half-way could race with the next one.
         let (sessions, name) = (self.clone(), name.to_owned());
-        to_the_end(async move { sessions.load(&name).await }).await
+        run_to_completion(async move { sessions.load_session(&name).await }).await
     }
 
-    async fn load(&self, name: &str) -> Result<Arc<Handle>, Refusal> {
+    async fn load_session(&self, name: &str) -> Result<Arc<SessionHandle>, Refusal> {
         let id = self.record(name).await?.id;
         let _loading = self.0.loading.lock().await;
-        if let Some(handle) = self.resident(&id) {
+        if let Some(handle) = self.loaded(&id) {
             return Ok(handle);
         }
         let mut record = self.record(&id).await?;
         if record.finished < record.turns {
-            recovery::recover(self.services(), &record).await?;
+            recovery::recover(self.journal(), &self.data().files, &record).await?;
             record = self.record(&id).await?;
         }
-        Ok(self.enlist(record))
+        Ok(self.spawn_actor(record))
     }
 
     /// The lock that requests with this idempotency key share.
@@ -157,16 +186,17 @@ impl Sessions {
         if text.trim().is_empty() || text.len() > MAX_SAY {
             return Err(Refusal::invalid("the message must not be empty, and may have 64 KiB"));
         }
-        let (handle, desk) = (self.find(name).await?, &self.services().desk);
+        let handle = self.find(name).await?;
+        let running = || handle.status.borrow().enforcer.upgrade().filter(|it| it.is_open());
         // A turn that was just accepted takes messages from its first event on.
         let last_seq = handle.status.borrow().last_seq;
-        if desk.gate(&handle.id).is_none() {
+        if running().is_none() {
             handle
                 .until(|status| status.state != SessionState::Running || status.last_seq > last_seq)
                 .await;
         }
-        let gate = desk.gate(&handle.id).ok_or_else(super::no_running_turn)?;
-        to_the_end(async move { gate.say(text).await }).await
+        let enforcer = running().ok_or_else(no_running_turn)?;
+        run_to_completion(async move { enforcer.say(text).await }).await
     }
 
     /// Ends the session's turns, and records as interrupted those up to `turn` that it never had.
@@ -183,7 +213,7 @@ impl Sessions {
 
     /// Whether the session has this turn, and has not ended it.
     pub fn is_unfinished(&self, id: &str, turn: u32) -> bool {
-        self.resident(id).is_some_and(|handle| handle.status.borrow().finished < turn)
+        self.loaded(id).is_some_and(|handle| handle.status.borrow().finished < turn)
     }
 
     pub async fn close(&self, name: &str) -> Result<(), Refusal> {
@@ -196,12 +226,6 @@ impl Sessions {
         self.find(name).await?.release().await
     }
 
-    pub async fn preview(&self, name: &str, wish: Wish) -> Result<Preview, Refusal> {
-        let (handle, services) = (self.find(name).await?, self.services().clone());
-        // A stage that it mounts must be unmounted before the session's next turn.
-        to_the_end(async move { handle.preview(&services, wish).await }).await
-    }
-
     /// Returns the removed session's id. Without `force`, one that has turns or staged changes stays.
     pub async fn remove(&self, name: &str, force: bool) -> Result<String, Refusal> {
         let (sessions, record) = (self.clone(), self.record(name).await?);
@@ -209,20 +233,20 @@ impl Sessions {
             let message = "the session has staged changes, of which there is no other copy; apply or discard them, or use --force";
             return Err(Refusal::new(Reason::Conflict, message));
         }
-        to_the_end(async move {
+        run_to_completion(async move {
             let id = record.id;
             // A session with no task is not loaded, because that may need room on a full disk.
-            while !sessions.doom_if_unused(&id).await? {
-                let Some(handle) = sessions.resident(&id) else { continue };
+            while !sessions.mark_removed_if_unused(&id).await? {
+                let Some(handle) = sessions.loaded(&id) else { continue };
                 if force {
                     handle.cancel(None).await?;
                 }
-                handle.doom().await?;
+                handle.mark_removed().await?;
                 break;
             }
-            retention::purge(sessions.services(), &id).await?;
+            cleanup::purge(sessions.data(), &id).await?;
             if record.turns > 0 {
-                retention::collect(sessions.services()).await;
+                cleanup::collect(sessions.data()).await;
             }
             Ok(id)
         })
@@ -237,54 +261,54 @@ impl Sessions {
         since: SystemTime,
         cause: Cause,
     ) -> Result<(), Refusal> {
-        let services = self.services();
+        let data = self.data();
         // Only the hub knows whether an upload's changes were applied, so it removes those.
-        let upload = services.config().host.upload(id);
+        let upload = data.config.get().host.upload(id);
         if blocking(move || upload.is_some_and(|folder| folder.exists())).await {
             return Ok(());
         }
         // No turn can stage a change between the look and the removal.
         let loading = self.0.loading.lock().await;
-        let Some(record) = services.journal.session(id.into()).await? else {
+        let Some(record) = data.journal.session(id.into()).await? else {
             return Ok(());
         };
-        if self.resident(id).is_some()
+        if self.loaded(id).is_some()
             || record.updated > since
             || record.finished < record.turns
             || self.has_staged_changes(&record, Extent::Ordinary).await?
         {
             return Ok(());
         }
-        let eviction = evictions::of_session(services, &record, cause).await;
-        retention::doom(services, id).await?;
-        evictions::record(services, eviction).await;
+        let eviction = evictions::of_session(data, &record, cause).await;
+        cleanup::mark_removed(data, id).await?;
+        evictions::record(data, eviction).await;
         drop(loading);
-        retention::purge(services, id).await
+        cleanup::purge(data, id).await
     }
 
     async fn has_staged_changes(&self, record: &Record, extent: Extent) -> Result<bool, Refusal> {
         Ok(record.options.staged == Some(true)
-            && !self.services().staged(record)?.is_empty(extent).await?)
+            && !self.data().stage(record)?.is_empty(extent).await?)
     }
 
-    async fn doom_if_unused(&self, id: &str) -> Result<bool, Refusal> {
+    async fn mark_removed_if_unused(&self, id: &str) -> Result<bool, Refusal> {
         let _loading = self.0.loading.lock().await;
-        if self.resident(id).is_some() {
+        if self.loaded(id).is_some() {
             return Ok(false);
         }
-        retention::doom(self.services(), id).await.map(|()| true)
+        cleanup::mark_removed(self.data(), id).await.map(|()| true)
     }
 
     /// Interrupts every turn, and returns once every session has closed.
     pub async fn halt(&self) {
-        self.services().draining.cancel();
-        self.services().halting.cancel();
+        self.shutdown().draining.cancel();
+        self.shutdown().halting.cancel();
         self.drain().await;
     }
 
     /// Starts no more turns, and returns once every session has closed.
     pub async fn drain(&self) {
-        self.services().draining.cancel();
+        self.shutdown().draining.cancel();
         let handles: Vec<_> = lock(&self.0.tasks).values().filter_map(Weak::upgrade).collect();
         for handle in handles {
             // The reply comes after any request that the task is in the middle of accepting.
@@ -295,7 +319,7 @@ impl Sessions {
 }
 
 /// Runs work to its end even if the client that asked for it leaves.
-pub async fn to_the_end<T: Send + 'static>(
+pub async fn run_to_completion<T: Send + 'static>(
     work: impl Future<Output = Result<T, Refusal>> + Send + 'static,
 ) -> Result<T, Refusal> {
     tokio::spawn(work)

@@ -1,20 +1,18 @@
 //! Removes sessions that are too old, and keeps the others within their size: package caches go
 //! first, then the live diffs of finished turns, and last the oldest sessions.
 
-use std::path::Path;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use cavvy_proto::v1::Event;
 use cavvy_proto::v1::event::Kind;
 use prost::Message;
 
-use super::evictions::{self, Cause};
-use super::{Services, Sessions};
+use super::data::SessionData;
+use super::evictions::Cause;
+use super::{Sessions, cleanup};
 use crate::blocking::blocking;
-use crate::journal::{self, Journal, Row};
+use crate::journal::{Journal, Row};
 use crate::request::refusal::Refusal;
-use crate::state::Moment;
 
 /// A sweep follows a session's close, but not sooner than this after the last one.
 const LEAST_PAUSE: Duration = Duration::from_secs(60);
@@ -24,33 +22,33 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 const SESSIONS_PER_SWEEP: u32 = 10_000;
 
 pub async fn run(sessions: Sessions) {
-    let services = sessions.services();
+    let data = sessions.data();
     loop {
         if let Err(refusal) = sweep(&sessions).await {
             tracing::warn!("cannot remove old sessions: {refusal}");
         }
         for _ in 0..MAX_DELAYS {
-            let files = services.files.clone();
+            let files = data.files.clone();
             if blocking(move || files.has_large_recording()).await {
                 tokio::time::sleep(LEAST_PAUSE).await;
             }
         }
-        collect(services).await;
+        cleanup::collect(data).await;
         tokio::time::sleep(LEAST_PAUSE).await;
         tokio::select! {
-            () = services.grown.notified() => {}
-            () = services.toolchains.leases.ended() => {}
+            () = data.grown.notified() => {}
+            () = data.caches.ended() => {}
             () = tokio::time::sleep(LONGEST_PAUSE) => {}
         }
     }
 }
 
 async fn sweep(sessions: &Sessions) -> Result<(), Refusal> {
-    let services = sessions.services();
-    let (journal, retention) = (&services.journal, &services.config().retention);
+    let data = sessions.data();
+    let (journal, retention) = (&data.journal, &data.config.get().retention);
     // These are open, or were when the last daemon stopped.
     for id in journal.unmeasured().await? {
-        record_size(services, id).await;
+        cleanup::record_size(data, id).await;
     }
     let cutoff =
         SystemTime::now().checked_sub(retention.max_age.0).unwrap_or(SystemTime::UNIX_EPOCH);
@@ -58,9 +56,9 @@ async fn sweep(sessions: &Sessions) -> Result<(), Refusal> {
 
     // Caches get the room that sessions leave, so even one that is in use costs no session.
     let (limit, used) = (u64::from(retention.max_size_mb) << 20, journal.measured_bytes().await?);
-    shrink_caches(services, limit.saturating_sub(used)).await;
+    cleanup::shrink_caches(data, limit.saturating_sub(used)).await;
     if used > limit {
-        drop_live_diffs(services, used - limit).await?;
+        drop_live_diffs(data, used - limit).await?;
         evict(sessions, SystemTime::UNIX_EPOCH, limit, Cause::Size).await?;
     }
     Ok(())
@@ -73,7 +71,7 @@ async fn evict(
     cause: Cause,
 ) -> Result<(), Refusal> {
     let began = SystemTime::now();
-    for id in sessions.services().journal.expired(cutoff, max_bytes, SESSIONS_PER_SWEEP).await? {
+    for id in sessions.data().journal.expired(cutoff, max_bytes, SESSIONS_PER_SWEEP).await? {
         if let Err(refusal) = sessions.evict(&id, began, cause).await {
             tracing::warn!(session = id, "cannot remove an old session: {refusal}");
         }
@@ -81,37 +79,14 @@ async fn evict(
     Ok(())
 }
 
-/// Frees the contents that no turn names any more.
-pub async fn collect(services: &Services) {
-    if let Err(error) = services.files.collect().await {
-        tracing::warn!("{error}");
-    }
-    evictions::record_undos(services).await;
-}
-
-/// Removes package caches that no sandbox is using, until `limit` bytes are left.
-pub async fn shrink_caches(services: &Services, limit: u64) {
-    let (leases, caches) = (services.toolchains.leases.clone(), services.state.all_caches());
-    blocking(move || leases.shrink(&caches, limit)).await;
-}
-
-/// Refuses a turn if the disk is full even without the package caches.
-pub async fn room_for_a_turn(services: &Services) -> Result<(), Refusal> {
-    if services.state.check_room(Moment::TurnStart).is_ok() {
-        return Ok(());
-    }
-    shrink_caches(services, 0).await;
-    services.state.check_room(Moment::TurnStart)
-}
-
 /// Takes the diffs out of the oldest sessions' `file_change` events, until `wanted` bytes are free.
-async fn drop_live_diffs(services: &Services, wanted: u64) -> Result<(), Refusal> {
-    let (journal, mut freed) = (&services.journal, 0);
+async fn drop_live_diffs(data: &SessionData, wanted: u64) -> Result<(), Refusal> {
+    let (journal, mut freed) = (&data.journal, 0);
     for (session, first, last) in journal.untrimmed(SESSIONS_PER_SWEEP).await? {
         let bytes = trim(journal, &session, first, last).await?;
         if bytes > 0 {
             tracing::info!(session, bytes, "dropped the live diffs of its turns to make room");
-            record_size(services, session.clone()).await;
+            cleanup::record_size(data, session.clone()).await;
         }
         journal.mark_trimmed(session, last).await?;
         freed += bytes;
@@ -146,50 +121,6 @@ async fn trim(journal: &Journal, session: &str, first: u32, last: u32) -> Result
         }
     }
     Ok(freed)
-}
-
-/// Records the size of a session that has just closed.
-pub async fn measure(services: Arc<Services>, session: String) {
-    record_size(&services, session).await;
-    evictions::record_undos(&services).await;
-    services.grown.notify_one();
-}
-
-async fn record_size(services: &Services, session: String) {
-    let conversation = services.state.conversation(&session);
-    let file_bytes = blocking(move || crate::dir_tree::size(&conversation)).await;
-    if let Err(error) = services.journal.measure(session, file_bytes).await {
-        tracing::warn!("{error}");
-    }
-}
-
-/// Makes a session cease to exist. On a disk too full even for that, its files go first.
-pub async fn doom(services: &Services, session: &str) -> Result<(), Refusal> {
-    match services.journal.doom(session.into()).await {
-        Err(journal::Error::Full) => remove_files(services, session).await?,
-        outcome => return Ok(outcome?),
-    }
-    Ok(services.journal.doom(session.into()).await?)
-}
-
-/// Removes what is left of a session that was doomed, or never stored.
-pub async fn purge(services: &Services, session: &str) -> Result<(), Refusal> {
-    remove_files(services, session).await?;
-    Ok(services.journal.purge(session).await?)
-}
-
-async fn remove_files(services: &Services, session: &str) -> Result<(), Refusal> {
-    let _ = tokio::fs::remove_file(services.state.holdings().join(session)).await;
-    let own = [services.state.conversation(session), services.state.caches(session)];
-    for folder in own.into_iter().chain(services.config().host.upload(session)) {
-        let failed = format!("cannot remove {}", folder.display());
-        blocking(move || crate::dir_tree::remove(&folder))
-            .await
-            .map_err(|error| Refusal::storage(format!("{failed}: {error}")))?;
-    }
-    // Clearing a stage does not look at its workdir.
-    services.stage(session, Path::new("/")).clear().await?;
-    Ok(services.files.forget(session).await?)
 }
 
 #[cfg(test)]

@@ -5,7 +5,9 @@ use std::path::Path;
 
 use cavvy_proto::v1::{Eviction, SessionStorage, Storage, StorageSizes};
 
-use super::{Services, Sessions, evictions, retention, to_the_end};
+use super::data::SessionData;
+use super::registry::run_to_completion;
+use super::{Sessions, cleanup, evictions};
 use crate::blocking::blocking;
 use crate::dir_tree::size;
 use crate::request::account::Account;
@@ -17,11 +19,10 @@ const LISTED_EVICTIONS: u32 = 100;
 impl Sessions {
     /// The totals are of the whole folder, and the rest is about the account's sessions.
     pub async fn storage(&self, account: &Account) -> Result<Storage, Refusal> {
-        let services = self.services().clone();
-        evictions::record_undos(&services).await;
-        let (usage, rows) =
-            (services.files.usage().await?, services.journal.row_bytes(account).await?);
-        let (shared, session_count) = (services.clone(), rows.len() as u64);
+        let data = self.data().clone();
+        evictions::record_undos(&data).await;
+        let (usage, rows) = (data.files.usage().await?, data.journal.row_bytes(account).await?);
+        let (shared, session_count) = (data.clone(), rows.len() as u64);
         let (sizes, largest) = blocking(move || {
             let measure = |(session, journal): (String, u64)| {
                 let store = usage.sessions.get(&session).copied().unwrap_or(0);
@@ -35,12 +36,12 @@ impl Sessions {
         .await;
         let mut sessions = Vec::new();
         for (sizes, session) in largest {
-            if let Some(record) = services.journal.session(session.clone()).await? {
+            if let Some(record) = data.journal.session(session.clone()).await? {
                 let workdir = evictions::short_workdir(&record);
                 sessions.push(SessionStorage { session, workdir, sizes: Some(sizes) });
             }
         }
-        let evictions = services.journal.latest_evictions(account, LISTED_EVICTIONS).await?;
+        let evictions = data.journal.latest_evictions(account, LISTED_EVICTIONS).await?;
         let evictions = evictions.into_iter().map(|it| Eviction {
             session: it.session,
             turn: it.turn,
@@ -48,9 +49,9 @@ impl Sessions {
             message: it.message,
         });
         Ok(Storage {
-            folder: services.state.root().to_string_lossy().into(),
+            folder: data.state.root().to_string_lossy().into(),
             sizes: Some(sizes),
-            free: services.state.free_bytes(),
+            free: data.state.free_bytes(),
             session_count,
             sessions,
             evictions: evictions.collect(),
@@ -59,27 +60,27 @@ impl Sessions {
 
     /// Says how much it has freed. The caches of sessions that the account does not see stay.
     pub async fn prune(&self, account: Account) -> Result<StorageSizes, Refusal> {
-        let services = self.services().clone();
-        to_the_end(async move {
+        let data = self.data().clone();
+        run_to_completion(async move {
             let measure = async || {
-                let caches = services.state.all_caches();
+                let caches = data.state.all_caches();
                 let caches = blocking(move || size(&caches)).await;
-                Ok::<_, Refusal>((caches, services.files.usage().await?.total))
+                Ok::<_, Refusal>((caches, data.files.usage().await?.total))
             };
             let before = measure().await?;
             if account.sees_all {
-                retention::shrink_caches(&services, 0).await;
+                cleanup::shrink_caches(&data, 0).await;
             } else {
-                let (own, shared) = (services.journal.row_bytes(&account).await?, services.clone());
+                let (own, shared) = (data.journal.row_bytes(&account).await?, data.clone());
                 blocking(move || {
                     for (session, _) in own {
-                        shared.toolchains.leases.clear(&shared.state.caches(&session));
+                        shared.caches.clear(&shared.state.caches(&session));
                     }
                 })
                 .await;
             }
-            services.files.prune().await?;
-            evictions::record_undos(&services).await;
+            data.files.prune().await?;
+            evictions::record_undos(&data).await;
             let after = measure().await?;
             let (caches, store) =
                 (before.0.saturating_sub(after.0), before.1.saturating_sub(after.1));
@@ -90,21 +91,21 @@ impl Sessions {
 }
 
 /// The sizes of a session's own folders. It may block.
-fn folders_of(services: &Services, session: &str) -> StorageSizes {
-    let state = &services.state;
+fn folders_of(data: &SessionData, session: &str) -> StorageSizes {
+    let state = &data.state;
     StorageSizes {
         conversations: size(&state.conversation(session)),
         caches: size(&state.caches(session)),
         stages: size(&state.stage(session)),
-        uploads: services.config().host.upload(session).map_or(0, |folder| size(&folder)),
+        uploads: data.config.get().host.upload(session).map_or(0, |folder| size(&folder)),
         ..StorageSizes::default()
     }
 }
 
 /// The sizes of everything but the store. It may block.
-fn folders(services: &Services) -> StorageSizes {
+fn folders(data: &SessionData) -> StorageSizes {
     // With no id, each of a session's folders is the one that holds those of all sessions.
-    let (state, mut sizes) = (&services.state, folders_of(services, ""));
+    let (state, mut sizes) = (&data.state, folders_of(data, ""));
     let counted = [state.conversation(""), state.caches(""), state.stage(""), state.store()];
     let is_journal = |path: &Path| path.file_stem() == state.journal().file_stem();
     for entry in std::fs::read_dir(state.root()).into_iter().flatten().flatten() {

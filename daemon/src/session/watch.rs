@@ -1,7 +1,6 @@
 //! Streams a folder's changes with no agent. Nothing of it is journaled.
 
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use cavvy_files::patterns::{Outside, Site};
@@ -9,14 +8,17 @@ use cavvy_files::{Change, Filter, Globs, Recording, Scope, Update};
 use cavvy_proto::v1::Event;
 use cavvy_proto::v1::event::Kind;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio_util::sync::CancellationToken;
 
-use super::{Services, events, workdir};
+use super::Sessions;
+use super::capacity::MAX_WATCHES;
 use crate::blocking::blocking;
+use crate::events::{self};
+use crate::plan::workdir;
 use crate::request::options::Permissions;
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
-pub const MAX_WATCHES: usize = 256;
 /// inotify does not tell of a folder's removal while anyone, such as a shell, is still in it.
 const CHECK_FOLDER: Duration = Duration::from_secs(2);
 
@@ -24,7 +26,7 @@ const CHECK_FOLDER: Duration = Duration::from_secs(2);
 type Identity = (u64, Option<SystemTime>);
 
 pub struct Watch {
-    services: Arc<Services>,
+    draining: CancellationToken,
     folder: String,
     identity: Option<Identity>,
     recording: Recording,
@@ -38,26 +40,26 @@ pub struct Watch {
 impl Watch {
     /// Returns once the watch is complete.
     pub async fn start(
-        services: Arc<Services>,
+        sessions: &Sessions,
         path: String,
         [include, exclude]: [Vec<String>; 2],
         scope: Scope,
     ) -> Result<Self, Refusal> {
-        let place = services.watches.clone().try_acquire_owned().map_err(|_| {
+        let place = sessions.capacity().watches.clone().try_acquire_owned().map_err(|_| {
             Refusal::new(
                 Reason::QueueFull,
                 format!("{MAX_WATCHES} watches are running, which is the limit; end one"),
             )
         })?;
-        let shared = services.clone();
+        let config = sessions.config();
         let (folder, filter) = blocking(move || {
-            let folder = workdir::resolve(&path, &shared)?;
-            workdir::check(&folder, Permissions::ReadOnly, &shared)?;
+            let folder = workdir::resolve(&path, &config)?;
+            workdir::check(&folder, Permissions::ReadOnly, &config)?;
             let (include, exclude) = (globs(&include, &folder)?, globs(&exclude, &folder)?);
             Ok::<_, Refusal>((folder, Filter { include, exclude }))
         })
         .await?;
-        let mut recording = services.files.watch(folder.as_ref(), scope, filter.clone());
+        let mut recording = sessions.data().files.watch(folder.as_ref(), scope, filter.clone());
         let mut opening = Vec::new();
         while let Update::Notice(notice) = recording.next().await? {
             // The scan's progress is out of date by the time that it could be sent.
@@ -67,7 +69,8 @@ impl Watch {
         }
         opening.push(events::notice("watching", format!("watching {folder}")));
         let identity = identify(folder.clone()).await;
-        Ok(Self { services, folder, identity, recording, filter, opening, seq: 0, _place: place })
+        let draining = sessions.shutdown().draining.clone();
+        Ok(Self { draining, folder, identity, recording, filter, opening, seq: 0, _place: place })
     }
 
     pub async fn next(&mut self) -> Result<Event, Refusal> {
@@ -75,7 +78,7 @@ impl Watch {
             if let Some(kind) = self.opening.pop() {
                 break kind;
             }
-            let update = self.services.draining.run_until_cancelled(self.recording.next());
+            let update = self.draining.run_until_cancelled(self.recording.next());
             let Ok(update) = tokio::time::timeout(CHECK_FOLDER, update).await else {
                 if identify(self.folder.clone()).await == self.identity {
                     continue;

@@ -5,18 +5,13 @@ use std::sync::Arc;
 use tokio::signal::unix::Signal;
 
 use super::manager::Manager;
-use crate::session::Services;
+use crate::session::Sessions;
 
 /// `serving` is the status of a daemon that has nothing to report.
-pub async fn run(
-    mut hangups: Signal,
-    services: Arc<Services>,
-    manager: Arc<Manager>,
-    serving: String,
-) {
+pub async fn run(mut hangups: Signal, sessions: Sessions, manager: Arc<Manager>, serving: String) {
     while hangups.recv().await.is_some() {
         manager.reloading();
-        let remark = match services.reload().await {
+        let remark = match sessions.reload().await {
             Ok(pending) if pending.is_empty() => {
                 tracing::info!("reloaded the configuration");
                 manager.ready(&serving);

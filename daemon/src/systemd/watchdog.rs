@@ -8,14 +8,14 @@ use tokio::time::{sleep, timeout};
 
 use super::manager::Manager;
 use crate::journal::{self, Journal};
-use crate::session::Services;
+use crate::session::Sessions;
 
 /// So one slow answer of the journal does not end the daemon.
 const BEATS_PER_LIMIT: u32 = 4;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 
 /// Returns at once if no watchdog is set.
-pub async fn run(services: Arc<Services>, manager: Arc<Manager>) {
+pub async fn run(sessions: Sessions, manager: Arc<Manager>) {
     let Some(limit) = sd_notify::watchdog_enabled().filter(|limit| !limit.is_zero()) else {
         return;
     };
@@ -25,7 +25,7 @@ pub async fn run(services: Arc<Services>, manager: Arc<Manager>) {
         manager.stalled(why);
     };
     loop {
-        let mut probe = pin!(probe(&services.journal));
+        let mut probe = pin!(probe(sessions.journal()));
         let outcome = match timeout(pause, &mut probe).await {
             Ok(outcome) => outcome,
             Err(_) => {

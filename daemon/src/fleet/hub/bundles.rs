@@ -8,8 +8,8 @@ use cavvy_proto::v1::event::Kind;
 
 use super::line::{CALL_LIMIT, Line};
 use super::{Hub, out_of_reach};
+use crate::events::notice;
 use crate::request::refusal::{Reason, Refusal};
-use crate::session::notice;
 
 /// How often saving may break off, while JetStream answers, before the turn ends without it.
 const MAX_FAILURES: u32 = 5;

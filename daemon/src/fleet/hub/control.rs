@@ -13,8 +13,7 @@ use super::line::Line;
 use super::state::Session;
 use super::{Hub, out_of_reach, record};
 use crate::request::account::Account;
-use crate::request::refusal::{Reason, Refusal};
-use crate::session::{busy, not_found};
+use crate::request::refusal::{Reason, Refusal, busy, not_found, not_pending};
 
 /// How long a cancel waits for its turns to end, beyond the time in which a runner is lost.
 const CANCEL_LIMIT: Duration = Duration::from_secs(60);
@@ -291,7 +290,7 @@ impl Hub {
         what: &str,
         id: &str,
     ) -> Result<(String, Line, String, String), Refusal> {
-        let gone = || crate::session::not_pending(what, id);
+        let gone = || not_pending(what, id);
         let (session, own) = id.split_once('-').ok_or_else(gone)?;
         let record = match self.session_for(account, session).await {
             Ok(session) if session.record.pending.first().is_some_and(|next| next.sent) => {

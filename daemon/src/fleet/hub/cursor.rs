@@ -18,8 +18,8 @@ use super::news::Bell;
 use super::store::decode;
 use crate::api::service::Events;
 use crate::request::account::Account;
-use crate::request::refusal::{Reason, Refusal};
-use crate::session::{Follow, not_found};
+use crate::request::refusal::{Reason, Refusal, not_found};
+use crate::session::queries::Follow;
 
 /// News can be lost, so JetStream is asked this often anyway.
 const POLL: Duration = Duration::from_secs(2);

@@ -20,7 +20,7 @@ use super::intake::{Accepted, Asked};
 use crate::api::convert::given;
 use crate::api::service::{Events, exec_start, turn_response};
 use crate::request::account::Account;
-use crate::session::Source;
+use crate::session::request::Source;
 
 enum Terminal {
     Opening(AbortOnDropHandle<Option<Streaming<Output>>>),

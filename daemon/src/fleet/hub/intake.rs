@@ -18,8 +18,12 @@ use super::{Hub, nats, record};
 use crate::api::convert::MAX_KEY;
 use crate::harness::COMMAND;
 use crate::request::account::{Account, CallerId};
-use crate::request::refusal::{Reason, Refusal};
-use crate::session::{self, MAX_TITLE, Source, busy, not_found, to_the_end};
+use crate::request::refusal::{
+    Reason, Refusal, busy, keeps_its_workdir, not_found, runs_no_commands,
+};
+use crate::session::intake::{check_command, check_prompt};
+use crate::session::registry::run_to_completion;
+use crate::session::request::{MAX_TITLE, Source};
 use crate::text::{self, sample};
 
 /// Older idempotency keys of a session are forgotten.
@@ -71,7 +75,7 @@ struct Where {
 impl Hub {
     pub async fn submit(self: &Arc<Self>, asked: Asked) -> Result<Accepted, Refusal> {
         let hub = self.clone();
-        to_the_end(async move { hub.enqueue(hub.prepare(asked).await?).await }).await
+        run_to_completion(async move { hub.enqueue(hub.prepare(asked).await?).await }).await
     }
 
     async fn enqueue(self: &Arc<Self>, mut request: Prepared) -> Result<Accepted, Refusal> {
@@ -153,8 +157,8 @@ impl Hub {
         let receipt = self.receipt(&asked).await?;
         let Asked { account, source, work, options, caller, keep, .. } = asked;
         match &work {
-            Some(Work::Prompt(prompt)) => session::check_prompt(prompt)?,
-            Some(Work::Command(command)) => session::check_command(&command.words)?,
+            Some(Work::Prompt(prompt)) => check_prompt(prompt)?,
+            Some(Work::Command(command)) => check_command(&command.words)?,
             _ => {}
         }
         let mut options = options.unwrap_or_default();
@@ -182,7 +186,7 @@ impl Hub {
                 (original, None)
             }
             Some(_) if !may_fork => {
-                return Err(session::keeps_its_workdir());
+                return Err(keeps_its_workdir());
             }
             original => {
                 let (session, id) = self.vacancy(receipt.as_ref()).await?;
@@ -205,7 +209,7 @@ impl Hub {
         {
             let named = match source {
                 Source::Session(name) | Source::Exactly(name) => Some(name.clone()),
-                Source::New | Source::Child(_) | Source::Token(_) => None,
+                Source::New | Source::Child(_) | Source::NativeHandle(_) => None,
             };
             for name in named.into_iter().chain([session_id(&shared)]) {
                 match self.session_for(account, &name).await {
@@ -230,7 +234,7 @@ impl Hub {
             Source::Session(name) | Source::Exactly(name) => {
                 return self.session_for(account, &name).await.map(Some);
             }
-            Source::Token(token) => token,
+            Source::NativeHandle(token) => token,
         };
         let ids: Vec<_> = {
             let view = self.view();
@@ -396,7 +400,7 @@ impl Prepared {
         let is_command = |work: &Work| matches!(work, Work::Command(_));
         let harness = Wish::of(record).harness;
         if self.order.work.as_ref().is_some_and(is_command) && harness != COMMAND {
-            return Err(session::runs_no_commands());
+            return Err(runs_no_commands());
         }
         if !self.runner.is_empty() && self.new.is_none() {
             match Wish::of(record).tie(&hub.view()) {
@@ -466,7 +470,7 @@ fn receipt(asked: &Asked, caller: &CallerId) -> Result<Option<Receipt>, Refusal>
     let source = match &asked.source {
         Source::New | Source::Child(_) => "",
         Source::Session(id) | Source::Exactly(id) => id,
-        Source::Token(token) => &token.conversation,
+        Source::NativeHandle(token) => &token.conversation,
     };
     let work =
         Order { work: asked.work.clone(), keep: asked.keep, ..Order::default() }.encode_to_vec();

@@ -18,8 +18,8 @@ use super::placement::{Candidate, Wish};
 use super::state::Session;
 use super::{Hub, record, relay};
 use crate::request::account::CallerId;
-use crate::request::refusal::{Reason, Refusal};
-use crate::session::{MAX_TITLE, busy};
+use crate::request::refusal::{Reason, Refusal, busy};
+use crate::session::request::MAX_TITLE;
 
 impl Hub {
     pub async fn open_session(self: &Arc<Self>, asked: Asked) -> Result<v1::Session, Refusal> {

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{self, Health, RunnerState, SessionState};
+use cavvy_proto::word;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use prometheus_client::metrics::counter::Counter;
@@ -17,8 +18,7 @@ use super::state::Session;
 use super::{Hub, record};
 use crate::request::account::Account;
 use crate::request::refusal::Refusal;
-use crate::session::{page_size, page_start};
-use cavvy_proto::word;
+use crate::session::queries::{page_after, page_size, page_start};
 
 const READS_AT_ONCE: usize = 32;
 
@@ -64,10 +64,8 @@ impl Hub {
         };
         let is_last = page.len() <= size;
         page.truncate(size);
-        let next_page = page
-            .last()
-            .filter(|_| !is_last)
-            .map(|(updated, id)| crate::session::page_after(*updated, id));
+        let next_page =
+            page.last().filter(|_| !is_last).map(|(updated, id)| page_after(*updated, id));
         let read = |(_, id): (SystemTime, String)| self.read(format!("session.{id}"));
         let sessions: Vec<Session> =
             stream::iter(page).map(read).buffered(READS_AT_ONCE).try_collect().await?;

@@ -14,7 +14,7 @@ use super::placement::Candidate;
 use crate::api::options::{self, slim};
 use crate::request::account::CallerId;
 use crate::request::refusal::Refusal;
-use crate::session::HANDLE_VERSION;
+use crate::session::intake::HANDLE_VERSION;
 
 /// The most that is stored of what a runner says of a session.
 const MAX_DESCRIPTION: usize = 256 << 10;

@@ -22,8 +22,8 @@ use crate::api::tokens::Tokens;
 use crate::api::{convert, files, owner, policies};
 use crate::blocking::blocking;
 use crate::request::account::Account;
-use crate::request::refusal::Refusal;
-use crate::session::Source;
+use crate::request::refusal::{Refusal, no_running_turn};
+use crate::session::request::Source;
 
 type Reply<T> = Result<Response<T>, Status>;
 type Items<T> = BoxStream<'static, Result<T, Status>>;
@@ -325,7 +325,7 @@ impl Cavvy for Service {
         let (account, v1::SayRequest { session, text }) = split(request);
         let record = self.0.session_for(&account, &session).await?.record;
         if !record.pending.first().is_some_and(|next| next.sent) {
-            return Err(crate::session::no_running_turn().into());
+            return Err(no_running_turn().into());
         }
         let (line, session) = self.0.owner(&record).await?;
         // An input policy may hold it for as long as its ask lasts.

@@ -14,8 +14,8 @@ use super::view::{Digest, Runner};
 use super::{Hub, lock, record};
 use crate::api::tokens::Tokens;
 use crate::request::account::Account;
-use crate::request::refusal::{Reason, Refusal};
-use crate::session::{SHORTEST_PREFIX, ambiguous, not_found};
+use crate::request::refusal::{Reason, Refusal, ambiguous, not_found};
+use crate::session::registry::SHORTEST_PREFIX;
 
 /// News can be lost, so JetStream is asked this often anyway.
 const POLL: Duration = Duration::from_millis(500);

@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::Runner;
-use crate::session::Services;
+use crate::session::Sessions;
 
 /// A runtime that is installed or removed shows after this time, or after a reload.
 const PROBE_LIFETIME: Duration = Duration::from_secs(600);
@@ -22,17 +22,17 @@ pub struct Probe(Arc<Mutex<Option<(RunnerReport, Instant, u64)>>>);
 
 impl Probe {
     /// Only the first call waits for a trial. A stale result is renewed for a later one.
-    pub async fn current(&self, services: &Arc<Services>) -> RunnerReport {
-        let generation = services.config().generation;
+    pub async fn current(&self, sessions: &Sessions) -> RunnerReport {
+        let generation = sessions.config().generation;
         let mut known = self.0.lock().await;
         let Some((report, time, of)) = &mut *known else {
-            return known.insert((trial(services).await, Instant::now(), generation)).0.clone();
+            return known.insert((trial(sessions).await, Instant::now(), generation)).0.clone();
         };
         if time.elapsed() > PROBE_LIFETIME || *of != generation {
             (*time, *of) = (Instant::now(), generation);
-            let (known, services) = (self.0.clone(), services.clone());
+            let (known, sessions) = (self.0.clone(), sessions.clone());
             tokio::spawn(async move {
-                let report = trial(&services).await;
+                let report = trial(&sessions).await;
                 *known.lock().await = Some((report, Instant::now(), generation));
             });
         }
@@ -40,8 +40,8 @@ impl Probe {
     }
 }
 
-async fn trial(services: &Arc<Services>) -> RunnerReport {
-    let (isolation, harnesses) = crate::doctor::probe(services).await;
+async fn trial(sessions: &Sessions) -> RunnerReport {
+    let (isolation, harnesses) = crate::doctor::probe(sessions.launcher()).await;
     RunnerReport { isolation, harnesses: harnesses.into_iter().collect(), ..Default::default() }
 }
 
@@ -56,17 +56,17 @@ impl Runner {
     }
 
     async fn heartbeat(&self) -> Heartbeat {
-        let services = self.sessions.services();
-        let (probed, config) = (self.probe.current(services).await, services.config());
+        let sessions = &self.sessions;
+        let (probed, config) = (self.probe.current(sessions).await, sessions.config());
         let count = |number: usize| number.try_into().unwrap_or(u32::MAX);
         let report = RunnerReport {
             labels: config.runner.labels.0.clone().into_iter().collect(),
-            capacity: if services.draining.is_cancelled() {
+            capacity: if sessions.shutdown().draining.is_cancelled() {
                 0
             } else {
                 count(config.host.max_running.get())
             },
-            running: count(services.running()),
+            running: count(sessions.running()),
             version: env!("CARGO_PKG_VERSION").into(),
             ..probed
         };

@@ -10,8 +10,8 @@ use cavvy_link::Holding;
 
 use crate::blocking::blocking;
 use crate::lock::lock;
-use crate::request::refusal::Refusal;
-use crate::session::{Sessions, not_found};
+use crate::request::refusal::{Refusal, not_found};
+use crate::session::Sessions;
 
 /// A hub stores a session that it opens or imports only after the runner has.
 const NEWBORN: Duration = Duration::from_secs(600);

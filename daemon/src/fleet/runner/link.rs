@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cavvy_link::runner_server::RunnerServer;
-use cavvy_link::transport::Peer;
-use cavvy_link::{Error, MAX_MESSAGE, transport};
+use cavvy_link::transport::{self, Peer};
+use cavvy_link::{Error, MAX_MESSAGE};
 use cavvy_snapshot::Disk;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
@@ -27,7 +27,7 @@ const CHUNK_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 /// Runs until `stop`.
 pub async fn run(member: Member, sessions: Sessions, stop: CancellationToken) {
-    let state = &sessions.services().state;
+    let state = sessions.state();
     let (holdings, folder) = (Holdings::new(state.holdings()), state.fleet().join("chunks"));
     let chunks = match blocking(move || Disk::open(&folder)).await {
         Ok(chunks) => Arc::new(chunks),
@@ -58,7 +58,7 @@ impl Runner {
         let (mut backoff, mut attempt) = (Backoff::new(), fastrand::usize(..1 << 16));
         let mut complaint = String::new();
         loop {
-            let config = self.sessions.services().config();
+            let config = self.sessions.config();
             let configured: Vec<_> = config.runner.hubs.iter().map(|hub| hub.0.clone()).collect();
             let hubs = if configured.is_empty() { self.member.current().hubs } else { configured };
             attempt += 1;
@@ -83,7 +83,7 @@ impl Runner {
     /// Serves one link to its end.
     async fn link(self: &Arc<Self>, url: &str) -> Result<(), Error> {
         // The hub expects a heartbeat at once.
-        self.probe.current(self.sessions.services()).await;
+        self.probe.current(&self.sessions).await;
         let stream = match self.member.current().link(url).await {
             // The certificate has expired, or the hub will say what else is wrong.
             Err(Error::Unwelcome) => {

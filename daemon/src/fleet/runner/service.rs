@@ -16,8 +16,10 @@ use crate::api::service::first;
 use crate::api::{convert, files, runtimes, supervision};
 use crate::blocking::blocking;
 use crate::request::account::Account;
+use crate::request::caller::Caller;
 use crate::request::refusal::Refusal;
-use crate::session::{Caller, Sessions};
+use crate::session::Sessions;
+use crate::session::registry::run_to_completion;
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -41,10 +43,10 @@ fn listed<T: 'static>(items: impl Stream<Item = T> + Send + 'static) -> Reply<Bo
 }
 
 /// A session must not be left half made because the link broke.
-async fn to_the_end<T: Send + 'static>(
+async fn finish_regardless<T: Send + 'static>(
     work: impl Future<Output = Result<T, Status>> + Send + 'static,
 ) -> Reply<T> {
-    crate::session::to_the_end(async { Ok(work.await) }).await?.map(Response::new)
+    run_to_completion(async { Ok(work.await) }).await?.map(Response::new)
 }
 
 #[tonic::async_trait]
@@ -61,7 +63,7 @@ impl runner_server::Runner for Service {
     async fn release(&self, request: Request<link::Holding>) -> Reply<Nothing> {
         let (runner, local) = (self.0.clone(), request.into_inner().local);
         self.about(&local).await?;
-        to_the_end(async move {
+        finish_regardless(async move {
             // It may never have been made.
             let _ = runner.sessions.close(&local).await;
             runner.holdings.remove(&local).await?;
@@ -77,15 +79,15 @@ impl runner_server::Runner for Service {
 
     async fn check(&self, request: Request<link::Assignment>) -> Reply<Nothing> {
         let runner = self.0.clone();
-        to_the_end(
-            async move { Ok(runner.check(request.into_inner()).await.map(|()| Nothing {})?) },
-        )
+        finish_regardless(async move {
+            Ok(runner.check(request.into_inner()).await.map(|()| Nothing {})?)
+        })
         .await
     }
 
     async fn begin(&self, request: Request<link::Assignment>) -> Reply<v1::Session> {
         let runner = self.0.clone();
-        to_the_end(async move { runner.begin(request.into_inner()).await }).await
+        finish_regardless(async move { runner.begin(request.into_inner()).await }).await
     }
 
     async fn events(
@@ -113,7 +115,7 @@ impl runner_server::Runner for Service {
     async fn save(&self, request: Request<link::SaveRequest>) -> Reply<link::Saved> {
         self.about(&request.get_ref().local).await?;
         let runner = self.0.clone();
-        to_the_end(async move { runner.save(request.into_inner()).await }).await
+        finish_regardless(async move { runner.save(request.into_inner()).await }).await
     }
 
     async fn import(&self, request: Request<Streaming<link::ImportPiece>>) -> Reply<v1::Session> {
@@ -235,8 +237,8 @@ impl runner_server::Runner for Service {
         &self,
         _: Request<v1::ListHarnessesRequest>,
     ) -> Reply<v1::ListHarnessesResponse> {
-        let services = self.0.sessions.services().clone();
-        let harnesses = blocking(move || runtimes::list(&services, &Caller::default())).await;
+        let sessions = self.0.sessions.clone();
+        let harnesses = blocking(move || runtimes::list(&sessions, &Caller::default())).await;
         Ok(Response::new(v1::ListHarnessesResponse { harnesses }))
     }
 }

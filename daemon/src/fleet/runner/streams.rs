@@ -21,7 +21,8 @@ use crate::api::convert;
 use crate::harness::command::Terminal;
 use crate::lock::lock;
 use crate::request::refusal::{Reason, Refusal};
-use crate::session::{Cursor, Follow};
+use crate::session::cursor::Cursor;
+use crate::session::queries::Follow;
 
 /// A batch ends with the first event that passes this.
 const BATCH_BYTES: usize = 128 << 10;
@@ -111,7 +112,7 @@ impl Runner {
     /// Counts as a client that replies to the session's requests, while the stream is held. If it
     /// ends because the link has, the requests wait for the next link.
     pub(super) fn serve(self: Arc<Self>, local: &str) -> impl Stream<Item = Nothing> + use<> {
-        let serving = self.sessions.services().desk.serve(local);
+        let serving = self.sessions.pending().serve(local);
         let (dropped, is_linked) = (CancellationToken::new(), self.is_linked.subscribe());
         let guard = dropped.clone().drop_guard();
         tokio::spawn(async move {

@@ -17,10 +17,14 @@ use super::Runner;
 use crate::api::convert::{self, Asked};
 use crate::api::files;
 use crate::blocking::blocking;
+use crate::execute::Work;
+use crate::execute::restore::FileRequest;
 use crate::harness::command::{self, Terminal};
+use crate::plan::workdir;
 use crate::request::account::{Account, CallerId};
-use crate::request::refusal::{Reason, Refusal};
-use crate::session::{Birth, Caller, Errand, Request, Source, Wish, Work, find_workdir, not_found};
+use crate::request::caller::Caller;
+use crate::request::refusal::{Reason, Refusal, not_found};
+use crate::session::request::{HubIdentity, Request, RequestKind, Source};
 
 const NAMED_FILES: usize = 20;
 
@@ -35,7 +39,7 @@ impl Runner {
                 self.go_on(&holding, order, origin.and_then(|origin| origin.options)).await?
             }
             // Unlike SHUTTING_DOWN, this lets the hub try another runner.
-            None if self.sessions.services().draining.is_cancelled() => {
+            None if self.sessions.shutdown().draining.is_cancelled() => {
                 return Err(Refusal::new(Reason::NoRunner, "it is stopping").into());
             }
             None => {
@@ -82,16 +86,16 @@ impl Runner {
 
     async fn create(&self, holding: &Holding, order: Order, origin: Origin) -> Result<(), Status> {
         let bundle = origin.bundle.clone().unwrap_or_default();
-        let (workdir, birth) = self.place(&holding.local, &origin).await?;
+        let (workdir, identity) = self.place(&holding.local, &origin).await?;
         if origin.bundle.is_some() {
             cavvy_snapshot::unpack(&*self.chunks, name(&bundle.tree)?, workdir.as_ref()).await?;
         }
         if !bundle.export.is_empty() {
             let file = cavvy_snapshot::read_blob(self.chunks.clone(), name(&bundle.export)?);
-            self.sessions.import(workdir, birth.creator.clone(), Some(birth), file).await?;
+            self.sessions.import(workdir, identity.creator.clone(), Some(identity), file).await?;
             return Ok(self.go_on(holding, order, origin.options).await?);
         }
-        let (source, place) = (self.source(&origin).await?, Some((workdir, birth)));
+        let (source, place) = (self.source(&origin).await?, Some((workdir, identity)));
         if origin.options.is_none() && holding.turn <= 1 {
             return Ok(self.submit(holding, source, order, place).await?);
         }
@@ -108,11 +112,11 @@ impl Runner {
     }
 
     /// A new session's workdir, which is empty if it is for an upload.
-    async fn place(&self, local: &str, origin: &Origin) -> Result<(String, Birth), Refusal> {
+    async fn place(&self, local: &str, origin: &Origin) -> Result<(String, HubIdentity), Refusal> {
         let creator = CallerId::at_hub(&origin.creator);
-        let birth = |first_path| Birth { id: local.into(), creator, first_path };
+        let identity = |first_path| HubIdentity { id: local.into(), creator, first_path };
         if origin.bundle.is_none() {
-            return Ok((self.resolve(origin.workdir.clone()).await?, birth(None)));
+            return Ok((self.resolve(origin.workdir.clone()).await?, identity(None)));
         }
         let folder = self.upload(local)?;
         let workdir = folder.to_string_lossy().into_owned();
@@ -121,20 +125,20 @@ impl Runner {
         blocking(create)
             .await
             .map_err(|error| Refusal::storage(format!("cannot create {workdir}: {error}")))?;
-        Ok((workdir, birth(Some(origin.workdir.clone()))))
+        Ok((workdir, identity(Some(origin.workdir.clone()))))
     }
 
     fn upload(&self, local: &str) -> Result<PathBuf, Refusal> {
-        self.sessions.services().config().host.upload(local).ok_or_else(|| not_found(local))
+        self.sessions.config().host.upload(local).ok_or_else(|| not_found(local))
     }
 
     /// The canonical form of a path that the hub may name.
     pub(super) async fn resolve(&self, path: String) -> Result<String, Refusal> {
-        let (services, given) = (self.sessions.services(), path.clone());
-        services.refresh().await?;
-        let config = services.config();
+        let (sessions, given) = (&self.sessions, path.clone());
+        sessions.refresh().await?;
+        let config = sessions.config();
         blocking(move || config.host.check_named_workdir(&given)).await?;
-        find_workdir(path, services).await
+        workdir::find(path, sessions.config()).await
     }
 
     /// Removes all that there is of a session that could not be made.
@@ -151,7 +155,7 @@ impl Runner {
         holding: &Holding,
         source: Source,
         order: Order,
-        place: Option<(String, Birth)>,
+        place: Option<(String, HubIdentity)>,
     ) -> Result<(), Refusal> {
         let (request, terminal) = self.request(source, order, place).await?;
         self.sessions.submit(request).await?;
@@ -165,29 +169,29 @@ impl Runner {
         &self,
         source: Source,
         Order { work, options, keep, env, caller, .. }: Order,
-        place: Option<(String, Birth)>,
+        place: Option<(String, HubIdentity)>,
     ) -> Result<(Request, Option<Terminal>), Refusal> {
         let mut terminal = None;
-        let errand = match work {
-            None => Errand::Open,
-            Some(Ordered::Prompt(prompt)) => Errand::Work(Work::Prompt(prompt)),
+        let kind = match work {
+            None => RequestKind::Open,
+            Some(Ordered::Prompt(prompt)) => RequestKind::Work(Work::Prompt(prompt)),
             Some(Ordered::Command(command)) => {
                 let (outer, streams) = command::connection();
                 terminal = Some(outer);
-                Errand::Work(Work::Command(command.words, streams))
+                RequestKind::Work(Work::Command(command.words, streams))
             }
-            Some(Ordered::Undo(undo)) => Errand::Files(files::undo(undo).1),
-            Some(Ordered::Apply(apply)) => Errand::Files(files::apply(apply)?.1),
-            Some(Ordered::Discard(_)) => Errand::Files(Wish::Discard),
+            Some(Ordered::Undo(undo)) => RequestKind::Files(files::undo(undo).1),
+            Some(Ordered::Apply(apply)) => RequestKind::Files(files::apply(apply)?.1),
+            Some(Ordered::Discard(_)) => RequestKind::Files(FileRequest::Discard),
         };
         // The hub decides which of its callers may use which of its sessions.
         let account = Account { id: CallerId::at_hub(&caller), sees_all: true, inherits: false };
         let env = env.into_iter().collect();
         let caller = Caller { account, env, remote: true, ..Caller::default() };
         let idempotency_key = String::new();
-        let asked = Asked { call: "", source, options, caller, errand, keep, idempotency_key };
-        let (workdir, birth) = place.unzip();
-        let request = Request { workdir, birth, is_from_hub: true, ..asked.try_into()? };
+        let asked = Asked { call: "", source, options, caller, kind, keep, idempotency_key };
+        let (workdir, identity) = place.unzip();
+        let request = Request { workdir, identity, is_from_hub: true, ..asked.try_into()? };
         if let Source::Exactly(local) = &request.source {
             // The list may have been taken away since the session was placed.
             let workdir = self.sessions.get(local).await?.record.workdir;
@@ -231,8 +235,9 @@ impl Runner {
         let workdir = self.resolve(origin.workdir).await?;
         self.holdings.add(&holding).await?;
         let creator = CallerId::at_hub(&origin.creator);
-        let birth = Birth { id: holding.local.clone(), creator: creator.clone(), first_path: None };
-        self.sessions.import(workdir, creator, Some(birth), file).await.map(convert::session)
+        let identity =
+            HubIdentity { id: holding.local.clone(), creator: creator.clone(), first_path: None };
+        self.sessions.import(workdir, creator, Some(identity), file).await.map(convert::session)
     }
 
     pub(super) async fn save(&self, request: SaveRequest) -> Result<Saved, Status> {

@@ -7,12 +7,12 @@ use futures_util::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 
 use super::{Driver, POLL};
+use crate::events::notice;
 use crate::fleet::hub::log::{Log, event};
 use crate::fleet::hub::placement::{Candidate, Wish, more_telling};
 use crate::fleet::hub::view::time;
 use crate::fleet::hub::{Hub, record};
 use crate::request::refusal::{Reason, Refusal};
-use crate::session::notice;
 
 /// Changes are gathered for this long before the turns that wait look at them.
 const GATHER: Duration = Duration::from_millis(10);

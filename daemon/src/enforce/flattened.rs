@@ -1,0 +1,195 @@
+//! opencode's request for a summary, which holds the history as one text without ids. Results are
+//! found there by the digest of their beginning, which is all that it keeps of them.
+
+use crate::lock::lock;
+use std::collections::{HashMap, HashSet};
+
+use cavvy_policy::{Call, Subject};
+
+use super::Enforcer;
+use crate::blocking::blocking;
+use crate::gateway::NativeCall;
+use crate::history::memory::digest;
+use crate::turn::STAND_IN;
+
+const RESULT: &str = "\n[Tool result]: ";
+const ERROR: &str = "\n[Tool error]: ";
+const CALL: &str = "[Assistant tool call]: ";
+const END: &str = "\n</conversation>";
+/// What can follow a result.
+const NEXT: [&str; 5] =
+    ["\n[Assistant", "\n\n[Assistant", "\n\n[User]: ", "\n[Attached ", "\n[truncated]"];
+/// How much of a result it keeps, in UTF-16 units. It keeps an error whole.
+const KEPT_UNITS: usize = 2000;
+const MAX_RESULTS: usize = 10_000;
+
+/// The length and the digest of what is kept of a result.
+pub(super) fn head(text: &str) -> (usize, String) {
+    let length = kept_length(text);
+    (length, digest(&text.as_bytes()[..length]))
+}
+
+fn kept_length(text: &str) -> usize {
+    let mut units = 0;
+    let past = text.char_indices().find(|(_, character)| {
+        units += character.len_utf16();
+        units > KEPT_UNITS
+    });
+    past.map_or(text.len(), |(at, _)| at)
+}
+
+/// The heads of the results that were judged: the markers of those withheld, and the others.
+#[derive(Default)]
+struct Heads {
+    /// By length, and then by digest.
+    withheld: HashMap<usize, HashMap<String, String>>,
+    passed: HashSet<String>,
+}
+
+impl Heads {
+    fn add(&mut self, (length, digest): (usize, String), marker: Option<String>) {
+        match marker {
+            Some(marker) => drop(self.withheld.entry(length).or_default().insert(digest, marker)),
+            None => drop(self.passed.insert(digest)),
+        }
+    }
+}
+
+/// Where each of these labels is, in order.
+fn places(text: &str, labels: &[&str]) -> Vec<usize> {
+    let mut places: Vec<_> =
+        labels.iter().flat_map(|label| text.match_indices(label)).map(|(at, _)| at).collect();
+    places.sort_unstable();
+    places
+}
+
+/// The text without its withheld results, and where in it the first begins that was never judged.
+fn replace(text: &str, heads: &Heads) -> Result<(String, Option<usize>), String> {
+    let (results, calls) = (places(text, &[RESULT, ERROR]), places(text, &[CALL]));
+    // A result seems to end at one of these, though its own text could feign that.
+    let mut ends = places(text, &NEXT);
+    if results.len().max(ends.len() / 8) > MAX_RESULTS {
+        return Err(format!("a request for a summary has more than {MAX_RESULTS} results"));
+    }
+    ends.push(text.len());
+    let ends_from = |from: usize| &ends[ends.partition_point(|end| *end < from)..];
+    let (mut out, mut copied, mut unjudged) = (String::new(), 0, None);
+    for label in results {
+        if label < copied {
+            continue;
+        }
+        let is_error = text[label..].starts_with(ERROR);
+        let start = label + if is_error { ERROR.len() } else { RESULT.len() };
+        let longest = kept_length(&text[start..]);
+        let lengths =
+            ends_from(start).iter().map(|end| end - start).take_while(|length| *length <= longest);
+        let withheld = |length: usize| {
+            let markers = heads.withheld.get(&length)?;
+            Some((length, markers.get(&digest(&text.as_bytes()[start..start + length]))?))
+        };
+        if let Some((length, marker)) =
+            lengths.chain(is_error.then_some(longest)).filter_map(withheld).last()
+        {
+            out.extend([&text[copied..start], marker]);
+            copied = ends_from(start + length)[0];
+        } else if unjudged.is_none() {
+            let call = calls[..calls.partition_point(|call| *call < start)]
+                .last()
+                .map_or("", |call| &text[call + CALL.len()..]);
+            let shown = &text[start..ends_from(start)[0]];
+            let is_known = call.starts_with(&format!("invalid({{\"tool\":\"{STAND_IN}"))
+                || shown == "[Old tool result content cleared]"
+                || heads.passed.contains(&head(shown).1);
+            unjudged = (!is_known).then_some(out.len() + start - copied);
+        }
+    }
+    Ok((out + &text[copied..], unjudged))
+}
+
+impl Enforcer {
+    pub(super) async fn prepare_flattened(
+        &self,
+        text: &mut String,
+        judges: bool,
+    ) -> Result<(), String> {
+        let after = text.split_off(text.rfind(END).unwrap_or(text.len()));
+        let mut heads = Heads::default();
+        for judged in self.memory().recall().results.values().flatten() {
+            heads.add(judged.head.clone(), judged.marker.clone());
+        }
+        let whole = std::mem::take(text);
+        let (replaced, unjudged) = blocking(move || replace(&whole, &heads)).await?;
+        *text = replaced;
+        // The end of such a result cannot be told, so all that follows is judged with it.
+        if let Some(start) = unjudged.filter(|_| judges) {
+            let call = self.callers(&text[text[..start].rfind(CALL).unwrap_or(start)..]);
+            let subject = Subject::ToolResult { call, output: text[start..].into() };
+            if let Err(denial) = self.judge(subject).await {
+                text.replace_range(start.., &denial.marker());
+            }
+        }
+        text.extend(lock(&self.standing_says).iter().map(|said| format!("\n\n[User]: {said}")));
+        *text += &after;
+        Ok(())
+    }
+
+    /// One call that has the names and the paths of all those in the text.
+    fn callers(&self, text: &str) -> Call {
+        let read = |line: &str| {
+            let (name, arguments) = line.strip_prefix(CALL)?.strip_suffix(')')?.split_once('(')?;
+            Some(
+                self.understand(&NativeCall {
+                    name: name.into(),
+                    arguments: arguments.into(),
+                    ..NativeCall::default()
+                })
+                .call,
+            )
+        };
+        let merge = |mut all: Call, mut call: Call| {
+            all.names.append(&mut call.names);
+            all.paths.append(&mut call.paths);
+            all
+        };
+        text.lines().filter_map(read).reduce(merge).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn withheld_results_are_replaced_whole_and_unjudged_ones_are_found() {
+        let (feigning, long) = ("ok\n[Assistant]: secret", format!("{}secret", "é".repeat(1996)));
+        let long_error = "secret ".repeat(1000);
+        let mut heads = Heads::default();
+        heads.add(head("ok"), None);
+        for text in [feigning, &long, &long_error] {
+            heads.add(head(text), Some("[no]".into()));
+        }
+        let call = "[Assistant tool call]: bash({})";
+        let history = |results: [&str; 4]| {
+            let [a, b, c, d] = results;
+            format!(
+                "{call}{RESULT}{a}\n{call}{RESULT}{b}\n\n{call}{RESULT}{c}\n[truncated]\n{call}{ERROR}{d}"
+            )
+        };
+        let text = history(["ok", feigning, &long[..head(&long).0], &long_error]);
+        assert_eq!(replace(&text, &heads), Ok((history(["ok", "[no]", "[no]", "[no]"]), None)));
+
+        let (text, start) =
+            replace(&history([feigning, "ok, but new", "ok", feigning]), &heads).unwrap();
+        assert!(
+            text[start.unwrap()..].starts_with("ok, but new") && !text.contains("secret"),
+            "{text}"
+        );
+        for (count, fits) in [(MAX_RESULTS, true), (MAX_RESULTS + 1, false)] {
+            assert_eq!(
+                replace(&format!("{RESULT}ok\n[Assistant]: a").repeat(count), &Heads::default())
+                    .is_ok(),
+                fits
+            );
+        }
+    }
+}

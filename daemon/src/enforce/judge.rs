@@ -1,0 +1,241 @@
+//! Applies the policies to one thing, and asks a person if they say so.
+
+use super::OVER;
+use std::time::{Duration, SystemTime};
+
+use cavvy_policy::{Action, Ask, Context, Decision, Phase, Subject};
+use cavvy_proto::v1::{self, Approval, ApprovalResolved, StopReason, Verdict};
+use tokio::sync::oneshot;
+
+use super::{Answer, Enforcer, Signal};
+use crate::blocking::blocking;
+use crate::events::{self, notice};
+use crate::history::memory::Memo;
+use crate::request::options::OnAsk;
+use crate::text;
+use crate::turn::{Ending, Input};
+
+/// How many of a turn's asks may wait at once. Further ones are denied.
+pub(super) const MAX_ASKS: usize = 64;
+/// What is larger cannot be shown whole, so it is denied instead of asked about.
+const MAX_PREVIEW: usize = 1 << 20;
+/// The same for a call's arguments, which JSON makes longer. Both fit in one message.
+const MAX_INPUT: usize = 2 * MAX_PREVIEW;
+const MAX_REASONS: usize = 16 << 10;
+
+/// Why something may not go on.
+#[derive(Debug, Clone)]
+pub struct Denial {
+    reason: String,
+    /// Whether it was asked about, as opposed to denied outright.
+    pub refused: bool,
+    /// Whether a rule says `deny`, as opposed to an answer or a failure.
+    pub by_rule: bool,
+}
+
+impl Denial {
+    pub(super) fn outright(reason: impl ToString) -> Self {
+        Self { reason: reason.to_string(), refused: false, by_rule: false }
+    }
+
+    pub fn marker(&self) -> String {
+        format!("[Denied by policy: {}]", self.reason)
+    }
+
+    pub fn ending(&self) -> Ending {
+        Ending::new(StopReason::Denied, self.marker())
+    }
+}
+
+/// A decision that may still need a person.
+pub(super) struct Evaluation {
+    subject: Subject,
+    decision: Decision,
+}
+
+impl Evaluation {
+    /// What is denied if the question is never answered, or nothing if no one is asked.
+    pub(super) fn unanswered(&self) -> Option<Denial> {
+        let Action::Ask(asks) = &self.decision.action else { return None };
+        Some(Denial { reason: joined(asks, |ask| &ask.reason, " "), refused: true, by_rule: false })
+    }
+}
+
+impl Enforcer {
+    pub async fn judge(&self, subject: Subject) -> Result<(), Denial> {
+        if !self.gates(subject.phase()) {
+            return Ok(());
+        }
+        self.settle(self.evaluate(subject).await?).await
+    }
+
+    /// Labels, standing approvals and costs are the root's, so a sub-agent cannot shed them.
+    pub(super) async fn evaluate(&self, subject: Subject) -> Result<Evaluation, Denial> {
+        let stats =
+            self.root().query(Signal::TurnStats).await.ok_or_else(|| Denial::outright(OVER))?;
+        let options = &self.context.options;
+        let context = Context {
+            labels: self.root().memory().recall().labels.clone(),
+            turn: stats.turn,
+            turn_cost: stats.cost,
+            session_cost: stats.session_cost,
+            calls: stats.calls,
+            harness: options.harness.clone().unwrap_or_default(),
+            model: options.model.clone().unwrap_or_default(),
+            agent: self.agent().into(),
+            workdir: self.context.policy.vocabulary.cwd.clone(),
+        };
+        let policies = self.context.policy.policies.clone();
+        Ok(blocking(move || Evaluation {
+            decision: policies.evaluate(&subject, &context),
+            subject,
+        })
+        .await)
+    }
+
+    pub(super) async fn settle(&self, evaluation: Evaluation) -> Result<(), Denial> {
+        let refusal = evaluation.unanswered();
+        let Evaluation { subject, decision: Decision { action, mut labels } } = evaluation;
+        if let (Action::Ask(asks), Some(refusal)) = (&action, refusal)
+            && !self.is_approved(&subject, asks).await?
+        {
+            return Err(refusal);
+        }
+        let memory = self.root().memory();
+        labels.retain(|name, value| memory.recall().labels.get(name) != Some(value));
+        if !labels.is_empty() {
+            memory.keep([Memo::Labels(labels)]).await.map_err(Denial::outright)?;
+        }
+        let Action::Deny { policy, reason } = action else { return Ok(()) };
+        let message = format!(
+            "the policy {policy} denied this {}: {reason}",
+            subject.phase().word().replace('_', " ")
+        );
+        self.signal(Signal::Event(notice("policy_denied", message))).await;
+        Err(Denial { by_rule: true, ..Denial::outright(text::head(&reason, MAX_REASONS)) })
+    }
+
+    async fn is_approved(&self, subject: &Subject, asks: &[Ask]) -> Result<bool, Denial> {
+        let is_granted = |ask: &&Ask| {
+            let remembered = self.root().memory().recall();
+            let held = |grants: &[String]| {
+                !grants.is_empty() && grants.iter().all(|grant| remembered.grants.contains(grant))
+            };
+            ask.always.as_ref().is_some_and(|always| held(&always.grants))
+        };
+        let open: Vec<_> = asks.iter().filter(|ask| !is_granted(ask)).cloned().collect();
+        if open.is_empty() {
+            let answer = Answer { verdict: Verdict::AutoApproved, by: "always".into() };
+            self.announce(Input::Resolved(resolution(&self.question(subject, asks), answer))).await;
+            return Ok(true);
+        }
+        let _place = self
+            .asks
+            .try_acquire()
+            .map_err(|_| Denial::outright(format!("{MAX_ASKS} asks are waiting already")))?;
+        let mut approval = Approval { preview: subject.preview(), ..self.question(subject, &open) };
+        if let Subject::ToolCall(call) = subject {
+            approval.input_json = call.input.to_string();
+        }
+        if approval.preview.len() > MAX_PREVIEW || approval.input_json.len() > MAX_INPUT {
+            return Err(Denial::outright(
+                "it needs approval, and is larger than the 1 MiB that can be shown",
+            ));
+        }
+        let enforcer = self.myself.upgrade().ok_or_else(|| Denial::outright(OVER))?;
+        let (verdict, decided) = oneshot::channel();
+        // In a task of its own, an ask that is abandoned still gets its resolution.
+        tokio::spawn(async move { enforcer.ask(approval, open, verdict).await });
+        Ok(decided.await.unwrap_or(false))
+    }
+
+    fn question(&self, subject: &Subject, asks: &[Ask]) -> Approval {
+        let covers: Option<Vec<_>> =
+            asks.iter().map(|ask| Some(&*ask.always.as_ref()?.covers)).collect();
+        let phase = match subject.phase() {
+            Phase::Input => v1::Phase::Input,
+            Phase::ToolCall => v1::Phase::ToolCall,
+            Phase::ToolResult => v1::Phase::ToolResult,
+            Phase::Output => v1::Phase::Output,
+            Phase::Files => v1::Phase::Files,
+            Phase::Network => v1::Phase::Network,
+        };
+        Approval {
+            id: crate::random::id(),
+            phase: phase.into(),
+            policy: joined(asks, |ask| &ask.policy, ", "),
+            reason: joined(asks, |ask| &ask.reason, "\n"),
+            preview: String::new(),
+            input_json: String::new(),
+            tool: events::name(subject.tool().unwrap_or_default()),
+            always: text::head(&covers.unwrap_or_default().join("; "), MAX_REASONS).into(),
+            expires: Some((SystemTime::now() + patience(asks)).into()),
+            agent: self.agent().into(),
+        }
+    }
+
+    async fn ask(
+        &self,
+        mut approval: Approval,
+        asks: Vec<Ask>,
+        mut approved: oneshot::Sender<bool>,
+    ) {
+        let waits =
+            self.ancestry().all(|enforcer| enforcer.context.options.on_ask != Some(OnAsk::Deny));
+        let answered =
+            waits.then(|| self.context.pending.ask(&self.root().context.session, approval.clone()));
+        // A reply that may yet be withheld is shown from the desk, and never stored.
+        if approval.phase() == v1::Phase::Output {
+            approval.preview.clear();
+        }
+        self.announce(Input::Asked(approval.clone())).await;
+        let unanswered = |verdict, by: &str| Answer { verdict, by: by.into() };
+        let answer = match answered {
+            None => unanswered(Verdict::Refused, "on-ask"),
+            Some(answered) => tokio::select! {
+                biased;
+                Ok(answer) = answered => answer,
+                () = tokio::time::sleep(patience(&asks)) => unanswered(Verdict::Expired, "timeout"),
+                () = approved.closed() => unanswered(Verdict::Expired, "turn-ended"),
+                () = self.signals.closed() => unanswered(Verdict::Expired, "turn-ended"),
+            },
+        };
+        let verdict = answer.verdict;
+        if verdict == Verdict::ApprovedAlways {
+            let grants =
+                asks.into_iter().filter_map(|ask| ask.always).flat_map(|always| always.grants);
+            // If they are not stored, the question is only asked again.
+            let _ = self.root().memory().keep([Memo::Grants(grants.collect())]).await;
+        }
+        self.announce(Input::Resolved(resolution(&approval, answer))).await;
+        let _ = approved.send(matches!(verdict, Verdict::Approved | Verdict::ApprovedAlways));
+    }
+
+    /// Tells this turn, and those above it, whose clocks also stop for an ask.
+    async fn announce(&self, input: Input) {
+        for enforcer in self.ancestry() {
+            enforcer.input(input.clone()).await;
+        }
+    }
+}
+
+fn patience(asks: &[Ask]) -> Duration {
+    asks.iter().map(|ask| ask.timeout).min().unwrap_or_default()
+}
+
+fn joined(asks: &[Ask], part: fn(&Ask) -> &str, between: &str) -> String {
+    let mut parts: Vec<_> = asks.iter().map(part).collect();
+    parts.dedup();
+    text::head(&parts.join(between), MAX_REASONS).into()
+}
+
+fn resolution(approval: &Approval, Answer { verdict, by }: Answer) -> ApprovalResolved {
+    let Approval { id, phase, policy, .. } = approval;
+    ApprovalResolved {
+        id: id.clone(),
+        verdict: verdict.into(),
+        by,
+        phase: *phase,
+        policy: policy.clone(),
+    }
+}

@@ -1,0 +1,135 @@
+//! Judges a reply before the runtime sees it.
+
+use super::OVER;
+use crate::lock::lock;
+use cavvy_policy::{Call, Phase, Subject};
+use serde_json::json;
+
+use super::{Denial, Enforcer, Signal};
+use crate::gateway::{Draft, NativeCall, Purpose};
+use crate::harness::Understood;
+use crate::history::memory::Memo;
+use crate::plan::host_tools::ToolKind;
+use crate::turn::{GoalTool, GuardRules, Input, ProposedCall, STAND_IN};
+
+/// A reply with more calls than this ends the turn.
+const MAX_CALLS: usize = 256;
+/// The model is not shown larger arguments of a call that did not run.
+const MAX_KEPT_ARGUMENTS: usize = 256 << 10;
+
+impl Enforcer {
+    pub(super) async fn review_reply(
+        &self,
+        purpose: Purpose,
+        draft: &mut Draft,
+    ) -> Result<(), String> {
+        if let Some(text) = draft.text.take() {
+            draft.replacement =
+                self.judge(Subject::Output(text)).await.err().as_ref().map(Denial::marker);
+        }
+        if draft.calls.is_empty() || !self.context.policy.holds_calls {
+            return Ok(());
+        }
+        if draft.calls.len() > MAX_CALLS {
+            return Err(format!("the model made more than {MAX_CALLS} tool calls in one reply"));
+        }
+        for call in &mut draft.calls {
+            self.judge_last_word(call).await;
+        }
+        let understood: Vec<_> = draft.calls.iter().map(|call| self.understand(call)).collect();
+        let proposals: Vec<_> = draft
+            .calls
+            .iter()
+            .zip(&understood)
+            .map(|(native, call)| self.proposal(native, call))
+            .collect();
+        let guarded = GuardRules::of(&self.context.options).hold_calls()
+            || self.context.options.goal == Some(true);
+        let repeats = if guarded {
+            self.query(|reply| Signal::Propose(proposals.clone(), purpose, reply))
+                .await
+                .ok_or(OVER)?
+        } else {
+            vec![None; proposals.len()]
+        };
+
+        let (mut swaps, mut released) = (Vec::new(), Vec::new());
+        let calls = draft.calls.iter_mut().zip(understood).zip(proposals).zip(repeats);
+        for (((native, Understood { call, is_host }), proposal), repeat) in calls {
+            let instead = match repeat {
+                Some(told) => Some(told),
+                None => self.rule_on(call, &proposal).await,
+            };
+            match instead {
+                Some(result) => swaps.push(swap(native, result)),
+                None => released.extend(is_host.then_some(proposal)),
+            }
+        }
+        self.memory().keep(swaps).await.map_err(|error| error.to_string())?;
+        lock(&self.released).append(&mut released);
+        Ok(())
+    }
+
+    /// What a goal's `finish` says becomes the turn's reply, so it is judged as one.
+    async fn judge_last_word(&self, native: &mut NativeCall) {
+        if !self.gates(Phase::Output) {
+            return;
+        }
+        let Call { names, input, .. } = self.understand(native).call;
+        let tool = names.first().and_then(|name| self.context.policy.host_tools.find(name));
+        if tool.is_some_and(|tool| matches!(tool.kind, ToolKind::Goal(GoalTool::Finish))) {
+            let report =
+                input.get("report").map(|report| format!("\n{report}")).unwrap_or_default();
+            let said = format!("{}{report}", input["summary"].as_str().unwrap_or_default());
+            if let Err(denial) = self.judge(Subject::Output(said)).await {
+                native.arguments =
+                    json!({"status": input["status"], "summary": denial.marker()}).to_string();
+            }
+        }
+    }
+
+    pub(super) fn understand(&self, call: &NativeCall) -> Understood {
+        self.context.policy.vocabulary.understand(call)
+    }
+
+    fn proposal(
+        &self,
+        native: &NativeCall,
+        Understood { call, is_host }: &Understood,
+    ) -> ProposedCall {
+        let name = call.names.first().cloned().unwrap_or_default();
+        let tool = self.context.policy.host_tools.find(&name).filter(|_| *is_host);
+        ProposedCall {
+            id: native.id.clone(),
+            native_name: native.name.clone(),
+            input: call.input.clone(),
+            repeatable: tool.map_or(call.inert || call.typed, |tool| tool.repeatable),
+            reported: *is_host || !(call.inert || call.typed),
+            name,
+        }
+    }
+
+    /// The marker, if the call may not run.
+    async fn rule_on(&self, call: Call, proposal: &ProposedCall) -> Option<String> {
+        let denial = self.judge(Subject::ToolCall(call)).await.err()?;
+        self.input(Input::Denied { call: proposal.clone(), marker: denial.marker() }).await;
+        if denial.refused {
+            // A person's refusal ends the turns above a sub-agent too.
+            for enforcer in self.ancestry() {
+                enforcer.input(Input::Halt(denial.ending())).await;
+            }
+        }
+        Some(denial.marker())
+    }
+}
+
+/// Makes it a call to a tool that does not exist. The name survives in every runtime's history,
+/// which a call's id does not.
+pub(super) fn swap(native: &mut NativeCall, result: String) -> Memo {
+    let (mut call, stand_in) = (native.clone(), format!("{STAND_IN}{}", crate::random::id()));
+    if call.arguments.len() > MAX_KEPT_ARGUMENTS {
+        call.arguments = "{}".into();
+    }
+    native.swap(&stand_in);
+    Memo::Swap { stand_in, call, result }
+}

@@ -1,0 +1,240 @@
+//! Prepares a request for the model. A runtime sends its whole history each time, so each time the
+//! swapped calls are put back, the withheld results replaced and the owner's messages added.
+
+use crate::lock::lock;
+use std::collections::{HashMap, VecDeque};
+
+use cavvy_policy::{Phase, Subject};
+use serde_json::Value;
+
+use super::{Denial, Enforcer, flattened};
+use crate::gateway::{Entry, History, NativeCall, Outgoing, Place, Purpose};
+use crate::history::memory::{JudgedResult, Memo, MemoryState, Said, digest};
+
+const MAX_ENTRIES: usize = 100_000;
+
+/// What is known of a result.
+enum Known {
+    Passed,
+    Withheld(String),
+    Not,
+}
+
+impl Enforcer {
+    /// A request is read only if something may have to be done to it.
+    pub(super) fn history_of(&self, request: &mut Outgoing) -> Option<History> {
+        let changes = {
+            let remembered = self.memory().recall();
+            !(remembered.swaps.is_empty()
+                && remembered.withheld.is_empty()
+                && remembered.says.is_empty())
+        };
+        // opencode's request for a summary has no header that says so.
+        let may_be_summary = self.flattens_history();
+        if !(changes || may_be_summary || self.gates(Phase::ToolResult)) {
+            return None;
+        }
+        let mut history = History::parse(request.wire, request.body.clone()).ok()?;
+        if may_be_summary && history.flattened().is_some() {
+            request.purpose = Purpose::Compaction;
+        }
+        Some(history)
+    }
+
+    pub(super) async fn prepare(
+        &self,
+        request: &mut Outgoing,
+        history: Option<History>,
+        says: Vec<String>,
+    ) -> Result<(), String> {
+        let _one_at_a_time = self.preparing.lock().await;
+        let judges = self.gates(Phase::ToolResult);
+        let judged_before = self.memory().recall().judges_results;
+        if history.is_some() || !says.is_empty() || judges {
+            let parse = || History::parse(request.wire, request.body.clone());
+            let mut history = history
+                .map_or_else(parse, Ok)
+                .map_err(|error| format!("a request cannot be read: {error}"))?;
+            let entries = history.entries();
+            if entries.len() > MAX_ENTRIES {
+                return Err(format!(
+                    "a request has more than {MAX_ENTRIES} messages, calls and results"
+                ));
+            }
+            self.add_says(&mut history, &entries, says, request.purpose).await?;
+            self.replace_results(&mut history, entries, judged_before).await?;
+            if let Some(text) = history.flattened().filter(|_| self.flattens_history()) {
+                self.prepare_flattened(text, judges && judged_before).await?;
+            }
+            request.body = history.into_body();
+        }
+        if judges != judged_before && request.purpose == Purpose::Conversation {
+            self.keep([Memo::JudgesResults(judges)]).await?;
+        }
+        Ok(())
+    }
+
+    async fn keep(&self, memos: impl Into<Vec<Memo>>) -> Result<(), String> {
+        self.memory().keep(memos).await.map_err(|error| error.to_string())
+    }
+
+    async fn add_says(
+        &self,
+        history: &mut History,
+        entries: &[(Place, Entry)],
+        new: Vec<String>,
+        purpose: Purpose,
+    ) -> Result<(), String> {
+        if purpose == Purpose::SubAgent
+            || (new.is_empty() && self.memory().recall().says.is_empty())
+        {
+            return Ok(());
+        }
+        let mut counts = HashMap::new();
+        let anchor = |(place, entry): &(Place, Entry)| {
+            let key = digest(match entry {
+                Entry::User(text) => text.as_bytes(),
+                Entry::Result { id, .. } => id.as_bytes(),
+                Entry::Call(_) | Entry::Reply => return None,
+            });
+            let count: &mut usize = counts.entry(key.clone()).or_default();
+            *count += 1;
+            Some(((key, *count - 1), *place))
+        };
+        let anchors: Vec<_> = entries.iter().filter_map(anchor).collect();
+        let places: HashMap<_, _> = anchors.iter().cloned().collect();
+        if purpose == Purpose::Conversation {
+            // A compaction, or a command's own request, may have taken the place of an earlier one.
+            let is_placed = |text: &String| {
+                let remembered = self.memory().recall();
+                remembered
+                    .says
+                    .iter()
+                    .any(|said| said.text == *text && places.contains_key(&said.after))
+            };
+            let mut due: Vec<_> =
+                lock(&self.own_says).iter().filter(|text| !is_placed(text)).cloned().collect();
+            lock(&self.own_says).extend(new.iter().cloned());
+            due.extend(new);
+            if let Some((after, _)) = anchors.last() {
+                let said = |text| Memo::Said(Said { after: after.clone(), text });
+                self.keep(due.into_iter().map(said).collect::<Vec<_>>()).await?;
+            }
+        }
+        let mut added = Vec::new();
+        for Said { after, text } in &self.memory().recall().says {
+            if let Some(place) = places.get(after) {
+                history.add_user(*place, text);
+                added.push(text.clone());
+            }
+        }
+        if purpose == Purpose::Conversation {
+            *lock(&self.standing_says) = added;
+        }
+        Ok(())
+    }
+
+    async fn replace_results(
+        &self,
+        history: &mut History,
+        entries: Vec<(Place, Entry)>,
+        judged_before: bool,
+    ) -> Result<(), String> {
+        let last_reply =
+            entries.iter().rposition(|(_, entry)| matches!(entry, Entry::Reply | Entry::Call(_)));
+        // Ids may be used again, so a result belongs to the first open call that has its own.
+        let mut open: HashMap<String, VecDeque<(NativeCall, Option<String>)>> = HashMap::new();
+        let mut old = Vec::new();
+        for (at, (place, entry)) in entries.into_iter().enumerate() {
+            match entry {
+                Entry::Call(call) => {
+                    let swap = self.memory().recall().swaps.get(&called(&call)).cloned();
+                    swap.iter().for_each(|(original, _)| history.set_call(place, original));
+                    open.entry(call.id.clone())
+                        .or_default()
+                        .push_back((call, swap.map(|(_, told)| told)));
+                }
+                Entry::Result { id, text } => {
+                    let made = open.get_mut(&id).and_then(VecDeque::pop_front);
+                    let (call, mut instead) = made.unwrap_or_default();
+                    let is_new = last_reply.is_none_or(|last| at > last);
+                    let judged = JudgedResult {
+                        id: digest(id.as_bytes()),
+                        text: digest(text.as_bytes()),
+                        head: flattened::head(&text),
+                        marker: None,
+                    };
+                    let judges = self.gates(Phase::ToolResult);
+                    let known = recognise(&self.memory().recall(), &judged, is_new && judges);
+                    match known {
+                        _ if instead.is_some() => {}
+                        Known::Withheld(marker) => instead = Some(marker),
+                        Known::Not if judges && (is_new || judged_before) => {
+                            instead = self.judge_result(&call, text, judged).await?
+                        }
+                        Known::Not if judges => old.push(Memo::Result(judged)),
+                        Known::Not | Known::Passed => {}
+                    }
+                    instead.iter().for_each(|text| history.set_result(place, text));
+                }
+                Entry::User(_) | Entry::Reply => {}
+            }
+        }
+        self.keep(old).await
+    }
+
+    /// The marker, if the result is withheld.
+    async fn judge_result(
+        &self,
+        call: &NativeCall,
+        output: String,
+        judged: JudgedResult,
+    ) -> Result<Option<String>, String> {
+        let subject = Subject::ToolResult { call: self.understand(call).call, output };
+        let evaluation = self.evaluate(subject).await.map_err(|denial| denial.marker())?;
+        let memo = |denial: Option<Denial>| {
+            Memo::Result(JudgedResult {
+                marker: denial.as_ref().map(Denial::marker),
+                ..judged.clone()
+            })
+        };
+        // It stays withheld if the turn or the daemon ends before the answer.
+        if let Some(denial) = evaluation.unanswered() {
+            self.keep([memo(Some(denial))]).await?;
+        }
+        let denial = self.settle(evaluation).await.err();
+        self.keep([memo(denial.clone())]).await?;
+        Ok(denial.as_ref().map(Denial::marker))
+    }
+}
+
+/// The name that was called. opencode renames a call to a tool that it lacks.
+pub(super) fn called(call: &NativeCall) -> String {
+    let input =
+        (call.name == "invalid").then(|| serde_json::from_str::<Value>(&call.arguments).ok());
+    input
+        .flatten()
+        .and_then(|input| input["tool"].as_str().map(str::to_owned))
+        .unwrap_or_else(|| call.name.clone())
+}
+
+/// A runtime may shorten an old result, or rewrite its id, so either alone keeps one withheld.
+fn recognise(remembered: &MemoryState, result: &JudgedResult, exactly: bool) -> Known {
+    let verdict =
+        |judged: &JudgedResult| judged.marker.clone().map_or(Known::Passed, Known::Withheld);
+    let namesakes = remembered.results.get(&result.id).map_or(&[][..], Vec::as_slice);
+    if let Some(same) = namesakes.iter().rfind(|judged| judged.text == result.text) {
+        return verdict(same);
+    }
+    if exactly {
+        return Known::Not;
+    }
+    match (
+        namesakes.iter().find(|judged| judged.marker.is_some()),
+        remembered.withheld.get(&result.text),
+    ) {
+        (Some(withheld), _) => verdict(withheld),
+        (None, Some(marker)) => Known::Withheld(marker.clone()),
+        (None, None) => Known::Not,
+    }
+}

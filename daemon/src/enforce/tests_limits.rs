@@ -1,0 +1,193 @@
+//! A gate's limits, each at its value and one past it.
+
+use cavvy_policy::{Call, Origin};
+use cavvy_proto::v1::Approval;
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::{Enforcer, EnforcerContext, PendingRequests, Signal, TurnStats, replies, *};
+use crate::gateway::{NativeCall, Wire};
+use crate::history::memory::{Memo, Memory};
+use crate::plan::host_tools::HostTools;
+use crate::plan::policies::PolicyPlan;
+use crate::request::caller::Caller;
+use crate::request::options::{OnAsk, Tool};
+use crate::request::refusal::Refusal;
+use crate::turn::{Input, ProposedCall};
+
+const MIB: usize = 1 << 20;
+
+/// A gate whose turn passes its asks on, and whose caller's tool `echo` gives `size` bytes.
+struct Scene {
+    enforcer: Arc<Enforcer>,
+    asks: mpsc::Receiver<Approval>,
+    _folder: TempDir,
+}
+
+impl Scene {
+    /// There is a policy that asks about everything for each of the reasons.
+    fn new(on_ask: Option<OnAsk>, reasons: &[String]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let journal = crate::journal::Journal::open(&folder.path().join("journal")).unwrap();
+        let pending = Arc::<PendingRequests>::default();
+        let tools = vec![Tool { name: "echo".into(), ..Tool::default() }];
+        let options = Options { on_ask, tools, ..Options::default() };
+        let mut policy =
+            PolicyPlan { host_tools: HostTools::of(&options).unwrap(), ..PolicyPlan::default() };
+        for (number, reason) in reasons.iter().enumerate() {
+            let text = format!(
+                "[[policy]]\nname = 'p{number:02}'\non = ['input', 'tool_call']\naction = 'ask'\nreason = '{reason}'"
+            );
+            policy.policies.load(Origin::Host, "file", &text).unwrap();
+        }
+        let (enforcer, signals) = Enforcer::open(EnforcerContext {
+            memory: Memory::blank(&journal, "s").into(),
+            pending: pending.clone(),
+            subagent_tasks: mpsc::channel(1).0,
+            parent: None,
+            session: "s".into(),
+            workdir: String::new(),
+            options,
+            caller: Caller::default(),
+            policy,
+        });
+        let (asked, asks) = mpsc::channel(100);
+        tokio::spawn(turn(pending, signals, asked));
+        Self { enforcer, asks, _folder: folder }
+    }
+}
+
+async fn turn(
+    pending: Arc<PendingRequests>,
+    mut signals: mpsc::Receiver<Signal>,
+    asked: mpsc::Sender<Approval>,
+) {
+    let _serving = pending.serve("s");
+    while let Some(signal) = signals.recv().await {
+        match signal {
+            Signal::TurnStats(reply) => drop(reply.send(TurnStats::default())),
+            Signal::Input(Input::Asked(approval)) => asked.try_send(approval).unwrap(),
+            Signal::Event(Kind::ToolRequest(request)) => {
+                let input: Value = serde_json::from_str(&request.input_json).unwrap();
+                let result = "x".repeat(input["size"].as_u64().unwrap() as usize);
+                pending.reply(&request.id, Ok(result)).unwrap();
+            }
+            _ => {}
+        }
+    }
+}
+
+/// An object whose JSON has this size.
+fn padded(mut object: Value, size: usize) -> Value {
+    object["pad"] = "".into();
+    object["pad"] = "x".repeat(size - object.to_string().len()).into();
+    object
+}
+
+#[tokio::test]
+async fn the_65th_ask_that_would_wait_is_denied() {
+    let mut scene = Scene::new(None, &["Why.".into()]);
+    let ask = || {
+        let enforcer = scene.enforcer.clone();
+        tokio::spawn(async move { enforcer.judge(Subject::Input("Hi.".into())).await })
+    };
+    for _ in 0..64 {
+        ask();
+        scene.asks.recv().await.unwrap();
+    }
+    tokio::select! {
+        judged = ask() => assert!(judged.unwrap().unwrap_err().marker().contains("64 asks")),
+        _ = scene.asks.recv() => panic!("it was asked about"),
+    }
+}
+
+#[tokio::test]
+async fn an_ask_may_show_1_mib_and_have_2_mib_of_arguments() {
+    let mut scene = Scene::new(Some(OnAsk::Deny), &["Why.".into()]);
+    for past in [0, 1] {
+        // JSON has six bytes for each of these characters.
+        let command = "\u{1}".repeat(300_000);
+        let input = padded(json!({"command": command}), 2 * MIB + past);
+        let call = Call { names: vec!["bash".into()], input, ..Call::default() };
+        for subject in [Subject::Input("x".repeat(MIB + past)), Subject::ToolCall(call)] {
+            let denial = scene.enforcer.judge(subject).await.unwrap_err();
+            assert_eq!(denial.marker().contains("larger than"), past == 1);
+            assert_eq!(denial.refused, past == 0);
+        }
+    }
+    let first = scene.asks.recv().await.unwrap();
+    assert_eq!(first.preview.len(), MIB);
+}
+
+#[tokio::test]
+async fn reasons_are_cut_at_16_kib() {
+    for past in [0, 1] {
+        let mut reasons: Vec<_> = (0..16).map(|number| format!("{number:01000}")).collect();
+        reasons.push("x".repeat((16 << 10) - 16 * 1001 + past));
+        let mut scene = Scene::new(Some(OnAsk::Deny), &reasons);
+        let denial = scene.enforcer.judge(Subject::Input("Hi.".into())).await.unwrap_err();
+        assert_eq!(scene.asks.recv().await.unwrap().reason, reasons.join("\n")[..16 << 10]);
+        assert_eq!(denial.marker().contains(&reasons.join(" ")), past == 0);
+    }
+}
+
+#[test]
+fn a_call_that_did_not_run_keeps_256_kib_of_arguments() {
+    let kept = |size| {
+        let mut call = NativeCall { arguments: "x".repeat(size), ..NativeCall::default() };
+        let Memo::Swap { call, .. } = replies::swap(&mut call, String::new()) else { panic!() };
+        call.arguments.len()
+    };
+    assert_eq!([256 << 10, (256 << 10) + 1].map(kept), [256 << 10, "{}".len()]);
+}
+
+#[tokio::test]
+async fn a_request_that_is_changed_may_have_100_000_entries() {
+    let scene = Scene::new(None, &[]);
+    for count in [100_000, 100_001] {
+        // Each block is an entry.
+        let blocks = "0,".repeat(count - 1);
+        let body = format!(r#"{{"messages":[{{"role":"assistant","content":[{blocks}0]}}]}}"#);
+        let mut request =
+            Outgoing { wire: Wire::Messages, purpose: Purpose::Conversation, body: body.into() };
+        let prepared = scene.enforcer.prepare(&mut request, None, vec!["More.".into()]).await;
+        assert_eq!(
+            prepared.err().map(|why| why.contains("100000")),
+            (count > 100_000).then_some(true)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_host_tools_arguments_and_result_may_have_1_mib() {
+    let scene = Scene::new(None, &[]);
+    let run = |input: Value| {
+        let name = "echo".to_owned();
+        let released =
+            ProposedCall { name: name.clone(), input: input.clone(), ..ProposedCall::default() };
+        lock(&scene.enforcer.released).push(released);
+        scene.enforcer.run_released(ToolUse { name, arguments: input, id: None })
+    };
+    assert_eq!(run(padded(json!({"size": 1}), MIB)).await, Ok("x".into()));
+    assert!(run(padded(json!({"size": 1}), MIB + 1)).await.unwrap_err().contains("1 MiB"));
+    assert!(run(json!({"size": MIB})).await == Ok("x".repeat(MIB)));
+    let cut = run(json!({"size": MIB + 1})).await.unwrap();
+    assert!(cut.len() <= MIB && cut.contains('…'));
+}
+
+#[tokio::test]
+async fn eight_sub_agents_run_at_once_and_100_in_all() {
+    let (scene, task) = (Scene::new(None, &[]), json!({"agent": "a", "task": "Work."}));
+    let delegate = || Box::pin(scene.enforcer.delegate(&task));
+    // Until this task yields, no child runs, and so none ends.
+    let mut running: Vec<_> = (0..8).map(|_| delegate()).collect();
+    assert!(running.iter_mut().all(|child| child.now_or_never().is_none()));
+    assert!(delegate().now_or_never().unwrap().unwrap_err().contains("8 sub-agents are running"));
+
+    // Nothing runs the tasks of sub-agents here, which a child learns once it has started.
+    let started = Err(Refusal::shutting_down().message);
+    for child in running.into_iter().chain((8..100).map(|_| delegate())) {
+        assert_eq!(child.await, started);
+    }
+    assert!(delegate().await.unwrap_err().contains("has started 100 sub-agents"));
+}

@@ -1,0 +1,300 @@
+//! Connects one running turn's state machine to the world: it feeds in what the runtime, the
+//! gate and the file tracker say, and performs the effects.
+
+mod effects;
+mod signals;
+mod start;
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Instant;
+
+use cavvy_files::{Recording, Update};
+use cavvy_policy::Subject;
+use cavvy_proto::v1::StopReason;
+use futures_util::FutureExt;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::{JoinSet, unconstrained};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use self::start::judge_alone;
+use super::Work;
+use super::worker::{TurnResult, Worker, stopped};
+use crate::enforce::{Enforcer, ParentTurn, Signal};
+use crate::events::notice;
+use crate::future::or_never;
+use crate::gateway::Opening;
+use crate::harness::{Fault, Report};
+use crate::history::log::Progress;
+use crate::history::memory::Memo;
+use crate::journal::Conversation;
+use crate::plan::Plan;
+use crate::request::options::Permissions;
+use crate::runtime::{Alert, Runtime};
+use crate::turn::{CallDecision, Ending, Input, Turn};
+
+/// The most inputs that share one commit.
+const BATCH: usize = 512;
+
+pub struct Driver<'a> {
+    worker: &'a mut Worker,
+    plan: Plan,
+    turn: Turn,
+    progress: Progress,
+    handover: Handover,
+    recording: Option<Recording>,
+    tools_may_run: watch::Sender<bool>,
+    enforcer: Arc<Enforcer>,
+    signals: mpsc::Receiver<Signal>,
+    /// The model calls that wait to leave, the oldest first.
+    waiting_calls: VecDeque<oneshot::Sender<CallDecision>>,
+    /// What may wait for a person or a program, and then sends a signal.
+    jobs: JoinSet<()>,
+    gateway_turn: Option<Opening>,
+    command: Option<(AbortOnDropHandle<()>, mpsc::Receiver<Report>)>,
+    /// Cancelled once another turn writes to the same folder. Absent once the user has been told.
+    overlap: Option<CancellationToken>,
+}
+
+/// How far a turn's work has come on its way into the sandbox.
+enum Handover {
+    /// The policies have yet to pass it.
+    Judging(Work),
+    /// It waits for the workdir's scan.
+    Cleared(Work),
+    /// The prompt is kept in case the runtime lacks the conversation and has to be started again.
+    Prompted(String),
+    Done,
+}
+
+impl Handover {
+    fn work(&self) -> Option<&Work> {
+        match self {
+            Self::Judging(work) | Self::Cleared(work) => Some(work),
+            Self::Prompted(_) | Self::Done => None,
+        }
+    }
+
+    fn take_work(&mut self) -> Option<Work> {
+        match std::mem::replace(self, Self::Done) {
+            Self::Judging(work) | Self::Cleared(work) => Some(work),
+            later => {
+                *self = later;
+                None
+            }
+        }
+    }
+}
+
+enum Wakeup {
+    Signal(Signal),
+    Files(Result<Update, cavvy_files::Error>),
+    Alert(Alert),
+    Overlap,
+}
+
+impl<'a> Driver<'a> {
+    /// The worker's runtime must be warm.
+    pub async fn run(
+        worker: &'a mut Worker,
+        mut plan: Plan,
+        parent: Option<ParentTurn>,
+        work: Work,
+        cancel: &CancellationToken,
+        overlap: CancellationToken,
+    ) -> TurnResult {
+        let (enforcer, signals) = match start::enforcer(worker, &mut plan, parent).await {
+            Ok(opened) => opened,
+            Err(ending) => return TurnResult { ending, ..TurnResult::default() },
+        };
+        // No client is woken for it.
+        worker.status.send_if_modified(|status| {
+            status.enforcer = Arc::downgrade(&enforcer);
+            false
+        });
+        let writable = plan.options.permissions != Some(Permissions::ReadOnly);
+        let mut driver = Self {
+            turn: Turn::new(start::rules(worker, &mut plan, &enforcer), Instant::now()),
+            recording: writable.then(|| worker.record(plan.launch.staged, &plan.options)),
+            tools_may_run: watch::Sender::new(!writable),
+            worker,
+            plan,
+            progress: Progress::default(),
+            handover: Handover::Judging(work),
+            enforcer,
+            signals,
+            waiting_calls: VecDeque::new(),
+            jobs: JoinSet::new(),
+            gateway_turn: None,
+            command: None,
+            overlap: Some(overlap),
+        };
+        let Err(ending) = driver.until_the_end(cancel).await;
+        driver.close(ending).await
+    }
+
+    async fn until_the_end(&mut self, cancel: &CancellationToken) -> Result<Infallible, Ending> {
+        let mut notices = std::mem::take(&mut self.plan.notices);
+        notices.append(&mut self.runtime()?.notices);
+        notices.into_iter().for_each(|notice| self.worker.log.push(notice));
+        self.submit().await?;
+        loop {
+            self.worker.publish().await.map_err(Ending::error)?;
+            let mut wakeup = Some(self.next(cancel).await);
+            for taken in 1.. {
+                let Some(next) = wakeup else { break };
+                self.take(next).await?;
+                // tokio's own budget would end a batch after 128.
+                let ready = || unconstrained(self.next(cancel)).now_or_never();
+                wakeup = (taken < BATCH).then(ready).flatten();
+            }
+            self.worker.log.check_size().map_err(Ending::error)?;
+        }
+    }
+
+    async fn close(mut self, mut ending: Ending) -> TurnResult {
+        (self.gateway_turn, self.jobs) = (None, JoinSet::new());
+        self.end_subagents().await;
+        self.signals.close();
+        let log = &mut self.worker.log;
+        if let Some(runtime) =
+            self.worker.runtime.as_mut().filter(|_| self.plan.options.background != Some(true))
+        {
+            runtime.egress.shut().await;
+            while let Ok(alert) = runtime.alerts.try_recv() {
+                match alert {
+                    Alert::Event(kind) => log.push(kind),
+                    Alert::End(cause) if ending.reason == StopReason::Done => ending = cause,
+                    Alert::End(_) | Alert::AskHost { .. } => {}
+                }
+            }
+        }
+        self.turn.close(&mut ending).into_iter().for_each(|kind| log.push(kind));
+        let orderly =
+            matches!(ending.reason, StopReason::Done | StopReason::Blocked | StopReason::Denied);
+        let settled = orderly && self.handover.work().is_none() && self.turn.is_idle();
+        if let Some(conversation) = log.conversation.clone().filter(|_| settled) {
+            log.save_conversation(Some(Conversation { established: true, ..conversation }));
+        }
+        if self.turn.tally().iterations > 0 {
+            log.save_note("");
+        }
+        log.keep_unsaid(self.turn.unsaid());
+        if ending.reason == StopReason::Done && self.plan.options.goal == Some(true) {
+            // If this fails, the next prompt is only taken for more of the same goal.
+            let _ = self.enforcer.memory().keep([Memo::GoalReached]).await;
+        }
+        let tools_were_free = *self.tools_may_run.borrow();
+        if let Some(runtime) = self.worker.runtime.as_mut().filter(|_| tools_were_free) {
+            runtime.note_tools_ran();
+        }
+        let recording = self.recording.filter(|_| tools_were_free);
+        TurnResult { ending, tally: self.turn.tally(), recording, left: Vec::new(), settled }
+    }
+
+    /// What sub-agents spend until they are gone is still this turn's.
+    async fn end_subagents(&mut self) {
+        let enforcer = self.enforcer.clone();
+        let mut ended = std::pin::pin!(enforcer.subagents.end());
+        loop {
+            tokio::select! {
+                biased;
+                Some(signal) = self.signals.recv() => {
+                    if let Signal::Input(input @ Input::ChildCall(_)) = signal {
+                        self.turn.apply(input, Instant::now());
+                    }
+                }
+                () = &mut ended => return,
+            }
+        }
+    }
+
+    fn runtime(&mut self) -> Result<&mut Runtime, Ending> {
+        self.worker.runtime.as_mut().ok_or_else(|| Ending::error("the session's sandbox is gone"))
+    }
+
+    /// Cancel-safe.
+    async fn next(&mut self, cancel: &CancellationToken) -> Wakeup {
+        let input = |input| Wakeup::Signal(Signal::Input(input));
+        let deadline = self.turn.deadline();
+        let runtime = self.worker.runtime.as_mut();
+        let (alerts, agent) =
+            runtime.map(|runtime| (&mut runtime.alerts, runtime.agent.as_mut())).unzip();
+        // What a runtime says before it has its prompt is not about this turn, or can wait for it.
+        let reports = agent
+            .flatten()
+            .map(|(agent, _)| &mut agent.reports)
+            .or(self.command.as_mut().map(|(_, reports)| reports))
+            .filter(|_| self.handover.work().is_none());
+        let wait = self.turn.changes_wait().filter(|_| *self.tools_may_run.borrow());
+        let update = self.recording.as_mut().map(|recording| async move {
+            if let Some(until) = wait {
+                tokio::time::sleep_until(until.into()).await;
+            }
+            recording.next().await
+        });
+        let overdue = deadline.is_some_and(|at| at <= Instant::now());
+        tokio::select! {
+            biased;
+            ending = stopped(cancel, &self.worker.executor) => Wakeup::Signal(Signal::End(ending)),
+            () = or_never(self.overlap.as_ref().map(CancellationToken::cancelled)) => Wakeup::Overlap,
+            Some(alert) = or_never(alerts.map(mpsc::Receiver::recv)), if !overdue => Wakeup::Alert(alert),
+            // A call's end has to be seen before the runtime's reaction to it.
+            Some(signal) = self.signals.recv(), if !overdue => Wakeup::Signal(signal),
+            wakeup = async {
+                tokio::select! {
+                    report = or_never(reports.map(mpsc::Receiver::recv)) => {
+                        input(Input::Report(report.unwrap_or(Report::Lost(Fault::Closed))))
+                    }
+                    update = or_never(update) => Wakeup::Files(update),
+                }
+            }, if !overdue => wakeup,
+            () = or_never(deadline.map(|at| tokio::time::sleep_until(at.into()))) => input(Input::Deadline),
+        }
+    }
+
+    async fn take(&mut self, wakeup: Wakeup) -> Result<(), Ending> {
+        match wakeup {
+            Wakeup::Signal(signal) => self.handle_signal(signal).await?,
+            Wakeup::Files(Ok(Update::Ready(bookmark))) => {
+                // The bookmark is stored before anything can change, so that a crash loses none.
+                self.progress.bookmark = Some(bookmark);
+                self.worker.log.save_progress(&self.progress);
+                self.worker.publish().await.map_err(Ending::error)?;
+                let keeper = self.recording.as_ref().and_then(Recording::keeper);
+                let keepers = keeper.map(|own| self.enforcer.keepers(own)).unwrap_or_default();
+                self.runtime()?.writes.open(keepers);
+                self.tools_may_run.send_replace(true);
+                self.hand_over().await?;
+            }
+            Wakeup::Files(Ok(update)) => self.worker.log.push_update(update),
+            Wakeup::Files(Err(error)) => return Err(Ending::untracked(error)),
+            Wakeup::Overlap => {
+                let message = "another turn is writing to this folder, and a file that both change cannot be undone without \
+                               --force; --staged keeps agents apart";
+                self.worker.log.push(notice("overlap", message));
+                self.overlap = None;
+            }
+            Wakeup::Alert(Alert::Event(kind)) => self.worker.log.push(kind),
+            Wakeup::Alert(Alert::AskHost { host, port, mut allowed }) => self.start(|enforcer| async move {
+                tokio::select! {
+                    judged = enforcer.judge(Subject::Network { host, port }) => drop(allowed.send(judged.is_ok())),
+                    () = allowed.closed() => {}
+                }
+            }),
+            Wakeup::Alert(Alert::End(ending)) => return Err(ending),
+        }
+        Ok(())
+    }
+
+    /// Runs something beside the turn, until the turn ends.
+    fn start<F: Future<Output = ()> + Send + 'static>(
+        &mut self,
+        job: impl FnOnce(Arc<Enforcer>) -> F,
+    ) {
+        while self.jobs.try_join_next().is_some() {}
+        self.jobs.spawn(job(self.enforcer.clone()));
+    }
+}

@@ -1,0 +1,231 @@
+//! How a turn begins: its gate and its rules are made, its work is judged, and it is handed over.
+
+use super::signals::stats;
+use std::sync::Arc;
+use std::time::Instant;
+
+use cavvy_policy::{Call, Phase, Subject};
+use cavvy_proto::v1::event::Kind;
+use cavvy_proto::v1::{Delta, UserSource};
+use serde_json::json;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Driver, Handover};
+use crate::enforce::{Denial, Enforcer, EnforcerContext, ParentTurn, Signal};
+use crate::events::user;
+use crate::execute::Work;
+use crate::execute::worker::{Worker, stopped};
+use crate::harness;
+use crate::history::log::Progress;
+use crate::history::memory::{Memo, Memory};
+use crate::plan::Plan;
+use crate::turn::{
+    DEFAULT_ITERATIONS, Effect, Ending, Goal, GoalRules, GuardRules, Input, Turn, TurnRules,
+};
+
+/// A command's reports that wait for the turn. After that, the command waits.
+const QUEUED_REPORTS: usize = 64;
+
+pub(super) async fn enforcer(
+    worker: &mut Worker,
+    plan: &mut Plan,
+    parent: Option<ParentTurn>,
+) -> Result<(Arc<Enforcer>, mpsc::Receiver<Signal>), Ending> {
+    let policy = std::mem::take(&mut plan.policy);
+    let memory = if plan.route.is_none() && policy.policies.names().is_empty() {
+        Arc::new(Memory::blank(&worker.executor.journal, &worker.session))
+    } else {
+        worker.log.memory().await.map_err(Ending::error)?
+    };
+    if let Some(parent) = &parent {
+        memory
+            .keep([Memo::Parent(parent.enforcer.context.session.clone())])
+            .await
+            .map_err(Ending::error)?;
+    }
+    Ok(Enforcer::open(EnforcerContext {
+        pending: worker.executor.pending.clone(),
+        subagent_tasks: worker.executor.subagent_tasks.clone(),
+        parent,
+        session: worker.session.clone(),
+        workdir: worker.workdir.clone(),
+        options: plan.options.clone(),
+        caller: plan.caller.clone(),
+        policy,
+        memory,
+    }))
+}
+
+pub(super) fn rules(worker: &Worker, plan: &mut Plan, enforcer: &Enforcer) -> TurnRules {
+    let (options, limits) = (&plan.options, &worker.executor.config.get().limits);
+    let remembered = enforcer.memory().recall();
+    let tasks = if remembered.goal_is_open { remembered.tasks.clone() } else { Vec::new() };
+    TurnRules {
+        runtime: plan.launch.agent.as_ref().map_or("the command", |agent| agent.harness.name),
+        timeout: options.timeout.map(|span| span.0),
+        stall: plan.route.is_some().then_some(limits.stall.0),
+        tool_stall: plan.route.is_some().then_some(limits.tool_stall.0),
+        max_iterations: options.max_iterations.or(Some(DEFAULT_ITERATIONS)),
+        max_cost: options.max_cost,
+        max_session_cost: options.max_session_cost,
+        spent: worker.log.cost.charged(),
+        priced: plan.route.as_ref().is_none_or(|route| route.price.is_some()),
+        schema: plan.schema.clone(),
+        corrections: limits.corrections,
+        judges_output: enforcer.gates(Phase::Output),
+        until: options.until.is_some(),
+        continuation: options.continuation == Some(true),
+        goal: (options.goal == Some(true)).then(|| Goal::new(GoalRules::of(options), tasks)),
+        guards: GuardRules::of(options),
+    }
+}
+
+impl Driver<'_> {
+    /// Has the work judged. A command counts as a call to `bash`, so that it is no way round a
+    /// host's policy.
+    pub(super) async fn submit(&mut self) -> Result<(), Ending> {
+        let subject = match self.handover.work() {
+            Some(Work::Prompt(prompt)) if self.enforcer.gates(Phase::Input) => {
+                Subject::Input(prompt.clone())
+            }
+            Some(Work::Command(argv, _)) if self.enforcer.gates(Phase::ToolCall) => {
+                let line =
+                    shlex::try_join(argv.iter().map(String::as_str)).map_err(Ending::error)?;
+                Subject::ToolCall(Call {
+                    names: vec!["bash".into()],
+                    input: json!({"command": line}),
+                    fed: true,
+                    ..Call::default()
+                })
+            }
+            _ => return self.clear().await,
+        };
+        self.start(|enforcer| async move {
+            let replies = subject.phase() == Phase::Input;
+            let Err(denial) = enforcer.judge(subject).await else {
+                return enforcer.signal(Signal::Cleared).await;
+            };
+            if replies {
+                enforcer.signal(Signal::Event(Kind::Text(Delta { delta: denial.marker() }))).await;
+            }
+            enforcer.signal(Signal::End(denial.ending())).await;
+        });
+        Ok(())
+    }
+
+    pub(super) async fn clear(&mut self) -> Result<(), Ending> {
+        if let Some(work) = self.handover.take_work() {
+            self.handover = Handover::Cleared(work);
+        }
+        // Only an agent that has run nothing can overlap the scan, because the gateway holds back
+        // all that could write.
+        let fresh_agent = self.plan.route.is_some()
+            && !self.runtime()?.has_run_tools()
+            && self.plan.options.until.is_none();
+        if fresh_agent || *self.tools_may_run.borrow() {
+            self.hand_over().await?;
+        }
+        Ok(())
+    }
+
+    /// Gives the sandbox its work, once.
+    pub(super) async fn hand_over(&mut self) -> Result<(), Ending> {
+        let is_cleared = matches!(self.handover, Handover::Cleared(_));
+        let Some(work) = is_cleared.then(|| self.handover.take_work()).flatten() else {
+            return Ok(());
+        };
+        let runtime = self.runtime()?;
+        runtime.wake().await.map_err(Ending::error)?;
+        match work {
+            Work::Prompt(prompt) => {
+                let prompt = self.frame(prompt).await?;
+                self.handover = Handover::Prompted(prompt.clone());
+                self.send(prompt)?;
+            }
+            Work::Command(argv, streams) => {
+                let (sender, reports) = mpsc::channel(QUEUED_REPORTS);
+                let run = harness::command::run(
+                    runtime.sandbox.control().clone(),
+                    runtime.command(argv),
+                    streams,
+                    sender,
+                );
+                self.command = Some((AbortOnDropHandle::new(tokio::spawn(run)), reports));
+            }
+        }
+        let effects = self.turn.apply(Input::Began, Instant::now());
+        debug_assert_eq!(effects, []);
+        Ok(())
+    }
+
+    /// A prompt, with what the agent has to be told beside it.
+    async fn frame(&mut self, mut prompt: String) -> Result<String, Ending> {
+        let mut note = self.worker.log.note.clone();
+        let has_goal = self.plan.options.goal == Some(true);
+        if has_goal && self.enforcer.memory().recall().goal_is_open {
+            let remembered = self.enforcer.memory().recall();
+            note += &format!("Your goal is not reached yet. It is:\n{}\n", remembered.goal);
+            if !remembered.tasks.is_empty() {
+                note += &format!("Your task list:\n{}", Goal::list(&remembered.tasks));
+            }
+        } else if has_goal {
+            self.enforcer
+                .memory()
+                .keep([Memo::Goal(prompt.clone())])
+                .await
+                .map_err(Ending::error)?;
+        }
+        if let Some(schema) = &self.plan.schema {
+            prompt = if has_goal { schema.ask_for_report(&prompt) } else { schema.ask(&prompt) };
+        }
+        if note.is_empty() {
+            return Ok(prompt);
+        }
+        self.worker.log.push(user(crate::text::head(note.trim_end(), 1 << 20), UserSource::Nudge));
+        Ok(format!("[From cavvy, which runs this session]\n{note}\n{prompt}"))
+    }
+}
+
+/// Judges one thing in a turn that has no runtime.
+pub async fn judge_alone(
+    worker: &mut Worker,
+    plan: &mut Plan,
+    subject: Subject,
+    cancel: &CancellationToken,
+) -> Result<Result<(), Denial>, Ending> {
+    let (enforcer, mut signals) = enforcer(worker, plan, None).await?;
+    let mut turn = Turn::default();
+    let mut judged = std::pin::pin!(enforcer.judge(subject));
+    let mut outcome = loop {
+        let signal = tokio::select! {
+            biased;
+            ending = stopped(cancel, &worker.executor) => break Err(ending),
+            Some(signal) = signals.recv() => signal,
+            judged = &mut judged => break Ok(judged),
+        };
+        match signal {
+            Signal::TurnStats(reply) => drop(reply.send(stats(&turn, &worker.log))),
+            Signal::Event(kind) => worker.log.push(kind),
+            Signal::Input(input) => {
+                for effect in turn.apply(input, Instant::now()) {
+                    if let Effect::Emit(kind) = effect {
+                        worker.log.push(kind);
+                    }
+                }
+                let asks = turn.open_asks().into();
+                worker.log.save_progress(&Progress { asks, ..Progress::default() });
+            }
+            _ => {}
+        }
+        worker.publish().await.map_err(Ending::error)?;
+    };
+    while let Ok(Signal::Event(kind)) = signals.try_recv() {
+        worker.log.push(kind);
+    }
+    if let Err(ending) = &mut outcome {
+        turn.close(ending).into_iter().for_each(|kind| worker.log.push(kind));
+    }
+    outcome
+}

@@ -1,0 +1,311 @@
+//! Takes an accepted turn from its place in the queue to its `done`.
+
+use std::pin::pin;
+
+use cavvy_files::Recording;
+use cavvy_proto::v1::{SessionState, StopReason};
+use futures_util::FutureExt;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio_util::sync::CancellationToken;
+
+use super::driver::Driver;
+use super::leases::{WorkdirLease, WorkdirUse};
+use super::restore::FileOperation;
+use super::worker::{TurnResult, Worker};
+use super::{Status, Work};
+use crate::enforce::ParentTurn;
+use crate::events::{self, notice};
+use crate::history::changes::TurnChanges;
+use crate::journal::{self, Action};
+use crate::plan::Plan;
+use crate::plan::restrictions::AgentRole;
+use crate::request::options::{Options, Permissions};
+use crate::request::refusal::Refusal;
+use crate::runtime::git_monitor::GitMonitor;
+use crate::state::Moment;
+use crate::turn::{self, Ending, Tally};
+
+/// What an accepted turn does.
+pub enum TurnTask {
+    Work(Work),
+    Files(FileOperation),
+}
+
+impl TurnTask {
+    pub fn action(&self) -> Action {
+        match self {
+            Self::Work(_) => Action::Run,
+            Self::Files(operation) => operation.action,
+        }
+    }
+
+    /// The text of the turn's first `user` event.
+    pub fn describe(&self) -> String {
+        match (self, self.action()) {
+            (Self::Work(Work::Prompt(prompt)), _) => prompt.clone(),
+            (Self::Work(Work::Command(argv, _)), _) => {
+                let line = shlex::try_join(argv.iter().map(String::as_str)).unwrap_or_default();
+                crate::text::head(&line, turn::MAX_TEXT).into()
+            }
+            (Self::Files(_), Action::Undo { turn, .. }) => format!("undo turn {turn}"),
+            (Self::Files(_), Action::Apply) => "apply the staged changes".into(),
+            (Self::Files(_), Action::Discard | Action::Run) => "discard the staged changes".into(),
+        }
+    }
+}
+
+/// An accepted turn.
+pub struct Job {
+    pub plan: Plan,
+    /// Present if the turn is a sub-agent's.
+    pub parent: Option<ParentTurn>,
+    pub task: TurnTask,
+    pub slot: Slot,
+    pub cancel: CancellationToken,
+}
+
+/// A turn counts against one of the daemon's two limits.
+pub enum Slot {
+    /// It has all that it needs, its sandbox included.
+    Running(RunPermit),
+    Waiting(OwnedSemaphorePermit),
+}
+
+/// A running turn's places: among the daemon's turns, and in its folder.
+pub struct RunPermit {
+    _slot: Option<OwnedSemaphorePermit>,
+    lease: WorkdirLease,
+}
+
+impl Worker {
+    /// A seat and a sandbox for a turn, unless it would have to wait for them.
+    pub async fn try_permit(
+        &mut self,
+        plan: &Plan,
+        action: Action,
+    ) -> Result<Option<RunPermit>, Refusal> {
+        let slot = self.executor.running.clone().try_acquire_owned().ok();
+        // A sub-agent works in its parent's place, which would otherwise wait for it for ever.
+        let slot = if plan.role == AgentRole::Sub { Some(None) } else { slot.map(Some) };
+        let permit =
+            slot.map(|slot| RunPermit { _slot: slot, lease: self.lease(purpose(plan, action)) });
+        let permit = permit.filter(|permit| permit.lease.may_begin());
+        if permit.is_some() && needs_sandbox(plan, action) {
+            self.ensure_runtime(&plan.launch).await?;
+        }
+        Ok(permit)
+    }
+
+    async fn wait_for_permit(
+        &mut self,
+        plan: &Plan,
+        action: Action,
+        cancel: &CancellationToken,
+    ) -> Result<RunPermit, Ending> {
+        let executor = self.executor.clone();
+        // A turn must not hold a slot while it waits for its folder, nor seem to be writing there
+        // while it waits for a slot.
+        let purpose = purpose(plan, action);
+        let early =
+            matches!(purpose, WorkdirUse::Stage | WorkdirUse::Restore).then(|| self.lease(purpose));
+        if let Some(lease) = &early {
+            self.wait(
+                lease.wait(),
+                "staged turns and an undo or an apply take turns in a folder",
+                cancel,
+            )
+            .await?;
+        }
+        let why = format!(
+            "the daemon runs at most {} turns at once",
+            executor.config.get().host.max_running
+        );
+        let slot = self.wait(executor.running.clone().acquire_owned(), &why, cancel).await?;
+        let permit = RunPermit {
+            _slot: Some(slot.map_err(Ending::error)?),
+            lease: early.unwrap_or_else(|| self.lease(purpose)),
+        };
+        if needs_sandbox(plan, action) {
+            self.ensure_runtime(&plan.launch).await.map_err(Ending::error)?;
+        }
+        Ok(permit)
+    }
+
+    /// Waits for something that a turn needs, and says why if that takes any time.
+    async fn wait<T>(
+        &mut self,
+        needed: impl Future<Output = T>,
+        why: &str,
+        cancel: &CancellationToken,
+    ) -> Result<T, Ending> {
+        let draining = self.executor.shutdown.draining.clone();
+        let mut outcome = pin!(tokio::task::unconstrained(async {
+            tokio::select! {
+                biased;
+                () = cancel.cancelled() => Err(Ending::cancelled()),
+                () = draining.cancelled() => Err(Ending::interrupted()),
+                needed = needed => Ok(needed),
+            }
+        }));
+        if let Some(outcome) = outcome.as_mut().now_or_never() {
+            return outcome;
+        }
+        self.status.send_modify(|status| status.state = SessionState::Queued);
+        self.log.push(notice("queued", format!("waiting, because {why}")));
+        self.publish().await.map_err(Ending::error)?;
+        outcome.await
+    }
+
+    /// Runs a turn and journals its `done`, which the caller publishes. After an error the turn
+    /// has no `done`.
+    pub async fn run(
+        &mut self,
+        Job { mut plan, parent, task, slot, cancel }: Job,
+    ) -> Result<(), journal::Error> {
+        let action = task.action();
+        self.log.metrics.is_child = plan.role == AgentRole::Sub;
+        let permit = match slot {
+            Slot::Running(permit) => Ok(permit),
+            Slot::Waiting(_place) => self.wait_for_permit(&plan, action, &cancel).await,
+        };
+        let isolation: &[_] = if permit.is_ok() && action == Action::Run {
+            self.executor.config.get().host.isolation.layers()
+        } else {
+            &[]
+        };
+        self.log.begin(
+            events::started(&self.workdir, &plan.options, action, isolation),
+            &task.describe(),
+        );
+        let runtime = self.runtime.as_ref().filter(|_| action == Action::Run);
+        let guarded =
+            runtime.map(|runtime| (runtime.protections.clone(), runtime.sandbox.control().clone()));
+        let ready =
+            async { Ok((permit?, GitMonitor::begin(guarded, plan.launch.staged, &cancel).await?)) };
+        let (permit, mut git_monitor) = match ready.await {
+            Ok(ready) => ready,
+            Err(ending) => {
+                return self.log.finish(ending, Tally::default(), TurnChanges::default()).await;
+            }
+        };
+        self.status.send_modify(|status| status.state = SessionState::Running);
+
+        self.end_background().await;
+        let (staged, options) = (plan.launch.staged, plan.options.clone());
+        let background = options.background == Some(true);
+        let between_turns = purpose(&plan, Action::Run);
+        if let Some(runtime) = self.runtime.as_mut().filter(|_| action == Action::Run) {
+            runtime.meter.begin().await;
+        }
+        let mut result = match task {
+            TurnTask::Work(work) => {
+                if let Some(runtime) = &mut self.runtime {
+                    runtime.egress.begin_turn();
+                }
+                Driver::run(
+                    self,
+                    plan,
+                    parent,
+                    work,
+                    &git_monitor.cancel,
+                    permit.lease.overlapped.clone(),
+                )
+                .await
+            }
+            TurnTask::Files(operation) => {
+                operation.run(self, &mut plan, &cancel, &permit.lease).await
+            }
+        };
+        if let Some(runtime) = self.runtime.as_mut().filter(|_| action == Action::Run) {
+            // A sandbox that hit a limit must not stay warm, with its processes and perhaps an unread alert.
+            result.settled &= runtime.meter.end(&mut result.ending, &mut result.tally).await;
+        }
+        // An overlay is mounted anew for each turn, because the folder under it may have changed.
+        if staged || (action == Action::Run && !self.pause_runtime(&result, background).await) {
+            self.stop_runtime().await;
+        }
+        let TurnResult { mut ending, tally, recording, left, .. } = result;
+        git_monitor.end(&mut self.log, &mut ending).await;
+        let changes = match recording {
+            Some(recording) => self.net_changes(recording, action).await,
+            None => Ok(TurnChanges::default()),
+        };
+        let room =
+            self.executor.state.check_room(Moment::TurnEnd).map_err(|refusal| refusal.message);
+        if let Some(problem) = room.as_ref().err().or(changes.as_ref().err()) {
+            match ending.reason {
+                StopReason::Done => ending = Ending::error(problem),
+                _ if ending.text == *problem => {}
+                _ => ending.text += &format!("; also, {problem}"),
+            }
+        }
+        let mut changes = changes.unwrap_or_else(|_| TurnChanges::unknown());
+        git_monitor.review(&mut self.log, &changes).await;
+        changes.unrestorable.splice(..0, left);
+        if background && self.runtime.is_some() {
+            drop(permit);
+            self.begin_background(&options, between_turns).await;
+        }
+        self.log.finish(ending, tally, changes).await
+    }
+
+    /// Journals a turn that was ended elsewhere.
+    pub async fn skip(&mut self, options: &Options) -> Result<(), journal::Error> {
+        self.log.begin(events::started(&self.workdir, options, Action::Run, &[]), "");
+        let ending = Ending::new(StopReason::Interrupted, "the turn did not run on this runner");
+        self.log.finish(ending, Tally::default(), TurnChanges::default()).await
+    }
+
+    /// Readies the sandbox for a later turn, so that it writes nothing after `done` unless the
+    /// session asked for that. If this returns false, it has to be stopped.
+    async fn pause_runtime(&mut self, result: &TurnResult, background: bool) -> bool {
+        let has_more = |status: &Status| status.is_open || status.turns > self.log.turn();
+        let wanted = result.settled && has_more(&self.status.borrow());
+        let Some(runtime) = self.runtime.as_mut().filter(|_| wanted) else { return false };
+        if !background && runtime.sandbox.control().pause().await.is_err() {
+            return false;
+        }
+        if background {
+            runtime.egress.end_turn();
+        } else {
+            runtime.egress.shut().await;
+        }
+        runtime.write_back_git_logs().await;
+        true
+    }
+
+    async fn net_changes(
+        &mut self,
+        recording: Recording,
+        action: Action,
+    ) -> Result<TurnChanges, String> {
+        let mut outcome = self.finish(recording).await?;
+        if action == Action::Run {
+            self.note_held(&mut outcome);
+        }
+        let late = std::mem::take(&mut outcome.late);
+        // The undo comes first, since the journal may have no room for the events.
+        let changes =
+            TurnChanges::keep(&self.executor.files, &self.session, self.log.turn(), outcome).await;
+        for update in late {
+            self.push_batched(update).await.map_err(|error| error.to_string())?;
+        }
+        Ok(changes)
+    }
+}
+
+fn purpose(plan: &Plan, action: Action) -> WorkdirUse {
+    match action {
+        // Its parent's visit covers what it writes.
+        _ if plan.role == AgentRole::Sub => WorkdirUse::Read,
+        _ if action.is_staged(&plan.options) => WorkdirUse::Stage,
+        Action::Run if plan.options.permissions != Some(Permissions::ReadOnly) => WorkdirUse::Write,
+        Action::Run | Action::Discard => WorkdirUse::Read,
+        Action::Undo { .. } | Action::Apply => WorkdirUse::Restore,
+    }
+}
+
+/// An undo in a stage writes through the overlay, which only a sandbox can mount.
+fn needs_sandbox(plan: &Plan, action: Action) -> bool {
+    action == Action::Run || action.is_staged(&plan.options)
+}

@@ -1,0 +1,79 @@
+//! Runs a session's accepted turns.
+//!
+//! `job` takes a turn from its place in the queue to its `done`, using the session's `worker`.
+//! `driver` runs a prompt or a command, and `restore` an undo, an apply or a discard.
+
+mod driver;
+pub mod job;
+mod leases;
+pub mod recovery;
+pub mod restore;
+pub mod worker;
+
+use std::sync::{Arc, Weak};
+
+use cavvy_files::Files;
+use cavvy_proto::v1::SessionState;
+use tokio::sync::{Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
+
+use self::leases::WorkdirLeases;
+use crate::config::CurrentConfig;
+use crate::enforce::{Enforcer, PendingRequests, SubagentTask};
+use crate::harness::command::Streams;
+use crate::journal::Journal;
+use crate::request::refusal::Refusal;
+use crate::runtime::Launcher;
+use crate::state::State;
+
+/// What the turns of all sessions share while they run.
+pub struct Executor {
+    pub config: CurrentConfig,
+    pub state: Arc<State>,
+    pub journal: Journal,
+    pub files: Files,
+    pub launcher: Arc<Launcher>,
+    pub pending: Arc<PendingRequests>,
+    pub subagent_tasks: mpsc::Sender<SubagentTask>,
+    /// A permit for each turn that may run at once.
+    pub running: Arc<Semaphore>,
+    pub leases: WorkdirLeases,
+    pub shutdown: Shutdown,
+}
+
+/// The two steps in which the daemon stops.
+#[derive(Default)]
+pub struct Shutdown {
+    /// No further turn starts.
+    pub draining: CancellationToken,
+    /// Running turns end now.
+    pub halting: CancellationToken,
+}
+
+/// What a turn is asked to do.
+pub enum Work {
+    Prompt(String),
+    Command(Vec<String>, Streams),
+}
+
+/// A session's current state, which its actor and its worker publish and its clients wait on.
+#[derive(Debug, Clone)]
+pub struct Status {
+    /// Whether the session stays open, and so its runtime warm, once its turns have ended.
+    pub is_open: bool,
+    /// That of the running turn, which takes the user's messages.
+    pub enforcer: Weak<Enforcer>,
+    /// The latest turn that has called the model, and the session's cost with its calls.
+    pub running_cost: (u32, crate::journal::Cost),
+    pub state: SessionState,
+    /// How many turns it has accepted, and how many have ended.
+    pub turns: u32,
+    pub finished: u32,
+    /// The last event that clients may see.
+    pub last_seq: u64,
+    /// The rows up to there that were committed last, unless they are large. They spare the
+    /// clients that keep up a query.
+    pub recent: Arc<[crate::journal::Row]>,
+    /// Why no more will come.
+    pub gone: Option<Refusal>,
+}

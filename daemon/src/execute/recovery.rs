@@ -1,0 +1,50 @@
+//! Ends the turns that a crash left without a `done`.
+
+use cavvy_files::Files;
+
+use crate::events;
+use crate::history::changes::TurnChanges;
+use crate::history::log::{EventLog, Progress};
+use crate::journal::{self, Journal, Record};
+use crate::plan::protection::ProtectionOptions;
+use crate::request::refusal::Refusal;
+use crate::turn::Ending;
+
+/// The session must have no task.
+pub async fn recover(
+    journal: &Journal,
+    files: &Files,
+    record: &Record,
+) -> Result<(), journal::Error> {
+    let mut log = EventLog::new(journal.clone(), record);
+    for turn in journal.unfinished(record.id.clone()).await? {
+        tracing::info!(session = record.id, turn = turn.turn, "ending a turn that was interrupted");
+        if let Some(prompt) = turn.prompt {
+            log.begin(events::started(&record.workdir, &record.options, turn.action, &[]), &prompt);
+        }
+        let progress: Progress =
+            turn.progress.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default();
+        progress.asks.iter().for_each(|ask| log.push(ask.clone().expired()));
+        log.keep_unsaid(&progress.unsaid);
+        let mut ending = Ending::interrupted();
+        let mut changes = TurnChanges::default();
+        if let Some(bookmark) = &progress.bookmark {
+            let recover = async {
+                Ok::<_, Refusal>(
+                    ProtectionOptions::of(&record.options).files(files)?.recover(bookmark).await?,
+                )
+            };
+            match recover.await {
+                Ok(outcome) => {
+                    changes = TurnChanges::keep(files, &record.id, turn.turn, outcome).await
+                }
+                Err(error) => {
+                    ending.text += &format!("; also, {}", Ending::untracked(error).text);
+                    changes = TurnChanges::unknown();
+                }
+            }
+        }
+        log.finish(ending, progress.tally, changes).await?;
+    }
+    Ok(())
+}

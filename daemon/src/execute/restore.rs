@@ -1,0 +1,474 @@
+//! Undo, apply and discard: turns in which the daemon itself changes files.
+//!
+//! Each is tracked like any other turn. That is what lets an undo be undone, and what lists the
+//! files of one that a crash cut short.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::pin::pin;
+
+use cavvy_files::{Extent, Files, Force, Globs, Keeping, Recording, Restore, Root, Step, Update};
+use cavvy_policy::{FileChange, Phase, Subject};
+use cavvy_proto::v1::StopReason;
+use cavvy_sandbox::Sandbox;
+use tokio_util::sync::CancellationToken;
+
+use super::Executor;
+use super::driver::judge_alone;
+use super::leases::WorkdirLease;
+use super::worker::{TurnResult, Worker, stopped};
+use crate::blocking::blocking;
+use crate::events;
+use crate::history::log::Progress;
+use crate::journal::{Action, Journal, PastTurn, Record};
+use crate::plan::Plan;
+use crate::request::options::{OnAsk, Options};
+use crate::request::refusal::{Reason, Refusal};
+use crate::runtime;
+use crate::turn::Ending;
+
+/// How many files a refusal or a note names.
+const NAMED_FILES: usize = 20;
+/// The changes of a larger operation are journaled as it goes, and do not wait in memory for its end.
+const MANY_FILES: usize = 10_000;
+const OVERLAP: &str =
+    "the turn overlapped another in the same folder, so this change may be the other's";
+const CRASH: &str = "the turn was cut short, so this change may have been made by someone else";
+const BUSY: &str = "nothing was touched, because another session's turn is writing to this folder; wait for it, or use --force";
+
+/// What a client asks for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FileRequest {
+    /// Without a turn, the last.
+    Undo {
+        turn: Option<u32>,
+        force: bool,
+    },
+    Apply {
+        force: bool,
+        /// Generated folders too.
+        all: bool,
+        on_ask: Option<OnAsk>,
+    },
+    Discard,
+}
+
+/// A wish, worked out against the session's past.
+#[derive(Debug, Clone)]
+pub struct FileOperation {
+    pub action: Action,
+    force: bool,
+    extent: Extent,
+    /// For an undo, the turn that it takes back, after the earlier attempts that this turn completed.
+    targets: Vec<PastTurn>,
+}
+
+/// What an operation would do.
+#[derive(Default)]
+pub struct Preview {
+    pub steps: Vec<Step>,
+    /// The folders whose changes it leaves out.
+    pub withheld: Vec<PathBuf>,
+}
+
+impl FileOperation {
+    pub async fn resolve(
+        journal: &Journal,
+        record: &Record,
+        file_request: FileRequest,
+    ) -> Result<Self, Refusal> {
+        let plain = |action, force, extent| match record.options.staged {
+            Some(true) => Ok(Self { action, force, extent, targets: Vec::new() }),
+            _ => Err(Refusal::invalid(
+                "this session is not staged, so its changes are in its workdir already; `cavvy undo` takes them back",
+            )),
+        };
+        let (turn, force) = match file_request {
+            FileRequest::Apply { force, all: true, .. } => {
+                return plain(Action::Apply, force, Extent::All);
+            }
+            FileRequest::Apply { force, .. } => {
+                return plain(Action::Apply, force, Extent::Ordinary);
+            }
+            FileRequest::Discard => return plain(Action::Discard, false, Extent::All),
+            FileRequest::Undo { turn, force } => (turn, force),
+        };
+        let past = journal.past_turns(record.id.clone()).await?;
+        let find = |number: u32| past.iter().find(|turn| turn.turn == number).copied();
+        let target = match turn {
+            Some(number) => find(number),
+            // An undo or an apply that was refused at its start is not worth going back to.
+            None => match past.iter().rfind(|turn| {
+                matches!(turn.action, Action::Run | Action::Discard)
+                    || turn.changed
+                    || turn.was_cut_short()
+            }) {
+                Some(last @ PastTurn { action: Action::Undo { turn, .. }, .. })
+                    if last.was_cut_short() =>
+                {
+                    // One that only had its end missing is completed by a turn that changes nothing.
+                    let completes = |it: &&PastTurn| {
+                        it.turn > last.turn
+                            && it.action == last.action
+                            && it.stop == StopReason::Done
+                    };
+                    past.iter().find(completes).copied().or_else(|| find(*turn))
+                }
+                last => last.copied(),
+            },
+        };
+        let target = target.ok_or_else(|| {
+            let which = turn.map(|turn| format!(" {turn}")).unwrap_or_default();
+            Refusal::new(
+                Reason::SessionNotFound,
+                format!("the session {} has no finished turn{which} to undo", record.id),
+            )
+        })?;
+        if target.action == Action::Discard {
+            return Err(Refusal::new(Reason::ChangesUnavailable, "a discard cannot be undone"));
+        }
+        let action =
+            Action::Undo { turn: target.turn, staged: target.action.is_staged(&record.options) };
+        let targets = with_attempts(&past, redone(&past, target), &record.options);
+        Ok(Self { action, force, extent: Extent::Ordinary, targets })
+    }
+
+    /// What it would do now. No turn of the session may be running.
+    pub async fn preview(
+        &self,
+        executor: &Executor,
+        record: &Record,
+        plan: &Plan,
+    ) -> Result<Preview, Refusal> {
+        let mut sandbox = None;
+        if self.action.is_staged(&record.options) {
+            let spec = runtime::with_stage(&executor.launcher, &record.id, &plan.launch).await?;
+            sandbox = Some(
+                Sandbox::start(spec)
+                    .await
+                    .map_err(|error| Refusal::new(Reason::SandboxUnavailable, error))?,
+            );
+        }
+        let restore = self.plan(executor, &record.id, plan, sandbox.as_ref()).await;
+        let preview = restore.map(|restore| Preview {
+            steps: self.steps(restore.as_ref()),
+            withheld: restore.as_ref().map(Restore::withheld).unwrap_or_default().into(),
+        });
+        if let Some(sandbox) = sandbox {
+            sandbox.stop().await.map_err(Refusal::storage)?;
+        }
+        preview
+    }
+
+    /// Refuses steps that need force which was not given.
+    pub fn check(&self, steps: &[Step]) -> Result<(), Refusal> {
+        let objection = |step: &Step| {
+            let lost = step
+                .unrestorable
+                .then_some("It cannot be restored: its contents were not kept, or are hidden.");
+            Some(format!("{:?}: {}", step.path, step.conflict.as_deref().or(lost)?))
+        };
+        let objections: Vec<_> = steps.iter().filter_map(objection).collect();
+        if self.force || objections.is_empty() {
+            return Ok(());
+        }
+        let why = if steps.iter().any(|step| step.unrestorable) {
+            "because some files would have to be left as they are; --force does the rest"
+        } else {
+            "because of conflicts; --force goes ahead anyway"
+        };
+        let message = format!("nothing was touched, {why}:{}", list(&objections));
+        Err(Refusal::new(Reason::Conflict, message))
+    }
+
+    /// Nothing, if there is nothing to write. `sandbox` has the stage mounted, if this needs it.
+    async fn plan(
+        &self,
+        executor: &Executor,
+        session: &str,
+        plan: &Plan,
+        sandbox: Option<&Sandbox>,
+    ) -> Result<Option<Restore>, Refusal> {
+        let workdir = &plan.launch.spec.workdir;
+        let files = files_for(self.action, executor, session, plan).await?;
+        if self.action == Action::Apply {
+            let stage = files.stage(&executor.state.stage(session), &workdir.source);
+            return Ok(Some(stage.plan_apply(self.extent).await?));
+        }
+        let (root, below) = match sandbox {
+            Some(sandbox) => {
+                let overlay = sandbox.control().open(workdir.target.clone()).await;
+                (Root::Open(overlay.map_err(Refusal::storage)?), Some(workdir.source.clone()))
+            }
+            None => (Root::Path(workdir.source.clone()), None),
+        };
+        // A turn that changed nothing has a record only if its processes went on to change something.
+        let changed = self.targets.iter().any(|target| target.changed);
+        let kept = self.targets.iter().filter(|target| target.changed || !changed);
+        let turns: Vec<_> = kept.map(|target| target.turn).collect();
+        match files.plan_undo(session, &turns, root, below).await {
+            _ if turns.is_empty() => Ok(None),
+            Err(cavvy_files::Error::NotKept { .. }) if !changed => Ok(None),
+            planned => Ok(Some(planned?)),
+        }
+    }
+
+    fn steps(&self, restore: Option<&Restore>) -> Vec<Step> {
+        let overlap = self.targets.iter().find(|target| target.overlapped).map(|target| {
+            if target.stop == StopReason::Interrupted { CRASH } else { OVERLAP }.to_owned()
+        });
+        let step = |step: &Step| Step {
+            conflict: step.conflict.clone().or(overlap.clone()),
+            ..step.clone()
+        };
+        restore.map(Restore::steps).unwrap_or_default().iter().map(step).collect()
+    }
+
+    /// Runs as the worker's current turn.
+    pub async fn run(
+        self,
+        worker: &mut Worker,
+        plan: &mut Plan,
+        cancel: &CancellationToken,
+        lease: &WorkdirLease,
+    ) -> TurnResult {
+        let mut result = TurnResult::default();
+        result.ending = if lease.overlapped.is_cancelled() && !self.force {
+            Ending::error(BUSY)
+        } else {
+            self.perform(worker, plan, cancel, &mut result).await.unwrap_or_else(|ending| ending)
+        };
+        result
+    }
+
+    async fn perform(
+        &self,
+        worker: &mut Worker,
+        plan: &mut Plan,
+        cancel: &CancellationToken,
+        result: &mut TurnResult,
+    ) -> Result<Ending, Ending> {
+        worker.publish().await.map_err(Ending::error)?;
+        let (executor, earlier) = (worker.executor.clone(), worker.log.note.clone());
+        let stage = executor.launcher.stage(&worker.session, worker.workdir.as_ref());
+        let discarded = match self.action {
+            Action::Discard => Some((
+                "The user",
+                Ending::new(StopReason::Done, "the staged changes were discarded"),
+            )),
+            Action::Apply if plan.policy.policies.gates(Phase::Files) => {
+                let planned = stage.plan_apply(self.extent).await.map_err(Ending::error)?;
+                let changes: Vec<_> = planned.steps().iter().map(judged).collect();
+                let judged = if changes.is_empty() {
+                    Ok(())
+                } else {
+                    judge_alone(worker, plan, Subject::Files(changes), cancel).await?
+                };
+                match judged {
+                    Err(denial) if !denial.by_rule => {
+                        let text = format!("{} The changes are still staged.", denial.marker());
+                        return Ok(Ending::new(StopReason::Denied, text));
+                    }
+                    judged => judged.err().map(|denial| ("A policy", denial.ending())),
+                }
+            }
+            Action::Apply | Action::Undo { .. } | Action::Run => None,
+        };
+        if let Some((who, ending)) = discarded {
+            let note =
+                "discarded all your staged changes, so the files are as in the real folder again.";
+            worker.log.save_note(&format!("{earlier}{who} {note}\n"));
+            stage.clear().await.map_err(Ending::error)?;
+            return Ok(ending);
+        }
+        let staged = self.action.is_staged(&plan.options);
+        let sandbox = worker.runtime.as_ref().filter(|_| staged).map(|runtime| &runtime.sandbox);
+        let restore =
+            self.plan(&executor, &worker.session, plan, sandbox).await.map_err(Ending::error)?;
+        let steps = self.steps(restore.as_ref());
+        self.check(&steps).map_err(Ending::error)?;
+        let Some(restore) = restore else {
+            return Ok(Ending::new(StopReason::Done, "the turn changed no file"));
+        };
+
+        // What the agent left running would go on writing to the files that are replaced.
+        let held = worker.runtime.iter().filter(|_| !staged).flat_map(|runtime| &runtime.held);
+        let held: HashSet<_> = held.collect();
+        if steps.iter().any(|step| held.contains(&step.path)) {
+            worker.stop_runtime().await;
+        }
+        let recording = result.recording.insert(record(worker, plan, self.action, cancel).await?);
+        let keeper =
+            recording.keeper().ok_or_else(|| Ending::untracked("the recording has no keeper"))?;
+        // There may be very many, and the note names only a few.
+        let (count, paths) = (steps.len(), steps.into_iter().map(|step| step.path));
+        let mut first: Vec<_> = paths.take(NAMED_FILES).collect();
+        first.shrink_to_fit();
+        if !restore.withheld().is_empty() {
+            let (code, what) = match self.action {
+                Action::Apply => (
+                    "not_applied",
+                    "Without --all, the staged changes in these folders are discarded",
+                ),
+                _ => (
+                    "not_undone",
+                    "An undo leaves generated folders and git's history alone, so these stay changed",
+                ),
+            };
+            let names = first_few(&quoted(restore.withheld())).join(", ");
+            worker.log.push(events::notice(code, format!("{what}: {names}")));
+        }
+        let tell = |worker: &mut Worker, how: &str, left: &[PathBuf]| {
+            let (Action::Undo { turn, .. }, 1..) = (self.action, count) else { return };
+            let named = quoted(first.iter().filter(|path| !left.contains(path)));
+            let names = lines(with_rest(named, count.saturating_sub(left.len())));
+            worker.log.save_note(&format!("{earlier}The user undid turn {turn}, so these files {how} as they were before it:{names}\n"));
+        };
+        tell(worker, "may be", &[]);
+        worker.publish().await.map_err(Ending::error)?;
+
+        let stop = [cancel.clone(), executor.shutdown.halting.clone()];
+        let force = if self.force { Force::Yes } else { Force::No };
+        let mut run = pin!(
+            restore.run(force, keeper, move || stop.iter().any(CancellationToken::is_cancelled))
+        );
+        let mut reports = count > MANY_FILES;
+        let restored = loop {
+            tokio::select! {
+                restored = &mut run => break restored.map_err(Ending::error)?,
+                // A failure comes up again at the turn's end, and must not cut the restore short.
+                update = recording.next(), if reports => reports = match update {
+                    Ok(update) => worker.push_batched(update).await.is_ok(),
+                    Err(_) => false,
+                },
+            }
+        };
+        result.left = restored.left;
+        if restored.stopped {
+            return Err(if cancel.is_cancelled() {
+                Ending::cancelled()
+            } else {
+                Ending::interrupted()
+            });
+        }
+        tell(worker, "are", &result.left);
+        // A file that was left out has no other copy.
+        if self.action == Action::Apply && result.left.is_empty() {
+            stage.clear().await.map_err(Ending::error)?;
+        }
+        Ok(summary(self.action, count, &result.left))
+    }
+}
+
+/// The turn that last made this one's changes: itself, or the undo of its undo, which has kept the files since.
+fn redone(past: &[PastTurn], mut target: PastTurn) -> PastTurn {
+    let undo_of = |undone: &PastTurn| {
+        let undoes =
+            |it: &&PastTurn| matches!(it.action, Action::Undo { turn, .. } if turn == undone.turn);
+        past.iter().filter(undoes).rfind(|it| it.changed && it.stop == StopReason::Done)
+    };
+    while let Some(redo) = undo_of(&target).and_then(undo_of) {
+        target = *redo;
+    }
+    target
+}
+
+/// A turn, after the unfinished attempts at the same undo or apply that came just before it.
+fn with_attempts(past: &[PastTurn], target: PastTurn, options: &Options) -> Vec<PastTurn> {
+    // A turn in the stage may come between two attempts at an apply.
+    let is_in_same_place =
+        |it: &&PastTurn| it.action.is_staged(options) == target.action.is_staged(options);
+    let is_attempt = |it: &&PastTurn| {
+        it.action == target.action && it.action != Action::Run && it.stop != StopReason::Done
+    };
+    let earlier = past.iter().rev().filter(|it| it.turn < target.turn && it.changed);
+    let mut turns: Vec<_> =
+        earlier.filter(is_in_same_place).take_while(is_attempt).copied().collect();
+    turns.reverse();
+    turns.push(target);
+    turns
+}
+
+/// The tracker for the workdir as it is now. No link of the session's own stands in an undo's way.
+async fn files_for(
+    action: Action,
+    executor: &Executor,
+    session: &str,
+    plan: &Plan,
+) -> Result<Files, Refusal> {
+    let workdir = plan.launch.spec.workdir.source.clone();
+    if action == Action::Apply {
+        return plan.launch.protection.files_in(&executor.files, &workdir).await;
+    }
+    let (files, session) = (executor.files.clone(), session.to_owned());
+    let globs = Globs::new(&plan.options.hide).map_err(Refusal::invalid)?;
+    let found = blocking(move || files.find_secrets_despite(&session, &workdir, globs)).await?;
+    Ok(executor.files.hiding(found.secrets))
+}
+
+fn judged(step: &Step) -> FileChange {
+    let kind = cavvy_proto::word(events::change_kind(&step.kind).as_str_name(), "CHANGE_KIND_");
+    FileChange { path: step.path.to_string_lossy().into(), kind }
+}
+
+/// Starts the recording whose keeper stores all that is replaced, and notes it for a recovery.
+async fn record(
+    worker: &mut Worker,
+    plan: &Plan,
+    action: Action,
+    cancel: &CancellationToken,
+) -> Result<Recording, Ending> {
+    let (executor, session, workdir) =
+        (worker.executor.clone(), worker.session.clone(), PathBuf::from(&worker.workdir));
+    let files = files_for(action, &executor, &session, plan).await.map_err(Ending::error)?;
+    let keeping = Keeping { exempt: Globs::default(), ..worker.keeping(&plan.options) };
+    let mut recording = if action.is_staged(&plan.options) {
+        files.stage(&executor.state.stage(&session), &workdir).begin(keeping)
+    } else {
+        files.begin_restore(&workdir, keeping.scope)
+    };
+    loop {
+        let update = tokio::select! {
+            update = recording.next() => update.map_err(Ending::untracked)?,
+            ending = stopped(cancel, &worker.executor) => return Err(ending),
+        };
+        if let Update::Ready(bookmark) = update {
+            worker.log.save_progress(&Progress { bookmark: Some(bookmark), ..Progress::default() });
+            return Ok(recording);
+        }
+        worker.log.push_update(update);
+        worker.publish().await.map_err(Ending::error)?;
+    }
+}
+
+fn summary(action: Action, steps: usize, left: &[PathBuf]) -> Ending {
+    let verb = if action == Action::Apply { "applied" } else { "restored" };
+    let count = steps.saturating_sub(left.len());
+    let done = format!("{count} {} {verb}", if count == 1 { "file was" } else { "files were" });
+    if !left.is_empty() {
+        return Ending::error(format!("{done}, and these could not be:{}", list(&quoted(left))));
+    }
+    Ending::new(StopReason::Done, done)
+}
+
+fn quoted<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Vec<String> {
+    paths.into_iter().map(|path| format!("{path:?}")).collect()
+}
+
+fn list(items: &[String]) -> String {
+    lines(first_few(items))
+}
+
+fn lines(items: Vec<String>) -> String {
+    items.iter().map(|item| format!("\n  {item}")).collect()
+}
+
+fn first_few(items: &[String]) -> Vec<String> {
+    with_rest(items.iter().take(NAMED_FILES).cloned().collect(), items.len())
+}
+
+fn with_rest(mut named: Vec<String>, total: usize) -> Vec<String> {
+    let rest = total.saturating_sub(named.len());
+    named.extend((rest > 0).then(|| format!("and {rest} more")));
+    named
+}

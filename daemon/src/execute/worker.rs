@@ -1,0 +1,236 @@
+//! What one session's turns work with, one after the other: its event log and its runtime.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use cavvy_files::{Files, Globs, Keeping, Outcome, Recording, Scope, Update};
+use cavvy_proto::v1::{SessionState, StopReason};
+use futures_util::FutureExt;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::leases::{WorkdirLease, WorkdirUse};
+use super::{Executor, Status};
+use crate::blocking::blocking;
+use crate::events::notice;
+use crate::history::changes::TurnChanges;
+use crate::history::checkpoint;
+use crate::history::log::EventLog;
+use crate::journal::{self, Conversation};
+use crate::plan::Launch;
+use crate::request::options::{Options, Permissions};
+use crate::request::refusal::Refusal;
+use crate::runtime::Runtime;
+use crate::runtime::protections::Protections;
+use crate::turn::{Ending, Tally};
+
+/// How many events one write holds when many changes wait to be reported.
+const UPDATE_BATCH: usize = 1024;
+
+/// What a turn works with. The session's task has it between turns, and lends it to each.
+pub struct Worker {
+    pub executor: Arc<Executor>,
+    pub session: String,
+    pub workdir: String,
+    pub log: EventLog,
+    pub runtime: Option<Runtime>,
+    /// Held while the runtime's processes go on writing between turns.
+    pub background: Option<Background>,
+    pub status: watch::Sender<Status>,
+}
+
+/// What a sandbox writes between two turns counts as a part of the earlier one, whose undo takes it back.
+pub struct Background {
+    lease: Option<WorkdirLease>,
+    turn: u32,
+    /// Absent if the workdir is read-only.
+    recording: Option<Recording>,
+}
+
+impl Worker {
+    /// Makes sure that there is a sandbox for this launch, with the runtime started in it.
+    pub async fn ensure_runtime(&mut self, launch: &Launch) -> Result<(), Refusal> {
+        let protections = Protections::survey(&self.executor.launcher, launch).await?;
+        if self.runtime.as_mut().is_some_and(|runtime| runtime.fits(launch, &protections)) {
+            return Ok(());
+        }
+        self.stop_runtime().await;
+        let mut resume = self.log.conversation.clone();
+        if let Some((agent, Conversation { id, established: false })) =
+            launch.agent.as_ref().zip(resume.clone())
+        {
+            // The earlier turns may all have ended before the runtime stored anything.
+            let (holds, folder) =
+                (agent.harness.holds_conversation, self.executor.state.conversation(&self.session));
+            if !blocking(move || checkpoint::has_file(&folder, |name| holds(name, &id))).await {
+                resume = None;
+            }
+        }
+        let anew = launch.agent.is_some()
+            && resume.is_none()
+            && self.log.finished > 0
+            && self.log.last_stop != StopReason::Denied;
+        let resume = resume.map(|conversation| conversation.id);
+        let mut runtime = Runtime::start(
+            &self.executor.launcher,
+            &self.session,
+            launch.clone(),
+            protections,
+            resume,
+        )
+        .await?;
+        let message = "the earlier turns ended before the runtime had stored them, so the agent knows nothing of their prompts";
+        runtime.notices.extend(anew.then(|| notice("new_conversation", message)));
+        // A turn may have to start its runtime a second time.
+        if self.status.borrow().state == SessionState::Running {
+            runtime.egress.begin_turn();
+        }
+        self.runtime = Some(runtime);
+        Ok(())
+    }
+
+    pub async fn stop_runtime(&mut self) {
+        if let Some(runtime) = self.runtime.take()
+            && let Err(error) = runtime.stop().await
+        {
+            tracing::error!(session = self.session, "{error}");
+        }
+        self.end_background().await;
+    }
+
+    /// Starts to record what the sandbox changes.
+    pub fn record(&self, staged: bool, options: &Options) -> Recording {
+        let (files, workdir, keeping) =
+            (self.files(), self.workdir.as_ref(), self.keeping(options));
+        if staged {
+            files.stage(&self.executor.state.stage(&self.session), workdir).begin(keeping)
+        } else {
+            files.begin(workdir, keeping)
+        }
+    }
+
+    fn files(&self) -> Files {
+        let secrets =
+            self.runtime.as_ref().map(|runtime| runtime.protections.hidden.secrets.clone());
+        self.executor.files.hiding(secrets.unwrap_or_default())
+    }
+
+    pub fn keeping(&self, options: &Options) -> Keeping {
+        Keeping {
+            scope: scope(options),
+            // The patterns were checked when the settings were merged.
+            exempt: Globs::new(&options.no_undo).unwrap_or_default(),
+            held: self.runtime.as_ref().map(|runtime| runtime.held.clone()).unwrap_or_default(),
+            has_writers: cavvy_sandbox::has_writers,
+        }
+    }
+
+    /// Lets the sandbox go on writing after its turn.
+    pub(super) async fn begin_background(&mut self, options: &Options, purpose: WorkdirUse) {
+        let (lease, turn) = (Some(self.lease(purpose)), self.log.turn());
+        let mut recording = (options.permissions != Some(Permissions::ReadOnly))
+            .then(|| self.files().begin_alone(self.workdir.as_ref(), self.keeping(options)));
+        if let Some((recording, runtime)) = recording.as_mut().zip(self.runtime.as_ref()) {
+            match recording.ready().await {
+                Ok(keeper) => runtime.writes.open(vec![keeper]),
+                Err(error) => {
+                    tracing::warn!(session = self.session, "writes wait for the next turn: {error}")
+                }
+            }
+        }
+        self.background = Some(Background { lease, turn, recording });
+    }
+
+    pub(super) async fn end_background(&mut self) {
+        let Some(Background { turn, recording: Some(recording), .. }) = self.background.take()
+        else {
+            return;
+        };
+        match self.finish(recording).await {
+            Ok(mut outcome) => {
+                self.note_held(&mut outcome);
+                let notices =
+                    std::mem::take(&mut outcome.late).into_iter().filter_map(
+                        |update| match update {
+                            Update::Notice(it) => Some(notice(it.code, it.message)),
+                            Update::Change(_) | Update::Ready(_) => None,
+                        },
+                    );
+                self.runtime
+                    .iter_mut()
+                    .zip([notices])
+                    .for_each(|(runtime, new)| runtime.notices.extend(new));
+                TurnChanges::keep(&self.executor.files, &self.session, turn, outcome).await;
+            }
+            Err(error) => tracing::warn!(session = self.session, "{error}"),
+        }
+    }
+
+    pub(super) fn note_held(&mut self, outcome: &mut Outcome) {
+        self.runtime
+            .iter_mut()
+            .for_each(|runtime| runtime.held = std::mem::take(&mut outcome.held));
+    }
+
+    pub(super) async fn finish(&mut self, recording: Recording) -> Result<Outcome, String> {
+        self.runtime.iter().for_each(|runtime| runtime.writes.close());
+        recording.finish().await.map_err(|error| Ending::untracked(error).text)
+    }
+
+    /// Commits the pending events and lets clients see them.
+    pub async fn publish(&mut self) -> Result<(), journal::Error> {
+        self.log.flush().await?;
+        let last_seq = self.log.last_seq;
+        self.status.send_if_modified(|status| {
+            status.recent = self.log.recent.clone();
+            std::mem::replace(&mut status.last_seq, last_seq) != last_seq
+        });
+        Ok(())
+    }
+
+    /// Lets queries see what the running turn has cost. No client is woken for it.
+    pub fn show_cost(&self, turn: journal::Cost) {
+        self.status.send_if_modified(|status| {
+            status.running_cost = (self.log.turn(), self.log.cost.plus(turn));
+            false
+        });
+    }
+
+    pub(super) fn lease(&mut self, purpose: WorkdirUse) -> WorkdirLease {
+        // A session does not overlap itself.
+        self.background.iter_mut().for_each(|background| background.lease = None);
+        self.executor.leases.enter(self.workdir.as_ref(), purpose)
+    }
+
+    /// Journals one of very many updates.
+    pub async fn push_batched(&mut self, update: Update) -> Result<(), journal::Error> {
+        self.log.push_update(update);
+        if self.log.pending_events() >= UPDATE_BATCH { self.publish().await } else { Ok(()) }
+    }
+}
+
+/// Resolves when a running turn has to end.
+pub async fn stopped(cancel: &CancellationToken, executor: &Executor) -> Ending {
+    tokio::select! {
+        biased;
+        () = cancel.cancelled() => Ending::cancelled(),
+        () = executor.shutdown.halting.cancelled() => Ending::interrupted(),
+    }
+}
+
+fn scope(options: &Options) -> Scope {
+    if options.track_all == Some(true) { Scope::All } else { Scope::Default }
+}
+
+/// How a turn ended, before its file changes are listed.
+#[derive(Default)]
+pub struct TurnResult {
+    pub ending: Ending,
+    pub tally: Tally,
+    /// Absent if nothing can have changed the workdir.
+    pub recording: Option<Recording>,
+    /// The files that an undo or an apply had to leave.
+    pub left: Vec<PathBuf>,
+    /// Whether the runtime ended its work in good order, and so could take more.
+    pub settled: bool,
+}

@@ -1,0 +1,54 @@
+//! What a turn did to its files, and the keeping of that for undo.
+
+use std::path::PathBuf;
+
+use cavvy_files::{Change, Files, FolderCount, Outcome, Receipt};
+
+#[derive(Default)]
+pub struct TurnChanges {
+    pub files: Vec<Change>,
+    pub folders: Vec<FolderCount>,
+    pub skipped: Vec<PathBuf>,
+    pub outside: Vec<PathBuf>,
+    pub unrestorable: Vec<PathBuf>,
+    /// Someone else changed some of the same files.
+    pub contested: bool,
+    /// Any of the changes may be someone else's.
+    pub unattributed: bool,
+    /// Whether anything changed, if only a folder.
+    pub any: bool,
+    pub receipt: Receipt,
+}
+
+impl TurnChanges {
+    /// Changes that could not be listed. Undo then says that it lacks them, not that there are none.
+    pub fn unknown() -> Self {
+        Self { any: true, ..Self::default() }
+    }
+
+    /// Keeps an outcome for undo. If that fails, all that it changed is named as beyond it.
+    pub async fn keep(files: &Files, session: &str, turn: u32, mut outcome: Outcome) -> Self {
+        let any = outcome.has_changes();
+        let receipt = files.keep(session, turn, &mut outcome).await.unwrap_or_else(|error| {
+            tracing::warn!(session, turn, "cannot keep the changes for undo: {error}");
+            let folders = outcome.folders.iter().map(|folder| folder.path.clone());
+            outcome.unrestorable =
+                folders.chain(outcome.files.iter().map(|it| it.path.clone())).collect();
+            Receipt::default()
+        });
+        let Outcome {
+            files, folders, skipped, outside, unrestorable, contested, unattributed, ..
+        } = outcome;
+        Self {
+            files,
+            folders,
+            skipped,
+            outside,
+            unrestorable,
+            contested,
+            unattributed,
+            any,
+            receipt,
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! Finds the credentials that a sandbox would see, in its workdir and in mounted folders, and covers them.
+//! What Claude Code's `Read` rules name is covered in the same way.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use cavvy_files::{Author, Cover, Files, Globs, is_in_private_folder};
+use cavvy_proto::v1::event::Kind;
+use cavvy_sandbox::{Access, Isolation, Spec, StandIn};
+
+use super::{deny_rules, restrictions};
+use crate::config::Loaded;
+use crate::events::notice;
+use crate::harness::COMMAND;
+use crate::journal::Record;
+use crate::request::options::Options;
+use crate::request::refusal::{Reason, Refusal};
+
+/// How many files a notice names.
+const NAMED: usize = 25;
+
+type Covers = BTreeMap<PathBuf, Cover>;
+
+/// What a session's search depends on, beside its sandbox's mounts.
+#[derive(Debug, Clone, PartialEq)]
+pub struct CredentialSearch {
+    author: Author,
+    show: Vec<String>,
+    mounts: Vec<String>,
+    deny_rules: Vec<String>,
+    /// The workdir's path inside the sandbox.
+    first_path: String,
+}
+
+/// The files to cover, by their paths on the host.
+#[derive(Debug, PartialEq)]
+pub struct Credentials {
+    workdir: PathBuf,
+    covers: Covers,
+    /// Whether a `Read` rule names some of them.
+    has_denied: bool,
+    /// The patterns of `show` that name nothing.
+    unmatched: Vec<String>,
+    /// Env files with real keys that git tracks, which stay readable.
+    in_git: Vec<PathBuf>,
+}
+
+impl CredentialSearch {
+    pub fn of(record: &Record, options: &Options) -> Self {
+        let author = Author { session: record.id.clone(), since: record.created };
+        let has_agent = options.harness.as_deref() != Some(COMMAND);
+        Self {
+            author,
+            show: options.show.clone(),
+            mounts: options.mounts.clone(),
+            deny_rules: if has_agent { options.deny_rules.clone() } else { Vec::new() },
+            first_path: record.first_path.clone(),
+        }
+    }
+
+    /// It may block.
+    pub fn run(
+        &self,
+        files: &Files,
+        config: &Loaded,
+        workdir: &Path,
+    ) -> Result<Credentials, Refusal> {
+        let (mut covers, mut in_git) = self.by_default(files, config, workdir)?;
+        // A pattern may be for a mounted folder, and matters only while something is hidden.
+        let unmatched = match Globs::new(&self.show) {
+            Ok(show) if self.mounts.is_empty() && !covers.is_empty() => {
+                files.shown_in_vain(workdir, show)?
+            }
+            _ => Vec::new(),
+        };
+        let denied = self.by_rules(files, config, workdir)?;
+        let is_in_denied = |path: &Path| {
+            let inside = path.strip_prefix(workdir);
+            inside.is_ok_and(|it| it.ancestors().skip(1).any(|it| denied.contains_key(it)))
+        };
+        covers.retain(|path, _| !is_in_denied(path));
+        let has_denied = !denied.is_empty();
+        for (path, cover) in denied {
+            let path = workdir.join(path);
+            if !path.ancestors().any(|it| covers.contains_key(it)) {
+                covers.insert(path, cover);
+            }
+        }
+        in_git.retain(|path| !covers.contains_key(path));
+        Ok(Credentials { workdir: workdir.to_owned(), covers, has_denied, unmatched, in_git })
+    }
+
+    /// By their paths from the workdir.
+    fn by_rules(&self, files: &Files, config: &Loaded, workdir: &Path) -> Result<Covers, Refusal> {
+        // Without mounts the rules still bind the calls that name a file, as in Claude Code itself.
+        if self.deny_rules.is_empty() || config.host.isolation == Isolation::Landlock {
+            return Ok(Covers::new());
+        }
+        let (home, path) = (cavvy_proto::paths::home(), workdir.to_string_lossy());
+        let site = restrictions::site(&path, &self.first_path, home.as_deref());
+        let globs = deny_rules::unreadable(&self.deny_rules, site)?;
+        Ok(files.find_unreadable(workdir, globs)?)
+    }
+
+    /// With them come the env files that stay readable because git tracks them.
+    fn by_default(
+        &self,
+        files: &Files,
+        config: &Loaded,
+        workdir: &Path,
+    ) -> Result<(Covers, Vec<PathBuf>), Refusal> {
+        let mut in_git = Vec::new();
+        let mut find = |folder: &Path, asked: &[PathBuf]| -> Result<_, Refusal> {
+            let asked = asked.iter().filter_map(|it| pattern(it.strip_prefix(folder).ok()?));
+            let show = Globs::new(&self.show.iter().cloned().chain(asked).collect::<Vec<_>>())
+                .map_err(|error| Refusal::invalid(format!("cannot use `show`: {error}")))?;
+            let (found, tracked) = files.find_credentials(folder, show, &self.author)?;
+            in_git.extend(tracked.iter().map(|path| folder.join(path)));
+            Ok(found
+                .into_iter()
+                .map(|(path, cover)| (folder.join(path), cover))
+                .collect::<Vec<_>>())
+        };
+        let mut covers = BTreeMap::new();
+        // An upload has no repository to tell what is tracked, and its sender has left the credentials out.
+        let upload = workdir.file_name().and_then(|name| config.host.upload(name.to_str()?));
+        if upload.as_deref() != Some(workdir) {
+            covers.extend(find(workdir, &[])?);
+        }
+        // To mount a file, or a folder such as `~/.aws`, is to ask for it.
+        let mounts = self.mounts.iter().filter_map(|text| crate::toolchains::mounted_path(text));
+        let (asked, folders): (Vec<_>, Vec<_>) =
+            mounts.partition(|path| !path.is_dir() || is_in_private_folder(path));
+        let is_searched = |folder: &&PathBuf| {
+            !folder.starts_with(workdir)
+                && !cavvy_sandbox::is_system_path(folder)
+                && config.host.allows_mount(folder)
+        };
+        for folder in folders.iter().filter(is_searched) {
+            let found = find(folder, &asked)?.into_iter();
+            covers.extend(found.filter(|(path, _)| !path.starts_with(workdir)));
+        }
+        Ok((covers, in_git))
+    }
+}
+
+/// The pattern that matches only this path from a folder.
+fn pattern(path: &Path) -> Option<String> {
+    let escaped = |c: char| "*?[{} \\".contains(c).then_some('\\').into_iter().chain([c]);
+    Some(format!("/{}", path.to_str()?.chars().flat_map(escaped).collect::<String>()))
+}
+
+impl Credentials {
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.covers.keys().map(PathBuf::as_path)
+    }
+
+    /// Those in the workdir, by their paths from there.
+    pub fn in_workdir(&self) -> impl Iterator<Item = PathBuf> {
+        self.paths().filter_map(|path| Some(path.strip_prefix(&self.workdir).ok()?.into()))
+    }
+
+    /// Leaves out those that `--hide` covers anyway.
+    pub fn without(mut self, hidden: &cavvy_files::Secrets) -> Self {
+        let workdir = &self.workdir;
+        let is_open = |path: &PathBuf| {
+            !path.strip_prefix(workdir).is_ok_and(|inside| hidden.contains(inside, path.is_dir()))
+        };
+        self.covers.retain(|path, _| is_open(path));
+        self.in_git.retain(is_open);
+        self
+    }
+
+    pub fn apply(&self, isolation: Isolation, spec: &mut Spec) -> Result<(), Refusal> {
+        for (path, cover) in &self.covers {
+            match (isolation, cover) {
+                (Isolation::Landlock, _) => {
+                    self.check_read_only(path, spec)?;
+                    spec.covers.push((path.clone(), String::new()));
+                }
+                (Isolation::Namespaces, Cover::Unreadable) => {
+                    spec.guards.concealed.push(path.clone())
+                }
+                (Isolation::Namespaces, Cover::Masked(text)) => {
+                    // Otherwise the agent could move its folder to where the next search does not look.
+                    spec.guards.frozen.push(path.clone());
+                    let real = path.canonicalize().ok();
+                    spec.guards.replaced.extend(real.map(|it| (it, StandIn::Text(text.clone()))));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Landlock cannot take a right back inside a writable folder.
+    fn check_read_only(&self, path: &Path, spec: &Spec) -> Result<(), Refusal> {
+        let mut mounts = spec.mounts.iter().chain([&spec.workdir]);
+        if !mounts.any(|it| it.access == Access::Writable && path.starts_with(&it.source)) {
+            return Ok(());
+        }
+        let message = format!(
+            "isolation = \"landlock\" cannot hide secrets in a writable folder: {}; move them away, use \
+             --permissions read-only, or let the agent read them with --show GLOB",
+            self.names(self.paths())
+        );
+        Err(Refusal::new(Reason::SandboxUnavailable, message))
+    }
+
+    pub fn notices(&self) -> impl Iterator<Item = Kind> {
+        let hidden = (!self.covers.is_empty()).then(|| {
+            let unmatched = match &self.unmatched[..] {
+                [] => String::new(),
+                patterns => format!(". No secret matches --show {patterns:?}"),
+            };
+            let message = format!(
+                "secrets are hidden from the sandbox: {}; `--show GLOB` lets it read and change one{}{unmatched}",
+                self.names(self.paths()),
+                self.exception()
+            );
+            notice("secrets_hidden", message)
+        });
+        let tracked = (!self.in_git.is_empty()).then(|| {
+            let message = format!(
+                "the sandbox can read the keys in {}, because git tracks them; `git rm --cached FILE` \
+                 has one hidden, and `--show GLOB` ends this notice",
+                self.names(self.in_git.iter().map(PathBuf::as_path))
+            );
+            notice("secrets_in_git", message)
+        });
+        hidden.into_iter().chain(tracked)
+    }
+
+    /// For the model, which would otherwise take a placeholder for a fault, or try to remove the cover.
+    pub fn note(&self) -> Option<String> {
+        (!self.covers.is_empty()).then(|| {
+            format!(
+                "These files hold the user's secrets: {}. Each is unreadable, or shown with placeholders for its \
+                 secret values. The real files are intact. You cannot change, move or remove them or their folders. \
+                 If your task needs that, tell the user, who can run again with `--show NAME`{}.",
+                self.names(self.paths()),
+                self.exception()
+            )
+        })
+    }
+
+    fn exception(&self) -> &'static str {
+        if self.has_denied { ", unless a Read rule in Claude Code's settings names it" } else { "" }
+    }
+
+    fn names<'a>(&self, paths: impl Iterator<Item = &'a Path>) -> String {
+        let mut paths: Vec<_> =
+            paths.map(|path| path.strip_prefix(&self.workdir).unwrap_or(path)).collect();
+        paths.sort_by_key(|path| path.iter().count());
+        let named: Vec<_> = paths.iter().take(NAMED).map(|path| format!("{path:?}")).collect();
+        match paths.len() - named.len() {
+            0 => named.join(", "),
+            more => format!("{} and {more} more", named.join(", ")),
+        }
+    }
+}

@@ -1,0 +1,429 @@
+//! Works out all that a turn needs, so that a request that cannot work is refused before
+//! anything starts.
+//!
+//! `options` merges a request's options with its session's, and `restrictions` adds what the
+//! configuration and Claude Code's `deny_rules` impose. The other modules each check one subject.
+
+pub mod config_check;
+pub mod credentials;
+mod deny_rules;
+pub mod host_tools;
+pub mod landlock;
+pub mod options;
+pub mod policies;
+pub mod programs;
+pub mod protection;
+mod resources;
+pub mod restrictions;
+pub mod subagents;
+pub mod workdir;
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use cavvy_files::Files;
+use cavvy_proto::v1::event::Kind;
+use cavvy_sandbox::{Factory, Mount, Spec};
+
+use self::credentials::CredentialSearch;
+use self::options::OptionChanges;
+use self::policies::PolicyPlan;
+use self::protection::ProtectionOptions;
+use self::restrictions::AgentRole;
+use crate::blocking::blocking;
+use crate::config::{CurrentConfig, Loaded};
+use crate::events::notice;
+use crate::gateway::{self, Clients, Offer, Patience, Price, Provider, Route};
+use crate::harness::instructions::Instructions;
+use crate::harness::{Harness, McpServer, Program, Search, Setup};
+use crate::journal::{Action, Record};
+use crate::request::account::CallerId;
+use crate::request::caller::Caller;
+use crate::request::options::{Options, Permissions};
+use crate::request::refusal::{Reason, Refusal};
+use crate::toolchains::{Outfit, Toolchains, Wishes};
+use crate::turn::{Goal, Schema};
+
+const READ_ONLY_NOTE: &str = "The working directory is read-only in this session: every change to it fails, \
+    and nothing can lift that. You can read, search and run commands, and write scratch files in /tmp.";
+
+/// What planning reads: the configuration, the machine's programs and the workdir's files.
+pub struct Planner {
+    pub config: CurrentConfig,
+    /// The folder of the runtimes that `cavvy install` has fetched.
+    pub runtimes: PathBuf,
+    pub files: Files,
+    pub toolchains: Toolchains,
+    pub clients: Clients,
+    pub sandboxes: Arc<Factory>,
+}
+
+/// Everything that one turn needs, checked before it is accepted.
+pub struct Plan {
+    pub role: AgentRole,
+    /// The configuration that was in force when planning began.
+    config: Arc<Loaded>,
+    pub options: Options,
+    /// The part of the caller that this turn uses.
+    pub caller: Caller,
+    pub launch: Launch,
+    /// Absent for a command.
+    pub route: Option<Route>,
+    pub schema: Option<Schema>,
+    pub policy: PolicyPlan,
+    pub notices: Vec<Kind>,
+}
+
+/// All that a sandbox is built from. A warm one serves for as long as this stays the same.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Launch {
+    /// What one caller left running must not reach the gateway while it has another's key.
+    pub caller: CallerId,
+    pub spec: Spec,
+    /// Whether the workdir is seen through the session's stage.
+    pub staged: bool,
+    pub protection: ProtectionOptions,
+    pub credentials: CredentialSearch,
+    pub network: cavvy_egress::Rules,
+    pub outfit: Outfit,
+    pub agent: Option<AgentLaunch>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct AgentLaunch {
+    pub harness: &'static Harness,
+    pub program: Program,
+    pub setup: Arc<Setup>,
+    pub offers: Arc<[Offer]>,
+}
+
+impl Plan {
+    pub async fn make(
+        planner: &Arc<Planner>,
+        record: &Record,
+        changes: OptionChanges,
+        caller: Caller,
+        role: AgentRole,
+    ) -> Result<Self, Refusal> {
+        let (config, own) = (planner.config.get(), record.clone());
+        let (options, harness) =
+            blocking(move || restrictions::settle(&config, &own, changes, role)).await?;
+        let mut plan = Self { role, ..Self::bare(planner, record, options, caller) };
+        plan.launch.spec.limits =
+            resources::limits(&planner.sandboxes, &plan.config, &plan.options)?;
+        // A missing workdir or runtime is reported before a missing key.
+        let agent = match harness {
+            Some(harness) => Some((harness, plan.provider().await)),
+            None => None,
+        };
+        let (shared, own) = (planner.clone(), record.clone());
+        let plan = blocking(move || {
+            let (planner, record) = (shared, own);
+            plan.config.host.check(&plan.options)?;
+            let configured = plan.config.profiles.values().chain([&plan.config.defaults]);
+            plan.config.host.check_named(&plan.caller, &plan.options, configured)?;
+            restrictions::check_read_only(&plan.options)?;
+            landlock::check(&plan.config.host, &plan.options)?;
+            ProtectionOptions::check(&plan.options)?;
+            plan.policy = PolicyPlan::of(&plan.config, &plan.options, &record.first_path)?;
+            restrictions::check_paths(&plan.policy.policies, &record)?;
+            if role == AgentRole::Main && harness.is_some() {
+                policies::check_tools(&plan.config, &plan.options, &plan.policy.policies)?;
+            }
+            plan.launch.network = plan.config.host.network(&plan.options)?;
+            workdir::check(
+                &record.workdir,
+                plan.options.permissions.unwrap_or_default(),
+                &plan.config,
+            )?;
+            if let Some((harness, provider)) = agent {
+                plan.add_agent(&planner, &record, harness, provider)?;
+            }
+            plan.equip(&planner)?;
+            Ok::<_, Refusal>(plan)
+        })
+        .await?;
+        subagents::check_plans(planner, record, &plan).await?;
+        Ok(plan)
+    }
+
+    /// The plan of an undo, an apply or a discard, which needs no runtime and no key.
+    pub async fn for_files(
+        planner: &Planner,
+        record: &Record,
+        action: Action,
+        caller: Caller,
+    ) -> Result<Self, Refusal> {
+        let mut plan = Self::bare(planner, record, record.options.clone(), caller);
+        plan.launch.spec.workdir.access = cavvy_sandbox::Access::Writable;
+        if action != Action::Discard {
+            plan.config.host.check_writing("an undo or an apply")?;
+            let (record, config) = (record.clone(), plan.config.clone());
+            plan.policy.policies = blocking(move || {
+                workdir::check(&record.workdir, Permissions::ReadOnly, &config)?;
+                // Only an apply is judged, so a stored policy that no longer loads stops no undo.
+                if action != Action::Apply {
+                    return Ok(Default::default());
+                }
+                policies::policies(&config, &record.options).map_err(|mut refusal| {
+                    refusal.message += ". That is the session's copy; first give it a turn with \
+                                        --reset policies and the corrected files";
+                    refusal
+                })
+            })
+            .await?;
+        }
+        plan.policy.vocabulary.cwd = record.first_path.clone().into();
+        Ok(plan)
+    }
+
+    fn bare(planner: &Planner, record: &Record, options: Options, caller: Caller) -> Self {
+        let config = planner.config.get();
+        let launch = Launch {
+            caller: caller.account.id.clone(),
+            spec: spec(&config, record, &options),
+            staged: options.staged == Some(true),
+            protection: ProtectionOptions::of(&options),
+            credentials: CredentialSearch::of(record, &options),
+            network: cavvy_egress::Rules::default(),
+            outfit: Outfit::default(),
+            agent: None,
+        };
+        Self {
+            role: AgentRole::Main,
+            config,
+            launch,
+            options,
+            caller,
+            route: None,
+            schema: None,
+            policy: PolicyPlan::default(),
+            notices: Vec::new(),
+        }
+    }
+
+    fn equip(&mut self, planner: &Planner) -> Result<(), Refusal> {
+        let Launch { spec, outfit, agent, .. } = &mut self.launch;
+        let agent = agent.as_ref().map(|agent| (agent.harness, &*agent.setup));
+        let wishes = Wishes { caller: &self.caller, options: &self.options, agent };
+        let remarks;
+        (*outfit, remarks) = planner.toolchains.equip(spec, wishes, &self.config)?;
+        self.notices.extend(remarks.into_iter().map(|(code, message)| notice(code, message)));
+        Ok(())
+    }
+
+    fn model(&self) -> &str {
+        self.options.model.as_deref().unwrap_or_default()
+    }
+
+    async fn provider(&mut self) -> Result<Provider, Refusal> {
+        let name = options::split_model(self.model())?.0.to_owned();
+        // The first of each provider counts, and only a sub-agent may need another's.
+        let (mut seen, others) = (HashSet::new(), !self.options.agents.is_empty());
+        self.caller.providers.retain(|access| {
+            (others || access.provider == name) && seen.insert(access.provider.clone())
+        });
+        let (config, brought) =
+            (&self.config, self.caller.providers.iter().find(|access| access.provider == name));
+        let provider = Provider::resolve(&name, config.providers(), brought).await?;
+        if brought.is_some() && config.providers().all(|(configured, _)| configured != name) {
+            config.host.check_brought_url(&self.caller, provider.base_url())?;
+        }
+        Ok(provider)
+    }
+
+    fn add_agent(
+        &mut self,
+        planner: &Planner,
+        record: &Record,
+        harness: &'static Harness,
+        provider: Result<Provider, Refusal>,
+    ) -> Result<(), Refusal> {
+        let config = self.config.clone();
+        let host = &config.host;
+        let path = host.search_path(self.caller.search_path());
+        let search = Search {
+            path: &path,
+            runtimes: &planner.runtimes,
+            workdir: Some(record.workdir.as_ref()),
+        };
+        let configured = config.harness(harness.name).and_then(|own| own.command.as_deref());
+        let program = programs::find(host, &search, |search| {
+            let bounds = planner.toolchains.bounds(&config);
+            bounds.find(search, harness.name, |search| search.runtime(harness, configured))
+        })?;
+        let route = self.route(planner, provider?)?;
+        self.schema = self.options.output_schema.as_deref().map(Schema::compile).transpose()?;
+
+        let mut disable_tools = self.options.disable_tools.clone();
+        if program.lacks_ripgrep {
+            disable_tools.extend(["glob".into(), "grep".into()]);
+            let message = format!(
+                "{} cannot offer glob and grep without `rg`; install ripgrep",
+                harness.name
+            );
+            self.notices.push(notice("no_ripgrep", message));
+        }
+        let offers = self.policy.host_tools.offers();
+        let setup = Setup {
+            cwd: record.first_path.clone(),
+            home: cavvy_sandbox::HOME.into(),
+            model: route.model.clone(),
+            wire: route.provider.preferred_wire(),
+            context_window: route.price.as_ref().and_then(|price| price.context_window),
+            instructions: self.instructions(planner, record, harness)?,
+            disable_tools,
+            provider_tools: self.options.provider_tools.clone(),
+            native_options: self.options.native_options.clone(),
+            mcp_servers: self.mcp_servers(planner, &search)?,
+            network: self.launch.network.has_hosts(),
+            host_tools: !offers.is_empty(),
+            direct_tools: self.policy.needs_direct_tools(),
+        };
+        self.launch.spec.mounts.extend(program.mounts.iter().cloned());
+        self.launch.spec.listen = Some(gateway::PORT);
+        self.launch.agent = Some(AgentLaunch { harness, program, setup: Arc::new(setup), offers });
+        self.route = Some(route);
+        Ok(())
+    }
+
+    fn route(&self, planner: &Planner, provider: Provider) -> Result<Route, Refusal> {
+        let (model, config) = (self.model(), &self.config);
+        let name = options::split_model(model)?.1;
+        let price =
+            config.price(model).or(config.price(name)).cloned().or_else(|| Price::shipped(name));
+        let limited = self.options.max_cost.is_some() || self.options.max_session_cost.is_some();
+        if limited && price.is_none() {
+            let message = format!(
+                "cannot keep a cost limit, because the price of {model} is unknown; add [prices.\"{name}\"] with \
+                 `input` and `output` to the configuration"
+            );
+            return Err(Refusal::new(Reason::UnknownPrice, message));
+        }
+        let limits = &config.limits;
+        Ok(Route {
+            client: planner.clients.for_url(provider.base_url()).map_err(Refusal::invalid)?,
+            provider,
+            model: name.into(),
+            price,
+            one_at_a_time: limited,
+            provider_tools: self.options.provider_tools.clone(),
+            patience: Patience {
+                retries: limits.retries,
+                retry_wait: limits.retry_wait.0,
+                silence: limits.provider_silence.0,
+            },
+        })
+    }
+
+    fn instructions(
+        &mut self,
+        planner: &Planner,
+        record: &Record,
+        harness: &Harness,
+    ) -> Result<String, Refusal> {
+        let secrets = self.launch.protection.secrets(&planner.files, record.workdir.as_ref())?;
+        let credentials = self
+            .launch
+            .credentials
+            .run(&planner.files, &self.config, record.workdir.as_ref())?
+            .without(&secrets);
+        let mut instructions = Instructions::hiding(secrets.and(credentials.in_workdir()));
+        instructions.add_repository(
+            record.workdir.as_ref(),
+            harness.instruction_files,
+            &self.config.hidden,
+            |folder| self.config.host.allows_repository(record.workdir.as_ref(), folder),
+        );
+        let bounds = planner.toolchains.bounds(&self.config);
+        instructions.add_skills(self.config.skills(), |path| bounds.follow(path))?;
+        if self.options.permissions == Some(Permissions::ReadOnly) {
+            instructions.add(READ_ONLY_NOTE);
+        }
+        if self.config.host.isolation == cavvy_sandbox::Isolation::Landlock {
+            instructions.add(landlock::NOTE);
+        }
+        instructions.add(self.launch.network.describe());
+        if let Some(note) = credentials.note() {
+            instructions.add(note);
+        }
+        if self.options.goal == Some(true) {
+            instructions.add(Goal::INSTRUCTIONS);
+        }
+        if let Some(text) = &self.options.instructions {
+            instructions.add(text);
+        }
+        self.notices.extend(
+            instructions.warnings.iter().map(|warning| notice("instructions_skipped", warning)),
+        );
+        self.launch.spec.mounts.append(&mut instructions.mounts);
+        Ok(instructions.text())
+    }
+
+    fn mcp_servers(
+        &mut self,
+        planner: &Planner,
+        search: &Search<'_>,
+    ) -> Result<BTreeMap<String, McpServer>, Refusal> {
+        let mut servers = BTreeMap::new();
+        let bounds = planner.toolchains.bounds(&self.config);
+        for (name, server) in self.config.mcp_servers() {
+            let missing = |what: &dyn std::fmt::Display| {
+                let message = format!("cannot find {what}; correct it under [mcp_servers.{name}]");
+                Refusal::new(Reason::RuntimeNotFound, message)
+            };
+            for path in server.mounts.iter().map(|path| crate::home::expand(path)) {
+                if !path.is_absolute() || !path.exists() {
+                    return Err(missing(&path.display()));
+                }
+                let source = bounds.follow(&path).map_err(|error| {
+                    Refusal::invalid(format!(
+                        "cannot mount {}: {error}; name the real path under [mcp_servers.{name}]",
+                        path.display()
+                    ))
+                })?;
+                self.launch.spec.mounts.push(Mount::read_only(source, path));
+            }
+            let program = programs::find(&self.config.host, search, |search| {
+                bounds.find(search, &server.command, |search| {
+                    search.program(&server.command).ok_or_else(|| missing(&server.command))
+                })
+            })?;
+            self.launch.spec.mounts.extend(program.mounts);
+            servers.insert(
+                name.into(),
+                McpServer { command: program.inside.to_string_lossy().into(), ..server.clone() },
+            );
+        }
+        Ok(servers)
+    }
+}
+
+fn spec(config: &Loaded, record: &Record, options: &Options) -> Spec {
+    let access = match options.permissions.unwrap_or_default() {
+        Permissions::ReadOnly => cavvy_sandbox::Access::ReadOnly,
+        Permissions::Ask | Permissions::Edit | Permissions::Full => cavvy_sandbox::Access::Writable,
+    };
+    Spec {
+        workdir: Mount {
+            source: Path::new(&record.workdir).into(),
+            target: Path::new(&record.first_path).into(),
+            access,
+        },
+        stage: None,
+        limits: cavvy_sandbox::Limits::default(),
+        mounts: Vec::new(),
+        caches: Vec::new(),
+        links: Vec::new(),
+        covers: Vec::new(),
+        user: None,
+        files: Vec::new(),
+        masks: Vec::new(),
+        hidden: config.hidden.clone(),
+        guards: cavvy_sandbox::Guards::default(),
+        host_home: crate::home::real_paths().first().cloned(),
+        announce_writes: true,
+        listen: None,
+    }
+}

@@ -1,0 +1,211 @@
+//! Merges a request's options with a session's, and refuses those that cannot work.
+
+use super::resources;
+use crate::config::Config;
+use crate::harness::{self, BUILTIN, COMMAND, HARNESSES, Harness, Search};
+use crate::request::options::Options;
+use crate::request::refusal::{Reason, Refusal};
+use crate::text::sample;
+
+const MAX_INSTRUCTIONS: usize = 256 << 10;
+const MAX_MODEL: usize = 256;
+const MAX_LIST: usize = 32;
+
+/// What a request does to a session's options.
+#[derive(Debug, Clone, Default)]
+pub struct OptionChanges {
+    pub options: Options,
+    pub reset: Vec<String>,
+    pub profiles: Vec<String>,
+}
+
+impl OptionChanges {
+    /// These changes, with the settings of their profiles in place of the names.
+    pub fn expanded(self, config: &Config) -> Result<Self, Refusal> {
+        let mut options = Options::default();
+        for name in &self.profiles {
+            options = options.plus(config.profiles.get(name).cloned().ok_or_else(|| {
+                let known: Vec<_> = config.profiles.keys().map(String::as_str).collect();
+                let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+                Refusal::invalid(format!(
+                    "unknown profile {}; the daemon's configuration has {known} under [profiles]",
+                    sample(name)
+                ))
+            })?);
+        }
+        Ok(Self { options: options.plus(self.options), reset: self.reset, profiles: Vec::new() })
+    }
+}
+
+/// Whether a session has had a turn, after which some settings are fixed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SessionAge {
+    New,
+    Stored,
+}
+
+/// The options of a new session with this harness, before a request's. It may block.
+pub fn defaults(
+    config: &Config,
+    harness: Option<&str>,
+    search: &Search<'_>,
+) -> Result<Options, Refusal> {
+    let command =
+        |harness: &Harness| config.harness(harness.name).and_then(|own| own.command.as_deref());
+    let runtimes = || HARNESSES.into_iter().filter(|harness| !harness.is_builtin());
+    let installed = || runtimes().find(|harness| search.runtime(harness, command(harness)).is_ok());
+    // A configured command that has gone is a fault to report, not a wish for the built-in one.
+    let configured = || runtimes().find(|harness| command(harness).is_some());
+    let fallback = || installed().or_else(configured).unwrap_or(BUILTIN).name;
+    defaults_for(
+        config,
+        harness.or(config.defaults.harness.as_deref()).unwrap_or_else(|| fallback()),
+    )
+}
+
+pub fn defaults_for(config: &Config, harness: &str) -> Result<Options, Refusal> {
+    let mut options = config.host.lower(Options { configured: None, ..config.defaults.clone() });
+    if harness == COMMAND {
+        options.drop_model_fields();
+        return Ok(Options { harness: Some(COMMAND.into()), ..options });
+    }
+    let harness = harness::named(harness)?;
+    let own = config.harness(harness.name);
+    Ok(options.with(Options {
+        harness: Some(harness.name.into()),
+        model: own.and_then(|own| own.model.clone()),
+        native_options: own.map(|own| own.native_options.clone()).unwrap_or_default(),
+        ..Options::default()
+    }))
+}
+
+/// Applies a request's changes. The harness is absent for a session that runs commands.
+pub fn merge(
+    mut options: Options,
+    changes: OptionChanges,
+    age: SessionAge,
+) -> Result<(Options, Option<&'static Harness>), Refusal> {
+    let name = options.harness.clone().unwrap_or_default();
+    if let Some(other) = changes.options.harness.as_ref().filter(|other| **other != name) {
+        let other = sample(other);
+        return Err(Refusal::invalid(format!(
+            "this session uses {name} and cannot change to {other}; start a new one"
+        )));
+    }
+    if age == SessionAge::Stored
+        && changes.options.staged.is_some_and(|staged| staged != (options.staged == Some(true)))
+    {
+        return Err(Refusal::invalid(
+            "a session is staged or not from its start; start a new one, or fork it with -C",
+        ));
+    }
+    for field in &changes.reset {
+        options.reset(field)?;
+    }
+    // It needs a caller that stays, so each request has to ask for it.
+    options.continuation = None;
+    let mut options = options.with(changes.options);
+    check_numbers(&options)?;
+    resources::check(&options)?;
+    if name == COMMAND {
+        return match options.drop_model_fields().first() {
+            Some(field) => Err(unsupported(format!(
+                "a command has no model, so `{field}` does not apply to it"
+            ))),
+            None => Ok((options, None)),
+        };
+    }
+    let harness = harness::named(&name)?;
+    split_model(options.model.get_or_insert_with(|| harness.default_model.into()))?;
+    check_capabilities(&options, harness)?;
+    Ok((options, Some(harness)))
+}
+
+/// The provider, and the model's name there.
+pub fn split_model(model: &str) -> Result<(&str, &str), Refusal> {
+    if model.len() > MAX_MODEL {
+        return Err(Refusal::invalid(format!("a model's name may have {MAX_MODEL} bytes")));
+    }
+    let plain = model.bytes().all(|byte| byte.is_ascii_graphic());
+    model
+        .split_once('/')
+        .filter(|(provider, name)| plain && !provider.is_empty() && !name.is_empty())
+        .ok_or_else(|| {
+            Refusal::invalid(format!(
+                "the model must be PROVIDER/NAME, such as openai/gpt-5.5, and is {}",
+                sample(model)
+            ))
+        })
+}
+
+fn check_numbers(options: &Options) -> Result<(), Refusal> {
+    let wrong_cost =
+        |cost: Option<f64>| cost.is_some_and(|cost| !(cost.is_finite() && cost >= 0.0));
+    let problems = [
+        (options.timeout.is_some_and(|span| span.0.is_zero()), "the timeout must be more than 0"),
+        (options.max_iterations == Some(0), "max_iterations must be 1 or more"),
+        (
+            wrong_cost(options.max_cost) || wrong_cost(options.max_session_cost),
+            "a cost limit must be 0 or more",
+        ),
+        (
+            options.disable_tools.len().max(options.provider_tools.len()) > MAX_LIST,
+            "a list of tools may have 32 names",
+        ),
+        (
+            options.instructions.as_ref().is_some_and(|text| text.len() > MAX_INSTRUCTIONS),
+            "the instructions are larger than 256 KiB; put the rest in a file that the agent can read",
+        ),
+    ];
+    problems
+        .into_iter()
+        .find(|(found, _)| *found)
+        .map_or(Ok(()), |(_, problem)| Err(Refusal::invalid(problem)))
+}
+
+fn check_capabilities(options: &Options, harness: &Harness) -> Result<(), Refusal> {
+    let name = harness.name;
+    let lacks = |what: &str, given: &str, known: &[&str]| {
+        let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+        unsupported(format!("{name} has no {what} {}; it has {known}", sample(given)))
+    };
+    if !options.disable_tools.is_empty() && harness.disable_tools.is_empty() {
+        return Err(unsupported(format!(
+            "{name} does everything through one shell, so it cannot disable a tool; use another harness, or \
+             --permissions read-only"
+        )));
+    }
+    let lists = [
+        ("tool to disable named", &options.disable_tools, harness.disable_tools),
+        ("provider tool", &options.provider_tools, harness.provider_tools),
+    ];
+    for (what, given, known) in lists {
+        if let Some(tool) = given.iter().find(|tool| !known.contains(&tool.as_str())) {
+            return Err(lacks(what, tool, known));
+        }
+    }
+    for (option, value) in &options.native_options {
+        let Some(known) = harness.native_options.iter().find(|known| known.name == option) else {
+            return Err(lacks(
+                "option",
+                option,
+                &harness.native_options.iter().map(|known| known.name).collect::<Vec<_>>(),
+            ));
+        };
+        let (valid, expected) = match known.values {
+            [] => (value.parse::<std::num::NonZeroU32>().is_ok(), "a whole number above 0".into()),
+            values => (values.contains(&value.as_str()), format!("one of {}", values.join(", "))),
+        };
+        if !valid {
+            return Err(Refusal::invalid(format!(
+                "{option} must be {expected}, and is {}",
+                sample(value)
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn unsupported(message: String) -> Refusal {
+    Refusal::new(Reason::CapabilityUnsupported, message)
+}

@@ -1,0 +1,124 @@
+//! What a turn is held to, worked out before it starts: its policies, its host tools, and whether
+//! the gateway has to see each tool call.
+
+use cavvy_policy::{Builtin, Origin, Phase, Policies};
+
+use super::host_tools::HostTools;
+use super::{deny_rules, subagents};
+use crate::config::Loaded;
+use crate::harness::Vocabulary;
+use crate::request::options::{Options, Permissions};
+use crate::request::refusal::{Reason, Refusal};
+use crate::turn::GuardRules;
+
+const MAX_POLICY_FILES: usize = 32;
+/// The limit on all of a session's settings, which must fit into one message.
+const MAX_SETTINGS: usize = 2 << 20;
+const MAX_UNTIL: usize = 64 << 10;
+
+#[derive(Default)]
+pub struct PolicyPlan {
+    pub policies: Policies,
+    pub host_tools: HostTools,
+    pub vocabulary: Vocabulary,
+    pub holds_calls: bool,
+}
+
+impl PolicyPlan {
+    /// `cwd` is the workdir's path inside the sandbox. It may block.
+    pub fn of(config: &Loaded, options: &Options, cwd: &str) -> Result<Self, Refusal> {
+        check(options)?;
+        subagents::check(options)?;
+        let (mut policies, host_tools) = (policies(config, options)?, HostTools::of(options)?);
+        policies.deny(deny_rules::compile(&options.deny_rules, cwd.as_ref())?);
+        let writes_directly =
+            options.staged != Some(true) && options.permissions != Some(Permissions::ReadOnly);
+        if policies.gates(Phase::Files) && writes_directly {
+            let message = "a policy is on `files`, which are judged when staged changes are applied; start a session with --staged";
+            return Err(Refusal::new(Reason::InvalidPolicy, message));
+        }
+        let names = host_tools.names();
+        let holds_calls = policies.gates(Phase::ToolCall)
+            || !names.is_empty()
+            || GuardRules::of(options).hold_calls();
+        let servers = config.mcp_servers().map(|(name, _)| name.into()).collect();
+        let vocabulary = Vocabulary { cwd: cwd.into(), host_tools: names, servers };
+        Ok(Self { policies, host_tools, vocabulary, holds_calls })
+    }
+
+    /// Whether a runtime must make each call by itself. A result is judged by its tool's name.
+    pub fn needs_direct_tools(&self) -> bool {
+        self.holds_calls || self.policies.gates(Phase::ToolResult)
+    }
+}
+
+pub fn policies(config: &Loaded, options: &Options) -> Result<Policies, Refusal> {
+    let mut policies = config.policies.clone();
+    for file in &options.policies {
+        policies
+            .load(Origin::Session, &file.name, &file.text)
+            .map_err(|error| Refusal::new(Reason::InvalidPolicy, error))?;
+    }
+    match options.permissions.unwrap_or_default() {
+        Permissions::Ask => policies.add(Builtin::Ask),
+        Permissions::Edit => policies.add(Builtin::Edit),
+        Permissions::ReadOnly | Permissions::Full => {}
+    }
+    if options.allow_hosts.iter().any(|host| host == "ask") {
+        policies.add(Builtin::Network);
+    }
+    Ok(policies)
+}
+
+/// Refuses a policy on a tool that no agent of the session has, as one with a misspelt name.
+pub fn check_tools(config: &Loaded, options: &Options, policies: &Policies) -> Result<(), Refusal> {
+    let (mut family, mut names) = (vec![options], Vec::new());
+    while let Some(options) = family.pop() {
+        names.extend(HostTools::of(options)?.names().into_iter().map(|(name, _)| name));
+        family.extend(options.agents.iter().map(|agent| &agent.options));
+    }
+    let exists = |tool: &str| match tool.strip_prefix("mcp__") {
+        Some(rest) => config.mcp_servers().any(|(name, _)| rest.starts_with(&format!("{name}__"))),
+        None => names.iter().any(|name| name == tool) || Vocabulary::is_native(tool),
+    };
+    policies.check_tools(exists).map_err(|error| Refusal::new(Reason::InvalidPolicy, error))
+}
+
+fn check(options: &Options) -> Result<(), Refusal> {
+    let counts =
+        [options.start_iterations, options.max_prose, options.max_repeats, options.max_failures];
+    let is_wrong =
+        |line: &String| line.trim().is_empty() || line.contains('\0') || line.len() > MAX_UNTIL;
+    let problems = [
+        (
+            counts.contains(&Some(0)),
+            "start_iterations, max_prose, max_repeats and max_failures must be 1 or more",
+        ),
+        (
+            options.until.as_ref().is_some_and(is_wrong),
+            "`until` must be a shell line of at most 64 KiB; `--reset until` drops it",
+        ),
+        (options.policies.len() > MAX_POLICY_FILES, "a session may have 32 policy files"),
+        (options.name.as_ref().is_some_and(|name| name.len() > 256), "a name may have 256 bytes"),
+        (
+            serde_json::to_vec(options).is_ok_and(|json| json.len() > MAX_SETTINGS),
+            "the settings are larger than 2 MiB in all",
+        ),
+    ];
+    problems
+        .into_iter()
+        .find(|(found, _)| *found)
+        .map_or(Ok(()), |(_, problem)| Err(Refusal::invalid(problem)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_settings_may_have_2_mib() {
+        let options = |size| Options { instructions: Some("x".repeat(size)), ..Options::default() };
+        let room = (2 << 20) - serde_json::to_vec(&options(0)).unwrap().len();
+        assert_eq!([room, room + 1].map(|size| check(&options(size)).is_ok()), [true, false]);
+    }
+}

@@ -1,0 +1,64 @@
+//! Checks `hide` and `git`, and gives the file tracker that leaves hidden files out.
+
+use std::path::Path;
+
+use cavvy_files::{Files, Globs, Secrets};
+
+use crate::blocking::blocking;
+use crate::request::options::{GitAccess, Options, Permissions};
+use crate::request::refusal::Refusal;
+
+/// The options that decide what a sandbox may not read or change in its workdir.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ProtectionOptions {
+    hide: Vec<String>,
+    pub commits: bool,
+}
+
+impl ProtectionOptions {
+    pub fn of(options: &Options) -> Self {
+        let writable = options.permissions != Some(Permissions::ReadOnly);
+        Self {
+            hide: options.hide.clone(),
+            commits: writable && options.git == Some(GitAccess::Write),
+        }
+    }
+
+    /// Refuses options that cannot be kept.
+    pub fn check(options: &Options) -> Result<(), Refusal> {
+        let protection = Self::of(options);
+        protection.globs()?;
+        let clash = [
+            (options.staged, "--staged, because an apply brings files and no commits"),
+            (options.background, "--background, because .git is checked when the turn ends"),
+        ];
+        match clash.iter().find(|(chosen, _)| protection.commits && *chosen == Some(true)) {
+            Some((_, why)) => {
+                Err(Refusal::invalid(format!("--git write does not go with {why}; leave one out")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn globs(&self) -> Result<Globs, Refusal> {
+        Globs::new(&self.hide)
+            .map_err(|error| Refusal::invalid(format!("cannot hide files: {error}")))
+    }
+
+    /// The tracker for what a sandbox has written, which cannot be another name of a secret.
+    pub fn files(&self, files: &Files) -> Result<Files, Refusal> {
+        Ok(files.hiding(self.globs()?.into()))
+    }
+
+    /// The secrets in a workdir, with all their names. It may block.
+    pub fn secrets(&self, files: &Files, workdir: &Path) -> Result<Secrets, Refusal> {
+        Ok(files.find_secrets(workdir, self.globs()?)?.secrets)
+    }
+
+    /// The tracker for the workdir itself, as it is now.
+    pub async fn files_in(&self, files: &Files, workdir: &Path) -> Result<Files, Refusal> {
+        let (searcher, globs, workdir) = (files.clone(), self.globs()?, workdir.to_owned());
+        let found = blocking(move || searcher.find_secrets(&workdir, globs)).await?;
+        Ok(files.hiding(found.secrets))
+    }
+}

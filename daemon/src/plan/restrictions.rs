@@ -1,0 +1,156 @@
+//! Works out a turn's patterns, and adds the restrictions that come from outside its request: those
+//! of the configuration, and Claude Code's deny rules.
+
+use std::path::{Path, PathBuf};
+
+use cavvy_files::patterns::{Outside, Site, union};
+use cavvy_policy::Policies;
+
+use super::deny_rules;
+use super::options::{self, OptionChanges, SessionAge};
+use crate::config::Loaded;
+use crate::harness::{COMMAND, Harness};
+use crate::journal::Record;
+use crate::request::options::{Options, Permissions};
+use crate::request::refusal::{Reason, Refusal};
+use crate::text::sample;
+
+/// Whose turn is planned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum AgentRole {
+    Main,
+    /// Its settings hold all of its parent's restrictions already.
+    Sub,
+}
+
+/// The options of a session's next turn, and its harness unless it runs commands. It may block.
+pub fn settle(
+    config: &Loaded,
+    record: &Record,
+    mut changes: OptionChanges,
+    agent: AgentRole,
+) -> Result<(Options, Option<&'static Harness>), Refusal> {
+    let home = cavvy_proto::paths::home();
+    let site = site(&record.workdir, &record.first_path, home.as_deref());
+    let mut options = record.options.clone();
+    if agent == AgentRole::Main {
+        options = with_configured(options, &config.defaults, site)?;
+        resolve_all(&mut changes.options, site)?;
+    }
+    let age = if record.turns == 0 { SessionAge::New } else { SessionAge::Stored };
+    let (mut options, harness) = options::merge(options, changes, age)?;
+    resolve(&mut options, site, Outside::Skip).map_err(|(field, error)| {
+        Refusal::invalid(format!(
+            "under the session's `{field}`, {error}. --reset {field} drops it"
+        ))
+    })?;
+    options.hide = union(Vec::new(), &options.hide);
+    if agent == AgentRole::Main && harness.is_some() {
+        deny_rules::adopt(&mut options, config, site)?;
+    }
+    check_hidden_mounts(&config.defaults.hide, &options, site)?;
+    Ok((options, harness))
+}
+
+/// `first_path` is the workdir's path inside the sandbox.
+pub fn site<'a>(workdir: &'a str, first_path: &'a str, home: Option<&'a Path>) -> Site<'a> {
+    let alias = Some(Path::new(first_path)).filter(|_| first_path != workdir);
+    Site { workdir: workdir.as_ref(), alias, home }
+}
+
+/// Refuses a policy with a list in one entry of `paths`. It may block.
+pub fn check_paths(policies: &Policies, record: &Record) -> Result<(), Refusal> {
+    let site = site(&record.workdir, &record.first_path, None);
+    let checked = policies.check_paths(|glob| site.check_words(glob));
+    checked.map_err(|error| Refusal::new(Reason::InvalidPolicy, error))
+}
+
+/// Adds the configured restrictions, unless the session has taken in these very ones. So an edit
+/// reaches every session, and a `--reset` lasts until the next edit.
+fn with_configured(
+    options: Options,
+    defaults: &Options,
+    site: Site<'_>,
+) -> Result<Options, Refusal> {
+    let wrong = |error| {
+        Refusal::invalid(format!("under `hide` in the configuration's [defaults], {error}"))
+    };
+    let hide = site.resolve(&defaults.hide, Outside::Skip).map_err(wrong)?;
+    let mut configured = Options {
+        hide,
+        policies: defaults.policies.clone(),
+        disable_tools: defaults.disable_tools.clone(),
+        deny_rules: defaults.deny_rules.clone(),
+        ..Options::default()
+    };
+    if options.harness.as_deref() == Some(COMMAND) {
+        configured.drop_model_fields();
+    }
+    let json = serde_json::to_vec(&configured).map_err(Refusal::storage)?;
+    let digest = (configured != Options::default()).then(|| blake3::hash(&json).to_string());
+    if digest == options.configured {
+        return Ok(options);
+    }
+    site.check(&configured.hide).map_err(wrong)?;
+    Ok(Options { configured: digest, ..options.with(configured) })
+}
+
+fn resolve_all(options: &mut Options, site: Site<'_>) -> Result<(), Refusal> {
+    resolve(options, site, Outside::Refuse).map_err(|(field, error)| {
+        let more =
+            if field == "show" { ". --mount FILE shows a secret that is elsewhere" } else { "" };
+        Refusal::invalid(format!("under `{field}`, {error}{more}"))
+    })?;
+    options.agents.iter_mut().try_for_each(|agent| resolve_all(&mut agent.options, site))
+}
+
+/// Makes each pattern one from the workdir. An error comes with the name of its setting.
+pub fn resolve(
+    options: &mut Options,
+    site: Site<'_>,
+    outside: Outside,
+) -> Result<(), (&'static str, cavvy_files::BadGlobs)> {
+    let Options { hide, show, no_undo, .. } = options;
+    for (field, patterns) in [("hide", hide), ("show", show), ("no_undo", no_undo)] {
+        *patterns = site.resolve(patterns, outside).map_err(|error| (field, error))?;
+    }
+    Ok(())
+}
+
+/// A configured pattern for another folder has nothing to hide, unless a mount shows that folder.
+fn check_hidden_mounts(hide: &[String], options: &Options, site: Site<'_>) -> Result<(), Refusal> {
+    for mount in options.mounts.iter().filter(|_| !hide.is_empty()) {
+        let path = mount_path(mount);
+        let real = path.canonicalize().unwrap_or_else(|_| path.clone());
+        let around = Site { workdir: &real, alias: Some(&path), ..site };
+        // What it names in the workdir is hidden in a mount around the workdir too.
+        let is_shown = |glob: &&String| around.is_reached_by(glob) && !site.is_reached_by(glob);
+        if let Some(pattern) = hide.iter().find(is_shown) {
+            return Err(Refusal::invalid(format!(
+                "the configuration hides {}, and only the workdir's files can be hidden, so the \
+                 mount {} would show it; mount a folder beside it",
+                sample(pattern),
+                sample(mount)
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn mount_path(mount: &str) -> PathBuf {
+    let path = mount.strip_suffix(":rw").or(mount.strip_suffix(":ro")).unwrap_or(mount);
+    crate::home::expand(path.as_ref())
+}
+
+pub fn check_read_only(options: &Options) -> Result<(), Refusal> {
+    match options.mounts.iter().find(|mount| mount.ends_with(":rw")) {
+        Some(mount) if options.permissions == Some(Permissions::ReadOnly) => {
+            Err(Refusal::invalid(format!(
+                "a read-only session cannot have the writable mount {}; leave out :rw, drop the \
+                 session's mounts with --reset mounts, or choose other --permissions",
+                sample(mount)
+            )))
+        }
+        _ => Ok(()),
+    }
+}

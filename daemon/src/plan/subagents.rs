@@ -1,0 +1,162 @@
+//! The settings of a sub-agent, which never has more rights than its parent.
+
+use std::sync::Arc;
+
+use super::options::OptionChanges;
+use super::restrictions::AgentRole;
+use super::{Plan, Planner, host_tools};
+use crate::blocking::blocking;
+use crate::config::Config;
+use crate::journal::Record;
+use crate::request::options::{Options, Permissions};
+use crate::request::refusal::{Reason, Refusal};
+use crate::text::sample;
+
+/// How many levels of sub-agents there may be, and how many agents may be declared in all.
+const MAX_DEPTH: usize = 3;
+const MAX_AGENTS: usize = 32;
+
+/// Refuses a family that is too large, or whose members cannot be told apart.
+pub fn check(options: &Options) -> Result<(), Refusal> {
+    let (mut level, mut count) = (vec![options], 0);
+    for _ in 0..=MAX_DEPTH {
+        for agents in level.iter().map(|parent| &parent.agents) {
+            for (at, agent) in agents.iter().enumerate() {
+                let name = &agent.name;
+                if !host_tools::is_name(name)
+                    || agents[..at].iter().any(|other| other.name == *name)
+                {
+                    return Err(Refusal::invalid(format!(
+                        "a sub-agent needs a name of its own, of up to 48 letters, digits, `-` and `_`, and one has {}",
+                        sample(name)
+                    )));
+                }
+            }
+        }
+        level =
+            level.iter().flat_map(|parent| &parent.agents).map(|agent| &agent.options).collect();
+        count += level.len();
+    }
+    if !level.is_empty() || count > MAX_AGENTS {
+        return Err(Refusal::invalid(format!(
+            "there may be {MAX_AGENTS} sub-agents in all, {MAX_DEPTH} levels deep"
+        )));
+    }
+    if count > 0 && options.staged == Some(true) {
+        let message = "a staged session cannot have sub-agents, because two sandboxes cannot share its overlay";
+        return Err(Refusal::new(Reason::CapabilityUnsupported, message));
+    }
+    Ok(())
+}
+
+/// Plans a turn of each sub-agent, so that one which cannot work is refused with its parent.
+pub async fn check_plans(
+    planner: &Arc<Planner>,
+    parent: &Record,
+    plan: &Plan,
+) -> Result<(), Refusal> {
+    for name in plan.options.agents.iter().map(|agent| &agent.name) {
+        let options = child_options(&planner.config.get(), &plan.options, name)?;
+        let record = Record { options, turns: 0, ..parent.clone() };
+        let planned = async {
+            Box::pin(Plan::make(
+                planner,
+                &record,
+                OptionChanges::default(),
+                plan.caller.clone(),
+                AgentRole::Sub,
+            ))
+            .await?;
+            check_labels(plan, &record.options).await
+        };
+        planned.await.map_err(|refusal| Refusal {
+            message: format!("the sub-agent {name} cannot start: {refusal}"),
+            ..refusal
+        })?;
+    }
+    Ok(())
+}
+
+async fn check_labels(parent: &Plan, child: &Options) -> Result<(), Refusal> {
+    for file in child.policies.iter().filter(|file| !parent.options.policies.contains(file)) {
+        let (policies, file) = (parent.policy.policies.clone(), file.clone());
+        blocking(move || {
+            let checked = policies.check_child(&file.name, &file.text);
+            checked.map_err(|error| Refusal::new(Reason::InvalidPolicy, error))
+        })
+        .await?;
+    }
+    Ok(())
+}
+
+/// The parent's model, unless the child's harness has one of its own or cannot speak to it.
+fn model_for(config: &Config, parent: &Options, harness: &str) -> Option<String> {
+    let configured = config.harness(harness).and_then(|own| own.model.clone());
+    let provider = parent.model.as_deref().and_then(|model| Some(model.split_once('/')?.0));
+    let foreign = crate::harness::named(harness).map_or(&[][..], |own| own.foreign_providers);
+    let is_foreign = provider.is_some_and(|provider| foreign.contains(&provider));
+    if parent.harness.as_deref() == Some(harness) {
+        parent.model.clone()
+    } else {
+        configured.or(parent.model.clone().filter(|_| !is_foreign))
+    }
+}
+
+/// The whole settings of the sub-agent with this name. The daemon's defaults have no part in them.
+pub fn child_options(config: &Config, parent: &Options, name: &str) -> Result<Options, Refusal> {
+    let agent = parent.agents.iter().find(|agent| agent.name == name);
+    let mut own = agent
+        .ok_or_else(|| Refusal::invalid(format!("there is no sub-agent {}", sample(name))))?
+        .options
+        .clone();
+    let beyond =
+        |own: &[String], parents: &[String]| own.iter().any(|item| !parents.contains(item));
+    let wider = [
+        ("permissions", own.permissions > Some(parent.permissions.unwrap_or_default())),
+        ("git", own.git > Some(parent.git.unwrap_or_default())),
+        ("mounts", beyond(&own.mounts, &parent.mounts)),
+        ("env", beyond(&own.env, &parent.env)),
+        ("show", beyond(&own.show, &parent.show)),
+        ("allow_hosts", beyond(&own.allow_hosts, &parent.allow_hosts)),
+        ("forward_in", beyond(&own.forward_in, &parent.forward_in)),
+        ("provider_tools", beyond(&own.provider_tools, &parent.provider_tools)),
+    ];
+    if let Some((field, _)) = wider.into_iter().find(|(_, wider)| *wider) {
+        return Err(Refusal::invalid(format!(
+            "the sub-agent {name} asks for more under `{field}` than its parent has; give the parent the same, or leave it out"
+        )));
+    }
+    let switches = [own.staged, own.background, own.continuation];
+    if switches.contains(&Some(true)) || !own.forward_out.is_empty() {
+        let message = format!(
+            "the sub-agent {name} cannot have `staged`, `background`, `continuation` or `forward_out`"
+        );
+        return Err(Refusal::new(Reason::CapabilityUnsupported, message));
+    }
+
+    // A copy of a parent's file would come later than the rest, and so win over their labels.
+    own.policies.retain(|file| parent.policies.iter().all(|above| above.text != file.text));
+    let harness = own.harness.clone().or(parent.harness.clone());
+    let model = model_for(config, parent, harness.as_deref().unwrap_or_default());
+    let is_read_only = own.permissions == Some(Permissions::ReadOnly);
+    let mount = |mount: &String| match mount.strip_suffix(":rw") {
+        Some(path) if is_read_only => format!("{path}:ro"),
+        _ => mount.clone(),
+    };
+    let inherited = Options {
+        name: Some(name.into()),
+        harness,
+        model,
+        git: parent.git,
+        mounts: parent.mounts.iter().map(mount).collect(),
+        env: parent.env.clone(),
+        show: parent.show.clone(),
+        allow_hosts: parent.allow_hosts.clone(),
+        forward_in: parent.forward_in.clone(),
+        track_all: parent.track_all,
+        no_undo: parent.no_undo.clone(),
+        on_ask: parent.on_ask,
+        ..Options::default()
+    };
+    Ok(inherited.with(own).within(parent))
+}

@@ -1,0 +1,116 @@
+//! Decides whether a folder may be a workdir.
+
+use std::path::{Component, Path};
+use std::sync::Arc;
+
+use cavvy_sandbox::OWN;
+
+use crate::config::Loaded;
+use crate::request::caller::Caller;
+use crate::request::options::Permissions;
+use crate::request::refusal::{Reason, Refusal};
+use crate::text::sample;
+
+/// The sandbox has its own at these paths.
+const RESERVED: [&str; 4] = ["/proc", "/sys", "/dev", OWN];
+
+/// The canonical path of an existing folder. It may block.
+pub fn resolve(path: &str, config: &Loaded) -> Result<String, Refusal> {
+    if !Path::new(path).is_absolute() {
+        return Err(Refusal::invalid(format!(
+            "the workdir must be an absolute path, and is {}",
+            sample(path)
+        )));
+    }
+    let missing = |why: String| {
+        let message =
+            format!("cannot use {} as the workdir: {why}; name a folder that exists", sample(path));
+        Refusal::new(Reason::WorkdirNotFound, message)
+    };
+    let real = config.host.resolve_workdir(path)?.map_err(|error| missing(error.to_string()))?;
+    if !real.is_dir() {
+        return Err(missing("it is not a folder".into()));
+    }
+    real.into_os_string()
+        .into_string()
+        .map_err(|_| refused(path, "its path is not UTF-8; rename it"))
+}
+
+/// The same, off the async threads.
+pub async fn find(path: String, config: Arc<Loaded>) -> Result<String, Refusal> {
+    crate::blocking::blocking(move || resolve(&path, &config)).await
+}
+
+/// Refuses a folder that the host keeps from this caller, though not from its owner.
+pub async fn admit(config: Arc<Loaded>, caller: &Caller, path: &str) -> Result<(), Refusal> {
+    let path = path.to_owned();
+    if !config.host.binds(caller) {
+        return Ok(());
+    }
+    crate::blocking::blocking(move || config.host.check_named_workdir(&path)).await
+}
+
+/// Checks a stored workdir anew, since the host may have changed. It may block.
+pub fn check(workdir: &str, permissions: Permissions, config: &Loaded) -> Result<(), Refusal> {
+    config.host.check_workdir(workdir)?;
+    if resolve(workdir, config)? != workdir {
+        return Err(refused(
+            workdir,
+            "a link has taken its place; resume with -C to go on elsewhere",
+        ));
+    }
+    let path = Path::new(workdir);
+    if is_reserved(path) {
+        return Err(refused(
+            workdir,
+            "the sandbox needs that path for itself; use a project's folder",
+        ));
+    }
+    if config
+        .hidden
+        .iter()
+        .filter_map(|hidden| hidden.canonicalize().ok())
+        .any(|hidden| path.starts_with(hidden))
+    {
+        return Err(refused(
+            workdir,
+            "it is part of the daemon's own state or configuration; use a project's folder",
+        ));
+    }
+    let too_wide = path == Path::new("/")
+        || crate::home::real_paths().iter().any(|home| home.starts_with(path));
+    if too_wide && permissions != Permissions::ReadOnly {
+        let why = "the agent could change your whole home folder; use a project's folder, or --permissions read-only";
+        return Err(refused(workdir, why));
+    }
+    Ok(())
+}
+
+/// Whether another folder can be mounted at this path without covering what a sandbox needs.
+pub fn can_stand_in(first_path: &str) -> bool {
+    let path = Path::new(first_path);
+    let plain = path.is_absolute()
+        && path.components().skip(1).all(|part| matches!(part, Component::Normal(_)));
+    let system = path.starts_with("/etc")
+        || (cavvy_sandbox::is_system_path(path)
+            && !(path.starts_with("/usr/src") && path.is_dir()));
+    plain
+        && path.parent().is_some()
+        && !system
+        && !is_reserved(path)
+        && !first_path.contains('\0')
+        && first_path.len() < 4096
+}
+
+fn is_reserved(path: &Path) -> bool {
+    let shared_memory =
+        path.strip_prefix("/dev/shm").is_ok_and(|rest| !rest.as_os_str().is_empty());
+    RESERVED.iter().any(|reserved| path.starts_with(reserved)) && !shared_memory
+}
+
+fn refused(path: &str, why: &str) -> Refusal {
+    Refusal::new(
+        Reason::WorkdirRefused,
+        format!("cannot use {} as the workdir: {why}", sample(path)),
+    )
+}

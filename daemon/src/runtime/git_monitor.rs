@@ -1,0 +1,163 @@
+//! Keeps watch over git during one turn, and tells the user before `done` what it could not prevent.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use cavvy_proto::v1::StopReason;
+use cavvy_sandbox::Control;
+use tokio::net::unix::pipe::Receiver;
+use tokio::task::JoinHandle;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::protections::Protections;
+use crate::blocking::blocking;
+use crate::events::notice;
+use crate::future::or_never;
+use crate::git_guard::{self, Exposure, Report, Sentry};
+use crate::history::changes::TurnChanges;
+use crate::history::log::EventLog;
+use crate::turn::Ending;
+
+/// How often the sentry looks where inotify does not reach: in folders that are made during the turn.
+const PATROL: Duration = Duration::from_millis(100);
+const NAMED_STRAYS: usize = 20;
+
+pub struct GitMonitor {
+    /// Cancelled with the turn, or when the turn has to end for git's sake.
+    pub cancel: CancellationToken,
+    protections: Option<Arc<Protections>>,
+    staged: bool,
+    began: SystemTime,
+    exposed: Option<Exposure>,
+    watch: Option<(JoinHandle<Report>, DropGuard)>,
+}
+
+impl GitMonitor {
+    /// Without a sandbox there is nothing to watch. Nothing may be running in it yet.
+    pub async fn begin(
+        sandbox: Option<(Arc<Protections>, Control)>,
+        staged: bool,
+        cancel: &CancellationToken,
+    ) -> Result<Self, Ending> {
+        let protections = sandbox.as_ref().map(|(protections, _)| protections.clone());
+        let (cancel, began, mut watch) = (cancel.child_token(), SystemTime::now(), None);
+        if let Some((protections, control)) =
+            sandbox.filter(|(it, _)| !staged && it.git.needs_sentry())
+        {
+            let (alarm, sentry) =
+                blocking(move || Sentry::post(&protections.git).map(|it| (it.alarm(), it)))
+                    .await
+                    .map_err(|error| Ending::error(format!("cannot take stock of .git: {error}")))?;
+            // Without inotify, the regular patrols remain.
+            let (alarm, over) =
+                (alarm.and_then(Receiver::from_owned_fd_unchecked).ok(), CancellationToken::new());
+            let task =
+                tokio::spawn(keep(Arc::new(sentry), alarm, control, cancel.clone(), over.clone()));
+            watch = Some((task, over.drop_guard()));
+        }
+        let mut exposed = None;
+        if let Some(protections) = protections.clone().filter(|protections| protections.exposed) {
+            exposed = Some(blocking(move || Exposure::of(&protections.git)).await);
+        }
+        Ok(Self { cancel, protections, staged, began, exposed, watch })
+    }
+
+    /// Ends the watch, once the sandbox is dead or paused.
+    pub async fn end(&mut self, log: &mut EventLog, ending: &mut Ending) {
+        let Some((task, over)) = self.watch.take() else { return };
+        drop(over);
+        let failed = |_| Report {
+            breach: Some("the watch over .git failed; inspect it before you run git".into()),
+            ..Report::default()
+        };
+        let Report { breach, disarmed } = task.await.unwrap_or_else(failed);
+        disarmed.into_iter().for_each(|message| log.push(notice("git_disarmed", message)));
+        match (breach, ending.reason) {
+            (Some(breach), StopReason::Done | StopReason::Cancelled) => {
+                *ending = Ending::error(breach)
+            }
+            (Some(breach), _) => ending.text += &format!("; also, {breach}"),
+            (None, _) => {}
+        }
+    }
+
+    /// Flags the repositories that were not protected.
+    pub async fn review(self, log: &mut EventLog, changes: &TurnChanges) {
+        let Self { protections: Some(protections), staged, began, exposed, .. } = self else {
+            return;
+        };
+        if let Some(exposed) = exposed
+            && let Some(message) = blocking(move || exposed.review()).await
+        {
+            log.push(notice("git_unprotected", message));
+        }
+        if !changes.any && changes.skipped.is_empty() && !protections.git.needs_sentry() {
+            return;
+        }
+        let files: Vec<_> = changes.files.iter().map(|change| change.path.clone()).collect();
+        let skipped = changes.skipped.clone();
+        let strays = blocking(move || {
+            git_guard::strays(
+                &protections.git,
+                &protections.workdir,
+                [&files, &skipped],
+                began,
+                staged,
+            )
+        })
+        .await;
+        if !strays.is_empty() {
+            let named: Vec<_> =
+                strays.iter().take(NAMED_STRAYS).map(|path| format!("{path:?}")).collect();
+            let more = if strays.len() > NAMED_STRAYS { " and more" } else { "" };
+            let message = format!(
+                "the turn may have written git's hooks or configuration, which run outside the sandbox; before you run \
+                 git there, inspect {}{more}",
+                named.join(", ")
+            );
+            log.push(notice("git_unprotected", message));
+        }
+    }
+}
+
+/// Patrols until `over`, and then sweeps.
+async fn keep(
+    sentry: Arc<Sentry>,
+    alarm: Option<Receiver>,
+    sandbox: Control,
+    turn: CancellationToken,
+    over: CancellationToken,
+) -> Report {
+    let round = |mut report: Report, walk: fn(&Sentry, &mut Report)| {
+        let sentry = sentry.clone();
+        blocking(move || {
+            walk(&sentry, &mut report);
+            report
+        })
+    };
+    let mut report = Report::default();
+    while over
+        .run_until_cancelled(tokio::time::timeout(PATROL, or_never(alarm.as_ref().map(rung))))
+        .await
+        .is_some()
+    {
+        report = round(report, Sentry::patrol).await;
+        if report.breach.is_some() && !turn.is_cancelled() {
+            // A runtime may get time to wind down, in which the name could be made again.
+            let _ = sandbox.pause().await;
+            turn.cancel();
+        }
+    }
+    // Closing an inotify instance takes milliseconds.
+    tokio::task::spawn_blocking(move || drop(alarm));
+    round(report, Sentry::sweep).await
+}
+
+async fn rung(alarm: &Receiver) {
+    while alarm.readable().await.is_ok() {
+        match alarm.try_read(&mut [0; 4096]) {
+            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {}
+            Ok(_) | Err(_) => return,
+        }
+    }
+}

@@ -1,0 +1,316 @@
+//! A session's sandbox with what runs in it, which may stay warm from one turn to the next.
+
+pub mod git_monitor;
+mod meter;
+mod network;
+pub mod pool;
+pub mod protections;
+mod writes;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use cavvy_egress::Egress;
+use cavvy_files::Files;
+use cavvy_proto::v1::event::Kind;
+use cavvy_sandbox::{Access, Command, Factory, HOME, Mount, Sandbox, Spec, Stage};
+use tokio::sync::{mpsc, oneshot};
+
+use self::meter::ResourceMeter;
+use self::protections::Protections;
+use self::writes::WriteGate;
+use crate::blocking::blocking;
+use crate::config::CurrentConfig;
+use crate::events::notice;
+use crate::gateway::Gateway;
+use crate::git_guard::{LogCopy, Provenance};
+use crate::harness::{Agent, Recipe};
+use crate::plan::{AgentLaunch, Launch, landlock};
+use crate::request::refusal::{Reason, Refusal};
+use crate::state::State;
+use crate::toolchains::{Lease, Leases};
+use crate::turn::Ending;
+
+/// Alerts that wait for a turn.
+const QUEUED_ALERTS: usize = 256;
+
+/// What those who watch a sandbox from outside tell its turn.
+pub enum Alert {
+    Event(Kind),
+    /// The turn has to end.
+    End(Ending),
+    /// The sandbox wants a host that a person has to allow. No answer is a no.
+    AskHost {
+        host: String,
+        port: u16,
+        allowed: oneshot::Sender<bool>,
+    },
+}
+
+/// What building a sandbox needs from the daemon.
+pub struct Launcher {
+    pub config: CurrentConfig,
+    pub state: Arc<State>,
+    pub files: Files,
+    pub provenance: Provenance,
+    pub sandboxes: Arc<Factory>,
+    pub caches: Leases,
+}
+
+impl Launcher {
+    /// A session's stage, to mount or to empty. It does not leave hidden files out.
+    pub fn stage(&self, session: &str, workdir: &Path) -> cavvy_files::Stage {
+        self.files.stage(&self.state.stage(session), workdir)
+    }
+}
+
+/// How far a sandbox has been used. It never goes back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Activity {
+    Fresh,
+    /// It has had work, so it is paused between turns.
+    Prompted,
+    /// A tool or a command may have run in it, and left processes that write.
+    RanTools,
+}
+
+/// A live sandbox, with the agent in it and the gateway, proxy and meter around it.
+pub struct Runtime {
+    pub alerts: mpsc::Receiver<Alert>,
+    pub sandbox: Sandbox,
+    pub egress: Egress,
+    pub meter: ResourceMeter,
+    pub writes: WriteGate,
+    /// The files of the workdir that its processes could still write when the last turn ended.
+    pub held: Vec<PathBuf>,
+    /// Absent in a session that runs commands.
+    pub agent: Option<(Agent, Gateway)>,
+    activity: Activity,
+    /// What the first turn should tell the user about this start.
+    pub notices: Vec<Kind>,
+    pub protections: Arc<Protections>,
+    git_logs: Vec<LogCopy>,
+    launch: Launch,
+    anchors: Anchors,
+    /// It is dropped after the sandbox.
+    _caches: Lease,
+}
+
+/// The identity of what the sandbox's mounts lie on. If the user has replaced one since, the
+/// sandbox no longer protects what it should.
+type Anchors = Vec<Option<(u64, u64)>>;
+
+impl Runtime {
+    /// `conversation` names the one to resume.
+    pub async fn start(
+        launcher: &Launcher,
+        session: &str,
+        launch: Launch,
+        protections: Arc<Protections>,
+        conversation: Option<String>,
+    ) -> Result<Self, Refusal> {
+        let anchors = anchors(&launch);
+        let mut spec = with_stage(launcher, session, &launch).await?;
+        let (leases, folder) = (&launcher.caches, launcher.state.caches(session));
+        let _caches = leases.take(folder, &launch.outfit.caches, &mut spec).await?;
+        let folder = launcher.state.conversation(session);
+        let own = launcher.sandboxes.own();
+        let mut recipe = Recipe::default();
+        let mut notices = Vec::new();
+        if let Some(AgentLaunch { harness, setup, .. }) = &launch.agent {
+            crate::state::private_folder(&folder).map_err(|error| {
+                Refusal::storage(format!("cannot create {}: {error}", folder.display()))
+            })?;
+            recipe = (harness.recipe)(&landlock::moved(setup, &own), conversation.as_deref());
+            let home = Path::new(HOME);
+            spec.mounts.push(Mount {
+                source: folder,
+                target: home.join(harness.conversation_folder),
+                access: Access::Writable,
+            });
+            spec.files
+                .extend(recipe.files.drain(..).map(|(name, content)| (home.join(name), content)));
+            spec.masks = harness
+                .masks
+                .iter()
+                .map(|&(name, content)| (name.into(), content.into()))
+                .collect();
+            notices.extend(mask_notice(harness.name, &protections.masked));
+        }
+
+        let stand_ins = protections.apply(launcher, &mut spec).await?;
+        notices.extend(protections.notices());
+        landlock::adapt(&launcher.config.get().host, &mut spec, &own);
+
+        let unavailable = |error| Refusal::new(Reason::SandboxUnavailable, error);
+        let mut sandbox = launcher.sandboxes.start_at(spec, own).await.map_err(unavailable)?;
+        let writes =
+            WriteGate::serve(sandbox.take_writes()).map_err(|error| unavailable(error.into()))?;
+        let (alarm, alerts) = mpsc::channel(QUEUED_ALERTS);
+        let egress =
+            network::start(&launcher.config.get(), &sandbox, &launch.network, alarm.clone())
+                .await?;
+        let meter = ResourceMeter::new(sandbox.gauge(), launch.spec.limits, alarm.clone());
+        let mut agent = None;
+        if let Some((AgentLaunch { harness, program, setup, offers }, listener)) =
+            launch.agent.clone().zip(sandbox.take_listener())
+        {
+            let argv = std::iter::once(program.inside.to_string_lossy().into())
+                .chain(recipe.args)
+                .collect();
+            let mut command = command(&launch, argv);
+            command.env.extend(recipe.env.into_iter().map(|(name, value)| (name.into(), value)));
+            command.env.extend(protections.git.variables.iter().cloned());
+            egress.set_variables(&mut command.env);
+            if let Some(probe) = recipe.probe {
+                probe.run(sandbox.control(), &command, &setup).await.map_err(|cause| {
+                    let name = harness.name;
+                    let message = format!("cannot set {name} up so that its tool calls can be judged: {cause}; run `cavvy install {name}` for the tested version");
+                    Refusal::new(Reason::CapabilityUnsupported, message)
+                })?;
+            }
+            let process = sandbox.control().spawn_private(command).await.map_err(|error| {
+                let (name, path) = (harness.name, program.on_host.display());
+                let message = format!(
+                    "{name} at {path} does not start in the sandbox: {error}; set `command` under \
+                     [harnesses.{name}] to its native program, or to one from `cavvy install {name}`"
+                );
+                Refusal::new(Reason::RuntimeNotFound, message)
+            })?;
+            let supervised =
+                Agent::supervise(harness, process, sandbox.control().clone(), setup, conversation);
+            agent = Some((supervised, Gateway::serve(listener, offers)));
+        }
+        Ok(Self {
+            alerts,
+            sandbox,
+            egress,
+            meter,
+            writes,
+            held: Vec::new(),
+            agent,
+            activity: Activity::Fresh,
+            notices,
+            protections,
+            git_logs: stand_ins.logs,
+            launch,
+            anchors,
+            _caches,
+        })
+    }
+
+    /// Whether it can serve a turn that needs this launch.
+    pub fn fits(&mut self, launch: &Launch, protections: &Protections) -> bool {
+        self.launch == *launch
+            && *self.protections == *protections
+            && self.anchors == anchors(launch)
+            && self.sandbox.is_alive()
+            && self.agent.as_mut().is_none_or(|(agent, _)| agent.is_ready())
+    }
+
+    /// Readies it for a turn's work, which for one that has had work before means resuming it.
+    pub async fn wake(&mut self) -> Result<(), cavvy_sandbox::Error> {
+        if self.activity == Activity::Fresh {
+            self.activity = Activity::Prompted;
+            return Ok(());
+        }
+        self.sandbox.control().resume().await
+    }
+
+    pub fn note_tools_ran(&mut self) {
+        self.activity = Activity::RanTools;
+    }
+
+    pub fn has_run_tools(&self) -> bool {
+        self.activity == Activity::RanTools
+    }
+
+    pub fn command(&self, argv: Vec<String>) -> Command {
+        let mut command = command(&self.launch, argv);
+        command.env.extend(self.protections.git.variables.iter().cloned());
+        self.egress.set_variables(&mut command.env);
+        command
+    }
+
+    /// Returns once every process is gone.
+    pub async fn stop(mut self) -> Result<(), cavvy_sandbox::Error> {
+        self.egress.shut().await;
+        if let Some((agent, _gateway)) = self.agent {
+            agent.wind_down().await;
+        }
+        let stopped = self.sandbox.stop().await;
+        write_back(self.git_logs).await;
+        stopped
+    }
+
+    /// Gives git's real logs what a turn has added to their stand-ins.
+    pub async fn write_back_git_logs(&mut self) {
+        self.git_logs = write_back(std::mem::take(&mut self.git_logs)).await;
+    }
+}
+
+async fn write_back(mut logs: Vec<LogCopy>) -> Vec<LogCopy> {
+    if logs.is_empty() {
+        return logs;
+    }
+    blocking(move || {
+        for error in logs.iter_mut().filter_map(|log| log.write_back().err()) {
+            tracing::warn!("cannot add a turn's entries to git's reflog: {error}");
+        }
+        logs
+    })
+    .await
+}
+
+/// A launch's spec, with the session's stage made ready for a new mount if it has one.
+pub async fn with_stage(
+    launcher: &Launcher,
+    session: &str,
+    launch: &Launch,
+) -> Result<Spec, Refusal> {
+    if !launch.staged {
+        return Ok(launch.spec.clone());
+    }
+    let layers = launcher.stage(session, &launch.spec.workdir.source).prepare().await?;
+    let work = layers.work.clone();
+    // The last mount left a mark there that would make the kernel refuse this one.
+    blocking(move || {
+        crate::dir_tree::remove(&work).and_then(|()| crate::state::private_folder(&work))
+    })
+    .await
+    .map_err(|error| {
+        Refusal::storage(format!("cannot empty {}: {error}", layers.work.display()))
+    })?;
+    Ok(Spec {
+        stage: Some(Stage { upper: layers.upper, work: layers.work }),
+        ..launch.spec.clone()
+    })
+}
+
+fn command(launch: &Launch, argv: Vec<String>) -> Command {
+    Command {
+        argv,
+        env: launch.outfit.env.clone().into_iter().collect(),
+        cwd: launch.spec.workdir.target.clone(),
+    }
+}
+
+fn anchors(launch: &Launch) -> Anchors {
+    let workdir = &launch.spec.workdir.source;
+    let paths = [workdir.clone()]
+        .into_iter()
+        .chain(launch.spec.hidden.iter().cloned())
+        .chain(launch.spec.mounts.iter().map(|mount| mount.source.clone()))
+        .chain(launch.outfit.caches.layered.iter().map(|(_, source)| source.clone()))
+        .chain(launch.spec.covers.iter().map(|(path, _)| path.clone()));
+    paths.map(|path| path.metadata().ok().map(|found| (found.dev(), found.ino()))).collect()
+}
+
+fn mask_notice(runtime: &str, masked: &[&str]) -> Option<Kind> {
+    let message = format!(
+        "{runtime} would run the plugins in {}, so the agent sees an empty stand-in; the real files are untouched",
+        masked.join(" and ")
+    );
+    (!masked.is_empty()).then(|| notice("masked", message))
+}

@@ -1,0 +1,193 @@
+//! What a sandbox must not read or change in its workdir: hidden files, and what git obeys.
+//!
+//! It is worked out before every turn, and a warm sandbox serves only if nothing differs.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use cavvy_files::Findings;
+use cavvy_proto::v1::event::Kind;
+use cavvy_sandbox::{Access, Spec, StandIn};
+use tempfile::{NamedTempFile, TempPath};
+
+use super::Launcher;
+use crate::blocking::blocking;
+use crate::events::notice;
+use crate::git_guard::{self, Identity, LogCopy, Site, View};
+use crate::plan::credentials::Credentials;
+use crate::plan::{Launch, landlock};
+use crate::request::refusal::Refusal;
+
+#[derive(Debug, PartialEq)]
+pub struct Protections {
+    pub workdir: PathBuf,
+    pub hidden: Findings,
+    pub git: View,
+    /// The names in the workdir that the runtime must not see, and that exist.
+    pub masked: Vec<&'static str>,
+    credentials: Credentials,
+    /// Whether nothing keeps the sandbox from what git obeys.
+    pub exposed: bool,
+    /// The paths of the host to conceal.
+    concealed: Vec<PathBuf>,
+    /// A mount goes with the file that it lies on, if the user replaces that.
+    anchors: Vec<Option<Identity>>,
+}
+
+/// The files that a sandbox has in place of git's.
+pub struct StandIns {
+    _indexes: Vec<TempPath>,
+    pub logs: Vec<LogCopy>,
+}
+
+impl Protections {
+    pub async fn survey(launcher: &Arc<Launcher>, launch: &Launch) -> Result<Arc<Self>, Refusal> {
+        let (launcher, launch) = (launcher.clone(), launch.clone());
+        blocking(move || Self::look(&launcher, &launch).map(Arc::new)).await
+    }
+
+    fn look(launcher: &Launcher, launch: &Launch) -> Result<Self, Refusal> {
+        let Launch { spec, protection, .. } = launch;
+        let workdir = spec.workdir.source.clone();
+        let hidden = launcher.files.find_secrets(&workdir, protection.globs()?)?;
+        let credentials = launch
+            .credentials
+            .run(&launcher.files, &launcher.config.get(), &workdir)?
+            .without(&hidden.secrets);
+        let masks = launch.agent.iter().flat_map(|agent| agent.harness.masks).map(|mask| mask.0);
+        let masked: Vec<_> =
+            masks.filter(|name| workdir.join(name).symlink_metadata().is_ok()).collect();
+        // git would fail on these, or commit their placeholders.
+        let paths = hidden.paths.iter().cloned().chain(credentials.in_workdir());
+        let paths = paths.chain(masked.iter().map(PathBuf::from)).collect();
+        let is_private = |path: &Path| {
+            launcher
+                .config
+                .get()
+                .hidden
+                .iter()
+                .filter_map(|it| it.canonicalize().ok())
+                .any(|it| path.starts_with(it))
+        };
+        let git = View::of(&Site {
+            spec,
+            commits: protection.commits,
+            hidden: &Findings { paths, ..hidden.clone() },
+            masked: &masked,
+            homes: crate::home::real_paths(),
+            provenance: &launcher.provenance,
+            may_show: &|path| {
+                launcher.config.get().host.allows_repository(&workdir, path) && !is_private(path)
+            },
+        })?;
+        for folder in &git.shield.writable {
+            // The folders in the daemon's state hold no repository of the user's.
+            if *folder == workdir || !is_private(folder) {
+                launcher.provenance.record(folder).map_err(|error| {
+                    Refusal::storage(format!(
+                        "cannot record that {folder:?} is given to a sandbox: {error}"
+                    ))
+                })?;
+            }
+        }
+
+        // A link with a matching name must not take away what the sandbox runs on.
+        let is_vital = |path: &PathBuf| {
+            path.canonicalize().is_ok_and(|real| {
+                workdir.starts_with(&real)
+                    || (!real.starts_with(&workdir)
+                        && (cavvy_sandbox::is_system_path(&real) || is_private(&real)))
+            })
+        };
+        let concealed = hidden.paths.iter().chain(&hidden.closed).map(|path| workdir.join(path));
+        let concealed: Vec<_> = concealed.filter(|path| !is_vital(path)).collect();
+        let shown = git.mounts.iter().map(|mount| &mount.source);
+        let covered = git
+            .replaced
+            .keys()
+            .chain(git.logs.keys())
+            .chain(git.indexes.iter().map(|index| &index.file));
+        let targets = concealed.iter().map(PathBuf::as_path).chain(credentials.paths());
+        let targets: Vec<_> = targets.filter_map(|path| path.canonicalize().ok()).collect();
+        let anchors = shown.chain(covered).chain(&git.shield.frozen).chain(&targets);
+        let anchors = anchors.map(|path| git_guard::identity(path)).collect();
+        let exposed = landlock::exposes_git(&launcher.config.get().host);
+        Ok(Self { workdir, hidden, git, masked, credentials, exposed, concealed, anchors })
+    }
+
+    /// Adds these to a spec.
+    pub async fn apply(
+        self: &Arc<Self>,
+        launcher: &Launcher,
+        spec: &mut Spec,
+    ) -> Result<StandIns, Refusal> {
+        let Self { git, concealed, credentials, .. } = &**self;
+        credentials.apply(launcher.config.get().host.isolation, spec)?;
+        spec.mounts.extend(git.mounts.iter().cloned());
+        spec.files.extend(git.files.iter().cloned());
+        let is_writable =
+            spec.mounts.iter().chain([&spec.workdir]).any(|it| it.access == Access::Writable);
+        spec.guards.frozen.extend(git.shield.named.iter().filter(|_| is_writable).cloned());
+        spec.guards.concealed.extend(concealed.iter().cloned());
+        let texts =
+            git.replaced.iter().map(|(path, text)| (path.clone(), StandIn::Text(text.clone())));
+        spec.guards.replaced.extend(texts);
+        let mut indexes = Vec::new();
+        for index in git.indexes.iter().cloned() {
+            let (protections, scratch, path) =
+                (self.clone(), launcher.state.scratch(), index.file.clone());
+            let write = move || {
+                let is_covered = |path: &Path| {
+                    protections.hidden.secrets.contains(path, false)
+                        || protections.masked.iter().any(|name| path.starts_with(name))
+                };
+                let Some(bytes) = index.stand_in(&protections.workdir, is_covered) else {
+                    return Ok(None);
+                };
+                let mut file = NamedTempFile::new_in(scratch)?;
+                file.write_all(&bytes).map(|()| Some(file.into_temp_path()))
+            };
+            let written = blocking(write).await;
+            if let Some(file) = written
+                .map_err(|error| Refusal::storage(format!("cannot copy {path:?}: {error}")))?
+            {
+                spec.guards
+                    .replaced
+                    .push((path, StandIn::File(file.to_path_buf(), Access::ReadOnly)));
+                indexes.push(file);
+            }
+        }
+        let (protections, scratch) = (self.clone(), launcher.state.scratch());
+        let copy = move || {
+            let logs = protections.git.logs.iter();
+            logs.map(|(path, text)| LogCopy::new(path, text, &scratch))
+                .collect::<Result<Vec<_>, _>>()
+        };
+        let logs = blocking(copy)
+            .await
+            .map_err(|error| Refusal::storage(format!("cannot copy git's logs: {error}")))?;
+        for (path, copy) in git.logs.keys().zip(&logs) {
+            spec.guards.frozen.push(path.clone());
+            spec.guards
+                .replaced
+                .push((path.clone(), StandIn::File(copy.path().into(), Access::Writable)));
+        }
+        Ok(StandIns { _indexes: indexes, logs })
+    }
+
+    pub fn notices(&self) -> impl Iterator<Item = Kind> {
+        let closed = self.hidden.closed.first().map(|folder| {
+            notice(
+                "hidden_closed",
+                format!("folders that cannot be searched, such as {folder:?}, are hidden whole"),
+            )
+        });
+        self.git
+            .notices
+            .iter()
+            .map(|(code, message)| notice(code, message))
+            .chain(closed)
+            .chain(self.credentials.notices())
+    }
+}

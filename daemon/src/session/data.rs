@@ -1,0 +1,33 @@
+//! Where sessions keep their data on disk.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use cavvy_files::{Files, Stage};
+use tokio::sync::Notify;
+
+use crate::config::CurrentConfig;
+use crate::journal::{Journal, Record};
+use crate::plan::protection::ProtectionOptions;
+use crate::request::refusal::Refusal;
+use crate::state::State;
+use crate::toolchains::Leases;
+
+/// Everything that sessions store: events, conversations, kept files, stages and package caches.
+pub struct SessionData {
+    pub config: CurrentConfig,
+    pub state: Arc<State>,
+    pub journal: Journal,
+    pub files: Files,
+    pub caches: Leases,
+    /// A session has added to it.
+    pub grown: Notify,
+}
+
+impl SessionData {
+    /// A session's stage, with its hidden files left out.
+    pub fn stage(&self, record: &Record) -> Result<Stage, Refusal> {
+        let files = ProtectionOptions::of(&record.options).files(&self.files)?;
+        Ok(files.stage(&self.state.stage(&record.id), Path::new(&record.workdir)))
+    }
+}

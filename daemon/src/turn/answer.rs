@@ -1,0 +1,118 @@
+//! What follows a final answer. In this order, each of these may send the agent back to work: the
+//! owner's waiting messages, the goal, the output schema, the check and the caller.
+
+use cavvy_proto::v1::{StopReason, UserSource};
+
+use super::{Effect, Ending, Schema, Turn, goal};
+use crate::events::{notice, user};
+
+impl Turn {
+    pub(super) fn finish(&mut self, outcome: Result<(), String>) {
+        self.at_work = false;
+        let finish = self.rules.goal.as_mut().and_then(|goal| goal.finish.take());
+        // The gateway knows the real cause. The runtime was told only that the call had ended.
+        let failed = outcome.err().map(|error| {
+            self.calls.refusal.take().unwrap_or(format!("{} failed: {error}", self.rules.runtime))
+        });
+        let failed = self.calls.failure.take().or(failed).filter(|_| finish.is_none());
+        if let Some(ending) = self.limit.clone().or(failed.map(Ending::error)) {
+            return self.end(ending);
+        }
+        let answer = std::mem::take(&mut self.heard.answer);
+        let is_cut = std::mem::take(&mut self.heard.answer_is_cut) && finish.is_none();
+        if self.deliver_says() {
+            return;
+        }
+        let ending = match (finish, &mut self.rules.goal) {
+            (Some(finish), _) => Some(finish),
+            (None, Some(goal)) => goal.judge_prose(answer),
+            (None, None) => Some(Ending::new(StopReason::Done, answer)),
+        };
+        match ending {
+            None => self.send_back(goal::NUDGE.into(), UserSource::Nudge),
+            Some(ending) if ending.reason == StopReason::Done => self.validate(ending, is_cut),
+            Some(ending) => self.end(ending),
+        }
+    }
+
+    fn validate(&mut self, ending: Ending, is_cut: bool) {
+        let answer = ending.report_json.as_ref().unwrap_or(&ending.text);
+        // The part that is left could match by itself.
+        let check = |schema: &Schema| {
+            if is_cut { Err("it is longer than 1 MiB".into()) } else { schema.check(answer) }
+        };
+        match self.rules.schema.as_ref().map(check).transpose() {
+            Ok(output_json) => {
+                self.concluded = Some(Ending { output_json, ..ending });
+                if self.rules.until { self.effects.push(Effect::Check) } else { self.consult() }
+            }
+            Err(problem) if self.corrected < self.rules.corrections => {
+                self.corrected += 1;
+                let correction = match self.rules.goal {
+                    Some(_) => goal::correction(&problem),
+                    None => Schema::correction(&problem),
+                };
+                self.send_back(correction, UserSource::Nudge);
+            }
+            Err(problem) => self.end(Ending::error(format!(
+                "the answer does not match the output schema after {} corrections: {problem}\n\nThe answer was:\n{answer}",
+                self.corrected
+            ))),
+        }
+    }
+
+    pub(super) fn checked(&mut self, failure: Option<String>) {
+        match failure {
+            Some(text) => self.send_back(text, UserSource::Continuation),
+            None => {
+                self.emit(notice("check_passed", "the check passed"));
+                self.consult();
+            }
+        }
+    }
+
+    fn consult(&mut self) {
+        match self.concluded.as_ref().filter(|_| self.rules.continuation) {
+            Some(ending) => self.effects.push(Effect::Consult(ending.text.clone())),
+            None => self.continued(None),
+        }
+    }
+
+    pub(super) fn continued(&mut self, text: Option<String>) {
+        if let Some(text) = text {
+            self.streak = Default::default();
+            self.send_back(text, UserSource::Continuation);
+        } else if let Some(ending) = self.concluded.take()
+            && !self.deliver_says()
+        {
+            self.end(ending);
+        }
+    }
+
+    /// Says whether the agent goes on because of them.
+    fn deliver_says(&mut self) -> bool {
+        let says = if self.reached_limit().is_none() { self.take_says() } else { Vec::new() };
+        let goes_on = !says.is_empty();
+        if goes_on {
+            self.effects.push(Effect::SaveProgress);
+            self.prompt(says.join("\n\n"));
+        }
+        goes_on
+    }
+
+    fn send_back(&mut self, text: String, source: UserSource) {
+        let limit = self.limit.clone().or_else(|| self.reached_limit());
+        if limit.is_none() || source == UserSource::Continuation {
+            self.emit(user(&text, source));
+        }
+        match limit {
+            Some(limit) => self.end(limit),
+            None => self.prompt(text),
+        }
+    }
+
+    fn prompt(&mut self, text: String) {
+        (self.at_work, self.concluded) = (true, None);
+        self.effects.push(Effect::Prompt(text));
+    }
+}

@@ -1,0 +1,196 @@
+//! Which model calls may leave, and what they have used.
+
+use std::time::Instant;
+
+use cavvy_proto::v1::{Phase, StopReason};
+
+use super::clock::RESULT_GRACE;
+use super::{CallDecision, Effect, Ending, Tally, Turn, TurnRules};
+use crate::events::notice;
+use crate::gateway::{CallEnd, Fact, Purpose};
+use crate::journal::Cost;
+
+/// Claude Code answers a 400 with twelve requests, each with fewer optional features.
+pub(super) const MAX_FAILED_CALLS: u32 = 16;
+const MAX_REFUSAL_NOTICES: u32 = 10;
+
+#[derive(Default)]
+pub(super) struct Calls {
+    /// Calls that were let out, less those that the provider turned down.
+    iterations: u32,
+    pub in_flight: u32,
+    /// Accepted calls whose cost is not known yet, or never will be.
+    uncosted: u32,
+    /// The part of the tally's estimate that is for calls still under way.
+    open_guess: f64,
+    /// A call was completed without its usage, which leaves out what the model thought.
+    unmetered: bool,
+    failed: u32,
+    refusals: u32,
+    /// Why the latest call failed, and why the latest request was refused.
+    pub failure: Option<String>,
+    pub refusal: Option<String>,
+    /// The latest reply asked for tools, and not all tools make reports.
+    pub tools_asked: bool,
+    /// How many of the owner's waiting messages are in a call that the provider has not taken yet.
+    says_sent: usize,
+}
+
+impl Turn {
+    pub fn tally(&self) -> Tally {
+        let unknown = self.tally.cost.unknown || (self.calls.uncosted > 0 && !self.rules.priced);
+        Tally { cost: Cost { unknown, ..self.tally.cost }, ..self.tally }
+    }
+
+    /// The cost of the calls that have ended. Unlike the tally's, it never falls.
+    pub fn cost_so_far(&self) -> Cost {
+        let cost = self.tally().cost;
+        Cost { guessed: (cost.guessed - self.calls.open_guess).max(0.0), ..cost }
+    }
+
+    pub(super) fn admit_waiting(&mut self, now: Instant) {
+        while let Some((purpose, _)) = self.asking.front() {
+            // A sub-agent's calls come while the call that started it is still open.
+            if *purpose != Purpose::SubAgent && self.guards.awaits_results() {
+                if now < *self.clock.admit_at.get_or_insert(now + RESULT_GRACE) {
+                    return;
+                }
+                self.give_up_on_results();
+            }
+            self.clock.admit_at = None;
+            let Some((purpose, barred)) = self.asking.pop_front() else { return };
+            let decision = self.admit(purpose, barred, now);
+            self.effects.push(Effect::Admit(decision));
+        }
+    }
+
+    fn admit(&mut self, purpose: Purpose, barred: Option<Ending>, now: Instant) -> CallDecision {
+        (self.calls.tools_asked, self.heard.tool_reported) = (false, false);
+        let finish = self.rules.goal.as_ref().and_then(|goal| goal.finish.clone());
+        if finish.is_none() {
+            self.limit = self.limit.take().or(barred).or_else(|| self.reached_limit());
+        }
+        if let Some(Ending { reason, text, .. }) = self.limit.clone().or(finish) {
+            let has_last_word =
+                matches!(reason, StopReason::Done | StopReason::Blocked | StopReason::Denied);
+            // As a summary, it would take the place of the whole conversation.
+            return if has_last_word && purpose != Purpose::Compaction {
+                CallDecision::Answer(text)
+            } else {
+                CallDecision::Stop
+            };
+        }
+        self.calls.iterations += 1;
+        self.calls.in_flight += 1;
+        self.calls.refusal = None;
+        // A connection that waits for a person does not keep the agent from working.
+        if self.open_asks.iter().all(|ask| ask.phase == Phase::Network as i32) {
+            self.clock.resume(now);
+        }
+        if purpose != Purpose::Conversation {
+            return CallDecision::Go(Vec::new());
+        }
+        let sent = std::mem::replace(&mut self.calls.says_sent, self.says.len());
+        CallDecision::Go(self.says[sent..].into())
+    }
+
+    /// Takes the messages that no call has been given.
+    pub(super) fn take_says(&mut self) -> Vec<String> {
+        self.says.split_off(self.calls.says_sent)
+    }
+
+    pub(super) fn reached_limit(&self) -> Option<Ending> {
+        let used_up = |limit: &u32| self.calls.iterations >= *limit;
+        let iterations = match &self.rules.goal {
+            Some(goal) => used_up(&goal.budget()).then(|| Ending::blocked("budget spent")),
+            None => self.rules.max_iterations.filter(used_up).map(|limit| {
+                let text = format!("the turn reached its limit of {limit} model calls");
+                Ending::new(StopReason::MaxIterations, text)
+            }),
+        };
+        iterations.or_else(|| self.reached_cost())
+    }
+
+    /// What keeps a sub-agent's calls from leaving too.
+    pub fn bars_children(&self) -> Option<Ending> {
+        self.limit.clone().or_else(|| self.reached_cost())
+    }
+
+    fn reached_cost(&self) -> Option<Ending> {
+        let TurnRules { max_cost, max_session_cost, spent, .. } = self.rules;
+        let (cost, unknown) = (self.tally.cost.charged(), self.calls.unmetered);
+        // Sums of prices are not exact, and a limit that is met to the cent is met.
+        let reached = |cost: f64| move |limit: &f64| cost >= limit * (1.0 - 1e-9);
+        let text = if let Some(limit) = max_cost.filter(reached(cost)) {
+            format!("the turn has cost ${cost:.4}, and its limit is ${limit}")
+        } else if let Some(limit) = max_session_cost.filter(reached(spent + cost)) {
+            format!("the session has cost ${:.4}, and its limit is ${limit}", spent + cost)
+        } else if unknown && (max_cost.is_some() || max_session_cost.is_some()) {
+            "the provider did not say what a call used, so the cost limit cannot be kept".into()
+        } else {
+            return None;
+        };
+        Some(Ending::new(StopReason::Budget, text))
+    }
+
+    pub(super) fn count(&mut self, fact: &Fact) {
+        let cost = &mut self.tally.cost;
+        match fact {
+            Fact::Accepted { guess } => {
+                self.tally.calls += 1;
+                cost.guessed += guess;
+                self.calls.open_guess += guess;
+                self.calls.uncosted += 1;
+            }
+            Fact::Ended(end) => {
+                self.tally.tokens.add(&end.tokens.unwrap_or_default());
+                let unmetered = end.cost.is_none() && end.failure.is_none();
+                self.calls.unmetered |= unmetered;
+                cost.unknown |= unmetered && end.estimate == 0.0;
+                cost.guessed = (cost.guessed - end.guess).max(0.0) + end.estimate;
+                self.calls.open_guess = (self.calls.open_guess - end.guess).max(0.0);
+                if let Some(known) = end.cost {
+                    cost.known += known;
+                    self.calls.uncosted = self.calls.uncosted.saturating_sub(1);
+                }
+            }
+            Fact::Retrying(_) | Fact::Refused(_) => return,
+        }
+        self.effects.push(Effect::SaveProgress);
+    }
+
+    pub(super) fn own_call(&mut self, fact: Fact) {
+        self.count(&fact);
+        match fact {
+            Fact::Accepted { .. } => {
+                self.tally.iterations += 1;
+                self.says.drain(..std::mem::take(&mut self.calls.says_sent));
+            }
+            Fact::Retrying(message) => self.emit(notice("retry", message)),
+            Fact::Ended(end) => self.call_ended(end),
+            Fact::Refused(message) => {
+                self.calls.refusals = self.calls.refusals.saturating_add(1);
+                if self.calls.refusals <= MAX_REFUSAL_NOTICES {
+                    self.emit(notice("model_request_refused", &message));
+                }
+                self.calls.refusal = Some(message);
+            }
+        }
+    }
+
+    fn call_ended(&mut self, end: CallEnd) {
+        let calls = &mut self.calls;
+        calls.in_flight = calls.in_flight.saturating_sub(1);
+        calls.tools_asked = end.tool_calls && end.failure.is_none();
+        if !end.accepted {
+            calls.iterations = calls.iterations.saturating_sub(1);
+        }
+        calls.failed = if end.failure.is_some() { calls.failed + 1 } else { 0 };
+        calls.failure = end.failure;
+        if let Some(failure) = calls.failure.clone().filter(|_| calls.failed >= MAX_FAILED_CALLS) {
+            self.end(Ending::error(failure));
+        } else if let Some((outcome, _)) = self.clock.finishing.take_if(|_| calls.in_flight == 0) {
+            self.finish(outcome);
+        }
+    }
+}

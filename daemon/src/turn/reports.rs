@@ -1,0 +1,160 @@
+//! What a turn makes of the runtime's or the command's own account.
+
+use std::collections::VecDeque;
+use std::os::unix::process::ExitStatusExt;
+use std::time::Instant;
+
+use cavvy_proto::v1::event::Kind;
+use cavvy_proto::v1::{Output, OutputStream, StopReason};
+use serde_json::Value;
+
+use super::clock::LAST_CALL_GRACE;
+use super::{Effect, Ending, MAX_TEXT, STAND_IN, Turn};
+use crate::events::{self, notice};
+use crate::harness::{Fault, HOST_PREFIX, Report};
+use crate::text;
+
+/// How much of the beginning of a command's output the journal keeps.
+pub(super) const KEPT_OUTPUT: usize = 1 << 20;
+/// How much of the end. Each stream has its own, so that a flood on one leaves the other's.
+const KEPT_TAIL: usize = 256 << 10;
+const MAX_OPEN_TOOLS: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Reported {
+    /// The ids of the calls that have no result yet, as their events have them.
+    open_tools: Vec<String>,
+    /// Whether a tool call has been reported since the latest model call left.
+    pub tool_reported: bool,
+    pub answer: String,
+    pub answer_is_cut: bool,
+    new_message: bool,
+    output_bytes: usize,
+    /// The end of what was omitted of each stream. The one that was written last comes last.
+    tails: Vec<(OutputStream, VecDeque<u8>)>,
+}
+
+impl Reported {
+    pub(super) fn has_open_tools(&self) -> bool {
+        !self.open_tools.is_empty()
+    }
+
+    pub(super) fn is_open(&self, id: &str) -> bool {
+        self.open_tools.iter().any(|open| open == id)
+    }
+
+    fn omit(&mut self, stream: OutputStream, bytes: &[u8]) {
+        let known = self.tails.iter().position(|tail| tail.0 == stream);
+        let mut tail = known.map(|at| self.tails.remove(at).1).unwrap_or_default();
+        tail.extend(bytes);
+        tail.drain(..tail.len().saturating_sub(KEPT_TAIL));
+        self.tails.push((stream, tail));
+    }
+
+    pub(super) fn take_tails(&mut self) -> impl Iterator<Item = Kind> + use<> {
+        std::mem::take(&mut self.tails).into_iter().map(|(stream, data)| {
+            let (stream, data) = (stream.into(), data.into());
+            Kind::Output(Output { stream, data, omitted: false, tail: true })
+        })
+    }
+
+    /// A result for each call that has none, such as a server that the agent has left running.
+    pub(super) fn close_open_tools(&mut self, ending: &Ending) -> Vec<Kind> {
+        let failed = ending.reason != StopReason::Done;
+        let close =
+            |id: String| events::tool_result(&id, "[still running when the turn ended]", failed);
+        self.open_tools.drain(..).map(close).collect()
+    }
+}
+
+impl Turn {
+    pub(super) fn report(&mut self, report: Report, now: Instant) {
+        match report {
+            Report::Conversation(id) => self.effects.push(Effect::SaveConversation(id)),
+            Report::NewMessage => self.heard.new_message = true,
+            Report::Text(delta) => {
+                let Reported { answer, answer_is_cut, new_message, .. } = &mut self.heard;
+                if !delta.is_empty() && std::mem::take(new_message) {
+                    (*answer, *answer_is_cut) = (String::new(), false);
+                }
+                let room = if *answer_is_cut { 0 } else { MAX_TEXT - answer.len() };
+                *answer += text::head(&delta, room);
+                *answer_is_cut |= delta.len() > room;
+                self.effects.extend(events::deltas(&delta).map(Kind::Text).map(Effect::Emit));
+            }
+            Report::Reasoning(_) if self.rules.judges_output => {}
+            Report::Reasoning(delta) => {
+                self.effects.extend(events::deltas(&delta).map(Kind::Reasoning).map(Effect::Emit));
+            }
+            Report::ToolCall { id, name, native_name, input } => {
+                self.tool_call(&id, &name, &native_name, &input);
+            }
+            Report::ToolResult { id, output, is_error, failed } => {
+                let id = events::name(&id);
+                // A command that an earlier turn left running has had its result.
+                if let Some(open) = self.heard.open_tools.iter().position(|open| *open == id) {
+                    self.heard.open_tools.remove(open);
+                    self.emit(events::tool_result(&id, &output, is_error));
+                    self.tool_ended(&id, &output, failed);
+                }
+            }
+            Report::Compacted => {
+                self.guards.forget();
+                self.emit(notice(
+                    "compaction",
+                    "the runtime summarised the conversation to make room",
+                ));
+            }
+            Report::Finished(outcome) if self.calls.in_flight > 0 => {
+                self.clock.finishing = Some((outcome, now + LAST_CALL_GRACE));
+            }
+            Report::Finished(outcome) => self.finish(outcome),
+            Report::Lost(Fault::MissingConversation) => self.effects.push(Effect::Reopen),
+            Report::Lost(Fault::Closed) => self.end(self.runtime_error("closed its output")),
+            Report::Lost(Fault::Other(what)) => self.end(self.runtime_error(&what)),
+            Report::Output(stream, bytes) => self.output(stream, &bytes),
+            Report::Exited(status) => {
+                let exit_code = status.code().or(status.signal().map(|signal| 128 + signal));
+                self.at_work = false;
+                self.end(Ending { exit_code, ..Ending::new(StopReason::Done, "") });
+            }
+        }
+    }
+
+    fn tool_call(&mut self, id: &str, name: &str, native_name: &str, input: &Value) {
+        self.heard.tool_reported = true;
+        // opencode renames a call to a tool that it lacks.
+        let called = input["tool"].as_str().filter(|_| native_name == "invalid");
+        if called.unwrap_or(native_name).starts_with(STAND_IN) {
+            return;
+        }
+        if self.heard.open_tools.len() == MAX_OPEN_TOOLS {
+            let what = format!("began more than {MAX_OPEN_TOOLS} tool calls at once");
+            return self.end(self.runtime_error(&what));
+        }
+        self.heard.open_tools.push(events::name(id));
+        let name = name.strip_prefix(HOST_PREFIX).unwrap_or(name);
+        self.emit(events::tool_call(id, name, native_name, input));
+    }
+
+    pub(super) fn runtime_error(&self, what: &str) -> Ending {
+        let earlier =
+            self.calls.failure.as_ref().map(|failure| format!("; before that, {failure}"));
+        Ending::error(format!("{} {what}{}", self.rules.runtime, earlier.unwrap_or_default()))
+    }
+
+    fn output(&mut self, stream: OutputStream, bytes: &[u8]) {
+        let was_whole = self.heard.output_bytes <= KEPT_OUTPUT;
+        self.heard.output_bytes = self.heard.output_bytes.saturating_add(bytes.len());
+        if self.heard.output_bytes <= KEPT_OUTPUT {
+            let kept = Output { stream: stream.into(), data: bytes.into(), ..Output::default() };
+            return self.emit(Kind::Output(kept));
+        }
+        if was_whole {
+            let message = "of the rest of this command's output, the journal keeps only the end";
+            self.emit(notice("output_cut", message));
+        }
+        self.heard.omit(stream, bytes);
+        self.emit(Kind::Output(Output { omitted: true, ..Output::default() }));
+    }
+}
