@@ -39,9 +39,7 @@ put 644 system/config.toml share/cavvy/config.toml
 put 644 apparmor share/cavvy/apparmor
 put 755 setup share/cavvy/setup
 put 755 teardown share/cavvy/teardown
-put 644 config.example.toml share/doc/cavvy/config.example.toml
-install -m 644 -t "$usr/share/doc/cavvy" "$here"/../docs/*.md "$here/../README.md"
-cat "$here/../LICENSE-MIT" "$here/../LICENSE-APACHE" >"$usr/share/doc/cavvy/copyright"
+"$here/docs.sh" "$usr/share/doc/cavvy"
 
 cavvy manual "$usr/share/man/man1"
 env -i "$usr/bin/cavvyd" --manual >"$usr/share/man/man1/cavvyd.1"

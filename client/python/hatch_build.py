@@ -9,6 +9,8 @@ from grpc_tools import protoc
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
+README = "docs/reference/python.md"
+
 
 def shared(root, path):
     """A file of the repository. A source archive has its own copy."""
@@ -18,14 +20,14 @@ def shared(root, path):
 
 class Readme(MetadataHookInterface):
     def update(self, metadata):
-        text = shared(self.root, "docs/python.md").read_text(encoding="utf-8")
+        text = shared(self.root, README).read_text(encoding="utf-8")
         metadata["readme"] = {"content-type": "text/markdown", "text": text}
 
 
 class Generate(BuildHookInterface):
     def initialize(self, version, build_data):
         if self.target_name == "sdist":
-            for path in ["proto/cavvy", "docs/python.md", "LICENSE-APACHE", "LICENSE-MIT"]:
+            for path in ["proto/cavvy", README, "LICENSE-APACHE", "LICENSE-MIT"]:
                 build_data["force_include"][str(shared(self.root, path))] = path
             return
         protos, source = shared(self.root, "proto"), Path(self.root, "src")

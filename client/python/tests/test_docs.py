@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from world import REPOSITORY, shell, text
+from world import BUILT, REPOSITORY, call, shell, text
 
 
 def snippets(page, language):
@@ -22,10 +22,10 @@ def test_a_client_generated_from_the_proto_files_runs_a_turn(own_world):
     world.model(shell("touch made"), text("finished"))
     client = world.folder()
     (client / "proto").symlink_to(REPOSITORY / "proto")
-    [generate] = [block for block in snippets("api.md", "sh") if "grpc_tools" in block]
+    [generate] = [block for block in snippets("reference/api.md", "sh") if "grpc_tools" in block]
     path = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
     subprocess.run(["sh", "-ec", generate], cwd=client, env=path, check=True)
-    [program] = snippets("api.md", "python")
+    [program] = snippets("reference/api.md", "python")
     origin = "import sys; print(sys.modules['cavvy.v1.cavvy_pb2'].__file__)"
     (client / "run.py").write_text(program + origin)
     process = world.spawn([sys.executable, client / "run.py"], cwd=world.workdir)
@@ -72,6 +72,29 @@ def test_the_sdks_first_example_runs(world):
     world.install("codex")
     ticket = {"name": "read_ticket", "namespace": "mcp__host", "input": {"number": 12}}
     model = world.model({"items": [{"call": ticket}]}, shell("touch fix"), text('{"cause": "eof"}'))
-    process = world.python(snippets("python.md", "python")[0])
+    process = world.python(snippets("reference/python.md", "python")[0])
     assert process.stdout.read() == "done cause='eof' ['fix']\n"
     assert model.heard("drops the last line")
+
+
+def test_the_guides_worker_turns_an_issue_into_a_patch_once(world):
+    checkout, issues, patches = world.workdir, world.folder(), world.folder()
+    (checkout / "greet.sh").write_text("echo Helo\n")
+    (checkout / "test.sh").write_text("sh greet.sh | grep Hello\n")
+    (issues / "12.txt").write_text("The greeting is misspelt.")
+    model = world.model(
+        call("read_issue", number=12),
+        shell("sed -i s/Helo/Hello/ greet.sh"),
+        text('{"title": "Spell the greeting correctly"}'),
+    )
+    programs = world.folder()
+    (programs / "cavvy").symlink_to(BUILT / "cavvy")
+    os.environ["PATH"] += f":{programs}"
+    [worker] = snippets("guides/issue-to-patch.md", "python")
+    # The script has no reply left for the second run.
+    for _ in range(2):
+        process = world.spawn([sys.executable, "-c", worker, checkout, issues, patches])
+        assert process.stdout.read() == "issue 12: Spell the greeting correctly\n"
+        assert (patches / "12.patch").read_text().endswith("-echo Helo\n+echo Hello\n")
+    assert model.heard("The greeting is misspelt.")
+    assert (checkout / "greet.sh").read_text() == "echo Helo\n"

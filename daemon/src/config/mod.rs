@@ -289,8 +289,8 @@ mod tests {
 
     /// Other tests try each of these limits at a value of their own.
     #[test]
-    fn the_defaults_are_those_of_the_page_on_limits() {
-        let page = include_str!("../../../docs/limits.md");
+    fn the_defaults_are_those_of_the_manual() {
+        let page = include_str!("../../../docs/reference/configuration.md");
         let setting = |row: &str| {
             let mut cells = row.strip_prefix("| `")?.split('|');
             let key = cells.next()?.trim().strip_suffix('`').filter(|key| key.contains('.'))?;
@@ -298,9 +298,9 @@ mod tests {
             (value != "The").then(|| format!("{key} = {value}\n"))
         };
         let text: String =
-            page.lines().take_while(|it| *it != "## Fixed").filter_map(setting).collect();
+            page.lines().skip_while(|it| *it != "## Limits").filter_map(setting).collect();
         assert_eq!(text.lines().count(), 20, "{text}");
-        let written = Config::parse(Path::new("limits.md"), text.as_bytes()).unwrap();
+        let written = Config::parse(Path::new("page.md"), text.as_bytes()).unwrap();
         let values = |it: &Config| {
             let (running, pids) = (it.host.max_running, it.resources.limits().pids);
             format!("{:#?}", (running, pids, &it.limits, &it.retention, it.files.limits()))
