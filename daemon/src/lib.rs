@@ -1,4 +1,4 @@
-//! The daemon behind `cavvyd`. `docs/architecture.md` maps its modules.
+//! The daemon behind `cavvyd`. `docs/internals/architecture.md` maps its modules.
 
 mod api;
 mod beneath;

@@ -90,7 +90,7 @@ fn a_host_socket_in_the_workdir_is_out_of_reach_where_landlock_covers_sockets() 
     let output = world.exec(&(host.script() + &own.script())).output().exited(0).out();
     own.assert_allowed(&output);
     host.assert_allowed(&world.shell(&host.script()));
-    // This asks for Landlock's version. docs/security.md names the gap before version 9.
+    // This asks for Landlock's version. docs/reference/security.md names the gap before version 9.
     let version =
         world.shell(&python("import ctypes\nprint(ctypes.CDLL(None).syscall(444, 0, 0, 1))"));
     if version.trim().parse::<u32>().unwrap() >= 9 {

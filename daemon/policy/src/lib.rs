@@ -1,6 +1,6 @@
 //! The policy engine. It does no I/O: a subject and a context go in, and a decision comes out.
 //!
-//! `docs/policies.md` describes the policy file.
+//! `docs/reference/policies.md` describes the policy file.
 
 mod builtin;
 mod condition;

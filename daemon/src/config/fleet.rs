@@ -1,4 +1,4 @@
-//! The `[hub]` and `[runner]` tables. `docs/fleet.md` describes them.
+//! The `[hub]` and `[runner]` tables. `docs/reference/configuration.md` describes them.
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU8, NonZeroU16};

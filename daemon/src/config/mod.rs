@@ -73,7 +73,7 @@ struct Skill {
     path: PathBuf,
 }
 
-/// `docs/limits.md` says what happens at each.
+/// `docs/reference/configuration.md` says what happens at each.
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {

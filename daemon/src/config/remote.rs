@@ -1,4 +1,4 @@
-//! The `[remote]` and `[metrics]` tables. `docs/remote.md` describes them.
+//! The `[remote]` and `[metrics]` tables. `docs/reference/configuration.md` describes them.
 
 use std::net::SocketAddr;
 use std::num::NonZeroU16;

@@ -52,8 +52,8 @@ pub(super) async fn layers(launcher: &Launcher) -> Vec<Check> {
             let mode = warning(
                 "isolation",
                 "landlock, the weaker mode for hosts without user namespaces",
-                "read what it does not stop in docs/landlock.md; for the full sandbox, remove \
-                 `isolation` under [host]",
+                "read what it does not stop in docs/reference/security.md; for the full sandbox, \
+                 remove `isolation` under [host]",
             );
             [vec![mode], try_layers(launcher, &WITHOUT_NAMESPACES).await].concat()
         }
