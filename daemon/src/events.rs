@@ -1,5 +1,6 @@
 //! Builds events, each small enough for any gRPC client.
 
+use crate::request::options::api::ApiValue;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -11,7 +12,7 @@ use cavvy_proto::v1::{
 use serde_json::{Value, json};
 
 use crate::journal::Action;
-use crate::request::options::{Options, Permissions};
+use crate::request::options::Options;
 use crate::text;
 
 const MAX_DELTA: usize = 64 << 10;
@@ -19,17 +20,6 @@ const MAX_NAME: usize = 256;
 const MAX_TOOL_INPUT: usize = 256 << 10;
 const MAX_TOOL_OUTPUT: usize = 64 << 10;
 const MAX_NOTICE: usize = 4 << 10;
-impl From<Permissions> for v1::Permissions {
-    fn from(permissions: Permissions) -> Self {
-        match permissions {
-            Permissions::ReadOnly => Self::ReadOnly,
-            Permissions::Ask => Self::Ask,
-            Permissions::Edit => Self::Edit,
-            Permissions::Full => Self::Full,
-        }
-    }
-}
-
 pub fn started(workdir: &str, options: &Options, action: Action, isolation: &[&str]) -> Kind {
     let (kind, undoes) = match action {
         Action::Run => (v1::Action::Run, 0),
@@ -41,7 +31,7 @@ pub fn started(workdir: &str, options: &Options, action: Action, isolation: &[&s
         harness: options.harness.clone().unwrap_or_default(),
         model: options.model.clone().unwrap_or_default(),
         workdir: workdir.into(),
-        permissions: v1::Permissions::from(options.permissions.unwrap_or_default()).into(),
+        permissions: Some(options.permissions.unwrap_or_default()).into_api(),
         isolation: isolation.iter().copied().map(String::from).collect(),
         staged: action.is_staged(options),
         action: kind.into(),

@@ -3,11 +3,11 @@
 use cavvy_proto::v1;
 
 use super::access::{Principal, Role};
-use super::options;
 use crate::execute::Work;
 use crate::gateway::{Access, Secret};
 use crate::journal::{Receipt, Record};
 use crate::request::caller::Caller;
+use crate::request::options::api as options;
 use crate::request::refusal::{Reason, Refusal};
 use crate::session::Sessions;
 use crate::session::intake::HANDLE_VERSION;

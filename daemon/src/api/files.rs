@@ -1,5 +1,6 @@
 //! The calls that list and watch files.
 
+use crate::request::options::api::ApiValue;
 use std::path::PathBuf;
 
 use cavvy_files::{Scope, Step};
@@ -24,7 +25,7 @@ pub fn undo(UndoRequest { session, turn, force }: UndoRequest) -> (String, FileR
 
 pub fn apply(request: ApplyRequest) -> Result<(String, FileRequest), Refusal> {
     let ApplyRequest { session, force, on_ask, all } = request;
-    Ok((session, FileRequest::Apply { force, all, on_ask: super::options::on_ask(on_ask)? }))
+    Ok((session, FileRequest::Apply { force, all, on_ask: ApiValue::from_api(on_ask)? }))
 }
 
 /// The session that a preview is about.
@@ -65,7 +66,7 @@ pub async fn preview(sessions: &Sessions, request: PreviewRequest) -> Result<Pla
 
 pub async fn watch(sessions: &Sessions, request: WatchRequest) -> Result<Events, Refusal> {
     let WatchRequest { path, include, exclude, track_all, runner } = request;
-    super::options::no_fleet(runner.is_empty())?;
+    crate::request::options::api::no_fleet(runner.is_empty())?;
     let scope = if track_all { Scope::All } else { Scope::Default };
     let watch = Watch::start(sessions, path, [include, exclude], scope).await?;
     Ok(stream::try_unfold(watch, |mut watch| async { Ok(Some((watch.next().await?, watch))) })

@@ -7,7 +7,6 @@ mod exec;
 pub mod files;
 mod guard;
 pub mod lobby;
-pub mod options;
 pub mod owner;
 pub mod policies;
 pub mod remote;

@@ -13,7 +13,7 @@ pub async fn create(
     tokens: Arc<Tokens>,
     request: v1::CreateTokenRequest,
 ) -> Result<v1::CreateTokenResponse, Refusal> {
-    let grant = match super::options::known(request.role, "role")? {
+    let grant = match crate::request::options::api::known(request.role, "role")? {
         TokenRole::Unspecified => None,
         TokenRole::View => Some(Grant::View),
         TokenRole::Full => Some(Grant::Full),

@@ -267,7 +267,7 @@ impl Cavvy for Service {
         let (sessions, next_page) = self.sessions.list(&who.account(), &page, page_size).await?;
         let listed = |summary| {
             let mut session = convert::session(summary);
-            session.options.iter_mut().for_each(super::options::slim);
+            session.options.iter_mut().for_each(crate::request::options::api::slim);
             who.sees(session)
         };
         let sessions = sessions.into_iter().map(listed).collect();
@@ -306,7 +306,7 @@ impl Cavvy for Service {
         let caller = convert::caller(&Principal::of(&request), None);
         let mut requests = request.into_inner();
         let start = import_start(&mut requests).await?;
-        super::options::no_fleet(start.runner.is_empty())?;
+        crate::request::options::api::no_fleet(start.runner.is_empty())?;
         let file =
             StreamReader::new(requests.map(|request| match request.map(|request| request.kind) {
                 Ok(Some(Kind::Data(data))) => Ok(Bytes::from(data)),

@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::roots::Roots;
 use crate::request::caller::Caller;
-use crate::request::options::{Options, Permissions};
+use crate::request::options::{Grants, Options, Permissions};
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
@@ -76,7 +76,14 @@ impl Host {
                            --permissions, or raise `max_permissions` under [host]";
             return Err(Refusal::new(Reason::HostForbids, message));
         }
-        for mount in &options.mounts {
+        // The first line's are bounded below, the hosts and ports by `network`. The others give
+        // nothing of the host's beyond the workdir and the provider, which are checked apart.
+        #[rustfmt::skip]
+        let Grants {
+            mounts, agents, allow_hosts: _, forward_in: _, forward_out: _,
+            git: _, env: _, show: _, background: _, no_undo: _, provider_tools: _, until: _, tools: _,
+        } = options.grants();
+        for mount in mounts {
             let writable = mount.strip_suffix(":rw");
             let path = writable.or(mount.strip_suffix(":ro")).unwrap_or(mount);
             if !self.mounts.reach(&crate::home::expand(path.as_ref())) {
@@ -87,7 +94,7 @@ impl Host {
             }
         }
         self.network(options)?;
-        options.agents.iter().try_for_each(|agent| self.check_below(&agent.options, permissions))
+        agents.iter().try_for_each(|agent| self.check_below(&agent.options, permissions))
     }
 
     /// Refuses something that changes the host's files, on a host that lets nothing do so.

@@ -5,9 +5,10 @@ use cavvy_proto::v1::Approval;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{Enforcer, EnforcerContext, PendingRequests, Signal, TurnStats, replies, *};
+use super::*;
 use crate::gateway::{NativeCall, Wire};
 use crate::history::memory::{Memo, Memory};
+use crate::lock::lock;
 use crate::plan::host_tools::HostTools;
 use crate::plan::policies::PolicyPlan;
 use crate::request::caller::Caller;

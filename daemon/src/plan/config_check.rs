@@ -6,7 +6,7 @@ use anyhow::Context;
 use cavvy_files::patterns::{Outside, Site};
 use cavvy_proto::USUAL_PROVIDERS;
 
-use super::options::{self, OptionChanges, SessionAge};
+use super::options::{self, SessionAge};
 use super::policies::{self, PolicyPlan};
 use super::protection::ProtectionOptions;
 use super::restrictions::{self, AgentRole};
@@ -16,7 +16,7 @@ use crate::gateway::Price;
 use crate::harness::instructions::Instructions;
 use crate::harness::{COMMAND, HARNESSES};
 use crate::home::expand;
-use crate::request::options::Options;
+use crate::request::options::{OptionChanges, Options};
 use crate::request::refusal::Refusal;
 use crate::text::sample;
 use crate::turn::Schema;

@@ -27,7 +27,6 @@ use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Factory, Mount, Spec};
 
 use self::credentials::CredentialSearch;
-use self::options::OptionChanges;
 use self::policies::PolicyPlan;
 use self::protection::ProtectionOptions;
 use self::restrictions::AgentRole;
@@ -40,6 +39,7 @@ use crate::harness::{Harness, McpServer, Program, Search, Setup};
 use crate::journal::{Action, Record};
 use crate::request::account::CallerId;
 use crate::request::caller::Caller;
+use crate::request::options::OptionChanges;
 use crate::request::options::{Options, Permissions};
 use crate::request::refusal::{Reason, Refusal};
 use crate::toolchains::{Outfit, Toolchains, Wishes};

@@ -3,6 +3,7 @@
 use super::resources;
 use crate::config::Config;
 use crate::harness::{self, BUILTIN, COMMAND, HARNESSES, Harness, Search};
+use crate::request::options::OptionChanges;
 use crate::request::options::Options;
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
@@ -10,14 +11,6 @@ use crate::text::sample;
 const MAX_INSTRUCTIONS: usize = 256 << 10;
 const MAX_MODEL: usize = 256;
 const MAX_LIST: usize = 32;
-
-/// What a request does to a session's options.
-#[derive(Debug, Clone, Default)]
-pub struct OptionChanges {
-    pub options: Options,
-    pub reset: Vec<String>,
-    pub profiles: Vec<String>,
-}
 
 impl OptionChanges {
     /// These changes, with the settings of their profiles in place of the names.

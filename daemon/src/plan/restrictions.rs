@@ -7,11 +7,11 @@ use cavvy_files::patterns::{Outside, Site, union};
 use cavvy_policy::Policies;
 
 use super::deny_rules;
-use super::options::{self, OptionChanges, SessionAge};
+use super::options::{self, SessionAge};
 use crate::config::Loaded;
 use crate::harness::{COMMAND, Harness};
 use crate::journal::Record;
-use crate::request::options::{Options, Permissions};
+use crate::request::options::{OptionChanges, Options, Permissions};
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
@@ -76,13 +76,7 @@ fn with_configured(
         Refusal::invalid(format!("under `hide` in the configuration's [defaults], {error}"))
     };
     let hide = site.resolve(&defaults.hide, Outside::Skip).map_err(wrong)?;
-    let mut configured = Options {
-        hide,
-        policies: defaults.policies.clone(),
-        disable_tools: defaults.disable_tools.clone(),
-        deny_rules: defaults.deny_rules.clone(),
-        ..Options::default()
-    };
+    let mut configured = Options { hide, ..defaults.only_restrictions() };
     if options.harness.as_deref() == Some(COMMAND) {
         configured.drop_model_fields();
     }

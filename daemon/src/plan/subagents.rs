@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use super::options::OptionChanges;
 use super::restrictions::AgentRole;
 use super::{Plan, Planner, host_tools};
 use crate::blocking::blocking;
 use crate::config::Config;
 use crate::journal::Record;
-use crate::request::options::{Options, Permissions};
+use crate::request::options::{Excess, OptionChanges, Options, Permissions};
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
@@ -109,54 +108,24 @@ pub fn child_options(config: &Config, parent: &Options, name: &str) -> Result<Op
         .ok_or_else(|| Refusal::invalid(format!("there is no sub-agent {}", sample(name))))?
         .options
         .clone();
-    let beyond =
-        |own: &[String], parents: &[String]| own.iter().any(|item| !parents.contains(item));
-    let wider = [
-        ("permissions", own.permissions > Some(parent.permissions.unwrap_or_default())),
-        ("git", own.git > Some(parent.git.unwrap_or_default())),
-        ("mounts", beyond(&own.mounts, &parent.mounts)),
-        ("env", beyond(&own.env, &parent.env)),
-        ("show", beyond(&own.show, &parent.show)),
-        ("allow_hosts", beyond(&own.allow_hosts, &parent.allow_hosts)),
-        ("forward_in", beyond(&own.forward_in, &parent.forward_in)),
-        ("provider_tools", beyond(&own.provider_tools, &parent.provider_tools)),
-    ];
-    if let Some((field, _)) = wider.into_iter().find(|(_, wider)| *wider) {
-        return Err(Refusal::invalid(format!(
+    let mut inherited = parent.inherited_by(&own).map_err(|excess| match excess {
+        Excess::MoreThanParent(field) => Refusal::invalid(format!(
             "the sub-agent {name} asks for more under `{field}` than its parent has; give the parent the same, or leave it out"
-        )));
-    }
-    let switches = [own.staged, own.background, own.continuation];
-    if switches.contains(&Some(true)) || !own.forward_out.is_empty() {
-        let message = format!(
-            "the sub-agent {name} cannot have `staged`, `background`, `continuation` or `forward_out`"
-        );
-        return Err(Refusal::new(Reason::CapabilityUnsupported, message));
-    }
+        )),
+        Excess::Unsupported(field) => Refusal::new(Reason::CapabilityUnsupported, format!("the sub-agent {name} cannot have `{field}`")),
+    })?;
 
     // A copy of a parent's file would come later than the rest, and so win over their labels.
     own.policies.retain(|file| parent.policies.iter().all(|above| above.text != file.text));
-    let harness = own.harness.clone().or(parent.harness.clone());
-    let model = model_for(config, parent, harness.as_deref().unwrap_or_default());
-    let is_read_only = own.permissions == Some(Permissions::ReadOnly);
-    let mount = |mount: &String| match mount.strip_suffix(":rw") {
-        Some(path) if is_read_only => format!("{path}:ro"),
-        _ => mount.clone(),
-    };
-    let inherited = Options {
-        name: Some(name.into()),
-        harness,
-        model,
-        git: parent.git,
-        mounts: parent.mounts.iter().map(mount).collect(),
-        env: parent.env.clone(),
-        show: parent.show.clone(),
-        allow_hosts: parent.allow_hosts.clone(),
-        forward_in: parent.forward_in.clone(),
-        track_all: parent.track_all,
-        no_undo: parent.no_undo.clone(),
-        on_ask: parent.on_ask,
-        ..Options::default()
-    };
+    let harness = own.harness.as_ref().or(parent.harness.as_ref());
+    inherited.model = model_for(config, parent, harness.map_or("", String::as_str));
+    inherited.name = Some(name.into());
+    for mount in
+        inherited.mounts.iter_mut().filter(|_| own.permissions == Some(Permissions::ReadOnly))
+    {
+        if let Some(path) = mount.strip_suffix(":rw") {
+            *mount = format!("{path}:ro");
+        }
+    }
     Ok(inherited.with(own).within(parent))
 }

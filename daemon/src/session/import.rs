@@ -23,10 +23,10 @@ use crate::blocking::blocking;
 use crate::history::checkpoint;
 use crate::history::memory::{self, MAX_MEMOS, Memo};
 use crate::journal::{Acceptance, Action, Append, Finish, Page, Record, Row};
-use crate::plan::options::{self, OptionChanges};
+use crate::plan::options;
 use crate::plan::workdir;
 use crate::request::account::CallerId;
-use crate::request::options::Options;
+use crate::request::options::{OptionChanges, Options};
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::{self, sample};
 use crate::turn::Schema;
@@ -86,16 +86,8 @@ impl Sessions {
         let harness = options.harness.clone().ok_or_else(|| invalid("it names no harness"))?;
         let mut record = self.new_record(workdir, Some(harness), String::new()).await?;
         // A file may narrow what its session can do, but not widen it.
-        let options = Options {
-            staged: options.staged.filter(|staged| *staged),
-            // These could name another provider, with its key.
-            agents: Vec::new(),
-            // A check or a tool's command would run unasked.
-            until: None,
-            tools: Vec::new(),
-            no_undo: Vec::new(),
-            ..options.without_reach()
-        };
+        let options =
+            Options { staged: options.staged.filter(|staged| *staged), ..options.without_grants() };
         let options = options.within(&record.options);
         let changes = OptionChanges { options, ..OptionChanges::default() };
         record.options =

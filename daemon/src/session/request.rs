@@ -6,9 +6,9 @@ use crate::enforce::ParentTurn;
 use crate::execute::Work;
 use crate::execute::restore::FileRequest;
 use crate::journal::Receipt;
-use crate::plan::options::OptionChanges;
 use crate::request::account::CallerId;
 use crate::request::caller::Caller;
+use crate::request::options::OptionChanges;
 
 /// Which session a request means.
 pub enum Source {

@@ -11,8 +11,8 @@ use super::request::{Request, RequestKind, Source};
 use crate::enforce::{Signal, SubagentTask};
 use crate::events::notice;
 use crate::execute::Work;
-use crate::plan::options::OptionChanges;
 use crate::plan::subagents::child_options;
+use crate::request::options::OptionChanges;
 use crate::request::refusal::Refusal;
 
 pub async fn serve(sessions: Sessions, mut tasks: mpsc::Receiver<SubagentTask>) {

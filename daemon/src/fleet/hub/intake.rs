@@ -466,7 +466,7 @@ fn receipt(asked: &Asked, caller: &CallerId) -> Result<Option<Receipt>, Refusal>
     let labels: BTreeSet<_> = options.runner_labels.drain().collect();
     let place =
         [&mut options.workdir, &mut options.runner, &mut options.upload].map(std::mem::take);
-    let changes = crate::api::options::changes(SessionOptions { on_ask: 0, ..options })?;
+    let changes = crate::request::options::api::changes(SessionOptions { on_ask: 0, ..options })?;
     let source = match &asked.source {
         Source::New | Source::Child(_) => "",
         Source::Session(id) | Source::Exactly(id) => id,

@@ -11,8 +11,8 @@ use cavvy_snapshot::Name;
 use prost::Message;
 
 use super::placement::Candidate;
-use crate::api::options::{self, slim};
 use crate::request::account::CallerId;
+use crate::request::options::api::{self as options, slim};
 use crate::request::refusal::Refusal;
 use crate::session::intake::HANDLE_VERSION;
 
@@ -125,7 +125,8 @@ pub fn settings_after(
     for field in &changes.reset {
         all.options.reset(field)?;
     }
-    let mut settings = options::chosen(all.options.with(changes.options));
+    let mut settings =
+        crate::request::options::Options::into_api(all.options.with(changes.options));
     let joined = |mut names: Vec<String>, more: Vec<String>| {
         names.retain(|name| !more.contains(name));
         [names, more].concat()

@@ -10,10 +10,10 @@ use cavvy_policy::Origin;
 use cavvy_proto::v1;
 
 use super::Hub;
-use crate::api::options::policy_files;
 use crate::blocking::blocking;
 use crate::config::{self, Loaded};
-use crate::request::options::{Options, PolicyFile};
+use crate::request::options::api::policy_files;
+use crate::request::options::{Options, PolicyFile, Restrictions};
 use crate::request::refusal::{Reason, Refusal};
 
 impl Hub {
@@ -60,7 +60,8 @@ fn check_labels(
 
 /// As on a daemon, a reset lasts until the configured restrictions are edited.
 fn resets(defaults: &Options, order: &Order, earlier: Option<Resets>) -> Result<Resets, Refusal> {
-    let Options { hide, policies, disable_tools, deny_rules, .. } = defaults;
+    // Each of these also has its line in `add`.
+    let Restrictions { hide, policies, disable_tools, deny_rules } = defaults.restrictions();
     let json = serde_json::to_vec(&(hide, policies, disable_tools, deny_rules));
     let configured = blake3::hash(&json.map_err(Refusal::storage)?).to_string();
     let mut fields = earlier.filter(|it| it.configured == configured).unwrap_or_default().fields;
