@@ -2,11 +2,7 @@
 
 use std::path::Path;
 
-pub use cavvy_agent::sse::{Frame, Splitter};
-
 use crate::config::Loaded;
-pub use crate::gateway::fuzzing::*;
-pub use crate::gateway::{Draft, Entry, Form, History, NativeCall, Wire, parse_strictly};
 pub use crate::git_guard::syntax as git_config;
 pub use crate::harness::Report;
 pub use crate::harness::fuzzing::*;

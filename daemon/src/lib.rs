@@ -19,7 +19,6 @@ mod harness;
 mod history;
 mod home;
 mod journal;
-mod json;
 mod lock;
 mod metrics;
 mod plan;

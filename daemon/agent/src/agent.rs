@@ -1,11 +1,11 @@
 //! The loop: call the model, run what it asks for, and again, until it only answers.
 
+use cavvy_wire::{Message, NativeCall, Reply, Request, StopReason};
 use serde_json::Value;
 
 use crate::protocol::{Event, Settings, Sink};
-use crate::tools::{Outcome, Toolbox};
-use crate::transcript::{Entry, Transcript};
-use crate::wire::{Answer, Call, Purpose, Request, Stop};
+use crate::tools::{ToolOutput, ToolSet};
+use crate::transcript::Transcript;
 use crate::{compaction, model};
 
 /// How often in a row the model is asked to go on with a reply that reached its output limit.
@@ -33,11 +33,12 @@ const INTERRUPTED: &str = "The turn was interrupted before this call gave a resu
 const CUT_CALL: &str = "The call did not run, because your reply reached the limit on its length \
     before the arguments were complete. Do it in smaller steps.";
 
+/// One conversation, with its tools.
 pub struct Agent {
     settings: Settings,
     system: String,
     transcript: Transcript,
-    toolbox: Toolbox,
+    tool_set: ToolSet,
 }
 
 impl Agent {
@@ -47,39 +48,41 @@ impl Agent {
             "{SYSTEM}\n\nThe working directory is {}.\n\n{instructions}",
             workdir.display()
         );
-        let toolbox = Toolbox::start(&settings).await?;
-        Ok(Self { system: system.trim_end().into(), settings, transcript, toolbox })
+        let tool_set = ToolSet::start(&settings).await?;
+        Ok(Self { system: system.trim_end().into(), settings, transcript, tool_set })
     }
 
     /// Works on a prompt to its end. After an error, the conversation can still go on.
     pub async fn answer(&mut self, text: String, sink: Sink<'_>) -> Result<(), String> {
-        for Call { id, .. } in self.transcript.open_calls() {
-            self.transcript.push(Entry::Result {
+        for NativeCall { id, .. } in self.transcript.open_calls() {
+            self.transcript.push(Message::Result {
                 id,
                 output: INTERRUPTED.into(),
                 is_error: true,
             })?;
         }
-        self.transcript.push(Entry::Prompt { text })?;
-        self.toolbox.list_host_tools().await?;
+        self.transcript.push(Message::Prompt { text })?;
+        self.tool_set.list_host_tools().await?;
         let mut cuts = 0;
         loop {
             // The rest of a reply that was cut belongs to the same message.
             if cuts == 0 {
                 sink(Event::NewMessage);
             }
-            let Answer { reply, stop } = self.ask(sink).await?;
+            let (reply, stop) = self.ask(sink).await?;
             let calls = reply.calls();
-            self.transcript.push(Entry::Reply(reply))?;
+            self.transcript.push(Message::Reply(reply))?;
             cuts = if calls.is_empty() { cuts + 1 } else { 0 };
             match stop {
                 _ if !calls.is_empty() => self.run(calls, stop, sink).await?,
-                Stop::Complete => return Ok(()),
-                Stop::Filtered => return Err("the provider's filter stopped the reply".into()),
-                Stop::Length if cuts <= MAX_CUTS => {
-                    self.transcript.push(Entry::Note { text: GO_ON.into() })?
+                StopReason::Complete => return Ok(()),
+                StopReason::Filtered => {
+                    return Err("the provider's filter stopped the reply".into());
                 }
-                Stop::Length => {
+                StopReason::Length if cuts <= MAX_CUTS => {
+                    self.transcript.push(Message::Note { text: GO_ON.into() })?
+                }
+                StopReason::Length => {
                     return Err(format!(
                         "the reply reached the model's output limit {cuts} times in a row; raise it with \
                          --option max_output_tokens=N"
@@ -91,41 +94,50 @@ impl Agent {
 
     fn request(&self) -> Request<'_> {
         Request {
-            settings: &self.settings,
+            wire: self.settings.wire,
+            model: &self.settings.model,
+            max_output_tokens: self.settings.max_output_tokens,
+            reasoning_effort: self.settings.reasoning_effort.as_deref(),
+            reasoning_summary: self.settings.reasoning_summary.as_deref(),
             conversation: self.transcript.id(),
             system: &self.system,
-            tools: self.toolbox.offered(),
-            entries: self.transcript.entries(),
-            purpose: Purpose::Work,
+            tools: self.tool_set.offered(),
+            messages: self.transcript.messages(),
+            forbids_tools: false,
         }
     }
 
     /// Calls the model, and makes room once if there is none.
-    async fn ask(&mut self, sink: Sink<'_>) -> Result<Answer, String> {
-        let request = self.request();
-        if !compaction::is_due(&request) {
-            match model::call(&request, sink).await {
-                Err(failure) if failure.overflow && request.entries.len() > 1 => {}
+    async fn ask(&mut self, sink: Sink<'_>) -> Result<(Reply, StopReason), String> {
+        let (gateway, request) = (&self.settings.gateway, self.request());
+        if !compaction::is_due(&request, self.settings.context_window) {
+            match model::call(gateway, &request, sink).await {
+                Err(failure) if failure.overflow && request.messages.len() > 1 => {}
                 outcome => return outcome.map_err(|failure| failure.message),
             }
         }
-        let entries = compaction::compact(&request).await?;
-        self.transcript.replace(entries)?;
+        let messages = compaction::compact(gateway, &request).await?;
+        self.transcript.replace(messages)?;
         sink(Event::Compacted);
-        model::call(&self.request(), sink).await.map_err(|failure| failure.message)
+        model::call(gateway, &self.request(), sink).await.map_err(|failure| failure.message)
     }
 
-    async fn run(&mut self, calls: Vec<Call>, stop: Stop, sink: Sink<'_>) -> Result<(), String> {
+    async fn run(
+        &mut self,
+        calls: Vec<NativeCall>,
+        stop: StopReason,
+        sink: Sink<'_>,
+    ) -> Result<(), String> {
         for call in calls {
             let input = call.input();
-            let Call { id, name, .. } = call;
+            let NativeCall { id, name, .. } = call;
             let shown = input.clone().unwrap_or(Value::Null);
             sink(Event::ToolCall { id: id.clone(), name: name.clone(), input: shown });
-            let Outcome { output, is_error, failed } = match input {
-                Err(_) if stop == Stop::Length => Outcome::failure(CUT_CALL.into()),
-                input => self.toolbox.run(&name, input).await,
+            let ToolOutput { output, is_error, failed } = match input {
+                Err(_) if stop == StopReason::Length => ToolOutput::failure(CUT_CALL.into()),
+                input => self.tool_set.run(&name, input).await,
             };
-            self.transcript.push(Entry::Result {
+            self.transcript.push(Message::Result {
                 id: id.clone(),
                 output: output.clone(),
                 is_error,

@@ -3,9 +3,9 @@
 //! The request for a summary holds calls and results as they are in any other, with their ids and
 //! their whole text. That is how the gateway finds the results that it has to withhold.
 
+use cavvy_wire::{Message, Request};
+
 use crate::model;
-use crate::transcript::Entry;
-use crate::wire::{Purpose, Request};
 
 /// The share of the context window, in percent, above which it counts as full.
 const FULL: u64 = 80;
@@ -23,53 +23,58 @@ const LEFT_OUT: &str =
 const CARRY_ON: &str = "Carry on with the task from where you were.";
 
 /// Whether the next request would come too close to the end of the context window.
-pub fn is_due(request: &Request<'_>) -> bool {
-    let (Some(window), entries) = (request.settings.context_window, request.entries) else {
+pub fn is_due(request: &Request<'_>, context_window: Option<u64>) -> bool {
+    let (Some(window), messages) = (context_window, request.messages) else {
         return false;
     };
     // With no reply yet, there is nothing that a summary could shorten.
-    let Some(last) = entries.iter().rposition(|entry| matches!(entry, Entry::Reply(_))) else {
+    let Some(last) = messages.iter().rposition(|message| matches!(message, Message::Reply(_)))
+    else {
         return false;
     };
-    let tokens = match &entries[last] {
-        Entry::Reply(reply) if let Some(tokens) = reply.tokens => {
-            tokens.saturating_add(bytes(&entries[last + 1..]) / BYTES_PER_TOKEN)
+    let tokens = match &messages[last] {
+        Message::Reply(reply) if let Some(tokens) = reply.tokens => {
+            tokens.saturating_add(bytes(&messages[last + 1..]) / BYTES_PER_TOKEN)
         }
         _ => request.body().to_string().len() as u64 / BYTES_PER_TOKEN,
     };
     tokens > window.saturating_mul(FULL) / 100
 }
 
-/// The entries that take the place of the request's: a summary, and the latest prompt unchanged.
-pub async fn compact(request: &Request<'_>) -> Result<Vec<Entry>, String> {
-    let note = |text: String| Entry::Note { text };
-    Ok(match request.entries {
-        [earlier @ .., prompt @ Entry::Prompt { .. }] => {
-            vec![note(summarise(request, earlier).await?), prompt.clone()]
+/// The messages that take the place of the request's: a summary, and the latest prompt unchanged.
+pub async fn compact(gateway: &str, request: &Request<'_>) -> Result<Vec<Message>, String> {
+    let note = |text: String| Message::Note { text };
+    Ok(match request.messages {
+        [earlier @ .., prompt @ Message::Prompt { .. }] => {
+            vec![note(summarise(gateway, request, earlier).await?), prompt.clone()]
         }
-        entries => {
-            let prompt = entries.iter().rfind(|entry| matches!(entry, Entry::Prompt { .. }));
-            let summary = note(format!("{}\n\n{CARRY_ON}", summarise(request, entries).await?));
+        messages => {
+            let prompt = messages.iter().rfind(|message| matches!(message, Message::Prompt { .. }));
+            let summary =
+                note(format!("{}\n\n{CARRY_ON}", summarise(gateway, request, messages).await?));
             prompt.cloned().into_iter().chain([summary]).collect()
         }
     })
 }
 
-async fn summarise(request: &Request<'_>, all: &[Entry]) -> Result<String, String> {
+async fn summarise(
+    gateway: &str,
+    request: &Request<'_>,
+    all: &[Message],
+) -> Result<String, String> {
     let is_summary =
-        |entry: &Entry| matches!(entry, Entry::Note { text } if text.starts_with(SUMMARY));
+        |message: &Message| matches!(message, Message::Note { text } if text.starts_with(SUMMARY));
     let mut kept = all;
     let mut dropped = &all[..0];
     let mut tools = request.tools;
     while !kept.is_empty() {
         // An earlier summary is short, and holds more than anything else that could be kept.
-        let mut entries: Vec<_> =
-            dropped.iter().filter(|entry| is_summary(entry)).cloned().collect();
-        entries.extend((!dropped.is_empty()).then(|| Entry::Note { text: LEFT_OUT.into() }));
-        entries.extend(kept.iter().cloned().chain([Entry::Note { text: ASK.into() }]));
-        let request =
-            Request { entries: &entries, tools, purpose: Purpose::Compaction, ..*request };
-        match model::call(&request, &mut drop).await.map(|answer| answer.reply.text()) {
+        let mut messages: Vec<_> =
+            dropped.iter().filter(|message| is_summary(message)).cloned().collect();
+        messages.extend((!dropped.is_empty()).then(|| Message::Note { text: LEFT_OUT.into() }));
+        messages.extend(kept.iter().cloned().chain([Message::Note { text: ASK.into() }]));
+        let request = Request { messages: &messages, tools, forbids_tools: true, ..*request };
+        match model::call(gateway, &request, &mut drop).await.map(|(reply, _)| reply.text()) {
             // Some servers ignore `tool_choice`, and the model has called a tool.
             Ok(text) if text.trim().is_empty() && !tools.is_empty() => tools = &[],
             Ok(text) if text.trim().is_empty() => {
@@ -81,21 +86,21 @@ async fn summarise(request: &Request<'_>, all: &[Entry]) -> Result<String, Strin
         }
         dropped = &all[..all.len() - kept.len()];
     }
-    Ok(match all.iter().find(|entry| is_summary(entry)) {
-        Some(Entry::Note { text }) => format!("{text}\n\n{LEFT_OUT}"),
+    Ok(match all.iter().find(|message| is_summary(message)) {
+        Some(Message::Note { text }) => format!("{text}\n\n{LEFT_OUT}"),
         _ => LEFT_OUT.into(),
     })
 }
 
 /// The newest whole exchanges that have at most half of the bytes, or else the last one alone,
 /// or nothing if that is all there is. A turn allows few failed calls, so the steps are large.
-fn newer_half(entries: &[Entry]) -> &[Entry] {
-    let mut left = bytes(entries);
-    let (half, mut rest) = (left / 2, &entries[..0]);
-    for start in 1..entries.len() {
-        left -= bytes(&entries[start - 1..start]);
-        if !matches!(entries[start], Entry::Result { .. }) {
-            rest = &entries[start..];
+fn newer_half(messages: &[Message]) -> &[Message] {
+    let mut left = bytes(messages);
+    let (half, mut rest) = (left / 2, &messages[..0]);
+    for start in 1..messages.len() {
+        left -= bytes(&messages[start - 1..start]);
+        if !matches!(messages[start], Message::Result { .. }) {
+            rest = &messages[start..];
             if left <= half {
                 break;
             }
@@ -104,7 +109,7 @@ fn newer_half(entries: &[Entry]) -> &[Entry] {
     rest
 }
 
-fn bytes(entries: &[Entry]) -> u64 {
-    let size = |entry| serde_json::to_vec(entry).map_or(0, |json| json.len() as u64);
-    entries.iter().map(size).sum()
+fn bytes(messages: &[Message]) -> u64 {
+    let size = |message| serde_json::to_vec(message).map_or(0, |json| json.len() as u64);
+    messages.iter().map(size).sum()
 }

@@ -2,6 +2,7 @@
 //! hold a request for as long as a person takes to decide.
 
 use bytes::Bytes;
+use cavvy_wire::sse::Splitter;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::header::{ACCEPT, CONTENT_TYPE, HOST, USER_AGENT};
@@ -10,11 +11,10 @@ use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::net::TcpStream;
 
-use crate::sse::Splitter;
-
 /// The limit on a body that is not a stream.
 const MAX_MESSAGE: usize = 32 << 20;
 
+/// The gateway's response, whose body is still to be read.
 pub struct Response {
     pub status: StatusCode,
     pub is_stream: bool,

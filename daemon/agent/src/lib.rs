@@ -7,13 +7,10 @@
 mod agent;
 mod compaction;
 mod gateway;
-mod mcp;
 mod model;
 mod protocol;
-pub mod sse;
 mod tools;
 mod transcript;
-mod wire;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -21,8 +18,7 @@ use std::io::Write;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use self::agent::Agent;
-pub use self::model::is_overflow;
-pub use self::protocol::{Event, Prompt, Server, Settings, VERSION, Wire};
+pub use self::protocol::{Event, Prompt, Server, Settings, VERSION};
 pub use self::tools::TOOLS;
 use self::transcript::Transcript;
 pub use self::transcript::file_name;

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use cavvy_wire::Wire;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 /// The release. The daemon and the agent have to be of the same one.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+/// The file that the agent reads when it starts.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Settings {
     pub version: String,
@@ -42,15 +44,6 @@ impl Settings {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Wire {
-    #[default]
-    Chat,
-    Responses,
-    Messages,
-}
-
 /// An MCP server that speaks on its standard streams.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Server {
@@ -59,11 +52,13 @@ pub struct Server {
     pub env: BTreeMap<String, String>,
 }
 
+/// A line of the agent's standard input.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Prompt {
     pub text: String,
 }
 
+/// A line of the agent's standard output.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Event {

@@ -4,61 +4,34 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 
+use cavvy_wire::{Message, NativeCall};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-
-use crate::protocol::Wire;
-use crate::wire::Call;
 
 /// The version of the format, which the first line states.
 const FORMAT: u64 = 1;
 /// The limit on one record, which is twice what the gateway takes in a whole request.
 const MAX_RECORD: u64 = 64 << 20;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-pub enum Entry {
-    Prompt {
-        text: String,
-    },
-    /// The agent's own words to the model, which go as a user's.
-    Note {
-        text: String,
-    },
-    Reply(Reply),
-    /// It answers the first call of the last reply that has no result yet.
-    Result {
-        id: String,
-        output: String,
-        is_error: bool,
-    },
-}
-
-/// One reply of the model, as its provider worded it.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Reply {
-    pub wire: Wire,
-    /// Output items, content blocks, or the one message of Chat Completions.
-    pub items: Vec<Value>,
-    /// The size of the context with this reply in it, if the provider told.
-    pub tokens: Option<u64>,
-}
-
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Record {
     /// These take the place of all that came before.
-    Compaction { entries: Vec<Entry> },
+    Compaction {
+        #[serde(rename = "entries")]
+        messages: Vec<Message>,
+    },
     #[serde(untagged)]
-    Entry(Entry),
+    Message(Message),
 }
 
+/// A conversation's file, and the messages that the model is still shown.
 pub struct Transcript {
     id: String,
     file: File,
     /// The length of the whole records. A kill or a full disk may have left more after them.
     length: u64,
-    entries: Vec<Entry>,
+    messages: Vec<Message>,
 }
 
 /// The name of a conversation's file.
@@ -72,7 +45,7 @@ impl Transcript {
         let file =
             OpenOptions::new().append(true).create_new(true).open(folder.join(file_name(&id)));
         let mut transcript =
-            Self { id, file: file.map_err(unwritable)?, length: 0, entries: Vec::new() };
+            Self { id, file: file.map_err(unwritable)?, length: 0, messages: Vec::new() };
         transcript.append(&json!({"type": "transcript", "version": FORMAT}))?;
         Ok(transcript)
     }
@@ -89,7 +62,7 @@ impl Transcript {
             return Err(format!("the transcript {name} is not a regular file"));
         }
         let mut reader = BufReader::new(file.try_clone().map_err(unreadable)?);
-        let mut transcript = Self { id: id.into(), file, length: 0, entries: Vec::new() };
+        let mut transcript = Self { id: id.into(), file, length: 0, messages: Vec::new() };
         for number in 1u64.. {
             let mut line = Vec::new();
             (&mut reader).take(MAX_RECORD).read_until(b'\n', &mut line).map_err(unreadable)?;
@@ -114,26 +87,26 @@ impl Transcript {
     }
 
     /// What the model is shown.
-    pub fn entries(&self) -> &[Entry] {
-        &self.entries
+    pub fn messages(&self) -> &[Message] {
+        &self.messages
     }
 
     /// The calls of the last reply that have no result.
-    pub fn open_calls(&self) -> Vec<Call> {
-        let is_result = |entry: &&Entry| matches!(entry, Entry::Result { .. });
-        let answered = self.entries.iter().rev().take_while(is_result).count();
-        match self.entries.iter().rev().nth(answered) {
-            Some(Entry::Reply(reply)) => reply.calls().into_iter().skip(answered).collect(),
+    pub fn open_calls(&self) -> Vec<NativeCall> {
+        let is_result = |message: &&Message| matches!(message, Message::Result { .. });
+        let answered = self.messages.iter().rev().take_while(is_result).count();
+        match self.messages.iter().rev().nth(answered) {
+            Some(Message::Reply(reply)) => reply.calls().into_iter().skip(answered).collect(),
             _ => Vec::new(),
         }
     }
 
-    pub fn push(&mut self, entry: Entry) -> Result<(), String> {
-        self.record(Record::Entry(entry))
+    pub fn push(&mut self, message: Message) -> Result<(), String> {
+        self.record(Record::Message(message))
     }
 
-    pub fn replace(&mut self, entries: Vec<Entry>) -> Result<(), String> {
-        self.record(Record::Compaction { entries })
+    pub fn replace(&mut self, messages: Vec<Message>) -> Result<(), String> {
+        self.record(Record::Compaction { messages })
     }
 
     fn record(&mut self, record: Record) -> Result<(), String> {
@@ -144,8 +117,8 @@ impl Transcript {
 
     fn apply(&mut self, record: Record) {
         match record {
-            Record::Compaction { entries } => self.entries = entries,
-            Record::Entry(entry) => self.entries.push(entry),
+            Record::Compaction { messages } => self.messages = messages,
+            Record::Message(message) => self.messages.push(message),
         }
     }
 
@@ -188,10 +161,12 @@ fn unwritable(error: io::Error) -> String {
 
 #[cfg(test)]
 mod tests {
+    use cavvy_wire::{Reply, Wire};
+
     use super::*;
 
-    fn prompt(text: &str) -> Entry {
-        Entry::Prompt { text: text.into() }
+    fn prompt(text: &str) -> Message {
+        Message::Prompt { text: text.into() }
     }
 
     #[test]
@@ -202,30 +177,33 @@ mod tests {
             |id: &str| json!({"type": "function_call", "call_id": id, "name": "é", "new": [1]});
         let reply =
             Reply { wire: Wire::Responses, items: vec![call("a"), call("b")], tokens: Some(7) };
-        let result = Entry::Result { id: "a".into(), output: "x\ny".into(), is_error: false };
+        let result = Message::Result { id: "a".into(), output: "x\ny".into(), is_error: false };
         let mut states = vec![(transcript.length, Vec::new(), 0)];
         for (record, open) in [
-            (Record::Entry(prompt("first")), 0),
-            (Record::Entry(Entry::Reply(reply)), 2),
-            (Record::Entry(result), 1),
-            (Record::Compaction { entries: vec![Entry::Note { text: "summary".into() }] }, 0),
+            (Record::Message(prompt("first")), 0),
+            (Record::Message(Message::Reply(reply)), 2),
+            (Record::Message(result), 1),
+            (Record::Compaction { messages: vec![Message::Note { text: "summary".into() }] }, 0),
         ] {
             transcript.record(record).unwrap();
-            states.push((transcript.length, transcript.entries.clone(), open));
+            states.push((transcript.length, transcript.messages.clone(), open));
         }
         let whole = std::fs::read(folder.path().join(file_name(transcript.id()))).unwrap();
         for length in 0..=whole.len() {
             std::fs::write(folder.path().join("cut.jsonl"), &whole[..length]).unwrap();
             let open = || Transcript::open(folder.path(), "cut").unwrap();
-            let Some((_, entries, calls)) = states.iter().rfind(|state| state.0 <= length as u64)
+            let Some((_, messages, calls)) = states.iter().rfind(|state| state.0 <= length as u64)
             else {
                 assert!(open().is_none());
                 continue;
             };
             let mut cut = open().unwrap();
-            assert_eq!((cut.entries(), cut.open_calls().len()), (&entries[..], *calls));
+            assert_eq!((cut.messages(), cut.open_calls().len()), (&messages[..], *calls));
             cut.push(prompt("next")).unwrap();
-            assert_eq!(open().unwrap().entries(), [entries.clone(), vec![prompt("next")]].concat());
+            assert_eq!(
+                open().unwrap().messages(),
+                [messages.clone(), vec![prompt("next")]].concat()
+            );
         }
     }
 
@@ -253,6 +231,6 @@ mod tests {
         );
         transcript.append_line(line(64 << 20).into()).unwrap();
         let reopened = Transcript::open(folder.path(), transcript.id()).unwrap().unwrap();
-        assert_eq!(reopened.entries().len(), 1);
+        assert_eq!(reopened.messages().len(), 1);
     }
 }

@@ -4,9 +4,8 @@ use cavvy_proto::v1;
 
 use super::access::{Principal, Role};
 use crate::execute::Work;
-use crate::gateway::{Access, Secret};
 use crate::journal::{Receipt, Record};
-use crate::request::caller::Caller;
+use crate::request::caller::{Caller, ProviderAccess, Secret};
 use crate::request::options::api as options;
 use crate::request::refusal::{Reason, Refusal};
 use crate::session::Sessions;
@@ -96,7 +95,7 @@ pub fn given(text: String) -> Option<String> {
 
 pub fn caller(who: &Principal, caller: Option<v1::Caller>) -> Caller {
     let v1::Caller { path, providers, env } = caller.unwrap_or_default();
-    let access = |access: v1::ProviderAccess| Access {
+    let access = |access: v1::ProviderAccess| ProviderAccess {
         provider: access.provider,
         base_url: given(access.base_url),
         key: Secret::new(&access.api_key),

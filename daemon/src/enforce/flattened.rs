@@ -1,17 +1,19 @@
 //! opencode's request for a summary, which holds the history as one text without ids. Results are
 //! found there by the digest of their beginning, which is all that it keeps of them.
 
-use crate::lock::lock;
 use std::collections::{HashMap, HashSet};
 
 use cavvy_policy::{Call, Subject};
+use cavvy_wire::NativeCall;
 
 use super::Enforcer;
 use crate::blocking::blocking;
-use crate::gateway::NativeCall;
 use crate::history::memory::digest;
+use crate::lock::lock;
 use crate::turn::STAND_IN;
 
+/// How the text of such a request begins.
+pub(super) const PREFIX: &str = "Here is the conversation so far:\n\n<conversation>\n";
 const RESULT: &str = "\n[Tool result]: ";
 const ERROR: &str = "\n[Tool error]: ";
 const CALL: &str = "[Assistant tool call]: ";

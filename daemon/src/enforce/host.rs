@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{Enforcer, Signal};
 use crate::events::notice;
-use crate::gateway::ToolUse;
+use crate::gateway::HostToolCall;
 use crate::harness::command::{Captured, capture};
 use crate::plan::host_tools::{HostTool, ToolKind};
 use crate::text;
@@ -26,7 +26,7 @@ const CHECK_TAIL: usize = 8 << 10;
 const KILL_AFTER: Duration = Duration::from_secs(2);
 
 impl Enforcer {
-    pub(super) async fn run_released(&self, call: ToolUse) -> Result<String, String> {
+    pub(super) async fn run_released(&self, call: HostToolCall) -> Result<String, String> {
         let released = {
             let mut released = lock(&self.released);
             let namesakes =

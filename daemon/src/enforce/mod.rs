@@ -1,6 +1,6 @@
 //! Stands between a turn's sandbox and everything that the turn has a say in.
 //!
-//! The gateway calls in as to its `Keeper`. `requests` prepares what goes to the model, `replies`
+//! The gateway calls in as to its `Interceptor`. `requests` prepares what goes to the model, `replies`
 //! judges what comes back, `judge` applies the policies and asks, `host` runs host tools, and
 //! `children` runs sub-agents. Whatever changes the turn's state goes to it as a `Signal`.
 
@@ -20,6 +20,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use cavvy_policy::{Phase, Subject};
 use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Command, Control};
+use cavvy_wire::HeldReply;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
@@ -28,7 +29,9 @@ use tokio::sync::{mpsc, oneshot};
 pub use self::judge::Denial;
 pub use self::pending::{Answer, PendingRequests, Responder};
 pub use self::subagents::{ParentTurn, SubagentTask, Subagents};
-use crate::gateway::{Admission, CallEnd, Draft, Fact, Holds, Keeper, Outgoing, Purpose, ToolUse};
+use crate::gateway::{
+    Admission, CallEnd, CallEvent, Holds, HostToolCall, Interceptor, ModelRequest, Purpose,
+};
 use crate::history::memory::Memory;
 use crate::plan::policies::PolicyPlan;
 use crate::request::caller::Caller;
@@ -188,7 +191,7 @@ impl Enforcer {
         taken.unwrap_or(Err("the turn has just ended")).map_err(over)
     }
 
-    async fn admit_call(&self, request: &mut Outgoing) -> Option<Admission> {
+    async fn admit_call(&self, request: &mut ModelRequest) -> Option<Admission> {
         let mut history = self.history_of(request);
         self.report_outcomes(request).await;
         let mut barred = None;
@@ -201,7 +204,8 @@ impl Enforcer {
             CallDecision::Answer(text) => return Some(Admission::Answer(text)),
         };
         if let Err(failure) = self.prepare(request, history.take(), says).await {
-            self.tell(Fact::Ended(CallEnd { failure: Some(failure), ..CallEnd::default() })).await;
+            self.report(CallEvent::Ended(CallEnd { failure: Some(failure), ..CallEnd::default() }))
+                .await;
             return None;
         }
         // With no tools, a prompt could make opencode's request look like one for a summary.
@@ -209,31 +213,31 @@ impl Enforcer {
             && self.context.options.disable_tools.iter().any(|tool| tool == "read");
         let text =
             self.gates(Phase::Output) && (request.purpose != Purpose::Compaction || may_feign);
-        Some(Admission::Go(Holds { calls: self.context.policy.holds_calls, text }))
+        Some(Admission::Send(Holds { calls: self.context.policy.holds_calls, text }))
     }
 }
 
-impl Keeper for Enforcer {
-    fn tell(&self, fact: Fact) -> BoxFuture<'_, ()> {
+impl Interceptor for Enforcer {
+    fn report(&self, event: CallEvent) -> BoxFuture<'_, ()> {
         Box::pin(async move {
             for parent in self.ancestry().skip(1) {
-                parent.input(Input::ChildCall(fact.clone())).await;
+                parent.input(Input::ChildCall(event.clone())).await;
             }
-            self.input(Input::Call(fact)).await;
+            self.input(Input::Call(event)).await;
         })
     }
 
-    fn admit<'a>(&'a self, request: &'a mut Outgoing) -> BoxFuture<'a, Admission> {
+    fn admit<'a>(&'a self, request: &'a mut ModelRequest) -> BoxFuture<'a, Admission> {
         self.admit_call(request).map(|admission| admission.unwrap_or(Admission::Stop)).boxed()
     }
 
     fn review<'a>(
         &'a self,
         purpose: Purpose,
-        draft: &'a mut Draft,
+        held: &'a mut HeldReply,
     ) -> BoxFuture<'a, Result<(), String>> {
         Box::pin(async move {
-            let reviewed = self.review_reply(purpose, draft).await;
+            let reviewed = self.review_reply(purpose, held).await;
             if let Err(cause) = &reviewed {
                 self.signal(Signal::End(Ending::error(cause))).await;
             }
@@ -241,7 +245,7 @@ impl Keeper for Enforcer {
         })
     }
 
-    fn run_tool(&self, call: ToolUse) -> BoxFuture<'_, Result<String, String>> {
+    fn run_tool(&self, call: HostToolCall) -> BoxFuture<'_, Result<String, String>> {
         Box::pin(async move {
             let enforcer = self.myself.upgrade().ok_or(OVER)?;
             // The turn must hear of its end even if the runtime hangs up.

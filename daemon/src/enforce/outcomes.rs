@@ -3,10 +3,12 @@
 //! The runtime's reports would not do: codex reports no call that it cannot parse, and no runtime
 //! reports those of its own sub-agents.
 
+use cavvy_wire::{LastStep, NativeCall};
+
 use super::Enforcer;
 use super::requests::called;
 use crate::blocking::blocking;
-use crate::gateway::{LastStep, NativeCall, Outgoing, Purpose};
+use crate::gateway::{ModelRequest, Purpose};
 use crate::harness::Understood;
 use crate::turn::{Input, ToolOutcome};
 
@@ -14,7 +16,7 @@ use crate::turn::{Input, ToolOutcome};
 const WAITING_TOOLS: [&str; 5] = ["wait", "wait_agent", "sleep", "taskoutput", "bashoutput"];
 
 impl Enforcer {
-    pub(super) async fn report_outcomes(&self, request: &Outgoing) {
+    pub(super) async fn report_outcomes(&self, request: &ModelRequest) {
         let step = LastStep::parse(request.wire, &request.body).unwrap_or_default();
         if request.purpose != Purpose::Compaction && !step.results.is_empty() {
             let mut outcomes = Vec::new();

@@ -3,10 +3,11 @@
 use super::OVER;
 use crate::lock::lock;
 use cavvy_policy::{Call, Phase, Subject};
+use cavvy_wire::{HeldReply, NativeCall};
 use serde_json::json;
 
 use super::{Denial, Enforcer, Signal};
-use crate::gateway::{Draft, NativeCall, Purpose};
+use crate::gateway::Purpose;
 use crate::harness::Understood;
 use crate::history::memory::Memo;
 use crate::plan::host_tools::ToolKind;
@@ -21,23 +22,23 @@ impl Enforcer {
     pub(super) async fn review_reply(
         &self,
         purpose: Purpose,
-        draft: &mut Draft,
+        held: &mut HeldReply,
     ) -> Result<(), String> {
-        if let Some(text) = draft.text.take() {
-            draft.replacement =
+        if let Some(text) = held.text.take() {
+            held.replacement =
                 self.judge(Subject::Output(text)).await.err().as_ref().map(Denial::marker);
         }
-        if draft.calls.is_empty() || !self.context.policy.holds_calls {
+        if held.calls.is_empty() || !self.context.policy.holds_calls {
             return Ok(());
         }
-        if draft.calls.len() > MAX_CALLS {
+        if held.calls.len() > MAX_CALLS {
             return Err(format!("the model made more than {MAX_CALLS} tool calls in one reply"));
         }
-        for call in &mut draft.calls {
-            self.judge_last_word(call).await;
+        for call in &mut held.calls {
+            self.judge_goal_summary(call).await;
         }
-        let understood: Vec<_> = draft.calls.iter().map(|call| self.understand(call)).collect();
-        let proposals: Vec<_> = draft
+        let understood: Vec<_> = held.calls.iter().map(|call| self.understand(call)).collect();
+        let proposals: Vec<_> = held
             .calls
             .iter()
             .zip(&understood)
@@ -54,11 +55,11 @@ impl Enforcer {
         };
 
         let (mut swaps, mut released) = (Vec::new(), Vec::new());
-        let calls = draft.calls.iter_mut().zip(understood).zip(proposals).zip(repeats);
+        let calls = held.calls.iter_mut().zip(understood).zip(proposals).zip(repeats);
         for (((native, Understood { call, is_host }), proposal), repeat) in calls {
             let instead = match repeat {
                 Some(told) => Some(told),
-                None => self.rule_on(call, &proposal).await,
+                None => self.judge_call(call, &proposal).await,
             };
             match instead {
                 Some(result) => swaps.push(swap(native, result)),
@@ -71,7 +72,7 @@ impl Enforcer {
     }
 
     /// What a goal's `finish` says becomes the turn's reply, so it is judged as one.
-    async fn judge_last_word(&self, native: &mut NativeCall) {
+    async fn judge_goal_summary(&self, native: &mut NativeCall) {
         if !self.gates(Phase::Output) {
             return;
         }
@@ -110,7 +111,7 @@ impl Enforcer {
     }
 
     /// The marker, if the call may not run.
-    async fn rule_on(&self, call: Call, proposal: &ProposedCall) -> Option<String> {
+    async fn judge_call(&self, call: Call, proposal: &ProposedCall) -> Option<String> {
         let denial = self.judge(Subject::ToolCall(call)).await.err()?;
         self.input(Input::Denied { call: proposal.clone(), marker: denial.marker() }).await;
         if denial.refused {

@@ -1,28 +1,29 @@
 //! Prepares a request for the model. A runtime sends its whole history each time, so each time the
 //! swapped calls are put back, the withheld results replaced and the owner's messages added.
 
-use crate::lock::lock;
 use std::collections::{HashMap, VecDeque};
 
 use cavvy_policy::{Phase, Subject};
+use cavvy_wire::{History, HistoryPart, NativeCall, PartIndex};
 use serde_json::Value;
 
 use super::{Denial, Enforcer, flattened};
-use crate::gateway::{Entry, History, NativeCall, Outgoing, Place, Purpose};
+use crate::gateway::{ModelRequest, Purpose};
 use crate::history::memory::{JudgedResult, Memo, MemoryState, Said, digest};
+use crate::lock::lock;
 
-const MAX_ENTRIES: usize = 100_000;
+const MAX_PARTS: usize = 100_000;
 
-/// What is known of a result.
-enum Known {
+/// How a tool result was judged in an earlier request.
+enum EarlierVerdict {
     Passed,
     Withheld(String),
-    Not,
+    Unjudged,
 }
 
 impl Enforcer {
     /// A request is read only if something may have to be done to it.
-    pub(super) fn history_of(&self, request: &mut Outgoing) -> Option<History> {
+    pub(super) fn history_of(&self, request: &mut ModelRequest) -> Option<History> {
         let changes = {
             let remembered = self.memory().recall();
             !(remembered.swaps.is_empty()
@@ -35,7 +36,7 @@ impl Enforcer {
             return None;
         }
         let mut history = History::parse(request.wire, request.body.clone()).ok()?;
-        if may_be_summary && history.flattened().is_some() {
+        if may_be_summary && history.last_text(flattened::PREFIX).is_some() {
             request.purpose = Purpose::Compaction;
         }
         Some(history)
@@ -43,7 +44,7 @@ impl Enforcer {
 
     pub(super) async fn prepare(
         &self,
-        request: &mut Outgoing,
+        request: &mut ModelRequest,
         history: Option<History>,
         says: Vec<String>,
     ) -> Result<(), String> {
@@ -55,15 +56,17 @@ impl Enforcer {
             let mut history = history
                 .map_or_else(parse, Ok)
                 .map_err(|error| format!("a request cannot be read: {error}"))?;
-            let entries = history.entries();
-            if entries.len() > MAX_ENTRIES {
+            let parts = history.parts();
+            if parts.len() > MAX_PARTS {
                 return Err(format!(
-                    "a request has more than {MAX_ENTRIES} messages, calls and results"
+                    "a request has more than {MAX_PARTS} messages, calls and results"
                 ));
             }
-            self.add_says(&mut history, &entries, says, request.purpose).await?;
-            self.replace_results(&mut history, entries, judged_before).await?;
-            if let Some(text) = history.flattened().filter(|_| self.flattens_history()) {
+            self.add_says(&mut history, &parts, says, request.purpose).await?;
+            self.replace_results(&mut history, parts, judged_before).await?;
+            if let Some(text) =
+                history.last_text(flattened::PREFIX).filter(|_| self.flattens_history())
+            {
                 self.prepare_flattened(text, judges && judged_before).await?;
             }
             request.body = history.into_body();
@@ -81,7 +84,7 @@ impl Enforcer {
     async fn add_says(
         &self,
         history: &mut History,
-        entries: &[(Place, Entry)],
+        parts: &[(PartIndex, HistoryPart)],
         new: Vec<String>,
         purpose: Purpose,
     ) -> Result<(), String> {
@@ -91,18 +94,18 @@ impl Enforcer {
             return Ok(());
         }
         let mut counts = HashMap::new();
-        let anchor = |(place, entry): &(Place, Entry)| {
-            let key = digest(match entry {
-                Entry::User(text) => text.as_bytes(),
-                Entry::Result { id, .. } => id.as_bytes(),
-                Entry::Call(_) | Entry::Reply => return None,
+        let anchor = |(index, part): &(PartIndex, HistoryPart)| {
+            let key = digest(match part {
+                HistoryPart::User(text) => text.as_bytes(),
+                HistoryPart::Result { id, .. } => id.as_bytes(),
+                HistoryPart::Call(_) | HistoryPart::Reply => return None,
             });
             let count: &mut usize = counts.entry(key.clone()).or_default();
             *count += 1;
-            Some(((key, *count - 1), *place))
+            Some(((key, *count - 1), *index))
         };
-        let anchors: Vec<_> = entries.iter().filter_map(anchor).collect();
-        let places: HashMap<_, _> = anchors.iter().cloned().collect();
+        let anchors: Vec<_> = parts.iter().filter_map(anchor).collect();
+        let indexes: HashMap<_, _> = anchors.iter().cloned().collect();
         if purpose == Purpose::Conversation {
             // A compaction, or a command's own request, may have taken the place of an earlier one.
             let is_placed = |text: &String| {
@@ -110,7 +113,7 @@ impl Enforcer {
                 remembered
                     .says
                     .iter()
-                    .any(|said| said.text == *text && places.contains_key(&said.after))
+                    .any(|said| said.text == *text && indexes.contains_key(&said.after))
             };
             let mut due: Vec<_> =
                 lock(&self.own_says).iter().filter(|text| !is_placed(text)).cloned().collect();
@@ -123,8 +126,8 @@ impl Enforcer {
         }
         let mut added = Vec::new();
         for Said { after, text } in &self.memory().recall().says {
-            if let Some(place) = places.get(after) {
-                history.add_user(*place, text);
+            if let Some(index) = indexes.get(after) {
+                history.add_user(*index, text);
                 added.push(text.clone());
             }
         }
@@ -137,24 +140,25 @@ impl Enforcer {
     async fn replace_results(
         &self,
         history: &mut History,
-        entries: Vec<(Place, Entry)>,
+        parts: Vec<(PartIndex, HistoryPart)>,
         judged_before: bool,
     ) -> Result<(), String> {
-        let last_reply =
-            entries.iter().rposition(|(_, entry)| matches!(entry, Entry::Reply | Entry::Call(_)));
+        let last_reply = parts
+            .iter()
+            .rposition(|(_, part)| matches!(part, HistoryPart::Reply | HistoryPart::Call(_)));
         // Ids may be used again, so a result belongs to the first open call that has its own.
         let mut open: HashMap<String, VecDeque<(NativeCall, Option<String>)>> = HashMap::new();
         let mut old = Vec::new();
-        for (at, (place, entry)) in entries.into_iter().enumerate() {
-            match entry {
-                Entry::Call(call) => {
+        for (at, (index, part)) in parts.into_iter().enumerate() {
+            match part {
+                HistoryPart::Call(call) => {
                     let swap = self.memory().recall().swaps.get(&called(&call)).cloned();
-                    swap.iter().for_each(|(original, _)| history.set_call(place, original));
+                    swap.iter().for_each(|(original, _)| history.set_call(index, original));
                     open.entry(call.id.clone())
                         .or_default()
                         .push_back((call, swap.map(|(_, told)| told)));
                 }
-                Entry::Result { id, text } => {
+                HistoryPart::Result { id, text } => {
                     let made = open.get_mut(&id).and_then(VecDeque::pop_front);
                     let (call, mut instead) = made.unwrap_or_default();
                     let is_new = last_reply.is_none_or(|last| at > last);
@@ -165,19 +169,19 @@ impl Enforcer {
                         marker: None,
                     };
                     let judges = self.gates(Phase::ToolResult);
-                    let known = recognise(&self.memory().recall(), &judged, is_new && judges);
-                    match known {
+                    let earlier = recognise(&self.memory().recall(), &judged, is_new && judges);
+                    match earlier {
                         _ if instead.is_some() => {}
-                        Known::Withheld(marker) => instead = Some(marker),
-                        Known::Not if judges && (is_new || judged_before) => {
+                        EarlierVerdict::Withheld(marker) => instead = Some(marker),
+                        EarlierVerdict::Unjudged if judges && (is_new || judged_before) => {
                             instead = self.judge_result(&call, text, judged).await?
                         }
-                        Known::Not if judges => old.push(Memo::Result(judged)),
-                        Known::Not | Known::Passed => {}
+                        EarlierVerdict::Unjudged if judges => old.push(Memo::Result(judged)),
+                        EarlierVerdict::Unjudged | EarlierVerdict::Passed => {}
                     }
-                    instead.iter().for_each(|text| history.set_result(place, text));
+                    instead.iter().for_each(|text| history.set_result(index, text));
                 }
-                Entry::User(_) | Entry::Reply => {}
+                HistoryPart::User(_) | HistoryPart::Reply => {}
             }
         }
         self.keep(old).await
@@ -219,22 +223,23 @@ pub(super) fn called(call: &NativeCall) -> String {
 }
 
 /// A runtime may shorten an old result, or rewrite its id, so either alone keeps one withheld.
-fn recognise(remembered: &MemoryState, result: &JudgedResult, exactly: bool) -> Known {
-    let verdict =
-        |judged: &JudgedResult| judged.marker.clone().map_or(Known::Passed, Known::Withheld);
+fn recognise(remembered: &MemoryState, result: &JudgedResult, exactly: bool) -> EarlierVerdict {
+    let verdict = |judged: &JudgedResult| {
+        judged.marker.clone().map_or(EarlierVerdict::Passed, EarlierVerdict::Withheld)
+    };
     let namesakes = remembered.results.get(&result.id).map_or(&[][..], Vec::as_slice);
     if let Some(same) = namesakes.iter().rfind(|judged| judged.text == result.text) {
         return verdict(same);
     }
     if exactly {
-        return Known::Not;
+        return EarlierVerdict::Unjudged;
     }
     match (
         namesakes.iter().find(|judged| judged.marker.is_some()),
         remembered.withheld.get(&result.text),
     ) {
         (Some(withheld), _) => verdict(withheld),
-        (None, Some(marker)) => Known::Withheld(marker.clone()),
-        (None, None) => Known::Not,
+        (None, Some(marker)) => EarlierVerdict::Withheld(marker.clone()),
+        (None, None) => EarlierVerdict::Unjudged,
     }
 }

@@ -2,11 +2,11 @@
 
 use cavvy_policy::{Call, Origin};
 use cavvy_proto::v1::Approval;
+use cavvy_wire::{NativeCall, Wire};
 use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
-use crate::gateway::{NativeCall, Wire};
 use crate::history::memory::{Memo, Memory};
 use crate::lock::lock;
 use crate::plan::host_tools::HostTools;
@@ -149,8 +149,12 @@ async fn a_request_that_is_changed_may_have_100_000_entries() {
         // Each block is an entry.
         let blocks = "0,".repeat(count - 1);
         let body = format!(r#"{{"messages":[{{"role":"assistant","content":[{blocks}0]}}]}}"#);
-        let mut request =
-            Outgoing { wire: Wire::Messages, purpose: Purpose::Conversation, body: body.into() };
+        let mut request = ModelRequest {
+            wire: Wire::Messages,
+            purpose: Purpose::Conversation,
+            headers: Default::default(),
+            body: body.into(),
+        };
         let prepared = scene.enforcer.prepare(&mut request, None, vec!["More.".into()]).await;
         assert_eq!(
             prepared.err().map(|why| why.contains("100000")),
@@ -167,7 +171,7 @@ async fn a_host_tools_arguments_and_result_may_have_1_mib() {
         let released =
             ProposedCall { name: name.clone(), input: input.clone(), ..ProposedCall::default() };
         lock(&scene.enforcer.released).push(released);
-        scene.enforcer.run_released(ToolUse { name, arguments: input, id: None })
+        scene.enforcer.run_released(HostToolCall { name, arguments: input, id: None })
     };
     assert_eq!(run(padded(json!({"size": 1}), MIB)).await, Ok("x".into()));
     assert!(run(padded(json!({"size": 1}), MIB + 1)).await.unwrap_err().contains("1 MiB"));

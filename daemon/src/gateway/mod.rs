@@ -1,30 +1,25 @@
-//! A sandbox's way to its model and its host tools. It adds the key, counts what is used, and
-//! holds whatever the turn's `Keeper` has to judge.
+//! The HTTP proxy between a sandbox and its model and host tools. It adds the API key, counts
+//! usage, and holds back what the turn's `Interceptor` has to judge.
 //!
 //! Each sandbox has its own listener, so a connection needs no token to say whose it is. Any
 //! process in the sandbox can connect, so nothing in a request is trusted.
 
-mod door;
-mod draft;
-#[cfg(fuzzing)]
-pub mod fuzzing;
-mod history;
-mod keeper;
+mod endpoint;
+mod interceptor;
 mod price;
 mod provider;
 mod relay;
-mod screen;
-mod strict_json;
+mod response;
 #[cfg(test)]
 mod tests;
 mod tools;
 mod upstream;
-mod wire;
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use cavvy_wire::ToolSpec;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
@@ -34,16 +29,12 @@ use tokio::task::JoinSet;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::draft::{Draft, Form, NativeCall};
-pub use self::history::{Entry, History, LastStep, Place};
-pub use self::keeper::{Admission, CallEnd, Fact, Holds, Keeper, Outgoing, Purpose, ToolUse};
-pub use self::price::{Price, Tokens};
-pub use self::provider::{Access, Provider, ProviderConfig, Secret};
-pub use self::screen::URL_INPUT;
-pub use self::strict_json::parse as parse_strictly;
-pub use self::tools::Offer;
-pub use self::upstream::{Clients, Patience};
-pub use self::wire::Wire;
+pub use self::interceptor::{
+    Admission, CallEnd, CallEvent, Holds, HostToolCall, Interceptor, ModelRequest, Purpose,
+};
+pub use self::price::Price;
+pub use self::provider::{Provider, ProviderConfig};
+pub use self::upstream::{HttpClients, RetryPolicy};
 
 /// The gateway's port on a sandbox's loopback. It is one that a project's own server is unlikely
 /// to want.
@@ -54,7 +45,7 @@ const MAX_CONNECTIONS: usize = 64;
 const MAX_CALLS: usize = 8;
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
-/// What one turn may ask of the gateway.
+/// The provider and the model that a turn's calls go to, and the rules for those calls.
 #[derive(Debug, Clone)]
 pub struct Route {
     pub provider: Provider,
@@ -62,15 +53,16 @@ pub struct Route {
     pub model: String,
     pub price: Option<Price>,
     pub provider_tools: Vec<String>,
-    pub patience: Patience,
+    pub retry_policy: RetryPolicy,
     /// Whether each call waits for the one before, so that a cost limit is passed by one at most.
     pub one_at_a_time: bool,
     pub client: reqwest::Client,
 }
 
-struct Pass {
+/// What the gateway knows of the running turn.
+struct TurnContext {
     route: Route,
-    keeper: Arc<dyn Keeper>,
+    interceptor: Arc<dyn Interceptor>,
     tools_may_run: watch::Receiver<bool>,
     calls: Arc<Semaphore>,
     over: CancellationToken,
@@ -78,46 +70,45 @@ struct Pass {
 
 /// Serves one sandbox until it is dropped.
 pub struct Gateway {
-    pass: watch::Sender<std::sync::Weak<Pass>>,
+    turn: watch::Sender<Weak<TurnContext>>,
     _server: AbortOnDropHandle<()>,
 }
 
-/// Keeps the gateway open. Dropping it closes the door and abandons the calls in flight.
-pub struct Opening {
-    _pass: Arc<Pass>,
+/// Keeps the gateway open for a turn. Dropping it refuses new calls and abandons those in flight.
+pub struct TurnGuard {
+    _turn: Arc<TurnContext>,
     _over: DropGuard,
 }
 
 impl Gateway {
-    /// A runtime lists the offers when it starts, which may be before a turn does.
-    pub fn serve(listener: TcpListener, offers: Arc<[Offer]>) -> Self {
-        let (pass, current) = watch::channel(std::sync::Weak::new());
-        Self {
-            pass,
-            _server: AbortOnDropHandle::new(tokio::spawn(accept(listener, offers, current))),
-        }
+    /// A runtime lists the host tools when it starts, which may be before a turn does.
+    pub fn serve(listener: TcpListener, host_tools: Arc<[ToolSpec]>) -> Self {
+        let (turn, current) = watch::channel(Weak::new());
+        let server = tokio::spawn(accept(listener, host_tools, current));
+        Self { turn, _server: AbortOnDropHandle::new(server) }
     }
 
-    /// Opens the door for a turn. Replies are held at their first tool call until
+    /// Starts to serve a turn. Replies are held at their first tool call until
     /// `tools_may_run` is true.
     pub fn open(
         &self,
         route: Route,
-        keeper: Arc<dyn Keeper>,
+        interceptor: Arc<dyn Interceptor>,
         tools_may_run: watch::Receiver<bool>,
-    ) -> Opening {
+    ) -> TurnGuard {
         let over = CancellationToken::new();
         let calls = Arc::new(Semaphore::new(if route.one_at_a_time { 1 } else { MAX_CALLS }));
-        let pass = Arc::new(Pass { route, keeper, tools_may_run, calls, over: over.clone() });
-        self.pass.send_replace(Arc::downgrade(&pass));
-        Opening { _pass: pass, _over: over.drop_guard() }
+        let turn =
+            Arc::new(TurnContext { route, interceptor, tools_may_run, calls, over: over.clone() });
+        self.turn.send_replace(Arc::downgrade(&turn));
+        TurnGuard { _turn: turn, _over: over.drop_guard() }
     }
 }
 
 async fn accept(
     listener: TcpListener,
-    offers: Arc<[Offer]>,
-    pass: watch::Receiver<std::sync::Weak<Pass>>,
+    host_tools: Arc<[ToolSpec]>,
+    turn: watch::Receiver<Weak<TurnContext>>,
 ) {
     let mut connections = JoinSet::new();
     loop {
@@ -130,13 +121,13 @@ async fn accept(
             continue;
         };
         let _ = stream.set_nodelay(true);
-        let (pass, offers) = (pass.clone(), offers.clone());
+        let (turn, host_tools) = (turn.clone(), host_tools.clone());
         let service = service_fn(move |request: hyper::Request<_>| {
-            let (pass, offers) = (pass.borrow().upgrade(), offers.clone());
+            let (turn, host_tools) = (turn.borrow().upgrade(), host_tools.clone());
             async move {
                 Ok::<_, Infallible>(match request.uri().path() {
-                    tools::PATH => tools::answer(&offers, pass, request).await,
-                    _ => door::answer(pass, request).await,
+                    tools::PATH => tools::answer(&host_tools, turn, request).await,
+                    _ => endpoint::answer(turn, request).await,
                 })
             }
         });

@@ -3,36 +3,12 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use serde::{Deserialize, Serialize};
+use cavvy_wire::TokenUsage;
+use serde::Deserialize;
 
 static SHIPPED: LazyLock<HashMap<String, Price>> = LazyLock::new(|| {
     toml::from_str(include_str!("prices.toml")).expect("a test parses the shipped table")
 });
-
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tokens {
-    /// All input, including what the cache read and wrote.
-    pub input: u64,
-    pub cached_input: u64,
-    /// All that the cache wrote, including what it keeps for an hour.
-    pub cache_write: u64,
-    pub cache_write_1h: u64,
-    pub output: u64,
-}
-
-impl Tokens {
-    pub(super) fn fresh_input(&self) -> u64 {
-        self.input.saturating_sub(self.cached_input).saturating_sub(self.cache_write)
-    }
-
-    pub fn add(&mut self, other: &Self) {
-        self.input = self.input.saturating_add(other.input);
-        self.cached_input = self.cached_input.saturating_add(other.cached_input);
-        self.cache_write = self.cache_write.saturating_add(other.cache_write);
-        self.cache_write_1h = self.cache_write_1h.saturating_add(other.cache_write_1h);
-        self.output = self.output.saturating_add(other.output);
-    }
-}
 
 /// US dollars for a million tokens. A cache price that is absent is the one above it.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -87,7 +63,7 @@ impl Price {
         }
     }
 
-    pub(super) fn cost(&self, tokens: &Tokens) -> f64 {
+    pub(super) fn cost(&self, tokens: &TokenUsage) -> f64 {
         let cache_write = self.cache_write.unwrap_or(self.input);
         let input = tokens.fresh_input() as f64 * self.input
             + tokens.cached_input as f64 * self.cached_input.unwrap_or(self.input)
@@ -107,22 +83,26 @@ impl Price {
 mod tests {
     use super::*;
 
-    fn check(model: &str, tokens: Tokens, dollars: f64) {
+    fn check(model: &str, tokens: TokenUsage, dollars: f64) {
         let cost = Price::shipped(model).unwrap().cost(&tokens);
         assert!((cost - dollars).abs() < 1e-9, "{model} cost {cost}");
     }
 
     #[test]
     fn each_kind_of_token_has_its_own_price() {
-        let tokens =
-            Tokens { input: 100_000, cached_input: 40_000, output: 1000, ..Tokens::default() };
+        let tokens = TokenUsage {
+            input: 100_000,
+            cached_input: 40_000,
+            output: 1000,
+            ..TokenUsage::default()
+        };
         check("gpt-5.5", tokens, 0.3 + 0.02 + 0.03);
         check(
             "openai/gpt-5.5-2026-04-23",
-            Tokens { input: 340_000, ..tokens },
+            TokenUsage { input: 340_000, ..tokens },
             (1.5 + 0.02) * 2.0 + 0.03 * 1.5,
         );
-        let written = Tokens { cache_write: 30_000, cache_write_1h: 10_000, ..tokens };
+        let written = TokenUsage { cache_write: 30_000, cache_write_1h: 10_000, ..tokens };
         check("claude-haiku-4-5-20251001", written, 0.03 + 0.004 + 0.025 + 0.02 + 0.005);
     }
 

@@ -4,56 +4,27 @@
 //! URL, a caller's to the caller's, and the daemon's own variable to the daemon's own.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
 use cavvy_proto::{USUAL_PROVIDERS, UsualProvider};
-use hyper::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
+use cavvy_wire::{ANTHROPIC_HOST, OPENAI_HOST, Wire};
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::Url;
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::Wire;
+use crate::request::caller::{ProviderAccess, Secret};
 use crate::request::refusal::{Reason, Refusal};
 use crate::systemd_credentials;
 use crate::text::sample;
 
-const OPENAI_HOST: &str = "api.openai.com";
-const ANTHROPIC_HOST: &str = "api.anthropic.com";
 /// How long a key's file or command may take.
 const KEY_LIMIT: Duration = Duration::from_secs(30);
 const MAX_KEY: u64 = 16 << 10;
 /// A shorter key is a placeholder, and hiding it would only garble messages.
 const MIN_SECRET: usize = 8;
-
-/// A key. It has no `Display` and no `Serialize`, so it cannot reach a log or the journal.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Secret(String);
-
-impl Secret {
-    /// Nothing, if the text is blank.
-    pub fn new(text: &str) -> Option<Self> {
-        let text = cavvy_proto::text::decode_lossy(text.as_bytes());
-        let key = text.trim();
-        (!key.is_empty()).then(|| Self(key.to_owned()))
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("Secret")
-    }
-}
-
-/// A provider that a caller brings.
-#[derive(Debug, Clone)]
-pub struct Access {
-    pub provider: String,
-    pub base_url: Option<String>,
-    pub key: Option<Secret>,
-}
 
 /// A `[providers.NAME]` table.
 #[derive(Debug, Default, Deserialize)]
@@ -100,7 +71,11 @@ impl ProviderConfig {
         self.api_key_file.as_deref().map(crate::home::expand)
     }
 
-    async fn key(&self, name: &str, brought: Option<&Access>) -> Result<Option<Secret>, Refusal> {
+    async fn key(
+        &self,
+        name: &str,
+        brought: Option<&ProviderAccess>,
+    ) -> Result<Option<Secret>, Refusal> {
         let (source, read) = if let Some(variable) = &self.api_key_env {
             return self.key_from_variable(name, variable, brought).map(Some);
         } else if let Some(credential) = &self.api_key_credential {
@@ -130,9 +105,10 @@ impl ProviderConfig {
         &self,
         name: &str,
         variable: &str,
-        brought: Option<&Access>,
+        brought: Option<&ProviderAccess>,
     ) -> Result<Secret, Refusal> {
-        let for_this_url = |access: &&Access| access.base_url.as_deref() == Some(&self.base_url);
+        let for_this_url =
+            |access: &&ProviderAccess| access.base_url.as_deref() == Some(&self.base_url);
         let brought = brought.filter(for_this_url).and_then(|access| access.key.clone());
         own_variable(variable).and_then(|key| Secret::new(&key)).or(brought).ok_or_else(|| {
             let pairs =
@@ -144,7 +120,7 @@ impl ProviderConfig {
     }
 }
 
-/// Where a turn's calls go.
+/// A model provider, with its URL, key and headers worked out.
 #[derive(Debug, Clone)]
 pub struct Provider {
     base: Url,
@@ -157,7 +133,7 @@ impl Provider {
     pub async fn resolve<'a>(
         name: &str,
         configured: impl Iterator<Item = (&'a str, &'a ProviderConfig)>,
-        brought: Option<&Access>,
+        brought: Option<&ProviderAccess>,
     ) -> Result<Self, Refusal> {
         let configured: BTreeMap<_, _> = configured.collect();
         let wrong =
@@ -166,7 +142,7 @@ impl Provider {
             return Self::new(name, config, config.key(name, brought).await?).map_err(wrong);
         }
         let Some(usual) = USUAL_PROVIDERS.iter().find(|usual| usual.name == name) else {
-            let Some(Access { base_url: Some(base_url), key, .. }) = brought else {
+            let Some(ProviderAccess { base_url: Some(base_url), key, .. }) = brought else {
                 let known: Vec<_> = USUAL_PROVIDERS
                     .iter()
                     .map(|usual| usual.name)
@@ -207,15 +183,11 @@ impl Provider {
             })?;
             headers.insert(header, value);
         }
-        if key.as_ref().is_some_and(|key| !key.0.bytes().all(|byte| byte.is_ascii_graphic())) {
+        if key.as_ref().is_some_and(|key| !key.expose().bytes().all(|byte| byte.is_ascii_graphic()))
+        {
             return Err("its key has a space, a line break or a character that is not ASCII".into());
         }
-        let wire = config.wire.unwrap_or(match base.host_str() {
-            Some(OPENAI_HOST) => Wire::Responses,
-            Some(ANTHROPIC_HOST) => Wire::Messages,
-            _ if name == "anthropic" => Wire::Messages,
-            _ => Wire::Chat,
-        });
+        let wire = config.wire.unwrap_or(Wire::usual_for(name, base.host_str()));
         Ok(Self { base, key, headers, wire })
     }
 
@@ -235,24 +207,16 @@ impl Provider {
 
     pub(super) fn url(&self, wire: Wire) -> Url {
         let mut url = self.base.clone();
-        url.set_path(&format!("{}/{}", self.base.path().trim_end_matches('/'), wire.path()));
+        url.set_path(&format!("{}/{}", self.base.path().trim_end_matches('/'), wire.format().path));
         url
     }
 
     pub(super) fn headers(&self, wire: Wire) -> HeaderMap {
         let mut headers = HeaderMap::new();
-        if let Some(Secret(key)) = &self.key {
-            // Anthropic takes a bearer token for a login's. Its imitators differ, so get both.
-            if wire != Wire::Messages || self.base.host_str() != Some(ANTHROPIC_HOST) {
-                headers.extend(
-                    sensitive(&format!("Bearer {key}")).map(|value| (AUTHORIZATION, value)),
-                );
-            }
-            if wire == Wire::Messages {
-                headers.extend(
-                    sensitive(key).map(|value| (HeaderName::from_static("x-api-key"), value)),
-                );
-            }
+        let key_headers =
+            |key: &Secret| (wire.format().key_headers)(key.expose(), self.base.host_str());
+        for (name, value) in self.key.iter().flat_map(key_headers) {
+            headers.extend(sensitive(&value).map(|value| (HeaderName::from_static(name), value)));
         }
         headers.extend(self.headers.clone());
         headers
@@ -266,7 +230,7 @@ impl Provider {
         let secrets = self
             .key
             .iter()
-            .map(|key| key.0.as_str())
+            .map(Secret::expose)
             .chain(headers)
             .chain(query.iter().map(AsRef::as_ref));
         secrets
@@ -355,7 +319,7 @@ mod tests {
         url: Option<&str>,
     ) -> Result<(String, Option<Secret>), Reason> {
         let config: BTreeMap<String, ProviderConfig> = toml::from_str(config).unwrap();
-        let brought = Access {
+        let brought = ProviderAccess {
             provider: name.into(),
             base_url: url.map(Into::into),
             key: Secret::new("callers"),
@@ -403,7 +367,7 @@ mod tests {
     async fn a_key_of_8_bytes_is_taken_out_of_an_error() {
         for (key, shown) in [("1234567", "1234567"), ("12345678", "[key]")] {
             let access =
-                Access { provider: "openai".into(), base_url: None, key: Secret::new(key) };
+                ProviderAccess { provider: "openai".into(), base_url: None, key: Secret::new(key) };
             let provider = Provider::resolve("openai", [].into_iter(), Some(&access)).await;
             assert_eq!(provider.unwrap().redact(key), shown);
         }
@@ -414,8 +378,8 @@ mod tests {
         // The last is more than a pipe holds.
         for size in [16 << 10, (16 << 10) + 1, 1 << 20] {
             let command = format!("head -c {size} /dev/zero | tr '\\0' k");
-            let Secret(key) = run_key_command(&command).await.unwrap();
-            assert_eq!(key.len(), 16 << 10);
+            let key = run_key_command(&command).await.unwrap();
+            assert_eq!(key.expose().len(), 16 << 10);
         }
     }
 

@@ -3,16 +3,17 @@
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use cavvy_agent::sse::{Frame, MAX_FRAME, Splitter};
+use cavvy_wire::sse::{MAX_FRAME, Splitter};
+use cavvy_wire::{Chunk, HeldReply, Progress, TokenUsage, error_message, is_overflow};
 use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderMap};
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
-use super::door::{self, KEEP_ALIVE, Response};
-use super::upstream::{self, Call, Failure};
-use super::wire::{self, Reading, Wire};
-use super::{CallEnd, Draft, Fact, Holds, Pass, Purpose, Tokens, draft};
+use super::TurnContext;
+use super::interceptor::{CallEnd, CallEvent, Holds, ModelRequest};
+use super::response::{self, ENDED, KEEP_ALIVE, Response};
+use super::upstream::{self, CUT, Failure};
 use crate::text;
 
 /// The limit on one streamed reply, far above any model's longest.
@@ -30,30 +31,26 @@ const PASSED_HEADERS: [&str; 4] =
     ["content-type", "request-id", "x-request-id", "x-codex-turn-state"];
 
 pub(super) async fn run(
-    pass: &Pass,
-    call: &Call,
+    turn: &TurnContext,
+    call: &ModelRequest,
     holds: Holds,
     respond: oneshot::Sender<Response>,
 ) {
-    let mut relay = Relay::new(pass, call, holds, respond);
+    let mut relay = Relay::new(turn, call, holds, respond);
     let (mut retries, mut waited) = (0, Duration::ZERO);
-    let patience = pass.route.patience;
+    let retry_policy = turn.route.retry_policy;
     let mut failure = loop {
-        let Err(failure) = relay.attempt(call).await else { return };
+        let Err(failure) = relay.attempt().await else { return };
         // Once the runtime has part of a reply, it may have acted on it.
         let unseen = matches!(relay.client, Client::Waiting(_));
-        let Some(delay) = patience.delay(&failure, retries, waited).filter(|_| unseen) else {
+        let Some(delay) = retry_policy.delay(&failure, retries, waited).filter(|_| unseen) else {
             break failure;
         };
         retries += 1;
         waited += delay;
-        let (cause, seconds) = (failure.cause, delay.as_secs_f64());
-        pass.keeper
-            .tell(Fact::Retrying(format!(
-                "{cause}; retry {retries} of {} in {seconds:.1} s",
-                patience.retries
-            )))
-            .await;
+        let (cause, most, seconds) = (failure.cause, retry_policy.retries, delay.as_secs_f64());
+        let notice = format!("{cause}; retry {retries} of {most} in {seconds:.1} s");
+        turn.interceptor.report(CallEvent::Retrying(notice)).await;
         tokio::time::sleep(delay).await;
     };
     if retries > 0 {
@@ -62,12 +59,11 @@ pub(super) async fn run(
     relay.report(Some(failure.cause)).await;
     match relay.client {
         Client::Waiting(respond) => {
-            let _ = respond.send(
-                failure.shown.map_or_else(door::ended, |(status, body)| door::whole(status, body)),
-            );
+            let shown = failure.shown.map(|(status, body)| response::whole(status, body));
+            let _ = respond.send(shown.unwrap_or_else(response::ended));
         }
         Client::Streaming(frames) => {
-            drop(frames.send_timeout(call.wire.final_error().into(), patience.silence).await)
+            drop(frames.send_timeout(call.wire.final_error(ENDED), retry_policy.silence).await)
         }
         Client::Answered => {}
     }
@@ -82,36 +78,38 @@ enum Client {
 }
 
 struct Relay<'a> {
-    pass: &'a Pass,
-    wire: Wire,
-    purpose: Purpose,
+    turn: &'a TurnContext,
+    call: &'a ModelRequest,
     client: Client,
     headers: HeaderMap,
-    reading: Reading,
+    progress: Progress,
     accepted: bool,
     guess: f64,
-    /// The size of what the model has said, for an estimate of its output.
-    said: usize,
     /// The opening frames. While the client has seen nothing, a failure can still be retried.
     opening: BytesMut,
     holds: Holds,
     /// The frames that wait for the review. Once there is one, all that follow join it.
-    held: Vec<Frame>,
+    held: Vec<Chunk>,
     reported: bool,
 }
 
 impl<'a> Relay<'a> {
-    fn new(pass: &'a Pass, call: &Call, holds: Holds, respond: oneshot::Sender<Response>) -> Self {
+    fn new(
+        turn: &'a TurnContext,
+        call: &'a ModelRequest,
+        holds: Holds,
+        respond: oneshot::Sender<Response>,
+    ) -> Self {
+        // A rough count, for a call whose provider never gives one.
+        let tokens = TokenUsage { input: call.body.len() as u64 / 4, ..TokenUsage::default() };
         Self {
-            pass,
-            wire: call.wire,
-            purpose: call.purpose,
+            turn,
+            call,
             client: Client::Waiting(respond),
             headers: HeaderMap::new(),
-            reading: Reading::default(),
+            progress: Progress::new(call.wire),
             accepted: false,
-            guess: pass.route.price.as_ref().map_or(0.0, |price| price.cost(&call.guess_tokens())),
-            said: 0,
+            guess: turn.route.price.as_ref().map_or(0.0, |price| price.cost(&tokens)),
             opening: BytesMut::new(),
             holds,
             held: Vec::new(),
@@ -119,18 +117,16 @@ impl<'a> Relay<'a> {
         }
     }
 
-    async fn attempt(&mut self, call: &Call) -> Result<(), Failure> {
-        let response = upstream::send(&self.pass.route, call).await?;
+    async fn attempt(&mut self) -> Result<(), Failure> {
+        let response = upstream::send(&self.turn.route, self.call).await?;
         if !std::mem::replace(&mut self.accepted, true) {
-            self.pass.keeper.tell(Fact::Accepted { guess: self.guess }).await;
+            self.turn.interceptor.report(CallEvent::Accepted { guess: self.guess }).await;
         }
         self.headers = response.headers().clone();
-        (self.reading, self.said) = (Reading::default(), 0);
+        self.progress = Progress::new(self.call.wire);
         self.opening.clear();
         self.held.clear();
-        let kind =
-            self.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
-        if kind.starts_with("text/event-stream") {
+        if self.header(CONTENT_TYPE.as_str()).starts_with("text/event-stream") {
             self.stream(response).await
         } else {
             self.whole(response).await
@@ -139,7 +135,7 @@ impl<'a> Relay<'a> {
 
     async fn whole(&mut self, mut response: reqwest::Response) -> Result<(), Failure> {
         let mut body = BytesMut::new();
-        while let Some(bytes) = upstream::chunk(&mut response, &self.pass.route.patience).await? {
+        while let Some(bytes) = upstream::chunk(&mut response, &self.turn.route).await? {
             body.extend_from_slice(&bytes);
             if body.len() > MAX_FRAME {
                 return Err(too_large(MAX_FRAME));
@@ -147,29 +143,29 @@ impl<'a> Relay<'a> {
         }
         let Ok(json @ Value::Object(_)) = serde_json::from_slice(&body) else {
             let sample =
-                text::sample(&self.pass.route.provider.redact(&String::from_utf8_lossy(&body)));
-            return Err(Failure::lasting(format!(
+                text::sample(&self.turn.route.provider.redact(&String::from_utf8_lossy(&body)));
+            return Err(Failure::permanent(format!(
                 "the provider answered with neither JSON nor an event stream, so check its base URL: {sample}"
             )));
         };
-        self.wire.read_whole(&json, &mut self.reading);
-        self.said = body.len();
+        self.progress.read_whole(&json);
+        self.progress.size = body.len();
         if let Some(failure) = self.reported_failure() {
             return Err(failure);
         }
-        if self.holds.text || (self.holds.calls && self.reading.tool_calls) {
+        if self.holds.text || (self.holds.calls && self.progress.tool_calls) {
             return Err(unjudged("it is not a stream"));
         }
         self.hold_tools().await;
         self.report(None).await;
-        self.respond(door::whole(StatusCode::OK, body.freeze()), Client::Answered);
+        self.respond(response::whole(StatusCode::OK, body.freeze()), Client::Answered);
         Ok(())
     }
 
     async fn stream(&mut self, mut response: reqwest::Response) -> Result<(), Failure> {
         let mut splitter = Splitter::default();
         let mut length = 0;
-        while let Some(bytes) = upstream::chunk(&mut response, &self.pass.route.patience).await? {
+        while let Some(bytes) = upstream::chunk(&mut response, &self.turn.route).await? {
             length += bytes.len();
             let limit = if self.holds == Holds::default() { MAX_STREAM } else { MAX_HELD };
             if length > limit {
@@ -177,56 +173,47 @@ impl<'a> Relay<'a> {
             }
             splitter.push(&bytes);
             while let Some(frame) = splitter.frame().map_err(|_| too_large(MAX_FRAME))? {
-                self.pass_on(frame).await?;
-                if self.reading.over {
+                self.forward(Chunk::parse(frame)).await?;
+                if self.progress.over {
                     let _ = tokio::time::timeout(LINGER, response.chunk()).await;
                     return Ok(());
                 }
             }
         }
-        let whole = |frame: &Frame| frame.data().is_some_and(|data| wire::is_whole(&data));
-        if let Some(frame) = splitter.rest().filter(whole) {
-            self.pass_on(frame).await?;
+        if let Some(chunk) = splitter.rest().map(Chunk::parse).filter(Chunk::is_whole) {
+            self.forward(chunk).await?;
         }
-        match (self.reading.over, self.reading.complete) {
-            (true, _) => {}
-            (false, true) => self.finish(Bytes::new()).await?,
-            (false, false) => return Err(cut()),
+        match (self.progress.over, self.progress.complete) {
+            (true, _) => Ok(()),
+            (false, true) => self.finish(Bytes::new()).await,
+            (false, false) => Err(Failure::transient(CUT.into())),
         }
-        Ok(())
     }
 
-    async fn pass_on(&mut self, mut frame: Frame) -> Result<(), Failure> {
-        if let Some(data) = frame.data() {
-            self.said += self.wire.read_frame(&data, &mut self.reading);
-        }
+    async fn forward(&mut self, chunk: Chunk) -> Result<(), Failure> {
+        self.progress.read(&chunk);
         match self.reported_failure() {
             // The runtime can cure a full context by compacting.
-            Some(failure)
-                if self
-                    .reading
-                    .error
-                    .as_ref()
-                    .is_some_and(|error| wire::is_overflow(&error.to_string())) =>
-            {
-                frame.0 =
-                    self.pass.route.provider.redact(&String::from_utf8_lossy(&frame.0)).into();
-                self.reading.over = true;
+            Some(failure) if self.is_overflow() => {
+                let error = self.turn.route.provider.redact(&String::from_utf8_lossy(&chunk.raw));
+                self.progress.over = true;
                 self.report(Some(failure.cause)).await;
-                self.deliver(frame.0).await;
+                self.deliver(error.into()).await;
             }
             Some(failure) => return Err(failure),
-            None if self.reading.over && !self.reading.complete => return Err(cut()),
+            None if self.progress.over && !self.progress.complete => {
+                return Err(Failure::transient(CUT.into()));
+            }
             None => {
                 let Holds { calls, text } = self.holds;
                 let mut bytes = Bytes::new();
-                if text || (calls && self.reading.tool_calls) {
-                    self.held.push(frame);
+                if text || (calls && self.progress.tool_calls) {
+                    self.held.push(chunk);
                 } else {
                     self.hold_tools().await;
-                    bytes = frame.0;
+                    bytes = chunk.raw;
                 }
-                if self.reading.over {
+                if self.progress.over {
                     self.finish(bytes).await?;
                 } else if !bytes.is_empty() {
                     self.deliver(bytes).await;
@@ -239,29 +226,30 @@ impl<'a> Relay<'a> {
     /// Passes on the end of a complete reply: its last bytes, or all that was held.
     async fn finish(&mut self, mut last: Bytes) -> Result<(), Failure> {
         let held = std::mem::take(&mut self.held);
-        let draft = (!held.is_empty()).then(|| Draft::read(self.wire, held, self.holds.text));
-        let draft = draft.transpose().map_err(|why| unjudged(&why))?;
+        let reply =
+            (!held.is_empty()).then(|| HeldReply::read(self.call.wire, held, self.holds.text));
+        let reply = reply.transpose().map_err(unjudged)?;
         // The turn must know what this call cost before the runtime can make the next.
         self.report(None).await;
-        if let Some(mut draft) = draft {
+        if let Some(mut reply) = reply {
             self.hold_tools().await;
             tokio::select! {
-                reviewed = self.pass.keeper.review(self.purpose, &mut draft) => reviewed.map_err(Failure::lasting)?,
+                reviewed = self.turn.interceptor.review(self.call.purpose, &mut reply) => reviewed.map_err(Failure::permanent)?,
                 never = self.keep_alive() => match never {},
             }
-            last = draft.write();
+            last = reply.write();
         }
-        self.reading.over = true;
+        self.progress.over = true;
         self.deliver(last).await;
         Ok(())
     }
 
-    /// A runtime that has had no header yet waits without this.
+    /// Sends frames that say nothing. A runtime that has had no header yet waits without them.
     async fn keep_alive(&self) -> std::convert::Infallible {
         loop {
             tokio::time::sleep(KEEP_ALIVE).await;
             if let Client::Streaming(frames) = &self.client {
-                let _ = frames.try_send(draft::keep_alive(self.wire));
+                let _ = frames.try_send(self.call.wire.format().keep_alive.into());
             }
         }
     }
@@ -269,38 +257,39 @@ impl<'a> Relay<'a> {
     async fn deliver(&mut self, mut bytes: Bytes) {
         if matches!(self.client, Client::Waiting(_)) {
             self.opening.extend_from_slice(&bytes);
-            if !(self.reading.begun
-                || self.reading.complete
-                || self.reading.over
-                || self.opening.len() > MAX_OPENING)
-            {
+            let Progress { begun, complete, over, .. } = self.progress;
+            if !(begun || complete || over || self.opening.len() > MAX_OPENING) {
                 return;
             }
             bytes = self.opening.split().freeze();
             let (frames, body) = mpsc::channel(QUEUED_FRAMES);
-            self.respond(Response::new(door::streamed(body)), Client::Streaming(frames));
+            self.respond(Response::new(response::streamed(body)), Client::Streaming(frames));
         }
-        let patience = self.pass.route.patience.silence;
-        let taken = matches!(&self.client, Client::Streaming(frames) if frames.send_timeout(bytes, patience).await.is_ok());
-        if self.reading.over || !taken {
+        let silence = self.turn.route.retry_policy.silence;
+        let taken = matches!(&self.client, Client::Streaming(frames) if frames.send_timeout(bytes, silence).await.is_ok());
+        if self.progress.over || !taken {
             self.client = Client::Answered;
         }
     }
 
     fn reported_failure(&self) -> Option<Failure> {
-        let error = self.reading.error.as_ref()?;
-        let message = self
-            .pass
-            .route
-            .provider
-            .redact(&wire::error_message(error).unwrap_or_else(|| error.to_string()));
+        let error = self.progress.error.as_ref()?;
+        let message = self.turn.route.provider.redact(&error_message(error));
         let cause = format!("the provider failed in its reply: {}", text::head(&message, 2000));
-        Some(Failure::in_reply(cause, &error.to_string()))
+        Some(Failure::in_reply(cause, error))
+    }
+
+    fn header(&self, name: &str) -> &str {
+        self.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+    }
+
+    fn is_overflow(&self) -> bool {
+        self.progress.error.as_deref().is_some_and(is_overflow)
     }
 
     async fn hold_tools(&self) {
-        if self.reading.tool_calls
-            && self.pass.tools_may_run.clone().wait_for(|may| *may).await.is_err()
+        if self.progress.tool_calls
+            && self.turn.tools_may_run.clone().wait_for(|may| *may).await.is_err()
         {
             // The turn is over, and this call is about to be dropped.
             std::future::pending::<()>().await;
@@ -320,13 +309,13 @@ impl<'a> Relay<'a> {
 
     /// The cost of what the usage so far leaves out. Messages reports its input first.
     fn estimate(&self) -> f64 {
-        let Reading { tokens, error, .. } = &self.reading;
-        let is_too_long = error.as_ref().is_some_and(|error| wire::is_overflow(&error.to_string()));
-        let price = self.pass.route.price.as_ref().filter(|_| self.accepted && !is_too_long);
+        let Progress { tokens, size, .. } = &self.progress;
+        let price = self.turn.route.price.as_ref().filter(|_| self.accepted && !self.is_overflow());
         let counted = tokens.map_or(0, |tokens| tokens.output);
-        let output = (self.said.div_ceil(4) as u64).saturating_sub(counted);
+        let output = (size.div_ceil(4) as u64).saturating_sub(counted);
         let input = if tokens.is_some() { 0.0 } else { self.guess };
-        price.map_or(0.0, |price| input + price.cost(&Tokens { output, ..Tokens::default() }))
+        let output = TokenUsage { output, ..TokenUsage::default() };
+        price.map_or(0.0, |price| input + price.cost(&output))
     }
 
     async fn report(&mut self, failure: Option<String>) {
@@ -334,54 +323,40 @@ impl<'a> Relay<'a> {
             return;
         }
         // Some proxies send zeros for a usage that they do not know.
-        self.reading.tokens.take_if(|tokens| *tokens == Tokens::default());
-        let Reading { tokens, tool_calls, cost, .. } = self.reading;
+        self.progress.tokens.take_if(|tokens| *tokens == TokenUsage::default());
+        let Progress { tokens, tool_calls, cost, .. } = self.progress;
         // LiteLLM sends this header before a stream's cost is known, as 0.
-        let header = self
-            .headers
-            .get("x-litellm-response-cost")
-            .and_then(|cost| cost.to_str().ok()?.parse().ok());
+        let header = self.header("x-litellm-response-cost").parse().ok();
         let reported =
             [cost, header].into_iter().flatten().find(|cost: &f64| cost.is_finite() && *cost > 0.0);
-        let cost = reported.or_else(|| Some(self.pass.route.price.as_ref()?.cost(&tokens?)));
+        let cost = reported.or_else(|| Some(self.turn.route.price.as_ref()?.cost(&tokens?)));
         let is_counted = reported.is_some() || (tokens.is_some() && failure.is_none());
-        self.pass
-            .keeper
-            .tell(Fact::Ended(CallEnd {
-                accepted: self.accepted,
-                guess: if self.accepted { self.guess } else { 0.0 },
-                tokens,
-                cost,
-                estimate: if is_counted { 0.0 } else { self.estimate() },
-                tool_calls,
-                failure,
-            }))
-            .await;
+        let (accepted, guess) = (self.accepted, if self.accepted { self.guess } else { 0.0 });
+        let estimate = if is_counted { 0.0 } else { self.estimate() };
+        let end = CallEnd { accepted, guess, tokens, cost, estimate, tool_calls, failure };
+        self.turn.interceptor.report(CallEvent::Ended(end)).await;
     }
 }
 
-fn cut() -> Failure {
-    Failure::transient("the provider cut its stream before the reply was complete".into())
-}
-
 fn too_large(limit: usize) -> Failure {
-    Failure::lasting(format!("the provider's reply passed the limit of {} MiB", limit >> 20))
+    Failure::permanent(format!("the provider's reply passed the limit of {} MiB", limit >> 20))
 }
 
 fn unjudged(why: &str) -> Failure {
-    Failure::lasting(format!("the provider's reply cannot be judged, so it was dropped: {why}"))
+    Failure::permanent(format!("the provider's reply cannot be judged, so it was dropped: {why}"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    use crate::gateway::tests::{call, pass, response};
+    use crate::gateway::tests::{call, response, turn};
 
     /// Why a reply of these pieces fails.
     async fn failure(holds: Holds, is_stream: bool, pieces: [Vec<u8>; 2]) -> Option<String> {
-        let (pass, (respond, _response)) = (pass("http://example.com").await, oneshot::channel());
-        let mut relay = Relay::new(&pass, &call(), holds, respond);
+        let (turn, (respond, _response)) = (turn("http://example.com").await, oneshot::channel());
+        let call = call();
+        let mut relay = Relay::new(&turn, &call, holds, respond);
         let reply = response(200, pieces.map(|piece| (Duration::ZERO, piece)));
         let outcome = if is_stream { relay.stream(reply).await } else { relay.whole(reply).await };
         outcome.err().map(|failure| failure.cause)
@@ -415,9 +390,10 @@ mod tests {
     #[tokio::test]
     async fn a_call_can_be_retried_after_up_to_1_mib_without_content() {
         for (size, is_waiting) in [(1 << 20, true), ((1 << 20) + 1, false)] {
-            let (pass, (respond, _response)) =
-                (pass("http://example.com").await, oneshot::channel());
-            let mut relay = Relay::new(&pass, &call(), Holds::default(), respond);
+            let (turn, (respond, _response)) =
+                (turn("http://example.com").await, oneshot::channel());
+            let call = call();
+            let mut relay = Relay::new(&turn, &call, Holds::default(), respond);
             relay.deliver(vec![b':'; size].into()).await;
             assert_eq!(matches!(relay.client, Client::Waiting(_)), is_waiting);
         }

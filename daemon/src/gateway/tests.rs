@@ -1,6 +1,7 @@
 //! The limits on a sandbox's calls and connections, and what the other modules' tests build on.
 
 use bytes::Bytes;
+use cavvy_wire::{HeldReply, Wire};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
 use http_body_util::StreamBody;
@@ -9,63 +10,63 @@ use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
-use super::upstream::Call;
 use super::*;
+use crate::request::caller::ProviderAccess;
 
 /// Long enough for something that should wait to show, as a rule, that it does not.
 const MOMENT: Duration = Duration::from_millis(100);
 
 /// Holds each call until the sender that it hands over is dropped, and then stops it.
-struct Holder(mpsc::Sender<oneshot::Sender<()>>);
+struct Blocker(mpsc::Sender<oneshot::Sender<()>>);
 
-impl Keeper for Holder {
-    fn tell(&self, _: Fact) -> BoxFuture<'_, ()> {
+impl Interceptor for Blocker {
+    fn report(&self, _: CallEvent) -> BoxFuture<'_, ()> {
         async {}.boxed()
     }
 
-    fn admit<'a>(&'a self, _: &'a mut Outgoing) -> BoxFuture<'a, Admission> {
+    fn admit<'a>(&'a self, _: &'a mut ModelRequest) -> BoxFuture<'a, Admission> {
         let (release, released) = oneshot::channel();
         self.0.try_send(release).unwrap();
         released.map(|_| Admission::Stop).boxed()
     }
 
-    fn review<'a>(&'a self, _: Purpose, _: &'a mut Draft) -> BoxFuture<'a, Result<(), String>> {
+    fn review<'a>(&'a self, _: Purpose, _: &'a mut HeldReply) -> BoxFuture<'a, Result<(), String>> {
         async { Ok(()) }.boxed()
     }
 
-    fn run_tool(&self, _: ToolUse) -> BoxFuture<'_, Result<String, String>> {
+    fn run_tool(&self, _: HostToolCall) -> BoxFuture<'_, Result<String, String>> {
         async { Err("there is none".into()) }.boxed()
     }
 }
 
 /// Its client uses no proxy and trusts no certificate.
 pub(super) async fn route(url: &str) -> Route {
-    let access = Access { provider: "p".into(), base_url: Some(url.into()), key: None };
+    let access = ProviderAccess { provider: "p".into(), base_url: Some(url.into()), key: None };
     let minute = Duration::from_secs(60);
     Route {
         provider: Provider::resolve("p", [].into_iter(), Some(&access)).await.unwrap(),
         model: "m".into(),
         price: None,
         provider_tools: Vec::new(),
-        patience: Patience { retries: 0, retry_wait: minute, silence: 10 * minute },
+        retry_policy: RetryPolicy { retries: 0, retry_wait: minute, silence: 10 * minute },
         one_at_a_time: false,
-        client: Clients::default().for_url(&"http://localhost".parse().unwrap()).unwrap(),
+        client: HttpClients::default().for_url(&"http://localhost".parse().unwrap()).unwrap(),
     }
 }
 
-pub(super) async fn pass(url: &str) -> Pass {
-    Pass {
+pub(super) async fn turn(url: &str) -> TurnContext {
+    TurnContext {
         route: route(url).await,
-        keeper: Arc::new(Holder(mpsc::channel(1).0)),
+        interceptor: Arc::new(Blocker(mpsc::channel(1).0)),
         tools_may_run: watch::channel(true).1,
         calls: Semaphore::new(1).into(),
         over: CancellationToken::new(),
     }
 }
 
-pub(super) fn call() -> Call {
-    let request = Outgoing { wire: Wire::Chat, purpose: Purpose::Conversation, body: "{}".into() };
-    Call::new(&hyper::Request::new(()).into_parts().0, request)
+pub(super) fn call() -> ModelRequest {
+    let (wire, purpose) = (Wire::Chat, Purpose::Conversation);
+    ModelRequest { wire, purpose, headers: Default::default(), body: "{}".into() }
 }
 
 /// A provider's response in memory. Each piece comes after its pause.
@@ -96,7 +97,7 @@ async fn serve() -> (Gateway, impl AsyncFn(&str, &str) -> TcpStream) {
 }
 
 #[tokio::test]
-async fn the_65th_connection_waits_for_a_place() {
+async fn the_65th_connection_waits() {
     let ((_gateway, post), mut open) = (serve().await, Vec::new());
     for _ in 0..64 {
         let mut client = post(tools::PATH, "{}").await;
@@ -110,10 +111,10 @@ async fn the_65th_connection_waits_for_a_place() {
 }
 
 #[tokio::test]
-async fn the_ninth_call_waits_for_a_place() {
-    let ((gateway, post), (holder, mut calls)) = (serve().await, mpsc::channel(9));
+async fn the_ninth_call_waits() {
+    let ((gateway, post), (blocker, mut calls)) = (serve().await, mpsc::channel(9));
     let route = route("http://example.com").await;
-    let _opening = gateway.open(route, Arc::new(Holder(holder)), watch::channel(true).1);
+    let _guard = gateway.open(route, Arc::new(Blocker(blocker)), watch::channel(true).1);
     let call = || post("/v1/chat/completions", r#"{"model":"m","messages":[]}"#);
     let mut held = Vec::new();
     for _ in 0..8 {

@@ -1,17 +1,19 @@
-//! The tools door: host tools over MCP. It keeps no state, and answers in plain JSON.
+//! The tools endpoint: host tools over MCP. It keeps no state, and answers in plain JSON.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
+use cavvy_wire::ToolSpec;
+use cavvy_wire::json::string;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::{Method, Request, StatusCode};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::door::{self, KEEP_ALIVE, Response};
-use super::{Pass, ToolUse};
-use crate::json::string;
+use super::TurnContext;
+use super::interceptor::HostToolCall;
+use super::response::{self, KEEP_ALIVE, Response};
 
 pub(super) const PATH: &str = "/mcp";
 const MAX_BODY: usize = 2 << 20;
@@ -20,22 +22,13 @@ const VERSIONS: [&str; 3] = ["2025-11-25", "2025-06-18", "2025-03-26"];
 /// Where codex and Claude Code put the model's id for a call.
 const ID_KEYS: [&str; 2] = ["callId", "claudecode/toolUseId"];
 
-/// A host tool, as the runtime is told of it.
-#[derive(Debug, Clone, PartialEq, serde::Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Offer {
-    pub name: String,
-    pub description: String,
-    pub input_schema: Value,
-}
-
 pub(super) async fn answer(
-    offers: &[Offer],
-    pass: Option<Arc<Pass>>,
+    host_tools: &[ToolSpec],
+    turn: Option<Arc<TurnContext>>,
     request: Request<Incoming>,
 ) -> Response {
     if request.method() != Method::POST {
-        return door::whole(StatusCode::METHOD_NOT_ALLOWED, "".into());
+        return response::whole(StatusCode::METHOD_NOT_ALLOWED, "".into());
     }
     let body = Limited::new(request.into_body(), MAX_BODY).collect().await.ok();
     let message = body.and_then(|body| serde_json::from_slice::<Value>(&body.to_bytes()).ok());
@@ -44,7 +37,7 @@ pub(super) async fn answer(
         return reply(StatusCode::BAD_REQUEST, &Value::Null, Err((-32700, &why)));
     };
     if message["id"].is_null() {
-        return door::whole(StatusCode::ACCEPTED, "".into());
+        return response::whole(StatusCode::ACCEPTED, "".into());
     }
     let params = &message["params"];
     let outcome = match message["method"].as_str().unwrap_or_default() {
@@ -57,8 +50,8 @@ pub(super) async fn answer(
             }))
         }
         "ping" => Ok(json!({})),
-        "tools/list" => Ok(json!({"tools": offers})),
-        "tools/call" => return slowly(message["id"].clone(), call(pass, params.clone())),
+        "tools/list" => Ok(json!({"tools": host_tools})),
+        "tools/call" => return with_keep_alive(message["id"].clone(), call(turn, params.clone())),
         _ => Err((-32601, "no such method")),
     };
     reply(StatusCode::OK, &message["id"], outcome)
@@ -66,7 +59,7 @@ pub(super) async fn answer(
 
 /// Answers at once, and sends blanks until the result is there. Whatever its own timeout is,
 /// opencode gives up on a connection that has been silent for some minutes.
-fn slowly(id: Value, result: impl Future<Output = Value> + Send + 'static) -> Response {
+fn with_keep_alive(id: Value, result: impl Future<Output = Value> + Send + 'static) -> Response {
     let (pieces, body) = mpsc::channel(1);
     tokio::spawn(async move {
         let mut result = std::pin::pin!(result);
@@ -78,16 +71,19 @@ fn slowly(id: Value, result: impl Future<Output = Value> + Send + 'static) -> Re
         };
         let _ = pieces.send_timeout(message(&id, Ok(result)), KEEP_ALIVE).await;
     });
-    door::whole(StatusCode::OK, Bytes::new()).map(|_| door::streamed(body))
+    response::whole(StatusCode::OK, Bytes::new()).map(|_| response::streamed(body))
 }
 
-async fn call(pass: Option<Arc<Pass>>, params: Value) -> Value {
+async fn call(turn: Option<Arc<TurnContext>>, params: Value) -> Value {
     let id = ID_KEYS.into_iter().find_map(|key| params["_meta"][key].as_str()).map(str::to_owned);
     let arguments = params.get("arguments").filter(|given| !given.is_null()).cloned();
-    let call =
-        ToolUse { name: string(&params["name"]), arguments: arguments.unwrap_or(json!({})), id };
-    let outcome = match pass {
-        Some(pass) => pass.over.run_until_cancelled(pass.keeper.run_tool(call)).await,
+    let call = HostToolCall {
+        name: string(&params["name"]),
+        arguments: arguments.unwrap_or(json!({})),
+        id,
+    };
+    let outcome = match turn {
+        Some(turn) => turn.over.run_until_cancelled(turn.interceptor.run_tool(call)).await,
         None => None,
     };
     let outcome = outcome.unwrap_or_else(|| Err("host tools run only during a turn".into()));
@@ -96,7 +92,7 @@ async fn call(pass: Option<Arc<Pass>>, params: Value) -> Value {
 }
 
 fn reply(status: StatusCode, id: &Value, outcome: Result<Value, (i32, &str)>) -> Response {
-    door::whole(status, message(id, outcome))
+    response::whole(status, message(id, outcome))
 }
 
 fn message(id: &Value, outcome: Result<Value, (i32, &str)>) -> Bytes {

@@ -5,17 +5,17 @@ use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
 use bytes::{Bytes, BytesMut};
+use cavvy_wire::{Wire, error_message, is_overflow};
 use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
-use hyper::http::request::Parts;
 use reqwest::{Client, Url};
-use serde_json::Value;
 use tokio::time::timeout;
 
-use super::wire::{self, Wire};
-use super::{Outgoing, Purpose, Route, Tokens};
+use super::Route;
+use super::interceptor::ModelRequest;
 use crate::text;
 
+pub(super) const CUT: &str = "the provider cut its stream before the reply was complete";
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_ERROR_BODY: usize = 64 << 10;
@@ -41,7 +41,7 @@ const PASSED_HEADERS: [&str; 13] = [
 
 /// How long and how often the gateway tries.
 #[derive(Debug, Clone, Copy)]
-pub struct Patience {
+pub struct RetryPolicy {
     pub retries: u32,
     /// The most that one call waits between its tries, in all.
     pub retry_wait: Duration,
@@ -49,7 +49,7 @@ pub struct Patience {
     pub silence: Duration,
 }
 
-impl Patience {
+impl RetryPolicy {
     /// How long to wait before retry number `done + 1`, or nothing to give up.
     pub(super) fn delay(&self, failure: &Failure, done: u32, waited: Duration) -> Option<Duration> {
         let Retry::After(asked) = failure.retry else { return None };
@@ -63,9 +63,9 @@ impl Patience {
 /// HTTP clients, each made on first use: loading the system's certificates is slow, and a
 /// provider on this machine must not be sent through a proxy.
 #[derive(Default)]
-pub struct Clients([OnceLock<Result<Client, String>>; 4]);
+pub struct HttpClients([OnceLock<Result<Client, String>>; 4]);
 
-impl Clients {
+impl HttpClients {
     /// May block.
     pub fn for_url(&self, url: &Url) -> Result<Client, String> {
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
@@ -90,37 +90,22 @@ impl Clients {
                 client = client.tls_certs_only([]);
             }
             client.build().map_err(|error| {
-                format!("cannot set up TLS: {}; install ca-certificates", chain(&error))
+                format!("cannot set up TLS: {}; install ca-certificates", root_cause(&error))
             })
         };
         self.0[usize::from(local) * 2 + usize::from(plain)].get_or_init(build).clone()
     }
 }
 
-/// A request that passed the door.
-pub(super) struct Call {
-    pub wire: Wire,
-    pub purpose: Purpose,
-    headers: HeaderMap,
-    body: Bytes,
+/// Those of the sandbox's headers that go on to the provider.
+pub(super) fn passed_headers(headers: &HeaderMap) -> HeaderMap {
+    let passed = |name: &str| PASSED_HEADERS.contains(&name) || name.starts_with("x-codex-");
+    let headers = headers.iter().filter(|(name, _)| passed(name.as_str()));
+    let json = (CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.map(|(name, value)| (name.clone(), value.clone())).chain([json]).collect()
 }
 
-impl Call {
-    /// A rough count, for a call whose provider never gives one.
-    pub(super) fn guess_tokens(&self) -> Tokens {
-        Tokens { input: self.body.len() as u64 / 4, ..Tokens::default() }
-    }
-
-    pub(super) fn new(head: &Parts, Outgoing { wire, purpose, body }: Outgoing) -> Self {
-        let passed = |name: &str| PASSED_HEADERS.contains(&name) || name.starts_with("x-codex-");
-        let headers = head.headers.iter().filter(|(name, _)| passed(name.as_str()));
-        let mut headers: HeaderMap =
-            headers.map(|(name, value)| (name.clone(), value.clone())).collect();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        Self { wire, purpose, headers, body }
-    }
-}
-
+/// Whether a failed call may be tried again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Retry {
     Never,
@@ -128,6 +113,7 @@ pub(super) enum Retry {
     After(Option<Duration>),
 }
 
+/// Why one try of a call failed.
 #[derive(Debug)]
 pub(super) struct Failure {
     pub cause: String,
@@ -149,45 +135,27 @@ impl Failure {
         let transient =
             words.iter().any(|word| frame.contains(word)) && !frame.contains("insufficient_quota");
         // OpenAI has no header here, and writes "Please try again in 1.2s."
-        let asked = || {
-            humantime::parse_duration(
-                frame
-                    .split_once("try again in ")?
-                    .1
-                    .split([' ', '"'])
-                    .next()?
-                    .trim_end_matches('.'),
-            )
-            .ok()
-        };
-        Self {
-            cause,
-            retry: if transient { Retry::After(asked()) } else { Retry::Never },
-            shown: None,
-        }
+        let wait =
+            frame.split_once("try again in ").and_then(|(_, it)| it.split([' ', '"']).next());
+        let asked =
+            wait.and_then(|wait| humantime::parse_duration(wait.trim_end_matches('.')).ok());
+        let retry = if transient { Retry::After(asked) } else { Retry::Never };
+        Self { cause, retry, shown: None }
     }
 
-    pub(super) fn lasting(cause: String) -> Self {
+    pub(super) fn permanent(cause: String) -> Self {
         Self { cause, retry: Retry::Never, shown: None }
     }
 }
 
 /// Returns the response if its status is a success.
-pub(super) async fn send(route: &Route, call: &Call) -> Result<reqwest::Response, Failure> {
-    let Route { provider, patience, client, .. } = route;
+pub(super) async fn send(route: &Route, call: &ModelRequest) -> Result<reqwest::Response, Failure> {
+    let Route { provider, client, .. } = route;
     let mut headers = call.headers.clone();
     headers.extend(provider.headers(call.wire));
     let request = client.post(provider.url(call.wire)).headers(headers).body(call.body.clone());
-    let response = timeout(patience.silence, request.send())
-        .await
-        .map_err(|_| silent(patience))?
-        .map_err(|error| {
-        Failure::transient(format!(
-            "cannot reach {}: {}",
-            provider.origin(),
-            chain(&error.without_url())
-        ))
-    })?;
+    let what = format!("cannot reach {}", provider.origin());
+    let response = wait_for(request.send(), route, &what).await?;
     if response.status().is_success() {
         Ok(response)
     } else {
@@ -198,23 +166,23 @@ pub(super) async fn send(route: &Route, call: &Call) -> Result<reqwest::Response
 /// The next bytes of a response, or nothing at its end.
 pub(super) async fn chunk(
     response: &mut reqwest::Response,
-    patience: &Patience,
+    route: &Route,
 ) -> Result<Option<Bytes>, Failure> {
-    timeout(patience.silence, response.chunk()).await.map_err(|_| silent(patience))?.map_err(
-        |error| {
-            Failure::transient(format!(
-                "the provider cut its stream before the reply was complete: {}",
-                chain(&error.without_url())
-            ))
-        },
-    )
+    wait_for(response.chunk(), route, CUT).await
 }
 
-fn silent(patience: &Patience) -> Failure {
-    Failure::lasting(format!(
-        "the provider sent nothing for {}",
-        humantime::format_duration(patience.silence)
-    ))
+/// Waits for the provider up to the limit on silence. `what` begins the text of a network error.
+async fn wait_for<T>(
+    step: impl Future<Output = reqwest::Result<T>>,
+    route: &Route,
+    what: &str,
+) -> Result<T, Failure> {
+    let silence = route.retry_policy.silence;
+    let Ok(outcome) = timeout(silence, step).await else {
+        let silence = humantime::format_duration(silence);
+        return Err(Failure::permanent(format!("the provider sent nothing for {silence}")));
+    };
+    outcome.map_err(|it| Failure::transient(format!("{what}: {}", root_cause(&it.without_url()))))
 }
 
 async fn rejection(route: &Route, wire: Wire, mut response: reqwest::Response) -> Failure {
@@ -231,20 +199,15 @@ async fn rejection(route: &Route, wire: Wire, mut response: reqwest::Response) -
     })
     .await;
     let body = route.provider.redact(&String::from_utf8_lossy(&body));
-    let message =
-        serde_json::from_str::<Value>(&body).ok().and_then(|json| wire::error_message(&json));
-    let mut cause = format!(
-        "the provider answered {status}: {}",
-        text::head(message.as_ref().unwrap_or(&body).trim(), 2000)
-    );
-    if let Some(asked) = asked.filter(|asked| *asked > route.patience.retry_wait) {
+    let message = error_message(&body);
+    let mut cause = format!("the provider answered {status}: {}", text::head(message.trim(), 2000));
+    if let Some(asked) = asked.filter(|asked| *asked > route.retry_policy.retry_wait) {
         cause += &format!(" (it asks for a wait of {} s)", asked.as_secs());
     }
     let transient = matches!(status.as_u16(), 408 | 429 | 500 | 502..=504 | 520..=529)
         && !body.contains("insufficient_quota");
-    // Claude Code reads a 400 to learn which of its optional features the server lacks.
     let useful =
-        wire::is_overflow(&body) || (wire == Wire::Messages && status == StatusCode::BAD_REQUEST);
+        is_overflow(&body) || (wire.format().probes_features && status == StatusCode::BAD_REQUEST);
     Failure {
         cause,
         retry: if transient { Retry::After(asked) } else { Retry::Never },
@@ -265,7 +228,7 @@ fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
 }
 
 /// The innermost cause, which is the one that says something.
-fn chain(error: &(dyn Error + 'static)) -> String {
+fn root_cause(error: &(dyn Error + 'static)) -> String {
     std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }
 
@@ -308,13 +271,13 @@ mod tests {
     #[test]
     fn retries_end_at_their_count_and_at_their_total_wait() {
         let seconds = Duration::from_secs;
-        let patience = Patience { retries: 2, retry_wait: seconds(10), silence: seconds(1) };
+        let retry_policy = RetryPolicy { retries: 2, retry_wait: seconds(10), silence: seconds(1) };
         let busy =
             Failure { cause: String::new(), retry: Retry::After(Some(seconds(4))), shown: None };
-        assert_eq!(patience.delay(&busy, 1, seconds(6)), Some(seconds(4)));
-        assert_eq!(patience.delay(&busy, 1, seconds(7)), None);
-        assert_eq!(patience.delay(&busy, 2, seconds(0)), None);
-        assert_eq!(patience.delay(&Failure::lasting(String::new()), 0, seconds(0)), None);
+        assert_eq!(retry_policy.delay(&busy, 1, seconds(6)), Some(seconds(4)));
+        assert_eq!(retry_policy.delay(&busy, 1, seconds(7)), None);
+        assert_eq!(retry_policy.delay(&busy, 2, seconds(0)), None);
+        assert_eq!(retry_policy.delay(&Failure::permanent(String::new()), 0, seconds(0)), None);
     }
 
     /// Whether a refusal's last words are read, which come after so many bytes and this pause.
@@ -334,11 +297,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn each_silence_of_a_provider_has_the_whole_limit() {
-        let patience = route("http://example.com").await.patience;
-        let pauses = [patience.silence - TICK, patience.silence - TICK, patience.silence + TICK];
+        let route = route("http://example.com").await;
+        let retry_policy = route.retry_policy;
+        let pauses =
+            [retry_policy.silence - TICK, retry_policy.silence - TICK, retry_policy.silence + TICK];
         let mut reply = response(200, pauses.map(|pause| (pause, vec![0])));
         for expected in [Ok(true), Ok(true), Err(Retry::Never)] {
-            let piece = chunk(&mut reply, &patience).await;
+            let piece = chunk(&mut reply, &route).await;
             assert_eq!(piece.map(|it| it.is_some()).map_err(|it| it.retry), expected);
         }
     }
@@ -350,7 +315,7 @@ mod tests {
         let address = listener.local_addr().unwrap();
         let mut route = route(&format!("https://{address}")).await;
         for (silence, seconds, retry) in [(11, 10, Retry::After(None)), (9, 9, Retry::Never)] {
-            route.patience.silence = Duration::from_secs(silence);
+            route.retry_policy.silence = Duration::from_secs(silence);
             let began = tokio::time::Instant::now();
             let failure = send(&route, &call()).await.unwrap_err();
             assert_eq!((began.elapsed().as_secs(), failure.retry), (seconds, retry));

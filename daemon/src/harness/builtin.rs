@@ -14,7 +14,6 @@ use serde_json::json;
 use super::{
     Fault, Harness, Link, McpServer, NativeOption, Package, Program, Recipe, Report, Search, Setup,
 };
-use crate::gateway::Wire;
 use crate::lock::lock;
 use crate::request::refusal::Refusal;
 
@@ -114,11 +113,7 @@ fn recipe(setup: &Setup, conversation: Option<&str>) -> Recipe {
         folder: Path::new(&setup.home).join(HARNESS.conversation_folder),
         conversation: conversation.map(str::to_owned),
         model: setup.model.clone(),
-        wire: match setup.wire {
-            Wire::Chat => cavvy_agent::Wire::Chat,
-            Wire::Responses => cavvy_agent::Wire::Responses,
-            Wire::Messages => cavvy_agent::Wire::Messages,
-        },
+        wire: setup.wire,
         context_window: setup.number("context_window").or(setup.context_window),
         max_output_tokens: setup.number("max_output_tokens"),
         reasoning_effort: setup.native_options.get("reasoning_effort").cloned(),

@@ -1,5 +1,7 @@
 //! Claude Code, through `claude -p` with a JSON message on each line in both directions.
 
+use cavvy_wire::json::{content_text, list, string};
+use cavvy_wire::screen::URL_INPUT;
 use serde_json::{Value, json};
 
 use super::locate::NPM_ARCH;
@@ -7,8 +9,6 @@ use super::{
     Fault, HOST_SERVER, Harness, Link, NO_KEY, NativeOption, PATIENCE_MS, Package, Recipe, Report,
     Setup, with_path,
 };
-use crate::gateway::URL_INPUT;
-use crate::json::{content_text, list, string};
 
 pub(super) const HARNESS: Harness = Harness {
     name: "claude",

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use cavvy_wire::json::{content_text, list, string};
+use cavvy_wire::screen::URL_INPUT;
 use serde_json::{Value, json};
 
 use super::locate::NPM_ARCH;
@@ -9,8 +11,6 @@ use super::{
     Fault, HOST_SERVER, Harness, Link, NativeOption, PATIENCE_MS, Package, Probe, Recipe, Report,
     Setup,
 };
-use crate::gateway::URL_INPUT;
-use crate::json::{content_text, list, string};
 
 pub(super) const HARNESS: Harness = Harness {
     name: "codex",

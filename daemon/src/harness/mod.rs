@@ -22,6 +22,7 @@ use std::process::ExitStatus;
 
 use bytes::Bytes;
 use cavvy_proto::v1::OutputStream;
+use cavvy_wire::Wire;
 use futures_util::future::BoxFuture;
 use serde::Deserialize;
 use serde_json::Value;
@@ -31,7 +32,6 @@ use self::agent::Link;
 pub use self::locate::{Package, Program, Search};
 pub use self::probe::Probe;
 pub use self::vocabulary::{Understood, Vocabulary};
-use crate::gateway::Wire;
 use crate::request::refusal::{Reason, Refusal};
 use crate::text;
 

@@ -6,10 +6,10 @@
 use std::path::{Component, Path, PathBuf};
 
 use cavvy_policy::Call;
+use cavvy_wire::{CallForm, NativeCall, strict_json};
 use serde_json::{Value, json};
 
 use super::HOST_PREFIX;
-use crate::gateway::{Form, NativeCall, parse_strictly};
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -96,10 +96,12 @@ impl Vocabulary {
         });
         let (folded, text) = (Self::fold(&name), native.arguments.trim());
         let input = match native.form {
-            Form::Function if text.is_empty() => Some(json!({})),
-            Form::Function => parse_strictly(text.as_bytes()).ok().filter(Value::is_object),
-            Form::Freeform if folded == "apply_patch" => Some(json!({"patch": native.arguments})),
-            Form::Freeform | Form::Other => None,
+            CallForm::Function if text.is_empty() => Some(json!({})),
+            CallForm::Function => strict_json::parse(text.as_bytes()).ok().filter(Value::is_object),
+            CallForm::Freeform if folded == "apply_patch" => {
+                Some(json!({"patch": native.arguments}))
+            }
+            CallForm::Freeform | CallForm::Other => None,
         };
         let mut call = Call {
             names: vec![name],
@@ -223,7 +225,7 @@ mod tests {
         };
         let (namespace, name) =
             name.split_once('.').map_or((None, name), |(space, name)| (Some(space.into()), name));
-        let form = if arguments.starts_with('{') { Form::Function } else { Form::Freeform };
+        let form = if arguments.starts_with('{') { CallForm::Function } else { CallForm::Freeform };
         vocabulary
             .understand(&NativeCall {
                 id: String::new(),

@@ -6,9 +6,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Mutex, MutexGuard};
 
+use cavvy_wire::NativeCall;
 use serde::{Deserialize, Serialize};
 
-use crate::gateway::NativeCall;
 use crate::journal::{self, Journal};
 use crate::lock::lock;
 use crate::turn::Task;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use cavvy_wire::ToolSpec;
 use serde_json::{Value, json};
 
-use crate::gateway::Offer;
 use crate::harness::Vocabulary;
 use crate::request::options::{Options, Tool};
 use crate::request::refusal::Refusal;
@@ -28,7 +28,7 @@ pub enum ToolKind {
 }
 
 pub struct HostTool {
-    pub offer: Offer,
+    pub offer: ToolSpec,
     pub kind: ToolKind,
     pub repeatable: bool,
     pub timeout: Duration,
@@ -72,7 +72,7 @@ impl HostTools {
         self.0.iter().find(|tool| tool.offer.name == name)
     }
 
-    pub fn offers(&self) -> Arc<[Offer]> {
+    pub fn offers(&self) -> Arc<[ToolSpec]> {
         self.0.iter().map(|tool| tool.offer.clone()).collect()
     }
 
@@ -94,7 +94,7 @@ impl HostTool {
     ) -> Result<Self, Refusal> {
         let schema =
             Schema::of(&format!("the schema of the tool {name}"), &input_schema.to_string())?;
-        let offer = Offer { name: name.into(), description: description.into(), input_schema };
+        let offer = ToolSpec { name: name.into(), description: description.into(), input_schema };
         Ok(Self { offer, kind, repeatable: false, timeout: DEFAULT_TIMEOUT, schema })
     }
 

@@ -25,6 +25,7 @@ use std::sync::Arc;
 use cavvy_files::Files;
 use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Factory, Mount, Spec};
+use cavvy_wire::ToolSpec;
 
 use self::credentials::CredentialSearch;
 use self::policies::PolicyPlan;
@@ -33,7 +34,7 @@ use self::restrictions::AgentRole;
 use crate::blocking::blocking;
 use crate::config::{CurrentConfig, Loaded};
 use crate::events::notice;
-use crate::gateway::{self, Clients, Offer, Patience, Price, Provider, Route};
+use crate::gateway::{self, HttpClients, Price, Provider, RetryPolicy, Route};
 use crate::harness::instructions::Instructions;
 use crate::harness::{Harness, McpServer, Program, Search, Setup};
 use crate::journal::{Action, Record};
@@ -55,7 +56,7 @@ pub struct Planner {
     pub runtimes: PathBuf,
     pub files: Files,
     pub toolchains: Toolchains,
-    pub clients: Clients,
+    pub clients: HttpClients,
     pub sandboxes: Arc<Factory>,
 }
 
@@ -95,7 +96,7 @@ pub struct AgentLaunch {
     pub harness: &'static Harness,
     pub program: Program,
     pub setup: Arc<Setup>,
-    pub offers: Arc<[Offer]>,
+    pub offers: Arc<[ToolSpec]>,
 }
 
 impl Plan {
@@ -309,7 +310,7 @@ impl Plan {
             price,
             one_at_a_time: limited,
             provider_tools: self.options.provider_tools.clone(),
-            patience: Patience {
+            retry_policy: RetryPolicy {
                 retries: limits.retries,
                 retry_wait: limits.retry_wait.0,
                 silence: limits.provider_silence.0,

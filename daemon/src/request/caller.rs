@@ -1,15 +1,15 @@
 //! What a request brings from its caller's environment. It is never stored.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
-use crate::gateway::Access;
 use crate::request::account::Account;
 
 #[derive(Debug, Clone, Default)]
 pub struct Caller {
     pub account: Account,
     pub path: Option<String>,
-    pub providers: Vec<Access>,
+    pub providers: Vec<ProviderAccess>,
     pub env: BTreeMap<String, String>,
     /// It is on another machine, so its PATH and its toolchains' variables mean nothing here.
     pub remote: bool,
@@ -35,4 +35,35 @@ impl Caller {
             Self { path: self.path.or(earlier.path), ..self }
         }
     }
+}
+
+/// An API key. It has no `Display` and no `Serialize`, so it cannot reach a log or the journal.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    /// Nothing, if the text is blank.
+    pub fn new(text: &str) -> Option<Self> {
+        let text = cavvy_proto::text::decode_lossy(text.as_bytes());
+        let key = text.trim();
+        (!key.is_empty()).then(|| Self(key.to_owned()))
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Secret")
+    }
+}
+
+/// The URL and the key that a caller brings for a model provider.
+#[derive(Debug, Clone)]
+pub struct ProviderAccess {
+    pub provider: String,
+    pub base_url: Option<String>,
+    pub key: Option<Secret>,
 }

@@ -11,7 +11,7 @@ use super::data::SessionData;
 use super::{Sessions, cleanup, retention, subagents};
 use crate::config::{CurrentConfig, Loaded};
 use crate::execute::{Executor, Shutdown};
-use crate::gateway::Clients;
+use crate::gateway::HttpClients;
 use crate::git_guard::Provenance;
 use crate::journal::Journal;
 use crate::plan::Planner;
@@ -43,7 +43,7 @@ impl Sessions {
             runtimes: state.runtimes(),
             files: files.clone(),
             toolchains,
-            clients: Clients::default(),
+            clients: HttpClients::default(),
             sandboxes: sandboxes.clone(),
         };
         let launcher = Launcher {

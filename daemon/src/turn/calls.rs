@@ -7,7 +7,7 @@ use cavvy_proto::v1::{Phase, StopReason};
 use super::clock::RESULT_GRACE;
 use super::{CallDecision, Effect, Ending, Tally, Turn, TurnRules};
 use crate::events::notice;
-use crate::gateway::{CallEnd, Fact, Purpose};
+use crate::gateway::{CallEnd, CallEvent, Purpose};
 use crate::journal::Cost;
 
 /// Claude Code answers a 400 with twelve requests, each with fewer optional features.
@@ -133,16 +133,16 @@ impl Turn {
         Some(Ending::new(StopReason::Budget, text))
     }
 
-    pub(super) fn count(&mut self, fact: &Fact) {
+    pub(super) fn count(&mut self, event: &CallEvent) {
         let cost = &mut self.tally.cost;
-        match fact {
-            Fact::Accepted { guess } => {
+        match event {
+            CallEvent::Accepted { guess } => {
                 self.tally.calls += 1;
                 cost.guessed += guess;
                 self.calls.open_guess += guess;
                 self.calls.uncosted += 1;
             }
-            Fact::Ended(end) => {
+            CallEvent::Ended(end) => {
                 self.tally.tokens.add(&end.tokens.unwrap_or_default());
                 let unmetered = end.cost.is_none() && end.failure.is_none();
                 self.calls.unmetered |= unmetered;
@@ -154,21 +154,21 @@ impl Turn {
                     self.calls.uncosted = self.calls.uncosted.saturating_sub(1);
                 }
             }
-            Fact::Retrying(_) | Fact::Refused(_) => return,
+            CallEvent::Retrying(_) | CallEvent::Refused(_) => return,
         }
         self.effects.push(Effect::SaveProgress);
     }
 
-    pub(super) fn own_call(&mut self, fact: Fact) {
-        self.count(&fact);
-        match fact {
-            Fact::Accepted { .. } => {
+    pub(super) fn own_call(&mut self, event: CallEvent) {
+        self.count(&event);
+        match event {
+            CallEvent::Accepted { .. } => {
                 self.tally.iterations += 1;
                 self.says.drain(..std::mem::take(&mut self.calls.says_sent));
             }
-            Fact::Retrying(message) => self.emit(notice("retry", message)),
-            Fact::Ended(end) => self.call_ended(end),
-            Fact::Refused(message) => {
+            CallEvent::Retrying(message) => self.emit(notice("retry", message)),
+            CallEvent::Ended(end) => self.call_ended(end),
+            CallEvent::Refused(message) => {
                 self.calls.refusals = self.calls.refusals.saturating_add(1);
                 if self.calls.refusals <= MAX_REFUSAL_NOTICES {
                     self.emit(notice("model_request_refused", &message));

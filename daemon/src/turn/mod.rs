@@ -26,6 +26,7 @@ use std::time::{Duration, Instant};
 
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{Approval, ApprovalResolved, StopReason, UserSource};
+use cavvy_wire::TokenUsage;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -37,7 +38,7 @@ pub use self::schema::Schema;
 use self::streak::Streak;
 pub use self::streak::ToolOutcome;
 use crate::events;
-use crate::gateway::{Fact, Purpose, Tokens};
+use crate::gateway::{CallEvent, Purpose};
 use crate::harness::Report;
 use crate::journal::Cost;
 
@@ -95,9 +96,9 @@ pub enum Input {
         position: usize,
         outcomes: Vec<ToolOutcome>,
     },
-    Call(Fact),
+    Call(CallEvent),
     /// The same of a sub-agent's session, whose cost is this turn's too.
-    ChildCall(Fact),
+    ChildCall(CallEvent),
     /// A policy kept a call from running.
     Denied {
         call: ProposedCall,
@@ -186,7 +187,7 @@ impl Ending {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Tally {
-    pub tokens: Tokens,
+    pub tokens: TokenUsage,
     pub calls: u32,
     /// The calls that were its own, and not its sub-agents'.
     pub iterations: u32,
@@ -228,7 +229,7 @@ impl Turn {
     }
 
     pub fn apply(&mut self, input: Input, now: Instant) -> Vec<Effect> {
-        if !matches!(input, Input::Deadline | Input::Call(Fact::Refused(_))) {
+        if !matches!(input, Input::Deadline | Input::Call(CallEvent::Refused(_))) {
             self.clock.heard = Some(now);
         }
         match input {
@@ -238,8 +239,8 @@ impl Turn {
             Input::Outcomes { purpose, position, outcomes } => {
                 self.count_streak(purpose, position, outcomes)
             }
-            Input::Call(fact) => self.own_call(fact),
-            Input::ChildCall(fact) => self.count(&fact),
+            Input::Call(event) => self.own_call(event),
+            Input::ChildCall(event) => self.count(&event),
             Input::Denied { call, marker } => self.denied(&call, &marker),
             Input::Halt(ending) => self.halt(ending),
             Input::Asked(approval) => self.asked(approval, now),

@@ -42,9 +42,9 @@ impl Case {
             .any(|effect| matches!(effect, Effect::Admit(CallDecision::Go(_))));
         if admitted {
             if end.accepted {
-                self.feed(Input::Call(Fact::Accepted { guess: end.guess }));
+                self.feed(Input::Call(CallEvent::Accepted { guess: end.guess }));
             }
-            self.feed(Input::Call(Fact::Ended(end)));
+            self.feed(Input::Call(CallEvent::Ended(end)));
         }
         admitted
     }
@@ -69,7 +69,7 @@ pub fn costing(cost: f64) -> CallEnd {
     CallEnd {
         accepted: true,
         cost: Some(cost),
-        tokens: Some(Tokens::default()),
+        tokens: Some(TokenUsage::default()),
         ..CallEnd::default()
     }
 }
@@ -140,7 +140,7 @@ fn a_runtime_that_retries_for_ever_is_stopped() {
     }
     case.feed(ASKED);
     assert_eq!(
-        ending(case.feed(Input::Call(Fact::Ended(rejected())))),
+        ending(case.feed(Input::Call(CallEvent::Ended(rejected())))),
         Ending::error("the provider answered 401")
     );
 }
@@ -150,7 +150,7 @@ fn silence_is_a_hang_only_while_nothing_is_awaited() {
     let mut case = Case::new(TurnRules { stall: Some(SECOND), ..TurnRules::default() });
     case.feed(ASKED);
     assert_eq!(case.wait(), None);
-    case.feed(Input::Call(Fact::Ended(CallEnd { tool_calls: true, ..costing(0.0) })));
+    case.feed(Input::Call(CallEvent::Ended(CallEnd { tool_calls: true, ..costing(0.0) })));
     assert_eq!(case.wait(), None);
     case.report(Report::ToolCall {
         id: "1".into(),
@@ -252,7 +252,7 @@ fn an_answer_waits_a_little_for_the_last_calls_usage() {
         case.feed(ASKED);
         assert_eq!(case.answer("Hi."), []);
         let effects = if usage_comes {
-            case.feed(Input::Call(Fact::Ended(costing(2.0))))
+            case.feed(Input::Call(CallEvent::Ended(costing(2.0))))
         } else {
             case.wait().unwrap()
         };

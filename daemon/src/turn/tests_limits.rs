@@ -88,7 +88,7 @@ fn the_16th_failed_call_in_a_row_ends_a_turn() {
     let fail = |case: &mut Case| {
         case.feed(ASKED);
         let end = CallEnd { failure: Some("no".into()), ..CallEnd::default() };
-        ends(&case.feed(Input::Call(Fact::Ended(end))))
+        ends(&case.feed(Input::Call(CallEvent::Ended(end))))
     };
     assert!((0..15).all(|_| !fail(&mut case)));
     case.call(costing(0.0));
@@ -98,7 +98,7 @@ fn the_16th_failed_call_in_a_row_ends_a_turn() {
 #[test]
 fn ten_refused_requests_get_a_notice() {
     let mut case = Case::new(TurnRules::default());
-    let is_silent = |_: &u32| case.feed(Input::Call(Fact::Refused("no".into()))).is_empty();
+    let is_silent = |_: &u32| case.feed(Input::Call(CallEvent::Refused("no".into()))).is_empty();
     assert_eq!((1..20).find(is_silent), Some(11));
 }
 

@@ -153,8 +153,8 @@ fn a_message_goes_with_the_next_call_or_else_as_a_prompt() {
     assert_eq!(case.decision(), CallDecision::Go(vec!["The owner says: left".into()]));
     assert_eq!(case.turn.unsaid().len(), 1, "until the provider has it");
     for _ in 0..2 {
-        case.feed(Input::Call(Fact::Accepted { guess: 0.0 }));
-        case.feed(Input::Call(Fact::Ended(costing(0.0))));
+        case.feed(Input::Call(CallEvent::Accepted { guess: 0.0 }));
+        case.feed(Input::Call(CallEvent::Ended(costing(0.0))));
     }
     case.turn.say("right").unwrap();
     case.turn.take_effects();
@@ -277,8 +277,8 @@ fn eight_failures_in_a_row_end_the_turn_and_an_exit_code_is_none() {
 #[test]
 fn a_sub_agents_cost_counts_and_its_calls_are_no_iterations() {
     let mut case = Case::new(TurnRules { max_cost: Some(1.0), ..TurnRules::default() });
-    case.feed(Input::ChildCall(Fact::Accepted { guess: 0.0 }));
-    case.feed(Input::ChildCall(Fact::Ended(costing(1.0))));
+    case.feed(Input::ChildCall(CallEvent::Accepted { guess: 0.0 }));
+    case.feed(Input::ChildCall(CallEvent::Ended(costing(1.0))));
     let Tally { calls, iterations, .. } = case.turn.tally();
     assert_eq!((calls, iterations, case.decision()), (1, 0, CallDecision::Stop));
 

@@ -3,43 +3,56 @@
 
 #![no_main]
 
-use cavvyd::fuzzing::{Draft, Frame, Splitter, Wire, hold, read_draft, release};
+use cavvy_wire::sse::Splitter;
+use cavvy_wire::{Chunk, HeldReply, Progress, Wire};
 
 const MARKER: &str = "\u{2588}";
 
 libfuzzer_sys::fuzz_target!(|lines: &str| {
     let stream: String = lines.lines().map(|line| format!("data: {line}\n\n")).collect();
-    for wire in [Wire::Responses, Wire::Chat, Wire::Messages] {
-        let held = || hold(wire, frames(stream.as_bytes()));
-        let Some((draft, has_calls)) = held() else { continue };
-        assert!(has_calls || draft.calls.is_empty(), "{wire:?}: its call would not be held");
-        pass(wire, draft);
+    for wire in Wire::ALL {
+        let held = || hold(wire, chunks(stream.as_bytes()));
+        let Some((reply, has_calls)) = held() else { continue };
+        assert!(has_calls || reply.calls.is_empty(), "{wire:?}: its call would not be held");
+        pass(wire, reply);
 
-        let (mut draft, _) = held().expect("it is the same reply");
-        draft.calls.iter_mut().for_each(|call| call.swap("nothing"));
-        let has_text = draft.text.is_some();
-        draft.replacement = has_text.then(|| MARKER.into());
-        let text = pass(wire, draft).text.unwrap_or_default();
+        let (mut reply, _) = held().expect("it is the same reply");
+        reply.calls.iter_mut().for_each(|call| call.swap("nothing"));
+        let has_text = reply.text.is_some();
+        reply.replacement = has_text.then(|| MARKER.into());
+        let text = pass(wire, reply).text.unwrap_or_default();
         assert_eq!(text.replace(MARKER, "").trim(), "", "{wire:?}: withheld text is passed on");
     }
 });
 
-/// The draft as the runtime gets it.
-fn pass(wire: Wire, draft: Draft) -> Draft {
-    let judged = calls(&draft);
-    let passed = read_draft(wire, frames(&release(draft))).expect("what is passed on can be read");
+/// A complete reply that can be judged, and whether a policy on calls would have held it.
+fn hold(wire: Wire, mut chunks: Vec<Chunk>) -> Option<(HeldReply, bool)> {
+    let mut progress = Progress::new(wire);
+    let last = chunks.iter().position(|chunk| {
+        progress.read(chunk);
+        progress.over
+    });
+    chunks.truncate(last.map_or(chunks.len(), |last| last + 1));
+    let reply = HeldReply::read(wire, chunks, true).ok()?;
+    (progress.complete && progress.error.is_none()).then_some((reply, progress.tool_calls))
+}
+
+/// The reply as the runtime gets it.
+fn pass(wire: Wire, reply: HeldReply) -> HeldReply {
+    let judged = calls(&reply);
+    let passed = HeldReply::read(wire, chunks(&reply.write()), true).expect("what is passed on can be read");
     assert_eq!(calls(&passed), judged, "{wire:?}");
     passed
 }
 
-fn calls(draft: &Draft) -> Vec<(String, Option<String>, String)> {
-    let calls = draft.calls.iter().cloned();
+fn calls(reply: &HeldReply) -> Vec<(String, Option<String>, String)> {
+    let calls = reply.calls.iter().cloned();
     let or_none = |text: String| if text.is_empty() { "{}".into() } else { text };
     calls.map(|call| (call.name, call.namespace, or_none(call.arguments))).collect()
 }
 
-fn frames(stream: &[u8]) -> Vec<Frame> {
+fn chunks(stream: &[u8]) -> Vec<Chunk> {
     let mut splitter = Splitter::default();
     splitter.push(stream);
-    std::iter::from_fn(|| splitter.frame().expect("the input is small")).collect()
+    std::iter::from_fn(|| splitter.frame().expect("the input is small")).map(Chunk::parse).collect()
 }

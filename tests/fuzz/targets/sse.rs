@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use cavvyd::fuzzing::Splitter;
+use cavvy_wire::sse::Splitter;
 
 libfuzzer_sys::fuzz_target!(|stream: &[u8]| {
     let whole = events(stream, stream.len().max(1));

@@ -13,7 +13,7 @@ use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-use super::Outcome;
+use super::ToolOutput;
 use super::cut::{Ends, MAX_OUTPUT};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -39,7 +39,7 @@ pub(super) struct Input {
     timeout: Option<f64>,
 }
 
-pub(super) async fn run(input: Input, workdir: &Path) -> Result<Outcome, String> {
+pub(super) async fn run(input: Input, workdir: &Path) -> Result<ToolOutput, String> {
     let asked = input.timeout.filter(|seconds| *seconds > 0.0);
     let limit = asked.map_or(DEFAULT_TIMEOUT, |seconds| {
         Duration::from_secs_f64(seconds.min(MAX_TIMEOUT.as_secs_f64()))
@@ -66,7 +66,7 @@ pub(super) async fn run(input: Input, workdir: &Path) -> Result<Outcome, String>
     if let Some(note) = &note {
         output.extend([if output.is_empty() || output.ends_with('\n') { "" } else { "\n" }, note]);
     }
-    Ok(Outcome { output, is_error: note.is_some(), failed: false })
+    Ok(ToolOutput { output, is_error: note.is_some(), failed: false })
 }
 
 fn describe(status: ExitStatus) -> Option<String> {

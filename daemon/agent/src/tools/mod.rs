@@ -4,6 +4,7 @@ mod bash;
 pub mod cut;
 mod edit;
 mod file;
+mod mcp;
 mod own;
 mod read;
 mod search;
@@ -15,28 +16,29 @@ mod tests_limits;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use cavvy_wire::ToolSpec;
 use serde_json::Value;
 
+use self::mcp::Client;
 pub use self::own::TOOLS;
-use crate::mcp::Client;
 use crate::protocol::Settings;
-use crate::wire::Tool;
 
 /// How long the MCP servers get to start and to list their tools. It is less than the daemon's
-/// usual patience with a silent runtime, so that the error can name the server.
+/// usual limit on a runtime's silence, so that the error can name the server.
 const START_LIMIT: Duration = Duration::from_secs(45);
 /// The longest name that every provider takes.
 const MAX_NAME: usize = 64;
 
+/// The result of a tool call.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Outcome {
+pub struct ToolOutput {
     pub output: String,
     pub is_error: bool,
     /// The tool itself failed, which a command that exits with an error has not.
     pub failed: bool,
 }
 
-impl Outcome {
+impl ToolOutput {
     pub fn success(output: String) -> Self {
         Self { output, is_error: false, failed: false }
     }
@@ -46,10 +48,11 @@ impl Outcome {
     }
 }
 
-pub struct Toolbox {
+/// The tools of a conversation, and the servers that run them.
+pub struct ToolSet {
     workdir: PathBuf,
     /// With the host's last.
-    offered: Vec<Tool>,
+    offered: Vec<ToolSpec>,
     /// Who runs each tool that is offered.
     runners: Vec<Runner>,
     servers: Vec<Client>,
@@ -64,9 +67,9 @@ enum Runner {
     Host,
 }
 
-impl Toolbox {
+impl ToolSet {
     pub async fn start(settings: &Settings) -> Result<Self, String> {
-        let mut toolbox = Self {
+        let mut tool_set = Self {
             workdir: settings.workdir.clone(),
             offered: Vec::new(),
             runners: Vec::new(),
@@ -76,7 +79,7 @@ impl Toolbox {
         for tool in
             own::describe().into_iter().filter(|tool| !settings.disable_tools.contains(&tool.name))
         {
-            toolbox.offer(tool, Runner::Own)?;
+            tool_set.offer(tool, Runner::Own)?;
         }
         let failed = |name: &str, why: String| {
             format!(
@@ -85,22 +88,24 @@ impl Toolbox {
         };
         // All are started before any is waited for.
         for (name, server) in &settings.mcp_servers {
-            toolbox
+            tool_set
                 .servers
                 .push(Client::spawn(server, &settings.workdir).map_err(|why| failed(name, why))?);
         }
         let deadline = tokio::time::Instant::now() + START_LIMIT;
         for (place, name) in settings.mcp_servers.keys().enumerate() {
-            let listed = tokio::time::timeout_at(deadline, toolbox.servers[place].tools()).await;
+            let listed = tokio::time::timeout_at(deadline, tool_set.servers[place].tools()).await;
             let listed =
                 listed.unwrap_or_else(|_| Err(format!("it listed no tools in {START_LIMIT:?}")));
             for tool in listed.map_err(|why| failed(name, why))? {
                 let runner = Runner::Server(place, tool.name.clone());
-                toolbox
-                    .offer(Tool { name: toolbox.free_name(name, &tool.name), ..tool }, runner)?;
+                tool_set.offer(
+                    ToolSpec { name: tool_set.free_name(name, &tool.name), ..tool },
+                    runner,
+                )?;
             }
         }
-        Ok(toolbox)
+        Ok(tool_set)
     }
 
     /// The host's tools can differ from one turn to the next.
@@ -113,15 +118,15 @@ impl Toolbox {
         tools.into_iter().try_for_each(|tool| self.offer(tool, Runner::Host))
     }
 
-    pub fn offered(&self) -> &[Tool] {
+    pub fn offered(&self) -> &[ToolSpec] {
         &self.offered
     }
 
     /// `input` is the arguments, or what is wrong with them.
-    pub async fn run(&mut self, name: &str, input: Result<Value, String>) -> Outcome {
+    pub async fn run(&mut self, name: &str, input: Result<Value, String>) -> ToolOutput {
         let runner = self.place(name).map(|place| &self.runners[place]);
         let mut outcome = match (runner, input, &mut self.host) {
-            (Some(_), Err(problem), _) => Outcome::failure(problem),
+            (Some(_), Err(problem), _) => ToolOutput::failure(problem),
             (Some(Runner::Own), Ok(input), _) => own::run(name, input, &self.workdir).await,
             (Some(Runner::Server(place, name)), Ok(input), _) => {
                 self.servers[*place].call(name, input).await
@@ -129,7 +134,7 @@ impl Toolbox {
             (Some(Runner::Host), Ok(input), Some(host)) => host.call(name, input).await,
             (None | Some(Runner::Host), ..) => {
                 let names: Vec<_> = self.offered.iter().map(|tool| tool.name.as_str()).collect();
-                Outcome::failure(format!(
+                ToolOutput::failure(format!(
                     "There is no tool named {name:?}. The tools are: {}.",
                     names.join(", ")
                 ))
@@ -147,7 +152,7 @@ impl Toolbox {
         self.offered.iter().position(|tool| tool.name == name)
     }
 
-    fn offer(&mut self, tool: Tool, runner: Runner) -> Result<(), String> {
+    fn offer(&mut self, tool: ToolSpec, runner: Runner) -> Result<(), String> {
         if self.place(&tool.name).is_some() {
             return Err(format!(
                 "two tools are named {:?}; rename the host's, or disable the other",

@@ -4,11 +4,11 @@
 
 use std::path::Path;
 
+use cavvy_wire::ToolSpec;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Outcome, bash, edit, file, read, search};
-use crate::wire::Tool;
+use super::{ToolOutput, bash, edit, file, read, search};
 
 /// The names of the agent's own tools.
 pub const TOOLS: [&str; 6] = ["bash", "read", "write", "edit", "glob", "grep"];
@@ -18,7 +18,7 @@ const PATH: &str = "An absolute path, or one relative to the working directory."
 /// An argument's name, with `?` after an optional one, its type and its description.
 type Argument<'a> = (&'a str, &'a str, &'a str);
 
-pub(super) fn describe() -> [Tool; 6] {
+pub(super) fn describe() -> [ToolSpec; 6] {
     let timeout = format!(
         "Seconds after which the command is killed. The default is {}, and the maximum {}.",
         bash::DEFAULT_TIMEOUT.as_secs(),
@@ -89,16 +89,16 @@ pub(super) fn describe() -> [Tool; 6] {
     ]
 }
 
-fn tool(name: &str, description: &str, arguments: &[Argument<'_>]) -> Tool {
+fn tool(name: &str, description: &str, arguments: &[Argument<'_>]) -> ToolSpec {
     let properties = arguments.iter().map(|(name, kind, description)| {
         (name.trim_end_matches('?'), json!({"type": kind, "description": description}))
     });
     let required = arguments.iter().map(|(name, ..)| *name).filter(|name| !name.ends_with('?'));
     let schema = json!({"type": "object", "properties": Value::from_iter(properties), "required": Value::from_iter(required)});
-    Tool { name: name.into(), description: description.into(), schema }
+    ToolSpec { name: name.into(), description: description.into(), input_schema: schema }
 }
 
-pub(super) async fn run(name: &str, input: Value, workdir: &Path) -> Outcome {
+pub(super) async fn run(name: &str, input: Value, workdir: &Path) -> ToolOutput {
     let outcome = async {
         let output = match name {
             "bash" => return bash::run(parse(input)?, workdir).await,
@@ -109,9 +109,9 @@ pub(super) async fn run(name: &str, input: Value, workdir: &Path) -> Outcome {
             "grep" => search::grep(parse(input)?, workdir),
             _ => Err(format!("There is no tool named {name:?}.")),
         };
-        output.map(Outcome::success)
+        output.map(ToolOutput::success)
     };
-    outcome.await.unwrap_or_else(Outcome::failure)
+    outcome.await.unwrap_or_else(ToolOutput::failure)
 }
 
 fn parse<T: DeserializeOwned>(mut input: Value) -> Result<T, String> {

@@ -6,7 +6,7 @@ use super::*;
 
 pub(super) struct Bench {
     pub(super) folder: tempfile::TempDir,
-    toolbox: Toolbox,
+    tool_set: ToolSet,
 }
 
 impl Bench {
@@ -18,15 +18,19 @@ impl Bench {
             std::fs::write(path, content).unwrap();
         }
         let settings = Settings { workdir: folder.path().into(), ..Settings::default() };
-        Self { toolbox: Toolbox::start(&settings).await.unwrap(), folder }
+        Self { tool_set: ToolSet::start(&settings).await.unwrap(), folder }
     }
 
-    pub(super) async fn run(&mut self, name: &str, input: Value) -> Outcome {
-        self.toolbox.run(name, Ok(input)).await
+    pub(super) async fn run(&mut self, name: &str, input: Value) -> ToolOutput {
+        self.tool_set.run(name, Ok(input)).await
     }
 
     async fn gives(&mut self, name: &str, input: Value, output: &str) {
-        assert_eq!(self.run(name, input.clone()).await, Outcome::success(output.into()), "{input}");
+        assert_eq!(
+            self.run(name, input.clone()).await,
+            ToolOutput::success(output.into()),
+            "{input}"
+        );
     }
 
     pub(super) async fn fails(&mut self, name: &str, input: Value, words: &str) {
@@ -50,7 +54,7 @@ async fn a_command_tells_its_output_and_how_it_ended() {
     for (command, output) in
         [("printf x; exit 3", "x\n[exit code 3]"), ("kill -9 0", "[killed by signal 9]")]
     {
-        let expected = Outcome { output: output.into(), is_error: true, failed: false };
+        let expected = ToolOutput { output: output.into(), is_error: true, failed: false };
         assert_eq!(bench.run("bash", json!({"command": command})).await, expected);
     }
     let long = bench.run("bash", json!({"command": "seq 300000"})).await.output;

@@ -132,7 +132,7 @@ async fn a_command_has_120_seconds_or_its_timeout_up_to_an_hour() {
         // Each of the two signals is given a second.
         assert!((seconds..=seconds + 2).contains(&began.elapsed().as_secs()));
         let in_time = just_before(seconds, folder.path(), run()).await;
-        assert_eq!(in_time, Ok(Outcome::success(String::new())));
+        assert_eq!(in_time, Ok(ToolOutput::success(String::new())));
     }
 }
 
@@ -140,14 +140,14 @@ async fn a_command_has_120_seconds_or_its_timeout_up_to_an_hour() {
 async fn servers_have_45_seconds_to_start() {
     let folder = tempfile::tempdir().unwrap();
     let (settings, began) = (serving(folder.path(), &format!("{WAIT}; {LIST}")), Instant::now());
-    let late = Toolbox::start(&settings).await.err().unwrap();
+    let late = ToolSet::start(&settings).await.err().unwrap();
     assert!(late.contains("listed no tools") && began.elapsed().as_secs() == 45, "{late}");
-    assert_eq!(just_before(45, folder.path(), Toolbox::start(&settings)).await.err(), None);
+    assert_eq!(just_before(45, folder.path(), ToolSet::start(&settings)).await.err(), None);
 }
 
 /// Why a server that runs this script does not start.
 async fn failure(script: &str) -> Option<String> {
-    frozen(Toolbox::start(&serving("/".as_ref(), script))).await.err()
+    frozen(ToolSet::start(&serving("/".as_ref(), script))).await.err()
 }
 
 #[tokio::test(start_paused = true)]
@@ -172,7 +172,7 @@ async fn a_servers_line_may_have_32_mib() {
 async fn the_name_of_a_servers_tool_is_cut_at_64_bytes() {
     let folder = tempfile::tempdir().unwrap();
     let settings = Settings { workdir: folder.path().into(), ..Settings::default() };
-    let toolbox = Toolbox::start(&settings).await.unwrap();
-    let length = |size: usize| toolbox.free_name("s", &"x".repeat(size - "mcp__s__".len())).len();
+    let tool_set = ToolSet::start(&settings).await.unwrap();
+    let length = |size: usize| tool_set.free_name("s", &"x".repeat(size - "mcp__s__".len())).len();
     assert_eq!([64, 65].map(length), [64, 64]);
 }

@@ -25,7 +25,7 @@ use super::worker::{TurnResult, Worker, stopped};
 use crate::enforce::{Enforcer, ParentTurn, Signal};
 use crate::events::notice;
 use crate::future::or_never;
-use crate::gateway::Opening;
+use crate::gateway::TurnGuard;
 use crate::harness::{Fault, Report};
 use crate::history::log::Progress;
 use crate::history::memory::Memo;
@@ -52,7 +52,7 @@ pub struct Driver<'a> {
     waiting_calls: VecDeque<oneshot::Sender<CallDecision>>,
     /// What may wait for a person or a program, and then sends a signal.
     jobs: JoinSet<()>,
-    gateway_turn: Option<Opening>,
+    gateway_turn: Option<TurnGuard>,
     command: Option<(AbortOnDropHandle<()>, mpsc::Receiver<Report>)>,
     /// Cancelled once another turn writes to the same folder. Absent once the user has been told.
     overlap: Option<CancellationToken>,

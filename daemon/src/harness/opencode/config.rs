@@ -3,7 +3,6 @@
 use serde_json::{Value, json};
 
 use super::{HARNESS, PORT};
-use crate::gateway::Wire;
 use crate::harness::{HOST_SERVER, NO_KEY, PATIENCE_MS, Recipe, Setup};
 
 pub(super) const PROVIDER: &str = "cavvy";
@@ -108,13 +107,8 @@ fn provider(setup: &Setup) -> Value {
             model["options"][theirs] = json!(value);
         }
     }
-    let npm = match setup.wire {
-        Wire::Chat => "@ai-sdk/openai-compatible",
-        Wire::Responses => "@ai-sdk/openai",
-        Wire::Messages => "@ai-sdk/anthropic",
-    };
     json!({
-        "npm": npm,
+        "npm": setup.wire.format().ai_sdk_package,
         "options": {"baseURL": format!("{}/v1", setup.gateway()), "apiKey": NO_KEY, "headerTimeout": false, "chunkTimeout": false},
         "models": {&setup.model: model},
     })

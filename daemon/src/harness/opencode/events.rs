@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
+use cavvy_wire::json::string;
 use serde_json::Value;
 
 use crate::harness::{Report, with_path};
-use crate::json::string;
 
 /// The most messages and parts that are remembered. Only the latest are ever restated.
 const MAX_REMEMBERED: usize = 16_384;

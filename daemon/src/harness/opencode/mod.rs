@@ -4,8 +4,10 @@ mod config;
 mod events;
 
 use bytes::Bytes;
-use cavvy_agent::sse::Splitter;
 use cavvy_sandbox::Control;
+use cavvy_wire::json::string;
+use cavvy_wire::screen::URL_INPUT;
+use cavvy_wire::sse::Splitter;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HOST};
@@ -16,8 +18,6 @@ use serde_json::{Value, json};
 pub(super) use self::events::Events;
 use super::locate::NPM_ARCH;
 use super::{Fault, Harness, Link, NativeOption, Package, Report, lines};
-use crate::gateway::URL_INPUT;
-use crate::json::string;
 use crate::text;
 
 pub(super) const HARNESS: Harness = Harness {

@@ -1,17 +1,20 @@
-use cavvy_agent::sse::Splitter;
-use serde_json::json;
+//! What is read of a held reply, and what is passed on.
+
+use serde_json::{Value, json};
 
 use super::*;
+use crate::Progress;
+use crate::sse::Splitter;
 
-fn split(bytes: &[u8]) -> Vec<Frame> {
+fn split(bytes: &[u8]) -> Vec<Chunk> {
     let mut splitter = Splitter::default();
     splitter.push(bytes);
-    std::iter::from_fn(|| splitter.frame().unwrap()).collect()
+    std::iter::from_fn(|| splitter.frame().unwrap()).map(Chunk::parse).collect()
 }
 
-fn read(wire: Wire, frames: &[Value]) -> Result<Draft, String> {
+fn read(wire: Wire, frames: &[Value]) -> Result<HeldReply, &'static str> {
     let stream: String = frames.iter().map(|json| format!("data: {json}\n\n")).collect();
-    Draft::read(wire, split(stream.as_bytes()), true)
+    HeldReply::read(wire, split(stream.as_bytes()), true)
 }
 
 /// In each format: the text `raw words` in two parts, and calls to `a` and `b`.
@@ -53,20 +56,20 @@ fn replies() -> [(Wire, Vec<Value>); 3] {
     [(Wire::Responses, responses), (Wire::Chat, chat), (Wire::Messages, messages)]
 }
 
-fn brief(draft: &Draft) -> Vec<[&str; 3]> {
-    draft.calls.iter().map(|call| [&*call.id, &call.name, &call.arguments]).collect()
+fn brief(held: &HeldReply) -> Vec<[&str; 3]> {
+    held.calls.iter().map(|call| [&*call.id, &call.name, &call.arguments]).collect()
 }
 
 #[test]
 fn only_what_was_judged_is_passed_on() {
     for (wire, frames) in replies() {
-        let draft = read(wire, &frames).unwrap();
+        let held = read(wire, &frames).unwrap();
         let calls = [["a", "a", r#"{"a":1}"#], ["b", "b", r#"{"b":1}"#]];
-        assert_eq!((draft.text.as_deref(), brief(&draft)), (Some("raw words"), calls.to_vec()));
-        let passed = draft.write();
+        assert_eq!((held.text.as_deref(), brief(&held)), (Some("raw words"), calls.to_vec()));
+        let passed = held.write();
         let text = String::from_utf8_lossy(&passed);
         assert!(text.contains(r#""extra":7"#) && !text.contains("smuggled"), "{text}");
-        let again = Draft::read(wire, split(&passed), true).unwrap();
+        let again = HeldReply::read(wire, split(&passed), true).unwrap();
         assert_eq!((again.text.as_deref(), brief(&again)), (Some("raw words"), calls.to_vec()));
     }
 }
@@ -74,14 +77,14 @@ fn only_what_was_judged_is_passed_on() {
 #[test]
 fn a_swapped_call_and_replaced_text_leave_no_trace() {
     for (wire, frames) in replies() {
-        let mut draft = read(wire, &frames).unwrap();
-        draft.calls[1].swap("nothing");
-        draft.replacement = Some("marker".into());
-        let passed = draft.write();
+        let mut held = read(wire, &frames).unwrap();
+        held.calls[1].swap("nothing");
+        held.replacement = Some("marker".into());
+        let passed = held.write();
         let text = String::from_utf8_lossy(&passed);
         assert!(["raw", "words", r#"\"b\""#].iter().all(|word| !text.contains(word)), "{text}");
         assert!(!text.contains(r#""index":3"#), "{text}");
-        let again = Draft::read(wire, split(&passed), true).unwrap();
+        let again = HeldReply::read(wire, split(&passed), true).unwrap();
         let calls = vec![["a", "a", r#"{"a":1}"#], ["b", "nothing", "{}"]];
         assert_eq!((again.text.as_deref(), brief(&again)), (Some("marker"), calls));
     }
@@ -99,19 +102,16 @@ fn a_reply_that_cannot_be_read_is_not_passed_on() {
     ] {
         assert!(read(wire, &frames).is_err(), "{frames:?}");
     }
-    assert!(Draft::read(Wire::Responses, split(b"data: {'a':1}\n\n"), false).is_err());
+    assert!(HeldReply::read(Wire::Responses, split(b"data: {'a':1}\n\n"), false).is_err());
 }
 
 #[test]
 fn the_gateways_own_reply_is_complete_in_each_format() {
     for (wire, _) in replies() {
-        let frames = split(&saying(wire, "m", "the end"));
-        let mut reading = crate::gateway::wire::Reading::default();
-        frames
-            .iter()
-            .filter_map(Frame::data)
-            .for_each(|data| _ = wire.read_frame(&data, &mut reading));
-        assert!(reading.complete && reading.over && !reading.tool_calls);
-        assert_eq!(Draft::read(wire, frames, true).unwrap().text.as_deref(), Some("the end"));
+        let frames = split(&wire.text_reply("m", "the end"));
+        let mut progress = Progress::new(wire);
+        frames.iter().for_each(|chunk| progress.read(chunk));
+        assert!(progress.complete && progress.over && !progress.tool_calls);
+        assert_eq!(HeldReply::read(wire, frames, true).unwrap().text.as_deref(), Some("the end"));
     }
 }

@@ -7,6 +7,8 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
+use crate::json::sample;
+
 pub fn parse(bytes: &[u8]) -> serde_json::Result<Value> {
     serde_json::from_slice::<Unique>(bytes)?;
     serde_json::from_slice(bytes)
@@ -75,10 +77,7 @@ impl<'de> Visitor<'de> for Unique {
                 return Err(A::Error::custom("it has a key that is reserved"));
             }
             if let Some(key) = keys.replace(key) {
-                return Err(A::Error::custom(format!(
-                    "the key {} is repeated",
-                    crate::text::sample(&key)
-                )));
+                return Err(A::Error::custom(format!("the key {} is repeated", sample(&key))));
             }
         }
         Ok(self)

@@ -3,14 +3,14 @@
 use std::path::Path;
 use std::process::Stdio;
 
+use cavvy_wire::ToolSpec;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{ChildStdin, ChildStdout, Command};
 
+use super::{ToolOutput, cut};
 use crate::gateway;
 use crate::protocol::Server;
-use crate::tools::{Outcome, cut};
-use crate::wire::Tool;
 
 const PROTOCOL: &str = "2025-06-18";
 const MAX_LINE: u64 = 32 << 20;
@@ -18,6 +18,7 @@ const MAX_LINE: u64 = 32 << 20;
 const MAX_PAGES: usize = 100;
 const MAX_ERROR: usize = 2000;
 
+/// A connection to one MCP server.
 pub struct Client {
     transport: Transport,
     requests: u64,
@@ -48,7 +49,7 @@ impl Client {
         })
     }
 
-    pub async fn tools(&mut self) -> Result<Vec<Tool>, String> {
+    pub async fn tools(&mut self) -> Result<Vec<ToolSpec>, String> {
         if !self.initialized {
             let client = json!({"name": "cavvy", "version": crate::VERSION});
             let hello =
@@ -78,11 +79,11 @@ impl Client {
     }
 
     /// Waits for as long as the tool takes.
-    pub async fn call(&mut self, name: &str, arguments: Value) -> Outcome {
+    pub async fn call(&mut self, name: &str, arguments: Value) -> ToolOutput {
         match self.request("tools/call", json!({"name": name, "arguments": arguments})).await {
-            Ok(result) if result["isError"] == true => Outcome::failure(text(&result)),
-            Ok(result) => Outcome::success(text(&result)),
-            Err(error) => Outcome::failure(format!("The tool failed: {error}")),
+            Ok(result) if result["isError"] == true => ToolOutput::failure(text(&result)),
+            Ok(result) => ToolOutput::success(text(&result)),
+            Err(error) => ToolOutput::failure(format!("The tool failed: {error}")),
         }
     }
 
@@ -159,15 +160,15 @@ impl Transport {
 
 const GONE: &str = "the server has exited";
 
-fn tool(listed: &Value) -> Option<Tool> {
+fn tool(listed: &Value) -> Option<ToolSpec> {
     // Providers insist on both of these.
     let mut schema = listed["inputSchema"].as_object().cloned().unwrap_or_default();
     schema.entry("type").or_insert(json!("object"));
     schema.entry("properties").or_insert(json!({}));
-    Some(Tool {
+    Some(ToolSpec {
         name: listed["name"].as_str()?.into(),
         description: listed["description"].as_str().unwrap_or_default().into(),
-        schema: schema.into(),
+        input_schema: schema.into(),
     })
 }
 

@@ -1,33 +1,27 @@
-use super::*;
+//! Replies from servers with quirks, and how they go back in a request.
 
-fn read(wire: Wire, frames: &[Value]) -> (Answer, Vec<Event>) {
+use serde_json::json;
+
+use super::*;
+use crate::json::list;
+use crate::{Message, Request};
+
+fn read(wire: Wire, frames: &[Value]) -> ((Reply, StopReason), Vec<Event>) {
     let mut events = Vec::new();
     let mut sink = |event| events.push(event);
-    let mut reader = Reader::new(wire, &mut sink);
-    frames.iter().for_each(|frame| reader.frame(frame));
-    (reader.finish().unwrap(), events)
+    let mut builder = ReplyBuilder::new(wire, &mut sink);
+    frames.iter().for_each(|frame| builder.read(&frame.to_string()).unwrap());
+    (builder.finish().unwrap(), events)
 }
 
-fn chat(deltas: Value, finish: &str) -> (Answer, Vec<Event>) {
+fn chat(deltas: Value, finish: &str) -> ((Reply, StopReason), Vec<Event>) {
     let chunks = list(&deltas).map(|delta| json!({"choices": [{"delta": delta}]}));
     let last = json!({"choices": [{"finish_reason": finish}]});
     read(Wire::Chat, &chunks.chain([last]).collect::<Vec<_>>())
 }
 
-fn body(wire: Wire, entries: &[Entry]) -> Value {
-    body_with(&Settings { wire, ..Settings::default() }, entries)
-}
-
-fn body_with(settings: &Settings, entries: &[Entry]) -> Value {
-    Request {
-        settings,
-        conversation: "c",
-        system: "s",
-        tools: &[],
-        entries,
-        purpose: Purpose::Work,
-    }
-    .body()
+fn body(wire: Wire, messages: &[Message]) -> Value {
+    Request { wire, messages, ..Request::default() }.body()
 }
 
 #[test]
@@ -80,7 +74,7 @@ fn calls_are_told_apart_however_a_server_marks_them() {
     for (case, parts) in cases {
         let apart = parts.iter().map(|part| json!({"tool_calls": [part]})).collect();
         for deltas in [apart, json!([{"tool_calls": parts}])] {
-            let calls = chat(deltas, "stop").0.reply.calls();
+            let calls = chat(deltas, "stop").0.0.calls();
             let found: Vec<_> =
                 calls.iter().map(|call| json!([call.name, call.arguments])).collect();
             assert_eq!(found, [json!(["f", one]), json!(["f", two])], "{case}");
@@ -103,15 +97,15 @@ fn a_chat_message_goes_back_with_the_fields_that_we_do_not_know() {
         {"content": [{"type": "text", "text": "Hi"}], "thinking_blocks": [{"type": "thinking", "thinking": "next"}]},
         {"tool_calls": [{"index": 0, "id": "a", "function": {"name": "f"}, "extra_content": signed}, 7]},
     ]);
-    let (answer, events) = chat(deltas, "tool_calls");
-    let thought = Event::Reasoning { delta: "ha".into() };
-    assert_eq!(events, [thought.clone(), thought, Event::Text { delta: "Hi".into() }]);
+    let ((reply, _), events) = chat(deltas, "tool_calls");
+    let thought = Event::Reasoning("ha".into());
+    assert_eq!(events, [thought.clone(), thought, Event::Text("Hi".into())]);
     let expected = json!({
         "role": "assistant", "content": "Hi", "reasoning_content": "haha", "reasoning": "ha", "channel": "a",
         "thinking_blocks": [{"type": "thinking", "thinking": "haha", "signature": "s"}, {"type": "thinking", "thinking": "next"}],
         "tool_calls": [{"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}, "extra_content": signed}],
     });
-    assert_eq!(body(Wire::Chat, &[Entry::Reply(answer.reply)])["messages"][1], expected);
+    assert_eq!(body(Wire::Chat, &[Message::Reply(reply)])["messages"][1], expected);
 }
 
 #[test]
@@ -126,35 +120,35 @@ fn responses_are_whole_whichever_events_a_server_leaves_out() {
         vec![end(json!([message]))],
         vec![delta, end(Value::Null)],
     ] {
-        let (answer, events) = read(Wire::Responses, &frames);
+        let ((reply, _), events) = read(Wire::Responses, &frames);
         assert_eq!(
-            (json!(answer.reply.items), events),
-            (json!([message]), vec![Event::Text { delta: "Hi".into() }])
+            (json!(reply.items), events),
+            (json!([message]), vec![Event::Text("Hi".into())])
         );
     }
-    assert!(Reader::new(Wire::Responses, &mut drop).finish().is_err());
+    assert!(ReplyBuilder::new(Wire::Responses, &mut drop).finish().is_err());
 }
 
 #[test]
 fn what_a_provider_would_refuse_in_a_history_does_not_go_back() {
     let cut =
         json!([{"tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{\"n"}}]}]);
-    let answer = chat(cut, "length").0;
-    assert!(answer.stop == Stop::Length && answer.reply.calls()[0].input().is_err());
+    let (reply, stop) = chat(cut, "length").0;
+    assert!(stop == StopReason::Length && reply.calls()[0].input().is_err());
     let thought =
         Reply { wire: Wire::Responses, items: vec![json!({"type": "reasoning"})], tokens: None };
-    let entries = [Entry::Reply(thought), Entry::Reply(answer.reply)];
+    let messages = [Message::Reply(thought), Message::Reply(reply)];
     let call = json!({"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}});
     assert_eq!(
-        body(Wire::Chat, &entries)["messages"][1],
+        body(Wire::Chat, &messages)["messages"][1],
         json!({"role": "assistant", "content": null, "tool_calls": [call]})
     );
     assert_eq!(
-        body(Wire::Responses, &entries)["input"],
+        body(Wire::Responses, &messages)["input"],
         json!([{"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}])
     );
     assert_eq!(
-        body(Wire::Messages, &entries)["messages"],
+        body(Wire::Messages, &messages)["messages"],
         json!([{"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]}])
     );
 }
@@ -167,14 +161,44 @@ fn nothing_is_stored_and_reasoning_is_asked_of_models_that_may_have_it() {
         ("gpt-4.1", false),
         ("openai/gpt-5-chat-latest", false),
     ] {
-        let body = body_with(
-            &Settings { wire: Wire::Responses, model: model.into(), ..Settings::default() },
-            &[],
-        );
+        let body = Request { wire: Wire::Responses, model, ..Request::default() }.body();
         assert_eq!(
             (&body["store"], body["include"][0] == "reasoning.encrypted_content"),
             (&json!(false), asked),
             "{model}"
         );
+    }
+}
+
+#[test]
+fn a_reply_that_was_not_streamed_is_read_alike_in_each_format() {
+    let usage = json!({"input_tokens": 5, "output_tokens": 2});
+    let bodies = [
+        json!({"usage": usage, "incomplete_details": {"reason": "max_output_tokens"}, "output": [
+            {"type": "message", "content": [{"text": "Hi"}]},
+            {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+        ]}),
+        json!({"usage": {"prompt_tokens": 5, "completion_tokens": 2}, "choices": [{"finish_reason": "length", "message":
+            {"content": "Hi", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]},
+        }]}),
+        json!({"usage": usage, "stop_reason": "max_tokens", "content": [
+            {"type": "text", "text": "Hi"},
+            {"type": "tool_use", "id": "a", "name": "f", "input": {}},
+        ]}),
+    ];
+    for (wire, body) in Wire::ALL.into_iter().zip(bodies) {
+        let mut events = Vec::new();
+        let mut sink = |event| events.push(event);
+        let mut builder = ReplyBuilder::new(wire, &mut sink);
+        builder.read_whole(&body.to_string()).unwrap();
+        let (reply, stop) = builder.finish().unwrap();
+        let call = crate::NativeCall::function(&json!("a"), &json!("f"), &json!({}));
+        assert_eq!(
+            (events, reply.calls(), reply.tokens, stop),
+            (vec![Event::Text("Hi".into())], vec![call], Some(7), StopReason::Length)
+        );
+        let mut progress = Progress::new(wire);
+        progress.read_whole(&body);
+        assert!(progress.tool_calls && progress.error.is_none(), "{wire:?}");
     }
 }

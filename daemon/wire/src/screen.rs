@@ -1,13 +1,13 @@
-//! Keeps the model door from becoming a way to the internet, or to another model.
+//! Refuses requests that would use the provider to reach the internet or another model.
 //!
 //! A provider will search, fetch a URL or call a remote MCP server if a request asks it to, and
-//! a proxy such as LiteLLM also takes its own routing from the body. The three wire formats are
+//! a proxy such as LiteLLM also takes its own routing from the body. All wire formats are
 //! screened alike, because proxies accept one format's fields in another.
 
 use serde_json::{Map, Value};
 
-use super::strict_json;
-use crate::text::sample;
+use crate::json::sample;
+use crate::strict_json;
 
 /// The name under which a session allows images and files by URL.
 pub const URL_INPUT: &str = "url_input";
@@ -92,7 +92,7 @@ const URL_KEYS: [&str; 8] = [
 const READ_KEYS: [&str; 5] = ["tools", "type", "execution", "source", "url"];
 
 /// Says why a request's body may not leave, if it may not.
-pub(super) fn check(body: &[u8], model: &str, provider_tools: &[String]) -> Result<(), String> {
+pub fn check(body: &[u8], model: &str, provider_tools: &[String]) -> Result<(), String> {
     let body =
         strict_json::parse(body).map_err(|error| format!("it is not plain JSON: {error}"))?;
     let fields = body.as_object().ok_or("it is not a JSON object")?;

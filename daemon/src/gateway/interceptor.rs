@@ -1,34 +1,34 @@
-//! What the gateway asks of the turn that it serves.
+//! The hooks through which a turn sees, changes or stops its model calls.
 
 use bytes::Bytes;
+use cavvy_wire::{HeldReply, TokenUsage, Wire};
 use futures_util::future::BoxFuture;
 use hyper::HeaderMap;
 use serde_json::Value;
 
-use super::{Draft, Tokens, Wire};
-
-/// The turn's side of the gateway. Any of these may wait for a person.
-pub trait Keeper: Send + Sync {
-    fn tell(&self, fact: Fact) -> BoxFuture<'_, ()>;
+/// The running turn's hooks into the gateway. Any of these may wait for a person.
+pub trait Interceptor: Send + Sync {
+    fn report(&self, event: CallEvent) -> BoxFuture<'_, ()>;
 
     /// Decides on a call that is ready to leave, and may change it.
-    fn admit<'a>(&'a self, request: &'a mut Outgoing) -> BoxFuture<'a, Admission>;
+    fn admit<'a>(&'a self, request: &'a mut ModelRequest) -> BoxFuture<'a, Admission>;
 
     /// Judges the held part of a reply, and may change it. After an error none of it is passed on.
     fn review<'a>(
         &'a self,
         purpose: Purpose,
-        draft: &'a mut Draft,
+        reply: &'a mut HeldReply,
     ) -> BoxFuture<'a, Result<(), String>>;
 
     /// Runs a call to a host tool, if a reply released it.
-    fn run_tool(&self, call: ToolUse) -> BoxFuture<'_, Result<String, String>>;
+    fn run_tool(&self, call: HostToolCall) -> BoxFuture<'_, Result<String, String>>;
 }
 
 /// A request on its way to the provider.
-pub struct Outgoing {
+pub struct ModelRequest {
     pub wire: Wire,
     pub purpose: Purpose,
+    pub headers: HeaderMap,
     pub body: Bytes,
 }
 
@@ -36,7 +36,7 @@ pub struct Outgoing {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Conversation,
-    /// That of one of the runtime's own sub-agents.
+    /// The conversation of one of the runtime's own sub-agents.
     SubAgent,
     Compaction,
 }
@@ -59,11 +59,12 @@ impl Purpose {
     }
 }
 
+/// Whether a request goes to the provider.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Admission {
-    Go(Holds),
+    Send(Holds),
     Stop,
-    /// No call is made, and the runtime gets this text as the model's last word.
+    /// No call is made, and the runtime gets this text as the model's final reply.
     Answer(String),
 }
 
@@ -76,16 +77,16 @@ pub struct Holds {
 
 /// A `tools/call` from the sandbox.
 #[derive(Debug)]
-pub struct ToolUse {
+pub struct HostToolCall {
     pub name: String,
     pub arguments: Value,
     /// The model's id for the call, which some runtimes pass on.
     pub id: Option<String>,
 }
 
-/// What the gateway tells a turn.
+/// A step in the life of a model call, which the gateway reports to the turn.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Fact {
+pub enum CallEvent {
     /// The provider has accepted a call, whose input alone may cost about this much.
     Accepted {
         guess: f64,
@@ -97,13 +98,14 @@ pub enum Fact {
     Refused(String),
 }
 
+/// How a model call ended, and what it used.
 #[derive(Debug, Default, Clone, PartialEq)]
 pub struct CallEnd {
     pub accepted: bool,
     /// What `Accepted` guessed.
     pub guess: f64,
     /// Absent if the provider did not say.
-    pub tokens: Option<Tokens>,
+    pub tokens: Option<TokenUsage>,
     /// Absent if the tokens or their price are unknown.
     pub cost: Option<f64>,
     /// About what it cost beyond `cost`, if the provider did not report all of its usage.

@@ -5,6 +5,7 @@ use bytes::{Bytes, BytesMut};
 /// The limit on one frame. The last frame of a Responses stream repeats the whole reply.
 pub const MAX_FRAME: usize = 16 << 20;
 
+/// The error for a frame of more than [`MAX_FRAME`] bytes.
 #[derive(Debug, thiserror::Error)]
 #[error("one event is larger than {} MiB", MAX_FRAME >> 20)]
 pub struct FrameTooLarge;
@@ -26,6 +27,7 @@ impl Frame {
     }
 }
 
+/// Cuts a stream into frames, however its bytes arrive.
 #[derive(Debug, Default)]
 pub struct Splitter {
     buffer: BytesMut,

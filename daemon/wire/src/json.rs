@@ -2,8 +2,12 @@
 
 use serde_json::Value;
 
+pub(crate) fn as_str(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
 pub fn string(value: &Value) -> String {
-    value.as_str().unwrap_or_default().to_owned()
+    as_str(value).to_owned()
 }
 
 pub fn list(value: &Value) -> impl Iterator<Item = &Value> {
@@ -11,7 +15,7 @@ pub fn list(value: &Value) -> impl Iterator<Item = &Value> {
 }
 
 /// Arguments as JSON text, from a provider that sends them as text or as they are.
-pub fn arguments(value: &Value) -> String {
+pub(crate) fn arguments(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
         Value::Null => String::new(),
@@ -26,4 +30,10 @@ pub fn content_text(content: &Value) -> String {
         part["text"].as_str().map_or_else(|| format!("[{}]", string(&part["type"])), str::to_owned)
     };
     parts.iter().map(text).collect::<Vec<_>>().join("\n")
+}
+
+/// The beginning of a string from a request, quoted for an error message.
+pub(crate) fn sample(text: &str) -> String {
+    let shown = &text[..text.floor_char_boundary(200)];
+    format!("{shown:?}{}", if shown.len() < text.len() { "…" } else { "" })
 }

@@ -1,0 +1,68 @@
+//! The model endpoint: decides whether a request from the sandbox may go to the provider.
+
+use std::sync::Arc;
+
+use cavvy_wire::{Wire, screen};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::{Method, Request, StatusCode};
+use tokio::sync::oneshot;
+
+use super::interceptor::{Admission, CallEvent, ModelRequest, Purpose};
+use super::response::{Response, ended, error, whole};
+use super::{TurnContext, relay, upstream};
+
+/// Anthropic's own limit on a request, which is the history with its images.
+const MAX_BODY: usize = 32 << 20;
+
+pub(super) async fn answer(turn: Option<Arc<TurnContext>>, request: Request<Incoming>) -> Response {
+    let path = request.uri().path().strip_prefix("/v1/");
+    let wire = Wire::ALL.into_iter().find(|wire| path == Some(wire.format().path));
+    let Some(wire) = wire.filter(|_| request.method() == Method::POST) else {
+        let [others @ .., last] = Wire::ALL.map(|wire| wire.format().path);
+        let why = format!("cavvy serves only POST to {} and {last}", others.join(", "));
+        return error(StatusCode::NOT_FOUND, &why);
+    };
+    let closed = || error(StatusCode::FORBIDDEN, "cavvy serves the model only while a turn runs");
+    let Some(turn) = turn else { return closed() };
+    turn.over.run_until_cancelled(admit(&turn, wire, request)).await.unwrap_or_else(closed)
+}
+
+async fn admit(turn: &Arc<TurnContext>, wire: Wire, request: Request<Incoming>) -> Response {
+    let Ok(permit) = turn.calls.clone().acquire_owned().await else { return ended() };
+    let (head, body) = request.into_parts();
+    let Ok(body) = Limited::new(body, MAX_BODY).collect().await.map(|body| body.to_bytes()) else {
+        let why = format!("the request is incomplete or larger than {} MiB", MAX_BODY >> 20);
+        return refuse(turn, StatusCode::PAYLOAD_TOO_LARGE, why).await;
+    };
+    if let Err(why) = screen::check(&body, &turn.route.model, &turn.route.provider_tools) {
+        return refuse(turn, StatusCode::FORBIDDEN, why).await;
+    }
+    let (purpose, headers) = (Purpose::of(&head.headers), upstream::passed_headers(&head.headers));
+    let mut request = ModelRequest { wire, purpose, headers, body };
+
+    // From here on the call outlives its client, so that hanging up early cannot avoid the count.
+    let (respond, response) = oneshot::channel();
+    let turn = turn.clone();
+    tokio::spawn(turn.over.clone().run_until_cancelled_owned(async move {
+        match turn.interceptor.admit(&mut request).await {
+            Admission::Send(holds) => relay::run(&turn, &request, holds, respond).await,
+            Admission::Answer(text) => {
+                let mut response = whole(StatusCode::OK, wire.text_reply(&turn.route.model, &text));
+                let stream = HeaderValue::from_static("text/event-stream");
+                response.headers_mut().insert(CONTENT_TYPE, stream);
+                let _ = respond.send(response);
+            }
+            Admission::Stop => {}
+        }
+        drop(permit);
+    }));
+    response.await.unwrap_or_else(|_| ended())
+}
+
+async fn refuse(turn: &TurnContext, status: StatusCode, why: String) -> Response {
+    let message = format!("cavvy refused a model request: {why}");
+    turn.interceptor.report(CallEvent::Refused(message.clone())).await;
+    error(status, &message)
+}
