@@ -33,7 +33,7 @@ pub fn started(workdir: &str, options: &Options, action: Action, isolation: &[&s
         workdir: workdir.into(),
         permissions: Some(options.permissions.unwrap_or_default()).into_api(),
         isolation: isolation.iter().copied().map(String::from).collect(),
-        staged: action.is_staged(options),
+        staged: action.is_staged(options.staged == Some(true)),
         action: kind.into(),
         undoes,
         name: options.name.clone().unwrap_or_default(),

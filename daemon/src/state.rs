@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use crate::request::ids::SessionId;
 use crate::request::refusal::Refusal;
 
 const LOCK_POLL: Duration = Duration::from_millis(20);
@@ -102,13 +103,17 @@ impl State {
     }
 
     /// The files in which a session's runtime keeps its conversation.
-    pub fn conversation(&self, session: &str) -> PathBuf {
-        self.root.join("conversations").join(session)
+    pub fn conversation(&self, session: &SessionId) -> PathBuf {
+        self.all_conversations().join(&**session)
+    }
+
+    pub fn all_conversations(&self) -> PathBuf {
+        self.root.join("conversations")
     }
 
     /// What a session has added to package caches.
-    pub fn caches(&self, session: &str) -> PathBuf {
-        self.all_caches().join(session)
+    pub fn caches(&self, session: &SessionId) -> PathBuf {
+        self.all_caches().join(&**session)
     }
 
     pub fn all_caches(&self) -> PathBuf {
@@ -130,9 +135,18 @@ impl State {
         self.fleet().join("sessions")
     }
 
+    /// The file that marks a session as a hub's.
+    pub fn holding(&self, session: &SessionId) -> PathBuf {
+        self.holdings().join(&**session)
+    }
+
     /// A staged session's changes.
-    pub fn stage(&self, session: &str) -> PathBuf {
-        self.root.join("stages").join(session)
+    pub fn stage(&self, session: &SessionId) -> PathBuf {
+        self.all_stages().join(&**session)
+    }
+
+    pub fn all_stages(&self) -> PathBuf {
+        self.root.join("stages")
     }
 
     /// What is free on the folder's disk, if its file system says.

@@ -170,13 +170,13 @@ pub fn handle(record: &Record) -> v1::Handle {
     v1::Handle {
         version: HANDLE_VERSION,
         harness: record.options.harness.clone().unwrap_or_default(),
-        session: record.id.clone(),
+        session: record.id.to_string(),
         native_session_id: record
             .conversation
             .as_ref()
             .map(|conversation| conversation.id.clone())
             .unwrap_or_default(),
-        workdir: record.workdir.clone(),
+        workdir: record.workdir.to_string(),
         model: record.options.model.clone().unwrap_or_default(),
     }
 }
@@ -198,11 +198,11 @@ pub async fn describe(sessions: &Sessions, name: &str) -> Result<v1::Session, Re
 pub fn session(Summary { record, state }: Summary) -> v1::Session {
     let handle = Some(handle(&record));
     v1::Session {
-        id: record.id,
+        id: record.id.into(),
         creator: record.creator.to_string(),
         state: state.into(),
         options: Some(v1::SessionOptions {
-            workdir: record.workdir,
+            workdir: record.workdir.into(),
             ..options::to_api(record.options)
         }),
         title: record.title,
@@ -213,7 +213,7 @@ pub fn session(Summary { record, state }: Summary) -> v1::Session {
         last_stop_reason: record.last_stop.into(),
         cost: record.cost.total(),
         cost_estimated: record.cost.is_estimate(),
-        forked_from: record.forked_from.unwrap_or_default(),
+        forked_from: record.forked_from.map(String::from).unwrap_or_default(),
         handle,
         ..v1::Session::default()
     }

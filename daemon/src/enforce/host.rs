@@ -120,7 +120,7 @@ impl Enforcer {
 
     /// Runs the check of a final answer. Its output is judged as a shell's is.
     pub async fn check(&self) -> Signal {
-        let line = self.context.options.until.clone().unwrap_or_default();
+        let line = self.context.settings.until.clone().unwrap_or_default();
         let argv = ["sh", "-c", &format!("exec 2>&1\n{line}")].map(String::from).into();
         let Captured { code, stdout, .. } = match self.capture(argv, String::new()).await {
             Ok(Captured { code: 0, .. }) => return Signal::Input(Input::Checked(None)),

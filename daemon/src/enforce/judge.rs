@@ -73,15 +73,15 @@ impl Enforcer {
     pub(super) async fn evaluate(&self, subject: Subject) -> Result<Evaluation, Denial> {
         let stats =
             self.root().query(Signal::TurnStats).await.ok_or_else(|| Denial::outright(OVER))?;
-        let options = &self.context.options;
+        let settings = &self.context.settings;
         let context = Context {
             labels: self.root().memory().recall().labels.clone(),
             turn: stats.turn,
             turn_cost: stats.cost,
             session_cost: stats.session_cost,
             calls: stats.calls,
-            harness: options.harness.clone().unwrap_or_default(),
-            model: options.model.clone().unwrap_or_default(),
+            harness: settings.harness.clone(),
+            model: settings.model.clone(),
             agent: self.agent().into(),
             workdir: self.context.policy.vocabulary.cwd.clone(),
         };
@@ -180,8 +180,7 @@ impl Enforcer {
         asks: Vec<Ask>,
         mut approved: oneshot::Sender<bool>,
     ) {
-        let waits =
-            self.ancestry().all(|enforcer| enforcer.context.options.on_ask != Some(OnAsk::Deny));
+        let waits = self.ancestry().all(|enforcer| enforcer.context.settings.on_ask != OnAsk::Deny);
         let answered =
             waits.then(|| self.context.pending.ask(&self.root().context.session, approval.clone()));
         // A reply that may yet be withheld is shown from the desk, and never stored.

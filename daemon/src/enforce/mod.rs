@@ -34,8 +34,9 @@ use crate::gateway::{
 };
 use crate::history::memory::Memory;
 use crate::plan::policies::PolicyPlan;
+use crate::plan::settings::Settings;
 use crate::request::caller::Caller;
-use crate::request::options::Options;
+use crate::request::ids::{SessionId, WorkdirPath};
 use crate::request::refusal::{Reason, Refusal};
 use crate::turn::{CallDecision, Ending, GoalTool, Input, ProposedCall};
 
@@ -76,9 +77,9 @@ pub struct EnforcerContext {
     pub subagent_tasks: mpsc::Sender<SubagentTask>,
     /// Present if this turn is a sub-agent's.
     pub parent: Option<ParentTurn>,
-    pub session: String,
-    pub workdir: String,
-    pub options: Options,
+    pub session: SessionId,
+    pub workdir: WorkdirPath,
+    pub settings: Arc<Settings>,
     pub caller: Caller,
     pub policy: PolicyPlan,
     pub memory: Arc<Memory>,
@@ -140,7 +141,7 @@ impl Enforcer {
     }
 
     fn flattens_history(&self) -> bool {
-        let name = self.context.options.harness.as_deref().unwrap_or_default();
+        let name = self.context.settings.harness.as_str();
         crate::harness::named(name).is_ok_and(|harness| harness.flattens_history)
     }
 
@@ -210,7 +211,7 @@ impl Enforcer {
         }
         // With no tools, a prompt could make opencode's request look like one for a summary.
         let may_feign = self.flattens_history()
-            && self.context.options.disable_tools.iter().any(|tool| tool == "read");
+            && self.context.settings.disabled_tools.iter().any(|tool| tool == "read");
         let text =
             self.gates(Phase::Output) && (request.purpose != Purpose::Compaction || may_feign);
         Some(Admission::Send(Holds { calls: self.context.policy.holds_calls, text }))

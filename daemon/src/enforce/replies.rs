@@ -11,7 +11,7 @@ use crate::gateway::Purpose;
 use crate::harness::Understood;
 use crate::history::memory::Memo;
 use crate::plan::host_tools::ToolKind;
-use crate::turn::{GoalTool, GuardRules, Input, ProposedCall, STAND_IN};
+use crate::turn::{GoalTool, Input, ProposedCall, STAND_IN};
 
 /// A reply with more calls than this ends the turn.
 const MAX_CALLS: usize = 256;
@@ -44,8 +44,8 @@ impl Enforcer {
             .zip(&understood)
             .map(|(native, call)| self.proposal(native, call))
             .collect();
-        let guarded = GuardRules::of(&self.context.options).hold_calls()
-            || self.context.options.goal == Some(true);
+        let guarded =
+            self.context.settings.guards.hold_calls() || self.context.settings.goal.is_some();
         let repeats = if guarded {
             self.query(|reply| Signal::Propose(proposals.clone(), purpose, reply))
                 .await

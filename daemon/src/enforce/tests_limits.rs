@@ -1,5 +1,6 @@
 //! A gate's limits, each at its value and one past it.
 
+use crate::request::options::Options;
 use cavvy_policy::{Call, Origin};
 use cavvy_proto::v1::Approval;
 use cavvy_wire::{NativeCall, Wire};
@@ -41,14 +42,16 @@ impl Scene {
             );
             policy.policies.load(Origin::Host, "file", &text).unwrap();
         }
+        let (subagent_tasks, mut tasks) = mpsc::channel(8);
+        tokio::spawn(async move { while tasks.recv().await.is_some() {} });
         let (enforcer, signals) = Enforcer::open(EnforcerContext {
-            memory: Memory::blank(&journal, "s").into(),
+            memory: Memory::blank(&journal, &"s".into()).into(),
             pending: pending.clone(),
-            subagent_tasks: mpsc::channel(1).0,
+            subagent_tasks,
             parent: None,
             session: "s".into(),
-            workdir: String::new(),
-            options,
+            workdir: "/work".into(),
+            settings: Settings::unchecked(options).into(),
             caller: Caller::default(),
             policy,
         });
@@ -189,7 +192,7 @@ async fn eight_sub_agents_run_at_once_and_100_in_all() {
     assert!(running.iter_mut().all(|child| child.now_or_never().is_none()));
     assert!(delegate().now_or_never().unwrap().unwrap_err().contains("8 sub-agents are running"));
 
-    // Nothing runs the tasks of sub-agents here, which a child learns once it has started.
+    // The scene drops the tasks of sub-agents, which a child learns once it has started.
     let started = Err(Refusal::shutting_down().message);
     for child in running.into_iter().chain((8..100).map(|_| delegate())) {
         assert_eq!(child.await, started);

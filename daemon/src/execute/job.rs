@@ -19,7 +19,7 @@ use crate::history::changes::TurnChanges;
 use crate::journal::{self, Action};
 use crate::plan::Plan;
 use crate::plan::restrictions::AgentRole;
-use crate::request::options::{Options, Permissions};
+use crate::request::options::Options;
 use crate::request::refusal::Refusal;
 use crate::runtime::git_monitor::GitMonitor;
 use crate::state::Moment;
@@ -174,7 +174,7 @@ impl Worker {
             &[]
         };
         self.log.begin(
-            events::started(&self.workdir, &plan.options, action, isolation),
+            events::started(&self.workdir, plan.settings.options(), action, isolation),
             &task.describe(),
         );
         let runtime = self.runtime.as_ref().filter(|_| action == Action::Run);
@@ -191,8 +191,8 @@ impl Worker {
         self.status.send_modify(|status| status.state = SessionState::Running);
 
         self.end_background().await;
-        let (staged, options) = (plan.launch.staged, plan.options.clone());
-        let background = options.background == Some(true);
+        let (staged, settings) = (plan.launch.staged, plan.settings.clone());
+        let background = settings.background;
         let between_turns = purpose(&plan, Action::Run);
         if let Some(runtime) = self.runtime.as_mut().filter(|_| action == Action::Run) {
             runtime.meter.begin().await;
@@ -244,7 +244,7 @@ impl Worker {
         changes.unrestorable.splice(..0, left);
         if background && self.runtime.is_some() {
             drop(permit);
-            self.begin_background(&options, between_turns).await;
+            self.begin_background(&settings, between_turns).await;
         }
         self.log.finish(ending, tally, changes).await
     }
@@ -298,8 +298,8 @@ fn purpose(plan: &Plan, action: Action) -> WorkdirUse {
     match action {
         // Its parent's visit covers what it writes.
         _ if plan.role == AgentRole::Sub => WorkdirUse::Read,
-        _ if action.is_staged(&plan.options) => WorkdirUse::Stage,
-        Action::Run if plan.options.permissions != Some(Permissions::ReadOnly) => WorkdirUse::Write,
+        _ if action.is_staged(plan.settings.is_staged) => WorkdirUse::Stage,
+        Action::Run if plan.settings.is_writable => WorkdirUse::Write,
         Action::Run | Action::Discard => WorkdirUse::Read,
         Action::Undo { .. } | Action::Apply => WorkdirUse::Restore,
     }
@@ -307,5 +307,5 @@ fn purpose(plan: &Plan, action: Action) -> WorkdirUse {
 
 /// An undo in a stage writes through the overlay, which only a sandbox can mount.
 fn needs_sandbox(plan: &Plan, action: Action) -> bool {
-    action == Action::Run || action.is_staged(&plan.options)
+    action == Action::Run || action.is_staged(plan.settings.is_staged)
 }

@@ -18,7 +18,11 @@ pub async fn recover(
 ) -> Result<(), journal::Error> {
     let mut log = EventLog::new(journal.clone(), record);
     for turn in journal.unfinished(record.id.clone()).await? {
-        tracing::info!(session = record.id, turn = turn.turn, "ending a turn that was interrupted");
+        tracing::info!(
+            session = &*record.id,
+            turn = turn.turn,
+            "ending a turn that was interrupted"
+        );
         if let Some(prompt) = turn.prompt {
             log.begin(events::started(&record.workdir, &record.options, turn.action, &[]), &prompt);
         }

@@ -22,7 +22,8 @@ use crate::events;
 use crate::history::log::Progress;
 use crate::journal::{Action, Journal, PastTurn, Record};
 use crate::plan::Plan;
-use crate::request::options::{OnAsk, Options};
+use crate::request::ids::SessionId;
+use crate::request::options::OnAsk;
 use crate::request::refusal::{Reason, Refusal};
 use crate::runtime;
 use crate::turn::Ending;
@@ -77,9 +78,9 @@ impl FileOperation {
         record: &Record,
         file_request: FileRequest,
     ) -> Result<Self, Refusal> {
-        let plain = |action, force, extent| match record.options.staged {
-            Some(true) => Ok(Self { action, force, extent, targets: Vec::new() }),
-            _ => Err(Refusal::invalid(
+        let plain = |action, force, extent| match record.is_staged() {
+            true => Ok(Self { action, force, extent, targets: Vec::new() }),
+            false => Err(Refusal::invalid(
                 "this session is not staged, so its changes are in its workdir already; `cavvy undo` takes them back",
             )),
         };
@@ -128,8 +129,8 @@ impl FileOperation {
             return Err(Refusal::new(Reason::ChangesUnavailable, "a discard cannot be undone"));
         }
         let action =
-            Action::Undo { turn: target.turn, staged: target.action.is_staged(&record.options) };
-        let targets = with_attempts(&past, redone(&past, target), &record.options);
+            Action::Undo { turn: target.turn, staged: target.action.is_staged(record.is_staged()) };
+        let targets = with_attempts(&past, redone(&past, target), record.is_staged());
         Ok(Self { action, force, extent: Extent::Ordinary, targets })
     }
 
@@ -141,7 +142,7 @@ impl FileOperation {
         plan: &Plan,
     ) -> Result<Preview, Refusal> {
         let mut sandbox = None;
-        if self.action.is_staged(&record.options) {
+        if self.action.is_staged(record.is_staged()) {
             let spec = runtime::with_stage(&executor.launcher, &record.id, &plan.launch).await?;
             sandbox = Some(
                 Sandbox::start(spec)
@@ -185,7 +186,7 @@ impl FileOperation {
     async fn plan(
         &self,
         executor: &Executor,
-        session: &str,
+        session: &SessionId,
         plan: &Plan,
         sandbox: Option<&Sandbox>,
     ) -> Result<Option<Restore>, Refusal> {
@@ -281,7 +282,7 @@ impl FileOperation {
             stage.clear().await.map_err(Ending::error)?;
             return Ok(ending);
         }
-        let staged = self.action.is_staged(&plan.options);
+        let staged = self.action.is_staged(plan.settings.is_staged);
         let sandbox = worker.runtime.as_ref().filter(|_| staged).map(|runtime| &runtime.sandbox);
         let restore =
             self.plan(&executor, &worker.session, plan, sandbox).await.map_err(Ending::error)?;
@@ -374,10 +375,10 @@ fn redone(past: &[PastTurn], mut target: PastTurn) -> PastTurn {
 }
 
 /// A turn, after the unfinished attempts at the same undo or apply that came just before it.
-fn with_attempts(past: &[PastTurn], target: PastTurn, options: &Options) -> Vec<PastTurn> {
+fn with_attempts(past: &[PastTurn], target: PastTurn, staged: bool) -> Vec<PastTurn> {
     // A turn in the stage may come between two attempts at an apply.
     let is_in_same_place =
-        |it: &&PastTurn| it.action.is_staged(options) == target.action.is_staged(options);
+        |it: &&PastTurn| it.action.is_staged(staged) == target.action.is_staged(staged);
     let is_attempt = |it: &&PastTurn| {
         it.action == target.action && it.action != Action::Run && it.stop != StopReason::Done
     };
@@ -393,7 +394,7 @@ fn with_attempts(past: &[PastTurn], target: PastTurn, options: &Options) -> Vec<
 async fn files_for(
     action: Action,
     executor: &Executor,
-    session: &str,
+    session: &SessionId,
     plan: &Plan,
 ) -> Result<Files, Refusal> {
     let workdir = plan.launch.spec.workdir.source.clone();
@@ -401,7 +402,7 @@ async fn files_for(
         return plan.launch.protection.files_in(&executor.files, &workdir).await;
     }
     let (files, session) = (executor.files.clone(), session.to_owned());
-    let globs = Globs::new(&plan.options.hide).map_err(Refusal::invalid)?;
+    let globs = plan.launch.protection.globs()?;
     let found = blocking(move || files.find_secrets_despite(&session, &workdir, globs)).await?;
     Ok(executor.files.hiding(found.secrets))
 }
@@ -421,8 +422,8 @@ async fn record(
     let (executor, session, workdir) =
         (worker.executor.clone(), worker.session.clone(), PathBuf::from(&worker.workdir));
     let files = files_for(action, &executor, &session, plan).await.map_err(Ending::error)?;
-    let keeping = Keeping { exempt: Globs::default(), ..worker.keeping(&plan.options) };
-    let mut recording = if action.is_staged(&plan.options) {
+    let keeping = Keeping { exempt: Globs::default(), ..worker.keeping(&plan.settings) };
+    let mut recording = if action.is_staged(plan.settings.is_staged) {
         files.stage(&executor.state.stage(&session), &workdir).begin(keeping)
     } else {
         files.begin_restore(&workdir, keeping.scope)

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cavvy_files::{Files, Globs, Keeping, Outcome, Recording, Scope, Update};
+use cavvy_files::{Files, Keeping, Outcome, Recording, Update};
 use cavvy_proto::v1::{SessionState, StopReason};
 use futures_util::FutureExt;
 use tokio::sync::watch;
@@ -18,7 +18,8 @@ use crate::history::checkpoint;
 use crate::history::log::EventLog;
 use crate::journal::{self, Conversation};
 use crate::plan::Launch;
-use crate::request::options::{Options, Permissions};
+use crate::plan::settings::Settings;
+use crate::request::ids::{SessionId, WorkdirPath};
 use crate::request::refusal::Refusal;
 use crate::runtime::Runtime;
 use crate::runtime::protections::Protections;
@@ -30,8 +31,8 @@ const UPDATE_BATCH: usize = 1024;
 /// What a turn works with. The session's task has it between turns, and lends it to each.
 pub struct Worker {
     pub executor: Arc<Executor>,
-    pub session: String,
-    pub workdir: String,
+    pub session: SessionId,
+    pub workdir: WorkdirPath,
     pub log: EventLog,
     pub runtime: Option<Runtime>,
     /// Held while the runtime's processes go on writing between turns.
@@ -93,16 +94,16 @@ impl Worker {
         if let Some(runtime) = self.runtime.take()
             && let Err(error) = runtime.stop().await
         {
-            tracing::error!(session = self.session, "{error}");
+            tracing::error!(session = &*self.session, "{error}");
         }
         self.end_background().await;
     }
 
     /// Starts to record what the sandbox changes.
-    pub fn record(&self, staged: bool, options: &Options) -> Recording {
+    pub fn record(&self, settings: &Settings) -> Recording {
         let (files, workdir, keeping) =
-            (self.files(), self.workdir.as_ref(), self.keeping(options));
-        if staged {
+            (self.files(), self.workdir.as_ref(), self.keeping(settings));
+        if settings.is_staged {
             files.stage(&self.executor.state.stage(&self.session), workdir).begin(keeping)
         } else {
             files.begin(workdir, keeping)
@@ -115,26 +116,29 @@ impl Worker {
         self.executor.files.hiding(secrets.unwrap_or_default())
     }
 
-    pub fn keeping(&self, options: &Options) -> Keeping {
+    pub fn keeping(&self, settings: &Settings) -> Keeping {
         Keeping {
-            scope: scope(options),
-            // The patterns were checked when the settings were merged.
-            exempt: Globs::new(&options.no_undo).unwrap_or_default(),
+            scope: settings.scope,
+            exempt: settings.no_undo.clone(),
             held: self.runtime.as_ref().map(|runtime| runtime.held.clone()).unwrap_or_default(),
             has_writers: cavvy_sandbox::has_writers,
         }
     }
 
     /// Lets the sandbox go on writing after its turn.
-    pub(super) async fn begin_background(&mut self, options: &Options, purpose: WorkdirUse) {
+    pub(super) async fn begin_background(&mut self, settings: &Settings, purpose: WorkdirUse) {
         let (lease, turn) = (Some(self.lease(purpose)), self.log.turn());
-        let mut recording = (options.permissions != Some(Permissions::ReadOnly))
-            .then(|| self.files().begin_alone(self.workdir.as_ref(), self.keeping(options)));
+        let mut recording = settings
+            .is_writable
+            .then(|| self.files().begin_alone(self.workdir.as_ref(), self.keeping(settings)));
         if let Some((recording, runtime)) = recording.as_mut().zip(self.runtime.as_ref()) {
             match recording.ready().await {
                 Ok(keeper) => runtime.writes.open(vec![keeper]),
                 Err(error) => {
-                    tracing::warn!(session = self.session, "writes wait for the next turn: {error}")
+                    tracing::warn!(
+                        session = &*self.session,
+                        "writes wait for the next turn: {error}"
+                    )
                 }
             }
         }
@@ -162,7 +166,7 @@ impl Worker {
                     .for_each(|(runtime, new)| runtime.notices.extend(new));
                 TurnChanges::keep(&self.executor.files, &self.session, turn, outcome).await;
             }
-            Err(error) => tracing::warn!(session = self.session, "{error}"),
+            Err(error) => tracing::warn!(session = &*self.session, "{error}"),
         }
     }
 
@@ -216,10 +220,6 @@ pub async fn stopped(cancel: &CancellationToken, executor: &Executor) -> Ending 
         () = cancel.cancelled() => Ending::cancelled(),
         () = executor.shutdown.halting.cancelled() => Ending::interrupted(),
     }
-}
-
-fn scope(options: &Options) -> Scope {
-    if options.track_all == Some(true) { Scope::All } else { Scope::Default }
 }
 
 /// How a turn ended, before its file changes are listed.

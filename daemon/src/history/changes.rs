@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use cavvy_files::{Change, Files, FolderCount, Outcome, Receipt};
 
+use crate::request::ids::SessionId;
+
 #[derive(Default)]
 pub struct TurnChanges {
     pub files: Vec<Change>,
@@ -27,10 +29,10 @@ impl TurnChanges {
     }
 
     /// Keeps an outcome for undo. If that fails, all that it changed is named as beyond it.
-    pub async fn keep(files: &Files, session: &str, turn: u32, mut outcome: Outcome) -> Self {
+    pub async fn keep(files: &Files, session: &SessionId, turn: u32, mut outcome: Outcome) -> Self {
         let any = outcome.has_changes();
         let receipt = files.keep(session, turn, &mut outcome).await.unwrap_or_else(|error| {
-            tracing::warn!(session, turn, "cannot keep the changes for undo: {error}");
+            tracing::warn!(session = &**session, turn, "cannot keep the changes for undo: {error}");
             let folders = outcome.folders.iter().map(|folder| folder.path.clone());
             outcome.unrestorable =
                 folders.chain(outcome.files.iter().map(|it| it.path.clone())).collect();

@@ -14,6 +14,7 @@ use crate::beneath::Folder;
 use crate::blocking::blocking;
 use crate::dir_tree;
 use crate::journal::{Conversation, Cost};
+use crate::request::ids::SessionId;
 use crate::request::refusal::Refusal;
 use crate::state::{State, private_folder};
 
@@ -31,7 +32,7 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// The runtime must be gone, paused or idle.
-    pub async fn take(state: &State, session: &str, log: &EventLog) -> Result<Self, Refusal> {
+    pub async fn take(state: &State, session: &SessionId, log: &EventLog) -> Result<Self, Refusal> {
         let mut files = None;
         if log.conversation.is_some() {
             let (live, scratch) = (state.conversation(session), state.scratch());

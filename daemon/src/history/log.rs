@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 use super::changes::TurnChanges;
 use super::done;
 use super::memory::Memory;
-use crate::events::{self};
+use crate::events;
 use crate::journal::{self, Append, Conversation, Cost, Finish, Journal, Record, Row};
 use crate::metrics::TurnMetrics;
+use crate::request::ids::SessionId;
 use crate::turn::{Ending, OpenAsk, Tally};
 
 /// The limit on what the agent's next turn is told.
@@ -37,7 +38,7 @@ pub struct Progress {
 
 pub struct EventLog {
     journal: Journal,
-    session: String,
+    session: SessionId,
     /// The last seq that is in the journal.
     pub last_seq: u64,
     /// The last commit's rows, or none.

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::journal::{self, Journal};
 use crate::lock::lock;
+use crate::request::ids::SessionId;
 use crate::turn::Task;
 
 /// A session that has this many makes no further model call that needs another.
@@ -117,17 +118,17 @@ impl MemoryState {
 
 pub struct Memory {
     journal: Journal,
-    session: String,
+    session: SessionId,
     remembered: Mutex<MemoryState>,
 }
 
 impl Memory {
     /// The memory of a session that is known to need none of what is stored.
-    pub fn blank(journal: &Journal, session: &str) -> Self {
-        Self { journal: journal.clone(), session: session.into(), remembered: Mutex::default() }
+    pub fn blank(journal: &Journal, session: &SessionId) -> Self {
+        Self { journal: journal.clone(), session: session.clone(), remembered: Mutex::default() }
     }
 
-    pub async fn load(journal: &Journal, session: &str) -> Result<Self, journal::Error> {
+    pub async fn load(journal: &Journal, session: &SessionId) -> Result<Self, journal::Error> {
         let memory = Self::blank(journal, session);
         let mut reader = Reader::new(journal, session);
         while let Some(memos) = reader.next().await? {
@@ -154,28 +155,32 @@ impl Memory {
     }
 }
 
-pub async fn store(journal: &Journal, session: &str, memos: &[Memo]) -> Result<(), journal::Error> {
+pub async fn store(
+    journal: &Journal,
+    session: &SessionId,
+    memos: &[Memo],
+) -> Result<(), journal::Error> {
     if memos.is_empty() {
         return Ok(());
     }
     let bodies = memos.iter().map(serde_json::to_string).collect::<Result<_, _>>();
-    journal.add_memos(session.into(), bodies.map_err(damaged)?).await
+    journal.add_memos(session.clone(), bodies.map_err(damaged)?).await
 }
 
 /// Reads a session's memos, some at a time.
 pub struct Reader<'a> {
     journal: &'a Journal,
-    session: &'a str,
+    session: &'a SessionId,
     after: i64,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(journal: &'a Journal, session: &'a str) -> Self {
+    pub fn new(journal: &'a Journal, session: &'a SessionId) -> Self {
         Self { journal, session, after: 0 }
     }
 
     pub async fn next(&mut self) -> Result<Option<Vec<Memo>>, journal::Error> {
-        let rows = self.journal.memos(self.session.into(), self.after).await?;
+        let rows = self.journal.memos(self.session.clone(), self.after).await?;
         let Some((last, _)) = rows.last() else { return Ok(None) };
         self.after = *last;
         rows.iter()
@@ -206,7 +211,8 @@ mod tests {
     #[tokio::test]
     async fn a_session_may_have_500_000_memos() {
         let folder = tempfile::tempdir().unwrap();
-        let memory = Memory::blank(&Journal::open(&folder.path().join("journal")).unwrap(), "s");
+        let memory =
+            Memory::blank(&Journal::open(&folder.path().join("journal")).unwrap(), &"s".into());
         (1..500_000).for_each(|_| memory.recall().add(Memo::GoalReached));
         let keeps = async |count| memory.keep(vec![Memo::GoalReached; count]).await.is_ok();
         assert_eq!([keeps(2).await, keeps(1).await, keeps(1).await], [false, true, false]);

@@ -7,6 +7,7 @@ use rusqlite::{Connection, OptionalExtension, params};
 
 use super::sessions::{execute, json, micros};
 use super::{Action, Conversation, Cost, Error, Journal};
+use crate::request::ids::SessionId;
 
 /// One read ends at whichever of these comes first.
 const ROWS_PER_READ: u32 = 1024;
@@ -71,7 +72,7 @@ pub struct Finish {
 }
 
 impl Journal {
-    pub async fn append(&self, session: String, turn: u32, append: Append) -> Result<(), Error> {
+    pub async fn append(&self, session: SessionId, turn: u32, append: Append) -> Result<(), Error> {
         self.write(move |db| {
             let Append { rows, pages, starts, progress, conversation, action, note, finish } = append;
             execute(
@@ -111,12 +112,12 @@ impl Journal {
         .await
     }
 
-    pub async fn add_page(&self, session: String, page: Page) -> Result<(), Error> {
+    pub async fn add_page(&self, session: SessionId, page: Page) -> Result<(), Error> {
         self.write(move |db| insert_page(db, &session, &page)).await
     }
 
     /// Some of the rows that hold the events from `from` on, which is at least one if any exists.
-    pub async fn rows(&self, session: String, from: u64) -> Result<Vec<Row>, Error> {
+    pub async fn rows(&self, session: SessionId, from: u64) -> Result<Vec<Row>, Error> {
         self.read(move |db| {
             let sql = "SELECT seq, omitted, body FROM events WHERE session = ? AND seq >= ? ORDER BY seq LIMIT ?";
             let mut statement = db.prepare_cached(sql)?;
@@ -137,7 +138,7 @@ impl Journal {
     /// The session's first page at or after this turn and number.
     pub async fn page_from(
         &self,
-        session: String,
+        session: SessionId,
         turn: u32,
         number: u32,
     ) -> Result<Option<Page>, Error> {
@@ -154,7 +155,7 @@ impl Journal {
     }
 }
 
-fn insert(db: &Connection, session: &str, row: &Row) -> rusqlite::Result<()> {
+fn insert(db: &Connection, session: &SessionId, row: &Row) -> rusqlite::Result<()> {
     let (seq, omitted) = (row.seq.cast_signed(), row.omitted.cast_signed());
     let extend = "UPDATE events SET seq = ?2, omitted = omitted + ?3 WHERE session = ?1 AND seq = ?2 - ?3 AND omitted";
     if omitted > 0 && db.prepare_cached(extend)?.execute(params![session, seq, omitted])? > 0 {
@@ -163,7 +164,7 @@ fn insert(db: &Connection, session: &str, row: &Row) -> rusqlite::Result<()> {
     execute(db, "INSERT INTO events VALUES (?, ?, ?, ?)", params![session, seq, omitted, row.body])
 }
 
-fn insert_page(db: &Connection, session: &str, page: &Page) -> rusqlite::Result<()> {
+fn insert_page(db: &Connection, session: &SessionId, page: &Page) -> rusqlite::Result<()> {
     execute(
         db,
         "INSERT OR REPLACE INTO file_pages VALUES (?, ?, ?, ?)",
@@ -171,7 +172,12 @@ fn insert_page(db: &Connection, session: &str, page: &Page) -> rusqlite::Result<
     )
 }
 
-fn end_turn(db: &Connection, session: &str, turn: u32, finish: Finish) -> rusqlite::Result<()> {
+fn end_turn(
+    db: &Connection,
+    session: &SessionId,
+    turn: u32,
+    finish: Finish,
+) -> rusqlite::Result<()> {
     let Finish { stop, session_cost: cost, changed, overlapped } = finish;
     execute(
         db,

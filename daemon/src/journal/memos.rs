@@ -4,18 +4,19 @@ use rusqlite::params;
 
 use super::sessions::execute;
 use super::{Error, Journal};
+use crate::request::ids::SessionId;
 
 const MEMOS_PER_READ: u32 = 256;
 
 impl Journal {
-    pub async fn add_memos(&self, session: String, bodies: Vec<String>) -> Result<(), Error> {
+    pub async fn add_memos(&self, session: SessionId, bodies: Vec<String>) -> Result<(), Error> {
         let sql = "INSERT INTO memos (session, body) VALUES (?, ?)";
-        self.write(move |db| bodies.iter().try_for_each(|body| execute(db, sql, [&session, body])))
+        self.write(move |db| bodies.iter().try_for_each(|body| execute(db, sql, (&session, body))))
             .await
     }
 
     /// Some of those that follow the one with this number, each with its own.
-    pub async fn memos(&self, session: String, after: i64) -> Result<Vec<(i64, String)>, Error> {
+    pub async fn memos(&self, session: SessionId, after: i64) -> Result<Vec<(i64, String)>, Error> {
         let sql = "SELECT number, body FROM memos WHERE session = ? AND number > ? ORDER BY number LIMIT ?";
         self.read(move |db| {
             db.prepare_cached(sql)?

@@ -7,6 +7,7 @@ use rusqlite::{Connection, Params, params};
 use super::sessions::{SEEN, creators, execute, micros};
 use super::{Error, Journal, Row};
 use crate::request::account::{Account, CallerId};
+use crate::request::ids::SessionId;
 
 /// Older evictions are forgotten.
 const KEPT_EVICTIONS: u32 = 10_000;
@@ -14,7 +15,7 @@ const KEPT_EVICTIONS: u32 = 10_000;
 /// A session, or the undo of one turn, that the daemon has removed by itself.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Eviction {
-    pub session: String,
+    pub session: SessionId,
     /// 0 if the session is gone.
     pub turn: u32,
     pub time: SystemTime,
@@ -30,7 +31,7 @@ impl Journal {
     }
 
     /// The id of each of the account's sessions, and the bytes of its rows.
-    pub async fn row_bytes(&self, account: &Account) -> Result<Vec<(String, u64)>, Error> {
+    pub async fn row_bytes(&self, account: &Account) -> Result<Vec<(SessionId, u64)>, Error> {
         let sql = format!(
             "SELECT id, (SELECT total(length(body)) FROM events WHERE session = id)
                       + (SELECT total(length(body)) FROM file_pages WHERE session = id)
@@ -44,7 +45,7 @@ impl Journal {
 
     /// The sessions with finished turns that are not trimmed, the oldest first. Each comes with the
     /// first and the last of those turns.
-    pub async fn untrimmed(&self, count: u32) -> Result<Vec<(String, u32, u32)>, Error> {
+    pub async fn untrimmed(&self, count: u32) -> Result<Vec<(SessionId, u32, u32)>, Error> {
         let sql = "SELECT id, coalesce(turn, 0) + 1, finished FROM sessions LEFT JOIN trimmed ON session = id
                    WHERE finished > coalesce(turn, 0) ORDER BY updated LIMIT ?";
         self.survey(move |db| db.prepare(sql)?.query_map([count], |row| row.try_into())?.collect())
@@ -52,7 +53,7 @@ impl Journal {
     }
 
     /// Gives stored events other bodies.
-    pub async fn replace_rows(&self, session: String, rows: Vec<Row>) -> Result<(), Error> {
+    pub async fn replace_rows(&self, session: SessionId, rows: Vec<Row>) -> Result<(), Error> {
         let sql = "UPDATE events SET body = ? WHERE session = ? AND seq = ?";
         self.write_to_make_room(move |db| {
             rows.iter().try_for_each(|row| {
@@ -62,7 +63,7 @@ impl Journal {
         .await
     }
 
-    pub async fn mark_trimmed(&self, session: String, turn: u32) -> Result<(), Error> {
+    pub async fn mark_trimmed(&self, session: SessionId, turn: u32) -> Result<(), Error> {
         let sql = "INSERT OR REPLACE INTO trimmed SELECT id, ? FROM sessions WHERE id = ?";
         self.write_to_make_room(move |db| execute(db, sql, params![turn, session])).await
     }

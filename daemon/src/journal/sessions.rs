@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Action, Error, Journal};
 use crate::request::account::{Account, CallerId};
+use crate::request::ids::{SessionId, WorkdirPath};
 use crate::request::options::Options;
 
 /// How many rows one write removes, so that removing a long session holds up no other.
@@ -20,14 +21,14 @@ pub(super) const SEEN: &str = "(?1 IS NULL OR creator IN (?1, ?2))";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Record {
-    pub id: String,
+    pub id: SessionId,
     /// The caller that it belongs to.
     pub creator: CallerId,
-    pub workdir: String,
+    pub workdir: WorkdirPath,
     /// Where the workdir appears in the sandbox: the path that the conversation was born with.
     pub first_path: String,
     pub options: Options,
-    pub forked_from: Option<String>,
+    pub forked_from: Option<SessionId>,
     pub title: String,
     pub conversation: Option<Conversation>,
     pub created: SystemTime,
@@ -39,6 +40,12 @@ pub struct Record {
     pub cost: Cost,
     /// What the agent's next turn is told, such as that its changes were undone.
     pub note: String,
+}
+
+impl Record {
+    pub fn is_staged(&self) -> bool {
+        self.options.staged == Some(true)
+    }
 }
 
 /// A runtime's conversation.
@@ -131,7 +138,7 @@ impl Journal {
         &self,
         account: &Account,
         key: String,
-    ) -> Result<Option<([u8; 32], String, u32)>, Error> {
+    ) -> Result<Option<([u8; 32], SessionId, u32)>, Error> {
         let sql = format!(
             "SELECT fingerprint, session, turn FROM requests JOIN sessions ON id = session
              WHERE {SEEN} AND key = ?3 AND caller IN (?4, ?2) ORDER BY caller DESC"
@@ -145,7 +152,7 @@ impl Journal {
     }
 
     /// The session with this whole id, whoever it belongs to.
-    pub async fn session(&self, id: String) -> Result<Option<Record>, Error> {
+    pub async fn session(&self, id: SessionId) -> Result<Option<Record>, Error> {
         self.read(move |db| Ok(records(db, "WHERE id = ?", [id])?.pop())).await
     }
 
@@ -201,7 +208,7 @@ impl Journal {
         cutoff: SystemTime,
         max_bytes: u64,
         count: u32,
-    ) -> Result<Vec<String>, Error> {
+    ) -> Result<Vec<SessionId>, Error> {
         self.survey(move |db| {
             let total: f64 =
                 db.query_row("SELECT total(bytes) FROM sessions", [], |row| row.get(0))?;
@@ -209,7 +216,7 @@ impl Journal {
             let mut oldest =
                 db.prepare("SELECT id, updated, bytes FROM sessions ORDER BY updated LIMIT ?")?;
             let mut expired = Vec::new();
-            for row in oldest.query_map([count], |row| <(String, i64, f64)>::try_from(row))? {
+            for row in oldest.query_map([count], |row| <(SessionId, i64, f64)>::try_from(row))? {
                 let (id, updated, bytes) = row?;
                 if updated >= micros(cutoff) && excess <= 0.0 {
                     break;
@@ -223,7 +230,7 @@ impl Journal {
     }
 
     /// Records a session's size: its rows here, and `file_bytes` elsewhere.
-    pub async fn measure(&self, session: String, file_bytes: u64) -> Result<(), Error> {
+    pub async fn measure(&self, session: SessionId, file_bytes: u64) -> Result<(), Error> {
         let sql = "SELECT (SELECT total(length(body)) FROM events WHERE session = ?1)
                         + (SELECT total(length(body)) FROM file_pages WHERE session = ?1)
                         + (SELECT total(length(body)) FROM memos WHERE session = ?1)";
@@ -236,14 +243,14 @@ impl Journal {
     }
 
     /// The sessions that have grown since they were measured.
-    pub async fn unmeasured(&self) -> Result<Vec<String>, Error> {
+    pub async fn unmeasured(&self) -> Result<Vec<SessionId>, Error> {
         let sql = "SELECT id FROM sessions WHERE NOT measured";
         self.survey(|db| db.prepare(sql)?.query_map([], |row| row.get(0))?.collect()).await
     }
 
     /// Makes a session cease to exist. The rest of it is removed by [`Self::purge`], at the
     /// next start if not before. Accepting a request for it takes this back.
-    pub async fn mark_removed(&self, session: String) -> Result<(), Error> {
+    pub async fn mark_removed(&self, session: SessionId) -> Result<(), Error> {
         self.write_to_make_room(move |db| {
             execute(db, "DELETE FROM sessions WHERE id = ?", [&session])?;
             execute(db, "DELETE FROM requests WHERE session = ?", [&session])?;
@@ -253,14 +260,14 @@ impl Journal {
         .await
     }
 
-    pub async fn marked_removed(&self) -> Result<Vec<String>, Error> {
+    pub async fn marked_removed(&self) -> Result<Vec<SessionId>, Error> {
         self.read(|db| {
             db.prepare("SELECT session FROM doomed")?.query_map([], |row| row.get(0))?.collect()
         })
         .await
     }
 
-    pub async fn purge(&self, session: &str) -> Result<(), Error> {
+    pub async fn purge(&self, session: &SessionId) -> Result<(), Error> {
         for table in ["events", "file_pages", "memos", "turns", "trimmed", "doomed"] {
             loop {
                 let session = session.to_owned();

@@ -6,7 +6,7 @@ use rusqlite::{OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
 use super::{Error, Journal};
-use crate::request::options::Options;
+use crate::request::ids::SessionId;
 
 /// What a turn does.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,9 +25,9 @@ pub enum Action {
 
 impl Action {
     /// Whether it works on the session's overlay, and not on the workdir itself.
-    pub fn is_staged(self, options: &Options) -> bool {
+    pub fn is_staged(self, session_is_staged: bool) -> bool {
         match self {
-            Self::Run => options.staged == Some(true),
+            Self::Run => session_is_staged,
             Self::Undo { staged, .. } => staged,
             Self::Apply | Self::Discard => false,
         }
@@ -69,7 +69,7 @@ impl PastTurn {
 
 impl Journal {
     /// The seq of a turn's first event, if it has one.
-    pub async fn first_seq(&self, session: String, turn: u32) -> Result<Option<u64>, Error> {
+    pub async fn first_seq(&self, session: SessionId, turn: u32) -> Result<Option<u64>, Error> {
         self.read(move |db| {
             let mut statement =
                 db.prepare_cached("SELECT first_seq FROM turns WHERE session = ? AND turn = ?")?;
@@ -80,12 +80,12 @@ impl Journal {
         .await
     }
 
-    pub async fn sessions_with_unfinished_turns(&self) -> Result<Vec<String>, Error> {
+    pub async fn sessions_with_unfinished_turns(&self) -> Result<Vec<SessionId>, Error> {
         let sql = "SELECT DISTINCT session FROM turns WHERE stop IS NULL AND session NOT IN doomed";
         self.read(|db| db.prepare(sql)?.query_map([], |row| row.get(0))?.collect()).await
     }
 
-    pub async fn unfinished(&self, session: String) -> Result<Vec<Unfinished>, Error> {
+    pub async fn unfinished(&self, session: SessionId) -> Result<Vec<Unfinished>, Error> {
         let sql = "SELECT turn, action, prompt, progress FROM turns WHERE session = ? AND stop IS NULL ORDER BY turn";
         let turn = |row: &rusqlite::Row<'_>| {
             let (turn, action, prompt, progress) = row.try_into()?;
@@ -94,7 +94,7 @@ impl Journal {
         self.read(move |db| db.prepare(sql)?.query_map([session], turn)?.collect()).await
     }
 
-    pub async fn past_turns(&self, session: String) -> Result<Vec<PastTurn>, Error> {
+    pub async fn past_turns(&self, session: SessionId) -> Result<Vec<PastTurn>, Error> {
         let sql = "SELECT turn, action, stop, changed, overlapped FROM turns WHERE session = ? AND stop IS NOT NULL ORDER BY turn";
         let turn = |row: &rusqlite::Row<'_>| {
             let (turn, action, stop, changed, overlapped): (_, _, i32, _, _) = row.try_into()?;

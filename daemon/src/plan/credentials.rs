@@ -47,7 +47,7 @@ pub struct Credentials {
 
 impl CredentialSearch {
     pub fn of(record: &Record, options: &Options) -> Self {
-        let author = Author { session: record.id.clone(), since: record.created };
+        let author = Author { session: record.id.to_string(), since: record.created };
         let has_agent = options.harness.as_deref() != Some(COMMAND);
         Self {
             author,

@@ -15,6 +15,7 @@ pub mod programs;
 pub mod protection;
 mod resources;
 pub mod restrictions;
+pub mod settings;
 pub mod subagents;
 pub mod workdir;
 
@@ -31,6 +32,7 @@ use self::credentials::CredentialSearch;
 use self::policies::PolicyPlan;
 use self::protection::ProtectionOptions;
 use self::restrictions::AgentRole;
+use self::settings::Settings;
 use crate::blocking::blocking;
 use crate::config::{CurrentConfig, Loaded};
 use crate::events::notice;
@@ -40,8 +42,7 @@ use crate::harness::{Harness, McpServer, Program, Search, Setup};
 use crate::journal::{Action, Record};
 use crate::request::account::CallerId;
 use crate::request::caller::Caller;
-use crate::request::options::OptionChanges;
-use crate::request::options::{Options, Permissions};
+use crate::request::options::{OnAsk, OptionChanges, Options, Permissions};
 use crate::request::refusal::{Reason, Refusal};
 use crate::toolchains::{Outfit, Toolchains, Wishes};
 use crate::turn::{Goal, Schema};
@@ -65,7 +66,7 @@ pub struct Plan {
     pub role: AgentRole,
     /// The configuration that was in force when planning began.
     config: Arc<Loaded>,
-    pub options: Options,
+    pub settings: Arc<Settings>,
     /// The part of the caller that this turn uses.
     pub caller: Caller,
     pub launch: Launch,
@@ -112,7 +113,7 @@ impl Plan {
             blocking(move || restrictions::settle(&config, &own, changes, role)).await?;
         let mut plan = Self { role, ..Self::bare(planner, record, options, caller) };
         plan.launch.spec.limits =
-            resources::limits(&planner.sandboxes, &plan.config, &plan.options)?;
+            resources::limits(&planner.sandboxes, &plan.config, plan.options())?;
         // A missing workdir or runtime is reported before a missing key.
         let agent = match harness {
             Some(harness) => Some((harness, plan.provider().await)),
@@ -121,21 +122,21 @@ impl Plan {
         let (shared, own) = (planner.clone(), record.clone());
         let plan = blocking(move || {
             let (planner, record) = (shared, own);
-            plan.config.host.check(&plan.options)?;
+            plan.config.host.check(plan.options())?;
             let configured = plan.config.profiles.values().chain([&plan.config.defaults]);
-            plan.config.host.check_named(&plan.caller, &plan.options, configured)?;
-            restrictions::check_read_only(&plan.options)?;
-            landlock::check(&plan.config.host, &plan.options)?;
-            ProtectionOptions::check(&plan.options)?;
-            plan.policy = PolicyPlan::of(&plan.config, &plan.options, &record.first_path)?;
+            plan.config.host.check_named(&plan.caller, plan.options(), configured)?;
+            restrictions::check_read_only(plan.options())?;
+            landlock::check(&plan.config.host, plan.options())?;
+            ProtectionOptions::check(plan.options())?;
+            plan.policy = PolicyPlan::of(&plan.config, plan.options(), &record.first_path)?;
             restrictions::check_paths(&plan.policy.policies, &record)?;
             if role == AgentRole::Main && harness.is_some() {
-                policies::check_tools(&plan.config, &plan.options, &plan.policy.policies)?;
+                policies::check_tools(&plan.config, plan.options(), &plan.policy.policies)?;
             }
-            plan.launch.network = plan.config.host.network(&plan.options)?;
+            plan.launch.network = plan.config.host.network(plan.options())?;
             workdir::check(
                 &record.workdir,
-                plan.options.permissions.unwrap_or_default(),
+                plan.options().permissions.unwrap_or_default(),
                 &plan.config,
             )?;
             if let Some((harness, provider)) = agent {
@@ -154,9 +155,12 @@ impl Plan {
         planner: &Planner,
         record: &Record,
         action: Action,
+        on_ask: Option<OnAsk>,
         caller: Caller,
     ) -> Result<Self, Refusal> {
-        let mut plan = Self::bare(planner, record, record.options.clone(), caller);
+        let options =
+            Options { on_ask: on_ask.or(record.options.on_ask), ..record.options.clone() };
+        let mut plan = Self::bare(planner, record, options, caller);
         plan.launch.spec.workdir.access = cavvy_sandbox::Access::Writable;
         if action != Action::Discard {
             plan.config.host.check_writing("an undo or an apply")?;
@@ -195,7 +199,7 @@ impl Plan {
             role: AgentRole::Main,
             config,
             launch,
-            options,
+            settings: Settings::of(options).into(),
             caller,
             route: None,
             schema: None,
@@ -207,21 +211,21 @@ impl Plan {
     fn equip(&mut self, planner: &Planner) -> Result<(), Refusal> {
         let Launch { spec, outfit, agent, .. } = &mut self.launch;
         let agent = agent.as_ref().map(|agent| (agent.harness, &*agent.setup));
-        let wishes = Wishes { caller: &self.caller, options: &self.options, agent };
+        let wishes = Wishes { caller: &self.caller, options: self.settings.options(), agent };
         let remarks;
         (*outfit, remarks) = planner.toolchains.equip(spec, wishes, &self.config)?;
         self.notices.extend(remarks.into_iter().map(|(code, message)| notice(code, message)));
         Ok(())
     }
 
-    fn model(&self) -> &str {
-        self.options.model.as_deref().unwrap_or_default()
+    fn options(&self) -> &Options {
+        self.settings.options()
     }
 
     async fn provider(&mut self) -> Result<Provider, Refusal> {
-        let name = options::split_model(self.model())?.0.to_owned();
+        let name = options::split_model(&self.settings.model)?.0.to_owned();
         // The first of each provider counts, and only a sub-agent may need another's.
-        let (mut seen, others) = (HashSet::new(), !self.options.agents.is_empty());
+        let (mut seen, others) = (HashSet::new(), !self.options().agents.is_empty());
         self.caller.providers.retain(|access| {
             (others || access.provider == name) && seen.insert(access.provider.clone())
         });
@@ -255,9 +259,9 @@ impl Plan {
             bounds.find(search, harness.name, |search| search.runtime(harness, configured))
         })?;
         let route = self.route(planner, provider?)?;
-        self.schema = self.options.output_schema.as_deref().map(Schema::compile).transpose()?;
+        self.schema = self.options().output_schema.as_deref().map(Schema::compile).transpose()?;
 
-        let mut disable_tools = self.options.disable_tools.clone();
+        let mut disable_tools = self.options().disable_tools.clone();
         if program.lacks_ripgrep {
             disable_tools.extend(["glob".into(), "grep".into()]);
             let message = format!(
@@ -275,8 +279,8 @@ impl Plan {
             context_window: route.price.as_ref().and_then(|price| price.context_window),
             instructions: self.instructions(planner, record, harness)?,
             disable_tools,
-            provider_tools: self.options.provider_tools.clone(),
-            native_options: self.options.native_options.clone(),
+            provider_tools: self.options().provider_tools.clone(),
+            native_options: self.options().native_options.clone(),
             mcp_servers: self.mcp_servers(planner, &search)?,
             network: self.launch.network.has_hosts(),
             host_tools: !offers.is_empty(),
@@ -290,11 +294,12 @@ impl Plan {
     }
 
     fn route(&self, planner: &Planner, provider: Provider) -> Result<Route, Refusal> {
-        let (model, config) = (self.model(), &self.config);
+        let (model, config) = (&self.settings.model, &self.config);
         let name = options::split_model(model)?.1;
         let price =
             config.price(model).or(config.price(name)).cloned().or_else(|| Price::shipped(name));
-        let limited = self.options.max_cost.is_some() || self.options.max_session_cost.is_some();
+        let limited =
+            self.options().max_cost.is_some() || self.options().max_session_cost.is_some();
         if limited && price.is_none() {
             let message = format!(
                 "cannot keep a cost limit, because the price of {model} is unknown; add [prices.\"{name}\"] with \
@@ -309,7 +314,7 @@ impl Plan {
             model: name.into(),
             price,
             one_at_a_time: limited,
-            provider_tools: self.options.provider_tools.clone(),
+            provider_tools: self.options().provider_tools.clone(),
             retry_policy: RetryPolicy {
                 retries: limits.retries,
                 retry_wait: limits.retry_wait.0,
@@ -339,7 +344,7 @@ impl Plan {
         );
         let bounds = planner.toolchains.bounds(&self.config);
         instructions.add_skills(self.config.skills(), |path| bounds.follow(path))?;
-        if self.options.permissions == Some(Permissions::ReadOnly) {
+        if self.options().permissions == Some(Permissions::ReadOnly) {
             instructions.add(READ_ONLY_NOTE);
         }
         if self.config.host.isolation == cavvy_sandbox::Isolation::Landlock {
@@ -349,10 +354,10 @@ impl Plan {
         if let Some(note) = credentials.note() {
             instructions.add(note);
         }
-        if self.options.goal == Some(true) {
+        if self.options().goal == Some(true) {
             instructions.add(Goal::INSTRUCTIONS);
         }
-        if let Some(text) = &self.options.instructions {
+        if let Some(text) = &self.options().instructions {
             instructions.add(text);
         }
         self.notices.extend(

@@ -54,8 +54,8 @@ pub async fn check_plans(
     parent: &Record,
     plan: &Plan,
 ) -> Result<(), Refusal> {
-    for name in plan.options.agents.iter().map(|agent| &agent.name) {
-        let options = child_options(&planner.config.get(), &plan.options, name)?;
+    for name in plan.options().agents.iter().map(|agent| &agent.name) {
+        let options = child_options(&planner.config.get(), plan.options(), name)?;
         let record = Record { options, turns: 0, ..parent.clone() };
         let planned = async {
             Box::pin(Plan::make(
@@ -77,7 +77,7 @@ pub async fn check_plans(
 }
 
 async fn check_labels(parent: &Plan, child: &Options) -> Result<(), Refusal> {
-    for file in child.policies.iter().filter(|file| !parent.options.policies.contains(file)) {
+    for file in child.policies.iter().filter(|file| !parent.options().policies.contains(file)) {
         let (policies, file) = (parent.policy.policies.clone(), file.clone());
         blocking(move || {
             let checked = policies.check_child(&file.name, &file.text);

@@ -7,6 +7,7 @@ use cavvy_sandbox::OWN;
 
 use crate::config::Loaded;
 use crate::request::caller::Caller;
+use crate::request::ids::WorkdirPath;
 use crate::request::options::Permissions;
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
@@ -15,7 +16,7 @@ use crate::text::sample;
 const RESERVED: [&str; 4] = ["/proc", "/sys", "/dev", OWN];
 
 /// The canonical path of an existing folder. It may block.
-pub fn resolve(path: &str, config: &Loaded) -> Result<String, Refusal> {
+pub fn resolve(path: &str, config: &Loaded) -> Result<WorkdirPath, Refusal> {
     if !Path::new(path).is_absolute() {
         return Err(Refusal::invalid(format!(
             "the workdir must be an absolute path, and is {}",
@@ -31,13 +32,12 @@ pub fn resolve(path: &str, config: &Loaded) -> Result<String, Refusal> {
     if !real.is_dir() {
         return Err(missing("it is not a folder".into()));
     }
-    real.into_os_string()
-        .into_string()
-        .map_err(|_| refused(path, "its path is not UTF-8; rename it"))
+    WorkdirPath::from_canonical(real)
+        .ok_or_else(|| refused(path, "its path is not UTF-8; rename it"))
 }
 
 /// The same, off the async threads.
-pub async fn find(path: String, config: Arc<Loaded>) -> Result<String, Refusal> {
+pub async fn find(path: String, config: Arc<Loaded>) -> Result<WorkdirPath, Refusal> {
     crate::blocking::blocking(move || resolve(&path, &config)).await
 }
 
@@ -51,15 +51,19 @@ pub async fn admit(config: Arc<Loaded>, caller: &Caller, path: &str) -> Result<(
 }
 
 /// Checks a stored workdir anew, since the host may have changed. It may block.
-pub fn check(workdir: &str, permissions: Permissions, config: &Loaded) -> Result<(), Refusal> {
+pub fn check(
+    workdir: &WorkdirPath,
+    permissions: Permissions,
+    config: &Loaded,
+) -> Result<(), Refusal> {
     config.host.check_workdir(workdir)?;
-    if resolve(workdir, config)? != workdir {
+    if resolve(workdir, config)? != *workdir {
         return Err(refused(
             workdir,
             "a link has taken its place; resume with -C to go on elsewhere",
         ));
     }
-    let path = Path::new(workdir);
+    let path = Path::new(&**workdir);
     if is_reserved(path) {
         return Err(refused(
             workdir,

@@ -2,5 +2,6 @@
 
 pub mod account;
 pub mod caller;
+pub mod ids;
 pub mod options;
 pub mod refusal;

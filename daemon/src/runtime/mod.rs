@@ -27,6 +27,7 @@ use crate::gateway::Gateway;
 use crate::git_guard::{LogCopy, Provenance};
 use crate::harness::{Agent, Recipe};
 use crate::plan::{AgentLaunch, Launch, landlock};
+use crate::request::ids::SessionId;
 use crate::request::refusal::{Reason, Refusal};
 use crate::state::State;
 use crate::toolchains::{Lease, Leases};
@@ -60,7 +61,7 @@ pub struct Launcher {
 
 impl Launcher {
     /// A session's stage, to mount or to empty. It does not leave hidden files out.
-    pub fn stage(&self, session: &str, workdir: &Path) -> cavvy_files::Stage {
+    pub fn stage(&self, session: &SessionId, workdir: &Path) -> cavvy_files::Stage {
         self.files.stage(&self.state.stage(session), workdir)
     }
 }
@@ -105,7 +106,7 @@ impl Runtime {
     /// `conversation` names the one to resume.
     pub async fn start(
         launcher: &Launcher,
-        session: &str,
+        session: &SessionId,
         launch: Launch,
         protections: Arc<Protections>,
         conversation: Option<String>,
@@ -266,7 +267,7 @@ async fn write_back(mut logs: Vec<LogCopy>) -> Vec<LogCopy> {
 /// A launch's spec, with the session's stage made ready for a new mount if it has one.
 pub async fn with_stage(
     launcher: &Launcher,
-    session: &str,
+    session: &SessionId,
     launch: &Launch,
 ) -> Result<Spec, Refusal> {
     if !launch.staged {

@@ -196,7 +196,7 @@ impl Actor {
 
         let turn = task.as_ref().map(|task| (task.action(), task.describe()));
         let mut record = Record {
-            options: plan.options.clone(),
+            options: plan.settings.options().clone(),
             updated: SystemTime::now(),
             ..self.record.clone()
         };
@@ -313,7 +313,7 @@ impl Actor {
     /// The turns that have no `done` get theirs when the session is next loaded.
     fn fail(&mut self, refusal: Refusal) {
         if refusal.reason != Reason::SessionNotFound {
-            tracing::error!(session = self.record.id, "{refusal}");
+            tracing::error!(session = &*self.record.id, "{refusal}");
         }
         self.status.send_modify(|status| {
             (status.gone, status.recent) = (Some(refusal.clone()), Arc::default())

@@ -7,6 +7,7 @@ use super::data::SessionData;
 use super::evictions;
 use crate::blocking::blocking;
 use crate::journal;
+use crate::request::ids::SessionId;
 use crate::request::refusal::Refusal;
 use crate::state::Moment;
 
@@ -34,13 +35,13 @@ pub async fn room_for_a_turn(data: &SessionData) -> Result<(), Refusal> {
 }
 
 /// Records the size of a session that has just closed.
-pub async fn measure(data: Arc<SessionData>, session: String) {
+pub async fn measure(data: Arc<SessionData>, session: SessionId) {
     record_size(&data, session).await;
     evictions::record_undos(&data).await;
     data.grown.notify_one();
 }
 
-pub async fn record_size(data: &SessionData, session: String) {
+pub async fn record_size(data: &SessionData, session: SessionId) {
     let conversation = data.state.conversation(&session);
     let file_bytes = blocking(move || crate::dir_tree::size(&conversation)).await;
     if let Err(error) = data.journal.measure(session, file_bytes).await {
@@ -49,22 +50,22 @@ pub async fn record_size(data: &SessionData, session: String) {
 }
 
 /// Makes a session cease to exist. On a disk too full even for that, its files go first.
-pub async fn mark_removed(data: &SessionData, session: &str) -> Result<(), Refusal> {
-    match data.journal.mark_removed(session.into()).await {
+pub async fn mark_removed(data: &SessionData, session: &SessionId) -> Result<(), Refusal> {
+    match data.journal.mark_removed(session.clone()).await {
         Err(journal::Error::Full) => remove_files(data, session).await?,
         outcome => return Ok(outcome?),
     }
-    Ok(data.journal.mark_removed(session.into()).await?)
+    Ok(data.journal.mark_removed(session.clone()).await?)
 }
 
 /// Removes what is left of a session that was doomed, or never stored.
-pub async fn purge(data: &SessionData, session: &str) -> Result<(), Refusal> {
+pub async fn purge(data: &SessionData, session: &SessionId) -> Result<(), Refusal> {
     remove_files(data, session).await?;
     Ok(data.journal.purge(session).await?)
 }
 
-async fn remove_files(data: &SessionData, session: &str) -> Result<(), Refusal> {
-    let _ = tokio::fs::remove_file(data.state.holdings().join(session)).await;
+async fn remove_files(data: &SessionData, session: &SessionId) -> Result<(), Refusal> {
+    let _ = tokio::fs::remove_file(data.state.holding(session)).await;
     let own = [data.state.conversation(session), data.state.caches(session)];
     for folder in own.into_iter().chain(data.config.get().host.upload(session)) {
         let failed = format!("cannot remove {}", folder.display());

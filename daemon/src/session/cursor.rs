@@ -131,6 +131,6 @@ impl Cursor {
         let seq = self.next;
         self.passed += usize::from(row.seq == seq);
         self.next += 1;
-        Ok(Event { session: session.clone(), seq, ..event })
+        Ok(Event { session: session.to_string(), seq, ..event })
     }
 }

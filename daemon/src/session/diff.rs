@@ -12,6 +12,7 @@ use crate::blocking::blocking;
 use crate::events;
 use crate::journal::{Action, PastTurn, Record};
 use crate::plan::protection::ProtectionOptions;
+use crate::request::ids::SessionId;
 use crate::request::refusal::Refusal;
 
 /// As long as a path can be.
@@ -23,7 +24,7 @@ pub type FileChanges = BoxStream<'static, Result<FileChange, Refusal>>;
 #[derive(Clone)]
 struct Query {
     sessions: Sessions,
-    id: String,
+    id: SessionId,
     files: cavvy_files::Files,
     /// Where the session's files are.
     folders: Vec<PathBuf>,
@@ -37,7 +38,7 @@ impl Sessions {
         let (data, record) = (self.data(), self.find(&request.session).await?.settings());
         self.refresh().await?;
         data.config.get().host.check_workdir(&record.workdir)?;
-        let is_staged = record.options.staged == Some(true);
+        let is_staged = record.is_staged();
         let stage = is_staged.then(|| data.stage(&record)).transpose()?;
         let query = Query {
             sessions: self.clone(),
@@ -68,7 +69,7 @@ impl Sessions {
             // A process that outlived its turn may have added to it.
             (turn.changed || query.files.has_turn(&record.id, turn.turn))
                 && turn.action != Action::Discard
-                && !turn.action.is_staged(&record.options)
+                && !turn.action.is_staged(record.is_staged())
         };
         let past = data.journal.past_turns(record.id.clone()).await?;
         let turns: Vec<_> = past.into_iter().filter(in_workdir).map(|turn| turn.turn).collect();
@@ -93,7 +94,7 @@ impl Sessions {
     }
 
     /// A turn's list from the journal, a page at a time.
-    async fn listed(&self, session: String, turn: u32) -> Result<FileChanges, Refusal> {
+    async fn listed(&self, session: SessionId, turn: u32) -> Result<FileChanges, Refusal> {
         let first = self.files(&session, turn, "").await?;
         let rest = stream::try_unfold(
             (self.clone(), session, first.next_page),

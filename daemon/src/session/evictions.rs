@@ -8,6 +8,7 @@ use super::data::SessionData;
 use crate::events::notice;
 use crate::journal::{Eviction, Record};
 use crate::request::account::{Account, CallerId};
+use crate::request::ids::SessionId;
 use crate::request::refusal::{Reason, Refusal, not_found};
 use crate::text;
 
@@ -49,13 +50,13 @@ pub fn short_workdir(record: &Record) -> String {
     text::without_middle(&record.workdir, MAX_WORKDIR).into()
 }
 
-async fn hubs_id(data: &SessionData, session: &str) -> Option<String> {
-    tokio::fs::read_to_string(data.state.holdings().join(session)).await.ok()
+async fn hubs_id(data: &SessionData, session: &SessionId) -> Option<String> {
+    tokio::fs::read_to_string(data.state.holding(session)).await.ok()
 }
 
 /// Logs an eviction, and keeps it for the next turn's notice.
 pub async fn record(data: &SessionData, eviction: Eviction) {
-    tracing::info!(session = eviction.session, "{}", eviction.message);
+    tracing::info!(session = &*eviction.session, "{}", eviction.message);
     if let Err(error) = data.journal.add_eviction(eviction).await {
         tracing::warn!("cannot record an eviction: {error}");
     }
@@ -66,6 +67,7 @@ pub async fn record_undos(data: &SessionData) {
     let mut evicted = data.files.take_evicted();
     evicted.sort();
     for (session, turn) in evicted {
+        let Ok(session) = SessionId::parse(&session) else { continue };
         let Ok(Some(owner)) = data.journal.session(session).await else { continue };
         let say = |session| {
             format!(

@@ -18,6 +18,7 @@ use crate::plan::restrictions::AgentRole;
 use crate::plan::{Plan, Planner};
 use crate::request::account::CallerId;
 use crate::request::caller::Caller;
+use crate::request::ids::SessionId;
 use crate::request::refusal::{Reason, Refusal, busy, not_found, runs_no_commands};
 
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
@@ -50,7 +51,7 @@ pub struct Submission {
 pub struct SessionHandle {
     planner: Arc<Planner>,
     pub executor: Arc<Executor>,
-    pub id: String,
+    pub id: SessionId,
     pub status: watch::Receiver<Status>,
     inbox: mpsc::Sender<Command>,
     /// The record after the last accepted request, and what each caller last brought. An admin can
@@ -174,10 +175,10 @@ impl SessionHandle {
         }
         let operation =
             FileOperation::resolve(&self.executor.journal, &record, file_request).await?;
-        let mut plan = Plan::for_files(&self.planner, &record, operation.action, caller).await?;
-        if let FileRequest::Apply { on_ask: on_ask @ Some(_), .. } = file_request {
-            plan.options.on_ask = on_ask;
-        }
+        let on_ask =
+            if let FileRequest::Apply { on_ask, .. } = file_request { on_ask } else { None };
+        let plan =
+            Plan::for_files(&self.planner, &record, operation.action, on_ask, caller).await?;
         let preview = if idle {
             Some(operation.preview(&self.executor, &record, &plan).await?)
         } else {

@@ -23,9 +23,9 @@ use crate::blocking::blocking;
 use crate::history::checkpoint;
 use crate::history::memory::{self, MAX_MEMOS, Memo};
 use crate::journal::{Acceptance, Action, Append, Finish, Page, Record, Row};
-use crate::plan::options;
-use crate::plan::workdir;
+use crate::plan::{options, workdir};
 use crate::request::account::CallerId;
+use crate::request::ids::WorkdirPath;
 use crate::request::options::{OptionChanges, Options};
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::{self, sample};
@@ -75,7 +75,7 @@ impl Sessions {
         .await
     }
 
-    async fn describe(&self, workdir: String, manifest: Manifest) -> Result<Record, Refusal> {
+    async fn describe(&self, workdir: WorkdirPath, manifest: Manifest) -> Result<Record, Refusal> {
         let Manifest { options, first_path, title, conversation, cost } = manifest;
         if conversation.as_ref().is_some_and(|conversation| !text::is_word(&conversation.id)) {
             return Err(invalid("its conversation's id is not one"));
@@ -92,7 +92,7 @@ impl Sessions {
         let changes = OptionChanges { options, ..OptionChanges::default() };
         record.options =
             options::merge(record.options, changes, options::SessionAge::New).map_err(invalid)?.0;
-        if conversation.is_some() && first_path != record.workdir {
+        if conversation.is_some() && first_path != *record.workdir {
             if !workdir::can_stand_in(&first_path) {
                 return Err(invalid(format!(
                     "its workdir would have to appear at {}",

@@ -20,6 +20,7 @@ use crate::journal::{Conversation, Cost, Receipt, Record};
 use crate::plan::{options, workdir};
 use crate::request::account::{Account, CallerId};
 use crate::request::caller::Caller;
+use crate::request::ids::{SessionId, WorkdirPath};
 use crate::request::options::Options;
 use crate::request::refusal::{Reason, Refusal, keeps_its_workdir};
 use crate::text::sample;
@@ -61,7 +62,7 @@ impl Sessions {
                 Some(earlier) => earlier,
                 None => sessions.accept(request).await?,
             };
-            let session = handle.id.clone();
+            let session = handle.id.to_string();
             let cursor = Cursor::new(handle, from_seq, turn, Until::EndOfTurn(turn));
             Ok(Submitted { session, turn, cursor, repeated })
         })
@@ -144,7 +145,7 @@ impl Sessions {
             (_, Some(path)) => path.clone(),
             (Source::NativeHandle(token), None) => token.workdir.clone(),
             (Source::Session(name) | Source::Exactly(name), None) => {
-                self.find_for(caller, name).await?.settings().workdir
+                self.find_for(caller, name).await?.settings().workdir.into()
             }
         };
         workdir::admit(config, caller, &path).await
@@ -155,8 +156,8 @@ impl Sessions {
     }
 
     /// A hub counts its sessions' turns, and would take another's turn for its own.
-    async fn refuse_if_hubs(&self, id: &str) -> Result<(), Refusal> {
-        let (data, file) = (self.data(), self.data().state.holdings().join(id));
+    async fn refuse_if_hubs(&self, id: &SessionId) -> Result<(), Refusal> {
+        let (data, file) = (self.data(), self.data().state.holding(id));
         if data.config.get().host.upload(id).is_some() && blocking(move || file.exists()).await {
             let message =
                 "the session is a hub's; go on with it through the hub, or fork it with -C";
@@ -169,7 +170,7 @@ impl Sessions {
     async fn target(
         &self,
         request: &Request,
-        workdir: Option<String>,
+        workdir: Option<WorkdirPath>,
     ) -> Result<(Arc<SessionHandle>, bool), Refusal> {
         let (caller, identity) = (&request.caller, request.identity.as_ref());
         let creator = caller.account.id.clone();
@@ -196,7 +197,8 @@ impl Sessions {
                     harness: request.changes.options.harness.clone(),
                     ..Options::default()
                 };
-                let record = empty_record(workdir.unwrap_or_default(), options);
+                let workdir = workdir.unwrap_or_else(|| parent.enforcer.context.workdir.clone());
+                let record = empty_record(workdir, options);
                 return Ok((self.spawn_actor(Record { creator, ..record }), true));
             }
             Source::Session(name) | Source::Exactly(name) => self.find_for(caller, name).await?,
@@ -219,7 +221,7 @@ impl Sessions {
 
     pub(super) async fn new_record(
         &self,
-        workdir: String,
+        workdir: WorkdirPath,
         harness: Option<String>,
         path: String,
     ) -> Result<Record, Refusal> {
@@ -249,7 +251,7 @@ impl Sessions {
         }
         let path = token.workdir.clone();
         // The folder may be gone, and the conversation can still go on in another.
-        let workdir = workdir::find(path.clone(), self.config()).await.unwrap_or(path);
+        let workdir = workdir::find(path.clone(), self.config()).await.map_or(path, String::from);
         let found =
             self.journal().session_with(account, token.conversation.clone(), workdir).await?;
         Ok(found.filter(|record| record.options.harness.as_ref() == Some(&token.harness)))
@@ -259,10 +261,10 @@ impl Sessions {
     async fn record_for_native_handle(
         &self,
         token: &NativeHandle,
-        workdir: Option<String>,
+        workdir: Option<WorkdirPath>,
     ) -> Result<Record, Refusal> {
         harness::named(&token.harness)?;
-        let path = workdir.unwrap_or_else(|| token.workdir.clone());
+        let path = workdir.map_or_else(|| token.workdir.clone(), String::from);
         let workdir = workdir::find(path, self.config()).await?;
         let mut record =
             self.new_record(workdir, Some(token.harness.clone()), String::new()).await?;
@@ -291,7 +293,7 @@ impl Sessions {
     async fn fork(
         &self,
         original: &SessionHandle,
-        workdir: String,
+        workdir: WorkdirPath,
         creator: CallerId,
         identity: Option<&HubIdentity>,
     ) -> Result<Arc<SessionHandle>, Refusal> {
@@ -302,7 +304,7 @@ impl Sessions {
             ..empty_record(workdir, source.options)
         };
         if checkpoint.conversation.is_some() {
-            if record.workdir != source.first_path && !workdir::can_stand_in(&source.first_path) {
+            if *record.workdir != source.first_path && !workdir::can_stand_in(&source.first_path) {
                 let message = format!(
                     "a session that began in {} cannot go on in another folder",
                     source.first_path
@@ -331,12 +333,12 @@ impl Sessions {
     }
 }
 
-fn empty_record(workdir: String, options: Options) -> Record {
+fn empty_record(workdir: WorkdirPath, options: Options) -> Record {
     let now = SystemTime::now();
     Record {
-        id: crate::random::id(),
+        id: SessionId::random(),
         creator: CallerId::default(),
-        first_path: workdir.clone(),
+        first_path: workdir.to_string(),
         workdir,
         options,
         forked_from: None,

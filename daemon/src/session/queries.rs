@@ -13,6 +13,7 @@ use crate::history::memory::Memory;
 use crate::journal::Record;
 use crate::metrics::Load;
 use crate::request::account::Account;
+use crate::request::ids::SessionId;
 use crate::request::refusal::Refusal;
 
 const DEFAULT_PAGE: u32 = 50;
@@ -68,7 +69,7 @@ impl Sessions {
     }
 
     /// What a session remembers beside its events.
-    pub async fn memory(&self, id: &str) -> Result<Memory, Refusal> {
+    pub async fn memory(&self, id: &SessionId) -> Result<Memory, Refusal> {
         Ok(Memory::load(self.journal(), id).await?)
     }
 

@@ -22,6 +22,7 @@ use crate::journal::{Journal, Record};
 use crate::lock::lock;
 use crate::plan::Planner;
 use crate::request::account::Account;
+use crate::request::ids::SessionId;
 use crate::request::refusal::{Reason, Refusal, ambiguous, no_running_turn, not_found};
 use crate::runtime::Launcher;
 use crate::state::State;
@@ -108,7 +109,7 @@ impl Sessions {
         if tasks.len() == tasks.capacity() {
             tasks.retain(|_, task| task.strong_count() > 0);
         }
-        tasks.insert(handle.id.clone(), Arc::downgrade(&handle));
+        tasks.insert(handle.id.to_string(), Arc::downgrade(&handle));
         handle
     }
 
@@ -118,7 +119,7 @@ impl Sessions {
         if self.is_live_for(account, name) {
             return Ok(name.into());
         }
-        Ok(self.record_for(account, name).await?.id)
+        Ok(self.record_for(account, name).await?.id.into())
     }
 
     /// Whether the session with this whole id has a task, and the account sees it.
@@ -248,7 +249,7 @@ impl Sessions {
             if record.turns > 0 {
                 cleanup::collect(sessions.data()).await;
             }
-            Ok(id)
+            Ok(id.into())
         })
         .await
     }
@@ -257,7 +258,7 @@ impl Sessions {
     /// changes that were never applied.
     pub(super) async fn evict(
         &self,
-        id: &str,
+        id: &SessionId,
         since: SystemTime,
         cause: Cause,
     ) -> Result<(), Refusal> {
@@ -269,7 +270,7 @@ impl Sessions {
         }
         // No turn can stage a change between the look and the removal.
         let loading = self.0.loading.lock().await;
-        let Some(record) = data.journal.session(id.into()).await? else {
+        let Some(record) = data.journal.session(id.clone()).await? else {
             return Ok(());
         };
         if self.loaded(id).is_some()
@@ -287,11 +288,10 @@ impl Sessions {
     }
 
     async fn has_staged_changes(&self, record: &Record, extent: Extent) -> Result<bool, Refusal> {
-        Ok(record.options.staged == Some(true)
-            && !self.data().stage(record)?.is_empty(extent).await?)
+        Ok(record.is_staged() && !self.data().stage(record)?.is_empty(extent).await?)
     }
 
-    async fn mark_removed_if_unused(&self, id: &str) -> Result<bool, Refusal> {
+    async fn mark_removed_if_unused(&self, id: &SessionId) -> Result<bool, Refusal> {
         let _loading = self.0.loading.lock().await;
         if self.loaded(id).is_some() {
             return Ok(false);

@@ -8,6 +8,7 @@ use crate::execute::restore::FileRequest;
 use crate::journal::Receipt;
 use crate::request::account::CallerId;
 use crate::request::caller::Caller;
+use crate::request::ids::SessionId;
 use crate::request::options::OptionChanges;
 
 /// Which session a request means.
@@ -52,7 +53,7 @@ pub struct Request {
 }
 
 pub struct HubIdentity {
-    pub id: String,
+    pub id: SessionId,
     /// It differs from the caller if an admin's turn moves the session to this runner.
     pub creator: CallerId,
     /// Where the workdir should appear in the sandbox, if it can.

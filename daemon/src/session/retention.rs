@@ -12,6 +12,7 @@ use super::evictions::Cause;
 use super::{Sessions, cleanup};
 use crate::blocking::blocking;
 use crate::journal::{Journal, Row};
+use crate::request::ids::SessionId;
 use crate::request::refusal::Refusal;
 
 /// A sweep follows a session's close, but not sooner than this after the last one.
@@ -73,7 +74,7 @@ async fn evict(
     let began = SystemTime::now();
     for id in sessions.data().journal.expired(cutoff, max_bytes, SESSIONS_PER_SWEEP).await? {
         if let Err(refusal) = sessions.evict(&id, began, cause).await {
-            tracing::warn!(session = id, "cannot remove an old session: {refusal}");
+            tracing::warn!(session = &*id, "cannot remove an old session: {refusal}");
         }
     }
     Ok(())
@@ -85,7 +86,11 @@ async fn drop_live_diffs(data: &SessionData, wanted: u64) -> Result<(), Refusal>
     for (session, first, last) in journal.untrimmed(SESSIONS_PER_SWEEP).await? {
         let bytes = trim(journal, &session, first, last).await?;
         if bytes > 0 {
-            tracing::info!(session, bytes, "dropped the live diffs of its turns to make room");
+            tracing::info!(
+                session = &*session,
+                bytes,
+                "dropped the live diffs of its turns to make room"
+            );
             cleanup::record_size(data, session.clone()).await;
         }
         journal.mark_trimmed(session, last).await?;
@@ -98,10 +103,15 @@ async fn drop_live_diffs(data: &SessionData, wanted: u64) -> Result<(), Refusal>
 }
 
 /// Drops the live diffs of these turns, and says how many bytes that frees.
-async fn trim(journal: &Journal, session: &str, first: u32, last: u32) -> Result<u64, Refusal> {
-    let (mut next, mut freed) = (journal.first_seq(session.into(), first).await?.or(Some(1)), 0);
+async fn trim(
+    journal: &Journal,
+    session: &SessionId,
+    first: u32,
+    last: u32,
+) -> Result<u64, Refusal> {
+    let (mut next, mut freed) = (journal.first_seq(session.clone(), first).await?.or(Some(1)), 0);
     while let Some(from) = next {
-        let (rows, mut trimmed) = (journal.rows(session.into(), from).await?, Vec::new());
+        let (rows, mut trimmed) = (journal.rows(session.clone(), from).await?, Vec::new());
         next = rows.last().map(|row| row.seq + 1);
         for row in rows {
             let Ok(mut event) = Event::decode(&row.body[..]) else { continue };
@@ -117,7 +127,7 @@ async fn trim(journal: &Journal, session: &str, first: u32, last: u32) -> Result
             }
         }
         if !trimmed.is_empty() {
-            journal.replace_rows(session.into(), trimmed).await?;
+            journal.replace_rows(session.clone(), trimmed).await?;
         }
     }
     Ok(freed)

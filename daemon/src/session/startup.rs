@@ -77,12 +77,12 @@ impl Sessions {
         // A daemon that cannot do these, say on a full disk, must still start, so that `rm` works.
         for id in self.journal().sessions_with_unfinished_turns().await? {
             if let Err(refusal) = self.find(&id).await {
-                tracing::error!(session = id, "cannot end its interrupted turn: {refusal}");
+                tracing::error!(session = &*id, "cannot end its interrupted turn: {refusal}");
             }
         }
         for id in self.journal().marked_removed().await? {
             if let Err(refusal) = cleanup::purge(self.data(), &id).await {
-                tracing::error!(session = id, "{refusal}");
+                tracing::error!(session = &*id, "{refusal}");
             }
         }
         tokio::spawn(retention::run(self.clone()));

@@ -11,6 +11,7 @@ use super::{Sessions, cleanup, evictions};
 use crate::blocking::blocking;
 use crate::dir_tree::size;
 use crate::request::account::Account;
+use crate::request::ids::SessionId;
 use crate::request::refusal::Refusal;
 
 const LISTED_SESSIONS: usize = 1000;
@@ -24,8 +25,8 @@ impl Sessions {
         let (usage, rows) = (data.files.usage().await?, data.journal.row_bytes(account).await?);
         let (shared, session_count) = (data.clone(), rows.len() as u64);
         let (sizes, largest) = blocking(move || {
-            let measure = |(session, journal): (String, u64)| {
-                let store = usage.sessions.get(&session).copied().unwrap_or(0);
+            let measure = |(session, journal): (SessionId, u64)| {
+                let store = usage.sessions.get(&*session).copied().unwrap_or(0);
                 (StorageSizes { journal, store, ..folders_of(&shared, &session) }, session)
             };
             let mut largest: Vec<_> = rows.into_iter().map(measure).collect();
@@ -38,12 +39,16 @@ impl Sessions {
         for (sizes, session) in largest {
             if let Some(record) = data.journal.session(session.clone()).await? {
                 let workdir = evictions::short_workdir(&record);
-                sessions.push(SessionStorage { session, workdir, sizes: Some(sizes) });
+                sessions.push(SessionStorage {
+                    session: session.into(),
+                    workdir,
+                    sizes: Some(sizes),
+                });
             }
         }
         let evictions = data.journal.latest_evictions(account, LISTED_EVICTIONS).await?;
         let evictions = evictions.into_iter().map(|it| Eviction {
-            session: it.session,
+            session: it.session.into(),
             turn: it.turn,
             time: Some(it.time.into()),
             message: it.message,
@@ -91,7 +96,7 @@ impl Sessions {
 }
 
 /// The sizes of a session's own folders. It may block.
-fn folders_of(data: &SessionData, session: &str) -> StorageSizes {
+fn folders_of(data: &SessionData, session: &SessionId) -> StorageSizes {
     let state = &data.state;
     StorageSizes {
         conversations: size(&state.conversation(session)),
@@ -104,14 +109,17 @@ fn folders_of(data: &SessionData, session: &str) -> StorageSizes {
 
 /// The sizes of everything but the store. It may block.
 fn folders(data: &SessionData) -> StorageSizes {
-    // With no id, each of a session's folders is the one that holds those of all sessions.
-    let (state, mut sizes) = (&data.state, folders_of(data, ""));
-    let counted = [state.conversation(""), state.caches(""), state.stage(""), state.store()];
+    // With no id, this is the folder that holds all uploads.
+    let uploads = data.config.get().host.upload("").map_or(0, |folder| size(&folder));
+    let (state, mut sizes) = (&data.state, StorageSizes { uploads, ..StorageSizes::default() });
     let is_journal = |path: &Path| path.file_stem() == state.journal().file_stem();
     for entry in std::fs::read_dir(state.root()).into_iter().flatten().flatten() {
         let path = entry.path();
         let kind = match &path {
-            path if counted.contains(path) => continue,
+            path if *path == state.store() => continue,
+            path if *path == state.all_conversations() => &mut sizes.conversations,
+            path if *path == state.all_caches() => &mut sizes.caches,
+            path if *path == state.all_stages() => &mut sizes.stages,
             path if is_journal(path) => &mut sizes.journal,
             path if *path == state.fleet() => &mut sizes.uploads,
             path if *path == state.runtimes() => &mut sizes.runtimes,

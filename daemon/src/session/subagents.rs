@@ -32,9 +32,9 @@ async fn run(sessions: &Sessions, task: &SubagentTask) -> Result<Result<String, 
     let context = &parent.enforcer.context;
     let request = Request {
         source: Source::Child(parent.clone()),
-        workdir: Some(context.workdir.clone()),
+        workdir: Some(context.workdir.to_string()),
         changes: OptionChanges {
-            options: child_options(&sessions.config(), &context.options, name)?,
+            options: child_options(&sessions.config(), context.settings.options(), name)?,
             ..OptionChanges::default()
         },
         caller: context.caller.clone(),

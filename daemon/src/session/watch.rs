@@ -56,7 +56,7 @@ impl Watch {
             let folder = workdir::resolve(&path, &config)?;
             workdir::check(&folder, Permissions::ReadOnly, &config)?;
             let (include, exclude) = (globs(&include, &folder)?, globs(&exclude, &folder)?);
-            Ok::<_, Refusal>((folder, Filter { include, exclude }))
+            Ok::<_, Refusal>((String::from(folder), Filter { include, exclude }))
         })
         .await?;
         let mut recording = sessions.data().files.watch(folder.as_ref(), scope, filter.clone());

@@ -8,6 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use super::manager::Manager;
 use crate::journal::{self, Journal};
+use crate::request::ids::SessionId;
 use crate::session::Sessions;
 
 /// So one slow answer of the journal does not end the daemon.
@@ -43,7 +44,7 @@ pub async fn run(sessions: Sessions, manager: Arc<Manager>) {
 }
 
 /// Passes through all that every turn needs: an async thread, a blocking one, the journal's reader
-/// and its writer. No session has the empty id, so nothing changes.
+/// and its writer. No session has this id, so nothing changes.
 async fn probe(journal: &Journal) -> Result<(), journal::Error> {
-    journal.measure(String::new(), 0).await
+    journal.measure(SessionId::random(), 0).await
 }

@@ -46,8 +46,6 @@ use crate::journal::Cost;
 pub const MAX_TEXT: usize = 1 << 20;
 /// How the names of the tools begin that stand in for calls which may not run.
 pub const STAND_IN: &str = "cavvy_denied_";
-/// How many model calls a turn may make, unless it is told otherwise.
-pub const DEFAULT_ITERATIONS: u32 = 1000;
 /// How many of the owner's messages may wait for the next model call.
 const MAX_SAYS: usize = 12;
 

@@ -77,7 +77,7 @@ impl Driver<'_> {
         let (Handover::Prompted(prompt), false) =
             (std::mem::replace(&mut self.handover, Handover::Done), established)
         else {
-            let runtime = self.plan.options.harness.as_deref().unwrap_or_default();
+            let runtime = self.plan.settings.harness.as_str();
             return Err(Ending::error(format!(
                 "{runtime} has no conversation {id}, so it cannot be resumed; start a new session"
             )));

@@ -31,7 +31,6 @@ use crate::history::log::Progress;
 use crate::history::memory::Memo;
 use crate::journal::Conversation;
 use crate::plan::Plan;
-use crate::request::options::Permissions;
 use crate::runtime::{Alert, Runtime};
 use crate::turn::{CallDecision, Ending, Input, Turn};
 
@@ -114,10 +113,10 @@ impl<'a> Driver<'a> {
             status.enforcer = Arc::downgrade(&enforcer);
             false
         });
-        let writable = plan.options.permissions != Some(Permissions::ReadOnly);
+        let writable = plan.settings.is_writable;
         let mut driver = Self {
             turn: Turn::new(start::rules(worker, &mut plan, &enforcer), Instant::now()),
-            recording: writable.then(|| worker.record(plan.launch.staged, &plan.options)),
+            recording: writable.then(|| worker.record(&plan.settings)),
             tools_may_run: watch::Sender::new(!writable),
             worker,
             plan,
@@ -160,7 +159,7 @@ impl<'a> Driver<'a> {
         self.signals.close();
         let log = &mut self.worker.log;
         if let Some(runtime) =
-            self.worker.runtime.as_mut().filter(|_| self.plan.options.background != Some(true))
+            self.worker.runtime.as_mut().filter(|_| !self.plan.settings.background)
         {
             runtime.egress.shut().await;
             while let Ok(alert) = runtime.alerts.try_recv() {
@@ -182,7 +181,7 @@ impl<'a> Driver<'a> {
             log.save_note("");
         }
         log.keep_unsaid(self.turn.unsaid());
-        if ending.reason == StopReason::Done && self.plan.options.goal == Some(true) {
+        if ending.reason == StopReason::Done && self.plan.settings.goal.is_some() {
             // If this fails, the next prompt is only taken for more of the same goal.
             let _ = self.enforcer.memory().keep([Memo::GoalReached]).await;
         }

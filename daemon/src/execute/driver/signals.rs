@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::Driver;
 use crate::enforce::{Signal, TurnStats};
 use crate::history::log::EventLog;
-use crate::turn::{Ending, GuardRules, Input, Turn};
+use crate::turn::{Ending, Input, Turn};
 
 impl Driver<'_> {
     /// Whoever asked may have left meanwhile, and then needs no reply.
@@ -17,7 +17,7 @@ impl Driver<'_> {
                 self.turn.apply(Input::CallAsked { purpose, barred }, Instant::now())
             }
             Signal::Propose(calls, purpose, reply) => {
-                let counts = GuardRules::of(&self.plan.options).repeats.is_some();
+                let counts = self.plan.settings.guards.repeats.is_some();
                 let activity = match self.recording.as_ref().filter(|_| counts) {
                     Some(recording) => recording.activity().await.map_err(Ending::untracked)?,
                     None => 0,

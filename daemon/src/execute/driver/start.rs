@@ -21,9 +21,7 @@ use crate::harness;
 use crate::history::log::Progress;
 use crate::history::memory::{Memo, Memory};
 use crate::plan::Plan;
-use crate::turn::{
-    DEFAULT_ITERATIONS, Effect, Ending, Goal, GoalRules, GuardRules, Input, Turn, TurnRules,
-};
+use crate::turn::{Effect, Ending, Goal, Input, Turn, TurnRules};
 
 /// A command's reports that wait for the turn. After that, the command waits.
 const QUEUED_REPORTS: usize = 64;
@@ -41,7 +39,7 @@ pub(super) async fn enforcer(
     };
     if let Some(parent) = &parent {
         memory
-            .keep([Memo::Parent(parent.enforcer.context.session.clone())])
+            .keep([Memo::Parent(parent.enforcer.context.session.to_string())])
             .await
             .map_err(Ending::error)?;
     }
@@ -51,7 +49,7 @@ pub(super) async fn enforcer(
         parent,
         session: worker.session.clone(),
         workdir: worker.workdir.clone(),
-        options: plan.options.clone(),
+        settings: plan.settings.clone(),
         caller: plan.caller.clone(),
         policy,
         memory,
@@ -59,26 +57,26 @@ pub(super) async fn enforcer(
 }
 
 pub(super) fn rules(worker: &Worker, plan: &mut Plan, enforcer: &Enforcer) -> TurnRules {
-    let (options, limits) = (&plan.options, &worker.executor.config.get().limits);
+    let (settings, limits) = (&plan.settings, &worker.executor.config.get().limits);
     let remembered = enforcer.memory().recall();
     let tasks = if remembered.goal_is_open { remembered.tasks.clone() } else { Vec::new() };
     TurnRules {
         runtime: plan.launch.agent.as_ref().map_or("the command", |agent| agent.harness.name),
-        timeout: options.timeout.map(|span| span.0),
+        timeout: settings.timeout,
         stall: plan.route.is_some().then_some(limits.stall.0),
         tool_stall: plan.route.is_some().then_some(limits.tool_stall.0),
-        max_iterations: options.max_iterations.or(Some(DEFAULT_ITERATIONS)),
-        max_cost: options.max_cost,
-        max_session_cost: options.max_session_cost,
+        max_iterations: Some(settings.max_iterations),
+        max_cost: settings.max_cost,
+        max_session_cost: settings.max_session_cost,
         spent: worker.log.cost.charged(),
         priced: plan.route.as_ref().is_none_or(|route| route.price.is_some()),
         schema: plan.schema.clone(),
         corrections: limits.corrections,
         judges_output: enforcer.gates(Phase::Output),
-        until: options.until.is_some(),
-        continuation: options.continuation == Some(true),
-        goal: (options.goal == Some(true)).then(|| Goal::new(GoalRules::of(options), tasks)),
-        guards: GuardRules::of(options),
+        until: settings.until.is_some(),
+        continuation: settings.continuation,
+        goal: settings.goal.map(|rules| Goal::new(rules, tasks)),
+        guards: settings.guards,
     }
 }
 
@@ -123,7 +121,7 @@ impl Driver<'_> {
         // all that could write.
         let fresh_agent = self.plan.route.is_some()
             && !self.runtime()?.has_run_tools()
-            && self.plan.options.until.is_none();
+            && self.plan.settings.until.is_none();
         if fresh_agent || *self.tools_may_run.borrow() {
             self.hand_over().await?;
         }
@@ -163,7 +161,7 @@ impl Driver<'_> {
     /// A prompt, with what the agent has to be told beside it.
     async fn frame(&mut self, mut prompt: String) -> Result<String, Ending> {
         let mut note = self.worker.log.note.clone();
-        let has_goal = self.plan.options.goal == Some(true);
+        let has_goal = self.plan.settings.goal.is_some();
         if has_goal && self.enforcer.memory().recall().goal_is_open {
             let remembered = self.enforcer.memory().recall();
             note += &format!("Your goal is not reached yet. It is:\n{}\n", remembered.goal);

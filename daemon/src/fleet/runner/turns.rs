@@ -23,6 +23,7 @@ use crate::harness::command::{self, Terminal};
 use crate::plan::workdir;
 use crate::request::account::{Account, CallerId};
 use crate::request::caller::Caller;
+use crate::request::ids::SessionId;
 use crate::request::refusal::{Reason, Refusal, not_found};
 use crate::session::request::{HubIdentity, Request, RequestKind, Source};
 
@@ -114,7 +115,8 @@ impl Runner {
     /// A new session's workdir, which is empty if it is for an upload.
     async fn place(&self, local: &str, origin: &Origin) -> Result<(String, HubIdentity), Refusal> {
         let creator = CallerId::at_hub(&origin.creator);
-        let identity = |first_path| HubIdentity { id: local.into(), creator, first_path };
+        let id = SessionId::parse(local)?;
+        let identity = |first_path| HubIdentity { id, creator, first_path };
         if origin.bundle.is_none() {
             return Ok((self.resolve(origin.workdir.clone()).await?, identity(None)));
         }
@@ -138,7 +140,7 @@ impl Runner {
         sessions.refresh().await?;
         let config = sessions.config();
         blocking(move || config.host.check_named_workdir(&given)).await?;
-        workdir::find(path, sessions.config()).await
+        workdir::find(path, sessions.config()).await.map(String::from)
     }
 
     /// Removes all that there is of a session that could not be made.
@@ -196,7 +198,7 @@ impl Runner {
             // The list may have been taken away since the session was placed.
             let workdir = self.sessions.get(local).await?.record.workdir;
             if self.upload(local)?.as_os_str() != &workdir[..] {
-                self.resolve(workdir).await?;
+                self.resolve(workdir.into()).await?;
             }
         }
         Ok((request, terminal))
@@ -235,8 +237,11 @@ impl Runner {
         let workdir = self.resolve(origin.workdir).await?;
         self.holdings.add(&holding).await?;
         let creator = CallerId::at_hub(&origin.creator);
-        let identity =
-            HubIdentity { id: holding.local.clone(), creator: creator.clone(), first_path: None };
+        let identity = HubIdentity {
+            id: SessionId::parse(&holding.local)?,
+            creator: creator.clone(),
+            first_path: None,
+        };
         self.sessions.import(workdir, creator, Some(identity), file).await.map(convert::session)
     }
 
