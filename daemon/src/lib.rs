@@ -1,7 +1,6 @@
 //! The daemon behind `cavvyd`. `docs/internals/architecture.md` maps its modules.
 
 mod api;
-mod beneath;
 mod blocking;
 mod config;
 mod dir_tree;

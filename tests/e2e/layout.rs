@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 /// The modules of `daemon/src`, a layer on each line. Each may import only those before it.
 const ORDER: &str = "
-    blocking future lock random text home dir_tree beneath systemd_credentials
+    blocking future lock random text home dir_tree systemd_credentials
     request
     state gateway harness config toolchains journal git_guard metrics events
     turn history

@@ -4,10 +4,12 @@ use std::collections::{BTreeSet, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{prefixes, split};
+
+use crate::Scope;
 use crate::class::{Area, Class, Classifier};
-use crate::rules::{GIT, Rules, has_marker, prefixes};
-use crate::tree::{join, split};
-use crate::{Scope, beneath};
+use crate::rules::{GIT, Rules, has_marker};
 
 pub struct Areas {
     /// The folders that hold the rules: a workdir, and the upper folder of its stage.
@@ -58,7 +60,7 @@ impl Areas {
             for (index, root) in self.roots.iter().enumerate() {
                 // A stage may have removed the marker that its workdir has.
                 let is_uppermost = index + 1 == self.roots.len();
-                if let Ok(folder) = beneath::open_folder(root, &join(b".", path))
+                if let Ok(folder) = beneath::open_folder(root, path)
                     && (is_uppermost || path.is_empty() || !has_marker(folder.as_fd()))
                     && (self.classifier.folder(&self.rules, path).class != Class::Generated
                         || beneath::status(&folder, GIT).is_ok())

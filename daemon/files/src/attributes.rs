@@ -2,11 +2,10 @@
 
 use std::os::fd::AsFd;
 
+use cavvy_beneath::proc_path;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{self, AtFlags, Gid, Statx, Uid, XattrFlags};
 use serde::{Deserialize, Serialize};
-
-use crate::beneath::proc_path;
 
 /// The kernel's limit on a list of names, and on one value.
 const MAX_BYTES: usize = 64 << 10;

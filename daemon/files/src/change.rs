@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::store::log::Log;
 use crate::store::turns::Edit;
-use crate::{Bookmark, Entry};
+use crate::{Bookmark, Entry, FolderCount};
 
 /// One step of a recording.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,15 +47,6 @@ pub struct Outcome {
     pub unattributed: bool,
     pub(crate) edits: Vec<Edit>,
     pub(crate) logs: Vec<Log>,
-}
-
-/// The files that changed in an ignored or generated folder.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct FolderCount {
-    pub path: PathBuf,
-    pub created: u64,
-    pub modified: u64,
-    pub deleted: u64,
 }
 
 /// A change to a file or a symbolic link.

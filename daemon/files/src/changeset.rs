@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::as_path;
 use rustix::fs::CWD;
 
 use crate::class::Class;
@@ -13,8 +15,7 @@ use crate::restore::{self, Want};
 use crate::store::Store;
 use crate::store::log::Log;
 use crate::store::turns::Edit;
-use crate::tree::as_path;
-use crate::{Entry, Error, Files, Outcome, Restore, Root, beneath, off_thread};
+use crate::{Entry, Error, Files, Outcome, Restore, Root, off_thread};
 
 const CONTESTED: &str = "Someone else changed it during the turn too.";
 

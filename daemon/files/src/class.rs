@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
+use cavvy_beneath::paths::{as_path, prefixes, split};
 use serde::{Deserialize, Serialize};
 
-use crate::listing::index_of;
-use crate::rules::{GIT, Rules, prefixes};
-use crate::tree::{as_path, split};
-use crate::{Entry, FolderCount, GitIndex, Scope};
+use crate::git::repository::index_of;
+use crate::rules::{GIT, Rules};
+use crate::{Entry, GitIndex, Scope};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Class {
@@ -38,6 +38,15 @@ pub struct Classifier {
     last: (Vec<u8>, Area),
     /// By the top folder of each repository. They are read when first needed.
     indexes: HashMap<Vec<u8>, Option<GitIndex>>,
+}
+
+/// The files that changed in an ignored or generated folder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FolderCount {
+    pub path: PathBuf,
+    pub created: u64,
+    pub modified: u64,
+    pub deleted: u64,
 }
 
 /// Sums up the changes to files that are not ordinary.

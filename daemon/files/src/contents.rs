@@ -6,12 +6,13 @@ use std::io::{self, Cursor, Read};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::split;
 use rustix::fs::{FileType, Statx};
 
 use crate::ledger::{Delta, Side};
 use crate::store::Store;
-use crate::tree::{join, split};
-use crate::{Content, Entry, beneath};
+use crate::{Content, Entry};
 
 pub struct Contents<'a> {
     pub store: &'a Store,
@@ -92,7 +93,7 @@ impl<'a> Contents<'a> {
 
 fn in_place(folder: &OwnedFd, path: &[u8], entry: &Entry) -> Option<Box<dyn Read>> {
     let (parent, name) = split(path);
-    let parent = beneath::open_folder(folder, &join(b".", parent)).ok()?;
+    let parent = beneath::open_folder(folder, parent).ok()?;
     let is_there = || beneath::status(&parent, name).is_ok_and(|now| describes(entry, &now));
     if entry.file_type() == FileType::Symlink {
         let target = rustix::fs::readlinkat(&parent, name, Vec::new()).ok()?;

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use cavvy_beneath::paths::join;
 use rustix::fs::FileType;
 use similar::{Algorithm, DiffOp, DiffTag};
 
 use crate::contents::Contents;
 use crate::ledger::Side;
-use crate::tree::join;
 use crate::{Content, Entry, Layout, Omitted};
 
 /// The largest file that is compared line by line.

@@ -157,3 +157,13 @@ pub(crate) fn device(status: &Statx) -> u64 {
 fn nanoseconds(time: StatxTimestamp) -> i64 {
     time.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec.into())
 }
+
+/// The entry, if it is a file or a link.
+pub(crate) fn file(entry: Option<Entry>) -> Option<Entry> {
+    entry.filter(|entry| !entry.is_folder())
+}
+
+/// The entry, if it is a folder.
+pub(crate) fn folder(entry: Option<Entry>) -> Option<Entry> {
+    entry.filter(Entry::is_folder)
+}

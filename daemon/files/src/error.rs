@@ -75,3 +75,10 @@ impl Error {
         move |cause| Error::Io { action, path: path.to_owned(), cause: Arc::new(cause.into()) }
     }
 }
+
+pub(crate) fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}

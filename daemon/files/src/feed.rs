@@ -2,12 +2,19 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use cavvy_beneath::paths::as_path;
 use tokio::sync::{Notify, watch};
 
 use crate::ledger::Ledger;
 use crate::outcome::Summary;
 use crate::store::turns::Edit;
-use crate::{Bookmark, Error, Keeper, Notice, lock};
+use crate::{Bookmark, Error, Notice, lock};
+
+pub const STORE_FULL: &str =
+    "The file store or its disk is full: changes are listed, but some have no diff.";
+
+pub const OVERFLOWED: &str =
+    "Changes came faster than they could be followed, so the workdir is being scanned.";
 
 #[derive(Default)]
 pub struct Feed {
@@ -23,8 +30,6 @@ pub struct Mail {
     pub changes: Ledger,
     pub end: Option<Result<Summary, Error>>,
     pub wish: Wish,
-    /// Through which a turn's changes are announced. It comes with `ready`.
-    pub keeper: Option<Keeper>,
     /// For a keeper's end: what the index has seen change, if it could tell.
     pub observed: Option<Vec<Edit>>,
     /// How many passes have found a change.
@@ -119,4 +124,15 @@ impl Drop for Sender {
     fn drop(&mut self) {
         self.post(|mail| mail.close(Err(Error::Stopped)));
     }
+}
+
+pub fn unreadable(path: &[u8]) -> String {
+    format!(
+        "The folder {:?} can no longer be read, so changes in it may be missing.",
+        as_path(path)
+    )
+}
+
+pub fn scanning_instead(reason: &str) -> String {
+    format!("The workdir is scanned instead of watched, which is slower but as exact: {reason}.")
 }

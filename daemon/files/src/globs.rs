@@ -1,4 +1,7 @@
 //! Patterns as in `.gitignore`, given by a user.
+//!
+//! They are compiled by globset, as a policy's are, so no name that an agent chooses makes matching slow. Git's own
+//! files go to git's matcher, in `rules`: they must mean what they mean to git, and may be too large to compile.
 
 use std::hash::{Hash, Hasher};
 use std::path::Path;
@@ -6,10 +9,11 @@ use std::sync::Arc;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use crate::patterns::groups;
-
 pub(crate) const MAX_GLOBS: usize = 256;
 const MAX_GLOB_BYTES: usize = 1024;
+
+/// Ends a list within a list. An exception after it takes back no pattern before it.
+pub const SEPARATOR: &str = "!";
 
 /// Compiled patterns for relative paths. Two sets are equal if their texts are. What a user has
 /// typed goes through [`crate::patterns::Site::resolve`] first.
@@ -114,4 +118,9 @@ impl Filter {
     pub fn selects(&self, file: &Path) -> bool {
         (self.include.is_empty() || self.include.selects(file)) && !self.exclude.selects(file)
     }
+}
+
+/// The lists that [`union`](crate::patterns::union) has joined.
+pub fn groups(list: &[String]) -> impl Iterator<Item = &[String]> {
+    list.split(|pattern| pattern == SEPARATOR).filter(|group| !group.is_empty())
 }

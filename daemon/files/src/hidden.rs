@@ -1,12 +1,15 @@
 //! The daemon's own files, which no workdir may reveal, and the user's secrets.
 
+use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::as_path;
 use rustix::fs::{CWD, Statx};
 
 use crate::entry::identity;
-use crate::{Error, Secrets, beneath};
+use crate::{Error, Globs};
 
 /// Hidden files are known by identity as well as by path, since an agent can rename a folder above them.
 #[derive(Clone)]
@@ -57,6 +60,42 @@ impl Hidden {
 
     pub fn has_file(&self, status: &Statx) -> bool {
         self.identities.contains(&identity(status))
+    }
+}
+
+/// Patterns, and the other names of what they match.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Secrets {
+    pub(crate) globs: Globs,
+    /// Hard links to matching files, and the targets of hidden symbolic links.
+    pub(crate) aliases: BTreeSet<PathBuf>,
+}
+
+impl Secrets {
+    /// Whether this path from the workdir is hidden.
+    pub fn contains(&self, path: &Path, is_folder: bool) -> bool {
+        self.globs.contains(path, is_folder)
+            || (!self.aliases.is_empty() && path.ancestors().any(|it| self.aliases.contains(it)))
+    }
+
+    /// These secrets, and the further paths.
+    pub fn and(mut self, paths: impl IntoIterator<Item = PathBuf>) -> Secrets {
+        self.aliases.extend(paths);
+        self
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.globs.is_empty()
+    }
+
+    pub(crate) fn has_file(&self, path: &[u8]) -> bool {
+        self.contains(as_path(path), false)
+    }
+}
+
+impl From<Globs> for Secrets {
+    fn from(globs: Globs) -> Secrets {
+        Secrets { globs, aliases: BTreeSet::new() }
     }
 }
 

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 use std::sync::Arc;
 
+use cavvy_beneath::paths::{as_path, split};
+
 use crate::entry::alike;
 use crate::rules::Rules;
 use crate::store::turns::Edit;
-use crate::tree::{as_path, split};
 use crate::{Content, Entry, Kind};
 
 /// The first and the last entry of each path that was edited.

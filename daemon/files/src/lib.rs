@@ -7,8 +7,6 @@
 
 mod areas;
 mod attributes;
-mod audience;
-mod beneath;
 mod change;
 mod changeset;
 mod class;
@@ -18,6 +16,7 @@ mod diff;
 mod entry;
 mod error;
 mod feed;
+mod fresh;
 mod git;
 mod globs;
 mod hidden;
@@ -33,53 +32,58 @@ mod outcome;
 mod pace;
 mod patch;
 pub mod patterns;
+mod place;
 mod recording;
 mod recover;
-mod registry;
 mod restore;
 mod rules;
 mod scan;
 mod search;
-mod secrets;
+mod sparse;
 mod stage;
 mod store;
 mod tracker;
 mod tree;
 mod usage;
+mod waker;
 mod watcher;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use change::{Change, Diff, FolderCount, Kind, Notice, Omitted, Outcome, Update};
+pub use change::{Change, Diff, Kind, Notice, Omitted, Outcome, Update};
 pub use changeset::Receipt;
-pub use credentials::{Author, Cover, Credentials, Form, is_in_private_folder};
+pub use class::FolderCount;
+pub use credentials::{Cover, Form, is_in_private_folder};
 pub use diff::with_layout;
 pub use entry::{Content, Entry};
 pub use error::Error;
+pub use fresh::replace_with_copy;
 pub use git::GitIndex;
 #[cfg(fuzzing)]
 pub use git::Objects;
 pub use globs::{BadGlobs, Filter, Globs};
+pub use hidden::Secrets;
 pub use keeper::{Intent, Keeper, Keeping, Permit, Verdict, WriterProbe};
 pub use layout::Layout;
 pub use limits::Limits;
 pub use listing::{Found, Listed, Listing, Origin, Selection};
 pub use net::Extent;
 pub use patch::{LeftOut, Patch, PatchOptions, Piece};
+pub use place::Root;
 pub use recording::Recording;
-pub use restore::{Edit, Force, Restore, Restored, Root, Shape, Step, replace_with_copy};
+pub use restore::{Edit, Force, Restore, Restored, Shape, Step};
 pub use rules::{Scope, is_part_of_repository};
-pub use secrets::{Findings, Secrets};
+pub use search::{Author, Credentials, Findings};
 pub use stage::*;
 pub use store::log::Bookmark;
 pub use usage::Usage;
 
 use hidden::Hidden;
 use keeper::Writer;
-use registry::Registry;
 use search::Searches;
 use store::Store;
+use tracker::registry::Registry;
 
 /// The store, and one tracker for each workdir, scope and set of secrets in use. Clones share them.
 #[derive(Clone)]

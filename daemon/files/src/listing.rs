@@ -8,16 +8,17 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{Name, as_path, join, prefixes};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
+use crate::git::repository::{common_folder, index_of, read_small};
 use crate::hidden::Hidden;
-use crate::rules::{EXCLUDE_FILE, GIT, MAX_IGNORE_FILE_BYTES, Rules, Sources, prefixes};
+use crate::rules::{EXCLUDE_FILE, GIT, MAX_IGNORE_FILE_BYTES, Rules, Sources};
 use crate::search::{Query, Search};
-use crate::tree::{Name, as_path, join};
-use crate::{Credentials, Error, Findings, Form, GitIndex, Globs, Limits, Scope, Secrets, beneath};
+use crate::{Credentials, Error, Findings, Form, Globs, Limits, Scope, Secrets};
 
-const MAX_GIT_FILE_BYTES: u64 = 1 << 20;
 const MAX_LEFT_OUT: usize = 100;
 const OBEY: &str = "apply the ignore rules in";
 
@@ -175,7 +176,7 @@ impl Walk<'_> {
             return self.add(path, Found::Closed);
         }
         let whole = self.folder.join(as_path(&path));
-        let listed = beneath::open_folder(root, &join(b".", &path)).and_then(|folder| {
+        let listed = beneath::open_folder(root, &path).and_then(|folder| {
             beneath::status(&folder, b".")?;
             Ok((beneath::list(&folder, self.room)?, folder))
         });
@@ -327,41 +328,4 @@ impl RuleFiles {
     fn check(self) -> Result<(), Error> {
         self.failure.into_inner().map_or(Ok(()), Err)
     }
-}
-
-/// What is absent, or no regular file, reads as empty.
-fn read_small(file: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    match file.metadata() {
-        Ok(status) if status.is_file() && status.len() > limit => {
-            Err(io::Error::other(format!("it has over {} KiB; shorten it", limit >> 10)))
-        }
-        Ok(status) if status.is_file() => beneath::read_up_to(File::open(file)?, status.len()),
-        Err(cause) if !Errno::from_io_error(&cause).is_some_and(beneath::is_gone) => Err(cause),
-        Ok(_) | Err(_) => Ok(Vec::new()),
-    }
-}
-
-/// The path that one of git's files holds after `prefix`, from that file's folder.
-fn named_in(folder: &Path, name: &str, prefix: &[u8]) -> Option<PathBuf> {
-    let text = read_small(&folder.join(name), MAX_GIT_FILE_BYTES).ok()?;
-    let path = text.strip_prefix(prefix)?.trim_ascii();
-    (!path.is_empty()).then(|| folder.join(as_path(path)))
-}
-
-/// In a linked worktree or a submodule, `.git` is a file that names the folder.
-pub fn git_folder(top: &Path) -> PathBuf {
-    named_in(top, ".git", b"gitdir:").unwrap_or_else(|| top.join(".git"))
-}
-
-/// What a repository's worktrees share.
-fn common_folder(top: &Path) -> PathBuf {
-    let own = git_folder(top);
-    named_in(&own, "commondir", b"").unwrap_or(own)
-}
-
-pub fn index_of(top: &Path) -> Option<GitIndex> {
-    let config = read_small(&common_folder(top).join("config"), MAX_GIT_FILE_BYTES).ok()?;
-    let config = String::from_utf8_lossy(&config).to_lowercase().replace(' ', "");
-    let format = if config.contains("objectformat=sha256") { "sha256" } else { "sha1" };
-    GitIndex::read(&git_folder(top).canonicalize().ok()?.join("index"), format)
 }

@@ -5,6 +5,8 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{as_path, split};
 use rustix::fs::{FileType, SeekFrom, Statx};
 use rustix::io::Errno;
 
@@ -12,8 +14,7 @@ use crate::diff::MAX_SIDE_BYTES;
 use crate::git::{CleanFiles, Objects};
 use crate::hidden::Hidden;
 use crate::store::Store;
-use crate::tree::as_path;
-use crate::{Content, Entry, Filter, Shared, beneath};
+use crate::{Content, Entry, Filter, Shared};
 
 /// A file with more data than this, holes apart, is not hashed.
 const MAX_HASHED_BYTES: u64 = 1 << 30;
@@ -80,7 +81,7 @@ impl<'a> Looker<'a> {
         status: &Statx,
         old: Option<&mut Entry>,
     ) -> Result<Option<Entry>, Errno> {
-        let name = crate::tree::split(path).1;
+        let name = split(path).1;
         let mut entry = Entry::new(status);
         // A recovery knows the patterns alone, and the other names of secrets only from the index.
         if self.hidden.secrets.has_file(path) || old.as_ref().is_some_and(|old| old.is_secret()) {

@@ -4,17 +4,16 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use cavvy_beneath::paths::as_path;
 use tokio::time::Instant;
 
 use crate::class::Class;
 use crate::contents::Contents;
 use crate::credentials::DiffFilter;
-use crate::entry::alike;
+use crate::entry::{alike, file};
 use crate::ledger::{Delta, Side, replayable};
-use crate::restore::survey::file;
 use crate::store::log::Log;
 use crate::store::turns::Edit;
-use crate::tree::as_path;
 use crate::{Change, Diff, Entry, FolderCount, Omitted, Outcome, Secrets, Shared, diff};
 
 /// The allowance for all the diffs of one outcome.

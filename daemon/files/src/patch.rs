@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cavvy_beneath::paths::{as_path, join};
 use flate2::Compression;
 use flate2::read::ZlibEncoder;
 use gix_hash::ObjectId;
@@ -16,7 +17,6 @@ use crate::credentials::DiffFilter;
 use crate::diff::{self, MAX_SIDE_BYTES};
 use crate::ledger::{Delta, Side};
 use crate::store::{Store, Visit};
-use crate::tree::{as_path, join};
 use crate::{Error, Kind, Layout, Secrets, Shared};
 
 const PIECE_BYTES: usize = 256 << 10;

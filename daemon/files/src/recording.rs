@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use tokio::task::JoinHandle;
@@ -11,7 +11,8 @@ use crate::feed::{Feed, Sender, Wish};
 use crate::keeper::{self, Writer};
 use crate::ledger::{Delta, Ledger};
 use crate::outcome::{Renderer, Summary};
-use crate::registry::{Bell, Registry};
+use crate::tracker::registry::Registry;
+use crate::waker::Bell;
 use crate::{Change, Error, Filter, Keeper, Notice, Outcome, Scope, Shared, Update, off_thread};
 
 /// Live changes get their diffs a few at a time, which bounds both their memory and the wait for the first.
@@ -23,6 +24,7 @@ pub struct Recording {
     shared: Arc<Shared>,
     feed: Arc<Feed>,
     bell: Option<Arc<Bell>>,
+    keeper: Arc<OnceLock<Keeper>>,
     /// Where the files are.
     folders: Vec<PathBuf>,
     /// It runs beside this one, from before its start until its end.
@@ -60,9 +62,13 @@ impl Recording {
         writer: Writer,
     ) -> Recording {
         let (its_shared, folders) = (Arc::clone(&shared), layers.iter().rev().cloned().collect());
-        Recording::of_thread(shared, folders, move |bell, sender| {
-            keeper::run(&its_shared, &layers, writer, bell, sender);
-        })
+        let handle = Arc::new(OnceLock::new());
+        let its_handle = Arc::clone(&handle);
+        let mut recording = Recording::of_thread(shared, folders, move |bell, sender| {
+            keeper::run(&its_shared, &layers, writer, bell, sender, &its_handle);
+        });
+        recording.keeper = handle;
+        recording
     }
 
     /// `run` feeds it from a thread of its own.
@@ -109,6 +115,7 @@ impl Recording {
             shared,
             feed,
             bell,
+            keeper: Arc::default(),
             folders,
             companion: None,
             waiting: VecDeque::new(),
@@ -177,7 +184,7 @@ impl Recording {
 
     /// Through which a turn's changes have to be announced. It is there once [`Update::Ready`] has come.
     pub fn keeper(&self) -> Option<Keeper> {
-        let own = self.feed.mail().keeper.clone();
+        let own = self.keeper.get().cloned();
         own.or_else(|| self.companion.as_ref()?.recording.keeper())
     }
 

@@ -6,14 +6,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{Name, as_path, components, join, prefixes, push, split};
 use gix_glob::Pattern;
 use gix_glob::pattern::Case;
 use gix_glob::wildmatch::Mode;
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
-
-use crate::beneath;
-use crate::tree::{Name, as_path, components, join, push, split};
 
 pub const GIT: &[u8] = b".git";
 const IGNORE_FILE: &[u8] = b".gitignore";
@@ -234,6 +233,7 @@ impl Rules {
     /// Checks the sources that lie where no watch reaches.
     pub fn are_current(&self, root: BorrowedFd) -> bool {
         let Sources { prefix, repositories, marked, unreadable, .. } = &self.sources;
+        // What follows the prefix in a key begins with a slash.
         let open = |path: &[u8]| beneath::open_folder(root, &join(b".", path));
         let same_excludes = |(key, text): (&Vec<u8>, &Vec<u8>)| {
             let inside = key.strip_prefix(&prefix[..]);
@@ -327,12 +327,6 @@ pub fn matches(pattern: &Pattern, folder: &[u8], path: &[u8], is_folder: bool) -
         Case::Sensitive,
         mode,
     )
-}
-
-pub fn prefixes(path: &[u8]) -> impl Iterator<Item = &[u8]> {
-    (1..=path.len())
-        .filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/'))
-        .map(|end| &path[..end])
 }
 
 fn parse(text: &[u8]) -> impl Iterator<Item = Pattern> {

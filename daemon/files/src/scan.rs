@@ -6,6 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{Name, as_path, join, push};
 use rustix::fs::{FileType, Statx};
 use rustix::io::Errno;
 
@@ -13,9 +15,9 @@ use crate::git::CleanFiles;
 use crate::hidden::Hidden;
 use crate::look::{Looker, Reading};
 use crate::rules::Rules;
-use crate::tree::{Counts, Folder, Name, Tree, as_path, join, push};
+use crate::tree::{Counts, Folder, Tree};
 use crate::watcher::{Hint, Hints, Watcher};
-use crate::{Entry, Error, Limits, Scope, Shared, beneath};
+use crate::{Entry, Error, Limits, Scope, Shared};
 
 /// Each level holds a descriptor open. Deeper folders are skipped.
 pub const MAX_DEPTH: usize = 400;

@@ -1,12 +1,8 @@
-//! The index: a workdir as it was last seen. Paths are bytes joined by `/`, and the root's is empty.
+//! The index: a workdir as it was last seen.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use cavvy_beneath::paths::{Name, components, join, push, split};
 
 use crate::Entry;
-
-pub type Name = Box<[u8]>;
 
 #[derive(Default)]
 pub struct Tree {
@@ -157,36 +153,4 @@ impl<T> Listing<T> {
     fn position(&self, name: &[u8]) -> Result<usize, usize> {
         self.0.binary_search_by(|(known, _)| (**known).cmp(name))
     }
-}
-
-/// Appends a name, and returns the length that takes it off again.
-pub fn push(path: &mut Vec<u8>, name: &[u8]) -> usize {
-    let length = path.len();
-    if length > 0 && !name.is_empty() {
-        path.push(b'/');
-    }
-    path.extend_from_slice(name);
-    length
-}
-
-pub fn join(folder: &[u8], name: &[u8]) -> Vec<u8> {
-    let mut path = folder.to_vec();
-    push(&mut path, name);
-    path
-}
-
-/// A path's folder and last name.
-pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
-    match path.iter().rposition(|&byte| byte == b'/') {
-        Some(slash) => (&path[..slash], &path[slash + 1..]),
-        None => (&[], path),
-    }
-}
-
-pub fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
-    path.split(|&byte| byte == b'/').filter(|name| !name.is_empty())
-}
-
-pub fn as_path(path: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(path))
 }

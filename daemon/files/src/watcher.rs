@@ -5,18 +5,19 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{Name, components, join};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
+use crate::Limits;
 use crate::entry::{device, identity};
 use crate::hidden::Hidden;
 use crate::pace::Pace;
-use crate::tree::{Name, components, join};
-use crate::{Limits, beneath};
 
 /// Opens and reads are left out, so that neither a scan nor a build fills the queue by reading.
 const EVENTS: WatchFlags = WatchFlags::CREATE
@@ -164,20 +165,16 @@ impl Watcher {
             }
         };
         // Going through the descriptor leaves no moment in which the name could be swapped for a link.
-        let id = inotify::add_watch(
-            &self.inotify,
-            format!("/proc/self/fd/{}", folder.as_raw_fd()),
-            EVENTS,
-        )
-        .map_err(failed)?;
+        let id = inotify::add_watch(&self.inotify, beneath::proc_path(&folder), EVENTS)
+            .map_err(failed)?;
         let earlier = self.folders.get(&id);
         if *known == Some(id) && earlier.is_some_and(|earlier| **earlier == *path) {
             return Ok(true);
         }
         let status = beneath::status(folder, b"").map_err(failed)?;
         if let Some(earlier) = earlier.filter(|earlier| ***earlier != *path)
-            && let Ok(other) = beneath::open_folder(root, &join(b".", earlier))
-                .and_then(|other| beneath::status(other, b""))
+            && let Ok(other) =
+                beneath::open_folder(root, earlier).and_then(|other| beneath::status(other, b""))
             && identity(&other) == identity(&status)
         {
             return Err("a folder is mounted in two places".into());

@@ -10,9 +10,10 @@ use toml::de::{DeString, DeTable, DeValue};
 
 use crate::condition::{Condition, Patterns, regex};
 use crate::paths::Paths;
-use crate::rule::{DEFAULT_TIMEOUT, Effect, Rule, Target};
+use crate::rule::{DEFAULT_TIMEOUT, Effect, Rule};
 use crate::shell::Pattern;
 use crate::spelling::unknown;
+use crate::subject::Target;
 use crate::{Error, Origin, Phase, slips};
 
 const MAX_BYTES: usize = 256 << 10;

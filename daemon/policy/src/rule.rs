@@ -11,7 +11,8 @@ use regex::Regex;
 use crate::condition::{Condition, Patterns, Variables};
 use crate::paths::Paths;
 use crate::shell::{Access, Line, Match, Pattern};
-use crate::{Always, Ask, Context, Origin, Phase, Subject};
+use crate::subject::Target;
+use crate::{Always, Ask, Context, Origin, Subject};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -35,15 +36,6 @@ pub(crate) struct Rule {
     pub set_labels: BTreeMap<String, String>,
     pub timeout: Duration,
     pub always: bool,
-}
-
-/// An entry of `on`.
-#[derive(Debug)]
-pub(crate) struct Target {
-    pub phase: Phase,
-    pub tool: Option<String>,
-    /// The tool's name has a `=` before it, and so is no slip.
-    pub is_exact: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -126,13 +118,6 @@ impl Rule {
         self.if_labels.contains_key(label)
             || self.set_labels.contains_key(label)
             || self.when.as_ref().is_some_and(|when| when.reads(label))
-    }
-}
-
-impl Target {
-    fn covers(&self, subject: &Subject) -> bool {
-        let named = |tool: &String| subject.call().is_some_and(|call| call.is(tool));
-        self.phase == subject.phase() && self.tool.as_ref().is_none_or(named)
     }
 }
 

@@ -238,3 +238,19 @@ pub(crate) fn address(host: &str, port: u16) -> String {
         format!("{host}:{port}")
     }
 }
+
+/// An entry of `on`.
+#[derive(Debug)]
+pub(crate) struct Target {
+    pub phase: Phase,
+    pub tool: Option<String>,
+    /// The tool's name has a `=` before it, and so is no slip.
+    pub is_exact: bool,
+}
+
+impl Target {
+    pub(crate) fn covers(&self, subject: &Subject) -> bool {
+        let named = |tool: &String| subject.call().is_some_and(|call| call.is(tool));
+        self.phase == subject.phase() && self.tool.as_ref().is_none_or(named)
+    }
+}

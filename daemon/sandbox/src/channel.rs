@@ -6,16 +6,20 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Seek, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::time::timeout;
 
-use crate::error::Failure;
+use crate::error::{Error, Failure};
 use crate::landlocked::Confinement;
 use crate::plan::{Command, Entry, Plan};
 
@@ -26,6 +30,9 @@ const MAX_MESSAGE: u64 = 64 << 20;
 const MAX_DESCRIPTORS: usize = 6;
 /// The whole packet of a message that is in its last descriptor.
 const IN_FILE: &[u8] = b"@";
+
+/// How long init may take to answer.
+const REPLY_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -71,6 +78,11 @@ pub(crate) enum Reply {
     Done,
     Unbuilt(Failure),
     Errno(i32),
+}
+
+/// The two ends of a socket that keeps messages apart.
+pub(crate) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
+    Ok(socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
 }
 
 pub(crate) fn send(
@@ -133,6 +145,27 @@ pub(crate) fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<(T, 
     Ok((serde_json::from_slice(&packet)?, fds))
 }
 
+/// Waits for init's next reply, on the daemon's side.
+pub(crate) async fn reply(socket: &AsyncFd<OwnedFd>) -> io::Result<(Reply, Vec<OwnedFd>)> {
+    timeout(REPLY_LIMIT, socket.async_io(Interest::READABLE, |fd| receive(fd)))
+        .await
+        .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "its init does not answer"))?
+}
+
+pub(crate) fn interpret((reply, mut fds): (Reply, Vec<OwnedFd>)) -> Result<Option<OwnedFd>, Error> {
+    match reply {
+        Reply::Forked(_) | Reply::Done => Ok(fds.pop()),
+        Reply::Unbuilt(failure) => Err(failure.into()),
+        Reply::Errno(errno) => Err(io::Error::from_raw_os_error(errno).into()),
+    }
+}
+
+pub(crate) fn expected(fd: Option<OwnedFd>) -> io::Result<OwnedFd> {
+    fd.ok_or_else(|| {
+        io::Error::other("a descriptor did not arrive; raise the daemon's limit on open files")
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
@@ -152,5 +185,15 @@ mod tests {
         }
         drop(a);
         assert_eq!(receive::<String>(&b).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn init_has_30_seconds_to_answer() {
+        let (ours, _inits) = std::os::unix::net::UnixStream::pair().unwrap();
+        ours.set_nonblocking(true).unwrap();
+        let (socket, began) =
+            (crate::sys::register(ours.into()).unwrap(), tokio::time::Instant::now());
+        let error = reply(&socket).await.err().unwrap();
+        assert_eq!((error.kind(), began.elapsed().as_secs()), (io::ErrorKind::TimedOut, 30));
     }
 }

@@ -12,8 +12,7 @@ use rustix::fs::{self, AtFlags, StatxAttributes, StatxFlags};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::channel::{self, Namespace, Request};
-use crate::handle::{expected, interpret, receive};
+use crate::channel::{self, Namespace, Request, expected, interpret};
 use crate::plan::{Entry, What};
 use crate::{Control, Error, helper, inside};
 
@@ -104,7 +103,7 @@ async fn mount(covers: Vec<Entry>, control: &Control) -> Result<(), Error> {
     command.arg(inside::COVER);
     let _child = tokio::process::Command::from(command).kill_on_drop(true).spawn()?;
     channel::send(socket.get_ref(), &covers, &[user.as_fd(), mounts.as_fd()])?;
-    interpret(receive(&socket).await?).map(drop)
+    interpret(channel::reply(&socket).await?).map(drop)
 }
 
 #[cfg(test)]

@@ -6,7 +6,6 @@ use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::sync::Arc;
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
 };
@@ -14,8 +13,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::base::{Base, MountWatch};
 use crate::cgroup::{Cgroup, Subtree};
-use crate::channel::{self, Reply, Request};
-use crate::handle::{expected, interpret, receive};
+use crate::channel::{self, Reply, Request, expected, interpret};
 use crate::{Error, Isolation, inside, sys};
 
 /// An init that is in its namespaces and its cgroup, and waits for a plan.
@@ -40,7 +38,7 @@ impl Helper {
                 let mut first =
                     tokio::process::Command::from(command).spawn().map_err(unstarted)?;
                 tokio::spawn(async move { first.wait().await });
-                match receive(&socket).await? {
+                match channel::reply(&socket).await? {
                     (Reply::Forked(pid), mut fds) => (pid, expected(fds.pop())?, Signal::KILL),
                     (Reply::Unbuilt(failure), _) => return Err(failure.into()),
                     (other, _) => {
@@ -96,15 +94,13 @@ impl Helper {
             &Request::Lay { base: base.entries.clone(), ahead },
             &[],
         )?;
-        interpret(receive(&self.socket).await?).map(drop)
+        interpret(channel::reply(&self.socket).await?).map(drop)
     }
 }
 
 /// The command that starts a helper, and the daemon's end of its socket.
 pub(crate) fn command() -> Result<(AsyncFd<OwnedFd>, std::process::Command), Error> {
-    let (ours, theirs) =
-        socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
-            .map_err(io::Error::from)?;
+    let (ours, theirs) = channel::pair()?;
     rustix::io::ioctl_fionbio(&ours, true).map_err(io::Error::from)?;
     let socket = sys::register(ours)?;
     let mut command = std::process::Command::new("/proc/self/exe");

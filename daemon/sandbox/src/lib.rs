@@ -8,6 +8,7 @@
 mod base;
 mod cgroup;
 mod channel;
+mod control;
 mod covers;
 mod diagnosis;
 mod error;
@@ -27,11 +28,12 @@ mod watchers;
 mod writes;
 
 pub use cgroup::{Controller, Delegation, Subtree};
+pub use control::{Control, Exit, Process};
 pub use error::{Error, Obstacle};
 pub use factory::Factory;
 pub use gauge::{Gauge, Reading};
 pub use guard::{Guards, Route, StandIn, route};
-pub use handle::{Control, Exit, Process, Sandbox};
+pub use handle::Sandbox;
 pub use inside::serve_if_helper;
 pub use landlocked::{Isolation, relocate};
 pub use layout::{HOME, OWN, Spec, is_system_path};

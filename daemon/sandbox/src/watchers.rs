@@ -4,7 +4,7 @@
 //! that the runtime takes to go. This way the daemon makes that close, and no turn waits for it.
 
 use std::fs;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
@@ -31,7 +31,7 @@ impl Watchers {
         }
         // A process can swap a descriptor just before it is copied. If that is a file of the
         // workdir, the tracker has to see it closed before the turn ends.
-        let is_genuine = |fd: &OwnedFd| is_inotify(format!("/proc/self/fd/{}", fd.as_raw_fd()));
+        let is_genuine = |fd: &OwnedFd| is_inotify(cavvy_beneath::proc_path(fd));
         let are_genuine = self.0.iter().all(is_genuine);
         let closing = tokio::task::spawn_blocking(move || drop(self));
         if !are_genuine {

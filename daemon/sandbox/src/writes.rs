@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use cavvy_files::{Intent, Verdict};
 use rustix::io::retry_on_intr;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, RecvFlags, SendFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -28,12 +28,7 @@ impl Writes {
         if views.is_empty() {
             return Ok(None);
         }
-        let (ours, theirs) = net::socketpair(
-            AddressFamily::UNIX,
-            SocketType::SEQPACKET,
-            SocketFlags::CLOEXEC,
-            None,
-        )?;
+        let (ours, theirs) = crate::channel::pair()?;
         Ok(Some((Self(ours), theirs)))
     }
 

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use cavvy_beneath::paths::as_path;
 use cavvy_files::{Edit, Force, Restore, Restored, Shape, Step};
 use tempfile::TempDir;
 
-use crate::format::{Entry, Node, as_path, read_tree};
+use crate::format::{Entry, Node, read_tree};
 use crate::ledger::{Kept, Ledger, Moment, Operation, Past};
 use crate::{Error, MAX_ENTRIES, Name, Store, off_thread, unpack};
 

@@ -8,12 +8,12 @@ use cavvy_proto::status::refusal;
 use cavvy_proto::v1::Reason;
 use tonic::Status;
 
-use crate::Name;
+use crate::{BadName, Name};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("a chunk or tree is named by 32 bytes, or 64 hexadecimal digits")]
-    BadName,
+    #[error(transparent)]
+    BadName(#[from] BadName),
     #[error("chunk {0} is not stored; upload the folder again")]
     NotFound(Name),
     #[error("chunk {0} does not match its name; upload the folder again")]
@@ -70,7 +70,7 @@ impl From<Error> for Status {
         let reason = match error {
             Error::Remote(status) => return *status,
             Error::NotFound(_) | Error::Damaged(_) => Reason::ChunkNotFound,
-            Error::BadName
+            Error::BadName(_)
             | Error::Malformed(_)
             | Error::TooLarge(_)
             | Error::Globs(_)

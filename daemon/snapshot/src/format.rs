@@ -7,19 +7,16 @@
 //! A blob is cut where its content says, so that an insertion leaves the other chunks as they were. Its root names
 //! pages, which hold the names of its chunks and nothing else. Such a root has format 2. Format 1 cut blobs like files.
 
-use std::ffi::OsStr;
 use std::ops::RangeInclusive;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 use bytes::Bytes;
+use cavvy_beneath::paths::{as_path, split};
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
-use crate::store::Batch;
+use crate::store::{Batch, MAX_CHUNK_BYTES};
 use crate::{Error, Name, Store};
 
-pub const MAX_CHUNK_BYTES: usize = 512 << 10;
 /// The most files, links and folders in a tree.
 pub const MAX_ENTRIES: usize = 1_000_000;
 /// The largest file or blob. The names of its chunks fit in a page.
@@ -282,16 +279,6 @@ pub fn too_large() -> Error {
         MAX_FILE_BYTES >> 30,
         MAX_PAGES_BYTES >> 20
     ))
-}
-
-pub fn as_path(bytes: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(bytes))
-}
-
-/// A path's folder, which may be empty, and its last name.
-pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
-    let slash = path.iter().rposition(|&byte| byte == b'/');
-    slash.map_or((&[], path), |at| (&path[..at], &path[at + 1..]))
 }
 
 fn fits(size: u64, chunks: &[Name]) -> bool {

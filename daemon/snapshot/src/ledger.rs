@@ -10,10 +10,10 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use cavvy_beneath::paths::as_path;
 use cavvy_files::{Bookmark, Files, Force, Limits, Outcome, Restore, Restored, Root, Scope, Shape};
 use serde::{Deserialize, Serialize};
 
-use crate::format::as_path;
 use crate::{Error, Name, off_thread};
 
 const FORMAT: u8 = 1;

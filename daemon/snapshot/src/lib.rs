@@ -23,14 +23,14 @@ pub use bytes::Bytes;
 pub use cavvy_files::{Force, Kind, Layout, Origin, Restored, Step, patterns};
 pub use disk::Disk;
 pub use error::Error;
-pub use format::{MAX_CHUNK_BYTES, MAX_ENTRIES, MAX_FILE_BYTES, MAX_TREE_BYTES};
+pub use format::{MAX_ENTRIES, MAX_FILE_BYTES, MAX_TREE_BYTES};
 pub use ledger::{Kept, Moment};
-pub use name::Name;
+pub use name::{BadName, Name};
 pub use pack::{Options, Packed, Progress, pack};
 pub use reach::{check, copy, names};
 pub use remote::Remote;
 pub use service::{Service, serve};
-pub use store::{Store, name_all, verified};
+pub use store::{MAX_CHUNK_BYTES, Store, name_all, verified};
 pub use unpack::unpack;
 
 async fn off_thread<T: Send + 'static>(

@@ -5,11 +5,14 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
-
 /// The BLAKE3 hash of a chunk, written as 64 hexadecimal digits.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Name(pub(crate) [u8; 32]);
+
+/// Bytes or text that are not the name of a chunk.
+#[derive(Debug, thiserror::Error)]
+#[error("a chunk or tree is named by 32 bytes, or 64 hexadecimal digits")]
+pub struct BadName;
 
 impl Name {
     pub fn of(chunk: &[u8]) -> Name {
@@ -22,18 +25,18 @@ impl Name {
 }
 
 impl TryFrom<&[u8]> for Name {
-    type Error = Error;
+    type Error = BadName;
 
-    fn try_from(bytes: &[u8]) -> Result<Name, Error> {
-        bytes.try_into().map(Name).map_err(|_| Error::BadName)
+    fn try_from(bytes: &[u8]) -> Result<Name, BadName> {
+        bytes.try_into().map(Name).map_err(|_| BadName)
     }
 }
 
 impl FromStr for Name {
-    type Err = Error;
+    type Err = BadName;
 
-    fn from_str(text: &str) -> Result<Name, Error> {
-        blake3::Hash::from_hex(text).map(|hash| Name(hash.into())).map_err(|_| Error::BadName)
+    fn from_str(text: &str) -> Result<Name, BadName> {
+        blake3::Hash::from_hex(text).map(|hash| Name(hash.into())).map_err(|_| BadName)
     }
 }
 

@@ -10,12 +10,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use cavvy_beneath::paths::{as_path, split};
 use cavvy_files::{Found, Globs, Listed, Listing, Origin, Selection};
 use futures_util::future::{try_join, try_join_all};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 
-use crate::format::{self, Entry, Node, Root, as_path, too_large};
+use crate::format::{self, Entry, Node, Root, too_large};
 use crate::store::Batch;
 use crate::{
     Error, MAX_CHUNK_BYTES, MAX_ENTRIES, MAX_FILE_BYTES, MAX_TREE_BYTES, Name, Store, off_thread,
@@ -273,8 +274,7 @@ impl Part {
             unreadable.extend(part.unreadable);
         }
         for entry in earlier {
-            if unreadable.contains(&entry.path) || unreadable.contains(format::split(&entry.path).0)
-            {
+            if unreadable.contains(&entry.path) || unreadable.contains(split(&entry.path).0) {
                 unreadable.insert(entry.path.clone());
                 entries.push(entry);
             }

@@ -23,8 +23,9 @@ const MAX_PUT_BYTES: usize = 3 << 20;
 #[derive(Clone)]
 pub struct Remote(std::sync::Arc<dyn Calls>);
 
-/// Hides the transport's type, whose bounds would otherwise follow every future that holds a store.
-trait Calls: Send + Sync {
+/// A `ChunksClient` on any transport. It hides the transport's type, whose bounds would otherwise follow every
+/// future that holds a store.
+pub trait Calls: Send + Sync {
     fn missing(&self, names: ChunkNames) -> BoxFuture<'static, Result<ChunkNames, Status>>;
     fn put(&self, batch: ChunkBatch) -> BoxFuture<'static, Result<(), Status>>;
     fn get(&self, names: ChunkNames) -> BoxFuture<'static, Result<Streaming<Chunk>, Status>>;
@@ -55,14 +56,7 @@ where
 }
 
 impl Remote {
-    pub fn new<T>(client: ChunksClient<T>) -> Remote
-    where
-        T: GrpcService<tonic::body::Body> + Clone + Send + Sync + 'static,
-        T::Future: Send,
-        T::Error: Into<StdError>,
-        T::ResponseBody: Body<Data = Bytes> + Send + 'static,
-        <T::ResponseBody as Body>::Error: Into<StdError> + Send,
-    {
+    pub fn new(client: impl Calls + 'static) -> Remote {
         Remote(std::sync::Arc::new(client))
     }
 

@@ -53,7 +53,7 @@ impl<S: Store> Chunks for Service<S> {
 
 fn decode(names: &ChunkNames) -> Result<Vec<Name>, Error> {
     check_count(names.names.len())?;
-    names.names.iter().map(|name| Name::try_from(&name[..])).collect()
+    names.names.iter().map(|name| Ok(Name::try_from(&name[..])?)).collect()
 }
 
 fn check_count(count: usize) -> Result<(), Error> {

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt};
 
-use crate::{Error, MAX_CHUNK_BYTES, Name};
+use crate::{Error, Name};
+
+pub const MAX_CHUNK_BYTES: usize = 512 << 10;
 
 /// The most names in one question.
 pub(crate) const MAX_NAMES: usize = 4096;

@@ -1,17 +1,18 @@
 //! Writes a tree into a new folder.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use bytes::Bytes;
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{as_path, split};
 use futures_util::StreamExt;
 use futures_util::future::join;
-use rustix::fs::{self, Mode, OFlags, ResolveFlags};
+use rustix::fs::{self, Mode, OFlags};
 use tokio::sync::mpsc;
 
-use crate::format::{self, Entry, Node, as_path};
+use crate::format::{self, Entry, Node};
 use crate::{Error, Name, Store, off_thread};
 
 const CHUNKS_WAITING: usize = 16;
@@ -62,17 +63,14 @@ fn create(
 ) -> Result<(), Error> {
     let failed = |cause: io::Error| Error::io("write", &folder.join(as_path(&entry.path)))(cause);
     let refused = |errno: rustix::io::Errno| failed(errno.into());
-    let (parent, name) = format::split(&entry.path);
-    let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-    let parent = fs::openat2(root, [b"./", parent].concat(), FOLDER, Mode::empty(), confined)
-        .map_err(refused)?;
+    let (parent, name) = split(&entry.path);
+    let parent = beneath::reach_folder(root, parent).map_err(refused)?;
     match &entry.node {
         Node::Folder => fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)).map_err(refused),
         Node::Link { target } => fs::symlinkat(&**target, parent, name).map_err(refused),
         Node::File { executable, size, chunks, .. } => {
-            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let mode = Mode::from_raw_mode(if *executable { 0o755 } else { 0o644 });
-            let mut file = File::from(fs::openat(parent, name, flags, mode).map_err(refused)?);
+            let mode = if *executable { 0o755 } else { 0o644 };
+            let mut file = beneath::create_file(parent, name, mode).map_err(refused)?;
             (0..chunks.len()).try_for_each(|index| {
                 let chunk = next()?;
                 format::check_length(&chunk, *size, index)?;

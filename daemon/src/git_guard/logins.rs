@@ -2,10 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use cavvy_beneath::{self as beneath, Follow};
 use tempfile::NamedTempFile;
 
 use super::settings::without_logins;
@@ -52,9 +52,7 @@ pub fn masked_files(folder: &Path) -> impl Iterator<Item = (PathBuf, String)> + 
 }
 
 fn masked(path: &Path) -> Option<String> {
-    let flags =
-        OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).ok()?);
+    let file = beneath::open_path(path, Follow::Folders).ok()?;
     let mut bytes = Vec::new();
     if file.take(MAX_READ_BYTES + 1).read_to_end(&mut bytes).ok()? as u64 > MAX_READ_BYTES {
         return Some(String::new());
@@ -80,8 +78,7 @@ pub struct LogCopy {
 
 impl LogCopy {
     pub fn new(real: &Path, text: &str, scratch: &Path) -> io::Result<Self> {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let real = rustix::fs::openat2(CWD, real, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+        let real = beneath::reach_path(real)?;
         let mut copy = NamedTempFile::new_in(scratch)?;
         copy.write_all(text.as_bytes())?;
         Ok(Self { real, copy, length: text.len() as u64 })
@@ -94,7 +91,7 @@ impl LogCopy {
     /// Adds to the real log what the sandbox has added to the copy.
     pub fn write_back(&mut self) -> io::Result<()> {
         if self.copy.as_file().metadata()?.len() > self.length {
-            let path = format!("/proc/self/fd/{}", self.real.as_raw_fd());
+            let path = beneath::proc_path(&self.real);
             self.copy.seek(SeekFrom::Start(self.length))?;
             let mut added = self.copy.as_file().take(MAX_BYTES);
             self.length += io::copy(&mut added, &mut File::options().append(true).open(path)?)?;

@@ -20,13 +20,12 @@ mod survey;
 pub mod syntax;
 mod view;
 
-use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rustix::fs::{Mode, OFlags};
+use cavvy_beneath::{self as beneath, Follow};
 
 pub use self::exposure::Exposure;
 pub use self::logins::LogCopy;
@@ -56,10 +55,9 @@ fn read(path: &Path) -> io::Result<String> {
     } else if found.len() == 0 {
         return Ok(String::new());
     }
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    let file = beneath::open_path(path, Follow::All)?;
     // git knows no UTF-16, and these files must mean here what they mean to git.
-    Ok(encoding_rs::UTF_8.decode_with_bom_removal(&crate::beneath::read(file, MAX_TEXT)?).0.into())
+    Ok(encoding_rs::UTF_8.decode_with_bom_removal(&beneath::read_all(file, MAX_TEXT)?).0.into())
 }
 
 /// What a folder holds, in order, of the types that `wanted` accepts. If it has too many names,

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use cavvy_beneath as beneath;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::fs::{self, AtFlags, Mode};
 
@@ -12,7 +13,6 @@ use super::leftovers::Leftovers;
 use super::repository::{Repository, linked_checkout};
 use super::shield::{Absent, Shield};
 use super::{Identity, View, children, exists, has_name, identity};
-use crate::beneath::handle;
 
 /// Further findings of one turn are acted on, and not told.
 const MAX_TOLD: usize = 32;
@@ -183,7 +183,7 @@ pub(super) fn in_parent<T>(
     act: impl Fn(&OwnedFd, &std::ffi::OsStr) -> io::Result<T>,
 ) -> io::Result<T> {
     let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
-    with_access(shield, parent, || act(&handle(parent)?, name))
+    with_access(shield, parent, || act(&beneath::reach_root(parent)?, name))
 }
 
 /// If the act is refused, gives the owner back all rights to the folders on the way, and tries again.
@@ -198,7 +198,7 @@ pub(super) fn with_access<T>(
     }
     let way: Vec<_> = folder.ancestors().filter(|it| shield.root_of(it).is_some()).collect();
     for folder in way.into_iter().rev() {
-        let folder = handle(folder)?;
+        let folder = beneath::reach_root(folder)?;
         let mode = Mode::from_raw_mode(fs::fstat(&folder)?.st_mode);
         if !mode.contains(Mode::RWXU) {
             fs::chmod(format!("/proc/self/fd/{}", folder.as_raw_fd()), mode | Mode::RWXU)?;

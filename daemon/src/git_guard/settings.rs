@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use cavvy_files::patterns::escape;
 use cavvy_sandbox::{HOME, OWN};
 
 use super::config::{self, Config, File};
@@ -172,15 +173,10 @@ pub fn for_sandbox(
     files
 }
 
-/// A pattern that matches this path.
+/// A pattern for this path that fits into one line of git's files, where a space is written as `space`.
 fn pattern(path: &Path, space: &str) -> String {
-    let escape = |c: char| match c {
-        '\n' | '\r' | '\t' => "?".to_owned(),
-        ' ' => space.to_owned(),
-        '\\' | '*' | '?' | '[' => format!("\\{c}"),
-        _ => c.to_string(),
-    };
-    path.to_string_lossy().chars().map(escape).collect()
+    let pattern = escape(&path.to_string_lossy()).replace("\\ ", space);
+    ["\\\n", "\\\r", "\\\t"].iter().fold(pattern, |pattern, control| pattern.replace(control, "?"))
 }
 
 #[cfg(test)]

@@ -5,14 +5,13 @@
 //! them work alike on every runtime. Everything in this module may block.
 
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
+use cavvy_beneath as beneath;
 use cavvy_files::Secrets;
 use cavvy_proto::paths::up_to_repository;
 use cavvy_sandbox::{Mount, OWN};
 
-use crate::beneath::{self, Folder};
 use crate::request::refusal::Refusal;
 
 /// The limit on one instruction file or `SKILL.md`.
@@ -123,12 +122,12 @@ fn is_absent(read: &io::Result<String>) -> bool {
 }
 
 fn read(folder: &Path, name: &str, is_hidden: impl Fn(&Path) -> bool) -> io::Result<String> {
-    let file = Folder::open(folder)?.file(name.as_ref())?;
-    let real = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    let file = beneath::open_linked_file(beneath::reach_root(folder)?, name.as_bytes())?;
+    let real = std::fs::read_link(beneath::proc_path(&file))?;
     if is_hidden(&real) {
         return Err(io::Error::other("it is hidden, or a link to a file of git's or the daemon's"));
     }
-    beneath::read_text(file, MAX_FILE)
+    Ok(cavvy_proto::text::decode_lossy(&beneath::read_all(file, MAX_FILE)?))
 }
 
 /// The `description` of a skill's front matter, which may go on over indented lines.

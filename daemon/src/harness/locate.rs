@@ -4,6 +4,7 @@ use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use cavvy_beneath::{self as beneath, Follow};
 use cavvy_sandbox::{Mount, OWN, is_system_path};
 
 use super::Harness;
@@ -308,10 +309,7 @@ fn executable(path: &Path) -> Option<PathBuf> {
 
 /// The beginning of a program, unless it is a native one.
 fn script_head(path: &Path) -> Option<String> {
-    let file = crate::beneath::Folder::open(path.parent()?)
-        .ok()?
-        .plain_file(path.file_name()?.as_ref())
-        .ok()?;
+    let file = beneath::open_path(path, Follow::Never).ok()?;
     let mut head = Vec::new();
     file.take(SCRIPT_HEAD).read_to_end(&mut head).ok()?;
     (!head.starts_with(b"\x7fELF")).then(|| String::from_utf8_lossy(&head).into_owned())

@@ -7,10 +7,10 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use cavvy_beneath as beneath;
 use tempfile::TempDir;
 
 use super::log::EventLog;
-use crate::beneath::Folder;
 use crate::blocking::blocking;
 use crate::dir_tree;
 use crate::journal::{Conversation, Cost};
@@ -86,8 +86,8 @@ pub fn has_file(folder: &Path, test: impl Fn(&str) -> bool) -> bool {
 }
 
 fn copy(from: &Path, to: &Path) -> io::Result<()> {
-    let source = match Folder::open(from) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+    let source = match beneath::reach_root(from) {
+        Err(rustix::io::Errno::NOENT) => return Ok(()),
         source => source?,
     };
     let mut room = MAX_BYTES;
@@ -103,7 +103,8 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
         if name.as_os_str().as_encoded_bytes().ends_with(b"-shm") {
             continue;
         }
-        io::copy(&mut source.plain_file(&name)?.take(size), &mut create(to, &name)?)?;
+        let (file, _) = beneath::open_file(&source, name.as_os_str().as_encoded_bytes())?;
+        io::copy(&mut file.take(size), &mut create(to, &name)?)?;
     }
     Ok(())
 }

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use cavvy_files::patterns::escape;
 use cavvy_files::{Author, Cover, Files, Globs, is_in_private_folder};
 use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Access, Isolation, Spec, StandIn};
@@ -111,7 +112,8 @@ impl CredentialSearch {
     ) -> Result<(Covers, Vec<PathBuf>), Refusal> {
         let mut in_git = Vec::new();
         let mut find = |folder: &Path, asked: &[PathBuf]| -> Result<_, Refusal> {
-            let asked = asked.iter().filter_map(|it| pattern(it.strip_prefix(folder).ok()?));
+            let asked = asked.iter().filter_map(|it| it.strip_prefix(folder).ok()?.to_str());
+            let asked = asked.map(|path| format!("/{}", escape(path)));
             let show = Globs::new(&self.show.iter().cloned().chain(asked).collect::<Vec<_>>())
                 .map_err(|error| Refusal::invalid(format!("cannot use `show`: {error}")))?;
             let (found, tracked) = files.find_credentials(folder, show, &self.author)?;
@@ -142,12 +144,6 @@ impl CredentialSearch {
         }
         Ok((covers, in_git))
     }
-}
-
-/// The pattern that matches only this path from a folder.
-fn pattern(path: &Path) -> Option<String> {
-    let escaped = |c: char| "*?[{} \\".contains(c).then_some('\\').into_iter().chain([c]);
-    Some(format!("/{}", path.to_str()?.chars().flat_map(escaped).collect::<String>()))
 }
 
 impl Credentials {

@@ -4,15 +4,14 @@
 
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use cavvy_beneath::{self as beneath, Follow};
 use cavvy_files::Globs;
 use cavvy_files::patterns::{Outside, SEPARATOR, Site, escape};
 use cavvy_policy::DenyRule;
 use cavvy_proto::claude_settings;
 use cavvy_proto::paths::up_to_repository;
-use rustix::fs::OFlags;
 
 use crate::config::Loaded;
 use crate::request::options::Options;
@@ -116,12 +115,8 @@ fn read(
         if !allows(&real) {
             return Err(io::Error::other("it is a link to a place that this host does not allow"));
         }
-        let flags = (OFlags::NONBLOCK | OFlags::NOCTTY).bits().cast_signed();
-        let opened = std::fs::File::options().read(true).custom_flags(flags).open(real)?;
-        if !opened.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        claude_settings::deny_rules(&crate::beneath::read(opened, MAX_FILE)?)
+        let opened = beneath::open_path(&real, Follow::Never)?;
+        claude_settings::deny_rules(&beneath::read_all(opened, MAX_FILE)?)
     };
     let rules = match load() {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {

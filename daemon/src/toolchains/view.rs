@@ -9,6 +9,8 @@ use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
+use cavvy_beneath::{self as beneath, Follow};
+
 use super::known;
 use super::written::Written;
 
@@ -160,8 +162,7 @@ impl<'a> View<'a> {
 
     /// The beginning of a plain file with a canonical path, unless it is a native program.
     pub fn text(&mut self, path: &Path, limit: u64) -> Option<String> {
-        let folder = crate::beneath::Folder::open(path.parent()?).ok()?;
-        let file = folder.plain_file(path.file_name()?.as_ref()).ok()?;
+        let file = beneath::open_path(path, Follow::Never).ok()?;
         let (stamp, mut head) = (Stamp::of(&file.metadata().ok()?, true), Vec::new());
         file.take(limit).read_to_end(&mut head).ok()?;
         if head.starts_with(b"\x7fELF") {

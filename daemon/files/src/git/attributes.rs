@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::os::fd::BorrowedFd;
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::split;
 use gix_glob::Pattern;
 use rustix::io::Errno;
 
-use crate::tree::split;
-use crate::{beneath, rules};
+use crate::rules;
 
 const MAX_FILE_BYTES: u64 = 256 << 10;
 const MAX_PATTERNS: usize = 2_000;

@@ -7,12 +7,12 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::as_path;
 use gix_hash::Kind;
 use rustix::fs::Statx;
 
 use super::{Oid, distance, padded};
-use crate::beneath;
-use crate::tree::as_path;
 
 /// Bounds the file, and apart from it the paths that it expands to.
 const MAX_BYTES: usize = 1 << 30;

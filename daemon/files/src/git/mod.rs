@@ -8,16 +8,19 @@ mod attributes;
 mod index;
 mod objects;
 mod pack;
+pub mod repository;
+mod tracked;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
+use cavvy_beneath as beneath;
 use gix_hash::Kind;
 use rustix::fs::Statx;
 
 pub use index::GitIndex;
 pub use objects::Objects;
+pub use tracked::Tracked;
 
-use crate::beneath;
 use attributes::{Attributes, Conversion};
 use index::Index;
 

@@ -3,12 +3,12 @@
 use std::io::{BufRead, BufReader, Read};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
+use cavvy_beneath as beneath;
 use flate2::read::ZlibDecoder;
 use gix_hash::Kind;
 
 use super::pack::Pack;
 use super::{Config, Oid, padded};
-use crate::beneath;
 
 /// Each pack holds two descriptors open. A repository with more is not used.
 const MAX_PACKS: usize = 64;

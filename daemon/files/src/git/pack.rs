@@ -6,11 +6,11 @@ use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
+use cavvy_beneath as beneath;
 use flate2::bufread::ZlibDecoder;
 use flate2::{Decompress, FlushDecompress};
 
 use super::{byte, distance};
-use crate::beneath;
 
 const SIGNATURE: &[u8] = b"\xfftOc\0\0\0\x02";
 const NAMES_AT: u64 = 8 + 256 * 4;

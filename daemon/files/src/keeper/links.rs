@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::join;
 use rustix::fs::{FileType, Statx};
 
-use crate::beneath;
 use crate::entry::identity;
-use crate::restore::place::{Access, Ground};
+use crate::place::{Access, Ground};
 use crate::rules::has_generated_name;
-use crate::tree::join;
 
 /// The names under which each file with several has been seen. They may be out of date.
 #[derive(Default)]

@@ -14,16 +14,16 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use cavvy_beneath as beneath;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::record::rescue_name;
 use self::record::{Affected, Record};
 pub(crate) use self::summary::recover;
 pub(crate) use self::sweep::run;
-pub(crate) use self::touch::FirstTouch;
 use crate::areas::Areas;
-use crate::registry::Bell;
-use crate::restore::place::{Ground, open_canonical};
+use crate::place::Ground;
+use crate::waker::Bell;
 use crate::{Entry, Error, Globs, Root, Scope, Shared, lock};
 
 /// A change that is about to be made. Paths are from the workdir.
@@ -111,7 +111,7 @@ impl Keeper {
         let ground = Ground::open(Arc::clone(shared), Root::Path(written.clone()))?;
         let (store, mut roots, mut guarded) = (&shared.store, Vec::new(), BTreeSet::new());
         for layer in layers {
-            roots.push(open_canonical(layer).map_err(Error::io("open", layer))?);
+            roots.push(beneath::reach_root(layer).map_err(Error::io("open", layer))?);
             guarded.extend(store.guarded(layer).map_err(Error::io("read", store.dir()))?);
         }
         let areas = Areas::new(workdir, roots, writer.scope(), guarded);

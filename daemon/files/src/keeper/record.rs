@@ -3,30 +3,33 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{as_path, join, split};
 use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 
 use super::links::Links;
-use super::touch::{FirstTouch, Origin, Touch, Touches, Writers, differ, entry_of};
+use super::touch::{Origin, Touch, Touches, Writers, differ, entry_of};
 use super::{Inner, Intent, Verdict, Writer};
 use crate::areas::Areas;
 use crate::attributes::Attributes;
 use crate::class::Class;
 use crate::entry::Stamp;
-use crate::restore::fresh::is_draft;
-use crate::restore::place::{Access, Place};
-use crate::restore::survey::names_in;
-use crate::store::log::{self, Log};
+use crate::fresh::is_draft;
+use crate::place::{Access, Place, names_in};
+use crate::store::log::{self, FirstTouch, Log};
 use crate::store::{Kept, Method, Unkept};
-use crate::tree::{as_path, join, split};
-use crate::{Content, Entry, Error, Notice, Shared, beneath};
+use crate::{Content, Entry, Error, Notice, Shared};
 
 /// A removed file that needs no diff is kept by a link from this size on. Smaller ones are denser in a pack.
 const LINK_BYTES: u64 = 16 << 10;
 /// Moved files are not destroyed. So much of them is stored all the same, for diffs.
 const MOVED_BYTES: u64 = 32 << 20;
+
+/// The wait after a change, in which the steps of one save come together.
+pub const SETTLE: Duration = Duration::from_millis(4);
 
 pub struct Record {
     pub touches: Touches,
@@ -171,7 +174,7 @@ impl Record {
                 .chain(&affected.restamped)
                 .for_each(|it| self.restamp(keeper, it));
         }
-        let due = Instant::now() + super::sweep::SETTLE;
+        let due = Instant::now() + SETTLE;
         let is_sooner = self.due.is_none_or(|known| due < known);
         if is_sooner {
             self.due = Some(due);

@@ -5,26 +5,26 @@ use std::io::Read;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{prefixes, split};
 use rustix::fs::FileType;
 
-use super::touch::{FirstTouch, Origin, Touch, Touches, Writers, differ, entry_of};
+use super::touch::{Origin, Touch, Touches, Writers, differ, entry_of};
 use super::{Inner, Writer};
 use crate::attributes::Attributes;
 use crate::class::{Class, Counter};
-use crate::entry::alike;
+use crate::entry::{alike, file, folder};
 use crate::feed::Sender;
+use crate::fresh::draft_path;
 use crate::look::Looker;
 use crate::outcome::Summary;
-use crate::restore::compare::same_bytes;
-use crate::restore::fresh::draft_path;
-use crate::restore::place::{Access, Ground};
-use crate::restore::survey::folder;
-use crate::rules::{has_generated_name, is_marker, prefixes};
+use crate::place::{Access, Ground};
+use crate::rules::{has_generated_name, is_marker};
+use crate::sparse::same_bytes;
 use crate::store::Stored;
-use crate::store::log::{self, Log, TurnLog};
+use crate::store::log::{self, FirstTouch, Log, TurnLog};
 use crate::store::turns::Edit;
-use crate::tree::split;
-use crate::{Content, Entry, Error, Root, Shared, beneath, lock};
+use crate::{Content, Entry, Error, Root, Shared, lock};
 
 /// A change this soon after a log's last record is one that the crash kept from being seen.
 const UNSEEN_NANOS: i64 = 1_000_000_000;
@@ -57,7 +57,6 @@ pub fn summarize(
     if !is_in_place {
         sender.notice("moved", MOVED);
     }
-    let file = |side: Option<Entry>| side.filter(|entry| !entry.is_folder());
     for Edit { path, before, after, .. } in observed.filter(|_| is_in_place).unwrap_or_default() {
         match touches.get_mut(&path) {
             Some(touch) => {

@@ -6,11 +6,13 @@
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use cavvy_beneath as beneath;
 use rustix::fs::FileType;
 
+use super::record::SETTLE;
 use super::touch::{Origin, Touch, Writers, differ, entry_of};
 use super::{Inner, Intent, Keeper, Writer};
 use crate::entry::alike;
@@ -18,14 +20,11 @@ use crate::feed::{Sender, Wish};
 use crate::ledger::Ledger;
 use crate::look::{Looker, Reading};
 use crate::outcome::Summary;
-use crate::registry::Bell;
-use crate::restore::place::{Access, Place};
+use crate::place::{Access, Place};
 use crate::store::log::Record;
-use crate::tracker::sleep;
-use crate::{Content, Entry, Error, Shared, beneath, lock};
+use crate::waker::Bell;
+use crate::{Content, Entry, Error, Shared, lock};
 
-/// The wait after a change, in which the steps of one save come together.
-pub const SETTLE: Duration = Duration::from_millis(4);
 /// A file that stays open is first reported after this long, and is looked at as often.
 const OPEN_WAIT: Duration = Duration::from_millis(200);
 /// A sweep is followed by a pause this many times as long, which leaves the processor to a busy sandbox.
@@ -47,16 +46,18 @@ struct Sweeper<'a> {
     told_store_full: bool,
 }
 
+/// Puts the keeper into `handle` before it reports that the recording is ready.
 pub fn run(
     shared: &Arc<Shared>,
     layers: &[PathBuf],
     writer: Writer,
     bell: &Arc<Bell>,
     sender: Sender,
+    handle: &OnceLock<Keeper>,
 ) {
     let result = Keeper::open(shared, layers, writer, Arc::clone(bell)).and_then(|keeper| {
-        let result =
-            Sweeper { keeper: &keeper.0, sender: &sender, told_store_full: false }.serve(&keeper);
+        let result = Sweeper { keeper: &keeper.0, sender: &sender, told_store_full: false }
+            .serve(&keeper, handle);
         let mut record = lock(&keeper.0.record);
         if let Some(mut log) = record.log.take() {
             // With nothing touched, a recovery would find nothing in it.
@@ -68,10 +69,11 @@ pub fn run(
 }
 
 impl Sweeper<'_> {
-    fn serve(&mut self, handle: &Keeper) -> Result<Summary, Error> {
-        self.take_over(handle);
+    fn serve(&mut self, own: &Keeper, handle: &OnceLock<Keeper>) -> Result<Summary, Error> {
+        self.take_over(own);
+        handle.get_or_init(|| own.clone());
         let bookmark = lock(&self.keeper.record).log.as_ref().map(|log| log.bookmark());
-        self.sender.post(|mail| (mail.ready, mail.keeper) = (bookmark, Some(handle.clone())));
+        self.sender.post(|mail| mail.ready = bookmark);
         let mut rest_until = Instant::now();
         loop {
             self.keeper.bell.silence();
@@ -90,7 +92,9 @@ impl Sweeper<'_> {
                 rest_until = Instant::now() + (began.elapsed() * REST_FACTOR).min(MAX_REST);
             }
             let due = lock(&self.keeper.record).due.map(|due| due.max(rest_until));
-            sleep(&self.keeper.bell, None, due)
+            self.keeper
+                .bell
+                .wait(None, due)
                 .map_err(Error::io("wait for changes in", self.keeper.ground.path()))?;
         }
     }
@@ -167,7 +171,7 @@ impl Sweeper<'_> {
             record.log.iter_mut().for_each(|log| _ = log.flush());
         }
         if looker.store_full && !std::mem::replace(&mut self.told_store_full, true) {
-            self.sender.notice("store_full", crate::audience::STORE_FULL);
+            self.sender.notice("store_full", crate::feed::STORE_FULL);
         }
         if is_active || !fresh.is_empty() {
             self.sender.post(|mail| {

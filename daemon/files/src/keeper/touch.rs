@@ -3,30 +3,18 @@
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::as_path;
 use rustix::fs::{FileType, Statx};
-use serde::{Deserialize, Serialize};
 
 use super::{Inner, Writer};
-use crate::attributes::Attributes;
-use crate::class::{Area, is_of_folder};
+use crate::Entry;
 use crate::pace::Pace;
-use crate::restore::place::Place;
-use crate::tree::as_path;
-use crate::{Entry, beneath};
+use crate::place::Place;
+use crate::store::log::FirstTouch;
 
 /// Boxed, since a map that is filled in order leaves half of its room unused.
 pub type Touches = BTreeMap<Vec<u8>, Box<Touch>>;
-
-/// What was at a path before the turn.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct FirstTouch {
-    pub before: Option<Entry>,
-    pub attributes: Option<Box<Attributes>>,
-    /// Its area as a file, and as a folder.
-    pub(super) areas: [Area; 2],
-    /// It was reached by the move of a folder that is not inside a generated one.
-    pub carried: bool,
-}
 
 #[derive(Clone, Default)]
 pub struct Touch {
@@ -64,21 +52,6 @@ pub enum Origin {
     Exempt,
     #[default]
     Written,
-}
-
-impl FirstTouch {
-    pub fn area_as_file(&self) -> Area {
-        self.areas[0]
-    }
-
-    pub fn area_as_folder(&self) -> Area {
-        self.areas[1]
-    }
-
-    /// The area of its change, which counts as a file's if either side is one.
-    pub fn area(&self, after: Option<Entry>) -> Area {
-        self.areas[usize::from(is_of_folder([self.before, after]))]
-    }
 }
 
 impl Touch {

@@ -9,10 +9,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 pub use self::syntax::{escape, expand, invisible, pasted};
+pub use crate::globs::{SEPARATOR, groups};
 use crate::{BadGlobs, Globs};
 
-/// Ends a list within a list. An exception after it takes back no pattern before it.
-pub const SEPARATOR: &str = "!";
 /// The folders with which a path from the root usually begins.
 const ROOTS: [&str; 12] =
     ["Users", "data", "etc", "home", "media", "mnt", "opt", "root", "srv", "tmp", "usr", "var"];
@@ -255,7 +254,7 @@ fn plain_start(glob: &str) -> &str {
 
 fn matches(glob: &str, name: &str) -> bool {
     glob == name
-        || gix_glob::wildmatch(glob.into(), name.into(), gix_glob::wildmatch::Mode::empty())
+        || Globs::new(&[format!("/{glob}")]).is_ok_and(|glob| glob.names(name.as_ref(), true))
 }
 
 /// A list that matches whatever either of two lists matches.
@@ -280,9 +279,4 @@ pub fn union(mut list: Vec<String>, more: &[String]) -> Vec<String> {
         }
     }
     list
-}
-
-/// The lists that [`union`] has joined.
-pub fn groups(list: &[String]) -> impl Iterator<Item = &[String]> {
-    list.split(|pattern| pattern == SEPARATOR).filter(|group| !group.is_empty())
 }

@@ -59,10 +59,11 @@ pub fn expand(text: &str) -> Result<Vec<String>, String> {
     Ok(globs)
 }
 
-/// A pattern that matches this path, which has no `*`.
+/// A pattern that matches only this path. [`expand`] accepts it, and it means the same to git.
 pub fn escape(path: &str) -> String {
     let escaped = |c: char| match c {
-        '\\' => "[\\]".into(),
+        '\\' => "[\\\\]".into(),
+        '*' => "[*]".into(),
         _ if SPECIAL.contains(c) || lookalike(c).is_some() => format!("\\{c}"),
         _ => c.to_string(),
     };

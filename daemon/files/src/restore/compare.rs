@@ -1,20 +1,17 @@
 //! Tells whether a file holds what an entry describes.
 
-use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use cavvy_beneath as beneath;
 use rustix::fs::{FileType, Statx};
 
-use super::place::{Ground, Place};
-use crate::beneath::next_data;
 use crate::git::Objects;
 use crate::look::hash_blocks;
+use crate::place::{Ground, Place};
+use crate::sparse::same_bytes;
 use crate::store::Stored;
-use crate::{Content, Entry, beneath};
-
-const BLOCK_BYTES: u64 = 64 << 10;
+use crate::{Content, Entry};
 
 /// Equal for entries with the same contents, as far as they tell.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -121,26 +118,6 @@ pub fn equals_source(place: &Place, source: &Path) -> io::Result<bool> {
     let (a, a_status) = beneath::open_file(&place.folder, &place.name)?;
     let (b, size) = (beneath::open_file(&source.folder, &source.name)?.0, status.stx_size);
     Ok(a_status.stx_size == size && same_bytes([&a, &b], size)?)
-}
-
-/// Skips what is a hole in both.
-pub fn same_bytes(files: [&File; 2], size: u64) -> io::Result<bool> {
-    let (mut blocks, mut offset) = ([Vec::new(), Vec::new()], 0);
-    loop {
-        offset = next_data(files[0], offset, size)?.min(next_data(files[1], offset, size)?);
-        if offset == size {
-            return Ok(true);
-        }
-        let length = BLOCK_BYTES.min(size - offset);
-        for (file, block) in files.iter().zip(&mut blocks) {
-            block.resize(length as usize, 0);
-            file.read_exact_at(block, offset)?;
-        }
-        if blocks[0] != blocks[1] {
-            return Ok(false);
-        }
-        offset += length;
-    }
 }
 
 fn plain_hash(place: &Place, found: &Entry) -> Option<blake3::Hash> {

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
-use super::place::{Access, Ground};
 use super::{Restore, Root, Want, compare};
+use crate::place::{Access, Ground};
 use crate::{Content, Entry, Error, Files, off_thread};
 
 /// What one path was in the copy, and what it has become.

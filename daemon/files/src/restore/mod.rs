@@ -5,41 +5,32 @@
 //! interrupted restore. `place` is the only way to a name, `compare` the only judge of contents, and `fresh` the only
 //! writer of bytes. Each step is announced to a keeper, which stores what it replaces.
 
-pub(crate) mod compare;
+mod compare;
 mod edits;
-pub mod fresh;
+mod items;
 mod perform;
-pub(crate) mod place;
 mod room;
-pub(crate) mod survey;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod times;
 mod writers;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cavvy_beneath::paths::{ancestors, as_path, split};
+
 use crate::attributes::Attributes;
 use crate::class::is_of_folder;
+use crate::entry::folder;
+use crate::place::{Access, Ground, Root};
 use crate::rules::{has_generated_name, has_marker, is_marker};
 use crate::store::turns;
-use crate::tree::{as_path, split};
 use crate::{Entry, Error, Keeper, Kind, Shared, off_thread};
 pub use edits::{Edit, Shape};
-pub use fresh::replace_with_copy;
-use place::{Access, Ground, ancestors};
-
-/// The folder that a restore works in.
-#[derive(Debug)]
-pub enum Root {
-    /// A canonical path. A link in it is refused.
-    Path(PathBuf),
-    /// A folder's descriptor, which may be `O_PATH` and may belong to another mount namespace.
-    Open(OwnedFd),
-}
 
 /// A plan. Nothing has been touched until it is run.
 pub struct Restore {
@@ -206,8 +197,8 @@ fn by_path(list: impl IntoIterator<Item = Want>) -> Result<Wants, Error> {
     let mut wants = Wants::new();
     for mut want in list {
         let path = std::mem::take(&mut want.path);
-        let is_root = path == b"."
-            && [want.expected, want.wanted].map(survey::folder).iter().all(Option::is_some);
+        let is_root =
+            path == b"." && [want.expected, want.wanted].map(folder).iter().all(Option::is_some);
         if !is_root
             && path.split(|&byte| byte == b'/').any(|name| matches!(name, b"" | b"." | b".."))
         {

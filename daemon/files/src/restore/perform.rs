@@ -4,19 +4,21 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{ancestors, as_path, join};
 use rustix::fs::{self, AtFlags, FileType, Mode, Statx};
 use rustix::io::Errno;
 
 use super::compare::{self, Likeness};
-use super::fresh::{self, Fresh, Metadata};
-use super::place::{Access, Ground, HIDDEN, Place, ancestors, set_mode};
-use super::survey::{Item, Items, Supply, file, folder, moves, names_in};
+use super::items::{Item, Items, Supply, moves};
 use super::times::Ignores;
 use super::{Force, Restored};
 use crate::attributes::Attributes;
+use crate::entry::{file, folder};
+use crate::fresh::{Fresh, Metadata};
+use crate::place::{Access, Ground, HIDDEN, Place, names_in, set_mode};
 use crate::store::Stored;
-use crate::tree::{as_path, join};
-use crate::{Content, Entry, Error, Intent, Keeper, beneath};
+use crate::{Content, Entry, Error, Intent, Keeper, fresh};
 
 /// Stands for a path that someone has changed since the survey. It is left and named.
 const CHANGED: Errno = Errno::EXIST;

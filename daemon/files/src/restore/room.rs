@@ -2,13 +2,14 @@
 
 use std::collections::HashSet;
 
+use cavvy_beneath as beneath;
 use rustix::fs::FileType;
 
-use super::place::{Access, Ground};
-use super::survey::{Items, Supply, file, moves};
-use crate::entry::device;
+use super::items::{Items, Supply, moves};
+use crate::Error;
+use crate::entry::{device, file};
+use crate::place::{Access, Ground};
 use crate::store::room_of;
-use crate::{Error, beneath};
 
 /// Holds each file that would be replaced although it cannot be kept, and says whether there was any.
 pub fn hold_unkeepable(ground: &Ground, items: &mut Items, access: Access) -> bool {

@@ -1,65 +1,26 @@
 //! Compares each path with what is expected and wanted, and decides what can be done about it.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::ops::Bound;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{ancestors, as_path, join};
 use rustix::fs::{FileType, Statx};
 use rustix::io::Errno;
 
 use super::compare::{self, Likeness};
-use super::fresh::{draft_path, is_draft, parked_name};
-use super::place::{Access, Ground, HIDDEN, Loan, Place, ancestors};
+use super::items::{Item, Items, Supply, moves};
 use super::{Step, Want, Wants, writers};
 use crate::attributes::Attributes;
-use crate::entry::alike;
+use crate::entry::{alike, file, folder};
+use crate::fresh::{draft_path, is_draft, parked_name};
+use crate::place::{Access, Ground, HIDDEN, Place, names_in};
 use crate::store::{Stored, room_of};
-use crate::tree::{as_path, join};
-use crate::{Content, Entry, Error, Kind, beneath};
+use crate::{Content, Entry, Error, Kind};
 
 /// The mode of a folder that no want describes, before the umask.
 const PLAIN_FOLDER: u32 = 0o040_755;
-
-pub type Items<'a> = BTreeMap<&'a [u8], Item<'a>>;
-
-/// One path: what it holds, and what is to be done.
-pub struct Item<'a> {
-    pub want: &'a Want,
-    /// The status of what is there now.
-    pub found: Option<Entry>,
-    /// Where a wanted file comes from.
-    pub supply: Option<Supply<'a>>,
-    /// Nothing is to be done.
-    pub is_settled: bool,
-    /// Nothing can be done without a loss.
-    pub is_held: bool,
-    /// It is a folder that is wanted only to hold others.
-    pub is_implied: bool,
-    /// What is there is not what was expected.
-    pub has_changed: bool,
-    /// An interrupted restore left a draft for it.
-    pub has_draft: bool,
-    /// The room that the wanted file will take, unless it exists already.
-    pub new_bytes: u64,
-    conflict: Option<&'static str>,
-    /// A process that has the file open for writing.
-    writer: Option<u32>,
-}
-
-pub enum Supply<'a> {
-    Store,
-    /// With the status that it had when it was verified.
-    Source(&'a Path, Box<Likeness>),
-    /// The start of the file that is there.
-    Start,
-    /// The file at this path, which is not wanted there.
-    Moved(&'a [u8]),
-    /// The file that an interrupted restore left at this path.
-    Parked(Vec<u8>),
-    /// The file itself, of which only the mode or the attributes are wrong.
-    Itself,
-}
 
 struct Survey<'a> {
     ground: &'a Ground,
@@ -132,21 +93,6 @@ pub fn steps(items: &Items) -> Vec<Step> {
         Some(Step { path: as_path(path).into(), kind, conflict, unrestorable: item.is_held })
     };
     items.iter().filter(|(_, item)| !item.is_settled).filter_map(step).collect()
-}
-
-impl Item<'_> {
-    pub fn is_due(&self) -> bool {
-        !self.is_settled && !self.is_held
-    }
-
-    fn object(&mut self, conflict: &'static str) {
-        self.has_changed = true;
-        self.conflict.get_or_insert(conflict);
-    }
-
-    pub fn block(&mut self, conflict: &'static str) {
-        (self.is_held, self.conflict) = (true, Some(conflict));
-    }
 }
 
 impl<'a> Survey<'a> {
@@ -415,12 +361,6 @@ impl<'a> Survey<'a> {
     }
 }
 
-impl Item<'_> {
-    fn replaces_folder(&self) -> bool {
-        self.is_due() && file(self.want.wanted).is_some() && folder(self.found).is_some()
-    }
-}
-
 /// Holds whatever depends on something that is held, and says whether there was any.
 fn spread_holds(items: &mut Items) -> bool {
     // What a file has become is not removed while the file itself cannot come back.
@@ -487,36 +427,10 @@ fn lacks_attributes(want: &Want, place: &Place, status: &Statx) -> bool {
             .is_some_and(|it| **it != Attributes::of(&place.folder, &place.name, status))
 }
 
-/// Each file that is to be moved, and where to.
-pub fn moves<'a>(items: &Items<'a>) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
-    items.iter().filter_map(|(to, item)| match &item.supply {
-        Some(Supply::Moved(from)) if item.is_due() => Some((*from, *to)),
-        Some(_) | None => None,
-    })
-}
-
-/// The names in the folder that has this place.
-pub fn names_in(ground: &Ground, place: &Place, access: Access) -> Result<Vec<Vec<u8>>, Errno> {
-    let (handle, status) = place.handle()?;
-    let may_lend = access != Access::Look && beneath::file_type(&status) == FileType::Directory;
-    let _loan = may_lend.then(|| Loan::take(&handle, &status, 0o500));
-    let names =
-        beneath::list(beneath::open_folder(&handle, b".")?, ground.shared.limits.max_files)?;
-    Ok(names.iter().map(|(name, _)| name.to_vec()).collect())
-}
-
 fn below<'a>(items: &'a Items, folder: &[u8]) -> impl Iterator<Item = &'a Item<'a>> + use<'a> {
     // A zero is the byte after a slash.
     let (first, end) = ([folder, b"/"].concat(), [folder, b"0"].concat());
     items
         .range::<[u8], _>((Bound::Included(&first[..]), Bound::Excluded(&end[..])))
         .map(|(_, item)| item)
-}
-
-pub fn file(entry: Option<Entry>) -> Option<Entry> {
-    entry.filter(|entry| !entry.is_folder())
-}
-
-pub fn folder(entry: Option<Entry>) -> Option<Entry> {
-    entry.filter(Entry::is_folder)
 }

@@ -1,23 +1,27 @@
 //! Finds the names in a folder that may have to be hidden. A large tree is walked once, and then followed by inotify.
 
+mod credentials;
 mod pass;
+mod secrets;
+mod unreadable;
 
 use std::collections::{BTreeMap, HashSet};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use cavvy_beneath as beneath;
 use rustix::fs::FileType;
-use rustix::io::Errno;
 
-use crate::credentials::Tracked;
+pub use self::credentials::{Author, Credentials};
+use self::pass::Walk;
+pub use self::secrets::Findings;
 use crate::entry::identity;
+use crate::git::Tracked;
 use crate::hidden::Hidden;
-use crate::rules::GIT;
-use crate::tree::{as_path, join};
 use crate::watcher::{Hints, Watcher};
-use crate::{Error, Globs, Limits, Shared, beneath, lock};
+use crate::{Error, Globs, Limits, Shared, lock};
 
 /// A tree with no more names is walked each time, which costs less than to watch it.
 const SMALL_TREE: usize = 1000;
@@ -25,8 +29,6 @@ const SMALL_TREE: usize = 1000;
 const IGNORED_FACTOR: usize = 10;
 /// How many searches are kept up to date. Each takes an inotify instance.
 const MAX_KEPT: usize = 8;
-/// A folder with a longer path is not searched, since the names in it could not be mounted on.
-const MAX_FOLDER_BYTES: usize = 3000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Query {
@@ -172,7 +174,7 @@ impl Search {
         pass::run(self, hints, limit)
     }
 
-    pub fn tree<'a>(&'a self, root: BorrowedFd<'a>) -> Walk<'a> {
+    fn tree<'a>(&'a self, root: BorrowedFd<'a>) -> Walk<'a> {
         Walk { folder: &self.folder, root, hidden: &self.hidden, limit: self.limit }
     }
 
@@ -190,67 +192,8 @@ impl Search {
     }
 }
 
-/// A walk that keeps nothing.
-pub struct Walk<'a> {
-    folder: &'a Path,
-    pub root: BorrowedFd<'a>,
-    /// As seen from the folder.
-    hidden: &'a Hidden,
-    /// The most names to look at.
-    limit: usize,
-}
-
-impl Walk<'_> {
-    /// Shows each name beneath `start` to `visit`, which says whether to enter it.
-    pub fn each(
-        &self,
-        start: &Path,
-        mut visit: impl FnMut(&Path, FileType, &dyn Fn() -> Option<rustix::fs::Statx>) -> bool,
-    ) -> Result<(), Error> {
-        let (mut waiting, mut seen) = (vec![start.as_os_str().as_encoded_bytes().to_vec()], 0);
-        while let Some(path) = waiting.pop() {
-            let listed =
-                open(self.root, &path).and_then(|it| Ok((beneath::list(&it, self.limit)?, it)));
-            let (names, folder) = match listed {
-                Ok(listed) => listed,
-                Err(Errno::ACCESS | Errno::NAMETOOLONG) => continue,
-                Err(errno) if beneath::is_gone(errno) => continue,
-                Err(errno) => {
-                    let folder = self.folder.join(as_path(&path));
-                    return Err(Error::io("look for files to hide in", &folder)(errno));
-                }
-            };
-            seen += names.len();
-            if seen > self.limit {
-                return Err(Error::TooManyFiles { workdir: self.folder.into(), limit: self.limit });
-            }
-            for (name, mut kind) in names {
-                let (path, status) = (join(&path, &name), || beneath::status(&folder, &name).ok());
-                if kind == FileType::Unknown {
-                    kind = status().map_or(kind, |status| beneath::file_type(&status));
-                }
-                let enter = !self.hidden.has_path(&path) && visit(as_path(&path), kind, &status);
-                if enter && kind == FileType::Directory && *name != *GIT {
-                    waiting.push(path);
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
 /// Unlike in git, a link to a folder counts as a folder.
 pub fn matches(globs: &Globs, folder: &Path, path: &Path, kind: FileType) -> bool {
     globs.names(path, kind == FileType::Directory)
         || (kind == FileType::Symlink && globs.names(path, true) && folder.join(path).is_dir())
-}
-
-/// A folder that shuts its owner out counts as closed even for root, whose sandbox has no such privilege.
-fn open(root: BorrowedFd, path: &[u8]) -> Result<OwnedFd, Errno> {
-    if path.len() > MAX_FOLDER_BYTES {
-        return Err(Errno::NAMETOOLONG);
-    }
-    let folder = beneath::open_folder(root, &join(b".", path))?;
-    let is_open = beneath::status(&folder, b".")?.stx_mode & 0o500 == 0o500;
-    if is_open { Ok(folder) } else { Err(Errno::ACCESS) }
 }

@@ -5,16 +5,18 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use rustix::fs::FileType;
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{Name, as_path, join, split};
+use rustix::fs::{FileType, Statx};
 use rustix::io::Errno;
 
-use super::{Known, Mark, Query, SMALL_TREE, Search, matches, open};
-use crate::credentials::{Form, Tracked, is_in_private_folder, is_private_folder};
+use super::{Known, Mark, Query, SMALL_TREE, Search, matches};
+use crate::credentials::{Form, is_in_private_folder, is_private_folder};
+use crate::git::Tracked;
 use crate::hidden::Hidden;
 use crate::rules::{GIT, has_generated_name, is_marker};
-use crate::tree::{Name, as_path, join};
 use crate::watcher::Hints;
-use crate::{Error, beneath, lock};
+use crate::{Error, Globs, lock};
 
 /// A level gets a thread for each so many folders.
 const FOLDERS_PER_THREAD: usize = 16;
@@ -33,6 +35,9 @@ const SETTINGS: [&str; 6] = ["bin", "etc", "conda", "activate.d", "conda-meta", 
 /// What is left out if the folder is `/`.
 const SYSTEM: [&str; 6] = ["proc", "sys", "dev", "usr", "run", "tmp"];
 
+/// A folder with a longer path is not searched, since the names in it could not be mounted on.
+const MAX_FOLDER_BYTES: usize = 3000;
+
 /// A folder that is still to be looked at.
 struct Visit<'a> {
     path: Vec<u8>,
@@ -41,11 +46,25 @@ struct Visit<'a> {
     in_dependencies: bool,
 }
 
+/// The tree that a pass goes over.
+#[derive(Clone, Copy)]
+pub struct Walk<'a> {
+    pub folder: &'a Path,
+    pub root: BorrowedFd<'a>,
+    /// As seen from the folder.
+    pub hidden: &'a Hidden,
+    /// The most names to look at.
+    pub limit: usize,
+}
+
+/// Is given a path, its type and a way to its status, and says whether to enter it.
+type Visitor<'a> = dyn FnMut(&Path, FileType, &dyn Fn() -> Option<Statx>) -> bool + Send + 'a;
+
 struct Pass<'a> {
-    folder: &'a Path,
-    root: OwnedFd,
+    walk: Walk<'a>,
     query: &'a Query,
-    hidden: &'a Hidden,
+    /// If present, it is given each name, and nothing is matched.
+    visitor: Option<Mutex<&'a mut Visitor<'a>>>,
     known: Mutex<&'a mut Known>,
     /// Absent if git's index is not needed, or has been read.
     tracked: Mutex<Option<&'a mut Tracked>>,
@@ -55,32 +74,51 @@ struct Pass<'a> {
     is_cut: AtomicBool,
 }
 
-/// Says whether it came to the end within `limit` names.
+/// Brings a search's marks up to date. Says whether it came to the end within `limit` names.
 pub(super) fn run(search: &mut Search, hints: Option<&Hints>, limit: usize) -> Result<bool, Error> {
     let Search { folder, query, known, tracked, hidden, .. } = search;
     let is_long = hints.is_none() && limit > SMALL_TREE;
-    let pass = Pass {
-        root: beneath::open_root(folder).map_err(Error::io("open", folder))?,
-        tracked: Mutex::new((is_long && matches!(query, Query::Credentials(_))).then_some(tracked)),
-        folder,
-        query,
-        hidden,
-        known: Mutex::new(known),
-        names: limit.into(),
-        possible: MAX_POSSIBLE.into(),
-        is_cut: false.into(),
-    };
+    let root = beneath::open_root(folder).map_err(Error::io("open", folder))?;
+    let mut pass = Pass::new(Walk { folder, root: root.as_fd(), hidden, limit }, query, known);
+    pass.tracked =
+        Mutex::new((is_long && matches!(query, Query::Credentials(_))).then_some(tracked));
     let processors = is_long.then(std::thread::available_parallelism).and_then(Result::ok);
-    let most = processors.map_or(1, usize::from).min(MAX_THREADS);
-    let mut level = vec![Visit { path: Vec::new(), hints, in_dependencies: false }];
-    while !level.is_empty() && !pass.is_cut.load(Relaxed) {
-        let threads = (level.len() / FOLDERS_PER_THREAD).min(most);
-        level = pass.level(level, threads)?;
-    }
-    Ok(!pass.is_cut.into_inner())
+    pass.run(b"", hints, processors.map_or(1, usize::from).min(MAX_THREADS))
 }
 
-impl Pass<'_> {
+impl Walk<'_> {
+    /// Shows each name beneath `start` to `visit`, which says whether to enter it.
+    pub fn each(
+        &self,
+        start: &Path,
+        mut visit: impl FnMut(&Path, FileType, &dyn Fn() -> Option<Statx>) -> bool + Send,
+    ) -> Result<(), Error> {
+        let (query, mut known) = (Query::Matches(Globs::default()), Known::default());
+        let mut pass = Pass::new(*self, &query, &mut known);
+        pass.visitor = Some(Mutex::new(&mut visit));
+        let is_whole = pass.run(start.as_os_str().as_encoded_bytes(), None, 1)?;
+        is_whole
+            .then_some(())
+            .ok_or_else(|| Error::TooManyFiles { workdir: self.folder.into(), limit: self.limit })
+    }
+}
+
+impl<'a> Pass<'a> {
+    fn new(walk: Walk<'a>, query: &'a Query, known: &'a mut Known) -> Self {
+        let (visitor, tracked, is_cut) = Default::default();
+        let (known, names, possible) = (known.into(), walk.limit.into(), MAX_POSSIBLE.into());
+        Pass { walk, query, visitor, known, tracked, names, possible, is_cut }
+    }
+
+    fn run(self, start: &[u8], hints: Option<&Hints>, most_threads: usize) -> Result<bool, Error> {
+        let mut level = vec![Visit { path: start.into(), hints, in_dependencies: false }];
+        while !level.is_empty() && !self.is_cut.load(Relaxed) {
+            let threads = (level.len() / FOLDERS_PER_THREAD).min(most_threads);
+            level = self.level(level, threads)?;
+        }
+        Ok(!self.is_cut.into_inner())
+    }
+
     /// Gives the next level.
     fn level<'h>(&self, level: Vec<Visit<'h>>, threads: usize) -> Result<Vec<Visit<'h>>, Error> {
         let waiting = Mutex::new(level.into_iter());
@@ -110,7 +148,7 @@ impl Pass<'_> {
     /// Reads git's index for the first match, which is then not left for after the pass.
     fn read_index(&self) {
         let first =
-            lock(&self.known).marks.keys().next().map(|path| self.folder.join(as_path(path)));
+            lock(&self.known).marks.keys().next().map(|path| self.walk.folder.join(as_path(path)));
         if let Some(path) = first
             && let Some(tracked) = lock(&self.tracked).take()
         {
@@ -120,7 +158,7 @@ impl Pass<'_> {
 
     /// Marks a folder's names, and adds its folders to `next`.
     fn visit<'h>(&self, mut visit: Visit<'h>, next: &mut Vec<Visit<'h>>) -> Result<(), Error> {
-        let whole = self.folder.join(as_path(&visit.path));
+        let whole = self.walk.folder.join(as_path(&visit.path));
         let (folder, names) = match self.enter(&mut visit) {
             Ok(entered) => entered,
             Err(errno) => {
@@ -140,13 +178,23 @@ impl Pass<'_> {
         }
         let is_private = visit.path.is_empty() && is_in_private_folder(&whole);
         for (name, mut kind) in names {
+            let status = || beneath::status(&folder, &name).ok();
             if kind == FileType::Unknown {
-                kind = beneath::status(&folder, &name).map_or(kind, |it| beneath::file_type(&it));
+                kind = status().map_or(kind, |it| beneath::file_type(&it));
             }
             let is_folder = kind == FileType::Directory;
             let path = || join(&visit.path, &name);
+            if let Some(visitor) = &self.visitor {
+                let path = path();
+                let is_wanted = !self.walk.hidden.has_path(&path)
+                    && lock(visitor)(as_path(&path), kind, &status);
+                if is_wanted && is_folder && self.enters(&visit, &name, &path) {
+                    next.push(Visit { path, hints: None, ..visit });
+                }
+                continue;
+            }
             let is_match = match self.query {
-                Query::Matches(globs) => matches(globs, self.folder, as_path(&path()), kind),
+                Query::Matches(globs) => matches(globs, self.walk.folder, as_path(&path()), kind),
                 Query::Credentials(_) => {
                     is_private
                         || may_be_secret((folder.as_fd(), &whole), &name, kind, &self.possible)
@@ -156,7 +204,7 @@ impl Pass<'_> {
                 continue;
             }
             let path = path();
-            let is_own = self.hidden.has_path(&path);
+            let is_own = self.walk.hidden.has_path(&path);
             let is_entered = is_folder && !is_match && !is_own && self.enters(&visit, &name, &path);
             let mut known = lock(&self.known);
             known.marks.remove(&path);
@@ -174,7 +222,7 @@ impl Pass<'_> {
 
     /// Watches a folder, and then gives the names to look at.
     fn enter(&self, visit: &mut Visit) -> Result<(OwnedFd, Vec<(Name, FileType)>), Errno> {
-        let root = self.root.as_fd();
+        let root = self.walk.root;
         let folder = open(root, &visit.path)?;
         let mut known = lock(&self.known);
         let watched = known.watched.get(&visit.path).copied();
@@ -194,7 +242,7 @@ impl Pass<'_> {
         known.watcher.take_if(|it| it.watch(root, folder.as_fd(), &visit.path, &mut id).is_err());
         drop(known);
         let names = beneath::list(&folder, self.names.load(Relaxed))?;
-        let name = crate::tree::split(&visit.path).1;
+        let name = split(&visit.path).1;
         visit.in_dependencies |= !visit.path.is_empty()
             && (has_generated_name(name)
                 || is_among(name, &DEPENDENCIES)
@@ -211,7 +259,7 @@ impl Pass<'_> {
                 Query::Matches(_) => true,
                 Query::Credentials(show) => {
                     let is_installed = parent.in_dependencies && !is_among(name, &SETTINGS);
-                    let is_system = self.folder.parent().is_none() && is_among(path, &SYSTEM);
+                    let is_system = self.walk.folder.parent().is_none() && is_among(path, &SYSTEM);
                     !(is_installed || is_system || show.names(as_path(path), true))
                 }
             }
@@ -247,4 +295,14 @@ fn may_be_secret(
 
 fn is_among(name: &[u8], names: &[&str]) -> bool {
     names.iter().any(|known| known.as_bytes() == name)
+}
+
+/// A folder that shuts its owner out counts as closed even for root, whose sandbox has no such privilege.
+fn open(root: BorrowedFd, path: &[u8]) -> Result<OwnedFd, Errno> {
+    if path.len() > MAX_FOLDER_BYTES {
+        return Err(Errno::NAMETOOLONG);
+    }
+    let folder = beneath::open_folder(root, path)?;
+    let is_open = beneath::status(&folder, b".")?.stx_mode & 0o500 == 0o500;
+    if is_open { Ok(folder) } else { Err(Errno::ACCESS) }
 }

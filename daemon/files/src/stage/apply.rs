@@ -4,15 +4,17 @@ use std::collections::{BTreeSet, HashSet};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{as_path, join, prefixes, split};
+
 use super::index::Slot;
 use super::state::State;
 use super::{folder, layers};
 use crate::class::{Class, Classifier};
+use crate::entry::file;
 use crate::restore::Want;
-use crate::restore::survey::file;
-use crate::rules::{GIT, Rules, prefixes};
-use crate::tree::{as_path, join, split};
-use crate::{Entry, Error, Extent, beneath};
+use crate::rules::{GIT, Rules};
+use crate::{Entry, Error, Extent};
 
 const DOUBTED: &str = "It was changed in the real folder during the same turn.";
 const CLOSED: &str = "The staged folder is closed or too deep, so what it holds cannot be applied.";
@@ -66,7 +68,7 @@ pub fn wants(state: &State, extent: Extent) -> Result<Vec<Want>, Error> {
 /// Whether the upper file is the one that was reported.
 fn is_as_seen(upper: BorrowedFd, path: &[u8], slot: &Slot) -> bool {
     let (folder, name) = split(path);
-    let status = || beneath::status(beneath::open_folder(upper, &join(b".", folder))?, name);
+    let status = || beneath::status(beneath::open_folder(upper, folder)?, name);
     slot.now.is_some_and(|now| {
         !now.is_folder() && status().is_ok_and(|status| now.same_status(&Entry::new(&status)))
     })
@@ -84,7 +86,7 @@ pub fn admit_moves(state: &mut State) -> BTreeSet<Vec<u8>> {
     let has_arrived = |path: &[u8], slot: &Slot| {
         let (folder, name) = split(path);
         let is_copy = || {
-            beneath::open_folder(&upper, &join(b".", folder))
+            beneath::open_folder(&upper, folder)
                 .is_ok_and(|folder| layers::is_copy(folder.as_fd(), name))
         };
         file(slot.now).is_some_and(|now| {

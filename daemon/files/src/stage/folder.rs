@@ -8,12 +8,14 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
+use cavvy_beneath as beneath;
 use rustix::fs::{AtFlags, CWD, Mode};
 use rustix::io::Errno;
 
 use super::Layers;
 use crate::entry::identity;
-use crate::{Entry, Error, beneath};
+use crate::error::unless_missing;
+use crate::{Entry, Error};
 
 const FORMAT: &str = "stage 1";
 /// How long a caller waits for a stage that another is using.
@@ -79,10 +81,7 @@ pub fn remove(dir: &Path) -> Result<(), Error> {
     let trash = trash(dir);
     let remove = || {
         remove_tree(&trash)?;
-        match fs::rename(dir, &trash) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
-            renamed => renamed?,
-        }
+        let Some(()) = unless_missing(fs::rename(dir, &trash))? else { return Ok(()) };
         // Without this, a power cut could bring back a stage that has lost some of its files.
         File::open(trash.parent().unwrap_or(dir))?.sync_all()?;
         remove_tree(&trash)
@@ -160,10 +159,7 @@ fn trash(dir: &Path) -> PathBuf {
 
 /// Removes a tree of any depth and any modes. Folders are moved to the top, so two descriptors are enough.
 fn remove_tree(top: &Path) -> io::Result<()> {
-    let root = match File::open(top) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
-        opened => opened?,
-    };
+    let Some(root) = unless_missing(File::open(top))? else { return Ok(()) };
     loop {
         let names = beneath::list(beneath::open_folder(&root, b".")?, REMOVAL_BATCH)?;
         if names.is_empty() {

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use cavvy_beneath::paths::{Name, join, split};
 use serde::{Deserialize, Serialize};
 
 use crate::entry::alike;
-use crate::tree::{Name, join, split};
 use crate::{Content, Entry, Extent};
 
 /// The touched paths, by folder and name.

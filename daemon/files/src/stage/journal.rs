@@ -5,13 +5,14 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::index::{Index, Slot};
+use crate::error::unless_missing;
 use crate::rules::Sources;
 use crate::{Entry, Error};
 
@@ -55,10 +56,8 @@ pub struct Turn {
 impl Saved {
     pub fn read(dir: &Path) -> Result<Saved, Error> {
         let path = dir.join("journal");
-        let bytes = match fs::read(&path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
-            read => read.map_err(Error::io("read", &path))?,
-        };
+        let bytes =
+            unless_missing(fs::read(&path)).map_err(Error::io("read", &path))?.unwrap_or_default();
         let (mut saved, mut rest) = (Saved::default(), &bytes[..]);
         let paths = |index: &Index| index.iter().map(|(path, _)| path).collect();
         while let Some((record, after)) = decode(rest) {

@@ -2,9 +2,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
+use cavvy_beneath as beneath;
 use rustix::fs::{FileType, Statx};
-
-use crate::beneath;
 
 const OPAQUE: &str = "user.overlay.opaque";
 /// The kernel puts this on a file that it has copied up.

@@ -21,12 +21,12 @@ use crate::hidden::Hidden;
 use crate::keeper::Writer;
 use crate::ledger::{Delta, Ledger};
 use crate::outcome::Renderer;
-use crate::registry::Bell;
-use crate::restore::{self, Root};
+use crate::waker::Bell;
 use crate::{
     Change, Error, Extent, Files, Keeping, Patch, PatchOptions, Recording, Restore, Shared,
     off_thread, scan,
 };
+use crate::{Root, restore};
 use folder::Lock;
 pub(crate) use recover::recover as recover_staged;
 use state::State;

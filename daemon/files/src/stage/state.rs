@@ -6,14 +6,12 @@ use super::Stage;
 use super::folder::{self, Lock};
 use super::index::{Index, Slot};
 use super::journal::{self, Journal, Record, Saved};
-use super::walk::Walk;
 use crate::class::{Area, Class, Classifier, Counter};
 use crate::hidden::Hidden;
 use crate::ledger::Ledger;
 use crate::outcome::Summary;
 use crate::rules::Rules;
-use crate::watcher::Hints;
-use crate::{Content, Entry, Error, Scope};
+use crate::{Content, Entry, Error};
 
 pub struct State<'a> {
     pub stage: &'a Stage,
@@ -35,8 +33,8 @@ pub struct State<'a> {
     pub skipped: BTreeSet<Vec<u8>>,
     /// Those of them that cannot be entered.
     pub closed: BTreeSet<Vec<u8>>,
-    created: i64,
-    ended: bool,
+    pub created: i64,
+    pub ended: bool,
 }
 
 impl<'a> State<'a> {
@@ -70,35 +68,6 @@ impl<'a> State<'a> {
         state.rules.guarded =
             store.guarded(&stage.workdir).map_err(Error::io("read", store.dir()))?;
         Ok(Some(state))
-    }
-
-    /// Takes in what the latest turn did and no recording saw.
-    pub fn catch_up(&mut self) -> Result<(), Error> {
-        let learning = self.turn.is_none();
-        if learning {
-            self.renew_rules(Scope::Default);
-        }
-        let mut walk = Walk::new(self, None);
-        walk.learning = learning;
-        walk.run(&Hints::default(), true).map(drop)
-    }
-
-    /// Drops the last turn's rules, ready for a walk that learns those of the next.
-    pub fn reset(&mut self, scope: Scope) -> Result<(), Error> {
-        if !self.ended {
-            self.catch_up()?;
-        }
-        self.renew_rules(scope);
-        self.classifier = Classifier::new(&self.stage.workdir);
-        // What only the new rules enter may have been touched by any turn.
-        self.since = self.created;
-        Ok(())
-    }
-
-    fn renew_rules(&mut self, scope: Scope) {
-        let guarded = std::mem::take(&mut self.rules.guarded);
-        self.rules = Rules::above(&self.stage.workdir, scope);
-        self.rules.guarded = guarded;
     }
 
     pub fn begin(&mut self, began: i64) -> Result<(), Error> {

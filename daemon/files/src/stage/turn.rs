@@ -5,22 +5,23 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use cavvy_beneath as beneath;
+
 use super::folder::{self, Lock};
 use super::index::Heirs;
 use super::state::State;
 use super::walk::{Found, Walk, Watch};
 use super::{Stage, recover};
-use crate::audience::STORE_FULL;
 use crate::entry::identity;
-use crate::feed::{Sender, Wish};
+use crate::feed::{OVERFLOWED, STORE_FULL, Sender, Wish, scanning_instead, unreadable};
 use crate::ledger::Ledger;
 use crate::outcome::Summary;
-use crate::registry::Bell;
 use crate::store::log::{Log, Record};
-use crate::tracker::{OVERFLOWED, REST_FACTOR, scanning_instead, sleep, unreadable};
+use crate::tracker::REST_FACTOR;
 use crate::tree::Tree;
+use crate::waker::Bell;
 use crate::watcher::{Batch, Hint, Hints, Watcher};
-use crate::{Error, Scope, beneath};
+use crate::{Error, Scope};
 
 struct Turn<'a> {
     state: State<'a>,
@@ -130,7 +131,7 @@ impl<'a> Turn<'a> {
                 self.live_pass()?;
             }
             let watcher = self.watch.as_ref().map(|watch| &watch.watcher);
-            sleep(bell, watcher, self.due())
+            bell.wait(watcher, self.due())
                 .map_err(Error::io("wait for changes in", &self.state.stage.workdir))?;
         }
     }

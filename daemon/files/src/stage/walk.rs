@@ -6,6 +6,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::{Name, as_path, join, push, split};
 use rustix::fs::Statx;
 use rustix::io::Errno;
 
@@ -13,16 +15,15 @@ use super::folder;
 use super::index::Slot;
 use super::layers::{self, View, is_file, is_folder};
 use super::state::State;
-use crate::class::Class;
+use crate::class::{Class, Classifier};
 use crate::diff::MAX_SIDE_BYTES;
 use crate::entry::alike;
+use crate::fresh::is_draft;
 use crate::look::{Looker, Reading};
-use crate::restore::fresh::is_draft;
-use crate::rules::{GIT, MAX_IGNORE_FILE_BYTES};
+use crate::rules::{GIT, MAX_IGNORE_FILE_BYTES, Rules};
 use crate::scan::MAX_DEPTH;
-use crate::tree::{Name, as_path, push, split};
 use crate::watcher::{Hint, Hints, Watcher};
-use crate::{Content, Entry, Error, Scope, beneath};
+use crate::{Content, Entry, Error, Scope};
 
 const SECOND: i64 = 1_000_000_000;
 
@@ -265,7 +266,7 @@ impl<'a, 's> Walk<'a, 's> {
         let mut folders = vec![self.path.clone()];
         while let Some(folder) = folders.pop() {
             for name in self.state.index.names(&folder).collect::<Vec<_>>() {
-                let path = crate::tree::join(&folder, &name);
+                let path = join(&folder, &name);
                 let deleted = self.state.index.get(&path).filter(|slot| slot.now.is_none());
                 self.state.set(&path, deleted)?;
                 folders.push(path);
@@ -391,5 +392,36 @@ impl<'a, 's> Walk<'a, 's> {
                 )
             }),
         }
+    }
+}
+
+impl State<'_> {
+    /// Takes in what the latest turn did and no recording saw.
+    pub fn catch_up(&mut self) -> Result<(), Error> {
+        let learning = self.turn.is_none();
+        if learning {
+            self.renew_rules(Scope::Default);
+        }
+        let mut walk = Walk::new(self, None);
+        walk.learning = learning;
+        walk.run(&Hints::default(), true).map(drop)
+    }
+
+    /// Drops the last turn's rules, ready for a walk that learns those of the next.
+    pub fn reset(&mut self, scope: Scope) -> Result<(), Error> {
+        if !self.ended {
+            self.catch_up()?;
+        }
+        self.renew_rules(scope);
+        self.classifier = Classifier::new(&self.stage.workdir);
+        // What only the new rules enter may have been touched by any turn.
+        self.since = self.created;
+        Ok(())
+    }
+
+    fn renew_rules(&mut self, scope: Scope) {
+        let guarded = std::mem::take(&mut self.rules.guarded);
+        self.rules = Rules::above(&self.stage.workdir, scope);
+        self.rules.guarded = guarded;
     }
 }

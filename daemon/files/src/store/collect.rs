@@ -7,8 +7,9 @@ use std::path::Path;
 
 use super::log::Record;
 use super::pack::{self, Key, Place};
-use super::room::Purpose;
+use super::room::{Purpose, Wanted};
 use super::{Store, numbered, turns};
+use crate::error::unless_missing;
 use crate::{Entry, Error, Usage, lock};
 
 /// The records of turns may always take this fraction of the store's cap.
@@ -17,14 +18,6 @@ const RECORD_SHARE: u64 = 16;
 const SLACK_SHARE: u64 = 32;
 /// A log of this size belongs to a recording of many thousand files.
 const LARGE_LOG_BYTES: u64 = 8 << 20;
-
-/// The room that a collection is to make.
-#[derive(Clone, Copy, Default)]
-pub struct Wanted {
-    pub bytes: u64,
-    /// How much more of the disk has to be free for them.
-    pub from_disk: u64,
-}
 
 /// Room under the cap, and on the disk. A link takes only the second.
 #[derive(Clone, Copy)]
@@ -101,7 +94,7 @@ impl Store {
         let (mut marks, mut for_diffs, mut unused_logs) =
             (Marks::default(), Vec::new(), Vec::new());
         for number in numbered(&self.logs(), "log")?.into_iter().rev() {
-            let Some(metadata) = turns::unless_missing(self.log_path(number).metadata())? else {
+            let Some(metadata) = unless_missing(self.log_path(number).metadata())? else {
                 continue;
             };
             if metadata.modified()?.elapsed().is_ok_and(|age| age >= self.keep)
@@ -110,7 +103,7 @@ impl Store {
                 continue;
             }
             marks.add(metadata.len(), metadata.len());
-            turns::unless_missing(self.read_log(number, u64::MAX, |record| {
+            unless_missing(self.read_log(number, u64::MAX, |record| {
                 if let Record::Touch(_, first) | Record::Rescue(_, first) = record {
                     self.take([first.before], Budget::ANY, &mut marks);
                 }
@@ -128,7 +121,7 @@ impl Store {
         let budget =
             Budget { cap: budget.cap.min(self.room.cap_for(Purpose::Diff) / 4 * 3), ..budget };
         let mark_log = |number, marks: &mut Marks| {
-            turns::unless_missing(self.read_log(number, u64::MAX, |record| {
+            unless_missing(self.read_log(number, u64::MAX, |record| {
                 if let Record::Set(_, entry) = record {
                     self.take([entry], budget, marks);
                 }
@@ -168,7 +161,7 @@ impl Store {
         let edits = turns::read(path)?.unwrap_or_default();
         let is_whole = if marks.capped + size > budget.cap && records > self.room.cap / RECORD_SHARE
         {
-            turns::unless_missing(fs::remove_file(path))?;
+            unless_missing(fs::remove_file(path))?;
             false
         } else {
             marks.add(size, size);

@@ -6,14 +6,15 @@
 use std::fs::File;
 use std::io::{self, Cursor, ErrorKind, Read};
 
+use cavvy_beneath as beneath;
 use rustix::fs::FileType;
 
 use super::Store;
 use super::pack::{self, Key};
 use super::room::Purpose;
 use crate::entry::Stamp;
-use crate::restore::place::{Loan, Place};
-use crate::{Content, Entry, beneath};
+use crate::place::{Loan, Place};
+use crate::{Content, Entry};
 
 /// A larger file is stored in pieces, which it shares with its other versions.
 const UNSPLIT_BYTES: usize = 64 << 10;

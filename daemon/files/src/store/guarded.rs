@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::Store;
+use crate::error::unless_missing;
 
 pub const FOLDER: &str = "guarded";
 const COVERED: &str = "covered";
@@ -55,7 +56,7 @@ impl Store {
 }
 
 fn read(list: &Path) -> io::Result<BTreeSet<Vec<u8>>> {
-    let bytes = super::turns::unless_missing(fs::read(list))?.unwrap_or_default();
+    let bytes = unless_missing(fs::read(list))?.unwrap_or_default();
     let paths = bytes.split_inclusive(|&byte| byte == 0);
     Ok(paths.filter_map(|path| Some(path.strip_suffix(&[0])?.to_vec())).collect())
 }

@@ -13,12 +13,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
+use cavvy_beneath::paths::join;
 use serde::{Deserialize, Serialize};
 
 use super::{Store, create_private};
-use crate::keeper::FirstTouch;
+use crate::attributes::Attributes;
+use crate::class::{Area, is_of_folder};
+use crate::error::unless_missing;
 use crate::rules::Sources;
-use crate::tree::{Tree, join};
+use crate::tree::Tree;
 use crate::{Entry, Error, lock};
 
 const BUFFER_BYTES: usize = 64 << 10;
@@ -69,6 +72,32 @@ pub struct Log {
     /// Whether the file stays when this is dropped, for a recovery.
     pub outlasts: bool,
     has_reserve: bool,
+}
+
+/// What was at a path before the turn.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct FirstTouch {
+    pub before: Option<Entry>,
+    pub attributes: Option<Box<Attributes>>,
+    /// Its area as a file, and as a folder.
+    pub areas: [Area; 2],
+    /// It was reached by the move of a folder that is not inside a generated one.
+    pub carried: bool,
+}
+
+impl FirstTouch {
+    pub fn area_as_file(&self) -> Area {
+        self.areas[0]
+    }
+
+    pub fn area_as_folder(&self) -> Area {
+        self.areas[1]
+    }
+
+    /// The area of its change, which counts as a file's if either side is one.
+    pub fn area(&self, after: Option<Entry>) -> Area {
+        self.areas[usize::from(is_of_folder([self.before, after]))]
+    }
 }
 
 /// All that a turn had recorded when it was cut short.
@@ -327,7 +356,7 @@ impl Store {
         }
         let path = self.log_path(number);
         self.release(path.metadata().map_or(0, |metadata| metadata.len()));
-        super::turns::unless_missing(fs::remove_file(path)).map(|_| true)
+        unless_missing(fs::remove_file(path)).map(|_| true)
     }
 
     fn pin(&self, number: u64) -> Pin {

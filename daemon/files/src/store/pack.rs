@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::{create_private, numbered};
+use crate::error::unless_missing;
 
 /// A pack takes nothing more once it is this large, which bounds the cost of rewriting one.
 const FULL_BYTES: u32 = 8 << 20;
@@ -108,10 +109,7 @@ pub fn sync(dir: &Path, pack: u32) -> io::Result<()> {
 
 pub fn remove(dir: &Path, pack: u32) -> io::Result<()> {
     let (list, data) = paths(dir, pack);
-    match fs::remove_file(list) {
-        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause),
-        Ok(()) | Err(_) => fs::remove_file(data),
-    }
+    unless_missing(fs::remove_file(list)).and_then(|_| fs::remove_file(data))
 }
 
 fn paths(dir: &Path, pack: u32) -> (PathBuf, PathBuf) {

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::Store;
-use super::collect::Wanted;
 use crate::{Limits, lock};
 
 /// Unless a cap is set, it is a quarter of the disk, and at least this.
@@ -26,6 +25,14 @@ pub struct Room {
     last_tidying: Mutex<Option<Instant>>,
     /// Frees what else the daemon has on the disk and can do without.
     pub on_shortage: Mutex<Option<Arc<dyn Fn() + Send + Sync>>>,
+}
+
+/// The room that a collection is to make.
+#[derive(Clone, Copy, Default)]
+pub struct Wanted {
+    pub bytes: u64,
+    /// How much more of the disk has to be free for them.
+    pub from_disk: u64,
 }
 
 /// What contents are stored for.

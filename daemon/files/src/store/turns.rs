@@ -1,7 +1,7 @@
 //! Kept turns: `turns/SESSION/N.turn` holds the net edits of one turn.
 
 use std::fs::{self, DirBuilder};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Store, create_private};
 use crate::attributes::Attributes;
 use crate::class::Class;
+use crate::error::unless_missing;
 use crate::{Entry, Error};
 
 const VERSION: u8 = 2;
@@ -178,13 +179,6 @@ pub(super) fn read(path: &Path) -> io::Result<Option<Edits>> {
 pub(super) fn identify(path: &Path) -> Option<(String, u32)> {
     let session = path.parent()?.file_name()?.to_str()?;
     Some((session.into(), path.file_stem()?.to_str()?.parse().ok()?))
-}
-
-pub(super) fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
-    }
 }
 
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {

@@ -13,9 +13,10 @@ use rustix::fs::{AtFlags, CWD, Statx};
 use super::pack::{self, Key};
 use super::room::Purpose;
 use super::{Kept, Slot, Store, Unkept};
+use crate::Entry;
 use crate::entry::Stamp;
-use crate::restore::place::Place;
-use crate::{Entry, beneath};
+use crate::place::Place;
+use crate::sparse::copy_data;
 
 pub const COPIES: &str = "copies";
 pub const LINKS: &str = "links";
@@ -85,7 +86,7 @@ impl Store {
             if !self.find_provisional_room(whole.bytes, purpose) {
                 return Err(Unkept::NoRoom);
             }
-            beneath::copy_data(file, draft.as_file(), status.stx_size)?;
+            copy_data(file, draft.as_file(), status.stx_size)?;
         }
         // It has no hash that would show damage, and the original is about to be overwritten.
         draft.as_file().sync_data()?;

@@ -10,8 +10,8 @@ use cel::common::ast::{
 use super::variables::{DECLARED, Kind};
 use super::{Needs, Patterns, regex};
 use crate::Phase;
-use crate::rule::Target;
 use crate::spelling::unknown;
+use crate::subject::Target;
 
 /// Of the syntax tree. The interpreter recurses for each level.
 const MAX_DEPTH: usize = 32;

@@ -9,8 +9,9 @@ use std::sync::{Arc, LazyLock};
 use cel::{Env, ExecutionError, IdedExpr, Value};
 use regex::{Regex, RegexBuilder};
 
+use crate::subject::Target;
+
 pub(crate) use self::variables::Variables;
-use crate::rule::Target;
 
 const MAX_BYTES: usize = 2048;
 /// Of parentheses, lists and arguments. The parser recurses for each.

@@ -5,10 +5,12 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags};
+use cavvy_beneath as beneath;
+use rustix::fs::{self, AtFlags, FileType, Mode};
 use rustix::io::Errno;
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags,
@@ -22,7 +24,6 @@ use crate::sys::{self, Reach};
 const NO_SUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
 const INERT: MountAttrFlags = NO_SUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
-const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 const READABLE: Mode = Mode::from_raw_mode(0o644);
 /// Where the files and folders that cover others are kept, in the new root.
 const COVERS: &str = "/.cavvy/covers";
@@ -69,7 +70,7 @@ impl Root {
 
     /// Covers files in the root that this process is in, which is in use.
     pub(super) fn cover_again(covers: &[Entry]) -> io::Result<()> {
-        let mut root = Self::at(fs::open("/", HANDLE, Mode::empty())?, Vec::new());
+        let mut root = Self::at(beneath::reach_root("/".as_ref())?, Vec::new());
         // The first covers are on a file system that is read-only by now. A size of 0 is no limit.
         root.add(Path::new(COVERS), &What::Scratch { bytes: 0 })?;
         for Entry { at, what } in covers {
@@ -97,7 +98,7 @@ impl Root {
     fn new() -> io::Result<Self> {
         let top = filesystem("tmpfs", &[("mode", "755")], INERT)?;
         // Absolute paths go on resolving in the old root, underneath, until the pivot.
-        attach(&top, &fs::open("/", HANDLE, Mode::empty())?)?;
+        attach(&top, &beneath::reach_root("/".as_ref())?)?;
         let own = vec![fs::fstat(&top)?.st_dev];
         Ok(Self::at(top, own))
     }
@@ -112,7 +113,7 @@ impl Root {
         }
         match what {
             What::Bind { source, access } => {
-                self.place(&copy(&on_host(source)?, flags(*access))?, at)
+                self.place(&copy(&beneath::reach_path(source)?, flags(*access))?, at)
             }
             What::Overlay { source, stage, access } => {
                 self.staged = Some(at.to_owned());
@@ -121,12 +122,12 @@ impl Root {
             What::Cache { source, stage, bytes } => {
                 let view = overlay(source, stage, INERT)
                     .or_else(|_| self.overlay_in_memory(source, *bytes))
-                    .or_else(|_| copy(&on_host(&stage.upper)?, INERT))?;
+                    .or_else(|_| copy(&beneath::reach_path(&stage.upper)?, INERT))?;
                 self.place(&view, at)
             }
             // A device is still writable through a read-only mount, but its mode and owner,
             // which belong to the host, are not.
-            What::Device => self.place(&copy(&on_host(at)?, NO_SUID | READ_ONLY)?, at),
+            What::Device => self.place(&copy(&beneath::reach_path(at)?, NO_SUID | READ_ONLY)?, at),
             What::Scratch { bytes } => {
                 let options = [("mode", "755"), ("size", &bytes.to_string()), ("nr_inodes", "1m")];
                 let scratch = filesystem("tmpfs", &options, INERT)?;
@@ -160,9 +161,7 @@ impl Root {
 
     /// Plans are made from the real folder, and a stage may have removed a name of it.
     fn is_gone_from_stage(&self, at: &Path) -> bool {
-        let is_gone = |error: io::Error| {
-            matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP))
-        };
+        let is_gone = |error: io::Error| Errno::from_io_error(&error).is_some_and(beneath::is_gone);
         self.staged.as_ref().is_some_and(|workdir| at.starts_with(workdir))
             && self.open(at).is_err_and(is_gone)
     }
@@ -184,9 +183,9 @@ impl Root {
         self.place(&memory, &Path::new(COVERS).join(self.covers.to_string()))?;
         let folder = |name: &str| {
             fs::mkdirat(&memory, name, Mode::RWXU)?;
-            fs::openat(&memory, name, HANDLE, Mode::empty())
+            beneath::reach_folder(&memory, name.as_bytes())
         };
-        overlay_of([on_host(lower)?, folder("upper")?, folder("work")?], INERT)
+        overlay_of([beneath::reach_path(lower)?, folder("upper")?, folder("work")?], INERT)
     }
 
     fn cover(&mut self, target: &OwnedFd, content: &str, mode: Mode) -> io::Result<()> {
@@ -229,8 +228,7 @@ impl Root {
 
     fn create(&self, at: &Path) -> io::Result<File> {
         let (parent, name) = self.own_parent(at)?;
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        Ok(fs::openat(parent, name, flags, Mode::from_raw_mode(0o644))?.into())
+        Ok(beneath::create_file(parent, name.as_bytes(), 0o644)?)
     }
 
     fn own_parent<'a>(&self, at: &'a Path) -> io::Result<(OwnedFd, &'a std::ffi::OsStr)> {
@@ -262,8 +260,7 @@ impl Root {
 /// Opens an absolute path in the root `top`, through no link.
 pub(crate) fn open_beneath(top: &OwnedFd, at: &Path) -> io::Result<OwnedFd> {
     let relative = Path::new(".").join(at.strip_prefix("/").map_err(io::Error::other)?);
-    let resolve = ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH;
-    Ok(fs::openat2(top, relative, HANDLE, Mode::empty(), resolve)?)
+    Ok(beneath::reach_name(top, relative.as_os_str().as_bytes())?)
 }
 
 fn propagate(how: MountPropagationFlags) -> Result<(), Failure> {
@@ -280,13 +277,19 @@ fn flags(access: Access) -> MountAttrFlags {
 }
 
 fn overlay(lower: &Path, stage: &Stage, flags: MountAttrFlags) -> io::Result<OwnedFd> {
-    overlay_of([on_host(lower)?, on_host(&stage.upper)?, on_host(&stage.work)?], flags)
+    overlay_of(
+        [
+            beneath::reach_path(lower)?,
+            beneath::reach_path(&stage.upper)?,
+            beneath::reach_path(&stage.work)?,
+        ],
+        flags,
+    )
 }
 
 fn overlay_of(layers: [OwnedFd; 3], flags: MountAttrFlags) -> io::Result<OwnedFd> {
     // Naming the layers by descriptor also keeps a `:` or a `,` in a path from being interpreted.
-    let [lower, upper, work] =
-        layers.each_ref().map(|fd| format!("/proc/self/fd/{}", fd.as_raw_fd()));
+    let [lower, upper, work] = layers.each_ref().map(beneath::proc_path);
     // Without `volatile`, unmounting syncs the whole file system that holds the stage.
     let options = [
         ("lowerdir", &*lower),
@@ -296,16 +299,6 @@ fn overlay_of(layers: [OwnedFd; 3], flags: MountAttrFlags) -> io::Result<OwnedFd
         ("volatile", ""),
     ];
     filesystem("overlay", &options, flags)
-}
-
-fn on_host(path: &Path) -> io::Result<OwnedFd> {
-    Ok(fs::openat2(
-        CWD,
-        path,
-        OFlags::PATH | OFlags::CLOEXEC,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    )?)
 }
 
 fn node_of(fd: &OwnedFd) -> io::Result<Node> {

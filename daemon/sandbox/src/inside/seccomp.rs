@@ -9,6 +9,7 @@ use seccompiler::{
     SeccompRule, sock_filter,
 };
 
+use super::bpf::OPENS;
 use crate::error::{Failure, Layer};
 
 // These have the same number on every architecture, and libc does not name them everywhere.
@@ -65,14 +66,6 @@ const SETS_MODE: &[(c_long, u8)] = &[
     (libc::SYS_creat, 1),
     #[cfg(target_arch = "x86_64")]
     (libc::SYS_mknod, 1),
-];
-
-/// The same for `open`, by the argument that holds the flags. The mode follows it, and means
-/// something only when a file is created.
-const OPENS: &[(c_long, u8)] = &[
-    (libc::SYS_openat, 2),
-    #[cfg(target_arch = "x86_64")]
-    (libc::SYS_open, 1),
 ];
 
 const NEW_NAMESPACE: [i32; 7] = [
@@ -138,7 +131,8 @@ fn rules(modes: &[u32]) -> Result<Rules, seccompiler::BackendError> {
         for &(call, mode) in SETS_MODE {
             refuse(call, vec![has(mode, bit)?])?;
         }
-        for &(call, flags) in OPENS {
+        // The mode follows the flags, and means something only when a file is created.
+        for (call, flags) in OPENS.iter().map(|&(call, flags)| (call, flags as u8)) {
             for creates in [libc::O_CREAT, libc::O_TMPFILE] {
                 refuse(call, vec![has(flags, creates as u32)?, has(flags + 1, bit)?])?;
             }

@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
+use cavvy_beneath::proc_path;
 use cavvy_files::Intent;
 use libc::c_long;
 use rustix::fs::{self, AtFlags, CWD, Gid, Mode, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
 
-use super::caller::{Caller, exact, if_writable};
+use super::caller::{Caller, if_writable};
 use super::lookup::{Handle, LastLink};
 use super::workdir::Workdir;
 use crate::inside::seccomp::SYS_FCHMODAT2;
@@ -61,7 +62,7 @@ pub(super) fn change(
     let (file, change) = decode(caller)?;
     writable.map(|writable| if_writable(&file.fd, writable)).transpose()?;
     let file = workdir.prepare(file, Intent::Attributes)?;
-    let path = exact(&file.fd);
+    let path = proc_path(&file.fd);
     match change {
         Change::Mode(index) => fs::chmod(path, Mode::from_raw_mode(caller.int(index) as u32)),
         Change::Owner(index) => {

@@ -5,9 +5,10 @@
 
 use std::fs::File;
 use std::io::{IoSliceMut, Read};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
+use cavvy_beneath::proc_path;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 use rustix::fs::{CWD, Mode, OFlags, openat};
@@ -19,7 +20,7 @@ const SHORT_PATH: usize = 256;
 /// The smallest page size.
 const PAGE: usize = 4096;
 
-pub(in crate::inside) struct Caller {
+pub(super) struct Caller {
     pub id: u64,
     pub thread: u32,
     pub call: libc::c_long,
@@ -31,12 +32,12 @@ impl Caller {
         Self { id: call.id, thread: call.pid, call: call.data.nr.into(), arguments: call.data.args }
     }
 
-    pub(in crate::inside) fn int(&self, index: usize) -> i32 {
+    pub(super) fn int(&self, index: usize) -> i32 {
         self.arguments[index] as i32
     }
 
     /// Up to `limit` bytes from where an argument points.
-    pub(in crate::inside) fn bytes(&self, index: usize, limit: usize) -> Result<Vec<u8>> {
+    pub(super) fn bytes(&self, index: usize, limit: usize) -> Result<Vec<u8>> {
         let (mut bytes, base) = (vec![0; limit], self.arguments[index] as usize);
         // A short string may end just before memory that cannot be read, and a piece is read whole or not at all.
         let first = limit.min(PAGE - base % PAGE);
@@ -64,7 +65,7 @@ impl Caller {
     }
 
     /// What one of its descriptors, or `AT_FDCWD`, refers to.
-    pub(in crate::inside) fn descriptor(&self, fd: i32) -> Result<OwnedFd> {
+    pub(super) fn descriptor(&self, fd: i32) -> Result<OwnedFd> {
         let name = if fd == libc::AT_FDCWD { "cwd".into() } else { format!("fd/{fd}") };
         openat(CWD, self.own(&name), HANDLE, Mode::empty())
             .map_err(|error| if error == Errno::NOENT { Errno::BADF } else { error })
@@ -112,19 +113,19 @@ fn field(status: &str, name: &str, radix: u32) -> Result<u64> {
     value.and_then(|value| u64::from_str_radix(value.trim(), radix).ok()).ok_or(Errno::SRCH)
 }
 
-/// A path that leads to exactly this open file, while the descriptor is open.
-pub(super) fn exact(file: &impl AsFd) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
-}
-
 /// Where an open file is now.
 pub(super) fn place(file: &impl AsFd) -> Result<PathBuf> {
-    exact(file).read_link().map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+    std::fs::read_link(proc_path(file))
+        .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
 }
 
-/// The exact path, if the file lies where the sandbox may write. Landlock lets the sandbox move
+/// Its [`proc_path`], if the file lies where the sandbox may write. Landlock lets the sandbox move
 /// nothing across that border.
-pub(in crate::inside) fn if_writable(file: &OwnedFd, writable: &[PathBuf]) -> Result<PathBuf> {
+pub(super) fn if_writable(file: &OwnedFd, writable: &[PathBuf]) -> Result<String> {
     let place = place(file)?;
-    writable.iter().any(|root| place.starts_with(root)).then(|| exact(file)).ok_or(Errno::ACCESS)
+    writable
+        .iter()
+        .any(|root| place.starts_with(root))
+        .then(|| proc_path(file))
+        .ok_or(Errno::ACCESS)
 }

@@ -98,7 +98,7 @@ impl Caller {
     }
 
     /// What a path from its working directory leads to.
-    pub(in crate::inside) fn open(&self, path: &[u8]) -> Result<OwnedFd> {
+    pub(super) fn open(&self, path: &[u8]) -> Result<OwnedFd> {
         Ok(self.target(libc::AT_FDCWD, path, LastLink::Follow)?.existing()?.fd)
     }
 }

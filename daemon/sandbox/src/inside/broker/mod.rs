@@ -7,11 +7,12 @@
 //! could not.
 
 mod attributes;
-pub(super) mod caller;
+mod caller;
 pub(super) mod filter;
 mod lookup;
 mod names;
 mod open;
+pub(super) mod sockets;
 pub(super) mod workdir;
 
 use std::collections::VecDeque;
@@ -25,8 +26,8 @@ use rustix::io::{Errno, Result};
 
 use self::caller::Caller;
 use self::open::Fifo;
+use self::sockets::Sockets;
 use self::workdir::Workdir;
-use super::warden::sockets::Sockets;
 use crate::sys;
 
 /// One receives calls while another works on them, and the third waits for the readers of FIFOs.

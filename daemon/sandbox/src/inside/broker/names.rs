@@ -1,11 +1,12 @@
 //! Makes, removes, renames and links names for the sandbox, and truncates files by their path.
 
+use cavvy_beneath::proc_path;
 use cavvy_files::Intent;
 use libc::{AT_FDCWD, c_long};
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 
-use super::caller::{Caller, exact};
+use super::caller::Caller;
 use super::lookup::{Handle, LastLink, Name};
 use super::open;
 use super::workdir::{Location, Workdir};
@@ -146,7 +147,7 @@ impl Change<'_> {
             (_, _) => return Err(Errno::XDEV),
         })?;
         self.workdir.note_link(new)?;
-        fs::linkat(CWD, exact(&file.fd), &new.folder, &*new.written, AtFlags::SYMLINK_FOLLOW)
+        fs::linkat(CWD, proc_path(&file.fd), &new.folder, &*new.written, AtFlags::SYMLINK_FOLLOW)
     }
 
     fn truncate(&self, file: Handle) -> Result<()> {

@@ -2,12 +2,13 @@
 
 use std::os::fd::OwnedFd;
 
+use cavvy_beneath::proc_path;
 use cavvy_files::Intent;
 use rustix::fs::{self, Access, AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
 
 use super::Answer;
-use super::caller::{Caller, exact};
+use super::caller::Caller;
 use super::lookup::{Handle, LastLink, Name, Target, is_in_proc};
 use super::workdir::Workdir;
 
@@ -113,7 +114,7 @@ pub(super) fn for_writing(workdir: &Workdir, file: Handle, flags: OFlags) -> Res
     if !flags.intersects(OFlags::RWMODE | OFlags::TRUNC) {
         return Ok(file);
     }
-    fs::accessat(CWD, exact(&file.fd), Access::WRITE_OK, AtFlags::empty())?;
+    fs::accessat(CWD, proc_path(&file.fd), Access::WRITE_OK, AtFlags::empty())?;
     workdir.prepare(file, Intent::Write)
 }
 
@@ -133,7 +134,7 @@ impl Fifo {
 pub(super) fn reopen(file: &Handle, flags: OFlags) -> Result<OwnedFd> {
     // Init leads a session, and would take a terminal for its own.
     let flags = (flags - OFlags::CREATE - OFlags::NOFOLLOW) | OFlags::NOCTTY | OFlags::CLOEXEC;
-    fs::open(exact(&file.fd), flags, Mode::empty())
+    fs::open(proc_path(&file.fd), flags, Mode::empty())
 }
 
 fn hand_over(fd: OwnedFd, flags: OFlags) -> Answer {

@@ -8,7 +8,6 @@
 //! can signal the starter. Whichever of the two loses the other kills everything.
 
 mod filter;
-pub(super) mod sockets;
 mod walls;
 
 use std::io;
@@ -19,11 +18,10 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::{self, WaitOptions};
 use rustix::thread::CapabilitySet;
 
-use self::sockets::Sockets;
+use super::broker::sockets::Sockets;
 use super::broker::workdir::Workdir;
 use super::broker::{self, OnHost};
 use super::freezer::Freezer;
@@ -93,7 +91,7 @@ fn confine(
     let starter = fork_starter(confinement).map_err(failed("start a process"))?;
     let listener = match channel::receive(&starter.0).map_err(failed("start a process"))? {
         (Reply::Unbuilt(failure), _) => return Err(failure),
-        (_, mut fds) => crate::handle::expected(fds.pop()).map_err(failed("start a process"))?,
+        (_, mut fds) => channel::expected(fds.pop()).map_err(failed("start a process"))?,
     };
     let workdir = Workdir::open(&confinement.workdir_views, writes);
     Ok((starter, listener, workdir.map_err(failed("open the workdir"))?))
@@ -104,8 +102,7 @@ fn failed(action: &str) -> impl FnOnce(io::Error) -> Failure {
 }
 
 fn fork_starter(confinement: &Confinement) -> io::Result<(OwnedFd, u32)> {
-    let (ours, theirs) =
-        socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    let (ours, theirs) = channel::pair()?;
     if let Some(pid) = sys::fork()? {
         return Ok((ours, pid));
     }

@@ -7,7 +7,7 @@ use landlock::{
     ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset,
     RulesetAttr, RulesetCreatedAttr, Scope,
 };
-use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
+use rustix::fs::{FileType, fstat};
 
 use crate::landlocked::{Grants, Right};
 
@@ -40,8 +40,7 @@ pub(super) fn files(grants: &Grants) -> Result<(), Box<dyn Error>> {
     let all = AccessFs::from_all(REQUIRED);
     let mut rules = scoped()?.handle_access(all)?.create()?;
     for (path, right) in &grants.0 {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let file = match openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+        let file = match cavvy_beneath::reach_path(path) {
             Ok(file) => file,
             // It has gone, or has been replaced by a link, and so is granted nothing.
             Err(_) if *right != Right::Write => continue,

@@ -6,34 +6,34 @@
 //! Without a recording it sleeps and leaves events in the kernel's queue. If that overflows, the next baseline
 //! costs a full scan.
 
+mod audience;
+pub mod registry;
+
 use std::collections::HashSet;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
+use cavvy_beneath as beneath;
 
-use crate::audience::Audience;
+use self::audience::Audience;
+use self::registry::Post;
 use crate::entry::identity;
-use crate::feed::Wish;
+use crate::feed::{OVERFLOWED, Wish, scanning_instead, unreadable};
 use crate::git::Objects;
 use crate::hidden::Hidden;
 use crate::look::Reading;
 use crate::outcome::Summary;
-use crate::registry::{Bell, Post};
 use crate::rules::{Rules, Sources};
 use crate::scan::{self, Findings, Scan};
 use crate::store::log::Log;
-use crate::tree::{Tree, as_path};
+use crate::tree::Tree;
 use crate::watcher::{Batch, Hint, Hints, Watcher};
-use crate::{Content, Error, Filter, Scope, Shared, beneath};
+use crate::{Content, Error, Filter, Scope, Shared};
 
 /// A full scan is followed by a pause this many times as long, so that it cannot take up a processor.
 pub const REST_FACTOR: u32 = 4;
-pub const OVERFLOWED: &str =
-    "Changes came faster than they could be followed, so the workdir is being scanned.";
 
 struct Tracker<'a> {
     post: &'a Post,
@@ -146,8 +146,7 @@ impl<'a> Tracker<'a> {
 
     fn sleep(&self, until: Option<Instant>) -> Result<(), Error> {
         let watcher = self.watcher.as_ref().ok().filter(|_| !self.audience.members.is_empty());
-        sleep(&self.post.bell, watcher, until)
-            .map_err(Error::io("wait for changes in", self.workdir))
+        self.post.bell.wait(watcher, until).map_err(Error::io("wait for changes in", self.workdir))
     }
 
     fn begin(&mut self) -> Result<(), Error> {
@@ -355,32 +354,4 @@ impl<'a> Tracker<'a> {
 fn repository(root: BorrowedFd) -> Option<u64> {
     Objects::open(root)?;
     beneath::status(root, b".git").ok().map(|status| identity(&status))
-}
-
-/// Waits for the bell, an event or the time.
-pub fn sleep(bell: &Bell, watcher: Option<&Watcher>, until: Option<Instant>) -> Result<(), Errno> {
-    let watcher = watcher.filter(|watcher| !watcher.has_overflowed());
-    let descriptors = [Some(bell.descriptor()), watcher.map(Watcher::descriptor)];
-    let mut waits: Vec<_> = descriptors
-        .into_iter()
-        .flatten()
-        .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
-        .collect();
-    let timeout = until
-        .and_then(|until| Timespec::try_from(until.saturating_duration_since(Instant::now())).ok());
-    match poll(&mut waits, timeout.as_ref()) {
-        Ok(_) | Err(Errno::INTR) => Ok(()),
-        Err(errno) => Err(errno),
-    }
-}
-
-pub fn unreadable(path: &[u8]) -> String {
-    format!(
-        "The folder {:?} can no longer be read, so changes in it may be missing.",
-        as_path(path)
-    )
-}
-
-pub fn scanning_instead(reason: &str) -> String {
-    format!("The workdir is scanned instead of watched, which is slower but as exact: {reason}.")
 }

@@ -1,15 +1,13 @@
 //! The running trackers: it starts them, hands them their recordings, and bounds how many linger.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use rustix::event::{EventfdFlags, eventfd};
-
 use crate::feed::Sender;
-use crate::{Error, Filter, Scope, Secrets, Shared, lock, scan, tracker};
+use crate::waker::Bell;
+use crate::{Error, Filter, Scope, Secrets, Shared, lock, scan};
 
 #[derive(Default)]
 pub struct Registry {
@@ -34,9 +32,6 @@ struct Desk {
     idle_since: Option<Instant>,
     dismissed: bool,
 }
-
-/// Wakes a tracker.
-pub struct Bell(OwnedFd);
 
 /// A tracker's place in the registry, which it gives up when dropped.
 pub struct Post {
@@ -72,7 +67,7 @@ impl Registry {
             let bell = Arc::new(Bell::new()?);
             let (shared, key, its_bell) = (Arc::clone(shared), key.clone(), Arc::clone(&bell));
             scan::thread()
-                .spawn(move || tracker::run(&Post { shared, key, bell: its_bell }))
+                .spawn(move || super::run(&Post { shared, key, bell: its_bell }))
                 .map(|_| bell)
         };
         match start() {
@@ -169,24 +164,5 @@ impl Drop for Post {
         if was_last {
             self.shared.store.rest();
         }
-    }
-}
-
-impl Bell {
-    pub fn new() -> std::io::Result<Bell> {
-        Ok(Bell(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
-    }
-
-    pub fn ring(&self) {
-        // It fails only when the counter is full, and then the tracker wakes anyway.
-        _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
-    }
-
-    pub fn silence(&self) {
-        _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }

@@ -5,24 +5,18 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use cavvy_beneath as beneath;
+use cavvy_beneath::paths::as_path;
 use rustix::fs::{FileType, Statx};
 
+use super::pass::Walk;
+use super::{Mark, Query, Search, matches};
 use crate::entry::identity;
-use crate::search::{Mark, Query, Search, Walk, matches};
-use crate::tree::as_path;
-use crate::{Entry, Error, Files, Globs, beneath};
+use crate::{Entry, Error, Files, Globs, Secrets};
 
 /// Each hidden name costs a sandbox a mount.
 pub const MAX_SECRETS: usize = 4096;
 const WILDCARDS: [char; 4] = ['*', '?', '[', '\\'];
-
-/// Patterns, and the other names of what they match.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Secrets {
-    globs: Globs,
-    /// Hard links to matching files, and the targets of hidden symbolic links.
-    aliases: BTreeSet<PathBuf>,
-}
 
 /// What a search for secrets found.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,34 +30,6 @@ pub struct Findings {
     pub unmatched: Vec<String>,
     /// Each hidden link that hides a whole folder, with that folder.
     pub linked_folders: Vec<(PathBuf, PathBuf)>,
-}
-
-impl Secrets {
-    /// Whether this path from the workdir is hidden.
-    pub fn contains(&self, path: &Path, is_folder: bool) -> bool {
-        self.globs.contains(path, is_folder)
-            || (!self.aliases.is_empty() && path.ancestors().any(|it| self.aliases.contains(it)))
-    }
-
-    /// These secrets, and the further paths.
-    pub fn and(mut self, paths: impl IntoIterator<Item = PathBuf>) -> Secrets {
-        self.aliases.extend(paths);
-        self
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.globs.is_empty()
-    }
-
-    pub(crate) fn has_file(&self, path: &[u8]) -> bool {
-        self.contains(as_path(path), false)
-    }
-}
-
-impl From<Globs> for Secrets {
-    fn from(globs: Globs) -> Secrets {
-        Secrets { globs, aliases: BTreeSet::new() }
-    }
 }
 
 impl Files {
@@ -263,11 +229,7 @@ impl Aliases<'_> {
             );
         };
         // The paths behind a link have their real names among these too.
-        let is_real = |path: &&PathBuf| {
-            let whole = self.workdir.join(path);
-            whole.canonicalize().is_ok_and(|real| real == whole)
-        };
-        for path in paths.iter().filter(is_real).filter(|path| !self.was_made(path)) {
+        for path in paths.iter().filter(|it| is_real(self.workdir, it) && !self.was_made(it)) {
             let status = beneath::status(self.tree.root, path.as_os_str().as_bytes()).ok();
             note(status);
             if status.is_some_and(|status| beneath::file_type(&status) == FileType::Directory) {
@@ -286,4 +248,10 @@ impl Aliases<'_> {
         }
         Err(Error::TooManySecrets { workdir: self.workdir.to_owned(), limit: MAX_SECRETS })
     }
+}
+
+/// Whether a path from the workdir exists, and passes through no link.
+pub fn is_real(workdir: &Path, path: &Path) -> bool {
+    let whole = workdir.join(path);
+    whole.canonicalize().is_ok_and(|real| real == whole)
 }

@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use crate::feed::{Sender, Wish};
+use crate::feed::{STORE_FULL, Sender, Wish};
 use crate::ledger::{Ledger, Sieve};
 use crate::rules::Rules;
 use crate::scan::Listener;
 use crate::store::log::Log;
 use crate::{Bookmark, Entry, Error};
 
-pub const STORE_FULL: &str =
-    "The file store or its disk is full: changes are listed, but some have no diff.";
-
+#[derive(Default)]
 pub struct Audience {
     /// A tracker that reads no file has no contents to name, and reports nothing live.
     pub log: Option<Log>,
@@ -35,13 +33,7 @@ pub struct Member {
 
 impl Audience {
     pub fn new(log: Option<Log>) -> Audience {
-        Audience {
-            log,
-            waiting: Vec::new(),
-            members: Vec::new(),
-            edits: Vec::new(),
-            paths: Vec::new(),
-        }
+        Audience { log, ..Audience::default() }
     }
 
     /// Gives the waiting recordings the index as it stands for their baseline.

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use cavvy_beneath as beneath;
 use rustix::fs::CWD;
 
-use crate::git::Oid;
-use crate::listing::{git_folder, index_of};
-use crate::{Entry, GitIndex, beneath};
+use super::repository::{git_folder, index_of};
+use super::{GitIndex, Oid};
+use crate::Entry;
 
 /// By the top folder of each repository.
 #[derive(Default)]

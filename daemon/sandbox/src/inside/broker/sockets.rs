@@ -13,8 +13,8 @@ use rustix::fs::fstat;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::inside::broker::Answer;
-use crate::inside::broker::caller::{Caller, if_writable};
+use super::Answer;
+use super::caller::{Caller, if_writable};
 use crate::landlocked::Loopback;
 
 /// Init does not see a socket being closed. Beyond this many, it forgets the oldest unused one.
@@ -48,7 +48,7 @@ impl Sockets {
         Self { loopback, unused: Mutex::default() }
     }
 
-    pub(in crate::inside) fn create(&self, caller: &Caller) -> Result<Answer> {
+    pub(super) fn create(&self, caller: &Caller) -> Result<Answer> {
         let flags = caller.int(1) & (libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
         let (family, kind, protocol) = (caller.int(0), caller.int(1) & !flags, caller.int(2));
         let fd = match (family, kind, protocol) {
@@ -74,7 +74,7 @@ impl Sockets {
         Ok(Answer::Descriptor { fd: theirs, close_on_exec: flags & libc::SOCK_CLOEXEC != 0 })
     }
 
-    pub(in crate::inside) fn bind(&self, caller: &Caller) -> Result<Answer> {
+    pub(super) fn bind(&self, caller: &Caller) -> Result<Answer> {
         let socket = self.find(caller)?.ok_or(Errno::INVAL)?;
         if !socket.is_tcp {
             // Landlock judges the path, and refuses a TCP socket that has been swapped in.
@@ -91,7 +91,7 @@ impl Sockets {
         net::bind(&socket.fd, &address).map(|()| Answer::Done)
     }
 
-    pub(in crate::inside) fn listen(&self, caller: &Caller) -> Result<Answer> {
+    pub(super) fn listen(&self, caller: &Caller) -> Result<Answer> {
         // Some programs call this again on a socket that listens.
         let Some(socket) = self.find(caller)? else { return Ok(Answer::Done) };
         let mut unused = self.unused();
@@ -112,11 +112,7 @@ impl Sockets {
         Ok(Answer::Done)
     }
 
-    pub(in crate::inside) fn connect(
-        &self,
-        caller: &Caller,
-        writable: &[PathBuf],
-    ) -> Result<Answer> {
+    pub(super) fn connect(&self, caller: &Caller, writable: &[PathBuf]) -> Result<Answer> {
         let socket = self.find(caller)?.ok_or(Errno::ISCONN)?;
         let outcome = if socket.is_tcp {
             let address = self.inet(caller, Errno::NETUNREACH)?;

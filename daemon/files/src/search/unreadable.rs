@@ -3,16 +3,17 @@
 use std::collections::{BTreeSet, HashMap};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use cavvy_beneath as beneath;
 use rustix::fs::FileType;
 
-use super::settings::Strictness;
-use super::{Cover, Credentials, Form, Tracked, form, form_at};
-use crate::git::Objects;
-use crate::search::{Query, Search};
-use crate::secrets::MAX_SECRETS;
-use crate::{Error, Files, Findings, Globs, beneath};
+use super::credentials::Credentials;
+use super::secrets::{Findings, MAX_SECRETS, is_real};
+use super::{Query, Search};
+use crate::credentials::{MAX_BYTES, Strictness, form_at};
+use crate::git::{Objects, Tracked};
+use crate::{Cover, Error, Files, Form, Globs};
 
 /// A larger file that has been hidden stays so when git tracks it.
 const MAX_COMPARED: u64 = 64 << 20;
@@ -60,11 +61,7 @@ impl Judge<'_> {
         let Findings { paths, closed, .. } = Findings::of(search, &HashMap::new())?;
         self.found.extend(closed.into_iter().map(|path| (path, Cover::Unreadable)));
         // What a link leads to is among the paths under its real name.
-        let real = |path: &&PathBuf| {
-            let whole = self.workdir.join(path);
-            whole.canonicalize().is_ok_and(|real| real == whole)
-        };
-        let paths: Vec<_> = paths.iter().filter(real).collect();
+        let paths: Vec<_> = paths.iter().filter(|path| is_real(self.workdir, path)).collect();
         let mut tracked = std::mem::take(&mut search.tracked);
         for path in paths {
             if self.one(path, &mut tracked) {
@@ -97,7 +94,7 @@ impl Judge<'_> {
             }
             (FileType::RegularFile, None) => match form_at(&whole) {
                 Some(form @ Form::Settings(strictness)) => form
-                    .cover(status.stx_size, || read(form::MAX_BYTES))
+                    .cover(status.stx_size, || read(MAX_BYTES))
                     .or((strictness == Strictness::Script).then_some(Cover::Unreadable)),
                 _ => Some(Cover::Unreadable),
             },

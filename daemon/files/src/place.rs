@@ -5,19 +5,26 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags, Statx, openat2};
+use cavvy_beneath::paths::{ancestors, as_path, components, split};
+use cavvy_beneath::{self as beneath, proc_path};
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, Statx};
 use rustix::io::{Errno, Result};
 
-use super::Root;
-use crate::beneath::proc_path;
 use crate::entry::identity;
 use crate::hidden::Hidden;
-use crate::tree::{as_path, join, split};
-use crate::{Error, Shared, beneath};
+use crate::{Error, Shared};
 
 /// Stands for a hidden path, and is an error that no call here gives by itself.
 pub const HIDDEN: Errno = Errno::KEYREJECTED;
-const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+/// The folder that a restore works in.
+#[derive(Debug)]
+pub enum Root {
+    /// A canonical path. A link in it is refused.
+    Path(PathBuf),
+    /// A folder's descriptor, which may be `O_PATH` and may belong to another mount namespace.
+    Open(OwnedFd),
+}
 
 /// The folder that is restored, or whose changes are kept.
 pub struct Ground {
@@ -57,7 +64,7 @@ impl Ground {
         let (hidden, root, path) = match root {
             Root::Path(path) => {
                 let hidden = shared.hidden.within(&path)?;
-                (hidden, open_canonical(&path).map_err(Error::io("open", &path))?, path)
+                (hidden, beneath::reach_root(&path).map_err(Error::io("open", &path))?, path)
             }
             Root::Open(root) => (shared.hidden.clone(), root, PathBuf::new()),
         };
@@ -72,7 +79,7 @@ impl Ground {
             return Err(HIDDEN);
         }
         let mut folder = rustix::io::fcntl_dupfd_cloexec(&self.root, 0)?;
-        let mut names = parent.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
+        let mut names = components(parent);
         loop {
             let (status, next) = (beneath::status(&folder, b"")?, names.next());
             if self.hidden.has_file(&status) {
@@ -86,7 +93,7 @@ impl Ground {
             let Some(next) = next else {
                 return Ok(Place { folder, name: name.to_vec(), _loan: loan });
             };
-            folder = fs::openat(&folder, next, HANDLE | OFlags::DIRECTORY, Mode::empty())?;
+            folder = beneath::reach_folder(&folder, next)?;
         }
     }
 
@@ -127,7 +134,7 @@ impl Ground {
     }
 
     pub fn folder(&self, path: &[u8]) -> Result<OwnedFd> {
-        beneath::open_folder(&self.root, &join(b".", path))
+        beneath::open_folder(&self.root, path)
     }
 
     /// Removes a file without keeping it, which is only right for a draft.
@@ -147,7 +154,7 @@ impl Ground {
 
     pub fn is_at_its_path(&self) -> bool {
         let of = |folder: &OwnedFd| beneath::status(folder, b"").map(|status| identity(&status));
-        open_canonical(&self.path).is_ok_and(|named| of(&named) == of(&self.root))
+        beneath::reach_root(&self.path).is_ok_and(|named| of(&named) == of(&self.root))
     }
 
     /// Its device, if the store could link to files on that. A link cannot lead from one mount to another.
@@ -176,7 +183,7 @@ impl Place {
     /// A want's source, which is readable while the loan lasts.
     pub fn source(path: &Path) -> Result<(Place, Statx, Option<Loan>)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        let place = Place::new(open_canonical(parent)?, name.as_bytes());
+        let place = Place::new(beneath::reach_root(parent)?, name.as_bytes());
         let (handle, status) = place.handle()?;
         Ok((place, status, Loan::take(&handle, &status, 0o400)))
     }
@@ -190,7 +197,7 @@ impl Place {
 
     /// Takes hold of whatever has the name, even a link, so that it cannot be swapped after a check.
     pub fn handle(&self) -> Result<(OwnedFd, Statx)> {
-        let handle = fs::openat(&self.folder, &*self.name, HANDLE, Mode::empty())?;
+        let handle = beneath::reach_name(&self.folder, &self.name)?;
         let status = beneath::status(&handle, b"")?;
         Ok((handle, status))
     }
@@ -223,16 +230,17 @@ impl Drop for Loan {
     }
 }
 
-/// The folders above a path, from the top, without the root.
-pub fn ancestors(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
-    (0..path.len()).filter(|&at| path[at] == b'/').map(|at| &path[..at])
-}
-
 /// `fchmod` does not take an `O_PATH` descriptor.
 pub fn set_mode(handle: impl AsFd, mode: u32) -> Result<()> {
     fs::chmod(proc_path(&handle), Mode::from_raw_mode(mode & 0o7777))
 }
 
-pub fn open_canonical(folder: &Path) -> Result<OwnedFd> {
-    openat2(CWD, folder, HANDLE | OFlags::DIRECTORY, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+/// The names in the folder that has this place.
+pub fn names_in(ground: &Ground, place: &Place, access: Access) -> Result<Vec<Vec<u8>>> {
+    let (handle, status) = place.handle()?;
+    let may_lend = access != Access::Look && beneath::file_type(&status) == FileType::Directory;
+    let _loan = may_lend.then(|| Loan::take(&handle, &status, 0o500));
+    let names =
+        beneath::list(beneath::open_folder(&handle, b".")?, ground.shared.limits.max_files)?;
+    Ok(names.iter().map(|(name, _)| name.to_vec()).collect())
 }

@@ -3,24 +3,29 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use cavvy_beneath::paths::{join, split};
+use cavvy_beneath::{self as beneath, proc_path};
 use rustix::fs::{
     self, AtFlags, CWD, Gid, Mode, OFlags, RenameFlags, Statx, Timespec, Timestamps, Uid,
 };
 use rustix::io::Errno;
 
-use super::place::{Place, set_mode};
 use crate::Entry;
 use crate::attributes::Attributes;
-use crate::beneath::{self, proc_path};
-use crate::tree::{join, split};
+use crate::place::{Place, set_mode};
+use crate::sparse::copy_data;
 
 /// Starts the name that a file has on its way into place. Such a file is never the only copy of anything.
 const DRAFT_PREFIX: &str = ".cavvy-draft-";
 /// Starts the name of a file that is being moved back. It may be the only copy, so it is never removed.
 const PARKED_PREFIX: &str = ".cavvy-moving-";
 const TAG_DIGITS: usize = 24;
+
+/// How ELF files, static libraries, Java classes and WebAssembly modules begin.
+const COMPILED: [&[u8; 4]; 4] = [b"\x7fELF", b"!<ar", b"\xca\xfe\xba\xbe", b"\0asm"];
 
 /// A file or link that is to take a place. Dropping it leaves nothing behind.
 pub struct Fresh<'a> {
@@ -69,7 +74,7 @@ impl<'a> Fresh<'a> {
     }
 
     pub fn with_start_of(place: &'a Place, input: &File, size: u64) -> io::Result<Fresh<'a>> {
-        Fresh::file(place, |output| beneath::copy_data(input, output, size))
+        Fresh::file(place, |output| copy_data(input, output, size))
     }
 
     fn file(place: &'a Place, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<Fresh<'a>> {
@@ -88,7 +93,9 @@ impl<'a> Fresh<'a> {
     }
 
     pub fn is_compiled(&self) -> bool {
-        self.file.as_ref().is_some_and(super::times::is_compiled)
+        let mut start = [0; 4];
+        self.file.as_ref().is_some_and(|file| file.read_exact_at(&mut start, 0).is_ok())
+            && COMPILED.contains(&&start)
     }
 
     /// Takes the place of the file with the status `old`, or a free one. `EEXIST` means that it was not free.
@@ -116,8 +123,7 @@ impl<'a> Fresh<'a> {
                 }
             }
             None => {
-                let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-                let handle = fs::openat(folder, &*self.draft, flags, Mode::empty())?;
+                let handle = beneath::reach_name(folder, &self.draft)?;
                 let status = beneath::status(&handle, b"")?;
                 // Anything else has been put in the draft's place.
                 match (beneath::file_type(&status), status.stx_nlink) {
