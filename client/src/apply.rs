@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use cavvy_snapshot::{Force, Kept, Kind, Name, Plan, Step, Target};
+use cavvy_snapshot::{ApplyTarget, Force, LedgerDir, Name, Plan, Step};
 use tokio_util::sync::CancellationToken;
 
 use crate::fleet::of_hub;
@@ -48,7 +48,7 @@ impl Client {
             "there is no place to keep what an apply replaces; set HOME or XDG_STATE_HOME";
         let kept = kept(&session.id).ok_or_else(|| Error::Folder(nowhere.into()))?;
         let moment = (session.turns, session.last_seq);
-        let target = Target { folder, is_own, kept: &kept, moment };
+        let target = ApplyTarget { folder, is_own, kept: &kept, moment };
         let plan =
             cavvy_snapshot::plan_apply(&self.chunks(), name(base)?, name(tree)?, target).await;
         Ok(LocalApply {
@@ -172,8 +172,8 @@ pub(crate) async fn forget(session: &str) -> Result<(), Error> {
     kept.remove().await.map_err(of_tree)
 }
 
-fn kept(session: &str) -> Option<Kept> {
-    Kept::of(&cavvy_proto::paths::upload_records()?, session)
+fn kept(session: &str) -> Option<LedgerDir> {
+    LedgerDir::of(&cavvy_proto::paths::upload_records()?, session)
 }
 
 fn mark(session: &Session, tree: String) -> v1::MarkAppliedRequest {
@@ -216,7 +216,7 @@ fn refuse_conflicts(steps: &[Step]) -> Result<(), Error> {
 
 fn change(folder: &Path, step: &Step) -> FileChange {
     let status = folder.join(&step.path).symlink_metadata().ok();
-    let status = status.filter(|_| step.kind != Kind::Deleted);
+    let status = status.filter(|_| step.kind != cavvy_snapshot::ChangeKind::Deleted);
     FileChange {
         path: step.path.to_string_lossy().into(),
         path_bytes: step.path.to_str().is_none().then(|| bytes(&step.path).to_vec()),
@@ -232,9 +232,10 @@ fn bytes(path: &Path) -> &[u8] {
 }
 
 fn kind(step: &Step) -> ChangeKind {
+    use cavvy_snapshot::ChangeKind as Local;
     match step.kind {
-        Kind::Created => ChangeKind::Created,
-        Kind::Deleted => ChangeKind::Deleted,
-        Kind::Modified | Kind::Renamed { .. } => ChangeKind::Modified,
+        Local::Created => ChangeKind::Created,
+        Local::Deleted => ChangeKind::Deleted,
+        Local::Modified | Local::Renamed { .. } => ChangeKind::Modified,
     }
 }

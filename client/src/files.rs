@@ -76,6 +76,7 @@ impl Client {
 
 /// What a patch depends on in the git repository that holds a canonical path. It may block.
 pub fn repository_of(folder: &Path) -> v1::PatchRepository {
-    let cavvy_snapshot::Layout { prefix, sha256 } = cavvy_snapshot::Layout::of(folder);
+    let cavvy_snapshot::RepositoryLayout { prefix, sha256 } =
+        cavvy_snapshot::RepositoryLayout::of(folder);
     v1::PatchRepository { prefix, sha256 }
 }

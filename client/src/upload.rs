@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use cavvy_snapshot::patterns::{Outside, Site};
-use cavvy_snapshot::{Options, Origin, Packed, Remote};
+use cavvy_snapshot::patterns::{Outside, PatternBase};
+use cavvy_snapshot::{FolderOwner, Options, Packed, RemoteStore};
 use tokio::time::{Instant, sleep};
 
 use crate::events::UNREACHABLE_LIMIT;
@@ -64,7 +64,7 @@ impl Client {
             return Err(refuse("it holds your whole home folder; name a project's folder"));
         }
         let options = Options {
-            origin: Origin::User,
+            origin: FolderOwner::User,
             hide: upload_patterns(&folder, hide)?,
             show: upload_patterns(&folder, show)?,
             excludes: global_ignore_file(&folder).await.map_err(|why| refuse(&why))?,
@@ -112,8 +112,8 @@ impl Client {
         cavvy_snapshot::pack(folder, options, &self.chunks(), report).await.map_err(of_tree)
     }
 
-    pub(crate) fn chunks(&self) -> Remote {
-        Remote::new(ChunksClient::new(self.transport()))
+    pub(crate) fn chunks(&self) -> RemoteStore {
+        RemoteStore::new(ChunksClient::new(self.transport()))
     }
 }
 
@@ -122,7 +122,7 @@ impl Client {
 pub fn upload_patterns(folder: &Path, patterns: &[String]) -> Result<Vec<String>, Error> {
     let workdir = folder.canonicalize().unwrap_or_else(|_| folder.into());
     let home = cavvy_proto::paths::home();
-    let site = Site { workdir: &workdir, alias: None, home: home.as_deref() };
+    let site = PatternBase { workdir: &workdir, alias: None, home: home.as_deref() };
     site.resolve(patterns, Outside::Refuse).map_err(|error| Error::Invalid(error.to_string()))
 }
 

@@ -83,19 +83,19 @@ pub fn tool_result(id: &str, output: &str, is_error: bool) -> Kind {
     })
 }
 
-pub fn change_kind(kind: &cavvy_files::Kind) -> ChangeKind {
+pub fn change_kind(kind: &cavvy_files::ChangeKind) -> ChangeKind {
     match kind {
-        cavvy_files::Kind::Created => ChangeKind::Created,
-        cavvy_files::Kind::Modified => ChangeKind::Modified,
-        cavvy_files::Kind::Deleted => ChangeKind::Deleted,
-        cavvy_files::Kind::Renamed { .. } => ChangeKind::Renamed,
+        cavvy_files::ChangeKind::Created => ChangeKind::Created,
+        cavvy_files::ChangeKind::Modified => ChangeKind::Modified,
+        cavvy_files::ChangeKind::Deleted => ChangeKind::Deleted,
+        cavvy_files::ChangeKind::Renamed { .. } => ChangeKind::Renamed,
     }
 }
 
 pub fn file_change(change: Change) -> FileChange {
     let lossy = |path: &Path| path.to_string_lossy().into_owned();
     let exact = |path: &Path| path.to_str().is_none().then(|| path.as_os_str().as_bytes().to_vec());
-    let from = if let cavvy_files::Kind::Renamed { from } = &change.kind {
+    let from = if let cavvy_files::ChangeKind::Renamed { from } = &change.kind {
         Some(from.as_path())
     } else {
         None

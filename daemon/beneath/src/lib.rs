@@ -21,7 +21,7 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use self::paths::Name;
+use self::paths::FileName;
 
 const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLINKS);
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
@@ -167,7 +167,7 @@ pub fn file_type(status: &Statx) -> FileType {
 }
 
 /// The names in a freshly opened folder, in order. It stops after one more than `limit`.
-pub fn list(folder: impl AsFd, limit: usize) -> Result<Vec<(Name, FileType)>> {
+pub fn list(folder: impl AsFd, limit: usize) -> Result<Vec<(FileName, FileType)>> {
     let mut buffer = [MaybeUninit::uninit(); LISTING_BUFFER_BYTES];
     let mut reader = RawDir::new(folder, &mut buffer);
     let mut names = Vec::new();
@@ -177,7 +177,7 @@ pub fn list(folder: impl AsFd, limit: usize) -> Result<Vec<(Name, FileType)>> {
         let entry = entry?;
         let name = entry.file_name().to_bytes();
         if name != b"." && name != b".." {
-            names.push((Name::from(name), entry.file_type()));
+            names.push((FileName::from(name), entry.file_type()));
         }
     }
     names.sort_unstable_by(|a, b| a.0.cmp(&b.0));
@@ -185,7 +185,7 @@ pub fn list(folder: impl AsFd, limit: usize) -> Result<Vec<(Name, FileType)>> {
 }
 
 /// Whether a result of [`list`] has this name.
-pub fn lists(names: &[(Name, FileType)], wanted: &[u8]) -> bool {
+pub fn lists(names: &[(FileName, FileType)], wanted: &[u8]) -> bool {
     names.binary_search_by(|(name, _)| (**name).cmp(wanted)).is_ok()
 }
 

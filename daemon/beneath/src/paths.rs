@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 /// One name in a folder.
-pub type Name = Box<[u8]>;
+pub type FileName = Box<[u8]>;
 
 /// Appends a name, and returns the length that takes it off again.
 pub fn push(path: &mut Vec<u8>, name: &[u8]) -> usize {

@@ -11,10 +11,10 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
-use crate::gate::{Gate, Reporter};
+use crate::connector::{Connector, Reporter};
 use crate::host::{LOOPBACK, Target};
 use crate::ports::{Forward, PORT};
-use crate::rules::Rules;
+use crate::rules::NetworkRules;
 use crate::upstream::Upstream;
 use crate::{dial, proxy, variables};
 
@@ -23,6 +23,7 @@ const MAX_CONNECTIONS: usize = 256;
 const BACKLOG: u32 = 1024;
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
+/// Why a port could not be listened on.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
@@ -36,17 +37,18 @@ pub enum Error {
     Inside { port: u16, source: io::Error },
 }
 
-/// It serves nothing until a turn begins. Connections wait in the listeners' backlogs meanwhile.
+/// A sandbox's proxy and forwarded ports. It serves nothing until a turn begins, and connections
+/// wait in the listeners' backlogs meanwhile.
 pub struct Egress {
-    gate: Arc<Gate>,
+    connector: Arc<Connector>,
     proxy: SocketAddr,
-    doors: Vec<(Arc<TcpListener>, Way)>,
+    endpoints: Vec<(Arc<TcpListener>, Destination)>,
     serving: JoinSet<()>,
 }
 
 /// Where a listener leads.
 #[derive(Clone)]
-enum Way {
+enum Destination {
     Proxy,
     /// To the host's loopback.
     Host(Target),
@@ -57,64 +59,70 @@ enum Way {
 impl Egress {
     pub async fn start(
         sandbox: &Control,
-        rules: Rules,
+        rules: NetworkRules,
         upstream: Upstream,
         reporter: Reporter,
     ) -> Result<Self, Error> {
-        let mut doors = Vec::new();
+        let mut endpoints = Vec::new();
         for (&port, target) in &rules.inward {
             let listeners = listen_on_both(Some(sandbox), port).await;
             let listeners = listeners.map_err(|source| Error::Inside { port, source })?;
-            doors.extend(listeners.map(|listener| (listener, Way::Host(target.clone()))));
+            endpoints
+                .extend(listeners.map(|listener| (listener, Destination::Host(target.clone()))));
         }
         for &forward in &rules.outward {
             let listeners = listen_on_both(None, forward.host).await;
             let listeners = listeners.map_err(|source| Error::Host { forward, source })?;
-            let way = Way::Inside(sandbox.clone(), forward.inside);
-            doors.extend(listeners.map(|listener| (listener, way.clone())));
+            let destination = Destination::Inside(sandbox.clone(), forward.inside);
+            endpoints.extend(listeners.map(|listener| (listener, destination.clone())));
         }
         let proxy = listen(Some(sandbox), LOOPBACK[0], PORT).await;
         let mut egress = proxy
             .and_then(|proxy| Self::proxy(proxy, rules, upstream, reporter))
             .map_err(|source| Error::Inside { port: PORT, source })?;
-        egress.doors.append(&mut doors);
+        egress.endpoints.append(&mut endpoints);
         Ok(egress)
     }
 
     /// Only the proxy, on a listener of the caller's.
     pub fn proxy(
         listener: TcpListener,
-        rules: Rules,
+        rules: NetworkRules,
         upstream: Upstream,
         reporter: Reporter,
     ) -> io::Result<Self> {
         Ok(Self {
-            gate: Arc::new(Gate::new(rules, upstream, reporter)),
+            connector: Arc::new(Connector::new(rules, upstream, reporter)),
             proxy: listener.local_addr()?,
-            doors: vec![(Arc::new(listener), Way::Proxy)],
+            endpoints: vec![(Arc::new(listener), Destination::Proxy)],
             serving: JoinSet::new(),
         })
     }
 
     /// Adds to an environment what leads programs to the proxy.
     pub fn set_variables(&self, env: &mut Vec<(String, String)>) {
-        variables::set(env, self.proxy, self.gate.rules.has_hosts());
+        variables::set(env, self.proxy, self.connector.rules.has_hosts());
     }
 
     /// Serves, and reports and asks anew what an earlier turn did.
     pub fn begin_turn(&mut self) {
-        self.gate.begin_turn();
+        self.connector.begin_turn();
         if self.serving.is_empty() {
-            let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-            for (listener, way) in self.doors.iter().cloned() {
-                self.serving.spawn(accept(listener, way, self.gate.clone(), places.clone()));
+            let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+            for (listener, destination) in self.endpoints.iter().cloned() {
+                self.serving.spawn(accept(
+                    listener,
+                    destination,
+                    self.connector.clone(),
+                    permits.clone(),
+                ));
             }
         }
     }
 
     /// Goes on serving what the rules list. No one is there to be asked about other hosts.
     pub fn end_turn(&self) {
-        self.gate.end_turn();
+        self.connector.end_turn();
     }
 
     /// Ends every connection, and takes no further one until a turn begins. Dropping it afterwards
@@ -155,7 +163,12 @@ async fn listen_on_both(
     Ok(std::iter::once(first).chain(second).map(Arc::new))
 }
 
-async fn accept(listener: Arc<TcpListener>, way: Way, gate: Arc<Gate>, places: Arc<Semaphore>) {
+async fn accept(
+    listener: Arc<TcpListener>,
+    destination: Destination,
+    connector: Arc<Connector>,
+    permits: Arc<Semaphore>,
+) {
     let mut connections = JoinSet::new();
     loop {
         let accepted = tokio::select! {
@@ -167,23 +180,23 @@ async fn accept(listener: Arc<TcpListener>, way: Way, gate: Arc<Gate>, places: A
             continue;
         };
         let _ = client.set_nodelay(true);
-        let place = places.clone().acquire_owned().await;
-        let (way, gate) = (way.clone(), gate.clone());
+        let permit = permits.clone().acquire_owned().await;
+        let (destination, connector) = (destination.clone(), connector.clone());
         connections.spawn(async move {
-            way.serve(&gate, client).await;
-            drop(place);
+            destination.serve(&connector, client).await;
+            drop(permit);
         });
     }
 }
 
-impl Way {
-    async fn serve(self, gate: &Gate, mut client: TcpStream) {
+impl Destination {
+    async fn serve(self, connector: &Connector, mut client: TcpStream) {
         let server = match self {
-            Self::Proxy => return proxy::serve(gate, client).await,
+            Self::Proxy => return proxy::serve(connector, client).await,
             Self::Host(target) => {
-                let server = gate.or_fail(&target, dial::trusted(&target).await).await.ok();
+                let server = connector.or_fail(&target, dial::trusted(&target).await).await.ok();
                 if server.is_some() {
-                    gate.passed(&target).await;
+                    connector.passed(&target).await;
                 }
                 server
             }

@@ -10,6 +10,7 @@ const LOCALHOST: &str = "localhost";
 const MAX_NAME: usize = 253;
 const MAX_LABEL: usize = 63;
 
+/// A host name or an IP address, in its one normal form.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Host {
     /// Lower-case ASCII, with no dot at its end.
@@ -64,7 +65,7 @@ impl fmt::Display for Host {
     }
 }
 
-/// What the sandbox wants to connect to.
+/// A host and port that the sandbox wants to connect to.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Target {
     pub host: Host,

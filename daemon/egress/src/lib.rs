@@ -1,17 +1,17 @@
 //! A sandbox's network: an HTTP and CONNECT proxy for allowed hosts, and forwarded ports.
 //!
 //! The sandbox has only a loopback. The daemon listens there, and makes every connection to the
-//! outside itself. What may be reached is decided without I/O, in [`Rules`], before any name is
+//! outside itself. What may be reached is decided without I/O, in [`NetworkRules`], before any name is
 //! looked up. Any process in the sandbox can connect, so nothing that arrives is trusted.
 
 mod address;
+mod connector;
 mod dial;
 mod egress;
-mod gate;
-mod greeting;
 mod host;
 mod pattern;
 mod ports;
+mod preface;
 mod proxy;
 mod rules;
 #[cfg(test)]
@@ -21,11 +21,11 @@ mod upstream;
 mod variables;
 
 pub use address::is_public;
+pub use connector::{Attempt, Report, Reporter};
 pub use egress::{Egress, Error};
-pub use gate::{Attempt, Report, Reporter};
-pub use greeting::Greeting;
 pub use host::{Host, Target};
-pub use pattern::Pattern;
+pub use pattern::HostPattern;
 pub use ports::{Forward, PORT};
-pub use rules::{ASK, Ceiling, Rules, Verdict};
+pub use preface::TunnelPreface;
+pub use rules::{ASK, Ceiling, NetworkRules, Verdict};
 pub use upstream::Upstream;

@@ -12,9 +12,10 @@ use crate::host::{Host, LOOPBACK, Target, parse_port, split_port};
 /// What a pattern without a port allows.
 const WEB_PORTS: [u16; 2] = [80, 443];
 
+/// The hosts and ports that one `--allow-host` allows, such as `*.example.com:443`.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Pattern {
+pub struct HostPattern {
     hosts: Hosts,
     ports: Ports,
 }
@@ -35,7 +36,7 @@ enum Ports {
     Any,
 }
 
-impl Pattern {
+impl HostPattern {
     pub fn matches(&self, target: &Target) -> bool {
         self.hosts.has(&target.host)
             && self.ports().is_none_or(|ports| ports.contains(&target.port))
@@ -52,7 +53,7 @@ impl Pattern {
         }
     }
 
-    /// Nothing stands for every port.
+    /// `None` stands for every port.
     pub(crate) fn ports(&self) -> Option<&[u16]> {
         match &self.ports {
             Ports::Web => Some(&WEB_PORTS),
@@ -77,7 +78,7 @@ impl Pattern {
     }
 }
 
-impl From<Target> for Pattern {
+impl From<Target> for HostPattern {
     fn from(Target { host, port }: Target) -> Self {
         Self { hosts: Hosts::Exactly(host), ports: Ports::One(port) }
     }
@@ -131,7 +132,7 @@ impl Hosts {
     }
 }
 
-impl FromStr for Pattern {
+impl FromStr for HostPattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -165,7 +166,7 @@ impl FromStr for Pattern {
     }
 }
 
-impl TryFrom<String> for Pattern {
+impl TryFrom<String> for HostPattern {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
@@ -173,7 +174,7 @@ impl TryFrom<String> for Pattern {
     }
 }
 
-impl fmt::Display for Pattern {
+impl fmt::Display for HostPattern {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.hosts {
             Hosts::Public => formatter.write_str("*")?,

@@ -18,12 +18,12 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::connector::{Connector, Denial};
 use crate::dial;
-use crate::gate::{Denial, Gate};
-use crate::greeting::header_host;
 use crate::host::Target;
+use crate::preface::header_host;
 use crate::tunnel::{self, Stream};
-use crate::upstream::Hop;
+use crate::upstream::ProxyHop;
 
 /// The limit on the head of a request or a response.
 const MAX_HEAD: usize = 64 << 10;
@@ -52,12 +52,12 @@ struct Granted {
     server: Box<dyn Stream>,
 }
 
-pub(crate) async fn serve(gate: &Gate, client: impl Stream + 'static) {
+pub(crate) async fn serve(connector: &Connector, client: impl Stream + 'static) {
     let (grant, mut granted) = mpsc::channel(1);
     let service = hyper::service::service_fn(|request: Request<Incoming>| async {
         let answer = match *request.method() {
-            Method::CONNECT => connect(gate, request, &grant).await,
-            _ => relay(gate, request).await,
+            Method::CONNECT => connect(connector, request, &grant).await,
+            _ => relay(connector, request).await,
         };
         Ok::<_, Infallible>(answer.unwrap_or_else(explain))
     });
@@ -75,21 +75,21 @@ pub(crate) async fn serve(gate: &Gate, client: impl Stream + 'static) {
         && let Ok(client) = client.await
     {
         // Either end learns of a failure from its closed connection.
-        let _ = tunnel::carry(gate, &target, TokioIo::new(client), server).await;
+        let _ = tunnel::carry(connector, &target, TokioIo::new(client), server).await;
     }
 }
 
 async fn connect(
-    gate: &Gate,
+    connector: &Connector,
     request: Request<Incoming>,
     grant: &mpsc::Sender<Granted>,
 ) -> Result<Answer, Denial> {
     let target = target(&request, None).ok_or_else(|| malformed("CONNECT needs HOST:PORT"))?;
-    let server: Box<dyn Stream> = match gate.open("https", &target).await? {
+    let server: Box<dyn Stream> = match connector.open("https", &target).await? {
         (server, None) => Box::new(server),
         (proxy, Some(hop)) => {
             let tunnel = dial::limited(connect_through(proxy, hop, &target)).await;
-            Box::new(gate.or_fail(&target, tunnel).await?)
+            Box::new(connector.or_fail(&target, tunnel).await?)
         }
     };
     // No request follows a granted one, so there is room.
@@ -99,7 +99,7 @@ async fn connect(
 
 async fn connect_through(
     proxy: TcpStream,
-    hop: Hop,
+    hop: ProxyHop,
     target: &Target,
 ) -> io::Result<impl Stream + use<>> {
     let request = Request::connect(target.to_string()).header(header::HOST, target.to_string());
@@ -111,7 +111,7 @@ async fn connect_through(
     Ok(TokioIo::new(hyper::upgrade::on(response).await.map_err(io::Error::other)?))
 }
 
-async fn relay(gate: &Gate, mut request: Request<Incoming>) -> Result<Answer, Denial> {
+async fn relay(connector: &Connector, mut request: Request<Incoming>) -> Result<Answer, Denial> {
     let target = target(&request, Some(80))
         .filter(|_| request.uri().scheme_str() == Some("http"))
         .ok_or_else(|| malformed("this is a proxy: send a whole http:// URL, or CONNECT"))?;
@@ -122,9 +122,9 @@ async fn relay(gate: &Gate, mut request: Request<Incoming>) -> Result<Answer, De
     let names = request.headers().get_all(header::HOST).iter();
     let names: Option<Vec<_>> = names.map(|value| header_host(value.as_bytes())).collect();
     for name in names.ok_or_else(|| malformed("the Host header is not a host"))? {
-        gate.check_name(&target, name).await?;
+        connector.check_name(&target, name).await?;
     }
-    let (server, hop) = gate.open("http", &target).await?;
+    let (server, hop) = connector.open("http", &target).await?;
 
     let authority = if target.port == 80 { target.host.to_string() } else { target.to_string() };
     let origin = if hop.is_some() { format!("http://{authority}") } else { String::new() };
@@ -140,7 +140,7 @@ async fn relay(gate: &Gate, mut request: Request<Incoming>) -> Result<Answer, De
     let has_credentials = hop.as_ref().is_some_and(|hop| hop.credentials.is_some());
     let exchanged = timeout(RESPONSE_LIMIT, exchange(server, hop, request)).await;
     let exchanged = exchanged.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
-    let (mut response, driver) = gate.or_fail(&target, exchanged).await?;
+    let (mut response, driver) = connector.or_fail(&target, exchanged).await?;
     *response.version_mut() = Version::HTTP_11;
     strip(response.headers_mut());
     // A proxy's error page may quote the request, with the credentials that were added to it.
@@ -163,7 +163,7 @@ async fn relay(gate: &Gate, mut request: Request<Incoming>) -> Result<Answer, De
 /// Sends one request. The response's body arrives for as long as the task lives.
 async fn exchange<B>(
     server: TcpStream,
-    hop: Option<Hop>,
+    hop: Option<ProxyHop>,
     mut request: Request<B>,
 ) -> io::Result<(Response<Incoming>, AbortOnDropHandle<hyper::Result<()>>)>
 where

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use crate::address::is_public;
 use crate::host::{Host, LOOPBACK, Target};
-use crate::pattern::Pattern;
+use crate::pattern::HostPattern;
 use crate::ports::{Forward, RESERVED};
 
 /// In a list of hosts, this word has a person asked about those that are not listed.
@@ -17,14 +17,14 @@ const MAX_FORWARDS: usize = 32;
 /// What the host's configuration lets any session reach. An absent list allows anything.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Ceiling {
-    pub hosts: Option<Vec<Pattern>>,
+    pub hosts: Option<Vec<HostPattern>>,
     /// Ports of the host's loopback, however they are reached.
     pub ports: Option<Vec<u16>>,
 }
 
 impl Ceiling {
     /// The key of the configuration that forbids a pattern, if one does.
-    fn forbids(&self, pattern: &Pattern) -> Option<&'static str> {
+    fn forbids(&self, pattern: &HostPattern) -> Option<&'static str> {
         if self.hosts.as_ref().is_some_and(|hosts| !pattern.is_within(hosts)) {
             return Some("allow_hosts");
         }
@@ -38,9 +38,10 @@ impl Ceiling {
     }
 }
 
+/// The hosts that one session may reach, and the ports that it forwards.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Rules {
-    patterns: Vec<Pattern>,
+pub struct NetworkRules {
+    patterns: Vec<HostPattern>,
     asks: bool,
     ceiling: Ceiling,
     forward_in: Vec<Forward>,
@@ -50,6 +51,7 @@ pub struct Rules {
     pub(crate) outward: Vec<Forward>,
 }
 
+/// What the rules say of a connection.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Verdict {
     Allow,
@@ -58,8 +60,8 @@ pub enum Verdict {
     Refuse(String),
 }
 
-impl Rules {
-    /// Reads a session's lists. [`Rules::excess`] says whether they fit the ceiling.
+impl NetworkRules {
+    /// Reads a session's lists. [`NetworkRules::excess`] says whether they fit the ceiling.
     pub fn new(
         hosts: &[String],
         forward_in: &[String],
@@ -173,7 +175,11 @@ impl Rules {
     }
 
     /// Those of an allowed name's addresses that may be connected to. If there are none, says why.
-    pub fn sift(&self, name: &Target, found: &[SocketAddr]) -> Result<Vec<SocketAddr>, String> {
+    pub fn usable_addresses(
+        &self,
+        name: &Target,
+        found: &[SocketAddr],
+    ) -> Result<Vec<SocketAddr>, String> {
         let usable =
             |address: &SocketAddr| is_public(address.ip()) || self.lists(&(*address).into());
         let kept: Vec<_> = found.iter().copied().filter(usable).collect();
@@ -189,7 +195,7 @@ impl Rules {
     }
 
     pub(crate) fn remedy(&self, target: &Target) -> String {
-        let fitting = [Pattern::shortest_for(target), target.clone().into()];
+        let fitting = [HostPattern::shortest_for(target), target.clone().into()];
         match fitting.iter().find(|pattern| self.ceiling.forbids(pattern).is_none()) {
             Some(pattern) if pattern.to_string().starts_with('[') => {
                 format!("--allow-host '{pattern}' would allow it")
@@ -204,7 +210,7 @@ impl Rules {
 
     /// What an agent should know of its network.
     pub fn describe(&self) -> String {
-        let patterns: Vec<_> = self.patterns.iter().map(Pattern::to_string).collect();
+        let patterns: Vec<_> = self.patterns.iter().map(HostPattern::to_string).collect();
         let mut text = match (patterns.is_empty(), self.asks) {
             (true, false) => "Your commands cannot reach the internet.".to_owned(),
             (true, true) => "Your commands reach the network only through the HTTP proxy that the \

@@ -9,9 +9,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
 
-use crate::gate::Gate;
+use crate::connector::Connector;
 use crate::host::LOOPBACK;
-use crate::{Ceiling, Report, Reporter, Rules, Target, Upstream, proxy, tunnel};
+use crate::{Ceiling, NetworkRules, Report, Reporter, Target, Upstream, proxy, tunnel};
 
 const ROOM: usize = 1 << 20;
 
@@ -25,20 +25,20 @@ async fn frozen<T>(work: impl Future<Output = T>) -> T {
     outcome
 }
 
-fn gate(allowed: &[String], reporter: impl Fn(Report) + Send + Sync + 'static) -> Gate {
+fn connector(allowed: &[String], reporter: impl Fn(Report) + Send + Sync + 'static) -> Connector {
     let reporter: Reporter = Box::new(move |report| {
         reporter(report);
         Box::pin(async {})
     });
-    let rules = Rules::new(allowed, &[], &[], Ceiling::default()).unwrap();
-    Gate::new(rules, Upstream::none(), reporter)
+    let rules = NetworkRules::new(allowed, &[], &[], Ceiling::default()).unwrap();
+    Connector::new(rules, Upstream::none(), reporter)
 }
 
 /// A client of a proxy that allows one server, and that server.
 async fn connection() -> (DuplexStream, TcpListener, SocketAddr) {
     let server = TcpListener::bind((LOOPBACK[0], 0)).await.unwrap();
     let (at, (client, served)) = (server.local_addr().unwrap(), duplex(ROOM));
-    tokio::spawn(async move { proxy::serve(&gate(&[at.to_string()], drop), served).await });
+    tokio::spawn(async move { proxy::serve(&connector(&[at.to_string()], drop), served).await });
     (client, server, at)
 }
 
@@ -112,11 +112,11 @@ async fn a_response_may_take_10_minutes_to_begin() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_greeting_may_take_60_seconds() {
+async fn a_preface_may_take_60_seconds() {
     for (millis, passes) in [(59_999, true), (60_001, false)] {
         let ((mut client, near), (far, mut server)) = (duplex(ROOM), duplex(ROOM));
         let target = Target::parse("a.invalid", Some(80)).unwrap();
-        tokio::spawn(async move { tunnel::carry(&gate(&[], drop), &target, near, far).await });
+        tokio::spawn(async move { tunnel::carry(&connector(&[], drop), &target, near, far).await });
         client.write_all(b"GET / HTTP/1.1\r\n").await.unwrap();
         sleep(Duration::from_millis(millis)).await;
         let _ = client.write_all(b"\r\n").await;
@@ -125,10 +125,10 @@ async fn a_greeting_may_take_60_seconds() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_greeting_that_trickles_in_has_nearly_all_of_that_time() {
+async fn a_preface_that_trickles_in_has_nearly_all_of_that_time() {
     let ((mut client, near), (far, mut server)) = (duplex(ROOM), duplex(ROOM));
     let target = Target::parse("a.invalid", Some(80)).unwrap();
-    tokio::spawn(async move { tunnel::carry(&gate(&[], drop), &target, near, far).await });
+    tokio::spawn(async move { tunnel::carry(&connector(&[], drop), &target, near, far).await });
     client.write_all(b"GET / HTTP/1.1\r\n").await.unwrap();
     for _ in 0..59 {
         client.write_all(b"A: b\r\n").await.unwrap();
@@ -143,11 +143,12 @@ async fn a_turn_reports_100_allowed_and_100_refused_attempts() {
     for past in [0, 1, 2] {
         let cuts = Arc::new(Mutex::new(Vec::new()));
         let told = cuts.clone();
-        let gate = gate(&[], move |it| told.lock().unwrap().push(matches!(it, Report::Cut(_))));
+        let connector =
+            connector(&[], move |it| told.lock().unwrap().push(matches!(it, Report::Cut(_))));
         for port in 1..=100 + past {
             let target = Target::parse("a.invalid", Some(port)).unwrap();
-            gate.passed(&target).await;
-            gate.refuse(&target, String::new()).await;
+            connector.passed(&target).await;
+            connector.refuse(&target, String::new()).await;
         }
         let expected = [vec![false; 200], vec![true; if past > 0 { 2 } else { 0 }]].concat();
         assert_eq!(*cuts.lock().unwrap(), expected);

@@ -9,7 +9,8 @@ use serde::Deserialize;
 
 use crate::host::Target;
 
-/// The `[network]` table. Without a `proxy` there, the daemon's own variables decide.
+/// The proxy that the daemon itself uses, from the `[network]` table. Without a `proxy` there, the
+/// daemon's own variables decide.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(from = "Table")]
 pub struct Upstream(Arc<Matcher>);
@@ -27,7 +28,7 @@ struct Table {
 struct ProxyUrl(String);
 
 /// How to reach a target's proxy.
-pub(crate) struct Hop {
+pub(crate) struct ProxyHop {
     pub proxy: Target,
     pub credentials: Option<HeaderValue>,
 }
@@ -77,7 +78,7 @@ impl Upstream {
         Self(Arc::new(Matcher::builder().build()))
     }
 
-    pub(crate) fn hop(&self, scheme: &str, target: &Target) -> Result<Option<Hop>, String> {
+    pub(crate) fn hop(&self, scheme: &str, target: &Target) -> Result<Option<ProxyHop>, String> {
         let url = format!("{scheme}://{target}").parse().map_err(|error| format!("{error}"))?;
         let Some(found) = self.0.intercept(&url).filter(|_| !target.host.is_this_machine()) else {
             return Ok(None);
@@ -85,7 +86,7 @@ impl Upstream {
         // The message goes into the sandbox, so it leaves the URL out.
         let proxy = address(found.uri())
             .ok_or("the daemon's proxy is not an http:// one; set `proxy` under [network]")?;
-        Ok(Some(Hop { proxy, credentials: found.basic_auth().cloned() }))
+        Ok(Some(ProxyHop { proxy, credentials: found.basic_auth().cloned() }))
     }
 }
 

@@ -14,6 +14,7 @@ const MAX_TOTAL_BYTES: usize = 1 << 20;
 /// An overlay's own marks, and those that grant capabilities as a setuid bit does.
 const NEVER_COPIED: [&[u8]; 2] = [b"user.overlay.", b"security.capability"];
 
+/// A file's owner, group and extended attributes, as they are kept for an undo.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attributes {
     user: u32,

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use crate::store::log::Log;
-use crate::store::turns::Edit;
-use crate::{Bookmark, Entry, FolderCount};
+use crate::store::turns::TurnEdit;
+use crate::{FileState, FolderCount, RecoveryPoint};
 
-/// One step of a recording.
+/// One item of a recording's live stream.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Update {
     /// The baseline is taken and the watch is complete.
-    Ready(Bookmark),
+    Ready(RecoveryPoint),
     /// A change since the recording last reported that path.
     Change(Change),
     Notice(Notice),
@@ -24,7 +24,7 @@ pub struct Notice {
     pub message: String,
 }
 
-/// The end of a recording. Until it is dropped, the turn can still be recovered from its bookmark.
+/// The result of a finished recording. Until it is dropped, the turn can still be recovered after a crash.
 #[derive(Default)]
 pub struct Outcome {
     /// The live changes and notices that `next` had not yet returned.
@@ -45,7 +45,7 @@ pub struct Outcome {
     pub contested: bool,
     /// Nothing is known of who made the changes.
     pub unattributed: bool,
-    pub(crate) edits: Vec<Edit>,
+    pub(crate) edits: Vec<TurnEdit>,
     pub(crate) logs: Vec<Log>,
 }
 
@@ -54,21 +54,21 @@ pub struct Outcome {
 pub struct Change {
     /// The path from the workdir.
     pub path: PathBuf,
-    pub kind: Kind,
+    pub kind: ChangeKind,
     /// `st_mode`. For a deleted file, its last.
     pub mode: u32,
     /// For a deleted file, its last.
     pub size: u64,
     pub diff: Diff,
     /// What was at `path`, or at `from` for a rename.
-    pub before: Option<Box<Entry>>,
+    pub before: Option<Box<FileState>>,
     /// What is at `path` now.
-    pub after: Option<Box<Entry>>,
+    pub after: Option<Box<FileState>>,
 }
 
 /// What happened to a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ChangeKind {
     Created,
     Modified,
     Deleted,

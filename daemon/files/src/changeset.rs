@@ -9,19 +9,20 @@ use cavvy_beneath::paths::as_path;
 use rustix::fs::CWD;
 
 use crate::class::Class;
-use crate::entry::alike;
-use crate::keeper::rescue_name;
-use crate::restore::{self, Want};
+use crate::file_state::alike;
+use crate::recorder::rescue_name;
+use crate::restore::{self, Goal};
 use crate::store::Store;
 use crate::store::log::Log;
-use crate::store::turns::Edit;
-use crate::{Entry, Error, Files, Outcome, Restore, Root, off_thread};
+use crate::store::turns::TurnEdit;
+use crate::{Error, FileState, Files, Outcome, Restore, RestoreRoot, off_thread};
 
 const CONTESTED: &str = "Someone else changed it during the turn too.";
 
-/// What a recovery would need of a turn that has been kept. Drop it once the turn's end is on record.
+/// The logs from which a stored turn could be recovered again. Dropping it deletes them, so hold it until the
+/// turn's end is in the journal.
 #[derive(Default)]
-pub struct Receipt(#[expect(dead_code, reason = "dropping a log removes it")] Vec<Log>);
+pub struct RecoveryLogs(#[expect(dead_code, reason = "dropping a log removes it")] Vec<Log>);
 
 impl Files {
     /// Takes a finished turn's net changes out of its outcome, and stores them. What they name is then safe from
@@ -33,7 +34,7 @@ impl Files {
         session: &str,
         turn: u32,
         outcome: &mut Outcome,
-    ) -> Result<Receipt, Error> {
+    ) -> Result<RecoveryLogs, Error> {
         let (shared, session) = (self.shared(), session.to_owned());
         let (mut edits, mut logs) =
             (std::mem::take(&mut outcome.edits), std::mem::take(&mut outcome.logs));
@@ -56,7 +57,7 @@ impl Files {
             if store.is_overfull() {
                 store.collect().unwrap_or_else(|error| tracing::warn!(%error));
             }
-            Ok(Receipt(logs))
+            Ok(RecoveryLogs(logs))
         };
         off_thread(keep).await
     }
@@ -74,18 +75,18 @@ impl Files {
         &self,
         session: &str,
         turns: &[u32],
-        root: Root,
+        root: RestoreRoot,
         below: Option<PathBuf>,
     ) -> Result<Restore, Error> {
         let (shared, session, turns) = (self.shared(), session.to_owned(), turns.to_vec());
         off_thread(move || {
-            let (store, _visit) = (&shared.store, shared.store.visit());
+            let (store, _lease) = (&shared.store, shared.store.transient_lease());
             let kept = turns.iter().map(|turn| store.kept_turn(&session, *turn));
             let mut kept = kept.collect::<Result<Vec<_>, _>>()?;
             let edits = if kept.len() == 1 { kept.remove(0) } else { compose(store, kept) };
             let (edits, staying): (Vec<_>, Vec<_>) =
                 edits.into_iter().partition(|edit| edit.undone);
-            let reverse = |edit: Edit| {
+            let reverse = |edit: TurnEdit| {
                 let [wanted, expected] =
                     [edit.before, edit.after].map(|side| side.map(|it| store.resolve(it)));
                 let is_lacking = wanted.is_some_and(|it| !it.is_folder() && !store.has(&it));
@@ -96,15 +97,15 @@ impl Files {
                 let has_it = |source: &PathBuf| {
                     let found = beneath::status(CWD, source.as_os_str().as_encoded_bytes());
                     found.is_ok_and(|found| {
-                        wanted.is_some_and(|it| it.same_version(&Entry::new(&found)))
+                        wanted.is_some_and(|it| it.same_version(&FileState::new(&found)))
                     })
                 };
-                Want {
+                Goal {
                     source: source.filter(has_it),
                     conflict: edit.contested.then_some(CONTESTED),
                     attributes: edit.attributes,
                     keeps_time: edit.class != Class::Ordinary,
-                    ..Want::new(edit.path, expected, wanted)
+                    ..Goal::new(edit.path, expected, wanted)
                 }
             };
             let mut restore = restore::plan(shared.clone(), root, edits.into_iter().map(reverse))?;
@@ -120,8 +121,8 @@ impl Files {
 }
 
 /// The sum of turns that followed each other.
-fn compose(store: &Store, turns: impl IntoIterator<Item = Vec<Edit>>) -> Vec<Edit> {
-    let mut sum = BTreeMap::<Vec<u8>, Edit>::new();
+fn compose(store: &Store, turns: impl IntoIterator<Item = Vec<TurnEdit>>) -> Vec<TurnEdit> {
+    let mut sum = BTreeMap::<Vec<u8>, TurnEdit>::new();
     for edit in turns.into_iter().flatten() {
         let Some(first) = sum.get_mut(&edit.path) else {
             sum.insert(edit.path.clone(), edit);
@@ -136,8 +137,11 @@ fn compose(store: &Store, turns: impl IntoIterator<Item = Vec<Edit>>) -> Vec<Edi
         if !follows {
             let mut names = (0..).map(|earlier| rescue_name(&edit.path, earlier));
             let name = names.find(|name| !sum.contains_key(name)).unwrap_or_default();
-            let theirs = Edit::new(name.clone(), Some(found), None);
-            sum.insert(name, Edit { class: Class::Ignored, attributes: edit.attributes, ..theirs });
+            let theirs = TurnEdit::new(name.clone(), Some(found), None);
+            sum.insert(
+                name,
+                TurnEdit { class: Class::Ignored, attributes: edit.attributes, ..theirs },
+            );
         } else if let Some(before) = first.before.as_mut().filter(|it| store.is_start_only(it)) {
             // The file had only grown, so the later copy begins with the earlier contents.
             // With its own status it would be taken for the start-only entry again.

@@ -7,9 +7,10 @@ use cavvy_beneath::paths::{as_path, prefixes, split};
 use serde::{Deserialize, Serialize};
 
 use crate::git::repository::index_of;
-use crate::rules::{GIT, Rules};
-use crate::{Entry, GitIndex, Scope};
+use crate::rules::{GIT, ScopeRules};
+use crate::{FileState, GitIndex, Scope};
 
+/// The kind of folder that a path lies in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Class {
     /// Each file is reported, kept and applied.
@@ -23,7 +24,7 @@ pub enum Class {
     Repository,
 }
 
-/// The class of a path, and the folder under which it is counted.
+/// A path's [`Class`], and the folder under which its changes are counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Area {
     pub class: Class,
@@ -63,7 +64,7 @@ impl Area {
     }
 
     /// The area of a folder in this one.
-    fn enter(self, rules: &Rules, path: &[u8]) -> Area {
+    fn enter(self, rules: &ScopeRules, path: &[u8]) -> Area {
         let class = match self.class {
             _ if rules.scope() == Scope::All => return self,
             // Such as the checkout that `pip install -e` makes in a virtual environment.
@@ -90,12 +91,12 @@ impl Classifier {
     }
 
     /// The rules must have learnt every folder above the path, and must not change for those.
-    pub fn folder(&mut self, rules: &Rules, path: &[u8]) -> Area {
+    pub fn folder(&mut self, rules: &ScopeRules, path: &[u8]) -> Area {
         if path.is_empty() { Area::default() } else { self.above(rules, path).enter(rules, path) }
     }
 
     /// A file that git tracks is ordinary wherever it is.
-    pub fn file(&mut self, rules: &Rules, path: &[u8]) -> Area {
+    pub fn file(&mut self, rules: &ScopeRules, path: &[u8]) -> Area {
         let area = self.above(rules, path);
         // Reading the index before the agent replaces it keeps a file tracked for the whole turn.
         let needs_index = match area.class {
@@ -111,11 +112,16 @@ impl Classifier {
     }
 
     /// The area of a change. A name that is a file on either side counts as a file.
-    pub fn change(&mut self, rules: &Rules, path: &[u8], sides: [Option<Entry>; 2]) -> Area {
+    pub fn change(
+        &mut self,
+        rules: &ScopeRules,
+        path: &[u8],
+        sides: [Option<FileState>; 2],
+    ) -> Area {
         if is_of_folder(sides) { self.folder(rules, path) } else { self.file(rules, path) }
     }
 
-    fn above(&mut self, rules: &Rules, path: &[u8]) -> Area {
+    fn above(&mut self, rules: &ScopeRules, path: &[u8]) -> Area {
         let folder = split(path).0;
         if self.last.0 != folder {
             let area = prefixes(folder).fold(Area::default(), |area, it| area.enter(rules, it));
@@ -125,7 +131,7 @@ impl Classifier {
     }
 
     /// Whether the nearest repository above `top`, which is the path or a folder above it, tracks the file.
-    pub fn is_tracked(&mut self, rules: &Rules, path: &[u8], top: &[u8]) -> bool {
+    pub fn is_tracked(&mut self, rules: &ScopeRules, path: &[u8], top: &[u8]) -> bool {
         let Some((top, inside)) = rules.repository_of(&self.workdir, top, path) else {
             return false;
         };
@@ -135,12 +141,12 @@ impl Classifier {
     }
 }
 
-pub fn is_of_folder(sides: [Option<Entry>; 2]) -> bool {
-    sides.iter().flatten().all(Entry::is_folder)
+pub fn is_of_folder(sides: [Option<FileState>; 2]) -> bool {
+    sides.iter().flatten().all(FileState::is_folder)
 }
 
 impl Counter {
-    pub fn add(&mut self, path: &[u8], area: Area, sides: [Option<Entry>; 2]) {
+    pub fn add(&mut self, path: &[u8], area: Area, sides: [Option<FileState>; 2]) {
         let column = match sides.map(|side| side.is_some_and(|entry| !entry.is_folder())) {
             _ if area.is_ordinary() => return,
             [false, true] => 0,

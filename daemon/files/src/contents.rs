@@ -10,10 +10,11 @@ use cavvy_beneath as beneath;
 use cavvy_beneath::paths::split;
 use rustix::fs::{FileType, Statx};
 
-use crate::ledger::{Delta, Side};
+use crate::net_edits::{Delta, Side};
 use crate::store::Store;
-use crate::{Content, Entry};
+use crate::{Content, FileState};
 
+/// Reads the old or new bytes of a changed file, from the store or else from the workdir.
 pub struct Contents<'a> {
     pub store: &'a Store,
     /// Where a file that the store lacks may still be: a workdir, and a stage's upper folder.
@@ -25,7 +26,7 @@ pub struct Contents<'a> {
 /// A file in one of the folders. It fails at its end if it was written meanwhile.
 struct InPlace {
     file: File,
-    entry: Entry,
+    entry: FileState,
 }
 
 /// Fails unless its source gives exactly so many bytes.
@@ -55,7 +56,7 @@ impl<'a> Contents<'a> {
         }
     }
 
-    fn in_other_file(&self, entry: &Entry) -> Option<Box<dyn Read>> {
+    fn in_other_file(&self, entry: &FileState) -> Option<Box<dyn Read>> {
         let holder = self.holders.get(&entry.content)?;
         let open = || Some(self.in_folders(&holder.path, &holder.entry)?.take(entry.size));
         if let Content::Hashed(hash) = entry.content {
@@ -64,13 +65,13 @@ impl<'a> Contents<'a> {
         Some(Box::new(open()?))
     }
 
-    fn in_folders(&self, path: &[u8], entry: &Entry) -> Option<Box<dyn Read>> {
+    fn in_folders(&self, path: &[u8], entry: &FileState) -> Option<Box<dyn Read>> {
         self.folders.iter().find_map(|folder| in_place(folder, path, entry))
     }
 
     /// The store's copy, or else the file at `path` if it is still what the entry describes. A link gives its
     /// target, and a secret nothing.
-    pub fn open(&self, path: &[u8], entry: &Entry) -> Option<Box<dyn Read>> {
+    pub fn open(&self, path: &[u8], entry: &FileState) -> Option<Box<dyn Read>> {
         let source: Box<dyn Read> = if entry.is_secret() {
             return None;
         } else if entry.size == 0 {
@@ -84,14 +85,14 @@ impl<'a> Contents<'a> {
     }
 
     /// All of a side, whose size the caller has checked.
-    pub fn read(&self, path: &[u8], entry: &Entry) -> Option<Vec<u8>> {
+    pub fn read(&self, path: &[u8], entry: &FileState) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         self.open(path, entry)?.read_to_end(&mut bytes).ok()?;
         Some(bytes)
     }
 }
 
-fn in_place(folder: &OwnedFd, path: &[u8], entry: &Entry) -> Option<Box<dyn Read>> {
+fn in_place(folder: &OwnedFd, path: &[u8], entry: &FileState) -> Option<Box<dyn Read>> {
     let (parent, name) = split(path);
     let parent = beneath::open_folder(folder, parent).ok()?;
     let is_there = || beneath::status(&parent, name).is_ok_and(|now| describes(entry, &now));
@@ -104,8 +105,8 @@ fn in_place(folder: &OwnedFd, path: &[u8], entry: &Entry) -> Option<Box<dyn Read
 }
 
 /// The identity is left out, since a stage gives a copied file that of its original.
-fn describes(entry: &Entry, status: &Statx) -> bool {
-    entry.same_status(&Entry { identity: entry.identity, ..Entry::new(status) })
+fn describes(entry: &FileState, status: &Statx) -> bool {
+    entry.same_status(&FileState { identity: entry.identity, ..FileState::new(status) })
 }
 
 fn changed() -> io::Error {
@@ -143,7 +144,7 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         let store = Store::open(&scratch.path().join("store"), &Limits::default()).unwrap();
         let contents = Contents::new(&store, &[scratch.path().canonicalize().unwrap()]);
-        let entry = |name| Entry::new(&beneath::status(&contents.folders[0], name).unwrap());
+        let entry = |name| FileState::new(&beneath::status(&contents.folders[0], name).unwrap());
 
         std::os::unix::fs::symlink("target", scratch.path().join("link")).unwrap();
         assert_eq!(contents.read(b"link", &entry(b"link")).unwrap(), b"target");
@@ -157,7 +158,10 @@ mod tests {
             fs::write(scratch.path().join("file"), "text").unwrap();
             let entry = entry(b"file");
             assert_eq!(contents.read(b"file", &entry).unwrap(), b"text");
-            assert_eq!(contents.read(b"file", &Entry { content: Content::Hidden, ..entry }), None);
+            assert_eq!(
+                contents.read(b"file", &FileState { content: Content::Hidden, ..entry }),
+                None
+            );
             let mut reader = contents.open(b"file", &entry).unwrap();
             write(&File::options().write(true).open(scratch.path().join("file")).unwrap()).unwrap();
             assert!(reader.read_to_end(&mut Vec::new()).is_err());

@@ -7,8 +7,8 @@ use rustix::fs::FileType;
 use similar::{Algorithm, DiffOp, DiffTag};
 
 use crate::contents::Contents;
-use crate::ledger::Side;
-use crate::{Content, Entry, Layout, Omitted};
+use crate::net_edits::Side;
+use crate::{Content, FileState, Omitted, RepositoryLayout};
 
 /// The largest file that is compared line by line.
 pub const MAX_SIDE_BYTES: u64 = 4 << 20;
@@ -77,7 +77,7 @@ pub fn of_text(before: Option<&Side>, after: Option<&Side>, old: &[u8], new: &[u
 }
 
 /// The short diff of a change between these paths, with the paths that a whole patch would have.
-pub fn with_layout(diff: &str, from: &[u8], to: &[u8], layout: &Layout) -> String {
+pub fn with_layout(diff: &str, from: &[u8], to: &[u8], layout: &RepositoryLayout) -> String {
     let (from, to) = (join(&layout.prefix, from), join(&layout.prefix, to));
     let (a, b) = (quote("a/", &from), quote("b/", &to));
     let headers = [
@@ -169,7 +169,7 @@ fn lines(text: &mut Vec<u8>, sign: u8, lines: &[&[u8]]) {
     }
 }
 
-fn git_mode(entry: &Entry) -> &'static str {
+fn git_mode(entry: &FileState) -> &'static str {
     match entry.file_type() {
         FileType::Symlink => "120000",
         _ if entry.mode & 0o100 != 0 => "100755",

@@ -35,7 +35,7 @@ pub enum Error {
         "the file store in {dir:?} has format {found:?}, which this cavvyd cannot read; upgrade cavvyd"
     )]
     Format { dir: PathBuf, found: String },
-    /// The index that a bookmark points to was collected, or damaged by a power cut.
+    /// The index that a recovery point points to was collected, or damaged by a power cut.
     #[error(
         "the record of the folder's earlier state is gone or damaged, so its changes cannot be listed"
     )]

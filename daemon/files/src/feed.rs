@@ -1,14 +1,15 @@
-//! The mailbox between a tracker and one recording. The tracker never waits on it: what is not taken is merged.
+//! The mailbox between a recording and the thread that feeds it. The thread never waits: unread changes are
+//! merged.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use cavvy_beneath::paths::as_path;
 use tokio::sync::{Notify, watch};
 
-use crate::ledger::Ledger;
+use crate::net_edits::NetEdits;
 use crate::outcome::Summary;
-use crate::store::turns::Edit;
-use crate::{Bookmark, Error, Notice, lock};
+use crate::store::turns::TurnEdit;
+use crate::{Error, Notice, RecoveryPoint, lock};
 
 pub const STORE_FULL: &str =
     "The file store or its disk is full: changes are listed, but some have no diff.";
@@ -16,42 +17,45 @@ pub const STORE_FULL: &str =
 pub const OVERFLOWED: &str =
     "Changes came faster than they could be followed, so the workdir is being scanned.";
 
+/// A mailbox, and the signal that something has arrived in it.
 #[derive(Default)]
 pub struct Feed {
-    mail: Mutex<Mail>,
+    mail: Mutex<Mailbox>,
     pub arrived: Notify,
 }
 
+/// The messages between a recording and its thread that have not been taken yet.
 #[derive(Default)]
-pub struct Mail {
+pub struct Mailbox {
     /// At most one for each code.
     pub notices: Vec<Notice>,
-    pub ready: Option<Bookmark>,
-    pub changes: Ledger,
+    pub ready: Option<RecoveryPoint>,
+    pub changes: NetEdits,
     pub end: Option<Result<Summary, Error>>,
-    pub wish: Wish,
-    /// For a keeper's end: what the index has seen change, if it could tell.
-    pub observed: Option<Vec<Edit>>,
+    pub demand: Demand,
+    /// The changes that the index saw, from which a recorder tells what others changed. It is set at the end.
+    pub observed: Option<Vec<TurnEdit>>,
     /// How many passes have found a change.
     pub activity: u64,
     /// Shared by all who wait for a reading of `activity`, until the tracker takes it.
-    question: Option<Question>,
+    question: Option<ActivityQuery>,
     /// Why there will be no more readings.
-    silence: Option<Error>,
+    end_error: Option<Error>,
 }
 
-type Question = watch::Sender<Reading>;
-pub type Reading = Option<Result<u64, Error>>;
+type ActivityQuery = watch::Sender<ActivityReading>;
+/// The answer to a request for the activity counter. It is `None` until the thread has answered.
+pub type ActivityReading = Option<Result<u64, Error>>;
 
-impl Mail {
+impl Mailbox {
     /// Adds the edits of one pass.
-    pub fn deliver(&mut self, fresh: Ledger) {
+    pub fn deliver(&mut self, fresh: NetEdits) {
         self.activity += u64::from(fresh.has_changes());
         if self.changes.is_empty() { self.changes = fresh } else { self.changes.append(&fresh) }
     }
 
-    pub fn ask(&mut self) -> watch::Receiver<Reading> {
-        match &self.silence {
+    pub fn ask(&mut self) -> watch::Receiver<ActivityReading> {
+        match &self.end_error {
             Some(error) => watch::channel(Some(Err(error.clone()))).1,
             None => self.question.get_or_insert_default().subscribe(),
         }
@@ -60,38 +64,38 @@ impl Mail {
     fn close(&mut self, result: Result<Summary, Error>) {
         let error = result.as_ref().err().cloned().unwrap_or(Error::Stopped);
         self.question.take().inspect(|question| _ = question.send(Some(Err(error.clone()))));
-        (self.silence, self.end) = (Some(error), Some(result));
+        (self.end_error, self.end) = (Some(error), Some(result));
     }
 }
 
-/// What the recording wants of the tracker.
+/// What a recording asks its thread to do.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Wish {
+pub enum Demand {
     #[default]
     Record,
     Finish,
     Abandon,
 }
 
-/// The tracker's side. If it is dropped without an end, as in a panic, the recording fails.
-pub struct Sender(Option<Arc<Feed>>);
+/// The thread's end of a [`Feed`]. If it is dropped without a result, as in a panic, the recording fails.
+pub struct FeedSender(Option<Arc<Feed>>);
 
 impl Feed {
-    pub fn mail(&self) -> MutexGuard<'_, Mail> {
+    pub fn mail(&self) -> MutexGuard<'_, Mailbox> {
         lock(&self.mail)
     }
 }
 
-impl Sender {
-    pub fn new(feed: &Arc<Feed>) -> Sender {
-        Sender(Some(Arc::clone(feed)))
+impl FeedSender {
+    pub fn new(feed: &Arc<Feed>) -> FeedSender {
+        FeedSender(Some(Arc::clone(feed)))
     }
 
-    pub fn wish(&self) -> Wish {
-        self.0.as_ref().map_or(Wish::Abandon, |feed| feed.mail().wish)
+    pub fn demand(&self) -> Demand {
+        self.0.as_ref().map_or(Demand::Abandon, |feed| feed.mail().demand)
     }
 
-    pub fn post(&self, write: impl FnOnce(&mut Mail)) {
+    pub fn post(&self, write: impl FnOnce(&mut Mailbox)) {
         if let Some(feed) = &self.0 {
             write(&mut feed.mail());
             feed.arrived.notify_one();
@@ -99,11 +103,11 @@ impl Sender {
     }
 
     /// Takes the open question, which may be answered only after a pass that starts later.
-    pub fn question(&self) -> Option<Question> {
+    pub fn question(&self) -> Option<ActivityQuery> {
         self.0.as_ref()?.mail().question.take()
     }
 
-    pub fn answer(&self, question: &Question) {
+    pub fn answer(&self, question: &ActivityQuery) {
         _ = question.send(self.0.as_ref().map(|feed| Ok(feed.mail().activity)));
     }
 
@@ -120,7 +124,7 @@ impl Sender {
     }
 }
 
-impl Drop for Sender {
+impl Drop for FeedSender {
     fn drop(&mut self) {
         self.post(|mail| mail.close(Err(Error::Stopped)));
     }

@@ -16,7 +16,7 @@ const MAX_GLOB_BYTES: usize = 1024;
 pub const SEPARATOR: &str = "!";
 
 /// Compiled patterns for relative paths. Two sets are equal if their texts are. What a user has
-/// typed goes through [`crate::patterns::Site::resolve`] first.
+/// typed goes through [`crate::patterns::PatternBase::resolve`] first.
 #[derive(Clone, Debug, Default)]
 pub struct Globs(Option<Arc<(Vec<String>, Vec<Gitignore>)>>);
 
@@ -108,13 +108,13 @@ impl Hash for Globs {
 
 /// The files that a watch reports.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Filter {
+pub struct WatchFilter {
     /// If empty, every file.
     pub include: Globs,
     pub exclude: Globs,
 }
 
-impl Filter {
+impl WatchFilter {
     pub fn selects(&self, file: &Path) -> bool {
         (self.include.is_empty() || self.include.selects(file)) && !self.exclude.selects(file)
     }

@@ -8,21 +8,22 @@ use cavvy_beneath as beneath;
 use cavvy_beneath::paths::as_path;
 use rustix::fs::{CWD, Statx};
 
-use crate::entry::identity;
+use crate::file_state::identity;
 use crate::{Error, Globs};
 
-/// Hidden files are known by identity as well as by path, since an agent can rename a folder above them.
+/// The paths that a tracker must not enter, read or report. They are known by inode as well as by path, since
+/// an agent can rename a folder above them.
 #[derive(Clone)]
-pub struct Hidden {
+pub struct HiddenPaths {
     paths: Vec<PathBuf>,
     identities: Vec<u64>,
-    /// Unlike the rest, these are listed.
+    /// Changes to these are listed, but their contents are never read.
     pub secrets: Secrets,
 }
 
-impl Hidden {
-    pub fn new(paths: Vec<PathBuf>) -> Hidden {
-        Hidden { identities: identities(&paths).collect(), paths, secrets: Secrets::default() }
+impl HiddenPaths {
+    pub fn new(paths: Vec<PathBuf>) -> HiddenPaths {
+        HiddenPaths { identities: identities(&paths).collect(), paths, secrets: Secrets::default() }
     }
 
     pub fn add(&mut self, paths: &[PathBuf]) {
@@ -37,7 +38,7 @@ impl Hidden {
     }
 
     /// The same files as seen from a workdir, with relative paths.
-    pub fn within(&self, workdir: &Path) -> Result<Hidden, Error> {
+    pub fn within(&self, workdir: &Path) -> Result<HiddenPaths, Error> {
         if self.paths.iter().any(|path| workdir.starts_with(path)) {
             return Err(Error::Hidden { workdir: workdir.to_owned() });
         }
@@ -47,7 +48,7 @@ impl Hidden {
             .filter_map(|path| path.strip_prefix(workdir).ok())
             .map(Path::to_owned)
             .collect();
-        Ok(Hidden {
+        Ok(HiddenPaths {
             paths,
             secrets: self.secrets.clone(),
             identities: identities(&self.paths).chain(self.identities.iter().copied()).collect(),
@@ -63,7 +64,7 @@ impl Hidden {
     }
 }
 
-/// Patterns, and the other names of what they match.
+/// The files that a user hides from an agent: patterns, and the other names of the files that match.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Secrets {
     pub(crate) globs: Globs,

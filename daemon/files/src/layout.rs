@@ -6,18 +6,19 @@ use std::path::Path;
 
 use crate::git::repository::{config, git_folder};
 
-/// The default is right outside a repository.
+/// Where a workdir lies in its repository, and how that names objects. The default is right outside a
+/// repository.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Layout {
+pub struct RepositoryLayout {
     /// The workdir's path from the repository's top, with no slash at either end.
     pub prefix: Vec<u8>,
     /// Whether objects are named by SHA-256, and not by SHA-1.
     pub sha256: bool,
 }
 
-impl Layout {
+impl RepositoryLayout {
     /// Looks for the repository of a canonical path as git does: upwards, within one file system. It may block.
-    pub fn of(workdir: &Path) -> Layout {
+    pub fn of(workdir: &Path) -> RepositoryLayout {
         let device = |folder: &Path| folder.metadata().ok().map(|found| found.dev());
         let own = workdir.ancestors().find_map(device);
         let mut tops = workdir.ancestors().filter(|folder| device(folder) == own);
@@ -26,7 +27,7 @@ impl Layout {
             git_folder(top).join("HEAD").symlink_metadata().ok()?;
             let config = config(top).unwrap_or_default();
             let sha256 = config.lines().any(|line| line.starts_with("objectformat=sha256"));
-            Some(Layout { prefix, sha256 })
+            Some(RepositoryLayout { prefix, sha256 })
         });
         found.unwrap_or_default()
     }

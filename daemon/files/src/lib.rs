@@ -1,11 +1,10 @@
 //! The file tracker and content store: what changed in a workdir, live and as an exact net list.
 //!
-//! A turn's `keeper` hears of each change before it is made, and puts what would be destroyed into the `store`.
-//! Beside it, one thread per workdir (`tracker`) keeps an index in memory (`tree`) current by walking the names that
-//! inotify hints at (`scan`). That shows what others have changed, and is all that a watch needs. A finished turn is
-//! kept as a `changeset`, which `restore` can take back.
+//! During a turn, the `recorder` is told of each change before it is made, and copies what would be destroyed
+//! into the `store`. Separately, one thread per workdir (`tracker`) keeps an in-memory index (`file_index`) current,
+//! by scanning the names that inotify reports (`scan`). The index shows what others have changed, and is all
+//! that a watch needs. A finished turn is stored as a `changeset`, which `restore` can take back.
 
-mod areas;
 mod attributes;
 mod change;
 mod changeset;
@@ -13,37 +12,38 @@ mod class;
 mod contents;
 mod credentials;
 mod diff;
-mod entry;
 mod error;
 mod feed;
-mod fresh;
+mod file_index;
+mod file_state;
 mod git;
 mod globs;
 mod hidden;
-mod keeper;
 mod layout;
-mod ledger;
+mod lazy_classifier;
 mod limits;
 mod listing;
-mod look;
 mod merge;
-mod net;
+mod net_edits;
+mod new_file;
 mod outcome;
-mod pace;
 mod patch;
 pub mod patterns;
 mod place;
+mod reader;
+mod recorder;
 mod recording;
 mod recover;
 mod restore;
 mod rules;
 mod scan;
 mod search;
+mod session_diff;
 mod sparse;
 mod stage;
 mod store;
+mod throttle;
 mod tracker;
-mod tree;
 mod usage;
 mod waker;
 mod watcher;
@@ -51,39 +51,41 @@ mod watcher;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use change::{Change, Diff, Kind, Notice, Omitted, Outcome, Update};
-pub use changeset::Receipt;
+pub use change::{Change, ChangeKind, Diff, Notice, Omitted, Outcome, Update};
+pub use changeset::RecoveryLogs;
 pub use class::FolderCount;
-pub use credentials::{Cover, Form, is_in_private_folder};
+pub use credentials::{Cover, SecretFormat, is_in_private_folder};
 pub use diff::with_layout;
-pub use entry::{Content, Entry};
 pub use error::Error;
-pub use fresh::replace_with_copy;
+pub use file_state::{Content, FileState};
 pub use git::GitIndex;
 #[cfg(fuzzing)]
 pub use git::Objects;
-pub use globs::{BadGlobs, Filter, Globs};
+pub use globs::{BadGlobs, Globs, WatchFilter};
 pub use hidden::Secrets;
-pub use keeper::{Intent, Keeper, Keeping, Permit, Verdict, WriterProbe};
-pub use layout::Layout;
+pub use layout::RepositoryLayout;
 pub use limits::Limits;
-pub use listing::{Found, Listed, Listing, Origin, Selection};
-pub use net::Extent;
-pub use patch::{LeftOut, Patch, PatchOptions, Piece};
-pub use place::Root;
+pub use listing::{FolderOwner, Listed, ListedKind, Listing, Selection};
+pub use new_file::replace_with_copy;
+pub use patch::{LeftOut, Patch, PatchOptions, PatchPiece};
+pub use place::RestoreRoot;
+pub use recorder::{
+    PendingWrite, UndoOptions, UndoRecorder, WriteIntent, WriteVerdict, WriterProbe,
+};
 pub use recording::Recording;
-pub use restore::{Edit, Force, Restore, Restored, Shape, Step};
+pub use restore::{CopyEdit, FileShape, Force, Restore, Restored, Step};
 pub use rules::{Scope, is_part_of_repository};
-pub use search::{Author, Credentials, Findings};
+pub use search::{Credentials, FoundSecrets, SearchingSession};
+pub use session_diff::Extent;
 pub use stage::*;
-pub use store::log::Bookmark;
+pub use store::log::RecoveryPoint;
 pub use usage::Usage;
 
-use hidden::Hidden;
-use keeper::Writer;
+use hidden::HiddenPaths;
+use recorder::ChangeSource;
 use search::Searches;
 use store::Store;
-use tracker::registry::Registry;
+use tracker::registry::TrackerRegistry;
 
 /// The store, and one tracker for each workdir, scope and set of secrets in use. Clones share them.
 #[derive(Clone)]
@@ -94,18 +96,18 @@ pub struct Files {
 
 /// Ends the lingering trackers when the last [`Files`] is dropped.
 struct Owner {
-    registry: Arc<Registry>,
+    registry: Arc<TrackerRegistry>,
     /// What is hidden now, which may be more than a handle was made with.
-    hidden: Mutex<Hidden>,
+    hidden: Mutex<HiddenPaths>,
 }
 
 /// What trackers and recordings share.
 #[derive(Clone)]
 struct Shared {
     store: Arc<Store>,
-    hidden: Hidden,
+    hidden: HiddenPaths,
     limits: Limits,
-    registry: Arc<Registry>,
+    registry: Arc<TrackerRegistry>,
     searches: Arc<Searches>,
 }
 
@@ -118,7 +120,7 @@ impl Files {
         hidden.push(store.dir().to_owned());
         let shared = Shared {
             store,
-            hidden: Hidden::new(hidden),
+            hidden: HiddenPaths::new(hidden),
             limits,
             registry: Arc::default(),
             searches: Arc::default(),
@@ -146,30 +148,30 @@ impl Files {
     }
 
     /// Starts to follow everyone's changes to the canonical path `folder`. The baseline is taken in the background.
-    pub fn watch(&self, folder: &Path, scope: Scope, filter: Filter) -> Recording {
+    pub fn watch(&self, folder: &Path, scope: Scope, filter: WatchFilter) -> Recording {
         Recording::of_tracker(self.shared(), folder, scope, Some(filter))
     }
 
     /// Starts to record what a sandbox changes in the canonical path `workdir`, and to keep what it destroys.
-    pub fn begin(&self, workdir: &Path, keeping: Keeping) -> Recording {
+    pub fn begin(&self, workdir: &Path, keeping: UndoOptions) -> Recording {
         let index = Recording::of_tracker(self.shared(), workdir, keeping.scope, None);
         self.begin_alone(workdir, keeping).beside_index(index)
     }
 
-    /// The same with no scan, and so with no word of the files that only others change.
-    pub fn begin_alone(&self, workdir: &Path, keeping: Keeping) -> Recording {
-        Recording::of_keeper(self.shared(), vec![workdir.into()], Writer::Sandbox(keeping))
+    /// As [`Files::begin`], but without a scan, so it does not report the files that only others change.
+    pub fn begin_alone(&self, workdir: &Path, keeping: UndoOptions) -> Recording {
+        Recording::of_recorder(self.shared(), vec![workdir.into()], ChangeSource::Sandbox(keeping))
     }
 
     /// Starts to record a [`Restore`], and to keep all that it replaces.
     pub fn begin_restore(&self, workdir: &Path, scope: Scope) -> Recording {
-        Recording::of_keeper(self.shared(), vec![workdir.into()], Writer::Restore(scope))
+        Recording::of_recorder(self.shared(), vec![workdir.into()], ChangeSource::Restore(scope))
     }
 
     /// The net changes between a recording's baseline and the tree as it is now.
-    pub async fn recover(&self, bookmark: &Bookmark) -> Result<Outcome, Error> {
-        let (shared, bookmark) = (self.shared(), bookmark.clone());
-        off_thread(move || recover::recover(&shared, &bookmark)).await
+    pub async fn recover(&self, recovery_point: &RecoveryPoint) -> Result<Outcome, Error> {
+        let (shared, recovery_point) = (self.shared(), recovery_point.clone());
+        off_thread(move || recover::recover(&shared, &recovery_point)).await
     }
 
     /// Frees the contents that nothing names, and the oldest that do not fit under the cap.
@@ -188,7 +190,7 @@ impl Files {
     }
 
     /// The bytes of one side of a [`Change`] (a link's are its target), if the store has them.
-    pub async fn contents(&self, entry: &Entry) -> Result<Option<Vec<u8>>, Error> {
+    pub async fn contents(&self, entry: &FileState) -> Result<Option<Vec<u8>>, Error> {
         let (shared, entry) = (self.shared(), *entry);
         off_thread(move || Ok(shared.store.contents(&entry))).await
     }

@@ -9,20 +9,20 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use cavvy_beneath as beneath;
-use cavvy_beneath::paths::{Name, as_path, join, prefixes};
+use cavvy_beneath::paths::{FileName, as_path, join, prefixes};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use crate::git::repository::{common_folder, index_of, read_small};
-use crate::hidden::Hidden;
-use crate::rules::{EXCLUDE_FILE, GIT, MAX_IGNORE_FILE_BYTES, Rules, Sources};
+use crate::hidden::HiddenPaths;
+use crate::rules::{EXCLUDE_FILE, GIT, MAX_IGNORE_FILE_BYTES, RuleSources, ScopeRules};
 use crate::search::{Query, Search};
-use crate::{Credentials, Error, Findings, Form, Globs, Limits, Scope, Secrets};
+use crate::{Credentials, Error, FoundSecrets, Globs, Limits, Scope, SecretFormat, Secrets};
 
 const MAX_LEFT_OUT: usize = 100;
 const OBEY: &str = "apply the ignore rules in";
 
-/// The chosen names of a folder, and the way to their contents.
+/// The files, links and folders that belong in a copy of a folder.
 pub struct Listing {
     root: OwnedFd,
     /// In no order.
@@ -33,12 +33,14 @@ pub struct Listing {
     pub withheld: Vec<PathBuf>,
 }
 
+/// One path of a [`Listing`].
 pub struct Listed {
     pub path: Vec<u8>,
-    pub found: Found,
+    pub found: ListedKind,
 }
 
-pub enum Found {
+/// What is at a listed path.
+pub enum ListedKind {
     Folder,
     File {
         size: u64,
@@ -52,9 +54,9 @@ pub enum Found {
     Unfit,
 }
 
-/// Whose folder it is.
+/// Who controls a folder that is listed, and so how far its contents are trusted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Origin {
+pub enum FolderOwner {
     /// An agent's copy. Nothing outside it is read, and its links mean nothing.
     #[default]
     Agent,
@@ -65,7 +67,7 @@ pub enum Origin {
 
 /// What to list.
 pub struct Selection {
-    pub origin: Origin,
+    pub origin: FolderOwner,
     pub hide: Globs,
     /// The user's credentials are left out, unless these match them.
     pub show: Globs,
@@ -77,10 +79,10 @@ pub struct Selection {
     pub max_items: usize,
 }
 
-struct Walk<'a> {
+struct Lister<'a> {
     folder: &'a Path,
     selection: &'a Selection,
-    rules: Rules,
+    rules: ScopeRules,
     secrets: Secrets,
     credentials: Credentials,
     withheld: Vec<PathBuf>,
@@ -111,10 +113,10 @@ impl Listing {
 
     fn walk(folder: &Path, selection: &Selection, obeys: bool) -> Result<Listing, Error> {
         let root = beneath::open_root(folder).map_err(Error::io("open", folder))?;
-        let mut walk = Walk {
+        let mut walk = Lister {
             folder,
             selection,
-            rules: Rules::new(Sources::default()),
+            rules: ScopeRules::new(RuleSources::default()),
             secrets: selection.hide.clone().into(),
             credentials: Credentials::new(),
             withheld: Vec::new(),
@@ -126,11 +128,11 @@ impl Listing {
             waiting: vec![(Vec::new(), false)],
             room: Limits::default().max_files,
         };
-        if selection.origin == Origin::User {
+        if selection.origin == FolderOwner::User {
             walk.find_secrets()?;
             let files = RuleFiles::default();
             walk.rules =
-                Rules::above_with(folder, Scope::Default, |top, path| files.read(top, path));
+                ScopeRules::above_with(folder, Scope::Default, |top, path| files.read(top, path));
             files.check()?;
             walk.rules.add_global(&selection.excludes);
             if let Some(top) = folder.ancestors().skip(1).find(|it| it.join(".git").exists()) {
@@ -155,17 +157,18 @@ impl Listing {
     }
 }
 
-impl Walk<'_> {
+impl Lister<'_> {
     fn find_secrets(&mut self) -> Result<(), Error> {
         let Selection { hide, show, .. } = self.selection;
         let search = |query| {
-            let mut search = Search::new(self.folder, query, Hidden::new(Vec::new()), self.room);
+            let mut search =
+                Search::new(self.folder, query, HiddenPaths::new(Vec::new()), self.room);
             search.run().map(|()| search)
         };
         self.credentials =
             search(Query::Credentials(show.clone()))?.credentials(&mut BTreeSet::new())?;
         if !hide.is_empty() {
-            let found = Findings::of(&search(Query::Matches(hide.clone()))?, &HashMap::new())?;
+            let found = FoundSecrets::of(&search(Query::Matches(hide.clone()))?, &HashMap::new())?;
             (self.secrets, self.closed) = (found.secrets, found.closed.into_iter().collect());
         }
         Ok(())
@@ -173,7 +176,7 @@ impl Walk<'_> {
 
     fn enter(&mut self, root: &OwnedFd, path: Vec<u8>, is_ignored: bool) -> Result<(), Error> {
         if self.closed.contains(as_path(&path)) {
-            return self.add(path, Found::Closed);
+            return self.add(path, ListedKind::Closed);
         }
         let whole = self.folder.join(as_path(&path));
         let listed = beneath::open_folder(root, &path).and_then(|folder| {
@@ -183,7 +186,7 @@ impl Walk<'_> {
         let (names, folder) = match listed {
             Ok(listed) => listed,
             Err(errno) if beneath::is_gone(errno) && !path.is_empty() => return Ok(()),
-            Err(Errno::ACCESS) if !path.is_empty() => return self.add(path, Found::Closed),
+            Err(Errno::ACCESS) if !path.is_empty() => return self.add(path, ListedKind::Closed),
             Err(errno) => return Err(Error::io("list", &whole)(errno)),
         };
         self.room = self.room.checked_sub(names.len()).ok_or_else(|| self.too_many())?;
@@ -192,7 +195,7 @@ impl Walk<'_> {
             self.leave_out(&path);
             return Ok(());
         }
-        if self.selection.origin == Origin::User && beneath::lists(&names, GIT) {
+        if self.selection.origin == FolderOwner::User && beneath::lists(&names, GIT) {
             self.add_tracked(&whole);
         }
         for (name, _) in &names {
@@ -208,7 +211,7 @@ impl Walk<'_> {
                 Err(errno) => return Err(Error::io("read", &whole.join(as_path(name)))(errno)),
             }
         }
-        if path.is_empty() { Ok(()) } else { self.add(path, Found::Folder) }
+        if path.is_empty() { Ok(()) } else { self.add(path, ListedKind::Folder) }
     }
 
     /// Takes in a folder's rules, and says whether it is to be entered.
@@ -216,15 +219,15 @@ impl Walk<'_> {
         &mut self,
         folder: &OwnedFd,
         path: &[u8],
-        names: &[(Name, FileType)],
+        names: &[(FileName, FileType)],
     ) -> Result<bool, Error> {
         let has = |name: &[u8]| beneath::lists(names, name);
         match self.selection.origin {
-            Origin::Agent if self.obeys => {
+            FolderOwner::Agent if self.obeys => {
                 return Ok(self.rules.learn(folder.as_fd(), path, names));
             }
-            Origin::Agent => return Ok(self.rules.learn_with(path, has, |_| Vec::new())),
-            Origin::User => {}
+            FolderOwner::Agent => return Ok(self.rules.learn_with(path, has, |_| Vec::new())),
+            FolderOwner::User => {}
         }
         let (whole, files) = (self.folder.join(as_path(path)), RuleFiles::default());
         let enters = self.rules.learn_with(path, has, |file| files.read(&whole, file));
@@ -241,7 +244,7 @@ impl Walk<'_> {
         name: &[u8],
         path: &[u8],
         in_ignored: bool,
-    ) -> Result<Option<Found>, Errno> {
+    ) -> Result<Option<ListedKind>, Errno> {
         let status = beneath::status(folder, name)?;
         let kind = beneath::file_type(&status);
         let is_folder = kind == FileType::Directory;
@@ -251,7 +254,7 @@ impl Walk<'_> {
         // To show an ignored secret is to ask for it.
         let is_shown = !is_folder
             && self.selection.show.names(as_path(path), false)
-            && Form::of(self.folder, name).is_some_and(Form::is_named);
+            && SecretFormat::of(self.folder, name).is_some_and(SecretFormat::is_named);
         if (is_ignored && !self.is_kept(path) && !is_shown)
             || (is_hidden && !self.selection.always.contains(path))
         {
@@ -263,16 +266,16 @@ impl Walk<'_> {
             return Ok(None);
         }
         Ok(Some(match kind {
-            _ if !(self.selection.allows)(path) => Found::Unfit,
+            _ if !(self.selection.allows)(path) => ListedKind::Unfit,
             FileType::Directory => {
                 self.waiting.push((path.to_vec(), is_ignored));
                 return Ok(None);
             }
-            FileType::RegularFile => Found::File { size: status.stx_size },
-            FileType::Symlink => Found::Link {
+            FileType::RegularFile => ListedKind::File { size: status.stx_size },
+            FileType::Symlink => ListedKind::Link {
                 target: rustix::fs::readlinkat(folder, name, Vec::new())?.into_bytes(),
             },
-            _ => Found::Unfit,
+            _ => ListedKind::Unfit,
         }))
     }
 
@@ -287,7 +290,7 @@ impl Walk<'_> {
         self.selection.always.contains(path) || self.tracked.contains(path)
     }
 
-    fn add(&mut self, path: Vec<u8>, found: Found) -> Result<(), Error> {
+    fn add(&mut self, path: Vec<u8>, found: ListedKind) -> Result<(), Error> {
         self.items.push(Listed { path, found });
         if self.items.len() > self.selection.max_items { Err(self.too_many()) } else { Ok(()) }
     }

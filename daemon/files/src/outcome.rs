@@ -10,11 +10,11 @@ use tokio::time::Instant;
 use crate::class::Class;
 use crate::contents::Contents;
 use crate::credentials::DiffFilter;
-use crate::entry::{alike, file};
-use crate::ledger::{Delta, Side, replayable};
+use crate::file_state::{alike, file};
+use crate::net_edits::{Delta, Side, replayable};
 use crate::store::log::Log;
-use crate::store::turns::Edit;
-use crate::{Change, Diff, Entry, FolderCount, Omitted, Outcome, Secrets, Shared, diff};
+use crate::store::turns::TurnEdit;
+use crate::{Change, Diff, FileState, FolderCount, Omitted, Outcome, Secrets, Shared, diff};
 
 /// The allowance for all the diffs of one outcome.
 const MAX_BYTES: usize = 32 << 20;
@@ -23,7 +23,7 @@ const MAX_TIME: Duration = Duration::from_secs(20);
 /// The net result of a recording, without diffs.
 #[derive(Default)]
 pub struct Summary {
-    pub edits: Vec<Edit>,
+    pub edits: Vec<TurnEdit>,
     pub counts: Vec<FolderCount>,
     pub skipped: Vec<Vec<u8>>,
     pub outside: Vec<Vec<u8>>,
@@ -33,6 +33,7 @@ pub struct Summary {
     pub log: Option<Log>,
 }
 
+/// Makes the diffs of changes, until its allowance of bytes or time is spent.
 pub struct Renderer<'a> {
     contents: Contents<'a>,
     secrets: &'a Secrets,
@@ -97,11 +98,11 @@ impl<'a> Renderer<'a> {
         }
     }
 
-    fn unrestorable(&self, edits: &[Edit], is_staged: bool) -> Vec<PathBuf> {
+    fn unrestorable(&self, edits: &[TurnEdit], is_staged: bool) -> Vec<PathBuf> {
         let moved: HashSet<_> =
             edits.iter().filter_map(|edit| edit.after?.content.stamp()).collect();
-        let is_lost = |edit: &&Edit| {
-            let is_at_hand = |before: Entry| {
+        let is_lost = |edit: &&TurnEdit| {
+            let is_at_hand = |before: FileState| {
                 before.is_folder()
                     || is_staged
                     || self.contents.store.has(&before)
@@ -110,7 +111,7 @@ impl<'a> Renderer<'a> {
                         before.has_grown_into(&after) || before.same_content(&after)
                     })
             };
-            let is_secret = [edit.before, edit.after].iter().flatten().any(Entry::is_secret);
+            let is_secret = [edit.before, edit.after].iter().flatten().any(FileState::is_secret);
             edit.undone
                 && (is_secret
                     || self.secrets.has_file(&edit.path)

@@ -15,9 +15,9 @@ use tokio::sync::mpsc;
 use crate::contents::Contents;
 use crate::credentials::DiffFilter;
 use crate::diff::{self, MAX_SIDE_BYTES};
-use crate::ledger::{Delta, Side};
-use crate::store::{Store, Visit};
-use crate::{Error, Kind, Layout, Secrets, Shared};
+use crate::net_edits::{Delta, Side};
+use crate::store::{Store, TransientLease};
+use crate::{ChangeKind, Error, RepositoryLayout, Secrets, Shared};
 
 const PIECE_BYTES: usize = 256 << 10;
 /// With this many pieces unread, the writer waits.
@@ -32,21 +32,22 @@ const BASE_85: &[u8; 85] =
 /// A patch that is being written. Dropping it stops that.
 pub struct Patch {
     /// `None` marks the end, so that a writer that died is not taken to have finished.
-    pieces: mpsc::Receiver<Result<Option<Piece>, Error>>,
+    pieces: mpsc::Receiver<Result<Option<PatchPiece>, Error>>,
 }
 
+/// How a [`Patch`] is written.
 #[derive(Clone, Debug, Default)]
 pub struct PatchOptions {
-    pub layout: Layout,
+    pub layout: RepositoryLayout,
     /// A line that says that they differ stands for binary and large files.
     pub text_only: bool,
 }
 
-/// Some of one file's patch. The fields before `bytes` are those of a [`Change`](crate::Change).
+/// A part of one file's patch. The fields before `bytes` are those of a [`Change`](crate::Change).
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Piece {
+pub struct PatchPiece {
     pub path: PathBuf,
-    pub kind: Kind,
+    pub kind: ChangeKind,
     pub mode: u32,
     pub size: u64,
     /// Empty if only permission bits changed that git does not record.
@@ -89,8 +90,8 @@ impl Patch {
             let mut contents = Contents::new(store, &folders);
             contents.follow(&deltas);
             let writer =
-                Writer { contents, secrets, credentials: DiffFilter::new(&folders), options };
-            let mut queue = Queue { sender, runtime, store, visit: Some(store.visit()) };
+                PatchWriter { contents, secrets, credentials: DiffFilter::new(&folders), options };
+            let mut queue = Queue { sender, runtime, store, lease: Some(store.transient_lease()) };
             let written = deltas.into_iter().try_for_each(|delta| {
                 let path = as_path(&delta.latest().path);
                 writer.change(&delta, &mut queue).map_err(Error::io("write the patch of", path))
@@ -105,12 +106,12 @@ impl Patch {
     }
 
     /// The next piece, in the order of the paths. It must not be called after the end or an error.
-    pub async fn next(&mut self) -> Result<Option<Piece>, Error> {
+    pub async fn next(&mut self) -> Result<Option<PatchPiece>, Error> {
         self.pieces.recv().await.ok_or(Error::Stopped)?
     }
 }
 
-struct Writer<'a> {
+struct PatchWriter<'a> {
     contents: Contents<'a>,
     secrets: &'a Secrets,
     credentials: DiffFilter,
@@ -132,10 +133,10 @@ enum Body {
     Large(Option<ObjectId>),
 }
 
-impl Writer<'_> {
+impl PatchWriter<'_> {
     fn change(&self, delta: &Delta, queue: &mut Queue) -> io::Result<()> {
         let latest = delta.latest();
-        let piece = Piece {
+        let piece = PatchPiece {
             path: as_path(&latest.path).into(),
             kind: delta.kind(),
             mode: latest.entry.mode,
@@ -286,17 +287,17 @@ fn text<'a>(version: Option<&'a Version>) -> Option<&'a [u8]> {
 /// Cuts one file's patch into pieces.
 struct Output<'a, 's> {
     queue: &'a mut Queue<'s>,
-    piece: Piece,
+    piece: PatchPiece,
     bytes: Vec<u8>,
 }
 
 impl Output<'_, '_> {
     fn finish(self) -> io::Result<()> {
-        self.queue.send(Ok(Some(Piece { bytes: Ok(self.bytes), ..self.piece })))
+        self.queue.send(Ok(Some(PatchPiece { bytes: Ok(self.bytes), ..self.piece })))
     }
 
     fn leave_out(self, why: LeftOut) -> io::Result<()> {
-        self.queue.send(Ok(Some(Piece { bytes: Err(why), ..self.piece })))
+        self.queue.send(Ok(Some(PatchPiece { bytes: Err(why), ..self.piece })))
     }
 }
 
@@ -304,7 +305,11 @@ impl Write for Output<'_, '_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.bytes.len() == PIECE_BYTES {
             let bytes = Ok(std::mem::take(&mut self.bytes));
-            self.queue.send(Ok(Some(Piece { bytes, continues: true, ..self.piece.clone() })))?;
+            self.queue.send(Ok(Some(PatchPiece {
+                bytes,
+                continues: true,
+                ..self.piece.clone()
+            })))?;
         }
         let count = bytes.len().min(PIECE_BYTES - self.bytes.len());
         self.bytes.extend_from_slice(&bytes[..count]);
@@ -317,20 +322,20 @@ impl Write for Output<'_, '_> {
 }
 
 struct Queue<'a> {
-    sender: mpsc::Sender<Result<Option<Piece>, Error>>,
+    sender: mpsc::Sender<Result<Option<PatchPiece>, Error>>,
     runtime: Handle,
     store: &'a Store,
-    visit: Option<Visit<'a>>,
+    lease: Option<TransientLease<'a>>,
 }
 
 impl Queue<'_> {
-    fn send(&mut self, item: Result<Option<Piece>, Error>) -> io::Result<()> {
+    fn send(&mut self, item: Result<Option<PatchPiece>, Error>) -> io::Result<()> {
         let room = async { tokio::time::timeout(MAX_PAUSE, self.sender.reserve()).await.is_ok() };
         if self.sender.capacity() == 0 && !self.runtime.block_on(room) {
-            self.visit = None;
+            self.lease = None;
         }
         self.sender.blocking_send(item).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        self.visit.get_or_insert_with(|| self.store.visit());
+        self.lease.get_or_insert_with(|| self.store.transient_lease());
         Ok(())
     }
 }

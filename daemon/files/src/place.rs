@@ -1,4 +1,4 @@
-//! The way to a name: one folder at a time from the root, through no link and no hidden folder.
+//! Resolves a path one folder at a time from the root, through no link and no hidden folder.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -10,8 +10,8 @@ use cavvy_beneath::{self as beneath, proc_path};
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, Statx};
 use rustix::io::{Errno, Result};
 
-use crate::entry::identity;
-use crate::hidden::Hidden;
+use crate::file_state::identity;
+use crate::hidden::HiddenPaths;
 use crate::{Error, Shared};
 
 /// Stands for a hidden path, and is an error that no call here gives by itself.
@@ -19,26 +19,26 @@ pub const HIDDEN: Errno = Errno::KEYREJECTED;
 
 /// The folder that a restore works in.
 #[derive(Debug)]
-pub enum Root {
+pub enum RestoreRoot {
     /// A canonical path. A link in it is refused.
     Path(PathBuf),
     /// A folder's descriptor, which may be `O_PATH` and may belong to another mount namespace.
     Open(OwnedFd),
 }
 
-/// The folder that is restored, or whose changes are kept.
-pub struct Ground {
+/// An open folder beneath which paths are resolved: the one that is restored, or whose changes are recorded.
+pub struct PathResolver {
     pub shared: Arc<Shared>,
-    pub hidden: Hidden,
+    pub hidden: HiddenPaths,
     root: OwnedFd,
     /// It is empty for a folder that was given open.
     path: PathBuf,
 }
 
-/// What may be done to folders whose modes shut their owner out.
+/// How far the modes of folders that lock their owner out may be relaxed, while a path is resolved.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Access {
-    /// Nothing.
+pub enum FolderAccess {
+    /// Not at all.
     Look,
     /// They are made searchable for a moment.
     Search,
@@ -47,31 +47,34 @@ pub enum Access {
 }
 
 /// A name in an open folder.
-pub struct Place {
+pub struct NameInFolder {
     pub folder: OwnedFd,
     pub name: Vec<u8>,
-    _loan: Option<Loan>,
+    _override: Option<ModeOverride>,
 }
 
-/// Permissions that an owner has been given, until this is dropped.
-pub struct Loan {
+/// Permission bits that were added to a file or folder for its owner. Dropping it puts the mode back.
+pub struct ModeOverride {
     handle: OwnedFd,
     mode: u32,
 }
 
-impl Ground {
-    pub fn open(shared: Arc<Shared>, root: Root) -> std::result::Result<Ground, Error> {
+impl PathResolver {
+    pub fn open(
+        shared: Arc<Shared>,
+        root: RestoreRoot,
+    ) -> std::result::Result<PathResolver, Error> {
         let (hidden, root, path) = match root {
-            Root::Path(path) => {
+            RestoreRoot::Path(path) => {
                 let hidden = shared.hidden.within(&path)?;
                 (hidden, beneath::reach_root(&path).map_err(Error::io("open", &path))?, path)
             }
-            Root::Open(root) => (shared.hidden.clone(), root, PathBuf::new()),
+            RestoreRoot::Open(root) => (shared.hidden.clone(), root, PathBuf::new()),
         };
-        Ok(Ground { shared, hidden, root, path })
+        Ok(PathResolver { shared, hidden, root, path })
     }
 
-    pub fn place(&self, path: &[u8], access: Access) -> Result<Place> {
+    pub fn place(&self, path: &[u8], access: FolderAccess) -> Result<NameInFolder> {
         let (parent, name) = split(path);
         if self.hidden.secrets.has_file(path)
             || ancestors(path).chain([path]).any(|path| self.hidden.has_path(path))
@@ -85,20 +88,22 @@ impl Ground {
             if self.hidden.has_file(&status) {
                 return Err(HIDDEN);
             }
-            let loan = match (access, next) {
-                (Access::Look, _) => None,
-                (Access::Write, None) => Loan::take(&folder, &status, 0o300),
-                (Access::Search | Access::Write, _) => Loan::take(&folder, &status, 0o100),
+            let relaxed = match (access, next) {
+                (FolderAccess::Look, _) => None,
+                (FolderAccess::Write, None) => ModeOverride::take(&folder, &status, 0o300),
+                (FolderAccess::Search | FolderAccess::Write, _) => {
+                    ModeOverride::take(&folder, &status, 0o100)
+                }
             };
             let Some(next) = next else {
-                return Ok(Place { folder, name: name.to_vec(), _loan: loan });
+                return Ok(NameInFolder { folder, name: name.to_vec(), _override: relaxed });
             };
             folder = beneath::reach_folder(&folder, next)?;
         }
     }
 
     /// The place and status of a path, or nothing if it does not exist or lies behind a link.
-    pub fn find(&self, path: &[u8], access: Access) -> Result<Option<(Place, Statx)>> {
+    pub fn find(&self, path: &[u8], access: FolderAccess) -> Result<Option<(NameInFolder, Statx)>> {
         match self.place(path, access).and_then(|place| Ok((place.status()?, place))) {
             Ok((Some(status), _)) if self.hidden.has_file(&status) => Err(HIDDEN),
             Ok((status, place)) => Ok(status.map(|status| (place, status))),
@@ -107,11 +112,15 @@ impl Ground {
         }
     }
 
-    /// As [`Ground::find`], in one step where the folders are open, and for hidden paths too.
-    pub fn locate(&self, path: &[u8], access: Access) -> Result<Option<(Place, Statx)>> {
+    /// As [`PathResolver::find`], in one step where the folders are open, and for hidden paths too.
+    pub fn locate(
+        &self,
+        path: &[u8],
+        access: FolderAccess,
+    ) -> Result<Option<(NameInFolder, Statx)>> {
         let (parent, name) = split(path);
         let found =
-            beneath::reach_folder(&self.root, parent).map(|folder| Place::new(folder, name));
+            beneath::reach_folder(&self.root, parent).map(|folder| NameInFolder::new(folder, name));
         match found.and_then(|place| Ok((place.status()?, place))) {
             Ok((status, place)) => Ok(status.map(|status| (place, status))),
             Err(errno) if beneath::is_gone(errno) => Ok(None),
@@ -120,7 +129,7 @@ impl Ground {
         }
     }
 
-    /// Whether the nearest folder above a path is known to refuse new names, even with a loan.
+    /// Whether the nearest folder above a path is known to refuse new names, even if its mode is relaxed.
     pub fn is_read_only_at(&self, path: &[u8]) -> bool {
         let mut above = ancestors(path).rev().chain([&b""[..]]);
         let Some(folder) = above.find_map(|it| beneath::reach_folder(&self.root, it).ok()) else {
@@ -139,7 +148,7 @@ impl Ground {
 
     /// Removes a file without keeping it, which is only right for a draft.
     pub fn unlink(&self, path: &[u8]) -> Result<()> {
-        let place = self.place(path, Access::Write)?;
+        let place = self.place(path, FolderAccess::Write)?;
         fs::unlinkat(&place.folder, &*place.name, AtFlags::empty())
     }
 
@@ -162,7 +171,7 @@ impl Ground {
         let flags = fs::StatxFlags::MNT_ID;
         let own = fs::statx(&self.root, "", AtFlags::EMPTY_PATH, flags).ok()?;
         let store = fs::statx(CWD, self.shared.store.dir(), AtFlags::empty(), flags).ok()?;
-        (own.stx_mnt_id == store.stx_mnt_id).then(|| crate::entry::device(&store))
+        (own.stx_mnt_id == store.stx_mnt_id).then(|| crate::file_state::device(&store))
     }
 
     pub fn free_bytes(&self) -> Option<u64> {
@@ -175,17 +184,17 @@ impl Ground {
     }
 }
 
-impl Place {
-    pub fn new(folder: OwnedFd, name: &[u8]) -> Place {
-        Place { folder, name: name.to_vec(), _loan: None }
+impl NameInFolder {
+    pub fn new(folder: OwnedFd, name: &[u8]) -> NameInFolder {
+        NameInFolder { folder, name: name.to_vec(), _override: None }
     }
 
-    /// A want's source, which is readable while the loan lasts.
-    pub fn source(path: &Path) -> Result<(Place, Statx, Option<Loan>)> {
+    /// The file that a goal's contents come from. It is readable until the override is dropped.
+    pub fn source(path: &Path) -> Result<(NameInFolder, Statx, Option<ModeOverride>)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        let place = Place::new(beneath::reach_root(parent)?, name.as_bytes());
+        let place = NameInFolder::new(beneath::reach_root(parent)?, name.as_bytes());
         let (handle, status) = place.handle()?;
-        Ok((place, status, Loan::take(&handle, &status, 0o400)))
+        Ok((place, status, ModeOverride::take(&handle, &status, 0o400)))
     }
 
     pub fn status(&self) -> Result<Option<Statx>> {
@@ -207,9 +216,9 @@ impl Place {
     }
 }
 
-impl Loan {
+impl ModeOverride {
     /// If the mode cannot be changed, the operation that needed it reports the failure.
-    pub fn take(handle: &OwnedFd, status: &Statx, bits: u32) -> Option<Loan> {
+    pub fn take(handle: &OwnedFd, status: &Statx, bits: u32) -> Option<ModeOverride> {
         let mode = u32::from(status.stx_mode);
         let needed = fs::Access::from_bits_truncate((bits >> 6) as _);
         if mode & bits == bits
@@ -218,11 +227,11 @@ impl Loan {
             return None;
         }
         let handle = handle.try_clone().ok()?;
-        set_mode(&handle, mode | bits).ok().map(|()| Loan { handle, mode })
+        set_mode(&handle, mode | bits).ok().map(|()| ModeOverride { handle, mode })
     }
 }
 
-impl Drop for Loan {
+impl Drop for ModeOverride {
     fn drop(&mut self) {
         if let Err(error) = set_mode(&self.handle, self.mode) {
             tracing::warn!(%error, "cannot put a mode back after a restore");
@@ -236,11 +245,16 @@ pub fn set_mode(handle: impl AsFd, mode: u32) -> Result<()> {
 }
 
 /// The names in the folder that has this place.
-pub fn names_in(ground: &Ground, place: &Place, access: Access) -> Result<Vec<Vec<u8>>> {
+pub fn names_in(
+    resolver: &PathResolver,
+    place: &NameInFolder,
+    access: FolderAccess,
+) -> Result<Vec<Vec<u8>>> {
     let (handle, status) = place.handle()?;
-    let may_lend = access != Access::Look && beneath::file_type(&status) == FileType::Directory;
-    let _loan = may_lend.then(|| Loan::take(&handle, &status, 0o500));
+    let may_relax =
+        access != FolderAccess::Look && beneath::file_type(&status) == FileType::Directory;
+    let _override = may_relax.then(|| ModeOverride::take(&handle, &status, 0o500));
     let names =
-        beneath::list(beneath::open_folder(&handle, b".")?, ground.shared.limits.max_files)?;
+        beneath::list(beneath::open_folder(&handle, b".")?, resolver.shared.limits.max_files)?;
     Ok(names.iter().map(|(name, _)| name.to_vec()).collect())
 }

@@ -7,13 +7,15 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinHandle;
 
-use crate::feed::{Feed, Sender, Wish};
-use crate::keeper::{self, Writer};
-use crate::ledger::{Delta, Ledger};
+use crate::feed::{Demand, Feed, FeedSender};
+use crate::net_edits::{Delta, NetEdits};
 use crate::outcome::{Renderer, Summary};
-use crate::tracker::registry::Registry;
-use crate::waker::Bell;
-use crate::{Change, Error, Filter, Keeper, Notice, Outcome, Scope, Shared, Update, off_thread};
+use crate::recorder::{self, ChangeSource};
+use crate::tracker::registry::TrackerRegistry;
+use crate::waker::Waker;
+use crate::{
+    Change, Error, Notice, Outcome, Scope, Shared, UndoRecorder, Update, WatchFilter, off_thread,
+};
 
 /// Live changes get their diffs a few at a time, which bounds both their memory and the wait for the first.
 const CHUNK_CHANGES: usize = 32;
@@ -23,8 +25,8 @@ const CHUNK_TIME: Duration = Duration::from_millis(5);
 pub struct Recording {
     shared: Arc<Shared>,
     feed: Arc<Feed>,
-    bell: Option<Arc<Bell>>,
-    keeper: Arc<OnceLock<Keeper>>,
+    waker: Option<Arc<Waker>>,
+    recorder: Arc<OnceLock<UndoRecorder>>,
     /// Where the files are.
     folders: Vec<PathBuf>,
     /// It runs beside this one, from before its start until its end.
@@ -38,7 +40,7 @@ pub struct Recording {
 
 struct Companion {
     recording: Box<Recording>,
-    /// It is the index, which sees everyone's changes. Otherwise it is the keeper of a stage's upper folder.
+    /// It is the index, which sees everyone's changes. Otherwise it is the recorder of a stage's upper folder.
     is_index: bool,
     is_ready: bool,
 }
@@ -48,26 +50,26 @@ impl Recording {
         shared: Arc<Shared>,
         workdir: &Path,
         scope: Scope,
-        filter: Option<Filter>,
+        filter: Option<WatchFilter>,
     ) -> Recording {
         Recording::fed_by(Arc::clone(&shared), vec![workdir.into()], |sender| {
-            Registry::enlist(&shared, workdir, scope, filter, sender)
+            TrackerRegistry::subscribe(&shared, workdir, scope, filter, sender)
         })
     }
 
-    /// [`Keeper::open`] says what the layers are.
-    pub(crate) fn of_keeper(
+    /// [`UndoRecorder::open`] says what the layers are.
+    pub(crate) fn of_recorder(
         shared: Arc<Shared>,
         layers: Vec<PathBuf>,
-        writer: Writer,
+        writer: ChangeSource,
     ) -> Recording {
         let (its_shared, folders) = (Arc::clone(&shared), layers.iter().rev().cloned().collect());
         let handle = Arc::new(OnceLock::new());
         let its_handle = Arc::clone(&handle);
-        let mut recording = Recording::of_thread(shared, folders, move |bell, sender| {
-            keeper::run(&its_shared, &layers, writer, bell, sender, &its_handle);
+        let mut recording = Recording::of_thread(shared, folders, move |waker, sender| {
+            recorder::run(&its_shared, &layers, writer, waker, sender, &its_handle);
         });
-        recording.keeper = handle;
+        recording.recorder = handle;
         recording
     }
 
@@ -75,13 +77,13 @@ impl Recording {
     pub(crate) fn of_thread(
         shared: Arc<Shared>,
         folders: Vec<PathBuf>,
-        run: impl FnOnce(&Arc<Bell>, Sender) + Send + 'static,
+        run: impl FnOnce(&Arc<Waker>, FeedSender) + Send + 'static,
     ) -> Recording {
         // If the thread does not start, the dropped sender fails the recording.
         let start = |sender| {
-            let bell = Arc::new(Bell::new()?);
-            let (thread, its_bell) = (crate::scan::thread(), Arc::clone(&bell));
-            thread.spawn(move || run(&its_bell, sender)).map(|_| bell)
+            let waker = Arc::new(Waker::new()?);
+            let (thread, its_waker) = (crate::scan::thread(), Arc::clone(&waker));
+            thread.spawn(move || run(&its_waker, sender)).map(|_| waker)
         };
         Recording::fed_by(shared, folders, |sender| {
             start(sender)
@@ -94,8 +96,8 @@ impl Recording {
         self.beside(index, true)
     }
 
-    pub(crate) fn beside_keeper(self, keeper: Recording) -> Recording {
-        self.beside(keeper, false)
+    pub(crate) fn beside_recorder(self, recorder: Recording) -> Recording {
+        self.beside(recorder, false)
     }
 
     fn beside(mut self, other: Recording, is_index: bool) -> Recording {
@@ -103,19 +105,19 @@ impl Recording {
         self
     }
 
-    /// `start` hands the sender to a thread, and returns the bell that wakes it.
+    /// `start` hands the sender to a thread, and returns the waker that wakes it.
     fn fed_by(
         shared: Arc<Shared>,
         folders: Vec<PathBuf>,
-        start: impl FnOnce(Sender) -> Option<Arc<Bell>>,
+        start: impl FnOnce(FeedSender) -> Option<Arc<Waker>>,
     ) -> Recording {
         let feed = Arc::new(Feed::default());
-        let bell = start(Sender::new(&feed));
+        let waker = start(FeedSender::new(&feed));
         Recording {
             shared,
             feed,
-            bell,
-            keeper: Arc::default(),
+            waker,
+            recorder: Arc::default(),
             folders,
             companion: None,
             waiting: VecDeque::new(),
@@ -147,15 +149,15 @@ impl Recording {
                 let mut mail = self.feed.mail();
                 if !mail.notices.is_empty() {
                     return Ok(Update::Notice(mail.notices.remove(0)));
-                } else if let Some(bookmark) = mail.ready.take() {
-                    return Ok(Update::Ready(bookmark));
+                } else if let Some(recovery_point) = mail.ready.take() {
+                    return Ok(Update::Ready(recovery_point));
                 } else if let Some(Err(error)) = &mail.end {
                     return Err(error.clone());
                 }
                 if self.waiting.is_empty() {
                     std::mem::take(&mut mail.changes)
                 } else {
-                    Ledger::default()
+                    NetEdits::default()
                 }
             };
             if self.waiting.is_empty() && changes.is_empty() {
@@ -175,7 +177,7 @@ impl Recording {
     /// has ended.
     pub fn activity(&self) -> impl Future<Output = Result<u64, Error>> + Send + 'static + use<> {
         let mut reading = self.feed.mail().ask();
-        self.bell.iter().for_each(|bell| bell.ring());
+        self.waker.iter().for_each(|waker| waker.wake());
         async move {
             let reading = reading.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
             reading.unwrap_or(Err(Error::Stopped))
@@ -183,15 +185,15 @@ impl Recording {
     }
 
     /// Through which a turn's changes have to be announced. It is there once [`Update::Ready`] has come.
-    pub fn keeper(&self) -> Option<Keeper> {
-        let own = self.keeper.get().cloned();
-        own.or_else(|| self.companion.as_ref()?.recording.keeper())
+    pub fn recorder(&self) -> Option<UndoRecorder> {
+        let own = self.recorder.get().cloned();
+        own.or_else(|| self.companion.as_ref()?.recording.recorder())
     }
 
-    /// Waits for the keeper, for a caller that has no use for the bookmark or for notices.
-    pub async fn ready(&mut self) -> Result<Keeper, Error> {
+    /// Waits for the recorder, for a caller that has no use for the recovery point or for notices.
+    pub async fn ready(&mut self) -> Result<UndoRecorder, Error> {
         while !matches!(self.next().await?, Update::Ready(_)) {}
-        self.keeper().ok_or(Error::Stopped)
+        self.recorder().ok_or(Error::Stopped)
     }
 
     /// Ends the recording, once the writers are dead or paused.
@@ -236,17 +238,17 @@ impl Recording {
     }
 
     async fn end(&mut self) -> Result<Summary, Error> {
-        self.wish(Wish::Finish);
+        self.demand(Demand::Finish);
         loop {
             if let Some(end) = self.feed.mail().end.take() {
-                self.bell = None;
+                self.waker = None;
                 return end;
             }
             self.feed.arrived.notified().await;
         }
     }
 
-    fn start_rendering(&mut self, changes: Ledger) {
+    fn start_rendering(&mut self, changes: NetEdits) {
         let (shared, mut waiting) = (Arc::clone(&self.shared), std::mem::take(&mut self.waiting));
         let folders = self.folders.clone();
         self.rendering = Some(tokio::task::spawn_blocking(move || {
@@ -272,16 +274,16 @@ impl Recording {
         Ok(())
     }
 
-    fn wish(&self, wish: Wish) {
-        if let Some(bell) = &self.bell {
-            self.feed.mail().wish = wish;
-            bell.ring();
+    fn demand(&self, demand: Demand) {
+        if let Some(waker) = &self.waker {
+            self.feed.mail().demand = demand;
+            waker.wake();
         }
     }
 }
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        self.wish(Wish::Abandon);
+        self.demand(Demand::Abandon);
     }
 }

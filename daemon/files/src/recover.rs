@@ -5,25 +5,25 @@
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use crate::ledger::{Ledger, Sieve};
+use crate::file_index::FileIndex;
+use crate::net_edits::{NetEdits, ScopeFilter};
 use crate::outcome::{Renderer, Summary};
-use crate::rules::Rules;
-use crate::scan::{self, Listener, Scan};
-use crate::store::log::{Baseline, Log, Record};
-use crate::tree::Tree;
+use crate::rules::ScopeRules;
+use crate::scan::{self, Scan, ScanListener};
+use crate::store::log::{Baseline, Log, LogRecord};
 use crate::watcher::Hints;
-use crate::{Bookmark, Entry, Error, Outcome, Shared};
+use crate::{Error, FileState, Outcome, RecoveryPoint, Shared};
 
 struct Differences {
-    sieve: Sieve,
-    ledger: Ledger,
+    scope_filter: ScopeFilter,
+    net_edits: NetEdits,
     /// It names both sides of each change, so that a collection keeps them.
     log: Log,
 }
 
-pub fn recover(shared: &Arc<Shared>, bookmark: &Bookmark) -> Result<Outcome, Error> {
+pub fn recover(shared: &Arc<Shared>, recovery_point: &RecoveryPoint) -> Result<Outcome, Error> {
     std::thread::scope(|scope| {
-        let thread = scan::thread().spawn_scoped(scope, || compare(shared, bookmark));
+        let thread = scan::thread().spawn_scoped(scope, || compare(shared, recovery_point));
         thread
             .map_err(Error::io("start a recovery from", shared.store.dir()))?
             .join()
@@ -31,23 +31,24 @@ pub fn recover(shared: &Arc<Shared>, bookmark: &Bookmark) -> Result<Outcome, Err
     })
 }
 
-fn compare(shared: &Arc<Shared>, bookmark: &Bookmark) -> Result<Outcome, Error> {
+fn compare(shared: &Arc<Shared>, recovery_point: &RecoveryPoint) -> Result<Outcome, Error> {
     let _lease = shared.store.lease();
-    let baseline = shared.store.baseline(bookmark)?;
+    let baseline = shared.store.baseline(recovery_point)?;
     let folders = [baseline.workdir.clone()];
     if baseline.is_of_turn {
-        let summary = crate::keeper::recover(shared, baseline.into_turn()?)?;
+        let summary = crate::recorder::recover(shared, baseline.into_turn()?)?;
         return Ok(Renderer::new(shared, &folders).outcome(summary));
     }
     let Baseline { workdir, sources, mut tree, log, .. } = baseline;
     let mut outcome = match crate::stage::recover_staged(shared, &workdir) {
         Some(outcome) => outcome?,
         None => {
-            let (rules, hidden) = (Arc::new(Rules::new(sources)), shared.hidden.within(&workdir)?);
-            let log = Log::create(&shared.store, &workdir, &Tree::default())?;
+            let (rules, hidden) =
+                (Arc::new(ScopeRules::new(sources)), shared.hidden.within(&workdir)?);
+            let log = Log::create(&shared.store, &workdir, &FileIndex::default())?;
             let mut differences = Differences {
-                sieve: Sieve::new(Arc::clone(&rules)),
-                ledger: Ledger::default(),
+                scope_filter: ScopeFilter::new(Arc::clone(&rules)),
+                net_edits: NetEdits::default(),
                 log,
             };
             let root = scan::open_workdir(&workdir)?;
@@ -60,7 +61,7 @@ fn compare(shared: &Arc<Shared>, bookmark: &Bookmark) -> Result<Outcome, Error> 
             );
             scan.run(&mut tree, std::slice::from_ref(&rules), &Hints::default(), true)?;
             differences.log.flush()?;
-            let (edits, skipped) = (differences.ledger.into_edits(), tree.skipped(rules.id));
+            let (edits, skipped) = (differences.net_edits.into_edits(), tree.skipped(rules.id));
             let summary =
                 Summary { edits, skipped, log: Some(differences.log), ..Summary::default() };
             Outcome { unattributed: true, ..Renderer::new(shared, &folders).outcome(summary) }
@@ -70,18 +71,20 @@ fn compare(shared: &Arc<Shared>, bookmark: &Bookmark) -> Result<Outcome, Error> 
     Ok(outcome)
 }
 
-impl Listener for Differences {
+impl ScanListener for Differences {
     fn edit(
         &mut self,
         path: &[u8],
-        before: Option<Entry>,
-        after: Option<Entry>,
+        before: Option<FileState>,
+        after: Option<FileState>,
     ) -> Result<(), Error> {
-        if !self.sieve.admits(path, before.or(after)) {
+        if !self.scope_filter.admits(path, before.or(after)) {
             return Ok(());
         }
-        self.ledger.add(path, before, after);
-        [before, after].into_iter().try_for_each(|entry| self.log.write(&Record::Set(path, entry)))
+        self.net_edits.add(path, before, after);
+        [before, after]
+            .into_iter()
+            .try_for_each(|entry| self.log.write(&LogRecord::Set(path, entry)))
     }
 
     fn progress(&mut self, _seen: usize) -> Result<(), Error> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use cavvy_beneath as beneath;
-use cavvy_beneath::paths::{Name, as_path, components, join, prefixes, push, split};
+use cavvy_beneath::paths::{FileName, as_path, components, join, prefixes, push, split};
 use gix_glob::Pattern;
 use gix_glob::pattern::Case;
 use gix_glob::wildmatch::Mode;
@@ -45,9 +45,10 @@ pub enum Scope {
     All,
 }
 
-pub struct Rules {
+/// The ignore files and markers that decide which folders of a workdir are tracked.
+pub struct ScopeRules {
     pub id: u64,
-    pub sources: Sources,
+    pub sources: RuleSources,
     /// Each folder's patterns, weakest first.
     patterns: HashMap<Vec<u8>, Vec<Pattern>>,
     /// Those of the user's global ignore file, which are weaker still.
@@ -59,7 +60,7 @@ pub struct Rules {
 
 /// Everything that the rules were made from.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Sources {
+pub struct RuleSources {
     scope: Scope,
     /// The workdir's path in a repository that holds it. The keys of the two maps start with it.
     prefix: Vec<u8>,
@@ -72,10 +73,10 @@ pub struct Sources {
     unreadable: BTreeSet<Vec<u8>>,
 }
 
-impl Rules {
-    /// The rules that come from above the workdir. A scan adds the rest with [`Rules::learn`].
-    pub fn above(workdir: &Path, scope: Scope) -> Rules {
-        Rules::above_with(workdir, scope, |top, path| {
+impl ScopeRules {
+    /// The rules that come from above the workdir. A scan adds the rest with [`ScopeRules::learn`].
+    pub fn above(workdir: &Path, scope: Scope) -> ScopeRules {
+        ScopeRules::above_with(workdir, scope, |top, path| {
             beneath::open_root(top).map(|top| ignore_file(top.as_fd(), path)).unwrap_or_default()
         })
     }
@@ -85,25 +86,26 @@ impl Rules {
         workdir: &Path,
         scope: Scope,
         read: impl Fn(&Path, &[u8]) -> Vec<u8>,
-    ) -> Rules {
-        let none = Sources { scope, ..Sources::default() };
+    ) -> ScopeRules {
+        let none = RuleSources { scope, ..RuleSources::default() };
         let found = (scope == Scope::Default)
-            .then(|| Sources::above(workdir, read))
+            .then(|| RuleSources::above(workdir, read))
             .flatten()
-            .map(Rules::new);
+            .map(ScopeRules::new);
         // A workdir that its repository ignores is no part of it.
-        let applies =
-            |rules: &Rules| prefixes(&rules.sources.prefix).all(|path| !rules.ignores(path, true));
-        found.filter(applies).unwrap_or_else(|| Rules::new(none))
+        let applies = |rules: &ScopeRules| {
+            prefixes(&rules.sources.prefix).all(|path| !rules.ignores(path, true))
+        };
+        found.filter(applies).unwrap_or_else(|| ScopeRules::new(none))
     }
 
-    pub fn new(sources: Sources) -> Rules {
+    pub fn new(sources: RuleSources) -> ScopeRules {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let mut patterns: HashMap<_, Vec<_>> = HashMap::new();
         for (folder, text) in sources.repositories.iter().chain(&sources.ignores) {
             patterns.entry(folder.clone()).or_default().extend(parse(text));
         }
-        Rules {
+        ScopeRules {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             sources,
             patterns,
@@ -118,7 +120,12 @@ impl Rules {
     }
 
     /// Takes in the rules that a folder holds, and says whether it is to be entered.
-    pub fn learn(&mut self, folder: BorrowedFd, path: &[u8], names: &[(Name, FileType)]) -> bool {
+    pub fn learn(
+        &mut self,
+        folder: BorrowedFd,
+        path: &[u8],
+        names: &[(FileName, FileType)],
+    ) -> bool {
         self.learn_with(path, |name| beneath::lists(names, name), |file| ignore_file(folder, file))
     }
 
@@ -205,7 +212,7 @@ impl Rules {
         folder: &[u8],
         path: &[u8],
     ) -> Option<(PathBuf, Vec<u8>)> {
-        let Sources { prefix, repositories, .. } = &self.sources;
+        let RuleSources { prefix, repositories, .. } = &self.sources;
         let (folder, path) = (join(prefix, folder), join(prefix, path));
         let above = std::iter::once(&b""[..]).chain(prefixes(split(&folder).0));
         let top = above.filter(|it| repositories.contains_key(*it)).last()?;
@@ -232,7 +239,7 @@ impl Rules {
 
     /// Checks the sources that lie where no watch reaches.
     pub fn are_current(&self, root: BorrowedFd) -> bool {
-        let Sources { prefix, repositories, marked, unreadable, .. } = &self.sources;
+        let RuleSources { prefix, repositories, marked, unreadable, .. } = &self.sources;
         // What follows the prefix in a key begins with a slash.
         let open = |path: &[u8]| beneath::open_folder(root, &join(b".", path));
         let same_excludes = |(key, text): (&Vec<u8>, &Vec<u8>)| {
@@ -279,22 +286,22 @@ impl Rules {
     }
 }
 
-impl Sources {
-    fn above(workdir: &Path, read: impl Fn(&Path, &[u8]) -> Vec<u8>) -> Option<Sources> {
+impl RuleSources {
+    fn above(workdir: &Path, read: impl Fn(&Path, &[u8]) -> Vec<u8>) -> Option<RuleSources> {
         let top =
             workdir.ancestors().find(|folder| folder.join(".git").symlink_metadata().is_ok())?;
         let prefix = workdir.strip_prefix(top).ok()?.as_os_str().as_bytes().to_vec();
         if prefix.is_empty() {
             return None;
         }
-        let mut sources = Sources::default();
+        let mut sources = RuleSources::default();
         sources.repositories.insert(Vec::new(), read(top, EXCLUDE_FILE));
         let mut folder = Vec::new();
         for name in components(&prefix) {
             sources.ignores.insert(folder.clone(), read(top, &join(&folder, IGNORE_FILE)));
             push(&mut folder, name);
         }
-        Some(Sources { prefix, ..sources })
+        Some(RuleSources { prefix, ..sources })
     }
 }
 
@@ -312,7 +319,7 @@ pub fn has_generated_name(path: &[u8]) -> bool {
 
 /// Whether a folder lies in a repository above it that does not ignore it. It may block.
 pub fn is_part_of_repository(folder: &Path) -> bool {
-    !Rules::above(folder, Scope::Default).sources.prefix.is_empty()
+    !ScopeRules::above(folder, Scope::Default).sources.prefix.is_empty()
 }
 
 /// Whether a pattern from a file in `folder` matches a path beneath that folder.

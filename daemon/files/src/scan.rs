@@ -7,57 +7,58 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use cavvy_beneath as beneath;
-use cavvy_beneath::paths::{Name, as_path, join, push};
+use cavvy_beneath::paths::{FileName, as_path, join, push};
 use rustix::fs::{FileType, Statx};
 use rustix::io::Errno;
 
+use crate::file_index::{Counts, FileIndex, IndexedFolder};
 use crate::git::CleanFiles;
-use crate::hidden::Hidden;
-use crate::look::{Looker, Reading};
-use crate::rules::Rules;
-use crate::tree::{Counts, Folder, Tree};
+use crate::hidden::HiddenPaths;
+use crate::reader::{FileReader, ReadDepth};
+use crate::rules::ScopeRules;
 use crate::watcher::{Hint, Hints, Watcher};
-use crate::{Entry, Error, Limits, Scope, Shared};
+use crate::{Error, FileState, Limits, Scope, Shared};
 
 /// Each level holds a descriptor open. Deeper folders are skipped.
 pub const MAX_DEPTH: usize = 400;
 /// The stack that a thread needs for a pass at that depth.
 const STACK_BYTES: usize = 16 << 20;
 
-/// Hears what a pass finds. An error ends the pass, and leaves the index unfit for use.
-pub trait Listener {
+/// Receives the edits that a scan finds. An error ends the scan, and leaves the index unfit for use.
+pub trait ScanListener {
     /// A name changes between file and folder in two edits.
     fn edit(
         &mut self,
         path: &[u8],
-        before: Option<Entry>,
-        after: Option<Entry>,
+        before: Option<FileState>,
+        after: Option<FileState>,
     ) -> Result<(), Error>;
     fn progress(&mut self, seen: usize) -> Result<(), Error>;
 }
 
+/// One pass that compares a workdir with its index.
 pub struct Scan<'a> {
     workdir: &'a Path,
     limits: &'a Limits,
-    hidden: &'a Hidden,
-    listener: &'a mut dyn Listener,
+    hidden: &'a HiddenPaths,
+    listener: &'a mut dyn ScanListener,
     root: Option<BorrowedFd<'a>>,
     pub watcher: Option<&'a mut Watcher>,
-    pub looker: Looker<'a>,
+    pub reader: FileReader<'a>,
     /// New rules, which take in each folder's files as the pass reaches it.
-    pub learning: Option<Rules>,
-    pub findings: Findings,
+    pub learning: Option<ScopeRules>,
+    pub findings: ScanReport,
     path: Vec<u8>,
     counts: Counts,
     seen: usize,
     last_progress: Instant,
     /// Set in a first scan, until it has been slow enough for the tree to be counted.
-    census: Option<Scope>,
+    precount: Option<Scope>,
 }
 
 /// What a pass learns besides the edits.
 #[derive(Default)]
-pub struct Findings {
+pub struct ScanReport {
     /// Why the watcher can no longer be trusted.
     pub blind: Option<String>,
     /// A folder that has become unreadable.
@@ -77,14 +78,14 @@ struct Visit<'a> {
     deep: bool,
     depth: usize,
     /// The rules that have entered every folder on the way here.
-    rules: Vec<&'a Rules>,
+    rules: Vec<&'a ScopeRules>,
     learning: bool,
 }
 
 /// The names that come to and go from a listing.
-struct Turnover<T> {
-    added: Vec<(Name, T)>,
-    removed: Vec<Name>,
+struct NameChanges<T> {
+    added: Vec<(FileName, T)>,
+    removed: Vec<FileName>,
 }
 
 impl<'a> Scan<'a> {
@@ -92,9 +93,9 @@ impl<'a> Scan<'a> {
     pub fn new(
         shared: &'a Shared,
         workdir: &'a Path,
-        hidden: &'a Hidden,
+        hidden: &'a HiddenPaths,
         root: Option<BorrowedFd<'a>>,
-        listener: &'a mut dyn Listener,
+        listener: &'a mut dyn ScanListener,
     ) -> Scan<'a> {
         Scan {
             workdir,
@@ -103,30 +104,30 @@ impl<'a> Scan<'a> {
             listener,
             root,
             watcher: None,
-            looker: Looker::new(shared, hidden),
+            reader: FileReader::new(shared, hidden),
             learning: None,
-            findings: Findings::default(),
+            findings: ScanReport::default(),
             path: Vec::new(),
             counts: Counts::default(),
             seen: 0,
             last_progress: Instant::now(),
-            census: None,
+            precount: None,
         }
     }
 
     /// Makes this the scan that builds the index.
     pub fn first(&mut self, scope: Scope) {
-        self.census = Some(scope);
-        if self.looker.reading != Reading::Status {
-            self.looker.clean = self.root.and_then(CleanFiles::open);
+        self.precount = Some(scope);
+        if self.reader.reading != ReadDepth::Status {
+            self.reader.clean = self.root.and_then(CleanFiles::open);
         }
     }
 
     /// Enters the folders that any of the rules enter.
     pub fn run(
         &mut self,
-        tree: &mut Tree,
-        rules: &[Arc<Rules>],
+        tree: &mut FileIndex,
+        rules: &[Arc<ScopeRules>],
         hints: &Hints,
         deep: bool,
     ) -> Result<(), Error> {
@@ -158,7 +159,7 @@ impl<'a> Scan<'a> {
         Ok(())
     }
 
-    fn pass(&mut self, tree: &mut Tree, visit: Visit) -> Result<(), Error> {
+    fn pass(&mut self, tree: &mut FileIndex, visit: Visit) -> Result<(), Error> {
         match self.root {
             Some(root) => {
                 self.folder(beneath::open_folder(root, b"."), &mut tree.root, visit, Vec::new())
@@ -170,7 +171,7 @@ impl<'a> Scan<'a> {
     fn folder(
         &mut self,
         opened: Result<OwnedFd, Errno>,
-        node: &mut Folder,
+        node: &mut IndexedFolder,
         mut visit: Visit,
         mut skipped_by: Vec<u64>,
     ) -> Result<(), Error> {
@@ -207,10 +208,10 @@ impl<'a> Scan<'a> {
     fn names(
         &mut self,
         folder: BorrowedFd,
-        node: &mut Folder,
+        node: &mut IndexedFolder,
         visit: &mut Visit,
         skipped_by: &mut Vec<u64>,
-    ) -> Result<Vec<Name>, Errno> {
+    ) -> Result<Vec<FileName>, Errno> {
         // A folder can be open to listing and still closed to searching.
         beneath::status(folder, b".")?;
         if let (Some(watcher), Some(root)) = (&mut self.watcher, self.root) {
@@ -237,7 +238,7 @@ impl<'a> Scan<'a> {
             skipped_by.push(rules.id);
         }
         if let Some(clean) =
-            self.looker.clean.as_mut().filter(|_| beneath::lists(&listed, b".gitattributes"))
+            self.reader.clean.as_mut().filter(|_| beneath::lists(&listed, b".gitattributes"))
         {
             clean.read_attributes(folder, &self.path);
         }
@@ -246,8 +247,8 @@ impl<'a> Scan<'a> {
             .iter()
             .map(|(name, _)| name)
             .chain(node.folders.iter().map(|(name, _)| name));
-        let mut names: Vec<Name> =
-            known.filter(|name| !beneath::lists(&listed, name)).map(Name::from).collect();
+        let mut names: Vec<FileName> =
+            known.filter(|name| !beneath::lists(&listed, name)).map(FileName::from).collect();
         names.extend(listed.into_iter().map(|(name, _)| name));
         names.sort();
         names.dedup();
@@ -258,15 +259,15 @@ impl<'a> Scan<'a> {
     fn entries(
         &mut self,
         folder: BorrowedFd,
-        names: Vec<Name>,
-        node: &mut Folder,
+        names: Vec<FileName>,
+        node: &mut IndexedFolder,
         visit: &Visit,
     ) -> Result<Option<Errno>, Error> {
         if names.len() > self.limits.max_files {
             return Err(self.too_many());
         }
-        let mut files = Turnover { added: Vec::new(), removed: Vec::new() };
-        let mut folders = Turnover { added: Vec::new(), removed: Vec::new() };
+        let mut files = NameChanges { added: Vec::new(), removed: Vec::new() };
+        let mut folders = NameChanges { added: Vec::new(), removed: Vec::new() };
         let mut failure = None;
         for name in names {
             self.tick()?;
@@ -312,7 +313,7 @@ impl<'a> Scan<'a> {
                 if let Some(child) = node.folders.get_mut(&name) {
                     self.child(folder, &name, status, child, visit)?;
                 } else {
-                    let mut child = Folder::default();
+                    let mut child = IndexedFolder::default();
                     self.child(folder, &name, status, &mut child, Visit { deep: true, ..visit })?;
                     folders.added.push((name, child));
                 }
@@ -329,19 +330,19 @@ impl<'a> Scan<'a> {
         parent: BorrowedFd,
         name: &[u8],
         status: &Statx,
-        node: &mut Folder,
+        node: &mut IndexedFolder,
         mut visit: Visit,
     ) -> Result<(), Error> {
         let mode = u32::from(status.stx_mode);
         if node.mode != mode {
             self.edit(
-                (node.mode != 0).then(|| Entry::folder(node.mode)),
-                Some(Entry::folder(mode)),
+                (node.mode != 0).then(|| FileState::folder(node.mode)),
+                Some(FileState::folder(mode)),
             )?;
             node.mode = mode;
         }
         let mut skipped_by = Vec::new();
-        let mut enters = |rules: &Rules| {
+        let mut enters = |rules: &ScopeRules| {
             let enters = visit.depth <= MAX_DEPTH && rules.enters(&self.path);
             skipped_by.extend((!enters).then_some(rules.id));
             enters
@@ -359,28 +360,31 @@ impl<'a> Scan<'a> {
         &mut self,
         folder: BorrowedFd,
         status: Option<&Statx>,
-        mut old: Option<Entry>,
+        mut old: Option<FileState>,
         hint: Hint,
-    ) -> Result<Option<Entry>, Error> {
+    ) -> Result<Option<FileState>, Error> {
         let known = old;
         let new = match status {
             Some(status)
                 if hint == Hint::Look
-                    && old.is_some_and(|old| !old.racy && old.same_status(&Entry::new(status))) =>
+                    && old.is_some_and(|old| {
+                        !old.racy && old.same_status(&FileState::new(status))
+                    }) =>
             {
                 return Ok(old);
             }
             Some(status) => self
-                .looker
-                .look(folder, &self.path, status, old.as_mut())
+                .reader
+                .examine(folder, &self.path, status, old.as_mut())
                 .map_err(Error::io("read in", self.workdir))?,
             None => None,
         };
         self.findings.doubt |= new.is_none() && hint == Hint::Written;
-        let settled = |entry: Option<Entry>| entry.map(|entry| Entry { racy: false, ..entry });
+        let settled =
+            |entry: Option<FileState>| entry.map(|entry| FileState { racy: false, ..entry });
         if settled(known) != settled(new) {
             if let Some(old) = &mut old {
-                self.looker.rescue(self.root, old);
+                self.reader.rescue(self.root, old);
             }
             if self.learning.is_none() {
                 self.findings.linked.extend(new.filter(|new| new.linked).map(|new| new.identity));
@@ -391,13 +395,13 @@ impl<'a> Scan<'a> {
     }
 
     /// Drops all that a folder holds from the index.
-    fn clear(&mut self, node: &mut Folder) -> Result<(), Error> {
+    fn clear(&mut self, node: &mut IndexedFolder) -> Result<(), Error> {
         if let (Some(watcher), Some(id)) = (&mut self.watcher, node.watch.take()) {
             watcher.forget(id, &self.path);
         }
         for (name, mut entry) in std::mem::take(&mut node.files).into_items() {
             self.tick()?;
-            self.looker.rescue(self.root, &mut entry);
+            self.reader.rescue(self.root, &mut entry);
             let length = push(&mut self.path, &name);
             self.edit(Some(entry), None)?;
             self.path.truncate(length);
@@ -410,17 +414,17 @@ impl<'a> Scan<'a> {
         Ok(())
     }
 
-    fn remove_folder(&mut self, node: &mut Folder) -> Result<(), Error> {
+    fn remove_folder(&mut self, node: &mut IndexedFolder) -> Result<(), Error> {
         self.clear(node)?;
-        self.edit(Some(Entry::folder(node.mode)), None)
+        self.edit(Some(FileState::folder(node.mode)), None)
     }
 
-    fn edit(&mut self, before: Option<Entry>, after: Option<Entry>) -> Result<(), Error> {
+    fn edit(&mut self, before: Option<FileState>, after: Option<FileState>) -> Result<(), Error> {
         self.counts.update(before, after);
         if self.counts.entries > self.limits.max_files {
             return Err(self.too_many());
         }
-        self.findings.rules_changed |= self.learning.is_none() && Rules::depend_on(&self.path);
+        self.findings.rules_changed |= self.learning.is_none() && ScopeRules::depend_on(&self.path);
         self.listener.edit(&self.path, before, after)
     }
 
@@ -432,10 +436,10 @@ impl<'a> Scan<'a> {
         self.listener.progress(self.seen)?;
         // Names alone are much faster to count than files are to copy, so a tree past the limit is refused early.
         // Where nearly none is read, the scan itself is not much slower than the count.
-        let copies = self.looker.opened > self.seen / 10;
-        if let (Some(scope), Some(root)) = (self.census.take_if(|_| copies), self.root) {
+        let copies = self.reader.opened > self.seen / 10;
+        if let (Some(scope), Some(root)) = (self.precount.take_if(|_| copies), self.root) {
             let mut left = self.limits.max_files;
-            self.count(root, b".", b"", &mut Rules::above(self.workdir, scope), &mut left, 0)
+            self.count(root, b".", b"", &mut ScopeRules::above(self.workdir, scope), &mut left, 0)
                 .ok_or_else(|| self.too_many())?;
         }
         self.last_progress = Instant::now();
@@ -448,7 +452,7 @@ impl<'a> Scan<'a> {
         parent: BorrowedFd,
         name: &[u8],
         path: &[u8],
-        rules: &mut Rules,
+        rules: &mut ScopeRules,
         left: &mut usize,
         depth: usize,
     ) -> Option<()> {

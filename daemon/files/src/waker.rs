@@ -9,19 +9,19 @@ use rustix::io::Errno;
 use crate::watcher::Watcher;
 
 /// An eventfd on which one thread sleeps.
-pub struct Bell(OwnedFd);
+pub struct Waker(OwnedFd);
 
-impl Bell {
-    pub fn new() -> std::io::Result<Bell> {
-        Ok(Bell(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+impl Waker {
+    pub fn new() -> std::io::Result<Waker> {
+        Ok(Waker(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         // It fails only when the counter is full, and then the tracker wakes anyway.
         _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 
-    pub fn silence(&self) {
+    pub fn reset(&self) {
         _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 

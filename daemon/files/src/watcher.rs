@@ -10,14 +10,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cavvy_beneath as beneath;
-use cavvy_beneath::paths::{Name, components, join};
+use cavvy_beneath::paths::{FileName, components, join};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
 use crate::Limits;
-use crate::entry::{device, identity};
-use crate::hidden::Hidden;
-use crate::pace::Pace;
+use crate::file_state::{device, identity};
+use crate::hidden::HiddenPaths;
+use crate::throttle::ReportThrottle;
 
 /// Opens and reads are left out, so that neither a scan nor a build fills the queue by reading.
 const EVENTS: WatchFlags = WatchFlags::CREATE
@@ -37,9 +37,10 @@ const BUFFER_BYTES: usize = 64 << 10;
 #[derive(Default)]
 pub struct Hints {
     pub hint: Hint,
-    pub children: BTreeMap<Name, Hints>,
+    pub children: BTreeMap<FileName, Hints>,
 }
 
+/// How closely a scan has to look at a name.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hint {
     /// Read it if its status has changed.
@@ -65,18 +66,19 @@ pub struct Batch {
     pub moves: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
+/// An inotify instance for one folder tree, and the events that have not been taken yet.
 pub struct Watcher {
     inotify: OwnedFd,
     /// Counts this instance towards [`Limits::max_watchers`].
     _permit: Arc<()>,
     limits: Limits,
-    hidden: Hidden,
-    folders: HashMap<i32, Name>,
+    hidden: HiddenPaths,
+    folders: HashMap<i32, FileName>,
     /// The device that was last found to be local.
     trusted: Option<u64>,
-    dirty: HashMap<Vec<u8>, Dirt>,
+    dirty: HashMap<Vec<u8>, DirtyPath>,
     /// If present, a patient caller gets a file that keeps changing less and less often.
-    pub paces: Option<HashMap<Vec<u8>, Pace>>,
+    pub throttles: Option<HashMap<Vec<u8>, ReportThrottle>>,
     /// The written names of the last batch, which may have been replaced just before the look at them.
     in_flight: HashSet<Vec<u8>>,
     /// The first half of a rename, whether the file had been written, and its path.
@@ -89,7 +91,7 @@ pub struct Watcher {
 }
 
 #[derive(Clone, Copy)]
-struct Dirt {
+struct DirtyPath {
     written: bool,
     open: bool,
     since: Instant,
@@ -105,7 +107,7 @@ impl Hints {
 
 impl Watcher {
     /// The error tells the user why there can be no watch.
-    pub fn new(permit: Arc<()>, limits: &Limits, hidden: &Hidden) -> Result<Watcher, String> {
+    pub fn new(permit: Arc<()>, limits: &Limits, hidden: &HiddenPaths) -> Result<Watcher, String> {
         if Arc::strong_count(&permit) - 1 > limits.max_watchers {
             return Err("the daemon is watching too many folders already".into());
         }
@@ -123,7 +125,7 @@ impl Watcher {
             folders: HashMap::new(),
             trusted: None,
             dirty: HashMap::new(),
-            paces: None,
+            throttles: None,
             in_flight: HashSet::new(),
             moving: None,
             moves: Vec::new(),
@@ -251,24 +253,27 @@ impl Watcher {
         let mut batch =
             Batch { overflow, doubt, moves: std::mem::take(&mut self.moves), ..Batch::default() };
         (self.events, self.due) = (0, None);
-        for (path, dirt) in std::mem::take(&mut self.dirty) {
-            let paced = self.paces.as_ref().and_then(|paces| paces.get(&path)?.next());
-            let wait = paced.max(dirt.open.then(|| dirt.since + SETTLE_OPEN));
+        for (path, dirty) in std::mem::take(&mut self.dirty) {
+            let throttled =
+                self.throttles.as_ref().and_then(|throttles| throttles.get(&path)?.next());
+            let wait = throttled.max(dirty.open.then(|| dirty.since + SETTLE_OPEN));
             if let Some(until) = wait.filter(|until| patient && *until > now) {
                 self.schedule(until);
-                self.dirty.insert(path, dirt);
+                self.dirty.insert(path, dirty);
                 continue;
             }
-            if let Some(paces) =
-                self.paces.as_mut().filter(|it| dirt.written && it.len() < self.limits.max_events)
+            if let Some(throttles) = self
+                .throttles
+                .as_mut()
+                .filter(|it| dirty.written && it.len() < self.limits.max_events)
             {
-                paces.entry(path.clone()).or_default().count(now);
+                throttles.entry(path.clone()).or_default().count(now);
             }
-            batch.hints.add(&path, if dirt.written { Hint::Written } else { Hint::Look });
-            if dirt.written && dirt.open {
+            batch.hints.add(&path, if dirty.written { Hint::Written } else { Hint::Look });
+            if dirty.written && dirty.open {
                 batch.unclosed.push(path.clone());
             }
-            if dirt.written {
+            if dirty.written {
                 self.in_flight.insert(path);
             }
         }
@@ -286,31 +291,31 @@ impl Watcher {
         };
         self.events += 1;
         let was_in_flight = self.in_flight.contains(&path);
-        let dirt = self.dirty.entry(path.clone()).or_insert(Dirt {
+        let dirty = self.dirty.entry(path.clone()).or_insert(DirtyPath {
             written: false,
             open: false,
             since: now,
         });
-        let was_written = dirt.written || was_in_flight;
+        let was_written = dirty.written || was_in_flight;
         if flags.contains(ReadFlags::ISDIR) || name.is_none() {
             // Anything can happen in a folder before it is watched, or while its path is out of date.
             self.doubt |=
                 flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_FROM | ReadFlags::MOVED_TO);
         } else if flags.contains(ReadFlags::MOVED_FROM) {
             self.doubt |= self.moving.replace((cookie, was_written, path)).is_some();
-            (dirt.written, dirt.open) = (false, false);
+            (dirty.written, dirty.open) = (false, false);
         } else if flags.intersects(ReadFlags::MOVED_TO | ReadFlags::DELETE) {
             self.doubt |= was_written;
             let arrived = self.moving.take_if(|(first, ..)| *first == cookie);
-            (dirt.written, dirt.open) =
+            (dirty.written, dirty.open) =
                 (arrived.as_ref().is_some_and(|(_, written, _)| *written), false);
             self.moves.extend(arrived.map(|(.., from)| (from, path)));
         } else {
-            dirt.written |= !flags.contains(ReadFlags::CREATE);
-            dirt.open = flags.intersects(ReadFlags::CREATE | ReadFlags::MODIFY)
-                || (dirt.open && flags.contains(ReadFlags::ATTRIB));
+            dirty.written |= !flags.contains(ReadFlags::CREATE);
+            dirty.open = flags.intersects(ReadFlags::CREATE | ReadFlags::MODIFY)
+                || (dirty.open && flags.contains(ReadFlags::ATTRIB));
         }
-        let due = if dirt.open { dirt.since + SETTLE_OPEN } else { now + SETTLE };
+        let due = if dirty.open { dirty.since + SETTLE_OPEN } else { now + SETTLE };
         self.schedule(due);
     }
 

@@ -7,6 +7,7 @@ use crate::{Always, Ask, Call, Phase, Subject};
 const READING: &[&str] = &["read", "glob", "grep"];
 const WRITING: &[&str] = &["write", "edit"];
 
+/// A policy that a command-line option turns on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Builtin {
     /// `--permissions ask`: every tool but the reading ones is asked about.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+/// The result of evaluating all policies on one subject.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Decision {
     pub action: Action,
@@ -10,6 +11,7 @@ pub struct Decision {
     pub labels: BTreeMap<String, String>,
 }
 
+/// Whether a subject is allowed, denied, or needs a person's approval.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Action {
     Allow,
@@ -21,6 +23,7 @@ pub enum Action {
     Ask(Vec<Ask>),
 }
 
+/// One policy's request for a person's approval.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Ask {
     pub policy: String,

@@ -7,9 +7,9 @@ use std::path::Path;
 use cavvy_files::patterns::{escape, expand, pasted};
 use serde_json::Value;
 
-use crate::paths::Paths;
+use crate::paths::PathGlobs;
 use crate::rule::Facts;
-use crate::shell::{Access, Line, Match, Pattern};
+use crate::shell::{Access, CommandPattern, Match, ShellLine};
 use crate::spelling::nearest;
 use crate::{Call, Subject};
 
@@ -32,6 +32,7 @@ const TOOLS: &[(&str, &[&str])] = &[
 ];
 const FILE_TOOLS: &[&str] = &["read", "glob", "grep", "edit", "write"];
 
+/// One parsed entry of `permissions.deny` in Claude Code's settings.
 #[derive(Debug)]
 pub struct DenyRule {
     text: String,
@@ -46,9 +47,9 @@ enum Detail {
     /// `words` is for a rule that names the start of a command, and finds it behind options too.
     Command {
         wildcards: [String; 2],
-        words: Option<Pattern>,
+        words: Option<CommandPattern>,
     },
-    Files(Paths),
+    Files(PathGlobs),
     Domain(String),
     Argument(String),
 }
@@ -115,7 +116,8 @@ impl DenyRule {
         if self.matches(call, facts) {
             return Some(reason());
         }
-        let is_unclear = call.opaque.is_some() || facts.line().is_some_and(Line::is_unresolved);
+        let is_unclear =
+            call.opaque.is_some() || facts.line().is_some_and(ShellLine::is_unresolved);
         let word = is_unclear.then(|| self.mention(facts))??;
         Some(format!(
             "{} This call may run more than it shows, and names {word}; write its programs out, or make \
@@ -217,7 +219,7 @@ fn command(detail: &str) -> Result<Detail, String> {
         _ => None,
     };
     let start = start.filter(|(program, _)| !program.contains(['*', '/']));
-    let pattern = start.map(|(program, rest)| Pattern::new(program, rest));
+    let pattern = start.map(|(program, rest)| CommandPattern::new(program, rest));
     Ok(Detail::Command { wildcards: [words.join(" "), as_written.join(" ")], words: pattern })
 }
 
@@ -247,7 +249,7 @@ fn files(detail: &str, workdir: &Path, home: Option<&Path>) -> Result<Detail, St
             None => Some(glob.clone()),
         });
     }
-    let mut paths = Paths::new(&globs)?;
+    let mut paths = PathGlobs::new(&globs)?;
     // `../**` is written to keep an agent in the workdir, and not out of it.
     paths.spares_workdir =
         detail.starts_with("..") && detail.trim_matches(['.', '/', '*']).is_empty();
@@ -392,7 +394,7 @@ mod tests {
     }
 
     #[test]
-    fn a_slip_is_refused_with_its_remedy() {
+    fn a_mistake_is_refused_with_its_remedy() {
         for (rule, remedy) in [
             ("Bash(git push", "Tool(pattern)"),
             ("git push", "Tool(pattern)"),

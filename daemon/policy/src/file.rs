@@ -8,13 +8,13 @@ use cavvy_files::patterns;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
-use crate::condition::{Condition, Patterns, regex};
-use crate::paths::Paths;
+use crate::condition::{Condition, Regexes, regex};
+use crate::paths::PathGlobs;
 use crate::rule::{DEFAULT_TIMEOUT, Effect, Rule};
-use crate::shell::Pattern;
+use crate::shell::CommandPattern;
 use crate::spelling::unknown;
-use crate::subject::Target;
-use crate::{Error, Origin, Phase, slips};
+use crate::subject::Trigger;
+use crate::{Error, Origin, Phase, mistakes};
 
 const MAX_BYTES: usize = 256 << 10;
 const MAX_POLICIES: usize = 1000;
@@ -52,7 +52,7 @@ pub(crate) fn read(
     origin: Origin,
     file: &str,
     text: &str,
-    patterns: &mut Patterns,
+    patterns: &mut Regexes,
 ) -> Result<Vec<Rule>, Error> {
     let text = text.replace("\r\n", "\n");
     let mut source = Source { origin, file, text: &text, patterns };
@@ -67,7 +67,7 @@ struct Source<'a> {
     origin: Origin,
     file: &'a str,
     text: &'a str,
-    patterns: &'a mut Patterns,
+    patterns: &'a mut Regexes,
 }
 
 impl Source<'_> {
@@ -232,7 +232,7 @@ fn name(item: &DeValue, earlier: &[Rule]) -> Result<String, String> {
     }
 }
 
-fn target(entry: &str) -> Result<Target, String> {
+fn target(entry: &str) -> Result<Trigger, String> {
     let (word, tool) =
         entry.split_once(':').map_or((entry, None), |(word, tool)| (word, Some(tool)));
     if word == Phase::Network.word() {
@@ -240,7 +240,7 @@ fn target(entry: &str) -> Result<Target, String> {
     }
     let phase = PHASES.into_iter().find(|phase| phase.word() == word);
     let phase = phase.ok_or_else(|| unknown("phase", word, &PHASES.map(Phase::word)))?;
-    let Some(tool) = tool else { return Ok(Target { phase, tool: None, is_exact: false }) };
+    let Some(tool) = tool else { return Ok(Trigger { phase, tool: None, is_exact: false }) };
     if !matches!(phase, Phase::ToolCall | Phase::ToolResult) {
         return Err(format!("the phase {word} has no tool; write {word:?}"));
     }
@@ -251,18 +251,18 @@ fn target(entry: &str) -> Result<Target, String> {
             "{tool:?} is no tool's name; name one tool, or write {word:?} for all"
         ));
     }
-    match slips::meant_tool(tool) {
+    match mistakes::meant_tool(tool) {
         Some(meant) if exact.is_none() => Err(format!(
             "unknown tool {tool:?}; did you mean {meant:?}? For a tool of your own, write \
              \"{word}:={tool}\""
         )),
-        _ => Ok(Target { phase, tool: Some(tool.to_owned()), is_exact: exact.is_some() }),
+        _ => Ok(Trigger { phase, tool: Some(tool.to_owned()), is_exact: exact.is_some() }),
     }
 }
 
-fn runs(item: &DeValue, on: &[Target]) -> Result<Pattern, String> {
+fn runs(item: &DeValue, on: &[Trigger]) -> Result<CommandPattern, String> {
     let words = words(item, "[\"git\", \"push\"]")?;
-    let commands = |target: &Target| {
+    let commands = |target: &Trigger| {
         matches!(target.phase, Phase::ToolCall | Phase::ToolResult)
             && target.tool.as_ref().is_none_or(|tool| tool == "bash")
     };
@@ -272,20 +272,20 @@ fn runs(item: &DeValue, on: &[Target]) -> Result<Pattern, String> {
     if words.len() > MAX_WORDS {
         return Err(format!("it has over {MAX_WORDS} words; give only the command's start"));
     }
-    slips::runs(&words)?;
-    Ok(Pattern::new(&words[0], &words[1..]))
+    mistakes::runs(&words)?;
+    Ok(CommandPattern::new(&words[0], &words[1..]))
 }
 
-fn matches(source: &str, on: &[Target]) -> Result<regex::Regex, String> {
-    let is_for_commands = |target: &Target| {
+fn matches(source: &str, on: &[Trigger]) -> Result<regex::Regex, String> {
+    let is_for_commands = |target: &Trigger| {
         target.phase == Phase::ToolCall && target.tool.as_ref().is_none_or(|tool| tool == "bash")
     };
-    slips::regex(source, on.iter().all(is_for_commands))?;
+    mistakes::regex(source, on.iter().all(is_for_commands))?;
     regex(source, true)
 }
 
-fn globs(item: &DeValue, on: &[Target]) -> Result<Paths, String> {
-    let has_paths = |target: &Target| match target.phase {
+fn globs(item: &DeValue, on: &[Trigger]) -> Result<PathGlobs, String> {
+    let has_paths = |target: &Trigger| match target.phase {
         Phase::ToolCall | Phase::ToolResult => {
             !matches!(target.tool.as_deref(), Some("bash" | "web" | "agent"))
         }
@@ -309,7 +309,7 @@ fn globs(item: &DeValue, on: &[Target]) -> Result<Paths, String> {
             return Err(format!("it has over {MAX_GLOBS} patterns; use a wildcard"));
         }
     }
-    Paths::new(&globs)
+    PathGlobs::new(&globs)
 }
 
 fn labels(item: &DeValue) -> Result<BTreeMap<String, String>, String> {

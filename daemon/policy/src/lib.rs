@@ -7,10 +7,10 @@ mod condition;
 mod decision;
 mod deny_rule;
 mod file;
+mod mistakes;
 mod paths;
 mod rule;
 mod shell;
-mod slips;
 mod spelling;
 mod subject;
 #[cfg(test)]
@@ -20,7 +20,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::builtin::Builtin;
-use self::condition::Patterns;
+use self::condition::Regexes;
 pub use self::decision::{Action, Always, Ask, Decision};
 pub use self::deny_rule::DenyRule;
 use self::rule::{DEFAULT_TIMEOUT, Effect, Facts, Rule};
@@ -55,7 +55,7 @@ pub struct Error {
 pub struct Policies {
     /// The host's come first.
     rules: Arc<[Arc<Rule>]>,
-    patterns: Patterns,
+    patterns: Regexes,
     builtins: Vec<Builtin>,
     deny_rules: Arc<[DenyRule]>,
 }
@@ -68,7 +68,7 @@ impl Policies {
         rules.extend(file::read(origin, file, text, &mut patterns)?.into_iter().map(Arc::new));
         rules.sort_by_key(|rule| rule.origin == Origin::Session);
         let (host, session) = rules.split_at(rules.partition_point(|r| r.origin == Origin::Host));
-        session.iter().try_for_each(|rule| spare_labels("a session", rule, host))?;
+        session.iter().try_for_each(|rule| check_labels("a session", rule, host))?;
         (self.rules, self.patterns) = (rules.into(), patterns);
         Ok(())
     }
@@ -77,7 +77,7 @@ impl Policies {
     /// family shares its labels, so the child could otherwise lift a policy that binds it.
     pub fn check_child(&self, file: &str, text: &str) -> Result<(), Error> {
         let rules = file::read(Origin::Session, file, text, &mut self.patterns.clone())?;
-        rules.iter().try_for_each(|rule| spare_labels("a sub-agent", rule, &self.rules))
+        rules.iter().try_for_each(|rule| check_labels("a sub-agent", rule, &self.rules))
     }
 
     pub fn add(&mut self, builtin: Builtin) {
@@ -95,13 +95,14 @@ impl Policies {
     pub fn check_tools(&self, exists: impl Fn(&str) -> bool) -> Result<(), Error> {
         for rule in self.rules.iter().filter(|rule| rule.origin == Origin::Session) {
             let mut tools = rule.on.iter().filter(|on| !on.is_exact).flat_map(|on| &on.tool);
-            if let Some(tool) = tools.find(|it| !slips::TOOLS.contains(&it.as_str()) && !exists(it))
+            if let Some(tool) =
+                tools.find(|it| !mistakes::TOOLS.contains(&it.as_str()) && !exists(it))
             {
                 let message = format!(
                     "the policy {} is on the tool {tool:?}, which this session lacks; name one of \
                      {} or of its own tools, or write \"={tool}\" for one that only other sessions have",
                     rule.name,
-                    slips::TOOLS.join(", ")
+                    mistakes::TOOLS.join(", ")
                 );
                 return Err(Error { file: rule.file.clone(), line: rule.line, message });
             }
@@ -189,7 +190,7 @@ impl Policies {
 }
 
 /// Refuses a policy of `whom` that sets a label which one of the policies `above` it uses.
-fn spare_labels(whom: &str, rule: &Rule, above: &[Arc<Rule>]) -> Result<(), Error> {
+fn check_labels(whom: &str, rule: &Rule, above: &[Arc<Rule>]) -> Result<(), Error> {
     for label in rule.set_labels.keys() {
         if let Some(owner) = above.iter().find(|owner| owner.uses(label)) {
             let whose = match owner.origin {

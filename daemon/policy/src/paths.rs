@@ -4,10 +4,12 @@ use std::path::Path;
 
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
+/// The compiled globs of a policy or a deny rule.
+///
 /// As in `.gitignore`, a glob without an inner slash matches at any depth, and a folder stands for
 /// all that is in it. One slash at the start means the workdir or the root, and two mean the root.
 #[derive(Debug)]
-pub(crate) struct Paths {
+pub(crate) struct PathGlobs {
     pub globs: Vec<String>,
     pub(crate) spares_workdir: bool,
     /// For a path as the subject has it, which is relative if it is in the workdir.
@@ -15,7 +17,7 @@ pub(crate) struct Paths {
     from_root: GlobSet,
 }
 
-impl Paths {
+impl PathGlobs {
     /// The globs have been through [`cavvy_files::patterns::expand`].
     pub(crate) fn new(globs: &[String]) -> Result<Self, String> {
         let (mut given, mut from_root) = (Vec::new(), Vec::new());

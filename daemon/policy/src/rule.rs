@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use regex::Regex;
 
-use crate::condition::{Condition, Patterns, Variables};
-use crate::paths::Paths;
-use crate::shell::{Access, Line, Match, Pattern};
-use crate::subject::Target;
+use crate::condition::{Condition, Regexes, Variables};
+use crate::paths::PathGlobs;
+use crate::shell::{Access, CommandPattern, Match, ShellLine};
+use crate::subject::Trigger;
 use crate::{Always, Ask, Context, Origin, Subject};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 
+/// One `[[policy]]` table, compiled.
 #[derive(Debug)]
 pub(crate) struct Rule {
     pub name: String,
@@ -25,10 +26,10 @@ pub(crate) struct Rule {
     pub line: usize,
     /// Of all its keys and values, however they are laid out.
     pub digest: blake3::Hash,
-    pub on: Vec<Target>,
-    pub runs: Option<Pattern>,
+    pub on: Vec<Trigger>,
+    pub runs: Option<CommandPattern>,
     pub matches: Option<Regex>,
-    pub paths: Option<Paths>,
+    pub paths: Option<PathGlobs>,
     pub when: Option<Condition>,
     pub if_labels: BTreeMap<String, String>,
     pub effect: Effect,
@@ -38,6 +39,7 @@ pub(crate) struct Rule {
     pub always: bool,
 }
 
+/// A policy's `action`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Effect {
     Allow,
@@ -49,10 +51,10 @@ pub(crate) enum Effect {
 pub(crate) struct Facts<'a> {
     pub subject: &'a Subject,
     context: &'a Context,
-    patterns: &'a Patterns,
+    patterns: &'a Regexes,
     text: OnceCell<Cow<'a, str>>,
     paths: OnceCell<Vec<String>>,
-    line: OnceCell<Option<Line>>,
+    line: OnceCell<Option<ShellLine>>,
     files: OnceCell<Vec<(Access, String)>>,
     variables: OnceCell<Variables>,
 }
@@ -76,7 +78,7 @@ impl Rule {
 
     /// Some runtimes read and write through the shell alone, so a command that names one of `paths`
     /// counts as the file tool that does the same.
-    fn is_about(&self, target: &Target, facts: &Facts) -> bool {
+    fn is_about(&self, target: &Trigger, facts: &Facts) -> bool {
         let Some(paths) = &self.paths else { return target.covers(facts.subject) };
         let has = |path: &String| paths.has(path, facts.workdir());
         let stands_in = |access: &Access| match (target.tool.as_deref(), access) {
@@ -122,22 +124,22 @@ impl Rule {
 }
 
 impl<'a> Facts<'a> {
-    pub(crate) fn new(subject: &'a Subject, context: &'a Context, patterns: &'a Patterns) -> Self {
+    pub(crate) fn new(subject: &'a Subject, context: &'a Context, patterns: &'a Regexes) -> Self {
         let (text, paths, line, files, variables) = Default::default();
         Self { subject, context, patterns, text, paths, line, files, variables }
     }
 
     /// `None` unless the subject is a call of `bash` or its result.
-    pub(crate) fn line(&self) -> Option<&Line> {
+    pub(crate) fn line(&self) -> Option<&ShellLine> {
         self.line
-            .get_or_init(|| self.subject.call().filter(|c| c.is("bash")).map(Line::of))
+            .get_or_init(|| self.subject.call().filter(|c| c.is("bash")).map(ShellLine::of))
             .as_ref()
     }
 
     /// The files that a shell line names, in the form of a file tool's paths.
     pub(crate) fn files(&self) -> &[(Access, String)] {
         self.files.get_or_init(|| {
-            let named = self.line().into_iter().flat_map(Line::files);
+            let named = self.line().into_iter().flat_map(ShellLine::files);
             named.map(|(access, path)| (access, self.relative(path))).collect()
         })
     }

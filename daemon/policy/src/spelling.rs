@@ -1,12 +1,12 @@
 //! Remedies for a name that is not known, and for text that only looks right.
 
-/// The known word that `word` differs from only by case and at most `slips` edits.
-pub(crate) fn nearest<'a>(word: &str, known: &[&'a str], slips: usize) -> Option<&'a str> {
+/// The known word that `word` differs from only by case and at most `edits` edits.
+pub(crate) fn nearest<'a>(word: &str, known: &[&'a str], edits: usize) -> Option<&'a str> {
     // No known word is as long, and the distance costs the product of the lengths.
     let word = word.chars().take(64).collect::<String>().to_lowercase();
     let distances =
         known.iter().map(|k| (strsim::damerau_levenshtein(&word, &k.to_lowercase()), *k));
-    distances.min().filter(|(distance, _)| *distance <= slips).map(|(_, known)| known)
+    distances.min().filter(|(distance, _)| *distance <= edits).map(|(_, known)| known)
 }
 
 pub(crate) fn unknown(what: &str, word: &str, known: &[&str]) -> String {

@@ -58,6 +58,7 @@ pub struct FileChange {
     pub kind: String,
 }
 
+/// The thing that policies judge, in one [`Phase`].
 #[derive(Debug, Clone)]
 pub enum Subject {
     Input(String),
@@ -239,16 +240,16 @@ pub(crate) fn address(host: &str, port: u16) -> String {
     }
 }
 
-/// An entry of `on`.
+/// An entry of a policy's `on`: a phase, and perhaps a tool.
 #[derive(Debug)]
-pub(crate) struct Target {
+pub(crate) struct Trigger {
     pub phase: Phase,
     pub tool: Option<String>,
-    /// The tool's name has a `=` before it, and so is no slip.
+    /// The tool's name has a `=` before it, and so is no mistake.
     pub is_exact: bool,
 }
 
-impl Target {
+impl Trigger {
     pub(crate) fn covers(&self, subject: &Subject) -> bool {
         let named = |tool: &String| subject.call().is_some_and(|call| call.is(tool));
         self.phase == subject.phase() && self.tool.as_ref().is_none_or(named)

@@ -1,3 +1,5 @@
+//! Policy files, from their text to their decisions.
+
 use std::time::Duration;
 
 use serde_json::{Value, json};

@@ -1,7 +1,8 @@
-//! The part of a root that is the same in every sandbox, and which a spare helper lays ahead.
+//! The part of a root that is the same in every sandbox, so that a spare helper can mount it in
+//! advance.
 //!
-//! It holds only what is safe to show. Whatever covers a path of the host is in the plan, because
-//! a cover goes away when the host replaces that path.
+//! It holds only what is safe to show. Mounts that hide a host path belong to the plan, because
+//! such a mount goes away when the host replaces that path.
 
 use std::fs::File;
 use std::io;
@@ -12,7 +13,7 @@ use std::path::{Path, PathBuf};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::io::Interest;
 
-use crate::plan::{Access, Entry, What};
+use crate::plan::{Access, RootStep, StepKind};
 use crate::sys;
 
 /// Programs and libraries.
@@ -69,14 +70,15 @@ const PROC_MASKS: [&str; 10] = [
     "/proc/vmallocinfo",
 ];
 
+/// The mounts that every sandbox starts with: system programs, parts of `/etc`, `/proc` and `/dev`.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct Base {
-    pub entries: Vec<Entry>,
+pub(crate) struct BaseRoot {
+    pub entries: Vec<RootStep>,
     /// The device and inode of each source. A mount keeps showing a file that has been replaced.
     identities: Vec<Option<(u64, u64)>>,
 }
 
-impl Base {
+impl BaseRoot {
     /// Looks at the host. It may block.
     pub(crate) fn now() -> Self {
         let mut base = Self::default();
@@ -88,25 +90,25 @@ impl Base {
 
     /// The host's folders and files that it shows: each path inside, and its source.
     pub(crate) fn binds(&self) -> impl Iterator<Item = (&Path, &Path)> {
-        self.entries.iter().filter_map(|Entry { at, what }| match what {
-            What::Bind { source, .. } => Some((at.as_path(), source.as_path())),
+        self.entries.iter().filter_map(|RootStep { at, what }| match what {
+            StepKind::Bind { source, .. } => Some((at.as_path(), source.as_path())),
             _ => None,
         })
     }
 
-    fn add(&mut self, at: impl Into<PathBuf>, what: What) {
-        self.entries.push(Entry { at: at.into(), what });
+    fn add(&mut self, at: impl Into<PathBuf>, what: StepKind) {
+        self.entries.push(RootStep { at: at.into(), what });
     }
 
     fn bind(&mut self, at: impl Into<PathBuf>, source: PathBuf) {
         self.identities.push(source.metadata().ok().map(|found| (found.dev(), found.ino())));
-        self.add(at, What::Bind { source, access: Access::ReadOnly });
+        self.add(at, StepKind::Bind { source, access: Access::ReadOnly });
     }
 
     fn system(&mut self) {
         for folder in SYSTEM.map(Path::new) {
             match folder.read_link() {
-                Ok(to) => self.add(folder, What::Link { to }),
+                Ok(to) => self.add(folder, StepKind::Link { to }),
                 Err(_) if folder.is_dir() => self.bind(folder, folder.into()),
                 Err(_) => {}
             }
@@ -114,7 +116,7 @@ impl Base {
     }
 
     fn etc(&mut self) {
-        self.add("/etc/mtab", What::Link { to: "/proc/self/mounts".into() });
+        self.add("/etc/mtab", StepKind::Link { to: "/proc/self/mounts".into() });
         // Distributions keep a part of each Java runtime here, under a name with its version.
         let names = std::fs::read_dir("/etc").into_iter().flatten().flatten();
         let java = names.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"java"));
@@ -126,17 +128,17 @@ impl Base {
     }
 
     fn kernel(&mut self) {
-        self.add("/proc", What::Proc);
+        self.add("/proc", StepKind::Proc);
         for path in PROC_MASKS.into_iter().filter(|path| Path::new(path).exists()) {
-            self.add(path, What::Mask { content: String::new() });
+            self.add(path, StepKind::Mask { content: String::new() });
         }
         for path in DEVICES.into_iter().filter(|path| Path::new(path).exists()) {
-            self.add(path, What::Device);
+            self.add(path, StepKind::Device);
         }
         for (path, to) in DEVICE_LINKS {
-            self.add(path, What::Link { to: to.into() });
+            self.add(path, StepKind::Link { to: to.into() });
         }
-        self.add("/dev/pts", What::Terminals);
+        self.add("/dev/pts", StepKind::Terminals);
     }
 }
 

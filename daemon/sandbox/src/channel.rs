@@ -20,8 +20,8 @@ use tokio::io::unix::AsyncFd;
 use tokio::time::timeout;
 
 use crate::error::{Error, Failure};
-use crate::landlocked::Confinement;
-use crate::plan::{Command, Entry, Plan};
+use crate::landlock_mode::LandlockPlan;
+use crate::plan::{Command, Plan, RootStep};
 
 /// A longer message travels in a memory file, because a packet must fit the socket's buffer.
 const MAX_PACKET: usize = 16 * 1024;
@@ -34,11 +34,12 @@ const IN_FILE: &[u8] = b"@";
 /// How long init may take to answer.
 const REPLY_LIMIT: Duration = Duration::from_secs(30);
 
+/// A message from the daemon to init.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Sent first: the entries of the root's base, and whether the plan may be long in coming.
     Lay {
-        base: Vec<Entry>,
+        base: Vec<RootStep>,
         ahead: bool,
     },
     /// Sent next, with the four files of the sandbox's cgroup if it has one, and then the socket for
@@ -48,7 +49,7 @@ pub(crate) enum Request {
         nproc: Option<u64>,
     },
     /// Sent instead of both to an init without namespaces, with the same files.
-    Confine(Confinement),
+    Confine(LandlockPlan),
     /// Carries standard input, output and error, and a pipe for the exit code.
     Spawn(Command),
     /// The reply carries an unconnected TCP socket of the sandbox's network.
@@ -65,12 +66,14 @@ pub(crate) enum Request {
     Clear,
 }
 
+/// One of a sandbox's namespaces, which the daemon can ask a descriptor for.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Namespace {
     User,
     Mount,
 }
 
+/// A message from init to the daemon.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
     /// Sent unasked by the first helper process, with init's id and pidfd.

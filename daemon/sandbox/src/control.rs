@@ -16,23 +16,24 @@ use tokio::sync::{Mutex, watch};
 
 use crate::Error;
 use crate::channel::{self, Request, expected, interpret};
-use crate::landlocked::{Loopback, Quarters};
+use crate::landlock_mode::{Loopback, PrivateDirs};
 use crate::plan::Command;
 
-/// Asks things of a sandbox's init. A request that is abandoned before its reply closes the
-/// socket, and so ends the sandbox: a later request could not tell the replies apart.
+/// The daemon's handle for requests to a sandbox's init. A request that is abandoned before its
+/// reply closes the socket, and so ends the sandbox: a later request could not tell the replies
+/// apart.
 #[derive(Clone)]
 pub struct Control {
     socket: Arc<Mutex<Option<AsyncFd<OwnedFd>>>>,
     /// What a sandbox without namespaces has in their place.
-    on_host: Option<Arc<(Quarters, Loopback)>>,
+    on_host: Option<Arc<(PrivateDirs, Loopback)>>,
     paused: watch::Sender<bool>,
 }
 
 impl Control {
     pub(crate) fn new(
         socket: AsyncFd<OwnedFd>,
-        on_host: Option<Arc<(Quarters, Loopback)>>,
+        on_host: Option<Arc<(PrivateDirs, Loopback)>>,
     ) -> Self {
         Self {
             socket: Arc::new(Mutex::new(Some(socket))),
@@ -65,8 +66,8 @@ impl Control {
         for own in [&stdin.1, &stdout.0] {
             rustix::io::ioctl_fionbio(own, true).map_err(io::Error::from)?;
         }
-        if let Some((quarters, _)) = self.on_host.as_deref() {
-            quarters.adapt(&mut command);
+        if let Some((private_dirs, _)) = self.on_host.as_deref() {
+            private_dirs.adapt(&mut command);
         }
         let program = command.argv.first().cloned().unwrap_or_default();
         let (stderr, exit) = (io::pipe()?, io::pipe()?);
@@ -169,7 +170,7 @@ pub struct Process {
     pub exit: Exit,
 }
 
-/// The end of a [`Process`].
+/// Waits for a [`Process`] to exit.
 pub struct Exit(pipe::Receiver);
 
 impl Exit {

@@ -1,6 +1,7 @@
-//! Mounts a cover again when the host has replaced the file under it.
+//! Hides a file again after the host has replaced it.
 //!
-//! A mount lies on a file, not on its name, and many editors save by renaming a new file over the old one.
+//! A cover is a mount that hides a file. It lies on the inode, not on the name, and many editors
+//! save by renaming a new file over the old one.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -13,7 +14,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use crate::channel::{self, Namespace, Request, expected, interpret};
-use crate::plan::{Entry, What};
+use crate::plan::{RootStep, StepKind};
 use crate::{Control, Error, helper, inside};
 
 /// Polling needs no inotify instance, of which a user has only 128, and works on any file system.
@@ -27,7 +28,7 @@ pub(crate) struct CoverWatch {
 }
 
 impl CoverWatch {
-    pub fn start(covers: Vec<Entry>, control: Control) -> Option<Self> {
+    pub fn start(covers: Vec<RootStep>, control: Control) -> Option<Self> {
         (!covers.is_empty()).then(|| {
             let (alive, dropped) = oneshot::channel();
             Self { task: tokio::spawn(watch(covers.into(), control, dropped)), alive }
@@ -42,15 +43,18 @@ impl CoverWatch {
 }
 
 /// The covers of a plan that the host can take away.
-pub(crate) fn removable(entries: &[Entry]) -> Vec<Entry> {
-    let is_cover = |entry: &Entry| matches!(entry.what, What::Conceal | What::Mask { .. });
-    let mut covers: Vec<Entry> = Vec::new();
+pub(crate) fn removable(entries: &[RootStep]) -> Vec<RootStep> {
+    let is_cover =
+        |entry: &RootStep| matches!(entry.what, StepKind::Conceal | StepKind::Mask { .. });
+    let mut covers: Vec<RootStep> = Vec::new();
     // An overlay goes on showing the file that was covered.
     let mut overlays = Vec::new();
     for entry in entries {
         match entry.what {
-            What::Pin | What::Freeze | What::File { .. } | What::Link { .. } => continue,
-            What::Overlay { .. } | What::Cache { .. } => overlays.push(&entry.at),
+            StepKind::Pin | StepKind::Freeze | StepKind::File { .. } | StepKind::Link { .. } => {
+                continue;
+            }
+            StepKind::Overlay { .. } | StepKind::Cache { .. } => overlays.push(&entry.at),
             _ => {}
         }
         covers.retain(|earlier| !earlier.at.starts_with(&entry.at));
@@ -62,7 +66,7 @@ pub(crate) fn removable(entries: &[Entry]) -> Vec<Entry> {
 }
 
 async fn watch(
-    covers: Arc<[Entry]>,
+    covers: Arc<[RootStep]>,
     control: Control,
     mut dropped: oneshot::Receiver<()>,
 ) -> Result<(), Error> {
@@ -96,7 +100,7 @@ fn is_bare(root: &OwnedFd, at: &Path) -> bool {
 }
 
 /// Init has given up the right to mount, so a new helper joins its namespaces.
-async fn mount(covers: Vec<Entry>, control: &Control) -> Result<(), Error> {
+async fn mount(covers: Vec<RootStep>, control: &Control) -> Result<(), Error> {
     let user = expected(control.ask(&Request::Namespace(Namespace::User), &[]).await?)?;
     let mounts = expected(control.ask(&Request::Namespace(Namespace::Mount), &[]).await?)?;
     let (socket, mut command) = helper::command()?;
@@ -109,21 +113,21 @@ async fn mount(covers: Vec<Entry>, control: &Control) -> Result<(), Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::{Access, Stage};
+    use crate::plan::{Access, OverlayDirs};
 
     #[test]
     fn a_cover_is_watched_unless_it_is_under_a_later_mount_or_on_an_overlay() {
         let (source, access) = (std::path::PathBuf::new(), Access::Writable);
-        let stage = Stage { upper: source.clone(), work: source.clone() };
+        let stage = OverlayDirs { upper: source.clone(), work: source.clone() };
         let entries = [
-            ("/a/key", What::Conceal),
-            ("/a", What::Freeze),
-            ("/b/key", What::Conceal),
-            ("/b", What::Bind { source: source.clone(), access }),
-            ("/c", What::Overlay { source, stage, access }),
-            ("/c/key", What::Conceal),
+            ("/a/key", StepKind::Conceal),
+            ("/a", StepKind::Freeze),
+            ("/b/key", StepKind::Conceal),
+            ("/b", StepKind::Bind { source: source.clone(), access }),
+            ("/c", StepKind::Overlay { source, stage, access }),
+            ("/c/key", StepKind::Conceal),
         ];
-        let entries = entries.map(|(at, what)| Entry { at: at.into(), what });
+        let entries = entries.map(|(at, what)| RootStep { at: at.into(), what });
         assert_eq!(removable(&entries), entries[..1]);
     }
 }

@@ -5,6 +5,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
+/// Why a sandbox could not be built or controlled.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A layer could not be applied, so nothing ran.
@@ -46,6 +47,7 @@ pub(crate) struct Failure {
     pub cause: String,
 }
 
+/// The part of the isolation that a failed step belongs to, which decides the remedy.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum Layer {
     Namespaces,
@@ -55,7 +57,7 @@ pub(crate) enum Layer {
     Privileges,
     Landlock,
     Seccomp,
-    Warden,
+    Supervisor,
 }
 
 impl Layer {
@@ -68,7 +70,7 @@ impl Layer {
         match self {
             Self::Namespaces => "namespaces",
             Self::Root | Self::Proc | Self::Overlay => "root",
-            Self::Privileges | Self::Warden => "init",
+            Self::Privileges | Self::Supervisor => "init",
             Self::Landlock => "landlock",
             Self::Seccomp => "seccomp",
         }
@@ -94,7 +96,7 @@ impl Layer {
                 "cavvy needs Linux 5.19 or later with Landlock enabled: add `landlock` to the \
                  lsm= boot parameter"
             }
-            Self::Warden => {
+            Self::Supervisor => {
                 "check that the state folder has room, and that the daemon does not run under \
                  another supervisor of system calls"
             }

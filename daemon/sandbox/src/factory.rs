@@ -14,7 +14,7 @@ use crate::cgroup::{Controller, Delegation, Subtree};
 use crate::error::{Error, Obstacle};
 use crate::handle::Sandbox;
 use crate::helper::Helper;
-use crate::landlocked::Isolation;
+use crate::landlock_mode::Isolation;
 use crate::layout::{OWN, Spec};
 
 /// How long after one start the helper for the next is begun, so that it is not in the way.
@@ -25,11 +25,12 @@ const SPARE_LIFE: Duration = Duration::from_secs(300);
 /// The way to ask for a spare helper, whose task answers at once.
 type Spare = oneshot::Sender<oneshot::Sender<Helper>>;
 
+/// Starts a daemon's sandboxes. It owns their cgroups, and keeps one helper process ready.
 pub struct Factory {
     subtree: Result<Arc<Subtree>, Obstacle>,
     spare: Arc<Mutex<Option<Spare>>>,
     /// Where sandboxes without namespaces have their own folders.
-    quarters: Option<PathBuf>,
+    private_dirs: Option<PathBuf>,
     started: AtomicU64,
 }
 
@@ -37,19 +38,19 @@ impl Factory {
     /// Takes over the daemon's cgroup if that is delegated. Call it before the daemon has a child.
     /// It may block.
     pub fn new(delegation: Delegation) -> Self {
-        let (spare, quarters, started) = Default::default();
-        Self { subtree: Subtree::claim(delegation).map(Arc::new), spare, quarters, started }
+        let (spare, private_dirs, started) = Default::default();
+        Self { subtree: Subtree::claim(delegation).map(Arc::new), spare, private_dirs, started }
     }
 
     /// `scratch` is the canonical path of a private folder that is empty now.
     pub fn with(self, isolation: Isolation, scratch: PathBuf) -> Self {
-        Self { quarters: (isolation == Isolation::Landlock).then_some(scratch), ..self }
+        Self { private_dirs: (isolation == Isolation::Landlock).then_some(scratch), ..self }
     }
 
     /// The path that [`OWN`] is to have in one more sandbox.
     pub fn own(&self) -> PathBuf {
         let name = || self.started.fetch_add(1, Ordering::Relaxed).to_string();
-        self.quarters.as_ref().map_or_else(|| OWN.into(), |folder| folder.join(name()))
+        self.private_dirs.as_ref().map_or_else(|| OWN.into(), |folder| folder.join(name()))
     }
 
     pub fn subtree(&self) -> Result<&Subtree, &Obstacle> {
@@ -69,7 +70,7 @@ impl Factory {
         };
         match controller {
             // Without a user namespace, RLIMIT_NPROC would count all of the user's processes.
-            Controller::Pids if self.quarters.is_some() => Err(obstacle),
+            Controller::Pids if self.private_dirs.is_some() => Err(obstacle),
             Controller::Pids if !is_the_machines_root() => Ok(()),
             Controller::Pids => Err(Obstacle {
                 cause: format!("{}, and RLIMIT_NPROC does not bind root", obstacle.cause),
@@ -86,7 +87,7 @@ impl Factory {
 
     /// The same, for a caller that had to know the sandbox's [own folder](Self::own).
     pub async fn start_at(&self, spec: Spec, own: PathBuf) -> Result<Sandbox, Error> {
-        let own = self.quarters.is_some().then_some(own);
+        let own = self.private_dirs.is_some().then_some(own);
         let isolation = if own.is_some() { Isolation::Landlock } else { Isolation::Namespaces };
         let subtree = self.subtree.clone().ok();
         let (slot, next) = (self.spare.clone(), subtree.clone());

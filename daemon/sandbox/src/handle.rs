@@ -12,19 +12,19 @@ use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 
 use crate::Error;
-use crate::base::Base;
+use crate::base::BaseRoot;
 use crate::cgroup::{Cgroup, Controller};
 use crate::channel::Request;
 use crate::control::Control;
 use crate::covers::{self, CoverWatch};
-use crate::gauge::Gauge;
 use crate::helper::{Helper, Init};
+use crate::inotify_copies::InotifyCopies;
 use crate::inside::BROKER_THREADS;
-use crate::landlocked::{Confinement, Isolation};
+use crate::landlock_mode::{Isolation, LandlockPlan};
 use crate::layout::{self, Spec};
 use crate::limits::Limits;
-use crate::watchers::Watchers;
-use crate::writes::Writes;
+use crate::usage::UsageReader;
+use crate::writes::WriteRequests;
 
 /// How long killed processes may take to go. Only one that is stuck in the kernel takes longer.
 const STOP_LIMIT: Duration = Duration::from_secs(10);
@@ -41,8 +41,8 @@ pub struct Sandbox {
     init: Init,
     control: Control,
     listener: Option<TcpListener>,
-    writes: Option<Writes>,
-    gauge: Gauge,
+    writes: Option<WriteRequests>,
+    usage_reader: UsageReader,
     covers: Option<CoverWatch>,
     /// Whether it has an overlay, whose folders are not free until it has been unmounted.
     overlaid: bool,
@@ -75,14 +75,14 @@ impl Sandbox {
         own: PathBuf,
     ) -> Result<Self, Error> {
         let (limits, listen) = (spec.limits, spec.listen);
-        let confinement = tokio::task::spawn_blocking(move || Confinement::of(&spec, own));
+        let confinement = tokio::task::spawn_blocking(move || LandlockPlan::of(&spec, own));
         let Helper { socket, init, cgroup, .. } = helper.await?;
         let confinement = confinement.await.map_err(io::Error::other)??;
         let files = limit(cgroup.as_deref(), &limits)?;
 
-        let on_host = Arc::new((confinement.quarters.bare(), confinement.loopback));
+        let on_host = Arc::new((confinement.private_dirs.bare(), confinement.loopback));
         let control = Control::new(socket, Some(on_host));
-        let (writes, theirs) = Writes::pair(&confinement.workdir_views)?.unzip();
+        let (writes, theirs) = WriteRequests::pair(&confinement.workdir_views)?.unzip();
         let files: Vec<_> =
             files.iter().map(AsFd::as_fd).chain(theirs.as_ref().map(AsFd::as_fd)).collect();
         control.ask(&Request::Confine(confinement), &files).await?;
@@ -103,7 +103,7 @@ impl Sandbox {
             control,
             listener,
             writes,
-            gauge: Gauge { cgroup, proc: None },
+            usage_reader: UsageReader { cgroup, proc: None },
             covers: None,
             overlaid: false,
         })
@@ -115,7 +115,7 @@ impl Sandbox {
     ) -> Result<Self, Error> {
         let (limits, overlaid) = (spec.limits, spec.stage.is_some() || !spec.caches.is_empty());
         let planning = tokio::task::spawn_blocking(move || {
-            let base = Base::now();
+            let base = BaseRoot::now();
             layout::plan(&spec, &base).map(|plan| (base, plan))
         });
         let helper = helper.await?;
@@ -123,7 +123,7 @@ impl Sandbox {
         let (base, plan) = planned.map_err(|error| Error::Build(error.to_string()))?;
         // Looking at the plan's paths may have set off an automount, so the mounts are compared now.
         let Helper { socket, init, cgroup, .. } = helper.with_base(&base).await?;
-        let (writes, theirs) = Writes::pair(&plan.workdir_views)?.unzip();
+        let (writes, theirs) = WriteRequests::pair(&plan.workdir_views)?.unzip();
         let brokers = if writes.is_some() { BROKER_THREADS } else { 0 };
         let limits = Limits { pids: limits.pids.saturating_add(brokers), ..limits };
         let files = limit(cgroup.as_deref(), &limits)?;
@@ -142,7 +142,7 @@ impl Sandbox {
             control,
             listener,
             writes,
-            gauge: Gauge { cgroup, proc },
+            usage_reader: UsageReader { cgroup, proc },
             covers,
             overlaid,
         })
@@ -154,7 +154,7 @@ impl Sandbox {
     }
 
     /// What [`Spec::announce_writes`] asked for. Changes to the workdir wait until it answers.
-    pub fn take_writes(&mut self) -> Option<Writes> {
+    pub fn take_writes(&mut self) -> Option<WriteRequests> {
         self.writes.take()
     }
 
@@ -162,8 +162,8 @@ impl Sandbox {
         &self.control
     }
 
-    pub fn gauge(&self) -> Gauge {
-        self.gauge.clone()
+    pub fn usage_reader(&self) -> UsageReader {
+        self.usage_reader.clone()
     }
 
     /// Whether init is still there. Only the host, or a want of memory, can have ended it.
@@ -177,7 +177,7 @@ impl Sandbox {
             Some(covers) => covers.stop().await,
             None => Ok(()),
         };
-        let watchers = Watchers::below(self.init.pid);
+        let watchers = InotifyCopies::below(self.init.pid);
         let killed = self.kill().await;
         let closed = timeout(STOP_LIMIT, watchers.close()).await;
         killed.and(covered)?;

@@ -11,7 +11,7 @@ use rustix::process::{
 };
 use tokio::io::unix::AsyncFd;
 
-use crate::base::{Base, MountWatch};
+use crate::base::{BaseRoot, MountWatch};
 use crate::cgroup::{Cgroup, Subtree};
 use crate::channel::{self, Reply, Request, expected, interpret};
 use crate::{Error, Isolation, inside, sys};
@@ -23,7 +23,7 @@ pub(crate) struct Helper {
     pub cgroup: Option<Arc<Cgroup>>,
     subtree: Option<Arc<Subtree>>,
     /// The base that it has laid ahead, and a watch from before it copied the host's mounts.
-    ahead: Option<(Base, MountWatch)>,
+    ahead: Option<(BaseRoot, MountWatch)>,
 }
 
 impl Helper {
@@ -71,14 +71,14 @@ impl Helper {
     /// Lays the base as it is now, for a sandbox that is yet to be asked for.
     pub(crate) async fn lay_ahead(mut self) -> Result<Self, Error> {
         let mounts = MountWatch::open()?;
-        let base = tokio::task::spawn_blocking(Base::now).await.map_err(io::Error::other)?;
+        let base = tokio::task::spawn_blocking(BaseRoot::now).await.map_err(io::Error::other)?;
         self.lay(&base, true).await?;
         self.ahead = Some((base, mounts));
         Ok(self)
     }
 
     /// A helper that has laid this base on the host's present mounts: this one, or else a new one.
-    pub(crate) async fn with_base(mut self, base: &Base) -> Result<Self, Error> {
+    pub(crate) async fn with_base(mut self, base: &BaseRoot) -> Result<Self, Error> {
         if let Some((laid, mounts)) = self.ahead.take() {
             if laid == *base && mounts.saw_nothing() {
                 return Ok(self);
@@ -88,7 +88,7 @@ impl Helper {
         self.lay(base, false).await.map(|()| self)
     }
 
-    async fn lay(&self, base: &Base, ahead: bool) -> Result<(), Error> {
+    async fn lay(&self, base: &BaseRoot, ahead: bool) -> Result<(), Error> {
         channel::send(
             self.socket.get_ref(),
             &Request::Lay { base: base.entries.clone(), ahead },

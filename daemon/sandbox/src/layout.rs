@@ -1,13 +1,13 @@
-//! Decides what exists inside a sandbox beside its [`Base`]. Whatever neither lists does not.
+//! Decides what exists inside a sandbox beside its [`BaseRoot`]. Whatever neither lists does not.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::base::{Base, SYSTEM};
-use crate::guard::{self, Guard, Guards, Route};
+use crate::base::{BaseRoot, SYSTEM};
 use crate::limits::Limits;
-use crate::plan::{Access, Cache, Entry, Mount, Plan, Stage, What, WorkdirView};
+use crate::plan::{Access, Cache, Mount, OverlayDirs, Plan, RootStep, StepKind, WorkdirView};
+use crate::protection::{self, PathProtections, ResolvedProtections, Route};
 
 /// The folder for what cavvy itself puts into a sandbox.
 pub const OWN: &str = "/.cavvy";
@@ -26,7 +26,7 @@ const NOT_IN_WHOLE_ROOT: [&str; 6] = ["/proc", "/sys", "/dev", "/run", "/tmp", O
 pub struct Spec {
     pub workdir: Mount,
     /// If present, the sandbox sees the workdir through an overlay, and changes only this.
-    pub stage: Option<Stage>,
+    pub stage: Option<OverlayDirs>,
     pub limits: Limits,
     /// Runtimes, conversations and the like.
     pub mounts: Vec<Mount>,
@@ -45,12 +45,12 @@ pub struct Spec {
     pub masks: Vec<(PathBuf, String)>,
     /// Paths of the host that stay invisible and in place even where a mount contains them.
     pub hidden: Vec<PathBuf>,
-    pub guards: Guards,
+    pub guards: PathProtections,
     /// The user's real home folder, which is covered if it lies in a system folder.
     pub host_home: Option<PathBuf>,
     /// A loopback port whose listener the daemon wants.
     pub listen: Option<u16>,
-    /// Whether each change to a writable workdir waits for [`Writes`](crate::Writes).
+    /// Whether each change to a writable workdir waits for [`Writes`](crate::WriteRequests).
     pub announce_writes: bool,
 }
 
@@ -69,7 +69,7 @@ impl Spec {
             files: Vec::new(),
             masks: Vec::new(),
             hidden: Vec::new(),
-            guards: Guards::default(),
+            guards: PathProtections::default(),
             host_home: None,
             listen: None,
             announce_writes: false,
@@ -111,11 +111,11 @@ pub(crate) fn system_secrets(host_home: Option<&Path>) -> impl Iterator<Item = &
 }
 
 /// Looks at the host and lists the steps that follow the base. It may block.
-pub(crate) fn plan(spec: &Spec, base: &Base) -> io::Result<Plan> {
-    let hidden: Vec<_> = spec.hidden.iter().map(|path| guard::route(path)).collect();
+pub(crate) fn plan(spec: &Spec, base: &BaseRoot) -> io::Result<Plan> {
+    let hidden: Vec<_> = spec.hidden.iter().map(|path| protection::route(path)).collect();
     let mut layout = Layout {
         plan: Plan { listen: spec.listen, workdir_views: spec.workdir_views(), ..Plan::default() },
-        guard: Guard::new(&spec.guards, &hidden),
+        guard: ResolvedProtections::new(&spec.guards, &hidden),
         hidden,
         scratch: spec.limits.scratch,
     };
@@ -126,10 +126,10 @@ pub(crate) fn plan(spec: &Spec, base: &Base) -> io::Result<Plan> {
     }
     layout.plan.readable.push(OWN.into());
     for (path, content) in &spec.files {
-        layout.add(path, What::File { content: content.clone() });
+        layout.add(path, StepKind::File { content: content.clone() });
     }
     for (path, to) in &spec.links {
-        layout.add(path, What::Link { to: to.clone() });
+        layout.add(path, StepKind::Link { to: to.clone() });
     }
     for mount in &spec.mounts {
         layout.check_missing(mount)?;
@@ -137,11 +137,11 @@ pub(crate) fn plan(spec: &Spec, base: &Base) -> io::Result<Plan> {
     }
     for Cache { source, stage } in &spec.caches {
         let bytes = spec.limits.scratch;
-        layout.add(source, What::Cache { source: source.clone(), stage: stage.clone(), bytes });
+        layout.add(source, StepKind::Cache { source: source.clone(), stage: stage.clone(), bytes });
         layout.guard(&Mount { access: Access::Writable, ..Mount::read_only(source, source) });
     }
     for (path, content) in &spec.covers {
-        layout.add(path, What::Mask { content: content.clone() });
+        layout.add(path, StepKind::Mask { content: content.clone() });
     }
     layout.workdir(spec)?;
     Ok(layout.plan)
@@ -150,25 +150,25 @@ pub(crate) fn plan(spec: &Spec, base: &Base) -> io::Result<Plan> {
 struct Layout {
     plan: Plan,
     hidden: Vec<Route>,
-    guard: Guard,
+    guard: ResolvedProtections,
     scratch: u64,
 }
 
 impl Layout {
-    fn add(&mut self, at: impl Into<PathBuf>, what: What) {
-        self.plan.entries.push(Entry { at: at.into(), what });
+    fn add(&mut self, at: impl Into<PathBuf>, what: StepKind) {
+        self.plan.entries.push(RootStep { at: at.into(), what });
     }
 
     fn mask(&mut self, at: impl Into<PathBuf>) {
-        self.add(at, What::Mask { content: String::new() });
+        self.add(at, StepKind::Mask { content: String::new() });
     }
 
     fn scratch(&mut self, at: &str) {
-        self.add(at, What::Scratch { bytes: self.scratch });
+        self.add(at, StepKind::Scratch { bytes: self.scratch });
         self.plan.writable.push(at.into());
     }
 
-    fn guard_base(&mut self, base: &Base, host_home: Option<&Path>) {
+    fn guard_base(&mut self, base: &BaseRoot, host_home: Option<&Path>) {
         for (at, source) in base.binds() {
             if !at.starts_with("/etc") {
                 self.guard(&Mount::read_only(source, at));
@@ -196,13 +196,16 @@ impl Layout {
             ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".to_owned()),
         ];
         for (path, content) in files {
-            self.add(path, What::File { content });
+            self.add(path, StepKind::File { content });
         }
         self.plan.readable.push("/etc".into());
     }
 
     fn mount(&mut self, mount: &Mount) {
-        self.add(&mount.target, What::Bind { source: mount.source.clone(), access: mount.access });
+        self.add(
+            &mount.target,
+            StepKind::Bind { source: mount.source.clone(), access: mount.access },
+        );
         self.guard(mount);
     }
 
@@ -223,15 +226,15 @@ impl Layout {
             let (source, access) = (workdir.source.clone(), workdir.access);
             self.plan.setgid = source.metadata()?.mode() & libc::S_ISGID != 0;
             let what = match stage.clone() {
-                Some(stage) => What::Overlay { source, stage, access },
-                None => What::Bind { source, access },
+                Some(stage) => StepKind::Overlay { source, stage, access },
+                None => StepKind::Bind { source, access },
             };
             self.add(&workdir.target, what);
             self.guard(workdir);
         }
         for (name, content) in masks {
             if workdir.source.join(name).symlink_metadata().is_ok() {
-                self.add(workdir.target.join(name), What::Mask { content: content.clone() });
+                self.add(workdir.target.join(name), StepKind::Mask { content: content.clone() });
             }
         }
         Ok(())
@@ -282,7 +285,12 @@ mod tests {
     use super::*;
 
     /// The entries inside a workdir that is mounted at `/w`.
-    fn check(access: Access, prepare: impl Fn(&Path), hidden: &[&str], expected: &[(&str, What)]) {
+    fn check(
+        access: Access,
+        prepare: impl Fn(&Path),
+        hidden: &[&str],
+        expected: &[(&str, StepKind)],
+    ) {
         let scratch = tempfile::tempdir().unwrap();
         let source = scratch.path().canonicalize().unwrap();
         prepare(&source);
@@ -290,7 +298,7 @@ mod tests {
             hidden: hidden.iter().map(|name| source.join(name)).collect(),
             ..Spec::of(Mount { source, target: "/w".into(), access })
         };
-        let entries = plan(&spec, &Base::now()).unwrap().entries;
+        let entries = plan(&spec, &BaseRoot::now()).unwrap().entries;
         let found: Vec<_> = entries
             .iter()
             .filter_map(|entry| Some((entry.at.to_str()?.strip_prefix("/w/")?, &entry.what)))
@@ -298,16 +306,20 @@ mod tests {
         assert_eq!(found, expected.iter().map(|(at, what)| (*at, what)).collect::<Vec<_>>());
     }
 
-    fn mask() -> What {
-        What::Mask { content: String::new() }
+    fn mask() -> StepKind {
+        StepKind::Mask { content: String::new() }
     }
 
     #[test]
     fn the_way_to_a_hidden_folder_is_pinned_only_where_it_could_be_moved() {
         let prepare = |dir: &Path| std::fs::create_dir_all(dir.join("a/b/state/inner")).unwrap();
         let hidden = ["a/b/state", "a/b/state/missing"];
-        let pinned =
-            [("a", What::Pin), ("a/b", What::Pin), ("a/b/state", What::Pin), ("a/b/state", mask())];
+        let pinned = [
+            ("a", StepKind::Pin),
+            ("a/b", StepKind::Pin),
+            ("a/b/state", StepKind::Pin),
+            ("a/b/state", mask()),
+        ];
         check(Access::Writable, prepare, &hidden, &pinned);
         check(
             Access::ReadOnly,

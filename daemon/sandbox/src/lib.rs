@@ -13,34 +13,34 @@ mod covers;
 mod diagnosis;
 mod error;
 mod factory;
-mod gauge;
-mod guard;
 mod handle;
 mod helper;
+mod inotify_copies;
 mod inside;
-mod landlocked;
+mod landlock_mode;
 mod layout;
 mod limits;
 mod plan;
+mod protection;
 #[allow(unsafe_code)]
 mod sys;
-mod watchers;
+mod usage;
 mod writes;
 
 pub use cgroup::{Controller, Delegation, Subtree};
 pub use control::{Control, Exit, Process};
 pub use error::{Error, Obstacle};
 pub use factory::Factory;
-pub use gauge::{Gauge, Reading};
-pub use guard::{Guards, Route, StandIn, route};
 pub use handle::Sandbox;
 pub use inside::serve_if_helper;
-pub use landlocked::{Isolation, relocate};
+pub use landlock_mode::{Isolation, relocate};
 pub use layout::{HOME, OWN, Spec, is_system_path};
 pub use limits::Limits;
-pub use plan::{Access, Cache, Command, Mount, Stage};
+pub use plan::{Access, Cache, Command, Mount, OverlayDirs};
+pub use protection::{PathProtections, Replacement, Route, route};
 pub use sys::{
     Allocator, close_inherited_descriptors, has_writers, landlock_abi, peer_groups,
     release_free_memory, take_passed_descriptor,
 };
-pub use writes::Writes;
+pub use usage::{ResourceUsage, UsageReader};
+pub use writes::WriteRequests;

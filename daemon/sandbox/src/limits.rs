@@ -1,6 +1,7 @@
 //! How much of the machine a sandbox may use.
 
-/// Init counts against none of these but memory, of which it takes very little.
+/// A sandbox's limits on memory, processes and processor time. Init counts only against the memory,
+/// and takes very little.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Limits {
     /// Bytes, those of its in-memory folders included. With this limit, it gets no swap.

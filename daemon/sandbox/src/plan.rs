@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Plan {
     /// What the new root holds beside its base. Later entries lie on top of earlier ones.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<RootStep>,
     /// What Landlock lets processes read and execute.
     pub readable: Vec<PathBuf>,
     /// What Landlock lets them change.
@@ -31,15 +31,16 @@ pub(crate) struct WorkdirView {
 
 /// One step in building the root.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct RootStep {
     /// The path inside the sandbox.
     #[serde(with = "any_path")]
     pub at: PathBuf,
-    pub what: What,
+    pub what: StepKind,
 }
 
+/// What a step puts at its path in the new root.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum What {
+pub(crate) enum StepKind {
     /// A file or folder of the host, whose path has no links in it.
     Bind {
         source: PathBuf,
@@ -48,13 +49,13 @@ pub(crate) enum What {
     /// A folder of the host whose changes go to a stage.
     Overlay {
         source: PathBuf,
-        stage: Stage,
+        stage: OverlayDirs,
         access: Access,
     },
-    /// A writable view of a folder of the host that is only worth having: see [`Cache`].
+    /// A writable view of a host folder, with fallbacks if no overlay can be made: see [`Cache`].
     Cache {
         source: PathBuf,
-        stage: Stage,
+        stage: OverlayDirs,
         /// The room for its changes, if they have to go to memory.
         bytes: u64,
     },
@@ -111,7 +112,7 @@ impl Mount {
 
 /// Where an overlay keeps its changes: two canonical paths on one file system. `work` must be empty.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stage {
+pub struct OverlayDirs {
     pub upper: PathBuf,
     pub work: PathBuf,
 }
@@ -123,7 +124,7 @@ pub struct Stage {
 pub struct Cache {
     /// The canonical path on the host.
     pub source: PathBuf,
-    pub stage: Stage,
+    pub stage: OverlayDirs,
 }
 
 /// A program to run in the sandbox. It gets exactly this environment.

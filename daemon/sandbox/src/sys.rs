@@ -201,7 +201,7 @@ pub fn landlock_abi() -> u32 {
 
 /// How far [`restrict_mount`] reaches.
 #[derive(Clone, Copy)]
-pub(crate) enum Reach {
+pub(crate) enum MountScope {
     One,
     Recursive,
 }
@@ -211,14 +211,14 @@ pub(crate) enum Reach {
 pub(crate) fn restrict_mount(
     mount: BorrowedFd<'_>,
     flags: MountAttrFlags,
-    reach: Reach,
+    reach: MountScope,
 ) -> io::Result<()> {
     // `struct mount_attr`: flags to set, flags to clear, propagation and a user namespace.
     let attributes: [u64; 4] =
         [flags.bits().into(), 0, MountPropagationFlags::PRIVATE.bits().into(), 0];
     let at = match reach {
-        Reach::One => libc::AT_EMPTY_PATH,
-        Reach::Recursive => libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
+        MountScope::One => libc::AT_EMPTY_PATH,
+        MountScope::Recursive => libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
     };
     // SAFETY: The path and the attributes outlive the call, and the kernel only reads the size
     // given. Neither nix nor rustix wraps `mount_setattr`.

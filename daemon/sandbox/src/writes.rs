@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use cavvy_files::{Intent, Verdict};
+use cavvy_files::{WriteIntent, WriteVerdict};
 use rustix::io::retry_on_intr;
 use rustix::net::{self, RecvFlags, SendFlags};
 use serde::Serialize;
@@ -20,9 +20,11 @@ const MAX_MESSAGE: usize = 20 << 10;
 /// How long a message is polled for. Waking a thread on an idle processor costs more than most answers take.
 const SPIN: Duration = Duration::from_micros(150);
 
-pub struct Writes(OwnedFd);
+/// The socket on which the daemon is asked about each change to the workdir, before the broker
+/// makes it.
+pub struct WriteRequests(OwnedFd);
 
-impl Writes {
+impl WriteRequests {
     /// Both ends, if there is anything to announce.
     pub(crate) fn pair(views: &[WorkdirView]) -> io::Result<Option<(Self, OwnedFd)>> {
         if views.is_empty() {
@@ -33,14 +35,14 @@ impl Writes {
     }
 
     /// Blocks until the sandbox is about to change something. Gives nothing once it has ended.
-    pub fn next(&self) -> Option<Intent> {
+    pub fn next(&self) -> Option<WriteIntent> {
         receive(&self.0).ok()
     }
 
     /// Answers the last intent, and blocks until its call has ended. Says whether it may have succeeded.
-    pub fn answer(&self, verdict: Verdict) -> bool {
+    pub fn answer(&self, verdict: WriteVerdict) -> bool {
         send(&self.0, &verdict).is_ok()
-            && !matches!(verdict, Verdict::Refuse(_))
+            && !matches!(verdict, WriteVerdict::Refuse(_))
             && receive(&self.0).unwrap_or(true)
     }
 }

@@ -5,30 +5,30 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use cavvy_beneath::paths::as_path;
-use cavvy_files::{Edit, Force, Restore, Restored, Shape, Step};
+use cavvy_files::{CopyEdit, FileShape, Force, Restore, Restored, Step};
 use tempfile::TempDir;
 
-use crate::format::{Entry, Node, read_tree};
-use crate::ledger::{Kept, Ledger, Moment, Operation, Past};
+use crate::format::{Node, TreeEntry, read_tree};
+use crate::ledger::{Ledger, LedgerDir, Operation, PathHistory, SessionProgress};
 use crate::{Error, MAX_ENTRIES, Name, Store, off_thread, unpack};
 
 /// How many earlier states of a path are recognised: the first, and the latest.
 const MAX_EARLIER: usize = 16;
 
 /// Where an apply writes.
-pub struct Target<'a> {
+pub struct ApplyTarget<'a> {
     pub folder: &'a Path,
     /// It is the session's own folder, and so the one that earlier applies wrote to.
     pub is_own: bool,
-    pub kept: &'a Kept,
-    pub moment: Moment,
+    pub kept: &'a LedgerDir,
+    pub moment: SessionProgress,
 }
 
 /// What an apply or an undo would do. Nothing has been touched until it is run.
 pub struct Plan {
     steps: Vec<Step>,
     operation: Operation,
-    kept: Kept,
+    kept: LedgerDir,
     changes: Changes,
     /// Holds the new contents.
     _scratch: Option<TempDir>,
@@ -36,9 +36,9 @@ pub struct Plan {
 
 #[derive(Default)]
 struct Changes {
-    edits: Vec<Edit>,
+    edits: Vec<CopyEdit>,
     /// What the ledger is to know of their paths.
-    pasts: Vec<(Vec<u8>, Past)>,
+    pasts: Vec<(Vec<u8>, PathHistory)>,
     /// The applied files that the user has changed since, and the session has not.
     edited: Vec<PathBuf>,
 }
@@ -55,13 +55,13 @@ pub async fn plan_apply(
     store: &impl Store,
     base: Name,
     tree: Name,
-    target: Target<'_>,
+    target: ApplyTarget<'_>,
 ) -> Result<Plan, Error> {
     let mut sides = BTreeMap::<_, Sides>::new();
-    for Entry { path, node } in read_tree(store, base).await? {
+    for TreeEntry { path, node } in read_tree(store, base).await? {
         sides.entry(path).or_default().base = Some(node);
     }
-    for Entry { path, node } in read_tree(store, tree).await? {
+    for TreeEntry { path, node } in read_tree(store, tree).await? {
         sides.entry(path).or_default().tree = Some(node);
     }
     let folder = target.folder.to_owned();
@@ -97,9 +97,9 @@ pub async fn plan_apply(
 /// Plans to take back the apply or undo with that number. Without one it is the last, and there is no plan if the
 /// session has gone on since.
 pub async fn plan_undo(
-    kept: &Kept,
+    kept: &LedgerDir,
     number: Option<u32>,
-    moment: Moment,
+    moment: SessionProgress,
 ) -> Result<Option<Plan>, Error> {
     if !kept.exists() {
         return number.map_or(Ok(None), |number| Err(Error::NoSuchApply(number)));
@@ -124,7 +124,7 @@ pub async fn plan_undo(
 impl Plan {
     async fn new(
         ledger: &Ledger,
-        kept: &Kept,
+        kept: &LedgerDir,
         operation: Operation,
         changes: Changes,
         scratch: Option<TempDir>,
@@ -213,18 +213,18 @@ impl Changes {
     /// Each path comes with what the folder has there, if that is the tree's or an earlier state. It also gives the
     /// contents that have to be put in `new`.
     fn choose(
-        paths: impl Iterator<Item = ((Vec<u8>, Sides), Option<Option<Shape>>)>,
-        pasts: &BTreeMap<Vec<u8>, Past>,
+        paths: impl Iterator<Item = ((Vec<u8>, Sides), Option<Option<FileShape>>)>,
+        pasts: &BTreeMap<Vec<u8>, PathHistory>,
         new: &Path,
-    ) -> (Changes, Vec<Entry>) {
+    ) -> (Changes, Vec<TreeEntry>) {
         let (mut changes, mut sources) = (Changes::default(), Vec::new());
         let mut edited = HashSet::<PathBuf>::new();
         for ((bytes, sides), found) in paths {
             let [base, after] = [&sides.base, &sides.tree].map(|node| node.as_ref().map(shape));
             let (path, is_there) = (as_path(&bytes).to_owned(), found == Some(after));
-            let mut past = pasts.get(&bytes).cloned().unwrap_or_else(|| Past {
-                is_foreign: is_there && base.is_none() && after != Some(Shape::Folder),
-                ..Past::default()
+            let mut past = pasts.get(&bytes).cloned().unwrap_or_else(|| PathHistory {
+                is_foreign: is_there && base.is_none() && after != Some(FileShape::Folder),
+                ..PathHistory::default()
             });
             let undone = past.earlier.last().filter(|it| past.is_undone && **it != after);
             let before = match (found, undone) {
@@ -246,16 +246,16 @@ impl Changes {
             let name = sources.len().to_string();
             let node = sides.tree.filter(|node| *node != Node::Folder);
             let source = node.is_some().then(|| new.join(&name));
-            sources.extend(node.map(|node| Entry { path: name.into(), node }));
-            changes.edits.push(Edit { path, before, after, source });
+            sources.extend(node.map(|node| TreeEntry { path: name.into(), node }));
+            changes.edits.push(CopyEdit { path, before, after, source });
             changes.pasts.push((bytes, past));
         }
         (changes, sources)
     }
 }
 
-impl Past {
-    fn note(&mut self, shape: Option<Shape>) {
+impl PathHistory {
+    fn note(&mut self, shape: Option<FileShape>) {
         if !self.earlier.contains(&shape) {
             self.earlier.push(shape);
         }
@@ -265,14 +265,14 @@ impl Past {
     }
 }
 
-fn shape(node: &Node) -> Shape {
+fn shape(node: &Node) -> FileShape {
     match node {
-        Node::Folder => Shape::Folder,
-        Node::Link { target } => Shape::Link { hash: Name::of(target).0 },
+        Node::Folder => FileShape::Folder,
+        Node::Link { target } => FileShape::Link { hash: Name::of(target).0 },
         Node::File { executable, size, chunks, whole } => {
             let hash =
                 whole.or(chunks.first().copied()).expect("the reader checked that it has a hash");
-            Shape::File { executable: *executable, size: *size, hash: hash.0 }
+            FileShape::File { executable: *executable, size: *size, hash: hash.0 }
         }
     }
 }

@@ -9,7 +9,7 @@ use futures_util::stream::{self, StreamExt, TryStreamExt};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_util::io::StreamReader;
 
-use crate::format::{MIN_BLOB_CHUNK_BYTES, Root, blob_chunks, paginate_blob};
+use crate::format::{MIN_BLOB_CHUNK_BYTES, RootChunk, blob_chunks, paginate_blob};
 use crate::store::Batch;
 use crate::{Error, MAX_FILE_BYTES, Name, Store};
 
@@ -55,7 +55,7 @@ async fn put_up_to(
         pages.push(add(&mut batch, page, store).await?);
     }
     batch.offer(store).await?;
-    Root::Blob { size, pages }.write(store).await
+    RootChunk::Blob { size, pages }.write(store).await
 }
 
 async fn add(batch: &mut Batch, chunk: Bytes, store: &impl Store) -> Result<Name, Error> {
@@ -70,10 +70,10 @@ async fn add(batch: &mut Batch, chunk: Bytes, store: &impl Store) -> Result<Name
 pub fn read_blob<S: Store>(store: Arc<S>, name: Name) -> impl AsyncRead + Send + Unpin + 'static {
     let wrong_size = || Error::malformed("its chunks do not add up to its size");
     let chunks = async move {
-        let (mut left, chunks) = match Root::read(&store, name).await? {
-            Root::Blob { size, pages } => (size, blob_chunks(&store, size, pages).await?),
-            Root::FixedBlob { size, chunks } => (size, chunks),
-            Root::Tree { .. } => {
+        let (mut left, chunks) = match RootChunk::read(&store, name).await? {
+            RootChunk::Blob { size, pages } => (size, blob_chunks(&store, size, pages).await?),
+            RootChunk::FixedBlob { size, chunks } => (size, chunks),
+            RootChunk::Tree { .. } => {
                 return Err(Error::malformed("it is a tree, where a blob was expected"));
             }
         };
@@ -103,13 +103,13 @@ mod tests {
     async fn a_blob_may_reach_its_limit_but_not_pass_it() {
         let folder = tempfile::tempdir().unwrap();
         // Like the real limit, this is a whole number of reads.
-        let (store, limit) = (crate::Disk::open(folder.path()).unwrap(), READ_BYTES);
+        let (store, limit) = (crate::DiskStore::open(folder.path()).unwrap(), READ_BYTES);
         let put = |size| put_up_to(limit, &store, tokio::io::repeat(0).take(size));
         put(limit).await.unwrap();
         assert!(matches!(put(limit + 1).await, Err(Error::TooLarge(_))));
     }
 
-    async fn read(store: &Arc<crate::Disk>, root: Name) -> io::Result<Vec<u8>> {
+    async fn read(store: &Arc<crate::DiskStore>, root: Name) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         read_blob(Arc::clone(store), root).read_to_end(&mut bytes).await.map(|_| bytes)
     }
@@ -117,7 +117,8 @@ mod tests {
     #[tokio::test]
     async fn a_blob_of_format_1_is_still_copied_and_read() {
         let folder = tempfile::tempdir().unwrap();
-        let [from, to] = ["from", "to"].map(|name| crate::Disk::open(folder.path().join(name)));
+        let [from, to] =
+            ["from", "to"].map(|name| crate::DiskStore::open(folder.path().join(name)));
         let (from, to) = (from.unwrap(), Arc::new(to.unwrap()));
         let (first, last) = (vec![1; 512 << 10], vec![2]);
         // The size, 524,289, is a varint.
@@ -132,12 +133,12 @@ mod tests {
     #[tokio::test]
     async fn a_blob_has_to_be_as_large_as_its_root_says() {
         let folder = tempfile::tempdir().unwrap();
-        let store = Arc::new(crate::Disk::open(folder.path()).unwrap());
+        let store = Arc::new(crate::DiskStore::open(folder.path()).unwrap());
         store.put(vec![Bytes::from("abc")]).await.unwrap();
         for (size, chunks, is_sound) in [(3, 1, true), (2, 1, false), (4, 1, false), (6, 2, false)]
         {
             let page = paginate_blob(&vec![Name::of(b"abc"); chunks]);
-            let root = Root::Blob { size, pages: vec![Name::of(&page[0])] };
+            let root = RootChunk::Blob { size, pages: vec![Name::of(&page[0])] };
             store.put(page).await.unwrap();
             let root = root.write(&store).await.unwrap();
             assert_eq!(read(&store, root).await.is_ok(), is_sound, "{size}, {chunks}");

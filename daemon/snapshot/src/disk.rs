@@ -11,11 +11,12 @@ use bytes::Bytes;
 
 use crate::{Error, MAX_CHUNK_BYTES, Name, Store, name_all, off_thread, verified};
 
-/// A cache for one process. Nothing is synced: a chunk that a power cut damaged is removed when it is read.
+/// A [`Store`] in a local folder, which one process uses as a cache. Nothing is synced: a chunk that a power
+/// cut damaged is removed when it is read.
 ///
 /// A file's time of modification is its last use.
 #[derive(Clone)]
-pub struct Disk(Arc<Folder>);
+pub struct DiskStore(Arc<Folder>);
 
 struct Folder {
     path: PathBuf,
@@ -23,16 +24,16 @@ struct Folder {
     sweeping: RwLock<()>,
 }
 
-impl Disk {
+impl DiskStore {
     /// Opens or creates the store. It may block.
-    pub fn open(folder: impl AsRef<Path>) -> Result<Disk, Error> {
+    pub fn open(folder: impl AsRef<Path>) -> Result<DiskStore, Error> {
         let path = folder.as_ref().join("v1");
         DirBuilder::new()
             .recursive(true)
             .mode(0o700)
             .create(&path)
             .map_err(Error::io("make", &path))?;
-        Ok(Disk(Arc::new(Folder { path, sweeping: RwLock::default() })))
+        Ok(DiskStore(Arc::new(Folder { path, sweeping: RwLock::default() })))
     }
 
     /// Removes the chunks that were not put or found by `missing` for this long, and counts them.
@@ -42,7 +43,7 @@ impl Disk {
     }
 }
 
-impl Store for Disk {
+impl Store for DiskStore {
     async fn missing(&self, names: &[Name]) -> Result<Vec<Name>, Error> {
         let (folder, names) = (Arc::clone(&self.0), names.to_vec());
         off_thread(move || {

@@ -10,6 +10,7 @@ use tonic::Status;
 
 use crate::{BadName, Name};
 
+/// Why an operation on a tree, a blob or a store failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]

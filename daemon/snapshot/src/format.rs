@@ -1,7 +1,7 @@
 //! The stored form of trees and blobs.
 //!
-//! A root is a chunk with `cavvy`, the format's number and a [`Root`]. A tree's root names pages, and a page is a
-//! run of [`Entry`]. Entries are in the order of their paths' components, so a folder comes just before all that it
+//! A root is a chunk with `cavvy`, the format's number and a [`RootChunk`]. A tree's root names pages, and a page is a
+//! run of [`TreeEntry`]. Entries are in the order of their paths' components, so a folder comes just before all that it
 //! holds. A file is cut into chunks of the largest size. The encoding is postcard.
 //!
 //! A blob is cut where its content says, so that an insertion leaves the other chunks as they were. Its root names
@@ -35,8 +35,9 @@ const BLOB_PAGE_NAMES: RangeInclusive<usize> = 160..=1024;
 const MAGIC: &[u8] = b"cavvy";
 const FORMAT: u8 = 2;
 
+/// The chunk whose name stands for a whole tree or blob.
 #[derive(Serialize, Deserialize)]
-pub enum Root {
+pub enum RootChunk {
     Tree {
         pages: Vec<Name>,
     },
@@ -51,12 +52,14 @@ pub enum Root {
     },
 }
 
+/// One path of a tree, and what is there.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct TreeEntry {
     pub path: Vec<u8>,
     pub node: Node,
 }
 
+/// A folder, file or link in a tree.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Node {
     Folder,
@@ -72,21 +75,21 @@ pub enum Node {
     },
 }
 
-impl Root {
-    pub async fn read(store: &impl Store, name: Name) -> Result<Root, Error> {
-        Root::decode(&store.get(name).await?)
+impl RootChunk {
+    pub async fn read(store: &impl Store, name: Name) -> Result<RootChunk, Error> {
+        RootChunk::decode(&store.get(name).await?)
     }
 
-    pub fn decode(chunk: &[u8]) -> Result<Root, Error> {
+    pub fn decode(chunk: &[u8]) -> Result<RootChunk, Error> {
         let root = match chunk.strip_prefix(MAGIC) {
             Some([1..=FORMAT, rest @ ..]) => postcard::from_bytes(rest).ok(),
             Some([format, ..]) if *format > FORMAT => return Err(Error::NewerFormat(*format)),
             Some(_) | None => None,
         };
-        let is_sound = |root: &Root| match root {
-            Root::Tree { .. } => true,
-            Root::FixedBlob { size, chunks } => fits(*size, chunks),
-            Root::Blob { size, pages } => {
+        let is_sound = |root: &RootChunk| match root {
+            RootChunk::Tree { .. } => true,
+            RootChunk::FixedBlob { size, chunks } => fits(*size, chunks),
+            RootChunk::Blob { size, pages } => {
                 *size <= MAX_FILE_BYTES
                     && pages.len() <= most_chunks(*size).div_ceil(*BLOB_PAGE_NAMES.start())
             }
@@ -98,8 +101,8 @@ impl Root {
     pub async fn write(&self, store: &impl Store) -> Result<Name, Error> {
         // Clients that know only format 1 can still read every tree.
         let format = match self {
-            Root::Tree { .. } | Root::FixedBlob { .. } => 1,
-            Root::Blob { .. } => 2,
+            RootChunk::Tree { .. } | RootChunk::FixedBlob { .. } => 1,
+            RootChunk::Blob { .. } => 2,
         };
         let chunk = Bytes::from([MAGIC, &[format], &encode(self)].concat());
         let name = Name::of(&chunk);
@@ -109,13 +112,15 @@ impl Root {
 
     pub fn pages(self) -> Result<Vec<Name>, Error> {
         match self {
-            Root::Tree { pages } => Ok(pages),
-            Root::FixedBlob { .. } | Root::Blob { .. } => Err(Error::malformed("it is a blob")),
+            RootChunk::Tree { pages } => Ok(pages),
+            RootChunk::FixedBlob { .. } | RootChunk::Blob { .. } => {
+                Err(Error::malformed("it is a blob"))
+            }
         }
     }
 }
 
-impl Entry {
+impl TreeEntry {
     pub fn chunks(&self) -> &[Name] {
         match &self.node {
             Node::File { chunks, .. } => chunks,
@@ -124,9 +129,9 @@ impl Entry {
     }
 }
 
-/// Takes a tree's pages in their order, and refuses all that a tree must not hold.
+/// Decodes a tree's pages in their order, and refuses entries that are unsafe, out of order or past a limit.
 #[derive(Default)]
-pub struct Reader {
+pub struct PageReader {
     last: Vec<u8>,
     /// The folders that the next entry may be in, from the top.
     open: Vec<Vec<u8>>,
@@ -135,8 +140,8 @@ pub struct Reader {
     pages_bytes: usize,
 }
 
-impl Reader {
-    pub fn page(&mut self, mut page: &[u8]) -> Result<Vec<Entry>, Error> {
+impl PageReader {
+    pub fn page(&mut self, mut page: &[u8]) -> Result<Vec<TreeEntry>, Error> {
         self.pages_bytes += page.len();
         let mut entries = Vec::new();
         while !page.is_empty() {
@@ -149,7 +154,7 @@ impl Reader {
         Ok(entries)
     }
 
-    fn admit(&mut self, Entry { path, node }: &Entry) -> Result<(), Error> {
+    fn admit(&mut self, TreeEntry { path, node }: &TreeEntry) -> Result<(), Error> {
         let refuse = |why: &str| {
             let shown = as_path(&path[..path.len().min(200)]);
             Err(Error::malformed(format!("{shown:?} {why}")))
@@ -188,9 +193,9 @@ impl Reader {
     }
 }
 
-pub async fn read_tree(store: &impl Store, tree: Name) -> Result<Vec<Entry>, Error> {
-    let mut pages = store.get_all(Root::read(store, tree).await?.pages()?);
-    let (mut reader, mut entries) = (Reader::default(), Vec::new());
+pub async fn read_tree(store: &impl Store, tree: Name) -> Result<Vec<TreeEntry>, Error> {
+    let mut pages = store.get_all(RootChunk::read(store, tree).await?.pages()?);
+    let (mut reader, mut entries) = (PageReader::default(), Vec::new());
     while let Some(page) = pages.try_next().await? {
         entries.extend(reader.page(&page)?);
     }
@@ -198,9 +203,9 @@ pub async fn read_tree(store: &impl Store, tree: Name) -> Result<Vec<Entry>, Err
 }
 
 /// Sorts entries into pages. Where a page ends depends on a path, so one change leaves the other pages as they were.
-pub fn paginate(mut entries: Vec<Entry>) -> Result<Vec<Bytes>, Error> {
+pub fn paginate(mut entries: Vec<TreeEntry>) -> Result<Vec<Bytes>, Error> {
     entries.sort_unstable_by(|a, b| as_path(&a.path).cmp(as_path(&b.path)));
-    let (mut reader, mut pages, mut page) = (Reader::default(), Vec::new(), Vec::new());
+    let (mut reader, mut pages, mut page) = (PageReader::default(), Vec::new(), Vec::new());
     for entry in &entries {
         let bytes = encode(entry);
         reader.pages_bytes += bytes.len();
@@ -300,10 +305,10 @@ mod tests {
 
     fn read(entries: &[(&str, Node)]) -> Result<usize, String> {
         let entry = |(path, node): &(&str, Node)| {
-            encode(&Entry { path: path.as_bytes().to_vec(), node: node.clone() })
+            encode(&TreeEntry { path: path.as_bytes().to_vec(), node: node.clone() })
         };
         let page: Vec<_> = entries.iter().flat_map(entry).collect();
-        Reader::default().page(&page).map(|all| all.len()).map_err(|error| error.to_string())
+        PageReader::default().page(&page).map(|all| all.len()).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -338,15 +343,19 @@ mod tests {
     #[test]
     fn each_limit_of_a_tree_may_be_reached_but_not_passed() {
         for past in [0, 1] {
-            let takes = |mut reader: Reader, name: &str, node| {
-                reader.page(&encode(&Entry { path: name.into(), node })).is_ok()
+            let takes = |mut reader: PageReader, name: &str, node| {
+                reader.page(&encode(&TreeEntry { path: name.into(), node })).is_ok()
             };
-            let (new, link) = (Reader::default, Node::Link { target: vec![b'x'; 4095 + past] });
+            let (new, link) = (PageReader::default, Node::Link { target: vec![b'x'; 4095 + past] });
             // The entry of the folder `a` takes 3 bytes.
             let taken = [
-                takes(Reader { entries: 999_999 + past, ..new() }, "a", Node::Folder),
-                takes(Reader { pages_bytes: (256 << 20) - 3 + past, ..new() }, "a", Node::Folder),
-                takes(Reader { bytes: (8 << 30) - 1 + past as u64, ..new() }, "a", file(1, 1)),
+                takes(PageReader { entries: 999_999 + past, ..new() }, "a", Node::Folder),
+                takes(
+                    PageReader { pages_bytes: (256 << 20) - 3 + past, ..new() },
+                    "a",
+                    Node::Folder,
+                ),
+                takes(PageReader { bytes: (8 << 30) - 1 + past as u64, ..new() }, "a", file(1, 1)),
                 takes(new(), "a", file((4 << 30) + past as u64, 8192 + past)),
                 takes(new(), "a", link),
                 takes(new(), &"a".repeat(255 + past), Node::Folder),
@@ -357,7 +366,7 @@ mod tests {
 
     #[test]
     fn one_more_file_changes_few_pages() {
-        let entry = |n: u32| Entry { path: format!("file-{n:06}").into(), node: file(1, 1) };
+        let entry = |n: u32| TreeEntry { path: format!("file-{n:06}").into(), node: file(1, 1) };
         let before = paginate((1..20_000).map(entry).collect()).unwrap();
         let after = paginate((0..20_000).map(entry).collect()).unwrap();
         assert!(before.len() > 10);
@@ -366,8 +375,8 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_named() {
-        assert!(matches!(Root::decode(b"cavvy\x01\0\0"), Ok(Root::Tree { .. })));
-        assert!(matches!(Root::decode(b"cavvy\x03\0\0"), Err(Error::NewerFormat(3))));
-        assert!(matches!(Root::decode(b"other"), Err(Error::Malformed(_))));
+        assert!(matches!(RootChunk::decode(b"cavvy\x01\0\0"), Ok(RootChunk::Tree { .. })));
+        assert!(matches!(RootChunk::decode(b"cavvy\x03\0\0"), Err(Error::NewerFormat(3))));
+        assert!(matches!(RootChunk::decode(b"other"), Err(Error::Malformed(_))));
     }
 }

@@ -1,7 +1,7 @@
-//! What one session's applies and their undos have done on this machine, with all that they replaced.
+//! The record of one session's applies and undos on this machine, with all that they replaced.
 //!
-//! Its folder holds the file `ledger` and a store. Each operation is kept in the store as a session of one turn, so
-//! that a further attempt adds to it, and so that it can be forgotten alone.
+//! Its folder holds the file `ledger` and a file store. Each operation is kept in that store as a session of
+//! one turn, so that a further attempt adds to it, and so that it can be forgotten alone.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, DirBuilder, File};
@@ -11,7 +11,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cavvy_beneath::paths::as_path;
-use cavvy_files::{Bookmark, Files, Force, Limits, Outcome, Restore, Restored, Root, Scope, Shape};
+use cavvy_files::{
+    FileShape, Files, Force, Limits, Outcome, RecoveryPoint, Restore, RestoreRoot, Restored, Scope,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Name, off_thread};
@@ -22,14 +24,14 @@ const MAX_IDLE: Duration = Duration::from_secs(30 * 24 * 3600);
 const EXTENSION: &str = "kept";
 const TURN: u32 = 1;
 
-/// Where a session's ledger is.
+/// The folder that holds a session's [`Ledger`].
 #[derive(Clone, Debug)]
-pub struct Kept(PathBuf);
+pub struct LedgerDir(PathBuf);
 
 /// How far a session had come: its turns and its events.
-pub type Moment = (u32, u64);
+pub type SessionProgress = (u32, u64);
 
-/// No other process can open it until it is dropped.
+/// The open record of a session's applies. No other process can open it until it is dropped.
 pub struct Ledger {
     pub files: Files,
     pub state: State,
@@ -37,11 +39,12 @@ pub struct Ledger {
     _lock: File,
 }
 
+/// What the file `ledger` holds.
 #[derive(Default, Serialize, Deserialize)]
 pub struct State {
     pub operations: Vec<Operation>,
     /// The paths that have been applied to the session's own folder.
-    pub paths: BTreeMap<Vec<u8>, Past>,
+    pub paths: BTreeMap<Vec<u8>, PathHistory>,
 }
 
 /// An apply or an undo, with all its attempts.
@@ -54,27 +57,28 @@ pub struct Operation {
     pub withdraws: bool,
     /// For the session's own folder, the trees that it is taken to hold before and after.
     pub trees: Option<(Name, Name)>,
-    pub moment: Moment,
+    pub moment: SessionProgress,
     pub is_finished: bool,
     pub has_changes: bool,
     /// The attempt that has begun and is not yet kept.
-    pub attempt: Option<Bookmark>,
+    pub attempt: Option<RecoveryPoint>,
 }
 
+/// What earlier applies found at one path.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Past {
+pub struct PathHistory {
     /// What it was before each apply.
-    pub earlier: Vec<Option<Shape>>,
+    pub earlier: Vec<Option<FileShape>>,
     pub is_undone: bool,
     /// The folder had it already, though it was never uploaded.
     pub is_foreign: bool,
 }
 
-impl Kept {
+impl LedgerDir {
     /// Nothing, if the id cannot be part of a file's name.
-    pub fn of(records: &Path, session: &str) -> Option<Kept> {
+    pub fn of(records: &Path, session: &str) -> Option<LedgerDir> {
         let is_plain = !session.is_empty() && session.bytes().all(|it| it.is_ascii_alphanumeric());
-        is_plain.then(|| Kept(records.join(session).with_extension(EXTENSION)))
+        is_plain.then(|| LedgerDir(records.join(session).with_extension(EXTENSION)))
     }
 
     pub(crate) fn exists(&self) -> bool {
@@ -111,7 +115,7 @@ impl Kept {
 
 impl Ledger {
     /// Waits for its turn, and takes up an attempt that was killed.
-    pub async fn open(kept: &Kept) -> Result<Ledger, Error> {
+    pub async fn open(kept: &LedgerDir) -> Result<Ledger, Error> {
         let kept = kept.clone();
         let mut ledger = off_thread(move || {
             let failed = || Error::io::<io::Error>("keep what an apply replaces in", &kept.0);
@@ -142,7 +146,7 @@ impl Ledger {
     }
 
     pub async fn plan_undo(&self, number: u32) -> Result<Restore, Error> {
-        let root = Root::Path(as_path(&self.operation(number)?.folder).into());
+        let root = RestoreRoot::Path(as_path(&self.operation(number)?.folder).into());
         match self.files.plan_undo(&number.to_string(), &[TURN], root, None).await {
             Err(cavvy_files::Error::NotKept { .. }) => Err(Error::NoSuchApply(number)),
             planned => Ok(planned?),
@@ -166,11 +170,11 @@ impl Ledger {
                 break Some(bookmark);
             }
         };
-        let keeper = recording.keeper().ok_or(Error::Stopped)?;
+        let recorder = recording.recorder().ok_or(Error::Stopped)?;
         self.state.operations.push(Operation { attempt, ..operation });
         self.save().await?;
 
-        let restored = restore.run(force, keeper, stop).await;
+        let restored = restore.run(force, recorder, stop).await;
         let outcome = recording.finish().await?;
         if outcome.has_changes() || self.operation(number)?.has_changes {
             sync(folder).await?;

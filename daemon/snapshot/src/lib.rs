@@ -11,26 +11,26 @@ mod format;
 mod ledger;
 mod name;
 mod pack;
-mod reach;
 mod remote;
 mod service;
 mod store;
+mod transfer;
 mod unpack;
 
-pub use apply::{Plan, Target, plan_apply, plan_undo};
+pub use apply::{ApplyTarget, Plan, plan_apply, plan_undo};
 pub use blob::{put_blob, read_blob};
 pub use bytes::Bytes;
-pub use cavvy_files::{Force, Kind, Layout, Origin, Restored, Step, patterns};
-pub use disk::Disk;
+pub use cavvy_files::{ChangeKind, FolderOwner, Force, RepositoryLayout, Restored, Step, patterns};
+pub use disk::DiskStore;
 pub use error::Error;
 pub use format::{MAX_ENTRIES, MAX_FILE_BYTES, MAX_TREE_BYTES};
-pub use ledger::{Kept, Moment};
+pub use ledger::{LedgerDir, SessionProgress};
 pub use name::{BadName, Name};
 pub use pack::{Options, Packed, Progress, pack};
-pub use reach::{check, copy, names};
-pub use remote::Remote;
+pub use remote::RemoteStore;
 pub use service::{Service, serve};
 pub use store::{MAX_CHUNK_BYTES, Store, name_all, verified};
+pub use transfer::{check, copy, names};
 pub use unpack::unpack;
 
 async fn off_thread<T: Send + 'static>(

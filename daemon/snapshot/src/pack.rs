@@ -11,12 +11,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use cavvy_beneath::paths::{as_path, split};
-use cavvy_files::{Found, Globs, Listed, Listing, Origin, Selection};
+use cavvy_files::{FolderOwner, Globs, Listed, ListedKind, Listing, Selection};
 use futures_util::future::{try_join, try_join_all};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 
-use crate::format::{self, Entry, Node, Root, too_large};
+use crate::format::{self, Node, RootChunk, TreeEntry, too_large};
 use crate::store::Batch;
 use crate::{
     Error, MAX_CHUNK_BYTES, MAX_ENTRIES, MAX_FILE_BYTES, MAX_TREE_BYTES, Name, Store, off_thread,
@@ -25,10 +25,10 @@ use crate::{
 const MAX_READERS: usize = 4;
 const BATCHES_UNDER_WAY: usize = 4;
 
-/// How to pack.
+/// What [`pack`] takes and leaves out.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    pub origin: Origin,
+    pub origin: FolderOwner,
     /// A tree whose paths are looked at even if they are now ignored or hidden. One that cannot be read any more
     /// stays as it was.
     pub earlier: Option<Name>,
@@ -53,6 +53,7 @@ pub struct Progress {
     pub sent: u64,
 }
 
+/// The result of [`pack`]: the tree's name, and what is not in the tree.
 #[derive(Clone, Debug)]
 pub struct Packed {
     pub tree: Name,
@@ -127,7 +128,7 @@ pub async fn pack(
         }
     }
     batch.offer(store).await?;
-    let tree = Root::Tree { pages: names }.write(store).await?;
+    let tree = RootChunk::Tree { pages: names }.write(store).await?;
     let Listing { left_out, withheld, .. } = &work.listing;
     Ok(Packed { tree, progress, skipped, left_out: left_out.clone(), withheld: withheld.clone() })
 }
@@ -145,10 +146,10 @@ impl Work {
     fn list(folder: &Path, selection: &Selection) -> Result<Work, Error> {
         let folder = match (selection.origin, folder.parent().zip(folder.file_name())) {
             // An agent's folder must not itself be a link.
-            (Origin::Agent, Some((parent, name))) if folder.is_absolute() => {
+            (FolderOwner::Agent, Some((parent, name))) if folder.is_absolute() => {
                 parent.canonicalize().map(|parent| parent.join(name))
             }
-            (Origin::Agent | Origin::User, _) => folder.canonicalize(),
+            (FolderOwner::Agent | FolderOwner::User, _) => folder.canonicalize(),
         }
         .map_err(Error::io("open", folder))?;
         let work = |listing| Work {
@@ -157,7 +158,7 @@ impl Work {
             next: 0.into(),
             bytes_read: 0.into(),
         };
-        if selection.origin == Origin::Agent {
+        if selection.origin == FolderOwner::Agent {
             match Listing::read_ignored_too(&folder, selection).map(work) {
                 Ok(whole) if whole.measure().is_ok() => return Ok(whole),
                 Ok(_) | Err(cavvy_files::Error::TooManyFiles { .. }) => {}
@@ -170,7 +171,7 @@ impl Work {
     fn measure(&self) -> Result<Progress, Error> {
         let mut progress = Progress::default();
         for Listed { path, found } in &self.listing.items {
-            let Found::File { size } = *found else { continue };
+            let ListedKind::File { size } = *found else { continue };
             if size > MAX_FILE_BYTES {
                 return Err(Error::TooLarge(format!(
                     "{:?} is too large: {}",
@@ -193,7 +194,7 @@ struct Reader {
 /// What one reader found.
 #[derive(Default)]
 struct Part {
-    entries: Vec<Entry>,
+    entries: Vec<TreeEntry>,
     unreadable: Vec<Vec<u8>>,
     unfit: Vec<Vec<u8>>,
 }
@@ -205,25 +206,25 @@ impl Reader {
             work.listing.items.get(work.next.fetch_add(1, Relaxed))
         {
             let node = match found {
-                Found::Folder => Some(Node::Folder),
-                Found::Link { target } => Some(Node::Link { target: target.clone() }),
-                Found::File { .. } => match self.file(path) {
+                ListedKind::Folder => Some(Node::Folder),
+                ListedKind::Link { target } => Some(Node::Link { target: target.clone() }),
+                ListedKind::File { .. } => match self.file(path) {
                     Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::PermissionDenied => {
                         part.unreadable.push(path.clone());
                         None
                     }
                     read => read?,
                 },
-                Found::Closed => {
+                ListedKind::Closed => {
                     part.unreadable.push(path.clone());
                     None
                 }
-                Found::Unfit => {
+                ListedKind::Unfit => {
                     part.unfit.push(path.clone());
                     None
                 }
             };
-            part.entries.extend(node.map(|node| Entry { path: path.clone(), node }));
+            part.entries.extend(node.map(|node| TreeEntry { path: path.clone(), node }));
         }
         self.sender.blocking_send(self.batch).map_err(|_| Error::Stopped)?;
         Ok(part)
@@ -264,7 +265,7 @@ impl Part {
     /// The pages of the tree, and what was skipped.
     fn join(
         parts: Vec<Part>,
-        earlier: Vec<Entry>,
+        earlier: Vec<TreeEntry>,
     ) -> Result<(Vec<bytes::Bytes>, Vec<PathBuf>), Error> {
         let (mut entries, mut unreadable, mut skipped) = (Vec::new(), HashSet::new(), Vec::new());
         for part in parts {
@@ -296,7 +297,7 @@ mod tests {
             file.set_len(*size).unwrap();
         }
         let selection = Selection {
-            origin: Origin::Agent,
+            origin: FolderOwner::Agent,
             hide: Globs::default(),
             show: Globs::default(),
             excludes: Vec::new(),

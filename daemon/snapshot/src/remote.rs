@@ -16,12 +16,12 @@ use crate::store::MAX_NAMES;
 use crate::{Error, Name, Store, verified};
 
 /// The longest wait for an answer, or for the next chunk.
-const PATIENCE: Duration = Duration::from_secs(300);
+const CALL_LIMIT: Duration = Duration::from_secs(300);
 const MAX_PUT_BYTES: usize = 3 << 20;
 
-/// Clones share the connection.
+/// A [`Store`] that is reached over gRPC. Clones share the connection.
 #[derive(Clone)]
-pub struct Remote(std::sync::Arc<dyn Calls>);
+pub struct RemoteStore(std::sync::Arc<dyn Calls>);
 
 /// A `ChunksClient` on any transport. It hides the transport's type, whose bounds would otherwise follow every
 /// future that holds a store.
@@ -55,30 +55,30 @@ where
     }
 }
 
-impl Remote {
-    pub fn new(client: impl Calls + 'static) -> Remote {
-        Remote(std::sync::Arc::new(client))
+impl RemoteStore {
+    pub fn new(client: impl Calls + 'static) -> RemoteStore {
+        RemoteStore(std::sync::Arc::new(client))
     }
 
     async fn fetch(
         &self,
         names: Vec<Name>,
     ) -> Result<BoxStream<'static, Result<Bytes, Error>>, Error> {
-        let chunks = patiently(self.0.get(encode(&names))).await?;
+        let chunks = within_limit(self.0.get(encode(&names))).await?;
         let next = |(mut chunks, mut names): (Streaming<Chunk>, std::vec::IntoIter<Name>)| async {
             let Some(name) = names.next() else { return Ok(None) };
-            let chunk = patiently(chunks.message()).await?.ok_or(Error::NotFound(name))?;
+            let chunk = within_limit(chunks.message()).await?.ok_or(Error::NotFound(name))?;
             Ok(Some((verified(name, chunk.data.into())?, (chunks, names))))
         };
         Ok(stream::try_unfold((chunks, names.into_iter()), next).boxed())
     }
 }
 
-impl Store for Remote {
+impl Store for RemoteStore {
     async fn missing(&self, names: &[Name]) -> Result<Vec<Name>, Error> {
         let mut missing = Vec::new();
         for names in names.chunks(MAX_NAMES) {
-            let answer = patiently(self.0.missing(encode(names))).await?;
+            let answer = within_limit(self.0.missing(encode(names))).await?;
             // An answer cannot ask for a chunk that was not offered.
             let answer: HashSet<_> = answer.names.into_iter().collect();
             missing.extend(names.iter().filter(|name| answer.contains(&name.0[..])));
@@ -97,7 +97,7 @@ impl Store for Remote {
                 bytes += chunk.len();
                 chunks.push(chunk.into());
             }
-            patiently(self.0.put(ChunkBatch { chunks })).await?;
+            within_limit(self.0.put(ChunkBatch { chunks })).await?;
         }
         Ok(())
     }
@@ -112,9 +112,9 @@ impl Store for Remote {
     }
 }
 
-async fn patiently<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Error> {
-    let late = |_| Error::Unreachable(format!("no answer in {} seconds", PATIENCE.as_secs()));
-    Ok(tokio::time::timeout(PATIENCE, call).await.map_err(late)??)
+async fn within_limit<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Error> {
+    let late = |_| Error::Unreachable(format!("no answer in {} seconds", CALL_LIMIT.as_secs()));
+    Ok(tokio::time::timeout(CALL_LIMIT, call).await.map_err(late)??)
 }
 
 pub(crate) fn encode(names: &[Name]) -> ChunkNames {

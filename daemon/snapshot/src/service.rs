@@ -14,7 +14,7 @@ use crate::{Error, Name, Store};
 const MAX_REQUEST_BYTES: usize = 4 << 20;
 const READ_AHEAD: usize = 16;
 
-/// What [`serve`] answers with.
+/// The gRPC service `Chunks` over a [`Store`], as [`serve`] builds it.
 pub struct Service<S>(Arc<S>);
 
 /// Serves a store to callers whom someone else has authenticated.

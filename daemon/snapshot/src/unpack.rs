@@ -12,7 +12,7 @@ use futures_util::future::join;
 use rustix::fs::{self, Mode, OFlags};
 use tokio::sync::mpsc;
 
-use crate::format::{self, Entry, Node};
+use crate::format::{self, Node, TreeEntry};
 use crate::{Error, Name, Store, off_thread};
 
 const CHUNKS_WAITING: usize = 16;
@@ -25,10 +25,10 @@ pub async fn unpack(store: &impl Store, tree: Name, folder: &Path) -> Result<(),
 
 pub(crate) async fn write(
     store: &impl Store,
-    entries: Vec<Entry>,
+    entries: Vec<TreeEntry>,
     folder: &Path,
 ) -> Result<(), Error> {
-    let mut chunks = store.get_all(entries.iter().flat_map(Entry::chunks).copied().collect());
+    let mut chunks = store.get_all(entries.iter().flat_map(TreeEntry::chunks).copied().collect());
     let (sender, mut fetched) = mpsc::channel(CHUNKS_WAITING);
     let fetch = async move {
         while let Some(chunk) = chunks.next().await {
@@ -58,7 +58,7 @@ fn open_empty(folder: &Path) -> io::Result<OwnedFd> {
 fn create(
     root: &OwnedFd,
     folder: &Path,
-    entry: &Entry,
+    entry: &TreeEntry,
     next: &mut impl FnMut() -> Result<Bytes, Error>,
 ) -> Result<(), Error> {
     let failed = |cause: io::Error| Error::io("write", &folder.join(as_path(&entry.path)))(cause);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cavvy_proto::v1::chunks_client::ChunksClient;
 use cavvy_proto::v1::{ChunkBatch, ChunkNames};
-use cavvy_snapshot::{Bytes, Error, Name, Remote, Store, name_all, serve};
+use cavvy_snapshot::{Bytes, Error, Name, RemoteStore, Store, name_all, serve};
 use tokio::time::sleep;
 use tonic::{Code, Status};
 
@@ -57,7 +57,7 @@ async fn a_call_may_have_4096_chunks_of_512_kib_and_4_mib_in_all() {
 
 #[tokio::test(start_paused = true)]
 async fn a_client_splits_what_one_call_cannot_hold() {
-    let remote = Remote::new(ChunksClient::new(serve(Arc::new(Slow(Duration::ZERO)))));
+    let remote = RemoteStore::new(ChunksClient::new(serve(Arc::new(Slow(Duration::ZERO)))));
     assert_eq!(remote.missing(&vec![Name::of(b""); 4097]).await.unwrap().len(), 4097);
     remote.put(vec![Bytes::new(); 4097]).await.unwrap();
     remote.put(vec![vec![0; 512 << 10].into(); 9]).await.unwrap();
@@ -67,7 +67,7 @@ async fn a_client_splits_what_one_call_cannot_hold() {
 async fn an_answer_may_take_5_minutes() {
     for (pause, is_late) in [(299_999, false), (300_001, true)] {
         let store = Arc::new(Slow(Duration::from_millis(pause)));
-        let (remote, name) = (Remote::new(ChunksClient::new(serve(store))), Name::of(b""));
+        let (remote, name) = (RemoteStore::new(ChunksClient::new(serve(store))), Name::of(b""));
         for error in [
             remote.missing(&[name]).await.err(),
             remote.put(vec![Bytes::new()]).await.err(),

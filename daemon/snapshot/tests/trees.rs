@@ -16,7 +16,7 @@ use tokio::io::AsyncReadExt;
 
 struct Bench {
     top: tempfile::TempDir,
-    store: Disk,
+    store: DiskStore,
     /// The user's folder.
     own: PathBuf,
 }
@@ -24,7 +24,8 @@ struct Bench {
 impl Bench {
     fn new(files: &[(&str, &str)]) -> Bench {
         let top = tempfile::tempdir().unwrap();
-        let (store, own) = (Disk::open(top.path().join("store")).unwrap(), top.path().join("own"));
+        let (store, own) =
+            (DiskStore::open(top.path().join("store")).unwrap(), top.path().join("own"));
         fs::create_dir(&own).unwrap();
         write(&own, files);
         Bench { top, store, own }
@@ -32,7 +33,7 @@ impl Bench {
 
     async fn upload(&self, hide: &[&str]) -> Packed {
         let hide = hide.iter().map(ToString::to_string).collect();
-        let options = Options { origin: Origin::User, hide, ..Options::default() };
+        let options = Options { origin: FolderOwner::User, hide, ..Options::default() };
         pack(&self.own, &options, &self.store, &mut |_| {}).await.unwrap()
     }
 
@@ -60,7 +61,7 @@ impl Bench {
 
     async fn plan(&self, base: Name, tree: Name) -> Result<Plan, Error> {
         let target =
-            Target { folder: &self.own, is_own: true, kept: &self.kept("a"), moment: (1, 1) };
+            ApplyTarget { folder: &self.own, is_own: true, kept: &self.kept("a"), moment: (1, 1) };
         plan_apply(&self.store, base, tree, target).await
     }
 
@@ -69,8 +70,8 @@ impl Bench {
         Ok(plan.run(force, || false).await?.0)
     }
 
-    fn kept(&self, session: &str) -> Kept {
-        Kept::of(&self.top.path().join("records"), session).unwrap()
+    fn kept(&self, session: &str) -> LedgerDir {
+        LedgerDir::of(&self.top.path().join("records"), session).unwrap()
     }
 }
 
@@ -81,7 +82,7 @@ async fn pack_as_agent(
     store: &impl Store,
 ) -> Result<Name, Error> {
     let options = Options {
-        origin: Origin::Agent,
+        origin: FolderOwner::Agent,
         earlier,
         base: None,
         hide: hide.to_vec(),
@@ -128,13 +129,13 @@ fn noise(size: usize) -> Vec<u8> {
     bytes
 }
 
-async fn served(store: Disk) -> Remote {
+async fn served(store: DiskStore) -> RemoteStore {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     let incoming = tokio_stream::wrappers::TcpListenerStream::new(listener);
     let server = tonic::transport::Server::builder().add_service(serve(Arc::new(store)));
     tokio::spawn(server.serve_with_incoming(incoming));
-    Remote::new(ChunksClient::connect(url).await.unwrap())
+    RemoteStore::new(ChunksClient::connect(url).await.unwrap())
 }
 
 fn reason(error: Error) -> Reason {
@@ -151,7 +152,7 @@ async fn a_folder_comes_back_through_a_server_as_it_was() {
     set_mode(bench.own.join("run"), 0o4755);
     let tree = bench.upload(&[]).await.tree;
 
-    let remote = served(Disk::open(bench.top.path().join("hub")).unwrap()).await;
+    let remote = served(DiskStore::open(bench.top.path().join("hub")).unwrap()).await;
     assert_eq!(reason(check(tree, &remote).await.unwrap_err()), Reason::ChunkNotFound);
     assert_eq!(reason(remote.get(tree).await.unwrap_err()), Reason::ChunkNotFound);
     let (from, to) = (bench.store.clone(), remote.clone());
@@ -174,7 +175,7 @@ async fn only_what_is_missing_is_sent() {
     write(&bench.own, &[("b", "three"), ("c", "one")]);
     let Packed { tree, progress, .. } = bench.upload(&[]).await;
     assert_eq!(progress, Progress { files: 3, total: 11, done: 11, sent: 5 });
-    let nothing = Disk::open(bench.top.path().join("nothing")).unwrap();
+    let nothing = DiskStore::open(bench.top.path().join("nothing")).unwrap();
     copy(tree, &nothing, &bench.store).await.unwrap();
 }
 
@@ -228,7 +229,7 @@ async fn a_worktree_obeys_its_repositorys_excludes() {
 async fn an_ignore_file_that_cannot_be_applied_stops_an_upload() {
     let rules = format!("secret\n#{}", " ".repeat(256 << 10));
     let bench = Bench::new(&[(".git/HEAD", ""), (".gitignore", &rules), ("in/secret", "")]);
-    let options = Options { origin: Origin::User, ..Options::default() };
+    let options = Options { origin: FolderOwner::User, ..Options::default() };
     for folder in [bench.own.clone(), bench.own.join("in")] {
         let error = pack(&folder, &options, &bench.store, &mut |_| {}).await.unwrap_err();
         assert!(error.to_string().contains(".gitignore\": it has over 256 KiB"), "{error}");
@@ -285,7 +286,7 @@ async fn a_path_of_over_4000_bytes_or_256_levels_is_left_out() {
 #[tokio::test]
 async fn a_blob_of_any_size_comes_back() {
     let bench = Bench::new(&[]);
-    let other = Arc::new(served(Disk::open(bench.top.path().join("other")).unwrap()).await);
+    let other = Arc::new(served(DiskStore::open(bench.top.path().join("other")).unwrap()).await);
     for size in [0, 1, MAX_CHUNK_BYTES, 9 * MAX_CHUNK_BYTES + 1] {
         let (bytes, mut read) = (noise(size), Vec::new());
         let blob = put_blob(&bench.store, &bytes[..]).await.unwrap();
@@ -294,7 +295,7 @@ async fn a_blob_of_any_size_comes_back() {
         assert!(read == bytes);
         // What `names` lists is all that a sweep keeps.
         let listed = Vec::from_iter(names(blob, &other).await.unwrap());
-        let swept = Arc::new(Disk::open(bench.top.path().join(size.to_string())).unwrap());
+        let swept = Arc::new(DiskStore::open(bench.top.path().join(size.to_string())).unwrap());
         for name in listed {
             swept.put(vec![other.get(name).await.unwrap()]).await.unwrap();
         }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
-use cavvy_egress::{Ceiling, Pattern, Rules};
+use cavvy_egress::{Ceiling, HostPattern, NetworkRules};
 use cavvy_sandbox::Isolation;
 use reqwest::Url;
 use serde::Deserialize;
@@ -28,7 +28,7 @@ pub struct Host {
     mounts: Roots,
     base_urls: Option<Vec<BaseUrl>>,
     forward_ports: Option<Vec<NonZeroU16>>,
-    allow_hosts: Option<Vec<Pattern>>,
+    allow_hosts: Option<Vec<HostPattern>>,
     policies: Vec<PathBuf>,
     /// On a runner, the canonical folder that holds uploaded workdirs, which `workdirs` need not list.
     #[serde(skip)]
@@ -103,15 +103,15 @@ impl Host {
     }
 
     /// What a sandbox with these options may reach.
-    pub fn network(&self, options: &Options) -> Result<Rules, Refusal> {
+    pub fn network(&self, options: &Options) -> Result<NetworkRules, Refusal> {
         let ports = self.forward_ports.as_ref();
         let ceiling = Ceiling {
             hosts: self.allow_hosts.clone(),
             ports: ports.map(|ports| ports.iter().map(|port| port.get()).collect()),
         };
         let Options { allow_hosts, forward_in, forward_out, .. } = options;
-        let rules =
-            Rules::new(allow_hosts, forward_in, forward_out, ceiling).map_err(Refusal::invalid)?;
+        let rules = NetworkRules::new(allow_hosts, forward_in, forward_out, ceiling)
+            .map_err(Refusal::invalid)?;
         rules.excess().map_or(Ok(rules), |(what, key)| Err(forbids(what, key)))
     }
 
@@ -203,7 +203,7 @@ impl Host {
             let (inward, outward) = (named(|it| &it.forward_in), named(|it| &it.forward_out));
             let no_ports = Ceiling { hosts: None, ports: Some(Default::default()) };
             let rules =
-                Rules::new(&hosts, &inward, &outward, no_ports).map_err(Refusal::invalid)?;
+                NetworkRules::new(&hosts, &inward, &outward, no_ports).map_err(Refusal::invalid)?;
             return rules.excess().map_or(Ok(()), |(what, key)| Err(unlisted(what, key)));
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! The sandbox's layers, and the overlay of staged runs.
 
 use cavvy_proto::v1::Check;
-use cavvy_sandbox::{Error, Isolation, Obstacle, Spec, Stage, landlock_abi};
+use cavvy_sandbox::{Error, Isolation, Obstacle, OverlayDirs, Spec, landlock_abi};
 
 use super::trial::Trial;
 use super::{failed, ok, untried, warning};
@@ -133,7 +133,7 @@ pub(super) async fn overlay(launcher: &Launcher, sandboxed: bool) -> Check {
     }
     let outcome = async {
         let trial = Trial::new(launcher)?;
-        let stage = Stage { upper: trial.folder("upper")?, work: trial.folder("spare")? };
+        let stage = OverlayDirs { upper: trial.folder("upper")?, work: trial.folder("spare")? };
         let (spec, staged) = (trial.spec()?, stage.upper.join("file"));
         let real = spec.workdir.source.join("file");
         std::fs::write(&real, "a")?;

@@ -100,7 +100,7 @@ pub struct Enforcer {
     /// Those of this turn, which every request of its conversation must have.
     own_says: Mutex<Vec<String>>,
     /// That of its turn, once files may change.
-    keeper: OnceLock<cavvy_files::Keeper>,
+    recorder: OnceLock<cavvy_files::UndoRecorder>,
 }
 
 impl Enforcer {
@@ -116,7 +116,7 @@ impl Enforcer {
             released: Mutex::default(),
             standing_says: Mutex::default(),
             own_says: Mutex::default(),
-            keeper: OnceLock::new(),
+            recorder: OnceLock::new(),
         });
         (enforcer, received)
     }
@@ -125,10 +125,10 @@ impl Enforcer {
         &self.context.memory
     }
 
-    /// The keepers that hear of this turn's changes. What a sub-agent changes is its parents' work too.
-    pub fn keepers(&self, own: cavvy_files::Keeper) -> Vec<cavvy_files::Keeper> {
-        self.keeper.get_or_init(|| own);
-        self.ancestry().filter_map(|enforcer| enforcer.keeper.get().cloned()).collect()
+    /// The recorders that hear of this turn's changes. What a sub-agent changes is its parents' work too.
+    pub fn recorders(&self, own: cavvy_files::UndoRecorder) -> Vec<cavvy_files::UndoRecorder> {
+        self.recorder.get_or_init(|| own);
+        self.ancestry().filter_map(|enforcer| enforcer.recorder.get().cloned()).collect()
     }
 
     /// Whether its turn still listens.

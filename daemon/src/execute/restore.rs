@@ -7,7 +7,9 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::pin::pin;
 
-use cavvy_files::{Extent, Files, Force, Globs, Keeping, Recording, Restore, Root, Step, Update};
+use cavvy_files::{
+    Extent, Files, Force, Globs, Recording, Restore, RestoreRoot, Step, UndoOptions, Update,
+};
 use cavvy_policy::{FileChange, Phase, Subject};
 use cavvy_proto::v1::StopReason;
 use cavvy_sandbox::Sandbox;
@@ -199,9 +201,12 @@ impl FileOperation {
         let (root, below) = match sandbox {
             Some(sandbox) => {
                 let overlay = sandbox.control().open(workdir.target.clone()).await;
-                (Root::Open(overlay.map_err(Refusal::storage)?), Some(workdir.source.clone()))
+                (
+                    RestoreRoot::Open(overlay.map_err(Refusal::storage)?),
+                    Some(workdir.source.clone()),
+                )
             }
-            None => (Root::Path(workdir.source.clone()), None),
+            None => (RestoreRoot::Path(workdir.source.clone()), None),
         };
         // A turn that changed nothing has a record only if its processes went on to change something.
         let changed = self.targets.iter().any(|target| target.changed);
@@ -299,8 +304,8 @@ impl FileOperation {
             worker.stop_runtime().await;
         }
         let recording = result.recording.insert(record(worker, plan, self.action, cancel).await?);
-        let keeper =
-            recording.keeper().ok_or_else(|| Ending::untracked("the recording has no keeper"))?;
+        let recorder =
+            recording.recorder().ok_or_else(|| Ending::untracked("the recording has no keeper"))?;
         // There may be very many, and the note names only a few.
         let (count, paths) = (steps.len(), steps.into_iter().map(|step| step.path));
         let mut first: Vec<_> = paths.take(NAMED_FILES).collect();
@@ -331,7 +336,7 @@ impl FileOperation {
         let stop = [cancel.clone(), executor.shutdown.halting.clone()];
         let force = if self.force { Force::Yes } else { Force::No };
         let mut run = pin!(
-            restore.run(force, keeper, move || stop.iter().any(CancellationToken::is_cancelled))
+            restore.run(force, recorder, move || stop.iter().any(CancellationToken::is_cancelled))
         );
         let mut reports = count > MANY_FILES;
         let restored = loop {
@@ -412,7 +417,7 @@ fn judged(step: &Step) -> FileChange {
     FileChange { path: step.path.to_string_lossy().into(), kind }
 }
 
-/// Starts the recording whose keeper stores all that is replaced, and notes it for a recovery.
+/// Starts the recording whose recorder stores all that is replaced, and notes it for a recovery.
 async fn record(
     worker: &mut Worker,
     plan: &Plan,
@@ -422,7 +427,7 @@ async fn record(
     let (executor, session, workdir) =
         (worker.executor.clone(), worker.session.clone(), PathBuf::from(&worker.workdir));
     let files = files_for(action, &executor, &session, plan).await.map_err(Ending::error)?;
-    let keeping = Keeping { exempt: Globs::default(), ..worker.keeping(&plan.settings) };
+    let keeping = UndoOptions { exempt: Globs::default(), ..worker.keeping(&plan.settings) };
     let mut recording = if action.is_staged(plan.settings.is_staged) {
         files.stage(&executor.state.stage(&session), &workdir).begin(keeping)
     } else {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cavvy_files::{Files, Keeping, Outcome, Recording, Update};
+use cavvy_files::{Files, Outcome, Recording, UndoOptions, Update};
 use cavvy_proto::v1::{SessionState, StopReason};
 use futures_util::FutureExt;
 use tokio::sync::watch;
@@ -116,8 +116,8 @@ impl Worker {
         self.executor.files.hiding(secrets.unwrap_or_default())
     }
 
-    pub fn keeping(&self, settings: &Settings) -> Keeping {
-        Keeping {
+    pub fn keeping(&self, settings: &Settings) -> UndoOptions {
+        UndoOptions {
             scope: settings.scope,
             exempt: settings.no_undo.clone(),
             held: self.runtime.as_ref().map(|runtime| runtime.held.clone()).unwrap_or_default(),
@@ -133,7 +133,7 @@ impl Worker {
             .then(|| self.files().begin_alone(self.workdir.as_ref(), self.keeping(settings)));
         if let Some((recording, runtime)) = recording.as_mut().zip(self.runtime.as_ref()) {
             match recording.ready().await {
-                Ok(keeper) => runtime.writes.open(vec![keeper]),
+                Ok(recorder) => runtime.writes.open(vec![recorder]),
                 Err(error) => {
                     tracing::warn!(
                         session = &*self.session,

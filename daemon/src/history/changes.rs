@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use cavvy_files::{Change, Files, FolderCount, Outcome, Receipt};
+use cavvy_files::{Change, Files, FolderCount, Outcome, RecoveryLogs};
 
 use crate::request::ids::SessionId;
 
@@ -19,7 +19,7 @@ pub struct TurnChanges {
     pub unattributed: bool,
     /// Whether anything changed, if only a folder.
     pub any: bool,
-    pub receipt: Receipt,
+    pub receipt: RecoveryLogs,
 }
 
 impl TurnChanges {
@@ -36,7 +36,7 @@ impl TurnChanges {
             let folders = outcome.folders.iter().map(|folder| folder.path.clone());
             outcome.unrestorable =
                 folders.chain(outcome.files.iter().map(|it| it.path.clone())).collect();
-            Receipt::default()
+            RecoveryLogs::default()
         });
         let Outcome {
             files, folders, skipped, outside, unrestorable, contested, unattributed, ..

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use cavvy_files::{Bookmark, Update};
+use cavvy_files::{RecoveryPoint, Update};
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{Event, StopReason, UserSource};
 use prost::Message;
@@ -29,7 +29,7 @@ const MAX_RECENT: usize = 32 << 10;
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Progress {
     pub tally: Tally,
-    pub bookmark: Option<Bookmark>,
+    pub bookmark: Option<RecoveryPoint>,
     #[serde(default)]
     pub asks: Vec<OpenAsk>,
     #[serde(default)]

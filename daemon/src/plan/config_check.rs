@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Context;
-use cavvy_files::patterns::{Outside, Site};
+use cavvy_files::patterns::{Outside, PatternBase};
 use cavvy_proto::USUAL_PROVIDERS;
 
 use super::options::{self, SessionAge};
@@ -76,7 +76,7 @@ fn check_run(
     let changes = OptionChanges { options: more, ..OptionChanges::default() };
     let (mut options, _) = options::merge(defaults, changes, SessionAge::New)?;
     let home = cavvy_proto::paths::home();
-    let site = Site { workdir: WORKDIR.as_ref(), alias: None, home: home.as_deref() };
+    let site = PatternBase { workdir: WORKDIR.as_ref(), alias: None, home: home.as_deref() };
     restrictions::resolve(&mut options, site, Outside::Skip)
         .map_err(|(field, error)| Refusal::invalid(format!("under `{field}`, {error}")))?;
     config.host.check(&options)?;

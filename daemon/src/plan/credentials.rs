@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use cavvy_files::patterns::escape;
-use cavvy_files::{Author, Cover, Files, Globs, is_in_private_folder};
+use cavvy_files::{Cover, Files, Globs, SearchingSession, is_in_private_folder};
 use cavvy_proto::v1::event::Kind;
-use cavvy_sandbox::{Access, Isolation, Spec, StandIn};
+use cavvy_sandbox::{Access, Isolation, Replacement, Spec};
 
 use super::{deny_rules, restrictions};
 use crate::config::Loaded;
@@ -25,7 +25,7 @@ type Covers = BTreeMap<PathBuf, Cover>;
 /// What a session's search depends on, beside its sandbox's mounts.
 #[derive(Debug, Clone, PartialEq)]
 pub struct CredentialSearch {
-    author: Author,
+    author: SearchingSession,
     show: Vec<String>,
     mounts: Vec<String>,
     deny_rules: Vec<String>,
@@ -48,7 +48,7 @@ pub struct Credentials {
 
 impl CredentialSearch {
     pub fn of(record: &Record, options: &Options) -> Self {
-        let author = Author { session: record.id.to_string(), since: record.created };
+        let author = SearchingSession { session: record.id.to_string(), since: record.created };
         let has_agent = options.harness.as_deref() != Some(COMMAND);
         Self {
             author,
@@ -181,7 +181,9 @@ impl Credentials {
                     // Otherwise the agent could move its folder to where the next search does not look.
                     spec.guards.frozen.push(path.clone());
                     let real = path.canonicalize().ok();
-                    spec.guards.replaced.extend(real.map(|it| (it, StandIn::Text(text.clone()))));
+                    spec.guards
+                        .replaced
+                        .extend(real.map(|it| (it, Replacement::Text(text.clone()))));
                 }
             }
         }

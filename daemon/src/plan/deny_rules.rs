@@ -8,7 +8,7 @@ use std::path::Path;
 
 use cavvy_beneath::{self as beneath, Follow};
 use cavvy_files::Globs;
-use cavvy_files::patterns::{Outside, SEPARATOR, Site, escape};
+use cavvy_files::patterns::{Outside, PatternBase, SEPARATOR, escape};
 use cavvy_policy::DenyRule;
 use cavvy_proto::claude_settings;
 use cavvy_proto::paths::up_to_repository;
@@ -50,7 +50,7 @@ const PACKAGES: [&str; 2] = ["!**/node_modules/**", "!**/site-packages/**"];
 const NOT_GIT: &str = "!.git";
 
 /// Adds the rules of the user's and the repository's files. It may block.
-pub fn adopt(options: &mut Options, config: &Loaded, site: Site<'_>) -> Result<(), Refusal> {
+pub fn adopt(options: &mut Options, config: &Loaded, site: PatternBase<'_>) -> Result<(), Refusal> {
     let allows = |path: &Path| config.host.allows_repository(site.workdir, path);
     let mut found = Vec::new();
     if let Some(file) = claude_settings::of_user() {
@@ -81,7 +81,7 @@ pub fn adopt(options: &mut Options, config: &Loaded, site: Site<'_>) -> Result<(
 }
 
 /// The patterns for the files that these rules forbid to read, and that no build needs. It may block.
-pub fn unreadable(rules: &[String], site: Site<'_>) -> Result<Globs, Refusal> {
+pub fn unreadable(rules: &[String], site: PatternBase<'_>) -> Result<Globs, Refusal> {
     let rules = compile(rules, site.alias.unwrap_or(site.workdir))?;
     let globs = site.resolve(&to_hide(&rules), Outside::Skip).and_then(|it| Globs::new(&it));
     globs.map_err(|error| {
@@ -107,7 +107,7 @@ pub fn compile(rules: &[String], cwd: &Path) -> Result<Vec<DenyRule>, Refusal> {
 
 fn read(
     file: &Path,
-    site: Site<'_>,
+    site: PatternBase<'_>,
     allows: impl Fn(&Path) -> bool,
 ) -> Result<Vec<String>, Refusal> {
     let load = || {

@@ -87,7 +87,7 @@ pub struct Launch {
     pub staged: bool,
     pub protection: ProtectionOptions,
     pub credentials: CredentialSearch,
-    pub network: cavvy_egress::Rules,
+    pub network: cavvy_egress::NetworkRules,
     pub outfit: Outfit,
     pub agent: Option<AgentLaunch>,
 }
@@ -191,7 +191,7 @@ impl Plan {
             staged: options.staged == Some(true),
             protection: ProtectionOptions::of(&options),
             credentials: CredentialSearch::of(record, &options),
-            network: cavvy_egress::Rules::default(),
+            network: cavvy_egress::NetworkRules::default(),
             outfit: Outfit::default(),
             agent: None,
         };
@@ -427,7 +427,7 @@ fn spec(config: &Loaded, record: &Record, options: &Options) -> Spec {
         files: Vec::new(),
         masks: Vec::new(),
         hidden: config.hidden.clone(),
-        guards: cavvy_sandbox::Guards::default(),
+        guards: cavvy_sandbox::PathProtections::default(),
         host_home: crate::home::real_paths().first().cloned(),
         announce_writes: true,
         listen: None,

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use cavvy_files::patterns::{Outside, Site, union};
+use cavvy_files::patterns::{Outside, PatternBase, union};
 use cavvy_policy::Policies;
 
 use super::deny_rules;
@@ -53,9 +53,9 @@ pub fn settle(
 }
 
 /// `first_path` is the workdir's path inside the sandbox.
-pub fn site<'a>(workdir: &'a str, first_path: &'a str, home: Option<&'a Path>) -> Site<'a> {
+pub fn site<'a>(workdir: &'a str, first_path: &'a str, home: Option<&'a Path>) -> PatternBase<'a> {
     let alias = Some(Path::new(first_path)).filter(|_| first_path != workdir);
-    Site { workdir: workdir.as_ref(), alias, home }
+    PatternBase { workdir: workdir.as_ref(), alias, home }
 }
 
 /// Refuses a policy with a list in one entry of `paths`. It may block.
@@ -70,7 +70,7 @@ pub fn check_paths(policies: &Policies, record: &Record) -> Result<(), Refusal> 
 fn with_configured(
     options: Options,
     defaults: &Options,
-    site: Site<'_>,
+    site: PatternBase<'_>,
 ) -> Result<Options, Refusal> {
     let wrong = |error| {
         Refusal::invalid(format!("under `hide` in the configuration's [defaults], {error}"))
@@ -89,7 +89,7 @@ fn with_configured(
     Ok(Options { configured: digest, ..options.with(configured) })
 }
 
-fn resolve_all(options: &mut Options, site: Site<'_>) -> Result<(), Refusal> {
+fn resolve_all(options: &mut Options, site: PatternBase<'_>) -> Result<(), Refusal> {
     resolve(options, site, Outside::Refuse).map_err(|(field, error)| {
         let more =
             if field == "show" { ". --mount FILE shows a secret that is elsewhere" } else { "" };
@@ -101,7 +101,7 @@ fn resolve_all(options: &mut Options, site: Site<'_>) -> Result<(), Refusal> {
 /// Makes each pattern one from the workdir. An error comes with the name of its setting.
 pub fn resolve(
     options: &mut Options,
-    site: Site<'_>,
+    site: PatternBase<'_>,
     outside: Outside,
 ) -> Result<(), (&'static str, cavvy_files::BadGlobs)> {
     let Options { hide, show, no_undo, .. } = options;
@@ -112,11 +112,15 @@ pub fn resolve(
 }
 
 /// A configured pattern for another folder has nothing to hide, unless a mount shows that folder.
-fn check_hidden_mounts(hide: &[String], options: &Options, site: Site<'_>) -> Result<(), Refusal> {
+fn check_hidden_mounts(
+    hide: &[String],
+    options: &Options,
+    site: PatternBase<'_>,
+) -> Result<(), Refusal> {
     for mount in options.mounts.iter().filter(|_| !hide.is_empty()) {
         let path = mount_path(mount);
         let real = path.canonicalize().unwrap_or_else(|_| path.clone());
-        let around = Site { workdir: &real, alias: Some(&path), ..site };
+        let around = PatternBase { workdir: &real, alias: Some(&path), ..site };
         // What it names in the workdir is hidden in a mount around the workdir too.
         let is_shown = |glob: &&String| around.is_reached_by(glob) && !site.is_reached_by(glob);
         if let Some(pattern) = hide.iter().find(is_shown) {

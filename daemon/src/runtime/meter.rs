@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cavvy_proto::v1::StopReason;
-use cavvy_sandbox::{Gauge, Limits, Reading};
+use cavvy_sandbox::{Limits, ResourceUsage, UsageReader};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -17,7 +17,7 @@ use crate::turn::{Ending, Tally};
 const INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct ResourceMeter {
-    gauge: Gauge,
+    gauge: UsageReader,
     limits: Limits,
     alarm: mpsc::Sender<Alert>,
     turn: Option<(Arc<Mutex<Usage>>, AbortOnDropHandle<()>)>,
@@ -25,9 +25,9 @@ pub struct ResourceMeter {
 
 impl ResourceMeter {
     /// A new sandbox's first turn has begun already, so that it includes the runtime's start.
-    pub fn new(gauge: Gauge, limits: Limits, alarm: mpsc::Sender<Alert>) -> Self {
+    pub fn new(gauge: UsageReader, limits: Limits, alarm: mpsc::Sender<Alert>) -> Self {
         let mut meter = Self { gauge, limits, alarm, turn: None };
-        meter.watch(Reading::default());
+        meter.watch(ResourceUsage::default());
         meter
     }
 
@@ -37,7 +37,7 @@ impl ResourceMeter {
         }
     }
 
-    fn watch(&mut self, start: Reading) {
+    fn watch(&mut self, start: ResourceUsage) {
         let usage = Arc::new(Mutex::new(Usage::new(self.limits, start)));
         let (gauge, alarm, seen) = (self.gauge.clone(), self.alarm.clone(), usage.clone());
         let task = tokio::spawn(async move {
@@ -73,7 +73,7 @@ impl ResourceMeter {
     }
 }
 
-async fn read(gauge: &Gauge) -> Reading {
+async fn read(gauge: &UsageReader) -> ResourceUsage {
     let gauge = gauge.clone();
     blocking(move || gauge.read()).await
 }
@@ -81,19 +81,19 @@ async fn read(gauge: &Gauge) -> Reading {
 /// One turn's share of readings that cover a sandbox's whole life.
 struct Usage {
     limits: Limits,
-    start: Reading,
+    start: ResourceUsage,
     peak_memory: Option<u64>,
     cpu_seconds: Option<f64>,
     breach: Option<String>,
 }
 
 impl Usage {
-    fn new(limits: Limits, start: Reading) -> Self {
+    fn new(limits: Limits, start: ResourceUsage) -> Self {
         Self { limits, start, peak_memory: start.memory, cpu_seconds: None, breach: None }
     }
 
     /// Gives the first limit that the turn has run into, if any.
-    fn see(&mut self, now: Reading) -> Option<String> {
+    fn see(&mut self, now: ResourceUsage) -> Option<String> {
         // The kernel's peak is this turn's only if it has risen. Otherwise the samples must do.
         let record = now.peak_memory.filter(|_| now.peak_memory > self.start.peak_memory);
         self.peak_memory = self.peak_memory.max(now.memory).max(record);
@@ -105,7 +105,7 @@ impl Usage {
         self.breach.clone()
     }
 
-    fn breach_in(&self, now: &Reading) -> Option<String> {
+    fn breach_in(&self, now: &ResourceUsage) -> Option<String> {
         let Self { limits: Limits { memory, pids, .. }, start, .. } = self;
         if now.memory_kills > start.memory_kills {
             Some(match memory.filter(|_| now.memory_refusals > start.memory_refusals) {
@@ -134,12 +134,12 @@ mod tests {
 
     #[test]
     fn a_later_turn_is_charged_with_nothing_of_an_earlier_one() {
-        let reading = |seconds, memory, peak| Reading {
+        let reading = |seconds, memory, peak| ResourceUsage {
             cpu: Some(Duration::from_secs(seconds)),
             memory: Some(memory),
             peak_memory: Some(peak),
             fork_refusals: 3,
-            ..Reading::default()
+            ..ResourceUsage::default()
         };
         let mut usage = Usage::new(Limits::default(), reading(5, 10, 900));
         let mut see = |now| (usage.see(now), usage.cpu_seconds, usage.peak_memory);
@@ -152,9 +152,13 @@ mod tests {
     fn a_kill_is_blamed_on_the_limit_only_if_that_was_reached_and_is_not_forgotten() {
         for (memory_refusals, cause) in [(1, "its 64 MiB"), (0, "the machine ran out")] {
             let limits = Limits { memory: Some(64 << 20), ..Limits::default() };
-            let mut usage = Usage::new(limits, Reading::default());
-            usage.see(Reading { memory_kills: 1, memory_refusals, ..Reading::default() });
-            assert!(usage.see(Reading::default()).unwrap().contains(cause));
+            let mut usage = Usage::new(limits, ResourceUsage::default());
+            usage.see(ResourceUsage {
+                memory_kills: 1,
+                memory_refusals,
+                ..ResourceUsage::default()
+            });
+            assert!(usage.see(ResourceUsage::default()).unwrap().contains(cause));
         }
     }
 }

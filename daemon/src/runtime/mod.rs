@@ -14,7 +14,7 @@ use std::sync::Arc;
 use cavvy_egress::Egress;
 use cavvy_files::Files;
 use cavvy_proto::v1::event::Kind;
-use cavvy_sandbox::{Access, Command, Factory, HOME, Mount, Sandbox, Spec, Stage};
+use cavvy_sandbox::{Access, Command, Factory, HOME, Mount, OverlayDirs, Sandbox, Spec};
 use tokio::sync::{mpsc, oneshot};
 
 use self::meter::ResourceMeter;
@@ -152,7 +152,7 @@ impl Runtime {
         let egress =
             network::start(&launcher.config.get(), &sandbox, &launch.network, alarm.clone())
                 .await?;
-        let meter = ResourceMeter::new(sandbox.gauge(), launch.spec.limits, alarm.clone());
+        let meter = ResourceMeter::new(sandbox.usage_reader(), launch.spec.limits, alarm.clone());
         let mut agent = None;
         if let Some((AgentLaunch { harness, program, setup, offers }, listener)) =
             launch.agent.clone().zip(sandbox.take_listener())
@@ -284,7 +284,7 @@ pub async fn with_stage(
         Refusal::storage(format!("cannot empty {}: {error}", layers.work.display()))
     })?;
     Ok(Spec {
-        stage: Some(Stage { upper: layers.upper, work: layers.work }),
+        stage: Some(OverlayDirs { upper: layers.upper, work: layers.work }),
         ..launch.spec.clone()
     })
 }

@@ -1,6 +1,6 @@
 //! Opens a sandbox's network, and passes what happens there on to its turn.
 
-use cavvy_egress::{Attempt, Egress, Error, Report, Reporter, Rules};
+use cavvy_egress::{Attempt, Egress, Error, NetworkRules, Report, Reporter};
 use cavvy_proto::v1::Network;
 use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::Sandbox;
@@ -14,7 +14,7 @@ use crate::request::refusal::{Reason, Refusal};
 pub async fn start(
     config: &Config,
     sandbox: &Sandbox,
-    rules: &Rules,
+    rules: &NetworkRules,
     alarm: mpsc::Sender<Alert>,
 ) -> Result<Egress, Refusal> {
     let reporter: Reporter = Box::new(move |report| {

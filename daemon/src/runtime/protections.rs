@@ -6,9 +6,9 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cavvy_files::Findings;
+use cavvy_files::FoundSecrets;
 use cavvy_proto::v1::event::Kind;
-use cavvy_sandbox::{Access, Spec, StandIn};
+use cavvy_sandbox::{Access, Replacement, Spec};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::Launcher;
@@ -22,7 +22,7 @@ use crate::request::refusal::Refusal;
 #[derive(Debug, PartialEq)]
 pub struct Protections {
     pub workdir: PathBuf,
-    pub hidden: Findings,
+    pub hidden: FoundSecrets,
     pub git: View,
     /// The names in the workdir that the runtime must not see, and that exist.
     pub masked: Vec<&'static str>,
@@ -73,7 +73,7 @@ impl Protections {
         let git = View::of(&Site {
             spec,
             commits: protection.commits,
-            hidden: &Findings { paths, ..hidden.clone() },
+            hidden: &FoundSecrets { paths, ..hidden.clone() },
             masked: &masked,
             homes: crate::home::real_paths(),
             provenance: &launcher.provenance,
@@ -131,7 +131,7 @@ impl Protections {
         spec.guards.frozen.extend(git.shield.named.iter().filter(|_| is_writable).cloned());
         spec.guards.concealed.extend(concealed.iter().cloned());
         let texts =
-            git.replaced.iter().map(|(path, text)| (path.clone(), StandIn::Text(text.clone())));
+            git.replaced.iter().map(|(path, text)| (path.clone(), Replacement::Text(text.clone())));
         spec.guards.replaced.extend(texts);
         let mut indexes = Vec::new();
         for index in git.indexes.iter().cloned() {
@@ -154,7 +154,7 @@ impl Protections {
             {
                 spec.guards
                     .replaced
-                    .push((path, StandIn::File(file.to_path_buf(), Access::ReadOnly)));
+                    .push((path, Replacement::File(file.to_path_buf(), Access::ReadOnly)));
                 indexes.push(file);
             }
         }
@@ -171,7 +171,7 @@ impl Protections {
             spec.guards.frozen.push(path.clone());
             spec.guards
                 .replaced
-                .push((path.clone(), StandIn::File(copy.path().into(), Access::Writable)));
+                .push((path.clone(), Replacement::File(copy.path().into(), Access::Writable)));
         }
         Ok(StandIns { _indexes: indexes, logs })
     }

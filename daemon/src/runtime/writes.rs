@@ -1,14 +1,14 @@
-//! Has a sandbox's changes to its workdir wait for the keepers of the turn that is running.
+//! Has a sandbox's changes to its workdir wait for the recorders of the turn that is running.
 
 use std::io;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use cavvy_files::{Intent, Keeper, Verdict};
-use cavvy_sandbox::Writes;
+use cavvy_files::{UndoRecorder, WriteIntent, WriteVerdict};
+use cavvy_sandbox::WriteRequests;
 
 use crate::lock::lock;
 
-/// While it has no keepers, every change waits. Once it is dropped, every change fails.
+/// While it has no recorders, every change waits. Once it is dropped, every change fails.
 #[derive(Default)]
 pub struct WriteGate(Arc<Shared>);
 
@@ -22,14 +22,14 @@ struct Shared {
 enum State {
     #[default]
     Closed,
-    /// The turn's own keeper, and then those of the turns that it is a sub-agent of.
-    Open(Arc<[Keeper]>),
+    /// The turn's own recorder, and then those of the turns that it is a sub-agent of.
+    Open(Arc<[UndoRecorder]>),
     Dropped,
 }
 
 impl WriteGate {
     /// Its thread ends with the sandbox.
-    pub fn serve(writes: Option<Writes>) -> io::Result<Self> {
+    pub fn serve(writes: Option<WriteRequests>) -> io::Result<Self> {
         let enforcer = Self::default();
         if let Some(writes) = writes {
             let shared = enforcer.0.clone();
@@ -42,11 +42,11 @@ impl WriteGate {
         Ok(enforcer)
     }
 
-    pub fn open(&self, keepers: Vec<Keeper>) {
-        self.set(if keepers.is_empty() { State::Closed } else { State::Open(keepers.into()) });
+    pub fn open(&self, recorders: Vec<UndoRecorder>) {
+        self.set(if recorders.is_empty() { State::Closed } else { State::Open(recorders.into()) });
     }
 
-    /// Call it before the keepers' recordings end.
+    /// Call it before the recorders' recordings end.
     pub fn close(&self) {
         self.set(State::Closed);
     }
@@ -65,21 +65,22 @@ impl Drop for WriteGate {
 
 impl Shared {
     /// Says whether the gate is still there.
-    fn pass(&self, intent: &Intent, writes: &Writes) -> bool {
+    fn pass(&self, intent: &WriteIntent, writes: &WriteRequests) -> bool {
         loop {
             let is_closed = |state: &mut State| matches!(state, State::Closed);
             let state = self.changed.wait_while(lock(&self.state), is_closed);
-            let keepers = match &*state.unwrap_or_else(PoisonError::into_inner) {
-                State::Open(keepers) => keepers.clone(),
+            let recorders = match &*state.unwrap_or_else(PoisonError::into_inner) {
+                State::Open(recorders) => recorders.clone(),
                 State::Closed | State::Dropped => return false,
             };
-            let permits: Vec<_> = keepers.iter().map(|keeper| keeper.prepare(intent)).collect();
+            let permits: Vec<_> =
+                recorders.iter().map(|recorder| recorder.prepare(intent)).collect();
             let Some(verdict) = permits.iter().map(|permit| permit.verdict).max() else {
                 return false;
             };
             // A turn that ended just now leaves the change to the next.
-            let is_late = matches!(verdict, Verdict::Refuse(_))
-                && !matches!(&*lock(&self.state), State::Open(now) if Arc::ptr_eq(now, &keepers));
+            let is_late = matches!(verdict, WriteVerdict::Refuse(_))
+                && !matches!(&*lock(&self.state), State::Open(now) if Arc::ptr_eq(now, &recorders));
             let succeeded = !is_late && writes.answer(verdict);
             permits.into_iter().for_each(|permit| permit.finish(succeeded));
             if !is_late {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use cavvy_files::{Change, Diff, Extent, Layout, Patch, PatchOptions, Piece};
+use cavvy_files::{Change, Diff, Extent, Patch, PatchOptions, PatchPiece, RepositoryLayout};
 use cavvy_proto::v1::{self, FileChange};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
@@ -87,8 +87,8 @@ impl Sessions {
         let upload = self.config().host.upload(&record.id);
         let layout = match options.repository {
             Some(given) => checked(given)?,
-            None if upload.as_ref() == Some(&workdir) => Layout::default(),
-            None => blocking(move || Layout::of(&workdir)).await,
+            None if upload.as_ref() == Some(&workdir) => RepositoryLayout::default(),
+            None => blocking(move || RepositoryLayout::of(&workdir)).await,
         };
         Ok(PatchOptions { layout, text_only: options.text_only })
     }
@@ -144,7 +144,9 @@ impl Query {
     }
 }
 
-fn checked(v1::PatchRepository { prefix, sha256 }: v1::PatchRepository) -> Result<Layout, Refusal> {
+fn checked(
+    v1::PatchRepository { prefix, sha256 }: v1::PatchRepository,
+) -> Result<RepositoryLayout, Refusal> {
     let is_name = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.contains(&0);
     let is_path = prefix.is_empty() || prefix.split(|&byte| byte == b'/').all(is_name);
     if !is_path || prefix.len() > MAX_PREFIX_BYTES {
@@ -152,7 +154,7 @@ fn checked(v1::PatchRepository { prefix, sha256 }: v1::PatchRepository) -> Resul
             "`prefix` must be a path from the repository's top, such as crates/parser",
         ));
     }
-    Ok(Layout { prefix, sha256 })
+    Ok(RepositoryLayout { prefix, sha256 })
 }
 
 fn list(changes: Vec<Change>) -> FileChanges {
@@ -166,7 +168,7 @@ fn pieces(patch: Patch) -> FileChanges {
     stream::try_unfold(patch, next).boxed()
 }
 
-fn message(Piece { path, kind, mode, size, bytes, continues }: Piece) -> FileChange {
+fn message(PatchPiece { path, kind, mode, size, bytes, continues }: PatchPiece) -> FileChange {
     let (diff, before, after) = (Diff::Text(String::new()), None, None);
     let change = Change { path, kind, mode, size, diff, before, after };
     FileChange {
@@ -179,7 +181,7 @@ fn message(Piece { path, kind, mode, size, bytes, continues }: Piece) -> FileCha
 }
 
 /// Makes a change from the journal a piece of a whole patch.
-fn as_piece(mut change: FileChange, layout: &Layout) -> FileChange {
+fn as_piece(mut change: FileChange, layout: &RepositoryLayout) -> FileChange {
     let to = change.path_bytes.as_deref().unwrap_or(change.path.as_bytes());
     let from = change.from_bytes.as_deref().or(change.from.as_deref().map(str::as_bytes));
     let rewrite = |diff: String| cavvy_files::with_layout(&diff, from.unwrap_or(to), to, layout);

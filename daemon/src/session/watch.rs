@@ -3,8 +3,8 @@
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
-use cavvy_files::patterns::{Outside, Site};
-use cavvy_files::{Change, Filter, Globs, Recording, Scope, Update};
+use cavvy_files::patterns::{Outside, PatternBase};
+use cavvy_files::{Change, Globs, Recording, Scope, Update, WatchFilter};
 use cavvy_proto::v1::Event;
 use cavvy_proto::v1::event::Kind;
 use tokio::sync::OwnedSemaphorePermit;
@@ -30,7 +30,7 @@ pub struct Watch {
     folder: String,
     identity: Option<Identity>,
     recording: Recording,
-    filter: Filter,
+    filter: WatchFilter,
     /// What comes before the changes, last first.
     opening: Vec<Kind>,
     seq: u64,
@@ -56,7 +56,7 @@ impl Watch {
             let folder = workdir::resolve(&path, &config)?;
             workdir::check(&folder, Permissions::ReadOnly, &config)?;
             let (include, exclude) = (globs(&include, &folder)?, globs(&exclude, &folder)?);
-            Ok::<_, Refusal>((String::from(folder), Filter { include, exclude }))
+            Ok::<_, Refusal>((String::from(folder), WatchFilter { include, exclude }))
         })
         .await?;
         let mut recording = sessions.data().files.watch(folder.as_ref(), scope, filter.clone());
@@ -106,7 +106,7 @@ impl Watch {
 
     fn wants(&self, change: &Change) -> bool {
         self.filter.selects(&change.path)
-            || matches!(&change.kind, cavvy_files::Kind::Renamed { from } if self.filter.selects(from))
+            || matches!(&change.kind, cavvy_files::ChangeKind::Renamed { from } if self.filter.selects(from))
     }
 }
 
@@ -116,7 +116,7 @@ async fn identify(folder: String) -> Option<Identity> {
 
 fn globs(patterns: &[String], folder: &str) -> Result<Globs, Refusal> {
     let home = cavvy_proto::paths::home();
-    let site = Site { workdir: folder.as_ref(), alias: None, home: home.as_deref() };
+    let site = PatternBase { workdir: folder.as_ref(), alias: None, home: home.as_deref() };
     let resolved = site.resolve(patterns, Outside::Refuse);
     resolved.and_then(|patterns| Globs::new(&patterns)).map_err(Refusal::invalid)
 }

@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
-use cavvy_sandbox::{Access, Cache, Mount, Spec, Stage};
+use cavvy_sandbox::{Access, Cache, Mount, OverlayDirs, Spec};
 use tokio::sync::{Notify, OwnedMutexGuard};
 
 use crate::blocking::blocking;
@@ -144,8 +144,8 @@ impl Drop for Lease {
     }
 }
 
-fn stage(folder: &Path, name: &str) -> Stage {
-    Stage { upper: folder.join(name), work: folder.join(format!("{name}.work")) }
+fn stage(folder: &Path, name: &str) -> OverlayDirs {
+    OverlayDirs { upper: folder.join(name), work: folder.join(format!("{name}.work")) }
 }
 
 fn prepare(folder: &Path, caches: &Caches) -> io::Result<()> {
@@ -166,7 +166,7 @@ fn prepare(folder: &Path, caches: &Caches) -> io::Result<()> {
     for (name, _) in caches.empty.iter().filter(|(_, linked)| *linked) {
         create(&own.join(name))?;
     }
-    for Stage { upper, work } in caches.layered.iter().map(|(name, _)| stage(folder, name)) {
+    for OverlayDirs { upper, work } in caches.layered.iter().map(|(name, _)| stage(folder, name)) {
         ensure(&upper)?;
         // The last mount left a mark there that would make the kernel refuse this one.
         if !create(&work)? {

@@ -6,7 +6,7 @@
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
-use cavvy_egress::{Ceiling, Egress, Report, Reporter, Rules, Upstream};
+use cavvy_egress::{Ceiling, Egress, NetworkRules, Report, Reporter, Upstream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
@@ -37,7 +37,7 @@ async fn check(request: &[u8]) {
         seen.lock().unwrap().push(report);
         Box::pin(async {})
     });
-    let rules = Rules::new(&[SERVER.into()], &[], &[], Ceiling::default()).unwrap();
+    let rules = NetworkRules::new(&[SERVER.into()], &[], &[], Ceiling::default()).unwrap();
     let (door, server) = (TcpListener::bind(PROXY).await, TcpListener::bind(SERVER).await);
     let mut egress = Egress::proxy(door.unwrap(), rules, Upstream::none(), reporter).unwrap();
     egress.begin_turn();

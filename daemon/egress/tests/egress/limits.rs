@@ -1,6 +1,6 @@
 //! The limits on lists and names, each at its value and one past it.
 
-use cavvy_egress::{Ceiling, Greeting, Host, Rules};
+use cavvy_egress::{Ceiling, Host, NetworkRules, TunnelPreface};
 
 #[track_caller]
 fn check(limit: usize, is_taken: impl Fn(usize) -> bool) {
@@ -10,8 +10,8 @@ fn check(limit: usize, is_taken: impl Fn(usize) -> bool) {
 #[test]
 fn of_forwarded_ports() {
     let ports = |count| (1..=count).map(|port: usize| port.to_string()).collect::<Vec<_>>();
-    check(32, |count| Rules::new(&[], &ports(count), &[], Ceiling::default()).is_ok());
-    check(32, |count| Rules::new(&[], &[], &ports(count), Ceiling::default()).is_ok());
+    check(32, |count| NetworkRules::new(&[], &ports(count), &[], Ceiling::default()).is_ok());
+    check(32, |count| NetworkRules::new(&[], &[], &ports(count), Ceiling::default()).is_ok());
 }
 
 #[test]
@@ -21,15 +21,15 @@ fn of_a_name() {
 }
 
 #[test]
-fn of_a_greeting() {
+fn of_a_preface() {
     let unfinished = |size| [&b"GET /"[..], &vec![b'a'; size - 5]].concat();
-    check((64 << 10) - 1, |size| Greeting::read(&unfinished(size)) == Greeting::Partial);
+    check((64 << 10) - 1, |size| TunnelPreface::read(&unfinished(size)) == TunnelPreface::Partial);
     check(64 << 10, |size| {
         let head = format!("GET / HTTP/1.1\r\nA: {}\r\n\r\n", "b".repeat(size - 23));
-        Greeting::read(head.as_bytes()) != Greeting::Unreadable
+        TunnelPreface::read(head.as_bytes()) != TunnelPreface::Unreadable
     });
     check(100, |count| {
         let head = format!("GET / HTTP/1.1\r\n{}\r\n", "A: b\r\n".repeat(count));
-        Greeting::read(head.as_bytes()) != Greeting::Unreadable
+        TunnelPreface::read(head.as_bytes()) != TunnelPreface::Unreadable
     });
 }

@@ -1,16 +1,16 @@
 //! The rules as pure functions, and the proxy against servers on the loopback.
 
-mod greetings;
 mod limits;
+mod prefaces;
 mod proxy;
 mod rules;
 
-use cavvy_egress::{Ceiling, Rules};
+use cavvy_egress::{Ceiling, NetworkRules};
 
 fn words(text: &str) -> Vec<String> {
     text.split_whitespace().map(String::from).collect()
 }
 
-fn allowing(hosts: &str) -> Rules {
-    Rules::new(&words(hosts), &[], &[], Ceiling::default()).unwrap()
+fn allowing(hosts: &str) -> NetworkRules {
+    NetworkRules::new(&words(hosts), &[], &[], Ceiling::default()).unwrap()
 }

@@ -9,7 +9,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 
 use super::allowing;
-use super::greetings::client_hello;
+use super::prefaces::client_hello;
 
 struct Scene {
     egress: Egress,
@@ -124,9 +124,9 @@ async fn requests_that_cannot_pass_are_told_why() {
 }
 
 #[tokio::test]
-async fn a_tunnel_carries_only_a_greeting_for_an_allowed_host() {
+async fn a_tunnel_carries_only_a_preface_for_an_allowed_host() {
     let mut scene = Scene::new("SERVER good.invalid:*").await;
-    for (greeting, passes) in [
+    for (preface, passes) in [
         (client_hello("good.invalid"), true),
         (client_hello("tls.invalid"), false),
         (b"GET / HTTP/1.1\r\nHost: good.invalid\r\n\r\n".into(), true),
@@ -136,9 +136,9 @@ async fn a_tunnel_carries_only_a_greeting_for_an_allowed_host() {
         let (mut client, mut server) = scene.tunnel().await;
         server.write_u8(1).await.unwrap();
         assert_eq!(client.read_u8().await.unwrap(), 1, "the server may speak first");
-        client.write_all(&greeting).await.unwrap();
+        client.write_all(&preface).await.unwrap();
         client.shutdown().await.unwrap();
-        assert_eq!(rest(&mut server).await, if passes { greeting } else { Vec::new() });
+        assert_eq!(rest(&mut server).await, if passes { preface } else { Vec::new() });
     }
     let expected = [("127.0.0.1", true), ("tls.invalid", false), ("http.invalid", false)];
     assert_eq!(scene.attempts(), expected.map(|(host, allowed)| (host.to_owned(), allowed)));

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use cavvy_egress::{Ceiling, Pattern, Rules, Target, Verdict, is_public};
+use cavvy_egress::{Ceiling, HostPattern, NetworkRules, Target, Verdict, is_public};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -81,7 +81,8 @@ fn wrong_lists_are_explained() {
         ("", "", "80:1 80:2", "out twice"),
         ("", &many, "", "at most 32"),
     ] {
-        let rules = Rules::new(&words(hosts), &words(inward), &words(outward), Ceiling::default());
+        let rules =
+            NetworkRules::new(&words(hosts), &words(inward), &words(outward), Ceiling::default());
         let error = rules.unwrap_err();
         assert!(error.contains(expected), "{error}");
     }
@@ -108,18 +109,23 @@ fn only_the_internets_addresses_are_public() {
 fn a_name_leads_to_a_private_address_only_if_that_is_allowed_too() {
     let addresses =
         |text| words(text).iter().map(|text| text.parse().unwrap()).collect::<Vec<SocketAddr>>();
-    let sift = |hosts, found| allowing(hosts).sift(&target("example.com:443"), &addresses(found));
+    let usable_addresses = |hosts, found| {
+        allowing(hosts).usable_addresses(&target("example.com:443"), &addresses(found))
+    };
     let refusal = "example.com resolves to 10.0.0.1, which is not a public address; \
                    --allow-host 10.0.0.1 would allow it";
     for hosts in ["example.com", "*:*", "example.com 10.0.0.2 10.0.0.1:80", "example.com ask"] {
-        assert_eq!(sift(hosts, "10.0.0.1:443 [::1]:443"), Err(refusal.into()));
+        assert_eq!(usable_addresses(hosts, "10.0.0.1:443 [::1]:443"), Err(refusal.into()));
     }
-    assert_eq!(sift("example.com", "[::ffff:10.0.0.1]:443"), Err(refusal.into()));
+    assert_eq!(usable_addresses("example.com", "[::ffff:10.0.0.1]:443"), Err(refusal.into()));
     assert_eq!(
-        sift("example.com 10.0.0.1", "[::1]:443 10.0.0.1:443"),
+        usable_addresses("example.com 10.0.0.1", "[::1]:443 10.0.0.1:443"),
         Ok(addresses("10.0.0.1:443"))
     );
-    assert_eq!(sift("example.com", "127.0.0.1:443 8.8.8.8:443"), Ok(addresses("8.8.8.8:443")));
+    assert_eq!(
+        usable_addresses("example.com", "127.0.0.1:443 8.8.8.8:443"),
+        Ok(addresses("8.8.8.8:443"))
+    );
 }
 
 #[test]
@@ -137,11 +143,12 @@ fn the_ceiling_binds_lists_and_questions() {
         ("", "82:81", Some("forward_ports")),
     ] {
         for (inward, outward) in [(ports, ""), ("", ports)] {
-            let rules = Rules::new(&words(hosts), &words(inward), &words(outward), most.clone());
+            let rules =
+                NetworkRules::new(&words(hosts), &words(inward), &words(outward), most.clone());
             assert_eq!(rules.unwrap().excess().map(|(_, key)| key), key, "{hosts} {ports}");
         }
     }
-    let asking = Rules::new(&words("ask"), &[], &[], most).unwrap();
+    let asking = NetworkRules::new(&words("ask"), &[], &[], most).unwrap();
     for (text, key) in [
         ("a.example.com:443", None),
         ("localhost:81", None),
@@ -161,7 +168,7 @@ proptest! {
 
     #[test]
     fn a_pattern_reads_back_as_it_is_shown(text in r"(\*\.?)?[ab0-9xXü.\[\]:%*-]{0,8}") {
-        if let Ok(pattern) = text.parse::<Pattern>() {
+        if let Ok(pattern) = text.parse::<HostPattern>() {
             prop_assert_eq!(pattern.to_string().parse(), Ok(pattern));
         }
     }
@@ -171,7 +178,7 @@ proptest! {
         [most, asked] in [r"(\*|(\*\.)?([ab]\.){0,2}[ab])(:80|:22|:\*)?"; 2],
         wanted in r"([ab]\.){0,3}[ab]:(80|443|22)",
     ) {
-        let rules = Rules::new(&words(&asked), &[], &[], ceiling(&most, None)).unwrap();
+        let rules = NetworkRules::new(&words(&asked), &[], &[], ceiling(&most, None)).unwrap();
         if rules.excess().is_none() && rules.judge(&target(&wanted)) == Verdict::Allow {
             prop_assert_eq!(allowing(&most).judge(&target(&wanted)), Verdict::Allow);
         }

@@ -44,28 +44,28 @@ const FOLDERS: [&str; 30] = [
 ];
 
 /// Files with a common name, which hold credentials in these places.
-const PLACES: [(&str, Form); 16] = [
-    (".claude/settings.local.json", Form::Settings(Strictness::Script)),
-    (".fly/config.yml", Form::Whole),
-    (".claude.json", Form::Whole),
-    (".codex/auth.json", Form::Whole),
-    (".config/git/credentials", Form::Whole),
-    (".config/hub", Form::Whole),
-    (".docker/config.json", Form::Whole),
-    (".gem/credentials", Form::Whole),
-    ("huggingface/stored_tokens", Form::Whole),
-    ("huggingface/token", Form::Whole),
-    ("opencode/auth.json", Form::Whole),
-    (".bundle/config", Form::Document),
-    (".codex/config.toml", Form::Document),
-    (".m2/settings.xml", Form::Whole),
-    (".m2/settings-security.xml", Form::Whole),
-    ("conda-meta/state", Form::Document),
+const PLACES: [(&str, SecretFormat); 16] = [
+    (".claude/settings.local.json", SecretFormat::Settings(Strictness::Script)),
+    (".fly/config.yml", SecretFormat::Whole),
+    (".claude.json", SecretFormat::Whole),
+    (".codex/auth.json", SecretFormat::Whole),
+    (".config/git/credentials", SecretFormat::Whole),
+    (".config/hub", SecretFormat::Whole),
+    (".docker/config.json", SecretFormat::Whole),
+    (".gem/credentials", SecretFormat::Whole),
+    ("huggingface/stored_tokens", SecretFormat::Whole),
+    ("huggingface/token", SecretFormat::Whole),
+    ("opencode/auth.json", SecretFormat::Whole),
+    (".bundle/config", SecretFormat::Document),
+    (".codex/config.toml", SecretFormat::Document),
+    (".m2/settings.xml", SecretFormat::Whole),
+    (".m2/settings-security.xml", SecretFormat::Whole),
+    ("conda-meta/state", SecretFormat::Document),
 ];
 
 /// What a file's name says of its contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
+pub enum SecretFormat {
     /// All of it is secret.
     Whole,
     /// It is a private key, unless it is plainly a public one or a certificate.
@@ -116,9 +116,9 @@ pub fn is_in_private_folder(path: &Path) -> bool {
     })
 }
 
-impl Form {
+impl SecretFormat {
     /// The form of the file `name` in the absolute path `folder`. Most names have none.
-    pub fn of(folder: &Path, name: &[u8]) -> Option<Form> {
+    pub fn of(folder: &Path, name: &[u8]) -> Option<SecretFormat> {
         let mut lower = String::from_utf8_lossy(name);
         if name.iter().any(u8::is_ascii_uppercase) {
             lower.to_mut().make_ascii_lowercase();
@@ -131,23 +131,23 @@ impl Form {
         }
         let (stem, extension) =
             plain.rsplit_once('.').filter(|(stem, _)| !stem.is_empty()).unwrap_or((plain, ""));
-        if let Some(form) = Form::of_name(plain, stem, extension) {
+        if let Some(form) = SecretFormat::of_name(plain, stem, extension) {
             return Some(form);
         } else if let Some((_, form)) = PLACES.iter().find(|it| ends_with(folder, name, it.0)) {
             return Some(*form);
         } else if matches!(extension, "sh" | "fish" | "csh") && folder.ends_with("activate.d") {
-            return Some(Form::Settings(Strictness::Script));
+            return Some(SecretFormat::Settings(Strictness::Script));
         }
         let is_plain = matches!(extension, "" | "txt");
         let is_in = |end: &str| folder.as_os_str().as_encoded_bytes().ends_with(end.as_bytes());
         let is_in_envs = || folder.parent().is_some_and(|it| it.ends_with(".envs"));
         if is_plain && (plain.starts_with('.') && is_in_envs() || is_in("/.env.d")) {
-            return Some(Form::Settings(Strictness::Strict));
+            return Some(SecretFormat::Settings(Strictness::Strict));
         } else if is_plain
             && (is_in("/secrets") || is_in("/.secrets"))
             && ["pass", "token", "key", "secret"].iter().any(|it| stem.contains(it))
         {
-            return Some(Form::Whole);
+            return Some(SecretFormat::Whole);
         }
         let hints = ["key", "secret", "cred", "priv", "rsa", "ed25519", "account", "adminsdk"];
         let is_hinted = || {
@@ -157,14 +157,14 @@ impl Form {
             (0..stem.len()).any(|at| hints.iter().any(|hint| is_at(at, hint)))
         };
         match extension {
-            "asc" | "crt" => Some(Form::Likely),
-            "" | "json" | "txt" if is_hinted() => Some(Form::Likely),
-            "" | "json" | "txt" => Some(Form::Possible),
+            "asc" | "crt" => Some(SecretFormat::Likely),
+            "" | "json" | "txt" if is_hinted() => Some(SecretFormat::Likely),
+            "" | "json" | "txt" => Some(SecretFormat::Possible),
             _ => None,
         }
     }
 
-    fn of_name(name: &str, stem: &str, extension: &str) -> Option<Form> {
+    fn of_name(name: &str, stem: &str, extension: &str) -> Option<SecretFormat> {
         let is_data = matches!(extension, "" | "json" | "yaml" | "yml" | "toml" | "ini" | "csv");
         let is_example = || {
             let words = ["example", "examples", "sample", "template", "tpl", "dist", "defaults"];
@@ -177,15 +177,15 @@ impl Form {
                 && matches!(extension, "local" | "dev" | "development" | "prod" | "production");
         Some(match (name, extension) {
             _ if is_env && matches!(extension, "swp" | "swo" | "json" | "yaml" | "yml") => {
-                Form::Whole
+                SecretFormat::Whole
             }
             _ if (is_env || extension == "env") && is_example() => {
-                Form::Settings(Strictness::Example)
+                SecretFormat::Settings(Strictness::Example)
             }
-            _ if is_env || extension == "env" => Form::Settings(Strictness::Strict),
+            _ if is_env || extension == "env" => SecretFormat::Settings(Strictness::Strict),
             (".flaskenv" | ".secrets" | ".renviron" | ".rbenv-vars", _)
             | (".npmrc" | ".pypirc" | ".yarnrc.yml" | "pip.conf" | ".condarc", _) => {
-                Form::Settings(Strictness::Strict)
+                SecretFormat::Settings(Strictness::Strict)
             }
             (".bashrc" | ".bash_profile" | ".bash_aliases" | ".profile" | "config.fish", _)
             | (".bashrc.local" | ".zshrc.local" | ".bash_secrets" | ".zsh_secrets", _)
@@ -194,7 +194,7 @@ impl Form {
             | ("key.properties" | "secrets.properties" | "secrets.sh", _)
             | ("activate" | "postactivate" | "preactivate", _)
             | ("activate.csh" | "activate.fish" | "activate.ps1" | "activate.nu", _) => {
-                Form::Settings(Strictness::Script)
+                SecretFormat::Settings(Strictness::Script)
             }
             (".netrc" | "_netrc" | ".git-credentials" | ".pgpass" | ".my.cnf" | ".htpasswd", _)
             | (".s3cfg" | ".boto" | ".dockercfg" | ".vault-token" | ".vault_pass", _)
@@ -204,30 +204,30 @@ impl Form {
             | (".bash_history" | ".zsh_history" | "fish_history" | ".psql_history", _)
             | (".mysql_history" | ".python_history" | ".node_repl_history", _)
             | ("tfplan", _)
-            | (_, "tfstate" | "tfplan" | "kubeconfig" | "kdbx" | "ppk") => Form::Whole,
-            _ if stem.ends_with(".tfstate") => Form::Whole,
+            | (_, "tfstate" | "tfplan" | "kubeconfig" | "kdbx" | "ppk") => SecretFormat::Whole,
+            _ if stem.ends_with(".tfstate") => SecretFormat::Whole,
             // These hold certificates to trust, or the key that every Android SDK has.
             (_, "p12" | "pfx" | "jks" | "keystore")
                 if stem.contains("trust") || stem == "debug" =>
             {
                 return None;
             }
-            (_, "p12" | "pfx" | "jks" | "keystore") => Form::Whole,
-            (_, "pem" | "key" | "p8") => Form::Key,
+            (_, "p12" | "pfx" | "jks" | "keystore") => SecretFormat::Whole,
+            (_, "pem" | "key" | "p8") => SecretFormat::Key,
             (_, "")
                 if ["id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"]
                     .iter()
                     .any(|it| name.starts_with(it)) =>
             {
-                Form::Key
+                SecretFormat::Key
             }
             ("auth.json" | ".mcp.json" | "token.json" | "nuget.config", _)
             | ("local.settings.json", _)
-            | (_, "tfvars") => Form::Document,
+            | (_, "tfvars") => SecretFormat::Document,
             _ if (is_data || extension == "txt")
                 && matches!(stem, "secrets" | ".secrets" | "secret") =>
             {
-                Form::Secrets
+                SecretFormat::Secrets
             }
             _ if is_data
                 && (stem.starts_with("client_secret")
@@ -235,7 +235,7 @@ impl Form {
                         .iter()
                         .any(|it| stem.ends_with(it))) =>
             {
-                Form::Document
+                SecretFormat::Document
             }
             _ => return None,
         })
@@ -243,7 +243,7 @@ impl Form {
 
     /// Whether the name alone makes the file worth a look before every turn.
     pub fn is_named(self) -> bool {
-        !matches!(self, Form::Likely | Form::Possible)
+        !matches!(self, SecretFormat::Likely | SecretFormat::Possible)
     }
 
     /// What to show in place of a file of this form and size, if it holds credentials. A file that is
@@ -253,24 +253,27 @@ impl Form {
         if size == 0 {
             return None;
         }
-        let Some(bytes) = (self != Form::Whole && size <= limit).then(read).flatten() else {
-            let is_secret = self.is_named() && !(self == Form::Key && size > limit);
+        let Some(bytes) = (self != SecretFormat::Whole && size <= limit).then(read).flatten()
+        else {
+            let is_secret = self.is_named() && !(self == SecretFormat::Key && size > limit);
             return is_secret.then_some(Cover::Unreadable);
         };
         let text = encoding_rs::UTF_8.decode(&bytes).0;
         let is_secret = match self {
-            Form::Settings(strictness) => {
+            SecretFormat::Settings(strictness) => {
                 return settings::mask(&text, strictness).map(Cover::Masked);
             }
-            Form::Whole => true,
-            Form::Key => has_private_key(&text) || !is_harmless(&text),
-            Form::Document => {
+            SecretFormat::Whole => true,
+            SecretFormat::Key => has_private_key(&text) || !is_harmless(&text),
+            SecretFormat::Document => {
                 has_private_key(&text) || settings::has_secret(&text, Strictness::Script)
             }
-            Form::Secrets => {
+            SecretFormat::Secrets => {
                 has_private_key(&text) || settings::has_secret(&text, Strictness::Strict)
             }
-            Form::Likely | Form::Possible => has_private_key(&text) || is_terraform_output(&text),
+            SecretFormat::Likely | SecretFormat::Possible => {
+                has_private_key(&text) || is_terraform_output(&text)
+            }
         };
         is_secret.then_some(Cover::Unreadable)
     }
@@ -372,8 +375,10 @@ mod tests {
             ("bin/activate", "export VIRTUAL_ENV=/a/b\nexport PATH=\"$VIRTUAL_ENV:$PATH\"", false),
         ] {
             let path = Path::new("/project").join(path);
-            let form =
-                Form::of(path.parent().unwrap(), path.file_name().unwrap().as_encoded_bytes());
+            let form = SecretFormat::of(
+                path.parent().unwrap(),
+                path.file_name().unwrap().as_encoded_bytes(),
+            );
             let cover = form.and_then(|it| it.cover(text.len() as u64, || Some(text.into())));
             assert_eq!(cover.is_some(), expected, "{path:?}: {text}");
         }
@@ -381,7 +386,7 @@ mod tests {
 
     #[test]
     fn an_env_file_is_masked_in_any_encoding_and_unreadable_past_1_mib() {
-        let form = Form::Settings(Strictness::Strict);
+        let form = SecretFormat::Settings(Strictness::Strict);
         let utf16 = "\u{feff}PORT=1\r\nTOKEN=abc\r\n".encode_utf16().flat_map(u16::to_le_bytes);
         let bytes: Vec<_> = utf16.collect();
         let masked = format!("PORT=1\r\nTOKEN={}\r\n", settings::PLACEHOLDER);

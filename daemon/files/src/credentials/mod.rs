@@ -13,19 +13,19 @@ use std::path::{Path, PathBuf};
 use cavvy_beneath::paths::{as_path, split};
 use rustix::fs::FileType;
 
-pub use self::form::{Cover, Form, MAX_BYTES, is_in_private_folder, is_private_folder};
+pub use self::form::{Cover, MAX_BYTES, SecretFormat, is_in_private_folder, is_private_folder};
 pub use self::settings::Strictness;
 use crate::contents::Contents;
 use crate::git::Tracked;
-use crate::ledger::{Delta, Side};
+use crate::net_edits::{Delta, Side};
 
 /// The form of the file at an absolute path.
-pub fn form_at(path: &Path) -> Option<Form> {
+pub fn form_at(path: &Path) -> Option<SecretFormat> {
     let folder = path.parent()?;
     if is_in_private_folder(folder) {
-        return Some(Form::Whole);
+        return Some(SecretFormat::Whole);
     }
-    Form::of(folder, path.file_name()?.as_bytes())
+    SecretFormat::of(folder, path.file_name()?.as_bytes())
 }
 
 /// Whether a file that a watch has read holds credentials.
@@ -65,7 +65,8 @@ impl DiffFilter {
             let folder = self.workdir.join(as_path(above));
             (above.to_vec(), folder.clone(), is_in_private_folder(&folder))
         });
-        let form = if *is_private { Some(Form::Whole) } else { Form::of(folder, name) };
+        let form =
+            if *is_private { Some(SecretFormat::Whole) } else { SecretFormat::of(folder, name) };
         entry.file_type() == FileType::RegularFile
             && form.and_then(|it| it.cover(entry.size, || contents.read(path, entry))).is_some()
             && self.tracked.borrow_mut().blob(&folder.join(as_path(name))).is_none()

@@ -13,6 +13,7 @@ use crate::rules;
 const MAX_FILE_BYTES: u64 = 256 << 10;
 const MAX_PATTERNS: usize = 2_000;
 
+/// How git may change a file's bytes when it stores them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Conversion {
     None,
@@ -20,15 +21,16 @@ pub enum Conversion {
     Any,
 }
 
-pub struct Attributes {
+/// The patterns in a repository's attribute files that turn a conversion on.
+pub struct ConversionRules {
     everywhere: Conversion,
     folders: HashMap<Vec<u8>, Vec<(Pattern, Conversion)>>,
     patterns: usize,
 }
 
-impl Attributes {
-    pub fn new(everywhere: Conversion) -> Attributes {
-        Attributes { everywhere, folders: HashMap::new(), patterns: 0 }
+impl ConversionRules {
+    pub fn new(everywhere: Conversion) -> ConversionRules {
+        ConversionRules { everywhere, folders: HashMap::new(), patterns: 0 }
     }
 
     pub fn add(&mut self, folder: BorrowedFd, path: &[u8], file: &[u8]) {
@@ -92,7 +94,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join(".gitattributes"), text).unwrap();
         let root = beneath::open_root(&folder.path().canonicalize().unwrap()).unwrap();
-        let mut attributes = Attributes::new(Conversion::None);
+        let mut attributes = ConversionRules::new(Conversion::None);
         attributes.add(root.as_fd(), b"", b".gitattributes");
         attributes.conversion(b"other") != Conversion::None
     }

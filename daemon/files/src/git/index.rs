@@ -25,6 +25,7 @@ const STAGE: u16 = 0x3000;
 const MODE_AT: usize = 24;
 const GITLINK: [u8; 4] = 0o160_000_u32.to_be_bytes();
 
+/// A parsed `.git/index`.
 pub struct Index {
     bytes: Vec<u8>,
     paths: Vec<u8>,

@@ -21,7 +21,7 @@ pub use index::GitIndex;
 pub use objects::Objects;
 pub use tracked::Tracked;
 
-use attributes::{Attributes, Conversion};
+use attributes::{Conversion, ConversionRules};
 use index::Index;
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
@@ -33,7 +33,7 @@ pub type Oid = [u8; 32];
 pub struct CleanFiles {
     index: Index,
     objects: Objects,
-    attributes: Attributes,
+    attributes: ConversionRules,
 }
 
 impl CleanFiles {
@@ -41,7 +41,7 @@ impl CleanFiles {
         let objects = Objects::open(root)?;
         let config = Config::read(root)?;
         let index = Index::read(root, config.hash)?;
-        let mut attributes = Attributes::new(config.conversion);
+        let mut attributes = ConversionRules::new(config.conversion);
         attributes.add(root, b"", b".git/info/attributes");
         Some(CleanFiles { index, objects, attributes })
     }

@@ -17,6 +17,7 @@ const MAX_HEADER_BYTES: u64 = 32;
 /// A stream can go on for ever without giving a byte, so its input is bounded too.
 const MAX_LOOSE_BYTES: u64 = 1 << 30;
 
+/// A repository's object store, loose and packed, from which blobs are read.
 pub struct Objects {
     folder: OwnedFd,
     packs: Vec<Pack>,

@@ -25,6 +25,7 @@ const HEAD_BYTES: usize = 512;
 /// The search for a name narrows down by halves to this many, which are then read at once.
 const NAMES_PER_READ: u64 = 64;
 
+/// One of git's pack files, with its index.
 pub struct Pack {
     index: File,
     data: File,

@@ -8,16 +8,16 @@ use rustix::fs::CWD;
 
 use super::repository::{git_folder, index_of};
 use super::{GitIndex, Oid};
-use crate::Entry;
+use crate::FileState;
 
-/// By the top folder of each repository.
+/// A cache of what git tracks, by the top folder of each repository.
 #[derive(Default)]
 pub struct Tracked(HashMap<PathBuf, Repository>);
 
 #[derive(Default)]
 struct Repository {
     /// The status of the index that the answers are from.
-    status: Option<Entry>,
+    status: Option<FileState>,
     index: Option<Option<GitIndex>>,
     answers: HashMap<Vec<u8>, Option<Oid>>,
 }
@@ -28,7 +28,8 @@ impl Tracked {
         let top = path.ancestors().skip(1).find(|it| it.join(".git").symlink_metadata().is_ok())?;
         let inside = path.strip_prefix(top).ok()?.as_os_str().as_encoded_bytes();
         let file = git_folder(top).join("index");
-        let status = Entry::new(&beneath::status(CWD, file.as_os_str().as_encoded_bytes()).ok()?);
+        let status =
+            FileState::new(&beneath::status(CWD, file.as_os_str().as_encoded_bytes()).ok()?);
         let repository = self.0.entry(top.to_owned()).or_default();
         if !repository.status.is_some_and(|known| known.same_status(&status)) {
             *repository = Repository { status: Some(status), ..Repository::default() };

@@ -1,6 +1,6 @@
 //! Turns the patterns that a user has typed into those that [`Globs`] matches, and joins lists of them.
 
-mod slips;
+mod mistakes;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -17,9 +17,9 @@ const ROOTS: [&str; 12] =
     ["Users", "data", "etc", "home", "media", "mnt", "opt", "root", "srv", "tmp", "usr", "var"];
 const EVERYTHING: &str = "./*";
 
-/// The folder that patterns are for.
+/// The folder that a user's patterns are relative to, and what `~` stands for in them.
 #[derive(Clone, Copy)]
-pub struct Site<'a> {
+pub struct PatternBase<'a> {
     /// A canonical path.
     pub workdir: &'a Path,
     /// Another path by which the user knows the same files, as that of an upload's original.
@@ -35,8 +35,8 @@ pub enum Outside {
     Skip,
 }
 
-impl Site<'_> {
-    /// The patterns from the workdir, or the first slip and its remedy. It may block.
+impl PatternBase<'_> {
+    /// The patterns from the workdir, or the first mistake and its remedy. It may block.
     pub fn resolve(&self, patterns: &[String], outside: Outside) -> Result<Vec<String>, BadGlobs> {
         crate::globs::check_size(patterns)?;
         let (mut resolved, mut follows_pattern) = (Vec::new(), false);
@@ -99,7 +99,7 @@ impl Site<'_> {
     }
 
     fn relative(&self, text: &str, outside: Outside) -> Result<Vec<String>, String> {
-        // A file's real name is no slip, whatever it holds. The other readings stay, or an agent
+        // A file's real name is no mistake, whatever it holds. The other readings stay, or an agent
         // could switch a pattern off by making a file of that name.
         let path = text.trim_start_matches('/');
         let literal = escape(text);

@@ -1,8 +1,8 @@
-//! Finds the slips in one pattern. It does no I/O.
+//! Finds the mistakes in one pattern. It does no I/O.
 
 use crate::globs::MAX_GLOBS;
 
-/// What is special in a pattern, or would be taken for a slip.
+/// What is special in a pattern, or would be taken for a mistake.
 const SPECIAL: &str = "[]{}?,;|^$\"'`\\ ";
 
 /// Endings that nobody gives a file as its whole name.

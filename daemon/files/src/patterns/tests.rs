@@ -1,3 +1,5 @@
+//! What typed patterns match, and which are refused.
+
 use std::fs;
 
 use super::*;
@@ -20,7 +22,8 @@ fn home() -> (tempfile::TempDir, std::path::PathBuf) {
 #[test]
 fn a_pattern_matches_what_was_meant() {
     let (home, workdir) = home();
-    let site = Site { workdir: &workdir, alias: Some("/first".as_ref()), home: Some(home.path()) };
+    let site =
+        PatternBase { workdir: &workdir, alias: Some("/first".as_ref()), home: Some(home.path()) };
     let (pwd, link) = (workdir.display(), home.path().join("link"));
     for (pattern, hit, miss) in [
         (&*format!("{pwd}/secrets/*"), "secrets/a", "b/secrets/a"),
@@ -62,9 +65,9 @@ fn a_pattern_matches_what_was_meant() {
 }
 
 #[test]
-fn a_slip_is_refused_with_its_remedy() {
+fn a_mistake_is_refused_with_its_remedy() {
     let (home, workdir) = home();
-    let site = Site { workdir: &workdir, alias: None, home: Some(home.path()) };
+    let site = PatternBase { workdir: &workdir, alias: None, home: Some(home.path()) };
     let resolve = |pattern, outside| site.resolve(&list(&[pattern]), outside);
     let many = "{a,b}".repeat(9);
     for (pattern, remedy) in [
@@ -112,12 +115,12 @@ fn a_slip_is_refused_with_its_remedy() {
 }
 
 #[test]
-fn the_workdirs_files_tell_a_slip_from_a_name() {
+fn the_workdirs_files_tell_a_mistake_from_a_name() {
     let (_home, workdir) = home();
     for name in ["keys", "conf", "app/a.yml", "app/b.jpg", "app/c.JPG", ".json", "app keys"] {
         fs::write(workdir.join(name), "").unwrap();
     }
-    let site = Site { workdir: &workdir, alias: None, home: None };
+    let site = PatternBase { workdir: &workdir, alias: None, home: None };
     let resolve = |patterns: &[&str]| site.resolve(&list(patterns), Outside::Refuse);
     for (slip, remedy) in [
         ("*.YML", "has *.yml"),
@@ -148,7 +151,7 @@ fn a_path_may_begin_with_the_workdirs_own_name() {
     let home = tempfile::tempdir().unwrap();
     let workdir = home.path().canonicalize().unwrap().join("packages/web");
     fs::create_dir_all(workdir.join("keys")).unwrap();
-    let site = Site { workdir: &workdir, alias: None, home: None };
+    let site = PatternBase { workdir: &workdir, alias: None, home: None };
     for (pattern, hides) in [
         ("web/keys/*", true),
         ("./packages/web/keys", true),

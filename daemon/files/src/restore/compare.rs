@@ -7,15 +7,15 @@ use cavvy_beneath as beneath;
 use rustix::fs::{FileType, Statx};
 
 use crate::git::Objects;
-use crate::look::hash_blocks;
-use crate::place::{Ground, Place};
+use crate::place::{NameInFolder, PathResolver};
+use crate::reader::hash_blocks;
 use crate::sparse::same_bytes;
 use crate::store::Stored;
-use crate::{Content, Entry};
+use crate::{Content, FileState};
 
-/// Equal for entries with the same contents, as far as they tell.
+/// A key that is equal for files with the same contents, as far as their hashes or statuses tell.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Likeness {
+pub enum ContentKey {
     Hash(Content, u32),
     /// A rename changes `ctime`, so it has no part in this.
     Status {
@@ -25,54 +25,74 @@ pub enum Likeness {
     },
 }
 
-impl Likeness {
-    pub fn of(entry: &Entry) -> Likeness {
+impl ContentKey {
+    pub fn of(entry: &FileState) -> ContentKey {
         match entry.content {
             Content::Hashed(_) | Content::Large(_) => {
-                Likeness::Hash(entry.content, entry.file_type().as_raw_mode())
+                ContentKey::Hash(entry.content, entry.file_type().as_raw_mode())
             }
             Content::Unknown | Content::Git(_) | Content::Hidden | Content::Stamped(_) => {
-                Likeness::by_status(entry)
+                ContentKey::by_status(entry)
             }
         }
     }
 
-    pub fn by_status(entry: &Entry) -> Likeness {
-        Likeness::Status { identity: entry.identity, size: entry.size, mtime: entry.mtime }
+    pub fn by_status(entry: &FileState) -> ContentKey {
+        ContentKey::Status { identity: entry.identity, size: entry.size, mtime: entry.mtime }
     }
 }
 
 /// The mode that a restored file gets, which is never setuid or setgid.
-pub fn safe_mode(entry: &Entry) -> u32 {
+pub fn safe_mode(entry: &FileState) -> u32 {
     entry.mode & !0o6000
 }
 
-pub fn has_mode(status: &Statx, entry: &Entry) -> bool {
+pub fn has_mode(status: &Statx, entry: &FileState) -> bool {
     [entry.mode, safe_mode(entry)].contains(&status.stx_mode.into())
 }
 
 /// Whether the file or link has the entry's mode and contents.
-pub fn matches(ground: &Ground, place: &Place, status: &Statx, entry: &Entry) -> bool {
-    has_mode(status, entry) && resembles(ground, place, status, entry)
+pub fn matches(
+    resolver: &PathResolver,
+    place: &NameInFolder,
+    status: &Statx,
+    entry: &FileState,
+) -> bool {
+    has_mode(status, entry) && resembles(resolver, place, status, entry)
 }
 
 /// As [`holds`], but it may also be a copy that a restore has made, with the same size and time. That is enough for a
 /// file that is to be moved or replaced, since neither loses it.
-pub fn resembles(ground: &Ground, place: &Place, status: &Statx, entry: &Entry) -> bool {
-    same_contents(ground, place, status, entry)
-        .unwrap_or_else(|| Entry::new(status).mtime == entry.mtime)
+pub fn resembles(
+    resolver: &PathResolver,
+    place: &NameInFolder,
+    status: &Statx,
+    entry: &FileState,
+) -> bool {
+    same_contents(resolver, place, status, entry)
+        .unwrap_or_else(|| FileState::new(status).mtime == entry.mtime)
 }
 
 /// Whether the file or link has the entry's contents. Where they cannot be hashed, its status decides.
-pub fn holds(ground: &Ground, place: &Place, status: &Statx, entry: &Entry) -> bool {
-    let found = Entry::new(status);
-    let identity = if ground.is_overlay() { entry.identity } else { found.identity };
-    same_contents(ground, place, status, entry)
-        .unwrap_or_else(|| entry.same_version(&Entry { identity, ..found }))
+pub fn holds(
+    resolver: &PathResolver,
+    place: &NameInFolder,
+    status: &Statx,
+    entry: &FileState,
+) -> bool {
+    let found = FileState::new(status);
+    let identity = if resolver.is_overlay() { entry.identity } else { found.identity };
+    same_contents(resolver, place, status, entry)
+        .unwrap_or_else(|| entry.same_version(&FileState { identity, ..found }))
 }
 
-fn same_contents(ground: &Ground, place: &Place, status: &Statx, entry: &Entry) -> Option<bool> {
-    let found = Entry::new(status);
+fn same_contents(
+    resolver: &PathResolver,
+    place: &NameInFolder,
+    status: &Statx,
+    entry: &FileState,
+) -> Option<bool> {
+    let found = FileState::new(status);
     let is_link = found.file_type() == FileType::Symlink;
     // Some file systems give a link a size that is not its target's.
     if found.file_type() != entry.file_type() || (found.size != entry.size && !is_link) {
@@ -81,15 +101,15 @@ fn same_contents(ground: &Ground, place: &Place, status: &Statx, entry: &Entry) 
     match entry.content {
         Content::Hashed(hash) => plain_hash(place, &found).map(|found| found == hash),
         Content::Large(hash) => block_hash(place).map(|found| found == hash),
-        Content::Git(oid) => bytes(ground, place, status).map(|all| Objects::is_blob(&all, &oid)),
+        Content::Git(oid) => bytes(resolver, place, status).map(|all| Objects::is_blob(&all, &oid)),
         Content::Unknown | Content::Stamped(_) if found.same_status(entry) => Some(true),
-        Content::Unknown | Content::Stamped(_) => equals_kept(ground, place, entry),
+        Content::Unknown | Content::Stamped(_) => equals_kept(resolver, place, entry),
         Content::Hidden => None,
     }
 }
 
 /// Whether the file begins with the entry's contents, and goes on.
-pub fn begins_with(place: &Place, status: &Statx, entry: &Entry) -> bool {
+pub fn begins_with(place: &NameInFolder, status: &Statx, entry: &FileState) -> bool {
     let hash = || {
         let (file, _) = beneath::open_file(&place.folder, &place.name).ok()?;
         Some(blake3::Hasher::new().update_reader(file.take(entry.size)).ok()?.finalize().into())
@@ -97,21 +117,21 @@ pub fn begins_with(place: &Place, status: &Statx, entry: &Entry) -> bool {
     status.stx_size > entry.size && hash().map(Content::Hashed) == Some(entry.content)
 }
 
-fn bytes(ground: &Ground, place: &Place, status: &Statx) -> Option<Vec<u8>> {
+fn bytes(resolver: &PathResolver, place: &NameInFolder, status: &Statx) -> Option<Vec<u8>> {
     if beneath::file_type(status) == FileType::Symlink {
         return place.target().ok();
     }
-    beneath::read(&place.folder, &place.name, ground.shared.limits.file_bytes.into()).ok()
+    beneath::read(&place.folder, &place.name, resolver.shared.limits.file_bytes.into()).ok()
 }
 
-fn equals_kept(ground: &Ground, place: &Place, entry: &Entry) -> Option<bool> {
-    let Stored::File(kept) = ground.shared.store.get(entry)? else { return None };
+fn equals_kept(resolver: &PathResolver, place: &NameInFolder, entry: &FileState) -> Option<bool> {
+    let Stored::File(kept) = resolver.shared.store.get(entry)? else { return None };
     same_bytes([&beneath::open_file(&place.folder, &place.name).ok()?.0, &kept], entry.size).ok()
 }
 
 /// Compares with a source directly, for contents that have no hash.
-pub fn equals_source(place: &Place, source: &Path) -> io::Result<bool> {
-    let (source, status, _loan) = Place::source(source)?;
+pub fn equals_source(place: &NameInFolder, source: &Path) -> io::Result<bool> {
+    let (source, status, _override) = NameInFolder::source(source)?;
     if beneath::file_type(&status) == FileType::Symlink {
         return Ok(source.target()? == place.target()?);
     }
@@ -120,7 +140,7 @@ pub fn equals_source(place: &Place, source: &Path) -> io::Result<bool> {
     Ok(a_status.stx_size == size && same_bytes([&a, &b], size)?)
 }
 
-fn plain_hash(place: &Place, found: &Entry) -> Option<blake3::Hash> {
+fn plain_hash(place: &NameInFolder, found: &FileState) -> Option<blake3::Hash> {
     if found.file_type() == FileType::Symlink {
         return Some(blake3::hash(&place.target().ok()?));
     }
@@ -128,7 +148,7 @@ fn plain_hash(place: &Place, found: &Entry) -> Option<blake3::Hash> {
     Some(blake3::Hasher::new().update_reader(file.take(found.size + 1)).ok()?.finalize())
 }
 
-fn block_hash(place: &Place) -> Option<[u8; 32]> {
+fn block_hash(place: &NameInFolder) -> Option<[u8; 32]> {
     let (file, status) = beneath::open_file(&place.folder, &place.name).ok()?;
     hash_blocks(&file, &status).ok()
 }

@@ -6,23 +6,24 @@ use std::path::PathBuf;
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
-use super::{Restore, Root, Want, compare};
-use crate::place::{Access, Ground};
-use crate::{Content, Entry, Error, Files, off_thread};
+use super::{Goal, Restore, RestoreRoot, compare};
+use crate::place::{FolderAccess, PathResolver};
+use crate::{Content, Error, FileState, Files, off_thread};
 
-/// What one path was in the copy, and what it has become.
+/// A change to one path that was made in a copy of the folder.
 #[derive(Clone)]
-pub struct Edit {
+pub struct CopyEdit {
     pub path: PathBuf,
-    pub before: Option<Shape>,
-    pub after: Option<Shape>,
+    pub before: Option<FileShape>,
+    pub after: Option<FileShape>,
     /// A canonical path in a private folder that has the new bytes or target.
     pub source: Option<PathBuf>,
 }
 
-/// The hashes are BLAKE3, of a file's bytes or a link's target.
+/// The type and contents of a path, without its other metadata. The hashes are BLAKE3, of a file's bytes or a
+/// link's target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Shape {
+pub enum FileShape {
     Folder,
     File { executable: bool, size: u64, hash: [u8; 32] },
     Link { hash: [u8; 32] },
@@ -33,18 +34,20 @@ impl Files {
     pub async fn recognize(
         &self,
         folder: PathBuf,
-        paths: Vec<(PathBuf, Vec<Option<Shape>>)>,
-    ) -> Result<Vec<Option<Option<Shape>>>, Error> {
+        paths: Vec<(PathBuf, Vec<Option<FileShape>>)>,
+    ) -> Result<Vec<Option<Option<FileShape>>>, Error> {
         let shared = self.shared();
         off_thread(move || {
-            let ground = Ground::open(shared, Root::Path(folder))?;
-            let recognize = |(path, shapes): (PathBuf, Vec<Option<Shape>>)| {
-                let found = ground.find(path.as_os_str().as_bytes(), Access::Look).ok()?;
+            let resolver = PathResolver::open(shared, RestoreRoot::Path(folder))?;
+            let recognize = |(path, shapes): (PathBuf, Vec<Option<FileShape>>)| {
+                let found = resolver.find(path.as_os_str().as_bytes(), FolderAccess::Look).ok()?;
                 shapes.into_iter().find(|shape| match (shape, &found) {
-                    (Some(Shape::Folder), Some((_, status))) => Entry::new(status).is_folder(),
+                    (Some(FileShape::Folder), Some((_, status))) => {
+                        FileState::new(status).is_folder()
+                    }
                     (Some(shape), Some((place, status))) => {
                         let entry = shape.entry(Some(status.stx_mode.into()), 0);
-                        compare::matches(&ground, place, status, &entry)
+                        compare::matches(&resolver, place, status, &entry)
                     }
                     (shape, found) => shape.is_none() && found.is_none(),
                 })
@@ -60,39 +63,41 @@ impl Files {
     pub async fn plan_edits(
         &self,
         folder: PathBuf,
-        edits: Vec<Edit>,
+        edits: Vec<CopyEdit>,
         umask: u32,
     ) -> Result<Restore, Error> {
         let shared = self.shared();
         off_thread(move || {
-            let ground = Ground::open(shared.clone(), Root::Path(folder.clone()))?;
-            let want = |edit: Edit| {
+            let resolver = PathResolver::open(shared.clone(), RestoreRoot::Path(folder.clone()))?;
+            let goal = |edit: CopyEdit| {
                 // The survey meets any failure again, and judges it.
-                let found = ground.find(edit.path.as_os_str().as_bytes(), Access::Look);
+                let found = resolver.find(edit.path.as_os_str().as_bytes(), FolderAccess::Look);
                 let mode = found.ok().flatten().map(|(_, status)| status.stx_mode.into());
-                let entry = |shape: Shape| shape.entry(mode, umask);
+                let entry = |shape: FileShape| shape.entry(mode, umask);
                 let (expected, wanted) = (edit.before.map(entry), edit.after.map(entry));
-                Want {
+                Goal {
                     source: edit.source,
-                    ..Want::new(edit.path.into_os_string().into_vec(), expected, wanted)
+                    ..Goal::new(edit.path.into_os_string().into_vec(), expected, wanted)
                 }
             };
-            super::plan(shared, Root::Path(folder), edits.into_iter().map(want))
+            super::plan(shared, RestoreRoot::Path(folder), edits.into_iter().map(goal))
         })
         .await
     }
 }
 
-impl Shape {
-    fn entry(self, found: Option<u32>, umask: u32) -> Entry {
+impl FileShape {
+    fn entry(self, found: Option<u32>, umask: u32) -> FileState {
         let mode = |kind: FileType, fresh: u32| {
             let own = found.filter(|&mode| FileType::from_raw_mode(mode) == kind);
             own.unwrap_or(kind.as_raw_mode() | fresh)
         };
         let (mode, size, hash) = match self {
-            Shape::Folder => return Entry::folder(mode(FileType::Directory, 0o777 & !umask)),
-            Shape::Link { hash } => (mode(FileType::Symlink, 0o777), 0, hash),
-            Shape::File { executable, size, hash } => {
+            FileShape::Folder => {
+                return FileState::folder(mode(FileType::Directory, 0o777 & !umask));
+            }
+            FileShape::Link { hash } => (mode(FileType::Symlink, 0o777), 0, hash),
+            FileShape::File { executable, size, hash } => {
                 let mode = mode(FileType::RegularFile, 0o666 & !umask);
                 let mode = match (mode & 0o100 != 0, executable) {
                     (false, true) => mode | 0o100 | (mode & 0o044) >> 2,
@@ -102,6 +107,6 @@ impl Shape {
                 (mode, size, hash)
             }
         };
-        Entry { mode, size, content: Content::Hashed(hash), ..Entry::default() }
+        FileState { mode, size, content: Content::Hashed(hash), ..FileState::default() }
     }
 }

@@ -3,24 +3,25 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::Want;
-use super::compare::Likeness;
-use crate::Entry;
-use crate::entry::{file, folder};
+use super::Goal;
+use super::compare::ContentKey;
+use crate::FileState;
+use crate::file_state::{file, folder};
 
-pub type Items<'a> = BTreeMap<&'a [u8], Item<'a>>;
+/// The items of a survey, by path.
+pub type PlanItems<'a> = BTreeMap<&'a [u8], PlanItem<'a>>;
 
 /// One path: what it holds, and what is to be done.
-pub struct Item<'a> {
-    pub want: &'a Want,
+pub struct PlanItem<'a> {
+    pub goal: &'a Goal,
     /// The status of what is there now.
-    pub found: Option<Entry>,
+    pub found: Option<FileState>,
     /// Where a wanted file comes from.
-    pub supply: Option<Supply<'a>>,
+    pub supply: Option<ContentSource<'a>>,
     /// Nothing is to be done.
     pub is_settled: bool,
-    /// Nothing can be done without a loss.
-    pub is_held: bool,
+    /// It cannot be restored without losing something, so it is left alone.
+    pub is_blocked: bool,
     /// It is a folder that is wanted only to hold others.
     pub is_implied: bool,
     /// What is there is not what was expected.
@@ -34,10 +35,11 @@ pub struct Item<'a> {
     pub writer: Option<u32>,
 }
 
-pub enum Supply<'a> {
+/// Where the contents of a restored file come from.
+pub enum ContentSource<'a> {
     Store,
     /// With the status that it had when it was verified.
-    Source(&'a Path, Box<Likeness>),
+    Source(&'a Path, Box<ContentKey>),
     /// The start of the file that is there.
     Start,
     /// The file at this path, which is not wanted there.
@@ -48,29 +50,29 @@ pub enum Supply<'a> {
     Itself,
 }
 
-impl Item<'_> {
+impl PlanItem<'_> {
     pub fn is_due(&self) -> bool {
-        !self.is_settled && !self.is_held
+        !self.is_settled && !self.is_blocked
     }
 
-    pub fn object(&mut self, conflict: &'static str) {
+    pub fn add_conflict(&mut self, conflict: &'static str) {
         self.has_changed = true;
         self.conflict.get_or_insert(conflict);
     }
 
     pub fn block(&mut self, conflict: &'static str) {
-        (self.is_held, self.conflict) = (true, Some(conflict));
+        (self.is_blocked, self.conflict) = (true, Some(conflict));
     }
 
     pub fn replaces_folder(&self) -> bool {
-        self.is_due() && file(self.want.wanted).is_some() && folder(self.found).is_some()
+        self.is_due() && file(self.goal.wanted).is_some() && folder(self.found).is_some()
     }
 }
 
 /// Each file that is to be moved, and where to.
-pub fn moves<'a>(items: &Items<'a>) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+pub fn moves<'a>(items: &PlanItems<'a>) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
     items.iter().filter_map(|(to, item)| match &item.supply {
-        Some(Supply::Moved(from)) if item.is_due() => Some((*from, *to)),
+        Some(ContentSource::Moved(from)) if item.is_due() => Some((*from, *to)),
         Some(_) | None => None,
     })
 }

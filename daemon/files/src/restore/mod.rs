@@ -1,9 +1,9 @@
-//! Brings paths in a folder from the state that is expected to the one that is wanted, for undo and apply.
+//! Brings paths in a folder from an expected state to a wanted one, for undo and apply.
 //!
-//! `survey` compares each path with both states and decides what can be done, and `perform` does it. Neither keeps
-//! a journal: every state on the way is one that a new survey understands, so planning again finishes an
-//! interrupted restore. `place` is the only way to a name, `compare` the only judge of contents, and `fresh` the only
-//! writer of bytes. Each step is announced to a keeper, which stores what it replaces.
+//! `survey` compares each path with both states and decides what can be done, and `perform` does it. There is
+//! no journal: a new survey understands every intermediate state, so planning again finishes an interrupted
+//! restore. Names are resolved only by `place`, contents are compared only by `compare`, and bytes are written
+//! only by `new_file`. Each step is announced to a recorder, which stores what it replaces.
 
 mod compare;
 mod edits;
@@ -25,17 +25,17 @@ use cavvy_beneath::paths::{ancestors, as_path, split};
 
 use crate::attributes::Attributes;
 use crate::class::is_of_folder;
-use crate::entry::folder;
-use crate::place::{Access, Ground, Root};
+use crate::file_state::folder;
+use crate::place::{FolderAccess, PathResolver, RestoreRoot};
 use crate::rules::{has_generated_name, has_marker, is_marker};
 use crate::store::turns;
-use crate::{Entry, Error, Keeper, Kind, Shared, off_thread};
-pub use edits::{Edit, Shape};
+use crate::{ChangeKind, Error, FileState, Shared, UndoRecorder, off_thread};
+pub use edits::{CopyEdit, FileShape};
 
-/// A plan. Nothing has been touched until it is run.
+/// The plan of an undo or an apply. Nothing is touched until it is run.
 pub struct Restore {
-    ground: Ground,
-    wants: Wants,
+    resolver: PathResolver,
+    goals: Goals,
     steps: Vec<Step>,
     /// The source of the new files is about to be dropped, so they have to be on disk at the end.
     pub(crate) syncs: bool,
@@ -56,14 +56,14 @@ pub enum Force {
 pub struct Step {
     pub path: PathBuf,
     /// `Created`, `Modified` or `Deleted`.
-    pub kind: Kind,
+    pub kind: ChangeKind,
     /// A short sentence on why the step needs force.
     pub conflict: Option<String>,
     /// What it needs is lost, or what it would replace cannot be kept. Force leaves the path alone.
     pub unrestorable: bool,
 }
 
-/// The end of a restore.
+/// The result of running a [`Restore`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Restored {
     pub stopped: bool,
@@ -71,13 +71,13 @@ pub struct Restored {
     pub left: Vec<PathBuf>,
 }
 
-/// What one path should become. Either entry may be a folder.
+/// The state that one path is expected to have, and the one that it should get. Either may be a folder.
 #[derive(Default)]
-pub(crate) struct Want {
-    /// It is moved out when the want gets its place in a plan.
+pub(crate) struct Goal {
+    /// A plan takes this out, and uses it as the key.
     pub path: Vec<u8>,
-    pub expected: Option<Entry>,
-    pub wanted: Option<Entry>,
+    pub expected: Option<FileState>,
+    pub wanted: Option<FileState>,
     /// A path without links that has the wanted bytes or target in place of the store.
     pub source: Option<PathBuf>,
     /// A conflict that the caller already knows.
@@ -89,29 +89,29 @@ pub(crate) struct Want {
     pub keeps_time: bool,
 }
 
-impl Want {
-    pub fn new(path: Vec<u8>, expected: Option<Entry>, wanted: Option<Entry>) -> Want {
-        Want { path, expected, wanted, ..Want::default() }
+impl Goal {
+    pub fn new(path: Vec<u8>, expected: Option<FileState>, wanted: Option<FileState>) -> Goal {
+        Goal { path, expected, wanted, ..Goal::default() }
     }
 }
 
 /// By the bytes of their paths, which puts a folder before all that it holds.
-type Wants = BTreeMap<Vec<u8>, Box<Want>>;
+type Goals = BTreeMap<Vec<u8>, Box<Goal>>;
 
-/// Compares the folder with the wants. It only reads, and it blocks.
+/// Compares the folder with the goals. It only reads, and it blocks.
 pub(crate) fn plan(
     shared: Arc<Shared>,
-    root: Root,
-    wants: impl IntoIterator<Item = Want>,
+    root: RestoreRoot,
+    goals: impl IntoIterator<Item = Goal>,
 ) -> Result<Restore, Error> {
-    let (ground, wants) = (Ground::open(shared, root)?, by_path(wants)?);
+    let (resolver, goals) = (PathResolver::open(shared, root)?, by_path(goals)?);
     let steps = {
-        let _visit = ground.shared.store.visit();
-        survey::steps(&survey::survey(&ground, &wants, Access::Look, &[])?)
+        let _lease = resolver.shared.store.transient_lease();
+        survey::steps(&survey::survey(&resolver, &goals, FolderAccess::Look, &[])?)
     };
     Ok(Restore {
-        ground,
-        wants,
+        resolver,
+        goals,
         steps,
         syncs: false,
         withheld: Vec::new(),
@@ -132,11 +132,11 @@ impl Restore {
     }
 
     /// Names the generated folders, and the `.git`, that hold the files of these sorted edits.
-    pub(crate) fn leave_out(&mut self, edits: &[turns::Edit]) {
+    pub(crate) fn leave_out(&mut self, edits: &[turns::TurnEdit]) {
         let names = edits.iter().map(|edit| split(&edit.path));
         let marked: BTreeSet<_> = names.filter(|it| is_marker(it.1)).map(|it| it.0).collect();
         let is_generated = |folder: &&[u8]| {
-            let is_marked = || self.ground.folder(folder).is_ok_and(|it| has_marker(it.as_fd()));
+            let is_marked = || self.resolver.folder(folder).is_ok_and(|it| has_marker(it.as_fd()));
             has_generated_name(folder) || marked.contains(folder) || is_marked()
         };
         for edit in edits.iter().filter(|edit| !is_of_folder([edit.before, edit.after])) {
@@ -158,25 +158,26 @@ impl Restore {
     pub async fn run(
         self,
         force: Force,
-        keeper: Keeper,
+        recorder: UndoRecorder,
         stop: impl Fn() -> bool + Send + 'static,
     ) -> Result<Restored, Error> {
         refuse_conflicts(&self.steps, force)?;
         off_thread(move || {
-            // The plan may be old. This survey also verifies all contents, which the visit then keeps in the store.
-            let _visit = self.ground.shared.store.visit();
-            let items = survey::survey(&self.ground, &self.wants, Access::Search, &self.steps)?;
+            // The plan may be old. This survey also verifies all contents, which the lease then keeps in the store.
+            let _lease = self.resolver.shared.store.transient_lease();
+            let items =
+                survey::survey(&self.resolver, &self.goals, FolderAccess::Search, &self.steps)?;
             refuse_conflicts(&survey::steps(&items), force)?;
             drop(self.steps);
             let (store, guarded) =
-                (&self.ground.shared.store, self.guarded.iter().map(Vec::as_slice));
+                (&self.resolver.shared.store, self.guarded.iter().map(Vec::as_slice));
             store
-                .guard(self.ground.path(), guarded.collect())
+                .guard(self.resolver.path(), guarded.collect())
                 .map_err(Error::io("write to", store.dir()))?;
-            let restored = perform::perform(&self.ground, &items, force, &keeper, &stop)?;
+            let restored = perform::perform(&self.resolver, &items, force, &recorder, &stop)?;
             if self.syncs {
-                let synced = self.ground.folder(b"").and_then(rustix::fs::syncfs);
-                synced.map_err(Error::io("write out", self.ground.path()))?;
+                let synced = self.resolver.folder(b"").and_then(rustix::fs::syncfs);
+                synced.map_err(Error::io("write out", self.resolver.path()))?;
             }
             Ok(restored)
         })
@@ -192,26 +193,26 @@ fn refuse_conflicts(steps: &[Step], force: Force) -> Result<(), Error> {
     if paths.is_empty() { Ok(()) } else { Err(Error::Conflict { paths }) }
 }
 
-/// Two wants for one path, as when a file gives way to a folder, become one.
-fn by_path(list: impl IntoIterator<Item = Want>) -> Result<Wants, Error> {
-    let mut wants = Wants::new();
-    for mut want in list {
-        let path = std::mem::take(&mut want.path);
+/// Two goals for one path, as when a file gives way to a folder, become one.
+fn by_path(list: impl IntoIterator<Item = Goal>) -> Result<Goals, Error> {
+    let mut goals = Goals::new();
+    for mut goal in list {
+        let path = std::mem::take(&mut goal.path);
         let is_root =
-            path == b"." && [want.expected, want.wanted].map(folder).iter().all(Option::is_some);
+            path == b"." && [goal.expected, goal.wanted].map(folder).iter().all(Option::is_some);
         if !is_root
             && path.split(|&byte| byte == b'/').any(|name| matches!(name, b"" | b"." | b".."))
         {
             return Err(Error::invalid("restore", as_path(&path), "it is not inside the folder"));
         }
-        if let Some(other) = wants.remove(&path) {
-            want.expected = want.expected.or(other.expected);
-            want.wanted = want.wanted.or(other.wanted);
-            want.source = want.source.or(other.source);
-            want.conflict = want.conflict.or(other.conflict);
-            want.is_blocked |= other.is_blocked;
+        if let Some(other) = goals.remove(&path) {
+            goal.expected = goal.expected.or(other.expected);
+            goal.wanted = goal.wanted.or(other.wanted);
+            goal.source = goal.source.or(other.source);
+            goal.conflict = goal.conflict.or(other.conflict);
+            goal.is_blocked |= other.is_blocked;
         }
-        wants.insert(path, want.into());
+        goals.insert(path, goal.into());
     }
-    Ok(wants.into_iter().collect())
+    Ok(goals.into_iter().collect())
 }

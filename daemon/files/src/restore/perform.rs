@@ -9,58 +9,55 @@ use cavvy_beneath::paths::{ancestors, as_path, join};
 use rustix::fs::{self, AtFlags, FileType, Mode, Statx};
 use rustix::io::Errno;
 
-use super::compare::{self, Likeness};
-use super::items::{Item, Items, Supply, moves};
+use super::compare::{self, ContentKey};
+use super::items::{ContentSource, PlanItem, PlanItems, moves};
 use super::times::Ignores;
 use super::{Force, Restored};
 use crate::attributes::Attributes;
-use crate::entry::{file, folder};
-use crate::fresh::{Fresh, Metadata};
-use crate::place::{Access, Ground, HIDDEN, Place, names_in, set_mode};
+use crate::file_state::{file, folder};
+use crate::new_file::{Metadata, NewFile};
+use crate::place::{FolderAccess, HIDDEN, NameInFolder, PathResolver, names_in, set_mode};
 use crate::store::Stored;
-use crate::{Content, Entry, Error, Intent, Keeper, fresh};
+use crate::{Content, Error, FileState, UndoRecorder, WriteIntent, new_file};
 
 /// Stands for a path that someone has changed since the survey. It is left and named.
 const CHANGED: Errno = Errno::EXIST;
 
-struct Performance<'a> {
-    ground: &'a Ground,
-    items: &'a Items<'a>,
+struct Executor<'a> {
+    resolver: &'a PathResolver,
+    items: &'a PlanItems<'a>,
     force: Force,
-    keeper: &'a Keeper,
+    recorder: &'a UndoRecorder,
     left: BTreeSet<&'a [u8]>,
     ignores: RefCell<Ignores>,
 }
 
 pub fn perform(
-    ground: &Ground,
-    items: &Items,
+    resolver: &PathResolver,
+    items: &PlanItems,
     force: Force,
-    keeper: &Keeper,
+    recorder: &UndoRecorder,
     stop: &dyn Fn() -> bool,
 ) -> Result<Restored, Error> {
-    let held = items.iter().filter(|(_, item)| item.is_held && !item.is_settled);
-    let left = held.map(|(path, _)| &path[..]).collect();
-    let ignores = Ignores::of(ground).into();
-    let mut performance = Performance { ground, items, force, keeper, left, ignores };
-    let stopped = !performance.run(stop)?;
-    Ok(Restored {
-        stopped,
-        left: performance.left.iter().map(|path| as_path(path).into()).collect(),
-    })
+    let blocked = items.iter().filter(|(_, item)| item.is_blocked && !item.is_settled);
+    let left = blocked.map(|(path, _)| &path[..]).collect();
+    let ignores = Ignores::of(resolver).into();
+    let mut executor = Executor { resolver, items, force, recorder, left, ignores };
+    let stopped = !executor.run(stop)?;
+    Ok(Restored { stopped, left: executor.left.iter().map(|path| as_path(path).into()).collect() })
 }
 
-impl<'a> Performance<'a> {
+impl<'a> Executor<'a> {
     /// Says whether it got to the end.
     fn run(&mut self, stop: &dyn Fn() -> bool) -> Result<bool, Error> {
         let items = self.items;
         let due = || items.iter().filter(|(_, item)| item.is_due());
         for (path, _) in items.iter().filter(|(_, item)| item.has_draft) {
-            self.attempt(path, |this| Ok(this.ground.unlink(&fresh::draft_path(path))?))?;
+            self.attempt(path, |this| Ok(this.resolver.unlink(&new_file::draft_path(path))?))?;
         }
         let moving: HashSet<_> = moves(items).map(|(from, _)| from).collect();
         for (path, item) in due().filter(|(path, _)| !moving.contains(&path[..])) {
-            if file(item.found).is_some() && file(item.want.wanted).is_none() {
+            if file(item.found).is_some() && file(item.goal.wanted).is_none() {
                 if stop() {
                     return Ok(false);
                 }
@@ -72,8 +69,8 @@ impl<'a> Performance<'a> {
         }
         self.rearrange()?;
         for (path, item) in due() {
-            if let Some(wanted) = file(item.want.wanted)
-                && !matches!(item.supply, Some(Supply::Moved(_) | Supply::Parked(_)))
+            if let Some(wanted) = file(item.goal.wanted)
+                && !matches!(item.supply, Some(ContentSource::Moved(_) | ContentSource::Parked(_)))
             {
                 if stop() {
                     return Ok(false);
@@ -85,7 +82,7 @@ impl<'a> Performance<'a> {
             // A folder's mode has no step to carry a conflict, so a later change to it stands unless forced.
             let stands =
                 item.has_changed && folder(item.found).is_some() && self.force == Force::No;
-            if let Some(wanted) = folder(item.want.wanted).filter(|_| !stands) {
+            if let Some(wanted) = folder(item.goal.wanted).filter(|_| !stands) {
                 self.attempt(path, |this| this.finish_folder(path, item, wanted.mode))?;
             }
         }
@@ -106,19 +103,19 @@ impl<'a> Performance<'a> {
             }
         }
         for (path, item) in due().rev() {
-            if folder(item.found).is_some() && folder(item.want.wanted).is_none() {
+            if folder(item.found).is_some() && folder(item.goal.wanted).is_none() {
                 self.attempt(path, |this| this.remove_folder(path))?;
             }
         }
         for (path, item) in due() {
-            if let Some(wanted) = folder(item.want.wanted).filter(|_| folder(item.found).is_none())
+            if let Some(wanted) = folder(item.goal.wanted).filter(|_| folder(item.found).is_none())
             {
                 self.attempt(path, |this| this.make_folder(path, wanted.mode))?;
             }
         }
         for (path, item) in due() {
             let from = match &item.supply {
-                Some(Supply::Parked(from)) => Some(from),
+                Some(ContentSource::Parked(from)) => Some(from),
                 Some(_) | None => parked.get(&path[..]),
             };
             if let Some(from) = from {
@@ -144,18 +141,18 @@ impl<'a> Performance<'a> {
         match Errno::from_io_error(&cause) {
             Some(CHANGED | HIDDEN | Errno::ISDIR) => {}
             Some(errno) if beneath::is_gone(errno) => {}
-            Some(_) | None => return Err(self.ground.failure("restore", path, cause)),
+            Some(_) | None => return Err(self.resolver.failure("restore", path, cause)),
         }
         self.left.insert(path);
         Ok(None)
     }
 
     /// The last look before a name is replaced or removed. It gives the status of what may go.
-    fn check(&self, place: &Place, item: &Item) -> io::Result<Option<Statx>> {
+    fn check(&self, place: &NameInFolder, item: &PlanItem) -> io::Result<Option<Statx>> {
         let Some(status) = place.status()? else { return Ok(None) };
-        let now = Entry::new(&status);
+        let now = FileState::new(&status);
         match now.file_type() {
-            _ if self.ground.hidden.has_file(&status) => return Err(CHANGED.into()),
+            _ if self.resolver.hidden.has_file(&status) => return Err(CHANGED.into()),
             FileType::RegularFile | FileType::Symlink => {}
             // It has no contents to lose.
             FileType::Fifo | FileType::Socket if self.force == Force::Yes => {
@@ -164,9 +161,9 @@ impl<'a> Performance<'a> {
             _ => return Err(CHANGED.into()),
         }
         let is_as_surveyed = item.found.is_some_and(|found| !found.racy && found.same_status(&now));
-        let is_expected = |was| compare::matches(self.ground, place, &status, &was);
+        let is_expected = |was| compare::matches(self.resolver, place, &status, &was);
         if (is_as_surveyed && !item.has_changed)
-            || file(item.want.expected).is_some_and(is_expected)
+            || file(item.goal.expected).is_some_and(is_expected)
         {
             return Ok(Some(status));
         }
@@ -176,56 +173,56 @@ impl<'a> Performance<'a> {
     fn metadata<'w>(
         &self,
         path: &[u8],
-        item: &Item<'w>,
-        wanted: &Entry,
+        item: &PlanItem<'w>,
+        wanted: &FileState,
         is_compiled: bool,
     ) -> Metadata<'w> {
         let is_known_by_time = !matches!(wanted.content, Content::Hashed(_) | Content::Large(_));
-        let is_large = wanted.size > self.ground.shared.limits.file_bytes.into();
-        let keeps_time = item.want.keeps_time
+        let is_large = wanted.size > self.resolver.shared.limits.file_bytes.into();
+        let keeps_time = item.goal.keeps_time
             || is_known_by_time
             || is_large
             || is_compiled
             || self.ignores.borrow_mut().has_file(path);
         let mtime = (wanted.mtime != 0 && keeps_time).then_some(wanted.mtime);
-        Metadata { mode: wanted.mode, mtime, attributes: item.want.attributes.as_deref() }
+        Metadata { mode: wanted.mode, mtime, attributes: item.goal.attributes.as_deref() }
     }
 
-    /// Gives a new file its name, once the keeper has what is there.
+    /// Gives a new file its name, once the recorder has what is there.
     fn install(
         &self,
         path: &[u8],
-        place: &Place,
-        item: &Item,
-        fresh: Fresh,
+        place: &NameInFolder,
+        item: &PlanItem,
+        fresh: NewFile,
         metadata: Metadata,
     ) -> io::Result<()> {
         let old = self.check(place, item)?;
-        self.keeper
-            .change(&Intent::Replace(path.into()), || fresh.install(metadata, old.as_ref()))?;
-        item.want.wanted.iter().for_each(|wanted| self.keeper.note_contents(path, wanted));
+        self.recorder
+            .change(&WriteIntent::Replace(path.into()), || fresh.install(metadata, old.as_ref()))?;
+        item.goal.wanted.iter().for_each(|wanted| self.recorder.note_contents(path, wanted));
         Ok(())
     }
 
     fn rename(
         &self,
-        (from, source): (&[u8], &Place),
-        (to, target): (&[u8], &Place),
+        (from, source): (&[u8], &NameInFolder),
+        (to, target): (&[u8], &NameInFolder),
         old: Option<&Statx>,
     ) -> io::Result<()> {
-        let intent = Intent::Rename { from: from.into(), to: to.into(), exchange: false };
-        self.keeper
-            .change(&intent, || Ok(fresh::rename(&source.folder, &source.name, target, old)?))
+        let intent = WriteIntent::Rename { from: from.into(), to: to.into(), exchange: false };
+        self.recorder
+            .change(&intent, || Ok(new_file::rename(&source.folder, &source.name, target, old)?))
     }
 
-    fn remove(&self, path: &[u8], place: &Place, flags: AtFlags) -> io::Result<()> {
-        self.keeper.change(&Intent::Remove(path.into()), || {
+    fn remove(&self, path: &[u8], place: &NameInFolder, flags: AtFlags) -> io::Result<()> {
+        self.recorder.change(&WriteIntent::Remove(path.into()), || {
             Ok(fs::unlinkat(&place.folder, &*place.name, flags)?)
         })
     }
 
-    fn remove_file(&self, path: &[u8], item: &Item) -> io::Result<()> {
-        let place = self.ground.place(path, Access::Write)?;
+    fn remove_file(&self, path: &[u8], item: &PlanItem) -> io::Result<()> {
+        let place = self.resolver.place(path, FolderAccess::Write)?;
         if self.check(&place, item)?.is_some() {
             self.remove(path, &place, AtFlags::empty())?;
         }
@@ -234,16 +231,16 @@ impl<'a> Performance<'a> {
 
     /// A folder that holds anything but drafts stays.
     fn remove_folder(&self, path: &[u8]) -> io::Result<()> {
-        let place = self.ground.place(path, Access::Write)?;
+        let place = self.resolver.place(path, FolderAccess::Write)?;
         let remove = || {
             self.remove(path, &place, AtFlags::REMOVEDIR)
                 .map_err(|it| Errno::from_io_error(&it).unwrap_or(Errno::IO))
         };
         let mut result = remove();
         if result == Err(Errno::NOTEMPTY) {
-            let names = names_in(self.ground, &place, Access::Search).unwrap_or_default();
-            for name in names.iter().filter(|name| fresh::is_draft(name)) {
-                self.ground.unlink(&join(path, name))?;
+            let names = names_in(self.resolver, &place, FolderAccess::Search).unwrap_or_default();
+            for name in names.iter().filter(|name| new_file::is_draft(name)) {
+                self.resolver.unlink(&join(path, name))?;
                 result = remove();
             }
         }
@@ -254,45 +251,47 @@ impl<'a> Performance<'a> {
     }
 
     fn make_folder(&self, path: &[u8], mode: u32) -> io::Result<()> {
-        let place = self.ground.place(path, Access::Write)?;
+        let place = self.resolver.place(path, FolderAccess::Write)?;
         let make = || {
             Ok(fs::mkdirat(&place.folder, &*place.name, Mode::from_raw_mode(mode & 0o777 | 0o700))?)
         };
-        match self.keeper.change(&Intent::Write(path.into()), make) {
+        match self.recorder.change(&WriteIntent::Write(path.into()), make) {
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
                 self.folder_handle(&place).map(drop)
             }
             made => made
                 .and_then(|()| self.folder_handle(&place))
-                .map(|handle| fresh::adopt(handle, &place)),
+                .map(|handle| new_file::adopt(handle, &place)),
         }
     }
 
-    fn finish_folder(&self, path: &[u8], item: &Item, mode: u32) -> io::Result<()> {
-        let handle = self.folder_handle(&self.ground.place(path, Access::Search)?)?;
-        self.keeper.change(&Intent::Attributes(path.into()), || {
-            item.want.attributes.iter().for_each(|attributes| attributes.apply(&handle));
+    fn finish_folder(&self, path: &[u8], item: &PlanItem, mode: u32) -> io::Result<()> {
+        let handle = self.folder_handle(&self.resolver.place(path, FolderAccess::Search)?)?;
+        self.recorder.change(&WriteIntent::Attributes(path.into()), || {
+            item.goal.attributes.iter().for_each(|attributes| attributes.apply(&handle));
             Ok(set_mode(&handle, mode)?)
         })
     }
 
-    fn folder_handle(&self, place: &Place) -> io::Result<std::os::fd::OwnedFd> {
+    fn folder_handle(&self, place: &NameInFolder) -> io::Result<std::os::fd::OwnedFd> {
         let (handle, status) = place.handle()?;
-        let is_fit = Entry::new(&status).is_folder() && !self.ground.hidden.has_file(&status);
+        let is_fit = FileState::new(&status).is_folder() && !self.resolver.hidden.has_file(&status);
         if is_fit { Ok(handle) } else { Err(CHANGED.into()) }
     }
 
-    fn write(&self, path: &[u8], item: &Item, wanted: &Entry) -> io::Result<()> {
-        let place = self.ground.place(path, Access::Write)?;
-        let store = &self.ground.shared.store;
-        let metadata = |fresh: &Fresh| self.metadata(path, item, wanted, fresh.is_compiled());
-        self.keeper.note_draft(path)?;
+    fn write(&self, path: &[u8], item: &PlanItem, wanted: &FileState) -> io::Result<()> {
+        let place = self.resolver.place(path, FolderAccess::Write)?;
+        let store = &self.resolver.shared.store;
+        let metadata = |fresh: &NewFile| self.metadata(path, item, wanted, fresh.is_compiled());
+        self.recorder.note_draft(path)?;
         let fresh = match &item.supply {
-            Some(Supply::Itself) => return self.finish_in_place(path, &place, item, item.found),
-            Some(Supply::Source(source, verified)) => {
-                let (source, status, _loan) = Place::source(source)?;
-                let fresh = Fresh::copy(&place, &source)?;
-                let now = source.status()?.map(|now| Likeness::by_status(&Entry::new(&now)));
+            Some(ContentSource::Itself) => {
+                return self.finish_in_place(path, &place, item, item.found);
+            }
+            Some(ContentSource::Source(source, verified)) => {
+                let (source, status, _override) = NameInFolder::source(source)?;
+                let fresh = NewFile::copy(&place, &source)?;
+                let now = source.status()?.map(|now| ContentKey::by_status(&FileState::new(&now)));
                 (now == Some(**verified)).then_some(()).ok_or(CHANGED)?;
                 let owner = place.status()?.unwrap_or(status);
                 let own = Some(Attributes::of(&source.folder, &source.name, &owner))
@@ -300,14 +299,15 @@ impl<'a> Performance<'a> {
                 let metadata = Metadata { attributes: own.as_ref(), ..metadata(&fresh) };
                 return self.install(path, &place, item, fresh, metadata);
             }
-            Some(Supply::Start) => {
+            Some(ContentSource::Start) => {
                 let (file, status) = beneath::open_file(&place.folder, &place.name)?;
-                item.found.filter(|it| it.same_version(&Entry::new(&status))).ok_or(CHANGED)?;
-                Fresh::with_start_of(&place, &file, wanted.size)?
+                item.found.filter(|it| it.same_version(&FileState::new(&status))).ok_or(CHANGED)?;
+                NewFile::with_start_of(&place, &file, wanted.size)?
             }
-            Some(Supply::Store | Supply::Moved(_) | Supply::Parked(_)) | None => {
+            Some(ContentSource::Store | ContentSource::Moved(_) | ContentSource::Parked(_))
+            | None => {
                 if let Some((stamp, link)) = store.link_of(wanted)
-                    && let Ok(fresh) = Fresh::kept(&place, &link)
+                    && let Ok(fresh) = NewFile::kept(&place, &link)
                 {
                     let metadata = metadata(&fresh);
                     self.install(path, &place, item, fresh, metadata)?;
@@ -316,10 +316,10 @@ impl<'a> Performance<'a> {
                 }
                 match store.get(wanted).ok_or(Errno::NOENT)? {
                     Stored::Bytes(target) if wanted.file_type() == FileType::Symlink => {
-                        Fresh::link(&place, &target)?
+                        NewFile::link(&place, &target)?
                     }
-                    Stored::Bytes(bytes) => Fresh::with_bytes(&place, &bytes)?,
-                    Stored::File(file) => Fresh::with_start_of(&place, &file, wanted.size)?,
+                    Stored::Bytes(bytes) => NewFile::with_bytes(&place, &bytes)?,
+                    Stored::File(file) => NewFile::with_start_of(&place, &file, wanted.size)?,
                 }
             }
         };
@@ -329,24 +329,25 @@ impl<'a> Performance<'a> {
 
     /// Moves a file to the deepest folder that exists above its destination, and returns its path there.
     fn park(&self, from: &[u8], to: &[u8]) -> io::Result<Vec<u8>> {
-        let (giver, name) = (&self.items[from], fresh::parked_name(to));
-        let source = self.ground.place(from, Access::Write)?;
+        let (giver, name) = (&self.items[from], new_file::parked_name(to));
+        let source = self.resolver.place(from, FolderAccess::Write)?;
         let status = source.status()?.ok_or(CHANGED)?;
-        let is_as_surveyed =
-            giver.found.is_some_and(|found| !found.racy && found.same_status(&Entry::new(&status)));
-        let holds = |wanted| compare::resembles(self.ground, &source, &status, &wanted);
-        if !is_as_surveyed && !self.items[to].want.wanted.is_some_and(holds) {
+        let is_as_surveyed = giver
+            .found
+            .is_some_and(|found| !found.racy && found.same_status(&FileState::new(&status)));
+        let holds = |wanted| compare::resembles(self.resolver, &source, &status, &wanted);
+        if !is_as_surveyed && !self.items[to].goal.wanted.is_some_and(holds) {
             return Err(CHANGED.into());
         }
         for path in ancestors(to).rev().chain([&b""[..]]).map(|above| join(above, &name)) {
-            let place = match self.ground.place(&path, Access::Write) {
+            let place = match self.resolver.place(&path, FolderAccess::Write) {
                 Err(errno) if beneath::is_gone(errno) => continue,
                 place => place?,
             };
             match self.rename((from, &source), (&path, &place), None) {
                 Err(cause) if cause.kind() == io::ErrorKind::CrossesDevices => {
                     let (entry, own) = (
-                        Entry::new(&status),
+                        FileState::new(&status),
                         Attributes::of(&source.folder, &source.name, &status),
                     );
                     let metadata = Metadata {
@@ -354,10 +355,11 @@ impl<'a> Performance<'a> {
                         mtime: Some(entry.mtime),
                         attributes: Some(&own),
                     };
-                    self.keeper.note_draft(&path)?;
-                    let fresh = Fresh::copy(&place, &source)?;
-                    self.keeper
-                        .change(&Intent::Replace(path.clone()), || fresh.install(metadata, None))?;
+                    self.recorder.note_draft(&path)?;
+                    let fresh = NewFile::copy(&place, &source)?;
+                    self.recorder.change(&WriteIntent::Replace(path.clone()), || {
+                        fresh.install(metadata, None)
+                    })?;
                     self.remove(from, &source, AtFlags::empty())?;
                 }
                 moved => moved?,
@@ -367,10 +369,10 @@ impl<'a> Performance<'a> {
         Err(CHANGED.into())
     }
 
-    fn unpark(&self, from: &[u8], path: &[u8], item: &Item) -> io::Result<()> {
-        let source = self.ground.place(from, Access::Write)?;
-        let place = self.ground.place(path, Access::Write)?;
-        let moved = source.status()?.as_ref().map(Entry::new);
+    fn unpark(&self, from: &[u8], path: &[u8], item: &PlanItem) -> io::Result<()> {
+        let source = self.resolver.place(from, FolderAccess::Write)?;
+        let place = self.resolver.place(path, FolderAccess::Write)?;
+        let moved = source.status()?.as_ref().map(FileState::new);
         self.rename((from, &source), (path, &place), self.check(&place, item)?.as_ref())?;
         self.finish_in_place(path, &place, item, moved)
     }
@@ -379,14 +381,14 @@ impl<'a> Performance<'a> {
     fn finish_in_place(
         &self,
         path: &[u8],
-        place: &Place,
-        item: &Item,
-        verified: Option<Entry>,
+        place: &NameInFolder,
+        item: &PlanItem,
+        verified: Option<FileState>,
     ) -> io::Result<()> {
         let (handle, status) = place.handle()?;
-        let now = Entry::new(&status);
+        let now = FileState::new(&status);
         let wanted = item
-            .want
+            .goal
             .wanted
             .filter(|_| verified.is_some_and(|it| it.same_version(&now)))
             .ok_or(CHANGED)?;
@@ -400,13 +402,14 @@ impl<'a> Performance<'a> {
         }
         // The change would reach its other names too, which may be anywhere.
         if now.linked {
-            self.keeper.note_draft(path)?;
-            let fresh = Fresh::copy(place, place)?;
-            self.keeper
-                .change(&Intent::Replace(path.into()), || fresh.install(metadata, Some(&status)))?;
-            self.keeper.note_contents(path, &wanted);
+            self.recorder.note_draft(path)?;
+            let fresh = NewFile::copy(place, place)?;
+            self.recorder.change(&WriteIntent::Replace(path.into()), || {
+                fresh.install(metadata, Some(&status))
+            })?;
+            self.recorder.note_contents(path, &wanted);
             return Ok(());
         }
-        self.keeper.change(&Intent::Attributes(path.into()), || metadata.apply(&handle))
+        self.recorder.change(&WriteIntent::Attributes(path.into()), || metadata.apply(&handle))
     }
 }

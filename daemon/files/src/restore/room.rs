@@ -5,18 +5,23 @@ use std::collections::HashSet;
 use cavvy_beneath as beneath;
 use rustix::fs::FileType;
 
-use super::items::{Items, Supply, moves};
+use super::items::{ContentSource, PlanItems, moves};
 use crate::Error;
-use crate::entry::{device, file};
-use crate::place::{Access, Ground};
+use crate::file_state::{device, file};
+use crate::place::{FolderAccess, PathResolver};
 use crate::store::room_of;
 
-/// Holds each file that would be replaced although it cannot be kept, and says whether there was any.
-pub fn hold_unkeepable(ground: &Ground, items: &mut Items, access: Access) -> bool {
+/// Blocks each file that would be replaced although it cannot be kept, and says whether there was any.
+pub fn block_unkeepable(
+    resolver: &PathResolver,
+    items: &mut PlanItems,
+    access: FolderAccess,
+) -> bool {
     let (store, linkable, user) =
-        (&ground.shared.store, ground.linkable_device(), rustix::process::geteuid());
+        (&resolver.shared.store, resolver.linkable_device(), rustix::process::geteuid());
     let moving: HashSet<_> = moves(items).map(|(from, _)| from).collect();
-    let is_from_store = |supply: &Option<Supply>| matches!(supply, Some(Supply::Store));
+    let is_from_store =
+        |supply: &Option<ContentSource>| matches!(supply, Some(ContentSource::Store));
     let spared = items
         .values()
         .filter(|item| item.is_due() && is_from_store(&item.supply))
@@ -26,11 +31,12 @@ pub fn hold_unkeepable(ground: &Ground, items: &mut Items, access: Access) -> bo
     for (path, item) in
         items.iter_mut().filter(|(_, item)| item.is_due() && file(item.found).is_some())
     {
-        let is_stored = !item.has_changed && item.want.expected.is_some_and(|it| store.has(&it));
-        if is_stored || moving.contains(path) || matches!(item.supply, Some(Supply::Itself)) {
+        let is_stored = !item.has_changed && item.goal.expected.is_some_and(|it| store.has(&it));
+        if is_stored || moving.contains(path) || matches!(item.supply, Some(ContentSource::Itself))
+        {
             continue;
         }
-        let Ok(Some((place, status))) = ground.find(path, access) else { continue };
+        let Ok(Some((place, status))) = resolver.find(path, access) else { continue };
         let is_own = user.is_root() || user.as_raw() == status.stx_uid;
         let is_file = beneath::file_type(&status) == FileType::RegularFile;
         if is_file && is_own && status.stx_nlink == 1 && linkable == Some(device(&status)) {
@@ -50,11 +56,11 @@ pub fn hold_unkeepable(ground: &Ground, items: &mut Items, access: Access) -> bo
     true
 }
 
-pub fn check_disk(ground: &Ground, items: &Items) -> Result<(), Error> {
+pub fn check_disk(resolver: &PathResolver, items: &PlanItems) -> Result<(), Error> {
     let needed = items.values().filter(|item| item.is_due()).map(|item| item.new_bytes).sum();
-    match ground.free_bytes() {
+    match resolver.free_bytes() {
         Some(free) if free < needed => {
-            Err(Error::NoRoom { folder: ground.path().into(), needed, free })
+            Err(Error::NoRoom { folder: resolver.path().into(), needed, free })
         }
         Some(_) | None => Ok(()),
     }

@@ -7,11 +7,12 @@ use std::path::Path;
 use super::*;
 use crate::{Content, Files, Limits};
 
-fn want(base: &Path, name: &str, content: Content) -> Want {
+fn goal(base: &Path, name: &str, content: Content) -> Goal {
     let source = base.join("private").join(name);
     let status = source.symlink_metadata().unwrap();
-    let wanted = Entry { mode: status.mode(), size: status.size(), content, ..Entry::default() };
-    Want { source: Some(source), ..Want::new(format!("new/{name}").into(), None, Some(wanted)) }
+    let wanted =
+        FileState { mode: status.mode(), size: status.size(), content, ..FileState::default() };
+    Goal { source: Some(source), ..Goal::new(format!("new/{name}").into(), None, Some(wanted)) }
 }
 
 #[tokio::test]
@@ -26,29 +27,30 @@ async fn sources_are_verified_and_keep_their_holes() {
     symlink("/nonexistent", base.join("private/link")).unwrap();
     fs::write(base.join("private/wrong"), "one").unwrap();
     let hashed = |bytes: &[u8]| Content::Hashed(blake3::hash(bytes).into());
-    let plan = |wants: Vec<Want>| super::plan(files.shared(), Root::Path(base.join("work")), wants);
-    let wants = || {
+    let plan =
+        |goals: Vec<Goal>| super::plan(files.shared(), RestoreRoot::Path(base.join("work")), goals);
+    let goals = || {
         let all = [("sparse", Content::Unknown), ("link", hashed(b"/nonexistent"))];
         let all = all.into_iter().chain([("wrong", hashed(b"two"))]);
-        all.map(|(name, content)| want(&base, name, content)).collect::<Vec<_>>()
+        all.map(|(name, content)| goal(&base, name, content)).collect::<Vec<_>>()
     };
 
     let mut recording = files.begin_restore(&base.join("work"), crate::Scope::Default);
-    let keeper = recording.ready().await.unwrap();
-    let mut known = wants();
+    let recorder = recording.ready().await.unwrap();
+    let mut known = goals();
     known[0].conflict = Some("It is known.");
-    let refused = plan(known).unwrap().run(Force::No, keeper.clone(), || false).await;
+    let refused = plan(known).unwrap().run(Force::No, recorder.clone(), || false).await;
     assert!(
         matches!(refused, Err(Error::Conflict { paths }) if paths == ["new/sparse", "new/wrong"].map(Path::new))
     );
-    assert!(plan(vec![Want { path: "../out".into(), ..wants().remove(0) }]).is_err());
+    assert!(plan(vec![Goal { path: "../out".into(), ..goals().remove(0) }]).is_err());
 
-    let restored = plan(wants()).unwrap().run(Force::Yes, keeper, || false).await.unwrap();
+    let restored = plan(goals()).unwrap().run(Force::Yes, recorder, || false).await.unwrap();
     assert_eq!(restored.left, [Path::new("new/wrong")]);
     let (copy, mut middle) = (File::open(base.join("work/new/sparse")).unwrap(), [0; 6]);
     copy.read_exact_at(&mut middle, 1 << 33).unwrap();
     let status = copy.metadata().unwrap();
     assert_eq!((&middle, status.size(), status.blocks() < 10_000), (b"middle", 1 << 34, true));
     assert_eq!(base.join("work/new/link").read_link().unwrap(), Path::new("/nonexistent"));
-    assert_eq!(plan(wants()).unwrap().steps().len(), 1);
+    assert_eq!(plan(goals()).unwrap().steps().len(), 1);
 }

@@ -4,22 +4,23 @@
 //! newer than sources that it was not made from.
 
 use crate::Scope;
-use crate::areas::Areas;
-use crate::place::Ground;
+use crate::lazy_classifier::LazyClassifier;
+use crate::place::PathResolver;
 
 /// The ignore rules of a folder.
 pub struct Ignores {
-    areas: Areas,
+    areas: LazyClassifier,
     /// A stage has no path at which to find the index.
     has_index: bool,
 }
 
 impl Ignores {
-    pub fn of(ground: &Ground) -> Self {
-        let roots = Vec::from_iter(ground.folder(b""));
+    pub fn of(resolver: &PathResolver) -> Self {
+        let roots = Vec::from_iter(resolver.folder(b""));
         // The empty path guards every folder, so that the rules in generated ones are read too.
-        let areas = Areas::new(ground.path(), roots, Scope::Default, [Vec::new()].into());
-        Self { areas, has_index: !ground.is_overlay() }
+        let areas =
+            LazyClassifier::new(resolver.path(), roots, Scope::Default, [Vec::new()].into());
+        Self { areas, has_index: !resolver.is_overlay() }
     }
 
     pub fn has_file(&mut self, path: &[u8]) -> bool {

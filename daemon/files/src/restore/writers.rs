@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
-use crate::entry::identity;
+use crate::file_state::identity;
 
 /// The id of one writer for each file's identity. Other users' processes cannot be seen, and the daemon's own
 /// sandboxes are left to it.

@@ -13,18 +13,20 @@ use rustix::io::Errno;
 
 use super::secrets::MAX_SECRETS;
 use super::{Mark, Query, Search};
-use crate::credentials::{Cover, Form, MAX_BYTES, Strictness, form_at, is_in_private_folder};
-use crate::entry::identity;
+use crate::credentials::{
+    Cover, MAX_BYTES, SecretFormat, Strictness, form_at, is_in_private_folder,
+};
+use crate::file_state::identity;
 use crate::git::Objects;
-use crate::store::turns::Edit;
-use crate::{Entry, Error, Files, Globs};
+use crate::store::turns::TurnEdit;
+use crate::{Error, FileState, Files, Globs};
 
-/// Files and folders by their paths from the searched folder.
+/// The files and folders with credentials, by their paths from the searched folder, each with its cover.
 pub type Credentials = BTreeMap<PathBuf, Cover>;
 
-/// The session that a search is for. What it wrote itself is no secret to it.
+/// The session that a search is for. Files that it wrote itself are not hidden from it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Author {
+pub struct SearchingSession {
     pub session: String,
     pub since: SystemTime,
 }
@@ -36,7 +38,7 @@ impl Files {
         &self,
         folder: &Path,
         show: Globs,
-        author: &Author,
+        author: &SearchingSession,
     ) -> Result<(Credentials, Vec<PathBuf>), Error> {
         let shared = self.shared();
         let earlier = shared.store.covered(folder).map_err(Error::io("search", folder))?;
@@ -49,9 +51,9 @@ impl Files {
         let root = beneath::open_root(folder).map_err(Error::io("open", folder))?;
         let status = |path: &PathBuf| beneath::status(&root, path.as_os_str().as_bytes()).ok();
         // The clock of a file system is a little behind.
-        let is_new = |entry: &Entry| entry.ctime / 1_000_000_000 + 1 >= since.as_secs() as i64;
+        let is_new = |entry: &FileState| entry.ctime / 1_000_000_000 + 1 >= since.as_secs() as i64;
         let mut recent: HashMap<_, _> = (found.keys())
-            .filter_map(|path| Some((path.clone(), Entry::new(&status(path)?))))
+            .filter_map(|path| Some((path.clone(), FileState::new(&status(path)?))))
             .filter_map(|(path, entry)| is_new(&entry).then_some((path, (entry, Vec::new()))))
             .collect();
         if !recent.is_empty() {
@@ -92,8 +94,8 @@ impl Files {
 }
 
 /// Whether these edits created a file, and made all that it has held since.
-fn is_own(now: &Entry, edits: &[Edit]) -> bool {
-    let was_written = |entry: &Entry| {
+fn is_own(now: &FileState, edits: &[TurnEdit]) -> bool {
+    let was_written = |entry: &FileState| {
         let mut results = edits.iter().filter_map(|edit| edit.after);
         // A file that was only moved here has its stamp.
         results.any(|after| after.same_status(entry) && after.content.stamp().is_none())
@@ -103,8 +105,8 @@ fn is_own(now: &Entry, edits: &[Edit]) -> bool {
 }
 
 impl Search {
-    /// Judges what the search has marked. The `earlier` paths were hidden before. An agent could have put one into
-    /// git's index or marked its folder as a cache, so only git's having its very contents ends that.
+    /// Judges what the search has marked. The `earlier` paths were hidden before, and stay hidden until git
+    /// has their exact contents: an agent could have added one to git's index, or marked its folder as a cache.
     pub(crate) fn credentials(
         &mut self,
         earlier: &mut BTreeSet<Vec<u8>>,
@@ -169,8 +171,8 @@ impl Search {
                 });
                 if is_in_git {
                     earlier.remove(bytes);
-                    let real_keys = Form::Settings(Strictness::Example);
-                    if form_at(&whole) == Some(Form::Settings(Strictness::Strict))
+                    let real_keys = SecretFormat::Settings(Strictness::Example);
+                    if form_at(&whole) == Some(SecretFormat::Settings(Strictness::Strict))
                         && real_keys.cover(status.stx_size, read).is_some()
                     {
                         self.in_git.push(path.into());

@@ -14,12 +14,12 @@ use std::time::{Duration, Instant};
 use cavvy_beneath as beneath;
 use rustix::fs::FileType;
 
-pub use self::credentials::{Author, Credentials};
+pub use self::credentials::{Credentials, SearchingSession};
 use self::pass::Walk;
-pub use self::secrets::Findings;
-use crate::entry::identity;
+pub use self::secrets::FoundSecrets;
+use crate::file_state::identity;
 use crate::git::Tracked;
-use crate::hidden::Hidden;
+use crate::hidden::HiddenPaths;
 use crate::watcher::{Hints, Watcher};
 use crate::{Error, Globs, Limits, Shared, lock};
 
@@ -30,6 +30,7 @@ const IGNORED_FACTOR: usize = 10;
 /// How many searches are kept up to date. Each takes an inotify instance.
 const MAX_KEPT: usize = 8;
 
+/// What a search looks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Query {
     /// What these patterns match.
@@ -38,6 +39,7 @@ pub enum Query {
     Credentials(Globs),
 }
 
+/// Why a search has noted a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mark {
     Match,
@@ -52,20 +54,21 @@ pub struct Searches {
     watchers: Arc<()>,
 }
 
+/// One query over one folder, with its results so far.
 pub struct Search {
     pub folder: PathBuf,
     pub query: Query,
-    pub known: Known,
+    pub known: SearchResults,
     pub tracked: Tracked,
     /// The env files that were last found to be tracked, and to hold what looks like a real key.
     pub in_git: Vec<PathBuf>,
-    hidden: Hidden,
+    hidden: HiddenPaths,
     limit: usize,
 }
 
 /// What the passes over a tree have found.
 #[derive(Default)]
-pub struct Known {
+pub struct SearchResults {
     /// Nothing beneath a marked folder is marked.
     pub marks: BTreeMap<Vec<u8>, Mark>,
     watcher: Option<Watcher>,
@@ -73,7 +76,7 @@ pub struct Known {
     watched: BTreeMap<Vec<u8>, (i32, bool)>,
 }
 
-impl Known {
+impl SearchResults {
     /// Drops all that is known of a folder and what it holds, but its own mark.
     fn forget_beneath(&mut self, path: &[u8]) {
         // `0` is the character after `/`, and a name has at most 255 bytes.
@@ -139,7 +142,7 @@ impl Searches {
 }
 
 impl Search {
-    pub fn new(folder: &Path, query: Query, hidden: Hidden, max_files: usize) -> Search {
+    pub fn new(folder: &Path, query: Query, hidden: HiddenPaths, max_files: usize) -> Search {
         let limit = match query {
             Query::Matches(_) => max_files,
             Query::Credentials(_) => max_files.saturating_mul(IGNORED_FACTOR),

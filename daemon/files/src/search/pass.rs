@@ -6,14 +6,14 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use cavvy_beneath as beneath;
-use cavvy_beneath::paths::{Name, as_path, join, split};
+use cavvy_beneath::paths::{FileName, as_path, join, split};
 use rustix::fs::{FileType, Statx};
 use rustix::io::Errno;
 
-use super::{Known, Mark, Query, SMALL_TREE, Search, matches};
-use crate::credentials::{Form, is_in_private_folder, is_private_folder};
+use super::{Mark, Query, SMALL_TREE, Search, SearchResults, matches};
+use crate::credentials::{SecretFormat, is_in_private_folder, is_private_folder};
 use crate::git::Tracked;
-use crate::hidden::Hidden;
+use crate::hidden::HiddenPaths;
 use crate::rules::{GIT, has_generated_name, is_marker};
 use crate::watcher::Hints;
 use crate::{Error, Globs, lock};
@@ -52,7 +52,7 @@ pub struct Walk<'a> {
     pub folder: &'a Path,
     pub root: BorrowedFd<'a>,
     /// As seen from the folder.
-    pub hidden: &'a Hidden,
+    pub hidden: &'a HiddenPaths,
     /// The most names to look at.
     pub limit: usize,
 }
@@ -65,7 +65,7 @@ struct Pass<'a> {
     query: &'a Query,
     /// If present, it is given each name, and nothing is matched.
     visitor: Option<Mutex<&'a mut Visitor<'a>>>,
-    known: Mutex<&'a mut Known>,
+    known: Mutex<&'a mut SearchResults>,
     /// Absent if git's index is not needed, or has been read.
     tracked: Mutex<Option<&'a mut Tracked>>,
     /// How many names may still be listed, and how many files read on a guess.
@@ -93,7 +93,7 @@ impl Walk<'_> {
         start: &Path,
         mut visit: impl FnMut(&Path, FileType, &dyn Fn() -> Option<Statx>) -> bool + Send,
     ) -> Result<(), Error> {
-        let (query, mut known) = (Query::Matches(Globs::default()), Known::default());
+        let (query, mut known) = (Query::Matches(Globs::default()), SearchResults::default());
         let mut pass = Pass::new(*self, &query, &mut known);
         pass.visitor = Some(Mutex::new(&mut visit));
         let is_whole = pass.run(start.as_os_str().as_encoded_bytes(), None, 1)?;
@@ -104,7 +104,7 @@ impl Walk<'_> {
 }
 
 impl<'a> Pass<'a> {
-    fn new(walk: Walk<'a>, query: &'a Query, known: &'a mut Known) -> Self {
+    fn new(walk: Walk<'a>, query: &'a Query, known: &'a mut SearchResults) -> Self {
         let (visitor, tracked, is_cut) = Default::default();
         let (known, names, possible) = (known.into(), walk.limit.into(), MAX_POSSIBLE.into());
         Pass { walk, query, visitor, known, tracked, names, possible, is_cut }
@@ -221,7 +221,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Watches a folder, and then gives the names to look at.
-    fn enter(&self, visit: &mut Visit) -> Result<(OwnedFd, Vec<(Name, FileType)>), Errno> {
+    fn enter(&self, visit: &mut Visit) -> Result<(OwnedFd, Vec<(FileName, FileType)>), Errno> {
         let root = self.walk.root;
         let folder = open(root, &visit.path)?;
         let mut known = lock(&self.known);
@@ -282,9 +282,9 @@ fn may_be_secret(
         return true;
     }
     let is_file = kind == FileType::RegularFile;
-    match Form::of(whole, name).filter(|_| is_file || kind == FileType::Symlink) {
+    match SecretFormat::of(whole, name).filter(|_| is_file || kind == FileType::Symlink) {
         Some(form) if form.is_named() => true,
-        Some(Form::Possible) if !take(possible, 1) => false,
+        Some(SecretFormat::Possible) if !take(possible, 1) => false,
         Some(form) if is_file => beneath::open_file(folder, name).is_ok_and(|(file, status)| {
             let size = status.stx_size;
             form.cover(size, || beneath::read_up_to(file, size).ok()).is_some()

@@ -1,4 +1,4 @@
-//! The files that a user wants hidden in a workdir. A tracker lists their changes, and never reads them.
+//! Finds the files that a user's patterns hide in a workdir, and their other names.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::fd::AsFd;
@@ -11,8 +11,8 @@ use rustix::fs::{FileType, Statx};
 
 use super::pass::Walk;
 use super::{Mark, Query, Search, matches};
-use crate::entry::identity;
-use crate::{Entry, Error, Files, Globs, Secrets};
+use crate::file_state::identity;
+use crate::{Error, FileState, Files, Globs, Secrets};
 
 /// Each hidden name costs a sandbox a mount.
 pub const MAX_SECRETS: usize = 4096;
@@ -20,7 +20,7 @@ const WILDCARDS: [char; 4] = ['*', '?', '[', '\\'];
 
 /// What a search for secrets found.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Findings {
+pub struct FoundSecrets {
     pub secrets: Secrets,
     /// The files, folders and links to hide, by their paths from the workdir, in order.
     pub paths: Vec<PathBuf>,
@@ -34,7 +34,7 @@ pub struct Findings {
 
 impl Files {
     /// Searches all of a workdir, ignored folders included, but for the insides of `.git`. It may block.
-    pub fn find_secrets(&self, workdir: &Path, globs: Globs) -> Result<Findings, Error> {
+    pub fn find_secrets(&self, workdir: &Path, globs: Globs) -> Result<FoundSecrets, Error> {
         self.search(workdir, globs, &HashMap::new())
     }
 
@@ -45,12 +45,12 @@ impl Files {
         session: &str,
         workdir: &Path,
         globs: Globs,
-    ) -> Result<Findings, Error> {
+    ) -> Result<FoundSecrets, Error> {
         let mut made = HashMap::<_, Vec<_>>::new();
         if !globs.is_empty() {
             for edit in self.shared.store.kept_edits(session)? {
-                let is_link = |it: &Entry| it.file_type() == FileType::Symlink || it.linked;
-                let is_new = |it: &Entry| {
+                let is_link = |it: &FileState| it.file_type() == FileType::Symlink || it.linked;
+                let is_new = |it: &FileState| {
                     edit.before.is_none_or(|was| was.identity != it.identity || was.mode != it.mode)
                 };
                 if let Some(link) = edit.after.filter(is_link).filter(is_new) {
@@ -61,18 +61,20 @@ impl Files {
         self.search(workdir, globs, &made)
     }
 
-    fn search(&self, workdir: &Path, globs: Globs, made: &Links) -> Result<Findings, Error> {
+    fn search(&self, workdir: &Path, globs: Globs, made: &Links) -> Result<FoundSecrets, Error> {
         if globs.is_empty() {
-            return Ok(Findings::default());
+            return Ok(FoundSecrets::default());
         }
         let shared = self.shared();
-        shared.searches.with(&shared, workdir, Query::Matches(globs), |it| Findings::of(it, made))
+        shared
+            .searches
+            .with(&shared, workdir, Query::Matches(globs), |it| FoundSecrets::of(it, made))
     }
 }
 
-impl Findings {
+impl FoundSecrets {
     /// Adds the other names of what a search has found.
-    pub(crate) fn of(found: &Search, made: &Links) -> Result<Findings, Error> {
+    pub(crate) fn of(found: &Search, made: &Links) -> Result<FoundSecrets, Error> {
         let workdir = &found.folder;
         let root = beneath::open_root(workdir).map_err(Error::io("open", workdir))?;
         let search = Aliases { tree: found.tree(root.as_fd()), workdir, made };
@@ -100,7 +102,7 @@ impl Findings {
             paths.extend(secrets.aliases.iter().cloned());
         }
         search.check_count(paths.len() + closed.len())?;
-        Ok(Findings {
+        Ok(FoundSecrets {
             secrets,
             paths: paths.into_iter().collect(),
             closed,
@@ -110,7 +112,7 @@ impl Findings {
     }
 }
 
-type Links = HashMap<PathBuf, Vec<Entry>>;
+type Links = HashMap<PathBuf, Vec<FileState>>;
 
 /// Finds the other names of hidden files.
 struct Aliases<'a> {
@@ -210,7 +212,7 @@ impl Aliases<'_> {
     fn was_made(&self, path: &Path) -> bool {
         self.made.get(path).is_some_and(|links| {
             beneath::status(self.tree.root, path.as_os_str().as_bytes()).is_ok_and(|status| {
-                let now = Entry::new(&status);
+                let now = FileState::new(&status);
                 links.iter().any(|link| match now.file_type() {
                     FileType::Symlink => link.same_status(&now),
                     _ => link.identity == now.identity,

@@ -9,11 +9,11 @@ use cavvy_beneath as beneath;
 use rustix::fs::FileType;
 
 use super::credentials::Credentials;
-use super::secrets::{Findings, MAX_SECRETS, is_real};
+use super::secrets::{FoundSecrets, MAX_SECRETS, is_real};
 use super::{Query, Search};
 use crate::credentials::{MAX_BYTES, Strictness, form_at};
 use crate::git::{Objects, Tracked};
-use crate::{Cover, Error, Files, Form, Globs};
+use crate::{Cover, Error, Files, Globs, SecretFormat};
 
 /// A larger file that has been hidden stays so when git tracks it.
 const MAX_COMPARED: u64 = 64 << 20;
@@ -28,7 +28,7 @@ impl Files {
         let shared = self.shared();
         let earlier = shared.store.covered(workdir).map_err(Error::io("search", workdir))?;
         let root = beneath::open_root(workdir).map_err(Error::io("open", workdir))?;
-        let mut judge = Judge {
+        let mut judge = CoverFinder {
             workdir,
             root: &root,
             earlier: &earlier,
@@ -36,7 +36,7 @@ impl Files {
             found: Credentials::new(),
         };
         shared.searches.with(&shared, workdir, Query::Matches(globs), |it| judge.all(it))?;
-        let Judge { covered, found, .. } = judge;
+        let CoverFinder { covered, found, .. } = judge;
         if found.len() > MAX_SECRETS {
             return Err(Error::TooManySecrets { workdir: workdir.into(), limit: MAX_SECRETS });
         } else if covered != earlier {
@@ -46,19 +46,20 @@ impl Files {
     }
 }
 
-struct Judge<'a> {
+struct CoverFinder<'a> {
     workdir: &'a Path,
     root: &'a OwnedFd,
-    /// What has been hidden. An agent could have put it into git's index, so only its very contents there end that.
+    /// What was hidden before. An agent could have added it to git's index, so it stays hidden until git has its
+    /// exact contents.
     earlier: &'a BTreeSet<Vec<u8>>,
     /// The same for the next turn.
     covered: BTreeSet<Vec<u8>>,
     found: Credentials,
 }
 
-impl Judge<'_> {
+impl CoverFinder<'_> {
     fn all(&mut self, search: &mut Search) -> Result<(), Error> {
-        let Findings { paths, closed, .. } = Findings::of(search, &HashMap::new())?;
+        let FoundSecrets { paths, closed, .. } = FoundSecrets::of(search, &HashMap::new())?;
         self.found.extend(closed.into_iter().map(|path| (path, Cover::Unreadable)));
         // What a link leads to is among the paths under its real name.
         let paths: Vec<_> = paths.iter().filter(|path| is_real(self.workdir, path)).collect();
@@ -93,7 +94,7 @@ impl Judge<'_> {
                 (!is_in_git).then_some(Cover::Unreadable)
             }
             (FileType::RegularFile, None) => match form_at(&whole) {
-                Some(form @ Form::Settings(strictness)) => form
+                Some(form @ SecretFormat::Settings(strictness)) => form
                     .cover(status.stx_size, || read(MAX_BYTES))
                     .or((strictness == Strictness::Script).then_some(Cover::Unreadable)),
                 _ => Some(Cover::Unreadable),

@@ -7,25 +7,25 @@ use std::path::PathBuf;
 use cavvy_beneath as beneath;
 use cavvy_beneath::paths::{as_path, join, prefixes, split};
 
-use super::index::Slot;
-use super::state::State;
+use super::index::StagedPath;
+use super::state::StageState;
 use super::{folder, layers};
 use crate::class::{Class, Classifier};
-use crate::entry::file;
-use crate::restore::Want;
-use crate::rules::{GIT, Rules};
-use crate::{Entry, Error, Extent};
+use crate::file_state::file;
+use crate::restore::Goal;
+use crate::rules::{GIT, ScopeRules};
+use crate::{Error, Extent, FileState};
 
 const DOUBTED: &str = "It was changed in the real folder during the same turn.";
 const CLOSED: &str = "The staged folder is closed or too deep, so what it holds cannot be applied.";
 
-pub fn wants(state: &State, extent: Extent) -> Result<Vec<Want>, Error> {
+pub fn goals(state: &StageState, extent: Extent) -> Result<Vec<Goal>, Error> {
     let (workdir, upper) = (&state.stage.workdir, folder::layers(&state.stage.dir).upper);
     let lower = beneath::open_root(workdir).map_err(Error::io("open", workdir))?;
     let upper_root = std::fs::File::open(&upper).map_err(Error::io("open", &upper))?;
     let pending: HashSet<_> = state.index.pending(extent).map(|(path, _)| path).collect();
     let slots: Vec<_> = state.index.iter().collect();
-    let (mut removed, mut needed, mut wants) = (HashSet::new(), HashSet::new(), Vec::new());
+    let (mut removed, mut needed, mut goals) = (HashSet::new(), HashSet::new(), Vec::new());
     // Whether a folder can go, or is needed, depends on what it holds, so that comes first.
     for (path, slot) in slots.into_iter().rev() {
         let is_needed = needed.contains(&path);
@@ -49,33 +49,33 @@ pub fn wants(state: &State, extent: Extent) -> Result<Vec<Want>, Error> {
             }
             removed.insert(path.clone());
         }
-        wants.push(Want {
+        goals.push(Goal {
             source: is_as_seen(upper_root.as_fd(), &path, slot).then(|| upper.join(as_path(&path))),
             conflict: slot.doubted.then_some(DOUBTED),
-            ..Want::new(path, slot.base, slot.now)
+            ..Goal::new(path, slot.base, slot.now)
         });
     }
-    let closed = |path: &Vec<u8>| Want {
+    let closed = |path: &Vec<u8>| Goal {
         conflict: Some(CLOSED),
         is_blocked: true,
-        ..Want::new(path.clone(), None, None)
+        ..Goal::new(path.clone(), None, None)
     };
-    wants.extend(state.closed.iter().map(closed));
-    wants.reverse();
-    Ok(wants)
+    goals.extend(state.closed.iter().map(closed));
+    goals.reverse();
+    Ok(goals)
 }
 
 /// Whether the upper file is the one that was reported.
-fn is_as_seen(upper: BorrowedFd, path: &[u8], slot: &Slot) -> bool {
+fn is_as_seen(upper: BorrowedFd, path: &[u8], slot: &StagedPath) -> bool {
     let (folder, name) = split(path);
     let status = || beneath::status(beneath::open_folder(upper, folder)?, name);
     slot.now.is_some_and(|now| {
-        !now.is_folder() && status().is_ok_and(|status| now.same_status(&Entry::new(&status)))
+        !now.is_folder() && status().is_ok_and(|status| now.same_status(&FileState::new(&status)))
     })
 }
 
 /// Has an apply carry the generated folders into which the stage has moved other files, and gives those folders.
-pub fn admit_moves(state: &mut State) -> BTreeSet<Vec<u8>> {
+pub fn admit_moves(state: &mut StageState) -> BTreeSet<Vec<u8>> {
     let pending = |extent| state.index.pending(extent).map(|(path, slot)| (path, *slot));
     let removed = pending(Extent::Ordinary);
     let removed: HashSet<_> =
@@ -83,7 +83,7 @@ pub fn admit_moves(state: &mut State) -> BTreeSet<Vec<u8>> {
     let upper = std::fs::File::open(folder::layers(&state.stage.dir).upper).ok();
     let Some(upper) = upper.filter(|_| !removed.is_empty()) else { return BTreeSet::new() };
     // `mv` copies a folder with its files' times. It renames a file, which the overlay then marks as a copy.
-    let has_arrived = |path: &[u8], slot: &Slot| {
+    let has_arrived = |path: &[u8], slot: &StagedPath| {
         let (folder, name) = split(path);
         let is_copy = || {
             beneath::open_folder(&upper, folder)
@@ -101,14 +101,18 @@ pub fn admit_moves(state: &mut State) -> BTreeSet<Vec<u8>> {
         folders.filter(|folder| split(folder).1 != GIT).map(<[u8]>::to_vec).collect();
     for (path, slot) in &withheld {
         if prefixes(path).any(|it| folders.contains(it)) {
-            state.index.set(path, Some(Slot { withheld: false, ..*slot }));
+            state.index.set(path, Some(StagedPath { withheld: false, ..*slot }));
         }
     }
     folders
 }
 
 /// The outermost generated folder or `.git` above a path.
-fn withheld_folder<'a>(classifier: &mut Classifier, rules: &Rules, path: &'a [u8]) -> &'a [u8] {
+fn withheld_folder<'a>(
+    classifier: &mut Classifier,
+    rules: &ScopeRules,
+    path: &'a [u8],
+) -> &'a [u8] {
     let is_withheld = |folder: &&[u8]| {
         matches!(classifier.folder(rules, folder).class, Class::Generated | Class::Repository)
     };
@@ -116,7 +120,7 @@ fn withheld_folder<'a>(classifier: &mut Classifier, rules: &Rules, path: &'a [u8
 }
 
 /// The folders whose changes are applied only on request.
-pub fn withheld(state: &mut State) -> Vec<PathBuf> {
+pub fn withheld(state: &mut StageState) -> Vec<PathBuf> {
     let mut folders = BTreeSet::new();
     for (path, _) in state.index.pending(Extent::All).filter(|(_, slot)| slot.withheld) {
         folders.insert(

@@ -13,9 +13,9 @@ use rustix::fs::{AtFlags, CWD, Mode};
 use rustix::io::Errno;
 
 use super::Layers;
-use crate::entry::identity;
 use crate::error::unless_missing;
-use crate::{Entry, Error};
+use crate::file_state::identity;
+use crate::{Error, FileState};
 
 const FORMAT: &str = "stage 1";
 /// How long a caller waits for a stage that another is using.
@@ -26,7 +26,7 @@ const MAX_TICK_RETRIES: usize = 25;
 /// How many names are removed for each reading of a folder.
 const REMOVAL_BATCH: usize = 65_536;
 
-/// The sole right to write a stage's records.
+/// The exclusive lock that a writer of a stage's records holds.
 pub struct Lock(File);
 
 pub fn layers(dir: &Path) -> Layers {
@@ -62,7 +62,7 @@ pub fn created_at(dir: &Path) -> Result<Option<i64>, Error> {
     match fs::read_to_string(&path) {
         Ok(found) if found.trim() == FORMAT => {
             let status = beneath::status(CWD, path.as_os_str().as_bytes());
-            Ok(Some(Entry::new(&status.map_err(Error::io("read", &path))?).mtime))
+            Ok(Some(FileState::new(&status.map_err(Error::io("read", &path))?).mtime))
         }
         Ok(found) if found.is_empty() => Ok(None),
         Ok(found) => Err(Error::Format { dir: dir.to_owned(), found: found.trim().into() }),
@@ -121,7 +121,7 @@ impl Lock {
     pub fn outlast(&self, moment: i64) {
         let touch = || {
             self.0.set_modified(SystemTime::now()).ok()?;
-            Some(Entry::new(&beneath::status(&self.0, b"").ok()?).ctime)
+            Some(FileState::new(&beneath::status(&self.0, b"").ok()?).ctime)
         };
         for _ in 0..MAX_TICK_RETRIES {
             // Newer kernels give a precise time to a file whose time has just been read.

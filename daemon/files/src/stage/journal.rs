@@ -11,22 +11,24 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::index::{Index, Slot};
+use super::index::{StageIndex, StagedPath};
 use crate::error::unless_missing;
-use crate::rules::Sources;
-use crate::{Entry, Error};
+use crate::rules::RuleSources;
+use crate::{Error, FileState};
 
 const CHECK_BYTES: usize = 8;
 
+/// One record of a stage's journal.
 #[derive(Serialize, Deserialize)]
-pub enum Record<'a> {
-    Set(&'a [u8], Option<Slot>),
+pub enum JournalRecord<'a> {
+    Set(&'a [u8], Option<StagedPath>),
     /// A turn began at this time, under these rules.
-    Began(i64, Box<Sources>),
+    Began(i64, Box<RuleSources>),
     /// It ended, and had learnt these rules by then.
-    Ended(Box<Sources>),
+    Ended(Box<RuleSources>),
 }
 
+/// The writer of a stage's `journal` and `bases`.
 pub struct Journal {
     dir: PathBuf,
     records: BufWriter<File>,
@@ -37,17 +39,17 @@ pub struct Journal {
 /// What a journal holds.
 #[derive(Default)]
 pub struct Saved {
-    pub index: Index,
-    pub turn: Option<Turn>,
+    pub index: StageIndex,
+    pub turn: Option<SavedTurn>,
     length: u64,
 }
 
 /// The latest turn.
-pub struct Turn {
+pub struct SavedTurn {
     pub began: i64,
     /// The index when it began.
-    pub start: Index,
-    pub sources: Sources,
+    pub start: StageIndex,
+    pub sources: RuleSources,
     /// The paths whose rules are among the sources.
     pub learnt: HashSet<Vec<u8>>,
     pub ended: bool,
@@ -59,17 +61,17 @@ impl Saved {
         let bytes =
             unless_missing(fs::read(&path)).map_err(Error::io("read", &path))?.unwrap_or_default();
         let (mut saved, mut rest) = (Saved::default(), &bytes[..]);
-        let paths = |index: &Index| index.iter().map(|(path, _)| path).collect();
+        let paths = |index: &StageIndex| index.iter().map(|(path, _)| path).collect();
         while let Some((record, after)) = decode(rest) {
             rest = after;
             match record {
-                Record::Set(path, slot) => saved.index.set(path, slot),
-                Record::Began(began, sources) => {
+                JournalRecord::Set(path, slot) => saved.index.set(path, slot),
+                JournalRecord::Began(began, sources) => {
                     let (start, learnt) = (saved.index.clone(), paths(&saved.index));
                     saved.turn =
-                        Some(Turn { began, start, sources: *sources, learnt, ended: false });
+                        Some(SavedTurn { began, start, sources: *sources, learnt, ended: false });
                 }
-                Record::Ended(sources) => {
+                JournalRecord::Ended(sources) => {
                     if let Some(turn) = &mut saved.turn {
                         (turn.sources, turn.learnt) = (*sources, paths(&saved.index));
                         turn.ended = true;
@@ -99,16 +101,18 @@ impl Journal {
     }
 
     /// Replaces the journal with the index and the start of a turn.
-    pub fn renew(&mut self, index: &Index, began: &Record) -> Result<(), Error> {
+    pub fn renew(&mut self, index: &StageIndex, began: &JournalRecord) -> Result<(), Error> {
         let draft = self.dir.join("journal.new");
         self.records = BufWriter::new(append_to(&draft, Some(0)).map_err(self.failure())?);
-        index.iter().try_for_each(|(path, slot)| self.write(&Record::Set(&path, Some(*slot))))?;
+        index
+            .iter()
+            .try_for_each(|(path, slot)| self.write(&JournalRecord::Set(&path, Some(*slot))))?;
         self.write(began)?;
         self.flush()?;
         fs::rename(draft, self.dir.join("journal")).map_err(self.failure())
     }
 
-    pub fn write(&mut self, record: &Record) -> Result<(), Error> {
+    pub fn write(&mut self, record: &JournalRecord) -> Result<(), Error> {
         let body = postcard::to_stdvec(record).expect("a vector takes any record");
         let hash = blake3::hash(&body);
         let parts = [&(body.len() as u32).to_le_bytes(), &hash.as_bytes()[..CHECK_BYTES], &body];
@@ -132,7 +136,7 @@ impl Journal {
 }
 
 /// The bytes that were kept for a base. The caller checks them against its hash.
-pub fn kept(dir: &Path, base: &Entry, offset: u64) -> io::Result<Vec<u8>> {
+pub fn kept(dir: &Path, base: &FileState, offset: u64) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; base.size as usize];
     File::open(dir.join("bases"))?.read_exact_at(&mut bytes, offset)?;
     Ok(bytes)
@@ -144,7 +148,7 @@ fn append_to(path: &Path, length: Option<u64>) -> io::Result<File> {
     Ok(file)
 }
 
-fn decode(bytes: &[u8]) -> Option<(Record<'_>, &[u8])> {
+fn decode(bytes: &[u8]) -> Option<(JournalRecord<'_>, &[u8])> {
     let (length, rest) = bytes.split_first_chunk()?;
     let (check, rest) = rest.split_at_checked(CHECK_BYTES)?;
     let (body, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;

@@ -11,12 +11,12 @@ const ORIGIN: &str = "user.overlay.origin";
 
 /// One folder in both layers. Either may be missing.
 #[derive(Clone, Copy)]
-pub struct View<'a> {
+pub struct LayerPair<'a> {
     pub upper: Option<BorrowedFd<'a>>,
     pub lower: Option<BorrowedFd<'a>>,
 }
 
-impl<'a> View<'a> {
+impl<'a> LayerPair<'a> {
     /// The layer from which the overlay takes this name, if it shows it at all.
     pub fn holder(&self, name: &[u8]) -> Option<BorrowedFd<'a>> {
         match self.upper.and_then(|upper| beneath::status(upper, name).ok()) {
@@ -37,7 +37,7 @@ impl<'a> View<'a> {
             [self.upper, self.lower].map(|layer| beneath::open_folder(layer?, name).ok());
         let upper = upper.as_ref().map(AsFd::as_fd);
         let lower = lower.as_ref().map(AsFd::as_fd).filter(|_| !upper.is_some_and(is_opaque));
-        View { upper, lower }.read(&path[slash + 1..], limit)
+        LayerPair { upper, lower }.read(&path[slash + 1..], limit)
     }
 }
 

@@ -17,19 +17,19 @@ mod walk;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::hidden::Hidden;
-use crate::keeper::Writer;
-use crate::ledger::{Delta, Ledger};
+use crate::hidden::HiddenPaths;
+use crate::net_edits::{Delta, NetEdits};
 use crate::outcome::Renderer;
-use crate::waker::Bell;
+use crate::recorder::ChangeSource;
+use crate::waker::Waker;
 use crate::{
-    Change, Error, Extent, Files, Keeping, Patch, PatchOptions, Recording, Restore, Shared,
+    Change, Error, Extent, Files, Patch, PatchOptions, Recording, Restore, Shared, UndoOptions,
     off_thread, scan,
 };
-use crate::{Root, restore};
+use crate::{RestoreRoot, restore};
 use folder::Lock;
 pub(crate) use recover::recover as recover_staged;
-use state::State;
+use state::StageState;
 
 /// One session's changes to a workdir, held apart from it. All its state is on disk.
 #[derive(Clone)]
@@ -67,19 +67,20 @@ impl Stage {
 
     /// Starts to record the overlay's view. A stage has one recording at a time, and a second waits for the first.
     ///
-    /// It must have been prepared. Its keeper stores only the upper layer's files, since the real folder stays as it is.
-    pub fn begin(&self, keeping: Keeping) -> Recording {
+    /// It must have been prepared. Its recorder stores only the upper layer's files, since the real folder stays
+    /// as it is.
+    pub fn begin(&self, keeping: UndoOptions) -> Recording {
         let (stage, scope, shared) = (self.clone(), keeping.scope, Arc::clone(&self.shared));
         // The upper folder is the daemon's own, and holds none of its other files.
-        let mut hidden = Hidden::new(Vec::new());
+        let mut hidden = HiddenPaths::new(Vec::new());
         hidden.secrets = shared.hidden.secrets.clone();
-        let upper = Recording::of_keeper(
+        let upper = Recording::of_recorder(
             Arc::new(Shared { hidden, ..Shared::clone(&shared) }),
             vec![self.workdir.clone(), folder::layers(&self.dir).upper],
-            Writer::Sandbox(keeping),
+            ChangeSource::Sandbox(keeping),
         );
-        let run = move |bell: &Arc<Bell>, sender| turn::run(&stage, scope, bell, sender);
-        Recording::of_thread(shared, self.folders(), run).beside_keeper(upper)
+        let run = move |waker: &Arc<Waker>, sender| turn::run(&stage, scope, waker, sender);
+        Recording::of_thread(shared, self.folders(), run).beside_recorder(upper)
     }
 
     /// The net changes to files that an apply would bring, sorted by the bytes of their paths.
@@ -114,15 +115,15 @@ impl Stage {
         let Some(mut state) = self.current(Lock::try_take(&self.dir)?)? else {
             return Ok(Vec::new());
         };
-        let (mut ledger, heirs) = (Ledger::default(), state.index.heirs());
+        let (mut net_edits, inodes) = (NetEdits::default(), state.index.inodes());
         for (path, slot) in state.index.pending(extent) {
             let area = state.classifier.change(&state.rules, &path, [slot.base, slot.now]);
             if extent == Extent::All || area.is_ordinary() {
                 state.revive(slot);
-                ledger.add(&path, slot.base, heirs.trace(slot.now));
+                net_edits.add(&path, slot.base, inodes.trace(slot.now));
             }
         }
-        Ok(ledger.into_sorted())
+        Ok(net_edits.into_sorted())
     }
 
     /// Whether there is nothing to apply, not even an empty folder.
@@ -143,9 +144,9 @@ impl Stage {
         self.work(move |stage| {
             let mut state = stage.current(Lock::wait(&stage.dir)?)?;
             let guarded = state.as_mut().map(apply::admit_moves).unwrap_or_default();
-            let wants = state
+            let goals = state
                 .as_ref()
-                .map(|state| apply::wants(state, extent))
+                .map(|state| apply::goals(state, extent))
                 .transpose()?
                 .unwrap_or_default();
             let withheld = state
@@ -154,8 +155,11 @@ impl Stage {
                 .map(apply::withheld)
                 .unwrap_or_default();
             drop(state);
-            let mut restore =
-                restore::plan(Arc::clone(&stage.shared), Root::Path(stage.workdir.clone()), wants)?;
+            let mut restore = restore::plan(
+                Arc::clone(&stage.shared),
+                RestoreRoot::Path(stage.workdir.clone()),
+                goals,
+            )?;
             (restore.syncs, restore.withheld, restore.guarded) = (true, withheld, guarded);
             Ok(restore)
         })
@@ -167,9 +171,9 @@ impl Stage {
         self.work(|stage| folder::remove(&stage.dir)).await
     }
 
-    fn current(&self, lock: Option<Lock>) -> Result<Option<State<'_>>, Error> {
-        let mut state = State::load(self, lock)?;
-        state.as_mut().map(State::catch_up).transpose()?;
+    fn current(&self, lock: Option<Lock>) -> Result<Option<StageState<'_>>, Error> {
+        let mut state = StageState::load(self, lock)?;
+        state.as_mut().map(StageState::catch_up).transpose()?;
         Ok(state)
     }
 
@@ -180,7 +184,7 @@ impl Stage {
     ) -> Result<T, Error> {
         let stage = self.clone();
         off_thread(move || {
-            let _visit = stage.shared.store.visit();
+            let _lease = stage.shared.store.transient_lease();
             std::thread::scope(|scope| {
                 let thread = scan::thread().spawn_scoped(scope, || job(&stage));
                 let thread = thread.map_err(Error::io("start to read the stage in", &stage.dir))?;

@@ -1,6 +1,7 @@
 //! The result of a staged turn that a crash cut short.
 //!
-//! The baseline is in the stage's journal. The bookmark's log only points there, with a mark in place of a workdir.
+//! The baseline is in the stage's journal. The recovery point's log only points there, with a mark in place
+//! of a workdir.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -9,11 +10,11 @@ use std::sync::Arc;
 
 use super::Stage;
 use super::folder::Lock;
-use super::state::State;
-use crate::ledger::Ledger;
+use super::state::StageState;
+use crate::file_index::FileIndex;
+use crate::net_edits::NetEdits;
 use crate::outcome::{Renderer, Summary};
-use crate::store::log::{Log, Record};
-use crate::tree::Tree;
+use crate::store::log::{Log, LogRecord};
 use crate::{Error, Outcome, Shared};
 
 /// The workdir, the stage's folder and the turn's start, parted by NULs, which no real path holds.
@@ -33,14 +34,14 @@ pub fn recover(shared: &Arc<Shared>, mark: &Path) -> Option<Result<Outcome, Erro
 
 fn compare(stage: &Stage, began: i64) -> Result<Outcome, Error> {
     let store = &stage.shared.store;
-    let mut state = State::load(stage, Lock::wait(&stage.dir)?)?
+    let mut state = StageState::load(stage, Lock::wait(&stage.dir)?)?
         .filter(|state| state.turn.as_ref().is_some_and(|(latest, _)| *latest == began))
         .ok_or(Error::BaselineLost)?;
     state.catch_up()?;
     state.end()?;
     let (_, start) = state.turn.take().unwrap_or_default();
-    let mut log = Log::create(store, &mark(stage, began), &Tree::default())?;
-    let (mut ledger, heirs) = (Ledger::default(), state.index.heirs());
+    let mut log = Log::create(store, &mark(stage, began), &FileIndex::default())?;
+    let (mut net_edits, inodes) = (NetEdits::default(), state.index.inodes());
     let released = start.iter().filter(|(path, _)| state.index.get(path).is_none());
     for (path, slot) in state.index.iter().chain(released) {
         let before = start.get(&path).map_or(slot.base, |slot| slot.now);
@@ -49,11 +50,11 @@ fn compare(stage: &Stage, began: i64) -> Result<Outcome, Error> {
             state.revive(slot);
             [before, after]
                 .into_iter()
-                .try_for_each(|side| log.write(&Record::Set(&path, side)))?;
-            ledger.add(&path, heirs.trace(before), heirs.trace(after));
+                .try_for_each(|side| log.write(&LogRecord::Set(&path, side)))?;
+            net_edits.add(&path, inodes.trace(before), inodes.trace(after));
         }
     }
     log.flush()?;
-    let summary = Summary { log: Some(log), ..state.summary(ledger) };
+    let summary = Summary { log: Some(log), ..state.summary(net_edits) };
     Ok(Renderer::new(&stage.shared, &stage.folders()).outcome(summary))
 }

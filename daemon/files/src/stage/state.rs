@@ -4,30 +4,31 @@ use std::collections::{BTreeSet, HashSet};
 
 use super::Stage;
 use super::folder::{self, Lock};
-use super::index::{Index, Slot};
-use super::journal::{self, Journal, Record, Saved};
+use super::index::{StageIndex, StagedPath};
+use super::journal::{self, Journal, JournalRecord, Saved};
 use crate::class::{Area, Class, Classifier, Counter};
-use crate::hidden::Hidden;
-use crate::ledger::Ledger;
+use crate::hidden::HiddenPaths;
+use crate::net_edits::NetEdits;
 use crate::outcome::Summary;
-use crate::rules::Rules;
-use crate::{Content, Entry, Error};
+use crate::rules::ScopeRules;
+use crate::{Content, Error, FileState};
 
-pub struct State<'a> {
+/// A stage as it is loaded from its journal.
+pub struct StageState<'a> {
     pub stage: &'a Stage,
-    pub hidden: Hidden,
-    pub index: Index,
+    pub hidden: HiddenPaths,
+    pub index: StageIndex,
     /// Without it, what is found stays in memory. It comes before the lock, so as to be flushed under it.
     pub journal: Option<Journal>,
     pub lock: Option<Lock>,
-    pub rules: Rules,
+    pub rules: ScopeRules,
     /// The paths whose rules are known. Any other folder was untouched when the turn began, so the lower layer has
     /// its rules.
     pub learnt: HashSet<Vec<u8>>,
     /// A lower entry that changed after this time is not surely the one that the agent saw.
     pub since: i64,
     /// When the latest turn began, and the index then.
-    pub turn: Option<(i64, Index)>,
+    pub turn: Option<(i64, StageIndex)>,
     pub classifier: Classifier,
     /// The touched folders whose files are not listed.
     pub skipped: BTreeSet<Vec<u8>>,
@@ -37,19 +38,19 @@ pub struct State<'a> {
     pub ended: bool,
 }
 
-impl<'a> State<'a> {
+impl<'a> StageState<'a> {
     /// Gives nothing if the stage does not exist. Without the lock, it is only read.
-    pub fn load(stage: &'a Stage, lock: Option<Lock>) -> Result<Option<State<'a>>, Error> {
+    pub fn load(stage: &'a Stage, lock: Option<Lock>) -> Result<Option<StageState<'a>>, Error> {
         let hidden = stage.shared.hidden.within(&stage.workdir)?;
         let Some(created) = folder::created_at(&stage.dir)? else { return Ok(None) };
         let saved = Saved::read(&stage.dir)?;
-        let mut state = State {
+        let mut state = StageState {
             stage,
             hidden,
             journal: lock.as_ref().map(|_| Journal::open(&stage.dir, &saved)).transpose()?,
             lock,
             index: saved.index,
-            rules: Rules::new(Default::default()),
+            rules: ScopeRules::new(Default::default()),
             learnt: HashSet::new(),
             since: created,
             turn: None,
@@ -60,7 +61,7 @@ impl<'a> State<'a> {
             ended: true,
         };
         if let Some(turn) = saved.turn {
-            (state.rules, state.learnt) = (Rules::new(turn.sources), turn.learnt);
+            (state.rules, state.learnt) = (ScopeRules::new(turn.sources), turn.learnt);
             (state.since, state.ended) = (turn.began, turn.ended);
             state.turn = Some((turn.began, turn.start));
         }
@@ -72,17 +73,17 @@ impl<'a> State<'a> {
 
     pub fn begin(&mut self, began: i64) -> Result<(), Error> {
         (self.since, self.learnt) = (began, self.index.iter().map(|(path, _)| path).collect());
-        let record = Record::Began(began, Box::new(self.rules.sources.clone()));
+        let record = JournalRecord::Began(began, Box::new(self.rules.sources.clone()));
         self.journal.as_mut().map_or(Ok(()), |journal| journal.renew(&self.index, &record))
     }
 
     pub fn end(&mut self) -> Result<(), Error> {
         let Some(journal) = &mut self.journal else { return Ok(()) };
-        journal.write(&Record::Ended(Box::new(self.rules.sources.clone())))?;
+        journal.write(&JournalRecord::Ended(Box::new(self.rules.sources.clone())))?;
         journal.flush()
     }
 
-    pub fn set(&mut self, path: &[u8], slot: Option<Slot>) -> Result<(), Error> {
+    pub fn set(&mut self, path: &[u8], slot: Option<StagedPath>) -> Result<(), Error> {
         if self.index.get(path) == slot {
             return Ok(());
         }
@@ -91,15 +92,17 @@ impl<'a> State<'a> {
         if self.index.count() > limit {
             return Err(Error::TooManyFiles { workdir: self.stage.workdir.clone(), limit });
         }
-        self.journal.as_mut().map_or(Ok(()), |journal| journal.write(&Record::Set(path, slot)))
+        self.journal
+            .as_mut()
+            .map_or(Ok(()), |journal| journal.write(&JournalRecord::Set(path, slot)))
     }
 
-    pub fn area(&mut self, path: &[u8], sides: [Option<Entry>; 2]) -> Area {
+    pub fn area(&mut self, path: &[u8], sides: [Option<FileState>; 2]) -> Area {
         self.classifier.change(&self.rules, path, sides)
     }
 
     /// The result of a turn with these net changes.
-    pub fn summary(&mut self, net: Ledger) -> Summary {
+    pub fn summary(&mut self, net: NetEdits) -> Summary {
         let (mut edits, mut counter) = (net.into_edits(), Counter::default());
         for edit in &mut edits {
             let area = self.area(&edit.path, [edit.before, edit.after]);
@@ -118,7 +121,7 @@ impl<'a> State<'a> {
     }
 
     /// Puts a base's contents back in the store, if a collection has taken them. The caller has a lease.
-    pub fn revive(&self, slot: &Slot) {
+    pub fn revive(&self, slot: &StagedPath) {
         let store = &self.stage.shared.store;
         if let (Some(base), Some(offset)) = (slot.base, slot.kept_at)
             && let Content::Hashed(hash) = base.content

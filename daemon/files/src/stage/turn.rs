@@ -8,32 +8,32 @@ use std::time::Instant;
 use cavvy_beneath as beneath;
 
 use super::folder::{self, Lock};
-use super::index::Heirs;
-use super::state::State;
-use super::walk::{Found, Walk, Watch};
+use super::index::InodeMap;
+use super::state::StageState;
+use super::walk::{UpperWalk, WalkReport, Watch};
 use super::{Stage, recover};
-use crate::entry::identity;
-use crate::feed::{OVERFLOWED, STORE_FULL, Sender, Wish, scanning_instead, unreadable};
-use crate::ledger::Ledger;
+use crate::feed::{Demand, FeedSender, OVERFLOWED, STORE_FULL, scanning_instead, unreadable};
+use crate::file_index::FileIndex;
+use crate::file_state::identity;
+use crate::net_edits::NetEdits;
 use crate::outcome::Summary;
-use crate::store::log::{Log, Record};
+use crate::store::log::{Log, LogRecord};
 use crate::tracker::REST_FACTOR;
-use crate::tree::Tree;
-use crate::waker::Bell;
+use crate::waker::Waker;
 use crate::watcher::{Batch, Hint, Hints, Watcher};
 use crate::{Error, Scope};
 
-struct Turn<'a> {
-    state: State<'a>,
-    sender: &'a Sender,
+struct StagedTurn<'a> {
+    state: StageState<'a>,
+    sender: &'a FeedSender,
     /// Without it, the upper layer is scanned.
     watch: Option<Watch>,
     /// It names both sides of each change, so that a collection keeps them.
     log: Log,
     /// The identity of the real folder.
     workdir: Option<u64>,
-    net: Ledger,
-    heirs: Heirs,
+    net: NetEdits,
+    inodes: InodeMap,
     /// For each file that was moved, the path where it started.
     origins: HashMap<Vec<u8>, Vec<u8>>,
     /// Files to read at the end, whatever their status says.
@@ -46,10 +46,10 @@ struct Turn<'a> {
     rest_until: Instant,
 }
 
-pub fn run(stage: &Stage, scope: Scope, bell: &Bell, sender: Sender) {
+pub fn run(stage: &Stage, scope: Scope, waker: &Waker, sender: FeedSender) {
     let mut watch = None;
-    let result = Turn::begin(stage, scope, &sender).and_then(|mut turn| {
-        let summary = turn.serve(bell);
+    let result = StagedTurn::begin(stage, scope, &sender).and_then(|mut turn| {
+        let summary = turn.serve(waker);
         watch = turn.watch.take();
         summary.map(|summary| Summary { log: Some(turn.log), ..summary })
     });
@@ -58,13 +58,17 @@ pub fn run(stage: &Stage, scope: Scope, bell: &Bell, sender: Sender) {
     drop(watch);
 }
 
-impl<'a> Turn<'a> {
-    fn begin(stage: &'a Stage, scope: Scope, sender: &'a Sender) -> Result<Turn<'a>, Error> {
+impl<'a> StagedTurn<'a> {
+    fn begin(
+        stage: &'a Stage,
+        scope: Scope,
+        sender: &'a FeedSender,
+    ) -> Result<StagedTurn<'a>, Error> {
         let (shared, _lease) = (&stage.shared, stage.shared.store.lease());
         shared.hidden.within(&stage.workdir)?;
         folder::create(&stage.dir, &stage.workdir)?;
         let lock = Lock::wait(&stage.dir)?.ok_or(Error::Stopped)?;
-        let mut state = State::load(stage, Some(lock))?.ok_or(Error::Stopped)?;
+        let mut state = StageState::load(stage, Some(lock))?.ok_or(Error::Stopped)?;
         state.reset(scope)?;
         let began = folder::now();
         let watcher =
@@ -73,43 +77,47 @@ impl<'a> Turn<'a> {
             .inspect_err(|reason| sender.notice("rescan", &scanning_instead(reason)))
             .ok()
             .map(|mut watcher| {
-                watcher.paces = Some(HashMap::new());
+                watcher.throttles = Some(HashMap::new());
                 Watch { watcher, ids: HashMap::new() }
             });
-        let mut walk = Walk::new(&mut state, watch.as_mut());
+        let mut walk = UpperWalk::new(&mut state, watch.as_mut());
         walk.learning = true;
         let found = walk.run(&Hints::default(), true)?;
         state.begin(began)?;
 
-        let mut log = Log::create(&shared.store, &recover::mark(stage, began), &Tree::default())?;
+        let mut log =
+            Log::create(&shared.store, &recover::mark(stage, began), &FileIndex::default())?;
         log.flush()?;
         log.outlasts = true;
-        let bookmark = log.bookmark();
-        state.index.iter().try_for_each(|(path, slot)| log.write(&Record::Set(&path, slot.now)))?;
+        let recovery_point = log.recovery_point();
+        state
+            .index
+            .iter()
+            .try_for_each(|(path, slot)| log.write(&LogRecord::Set(&path, slot.now)))?;
         log.flush()?;
         state.lock.iter().for_each(|lock| lock.outlast(began));
-        let mut turn = Turn {
-            heirs: state.index.heirs(),
+        let mut turn = StagedTurn {
+            inodes: state.index.inodes(),
             state,
             sender,
             watch,
             log,
             workdir: identify(&stage.workdir),
-            net: Ledger::default(),
+            net: NetEdits::default(),
             origins: HashMap::new(),
             suspects: HashSet::new(),
             lossy: false,
             told: HashSet::new(),
             rest_until: Instant::now(),
         };
-        turn.heed(&found);
-        sender.post(|mail| mail.ready = Some(bookmark));
+        turn.report(&found);
+        sender.post(|mail| mail.ready = Some(recovery_point));
         Ok(turn)
     }
 
-    fn serve(&mut self, bell: &Bell) -> Result<Summary, Error> {
+    fn serve(&mut self, waker: &Waker) -> Result<Summary, Error> {
         loop {
-            bell.silence();
+            waker.reset();
             if let Some(question) = self.sender.question() {
                 let batch = self.batch(false);
                 self.pass(
@@ -119,10 +127,10 @@ impl<'a> Turn<'a> {
                 )?;
                 self.sender.answer(&question);
             }
-            match self.sender.wish() {
-                Wish::Record => {}
-                Wish::Finish => return self.finish(),
-                Wish::Abandon => return Err(Error::Stopped),
+            match self.sender.demand() {
+                Demand::Record => {}
+                Demand::Finish => return self.finish(),
+                Demand::Abandon => return Err(Error::Stopped),
             }
             if let Some(watch) = &mut self.watch {
                 watch.watcher.drain();
@@ -131,7 +139,8 @@ impl<'a> Turn<'a> {
                 self.live_pass()?;
             }
             let watcher = self.watch.as_ref().map(|watch| &watch.watcher);
-            bell.wait(watcher, self.due())
+            waker
+                .wait(watcher, self.due())
                 .map_err(Error::io("wait for changes in", &self.state.stage.workdir))?;
         }
     }
@@ -196,7 +205,7 @@ impl<'a> Turn<'a> {
         }
         let store = &self.state.stage.shared.store;
         let _lease = store.lease();
-        let mut fresh = Ledger::default();
+        let mut fresh = NetEdits::default();
         let linked = self.walk(&hints, deep, live, &mut fresh)?;
         // A write is reported under one name of a file only.
         if !linked.is_empty() {
@@ -222,18 +231,18 @@ impl<'a> Turn<'a> {
         hints: &Hints,
         deep: bool,
         live: bool,
-        fresh: &mut Ledger,
+        fresh: &mut NetEdits,
     ) -> Result<HashSet<u64>, Error> {
-        let mut walk = Walk::new(&mut self.state, self.watch.as_mut());
+        let mut walk = UpperWalk::new(&mut self.state, self.watch.as_mut());
         walk.live = live;
         let found = walk.run(hints, deep)?;
-        self.heed(&found);
+        self.report(&found);
         for (path, identity) in &found.copies {
             self.inherit(path, *identity)?;
         }
         for (path, before, after) in found.edits {
             self.log.edit(&path, before, after)?;
-            let [before, after] = [before, after].map(|side| self.heirs.trace(side));
+            let [before, after] = [before, after].map(|side| self.inodes.trace(side));
             self.net.add(&path, before, after);
             if self.state.area(&path, [before, after]).is_ordinary() {
                 fresh.add(&path, before, after);
@@ -246,18 +255,19 @@ impl<'a> Turn<'a> {
     /// Notes which lower file a copy was made from. An unprivileged overlay does not say, so the moves must.
     fn inherit(&mut self, path: &[u8], identity: u64) -> Result<(), Error> {
         let origin = self.origins.get(path).map_or(path, Vec::as_slice);
-        if !self.heirs.knows(identity)
-            && let Some(mut slot) = self.state.index.get(origin).filter(|slot| slot.heir.is_none())
+        if !self.inodes.knows(identity)
+            && let Some(mut slot) =
+                self.state.index.get(origin).filter(|slot| slot.copy_identity.is_none())
             && let Some(base) = slot.base.filter(|base| !base.is_folder())
         {
-            slot.heir = Some(identity);
-            self.heirs.add(identity, base.identity);
+            slot.copy_identity = Some(identity);
+            self.inodes.add(identity, base.identity);
             self.state.set(origin, Some(slot))?;
         }
         Ok(())
     }
 
-    fn heed(&mut self, found: &Found) {
+    fn report(&mut self, found: &WalkReport) {
         let notices = [
             found.store_full.then(|| ("store_full", STORE_FULL.to_owned())),
             found.unreadable.as_ref().map(|path| ("unreadable", unreadable(path))),

@@ -7,28 +7,29 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use cavvy_beneath as beneath;
-use cavvy_beneath::paths::{Name, as_path, join, push, split};
+use cavvy_beneath::paths::{FileName, as_path, join, push, split};
 use rustix::fs::Statx;
 use rustix::io::Errno;
 
 use super::folder;
-use super::index::Slot;
-use super::layers::{self, View, is_file, is_folder};
-use super::state::State;
+use super::index::StagedPath;
+use super::layers::{self, LayerPair, is_file, is_folder};
+use super::state::StageState;
 use crate::class::{Class, Classifier};
 use crate::diff::MAX_SIDE_BYTES;
-use crate::entry::alike;
-use crate::fresh::is_draft;
-use crate::look::{Looker, Reading};
-use crate::rules::{GIT, MAX_IGNORE_FILE_BYTES, Rules};
+use crate::file_state::alike;
+use crate::new_file::is_draft;
+use crate::reader::{FileReader, ReadDepth};
+use crate::rules::{GIT, MAX_IGNORE_FILE_BYTES, ScopeRules};
 use crate::scan::MAX_DEPTH;
 use crate::watcher::{Hint, Hints, Watcher};
-use crate::{Content, Entry, Error, Scope};
+use crate::{Content, Error, FileState, Scope};
 
 const SECOND: i64 = 1_000_000_000;
 
-pub struct Walk<'a, 's> {
-    state: &'a mut State<'s>,
+/// One pass that compares the upper layer with a stage's index.
+pub struct UpperWalk<'a, 's> {
+    state: &'a mut StageState<'s>,
     watch: Option<&'a mut Watch>,
     /// Writers are running, so what is seen may be half of an operation.
     pub live: bool,
@@ -36,7 +37,7 @@ pub struct Walk<'a, 's> {
     pub learning: bool,
     root: Option<OwnedFd>,
     path: Vec<u8>,
-    found: Found,
+    found: WalkReport,
 }
 
 /// A watcher on the upper layer, with the watch of each folder.
@@ -45,9 +46,10 @@ pub struct Watch {
     pub ids: HashMap<Vec<u8>, Option<i32>>,
 }
 
+/// What one pass over the upper layer has found.
 #[derive(Default)]
-pub struct Found {
-    pub edits: Vec<(Vec<u8>, Option<Entry>, Option<Entry>)>,
+pub struct WalkReport {
+    pub edits: Vec<(Vec<u8>, Option<FileState>, Option<FileState>)>,
     /// The changed files that the kernel had copied up, with their identities.
     pub copies: Vec<(Vec<u8>, u64)>,
     /// The changed files that have other names.
@@ -65,7 +67,7 @@ pub struct Found {
 #[derive(Clone, Copy)]
 struct Visit<'a> {
     /// Its lower side is missing if that was hidden before this pass.
-    view: View<'a>,
+    view: LayerPair<'a>,
     hints: Option<&'a Hints>,
     deep: bool,
     depth: usize,
@@ -81,21 +83,21 @@ struct Pair {
     entered: bool,
 }
 
-impl<'a, 's> Walk<'a, 's> {
-    pub fn new(state: &'a mut State<'s>, watch: Option<&'a mut Watch>) -> Walk<'a, 's> {
-        let (path, found) = (Vec::new(), Found::default());
-        Walk { state, watch, live: false, learning: false, root: None, path, found }
+impl<'a, 's> UpperWalk<'a, 's> {
+    pub fn new(state: &'a mut StageState<'s>, watch: Option<&'a mut Watch>) -> UpperWalk<'a, 's> {
+        let (path, found) = (Vec::new(), WalkReport::default());
+        UpperWalk { state, watch, live: false, learning: false, root: None, path, found }
     }
 
     /// The caller has a lease.
-    pub fn run(mut self, hints: &Hints, deep: bool) -> Result<Found, Error> {
+    pub fn run(mut self, hints: &Hints, deep: bool) -> Result<WalkReport, Error> {
         let stage = self.state.stage;
         let path = folder::layers(&stage.dir).upper;
         let open = || std::fs::File::open(&path).map(OwnedFd::from);
         let upper = open().map_err(Error::io("open", &path))?;
         self.root = Some(upper.try_clone().map_err(Error::io("open", &path))?);
         let lower = crate::scan::open_workdir(&stage.workdir)?;
-        let view = View { upper: Some(upper.as_fd()), lower: lower.as_ref().map(AsFd::as_fd) };
+        let view = LayerPair { upper: Some(upper.as_fd()), lower: lower.as_ref().map(AsFd::as_fd) };
         if self.learning {
             self.learn(view);
         }
@@ -110,7 +112,7 @@ impl<'a, 's> Walk<'a, 's> {
 
     fn folder(&mut self, mut visit: Visit) -> Result<(), Error> {
         visit.deep |= !self.watch_folder(visit.view.upper);
-        let mut names: BTreeSet<Name> =
+        let mut names: BTreeSet<FileName> =
             visit.hints.iter().flat_map(|hints| hints.children.keys().cloned()).collect();
         if visit.deep {
             names.extend(self.state.index.names(&self.path));
@@ -188,7 +190,7 @@ impl<'a, 's> Walk<'a, 's> {
             (None, Some(up)) if !is_folder(&up) => true,
             (None, _) => was_masking,
         };
-        let view = View { upper, lower: lower.filter(|_| !(masks && was_masking)) };
+        let view = LayerPair { upper, lower: lower.filter(|_| !(masks && was_masking)) };
         let has_folder = [up, low].iter().flatten().any(is_folder)
             || self.state.index.names(&self.path).next().is_some()
             || known.is_some_and(|slot| slot.now.is_some_and(|now| now.is_folder()));
@@ -217,11 +219,16 @@ impl<'a, 's> Walk<'a, 's> {
             self.folder(Visit { view, hints: visit.hints, deep, depth, masked })?;
         }
         // The mask is recorded only now, so that a walk that is cut short lists the lower folder again.
-        self.state.set(&self.path, (covered || self.live).then_some(Slot { masks, ..slot }))
+        self.state.set(&self.path, (covered || self.live).then_some(StagedPath { masks, ..slot }))
     }
 
     /// Whether a folder here is entered. The first time, its own rules are taken in.
-    fn enters(&mut self, view: View, masks: bool, [upper_shut, lower_shut]: [bool; 2]) -> bool {
+    fn enters(
+        &mut self,
+        view: LayerPair,
+        masks: bool,
+        [upper_shut, lower_shut]: [bool; 2],
+    ) -> bool {
         if self.state.rules.is_unreadable(&self.path) {
             return false;
         }
@@ -236,12 +243,12 @@ impl<'a, 's> Walk<'a, 's> {
         if self.state.classifier.folder(&self.state.rules, &self.path).class != Class::Generated
             || lower.is_some_and(|lower| beneath::status(lower, GIT).is_ok())
         {
-            self.learn(View { upper: view.upper.filter(|_| self.learning), lower });
+            self.learn(LayerPair { upper: view.upper.filter(|_| self.learning), lower });
         }
         true
     }
 
-    fn learn(&mut self, view: View) {
+    fn learn(&mut self, view: LayerPair) {
         self.state.rules.learn_with(
             &self.path,
             |name| view.holder(name).is_some(),
@@ -273,27 +280,32 @@ impl<'a, 's> Walk<'a, 's> {
             }
         }
         let base = slot.base.filter(|base| !base.is_folder());
-        self.state.set(&self.path, Some(Slot { base, now: None, ..slot }))?;
+        self.state.set(&self.path, Some(StagedPath { base, now: None, ..slot }))?;
         Ok(false)
     }
 
     /// Brings the name's own slot up to date, and makes it if this is the first touch.
-    fn entry(&mut self, name: &[u8], pair: &Pair, visit: Visit) -> Result<Option<Slot>, Error> {
+    fn entry(
+        &mut self,
+        name: &[u8],
+        pair: &Pair,
+        visit: Visit,
+    ) -> Result<Option<StagedPath>, Error> {
         // A folder that earlier rules skipped has a blank slot, and is only now to get its base.
         let is_lower_folder = pair.entered && pair.low.as_ref().is_some_and(is_folder);
         let known = self.state.index.get(&self.path);
-        let known = known.filter(|slot| !(is_lower_folder && *slot == Slot::default()));
+        let known = known.filter(|slot| !(is_lower_folder && *slot == StagedPath::default()));
         if known.is_none() && pair.up.is_none() && pair.low.is_none() {
             return Ok(None);
         }
         let old = known.and_then(|slot| slot.now);
         let hint = visit.hints.map_or(Hint::Look, |hints| hints.hint);
         let store = &self.state.stage.shared.store;
-        let is_current = |old: &Entry| {
+        let is_current = |old: &FileState| {
             hint == Hint::Look
                 && !old.racy
                 && (!old.is_secret() || self.state.hidden.secrets.has_file(&self.path))
-                && pair.up.is_some_and(|up| old.same_status(&Entry::new(&up)))
+                && pair.up.is_some_and(|up| old.same_status(&FileState::new(&up)))
                 && (self.live || !matches!(old.content, Content::Hashed(_)) || store.has(old))
         };
         let now = match old.filter(is_current) {
@@ -304,7 +316,8 @@ impl<'a, 's> Walk<'a, 's> {
             Some(slot) => slot,
             None => self.first_touch(visit.view.lower, pair, now)?,
         };
-        let settled = |entry: Option<Entry>| entry.map(|entry| Entry { racy: false, ..entry });
+        let settled =
+            |entry: Option<FileState>| entry.map(|entry| FileState { racy: false, ..entry });
         if settled(slot.now) != settled(now) {
             self.found.edits.push((self.path.clone(), slot.now, now));
             if let (Some(now), Some(upper)) = (now.filter(|now| !now.is_folder()), visit.view.upper)
@@ -336,15 +349,15 @@ impl<'a, 's> Walk<'a, 's> {
         &mut self,
         lower: Option<BorrowedFd>,
         pair: &Pair,
-        now: Option<Entry>,
-    ) -> Result<Slot, Error> {
+        now: Option<FileState>,
+    ) -> Result<StagedPath, Error> {
         let base = self.look(lower, pair.low, pair.entered, false)?;
-        let mut slot = Slot { base, now: base, ..Slot::default() };
+        let mut slot = StagedPath { base, now: base, ..StagedPath::default() };
         let (Some(base), Some(lower)) = (base, lower) else { return Ok(slot) };
         // The status is taken again, to catch a write while the file was being read.
         let after = beneath::status(lower, split(&self.path).1).ok();
         let changed = after.is_none_or(|status| {
-            let time = Entry::new(&status).ctime;
+            let time = FileState::new(&status).ctime;
             // A file system without fractions of a second rounds down, by up to two.
             time + if time % SECOND == 0 { 2 * SECOND } else { 0 } > self.state.since
         });
@@ -366,19 +379,19 @@ impl<'a, 's> Walk<'a, 's> {
         status: Option<Statx>,
         entered: bool,
         live: bool,
-    ) -> Result<Option<Entry>, Error> {
+    ) -> Result<Option<FileState>, Error> {
         let (Some(layer), Some(status)) = (layer, status) else { return Ok(None) };
         if !is_file(&status) {
             let is_tracked = is_folder(&status) && entered;
-            return Ok(is_tracked.then(|| Entry::folder(status.stx_mode.into())));
+            return Ok(is_tracked.then(|| FileState::folder(status.stx_mode.into())));
         }
         let is_listed = self.state.classifier.file(&self.state.rules, &self.path).is_ordinary();
-        let mut looker = Looker::new(&self.state.stage.shared, &self.state.hidden);
-        (looker.live, looker.reading) =
-            (live, if is_listed { Reading::Stored } else { Reading::Status });
-        let entry = looker.look(layer, &self.path, &status, None);
-        self.found.store_full |= looker.store_full;
-        self.found.deferred.append(&mut looker.deferred);
+        let mut reader = FileReader::new(&self.state.stage.shared, &self.state.hidden);
+        (reader.live, reader.reading) =
+            (live, if is_listed { ReadDepth::Stored } else { ReadDepth::Status });
+        let entry = reader.examine(layer, &self.path, &status, None);
+        self.found.store_full |= reader.store_full;
+        self.found.deferred.append(&mut reader.deferred);
         Ok(self.present(entry)?.flatten())
     }
 
@@ -395,14 +408,14 @@ impl<'a, 's> Walk<'a, 's> {
     }
 }
 
-impl State<'_> {
+impl StageState<'_> {
     /// Takes in what the latest turn did and no recording saw.
     pub fn catch_up(&mut self) -> Result<(), Error> {
         let learning = self.turn.is_none();
         if learning {
             self.renew_rules(Scope::Default);
         }
-        let mut walk = Walk::new(self, None);
+        let mut walk = UpperWalk::new(self, None);
         walk.learning = learning;
         walk.run(&Hints::default(), true).map(drop)
     }
@@ -421,7 +434,7 @@ impl State<'_> {
 
     fn renew_rules(&mut self, scope: Scope) {
         let guarded = std::mem::take(&mut self.rules.guarded);
-        self.rules = Rules::above(&self.stage.workdir, scope);
+        self.rules = ScopeRules::above(&self.stage.workdir, scope);
         self.rules.guarded = guarded;
     }
 }

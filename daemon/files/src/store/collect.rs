@@ -5,12 +5,12 @@ use std::fs;
 use std::io;
 use std::path::Path;
 
-use super::log::Record;
-use super::pack::{self, Key, Place};
-use super::room::{Purpose, Wanted};
+use super::log::LogRecord;
+use super::pack::{self, Key, PackRange};
+use super::room::{StorePurpose, Wanted};
 use super::{Store, numbered, turns};
 use crate::error::unless_missing;
-use crate::{Entry, Error, Usage, lock};
+use crate::{Error, FileState, Usage, lock};
 
 /// The records of turns may always take this fraction of the store's cap.
 const RECORD_SHARE: u64 = 16;
@@ -41,12 +41,12 @@ impl Store {
 
     pub(super) fn collect_for(&self, wanted: Wanted) -> Result<(), Error> {
         let _alone = lock(&self.collecting);
-        let visit = self.visit();
+        let lease = self.transient_lease();
         let horizon = lock(&self.table).leases.iter().copied().min().unwrap_or_default();
         let result = self
             .mark(wanted)
             .and_then(|named| self.sweep(|key, used| used >= horizon || named.contains(key)));
-        drop(visit);
+        drop(lease);
         result.and(self.measure()).map_err(Error::io("clean up the file store in", &self.dir))
     }
 
@@ -70,7 +70,7 @@ impl Store {
     }
 
     pub fn usage(&self) -> Result<Usage, Error> {
-        let _visit = self.visit();
+        let _lease = self.transient_lease();
         let measure = || -> io::Result<_> {
             let mut sessions = HashMap::<_, Marks>::new();
             for (path, metadata) in self.turn_files()? {
@@ -104,7 +104,7 @@ impl Store {
             }
             marks.add(metadata.len(), metadata.len());
             unless_missing(self.read_log(number, u64::MAX, |record| {
-                if let Record::Touch(_, first) | Record::Rescue(_, first) = record {
+                if let LogRecord::Touch(_, first) | LogRecord::Rescue(_, first) = record {
                     self.take([first.before], Budget::ANY, &mut marks);
                 }
             }))?;
@@ -119,10 +119,10 @@ impl Store {
             self.mark_turn(path, metadata.len(), records, budget, &mut marks)?;
         }
         let budget =
-            Budget { cap: budget.cap.min(self.room.cap_for(Purpose::Diff) / 4 * 3), ..budget };
+            Budget { cap: budget.cap.min(self.room.cap_for(StorePurpose::Diff) / 4 * 3), ..budget };
         let mark_log = |number, marks: &mut Marks| {
             unless_missing(self.read_log(number, u64::MAX, |record| {
-                if let Record::Set(_, entry) = record {
+                if let LogRecord::Set(_, entry) = record {
                     self.take([entry], budget, marks);
                 }
             }))
@@ -176,7 +176,7 @@ impl Store {
     /// Marks the contents of those entries that fit, and says whether all did.
     fn take(
         &self,
-        entries: impl IntoIterator<Item = Option<Entry>>,
+        entries: impl IntoIterator<Item = Option<FileState>>,
         budget: Budget,
         marks: &mut Marks,
     ) -> bool {
@@ -253,7 +253,7 @@ impl Store {
     }
 
     /// Moves what is live in a pack to the open one, and removes it.
-    fn rewrite(&self, number: u32, mut moving: Vec<(Place, Key)>) -> io::Result<()> {
+    fn rewrite(&self, number: u32, mut moving: Vec<(PackRange, Key)>) -> io::Result<()> {
         // The pack stops counting now, or the copies would make the store seem full.
         self.release(pack::size(&self.packs(), number));
         moving.sort_unstable();

@@ -11,10 +11,10 @@ use rustix::fs::FileType;
 
 use super::Store;
 use super::pack::{self, Key};
-use super::room::Purpose;
-use crate::entry::Stamp;
-use crate::place::{Loan, Place};
-use crate::{Content, Entry};
+use super::room::StorePurpose;
+use crate::file_state::Stamp;
+use crate::place::{ModeOverride, NameInFolder};
+use crate::{Content, FileState};
 
 /// A larger file is stored in pieces, which it shares with its other versions.
 const UNSPLIT_BYTES: usize = 64 << 10;
@@ -23,7 +23,7 @@ const MIN_PIECE_BYTES: usize = 1 << 10;
 
 /// How a file may be kept. A link is safe only for one that is about to lose its last name.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Method {
+pub enum KeepMethod {
     Copy,
     CopyOrLink,
     LinkOrCopy,
@@ -31,18 +31,21 @@ pub enum Method {
     CopyIfRoomy,
 }
 
-pub enum Kept {
+/// How a file was stored.
+pub enum KeptAs {
     Already,
     Packed,
     Copied,
     Linked,
 }
 
-pub enum Unkept {
+/// Why a file could not be stored.
+pub enum KeepError {
     NoRoom,
     Failed(io::Error),
 }
 
+/// Contents from the store: in memory if they were packed, and otherwise as an open file.
 pub enum Stored {
     Bytes(Vec<u8>),
     File(File),
@@ -51,25 +54,32 @@ pub enum Stored {
 impl Store {
     /// Stores bytes that only a diff needs, unless room is short.
     pub fn put(&self, hash: &[u8; 32], bytes: &[u8]) -> bool {
-        self.has_hash(hash) || self.pack(hash, bytes, Purpose::Diff).is_ok()
+        self.has_hash(hash) || self.pack(hash, bytes, StorePurpose::Diff).is_ok()
     }
 
     /// Stores the file or link that an entry describes, under the entry's stamp.
-    pub fn keep(&self, place: &Place, entry: &Entry, method: Method) -> Result<Kept, Unkept> {
-        let Some(stamp) = entry.content.stamp() else { return Ok(Kept::Already) };
+    pub fn keep(
+        &self,
+        place: &NameInFolder,
+        entry: &FileState,
+        method: KeepMethod,
+    ) -> Result<KeptAs, KeepError> {
+        let Some(stamp) = entry.content.stamp() else { return Ok(KeptAs::Already) };
         if self.claim(&stamp) || self.has_hash_of(&stamp) {
-            return Ok(Kept::Already);
+            return Ok(KeptAs::Already);
         }
         let copy = |purpose| self.copy(place, entry, &stamp, purpose);
         let link = |_| self.link(place, &stamp);
         match method {
-            Method::CopyIfRoomy => copy(Purpose::Diff),
-            Method::Copy => copy(Purpose::Undo),
-            _ if entry.file_type() == FileType::Symlink => copy(Purpose::Undo),
-            Method::CopyOrLink => {
-                copy(Purpose::Diff).or_else(link).or_else(|_| copy(Purpose::Undo))
+            KeepMethod::CopyIfRoomy => copy(StorePurpose::Diff),
+            KeepMethod::Copy => copy(StorePurpose::Undo),
+            _ if entry.file_type() == FileType::Symlink => copy(StorePurpose::Undo),
+            KeepMethod::CopyOrLink => {
+                copy(StorePurpose::Diff).or_else(link).or_else(|_| copy(StorePurpose::Undo))
             }
-            Method::LinkOrCopy => self.link(place, &stamp).or_else(|_| copy(Purpose::Undo)),
+            KeepMethod::LinkOrCopy => {
+                self.link(place, &stamp).or_else(|_| copy(StorePurpose::Undo))
+            }
         }
     }
 
@@ -79,18 +89,18 @@ impl Store {
     }
 
     /// The entry with its hash, if the store knows it.
-    pub fn resolve(&self, entry: Entry) -> Entry {
+    pub fn resolve(&self, entry: FileState) -> FileState {
         match entry.content {
             Content::Stamped(_) | Content::Unknown | Content::Large(_) if !entry.is_folder() => {
                 let hash = entry.stamps().find_map(|stamp| self.hash_of(&stamp));
-                hash.map_or(entry, |hash| Entry { content: Content::Hashed(hash), ..entry })
+                hash.map_or(entry, |hash| FileState { content: Content::Hashed(hash), ..entry })
             }
             _ => entry,
         }
     }
 
     /// Whether the entry's bytes are kept. Asking counts as a use.
-    pub fn has(&self, entry: &Entry) -> bool {
+    pub fn has(&self, entry: &FileState) -> bool {
         match entry.content {
             Content::Hidden => false,
             Content::Hashed(hash) if entry.size == 0 || self.has_hash(&hash) => true,
@@ -101,14 +111,14 @@ impl Store {
     }
 
     /// Whether it stands for the start of a large file that has grown, of which only the hash is known.
-    pub fn is_start_only(&self, entry: &Entry) -> bool {
+    pub fn is_start_only(&self, entry: &FileState) -> bool {
         matches!(entry.content, Content::Hashed(_))
             && entry.size > self.file_bytes
             && !self.has(entry)
     }
 
     /// Packed contents are verified.
-    pub fn get(&self, entry: &Entry) -> Option<Stored> {
+    pub fn get(&self, entry: &FileState) -> Option<Stored> {
         let packed = |hash| if entry.size == 0 { Some(Vec::new()) } else { self.unpack(&hash) };
         let by_stamp = |stamp| match self.hash_of(&stamp).and_then(packed) {
             Some(bytes) => Some(Stored::Bytes(bytes)),
@@ -124,7 +134,7 @@ impl Store {
     }
 
     /// All of the bytes, whose size the caller has checked.
-    pub fn contents(&self, entry: &Entry) -> Option<Vec<u8>> {
+    pub fn contents(&self, entry: &FileState) -> Option<Vec<u8>> {
         match self.get(entry)? {
             Stored::Bytes(bytes) => Some(bytes),
             Stored::File(file) => beneath::read_up_to(file, entry.size).ok(),
@@ -132,7 +142,7 @@ impl Store {
     }
 
     /// The keys of all that holds an entry's bytes, whether the store has them or not.
-    pub(super) fn keys(&self, entry: &Entry) -> Vec<Key> {
+    pub(super) fn keys(&self, entry: &FileState) -> Vec<Key> {
         if entry.is_folder() || entry.is_secret() {
             return Vec::new();
         }
@@ -153,20 +163,20 @@ impl Store {
 
     fn copy(
         &self,
-        place: &Place,
-        entry: &Entry,
+        place: &NameInFolder,
+        entry: &FileState,
         stamp: &Stamp,
-        purpose: Purpose,
-    ) -> Result<Kept, Unkept> {
+        purpose: StorePurpose,
+    ) -> Result<KeptAs, KeepError> {
         let bytes = if entry.file_type() == FileType::Symlink {
-            place.target().map_err(Unkept::from_errno)?
+            place.target().map_err(KeepError::from_errno)?
         } else {
             let opened = beneath::open_file(&place.folder, &place.name).or_else(|_| {
                 let (handle, status) = place.handle()?;
-                let _loan = Loan::take(&handle, &status, 0o400);
+                let _override = ModeOverride::take(&handle, &status, 0o400);
                 beneath::open_file(&place.folder, &place.name)
             });
-            let (file, status) = opened.map_err(Unkept::from_errno)?;
+            let (file, status) = opened.map_err(KeepError::from_errno)?;
             if entry.size > self.file_bytes {
                 return self.copy_whole(&file, &status, stamp, purpose);
             }
@@ -176,14 +186,14 @@ impl Store {
         if !self.has_hash(&hash) {
             self.pack(&hash, &bytes, purpose)?;
         }
-        if self.note_hash(stamp, &hash) { Ok(Kept::Packed) } else { Err(Unkept::NoRoom) }
+        if self.note_hash(stamp, &hash) { Ok(KeptAs::Packed) } else { Err(KeepError::NoRoom) }
     }
 
-    fn pack(&self, hash: &[u8; 32], bytes: &[u8], purpose: Purpose) -> Result<(), Unkept> {
+    fn pack(&self, hash: &[u8; 32], bytes: &[u8], purpose: StorePurpose) -> Result<(), KeepError> {
         let add = |key, bytes: &[u8]| match self.place(&key) {
             Some(_) => Ok(()),
             None if self.find_room(bytes.len() as u64, purpose) => Ok(self.append(key, bytes)?),
-            None => Err(Unkept::NoRoom),
+            None => Err(KeepError::NoRoom),
         };
         match bytes.len() {
             0 => Ok(()),
@@ -265,17 +275,17 @@ impl Stored {
     }
 }
 
-impl Unkept {
-    pub(super) fn from_errno(errno: rustix::io::Errno) -> Unkept {
+impl KeepError {
+    pub(super) fn from_errno(errno: rustix::io::Errno) -> KeepError {
         io::Error::from(errno).into()
     }
 }
 
-impl From<io::Error> for Unkept {
-    fn from(cause: io::Error) -> Unkept {
+impl From<io::Error> for KeepError {
+    fn from(cause: io::Error) -> KeepError {
         match cause.kind() {
-            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Unkept::NoRoom,
-            _ => Unkept::Failed(cause),
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => KeepError::NoRoom,
+            _ => KeepError::Failed(cause),
         }
     }
 }

@@ -20,9 +20,9 @@ use super::{Store, create_private};
 use crate::attributes::Attributes;
 use crate::class::{Area, is_of_folder};
 use crate::error::unless_missing;
-use crate::rules::Sources;
-use crate::tree::Tree;
-use crate::{Entry, Error, lock};
+use crate::file_index::FileIndex;
+use crate::rules::RuleSources;
+use crate::{Error, FileState, lock};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// A log may hold this many records, besides two for each entry, before a new one is worth its cost.
@@ -32,20 +32,22 @@ const CAP_SHARE: u64 = 8;
 /// A turn's log sets so much of the disk aside, which it gives back when the turn ends.
 const RESERVE_BYTES: u64 = 1 << 20;
 
-/// Where a recording's baseline is kept. It stays valid until the log is collected.
+/// A position in a recording's log, from which its changes can be recovered after a crash. It stays valid until
+/// the log is collected.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bookmark {
+pub struct RecoveryPoint {
     log: u64,
     length: u64,
     /// The hash of the log up to that length.
     digest: String,
 }
 
+/// One record of a [`Log`].
 #[derive(Serialize, Deserialize)]
-pub enum Record<'a> {
+pub enum LogRecord<'a> {
     Workdir(&'a [u8]),
-    Rules(Box<Sources>),
-    Set(&'a [u8], Option<Entry>),
+    Rules(Box<RuleSources>),
+    Set(&'a [u8], Option<FileState>),
     /// The log is a turn's, and whether that is an undo or an apply.
     Turn(bool),
     /// A later one for the same path replaces it.
@@ -59,6 +61,7 @@ pub enum Record<'a> {
 /// Keeps a log from collection.
 type Pin = Arc<()>;
 
+/// The append-only file of one recording.
 pub struct Log {
     store: Arc<Store>,
     number: u64,
@@ -77,7 +80,7 @@ pub struct Log {
 /// What was at a path before the turn.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct FirstTouch {
-    pub before: Option<Entry>,
+    pub before: Option<FileState>,
     pub attributes: Option<Box<Attributes>>,
     /// Its area as a file, and as a folder.
     pub areas: [Area; 2],
@@ -95,7 +98,7 @@ impl FirstTouch {
     }
 
     /// The area of its change, which counts as a file's if either side is one.
-    pub fn area(&self, after: Option<Entry>) -> Area {
+    pub fn area(&self, after: Option<FileState>) -> Area {
         self.areas[usize::from(is_of_folder([self.before, after]))]
     }
 }
@@ -113,18 +116,18 @@ pub struct TurnLog {
     pub log: Log,
 }
 
-/// What a bookmark points to.
+/// What a recovery point points to.
 pub struct Baseline {
     pub workdir: PathBuf,
-    pub sources: Sources,
-    pub tree: Tree,
+    pub sources: RuleSources,
+    pub tree: FileIndex,
     pub is_of_turn: bool,
     pub log: Log,
 }
 
 impl Log {
     /// Starts a log with all that the tree holds. The caller has a lease.
-    pub fn create(store: &Arc<Store>, workdir: &Path, tree: &Tree) -> Result<Log, Error> {
+    pub fn create(store: &Arc<Store>, workdir: &Path, tree: &FileIndex) -> Result<Log, Error> {
         let mut number = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let (pin, file) = loop {
             let pin = store.pin(number);
@@ -136,16 +139,16 @@ impl Log {
             }
         };
         let mut log = Log::of(store, number, file, pin);
-        let mut result = log.write(&Record::Workdir(workdir.as_os_str().as_bytes()));
+        let mut result = log.write(&LogRecord::Workdir(workdir.as_os_str().as_bytes()));
         tree.walk(|path, folder| {
             let files = folder.files.iter().map(|(name, entry)| (name, *entry));
             let folders =
-                folder.folders.iter().map(|(name, child)| (name, Entry::folder(child.mode)));
+                folder.folders.iter().map(|(name, child)| (name, FileState::folder(child.mode)));
             for (name, entry) in files.chain(folders) {
                 // A collection that is under way has not seen this log, and must spare what it names.
                 log.store.has(&entry);
                 if result.is_ok() {
-                    result = log.write(&Record::Set(&join(path, name), Some(entry)));
+                    result = log.write(&LogRecord::Set(&join(path, name), Some(entry)));
                 }
             }
         });
@@ -157,8 +160,8 @@ impl Log {
         workdir: &Path,
         is_restore: bool,
     ) -> Result<Log, Error> {
-        let mut log = Log::create(store, workdir, &Tree::default())?;
-        log.add(&Record::Turn(is_restore));
+        let mut log = Log::create(store, workdir, &FileIndex::default())?;
+        log.add(&LogRecord::Turn(is_restore));
         log.outlasts = true;
         log.flush().map(|()| log)
     }
@@ -182,8 +185,8 @@ impl Log {
     pub fn edit(
         &mut self,
         path: &[u8],
-        before: Option<Entry>,
-        after: Option<Entry>,
+        before: Option<FileState>,
+        after: Option<FileState>,
     ) -> Result<(), Error> {
         if let Some(entry) = before.filter(|entry| !entry.is_folder()) {
             self.replaced_bytes = self.replaced_bytes.saturating_add(if self.store.has(&entry) {
@@ -191,19 +194,19 @@ impl Log {
             } else {
                 0
             });
-            self.write(&Record::Set(path, before))?;
+            self.write(&LogRecord::Set(path, before))?;
         }
-        self.write(&Record::Set(path, after))
+        self.write(&LogRecord::Set(path, after))
     }
 
-    pub fn write(&mut self, record: &Record) -> Result<(), Error> {
+    pub fn write(&mut self, record: &LogRecord) -> Result<(), Error> {
         self.add(record);
         if self.buffer.len() >= BUFFER_BYTES { self.flush() } else { Ok(()) }
     }
 
     /// Adds a record that the next flush writes.
-    pub fn add(&mut self, record: &Record) {
-        let is_change = matches!(record, Record::Touch(..) | Record::Draft(_));
+    pub fn add(&mut self, record: &LogRecord) {
+        let is_change = matches!(record, LogRecord::Touch(..) | LogRecord::Draft(_));
         if is_change && !std::mem::replace(&mut self.has_reserve, true) {
             // On a full disk there is nothing to set aside.
             _ = rustix::fs::fallocate(
@@ -239,8 +242,12 @@ impl Log {
     }
 
     /// Stands for all that has been flushed.
-    pub fn bookmark(&self) -> Bookmark {
-        Bookmark { log: self.number, length: self.hasher.count(), digest: digest(&self.hasher) }
+    pub fn recovery_point(&self) -> RecoveryPoint {
+        RecoveryPoint {
+            log: self.number,
+            length: self.hasher.count(),
+            digest: digest(&self.hasher),
+        }
     }
 
     /// Gives all of its room back to the disk, at the price of a recovery.
@@ -248,7 +255,7 @@ impl Log {
         _ = File::create(self.store.log_path(self.number));
     }
 
-    pub fn is_outgrown(&self, tree: &Tree) -> bool {
+    pub fn is_outgrown(&self, tree: &FileIndex) -> bool {
         self.records > 2 * tree.counts.entries + SLACK_RECORDS
             || self.replaced_bytes > self.store.room.cap / CAP_SHARE
     }
@@ -272,17 +279,17 @@ impl Drop for Log {
 }
 
 impl Baseline {
-    /// Reads on from the bookmark, in the log of a turn.
+    /// Reads on from the recovery point, in the log of a turn.
     pub fn into_turn(self) -> Result<TurnLog, Error> {
         let Baseline { workdir, log, .. } = self;
         let (mut is_restore, mut touches) = (false, BTreeMap::new());
         let (mut rescued, mut drafted) = (Vec::new(), Vec::new());
         let read = log.store.read_log(log.number, u64::MAX, |record| match record {
-            Record::Turn(found) => is_restore = found,
-            Record::Touch(path, first) => _ = touches.insert(path.to_vec(), first),
-            Record::Rescue(path, first) => rescued.push((path.to_vec(), first)),
-            Record::Draft(path) => drafted.push(path.to_vec()),
-            Record::Workdir(_) | Record::Rules(_) | Record::Set(..) => {}
+            LogRecord::Turn(found) => is_restore = found,
+            LogRecord::Touch(path, first) => _ = touches.insert(path.to_vec(), first),
+            LogRecord::Rescue(path, first) => rescued.push((path.to_vec(), first)),
+            LogRecord::Draft(path) => drafted.push(path.to_vec()),
+            LogRecord::Workdir(_) | LogRecord::Rules(_) | LogRecord::Set(..) => {}
         });
         let metadata =
             read.and_then(|_| log.file.metadata()).map_err(|cause| log.failure(cause))?;
@@ -292,27 +299,29 @@ impl Baseline {
 }
 
 impl Store {
-    pub fn baseline(self: &Arc<Store>, bookmark: &Bookmark) -> Result<Baseline, Error> {
-        let (pin, mut is_of_turn) = (self.pin(bookmark.log), false);
+    pub fn baseline(self: &Arc<Store>, recovery_point: &RecoveryPoint) -> Result<Baseline, Error> {
+        let (pin, mut is_of_turn) = (self.pin(recovery_point.log), false);
         let (mut workdir, mut sources, mut tree) =
-            (PathBuf::new(), Sources::default(), Tree::default());
-        let read = self.read_log(bookmark.log, bookmark.length, |record| match record {
-            Record::Workdir(path) => workdir = OsStr::from_bytes(path).into(),
-            Record::Rules(found) => sources = *found,
-            // Only damage breaks the order of records, and the digest shows that.
-            Record::Set(path, entry) => _ = tree.replay(path, entry),
-            Record::Turn(_) | Record::Touch(..) | Record::Rescue(..) | Record::Draft(_) => {
-                is_of_turn = true
-            }
-        });
-        match read.and_then(|found| Ok((found, File::open(self.log_path(bookmark.log))?))) {
-            Ok((found, file)) if found == bookmark.digest => {
-                let mut log = Log::of(self, bookmark.log, file, pin);
+            (PathBuf::new(), RuleSources::default(), FileIndex::default());
+        let read =
+            self.read_log(recovery_point.log, recovery_point.length, |record| match record {
+                LogRecord::Workdir(path) => workdir = OsStr::from_bytes(path).into(),
+                LogRecord::Rules(found) => sources = *found,
+                // Only damage breaks the order of records, and the digest shows that.
+                LogRecord::Set(path, entry) => _ = tree.replay(path, entry),
+                LogRecord::Turn(_)
+                | LogRecord::Touch(..)
+                | LogRecord::Rescue(..)
+                | LogRecord::Draft(_) => is_of_turn = true,
+            });
+        match read.and_then(|found| Ok((found, File::open(self.log_path(recovery_point.log))?))) {
+            Ok((found, file)) if found == recovery_point.digest => {
+                let mut log = Log::of(self, recovery_point.log, file, pin);
                 log.outlasts = true;
                 Ok(Baseline { workdir, sources, tree, is_of_turn, log })
             }
             Err(cause) if cause.kind() != ErrorKind::NotFound => {
-                Err(Error::io("read", &self.log_path(bookmark.log))(cause))
+                Err(Error::io("read", &self.log_path(recovery_point.log))(cause))
             }
             Ok(_) | Err(_) => Err(Error::BaselineLost),
         }
@@ -323,7 +332,7 @@ impl Store {
         &self,
         number: u64,
         length: u64,
-        mut visit: impl FnMut(Record),
+        mut visit: impl FnMut(LogRecord),
     ) -> io::Result<String> {
         let mut input =
             BufReader::with_capacity(BUFFER_BYTES, File::open(self.log_path(number))?).take(length);

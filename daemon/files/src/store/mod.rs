@@ -23,25 +23,26 @@ use std::sync::{Mutex, Weak};
 use std::time::Duration;
 
 use crate::{Error, Limits, lock};
-pub use contents::{Kept, Method, Stored, Unkept};
-use pack::{Key, Place, Writer};
-use room::Room;
-use whole::Whole;
+pub use contents::{KeepError, KeepMethod, KeptAs, Stored};
+use pack::{Key, PackRange, PackWriter};
+use room::Quota;
+use whole::WholeFile;
 pub use whole::room_of;
 
 const FORMAT: &str = "2";
 /// Format 2 only adds to this one.
 const OLDER_FORMAT: &str = "1";
 
+/// The contents and records on disk from which diffs and undos are made.
 pub struct Store {
     dir: PathBuf,
-    pub room: Room,
+    pub room: Quota,
     keep: Duration,
     file_bytes: u64,
     /// All but the links, which took no room when they were made.
     used_bytes: AtomicU64,
     /// Its lock puts the writes to the open pack in order, and is taken before that of the table.
-    writer: Mutex<Option<Writer>>,
+    writer: Mutex<Option<PackWriter>>,
     table: Mutex<Table>,
     /// The logs that are in use.
     pins: Mutex<HashMap<u64, Weak<()>>>,
@@ -61,8 +62,8 @@ struct Table {
 }
 
 struct Slots {
-    packed: HashMap<Key, Slot<Place>>,
-    whole: HashMap<Key, Slot<Whole>>,
+    packed: HashMap<Key, Slot<PackRange>>,
+    whole: HashMap<Key, Slot<WholeFile>>,
 }
 
 #[derive(Clone, Copy)]
@@ -72,14 +73,16 @@ struct Slot<T> {
     used: u32,
 }
 
-/// Keeps from collection whatever is stored while it lasts, which gives the holder time to name it in a log.
+/// Protects all that is stored or read during its life from collection, so that its holder has time to name
+/// that in a log.
 pub struct Lease<'a> {
     store: &'a Store,
     began: u32,
 }
 
-/// A lease for work outside any recording, after which the table rests again if it did before.
-pub struct Visit<'a> {
+/// A [`Lease`] for work outside any recording. Dropping it unloads the store's table again, unless that was
+/// loaded before.
+pub struct TransientLease<'a> {
     lease: Option<Lease<'a>>,
     was_resting: bool,
 }
@@ -103,7 +106,7 @@ impl Store {
         fs::set_permissions(dir, Permissions::from_mode(0o700)).map_err(failed())?;
         let store = Store {
             dir: dir.canonicalize().map_err(failed())?,
-            room: Room::new(dir, limits),
+            room: Quota::new(dir, limits),
             keep: limits.keep,
             file_bytes: limits.file_bytes.into(),
             used_bytes: AtomicU64::new(0),
@@ -134,8 +137,8 @@ impl Store {
         Lease { store: self, began }
     }
 
-    pub fn visit(&self) -> Visit<'_> {
-        Visit { lease: Some(self.lease()), was_resting: lock(&self.table).slots.is_none() }
+    pub fn transient_lease(&self) -> TransientLease<'_> {
+        TransientLease { lease: Some(self.lease()), was_resting: lock(&self.table).slots.is_none() }
     }
 
     /// Gives back the table's memory, unless something is using it.
@@ -152,10 +155,15 @@ impl Store {
         if self.place(&key).is_some() { Ok(()) } else { self.write_record(open, key, bytes) }
     }
 
-    fn write_record(&self, open: &mut Option<Writer>, key: Key, bytes: &[u8]) -> io::Result<()> {
+    fn write_record(
+        &self,
+        open: &mut Option<PackWriter>,
+        key: Key,
+        bytes: &[u8],
+    ) -> io::Result<()> {
         let mut writer = match open.take() {
             Some(writer) if !writer.is_full() => writer,
-            Some(_) | None => Writer::create(&self.packs())?,
+            Some(_) | None => PackWriter::create(&self.packs())?,
         };
         let appended = writer.append(&key, bytes);
         *open = Some(writer);
@@ -166,7 +174,7 @@ impl Store {
     }
 
     /// Asking counts as a use.
-    fn place(&self, key: &Key) -> Option<Place> {
+    fn place(&self, key: &Key) -> Option<PackRange> {
         self.with_slots(|slots, now| {
             let slot = slots.packed.get_mut(key)?;
             slot.used = now;
@@ -223,7 +231,7 @@ impl Drop for Lease<'_> {
     }
 }
 
-impl Drop for Visit<'_> {
+impl Drop for TransientLease<'_> {
     fn drop(&mut self) {
         if let Some(store) = self.lease.take().map(|lease| lease.store)
             && self.was_resting

@@ -16,14 +16,16 @@ const RECORD_BYTES: usize = 24;
 /// The first half of a hash. The whole is checked on reading.
 pub type Key = [u8; 16];
 
+/// Where a record lies in the packs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct PackRange {
     pub pack: u32,
     offset: u32,
     length: u32,
 }
 
-pub struct Writer {
+/// The pack that is open for appending.
+pub struct PackWriter {
     pub number: u32,
     data: File,
     list: File,
@@ -31,7 +33,7 @@ pub struct Writer {
     records: u64,
 }
 
-impl Place {
+impl PackRange {
     pub fn read(&self, dir: &Path) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; self.length as usize];
         File::open(paths(dir, self.pack).1)?.read_exact_at(&mut bytes, self.offset.into())?;
@@ -44,11 +46,11 @@ impl Place {
     }
 }
 
-impl Writer {
-    pub fn create(dir: &Path) -> io::Result<Writer> {
+impl PackWriter {
+    pub fn create(dir: &Path) -> io::Result<PackWriter> {
         let number = numbers(dir)?.last().map_or(0, |last| last + 1);
         let (list, data) = paths(dir, number);
-        Ok(Writer {
+        Ok(PackWriter {
             number,
             data: create_private(&data)?,
             list: create_private(&list)?,
@@ -62,9 +64,9 @@ impl Writer {
     }
 
     /// The record is written last, so a crash leaves none that points at nothing.
-    pub fn append(&mut self, key: &Key, bytes: &[u8]) -> io::Result<Place> {
+    pub fn append(&mut self, key: &Key, bytes: &[u8]) -> io::Result<PackRange> {
         let end = u32::try_from(self.length as usize + bytes.len()).map_err(io::Error::other)?;
-        let place = Place { pack: self.number, offset: self.length, length: end - self.length };
+        let place = PackRange { pack: self.number, offset: self.length, length: end - self.length };
         self.data.write_all_at(bytes, place.offset.into())?;
         let record = [&key[..], &place.offset.to_le_bytes(), &place.length.to_le_bytes()].concat();
         self.list.write_all_at(&record, self.records * RECORD_BYTES as u64)?;
@@ -83,12 +85,12 @@ pub fn numbers(dir: &Path) -> io::Result<Vec<u32>> {
 }
 
 /// Every record, oldest first. What cannot be read counts as not kept.
-pub fn read_places(dir: &Path) -> impl Iterator<Item = (Key, Place)> {
+pub fn read_places(dir: &Path) -> impl Iterator<Item = (Key, PackRange)> {
     numbers(dir).unwrap_or_default().into_iter().flat_map(|pack| {
         let list = fs::read(paths(dir, pack).0).unwrap_or_default();
         let decode = |record: &[u8; RECORD_BYTES]| {
             let field = |at: usize| u32::from_le_bytes(record.as_chunks().0[at]);
-            (record.as_chunks().0[0], Place { pack, offset: field(4), length: field(5) })
+            (record.as_chunks().0[0], PackRange { pack, offset: field(4), length: field(5) })
         };
         list.as_chunks().0.iter().map(decode).collect::<Vec<_>>()
     })

@@ -17,7 +17,8 @@ const DISK_STEP: u64 = 256 << 10;
 /// After a collection that did not help, or one that nothing waited for, the next comes no sooner.
 const COLLECTION_PAUSE: Duration = Duration::from_secs(5);
 
-pub struct Room {
+/// The store's size limit, and the state of its attempts to stay under it.
+pub struct Quota {
     pub cap: u64,
     allowance: AtomicU64,
     /// When a collection last failed to make room, and for how many bytes.
@@ -37,17 +38,17 @@ pub struct Wanted {
 
 /// What contents are stored for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
+pub enum StorePurpose {
     /// They take only what is free, and leave a quarter of the cap.
     Diff,
     /// Older contents give way to them.
     Undo,
 }
 
-impl Room {
-    pub fn new(dir: &Path, limits: &Limits) -> Room {
+impl Quota {
+    pub fn new(dir: &Path, limits: &Limits) -> Quota {
         let default = || disk(dir).map_or(0, |(size, _)| size / 4).max(LEAST_DEFAULT_CAP);
-        Room {
+        Quota {
             cap: limits.store_bytes.unwrap_or_else(default),
             allowance: AtomicU64::new(0),
             last_failure: Mutex::default(),
@@ -56,20 +57,20 @@ impl Room {
         }
     }
 
-    pub fn cap_for(&self, purpose: Purpose) -> u64 {
-        if purpose == Purpose::Diff { self.cap / 4 * 3 } else { self.cap }
+    pub fn cap_for(&self, purpose: StorePurpose) -> u64 {
+        if purpose == StorePurpose::Diff { self.cap / 4 * 3 } else { self.cap }
     }
 }
 
 impl Store {
     /// Says whether so many bytes may be stored now. For an undo's sake it first frees what it can.
-    pub(super) fn find_room(&self, bytes: u64, purpose: Purpose) -> bool {
+    pub(super) fn find_room(&self, bytes: u64, purpose: StorePurpose) -> bool {
         let fits = || {
             let excess = (self.used() + bytes).saturating_sub(self.room.cap_for(purpose));
-            (excess == 0 || (purpose == Purpose::Undo && excess <= self.provisional_bytes()))
+            (excess == 0 || (purpose == StorePurpose::Undo && excess <= self.provisional_bytes()))
                 && self.leaves_disk_room(bytes)
         };
-        if fits() || purpose == Purpose::Diff {
+        if fits() || purpose == StorePurpose::Diff {
             return fits();
         }
         let is_hopeless =
@@ -91,10 +92,10 @@ impl Store {
     }
 
     /// The same for the copy of a file that may stay as it is. Such copies have a cap's worth of room to themselves.
-    pub(super) fn find_provisional_room(&self, bytes: u64, purpose: Purpose) -> bool {
+    pub(super) fn find_provisional_room(&self, bytes: u64, purpose: StorePurpose) -> bool {
         match purpose {
-            Purpose::Diff => self.find_room(bytes, purpose),
-            Purpose::Undo => {
+            StorePurpose::Diff => self.find_room(bytes, purpose),
+            StorePurpose::Undo => {
                 self.provisional_bytes() + bytes <= self.room.cap
                     && (self.leaves_disk_room(bytes) || self.find_room(bytes, purpose))
             }
@@ -113,7 +114,7 @@ impl Store {
     /// Starts a collection in the background if there is no more room for diffs.
     pub fn collect_if_urgent(self: &Arc<Store>) {
         let mut last = lock(&self.room.last_tidying);
-        if self.used() < self.room.cap_for(Purpose::Diff) / 10 * 9
+        if self.used() < self.room.cap_for(StorePurpose::Diff) / 10 * 9
             || last.is_some_and(|last| last.elapsed() < 6 * COLLECTION_PAUSE)
         {
             return;

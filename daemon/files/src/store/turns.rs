@@ -12,17 +12,17 @@ use super::{Store, create_private};
 use crate::attributes::Attributes;
 use crate::class::Class;
 use crate::error::unless_missing;
-use crate::{Entry, Error};
+use crate::{Error, FileState};
 
 const VERSION: u8 = 2;
 const MAX_SESSION_BYTES: usize = 64;
 
 /// What was at one path before a turn and after it. Either side may be a folder.
 #[derive(Serialize, Deserialize)]
-pub struct Edit {
+pub struct TurnEdit {
     pub path: Vec<u8>,
-    pub before: Option<Entry>,
-    pub after: Option<Entry>,
+    pub before: Option<FileState>,
+    pub after: Option<FileState>,
     pub class: Class,
     /// Whether an undo takes it back.
     pub undone: bool,
@@ -33,11 +33,11 @@ pub struct Edit {
 }
 
 /// An edit in a record of version 1.
-type OlderEdit = (Vec<u8>, Option<Entry>, Option<Entry>);
+type OlderEdit = (Vec<u8>, Option<FileState>, Option<FileState>);
 
-impl Edit {
-    pub fn new(path: Vec<u8>, before: Option<Entry>, after: Option<Entry>) -> Edit {
-        Edit {
+impl TurnEdit {
+    pub fn new(path: Vec<u8>, before: Option<FileState>, after: Option<FileState>) -> TurnEdit {
+        TurnEdit {
             path,
             before,
             after,
@@ -56,13 +56,13 @@ impl Store {
         session: &str,
         turn: u32,
         logs: &[u64],
-        edits: &[Edit],
+        edits: &[TurnEdit],
     ) -> Result<(), Error> {
         let path = self.turn_path(session, turn)?;
         let mut bytes =
             postcard::to_extend(&(logs, edits), vec![VERSION]).expect("a vector takes any edit");
         bytes.extend(blake3::hash(&bytes).as_bytes());
-        let _visit = self.visit();
+        let _lease = self.transient_lease();
         replace(&path, &bytes).map_err(Error::io("write", &path))?;
         self.used_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         // A collection that is under way has not seen this turn, and must spare what it names.
@@ -73,7 +73,7 @@ impl Store {
     }
 
     /// The edits, in the order of their paths.
-    pub fn kept_turn(&self, session: &str, turn: u32) -> Result<Vec<Edit>, Error> {
+    pub fn kept_turn(&self, session: &str, turn: u32) -> Result<Vec<TurnEdit>, Error> {
         let path = self.turn_path(session, turn)?;
         read(&path)
             .map_err(Error::io("read", &path))?
@@ -92,7 +92,10 @@ impl Store {
     }
 
     /// The edits of all of a session's kept turns that can be read, in no order.
-    pub fn kept_edits(&self, session: &str) -> Result<impl Iterator<Item = Edit> + use<>, Error> {
+    pub fn kept_edits(
+        &self,
+        session: &str,
+    ) -> Result<impl Iterator<Item = TurnEdit> + use<>, Error> {
         let files = files_in(&self.session_dir(session)?);
         Ok(files.into_iter().filter_map(|(path, _)| read(&path).ok().flatten()).flatten())
     }
@@ -141,16 +144,16 @@ pub(super) struct Edits {
 }
 
 impl Iterator for Edits {
-    type Item = Edit;
+    type Item = TurnEdit;
 
-    fn next(&mut self) -> Option<Edit> {
+    fn next(&mut self) -> Option<TurnEdit> {
         let rest = &self.bytes[self.bytes.len() - self.left..];
         let (edit, rest) = if *self.bytes.first()? == VERSION {
             postcard::take_from_bytes(rest).ok()?
         } else {
             let ((path, before, after), rest): (OlderEdit, _) =
                 postcard::take_from_bytes(rest).ok()?;
-            (Edit::new(path, before, after), rest)
+            (TurnEdit::new(path, before, after), rest)
         };
         self.left = rest.len();
         Some(edit)

@@ -11,18 +11,19 @@ use std::sync::atomic::Ordering;
 use rustix::fs::{AtFlags, CWD, Statx};
 
 use super::pack::{self, Key};
-use super::room::Purpose;
-use super::{Kept, Slot, Store, Unkept};
-use crate::Entry;
-use crate::entry::Stamp;
-use crate::place::Place;
+use super::room::StorePurpose;
+use super::{KeepError, KeptAs, Slot, Store};
+use crate::FileState;
+use crate::file_state::Stamp;
+use crate::place::NameInFolder;
 use crate::sparse::copy_data;
 
 pub const COPIES: &str = "copies";
 pub const LINKS: &str = "links";
 
+/// A stored file that has a name of its own in `copies/` or `links/`.
 #[derive(Clone, Copy)]
-pub struct Whole {
+pub struct WholeFile {
     pub bytes: u64,
     pub is_link: bool,
     /// Only the recording that made it has asked for it to be kept.
@@ -31,7 +32,7 @@ pub struct Whole {
 
 impl Store {
     /// The path of the link that holds an entry's bytes. It is the file itself, and can be moved back.
-    pub fn link_of(&self, entry: &Entry) -> Option<(Stamp, PathBuf)> {
+    pub fn link_of(&self, entry: &FileState) -> Option<(Stamp, PathBuf)> {
         let stamp = entry.content.stamp()?;
         let path = self.path_of(&pack::key(&stamp), self.whole(&stamp).filter(|it| it.is_link)?);
         // An entry may stand for only the start of the file.
@@ -58,14 +59,14 @@ impl Store {
         })
     }
 
-    pub(super) fn link(&self, place: &Place, stamp: &Stamp) -> Result<Kept, Unkept> {
-        let status = place.status().ok().flatten().ok_or(Unkept::NoRoom)?;
-        let whole = Whole { bytes: room_of(&status), is_link: true, is_private: false };
+    pub(super) fn link(&self, place: &NameInFolder, stamp: &Stamp) -> Result<KeptAs, KeepError> {
+        let status = place.status().ok().flatten().ok_or(KeepError::NoRoom)?;
+        let whole = WholeFile { bytes: room_of(&status), is_link: true, is_private: false };
         let path = self.path_of(&pack::key(stamp), whole);
         rustix::fs::linkat(&place.folder, &*place.name, CWD, path, AtFlags::empty())
-            .map_err(Unkept::from_errno)?;
+            .map_err(KeepError::from_errno)?;
         self.add_whole(stamp, whole);
-        Ok(Kept::Linked)
+        Ok(KeptAs::Linked)
     }
 
     pub(super) fn copy_whole(
@@ -73,9 +74,9 @@ impl Store {
         file: &File,
         status: &Statx,
         stamp: &Stamp,
-        purpose: Purpose,
-    ) -> Result<Kept, Unkept> {
-        let whole = Whole { bytes: room_of(status), is_link: false, is_private: true };
+        purpose: StorePurpose,
+    ) -> Result<KeptAs, KeepError> {
+        let whole = WholeFile { bytes: room_of(status), is_link: false, is_private: true };
         let path = self.path_of(&pack::key(stamp), whole);
         // A name that a crash left half-written would count as kept, so the copy has none until it is whole.
         let draft = tempfile::Builder::new().make_in(self.dir.join(COPIES), |path| {
@@ -84,7 +85,7 @@ impl Store {
         // A reflink takes no room.
         if rustix::fs::ioctl_ficlone(draft.as_file(), file).is_err() {
             if !self.find_provisional_room(whole.bytes, purpose) {
-                return Err(Unkept::NoRoom);
+                return Err(KeepError::NoRoom);
             }
             copy_data(file, draft.as_file(), status.stx_size)?;
         }
@@ -93,12 +94,13 @@ impl Store {
         draft.persist(path).map_err(io::Error::from)?;
         self.used_bytes.fetch_add(whole.bytes, Ordering::Relaxed);
         self.add_whole(stamp, whole);
-        Ok(Kept::Copied)
+        Ok(KeptAs::Copied)
     }
 
     /// Says whether it is kept already, in which case it now has more than one user.
     pub(super) fn claim(&self, stamp: &Stamp) -> bool {
-        let claim = |slot: &mut Slot<Whole>, now| (slot.used, slot.place.is_private) = (now, false);
+        let claim =
+            |slot: &mut Slot<WholeFile>, now| (slot.used, slot.place.is_private) = (now, false);
         self.with_slots(|slots, now| {
             slots.whole.get_mut(&pack::key(stamp)).map(|slot| claim(slot, now))
         })
@@ -106,7 +108,7 @@ impl Store {
     }
 
     /// Asking counts as a use.
-    pub(super) fn whole(&self, stamp: &Stamp) -> Option<Whole> {
+    pub(super) fn whole(&self, stamp: &Stamp) -> Option<WholeFile> {
         self.with_slots(|slots, now| {
             let slot = slots.whole.get_mut(&pack::key(stamp))?;
             slot.used = now;
@@ -118,7 +120,7 @@ impl Store {
         File::open(self.path_of(&pack::key(stamp), self.whole(stamp)?)).ok()
     }
 
-    pub(super) fn remove_whole(&self, key: &Key, may_go: impl Fn(&Slot<Whole>) -> bool) {
+    pub(super) fn remove_whole(&self, key: &Key, may_go: impl Fn(&Slot<WholeFile>) -> bool) {
         let taken = self.with_slots(|slots, _| {
             may_go(slots.whole.get(key)?).then(|| slots.whole.remove(key))?
         });
@@ -137,28 +139,28 @@ impl Store {
             .for_each(|file| _ = fs::remove_file(file.path()));
     }
 
-    fn add_whole(&self, stamp: &Stamp, place: Whole) {
+    fn add_whole(&self, stamp: &Stamp, place: WholeFile) {
         self.with_slots(|slots, used| {
             // Two recordings may have copied it at once.
             let is_private = place.is_private
                 && slots.whole.get(&pack::key(stamp)).is_none_or(|slot| slot.used == 0);
             slots
                 .whole
-                .insert(pack::key(stamp), Slot { place: Whole { is_private, ..place }, used })
+                .insert(pack::key(stamp), Slot { place: WholeFile { is_private, ..place }, used })
         });
     }
 
-    fn path_of(&self, key: &Key, whole: Whole) -> PathBuf {
+    fn path_of(&self, key: &Key, whole: WholeFile) -> PathBuf {
         let name = format!("{:032x}-{}", u128::from_be_bytes(*key), whole.bytes);
         self.dir.join(if whole.is_link { LINKS } else { COPIES }).join(name)
     }
 }
 
-pub fn list(dir: &Path) -> impl Iterator<Item = (Key, Whole)> {
+pub fn list(dir: &Path) -> impl Iterator<Item = (Key, WholeFile)> {
     list_in(dir, false).chain(list_in(dir, true))
 }
 
-pub fn list_in(dir: &Path, is_link: bool) -> impl Iterator<Item = (Key, Whole)> + use<> {
+pub fn list_in(dir: &Path, is_link: bool) -> impl Iterator<Item = (Key, WholeFile)> + use<> {
     let files = fs::read_dir(dir.join(if is_link { LINKS } else { COPIES }))
         .into_iter()
         .flatten()
@@ -166,7 +168,7 @@ pub fn list_in(dir: &Path, is_link: bool) -> impl Iterator<Item = (Key, Whole)> 
     files.filter_map(move |file| {
         let name = file.file_name();
         let (key, bytes) = name.to_str()?.split_once('-')?;
-        let whole = Whole { bytes: bytes.parse().ok()?, is_link, is_private: false };
+        let whole = WholeFile { bytes: bytes.parse().ok()?, is_link, is_private: false };
         Some((u128::from_str_radix(key, 16).ok()?.to_be_bytes(), whole))
     })
 }

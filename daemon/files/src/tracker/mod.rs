@@ -6,8 +6,8 @@
 //! Without a recording it sleeps and leaves events in the kernel's queue. If that overflows, the next baseline
 //! costs a full scan.
 
-mod audience;
 pub mod registry;
+mod subscribers;
 
 use std::collections::HashSet;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,37 +17,37 @@ use std::time::Instant;
 
 use cavvy_beneath as beneath;
 
-use self::audience::Audience;
-use self::registry::Post;
-use crate::entry::identity;
-use crate::feed::{OVERFLOWED, Wish, scanning_instead, unreadable};
+use self::registry::Registration;
+use self::subscribers::Subscribers;
+use crate::feed::{Demand, OVERFLOWED, scanning_instead, unreadable};
+use crate::file_index::FileIndex;
+use crate::file_state::identity;
 use crate::git::Objects;
-use crate::hidden::Hidden;
-use crate::look::Reading;
+use crate::hidden::HiddenPaths;
 use crate::outcome::Summary;
-use crate::rules::{Rules, Sources};
-use crate::scan::{self, Findings, Scan};
+use crate::reader::ReadDepth;
+use crate::rules::{RuleSources, ScopeRules};
+use crate::scan::{self, Scan, ScanReport};
 use crate::store::log::Log;
-use crate::tree::Tree;
 use crate::watcher::{Batch, Hint, Hints, Watcher};
-use crate::{Content, Error, Filter, Scope, Shared};
+use crate::{Content, Error, Scope, Shared, WatchFilter};
 
 /// A full scan is followed by a pause this many times as long, so that it cannot take up a processor.
 pub const REST_FACTOR: u32 = 4;
 
 struct Tracker<'a> {
-    post: &'a Post,
+    registration: &'a Registration,
     shared: &'a Shared,
     workdir: &'a Path,
     scope: Scope,
-    filter: Option<&'a Filter>,
-    hidden: Hidden,
-    tree: Tree,
-    audience: Audience,
+    filter: Option<&'a WatchFilter>,
+    hidden: HiddenPaths,
+    tree: FileIndex,
+    subscribers: Subscribers,
     /// The error tells why the tracker scans instead.
     watcher: Result<Watcher, String>,
     /// The rules of the last baseline, and their part from above the workdir.
-    rules: Option<(Arc<Rules>, Sources)>,
+    rules: Option<(Arc<ScopeRules>, RuleSources)>,
     rules_changed: bool,
     /// The identity of `.git` at the last baseline.
     repository: Option<u64>,
@@ -62,40 +62,43 @@ struct Tracker<'a> {
 
 /// Why a pass is made.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Purpose {
+enum PassPurpose {
     Live,
     /// The index must be exact afterwards, for a baseline, a reading or an end.
     Exact,
 }
 
-pub fn run(post: &Post) {
+pub fn run(registration: &Registration) {
     loop {
-        let mut tracker = match Tracker::new(post) {
+        let mut tracker = match Tracker::new(registration) {
             Ok(tracker) => tracker,
             Err(error) => {
-                return post.leave().into_iter().for_each(|sender| sender.end(Err(error.clone())));
+                return registration
+                    .leave()
+                    .into_iter()
+                    .for_each(|sender| sender.end(Err(error.clone())));
             }
         };
         let Err(error) = tracker.serve() else { return };
-        tracker.audience.into_senders().for_each(|sender| sender.end(Err(error.clone())));
+        tracker.subscribers.into_senders().for_each(|sender| sender.end(Err(error.clone())));
         // Recordings that have only just arrived had no part in the failure, and get a fresh start.
-        if post.leave_unless_wanted() {
+        if registration.leave_unless_wanted() {
             return;
         }
     }
 }
 
 impl<'a> Tracker<'a> {
-    fn new(post: &'a Post) -> Result<Tracker<'a>, Error> {
-        let (shared, (workdir, scope, filter, ..)) = (&*post.shared, &post.key);
-        let (hidden, tree) = (shared.hidden.within(workdir)?, Tree::default());
+    fn new(registration: &'a Registration) -> Result<Tracker<'a>, Error> {
+        let (shared, (workdir, scope, filter, ..)) = (&*registration.shared, &registration.key);
+        let (hidden, tree) = (shared.hidden.within(workdir)?, FileIndex::default());
         Ok(Tracker {
-            post,
+            registration,
             shared,
             workdir,
             scope: *scope,
             filter: filter.as_ref(),
-            audience: Audience::new(
+            subscribers: Subscribers::new(
                 filter.as_ref().map(|_| Log::create(&shared.store, workdir, &tree)).transpose()?,
             ),
             watcher: Watcher::new(Arc::clone(&shared.registry.watchers), &shared.limits, &hidden),
@@ -113,22 +116,22 @@ impl<'a> Tracker<'a> {
 
     fn serve(&mut self) -> Result<(), Error> {
         loop {
-            self.post.bell.silence();
-            self.audience.waiting = self.post.arrivals();
-            if !self.audience.waiting.is_empty() {
+            self.registration.waker.reset();
+            self.subscribers.waiting = self.registration.arrivals();
+            if !self.subscribers.waiting.is_empty() {
                 self.begin()?;
             }
             self.answer()?;
             self.finish()?;
-            let until = if self.audience.members.is_empty() {
-                let Some(until) = self.post.linger() else { return Ok(()) };
+            let until = if self.subscribers.active.is_empty() {
+                let Some(until) = self.registration.linger() else { return Ok(()) };
                 Some(until)
             } else {
                 if let Ok(watcher) = &mut self.watcher {
                     watcher.drain();
                 }
                 if self.due().is_some_and(|due| due <= Instant::now()) {
-                    self.pass(Purpose::Live, Vec::new(), None)?;
+                    self.pass(PassPurpose::Live, Vec::new(), None)?;
                 }
                 self.due()
             };
@@ -145,18 +148,21 @@ impl<'a> Tracker<'a> {
     }
 
     fn sleep(&self, until: Option<Instant>) -> Result<(), Error> {
-        let watcher = self.watcher.as_ref().ok().filter(|_| !self.audience.members.is_empty());
-        self.post.bell.wait(watcher, until).map_err(Error::io("wait for changes in", self.workdir))
+        let watcher = self.watcher.as_ref().ok().filter(|_| !self.subscribers.active.is_empty());
+        self.registration
+            .waker
+            .wait(watcher, until)
+            .map_err(Error::io("wait for changes in", self.workdir))
     }
 
     fn begin(&mut self) -> Result<(), Error> {
         let root = beneath::open_root(self.workdir).map_err(Error::io("open", self.workdir))?;
         let repository = self.filter.and_then(|_| repository(root.as_fd()));
         if !self.is_first {
-            self.pass(Purpose::Exact, self.orphans(repository), None)?;
+            self.pass(PassPurpose::Exact, self.orphans(repository), None)?;
         }
         self.repository = repository;
-        let above = Rules::above(self.workdir, self.scope);
+        let above = ScopeRules::above(self.workdir, self.scope);
         let rules = match &self.rules {
             Some((rules, known))
                 if !self.rules_changed
@@ -168,21 +174,22 @@ impl<'a> Tracker<'a> {
             Some(_) | None => self.learn(above)?,
         };
         if let Err(reason) = &self.watcher {
-            self.audience
+            self.subscribers
                 .waiting
                 .iter()
                 .for_each(|sender| sender.notice("rescan", &scanning_instead(reason)));
         }
-        self.audience.admit(&rules);
+        self.subscribers.admit(&rules);
         Ok(())
     }
 
     /// Finds the rules as they stand, in a full scan that also enters what only they would enter.
-    fn learn(&mut self, above: Rules) -> Result<Arc<Rules>, Error> {
+    fn learn(&mut self, above: ScopeRules) -> Result<Arc<ScopeRules>, Error> {
         let known = above.sources.clone();
         (self.rules, self.rules_changed) = (None, false);
-        let rules =
-            Arc::new(self.pass(Purpose::Exact, Vec::new(), Some(above))?.ok_or(Error::Stopped)?);
+        let rules = Arc::new(
+            self.pass(PassPurpose::Exact, Vec::new(), Some(above))?.ok_or(Error::Stopped)?,
+        );
         self.rules = Some((Arc::clone(&rules), known));
         Ok(rules)
     }
@@ -198,34 +205,34 @@ impl<'a> Tracker<'a> {
 
     fn answer(&mut self) -> Result<(), Error> {
         let questions: Vec<_> =
-            self.audience.members.iter().map(|member| member.sender.question()).collect();
+            self.subscribers.active.iter().map(|subscriber| subscriber.sender.question()).collect();
         if questions.iter().any(Option::is_some) {
-            self.pass(Purpose::Exact, Vec::new(), None)?;
-            for (member, question) in self.audience.members.iter().zip(questions) {
-                question.inspect(|question| member.sender.answer(question));
+            self.pass(PassPurpose::Exact, Vec::new(), None)?;
+            for (subscriber, question) in self.subscribers.active.iter().zip(questions) {
+                question.inspect(|question| subscriber.sender.answer(question));
             }
         }
         Ok(())
     }
 
     fn finish(&mut self) -> Result<(), Error> {
-        self.audience.members.retain(|member| member.sender.wish() != Wish::Abandon);
-        // A wish that comes during the pass needs a pass of its own.
+        self.subscribers.active.retain(|subscriber| subscriber.sender.demand() != Demand::Abandon);
+        // A request that comes during the pass needs a pass of its own.
         let ending: Vec<_> = self
-            .audience
-            .members
+            .subscribers
+            .active
             .iter()
-            .map(|member| member.sender.wish() == Wish::Finish)
+            .map(|subscriber| subscriber.sender.demand() == Demand::Finish)
             .collect();
         if !ending.contains(&true) {
             return Ok(());
         }
-        self.pass(Purpose::Exact, Vec::new(), None)?;
+        self.pass(PassPurpose::Exact, Vec::new(), None)?;
         let mut ending = ending.into_iter();
-        for member in self.audience.members.extract_if(.., |_| ending.next() == Some(true)) {
-            member.sender.end(Ok(Summary {
-                skipped: self.tree.skipped(member.sieve.rules.id),
-                edits: member.net.into_edits(),
+        for subscriber in self.subscribers.active.extract_if(.., |_| ending.next() == Some(true)) {
+            subscriber.sender.end(Ok(Summary {
+                skipped: self.tree.skipped(subscriber.scope_filter.rules.id),
+                edits: subscriber.net.into_edits(),
                 ..Summary::default()
             }));
         }
@@ -235,15 +242,16 @@ impl<'a> Tracker<'a> {
     /// Brings the index up to date, reading the files in `reread` in any case. Returns the rules that it learnt.
     fn pass(
         &mut self,
-        purpose: Purpose,
+        purpose: PassPurpose,
         reread: Vec<Vec<u8>>,
-        learning: Option<Rules>,
-    ) -> Result<Option<Rules>, Error> {
+        learning: Option<ScopeRules>,
+    ) -> Result<Option<ScopeRules>, Error> {
         let (began, _lease) = (Instant::now(), self.shared.store.lease());
         let (mut hints, mut deep) = self.plan(purpose);
         reread.iter().for_each(|path| hints.add(path, Hint::Read));
         deep |= learning.is_some();
-        let in_use = self.audience.members.iter().map(|member| &member.sieve.rules);
+        let in_use =
+            self.subscribers.active.iter().map(|subscriber| &subscriber.scope_filter.rules);
         let mut rules: Vec<_> =
             in_use.chain(self.rules.iter().map(|(rules, _)| rules)).cloned().collect();
         rules.sort_by_key(|rules| rules.id);
@@ -255,73 +263,73 @@ impl<'a> Tracker<'a> {
             self.workdir,
             &self.hidden,
             root.as_ref().map(AsFd::as_fd),
-            &mut self.audience,
+            &mut self.subscribers,
         );
-        (scan.watcher, scan.learning, scan.looker.live) =
-            (self.watcher.as_mut().ok(), learning, purpose == Purpose::Live);
-        scan.looker.selection = self.filter;
-        scan.looker.reading = match self.filter {
-            None => Reading::Status,
-            Some(_) if self.is_first => Reading::Ahead,
-            Some(_) => Reading::Stored,
+        (scan.watcher, scan.learning, scan.reader.live) =
+            (self.watcher.as_mut().ok(), learning, purpose == PassPurpose::Live);
+        scan.reader.selection = self.filter;
+        scan.reader.reading = match self.filter {
+            None => ReadDepth::Status,
+            Some(_) if self.is_first => ReadDepth::Ahead,
+            Some(_) => ReadDepth::Stored,
         };
         if std::mem::take(&mut self.is_first) {
             scan.first(self.scope);
         }
         scan.run(&mut self.tree, &rules, &hints, deep)?;
         // A written name that has gone shows only during the pass.
-        if purpose == Purpose::Exact
+        if purpose == PassPurpose::Exact
             && std::mem::take(&mut scan.findings.doubt)
             && !deep
             && self.filter.is_some()
         {
             scan.run(&mut self.tree, &rules, &Hints::default(), true)?;
         }
-        let (findings, learnt, store_full) = (scan.findings, scan.learning, scan.looker.store_full);
-        self.suspects.extend(scan.looker.deferred);
+        let (findings, learnt, store_full) = (scan.findings, scan.learning, scan.reader.store_full);
+        self.suspects.extend(scan.reader.deferred);
         if store_full {
-            self.audience.tell_store_full();
+            self.subscribers.tell_store_full();
         }
-        let went_blind = self.heed(findings);
-        self.audience.publish()?;
+        let went_blind = self.report(findings);
+        self.subscribers.publish()?;
         if let Ok(watcher) = &mut self.watcher {
             watcher.drain();
         }
-        let rest = if deep && purpose == Purpose::Live {
+        let rest = if deep && purpose == PassPurpose::Live {
             began.elapsed() * REST_FACTOR
         } else {
             Default::default()
         };
         self.rest_until = Instant::now()
             + if self.watcher.is_ok() { rest } else { rest.max(self.shared.limits.scan_interval) };
-        if self.audience.log.as_ref().is_some_and(|log| log.is_outgrown(&self.tree)) {
+        if self.subscribers.log.as_ref().is_some_and(|log| log.is_outgrown(&self.tree)) {
             let mut log = Log::create(&self.shared.store, self.workdir, &self.tree)?;
             log.flush()?;
-            self.audience.log = Some(log);
+            self.subscribers.log = Some(log);
         }
         self.shared.store.collect_if_urgent();
-        if went_blind && !deep && purpose == Purpose::Exact {
+        if went_blind && !deep && purpose == PassPurpose::Exact {
             self.pass(purpose, Vec::new(), None)?;
         }
         Ok(learnt)
     }
 
     /// Where a pass is to look, and whether it must look everywhere.
-    fn plan(&mut self, purpose: Purpose) -> (Hints, bool) {
+    fn plan(&mut self, purpose: PassPurpose) -> (Hints, bool) {
         let Batch { mut hints, overflow, doubt, unclosed, .. } = self.watcher.as_mut().map_or_else(
             |_| Batch::default(),
             |watcher| {
                 watcher.drain();
-                watcher.take(purpose == Purpose::Live)
+                watcher.take(purpose == PassPurpose::Live)
             },
         );
         if overflow {
-            self.audience.tell_members("rescan", OVERFLOWED);
+            self.subscribers.notify_active("rescan", OVERFLOWED);
         }
         self.doubt |= doubt;
         self.suspects.extend(unclosed);
         let mut deep = overflow || self.watcher.is_err();
-        if purpose == Purpose::Exact {
+        if purpose == PassPurpose::Exact {
             // A turn's own writes are announced, under whatever name.
             deep |= std::mem::take(&mut self.doubt) && self.filter.is_some();
             std::mem::take(&mut self.suspects).iter().for_each(|path| hints.add(path, Hint::Read));
@@ -336,14 +344,14 @@ impl<'a> Tracker<'a> {
     }
 
     /// Acts on what a pass found, and says whether it cost the tracker its watcher.
-    fn heed(&mut self, findings: Findings) -> bool {
+    fn report(&mut self, findings: ScanReport) -> bool {
         self.doubt |= findings.doubt;
         self.rules_changed |= findings.rules_changed;
         if let Some(path) = findings.unreadable {
-            self.audience.tell_members("unreadable", &unreadable(&path));
+            self.subscribers.notify_active("unreadable", &unreadable(&path));
         }
         let Some(reason) = findings.blind else { return false };
-        self.audience.tell_members("rescan", &scanning_instead(&reason));
+        self.subscribers.notify_active("rescan", &scanning_instead(&reason));
         // Closing it takes some milliseconds, and gives the user's other programs its watches.
         self.watcher = Err(reason);
         true

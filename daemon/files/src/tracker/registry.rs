@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use crate::feed::Sender;
-use crate::waker::Bell;
-use crate::{Error, Filter, Scope, Secrets, Shared, lock, scan};
+use crate::feed::FeedSender;
+use crate::waker::Waker;
+use crate::{Error, Scope, Secrets, Shared, WatchFilter, lock, scan};
 
+/// The running trackers, by what each of them tracks.
 #[derive(Default)]
-pub struct Registry {
+pub struct TrackerRegistry {
     state: Mutex<State>,
     /// Each watcher holds a clone.
     pub watchers: Arc<()>,
@@ -18,37 +19,37 @@ pub struct Registry {
 
 #[derive(Default)]
 struct State {
-    trackers: HashMap<Key, Desk>,
+    trackers: HashMap<Key, TrackerSlot>,
     closed: bool,
 }
 
 /// A tracker without a filter reads no file, and tells only at a recording's end what has changed.
-type Key = (PathBuf, Scope, Option<Filter>, Secrets, usize);
+type Key = (PathBuf, Scope, Option<WatchFilter>, Secrets, usize);
 
-struct Desk {
-    bell: Arc<Bell>,
+struct TrackerSlot {
+    waker: Arc<Waker>,
     /// Recordings that the tracker has not yet taken up.
-    arrivals: Vec<Sender>,
+    arrivals: Vec<FeedSender>,
     idle_since: Option<Instant>,
     dismissed: bool,
 }
 
-/// A tracker's place in the registry, which it gives up when dropped.
-pub struct Post {
+/// A tracker's own handle on its slot in the registry. Dropping it frees the slot.
+pub struct Registration {
     pub shared: Arc<Shared>,
     pub key: Key,
-    pub bell: Arc<Bell>,
+    pub waker: Arc<Waker>,
 }
 
-impl Registry {
+impl TrackerRegistry {
     /// Hands a recording to its tracker, which is started if need be. A failure goes to the recording.
-    pub fn enlist(
+    pub fn subscribe(
         shared: &Arc<Shared>,
         workdir: &Path,
         scope: Scope,
-        filter: Option<Filter>,
-        sender: Sender,
-    ) -> Option<Arc<Bell>> {
+        filter: Option<WatchFilter>,
+        sender: FeedSender,
+    ) -> Option<Arc<Waker>> {
         let key = (
             workdir.to_owned(),
             scope,
@@ -57,29 +58,29 @@ impl Registry {
             shared.hidden.count(),
         );
         let mut state = lock(&shared.registry.state);
-        if let Some(desk) = state.trackers.get_mut(&key) {
-            desk.arrivals.push(sender);
-            (desk.idle_since, desk.dismissed) = (None, false);
-            desk.bell.ring();
-            return Some(Arc::clone(&desk.bell));
+        if let Some(slot) = state.trackers.get_mut(&key) {
+            slot.arrivals.push(sender);
+            (slot.idle_since, slot.dismissed) = (None, false);
+            slot.waker.wake();
+            return Some(Arc::clone(&slot.waker));
         }
         let start = || {
-            let bell = Arc::new(Bell::new()?);
-            let (shared, key, its_bell) = (Arc::clone(shared), key.clone(), Arc::clone(&bell));
+            let waker = Arc::new(Waker::new()?);
+            let (shared, key, its_waker) = (Arc::clone(shared), key.clone(), Arc::clone(&waker));
             scan::thread()
-                .spawn(move || super::run(&Post { shared, key, bell: its_bell }))
-                .map(|_| bell)
+                .spawn(move || super::run(&Registration { shared, key, waker: its_waker }))
+                .map(|_| waker)
         };
         match start() {
-            Ok(bell) => {
-                let desk = Desk {
-                    bell: Arc::clone(&bell),
+            Ok(waker) => {
+                let slot = TrackerSlot {
+                    waker: Arc::clone(&waker),
                     arrivals: vec![sender],
                     idle_since: None,
                     dismissed: false,
                 };
-                state.trackers.insert(key, desk);
-                Some(bell)
+                state.trackers.insert(key, slot);
+                Some(waker)
             }
             Err(cause) => {
                 sender.end(Err(Error::io("start to track", workdir)(cause)));
@@ -92,72 +93,72 @@ impl Registry {
     pub fn close(&self) {
         let mut state = lock(&self.state);
         state.closed = true;
-        state.trackers.values().for_each(|desk| desk.bell.ring());
+        state.trackers.values().for_each(|slot| slot.waker.wake());
     }
 }
 
-impl Post {
-    pub fn arrivals(&self) -> Vec<Sender> {
+impl Registration {
+    pub fn arrivals(&self) -> Vec<FeedSender> {
         let mut state = lock(&self.shared.registry.state);
         state
             .trackers
             .get_mut(&self.key)
-            .map(|desk| std::mem::take(&mut desk.arrivals))
+            .map(|slot| std::mem::take(&mut slot.arrivals))
             .unwrap_or_default()
     }
 
-    /// For a tracker without recordings: until when it is to wait for one. If not at all, it has left its place.
+    /// Until when a tracker without recordings is to wait for one. `None` means that its slot is freed, and it must end.
     pub fn linger(&self) -> Option<Instant> {
         let (now, limits) = (Instant::now(), &self.shared.limits);
         let mut state = lock(&self.shared.registry.state);
         let closed = state.closed;
-        let desk = state.trackers.get_mut(&self.key)?;
-        if !desk.arrivals.is_empty() {
+        let slot = state.trackers.get_mut(&self.key)?;
+        if !slot.arrivals.is_empty() {
             return Some(now);
         }
-        let until = *desk.idle_since.get_or_insert(now) + limits.linger;
+        let until = *slot.idle_since.get_or_insert(now) + limits.linger;
         // A watch's tracker would keep its contents in the store.
-        if closed || desk.dismissed || until <= now || self.key.2.is_some() {
+        if closed || slot.dismissed || until <= now || self.key.2.is_some() {
             state.trackers.remove(&self.key);
             return None;
         }
         let mut idle: Vec<_> = state
             .trackers
             .values_mut()
-            .filter(|desk| desk.idle_since.is_some() && !desk.dismissed)
+            .filter(|slot| slot.idle_since.is_some() && !slot.dismissed)
             .collect();
-        idle.sort_by_key(|desk| std::cmp::Reverse(desk.idle_since));
-        for desk in idle.into_iter().skip(limits.max_lingering) {
-            desk.dismissed = true;
-            desk.bell.ring();
+        idle.sort_by_key(|slot| std::cmp::Reverse(slot.idle_since));
+        for slot in idle.into_iter().skip(limits.max_lingering) {
+            slot.dismissed = true;
+            slot.waker.wake();
         }
         Some(until)
     }
 
-    /// Gives up the place if no recording is waiting, and says whether it did.
+    /// Frees the slot if no recording is waiting, and says whether it did.
     pub fn leave_unless_wanted(&self) -> bool {
         let mut state = lock(&self.shared.registry.state);
-        let is_wanted = state.trackers.get(&self.key).is_some_and(|desk| !desk.arrivals.is_empty());
+        let is_wanted = state.trackers.get(&self.key).is_some_and(|slot| !slot.arrivals.is_empty());
         if !is_wanted {
             state.trackers.remove(&self.key);
         }
         !is_wanted
     }
 
-    /// Gives up the place, unless a successor has it, and returns the recordings that were still waiting.
-    pub fn leave(&self) -> Vec<Sender> {
+    /// Frees the slot, unless a successor has it, and returns the recordings that were still waiting.
+    pub fn leave(&self) -> Vec<FeedSender> {
         let mut state = lock(&self.shared.registry.state);
         let is_ours =
-            state.trackers.get(&self.key).is_some_and(|desk| Arc::ptr_eq(&desk.bell, &self.bell));
+            state.trackers.get(&self.key).is_some_and(|slot| Arc::ptr_eq(&slot.waker, &self.waker));
         is_ours
             .then(|| state.trackers.remove(&self.key))
             .flatten()
-            .map(|desk| desk.arrivals)
+            .map(|slot| slot.arrivals)
             .unwrap_or_default()
     }
 }
 
-impl Drop for Post {
+impl Drop for Registration {
     fn drop(&mut self) {
         self.leave();
         let was_last = lock(&self.shared.registry.state).trackers.is_empty();

@@ -1,12 +1,12 @@
-//! A real sandbox whose changes wait for keepers, as a turn's do in the daemon.
+//! A real sandbox whose changes wait for recorders, as a turn's do in the daemon.
 
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use cavvy_files::{Keeper, Layers, Verdict};
-use cavvy_sandbox::{Access, Command, Mount, Process, Sandbox, Spec, Stage, Writes};
+use cavvy_files::{Layers, UndoRecorder, WriteVerdict};
+use cavvy_sandbox::{Access, Command, Mount, OverlayDirs, Process, Sandbox, Spec, WriteRequests};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::fixture::{PATIENCE, environment};
@@ -17,7 +17,7 @@ const OPERATOR: &str = "/.cavvy/operator";
 pub struct Agent {
     sandbox: Sandbox,
     /// Each of them hears of every change.
-    pub keepers: Arc<Mutex<Vec<Keeper>>>,
+    pub recorders: Arc<Mutex<Vec<UndoRecorder>>>,
     work: PathBuf,
     operator: Option<Process>,
 }
@@ -38,7 +38,11 @@ fn serve_if_not_a_test() {
 
 impl Agent {
     /// It can write the folder above `work` too, which is another mount.
-    pub async fn start(work: &Path, layers: Option<Layers>, keeper: Option<Keeper>) -> Agent {
+    pub async fn start(
+        work: &Path,
+        layers: Option<Layers>,
+        recorder: Option<UndoRecorder>,
+    ) -> Agent {
         let writable = |path| Mount { access: Access::Writable, ..Mount::read_only(path, path) };
         let program = Mount::read_only(std::env::current_exe().unwrap(), OPERATOR);
         if let Some(Layers { work, .. }) = &layers {
@@ -46,16 +50,16 @@ impl Agent {
             crate::fixture::sh(work, "chmod -R u+rwx .; rm -rf work");
         }
         let spec = Spec {
-            stage: layers.map(|Layers { upper, work }| Stage { upper, work }),
+            stage: layers.map(|Layers { upper, work }| OverlayDirs { upper, work }),
             mounts: vec![writable(work.parent().unwrap()), program],
             announce_writes: true,
             ..Spec::of(writable(work))
         };
         let mut sandbox = Sandbox::start(spec).await.unwrap();
-        let keepers = Arc::new(Mutex::new(Vec::from_iter(keeper)));
-        let (writes, its_keepers) = (sandbox.take_writes().unwrap(), Arc::clone(&keepers));
+        let recorders = Arc::new(Mutex::new(Vec::from_iter(recorder)));
+        let (writes, its_keepers) = (sandbox.take_writes().unwrap(), Arc::clone(&recorders));
         std::thread::spawn(move || serve(&writes, &its_keepers));
-        Agent { sandbox, keepers, work: work.into(), operator: None }
+        Agent { sandbox, recorders, work: work.into(), operator: None }
     }
 
     pub async fn spawn(&self, script: &str) -> Process {
@@ -102,12 +106,12 @@ pub async fn exchange(process: &mut Process, line: &str) {
     assert_eq!(answer.unwrap().unwrap(), b'\n');
 }
 
-fn serve(writes: &Writes, keepers: &Mutex<Vec<Keeper>>) {
+fn serve(writes: &WriteRequests, recorders: &Mutex<Vec<UndoRecorder>>) {
     while let Some(intent) = writes.next() {
-        let keepers = keepers.lock().unwrap().clone();
-        let permits: Vec<_> = keepers.iter().map(|keeper| keeper.prepare(&intent)).collect();
+        let recorders = recorders.lock().unwrap().clone();
+        let permits: Vec<_> = recorders.iter().map(|recorder| recorder.prepare(&intent)).collect();
         let verdict = permits.iter().map(|permit| permit.verdict).max();
-        let refusal = Verdict::Refuse(rustix::io::Errno::ROFS.raw_os_error());
+        let refusal = WriteVerdict::Refuse(rustix::io::Errno::ROFS.raw_os_error());
         let succeeded = writes.answer(verdict.unwrap_or(refusal));
         permits.into_iter().for_each(|permit| permit.finish(succeeded));
     }

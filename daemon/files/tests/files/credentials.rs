@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use cavvy_files::{Author, Error, Files, Globs, Limits};
+use cavvy_files::{Error, Files, Globs, Limits, SearchingSession};
 
 use crate::fixture::Fixture;
 
@@ -10,7 +10,7 @@ const MANY: &str = "mkdir many; (cd many; seq 1001 | sed 's/$/.c/' | xargs touch
 const KEY: &str = "echo -----BEGIN PRIVATE KEY-----";
 
 fn credentials(files: &Files, fixture: &Fixture, show: &[String]) -> Result<Vec<String>, Error> {
-    let author = Author { session: "s".into(), since: SystemTime::now() };
+    let author = SearchingSession { session: "s".into(), since: SystemTime::now() };
     let found = files.find_credentials(&fixture.work, Globs::new(show).unwrap(), &author)?;
     Ok(found.0.into_keys().map(|path| path.to_str().unwrap().into()).collect())
 }

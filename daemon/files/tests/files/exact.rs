@@ -1,6 +1,6 @@
 //! The net list equals the difference between the trees.
 
-use cavvy_files::{Keeping, Limits, Scope};
+use cavvy_files::{Limits, Scope, UndoOptions};
 
 use crate::agent::exchange;
 use crate::fixture::{Fixture, MODES, Mode, Run, codes, finish, keeping, lines, names, skipped};
@@ -87,7 +87,7 @@ async fn a_mapping_that_is_still_open_is_followed_into_the_next_turns() {
             }
             assert_eq!(kept, Vec::from_iter(expected), "{file_bytes}");
             assert_eq!(names(&outcome.held), ["a"]);
-            let keeping = Keeping { held: outcome.held, ..keeping(Scope::Default) };
+            let keeping = UndoOptions { held: outcome.held, ..keeping(Scope::Default) };
             run = Run::of(fixture.files.begin(&fixture.work, keeping), &fixture.work).await;
         }
         agent.stop().await;

@@ -9,8 +9,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use cavvy_files::{
-    Bookmark, Change, Diff, Files, Filter, Globs, Keeping, Kind, Limits, Outcome, Recording, Scope,
-    Update,
+    Change, ChangeKind, Diff, Files, Globs, Limits, Outcome, Recording, RecoveryPoint, Scope,
+    UndoOptions, Update, WatchFilter,
 };
 use tempfile::TempDir;
 
@@ -47,7 +47,7 @@ pub enum Mode {
 /// A recording that has its baseline.
 pub struct Run {
     pub recording: Recording,
-    pub bookmark: Bookmark,
+    pub recovery_point: RecoveryPoint,
     /// The codes of the notices that came first.
     pub notices: Vec<&'static str>,
     /// A watch has none.
@@ -111,16 +111,16 @@ impl Fixture {
         }
     }
 
-    pub async fn start_turn(&self, keeping: Keeping) -> Run {
+    pub async fn start_turn(&self, keeping: UndoOptions) -> Run {
         let mut run = Run::of(self.files.begin(&self.work, keeping), &self.work).await;
-        run.agent = Some(Agent::start(&self.work, None, run.recording.keeper()).await);
+        run.agent = Some(Agent::start(&self.work, None, run.recording.recorder()).await);
         run
     }
 
     pub fn recording(&self, mode: Mode, folder: &Path, scope: Scope) -> Recording {
         match mode {
             Mode::Turn => self.files.begin(folder, keeping(scope)),
-            Mode::Watch => self.files.watch(folder, scope, Filter::default()),
+            Mode::Watch => self.files.watch(folder, scope, WatchFilter::default()),
         }
     }
 
@@ -189,7 +189,7 @@ impl Fixture {
         let mut tree = before.clone();
         for change in changes {
             let mut old = tree.remove(&change.path);
-            let existed = matches!(change.kind, Kind::Modified | Kind::Deleted);
+            let existed = matches!(change.kind, ChangeKind::Modified | ChangeKind::Deleted);
             assert_eq!(old.is_some(), existed, "{change:?}");
             if let Some(from) = source(change) {
                 old = tree.remove(from);
@@ -235,8 +235,14 @@ impl Run {
         let mut notices = Vec::new();
         loop {
             match next(&mut recording).await {
-                Update::Ready(bookmark) => {
-                    return Run { recording, bookmark, notices, agent: None, work: work.into() };
+                Update::Ready(recovery_point) => {
+                    return Run {
+                        recording,
+                        recovery_point,
+                        notices,
+                        agent: None,
+                        work: work.into(),
+                    };
                 }
                 Update::Notice(notice) => notices.push(notice.code),
                 Update::Change(change) => panic!("{change:?} came before the baseline"),
@@ -293,7 +299,7 @@ impl Run {
 
     /// A watch has no net list. It gets the changes that were not taken live, which have been merged.
     pub async fn finish(self) -> Outcome {
-        let is_watch = self.recording.keeper().is_none();
+        let is_watch = self.recording.recorder().is_none();
         if let Some(agent) = self.agent {
             agent.stop().await;
         }
@@ -306,15 +312,15 @@ impl Run {
     }
 }
 
-pub fn keeping(scope: Scope) -> Keeping {
+pub fn keeping(scope: Scope) -> UndoOptions {
     let has_writers = cavvy_sandbox::has_writers;
-    Keeping { scope, exempt: Globs::default(), held: Vec::new(), has_writers }
+    UndoOptions { scope, exempt: Globs::default(), held: Vec::new(), has_writers }
 }
 
 /// For a turn that does not keep these files.
-pub fn exempting(patterns: &[&str]) -> Keeping {
+pub fn exempting(patterns: &[&str]) -> UndoOptions {
     let patterns: Vec<_> = patterns.iter().map(ToString::to_string).collect();
-    Keeping { exempt: Globs::new(&patterns).unwrap(), ..keeping(Scope::Default) }
+    UndoOptions { exempt: Globs::new(&patterns).unwrap(), ..keeping(Scope::Default) }
 }
 
 pub fn environment(base: &Path) -> [(&str, &str); 4] {
@@ -366,10 +372,10 @@ pub fn codes(updates: &[Update]) -> Vec<&'static str> {
 pub fn line(change: &Change) -> String {
     let path = change.path.display();
     let line = match &change.kind {
-        Kind::Created => format!("A {path}"),
-        Kind::Modified => format!("M {path}"),
-        Kind::Deleted => format!("D {path}"),
-        Kind::Renamed { from } => format!("R {} -> {path}", from.display()),
+        ChangeKind::Created => format!("A {path}"),
+        ChangeKind::Modified => format!("M {path}"),
+        ChangeKind::Deleted => format!("D {path}"),
+        ChangeKind::Renamed { from } => format!("R {} -> {path}", from.display()),
     };
     match &change.diff {
         Diff::Text(_) => line,
@@ -425,5 +431,5 @@ pub fn snapshot(root: &Path) -> Snapshot {
 }
 
 fn source(change: &Change) -> Option<&PathBuf> {
-    if let Kind::Renamed { from } = &change.kind { Some(from) } else { None }
+    if let ChangeKind::Renamed { from } = &change.kind { Some(from) } else { None }
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, SystemTime};
 
-use cavvy_files::{Error, Found, Globs, Limits, Listing, Origin, Scope, Selection};
+use cavvy_files::{Error, FolderOwner, Globs, Limits, ListedKind, Listing, Scope, Selection};
 
 use crate::fixture::{Fixture, Mode, lines, skipped};
 use crate::git::COMMIT;
@@ -78,7 +78,7 @@ async fn an_unused_record_is_kept_for_14_days() {
             fs::File::open(log).unwrap().set_modified(SystemTime::now() - age).unwrap();
         }
         fixture.files.collect().await.unwrap();
-        assert_eq!(fixture.files.recover(&run.bookmark).await.is_ok(), is_kept);
+        assert_eq!(fixture.files.recover(&run.recovery_point).await.is_ok(), is_kept);
     }
 }
 
@@ -101,7 +101,7 @@ fn a_folder_is_searched_for_secrets_if_its_path_has_up_to_3000_bytes() {
 /// The files that an upload would take, with `*.key` hidden.
 fn uploaded(fixture: &Fixture) -> Vec<String> {
     let selection = Selection {
-        origin: Origin::User,
+        origin: FolderOwner::User,
         hide: Globs::new(&["*.key".into()]).unwrap(),
         show: Globs::default(),
         excludes: Vec::new(),
@@ -110,7 +110,7 @@ fn uploaded(fixture: &Fixture) -> Vec<String> {
         max_items: 100,
     };
     let items = Listing::read(&fixture.work, &selection).unwrap().items;
-    let files = items.into_iter().filter(|item| matches!(item.found, Found::File { .. }));
+    let files = items.into_iter().filter(|item| matches!(item.found, ListedKind::File { .. }));
     files.map(|item| String::from_utf8(item.path).unwrap()).collect()
 }
 

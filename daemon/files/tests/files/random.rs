@@ -67,7 +67,7 @@ async fn check(mode: Mode, seed: u64) {
                 let recording = fixture.recording(mode, &fixture.work, Scope::Default);
                 let other = Run::of(recording, &fixture.work).await;
                 if let Some(agent) = &run.agent {
-                    agent.keepers.lock().unwrap().extend(other.recording.keeper());
+                    agent.recorders.lock().unwrap().extend(other.recording.recorder());
                 }
                 second = Some((snapshot(&fixture.work), other));
             }
@@ -77,14 +77,14 @@ async fn check(mode: Mode, seed: u64) {
                 live.extend(update.ok().map(Result::unwrap));
             }
         }
-        let (bookmark, outcome) = (run.bookmark.clone(), run.finish().await);
+        let (recovery_point, outcome) = (run.recovery_point.clone(), run.finish().await);
         fixture.verify_live(&before, &live, &outcome).await;
         if let Some((before, other)) = second {
             fixture.verify(&before, &[], &other.finish().await).await;
         }
         if mode == Mode::Turn {
             fixture.verify(&before, &live, &outcome).await;
-            let mut recovered = fixture.files.recover(&bookmark).await.unwrap();
+            let mut recovered = fixture.files.recover(&recovery_point).await.unwrap();
             recovered.late = outcome.late;
             fixture.verify(&before, &live, &recovered).await;
         }

@@ -11,13 +11,13 @@ use crate::fixture::{Fixture, Mode, counts, lines, snapshot};
 const NOTE_BYTES: u64 = 32;
 
 #[tokio::test]
-async fn a_new_daemon_recovers_a_turn_from_its_bookmark() {
+async fn a_new_daemon_recovers_a_turn_from_its_recovery_point() {
     let mut fixture = Fixture::new(
         "mkdir out; echo out > .gitignore; echo 1 > a; echo 2 > b; echo 3 > c; echo 4 > d",
     );
     fixture.turn("echo earlier >> a; rm d; mkdir e; echo 5 > e/f").await;
     let mut run = fixture.begin(Mode::Turn).await;
-    let journalled = serde_json::to_string(&run.bookmark).unwrap();
+    let journalled = serde_json::to_string(&run.recovery_point).unwrap();
     run.sh("echo seen >> a").await;
     run.next_change().await;
     run.sh("mv b z; rm c; echo e > .gitignore; echo 6 > out/f; echo 7 >> e/f").await;
@@ -40,9 +40,9 @@ async fn damage_is_an_error_or_a_missing_diff() {
     run.sh("echo two > a").await;
     fixture.crash(&run, Limits::default()).await;
     fixture.sh("printf X | dd of=../store.killed/packs/0.pack conv=notrunc");
-    assert_eq!(lines(&fixture.files.recover(&run.bookmark).await.unwrap()), ["M a (limit)"]);
+    assert_eq!(lines(&fixture.files.recover(&run.recovery_point).await.unwrap()), ["M a (limit)"]);
     fixture.sh("sed -i s/work/walk/ ../store.killed/logs/*");
-    assert!(matches!(fixture.files.recover(&run.bookmark).await, Err(Error::BaselineLost)));
+    assert!(matches!(fixture.files.recover(&run.recovery_point).await, Err(Error::BaselineLost)));
 }
 
 #[tokio::test]
@@ -86,7 +86,7 @@ async fn collection_frees_the_old_and_spares_what_is_in_use() {
     run.recording.activity().await.unwrap();
     fixture.files.collect().await.unwrap();
     assert_eq!(fixture.pack_bytes(), 5 + NOTE_BYTES);
-    assert!(matches!(fixture.files.recover(&old.bookmark).await, Err(Error::BaselineLost)));
+    assert!(matches!(fixture.files.recover(&old.recovery_point).await, Err(Error::BaselineLost)));
     fixture.verify(&before, &[], &run.finish().await).await;
 }
 
@@ -103,7 +103,7 @@ async fn pruning_drops_what_only_an_unused_record_names() {
     assert_eq!(fixture.pack_bytes(), 10 + 5 + 8 + 3 * NOTE_BYTES);
     fixture.files.prune().await.unwrap();
     assert_eq!(fixture.pack_bytes(), 5 + 8 + 2 * NOTE_BYTES);
-    assert!(matches!(fixture.files.recover(&old.bookmark).await, Err(Error::BaselineLost)));
+    assert!(matches!(fixture.files.recover(&old.recovery_point).await, Err(Error::BaselineLost)));
     fixture.verify(&before, &[], &run.finish().await).await;
 }
 

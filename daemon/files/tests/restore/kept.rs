@@ -115,12 +115,12 @@ async fn a_turn_that_was_kept_just_before_a_crash_is_not_added_to_itself() {
     let first = fixture.tree();
     let run = fixture.begin(Mode::Turn).await;
     run.sh("echo 2 > a; rm b; echo 2 > c").await;
-    let bookmark = run.bookmark.clone();
+    let recovery_point = run.recovery_point.clone();
     // A crash keeps the receipt from being dropped, and so the log from being removed.
-    let receipt = fixture.files.keep("s", 1, &mut run.finish().await).await.unwrap();
+    let recovery_logs = fixture.files.keep("s", 1, &mut run.finish().await).await.unwrap();
     fixture.kill(Limits::default());
-    drop(receipt);
-    fixture.keep(1, fixture.files.recover(&bookmark).await.unwrap()).await;
+    drop(recovery_logs);
+    fixture.keep(1, fixture.files.recover(&recovery_point).await.unwrap()).await;
     assert_eq!(steps(&fixture.plan(1).await), ["Modified a", "Created b", "Deleted c"]);
     fixture.undo_and_redo(first).await;
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use cavvy_files::{Error, Force, Limits, Restore, Restored, Root, Scope};
+use cavvy_files::{Error, Force, Limits, Restore, RestoreRoot, Restored, Scope};
 
 use crate::fixture::{Fixture, Snapshot, finish, names, snapshot};
 
@@ -40,7 +40,10 @@ pub fn left(restored: &Restored) -> Vec<&str> {
 
 impl Fixture {
     pub async fn plan(&self, turn: u32) -> Restore {
-        self.files.plan_undo("s", &[turn], Root::Path(self.work.clone()), None).await.unwrap()
+        self.files
+            .plan_undo("s", &[turn], RestoreRoot::Path(self.work.clone()), None)
+            .await
+            .unwrap()
     }
 
     /// Takes a turn back, and keeps that as the next one.

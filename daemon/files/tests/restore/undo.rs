@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cavvy_files::{Error, Files, Force, Limits, Restored, Root, Scope};
+use cavvy_files::{Error, Files, Force, Limits, RestoreRoot, Restored, Scope};
 
 use crate::agent::Agent;
 use crate::fixture::{Fixture, Mode, Run, exempting, finish, keeping, names, sh};
@@ -168,7 +168,7 @@ async fn nothing_is_written_through_a_link() {
     assert!(
         fixture
             .files
-            .plan_undo("s", &[1], Root::Path(fixture.base.join("alias")), None)
+            .plan_undo("s", &[1], RestoreRoot::Path(fixture.base.join("alias")), None)
             .await
             .is_err()
     );
@@ -236,12 +236,13 @@ async fn the_drafts_of_a_killed_restore_go_even_if_their_paths_never_changed() {
         sh(&work, "echo mine > a; ln -sf mine link");
         false
     };
-    let restored = fixture.plan(1).await.run(Force::No, run.recording.keeper().unwrap(), interfere);
+    let restored =
+        fixture.plan(1).await.run(Force::No, run.recording.recorder().unwrap(), interfere);
     assert_eq!(left(&restored.await.unwrap()), ["a", "link"]);
     fixture.crash(&run, Limits::default()).await;
     let (file, link) = (tag("a"), tag("link"));
     fixture.sh(&format!("echo 1 > .cavvy-draft-{file}; ln -s a .cavvy-draft-{link}"));
-    assert!(!fixture.files.recover(&run.bookmark).await.unwrap().has_changes());
+    assert!(!fixture.files.recover(&run.recovery_point).await.unwrap().has_changes());
     fixture.sh(r#"test "$(ls -A | xargs)" = "a link"; grep -q mine a"#);
 }
 
@@ -253,7 +254,7 @@ async fn the_draft_of_a_killed_turns_copy_goes_but_not_a_file_of_the_agents() {
     run.sh(&format!("echo 2 | tee a > b; echo own > .cavvy-draft-{own}")).await;
     fixture.crash(&run, Limits::default()).await;
     fixture.sh(&format!("echo 1 > .cavvy-draft-{left}"));
-    fixture.files.recover(&run.bookmark).await.unwrap();
+    fixture.files.recover(&run.recovery_point).await.unwrap();
     fixture.sh(&format!(r#"test "$(echo .cavvy-*)" = .cavvy-draft-{own}"#));
 }
 
@@ -265,10 +266,13 @@ async fn an_overlay_in_another_namespace_is_restored() {
     let stage = fixture.files.stage(&fixture.base.join("stage"), &fixture.work);
     let agent = Agent::start(&fixture.work, Some(stage.prepare().await.unwrap()), None).await;
     let mut recording = stage.begin(keeping(Scope::Default));
-    let keeper = recording.ready().await.unwrap();
-    let plan =
-        fixture.files.plan_undo("s", &[1], Root::Open(agent.open().await), None).await.unwrap();
-    assert_eq!(plan.run(Force::No, keeper, || false).await.unwrap(), Restored::default());
+    let recorder = recording.ready().await.unwrap();
+    let plan = fixture
+        .files
+        .plan_undo("s", &[1], RestoreRoot::Open(agent.open().await), None)
+        .await
+        .unwrap();
+    assert_eq!(plan.run(Force::No, recorder, || false).await.unwrap(), Restored::default());
     agent.sh("grep -q 1 a; grep -q 1 d/b; test -L l; test $(ls -A | wc -l) = 3").await;
     agent.stop().await;
     finish(recording).await;

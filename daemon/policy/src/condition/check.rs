@@ -8,10 +8,10 @@ use cel::common::ast::{
 };
 
 use super::variables::{DECLARED, Kind};
-use super::{Needs, Patterns, regex};
+use super::{Needs, Regexes, regex};
 use crate::Phase;
 use crate::spelling::unknown;
-use crate::subject::Target;
+use crate::subject::Trigger;
 
 /// Of the syntax tree. The interpreter recurses for each level.
 const MAX_DEPTH: usize = 32;
@@ -34,8 +34,8 @@ const FUNCTIONS: &[(&str, &str, Kind)] = &[
 
 pub(super) fn check(
     root: &IdedExpr,
-    on: &[Target],
-    patterns: &mut Patterns,
+    on: &[Trigger],
+    patterns: &mut Regexes,
 ) -> Result<Needs, String> {
     let needs = Needs::default();
     let mut checker =
@@ -49,8 +49,8 @@ pub(super) fn check(
 }
 
 struct Checker<'a> {
-    on: &'a [Target],
-    patterns: &'a mut Patterns,
+    on: &'a [Trigger],
+    patterns: &'a mut Regexes,
     needs: Needs,
     /// The variables of the enclosing loops.
     locals: Vec<(&'a str, Kind)>,
@@ -198,7 +198,7 @@ impl<'a> Checker<'a> {
                     let source = call.args.first().and_then(string);
                     let source =
                         source.ok_or("the pattern is not fixed; give matches() a string")?;
-                    crate::slips::regex(source, false)?;
+                    crate::mistakes::regex(source, false)?;
                     Arc::make_mut(self.patterns).insert(source.to_owned(), regex(source, false)?);
                 }
                 Ok(kind)

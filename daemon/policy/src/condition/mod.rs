@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use cel::{Env, ExecutionError, IdedExpr, Value};
 use regex::{Regex, RegexBuilder};
 
-use crate::subject::Target;
+use crate::subject::Trigger;
 
 pub(crate) use self::variables::Variables;
 
@@ -26,8 +26,9 @@ static ENV: LazyLock<Arc<Env>> =
     LazyLock::new(|| Arc::new(Env::stdlib().with_optional_support(false)));
 
 /// The regular expressions of all conditions, compiled, by their text.
-pub(crate) type Patterns = Arc<HashMap<String, Regex>>;
+pub(crate) type Regexes = Arc<HashMap<String, Regex>>;
 
+/// A parsed and checked CEL expression.
 #[derive(Debug)]
 pub(crate) struct Condition {
     expression: IdedExpr,
@@ -51,13 +52,13 @@ struct Needs {
 impl Condition {
     pub(crate) fn new(
         source: &str,
-        on: &[Target],
-        patterns: &mut Patterns,
+        on: &[Trigger],
+        patterns: &mut Regexes,
     ) -> Result<Self, String> {
         if source.len() > MAX_BYTES {
             return Err(format!("it is over {MAX_BYTES} bytes; split it over several policies"));
         }
-        crate::slips::condition(source)?;
+        crate::mistakes::condition(source)?;
         let parser = ENV.parser().max_recursion_depth(MAX_NESTING);
         let expression = parser.parse(source).map_err(|errors| {
             let cause = errors.errors.first().map(|error| {
@@ -135,7 +136,7 @@ mod tests {
 
     #[test]
     fn a_condition_may_read_512_mib() {
-        let (subject, mut patterns) = (Subject::Input("x".into()), Patterns::default());
+        let (subject, mut patterns) = (Subject::Input("x".into()), Regexes::default());
         let twice = Condition::new("text == text", &[], &mut patterns).unwrap();
         let holds = |bytes| {
             let mut variables = Variables::new(&subject, &Context::default(), "x", &[], &patterns);

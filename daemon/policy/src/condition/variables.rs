@@ -7,7 +7,7 @@ use cel::extractors::This;
 use cel::{ExecutionError, Value};
 use serde_json::Value as Json;
 
-use super::{ENV, Patterns};
+use super::{ENV, Regexes};
 use crate::{Context, FileChange, Subject};
 
 /// What the checker knows of a value.
@@ -46,6 +46,7 @@ pub(super) const DECLARED: &[(&str, Kind, bool)] = &[
     ("files.deleted", Kind::List, true),
 ];
 
+/// The values that conditions can read, for one subject.
 pub(crate) struct Variables {
     pub(super) context: cel::Context<'static, 'static>,
     /// The size of the subject, and the length of its longest list or map.
@@ -59,7 +60,7 @@ impl Variables {
         context: &Context,
         text: &str,
         paths: &[String],
-        patterns: &Patterns,
+        patterns: &Regexes,
     ) -> Self {
         let mut all = Self {
             context: cel::Context::with_env(ENV.clone()),

@@ -1,6 +1,6 @@
 //! The files that a line names to a redirection or to one of the common file commands.
 
-use super::Line;
+use super::ShellLine;
 use super::word::Word;
 
 /// They print their operands.
@@ -10,13 +10,14 @@ const PRINTERS: &[&str] =
 const FILTERS: &[&str] = &["awk", "grep", "rg", "sed"];
 const CHANGERS: &[&str] = &["mv", "rm", "tee", "touch", "truncate"];
 
+/// Whether a command reads a file or writes it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
     Read,
     Write,
 }
 
-impl Line {
+impl ShellLine {
     pub(crate) fn files(&self) -> Vec<(Access, &str)> {
         let redirected = self.redirected.iter().map(|(access, word)| (*access, word.text.as_str()));
         self.commands.iter().flat_map(|words| operands(words)).chain(redirected).collect()

@@ -18,7 +18,7 @@ mod word;
 use std::time::{Duration, Instant};
 
 pub(crate) use self::files::Access;
-pub(crate) use self::pattern::{Match, Pattern};
+pub(crate) use self::pattern::{CommandPattern, Match};
 pub use self::waiting::waits;
 use self::word::Word;
 use crate::Call;
@@ -33,7 +33,7 @@ const MAX_TIME: Duration = Duration::from_secs(2);
 
 /// What a shell line may run.
 #[derive(Debug, Default)]
-pub(crate) struct Line {
+pub(crate) struct ShellLine {
     /// The words of each command. `sudo ls` is here twice: whole, and as `ls`.
     commands: Vec<Vec<Word>>,
     /// Why the line may run more than `commands`.
@@ -44,7 +44,7 @@ pub(crate) struct Line {
     redirected: Vec<(Access, Word)>,
 }
 
-impl Line {
+impl ShellLine {
     pub(crate) fn of(call: &Call) -> Self {
         match call.command() {
             Some(keys) if call.typed => Self::typed(keys),
@@ -112,7 +112,7 @@ impl Line {
 
 /// A line while it is being read.
 struct Analysis {
-    line: Line,
+    line: ShellLine,
     /// Scripts that were found and are still to be read.
     waiting: Vec<String>,
     seen: usize,

@@ -1,7 +1,7 @@
 //! A policy's `runs`: a program, its first operands, and options.
 
-use super::Line;
-use super::word::{Shape, Word};
+use super::ShellLine;
+use super::word::{Word, WordShape};
 
 /// The options of git itself that take the next word as their value. For other programs, any
 /// option may or may not.
@@ -27,6 +27,8 @@ const SPELLINGS: &[(&str, &[&str])] = &[
     ("rm", &["-r", "-R", "--recursive"]),
 ];
 
+/// Whether something matches. `Maybe` means that it depends on what is only known when the line
+/// runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Match {
     No,
@@ -34,8 +36,9 @@ pub(crate) enum Match {
     Yes,
 }
 
+/// The command that a policy's `runs` describes.
 #[derive(Debug)]
-pub(crate) struct Pattern {
+pub(crate) struct CommandPattern {
     program: String,
     operands: Vec<String>,
     /// Long options, and short ones of one letter each.
@@ -53,7 +56,7 @@ enum Slot {
 
 const SLOTS: [Slot; 3] = [Slot::Operand, Slot::Either, Slot::Value];
 
-impl Pattern {
+impl CommandPattern {
     pub(crate) fn new(program: &str, words: &[String]) -> Self {
         let (mut operands, mut options) = (Vec::new(), Vec::new());
         for word in words {
@@ -68,13 +71,13 @@ impl Pattern {
         Self { program, operands, options, written }
     }
 
-    pub(crate) fn test(&self, line: &Line) -> Match {
+    pub(crate) fn test(&self, line: &ShellLine) -> Match {
         let least = if line.unresolved.is_some() { Match::Maybe } else { Match::No };
         line.commands.iter().map(|words| self.command(words)).fold(least, Match::max)
     }
 
     /// Says why the answer is `Maybe`.
-    pub(crate) fn doubt(&self, line: &Line) -> String {
+    pub(crate) fn doubt(&self, line: &ShellLine) -> String {
         let why = line.unresolved.unwrap_or("an argument is only known when the line runs");
         format!("This may run `{}`: {why}.", self.written)
     }
@@ -123,7 +126,7 @@ impl Pattern {
                         let cell = &mut next[found][slot as usize];
                         *cell = (*cell).max(sure.min(how));
                     };
-                    let several = word.shape > Shape::One;
+                    let several = word.shape > WordShape::One;
                     if several && wanted[found..].iter().any(|operand| word.could_be(operand)) {
                         go(wanted.len(), Slot::Operand, Match::Maybe);
                     }

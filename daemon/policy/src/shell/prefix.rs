@@ -3,7 +3,7 @@
 //! A prefix is granted only where the words after it are known not to choose what is run. Every
 //! other command is granted word for word.
 
-use super::Line;
+use super::ShellLine;
 use super::word::Word;
 use crate::Always;
 
@@ -86,7 +86,7 @@ const STEERING: &[&str] = &[
     "vettool",
 ];
 
-impl Line {
+impl ShellLine {
     /// `source` is the line's own text. `None` if the line is unresolved or does nothing.
     pub(crate) fn always(&self, source: &str) -> Option<Always> {
         if self.unresolved.is_some() {

@@ -1,6 +1,6 @@
 //! The programs that start other commands, and how to find those among their arguments.
 
-use super::word::{Shape, Word};
+use super::word::{Word, WordShape};
 use super::{Analysis, MAX_DEPTH};
 
 pub(super) const EVALUATED: &str = "the line has text that the shell may run later";
@@ -71,7 +71,7 @@ pub(super) fn assign(name: &str, analysis: &mut Analysis) {
 /// Records a command and all that it starts. `input` is what it reads, if that is known.
 pub(super) fn run(mut words: Vec<Word>, input: Option<&str>, depth: usize, to: &mut Analysis) {
     let settings = words.iter().map_while(Word::assigns).map(|name| assign(name, to)).count();
-    if words.drain(..settings).any(|setting| setting.shape > Shape::One) {
+    if words.drain(..settings).any(|setting| setting.shape > WordShape::One) {
         to.unresolved(UNKNOWN_PROGRAM);
     }
     let Some((first, args)) = words.split_first() else { return };
@@ -178,7 +178,7 @@ fn find(mut args: &[Word], depth: usize, to: &mut Analysis) {
         let last =
             |at: &usize| rest[*at].is(";") || *at > 0 && rest[at - 1].is("{}") && ends(&rest[*at]);
         let end = (0..rest.len()).find(last).unwrap_or(rest.len());
-        let words = rest[..end].iter().map(|word| word.replacing("{}", Shape::One));
+        let words = rest[..end].iter().map(|word| word.replacing("{}", WordShape::One));
         run(words.collect(), None, depth + 1, to);
         args = &rest[end..];
     }
@@ -217,9 +217,10 @@ fn wrapped(wrapper: &Wrapper, args: &[Word], input: Option<&str>, depth: usize, 
             match find("-I", "--replace").or(find("-i", "")) {
                 Some(token) => {
                     let token = if token.is_empty() { "{}" } else { token };
-                    words = words.iter().map(|word| word.replacing(token, Shape::One)).collect();
+                    words =
+                        words.iter().map(|word| word.replacing(token, WordShape::One)).collect();
                 }
-                None => words.push(Word::unknown(Shape::Any)),
+                None => words.push(Word::unknown(WordShape::Any)),
             }
         }
         _ => {}
@@ -233,7 +234,7 @@ type Options = Vec<(String, String)>;
 /// start of the command.
 fn split<'a>(wrapper: &Wrapper, mut args: &'a [Word]) -> Option<(Options, &'a [Word])> {
     let &(program, short, long, operands) = wrapper;
-    let single = |word: &Word| word.shape <= Shape::One;
+    let single = |word: &Word| word.shape <= WordShape::One;
     let mut options = Options::new();
     while let [word, rest @ ..] = args
         && word.start().starts_with('-')

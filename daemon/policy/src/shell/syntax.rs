@@ -6,7 +6,7 @@ use std::time::Instant;
 use tree_sitter::{Node, ParseOptions, ParseState, Parser, Tree};
 
 use super::files::Access;
-use super::word::{Shape, Word};
+use super::word::{Word, WordShape};
 use super::{Analysis, MAX_DEPTH, programs};
 
 const UNPARSED: &str = "the line cannot be parsed";
@@ -88,17 +88,17 @@ impl<'a> Walk<'a> {
         let Step { node, mut depth, mut test, mut redirects } = step;
         let (kind, text) = (node.kind(), self.text(node.byte_range()));
         let mut children = children(node);
-        let mut heir = None;
+        let mut redirected = None;
         self.contiguous(kind, &children);
         match kind {
             "command" | "declaration_command" | "unset_command" => {
                 self.command(&children, &std::mem::take(&mut redirects));
             }
             "redirected_statement" => {
-                heir = node.child_by_field_name("body");
+                redirected = node.child_by_field_name("body");
                 redirects.extend(children.iter().filter(|child| is_redirect(child)));
             }
-            "list" | "pipeline" | "negated_command" => heir = children.last().copied(),
+            "list" | "pipeline" | "negated_command" => redirected = children.last().copied(),
             "command_substitution" if text.trim_start_matches([' ', '$']).starts_with('`') => {
                 children.clear();
             }
@@ -133,7 +133,7 @@ impl<'a> Walk<'a> {
             }
             _ => {}
         }
-        if heir.is_none() && !redirects.is_empty() {
+        if redirected.is_none() && !redirects.is_empty() {
             self.command(&[], &redirects);
         }
         if children.is_empty() {
@@ -141,7 +141,7 @@ impl<'a> Walk<'a> {
         }
         for node in children.into_iter().rev() {
             let redirects =
-                if Some(node) == heir { std::mem::take(&mut redirects) } else { vec![] };
+                if Some(node) == redirected { std::mem::take(&mut redirects) } else { vec![] };
             stack.push(Step { node, depth, test, redirects });
         }
     }
@@ -348,7 +348,7 @@ impl<'a> Walk<'a> {
             }
             let word = Word::read(text, &holes(pieces, range.start));
             self.require(word.is_some());
-            words.push(word.unwrap_or_else(|| Word::unknown(Shape::Any)));
+            words.push(word.unwrap_or_else(|| Word::unknown(WordShape::Any)));
         }
         words
     }

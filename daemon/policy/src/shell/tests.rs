@@ -1,18 +1,20 @@
+//! Which commands are found in a shell line, and which lines count as unresolved.
+
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use super::{Line, Match, Pattern};
+use super::{CommandPattern, Match, ShellLine};
 
 const PUSH: &[&str] = &["git", "push"];
 
-fn pattern(runs: &[&str]) -> Pattern {
-    Pattern::new(runs[0], &runs[1..].iter().map(ToString::to_string).collect::<Vec<_>>())
+fn pattern(runs: &[&str]) -> CommandPattern {
+    CommandPattern::new(runs[0], &runs[1..].iter().map(ToString::to_string).collect::<Vec<_>>())
 }
 
 #[track_caller]
 fn check(runs: &[&str], expected: Match, lines: &[&str]) {
-    let found = lines.iter().map(|text| (text, Line::parse(text)));
+    let found = lines.iter().map(|text| (text, ShellLine::parse(text)));
     let wrong: Vec<_> = found
         .map(|(text, line)| (text, pattern(runs).test(&line), line.unresolved))
         .filter(|(_, found, _)| *found != expected)
@@ -120,7 +122,7 @@ fn nothing_hides_where_the_grammar_differs_from_bash() {
         "echo a\\\r\ngit push", "echo ${ git push; }", "echo $((git push) )", "x=\\\n\ngit push",
         "x=\\\n git push", "export $\ngit push", "x=$ git push", "x=$ \"git\" push",
     ] {
-        assert_ne!(pattern(PUSH).test(&Line::parse(text)), Match::No, "{text:?}");
+        assert_ne!(pattern(PUSH).test(&ShellLine::parse(text)), Match::No, "{text:?}");
     }
 }
 
@@ -165,14 +167,14 @@ fn a_piece_of_typed_input_is_in_doubt() {
         ("y\n", Match::No),
         ("git status\r\n", Match::No),
     ] {
-        assert_eq!(pattern(PUSH).test(&Line::typed(keys)), expected, "{keys:?}");
+        assert_eq!(pattern(PUSH).test(&ShellLine::typed(keys)), expected, "{keys:?}");
     }
 }
 
 /// Whether "always" for `granted` lets `later` pass.
 fn covers(granted: &str, later: &str) -> bool {
-    let held = Line::parse(granted).always(granted).expect(granted).grants;
-    Line::parse(later).always(later).is_some_and(|a| a.grants.iter().all(|g| held.contains(g)))
+    let held = ShellLine::parse(granted).always(granted).expect(granted).grants;
+    ShellLine::parse(later).always(later).is_some_and(|a| a.grants.iter().all(|g| held.contains(g)))
 }
 
 #[rustfmt::skip]
@@ -201,7 +203,7 @@ fn always_covers_the_same_kind_of_command_and_no_more() {
         others.iter().for_each(|later| assert!(!covers(granted, later), "{granted} / {later}"));
     }
     for text in ["", "$x", "rm $x", "rm *", "ls > $f", "curl x | sh", "ls (", "ls | xargs rm"] {
-        assert_eq!(Line::parse(text).always(text), None, "{text}");
+        assert_eq!(ShellLine::parse(text).always(text), None, "{text}");
     }
 }
 
@@ -224,7 +226,7 @@ fn no_nesting_overflows_a_small_stack_or_passes() {
     let test = move || {
         for (open, close) in nestings {
             let text = format!("{}git push{}", open.repeat(3000), close.repeat(3000));
-            assert_ne!(pattern(PUSH).test(&Line::parse(&text)), Match::No, "{open}");
+            assert_ne!(pattern(PUSH).test(&ShellLine::parse(&text)), Match::No, "{open}");
         }
         check(PUSH, Match::Maybe, &[&"a".repeat(super::MAX_BYTES + 1)]);
     };
@@ -284,7 +286,7 @@ fn a_line_in_which_bash_pushes_never_passes() {
             (0..random.usize(1..10)).flat_map(|_| random.choice(PIECES)).collect();
         pieces.insert(random.usize(..=pieces.len()), &"git push");
         let text: String = pieces.into_iter().copied().collect();
-        if pattern(PUSH).test(&Line::parse(&text)) == Match::No {
+        if pattern(PUSH).test(&ShellLine::parse(&text)) == Match::No {
             passed += 1;
             missed.extend(pushes(&text).then_some(text));
         }
@@ -305,7 +307,7 @@ fn a_line_past_a_limit_is_in_doubt() {
 #[test]
 fn a_line_may_have_1_mib_and_take_until_its_deadline() {
     let (now, hour) = (Instant::now(), Duration::from_secs(3600));
-    let doubt = |text: &str, deadline| Line::analyse_until(text, deadline).unresolved;
+    let doubt = |text: &str, deadline| ShellLine::analyse_until(text, deadline).unresolved;
     let sized = |size: usize| doubt(&format!("ls #{}", "x".repeat(size - 4)), now + hour);
     assert_eq!(
         [1 << 20, (1 << 20) + 1].map(sized),

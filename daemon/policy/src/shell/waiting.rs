@@ -1,6 +1,6 @@
 //! Tells whether a line waits on purpose.
 
-use super::Line;
+use super::ShellLine;
 use super::word::Word;
 
 /// Their subcommand `wait` waits.
@@ -33,7 +33,7 @@ pub fn waits(text: &str) -> bool {
         }
     };
     (text.contains("sleep") || text.contains("wait"))
-        && Line::analyse(text).commands.iter().any(is_waiting)
+        && ShellLine::analyse(text).commands.iter().any(is_waiting)
 }
 
 #[cfg(test)]

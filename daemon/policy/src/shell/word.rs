@@ -4,17 +4,19 @@ use std::iter::Peekable;
 use std::ops::Range;
 use std::str::CharIndices;
 
+/// One word of a shell command, parts of which may be unknown until the shell expands them.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Word {
     /// Without its quotes, and with each expansion as it was written.
     pub(super) text: String,
-    pub(super) shape: Shape,
+    pub(super) shape: WordShape,
     /// The part of `text` from the first expansion to the last.
     open: Range<usize>,
 }
 
+/// How much of a word is known before the shell expands it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Shape {
+pub(super) enum WordShape {
     Exact,
     /// One word with the known start and end: `"a$x"`.
     One,
@@ -28,10 +30,10 @@ type Chars<'a> = Peekable<CharIndices<'a>>;
 
 impl Word {
     pub(super) fn exact(text: &str) -> Self {
-        Self { text: text.to_owned(), shape: Shape::Exact, open: 0..0 }
+        Self { text: text.to_owned(), shape: WordShape::Exact, open: 0..0 }
     }
 
-    pub(super) fn unknown(shape: Shape) -> Self {
+    pub(super) fn unknown(shape: WordShape) -> Self {
         Self { text: "$@".into(), shape, open: 0..2 }
     }
 
@@ -52,7 +54,7 @@ impl Word {
                 word.text.push_str(text);
                 let list = bare.starts_with("$@") || bare.starts_with("${") && bare.contains('@');
                 let one = quoted && !list || text.starts_with(['<', '>']);
-                word.widen(start, if one { Shape::One } else { Shape::Any });
+                word.widen(start, if one { WordShape::One } else { WordShape::Any });
                 while chars.next_if(|(at, _)| *at < hole.end).is_some() {}
                 continue;
             }
@@ -69,7 +71,7 @@ impl Word {
                 ('$', Some(next)) if next.is_alphanumeric() || "_@*#?$!-\\".contains(next) => {
                     // The parser missed this one, so its end is not known.
                     word.text.push_str(&source[at..]);
-                    word.widen(start, Shape::Any);
+                    word.widen(start, WordShape::Any);
                     return Some(word);
                 }
                 _ if quoted => word.text.push(c),
@@ -83,13 +85,15 @@ impl Word {
                 _ => {
                     word.text.push(c);
                     match c {
-                        '*' | '?' => word.widen(start, Shape::Each),
-                        '~' if at == 0 && !source.contains('/') => word.widen(0, Shape::One),
+                        '*' | '?' => word.widen(start, WordShape::Each),
+                        '~' if at == 0 && !source.contains('/') => word.widen(0, WordShape::One),
                         '[' => bracket = bracket.or(Some(start)),
                         '{' => brace = brace.or(Some(start)),
-                        ']' => bracket.into_iter().for_each(|from| word.widen(from, Shape::Each)),
+                        ']' => {
+                            bracket.into_iter().for_each(|from| word.widen(from, WordShape::Each))
+                        }
                         '}' if lists => {
-                            brace.into_iter().for_each(|from| word.widen(from, Shape::Each));
+                            brace.into_iter().for_each(|from| word.widen(from, WordShape::Each));
                         }
                         _ => {}
                     }
@@ -113,20 +117,20 @@ impl Word {
             self.text.push(c.unwrap_or(char::REPLACEMENT_CHARACTER));
         }
         if !known {
-            self.widen(start, Shape::One);
+            self.widen(start, WordShape::One);
         }
         Some(())
     }
 
     /// Marks the text from `start` on as unknown.
-    fn widen(&mut self, start: usize, shape: Shape) {
+    fn widen(&mut self, start: usize, shape: WordShape) {
         let start = if self.is_exact() { start } else { start.min(self.open.start) };
         self.open = start..self.text.len();
         self.shape = self.shape.max(shape);
     }
 
     /// The word after a program has put something in place of each `token`.
-    pub(super) fn replacing(&self, token: &str, shape: Shape) -> Self {
+    pub(super) fn replacing(&self, token: &str, shape: WordShape) -> Self {
         let mut word = self.clone();
         if let Some(start) = self.text.find(token) {
             word.widen(start, shape);
@@ -135,7 +139,7 @@ impl Word {
     }
 
     pub(super) fn is_exact(&self) -> bool {
-        self.shape == Shape::Exact
+        self.shape == WordShape::Exact
     }
 
     pub(super) fn is(&self, text: &str) -> bool {
@@ -154,11 +158,11 @@ impl Word {
 
     pub(super) fn could_be(&self, text: &str) -> bool {
         match self.shape {
-            Shape::Exact => self.text == text,
-            Shape::One | Shape::Each => {
+            WordShape::Exact => self.text == text,
+            WordShape::One | WordShape::Each => {
                 text.starts_with(self.start()) && text.ends_with(self.end())
             }
-            Shape::Any => true,
+            WordShape::Any => true,
         }
     }
 
@@ -166,9 +170,9 @@ impl Word {
     pub(super) fn program(&self) -> Option<&str> {
         let name = self.end().rsplit_once('/').map(|(_, name)| name);
         match self.shape {
-            Shape::Exact => name.or(Some(&self.text)),
-            Shape::One => name,
-            Shape::Each | Shape::Any => None,
+            WordShape::Exact => name.or(Some(&self.text)),
+            WordShape::One => name,
+            WordShape::Each | WordShape::Any => None,
         }
     }
 

@@ -1,5 +1,5 @@
-//! Init's hold on the cgroup of everything that it starts. A frozen process cannot thaw itself,
-//! where a stopped one can have set a timer that sends it `SIGCONT`.
+//! Pauses a sandbox with the cgroup freezer. A frozen process cannot thaw itself, whereas a stopped
+//! one may have set a timer that sends it `SIGCONT`.
 
 use std::fs::File;
 use std::io;
@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use super::processes;
 use crate::sys;
 
+/// The open control files of the cgroup that holds every process that init starts.
 pub(super) struct Freezer {
     /// Whoever writes 0 to one of these moves there.
     outside: File,

@@ -1,4 +1,4 @@
-//! The Landlock layer: a second wall behind the mounts, which also holds for descriptors that
+//! The Landlock layer: a second barrier behind the mounts, which also holds for descriptors that
 //! come from outside the new root.
 
 use std::error::Error;

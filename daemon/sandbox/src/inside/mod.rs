@@ -6,10 +6,10 @@ mod broker;
 mod freezer;
 mod init;
 mod landlock;
+mod landlock_init;
 mod processes;
 mod root;
 mod seccomp;
-mod warden;
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
@@ -28,13 +28,13 @@ use rustix::thread::{
 pub(crate) use self::broker::THREADS as BROKER_THREADS;
 use self::broker::workdir::Workdir;
 use self::freezer::Freezer;
-use self::root::Root;
+use self::root::NewRoot;
 pub(crate) use self::root::open_beneath;
 use crate::Isolation;
 use crate::channel::{self, Reply, Request};
 use crate::error::{Failure, Layer};
 use crate::layout::HOSTNAME;
-use crate::plan::{Entry, Plan};
+use crate::plan::{Plan, RootStep};
 use crate::sys::{self, Forked};
 
 /// The `argv[0]` that selects the helper.
@@ -65,8 +65,8 @@ fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
     sys::reset_signals();
     let mode = std::env::args_os().nth(1).unwrap_or_default();
     if mode == WITHOUT_NAMESPACES {
-        introduce();
-        return warden::serve(daemon);
+        name_process();
+        return landlock_init::serve(daemon);
     } else if mode == COVER {
         return init::send_answer(daemon, cover(daemon).map(|()| None));
     }
@@ -83,7 +83,7 @@ fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
     let (Request::Lay { base, ahead }, _) = channel::receive(daemon)? else {
         return Err(io::Error::other("the first request was not a base"));
     };
-    let root = match prepared.and_then(|()| Root::lay(&base, ahead)) {
+    let root = match prepared.and_then(|()| NewRoot::lay(&base, ahead)) {
         Ok(root) => channel::send(daemon, &Reply::Done, &[]).map(|()| root)?,
         Err(failure) => return channel::send(daemon, &Reply::Unbuilt(failure), &[]),
     };
@@ -103,28 +103,28 @@ fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
 
 /// Its one request is the covers, with the sandbox's user and mount namespaces.
 fn cover(daemon: BorrowedFd<'_>) -> io::Result<()> {
-    let (covers, namespaces): (Vec<Entry>, _) = channel::receive(daemon)?;
+    let (covers, namespaces): (Vec<RootStep>, _) = channel::receive(daemon)?;
     let [user, mounts] = <[OwnedFd; 2]>::try_from(namespaces).map_err(|_| Errno::BADF)?;
     move_into_link_name_space(user.as_fd(), Some(LinkNameSpaceType::User))?;
     move_into_link_name_space(mounts.as_fd(), Some(LinkNameSpaceType::Mount))?;
-    Root::cover_again(&covers)
+    NewRoot::cover_again(&covers)
 }
 
 /// The steps that need no plan, which may come minutes later.
 fn prepare((uid, gid): (Uid, Gid)) -> Result<(), Failure> {
-    introduce();
+    name_process();
     map_ids(uid, gid).map_err(Layer::Namespaces.failed("map the user into its namespace"))?;
     network().map_err(Layer::Namespaces.failed("set up loopback"))
 }
 
 /// These two are no protection. The second fails where the score is higher already.
-fn introduce() {
+fn name_process() {
     let _ = rustix::thread::set_name(c"cavvy-spare");
     let _ = std::fs::write("/proc/self/oom_score_adj", OOM_SCORE);
 }
 
 fn build(
-    root: Root,
+    root: NewRoot,
     plan: Plan,
     nproc: Option<u64>,
     writes: Option<OwnedFd>,
@@ -138,7 +138,7 @@ fn build(
     // Landlock forbids mount changes, so it has to come after the last mount.
     landlock::restrict(&plan.readable, &plan.writable)?;
     if !plan.workdir_views.is_empty() {
-        start_broker(&plan, writes).map_err(Layer::Warden.failed("supervise system calls"))?;
+        start_broker(&plan, writes).map_err(Layer::Supervisor.failed("supervise system calls"))?;
     }
     keep_capabilities(CapabilitySet::empty())
         .map_err(Layer::Privileges.failed("drop privileges"))?;

@@ -18,8 +18,8 @@ use rustix::mount::{
 };
 
 use crate::error::{Failure, Layer};
-use crate::plan::{Access, Entry, Stage, What};
-use crate::sys::{self, Reach};
+use crate::plan::{Access, OverlayDirs, RootStep, StepKind};
+use crate::sys::{self, MountScope};
 
 const NO_SUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
 const INERT: MountAttrFlags = NO_SUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
@@ -30,7 +30,8 @@ const COVERS: &str = "/.cavvy/covers";
 /// A folder that no one can enter, in which the mounts that pin names are kept.
 const PINS: &str = "/.cavvy/pins";
 
-pub(super) struct Root {
+/// A sandbox's root file system while it is being built.
+pub(super) struct NewRoot {
     top: OwnedFd,
     /// The file systems that were made here. Nothing is ever created on any other.
     own: Vec<u64>,
@@ -47,9 +48,9 @@ enum Node {
     File,
 }
 
-impl Root {
+impl NewRoot {
     /// Copies the host's mounts, and begins a root with the entries of its base.
-    pub(super) fn lay(base: &[Entry], ahead: bool) -> Result<Self, Failure> {
+    pub(super) fn lay(base: &[RootStep], ahead: bool) -> Result<Self, Failure> {
         sys::unshare_mounts().map_err(Layer::Namespaces.failed("create a mount namespace"))?;
         // A copy that waits follows the host, so that it keeps nothing busy that the host unmounts.
         propagate(if ahead {
@@ -61,7 +62,7 @@ impl Root {
         root.add_all(base).map(|()| root)
     }
 
-    pub(super) fn enter(mut self, entries: &[Entry]) -> Result<(), Failure> {
+    pub(super) fn enter(mut self, entries: &[RootStep]) -> Result<(), Failure> {
         // This also lets an unbindable mount be copied.
         propagate(MountPropagationFlags::PRIVATE)?;
         self.add_all(entries)?;
@@ -69,11 +70,11 @@ impl Root {
     }
 
     /// Covers files in the root that this process is in, which is in use.
-    pub(super) fn cover_again(covers: &[Entry]) -> io::Result<()> {
+    pub(super) fn cover_again(covers: &[RootStep]) -> io::Result<()> {
         let mut root = Self::at(beneath::reach_root("/".as_ref())?, Vec::new());
         // The first covers are on a file system that is read-only by now. A size of 0 is no limit.
-        root.add(Path::new(COVERS), &What::Scratch { bytes: 0 })?;
-        for Entry { at, what } in covers {
+        root.add(Path::new(COVERS), &StepKind::Scratch { bytes: 0 })?;
+        for RootStep { at, what } in covers {
             match root.add(at, what) {
                 // It has been replaced once more.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
@@ -84,11 +85,11 @@ impl Root {
         Ok(mount::unmount(COVERS, UnmountFlags::DETACH)?)
     }
 
-    fn add_all(&mut self, entries: &[Entry]) -> Result<(), Failure> {
-        entries.iter().try_for_each(|Entry { at, what }| {
+    fn add_all(&mut self, entries: &[RootStep]) -> Result<(), Failure> {
+        entries.iter().try_for_each(|RootStep { at, what }| {
             let layer = match what {
-                What::Proc => Layer::Proc,
-                What::Overlay { .. } => Layer::Overlay,
+                StepKind::Proc => Layer::Proc,
+                StepKind::Overlay { .. } => Layer::Overlay,
                 _ => Layer::Root,
             };
             self.add(at, what).map_err(layer.failed(format_args!("mount {}", at.display())))
@@ -107,19 +108,19 @@ impl Root {
         Self { top, own, sealed_last: Vec::new(), covers: 0, staged: None }
     }
 
-    fn add(&mut self, at: &Path, what: &What) -> io::Result<()> {
+    fn add(&mut self, at: &Path, what: &StepKind) -> io::Result<()> {
         if self.is_gone_from_stage(at) {
             return Ok(());
         }
         match what {
-            What::Bind { source, access } => {
+            StepKind::Bind { source, access } => {
                 self.place(&copy(&beneath::reach_path(source)?, flags(*access))?, at)
             }
-            What::Overlay { source, stage, access } => {
+            StepKind::Overlay { source, stage, access } => {
                 self.staged = Some(at.to_owned());
                 self.place(&overlay(source, stage, flags(*access))?, at)
             }
-            What::Cache { source, stage, bytes } => {
+            StepKind::Cache { source, stage, bytes } => {
                 let view = overlay(source, stage, INERT)
                     .or_else(|_| self.overlay_in_memory(source, *bytes))
                     .or_else(|_| copy(&beneath::reach_path(&stage.upper)?, INERT))?;
@@ -127,35 +128,37 @@ impl Root {
             }
             // A device is still writable through a read-only mount, but its mode and owner,
             // which belong to the host, are not.
-            What::Device => self.place(&copy(&beneath::reach_path(at)?, NO_SUID | READ_ONLY)?, at),
-            What::Scratch { bytes } => {
+            StepKind::Device => {
+                self.place(&copy(&beneath::reach_path(at)?, NO_SUID | READ_ONLY)?, at)
+            }
+            StepKind::Scratch { bytes } => {
                 let options = [("mode", "755"), ("size", &bytes.to_string()), ("nr_inodes", "1m")];
                 let scratch = filesystem("tmpfs", &options, INERT)?;
                 self.own.push(fs::fstat(&scratch)?.st_dev);
                 self.place(&scratch, at)
             }
-            What::Proc => self.place(
+            StepKind::Proc => self.place(
                 &filesystem("proc", &[], INERT | READ_ONLY | MountAttrFlags::MOUNT_ATTR_NOEXEC)?,
                 at,
             ),
-            What::Terminals => {
+            StepKind::Terminals => {
                 let options = [("ptmxmode", "666"), ("mode", "620"), ("max", "128")];
                 self.place(
                     &filesystem("devpts", &options, NO_SUID | MountAttrFlags::MOUNT_ATTR_NOEXEC)?,
                     at,
                 )
             }
-            What::File { content } => self.create(at)?.write_all(content.as_bytes()),
-            What::Link { to } => {
+            StepKind::File { content } => self.create(at)?.write_all(content.as_bytes()),
+            StepKind::Link { to } => {
                 let (parent, name) = self.own_parent(at)?;
                 Ok(fs::symlinkat(to, parent, name)?)
             }
-            What::Pin => self.pin(&self.open(at)?),
-            What::Freeze => {
+            StepKind::Pin => self.pin(&self.open(at)?),
+            StepKind::Freeze => {
                 self.open(at).and_then(|here| attach(&copy(&here, INERT | READ_ONLY)?, &here))
             }
-            What::Mask { content } => self.cover(&self.open(at)?, content, READABLE),
-            What::Conceal => self.cover(&self.open(at)?, "", Mode::empty()),
+            StepKind::Mask { content } => self.cover(&self.open(at)?, content, READABLE),
+            StepKind::Conceal => self.cover(&self.open(at)?, "", Mode::empty()),
         }
     }
 
@@ -244,12 +247,12 @@ impl Root {
 
     fn seal(&self) -> io::Result<()> {
         let mut mounts = self.sealed_last.iter();
-        mounts.try_for_each(|mount| sys::restrict_mount(mount.as_fd(), READ_ONLY, Reach::One))
+        mounts.try_for_each(|mount| sys::restrict_mount(mount.as_fd(), READ_ONLY, MountScope::One))
     }
 
     fn pivot(self) -> io::Result<()> {
         self.seal()?;
-        sys::restrict_mount(self.top.as_fd(), READ_ONLY, Reach::One)?;
+        sys::restrict_mount(self.top.as_fd(), READ_ONLY, MountScope::One)?;
         rustix::process::fchdir(&self.top)?;
         rustix::process::pivot_root(".", ".")?;
         mount::unmount(".", UnmountFlags::DETACH)?;
@@ -276,7 +279,7 @@ fn flags(access: Access) -> MountAttrFlags {
     }
 }
 
-fn overlay(lower: &Path, stage: &Stage, flags: MountAttrFlags) -> io::Result<OwnedFd> {
+fn overlay(lower: &Path, stage: &OverlayDirs, flags: MountAttrFlags) -> io::Result<OwnedFd> {
     overlay_of(
         [
             beneath::reach_path(lower)?,
@@ -313,7 +316,7 @@ fn copy(source: &OwnedFd, flags: MountAttrFlags) -> io::Result<OwnedFd> {
         | OpenTreeFlags::AT_EMPTY_PATH
         | OpenTreeFlags::AT_RECURSIVE;
     let tree = mount::open_tree(source, "", how)?;
-    sys::restrict_mount(tree.as_fd(), flags, Reach::Recursive)?;
+    sys::restrict_mount(tree.as_fd(), flags, MountScope::Recursive)?;
     Ok(tree)
 }
 

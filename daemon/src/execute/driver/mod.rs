@@ -262,9 +262,9 @@ impl<'a> Driver<'a> {
                 self.progress.bookmark = Some(bookmark);
                 self.worker.log.save_progress(&self.progress);
                 self.worker.publish().await.map_err(Ending::error)?;
-                let keeper = self.recording.as_ref().and_then(Recording::keeper);
-                let keepers = keeper.map(|own| self.enforcer.keepers(own)).unwrap_or_default();
-                self.runtime()?.writes.open(keepers);
+                let recorder = self.recording.as_ref().and_then(Recording::recorder);
+                let recorders = recorder.map(|own| self.enforcer.recorders(own)).unwrap_or_default();
+                self.runtime()?.writes.open(recorders);
                 self.tools_may_run.send_replace(true);
                 self.hand_over().await?;
             }

@@ -9,7 +9,7 @@ use cavvy_link::transport::Route;
 use cavvy_link::{ImportPiece, MAX_MESSAGE, TerminalInput};
 use cavvy_proto::v1::chunks_client::ChunksClient;
 use cavvy_proto::v1::{Output, Session};
-use cavvy_snapshot::Remote;
+use cavvy_snapshot::RemoteStore;
 use futures_util::Stream;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep, timeout};
@@ -36,8 +36,8 @@ impl Line {
         RunnerClient::new(self.route.clone()).max_decoding_message_size(MAX_MESSAGE)
     }
 
-    pub fn chunks(&self) -> Remote {
-        Remote::new(ChunksClient::new(self.route.clone()))
+    pub fn chunks(&self) -> RemoteStore {
+        RemoteStore::new(ChunksClient::new(self.route.clone()))
     }
 
     pub async fn ask<T>(

@@ -6,7 +6,7 @@ use std::time::Duration;
 use cavvy_link::runner_server::RunnerServer;
 use cavvy_link::transport::{self, Peer};
 use cavvy_link::{Error, MAX_MESSAGE};
-use cavvy_snapshot::Disk;
+use cavvy_snapshot::DiskStore;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -29,7 +29,7 @@ const CHUNK_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 pub async fn run(member: Member, sessions: Sessions, stop: CancellationToken) {
     let state = sessions.state();
     let (holdings, folder) = (Holdings::new(state.holdings()), state.fleet().join("chunks"));
-    let chunks = match blocking(move || Disk::open(&folder)).await {
+    let chunks = match blocking(move || DiskStore::open(&folder)).await {
         Ok(chunks) => Arc::new(chunks),
         Err(error) => return tracing::error!("cannot work for the hub: {error}"),
     };

@@ -15,7 +15,7 @@ mod turns;
 
 use std::sync::Arc;
 
-use cavvy_snapshot::Disk;
+use cavvy_snapshot::DiskStore;
 use tokio::sync::watch;
 
 use self::heartbeats::Probe;
@@ -30,7 +30,7 @@ struct Runner {
     member: Member,
     holdings: Holdings,
     terminals: streams::Terminals,
-    chunks: Arc<Disk>,
+    chunks: Arc<DiskStore>,
     probe: Probe,
     is_linked: watch::Sender<bool>,
 }

@@ -249,7 +249,7 @@ impl Runner {
         let SaveRequest { local, earlier, base } = request;
         let _one_at_a_time = self.settled(&format!("{local} save")).await;
         let options = cavvy_snapshot::Options {
-            origin: cavvy_snapshot::Origin::Agent,
+            origin: cavvy_snapshot::FolderOwner::Agent,
             earlier: Some(name(&earlier)?),
             base: Some(name(&base)?),
             hide: self.sessions.get(&local).await?.record.options.hide,

@@ -10,7 +10,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cavvy_files::{Findings, GitIndex};
+use cavvy_files::{FoundSecrets, GitIndex};
 use cavvy_sandbox::{Access, Mount, OWN, Spec};
 use tokio::time::Instant;
 
@@ -33,7 +33,7 @@ pub struct Site<'a> {
     pub spec: &'a Spec,
     /// Whether git may write.
     pub commits: bool,
-    pub hidden: &'a Findings,
+    pub hidden: &'a FoundSecrets,
     /// The names in the workdir that a runtime sees empty.
     pub masked: &'a [&'a str],
     pub homes: &'a [PathBuf],
@@ -532,7 +532,7 @@ impl<'a> Survey<'a> {
 }
 
 /// Where hiding does less or more than the user may think.
-fn hiding_notices(hidden: &Findings) -> impl Iterator<Item = (&'static str, String)> {
+fn hiding_notices(hidden: &FoundSecrets) -> impl Iterator<Item = (&'static str, String)> {
     let unmatched = (!hidden.unmatched.is_empty()).then(|| {
         ("hidden_nothing", format!("nothing in the workdir matches --hide {:?}", hidden.unmatched))
     });

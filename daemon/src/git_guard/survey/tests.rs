@@ -9,7 +9,7 @@ use super::*;
 struct Workdir {
     path: PathBuf,
     spec: Spec,
-    hidden: Findings,
+    hidden: FoundSecrets,
     provenance: Provenance,
     _folder: TempDir,
 }
@@ -22,7 +22,7 @@ impl Workdir {
         std::fs::create_dir_all(path.join(".git")).unwrap();
         let mount = Mount { source: path.clone(), target: path.clone(), access: Access::Writable };
         let (spec, provenance) = (Spec::of(mount), Provenance::new(root.join("provenance")));
-        Self { path, spec, hidden: Findings::default(), provenance, _folder: folder }
+        Self { path, spec, hidden: FoundSecrets::default(), provenance, _folder: folder }
     }
 
     fn write(&self, name: &str, text: &str) -> PathBuf {

@@ -13,7 +13,7 @@ use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use cavvy_files::{Cover, Form};
+use cavvy_files::{Cover, SecretFormat};
 
 use super::bounds::Bounds;
 use super::known::{self, Below, Cache};
@@ -241,7 +241,7 @@ impl Surveyor<'_> {
 
     /// Covers a file that would be hidden in a workdir too, such as an `activate` that sets a key.
     fn screen_file(&mut self, folder: &Path, name: &OsStr) {
-        let form = Form::of(folder, name.as_encoded_bytes()).filter(|form| form.is_named());
+        let form = SecretFormat::of(folder, name.as_encoded_bytes()).filter(|form| form.is_named());
         let path = folder.join(name);
         let Some((form, text)) =
             form.and_then(|it| Some((it, self.view.text(&path, MAX_SCREENED)?)))

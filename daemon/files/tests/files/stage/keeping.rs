@@ -29,17 +29,20 @@ async fn a_turn_that_was_cut_short_is_recovered() {
     staged.turn("echo 1 > a; echo 1 > made").await;
     let run = staged.start(Scope::Default).await;
     run.sh("echo 2 > b; rm made .gitignore; mkdir out; touch out/f").await;
-    let bookmark = run.bookmark;
+    let recovery_point = run.recovery_point;
     run.agent.unwrap().stop().await;
     drop(run.recording);
     staged.fixture.reopen(Limits::default());
     staged.person("echo half > ../stage/upper/.cavvy-draft-0123456789abcdef01234567");
-    let outcome = staged.fixture.files.recover(&bookmark).await.unwrap();
+    let outcome = staged.fixture.files.recover(&recovery_point).await.unwrap();
     assert_eq!(lines(&outcome), ["D .gitignore", "M b", "D made"]);
     staged.person("printf 'half a record' >> ../stage/journal");
     assert_eq!(staged.pending().await, ["D .gitignore", "M a", "M b", "A out/f"]);
     staged.stage().clear().await.unwrap();
-    assert!(matches!(staged.fixture.files.recover(&bookmark).await, Err(Error::BaselineLost)));
+    assert!(matches!(
+        staged.fixture.files.recover(&recovery_point).await,
+        Err(Error::BaselineLost)
+    ));
 }
 
 #[tokio::test]

@@ -69,7 +69,7 @@ impl Staged {
     async fn start(&self, scope: Scope) -> Run {
         let layers = self.stage().prepare().await.unwrap();
         let mut run = Run::of(self.stage().begin(keeping(scope)), &self.real).await;
-        run.agent = Some(Agent::start(&self.real, Some(layers), run.recording.keeper()).await);
+        run.agent = Some(Agent::start(&self.real, Some(layers), run.recording.recorder()).await);
         run
     }
 

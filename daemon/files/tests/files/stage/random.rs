@@ -28,7 +28,7 @@ async fn check_turn(staged: &mut Staged, random: &mut Rng) {
     let outcome = if random.u8(..5) == 0 {
         run.agent.unwrap().stop().await;
         drop(run.recording);
-        let recovered = staged.fixture.files.recover(&run.bookmark).await.unwrap();
+        let recovered = staged.fixture.files.recover(&run.recovery_point).await.unwrap();
         live = recovered.files.iter().cloned().map(Update::Change).collect();
         recovered
     } else {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use cavvy_beneath::proc_path;
-use cavvy_files::Intent;
+use cavvy_files::WriteIntent;
 use libc::c_long;
 use rustix::fs::{self, AtFlags, CWD, Gid, Mode, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::{Errno, Result};
@@ -61,7 +61,7 @@ pub(super) fn change(
 ) -> Result<()> {
     let (file, change) = decode(caller)?;
     writable.map(|writable| if_writable(&file.fd, writable)).transpose()?;
-    let file = workdir.prepare(file, Intent::Attributes)?;
+    let file = workdir.prepare(file, WriteIntent::Attributes)?;
     let path = proc_path(&file.fd);
     match change {
         Change::Mode(index) => fs::chmod(path, Mode::from_raw_mode(caller.int(index) as u32)),

@@ -20,6 +20,7 @@ const SHORT_PATH: usize = 256;
 /// The smallest page size.
 const PAGE: usize = 4096;
 
+/// A system call that seccomp holds, and the thread that made it.
 pub(super) struct Caller {
     pub id: u64,
     pub thread: u32,

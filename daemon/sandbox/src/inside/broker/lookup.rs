@@ -26,6 +26,7 @@ pub(super) struct Handle {
     pub status: Stat,
 }
 
+/// What a path leads to: a file, or a name that is still free.
 pub(super) enum Target {
     Existing(Handle),
     Missing(Name),

@@ -38,6 +38,7 @@ const FIFO_RETRY: Duration = Duration::from_millis(2);
 /// `ERESTARTSYS`, with which the kernel delivers a signal and then restarts or fails the call.
 const RESTART: i32 = 512;
 
+/// How the broker completes a held system call.
 pub(super) enum Answer {
     Done,
     /// The call returns a copy of this.
@@ -51,17 +52,18 @@ pub(super) enum Answer {
     Wait(Fifo),
 }
 
-/// What the broker also does in a sandbox without mounts and without a network of its own.
-pub(super) struct OnHost {
+/// What the broker needs in Landlock mode, where no mounts and no network namespace confine the
+/// sandbox.
+pub(super) struct LandlockMode {
     /// Where attributes may be changed. Landlock would allow it anywhere.
     pub writable: Vec<PathBuf>,
     pub sockets: Sockets,
 }
 
-struct Broker {
+struct SyscallBroker {
     listener: OwnedFd,
     workdir: Workdir,
-    on_host: Option<OnHost>,
+    on_host: Option<LandlockMode>,
     /// The calls on files that wait for their turn. It is absent while no thread works on them.
     /// They run one at a time, so that no name in the workdir moves between a check and its use.
     queue: Mutex<Option<VecDeque<Caller>>>,
@@ -72,25 +74,27 @@ struct Broker {
 pub(super) fn serve(
     listener: OwnedFd,
     workdir: Workdir,
-    on_host: Option<OnHost>,
+    on_host: Option<LandlockMode>,
     started: impl FnOnce(io::Result<()>),
 ) {
     sys::wake_on_same_processor(listener.as_fd());
     let receivers = THREADS - 1 + if on_host.is_some() { SOCKET_THREADS } else { 0 };
     let (fifos, waiting) = mpsc::sync_channel(64);
-    let broker = Arc::new(Broker { listener, workdir, on_host, queue: Mutex::default(), fifos });
-    let spawn = |work: Box<dyn FnOnce(&Broker) + Send>| {
+    let broker =
+        Arc::new(SyscallBroker { listener, workdir, on_host, queue: Mutex::default(), fifos });
+    let spawn = |work: Box<dyn FnOnce(&SyscallBroker) + Send>| {
         let broker = broker.clone();
         std::thread::Builder::new().spawn(move || work(&broker)).map(drop)
     };
     started(
-        spawn(Box::new(move |broker| broker.wait_for_readers(&waiting)))
-            .and_then(|()| (1..receivers).try_for_each(|_| spawn(Box::new(Broker::receive)))),
+        spawn(Box::new(move |broker| broker.wait_for_readers(&waiting))).and_then(|()| {
+            (1..receivers).try_for_each(|_| spawn(Box::new(SyscallBroker::receive)))
+        }),
     );
     broker.receive();
 }
 
-impl Broker {
+impl SyscallBroker {
     /// A signal can interrupt a call only until it is received, so one thread is always free for that.
     fn receive(&self) {
         loop {
@@ -184,7 +188,7 @@ impl Broker {
     }
 }
 
-impl OnHost {
+impl LandlockMode {
     fn socket_call(&self, caller: &Caller) -> Option<Result<Answer>> {
         Some(match caller.call {
             libc::SYS_socket => self.sockets.create(caller),

@@ -1,7 +1,7 @@
 //! Makes, removes, renames and links names for the sandbox, and truncates files by their path.
 
 use cavvy_beneath::proc_path;
-use cavvy_files::Intent;
+use cavvy_files::WriteIntent;
 use libc::{AT_FDCWD, c_long};
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
@@ -108,11 +108,11 @@ impl Change<'_> {
             return Err(Errno::EXIST);
         }
         self.caller.adopt_umask()?;
-        self.announce(self.workdir.path_of(name)?.map(Intent::Write))
+        self.announce(self.workdir.path_of(name)?.map(WriteIntent::Write))
     }
 
     fn remove(&self, name: &Name, flags: i32) -> Result<()> {
-        self.announce(self.workdir.path_of(name)?.map(Intent::Remove))?;
+        self.announce(self.workdir.path_of(name)?.map(WriteIntent::Remove))?;
         fs::unlinkat(&name.folder, &*name.written, AtFlags::from_bits_retain(flags as u32))
     }
 
@@ -125,7 +125,7 @@ impl Change<'_> {
             }
             (Some(from), Some(to)) => {
                 let exchange = flags.contains(RenameFlags::EXCHANGE);
-                self.announce(Some(Intent::Rename { from, to, exchange }))?;
+                self.announce(Some(WriteIntent::Rename { from, to, exchange }))?;
             }
             (None, None) => {}
             _ if [old, new].iter().any(|name| matches!(name.bare(), b"." | b"..")) => {
@@ -141,8 +141,8 @@ impl Change<'_> {
             return Err(Errno::EXIST);
         }
         self.announce(match (self.workdir.locate(file)?, self.workdir.path_of(new)?) {
-            (Location::At(from), Some(to)) => Some(Intent::Link { from, to }),
-            (Location::Nameless, Some(to)) => Some(Intent::Write(to)),
+            (Location::At(from), Some(to)) => Some(WriteIntent::Link { from, to }),
+            (Location::Nameless, Some(to)) => Some(WriteIntent::Write(to)),
             (Location::Elsewhere, None) => None,
             (_, _) => return Err(Errno::XDEV),
         })?;
@@ -160,7 +160,7 @@ impl Change<'_> {
         fs::ftruncate(open::reopen(&file, OFlags::WRONLY)?, self.caller.arguments[1])
     }
 
-    fn announce(&self, intent: Option<Intent>) -> Result<()> {
+    fn announce(&self, intent: Option<WriteIntent>) -> Result<()> {
         intent.map_or(Ok(()), |intent| self.workdir.announce(&intent).map(drop))
     }
 }

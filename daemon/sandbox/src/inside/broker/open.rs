@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use cavvy_beneath::proc_path;
-use cavvy_files::Intent;
+use cavvy_files::WriteIntent;
 use rustix::fs::{self, Access, AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
 
@@ -17,6 +17,7 @@ const OWN_TERMINAL: (u32, u32) = (5, 0);
 /// How often a name is looked up again that someone else keeps making and removing.
 const ATTEMPTS: usize = 8;
 
+/// The arguments of `open`, `openat` or `creat`.
 pub(super) struct Call {
     from: i32,
     /// The index of the argument.
@@ -71,7 +72,7 @@ pub(super) fn open(caller: &Caller, workdir: &Workdir, call: Call) -> Result<Ans
 fn create(caller: &Caller, workdir: &Workdir, name: &Name, call: &Call) -> Result<Answer> {
     caller.adopt_umask()?;
     if let Some(path) = workdir.path_of(name)? {
-        workdir.announce(&Intent::Write(path))?;
+        workdir.announce(&WriteIntent::Write(path))?;
     }
     let flags = call.flags | OFlags::EXCL | OFlags::CLOEXEC;
     Ok(hand_over(fs::openat(&name.folder, &*name.written, flags, call.mode)?, call.flags))
@@ -115,7 +116,7 @@ pub(super) fn for_writing(workdir: &Workdir, file: Handle, flags: OFlags) -> Res
         return Ok(file);
     }
     fs::accessat(CWD, proc_path(&file.fd), Access::WRITE_OK, AtFlags::empty())?;
-    workdir.prepare(file, Intent::Write)
+    workdir.prepare(file, WriteIntent::Write)
 }
 
 impl Fifo {

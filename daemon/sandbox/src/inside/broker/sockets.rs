@@ -15,13 +15,14 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::Answer;
 use super::caller::{Caller, if_writable};
-use crate::landlocked::Loopback;
+use crate::landlock_mode::Loopback;
 
 /// Init does not see a socket being closed. Beyond this many, it forgets the oldest unused one.
 const MAX_UNUSED: usize = 512;
 /// The size of `struct sockaddr_un`.
 const MAX_ADDRESS: usize = 110;
 
+/// The broker's copies of the sandbox's sockets, in Landlock mode.
 pub(in crate::inside) struct Sockets {
     loopback: Loopback,
     /// The oldest first. The lock also keeps a probe from getting in the way of a bind.

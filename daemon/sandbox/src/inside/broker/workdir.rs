@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use cavvy_files::{Intent, Verdict};
+use cavvy_files::{WriteIntent, WriteVerdict};
 use rustix::fs::{self, FileType, Mode, OFlags, StatVfsMountFlags};
 use rustix::io::{Errno, Result};
 
@@ -20,6 +20,7 @@ use crate::writes;
 
 const MAX_NEW_LINKS: usize = 256;
 
+/// Tells which files lie in the workdir, and announces changes to them to the daemon.
 pub(in crate::inside) struct Workdir {
     /// Each folder in which the sandbox sees the workdir or a part of it, with that part's path.
     /// They are held open, since someone outside may rename them.
@@ -88,14 +89,18 @@ impl Workdir {
     }
 
     /// Readies an existing file for a change, and gives the one to change.
-    pub(super) fn prepare(&self, file: Handle, intent: fn(Vec<u8>) -> Intent) -> Result<Handle> {
+    pub(super) fn prepare(
+        &self,
+        file: Handle,
+        intent: fn(Vec<u8>) -> WriteIntent,
+    ) -> Result<Handle> {
         let is_kept =
             matches!(file.kind(), FileType::RegularFile | FileType::Directory | FileType::Symlink);
         if !is_kept {
             return Ok(file);
         }
         let Location::At(path) = self.locate(&file)? else { return Ok(file) };
-        if self.announce(&intent(path))? == Verdict::Proceed {
+        if self.announce(&intent(path))? == WriteVerdict::Proceed {
             return Ok(file);
         }
         // The copy is made here, where the sandbox's mounts say which names may be replaced.
@@ -108,12 +113,12 @@ impl Workdir {
     }
 
     /// Fails if the daemon refuses the change, or has gone.
-    pub(super) fn announce(&self, intent: &Intent) -> Result<Verdict> {
+    pub(super) fn announce(&self, intent: &WriteIntent) -> Result<WriteVerdict> {
         self.report(false);
         let daemon = self.daemon.as_ref().ok_or(Errno::ROFS)?;
         writes::send(daemon, intent).map_err(|_| Errno::ROFS)?;
         match writes::receive(daemon).map_err(|_| Errno::ROFS)? {
-            Verdict::Refuse(errno) => Err(Errno::from_raw_os_error(errno)),
+            WriteVerdict::Refuse(errno) => Err(Errno::from_raw_os_error(errno)),
             verdict => {
                 self.announced.store(true, Ordering::Relaxed);
                 Ok(verdict)
