@@ -89,7 +89,7 @@ impl State {
     }
 
     /// Since when sandboxes could write to each folder.
-    pub fn provenance(&self) -> PathBuf {
+    pub fn writable_since(&self) -> PathBuf {
         self.root.join("provenance")
     }
 

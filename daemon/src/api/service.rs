@@ -410,7 +410,7 @@ impl Cavvy for Service {
         let v1::DoctorRequest { caller, variables } = request.into_inner();
         let (sessions, caller) = (&self.sessions, convert::caller(&who, caller));
         sessions.refresh().await?;
-        let checks = crate::doctor::examine(sessions.launcher(), caller, &variables).await;
+        let checks = crate::doctor::run_checks(sessions.launcher(), caller, &variables).await;
         Ok(Response::new(v1::DoctorResponse { checks }))
     }
 

@@ -1,4 +1,4 @@
-//! What the kernel and the disk offer beside the sandbox: inotify, cgroups and room.
+//! Checks inotify's limits, cgroups and free disk space.
 
 use cavvy_proto::v1::Check;
 use cavvy_sandbox::{Controller, Factory};
@@ -22,12 +22,12 @@ pub(super) fn checks(launcher: &Launcher) -> Vec<Check> {
     };
     let limits = ["max_user_watches", "max_user_instances", "max_queued_events"].map(limit);
     let opened = inotify::init(inotify::CreateFlags::CLOEXEC).map(drop);
-    let mut checks = vec![state, watching(limits, opened), cgroup(&launcher.sandboxes)];
-    checks.extend(Controller::ALL.map(|controller| controlled(launcher, controller)));
+    let mut checks = vec![state, inotify_check(limits, opened), cgroup(&launcher.sandboxes)];
+    checks.extend(Controller::ALL.map(|controller| controller_check(launcher, controller)));
     checks
 }
 
-fn watching(limits: [Option<u64>; 3], opened: rustix::io::Result<()>) -> Check {
+fn inotify_check(limits: [Option<u64>; 3], opened: rustix::io::Result<()>) -> Check {
     let [watches, instances, events] =
         limits.map(|limit| limit.map_or("unknown".into(), |limit| limit.to_string()));
     let detail = format!("{watches} watches, {instances} instances, {events} queued events");
@@ -53,7 +53,7 @@ fn cgroup(sandboxes: &Factory) -> Check {
     }
 }
 
-fn controlled(launcher: &Launcher, controller: Controller) -> Check {
+fn controller_check(launcher: &Launcher, controller: Controller) -> Check {
     let name = format!("cgroup.{}", controller.name());
     let flag = match controller {
         Controller::Memory => "--memory",
@@ -79,7 +79,8 @@ mod tests {
 
     #[test]
     fn the_inotify_limit_that_is_in_the_way_is_named() {
-        let remedy = |watches, opened| watching([Some(watches), Some(128), None], opened).remedy;
+        let remedy =
+            |watches, opened| inotify_check([Some(watches), Some(128), None], opened).remedy;
         assert_eq!(remedy(FEW_WATCHES, Ok(())), "");
         assert!(remedy(8192, Ok(())).contains("max_user_watches"));
         assert!(remedy(FEW_WATCHES, Err(rustix::io::Errno::MFILE)).contains("max_user_instances"));

@@ -4,7 +4,7 @@ mod machine;
 mod providers;
 mod runtimes;
 mod sandbox;
-mod trial;
+mod scratch;
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -15,8 +15,12 @@ use crate::blocking::blocking;
 use crate::request::caller::Caller;
 use crate::runtime::Launcher;
 
-/// `variables` are the names of those that the caller has.
-pub async fn examine(launcher: &Arc<Launcher>, caller: Caller, variables: &[String]) -> Vec<Check> {
+/// Runs every check. `variables` are the names of the caller's environment variables.
+pub async fn run_checks(
+    launcher: &Arc<Launcher>,
+    caller: Caller,
+    variables: &[String],
+) -> Vec<Check> {
     let layers = sandbox::layers(launcher).await;
     let sandboxed = layers.iter().all(|check| check.health() != Health::Failed);
     let shared = launcher.clone();
@@ -31,8 +35,8 @@ pub async fn examine(launcher: &Arc<Launcher>, caller: Caller, variables: &[Stri
     [vec![daemon], layers, vec![overlay], machine, runtimes, providers].concat()
 }
 
-/// The sandbox's layers, and the harnesses with their versions, that a trial shows to work.
-pub async fn probe(launcher: &Arc<Launcher>) -> (Vec<String>, Vec<(String, String)>) {
+/// The sandbox's layers, and the harnesses with their versions, that work on this machine.
+pub async fn capabilities(launcher: &Arc<Launcher>) -> (Vec<String>, Vec<(String, String)>) {
     let layers = sandbox::layers(launcher).await;
     if let Some(check) = layers.iter().find(|check| check.health() == Health::Failed) {
         tracing::error!("no sandbox can be built: {}; {}", check.detail, check.remedy);
@@ -54,7 +58,7 @@ fn failed(name: &str, detail: impl Display, remedy: impl Display) -> Check {
     check(name, Health::Failed, detail, remedy)
 }
 
-/// For what could not be tried.
+/// The result of a check that needs a sandbox, when none can be built.
 fn untried(name: &str, detail: impl Display) -> Check {
     warning(name, detail, "cure the sandbox's failure first")
 }

@@ -1,4 +1,4 @@
-//! Whether each provider has a key, which is looked for as a turn would.
+//! Checks that each provider has a key, by looking for it as a turn would.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! Each runtime's version, as it gives it inside a sandbox.
+//! Checks each runtime's version, by running it in a sandbox.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use cavvy_proto::v1::Check;
 use cavvy_sandbox::{Error, Spec};
 use futures_util::future::join_all;
 
-use super::trial::Trial;
+use super::scratch::ScratchSandbox;
 use super::{ok, untried, warning};
 use crate::blocking::blocking;
 use crate::harness::{COMMAND, HARNESSES, Harness, Search};
@@ -68,9 +68,9 @@ async fn runtime(
         return (untried(&name, detail), None);
     }
     let outcome = async {
-        let trial = Trial::new(launcher)?;
-        let spec = Spec { mounts: program.mounts.clone(), ..trial.spec()? };
-        trial.run(spec, &[&program.inside.to_string_lossy(), "--version"]).await
+        let scratch = ScratchSandbox::new(launcher)?;
+        let spec = Spec { mounts: program.mounts.clone(), ..scratch.spec()? };
+        scratch.run(spec, &[&program.inside.to_string_lossy(), "--version"]).await
     };
     let replace = format!("{install}, and keep this one off PATH");
     let said = match outcome.await.map_err(|error: Error| error.to_string()).flatten() {

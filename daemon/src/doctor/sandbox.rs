@@ -1,9 +1,9 @@
-//! The sandbox's layers, and the overlay of staged runs.
+//! Checks each of the sandbox's layers, and the overlay of staged runs.
 
 use cavvy_proto::v1::Check;
 use cavvy_sandbox::{Error, Isolation, Obstacle, OverlayDirs, Spec, landlock_abi};
 
-use super::trial::Trial;
+use super::scratch::ScratchSandbox;
 use super::{failed, ok, untried, warning};
 use crate::runtime::Launcher;
 
@@ -26,7 +26,7 @@ const LAYERS: [(&str, &str, &str); 5] = [
     ("seccomp", "grep -q '^Seccomp:.2' /proc/self/status", "the filter is in force"),
 ];
 
-/// The same for `isolation = "landlock"`. The shell's parent is the starter, and that one's is init.
+/// The same for `isolation = "landlock"`. Init is the shell's grandparent there.
 const WITHOUT_NAMESPACES: [(&str, &str, &str); 3] = [
     ("landlock", ": >file && ! ls .. 2>/dev/null", "only what is granted can be opened"),
     ("seccomp", "chmod 600 file && ! touch -c .. 2>/dev/null", "init judges modes and times"),
@@ -64,8 +64,8 @@ async fn try_layers(launcher: &Launcher, layers: &[(&str, &str, &str)]) -> Vec<C
     let tests = layers.iter().map(|(name, test, _)| format!("{test} && echo {name};"));
     let script = tests.collect::<String>() + "true";
     let outcome = async {
-        let trial = Trial::new(launcher)?;
-        trial.run(trial.spec()?, &["/bin/sh", "-c", &script]).await
+        let scratch = ScratchSandbox::new(launcher)?;
+        scratch.run(scratch.spec()?, &["/bin/sh", "-c", &script]).await
     };
     let passed = match outcome.await {
         Ok(Ok(passed)) => passed,
@@ -132,13 +132,13 @@ pub(super) async fn overlay(launcher: &Launcher, sandboxed: bool) -> Check {
         return untried("overlayfs", "not tried, because no sandbox can be built");
     }
     let outcome = async {
-        let trial = Trial::new(launcher)?;
-        let stage = OverlayDirs { upper: trial.folder("upper")?, work: trial.folder("spare")? };
-        let (spec, staged) = (trial.spec()?, stage.upper.join("file"));
+        let scratch = ScratchSandbox::new(launcher)?;
+        let stage = OverlayDirs { upper: scratch.folder("upper")?, work: scratch.folder("spare")? };
+        let (spec, staged) = (scratch.spec()?, stage.upper.join("file"));
         let real = spec.workdir.source.join("file");
         std::fs::write(&real, "a")?;
         let spec = Spec { stage: Some(stage), ..spec };
-        let ran = trial.run(spec, &["/bin/sh", "-c", "printf b >>file"]).await?;
+        let ran = scratch.run(spec, &["/bin/sh", "-c", "printf b >>file"]).await?;
         let contents = [real, staged].map(|file| std::fs::read_to_string(file).unwrap_or_default());
         Ok(ran.map(|_| contents == ["a", "ab"]))
     };

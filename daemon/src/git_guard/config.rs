@@ -1,10 +1,10 @@
 //! Reads git's configuration with its includes.
 
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use cavvy_files::Globs;
 
+use super::config_file::ConfigFile;
 use super::repository::Repository;
 use super::syntax::{self, Setting};
 
@@ -14,52 +14,24 @@ const MAX_FILES: usize = 64;
 
 /// The settings that the user's git has in one repository.
 #[derive(Default)]
-pub struct Config {
+pub struct GitConfig {
     /// Every file that git could read, whether or not it exists and its condition holds.
-    pub files: Vec<File>,
+    pub files: Vec<ConfigFile>,
     /// The settings in force, weakest first, each with the place of its file in `files`.
     settings: Vec<(Setting, usize)>,
 }
 
-pub struct File {
-    pub path: PathBuf,
-    /// If the file has a fault, those before it.
-    pub settings: Result<Vec<Setting>, Vec<Setting>>,
-    /// Whether it is the user's or the system's, and not a repository's.
-    pub is_users: bool,
-}
-
-impl File {
-    pub fn read(path: PathBuf, is_users: bool) -> Self {
-        let settings = match super::read(&path) {
-            Ok(text) => syntax::parse(&text),
-            Err(error) if error.kind() == ErrorKind::NotFound || path.is_dir() => Ok(Vec::new()),
-            Err(_) => Err(Vec::new()),
-        };
-        Self { path, settings, is_users }
-    }
-
-    pub fn settings(&self) -> &[Setting] {
-        let (Ok(settings) | Err(settings)) = &self.settings;
-        settings
-    }
-
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.settings().iter().rfind(|setting| setting.is(name)).map(Setting::text)
-    }
-}
-
-impl Config {
+impl GitConfig {
     pub fn read(home: Option<&Path>, repository: Option<&Repository>) -> Self {
         let own = repository.into_iter().flat_map(|repository| {
             [repository.common.join("config"), repository.folder.join("config.worktree")]
         });
-        let own: Vec<_> = own.map(|path| File::read(path, false)).collect();
-        let remotes = own.iter().flat_map(File::settings);
+        let own: Vec<_> = own.map(|path| ConfigFile::read(path, false)).collect();
+        let remotes = own.iter().flat_map(ConfigFile::settings);
         let urls = remotes.filter(|setting| setting.section == "remote" && setting.key == "url");
         let urls = urls.map(|setting| setting.text().to_owned()).collect();
         let mut reader = Reader { config: Self::default(), home, repository, urls, weight: 0 };
-        for file in users_files(home).map(|path| File::read(path, true)).chain(own) {
+        for file in users_files(home).map(|path| ConfigFile::read(path, true)).chain(own) {
             reader.add(file, true, 0);
         }
         reader.config
@@ -104,7 +76,7 @@ fn users_files(home: Option<&Path>) -> impl Iterator<Item = PathBuf> {
 }
 
 struct Reader<'a> {
-    config: Config,
+    config: GitConfig,
     home: Option<&'a Path>,
     repository: Option<&'a Repository>,
     urls: Vec<String>,
@@ -112,7 +84,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn add(&mut self, file: File, in_force: bool, depth: usize) {
+    fn add(&mut self, file: ConfigFile, in_force: bool, depth: usize) {
         let (place, is_users) = (self.config.files.len(), file.is_users);
         let folder = file.path.parent().unwrap_or(Path::new("/")).to_owned();
         let settings = file.settings().to_vec();
@@ -128,7 +100,8 @@ impl Reader<'_> {
             };
             match holds {
                 Some(holds) if depth < MAX_DEPTH && self.has_room() => {
-                    let included = File::read(path(setting.text(), &folder, self.home), is_users);
+                    let included =
+                        ConfigFile::read(path(setting.text(), &folder, self.home), is_users);
                     self.add(included, in_force && holds, depth + 1);
                 }
                 None if in_force => self.config.settings.push((setting, place)),
@@ -191,7 +164,7 @@ mod tests {
         }
         let (config, urls) = Default::default();
         let mut reader = Reader { config, home: None, repository: None, urls, weight: 0 };
-        reader.add(File::read(root.path().join("0"), false), true, 0);
+        reader.add(ConfigFile::read(root.path().join("0"), false), true, 0);
         reader.config.get("a.b").is_some()
     }
 

@@ -1,24 +1,27 @@
 //! Makes git work in a sandbox, and keeps the sandbox from making the user's own git run a program.
 //!
-//! `repository` follows a workdir's pointers and checks them, `config` reads git's settings, and
-//! `survey` turns both into a sandbox's `view`. What no mount can hold is left to the `sentry`
-//! during a turn, and to `strays` after it. git itself is never run, and every file read here may
-//! be an agent's. Everything may block.
+//! `repository` finds a workdir's git folders, `config` reads git's settings, and `inspect` turns
+//! both into a `view`: what to mount and what to make read-only. `tamper_check` detects what no
+//! mount can prevent, `cleanup` removes what a turn left in a writable git folder, and
+//! `unprotected` lists the changes to warn of. git itself is never run, and an agent may have
+//! written any file that is read here. Everything may block.
 
+mod cleanup;
 mod config;
-mod exposure;
-mod leftovers;
-mod logins;
+mod config_file;
+mod control_files;
+mod inspect;
+mod logs;
 mod nested;
-mod provenance;
+mod protected;
+mod quarantine;
 mod repository;
-mod sentry;
 mod settings;
-mod shield;
-mod strays;
-mod survey;
 pub mod syntax;
+mod tamper_check;
+mod unprotected;
 mod view;
+mod writable_since;
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -27,27 +30,29 @@ use std::time::SystemTime;
 
 use cavvy_beneath::{self as beneath, Follow};
 
-pub use self::exposure::Exposure;
-pub use self::logins::LogCopy;
-pub use self::provenance::Provenance;
-pub use self::sentry::{Report, Sentry};
-pub use self::strays::strays;
-pub use self::survey::Site;
-pub use self::view::View;
+pub use self::control_files::ControlFileSnapshot;
+pub use self::inspect::GitViewInput;
+pub use self::logs::LogCopy;
+pub use self::quarantine::TamperReport;
+pub use self::tamper_check::GitTamperCheck;
+pub use self::unprotected::unprotected_changes;
+pub use self::view::GitView;
+pub use self::writable_since::WritableSince;
 
 /// The limit on a configuration, a list of steps or any other text of git's.
 const MAX_TEXT: u64 = 1 << 20;
 /// The most names that are read from one folder.
 const MAX_NAMES: usize = 4096;
 
-/// Tells a file from one that has taken its place. Inode numbers are reused, so its birth is a part.
-pub type Identity = (u64, u64, Option<SystemTime>);
+/// A file's device, inode and creation time, which tell it from a file that has replaced it. The
+/// time is needed because inode numbers are reused.
+pub type FileIdentity = (u64, u64, Option<SystemTime>);
 
-pub fn identity(path: &Path) -> Option<Identity> {
+pub fn identity(path: &Path) -> Option<FileIdentity> {
     path.symlink_metadata().ok().map(|found| (found.dev(), found.ino(), found.created().ok()))
 }
 
-/// The text of a regular file. The kernel's files claim to be empty, and so are never opened.
+/// The text of a regular file. Files in /proc report a size of 0, and so are never opened.
 fn read(path: &Path) -> io::Result<String> {
     let found = path.metadata()?;
     if !found.is_file() {
@@ -60,8 +65,8 @@ fn read(path: &Path) -> io::Result<String> {
     Ok(encoding_rs::UTF_8.decode_with_bom_removal(&beneath::read_all(file, MAX_TEXT)?).0.into())
 }
 
-/// What a folder holds, in order, of the types that `wanted` accepts. If it has too many names,
-/// the error is the part that was read.
+/// The sorted entries of a folder, of the types that `wanted` accepts. If it has too many names,
+/// the error holds those that were read.
 fn children(
     folder: &Path,
     wanted: impl Fn(std::fs::FileType) -> bool,
@@ -71,6 +76,12 @@ fn children(
     let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
     paths.sort();
     if all.next().is_none() { Ok(paths) } else { Err(paths) }
+}
+
+/// The first `most` of these for a message, and "and more" if there are others.
+pub fn list_some(mut items: impl Iterator<Item = String>, most: usize) -> String {
+    let named = items.by_ref().take(most).collect::<Vec<_>>().join(", ");
+    if items.next().is_some() { named + " and more" } else { named }
 }
 
 fn exists(path: &Path) -> bool {

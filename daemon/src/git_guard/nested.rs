@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 
-use super::config::File;
+use super::config_file::ConfigFile;
 use super::{children, exists, has_name};
 
 const MAX_DEPTH: usize = 3;
@@ -56,7 +56,7 @@ fn some_folders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 /// The empty folders of submodules that are not checked out. `git status` would enter a
 /// repository that appeared in one.
 pub fn vacant_submodules(top: &Path) -> Vec<PathBuf> {
-    let modules = File::read(top.join(".gitmodules"), false);
+    let modules = ConfigFile::read(top.join(".gitmodules"), false);
     let paths =
         modules.settings().iter().filter(|it| it.section == "submodule" && it.key == "path");
     let is_vacant = |folder: &PathBuf| {

@@ -1,14 +1,14 @@
-//! Finds the folders that a checkout's git uses, and whether they acknowledge the checkout.
+//! Finds the folders that a checkout's git uses, and checks that they link back to it.
 //!
 //! An agent can write a `.git` that names any folder. It cannot write the link back from there.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::config::File;
+use super::config_file::ConfigFile;
 use super::{exists, read};
 
-/// All its paths are canonical.
+/// A checkout and its git folders. All paths are canonical.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Repository {
     /// The checkout, which holds `.git`.
@@ -20,7 +20,7 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// Follows the pointers as git would, and believes them all.
+    /// Follows the pointers as git would, without checking them.
     pub fn at(top: &Path) -> Option<Self> {
         let folder = named_folder(top).canonicalize().ok().filter(|folder| folder.is_dir())?;
         let common = match pointer(&folder.join("commondir"), "") {
@@ -56,10 +56,11 @@ pub fn named_folder(top: &Path) -> PathBuf {
 
 /// The checkout that a submodule's git folder names as its own.
 pub fn checkout_of(folder: &Path) -> Option<PathBuf> {
-    let named =
-        |name| File::read(folder.join(name), false).get("core.worktree").map(|it| folder.join(it));
+    let named = |name| {
+        ConfigFile::read(folder.join(name), false).get("core.worktree").map(|it| folder.join(it))
+    };
     let named = named("config.worktree").or_else(|| named("config"))?;
-    // Behind a folder that is closed for now, the checkout still needs its protection.
+    // A checkout below a folder that cannot be searched for now still needs protection.
     named.canonicalize().ok().or_else(|| Some(lexical(&named)))
 }
 

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use cavvy_files::patterns::escape;
 use cavvy_sandbox::{HOME, OWN};
 
-use super::config::{self, Config, File};
+use super::config::{self, GitConfig};
+use super::config_file::ConfigFile;
 use super::syntax::{self, Setting};
 
 /// A key with one of these in its name holds a credential.
@@ -35,7 +36,7 @@ const COMMANDS: [&str; 18] = [
     "uploadpack",
 ];
 
-/// The user's settings without which `git status` would tell another story inside.
+/// The user's settings without which `git status` would differ in the sandbox.
 const LINE_ENDS: [&str; 2] = ["core.autocrlf", "core.eol"];
 const IDENTITY: [&str; 6] =
     ["user.name", "user.email", "author.name", "author.email", "committer.name", "committer.email"];
@@ -47,14 +48,14 @@ const REFUSE_COVER: &str = "if [ -e %f ] && [ ! -w %f ] && [ \"$(stat -fc %%T --
 
 /// What a sandbox should see in place of a repository's file, unless it can see the file itself.
 /// If the workdir has another path inside, `core.worktree` goes as well.
-pub fn stand_in(file: &File, is_moved: bool) -> Option<String> {
+pub fn stand_in(file: &ConfigFile, is_moved: bool) -> Option<String> {
     let kept = file.settings().iter().filter(|setting| !(is_moved && setting.is("core.worktree")));
     let kept: Vec<_> = kept.filter_map(without_credentials).collect();
     (file.settings.as_ref() != Ok(&kept)).then(|| syntax::write(&kept))
 }
 
 /// Whether a file is a whole configuration, and has a credential in it.
-pub fn has_credentials(file: &File) -> bool {
+pub fn has_credentials(file: &ConfigFile) -> bool {
     let is_secret = |setting: &Setting| without_credentials(setting).as_ref() != Some(setting);
     file.settings.as_ref().is_ok_and(|settings| settings.iter().any(is_secret))
 }
@@ -91,8 +92,8 @@ pub fn without_logins(text: &str) -> String {
 }
 
 /// The folders from which git could take hooks in the checkout at `top`, beside its own.
-pub fn hook_folders(config: &Config, top: &Path, home: Option<&Path>) -> Vec<PathBuf> {
-    let settings = config.files.iter().flat_map(File::settings);
+pub fn hook_folders(config: &GitConfig, top: &Path, home: Option<&Path>) -> Vec<PathBuf> {
+    let settings = config.files.iter().flat_map(ConfigFile::settings);
     let named =
         settings.filter(|setting| setting.is("core.hookspath") && !setting.text().is_empty());
     let folders = named.map(|setting| config::path(setting.text(), top, home));
@@ -103,8 +104,8 @@ pub fn hook_folders(config: &Config, top: &Path, home: Option<&Path>) -> Vec<Pat
 }
 
 /// The existing files that the configured commands name.
-pub fn scripts(config: &Config, top: &Path, home: Option<&Path>) -> Vec<PathBuf> {
-    let settings = config.files.iter().flat_map(File::settings);
+pub fn scripts(config: &GitConfig, top: &Path, home: Option<&Path>) -> Vec<PathBuf> {
+    let settings = config.files.iter().flat_map(ConfigFile::settings);
     let commands = settings.filter(|it| COMMANDS.contains(&&*it.key) || it.section == "pager");
     let words = commands.filter_map(|setting| shlex::split(setting.text().trim_start_matches('!')));
     words
@@ -114,7 +115,7 @@ pub fn scripts(config: &Config, top: &Path, home: Option<&Path>) -> Vec<PathBuf>
         .collect()
 }
 
-pub fn has_identity(config: &Config) -> bool {
+pub fn has_identity(config: &GitConfig) -> bool {
     let is_set = |name: &str| config.get(name).is_some();
     ["name", "email"]
         .iter()
@@ -124,12 +125,12 @@ pub fn has_identity(config: &Config) -> bool {
 /// The files that stand for the user's configuration inside. `unlisted` are paths from the top of
 /// the checkout that git should take for ignored, and refuse to add.
 pub fn for_sandbox(
-    config: &Config,
+    config: &GitConfig,
     home: Option<&Path>,
     commits: bool,
     unlisted: impl Iterator<Item = PathBuf>,
 ) -> Vec<(PathBuf, String)> {
-    // Whoever else owns a repository is `nobody` inside. Upkeep would be killed halfway at `done`.
+    // Whoever else owns a repository is `nobody` inside. Maintenance would be killed halfway at `done`.
     let fixed = [("safe.directory", "*"), ("gc.auto", "0"), ("maintenance.auto", "false")];
     let line_ends = LINE_ENDS.iter().filter_map(|name| Some((*name, config.users(name)?)));
     let identity =

@@ -6,6 +6,7 @@ use std::str::Chars;
 /// The limit on the [`Setting::weight`] of a file, in which one long header can serve many keys.
 pub const MAX_WEIGHT: usize = 4 << 20;
 
+/// One key of a git configuration file, with its section and its value.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Setting {
     /// In lower case, like `key`.

@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use cavvy_files::GitIndex;
 use cavvy_sandbox::Mount;
 
+use super::protected::ProtectedPaths;
 use super::repository::Repository;
-use super::shield::Shield;
 
+/// The mounts, replaced files and protected paths with which git works safely in one sandbox.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct View {
-    pub shield: Shield,
+pub struct GitView {
+    pub protected: ProtectedPaths,
     /// What git needs from outside the workdir.
     pub mounts: Vec<Mount>,
     /// Files and folders of the host, each with the text to show in its place.
@@ -22,24 +23,25 @@ pub struct View {
     pub files: Vec<(PathBuf, String)>,
     pub variables: Vec<(String, String)>,
     /// The indexes that list files which the sandbox cannot read.
-    pub indexes: Vec<Index>,
+    pub indexes: Vec<IndexFile>,
     /// Codes and messages for the user.
     pub notices: Vec<(&'static str, String)>,
     /// The checkouts that are protected.
-    pub(super) tops: BTreeSet<PathBuf>,
+    pub(super) checkouts: BTreeSet<PathBuf>,
     /// The repository that the sandbox can commit to, and its index.
-    pub(super) open: Option<(Repository, Index)>,
+    pub(super) commit_target: Option<(Repository, IndexFile)>,
 }
 
+/// A repository's index file, with what is needed to parse it.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Index {
+pub struct IndexFile {
     pub file: PathBuf,
     pub(super) object_format: String,
     pub(super) top: PathBuf,
 }
 
-impl Index {
-    /// An index with which git takes all that the sandbox cannot read for unchanged.
+impl IndexFile {
+    /// A copy of the index that marks each file that the sandbox cannot read as assume-unchanged.
     pub fn stand_in(&self, workdir: &Path, is_covered: impl Fn(&Path) -> bool) -> Option<Vec<u8>> {
         let index = GitIndex::read(&self.file, &self.object_format)?;
         Some(index.assuming_unchanged(|path| {

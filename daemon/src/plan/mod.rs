@@ -44,7 +44,7 @@ use crate::request::account::CallerId;
 use crate::request::caller::Caller;
 use crate::request::options::{OnAsk, OptionChanges, Options, Permissions};
 use crate::request::refusal::{Reason, Refusal};
-use crate::toolchains::{Outfit, Toolchains, Wishes};
+use crate::toolchains::{EnvRequest, SandboxEnv, Toolchains};
 use crate::turn::{Goal, Schema};
 
 const READ_ONLY_NOTE: &str = "The working directory is read-only in this session: every change to it fails, \
@@ -88,7 +88,7 @@ pub struct Launch {
     pub protection: ProtectionOptions,
     pub credentials: CredentialSearch,
     pub network: cavvy_egress::NetworkRules,
-    pub outfit: Outfit,
+    pub sandbox_env: SandboxEnv,
     pub agent: Option<AgentLaunch>,
 }
 
@@ -142,7 +142,7 @@ impl Plan {
             if let Some((harness, provider)) = agent {
                 plan.add_agent(&planner, &record, harness, provider)?;
             }
-            plan.equip(&planner)?;
+            plan.prepare_env(&planner)?;
             Ok::<_, Refusal>(plan)
         })
         .await?;
@@ -192,7 +192,7 @@ impl Plan {
             protection: ProtectionOptions::of(&options),
             credentials: CredentialSearch::of(record, &options),
             network: cavvy_egress::NetworkRules::default(),
-            outfit: Outfit::default(),
+            sandbox_env: SandboxEnv::default(),
             agent: None,
         };
         Self {
@@ -208,13 +208,14 @@ impl Plan {
         }
     }
 
-    fn equip(&mut self, planner: &Planner) -> Result<(), Refusal> {
-        let Launch { spec, outfit, agent, .. } = &mut self.launch;
+    fn prepare_env(&mut self, planner: &Planner) -> Result<(), Refusal> {
+        let Launch { spec, sandbox_env, agent, .. } = &mut self.launch;
         let agent = agent.as_ref().map(|agent| (agent.harness, &*agent.setup));
-        let wishes = Wishes { caller: &self.caller, options: self.settings.options(), agent };
-        let remarks;
-        (*outfit, remarks) = planner.toolchains.equip(spec, wishes, &self.config)?;
-        self.notices.extend(remarks.into_iter().map(|(code, message)| notice(code, message)));
+        let env_request =
+            EnvRequest { caller: &self.caller, options: self.settings.options(), agent };
+        let notices;
+        (*sandbox_env, notices) = planner.toolchains.prepare(spec, env_request, &self.config)?;
+        self.notices.extend(notices.into_iter().map(|(code, message)| notice(code, message)));
         Ok(())
     }
 
@@ -255,8 +256,8 @@ impl Plan {
         };
         let configured = config.harness(harness.name).and_then(|own| own.command.as_deref());
         let program = programs::find(host, &search, |search| {
-            let bounds = planner.toolchains.bounds(&config);
-            bounds.find(search, harness.name, |search| search.runtime(harness, configured))
+            let mount_rules = planner.toolchains.mount_rules(&config);
+            mount_rules.find(search, harness.name, |search| search.runtime(harness, configured))
         })?;
         let route = self.route(planner, provider?)?;
         self.schema = self.options().output_schema.as_deref().map(Schema::compile).transpose()?;
@@ -342,8 +343,8 @@ impl Plan {
             &self.config.hidden,
             |folder| self.config.host.allows_repository(record.workdir.as_ref(), folder),
         );
-        let bounds = planner.toolchains.bounds(&self.config);
-        instructions.add_skills(self.config.skills(), |path| bounds.follow(path))?;
+        let mount_rules = planner.toolchains.mount_rules(&self.config);
+        instructions.add_skills(self.config.skills(), |path| mount_rules.follow(path))?;
         if self.options().permissions == Some(Permissions::ReadOnly) {
             instructions.add(READ_ONLY_NOTE);
         }
@@ -373,7 +374,7 @@ impl Plan {
         search: &Search<'_>,
     ) -> Result<BTreeMap<String, McpServer>, Refusal> {
         let mut servers = BTreeMap::new();
-        let bounds = planner.toolchains.bounds(&self.config);
+        let mount_rules = planner.toolchains.mount_rules(&self.config);
         for (name, server) in self.config.mcp_servers() {
             let missing = |what: &dyn std::fmt::Display| {
                 let message = format!("cannot find {what}; correct it under [mcp_servers.{name}]");
@@ -383,7 +384,7 @@ impl Plan {
                 if !path.is_absolute() || !path.exists() {
                     return Err(missing(&path.display()));
                 }
-                let source = bounds.follow(&path).map_err(|error| {
+                let source = mount_rules.follow(&path).map_err(|error| {
                     Refusal::invalid(format!(
                         "cannot mount {}: {error}; name the real path under [mcp_servers.{name}]",
                         path.display()
@@ -392,7 +393,7 @@ impl Plan {
                 self.launch.spec.mounts.push(Mount::read_only(source, path));
             }
             let program = programs::find(&self.config.host, search, |search| {
-                bounds.find(search, &server.command, |search| {
+                mount_rules.find(search, &server.command, |search| {
                     search.program(&server.command).ok_or_else(|| missing(&server.command))
                 })
             })?;

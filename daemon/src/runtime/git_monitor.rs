@@ -1,4 +1,4 @@
-//! Keeps watch over git during one turn, and tells the user before `done` what it could not prevent.
+//! Runs the git tamper check during one turn, and warns before `done` of what it could not prevent.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -13,23 +13,24 @@ use super::protections::Protections;
 use crate::blocking::blocking;
 use crate::events::notice;
 use crate::future::or_never;
-use crate::git_guard::{self, Exposure, Report, Sentry};
+use crate::git_guard::{self, ControlFileSnapshot, GitTamperCheck, TamperReport};
 use crate::history::changes::TurnChanges;
 use crate::history::log::EventLog;
 use crate::turn::Ending;
 
 /// How often the sentry looks where inotify does not reach: in folders that are made during the turn.
-const PATROL: Duration = Duration::from_millis(100);
-const NAMED_STRAYS: usize = 20;
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_NAMED: usize = 20;
 
+/// One turn's checks on git's hooks and configuration.
 pub struct GitMonitor {
-    /// Cancelled with the turn, or when the turn has to end for git's sake.
+    /// Cancelled with the turn, or when tampering has to end it.
     pub cancel: CancellationToken,
     protections: Option<Arc<Protections>>,
     staged: bool,
     began: SystemTime,
-    exposed: Option<Exposure>,
-    watch: Option<(JoinHandle<Report>, DropGuard)>,
+    exposed: Option<ControlFileSnapshot>,
+    watch: Option<(JoinHandle<TamperReport>, DropGuard)>,
 }
 
 impl GitMonitor {
@@ -42,12 +43,13 @@ impl GitMonitor {
         let protections = sandbox.as_ref().map(|(protections, _)| protections.clone());
         let (cancel, began, mut watch) = (cancel.child_token(), SystemTime::now(), None);
         if let Some((protections, control)) =
-            sandbox.filter(|(it, _)| !staged && it.git.needs_sentry())
+            sandbox.filter(|(it, _)| !staged && it.git.needs_tamper_check())
         {
-            let (alarm, sentry) =
-                blocking(move || Sentry::post(&protections.git).map(|it| (it.alarm(), it)))
-                    .await
-                    .map_err(|error| Ending::error(format!("cannot take stock of .git: {error}")))?;
+            let (alarm, sentry) = blocking(move || {
+                GitTamperCheck::begin(&protections.git).map(|it| (it.alarm(), it))
+            })
+            .await
+            .map_err(|error| Ending::error(format!("cannot take stock of .git: {error}")))?;
             // Without inotify, the regular patrols remain.
             let (alarm, over) =
                 (alarm.and_then(Receiver::from_owned_fd_unchecked).ok(), CancellationToken::new());
@@ -57,7 +59,7 @@ impl GitMonitor {
         }
         let mut exposed = None;
         if let Some(protections) = protections.clone().filter(|protections| protections.exposed) {
-            exposed = Some(blocking(move || Exposure::of(&protections.git)).await);
+            exposed = Some(blocking(move || ControlFileSnapshot::of(&protections.git)).await);
         }
         Ok(Self { cancel, protections, staged, began, exposed, watch })
     }
@@ -66,17 +68,17 @@ impl GitMonitor {
     pub async fn end(&mut self, log: &mut EventLog, ending: &mut Ending) {
         let Some((task, over)) = self.watch.take() else { return };
         drop(over);
-        let failed = |_| Report {
-            breach: Some("the watch over .git failed; inspect it before you run git".into()),
-            ..Report::default()
+        let failed = |_| TamperReport {
+            failure: Some("the watch over .git failed; inspect it before you run git".into()),
+            ..TamperReport::default()
         };
-        let Report { breach, disarmed } = task.await.unwrap_or_else(failed);
-        disarmed.into_iter().for_each(|message| log.push(notice("git_disarmed", message)));
-        match (breach, ending.reason) {
-            (Some(breach), StopReason::Done | StopReason::Cancelled) => {
-                *ending = Ending::error(breach)
+        let TamperReport { failure, notices } = task.await.unwrap_or_else(failed);
+        notices.into_iter().for_each(|message| log.push(notice("git_disarmed", message)));
+        match (failure, ending.reason) {
+            (Some(failure), StopReason::Done | StopReason::Cancelled) => {
+                *ending = Ending::error(failure)
             }
-            (Some(breach), _) => ending.text += &format!("; also, {breach}"),
+            (Some(failure), _) => ending.text += &format!("; also, {failure}"),
             (None, _) => {}
         }
     }
@@ -91,13 +93,13 @@ impl GitMonitor {
         {
             log.push(notice("git_unprotected", message));
         }
-        if !changes.any && changes.skipped.is_empty() && !protections.git.needs_sentry() {
+        if !changes.any && changes.skipped.is_empty() && !protections.git.needs_tamper_check() {
             return;
         }
         let files: Vec<_> = changes.files.iter().map(|change| change.path.clone()).collect();
         let skipped = changes.skipped.clone();
-        let strays = blocking(move || {
-            git_guard::strays(
+        let unprotected_changes = blocking(move || {
+            git_guard::unprotected_changes(
                 &protections.git,
                 &protections.workdir,
                 [&files, &skipped],
@@ -106,14 +108,12 @@ impl GitMonitor {
             )
         })
         .await;
-        if !strays.is_empty() {
-            let named: Vec<_> =
-                strays.iter().take(NAMED_STRAYS).map(|path| format!("{path:?}")).collect();
-            let more = if strays.len() > NAMED_STRAYS { " and more" } else { "" };
+        if !unprotected_changes.is_empty() {
+            let paths = unprotected_changes.iter().map(|path| format!("{path:?}"));
             let message = format!(
                 "the turn may have written git's hooks or configuration, which run outside the sandbox; before you run \
-                 git there, inspect {}{more}",
-                named.join(", ")
+                 git there, inspect {}",
+                git_guard::list_some(paths, MAX_NAMED)
             );
             log.push(notice("git_unprotected", message));
         }
@@ -122,27 +122,30 @@ impl GitMonitor {
 
 /// Patrols until `over`, and then sweeps.
 async fn keep(
-    sentry: Arc<Sentry>,
+    sentry: Arc<GitTamperCheck>,
     alarm: Option<Receiver>,
     sandbox: Control,
     turn: CancellationToken,
     over: CancellationToken,
-) -> Report {
-    let round = |mut report: Report, walk: fn(&Sentry, &mut Report)| {
+) -> TamperReport {
+    let round = |mut report: TamperReport, walk: fn(&GitTamperCheck, &mut TamperReport)| {
         let sentry = sentry.clone();
         blocking(move || {
             walk(&sentry, &mut report);
             report
         })
     };
-    let mut report = Report::default();
+    let mut report = TamperReport::default();
     while over
-        .run_until_cancelled(tokio::time::timeout(PATROL, or_never(alarm.as_ref().map(rung))))
+        .run_until_cancelled(tokio::time::timeout(
+            POLL_INTERVAL,
+            or_never(alarm.as_ref().map(rung)),
+        ))
         .await
         .is_some()
     {
-        report = round(report, Sentry::patrol).await;
-        if report.breach.is_some() && !turn.is_cancelled() {
+        report = round(report, GitTamperCheck::check_urgent).await;
+        if report.failure.is_some() && !turn.is_cancelled() {
             // A runtime may get time to wind down, in which the name could be made again.
             let _ = sandbox.pause().await;
             turn.cancel();
@@ -150,7 +153,7 @@ async fn keep(
     }
     // Closing an inotify instance takes milliseconds.
     tokio::task::spawn_blocking(move || drop(alarm));
-    round(report, Sentry::sweep).await
+    round(report, GitTamperCheck::check_all).await
 }
 
 async fn rung(alarm: &Receiver) {

@@ -24,13 +24,13 @@ use crate::blocking::blocking;
 use crate::config::CurrentConfig;
 use crate::events::notice;
 use crate::gateway::Gateway;
-use crate::git_guard::{LogCopy, Provenance};
+use crate::git_guard::{LogCopy, WritableSince};
 use crate::harness::{Agent, Recipe};
 use crate::plan::{AgentLaunch, Launch, landlock};
 use crate::request::ids::SessionId;
 use crate::request::refusal::{Reason, Refusal};
 use crate::state::State;
-use crate::toolchains::{Lease, Leases};
+use crate::toolchains::{CacheLease, CacheLeases};
 use crate::turn::Ending;
 
 /// Alerts that wait for a turn.
@@ -54,9 +54,9 @@ pub struct Launcher {
     pub config: CurrentConfig,
     pub state: Arc<State>,
     pub files: Files,
-    pub provenance: Provenance,
+    pub writable_since: WritableSince,
     pub sandboxes: Arc<Factory>,
-    pub caches: Leases,
+    pub caches: CacheLeases,
 }
 
 impl Launcher {
@@ -95,7 +95,7 @@ pub struct Runtime {
     launch: Launch,
     anchors: Anchors,
     /// It is dropped after the sandbox.
-    _caches: Lease,
+    _caches: CacheLease,
 }
 
 /// The identity of what the sandbox's mounts lie on. If the user has replaced one since, the
@@ -114,7 +114,7 @@ impl Runtime {
         let anchors = anchors(&launch);
         let mut spec = with_stage(launcher, session, &launch).await?;
         let (leases, folder) = (&launcher.caches, launcher.state.caches(session));
-        let _caches = leases.take(folder, &launch.outfit.caches, &mut spec).await?;
+        let _caches = leases.take(folder, &launch.sandbox_env.caches, &mut spec).await?;
         let folder = launcher.state.conversation(session);
         let own = launcher.sandboxes.own();
         let mut recipe = Recipe::default();
@@ -292,7 +292,7 @@ pub async fn with_stage(
 fn command(launch: &Launch, argv: Vec<String>) -> Command {
     Command {
         argv,
-        env: launch.outfit.env.clone().into_iter().collect(),
+        env: launch.sandbox_env.env.clone().into_iter().collect(),
         cwd: launch.spec.workdir.target.clone(),
     }
 }
@@ -303,7 +303,7 @@ fn anchors(launch: &Launch) -> Anchors {
         .into_iter()
         .chain(launch.spec.hidden.iter().cloned())
         .chain(launch.spec.mounts.iter().map(|mount| mount.source.clone()))
-        .chain(launch.outfit.caches.layered.iter().map(|(_, source)| source.clone()))
+        .chain(launch.sandbox_env.caches.layered.iter().map(|(_, source)| source.clone()))
         .chain(launch.spec.covers.iter().map(|(path, _)| path.clone()));
     paths.map(|path| path.metadata().ok().map(|found| (found.dev(), found.ino()))).collect()
 }

@@ -14,7 +14,7 @@ use tempfile::{NamedTempFile, TempPath};
 use super::Launcher;
 use crate::blocking::blocking;
 use crate::events::notice;
-use crate::git_guard::{self, Identity, LogCopy, Site, View};
+use crate::git_guard::{self, FileIdentity, GitView, GitViewInput, LogCopy};
 use crate::plan::credentials::Credentials;
 use crate::plan::{Launch, landlock};
 use crate::request::refusal::Refusal;
@@ -23,7 +23,7 @@ use crate::request::refusal::Refusal;
 pub struct Protections {
     pub workdir: PathBuf,
     pub hidden: FoundSecrets,
-    pub git: View,
+    pub git: GitView,
     /// The names in the workdir that the runtime must not see, and that exist.
     pub masked: Vec<&'static str>,
     credentials: Credentials,
@@ -32,7 +32,7 @@ pub struct Protections {
     /// The paths of the host to conceal.
     concealed: Vec<PathBuf>,
     /// A mount goes with the file that it lies on, if the user replaces that.
-    anchors: Vec<Option<Identity>>,
+    anchors: Vec<Option<FileIdentity>>,
 }
 
 /// The files that a sandbox has in place of git's.
@@ -70,21 +70,21 @@ impl Protections {
                 .filter_map(|it| it.canonicalize().ok())
                 .any(|it| path.starts_with(it))
         };
-        let git = View::of(&Site {
+        let git = GitView::of(&GitViewInput {
             spec,
             commits: protection.commits,
             hidden: &FoundSecrets { paths, ..hidden.clone() },
             masked: &masked,
             homes: crate::home::real_paths(),
-            provenance: &launcher.provenance,
+            writable_since: &launcher.writable_since,
             may_show: &|path| {
                 launcher.config.get().host.allows_repository(&workdir, path) && !is_private(path)
             },
         })?;
-        for folder in &git.shield.writable {
+        for folder in &git.protected.writable {
             // The folders in the daemon's state hold no repository of the user's.
             if *folder == workdir || !is_private(folder) {
-                launcher.provenance.record(folder).map_err(|error| {
+                launcher.writable_since.record(folder).map_err(|error| {
                     Refusal::storage(format!(
                         "cannot record that {folder:?} is given to a sandbox: {error}"
                     ))
@@ -110,7 +110,7 @@ impl Protections {
             .chain(git.indexes.iter().map(|index| &index.file));
         let targets = concealed.iter().map(PathBuf::as_path).chain(credentials.paths());
         let targets: Vec<_> = targets.filter_map(|path| path.canonicalize().ok()).collect();
-        let anchors = shown.chain(covered).chain(&git.shield.frozen).chain(&targets);
+        let anchors = shown.chain(covered).chain(&git.protected.frozen).chain(&targets);
         let anchors = anchors.map(|path| git_guard::identity(path)).collect();
         let exposed = landlock::exposes_git(&launcher.config.get().host);
         Ok(Self { workdir, hidden, git, masked, credentials, exposed, concealed, anchors })
@@ -128,7 +128,7 @@ impl Protections {
         spec.files.extend(git.files.iter().cloned());
         let is_writable =
             spec.mounts.iter().chain([&spec.workdir]).any(|it| it.access == Access::Writable);
-        spec.guards.frozen.extend(git.shield.named.iter().filter(|_| is_writable).cloned());
+        spec.guards.frozen.extend(git.protected.named.iter().filter(|_| is_writable).cloned());
         spec.guards.concealed.extend(concealed.iter().cloned());
         let texts =
             git.replaced.iter().map(|(path, text)| (path.clone(), Replacement::Text(text.clone())));

@@ -11,7 +11,7 @@ use crate::journal::{Journal, Record};
 use crate::plan::protection::ProtectionOptions;
 use crate::request::refusal::Refusal;
 use crate::state::State;
-use crate::toolchains::Leases;
+use crate::toolchains::CacheLeases;
 
 /// Everything that sessions store: events, conversations, kept files, stages and package caches.
 pub struct SessionData {
@@ -19,7 +19,7 @@ pub struct SessionData {
     pub state: Arc<State>,
     pub journal: Journal,
     pub files: Files,
-    pub caches: Leases,
+    pub caches: CacheLeases,
     /// A session has added to it.
     pub grown: Notify,
 }

@@ -12,7 +12,7 @@ use super::{Sessions, cleanup, retention, subagents};
 use crate::config::{CurrentConfig, Loaded};
 use crate::execute::{Executor, Shutdown};
 use crate::gateway::HttpClients;
-use crate::git_guard::Provenance;
+use crate::git_guard::WritableSince;
 use crate::journal::Journal;
 use crate::plan::Planner;
 use crate::request::refusal::Refusal;
@@ -50,7 +50,7 @@ impl Sessions {
             config: config.clone(),
             state: state.clone(),
             files: files.clone(),
-            provenance: Provenance::new(state.provenance()),
+            writable_since: WritableSince::new(state.writable_since()),
             sandboxes,
             caches: caches.clone(),
         };

@@ -21,43 +21,44 @@ pub(super) const INSIDE: &str = "/.cavvy/cache";
 /// A session's caches are dropped if they are larger than this when a sandbox ends.
 const MAX_BYTES: u64 = 8 << 30;
 
-/// The caches that a sandbox gets.
+/// The package caches that a sandbox gets.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Caches {
-    /// The user's own, by name, which the sandbox can read and seems to write.
+pub struct SandboxCaches {
+    /// The user's own caches, by name. An overlay takes the sandbox's writes.
     pub layered: Vec<(&'static str, PathBuf)>,
     /// Those that start empty, each with whether a link needs its folder to exist.
     pub empty: Vec<(&'static str, bool)>,
 }
 
-/// Lets one sandbox at a time use a session's folder. Clones share their state.
+/// Lets one sandbox at a time use a session's cache folder. Clones share their state.
 #[derive(Clone, Default)]
-pub struct Leases(Arc<Shared>);
+pub struct CacheLeases(Arc<LeaseTable>);
 
 #[derive(Default)]
-struct Shared {
+struct LeaseTable {
     locks: Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>,
     /// The size of each folder when it was last measured.
     sizes: Mutex<HashMap<PathBuf, u64>>,
     ended: Notify,
 }
 
-/// To be dropped after the sandbox. The folder is then tidied, out of any turn's way.
-pub struct Lease(Option<(Leases, PathBuf, OwnedMutexGuard<()>)>);
+/// A sandbox's exclusive use of its session's cache folder. Drop it after the sandbox: the folder
+/// is then measured and trimmed in the background.
+pub struct CacheLease(Option<(CacheLeases, PathBuf, OwnedMutexGuard<()>)>);
 
-impl Leases {
+impl CacheLeases {
     /// Readies a session's folder, and adds its caches to a spec.
     pub async fn take(
         &self,
         folder: PathBuf,
-        caches: &Caches,
+        caches: &SandboxCaches,
         spec: &mut Spec,
-    ) -> Result<Lease, Refusal> {
-        if *caches == Caches::default() {
-            return Ok(Lease(None));
+    ) -> Result<CacheLease, Refusal> {
+        if *caches == SandboxCaches::default() {
+            return Ok(CacheLease(None));
         }
         let held = self.lock_of(&folder).lock_owned().await;
-        let lease = Lease(Some((self.clone(), folder.clone(), held)));
+        let lease = CacheLease(Some((self.clone(), folder.clone(), held)));
         let own = Mount::read_only(folder.join("own"), INSIDE);
         spec.mounts.push(Mount { access: Access::Writable, ..own });
         let layered = caches.layered.iter();
@@ -126,12 +127,12 @@ impl Leases {
     }
 }
 
-impl Drop for Lease {
+impl Drop for CacheLease {
     fn drop(&mut self) {
         let runtime = tokio::runtime::Handle::try_current().ok();
         let Some(((leases, folder, held), runtime)) = self.0.take().zip(runtime) else { return };
         runtime.spawn_blocking(move || {
-            let kept = tidy(&folder)
+            let kept = trim(&folder)
                 .inspect_err(|error| tracing::warn!("cannot tidy {}: {error}", folder.display()));
             let mut sizes = lock(&leases.0.sizes);
             sizes.remove(&folder);
@@ -148,13 +149,13 @@ fn stage(folder: &Path, name: &str) -> OverlayDirs {
     OverlayDirs { upper: folder.join(name), work: folder.join(format!("{name}.work")) }
 }
 
-fn prepare(folder: &Path, caches: &Caches) -> io::Result<()> {
+fn prepare(folder: &Path, caches: &SandboxCaches) -> io::Result<()> {
     let create = |path: &Path| match std::fs::create_dir(path) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
         other => other.map(|()| true),
     };
     state::private_folder(folder)?;
-    // An agent can take the rights from the top of what it sees, which would fail every launch.
+    // An agent can remove the permissions of a cache's top folder, which would fail every launch.
     let ensure = |path: &Path| match create(path)? {
         true => Ok(()),
         false => {
@@ -178,7 +179,7 @@ fn prepare(folder: &Path, caches: &Caches) -> io::Result<()> {
 }
 
 /// Gives the size of what stays. The folder's time of modification becomes that of its last use.
-fn tidy(folder: &Path) -> io::Result<u64> {
+fn trim(folder: &Path) -> io::Result<u64> {
     match dir_tree::size(folder) {
         0 => dir_tree::remove(folder).map(|()| 0),
         bytes @ 1..=MAX_BYTES => {
@@ -203,9 +204,9 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         let folder = scratch.path().join("session");
         for (bytes, kept) in [(0, false), (8 << 30, true), ((8 << 30) + 1, false)] {
-            prepare(&folder, &Caches::default()).unwrap();
+            prepare(&folder, &SandboxCaches::default()).unwrap();
             std::fs::File::create(folder.join("own/package")).unwrap().set_len(bytes).unwrap();
-            tidy(&folder).unwrap();
+            trim(&folder).unwrap();
             assert_eq!(folder.exists(), kept, "{bytes}");
         }
     }

@@ -1,8 +1,8 @@
-//! What is known of how toolchains and their caches are laid out.
+//! Tables of how known toolchains and their caches are laid out.
 
-/// A folder's default place.
+/// Where a folder is if no variable names it: a base folder, and the path below that.
 #[derive(Clone, Copy)]
-pub(super) enum Below {
+pub(super) enum DefaultPath {
     Home(&'static str),
     /// `XDG_DATA_HOME`.
     Data(&'static str),
@@ -14,31 +14,35 @@ pub(super) enum Below {
     Go(&'static str),
 }
 
-/// A version manager's folder, which is shown whole if the PATH leads into it.
-pub(super) struct Manager {
+/// A version manager, such as pyenv. Its folder is shown whole if the PATH leads into it.
+pub(super) struct VersionManager {
     /// It names the folder, for the caller and in the sandbox.
     pub variable: &'static str,
-    pub default: Below,
+    pub default: DefaultPath,
     /// A program that needs the folder, wherever on the PATH it is.
     pub program: &'static str,
 }
 
-const fn manager(variable: &'static str, default: Below, program: &'static str) -> Manager {
-    Manager { variable, default, program }
+const fn manager(
+    variable: &'static str,
+    default: DefaultPath,
+    program: &'static str,
+) -> VersionManager {
+    VersionManager { variable, default, program }
 }
 
-pub(super) const MANAGERS: [Manager; 11] = [
-    manager("RUSTUP_HOME", Below::Home(".rustup"), "rustup"),
-    manager("PYENV_ROOT", Below::Home(".pyenv"), "pyenv"),
-    manager("RBENV_ROOT", Below::Home(".rbenv"), "rbenv"),
-    manager("NODENV_ROOT", Below::Home(".nodenv"), "nodenv"),
-    manager("GOENV_ROOT", Below::Home(".goenv"), "goenv"),
-    manager("NVM_DIR", Below::Home(".nvm"), "nvm"),
-    manager("VOLTA_HOME", Below::Home(".volta"), "volta"),
-    manager("SDKMAN_DIR", Below::Home(".sdkman"), "sdk"),
-    manager("ASDF_DATA_DIR", Below::Home(".asdf"), "asdf"),
-    manager("MISE_DATA_DIR", Below::Data("mise"), "mise"),
-    manager("UV_PYTHON_INSTALL_DIR", Below::Data("uv/python"), "uv"),
+pub(super) const MANAGERS: [VersionManager; 11] = [
+    manager("RUSTUP_HOME", DefaultPath::Home(".rustup"), "rustup"),
+    manager("PYENV_ROOT", DefaultPath::Home(".pyenv"), "pyenv"),
+    manager("RBENV_ROOT", DefaultPath::Home(".rbenv"), "rbenv"),
+    manager("NODENV_ROOT", DefaultPath::Home(".nodenv"), "nodenv"),
+    manager("GOENV_ROOT", DefaultPath::Home(".goenv"), "goenv"),
+    manager("NVM_DIR", DefaultPath::Home(".nvm"), "nvm"),
+    manager("VOLTA_HOME", DefaultPath::Home(".volta"), "volta"),
+    manager("SDKMAN_DIR", DefaultPath::Home(".sdkman"), "sdk"),
+    manager("ASDF_DATA_DIR", DefaultPath::Home(".asdf"), "asdf"),
+    manager("MISE_DATA_DIR", DefaultPath::Data("mise"), "mise"),
+    manager("UV_PYTHON_INSTALL_DIR", DefaultPath::Data("uv/python"), "uv"),
 ];
 
 /// Variables that name an installation, whose `bin` counts as if it were on the PATH.
@@ -78,8 +82,8 @@ pub(super) const CERTIFICATES: [&str; 10] = [
 /// The names of an installation's folder of programs.
 pub(super) const PROGRAM_FOLDERS: [&str; 4] = ["bin", "sbin", "shims", "condabin"];
 
-/// A folder that has all the paths of one of these is a toolchain's and nothing else's.
-pub(super) const MARKS: [&[&str]; 10] = [
+/// A folder that has all the paths in one of these lists holds a toolchain and nothing else.
+pub(super) const MARKERS: [&[&str]; 10] = [
     &["pyvenv.cfg"],
     &["conda-meta"],
     &["Cellar"],
@@ -92,11 +96,11 @@ pub(super) const MARKS: [&[&str]; 10] = [
     &["bin/rustc", "lib/rustlib"],
 ];
 
-/// What programs need of any other folder above their `bin`.
+/// The parts that are shown of any other folder above a `bin`.
 pub(super) const PARTS: [&str; 6] = ["lib", "lib64", "libexec", "include", "share", "pyvenv.cfg"];
 
 /// Folders of further installations, which lie one or two levels down.
-pub(super) const SHELVES: [&str; 7] =
+pub(super) const VERSION_FOLDERS: [&str; 7] =
     ["versions", "installs", "candidates", "envs", "toolchains", "image", "Cellar"];
 
 /// An installation's folders that are searched for `PRIVATE` names too.
@@ -157,9 +161,9 @@ pub(super) const CLOSED: [&str; 7] =
     ["/proc", "/sys", "/dev", "/etc", "/boot", "/usr/etc", "/usr/local/etc"];
 pub(super) const CLOSED_IN_HOME: [&str; 3] = [".ssh", ".gnupg", ".aws"];
 
-/// How a package manager is led to its cache.
+/// How a package manager in the sandbox is pointed to its cache.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Lead {
+pub(super) enum CacheRedirect {
     /// By the cache's own variable.
     Variable,
     /// By a link at this path in the sandbox's home.
@@ -169,30 +173,31 @@ pub(super) enum Lead {
     CargoHome,
 }
 
-pub(super) struct Cache {
+/// A package manager's cache, and how to find it.
+pub(super) struct KnownCache {
     /// Its name in a session's folder.
     pub name: &'static str,
     /// It is set up if one of these is on the PATH.
     pub programs: &'static [&'static str],
     pub variable: &'static str,
-    pub default: Below,
+    pub default: DefaultPath,
     /// The cache's place in that folder, if the rest may hold credentials or logs.
     pub part: &'static str,
-    pub lead: Lead,
+    pub redirect: CacheRedirect,
 }
 
 const fn cache(
     name: &'static str,
     programs: &'static [&'static str],
-    (variable, default, part): (&'static str, Below, &'static str),
-    lead: Lead,
-) -> Cache {
-    Cache { name, programs, variable, default, part, lead }
+    (variable, default, part): (&'static str, DefaultPath, &'static str),
+    redirect: CacheRedirect,
+) -> KnownCache {
+    KnownCache { name, programs, variable, default, part, redirect }
 }
 
-pub(super) const CACHES: [Cache; 12] = {
-    use Below::{Cache, Data, Go, Home};
-    use Lead::{CargoHome, Link, Variable};
+pub(super) const CACHES: [KnownCache; 12] = {
+    use CacheRedirect::{CargoHome, Link, Variable};
+    use DefaultPath::{Cache, Data, Go, Home};
     let (gradle, pnpm) = ("GRADLE_USER_HOME", ".local/share/pnpm/store");
     [
         cache("cargo", &["cargo"], ("CARGO_HOME", Home(".cargo"), "registry"), CargoHome),

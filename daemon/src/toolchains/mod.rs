@@ -1,18 +1,19 @@
 //! Gives a sandbox its caller's toolchains, their caches, and the session's mounts and variables.
 //!
-//! A `survey` of the host finds what a PATH needs, within the `bounds`, and is kept until the host
-//! changes. `fit` arranges that around a workdir. The result is plain data.
+//! `discovery` finds the host's files that a PATH needs, within the `mount_rules`, and its result
+//! is cached until the host changes. `layout` arranges those files around a workdir. The result is
+//! plain data.
 
-mod bounds;
+mod agent_folders;
 mod caches;
-mod fit;
+mod discovery;
+mod host_reader;
 mod known;
+mod layout;
+mod mount_rules;
 mod mounts;
 mod scripts;
-mod survey;
 mod variables;
-mod view;
-mod written;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -23,13 +24,13 @@ use std::time::{Duration, Instant};
 use cavvy_proto::{is_locale_variable, is_toolchain_variable};
 use cavvy_sandbox::{Access, HOME, Mount, OWN, Spec};
 
-pub use self::bounds::Bounds;
-pub use self::caches::{Caches, Lease, Leases};
-use self::fit::Fitting;
+use self::agent_folders::AgentFolders;
+pub use self::caches::{CacheLease, CacheLeases, SandboxCaches};
+use self::discovery::{Discovery, DiscoveryInput};
+use self::host_reader::HostStamps;
+use self::layout::MountLayout;
+pub use self::mount_rules::MountRules;
 pub use self::mounts::mounted_path;
-use self::survey::{Question, Survey};
-use self::view::Stamps;
-use self::written::Written;
 use crate::config::Loaded;
 use crate::harness::{Harness, Program, Setup};
 use crate::lock::lock;
@@ -37,56 +38,56 @@ use crate::request::caller::Caller;
 use crate::request::options::Options;
 use crate::request::refusal::{Reason, Refusal};
 
-const KEPT_SURVEYS: usize = 32;
-/// A survey does not notice every change, such as that of a link between system folders.
-const SURVEY_LIFE: Duration = Duration::from_secs(300);
+const MAX_CACHED: usize = 32;
+/// A cached discovery misses some changes, such as that of a symlink between system folders.
+const CACHE_LIFETIME: Duration = Duration::from_secs(300);
 /// Where projects keep a virtual environment that is used without being activated.
 const ENVIRONMENTS: [&str; 2] = [".venv", "venv"];
-/// The longest of the caller's values that is taken unasked.
+/// The limit on a caller's variable that is passed on without `--env`.
 const MAX_VALUE: usize = 32 << 10;
 
+/// Works out the toolchain mounts and the environment of each sandbox, and caches what it finds on
+/// the host.
 pub struct Toolchains {
-    written: Written,
+    agent_folders: AgentFolders,
     homes: Vec<PathBuf>,
     user: String,
     /// The newest last.
-    surveys: Mutex<VecDeque<Arc<Kept>>>,
-    pub leases: Leases,
+    discoveries: Mutex<VecDeque<Arc<CachedDiscovery>>>,
+    pub leases: CacheLeases,
 }
 
-struct Kept {
-    question: Question,
-    /// That of the configuration whose bounds it was made within.
+/// A discovery, with what is needed to tell whether it is still valid.
+struct CachedDiscovery {
+    input: DiscoveryInput,
+    /// The generation of the configuration whose mount rules it followed.
     generation: u64,
-    survey: Arc<Survey>,
-    stamps: Stamps,
+    discovery: Arc<Discovery>,
+    stamps: HostStamps,
     made: Instant,
 }
 
-/// What a sandbox needs beside its [`Spec`].
+/// A sandbox's environment variables and package caches, which its [`Spec`] does not hold.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Outfit {
-    /// The whole environment, but for what a runtime adds.
+pub struct SandboxEnv {
+    /// The whole environment, except what a harness adds.
     pub env: BTreeMap<String, String>,
-    pub caches: Caches,
+    pub caches: SandboxCaches,
 }
 
-/// What a turn asks of its sandbox.
-pub struct Wishes<'a> {
+/// The caller, options and harness that a sandbox's environment is made for.
+pub struct EnvRequest<'a> {
     pub caller: &'a Caller,
     pub options: &'a Options,
     pub agent: Option<(&'a Harness, &'a Setup)>,
 }
 
-/// A notice's code and message.
-pub type Remark = (&'static str, String);
-
-/// Refuses the mounts and variables that no caller could have. It may block.
+/// Refuses the mounts and variables that would be refused for every caller. It may block.
 pub fn check_options(options: &Options, config: &Loaded, workdir: &Path) -> Result<(), Refusal> {
     let homes = Vec::from_iter(cavvy_proto::paths::home().and_then(|it| it.canonicalize().ok()));
     let (host, hidden) = (&config.host, &config.really_hidden);
-    let bounds = Bounds { host, written: &Written::default(), homes: &homes, hidden };
-    mounts::check(options, &Mount::read_only(workdir, workdir), bounds)?;
+    let rules = MountRules { host, agent_folders: &AgentFolders::default(), homes: &homes, hidden };
+    mounts::check(options, &Mount::read_only(workdir, workdir), rules)?;
     match variables::resolve(&options.env, &BTreeMap::new(), None) {
         Err(refusal) if refusal.reason != Reason::MissingVariable => Err(refusal),
         _ => Ok(()),
@@ -100,27 +101,28 @@ impl Toolchains {
         let plain = |name: &String| !name.is_empty() && !name.contains([':', '\n']);
         let name = account.map(|account| account.name).or_else(|| std::env::var("USER").ok());
         let user = name.filter(plain).unwrap_or_else(|| "agent".into());
-        let (surveys, leases) = Default::default();
-        Ok(Self { written: Written::load(record)?, homes, user, surveys, leases })
+        let (discoveries, leases) = Default::default();
+        Ok(Self { agent_folders: AgentFolders::load(record)?, homes, user, discoveries, leases })
     }
 
-    pub fn bounds<'a>(&'a self, config: &'a Loaded) -> Bounds<'a> {
+    pub fn mount_rules<'a>(&'a self, config: &'a Loaded) -> MountRules<'a> {
         let (host, hidden) = (&config.host, &config.really_hidden);
-        Bounds { host, written: &self.written, homes: &self.homes, hidden }
+        MountRules { host, agent_folders: &self.agent_folders, homes: &self.homes, hidden }
     }
 
-    /// Completes a spec that holds the workdir and the runtime. It may block.
-    pub fn equip(
+    /// Adds the toolchains and mounts to a spec that has the workdir and the runtime. It also returns
+    /// the code and the message of each notice. It may block.
+    pub fn prepare(
         &self,
         spec: &mut Spec,
-        Wishes { caller, options, agent }: Wishes<'_>,
+        EnvRequest { caller, options, agent }: EnvRequest<'_>,
         config: &Loaded,
-    ) -> Result<(Outfit, Vec<Remark>), Refusal> {
+    ) -> Result<(SandboxEnv, Vec<(&'static str, String)>), Refusal> {
         let chosen = variables::resolve(&options.env, &caller.env, agent)?;
         let workdir = spec.workdir.clone();
-        let question = question(caller, &workdir.source);
+        let input = discovery_input(caller, &workdir.source);
         let mut homes = self.homes.clone();
-        let callers = question
+        let callers = input
             .env
             .get("HOME")
             .map(Path::new)
@@ -128,36 +130,36 @@ impl Toolchains {
         homes.extend(
             callers.filter(|home| home.is_absolute()).and_then(|home| home.canonicalize().ok()),
         );
-        let bounds = Bounds { homes: &homes, ..self.bounds(config) };
+        let rules = MountRules { homes: &homes, ..self.mount_rules(config) };
 
         // A workdir that holds the daemon's home is read-only.
-        if !self.bounds(config).holds_a_home(&workdir.source) {
-            self.distrust(&workdir.source)?;
+        if !self.mount_rules(config).holds_a_home(&workdir.source) {
+            self.record_writable(&workdir.source)?;
         }
-        let asked = mounts::check(options, &workdir, bounds)?;
+        let asked = mounts::check(options, &workdir, rules)?;
         for mount in asked.mounts.iter().filter(|mount| mount.access == Access::Writable) {
-            self.distrust(&mount.source)?;
+            self.record_writable(&mount.source)?;
         }
-        let survey = self.survey(&question, bounds, config.generation);
-        let mut fitting = Fitting::new(&survey, &asked, workdir.clone(), bounds);
-        fitting.apply(spec);
+        let discovery = self.discover(&input, rules, config.generation);
+        let mut layout = MountLayout::new(&discovery, &asked, workdir.clone(), rules);
+        layout.apply(spec);
         spec.user = Some(self.user.clone());
 
-        let mut remarks: Vec<_> =
-            fitting.left_out().map(|text| ("toolchain_left_out", text)).collect();
-        remarks.extend(asked.in_vain.iter().map(|path| {
+        let mut notices: Vec<_> =
+            layout.left_out().map(|text| ("toolchain_left_out", text)).collect();
+        notices.extend(asked.in_writable_workdir.iter().map(|path| {
             (
                 "mount_in_workdir",
                 format!("{} is in the workdir, so it stays writable", path.display()),
             )
         }));
-        let path = sandbox_path(question.path.split(':').map(|entry| fitting.inside(entry)));
-        let mut env = self.basics(path);
-        env.append(&mut fitting.env);
+        let path = sandbox_path(input.path.split(':').map(|entry| layout.inside(entry)));
+        let mut env = self.base_env(path);
+        env.append(&mut layout.env);
         if env.contains_key("MISE_DATA_DIR") {
-            env.insert("MISE_TRUSTED_CONFIG_PATHS".into(), survey::text(&workdir.target));
+            env.insert("MISE_TRUSTED_CONFIG_PATHS".into(), discovery::text(&workdir.target));
         }
-        env.extend(picked(caller.env.clone(), is_locale_variable));
+        env.extend(select_variables(caller.env.clone(), is_locale_variable));
         env.extend(chosen);
         if workdir.target.parent().is_none() {
             // Only then is the host's /etc/profile there, which sets a login shell's PATH anew.
@@ -165,10 +167,10 @@ impl Toolchains {
                 format!("export PATH={}\n", shlex::try_quote(&env["PATH"]).unwrap_or_default());
             spec.files.push((Path::new(HOME).join(".profile"), line));
         }
-        Ok((Outfit { env, caches: fitting.caches }, remarks))
+        Ok((SandboxEnv { env, caches: layout.caches }, notices))
     }
 
-    fn basics(&self, path: String) -> BTreeMap<String, String> {
+    fn base_env(&self, path: String) -> BTreeMap<String, String> {
         let fixed = [
             ("HOME", HOME),
             ("PATH", &path),
@@ -184,62 +186,67 @@ impl Toolchains {
         fixed.into_iter().chain(tar).map(|(name, value)| (name.into(), value.into())).collect()
     }
 
-    fn distrust(&self, folder: &Path) -> Result<(), Refusal> {
-        let is_new = self.written.add(folder).map_err(|error| {
+    fn record_writable(&self, folder: &Path) -> Result<(), Refusal> {
+        let is_new = self.agent_folders.add(folder).map_err(|error| {
             Refusal::storage(format!("cannot add to the state folder's list of workdirs: {error}"))
         })?;
         if is_new {
-            self.surveys().retain(|kept| !kept.stamps.concern(folder));
+            self.discoveries().retain(|kept| !kept.stamps.include(folder));
         }
         Ok(())
     }
 
-    fn survey(&self, question: &Question, bounds: Bounds<'_>, generation: u64) -> Arc<Survey> {
-        let kept = self.surveys().iter().find(|kept| kept.question == *question).cloned();
+    fn discover(
+        &self,
+        input: &DiscoveryInput,
+        rules: MountRules<'_>,
+        generation: u64,
+    ) -> Arc<Discovery> {
+        let kept = self.discoveries().iter().find(|kept| kept.input == *input).cloned();
         let kept = kept.filter(|kept| kept.generation == generation);
         if let Some(kept) =
-            kept.filter(|kept| kept.made.elapsed() < SURVEY_LIFE && kept.stamps.still_hold())
+            kept.filter(|kept| kept.made.elapsed() < CACHE_LIFETIME && kept.stamps.are_current())
         {
-            return kept.survey.clone();
+            return kept.discovery.clone();
         }
-        let (survey, stamps) = survey::survey(question, bounds);
-        let (survey, made) = (Arc::new(survey), Instant::now());
-        let kept = stamps.map(|stamps| Kept {
-            question: question.clone(),
+        let (discovery, stamps) = discovery::discover(input, rules);
+        let (discovery, made) = (Arc::new(discovery), Instant::now());
+        let kept = stamps.map(|stamps| CachedDiscovery {
+            input: input.clone(),
             generation,
-            survey: survey.clone(),
+            discovery: discovery.clone(),
             stamps,
             made,
         });
-        let mut surveys = self.surveys();
-        surveys.retain(|kept| kept.question != *question);
-        surveys.extend(kept.map(Arc::new));
-        if surveys.len() > KEPT_SURVEYS {
-            surveys.pop_front();
+        let mut discoveries = self.discoveries();
+        discoveries.retain(|kept| kept.input != *input);
+        discoveries.extend(kept.map(Arc::new));
+        if discoveries.len() > MAX_CACHED {
+            discoveries.pop_front();
         }
-        survey
+        discovery
     }
 
-    fn surveys(&self) -> MutexGuard<'_, VecDeque<Arc<Kept>>> {
-        lock(&self.surveys)
+    fn discoveries(&self) -> MutexGuard<'_, VecDeque<Arc<CachedDiscovery>>> {
+        lock(&self.discoveries)
     }
 }
 
-fn question(caller: &Caller, workdir: &Path) -> Question {
+fn discovery_input(caller: &Caller, workdir: &Path) -> DiscoveryInput {
     // A remote caller's paths are those of another machine.
     let env = if caller.remote || (caller.path.is_none() && caller.env.is_empty()) {
         let own = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        picked(own, is_toolchain_variable)
+        select_variables(own, is_toolchain_variable)
     } else {
-        picked(caller.env.clone(), is_toolchain_variable)
+        select_variables(caller.env.clone(), is_toolchain_variable)
     };
     let mut environments = ENVIRONMENTS.map(|name| workdir.join(name)).to_vec();
     environments.retain(|folder| folder.symlink_metadata().is_ok());
-    Question { path: caller.search_path(), env, environments }
+    DiscoveryInput { path: caller.search_path(), env, environments }
 }
 
-fn picked(
+fn select_variables(
     variables: impl IntoIterator<Item = (String, String)>,
     wanted: fn(&str) -> bool,
 ) -> BTreeMap<String, String> {
@@ -273,10 +280,11 @@ mod tests {
         let env: BTreeMap<_, _> =
             env.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
         let local = Caller { path: Some("/theirs/bin".into()), env, ..Caller::default() };
-        let asked = |caller: &Caller| question(caller, "/missing".as_ref());
+        let asked = |caller: &Caller| discovery_input(caller, "/missing".as_ref());
 
         let theirs = BTreeMap::from([("PYENV_ROOT".to_owned(), "/theirs/pyenv".to_owned())]);
-        let expected = Question { path: "/theirs/bin".into(), env: theirs, environments: vec![] };
+        let expected =
+            DiscoveryInput { path: "/theirs/bin".into(), env: theirs, environments: vec![] };
         assert_eq!(asked(&local), expected);
         let remote = asked(&Caller { remote: true, ..local });
         assert_eq!(remote, asked(&Caller::default()));
@@ -289,7 +297,7 @@ mod tests {
             let value = "x".repeat((32 << 10) + past);
             // An entry counts with its colon.
             let path = sandbox_path([value[1..].to_owned()].into_iter());
-            let taken = picked([("A".into(), value)], |_| true);
+            let taken = select_variables([("A".into(), value)], |_| true);
             assert_eq!([path.contains("xxx"), taken.contains_key("A")], [past == 0; 2]);
         }
     }

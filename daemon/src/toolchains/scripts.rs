@@ -21,7 +21,7 @@ pub(super) fn started(head: &str) -> impl Iterator<Item = &Path> {
 }
 
 /// Whether it sets a variable to what looks like a credential. A runtime's wrapper is likely to.
-pub(super) fn holds_a_secret(path: &Path, head: &str) -> bool {
+pub(super) fn has_secret(path: &Path, head: &str) -> bool {
     let wraps_a_runtime = HARNESSES.iter().any(|harness| path.ends_with(harness.name));
     let shortest = if wraps_a_runtime { 1 } else { SHORTEST_SECRET };
     let mut values = SECRET_NAMES.iter().flat_map(|name| head.split(name).skip(1));
@@ -47,7 +47,7 @@ mod tests {
 
     #[test]
     fn a_secret_is_a_long_literal_or_any_in_a_runtimes_wrapper() {
-        let holds = |name: &str, line| holds_a_secret(name.as_ref(), line);
+        let holds = |name: &str, line| has_secret(name.as_ref(), line);
         assert!(holds("deploy", "export API_TOKEN='0123456789abcdef'"));
         assert!(!holds("deploy", "SORT_KEY=name API_TOKEN=\"$(pass show deploy/token)\""));
         assert!(holds("codex", "API_KEY=x"));

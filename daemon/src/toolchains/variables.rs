@@ -12,7 +12,7 @@ const MAX_VARIABLE: usize = 100 << 10;
 const MAX_TOTAL: usize = 512 << 10;
 
 /// These would move a runtime's configuration, or its calls to the gateway.
-const RUNTIMES_OWN: [&str; 7] = [
+const RUNTIME_VARIABLES: [&str; 7] = [
     "XDG_CONFIG_HOME",
     "XDG_DATA_HOME",
     "HTTP_PROXY",
@@ -49,7 +49,7 @@ pub(super) fn resolve(
         let upper = name.to_ascii_uppercase();
         let managed = runtime.as_ref().is_some_and(|(runtime, set)| {
             upper.starts_with(&format!("{}_", runtime.to_ascii_uppercase()))
-                || RUNTIMES_OWN.contains(&upper.as_str())
+                || RUNTIME_VARIABLES.contains(&upper.as_str())
                 || set.iter().any(|(own, _)| *own == name)
         });
         if managed || name == "HOME" {

@@ -41,7 +41,7 @@ impl Probe {
 }
 
 async fn trial(sessions: &Sessions) -> RunnerReport {
-    let (isolation, harnesses) = crate::doctor::probe(sessions.launcher()).await;
+    let (isolation, harnesses) = crate::doctor::capabilities(sessions.launcher()).await;
     RunnerReport { isolation, harnesses: harnesses.into_iter().collect(), ..Default::default() }
 }
 

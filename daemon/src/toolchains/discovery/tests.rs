@@ -1,4 +1,4 @@
-//! A survey's limits, each at its value and one past it.
+//! A discovery's limits, each at its value and one past it.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::config::Host;
-use crate::toolchains::written::Written;
+use crate::toolchains::agent_folders::AgentFolders;
 
 /// A canonical folder that holds the folders `path` and `far`.
 fn scratch() -> (TempDir, PathBuf) {
@@ -24,12 +24,13 @@ fn program(path: &Path, text: &str) {
     fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
 }
 
-/// A survey of a PATH that has `path` after so many empty entries.
-fn look(root: &Path, before: usize) -> Survey {
+/// The discovery for a PATH that has `path` after so many empty entries.
+fn look(root: &Path, before: usize) -> Discovery {
     let path = ":".repeat(before) + &text(&root.join("path"));
-    let (host, written) = (Host::default(), Written::load(root.join("written")).unwrap());
-    let bounds = Bounds { host: &host, written: &written, homes: &[], hidden: &[] };
-    survey(&Question { path, env: BTreeMap::new(), environments: Vec::new() }, bounds).0
+    let (host, agent_folders) =
+        (Host::default(), AgentFolders::load(root.join("written")).unwrap());
+    let rules = MountRules { host: &host, agent_folders: &agent_folders, homes: &[], hidden: &[] };
+    discover(&DiscoveryInput { path, env: BTreeMap::new(), environments: Vec::new() }, rules).0
 }
 
 #[test]
@@ -48,9 +49,12 @@ fn a_path_may_need_512_mounts() {
         program(&far, "");
         symlink(far, root.join(format!("path/{mounts}"))).unwrap();
         if mounts >= 512 {
-            let Survey { shown, left_out, .. } = look(&root, 0);
+            let Discovery { shown, left_out, .. } = look(&root, 0);
             let left_out: Vec<_> = left_out.into_values().collect();
-            assert_eq!((shown.len(), left_out), (512, vec![Why::TooMany; mounts - 512]));
+            assert_eq!(
+                (shown.len(), left_out),
+                (512, vec![OmitReason::TooManyMounts; mounts - 512])
+            );
         }
     }
 }
@@ -93,16 +97,18 @@ fn credentials_are_covered_in_a_folder_of_any_size() {
 #[test]
 fn a_folder_of_installations_or_of_certificates_may_have_16_384_names() {
     let (_folder, root) = scratch();
-    let (host, written) = (Host::default(), Written::load(root.join("written")).unwrap());
+    let (host, agent_folders) =
+        (Host::default(), AgentFolders::load(root.join("written")).unwrap());
     let full = root.join("path/versions");
     fill(&full);
     for fits in [true, false] {
-        let Survey { covers, left_out, .. } = look(&root, 0);
+        let Discovery { covers, left_out, .. } = look(&root, 0);
         assert_eq!([covers.contains_key(&full), left_out.contains_key(&full)], [!fits; 2]);
-        let bounds = Bounds { host: &host, written: &written, homes: &[], hidden: &[] };
+        let rules =
+            MountRules { host: &host, agent_folders: &agent_folders, homes: &[], hidden: &[] };
         let env = BTreeMap::from([("SSL_CERT_DIR".into(), text(&full))]);
-        let question = Question { path: String::new(), env, environments: Vec::new() };
-        assert_eq!(survey(&question, bounds).0.certificates.len(), usize::from(fits));
+        let input = DiscoveryInput { path: String::new(), env, environments: Vec::new() };
+        assert_eq!(discover(&input, rules).0.certificates.len(), usize::from(fits));
         fs::write(full.join("more"), "-----BEGIN").unwrap();
     }
 }
@@ -121,30 +127,34 @@ fn a_script_is_searched_for_secrets_up_to_8_kib() {
 #[test]
 fn a_file_of_certificates_may_have_4_mib() {
     let (_folder, root) = scratch();
-    let (host, written) = (Host::default(), Written::load(root.join("written")).unwrap());
+    let (host, agent_folders) =
+        (Host::default(), AgentFolders::load(root.join("written")).unwrap());
     let file = root.join("far/ca.pem");
     for (size, count) in [(4 << 20, 1), ((4 << 20) + 1, 0)] {
         fs::write(&file, "-----BEGIN".to_owned() + &"x".repeat(size - 10)).unwrap();
-        let bounds = Bounds { host: &host, written: &written, homes: &[], hidden: &[] };
+        let rules =
+            MountRules { host: &host, agent_folders: &agent_folders, homes: &[], hidden: &[] };
         let env = BTreeMap::from([("SSL_CERT_FILE".into(), text(&file))]);
-        let question = Question { path: String::new(), env, environments: Vec::new() };
-        assert_eq!(survey(&question, bounds).0.certificates.len(), count);
+        let input = DiscoveryInput { path: String::new(), env, environments: Vec::new() };
+        assert_eq!(discover(&input, rules).0.certificates.len(), count);
     }
 }
 
 #[test]
 fn a_settings_file_is_read_up_to_64_kib() {
     let (_folder, root) = scratch();
-    let (host, written) = (Host::default(), Written::load(root.join("written")).unwrap());
+    let (host, agent_folders) =
+        (Host::default(), AgentFolders::load(root.join("written")).unwrap());
     let line = format!("\nhome = {}", root.join("far").display());
     program(&root.join("far/python3"), "");
     fs::create_dir(root.join("path/bin")).unwrap();
     for (size, is_found) in [(64 << 10, true), ((64 << 10) + 1, false)] {
         fs::write(root.join("path/pyvenv.cfg"), "#".repeat(size - line.len()) + &line).unwrap();
-        let bounds = Bounds { host: &host, written: &written, homes: &[], hidden: &[] };
+        let rules =
+            MountRules { host: &host, agent_folders: &agent_folders, homes: &[], hidden: &[] };
         let path = text(&root.join("path/bin"));
-        let question = Question { path, env: BTreeMap::new(), environments: Vec::new() };
-        let shown = survey(&question, bounds).0.shown;
+        let input = DiscoveryInput { path, env: BTreeMap::new(), environments: Vec::new() };
+        let shown = discover(&input, rules).0.shown;
         assert_eq!(shown.iter().any(|it| it.starts_with(root.join("far"))), is_found, "{shown:?}");
     }
 }

@@ -1,7 +1,7 @@
 //! Remembers since when sandboxes could write to each folder.
 //!
 //! Nothing links back to an `alternates` file, so only its age can show that no agent wrote it.
-//! A folder is known by its inode and birth, which outlast a rename and a restart.
+//! A folder is known by its inode and creation time, which survive a rename and a restart.
 
 use std::collections::HashSet;
 use std::fs::{File, Metadata};
@@ -11,10 +11,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::SystemTime;
 
-use crate::lock::lock;
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 
-/// A folder's inode, its birth and the time, as three numbers of eight bytes.
+use crate::lock::lock;
+
+/// A folder's inode, its creation time and when it became writable, as three numbers of eight bytes.
 const RECORD: usize = 24;
 /// Past this size nothing is added, and no file that is newer than the last record is trusted.
 const MAX_BYTES: u64 = 16 << 20;
@@ -24,12 +25,13 @@ const SECOND: u64 = 1_000_000_000;
 
 type Folder = [u64; 2];
 
-pub struct Provenance {
+/// A list on disk of the folders that sandboxes could write to, each with the time since when.
+pub struct WritableSince {
     file: PathBuf,
     recorded: Mutex<HashSet<Folder>>,
 }
 
-impl Provenance {
+impl WritableSince {
     pub fn new(file: PathBuf) -> Self {
         Self { file, recorded: Mutex::default() }
     }
@@ -66,15 +68,15 @@ impl Provenance {
         let written = changed(&file.symlink_metadata()?);
         // A file system without fractions of a second rounds down, by up to two.
         let written = written + if written.is_multiple_of(SECOND) { 2 * SECOND } else { 0 };
-        Ok(!self.was_given_by(file, written)?)
+        Ok(!self.was_writable_by(file, written)?)
     }
 
-    /// Whether a sandbox has ever had this folder, or one above it.
-    pub fn was_given(&self, folder: &Path) -> io::Result<bool> {
-        self.was_given_by(folder, u64::MAX)
+    /// Whether a sandbox could ever write to this folder, or to one above it.
+    pub fn was_writable(&self, folder: &Path) -> io::Result<bool> {
+        self.was_writable_by(folder, u64::MAX)
     }
 
-    fn was_given_by(&self, path: &Path, time: u64) -> io::Result<bool> {
+    fn was_writable_by(&self, path: &Path, time: u64) -> io::Result<bool> {
         let above = path.ancestors().map(|folder| Ok(key(&folder.metadata()?)));
         let above = above.collect::<io::Result<Vec<_>>>()?;
         let bytes = match std::fs::read(&self.file) {
@@ -112,15 +114,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn with_a_full_list_any_folder_may_have_been_given() {
+    fn with_a_full_list_any_folder_counts_as_writable() {
         let [state, first, last, other] = [(); 4].map(|()| tempfile::tempdir().unwrap());
-        let provenance = Provenance::new(state.path().join("list"));
-        File::create(&provenance.file).unwrap().set_len(699_049 * RECORD as u64).unwrap();
+        let writable_since = WritableSince::new(state.path().join("list"));
+        File::create(&writable_since.file).unwrap().set_len(699_049 * RECORD as u64).unwrap();
         for (folder, is_full) in [(&first, false), (&last, true)] {
-            provenance.record(folder.path()).unwrap();
-            assert_eq!(provenance.was_given(other.path()).unwrap(), is_full);
+            writable_since.record(folder.path()).unwrap();
+            assert_eq!(writable_since.was_writable(other.path()).unwrap(), is_full);
         }
-        provenance.record(other.path()).unwrap();
-        assert_eq!(provenance.file.metadata().unwrap().len(), 699_051 * RECORD as u64);
+        writable_since.record(other.path()).unwrap();
+        assert_eq!(writable_since.file.metadata().unwrap().len(), 699_051 * RECORD as u64);
     }
 }

@@ -1,22 +1,22 @@
-//! Finds the repositories that a turn made or could change, which nothing could prevent.
+//! Finds the repositories that a turn created or may have changed, and that no mount protected.
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::leftovers::{Budget, is_index};
-use super::provenance::changed;
-use super::{View, children, exists, has_name};
+use super::cleanup::{IndexBudget, is_index};
+use super::writable_since::changed;
+use super::{GitView, children, exists, has_name};
 
-/// More than the tick by which a file's time can lag.
+/// File times come from a coarse clock, which lags the system's by less than this.
 const TICK: Duration = Duration::from_millis(20);
 /// A folder with `HEAD` and one of these can be a repository that makes git run a program.
-const ARMS: [&str; 3] = ["config", "commondir", "hooks"];
+const EXECUTABLE_PARTS: [&str; 3] = ["config", "commondir", "hooks"];
 
-/// The paths to warn of, from the workdir. `files` changed since `began`, and `skipped` are the
+/// The paths to warn of, relative to the workdir. `files` changed since `began`, and `skipped` are the
 /// folders that were not tracked. In a stage, both name only what the sandbox has touched.
-pub fn strays(
-    view: &View,
+pub fn unprotected_changes(
+    view: &GitView,
     workdir: &Path,
     [files, skipped]: [&[PathBuf]; 2],
     began: SystemTime,
@@ -43,16 +43,19 @@ pub fn strays(
     found.extend(submodules.iter().flatten().cloned());
     found.retain(|dot_git| {
         let real = workdir.join(dot_git);
-        (staged || exists(&real)) && !real.parent().is_some_and(|top| view.tops.contains(top))
+        (staged || exists(&real)) && !real.parent().is_some_and(|top| view.checkouts.contains(top))
     });
     found.extend(submodules.err());
 
     let outside_git: Vec<_> = files.iter().filter(|path| dot_git(path).is_none()).collect();
     found.extend(bare(workdir, &outside_git, staged).filter(|folder| {
-        !view.open.as_ref().is_some_and(|(open, _)| workdir.join(folder).starts_with(&open.common))
+        !view
+            .commit_target
+            .as_ref()
+            .is_some_and(|(open, _)| workdir.join(folder).starts_with(&open.common))
     }));
     // Nothing in a stage is obeyed until it is applied, so it is left for the user to judge.
-    for absent in view.shield.absent.iter().filter(|_| staged) {
+    for absent in view.protected.absent.iter().filter(|_| staged) {
         let path = absent.path();
         let Ok(path) = path.strip_prefix(workdir) else { continue };
         found.extend(
@@ -64,22 +67,22 @@ pub fn strays(
 
 /// `git status` enters whatever the index calls a submodule, even in a folder that is ignored.
 /// The error is a git folder with too many names to find its indexes in.
-fn submodules(view: &View, is_new: &dyn Fn(&Path) -> bool) -> Result<Vec<PathBuf>, PathBuf> {
-    let Some((open, index)) = &view.open else { return Ok(Vec::new()) };
+fn submodules(view: &GitView, is_new: &dyn Fn(&Path) -> bool) -> Result<Vec<PathBuf>, PathBuf> {
+    let Some((open, index)) = &view.commit_target else { return Ok(Vec::new()) };
     let files = children(&open.folder, |kind| kind.is_file()).map_err(|_| open.folder.clone())?;
     let files = files.into_iter().chain([index.file.clone()]);
     let files: BTreeSet<_> = files.filter(|file| is_index(file) && is_new(file)).collect();
-    // What did not fit in a budget of this size has been set aside.
-    let mut budget = Budget::begin();
+    // The cleanup has already renamed any index that exceeds this budget.
+    let mut budget = IndexBudget::begin();
     let indexes = files.iter().filter_map(|file| budget.read(file, &index.object_format));
     Ok(indexes
         .flat_map(|index| index.submodules().map(|top| top.join(".git")).collect::<Vec<_>>())
         .collect())
 }
 
-/// The folders in which a change touched the makings of a bare repository.
+/// The `HEAD` of each folder that looks like a bare repository, and in which one of its parts changed.
 fn bare(workdir: &Path, files: &[&PathBuf], staged: bool) -> impl Iterator<Item = PathBuf> + use<> {
-    let is_part = |path: &&Path| path.ends_with("HEAD") || has_name(path, &ARMS);
+    let is_part = |path: &&Path| path.ends_with("HEAD") || has_name(path, &EXECUTABLE_PARTS);
     let parts: HashSet<_> =
         files.iter().flat_map(|file| file.ancestors().take(2)).filter(is_part).collect();
     let has = |folder: &Path, name: &str| {
@@ -88,7 +91,7 @@ fn bare(workdir: &Path, files: &[&PathBuf], staged: bool) -> impl Iterator<Item 
     };
     // In a stage, the other part may be from an earlier turn.
     let is_bare = |folder: &&Path| {
-        has(folder, "HEAD") && (staged || ARMS.iter().any(|name| has(folder, name)))
+        has(folder, "HEAD") && (staged || EXECUTABLE_PARTS.iter().any(|name| has(folder, name)))
     };
     let folders = parts.iter().filter_map(|part| part.parent()).filter(is_bare);
     folders.map(|folder| folder.join("HEAD")).collect::<Vec<_>>().into_iter()

@@ -1,41 +1,47 @@
-//! Fits a survey's findings and a session's own mounts around one workdir.
+//! Arranges the discovered toolchains and a session's own mounts around one workdir.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use cavvy_sandbox::{Access, HOME, Isolation, Mount, OWN, Spec};
 
-use super::bounds::Bounds;
-use super::caches::{Caches, INSIDE};
-use super::known::{CLOSED, Lead};
-use super::mounts::Asked;
-use super::survey::{Survey, Why, text};
-use super::view::View;
+use super::caches::{INSIDE, SandboxCaches};
+use super::discovery::{Discovery, OmitReason, text};
+use super::host_reader::HostReader;
+use super::known::{CLOSED, CacheRedirect};
+use super::mount_rules::MountRules;
+use super::mounts::SessionMounts;
 
 /// How many paths a notice names.
 const MAX_NAMED: usize = 5;
 /// NixOS reaches its programs through these.
 const LINKS_IN_ETC: [&str; 2] = ["/etc/profiles", "/etc/static"];
 
-pub(super) struct Fitting<'a> {
-    bounds: Bounds<'a>,
-    survey: &'a Survey,
+/// The mounts, symlinks, variables and caches that give one sandbox its toolchains.
+pub(super) struct MountLayout<'a> {
+    rules: MountRules<'a>,
+    discovery: &'a Discovery,
     workdir: Mount,
     /// At their own paths, each before those that lie in it.
     mounts: Vec<Mount>,
     links: BTreeMap<PathBuf, PathBuf>,
     pub env: BTreeMap<String, String>,
-    pub caches: Caches,
+    pub caches: SandboxCaches,
 }
 
-impl<'a> Fitting<'a> {
-    pub fn new(survey: &'a Survey, asked: &Asked, workdir: Mount, bounds: Bounds<'a>) -> Self {
-        let mut links = survey.links.clone();
+impl<'a> MountLayout<'a> {
+    pub fn new(
+        discovery: &'a Discovery,
+        asked: &SessionMounts,
+        workdir: Mount,
+        rules: MountRules<'a>,
+    ) -> Self {
+        let mut links = discovery.links.clone();
         links.extend(asked.links.iter().cloned());
         let (env, caches) = Default::default();
         let mut this =
-            Self { bounds, survey, workdir, mounts: asked.mounts.clone(), links, env, caches };
-        for path in &survey.shown {
+            Self { rules, discovery, workdir, mounts: asked.mounts.clone(), links, env, caches };
+        for path in &discovery.shown {
             let Mount { source, target, .. } = &this.workdir;
             // A fork's workdir must not show at a second path, and needs room at its first.
             let in_the_way = source != target
@@ -45,8 +51,11 @@ impl<'a> Fitting<'a> {
             }
         }
         this.mounts.sort_by(|a, b| a.target.cmp(&b.target));
-        this.env =
-            survey.env.iter().map(|(name, value)| ((*name).into(), this.inside(value))).collect();
+        this.env = discovery
+            .env
+            .iter()
+            .map(|(name, value)| ((*name).into(), this.inside(value)))
+            .collect();
         this.add_caches();
         this
     }
@@ -77,20 +86,23 @@ impl<'a> Fitting<'a> {
 
     fn is_read_only(&self, path: &Path) -> bool {
         let access = self.mount_around(path).map(|mount| mount.access);
-        access.map_or(self.bounds.is_always_shown(path), |access| access == Access::ReadOnly)
+        access.map_or(self.rules.is_always_shown(path), |access| access == Access::ReadOnly)
     }
 
     fn add_caches(&mut self) {
         // In a folder of the host that is shown, no link can stand in for a missing cache.
-        let mut cargos =
-            self.survey.caches.iter().filter(|(cache, _)| cache.lead == Lead::CargoHome);
+        let mut cargos = self
+            .discovery
+            .caches
+            .iter()
+            .filter(|(cache, _)| cache.redirect == CacheRedirect::CargoHome);
         let complete = cargos.all(|(_, users)| users.is_some());
         // Without a mount namespace there is no overlay, and no link but in the sandbox's own folder.
-        let has_mounts = self.bounds.host.isolation == Isolation::Namespaces;
-        let cargo_home = self.survey.cargo_home.as_ref();
+        let has_mounts = self.rules.host.isolation == Isolation::Namespaces;
+        let cargo_home = self.discovery.cargo_home.as_ref();
         let cargo_home =
             cargo_home.filter(|home| has_mounts && (complete || !self.is_read_only(home)));
-        for (cache, users) in &self.survey.caches {
+        for (cache, users) in &self.discovery.caches {
             let layerable = |path: &&PathBuf| {
                 has_mounts
                     && !path.starts_with(&self.workdir.source)
@@ -108,16 +120,16 @@ impl<'a> Fitting<'a> {
                 self.caches.layered.push((cache.name, path.clone()));
                 text(path)
             } else {
-                self.caches.empty.push((cache.name, cache.lead != Lead::Variable));
+                self.caches.empty.push((cache.name, cache.redirect != CacheRedirect::Variable));
                 format!("{INSIDE}/{}", cache.name)
             };
-            let link = match cache.lead {
-                Lead::Variable => {
+            let link = match cache.redirect {
+                CacheRedirect::Variable => {
                     self.env.insert(cache.variable.into(), place);
                     continue;
                 }
-                Lead::Link(name) => Path::new(HOME).join(name),
-                Lead::CargoHome => {
+                CacheRedirect::Link(name) => Path::new(HOME).join(name),
+                CacheRedirect::CargoHome => {
                     let home =
                         cargo_home.cloned().unwrap_or_else(|| Path::new(HOME).join(".cargo"));
                     self.env.insert(cache.variable.into(), self.inside(&text(&home)));
@@ -141,19 +153,19 @@ impl<'a> Fitting<'a> {
 
     /// Adds all but the caches to a spec, which holds its runtime's mounts already.
     pub fn apply(&mut self, spec: &mut Spec) {
-        let mut view = View::new(self.bounds.written);
+        let mut reader = HostReader::new(self.rules.agent_folders);
         for mount in spec.mounts.iter_mut().filter(|mount| mount.source != mount.target) {
             // Nothing can be mounted through a link, so such a one moves to where its links lead.
             let linked = mount.target.ancestors().any(|step| self.links.contains_key(step));
             if (linked || self.mount_around(&mount.target).is_some())
-                && let Some(route) = view.route(&mount.target)
+                && let Some(resolved) = reader.resolve(&mount.target)
             {
-                self.links.extend(route.links);
-                mount.target = route.end;
+                self.links.extend(resolved.links);
+                mount.target = resolved.end;
             }
         }
-        for (name, source) in &self.survey.certificates {
-            let first = self.survey.certificates.iter().find(|(_, other)| other == source);
+        for (name, source) in &self.discovery.certificates {
+            let first = self.discovery.certificates.iter().find(|(_, other)| other == source);
             let place = format!("{OWN}/certificates/{}", first.map_or(name, |(name, _)| name));
             if source.starts_with(&self.workdir.source) {
                 self.env.insert((*name).into(), self.inside(&text(source)));
@@ -171,12 +183,12 @@ impl<'a> Fitting<'a> {
             taken.iter().chain([&&self.workdir.target]).any(|target| target.starts_with(path))
         };
         let mut covers: Vec<(PathBuf, String)> = Vec::new();
-        for (path, content) in &self.survey.covers {
+        for (path, content) in &self.discovery.covers {
             let shown = self.is_read_only(path);
             let covered = covers.last().is_some_and(|(above, _)| path.starts_with(above));
-            let left = covered || self.is_in_workdir(path) || self.bounds.is_hidden(path);
+            let left = covered || self.is_in_workdir(path) || self.rules.is_hidden(path);
             // A script that is shown by itself is covered like any other.
-            let alone = self.survey.shown.contains(path);
+            let alone = self.discovery.shown.contains(path);
             if shown && !left && (alone || !holds_a_mount(path)) {
                 covers.push((path.clone(), content.clone()));
             }
@@ -184,7 +196,7 @@ impl<'a> Fitting<'a> {
         let has_room = |link: &Path| {
             let closed = CLOSED.iter().any(|closed| link.starts_with(closed))
                 && !LINKS_IN_ETC.iter().any(|open| link.starts_with(open));
-            let shown = self.bounds.is_always_shown(link)
+            let shown = self.rules.is_always_shown(link)
                 || taken.iter().any(|target| link.starts_with(target));
             !(closed
                 || shown
@@ -195,19 +207,25 @@ impl<'a> Fitting<'a> {
         };
         spec.links.extend(self.links.clone().into_iter().filter(|(link, _)| has_room(link)));
         spec.covers.extend(covers);
-        spec.files.extend(self.survey.files.iter().cloned());
+        spec.files.extend(self.discovery.files.iter().cloned());
     }
 
     /// Says what is missing for each reason.
     pub fn left_out(&self) -> impl Iterator<Item = String> {
         let reasons = [
-            (Why::Ceiling, "this host does not allow it; see `mounts` under [host]"),
-            (Why::Planted, "an agent may have made a link on the way; use the real path"),
-            (Why::TooMany, "the PATH needs too many mounts; --mount a folder that holds several"),
-            (Why::Crowded, "it has too many names to search for credentials; remove some"),
+            (OmitReason::Forbidden, "this host does not allow it; see `mounts` under [host]"),
+            (OmitReason::AgentLink, "an agent may have made a link on the way; use the real path"),
+            (
+                OmitReason::TooManyMounts,
+                "the PATH needs too many mounts; --mount a folder that holds several",
+            ),
+            (
+                OmitReason::TooManyNames,
+                "it has too many names to search for credentials; remove some",
+            ),
         ];
         reasons.into_iter().filter_map(|(reason, why)| {
-            let all = self.survey.left_out.iter().filter(|(_, found)| **found == reason);
+            let all = self.discovery.left_out.iter().filter(|(_, found)| **found == reason);
             let mut paths: Vec<&Path> = Vec::new();
             for (path, _) in all {
                 let named = paths.last().is_some_and(|above| path.starts_with(above));

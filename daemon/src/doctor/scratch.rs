@@ -16,13 +16,13 @@ const TIME_LIMIT: Duration = Duration::from_secs(60);
 /// How much of each output is read.
 const MAX_OUTPUT: u64 = 16 << 10;
 
-/// A folder in the daemon's state, which goes when this is dropped.
-pub(super) struct Trial<'a> {
+/// A throwaway sandbox for one check. Its folder in the daemon's state is removed on drop.
+pub(super) struct ScratchSandbox<'a> {
     launcher: &'a Launcher,
     root: PathBuf,
 }
 
-impl<'a> Trial<'a> {
+impl<'a> ScratchSandbox<'a> {
     pub(super) fn new(launcher: &'a Launcher) -> io::Result<Self> {
         let root = tempfile::tempdir_in(launcher.state.scratch())?.keep();
         Ok(Self { launcher, root })
@@ -54,7 +54,7 @@ impl<'a> Trial<'a> {
     }
 }
 
-impl Drop for Trial<'_> {
+impl Drop for ScratchSandbox<'_> {
     fn drop(&mut self) {
         // Whatever stays goes at the daemon's next start.
         let _ = crate::dir_tree::remove(&self.root);

@@ -5,40 +5,42 @@ use std::path::{Path, PathBuf};
 
 use cavvy_sandbox::{Mount, OWN, is_system_path};
 
+use super::agent_folders::AgentFolders;
+use super::host_reader::HostReader;
 use super::known::{CLOSED, CLOSED_IN_HOME, SHARED, SHARED_IN_HOME};
-use super::view::View;
-use super::written::Written;
 use crate::config::Host;
 use crate::harness::{Program, Search};
 
-/// Its methods take canonical paths, and may block.
+/// Decides which of the host's paths may be mounted in a sandbox. Its methods take canonical paths,
+/// and may block.
 #[derive(Clone, Copy)]
-pub struct Bounds<'a> {
+pub struct MountRules<'a> {
     pub(super) host: &'a Host,
-    pub(super) written: &'a Written,
+    pub(super) agent_folders: &'a AgentFolders,
     pub(super) homes: &'a [PathBuf],
     pub(super) hidden: &'a [PathBuf],
 }
 
-impl Bounds<'_> {
-    /// What `look` finds of the program `name`. A folder of the PATH that an agent has had is
-    /// passed over if what is found through it would bring in anything from elsewhere.
+impl MountRules<'_> {
+    /// Finds the program `name` with `look`. A PATH folder that an agent could write to is skipped
+    /// if the program found there would mount anything from outside such folders.
     pub fn find<E>(
         &self,
         search: &Search<'_>,
         name: &str,
         look: impl Fn(&Search<'_>) -> Result<Program, E>,
     ) -> Result<Program, E> {
-        let (mut view, mut planted) = (View::new(self.written), Vec::new());
+        let (mut reader, mut planted) = (HostReader::new(self.agent_folders), Vec::new());
         let mut trusted = |entry: &&str| {
             let before = planted.len();
-            for route in [entry.into(), Path::new(entry).join(name)]
+            for resolved in [entry.into(), Path::new(entry).join(name)]
                 .iter()
-                .filter_map(|path| view.route(path))
+                .filter_map(|path| reader.resolve(path))
             {
-                let steps = route.links.iter().map(|(link, _)| link).chain([&route.end]);
-                planted
-                    .extend(steps.filter_map(|step| self.written.around(step).map(PathBuf::from)));
+                let steps = resolved.links.iter().map(|(link, _)| link).chain([&resolved.end]);
+                planted.extend(
+                    steps.filter_map(|step| self.agent_folders.containing(step).map(PathBuf::from)),
+                );
             }
             planted.len() == before
         };
@@ -58,11 +60,11 @@ impl Bounds<'_> {
 
     /// The canonical form of any path, unless an agent may have chosen where it leads.
     pub fn follow(&self, path: &Path) -> io::Result<PathBuf> {
-        match View::new(self.written).route(&std::path::absolute(path)?) {
-            Some(route) if route.planted => {
+        match HostReader::new(self.agent_folders).resolve(&std::path::absolute(path)?) {
+            Some(resolved) if resolved.planted => {
                 Err(io::Error::other("it leads through a link that an agent may have made"))
             }
-            Some(route) => Ok(route.end),
+            Some(resolved) => Ok(resolved.end),
             None => Err(io::Error::other("it does not exist, or cannot be reached")),
         }
     }

@@ -1,4 +1,4 @@
-//! A survey's limits, each at its value and one past it. The clock is paused, since one is on time.
+//! An inspection's limits, each at its value and one past it. The clock is paused, since one is on time.
 
 use std::time::SystemTime;
 
@@ -10,7 +10,7 @@ struct Workdir {
     path: PathBuf,
     spec: Spec,
     hidden: FoundSecrets,
-    provenance: Provenance,
+    writable_since: WritableSince,
     _folder: TempDir,
 }
 
@@ -21,8 +21,8 @@ impl Workdir {
         let path = root.join("work");
         std::fs::create_dir_all(path.join(".git")).unwrap();
         let mount = Mount { source: path.clone(), target: path.clone(), access: Access::Writable };
-        let (spec, provenance) = (Spec::of(mount), Provenance::new(root.join("provenance")));
-        Self { path, spec, hidden: FoundSecrets::default(), provenance, _folder: folder }
+        let (spec, writable_since) = (Spec::of(mount), WritableSince::new(root.join("provenance")));
+        Self { path, spec, hidden: FoundSecrets::default(), writable_since, _folder: folder }
     }
 
     fn write(&self, name: &str, text: &str) -> PathBuf {
@@ -32,22 +32,26 @@ impl Workdir {
         file
     }
 
-    fn site(&self) -> Site<'_> {
-        let Self { spec, hidden, provenance, .. } = self;
-        Site {
+    fn input(&self) -> GitViewInput<'_> {
+        let Self { spec, hidden, writable_since, .. } = self;
+        GitViewInput {
             spec,
             commits: false,
             hidden,
             masked: &[],
             homes: &[],
-            provenance,
+            writable_since,
             may_show: &|_| false,
         }
     }
 
     /// Whether an `alternates` line that names the folder `missing` is looked at.
-    fn misses_a_lender(&self) -> bool {
-        View::of(&self.site()).unwrap().notices.iter().any(|(_, text)| text.contains("\"missing\""))
+    fn misses_an_alternate(&self) -> bool {
+        GitView::of(&self.input())
+            .unwrap()
+            .notices
+            .iter()
+            .any(|(_, text)| text.contains("\"missing\""))
     }
 }
 
@@ -56,7 +60,7 @@ async fn an_alternates_file_may_have_16_lines() {
     let workdir = Workdir::new();
     let is_read = |line: usize| {
         workdir.write(".git/objects/info/alternates", &("..\n".repeat(line - 1) + "missing\n"));
-        workdir.misses_a_lender()
+        workdir.misses_an_alternate()
     };
     assert_eq!([16, 17].map(is_read), [true, false]);
 }
@@ -70,7 +74,7 @@ async fn sixteen_alternates_files_are_read() {
             workdir.write(&format!("{number}/info/alternates"), &format!("../{}\n", number + 1));
         }
         workdir.write(&format!("{last}/info/alternates"), "missing\n");
-        workdir.misses_a_lender()
+        workdir.misses_an_alternate()
     };
     assert_eq!([16, 17].map(is_read), [true, false]);
 }
@@ -84,24 +88,24 @@ async fn a_workdir_may_have_512_protected_repositories_beside_its_own() {
         let config = format!("[core]worktree = ../../../{count}\n");
         workdir.write(&format!(".git/modules/{count}/config"), &config);
         if count >= 512 {
-            assert_eq!(View::of(&workdir.site()).unwrap().tops.len(), 1 + 512);
+            assert_eq!(GitView::of(&workdir.input()).unwrap().checkouts.len(), 1 + 512);
         }
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_survey_may_take_30_seconds_and_16_mib() {
+async fn an_inspection_may_take_30_seconds_and_16_mib() {
     let workdir = Workdir::new();
-    let (site, file) = (workdir.site(), workdir.write(".git/config", ""));
-    let mut survey = Survey::begin(&site);
-    for (size, is_spent) in [(16 << 20, false), (1, true)] {
-        survey.replace(&file, "#".repeat(size));
-        assert_eq!(survey.is_spent(), is_spent);
+    let (input, file) = (workdir.input(), workdir.write(".git/config", ""));
+    let mut inspector = Inspector::begin(&input);
+    for (size, is_over_budget) in [(16 << 20, false), (1, true)] {
+        inspector.replace(&file, "#".repeat(size));
+        assert_eq!(inspector.is_over_budget(), is_over_budget);
     }
-    let survey = Survey::begin(&site);
-    for (millis, is_spent) in [(30_000, false), (1, true)] {
+    let inspector = Inspector::begin(&input);
+    for (millis, is_over_budget) in [(30_000, false), (1, true)] {
         tokio::time::advance(Duration::from_millis(millis)).await;
-        assert_eq!(survey.is_spent(), is_spent);
+        assert_eq!(inspector.is_over_budget(), is_over_budget);
     }
 }
 
@@ -113,14 +117,19 @@ async fn a_git_folder_and_its_hooks_may_have_4096_names() {
         std::fs::create_dir_all(&folder).unwrap();
         let add = |number: usize| std::fs::hard_link(&first, folder.join(number.to_string()));
         (1..=4096).try_for_each(add).unwrap();
-        let site = Site { commits, ..workdir.site() };
-        let view = View::of(&site).unwrap();
+        let input = GitViewInput { commits, ..workdir.input() };
+        let view = GitView::of(&input).unwrap();
         add(4097).unwrap();
-        let refusal = View::of(&site).map(drop).unwrap_err();
+        let refusal = GitView::of(&input).map(drop).unwrap_err();
         assert!(refusal.message.starts_with(&format!("{folder:?} holds over 4096")), "{refusal:?}");
         // The turn that filled the folder is flagged.
-        let strays =
-            crate::git_guard::strays(&view, &workdir.path, [&[]; 2], SystemTime::now(), false);
-        assert_eq!(strays.contains(&folder), commits);
+        let unprotected_changes = crate::git_guard::unprotected_changes(
+            &view,
+            &workdir.path,
+            [&[]; 2],
+            SystemTime::now(),
+            false,
+        );
+        assert_eq!(unprotected_changes.contains(&folder), commits);
     }
 }

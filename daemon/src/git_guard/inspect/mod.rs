@@ -14,11 +14,14 @@ use cavvy_files::{FoundSecrets, GitIndex};
 use cavvy_sandbox::{Access, Mount, OWN, Spec};
 use tokio::time::Instant;
 
-use super::config::{Config, File};
+use super::config::GitConfig;
+use super::config_file::ConfigFile;
+use super::protected::{CONTROL_FILES, DATA_FOLDERS, MissingPath};
 use super::repository::{self, Repository};
-use super::shield::{Absent, DATA, OBEYED};
-use super::view::{Index, View};
-use super::{MAX_NAMES, Provenance, children, exists, has_name, logins, nested, settings};
+use super::view::{GitView, IndexFile};
+use super::{
+    MAX_NAMES, WritableSince, children, exists, has_name, list_some, logs, nested, settings,
+};
 use crate::request::refusal::{Reason, Refusal};
 
 /// Further repositories in a workdir are not protected, and a change to one is flagged.
@@ -28,8 +31,8 @@ const MAX_TIME: Duration = Duration::from_secs(30);
 const MAX_BYTES: usize = 16 << 20;
 const NAMED_FILES: usize = 5;
 
-/// What a view is made from.
-pub struct Site<'a> {
+/// The facts about a sandbox from which its [`GitView`] is worked out.
+pub struct GitViewInput<'a> {
     pub spec: &'a Spec,
     /// Whether git may write.
     pub commits: bool,
@@ -37,19 +40,19 @@ pub struct Site<'a> {
     /// The names in the workdir that a runtime sees empty.
     pub masked: &'a [&'a str],
     pub homes: &'a [PathBuf],
-    pub provenance: &'a Provenance,
+    pub writable_since: &'a WritableSince,
     /// Whether the host lets a sandbox see this canonical path.
     pub may_show: &'a dyn Fn(&Path) -> bool,
 }
 
-impl View {
-    pub fn of(site: &Site) -> Result<Self, Refusal> {
-        let mut survey = Survey::begin(site);
-        let Survey { workdir, home, .. } = survey;
+impl GitView {
+    pub fn of(input: &GitViewInput) -> Result<Self, Refusal> {
+        let mut inspector = Inspector::begin(input);
+        let Inspector { workdir, home, .. } = inspector;
         let top = match workdir.join(".git").symlink_metadata() {
             Ok(_) => Some(workdir),
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                repository::enclosing(workdir, site.homes)
+                repository::enclosing(workdir, input.homes)
             }
             Err(error) => {
                 let message = format!(
@@ -58,83 +61,85 @@ impl View {
                 return Err(Refusal::new(Reason::WorkdirRefused, message));
             }
         };
-        let config = top.map(|top| survey.own(top)).transpose()?.flatten();
-        survey.nested(top);
-        if survey.is_spent() {
+        let config = top.map(|top| inspector.add_own(top)).transpose()?.flatten();
+        inspector.add_nested(top);
+        if inspector.is_over_budget() {
             let message = format!(
                 "the repositories in {workdir:?} have too much configuration to check; remove those that you do not know"
             );
             return Err(Refusal::new(Reason::WorkdirRefused, message));
         }
-        let Survey { mut view, crowded, .. } = survey;
-        if let Some((folder, top)) = crowded {
+        let Inspector { mut view, oversized, .. } = inspector;
+        if let Some((folder, top)) = oversized {
             let message = format!(
                 "{folder:?} holds over {MAX_NAMES} names, too many to check for what the git of {top:?} obeys; inspect \
                  that repository's .git and its core.hooksPath, and remove its .git if you do not know it"
             );
             return Err(Refusal::new(Reason::WorkdirRefused, message));
         }
-        view.notices.extend(hiding_notices(site.hidden));
+        view.notices.extend(hiding_notices(input.hidden));
         // A repository that the agent makes must ignore the hidden files too.
-        if site.commits || !view.tops.is_empty() || !site.hidden.paths.is_empty() {
-            let config = config.unwrap_or_else(|| Config::read(home, None));
+        if input.commits || !view.checkouts.is_empty() || !input.hidden.paths.is_empty() {
+            let config = config.unwrap_or_else(|| GitConfig::read(home, None));
             let prefix =
                 top.and_then(|top| workdir.strip_prefix(top).ok()).unwrap_or(Path::new(""));
-            let unlisted = site.hidden.paths.iter().map(|path| prefix.join(path));
-            view.files = settings::for_sandbox(&config, home, site.commits, unlisted);
-            if site.commits && !settings::has_identity(&config) {
+            let unlisted = input.hidden.paths.iter().map(|path| prefix.join(path));
+            view.files = settings::for_sandbox(&config, home, input.commits, unlisted);
+            if input.commits && !settings::has_identity(&config) {
                 let message = "git has no name or email to commit under; set user.name and user.email with `git config --global`";
                 view.notices.push(("git_identity", message.into()));
             }
         }
-        let mounts = [&site.spec.workdir].into_iter().chain(&site.spec.mounts).chain(&view.mounts);
+        let mounts =
+            [&input.spec.workdir].into_iter().chain(&input.spec.mounts).chain(&view.mounts);
         let writable = mounts.filter(|mount| mount.access == Access::Writable);
-        view.shield.writable = writable.map(|mount| mount.source.clone()).collect();
-        view.shield.settle();
+        view.protected.writable = writable.map(|mount| mount.source.clone()).collect();
+        view.protected.drop_uncreatable();
         Ok(view)
     }
 }
 
-struct Survey<'a> {
-    site: &'a Site<'a>,
+/// Builds a [`GitView`], one repository at a time.
+struct Inspector<'a> {
+    input: &'a GitViewInput<'a>,
     workdir: &'a Path,
     home: Option<&'a Path>,
-    view: View,
+    view: GitView,
     /// The checkouts in the workdir that git folders name as theirs.
     inner: BTreeSet<PathBuf>,
     began: Instant,
     /// The size of the stand-ins and protected paths so far.
     bytes: usize,
     /// A folder that had to be read whole, and has too many names, with the checkout that uses it.
-    crowded: Option<(PathBuf, PathBuf)>,
+    oversized: Option<(PathBuf, PathBuf)>,
 }
 
-impl<'a> Survey<'a> {
-    fn begin(site: &'a Site<'a>) -> Self {
+impl<'a> Inspector<'a> {
+    fn begin(input: &'a GitViewInput<'a>) -> Self {
         Self {
-            site,
-            workdir: &site.spec.workdir.source,
-            home: site.homes.first().map(PathBuf::as_path),
-            view: View::default(),
+            input,
+            workdir: &input.spec.workdir.source,
+            home: input.homes.first().map(PathBuf::as_path),
+            view: GitView::default(),
             inner: BTreeSet::new(),
             began: Instant::now(),
             bytes: 0,
-            crowded: None,
+            oversized: None,
         }
     }
 
-    /// Takes in the repository that the workdir belongs to, and returns its settings.
-    fn own(&mut self, top: &Path) -> Result<Option<Config>, Refusal> {
+    /// Adds the repository that the workdir belongs to, and returns its settings.
+    fn add_own(&mut self, top: &Path) -> Result<Option<GitConfig>, Refusal> {
         let repository = Repository::at(top);
         if self.hides_git() {
-            return Ok(self.guard(top, repository, false));
+            return Ok(self.protect_checkout(top, repository, false));
         }
         let shown = match &repository {
             Some(repository) => self.show(repository),
             None => Err(format!("{:?} leads to no repository", top.join(".git"))),
         };
         match shown {
-            Err(why) if self.site.commits => {
+            Err(why) if self.input.commits => {
                 return Err(Refusal::new(
                     Reason::WorkdirRefused,
                     format!("cannot use --git write: {why}"),
@@ -143,28 +148,32 @@ impl<'a> Survey<'a> {
             Err(why) => self.unavailable(&why),
             Ok(()) => {}
         }
-        Ok(self.guard(top, repository, self.site.commits))
+        Ok(self.protect_checkout(top, repository, self.input.commits))
     }
 
-    fn nested(&mut self, own: Option<&Path>) {
+    fn add_nested(&mut self, own: Option<&Path>) {
         let own = own.and_then(Repository::at).map(|own| own.common);
         let mut held = BTreeSet::new();
         self.inner.extend(nested::checkouts(self.workdir));
         for _ in 0..MAX_NESTED {
-            let Some(top) =
-                self.inner.difference(&self.view.tops).next().filter(|_| !self.is_spent()).cloned()
+            let Some(top) = self
+                .inner
+                .difference(&self.view.checkouts)
+                .next()
+                .filter(|_| !self.is_over_budget())
+                .cloned()
             else {
                 break;
             };
             let repository = Repository::at(&top);
             let is_own = repository.as_ref().is_some_and(|it| Some(&it.common) == own.as_ref());
-            // An empty shield takes in what this repository alone needs.
-            let earlier = std::mem::take(&mut self.view.shield);
-            self.guard(&top, repository, false);
-            let added = std::mem::replace(&mut self.view.shield, earlier);
+            // Starting from an empty set shows what this repository alone adds.
+            let earlier = std::mem::take(&mut self.view.protected);
+            self.protect_checkout(&top, repository, false);
+            let added = std::mem::replace(&mut self.view.protected, earlier);
             if !is_own {
                 let vacant = nested::vacant_submodules(&top);
-                let absent = added.absent.iter().map(Absent::path);
+                let absent = added.absent.iter().map(MissingPath::path);
                 let paths = added.frozen.iter().cloned().chain(absent);
                 held.extend(paths.filter(|path| !vacant.contains(path)).filter_map(|path| {
                     let path = path.strip_prefix(self.workdir).ok()?;
@@ -172,18 +181,16 @@ impl<'a> Survey<'a> {
                         .then(|| (path.to_owned(), top.clone()))
                 }));
             }
-            self.view.shield.named.extend(added.named);
-            self.view.shield.frozen.extend(added.frozen);
-            self.view.shield.absent.extend(added.absent);
+            self.view.protected.named.extend(added.named);
+            self.view.protected.frozen.extend(added.frozen);
+            self.view.protected.absent.extend(added.absent);
         }
         let name = |(path, top): &(PathBuf, PathBuf)| format!("{path:?} for {top:?}");
-        let named: Vec<_> = held.iter().take(NAMED_FILES).map(name).collect();
+        let named = list_some(held.iter().map(name), NAMED_FILES);
         if !named.is_empty() {
-            let more = if held.len() > NAMED_FILES { " and more" } else { "" };
             let message = format!(
-                "the agent cannot change or create what the git of a nested repository obeys: {}{more}; if you do \
-                 not know that repository, remove its .git",
-                named.join(", ")
+                "the agent cannot change or create what the git of a nested repository obeys: {named}; if you do \
+                 not know that repository, remove its .git"
             );
             self.view.notices.push(("git_frozen", message));
         }
@@ -192,7 +199,7 @@ impl<'a> Survey<'a> {
     /// Brings in the parts of a repository that lie outside the workdir, or says why not.
     fn show(&mut self, repository: &Repository) -> Result<(), String> {
         let Repository { top, folder, common } = repository;
-        let (commits, is_subfolder) = (self.site.commits, top != self.workdir);
+        let (commits, is_subfolder) = (self.input.commits, top != self.workdir);
         if commits && is_subfolder {
             return Err(format!(
                 "the workdir is a part of the repository {top:?}, and a commit would delete the files that the \
@@ -209,7 +216,7 @@ impl<'a> Survey<'a> {
             });
         } else if common.starts_with(self.workdir) {
             return Ok(());
-        } else if !(self.site.may_show)(common) {
+        } else if !(self.input.may_show)(common) {
             return Err(format!(
                 "this host does not allow {common:?} in a sandbox; add it to `mounts` under [host]"
             ));
@@ -242,18 +249,19 @@ impl<'a> Survey<'a> {
         Ok(())
     }
 
-    /// An agent that had a folder above the workdir could write both ends of the link, and so pass
-    /// off a folder of ordinary files. `HEAD` tells, since a bare repository's hardly ever changes.
+    /// An agent that could write above the workdir could forge both ends of the link, and so pass off
+    /// an ordinary folder as a git folder. The age of `HEAD` shows whether it did, since a bare
+    /// repository's `HEAD` hardly ever changes.
     fn may_be_forged(&self, common: &Path) -> bool {
         let is_named = common.iter().any(|name| name.as_encoded_bytes().ends_with(b".git"))
             || common.ends_with(".bare");
         (self.workdir.starts_with(common) || !is_named)
-            && !self.site.provenance.predates_agents(&common.join("HEAD")).unwrap_or(false)
+            && !self.input.writable_since.predates_agents(&common.join("HEAD")).unwrap_or(false)
     }
 
     /// Shows a `.git` above the workdir, and the rules for ignoring and converting on the way down.
     fn show_top(&mut self, top: &Path) -> Result<(), String> {
-        let target = &self.site.spec.workdir.target;
+        let target = &self.input.spec.workdir.target;
         let fits = |inside: &Path| !(self.is_moved() && cavvy_sandbox::is_system_path(inside));
         if !self
             .workdir
@@ -271,7 +279,7 @@ impl<'a> Survey<'a> {
             for name in [".gitignore", ".gitattributes"] {
                 let file = folder.join(name);
                 if file.symlink_metadata().is_ok_and(|it| it.is_file())
-                    && (self.site.may_show)(&file)
+                    && (self.input.may_show)(&file)
                 {
                     self.view.mounts.push(Mount::read_only(file, inside.join(name)));
                 }
@@ -285,61 +293,61 @@ impl<'a> Survey<'a> {
         Ok(())
     }
 
-    /// Protects one checkout's repository, and fits what is visible of it to the sandbox.
-    fn guard(
+    /// Protects one checkout's repository, and adapts its visible files to the sandbox.
+    fn protect_checkout(
         &mut self,
         top: &Path,
         repository: Option<Repository>,
         commits: bool,
-    ) -> Option<Config> {
-        self.view.tops.insert(top.to_owned());
+    ) -> Option<GitConfig> {
+        self.view.checkouts.insert(top.to_owned());
         let (dot_git, named) = (top.join(".git"), repository::named_folder(top));
         if !commits || named != dot_git {
-            self.protect_unless_open(dot_git);
+            self.protect_unless_commit_target(dot_git);
         }
         if !commits {
-            self.protect_unless_open(named);
+            self.protect_unless_commit_target(named);
         }
         let repository = repository?;
-        let config = Config::read(self.home, Some(&repository));
+        let config = GitConfig::read(self.home, Some(&repository));
         let object_format = config.get("extensions.objectformat").unwrap_or_default().to_owned();
         let index =
-            Index { file: repository.folder.join("index"), object_format, top: top.to_owned() };
+            IndexFile { file: repository.folder.join("index"), object_format, top: top.to_owned() };
         if commits {
             for folder in [&repository.common, &repository.folder] {
-                let obeyed = OBEYED.iter().map(|name| folder.join(name));
+                let obeyed = CONTROL_FILES.iter().map(|name| folder.join(name));
                 obeyed
                     .chain(self.foreign_folders(top, folder))
-                    .for_each(|path| self.view.shield.protect(path));
+                    .for_each(|path| self.view.protected.protect(path));
             }
-            // The way to the folder is held by holding the way to something in it.
-            self.view.shield.protect(repository::named_folder(top).join("config"));
-            self.view.open = Some((repository.clone(), index.clone()));
+            // Protecting a file in the folder also protects the path to the folder.
+            self.view.protected.protect(repository::named_folder(top).join("config"));
+            self.view.commit_target = Some((repository.clone(), index.clone()));
         } else {
-            self.protect_unless_open(repository.common.clone());
+            self.protect_unless_commit_target(repository.common.clone());
         }
         self.protect_programs(&repository, &config);
         if self.inside(&repository.common).is_some() {
-            self.repoint(&repository);
-            self.borrow_objects(&repository.common);
+            self.rewrite_pointers(&repository);
+            self.add_alternates(&repository.common);
             self.check_index(index, commits);
         }
-        config.files.iter().filter(|file| !file.is_users).for_each(|file| self.screen(file));
-        self.screen(&File::read(repository.common.join("config.worktree"), false));
+        config.files.iter().filter(|file| !file.is_users).for_each(|file| self.mask_config(file));
+        self.mask_config(&ConfigFile::read(repository.common.join("config.worktree"), false));
         self.mask_logs(&repository.common);
         for folder in nested::inner_folders(&repository.common) {
-            if self.is_spent() {
+            if self.is_over_budget() {
                 break;
             }
-            self.take_inner(&folder);
+            self.add_inner(&folder);
         }
         Some(config)
     }
 
-    /// Takes in the git folder of a submodule or of another worktree.
-    fn take_inner(&mut self, folder: &Path) {
+    /// Adds the git folder of a submodule or of another worktree.
+    fn add_inner(&mut self, folder: &Path) {
         for name in ["config", "config.worktree"] {
-            self.screen(&File::read(folder.join(name), false));
+            self.mask_config(&ConfigFile::read(folder.join(name), false));
         }
         self.mask_logs(folder);
         let is_present = |top: &PathBuf| {
@@ -355,23 +363,23 @@ impl<'a> Survey<'a> {
         if self.inside(folder).is_none() && !self.is_mounted(folder) {
             return;
         }
-        let is_open =
-            |(open, _): &(Repository, Index)| open.common == folder || open.folder == folder;
-        let is_open = self.view.open.as_ref().is_some_and(is_open);
-        for (file, text) in logins::masked_files(folder) {
+        let is_commit_target =
+            |(open, _): &(Repository, IndexFile)| open.common == folder || open.folder == folder;
+        let is_commit_target = self.view.commit_target.as_ref().is_some_and(is_commit_target);
+        for (file, text) in logs::masked_files(folder) {
             let is_added_to = file.starts_with(folder.join("logs")) || file.ends_with("FETCH_HEAD");
             self.bytes += text.len();
-            if self.is_spent() {
+            if self.is_over_budget() {
                 return;
             }
             let view = &mut self.view;
-            if is_open && is_added_to { &mut view.logs } else { &mut view.replaced }
+            if is_commit_target && is_added_to { &mut view.logs } else { &mut view.replaced }
                 .insert(file, text);
         }
     }
 
     /// Keeps a configuration file's credentials out of sight. An include can name any file at all.
-    fn screen(&mut self, file: &File) {
+    fn mask_config(&mut self, file: &ConfigFile) {
         let Some(text) = settings::stand_in(file, self.is_moved()) else { return };
         let Ok(real) = file.path.canonicalize() else { return };
         let is_gits = real.strip_prefix(self.workdir).is_ok_and(is_in_dot_git)
@@ -388,17 +396,21 @@ impl<'a> Survey<'a> {
     }
 
     /// A worktree inside the workdir shares the folder that the sandbox commits to.
-    fn protect_unless_open(&mut self, path: PathBuf) {
-        let is_open = |(open, _): &(Repository, Index)| {
+    fn protect_unless_commit_target(&mut self, path: PathBuf) {
+        let is_commit_target = |(open, _): &(Repository, IndexFile)| {
             path.canonicalize().is_ok_and(|real| real == open.common || real == open.folder)
         };
-        if !self.view.open.as_ref().is_some_and(is_open) {
-            self.view.shield.protect(path);
+        if !self.view.commit_target.as_ref().is_some_and(is_commit_target) {
+            self.view.protected.protect(path);
         }
     }
 
     /// Protects the configuration, and the hooks and scripts that it names, wherever they lie.
-    fn protect_programs(&mut self, Repository { top, common, .. }: &Repository, config: &Config) {
+    fn protect_programs(
+        &mut self,
+        Repository { top, common, .. }: &Repository,
+        config: &GitConfig,
+    ) {
         let mut hooks = settings::hook_folders(config, top, self.home);
         hooks.push(common.join("hooks"));
         let links: Vec<_> =
@@ -409,15 +421,15 @@ impl<'a> Survey<'a> {
             files.chain(hooks).chain(links).chain(scripts).chain(nested::vacant_submodules(top))
         {
             self.bytes += size_of::<PathBuf>() + path.as_os_str().len();
-            if self.is_spent() {
+            if self.is_over_budget() {
                 break;
             }
-            self.view.shield.protect(path);
+            self.view.protected.protect(path);
         }
     }
 
     /// Makes the pointers between a checkout and its git folders name the paths inside.
-    fn repoint(&mut self, Repository { top, folder, common }: &Repository) {
+    fn rewrite_pointers(&mut self, Repository { top, folder, common }: &Repository) {
         if !self.is_moved() && folder.starts_with(self.workdir) {
             return;
         }
@@ -435,8 +447,8 @@ impl<'a> Survey<'a> {
     }
 
     /// Notes an index that lists siblings of the workdir, or hidden files.
-    fn check_index(&mut self, index: Index, commits: bool) {
-        let secrets = &self.site.hidden.secrets;
+    fn check_index(&mut self, index: IndexFile, commits: bool) {
+        let secrets = &self.input.hidden.secrets;
         let listed = (!secrets.is_empty() && !self.hides_git())
             .then(|| GitIndex::read(&index.file, &index.object_format))
             .flatten();
@@ -452,13 +464,13 @@ impl<'a> Survey<'a> {
             );
             self.view.notices.push(("hidden_in_git", message));
         }
-        let has_covers = !tracked.is_empty() || !self.site.masked.is_empty();
+        let has_covers = !tracked.is_empty() || !self.input.masked.is_empty();
         if !commits && (has_covers || !index.top.starts_with(self.workdir)) {
             self.view.indexes.push(index);
         }
     }
 
-    /// Leaves alone the system's files, and a file of another name to which a link leads.
+    /// Shows `text` in place of a file, unless that is a system file or a symlink to another name.
     fn replace(&mut self, file: &Path, text: String) {
         if let Ok(real) = file.canonicalize()
             && real.is_file()
@@ -470,7 +482,8 @@ impl<'a> Survey<'a> {
         }
     }
 
-    /// If the workdir has another path inside, the folder's own may be taken.
+    /// Returns the path inside. If the workdir appears at another path, the folder's own path may be
+    /// in use, so it is mounted elsewhere.
     fn mount(&mut self, source: &Path, access: Access) -> PathBuf {
         let elsewhere = || format!("{OWN}/git/{}", self.view.mounts.len()).into();
         let target = if self.is_moved() { elsewhere() } else { source.to_owned() };
@@ -480,7 +493,7 @@ impl<'a> Survey<'a> {
 
     /// Where a canonical path appears, if it lies in the workdir or in what git has brought.
     fn inside(&self, path: &Path) -> Option<PathBuf> {
-        [&self.site.spec.workdir].into_iter().chain(&self.view.mounts).find_map(|mount| {
+        [&self.input.spec.workdir].into_iter().chain(&self.view.mounts).find_map(|mount| {
             Some(mount.target.iter().chain(path.strip_prefix(&mount.source).ok()?).collect())
         })
     }
@@ -492,7 +505,7 @@ impl<'a> Survey<'a> {
         folder: &Path,
     ) -> impl Iterator<Item = PathBuf> + use<> {
         let folders = self.children(top, folder, FileType::is_dir).into_iter();
-        folders.filter(|path| !has_name(path, &OBEYED) && !has_name(path, &DATA))
+        folders.filter(|path| !has_name(path, &CONTROL_FILES) && !has_name(path, &DATA_FOLDERS))
     }
 
     fn children(
@@ -502,26 +515,26 @@ impl<'a> Survey<'a> {
         wanted: fn(&FileType) -> bool,
     ) -> Vec<PathBuf> {
         children(folder, |kind| wanted(&kind)).unwrap_or_else(|_| {
-            self.crowded = Some((folder.to_owned(), top.to_owned()));
+            self.oversized = Some((folder.to_owned(), top.to_owned()));
             Vec::new()
         })
     }
 
     fn is_mounted(&self, path: &Path) -> bool {
-        let mut mounts = self.site.spec.mounts.iter().chain([&self.site.spec.workdir]);
+        let mut mounts = self.input.spec.mounts.iter().chain([&self.input.spec.workdir]);
         mounts.any(|mount| path.starts_with(&mount.source))
     }
 
-    fn is_spent(&self) -> bool {
+    fn is_over_budget(&self) -> bool {
         self.bytes > MAX_BYTES || self.began.elapsed() > MAX_TIME
     }
 
     fn hides_git(&self) -> bool {
-        self.site.hidden.secrets.contains(Path::new(".git"), true)
+        self.input.hidden.secrets.contains(Path::new(".git"), true)
     }
 
     fn is_moved(&self) -> bool {
-        self.site.spec.workdir.target != self.workdir
+        self.input.spec.workdir.target != self.workdir
     }
 
     fn unavailable(&mut self, why: &str) {
@@ -531,7 +544,7 @@ impl<'a> Survey<'a> {
     }
 }
 
-/// Where hiding does less or more than the user may think.
+/// Notices for the cases in which `--hide` covers less or more than the user may expect.
 fn hiding_notices(hidden: &FoundSecrets) -> impl Iterator<Item = (&'static str, String)> {
     let unmatched = (!hidden.unmatched.is_empty()).then(|| {
         ("hidden_nothing", format!("nothing in the workdir matches --hide {:?}", hidden.unmatched))

@@ -1,4 +1,4 @@
-//! Looks at the host, and keeps what is needed to tell cheaply whether it has changed since.
+//! Reads the host's files, and records enough to tell cheaply whether they have changed since.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
@@ -11,8 +11,8 @@ use std::time::{Duration, SystemTime};
 
 use cavvy_beneath::{self as beneath, Follow};
 
+use super::agent_folders::AgentFolders;
 use super::known;
-use super::written::Written;
 
 /// The kernel's own limit on links in one lookup.
 const MAX_LINKS: usize = 40;
@@ -20,10 +20,11 @@ const MAX_ENTRIES: usize = 16_384;
 /// A second change within a tick of the file system's clock would leave the same time.
 const TICK: Duration = Duration::from_millis(20);
 
+/// A folder's entries, each with its type.
 pub(super) type Listing = Rc<BTreeMap<OsString, FileType>>;
 
-/// The way that a lookup takes to something that exists.
-pub(super) struct Route {
+/// An existing path with its symlinks resolved.
+pub(super) struct ResolvedPath {
     /// Each link on the way, with its target.
     pub links: Vec<(PathBuf, PathBuf)>,
     pub end: PathBuf,
@@ -46,46 +47,47 @@ impl Stamp {
     }
 }
 
-/// What a [`View`] saw.
-pub(super) struct Stamps(BTreeMap<PathBuf, Option<Stamp>>);
+/// The inode and change time of each path that a [`HostReader`] looked at.
+pub(super) struct HostStamps(BTreeMap<PathBuf, Option<Stamp>>);
 
-impl Stamps {
-    pub fn still_hold(&self) -> bool {
+impl HostStamps {
+    pub fn are_current(&self) -> bool {
         self.0.iter().all(|(path, then)| {
             let with_time = then.is_some_and(|then| then.changed.is_some());
             path.symlink_metadata().ok().map(|found| Stamp::of(&found, with_time)) == *then
         })
     }
 
-    pub fn concern(&self, folder: &Path) -> bool {
+    pub fn include(&self, folder: &Path) -> bool {
         self.0.keys().any(|path| path.starts_with(folder))
     }
 }
 
-pub(super) struct View<'a> {
-    pub written: &'a Written,
+/// Resolves paths, lists folders and reads files, and records a stamp for each.
+pub(super) struct HostReader<'a> {
+    pub agent_folders: &'a AgentFolders,
     began: SystemTime,
     stamps: BTreeMap<PathBuf, Option<Stamp>>,
     listings: HashMap<PathBuf, Listing>,
 }
 
-impl<'a> View<'a> {
-    pub fn new(written: &'a Written) -> Self {
+impl<'a> HostReader<'a> {
+    pub fn new(agent_folders: &'a AgentFolders) -> Self {
         let (stamps, listings) = Default::default();
-        Self { written, began: SystemTime::now(), stamps, listings }
+        Self { agent_folders, began: SystemTime::now(), stamps, listings }
     }
 
     /// Absent if something changed so lately that a further change might not show.
-    pub fn finish(self) -> Option<Stamps> {
+    pub fn finish(self) -> Option<HostStamps> {
         let settled = (self.began - TICK).duration_since(SystemTime::UNIX_EPOCH).ok()?;
         let settled = (settled.as_secs().cast_signed(), i64::from(settled.subsec_nanos()));
         let mut times = self.stamps.values().flatten().filter_map(|stamp| stamp.changed);
-        times.all(|changed| changed < settled).then_some(Stamps(self.stamps))
+        times.all(|changed| changed < settled).then_some(HostStamps(self.stamps))
     }
 
     fn look(&mut self, path: &Path) -> Option<Metadata> {
         let found = path.symlink_metadata().ok();
-        // The time of a listed folder already tells of its entries' coming and going.
+        // A listed folder's change time already covers added and removed entries.
         if !path.parent().is_some_and(|parent| self.listings.contains_key(parent)) {
             let stamp = found.as_ref().map(|found| Stamp::of(found, !found.is_dir()));
             self.stamps.entry(path.into()).or_insert(stamp);
@@ -93,7 +95,7 @@ impl<'a> View<'a> {
         found.filter(|found| !found.is_dir() || can_enter(found))
     }
 
-    pub fn route(&mut self, path: &Path) -> Option<Route> {
+    pub fn resolve(&mut self, path: &Path) -> Option<ResolvedPath> {
         let (mut here, mut links) = (PathBuf::from("/"), Vec::new());
         let mut ahead: Vec<_> = names(path.is_absolute().then_some(path)?).collect();
         while let Some(name) = ahead.pop() {
@@ -113,19 +115,19 @@ impl<'a> View<'a> {
             ahead.extend(names(&target));
             links.push((next, target));
         }
-        let mut folders = links.iter().filter_map(|(link, _)| self.written.around(link));
+        let mut folders = links.iter().filter_map(|(link, _)| self.agent_folders.containing(link));
         let planted =
             folders.any(|folder| !here.starts_with(folder) || here.file_name() != path.file_name());
-        // What the helper is told is text.
+        // The sandbox helper takes paths only as UTF-8.
         let is_text = |(link, target): &(PathBuf, PathBuf)| {
             link.join(target).to_str().and(link.to_str()).is_some()
         };
         here.to_str().filter(|_| links.iter().all(is_text))?;
-        Some(Route { found: here.symlink_metadata().ok()?, links, end: here, planted })
+        Some(ResolvedPath { found: here.symlink_metadata().ok()?, links, end: here, planted })
     }
 
-    /// The entries of a canonical folder. If it is crowded these are a part, which has every name
-    /// that the search for credentials knows.
+    /// The entries of a canonical folder. If it has too many, these are some of them, including
+    /// every name that the search for credentials knows.
     pub fn list(&mut self, folder: &Path) -> Listing {
         if let Some(listing) = self.listings.get(folder) {
             return listing.clone();
@@ -139,7 +141,7 @@ impl<'a> View<'a> {
         let mut listing: BTreeMap<_, _> = typed.take(MAX_ENTRIES + 1).collect();
         if listing.len() > MAX_ENTRIES {
             let private = known::PRIVATE.map(|(name, _)| name);
-            for name in private.into_iter().chain(known::SETTINGS).chain(known::SHELVES) {
+            for name in private.into_iter().chain(known::SETTINGS).chain(known::VERSION_FOLDERS) {
                 let found = folder.join(name).symlink_metadata().ok();
                 listing.extend(found.map(|found| (name.into(), found.file_type())));
             }
@@ -149,7 +151,7 @@ impl<'a> View<'a> {
         listing
     }
 
-    pub fn is_crowded(&mut self, folder: &Path) -> bool {
+    pub fn has_too_many_names(&mut self, folder: &Path) -> bool {
         self.list(folder).len() > MAX_ENTRIES
     }
 

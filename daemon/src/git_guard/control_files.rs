@@ -1,39 +1,41 @@
-//! Tells whether a turn changed what git obeys, where no mount could keep it from that.
+//! Detects changes to git's hooks and configuration by comparing them before and after a turn. It
+//! is for Landlock isolation, which has no mounts to make them read-only.
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 use walkdir::os::unix::MetadataExt;
 
-use super::shield::{DATA, OBEYED};
-use super::{View, exists};
+use super::protected::{CONTROL_FILES, DATA_FOLDERS};
+use super::{GitView, exists, list_some};
 
 /// With more files than this, the turn is flagged whatever it did.
 const MAX_FILES: usize = 50_000;
-const NAMED: usize = 20;
+const MAX_NAMED: usize = 20;
 /// The steps of a rebase can run commands, and the others name further stores of objects.
-const AMONG_DATA: [&str; 3] =
+const CONTROL_FILES_IN_DATA: [&str; 3] =
     ["rebase-merge/git-rebase-todo", "objects/info/alternates", "objects/info/http-alternates"];
 /// git rewrites these as it works, in the folder of a worktree or a submodule too.
 const ROUTINE: [&str; 6] =
     ["HEAD", "ORIG_HEAD", "FETCH_HEAD", "COMMIT_EDITMSG", "index", "packed-refs"];
 
-/// A file's inode and the time of its last change, which no program can set.
+/// Each file's inode and change time (ctime), which no program can set.
 type Stamps = BTreeMap<PathBuf, (u64, i64, i64)>;
 
-pub struct Exposure {
+/// The state of git's hooks and configuration when a turn began.
+pub struct ControlFileSnapshot {
     roots: Vec<PathBuf>,
     before: Stamps,
     most: usize,
 }
 
-impl Exposure {
-    pub fn of(view: &View) -> Self {
-        let shield = &view.shield;
-        let is_writable = |path: &&PathBuf| shield.writable.iter().any(|it| path.starts_with(it));
-        let roots = shield.named.iter().chain(&shield.frozen).filter(is_writable);
+impl ControlFileSnapshot {
+    pub fn of(view: &GitView) -> Self {
+        let protected = &view.protected;
+        let is_writable =
+            |path: &&PathBuf| protected.writable.iter().any(|it| path.starts_with(it));
+        let roots = protected.named.iter().chain(&protected.frozen).filter(is_writable);
         Self::up_to(MAX_FILES, roots.cloned().collect())
     }
 
@@ -52,13 +54,11 @@ impl Exposure {
         } else {
             ("changed", changed)
         };
-        let named: Vec<_> = changed.iter().take(NAMED).map(|path| format!("{path:?}")).collect();
-        let more = if changed.len() > NAMED { " and more" } else { "" };
+        let named = list_some(changed.iter().map(|path| format!("{path:?}")), MAX_NAMED);
         (!named.is_empty()).then(|| {
             format!(
                 "git's hooks or configuration {what} during the turn, and they run outside the \
-                 sandbox; before you run git, inspect {}{more}",
-                named.join(", ")
+                 sandbox; before you run git, inspect {named}"
             )
         })
     }
@@ -74,7 +74,7 @@ fn stamps(roots: &[PathBuf], most: usize) -> Stamps {
         let walk = WalkDir::new(&start).follow_root_links(false).into_iter();
         let walk = walk.filter_entry(|entry| entry.depth() == 0 || !is_data(entry.path(), &start));
         for entry in walk.flatten() {
-            // Only a full map may cut the walk short, because that is how a review knows of it.
+            // The walk stops early only with a full map, which is how `review` detects that.
             if stamps.len() >= most {
                 return stamps;
             }
@@ -84,10 +84,13 @@ fn stamps(roots: &[PathBuf], most: usize) -> Stamps {
             };
             if found.is_dir() {
                 starts.extend(
-                    AMONG_DATA.map(|it| entry.path().join(it)).into_iter().filter(|it| exists(it)),
+                    CONTROL_FILES_IN_DATA
+                        .map(|it| entry.path().join(it))
+                        .into_iter()
+                        .filter(|it| exists(it)),
                 );
             }
-            // A folder's time changes with all that git does in it, and its files speak for it.
+            // A folder's time changes whenever git works in it, so only its files' times count.
             let time = if found.is_dir() { (0, 0) } else { (found.ctime(), found.ctime_nsec()) };
             stamps.insert(entry.into_path(), (found.ino(), time.0, time.1));
         }
@@ -99,9 +102,9 @@ fn stamps(roots: &[PathBuf], most: usize) -> Stamps {
 fn is_data(path: &Path, start: &Path) -> bool {
     let Some(folder) = path.parent().filter(|it| it.join("HEAD").is_file()) else { return false };
     if folder == start && start.join("objects").is_dir() {
-        return !super::has_name(path, &OBEYED);
+        return !super::has_name(path, &CONTROL_FILES);
     }
-    super::has_name(path, &DATA) || super::has_name(path, &ROUTINE)
+    super::has_name(path, &DATA_FOLDERS) || super::has_name(path, &ROUTINE)
 }
 
 #[cfg(test)]
@@ -112,7 +115,8 @@ mod tests {
     fn with_more_files_than_the_limit_an_idle_turn_is_flagged() {
         let hooks = tempfile::tempdir().unwrap();
         std::fs::create_dir_all(hooks.path().join("a/b")).unwrap();
-        let is_flagged = |most| Exposure::up_to(most, vec![hooks.path().into()]).review().is_some();
+        let is_flagged =
+            |most| ControlFileSnapshot::up_to(most, vec![hooks.path().into()]).review().is_some();
         assert_eq!([3, 2].map(is_flagged), [false, true]);
     }
 
@@ -125,7 +129,8 @@ mod tests {
         // The listing has one of the two first.
         for inner in ["a", "b"] {
             let roots = vec![hooks.path().to_owned(), hooks.path().join(inner)];
-            let is_flagged = |most| Exposure::up_to(most, roots.clone()).review().is_some();
+            let is_flagged =
+                |most| ControlFileSnapshot::up_to(most, roots.clone()).review().is_some();
             assert_eq!([7, 6].map(is_flagged), [false, true], "{inner}");
         }
     }

@@ -1,4 +1,5 @@
-//! Disarms what a turn has left in the part of a git folder that it could write.
+//! Cleans up the writable part of a git folder after a turn, so that nothing in it makes the user's
+//! git run a program or write outside the checkout.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
@@ -11,11 +12,11 @@ use cavvy_files::GitIndex;
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use tokio::time::Instant;
 
-use super::provenance::changed;
+use super::protected::ProtectedPaths;
+use super::quarantine::{TamperReport, in_parent, set_aside, with_access};
 use super::repository::Repository;
-use super::sentry::{Report, in_parent, set_aside, with_access};
-use super::shield::Shield;
-use super::view::Index;
+use super::view::IndexFile;
+use super::writable_since::changed;
 use super::{exists, read, syntax};
 
 /// The most files and folders that a git folder may hold.
@@ -44,13 +45,13 @@ const OPTIONS: [(&str, IsHarmless); 4] = [
     ("MERGE_RR", str::is_empty),
 ];
 
-/// What is left for reading indexes.
-pub struct Budget {
+/// The bytes and the time that are left for reading git indexes.
+pub struct IndexBudget {
     bytes: usize,
     began: Instant,
 }
 
-impl Budget {
+impl IndexBudget {
     pub fn begin() -> Self {
         Self { bytes: MAX_INDEX_BYTES, began: Instant::now() }
     }
@@ -61,31 +62,37 @@ impl Budget {
     }
 }
 
-/// What was there before the turn, and so is the user's.
-pub struct Leftovers {
+/// The cleanup of a git folder after a turn. It records what was there before the turn, which is
+/// the user's and stays.
+pub struct GitCleanup {
     repository: Repository,
     object_format: String,
-    before: Stock,
+    before: Inventory,
     texts: HashMap<PathBuf, String>,
 }
 
+/// The files of a git folder that are compared before and after a turn.
 #[derive(Default)]
-struct Stock {
+struct Inventory {
     /// Symbolic links with their targets, and FIFOs.
-    odd: HashSet<(PathBuf, Option<PathBuf>)>,
+    links_and_fifos: HashSet<(PathBuf, Option<PathBuf>)>,
     /// The index and its shared parts, each with the time of its last change.
     indexes: BTreeSet<(PathBuf, u64)>,
 }
 
-impl Leftovers {
-    pub fn before(repository: &Repository, index: &Index, shield: &Shield) -> io::Result<Self> {
+impl GitCleanup {
+    pub fn begin(
+        repository: &Repository,
+        index: &IndexFile,
+        protected: &ProtectedPaths,
+    ) -> io::Result<Self> {
         let names = STEPS.into_iter().chain(OPTIONS.map(|(name, _)| name));
         let paths =
             names.flat_map(|name| [repository.folder.join(name), repository.common.join(name)]);
         Ok(Self {
             repository: repository.clone(),
             object_format: index.object_format.clone(),
-            before: Stock::take(repository, shield, MAX_ENTRIES)?,
+            before: Inventory::take(repository, protected, MAX_ENTRIES)?,
             texts: paths.filter_map(|path| read(&path).ok().map(|text| (path, text))).collect(),
         })
     }
@@ -94,36 +101,37 @@ impl Leftovers {
         path == self.repository.folder || path == self.repository.common
     }
 
-    pub fn disarm(&self, shield: &Shield, report: &mut Report) -> io::Result<()> {
-        let now = Stock::take(&self.repository, shield, MAX_ENTRIES)?;
+    /// Removes, renames or rewrites what is new since `begin` and could make git run a program.
+    pub fn run(&self, protected: &ProtectedPaths, report: &mut TamperReport) -> io::Result<()> {
+        let now = Inventory::take(&self.repository, protected, MAX_ENTRIES)?;
         // git writes through a link, to a file that could be a hook or a shell's profile.
-        for (path, _) in now.odd.difference(&self.before.odd) {
-            in_parent(shield, path, |folder, name| {
+        for (path, _) in now.links_and_fifos.difference(&self.before.links_and_fifos) {
+            in_parent(protected, path, |folder, name| {
                 Ok(fs::unlinkat(folder, name, AtFlags::empty())?)
             })?;
-            report.tell(format!(
+            report.add_notice(format!(
                 "{path:?} was removed, because it had become a link or a FIFO during the turn"
             ));
         }
-        let mut budget = Budget::begin();
+        let mut budget = IndexBudget::begin();
         for (path, _) in now.indexes.difference(&self.before.indexes) {
             let index = budget.read(path, &self.object_format);
             if !index.is_some_and(|index| index.paths().all(stays_in_checkout)) {
-                set_aside(shield, path, report)?;
+                set_aside(protected, path, report)?;
             }
         }
         // The main checkout's unfinished commands are within reach of a linked worktree.
         let Repository { folder, common, .. } = &self.repository;
         for folder in HashSet::from([folder, common]) {
             for name in STEPS {
-                self.disarm_steps(&folder.join(name), shield, report)?;
+                self.comment_out_exec(&folder.join(name), protected, report)?;
             }
             for (name, is_harmless) in OPTIONS {
                 let path = folder.join(name);
                 let is_safe =
                     |text: String| is_harmless(&text) || self.texts.get(&path) == Some(&text);
                 if exists(&path) && !read(&path).is_ok_and(is_safe) {
-                    set_aside(shield, &path, report)?;
+                    set_aside(protected, &path, report)?;
                 }
             }
         }
@@ -131,10 +139,15 @@ impl Leftovers {
     }
 
     /// Makes a comment of each new `exec`, so that the rebase can still be finished.
-    fn disarm_steps(&self, path: &Path, shield: &Shield, report: &mut Report) -> io::Result<()> {
+    fn comment_out_exec(
+        &self,
+        path: &Path,
+        protected: &ProtectedPaths,
+        report: &mut TamperReport,
+    ) -> io::Result<()> {
         let text = match read(path) {
             Ok(text) => text,
-            Err(_) if exists(path) => return set_aside(shield, path, report),
+            Err(_) if exists(path) => return set_aside(protected, path, report),
             Err(_) => return Ok(()),
         };
         let known: HashSet<_> = self.texts.get(path).iter().flat_map(|text| text.lines()).collect();
@@ -147,28 +160,30 @@ impl Leftovers {
         if safe == text {
             return Ok(());
         }
-        in_parent(shield, path, |folder, name| {
+        in_parent(protected, path, |folder, name| {
             fs::unlinkat(folder, name, AtFlags::empty())?;
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
             File::from(fs::openat(folder, name, flags, Mode::from_raw_mode(0o644))?)
                 .write_all(safe.as_bytes())
         })?;
-        report.tell(format!("the turn left `exec` steps in {path:?}, which were made comments"));
+        report.add_notice(format!(
+            "the turn left `exec` steps in {path:?}, which were made comments"
+        ));
         Ok(())
     }
 }
 
-impl Stock {
+impl Inventory {
     fn take(
         Repository { folder, common, top }: &Repository,
-        shield: &Shield,
+        protected: &ProtectedPaths,
         most: usize,
     ) -> io::Result<Self> {
-        let (mut stock, mut seen) = (Self::default(), 0);
+        let (mut inventory, mut seen) = (Self::default(), 0);
         let mut waiting = Vec::from_iter(HashSet::from([folder.clone(), common.clone()]));
         while let Some(here) = waiting.pop() {
             // The dot makes the listing need the right to search as well.
-            let entries = match with_access(shield, &here, || here.join(".").read_dir()) {
+            let entries = match with_access(protected, &here, || here.join(".").read_dir()) {
                 // The user's git removes folders, and cannot reach one whose path is too long.
                 Err(error)
                     if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidFilename) =>
@@ -184,19 +199,20 @@ impl Stock {
                 if seen > most {
                     return Err(io::Error::other(format!("it holds more than {most} files")));
                 } else if kind.is_dir() {
-                    waiting
-                        .extend((path != *top && !shield.frozen.contains(&path)).then_some(path));
+                    waiting.extend(
+                        (path != *top && !protected.frozen.contains(&path)).then_some(path),
+                    );
                 } else if kind.is_symlink() || kind.is_fifo() {
                     let target = path.read_link().ok();
-                    stock.odd.insert((path, target));
+                    inventory.links_and_fifos.insert((path, target));
                 } else if (here == *folder || here == *common) && is_index(&path) {
-                    stock
+                    inventory
                         .indexes
                         .extend(entry.metadata().ok().map(|found| (path, changed(&found))));
                 }
             }
         }
-        Ok(stock)
+        Ok(inventory)
     }
 }
 
@@ -227,7 +243,7 @@ mod tests {
     fn indexes_and_their_paths_may_have_512_mib() {
         let folder = tempfile::tempdir().unwrap();
         let is_read = |total: usize| {
-            let mut budget = Budget::begin();
+            let mut budget = IndexBudget::begin();
             budget.bytes -= total - 78;
             budget.read(&index(folder.path()), "").is_some()
         };
@@ -236,7 +252,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn indexes_may_take_30_seconds() {
-        let (folder, mut budget) = (tempfile::tempdir().unwrap(), Budget::begin());
+        let (folder, mut budget) = (tempfile::tempdir().unwrap(), IndexBudget::begin());
         for (millis, is_read) in [(29_999, true), (1, false)] {
             tokio::time::advance(Duration::from_millis(millis)).await;
             assert_eq!(budget.read(&index(folder.path()), "").is_some(), is_read);
@@ -248,7 +264,7 @@ mod tests {
         let top = tempfile::tempdir().unwrap();
         std::fs::create_dir_all(top.path().join(".git/a/b/c")).unwrap();
         let repository = Repository::at(top.path()).unwrap();
-        let fits = |most| Stock::take(&repository, &Shield::default(), most).is_ok();
+        let fits = |most| Inventory::take(&repository, &ProtectedPaths::default(), most).is_ok();
         assert_eq!([3, 2].map(fits), [true, false]);
     }
 
@@ -259,12 +275,12 @@ mod tests {
             let top = folder.path().canonicalize().unwrap();
             std::fs::create_dir_all(top.join(".git/sequencer")).unwrap();
             let (repository, file) = (Repository::at(&top).unwrap(), top.join(".git").join(name));
-            let index = Index { file: PathBuf::new(), object_format: String::new(), top };
-            let shield = Shield::default();
-            let leftovers = Leftovers::before(&repository, &index, &shield).unwrap();
+            let index = IndexFile { file: PathBuf::new(), object_format: String::new(), top };
+            let protected = ProtectedPaths::default();
+            let cleanup = GitCleanup::begin(&repository, &index, &protected).unwrap();
             let stays = |size| {
                 std::fs::write(&file, "#".repeat(size)).unwrap();
-                leftovers.disarm(&shield, &mut Report::default()).unwrap();
+                cleanup.run(&protected, &mut TamperReport::default()).unwrap();
                 file.exists()
             };
             assert_eq!([1 << 20, (1 << 20) + 1].map(stays), [true, false], "{name}");

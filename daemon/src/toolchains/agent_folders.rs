@@ -1,7 +1,6 @@
-//! Remembers the folders that agents have been given, so that what one has planted there is not
-//! trusted later, by a session in another folder.
+//! Remembers the folders that agents could write to, so that a later session in another folder does
+//! not trust the links and scripts there.
 
-use crate::lock::lock;
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io::{self, Write};
@@ -9,17 +8,20 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
+use crate::lock::lock;
+
 /// A daemon starts with the latest this many of the folders that still exist.
 const MAX_KEPT: usize = 65_536;
 
+/// The list on disk of the folders that agents could write to, by path.
 #[derive(Default)]
-pub(super) struct Written {
-    /// Canonical paths, each with a zero byte before it, so that a torn one spoils no other.
+pub(super) struct AgentFolders {
+    /// Canonical paths, each with a zero byte before it, so a partial write spoils no other.
     file: PathBuf,
     folders: Mutex<HashSet<PathBuf>>,
 }
 
-impl Written {
+impl AgentFolders {
     pub fn load(file: PathBuf) -> io::Result<Self> {
         let bytes = match std::fs::read(&file) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
@@ -49,7 +51,7 @@ impl Written {
     }
 
     /// The innermost such folder that is or holds this path.
-    pub fn around<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+    pub fn containing<'a>(&self, path: &'a Path) -> Option<&'a Path> {
         let folders = self.folders();
         path.ancestors().find(|folder| folders.contains(*folder))
     }
@@ -74,7 +76,10 @@ mod tests {
         for (count, is_known) in [(65_536, true), (65_537, false)] {
             let later = record(&file).repeat(count - 1);
             std::fs::write(&file, [record(oldest), later].concat()).unwrap();
-            assert_eq!(Written::load(file.clone()).unwrap().around(oldest).is_some(), is_known);
+            assert_eq!(
+                AgentFolders::load(file.clone()).unwrap().containing(oldest).is_some(),
+                is_known
+            );
         }
     }
 }

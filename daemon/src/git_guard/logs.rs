@@ -1,4 +1,5 @@
-//! Keeps the logins in git's logs from a sandbox. `git pull https://me:TOKEN@…` writes its URL to the reflog.
+//! Hides the credentials in git's logs from a sandbox. `git pull https://me:TOKEN@…` writes its URL
+//! to the reflog.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -68,7 +69,8 @@ fn masked_line(line: &str) -> String {
     if SUBJECTS.iter().any(|it| entry.starts_with(it)) { line.into() } else { without_logins(line) }
 }
 
-/// A writable stand-in for a log, which git must be able to add to when it commits.
+/// A writable copy of a git log without its credentials. git must be able to append to a log when
+/// it commits.
 pub struct LogCopy {
     real: OwnedFd,
     copy: NamedTempFile,
