@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 
 use std::path::{Path, PathBuf};
 
-use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, WatchPathConfig, Watcher};
 use rustix::fs::{self, AtFlags};
 
 use super::cleanup::GitCleanup;
@@ -47,19 +47,26 @@ impl GitTamperCheck {
         })
     }
 
-    /// A descriptor that becomes readable when a patrol is due.
-    pub fn alarm(&self) -> io::Result<std::os::fd::OwnedFd> {
-        let alarm = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+    /// Calls `on_change` whenever a name appears beside a checked path, until the watcher is
+    /// dropped. It also calls it once the watches are in place, for what happened before that.
+    pub fn watch(
+        &self,
+        on_change: impl Fn() + Clone + Send + 'static,
+    ) -> notify::Result<RecommendedWatcher> {
+        let kinds = EventKindMask::CREATE | EventKindMask::MODIFY_NAME;
+        let config = notify::Config::default().with_event_kinds(kinds);
+        // An overflow or an error is a reason to check as well.
+        let handler = on_change.clone();
+        let mut watcher = RecommendedWatcher::new(move |_| handler(), config)?;
         let missing = self.protected.absent.iter().map(|absent| &absent.missing);
         let names = missing.chain(self.files.iter().map(|(path, _)| path));
         for folder in names.filter_map(|path| path.parent()).collect::<BTreeSet<_>>() {
-            inotify::add_watch(
-                &alarm,
-                folder,
-                WatchFlags::CREATE | WatchFlags::MOVED_TO | WatchFlags::DONT_FOLLOW,
-            )?;
+            // `update_paths` would buffer the events meanwhile, without a limit.
+            let config = WatchPathConfig::new(RecursiveMode::NonRecursive);
+            watcher.watch_with(folder, config.with_dereference_symlinks(false))?;
         }
-        Ok(alarm)
+        on_change();
+        Ok(watcher)
     }
 
     /// Checks the paths that the user's git would obey right away. It runs during the turn.
@@ -145,5 +152,34 @@ impl GitTamperCheck {
             ));
         }
         Some(path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_watch_tells_when_it_is_ready_and_when_a_protected_name_appears() {
+        let create: fn(&Path, &Path) -> io::Result<()> = |_, to| std::fs::write(to, "");
+        for appear in [create, |from, to| std::fs::rename(from, to)] {
+            let folder = tempfile::tempdir().unwrap();
+            let root = folder.path().canonicalize().unwrap();
+            let (outside, hooks) = (root.join("outside"), root.join("git/hooks"));
+            std::fs::create_dir(root.join("git")).unwrap();
+            std::fs::write(&outside, "").unwrap();
+            let mut view = GitView::default();
+            view.protected.protect(hooks.clone());
+
+            let (sender, changes) = mpsc::sync_channel(8);
+            let check = GitTamperCheck::begin(&view).unwrap();
+            let _watcher = check.watch(move || _ = sender.try_send(())).unwrap();
+            assert_eq!(changes.try_iter().count(), 1);
+            appear(&outside, &hooks).unwrap();
+            changes.recv_timeout(Duration::from_secs(60)).unwrap();
+        }
     }
 }

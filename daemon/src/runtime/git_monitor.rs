@@ -5,20 +5,21 @@ use std::time::{Duration, SystemTime};
 
 use cavvy_proto::v1::StopReason;
 use cavvy_sandbox::Control;
-use tokio::net::unix::pipe::Receiver;
+use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::protections::Protections;
 use crate::blocking::blocking;
 use crate::events::notice;
-use crate::future::or_never;
+
 use crate::git_guard::{self, ControlFileSnapshot, GitTamperCheck, TamperReport};
 use crate::history::changes::TurnChanges;
 use crate::history::log::EventLog;
 use crate::turn::Ending;
 
-/// How often the sentry looks where inotify does not reach: in folders that are made during the turn.
+/// How often to check without an event. The watcher may have failed, and it does not see into
+/// folders that are created during the turn.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_NAMED: usize = 20;
 
@@ -45,16 +46,11 @@ impl GitMonitor {
         if let Some((protections, control)) =
             sandbox.filter(|(it, _)| !staged && it.git.needs_tamper_check())
         {
-            let (alarm, sentry) = blocking(move || {
-                GitTamperCheck::begin(&protections.git).map(|it| (it.alarm(), it))
-            })
-            .await
-            .map_err(|error| Ending::error(format!("cannot take stock of .git: {error}")))?;
-            // Without inotify, the regular patrols remain.
-            let (alarm, over) =
-                (alarm.and_then(Receiver::from_owned_fd_unchecked).ok(), CancellationToken::new());
-            let task =
-                tokio::spawn(keep(Arc::new(sentry), alarm, control, cancel.clone(), over.clone()));
+            let check = blocking(move || GitTamperCheck::begin(&protections.git))
+                .await
+                .map_err(|error| Ending::error(format!("cannot take stock of .git: {error}")))?;
+            let over = CancellationToken::new();
+            let task = tokio::spawn(run(Arc::new(check), control, cancel.clone(), over.clone()));
             watch = Some((task, over.drop_guard()));
         }
         let mut exposed = None;
@@ -98,7 +94,7 @@ impl GitMonitor {
         }
         let files: Vec<_> = changes.files.iter().map(|change| change.path.clone()).collect();
         let skipped = changes.skipped.clone();
-        let unprotected_changes = blocking(move || {
+        let changed = blocking(move || {
             git_guard::unprotected_changes(
                 &protections.git,
                 &protections.workdir,
@@ -108,8 +104,8 @@ impl GitMonitor {
             )
         })
         .await;
-        if !unprotected_changes.is_empty() {
-            let paths = unprotected_changes.iter().map(|path| format!("{path:?}"));
+        if !changed.is_empty() {
+            let paths = changed.iter().map(|path| format!("{path:?}"));
             let message = format!(
                 "the turn may have written git's hooks or configuration, which run outside the sandbox; before you run \
                  git there, inspect {}",
@@ -120,47 +116,40 @@ impl GitMonitor {
     }
 }
 
-/// Patrols until `over`, and then sweeps.
-async fn keep(
-    sentry: Arc<GitTamperCheck>,
-    alarm: Option<Receiver>,
+/// Checks the urgent paths until `over`, and then everything.
+async fn run(
+    check: Arc<GitTamperCheck>,
     sandbox: Control,
     turn: CancellationToken,
     over: CancellationToken,
 ) -> TamperReport {
-    let round = |mut report: TamperReport, walk: fn(&GitTamperCheck, &mut TamperReport)| {
-        let sentry = sentry.clone();
+    let changed = Arc::new(Notify::new());
+    // Starting a watcher takes a thread, so nothing waits for it. The handle owns the result, and
+    // a dropped watcher closes its inotify instance, which takes milliseconds, on its own thread.
+    let _watcher = tokio::task::spawn_blocking({
+        let (check, changed) = (check.clone(), changed.clone());
+        move || check.watch(move || changed.notify_one())
+    });
+    let round = |mut report: TamperReport, step: fn(&GitTamperCheck, &mut TamperReport)| {
+        let check = check.clone();
         blocking(move || {
-            walk(&sentry, &mut report);
+            step(&check, &mut report);
             report
         })
     };
     let mut report = TamperReport::default();
     while over
-        .run_until_cancelled(tokio::time::timeout(
-            POLL_INTERVAL,
-            or_never(alarm.as_ref().map(rung)),
-        ))
+        .run_until_cancelled(tokio::time::timeout(POLL_INTERVAL, changed.notified()))
         .await
         .is_some()
     {
         report = round(report, GitTamperCheck::check_urgent).await;
         if report.failure.is_some() && !turn.is_cancelled() {
-            // A runtime may get time to wind down, in which the name could be made again.
+            // A runtime may get time to shut down, in which the name could be made again.
             let _ = sandbox.pause().await;
             turn.cancel();
         }
     }
-    // Closing an inotify instance takes milliseconds.
-    tokio::task::spawn_blocking(move || drop(alarm));
-    round(report, GitTamperCheck::check_all).await
-}
 
-async fn rung(alarm: &Receiver) {
-    while alarm.readable().await.is_ok() {
-        match alarm.try_read(&mut [0; 4096]) {
-            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {}
-            Ok(_) | Err(_) => return,
-        }
-    }
+    round(report, GitTamperCheck::check_all).await
 }
