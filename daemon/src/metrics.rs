@@ -15,20 +15,18 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
-use crate::harness::{COMMAND, HARNESSES};
-
 const SECONDS: [f64; 14] =
     [0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 300.0, 900.0, 3600.0, 14400.0];
 /// The harness of a turn that an earlier daemon began.
 const UNKNOWN: &str = "unknown";
 
-type Labels<const N: usize> = [(&'static str, &'static str); N];
+type Labels<const N: usize> = [(&'static str, String); N];
 type Latency = Family<Labels<1>, Histogram, fn() -> Histogram>;
 
 static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 struct Metrics {
-    turns: Family<[(&'static str, String); 2], Counter>,
+    turns: Family<Labels<2>, Counter>,
     duration: Latency,
     first_output: Latency,
     queue_wait: Histogram,
@@ -112,7 +110,7 @@ pub fn rejected(rejection: Rejection) {
         Rejection::Credential => "credential",
         Rejection::Full => "full",
     };
-    METRICS.rejections.get_or_create(&[("reason", reason)]).inc();
+    METRICS.rejections.get_or_create(&[("reason", reason.into())]).inc();
 }
 
 /// Follows the events of one session.
@@ -127,7 +125,7 @@ pub struct TurnMetrics {
 }
 
 struct Running {
-    harness: &'static str,
+    harness: String,
     since: Instant,
     has_output: bool,
 }
@@ -142,17 +140,19 @@ impl TurnMetrics {
     pub fn see(&mut self, session: &str, turn: u32, event: &Kind) {
         match event {
             Kind::Started(started) => {
-                let mut known = HARNESSES.iter().map(|harness| harness.name).chain([COMMAND]);
+                // A session is only created with a known harness, so the labels are few.
                 let harness = match started.action() {
                     Action::Undo | Action::Apply | Action::Discard => "files",
-                    Action::Run | Action::Unspecified => {
-                        known.find(|name| *name == started.harness).unwrap_or(UNKNOWN)
-                    }
+                    Action::Run | Action::Unspecified => &started.harness,
                 };
                 let waited = self.queued.take().map(|since| since.elapsed());
                 METRICS.queue_wait.observe(waited.unwrap_or_default().as_secs_f64());
                 METRICS.running.inc();
-                self.running = Some(Running { harness, since: Instant::now(), has_output: false });
+                self.running = Some(Running {
+                    harness: harness.into(),
+                    since: Instant::now(),
+                    has_output: false,
+                });
                 tracing::info!(session, turn, harness, "turn started");
             }
             Kind::Notice(notice) if notice.code == "queued" => {
@@ -180,24 +180,25 @@ impl TurnMetrics {
         else {
             return;
         };
-        let harness = ("harness", running.as_ref().map_or(UNKNOWN, |running| running.harness));
+        let name = running.as_ref().map_or(UNKNOWN, |running| &running.harness).to_owned();
+        let harness = || ("harness", name.clone());
         let seconds = running.map(|running| running.observe(&METRICS.duration));
         let stop_reason = cavvy_proto::word(stop.as_str_name(), "STOP_REASON_");
         tracing::info!(session, turn, stop_reason, seconds, "turn ended");
-        let labels = [(harness.0, harness.1.into()), ("stop_reason", stop_reason)];
+        let labels = [harness(), ("stop_reason", stop_reason)];
         METRICS.turns.get_or_create(&labels).inc();
         if is_child || usage.calls == 0 {
             return;
         }
-        METRICS.calls.get_or_create(&[harness]).inc_by(usage.calls.into());
-        METRICS.cost.get_or_create(&[harness]).inc_by(cost.unwrap_or_default());
+        METRICS.calls.get_or_create(&[harness()]).inc_by(usage.calls.into());
+        METRICS.cost.get_or_create(&[harness()]).inc_by(cost.unwrap_or_default());
         for (kind, count) in [
             ("input", usage.input_tokens),
             ("cached_input", usage.cached_input_tokens),
             ("cache_write", usage.cache_write_tokens),
             ("output", usage.output_tokens),
         ] {
-            METRICS.tokens.get_or_create(&[harness, ("kind", kind)]).inc_by(count);
+            METRICS.tokens.get_or_create(&[harness(), ("kind", kind.into())]).inc_by(count);
         }
     }
 }
@@ -206,7 +207,7 @@ impl Running {
     /// Records the seconds since the turn started, and returns them to the millisecond.
     fn observe(&self, latency: &Latency) -> f64 {
         let elapsed = self.since.elapsed();
-        latency.get_or_create(&[("harness", self.harness)]).observe(elapsed.as_secs_f64());
+        latency.get_or_create(&[("harness", self.harness.clone())]).observe(elapsed.as_secs_f64());
         elapsed.as_millis() as f64 / 1000.0
     }
 }

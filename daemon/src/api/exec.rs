@@ -11,7 +11,7 @@ use super::access::Principal;
 use super::convert::{self, Asked, given};
 use super::service::{Events, events, exec_start, turn_response};
 use crate::execute::Work;
-use crate::harness::command::{self, Terminal};
+use crate::harness::command::{self, CallerStreams};
 use crate::session::Sessions;
 use crate::session::request::{RequestKind, Source};
 
@@ -21,7 +21,7 @@ pub(super) async fn exec(
     mut requests: Streaming<ExecRequest>,
 ) -> Result<Response<Events>, Status> {
     let start = exec_start(&mut requests).await?;
-    let (Terminal { stdin, output }, streams) = command::connection();
+    let (CallerStreams { stdin, output }, streams) = command::connection();
     let asked = Asked {
         call: "Exec",
         source: given(start.session).map_or(Source::New, Source::Session),

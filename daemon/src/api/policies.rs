@@ -4,7 +4,7 @@ use cavvy_policy::{Action, Call, Context, FileChange, Origin, Policies, Subject}
 use cavvy_proto::v1::{self, Phase};
 use serde_json::{Value, json};
 
-use crate::harness::Vocabulary;
+use crate::harness::ToolMapper;
 use crate::request::refusal::{Reason, Refusal};
 
 /// It may compute for a while.
@@ -42,7 +42,7 @@ pub fn check(request: v1::CheckPolicyRequest) -> Result<v1::CheckPolicyResponse,
 fn subject(sample: v1::PolicySample) -> Result<Subject, Refusal> {
     let phase = sample.phase();
     let v1::PolicySample { tool, text, workdir, .. } = sample;
-    let vocabulary = Vocabulary { cwd: workdir.into(), ..Vocabulary::default() };
+    let tool_mapper = ToolMapper { cwd: workdir.into(), ..ToolMapper::default() };
     Ok(match phase {
         Phase::Unspecified => return Err(Refusal::invalid("the sample has no phase; give it one")),
         Phase::ToolCall | Phase::ToolResult if tool.is_empty() => {
@@ -50,13 +50,13 @@ fn subject(sample: v1::PolicySample) -> Result<Subject, Refusal> {
         }
         Phase::Input => Subject::Input(text),
         Phase::Output => Subject::Output(text),
-        Phase::ToolCall => Subject::ToolCall(call(tool, &text, &vocabulary)?),
+        Phase::ToolCall => Subject::ToolCall(call(tool, &text, &tool_mapper)?),
         Phase::ToolResult => {
-            Subject::ToolResult { call: call(tool, "", &vocabulary)?, output: text }
+            Subject::ToolResult { call: call(tool, "", &tool_mapper)?, output: text }
         }
         Phase::Files => {
             let change = |path: &str| FileChange {
-                path: vocabulary.relative(path),
+                path: tool_mapper.relative(path),
                 kind: "modified".into(),
             };
             Subject::Files(text.lines().filter(|path| !path.is_empty()).map(change).collect())
@@ -70,7 +70,7 @@ fn subject(sample: v1::PolicySample) -> Result<Subject, Refusal> {
     })
 }
 
-fn call(tool: String, text: &str, vocabulary: &Vocabulary) -> Result<Call, Refusal> {
+fn call(tool: String, text: &str, tool_mapper: &ToolMapper) -> Result<Call, Refusal> {
     let input = match text {
         _ if tool == "bash" => json!({ "command": text }),
         "" => json!({}),
@@ -80,7 +80,7 @@ fn call(tool: String, text: &str, vocabulary: &Vocabulary) -> Result<Call, Refus
         path => json!({ "path": path }),
     };
     let path = input.get("path").and_then(Value::as_str);
-    let paths = Vec::from_iter(path.map(|path| vocabulary.relative(path)));
+    let paths = Vec::from_iter(path.map(|path| tool_mapper.relative(path)));
     Ok(Call { names: vec![tool], input, paths, ..Call::default() })
 }
 

@@ -1,5 +1,7 @@
 //! `ListHarnesses` and `Install`.
 
+use std::sync::Arc;
+
 use cavvy_proto::v1::{self, Capabilities, InstallProgress, InstallRequest};
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
@@ -9,8 +11,8 @@ use tonic::Status;
 
 use super::access::{Principal, Role};
 use super::convert;
-use crate::harness::install::{Install, Progress};
-use crate::harness::{self, COMMAND, HARNESSES, Harness, Search};
+use crate::harness::install::{DownloadProgress, Installer};
+use crate::harness::{COMMAND, Harness, ProgramSearch};
 use crate::plan::programs;
 use crate::request::caller::Caller;
 use crate::request::refusal::Refusal;
@@ -19,39 +21,39 @@ use crate::session::Sessions;
 /// It may block.
 pub fn list(sessions: &Sessions, caller: &Caller) -> Vec<v1::Harness> {
     let path = sessions.config().host.search_path(caller.search_path());
-    let search = Search { path: &path, runtimes: &sessions.state().runtimes(), workdir: None };
-    let strings = |names: &[&str]| names.iter().copied().map(String::from).collect();
-    let describe = |harness: &Harness| {
-        let config = &sessions.config();
-        let own = config.harness(harness.name);
+    let search =
+        ProgramSearch { path: &path, runtimes: &sessions.state().runtimes(), workdir: None };
+    let config = sessions.config();
+    let describe = |harness: &Arc<Harness>| {
+        let own = config.harness(&harness.name);
         let program = programs::find(&config.host, &search, |search| {
             search.runtime(harness, own.and_then(|own| own.command.as_deref()))
         });
         let model = own.and_then(|own| own.model.as_deref()).or(config.defaults.model.as_deref());
         v1::Harness {
-            name: harness.name.into(),
-            tested_version: harness.package.version.into(),
+            name: harness.name.clone(),
+            tested_version: harness.package.version.clone(),
             program: program
                 .map(|program| program.on_host.to_string_lossy().into())
                 .unwrap_or_default(),
-            default_model: model.unwrap_or(harness.default_model).into(),
+            default_model: model.unwrap_or(&harness.default_model).into(),
             capabilities: Some(Capabilities {
                 model: true,
                 resume: true,
                 read_only: true,
-                disable_tools: strings(harness.disable_tools),
-                provider_tools: strings(harness.provider_tools),
+                disable_tools: harness.disable_tools.clone(),
+                provider_tools: harness.provider_tools.clone(),
             }),
             native_options: harness
                 .native_options
                 .iter()
-                .map(|option| option.name.into())
+                .map(|option| option.name.clone())
                 .collect(),
         }
     };
     let capabilities = Some(Capabilities { read_only: true, ..Capabilities::default() });
     let command = v1::Harness { name: COMMAND.into(), capabilities, ..v1::Harness::default() };
-    HARNESSES.into_iter().map(describe).chain([command]).collect()
+    config.harness_registry.iter().map(describe).chain([command]).collect()
 }
 
 pub type Installation = BoxStream<'static, Result<InstallProgress, Status>>;
@@ -62,7 +64,7 @@ pub fn install(
     who: Principal,
     mut request: InstallRequest,
 ) -> Result<Installation, Refusal> {
-    let harness = harness::named(&request.harness)?;
+    let harness = sessions.config().harness_registry.get(&request.harness)?.clone();
     if who.role != Role::Owner || !sessions.config().host.trusts_callers() {
         // npm runs on the host, and what it fetches then serves every caller.
         (request.caller, request.env) = Default::default();
@@ -71,16 +73,20 @@ pub fn install(
     let work = async move {
         let (path, runtimes) =
             (convert::caller(&who, request.caller).search_path(), sessions.state().runtimes());
-        let search = Search { path: &path, runtimes: &runtimes, workdir: None };
-        let install =
-            Install { harness, search, scratch: &sessions.state().scratch(), env: request.env };
+        let search = ProgramSearch { path: &path, runtimes: &runtimes, workdir: None };
+        let install = Installer {
+            harness: &harness,
+            search,
+            scratch: &sessions.state().scratch(),
+            env: request.env,
+        };
         let program =
             sessions.shutdown().draining.run_until_cancelled(install.run(&progress)).await;
         let program = program.ok_or_else(Refusal::shutting_down)??;
         let message = format!("{} {} is installed", harness.name, harness.package.version);
         Ok(InstallProgress { message, bytes: 0, program: program.to_string_lossy().into() })
     };
-    let updates = ReceiverStream::new(updates).map(|Progress { message, bytes }| {
+    let updates = ReceiverStream::new(updates).map(|DownloadProgress { message, bytes }| {
         Ok(InstallProgress { message, bytes, program: String::new() })
     });
     // Updates are preferred, so that none follows the result.

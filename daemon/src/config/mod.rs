@@ -25,7 +25,7 @@ pub use self::loaded::{Loaded, refusal};
 pub use self::remote::Remote;
 pub use self::resources::{MAX_PIDS, Resources};
 use crate::gateway::{Price, ProviderConfig};
-use crate::harness::{self, McpServer};
+use crate::harness::{self, HarnessRegistry, McpServer};
 use crate::home::expand;
 use crate::request::options::{Options, Span};
 
@@ -51,6 +51,9 @@ pub struct Config {
     pub metrics: Option<remote::Metrics>,
     pub hub: Hub,
     pub runner: fleet::Runner,
+    /// The harnesses that a session can choose.
+    #[serde(skip)]
+    pub harness_registry: HarnessRegistry,
     /// The file as it was written, for a reload to compare.
     #[serde(skip)]
     text: toml::Table,
@@ -187,12 +190,12 @@ impl Config {
             price.get_ref().check().map_err(|message| (price.span().start, message))?;
         }
         for name in self.harnesses.keys() {
-            harness::named(name.get_ref())
+            self.harness_registry
+                .get(name.get_ref())
                 .map_err(|refusal| (name.span().start, refusal.message))?;
         }
         let is_ours = |name: &&Spanned<String>| {
-            harness::Vocabulary::fold(name.get_ref()).split('_').next()
-                == Some(harness::HOST_SERVER)
+            harness::fold_name(name.get_ref()).split('_').next() == Some(harness::HOST_SERVER)
         };
         if let Some(name) = self.mcp_servers.keys().find(is_ours) {
             return Err((

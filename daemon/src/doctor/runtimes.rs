@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use super::scratch::ScratchSandbox;
 use super::{ok, untried, warning};
 use crate::blocking::blocking;
-use crate::harness::{COMMAND, HARNESSES, Harness, Search};
+use crate::harness::{COMMAND, Harness, ProgramSearch};
 use crate::plan::programs;
 use crate::request::caller::Caller;
 use crate::runtime::Launcher;
@@ -20,8 +20,8 @@ pub(super) async fn checks(
     caller: &Caller,
     sandboxed: bool,
 ) -> Vec<Check> {
-    let mut checks = Vec::new();
-    for harness in HARNESSES.into_iter().filter(|harness| !harness.is_builtin()) {
+    let (config, mut checks) = (launcher.config.get(), Vec::new());
+    for harness in config.harness_registry.iter().filter(|harness| !harness.is_builtin) {
         checks.push(runtime(launcher, harness, caller.search_path(), sandboxed));
     }
     join_all(checks).await.into_iter().map(|(check, _)| check).collect()
@@ -29,14 +29,18 @@ pub(super) async fn checks(
 
 pub(super) async fn versions(launcher: &Arc<Launcher>) -> Vec<(String, String)> {
     let own = || Some(env!("CARGO_PKG_VERSION").to_owned());
-    let tried = HARNESSES.map(|harness| async move {
-        let version = if harness.is_builtin() {
-            own()
-        } else {
-            runtime(launcher, harness, Caller::default().search_path(), true).await.1
-        };
-        Some((harness.name.to_owned(), version?))
-    });
+    let config = launcher.config.get();
+    let mut tried = Vec::new();
+    for harness in config.harness_registry.iter() {
+        tried.push(async move {
+            let version = if harness.is_builtin {
+                own()
+            } else {
+                runtime(launcher, harness, Caller::default().search_path(), true).await.1
+            };
+            Some((harness.name.clone(), version?))
+        });
+    }
     let command = own().map(|version| (COMMAND.to_owned(), version));
     join_all(tried).await.into_iter().flatten().chain(command).collect()
 }
@@ -44,22 +48,22 @@ pub(super) async fn versions(launcher: &Arc<Launcher>) -> Vec<(String, String)> 
 /// The check, and the version that the runtime gave.
 async fn runtime(
     launcher: &Arc<Launcher>,
-    harness: &'static Harness,
+    harness: &Arc<Harness>,
     path: String,
     sandboxed: bool,
 ) -> (Check, Option<String>) {
-    let (name, tested) = (format!("runtime.{}", harness.name), harness.package.version);
-    let command = launcher.config.get().harness(harness.name).and_then(|own| own.command.clone());
+    let (name, tested) = (format!("runtime.{}", harness.name), &harness.package.version);
+    let command = launcher.config.get().harness(&harness.name).and_then(|own| own.command.clone());
     let install = match command {
         Some(_) => format!("correct or remove `command` under [harnesses.{}]", harness.name),
         None => format!("run `cavvy install {}`", harness.name),
     };
-    let shared = launcher.clone();
+    let (shared, harness) = (launcher.clone(), harness.clone());
     let found = blocking(move || {
         let config = shared.config.get();
         let (path, runtimes) = (config.host.search_path(path), shared.state.runtimes());
-        let search = Search { path: &path, runtimes: &runtimes, workdir: None };
-        programs::find(&config.host, &search, |search| search.runtime(harness, command.as_deref()))
+        let search = ProgramSearch { path: &path, runtimes: &runtimes, workdir: None };
+        programs::find(&config.host, &search, |search| search.runtime(&harness, command.as_deref()))
     });
     let Ok(program) = found.await else { return (warning(&name, "not found", install), None) };
     let place = program.on_host.display();

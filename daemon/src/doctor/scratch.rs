@@ -40,7 +40,8 @@ impl<'a> ScratchSandbox<'a> {
         Ok(Spec { limits: self.launcher.config.get().resources.limits(), ..Spec::of(workdir) })
     }
 
-    /// The outer error is the sandbox's. The inner result is the command's output, or how it failed.
+    /// The outer error is the sandbox's. The inner result is the command's output, or how it
+    /// failed.
     pub(super) async fn run(
         &self,
         spec: Spec,

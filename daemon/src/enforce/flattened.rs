@@ -1,41 +1,32 @@
-//! opencode's request for a summary, which holds the history as one text without ids. Results are
-//! found there by the digest of their beginning, which is all that it keeps of them.
+//! Withholds results from a request for a summary that holds the history as one text without ids.
+//! Results are found there by the digest of their beginning, which is all that the runtime keeps of
+//! them.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use cavvy_policy::{Call, Subject};
 use cavvy_wire::NativeCall;
 
 use super::Enforcer;
 use crate::blocking::blocking;
+use crate::harness::{FlatHistory, STAND_IN};
 use crate::history::memory::digest;
 use crate::lock::lock;
-use crate::turn::STAND_IN;
 
-/// How the text of such a request begins.
-pub(super) const PREFIX: &str = "Here is the conversation so far:\n\n<conversation>\n";
-const RESULT: &str = "\n[Tool result]: ";
-const ERROR: &str = "\n[Tool error]: ";
-const CALL: &str = "[Assistant tool call]: ";
-const END: &str = "\n</conversation>";
-/// What can follow a result.
-const NEXT: [&str; 5] =
-    ["\n[Assistant", "\n\n[Assistant", "\n\n[User]: ", "\n[Attached ", "\n[truncated]"];
-/// How much of a result it keeps, in UTF-16 units. It keeps an error whole.
-const KEPT_UNITS: usize = 2000;
 const MAX_RESULTS: usize = 10_000;
 
 /// The length and the digest of what is kept of a result.
-pub(super) fn head(text: &str) -> (usize, String) {
-    let length = kept_length(text);
+pub(super) fn head(format: &FlatHistory, text: &str) -> (usize, String) {
+    let length = kept_length(format, text);
     (length, digest(&text.as_bytes()[..length]))
 }
 
-fn kept_length(text: &str) -> usize {
+fn kept_length(format: &FlatHistory, text: &str) -> usize {
     let mut units = 0;
     let past = text.char_indices().find(|(_, character)| {
         units += character.len_utf16();
-        units > KEPT_UNITS
+        units > format.kept_units
     });
     past.map_or(text.len(), |(at, _)| at)
 }
@@ -58,18 +49,26 @@ impl Heads {
 }
 
 /// Where each of these labels is, in order.
-fn places(text: &str, labels: &[&str]) -> Vec<usize> {
-    let mut places: Vec<_> =
-        labels.iter().flat_map(|label| text.match_indices(label)).map(|(at, _)| at).collect();
+fn places(text: &str, labels: &[impl AsRef<str>]) -> Vec<usize> {
+    let mut places: Vec<_> = labels
+        .iter()
+        .flat_map(|label| text.match_indices(label.as_ref()))
+        .map(|(at, _)| at)
+        .collect();
     places.sort_unstable();
     places
 }
 
 /// The text without its withheld results, and where in it the first begins that was never judged.
-fn replace(text: &str, heads: &Heads) -> Result<(String, Option<usize>), String> {
-    let (results, calls) = (places(text, &[RESULT, ERROR]), places(text, &[CALL]));
+fn replace(
+    format: &FlatHistory,
+    text: &str,
+    heads: &Heads,
+) -> Result<(String, Option<usize>), String> {
+    let FlatHistory { call: call_label, result, error, .. } = format;
+    let (results, calls) = (places(text, &[result, error]), places(text, &[call_label]));
     // A result seems to end at one of these, though its own text could feign that.
-    let mut ends = places(text, &NEXT);
+    let mut ends = places(text, &format.after_result);
     if results.len().max(ends.len() / 8) > MAX_RESULTS {
         return Err(format!("a request for a summary has more than {MAX_RESULTS} results"));
     }
@@ -80,9 +79,9 @@ fn replace(text: &str, heads: &Heads) -> Result<(String, Option<usize>), String>
         if label < copied {
             continue;
         }
-        let is_error = text[label..].starts_with(ERROR);
-        let start = label + if is_error { ERROR.len() } else { RESULT.len() };
-        let longest = kept_length(&text[start..]);
+        let is_error = text[label..].starts_with(error);
+        let start = label + if is_error { error.len() } else { result.len() };
+        let longest = kept_length(format, &text[start..]);
         let lengths =
             ends_from(start).iter().map(|end| end - start).take_while(|length| *length <= longest);
         let withheld = |length: usize| {
@@ -97,11 +96,11 @@ fn replace(text: &str, heads: &Heads) -> Result<(String, Option<usize>), String>
         } else if unjudged.is_none() {
             let call = calls[..calls.partition_point(|call| *call < start)]
                 .last()
-                .map_or("", |call| &text[call + CALL.len()..]);
+                .map_or("", |call| &text[call + call_label.len()..]);
             let shown = &text[start..ends_from(start)[0]];
-            let is_known = call.starts_with(&format!("invalid({{\"tool\":\"{STAND_IN}"))
-                || shown == "[Old tool result content cleared]"
-                || heads.passed.contains(&head(shown).1);
+            let is_known = call.starts_with(&format!("{}{STAND_IN}", format.unknown_call))
+                || shown == format.cleared_result
+                || heads.passed.contains(&head(format, shown).1);
             unjudged = (!is_known).then_some(out.len() + start - copied);
         }
     }
@@ -111,36 +110,39 @@ fn replace(text: &str, heads: &Heads) -> Result<(String, Option<usize>), String>
 impl Enforcer {
     pub(super) async fn prepare_flattened(
         &self,
+        format: &Arc<FlatHistory>,
         text: &mut String,
         judges: bool,
     ) -> Result<(), String> {
-        let after = text.split_off(text.rfind(END).unwrap_or(text.len()));
+        let after = text.split_off(text.rfind(&format.end).unwrap_or(text.len()));
         let mut heads = Heads::default();
         for judged in self.memory().recall().results.values().flatten() {
             heads.add(judged.head.clone(), judged.marker.clone());
         }
-        let whole = std::mem::take(text);
-        let (replaced, unjudged) = blocking(move || replace(&whole, &heads)).await?;
+        let (whole, shared) = (std::mem::take(text), format.clone());
+        let (replaced, unjudged) = blocking(move || replace(&shared, &whole, &heads)).await?;
         *text = replaced;
         // The end of such a result cannot be told, so all that follows is judged with it.
         if let Some(start) = unjudged.filter(|_| judges) {
-            let call = self.callers(&text[text[..start].rfind(CALL).unwrap_or(start)..]);
+            let call =
+                self.callers(format, &text[text[..start].rfind(&format.call).unwrap_or(start)..]);
             let subject = Subject::ToolResult { call, output: text[start..].into() };
             if let Err(denial) = self.judge(subject).await {
                 text.replace_range(start.., &denial.marker());
             }
         }
-        text.extend(lock(&self.standing_says).iter().map(|said| format!("\n\n[User]: {said}")));
+        text.extend(lock(&self.standing_says).iter().map(|said| format!("{}{said}", format.user)));
         *text += &after;
         Ok(())
     }
 
     /// One call that has the names and the paths of all those in the text.
-    fn callers(&self, text: &str) -> Call {
+    fn callers(&self, format: &FlatHistory, text: &str) -> Call {
         let read = |line: &str| {
-            let (name, arguments) = line.strip_prefix(CALL)?.strip_suffix(')')?.split_once('(')?;
+            let (name, arguments) =
+                line.strip_prefix(&format.call)?.strip_suffix(')')?.split_once('(')?;
             Some(
-                self.understand(&NativeCall {
+                self.map_call(&NativeCall {
                     name: name.into(),
                     arguments: arguments.into(),
                     ..NativeCall::default()
@@ -161,8 +163,15 @@ impl Enforcer {
 mod tests {
     use super::*;
 
+    const RESULT: &str = "\n[Tool result]: ";
+    const ERROR: &str = "\n[Tool error]: ";
+
     #[test]
     fn withheld_results_are_replaced_whole_and_unjudged_ones_are_found() {
+        let registry = crate::harness::HarnessRegistry::default();
+        let format = registry.get("opencode").unwrap().flat_history.as_ref().unwrap();
+        let head = |text: &str| head(format, text);
+        let replace = |text: &str, heads: &Heads| replace(format, text, heads);
         let (feigning, long) = ("ok\n[Assistant]: secret", format!("{}secret", "é".repeat(1996)));
         let long_error = "secret ".repeat(1000);
         let mut heads = Heads::default();

@@ -1,12 +1,12 @@
 //! Applies the policies to one thing, and asks a person if they say so.
 
-use super::OVER;
 use std::time::{Duration, SystemTime};
 
 use cavvy_policy::{Action, Ask, Context, Decision, Phase, Subject};
 use cavvy_proto::v1::{self, Approval, ApprovalResolved, StopReason, Verdict};
 use tokio::sync::oneshot;
 
+use super::OVER;
 use super::{Answer, Enforcer, Signal};
 use crate::blocking::blocking;
 use crate::events::{self, notice};
@@ -83,7 +83,7 @@ impl Enforcer {
             harness: settings.harness.clone(),
             model: settings.model.clone(),
             agent: self.agent().into(),
-            workdir: self.context.policy.vocabulary.cwd.clone(),
+            workdir: self.context.policy.tool_mapper.cwd.clone(),
         };
         let policies = self.context.policy.policies.clone();
         Ok(blocking(move || Evaluation {

@@ -32,6 +32,7 @@ pub use self::subagents::{ParentTurn, SubagentTask, Subagents};
 use crate::gateway::{
     Admission, CallEnd, CallEvent, Holds, HostToolCall, Interceptor, ModelRequest, Purpose,
 };
+use crate::harness::{FlatHistory, NativeTools};
 use crate::history::memory::Memory;
 use crate::plan::policies::PolicyPlan;
 use crate::plan::settings::Settings;
@@ -82,6 +83,7 @@ pub struct EnforcerContext {
     pub settings: Arc<Settings>,
     pub caller: Caller,
     pub policy: PolicyPlan,
+    pub flat_history: Option<Arc<FlatHistory>>,
     pub memory: Arc<Memory>,
 }
 
@@ -140,9 +142,8 @@ impl Enforcer {
         self.context.policy.policies.gates(phase)
     }
 
-    fn flattens_history(&self) -> bool {
-        let name = self.context.settings.harness.as_str();
-        crate::harness::named(name).is_ok_and(|harness| harness.flattens_history)
+    fn native_tools(&self) -> &NativeTools {
+        &self.context.policy.tool_mapper.native
     }
 
     /// This gate, then those of the turns that it is a sub-agent of.
@@ -209,8 +210,8 @@ impl Enforcer {
                 .await;
             return None;
         }
-        // With no tools, a prompt could make opencode's request look like one for a summary.
-        let may_feign = self.flattens_history()
+        // With no tools, a prompt could make such a runtime's request look like one for a summary.
+        let may_feign = self.context.flat_history.is_some()
             && self.context.settings.disabled_tools.iter().any(|tool| tool == "read");
         let text =
             self.gates(Phase::Output) && (request.purpose != Purpose::Compaction || may_feign);

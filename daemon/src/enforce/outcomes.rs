@@ -6,14 +6,10 @@
 use cavvy_wire::{LastStep, NativeCall};
 
 use super::Enforcer;
-use super::requests::called;
 use crate::blocking::blocking;
 use crate::gateway::{ModelRequest, Purpose};
-use crate::harness::Understood;
+use crate::harness::{MappedCall, NativeToolKind};
 use crate::turn::{Input, ToolOutcome};
-
-/// The runtimes' own tools that only poll or wait, in lower case.
-const WAITING_TOOLS: [&str; 5] = ["wait", "wait_agent", "sleep", "taskoutput", "bashoutput"];
 
 impl Enforcer {
     pub(super) async fn report_outcomes(&self, request: &ModelRequest) {
@@ -34,22 +30,22 @@ impl Enforcer {
 
     async fn outcome(&self, native: NativeCall, result: String) -> ToolOutcome {
         // A denied call has a stand-in, whose name is new each time.
-        let denied = self.memory().recall().swaps.get(&called(&native)).cloned();
+        let name = self.native_tools().called_name(&native);
+        let denied = self.memory().recall().swaps.get(&name).cloned();
         let has_run = denied.is_none();
         let (native, result) = denied.unwrap_or((native, result));
-        let Understood { call, is_host } = self.understand(&native);
+        let MappedCall { call, is_host } = self.map_call(&native);
         let tool = call.names.first().cloned().unwrap_or_default();
-        let waits = match &*tool {
+        let waits = match self.native_tools().kind(&tool) {
             _ if is_host => {
                 self.context.policy.host_tools.find(&tool).is_some_and(|it| it.repeatable)
             }
-            "bash" => {
+            Some(NativeToolKind::Shell(_)) => {
                 any_waits(Vec::from_iter(call.input["command"].as_str().map(String::from))).await
             }
-            // In codex's code mode the input is a script.
-            "exec" => any_waits(commands_in(&native.arguments)).await,
-            "write_stdin" => call.inert,
-            name => WAITING_TOOLS.contains(&&*name.to_lowercase()),
+            Some(NativeToolKind::Script) => any_waits(commands_in(&native.arguments)).await,
+            Some(NativeToolKind::Stdin) => call.inert,
+            kind => matches!(kind, Some(NativeToolKind::Wait)),
         };
         if waits && has_run {
             return ToolOutcome::Waited;

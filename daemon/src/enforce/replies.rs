@@ -1,17 +1,17 @@
 //! Judges a reply before the runtime sees it.
 
-use super::OVER;
-use crate::lock::lock;
 use cavvy_policy::{Call, Phase, Subject};
 use cavvy_wire::{HeldReply, NativeCall};
 use serde_json::json;
 
+use super::OVER;
 use super::{Denial, Enforcer, Signal};
 use crate::gateway::Purpose;
-use crate::harness::Understood;
+use crate::harness::{MappedCall, STAND_IN};
 use crate::history::memory::Memo;
+use crate::lock::lock;
 use crate::plan::host_tools::ToolKind;
-use crate::turn::{GoalTool, Input, ProposedCall, STAND_IN};
+use crate::turn::{GoalTool, Input, ProposedCall};
 
 /// A reply with more calls than this ends the turn.
 const MAX_CALLS: usize = 256;
@@ -37,11 +37,11 @@ impl Enforcer {
         for call in &mut held.calls {
             self.judge_goal_summary(call).await;
         }
-        let understood: Vec<_> = held.calls.iter().map(|call| self.understand(call)).collect();
+        let mapped: Vec<_> = held.calls.iter().map(|call| self.map_call(call)).collect();
         let proposals: Vec<_> = held
             .calls
             .iter()
-            .zip(&understood)
+            .zip(&mapped)
             .map(|(native, call)| self.proposal(native, call))
             .collect();
         let guarded =
@@ -55,8 +55,8 @@ impl Enforcer {
         };
 
         let (mut swaps, mut released) = (Vec::new(), Vec::new());
-        let calls = held.calls.iter_mut().zip(understood).zip(proposals).zip(repeats);
-        for (((native, Understood { call, is_host }), proposal), repeat) in calls {
+        let calls = held.calls.iter_mut().zip(mapped).zip(proposals).zip(repeats);
+        for (((native, MappedCall { call, is_host }), proposal), repeat) in calls {
             let instead = match repeat {
                 Some(told) => Some(told),
                 None => self.judge_call(call, &proposal).await,
@@ -76,7 +76,7 @@ impl Enforcer {
         if !self.gates(Phase::Output) {
             return;
         }
-        let Call { names, input, .. } = self.understand(native).call;
+        let Call { names, input, .. } = self.map_call(native).call;
         let tool = names.first().and_then(|name| self.context.policy.host_tools.find(name));
         if tool.is_some_and(|tool| matches!(tool.kind, ToolKind::Goal(GoalTool::Finish))) {
             let report =
@@ -89,14 +89,14 @@ impl Enforcer {
         }
     }
 
-    pub(super) fn understand(&self, call: &NativeCall) -> Understood {
-        self.context.policy.vocabulary.understand(call)
+    pub(super) fn map_call(&self, call: &NativeCall) -> MappedCall {
+        self.context.policy.tool_mapper.map_call(call)
     }
 
     fn proposal(
         &self,
         native: &NativeCall,
-        Understood { call, is_host }: &Understood,
+        MappedCall { call, is_host }: &MappedCall,
     ) -> ProposedCall {
         let name = call.names.first().cloned().unwrap_or_default();
         let tool = self.context.policy.host_tools.find(&name).filter(|_| *is_host);

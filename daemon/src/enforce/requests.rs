@@ -5,7 +5,6 @@ use std::collections::{HashMap, VecDeque};
 
 use cavvy_policy::{Phase, Subject};
 use cavvy_wire::{History, HistoryPart, NativeCall, PartIndex};
-use serde_json::Value;
 
 use super::{Denial, Enforcer, flattened};
 use crate::gateway::{ModelRequest, Purpose};
@@ -30,13 +29,13 @@ impl Enforcer {
                 && remembered.withheld.is_empty()
                 && remembered.says.is_empty())
         };
-        // opencode's request for a summary has no header that says so.
-        let may_be_summary = self.flattens_history();
-        if !(changes || may_be_summary || self.gates(Phase::ToolResult)) {
+        // A request for a summary of a flat history has no header that says so.
+        let flat = self.context.flat_history.as_ref();
+        if !(changes || flat.is_some() || self.gates(Phase::ToolResult)) {
             return None;
         }
         let mut history = History::parse(request.wire, request.body.clone()).ok()?;
-        if may_be_summary && history.last_text(flattened::PREFIX).is_some() {
+        if flat.is_some_and(|flat| history.last_text(&flat.start).is_some()) {
             request.purpose = Purpose::Compaction;
         }
         Some(history)
@@ -64,10 +63,10 @@ impl Enforcer {
             }
             self.add_says(&mut history, &parts, says, request.purpose).await?;
             self.replace_results(&mut history, parts, judged_before).await?;
-            if let Some(text) =
-                history.last_text(flattened::PREFIX).filter(|_| self.flattens_history())
+            if let Some(flat) = &self.context.flat_history
+                && let Some(text) = history.last_text(&flat.start)
             {
-                self.prepare_flattened(text, judges && judged_before).await?;
+                self.prepare_flattened(flat, text, judges && judged_before).await?;
             }
             request.body = history.into_body();
         }
@@ -152,7 +151,8 @@ impl Enforcer {
         for (at, (index, part)) in parts.into_iter().enumerate() {
             match part {
                 HistoryPart::Call(call) => {
-                    let swap = self.memory().recall().swaps.get(&called(&call)).cloned();
+                    let name = self.native_tools().called_name(&call);
+                    let swap = self.memory().recall().swaps.get(&name).cloned();
                     swap.iter().for_each(|(original, _)| history.set_call(index, original));
                     open.entry(call.id.clone())
                         .or_default()
@@ -162,10 +162,11 @@ impl Enforcer {
                     let made = open.get_mut(&id).and_then(VecDeque::pop_front);
                     let (call, mut instead) = made.unwrap_or_default();
                     let is_new = last_reply.is_none_or(|last| at > last);
+                    let flat = self.context.flat_history.as_ref();
                     let judged = JudgedResult {
                         id: digest(id.as_bytes()),
                         text: digest(text.as_bytes()),
-                        head: flattened::head(&text),
+                        head: flat.map(|flat| flattened::head(flat, &text)).unwrap_or_default(),
                         marker: None,
                     };
                     let judges = self.gates(Phase::ToolResult);
@@ -194,7 +195,7 @@ impl Enforcer {
         output: String,
         judged: JudgedResult,
     ) -> Result<Option<String>, String> {
-        let subject = Subject::ToolResult { call: self.understand(call).call, output };
+        let subject = Subject::ToolResult { call: self.map_call(call).call, output };
         let evaluation = self.evaluate(subject).await.map_err(|denial| denial.marker())?;
         let memo = |denial: Option<Denial>| {
             Memo::Result(JudgedResult {
@@ -210,16 +211,6 @@ impl Enforcer {
         self.keep([memo(denial.clone())]).await?;
         Ok(denial.as_ref().map(Denial::marker))
     }
-}
-
-/// The name that was called. opencode renames a call to a tool that it lacks.
-pub(super) fn called(call: &NativeCall) -> String {
-    let input =
-        (call.name == "invalid").then(|| serde_json::from_str::<Value>(&call.arguments).ok());
-    input
-        .flatten()
-        .and_then(|input| input["tool"].as_str().map(str::to_owned))
-        .unwrap_or_else(|| call.name.clone())
 }
 
 /// A runtime may shorten an old result, or rewrite its id, so either alone keeps one withheld.

@@ -34,8 +34,10 @@ impl Scene {
         let pending = Arc::<PendingRequests>::default();
         let tools = vec![Tool { name: "echo".into(), ..Tool::default() }];
         let options = Options { on_ask, tools, ..Options::default() };
-        let mut policy =
-            PolicyPlan { host_tools: HostTools::of(&options).unwrap(), ..PolicyPlan::default() };
+        let mut policy = PolicyPlan {
+            host_tools: HostTools::of(&options, &Default::default()).unwrap(),
+            ..PolicyPlan::default()
+        };
         for (number, reason) in reasons.iter().enumerate() {
             let text = format!(
                 "[[policy]]\nname = 'p{number:02}'\non = ['input', 'tool_call']\naction = 'ask'\nreason = '{reason}'"
@@ -53,6 +55,7 @@ impl Scene {
             workdir: "/work".into(),
             settings: Settings::unchecked(options).into(),
             caller: Caller::default(),
+            flat_history: None,
             policy,
         });
         let (asked, asks) = mpsc::channel(100);

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use self::leases::WorkdirLeases;
 use crate::config::CurrentConfig;
 use crate::enforce::{Enforcer, PendingRequests, SubagentTask};
-use crate::harness::command::Streams;
+use crate::harness::command::CommandStreams;
 use crate::journal::Journal;
 use crate::request::refusal::Refusal;
 use crate::runtime::Launcher;
@@ -53,7 +53,7 @@ pub struct Shutdown {
 /// What a turn is asked to do.
 pub enum Work {
     Prompt(String),
-    Command(Vec<String>, Streams),
+    Command(Vec<String>, CommandStreams),
 }
 
 /// A session's current state, which its actor and its worker publish and its clients wait on.

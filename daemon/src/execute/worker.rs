@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use cavvy_files::{Files, Outcome, Recording, UndoOptions, Update};
 use cavvy_proto::v1::{SessionState, StopReason};
-use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -61,9 +60,10 @@ impl Worker {
             launch.agent.as_ref().zip(resume.clone())
         {
             // The earlier turns may all have ended before the runtime stored anything.
-            let (holds, folder) =
-                (agent.harness.holds_conversation, self.executor.state.conversation(&self.session));
-            if !blocking(move || checkpoint::has_file(&folder, |name| holds(name, &id))).await {
+            let (harness, folder) =
+                (agent.harness.clone(), self.executor.state.conversation(&self.session));
+            let holds = move |name: &str| harness.driver.holds_conversation(name, &id);
+            if !blocking(move || checkpoint::has_file(&folder, holds)).await {
                 resume = None;
             }
         }

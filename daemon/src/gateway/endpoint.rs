@@ -9,7 +9,7 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use tokio::sync::oneshot;
 
-use super::interceptor::{Admission, CallEvent, ModelRequest, Purpose};
+use super::interceptor::{Admission, CallEvent, ModelRequest};
 use super::response::{Response, ended, error, whole};
 use super::{TurnContext, relay, upstream};
 
@@ -39,7 +39,9 @@ async fn admit(turn: &Arc<TurnContext>, wire: Wire, request: Request<Incoming>) 
     if let Err(why) = screen::check(&body, &turn.route.model, &turn.route.provider_tools) {
         return refuse(turn, StatusCode::FORBIDDEN, why).await;
     }
-    let (purpose, headers) = (Purpose::of(&head.headers), upstream::passed_headers(&head.headers));
+    let conventions = &turn.route.conventions;
+    let purpose = conventions.purpose(&head.headers);
+    let headers = upstream::passed_headers(&head.headers, conventions);
     let mut request = ModelRequest { wire, purpose, headers, body };
 
     // From here on the call outlives its client, so that hanging up early cannot avoid the count.

@@ -41,24 +41,6 @@ pub enum Purpose {
     Compaction,
 }
 
-impl Purpose {
-    pub(super) fn of(headers: &HeaderMap) -> Self {
-        let any = |names: &[&str]| names.iter().any(|name| headers.contains_key(*name));
-        let codex = headers.get("x-codex-turn-metadata");
-        let codex = codex.and_then(|json| serde_json::from_slice::<Value>(json.as_bytes()).ok());
-        if codex.is_some_and(|about| about["request_kind"] == "compaction")
-            || headers.get("x-cavvy-request").is_some_and(|kind| kind == "compaction")
-            || headers.contains_key("x-claude-code-compaction")
-        {
-            Self::Compaction
-        } else if any(&["x-openai-subagent", "x-parent-session-id", "x-claude-code-agent-id"]) {
-            Self::SubAgent
-        } else {
-            Self::Conversation
-        }
-    }
-}
-
 /// Whether a request goes to the provider.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Admission {

@@ -4,6 +4,7 @@
 //! Each sandbox has its own listener, so a connection needs no token to say whose it is. Any
 //! process in the sandbox can connect, so nothing in a request is trusted.
 
+mod conventions;
 mod endpoint;
 mod interceptor;
 mod price;
@@ -29,6 +30,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::conventions::RuntimeConventions;
 pub use self::interceptor::{
     Admission, CallEnd, CallEvent, Holds, HostToolCall, Interceptor, ModelRequest, Purpose,
 };
@@ -53,6 +55,7 @@ pub struct Route {
     pub model: String,
     pub price: Option<Price>,
     pub provider_tools: Vec<String>,
+    pub conventions: Arc<RuntimeConventions>,
     pub retry_policy: RetryPolicy,
     /// Whether each call waits for the one before, so that a cost limit is passed by one at most.
     pub one_at_a_time: bool,

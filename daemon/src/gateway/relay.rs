@@ -26,9 +26,9 @@ const MAX_HELD: usize = 64 << 20;
 const QUEUED_FRAMES: usize = 32;
 /// How long to wait for the end of a finished reply's body, so that its connection can be reused.
 const LINGER: Duration = Duration::from_millis(250);
-/// The response headers that the sandbox sees. Others describe the user's account.
-const PASSED_HEADERS: [&str; 4] =
-    ["content-type", "request-id", "x-request-id", "x-codex-turn-state"];
+/// The response headers that the sandbox sees, beside those that its runtime needs. Others
+/// describe the user's account.
+const PASSED_HEADERS: [&str; 3] = ["content-type", "request-id", "x-request-id"];
 
 pub(super) async fn run(
     turn: &TurnContext,
@@ -297,9 +297,11 @@ impl<'a> Relay<'a> {
     }
 
     fn respond(&mut self, mut response: Response, next: Client) {
-        for name in PASSED_HEADERS {
-            if let Some(value) = self.headers.get(name) {
-                response.headers_mut().insert(name, value.clone());
+        let own = &self.turn.route.conventions.response_headers;
+        for name in self.headers.keys() {
+            if PASSED_HEADERS.contains(&name.as_str()) || own.iter().any(|own| name == own.as_str())
+            {
+                response.headers_mut().insert(name, self.headers[name].clone());
             }
         }
         if let Client::Waiting(respond) = std::mem::replace(&mut self.client, next) {

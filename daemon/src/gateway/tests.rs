@@ -47,6 +47,7 @@ pub(super) async fn route(url: &str) -> Route {
         provider: Provider::resolve("p", [].into_iter(), Some(&access)).await.unwrap(),
         model: "m".into(),
         price: None,
+        conventions: Arc::default(),
         provider_tools: Vec::new(),
         retry_policy: RetryPolicy { retries: 0, retry_wait: minute, silence: 10 * minute },
         one_at_a_time: false,

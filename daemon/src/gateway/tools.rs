@@ -19,8 +19,6 @@ pub(super) const PATH: &str = "/mcp";
 const MAX_BODY: usize = 2 << 20;
 /// The versions in which these few methods are the same, the newest first.
 const VERSIONS: [&str; 3] = ["2025-11-25", "2025-06-18", "2025-03-26"];
-/// Where codex and Claude Code put the model's id for a call.
-const ID_KEYS: [&str; 2] = ["callId", "claudecode/toolUseId"];
 
 pub(super) async fn answer(
     host_tools: &[ToolSpec],
@@ -75,7 +73,8 @@ fn with_keep_alive(id: Value, result: impl Future<Output = Value> + Send + 'stat
 }
 
 async fn call(turn: Option<Arc<TurnContext>>, params: Value) -> Value {
-    let id = ID_KEYS.into_iter().find_map(|key| params["_meta"][key].as_str()).map(str::to_owned);
+    let key = turn.as_ref().and_then(|turn| turn.route.conventions.call_id_key.as_ref());
+    let id = key.and_then(|key| params["_meta"][key].as_str()).map(str::to_owned);
     let arguments = params.get("arguments").filter(|given| !given.is_null()).cloned();
     let call = HostToolCall {
         name: string(&params["name"]),

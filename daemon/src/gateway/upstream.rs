@@ -12,6 +12,7 @@ use reqwest::{Client, Url};
 use tokio::time::timeout;
 
 use super::Route;
+use super::conventions::RuntimeConventions;
 use super::interceptor::ModelRequest;
 use crate::text;
 
@@ -21,23 +22,10 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_ERROR_BODY: usize = 64 << 10;
 const ERROR_BODY_LIMIT: Duration = Duration::from_secs(5);
 
-/// The request headers that go on to the provider. Others could choose a project, a key or a
-/// route there.
-const PASSED_HEADERS: [&str; 13] = [
-    "accept",
-    "user-agent",
-    "originator",
-    "openai-beta",
-    "anthropic-version",
-    "anthropic-beta",
-    "session-id",
-    "thread-id",
-    "x-session-id",
-    "x-session-affinity",
-    "x-claude-code-session-id",
-    "x-openai-subagent",
-    "x-openai-internal-codex-responses-lite",
-];
+/// The request headers that go on to the provider, beside the runtime's own. Others could choose a
+/// project, a key or a route there.
+const PASSED_HEADERS: [&str; 5] =
+    ["accept", "user-agent", "openai-beta", "anthropic-version", "anthropic-beta"];
 
 /// How long and how often the gateway tries.
 #[derive(Debug, Clone, Copy)]
@@ -98,8 +86,8 @@ impl HttpClients {
 }
 
 /// Those of the sandbox's headers that go on to the provider.
-pub(super) fn passed_headers(headers: &HeaderMap) -> HeaderMap {
-    let passed = |name: &str| PASSED_HEADERS.contains(&name) || name.starts_with("x-codex-");
+pub(super) fn passed_headers(headers: &HeaderMap, conventions: &RuntimeConventions) -> HeaderMap {
+    let passed = |name: &str| PASSED_HEADERS.contains(&name) || conventions.forwards(name);
     let headers = headers.iter().filter(|(name, _)| passed(name.as_str()));
     let json = (CONTENT_TYPE, HeaderValue::from_static("application/json"));
     headers.map(|(name, value)| (name.clone(), value.clone())).chain([json]).collect()

@@ -130,7 +130,8 @@ pub fn for_sandbox(
     commits: bool,
     unlisted: impl Iterator<Item = PathBuf>,
 ) -> Vec<(PathBuf, String)> {
-    // Whoever else owns a repository is `nobody` inside. Maintenance would be killed halfway at `done`.
+    // Whoever else owns a repository is `nobody` inside. Maintenance would be killed halfway at
+    // `done`.
     let fixed = [("safe.directory", "*"), ("gc.auto", "0"), ("maintenance.auto", "false")];
     let line_ends = LINE_ENDS.iter().filter_map(|name| Some((*name, config.users(name)?)));
     let identity =

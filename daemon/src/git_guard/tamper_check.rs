@@ -3,7 +3,6 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
-
 use std::path::{Path, PathBuf};
 
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, WatchPathConfig, Watcher};

@@ -13,8 +13,8 @@ const TICK: Duration = Duration::from_millis(20);
 /// A folder with `HEAD` and one of these can be a repository that makes git run a program.
 const EXECUTABLE_PARTS: [&str; 3] = ["config", "commondir", "hooks"];
 
-/// The paths to warn of, relative to the workdir. `files` changed since `began`, and `skipped` are the
-/// folders that were not tracked. In a stage, both name only what the sandbox has touched.
+/// The paths to warn of, relative to the workdir. `files` changed since `began`, and `skipped` are
+/// the folders that were not tracked. In a stage, both name only what the sandbox has touched.
 pub fn unprotected_changes(
     view: &GitView,
     workdir: &Path,
@@ -80,7 +80,8 @@ fn submodules(view: &GitView, is_new: &dyn Fn(&Path) -> bool) -> Result<Vec<Path
         .collect())
 }
 
-/// The `HEAD` of each folder that looks like a bare repository, and in which one of its parts changed.
+/// The `HEAD` of each folder that looks like a bare repository, and in which one of its parts
+/// changed.
 fn bare(workdir: &Path, files: &[&PathBuf], staged: bool) -> impl Iterator<Item = PathBuf> + use<> {
     let is_part = |path: &&Path| path.ends_with("HEAD") || has_name(path, &EXECUTABLE_PARTS);
     let parts: HashSet<_> =

@@ -15,7 +15,8 @@ use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 
 use crate::lock::lock;
 
-/// A folder's inode, its creation time and when it became writable, as three numbers of eight bytes.
+/// A folder's inode, its creation time and when it became writable, as three numbers of eight
+/// bytes.
 const RECORD: usize = 24;
 /// Past this size nothing is added, and no file that is newer than the last record is trusted.
 const MAX_BYTES: u64 = 16 << 20;

@@ -1,116 +1,76 @@
 //! The built-in harness. Its runtime is `cavvyd` itself, in the role that `cavvy_agent` gives it,
 //! with a JSON message on each line in both directions.
 
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::path::Path;
+use std::sync::Arc;
 
 use cavvy_agent::{Event, Prompt, Server, Settings};
-use cavvy_sandbox::{Mount, OWN};
+use futures_util::future::BoxFuture;
 use serde_json::json;
 
-use super::{
-    Fault, Harness, Link, McpServer, NativeOption, Package, Program, Recipe, Report, Search, Setup,
-};
-use crate::lock::lock;
-use crate::request::refusal::Refusal;
+use super::descriptor::{Harness, NativeOption, Package};
+use super::driver::{DriverIo, HarnessDriver};
+use super::{Fault, McpServer, Report, RuntimeConfig, StartSpec, strings};
+use crate::gateway::RuntimeConventions;
 
-pub(super) const HARNESS: Harness = Harness {
-    name: "builtin",
-    // There is no such package to fetch: `Search` and `Install` take the running program.
-    package: Package {
-        name: "cavvyd",
-        version: cavvy_agent::VERSION,
-        native: Vec::new,
-        bundle_marker: None,
-        companions: &[],
-        needs_ripgrep: false,
-    },
-    default_model: "openai/gpt-5.5",
-    instruction_files: &["AGENTS.md", "CLAUDE.md"],
-    disable_tools: &cavvy_agent::TOOLS,
-    provider_tools: &[],
-    native_options: &[
-        NativeOption {
-            name: "reasoning_effort",
-            values: &["none", "minimal", "low", "medium", "high", "xhigh", "max"],
+pub(super) fn descriptor() -> Harness {
+    Harness {
+        is_builtin: true,
+        // There is no such package to fetch: the running program is used.
+        package: Package {
+            name: "cavvyd".into(),
+            version: cavvy_agent::VERSION.into(),
+            ..Package::default()
         },
-        NativeOption { name: "reasoning_summary", values: &["auto", "concise", "detailed"] },
-        NativeOption { name: "max_output_tokens", values: &[] },
-        NativeOption { name: "context_window", values: &[] },
-    ],
-    conversation_folder: ".agent/transcripts",
-    holds_conversation: |name, id| name == cavvy_agent::file_name(id),
-    foreign_providers: &[],
-    masks: &[],
-    flattens_history: false,
-    stores_late: false,
-    recipe,
-    drive: |link| Box::pin(drive(link)),
-};
+        default_model: "openai/gpt-5.5".into(),
+        instruction_files: strings(&["AGENTS.md", "CLAUDE.md"]),
+        disable_tools: strings(&cavvy_agent::TOOLS),
+        native_options: vec![
+            NativeOption::new(
+                "reasoning_effort",
+                &["none", "minimal", "low", "medium", "high", "xhigh", "max"],
+            ),
+            NativeOption::new("reasoning_summary", &["auto", "concise", "detailed"]),
+            NativeOption::new("max_output_tokens", &[]),
+            NativeOption::new("context_window", &[]),
+        ],
+        conversation_folder: CONVERSATION.into(),
+        conventions: Arc::new(RuntimeConventions {
+            compaction_header: Some("x-cavvy-request".into()),
+            ..RuntimeConventions::default()
+        }),
+        ..Harness::new("builtin", Builtin)
+    }
+}
+
+#[derive(Debug)]
+struct Builtin;
+
+impl HarnessDriver for Builtin {
+    fn start_spec(&self, setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
+        start_spec(setup, conversation)
+    }
+
+    fn drive(&self, io: DriverIo) -> BoxFuture<'static, Result<(), Fault>> {
+        Box::pin(drive(io))
+    }
+
+    fn holds_conversation(&self, file: &str, id: &str) -> bool {
+        file == cavvy_agent::file_name(id)
+    }
+}
 
 const SETTINGS: &str = ".agent/settings.json";
-/// This leads to the daemon's program even after its name has gone.
-const RUNNING: &str = "/proc/self/exe";
+const CONVERSATION: &str = ".agent/transcripts";
 
-impl Harness {
-    /// Whether its runtime is a part of the daemon.
-    pub fn is_builtin(&self) -> bool {
-        *self == HARNESS
-    }
-}
-
-/// The daemon's own program. It may block.
-pub(super) fn program(search: &Search<'_>) -> Result<Program, Refusal> {
-    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
-    // An upgrade may have replaced the file, and an agent could replace one in its workdir.
-    let in_place = std::env::current_exe().ok().filter(|path| {
-        identity(path) == identity(RUNNING.as_ref())
-            && !search.workdir.is_some_and(|workdir| path.starts_with(workdir))
-    });
-    let on_host = in_place.map_or_else(|| copy(&search.runtimes.join(HARNESS.name)), Ok).map_err(
-        |error| {
-            let folder = search.runtimes.display();
-            Refusal::storage(format!(
-                "cannot copy the running cavvyd to {folder}, for the builtin harness: {error}"
-            ))
-        },
-    )?;
-    let inside = Path::new(OWN).join("runtime").join(HARNESS.name);
-    Ok(Program {
-        mounts: vec![Mount::read_only(&on_host, &inside)],
-        on_host,
-        inside,
-        lacks_ripgrep: false,
-    })
-}
-
-/// Copies the running program into a folder, unless this daemon has done so before.
-fn copy(folder: &Path) -> io::Result<PathBuf> {
-    static COPIED: Mutex<bool> = Mutex::new(false);
-    let mut copied = lock(&COPIED);
-    let path = folder.join("cavvyd");
-    if !(*copied && path.exists()) {
-        crate::state::private_folder(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        io::copy(&mut File::open(RUNNING)?, file.as_file_mut())?;
-        file.as_file().set_permissions(PermissionsExt::from_mode(0o500))?;
-        file.persist(&path)?;
-        *copied = true;
-    }
-    Ok(path)
-}
-
-fn recipe(setup: &Setup, conversation: Option<&str>) -> Recipe {
+fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
     let server =
         |(name, McpServer { command, args, env, .. })| (name, Server { command, args, env });
     let settings = Settings {
         version: cavvy_agent::VERSION.into(),
         gateway: setup.gateway(),
         workdir: setup.cwd.clone().into(),
-        folder: Path::new(&setup.home).join(HARNESS.conversation_folder),
+        folder: Path::new(&setup.home).join(CONVERSATION),
         conversation: conversation.map(str::to_owned),
         model: setup.model.clone(),
         wire: setup.wire,
@@ -123,24 +83,24 @@ fn recipe(setup: &Setup, conversation: Option<&str>) -> Recipe {
         host_tools: setup.host_tools,
         mcp_servers: setup.mcp_servers.clone().into_iter().map(server).collect(),
     };
-    Recipe {
+    StartSpec {
         args: vec![cavvy_agent::ROLE.into(), format!("{}/{SETTINGS}", setup.home)],
-        files: vec![(SETTINGS, json!(settings).to_string())],
-        ..Recipe::default()
+        files: vec![(SETTINGS.into(), json!(settings).to_string())],
+        ..StartSpec::default()
     }
 }
 
-async fn drive(mut link: Link) -> Result<(), Fault> {
+async fn drive(mut io: DriverIo) -> Result<(), Fault> {
     // An agent that lacks its conversation says so and exits, and a prompt would hide that.
-    let opened = translate(link.stdout.json().await?)?;
-    link.report([opened]).await;
+    let opened = translate(io.stdout.json().await?)?;
+    io.report([opened]).await;
     loop {
         tokio::select! {
-            prompt = link.prompts.recv() => {
+            prompt = io.prompts.recv() => {
                 let Some(text) = prompt else { return Ok(()) };
-                link.send(&json!(Prompt { text })).await?;
+                io.send(&json!(Prompt { text })).await?;
             }
-            event = link.stdout.json() => link.report([translate(event?)?]).await,
+            event = io.stdout.json() => io.report([translate(event?)?]).await,
         }
     }
 }

@@ -1,45 +1,74 @@
 //! Claude Code, through `claude -p` with a JSON message on each line in both directions.
 
+use std::sync::Arc;
+
 use cavvy_wire::json::{content_text, list, string};
 use cavvy_wire::screen::URL_INPUT;
+use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
-use super::locate::NPM_ARCH;
+use super::descriptor::{Harness, NPM_ARCH, NativeOption, Package};
+use super::driver::{DriverIo, HarnessDriver};
+use super::tool_mapper::NativeToolKind;
 use super::{
-    Fault, HOST_SERVER, Harness, Link, NO_KEY, NativeOption, PATIENCE_MS, Package, Recipe, Report,
-    Setup, with_path,
+    DUMMY_KEY, Fault, HOST_SERVER, REPLY_TIMEOUT_MS, Report, RuntimeConfig, StartSpec, strings,
+    with_owned_names, with_path,
 };
+use crate::gateway::RuntimeConventions;
 
-pub(super) const HARNESS: Harness = Harness {
-    name: "claude",
-    package: Package {
-        name: "@anthropic-ai/claude-code",
-        version: "2.1.358",
-        native: || vec![format!("@anthropic-ai/claude-code-linux-{NPM_ARCH}/claude")],
-        bundle_marker: None,
-        companions: &[],
-        needs_ripgrep: false,
-    },
-    default_model: "anthropic/claude-sonnet-5-5",
-    instruction_files: &["CLAUDE.md", ".claude/CLAUDE.md", "AGENTS.md"],
-    disable_tools: &["bash", "read", "write", "edit", "glob", "grep", "web", "agent"],
-    provider_tools: &["web_search", URL_INPUT],
-    native_options: &[
-        NativeOption {
-            name: "reasoning_effort",
-            values: &["low", "medium", "high", "xhigh", "max"],
+pub(super) fn descriptor() -> Harness {
+    Harness {
+        package: Package {
+            name: "@anthropic-ai/claude-code".into(),
+            version: "2.1.358".into(),
+            native: vec![format!("@anthropic-ai/claude-code-linux-{NPM_ARCH}/claude")],
+            ..Package::default()
         },
-        NativeOption { name: "max_output_tokens", values: &[] },
-    ],
-    conversation_folder: ".claude/projects",
-    holds_conversation: |name, id| name.strip_suffix(".jsonl") == Some(id),
-    foreign_providers: &["openai"],
-    masks: &[],
-    flattens_history: false,
-    stores_late: true,
-    recipe,
-    drive: |link| Box::pin(drive(link)),
-};
+        default_model: "anthropic/claude-sonnet-5-5".into(),
+        instruction_files: strings(&["CLAUDE.md", ".claude/CLAUDE.md", "AGENTS.md"]),
+        disable_tools: strings(&["bash", "read", "write", "edit", "glob", "grep", "web", "agent"]),
+        provider_tools: strings(&["web_search", URL_INPUT]),
+        tools: with_owned_names([
+            ("task", NativeToolKind::Plain("agent".into())),
+            ("websearch", NativeToolKind::Plain("web".into())),
+            ("taskoutput", NativeToolKind::Wait),
+            ("bashoutput", NativeToolKind::Wait),
+        ]),
+        native_options: vec![
+            NativeOption::new("reasoning_effort", &["low", "medium", "high", "xhigh", "max"]),
+            NativeOption::new("max_output_tokens", &[]),
+        ],
+        conversation_folder: ".claude/projects".into(),
+        home_folder: Some(".claude".into()),
+        foreign_providers: strings(&["openai"]),
+        conventions: Arc::new(RuntimeConventions {
+            request_headers: strings(&["x-claude-code-session-id"]),
+            compaction_header: Some("x-claude-code-compaction".into()),
+            subagent_header: Some("x-claude-code-agent-id".into()),
+            call_id_key: Some("claudecode/toolUseId".into()),
+            ..RuntimeConventions::default()
+        }),
+        stores_late: true,
+        ..Harness::new("claude", ClaudeCode)
+    }
+}
+
+#[derive(Debug)]
+struct ClaudeCode;
+
+impl HarnessDriver for ClaudeCode {
+    fn start_spec(&self, setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
+        start_spec(setup, conversation)
+    }
+
+    fn drive(&self, io: DriverIo) -> BoxFuture<'static, Result<(), Fault>> {
+        Box::pin(drive(io))
+    }
+
+    fn holds_conversation(&self, file: &str, id: &str) -> bool {
+        file.strip_suffix(".jsonl") == Some(id)
+    }
+}
 
 /// The tools that are offered, by our name and by Claude Code's.
 const TOOLS: [(&str, &str); 8] = [
@@ -70,7 +99,7 @@ const FLAGS: [&str; 9] = [
 const SWITCHES: [(&str, &str); 10] = [
     // It refuses to bypass its permissions as root without this.
     ("IS_SANDBOX", "1"),
-    ("ANTHROPIC_AUTH_TOKEN", NO_KEY),
+    ("ANTHROPIC_AUTH_TOKEN", DUMMY_KEY),
     ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
     // A background task that ends would start a turn by itself.
     ("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1"),
@@ -94,11 +123,11 @@ const MODEL_VARIABLES: [&str; 5] = [
     "CLAUDE_CODE_SUBAGENT_MODEL",
 ];
 
-fn recipe(setup: &Setup, conversation: Option<&str>) -> Recipe {
+fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
     let offered = |name: &str| !setup.disables(name) && (name != "web" || setup.searches_the_web());
     let tools: Vec<_> =
         TOOLS.iter().filter(|(name, _)| offered(name)).map(|(_, native)| *native).collect();
-    let mut args = FLAGS.map(String::from).to_vec();
+    let mut args = strings(&FLAGS);
     args.push(format!("--tools={}", tools.join(",")));
     args.push(format!("--append-system-prompt-file={}/.claude/instructions.md", setup.home));
     args.push(format!("--mcp-config={}/.claude/mcp.json", setup.home));
@@ -114,7 +143,7 @@ fn recipe(setup: &Setup, conversation: Option<&str>) -> Recipe {
     ]);
     env.extend(
         ["API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS"]
-            .map(|name| (name, PATIENCE_MS.to_string())),
+            .map(|name| (name, REPLY_TIMEOUT_MS.to_string())),
     );
     env.extend(MODEL_VARIABLES.map(|name| (name, setup.model.clone())));
     env.extend(
@@ -129,37 +158,37 @@ fn recipe(setup: &Setup, conversation: Option<&str>) -> Recipe {
     }
     if let Some(url) = setup.host_tools_url() {
         mcp["mcpServers"][HOST_SERVER] =
-            json!({"type": "http", "url": url, "timeout": PATIENCE_MS, "alwaysLoad": true});
+            json!({"type": "http", "url": url, "timeout": REPLY_TIMEOUT_MS, "alwaysLoad": true});
     }
-    let files = vec![
+    let files = with_owned_names([
         (".claude/instructions.md", setup.instructions.clone()),
         (".claude/mcp.json", mcp.to_string()),
-    ];
-    Recipe { args, env, files, ..Recipe::default() }
+    ]);
+    StartSpec { args, env: with_owned_names(env), files, ..StartSpec::default() }
 }
 
-async fn drive(mut link: Link) -> Result<(), Fault> {
+async fn drive(mut io: DriverIo) -> Result<(), Fault> {
     let mut busy = false;
     loop {
         tokio::select! {
-            prompt = link.prompts.recv() => {
+            prompt = io.prompts.recv() => {
                 let Some(text) = prompt else { break };
                 // `client_composed` keeps `/clear` and `@path` from being interpreted.
                 let message = json!({"role": "user", "content": text});
-                link.send(&json!({"type": "user", "message": message, "client_composed": true})).await?;
+                io.send(&json!({"type": "user", "message": message, "client_composed": true})).await?;
                 busy = true;
             }
-            message = link.stdout.json() => {
+            message = io.stdout.json() => {
                 let message = message?;
                 busy &= message["type"] != "result";
-                link.report(translate(&message)?).await;
+                io.report(translate(&message)?).await;
             }
         }
     }
     // It has stored a turn for certain only once it gives the result.
     if busy {
-        link.send(&json!({"type": "control_request", "request_id": "end", "request": {"subtype": "interrupt"}})).await?;
-        while link.stdout.json().await?["type"] != "result" {}
+        io.send(&json!({"type": "control_request", "request_id": "end", "request": {"subtype": "interrupt"}})).await?;
+        while io.stdout.json().await?["type"] != "result" {}
     }
     Ok(())
 }

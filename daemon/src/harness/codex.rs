@@ -1,56 +1,102 @@
 //! Codex, through `codex app-server`: JSON-RPC, one message a line.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use cavvy_wire::json::{content_text, list, string};
 use cavvy_wire::screen::URL_INPUT;
+use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
-use super::locate::NPM_ARCH;
+use super::descriptor::{Harness, NPM_ARCH, NativeOption, Package};
+use super::driver::{DriverIo, HarnessDriver};
+use super::generated_file::GeneratedFile;
+use super::tool_mapper::NativeToolKind;
 use super::{
-    Fault, HOST_SERVER, Harness, Link, NativeOption, PATIENCE_MS, Package, Probe, Recipe, Report,
-    Setup,
+    Fault, HOST_SERVER, REPLY_TIMEOUT_MS, Report, RuntimeConfig, StartSpec, strings,
+    with_owned_names,
 };
+use crate::gateway::RuntimeConventions;
 
-pub(super) const HARNESS: Harness = Harness {
-    name: "codex",
-    package: Package {
-        name: "@openai/codex",
-        version: "0.177.3",
-        native: || {
-            let target = format!("{}-unknown-linux-musl", std::env::consts::ARCH);
-            vec![format!("@openai/codex-linux-{NPM_ARCH}/vendor/{target}/bin/codex")]
+pub(super) fn descriptor() -> Harness {
+    let target = format!("{}-unknown-linux-musl", std::env::consts::ARCH);
+    Harness {
+        package: Package {
+            name: "@openai/codex".into(),
+            version: "0.177.3".into(),
+            native: vec![format!("@openai/codex-linux-{NPM_ARCH}/vendor/{target}/bin/codex")],
+            bundle_marker: Some("codex-package.json".into()),
+            companions: strings(&["codex-code-mode-host"]),
+            needs_ripgrep: false,
         },
-        bundle_marker: Some("codex-package.json"),
-        companions: &["codex-code-mode-host"],
-        needs_ripgrep: false,
-    },
-    default_model: "openai/gpt-5.5",
-    instruction_files: &["AGENTS.override.md", "AGENTS.md"],
-    // It does everything through one shell.
-    disable_tools: &[],
-    provider_tools: &["web_search", URL_INPUT],
-    native_options: &[
-        NativeOption {
-            name: "reasoning_effort",
-            values: &["none", "minimal", "low", "medium", "high", "xhigh", "max"],
-        },
-        NativeOption {
-            name: "reasoning_summary",
-            values: &["auto", "concise", "detailed", "none"],
-        },
-        NativeOption { name: "verbosity", values: &["low", "medium", "high"] },
-        NativeOption { name: "context_window", values: &[] },
-    ],
-    conversation_folder: ".codex/sessions",
-    holds_conversation: |name, id| name.contains(id),
-    foreign_providers: &["anthropic"],
-    masks: &[],
-    flattens_history: false,
-    stores_late: false,
-    recipe,
-    drive: |link| Box::pin(drive(link)),
-};
+        default_model: "openai/gpt-5.5".into(),
+        instruction_files: strings(&["AGENTS.override.md", "AGENTS.md"]),
+        // It does everything through one shell.
+        disable_tools: Vec::new(),
+        provider_tools: strings(&["web_search", URL_INPUT]),
+        tools: with_owned_names([
+            ("exec_command", NativeToolKind::Shell("cmd".into())),
+            ("write_stdin", NativeToolKind::Stdin),
+            ("apply_patch", NativeToolKind::Patch),
+            ("view_image", NativeToolKind::File("read".into())),
+            ("read_mcp_resource", NativeToolKind::Plain("read_mcp_resource".into())),
+            ("update_plan", NativeToolKind::Inert),
+            ("list_agent_models", NativeToolKind::Inert),
+            ("request_user_input", NativeToolKind::Inert),
+            ("list_mcp_resources", NativeToolKind::Inert),
+            ("list_mcp_resource_templates", NativeToolKind::Inert),
+            ("exec", NativeToolKind::Script),
+            ("wait", NativeToolKind::Wait),
+            ("wait_agent", NativeToolKind::Wait),
+            ("sleep", NativeToolKind::Wait),
+        ]),
+        native_options: vec![
+            NativeOption::new(
+                "reasoning_effort",
+                &["none", "minimal", "low", "medium", "high", "xhigh", "max"],
+            ),
+            NativeOption::new("reasoning_summary", &["auto", "concise", "detailed", "none"]),
+            NativeOption::new("verbosity", &["low", "medium", "high"]),
+            NativeOption::new("context_window", &[]),
+        ],
+        conversation_folder: ".codex/sessions".into(),
+        home_folder: Some(".codex".into()),
+        foreign_providers: strings(&["anthropic"]),
+        conventions: Arc::new(RuntimeConventions {
+            request_headers: strings(&[
+                "originator",
+                "session-id",
+                "thread-id",
+                "x-openai-subagent",
+                "x-openai-internal-codex-responses-lite",
+                "x-codex-*",
+            ]),
+            response_headers: strings(&["x-codex-turn-state"]),
+            compaction_header: Some("x-codex-turn-metadata".into()),
+            compaction_key: Some("request_kind".into()),
+            subagent_header: Some("x-openai-subagent".into()),
+            call_id_key: Some("callId".into()),
+        }),
+        ..Harness::new("codex", Codex)
+    }
+}
+
+#[derive(Debug)]
+struct Codex;
+
+impl HarnessDriver for Codex {
+    fn start_spec(&self, setup: &RuntimeConfig, _conversation: Option<&str>) -> StartSpec {
+        start_spec(setup)
+    }
+
+    fn drive(&self, io: DriverIo) -> BoxFuture<'static, Result<(), Fault>> {
+        Box::pin(drive(io))
+    }
+
+    fn holds_conversation(&self, file: &str, id: &str) -> bool {
+        file.contains(id)
+    }
+}
 
 /// The gateway owns retries and timeouts, so codex's own are off. With approvals set to `never`,
 /// it would refuse commands such as `rm -f`, and report nothing. It asks instead, and is told yes.
@@ -79,7 +125,7 @@ instant_interrupt = false
 unified_exec_tty = false
 "#;
 
-fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
+fn start_spec(setup: &RuntimeConfig) -> StartSpec {
     let mut config: Value = toml::from_str(FIXED_CONFIG).expect("a test parses it");
     config["model"] = json!(setup.model);
     config["model_providers"]["cavvy"]["base_url"] = json!(format!("{}/v1", setup.gateway()));
@@ -91,35 +137,36 @@ fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
             setup.number(name).map_or_else(|| json!(value), Value::from);
     }
     for (name, server) in &setup.mcp_servers {
-        config["mcp_servers"][name] =
-            offered(json!({"command": server.command, "args": server.args, "env": server.env}));
+        config["mcp_servers"][name] = eager_server(
+            json!({"command": server.command, "args": server.args, "env": server.env}),
+        );
     }
-    config["model_providers"]["cavvy"]["stream_idle_timeout_ms"] = json!(PATIENCE_MS);
+    config["model_providers"]["cavvy"]["stream_idle_timeout_ms"] = json!(REPLY_TIMEOUT_MS);
     if let Some(url) = setup.host_tools_url() {
         config["mcp_servers"][HOST_SERVER] =
-            offered(json!({"url": url, "tool_timeout_sec": PATIENCE_MS / 1000}));
+            eager_server(json!({"url": url, "tool_timeout_sec": REPLY_TIMEOUT_MS / 1000}));
     }
-    let probe = setup.direct_tools.then(|| {
+    let generated_file = setup.direct_tools.then(|| {
         let file = format!("{}/.codex/catalog.json", setup.home);
         config["model_catalog_json"] = json!(file);
-        Probe { args: &["debug", "models", "--bundled"], file, convert: direct_catalog }
+        GeneratedFile { args: &["debug", "models", "--bundled"], file, convert: direct_catalog }
     });
-    Recipe {
-        probe,
+    StartSpec {
+        generated_file,
         args: vec!["app-server".into()],
-        env: vec![("CODEX_HOME", format!("{}/.codex", setup.home))],
+        env: vec![("CODEX_HOME".into(), format!("{}/.codex", setup.home))],
         files: vec![
             (
-                ".codex/config.toml",
+                ".codex/config.toml".into(),
                 toml::to_string(&config).expect("it has only strings, numbers and tables"),
             ),
-            (".codex/AGENTS.md", setup.instructions.clone()),
+            (".codex/AGENTS.md".into(), setup.instructions.clone()),
         ],
     }
 }
 
 /// An MCP server whose tools are offered from the first request on, and need no approval.
-fn offered(mut server: Value) -> Value {
+fn eager_server(mut server: Value) -> Value {
     server["required"] = json!(true);
     server["default_tools_approval_mode"] = json!("approve");
     server["omit_tools_from"] = json!(["deferred", "code_mode"]);
@@ -128,7 +175,7 @@ fn offered(mut server: Value) -> Value {
 
 /// codex's own entries for the model, changed so that it calls each tool by itself. In code mode
 /// the gateway would see only a script.
-fn direct_catalog(bundled: &str, setup: &Setup) -> Option<String> {
+fn direct_catalog(bundled: &str, setup: &RuntimeConfig) -> Option<String> {
     let mut models = std::mem::take(
         serde_json::from_str::<Value>(bundled).ok()?.get_mut("models")?.as_array_mut()?,
     );
@@ -149,41 +196,41 @@ fn direct_catalog(bundled: &str, setup: &Setup) -> Option<String> {
     Some(json!({"models": models}).to_string())
 }
 
-async fn drive(mut link: Link) -> Result<(), Fault> {
+async fn drive(mut io: DriverIo) -> Result<(), Fault> {
     let client = json!({"clientInfo": {"name": "cavvy", "version": env!("CARGO_PKG_VERSION")}});
-    call(&mut link, "initialize", client).await?;
-    link.send(&json!({"method": "initialized"})).await?;
-    let mut params = json!({"cwd": link.setup.cwd, "model": link.setup.model});
-    let opened = match link.conversation.clone() {
-        None => call(&mut link, "thread/start", params).await?,
+    call(&mut io, "initialize", client).await?;
+    io.send(&json!({"method": "initialized"})).await?;
+    let mut params = json!({"cwd": io.setup.cwd, "model": io.setup.model});
+    let opened = match io.conversation.clone() {
+        None => call(&mut io, "thread/start", params).await?,
         Some(id) => {
             params["threadId"] = json!(id);
             params["excludeTurns"] = json!(true);
-            call(&mut link, "thread/resume", params).await?
+            call(&mut io, "thread/resume", params).await?
         }
     };
     let mut thread = Thread::new(string(&opened["thread"]["id"]));
-    link.report([Report::Conversation(thread.id.clone())]).await;
+    io.report([Report::Conversation(thread.id.clone())]).await;
 
     // Without this, codex tells the model that it has the network. It holds for later turns too,
     // and giving it again would cost each some milliseconds.
-    let network = if link.setup.network { "enabled" } else { "restricted" };
+    let network = if io.setup.network { "enabled" } else { "restricted" };
     let mut policy = Some(json!({"type": "externalSandbox", "networkAccess": network}));
     for id in 1u64.. {
         tokio::select! {
-            prompt = link.prompts.recv() => {
+            prompt = io.prompts.recv() => {
                 let Some(text) = prompt else { break };
                 let mut params = json!({"threadId": thread.id, "input": [{"type": "text", "text": text}]});
                 if let Some(policy) = &policy {
                     params["sandboxPolicy"] = policy.clone();
                 }
-                link.send(&json!({"id": id, "method": "turn/start", "params": params})).await?;
+                io.send(&json!({"id": id, "method": "turn/start", "params": params})).await?;
             }
-            message = link.stdout.json() => {
+            message = io.stdout.json() => {
                 let message = message?;
                 policy.take_if(|_| message["method"] == "turn/completed");
-                if !answered(&mut link, &message).await? {
-                    link.report(thread.translate(&message)).await;
+                if !answer_request(&mut io, &message).await? {
+                    io.report(thread.translate(&message)).await;
                 }
             }
         }
@@ -192,11 +239,11 @@ async fn drive(mut link: Link) -> Result<(), Fault> {
 }
 
 /// Makes a request while nothing else is going on.
-async fn call(link: &mut Link, method: &str, params: Value) -> Result<Value, Fault> {
-    link.send(&json!({"id": method, "method": method, "params": params})).await?;
+async fn call(io: &mut DriverIo, method: &str, params: Value) -> Result<Value, Fault> {
+    io.send(&json!({"id": method, "method": method, "params": params})).await?;
     loop {
-        let mut message = link.stdout.json().await?;
-        if answered(link, &message).await? || message["id"] != method {
+        let mut message = io.stdout.json().await?;
+        if answer_request(io, &message).await? || message["id"] != method {
             continue;
         }
         return match message["error"]["message"].as_str() {
@@ -209,7 +256,7 @@ async fn call(link: &mut Link, method: &str, params: Value) -> Result<Value, Fau
 
 /// Answers a request of codex's own, which would block the turn. The sandbox is the boundary, so
 /// whatever it wants to run, it may.
-async fn answered(link: &mut Link, message: &Value) -> Result<bool, Fault> {
+async fn answer_request(io: &mut DriverIo, message: &Value) -> Result<bool, Fault> {
     let is_request = !message["method"].is_null() && !message["id"].is_null();
     if is_request {
         let answer = match message["method"].as_str() {
@@ -221,11 +268,12 @@ async fn answered(link: &mut Link, message: &Value) -> Result<bool, Fault> {
                 json!({"id": message["id"], "error": error})
             }
         };
-        link.send(&answer).await?;
+        io.send(&answer).await?;
     }
     Ok(is_request)
 }
 
+/// Turns the notifications of one codex thread, which is its word for a conversation, into reports.
 pub(super) struct Thread {
     id: String,
     /// The open items whose text came as deltas. Others have it only when they complete.

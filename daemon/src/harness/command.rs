@@ -19,27 +19,28 @@ const CHUNK: usize = 64 << 10;
 /// Chunks that wait in each direction. After that, the writer waits.
 const QUEUED_CHUNKS: usize = 32;
 
-/// The command's side of its connection to the caller.
+/// The command's end of the channels that carry its input and output.
 #[derive(Debug)]
-pub struct Streams {
+pub struct CommandStreams {
     stdin: mpsc::Receiver<Bytes>,
     output: mpsc::Sender<(OutputStream, Bytes)>,
 }
 
-/// The caller's side. Each chunk of output arrives here before its event is journaled, so the
-/// caller gets all of it although the journal keeps only its two ends, and a slow caller slows
-/// the command and not the session. The command goes on if this is dropped.
-pub struct Terminal {
+/// The caller's end of the channels that carry a command's input and output. Each chunk of output
+/// arrives here before its event is journaled, so the caller gets all of it although the journal
+/// keeps only its two ends, and a slow caller slows the command and not the session. The command
+/// goes on if this is dropped.
+pub struct CallerStreams {
     pub stdin: mpsc::Sender<Bytes>,
     pub output: mpsc::Receiver<(OutputStream, Bytes)>,
 }
 
-pub fn connection() -> (Terminal, Streams) {
+pub fn connection() -> (CallerStreams, CommandStreams) {
     let (stdin_in, stdin_out) = mpsc::channel(4);
     let (output_in, output_out) = mpsc::channel(QUEUED_CHUNKS);
     (
-        Terminal { stdin: stdin_in, output: output_out },
-        Streams { stdin: stdin_out, output: output_in },
+        CallerStreams { stdin: stdin_in, output: output_out },
+        CommandStreams { stdin: stdin_out, output: output_in },
     )
 }
 
@@ -47,7 +48,7 @@ pub fn connection() -> (Terminal, Streams) {
 pub async fn run(
     sandbox: Control,
     command: Command,
-    streams: Streams,
+    streams: CommandStreams,
     reports: mpsc::Sender<Report>,
 ) {
     let sink = Sink { caller: streams.output, reports };
@@ -154,7 +155,7 @@ pub async fn capture(
     stdin: Bytes,
     limit: usize,
 ) -> Result<Captured, String> {
-    let (Terminal { stdin: input, .. }, streams) = connection();
+    let (CallerStreams { stdin: input, .. }, streams) = connection();
     let _ = input.try_send(stdin);
     drop(input);
     let (sender, mut reports) = mpsc::channel(QUEUED_CHUNKS);

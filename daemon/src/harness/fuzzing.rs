@@ -11,7 +11,7 @@ pub fn message(line: &str) -> Option<Value> {
 /// What codex's, opencode's, Claude Code's and the built-in harness make of a turn's messages.
 pub fn reports(conversation: &str, messages: &[Value]) -> [Vec<Report>; 4] {
     let mut thread = codex::Thread::new(conversation.into());
-    let mut events = opencode::Events::new(conversation.into(), vec!["host".into()]);
+    let mut events = opencode::EventTranslator::new(conversation.into(), vec!["host".into()]);
     events.begin_turn();
     let all = || messages.iter();
     [

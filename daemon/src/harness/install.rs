@@ -8,8 +8,8 @@ use std::time::Duration;
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 
-use super::locate::{self, RIPGREP_PACKAGE};
-use super::{Harness, Search};
+use super::descriptor::{Harness, NPM_ARCH};
+use super::locate::{self, ProgramSearch, RIPGREP_PACKAGE};
 use crate::request::refusal::{Reason, Refusal};
 use crate::text;
 
@@ -17,25 +17,26 @@ const INSTALL_LIMIT: Duration = Duration::from_secs(30 * 60);
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
 const MAX_NPM_ERRORS: u64 = 1 << 20;
 
-pub struct Progress {
+/// How much of an installation has been fetched so far.
+pub struct DownloadProgress {
     pub message: String,
     pub bytes: u64,
 }
 
 /// One installation. Dropping its future ends npm and leaves nothing behind.
-pub struct Install<'a> {
-    pub harness: &'static Harness,
-    pub search: Search<'a>,
+pub struct Installer<'a> {
+    pub harness: &'a Harness,
+    pub search: ProgramSearch<'a>,
     /// A private folder on the same file system as the runtimes.
     pub scratch: &'a Path,
     pub env: HashMap<String, String>,
 }
 
-impl Install<'_> {
+impl Installer<'_> {
     /// Returns the native program. A slow reader of `progress` misses some of it.
-    pub async fn run(self, progress: &mpsc::Sender<Progress>) -> Result<PathBuf, Refusal> {
-        if self.harness.is_builtin() {
-            return Ok(super::builtin::program(&self.search)?.on_host);
+    pub async fn run(self, progress: &mpsc::Sender<DownloadProgress>) -> Result<PathBuf, Refusal> {
+        if self.harness.is_builtin {
+            return Ok(self.search.runtime(self.harness, None)?.on_host);
         }
         let Harness { name, package, .. } = self.harness;
         if let Some(program) = locate::installed(self.search.runtimes, self.harness) {
@@ -50,13 +51,10 @@ impl Install<'_> {
         let message = format!("fetching {}@{}", package.name, package.version);
         tokio::select! {
             fetched = fetch => fetched.unwrap_or_else(|_| Err("npm took more than 30 minutes".into())).map_err(failed)?,
-            () = show_growth(stage.path(), &message, progress) => {}
+            () = report_progress(stage.path(), &message, progress) => {}
         }
         if locate::in_prefix(stage.path(), package).is_none() {
-            return Err(failed(format!(
-                "npm fetched no program for linux-{}; try again",
-                locate::NPM_ARCH
-            )));
+            return Err(failed(format!("npm fetched no program for linux-{NPM_ARCH}; try again")));
         }
         let prefix = locate::prefix(self.search.runtimes, self.harness);
         let moved = std::fs::create_dir_all(self.search.runtimes.join(name))
@@ -124,12 +122,12 @@ impl Install<'_> {
 }
 
 /// npm shows no progress without a terminal, but it unpacks as it downloads.
-async fn show_growth(stage: &Path, message: &str, progress: &mpsc::Sender<Progress>) {
+async fn report_progress(stage: &Path, message: &str, progress: &mpsc::Sender<DownloadProgress>) {
     loop {
         let folder = stage.to_owned();
         let bytes =
             tokio::task::spawn_blocking(move || crate::dir_tree::size(&folder)).await.unwrap_or(0);
-        let _ = progress.try_send(Progress { message: message.to_owned(), bytes });
+        let _ = progress.try_send(DownloadProgress { message: message.to_owned(), bytes });
         tokio::time::sleep(PROGRESS_EVERY).await;
     }
 }
@@ -137,7 +135,7 @@ async fn show_growth(stage: &Path, message: &str, progress: &mpsc::Sender<Progre
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::harness::HARNESSES;
+    use crate::harness::codex;
 
     #[tokio::test(start_paused = true)]
     async fn an_installation_may_take_30_minutes() {
@@ -148,8 +146,9 @@ mod tests {
         let written =
             std::process::Command::new("sh").args(["-c", write]).current_dir(root).status();
         assert!(written.unwrap().success());
-        let search = Search { path: root.to_str().unwrap(), runtimes: root, workdir: None };
-        let install = Install { harness: HARNESSES[0], search, scratch: root, env: HashMap::new() };
+        let search = ProgramSearch { path: root.to_str().unwrap(), runtimes: root, workdir: None };
+        let harness = &codex::descriptor();
+        let install = Installer { harness, search, scratch: root, env: HashMap::new() };
         let (progress, _) = mpsc::channel(1);
         let late = crate::testing::given_up_at(Duration::from_secs(1800), install.run(&progress));
         assert!(late.await.unwrap_err().message.contains("30 minutes"));

@@ -17,6 +17,7 @@ use crate::request::refusal::Refusal;
 /// The limit on one instruction file or `SKILL.md`.
 const MAX_FILE: u64 = 256 << 10;
 
+/// The text that the model gets beside the prompt, and the mounts that the text refers to.
 #[derive(Debug, Default)]
 pub struct Instructions {
     parts: Vec<String>,
@@ -44,7 +45,7 @@ impl Instructions {
     pub fn add_repository(
         &mut self,
         workdir: &Path,
-        names: &[&str],
+        names: &[impl AsRef<str>],
         hidden: &[PathBuf],
         allowed: impl Fn(&Path) -> bool,
     ) {
@@ -64,7 +65,7 @@ impl Instructions {
         for folder in up_to_repository(workdir).into_iter().rev().filter(|folder| allowed(folder)) {
             let found = names
                 .iter()
-                .map(|name| (name, read(folder, name, is_hidden)))
+                .map(|name| (name.as_ref(), read(folder, name.as_ref(), is_hidden)))
                 .find(|(_, read)| !is_absent(read));
             match found {
                 Some((name, Ok(text))) => {

@@ -11,6 +11,7 @@ use crate::text;
 /// A line can hold a tool's result with an image in it.
 const MAX_LINE: usize = 16 << 20;
 
+/// A runtime's standard output, as lines of text or of JSON.
 pub(super) struct Lines(FramedRead<pipe::Receiver, AnyDelimiterCodec>);
 
 impl Lines {

@@ -1,4 +1,4 @@
-//! Finds a runtime on the host, and the least of the host that it needs in order to run.
+//! Finds a runtime on the host, and the fewest mounts with which it runs in a sandbox.
 
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use cavvy_beneath::{self as beneath, Follow};
 use cavvy_sandbox::{Mount, OWN, is_system_path};
 
-use super::Harness;
+use super::descriptor::{Harness, NPM_ARCH, Package};
+use super::own_program;
 use crate::request::refusal::{Reason, Refusal};
 
 /// The system's part of the sandbox's PATH.
@@ -15,29 +16,10 @@ const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 /// How much of a wrapper script is searched for the programs that it starts.
 const SCRIPT_HEAD: u64 = 8192;
 
-/// A runtime's npm package.
-#[derive(Debug)]
-pub struct Package {
-    pub name: &'static str,
-    /// The version that the tests run, and that `install` fetches.
-    pub version: &'static str,
-    /// The places of the native program below `node_modules`, best first.
-    pub(super) native: fn() -> Vec<String>,
-    /// A file that marks the folder above the program's own as the runtime's, whole.
-    pub(super) bundle_marker: Option<&'static str>,
-    /// Programs that it expects beside itself when it has no such folder.
-    pub(super) companions: &'static [&'static str],
-    /// Whether its search tools need an `rg` that it does not bring.
-    pub(super) needs_ripgrep: bool,
-}
-
 /// The ripgrep that `install` adds. Its makers publish none on npm, and this is VS Code's build.
 pub(super) const RIPGREP_PACKAGE: &str = "@vscode/ripgrep@1.18.0";
 
-/// npm's name for this machine's architecture.
-pub(super) const NPM_ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "x64" };
-
-/// A program that is ready to run in a sandbox.
+/// A program on the host, with its path in a sandbox and the mounts that it needs there.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Program {
     pub on_host: PathBuf,
@@ -71,8 +53,8 @@ impl Program {
     }
 }
 
-/// Where to look. Its methods may block.
-pub struct Search<'a> {
+/// The places in which to look for a program. Its methods may block.
+pub struct ProgramSearch<'a> {
     /// The caller's PATH.
     pub path: &'a str,
     /// The folder that `install` fills.
@@ -80,15 +62,18 @@ pub struct Search<'a> {
     pub workdir: Option<&'a Path>,
 }
 
-impl Search<'_> {
+impl ProgramSearch<'_> {
     /// Looks at the configured command if there is one; else on PATH, then at what was installed.
     pub fn runtime(&self, harness: &Harness, configured: Option<&str>) -> Result<Program, Refusal> {
-        if harness.is_builtin() && configured.is_none() {
-            return super::builtin::program(self);
-        }
         let Harness { name, package, .. } = harness;
+        if harness.is_builtin && configured.is_none() {
+            let on_host = own_program::find(self.runtimes, name, self.workdir)?;
+            let inside = Path::new(OWN).join("runtime").join(name);
+            let mounts = vec![Mount::read_only(&on_host, &inside)];
+            return Ok(Program { on_host, inside, mounts, lacks_ripgrep: false });
+        }
         let command = configured.unwrap_or(name);
-        let installed = || (command == *name).then(|| installed(self.runtimes, harness)).flatten();
+        let installed = || (command == name).then(|| installed(self.runtimes, harness)).flatten();
         let candidates = self.candidates(command).filter_map(|path| behind_shim(path, package));
         let found = self.first(candidates, |path| self.runtime_at(path, harness));
         let mut program = found.or_else(|| Some(native(&installed()?, package))).ok_or_else(|| {
@@ -106,7 +91,7 @@ impl Search<'_> {
             let beside = |path: &Path| in_node_modules(path, &packaged);
             let fallback =
                 beside(&program.on_host).or_else(|| beside(&prefix(self.runtimes, harness)));
-            program.lacks_ripgrep = !self.bring("rg", fallback, &mut program);
+            program.lacks_ripgrep = !self.add_to_path("rg", fallback, &mut program);
         }
         Ok(program)
     }
@@ -158,23 +143,22 @@ impl Search<'_> {
         let Some(head) = script_head(path) else { return Some(native(path, package)) };
         // npm's launchers only start the native program, at the cost of a Node process.
         let launcher =
-            std::iter::once(path.to_owned()).chain(mentions(path, &head)).filter_map(|path| {
+            std::iter::once(path.to_owned()).chain(paths_in(path, &head)).filter_map(|path| {
                 let path = path.canonicalize().ok()?;
                 path.ancestors()
-                    .any(|folder| folder.ends_with(Path::new("node_modules").join(package.name)))
+                    .any(|folder| folder.ends_with(Path::new("node_modules").join(&package.name)))
                     .then_some(path)
             });
-        match launcher.take(1).find_map(|launcher| in_node_modules(&launcher, &(package.native)()))
-        {
+        match launcher.take(1).find_map(|launcher| in_node_modules(&launcher, &package.native)) {
             Some(program) => Some(native(&program, package)),
             // The agent could read such a script, so only the program that it starts is used.
             None if ["KEY=", "TOKEN=", "SECRET="].iter().any(|word| head.contains(word)) => {
                 let mut named =
-                    mentions(path, &head).into_iter().filter(|named| named.ends_with(name));
+                    paths_in(path, &head).into_iter().filter(|named| named.ends_with(name));
                 let wrapped =
                     named.find_map(|named| executable(&named).filter(|real| real != path))?;
                 let packaged =
-                    script_head(&wrapped).map(|_| in_node_modules(&wrapped, &(package.native)()));
+                    script_head(&wrapped).map(|_| in_node_modules(&wrapped, &package.native));
                 Some(native(&packaged.unwrap_or(Some(wrapped))?, package))
             }
             None => Some(self.script(path, &head, Some(package))),
@@ -188,9 +172,9 @@ impl Search<'_> {
         if shebang.any(|word| word.ends_with("/env"))
             && let Some(interpreter) = shebang.find(|word| crate::text::is_word(word))
         {
-            self.bring(interpreter, None, &mut program);
+            self.add_to_path(interpreter, None, &mut program);
         }
-        for named in mentions(path, head) {
+        for named in paths_in(path, head) {
             let Some(real) = executable(&named).filter(|real| real != path) else { continue };
             match package.and_then(|package| bundle(&real, package)) {
                 Some(folder) if real == named => program.show(folder, folder),
@@ -202,8 +186,8 @@ impl Search<'_> {
     }
 
     /// Puts a program on the sandbox's PATH if the system has none, and says whether one is there.
-    fn bring(&self, name: &str, fallback: Option<PathBuf>, program: &mut Program) -> bool {
-        let system = Search { path: SYSTEM_PATH, ..*self };
+    fn add_to_path(&self, name: &str, fallback: Option<PathBuf>, program: &mut Program) -> bool {
+        let system = ProgramSearch { path: SYSTEM_PATH, ..*self };
         if system
             .candidates(name)
             .filter_map(|path| executable(&path))
@@ -228,7 +212,7 @@ impl Search<'_> {
 fn behind_shim(path: PathBuf, package: &Package) -> Option<PathBuf> {
     let (name, top) = (path.file_name()?, path.parent()?.parent().unwrap_or(&path));
     if path.read_link().is_ok_and(|target| target.ends_with("volta-shim")) {
-        return Some(top.join("tools/image/packages").join(package.name).join("bin").join(name));
+        return Some(top.join("tools/image/packages").join(&package.name).join("bin").join(name));
     }
     if !(path.parent()?.ends_with("shims") && top.join("installs").is_dir() && path.exists()) {
         return Some(path);
@@ -246,7 +230,7 @@ fn behind_shim(path: PathBuf, package: &Package) -> Option<PathBuf> {
 
 /// The npm prefix that `install` uses.
 pub(super) fn prefix(runtimes: &Path, harness: &Harness) -> PathBuf {
-    runtimes.join(harness.name).join(harness.package.version)
+    runtimes.join(&harness.name).join(&harness.package.version)
 }
 
 pub(super) fn installed(runtimes: &Path, harness: &Harness) -> Option<PathBuf> {
@@ -254,7 +238,7 @@ pub(super) fn installed(runtimes: &Path, harness: &Harness) -> Option<PathBuf> {
 }
 
 pub(super) fn in_prefix(prefix: &Path, package: &Package) -> Option<PathBuf> {
-    (package.native)().iter().find_map(|place| executable(&prefix.join("node_modules").join(place)))
+    package.native.iter().find_map(|place| executable(&prefix.join("node_modules").join(place)))
 }
 
 /// Looks as Node does, but never above the project that `from` belongs to: a `node_modules`
@@ -284,7 +268,7 @@ fn native(path: &Path, package: &Package) -> Program {
         Some(whole) => program.show(whole, &place),
         None => {
             program.show(path, &inside);
-            for name in package.companions {
+            for name in &package.companions {
                 if let Some(companion) = executable(&folder.join(name)) {
                     program.show(&companion, &place.join(name));
                 }
@@ -295,7 +279,7 @@ fn native(path: &Path, package: &Package) -> Program {
 }
 
 fn bundle<'a>(program: &'a Path, package: &Package) -> Option<&'a Path> {
-    let marker = package.bundle_marker?;
+    let marker = package.bundle_marker.as_ref()?;
     program.ancestors().nth(2).filter(|folder| folder.join(marker).is_file())
 }
 
@@ -316,7 +300,7 @@ fn script_head(path: &Path) -> Option<String> {
 }
 
 /// The absolute paths in a script. pnpm's shims write their own folder as `$basedir`.
-fn mentions(script: &Path, head: &str) -> Vec<PathBuf> {
+fn paths_in(script: &Path, head: &str) -> Vec<PathBuf> {
     let words =
         head.trim_start_matches("#!").split(|c: char| c.is_whitespace() || "\"'=;()".contains(c));
     let path = |word: &str| match word.strip_prefix("$basedir/") {
@@ -334,7 +318,7 @@ mod tests {
     use std::os::unix::fs::symlink;
 
     use super::*;
-    use crate::harness::codex::HARNESS;
+    use crate::harness::codex;
 
     struct Host(tempfile::TempDir);
 
@@ -355,14 +339,14 @@ mod tests {
         /// The parts of the host that codex would bring in, with `folder` as the PATH.
         fn shown(&self, folder: &str) -> Option<Vec<PathBuf>> {
             let (path, runtimes, workdir) = (self.at(folder), self.at("runtimes"), self.at("work"));
-            let search = Search {
+            let search = ProgramSearch {
                 path: path.to_str().unwrap(),
                 runtimes: &runtimes,
                 workdir: Some(&workdir),
             };
             Some(
                 search
-                    .runtime(&HARNESS, None)
+                    .runtime(&codex::descriptor(), None)
                     .ok()?
                     .mounts
                     .into_iter()
@@ -376,8 +360,8 @@ mod tests {
     fn each_way_of_installing_shows_only_the_runtime() {
         let host = Host(tempfile::tempdir().unwrap());
         let modules = "lib/node_modules/@openai/codex/node_modules";
-        let binary =
-            host.program(&format!("{modules}/{}", (HARNESS.package.native)()[0]), "\x7fELF");
+        let binary = host
+            .program(&format!("{modules}/{}", codex::descriptor().package.native[0]), "\x7fELF");
         let vendor = binary.ancestors().nth(2).unwrap().to_owned();
         std::fs::write(vendor.join("codex-package.json"), "{}").unwrap();
         let launcher =

@@ -1,46 +1,44 @@
 //! Adapters for the runtimes. A harness knows how to configure, start, prompt and resume one
 //! runtime, and nothing of policy, cost, file changes or gRPC.
+//!
+//! To add one, write a module with a `descriptor` and a `HarnessDriver`, and list it in this file.
 
 mod agent;
 mod builtin;
 mod claude;
 mod codex;
 pub mod command;
+mod descriptor;
+mod driver;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod generated_file;
 pub mod install;
 pub mod instructions;
 mod lines;
 mod locate;
 mod opencode;
-mod probe;
-mod vocabulary;
+mod own_program;
+mod tool_mapper;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use cavvy_proto::v1::OutputStream;
 use cavvy_wire::Wire;
-use futures_util::future::BoxFuture;
 use serde::Deserialize;
 use serde_json::Value;
 
-pub use self::agent::Agent;
-use self::agent::Link;
-pub use self::locate::{Package, Program, Search};
-pub use self::probe::Probe;
-pub use self::vocabulary::{Understood, Vocabulary};
+pub use self::agent::AgentProcess;
+pub use self::descriptor::{FlatHistory, Harness};
+use self::generated_file::GeneratedFile;
+pub use self::locate::{Program, ProgramSearch};
+pub use self::tool_mapper::{MappedCall, NativeToolKind, NativeTools, ToolMapper, fold_name};
 use crate::request::refusal::{Reason, Refusal};
 use crate::text;
-
-/// Every harness that has a model, in the order in which one is chosen by default.
-pub const HARNESSES: [&Harness; 4] =
-    [&codex::HARNESS, &opencode::HARNESS, &claude::HARNESS, BUILTIN];
-
-/// The harness that needs nothing installed.
-pub const BUILTIN: &Harness = &builtin::HARNESS;
 
 /// The harness of `exec`, which has no model and no runtime.
 pub const COMMAND: &str = "command";
@@ -48,68 +46,53 @@ pub const COMMAND: &str = "command";
 /// The name under which runtimes know the gateway's tools, and how their reports then begin.
 pub const HOST_SERVER: &str = "host";
 pub const HOST_PREFIX: &str = "mcp__host__";
+/// The prefix of the made-up tool names that replace calls which may not run.
+pub const STAND_IN: &str = "cavvy_denied_";
 /// How long a runtime waits for a held reply or a host tool. This is about the most that a
 /// JavaScript timer takes, and longer than any ask or tool may last.
-const PATIENCE_MS: u64 = 24 * 86_400_000;
+const REPLY_TIMEOUT_MS: u64 = 24 * 86_400_000;
 
-/// The runtimes insist on a key. This one is worth nothing, and the gateway drops it.
-const NO_KEY: &str = "added-outside-the-sandbox";
+/// The runtimes insist on a key. This one is not real, and the gateway drops it.
+const DUMMY_KEY: &str = "added-outside-the-sandbox";
 
+/// The harnesses that have a model. Each loaded configuration has its own.
 #[derive(Debug)]
-pub struct Harness {
-    pub name: &'static str,
-    pub package: Package,
-    pub default_model: &'static str,
-    /// The repository's instructions. In each folder the first of these that exists is read.
-    pub instruction_files: &'static [&'static str],
-    /// Our names for the tools that can be left out.
-    pub disable_tools: &'static [&'static str],
-    pub provider_tools: &'static [&'static str],
-    pub native_options: &'static [NativeOption],
-    /// Where the folder that outlives the sandbox appears, below the home.
-    pub conversation_folder: &'static str,
-    /// Whether a file of this name in that folder can hold the conversation with this id.
-    pub holds_conversation: fn(name: &str, id: &str) -> bool,
-    /// The usual providers whose format it cannot speak.
-    pub foreign_providers: &'static [&'static str],
-    /// Names in the workdir that the runtime would obey whatever it is told, each with the
-    /// content to show in place of a file.
-    pub masks: &'static [(&'static str, &'static str)],
-    /// Whether it compacts by sending its history as one text, without the calls' ids.
-    pub flattens_history: bool,
-    /// Whether killing it in the middle of a turn would lose what it has not stored yet.
-    stores_late: bool,
-    /// Says how to start the runtime, on an earlier conversation if an id is given.
-    pub recipe: fn(&Setup, Option<&str>) -> Recipe,
-    /// Talks to the started runtime until there are no more prompts.
-    drive: fn(Link) -> BoxFuture<'static, Result<(), Fault>>,
+pub struct HarnessRegistry {
+    /// In the order in which one is chosen by default.
+    harnesses: Vec<Arc<Harness>>,
+    pub tools: NativeTools,
 }
 
-impl PartialEq for Harness {
-    fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
+impl Default for HarnessRegistry {
+    fn default() -> Self {
+        let harnesses = [
+            codex::descriptor(),
+            opencode::descriptor(),
+            claude::descriptor(),
+            builtin::descriptor(),
+        ];
+        let tools = NativeTools::new(harnesses.iter().flat_map(|harness| harness.tools.clone()));
+        Self { harnesses: harnesses.map(Arc::new).into(), tools }
     }
 }
 
-pub fn named(name: &str) -> Result<&'static Harness, Refusal> {
-    HARNESSES.into_iter().find(|harness| harness.name == name).ok_or_else(|| {
-        let known = HARNESSES.map(|harness| harness.name);
-        let (nearest, known) = (text::nearest(name, known).unwrap_or_default(), known.join(", "));
-        let message = format!(
-            "unknown harness {}; did you mean {nearest}? The known ones are {known}, and `cavvy exec` runs any command",
-            text::sample(name)
-        );
-        Refusal::new(Reason::UnknownHarness, message)
-    })
-}
+impl HarnessRegistry {
+    pub fn iter(&self) -> std::slice::Iter<'_, Arc<Harness>> {
+        self.harnesses.iter()
+    }
 
-/// A runtime's own setting that a user may choose. Only those listed can be, which is what keeps
-/// them from overriding the ones that cavvy manages.
-#[derive(Debug)]
-pub struct NativeOption {
-    pub name: &'static str,
-    /// The valid values. With none, it is a number.
-    pub values: &'static [&'static str],
+    pub fn get(&self, name: &str) -> Result<&Arc<Harness>, Refusal> {
+        self.iter().find(|harness| harness.name == name).ok_or_else(|| {
+            let known: Vec<_> = self.iter().map(|harness| harness.name.as_str()).collect();
+            let nearest = text::nearest(name, known.iter().copied()).unwrap_or_default();
+            let message = format!(
+                "unknown harness {}; did you mean {nearest}? The known ones are {}, and `cavvy exec` runs any command",
+                text::sample(name),
+                known.join(", ")
+            );
+            Refusal::new(Reason::UnknownHarness, message)
+        })
+    }
 }
 
 /// An `[mcp_servers.NAME]` table: a program that the runtime starts inside the sandbox.
@@ -126,9 +109,9 @@ pub struct McpServer {
     pub mounts: Vec<PathBuf>,
 }
 
-/// All that a runtime is configured from. When it changes, the runtime is started anew.
+/// Everything that a runtime is configured from. When it changes, the runtime is restarted.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Setup {
+pub struct RuntimeConfig {
     /// The workdir's path inside the sandbox.
     pub cwd: String,
     /// The home's path there.
@@ -152,7 +135,7 @@ pub struct Setup {
     pub direct_tools: bool,
 }
 
-impl Setup {
+impl RuntimeConfig {
     fn gateway(&self) -> String {
         format!("http://127.0.0.1:{}", crate::gateway::PORT)
     }
@@ -174,17 +157,18 @@ impl Setup {
     }
 }
 
-/// How to start a runtime. It is made anew for every start, because an agent can edit its home.
+/// The arguments, variables and files with which a runtime starts. It is built again for every
+/// start, because an agent can edit its home.
 #[derive(Debug, Default)]
-pub struct Recipe {
+pub struct StartSpec {
     pub args: Vec<String>,
-    pub env: Vec<(&'static str, String)>,
+    pub env: Vec<(String, String)>,
     /// Contents by their path below the home.
-    pub files: Vec<(&'static str, String)>,
-    pub probe: Option<Probe>,
+    pub files: Vec<(String, String)>,
+    pub generated_file: Option<GeneratedFile>,
 }
 
-/// What a runtime or a command did.
+/// One thing that a runtime or a command did, in a form that is the same for every harness.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Report {
     /// The runtime's id for the conversation.
@@ -203,7 +187,8 @@ pub enum Report {
         id: String,
         output: String,
         is_error: bool,
-        /// The tool itself failed. A command that exits with another status than 0 is only an error.
+        /// The tool itself failed. A command that exits with another status than 0 is only an
+        /// error.
         failed: bool,
     },
     Compacted,
@@ -215,6 +200,7 @@ pub enum Report {
     Exited(ExitStatus),
 }
 
+/// Why a runtime cannot go on.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Fault {
     /// It does not have the conversation that it was asked to resume.
@@ -223,6 +209,14 @@ pub enum Fault {
     Closed,
     /// Worded to follow the runtime's name.
     Other(String),
+}
+
+fn strings(texts: &[&str]) -> Vec<String> {
+    texts.iter().map(|&text| text.into()).collect()
+}
+
+fn with_owned_names<T>(pairs: impl IntoIterator<Item = (&'static str, T)>) -> Vec<(String, T)> {
+    pairs.into_iter().map(|(name, value)| (name.into(), value)).collect()
 }
 
 /// A tool's arguments as an object, with `path` beside whatever the runtime calls that.

@@ -13,8 +13,8 @@ use super::restrictions::{self, AgentRole};
 use super::{landlock, subagents};
 use crate::config::Loaded;
 use crate::gateway::Price;
+use crate::harness::COMMAND;
 use crate::harness::instructions::Instructions;
-use crate::harness::{COMMAND, HARNESSES};
 use crate::home::expand;
 use crate::request::options::{OptionChanges, Options};
 use crate::request::refusal::Refusal;
@@ -28,11 +28,11 @@ const WORKDIR: &str = "/nonexistent/workdir";
 pub fn check(config: &Loaded) -> anyhow::Result<()> {
     let plain = Options::default();
     check_some_run(config, &plain).context("[defaults]")?;
-    for harness in HARNESSES {
-        let Some(own) = config.harness(harness.name) else { continue };
+    for harness in config.harness_registry.iter() {
+        let Some(own) = config.harness(&harness.name) else { continue };
         let table = || format!("[harnesses.{}]", harness.name);
         let (model, native_options) = (own.model.clone(), own.native_options.clone());
-        let harness = Some(harness.name.into());
+        let harness = Some(harness.name.clone());
         let options = Options { harness, model, native_options, ..Options::default() };
         check_run(config, options, plain.clone(), AgentRole::Main).with_context(table)?;
         own.command.as_deref().map_or(Ok(()), check_program).with_context(table)?;
@@ -52,7 +52,12 @@ pub fn check(config: &Loaded) -> anyhow::Result<()> {
 /// The settings pass if some choice of what they leave open makes them work.
 fn check_some_run(config: &Loaded, profile: &Options) -> Result<(), Refusal> {
     let chosen = profile.harness.as_deref().or(config.defaults.harness.as_deref());
-    let any = HARNESSES.iter().rev().map(|harness| harness.name).filter(|_| chosen.is_none());
+    let any = config
+        .harness_registry
+        .iter()
+        .rev()
+        .map(|harness| &*harness.name)
+        .filter(|_| chosen.is_none());
     let mut first_refusal = None;
     for harness in chosen.into_iter().chain(any) {
         for staged in [None, Some(true)] {
@@ -74,7 +79,7 @@ fn check_run(
     role: AgentRole,
 ) -> Result<(), Refusal> {
     let changes = OptionChanges { options: more, ..OptionChanges::default() };
-    let (mut options, _) = options::merge(defaults, changes, SessionAge::New)?;
+    let (mut options, _) = options::merge(config, defaults, changes, SessionAge::New)?;
     let home = cavvy_proto::paths::home();
     let site = PatternBase { workdir: WORKDIR.as_ref(), alias: None, home: home.as_deref() };
     restrictions::resolve(&mut options, site, Outside::Skip)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use cavvy_wire::ToolSpec;
 use serde_json::{Value, json};
 
-use crate::harness::Vocabulary;
+use crate::harness::{NativeTools, fold_name};
 use crate::request::options::{Options, Tool};
 use crate::request::refusal::Refusal;
 use crate::text::sample;
@@ -43,12 +43,15 @@ pub fn is_name(name: &str) -> bool {
 }
 
 impl HostTools {
-    pub fn of(options: &Options) -> Result<Self, Refusal> {
+    pub fn of(options: &Options, native: &NativeTools) -> Result<Self, Refusal> {
         if options.tools.len() > MAX_TOOLS {
             return Err(Refusal::invalid(format!("a session may have {MAX_TOOLS} tools")));
         }
-        let mut tools =
-            options.tools.iter().map(HostTool::declared).collect::<Result<Vec<_>, _>>()?;
+        let mut tools = options
+            .tools
+            .iter()
+            .map(|tool| HostTool::declared(tool, native))
+            .collect::<Result<Vec<_>, _>>()?;
         for tool in GoalTool::ALL.into_iter().filter(|_| options.goal == Some(true)) {
             let (name, description, schema) = tool.describe();
             tools.push(HostTool {
@@ -60,8 +63,8 @@ impl HostTools {
             tools.push(HostTool::delegate(options)?);
         }
         for (at, tool) in tools.iter().enumerate() {
-            let name = Vocabulary::fold(&tool.offer.name);
-            if tools[..at].iter().any(|other| Vocabulary::fold(&other.offer.name) == name) {
+            let name = fold_name(&tool.offer.name);
+            if tools[..at].iter().any(|other| fold_name(&other.offer.name) == name) {
                 return Err(Refusal::invalid(format!("two tools are named {name}; rename one")));
             }
         }
@@ -98,7 +101,7 @@ impl HostTool {
         Ok(Self { offer, kind, repeatable: false, timeout: DEFAULT_TIMEOUT, schema })
     }
 
-    fn declared(tool: &Tool) -> Result<Self, Refusal> {
+    fn declared(tool: &Tool, native: &NativeTools) -> Result<Self, Refusal> {
         let Tool { name, description, input_schema, repeatable, command, timeout } = tool;
         let wrong =
             |why: &str| Refusal::invalid(format!("cannot use the tool {}: {why}", sample(name)));
@@ -110,7 +113,7 @@ impl HostTool {
         let problems = [
             (!is_name(name), "its name may have up to 48 letters, digits, `-` and `_`"),
             (
-                Vocabulary::reserves(name),
+                native.reserves(name),
                 "a runtime has a tool of that name, or names its own so; choose another",
             ),
             (description.len() > MAX_DESCRIPTION, "its description is larger than 16 KiB"),

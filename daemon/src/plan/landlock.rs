@@ -5,7 +5,7 @@ use std::path::Path;
 use cavvy_sandbox::{HOME, Isolation, OWN, Spec, relocate};
 
 use crate::config::Host;
-use crate::harness::Setup;
+use crate::harness::RuntimeConfig;
 use crate::request::options::Options;
 use crate::request::refusal::{Reason, Refusal};
 
@@ -33,9 +33,9 @@ pub fn exposes_git(host: &Host) -> bool {
 }
 
 /// A runtime's setup, for a sandbox whose own folder is at `own`.
-pub fn moved(setup: &Setup, own: &Path) -> Setup {
+pub fn moved(setup: &RuntimeConfig, own: &Path) -> RuntimeConfig {
     let skills = |own: &Path| format!("{}/skills/", own.display());
-    Setup {
+    RuntimeConfig {
         home: relocate(HOME.as_ref(), own).to_string_lossy().into(),
         instructions: setup.instructions.replace(&skills(OWN.as_ref()), &skills(own)),
         ..setup.clone()

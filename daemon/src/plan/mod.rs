@@ -38,7 +38,7 @@ use crate::config::{CurrentConfig, Loaded};
 use crate::events::notice;
 use crate::gateway::{self, HttpClients, Price, Provider, RetryPolicy, Route};
 use crate::harness::instructions::Instructions;
-use crate::harness::{Harness, McpServer, Program, Search, Setup};
+use crate::harness::{Harness, McpServer, Program, ProgramSearch, RuntimeConfig};
 use crate::journal::{Action, Record};
 use crate::request::account::CallerId;
 use crate::request::caller::Caller;
@@ -94,9 +94,9 @@ pub struct Launch {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct AgentLaunch {
-    pub harness: &'static Harness,
+    pub harness: Arc<Harness>,
     pub program: Program,
-    pub setup: Arc<Setup>,
+    pub setup: Arc<RuntimeConfig>,
     pub offers: Arc<[ToolSpec]>,
 }
 
@@ -130,7 +130,7 @@ impl Plan {
             ProtectionOptions::check(plan.options())?;
             plan.policy = PolicyPlan::of(&plan.config, plan.options(), &record.first_path)?;
             restrictions::check_paths(&plan.policy.policies, &record)?;
-            if role == AgentRole::Main && harness.is_some() {
+            if role == AgentRole::Main && agent.is_some() {
                 policies::check_tools(&plan.config, plan.options(), &plan.policy.policies)?;
             }
             plan.launch.network = plan.config.host.network(plan.options())?;
@@ -179,7 +179,7 @@ impl Plan {
             })
             .await?;
         }
-        plan.policy.vocabulary.cwd = record.first_path.clone().into();
+        plan.policy.tool_mapper.cwd = record.first_path.clone().into();
         Ok(plan)
     }
 
@@ -210,7 +210,7 @@ impl Plan {
 
     fn prepare_env(&mut self, planner: &Planner) -> Result<(), Refusal> {
         let Launch { spec, sandbox_env, agent, .. } = &mut self.launch;
-        let agent = agent.as_ref().map(|agent| (agent.harness, &*agent.setup));
+        let agent = agent.as_ref().map(|agent| (&*agent.harness, &*agent.setup));
         let env_request =
             EnvRequest { caller: &self.caller, options: self.settings.options(), agent };
         let notices;
@@ -243,23 +243,23 @@ impl Plan {
         &mut self,
         planner: &Planner,
         record: &Record,
-        harness: &'static Harness,
+        harness: Arc<Harness>,
         provider: Result<Provider, Refusal>,
     ) -> Result<(), Refusal> {
         let config = self.config.clone();
         let host = &config.host;
         let path = host.search_path(self.caller.search_path());
-        let search = Search {
+        let search = ProgramSearch {
             path: &path,
             runtimes: &planner.runtimes,
             workdir: Some(record.workdir.as_ref()),
         };
-        let configured = config.harness(harness.name).and_then(|own| own.command.as_deref());
+        let configured = config.harness(&harness.name).and_then(|own| own.command.as_deref());
         let program = programs::find(host, &search, |search| {
             let mount_rules = planner.toolchains.mount_rules(&config);
-            mount_rules.find(search, harness.name, |search| search.runtime(harness, configured))
+            mount_rules.find(search, &harness.name, |search| search.runtime(&harness, configured))
         })?;
-        let route = self.route(planner, provider?)?;
+        let route = self.route(planner, &harness, provider?)?;
         self.schema = self.options().output_schema.as_deref().map(Schema::compile).transpose()?;
 
         let mut disable_tools = self.options().disable_tools.clone();
@@ -272,13 +272,13 @@ impl Plan {
             self.notices.push(notice("no_ripgrep", message));
         }
         let offers = self.policy.host_tools.offers();
-        let setup = Setup {
+        let setup = RuntimeConfig {
             cwd: record.first_path.clone(),
             home: cavvy_sandbox::HOME.into(),
             model: route.model.clone(),
             wire: route.provider.preferred_wire(),
             context_window: route.price.as_ref().and_then(|price| price.context_window),
-            instructions: self.instructions(planner, record, harness)?,
+            instructions: self.instructions(planner, record, &harness)?,
             disable_tools,
             provider_tools: self.options().provider_tools.clone(),
             native_options: self.options().native_options.clone(),
@@ -294,7 +294,12 @@ impl Plan {
         Ok(())
     }
 
-    fn route(&self, planner: &Planner, provider: Provider) -> Result<Route, Refusal> {
+    fn route(
+        &self,
+        planner: &Planner,
+        harness: &Harness,
+        provider: Provider,
+    ) -> Result<Route, Refusal> {
         let (model, config) = (&self.settings.model, &self.config);
         let name = options::split_model(model)?.1;
         let price =
@@ -315,6 +320,7 @@ impl Plan {
             model: name.into(),
             price,
             one_at_a_time: limited,
+            conventions: harness.conventions.clone(),
             provider_tools: self.options().provider_tools.clone(),
             retry_policy: RetryPolicy {
                 retries: limits.retries,
@@ -339,7 +345,7 @@ impl Plan {
         let mut instructions = Instructions::hiding(secrets.and(credentials.in_workdir()));
         instructions.add_repository(
             record.workdir.as_ref(),
-            harness.instruction_files,
+            &harness.instruction_files,
             &self.config.hidden,
             |folder| self.config.host.allows_repository(record.workdir.as_ref(), folder),
         );
@@ -371,7 +377,7 @@ impl Plan {
     fn mcp_servers(
         &mut self,
         planner: &Planner,
-        search: &Search<'_>,
+        search: &ProgramSearch<'_>,
     ) -> Result<BTreeMap<String, McpServer>, Refusal> {
         let mut servers = BTreeMap::new();
         let mount_rules = planner.toolchains.mount_rules(&self.config);

@@ -1,8 +1,10 @@
 //! Merges a request's options with a session's, and refuses those that cannot work.
 
+use std::sync::Arc;
+
 use super::resources;
 use crate::config::Config;
-use crate::harness::{self, BUILTIN, COMMAND, HARNESSES, Harness, Search};
+use crate::harness::{COMMAND, Harness, ProgramSearch};
 use crate::request::options::OptionChanges;
 use crate::request::options::Options;
 use crate::request::refusal::{Reason, Refusal};
@@ -41,19 +43,18 @@ pub enum SessionAge {
 pub fn defaults(
     config: &Config,
     harness: Option<&str>,
-    search: &Search<'_>,
+    search: &ProgramSearch<'_>,
 ) -> Result<Options, Refusal> {
     let command =
-        |harness: &Harness| config.harness(harness.name).and_then(|own| own.command.as_deref());
-    let runtimes = || HARNESSES.into_iter().filter(|harness| !harness.is_builtin());
+        |harness: &Harness| config.harness(&harness.name).and_then(|own| own.command.as_deref());
+    let all = || config.harness_registry.iter();
+    let runtimes = || all().filter(|harness| !harness.is_builtin);
     let installed = || runtimes().find(|harness| search.runtime(harness, command(harness)).is_ok());
     // A configured command that has gone is a fault to report, not a wish for the built-in one.
     let configured = || runtimes().find(|harness| command(harness).is_some());
-    let fallback = || installed().or_else(configured).unwrap_or(BUILTIN).name;
-    defaults_for(
-        config,
-        harness.or(config.defaults.harness.as_deref()).unwrap_or_else(|| fallback()),
-    )
+    let builtin = || all().find(|harness| harness.is_builtin);
+    let fallback = || installed().or_else(configured).or_else(builtin).map_or("", |it| &it.name);
+    defaults_for(config, harness.or(config.defaults.harness.as_deref()).unwrap_or_else(fallback))
 }
 
 pub fn defaults_for(config: &Config, harness: &str) -> Result<Options, Refusal> {
@@ -62,10 +63,10 @@ pub fn defaults_for(config: &Config, harness: &str) -> Result<Options, Refusal> 
         options.drop_model_fields();
         return Ok(Options { harness: Some(COMMAND.into()), ..options });
     }
-    let harness = harness::named(harness)?;
-    let own = config.harness(harness.name);
+    let harness = config.harness_registry.get(harness)?;
+    let own = config.harness(&harness.name);
     Ok(options.with(Options {
-        harness: Some(harness.name.into()),
+        harness: Some(harness.name.clone()),
         model: own.and_then(|own| own.model.clone()),
         native_options: own.map(|own| own.native_options.clone()).unwrap_or_default(),
         ..Options::default()
@@ -74,10 +75,11 @@ pub fn defaults_for(config: &Config, harness: &str) -> Result<Options, Refusal> 
 
 /// Applies a request's changes. The harness is absent for a session that runs commands.
 pub fn merge(
+    config: &Config,
     mut options: Options,
     changes: OptionChanges,
     age: SessionAge,
-) -> Result<(Options, Option<&'static Harness>), Refusal> {
+) -> Result<(Options, Option<Arc<Harness>>), Refusal> {
     let name = options.harness.clone().unwrap_or_default();
     if let Some(other) = changes.options.harness.as_ref().filter(|other| **other != name) {
         let other = sample(other);
@@ -108,10 +110,10 @@ pub fn merge(
             None => Ok((options, None)),
         };
     }
-    let harness = harness::named(&name)?;
-    split_model(options.model.get_or_insert_with(|| harness.default_model.into()))?;
+    let harness = config.harness_registry.get(&name)?;
+    split_model(options.model.get_or_insert_with(|| harness.default_model.clone()))?;
     check_capabilities(&options, harness)?;
-    Ok((options, Some(harness)))
+    Ok((options, Some(harness.clone())))
 }
 
 /// The provider, and the model's name there.
@@ -157,8 +159,8 @@ fn check_numbers(options: &Options) -> Result<(), Refusal> {
 }
 
 fn check_capabilities(options: &Options, harness: &Harness) -> Result<(), Refusal> {
-    let name = harness.name;
-    let lacks = |what: &str, given: &str, known: &[&str]| {
+    let name = &harness.name;
+    let lacks = |what: &str, given: &str, known: &[String]| {
         let known = if known.is_empty() { "none".into() } else { known.join(", ") };
         unsupported(format!("{name} has no {what} {}; it has {known}", sample(given)))
     };
@@ -169,25 +171,25 @@ fn check_capabilities(options: &Options, harness: &Harness) -> Result<(), Refusa
         )));
     }
     let lists = [
-        ("tool to disable named", &options.disable_tools, harness.disable_tools),
-        ("provider tool", &options.provider_tools, harness.provider_tools),
+        ("tool to disable named", &options.disable_tools, &harness.disable_tools),
+        ("provider tool", &options.provider_tools, &harness.provider_tools),
     ];
     for (what, given, known) in lists {
-        if let Some(tool) = given.iter().find(|tool| !known.contains(&tool.as_str())) {
+        if let Some(tool) = given.iter().find(|tool| !known.contains(tool)) {
             return Err(lacks(what, tool, known));
         }
     }
     for (option, value) in &options.native_options {
-        let Some(known) = harness.native_options.iter().find(|known| known.name == option) else {
+        let Some(known) = harness.native_options.iter().find(|known| known.name == *option) else {
             return Err(lacks(
                 "option",
                 option,
-                &harness.native_options.iter().map(|known| known.name).collect::<Vec<_>>(),
+                &harness.native_options.iter().map(|known| known.name.clone()).collect::<Vec<_>>(),
             ));
         };
-        let (valid, expected) = match known.values {
+        let (valid, expected) = match &known.values[..] {
             [] => (value.parse::<std::num::NonZeroU32>().is_ok(), "a whole number above 0".into()),
-            values => (values.contains(&value.as_str()), format!("one of {}", values.join(", "))),
+            values => (values.contains(value), format!("one of {}", values.join(", "))),
         };
         if !valid {
             return Err(Refusal::invalid(format!(

@@ -6,7 +6,7 @@ use cavvy_policy::{Builtin, Origin, Phase, Policies};
 use super::host_tools::HostTools;
 use super::{deny_rules, subagents};
 use crate::config::Loaded;
-use crate::harness::Vocabulary;
+use crate::harness::ToolMapper;
 use crate::request::options::{Options, Permissions};
 use crate::request::refusal::{Reason, Refusal};
 use crate::turn::GuardRules;
@@ -20,7 +20,7 @@ const MAX_UNTIL: usize = 64 << 10;
 pub struct PolicyPlan {
     pub policies: Policies,
     pub host_tools: HostTools,
-    pub vocabulary: Vocabulary,
+    pub tool_mapper: ToolMapper,
     pub holds_calls: bool,
 }
 
@@ -29,7 +29,9 @@ impl PolicyPlan {
     pub fn of(config: &Loaded, options: &Options, cwd: &str) -> Result<Self, Refusal> {
         check(options)?;
         subagents::check(options)?;
-        let (mut policies, host_tools) = (policies(config, options)?, HostTools::of(options)?);
+        let native = &config.harness_registry.tools;
+        let (mut policies, host_tools) =
+            (policies(config, options)?, HostTools::of(options, native)?);
         policies.deny(deny_rules::compile(&options.deny_rules, cwd.as_ref())?);
         let writes_directly =
             options.staged != Some(true) && options.permissions != Some(Permissions::ReadOnly);
@@ -42,8 +44,9 @@ impl PolicyPlan {
             || !names.is_empty()
             || GuardRules::of(options).hold_calls();
         let servers = config.mcp_servers().map(|(name, _)| name.into()).collect();
-        let vocabulary = Vocabulary { cwd: cwd.into(), host_tools: names, servers };
-        Ok(Self { policies, host_tools, vocabulary, holds_calls })
+        let tool_mapper =
+            ToolMapper { native: native.clone(), cwd: cwd.into(), host_tools: names, servers };
+        Ok(Self { policies, host_tools, tool_mapper, holds_calls })
     }
 
     /// Whether a runtime must make each call by itself. A result is judged by its tool's name.
@@ -74,12 +77,19 @@ pub fn policies(config: &Loaded, options: &Options) -> Result<Policies, Refusal>
 pub fn check_tools(config: &Loaded, options: &Options, policies: &Policies) -> Result<(), Refusal> {
     let (mut family, mut names) = (vec![options], Vec::new());
     while let Some(options) = family.pop() {
-        names.extend(HostTools::of(options)?.names().into_iter().map(|(name, _)| name));
+        names.extend(
+            HostTools::of(options, &config.harness_registry.tools)?
+                .names()
+                .into_iter()
+                .map(|(name, _)| name),
+        );
         family.extend(options.agents.iter().map(|agent| &agent.options));
     }
     let exists = |tool: &str| match tool.strip_prefix("mcp__") {
         Some(rest) => config.mcp_servers().any(|(name, _)| rest.starts_with(&format!("{name}__"))),
-        None => names.iter().any(|name| name == tool) || Vocabulary::is_native(tool),
+        None => {
+            names.iter().any(|name| name == tool) || config.harness_registry.tools.contains(tool)
+        }
     };
     policies.check_tools(exists).map_err(|error| Refusal::new(Reason::InvalidPolicy, error))
 }

@@ -3,14 +3,14 @@
 use cavvy_sandbox::Mount;
 
 use crate::config::Host;
-use crate::harness::{Program, Search};
+use crate::harness::{Program, ProgramSearch};
 
 /// What `look` finds. If a link or a wrapper on the caller's PATH would bring in more than the
 /// ceiling allows, it is what the daemon's own PATH has instead. It may block.
 pub fn find<E>(
     host: &Host,
-    search: &Search<'_>,
-    look: impl Fn(&Search<'_>) -> Result<Program, E>,
+    search: &ProgramSearch<'_>,
+    look: impl Fn(&ProgramSearch<'_>) -> Result<Program, E>,
 ) -> Result<Program, E> {
     let allowed = |Mount { source, .. }: &Mount| {
         host.allows_mount(source)
@@ -19,7 +19,7 @@ pub fn find<E>(
     };
     match look(search) {
         Ok(program) if !program.mounts.iter().all(allowed) => {
-            look(&Search { path: &std::env::var("PATH").unwrap_or_default(), ..*search })
+            look(&ProgramSearch { path: &std::env::var("PATH").unwrap_or_default(), ..*search })
         }
         found => found,
     }

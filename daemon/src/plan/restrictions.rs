@@ -2,6 +2,7 @@
 //! of the configuration, and Claude Code's deny rules.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use cavvy_files::patterns::{Outside, PatternBase, union};
 use cavvy_policy::Policies;
@@ -29,7 +30,7 @@ pub fn settle(
     record: &Record,
     mut changes: OptionChanges,
     agent: AgentRole,
-) -> Result<(Options, Option<&'static Harness>), Refusal> {
+) -> Result<(Options, Option<Arc<Harness>>), Refusal> {
     let home = cavvy_proto::paths::home();
     let site = site(&record.workdir, &record.first_path, home.as_deref());
     let mut options = record.options.clone();
@@ -38,7 +39,7 @@ pub fn settle(
         resolve_all(&mut changes.options, site)?;
     }
     let age = if record.turns == 0 { SessionAge::New } else { SessionAge::Stored };
-    let (mut options, harness) = options::merge(options, changes, age)?;
+    let (mut options, harness) = options::merge(config, options, changes, age)?;
     resolve(&mut options, site, Outside::Skip).map_err(|(field, error)| {
         Refusal::invalid(format!(
             "under the session's `{field}`, {error}. --reset {field} drops it"

@@ -92,8 +92,9 @@ async fn check_labels(parent: &Plan, child: &Options) -> Result<(), Refusal> {
 fn model_for(config: &Config, parent: &Options, harness: &str) -> Option<String> {
     let configured = config.harness(harness).and_then(|own| own.model.clone());
     let provider = parent.model.as_deref().and_then(|model| Some(model.split_once('/')?.0));
-    let foreign = crate::harness::named(harness).map_or(&[][..], |own| own.foreign_providers);
-    let is_foreign = provider.is_some_and(|provider| foreign.contains(&provider));
+    let foreign =
+        config.harness_registry.get(harness).map_or(&[][..], |own| &own.foreign_providers);
+    let is_foreign = provider.is_some_and(|provider| foreign.iter().any(|it| it == provider));
     if parent.harness.as_deref() == Some(harness) {
         parent.model.clone()
     } else {

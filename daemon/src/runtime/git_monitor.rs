@@ -12,7 +12,6 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::protections::Protections;
 use crate::blocking::blocking;
 use crate::events::notice;
-
 use crate::git_guard::{self, ControlFileSnapshot, GitTamperCheck, TamperReport};
 use crate::history::changes::TurnChanges;
 use crate::history::log::EventLog;

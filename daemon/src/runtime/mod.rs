@@ -25,7 +25,7 @@ use crate::config::CurrentConfig;
 use crate::events::notice;
 use crate::gateway::Gateway;
 use crate::git_guard::{LogCopy, WritableSince};
-use crate::harness::{Agent, Recipe};
+use crate::harness::{AgentProcess, StartSpec};
 use crate::plan::{AgentLaunch, Launch, landlock};
 use crate::request::ids::SessionId;
 use crate::request::refusal::{Reason, Refusal};
@@ -86,7 +86,7 @@ pub struct Runtime {
     /// The files of the workdir that its processes could still write when the last turn ended.
     pub held: Vec<PathBuf>,
     /// Absent in a session that runs commands.
-    pub agent: Option<(Agent, Gateway)>,
+    pub agent: Option<(AgentProcess, Gateway)>,
     activity: Activity,
     /// What the first turn should tell the user about this start.
     pub notices: Vec<Kind>,
@@ -117,27 +117,29 @@ impl Runtime {
         let _caches = leases.take(folder, &launch.sandbox_env.caches, &mut spec).await?;
         let folder = launcher.state.conversation(session);
         let own = launcher.sandboxes.own();
-        let mut recipe = Recipe::default();
+        let mut start_spec = StartSpec::default();
         let mut notices = Vec::new();
         if let Some(AgentLaunch { harness, setup, .. }) = &launch.agent {
             crate::state::private_folder(&folder).map_err(|error| {
                 Refusal::storage(format!("cannot create {}: {error}", folder.display()))
             })?;
-            recipe = (harness.recipe)(&landlock::moved(setup, &own), conversation.as_deref());
+            start_spec =
+                harness.driver.start_spec(&landlock::moved(setup, &own), conversation.as_deref());
             let home = Path::new(HOME);
             spec.mounts.push(Mount {
                 source: folder,
-                target: home.join(harness.conversation_folder),
+                target: home.join(&harness.conversation_folder),
                 access: Access::Writable,
             });
-            spec.files
-                .extend(recipe.files.drain(..).map(|(name, content)| (home.join(name), content)));
+            spec.files.extend(
+                start_spec.files.drain(..).map(|(name, content)| (home.join(name), content)),
+            );
             spec.masks = harness
                 .masks
                 .iter()
-                .map(|&(name, content)| (name.into(), content.into()))
+                .map(|(name, content)| (name.into(), content.clone()))
                 .collect();
-            notices.extend(mask_notice(harness.name, &protections.masked));
+            notices.extend(mask_notice(&harness.name, &protections.masked));
         }
 
         let stand_ins = protections.apply(launcher, &mut spec).await?;
@@ -158,29 +160,34 @@ impl Runtime {
             launch.agent.clone().zip(sandbox.take_listener())
         {
             let argv = std::iter::once(program.inside.to_string_lossy().into())
-                .chain(recipe.args)
+                .chain(start_spec.args)
                 .collect();
             let mut command = command(&launch, argv);
-            command.env.extend(recipe.env.into_iter().map(|(name, value)| (name.into(), value)));
+            command.env.extend(start_spec.env);
             command.env.extend(protections.git.variables.iter().cloned());
             egress.set_variables(&mut command.env);
-            if let Some(probe) = recipe.probe {
-                probe.run(sandbox.control(), &command, &setup).await.map_err(|cause| {
-                    let name = harness.name;
+            if let Some(generated_file) = start_spec.generated_file {
+                generated_file.run(sandbox.control(), &command, &setup).await.map_err(|cause| {
+                    let name = &harness.name;
                     let message = format!("cannot set {name} up so that its tool calls can be judged: {cause}; run `cavvy install {name}` for the tested version");
                     Refusal::new(Reason::CapabilityUnsupported, message)
                 })?;
             }
             let process = sandbox.control().spawn_private(command).await.map_err(|error| {
-                let (name, path) = (harness.name, program.on_host.display());
+                let (name, path) = (&harness.name, program.on_host.display());
                 let message = format!(
                     "{name} at {path} does not start in the sandbox: {error}; set `command` under \
                      [harnesses.{name}] to its native program, or to one from `cavvy install {name}`"
                 );
                 Refusal::new(Reason::RuntimeNotFound, message)
             })?;
-            let supervised =
-                Agent::supervise(harness, process, sandbox.control().clone(), setup, conversation);
+            let supervised = AgentProcess::supervise(
+                &harness,
+                process,
+                sandbox.control().clone(),
+                setup,
+                conversation,
+            );
             agent = Some((supervised, Gateway::serve(listener, offers)));
         }
         Ok(Self {
@@ -238,7 +245,7 @@ impl Runtime {
     pub async fn stop(mut self) -> Result<(), cavvy_sandbox::Error> {
         self.egress.shut().await;
         if let Some((agent, _gateway)) = self.agent {
-            agent.wind_down().await;
+            agent.shut_down().await;
         }
         let stopped = self.sandbox.stop().await;
         write_back(self.git_logs).await;
@@ -308,7 +315,7 @@ fn anchors(launch: &Launch) -> Anchors {
     paths.map(|path| path.metadata().ok().map(|found| (found.dev(), found.ino()))).collect()
 }
 
-fn mask_notice(runtime: &str, masked: &[&str]) -> Option<Kind> {
+fn mask_notice(runtime: &str, masked: &[String]) -> Option<Kind> {
     let message = format!(
         "{runtime} would run the plugins in {}, so the agent sees an empty stand-in; the real files are untouched",
         masked.join(" and ")

@@ -25,7 +25,7 @@ pub struct Protections {
     pub hidden: FoundSecrets,
     pub git: GitView,
     /// The names in the workdir that the runtime must not see, and that exist.
-    pub masked: Vec<&'static str>,
+    pub masked: Vec<String>,
     credentials: Credentials,
     /// Whether nothing keeps the sandbox from what git obeys.
     pub exposed: bool,
@@ -55,7 +55,8 @@ impl Protections {
             .credentials
             .run(&launcher.files, &launcher.config.get(), &workdir)?
             .without(&hidden.secrets);
-        let masks = launch.agent.iter().flat_map(|agent| agent.harness.masks).map(|mask| mask.0);
+        let masks =
+            launch.agent.iter().flat_map(|agent| &agent.harness.masks).map(|mask| mask.0.clone());
         let masked: Vec<_> =
             masks.filter(|name| workdir.join(name).symlink_metadata().is_ok()).collect();
         // git would fail on these, or commit their placeholders.

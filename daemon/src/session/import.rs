@@ -91,7 +91,9 @@ impl Sessions {
         let options = options.within(&record.options);
         let changes = OptionChanges { options, ..OptionChanges::default() };
         record.options =
-            options::merge(record.options, changes, options::SessionAge::New).map_err(invalid)?.0;
+            options::merge(&self.config(), record.options, changes, options::SessionAge::New)
+                .map_err(invalid)?
+                .0;
         if conversation.is_some() && first_path != *record.workdir {
             if !workdir::can_stand_in(&first_path) {
                 return Err(invalid(format!(

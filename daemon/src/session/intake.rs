@@ -14,7 +14,7 @@ use super::{Sessions, cleanup};
 use crate::blocking::blocking;
 use crate::execute::Work;
 use crate::execute::restore::{FileRequest, Preview};
-use crate::harness::{self, COMMAND, Search};
+use crate::harness::{COMMAND, ProgramSearch};
 use crate::history::memory;
 use crate::journal::{Conversation, Cost, Receipt, Record};
 use crate::plan::{options, workdir};
@@ -227,7 +227,7 @@ impl Sessions {
     ) -> Result<Record, Refusal> {
         let data = self.data().clone();
         blocking(move || {
-            let search = Search {
+            let search = ProgramSearch {
                 path: &data.config.get().host.search_path(path),
                 runtimes: &data.state.runtimes(),
                 workdir: Some(workdir.as_ref()),
@@ -263,7 +263,7 @@ impl Sessions {
         token: &NativeHandle,
         workdir: Option<WorkdirPath>,
     ) -> Result<Record, Refusal> {
-        harness::named(&token.harness)?;
+        self.config().harness_registry.get(&token.harness)?;
         let path = workdir.map_or_else(|| token.workdir.clone(), String::from);
         let workdir = workdir::find(path, self.config()).await?;
         let mut record =

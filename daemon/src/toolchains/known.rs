@@ -142,7 +142,7 @@ pub(super) const PRIVATE: [(&str, &str); 27] = [
 /// Folders that hold all kinds of things, so that no toolchain brings one in whole.
 pub(super) const SHARED: [&str; 9] =
     ["/home", "/opt", "/srv", "/mnt", "/media", "/tmp", "/var/tmp", "/var/lib", "/root"];
-pub(super) const SHARED_IN_HOME: [&str; 11] = [
+pub(super) const SHARED_IN_HOME: [&str; 9] = [
     ".local/share",
     ".local/state",
     ".config",
@@ -152,8 +152,6 @@ pub(super) const SHARED_IN_HOME: [&str; 11] = [
     ".gradle",
     ".docker",
     ".kube",
-    ".claude",
-    ".codex",
 ];
 
 /// Folders of which no toolchain brings in any part.

@@ -97,7 +97,8 @@ impl<'a> MountLayout<'a> {
             .iter()
             .filter(|(cache, _)| cache.redirect == CacheRedirect::CargoHome);
         let complete = cargos.all(|(_, users)| users.is_some());
-        // Without a mount namespace there is no overlay, and no link but in the sandbox's own folder.
+        // Without a mount namespace there is no overlay, and no link but in the sandbox's own
+        // folder.
         let has_mounts = self.rules.host.isolation == Isolation::Namespaces;
         let cargo_home = self.discovery.cargo_home.as_ref();
         let cargo_home =

@@ -32,7 +32,7 @@ use self::layout::MountLayout;
 pub use self::mount_rules::MountRules;
 pub use self::mounts::mounted_path;
 use crate::config::Loaded;
-use crate::harness::{Harness, Program, Setup};
+use crate::harness::{Harness, Program, RuntimeConfig};
 use crate::lock::lock;
 use crate::request::caller::Caller;
 use crate::request::options::Options;
@@ -79,14 +79,14 @@ pub struct SandboxEnv {
 pub struct EnvRequest<'a> {
     pub caller: &'a Caller,
     pub options: &'a Options,
-    pub agent: Option<(&'a Harness, &'a Setup)>,
+    pub agent: Option<(&'a Harness, &'a RuntimeConfig)>,
 }
 
 /// Refuses the mounts and variables that would be refused for every caller. It may block.
 pub fn check_options(options: &Options, config: &Loaded, workdir: &Path) -> Result<(), Refusal> {
     let homes = Vec::from_iter(cavvy_proto::paths::home().and_then(|it| it.canonicalize().ok()));
-    let (host, hidden) = (&config.host, &config.really_hidden);
-    let rules = MountRules { host, agent_folders: &AgentFolders::default(), homes: &homes, hidden };
+    let agent_folders = AgentFolders::default();
+    let rules = MountRules::new(config, &agent_folders, &homes);
     mounts::check(options, &Mount::read_only(workdir, workdir), rules)?;
     match variables::resolve(&options.env, &BTreeMap::new(), None) {
         Err(refusal) if refusal.reason != Reason::MissingVariable => Err(refusal),
@@ -106,12 +106,11 @@ impl Toolchains {
     }
 
     pub fn mount_rules<'a>(&'a self, config: &'a Loaded) -> MountRules<'a> {
-        let (host, hidden) = (&config.host, &config.really_hidden);
-        MountRules { host, agent_folders: &self.agent_folders, homes: &self.homes, hidden }
+        MountRules::new(config, &self.agent_folders, &self.homes)
     }
 
-    /// Adds the toolchains and mounts to a spec that has the workdir and the runtime. It also returns
-    /// the code and the message of each notice. It may block.
+    /// Adds the toolchains and mounts to a spec that has the workdir and the runtime. It also
+    /// returns the code and the message of each notice. It may block.
     pub fn prepare(
         &self,
         spec: &mut Spec,

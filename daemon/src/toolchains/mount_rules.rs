@@ -8,27 +8,37 @@ use cavvy_sandbox::{Mount, OWN, is_system_path};
 use super::agent_folders::AgentFolders;
 use super::host_reader::HostReader;
 use super::known::{CLOSED, CLOSED_IN_HOME, SHARED, SHARED_IN_HOME};
-use crate::config::Host;
-use crate::harness::{Program, Search};
+use crate::config::{Host, Loaded};
+use crate::harness::{HarnessRegistry, Program, ProgramSearch};
 
 /// Decides which of the host's paths may be mounted in a sandbox. Its methods take canonical paths,
 /// and may block.
 #[derive(Clone, Copy)]
 pub struct MountRules<'a> {
     pub(super) host: &'a Host,
+    pub(super) harnesses: &'a HarnessRegistry,
     pub(super) agent_folders: &'a AgentFolders,
     pub(super) homes: &'a [PathBuf],
     pub(super) hidden: &'a [PathBuf],
 }
 
-impl MountRules<'_> {
+impl<'a> MountRules<'a> {
+    pub(super) fn new(
+        config: &'a Loaded,
+        agent_folders: &'a AgentFolders,
+        homes: &'a [PathBuf],
+    ) -> Self {
+        let (host, harnesses) = (&config.host, &config.harness_registry);
+        Self { host, harnesses, agent_folders, homes, hidden: &config.really_hidden }
+    }
+
     /// Finds the program `name` with `look`. A PATH folder that an agent could write to is skipped
     /// if the program found there would mount anything from outside such folders.
     pub fn find<E>(
         &self,
-        search: &Search<'_>,
+        search: &ProgramSearch<'_>,
         name: &str,
-        look: impl Fn(&Search<'_>) -> Result<Program, E>,
+        look: impl Fn(&ProgramSearch<'_>) -> Result<Program, E>,
     ) -> Result<Program, E> {
         let (mut reader, mut planted) = (HostReader::new(self.agent_folders), Vec::new());
         let mut trusted = |entry: &&str| {
@@ -50,7 +60,7 @@ impl MountRules<'_> {
         if planted.is_empty() {
             return Ok(found);
         }
-        let without = look(&Search { path: &path, ..*search });
+        let without = look(&ProgramSearch { path: &path, ..*search });
         let harmless = |mount: &Mount| {
             planted.iter().any(|folder| mount.source.starts_with(folder))
                 || without.as_ref().is_ok_and(|program| program.mounts.contains(mount))
@@ -85,8 +95,11 @@ impl MountRules<'_> {
 
     /// Whether the path holds much more than a toolchain.
     pub(super) fn is_shared(&self, path: &Path) -> bool {
+        let of_runtimes =
+            self.harnesses.iter().filter_map(|harness| harness.home_folder.as_deref());
+        let names = SHARED_IN_HOME.into_iter().chain(of_runtimes);
         let mut in_homes =
-            self.homes.iter().flat_map(|home| SHARED_IN_HOME.map(|name| home.join(name)));
+            names.flat_map(|name| self.homes.iter().map(move |home| home.join(name)));
         self.holds_a_home(path)
             || path.parent() == Some(Path::new("/home"))
             || SHARED.iter().any(|shared| Path::new(shared).starts_with(path))

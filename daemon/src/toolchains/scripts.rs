@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::harness::HARNESSES;
+use crate::harness::HarnessRegistry;
 
 const SECRET_NAMES: [&str; 4] = ["KEY=", "TOKEN=", "SECRET=", "PASSWORD="];
 /// A shorter value is taken for a setting, such as `SORT_KEY=name`.
@@ -21,8 +21,8 @@ pub(super) fn started(head: &str) -> impl Iterator<Item = &Path> {
 }
 
 /// Whether it sets a variable to what looks like a credential. A runtime's wrapper is likely to.
-pub(super) fn has_secret(path: &Path, head: &str) -> bool {
-    let wraps_a_runtime = HARNESSES.iter().any(|harness| path.ends_with(harness.name));
+pub(super) fn has_secret(harnesses: &HarnessRegistry, path: &Path, head: &str) -> bool {
+    let wraps_a_runtime = harnesses.iter().any(|harness| path.ends_with(&harness.name));
     let shortest = if wraps_a_runtime { 1 } else { SHORTEST_SECRET };
     let mut values = SECRET_NAMES.iter().flat_map(|name| head.split(name).skip(1));
     values.any(|value| {
@@ -47,7 +47,7 @@ mod tests {
 
     #[test]
     fn a_secret_is_a_long_literal_or_any_in_a_runtimes_wrapper() {
-        let holds = |name: &str, line| has_secret(name.as_ref(), line);
+        let holds = |name: &str, line| has_secret(&HarnessRegistry::default(), name.as_ref(), line);
         assert!(holds("deploy", "export API_TOKEN='0123456789abcdef'"));
         assert!(!holds("deploy", "SORT_KEY=name API_TOKEN=\"$(pass show deploy/token)\""));
         assert!(holds("codex", "API_KEY=x"));

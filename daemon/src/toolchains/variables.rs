@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::harness::{Harness, Setup};
+use crate::harness::{Harness, RuntimeConfig};
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
@@ -26,13 +26,14 @@ const RUNTIME_VARIABLES: [&str; 7] = [
 pub(super) fn resolve(
     asked: &[String],
     callers: &BTreeMap<String, String>,
-    agent: Option<(&Harness, &Setup)>,
+    agent: Option<(&Harness, &RuntimeConfig)>,
 ) -> Result<BTreeMap<String, String>, Refusal> {
     if asked.len() > MAX_VARIABLES {
         return Err(Refusal::invalid(format!("a session may set {MAX_VARIABLES} variables")));
     }
     let agent = agent.filter(|_| !asked.is_empty());
-    let runtime = agent.map(|(harness, setup)| (harness.name, (harness.recipe)(setup, None).env));
+    let runtime =
+        agent.map(|(harness, setup)| (&harness.name, harness.driver.start_spec(setup, None).env));
     let mut values = BTreeMap::new();
     for entry in asked {
         let (name, value) = match entry.split_once('=') {
@@ -50,7 +51,7 @@ pub(super) fn resolve(
         let managed = runtime.as_ref().is_some_and(|(runtime, set)| {
             upper.starts_with(&format!("{}_", runtime.to_ascii_uppercase()))
                 || RUNTIME_VARIABLES.contains(&upper.as_str())
-                || set.iter().any(|(own, _)| *own == name)
+                || set.iter().any(|(own, _)| own == name)
         });
         if managed || name == "HOME" {
             return Err(refused("cavvy manages it; set it in the command that needs it"));

@@ -44,15 +44,14 @@ use crate::journal::Cost;
 
 /// The limit on `done.text`.
 pub const MAX_TEXT: usize = 1 << 20;
-/// How the names of the tools begin that stand in for calls which may not run.
-pub const STAND_IN: &str = "cavvy_denied_";
+
 /// How many of the owner's messages may wait for the next model call.
 const MAX_SAYS: usize = 12;
 
 #[derive(Default)]
 pub struct TurnRules {
     /// The runtime's name, for messages.
-    pub runtime: &'static str,
+    pub runtime: String,
     pub timeout: Option<Duration>,
     /// How long the runtime may be silent while it waits for neither the model nor a tool.
     pub stall: Option<Duration>,

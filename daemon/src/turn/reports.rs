@@ -9,9 +9,9 @@ use cavvy_proto::v1::{Output, OutputStream, StopReason};
 use serde_json::Value;
 
 use super::clock::LAST_CALL_GRACE;
-use super::{Effect, Ending, MAX_TEXT, STAND_IN, Turn};
+use super::{Effect, Ending, MAX_TEXT, Turn};
 use crate::events::{self, notice};
-use crate::harness::{Fault, HOST_PREFIX, Report};
+use crate::harness::{Fault, HOST_PREFIX, Report, STAND_IN};
 use crate::text;
 
 /// How much of the beginning of a command's output the journal keeps.
@@ -123,9 +123,7 @@ impl Turn {
 
     fn tool_call(&mut self, id: &str, name: &str, native_name: &str, input: &Value) {
         self.heard.tool_reported = true;
-        // opencode renames a call to a tool that it lacks.
-        let called = input["tool"].as_str().filter(|_| native_name == "invalid");
-        if called.unwrap_or(native_name).starts_with(STAND_IN) {
+        if native_name.starts_with(STAND_IN) {
             return;
         }
         if self.heard.open_tools.len() == MAX_OPEN_TOOLS {

@@ -19,7 +19,7 @@ impl Case {
     pub fn new(rules: TurnRules) -> Self {
         let now = Instant::now();
         let mut case = Self {
-            turn: Turn::new(TurnRules { runtime: "codex", priced: true, ..rules }, now),
+            turn: Turn::new(TurnRules { runtime: "codex".into(), priced: true, ..rules }, now),
             now,
         };
         case.feed(Input::Began);

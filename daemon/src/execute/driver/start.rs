@@ -1,6 +1,5 @@
 //! How a turn begins: its gate and its rules are made, its work is judged, and it is handed over.
 
-use super::signals::stats;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -12,6 +11,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::signals::stats;
 use super::{Driver, Handover};
 use crate::enforce::{Denial, Enforcer, EnforcerContext, ParentTurn, Signal};
 use crate::events::user;
@@ -51,6 +51,11 @@ pub(super) async fn enforcer(
         workdir: worker.workdir.clone(),
         settings: plan.settings.clone(),
         caller: plan.caller.clone(),
+        flat_history: plan
+            .launch
+            .agent
+            .as_ref()
+            .and_then(|agent| agent.harness.flat_history.clone()),
         policy,
         memory,
     }))
@@ -60,8 +65,9 @@ pub(super) fn rules(worker: &Worker, plan: &mut Plan, enforcer: &Enforcer) -> Tu
     let (settings, limits) = (&plan.settings, &worker.executor.config.get().limits);
     let remembered = enforcer.memory().recall();
     let tasks = if remembered.goal_is_open { remembered.tasks.clone() } else { Vec::new() };
+    let runtime = plan.launch.agent.as_ref().map_or("the command", |agent| &agent.harness.name);
     TurnRules {
-        runtime: plan.launch.agent.as_ref().map_or("the command", |agent| agent.harness.name),
+        runtime: runtime.into(),
         timeout: settings.timeout,
         stall: plan.route.is_some().then_some(limits.stall.0),
         tool_stall: plan.route.is_some().then_some(limits.tool_stall.0),

@@ -18,7 +18,7 @@ use tonic::Streaming;
 
 use super::Runner;
 use crate::api::convert;
-use crate::harness::command::Terminal;
+use crate::harness::command::CallerStreams;
 use crate::lock::lock;
 use crate::request::refusal::{Reason, Refusal};
 use crate::session::cursor::Cursor;
@@ -34,10 +34,10 @@ const RETURN_LIMIT: Duration = Duration::from_secs(15);
 const SETTLE: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
-pub struct Terminals(Arc<Mutex<HashMap<(String, u32), Terminal>>>);
+pub struct Terminals(Arc<Mutex<HashMap<(String, u32), CallerStreams>>>);
 
 impl Terminals {
-    pub fn park(&self, holding: &Holding, terminal: Terminal) {
+    pub fn park(&self, holding: &Holding, terminal: CallerStreams) {
         let (parked, holding) = (Self(self.0.clone()), holding.clone());
         let key = (holding.local.clone(), holding.turn);
         lock(&self.0).insert(key, terminal);
@@ -47,7 +47,7 @@ impl Terminals {
         });
     }
 
-    fn take(&self, holding: Holding) -> Option<Terminal> {
+    fn take(&self, holding: Holding) -> Option<CallerStreams> {
         lock(&self.0).remove(&(holding.local, holding.turn))
     }
 
@@ -56,7 +56,7 @@ impl Terminals {
         holding: Holding,
         mut input: Streaming<TerminalInput>,
     ) -> Result<impl Stream<Item = Output> + use<>, Refusal> {
-        let Terminal { stdin, output } = self
+        let CallerStreams { stdin, output } = self
             .take(holding)
             .ok_or_else(|| Refusal::new(Reason::NotPending, "no terminal waits"))?;
         let feeder = AbortOnDropHandle::new(tokio::spawn(async move {

@@ -19,7 +19,7 @@ use crate::api::files;
 use crate::blocking::blocking;
 use crate::execute::Work;
 use crate::execute::restore::FileRequest;
-use crate::harness::command::{self, Terminal};
+use crate::harness::command::{self, CallerStreams};
 use crate::plan::workdir;
 use crate::request::account::{Account, CallerId};
 use crate::request::caller::Caller;
@@ -172,7 +172,7 @@ impl Runner {
         source: Source,
         Order { work, options, keep, env, caller, .. }: Order,
         place: Option<(String, HubIdentity)>,
-    ) -> Result<(Request, Option<Terminal>), Refusal> {
+    ) -> Result<(Request, Option<CallerStreams>), Refusal> {
         let mut terminal = None;
         let kind = match work {
             None => RequestKind::Open,

@@ -38,7 +38,7 @@ pub struct GitViewInput<'a> {
     pub commits: bool,
     pub hidden: &'a FoundSecrets,
     /// The names in the workdir that a runtime sees empty.
-    pub masked: &'a [&'a str],
+    pub masked: &'a [String],
     pub homes: &'a [PathBuf],
     pub writable_since: &'a WritableSince,
     /// Whether the host lets a sandbox see this canonical path.
@@ -249,8 +249,8 @@ impl<'a> Inspector<'a> {
         Ok(())
     }
 
-    /// An agent that could write above the workdir could forge both ends of the link, and so pass off
-    /// an ordinary folder as a git folder. The age of `HEAD` shows whether it did, since a bare
+    /// An agent that could write above the workdir could forge both ends of the link, and so pass
+    /// off an ordinary folder as a git folder. The age of `HEAD` shows whether it did, since a bare
     /// repository's `HEAD` hardly ever changes.
     fn may_be_forged(&self, common: &Path) -> bool {
         let is_named = common.iter().any(|name| name.as_encoded_bytes().ends_with(b".git"))
@@ -482,8 +482,8 @@ impl<'a> Inspector<'a> {
         }
     }
 
-    /// Returns the path inside. If the workdir appears at another path, the folder's own path may be
-    /// in use, so it is mounted elsewhere.
+    /// Returns the path inside. If the workdir appears at another path, the folder's own path may
+    /// be in use, so it is mounted elsewhere.
     fn mount(&mut self, source: &Path, access: Access) -> PathBuf {
         let elsewhere = || format!("{OWN}/git/{}", self.view.mounts.len()).into();
         let target = if self.is_moved() { elsewhere() } else { source.to_owned() };

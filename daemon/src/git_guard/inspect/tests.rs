@@ -1,4 +1,5 @@
-//! An inspection's limits, each at its value and one past it. The clock is paused, since one is on time.
+//! An inspection's limits, each at its value and one past it. The clock is paused, since one is on
+//! time.
 
 use std::time::SystemTime;
 

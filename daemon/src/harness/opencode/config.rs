@@ -2,8 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::{HARNESS, PORT};
-use crate::harness::{HOST_SERVER, NO_KEY, PATIENCE_MS, Recipe, Setup};
+use super::{PORT, VERSION};
+use crate::harness::{
+    DUMMY_KEY, HOST_SERVER, REPLY_TIMEOUT_MS, RuntimeConfig, StartSpec, strings, with_owned_names,
+};
 
 pub(super) const PROVIDER: &str = "cavvy";
 /// The database has a folder of its own, because the usual one also holds logins and plugins.
@@ -28,7 +30,7 @@ const SWITCHES: [&str; 10] = [
     "OPENCODE_EXPERIMENTAL_DISABLE_FILEWATCHER",
 ];
 
-pub(super) fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
+pub(super) fn start_spec(setup: &RuntimeConfig) -> StartSpec {
     // opencode expands `{env:…}` and `{file:…}` in the text before it parses it.
     let config =
         config(setup).to_string().replace("{env:", "\\u007benv:").replace("{file:", "\\u007bfile:");
@@ -41,24 +43,22 @@ pub(super) fn recipe(setup: &Setup, _conversation: Option<&str>) -> Recipe {
         ("OPENCODE_MODELS_PATH", format!("{}/.config/opencode/models.json", setup.home)),
         ("OPENCODE_DB", format!("{}/{CONVERSATION}/{DATABASE}", setup.home)),
     ]);
-    let lock = json!({"packages": {"": {"dependencies": {"@opencode-ai/plugin": HARNESS.package.version}}}});
-    Recipe {
-        args: ["serve", "--hostname", "127.0.0.1", "--port", &PORT.to_string()]
-            .map(String::from)
-            .to_vec(),
-        env,
-        files: vec![
+    let lock = json!({"packages": {"": {"dependencies": {"@opencode-ai/plugin": VERSION}}}});
+    StartSpec {
+        args: strings(&["serve", "--hostname", "127.0.0.1", "--port", &PORT.to_string()]),
+        env: with_owned_names(env),
+        files: with_owned_names([
             (INSTRUCTIONS, setup.instructions.clone()),
             // An empty catalogue and a finished npm install each save over a second of its start.
             (".config/opencode/models.json", "{}".into()),
             (".config/opencode/package-lock.json", lock.to_string()),
             (".config/opencode/node_modules/.keep", String::new()),
-        ],
-        probe: None,
+        ]),
+        generated_file: None,
     }
 }
 
-fn config(setup: &Setup) -> Value {
+fn config(setup: &RuntimeConfig) -> Value {
     let model = format!("{PROVIDER}/{}", setup.model);
     let mut config = json!({
         "provider": {PROVIDER: provider(setup)},
@@ -91,12 +91,12 @@ fn config(setup: &Setup) -> Value {
     }
     if let Some(url) = setup.host_tools_url() {
         config["mcp"][HOST_SERVER] =
-            json!({"type": "remote", "url": url, "timeout": PATIENCE_MS, "oauth": false});
+            json!({"type": "remote", "url": url, "timeout": REPLY_TIMEOUT_MS, "oauth": false});
     }
     config
 }
 
-fn provider(setup: &Setup) -> Value {
+fn provider(setup: &RuntimeConfig) -> Value {
     // It compacts only when it knows the context's size, which 0 says that it does not.
     let context = setup.number("context_window").or(setup.context_window).unwrap_or(0);
     let output = setup.number("max_output_tokens").unwrap_or(MAX_OUTPUT_TOKENS);
@@ -109,7 +109,7 @@ fn provider(setup: &Setup) -> Value {
     }
     json!({
         "npm": setup.wire.format().ai_sdk_package,
-        "options": {"baseURL": format!("{}/v1", setup.gateway()), "apiKey": NO_KEY, "headerTimeout": false, "chunkTimeout": false},
+        "options": {"baseURL": format!("{}/v1", setup.gateway()), "apiKey": DUMMY_KEY, "headerTimeout": false, "chunkTimeout": false},
         "models": {&setup.model: model},
     })
 }

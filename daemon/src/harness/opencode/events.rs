@@ -5,18 +5,19 @@ use std::collections::HashMap;
 use cavvy_wire::json::string;
 use serde_json::Value;
 
-use crate::harness::{Report, with_path};
+use crate::harness::{Report, STAND_IN, with_path};
 
 /// The most messages and parts that are remembered. Only the latest are ever restated.
 const MAX_REMEMBERED: usize = 16_384;
 const MAX_ID: usize = 128;
 
-pub struct Events {
+/// Turns the events of one opencode session into reports.
+pub struct EventTranslator {
     session: String,
     mcp_servers: Vec<String>,
     phase: Phase,
     error: Option<String>,
-    known: HashMap<String, Known>,
+    known: HashMap<String, PartState>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +28,7 @@ enum Phase {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Known {
+enum PartState {
     /// A message of the agent's own. The user's is echoed too, and so is a compaction's summary.
     Reply,
     /// A part, and how many bytes of it have been reported.
@@ -37,7 +38,7 @@ enum Known {
     EndedTool,
 }
 
-impl Events {
+impl EventTranslator {
     pub fn new(session: String, mcp_servers: Vec<String>) -> Self {
         Self { session, mcp_servers, phase: Phase::Idle, error: None, known: HashMap::new() }
     }
@@ -95,13 +96,13 @@ impl Events {
         Report::Finished(self.error.take().map_or(Ok(()), Err))
     }
 
-    fn recall(&self, id: &Value) -> Option<Known> {
+    fn state_of(&self, id: &Value) -> Option<PartState> {
         self.known.get(id.as_str()?).copied()
     }
 
-    fn remember(&mut self, id: &Value, known: Known) {
+    fn remember(&mut self, id: &Value, known: PartState) {
         if self.known.len() >= MAX_REMEMBERED {
-            self.known.retain(|_, known| *known == Known::RunningTool);
+            self.known.retain(|_, known| *known == PartState::RunningTool);
         }
         if let Some(id) =
             id.as_str().filter(|id| id.len() <= MAX_ID && self.known.len() < MAX_REMEMBERED)
@@ -113,19 +114,19 @@ impl Events {
     fn message(&mut self, info: &Value) -> Option<Report> {
         let is_new_reply = info["role"] == "assistant"
             && info["summary"] != true
-            && self.recall(&info["id"]).is_none();
+            && self.state_of(&info["id"]).is_none();
         is_new_reply.then(|| {
-            self.remember(&info["id"], Known::Reply);
+            self.remember(&info["id"], PartState::Reply);
             Report::NewMessage
         })
     }
 
     fn part(&mut self, part: &Value) -> Option<Report> {
-        self.recall(&part["messageID"])?;
-        if self.recall(&part["id"]).is_none() {
+        self.state_of(&part["messageID"])?;
+        if self.state_of(&part["id"]).is_none() {
             match part["type"].as_str()? {
-                "text" => self.remember(&part["id"], Known::Text(0)),
-                "reasoning" => self.remember(&part["id"], Known::Reasoning(0)),
+                "text" => self.remember(&part["id"], PartState::Text(0)),
+                "reasoning" => self.remember(&part["id"], PartState::Reasoning(0)),
                 _ => {}
             }
         }
@@ -137,9 +138,9 @@ impl Events {
     fn grow(&mut self, id: &Value, more: impl Fn(usize) -> String) -> Option<Report> {
         let known = self.known.get_mut(id.as_str()?)?;
         let (seen, report): (_, fn(String) -> Report) = match known {
-            Known::Text(seen) => (seen, Report::Text),
-            Known::Reasoning(seen) => (seen, Report::Reasoning),
-            Known::Reply | Known::RunningTool | Known::EndedTool => return None,
+            PartState::Text(seen) => (seen, Report::Text),
+            PartState::Reasoning(seen) => (seen, Report::Reasoning),
+            PartState::Reply | PartState::RunningTool | PartState::EndedTool => return None,
         };
         let more = more(*seen);
         *seen += more.len();
@@ -149,14 +150,17 @@ impl Events {
     fn tool(&mut self, part: &Value) -> Vec<Report> {
         let (state, id) = (&part["state"], string(&part["callID"]));
         let status = state["status"].as_str().unwrap_or_default();
-        let known = self.recall(&part["id"]);
+        let known = self.state_of(&part["id"]);
         // A pending call has no arguments yet.
-        if status == "pending" || known == Some(Known::EndedTool) || self.phase == Phase::Idle {
+        if status == "pending" || known == Some(PartState::EndedTool) || self.phase == Phase::Idle {
             return Vec::new();
         }
         let mut reports = Vec::new();
         if known.is_none() {
-            let native_name = string(&part["tool"]);
+            // It renames a call to a tool that it lacks. The turn must still recognise a stand-in.
+            let called = state["input"]["tool"].as_str().filter(|_| part["tool"] == "invalid");
+            let stand_in = called.filter(|name| name.starts_with(STAND_IN));
+            let native_name = stand_in.map_or_else(|| string(&part["tool"]), str::to_owned);
             let input = with_path(&state["input"], "filePath");
             reports.push(Report::ToolCall {
                 id: id.clone(),
@@ -174,7 +178,7 @@ impl Events {
         }
         self.remember(
             &part["id"],
-            if status == "running" { Known::RunningTool } else { Known::EndedTool },
+            if status == "running" { PartState::RunningTool } else { PartState::EndedTool },
         );
         reports
     }
@@ -198,14 +202,14 @@ mod tests {
 
     use super::*;
 
-    fn is_new(events: &mut Events, id: &str) -> bool {
+    fn is_new(events: &mut EventTranslator, id: &str) -> bool {
         let facts = json!({"sessionID": "s", "info": {"role": "assistant", "id": id}});
         !events.translate(&json!({"type": "message.updated", "properties": facts})).is_empty()
     }
 
     #[test]
     fn a_turn_remembers_16_384_ids_of_128_bytes() {
-        let mut events = Events::new("s".into(), Vec::new());
+        let mut events = EventTranslator::new("s".into(), Vec::new());
         events.begin_turn();
         for (size, is_forgotten) in [(128, false), (129, true)] {
             assert!(is_new(&mut events, &"x".repeat(size)));

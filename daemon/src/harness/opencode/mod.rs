@@ -3,11 +3,14 @@
 mod config;
 mod events;
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use cavvy_sandbox::Control;
 use cavvy_wire::json::string;
 use cavvy_wire::screen::URL_INPUT;
 use cavvy_wire::sse::Splitter;
+use futures_util::future::BoxFuture;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HOST};
@@ -15,48 +18,108 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 
-pub(super) use self::events::Events;
-use super::locate::NPM_ARCH;
-use super::{Fault, Harness, Link, NativeOption, Package, Report, lines};
+pub(super) use self::events::EventTranslator;
+use super::descriptor::{FlatHistory, Harness, NPM_ARCH, NativeOption, Package};
+use super::driver::{DriverIo, HarnessDriver};
+use super::tool_mapper::NativeToolKind;
+use super::{Fault, Report, RuntimeConfig, StartSpec, lines, strings, with_owned_names};
+use crate::gateway::RuntimeConventions;
 use crate::text;
 
-pub(super) const HARNESS: Harness = Harness {
-    name: "opencode",
-    package: Package {
-        name: "opencode-ai",
-        version: "1.19.5",
-        native: || {
-            let program = |variant| format!("opencode-linux-{NPM_ARCH}{variant}/bin/opencode");
-            has_avx2().then(|| program("")).into_iter().chain([program("-baseline")]).collect()
+pub(super) fn descriptor() -> Harness {
+    let program = |variant| format!("opencode-linux-{NPM_ARCH}{variant}/bin/opencode");
+    let native = has_avx2().then(|| program("")).into_iter().chain([program("-baseline")]);
+    Harness {
+        package: Package {
+            name: "opencode-ai".into(),
+            version: VERSION.into(),
+            native: native.collect(),
+            needs_ripgrep: true,
+            ..Package::default()
         },
-        bundle_marker: None,
-        companions: &[],
-        needs_ripgrep: true,
-    },
-    default_model: "openai/gpt-5.5",
-    instruction_files: &["AGENTS.md", "CLAUDE.md"],
-    disable_tools: &["bash", "read", "write", "edit", "glob", "grep", "web", "agent", "todowrite"],
-    provider_tools: &[URL_INPUT],
-    native_options: &[
-        NativeOption {
-            name: "reasoning_effort",
-            values: &["none", "minimal", "low", "medium", "high", "xhigh"],
-        },
-        NativeOption { name: "verbosity", values: &["low", "medium", "high"] },
-        NativeOption { name: "context_window", values: &[] },
-        NativeOption { name: "max_output_tokens", values: &[] },
-    ],
-    conversation_folder: config::CONVERSATION,
-    holds_conversation: |name, _| name == config::DATABASE,
-    foreign_providers: &[],
-    // It loads the plugins that these hold or name, whatever its switches say.
-    masks: &[(".opencode", ""), ("opencode.json", "{}\n"), ("opencode.jsonc", "{}\n")],
-    flattens_history: true,
-    stores_late: false,
-    recipe: config::recipe,
-    drive: |link| Box::pin(drive(link)),
-};
+        default_model: "openai/gpt-5.5".into(),
+        instruction_files: strings(&["AGENTS.md", "CLAUDE.md"]),
+        disable_tools: strings(&[
+            "bash",
+            "read",
+            "write",
+            "edit",
+            "glob",
+            "grep",
+            "web",
+            "agent",
+            "todowrite",
+        ]),
+        provider_tools: strings(&[URL_INPUT]),
+        tools: with_owned_names([
+            ("apply_patch", NativeToolKind::Patch),
+            ("task", NativeToolKind::Plain("agent".into())),
+            ("websearch", NativeToolKind::Plain("web".into())),
+            ("webfetch", NativeToolKind::Plain("web".into())),
+            ("todowrite", NativeToolKind::Inert),
+            ("invalid", NativeToolKind::UnknownCall("tool".into())),
+        ]),
+        native_options: vec![
+            NativeOption::new(
+                "reasoning_effort",
+                &["none", "minimal", "low", "medium", "high", "xhigh"],
+            ),
+            NativeOption::new("verbosity", &["low", "medium", "high"]),
+            NativeOption::new("context_window", &[]),
+            NativeOption::new("max_output_tokens", &[]),
+        ],
+        conversation_folder: config::CONVERSATION.into(),
+        // It loads the plugins that these hold or name, whatever its switches say.
+        masks: with_owned_names([
+            (".opencode", String::new()),
+            ("opencode.json", "{}\n".into()),
+            ("opencode.jsonc", "{}\n".into()),
+        ]),
+        conventions: Arc::new(RuntimeConventions {
+            request_headers: strings(&["x-session-id", "x-session-affinity"]),
+            subagent_header: Some("x-parent-session-id".into()),
+            ..RuntimeConventions::default()
+        }),
+        flat_history: Some(Arc::new(FlatHistory {
+            start: "Here is the conversation so far:\n\n<conversation>\n".into(),
+            end: "\n</conversation>".into(),
+            user: "\n\n[User]: ".into(),
+            call: "[Assistant tool call]: ".into(),
+            result: "\n[Tool result]: ".into(),
+            error: "\n[Tool error]: ".into(),
+            after_result: strings(&[
+                "\n[Assistant",
+                "\n\n[Assistant",
+                "\n\n[User]: ",
+                "\n[Attached ",
+                "\n[truncated]",
+            ]),
+            unknown_call: r#"invalid({"tool":""#.into(),
+            cleared_result: "[Old tool result content cleared]".into(),
+            kept_units: 2000,
+        })),
+        ..Harness::new("opencode", Opencode)
+    }
+}
 
+#[derive(Debug)]
+struct Opencode;
+
+impl HarnessDriver for Opencode {
+    fn start_spec(&self, setup: &RuntimeConfig, _conversation: Option<&str>) -> StartSpec {
+        config::start_spec(setup)
+    }
+
+    fn drive(&self, io: DriverIo) -> BoxFuture<'static, Result<(), Fault>> {
+        Box::pin(drive(io))
+    }
+
+    fn holds_conversation(&self, file: &str, _id: &str) -> bool {
+        file == config::DATABASE
+    }
+}
+
+const VERSION: &str = "1.19.5";
 /// Its port on the sandbox's loopback. Commands there can reach it too, which gives them nothing
 /// that they do not have.
 const PORT: u16 = 47802;
@@ -69,14 +132,14 @@ fn has_avx2() -> bool {
     true
 }
 
-async fn drive(mut link: Link) -> Result<(), Fault> {
-    let greeting = link.stdout.text().await?;
+async fn drive(mut io: DriverIo) -> Result<(), Fault> {
+    let greeting = io.stdout.text().await?;
     let mut line = greeting.clone();
     for _ in 0..MAX_GREETING_LINES {
         if line.contains("listening on") {
-            return converse(link).await;
+            return run_session(io).await;
         }
-        line = link.stdout.text().await?;
+        line = io.stdout.text().await?;
     }
     Err(Fault::Other(format!(
         "printed something other than its address: {}",
@@ -87,37 +150,37 @@ async fn drive(mut link: Link) -> Result<(), Fault> {
 /// It may warn of a thing or two before it says that it listens.
 const MAX_GREETING_LINES: usize = 20;
 
-async fn converse(mut link: Link) -> Result<(), Fault> {
+async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
     let mut stream = Stream {
-        body: send(&link.sandbox, Method::GET, "/event", None).await?.into_body(),
+        body: send(&io.sandbox, Method::GET, "/event", None).await?.into_body(),
         splitter: Splitter::default(),
     };
     // The first event says that the subscription is in place.
     stream.next().await?;
-    let session = match &link.conversation {
-        Some(id) => call(&link.sandbox, Method::GET, &format!("/session/{id}"), None).await?,
-        None => call(&link.sandbox, Method::POST, "/session", Some(json!({}))).await?,
+    let session = match &io.conversation {
+        Some(id) => call(&io.sandbox, Method::GET, &format!("/session/{id}"), None).await?,
+        None => call(&io.sandbox, Method::POST, "/session", Some(json!({}))).await?,
     };
     let id = string(&session["id"]);
     let prompt_path = format!("/session/{id}/prompt_async");
-    link.report([Report::Conversation(id.clone())]).await;
+    io.report([Report::Conversation(id.clone())]).await;
 
-    let mut events = Events::new(
+    let mut events = EventTranslator::new(
         id,
-        link.setup.mcp_servers.keys().cloned().chain([super::HOST_SERVER.into()]).collect(),
+        io.setup.mcp_servers.keys().cloned().chain([super::HOST_SERVER.into()]).collect(),
     );
     loop {
         tokio::select! {
-            prompt = link.prompts.recv() => {
+            prompt = io.prompts.recv() => {
                 let Some(text) = prompt else { return Ok(()) };
                 // Without a model, it would go on with the conversation's last one.
-                let model = json!({"providerID": config::PROVIDER, "modelID": link.setup.model});
+                let model = json!({"providerID": config::PROVIDER, "modelID": io.setup.model});
                 let body = json!({"model": model, "parts": [{"type": "text", "text": text}]});
                 events.begin_turn();
-                call(&link.sandbox, Method::POST, &prompt_path, Some(body)).await?;
+                call(&io.sandbox, Method::POST, &prompt_path, Some(body)).await?;
             }
-            event = stream.next() => link.report(events.translate(&event?)).await,
-            line = link.stdout.text() => drop(line?),
+            event = stream.next() => io.report(events.translate(&event?)).await,
+            line = io.stdout.text() => drop(line?),
         }
     }
 }

@@ -388,7 +388,7 @@ impl Discoverer<'_> {
 
     fn add_script(&mut self, path: &Path) {
         let Some(head) = self.reader.text(path, MAX_SCRIPT_HEAD) else { return };
-        if scripts::has_secret(path, &head) {
+        if scripts::has_secret(self.rules.harnesses, path, &head) {
             self.found.covers.insert(path.into(), String::new());
         } else if self.rules.agent_folders.containing(path).is_none() {
             scripts::started(&head).for_each(|program| self.add_program(program));

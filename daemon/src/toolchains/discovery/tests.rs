@@ -29,7 +29,13 @@ fn look(root: &Path, before: usize) -> Discovery {
     let path = ":".repeat(before) + &text(&root.join("path"));
     let (host, agent_folders) =
         (Host::default(), AgentFolders::load(root.join("written")).unwrap());
-    let rules = MountRules { host: &host, agent_folders: &agent_folders, homes: &[], hidden: &[] };
+    let rules = MountRules {
+        host: &host,
+        harnesses: &Default::default(),
+        agent_folders: &agent_folders,
+        homes: &[],
+        hidden: &[],
+    };
     discover(&DiscoveryInput { path, env: BTreeMap::new(), environments: Vec::new() }, rules).0
 }
 
@@ -104,8 +110,13 @@ fn a_folder_of_installations_or_of_certificates_may_have_16_384_names() {
     for fits in [true, false] {
         let Discovery { covers, left_out, .. } = look(&root, 0);
         assert_eq!([covers.contains_key(&full), left_out.contains_key(&full)], [!fits; 2]);
-        let rules =
-            MountRules { host: &host, agent_folders: &agent_folders, homes: &[], hidden: &[] };
+        let rules = MountRules {
+            host: &host,
+            harnesses: &Default::default(),
+            agent_folders: &agent_folders,
+            homes: &[],
+            hidden: &[],
+        };
         let env = BTreeMap::from([("SSL_CERT_DIR".into(), text(&full))]);
         let input = DiscoveryInput { path: String::new(), env, environments: Vec::new() };
         assert_eq!(discover(&input, rules).0.certificates.len(), usize::from(fits));
@@ -132,8 +143,13 @@ fn a_file_of_certificates_may_have_4_mib() {
     let file = root.join("far/ca.pem");
     for (size, count) in [(4 << 20, 1), ((4 << 20) + 1, 0)] {
         fs::write(&file, "-----BEGIN".to_owned() + &"x".repeat(size - 10)).unwrap();
-        let rules =
-            MountRules { host: &host, agent_folders: &agent_folders, homes: &[], hidden: &[] };
+        let rules = MountRules {
+            host: &host,
+            harnesses: &Default::default(),
+            agent_folders: &agent_folders,
+            homes: &[],
+            hidden: &[],
+        };
         let env = BTreeMap::from([("SSL_CERT_FILE".into(), text(&file))]);
         let input = DiscoveryInput { path: String::new(), env, environments: Vec::new() };
         assert_eq!(discover(&input, rules).0.certificates.len(), count);
@@ -150,8 +166,13 @@ fn a_settings_file_is_read_up_to_64_kib() {
     fs::create_dir(root.join("path/bin")).unwrap();
     for (size, is_found) in [(64 << 10, true), ((64 << 10) + 1, false)] {
         fs::write(root.join("path/pyvenv.cfg"), "#".repeat(size - line.len()) + &line).unwrap();
-        let rules =
-            MountRules { host: &host, agent_folders: &agent_folders, homes: &[], hidden: &[] };
+        let rules = MountRules {
+            host: &host,
+            harnesses: &Default::default(),
+            agent_folders: &agent_folders,
+            homes: &[],
+            hidden: &[],
+        };
         let path = text(&root.join("path/bin"));
         let input = DiscoveryInput { path, env: BTreeMap::new(), environments: Vec::new() };
         let shown = discover(&input, rules).0.shown;

@@ -4,27 +4,28 @@ use std::time::Duration;
 
 use cavvy_sandbox::{Command, Control};
 
-use super::Setup;
+use super::RuntimeConfig;
 use super::command::capture;
 
 const MAX_OUTPUT: usize = 16 << 20;
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 
+/// A file that is made by running the runtime with `args`, and converting what it prints.
 #[derive(Debug)]
-pub struct Probe {
+pub struct GeneratedFile {
     pub(super) args: &'static [&'static str],
     /// The file's path inside the sandbox.
     pub(super) file: String,
-    pub(super) convert: fn(&str, &Setup) -> Option<String>,
+    pub(super) convert: fn(&str, &RuntimeConfig) -> Option<String>,
 }
 
-impl Probe {
+impl GeneratedFile {
     /// `runtime` is the command that will start the runtime. Nothing else has run there yet.
     pub async fn run(
         &self,
         sandbox: &Control,
         runtime: &Command,
-        setup: &Setup,
+        setup: &RuntimeConfig,
     ) -> Result<(), String> {
         let run = async |argv: Vec<&str>, input: String| {
             let command =

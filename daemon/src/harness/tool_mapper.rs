@@ -1,62 +1,95 @@
-//! What a model's tool call means, in names that are the same on every harness.
+//! Maps a model's tool call to names and paths that are the same on every harness.
 //!
-//! One table serves all runtimes, and ignores case, because a runtime may accept another's name
-//! for a tool: opencode runs `Bash` as `bash`.
+//! The tools of all harnesses form one table, which ignores case, because a runtime may accept
+//! another's name for a tool: opencode runs `Bash` as `bash`.
 
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use cavvy_policy::Call;
 use cavvy_wire::{CallForm, NativeCall, strict_json};
 use serde_json::{Value, json};
 
-use super::HOST_PREFIX;
-
-#[derive(Clone, Copy)]
-enum Kind {
-    /// With the argument that holds the command.
-    Shell(&'static str),
-    /// Input for a command that is running.
-    Typing,
-    Patch,
-    File(&'static str),
-    Plain(&'static str),
-    /// It touches nothing.
-    Inert,
-}
-
-const TOOLS: [(&str, Kind); 23] = [
-    ("bash", Kind::Shell("command")),
-    ("exec_command", Kind::Shell("cmd")),
-    ("write_stdin", Kind::Typing),
-    ("apply_patch", Kind::Patch),
-    ("read", Kind::File("read")),
-    ("view_image", Kind::File("read")),
-    ("write", Kind::File("write")),
-    ("edit", Kind::File("edit")),
-    ("glob", Kind::File("glob")),
-    ("grep", Kind::File("grep")),
-    ("agent", Kind::Plain("agent")),
-    ("task", Kind::Plain("agent")),
-    ("web", Kind::Plain("web")),
-    ("websearch", Kind::Plain("web")),
-    ("webfetch", Kind::Plain("web")),
-    ("read_mcp_resource", Kind::Plain("read_mcp_resource")),
-    ("todowrite", Kind::Inert),
-    ("update_plan", Kind::Inert),
-    ("list_agent_models", Kind::Inert),
-    ("request_user_input", Kind::Inert),
-    ("list_mcp_resources", Kind::Inert),
-    ("list_mcp_resource_templates", Kind::Inert),
-    ("invalid", Kind::Inert),
-];
+use super::{HOST_PREFIX, with_owned_names};
 
 const PATH_KEYS: [&str; 3] = ["path", "file_path", "filePath"];
 const PATCH_HEADS: [&str; 4] =
     ["*** Add File:", "*** Update File:", "*** Delete File:", "*** Move to:"];
 const SHELLS: [&str; 4] = ["sh", "bash", "dash", "zsh"];
 
+/// What one of a runtime's own tools does.
+#[derive(Debug, Clone)]
+pub enum NativeToolKind {
+    /// Runs the command line in this argument.
+    Shell(String),
+    /// Sends input to a command that is running.
+    Stdin,
+    Patch,
+    /// Acts on a path, as our tool of this name does.
+    File(String),
+    /// Has no path, and counts as our tool of this name.
+    Plain(String),
+    /// Touches nothing.
+    Inert,
+    /// The runtime's replacement for a call to a tool that it lacks, whose name is in this
+    /// argument.
+    UnknownCall(String),
+    /// Runs a script that calls other tools. Policies cannot judge it.
+    Script,
+    /// Only polls or waits. Policies treat it as an unknown tool.
+    Wait,
+}
+
+/// The runtimes' own tools, by name. Clones share the table.
+#[derive(Debug, Clone, Default)]
+pub struct NativeTools(Arc<[(String, NativeToolKind)]>);
+
+impl NativeTools {
+    /// The tools that cavvy names, and these others.
+    pub(super) fn new(others: impl Iterator<Item = (String, NativeToolKind)>) -> Self {
+        let files = ["read", "write", "edit", "glob", "grep"]
+            .map(|name| (name, NativeToolKind::File(name.into())));
+        let plain = ["agent", "web"].map(|name| (name, NativeToolKind::Plain(name.into())));
+        let shell = [("bash", NativeToolKind::Shell("command".into()))];
+        let ours = with_owned_names(shell.into_iter().chain(files).chain(plain));
+        Self(ours.into_iter().chain(others).collect())
+    }
+
+    pub fn kind(&self, name: &str) -> Option<&NativeToolKind> {
+        self.0.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, kind)| kind)
+    }
+
+    /// Whether policies know a runtime's tool of this name.
+    pub fn contains(&self, name: &str) -> bool {
+        !matches!(self.kind(name), None | Some(NativeToolKind::Script | NativeToolKind::Wait))
+    }
+
+    /// Whether a host tool of this name could be taken for another tool.
+    pub fn reserves(&self, name: &str) -> bool {
+        let name = fold_name(name);
+        !matches!(self.kind(&name), None | Some(NativeToolKind::Wait))
+            || ["host_", "mcp__", "cavvy_"].iter().any(|prefix| name.starts_with(prefix))
+    }
+
+    /// The name that the model called, even if the runtime has renamed the call.
+    pub fn called_name(&self, call: &NativeCall) -> String {
+        let original = || {
+            let NativeToolKind::UnknownCall(key) = self.kind(&call.name)? else { return None };
+            serde_json::from_str::<Value>(&call.arguments).ok()?[key].as_str().map(str::to_owned)
+        };
+        original().unwrap_or_else(|| call.name.clone())
+    }
+}
+
+/// A tool's name without the differences that a runtime may ignore.
+pub fn fold_name(name: &str) -> String {
+    name.to_lowercase().replace('-', "_")
+}
+
+/// Turns the tool calls of one session into the form that policies judge.
 #[derive(Debug, Default)]
-pub struct Vocabulary {
+pub struct ToolMapper {
+    pub native: NativeTools,
     /// The workdir's path inside the sandbox.
     pub cwd: PathBuf,
     /// Each host tool's name, and whether it touches nothing.
@@ -65,40 +98,24 @@ pub struct Vocabulary {
     pub servers: Vec<String>,
 }
 
-pub struct Understood {
+/// A tool call in the form that policies judge, and whether it is to a host tool.
+pub struct MappedCall {
     pub call: Call,
     pub is_host: bool,
 }
 
-impl Vocabulary {
-    /// Names that fold alike may be the same to a runtime.
-    pub fn fold(name: &str) -> String {
-        name.to_lowercase().replace('-', "_")
-    }
-
-    /// Whether a host tool of this name could be taken for another tool.
-    pub fn reserves(name: &str) -> bool {
-        let name = Self::fold(name);
-        Self::is_native(&name)
-            || name == "exec"
-            || ["host_", "mcp__", "cavvy_"].iter().any(|prefix| name.starts_with(prefix))
-    }
-
-    /// Whether a runtime has a tool of this name.
-    pub fn is_native(name: &str) -> bool {
-        TOOLS.iter().any(|(native, _)| native.eq_ignore_ascii_case(name))
-    }
-
-    pub fn understand(&self, native: &NativeCall) -> Understood {
+impl ToolMapper {
+    pub fn map_call(&self, native: &NativeCall) -> MappedCall {
         let space = native.namespace.as_ref().filter(|space| space.starts_with("mcp__"));
         let name = space.map_or(native.name.clone(), |space| {
             format!("{}__{}", space.trim_end_matches('_'), native.name)
         });
-        let (folded, text) = (Self::fold(&name), native.arguments.trim());
+        let (folded, text) = (fold_name(&name), native.arguments.trim());
+        let kind = self.native.kind(&folded);
         let input = match native.form {
             CallForm::Function if text.is_empty() => Some(json!({})),
             CallForm::Function => strict_json::parse(text.as_bytes()).ok().filter(Value::is_object),
-            CallForm::Freeform if folded == "apply_patch" => {
+            CallForm::Freeform if matches!(kind, Some(NativeToolKind::Patch)) => {
                 Some(json!({"patch": native.arguments}))
             }
             CallForm::Freeform | CallForm::Other => None,
@@ -111,32 +128,34 @@ impl Vocabulary {
         };
         let own =
             folded.strip_prefix(HOST_PREFIX).or(folded.strip_prefix("host_")).unwrap_or(&folded);
-        if let Some((name, inert)) =
-            self.host_tools.iter().find(|(name, _)| Self::fold(name) == own)
+        if let Some((name, inert)) = self.host_tools.iter().find(|(name, _)| fold_name(name) == own)
         {
             (call.names, call.inert) = (vec![name.clone()], *inert);
-            return Understood { call, is_host: true };
+            return MappedCall { call, is_host: true };
         }
-        let problem = match TOOLS.iter().find(|(known, _)| *known == folded) {
-            Some((_, kind)) => self.explain(*kind, &mut call).err(),
-            None => self.of_server(&mut call).err(),
+        let problem = match kind {
+            Some(kind) => self.map_native(kind, &mut call).err(),
+            None => self.map_mcp(&mut call).err(),
         };
         call.opaque = call.opaque.or(problem.map(str::to_owned));
-        Understood { call, is_host: false }
+        MappedCall { call, is_host: false }
     }
 
-    fn explain(&self, kind: Kind, call: &mut Call) -> Result<(), &'static str> {
+    fn map_native(&self, kind: &NativeToolKind, call: &mut Call) -> Result<(), &'static str> {
         let text = |key: &str| call.input[key].as_str().map(str::to_owned);
         match kind {
-            Kind::Inert => call.inert = true,
-            Kind::Plain(name) => call.names = vec![name.into()],
-            Kind::Typing if call.input["chars"].is_null() || call.input["chars"] == "" => {
+            NativeToolKind::Inert | NativeToolKind::UnknownCall(_) => call.inert = true,
+            NativeToolKind::Script | NativeToolKind::Wait => self.map_mcp(call)?,
+            NativeToolKind::Plain(name) => call.names = vec![name.into()],
+            NativeToolKind::Stdin if call.input["chars"].is_null() || call.input["chars"] == "" => {
                 call.inert = true
             }
-            Kind::Typing | Kind::Shell(_) => {
-                let command = text(if let Kind::Shell(key) = kind { key } else { "chars" });
+            NativeToolKind::Stdin | NativeToolKind::Shell(_) => {
+                let command =
+                    text(if let NativeToolKind::Shell(key) = kind { key } else { "chars" });
                 let shell = text("shell").map(PathBuf::from);
-                (call.names, call.typed) = (vec!["bash".into()], matches!(kind, Kind::Typing));
+                (call.names, call.typed) =
+                    (vec!["bash".into()], matches!(kind, NativeToolKind::Stdin));
                 call.input["command"] = json!(command.ok_or("it has no command")?);
                 if let Some(input) = call.input.as_object_mut() {
                     input.retain(|key, _| key != "cmd" && key != "chars");
@@ -150,7 +169,7 @@ impl Vocabulary {
                     return Err("it names another program as its shell");
                 }
             }
-            Kind::Patch => {
+            NativeToolKind::Patch => {
                 let patch: String = ["patch", "patchText", "input"]
                     .into_iter()
                     .filter_map(text)
@@ -167,7 +186,7 @@ impl Vocabulary {
                 call.paths = paths.iter().map(|path| self.relative(path)).collect();
                 call.input["path"] = json!(paths.first().ok_or("its patch names no file")?);
             }
-            Kind::File(name) => {
+            NativeToolKind::File(name) => {
                 let mut paths: Vec<_> = PATH_KEYS.into_iter().filter_map(text).collect();
                 paths.dedup();
                 // An edit of nothing creates the file.
@@ -188,10 +207,10 @@ impl Vocabulary {
         Ok(())
     }
 
-    fn of_server(&self, call: &mut Call) -> Result<(), &'static str> {
+    fn map_mcp(&self, call: &mut Call) -> Result<(), &'static str> {
         let name = &call.names[0];
         let spelled = |server: &String| {
-            let is_prefix = |prefix: &String| Self::fold(name).starts_with(&Self::fold(prefix));
+            let is_prefix = |prefix: &String| fold_name(name).starts_with(&fold_name(prefix));
             let prefix =
                 [format!("mcp__{server}__"), format!("{server}_")].into_iter().find(is_prefix)?;
             Some(format!("mcp__{server}__{}", name.get(prefix.len()..)?))
@@ -217,8 +236,9 @@ impl Vocabulary {
 mod tests {
     use super::*;
 
-    fn understand(name: &str, arguments: &str) -> Call {
-        let vocabulary = Vocabulary {
+    fn map_call(name: &str, arguments: &str) -> Call {
+        let tool_mapper = ToolMapper {
+            native: crate::harness::HarnessRegistry::default().tools,
             cwd: "/w".into(),
             host_tools: vec![("look-up".into(), false)],
             servers: vec!["docs".into()],
@@ -226,8 +246,8 @@ mod tests {
         let (namespace, name) =
             name.split_once('.').map_or((None, name), |(space, name)| (Some(space.into()), name));
         let form = if arguments.starts_with('{') { CallForm::Function } else { CallForm::Freeform };
-        vocabulary
-            .understand(&NativeCall {
+        tool_mapper
+            .map_call(&NativeCall {
                 id: String::new(),
                 name: name.into(),
                 namespace,
@@ -259,7 +279,7 @@ mod tests {
             ("docs_find", "{}", "mcp__docs__find", ""),
             ("mcp__docs.find", "{}", "mcp__docs__find", ""),
         ] {
-            let call = understand(name, arguments);
+            let call = map_call(name, arguments);
             assert_eq!(
                 (&*call.names.join(" "), &*call.paths.join(" "), call.opaque),
                 (names, paths, None),
@@ -267,7 +287,7 @@ mod tests {
             );
             assert!(names != "bash" || call.input["command"] == "ls");
         }
-        assert!(understand("write_stdin", r#"{"chars":""}"#).inert);
+        assert!(map_call("write_stdin", r#"{"chars":""}"#).inert);
     }
 
     #[test]
@@ -282,7 +302,7 @@ mod tests {
             ("write", r#"{"path":"a","filePath":"b"}"#),
             ("apply_patch", "nothing"),
         ] {
-            assert!(understand(name, arguments).opaque.is_some(), "{name} {arguments}");
+            assert!(map_call(name, arguments).opaque.is_some(), "{name} {arguments}");
         }
     }
 }

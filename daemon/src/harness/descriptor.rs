@@ -1,0 +1,129 @@
+//! The description of a harness. Code outside `harness` learns all that it knows of a runtime from
+//! one of these.
+
+use std::sync::Arc;
+
+use super::driver::HarnessDriver;
+use super::strings;
+use super::tool_mapper::NativeToolKind;
+use crate::gateway::RuntimeConventions;
+
+/// npm's name for this machine's architecture.
+pub(super) const NPM_ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "x64" };
+
+/// The facts about one agent runtime, and the driver that talks to it.
+#[derive(Debug)]
+pub struct Harness {
+    pub name: String,
+    /// Whether its runtime is a part of the daemon, so that there is nothing to install.
+    pub is_builtin: bool,
+    pub package: Package,
+    pub default_model: String,
+    /// The repository's instructions. In each folder the first of these that exists is read.
+    pub instruction_files: Vec<String>,
+    /// Our names for the tools that can be left out.
+    pub disable_tools: Vec<String>,
+    pub provider_tools: Vec<String>,
+    /// Its tools that cavvy has another name for, or none, in lower case.
+    pub(super) tools: Vec<(String, NativeToolKind)>,
+    pub native_options: Vec<NativeOption>,
+    /// Where the folder that outlives the sandbox appears, below the home.
+    pub conversation_folder: String,
+    /// Its folder in the user's real home, which holds logins. No toolchain mounts it whole.
+    pub home_folder: Option<String>,
+    /// The usual providers whose format it cannot speak.
+    pub foreign_providers: Vec<String>,
+    /// Names in the workdir that the runtime would obey whatever it is told, each with the
+    /// content to show in place of a file.
+    pub masks: Vec<(String, String)>,
+    pub conventions: Arc<RuntimeConventions>,
+    /// Present if it compacts by sending its history as one text, without the calls' ids.
+    pub flat_history: Option<Arc<FlatHistory>>,
+    /// Whether killing it in the middle of a turn would lose what it has not stored yet.
+    pub(super) stores_late: bool,
+    pub driver: Box<dyn HarnessDriver>,
+}
+
+impl Harness {
+    /// A harness with every other fact empty.
+    pub(super) fn new(name: &str, driver: impl HarnessDriver + 'static) -> Self {
+        Self {
+            name: name.into(),
+            is_builtin: false,
+            package: Package::default(),
+            default_model: String::new(),
+            instruction_files: Vec::new(),
+            disable_tools: Vec::new(),
+            provider_tools: Vec::new(),
+            tools: Vec::new(),
+            native_options: Vec::new(),
+            conversation_folder: String::new(),
+            home_folder: None,
+            foreign_providers: Vec::new(),
+            masks: Vec::new(),
+            conventions: Arc::default(),
+            flat_history: None,
+            stores_late: false,
+            driver: Box::new(driver),
+        }
+    }
+}
+
+impl PartialEq for Harness {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+/// A runtime's npm package.
+#[derive(Debug, Default)]
+pub struct Package {
+    pub name: String,
+    /// The version that the tests run, and that `install` fetches.
+    pub version: String,
+    /// The places of the native program below `node_modules`, best first.
+    pub(super) native: Vec<String>,
+    /// If this file is in the folder above the program's own, that whole folder is mounted.
+    pub(super) bundle_marker: Option<String>,
+    /// Programs that it expects beside itself when it has no such folder.
+    pub(super) companions: Vec<String>,
+    /// Whether its search tools need an `rg` that it does not bring.
+    pub(super) needs_ripgrep: bool,
+}
+
+/// A runtime's own setting that a user may choose. Only those listed can be, which is what keeps
+/// them from overriding the ones that cavvy manages.
+#[derive(Debug)]
+pub struct NativeOption {
+    pub name: String,
+    /// The valid values. With none, it is a number.
+    pub values: Vec<String>,
+}
+
+impl NativeOption {
+    pub(super) fn new(name: &str, values: &[&str]) -> Self {
+        Self { name: name.into(), values: strings(values) }
+    }
+}
+
+/// The labels of a compaction request that holds the whole history as one text.
+#[derive(Debug)]
+pub struct FlatHistory {
+    /// What the text begins with.
+    pub start: String,
+    /// What follows the history in the text.
+    pub end: String,
+    pub user: String,
+    /// It is followed by `NAME(ARGUMENTS)`.
+    pub call: String,
+    pub result: String,
+    pub error: String,
+    /// Each text that can follow a result.
+    pub after_result: Vec<String>,
+    /// What precedes the name in a call to a tool that the runtime lacks.
+    pub unknown_call: String,
+    /// What replaces a result that the runtime has dropped.
+    pub cleared_result: String,
+    /// How much of a result is kept, in UTF-16 units. An error is kept whole.
+    pub kept_units: usize,
+}
