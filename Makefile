@@ -28,7 +28,8 @@ MARKS :=
 DEBUG := $(CARGO_TARGET_DIR)/debug
 RELEASE := $(CARGO_TARGET_DIR)/release
 VENV := $(abspath $(CARGO_TARGET_DIR))/python
-SDK := $(wildcard client/python/*.* client/python/src/cavvy/*.* proto/cavvy/v1/*.proto)
+SDK := $(wildcard client/python/*.* client/python/src/cavvy/*.* proto/cavvy/v1/*.proto) \
+	proto/variables.txt
 # pytest exits with 5 if the filter matches none of its tests.
 PYTEST = $(VENV)/bin/pytest -q -p no:cacheprovider client/python $(MARKS) \
 	$(if $(FILTER),-k '$(subst ::, and ,$(FILTER))' || [ $$? = 5 ])

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 
 use cavvy_proto::{
-    USUAL_PROVIDERS, is_locale_variable, is_network_variable, is_npm_variable,
-    is_toolchain_variable,
+    USUAL_PROVIDERS, is_daemon_path_variable, is_daemon_variable, is_locale_variable,
+    is_npm_variable, is_toolchain_variable,
 };
 
 use crate::Error;
@@ -122,13 +122,9 @@ impl Environment {
         let mut variables = BTreeMap::new();
         for (name, value) in self.variables.iter().filter(|(_, value)| !value.is_empty()) {
             let name = name.as_str();
-            if matches!(name, "CAVVY_STATE_DIR" | "CAVVY_CONFIG") {
+            if is_daemon_path_variable(name) {
                 variables.insert(name, std::path::absolute(value)?.into());
-            } else if matches!(name, "HOME" | "PATH" | "USER" | "LOGNAME" | "LANG" | "TZ")
-                || name.starts_with("XDG_")
-                || (name.starts_with("CAVVY_") && name != "CAVVY_TOKEN")
-                || is_network_variable(name)
-            {
+            } else if is_daemon_variable(name) {
                 variables.insert(name, value.clone());
             }
         }

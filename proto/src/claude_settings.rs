@@ -11,17 +11,18 @@ pub const IN_PROJECT: [&str; 2] = [".claude/settings.json", ".claude/settings.lo
 
 /// The settings file of this process's user.
 pub fn of_user() -> Option<PathBuf> {
-    let chosen = std::env::var_os("CLAUDE_CONFIG_DIR").filter(|folder| !folder.is_empty());
+    let chosen = crate::variable("CLAUDE_CONFIG_DIR");
     let folder = chosen.map(PathBuf::from).or_else(|| Some(crate::paths::home()?.join(".claude")));
     Some(folder?.join("settings.json"))
 }
 
-/// A rule on a path of a project's folder, with `folder` before that path.
+/// Rewrites a rule whose path is relative to its project's folder so that the path starts with
+/// `folder`. Other rules give `None`. The Python SDK's `_anchored` must do the same.
 pub fn anchored(rule: &str, folder: &str) -> Option<String> {
     let (tool, path) = rule.split_once('(')?;
     let path = path.trim_start();
     let has_path = ["Read", "Edit", "Write"].iter().any(|it| it.eq_ignore_ascii_case(tool.trim()));
-    // `../**` is about what is outside the project, which an absolute path could not say.
+    // `../**` means everything outside the project. After `folder` it would match the project too.
     let is_outside =
         path.starts_with("..") && path.trim_matches(['.', '/', '*', ')', ' ']).is_empty();
     let stands_alone = is_outside || ["//", "~", "!", "$"].iter().any(|it| path.starts_with(it));

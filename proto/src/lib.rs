@@ -1,14 +1,14 @@
 //! The contract between `cavvyd` and its clients: the `cavvy.v1` gRPC API, how its errors carry
-//! a reason, where the daemon is found, and how both decode users' text.
+//! a reason, where the daemon is found, which variables it gets, and how both decode users' text.
 
 pub mod claude_settings;
 pub mod paths;
 pub mod status;
 mod storage;
 pub mod text;
+mod variables;
 
-use std::collections::HashSet;
-use std::sync::LazyLock;
+pub use variables::*;
 
 /// The messages, client and server generated from `cavvy/v1/*.proto`.
 #[allow(clippy::large_enum_variant, clippy::too_many_lines)]
@@ -23,75 +23,6 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub const SESSION_HEADER: &str = "cavvy-session";
 /// The response header that holds the number of an accepted turn.
 pub const TURN_HEADER: &str = "cavvy-turn";
-
-/// A provider that works with no configuration, and the variables that people keep it in.
-#[derive(Debug, Clone, Copy)]
-pub struct UsualProvider {
-    pub name: &'static str,
-    pub key_variable: &'static str,
-    pub url_variable: &'static str,
-}
-
-/// The providers that a client brings from its environment.
-pub const USUAL_PROVIDERS: [UsualProvider; 3] = [
-    UsualProvider {
-        name: "openai",
-        key_variable: "OPENAI_API_KEY",
-        url_variable: "OPENAI_BASE_URL",
-    },
-    UsualProvider {
-        name: "anthropic",
-        key_variable: "ANTHROPIC_API_KEY",
-        url_variable: "ANTHROPIC_BASE_URL",
-    },
-    UsualProvider {
-        name: "litellm_proxy",
-        key_variable: "LITELLM_PROXY_API_KEY",
-        url_variable: "LITELLM_PROXY_API_BASE",
-    },
-];
-
-/// Whether a variable says how to reach the network: a proxy, or the certificates to trust.
-pub fn is_network_variable(name: &str) -> bool {
-    matches!(
-        name.to_ascii_uppercase().as_str(),
-        "HTTP_PROXY"
-            | "HTTPS_PROXY"
-            | "ALL_PROXY"
-            | "NO_PROXY"
-            | "SSL_CERT_FILE"
-            | "SSL_CERT_DIR"
-            | "NODE_EXTRA_CA_CERTS"
-    )
-}
-
-/// Whether a variable belongs in `InstallRequest.env`.
-pub fn is_npm_variable(name: &str) -> bool {
-    is_network_variable(name) || name.to_ascii_lowercase().starts_with("npm_config_")
-}
-
-/// Whether a variable of `Caller.env` chooses the language, the time zone or the kind of terminal.
-pub fn is_locale_variable(name: &str) -> bool {
-    matches!(name, "LANG" | "LANGUAGE" | "TZ" | "TERM") || name.starts_with("LC_")
-}
-
-/// Whether a variable of `Caller.env` says where toolchains, their caches or the certificates to
-/// trust are, or which version of a tool to use. None of these holds a credential.
-pub fn is_toolchain_variable(name: &str) -> bool {
-    const NAMES: &str = "\
-        HOME XDG_CACHE_HOME XDG_CONFIG_HOME XDG_DATA_HOME \
-        CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN \
-        NODENV_ROOT NODENV_VERSION NVM_DIR PNPM_HOME VOLTA_HOME YARN_CACHE_FOLDER npm_config_cache \
-        PIP_CACHE_DIR PYENV_ROOT PYENV_VERSION PYTHONUSERBASE UV_CACHE_DIR UV_PYTHON_INSTALL_DIR \
-        VIRTUAL_ENV CONDA_DEFAULT_ENV CONDA_EXE CONDA_PREFIX MAMBA_ROOT_PREFIX \
-        GOCACHE GOENV_ROOT GOENV_VERSION GOMODCACHE GOPATH GOROOT GOTOOLCHAIN \
-        GRADLE_USER_HOME JAVA_HOME MAVEN_USER_HOME SDKMAN_DIR DOTNET_ROOT RBENV_ROOT RBENV_VERSION \
-        ASDF_DATA_DIR ASDF_DIR HOMEBREW_CELLAR HOMEBREW_PREFIX MISE_DATA_DIR \
-        AWS_CA_BUNDLE CARGO_HTTP_CAINFO CURL_CA_BUNDLE GIT_SSL_CAINFO NIX_SSL_CERT_FILE \
-        NODE_EXTRA_CA_CERTS PIP_CERT REQUESTS_CA_BUNDLE SSL_CERT_DIR SSL_CERT_FILE";
-    static KNOWN: LazyLock<HashSet<&str>> = LazyLock::new(|| NAMES.split(' ').collect());
-    KNOWN.contains(name)
-}
 
 /// The word for an enum's value in JSON, logs and metrics: `max_iterations` for
 /// `STOP_REASON_MAX_ITERATIONS`.

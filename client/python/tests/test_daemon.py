@@ -1,7 +1,6 @@
 """Finding, starting and trusting a daemon, and what it is sent."""
 
 import os
-import re
 import signal
 import socket
 import sys
@@ -12,7 +11,8 @@ import pytest
 
 import cavvy
 from cavvy import _environment, _launch
-from world import KEY, REPOSITORY, eventually, held, shell, text
+from cavvy.v1.sessions_pb2 import Caller, SessionOptions
+from world import KEY, eventually, held, shell, text
 
 
 def test_one_daemon_is_started_and_inherits_no_key_and_no_pipe(own_world):
@@ -122,11 +122,13 @@ def test_a_turn_whose_daemon_dies_ends_as_interrupted(own_world):
         assert session.run("again").text == "back"
 
 
-def test_the_lists_of_variables_are_the_rust_clients():
-    source = (REPOSITORY / "proto/src/lib.rs").read_text()
-    toolchains = re.search(r'const NAMES: &str = "(.*?)";', source, re.S)[1].replace("\\", "")
-    assert _environment.TOOLCHAIN_VARIABLES.split() == toolchains.split()
-    network = re.search(r"fn is_network_variable.*?\n}", source, re.S)[0]
-    assert _environment.NETWORK_VARIABLES.split() == re.findall(r'"(\w+)"', network)
-    usual = re.findall(r'name: "(\w+)",\s+key_variable: "(\w+)",\s+url_variable: "(\w+)"', source)
-    assert {name: (key, url) for name, key, url in usual} == _environment.USUAL_PROVIDERS
+def test_only_listed_variables_are_passed_on(monkeypatch):
+    sent = {"LC_TIME": "C", "CARGO_HOME": "/c"}
+    inherited = {"XDG_STATE_HOME": "/s", "https_proxy": "http://proxy.example.com"}
+    others = {"CAVVY_TOKEN": "t", "CARGO_HOME_2": "/d", "GOPATH": "", "OPENAI_API_KEY": "k"}
+    monkeypatch.setattr(os, "environ", {**sent, **inherited, **others, "CAVVY_CONFIG": "c.toml"})
+    assert _environment.for_daemon() == {**inherited, "CAVVY_CONFIG": os.path.abspath("c.toml")}
+    keys = _environment.Keys(SessionOptions(), "openai", "", "")
+    access = {"provider": "openai", "api_key": "k"}
+    assert keys.caller(remote=False) == Caller(env=sent, providers=[access])
+    assert keys.caller(remote=True) == Caller(env={"LC_TIME": "C"})

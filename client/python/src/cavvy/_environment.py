@@ -8,29 +8,21 @@ from dataclasses import dataclass, field
 
 from cavvy.errors import HarnessError
 from cavvy.v1.sessions_pb2 import Caller, ProviderAccess, SessionOptions
+from cavvy.v1.variables import LINES
 
-TOOLCHAIN_VARIABLES = """
-    HOME XDG_CACHE_HOME XDG_CONFIG_HOME XDG_DATA_HOME
-    CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN
-    NODENV_ROOT NODENV_VERSION NVM_DIR PNPM_HOME VOLTA_HOME YARN_CACHE_FOLDER npm_config_cache
-    PIP_CACHE_DIR PYENV_ROOT PYENV_VERSION PYTHONUSERBASE UV_CACHE_DIR UV_PYTHON_INSTALL_DIR
-    VIRTUAL_ENV CONDA_DEFAULT_ENV CONDA_EXE CONDA_PREFIX MAMBA_ROOT_PREFIX
-    GOCACHE GOENV_ROOT GOENV_VERSION GOMODCACHE GOPATH GOROOT GOTOOLCHAIN
-    GRADLE_USER_HOME JAVA_HOME MAVEN_USER_HOME SDKMAN_DIR DOTNET_ROOT RBENV_ROOT RBENV_VERSION
-    ASDF_DATA_DIR ASDF_DIR HOMEBREW_CELLAR HOMEBREW_PREFIX MISE_DATA_DIR
-    AWS_CA_BUNDLE CARGO_HTTP_CAINFO CURL_CA_BUNDLE GIT_SSL_CAINFO NIX_SSL_CERT_FILE
-    NODE_EXTRA_CA_CERTS PIP_CERT REQUESTS_CA_BUNDLE SSL_CERT_DIR SSL_CERT_FILE
-"""
-NETWORK_VARIABLES = """
-    HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY SSL_CERT_FILE SSL_CERT_DIR NODE_EXTRA_CA_CERTS
-"""
-# Each provider that needs no configuration, with the variables of its key and its URL.
-USUAL_PROVIDERS = {
-    "openai": ("OPENAI_API_KEY", "OPENAI_BASE_URL"),
-    "anthropic": ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"),
-    "litellm_proxy": ("LITELLM_PROXY_API_KEY", "LITELLM_PROXY_API_BASE"),
-}
-_LOCALE_VARIABLES = {"LANG", "LANGUAGE", "TZ", "TERM"}
+
+def _lines(list_name: str) -> list[list[str]]:
+    """The members on each line of one of the lists in proto/variables.txt."""
+    return [members for first, *members in LINES if first == list_name]
+
+
+def _is_listed(list_name: str, name: str) -> bool:
+    members = (member for line in _lines(list_name) for member in line)
+    return any(name.startswith(it[:-1]) if it.endswith("*") else name == it for it in members)
+
+
+def _set_variables(list_name: str) -> list[str]:
+    return [name for name in os.environ if _is_listed(list_name, name) and variable(name)]
 
 
 def variable(name: str) -> str:
@@ -42,15 +34,11 @@ def for_daemon() -> dict[str, str]:
     """What a daemon starts with. It outlives this process, so it gets no keys."""
     variables = {}
     for name, value in os.environ.copy().items():
-        if not value or name == "CAVVY_TOKEN":
+        if not value or _is_listed("daemon_secret", name):
             continue
-        if name in {"CAVVY_STATE_DIR", "CAVVY_CONFIG"}:
+        if _is_listed("daemon_path", name):
             variables[name] = os.path.abspath(value)
-        elif (
-            name in {"HOME", "PATH", "USER", "LOGNAME", "LANG", "TZ"}
-            or name.startswith(("XDG_", "CAVVY_"))
-            or name.upper() in NETWORK_VARIABLES.split()
-        ):
+        elif _is_listed("daemon", name) or _is_listed("network", name.upper()):
             variables[name] = value
     return variables
 
@@ -69,15 +57,14 @@ class Keys:
         """The caller of a first attempt. Another machine gets the locale and what is named."""
         caller = Caller()
         _add_variables(caller, _named(self.settings))
-        locale = [name for name in os.environ if name.startswith("LC_")]
-        _add_variables(caller, filter(variable, [*_LOCALE_VARIABLES, *locale]))
+        _add_variables(caller, _set_variables("locale"))
         accesses = {}
         if not remote:
             caller.path = variable("PATH")
-            _add_variables(caller, filter(variable, TOOLCHAIN_VARIABLES.split()))
+            _add_variables(caller, _set_variables("toolchain"))
             # With no model the daemon may choose any provider, and a sub-agent may use another.
             only = "" if self.settings.agents else self.settings.model.partition("/")[0]
-            for name, (key, url) in USUAL_PROVIDERS.items():
+            for name, key, url in _lines("provider"):
                 if only in {"", name}:
                     accesses[name] = variable(key), variable(url)
         key, url = accesses.get(self.provider, ("", ""))
