@@ -10,6 +10,7 @@ import pytest
 
 import cavvy
 from cavvy import Harness, sandbox
+from cavvy._deny_rules import deny_rules
 from world import BUILT, KEY, MODEL, World, eventually, shell, text
 
 
@@ -95,3 +96,14 @@ def test_an_upload_runs_on_a_runner_and_is_applied(own_world):
         session.run("edit")
         assert [change.path for change in session.apply().files] == ["notes"]
     assert sorted(os.listdir(hub.workdir)) == [".env", "denied", "notes", "plans"]
+
+
+def test_an_uploaded_subfolder_gets_only_relative_deny_rules_rewritten(tmp_path, monkeypatch):
+    for folder in [".git", ".claude", "a/b"]:
+        (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / "none"))
+    rules = ["Read($HOME/x)", "Read(${HOME}/x)", "Read(~/x)", "Read(//etc/x)", "Read(!a/x)"]
+    rules += ["Read(../**)", "Read(.env)", "Bash(cat a/x)", "Read(./a/x)", "edit( ../other/**)"]
+    (tmp_path / ".claude/settings.json").write_text(json.dumps({"permissions": {"deny": rules}}))
+    rewritten = ["Read(../.././a/x)", "edit(../../../other/**)"]
+    assert deny_rules(str(tmp_path / "a/b")) == rules + rewritten

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from pathlib import Path
 
 from cavvy.errors import InvalidRequest
-
-# The start of a rule on a path from its project's folder.
-_PATH = re.compile(r"\s*(read|edit|write)\s*\(\s*(?!//|[~!\s])(?=.*/)", re.IGNORECASE)
 
 
 def deny_rules(uploaded: str | None) -> list[str]:
@@ -23,8 +19,21 @@ def deny_rules(uploaded: str | None) -> list[str]:
             rules = _read(folder / ".claude" / name)
             found += rules
             if height:
-                found += [_PATH.sub(rf"\g<0>{'../' * height}", r) for r in rules if _PATH.match(r)]
+                found += filter(None, (_anchored(rule, "../" * height) for rule in rules))
     return found
+
+
+def _anchored(rule: str, prefix: str) -> str | None:
+    """Puts `prefix` before a path that is relative to its project. Other rules give None.
+
+    It must do the same as `anchored` in proto/src/claude_settings.rs.
+    """
+    tool, _, path = rule.partition("(")
+    path = path.lstrip()
+    is_outside = path.startswith("..") and not path.strip("./*) ")
+    is_relative = "/" in path and not is_outside and not path.startswith(("//", "~", "!", "$"))
+    has_path = tool.strip().lower() in {"read", "edit", "write"}
+    return f"{tool}({prefix}{path}" if has_path and is_relative else None
 
 
 def _up_to_repository(folder: Path) -> list[Path]:
