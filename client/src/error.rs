@@ -4,11 +4,17 @@ use std::collections::HashMap;
 use std::error::Error as _;
 use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use tonic::{Code, Status};
 
-use crate::events::{RECONNECT_LIMIT, UNREACHABLE_LIMIT};
 use crate::v1::Reason;
+
+/// How long a broken stream is tried again before it fails with [`Error::Disconnected`].
+pub(crate) const RECONNECT_LIMIT: Duration = Duration::from_secs(10);
+/// The same, once a hub has said that it cannot reach a runner or NATS.
+pub(crate) const UNREACHABLE_LIMIT: Duration = Duration::from_secs(60);
+pub(crate) const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
 
 /// A failure of a call. A turn that fails is no error: its `Done` event says why it ended.
 ///
@@ -118,7 +124,7 @@ impl Error {
     }
 
     /// How long a call that failed in this way is worth trying again.
-    pub(crate) fn patience(&self) -> std::time::Duration {
+    pub(crate) fn patience(&self) -> Duration {
         if self.reason() == Some(Reason::Unreachable) { UNREACHABLE_LIMIT } else { RECONNECT_LIMIT }
     }
 }

@@ -2,27 +2,21 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use tokio::time::{Instant, sleep, timeout_at};
 use tonic::Streaming;
 
+use crate::error::{RECONNECT_LIMIT, RECONNECT_PAUSE};
 use crate::v1::event::Kind;
 use crate::v1::{AttachRequest, Event, Follow, ListFilesRequest, Reason};
 use crate::{Client, Error};
 
-/// How long a broken stream is tried again before it fails with [`Error::Disconnected`].
-pub(crate) const RECONNECT_LIMIT: Duration = Duration::from_secs(10);
-/// The same, once a hub has said that it cannot reach a runner or NATS.
-pub(crate) const UNREACHABLE_LIMIT: Duration = Duration::from_secs(60);
-pub(crate) const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
-
 /// Which events [`Client::attach`] streams.
 #[derive(Debug, Clone, Default)]
 #[must_use]
-pub struct AttachOptions(pub(crate) AttachRequest);
+pub struct AttachOptions(AttachRequest);
 
 impl AttachOptions {
     /// All stored events, and new ones until the running turn ends.
@@ -53,6 +47,15 @@ impl AttachOptions {
     pub fn serve(mut self) -> Self {
         self.0.serve = true;
         self
+    }
+}
+
+impl Client {
+    /// Replays a session's events and follows new ones.
+    pub async fn attach(&self, session: &str, options: AttachOptions) -> Result<Events, Error> {
+        let request = AttachRequest { session: session.to_owned(), ..options.0 };
+        let stream = self.api().attach(request.clone()).await?.into_inner();
+        Ok(Events::new(self.clone(), stream, request, End::Close))
     }
 }
 

@@ -36,7 +36,7 @@ impl Client {
         self.fleet().revoke_runner(request).await.map(drop).map_err(of_hub)
     }
 
-    pub(crate) fn fleet(&self) -> FleetClient<crate::connect::Transport> {
+    pub(crate) fn fleet(&self) -> FleetClient<crate::dialer::Transport> {
         FleetClient::new(self.transport())
     }
 }

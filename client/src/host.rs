@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::events::RECONNECT_PAUSE;
+use crate::error::RECONNECT_PAUSE;
 use crate::v1::event::Kind;
 use crate::v1::{self, Event, SessionOptions, ToolRequest};
 use crate::{Client, Error};

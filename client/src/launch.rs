@@ -16,8 +16,8 @@ use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Error;
-use crate::connect::dial;
 use crate::environment::Environment;
+use crate::socket::dial;
 
 /// How long a daemon may take to answer, including the wait for another client that starts it.
 const START_LIMIT: Duration = Duration::from_secs(30);
@@ -29,7 +29,7 @@ const LOG_LIMIT: u64 = 8 << 10;
 
 /// Starts a daemon unless another client does so first, and connects to it.
 pub(crate) async fn start(socket: &Path) -> Result<UnixStream, Error> {
-    crate::system::check_start(socket)?;
+    crate::systemd::check_start(socket)?;
     start_or_await(socket).await
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cavvy_proto::text;
+use cavvy_proto::{text, variable};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{CertificateError, ClientConfig, RootCertStore};
@@ -122,11 +122,6 @@ impl fmt::Debug for Credentials {
         fields.field("ca_cert", &self.ca_cert).field("client_cert", &self.client_cert);
         fields.finish_non_exhaustive()
     }
-}
-
-/// A variable that is empty counts as unset.
-pub(crate) fn variable(name: &str) -> Option<std::ffi::OsString> {
-    std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
 fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {

@@ -190,7 +190,7 @@ impl TurnOptions {
     fn prepare(&self, client: &Client) -> Result<(SessionOptions, Server), Error> {
         let sent = (!self.idempotency_key.is_empty()).then(SystemTime::now);
         let server = Server::new(client.clone(), self.host.clone(), sent);
-        Ok((self.host.declared_in(self.settings.clone())?, server))
+        Ok((with_deny_rules(self.host.declared_in(self.settings.clone())?)?, server))
     }
 }
 
@@ -238,7 +238,6 @@ impl Client {
     /// names without a value. [A server](crate::Connector::server) gets less.
     pub async fn run(&self, prompt: &str, options: TurnOptions) -> Result<Turn, Error> {
         let (settings, server) = options.prepare(self)?;
-        let settings = with_deny_rules(settings)?;
         let response = with_keys(self, &options, |caller| {
             let request = RunRequest {
                 prompt: prompt.to_owned(),
@@ -264,7 +263,6 @@ impl Client {
             Source::Handle(handle) => resume_request::Source::Handle(handle),
         };
         let (settings, server) = options.prepare(self)?;
-        let settings = with_deny_rules(settings)?;
         let response = with_keys(self, &options, |caller| {
             let request = ResumeRequest {
                 source: Some(source.clone()),

@@ -10,7 +10,7 @@ use cavvy_snapshot::patterns::{Outside, PatternBase};
 use cavvy_snapshot::{FolderOwner, Options, Packed, RemoteStore};
 use tokio::time::{Instant, sleep};
 
-use crate::events::UNREACHABLE_LIMIT;
+use crate::error::UNREACHABLE_LIMIT;
 use crate::fleet::of_hub;
 use crate::v1::chunks_client::ChunksClient;
 use crate::v1::{self, Reason};
@@ -144,8 +144,7 @@ async fn global_ignore_file(folder: &Path) -> Result<Vec<u8>, String> {
         // The key is not set, or there is no git.
         Ok(_) | Err(_) => None,
     };
-    let settings =
-        std::env::var_os("XDG_CONFIG_HOME").filter(|it| !it.is_empty()).map(PathBuf::from);
+    let settings = cavvy_proto::variable("XDG_CONFIG_HOME").map(PathBuf::from);
     let settings = settings.or_else(|| Some(cavvy_proto::paths::home()?.join(".config")));
     let file = named.or(settings.map(|folder| folder.join("git/ignore")));
     match file.filter(|file| file.is_file()) {

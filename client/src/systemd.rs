@@ -7,7 +7,7 @@ use cavvy_proto::paths::{self, SYSTEM_SOCKET};
 use rustix::process::{getegid, getgroups};
 
 use crate::Error;
-use crate::connect::dial;
+use crate::socket::dial;
 
 /// The link that `systemctl --user enable cavvyd.socket` makes.
 const ENABLED: &str = "systemd/user/sockets.target.wants/cavvyd.socket";
@@ -29,7 +29,7 @@ fn offered() -> Option<PathBuf> {
     let found = Path::new(SYSTEM_SOCKET).metadata().ok()?;
     let mut groups = getgroups().ok()?.into_iter().chain([getegid()]);
     let is_member = found.file_type().is_socket() && groups.any(|gid| gid.as_raw() == found.gid());
-    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    let is_set = |name| cavvy_proto::variable(name).is_some();
     let has_own = ["CAVVY_CONFIG", "CAVVY_STATE_DIR"].into_iter().any(is_set)
         || paths::default_config().is_some_and(|file| file.exists())
         || has_user_unit();
