@@ -3,8 +3,6 @@
 use cavvy::Error;
 use cavvy::v1::{Done, StopReason};
 
-use crate::signals::Signal;
-
 /// The code of a process that SIGPIPE ends.
 pub const BROKEN_PIPE: i32 = 141;
 /// The reason of a refusal that the command line makes by itself.
@@ -29,6 +27,14 @@ pub enum Failure {
     Signalled(Signal),
     /// The output cannot be written. The terminal has the cause.
     Unwritable,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Signal {
+    Interrupt,
+    Terminate,
+    /// SIGHUP, or a terminal that has closed without one.
+    Hangup,
 }
 
 #[derive(Debug, PartialEq)]

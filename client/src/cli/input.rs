@@ -17,7 +17,7 @@ use crate::exit::Failure;
 use crate::terminal;
 
 /// The longest prompt that the API takes, and the limit of a schema or a handle too.
-const TEXT_LIMIT: u64 = 1 << 20;
+pub const TEXT_LIMIT: usize = 1 << 20;
 /// How much of a command's standard input is read at once.
 const STDIN_LIMIT: usize = 64 << 10;
 /// How long a prompt waits for the first byte of piped input.
@@ -64,8 +64,8 @@ pub async fn text(path: &Path) -> Result<String, Failure> {
 
 async fn bytes(path: &Path) -> Result<Vec<u8>, Failure> {
     let mut bytes = Vec::new();
-    let read = open(path).await?.take(TEXT_LIMIT + 1).read_to_end(&mut bytes).await;
-    if read.map_err(|error| unreadable(path, error))? as u64 > TEXT_LIMIT {
+    let read = open(path).await?.take(TEXT_LIMIT as u64 + 1).read_to_end(&mut bytes).await;
+    if read.map_err(|error| unreadable(path, error))? > TEXT_LIMIT {
         return Err(unreadable(path, "it is longer than the limit of 1 MiB"));
     }
     Ok(bytes)
@@ -106,7 +106,7 @@ async fn with_piped(prompt: String, mut chunks: BoxStream<'_, Vec<u8>>) -> Resul
             Err(_) if std::mem::replace(&mut has_told, true) => {}
             Err(_) => terminal::complain("waiting for the end of standard input"),
         }
-        if bytes.len() as u64 > TEXT_LIMIT {
+        if bytes.len() > TEXT_LIMIT {
             return Err(too_long());
         }
     }
@@ -115,7 +115,7 @@ async fn with_piped(prompt: String, mut chunks: BoxStream<'_, Vec<u8>>) -> Resul
         return Ok(prompt);
     }
     let whole = format!("{prompt}\n\n<stdin>\n{}\n</stdin>", piped.trim_end_matches(['\r', '\n']));
-    if whole.len() as u64 > TEXT_LIMIT { Err(too_long()) } else { Ok(whole) }
+    if whole.len() > TEXT_LIMIT { Err(too_long()) } else { Ok(whole) }
 }
 
 /// Reads policy files. The daemon calls each by the name that it was given here.
@@ -240,7 +240,7 @@ mod tests {
         assert_eq!(read(b"\xef\xbb\xbf{}").await.unwrap(), "{}");
         assert_eq!(read(b"\xff\xfe{\0}\0").await.unwrap(), "{}");
         assert!(read(b"{\0}\0").await.is_err());
-        assert!(read(&vec![b'x'; TEXT_LIMIT as usize]).await.is_ok());
-        assert!(read(&vec![b'x'; TEXT_LIMIT as usize + 1]).await.is_err());
+        assert!(read(&vec![b'x'; TEXT_LIMIT]).await.is_ok());
+        assert!(read(&vec![b'x'; TEXT_LIMIT + 1]).await.is_err());
     }
 }

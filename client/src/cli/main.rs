@@ -13,6 +13,7 @@ mod commands;
 mod console;
 mod exit;
 mod input;
+mod options;
 mod signals;
 mod terminal;
 mod view;

@@ -8,15 +8,7 @@ use tokio::io::Interest;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{self, SignalKind};
 
-use crate::exit::Failure;
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Signal {
-    Interrupt,
-    Terminate,
-    /// SIGHUP, or a terminal that has closed without one.
-    Hangup,
-}
+use crate::exit::{Failure, Signal};
 
 pub struct Signals {
     interrupt: unix::Signal,

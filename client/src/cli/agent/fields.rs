@@ -174,6 +174,12 @@ impl<'a> Fields<'a> {
         }
     }
 
+    pub fn size(&mut self, key: &'static str) -> Result<Option<u64>, Failure> {
+        let Some(size) = self.placed::<serde_json::Value>(key)? else { return Ok(None) };
+        let text = size.value.as_str().map_or_else(|| size.value.to_string(), str::to_owned);
+        cavvy_proto::parse_size(&text).map(Some).map_err(|why| size.wrong(why))
+    }
+
     pub fn duration(
         &mut self,
         key: &'static str,

@@ -5,10 +5,9 @@ mod policy;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use cavvy::v1::{self, PolicyFile, SessionOptions, SubAgent, Tool};
+use cavvy::v1::{PolicyFile, SessionOptions, SubAgent, Tool};
 use prost::Message;
 use serde_json::Value;
 use toml::de::DeTable;
@@ -16,6 +15,7 @@ use toml::de::DeTable;
 use self::fields::{Fields, Placed, Source};
 use crate::exit::Failure;
 use crate::input;
+use crate::options::{self, Field};
 
 /// How deep sub-agents may be nested in the files. The daemon's own limit is lower.
 const DEPTH_LIMIT: usize = 8;
@@ -93,31 +93,71 @@ impl Reader {
 
     async fn agent(&mut self, fields: &mut Fields<'_>) -> Result<SubAgent, Failure> {
         let description = fields.text("description")?;
-        let mut options = sandbox(plain(fields)?, fields)?;
-        options.instructions = fields.take("instructions")?;
+        let mut options = SessionOptions {
+            name: fields.text("name")?,
+            harness: fields.text("harness")?,
+            model: fields.text("model")?,
+            profiles: fields.words("profiles")?,
+            ..Default::default()
+        };
+        for (key, _, field) in options::table(&mut options) {
+            self.option(fields, key, field).await?;
+        }
+        options.supervision.take_if(|numbers| *numbers == Default::default());
         if let Some(path) = fields.placed::<String>("instructions_file")? {
             if options.instructions.is_some() {
                 return Err(path.wrong("give `instructions` or `instructions_file`, not both"));
             }
             options.instructions = Some(self.beside(&path).await?.text);
         }
-        options.output_schema = self.schema(fields, "output_schema").await?;
-        for path in fields.list("policies")? {
-            let Source { path, text } = self.beside(&path).await?;
-            options.policies.push(PolicyFile { name: path.display().to_string(), text });
-        }
-        options.policies.extend(policy::inline(fields)?);
-        for mut table in fields.tables("tool")? {
-            let tool = self.tool(&mut table).await?;
-            table.check_name("tool", &tool.name, options.tools.iter().map(|tool| &tool.name))?;
-            options.tools.push(tool);
-        }
-        for mut table in fields.tables("agent")? {
-            let agent = Box::pin(self.sub_agent(&mut table)).await?;
-            table.check_name("agent", &agent.name, options.agents.iter().map(|one| &one.name))?;
-            options.agents.push(agent);
-        }
         Ok(SubAgent { name: options.name.clone(), description, options: Some(options) })
+    }
+
+    async fn option(
+        &mut self,
+        fields: &mut Fields<'_>,
+        key: &'static str,
+        field: Field<'_>,
+    ) -> Result<(), Failure> {
+        match field {
+            Field::Switch(it) => *it = fields.take(key)?,
+            Field::Choice(it, choices) => *it = fields.choice(key, choices)?,
+            Field::Count(it) => *it = fields.take(key)?,
+            Field::Amount(it) | Field::Dollars(it) => *it = fields.amount(key)?,
+            Field::Bytes(it) => *it = fields.size(key)?,
+            Field::Time(it) => *it = fields.duration(key)?,
+            Field::Text(it) => *it = fields.take(key)?,
+            Field::Schema(it) => *it = self.schema(fields, key).await?,
+            Field::Words(it) => *it = fields.words(key)?,
+            Field::Pairs(it) => *it = fields.take(key)?.unwrap_or_default(),
+            Field::Paths(paths) => {
+                for path in fields.list(key)? {
+                    paths.push(input::workdir(Some(&path.resolved()))?);
+                }
+            }
+            Field::Policies(files) => {
+                for path in fields.list(key)? {
+                    let Source { path, text } = self.beside(&path).await?;
+                    files.push(PolicyFile { name: path.display().to_string(), text });
+                }
+                files.extend(policy::inline(fields)?);
+            }
+            Field::Tools(tools) => {
+                for mut table in fields.tables("tool")? {
+                    let tool = self.tool(&mut table).await?;
+                    table.check_name("tool", &tool.name, tools.iter().map(|it| &it.name))?;
+                    tools.push(tool);
+                }
+            }
+            Field::Agents(agents) => {
+                for mut table in fields.tables("agent")? {
+                    let agent = Box::pin(self.sub_agent(&mut table)).await?;
+                    table.check_name("agent", &agent.name, agents.iter().map(|it| &it.name))?;
+                    agents.push(agent);
+                }
+            }
+        }
+        Ok(())
     }
 
     async fn sub_agent(&mut self, fields: &mut Fields<'_>) -> Result<SubAgent, Failure> {
@@ -220,73 +260,4 @@ fn command(written: Placed<'_, Value>) -> Result<Vec<String>, Failure> {
         }
     }
     Ok(words)
-}
-
-/// The settings that name no file and do not concern the sandbox.
-fn plain(fields: &mut Fields<'_>) -> Result<SessionOptions, Failure> {
-    let permissions = [
-        ("read-only", v1::Permissions::ReadOnly as i32),
-        ("ask", v1::Permissions::Ask as i32),
-        ("edit", v1::Permissions::Edit as i32),
-        ("full", v1::Permissions::Full as i32),
-    ];
-    let on_ask = [("wait", v1::OnAsk::Wait as i32), ("deny", v1::OnAsk::Deny as i32)];
-    let supervision = v1::Supervision {
-        start_iterations: fields.take("start_iterations")?,
-        iterations_per_task: fields.take("iterations_per_task")?,
-        max_prose: fields.take("max_prose")?,
-        max_repeats: fields.take("max_repeats")?,
-        max_failures: fields.take("max_failures")?,
-    };
-    let native: Option<HashMap<String, String>> = fields.take("native_options")?;
-    Ok(SessionOptions {
-        name: fields.text("name")?,
-        harness: fields.text("harness")?,
-        model: fields.text("model")?,
-        profiles: fields.words("profiles")?,
-        permissions: fields.choice("permissions", &permissions)?,
-        on_ask: fields.choice("on_ask", &on_ask)?,
-        timeout: fields.duration("timeout")?,
-        staged: fields.take("staged")?,
-        track_all: fields.take("track_all")?,
-        no_undo: fields.words("no_undo")?,
-        background: fields.take("background")?,
-        disable_tools: fields.words("disable_tools")?,
-        provider_tools: fields.words("provider_tools")?,
-        max_iterations: fields.take("max_iterations")?,
-        max_cost: fields.amount("max_cost")?,
-        max_session_cost: fields.amount("max_session_cost")?,
-        native_options: native.unwrap_or_default(),
-        until: fields.take("until")?,
-        goal: fields.take("goal")?,
-        repeat_guard: fields.take("repeat_guard")?,
-        failure_guard: fields.take("failure_guard")?,
-        supervision: Some(supervision).filter(|numbers| *numbers != Default::default()),
-        ..Default::default()
-    })
-}
-
-fn sandbox(options: SessionOptions, fields: &mut Fields<'_>) -> Result<SessionOptions, Failure> {
-    let git =
-        [("read-only", v1::GitAccess::ReadOnly as i32), ("write", v1::GitAccess::Write as i32)];
-    let mounts = fields.list("mounts")?.into_iter();
-    let mounts = mounts.map(|mount| input::workdir(Some(&mount.resolved())));
-    let memory = fields.placed::<Value>("memory")?.map(|size| {
-        let text = size.value.as_str().map_or_else(|| size.value.to_string(), str::to_owned);
-        cavvy_proto::parse_size(&text).map_err(|why| size.wrong(why))
-    });
-    Ok(SessionOptions {
-        mounts: mounts.collect::<Result<_, _>>()?,
-        env: fields.words("env")?,
-        hide: fields.words("hide")?,
-        show: fields.words("show")?,
-        git: fields.choice("git", &git)?,
-        allow_hosts: fields.words("allow_hosts")?,
-        forward_in: fields.words("forward_in")?,
-        forward_out: fields.words("forward_out")?,
-        memory: memory.transpose()?,
-        pids: fields.take("pids")?,
-        cpus: fields.amount("cpus")?,
-        ..options
-    })
 }

@@ -1,12 +1,15 @@
-//! The groups of options that the commands which run turns share.
+//! The flags that the commands which run turns share, and the session options that they give.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use cavvy::v1::{self, SessionOptions};
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
 use clap::{Args, ValueEnum};
 
 use super::values::{dollars, duration, pair, setting};
+use crate::exit::Failure;
+use crate::input;
 
 // The options of a command that runs one turn.
 #[derive(Debug, Args)]
@@ -131,9 +134,9 @@ pub struct SandboxArgs {
 #[derive(Debug, Clone, Copy, ValueEnum)]
 pub enum Git {
     /// Status, diff and log
-    ReadOnly,
+    ReadOnly = v1::GitAccess::ReadOnly as isize,
     /// Commits too; hooks and configuration stay protected
-    Write,
+    Write = v1::GitAccess::Write as isize,
 }
 
 // The options of a turn that talks to a model.
@@ -217,11 +220,93 @@ pub struct UnattendedArgs {
 #[derive(Debug, Clone, Copy, ValueEnum)]
 pub enum Permissions {
     /// The kernel refuses every change
-    ReadOnly,
+    ReadOnly = v1::Permissions::ReadOnly as isize,
     /// Every tool but the reading ones is asked about
-    Ask,
+    Ask = v1::Permissions::Ask as isize,
     /// File tools run, and the others are asked about
-    Edit,
+    Edit = v1::Permissions::Edit as isize,
     /// Anything, inside the sandbox
-    Full,
+    Full = v1::Permissions::Full as isize,
+}
+
+impl SettingArgs {
+    /// Adds these flags to `others`, except for the workdir and `on_ask`, whose defaults depend on
+    /// the command.
+    pub async fn into_options(self, others: SessionOptions) -> Result<SessionOptions, Failure> {
+        let Self { sandbox, fleet, .. } = self;
+        let timeout = self.timeout.map(TryInto::try_into).transpose();
+        // The shell does not expand a `~` that has `:rw` after it, so the daemon does.
+        let absolute = |mount: String| {
+            if mount.starts_with('~') { Ok(mount) } else { input::workdir(Some(Path::new(&mount))) }
+        };
+        Ok(SessionOptions {
+            permissions: self.permissions.map_or(0, |it| it as i32),
+            timeout: timeout.map_err(|_| Failure::invalid("--timeout is too long"))?,
+            background: self.background.then_some(true),
+            staged: self.staged.then_some(true),
+            track_all: self.track_all.then_some(true),
+            no_undo: self.no_undo,
+            policies: input::policies(&self.policy).await?,
+            reset: self.reset,
+            profiles: self.profile,
+            runner: fleet.runner.unwrap_or_default(),
+            runner_labels: fleet.label.into_iter().collect(),
+            mounts: sandbox.mount.into_iter().map(absolute).collect::<Result<_, _>>()?,
+            env: sandbox.env,
+            hide: sandbox.hide,
+            show: sandbox.show,
+            git: sandbox.git.map_or(0, |it| it as i32),
+            allow_hosts: sandbox.allow_host,
+            forward_in: sandbox.forward_in,
+            forward_out: sandbox.forward_out,
+            memory: sandbox.memory,
+            pids: sandbox.pids,
+            cpus: sandbox.cpus,
+            ..others
+        })
+    }
+}
+
+impl AgentArgs {
+    /// The options that these flags give. The agent file is not read here.
+    pub async fn into_options(self) -> Result<SessionOptions, Failure> {
+        let mut output_schema = None;
+        if let Some(file) = &self.output_schema {
+            let schema = input::text(file).await?;
+            serde_json::from_str::<serde::de::IgnoredAny>(&schema).map_err(|error| {
+                Failure::invalid(format!(
+                    "the output schema {} is not JSON: {error}",
+                    file.display()
+                ))
+            })?;
+            output_schema = Some(schema);
+        }
+        let unattended = self.unattended;
+        let supervision = v1::Supervision {
+            start_iterations: unattended.start_iterations,
+            iterations_per_task: unattended.iterations_per_task,
+            max_prose: unattended.max_prose,
+            max_repeats: unattended.max_repeats,
+            max_failures: unattended.max_failures,
+        };
+        Ok(SessionOptions {
+            name: self.name.unwrap_or_default(),
+            until: unattended.until,
+            goal: unattended.goal.then_some(true),
+            repeat_guard: unattended.repeat_guard.then_some(true),
+            failure_guard: unattended.failure_guard.then_some(true),
+            supervision: Some(supervision).filter(|numbers| *numbers != Default::default()),
+            harness: self.harness.unwrap_or_default(),
+            model: self.model.unwrap_or_default(),
+            instructions: self.instructions,
+            disable_tools: self.disable_tool,
+            provider_tools: self.provider_tool,
+            max_iterations: self.max_iterations,
+            max_cost: self.max_cost,
+            max_session_cost: self.max_session_cost,
+            output_schema,
+            native_options: self.option.into_iter().collect(),
+            ..Default::default()
+        })
+    }
 }

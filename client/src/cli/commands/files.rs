@@ -9,7 +9,7 @@ use futures_util::TryStreamExt;
 use super::follow::Follower;
 use super::{Context, uploads};
 use crate::args::Watch;
-use crate::exit::{Codes, Failure, Problem};
+use crate::exit::{Failure, Problem};
 use crate::input;
 use crate::terminal::screen::Screen;
 use crate::view::patch::{Form, Patch};
@@ -91,7 +91,7 @@ pub(super) async fn dry_run(
         }
     }
     plan.finish(&mut terminal.screen);
-    Ok(if plan.would_fail() { Codes::Usual.failed() } else { 0 })
+    Ok(plan.exit_code())
 }
 
 pub(super) async fn watch(watch: Watch, context: Context<'_>) -> Result<(), Failure> {

@@ -6,9 +6,7 @@ use cavvy::v1::{self, ApplyRequest, SessionOptions, UndoRequest, preview_request
 use cavvy::{Client, Error, Source, Turn, TurnOptions};
 use futures_util::stream::{self, BoxStream, StreamExt};
 
-use crate::args::{
-    AgentArgs, Exec, Git, OnAsk, Permissions, Resume, Run, SandboxArgs, SettingArgs, TurnArgs,
-};
+use crate::args::{AgentArgs, Exec, OnAsk, Resume, Run, SettingArgs, TurnArgs};
 use crate::exit::Failure;
 use crate::input::Piped;
 use crate::{agent, console, input};
@@ -155,60 +153,16 @@ pub async fn settings(
         if let Some(file) = &agent.file {
             from_file = agent::read(file, &turn.reset).await?;
         }
-        settings = agent_settings(agent).await?;
+        settings = agent.into_options().await?;
     }
     // An existing session that is sent a workdir is forked, so it is sent none by default.
     if is_new || turn.workdir.is_some() || turn.fleet.upload {
         settings.workdir = input::workdir(turn.workdir.as_deref())?;
     }
-    settings.set_permissions(match turn.permissions {
-        None => v1::Permissions::Unspecified,
-        Some(Permissions::ReadOnly) => v1::Permissions::ReadOnly,
-        Some(Permissions::Ask) => v1::Permissions::Ask,
-        Some(Permissions::Edit) => v1::Permissions::Edit,
-        Some(Permissions::Full) => v1::Permissions::Full,
-    });
-    let timeout = turn.timeout.map(TryInto::try_into).transpose();
-    settings.timeout = timeout.map_err(|_| Failure::invalid("--timeout is too long"))?;
-    settings.background = turn.background.then_some(true);
-    settings.staged = turn.staged.then_some(true);
-    settings.track_all = turn.track_all.then_some(true);
-    settings.no_undo = turn.no_undo;
-    settings.policies = input::policies(&turn.policy).await?;
     if turn.on_ask.is_some() || from_file.on_ask() == v1::OnAsk::Unspecified {
         settings.set_on_ask(on_ask(turn.on_ask, detach));
     }
-    settings.runner = turn.fleet.runner.unwrap_or_default();
-    settings.runner_labels = turn.fleet.label.into_iter().collect();
-    settings.reset = turn.reset;
-    settings.profiles = turn.profile;
-    Ok(agent::overridden(from_file, &with_sandbox(settings, turn.sandbox)?))
-}
-
-fn with_sandbox(settings: SessionOptions, sandbox: SandboxArgs) -> Result<SessionOptions, Failure> {
-    let git = match sandbox.git {
-        None => v1::GitAccess::Unspecified,
-        Some(Git::ReadOnly) => v1::GitAccess::ReadOnly,
-        Some(Git::Write) => v1::GitAccess::Write,
-    };
-    // The shell does not expand a `~` that has `:rw` after it, so the daemon does.
-    let absolute = |mount: String| {
-        if mount.starts_with('~') { Ok(mount) } else { input::workdir(Some(Path::new(&mount))) }
-    };
-    Ok(SessionOptions {
-        mounts: sandbox.mount.into_iter().map(absolute).collect::<Result<_, _>>()?,
-        env: sandbox.env,
-        hide: sandbox.hide,
-        show: sandbox.show,
-        git: git.into(),
-        allow_hosts: sandbox.allow_host,
-        forward_in: sandbox.forward_in,
-        forward_out: sandbox.forward_out,
-        memory: sandbox.memory,
-        pids: sandbox.pids,
-        cpus: sandbox.cpus,
-        ..settings
-    })
+    Ok(agent::overridden(from_file, &turn.into_options(settings).await?))
 }
 
 fn one_dash(
@@ -222,44 +176,6 @@ fn one_dash(
     input::one_dash(
         inputs.into_iter().flatten().chain(turn.settings.policy.iter().map(AsRef::as_ref)),
     )
-}
-
-async fn agent_settings(agent: AgentArgs) -> Result<SessionOptions, Failure> {
-    let mut output_schema = None;
-    if let Some(file) = &agent.output_schema {
-        let schema = input::text(file).await?;
-        serde_json::from_str::<serde::de::IgnoredAny>(&schema).map_err(|error| {
-            Failure::invalid(format!("the output schema {} is not JSON: {error}", file.display()))
-        })?;
-        output_schema = Some(schema);
-    }
-    let unattended = agent.unattended;
-    let supervision = v1::Supervision {
-        start_iterations: unattended.start_iterations,
-        iterations_per_task: unattended.iterations_per_task,
-        max_prose: unattended.max_prose,
-        max_repeats: unattended.max_repeats,
-        max_failures: unattended.max_failures,
-    };
-    Ok(SessionOptions {
-        name: agent.name.unwrap_or_default(),
-        until: unattended.until,
-        goal: unattended.goal.then_some(true),
-        repeat_guard: unattended.repeat_guard.then_some(true),
-        failure_guard: unattended.failure_guard.then_some(true),
-        supervision: Some(supervision).filter(|numbers| *numbers != Default::default()),
-        harness: agent.harness.unwrap_or_default(),
-        model: agent.model.unwrap_or_default(),
-        instructions: agent.instructions,
-        disable_tools: agent.disable_tool,
-        provider_tools: agent.provider_tool,
-        max_iterations: agent.max_iterations,
-        max_cost: agent.max_cost,
-        max_session_cost: agent.max_session_cost,
-        output_schema,
-        native_options: agent.option.into_iter().collect(),
-        ..Default::default()
-    })
 }
 
 #[cfg(test)]

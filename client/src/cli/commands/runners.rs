@@ -6,7 +6,6 @@ use cavvy::v1::{Runner, RunnerState};
 use unicode_width::UnicodeWidthStr;
 
 use super::Context;
-use super::tokens::time;
 use crate::args::RunnersCommand;
 use crate::exit::Failure;
 use crate::terminal::escape;
@@ -69,14 +68,13 @@ fn row(runner: &Runner) -> [(Style, String); 6] {
         RunnerState::Lost | RunnerState::Unspecified => Style::Red,
     };
     let harnesses: Vec<_> = sorted(&report.harnesses).into_keys().collect();
-    let labels = sorted(&report.labels).into_iter().map(|(name, value)| format!("{name}={value}"));
     let cells = [
         (Style::Bold, runner.name.clone()),
         (style, words::runner_state(runner.state).unwrap_or_default()),
         (Style::Plain, format!("{}/{}", report.running, report.capacity)),
         (Style::Plain, report.version.clone()),
         (Style::Plain, harnesses.join(",")),
-        (Style::Plain, labels.collect::<Vec<_>>().join(",")),
+        (Style::Plain, words::pairs(&report.labels, ",")),
     ];
     cells.map(|(style, text)| (style, escape::cut(&escape::name(&text), CELL_LIMIT)))
 }
@@ -92,8 +90,8 @@ fn object(runner: &Runner) -> Object {
         .with("harnesses", sorted(&report.harnesses))
         .with("isolation", &report.isolation)
         .with("version", &report.version)
-        .with("seen", time(runner.seen))
-        .with("joined", time(runner.joined))
+        .with("seen", words::date(runner.seen))
+        .with("joined", words::date(runner.joined))
 }
 
 fn sorted(map: &HashMap<String, String>) -> BTreeMap<&str, &str> {

@@ -48,11 +48,10 @@ fn object(storage: &Storage) -> Object {
         )
     };
     let eviction = |it: &Eviction| {
-        let time = words::time(it.time).map(humantime::format_rfc3339_seconds);
         Object::default()
             .with("session", &it.session)
             .with("turn", Some(it.turn).filter(|turn| *turn > 0))
-            .with("time", time.map(|time| time.to_string()))
+            .with("time", words::date(it.time))
             .with("message", &it.message)
     };
     let folder = Some(&storage.folder).filter(|folder| !folder.is_empty());

@@ -3,7 +3,6 @@
 use std::time::SystemTime;
 
 use cavvy::v1::{Listener, Token, TokenRole};
-use prost_types::Timestamp;
 
 use super::Context;
 use crate::args::TokenCommand;
@@ -44,9 +43,9 @@ pub(super) async fn run(command: TokenCommand, context: Context<'_>) -> Result<(
         TokenCommand::Join { expires } => {
             let made = client.create_join_token(expires).await?;
             let object = Object::of_type("join_token").with("token", &made.token);
-            view::outcome(object.with("expires", time(made.expires)), &made.token, screen);
+            view::outcome(object.with("expires", words::date(made.expires)), &made.token, screen);
             if !screen.setup.json {
-                let until = time(made.expires).unwrap_or_default();
+                let until = words::date(made.expires).unwrap_or_default();
                 let advice = format!("It works once, until {until}: run `cavvyd --join TOKEN`.");
                 screen.note(&[(Style::Dim, &advice)]);
             }
@@ -90,8 +89,8 @@ fn list(tokens: &[Token], screen: &mut Screen) {
     let width = names.iter().map(String::len).fold("NAME".len(), usize::max);
     screen.print(&format!("{:width$}  ROLE   {:20}  EXPIRES", "NAME", "CREATED"));
     for (token, name) in tokens.iter().zip(names) {
-        let created = time(token.created).unwrap_or_default();
-        let expires = time(token.expires).unwrap_or_else(|| "never".into());
+        let created = words::date(token.created).unwrap_or_default();
+        let expires = words::date(token.expires).unwrap_or_else(|| "never".into());
         let past = if has_expired(token) { " (expired)" } else { "" };
         screen.print(&format!("{name:width$}  {:5}  {created:20}  {expires}{past}", role(token)));
     }
@@ -101,17 +100,13 @@ fn object(token: &Token) -> Object {
     Object::of_type("token")
         .with("name", &token.name)
         .with("role", role(token))
-        .with("created", time(token.created))
-        .with("expires", time(token.expires))
+        .with("created", words::date(token.created))
+        .with("expires", words::date(token.expires))
         .with("expired", has_expired(token))
 }
 
 fn role(token: &Token) -> String {
     cavvy_proto::word(token.role().as_str_name(), "TOKEN_ROLE_")
-}
-
-pub(super) fn time(timestamp: Option<Timestamp>) -> Option<String> {
-    Some(humantime::format_rfc3339_seconds(words::time(timestamp)?).to_string())
 }
 
 fn has_expired(token: &Token) -> bool {

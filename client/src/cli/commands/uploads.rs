@@ -178,7 +178,7 @@ async fn carry_out(
         let mut plan = Plan::new(care.force);
         apply.changes().for_each(|change| plan.show(&change, screen));
         plan.finish(screen);
-        return Ok(if plan.would_fail() { Codes::Usual.failed() } else { 0 });
+        return Ok(plan.exit_code());
     }
     Ok(Applied::run(session, apply, care.force).await?.show(screen))
 }

@@ -13,15 +13,10 @@ use crate::terminal::escape;
 use crate::terminal::footer::Rows;
 use crate::terminal::screen::{Screen, Stream, Style};
 use crate::view;
+use crate::view::chat::{Hint, Status};
 
 /// How many rows of a message are in sight while it is typed.
 const ROWS_LIMIT: usize = 12;
-
-/// The line below the editor: a word in its style, and remarks.
-pub type Status = (Style, String, String);
-
-/// A slash command's name, and what it does.
-pub type Hint = (&'static str, &'static str);
 
 pub struct Editing {
     keys: Keys,

@@ -4,10 +4,9 @@ use unicode_segmentation::UnicodeSegmentation;
 use unicode_width::UnicodeWidthStr;
 
 use super::keys::Key;
+use crate::input::TEXT_LIMIT;
 use crate::terminal::escape;
 
-/// The longest prompt that the API takes.
-const TEXT_LIMIT: usize = 1 << 20;
 /// How many bytes on each side of the cursor are laid out, which is more than a screen shows.
 const SIGHT: usize = 8 << 10;
 

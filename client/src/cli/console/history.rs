@@ -20,7 +20,7 @@ pub struct History {
 impl History {
     /// The history in the state folder, which no sandbox sees.
     pub fn of_user() -> Self {
-        let chosen = std::env::var_os("CAVVY_STATE_DIR").filter(|folder| !folder.is_empty());
+        let chosen = cavvy_proto::variable("CAVVY_STATE_DIR");
         let folder = chosen.map(PathBuf::from).or_else(cavvy_proto::paths::default_state_dir);
         Self::load(folder.map(|folder| folder.join("chat_history")))
     }

@@ -25,7 +25,6 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use tokio::time::{Instant, sleep_until};
 
 use self::editing::Editing;
-pub use self::editing::{Hint, Status};
 use self::gate::{Gate, Stage};
 pub use self::keyboard::is_attended;
 use self::keyboard::{Keyboard, MARK_PASTES, Read, UNMARK_PASTES};
@@ -33,6 +32,7 @@ use self::lines::{Between, Lines};
 use crate::exit::Failure;
 use crate::terminal::Terminal;
 use crate::terminal::screen::{Screen, Stream, Style};
+use crate::view::chat::{Hint, Status};
 use crate::view::{self, asks};
 
 /// How long the keyboard must rest in the middle of a line before a banner appears. Otherwise the

@@ -166,7 +166,7 @@ fn detect(json: bool) -> Setup {
     let (out, err) = (io::stdout(), io::stderr());
     let (out_terminal, err_terminal) = (out.is_terminal(), err.is_terminal());
     let capable = std::env::var_os("TERM").is_none_or(|term| term != "dumb");
-    let colour = capable && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let colour = capable && cavvy_proto::variable("NO_COLOR").is_none();
     let shared = match (rustix::fs::fstat(&out), rustix::fs::fstat(&err)) {
         (Ok(out), Ok(err)) => {
             // What goes into a pipe may come out on the same terminal, as it does through `tee`.

@@ -6,7 +6,6 @@ use cavvy::v1::{Session, Task, Usage};
 
 use super::json::Object;
 use super::{changes, tasks, words};
-use crate::console::{Hint, Status};
 use crate::terminal::screen::{FRAMES, Screen, Style};
 use crate::terminal::{FRAME, escape};
 
@@ -22,6 +21,12 @@ const KEYS: [Hint; 7] = [
     ("Ctrl-D", "leaves"),
     ("Ctrl-A E W U K Y", "move, cut and paste as in a shell"),
 ];
+
+/// The line below the editor: a word in its style, and remarks.
+pub type Status = (Style, String, String);
+
+/// A slash command's name, and what it does.
+pub type Hint = (&'static str, &'static str);
 
 pub enum State {
     Ready,

@@ -14,6 +14,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::words;
+use crate::options::{self, Field};
 use crate::terminal::escape::{self, Decoder};
 use crate::terminal::screen::{Screen, Stream};
 
@@ -333,53 +334,31 @@ fn agent(agent: &SubAgent) -> Object {
         .with_valid("options", &options.close())
 }
 
-fn with_options(object: Object, options: SessionOptions) -> Object {
-    let numbers = options.supervision.unwrap_or_default();
+fn with_options(object: Object, mut options: SessionOptions) -> Object {
     let policy =
         |file: &PolicyFile| Object::default().with("name", &file.name).with("text", &file.text);
-    object
+    let object = object
         .with("name", present(&options.name))
-        .with("workdir", options.workdir)
-        .with("harness", options.harness)
-        .with("model", options.model)
-        .with("permissions", words::permissions(options.permissions))
-        .with("timeout", seconds(options.timeout))
-        .with("instructions", options.instructions)
-        .with("disable_tools", options.disable_tools)
-        .with("provider_tools", options.provider_tools)
-        .with("max_iterations", options.max_iterations)
-        .with("max_cost", options.max_cost)
-        .with("max_session_cost", options.max_session_cost)
-        .with_json("output_schema", options.output_schema.as_deref())
-        .with("background", options.background)
-        .with("staged", options.staged)
-        .with("track_all", options.track_all)
-        .with("no_undo", options.no_undo)
-        .with("native_options", BTreeMap::from_iter(options.native_options))
-        .with("mounts", options.mounts)
-        .with("env", options.env)
-        .with("hide", options.hide)
-        .with("show", options.show)
-        .with("git", words::git(options.git))
-        .with("allow_hosts", options.allow_hosts)
-        .with("forward_in", options.forward_in)
-        .with("forward_out", options.forward_out)
-        .with("memory", options.memory)
-        .with("pids", options.pids)
-        .with("cpus", options.cpus)
-        .with_list("policies", options.policies.iter().map(policy))
-        .with("on_ask", words::on_ask(options.on_ask))
-        .with_list("tools", options.tools.iter().map(tool))
-        .with_list("agents", options.agents.iter().map(agent))
-        .with("until", options.until)
-        .with("goal_mode", options.goal)
-        .with("repeat_guard", options.repeat_guard)
-        .with("failure_guard", options.failure_guard)
-        .with("start_iterations", numbers.start_iterations)
-        .with("iterations_per_task", numbers.iterations_per_task)
-        .with("max_prose", numbers.max_prose)
-        .with("max_repeats", numbers.max_repeats)
-        .with("max_failures", numbers.max_failures)
+        .with("workdir", &options.workdir)
+        .with("harness", &options.harness)
+        .with("model", &options.model);
+    options::table(&mut options).into_iter().fold(object, |object, (key, _, field)| match field {
+        // A session's `goal` is the text of its goal.
+        Field::Switch(it) if key == "goal" => object.with("goal_mode", it),
+        Field::Switch(it) => object.with(key, it),
+        Field::Choice(it, choices) => object.with(key, words::choice(*it, choices)),
+        Field::Count(it) => object.with(key, it),
+        Field::Amount(it) | Field::Dollars(it) => object.with(key, it),
+        Field::Bytes(it) => object.with(key, it),
+        Field::Time(it) => object.with(key, seconds(*it)),
+        Field::Text(it) => object.with(key, it),
+        Field::Schema(it) => object.with_json(key, it.as_deref()),
+        Field::Words(it) | Field::Paths(it) => object.with(key, it),
+        Field::Pairs(it) => object.with(key, BTreeMap::from_iter(it)),
+        Field::Policies(it) => object.with_list(key, it.iter().map(policy)),
+        Field::Tools(it) => object.with_list(key, it.iter().map(tool)),
+        Field::Agents(it) => object.with_list(key, it.iter().map(agent)),
+    })
 }
 
 pub fn session(session: &Session) -> Object {

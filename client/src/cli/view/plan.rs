@@ -3,6 +3,7 @@
 use cavvy::v1::{ChangeKind, PlannedChange};
 
 use super::{json, warn, words};
+use crate::exit::Codes;
 use crate::terminal::escape;
 use crate::terminal::screen::{Screen, Stream, Style};
 
@@ -75,7 +76,9 @@ impl Plan {
         screen.note(&[(Style::Dim, &format!("Nothing was touched. {outcome}"))]);
     }
 
-    pub fn would_fail(&self) -> bool {
-        self.left > 0 || (self.conflicts > 0 && !self.forced)
+    /// A dry run fails if the real one would.
+    pub fn exit_code(&self) -> i32 {
+        let would_fail = self.left > 0 || (self.conflicts > 0 && !self.forced);
+        if would_fail { Codes::Usual.failed() } else { 0 }
     }
 }

@@ -1,12 +1,12 @@
 //! Shows sessions and harnesses to people.
 
-use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use cavvy::v1::{Harness, Session, SessionState, Upload};
 use unicode_width::UnicodeWidthStr;
 
 use super::{json, tasks, words};
+use crate::options::{self, Field};
 use crate::terminal::escape;
 use crate::terminal::screen::{Screen, Stream, Style};
 
@@ -85,15 +85,7 @@ pub fn session(session: &Session, now: SystemTime, screen: &mut Screen) {
         let time = words::time(timestamp)?;
         Some(format!("{} ({})", humantime::format_rfc3339_seconds(time), words::ago(time, now)))
     };
-    let timeout = options.timeout.and_then(|timeout| Duration::try_from(timeout).ok());
-    let native = BTreeMap::from_iter(options.native_options);
-    let native: Vec<_> = native.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    let labels = BTreeMap::from_iter(&session.labels);
-    let labels: Vec<_> = labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    let names = |names: Vec<String>| Some(names.join(", "));
-    let number = |number: Option<u32>| number.map(|number| number.to_string());
-    let numbers = options.supervision.unwrap_or_default();
-    let facts = [
+    let mut facts = vec![
         ("name", Some(options.name)),
         ("state", words::session_state(session.state)),
         ("title", Some(session.title.clone())),
@@ -103,45 +95,15 @@ pub fn session(session: &Session, now: SystemTime, screen: &mut Screen) {
         ("creator", Some(session.creator.clone())),
         ("runner", Some(session.runner.clone())),
         ("uploaded", session.upload.as_ref().map(unapplied)),
-        ("permissions", words::permissions(options.permissions)),
-        ("staged", options.staged.map(yes_or_no)),
-        ("track all", options.track_all.map(yes_or_no)),
-        ("timeout", timeout.map(|timeout| humantime::format_duration(timeout).to_string())),
-        ("instructions", options.instructions),
-        ("disabled tools", Some(options.disable_tools.join(", "))),
-        ("provider tools", Some(options.provider_tools.join(", "))),
-        ("max iterations", number(options.max_iterations)),
-        ("max cost", options.max_cost.map(words::dollars)),
-        ("max session cost", options.max_session_cost.map(words::dollars)),
-        ("output schema", options.output_schema.as_deref().map(json::harmless)),
-        ("background", options.background.map(yes_or_no)),
-        ("options", Some(native.join(", "))),
-        ("mounts", names(options.mounts)),
-        ("variables", names(options.env)),
-        ("hidden", names(options.hide)),
-        ("shown", names(options.show)),
-        ("no undo", names(options.no_undo)),
-        ("git", words::git(options.git)),
-        ("allowed hosts", names(options.allow_hosts)),
-        ("forward in", names(options.forward_in)),
-        ("forward out", names(options.forward_out)),
-        ("memory", options.memory.map(words::memory)),
-        ("pids", number(options.pids)),
-        ("cpus", options.cpus.map(|cpus| cpus.to_string())),
-        ("policies", names(options.policies.into_iter().map(|file| file.name).collect())),
-        ("on ask", words::on_ask(options.on_ask)),
-        ("labels", names(labels)),
-        ("tools", names(options.tools.into_iter().map(|tool| tool.name).collect())),
-        ("sub-agents", names(options.agents.into_iter().map(|agent| agent.name).collect())),
-        ("until", options.until),
-        ("goal mode", options.goal.map(yes_or_no)),
-        ("repeat guard", options.repeat_guard.map(yes_or_no)),
-        ("failure guard", options.failure_guard.map(yes_or_no)),
-        ("start iterations", number(numbers.start_iterations)),
-        ("more per task", number(numbers.iterations_per_task)),
-        ("max prose", number(numbers.max_prose)),
-        ("max repeats", number(numbers.max_repeats)),
-        ("max failures", number(numbers.max_failures)),
+    ];
+    for (key, label, field) in options::table(&mut session.options.clone().unwrap_or_default()) {
+        facts.push((label, value(field)));
+        // Policies set the labels, so those follow the options about policies.
+        if key == "on_ask" {
+            facts.push(("labels", Some(words::pairs(&session.labels, ", "))));
+        }
+    }
+    facts.extend([
         ("parent", Some(session.parent.clone())),
         ("forked from", Some(session.forked_from.clone())),
         ("created", time(session.created)),
@@ -152,9 +114,29 @@ pub fn session(session: &Session, now: SystemTime, screen: &mut Screen) {
         ("cost", Some(words::session_cost(session, "unknown"))),
         ("goal", Some(session.goal.clone())),
         ("tasks", (!session.tasks.is_empty()).then(|| tasks::progress(&session.tasks))),
-    ];
+    ]);
     card(&session.id, &facts, screen);
     session.tasks.iter().for_each(|task| tasks::line(task, Stream::Out, "    ", screen));
+}
+
+fn value(field: Field<'_>) -> Option<String> {
+    let names = |names: Vec<&str>| Some(names.join(", "));
+    match field {
+        Field::Switch(it) => it.map(yes_or_no),
+        Field::Choice(it, choices) => words::choice(*it, choices),
+        Field::Count(it) => it.map(|count| count.to_string()),
+        Field::Amount(it) => it.map(|amount| amount.to_string()),
+        Field::Dollars(it) => it.map(words::dollars),
+        Field::Bytes(it) => it.map(words::memory),
+        Field::Time(it) => Some(humantime::format_duration((*it)?.try_into().ok()?).to_string()),
+        Field::Text(it) => it.clone(),
+        Field::Schema(it) => it.as_deref().map(json::harmless),
+        Field::Words(it) | Field::Paths(it) => Some(it.join(", ")),
+        Field::Pairs(it) => Some(words::pairs(it, ", ")),
+        Field::Policies(it) => names(it.iter().map(|file| &*file.name).collect()),
+        Field::Tools(it) => names(it.iter().map(|tool| &*tool.name).collect()),
+        Field::Agents(it) => names(it.iter().map(|agent| &*agent.name).collect()),
+    }
 }
 
 pub fn harness(harness: &Harness, screen: &mut Screen) {

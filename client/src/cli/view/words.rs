@@ -1,25 +1,28 @@
 //! The words for enums, amounts and times.
 
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, SystemTime};
 
 use cavvy::v1::{
-    Action, ChangeKind, GitAccess, OnAsk, OutputStream, Permissions, Phase, RunnerState,
-    SessionState, StopReason, UserSource, Verdict,
+    Action, ChangeKind, OutputStream, Phase, RunnerState, SessionState, StopReason, UserSource,
+    Verdict,
 };
 use prost_types::Timestamp;
+
+use crate::options::{Choices, PERMISSIONS};
 
 /// The word for an enum of the API: its value's name in lower case, without the prefix.
 macro_rules! word {
     ($name:ident, $enum:ty, $prefix:literal) => {
         pub fn $name(value: i32) -> Option<String> {
-            spell(value, <$enum>::try_from(value).ok().map(|known| known.as_str_name()), $prefix)
+            let name = <$enum>::try_from(value).map_or("unknown", |known| known.as_str_name());
+            (value != 0).then(|| cavvy_proto::word(name, $prefix))
         }
     };
 }
 
 word!(action, Action, "ACTION_");
 word!(change_kind, ChangeKind, "CHANGE_KIND_");
-word!(on_ask, OnAsk, "ON_ASK_");
 word!(phase, Phase, "PHASE_");
 word!(verdict, Verdict, "VERDICT_");
 word!(output_stream, OutputStream, "OUTPUT_STREAM_");
@@ -29,24 +32,29 @@ word!(stop_reason, StopReason, "STOP_REASON_");
 word!(user_source, UserSource, "USER_SOURCE_");
 
 pub fn permissions(value: i32) -> Option<String> {
-    let name = Permissions::try_from(value).ok().map(|known| known.as_str_name());
-    Some(spell(value, name, "PERMISSIONS_")?.replace('_', "-"))
+    choice(value, PERMISSIONS)
 }
 
-pub fn git(value: i32) -> Option<String> {
-    let name = GitAccess::try_from(value).ok().map(|known| known.as_str_name());
-    Some(spell(value, name, "GIT_ACCESS_")?.replace('_', "-"))
+pub fn choice(value: i32, choices: Choices) -> Option<String> {
+    let found = choices.iter().find(|(_, number)| *number == value);
+    (value != 0).then(|| found.map_or("unknown", |found| found.0).into())
 }
 
-fn spell(value: i32, name: Option<&str>, prefix: &str) -> Option<String> {
-    let name = name.map_or("unknown", |name| name.trim_start_matches(prefix));
-    (value != 0).then(|| name.to_ascii_lowercase())
+/// A map as `NAME=VALUE` pairs, sorted by name.
+pub fn pairs(map: &HashMap<String, String>, separator: &str) -> String {
+    let pairs = BTreeMap::from_iter(map).into_iter().map(|(name, value)| format!("{name}={value}"));
+    Vec::from_iter(pairs).join(separator)
 }
 
 /// A time that RFC 3339 can spell, which ends with the year 9999.
 pub fn time(timestamp: Option<Timestamp>) -> Option<SystemTime> {
     let timestamp = timestamp.filter(|time| (0..253_402_300_797).contains(&time.seconds))?;
     SystemTime::try_from(timestamp).ok().filter(|time| *time >= SystemTime::UNIX_EPOCH)
+}
+
+/// A time in RFC 3339, to the second.
+pub fn date(timestamp: Option<Timestamp>) -> Option<String> {
+    Some(humantime::format_rfc3339_seconds(time(timestamp)?).to_string())
 }
 
 pub fn count(number: usize, noun: &str) -> String {

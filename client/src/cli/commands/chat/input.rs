@@ -10,10 +10,7 @@ use rustix::process::{self, Signal};
 use tokio::signal::unix::{self, SignalKind};
 
 use crate::exit::Failure;
-use crate::input;
-
-/// The longest prompt that the API takes.
-const LINE_LIMIT: usize = 1 << 20;
+use crate::input::{self, TEXT_LIMIT};
 
 /// Standard input, a message on each line.
 pub struct Piped {
@@ -40,7 +37,7 @@ impl Piped {
             if let Some(end) = self.text.find('\n') {
                 break end + 1;
             }
-            if self.text.len() > LINE_LIMIT + "\r".len() {
+            if self.text.len() > TEXT_LIMIT + "\r".len() {
                 return Err(too_long());
             }
             let Some(decoder) = &mut self.decoder else { break self.text.len() };
@@ -53,7 +50,7 @@ impl Piped {
         };
         let whole: String = self.text.drain(..length).collect();
         let line = whole.trim_end_matches(['\r', '\n']);
-        if line.len() > LINE_LIMIT {
+        if line.len() > TEXT_LIMIT {
             Err(too_long())
         } else {
             Ok((length > 0).then(|| line.into()))

@@ -9,8 +9,7 @@ use tokio::time::timeout;
 use super::Chat;
 use super::input::{self, Heard};
 use crate::console::Typed;
-use crate::exit::{Codes, Failure};
-use crate::signals::Signal;
+use crate::exit::{Codes, Failure, Signal};
 use crate::view::chat;
 
 /// How long the daemon gets to hear of it when the conversation breaks off.

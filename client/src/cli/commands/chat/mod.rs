@@ -23,11 +23,12 @@ use self::leaving::Leaving;
 use self::messages::Messages;
 use super::{Context, request, uploads};
 use crate::args;
-use crate::console::{Console, Status, Typed};
-use crate::exit::{Codes, Failure};
-use crate::signals::{Signal, Signals};
+use crate::console::{Console, Typed};
+use crate::exit::{Codes, Failure, Signal};
+use crate::signals::Signals;
 use crate::terminal::screen::{Stream, Style};
 use crate::terminal::{FRAME, Terminal, escape};
+use crate::view::chat::Status;
 use crate::view::{self, Answer, Telling, View, chat, json};
 
 /// How many turns of an existing session are shown again.

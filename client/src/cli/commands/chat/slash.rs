@@ -7,8 +7,8 @@ use futures_util::{Stream, TryStreamExt};
 
 use super::{Chat, Leaving};
 use crate::commands::uploads::{self, Applied};
-use crate::console::Hint;
 use crate::exit::Failure;
+use crate::view::chat::Hint;
 use crate::view::patch::{Form, Patch};
 use crate::view::{chat, tasks};
 
