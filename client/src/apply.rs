@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use cavvy_snapshot::{ApplyTarget, Force, LedgerDir, Name, Plan, Step};
 use tokio_util::sync::CancellationToken;
 
-use crate::fleet::of_hub;
-use crate::upload::of_tree;
+use crate::fleet::hub_error;
+use crate::upload::snapshot_error;
 use crate::v1::{self, ChangeKind, Done, FileChange, PlannedChange, Reason, Session, StopReason};
 use crate::{Client, Error};
 
@@ -20,7 +20,7 @@ const NAMED_CONFLICTS: usize = 20;
 /// been touched until it is run.
 pub struct LocalApply {
     client: Client,
-    /// Absent if the hub's view of the folder is to stay as it is.
+    /// Tells the hub which tree the folder now has. Absent if the hub's record is not to change.
     mark: Option<v1::MarkAppliedRequest>,
     plan: Plan,
     is_undo: bool,
@@ -32,7 +32,8 @@ impl Client {
     /// upload or the last apply, and what was applied and has been reverted. An apply to another
     /// folder than the session's own does not count as one.
     ///
-    /// The session's own `workdir` is only the hub's word. Do not pass it on unchecked.
+    /// The session's own `workdir` comes from the hub, which may lie. Check it before passing it as
+    /// `folder`.
     pub async fn plan_local_apply(
         &self,
         session: &Session,
@@ -54,7 +55,7 @@ impl Client {
         Ok(LocalApply {
             client: self.clone(),
             mark: is_own.then(|| mark(session, tree.clone())),
-            plan: plan.map_err(of_tree)?,
+            plan: plan.map_err(snapshot_error)?,
             is_undo: false,
             left_out: left_out.clone(),
         })
@@ -75,7 +76,7 @@ impl Client {
         };
         let plan =
             cavvy_snapshot::plan_undo(&kept, number, (session.turns, session.last_seq)).await;
-        Ok(plan.map_err(of_tree)?.map(|plan| {
+        Ok(plan.map_err(snapshot_error)?.map(|plan| {
             let trees = plan.trees().filter(|(before, _)| before.to_string() == upload.base);
             let mark = trees.map(|(_, after)| mark(session, after.to_string()));
             LocalApply { client: self.clone(), mark, plan, is_undo: true, left_out: Vec::new() }
@@ -124,11 +125,12 @@ impl LocalApply {
         let force = if force { Force::Yes } else { Force::No };
         // A task of its own holds the lock until the last file is written and on record.
         let run = tokio::spawn(self.plan.run(force, move || dropped.is_cancelled()));
-        let (restored, number) = run.await.map_err(stopped)?.map_err(of_tree)?;
+        let (restored, number) = run.await.map_err(stopped)?.map_err(snapshot_error)?;
         let left = restored.left;
         if let Some(mark) = self.mark.filter(|_| left.is_empty()) {
-            match self.client.fleet().mark_applied(mark).await.map_err(of_hub) {
-                // The hub has dropped the earlier tree. The next apply goes by this machine's ledger.
+            match self.client.fleet().mark_applied(mark).await.map_err(hub_error) {
+                // The hub has dropped the earlier tree. The next apply uses this machine's own
+                // record.
                 Err(Error::Refused(it)) if self.is_undo && it.reason == Reason::ChunkNotFound => {}
                 marked => _ = marked?,
             }
@@ -167,9 +169,9 @@ pub(crate) async fn forget(session: &str) -> Result<(), Error> {
     let (Some(records), Some(kept)) = (cavvy_proto::paths::upload_records(), kept(session)) else {
         return Ok(());
     };
-    // The link to the uploaded folder is of no use to another session.
+    // This is the link that records which folder was uploaded.
     tokio::fs::remove_file(records.join(session)).await.ok();
-    kept.remove().await.map_err(of_tree)
+    kept.remove().await.map_err(snapshot_error)
 }
 
 fn kept(session: &str) -> Option<LedgerDir> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cavvy_proto::variable;
 
 use crate::dialer::{Dialer, Target};
-use crate::remote::{Credentials, Server};
+use crate::remote::{Credentials, RemoteServer};
 use crate::{Client, Error};
 
 /// Says how to reach the daemon. [`Client::connect`] serves where the defaults do.
@@ -70,12 +70,12 @@ impl Connector {
         let target = match self.server {
             Some(url) => {
                 let credentials = self.credentials.unwrap_or_else(Credentials::from_env);
-                Target::Remote(Server::new(&url, &credentials)?)
+                Target::Remote(RemoteServer::new(&url, &credentials)?)
             }
             None => {
                 let system = match self.socket {
                     Some(_) => None,
-                    None => crate::systemd::in_place_of_own().await,
+                    None => crate::systemd::system_socket_to_use().await,
                 };
                 let socket = self.socket.or(system);
                 let may_start = self.may_start && socket.is_none();

@@ -16,7 +16,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status};
 
-use crate::remote::Server;
+use crate::remote::RemoteServer;
 use crate::socket::dial;
 use crate::v1::cavvy_client::CavvyClient;
 use crate::{Error, launch};
@@ -30,6 +30,7 @@ const SPARE_LIMIT: Duration = Duration::from_millis(500);
 /// The generated gRPC client, on a connection that [`crate::Connector`] has made.
 pub type Api = CavvyClient<Transport>;
 
+/// A gRPC channel that adds the token to each call.
 pub(crate) type Transport = InterceptedService<Channel, Authorization>;
 
 /// Adds the token, if there is one, to each call.
@@ -53,10 +54,11 @@ pub(crate) struct Dialer {
     spare: Mutex<Option<(Stream, Instant)>>,
 }
 
+/// Where a daemon is, and whether a client may start it.
 #[derive(Debug)]
 pub(crate) enum Target {
     Local { socket: PathBuf, may_start: bool },
-    Remote(Server),
+    Remote(RemoteServer),
 }
 
 type Stream = Either<UnixStream, Box<TlsStream<TcpStream>>>;

@@ -1,4 +1,4 @@
-//! Which of the process's variables go to the daemon, and with what.
+//! Chooses the variables and keys of this process that each kind of request carries.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
@@ -14,7 +14,7 @@ use crate::v1::{Caller, ProviderAccess, Reason};
 /// A copy of the process's variables. One that is empty counts as unset, unless it is named.
 pub(crate) struct Environment {
     variables: BTreeMap<String, OsString>,
-    /// Those that are sent only as the values of a session's `env`.
+    /// For a remote daemon: the variables that the session's `env` names, and no others.
     named: BTreeMap<String, OsString>,
 }
 
@@ -47,13 +47,14 @@ impl Environment {
         )
     }
 
-    /// The caller of a request that talks to no model.
+    /// The `Caller` of a request that needs no model: PATH, the toolchain variables and the locale.
     pub(crate) fn caller(&self) -> Caller {
         let env = self.picked(|name| is_toolchain_variable(name) || is_locale_variable(name));
         Caller { path: self.text("PATH").unwrap_or_default(), env, ..Caller::default() }
     }
 
-    /// The caller of a turn. With no model named, the daemon may choose any provider.
+    /// The same with the key and URL of the model's provider. With no model named the daemon may
+    /// choose any provider, so all are sent.
     pub(crate) fn caller_for(&self, model: &str) -> Caller {
         let named = model.split_once('/').map(|(provider, _)| provider);
         let providers = USUAL_PROVIDERS
@@ -68,7 +69,7 @@ impl Environment {
         Caller { providers: providers.collect(), ..self.caller() }
     }
 
-    /// The caller with the values of those of a request's variables that have none of their own.
+    /// Adds this process's value for each entry of a session's `env` that is a bare name.
     pub(crate) fn with_named<'a>(
         &self,
         mut caller: Caller,
@@ -80,7 +81,7 @@ impl Environment {
         caller
     }
 
-    /// The caller with the key or the variables that a refusal asks for, if that adds anything.
+    /// The `Caller` to try again with, if a refusal asks for a key or variables that this has.
     pub(crate) fn caller_after(&self, error: &Error, sent: &Caller) -> Option<Caller> {
         let Error::Refused(refusal) = error else { return None };
         let caller = match refusal.reason {

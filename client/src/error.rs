@@ -119,12 +119,12 @@ impl Error {
     }
 
     /// Whether the connection broke, or a hub cannot reach something just now.
-    pub(crate) fn may_pass(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         matches!(self, Self::Disconnected(_)) || self.reason() == Some(Reason::Unreachable)
     }
 
     /// How long a call that failed in this way is worth trying again.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn retry_limit(&self) -> Duration {
         if self.reason() == Some(Reason::Unreachable) { UNREACHABLE_LIMIT } else { RECONNECT_LIMIT }
     }
 }

@@ -1,4 +1,4 @@
-//! A stream of events that outlasts its connection.
+//! A stream of events that reconnects when its connection breaks.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -55,7 +55,7 @@ impl Client {
     pub async fn attach(&self, session: &str, options: AttachOptions) -> Result<Events, Error> {
         let request = AttachRequest { session: session.to_owned(), ..options.0 };
         let stream = self.api().attach(request.clone()).await?.into_inner();
-        Ok(Events::new(self.clone(), stream, request, End::Close))
+        Ok(Events::new(self.clone(), stream, request, StreamEnd::Close))
     }
 }
 
@@ -73,7 +73,7 @@ impl Events {
         client: Client,
         stream: Streaming<Event>,
         rest: AttachRequest,
-        end: End,
+        end: StreamEnd,
     ) -> Self {
         let cursor = Cursor { client, stream: Some(stream), rest, end };
         let events = stream::try_unfold(cursor, |mut cursor| async move {
@@ -102,25 +102,26 @@ impl std::fmt::Debug for Events {
     }
 }
 
+/// A position in a session's events, and the stream that goes on from there.
 struct Cursor {
     client: Client,
     /// Absent after the end, and while reconnecting.
     stream: Option<Streaming<Event>>,
     /// The request for the events that have not been given yet.
     rest: AttachRequest,
-    end: End,
+    end: StreamEnd,
 }
 
 /// What ends a stream of events.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum End {
+pub(crate) enum StreamEnd {
     /// A `Done` event. A stream that closes before it has broken.
     Done,
     /// The daemon closes it.
     Close,
 }
 
-/// A time without a working stream.
+/// A period without a working stream, and until when to try again.
 struct Outage {
     began: Instant,
     deadline: Instant,
@@ -133,10 +134,10 @@ impl Cursor {
         loop {
             let began = Instant::now();
             let error = match self.read().await {
-                Err(error) if may_pass(&error) => error,
+                Err(error) if is_transient(&error) => error,
                 other => return other,
             };
-            // A stream that held for long, if only in silence, ended the outage before this one.
+            // If the stream stayed open for long, even with no event, this break is a new outage.
             if began.elapsed() > RECONNECT_LIMIT {
                 outage = None;
             }
@@ -152,7 +153,7 @@ impl Cursor {
     async fn read(&mut self) -> Result<Option<Event>, Error> {
         let Some(stream) = &mut self.stream else { return Ok(None) };
         let Some(mut event) = stream.message().await? else {
-            if self.end == End::Done {
+            if self.end == StreamEnd::Done {
                 return Err(Error::Disconnected("the stream ended before the turn did".into()));
             }
             return Ok(None);
@@ -168,7 +169,7 @@ impl Cursor {
                 done.files.extend(page.files);
                 done.next_files_page = page.next_page;
             }
-            if self.end == End::Done {
+            if self.end == StreamEnd::Done {
                 self.stream = None;
             }
         }
@@ -181,7 +182,7 @@ impl Cursor {
     async fn reconnect(&mut self, mut error: Error, outage: &mut Outage) -> Result<(), Error> {
         self.stream = None;
         loop {
-            outage.deadline = outage.deadline.max(outage.began + error.patience());
+            outage.deadline = outage.deadline.max(outage.began + error.retry_limit());
             if Instant::now() >= outage.deadline {
                 break;
             }
@@ -199,7 +200,7 @@ impl Cursor {
                     self.stream = Some(stream);
                     return Ok(());
                 }
-                Ok(Err(next)) if may_pass(&next) => error = next,
+                Ok(Err(next)) if is_transient(&next) => error = next,
                 Ok(Err(next)) => return Err(next),
                 Err(_) => break,
             }
@@ -211,8 +212,8 @@ impl Cursor {
     }
 }
 
-fn may_pass(error: &Error) -> bool {
-    error.may_pass()
+fn is_transient(error: &Error) -> bool {
+    error.is_transient()
         || matches!(error, Error::NoDaemon { .. } | Error::NoServer { .. })
         || error.reason() == Some(Reason::ShuttingDown)
 }
@@ -222,14 +223,14 @@ mod tests {
     use std::sync::atomic::{AtomicBool, Ordering};
 
     use super::*;
-    use crate::fixture::{self, Fake, OUTAGES};
+    use crate::fixture::{self, FakeDaemon, OUTAGES};
 
     #[tokio::test(start_paused = true)]
     async fn a_stream_reconnects_for_10_seconds_or_60_after_unreachable() {
         for (faults, is_outlasted) in OUTAGES {
             let (outage, is_first) = (fixture::Outage::of(faults), AtomicBool::new(true));
             let event = |seq| Ok(Event { seq, ..Event::default() });
-            let fake = Fake::start(move |request: AttachRequest| {
+            let fake = FakeDaemon::start(move |request: AttachRequest| {
                 if is_first.swap(false, Ordering::Relaxed) {
                     return Ok(vec![event(1), event(2), outage.check().and(event(3))]);
                 }

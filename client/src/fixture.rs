@@ -18,6 +18,7 @@ use crate::{Client, Connector};
 /// It keeps the number of attempts in an outage small.
 const LATENCY: Duration = Duration::from_millis(400);
 
+/// How a call fails.
 #[derive(Debug, Clone, Copy)]
 pub enum Fault {
     /// What a lost connection comes to.
@@ -37,6 +38,7 @@ pub const OUTAGES: [(Faults, bool); 5] = [
     (&[(Fault::Unreachable, 20), (Fault::Broken, 30)], true),
 ];
 
+/// Faults that began when this was made.
 #[derive(Clone, Copy)]
 pub struct Outage {
     began: Instant,
@@ -60,12 +62,13 @@ impl Outage {
     }
 }
 
-pub struct Fake {
+/// A gRPC server with one scripted answer, and a client of it.
+pub struct FakeDaemon {
     pub client: Client,
     _folder: tempfile::TempDir,
 }
 
-impl Fake {
+impl FakeDaemon {
     /// Answers every method with a refusal, or with messages and perhaps an error after them.
     pub async fn start<In: Message + Default + 'static, Out: Message + 'static>(
         answer: impl Fn(In) -> Result<Vec<Result<Out, Status>>, Status> + Send + Sync + 'static,

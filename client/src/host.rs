@@ -19,7 +19,7 @@ use crate::v1::event::Kind;
 use crate::v1::{self, Event, SessionOptions, ToolRequest};
 use crate::{Client, Error};
 
-/// How many tools of one turn run at once. Further calls wait their place.
+/// How many tools of one turn run at once. Further calls wait in line.
 const RUNNING_LIMIT: usize = 64;
 /// The longest reply that the API takes.
 const REPLY_LIMIT: usize = 1 << 20;
@@ -129,14 +129,14 @@ impl std::fmt::Debug for HostTool {
     }
 }
 
-/// What a caller has brought to answer a turn's requests with.
+/// The tools and the continuation that a caller gives to a turn.
 #[derive(Clone, Default)]
-pub(crate) struct Host {
+pub(crate) struct Callbacks {
     pub tools: Vec<HostTool>,
     pub continuation: Option<Handler>,
 }
 
-impl Host {
+impl Callbacks {
     pub fn continue_with<Fault, Work>(
         &mut self,
         ask: impl Fn(String) -> Work + Send + Sync + 'static,
@@ -171,25 +171,26 @@ impl Host {
     }
 }
 
-/// Answers the requests of one turn. Dropping it ends the work that is under way.
-pub(crate) struct Server {
+/// Runs a turn's callbacks as its events ask for them, and sends the replies. Dropping it ends the
+/// work that is under way.
+pub(crate) struct CallbackRunner {
     client: Client,
-    host: Host,
+    host: Callbacks,
     /// When a request with an idempotency key was sent. Older events are an earlier caller's.
     sent: Option<SystemTime>,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     work: JoinSet<()>,
 }
 
-impl Server {
-    pub fn new(client: Client, host: Host, sent: Option<SystemTime>) -> Self {
-        let room = Arc::new(Semaphore::new(RUNNING_LIMIT));
-        Self { client, host, sent, room, work: JoinSet::new() }
+impl CallbackRunner {
+    pub fn new(client: Client, host: Callbacks, sent: Option<SystemTime>) -> Self {
+        let permits = Arc::new(Semaphore::new(RUNNING_LIMIT));
+        Self { client, host, sent, permits, work: JoinSet::new() }
     }
 
     /// Starts whatever an event asks for. The stream gives each event once, also across a broken
     /// connection, so nothing is started twice.
-    pub fn see(&mut self, event: &Event) {
+    pub fn handle(&mut self, event: &Event) {
         while self.work.try_join_next().is_some() {}
         let time = event.time.and_then(|time| SystemTime::try_from(time).ok());
         let is_old = self.sent.zip(time).is_some_and(|(sent, time)| time < sent);
@@ -201,7 +202,8 @@ impl Server {
                 let (client, request) = (self.client.clone(), request.clone());
                 let (session, seq) = (event.session.clone(), event.seq);
                 self.work.spawn(async move {
-                    // Nothing follows a request of this kind until it has its reply.
+                    // No event follows this request until it is answered, so a later one means that
+                    // an earlier caller has answered it.
                     if is_old && client.session(&session).await.is_ok_and(|now| now.last_seq > seq)
                     {
                         return;
@@ -218,7 +220,7 @@ impl Server {
         let ToolRequest { id, name, input_json, agent } = request.clone();
         let mut tools = self.host.tools.iter();
         let found = tools.find(|known| known.tool.name == name && known.agent == agent).cloned();
-        let (client, room) = (self.client.clone(), self.room.clone());
+        let (client, permits) = (self.client.clone(), self.permits.clone());
         self.work.spawn(async move {
             let outcome = match found {
                 None => Err(format!("this client does not run the tool {name}")),
@@ -227,7 +229,7 @@ impl Server {
                 }
                 Some(tool) => {
                     let run = async {
-                        let _place = room.acquire().await;
+                        let _permit = permits.acquire().await;
                         call(tool.handler, input_json).await
                     };
                     let limit = tool.timeout.unwrap_or(DEFAULT_TIMEOUT);
@@ -254,12 +256,12 @@ async fn call(handler: Handler, input: String) -> Outcome {
 /// Sends a reply, again if the connection breaks. A refusal means that the request no longer
 /// waits, and a daemon that stays away fails the turn's stream too.
 async fn deliver(client: &Client, id: &str, outcome: Outcome) {
-    let (began, mut patience) = (Instant::now(), Duration::ZERO);
+    let (began, mut retry_limit) = (Instant::now(), Duration::ZERO);
     while let Err(error) = client.reply(id, outcome.clone()).await
-        && error.may_pass()
+        && error.is_transient()
     {
-        patience = patience.max(error.patience());
-        if began.elapsed() >= patience {
+        retry_limit = retry_limit.max(error.retry_limit());
+        if began.elapsed() >= retry_limit {
             return;
         }
         sleep(RECONNECT_PAUSE).await;
@@ -273,7 +275,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::fixture::{Fake, OUTAGES, Outage};
+    use crate::fixture::{FakeDaemon, OUTAGES, Outage};
 
     fn echo() -> HostTool {
         HostTool::new("echo", "", json!({}), |input: Value| async move {
@@ -300,7 +302,7 @@ mod tests {
             ..Default::default()
         };
         let declared = |agent: &str| {
-            let host = Host { tools: vec![echo().of_agent(agent)], ..Host::default() };
+            let host = Callbacks { tools: vec![echo().of_agent(agent)], ..Callbacks::default() };
             host.declared_in(with("a", Some(with("b", None))))
         };
         let owner = SessionOptions { tools: vec![echo().tool], ..Default::default() };
@@ -314,7 +316,7 @@ mod tests {
         for (faults, is_outlasted) in OUTAGES {
             let (outage, taken) = (Outage::of(faults), Arc::new(Mutex::new(Vec::new())));
             let take = taken.clone();
-            let fake = Fake::start(move |request: v1::ReplyRequest| {
+            let fake = FakeDaemon::start(move |request: v1::ReplyRequest| {
                 outage.check()?;
                 take.lock().unwrap().push(request.text);
                 Ok(vec![Ok(())])
@@ -328,7 +330,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_turn_runs_64_tools_at_once() {
-        let fake = Fake::start(|_: v1::ReplyRequest| Ok(vec![Ok(())])).await;
+        let fake = FakeDaemon::start(|_: v1::ReplyRequest| Ok(vec![Ok(())])).await;
         let (begun, ends) = (Arc::new(Mutex::new(0)), Arc::new(Semaphore::new(0)));
         let shared = (begun.clone(), ends.clone());
         let tool = HostTool::new("wait", "", json!({}), move |_: Value| {
@@ -336,12 +338,12 @@ mod tests {
             *begun.lock().unwrap() += 1;
             async move { ends.acquire().await.map(|permit| permit.forget()) }
         });
-        let host = Host { tools: vec![tool], ..Host::default() };
-        let mut server = Server::new(fake.client.clone(), host, None);
+        let host = Callbacks { tools: vec![tool], ..Callbacks::default() };
+        let mut runner = CallbackRunner::new(fake.client.clone(), host, None);
         let call =
             ToolRequest { name: "wait".into(), input_json: "{}".into(), ..Default::default() };
         let event = Event { kind: Some(Kind::ToolRequest(call)), ..Default::default() };
-        (0..65).for_each(|_| server.see(&event));
+        (0..65).for_each(|_| runner.handle(&event));
         for expected in [64, 65] {
             sleep(Duration::from_secs(1)).await;
             assert_eq!(*begun.lock().unwrap(), expected);

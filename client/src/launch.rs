@@ -39,7 +39,7 @@ async fn start_or_await(socket: &Path) -> Result<UnixStream, Error> {
     let lock = open_private(&lock_path)?;
     let mut daemon: Option<Daemon> = None;
     loop {
-        // Both are read before connecting, so that the verdict below is never older than they are.
+        // Both are read before connecting, so a failed connection is newer than both.
         let exit = daemon.as_mut().and_then(|daemon| daemon.child.try_wait().ok().flatten());
         let locked = match lock.try_lock() {
             Ok(()) => true,
@@ -69,6 +69,7 @@ async fn start_or_await(socket: &Path) -> Result<UnixStream, Error> {
     }
 }
 
+/// A `cavvyd` that this process has spawned, and where its part of the log begins.
 struct Daemon {
     child: Child,
     log: PathBuf,
@@ -160,7 +161,7 @@ pub(crate) async fn exited(pid: i32) -> Result<(), Error> {
         Err(Errno::SRCH) => return Ok(()),
         other => other.map_err(|errno| unwatched(errno.into()))?,
     };
-    // It is only waited on, so it need not be a pipe.
+    // Tokio's pipe type serves only to wait for the pidfd to become readable.
     let process = pipe::Receiver::from_owned_fd_unchecked(process).map_err(unwatched)?;
     match timeout(EXIT_LIMIT, process.readable()).await {
         Ok(exit) => exit.map_err(unwatched),

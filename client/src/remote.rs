@@ -140,9 +140,9 @@ fn unreadable(what: &str, file: &Path, cause: impl fmt::Display) -> Error {
     Error::Invalid(format!("cannot read {what} from {}: {cause}", file.display()))
 }
 
-/// A server that can be dialled.
+/// A daemon on another machine: its address, and the TLS settings and token for it.
 #[derive(Debug)]
-pub(crate) struct Server {
+pub(crate) struct RemoteServer {
     pub origin: Uri,
     pub authorization: Option<AsciiMetadataValue>,
     name: ServerName<'static>,
@@ -151,7 +151,7 @@ pub(crate) struct Server {
     has_certificate: bool,
 }
 
-impl Server {
+impl RemoteServer {
     pub fn new(url: &str, credentials: &Credentials) -> Result<Self, Error> {
         let (origin, name, port) = parse(url)?;
         Ok(Self {
@@ -263,7 +263,7 @@ mod tests {
         std::fs::write(&ca, "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n")
             .unwrap();
         let url = format!("https://{}", silent.local_addr().unwrap());
-        let server = Server::new(&url, &Credentials::default().ca_cert(ca.path())).unwrap();
+        let server = RemoteServer::new(&url, &Credentials::default().ca_cert(ca.path())).unwrap();
         let began = tokio::time::Instant::now();
         let error = server.dial().await.unwrap_err();
         assert!(matches!(error, Error::NoServer { .. }), "{error}");

@@ -1,4 +1,4 @@
-//! The calls that reach into a running turn: approvals, messages and replies.
+//! The calls on a running turn (approvals, messages and replies), and the check of policy files.
 
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};

@@ -42,7 +42,7 @@ impl Client {
     pub async fn remove(&self, session: &str, force: bool) -> Result<String, Error> {
         let request = v1::DeleteSessionRequest { session: session.to_owned(), force };
         let removed = self.api().delete_session(request).await?.into_inner().session;
-        // Another session's id would remove what is kept for that one.
+        // A hub that answers with another session's id must not get that session's files removed.
         if removed.starts_with(&session.to_ascii_lowercase()) {
             crate::apply::forget(&removed).await?;
         }

@@ -38,9 +38,9 @@ pub(crate) async fn dial(socket: &Path) -> Result<UnixStream, Error> {
     Ok(stream)
 }
 
-/// Whether this is the system's socket, in a folder where only root or its server's user could
-/// have put it. Only root can make that folder. No other path counts, because every user has a
-/// folder that only they can write.
+/// Whether this is the system's socket, in a folder where only root or its server's user could have
+/// put it. Only root can make that folder. No other path counts, because any user could pass this
+/// check with a folder of their own.
 fn is_system_socket(socket: &Path, uid: u32) -> bool {
     let is_guarded = |folder: &Path| {
         folder.symlink_metadata().is_ok_and(|found| {

@@ -1,4 +1,4 @@
-//! What a client has to know of daemons that systemd runs.
+//! Detects daemons that systemd runs, so that a client uses them and starts none beside them.
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -14,18 +14,18 @@ const ENABLED: &str = "systemd/user/sockets.target.wants/cavvyd.socket";
 
 /// The system daemon's socket, if this user is in its group and has neither set up nor started a
 /// daemon of their own. Its policies are not the user's, so it never stands in for a configured one.
-pub(crate) async fn in_place_of_own() -> Option<PathBuf> {
-    let system = offered()?;
+pub(crate) async fn system_socket_to_use() -> Option<PathBuf> {
+    let system = usable_system_socket()?;
     let Some(own) = paths::default_socket() else { return Some(system) };
     matches!(dial(&own).await, Err(Error::NoDaemon { .. })).then_some(system)
 }
 
-/// Whether a socket's process is the manager that made it for the daemon.
+/// Whether a process is systemd, which is the peer of a socket that it made for the daemon.
 pub(crate) fn is_manager(pid: i32) -> bool {
     std::fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"systemd\n")
 }
 
-fn offered() -> Option<PathBuf> {
+fn usable_system_socket() -> Option<PathBuf> {
     let found = Path::new(SYSTEM_SOCKET).metadata().ok()?;
     let mut groups = getgroups().ok()?.into_iter().chain([getegid()]);
     let is_member = found.file_type().is_socket() && groups.any(|gid| gid.as_raw() == found.gid());

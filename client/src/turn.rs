@@ -12,8 +12,8 @@ use tonic::{Response, Status, Streaming};
 
 use crate::deny_rules::with_deny_rules;
 use crate::environment::Environment;
-use crate::events::End;
-use crate::host::{Host, Server};
+use crate::events::StreamEnd;
+use crate::host::{CallbackRunner, Callbacks};
 use crate::v1::{
     AttachRequest, Caller, CreateSessionRequest, Done, Event, ExecRequest, ExecStart, Handle,
     Reason, ResumeRequest, RunRequest, Session, SessionOptions, create_session_request, event,
@@ -36,7 +36,7 @@ pub struct Turn {
     session: String,
     number: u32,
     events: Events,
-    server: Option<Server>,
+    runner: Option<CallbackRunner>,
 }
 
 impl Turn {
@@ -69,13 +69,13 @@ impl Turn {
         client: &Client,
         response: Response<Streaming<Event>>,
     ) -> Result<Self, Error> {
-        Self::served(client, response, None)
+        Self::with_callbacks(client, response, None)
     }
 
-    fn served(
+    fn with_callbacks(
         client: &Client,
         response: Response<Streaming<Event>>,
-        server: Option<Server>,
+        runner: Option<CallbackRunner>,
     ) -> Result<Self, Error> {
         let header = |name| response.metadata().get(name)?.to_str().ok();
         let session = header(SESSION_HEADER).map(str::to_owned);
@@ -86,11 +86,11 @@ impl Turn {
         let rest = AttachRequest {
             session: session.clone(),
             turn: number,
-            serve: server.is_some(),
+            serve: runner.is_some(),
             ..Default::default()
         };
-        let events = Events::new(client.clone(), response.into_inner(), rest, End::Done);
-        Ok(Self { session, number, events, server })
+        let events = Events::new(client.clone(), response.into_inner(), rest, StreamEnd::Done);
+        Ok(Self { session, number, events, runner })
     }
 }
 
@@ -99,8 +99,8 @@ impl Stream for Turn {
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let next = ready!(self.events.poll_next_unpin(context));
-        if let (Some(Ok(event)), Some(server)) = (&next, &mut self.server) {
-            server.see(event);
+        if let (Some(Ok(event)), Some(runner)) = (&next, &mut self.runner) {
+            runner.handle(event);
         }
         Poll::Ready(next)
     }
@@ -121,7 +121,7 @@ pub struct TurnOptions {
     keep: bool,
     idempotency_key: String,
     caller: Option<Caller>,
-    host: Host,
+    host: Callbacks,
 }
 
 impl TurnOptions {
@@ -186,11 +186,11 @@ impl TurnOptions {
         self
     }
 
-    /// The settings to send, and what will answer the turn's requests.
-    fn prepare(&self, client: &Client) -> Result<(SessionOptions, Server), Error> {
+    /// The settings to send, and the runner of the turn's callbacks.
+    fn prepare(&self, client: &Client) -> Result<(SessionOptions, CallbackRunner), Error> {
         let sent = (!self.idempotency_key.is_empty()).then(SystemTime::now);
-        let server = Server::new(client.clone(), self.host.clone(), sent);
-        Ok((with_deny_rules(self.host.declared_in(self.settings.clone())?)?, server))
+        let runner = CallbackRunner::new(client.clone(), self.host.clone(), sent);
+        Ok((with_deny_rules(self.host.declared_in(self.settings.clone())?)?, runner))
     }
 }
 
@@ -237,7 +237,7 @@ impl Client {
     /// locale, the variables that say where toolchains are, and those that the session's `env`
     /// names without a value. [A server](crate::Connector::server) gets less.
     pub async fn run(&self, prompt: &str, options: TurnOptions) -> Result<Turn, Error> {
-        let (settings, server) = options.prepare(self)?;
+        let (settings, runner) = options.prepare(self)?;
         let response = with_keys(self, &options, |caller| {
             let request = RunRequest {
                 prompt: prompt.to_owned(),
@@ -248,7 +248,7 @@ impl Client {
             };
             async move { self.api().run(request).await }
         });
-        Turn::served(self, response.await?, Some(server))
+        Turn::with_callbacks(self, response.await?, Some(runner))
     }
 
     /// Starts another turn of a session, or the first of a fork. Keys are sent as by [`Self::run`].
@@ -262,7 +262,7 @@ impl Client {
             Source::Session(session) => resume_request::Source::Session(session),
             Source::Handle(handle) => resume_request::Source::Handle(handle),
         };
-        let (settings, server) = options.prepare(self)?;
+        let (settings, runner) = options.prepare(self)?;
         let response = with_keys(self, &options, |caller| {
             let request = ResumeRequest {
                 source: Some(source.clone()),
@@ -274,7 +274,7 @@ impl Client {
             };
             async move { self.api().resume(request).await }
         });
-        Turn::served(self, response.await?, Some(server))
+        Turn::with_callbacks(self, response.await?, Some(runner))
     }
 
     /// Opens a session without running a turn: a new one, a stored one or a fork. Keys are sent as
@@ -390,8 +390,9 @@ where
             Ok(answer) => return Ok(answer),
             Err(status) => status.into(),
         };
-        caller =
-            environment.caller_after(&error, &caller).ok_or_else(|| explained(client, error))?;
+        caller = environment
+            .caller_after(&error, &caller)
+            .ok_or_else(|| with_server_advice(client, error))?;
     }
     Ok(call(caller).await?)
 }
@@ -402,8 +403,8 @@ fn variables(settings: &SessionOptions) -> Vec<&str> {
     settings.env.iter().map(String::as_str).chain(agents.flat_map(variables)).collect()
 }
 
-/// The daemon's remedy is to set a variable, which does not help where none is sent.
-fn explained(client: &Client, error: Error) -> Error {
+/// The daemon advises setting a variable, but a remote daemon is not sent it. This adds why.
+fn with_server_advice(client: &Client, error: Error) -> Error {
     match error {
         Error::Refused(mut refusal) if client.dialer().is_remote() => {
             refusal.message += match refusal.reason {
@@ -424,11 +425,11 @@ fn explained(client: &Client, error: Error) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixture::Fake;
+    use crate::fixture::FakeDaemon;
 
     #[tokio::test]
     async fn a_request_is_repeated_16_times_with_what_was_asked_for() {
-        let fake = Fake::start(|()| Ok(Vec::<Result<(), _>>::new())).await;
+        let fake = FakeDaemon::start(|()| Ok(Vec::<Result<(), _>>::new())).await;
         let environment = Environment::of((0..17).map(|n| (format!("V{n}").into(), "x".into())));
         for (wanted, is_accepted) in [(16, true), (17, false)] {
             let call = async |caller: Caller| {

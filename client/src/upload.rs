@@ -11,7 +11,7 @@ use cavvy_snapshot::{FolderOwner, Options, Packed, RemoteStore};
 use tokio::time::{Instant, sleep};
 
 use crate::error::UNREACHABLE_LIMIT;
-use crate::fleet::of_hub;
+use crate::fleet::hub_error;
 use crate::v1::chunks_client::ChunksClient;
 use crate::v1::{self, Reason};
 use crate::{Client, Error};
@@ -91,7 +91,7 @@ impl Client {
                 }
                 Err(error) => {
                     let deadline = *deadline.get_or_insert(Instant::now() + UNREACHABLE_LIMIT);
-                    if !error.may_pass() || Instant::now() >= deadline {
+                    if !error.is_transient() || Instant::now() >= deadline {
                         return Err(error);
                     }
                 }
@@ -108,8 +108,8 @@ impl Client {
     ) -> Result<Packed, Error> {
         // A daemon that is no hub says so before anything is read.
         let probe = ChunksClient::new(self.transport()).missing(v1::ChunkNames::default()).await;
-        probe.map_err(of_hub)?;
-        cavvy_snapshot::pack(folder, options, &self.chunks(), report).await.map_err(of_tree)
+        probe.map_err(hub_error)?;
+        cavvy_snapshot::pack(folder, options, &self.chunks(), report).await.map_err(snapshot_error)
     }
 
     pub(crate) fn chunks(&self) -> RemoteStore {
@@ -161,8 +161,8 @@ pub fn holds_home(folder: &Path) -> bool {
     home.unwrap_or_else(|| "/".into()).starts_with(folder)
 }
 
-pub(crate) fn of_tree(error: cavvy_snapshot::Error) -> Error {
-    match of_hub(error.into()) {
+pub(crate) fn snapshot_error(error: cavvy_snapshot::Error) -> Error {
+    match hub_error(error.into()) {
         Error::Refused(refusal) if refusal.reason == Reason::StorageFailed => {
             Error::Folder(refusal.message)
         }
@@ -176,7 +176,7 @@ mod tests {
     use tonic::Status;
 
     use super::*;
-    use crate::fixture::{Fake, Fault, Faults, Outage};
+    use crate::fixture::{FakeDaemon, Fault, Faults, Outage};
 
     /// Uploads one file to a hub that has every chunk, whenever `check` lets it answer.
     async fn upload(
@@ -185,7 +185,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("file"), "text").unwrap();
         let answer = move |asked: v1::ChunkNames| check(&asked.names).map(|()| vec![Ok(())]);
-        Fake::start(answer).await.client.upload(folder.path(), &[], |_| {}).await
+        FakeDaemon::start(answer).await.client.upload(folder.path(), &[], |_| {}).await
     }
 
     #[tokio::test(start_paused = true)]
@@ -198,7 +198,7 @@ mod tests {
         ];
         for (faults, is_outlasted) in cases {
             let outage = Outage::of(faults);
-            let passing = upload(move |_| outage.check()).await.err().map(|it| it.may_pass());
+            let passing = upload(move |_| outage.check()).await.err().map(|it| it.is_transient());
             assert_eq!(passing, (!is_outlasted).then_some(true), "{faults:?}");
         }
     }

@@ -81,7 +81,7 @@ def test_another_users_socket_is_sent_nothing(world, monkeypatch):
 def test_a_checked_socket_cannot_be_swapped(world):
     path = str(world.folder() / "socket")
     with socket.create_server(path, family=socket.AF_UNIX) as first:
-        checked = _launch.Listener(Path(path))
+        checked = _launch.VerifiedSocket(Path(path))
         os.unlink(path)
         with socket.create_server(path, family=socket.AF_UNIX):
             checked.check()
@@ -128,7 +128,7 @@ def test_only_listed_variables_are_passed_on(monkeypatch):
     others = {"CAVVY_TOKEN": "t", "CARGO_HOME_2": "/d", "GOPATH": "", "OPENAI_API_KEY": "k"}
     monkeypatch.setattr(os, "environ", {**sent, **inherited, **others, "CAVVY_CONFIG": "c.toml"})
     assert _environment.for_daemon() == {**inherited, "CAVVY_CONFIG": os.path.abspath("c.toml")}
-    keys = _environment.Keys(SessionOptions(), "openai", "", "")
+    keys = _environment.CallerBuilder(SessionOptions(), "openai", "", "")
     access = {"provider": "openai", "api_key": "k"}
     assert keys.caller(remote=False) == Caller(env=sent, providers=[access])
     assert keys.caller(remote=True) == Caller(env={"LC_TIME": "C"})

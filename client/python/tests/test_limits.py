@@ -98,7 +98,7 @@ class Events:
 @outages
 def test_a_stream_reconnects_for_10_seconds_or_60_after_unreachable(clock, faults, is_outlasted):
     daemon = Daemon(clock, faults)
-    events = _turn.Turn(_host.Host(daemon), send=None)._follow(Events(daemon, 1))
+    events = _turn.Turn(_host.Callbacks(daemon), send=None)._follow(Events(daemon, 1))
     assert [next(events).seq, next(events).seq] == [1, 2]
     if is_outlasted:
         assert [event.seq for event in events] == [3, 4]
@@ -110,12 +110,12 @@ def test_a_stream_reconnects_for_10_seconds_or_60_after_unreachable(clock, fault
 @outages
 def test_a_reply_is_sent_again_for_as_long(clock, faults, is_outlasted):
     daemon = Daemon(clock, faults)
-    daemon.deliver("Reply", ReplyRequest())
+    daemon.call_best_effort("Reply", ReplyRequest())
     assert daemon.taken.qsize() == int(is_outlasted)
 
 
 def test_a_request_is_repeated_with_16_keys():
-    class Keys:
+    class CallerBuilder:
         def caller(self, remote):
             return sessions_pb2.Caller()
 
@@ -128,7 +128,7 @@ def test_a_request_is_repeated_with_16_keys():
                 raise cavvy.InvalidRequest("another key", reason="MISSING_KEY")
             return "accepted"
 
-        return Daemon().with_keys(Keys(), call)
+        return Daemon().with_keys(CallerBuilder(), call)
 
     assert wanting(16) == "accepted"
     with pytest.raises(cavvy.InvalidRequest, match="another key"):
@@ -156,7 +156,7 @@ def test_only_the_last_8_kib_of_a_failed_daemons_log_are_quoted(own_world):
 
 
 def host_of(function):
-    host = _host.Host(Daemon(), {("", "tool"): cavvy.Tool(function)})
+    host = _host.Callbacks(Daemon(), {("", "tool"): cavvy.Tool(function)})
     host.begin(None)
     return host
 
@@ -187,7 +187,7 @@ def test_a_turn_runs_64_tools_at_once():
     for _ in range(65):
         run(host)
     eventually(lambda: len(begun) >= 64)
-    assert not host._room.acquire(blocking=False)
+    assert not host._permits.acquire(blocking=False)
     assert len(begun) == 64
     ends.release()
     eventually(lambda: len(begun) == 65)
@@ -242,7 +242,7 @@ def test_a_full_backlog_is_waited_for_for_10_seconds(own_world, seconds, is_take
     busy = keep(socket.create_server(str(path), family=socket.AF_UNIX, backlog=0))
     keep(socket.socket(socket.AF_UNIX)).connect(str(path))
     with later(seconds, lambda: busy.accept()[0].close()), raises_unless(is_taken, "cannot conn"):
-        _launch.Listener(path)
+        _launch.VerifiedSocket(path)
 
 
 @pytest.mark.slow

@@ -17,18 +17,20 @@ pub fn of_policy_action(action: &str) -> i32 {
     }
 }
 
+/// Why a command did not succeed.
 #[derive(Debug, PartialEq)]
 pub enum Failure {
     /// Nothing was started.
-    Refused(Problem),
+    Refused(ErrorReport),
     /// Something was started, or may have been.
-    Failed(Problem),
+    Failed(ErrorReport),
     /// A signal says to leave at once.
     Signalled(Signal),
     /// The output cannot be written. The terminal has the cause.
     Unwritable,
 }
 
+/// A signal that asks this process to end.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Signal {
     Interrupt,
@@ -37,20 +39,21 @@ pub enum Signal {
     Hangup,
 }
 
+/// An error as it is printed: a reason such as `MISSING_KEY` for programs, and a message.
 #[derive(Debug, PartialEq)]
-pub struct Problem {
+pub struct ErrorReport {
     pub reason: String,
     pub message: String,
 }
 
 impl Failure {
     pub fn invalid(message: impl Into<String>) -> Self {
-        Self::Refused(Problem { reason: INVALID.into(), message: message.into() })
+        Self::Refused(ErrorReport { reason: INVALID.into(), message: message.into() })
     }
 
     /// An error after the daemon had accepted the request.
-    pub fn midway(error: Error) -> Self {
-        Self::Failed(Problem::of(&error))
+    pub fn after_start(error: Error) -> Self {
+        Self::Failed(ErrorReport::of(&error))
     }
 }
 
@@ -58,14 +61,14 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {
             Error::Disconnected(_) | Error::Protocol(_) | Error::Stop(_) | Error::Folder(_) => {
-                Self::midway(error)
+                Self::after_start(error)
             }
-            _ => Self::Refused(Problem::of(&error)),
+            _ => Self::Refused(ErrorReport::of(&error)),
         }
     }
 }
 
-impl Problem {
+impl ErrorReport {
     fn of(error: &Error) -> Self {
         let reason = match error {
             Error::Refused(refusal) => &refusal.word,
@@ -88,13 +91,13 @@ impl Problem {
 
 /// Which set of exit codes applies.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Codes {
+pub enum ExitCodes {
     Usual,
     /// The low codes belong to the command that `exec` runs.
     Exec,
 }
 
-impl Codes {
+impl ExitCodes {
     pub fn refused(self) -> i32 {
         match self {
             Self::Usual => 2,
@@ -144,7 +147,10 @@ mod tests {
     fn a_turns_end_gives_the_documented_codes() {
         let check = |stop_reason: i32, exit_code, expected: [i32; 2]| {
             let done = Done { stop_reason, exit_code, ..Default::default() };
-            assert_eq!([Codes::Usual, Codes::Exec].map(|codes| codes.of_done(&done)), expected);
+            assert_eq!(
+                [ExitCodes::Usual, ExitCodes::Exec].map(|codes| codes.of_done(&done)),
+                expected
+            );
         };
         check(StopReason::Done.into(), Some(0), [0, 0]);
         check(StopReason::Done.into(), Some(137), [0, 137]);
@@ -160,7 +166,7 @@ mod tests {
     fn only_a_request_that_started_nothing_exits_with_2() {
         let codes = |error: Error| {
             let failure = error.into();
-            [Codes::Usual, Codes::Exec].map(|codes| codes.of_failure(&failure))
+            [ExitCodes::Usual, ExitCodes::Exec].map(|codes| codes.of_failure(&failure))
         };
         assert_eq!(codes(Error::Start("bad configuration".into())), [2, 125]);
         assert_eq!(codes(Error::Disconnected("reset".into())), [1, 125]);

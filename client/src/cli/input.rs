@@ -128,7 +128,9 @@ pub async fn policies(paths: &[PathBuf]) -> Result<Vec<PolicyFile>, Failure> {
 }
 
 /// Refuses arguments of which more than one stands for standard input, and says whether one does.
-pub fn one_dash<'a>(arguments: impl IntoIterator<Item = &'a Path>) -> Result<bool, Failure> {
+pub fn reads_stdin_once<'a>(
+    arguments: impl IntoIterator<Item = &'a Path>,
+) -> Result<bool, Failure> {
     let is_stdin = |path: &&Path| is_dash(path) || *path == Path::new("/dev/stdin");
     match arguments.into_iter().filter(is_stdin).count() {
         2.. => Err(Failure::invalid("standard input can be read once, so only one `-` serves")),
@@ -167,8 +169,8 @@ pub fn forwarded() -> BoxStream<'static, Vec<u8>> {
     });
     // Input that never comes needs no thread. Regular files cannot be waited for, and are ready.
     let first = async move {
-        // It is only waited on, so it need be neither a pipe nor non-blocking. Setting that flag
-        // would change the input for every process that shares it.
+        // Tokio's pipe type serves only to wait for input, so this need not be a pipe or
+        // non-blocking. Setting that flag would change the input for every process that shares it.
         let copy = io::stdin().as_fd().try_clone_to_owned();
         if let Ok(stdin) = copy.and_then(pipe::Receiver::from_owned_fd_unchecked) {
             stdin.readable().await.ok();

@@ -1,8 +1,8 @@
 //! The `cavvy` command.
 //!
-//! `args` reads the command line, `commands` calls the daemon, `view` turns its answers into
-//! text without doing any I/O, and `terminal` writes that text. `console` is the way back from the
-//! keyboard, and `agent` reads agent files.
+//! `args` reads the command line, `commands` calls the daemon, `view` turns its answers into text
+//! without doing any I/O, and `terminal` writes that text. `console` reads the keyboard, `agent`
+//! reads agent files, and `options` lists a session's options for those and for `view`.
 
 // The object of a session has more fields than `json!` expands by default.
 #![cfg_attr(test, recursion_limit = "256")]
@@ -24,8 +24,8 @@ use std::time::Duration;
 
 use clap::Parser;
 
-use crate::args::{Cli, Intent};
-use crate::exit::{Codes, Failure};
+use crate::args::{Cli, UsageContext};
+use crate::exit::{ExitCodes, Failure};
 use crate::signals::Signals;
 use crate::terminal::Terminal;
 
@@ -48,7 +48,7 @@ fn main() {
     }));
 }
 
-async fn run(cli: Cli, codes: Codes) -> io::Result<i32> {
+async fn run(cli: Cli, codes: ExitCodes) -> io::Result<i32> {
     let mut signals = Signals::listen()?;
     let mut terminal = Terminal::new(cli.json);
     let outcome = commands::run(cli, &mut terminal, &mut signals).await;
@@ -75,10 +75,10 @@ fn usage(error: &clap::Error, arguments: &[OsString]) -> ! {
     if !error.use_stderr() {
         std::process::exit(0);
     }
-    let intent = Intent::of(arguments);
-    if intent.json {
+    let context = UsageContext::of(arguments);
+    if context.json {
         let line = view::json::error(exit::INVALID, error.to_string().trim_end());
         io::stdout().write_all(line.finish().as_bytes()).ok();
     }
-    std::process::exit(intent.codes.refused())
+    std::process::exit(context.codes.refused())
 }

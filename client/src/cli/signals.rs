@@ -10,6 +10,7 @@ use tokio::signal::unix::{self, SignalKind};
 
 use crate::exit::{Failure, Signal};
 
+/// Listens for each [`Signal`].
 pub struct Signals {
     interrupt: unix::Signal,
     terminate: unix::Signal,
@@ -63,8 +64,7 @@ impl Signals {
 
 struct Hangup {
     signal: unix::Signal,
-    /// The terminal that the output goes to. It is only waited on, so it need be neither a pipe
-    /// nor non-blocking.
+    /// The terminal that the output goes to. Tokio's pipe type serves only to wait for it to close.
     terminal: Option<pipe::Receiver>,
 }
 

@@ -11,7 +11,7 @@ from typing_extensions import TypeVar, Unpack
 from cavvy._connection import Connection
 from cavvy._events import Result
 from cavvy._harness import Harness, State, handle_of
-from cavvy._options import Options, Plan
+from cavvy._options import CheckedOptions, Options
 from cavvy._session import AsyncSession, Session, astream_of, checked, stream_of, turn_of
 from cavvy._streams import AsyncEventStream, EventStream, afinish, finish
 from cavvy._turn import Turn
@@ -68,7 +68,7 @@ def agent(
     It returns the `Result`, also of a turn that failed, or with `stream=True` the events. With
     `output=`, a pydantic model, the answer has to match it. `Options` has the other keywords.
     """
-    plan = Plan(harness, sandbox, output, options)
+    plan = CheckedOptions(harness, sandbox, output, options)
     turn = _only_turn(plan, prompt, streamed=stream)
     return stream_of(plan, turn) if stream else finish(turn)
 
@@ -113,7 +113,7 @@ def aagent(
     **options: Unpack[Options],
 ) -> Coroutine[Any, Any, Result] | AsyncEventStream:
     """As `agent`: await it, or with `stream=True` read it with `async for`."""
-    plan = Plan(harness, sandbox, output, options)
+    plan = CheckedOptions(harness, sandbox, output, options)
     turn = _only_turn(plan, prompt, streamed=stream)
     return astream_of(plan, turn) if stream else afinish(turn)
 
@@ -126,7 +126,7 @@ def agent_session(
     **options: Unpack[Options],
 ) -> Session[Output]:
     """Opens a session of several turns. It needs `sandbox`, and takes the keywords of `agent`."""
-    return Session(Plan(harness, sandbox, output, options)).start()
+    return Session(CheckedOptions(harness, sandbox, output, options)).start()
 
 
 def aagent_session(
@@ -137,7 +137,7 @@ def aagent_session(
     **options: Unpack[Options],
 ) -> AsyncSession[Output]:
     """As `agent_session`."""
-    return AsyncSession(Plan(harness, sandbox, output, options))
+    return AsyncSession(CheckedOptions(harness, sandbox, output, options))
 
 
 def agent_resume(
@@ -165,7 +165,7 @@ def aagent_resume(
     return AsyncSession(*_resumed(state, sandbox, output, options))
 
 
-def _only_turn(plan: Plan, prompt: str, *, streamed: bool) -> Turn:
+def _only_turn(plan: CheckedOptions, prompt: str, *, streamed: bool) -> Turn:
     options, prompt = plan.options, checked(prompt)
     answerable = streamed or options.get("on_approval") or options.get("on_ask")
     if options.get("permissions") == "ask" and not answerable:
@@ -185,12 +185,14 @@ def _only_turn(plan: Plan, prompt: str, *, streamed: bool) -> Turn:
 
 def _resumed(
     state: State | bytes | str, sandbox: Sandbox | None, output: type[Any] | None, options: Options
-) -> tuple[Plan, Handle]:
+) -> tuple[CheckedOptions, Handle]:
     if isinstance(state, bytes | bytearray | str):
         state = State.loads(state)
     if not isinstance(state, State):
         raise TypeError(f"state must be a State or its dump, not {type(state).__name__}")
-    plan = Plan(state.harness, sandbox or Sandbox(state.workdir), output, options, state.model)
+    plan = CheckedOptions(
+        state.harness, sandbox or Sandbox(state.workdir), output, options, state.model
+    )
     if not (state.session_id or state.native_session_id):
         raise StateIncompatible("the state has neither a session_id nor a native_session_id")
     if output is None:

@@ -20,7 +20,7 @@ from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from cavvy import _launch, errors
-from cavvy._environment import Keys
+from cavvy._environment import CallerBuilder
 from cavvy.errors import Disconnected, HarnessError, InvalidRequest
 from cavvy.v1.sessions_pb2 import Caller
 
@@ -90,15 +90,15 @@ class Where(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class _Link:
-    """A channel, and what has to last as long. Both close when the last call lets go of them."""
+class _Channel:
+    """A gRPC channel and its socket's descriptor. Both close when no call uses them."""
 
     channel: grpc.Channel
-    listener: _launch.Listener | None = None
+    listener: _launch.VerifiedSocket | None = None
 
 
 class Connection:
-    """A way to one daemon, for any number of threads. It connects on first use."""
+    """The connection to one daemon, for any number of threads. It connects on first use."""
 
     def __init__(self, where: Where) -> None:
         given: Mapping[str, Any] = where
@@ -112,7 +112,7 @@ class Connection:
         server = "" if given.get("socket") else setting("server")
         self.remote = bool(server)
         self._lock = threading.Lock()
-        self._link: _Link | None = None
+        self._link: _Channel | None = None
         self._headers: tuple[tuple[str, str], ...] = ()
         if server:
             self._address = _address(server)
@@ -157,7 +157,7 @@ class Connection:
         call = link.channel.unary_stream(*_signature(method, request, answer))
         return Stream(self, link, call(request, metadata=self._headers))
 
-    def insist(self, method: str, request: Message) -> None:
+    def call_with_retry(self, method: str, request: Message) -> None:
         """Sends something that may be sent twice, and again if the connection breaks."""
         began, limit = time.monotonic(), RECONNECT_LIMIT
         broke: HarnessError | None = None
@@ -177,16 +177,16 @@ class Connection:
                 return
         raise Disconnected(f"the daemon did not confirm {method}, and may have taken it: {broke}")
 
-    def deliver(self, method: str, request: Message) -> None:
-        """As `insist`, for a turn's own calls.
+    def call_best_effort(self, method: str, request: Message) -> None:
+        """As `call_with_retry`, but ignores errors.
 
         A refusal means that nothing waits for it any more, and a daemon that stays away fails the
         turn's stream too.
         """
         with contextlib.suppress(HarnessError):
-            self.insist(method, request)
+            self.call_with_retry(method, request)
 
-    def with_keys(self, keys: Keys, call: Callable[[Caller], R]) -> R:
+    def with_keys(self, keys: CallerBuilder, call: Callable[[Caller], R]) -> R:
         """Makes a call, and repeats it with what a refusal asks for and may have."""
         caller = keys.caller(remote=self.remote)
         for _ in range(RETRY_LIMIT):
@@ -210,7 +210,7 @@ class Connection:
                 self._link = None
             raise error from None
 
-    def _reach(self, may_start: bool) -> _Link:
+    def _reach(self, may_start: bool) -> _Channel:
         with self._lock:
             link = self._link
             try:
@@ -221,21 +221,21 @@ class Connection:
             self._link = link = link or self._dial(may_start)
             return link
 
-    def _dial(self, may_start: bool) -> _Link:
+    def _dial(self, may_start: bool) -> _Channel:
         if self.remote:
-            return _Link(grpc.secure_channel(self._address, self._credentials, _CHANNEL_OPTIONS))
+            return _Channel(grpc.secure_channel(self._address, self._credentials, _CHANNEL_OPTIONS))
         if self._is_default:
             listener = _launch.find(self._socket, may_start=may_start)
         else:
-            listener = _launch.Listener(self._socket)
+            listener = _launch.VerifiedSocket(self._socket)
         options = [*_CHANNEL_OPTIONS, ("grpc.default_authority", "localhost")]
-        return _Link(grpc.insecure_channel(f"unix:{listener.address}", options), listener)
+        return _Channel(grpc.insecure_channel(f"unix:{listener.address}", options), listener)
 
 
 class Stream(Generic[M]):
     """The messages of one call."""
 
-    def __init__(self, connection: Connection, link: _Link, call: Any) -> None:
+    def __init__(self, connection: Connection, link: _Channel, call: Any) -> None:
         self._connection, self._link, self._call = connection, link, call
         self.headers: dict[str, str] = dict(call.initial_metadata() or ())
 
@@ -283,7 +283,7 @@ def _credentials(authorities: str, key: str, certificate: str) -> grpc.ChannelCr
     authorities = authorities or ssl.get_default_verify_paths().cafile or ""
     files = [read_text(path).encode() if path else None for path in (authorities, key, certificate)]
     for path, content in zip((authorities, key, certificate), files, strict=True):
-        # gRPC would take an empty file of authorities for a wish to trust the usual ones.
+        # gRPC would trust its default authorities if it were given an empty file.
         if content is not None and b"-----BEGIN " not in content:
             raise InvalidRequest(f"{path} is not a PEM file")
     return grpc.ssl_channel_credentials(*files)

@@ -12,7 +12,7 @@ from cavvy import _uploads
 from cavvy._connection import Connection, StrPath, Where
 from cavvy._events import Approval, FileChange, Result, approval_of, change_of, optional, word
 from cavvy._harness import Capabilities, Harness, name_of
-from cavvy._host import Host
+from cavvy._host import Callbacks
 from cavvy._options import ApprovalHandler, OnAsk
 from cavvy._options import on_ask as choose_on_ask
 from cavvy._streams import afinish, finish
@@ -159,7 +159,7 @@ def remove(session_id: str, *, force: bool = False, **where: Unpack[Where]) -> N
     """Removes a session's events, conversation and undos. The workdir is not touched."""
     request = cavvy_pb2.DeleteSessionRequest(session=session_id, force=force)
     removed = Connection(where).call("DeleteSession", request, cavvy_pb2.DeleteSessionResponse)
-    # Another session's id would remove what is kept for that one.
+    # A hub that answers with another session's id must not get that session's files removed.
     if removed.session.startswith(session_id.lower()):
         _uploads.forget(removed.session)
 
@@ -222,7 +222,7 @@ def _file_turn(
     method: str, request: Message, where: Where, handler: ApprovalHandler | None = None
 ) -> Turn:
     connection = Connection(where)
-    host = Host(connection, on_approval=handler)
+    host = Callbacks(connection, on_approval=handler)
     return Turn(host, lambda: accepted(connection.stream(method, request, events_pb2.Event)))
 
 

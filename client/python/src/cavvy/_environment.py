@@ -1,4 +1,4 @@
-"""Which of the process's variables go to the daemon, and with what."""
+"""Chooses the variables and keys of this process that each kind of request carries."""
 
 from __future__ import annotations
 
@@ -44,8 +44,8 @@ def for_daemon() -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Keys:
-    """What a call brings to the daemon beside its settings."""
+class CallerBuilder:
+    """Builds a request's `Caller`: the PATH, variables and keys that go with its settings."""
 
     settings: SessionOptions = field(repr=False)
     # The provider that `api_key` and `api_base` are for.

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from typing_extensions import TypeVar
 
 from cavvy._connection import Connection
-from cavvy._threads import awaitable, promise, tidy
+from cavvy._threads import awaitable, promise, run_before_exit
 from cavvy.errors import HarnessError
 from cavvy.v1 import events_pb2, policies_pb2
 
@@ -296,13 +296,13 @@ def refuse_unanswered(approval: Approval, reason: str) -> None:
 
     with contextlib.suppress(HarnessError):
         approval._claim()
-        tidy(send)
+        run_before_exit(send)
 
 
 def approval_of(ask: policies_pb2.Approval, session: str, connection: Connection) -> Approval:
     def send(verdict: policies_pb2.Verdict) -> None:
         request = policies_pb2.AnswerApprovalRequest(id=ask.id, verdict=verdict)
-        connection.insist("AnswerApproval", request)
+        connection.call_with_retry("AnswerApproval", request)
 
     return Approval(
         tool=ask.tool,

@@ -21,7 +21,7 @@ from cavvy._options import ApprovalHandler, Continuation, Tools
 from cavvy._threads import on_shared_loop, promise, shared_loop, spawn
 from cavvy.v1.supervision_pb2 import ContinuationRequest, ReplyRequest, ToolRequest
 
-# How many tools of one turn run at once. Further calls wait their place.
+# How many tools of one turn run at once. Further calls wait in line.
 RUNNING_LIMIT = 64
 # The longest reply that the API takes, in bytes.
 REPLY_LIMIT = 1 << 20
@@ -32,8 +32,11 @@ log = logging.getLogger("cavvy")
 
 
 @dataclass
-class Host:
-    """Each callback gets a thread, and the context variables of the call that began the turn."""
+class Callbacks:
+    """The caller's tools, continuation and approval handler.
+
+    Each call gets a thread, and the context variables of the call that began the turn.
+    """
 
     connection: Connection
     tools: Tools = field(default_factory=dict)
@@ -44,7 +47,7 @@ class Host:
         """Notes where the turn was begun. `loop` is an asynchronous caller's."""
         self._loop, self._blocks_shared_loop = loop, on_shared_loop()
         self._context = contextvars.copy_context()
-        self._room = threading.Semaphore(RUNNING_LIMIT)
+        self._permits = threading.Semaphore(RUNNING_LIMIT)
         self._ended: Future[Any] = promise()
 
     def end(self) -> None:
@@ -59,14 +62,14 @@ class Host:
             if is_old:
                 raise RuntimeError("the client was restarted during this call, which may have run")
             deadline = time.monotonic() + (tool.timeout or DEFAULT_TIMEOUT)
-            with self._room:
+            with self._permits:
                 if self._ended.done() or time.monotonic() >= deadline:
                     raise TimeoutError("the call was given up before it began")
                 return self._resolve(tool._call(request.input_json), deadline)
 
         self._reply(request.id, work)
 
-    def go_on(self, request: ContinuationRequest) -> None:
+    def run_continuation(self, request: ContinuationRequest) -> None:
         def work() -> object:
             text = self._resolve(self.continuation(request.text)) if self.continuation else None
             if text and not isinstance(text, str):
@@ -106,7 +109,7 @@ class Host:
                 data, failed = b"the reply has %d bytes, and the limit is 1 MiB" % len(data), True
             if not self._ended.done():
                 reply = ReplyRequest(id=request, text=data.decode(), is_error=failed)
-                self.connection.deliver("Reply", reply)
+                self.connection.call_best_effort("Reply", reply)
 
         spawn(answer)
 

@@ -34,7 +34,7 @@ class NoDaemon(DaemonUnavailable):
     """Nothing listens at the socket."""
 
 
-class Listener:
+class VerifiedSocket:
     """A socket whose server is this user, root or the system's daemon.
 
     gRPC makes its own connections, and cannot be asked who answered. So it is given `address`,
@@ -63,7 +63,7 @@ class Listener:
         except OSError as error:
             raise self._unreachable(error) from None
         _, uid, _ = struct.unpack("iII", peer)
-        if uid not in {0, os.geteuid()} and not _is_systems(self._path, uid):
+        if uid not in {0, os.geteuid()} and not _is_system_socket(self._path, uid):
             raise DaemonUnavailable(
                 f"{self._path} is served by user {uid}, who is neither you nor root; "
                 "use a socket of your own"
@@ -75,7 +75,7 @@ class Listener:
         return DaemonUnavailable(f"cannot connect to {self._path}: {error.strerror}")
 
 
-def _is_systems(path: Path, uid: int) -> bool:
+def _is_system_socket(path: Path, uid: int) -> bool:
     """Whether this is the system's socket, in folders that only root can have given to `uid`."""
     return path == SYSTEM_SOCKET and all(
         stat.S_ISDIR(found.st_mode) and found.st_uid in {0, uid} and not found.st_mode & 0o022
@@ -89,20 +89,20 @@ def default_socket() -> Path:
     return (runtime / "cavvy" if runtime else _default_state()) / "cavvy.sock"
 
 
-def find(path: Path, *, may_start: bool) -> Listener:
+def find(path: Path, *, may_start: bool) -> VerifiedSocket:
     """The daemon at the default socket, else the system's, else a new one."""
     try:
-        return Listener(path)
+        return VerifiedSocket(path)
     except NoDaemon:
-        if _uses_systems():
-            return Listener(SYSTEM_SOCKET)
+        if _uses_system_daemon():
+            return VerifiedSocket(SYSTEM_SOCKET)
         if not may_start:
             raise
     return _start(path)
 
 
-def _uses_systems() -> bool:
-    """Its policies are not the user's, so it never takes the place of one that is configured."""
+def _uses_system_daemon() -> bool:
+    """Whether this user is in the system daemon's group, and has set up none of their own."""
     try:
         found = SYSTEM_SOCKET.stat()
     except OSError:
@@ -118,7 +118,7 @@ def _has_config(name: str) -> bool:
     return folder is not None and os.path.exists(folder / name)
 
 
-def _start(path: Path) -> Listener:
+def _start(path: Path) -> VerifiedSocket:
     """Starts a daemon unless another client does so first, or the user's systemd is meant to."""
     # Without a runtime folder, as under cron, the user's systemd may not be running at all.
     runtime = _absolute("XDG_RUNTIME_DIR")
@@ -137,15 +137,15 @@ def _start(path: Path) -> Listener:
         raise DaemonUnavailable(f"cannot start the daemon: {error}") from error
 
 
-def _start_under(lock: int, path: Path) -> Listener:
+def _start_under(lock: int, path: Path) -> VerifiedSocket:
     deadline = time.monotonic() + START_LIMIT
     daemon: _Daemon | None = None
     while True:
-        # Both are read before connecting, so that the verdict below is never older than they are.
+        # Both are read before connecting, so a failed connection is newer than both.
         ended = daemon is not None and daemon.exit.done()
         locked = _try_lock(lock)
         try:
-            return Listener(path)
+            return VerifiedSocket(path)
         except NoDaemon:
             late = time.monotonic() >= deadline
         if daemon and ended:

@@ -15,7 +15,7 @@ from typing_extensions import Unpack
 from cavvy import _uploads
 from cavvy._connection import StrPath, Where, refuse_unknown
 from cavvy._deny_rules import deny_rules
-from cavvy._environment import Keys
+from cavvy._environment import CallerBuilder
 from cavvy._events import Approval
 from cavvy._harness import OPTIONS, Harness, HarnessOptions, OpenCodeOptions, name_of
 from cavvy._policy import Policy, file_of
@@ -137,8 +137,8 @@ class SubAgent:
         )
 
 
-class Plan:
-    """A call's keywords, checked, and sorted by who needs them."""
+class CheckedOptions:
+    """A call's keywords, checked and split into settings, tools, keys and the daemon's address."""
 
     def __init__(
         self,
@@ -173,7 +173,7 @@ class Plan:
         model = self.settings.model or stored_model or ""
         provider = model.partition("/")[0] or ("anthropic" if name == "claude" else "openai")
         key, base = options.get("api_key") or "", options.get("api_base") or ""
-        self.keys = Keys(self.settings, provider, key.strip(), base.strip())
+        self.keys = CallerBuilder(self.settings, provider, key.strip(), base.strip())
 
     def of_session(self, source: str = "") -> SessionOptions:
         """The settings, after the upload if there is to be one. `source` is a session to fork."""
@@ -191,7 +191,7 @@ class Plan:
 
 
 def on_ask(chosen: OnAsk | None, *, attended: bool) -> Any:
-    """What an ask does: what was chosen, and otherwise it waits only if somebody may answer."""
+    """What happens when a policy asks. By default the turn waits only if somebody can answer."""
     return _choice("on_ask", chosen or ("wait" if attended else "deny"))
 
 

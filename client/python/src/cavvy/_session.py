@@ -18,11 +18,11 @@ from cavvy import _control, _uploads
 from cavvy._connection import Connection, Stream
 from cavvy._events import FileChange, Output_co, Result, Usage, messages_of, optional
 from cavvy._harness import State, state_of
-from cavvy._host import Host
+from cavvy._host import Callbacks
 from cavvy._launch import NoDaemon
-from cavvy._options import Plan
+from cavvy._options import CheckedOptions
 from cavvy._streams import AsyncEventStream, EventStream, afinish, block, finish
-from cavvy._threads import awaitable, tidy
+from cavvy._threads import awaitable, run_before_exit
 from cavvy._turn import Turn, accepted
 from cavvy.errors import SessionClosed
 from cavvy.v1 import cavvy_pb2, events_pb2, sessions_pb2
@@ -30,7 +30,7 @@ from cavvy.v1.sessions_pb2 import Caller, Handle
 
 
 def turn_of(
-    plan: Plan, connection: Connection, method: str, request: Callable[[Caller], Message]
+    plan: CheckedOptions, connection: Connection, method: str, request: Callable[[Caller], Message]
 ) -> Turn:
     """A turn that has not started yet. `request` is called on the turn's thread."""
 
@@ -41,18 +41,20 @@ def turn_of(
         return stream
 
     options = plan.options
-    host = Host(connection, plan.tools, options.get("continuation"), options.get("on_approval"))
+    host = Callbacks(
+        connection, plan.tools, options.get("continuation"), options.get("on_approval")
+    )
     counts_turns = options.get("max_turns") is not None
     return Turn(host, lambda: connection.with_keys(plan.keys, send), plan.output, counts_turns)
 
 
-def stream_of(plan: Plan, turn: Turn) -> EventStream:
+def stream_of(plan: CheckedOptions, turn: Turn) -> EventStream:
     """Returns once the turn is accepted, so that a refusal is raised by the call itself."""
     block(turn, turn.accepted)
     return EventStream(turn, refuses_asks=_refuses_asks(plan))
 
 
-def astream_of(plan: Plan, turn: Turn) -> AsyncEventStream:
+def astream_of(plan: CheckedOptions, turn: Turn) -> AsyncEventStream:
     return AsyncEventStream(turn, refuses_asks=_refuses_asks(plan))
 
 
@@ -62,20 +64,20 @@ def checked(prompt: str) -> str:
     return prompt
 
 
-def _refuses_asks(plan: Plan) -> bool:
+def _refuses_asks(plan: CheckedOptions) -> bool:
     return plan.options.get("on_approval") is None and plan.options.get("on_ask") != "wait"
 
 
 def _release(connection: Connection, session: str, owner: int) -> None:
     if os.getpid() == owner:
         request = cavvy_pb2.DetachSessionRequest(session=session)
-        tidy(lambda: connection.deliver("DetachSession", request))
+        run_before_exit(lambda: connection.call_best_effort("DetachSession", request))
 
 
-class _Conversation(Generic[Output_co]):
+class _SessionBase(Generic[Output_co]):
     """All that a session does, as blocking calls."""
 
-    def __init__(self, plan: Plan, handle: Handle | None = None) -> None:
+    def __init__(self, plan: CheckedOptions, handle: Handle | None = None) -> None:
         self._plan, self._handle, self._where = plan, handle, plan.where
         self._connection = Connection(plan.where)
         self._lock = threading.Lock()
@@ -168,7 +170,7 @@ class _Conversation(Generic[Output_co]):
         self._cost, self._cost_estimated = result.session_cost, result.session_cost_estimated
 
     def _end(self) -> bool:
-        """Tells whether the daemon has yet to hear of it."""
+        """Marks the session as closed, and returns whether the daemon must still be told."""
         with self._lock:
             self._closed = True
             return bool(self._id and self._finalizer.detach())
@@ -230,7 +232,7 @@ class _Conversation(Generic[Output_co]):
         return _control.begin_apply(session, folder, force, all, handler, on_ask, self._where)
 
 
-class Session(_Conversation[Output_co]):
+class Session(_SessionBase[Output_co]):
     """An open session, whose runtime stays warm between turns.
 
     `close`, or leaving a `with` block, cancels its turn and stops its runtime, and it stays
@@ -261,18 +263,18 @@ class Session(_Conversation[Output_co]):
         begun = self._apply(force, all)
         return finish(begun) if isinstance(begun, Turn) else begun
 
-    close = _Conversation._close
-    stop = _Conversation._stop
-    detach = _Conversation._detach
-    history = _Conversation._history
-    say = _Conversation._say
-    cancel = _Conversation._cancel
-    diff = _Conversation._diff
-    undo = _Conversation._undo
-    discard = _Conversation._discard
+    close = _SessionBase._close
+    stop = _SessionBase._stop
+    detach = _SessionBase._detach
+    history = _SessionBase._history
+    say = _SessionBase._say
+    cancel = _SessionBase._cancel
+    diff = _SessionBase._diff
+    undo = _SessionBase._undo
+    discard = _SessionBase._discard
 
 
-class AsyncSession(_Conversation[Output_co]):
+class AsyncSession(_SessionBase[Output_co]):
     """As `Session`. It starts when it is entered, awaited or first used."""
 
     async def start(self) -> Self:
@@ -302,12 +304,12 @@ class AsyncSession(_Conversation[Output_co]):
 
     run = arun
     stream = astream
-    close = aclose = awaitable(_Conversation._close)
-    stop = astop = awaitable(_Conversation._stop)
-    detach = adetach = awaitable(_Conversation._detach)
-    history = awaitable(_Conversation._history)
-    say = awaitable(_Conversation._say)
-    cancel = awaitable(_Conversation._cancel)
-    diff = awaitable(_Conversation._diff)
-    undo = awaitable(_Conversation._undo)
-    discard = awaitable(_Conversation._discard)
+    close = aclose = awaitable(_SessionBase._close)
+    stop = astop = awaitable(_SessionBase._stop)
+    detach = adetach = awaitable(_SessionBase._detach)
+    history = awaitable(_SessionBase._history)
+    say = awaitable(_SessionBase._say)
+    cancel = awaitable(_SessionBase._cancel)
+    diff = awaitable(_SessionBase._diff)
+    undo = awaitable(_SessionBase._undo)
+    discard = awaitable(_SessionBase._discard)

@@ -63,7 +63,7 @@ async def _ended(turn: Turn) -> None:
         await asyncio.wait_for(asyncio.wrap_future(turn.finished), CANCEL_LIMIT)
 
 
-class _Reader(Generic[Output_co]):
+class _StreamBase(Generic[Output_co]):
     def __init__(self, turn: Turn, *, refuses_asks: bool) -> None:
         self._turn, self._refuses_asks = turn, refuses_asks
         self._seen = 0
@@ -110,7 +110,7 @@ class _Reader(Generic[Output_co]):
         self._turn.host.connection.call("Say", request, SayResponse)
 
 
-class EventStream(_Reader[Output_co]):
+class EventStream(_StreamBase[Output_co]):
     """A turn's events, which end with one `Done`. Closing or dropping it cancels the turn."""
 
     def __iter__(self) -> Self:
@@ -136,7 +136,7 @@ class EventStream(_Reader[Output_co]):
             wait([self._turn.finished], CANCEL_LIMIT)
 
 
-class AsyncEventStream(_Reader[Output_co]):
+class AsyncEventStream(_StreamBase[Output_co]):
     """As `EventStream`. The turn begins when the stream is first read, entered or awaited."""
 
     def __aiter__(self) -> Self:

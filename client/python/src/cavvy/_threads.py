@@ -1,6 +1,6 @@
-"""The bridge between the blocking core and its asynchronous face.
+"""Lets the blocking and the asynchronous API share one blocking implementation.
 
-All work is done on threads, and ends in a future that either face can wait for. So nothing here
+All work is done on threads, and ends in a future that either API can wait for. So nothing here
 depends on the caller's event loop, or on there being none.
 """
 
@@ -39,7 +39,7 @@ def spawn(work: Callable[[], R], *, daemon: bool = True) -> Future[R]:
     return future
 
 
-def tidy(work: Callable[[], object]) -> None:
+def run_before_exit(work: Callable[[], object]) -> None:
     """Starts work that the interpreter waits for, or does it here if that is exiting already."""
     if threading.main_thread().is_alive():
         with contextlib.suppress(RuntimeError):

@@ -20,9 +20,9 @@ from pydantic import BaseModel
 from cavvy import _events
 from cavvy._connection import RECONNECT_LIMIT, RECONNECT_PAUSE, UNREACHABLE_LIMIT, Stream
 from cavvy._events import Approval, Done, Event, Notice, Result, optional
-from cavvy._host import Host, log
+from cavvy._host import Callbacks, log
 from cavvy._launch import NoDaemon
-from cavvy._threads import promise, spawn, tidy
+from cavvy._threads import promise, run_before_exit, spawn
 from cavvy.errors import Disconnected, HarnessError, OutputInvalid
 from cavvy.v1 import cavvy_pb2, events_pb2, policies_pb2, sessions_pb2
 
@@ -52,7 +52,7 @@ def _hang_up(number: int, frame: object) -> None:
         _cancel_running()
         for turn in turns:
             request = cavvy_pb2.DetachSessionRequest(session=turn.session)
-            turn.host.connection.deliver("DetachSession", request)
+            turn.host.connection.call_best_effort("DetachSession", request)
 
     # The shell and the kernel each send one.
     signal.signal(number, signal.SIG_IGN)
@@ -71,9 +71,9 @@ def _cancel_on_hangup() -> None:
 
 @dataclasses.dataclass(eq=False)
 class Turn:
-    """Requests are answered as they come, however slowly the caller reads the events."""
+    """Reads one turn's events, and answers its requests however slowly the caller reads."""
 
-    host: Host
+    host: Callbacks
     send: Callable[[], Stream[events_pb2.Event]]
     output: type[BaseModel] | None = None
     # Whether the limit on model calls was given as `max_turns`, and is reported as that.
@@ -112,12 +112,12 @@ class Turn:
         """Does not block. A turn that is not accepted yet is cancelled as soon as it is."""
         self._cancelled = True
         if self.number and not self.finished.done():
-            tidy(self.cancel_now)
+            run_before_exit(self.cancel_now)
 
     def cancel_now(self) -> None:
         if self.number and not self.finished.done():
             request = cavvy_pb2.CancelRequest(session=self.session, turn=self.number)
-            self.host.connection.deliver("Cancel", request)
+            self.host.connection.call_best_effort("Cancel", request)
 
     def abandon(self) -> bool:
         """Cancels a turn that nobody will read, unless it was left to run, and tells if it did."""
@@ -184,7 +184,7 @@ class Turn:
                 if not (stopping or unreachable or isinstance(error, Disconnected | NoDaemon)):
                     raise
                 now = time.monotonic()
-                # A stream that held for long, if only in silence, ended the outage before this.
+                # If the stream stayed open for long, even with no event, this is a new outage.
                 held = stream is not None and stream.headers and now - began > RECONNECT_LIMIT
                 if outage is None or held:
                     outage, limit, may_start = now, RECONNECT_LIMIT, True
@@ -214,7 +214,7 @@ class Turn:
             case "tool_request":
                 self.host.run_tool(event.tool_request, is_old=is_old)
             case "continuation_request" if not (is_old and self._has_passed(event)):
-                self.host.go_on(event.continuation_request)
+                self.host.run_continuation(event.continuation_request)
             case "approval" if not (is_old and self._is_resolved(event.approval)):
                 approval = _events.approval_of(event.approval, self.session, self.host.connection)
                 self._asks[approval.id] = approval

@@ -15,13 +15,13 @@ const NAME_LIMIT: usize = 48;
 /// How alike a wrong word and a valid one must be for a suggestion, from 0 to 1.
 const LIKENESS: f64 = 0.75;
 
-/// A file's text.
-pub struct Source {
+/// The path and text of an agent file, or of a file that one names.
+pub struct SourceFile {
     pub path: PathBuf,
     pub text: String,
 }
 
-impl Source {
+impl SourceFile {
     pub fn new(path: &Path, text: &str) -> Self {
         // TOML keeps a CR in a string of several lines, where a shell would take it for a letter.
         Self { path: path.to_owned(), text: text.replace("\r\n", "\n") }
@@ -59,24 +59,24 @@ impl Source {
     }
 }
 
-/// A value, and where it was written.
-pub struct Placed<'a, T> {
+/// A value from a TOML file, with its position for error messages.
+pub struct Located<'a, T> {
     pub value: T,
-    source: &'a Source,
+    source: &'a SourceFile,
     offset: usize,
 }
 
-impl<'a, T> Placed<'a, T> {
+impl<'a, T> Located<'a, T> {
     pub fn wrong(&self, message: impl Display) -> Failure {
         self.source.wrong(self.offset, message)
     }
 
-    pub fn with<U>(&self, value: U) -> Placed<'a, U> {
-        Placed { value, source: self.source, offset: self.offset }
+    pub fn with<U>(&self, value: U) -> Located<'a, U> {
+        Located { value, source: self.source, offset: self.offset }
     }
 }
 
-impl Placed<'_, String> {
+impl Located<'_, String> {
     /// The value as a path, which starts at the folder of the file that has it.
     pub fn resolved(&self) -> PathBuf {
         if let Some((rest, home)) = self.value.strip_prefix("~/").zip(cavvy_proto::paths::home()) {
@@ -87,9 +87,9 @@ impl Placed<'_, String> {
     }
 }
 
-/// The keys of a table that have not been taken yet.
+/// A TOML table from which keys are taken one by one. Any that remain are unknown.
 pub struct Fields<'a> {
-    pub source: &'a Source,
+    pub source: &'a SourceFile,
     pub table: DeTable<'a>,
     pub offset: usize,
     /// The keys that were asked for, which are the valid ones.
@@ -97,7 +97,7 @@ pub struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    pub fn new(source: &'a Source, table: DeTable<'a>, offset: usize) -> Self {
+    pub fn new(source: &'a SourceFile, table: DeTable<'a>, offset: usize) -> Self {
         Self { source, table, offset, known: Vec::new() }
     }
 
@@ -109,15 +109,15 @@ impl<'a> Fields<'a> {
         self.table.remove(key);
     }
 
-    pub fn placed<T: DeserializeOwned>(
+    pub fn located<T: DeserializeOwned>(
         &mut self,
         key: &'static str,
-    ) -> Result<Option<Placed<'a, T>>, Failure> {
+    ) -> Result<Option<Located<'a, T>>, Failure> {
         self.raw(key).map(|value| self.convert(key, value)).transpose()
     }
 
     pub fn take<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<Option<T>, Failure> {
-        Ok(self.placed(key)?.map(|placed| placed.value))
+        Ok(self.located(key)?.map(|located| located.value))
     }
 
     pub fn text(&mut self, key: &'static str) -> Result<String, Failure> {
@@ -125,9 +125,9 @@ impl<'a> Fields<'a> {
     }
 
     /// A list of strings. One alone needs no brackets, and a port needs no quotes.
-    pub fn list(&mut self, key: &'static str) -> Result<Vec<Placed<'a, String>>, Failure> {
+    pub fn list(&mut self, key: &'static str) -> Result<Vec<Located<'a, String>>, Failure> {
         let word = |item: Spanned<DeValue<'a>>| {
-            let word: Placed<String> = match item.get_ref().as_integer() {
+            let word: Located<String> = match item.get_ref().as_integer() {
                 Some(_) => self.convert::<u32>(key, item).map(|n| n.with(n.value.to_string()))?,
                 None => self.convert(key, item)?,
             };
@@ -159,14 +159,14 @@ impl<'a> Fields<'a> {
 
     /// The number that goes with one of some words, or 0.
     pub fn choice(&mut self, key: &'static str, choices: &[(&str, i32)]) -> Result<i32, Failure> {
-        let Some(word) = self.placed::<String>(key)? else { return Ok(0) };
+        let Some(word) = self.located::<String>(key)? else { return Ok(0) };
         let found = choices.iter().find(|(name, _)| *name == word.value);
         let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
         found.map(|found| found.1).ok_or_else(|| word.wrong(unknown("value", &word.value, &names)))
     }
 
     pub fn amount(&mut self, key: &'static str) -> Result<Option<f64>, Failure> {
-        match self.placed::<f64>(key)? {
+        match self.located::<f64>(key)? {
             Some(amount) if !(amount.value.is_finite() && amount.value >= 0.0) => {
                 Err(amount.wrong(format!("`{key}` takes a number that is 0 or more")))
             }
@@ -175,7 +175,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn size(&mut self, key: &'static str) -> Result<Option<u64>, Failure> {
-        let Some(size) = self.placed::<serde_json::Value>(key)? else { return Ok(None) };
+        let Some(size) = self.located::<serde_json::Value>(key)? else { return Ok(None) };
         let text = size.value.as_str().map_or_else(|| size.value.to_string(), str::to_owned);
         cavvy_proto::parse_size(&text).map(Some).map_err(|why| size.wrong(why))
     }
@@ -184,7 +184,7 @@ impl<'a> Fields<'a> {
         &mut self,
         key: &'static str,
     ) -> Result<Option<prost_types::Duration>, Failure> {
-        let Some(written) = self.placed::<serde_json::Value>(key)? else { return Ok(None) };
+        let Some(written) = self.located::<serde_json::Value>(key)? else { return Ok(None) };
         let span = written.value.as_str().and_then(|text| humantime::parse_duration(text).ok());
         let span = span.filter(|span| !span.is_zero()).and_then(|span| span.try_into().ok());
         let wrong = || written.wrong(format!("`{key}` takes a time such as \"30s\" or \"1h30m\""));
@@ -226,11 +226,11 @@ impl<'a> Fields<'a> {
         &self,
         key: &str,
         value: Spanned<DeValue<'a>>,
-    ) -> Result<Placed<'a, T>, Failure> {
+    ) -> Result<Located<'a, T>, Failure> {
         let (source, offset) = (self.source, value.span().start);
         let value = T::deserialize(value.into_deserializer());
         let value = value.map_err(|error| source.refuse(&error, &format!("`{key}`: ")))?;
-        Ok(Placed { value, source, offset })
+        Ok(Located { value, source, offset })
     }
 }
 

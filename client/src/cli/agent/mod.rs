@@ -12,7 +12,7 @@ use prost::Message;
 use serde_json::Value;
 use toml::de::DeTable;
 
-use self::fields::{Fields, Placed, Source};
+use self::fields::{Fields, Located, SourceFile};
 use crate::exit::Failure;
 use crate::input;
 use crate::options::{self, Field};
@@ -28,7 +28,7 @@ pub async fn read(path: &Path, reset: &[String]) -> Result<SessionOptions, Failu
     let text = input::text(path).await?;
     let mut reader = Reader { open: Vec::new(), depth: 0, files: 1, bytes: text.len() };
     let dropped: Vec<_> = reset.iter().flat_map(|name| keys_of(name)).collect();
-    let agent = reader.file(&Source::new(path, &text), &dropped).await?;
+    let agent = reader.file(&SourceFile::new(path, &text), &dropped).await?;
     Ok(agent.options.unwrap_or_default())
 }
 
@@ -65,6 +65,7 @@ fn full_name(file: &Path) -> Option<String> {
     folder.join(file.file_name()?).to_str().filter(|_| file.exists()).map(String::from)
 }
 
+/// Reads an agent file and those that it names, within the limits on their number and depth.
 struct Reader {
     /// The real paths of the agent files that are being read, the outermost first.
     open: Vec<PathBuf>,
@@ -74,7 +75,7 @@ struct Reader {
 }
 
 impl Reader {
-    async fn file(&mut self, source: &Source, dropped: &[&str]) -> Result<SubAgent, Failure> {
+    async fn file(&mut self, source: &SourceFile, dropped: &[&str]) -> Result<SubAgent, Failure> {
         let table = DeTable::parse(&source.text).map_err(|error| source.not_toml(&error))?;
         // A file that was cut short would otherwise run an agent with none of its restrictions.
         if table.get_ref().is_empty() {
@@ -104,11 +105,11 @@ impl Reader {
             self.option(fields, key, field).await?;
         }
         options.supervision.take_if(|numbers| *numbers == Default::default());
-        if let Some(path) = fields.placed::<String>("instructions_file")? {
+        if let Some(path) = fields.located::<String>("instructions_file")? {
             if options.instructions.is_some() {
                 return Err(path.wrong("give `instructions` or `instructions_file`, not both"));
             }
-            options.instructions = Some(self.beside(&path).await?.text);
+            options.instructions = Some(self.read_named(&path).await?.text);
         }
         Ok(SubAgent { name: options.name.clone(), description, options: Some(options) })
     }
@@ -137,7 +138,7 @@ impl Reader {
             }
             Field::Policies(files) => {
                 for path in fields.list(key)? {
-                    let Source { path, text } = self.beside(&path).await?;
+                    let SourceFile { path, text } = self.read_named(&path).await?;
                     files.push(PolicyFile { name: path.display().to_string(), text });
                 }
                 files.extend(policy::inline(fields)?);
@@ -166,12 +167,12 @@ impl Reader {
             return Err(fields.wrong(format!("agents are nested more than {DEPTH_LIMIT} deep")));
         }
         let mut base = SubAgent::default();
-        if let Some(path) = fields.placed::<String>("file")? {
+        if let Some(path) = fields.located::<String>("file")? {
             if self.open.contains(&real(&path.resolved())) {
                 let name = &path.value;
                 return Err(path.wrong(format!("{name} includes itself, here; remove the cycle")));
             }
-            let source = self.beside(&path).await?;
+            let source = self.read_named(&path).await?;
             base = self.file(&source, &[]).await?;
         }
         let own = self.agent(fields).await?;
@@ -191,7 +192,7 @@ impl Reader {
             input_schema: self.schema(fields, "schema").await?.unwrap_or_default(),
             repeatable: fields.take("repeatable")?.unwrap_or_default(),
             timeout: fields.duration("timeout")?,
-            command: fields.placed("command")?.map(command).transpose()?.unwrap_or_default(),
+            command: fields.located("command")?.map(command).transpose()?.unwrap_or_default(),
         };
         fields.finish()?;
         if tool.command.is_empty() {
@@ -206,12 +207,12 @@ impl Reader {
         fields: &mut Fields<'_>,
         key: &'static str,
     ) -> Result<Option<String>, Failure> {
-        let Some(schema) = fields.placed::<Value>(key)? else { return Ok(None) };
+        let Some(schema) = fields.located::<Value>(key)? else { return Ok(None) };
         let (text, what) = match &schema.value {
             Value::Object(_) => return Ok(Some(schema.value.to_string())),
             Value::String(text) if text.contains('{') => (text.clone(), format!("`{key}`")),
             Value::String(path) => {
-                (self.beside(&schema.with(path.clone())).await?.text, path.clone())
+                (self.read_named(&schema.with(path.clone())).await?.text, path.clone())
             }
             _ => return Err(schema.wrong(format!("`{key}` takes a table, JSON text or a path"))),
         };
@@ -222,7 +223,7 @@ impl Reader {
     }
 
     /// Reads a file that an agent file names.
-    async fn beside(&mut self, name: &Placed<'_, String>) -> Result<Source, Failure> {
+    async fn read_named(&mut self, name: &Located<'_, String>) -> Result<SourceFile, Failure> {
         let path = name.resolved();
         // A pipe or a device might never end.
         if path.metadata().is_ok_and(|found| !found.is_file()) {
@@ -238,7 +239,7 @@ impl Reader {
                 name.wrong(format!("an agent may have {FILES_LIMIT} files and 3 MiB in all"))
             );
         }
-        Ok(Source::new(&path, &text))
+        Ok(SourceFile::new(&path, &text))
     }
 }
 
@@ -246,7 +247,7 @@ fn real(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| path.to_owned())
 }
 
-fn command(written: Placed<'_, Value>) -> Result<Vec<String>, Failure> {
+fn command(written: Located<'_, Value>) -> Result<Vec<String>, Failure> {
     let mut words: Vec<String> = match &written.value {
         Value::String(line) if line.trim().is_empty() => Vec::new(),
         Value::String(line) => vec!["sh".into(), "-c".into(), line.clone()],

@@ -14,7 +14,7 @@ use crate::exit::Failure;
 pub fn inline(fields: &mut Fields<'_>) -> Result<Option<PolicyFile>, Failure> {
     let tables = fields.tables("policy")?;
     let Some(first) = tables.first() else { return Ok(None) };
-    let mut copy = Copy { source: &fields.source.text, passed: 0, text: String::new() };
+    let mut copy = InlineTables { source: &fields.source.text, passed: 0, text: String::new() };
     copy.go_to(first.offset);
     copy.text += "policy = [";
     for policy in &tables {
@@ -25,14 +25,15 @@ pub fn inline(fields: &mut Fields<'_>) -> Result<Option<PolicyFile>, Failure> {
     Ok(Some(PolicyFile { name: fields.source.name(), text: copy.text + "]\n" }))
 }
 
-struct Copy<'a> {
+/// Writes TOML tables again in inline form, with each key on its original line.
+struct InlineTables<'a> {
     source: &'a str,
     /// How much of the source has had its line ends written.
     passed: usize,
     text: String,
 }
 
-impl Copy<'_> {
+impl InlineTables<'_> {
     fn go_to(&mut self, offset: usize) {
         let between = self.source.get(self.passed..offset).unwrap_or_default();
         self.text.extend(between.matches('\n'));

@@ -1,3 +1,5 @@
+//! Tests of agent files.
+
 use super::*;
 use crate::args::{Command, parse};
 

@@ -14,7 +14,7 @@ use clap::{Args, Parser, Subcommand};
 
 pub use self::settings::*;
 use self::values::{dollars, pair, phase};
-use crate::exit::Codes;
+use crate::exit::ExitCodes;
 
 /// Runs coding agents in sandboxes.
 #[derive(Debug, Parser)]
@@ -34,8 +34,9 @@ pub struct Cli {
     pub command: Command,
 }
 
-// Building every command's arguments would be a large part of a short command's time. They are
-// added late, so a doc comment on an `Args` would replace the description of its command.
+// The commands of `cavvy`. Building every command's arguments would be a large part of a short
+// command's time. They are added late, so a doc comment on an `Args` would replace the description
+// of its command.
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
 pub enum Command {
@@ -52,7 +53,7 @@ pub enum Command {
     /// Replay a session's events, and follow them until the running turn ends
     Attach {
         #[command(flatten)]
-        session: Named,
+        session: SessionArg,
         /// Begin with the event that has this sequence number
         #[arg(long, value_name = "SEQ", default_value_t = 1)]
         from: u64,
@@ -60,7 +61,7 @@ pub enum Command {
     /// Put a message into a session's running turn
     Say {
         #[command(flatten)]
-        session: Named,
+        session: SessionArg,
         /// What to tell the agent, or - to read it from standard input
         text: String,
         /// Do not add piped input to the message
@@ -94,7 +95,7 @@ pub enum Command {
     /// Print a session's stored events
     Log {
         #[command(flatten)]
-        session: Named,
+        session: SessionArg,
         /// Only this turn
         #[arg(long, value_name = "N")]
         turn: Option<NonZeroU32>,
@@ -102,7 +103,7 @@ pub enum Command {
     /// Print what a session changed, as a patch that `git apply` takes
     Diff {
         #[command(flatten)]
-        session: Named,
+        session: SessionArg,
         /// Only this turn
         #[arg(long, value_name = "N")]
         turn: Option<NonZeroU32>,
@@ -116,7 +117,7 @@ pub enum Command {
     /// Put files back as they were before a turn; a second undo redoes it
     Undo {
         #[command(flatten)]
-        session: Named,
+        session: SessionArg,
         /// The turn to take back [default: the last]
         #[arg(long, value_name = "N")]
         turn: Option<NonZeroU32>,
@@ -127,14 +128,14 @@ pub enum Command {
         #[arg(long, hide = true, conflicts_with = "turn")]
         no_turn: bool,
         #[command(flatten)]
-        care: Care,
+        overwrite: OverwriteArgs,
     },
     /// Write a staged or uploaded session's changes to its workdir
     Apply {
         #[command(flatten)]
-        session: Named,
+        session: SessionArg,
         #[command(flatten)]
-        care: Care,
+        overwrite: OverwriteArgs,
         /// Generated folders too, such as node_modules
         #[arg(long)]
         all: bool,
@@ -146,11 +147,11 @@ pub enum Command {
         workdir: Option<PathBuf>,
     },
     /// Drop a staged session's changes
-    Discard(Named),
+    Discard(SessionArg),
     /// Print a folder's file changes as they happen, with no agent
     Watch(Watch),
     /// Describe a session
-    Show(Named),
+    Show(SessionArg),
     /// List sessions, the most recently used first
     Ls {
         /// List all of them, as --json does, instead of the latest 20
@@ -163,15 +164,15 @@ pub enum Command {
     /// End a session's running turn, and those that wait behind it
     Cancel {
         #[command(flatten)]
-        session: Named,
+        session: SessionArg,
         /// Only this turn
         #[arg(long, value_name = "N")]
         turn: Option<NonZeroU32>,
     },
     /// Cancel a session's turns and stop its runtime; it stays resumable
-    Close(Named),
+    Close(SessionArg),
     /// Print a session's handle, and let it close once its turns have ended
-    Detach(Named),
+    Detach(SessionArg),
     /// Remove sessions; their workdirs are not touched
     Rm {
         /// The sessions' ids
@@ -189,7 +190,7 @@ pub enum Command {
     /// Write a session to one file
     Export {
         #[command(flatten)]
-        session: Named,
+        session: SessionArg,
         /// The file to write, or - for standard output
         file: PathBuf,
     },
@@ -233,18 +234,20 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn codes(&self) -> Codes {
-        if matches!(self, Self::Exec(_)) { Codes::Exec } else { Codes::Usual }
+    pub fn codes(&self) -> ExitCodes {
+        if matches!(self, Self::Exec(_)) { ExitCodes::Exec } else { ExitCodes::Usual }
     }
 }
 
+// The argument that names a session.
 #[derive(Debug, Args)]
-pub struct Named {
+pub struct SessionArg {
     /// The session's id, or 4 or more of its first characters
     #[arg(value_name = "SESSION", value_parser = NonEmpty::new())]
     pub id: String,
 }
 
+// The subcommands of `cavvy token`.
 #[derive(Debug, Subcommand)]
 pub enum TokenCommand {
     /// Make a token, and print it this once
@@ -282,12 +285,14 @@ pub enum TokenCommand {
     },
 }
 
+// The subcommands of `cavvy storage`.
 #[derive(Debug, Subcommand)]
 pub enum StorageCommand {
     /// Free what no session needs; every session, undo and stage stays
     Prune,
 }
 
+// The subcommands of `cavvy runners`.
 #[derive(Debug, Subcommand)]
 pub enum RunnersCommand {
     /// Keep new sessions off a runner; its own go on
@@ -307,6 +312,7 @@ pub enum RunnersCommand {
     },
 }
 
+// The arguments of `cavvy upload`.
 #[derive(Debug, Args)]
 pub struct Upload {
     /// The folder to send
@@ -323,6 +329,7 @@ pub struct Upload {
     pub session: Option<String>,
 }
 
+// The subcommands of `cavvy policy`.
 #[derive(Debug, Subcommand)]
 pub enum Policy {
     /// Validate policy files, and try them on a sample
@@ -331,6 +338,7 @@ pub enum Policy {
     Check(PolicyCheck),
 }
 
+// The arguments of `cavvy policy check`.
 #[derive(Debug, Args)]
 pub struct PolicyCheck {
     /// Files of [[policy]] tables, or - for standard input
@@ -352,7 +360,7 @@ pub struct PolicyCheck {
 
 // The options of a command that overwrites files.
 #[derive(Debug, Args)]
-pub struct Care {
+pub struct OverwriteArgs {
     /// List what would change, and touch nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -361,6 +369,7 @@ pub struct Care {
     pub force: bool,
 }
 
+// The arguments of `cavvy watch`.
 #[derive(Debug, Args)]
 pub struct Watch {
     /// The folder to watch
@@ -380,6 +389,7 @@ pub struct Watch {
     pub runner: Option<String>,
 }
 
+// The arguments of `cavvy run`.
 #[derive(Debug, Args)]
 pub struct Run {
     /// What to ask the agent, or - to read it from standard input
@@ -393,6 +403,7 @@ pub struct Run {
     pub agent: AgentArgs,
 }
 
+// The arguments of `cavvy resume`.
 #[derive(Debug, Args)]
 pub struct Resume {
     /// The session's id, unless --handle is given
@@ -413,6 +424,7 @@ pub struct Resume {
     pub agent: AgentArgs,
 }
 
+// The arguments of `cavvy exec`.
 #[derive(Debug, Args)]
 pub struct Exec {
     /// The program and its arguments; no shell reads them
@@ -425,6 +437,7 @@ pub struct Exec {
     pub turn: TurnArgs,
 }
 
+// The arguments of `cavvy chat`.
 #[derive(Debug, Args)]
 pub struct Chat {
     /// The session to go on with [default: a new one]
@@ -436,23 +449,23 @@ pub struct Chat {
     pub agent: AgentArgs,
 }
 
-/// What can be told from a command line that does not parse.
+/// What can still be told from a command line that does not parse: how to report the error.
 #[derive(Debug, PartialEq)]
-pub struct Intent {
+pub struct UsageContext {
     pub json: bool,
-    pub codes: Codes,
+    pub codes: ExitCodes,
 }
 
-impl Intent {
+impl UsageContext {
     pub fn of(arguments: &[OsString]) -> Self {
         let mut words = arguments.iter().skip(1).take_while(|word| *word != "--");
         let json = words.clone().any(|word| word == "--json");
-        let mut codes = Codes::Usual;
+        let mut codes = ExitCodes::Usual;
         while let Some(word) = words.next() {
             if word == "--socket" || word == "--server" || word == "-C" {
                 words.next();
             } else if !word.as_encoded_bytes().starts_with(b"-") {
-                codes = if word == "exec" { Codes::Exec } else { Codes::Usual };
+                codes = if word == "exec" { ExitCodes::Exec } else { ExitCodes::Usual };
                 break;
             }
         }
@@ -529,10 +542,10 @@ mod tests {
     fn a_usage_error_still_knows_exec_and_json() {
         let check = |line: &str, json, codes| {
             let arguments: Vec<_> = line.split(' ').map(OsString::from).collect();
-            assert_eq!(Intent::of(&arguments), Intent { json, codes }, "{line}");
+            assert_eq!(UsageContext::of(&arguments), UsageContext { json, codes }, "{line}");
         };
-        check("cavvy --socket s --json exec --bad", true, Codes::Exec);
-        check("cavvy exec --bad -- ls --json", false, Codes::Exec);
-        check("cavvy --socket exec run exec --bad", false, Codes::Usual);
+        check("cavvy --socket s --json exec --bad", true, ExitCodes::Exec);
+        check("cavvy exec --bad -- ls --json", false, ExitCodes::Exec);
+        check("cavvy --socket exec run exec --bad", false, ExitCodes::Usual);
     }
 }

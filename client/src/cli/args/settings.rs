@@ -84,6 +84,7 @@ pub struct FleetArgs {
     pub upload: bool,
 }
 
+/// The values of `--on-ask`.
 #[derive(Debug, Clone, Copy, ValueEnum)]
 pub enum OnAsk {
     /// Wait for an answer, from here or from `cavvy approve`
@@ -131,6 +132,7 @@ pub struct SandboxArgs {
     pub cpus: Option<f64>,
 }
 
+/// The values of `--git`.
 #[derive(Debug, Clone, Copy, ValueEnum)]
 pub enum Git {
     /// Status, diff and log
@@ -217,6 +219,7 @@ pub struct UnattendedArgs {
     pub max_failures: Option<u32>,
 }
 
+/// The values of `--permissions`.
 #[derive(Debug, Clone, Copy, ValueEnum)]
 pub enum Permissions {
     /// The kernel refuses every change

@@ -48,7 +48,7 @@ pub(super) async fn install(harness: String, context: Context<'_>) -> Result<(),
         tokio::select! {
             _ = frames.tick(), if setup.spinner => terminal.spin(&describe(&latest)),
             update = updates.try_next() => {
-                let Some(update) = update.map_err(Failure::midway)? else { break };
+                let Some(update) = update.map_err(Failure::after_start)? else { break };
                 let is_due = update.message != latest.message || printed.elapsed() >= PROGRESS_PAUSE;
                 latest = update;
                 if latest.program.is_empty() && setup.json {

@@ -9,28 +9,28 @@ use futures_util::TryStreamExt;
 use super::follow::Follower;
 use super::{Context, uploads};
 use crate::args::Watch;
-use crate::exit::{Failure, Problem};
+use crate::exit::{ErrorReport, Failure};
 use crate::input;
 use crate::terminal::screen::Screen;
-use crate::view::patch::{Form, Patch};
-use crate::view::plan::Plan;
-use crate::view::{View, warn};
+use crate::view::dry_run::DryRun;
+use crate::view::patch::{Patch, PatchFormat};
+use crate::view::{EventView, warn};
 
 pub(super) async fn diff(
     session: String,
     turn: Option<NonZeroU32>,
     all: bool,
-    form: Form,
+    form: PatchFormat,
     context: Context<'_>,
 ) -> Result<(), Failure> {
     let (client, terminal) = (context.client().await?, context.terminal);
     let turn = turn.map_or(0, NonZeroU32::get);
     let mut request = DiffRequest { session, turn, all, patch: None };
-    if form == Form::Whole && !terminal.screen.setup.json {
+    if form == PatchFormat::Whole && !terminal.screen.setup.json {
         request.patch = Some(patch_options(&client, &request.session, &mut terminal.screen).await?);
     }
     let (mut changes, mut patch) = (client.diff_with(request.clone()).await?, Patch::new(form));
-    while let Some(change) = changes.try_next().await.map_err(Failure::midway)? {
+    while let Some(change) = changes.try_next().await.map_err(Failure::after_start)? {
         patch.show(&change, &mut terminal.screen);
         if terminal.screen.is_full() {
             terminal.flush().await?;
@@ -40,7 +40,7 @@ pub(super) async fn diff(
         // A patch is written as it is read, so its first piece costs little.
         let patch = Some(PatchOptions { text_only: true, repository: None });
         let mut others = client.diff_with(DiffRequest { all: true, patch, ..request }).await?;
-        if others.try_next().await.map_err(Failure::midway)?.is_some() {
+        if others.try_next().await.map_err(Failure::after_start)?.is_some() {
             warn(
                 "only ignored or generated folders changed; --all shows them",
                 &mut terminal.screen,
@@ -49,7 +49,7 @@ pub(super) async fn diff(
         }
     }
     patch.finish(&mut terminal.screen);
-    let problem = |message| Problem { reason: "CHANGES_UNAVAILABLE".into(), message };
+    let problem = |message| ErrorReport { reason: "CHANGES_UNAVAILABLE".into(), message };
     patch.shortfall().map_or(Ok(()), |message| Err(Failure::Failed(problem(message))))
 }
 
@@ -83,8 +83,8 @@ pub(super) async fn dry_run(
         preview_request::Request::Apply(apply) => apply.force,
     };
     let mut changes = context.client().await?.preview(request).await?;
-    let (terminal, mut plan) = (context.terminal, Plan::new(forced));
-    while let Some(change) = changes.try_next().await.map_err(Failure::midway)? {
+    let (terminal, mut plan) = (context.terminal, DryRun::new(forced));
+    while let Some(change) = changes.try_next().await.map_err(Failure::after_start)? {
         plan.show(&change, &mut terminal.screen);
         if terminal.screen.is_full() {
             terminal.flush().await?;
@@ -104,7 +104,7 @@ pub(super) async fn watch(watch: Watch, context: Context<'_>) -> Result<(), Fail
         runner: runner.unwrap_or_default(),
     };
     let events = context.client().await?.watch(request).await?;
-    let view = View::watch(&context.terminal.screen);
+    let view = EventView::watch(&context.terminal.screen);
     let mut follower = Follower::new(events, view, context.terminal);
     while follower.next().await?.is_some() {}
     Ok(())

@@ -11,18 +11,19 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Context;
 use crate::console::Console;
-use crate::exit::{Codes, Failure};
+use crate::exit::{ExitCodes, Failure};
 use crate::terminal::screen::Style;
 use crate::terminal::{FRAME, Terminal, escape};
-use crate::view::{Answer, Telling, View};
+use crate::view::{AnswerFormat, EventView, TranscriptMode};
 
 /// How long the spinner shows a `scanning` notice. They come each second, and no event marks the
 /// end of the scan.
 const PROGRESS_LIMIT: Duration = Duration::from_millis(1500);
 
+/// Reads a stream of events and shows each, with the spinner and any approval prompts.
 pub struct Follower<'a, Events> {
     events: Events,
-    view: View,
+    view: EventView,
     console: Option<Console>,
     /// How the stream ended, until the events that the console held back have been shown.
     end: Option<Result<(), Error>>,
@@ -36,7 +37,7 @@ pub struct Follower<'a, Events> {
 }
 
 impl<'a, Events: Stream<Item = Result<Event, Error>> + Unpin> Follower<'a, Events> {
-    pub fn new(events: Events, view: View, terminal: &'a mut Terminal) -> Self {
+    pub fn new(events: Events, view: EventView, terminal: &'a mut Terminal) -> Self {
         let began = Instant::now();
         Self {
             events,
@@ -66,10 +67,10 @@ impl<'a, Events: Stream<Item = Result<Event, Error>> + Unpin> Follower<'a, Event
             }
             if let Some(end) = self.end.take() {
                 self.view.finish(&mut self.terminal.screen);
-                return end.map(|()| None).map_err(Failure::midway);
+                return end.map(|()| None).map_err(Failure::after_start);
             }
             let spins = self.terminal.screen.setup.spinner
-                && (self.progress.is_some() || matches!(self.view, View::Transcript(_)));
+                && (self.progress.is_some() || matches!(self.view, EventView::Transcript(_)));
             let is_full = self.terminal.screen.is_full();
             let step = async {
                 match &mut self.console {
@@ -136,7 +137,8 @@ pub(super) async fn attach(session: &str, from: u64, context: Context<'_>) -> Re
     let mut console = Console::new(client.clone(), &context.terminal.screen);
     console.replay(session, from).await?;
     let events = client.attach(session, AttachOptions::new().from_seq(from)).await?;
-    let view = View::transcript(&context.terminal.screen, Telling::Replay, Answer::Text);
+    let view =
+        EventView::transcript(&context.terminal.screen, TranscriptMode::Replay, AnswerFormat::Text);
     replay(Follower::new(events, view, context.terminal).asking(console)).await
 }
 
@@ -147,7 +149,8 @@ pub(super) async fn log(
 ) -> Result<(), Failure> {
     let options = AttachOptions::new().follow(Follow::None).turn(turn.map_or(0, NonZeroU32::get));
     let events = context.client().await?.attach(&session, options).await?;
-    let view = View::transcript(&context.terminal.screen, Telling::Replay, Answer::Text);
+    let view =
+        EventView::transcript(&context.terminal.screen, TranscriptMode::Replay, AnswerFormat::Text);
     replay(Follower::new(events, view, context.terminal)).await.map(drop)
 }
 
@@ -156,7 +159,7 @@ async fn replay(mut follower: Follower<'_, cavvy::Events>) -> Result<i32, Failur
     let mut code = 0;
     while let Some(event) = follower.next().await? {
         if let Some(Kind::Done(done)) = &event.kind {
-            code = Codes::Usual.of_done(done);
+            code = ExitCodes::Usual.of_done(done);
         }
     }
     Ok(code)

@@ -1,6 +1,6 @@
 //! Carries out a command, and gives its exit code.
 
-mod asks;
+mod approvals;
 mod chat;
 mod daemon;
 mod doctor;
@@ -23,13 +23,13 @@ use std::path::PathBuf;
 use cavvy::v1::{ApplyRequest, UndoRequest};
 use cavvy::{Client, Connector, Decision};
 
-use self::request::{Request, Work};
-use crate::args::{Care, Cli, Command, OnAsk, Policy};
+use self::request::{TurnKind, TurnRequest};
+use crate::args::{Cli, Command, OnAsk, OverwriteArgs, Policy};
 use crate::exit::Failure;
 use crate::input::Piped;
 use crate::signals::Signals;
 use crate::terminal::Terminal;
-use crate::view::patch::Form;
+use crate::view::patch::PatchFormat;
 
 pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Result<i32, Failure> {
     let connector = match (cli.socket, cli.server) {
@@ -49,26 +49,26 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Resume(resume) => {
             return turn::run(request::resume(resume), context, signals).await;
         }
-        Command::Undo { session, turn, apply, no_turn, care } => {
+        Command::Undo { session, turn, apply, no_turn, overwrite } => {
             if turn.is_none() {
                 let (id, apply) = (&session.id, apply.map(NonZeroU32::get));
-                let local = uploads::undo(id, apply, no_turn, &care, &mut context);
+                let local = uploads::undo(id, apply, no_turn, &overwrite, &mut context);
                 if let Some(code) = signals.or(local).await? {
                     return Ok(code);
                 }
             }
             let turn = turn.map_or(0, NonZeroU32::get);
-            let undo = UndoRequest { session: session.id, turn, force: care.force };
-            return act(Work::Undo(undo), care.dry_run, context, signals).await;
+            let undo = UndoRequest { session: session.id, turn, force: overwrite.force };
+            return act(TurnKind::Undo(undo), overwrite.dry_run, context, signals).await;
         }
-        Command::Apply { session, care, all, on_ask, workdir } => {
-            return apply(session.id, care, all, on_ask, workdir, context, signals).await;
+        Command::Apply { session, overwrite, all, on_ask, workdir } => {
+            return apply(session.id, overwrite, all, on_ask, workdir, context, signals).await;
         }
         Command::Discard(session) => {
-            return act(Work::Discard { session: session.id }, false, context, signals).await;
+            return act(TurnKind::Discard { session: session.id }, false, context, signals).await;
         }
         Command::Diff { session, turn, stat, all } => {
-            let form = if stat { Form::Stat } else { Form::Whole };
+            let form = if stat { PatchFormat::Stat } else { PatchFormat::Whole };
             Box::pin(files::diff(session.id, turn, all, form, context))
         }
         Command::Watch(watch) => Box::pin(files::watch(watch, context)),
@@ -80,16 +80,16 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
             return signals.or(sessions::remove(sessions, force, context)).await;
         }
         Command::Say { session, text, no_stdin } => {
-            Box::pin(asks::say(session.id, text, Piped::unless(no_stdin), context))
+            Box::pin(approvals::say(session.id, text, Piped::unless(no_stdin), context))
         }
-        Command::Approvals { session } => Box::pin(asks::list(session, context)),
+        Command::Approvals { session } => Box::pin(approvals::list(session, context)),
         Command::Approve { id, always } => {
             let decision = if always { Decision::ApproveAlways } else { Decision::Approve };
-            Box::pin(asks::answer(id, decision, context))
+            Box::pin(approvals::answer(id, decision, context))
         }
-        Command::Deny { id } => Box::pin(asks::answer(id, Decision::Refuse, context)),
+        Command::Deny { id } => Box::pin(approvals::answer(id, Decision::Refuse, context)),
         Command::Policy(Policy::Check(check)) => {
-            return signals.or(asks::check(check, context)).await;
+            return signals.or(approvals::check(check, context)).await;
         }
         Command::Show(session) => Box::pin(sessions::show(session.id, context)),
         Command::Ls { all, limit } => Box::pin(sessions::list(all, limit, context)),
@@ -120,7 +120,7 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
 /// A stage is applied by the daemon, and an uploaded session's changes by this process.
 async fn apply(
     session: String,
-    care: Care,
+    overwrite: OverwriteArgs,
     all: bool,
     on_ask: Option<OnAsk>,
     folder: Option<PathBuf>,
@@ -137,31 +137,33 @@ async fn apply(
                  runner; leave it out, and make them again here",
             ));
         }
-        return signals.or(uploads::apply(client, found, folder, care, context.terminal)).await;
+        return signals
+            .or(uploads::apply(client, found, folder, overwrite, context.terminal))
+            .await;
     } else if folder.is_some() {
         return Err(Failure::invalid(
             "-C is for a session whose workdir was uploaded; leave it out",
         ));
     }
     let on_ask = request::on_ask(on_ask, false).into();
-    let apply = ApplyRequest { session, force: care.force, on_ask, all };
-    act(Work::Apply(apply), care.dry_run, context, signals).await
+    let apply = ApplyRequest { session, force: overwrite.force, on_ask, all };
+    act(TurnKind::Apply(apply), overwrite.dry_run, context, signals).await
 }
 
 /// Runs a turn that the daemon carries out by itself, or shows what it would do.
 async fn act(
-    work: Work,
+    work: TurnKind,
     dry_run: bool,
     context: Context<'_>,
     signals: &mut Signals,
 ) -> Result<i32, Failure> {
     match work.preview().filter(|_| dry_run) {
         Some(preview) => signals.or(files::dry_run(preview, context)).await,
-        None => turn::run(async { Ok(Request::of(work)) }, context, signals).await,
+        None => turn::run(async { Ok(TurnRequest::of(work)) }, context, signals).await,
     }
 }
 
-/// What every command works with.
+/// The way to the daemon and the terminal, which every command gets.
 struct Context<'a> {
     connector: Connector,
     terminal: &'a mut Terminal,

@@ -11,9 +11,10 @@ use crate::exit::Failure;
 use crate::input::Piped;
 use crate::{agent, console, input};
 
+/// A turn to ask the daemon for, with its settings.
 #[derive(Debug, PartialEq)]
-pub struct Request {
-    pub work: Work,
+pub struct TurnRequest {
+    pub work: TurnKind,
     pub settings: SessionOptions,
     pub detach: bool,
     /// Whether the workdir is still to be uploaded.
@@ -22,8 +23,9 @@ pub struct Request {
     idempotency_key: String,
 }
 
+/// What a turn does. Each variant is one call of the API.
 #[derive(Debug, PartialEq)]
-pub enum Work {
+pub enum TurnKind {
     Run { prompt: String },
     Resume { source: Source, prompt: String },
     Exec { session: Option<String>, command: Vec<String> },
@@ -32,8 +34,8 @@ pub enum Work {
     Discard { session: String },
 }
 
-impl Work {
-    /// The session that it goes on from, if it names one and is no turn of the daemon's own.
+impl TurnKind {
+    /// The existing session that a resume or an exec names.
     pub fn source(&self) -> Option<&str> {
         match self {
             Self::Resume { source: Source::Session(session), .. } => Some(session),
@@ -57,17 +59,18 @@ impl Work {
     }
 }
 
-pub async fn run(run: Run) -> Result<Request, Failure> {
-    let is_taken = one_dash(&run.prompt, None, &run.turn, &run.agent)?;
+pub async fn run(run: Run) -> Result<TurnRequest, Failure> {
+    let is_taken = reads_stdin_once(&run.prompt, None, &run.turn, &run.agent)?;
     let piped = Piped::unless(run.no_stdin || is_taken);
-    let work = Work::Run { prompt: input::prompt(run.prompt, piped).await? };
-    Request::new(work, run.turn, Some(run.agent)).await
+    let work = TurnKind::Run { prompt: input::prompt(run.prompt, piped).await? };
+    TurnRequest::new(work, run.turn, Some(run.agent)).await
 }
 
-pub async fn resume(resume: Resume) -> Result<Request, Failure> {
+pub async fn resume(resume: Resume) -> Result<TurnRequest, Failure> {
     let Resume { first, second, handle, no_stdin, turn, agent } = resume;
     let last = second.as_ref().or(first.as_ref());
-    let is_taken = one_dash(last.map_or("", String::as_str), handle.as_deref(), &turn, &agent)?;
+    let is_taken =
+        reads_stdin_once(last.map_or("", String::as_str), handle.as_deref(), &turn, &agent)?;
     let (source, text) = match (handle, first, second) {
         (None, Some(session), Some(text)) => (Source::Session(session), text),
         (Some(file), Some(text), None) => {
@@ -81,16 +84,16 @@ pub async fn resume(resume: Resume) -> Result<Request, Failure> {
         }
     };
     let piped = Piped::unless(no_stdin || is_taken);
-    let work = Work::Resume { source, prompt: input::prompt(text, piped).await? };
-    Request::new(work, turn, Some(agent)).await
+    let work = TurnKind::Resume { source, prompt: input::prompt(text, piped).await? };
+    TurnRequest::new(work, turn, Some(agent)).await
 }
 
-pub async fn exec(exec: Exec) -> Result<Request, Failure> {
-    let work = Work::Exec { session: exec.session, command: exec.command };
-    Request::new(work, exec.turn, None).await
+pub async fn exec(exec: Exec) -> Result<TurnRequest, Failure> {
+    let work = TurnKind::Exec { session: exec.session, command: exec.command };
+    TurnRequest::new(work, exec.turn, None).await
 }
 
-/// What an ask does: what was chosen, and otherwise it waits only if somebody may answer.
+/// What happens when a policy asks. By default the turn waits only if somebody can answer.
 pub fn on_ask(chosen: Option<OnAsk>, detach: bool) -> v1::OnAsk {
     match chosen {
         Some(OnAsk::Wait) => v1::OnAsk::Wait,
@@ -99,15 +102,19 @@ pub fn on_ask(chosen: Option<OnAsk>, detach: bool) -> v1::OnAsk {
     }
 }
 
-impl Request {
+impl TurnRequest {
     /// A request with no options.
-    pub fn of(work: Work) -> Self {
+    pub fn of(work: TurnKind) -> Self {
         let (settings, idempotency_key) = Default::default();
         Self { work, settings, detach: false, upload: false, keep: false, idempotency_key }
     }
 
-    async fn new(work: Work, turn: TurnArgs, agent: Option<AgentArgs>) -> Result<Self, Failure> {
-        let is_new = matches!(work, Work::Run { .. } | Work::Exec { session: None, .. });
+    async fn new(
+        work: TurnKind,
+        turn: TurnArgs,
+        agent: Option<AgentArgs>,
+    ) -> Result<Self, Failure> {
+        let is_new = matches!(work, TurnKind::Run { .. } | TurnKind::Exec { session: None, .. });
         let (detach, keep, upload) = (turn.detach, turn.keep, turn.settings.fleet.upload);
         let idempotency_key = turn.idempotency_key.unwrap_or_default();
         let settings = settings(is_new, detach, turn.settings, agent).await?;
@@ -124,9 +131,11 @@ impl Request {
             .keep(self.keep)
             .idempotency_key(&self.idempotency_key);
         match &self.work {
-            Work::Run { prompt } => client.run(prompt, options).await,
-            Work::Resume { source, prompt } => client.resume(source.clone(), prompt, options).await,
-            Work::Exec { session, command } => {
+            TurnKind::Run { prompt } => client.run(prompt, options).await,
+            TurnKind::Resume { source, prompt } => {
+                client.resume(source.clone(), prompt, options).await
+            }
+            TurnKind::Exec { session, command } => {
                 let stdin = if self.detach {
                     stream::empty().boxed()
                 } else {
@@ -134,9 +143,9 @@ impl Request {
                 };
                 client.exec(session.as_deref(), command.clone(), stdin, options).await
             }
-            Work::Undo(undo) => client.undo(undo.clone()).await,
-            Work::Apply(apply) => client.apply(apply.clone()).await,
-            Work::Discard { session } => client.discard(session).await,
+            TurnKind::Undo(undo) => client.undo(undo.clone()).await,
+            TurnKind::Apply(apply) => client.apply(apply.clone()).await,
+            TurnKind::Discard { session } => client.discard(session).await,
         }
     }
 }
@@ -165,7 +174,7 @@ pub async fn settings(
     Ok(agent::overridden(from_file, &turn.into_options(settings).await?))
 }
 
-fn one_dash(
+fn reads_stdin_once(
     prompt: &str,
     handle: Option<&Path>,
     turn: &TurnArgs,
@@ -173,7 +182,7 @@ fn one_dash(
 ) -> Result<bool, Failure> {
     let inputs =
         [Some(Path::new(prompt)), handle, agent.output_schema.as_deref(), agent.file.as_deref()];
-    input::one_dash(
+    input::reads_stdin_once(
         inputs.into_iter().flatten().chain(turn.settings.policy.iter().map(AsRef::as_ref)),
     )
 }
@@ -183,7 +192,7 @@ mod tests {
     use super::*;
     use crate::args::{Command, parse};
 
-    async fn request(line: &str) -> Result<Request, Failure> {
+    async fn request(line: &str) -> Result<TurnRequest, Failure> {
         match parse(line).unwrap().command {
             Command::Run(arguments) => run(Run { no_stdin: true, ..arguments }).await,
             Command::Resume(arguments) => resume(Resume { no_stdin: true, ..arguments }).await,
@@ -236,9 +245,15 @@ mod tests {
             }),
             ..Default::default()
         };
-        let (work, idempotency_key) = (Work::Run { prompt: "hi".into() }, "once".into());
-        let expected =
-            Request { work, settings, detach: true, upload: false, keep: true, idempotency_key };
+        let (work, idempotency_key) = (TurnKind::Run { prompt: "hi".into() }, "once".into());
+        let expected = TurnRequest {
+            work,
+            settings,
+            detach: true,
+            upload: false,
+            keep: true,
+            idempotency_key,
+        };
         assert_eq!(request(line).await, Ok(expected));
     }
 
@@ -266,7 +281,7 @@ mod tests {
         let path = file.path().display();
         let handle = v1::Handle { version: 1, session: "abcd".into(), ..Default::default() };
         let work = request(&format!("resume --handle {path} hi")).await.unwrap().work;
-        assert_eq!(work, Work::Resume { source: handle.into(), prompt: "hi".into() });
+        assert_eq!(work, TurnKind::Resume { source: handle.into(), prompt: "hi".into() });
         for line in [&format!("resume --handle {path} abcd hi"), "resume hi", "resume --handle - -"]
         {
             assert!(matches!(request(line).await, Err(Failure::Refused(_))), "{line}");

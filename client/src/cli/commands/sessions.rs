@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use futures_util::TryStreamExt;
 
 use super::Context;
-use crate::exit::{Codes, Failure};
+use crate::exit::{ExitCodes, Failure};
 use crate::terminal::screen::Style;
 use crate::view::json::{self, Object};
 use crate::view::{self, tables};
@@ -115,7 +115,7 @@ pub(super) async fn remove(
             }
             Err(failure) => {
                 view::failure(&failure, screen);
-                code = Codes::Usual.of_failure(&failure);
+                code = ExitCodes::Usual.of_failure(&failure);
             }
         }
         context.terminal.flush().await?;

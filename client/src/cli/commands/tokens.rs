@@ -1,4 +1,4 @@
-//! `cavvy token`: who may use the daemon from another machine.
+//! `cavvy token`: manages the tokens of remote clients and runners.
 
 use std::time::SystemTime;
 

@@ -7,7 +7,7 @@ use futures_util::TryStreamExt;
 use tempfile::NamedTempFile;
 
 use super::Context;
-use crate::exit::{Failure, Problem};
+use crate::exit::{ErrorReport, Failure};
 use crate::input;
 use crate::terminal::escape;
 use crate::terminal::screen::{Stream, Style};
@@ -23,14 +23,15 @@ pub(super) async fn export(
         return export_to_stdout(&session, context).await;
     }
     let cannot = |error: io::Error| format!("cannot write {}: {error}", file.display());
-    let failed =
-        |error| Failure::Failed(Problem { reason: "WRITE_FAILED".into(), message: cannot(error) });
-    let mut draft = Draft::beside(&file).map_err(|error| Failure::invalid(cannot(error)))?;
+    let failed = |error| {
+        Failure::Failed(ErrorReport { reason: "WRITE_FAILED".into(), message: cannot(error) })
+    };
+    let mut draft = AtomicFile::beside(&file).map_err(|error| Failure::invalid(cannot(error)))?;
     let client = context.client().await?;
     let session = client.session(&session).await?.id;
     let mut chunks = client.export(&session).await?;
     let mut size = 0;
-    while let Some(chunk) = chunks.try_next().await.map_err(Failure::midway)? {
+    while let Some(chunk) = chunks.try_next().await.map_err(Failure::after_start)? {
         draft.file.write_all(&chunk).map_err(failed)?;
         size += chunk.len() as u64;
     }
@@ -53,7 +54,7 @@ async fn export_to_stdout(session: &str, context: Context<'_>) -> Result<(), Fai
         ));
     }
     let mut chunks = context.client().await?.export(session).await?;
-    while let Some(chunk) = chunks.try_next().await.map_err(Failure::midway)? {
+    while let Some(chunk) = chunks.try_next().await.map_err(Failure::after_start)? {
         context.terminal.screen.raw(Stream::Out, &chunk);
         context.terminal.flush().await?;
     }
@@ -81,12 +82,12 @@ pub(super) async fn import(
 }
 
 /// A private file that takes another's place once it is whole, and is removed otherwise.
-struct Draft {
+struct AtomicFile {
     file: NamedTempFile,
     target: PathBuf,
 }
 
-impl Draft {
+impl AtomicFile {
     fn beside(path: &Path) -> io::Result<Self> {
         // A rename would replace a link or a device itself, such as `/dev/stdout`.
         let target = match path.metadata() {
@@ -122,7 +123,7 @@ mod tests {
         let path = folder.path().join("session.cavvy");
         fs::write(&path, "old").unwrap();
         let draft = || {
-            let mut draft = Draft::beside(&path).unwrap();
+            let mut draft = AtomicFile::beside(&path).unwrap();
             draft.file.write_all(b"new").unwrap();
             draft
         };
@@ -132,6 +133,6 @@ mod tests {
         assert_eq!(fs::read(&path).unwrap(), b"new");
         assert_eq!(path.metadata().unwrap().mode() & 0o777, 0o600);
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
-        assert!(Draft::beside(folder.path()).is_err());
+        assert!(AtomicFile::beside(folder.path()).is_err());
     }
 }

@@ -8,21 +8,21 @@ use cavvy::v1::{Event, Follow};
 use cavvy::{AttachOptions, Client, Error, Turn};
 
 use super::follow::Follower;
-use super::request::{Request, Work};
+use super::request::{TurnKind, TurnRequest};
 use super::{Context, uploads};
 use crate::console::Console;
-use crate::exit::{Codes, Failure, Problem, Signal};
+use crate::exit::{ErrorReport, ExitCodes, Failure, Signal};
 use crate::signals::Signals;
 use crate::terminal::escape;
-use crate::terminal::screen::{Screen, Setup, Style};
+use crate::terminal::screen::{OutputSetup, Screen, Style};
 use crate::view::json::Object;
-use crate::view::{Answer, Telling, View};
+use crate::view::{AnswerFormat, EventView, TranscriptMode};
 
 /// How long `--detach` waits for an event before it asks whether the turn is behind another.
 const PROMPT_LIMIT: Duration = Duration::from_millis(100);
 
 pub(super) async fn run(
-    request: impl Future<Output = Result<Request, Failure>>,
+    request: impl Future<Output = Result<TurnRequest, Failure>>,
     context: Context<'_>,
     signals: &mut Signals,
 ) -> Result<i32, Failure> {
@@ -32,15 +32,20 @@ pub(super) async fn run(
         let source = request.work.source();
         signals.or(uploads::fill(&mut request.settings, source, &client, context.terminal)).await?;
     }
-    let codes = if matches!(request.work, Work::Exec { .. }) { Codes::Exec } else { Codes::Usual };
+    let codes = if matches!(request.work, TurnKind::Exec { .. }) {
+        ExitCodes::Exec
+    } else {
+        ExitCodes::Usual
+    };
     let setup = context.terminal.screen.setup;
     let mut console = Console::new(client.clone(), &context.terminal.screen);
-    let shared = (codes == Codes::Exec).then(|| console.share_stdin()).flatten();
+    let shared = (codes == ExitCodes::Exec).then(|| console.share_stdin()).flatten();
 
     if request.detach {
         signals.ignore_hangup();
     }
-    // Only the daemon's answer names the turn, so a signal before it has to wait.
+    // A turn can be cancelled only once the daemon has named it, so an earlier signal waits for
+    // that.
     let mut accepting = pin!(async {
         let turn = request.send(&client, shared).await?;
         let answer = answer(&request, &client, turn.session(), setup).await;
@@ -59,10 +64,11 @@ pub(super) async fn run(
     }
 
     let view = match codes {
-        Codes::Exec if !request.detach => View::command(&context.terminal.screen),
-        _ => View::transcript(&context.terminal.screen, Telling::Live, answer),
+        ExitCodes::Exec if !request.detach => EventView::command(&context.terminal.screen),
+        _ => EventView::transcript(&context.terminal.screen, TranscriptMode::Live, answer),
     };
-    let id = Id { client: &client, session: turn.session().to_owned(), turn: turn.number() };
+    let id =
+        AcceptedTurn { client: &client, session: turn.session().to_owned(), turn: turn.number() };
     let follower = Follower::new(turn, view, context.terminal).asking(console);
     let mut running = Running { id, codes, follower };
     let outcome = match early {
@@ -88,22 +94,28 @@ pub(super) async fn run(
 
 /// Decides whether standard output gets only the structured answer. The schema may come from an
 /// earlier turn or from the daemon's defaults.
-async fn answer(request: &Request, client: &Client, session: &str, setup: Setup) -> Answer {
-    let is_agent = matches!(request.work, Work::Run { .. } | Work::Resume { .. });
+async fn answer(
+    request: &TurnRequest,
+    client: &Client,
+    session: &str,
+    setup: OutputSetup,
+) -> AnswerFormat {
+    let is_agent = matches!(request.work, TurnKind::Run { .. } | TurnKind::Resume { .. });
     if setup.json || setup.out_terminal || request.detach || !is_agent {
-        return Answer::Text;
+        return AnswerFormat::Text;
     }
     let has_schema = request.settings.output_schema.is_some()
         || (!request.settings.reset.iter().any(|name| name == "output_schema")
             && client.session(session).await.is_ok_and(|session| {
                 session.options.is_some_and(|options| options.output_schema.is_some())
             }));
-    if has_schema { Answer::Structured } else { Answer::Text }
+    if has_schema { AnswerFormat::Structured } else { AnswerFormat::Text }
 }
 
+/// A turn that is being shown until it ends.
 struct Running<'a> {
-    id: Id<'a>,
-    codes: Codes,
+    id: AcceptedTurn<'a>,
+    codes: ExitCodes,
     follower: Follower<'a, Turn>,
 }
 
@@ -118,7 +130,7 @@ impl Running<'_> {
             }
         }
         if omitted {
-            return Err(Failure::Failed(Problem {
+            return Err(Failure::Failed(ErrorReport {
                 reason: "OUTPUT_INCOMPLETE".into(),
                 message: format!(
                     "the output is incomplete: it was replayed, and the daemon stores only its \
@@ -184,20 +196,20 @@ impl Running<'_> {
 
     async fn next(&mut self) -> Result<Option<Event>, Failure> {
         self.follower.next().await.map_err(|failure| match failure {
-            Failure::Failed(Problem { reason, message }) => {
+            Failure::Failed(ErrorReport { reason, message }) => {
                 let session = &self.id.session;
                 let message =
                     format!("{message}\n`cavvy attach {session}` shows how the turn ends");
-                Failure::Failed(Problem { reason, message })
+                Failure::Failed(ErrorReport { reason, message })
             }
             other => other,
         })
     }
 }
 
-/// An accepted turn, apart from its stream.
+/// The session and number of a turn, for calls on it while its stream is being read.
 #[derive(Clone)]
-struct Id<'a> {
+struct AcceptedTurn<'a> {
     client: &'a Client,
     session: String,
     turn: u32,
@@ -208,10 +220,10 @@ enum Cancelled {
     Withdrawn,
 }
 
-impl Id<'_> {
+impl AcceptedTurn<'_> {
     async fn cancel(&self) -> Result<Cancelled, Failure> {
         let answer = self.client.cancel(&self.session, Some(self.turn)).await;
-        let withdrawn = answer.map_err(Failure::midway)?.withdrawn.contains(&self.turn);
+        let withdrawn = answer.map_err(Failure::after_start)?.withdrawn.contains(&self.turn);
         Ok(if withdrawn { Cancelled::Withdrawn } else { Cancelled::Ended })
     }
 

@@ -12,12 +12,12 @@ use cavvy_snapshot::patterns::union;
 use tokio::sync::watch;
 
 use super::Context;
-use crate::args::{Care, Upload};
-use crate::exit::{Codes, Failure};
+use crate::args::{OverwriteArgs, Upload};
+use crate::exit::{ExitCodes, Failure};
 use crate::terminal::screen::{Screen, Style};
 use crate::terminal::{FRAME, Terminal, escape};
+use crate::view::dry_run::DryRun;
 use crate::view::json::{EventLines, Object};
-use crate::view::plan::Plan;
 use crate::view::{self, changes, words};
 
 /// How many of the paths that were left out are named.
@@ -126,7 +126,7 @@ pub(super) async fn apply(
     client: Client,
     session: Session,
     given: Option<PathBuf>,
-    care: Care,
+    overwrite: OverwriteArgs,
     terminal: &mut Terminal,
 ) -> Result<i32, Failure> {
     let folder = match given {
@@ -136,7 +136,7 @@ pub(super) async fn apply(
     let apply = client.plan_local_apply(&session, &folder).await?;
     let screen = &mut terminal.screen;
     warn_of_gaps(&session, screen);
-    carry_out(session.id, apply, &care, screen).await
+    carry_out(session.id, apply, &overwrite, screen).await
 }
 
 /// Takes back an apply on this machine. It gives no exit code if it is a turn that is to be undone.
@@ -144,7 +144,7 @@ pub(super) async fn undo(
     session: &str,
     number: Option<u32>,
     no_turn: bool,
-    care: &Care,
+    overwrite: &OverwriteArgs,
     context: &mut Context<'_>,
 ) -> Result<Option<i32>, Failure> {
     let client = context.client().await?;
@@ -153,7 +153,7 @@ pub(super) async fn undo(
         check_id(&found, session)?;
     }
     match client.plan_local_undo(&found, number).await? {
-        Some(undo) => carry_out(found.id, undo, care, screen).await.map(Some),
+        Some(undo) => carry_out(found.id, undo, overwrite, screen).await.map(Some),
         None if no_turn => {
             view::outcome(Object::of_type("no_apply"), "There is no apply to undo.", screen);
             Ok(Some(0))
@@ -162,7 +162,8 @@ pub(super) async fn undo(
     }
 }
 
-/// Another session's id would lead to that session's folder.
+/// Refuses a hub's answer about another session, which would have an apply write to that session's
+/// folder.
 pub(super) fn check_id(found: &Session, asked: &str) -> Result<(), cavvy::Error> {
     let is_it = found.id.starts_with(&asked.to_ascii_lowercase());
     is_it.then_some(()).ok_or_else(|| cavvy::Error::Protocol("it described another session".into()))
@@ -171,16 +172,16 @@ pub(super) fn check_id(found: &Session, asked: &str) -> Result<(), cavvy::Error>
 async fn carry_out(
     session: String,
     apply: LocalApply,
-    care: &Care,
+    overwrite: &OverwriteArgs,
     screen: &mut Screen,
 ) -> Result<i32, Failure> {
-    if care.dry_run {
-        let mut plan = Plan::new(care.force);
+    if overwrite.dry_run {
+        let mut plan = DryRun::new(overwrite.force);
         apply.changes().for_each(|change| plan.show(&change, screen));
         plan.finish(screen);
         return Ok(plan.exit_code());
     }
-    Ok(Applied::run(session, apply, care.force).await?.show(screen))
+    Ok(Applied::run(session, apply, overwrite.force).await?.show(screen))
 }
 
 /// Says what an apply of the session leaves out.
@@ -200,7 +201,7 @@ pub(super) fn warn_of_gaps(session: &Session, screen: &mut Screen) {
     }
 }
 
-/// The end of an apply, or of its undo.
+/// The result of applying an uploaded session's changes here, or of undoing that.
 pub(super) struct Applied {
     session: String,
     folder: PathBuf,
@@ -222,7 +223,7 @@ impl Applied {
     /// Returns the exit code.
     pub(super) fn show(self, screen: &mut Screen) -> i32 {
         let Applied { session, folder, done, number } = self;
-        let code = if done.unrestorable.is_empty() { 0 } else { Codes::Usual.failed() };
+        let code = if done.unrestorable.is_empty() { 0 } else { ExitCodes::Usual.failed() };
         if screen.setup.json {
             let time = Some(std::time::SystemTime::now().into());
             let event = Event { session, time, kind: Some(Kind::Done(done)), ..Event::default() };
@@ -271,7 +272,8 @@ pub(super) fn remember(session: &str, folder: &str) {
     std::os::unix::fs::symlink(folder, record).ok();
 }
 
-/// A link to the folder. The Python SDK makes these too.
+/// The path of the symlink that records a session's uploaded folder. The Python SDK makes these
+/// too.
 fn record(session: &str) -> Option<PathBuf> {
     let is_plain = !session.is_empty() && session.bytes().all(|byte| byte.is_ascii_alphanumeric());
     Some(cavvy_proto::paths::upload_records().filter(|_| is_plain)?.join(session))

@@ -5,32 +5,33 @@ use std::time::Duration;
 
 use unicode_width::UnicodeWidthStr;
 
-use super::Typed;
+use super::UserInput;
 use super::editor::Editor;
 use super::history::History;
-use super::keys::{Key, Keys};
+use super::keys::{Key, KeyParser};
 use crate::terminal::escape;
-use crate::terminal::footer::Rows;
+use crate::terminal::footer::FooterRows;
 use crate::terminal::screen::{Screen, Stream, Style};
 use crate::view;
-use crate::view::chat::{Hint, Status};
+use crate::view::chat::{HelpLine, StatusLine};
 
 /// How many rows of a message are in sight while it is typed.
 const ROWS_LIMIT: usize = 12;
 
+/// The chat's line editor: the message, an answer to an approval, the history and completion.
 pub struct Editing {
-    keys: Keys,
-    /// The keys of the last read that have not been pressed yet.
+    keys: KeyParser,
+    /// The keys of the last read that have not been handled yet.
     unpressed: VecDeque<Key>,
     message: Editor,
     /// An answer is typed apart from the message, which waits meanwhile.
     answer: Editor,
     history: History,
-    commands: Vec<Hint>,
+    commands: Vec<HelpLine>,
 }
 
 impl Editing {
-    pub fn new(commands: Vec<Hint>) -> Self {
+    pub fn new(commands: Vec<HelpLine>) -> Self {
         let (keys, unpressed, message, answer) = Default::default();
         Self { keys, unpressed, message, answer, history: History::of_user(), commands }
     }
@@ -43,7 +44,7 @@ impl Editing {
         self.unpressed.pop_front()
     }
 
-    pub fn press(&mut self, key: &Key, is_answer: bool, screen: &mut Screen) -> Option<Typed> {
+    pub fn press(&mut self, key: &Key, is_answer: bool, screen: &mut Screen) -> Option<UserInput> {
         let completion = self.hints().next().filter(|_| !is_answer).map(|hint| hint.0);
         let (editor, history) = match is_answer {
             true => (&mut self.answer, &[][..]),
@@ -56,22 +57,22 @@ impl Editing {
                 if !is_answer && !line.trim().is_empty() {
                     self.history.add(&line);
                 }
-                return Some(Typed::Line(line));
+                return Some(UserInput::Line(line));
             }
             (Key::Tab, Some(command)) => {
                 editor.set(command.into());
                 return None;
             }
             (Key::Tab, None) => &Key::Letter('\t'),
-            // That would leave a question with nothing to say what it is about.
+            // Clearing the screen would erase the approval that is being answered.
             (Key::Clear, _) if is_answer => return None,
             (Key::Clear, _) => {
                 screen.clear();
                 return None;
             }
-            (Key::EndOfInput, _) if editor.text().is_empty() => return Some(Typed::End),
-            (Key::Interrupt, _) => return Some(Typed::Interrupt),
-            (Key::Suspend, _) => return Some(Typed::Suspend),
+            (Key::EndOfInput, _) if editor.text().is_empty() => return Some(UserInput::End),
+            (Key::Interrupt, _) => return Some(UserInput::Interrupt),
+            (Key::Suspend, _) => return Some(UserInput::Suspend),
             _ => key,
         };
         if editor.press(key, history).is_err() {
@@ -89,7 +90,7 @@ impl Editing {
     }
 
     /// `choices` is present while a question is up.
-    pub fn draw(&self, status: &Status, choices: Option<&str>, screen: &mut Screen) {
+    pub fn draw(&self, status: &StatusLine, choices: Option<&str>, screen: &mut Screen) {
         let columns = screen.columns().saturating_sub(1);
         let height = screen.setup.err_rows.unwrap_or(24).saturating_sub(4).clamp(1, ROWS_LIMIT);
         let paint = |style, text: &str| screen.paint(Stream::Err, style, text);
@@ -113,11 +114,11 @@ impl Editing {
         let word = escape::cut(word, columns);
         let rest = escape::cut(&rest, columns.saturating_sub(word.width()));
         rows.push(paint(status.0, &word) + &paint(Style::Dim, &rest));
-        screen.footer(Rows { rows, cursor });
+        screen.footer(FooterRows { rows, cursor });
     }
 
     /// The commands that begin as the message does.
-    fn hints(&self) -> impl Iterator<Item = &Hint> {
+    fn hints(&self) -> impl Iterator<Item = &HelpLine> {
         let typed = self.message.text();
         self.commands.iter().filter(move |(name, _)| !typed.is_empty() && name.starts_with(typed))
     }

@@ -10,6 +10,7 @@ use crate::terminal::escape;
 /// How many bytes on each side of the cursor are laid out, which is more than a screen shows.
 const SIGHT: usize = 8 << 10;
 
+/// A text buffer with a cursor, and the editing keys that act on it.
 #[derive(Default)]
 pub struct Editor {
     text: String,
@@ -173,13 +174,13 @@ impl Editor {
 mod tests {
     use std::time::Duration;
 
-    use super::super::keys::Keys;
+    use super::super::keys::KeyParser;
     use super::*;
 
     fn typed(keys: &str) -> Editor {
         let (mut editor, history) =
             (Editor::default(), ["old one", "other", "new"].map(Into::into));
-        for key in Keys::default().push(keys.as_bytes(), Duration::ZERO) {
+        for key in KeyParser::default().push(keys.as_bytes(), Duration::ZERO) {
             editor.press(&key, &history).unwrap();
         }
         editor

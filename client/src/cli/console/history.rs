@@ -10,8 +10,8 @@ const ENTRIES_LIMIT: usize = 500;
 /// The longest message that is written to the file.
 const ENTRY_LIMIT: usize = 16 << 10;
 
-/// The file has a JSON string on each line. If it cannot be used, the history lasts for this
-/// conversation only.
+/// The messages that were sent before, the oldest first. The file has a JSON string on each line.
+/// If it cannot be used, the history lasts for this conversation only.
 pub struct History {
     file: Option<PathBuf>,
     pub entries: Vec<String>,

@@ -18,17 +18,19 @@ const READ_LIMIT: usize = 4096;
 /// How often a background job looks whether it has come to the foreground.
 const FOREGROUND_PAUSE: Duration = Duration::from_millis(250);
 
-pub enum Read {
+/// The result of one read from the terminal.
+pub enum TerminalRead {
     Bytes(Vec<u8>),
     /// Ctrl-D, where the kernel edits the lines.
     End,
     HungUp,
 }
 
-/// Dropping it puts the terminal's modes back.
+/// The input side of the user's terminal. Dropping it puts the terminal's modes back.
 pub struct Keyboard {
-    /// It is only waited on, so it need be neither a pipe nor non-blocking.
+    /// Tokio's pipe type serves only to wait for input, so this need not be a pipe or non-blocking.
     file: pipe::Receiver,
+    /// The modes to restore, while they are changed.
     usual: Option<Termios>,
 }
 
@@ -61,7 +63,7 @@ impl Keyboard {
     }
 
     /// Waits for input. Dropping the future loses nothing.
-    pub async fn read(&self) -> Read {
+    pub async fn read(&self) -> TerminalRead {
         while self.file.readable().await.is_ok() {
             if !self.is_foreground() {
                 tokio::time::sleep(FOREGROUND_PAUSE).await;
@@ -72,7 +74,7 @@ impl Keyboard {
                 return read;
             }
         }
-        Read::HungUp
+        TerminalRead::HungUp
     }
 
     /// What has been typed by now, also in a line that has not been ended.
@@ -91,8 +93,8 @@ impl Keyboard {
             self.set(&modes).ok();
         }
         match read {
-            Some(Read::Bytes(bytes)) => bytes,
-            Some(Read::End | Read::HungUp) | None => Vec::new(),
+            Some(TerminalRead::Bytes(bytes)) => bytes,
+            Some(TerminalRead::End | TerminalRead::HungUp) | None => Vec::new(),
         }
     }
 
@@ -118,7 +120,7 @@ impl Keyboard {
         Ok(rustix::io::retry_on_intr(set)?)
     }
 
-    fn read_now(&self) -> Option<Read> {
+    fn read_now(&self) -> Option<TerminalRead> {
         let mut files = [PollFd::new(&self.file, PollFlags::IN)];
         let poll = || rustix::event::poll(&mut files, Some(&Timespec::default()));
         if rustix::io::retry_on_intr(poll) == Ok(0) {
@@ -128,9 +130,9 @@ impl Keyboard {
         let read = || rustix::io::read(&self.file, rustix::buffer::spare_capacity(&mut bytes));
         match rustix::io::retry_on_intr(read) {
             Err(Errno::AGAIN) => None,
-            Ok(1..) => Some(Read::Bytes(bytes)),
-            Ok(0) if !files[0].revents().contains(PollFlags::HUP) => Some(Read::End),
-            Ok(0) | Err(_) => Some(Read::HungUp),
+            Ok(1..) => Some(TerminalRead::Bytes(bytes)),
+            Ok(0) if !files[0].revents().contains(PollFlags::HUP) => Some(TerminalRead::End),
+            Ok(0) | Err(_) => Some(TerminalRead::HungUp),
         }
     }
 }

@@ -13,6 +13,7 @@ const SEQUENCE_LIMIT: usize = 32;
 const ESCAPE_GAP: Duration = Duration::from_millis(200);
 const PASTE_GAP: Duration = Duration::from_secs(5);
 
+/// A key press, by what it does in the line editor.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Key {
     Letter(char),
@@ -43,8 +44,9 @@ pub enum Key {
     Suspend,
 }
 
+/// Decodes a terminal's bytes into keys, wherever the reads split them.
 #[derive(Default)]
-pub struct Keys {
+pub struct KeyParser {
     decoder: Decoder,
     state: State,
 }
@@ -60,7 +62,7 @@ enum State {
     Paste(String),
 }
 
-impl Keys {
+impl KeyParser {
     /// `gap` is the time since the bytes before these.
     pub fn push(&mut self, bytes: &[u8], gap: Duration) -> Vec<Key> {
         let mut keys = Vec::new();
@@ -167,7 +169,7 @@ mod tests {
         let pasted = Paste("a\n\x03\nb".into());
         let expected = [Letter('é'), Enter, Enter, WordLeft, Up, Break, pasted, Interrupt];
         for size in 1..=bytes.len() {
-            let (mut keys, pieces) = (Keys::default(), bytes.as_bytes().chunks(size));
+            let (mut keys, pieces) = (KeyParser::default(), bytes.as_bytes().chunks(size));
             let found: Vec<_> = pieces.flat_map(|piece| keys.push(piece, Duration::ZERO)).collect();
             assert_eq!(found, expected, "in pieces of {size}");
         }
@@ -175,7 +177,7 @@ mod tests {
 
     #[test]
     fn a_lone_escape_or_an_endless_paste_swallows_no_later_key() {
-        let mut keys = Keys::default();
+        let mut keys = KeyParser::default();
         let mut push = |bytes: &str| keys.push(bytes.as_bytes(), PASTE_GAP * 2);
         assert_eq!([push("\x1b"), push("b")], [vec![], vec![Letter('b')]]);
         assert_eq!(

@@ -1,12 +1,12 @@
-//! The person at the terminal: puts approvals to them, and takes what they type.
+//! Terminal input: prompts for approvals, and reads the chat's messages.
 //!
-//! Only a line that was begun after a banner appeared can answer it. So a banner waits until the
-//! output before it has been written and the typing has paused, and all input up to then goes
-//! where it would have gone without the question.
+//! An approval is shown as a banner, and only a line that was begun after that can answer it. So a
+//! banner waits until the output before it has been written and the typing has paused, and all
+//! input up to then goes where it would have gone without the question.
 
+mod approval_queue;
 mod editing;
 mod editor;
-mod gate;
 mod history;
 mod keyboard;
 mod keys;
@@ -24,16 +24,16 @@ use futures_util::stream::{BoxStream, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use tokio::time::{Instant, sleep_until};
 
+use self::approval_queue::{ApprovalQueue, PromptState};
 use self::editing::Editing;
-use self::gate::{Gate, Stage};
 pub use self::keyboard::is_attended;
-use self::keyboard::{Keyboard, MARK_PASTES, Read, UNMARK_PASTES};
-use self::lines::{Between, Lines};
+use self::keyboard::{Keyboard, MARK_PASTES, TerminalRead, UNMARK_PASTES};
+use self::lines::{Lines, OtherInput};
 use crate::exit::Failure;
 use crate::terminal::Terminal;
 use crate::terminal::screen::{Screen, Stream, Style};
-use crate::view::chat::{Hint, Status};
-use crate::view::{self, asks};
+use crate::view::chat::{HelpLine, StatusLine};
+use crate::view::{self, approvals};
 
 /// How long the keyboard must rest in the middle of a line before a banner appears. Otherwise the
 /// rest of a sentence would answer it.
@@ -44,7 +44,7 @@ const REPEAT_PAUSE: Duration = Duration::from_millis(400);
 
 /// What was typed, other than an answer.
 #[derive(Debug, PartialEq)]
-pub enum Typed {
+pub enum UserInput {
     Line(String),
     Interrupt,
     End,
@@ -52,21 +52,23 @@ pub enum Typed {
     HungUp,
 }
 
-enum Entry {
+/// Who edits the line that is being typed.
+enum InputMode {
     /// This program edits the line.
     Editing(Box<Editing>),
     /// The kernel does.
     Lines(Lines),
 }
 
+/// Prompts for approvals at the terminal, sends the answers, and passes other input on.
 pub struct Console {
     client: Client,
     keyboard: Option<Keyboard>,
-    entry: Entry,
-    gate: Gate,
+    mode: InputMode,
+    queue: ApprovalQueue,
     /// The slash commands, which are no answer to a question.
-    commands: Vec<Hint>,
-    typed: VecDeque<Typed>,
+    commands: Vec<HelpLine>,
+    typed: VecDeque<UserInput>,
     last_read: Instant,
     /// When the next banner may appear.
     due: Instant,
@@ -80,15 +82,15 @@ impl Console {
     /// it asks nothing and every event passes.
     pub fn new(client: Client, screen: &Screen) -> Self {
         let keyboard = if screen.setup.json { None } else { Keyboard::open() };
-        let mut gate = Gate::default();
+        let mut queue = ApprovalQueue::default();
         if keyboard.is_none() {
-            gate.open();
+            queue.pass_all();
         }
         Self {
             client,
             keyboard,
-            entry: Entry::Lines(Lines::default()),
-            gate,
+            mode: InputMode::Lines(Lines::default()),
+            queue,
             commands: Vec::new(),
             typed: VecDeque::new(),
             last_read: Instant::now(),
@@ -108,23 +110,24 @@ impl Console {
         let is_foreground = self.keyboard.as_ref().is_some_and(Keyboard::is_foreground);
         (self.has_stdin() && is_foreground).then(|| {
             let (lines, input) = Lines::for_command();
-            self.entry = Entry::Lines(lines);
+            self.mode = InputMode::Lines(lines);
             input
         })
     }
 
     /// Takes messages too from now on, with a line editor if the terminal can show one.
-    pub fn converse(&mut self, commands: Vec<Hint>, screen: &mut Screen) {
+    pub fn take_messages(&mut self, commands: Vec<HelpLine>, screen: &mut Screen) {
         self.commands.clone_from(&commands);
-        self.entry = Entry::Editing(Box::new(Editing::new(commands)));
+        self.mode = InputMode::Editing(Box::new(Editing::new(commands)));
         if !(screen.setup.spinner && screen.setup.out_terminal && self.enter(screen)) {
-            self.entry = Entry::Lines(Lines::of(Between::Messages));
+            self.mode = InputMode::Lines(Lines::of(OtherInput::Messages));
         }
     }
 
     /// Sets the terminal up for the line editor, if there is one, and says whether it has.
     pub fn enter(&mut self, screen: &mut Screen) -> bool {
-        let keyboard = self.keyboard.as_mut().filter(|_| matches!(self.entry, Entry::Editing(_)));
+        let keyboard =
+            self.keyboard.as_mut().filter(|_| matches!(self.mode, InputMode::Editing(_)));
         let entered = keyboard.is_some_and(|keyboard| keyboard.take_keys().is_ok());
         if entered {
             screen.begin_footer(MARK_PASTES);
@@ -152,29 +155,29 @@ impl Console {
             });
             waiting = pending.try_collect().await?;
         }
-        self.gate.replay(from, self.client.session(session).await?.last_seq, waiting);
+        self.queue.replay(from, self.client.session(session).await?.last_seq, waiting);
         Ok(())
     }
 
     pub fn push(&mut self, event: Event) {
-        self.gate.push(event);
+        self.queue.push(event);
     }
 
     /// Asks nothing further, and lets the events that were held back pass.
     pub fn stop_asking(&mut self) {
-        self.gate.open();
+        self.queue.pass_all();
     }
 
     /// The next event to show. Call it until there is none before each [`Self::step`].
     pub fn pop(&mut self) -> Option<Event> {
         let was_asking = self.is_asking();
-        let event = self.gate.pop();
+        let event = self.queue.pop();
         if was_asking && !self.is_asking() {
             // An answer that is on its way was meant for this question, and not for the next.
             self.due = Instant::now() + TYPING_PAUSE;
-            match &mut self.entry {
-                Entry::Editing(editing) => editing.drop_answer(),
-                Entry::Lines(lines) => {
+            match &mut self.mode {
+                InputMode::Editing(editing) => editing.drop_answer(),
+                InputMode::Lines(lines) => {
                     lines.drop_answer();
                     self.keyboard.iter().for_each(|keyboard| drop(keyboard.take_typed()));
                 }
@@ -184,11 +187,11 @@ impl Console {
     }
 
     /// The next thing that was typed. Call it until there is none before each [`Self::step`].
-    pub fn typed(&mut self, screen: &mut Screen) -> Option<Typed> {
+    pub fn typed(&mut self, screen: &mut Screen) -> Option<UserInput> {
         // Keys are pressed one at a time, since each can change what the next one means.
         while self.typed.is_empty() {
             let is_answer = self.is_asking();
-            let Entry::Editing(editing) = &mut self.entry else { break };
+            let InputMode::Editing(editing) = &mut self.mode else { break };
             let key = editing.next_key()?;
             if let Some(typed) = editing.press(&key, is_answer, screen) {
                 self.deliver(typed, screen);
@@ -198,25 +201,30 @@ impl Console {
     }
 
     pub fn is_asking(&self) -> bool {
-        self.gate.stage == Stage::Shown
+        self.queue.state == PromptState::Shown
     }
 
     pub fn is_editing(&self) -> bool {
-        matches!(self.entry, Entry::Editing(_))
+        matches!(self.mode, InputMode::Editing(_))
     }
 
     /// Empties the line editor, and returns what it had.
     pub fn take_message(&mut self) -> String {
-        match &mut self.entry {
-            Entry::Editing(editing) => editing.take_message(),
-            Entry::Lines(_) => String::new(),
+        match &mut self.mode {
+            InputMode::Editing(editing) => editing.take_message(),
+            InputMode::Lines(_) => String::new(),
         }
     }
 
     /// Shows the prompt, writes output, and waits until one thing has happened. Dropping the
     /// future loses nothing.
-    pub async fn step(&mut self, status: &Status, terminal: &mut Terminal) -> Result<(), Failure> {
-        let is_waiting = self.gate.stage == Stage::Unshown && self.gate.question().is_some();
+    pub async fn step(
+        &mut self,
+        status: &StatusLine,
+        terminal: &mut Terminal,
+    ) -> Result<(), Failure> {
+        let is_waiting =
+            self.queue.state == PromptState::Unshown && self.queue.question().is_some();
         let is_due = is_waiting && self.due <= Instant::now();
         if is_due && !std::mem::replace(&mut self.is_announced, true) {
             // Once this has been written, the terminal is known to be taking output.
@@ -225,8 +233,10 @@ impl Console {
         self.prompt(status, &mut terminal.screen);
         let is_asking = self.is_asking();
         let read = async {
-            match (&self.keyboard, &mut self.entry) {
-                (Some(keyboard), Entry::Lines(lines)) if !is_asking => lines.read(keyboard).await,
+            match (&self.keyboard, &mut self.mode) {
+                (Some(keyboard), InputMode::Lines(lines)) if !is_asking => {
+                    lines.read(keyboard).await
+                }
                 (Some(keyboard), _) => keyboard.read().await,
                 (None, _) => pending().await,
             }
@@ -251,79 +261,81 @@ impl Console {
         Ok(())
     }
 
-    fn prompt(&self, status: &Status, screen: &mut Screen) {
-        let choices = self.gate.question().filter(|_| self.is_asking()).map(|(_, approval)| {
+    fn prompt(&self, status: &StatusLine, screen: &mut Screen) {
+        let choices = self.queue.question().filter(|_| self.is_asking()).map(|(_, approval)| {
             if approval.always.is_empty() { "[y]es or [N]o" } else { "[y]es, [a]lways or [N]o" }
         });
-        match (&self.entry, choices) {
-            (Entry::Editing(editing), _) => editing.draw(status, choices, screen),
-            (Entry::Lines(_), Some(choices)) if !screen.is_open() => {
+        match (&self.mode, choices) {
+            (InputMode::Editing(editing), _) => editing.draw(status, choices, screen),
+            (InputMode::Lines(_), Some(choices)) if !screen.is_open() => {
                 screen.write(Stream::Err, Style::Yellow, &format!("allow? {choices}: "));
             }
-            (Entry::Lines(_), _) => {}
+            (InputMode::Lines(_), _) => {}
         }
     }
 
     fn ask(&mut self, screen: &mut Screen) {
-        let (Some(keyboard), Some((session, approval))) = (&self.keyboard, self.gate.question())
+        let (Some(keyboard), Some((session, approval))) = (&self.keyboard, self.queue.question())
         else {
             return;
         };
         let early = keyboard.take_typed();
         if !early.is_empty() {
-            return self.take(Read::Bytes(early), screen);
+            return self.take(TerminalRead::Bytes(early), screen);
         }
         screen.undo_modes();
-        asks::banner(session, approval, Stream::Err, screen);
+        approvals::banner(session, approval, Stream::Err, screen);
         if !keyboard.is_foreground() {
-            asks::commands(approval, Stream::Err, screen);
+            approvals::commands(approval, Stream::Err, screen);
         }
-        (self.gate.stage, self.is_announced) = (Stage::Shown, false);
+        (self.queue.state, self.is_announced) = (PromptState::Shown, false);
     }
 
-    fn take(&mut self, read: Read, screen: &mut Screen) {
+    fn take(&mut self, read: TerminalRead, screen: &mut Screen) {
         let bytes = match read {
-            Read::Bytes(bytes) => bytes,
-            Read::End if self.is_asking() => return self.deliver(Typed::End, screen),
-            Read::End => return self.end_input(Typed::End),
-            Read::HungUp => {
+            TerminalRead::Bytes(bytes) => bytes,
+            TerminalRead::End if self.is_asking() => return self.deliver(UserInput::End, screen),
+            TerminalRead::End => return self.end_input(UserInput::End),
+            TerminalRead::HungUp => {
                 self.keyboard = None;
-                self.gate.open();
-                return self.end_input(Typed::HungUp);
+                self.queue.pass_all();
+                return self.end_input(UserInput::HungUp);
             }
         };
         let now = Instant::now();
         let gap = now - std::mem::replace(&mut self.last_read, now);
         self.due =
             if matches!(bytes.last(), Some(b'\r' | b'\n')) { now } else { now + TYPING_PAUSE };
-        if let Entry::Editing(editing) = &mut self.entry {
+        if let InputMode::Editing(editing) = &mut self.mode {
             return editing.read(&bytes, gap);
         }
         for piece in bytes.split_inclusive(|byte| matches!(byte, b'\r' | b'\n')) {
             let is_answer = self.is_asking();
-            if let Entry::Lines(lines) = &mut self.entry
+            if let InputMode::Lines(lines) = &mut self.mode
                 && let Some(line) = lines.push(piece, is_answer)
             {
                 screen.line_was_typed();
-                self.deliver(Typed::Line(line), screen);
+                self.deliver(UserInput::Line(line), screen);
             }
         }
     }
 
-    fn end_input(&mut self, typed: Typed) {
-        let is_wanted = match &mut self.entry {
-            Entry::Editing(_) => true,
-            Entry::Lines(lines) => lines.end(),
+    fn end_input(&mut self, typed: UserInput) {
+        let is_wanted = match &mut self.mode {
+            InputMode::Editing(_) => true,
+            InputMode::Lines(lines) => lines.end(),
         };
         self.typed.extend(is_wanted.then_some(typed));
     }
 
-    fn deliver(&mut self, typed: Typed, screen: &mut Screen) {
-        let question = self.gate.question().filter(|_| self.is_asking());
+    fn deliver(&mut self, typed: UserInput, screen: &mut Screen) {
+        let question = self.queue.question().filter(|_| self.is_asking());
         let is_command = |line: &str| self.commands.iter().any(|(name, _)| *name == line.trim());
         let (answer, approval) = match (&typed, question) {
-            (Typed::Line(line), Some((_, approval))) if !is_command(line) => (&line[..], approval),
-            (Typed::End, Some((_, approval))) => ("", approval),
+            (UserInput::Line(line), Some((_, approval))) if !is_command(line) => {
+                (&line[..], approval)
+            }
+            (UserInput::End, Some((_, approval))) => ("", approval),
             _ => return self.typed.push_back(typed),
         };
         let decision = match answer.trim().to_ascii_lowercase().as_str() {
@@ -336,7 +348,7 @@ impl Console {
         };
         let (client, id) = (self.client.clone(), approval.id.clone());
         self.answers.push(async move { (id.clone(), client.answer(&id, decision).await) }.boxed());
-        self.gate.stage = Stage::Answered;
+        self.queue.state = PromptState::Answered;
         self.due = Instant::now() + REPEAT_PAUSE;
     }
 
@@ -346,9 +358,9 @@ impl Console {
         let is_late = error.reason() == Some(Reason::NotPending);
         let why = if is_late { "the question had ended".into() } else { error.to_string() };
         view::warn(&format!("your answer did not count: {why}"), screen);
-        match self.gate.question().filter(|(_, approval)| approval.id == id) {
-            Some(_) if is_late => self.gate.dismiss(),
-            Some(_) => self.gate.stage = Stage::Unshown,
+        match self.queue.question().filter(|(_, approval)| approval.id == id) {
+            Some(_) if is_late => self.queue.dismiss(),
+            Some(_) => self.queue.state = PromptState::Unshown,
             None => {}
         }
     }

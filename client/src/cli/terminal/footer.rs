@@ -6,7 +6,7 @@ use unicode_width::UnicodeWidthChar;
 
 /// What a footer shows. Each row must be narrower than the terminal.
 #[derive(Clone, Default, PartialEq)]
-pub struct Rows {
+pub struct FooterRows {
     /// Painted text.
     pub rows: Vec<String>,
     /// The cursor's row and column.
@@ -16,7 +16,7 @@ pub struct Rows {
 /// Gives the bytes that draw and erase a footer.
 #[derive(Default)]
 pub struct Footer {
-    drawn: Option<Rows>,
+    drawn: Option<FooterRows>,
     /// The output's last row if it is half-written. Erasing the footer takes this row along and
     /// writes it again, which puts the cursor back whatever the widths of its characters.
     open: String,
@@ -55,7 +55,7 @@ impl Footer {
         }
     }
 
-    pub fn draw(&mut self, rows: Rows, columns: usize) -> String {
+    pub fn draw(&mut self, rows: FooterRows, columns: usize) -> String {
         let mut bytes = match &self.drawn {
             Some(drawn) if *drawn == rows => return String::new(),
             Some(drawn) => up(above_cursor(drawn, columns)),
@@ -82,7 +82,7 @@ impl Footer {
 }
 
 /// How far down the footer the cursor is. A terminal that was made narrower has wrapped the rows.
-fn above_cursor(drawn: &Rows, columns: usize) -> usize {
+fn above_cursor(drawn: &FooterRows, columns: usize) -> usize {
     let above = drawn.rows.iter().take(drawn.cursor.0);
     above.map(|row| width(row).div_ceil(columns).max(1)).sum::<usize>() + drawn.cursor.1 / columns
 }
@@ -109,7 +109,7 @@ mod tests {
         for (columns, erase) in [(10, "\x1b[1A\r\x1b[Jab"), (7, "\r\x1b[J")] {
             let mut footer = Footer::default();
             footer.follow("0123456789ab", 10);
-            footer.draw(Rows { rows: vec!["foot".into()], cursor: (0, 0) }, 10);
+            footer.draw(FooterRows { rows: vec!["foot".into()], cursor: (0, 0) }, 10);
             assert_eq!(footer.erase(columns), erase);
         }
     }
@@ -136,7 +136,7 @@ mod tests {
                 send(&mut footed, &(footer.erase(10) + &text));
                 footer.follow(&text, 10);
                 for height in [3, height] {
-                    let rows = Rows { rows: vec!["foot".into(); height], cursor: (height / 2, 2) };
+                    let rows = FooterRows { rows: vec!["foot".into(); height], cursor: (height / 2, 2) };
                     send(&mut footed, &footer.draw(rows, 10));
                 }
                 prop_assert_eq!(footed.screen().contents().matches("foot").count(), height);

@@ -16,7 +16,7 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use self::screen::{Piece, Screen, Setup, Stream};
+use self::screen::{OutputChunk, OutputSetup, Screen, Stream};
 use crate::exit::Failure;
 
 /// How many batches may wait for the thread. Then the command waits, and so does the daemon.
@@ -24,9 +24,10 @@ const QUEUE_LIMIT: usize = 8;
 /// The time between two frames of the spinner.
 pub const FRAME: Duration = Duration::from_millis(100);
 
+/// Standard output and standard error: a [`Screen`], and the thread that writes it.
 pub struct Terminal {
     pub screen: Screen,
-    queue: mpsc::Sender<Vec<Piece>>,
+    queue: mpsc::Sender<Vec<OutputChunk>>,
     writer: Writer,
     /// How many batches the thread has been given, and how many it has written.
     given: u64,
@@ -34,7 +35,7 @@ pub struct Terminal {
 }
 
 enum Writer {
-    Unstarted(mpsc::Receiver<Vec<Piece>>, watch::Sender<u64>),
+    Unstarted(mpsc::Receiver<Vec<OutputChunk>>, watch::Sender<u64>),
     Started(oneshot::Receiver<io::Result<()>>),
 }
 
@@ -123,7 +124,7 @@ impl Terminal {
     }
 }
 
-fn write(piece: &Piece) -> io::Result<()> {
+fn write(piece: &OutputChunk) -> io::Result<()> {
     let (out, err) = (io::stdout(), io::stderr());
     let file = match piece.stream {
         Stream::Out => out.as_fd(),
@@ -157,12 +158,12 @@ pub fn blocking<T>(
     }
 }
 
-/// Reports a failure of the terminal's own machinery, past its queue.
+/// Writes a message straight to standard error, bypassing the queue.
 pub fn complain(message: &str) {
     io::stderr().write_all(format!("cavvy: {}\n", escape::text(message)).as_bytes()).ok();
 }
 
-fn detect(json: bool) -> Setup {
+fn detect(json: bool) -> OutputSetup {
     let (out, err) = (io::stdout(), io::stderr());
     let (out_terminal, err_terminal) = (out.is_terminal(), err.is_terminal());
     let capable = std::env::var_os("TERM").is_none_or(|term| term != "dumb");
@@ -175,7 +176,7 @@ fn detect(json: bool) -> Setup {
         }
         _ => true,
     };
-    Setup {
+    OutputSetup {
         json,
         out_terminal,
         err_terminal,

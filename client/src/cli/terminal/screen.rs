@@ -3,7 +3,7 @@
 use unicode_width::UnicodeWidthStr;
 
 use super::escape;
-use super::footer::{Footer, Rows};
+use super::footer::{Footer, FooterRows};
 
 /// How many bytes are gathered before no further event is taken until they are handed on.
 const BATCH_LIMIT: usize = 64 << 10;
@@ -11,9 +11,9 @@ pub const FRAMES: [char; 10] = ['⠋', '⠙', '⠹', '⠸', '⠼', '⠴', '⠦',
 /// The columns of the `^C` that a terminal echoes after the spinner.
 const ECHO: usize = 2;
 
-/// What the outputs are and can do.
+/// What standard output and standard error lead to, and what may be drawn there.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Setup {
+pub struct OutputSetup {
     pub json: bool,
     pub out_terminal: bool,
     pub err_terminal: bool,
@@ -27,12 +27,14 @@ pub struct Setup {
     pub shared: bool,
 }
 
+/// Standard output or standard error.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Stream {
     Out,
     Err,
 }
 
+/// A text style. The number is its SGR code.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Style {
     Plain = 0,
@@ -44,7 +46,8 @@ pub enum Style {
     Cyan = 36,
 }
 
-pub struct Piece {
+/// Bytes to write to one stream.
+pub struct OutputChunk {
     pub stream: Stream,
     pub bytes: Vec<u8>,
 }
@@ -52,8 +55,8 @@ pub struct Piece {
 /// Output that is yet to be written. Whatever it is given must be escaped already.
 #[derive(Default)]
 pub struct Screen {
-    pub setup: Setup,
-    pieces: Vec<Piece>,
+    pub setup: OutputSetup,
+    pieces: Vec<OutputChunk>,
     size: usize,
     /// Whether standard output, taken alone, stops in the middle of a line.
     out_open: bool,
@@ -71,7 +74,7 @@ pub struct Screen {
 }
 
 impl Screen {
-    pub fn new(setup: Setup) -> Self {
+    pub fn new(setup: OutputSetup) -> Self {
         Self { setup, ..Self::default() }
     }
 
@@ -196,7 +199,7 @@ impl Screen {
     }
 
     /// Shows these rows below the output, until more of that comes.
-    pub fn footer(&mut self, rows: Rows) {
+    pub fn footer(&mut self, rows: FooterRows) {
         let columns = self.columns();
         let bytes = self.footer.as_mut().map(|footer| footer.draw(rows, columns));
         self.push(Stream::Err, bytes.unwrap_or_default().as_bytes());
@@ -237,7 +240,7 @@ impl Screen {
         self.size >= BATCH_LIMIT
     }
 
-    pub fn take(&mut self) -> Vec<Piece> {
+    pub fn take(&mut self) -> Vec<OutputChunk> {
         self.size = 0;
         std::mem::take(&mut self.pieces)
     }
@@ -279,7 +282,7 @@ impl Screen {
         self.size += bytes.len();
         match self.pieces.last_mut() {
             Some(last) if last.stream == stream => last.bytes.extend_from_slice(bytes),
-            _ => self.pieces.push(Piece { stream, bytes: bytes.to_vec() }),
+            _ => self.pieces.push(OutputChunk { stream, bytes: bytes.to_vec() }),
         }
     }
 
@@ -303,7 +306,8 @@ mod tests {
 
     #[test]
     fn the_spinner_leaves_a_half_written_line_alone() {
-        let mut screen = Screen::new(Setup { spinner: true, shared: true, ..Setup::default() });
+        let mut screen =
+            Screen::new(OutputSetup { spinner: true, shared: true, ..OutputSetup::default() });
         screen.write(Out, Style::Plain, "half");
         spin_twice(&mut screen);
         screen.write(Out, Style::Plain, " whole\n");
@@ -322,7 +326,7 @@ mod tests {
     #[test]
     fn a_note_gets_its_own_line_without_changing_the_answer() {
         for (shared, notes) in [(true, "\nnote\n"), (false, "note\n")] {
-            let mut screen = Screen::new(Setup { shared, ..Setup::default() });
+            let mut screen = Screen::new(OutputSetup { shared, ..OutputSetup::default() });
             screen.write(Out, Style::Plain, "one ");
             screen.note(&[(Style::Red, "note")]);
             screen.write(Out, Style::Plain, "two");
@@ -333,7 +337,7 @@ mod tests {
 
     #[test]
     fn colour_is_chosen_for_each_stream() {
-        let screen = Screen::new(Setup { err_colour: true, ..Setup::default() });
+        let screen = Screen::new(OutputSetup { err_colour: true, ..OutputSetup::default() });
         assert_eq!(screen.paint(Err, Style::Red, "x"), "\x1b[31mx\x1b[0m");
         assert_eq!(screen.paint(Out, Style::Red, "x"), "x");
     }

@@ -1,4 +1,4 @@
-//! What a conversation says itself, beside the transcript.
+//! The chat's own output: its greeting, status line, help and closing line.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::terminal::{FRAME, escape};
 /// How many lines of a message are shown once it has been sent.
 const ECHO_LIMIT: usize = 12;
 
-const KEYS: [Hint; 7] = [
+const KEYS: [HelpLine; 7] = [
     ("Enter", "sends the message; during a turn the agent gets it at its next step"),
     ("Alt-Enter", "begins a new line, as does \\ before Enter"),
     ("Up, Down", "go through earlier messages; Ctrl-R finds one that has what you typed"),
@@ -23,12 +23,13 @@ const KEYS: [Hint; 7] = [
 ];
 
 /// The line below the editor: a word in its style, and remarks.
-pub type Status = (Style, String, String);
+pub type StatusLine = (Style, String, String);
 
-/// A slash command's name, and what it does.
-pub type Hint = (&'static str, &'static str);
+/// The name of a slash command or a key, and what it does.
+pub type HelpLine = (&'static str, &'static str);
 
-pub enum State {
+/// What the chat's status line says that it is doing.
+pub enum ChatState {
     Ready,
     Running(Duration),
     Cancelling,
@@ -69,20 +70,20 @@ pub fn greeting(session: &Session, passed: u32, is_typed: bool, screen: &mut Scr
 }
 
 pub fn status(
-    state: State,
+    state: ChatState,
     session: &Session,
     list: &[Task],
     waiting: usize,
     activity: Option<String>,
-) -> Status {
+) -> StatusLine {
     let mut facts = vec![words::session_cost(session, "cost unknown")];
     facts.extend((!list.is_empty()).then(|| tasks::progress(list)));
     facts.extend((waiting > 0).then(|| format!("{} to send", words::count(waiting, "message"))));
     let (style, word) = match state {
-        State::Ready => (Style::Green, "ready".into()),
-        State::Cancelling => (Style::Yellow, "cancelling".into()),
-        State::Leaving => (Style::Yellow, "leaving".into()),
-        State::Running(time) => {
+        ChatState::Ready => (Style::Green, "ready".into()),
+        ChatState::Cancelling => (Style::Yellow, "cancelling".into()),
+        ChatState::Leaving => (Style::Yellow, "leaving".into()),
+        ChatState::Running(time) => {
             facts.push(format!("{}s", time.as_secs()));
             facts.extend(activity);
             let frame = (time.as_millis() / FRAME.as_millis()) as usize % FRAMES.len();
@@ -122,7 +123,7 @@ pub fn cost(session: &Session, usage: &Usage, screen: &mut Screen) {
     super::outcome(object, &sentence, screen);
 }
 
-pub fn help(commands: &[Hint], is_editing: bool, screen: &mut Screen) {
+pub fn help(commands: &[HelpLine], is_editing: bool, screen: &mut Screen) {
     for (name, what) in commands.iter().chain(KEYS.iter().filter(|_| is_editing)) {
         screen.note(&[(Style::Bold, &format!("  {name:18}")), (Style::Plain, what)]);
     }

@@ -1,13 +1,13 @@
 //! Turns the daemon's answers into output, for people or for programs.
 
-pub mod asks;
+pub mod approvals;
 pub mod changes;
 pub mod chat;
 pub mod checks;
+pub mod dry_run;
 pub mod json;
 mod passthrough;
 pub mod patch;
-pub mod plan;
 pub mod tables;
 pub mod tasks;
 mod transcript;
@@ -22,13 +22,13 @@ use cavvy::v1::event::Kind;
 use self::json::EventLines;
 use self::passthrough::Passthrough;
 use self::transcript::Transcript;
-pub use self::transcript::{Answer, Telling};
+pub use self::transcript::{AnswerFormat, TranscriptMode};
 use crate::exit::Failure;
 use crate::terminal::escape;
 use crate::terminal::screen::{Screen, Stream, Style};
 
 /// A way to show a stream of events.
-pub enum View {
+pub enum EventView {
     Json(EventLines),
     Transcript(Transcript),
     Passthrough(Passthrough),
@@ -36,13 +36,13 @@ pub enum View {
     Watch,
 }
 
-impl View {
+impl EventView {
     /// The view of an agent's turn, or of a replay.
-    pub fn transcript(screen: &Screen, telling: Telling, answer: Answer) -> Self {
+    pub fn transcript(screen: &Screen, mode: TranscriptMode, answer: AnswerFormat) -> Self {
         if screen.setup.json {
             Self::Json(EventLines::default())
         } else {
-            Self::Transcript(Transcript::new(telling, answer))
+            Self::Transcript(Transcript::new(mode, answer))
         }
     }
 
@@ -103,7 +103,7 @@ pub fn failure(failure: &Failure, screen: &mut Screen) {
             if screen.setup.json {
                 json::error(&problem.reason, &problem.message).show(screen);
             }
-            complaint(&problem.message, screen);
+            error_line(&problem.message, screen);
         }
         Failure::Signalled(_) | Failure::Unwritable => {}
     }
@@ -113,7 +113,7 @@ pub fn warn(message: &str, screen: &mut Screen) {
     screen.note(&[(Style::Yellow, &format!("! {}", escape::name(message.trim_end())))]);
 }
 
-fn complaint(message: &str, screen: &mut Screen) {
+fn error_line(message: &str, screen: &mut Screen) {
     screen.note(&[(Style::Red, "cavvy: "), (Style::Plain, &escape::text(message.trim_end()))]);
 }
 

@@ -3,9 +3,10 @@
 use cavvy::v1::event::Kind;
 use cavvy::v1::{Action, Done, Event, OutputStream, StopReason};
 
-use super::{asks, changes, complaint, words};
+use super::{approvals, changes, error_line, words};
 use crate::terminal::screen::{Screen, Stream, Style};
 
+/// Shows the events of `cavvy exec`: the command's own output, and little else.
 #[derive(Default)]
 pub struct Passthrough {
     printed: bool,
@@ -34,22 +35,22 @@ impl Passthrough {
                 screen.raw(if is_stderr { Stream::Err } else { Stream::Out }, &output.data);
             }
             Some(Kind::Approval(approval)) => {
-                asks::banner(&event.session, approval, Stream::Err, screen);
-                asks::commands(approval, Stream::Err, screen);
+                approvals::banner(&event.session, approval, Stream::Err, screen);
+                approvals::commands(approval, Stream::Err, screen);
             }
-            Some(Kind::ApprovalResolved(resolved)) => asks::resolved(resolved, screen),
+            Some(Kind::ApprovalResolved(resolved)) => approvals::resolved(resolved, screen),
             Some(Kind::Network(attempt)) if !attempt.reason.is_empty() => {
-                complaint(&attempt.reason, screen)
+                error_line(&attempt.reason, screen)
             }
             Some(Kind::Notice(notice)) if notice.code == "not_kept" => {
-                complaint(&notice.message, screen)
+                error_line(&notice.message, screen)
             }
             Some(Kind::Notice(notice))
                 if ["evicted", "hidden_nothing", "secrets_hidden", "secrets_in_git"]
                     .contains(&&*notice.code)
                     && screen.setup.err_terminal =>
             {
-                complaint(&notice.message, screen)
+                error_line(&notice.message, screen)
             }
             Some(Kind::Done(done)) => self.done(&event.session, done, screen),
             _ => {}
@@ -71,12 +72,12 @@ impl Passthrough {
         if done.stop_reason() != StopReason::Done {
             let reason = words::stop_reason(done.stop_reason).unwrap_or_default();
             let colon = if done.text.is_empty() { "" } else { ": " };
-            complaint(&format!("{reason}{colon}{}", done.text), screen);
+            error_line(&format!("{reason}{colon}{}", done.text), screen);
         } else if matches!(done.exit_code, Some(126 | 127))
             && !self.printed
             && !done.text.is_empty()
         {
-            complaint(&done.text, screen);
+            error_line(&done.text, screen);
         }
     }
 }

@@ -13,16 +13,17 @@ const APPLY_LIMIT: u64 = 1023 << 20;
 /// More than the text patch of any one file. Past it, what has come is painted.
 const UNPAINTED_LIMIT: usize = 32 << 20;
 
+/// Whether `cavvy diff` prints the patch or a summary.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Form {
+pub enum PatchFormat {
     Whole,
     /// A line for each file, and the totals.
     Stat,
 }
 
-/// A list of changes that is being shown.
+/// Prints file changes one by one, and keeps the totals for the end.
 pub struct Patch {
-    form: Form,
+    form: PatchFormat,
     files: usize,
     added: usize,
     removed: usize,
@@ -36,7 +37,7 @@ pub struct Patch {
 }
 
 impl Patch {
-    pub fn new(form: Form) -> Self {
+    pub fn new(form: PatchFormat) -> Self {
         let (paths, unpainted) = Default::default();
         Self { form, files: 0, added: 0, removed: 0, missing: 0, bytes: 0, paths, unpainted }
     }
@@ -48,17 +49,17 @@ impl Patch {
         }
         // A daemon that knows no whole patches sends its short diffs.
         match (self.form, change.patch.as_deref().unwrap_or(change.diff().as_bytes())) {
-            (Form::Stat, _) => {
+            (PatchFormat::Stat, _) => {
                 self.added += changes::tally(change, '+');
                 self.removed += changes::tally(change, '-');
                 changes::headline(change, Stream::Out, "", screen);
             }
-            (Form::Whole, []) => {
+            (PatchFormat::Whole, []) => {
                 self.missing += usize::from(change.diff_omitted.is_some());
                 let line = format!("! no diff for {}: {}", changes::names(change), reason(change));
                 screen.note(&[(Style::Yellow, &line)]);
             }
-            (Form::Whole, piece) => self.write(change, piece, screen),
+            (PatchFormat::Whole, piece) => self.write(change, piece, screen),
         }
     }
 
@@ -106,7 +107,7 @@ impl Patch {
         if screen.setup.json {
             return;
         }
-        if self.form == Form::Stat {
+        if self.form == PatchFormat::Stat {
             let [added, removed] = [self.added, self.removed].map(|n| words::digits(n as u64));
             screen.print(&format!("{} · +{added} -{removed}", changes::count(self.files)));
         } else if self.files == 0 && screen.setup.err_terminal {
@@ -143,7 +144,7 @@ mod tests {
 
     #[test]
     fn a_patch_that_git_would_refuse_for_its_size_falls_short() {
-        let (mut screen, mut patch) = (Screen::default(), Patch::new(Form::Whole));
+        let (mut screen, mut patch) = (Screen::default(), Patch::new(PatchFormat::Whole));
         let bytes = Some(vec![0x1b; 1 << 20]);
         let piece = FileChange { patch: bytes, patch_continues: true, ..Default::default() };
         for _ in 0..1023 {

@@ -1,3 +1,5 @@
+//! Tests of what the views print.
+
 use std::time::{Duration, SystemTime};
 
 use cavvy::v1::event::Kind;
@@ -5,20 +7,20 @@ use cavvy::v1::*;
 use prost_types::Timestamp;
 use serde_json::{Value, json};
 
-use super::patch::{Form, Patch};
-use super::plan::Plan;
-use super::{Answer, Telling, View, json, tables};
+use super::dry_run::DryRun;
+use super::patch::{Patch, PatchFormat};
+use super::{AnswerFormat, EventView, TranscriptMode, json, tables};
 use crate::exit::Failure;
 use crate::terminal::screen::Stream::{Err, Out};
-use crate::terminal::screen::{Screen, Setup};
+use crate::terminal::screen::{OutputSetup, Screen};
 
 const HOSTILE: &str = "x\x1b]0;title\x07\u{9b}2J\r\x7f\u{202e}\u{2066}\0y";
 
-fn json_setup() -> Setup {
-    Setup { json: true, ..Setup::default() }
+fn json_setup() -> OutputSetup {
+    OutputSetup { json: true, ..OutputSetup::default() }
 }
 
-fn play(setup: Setup, view: impl Fn(&Screen) -> View, kinds: Vec<Kind>) -> Screen {
+fn play(setup: OutputSetup, view: impl Fn(&Screen) -> EventView, kinds: Vec<Kind>) -> Screen {
     let mut screen = Screen::new(setup);
     let mut view = view(&screen);
     for (kind, seq) in kinds.into_iter().zip(1..) {
@@ -30,8 +32,8 @@ fn play(setup: Setup, view: impl Fn(&Screen) -> View, kinds: Vec<Kind>) -> Scree
     screen
 }
 
-fn replay(screen: &Screen) -> View {
-    View::transcript(screen, Telling::Replay, Answer::Text)
+fn replay(screen: &Screen) -> EventView {
+    EventView::transcript(screen, TranscriptMode::Replay, AnswerFormat::Text)
 }
 
 fn objects(screen: &Screen) -> Vec<Value> {
@@ -159,7 +161,7 @@ fn unattended(word: &str) -> Vec<Kind> {
 
 #[test]
 fn approvals_and_goals_are_shown_to_people_and_to_programs() {
-    let screen = play(Setup::default(), replay, unattended("w"));
+    let screen = play(OutputSetup::default(), replay, unattended("w"));
     assert_eq!(screen.text(&[Out]), "Bye.\nDONE: w\n");
     let notes = "\
 ┌ approval required · w · session abcd
@@ -231,7 +233,7 @@ fn session(word: &str) -> Session {
 
 #[test]
 fn the_answer_goes_to_stdout_and_the_rest_to_stderr() {
-    let screen = play(Setup::default(), replay, turn("hi", StopReason::Done));
+    let screen = play(OutputSetup::default(), replay, turn("hi", StopReason::Done));
     assert_eq!(screen.text(&[Out]), "hi\n");
     let notes = "\
 ● hi · hi · hi · read-only · turn 1
@@ -254,7 +256,7 @@ created hi +1
 
 #[test]
 fn nothing_from_the_daemon_can_drive_the_terminal() {
-    for setup in [Setup::default(), json_setup()] {
+    for setup in [OutputSetup::default(), json_setup()] {
         let mut kinds = turn(HOSTILE, StopReason::RuntimeError);
         kinds.extend(HOSTILE.bytes().map(|byte| output(OutputStream::Stdout, &[byte])));
         kinds.push(output(OutputStream::Stderr, HOSTILE.as_bytes()));
@@ -266,16 +268,16 @@ fn nothing_from_the_daemon_can_drive_the_terminal() {
         kinds.push(Kind::Done(Done { output_json: Some(json!(HOSTILE).to_string()), ..done() }));
         kinds.extend(unattended(HOSTILE));
         kinds.push(Kind::Done(Done { unrestorable: vec![HOSTILE.into()], ..done() }));
-        let mut screen = play(Setup { out_terminal: true, ..setup }, replay, kinds);
+        let mut screen = play(OutputSetup { out_terminal: true, ..setup }, replay, kinds);
         let (path, text) = (HOSTILE.to_owned(), Some(HOSTILE.to_owned()));
         let planned =
             PlannedChange { path: path.clone(), conflict: path.clone(), ..Default::default() };
-        Plan::new(false).show(&planned, &mut screen);
+        DryRun::new(false).show(&planned, &mut screen);
         for (diff, diff_omitted) in [(text.clone(), None), (None, text)] {
             let change =
                 FileChange { path: path.clone(), diff, diff_omitted, ..Default::default() };
-            Patch::new(Form::Whole).show(&change, &mut screen);
-            Patch::new(Form::Stat).show(&change, &mut screen);
+            Patch::new(PatchFormat::Whole).show(&change, &mut screen);
+            Patch::new(PatchFormat::Stat).show(&change, &mut screen);
         }
         super::failure(&Failure::invalid(HOSTILE), &mut screen);
         json::session(&session(HOSTILE)).show(&mut screen);
@@ -339,7 +341,7 @@ fn a_name_that_is_not_utf8_keeps_its_bytes() {
         objects(&play(json_setup(), replay, kinds.clone()))[0]["path_bytes"],
         json!([97, 255])
     );
-    assert_eq!(play(Setup::default(), replay, kinds).text(&[Err]), "changed a\\xff\n");
+    assert_eq!(play(OutputSetup::default(), replay, kinds).text(&[Err]), "changed a\\xff\n");
 }
 
 #[test]
@@ -350,7 +352,7 @@ fn json_output_keeps_a_character_that_two_chunks_split() {
         output(OutputStream::Stdout, b"\xacb\xc3"),
         Kind::Done(done()),
     ];
-    let lines = objects(&play(json_setup(), View::command, kinds));
+    let lines = objects(&play(json_setup(), EventView::command, kinds));
     let data: Vec<_> = lines.iter().map(|line| json!([line["seq"], line["data"]])).collect();
     assert_eq!(json!(data), json!([[1, "a"], [2, "\u{fffd}!"], [3, "€b\u{fffd}"], [4, null]]));
 }
@@ -360,8 +362,10 @@ fn a_structured_answer_is_alone_on_stdout_with_its_order_and_digits() {
     let answer = "{\n\"z\": 123456789012345678901234567890,\n\"a\": 1\n}";
     let done = Done { text: answer.into(), output_json: Some(answer.into()), ..done() };
     let kinds = vec![text("Let me see. "), text(answer), Kind::Done(done)];
-    let view = |screen: &Screen| View::transcript(screen, Telling::Live, Answer::Structured);
-    let screen = play(Setup::default(), view, kinds);
+    let view = |screen: &Screen| {
+        EventView::transcript(screen, TranscriptMode::Live, AnswerFormat::Structured)
+    };
+    let screen = play(OutputSetup::default(), view, kinds);
     assert_eq!(screen.text(&[Out]), "{\"z\": 123456789012345678901234567890,\"a\": 1}\n");
     assert!(screen.text(&[Err]).starts_with("Let me see. "));
 }
@@ -370,7 +374,7 @@ fn a_structured_answer_is_alone_on_stdout_with_its_order_and_digits() {
 fn an_answer_that_was_not_streamed_is_printed_and_a_cause_is_not() {
     let out = |stop_reason: StopReason| {
         let done = Done { stop_reason: stop_reason.into(), text: "words".into(), ..done() };
-        play(Setup::default(), replay, vec![Kind::Done(done)]).text(&[Out])
+        play(OutputSetup::default(), replay, vec![Kind::Done(done)]).text(&[Out])
     };
     assert_eq!([out(StopReason::Done), out(StopReason::Timeout)], ["words\n", ""]);
 }
@@ -404,8 +408,8 @@ fn long_parts_of_a_transcript_are_cut_with_a_count() {
         (40, "… 1 more task", |count| vec![Kind::Done(Done { tasks: tasks(count), ..done() })]),
     ];
     for (limit, remark, make) in limits {
-        let [at, past] =
-            [limit, limit + 1].map(|size| play(Setup::default(), replay, make(size)).text(&[Err]));
+        let [at, past] = [limit, limit + 1]
+            .map(|size| play(OutputSetup::default(), replay, make(size)).text(&[Err]));
         assert!(at.matches('§').count() == limit && !at.contains("… "), "{at}");
         assert!(past.matches('§').count() == limit && past.contains(remark), "{past}");
     }
@@ -415,7 +419,7 @@ fn long_parts_of_a_transcript_are_cut_with_a_count() {
 fn a_goals_report_is_cut_at_4000_columns() {
     let is_cut = |size| {
         let done = Done { report_json: Some("1".repeat(size)), ..done() };
-        play(Setup::default(), replay, vec![Kind::Done(done)]).text(&[Err]).contains("1…")
+        play(OutputSetup::default(), replay, vec![Kind::Done(done)]).text(&[Err]).contains("1…")
     };
     assert_eq!([4000, 4001].map(is_cut), [false, true]);
 }
@@ -430,7 +434,11 @@ fn exec_passes_bytes_through_and_lists_files_only_on_a_terminal() {
         Kind::Done(Done { files: vec![file], exit_code: Some(0), ..done() }),
     ];
     for (err_terminal, notes) in [(false, ""), (true, "cavvy: 1 file changed\n  deleted a\\nb\n")] {
-        let screen = play(Setup { err_terminal, ..Setup::default() }, View::command, kinds.clone());
+        let screen = play(
+            OutputSetup { err_terminal, ..OutputSetup::default() },
+            EventView::command,
+            kinds.clone(),
+        );
         assert_eq!((&*screen.text(&[Out]), &*screen.text(&[Err])), (HOSTILE, notes));
     }
 }
@@ -460,15 +468,15 @@ fn an_undo_is_shown_by_its_summary_alone() {
 ! undo will not be able to restore 1 file:
   a
 ";
-    assert_eq!(play(Setup::default(), replay, kinds).text(&[Out, Err]), shown);
+    assert_eq!(play(OutputSetup::default(), replay, kinds).text(&[Out, Err]), shown);
 }
 
 #[test]
 fn a_staged_turn_says_how_to_go_on() {
     let mut kinds = turn("a", StopReason::Done);
     kinds[0] = Kind::Started(Started { staged: true, ..Default::default() });
-    for view in [replay, View::command] {
-        let notes = play(Setup::default(), view, kinds.clone()).text(&[Err]);
+    for view in [replay, EventView::command] {
+        let notes = play(OutputSetup::default(), view, kinds.clone()).text(&[Err]);
         assert!(notes.contains("1 file changed in the stage"), "{notes}");
         let commands = "  cavvy diff abcd\n  cavvy apply abcd\n  cavvy discard abcd\n";
         assert!(notes.contains(commands), "{notes}");
@@ -488,13 +496,13 @@ fn a_patch_is_unchanged_in_a_pipe_and_painted_on_a_terminal() {
         [screen.text(&[Out]), screen.text(&[Err])]
     };
     let note = "! no diff for g: binary\n";
-    assert_eq!(show(Setup::default(), Form::Whole), [diff, note]);
-    let terminal = Setup { out_terminal: true, out_colour: true, ..Setup::default() };
+    assert_eq!(show(OutputSetup::default(), PatchFormat::Whole), [diff, note]);
+    let terminal = OutputSetup { out_terminal: true, out_colour: true, ..OutputSetup::default() };
     let painted = "\x1b[1m--- a/f\x1b[0m\n\x1b[36m@@ -1 +1 @@\x1b[0m\n\
                    \x1b[31m-a\\r\x1b[0m\n\x1b[32m+\tb\x1b[0m\n";
-    assert_eq!(show(terminal, Form::Whole), [painted, note]);
+    assert_eq!(show(terminal, PatchFormat::Whole), [painted, note]);
     let stat = "changed f +1 -1\nchanged g (binary, 0 B)\n2 files changed · +1 -1\n";
-    assert_eq!(show(Setup::default(), Form::Stat), [stat, ""]);
+    assert_eq!(show(OutputSetup::default(), PatchFormat::Stat), [stat, ""]);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use cavvy::v1::{
 };
 use serde_json::Value;
 
-use super::{asks, changes, json, tasks, warn, words};
+use super::{approvals, changes, json, tasks, warn, words};
 use crate::terminal::escape::{self, Decoder, Escaper};
 use crate::terminal::screen::{Screen, Stream, Style};
 
@@ -28,26 +28,28 @@ const CALLS_LIMIT: usize = 64;
 /// How many bytes of the agent's last words are kept, to tell whether a turn's end repeats them.
 const SAID_LIMIT: usize = 64 << 10;
 
-/// Whether the reader has just typed the prompt, and so need not be shown it.
+/// Which command shows a transcript. Under `Live` the user has just typed the prompt, so it is not
+/// repeated.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Telling {
+pub enum TranscriptMode {
     Live,
     Replay,
     /// A conversation, which has greeted already and leaves out the prompts that it has shown.
     Chat,
 }
 
-/// What standard output is for.
+/// What standard output gets of the agent's answer.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Answer {
+pub enum AnswerFormat {
     Text,
     /// Only the JSON that matches the output schema. The agent's text joins the notes.
     Structured,
 }
 
+/// Shows the events of turns as text for people.
 pub struct Transcript {
-    telling: Telling,
-    answer: Answer,
+    mode: TranscriptMode,
+    answer: AnswerFormat,
     turn: TurnSoFar,
     turns_shown: usize,
     tasks: Vec<Task>,
@@ -59,10 +61,10 @@ struct TurnSoFar {
     is_command: bool,
     action: Action,
     staged: bool,
-    text: Flow,
-    reasoning: Flow,
-    stdout: Flow,
-    stderr: Flow,
+    text: TextStream,
+    reasoning: TextStream,
+    stdout: TextStream,
+    stderr: TextStream,
     /// Whether the agent has said something since its last tool call.
     answered: bool,
     /// The end of what it has said.
@@ -88,12 +90,12 @@ struct Call {
 
 /// Text that comes in pieces.
 #[derive(Default)]
-struct Flow {
+struct TextStream {
     decoder: Decoder,
     escaper: Escaper,
 }
 
-impl Flow {
+impl TextStream {
     fn push(&mut self, bytes: &[u8]) -> String {
         self.escaper.push(&self.decoder.push(bytes))
     }
@@ -104,8 +106,8 @@ impl Flow {
 }
 
 impl Transcript {
-    pub fn new(telling: Telling, answer: Answer) -> Self {
-        Self { telling, answer, turn: TurnSoFar::default(), turns_shown: 0, tasks: Vec::new() }
+    pub fn new(mode: TranscriptMode, answer: AnswerFormat) -> Self {
+        Self { mode, answer, turn: TurnSoFar::default(), turns_shown: 0, tasks: Vec::new() }
     }
 
     pub fn show(&mut self, event: &Event, screen: &mut Screen) {
@@ -116,13 +118,13 @@ impl Transcript {
             Kind::User(_) | Kind::FileChange(_) if self.turn.is_daemons() => {}
             Kind::User(user) => {
                 let (margin, style) = match user.source() {
-                    UserSource::Prompt if self.telling == Telling::Live => return,
+                    UserSource::Prompt if self.mode == TranscriptMode::Live => return,
                     UserSource::Prompt | UserSource::Unspecified => ("> ", Style::Bold),
                     UserSource::Say => ("» ", Style::Bold),
                     UserSource::Continuation | UserSource::Nudge => ("↻ ", Style::Yellow),
                 };
                 self.end_text(screen);
-                if self.telling == Telling::Chat && user.source() == UserSource::Prompt {
+                if self.mode == TranscriptMode::Chat && user.source() == UserSource::Prompt {
                     screen.note(&[]);
                 }
                 self.turn.answered = false;
@@ -149,12 +151,12 @@ impl Transcript {
             }
             Kind::Approval(approval) => {
                 self.end_text(screen);
-                asks::banner(&event.session, approval, Stream::Err, screen);
-                if self.telling != Telling::Chat {
-                    asks::commands(approval, Stream::Err, screen);
+                approvals::banner(&event.session, approval, Stream::Err, screen);
+                if self.mode != TranscriptMode::Chat {
+                    approvals::commands(approval, Stream::Err, screen);
                 }
             }
-            Kind::ApprovalResolved(resolved) => asks::resolved(resolved, screen),
+            Kind::ApprovalResolved(resolved) => approvals::resolved(resolved, screen),
             Kind::Tasks(list) => {
                 tasks::update(&self.tasks, &list.tasks, screen);
                 self.tasks.clone_from(&list.tasks);
@@ -185,8 +187,8 @@ impl Transcript {
 
     fn text_stream(&self) -> Stream {
         match self.answer {
-            Answer::Text => Stream::Out,
-            Answer::Structured => Stream::Err,
+            AnswerFormat::Text => Stream::Out,
+            AnswerFormat::Structured => Stream::Err,
         }
     }
 
@@ -195,13 +197,13 @@ impl Transcript {
         self.turn.is_command = started.harness == "command";
         (self.turn.action, self.turn.staged) = (started.action(), started.staged);
         let isolation = words::weaker_isolation(started).unwrap_or_default();
-        if self.telling == Telling::Chat && !self.turn.is_daemons() {
+        if self.mode == TranscriptMode::Chat && !self.turn.is_daemons() {
             if !isolation.is_empty() {
                 screen.note(&[(Style::Dim, isolation)]);
             }
             return;
         }
-        if self.turns_shown > 0 && self.telling != Telling::Chat {
+        if self.turns_shown > 0 && self.mode != TranscriptMode::Chat {
             screen.note(&[]);
         }
         let permissions = words::permissions(started.permissions).unwrap_or_default();
@@ -244,7 +246,7 @@ impl Transcript {
     fn tool_call(&mut self, call: &ToolCall, screen: &mut Screen) {
         self.end_text(screen);
         let name = escape::line(&call.name, INPUT_COLUMNS);
-        let input = gist(call);
+        let input = summary(call);
         let (first, rest) = input.trim().split_once('\n').unwrap_or((input.trim(), ""));
         let first = format!(" {}", escape::line(first, INPUT_COLUMNS));
         screen.note(&[(Style::Cyan, "▸ "), (Style::Bold, &name), (Style::Plain, first.trim_end())]);
@@ -309,7 +311,7 @@ impl Transcript {
         self.end_text(screen);
         if let Some(output) = done.output_json.as_deref().filter(|output| json::is_json(output)) {
             let parse = |text| serde_json::from_str::<Value>(text).ok();
-            if self.answer == Answer::Structured || parse(output) != parse(&done.text) {
+            if self.answer == AnswerFormat::Structured || parse(output) != parse(&done.text) {
                 screen.print(&json::harmless(output));
             }
         }
@@ -322,13 +324,14 @@ impl Transcript {
             _ => (Style::Red, '✗'),
         };
         let facts = self.facts(event, done, is_command).join(" · ");
-        let is_chat = self.telling == Telling::Chat;
+        let is_chat = self.mode == TranscriptMode::Chat;
         if !self.turn.is_daemons() && !is_chat {
             screen.note(&[]);
         }
         let plain = if is_chat { Style::Dim } else { Style::Plain };
         screen.note(&[(style, &format!("{mark} {reason}")), (plain, &format!(" · {facts}"))]);
-        // Where the outputs part ways, the notes need the cause even if the reply has it.
+        // If the two outputs go to different places, standard error needs the cause even if the
+        // reply on standard output has it.
         if !(succeeded || is_repeat && screen.setup.shared) {
             for line in escape::text(done.text.trim()).lines() {
                 screen.note(&[(Style::Plain, "  "), (style, line)]);
@@ -377,7 +380,7 @@ impl Transcript {
             });
         }
         facts.extend((!done.tasks.is_empty()).then(|| tasks::progress(&done.tasks)));
-        if self.telling != Telling::Chat {
+        if self.mode != TranscriptMode::Chat {
             facts.extend(done.peak_memory.map(|peak| format!("{} at most", words::memory(peak))));
             let cpu = done.cpu_seconds.and_then(|time| Duration::try_from_secs_f64(time).ok());
             facts.extend(cpu.map(|time| format!("{} of CPU", words::duration(time))));
@@ -390,7 +393,7 @@ impl Transcript {
 }
 
 /// The part of a tool's input that says what the call does.
-fn gist(call: &ToolCall) -> String {
+fn summary(call: &ToolCall) -> String {
     let Ok(Value::Object(input)) = serde_json::from_str(&call.input_json) else {
         return call.input_json.clone();
     };

@@ -12,15 +12,15 @@ use tokio::signal::unix::{self, SignalKind};
 use crate::exit::Failure;
 use crate::input::{self, TEXT_LIMIT};
 
-/// Standard input, a message on each line.
-pub struct Piped {
+/// Standard input that is not a terminal, read as one message on each line.
+pub struct PipedLines {
     chunks: BoxStream<'static, Vec<u8>>,
     /// `None` once the input has ended.
     decoder: Option<Decoder>,
     text: String,
 }
 
-impl Piped {
+impl PipedLines {
     pub fn new() -> Self {
         Self::of(input::forwarded())
     }
@@ -58,8 +58,9 @@ impl Piped {
     }
 }
 
+/// A signal that matters while the chat has changed the terminal's modes.
 #[derive(Clone, Copy)]
-pub enum Heard {
+pub enum TerminalSignal {
     /// A signal that would have ended the process with the terminal's modes still changed.
     Leave,
     Stop,
@@ -67,32 +68,34 @@ pub enum Heard {
     Resized,
 }
 
-pub struct TerminalSignals(Vec<(unix::Signal, Heard)>);
+/// Listens for each [`TerminalSignal`].
+pub struct TerminalSignals(Vec<(unix::Signal, TerminalSignal)>);
 
 impl TerminalSignals {
     pub fn listen() -> io::Result<Self> {
-        // A script changes no mode of the terminal.
+        // With piped input the terminal's modes stay as they are, so nothing needs restoring.
         if !io::stdin().is_terminal() {
             return Ok(Self(Vec::new()));
         }
         let fatal = [Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM];
-        let signals = fatal.map(|signal| (signal, Heard::Leave)).into_iter().chain([
-            (Signal::TSTP, Heard::Stop),
-            (Signal::CONT, Heard::Continued),
-            (Signal::WINCH, Heard::Resized),
+        let signals = fatal.map(|signal| (signal, TerminalSignal::Leave)).into_iter().chain([
+            (Signal::TSTP, TerminalSignal::Stop),
+            (Signal::CONT, TerminalSignal::Continued),
+            (Signal::WINCH, TerminalSignal::Resized),
         ]);
-        let listen = |(signal, heard): (Signal, _)| {
-            Ok((unix::signal(SignalKind::from_raw(signal.as_raw()))?, heard))
+        let listen = |(signal, terminal_signal): (Signal, _)| {
+            Ok((unix::signal(SignalKind::from_raw(signal.as_raw()))?, terminal_signal))
         };
         signals.map(listen).collect::<io::Result<_>>().map(Self)
     }
 
-    pub async fn next(&mut self) -> Heard {
+    pub async fn next(&mut self) -> TerminalSignal {
         std::future::poll_fn(|context| {
             let mut signals = self.0.iter_mut();
-            let heard = signals
-                .find_map(|(signal, heard)| signal.poll_recv(context).is_ready().then_some(*heard));
-            heard.map_or(Poll::Pending, Poll::Ready)
+            let terminal_signal = signals.find_map(|(signal, terminal_signal)| {
+                signal.poll_recv(context).is_ready().then_some(*terminal_signal)
+            });
+            terminal_signal.map_or(Poll::Pending, Poll::Ready)
         })
         .await
     }
@@ -119,7 +122,8 @@ mod tests {
     #[tokio::test]
     async fn lines_in_utf_16_are_decoded_wherever_the_reads_end() {
         let bytes = "\u{feff}é\r\n\n🦀".encode_utf16().flat_map(u16::to_le_bytes);
-        let mut piped = Piped::of(stream::iter(Vec::from_iter(bytes.map(|it| vec![it]))).boxed());
+        let mut piped =
+            PipedLines::of(stream::iter(Vec::from_iter(bytes.map(|it| vec![it]))).boxed());
         for expected in [Some("é"), Some(""), Some("🦀"), None, None] {
             assert_eq!(piped.line().await.unwrap().as_deref(), expected);
         }
@@ -132,7 +136,7 @@ mod tests {
             for rest in 0..3 {
                 let chunks = line.chunks(line.len() - rest).map(<[u8]>::to_vec);
                 let chunks = stream::iter(Vec::from_iter(chunks)).boxed();
-                let read = Piped::of(chunks).line().await;
+                let read = PipedLines::of(chunks).line().await;
                 assert_eq!(read.ok().map(|line| line.unwrap().len()), expected, "{rest}");
             }
         }

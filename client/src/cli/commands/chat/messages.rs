@@ -6,7 +6,7 @@ use cavvy::v1::{Reason, Session, SessionOptions, User, UserSource};
 use cavvy::{Error, TurnOptions};
 use tokio::time::Instant;
 
-use super::{Chat, Leaving};
+use super::{Chat, ExitMode};
 use crate::exit::Failure;
 use crate::view::chat;
 
@@ -15,20 +15,22 @@ const QUEUE_LIMIT: usize = 64;
 /// What the daemon puts before a message that goes into a running turn.
 const SAID: &str = "The owner says: ";
 
+/// The user's messages that wait to be sent, are being sent, or have been echoed already.
 #[derive(Default)]
 pub struct Messages {
     pub waiting: VecDeque<String>,
-    sending: Option<(Way, String)>,
+    sending: Option<(Delivery, String)>,
     /// The turn that could not take the first waiting message, which is thus the next prompt.
     missed: Option<u32>,
     /// Whether Ctrl-C came while a prompt was on its way.
-    is_regretted: bool,
+    cancel_when_accepted: bool,
     /// Messages that are on the screen already, and whose events have not come.
     shown: VecDeque<String>,
 }
 
+/// Whether a message starts a turn, or goes into the running one.
 #[derive(Clone, Copy, PartialEq)]
-enum Way {
+enum Delivery {
     Prompt,
     Say,
 }
@@ -43,7 +45,7 @@ impl Messages {
     }
 
     pub fn is_prompting(&self) -> bool {
-        matches!(self.sending, Some((Way::Prompt, _)))
+        matches!(self.sending, Some((Delivery::Prompt, _)))
     }
 
     pub fn was_shown(&mut self, user: &User) -> bool {
@@ -86,42 +88,48 @@ impl Chat<'_> {
     /// Sends the next message, if the one before it has arrived and something can take it.
     pub(super) fn send(&mut self) {
         let turns = &self.turns;
-        let way = match () {
-            () if self.messages.sending.is_some() || self.leaving == Some(Leaving::Quit) => return,
-            () if !self.is_running() || self.messages.missed == Some(turns.accepted) => Way::Prompt,
-            () if turns.started > turns.ended.max(turns.cancelled) => Way::Say,
+        let delivery = match () {
+            () if self.messages.sending.is_some() || self.exit_mode == Some(ExitMode::Quit) => {
+                return;
+            }
+            () if !self.is_running() || self.messages.missed == Some(turns.accepted) => {
+                Delivery::Prompt
+            }
+            () if turns.started > turns.ended.max(turns.cancelled) => Delivery::Say,
             // The turn has yet to start, or is ending. A conversation that is leaving cannot wait.
-            () if self.leaving.is_some() => Way::Prompt,
+            () if self.exit_mode.is_some() => Delivery::Prompt,
             () => return,
         };
         let Some(text) = self.messages.waiting.pop_front() else { return };
-        self.messages.sending = Some((way, text.clone()));
-        let ((client, session), latest) = (self.line(), self.turns.accepted);
-        if way == Way::Prompt {
+        self.messages.sending = Some((delivery, text.clone()));
+        let ((client, session), latest) = (self.client_and_id(), self.turns.accepted);
+        if delivery == Delivery::Prompt {
             self.turns.began = Instant::now();
         }
         let options = TurnOptions::new(self.settings.clone()).keep(true);
         let call = async move {
-            match way {
-                Way::Prompt => Ok(client.resume(&session[..], &text, options).await?.number()),
-                Way::Say => client.say(&session, &text).await,
+            match delivery {
+                Delivery::Prompt => Ok(client.resume(&session[..], &text, options).await?.number()),
+                Delivery::Say => client.say(&session, &text).await,
             }
         };
         self.job(call, move |chat, outcome| chat.sent(outcome, latest));
     }
 
     fn sent(&mut self, outcome: Result<u32, Error>, latest: u32) {
-        let Some((way, text)) = self.messages.sending.take() else { return };
-        let is_regretted = std::mem::take(&mut self.messages.is_regretted);
+        let Some((delivery, text)) = self.messages.sending.take() else { return };
+        let cancel_when_accepted = std::mem::take(&mut self.messages.cancel_when_accepted);
         match outcome {
-            Ok(turn) if way == Way::Prompt => {
+            Ok(turn) if delivery == Delivery::Prompt => {
                 self.accepted(turn);
-                if is_regretted {
+                if cancel_when_accepted {
                     self.cancel();
                 }
             }
             Ok(_) => {}
-            Err(error) if way == Way::Say && error.reason() == Some(Reason::NoRunningTurn) => {
+            Err(error)
+                if delivery == Delivery::Say && error.reason() == Some(Reason::NoRunningTurn) =>
+            {
                 self.messages.missed = Some(latest);
                 self.messages.waiting.push_front(text);
             }
@@ -135,13 +143,13 @@ impl Chat<'_> {
 
     /// Cancels the running turn, and any that wait behind it.
     pub(super) fn cancel(&mut self) {
-        self.messages.is_regretted = self.messages.is_prompting();
+        self.messages.cancel_when_accepted = self.messages.is_prompting();
         self.turns.cancelled = self.turns.accepted;
         // Whoever stops the agent does not want it started again by what they had typed.
         for text in self.messages.waiting.drain(..) {
             chat::unsent(&text, &mut self.terminal.screen);
         }
-        let (client, session) = self.line();
+        let (client, session) = self.client_and_id();
         self.job(async move { client.cancel(&session, None).await }, |chat, outcome| {
             if let Err(error) = outcome {
                 chat.turns.cancelled = 0;

@@ -1,11 +1,11 @@
 //! `cavvy chat`: a conversation with one session.
 //!
 //! One stream follows the whole session, whoever starts its turns. Every other call is a job that
-//! runs beside it, so that the keyboard is always heard.
+//! runs beside it, so that keys are always handled.
 
 mod input;
-mod leaving;
 mod messages;
+mod quit;
 mod slash;
 
 use std::future::pending;
@@ -18,25 +18,26 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep_until};
 
-use self::input::{Piped, TerminalSignals};
-use self::leaving::Leaving;
+use self::input::{PipedLines, TerminalSignals};
 use self::messages::Messages;
+use self::quit::ExitMode;
 use super::{Context, request, uploads};
 use crate::args;
-use crate::console::{Console, Typed};
-use crate::exit::{Codes, Failure, Signal};
+use crate::console::{Console, UserInput};
+use crate::exit::{ExitCodes, Failure, Signal};
 use crate::signals::Signals;
 use crate::terminal::screen::{Stream, Style};
 use crate::terminal::{FRAME, Terminal, escape};
-use crate::view::chat::Status;
-use crate::view::{self, Answer, Telling, View, chat, json};
+use crate::view::chat::StatusLine;
+use crate::view::{self, AnswerFormat, EventView, TranscriptMode, chat, json};
 
 /// How many turns of an existing session are shown again.
 const REPLAY_LIMIT: u32 = 3;
 
-/// What a job leaves to be done with the conversation.
-type Sequel = Box<dyn FnOnce(&mut Chat<'_>) + Send>;
+/// Applies the result of a finished background call to the chat.
+type JobCallback = Box<dyn FnOnce(&mut Chat<'_>) + Send>;
 
+/// The state of one `cavvy chat`.
 struct Chat<'a> {
     client: Client,
     session: Session,
@@ -47,13 +48,13 @@ struct Chat<'a> {
     terminal: &'a mut Terminal,
     console: Console,
     /// Standard input, unless it is the console's.
-    piped: Option<Piped>,
-    view: View,
+    piped: Option<PipedLines>,
+    view: EventView,
     /// Absent while the session is closed.
     events: Option<Events>,
     is_attaching: bool,
     next_seq: u64,
-    jobs: FuturesUnordered<BoxFuture<'static, Sequel>>,
+    jobs: FuturesUnordered<BoxFuture<'static, JobCallback>>,
     messages: Messages,
     turns: Turns,
     usage: Usage,
@@ -64,9 +65,9 @@ struct Chat<'a> {
     is_warned: bool,
     /// Whether a terminal with no footer has been shown its prompt.
     is_prompting: bool,
-    leaving: Option<Leaving>,
-    /// Whether the daemon has been told of the leaving.
-    has_parted: bool,
+    exit_mode: Option<ExitMode>,
+    /// Whether the request to close, detach or remove the session has been sent.
+    is_daemon_told: bool,
     code: i32,
     /// Ends the conversation at once.
     failure: Option<Failure>,
@@ -91,8 +92,8 @@ pub(super) async fn run(
     let mut others = TerminalSignals::listen()
         .map_err(|error| Failure::invalid(format!("cannot listen for signals: {error}")))?;
     let mut chat = signals.or(Chat::open(arguments, context)).await?;
-    let outcome = chat.converse(signals, &mut others).await;
-    chat.part(outcome).await
+    let outcome = chat.event_loop(signals, &mut others).await;
+    chat.finish(outcome).await
 }
 
 impl<'a> Chat<'a> {
@@ -129,15 +130,15 @@ impl<'a> Chat<'a> {
         } else {
             chat::greeting(&session, ended, console.has_stdin(), screen);
         }
-        let piped = (!console.has_stdin()).then(Piped::new);
+        let piped = (!console.has_stdin()).then(PipedLines::new);
         if piped.is_none() {
-            console.converse(slash::hints(&session), screen);
+            console.take_messages(slash::hints(&session), screen);
         }
         let (accepted, began) = (session.turns, Instant::now());
         Ok(Self {
             is_new: named.is_none_or(|name| !session.id.starts_with(&name)),
             settings: messages::with_each_prompt(settings, &session),
-            view: View::transcript(screen, Telling::Chat, Answer::Text),
+            view: EventView::transcript(screen, TranscriptMode::Chat, AnswerFormat::Text),
             terminal: context.terminal,
             events: Some(events),
             is_attaching: false,
@@ -150,8 +151,8 @@ impl<'a> Chat<'a> {
             progress: None,
             is_warned: false,
             is_prompting: false,
-            leaving: None,
-            has_parted: false,
+            exit_mode: None,
+            is_daemon_told: false,
             code: 0,
             failure: None,
             client,
@@ -161,7 +162,7 @@ impl<'a> Chat<'a> {
         })
     }
 
-    async fn converse(
+    async fn event_loop(
         &mut self,
         signals: &mut Signals,
         others: &mut TerminalSignals,
@@ -183,7 +184,7 @@ impl<'a> Chat<'a> {
             if self.leave() {
                 return Ok(());
             }
-            let is_ready = !self.is_running() && self.jobs.is_empty() && self.leaving.is_none();
+            let is_ready = !self.is_running() && self.jobs.is_empty() && self.exit_mode.is_none();
             let status = self.status();
             self.prompt(is_ready, &status);
             let (spins, is_full) = (self.is_running(), self.terminal.screen.is_full());
@@ -200,9 +201,9 @@ impl<'a> Chat<'a> {
             tokio::select! {
                 biased;
                 signal = signals.next() => self.signalled(signal),
-                heard = others.next() => self.heard(heard).await,
-                Some(sequel) = self.jobs.next() => sequel(self),
-                event = event, if !is_full => match event.map_err(Failure::midway)? {
+                terminal_signal = others.next() => self.terminal_signal(terminal_signal).await,
+                Some(callback) = self.jobs.next() => callback(self),
+                event = event, if !is_full => match event.map_err(Failure::after_start)? {
                     Some(event) => {
                         self.next_seq = event.seq + 1;
                         self.console.push(event);
@@ -210,8 +211,8 @@ impl<'a> Chat<'a> {
                     None => self.events = None,
                 },
                 line = line, if is_ready => match line? {
-                    Some(line) => self.typed(Typed::Line(line)),
-                    None => self.leaving = Some(Leaving::Detach),
+                    Some(line) => self.typed(UserInput::Line(line)),
+                    None => self.exit_mode = Some(ExitMode::Detach),
                 },
                 stepped = self.console.step(&status, self.terminal) => stepped?,
                 () = sleep_until(next_frame), if spins && self.console.is_editing() => {
@@ -231,13 +232,13 @@ impl<'a> Chat<'a> {
         call: impl Future<Output = T> + Send + 'static,
         then: impl FnOnce(&mut Chat<'_>, T) + Send + 'static,
     ) {
-        let sequel = |result| -> Sequel { Box::new(|chat| then(chat, result)) };
-        self.jobs.push(call.map(sequel).boxed());
+        let callback = |result| -> JobCallback { Box::new(|chat| then(chat, result)) };
+        self.jobs.push(call.map(callback).boxed());
     }
 
     /// Fetches the session's cost, which no event has until a turn ends.
     fn refresh_cost(&mut self, then: fn(&mut Chat<'_>)) {
-        let ((client, session), ended) = (self.line(), self.turns.ended);
+        let ((client, session), ended) = (self.client_and_id(), self.turns.ended);
         self.job(async move { client.session(&session).await }, move |chat, latest| {
             if let Some(latest) = latest.ok().filter(|_| chat.turns.ended == ended) {
                 chat.session.cost = latest.cost;
@@ -248,7 +249,7 @@ impl<'a> Chat<'a> {
     }
 
     /// The connection and the session's id, for a job to own.
-    fn line(&self) -> (Client, String) {
+    fn client_and_id(&self) -> (Client, String) {
         (self.client.clone(), self.session.id.clone())
     }
 
@@ -257,10 +258,10 @@ impl<'a> Chat<'a> {
         self.fail_script();
     }
 
-    /// A script's exit code tells whether all went well. A person has seen for themselves.
+    /// Sets a failing exit code, but only with piped input. At a terminal the user saw the error.
     fn fail_script(&mut self) {
         if self.piped.is_some() && self.code == 0 {
-            self.code = Codes::Usual.failed();
+            self.code = ExitCodes::Usual.failed();
         }
     }
 
@@ -309,29 +310,29 @@ impl<'a> Chat<'a> {
         }
         self.is_attaching = true;
         let options = AttachOptions::new().from_seq(self.next_seq).follow(Follow::Session);
-        let (client, session) = self.line();
+        let (client, session) = self.client_and_id();
         self.job(async move { client.attach(&session, options).await }, |chat, attached| {
             chat.is_attaching = false;
             match attached {
                 Ok(events) => chat.events = Some(events),
-                Err(error) => chat.failure = Some(Failure::midway(error)),
+                Err(error) => chat.failure = Some(Failure::after_start(error)),
             }
         });
     }
 
-    fn status(&self) -> Status {
-        let state = match self.leaving {
-            Some(_) => chat::State::Leaving,
-            None if !self.is_running() => chat::State::Ready,
-            None if self.turns.cancelled > self.turns.ended => chat::State::Cancelling,
-            None => chat::State::Running(self.turns.began.elapsed()),
+    fn status(&self) -> StatusLine {
+        let state = match self.exit_mode {
+            Some(_) => chat::ChatState::Leaving,
+            None if !self.is_running() => chat::ChatState::Ready,
+            None if self.turns.cancelled > self.turns.ended => chat::ChatState::Cancelling,
+            None => chat::ChatState::Running(self.turns.began.elapsed()),
         };
         let activity = self.progress.clone().or_else(|| self.view.activity());
         chat::status(state, &self.session, &self.tasks, self.messages.waiting.len(), activity)
     }
 
     /// On a terminal with no footer, the status is a line before each prompt.
-    fn prompt(&mut self, is_ready: bool, (style, word, rest): &Status) {
+    fn prompt(&mut self, is_ready: bool, (style, word, rest): &StatusLine) {
         let is_plain = self.piped.is_none() && !self.console.is_editing();
         if is_plain && is_ready && !std::mem::replace(&mut self.is_prompting, true) {
             self.terminal.screen.note(&[(*style, word), (Style::Dim, rest)]);
@@ -339,24 +340,24 @@ impl<'a> Chat<'a> {
         }
     }
 
-    fn typed(&mut self, typed: Typed) {
+    fn typed(&mut self, typed: UserInput) {
         let was_warned = std::mem::take(&mut self.is_warned);
         self.is_prompting = false;
         match typed {
-            Typed::Line(line) if line.trim().is_empty() => {}
-            Typed::Line(line) => {
+            UserInput::Line(line) if line.trim().is_empty() => {}
+            UserInput::Line(line) => {
                 if self.console.is_editing() {
                     chat::echo(&line, &mut self.terminal.screen);
                 }
                 if slash::is_command(&line) { self.command(&line) } else { self.queue(line) }
             }
-            Typed::Interrupt => self.interrupted(was_warned),
-            Typed::End if self.is_running() => {
+            UserInput::Interrupt => self.interrupted(was_warned),
+            UserInput::End if self.is_running() => {
                 self.hint("A turn is running: /quit cancels it, and /detach lets it go on.");
             }
-            Typed::End => self.leaving = Some(Leaving::Quit),
-            Typed::Suspend => input::suspend(),
-            Typed::HungUp => self.signalled(Signal::Hangup),
+            UserInput::End => self.exit_mode = Some(ExitMode::Quit),
+            UserInput::Suspend => input::suspend(),
+            UserInput::HungUp => self.signalled(Signal::Hangup),
         }
     }
 

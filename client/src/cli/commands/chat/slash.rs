@@ -5,17 +5,17 @@ use cavvy::{Error, Turn};
 use futures_util::future::Either;
 use futures_util::{Stream, TryStreamExt};
 
-use super::{Chat, Leaving};
+use super::{Chat, ExitMode};
 use crate::commands::uploads::{self, Applied};
 use crate::exit::Failure;
-use crate::view::chat::Hint;
-use crate::view::patch::{Form, Patch};
+use crate::view::chat::HelpLine;
+use crate::view::patch::{Patch, PatchFormat};
 use crate::view::{chat, tasks};
 
 /// How many bytes of changes `/diff` shows.
 const DIFF_LIMIT: usize = 1 << 20;
 
-const COMMANDS: [Hint; 7] = [
+const COMMANDS: [HelpLine; 7] = [
     ("/diff", "shows what the session has changed; --stat gives a line for each file"),
     ("/undo", "takes the last turn's changes back; --force overwrites later ones"),
     ("/cost", "shows the cost and the tokens"),
@@ -24,14 +24,14 @@ const COMMANDS: [Hint; 7] = [
     ("/help", "lists the commands and the keys"),
     ("/quit", "leaves, and cancels a running turn"),
 ];
-const STAGED_COMMANDS: [Hint; 2] = [
+const STAGED_COMMANDS: [HelpLine; 2] = [
     ("/apply", "writes the staged changes to the workdir; --force overwrites conflicts"),
     ("/discard", "drops the staged changes"),
 ];
-const UPLOADED_COMMAND: Hint =
+const UPLOADED_COMMAND: HelpLine =
     ("/apply", "writes the changes to the folder that was uploaded; --force overwrites conflicts");
 
-pub fn hints(session: &Session) -> Vec<Hint> {
+pub fn hints(session: &Session) -> Vec<HelpLine> {
     let is_staged = session.options.as_ref().is_some_and(|options| options.staged());
     let staged = STAGED_COMMANDS.into_iter().filter(|_| is_staged);
     let uploaded = session.upload.as_ref().map(|_| UPLOADED_COMMAND);
@@ -46,12 +46,12 @@ pub fn is_command(line: &str) -> bool {
 
 impl Chat<'_> {
     pub(super) fn command(&mut self, line: &str) {
-        let (client, session) = self.line();
+        let (client, session) = self.client_and_id();
         let words: Vec<_> = line.split_whitespace().collect();
         let (force, screen) = (words.len() == 2, &mut self.terminal.screen);
         match words[..] {
-            ["/diff"] => self.diff(Form::Whole),
-            ["/diff", "--stat"] => self.diff(Form::Stat),
+            ["/diff"] => self.diff(PatchFormat::Whole),
+            ["/diff", "--stat"] => self.diff(PatchFormat::Stat),
             ["/undo"] | ["/undo", "--force"] if self.session.upload.is_some() => {
                 self.undo_upload(force);
             }
@@ -73,8 +73,8 @@ impl Chat<'_> {
             ["/tasks"] if self.tasks.is_empty() => self.hint("There are no tasks."),
             ["/tasks"] => tasks::update(&[], &self.tasks, screen),
             ["/help"] => chat::help(&hints(&self.session), self.console.is_editing(), screen),
-            ["/detach"] => self.leaving = self.leaving.or(Some(Leaving::Detach)),
-            ["/quit" | "/exit"] => self.leaving = self.leaving.or(Some(Leaving::Quit)),
+            ["/detach"] => self.exit_mode = self.exit_mode.or(Some(ExitMode::Detach)),
+            ["/quit" | "/exit"] => self.exit_mode = self.exit_mode.or(Some(ExitMode::Quit)),
             _ => self.complain(Failure::invalid(format!(
                 "`{line}` is not a command; /help lists them. To send it, put a space before it."
             ))),
@@ -95,7 +95,7 @@ impl Chat<'_> {
             Ok(folder) => folder,
             Err(failure) => return self.complain(failure),
         };
-        let (client, session) = self.line();
+        let (client, session) = self.client_and_id();
         let apply = async move {
             let latest = client.session(&session).await?;
             uploads::check_id(&latest, &session)?;
@@ -113,7 +113,7 @@ impl Chat<'_> {
 
     /// Takes back the last apply, or the last turn if that came later.
     fn undo_upload(&mut self, force: bool) {
-        let (client, session) = self.line();
+        let (client, session) = self.client_and_id();
         let undo = async move {
             let latest = client.session(&session).await?;
             uploads::check_id(&latest, &session)?;
@@ -137,8 +137,8 @@ impl Chat<'_> {
         }
     }
 
-    fn diff(&mut self, form: Form) {
-        let (client, session) = self.line();
+    fn diff(&mut self, form: PatchFormat) {
+        let (client, session) = self.client_and_id();
         let changes = async move { first_changes(client.diff(&session, None).await?).await };
         self.job(changes, move |chat, changes| match changes {
             Ok((changes, is_whole)) => {

@@ -1,4 +1,4 @@
-//! Signals, and the ways out of a conversation.
+//! Ends a chat, on a command or a signal, and closes or detaches its session.
 
 use std::time::Duration;
 
@@ -7,16 +7,17 @@ use futures_util::StreamExt;
 use tokio::time::timeout;
 
 use super::Chat;
-use super::input::{self, Heard};
-use crate::console::Typed;
-use crate::exit::{Codes, Failure, Signal};
+use super::input::{self, TerminalSignal};
+use crate::console::UserInput;
+use crate::exit::{ExitCodes, Failure, Signal};
 use crate::view::chat;
 
-/// How long the daemon gets to hear of it when the conversation breaks off.
-const PARTING_LIMIT: Duration = Duration::from_secs(2);
+/// How long each last step may take when the chat ends abruptly.
+const QUIT_LIMIT: Duration = Duration::from_secs(2);
 
+/// What happens to the session when the user leaves the chat.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Leaving {
+pub enum ExitMode {
     /// The turns are cancelled and the runtime stops.
     Quit,
     /// The turns go on, and the session closes after them.
@@ -26,7 +27,7 @@ pub enum Leaving {
 impl Chat<'_> {
     pub(super) fn interrupted(&mut self, was_warned: bool) {
         let is_cancelling = self.turns.cancelled > self.turns.ended;
-        if self.leaving.is_some() || is_cancelling {
+        if self.exit_mode.is_some() || is_cancelling {
             self.failure = Some(Failure::Signalled(Signal::Interrupt));
         } else if self.piped.is_some() || was_warned {
             self.quit_for(Signal::Interrupt);
@@ -40,72 +41,72 @@ impl Chat<'_> {
 
     pub(super) fn signalled(&mut self, signal: Signal) {
         match signal {
-            Signal::Interrupt => self.typed(Typed::Interrupt),
-            Signal::Terminate if self.leaving.is_none() => self.quit_for(signal),
+            Signal::Interrupt => self.typed(UserInput::Interrupt),
+            Signal::Terminate if self.exit_mode.is_none() => self.quit_for(signal),
             Signal::Terminate | Signal::Hangup => self.failure = Some(Failure::Signalled(signal)),
         }
     }
 
     /// As with `run` and `attach`, a signal cancels a turn only if it is this process's own.
     fn quit_for(&mut self, signal: Signal) {
-        self.leaving = Some(if self.has_own_turn() { Leaving::Quit } else { Leaving::Detach });
-        self.code = Codes::Usual.signalled(signal);
+        self.exit_mode = Some(if self.has_own_turn() { ExitMode::Quit } else { ExitMode::Detach });
+        self.code = ExitCodes::Usual.signalled(signal);
     }
 
     fn has_own_turn(&self) -> bool {
         self.turns.own > self.turns.ended || self.messages.is_prompting()
     }
 
-    pub(super) async fn heard(&mut self, heard: Heard) {
-        match heard {
-            Heard::Leave => self.failure = Some(Failure::Signalled(Signal::Terminate)),
-            Heard::Resized => self.terminal.measure(),
-            Heard::Stop => {
+    pub(super) async fn terminal_signal(&mut self, terminal_signal: TerminalSignal) {
+        match terminal_signal {
+            TerminalSignal::Leave => self.failure = Some(Failure::Signalled(Signal::Terminate)),
+            TerminalSignal::Resized => self.terminal.measure(),
+            TerminalSignal::Stop => {
                 self.console.leave(&mut self.terminal.screen);
-                timeout(PARTING_LIMIT, self.terminal.settle()).await.ok();
+                timeout(QUIT_LIMIT, self.terminal.settle()).await.ok();
                 input::stop();
-                self.heard_continue();
+                self.resume_terminal();
             }
-            Heard::Continued => self.heard_continue(),
+            TerminalSignal::Continued => self.resume_terminal(),
         }
     }
 
-    fn heard_continue(&mut self) {
+    fn resume_terminal(&mut self) {
         self.terminal.measure();
         self.console.enter(&mut self.terminal.screen);
     }
 
     /// Takes the next step out of the conversation, and says whether that was the last.
     pub(super) fn leave(&mut self) -> bool {
-        let Some(leaving) = self.leaving else { return false };
-        let is_sent = match leaving {
-            Leaving::Quit => !self.messages.is_prompting(),
-            Leaving::Detach => self.jobs.is_empty() && self.messages.waiting.is_empty(),
+        let Some(exit_mode) = self.exit_mode else { return false };
+        let is_sent = match exit_mode {
+            ExitMode::Quit => !self.messages.is_prompting(),
+            ExitMode::Detach => self.jobs.is_empty() && self.messages.waiting.is_empty(),
         };
-        if is_sent && !std::mem::replace(&mut self.has_parted, true) {
-            self.job(self.parting(leaving), |chat, parted| {
-                chat.failure = parted.err().map(Failure::midway);
+        if is_sent && !std::mem::replace(&mut self.is_daemon_told, true) {
+            self.job(self.tell_daemon(exit_mode), |chat, told| {
+                chat.failure = told.err().map(Failure::after_start);
             });
             if self.is_empty() {
                 self.events = None;
             }
         }
-        self.has_parted
+        self.is_daemon_told
             && self.jobs.is_empty()
-            && (leaving == Leaving::Detach || !self.is_running())
+            && (exit_mode == ExitMode::Detach || !self.is_running())
     }
 
     fn is_empty(&self) -> bool {
         self.is_new && self.turns.accepted == 0 && !self.messages.is_prompting()
     }
 
-    fn parting(&self, leaving: Leaving) -> impl Future<Output = Result<(), Error>> + use<> {
-        let ((client, session), is_empty) = (self.line(), self.is_empty());
+    fn tell_daemon(&self, exit_mode: ExitMode) -> impl Future<Output = Result<(), Error>> + use<> {
+        let ((client, session), is_empty) = (self.client_and_id(), self.is_empty());
         async move {
-            match leaving {
+            match exit_mode {
                 _ if is_empty => client.remove(&session, false).await.map(drop),
-                Leaving::Quit => client.close(&session).await.map(drop),
-                Leaving::Detach => client.detach(&session).await.map(drop),
+                ExitMode::Quit => client.close(&session).await.map(drop),
+                ExitMode::Detach => client.detach(&session).await.map(drop),
             }
         }
     }
@@ -113,36 +114,39 @@ impl Chat<'_> {
     /// A prompt that is still on its way would open the session again after it has been closed.
     async fn until_accepted(&mut self) {
         while self.messages.is_prompting()
-            && let Some(sequel) = self.jobs.next().await
+            && let Some(callback) = self.jobs.next().await
         {
-            sequel(self);
+            callback(self);
         }
     }
 
-    /// Puts the terminal back, and says what is left.
-    pub(super) async fn part(mut self, outcome: Result<(), Failure>) -> Result<i32, Failure> {
+    /// Restores the terminal, and prints the unsent messages and how to come back.
+    pub(super) async fn finish(mut self, outcome: Result<(), Failure>) -> Result<i32, Failure> {
         self.console.stop_asking();
         while let Some(event) = self.console.pop() {
             self.show(&event);
         }
         self.view.finish(&mut self.terminal.screen);
         self.console.leave(&mut self.terminal.screen);
-        if !self.has_parted {
+        if !self.is_daemon_told {
             // A chat whose reader or terminal has gone cancels its turn, as `run` does.
             let cancels = match outcome {
                 Err(Failure::Unwritable) => self.piped.is_some() || self.has_own_turn(),
                 Err(Failure::Signalled(Signal::Hangup)) => self.has_own_turn(),
                 _ => false,
             };
-            let leaving =
-                *self.leaving.get_or_insert(if cancels { Leaving::Quit } else { Leaving::Detach });
-            timeout(PARTING_LIMIT, self.until_accepted()).await.ok();
-            timeout(PARTING_LIMIT, self.parting(leaving)).await.ok();
+            let exit_mode = *self.exit_mode.get_or_insert(if cancels {
+                ExitMode::Quit
+            } else {
+                ExitMode::Detach
+            });
+            timeout(QUIT_LIMIT, self.until_accepted()).await.ok();
+            timeout(QUIT_LIMIT, self.tell_daemon(exit_mode)).await.ok();
         } else if outcome == Err(Failure::Signalled(Signal::Hangup)) {
             // The request to close or detach may still be on its way.
-            timeout(PARTING_LIMIT, self.jobs.by_ref().count()).await.ok();
+            timeout(QUIT_LIMIT, self.jobs.by_ref().count()).await.ok();
         }
-        let goes_on = self.is_running() && self.leaving != Some(Leaving::Quit);
+        let goes_on = self.is_running() && self.exit_mode != Some(ExitMode::Quit);
         let session = (!self.is_empty()).then_some(&self.session);
         let screen = &mut self.terminal.screen;
         self.messages.unsent().for_each(|text| chat::unsent(text, screen));

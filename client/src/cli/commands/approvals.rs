@@ -1,4 +1,4 @@
-//! The commands that answer approvals, speak into a turn and try policies.
+//! The commands that answer approvals, send a message to a running turn, and check policies.
 
 use std::path::Path;
 
@@ -12,18 +12,18 @@ use crate::exit::{self, Failure};
 use crate::input::{self, Piped};
 use crate::terminal::screen::{Stream, Style};
 use crate::view::json::{self, Object};
-use crate::view::{self, asks, words};
+use crate::view::{self, approvals, words};
 
 pub(super) async fn list(session: Option<String>, context: Context<'_>) -> Result<(), Failure> {
     let mut waiting = context.client().await?.approvals(session.as_deref()).await?;
     let (terminal, mut count) = (context.terminal, 0);
-    while let Some(pending) = waiting.try_next().await.map_err(Failure::midway)? {
+    while let Some(pending) = waiting.try_next().await.map_err(Failure::after_start)? {
         let (screen, approval) = (&mut terminal.screen, pending.approval.unwrap_or_default());
         if screen.setup.json {
             json::approval(&pending.session, &approval).show(screen);
         } else {
-            asks::banner(&pending.session, &approval, Stream::Out, screen);
-            asks::commands(&approval, Stream::Out, screen);
+            approvals::banner(&pending.session, &approval, Stream::Out, screen);
+            approvals::commands(&approval, Stream::Out, screen);
         }
         count += 1;
         terminal.flush().await?;
@@ -73,7 +73,7 @@ pub(super) async fn say(
 
 pub(super) async fn check(check: PolicyCheck, context: Context<'_>) -> Result<i32, Failure> {
     let text = check.text.unwrap_or_default();
-    input::one_dash(check.files.iter().map(AsRef::as_ref).chain([Path::new(&text)]))?;
+    input::reads_stdin_once(check.files.iter().map(AsRef::as_ref).chain([Path::new(&text)]))?;
     let text = input::prompt(text, Piped::Ignored).await?;
     let sample = check.on.map(|(phase, tool)| PolicySample {
         phase: phase.into(),
@@ -89,7 +89,7 @@ pub(super) async fn check(check: PolicyCheck, context: Context<'_>) -> Result<i3
     if screen.setup.json {
         json::policy_check(&answer).show(screen);
     } else {
-        asks::policy_check(&answer, screen);
+        approvals::policy_check(&answer, screen);
     }
     Ok(exit::of_policy_action(&answer.action))
 }

@@ -1,22 +1,22 @@
-//! What an undo or an apply would do, and what stands in its way.
+//! Shows what an undo or an apply would change, and its conflicts.
 
 use cavvy::v1::{ChangeKind, PlannedChange};
 
 use super::{json, warn, words};
-use crate::exit::Codes;
+use crate::exit::ExitCodes;
 use crate::terminal::escape;
 use crate::terminal::screen::{Screen, Stream, Style};
 
-/// A dry run that is being shown.
+/// Prints the planned changes of an undo or an apply, and counts its conflicts.
 #[derive(Default)]
-pub struct Plan {
+pub struct DryRun {
     forced: bool,
     changes: usize,
     conflicts: usize,
     left: usize,
 }
 
-impl Plan {
+impl DryRun {
     pub fn new(forced: bool) -> Self {
         Self { forced, ..Self::default() }
     }
@@ -79,6 +79,6 @@ impl Plan {
     /// A dry run fails if the real one would.
     pub fn exit_code(&self) -> i32 {
         let would_fail = self.left > 0 || (self.conflicts > 0 && !self.forced);
-        if would_fail { Codes::Usual.failed() } else { 0 }
+        if would_fail { ExitCodes::Usual.failed() } else { 0 }
     }
 }

@@ -1,4 +1,5 @@
-//! Holds events back while a question is up, so that nothing comes between it and its answer.
+//! Holds events back while an approval is being asked, so that no output comes between the question
+//! and its answer.
 
 use std::collections::VecDeque;
 
@@ -6,34 +7,35 @@ use cavvy::v1::event::Kind;
 use cavvy::v1::{Approval, Event};
 use prost::Message;
 
-/// How many bytes of events may wait behind a question. Then they are shown, and it is put again.
+/// How many bytes of events may wait behind a question. Then they are shown, and it is asked again.
 const HELD_LIMIT: usize = 4 << 20;
-/// What an event counts for at least, which bounds their number.
+/// The least size that an event counts as, which bounds the number of waiting events.
 const LEAST_SIZE: usize = 1 << 10;
 
-/// How far the question at the front has come.
+/// Whether the approval at the front of the queue has been shown and answered.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub enum Stage {
+pub enum PromptState {
     #[default]
     Unshown,
     Shown,
     Answered,
 }
 
+/// The events that wait to be shown. It stops at each approval until that is resolved.
 #[derive(Default)]
-pub struct Gate {
-    pub stage: Stage,
+pub struct ApprovalQueue {
+    pub state: PromptState,
     held: VecDeque<Event>,
     size: usize,
     /// The last stored event of a replay, until it has come. Before it, any approval may turn out
     /// to have been resolved.
     replay_end: Option<u64>,
-    /// Approvals that waited when the replay began, and that it may have begun after.
+    /// Pending approvals whose events may lie before the start of the replay.
     earlier: Vec<Event>,
-    is_open: bool,
+    passes_all: bool,
 }
 
-impl Gate {
+impl ApprovalQueue {
     /// Says that the events from `from` to `last` are stored ones.
     pub fn replay(&mut self, from: u64, last: u64, waiting: Vec<Event>) {
         if from.max(1) <= last {
@@ -44,8 +46,8 @@ impl Gate {
     }
 
     /// Lets everything through from now on.
-    pub fn open(&mut self) {
-        self.is_open = true;
+    pub fn pass_all(&mut self) {
+        self.passes_all = true;
     }
 
     pub fn push(&mut self, event: Event) {
@@ -73,7 +75,7 @@ impl Gate {
                 Some(Kind::ApprovalResolved(resolved)) => resolved.id == question.id,
                 kind => matches!(kind, Some(Kind::Done(_))),
             });
-            let is_over = end.is_some() || self.is_open;
+            let is_over = end.is_some() || self.passes_all;
             if !is_over && self.size <= HELD_LIMIT {
                 return None;
             }
@@ -85,24 +87,24 @@ impl Gate {
                 self.held.insert(1, verdict);
             }
             let event = self.held.pop_front()?;
-            match (std::mem::take(&mut self.stage), is_over) {
-                (Stage::Unshown, true) => return Some(event),
-                (Stage::Unshown | Stage::Shown, false) => self.held.push_back(event),
-                (Stage::Shown, true) | (Stage::Answered, _) => {}
+            match (std::mem::take(&mut self.state), is_over) {
+                (PromptState::Unshown, true) => return Some(event),
+                (PromptState::Unshown | PromptState::Shown, false) => self.held.push_back(event),
+                (PromptState::Shown, true) | (PromptState::Answered, _) => {}
             }
         }
     }
 
     /// The session and the approval that [`Self::pop`] has stopped at.
     pub fn question(&self) -> Option<(&str, &Approval)> {
-        let event = self.held.front().filter(|_| self.replay_end.is_none() && !self.is_open)?;
+        let event = self.held.front().filter(|_| self.replay_end.is_none() && !self.passes_all)?;
         Some((&event.session, approval(event)?))
     }
 
     /// Forgets the question, which the daemon no longer has.
     pub fn dismiss(&mut self) {
         if self.held.pop_front_if(|event| approval(event).is_some()).is_some() {
-            self.stage = Stage::Unshown;
+            self.state = PromptState::Unshown;
         }
     }
 }
@@ -135,42 +137,42 @@ mod tests {
     }
 
     /// What comes out after these events, and then the question in brackets.
-    fn pass(gate: &mut Gate, first_seq: u64, words: &str) -> String {
+    fn pass(queue: &mut ApprovalQueue, first_seq: u64, words: &str) -> String {
         let mut out = Vec::new();
         for (word, seq) in words.split(' ').zip(first_seq..) {
-            gate.push(event(word, seq));
-            out.extend(std::iter::from_fn(|| gate.pop()).map(|event| event.session));
+            queue.push(event(word, seq));
+            out.extend(std::iter::from_fn(|| queue.pop()).map(|event| event.session));
         }
-        out.extend(gate.question().map(|(word, _)| format!("[{word}]")));
+        out.extend(queue.question().map(|(word, _)| format!("[{word}]")));
         out.join(" ")
     }
 
     #[test]
     fn questions_come_one_at_a_time_with_their_verdicts() {
-        let mut gate = Gate::default();
-        assert_eq!(pass(&mut gate, 1, "x ?a y ?b ?c !b"), "x [?a]");
-        gate.stage = Stage::Answered;
-        assert_eq!(pass(&mut gate, 7, "!a"), "!a y ?b !b [?c]");
-        assert_eq!(gate.stage, Stage::Unshown);
+        let mut queue = ApprovalQueue::default();
+        assert_eq!(pass(&mut queue, 1, "x ?a y ?b ?c !b"), "x [?a]");
+        queue.state = PromptState::Answered;
+        assert_eq!(pass(&mut queue, 7, "!a"), "!a y ?b !b [?c]");
+        assert_eq!(queue.state, PromptState::Unshown);
     }
 
     #[test]
     fn a_replay_asks_only_what_still_waits() {
-        let mut gate = Gate::default();
-        gate.replay(5, 8, vec![event("?early", 0), event("?b", 0)]);
-        assert_eq!(pass(&mut gate, 5, "?a"), "");
-        assert_eq!(pass(&mut gate, 6, "!a ?b x"), "?a !a [?b]");
-        assert_eq!(pass(&mut gate, 9, "!b"), "?b !b x [?early]");
+        let mut queue = ApprovalQueue::default();
+        queue.replay(5, 8, vec![event("?early", 0), event("?b", 0)]);
+        assert_eq!(pass(&mut queue, 5, "?a"), "");
+        assert_eq!(pass(&mut queue, 6, "!a ?b x"), "?a !a [?b]");
+        assert_eq!(pass(&mut queue, 9, "!b"), "?b !b x [?early]");
     }
 
     #[test]
     fn a_flood_passes_and_the_question_is_put_again() {
-        let mut gate = Gate::default();
-        pass(&mut gate, 1, "?a");
-        gate.stage = Stage::Shown;
+        let mut queue = ApprovalQueue::default();
+        pass(&mut queue, 1, "?a");
+        queue.state = PromptState::Shown;
         let flood = "x".repeat(HELD_LIMIT);
-        assert!(pass(&mut gate, 2, &flood) == format!("{flood} [?a]"));
-        assert_eq!(gate.stage, Stage::Unshown);
+        assert!(pass(&mut queue, 2, &flood) == format!("{flood} [?a]"));
+        assert_eq!(queue.state, PromptState::Unshown);
     }
 
     #[test]
@@ -182,11 +184,11 @@ mod tests {
         };
         for past in [0, 1] {
             for events in [sized((4 << 20) + past), vec![Event::default(); 4096 + past]] {
-                let (mut gate, count) = (Gate::default(), events.len());
-                gate.push(event("?a", 1));
-                events.into_iter().for_each(|event| gate.push(event));
-                assert_eq!(std::iter::from_fn(|| gate.pop()).count(), count * past);
-                assert_eq!(gate.question().unwrap().0, "?a");
+                let (mut queue, count) = (ApprovalQueue::default(), events.len());
+                queue.push(event("?a", 1));
+                events.into_iter().for_each(|event| queue.push(event));
+                assert_eq!(std::iter::from_fn(|| queue.pop()).count(), count * past);
+                assert_eq!(queue.question().unwrap().0, "?a");
             }
         }
     }
