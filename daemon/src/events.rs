@@ -1,6 +1,5 @@
 //! Builds events, each small enough for any gRPC client.
 
-use crate::request::options::api::ApiValue;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -13,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::journal::Action;
 use crate::request::options::Options;
+use crate::request::options::api::ApiValue;
 use crate::text;
 
 const MAX_DELTA: usize = 64 << 10;

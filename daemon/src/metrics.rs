@@ -74,7 +74,7 @@ impl Metrics {
     }
 }
 
-/// What is counted only when someone asks.
+/// The gauges that are computed at each scrape.
 pub struct Load {
     pub queued: usize,
     pub open: usize,
@@ -113,11 +113,11 @@ pub fn rejected(rejection: Rejection) {
     METRICS.rejections.get_or_create(&[("reason", reason.into())]).inc();
 }
 
-/// Follows the events of one session.
+/// Derives metrics and log lines from the events of a session's current turn.
 #[derive(Default)]
 pub struct TurnMetrics {
     /// Whether the turn is a sub-agent's, whose usage is in its parent's too.
-    pub is_child: bool,
+    pub is_subagent: bool,
     queued: Option<Instant>,
     running: Option<Running>,
     /// The figures of a `done` that may yet fail to be written, and be replaced.
@@ -137,7 +137,7 @@ impl Drop for Running {
 }
 
 impl TurnMetrics {
-    pub fn see(&mut self, session: &str, turn: u32, event: &Kind) {
+    pub fn observe(&mut self, session: &str, turn: u32, event: &Kind) {
         match event {
             Kind::Started(started) => {
                 // A session is only created with a known harness, so the labels are few.
@@ -176,7 +176,8 @@ impl TurnMetrics {
 
     /// Counts the turn whose `done` is now in the journal.
     pub fn end(&mut self, session: &str, turn: u32) {
-        let Self { is_child, running, done: Some((stop, usage, cost)), .. } = std::mem::take(self)
+        let Self { is_subagent, running, done: Some((stop, usage, cost)), .. } =
+            std::mem::take(self)
         else {
             return;
         };
@@ -187,7 +188,7 @@ impl TurnMetrics {
         tracing::info!(session, turn, stop_reason, seconds, "turn ended");
         let labels = [harness(), ("stop_reason", stop_reason)];
         METRICS.turns.get_or_create(&labels).inc();
-        if is_child || usage.calls == 0 {
+        if is_subagent || usage.calls == 0 {
             return;
         }
         METRICS.calls.get_or_create(&[harness()]).inc_by(usage.calls.into());
@@ -221,7 +222,7 @@ mod tests {
         let before = METRICS.rescans.get();
         for code in ["rescan", "scanning", "rescan"] {
             let notice = cavvy_proto::v1::Notice { code: code.into(), message: String::new() };
-            TurnMetrics::default().see("a", 1, &Kind::Notice(notice));
+            TurnMetrics::default().observe("a", 1, &Kind::Notice(notice));
         }
         assert_eq!(METRICS.rescans.get() - before, 2);
     }

@@ -15,6 +15,7 @@ const ROOM_TO_START: u64 = 2 << 20;
 /// With less than this, a runtime may have failed to write its conversation.
 const ROOM_TO_END: u64 = 64 << 10;
 
+/// Why the state folder cannot be opened.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("another cavvyd is using {}; stop it with `cavvy shutdown`, or give this one its own --state-dir", .0.display())]
@@ -23,12 +24,14 @@ pub enum Error {
     Io(PathBuf, io::Error),
 }
 
+/// The daemon's state folder, locked for as long as this lives. It names the paths inside.
 #[derive(Debug)]
 pub struct State {
     root: PathBuf,
     _lock: File,
 }
 
+/// The point in a turn at which free disk space is checked.
 #[derive(Debug, Clone, Copy)]
 pub enum Moment {
     TurnStart,
@@ -45,8 +48,8 @@ impl Moment {
 }
 
 impl State {
-    /// Waits for a daemon that is just exiting, if `patience` allows.
-    pub fn open(path: &Path, patience: Duration) -> Result<Self, Error> {
+    /// Creates and locks the folder. It waits up to `max_wait` for a daemon that is just exiting.
+    pub fn open(path: &Path, max_wait: Duration) -> Result<Self, Error> {
         let io = |error| Error::Io(path.into(), error);
         private_folder(path).map_err(io)?;
         let root = path.canonicalize().map_err(io)?;
@@ -57,7 +60,7 @@ impl State {
             )));
         }
         let lock = File::create(root.join("lock")).map_err(io)?;
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + max_wait;
         while let Err(error) = lock.try_lock() {
             match error {
                 TryLockError::WouldBlock if Instant::now() < deadline => {
@@ -130,14 +133,15 @@ impl State {
         self.root.join("fleet")
     }
 
-    /// Has a file for each session that a hub has placed here, which holds the hub's id for it.
-    pub fn holdings(&self) -> PathBuf {
+    /// The folder of [`Self::hub_marker`] files.
+    pub fn hub_markers(&self) -> PathBuf {
         self.fleet().join("sessions")
     }
 
-    /// The file that marks a session as a hub's.
-    pub fn holding(&self, session: &SessionId) -> PathBuf {
-        self.holdings().join(&**session)
+    /// The file that marks a session as placed here by a hub. It holds the hub's id for the
+    /// session.
+    pub fn hub_marker(&self, session: &SessionId) -> PathBuf {
+        self.hub_markers().join(&**session)
     }
 
     /// A staged session's changes.

@@ -185,7 +185,7 @@ pub fn handle(record: &Record) -> v1::Handle {
 pub async fn describe(sessions: &Sessions, name: &str) -> Result<v1::Session, Refusal> {
     let summary = sessions.get(name).await?;
     let memory = sessions.memory(&summary.record.id).await?;
-    let recalled = std::mem::take(&mut *memory.recall());
+    let recalled = std::mem::take(&mut *memory.state());
     Ok(v1::Session {
         labels: recalled.labels.into_iter().collect(),
         tasks: recalled.tasks.into_iter().map(v1::Task::from).collect(),

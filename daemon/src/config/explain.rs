@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::text;
 
+/// Why a configuration file cannot be read or parsed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot read the configuration {}: {cause}", path.display())]
@@ -25,7 +26,8 @@ impl Error {
     }
 }
 
-/// TOML keeps a CR in a string of several lines, where a shell would take it for a letter.
+/// Decodes the file and turns CRLF into LF. TOML would keep the CR in a multi-line string, where a
+/// shell takes it for part of a word.
 pub(super) fn decode(path: &Path, bytes: &[u8]) -> Result<String, Error> {
     let text = cavvy_proto::text::decode(bytes).map_err(|error| Error::Wrong {
         path: path.into(),

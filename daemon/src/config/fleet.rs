@@ -12,6 +12,7 @@ use crate::request::refusal::Refusal;
 const MAX_NAME: usize = 64;
 const MAX_LABELS: usize = 32;
 
+/// The `[hub]` table: a hub's address, its NATS servers and its limits.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Hub {
@@ -51,6 +52,7 @@ impl Default for Hub {
     }
 }
 
+/// The `[runner]` table: how this daemon joins a hub's fleet.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Runner {
@@ -62,6 +64,7 @@ pub struct Runner {
     pub uploads: Option<PathBuf>,
 }
 
+/// A runner's checked labels, by which a request can choose it.
 #[derive(Debug, Default, Deserialize)]
 #[serde(try_from = "BTreeMap<String, String>")]
 pub struct Labels(pub BTreeMap<String, String>);
@@ -86,7 +89,7 @@ impl TryFrom<BTreeMap<String, String>> for Labels {
     }
 }
 
-/// `https://HOST:PORT`.
+/// A hub's checked URL, of the form `https://HOST:PORT`.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct HubUrl(pub String);

@@ -1,5 +1,5 @@
-//! The host's ceiling, which no request can loosen. A list that is absent allows a local
-//! caller anything, and a remote caller or a hub nothing.
+//! The host's ceiling: the limits under `[host]`, which no request can loosen. A list that is
+//! absent allows a local caller anything, and a remote caller or a hub nothing.
 
 use std::fmt::Display;
 use std::num::{NonZeroU16, NonZeroUsize};
@@ -12,10 +12,11 @@ use serde::Deserialize;
 
 use super::roots::Roots;
 use crate::request::caller::Caller;
-use crate::request::options::{Grants, Options, Permissions};
+use crate::request::options::{Grants, Options, Permissions, mount_path};
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
+/// The `[host]` table: the most that any session on this machine may do.
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Host {
@@ -64,7 +65,7 @@ impl Host {
         defaults.within(&Options { permissions, ..Options::default() })
     }
 
-    /// Refuses options that pass the ceiling, and so do those of a sub-agent. It may block.
+    /// Refuses options that exceed the ceiling, including those of sub-agents. It may block.
     pub fn check(&self, options: &Options) -> Result<(), Refusal> {
         self.check_below(options, Permissions::default())
     }
@@ -76,20 +77,20 @@ impl Host {
                            --permissions, or raise `max_permissions` under [host]";
             return Err(Refusal::new(Reason::HostForbids, message));
         }
-        // The first line's are bounded below, the hosts and ports by `network`. The others give
-        // nothing of the host's beyond the workdir and the provider, which are checked apart.
+        // Every grant is named here, so that a new one does not compile until it is considered.
+        // `mounts` and `agents` are checked below, and hosts and ports by `network`. The others
+        // give access only to the workdir and the provider, which are checked elsewhere.
         #[rustfmt::skip]
         let Grants {
             mounts, agents, allow_hosts: _, forward_in: _, forward_out: _,
             git: _, env: _, show: _, background: _, no_undo: _, provider_tools: _, until: _, tools: _,
         } = options.grants();
         for mount in mounts {
-            let writable = mount.strip_suffix(":rw");
-            let path = writable.or(mount.strip_suffix(":ro")).unwrap_or(mount);
-            if !self.mounts.reach(&crate::home::expand(path.as_ref())) {
+            let path = mount_path(mount);
+            if !self.mounts.reaches(&crate::home::expand(path.as_ref())) {
                 return Err(forbids(format!("the mount {}", sample(path)), "mounts"));
             }
-            if writable.is_some() {
+            if mount.ends_with(":rw") {
                 self.check_writing("a writable mount")?;
             }
         }
@@ -118,7 +119,7 @@ impl Host {
     /// Follows the links of a workdir as a caller gave it. A path outside the ceiling is refused
     /// in the same words whether it exists or not. It may block.
     pub fn resolve_workdir(&self, path: &str) -> Result<std::io::Result<PathBuf>, Refusal> {
-        let reaches = self.is_upload(path.as_ref()) || self.workdirs.reach(path.as_ref());
+        let reaches = self.is_upload(path.as_ref()) || self.workdirs.reaches(path.as_ref());
         let real = reaches.then(|| std::fs::canonicalize(path));
         real.filter(|real| real.as_ref().map_or(true, |real| self.holds_workdir(real)))
             .ok_or_else(|| forbidden_workdir(path))
@@ -130,7 +131,7 @@ impl Host {
     }
 
     fn holds_workdir(&self, path: &Path) -> bool {
-        self.is_upload(path) || self.workdirs.hold(path)
+        self.is_upload(path) || self.workdirs.contains(path)
     }
 
     /// Where a session's uploaded workdir is, if the daemon is a runner.
@@ -160,7 +161,7 @@ impl Host {
             return Err(Refusal::new(Reason::HostForbids, message));
         }
         let is_allowed = !Path::new(path).is_absolute()
-            || (self.workdirs.reach(path.as_ref()) && !self.shows_uploads(path.as_ref()));
+            || (self.workdirs.reaches(path.as_ref()) && !self.shows_uploads(path.as_ref()));
         is_allowed.then_some(()).ok_or_else(|| forbidden_workdir(path))
     }
 
@@ -185,7 +186,7 @@ impl Host {
             list(options).iter().filter(is_named).cloned().collect()
         };
         for mount in named(|it| &it.mounts).iter().filter(|_| self.binds(caller)) {
-            let path = mount.strip_suffix(":rw").or(mount.strip_suffix(":ro")).unwrap_or(mount);
+            let path = mount_path(mount);
             let what = format!("the mount {}", sample(path));
             if caller.remote && !self.mounts.is_set() {
                 return Err(unlisted(what, "mounts"));
@@ -211,12 +212,12 @@ impl Host {
 
     /// Whether a request may bring this canonical path into a sandbox.
     pub fn allows_mount(&self, path: &Path) -> bool {
-        self.mounts.hold(path)
+        self.mounts.contains(path)
     }
 
     /// The same for any path, with an answer that does not tell whether it exists. It may block.
     pub fn reaches_mount(&self, path: &Path) -> bool {
-        self.mounts.reach(path)
+        self.mounts.reaches(path)
     }
 
     /// As [`Host::allows_mount`], for a part of the workdir's repository that lies outside the workdir. An absent
@@ -226,8 +227,8 @@ impl Host {
             return path.starts_with(workdir);
         }
         match (self.workdirs.is_set(), self.mounts.is_set()) {
-            (true, true) => self.workdirs.hold(path) || self.mounts.hold(path),
-            (true, false) => self.workdirs.hold(path),
+            (true, true) => self.workdirs.contains(path) || self.mounts.contains(path),
+            (true, false) => self.workdirs.contains(path),
             (false, _) => true,
         }
     }
@@ -239,7 +240,7 @@ impl Host {
             return callers;
         }
         let own = std::env::var("PATH").unwrap_or_default();
-        let allowed = callers.split(':').filter(|folder| self.mounts.reach(folder.as_ref()));
+        let allowed = callers.split(':').filter(|folder| self.mounts.reaches(folder.as_ref()));
         allowed.chain([own.as_str()]).collect::<Vec<_>>().join(":")
     }
 

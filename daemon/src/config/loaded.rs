@@ -23,6 +23,7 @@ const FIXED: [&str; 7] = [
     "runner.uploads",
 ];
 
+/// A [`Config`] with the policy files that it names read and compiled.
 pub struct Loaded {
     config: Config,
     /// The host's policies.
@@ -84,7 +85,8 @@ impl Loaded {
     pub fn read_again(&self) -> anyhow::Result<Self> {
         let own = self.file.as_ref().map(|(path, _)| path);
         let kept = self.hidden.iter().filter(|path| path.exists() || Some(*path) == own);
-        // To remove the file by mistake must not lift what it has set.
+        // A file that had settings must still exist, so that deleting it by mistake does not lift
+        // its limits.
         let file = self.file.clone().map(|(path, presence)| {
             (path, if self.text.is_empty() { presence } else { Presence::Required })
         });
@@ -102,7 +104,7 @@ impl Loaded {
         self.sources.have_changed()
     }
 
-    /// Lets the folders in this canonical one be workdirs.
+    /// Allows the folders directly inside this canonical path as workdirs, for a runner's uploads.
     pub fn admit_uploads(&mut self, folder: PathBuf) {
         self.config.host.uploads = Some(folder);
     }

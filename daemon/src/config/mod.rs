@@ -29,6 +29,7 @@ use crate::harness::{self, HarnessRegistry, McpServer};
 use crate::home::expand;
 use crate::request::options::{Options, Span};
 
+/// The parsed configuration file.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -59,6 +60,7 @@ pub struct Config {
     text: toml::Table,
 }
 
+/// A `[harnesses.NAME]` table: the program and the defaults of one harness.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct HarnessConfig {
@@ -76,7 +78,7 @@ struct Skill {
     path: PathBuf,
 }
 
-/// `docs/reference/configuration.md` says what happens at each.
+/// The `[limits]` table. `docs/reference/configuration.md` says what happens at each limit.
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
@@ -113,6 +115,7 @@ impl Default for Limits {
     }
 }
 
+/// The `[retention]` table: the age and the total size past which sessions are removed.
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Retention {
@@ -126,7 +129,8 @@ impl Default for Retention {
     }
 }
 
-/// The file tracker's limits. Those that are absent have the tracker's default.
+/// The `[files]` table: the file tracker's limits. Those that are absent have the tracker's
+/// default.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Files {
@@ -222,8 +226,10 @@ impl Config {
         self.remote.as_ref().map(Spanned::get_ref)
     }
 
-    pub fn price(&self, model: &str) -> Option<&Price> {
-        self.prices.get(model).map(Spanned::get_ref)
+    /// The price of `model`, whose name at its provider is `name`. A configured one wins.
+    pub fn price(&self, model: &str, name: &str) -> Option<Price> {
+        let configured = self.prices.get(model).or(self.prices.get(name));
+        configured.map(|price| price.get_ref().clone()).or_else(|| Price::shipped(name))
     }
 
     pub fn harness(&self, name: &str) -> Option<&HarnessConfig> {

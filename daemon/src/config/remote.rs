@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use crate::request::options::Span;
 
+/// The `[remote]` table: the TLS listener for clients on other machines.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Remote {
@@ -81,6 +82,7 @@ impl Remote {
     }
 }
 
+/// The `[metrics]` table: the listener that serves Prometheus metrics.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Metrics {

@@ -20,6 +20,7 @@ static MEMORY: LazyLock<Option<u64>> = LazyLock::new(|| {
     Some(total.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
 });
 
+/// The `[resources]` table: the use of cgroups, and each sandbox's default limits.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Resources {

@@ -1,4 +1,4 @@
-//! The folders that a list of the host's ceiling names.
+//! The lists of allowed folders under `[host]`.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -7,12 +7,12 @@ use serde::Deserialize;
 /// As many as the kernel follows.
 const MAX_LINKS: usize = 40;
 
-/// An absent list holds every path.
+/// A list of allowed folders, such as `workdirs`. An absent list allows every path.
 #[derive(Debug, Default, Deserialize)]
 pub struct Roots(Option<Vec<Root>>);
 
-/// Its links are followed once, when the configuration is read, so that a link that an agent puts
-/// in its place later leads nowhere.
+/// One allowed folder. Its symlinks are resolved once, when the configuration is read, so that a
+/// link which an agent puts in its place later allows nothing new.
 #[derive(Debug, Deserialize)]
 #[serde(try_from = "PathBuf")]
 struct Root(PathBuf);
@@ -38,19 +38,20 @@ impl Roots {
     }
 
     /// Whether a canonical path is in one of the folders.
-    pub fn hold(&self, path: &Path) -> bool {
+    pub fn contains(&self, path: &Path) -> bool {
         self.0.as_ref().is_none_or(|roots| roots.iter().any(|Root(root)| path.starts_with(root)))
     }
 
-    /// Whether any path ends in one of the folders, without a step through another folder than
-    /// those above them. So the answer does not depend on whether such a folder exists. It may
-    /// block, and the canonical path that is then used has to pass [`Roots::hold`] as well.
-    pub fn reach(&self, path: &Path) -> bool {
+    /// Whether a path, which need not be canonical, resolves into one of the folders while passing
+    /// only through their ancestors. So the answer does not reveal whether any other folder exists.
+    /// It may block, and the canonical path that is then used has to pass [`Roots::contains`] as
+    /// well.
+    pub fn reaches(&self, path: &Path) -> bool {
         let Some(roots) = &self.0 else { return true };
         let (mut here, mut rest, mut links) = (PathBuf::from("/"), path.to_owned(), 0);
         loop {
             let mut parts = rest.components();
-            let Some(part) = parts.next() else { return self.hold(&here) };
+            let Some(part) = parts.next() else { return self.contains(&here) };
             let mut after = parts.as_path().to_owned();
             match part {
                 Component::RootDir => here = "/".into(),
@@ -62,7 +63,7 @@ impl Roots {
                     Err(_) => here.push(name),
                 },
             }
-            if !self.hold(&here) && !roots.iter().any(|Root(root)| root.starts_with(&here)) {
+            if !self.contains(&here) && !roots.iter().any(|Root(root)| root.starts_with(&here)) {
                 return false;
             }
             rest = after;

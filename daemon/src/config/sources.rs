@@ -10,6 +10,7 @@ use anyhow::Context;
 use super::{Config, Error, Presence, explain};
 use crate::request::options::{Options, PolicyFile};
 
+/// The files that a configuration was read from, with a hash of each.
 #[derive(Default)]
 pub struct Sources {
     /// Each file with the hash of what was read. A missing one has none, and a pipe is not listed.

@@ -1,7 +1,5 @@
-//! Runs what a turn needs beside its runtime: host tools, the check, and questions to the caller.
+//! Runs host tools and the `until` check, and asks the caller whether to continue.
 
-use super::OVER;
-use crate::lock::lock;
 use std::time::Duration;
 
 use cavvy_policy::{Call, Subject};
@@ -9,10 +7,11 @@ use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{ContinuationRequest, ToolRequest};
 use serde_json::{Value, json};
 
-use super::{Enforcer, Signal};
+use super::{Enforcer, Signal, TURN_ENDED};
 use crate::events::notice;
 use crate::gateway::HostToolCall;
 use crate::harness::command::{Captured, capture};
+use crate::lock::lock;
 use crate::plan::host_tools::{HostTool, ToolKind};
 use crate::text;
 use crate::turn::{Ending, Input};
@@ -26,24 +25,25 @@ const CHECK_TAIL: usize = 8 << 10;
 const KILL_AFTER: Duration = Duration::from_secs(2);
 
 impl Enforcer {
-    pub(super) async fn run_released(&self, call: HostToolCall) -> Result<String, String> {
-        let released = {
-            let mut released = lock(&self.released);
-            let namesakes =
-                || released.iter().enumerate().filter(|(_, made)| made.name == call.name);
-            // Whichever way it is found, it runs with the arguments that were judged.
-            let found = namesakes().find(|(_, made)| Some(&made.id) == call.id.as_ref());
+    pub(super) async fn run_host_tool(&self, call: HostToolCall) -> Result<String, String> {
+        let proposed = {
+            let mut allowed = lock(&self.allowed_calls);
+            let same_name =
+                || allowed.iter().enumerate().filter(|(_, made)| made.name == call.name);
+            // Whether it matches by id or by arguments, it runs with the arguments that the
+            // policies saw.
+            let found = same_name().find(|(_, made)| Some(&made.id) == call.id.as_ref());
             let at = found
-                .or_else(|| namesakes().find(|(_, made)| made.input == call.arguments))
+                .or_else(|| same_name().find(|(_, made)| made.input == call.arguments))
                 .map(|(at, _)| at);
-            at.map(|at| released.remove(at))
+            at.map(|at| allowed.remove(at))
         };
-        let (released, tool) = released
+        let (proposed, tool) = proposed
             .zip(self.context.policy.host_tools.find(&call.name))
             .ok_or("the model made no such call, or it has run already")?;
-        tool.validate(&released.input)?;
+        tool.validate(&proposed.input)?;
         self.input(Input::HostTool { running: true }).await;
-        let outcome = self.run(tool, released.input).await;
+        let outcome = self.run(tool, proposed.input).await;
         self.input(Input::HostTool { running: false }).await;
         let cut = |text: String| text::without_middle(&text, MAX_RESULT).into_owned();
         match outcome {
@@ -57,13 +57,14 @@ impl Enforcer {
         if input_json.len() > MAX_ARGUMENTS {
             return Err("the arguments are larger than 1 MiB".into());
         }
-        let name = tool.offer.name.clone();
+        let name = tool.spec.name.clone();
         let late =
             || format!("{name} gave no result in {}", humantime::format_duration(tool.timeout));
         match &tool.kind {
-            ToolKind::Goal(which) => {
-                self.query(|reply| Signal::GoalTool(*which, input, reply)).await.ok_or(OVER)?
-            }
+            ToolKind::Goal(which) => self
+                .query(|reply| Signal::GoalTool(*which, input, reply))
+                .await
+                .ok_or(TURN_ENDED)?,
             ToolKind::Delegate => self.delegate(&input).await,
             ToolKind::Caller => {
                 let request = |id| {
@@ -101,16 +102,16 @@ impl Enforcer {
 
     async fn capture(&self, argv: Vec<String>, stdin: String) -> Result<Captured, String> {
         let (sandbox, command) =
-            self.query(|reply| Signal::Command(argv, reply)).await.ok_or(OVER)?;
+            self.query(|reply| Signal::Command(argv, reply)).await.ok_or(TURN_ENDED)?;
         // A request to init that is abandoned half-way would end the sandbox.
         let run = tokio::spawn(capture(sandbox, command, stdin.into(), MAX_RESULT));
         run.await.map_err(|error| error.to_string())?
     }
 
-    /// Asks the root's caller, and gives nothing if there is none.
+    /// Sends a request to the top-level session's caller. Returns `None` if no caller is connected.
     async fn request(&self, event: impl FnOnce(String) -> Kind) -> Option<Result<String, String>> {
         let (pending, id, root) = (&self.context.pending, crate::random::id(), self.root());
-        let replied = pending.request(&root.context.session, &id);
+        let replied = pending.add_request(&root.context.session, &id);
         root.signal(Signal::Event(event(id))).await;
         tokio::select! {
             reply = replied => reply.ok(),
@@ -118,7 +119,8 @@ impl Enforcer {
         }
     }
 
-    /// Runs the check of a final answer. Its output is judged as a shell's is.
+    /// Runs the `until` command after a final answer. Policies treat its output as a result of
+    /// `bash`.
     pub async fn check(&self) -> Signal {
         let line = self.context.settings.until.clone().unwrap_or_default();
         let argv = ["sh", "-c", &format!("exec 2>&1\n{line}")].map(String::from).into();

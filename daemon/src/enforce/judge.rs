@@ -1,4 +1,5 @@
-//! Applies the policies to one thing, and asks a person if they say so.
+//! Evaluates the policies on a prompt, call, result, reply, file change or connection, and asks for
+//! approval where they require it.
 
 use std::time::{Duration, SystemTime};
 
@@ -6,8 +7,7 @@ use cavvy_policy::{Action, Ask, Context, Decision, Phase, Subject};
 use cavvy_proto::v1::{self, Approval, ApprovalResolved, StopReason, Verdict};
 use tokio::sync::oneshot;
 
-use super::OVER;
-use super::{Answer, Enforcer, Signal};
+use super::{Answer, Enforcer, Signal, TURN_ENDED};
 use crate::blocking::blocking;
 use crate::events::{self, notice};
 use crate::history::memory::Memo;
@@ -15,19 +15,19 @@ use crate::request::options::OnAsk;
 use crate::text;
 use crate::turn::{Ending, Input};
 
-/// How many of a turn's asks may wait at once. Further ones are denied.
-pub(super) const MAX_ASKS: usize = 64;
-/// What is larger cannot be shown whole, so it is denied instead of asked about.
+/// How many of a turn's approvals may be pending at once. Further ones are denied.
+pub(super) const MAX_PENDING_APPROVALS: usize = 64;
+/// The largest preview of an approval. Anything larger cannot be shown whole, so it is denied.
 const MAX_PREVIEW: usize = 1 << 20;
 /// The same for a call's arguments, which JSON makes longer. Both fit in one message.
 const MAX_INPUT: usize = 2 * MAX_PREVIEW;
 const MAX_REASONS: usize = 16 << 10;
 
-/// Why something may not go on.
+/// Why a policy, or a person who was asked for approval, did not allow something.
 #[derive(Debug, Clone)]
 pub struct Denial {
     reason: String,
-    /// Whether it was asked about, as opposed to denied outright.
+    /// Whether it needed approval and did not get it, as opposed to being denied outright.
     pub refused: bool,
     /// Whether a rule says `deny`, as opposed to an answer or a failure.
     pub by_rule: bool,
@@ -38,6 +38,7 @@ impl Denial {
         Self { reason: reason.to_string(), refused: false, by_rule: false }
     }
 
+    /// The text that the model or the user gets in place of what was denied.
     pub fn marker(&self) -> String {
         format!("[Denied by policy: {}]", self.reason)
     }
@@ -47,14 +48,14 @@ impl Denial {
     }
 }
 
-/// A decision that may still need a person.
+/// The policies' decision on a subject, before any approval has been asked for.
 pub(super) struct Evaluation {
     subject: Subject,
     decision: Decision,
 }
 
 impl Evaluation {
-    /// What is denied if the question is never answered, or nothing if no one is asked.
+    /// The denial that applies if approval is never given, or `None` if no approval is needed.
     pub(super) fn unanswered(&self) -> Option<Denial> {
         let Action::Ask(asks) = &self.decision.action else { return None };
         Some(Denial { reason: joined(asks, |ask| &ask.reason, " "), refused: true, by_rule: false })
@@ -63,19 +64,23 @@ impl Evaluation {
 
 impl Enforcer {
     pub async fn judge(&self, subject: Subject) -> Result<(), Denial> {
-        if !self.gates(subject.phase()) {
+        if !self.has_policy_on(subject.phase()) {
             return Ok(());
         }
-        self.settle(self.evaluate(subject).await?).await
+        self.apply_decision(self.evaluate(subject).await?).await
     }
 
-    /// Labels, standing approvals and costs are the root's, so a sub-agent cannot shed them.
+    /// Labels, "always" approvals and costs are the top-level turn's, so a sub-agent cannot escape
+    /// them.
     pub(super) async fn evaluate(&self, subject: Subject) -> Result<Evaluation, Denial> {
-        let stats =
-            self.root().query(Signal::TurnStats).await.ok_or_else(|| Denial::outright(OVER))?;
+        let stats = self
+            .root()
+            .query(Signal::TurnStats)
+            .await
+            .ok_or_else(|| Denial::outright(TURN_ENDED))?;
         let settings = &self.context.settings;
         let context = Context {
-            labels: self.root().memory().recall().labels.clone(),
+            labels: self.root().memory().state().labels.clone(),
             turn: stats.turn,
             turn_cost: stats.cost,
             session_cost: stats.session_cost,
@@ -93,7 +98,8 @@ impl Enforcer {
         .await)
     }
 
-    pub(super) async fn settle(&self, evaluation: Evaluation) -> Result<(), Denial> {
+    /// Asks for any approval that the decision needs, stores its labels, and reports a denial.
+    pub(super) async fn apply_decision(&self, evaluation: Evaluation) -> Result<(), Denial> {
         let refusal = evaluation.unanswered();
         let Evaluation { subject, decision: Decision { action, mut labels } } = evaluation;
         if let (Action::Ask(asks), Some(refusal)) = (&action, refusal)
@@ -102,9 +108,9 @@ impl Enforcer {
             return Err(refusal);
         }
         let memory = self.root().memory();
-        labels.retain(|name, value| memory.recall().labels.get(name) != Some(value));
+        labels.retain(|name, value| memory.state().labels.get(name) != Some(value));
         if !labels.is_empty() {
-            memory.keep([Memo::Labels(labels)]).await.map_err(Denial::outright)?;
+            memory.record([Memo::Labels(labels)]).await.map_err(Denial::outright)?;
         }
         let Action::Deny { policy, reason } = action else { return Ok(()) };
         let message = format!(
@@ -117,7 +123,7 @@ impl Enforcer {
 
     async fn is_approved(&self, subject: &Subject, asks: &[Ask]) -> Result<bool, Denial> {
         let is_granted = |ask: &&Ask| {
-            let remembered = self.root().memory().recall();
+            let remembered = self.root().memory().state();
             let held = |grants: &[String]| {
                 !grants.is_empty() && grants.iter().all(|grant| remembered.grants.contains(grant))
             };
@@ -126,14 +132,18 @@ impl Enforcer {
         let open: Vec<_> = asks.iter().filter(|ask| !is_granted(ask)).cloned().collect();
         if open.is_empty() {
             let answer = Answer { verdict: Verdict::AutoApproved, by: "always".into() };
-            self.announce(Input::Resolved(resolution(&self.question(subject, asks), answer))).await;
+            self.announce(Input::ApprovalResolved(resolution(
+                &self.approval_for(subject, asks),
+                answer,
+            )))
+            .await;
             return Ok(true);
         }
-        let _place = self
-            .asks
-            .try_acquire()
-            .map_err(|_| Denial::outright(format!("{MAX_ASKS} asks are waiting already")))?;
-        let mut approval = Approval { preview: subject.preview(), ..self.question(subject, &open) };
+        let _permit = self.approval_permits.try_acquire().map_err(|_| {
+            Denial::outright(format!("{MAX_PENDING_APPROVALS} asks are waiting already"))
+        })?;
+        let mut approval =
+            Approval { preview: subject.preview(), ..self.approval_for(subject, &open) };
         if let Subject::ToolCall(call) = subject {
             approval.input_json = call.input.to_string();
         }
@@ -142,14 +152,15 @@ impl Enforcer {
                 "it needs approval, and is larger than the 1 MiB that can be shown",
             ));
         }
-        let enforcer = self.myself.upgrade().ok_or_else(|| Denial::outright(OVER))?;
+        let enforcer = self.weak_self.upgrade().ok_or_else(|| Denial::outright(TURN_ENDED))?;
         let (verdict, decided) = oneshot::channel();
-        // In a task of its own, an ask that is abandoned still gets its resolution.
-        tokio::spawn(async move { enforcer.ask(approval, open, verdict).await });
+        // This runs as its own task, so that an abandoned approval still gets its
+        // `approval_resolved` event.
+        tokio::spawn(async move { enforcer.request_approval(approval, open, verdict).await });
         Ok(decided.await.unwrap_or(false))
     }
 
-    fn question(&self, subject: &Subject, asks: &[Ask]) -> Approval {
+    fn approval_for(&self, subject: &Subject, asks: &[Ask]) -> Approval {
         let covers: Option<Vec<_>> =
             asks.iter().map(|ask| Some(&*ask.always.as_ref()?.covers)).collect();
         let phase = match subject.phase() {
@@ -169,32 +180,34 @@ impl Enforcer {
             input_json: String::new(),
             tool: events::name(subject.tool().unwrap_or_default()),
             always: text::head(&covers.unwrap_or_default().join("; "), MAX_REASONS).into(),
-            expires: Some((SystemTime::now() + patience(asks)).into()),
+            expires: Some((SystemTime::now() + approval_timeout(asks)).into()),
             agent: self.agent().into(),
         }
     }
 
-    async fn ask(
+    async fn request_approval(
         &self,
         mut approval: Approval,
         asks: Vec<Ask>,
         mut approved: oneshot::Sender<bool>,
     ) {
         let waits = self.ancestry().all(|enforcer| enforcer.context.settings.on_ask != OnAsk::Deny);
-        let answered =
-            waits.then(|| self.context.pending.ask(&self.root().context.session, approval.clone()));
-        // A reply that may yet be withheld is shown from the desk, and never stored.
+        let answered = waits.then(|| {
+            self.context.pending.add_approval(&self.root().context.session, approval.clone())
+        });
+        // A reply may still be withheld, so its preview stays in `PendingRequests` and is never
+        // journaled.
         if approval.phase() == v1::Phase::Output {
             approval.preview.clear();
         }
-        self.announce(Input::Asked(approval.clone())).await;
+        self.announce(Input::ApprovalRequested(approval.clone())).await;
         let unanswered = |verdict, by: &str| Answer { verdict, by: by.into() };
         let answer = match answered {
             None => unanswered(Verdict::Refused, "on-ask"),
             Some(answered) => tokio::select! {
                 biased;
                 Ok(answer) = answered => answer,
-                () = tokio::time::sleep(patience(&asks)) => unanswered(Verdict::Expired, "timeout"),
+                () = tokio::time::sleep(approval_timeout(&asks)) => unanswered(Verdict::Expired, "timeout"),
                 () = approved.closed() => unanswered(Verdict::Expired, "turn-ended"),
                 () = self.signals.closed() => unanswered(Verdict::Expired, "turn-ended"),
             },
@@ -204,13 +217,13 @@ impl Enforcer {
             let grants =
                 asks.into_iter().filter_map(|ask| ask.always).flat_map(|always| always.grants);
             // If they are not stored, the question is only asked again.
-            let _ = self.root().memory().keep([Memo::Grants(grants.collect())]).await;
+            let _ = self.root().memory().record([Memo::Grants(grants.collect())]).await;
         }
-        self.announce(Input::Resolved(resolution(&approval, answer))).await;
+        self.announce(Input::ApprovalResolved(resolution(&approval, answer))).await;
         let _ = approved.send(matches!(verdict, Verdict::Approved | Verdict::ApprovedAlways));
     }
 
-    /// Tells this turn, and those above it, whose clocks also stop for an ask.
+    /// Tells this turn and its parents, whose clocks also stop while an approval is pending.
     async fn announce(&self, input: Input) {
         for enforcer in self.ancestry() {
             enforcer.input(input.clone()).await;
@@ -218,7 +231,7 @@ impl Enforcer {
     }
 }
 
-fn patience(asks: &[Ask]) -> Duration {
+fn approval_timeout(asks: &[Ask]) -> Duration {
     asks.iter().map(|ask| ask.timeout).min().unwrap_or_default()
 }
 

@@ -1,8 +1,10 @@
-//! Stands between a turn's sandbox and everything that the turn has a say in.
+//! Applies policies to model requests, tool calls and replies, and asks for approvals.
 //!
-//! The gateway calls in as to its `Interceptor`. `requests` prepares what goes to the model, `replies`
-//! judges what comes back, `judge` applies the policies and asks, `host` runs host tools, and
-//! `children` runs sub-agents. Whatever changes the turn's state goes to it as a `Signal`.
+//! The gateway calls the [`Enforcer`] as its `Interceptor`. `requests` and `flattened` rewrite what
+//! goes to the model, `replies` checks what comes back, and `outcomes` feeds loop detection.
+//! `judge` evaluates policies, `pending` holds what waits for a client, `host` runs host tools, and
+//! `subagents` starts sub-agents. Anything that changes the turn's state is sent to the turn as a
+//! [`Signal`].
 
 mod flattened;
 mod host;
@@ -44,12 +46,12 @@ use crate::turn::{CallDecision, Ending, GoalTool, Input, ProposedCall};
 /// Signals that wait for the turn. After that, their senders wait.
 const QUEUED_SIGNALS: usize = 64;
 
-/// What a gate tells its turn, or asks of it.
+/// A message or a query from an [`Enforcer`] to the task that runs its turn.
 pub enum Signal {
     Input(Input),
     Event(Kind),
-    /// The turn's first message may go to the runtime.
-    Cleared,
+    /// The policies have allowed the turn's prompt or command.
+    Allowed,
     End(Ending),
     Admit(Purpose, Option<Ending>, oneshot::Sender<CallDecision>),
     Propose(Vec<ProposedCall>, Purpose, oneshot::Sender<Vec<Option<String>>>),
@@ -60,18 +62,18 @@ pub enum Signal {
     Command(Vec<String>, oneshot::Sender<(Control, Command)>),
 }
 
-/// Where a turn stands.
+/// A running turn's number, model calls and costs so far, which policies can test.
 #[derive(Default)]
 pub struct TurnStats {
     pub turn: u32,
     pub calls: u32,
     pub cost: Option<f64>,
     pub session_cost: Option<f64>,
-    /// Why its sub-agents may make no further call.
-    pub barred: Option<Ending>,
+    /// The limit that it has reached, if any, which stops its sub-agents' model calls too.
+    pub subagent_limit: Option<Ending>,
 }
 
-/// What a gate is made from.
+/// The session, settings and shared services that one turn's [`Enforcer`] works with.
 pub struct EnforcerContext {
     pub pending: Arc<PendingRequests>,
     /// Where the tasks of sub-agents go, to become turns of new sessions.
@@ -87,37 +89,40 @@ pub struct EnforcerContext {
     pub memory: Arc<Memory>,
 }
 
+/// Enforces one turn's policies on everything that passes between its agent and the model.
 pub struct Enforcer {
     pub context: EnforcerContext,
-    myself: Weak<Self>,
+    weak_self: Weak<Self>,
     signals: mpsc::Sender<Signal>,
     pub subagents: Subagents,
-    asks: tokio::sync::Semaphore,
+    approval_permits: tokio::sync::Semaphore,
     /// Requests are prepared one at a time, so that a result which two of them hold is judged once.
     preparing: tokio::sync::Mutex<()>,
-    /// The calls to host tools that replies have released, and that have not run.
-    released: Mutex<Vec<ProposedCall>>,
-    /// The owner's messages in the latest request, for a summary that has no place for them.
-    standing_says: Mutex<Vec<String>>,
-    /// Those of this turn, which every request of its conversation must have.
-    own_says: Mutex<Vec<String>>,
-    /// That of its turn, once files may change.
+    /// The host tool calls that the policies have allowed, and that have not run yet.
+    allowed_calls: Mutex<Vec<ProposedCall>>,
+    /// The steering messages in the latest request. They are appended to a flattened history, which
+    /// has no entries to insert them after.
+    latest_steering: Mutex<Vec<String>>,
+    /// The steering messages sent during this turn, which every request of its conversation must
+    /// have.
+    turn_steering: Mutex<Vec<String>>,
+    /// Saves files' earlier contents for this turn. It is set once files may change.
     recorder: OnceLock<cavvy_files::UndoRecorder>,
 }
 
 impl Enforcer {
-    pub fn open(context: EnforcerContext) -> (Arc<Self>, mpsc::Receiver<Signal>) {
+    pub fn new(context: EnforcerContext) -> (Arc<Self>, mpsc::Receiver<Signal>) {
         let (signals, received) = mpsc::channel(QUEUED_SIGNALS);
-        let enforcer = Arc::new_cyclic(|myself| Self {
+        let enforcer = Arc::new_cyclic(|weak_self| Self {
             context,
-            myself: myself.clone(),
+            weak_self: weak_self.clone(),
             signals,
             subagents: Subagents::default(),
-            asks: tokio::sync::Semaphore::new(judge::MAX_ASKS),
+            approval_permits: tokio::sync::Semaphore::new(judge::MAX_PENDING_APPROVALS),
             preparing: Default::default(),
-            released: Mutex::default(),
-            standing_says: Mutex::default(),
-            own_says: Mutex::default(),
+            allowed_calls: Mutex::default(),
+            latest_steering: Mutex::default(),
+            turn_steering: Mutex::default(),
             recorder: OnceLock::new(),
         });
         (enforcer, received)
@@ -127,18 +132,19 @@ impl Enforcer {
         &self.context.memory
     }
 
-    /// The recorders that hear of this turn's changes. What a sub-agent changes is its parents' work too.
+    /// Registers `own`, and returns it with the parent turns' recorders, since a sub-agent's
+    /// changes count as its parents' too.
     pub fn recorders(&self, own: cavvy_files::UndoRecorder) -> Vec<cavvy_files::UndoRecorder> {
         self.recorder.get_or_init(|| own);
         self.ancestry().filter_map(|enforcer| enforcer.recorder.get().cloned()).collect()
     }
 
-    /// Whether its turn still listens.
+    /// Whether its turn is still running.
     pub fn is_open(&self) -> bool {
         !self.signals.is_closed()
     }
 
-    pub fn gates(&self, phase: Phase) -> bool {
+    pub fn has_policy_on(&self, phase: Phase) -> bool {
         self.context.policy.policies.gates(phase)
     }
 
@@ -146,7 +152,7 @@ impl Enforcer {
         &self.context.policy.tool_mapper.native
     }
 
-    /// This gate, then those of the turns that it is a sub-agent of.
+    /// This enforcer, and then those of its parent turns, up to the top-level one.
     fn ancestry(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |enforcer| {
             Some(&*enforcer.context.parent.as_ref()?.enforcer)
@@ -157,12 +163,12 @@ impl Enforcer {
         self.ancestry().last().unwrap_or(self)
     }
 
-    /// The names of the sub-agents that lead here from the root.
+    /// This sub-agent's path, such as `reviewer/tester`, or nothing for a top-level turn.
     fn agent(&self) -> &str {
         self.context.parent.as_ref().map_or("", |parent| &parent.path)
     }
 
-    /// A turn that has ended no longer listens, and whatever works for it is about to be dropped.
+    /// A signal to a turn that has ended is dropped, since its sender is about to be dropped too.
     pub async fn signal(&self, signal: Signal) {
         let _ = self.signals.send(signal).await;
     }
@@ -171,14 +177,14 @@ impl Enforcer {
         self.signal(Signal::Input(input)).await;
     }
 
-    /// Nothing, if the turn has ended.
+    /// Asks the turn something. Returns `None` if it has ended.
     async fn query<T>(&self, signal: impl FnOnce(oneshot::Sender<T>) -> Signal) -> Option<T> {
         let (reply, answer) = oneshot::channel();
         self.signal(signal(reply)).await;
         answer.await.ok()
     }
 
-    /// Puts a message into the turn, and returns the turn's number.
+    /// Adds a steering message to the turn, and returns the turn's number.
     pub async fn say(&self, text: String) -> Result<u32, Refusal> {
         let over = |why: &str| {
             let message = format!("{why}, so the message was not taken; send it as a new prompt");
@@ -196,25 +202,26 @@ impl Enforcer {
     async fn admit_call(&self, request: &mut ModelRequest) -> Option<Admission> {
         let mut history = self.history_of(request);
         self.report_outcomes(request).await;
-        let mut barred = None;
+        let mut parent_limit = None;
         for parent in self.ancestry().skip(1) {
-            barred = barred.or(parent.query(Signal::TurnStats).await?.barred);
+            parent_limit = parent_limit.or(parent.query(Signal::TurnStats).await?.subagent_limit);
         }
-        let says = match self.query(|reply| Signal::Admit(request.purpose, barred, reply)).await? {
-            CallDecision::Go(says) => says,
-            CallDecision::Stop => return None,
-            CallDecision::Answer(text) => return Some(Admission::Answer(text)),
-        };
-        if let Err(failure) = self.prepare(request, history.take(), says).await {
+        let steering =
+            match self.query(|reply| Signal::Admit(request.purpose, parent_limit, reply)).await? {
+                CallDecision::Go(steering) => steering,
+                CallDecision::Stop => return None,
+                CallDecision::Answer(text) => return Some(Admission::Answer(text)),
+            };
+        if let Err(failure) = self.prepare(request, history.take(), steering).await {
             self.report(CallEvent::Ended(CallEnd { failure: Some(failure), ..CallEnd::default() }))
                 .await;
             return None;
         }
         // With no tools, a prompt could make such a runtime's request look like one for a summary.
-        let may_feign = self.context.flat_history.is_some()
+        let may_be_spoofed = self.context.flat_history.is_some()
             && self.context.settings.disabled_tools.iter().any(|tool| tool == "read");
-        let text =
-            self.gates(Phase::Output) && (request.purpose != Purpose::Compaction || may_feign);
+        let text = self.has_policy_on(Phase::Output)
+            && (request.purpose != Purpose::Compaction || may_be_spoofed);
         Some(Admission::Send(Holds { calls: self.context.policy.holds_calls, text }))
     }
 }
@@ -249,12 +256,12 @@ impl Interceptor for Enforcer {
 
     fn run_tool(&self, call: HostToolCall) -> BoxFuture<'_, Result<String, String>> {
         Box::pin(async move {
-            let enforcer = self.myself.upgrade().ok_or(OVER)?;
+            let enforcer = self.weak_self.upgrade().ok_or(TURN_ENDED)?;
             // The turn must hear of its end even if the runtime hangs up.
             let run = tokio::spawn(async move {
                 tokio::select! {
-                    outcome = enforcer.run_released(call) => outcome,
-                    () = enforcer.signals.closed() => Err(OVER.into()),
+                    outcome = enforcer.run_host_tool(call) => outcome,
+                    () = enforcer.signals.closed() => Err(TURN_ENDED.into()),
                 }
             });
             run.await.map_err(|error| error.to_string())?
@@ -262,4 +269,4 @@ impl Interceptor for Enforcer {
     }
 }
 
-const OVER: &str = "the turn has ended";
+const TURN_ENDED: &str = "the turn has ended";

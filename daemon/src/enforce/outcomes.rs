@@ -1,7 +1,8 @@
-//! Reads from a request what the last tool calls gave, so that the turn can detect a loop.
+//! Reads the results of the latest tool calls from a model request, so that the turn can detect a
+//! loop.
 //!
-//! The runtime's reports would not do: codex reports no call that it cannot parse, and no runtime
-//! reports those of its own sub-agents.
+//! The runtime's own reports are not enough: codex reports no call that it cannot parse, and no
+//! runtime reports the calls of its own sub-agents.
 
 use cavvy_wire::{LastStep, NativeCall};
 
@@ -29,9 +30,10 @@ impl Enforcer {
     }
 
     async fn outcome(&self, native: NativeCall, result: String) -> ToolOutcome {
-        // A denied call has a stand-in, whose name is new each time.
+        // A denied call was replaced by one with a random name, so the original is compared
+        // instead.
         let name = self.native_tools().called_name(&native);
-        let denied = self.memory().recall().swaps.get(&name).cloned();
+        let denied = self.memory().state().swaps.get(&name).cloned();
         let has_run = denied.is_none();
         let (native, result) = denied.unwrap_or((native, result));
         let MappedCall { call, is_host } = self.map_call(&native);

@@ -16,36 +16,42 @@ use crate::request::refusal::{Refusal, not_pending};
 const ABSENCE: Duration = Duration::from_secs(5);
 const ABSENCE_POLL: Duration = Duration::from_millis(250);
 
+/// The approvals, host tool calls and continuation requests of all sessions that wait for a client.
 #[derive(Default)]
-pub struct PendingRequests(Mutex<Pending>);
+pub struct PendingRequests(Mutex<Table>);
 
 #[derive(Default)]
-struct Pending {
+struct Table {
     /// The oldest first.
     approvals: Vec<(PendingApproval, oneshot::Sender<Answer>)>,
-    /// Each with the session in whose stream it is.
+    /// By request id, each with the session in whose event stream it appeared.
     requests: HashMap<String, (String, oneshot::Sender<Result<String, String>>)>,
-    servers: HashMap<String, Weak<()>>,
+    responders: HashMap<String, Weak<()>>,
 }
 
+/// A verdict on an approval, and who gave it.
 pub struct Answer {
     pub verdict: Verdict,
     pub by: String,
 }
 
-/// Held by a client that replies to a session's requests.
+/// Marks a session as having a client that replies to its requests, until it is dropped.
 pub struct Responder(#[expect(dead_code, reason = "it is only counted")] Arc<()>);
 
 impl PendingRequests {
-    /// Whatever no one waits for any more is dropped on the way.
-    fn table(&self) -> MutexGuard<'_, Pending> {
+    /// Locks the table, and drops the entries that no turn waits for any more.
+    fn table(&self) -> MutexGuard<'_, Table> {
         let mut table = lock(&self.0);
         table.approvals.retain(|(_, waiting)| !waiting.is_closed());
         table.requests.retain(|_, (_, waiting)| !waiting.is_closed());
         table
     }
 
-    pub(super) fn ask(&self, session: &str, approval: Approval) -> oneshot::Receiver<Answer> {
+    pub(super) fn add_approval(
+        &self,
+        session: &str,
+        approval: Approval,
+    ) -> oneshot::Receiver<Answer> {
         let (answer, answered) = oneshot::channel();
         let pending = PendingApproval { session: session.into(), approval: Some(approval) };
         self.table().approvals.push((pending, answer));
@@ -84,7 +90,7 @@ impl PendingRequests {
         Ok(pending.session)
     }
 
-    pub(super) fn request(
+    pub(super) fn add_request(
         &self,
         session: &str,
         id: &str,
@@ -110,20 +116,21 @@ impl PendingRequests {
             .ok_or_else(|| not_pending("request", id))
     }
 
+    /// Registers a client that replies to the session's requests.
     pub fn serve(&self, session: &str) -> Responder {
-        let servers = &mut self.table().servers;
-        servers.retain(|_, count| count.strong_count() > 0);
-        let count = servers.get(session).and_then(Weak::upgrade).unwrap_or_default();
-        servers.insert(session.into(), Arc::downgrade(&count));
+        let responders = &mut self.table().responders;
+        responders.retain(|_, count| count.strong_count() > 0);
+        let count = responders.get(session).and_then(Weak::upgrade).unwrap_or_default();
+        responders.insert(session.into(), Arc::downgrade(&count));
         Responder(count)
     }
 
-    /// Resolves once no one has served the session for a while.
+    /// Resolves once the session has had no [`Responder`] for [`ABSENCE`].
     pub(super) async fn no_responder(&self, session: &str) {
         let mut seen = Instant::now();
         while seen.elapsed() < ABSENCE {
             tokio::time::sleep(ABSENCE_POLL).await;
-            if self.table().servers.get(session).is_some_and(|count| count.strong_count() > 0) {
+            if self.table().responders.get(session).is_some_and(|count| count.strong_count() > 0) {
                 seen = Instant::now();
             }
         }
@@ -140,7 +147,7 @@ mod tests {
             let pending = PendingRequests::default();
             let caller = async {
                 tokio::time::sleep(Duration::from_millis(away)).await;
-                let _serving = pending.serve("s");
+                let _responder = pending.serve("s");
                 tokio::time::sleep(Duration::from_secs(60)).await;
             };
             let stayed = tokio::select! {
@@ -152,9 +159,9 @@ mod tests {
     }
 
     #[test]
-    fn a_request_is_its_sessions_alone_and_only_while_it_waits() {
+    fn a_request_belongs_to_its_session_only_while_it_is_pending() {
         let pending = PendingRequests::default();
-        let waiting = pending.request("owners", "1");
+        let waiting = pending.add_request("owners", "1");
         assert_eq!(pending.session_of("1").as_deref(), Some("owners"));
         drop(waiting);
         assert_eq!(pending.session_of("1"), None);

@@ -1,13 +1,12 @@
-//! Judges a reply before the runtime sees it.
+//! Applies policies and loop guards to a model's reply before the runtime sees it.
 
 use cavvy_policy::{Call, Phase, Subject};
 use cavvy_wire::{HeldReply, NativeCall};
 use serde_json::json;
 
-use super::OVER;
-use super::{Denial, Enforcer, Signal};
+use super::{Denial, Enforcer, Signal, TURN_ENDED};
 use crate::gateway::Purpose;
-use crate::harness::{MappedCall, STAND_IN};
+use crate::harness::{DENIED_TOOL_PREFIX, MappedCall};
 use crate::history::memory::Memo;
 use crate::lock::lock;
 use crate::plan::host_tools::ToolKind;
@@ -45,16 +44,16 @@ impl Enforcer {
             .map(|(native, call)| self.proposal(native, call))
             .collect();
         let guarded =
-            self.context.settings.guards.hold_calls() || self.context.settings.goal.is_some();
+            self.context.settings.loop_guards.hold_calls() || self.context.settings.goal.is_some();
         let repeats = if guarded {
             self.query(|reply| Signal::Propose(proposals.clone(), purpose, reply))
                 .await
-                .ok_or(OVER)?
+                .ok_or(TURN_ENDED)?
         } else {
             vec![None; proposals.len()]
         };
 
-        let (mut swaps, mut released) = (Vec::new(), Vec::new());
+        let (mut swaps, mut allowed) = (Vec::new(), Vec::new());
         let calls = held.calls.iter_mut().zip(mapped).zip(proposals).zip(repeats);
         for (((native, MappedCall { call, is_host }), proposal), repeat) in calls {
             let instead = match repeat {
@@ -63,17 +62,18 @@ impl Enforcer {
             };
             match instead {
                 Some(result) => swaps.push(swap(native, result)),
-                None => released.extend(is_host.then_some(proposal)),
+                None => allowed.extend(is_host.then_some(proposal)),
             }
         }
-        self.memory().keep(swaps).await.map_err(|error| error.to_string())?;
-        lock(&self.released).append(&mut released);
+        self.memory().record(swaps).await.map_err(|error| error.to_string())?;
+        lock(&self.allowed_calls).append(&mut allowed);
         Ok(())
     }
 
-    /// What a goal's `finish` says becomes the turn's reply, so it is judged as one.
+    /// The summary given to a goal's `finish` becomes the turn's answer, so policies on output
+    /// apply to it.
     async fn judge_goal_summary(&self, native: &mut NativeCall) {
-        if !self.gates(Phase::Output) {
+        if !self.has_policy_on(Phase::Output) {
             return;
         }
         let Call { names, input, .. } = self.map_call(native).call;
@@ -81,8 +81,8 @@ impl Enforcer {
         if tool.is_some_and(|tool| matches!(tool.kind, ToolKind::Goal(GoalTool::Finish))) {
             let report =
                 input.get("report").map(|report| format!("\n{report}")).unwrap_or_default();
-            let said = format!("{}{report}", input["summary"].as_str().unwrap_or_default());
-            if let Err(denial) = self.judge(Subject::Output(said)).await {
+            let message = format!("{}{report}", input["summary"].as_str().unwrap_or_default());
+            if let Err(denial) = self.judge(Subject::Output(message)).await {
                 native.arguments =
                     json!({"status": input["status"], "summary": denial.marker()}).to_string();
             }
@@ -110,12 +110,13 @@ impl Enforcer {
         }
     }
 
-    /// The marker, if the call may not run.
+    /// Applies the policies to a tool call. Returns what the model is told instead, if it may not
+    /// run.
     async fn judge_call(&self, call: Call, proposal: &ProposedCall) -> Option<String> {
         let denial = self.judge(Subject::ToolCall(call)).await.err()?;
         self.input(Input::Denied { call: proposal.clone(), marker: denial.marker() }).await;
         if denial.refused {
-            // A person's refusal ends the turns above a sub-agent too.
+            // When a person denies an approval, a sub-agent's parent turns end too.
             for enforcer in self.ancestry() {
                 enforcer.input(Input::Halt(denial.ending())).await;
             }
@@ -124,10 +125,12 @@ impl Enforcer {
     }
 }
 
-/// Makes it a call to a tool that does not exist. The name survives in every runtime's history,
-/// which a call's id does not.
+/// Replaces a denied call with one to a tool that does not exist, and returns the memo that
+/// restores it in later requests. The tool's name identifies it, because a name survives in every
+/// runtime's history and a call's id does not.
 pub(super) fn swap(native: &mut NativeCall, result: String) -> Memo {
-    let (mut call, stand_in) = (native.clone(), format!("{STAND_IN}{}", crate::random::id()));
+    let (mut call, stand_in) =
+        (native.clone(), format!("{DENIED_TOOL_PREFIX}{}", crate::random::id()));
     if call.arguments.len() > MAX_KEPT_ARGUMENTS {
         call.arguments = "{}".into();
     }

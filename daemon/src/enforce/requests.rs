@@ -1,5 +1,6 @@
-//! Prepares a request for the model. A runtime sends its whole history each time, so each time the
-//! swapped calls are put back, the withheld results replaced and the owner's messages added.
+//! Rewrites a request before it goes to the model. A runtime sends its whole history each time, so
+//! each time the denied calls are restored, the withheld results replaced, and the steering
+//! messages (those of `cavvy say`) inserted.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -8,7 +9,7 @@ use cavvy_wire::{History, HistoryPart, NativeCall, PartIndex};
 
 use super::{Denial, Enforcer, flattened};
 use crate::gateway::{ModelRequest, Purpose};
-use crate::history::memory::{JudgedResult, Memo, MemoryState, Said, digest};
+use crate::history::memory::{JudgedResult, Memo, MemoryState, SteeringMessage, digest};
 use crate::lock::lock;
 
 const MAX_PARTS: usize = 100_000;
@@ -21,17 +22,17 @@ enum EarlierVerdict {
 }
 
 impl Enforcer {
-    /// A request is read only if something may have to be done to it.
+    /// Parses the request's history, but only if it may have to be changed or judged.
     pub(super) fn history_of(&self, request: &mut ModelRequest) -> Option<History> {
         let changes = {
-            let remembered = self.memory().recall();
+            let remembered = self.memory().state();
             !(remembered.swaps.is_empty()
                 && remembered.withheld.is_empty()
-                && remembered.says.is_empty())
+                && remembered.steering.is_empty())
         };
         // A request for a summary of a flat history has no header that says so.
         let flat = self.context.flat_history.as_ref();
-        if !(changes || flat.is_some() || self.gates(Phase::ToolResult)) {
+        if !(changes || flat.is_some() || self.has_policy_on(Phase::ToolResult)) {
             return None;
         }
         let mut history = History::parse(request.wire, request.body.clone()).ok()?;
@@ -45,12 +46,12 @@ impl Enforcer {
         &self,
         request: &mut ModelRequest,
         history: Option<History>,
-        says: Vec<String>,
+        steering: Vec<String>,
     ) -> Result<(), String> {
         let _one_at_a_time = self.preparing.lock().await;
-        let judges = self.gates(Phase::ToolResult);
-        let judged_before = self.memory().recall().judges_results;
-        if history.is_some() || !says.is_empty() || judges {
+        let judges = self.has_policy_on(Phase::ToolResult);
+        let judged_before = self.memory().state().judges_results;
+        if history.is_some() || !steering.is_empty() || judges {
             let parse = || History::parse(request.wire, request.body.clone());
             let mut history = history
                 .map_or_else(parse, Ok)
@@ -61,7 +62,7 @@ impl Enforcer {
                     "a request has more than {MAX_PARTS} messages, calls and results"
                 ));
             }
-            self.add_says(&mut history, &parts, says, request.purpose).await?;
+            self.add_steering(&mut history, &parts, steering, request.purpose).await?;
             self.replace_results(&mut history, parts, judged_before).await?;
             if let Some(flat) = &self.context.flat_history
                 && let Some(text) = history.last_text(&flat.start)
@@ -71,16 +72,16 @@ impl Enforcer {
             request.body = history.into_body();
         }
         if judges != judged_before && request.purpose == Purpose::Conversation {
-            self.keep([Memo::JudgesResults(judges)]).await?;
+            self.record([Memo::JudgesResults(judges)]).await?;
         }
         Ok(())
     }
 
-    async fn keep(&self, memos: impl Into<Vec<Memo>>) -> Result<(), String> {
-        self.memory().keep(memos).await.map_err(|error| error.to_string())
+    async fn record(&self, memos: impl Into<Vec<Memo>>) -> Result<(), String> {
+        self.memory().record(memos).await.map_err(|error| error.to_string())
     }
 
-    async fn add_says(
+    async fn add_steering(
         &self,
         history: &mut History,
         parts: &[(PartIndex, HistoryPart)],
@@ -88,7 +89,7 @@ impl Enforcer {
         purpose: Purpose,
     ) -> Result<(), String> {
         if purpose == Purpose::SubAgent
-            || (new.is_empty() && self.memory().recall().says.is_empty())
+            || (new.is_empty() && self.memory().state().steering.is_empty())
         {
             return Ok(());
         }
@@ -106,32 +107,33 @@ impl Enforcer {
         let anchors: Vec<_> = parts.iter().filter_map(anchor).collect();
         let indexes: HashMap<_, _> = anchors.iter().cloned().collect();
         if purpose == Purpose::Conversation {
-            // A compaction, or a command's own request, may have taken the place of an earlier one.
+            // A message is inserted again if the entry that it followed is gone, as after a
+            // compaction or in a command's own request.
             let is_placed = |text: &String| {
-                let remembered = self.memory().recall();
+                let remembered = self.memory().state();
                 remembered
-                    .says
+                    .steering
                     .iter()
-                    .any(|said| said.text == *text && indexes.contains_key(&said.after))
+                    .any(|message| message.text == *text && indexes.contains_key(&message.after))
             };
             let mut due: Vec<_> =
-                lock(&self.own_says).iter().filter(|text| !is_placed(text)).cloned().collect();
-            lock(&self.own_says).extend(new.iter().cloned());
+                lock(&self.turn_steering).iter().filter(|text| !is_placed(text)).cloned().collect();
+            lock(&self.turn_steering).extend(new.iter().cloned());
             due.extend(new);
             if let Some((after, _)) = anchors.last() {
-                let said = |text| Memo::Said(Said { after: after.clone(), text });
-                self.keep(due.into_iter().map(said).collect::<Vec<_>>()).await?;
+                let message = |text| Memo::Said(SteeringMessage { after: after.clone(), text });
+                self.record(due.into_iter().map(message).collect::<Vec<_>>()).await?;
             }
         }
         let mut added = Vec::new();
-        for Said { after, text } in &self.memory().recall().says {
+        for SteeringMessage { after, text } in &self.memory().state().steering {
             if let Some(index) = indexes.get(after) {
                 history.add_user(*index, text);
                 added.push(text.clone());
             }
         }
         if purpose == Purpose::Conversation {
-            *lock(&self.standing_says) = added;
+            *lock(&self.latest_steering) = added;
         }
         Ok(())
     }
@@ -145,14 +147,14 @@ impl Enforcer {
         let last_reply = parts
             .iter()
             .rposition(|(_, part)| matches!(part, HistoryPart::Reply | HistoryPart::Call(_)));
-        // Ids may be used again, so a result belongs to the first open call that has its own.
+        // Ids may be reused, so a result belongs to the oldest unanswered call with its id.
         let mut open: HashMap<String, VecDeque<(NativeCall, Option<String>)>> = HashMap::new();
         let mut old = Vec::new();
         for (at, (index, part)) in parts.into_iter().enumerate() {
             match part {
                 HistoryPart::Call(call) => {
                     let name = self.native_tools().called_name(&call);
-                    let swap = self.memory().recall().swaps.get(&name).cloned();
+                    let swap = self.memory().state().swaps.get(&name).cloned();
                     swap.iter().for_each(|(original, _)| history.set_call(index, original));
                     open.entry(call.id.clone())
                         .or_default()
@@ -169,8 +171,9 @@ impl Enforcer {
                         head: flat.map(|flat| flattened::head(flat, &text)).unwrap_or_default(),
                         marker: None,
                     };
-                    let judges = self.gates(Phase::ToolResult);
-                    let earlier = recognise(&self.memory().recall(), &judged, is_new && judges);
+                    let judges = self.has_policy_on(Phase::ToolResult);
+                    let earlier =
+                        earlier_verdict(&self.memory().state(), &judged, is_new && judges);
                     match earlier {
                         _ if instead.is_some() => {}
                         EarlierVerdict::Withheld(marker) => instead = Some(marker),
@@ -185,10 +188,10 @@ impl Enforcer {
                 HistoryPart::User(_) | HistoryPart::Reply => {}
             }
         }
-        self.keep(old).await
+        self.record(old).await
     }
 
-    /// The marker, if the result is withheld.
+    /// Applies the policies to a tool result. Returns the text to show instead, if it is withheld.
     async fn judge_result(
         &self,
         call: &NativeCall,
@@ -203,30 +206,36 @@ impl Enforcer {
                 ..judged.clone()
             })
         };
-        // It stays withheld if the turn or the daemon ends before the answer.
+        // The result is stored as withheld first, in case the turn or the daemon ends before the
+        // approval is answered.
         if let Some(denial) = evaluation.unanswered() {
-            self.keep([memo(Some(denial))]).await?;
+            self.record([memo(Some(denial))]).await?;
         }
-        let denial = self.settle(evaluation).await.err();
-        self.keep([memo(denial.clone())]).await?;
+        let denial = self.apply_decision(evaluation).await.err();
+        self.record([memo(denial.clone())]).await?;
         Ok(denial.as_ref().map(Denial::marker))
     }
 }
 
-/// A runtime may shorten an old result, or rewrite its id, so either alone keeps one withheld.
-fn recognise(remembered: &MemoryState, result: &JudgedResult, exactly: bool) -> EarlierVerdict {
+/// Looks up how a result was judged before. A runtime may shorten an old result or rewrite its id,
+/// so unless `exactly` is set, a match of either keeps it withheld.
+fn earlier_verdict(
+    remembered: &MemoryState,
+    result: &JudgedResult,
+    exactly: bool,
+) -> EarlierVerdict {
     let verdict = |judged: &JudgedResult| {
         judged.marker.clone().map_or(EarlierVerdict::Passed, EarlierVerdict::Withheld)
     };
-    let namesakes = remembered.results.get(&result.id).map_or(&[][..], Vec::as_slice);
-    if let Some(same) = namesakes.iter().rfind(|judged| judged.text == result.text) {
+    let same_id = remembered.results.get(&result.id).map_or(&[][..], Vec::as_slice);
+    if let Some(same) = same_id.iter().rfind(|judged| judged.text == result.text) {
         return verdict(same);
     }
     if exactly {
         return EarlierVerdict::Unjudged;
     }
     match (
-        namesakes.iter().find(|judged| judged.marker.is_some()),
+        same_id.iter().find(|judged| judged.marker.is_some()),
         remembered.withheld.get(&result.text),
     ) {
         (Some(withheld), _) => verdict(withheld),

@@ -1,6 +1,5 @@
 //! Sub-agents. Each task is a turn of a child session, which ends no later than its parent's.
 
-use super::OVER;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -10,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::Enforcer;
+use super::{Enforcer, TURN_ENDED};
 use crate::request::refusal::Refusal;
 
 /// How many sub-agents may run at once below one turn, and how many it may start in all.
@@ -64,8 +63,8 @@ impl Subagents {
 impl Enforcer {
     pub(super) async fn delegate(&self, input: &Value) -> Result<String, String> {
         let all = &self.root().subagents;
-        // Waiting for a place could wait for ever, because the parents hold theirs.
-        let _place = all.running.try_acquire().map_err(|_| {
+        // Waiting for a permit could deadlock, because the parents hold theirs.
+        let _permit = all.running.try_acquire().map_err(|_| {
             format!("{MAX_RUNNING} sub-agents are running, which is the limit; try again when one has answered")
         })?;
         if all.started.fetch_add(1, Ordering::Relaxed) >= MAX_STARTED {
@@ -75,8 +74,11 @@ impl Enforcer {
         }
         let [name, prompt] =
             ["agent", "task"].map(|key| input[key].as_str().unwrap_or_default().to_owned());
-        let enforcer =
-            self.myself.upgrade().filter(|_| !self.subagents.stop.is_cancelled()).ok_or(OVER)?;
+        let enforcer = self
+            .weak_self
+            .upgrade()
+            .filter(|_| !self.subagents.stop.is_cancelled())
+            .ok_or(TURN_ENDED)?;
         let path = match self.agent() {
             "" => name.clone(),
             above => format!("{above}/{name}"),

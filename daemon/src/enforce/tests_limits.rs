@@ -1,6 +1,5 @@
-//! A gate's limits, each at its value and one past it.
+//! An enforcer's limits, each at its value and one past it.
 
-use crate::request::options::Options;
 use cavvy_policy::{Call, Origin};
 use cavvy_proto::v1::Approval;
 use cavvy_wire::{NativeCall, Wire};
@@ -13,20 +12,21 @@ use crate::lock::lock;
 use crate::plan::host_tools::HostTools;
 use crate::plan::policies::PolicyPlan;
 use crate::request::caller::Caller;
-use crate::request::options::{OnAsk, Tool};
+use crate::request::options::{OnAsk, Options, Tool};
 use crate::request::refusal::Refusal;
 use crate::turn::{Input, ProposedCall};
 
 const MIB: usize = 1 << 20;
 
-/// A gate whose turn passes its asks on, and whose caller's tool `echo` gives `size` bytes.
-struct Scene {
+/// An enforcer with a fake turn, which forwards approvals and answers the tool `echo` with `size`
+/// bytes.
+struct Fixture {
     enforcer: Arc<Enforcer>,
-    asks: mpsc::Receiver<Approval>,
+    approvals: mpsc::Receiver<Approval>,
     _folder: TempDir,
 }
 
-impl Scene {
+impl Fixture {
     /// There is a policy that asks about everything for each of the reasons.
     fn new(on_ask: Option<OnAsk>, reasons: &[String]) -> Self {
         let folder = tempfile::tempdir().unwrap();
@@ -46,7 +46,7 @@ impl Scene {
         }
         let (subagent_tasks, mut tasks) = mpsc::channel(8);
         tokio::spawn(async move { while tasks.recv().await.is_some() {} });
-        let (enforcer, signals) = Enforcer::open(EnforcerContext {
+        let (enforcer, signals) = Enforcer::new(EnforcerContext {
             memory: Memory::blank(&journal, &"s".into()).into(),
             pending: pending.clone(),
             subagent_tasks,
@@ -58,22 +58,24 @@ impl Scene {
             flat_history: None,
             policy,
         });
-        let (asked, asks) = mpsc::channel(100);
-        tokio::spawn(turn(pending, signals, asked));
-        Self { enforcer, asks, _folder: folder }
+        let (forward, approvals) = mpsc::channel(100);
+        tokio::spawn(turn(pending, signals, forward));
+        Self { enforcer, approvals, _folder: folder }
     }
 }
 
 async fn turn(
     pending: Arc<PendingRequests>,
     mut signals: mpsc::Receiver<Signal>,
-    asked: mpsc::Sender<Approval>,
+    forward: mpsc::Sender<Approval>,
 ) {
-    let _serving = pending.serve("s");
+    let _responder = pending.serve("s");
     while let Some(signal) = signals.recv().await {
         match signal {
             Signal::TurnStats(reply) => drop(reply.send(TurnStats::default())),
-            Signal::Input(Input::Asked(approval)) => asked.try_send(approval).unwrap(),
+            Signal::Input(Input::ApprovalRequested(approval)) => {
+                forward.try_send(approval).unwrap()
+            }
             Signal::Event(Kind::ToolRequest(request)) => {
                 let input: Value = serde_json::from_str(&request.input_json).unwrap();
                 let result = "x".repeat(input["size"].as_u64().unwrap() as usize);
@@ -92,37 +94,37 @@ fn padded(mut object: Value, size: usize) -> Value {
 }
 
 #[tokio::test]
-async fn the_65th_ask_that_would_wait_is_denied() {
-    let mut scene = Scene::new(None, &["Why.".into()]);
+async fn the_65th_pending_approval_is_denied() {
+    let mut fixture = Fixture::new(None, &["Why.".into()]);
     let ask = || {
-        let enforcer = scene.enforcer.clone();
+        let enforcer = fixture.enforcer.clone();
         tokio::spawn(async move { enforcer.judge(Subject::Input("Hi.".into())).await })
     };
     for _ in 0..64 {
         ask();
-        scene.asks.recv().await.unwrap();
+        fixture.approvals.recv().await.unwrap();
     }
     tokio::select! {
         judged = ask() => assert!(judged.unwrap().unwrap_err().marker().contains("64 asks")),
-        _ = scene.asks.recv() => panic!("it was asked about"),
+        _ = fixture.approvals.recv() => panic!("it was asked about"),
     }
 }
 
 #[tokio::test]
-async fn an_ask_may_show_1_mib_and_have_2_mib_of_arguments() {
-    let mut scene = Scene::new(Some(OnAsk::Deny), &["Why.".into()]);
+async fn an_approval_may_show_1_mib_and_have_2_mib_of_arguments() {
+    let mut fixture = Fixture::new(Some(OnAsk::Deny), &["Why.".into()]);
     for past in [0, 1] {
         // JSON has six bytes for each of these characters.
         let command = "\u{1}".repeat(300_000);
         let input = padded(json!({"command": command}), 2 * MIB + past);
         let call = Call { names: vec!["bash".into()], input, ..Call::default() };
         for subject in [Subject::Input("x".repeat(MIB + past)), Subject::ToolCall(call)] {
-            let denial = scene.enforcer.judge(subject).await.unwrap_err();
+            let denial = fixture.enforcer.judge(subject).await.unwrap_err();
             assert_eq!(denial.marker().contains("larger than"), past == 1);
             assert_eq!(denial.refused, past == 0);
         }
     }
-    let first = scene.asks.recv().await.unwrap();
+    let first = fixture.approvals.recv().await.unwrap();
     assert_eq!(first.preview.len(), MIB);
 }
 
@@ -131,9 +133,9 @@ async fn reasons_are_cut_at_16_kib() {
     for past in [0, 1] {
         let mut reasons: Vec<_> = (0..16).map(|number| format!("{number:01000}")).collect();
         reasons.push("x".repeat((16 << 10) - 16 * 1001 + past));
-        let mut scene = Scene::new(Some(OnAsk::Deny), &reasons);
-        let denial = scene.enforcer.judge(Subject::Input("Hi.".into())).await.unwrap_err();
-        assert_eq!(scene.asks.recv().await.unwrap().reason, reasons.join("\n")[..16 << 10]);
+        let mut fixture = Fixture::new(Some(OnAsk::Deny), &reasons);
+        let denial = fixture.enforcer.judge(Subject::Input("Hi.".into())).await.unwrap_err();
+        assert_eq!(fixture.approvals.recv().await.unwrap().reason, reasons.join("\n")[..16 << 10]);
         assert_eq!(denial.marker().contains(&reasons.join(" ")), past == 0);
     }
 }
@@ -150,7 +152,7 @@ fn a_call_that_did_not_run_keeps_256_kib_of_arguments() {
 
 #[tokio::test]
 async fn a_request_that_is_changed_may_have_100_000_entries() {
-    let scene = Scene::new(None, &[]);
+    let fixture = Fixture::new(None, &[]);
     for count in [100_000, 100_001] {
         // Each block is an entry.
         let blocks = "0,".repeat(count - 1);
@@ -161,7 +163,7 @@ async fn a_request_that_is_changed_may_have_100_000_entries() {
             headers: Default::default(),
             body: body.into(),
         };
-        let prepared = scene.enforcer.prepare(&mut request, None, vec!["More.".into()]).await;
+        let prepared = fixture.enforcer.prepare(&mut request, None, vec!["More.".into()]).await;
         assert_eq!(
             prepared.err().map(|why| why.contains("100000")),
             (count > 100_000).then_some(true)
@@ -171,13 +173,13 @@ async fn a_request_that_is_changed_may_have_100_000_entries() {
 
 #[tokio::test]
 async fn a_host_tools_arguments_and_result_may_have_1_mib() {
-    let scene = Scene::new(None, &[]);
+    let fixture = Fixture::new(None, &[]);
     let run = |input: Value| {
         let name = "echo".to_owned();
-        let released =
+        let allowed =
             ProposedCall { name: name.clone(), input: input.clone(), ..ProposedCall::default() };
-        lock(&scene.enforcer.released).push(released);
-        scene.enforcer.run_released(HostToolCall { name, arguments: input, id: None })
+        lock(&fixture.enforcer.allowed_calls).push(allowed);
+        fixture.enforcer.run_host_tool(HostToolCall { name, arguments: input, id: None })
     };
     assert_eq!(run(padded(json!({"size": 1}), MIB)).await, Ok("x".into()));
     assert!(run(padded(json!({"size": 1}), MIB + 1)).await.unwrap_err().contains("1 MiB"));
@@ -188,14 +190,14 @@ async fn a_host_tools_arguments_and_result_may_have_1_mib() {
 
 #[tokio::test]
 async fn eight_sub_agents_run_at_once_and_100_in_all() {
-    let (scene, task) = (Scene::new(None, &[]), json!({"agent": "a", "task": "Work."}));
-    let delegate = || Box::pin(scene.enforcer.delegate(&task));
+    let (fixture, task) = (Fixture::new(None, &[]), json!({"agent": "a", "task": "Work."}));
+    let delegate = || Box::pin(fixture.enforcer.delegate(&task));
     // Until this task yields, no child runs, and so none ends.
     let mut running: Vec<_> = (0..8).map(|_| delegate()).collect();
     assert!(running.iter_mut().all(|child| child.now_or_never().is_none()));
     assert!(delegate().now_or_never().unwrap().unwrap_err().contains("8 sub-agents are running"));
 
-    // The scene drops the tasks of sub-agents, which a child learns once it has started.
+    // The fixture drops the tasks of sub-agents, which a child learns once it has started.
     let started = Err(Refusal::shutting_down().message);
     for child in running.into_iter().chain((8..100).map(|_| delegate())) {
         assert_eq!(child.await, started);

@@ -54,7 +54,7 @@ impl TurnTask {
     }
 }
 
-/// An accepted turn.
+/// An accepted turn, with all that it needs to run.
 pub struct Job {
     pub plan: Plan,
     /// Present if the turn is a sub-agent's.
@@ -64,31 +64,32 @@ pub struct Job {
     pub cancel: CancellationToken,
 }
 
-/// A turn counts against one of the daemon's two limits.
+/// A turn's permit under one of the daemon's two limits, `max_running` or `max_queued`.
 pub enum Slot {
-    /// It has all that it needs, its sandbox included.
+    /// The turn can start at once, and its sandbox is ready.
     Running(RunPermit),
     Waiting(OwnedSemaphorePermit),
 }
 
-/// A running turn's places: among the daemon's turns, and in its folder.
+/// What a running turn holds: one of the `max_running` slots, and a lease on its workdir.
 pub struct RunPermit {
     _slot: Option<OwnedSemaphorePermit>,
     lease: WorkdirLease,
 }
 
 impl Worker {
-    /// A seat and a sandbox for a turn, unless it would have to wait for them.
+    /// Gets a permit and a sandbox for a turn, unless it would have to wait for them.
     pub async fn try_permit(
         &mut self,
         plan: &Plan,
         action: Action,
     ) -> Result<Option<RunPermit>, Refusal> {
         let slot = self.executor.running.clone().try_acquire_owned().ok();
-        // A sub-agent works in its parent's place, which would otherwise wait for it for ever.
+        // A sub-agent shares its parent's slot. Waiting for another could deadlock, since the
+        // parent waits for the sub-agent.
         let slot = if plan.role == AgentRole::Sub { Some(None) } else { slot.map(Some) };
-        let permit =
-            slot.map(|slot| RunPermit { _slot: slot, lease: self.lease(purpose(plan, action)) });
+        let permit = slot
+            .map(|slot| RunPermit { _slot: slot, lease: self.lease(workdir_use(plan, action)) });
         let permit = permit.filter(|permit| permit.lease.may_begin());
         if permit.is_some() && needs_sandbox(plan, action) {
             self.ensure_runtime(&plan.launch).await?;
@@ -105,9 +106,9 @@ impl Worker {
         let executor = self.executor.clone();
         // A turn must not hold a slot while it waits for its folder, nor seem to be writing there
         // while it waits for a slot.
-        let purpose = purpose(plan, action);
-        let early =
-            matches!(purpose, WorkdirUse::Stage | WorkdirUse::Restore).then(|| self.lease(purpose));
+        let workdir_use = workdir_use(plan, action);
+        let early = matches!(workdir_use, WorkdirUse::Stage | WorkdirUse::Restore)
+            .then(|| self.lease(workdir_use));
         if let Some(lease) = &early {
             self.wait(
                 lease.wait(),
@@ -123,7 +124,7 @@ impl Worker {
         let slot = self.wait(executor.running.clone().acquire_owned(), &why, cancel).await?;
         let permit = RunPermit {
             _slot: Some(slot.map_err(Ending::error)?),
-            lease: early.unwrap_or_else(|| self.lease(purpose)),
+            lease: early.unwrap_or_else(|| self.lease(workdir_use)),
         };
         if needs_sandbox(plan, action) {
             self.ensure_runtime(&plan.launch).await.map_err(Ending::error)?;
@@ -163,10 +164,10 @@ impl Worker {
         Job { mut plan, parent, task, slot, cancel }: Job,
     ) -> Result<(), journal::Error> {
         let action = task.action();
-        self.log.metrics.is_child = plan.role == AgentRole::Sub;
+        self.log.metrics.is_subagent = plan.role == AgentRole::Sub;
         let permit = match slot {
             Slot::Running(permit) => Ok(permit),
-            Slot::Waiting(_place) => self.wait_for_permit(&plan, action, &cancel).await,
+            Slot::Waiting(_queued) => self.wait_for_permit(&plan, action, &cancel).await,
         };
         let isolation: &[_] = if permit.is_ok() && action == Action::Run {
             self.executor.config.get().host.isolation.layers()
@@ -193,7 +194,7 @@ impl Worker {
         self.end_background().await;
         let (staged, settings) = (plan.launch.staged, plan.settings.clone());
         let background = settings.background;
-        let between_turns = purpose(&plan, Action::Run);
+        let between_turns = workdir_use(&plan, Action::Run);
         if let Some(runtime) = self.runtime.as_mut().filter(|_| action == Action::Run) {
             runtime.meter.begin().await;
         }
@@ -218,7 +219,7 @@ impl Worker {
         };
         if let Some(runtime) = self.runtime.as_mut().filter(|_| action == Action::Run) {
             // A sandbox that hit a limit must not stay warm, with its processes and perhaps an unread alert.
-            result.settled &= runtime.meter.end(&mut result.ending, &mut result.tally).await;
+            result.is_reusable &= runtime.meter.end(&mut result.ending, &mut result.tally).await;
         }
         // An overlay is mounted anew for each turn, because the folder under it may have changed.
         if staged || (action == Action::Run && !self.pause_runtime(&result, background).await) {
@@ -249,18 +250,18 @@ impl Worker {
         self.log.finish(ending, tally, changes).await
     }
 
-    /// Journals a turn that was ended elsewhere.
+    /// Journals an empty, interrupted turn for one that a hub ended without running it here.
     pub async fn skip(&mut self, options: &Options) -> Result<(), journal::Error> {
         self.log.begin(events::started(&self.workdir, options, Action::Run, &[]), "");
         let ending = Ending::new(StopReason::Interrupted, "the turn did not run on this runner");
         self.log.finish(ending, Tally::default(), TurnChanges::default()).await
     }
 
-    /// Readies the sandbox for a later turn, so that it writes nothing after `done` unless the
-    /// session asked for that. If this returns false, it has to be stopped.
+    /// Keeps the sandbox for a later turn, paused unless the session has `background`, so that it
+    /// writes nothing after `done`. If this returns false, the sandbox has to be stopped.
     async fn pause_runtime(&mut self, result: &TurnResult, background: bool) -> bool {
         let has_more = |status: &Status| status.is_open || status.turns > self.log.turn();
-        let wanted = result.settled && has_more(&self.status.borrow());
+        let wanted = result.is_reusable && has_more(&self.status.borrow());
         let Some(runtime) = self.runtime.as_mut().filter(|_| wanted) else { return false };
         if !background && runtime.sandbox.control().pause().await.is_err() {
             return false;
@@ -279,14 +280,19 @@ impl Worker {
         recording: Recording,
         action: Action,
     ) -> Result<TurnChanges, String> {
-        let mut outcome = self.finish(recording).await?;
+        let mut outcome = self.finish_recording(recording).await?;
         if action == Action::Run {
             self.note_held(&mut outcome);
         }
         let late = std::mem::take(&mut outcome.late);
-        // The undo comes first, since the journal may have no room for the events.
-        let changes =
-            TurnChanges::keep(&self.executor.files, &self.session, self.log.turn(), outcome).await;
+        // The changes are saved for undo first, since the journal may have no room for the events.
+        let changes = TurnChanges::save_for_undo(
+            &self.executor.files,
+            &self.session,
+            self.log.turn(),
+            outcome,
+        )
+        .await;
         for update in late {
             self.push_batched(update).await.map_err(|error| error.to_string())?;
         }
@@ -294,9 +300,9 @@ impl Worker {
     }
 }
 
-fn purpose(plan: &Plan, action: Action) -> WorkdirUse {
+fn workdir_use(plan: &Plan, action: Action) -> WorkdirUse {
     match action {
-        // Its parent's visit covers what it writes.
+        // The parent's lease covers what a sub-agent writes.
         _ if plan.role == AgentRole::Sub => WorkdirUse::Read,
         _ if action.is_staged(plan.settings.is_staged) => WorkdirUse::Stage,
         Action::Run if plan.settings.is_writable => WorkdirUse::Write,

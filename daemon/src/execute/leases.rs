@@ -1,8 +1,8 @@
-//! Who is working in which folder, across sessions.
+//! Tracks which turns use which folders, across sessions.
 //!
 //! Changing the folder under a mounted overlay is undefined, so staged turns and the daemon's own
-//! writes take turns, in the order in which they came. Other writers may work side by side, and
-//! each is told of the other.
+//! writes exclude each other, in order of arrival. Other writers may work side by side, and each is
+//! told of the overlap.
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -24,38 +24,41 @@ pub enum WorkdirUse {
     Restore,
 }
 
+/// The table of all current [`WorkdirLease`]s.
 #[derive(Default)]
 pub struct WorkdirLeases(Mutex<Vec<Holder>>);
 
 struct Holder {
     folder: PathBuf,
-    purpose: WorkdirUse,
+    workdir_use: WorkdirUse,
     overlapped: CancellationToken,
-    left: CancellationToken,
+    released: CancellationToken,
 }
 
 /// One turn's use of a folder, which ends when this is dropped.
 pub struct WorkdirLease {
     /// Cancelled once another turn could write to the same files.
     pub overlapped: CancellationToken,
-    /// The ends of the earlier visits that this one has to wait for.
-    behind: Vec<CancellationToken>,
-    _left: DropGuard,
+    /// One token for each earlier lease that this one waits for, cancelled when that is released.
+    waits_for: Vec<CancellationToken>,
+    _release: DropGuard,
 }
 
 impl WorkdirLeases {
-    pub fn enter(&self, folder: &Path, purpose: WorkdirUse) -> WorkdirLease {
+    pub fn acquire(&self, folder: &Path, workdir_use: WorkdirUse) -> WorkdirLease {
         use WorkdirUse::{Read, Restore, Stage, Write};
-        let (overlapped, left) = (CancellationToken::new(), CancellationToken::new());
-        let mut behind = Vec::new();
+        let (overlapped, released) = (CancellationToken::new(), CancellationToken::new());
+        let mut waits_for = Vec::new();
         let mut holders = lock(&self.0);
-        holders.retain(|holder| !holder.left.is_cancelled());
+        holders.retain(|holder| !holder.released.is_cancelled());
         for other in holders
             .iter()
             .filter(|other| other.folder.starts_with(folder) || folder.starts_with(&other.folder))
         {
-            match (other.purpose, purpose) {
-                (Restore, Restore | Stage) | (Stage, Restore) => behind.push(other.left.clone()),
+            match (other.workdir_use, workdir_use) {
+                (Restore, Restore | Stage) | (Stage, Restore) => {
+                    waits_for.push(other.released.clone())
+                }
                 (Write, Write | Restore) | (Restore, Write) => {
                     other.overlapped.cancel();
                     overlapped.cancel();
@@ -65,21 +68,21 @@ impl WorkdirLeases {
         }
         holders.push(Holder {
             folder: folder.into(),
-            purpose,
+            workdir_use,
             overlapped: overlapped.clone(),
-            left: left.clone(),
+            released: released.clone(),
         });
-        WorkdirLease { overlapped, behind, _left: left.drop_guard() }
+        WorkdirLease { overlapped, waits_for, _release: released.drop_guard() }
     }
 }
 
 impl WorkdirLease {
     pub fn may_begin(&self) -> bool {
-        self.behind.iter().all(CancellationToken::is_cancelled)
+        self.waits_for.iter().all(CancellationToken::is_cancelled)
     }
 
     pub async fn wait(&self) {
-        for earlier in &self.behind {
+        for earlier in &self.waits_for {
             earlier.cancelled().await;
         }
     }
@@ -91,13 +94,14 @@ mod tests {
 
     #[test]
     fn an_apply_waits_for_earlier_stages_and_later_stages_wait_for_it() {
-        let folders = WorkdirLeases::default();
-        let enter = |folder, purpose| folders.enter(Path::new(folder), purpose);
-        let (first, second) = (enter("/a", WorkdirUse::Stage), enter("/a/b", WorkdirUse::Stage));
+        let leases = WorkdirLeases::default();
+        let acquire = |folder, workdir_use| leases.acquire(Path::new(folder), workdir_use);
+        let (first, second) =
+            (acquire("/a", WorkdirUse::Stage), acquire("/a/b", WorkdirUse::Stage));
         let (apply, later, elsewhere) = (
-            enter("/a", WorkdirUse::Restore),
-            enter("/a", WorkdirUse::Stage),
-            enter("/ab", WorkdirUse::Restore),
+            acquire("/a", WorkdirUse::Restore),
+            acquire("/a", WorkdirUse::Stage),
+            acquire("/ab", WorkdirUse::Restore),
         );
         assert_eq!(
             [&first, &second, &apply, &later, &elsewhere].map(WorkdirLease::may_begin),
@@ -111,17 +115,17 @@ mod tests {
 
     #[test]
     fn only_writers_of_the_same_files_overlap() {
-        let folders = WorkdirLeases::default();
-        let visits = [
+        let leases = WorkdirLeases::default();
+        let held = [
             ("/a", WorkdirUse::Write),
             ("/a", WorkdirUse::Read),
             ("/a", WorkdirUse::Stage),
             ("/b", WorkdirUse::Write),
             ("/a/b", WorkdirUse::Write),
         ]
-        .map(|(folder, purpose)| folders.enter(Path::new(folder), purpose));
+        .map(|(folder, workdir_use)| leases.acquire(Path::new(folder), workdir_use));
         assert_eq!(
-            visits.each_ref().map(|lease| lease.overlapped.is_cancelled()),
+            held.each_ref().map(|lease| lease.overlapped.is_cancelled()),
             [true, false, false, false, true]
         );
     }

@@ -1,7 +1,8 @@
 //! Runs a session's accepted turns.
 //!
-//! `job` takes a turn from its place in the queue to its `done`, using the session's `worker`.
-//! `driver` runs a prompt or a command, and `restore` an undo, an apply or a discard.
+//! `job` takes a turn from the queue to its `done`, using the session's `worker`. `driver` runs a
+//! prompt or a command, and `restore` an undo, an apply or a discard. `leases` orders the turns
+//! that share a folder, and `recovery` ends those that a crash interrupted.
 
 mod driver;
 pub mod job;
@@ -26,7 +27,7 @@ use crate::request::refusal::Refusal;
 use crate::runtime::Launcher;
 use crate::state::State;
 
-/// What the turns of all sessions share while they run.
+/// The services that the running turns of all sessions share.
 pub struct Executor {
     pub config: CurrentConfig,
     pub state: Arc<State>,
@@ -61,7 +62,7 @@ pub enum Work {
 pub struct Status {
     /// Whether the session stays open, and so its runtime warm, once its turns have ended.
     pub is_open: bool,
-    /// That of the running turn, which takes the user's messages.
+    /// The running turn's enforcer, which takes steering messages.
     pub enforcer: Weak<Enforcer>,
     /// The latest turn that has called the model, and the session's cost with its calls.
     pub running_cost: (u32, crate::journal::Cost),
@@ -71,9 +72,10 @@ pub struct Status {
     pub finished: u32,
     /// The last event that clients may see.
     pub last_seq: u64,
-    /// The rows up to there that were committed last, unless they are large. They spare the
-    /// clients that keep up a query.
+    /// The rows of the latest commit, unless they are large. Clients that keep up read these and
+    /// need no query.
     pub recent: Arc<[crate::journal::Row]>,
-    /// Why no more will come.
+    /// Set once the session has been removed or its journal has failed, so that no more events will
+    /// come.
     pub gone: Option<Refusal>,
 }

@@ -10,7 +10,7 @@ use crate::plan::protection::ProtectionOptions;
 use crate::request::refusal::Refusal;
 use crate::turn::Ending;
 
-/// The session must have no task.
+/// Journals a `done` for each unfinished turn. The session must have no actor.
 pub async fn recover(
     journal: &Journal,
     files: &Files,
@@ -29,7 +29,7 @@ pub async fn recover(
         let progress: Progress =
             turn.progress.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default();
         progress.asks.iter().for_each(|ask| log.push(ask.clone().expired()));
-        log.keep_unsaid(&progress.unsaid);
+        log.defer_steering(&progress.unsaid);
         let mut ending = Ending::interrupted();
         let mut changes = TurnChanges::default();
         if let Some(bookmark) = &progress.bookmark {
@@ -40,7 +40,8 @@ pub async fn recover(
             };
             match recover.await {
                 Ok(outcome) => {
-                    changes = TurnChanges::keep(files, &record.id, turn.turn, outcome).await
+                    changes =
+                        TurnChanges::save_for_undo(files, &record.id, turn.turn, outcome).await
                 }
                 Err(error) => {
                     ending.text += &format!("; also, {}", Ending::untracked(error).text);

@@ -16,7 +16,7 @@ use cavvy_sandbox::Sandbox;
 use tokio_util::sync::CancellationToken;
 
 use super::Executor;
-use super::driver::judge_alone;
+use super::driver::judge_without_runtime;
 use super::leases::WorkdirLease;
 use super::worker::{TurnResult, Worker, stopped};
 use crate::blocking::blocking;
@@ -39,34 +39,35 @@ const OVERLAP: &str =
 const CRASH: &str = "the turn was cut short, so this change may have been made by someone else";
 const BUSY: &str = "nothing was touched, because another session's turn is writing to this folder; wait for it, or use --force";
 
-/// What a client asks for.
+/// A client's request for an undo, an apply or a discard.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FileRequest {
-    /// Without a turn, the last.
+    /// Undoes this turn, or the last one.
     Undo {
         turn: Option<u32>,
         force: bool,
     },
     Apply {
         force: bool,
-        /// Generated folders too.
+        /// Whether to include generated folders.
         all: bool,
         on_ask: Option<OnAsk>,
     },
     Discard,
 }
 
-/// A wish, worked out against the session's past.
+/// A [`FileRequest`] that has been resolved against the session's past turns.
 #[derive(Debug, Clone)]
 pub struct FileOperation {
     pub action: Action,
     force: bool,
     extent: Extent,
-    /// For an undo, the turn that it takes back, after the earlier attempts that this turn completed.
+    /// For an undo, the turns to take back: any unfinished attempts at the target, and then the
+    /// target.
     targets: Vec<PastTurn>,
 }
 
-/// What an operation would do.
+/// The file changes that an undo or an apply would make.
 #[derive(Default)]
 pub struct Preview {
     pub steps: Vec<Step>,
@@ -100,7 +101,7 @@ impl FileOperation {
         let find = |number: u32| past.iter().find(|turn| turn.turn == number).copied();
         let target = match turn {
             Some(number) => find(number),
-            // An undo or an apply that was refused at its start is not worth going back to.
+            // An undo or an apply that was refused before it changed anything is skipped.
             None => match past.iter().rfind(|turn| {
                 matches!(turn.action, Action::Run | Action::Discard)
                     || turn.changed
@@ -109,7 +110,8 @@ impl FileOperation {
                 Some(last @ PastTurn { action: Action::Undo { turn, .. }, .. })
                     if last.was_cut_short() =>
                 {
-                    // One that only had its end missing is completed by a turn that changes nothing.
+                    // If the undo was cut short only after its last change, a later turn completed
+                    // it without changing anything.
                     let completes = |it: &&PastTurn| {
                         it.turn > last.turn
                             && it.action == last.action
@@ -184,7 +186,8 @@ impl FileOperation {
         Err(Refusal::new(Reason::Conflict, message))
     }
 
-    /// Nothing, if there is nothing to write. `sandbox` has the stage mounted, if this needs it.
+    /// Plans the writes, or returns `None` if there are none. `sandbox` has the stage mounted, if
+    /// the operation needs that.
     async fn plan(
         &self,
         executor: &Executor,
@@ -268,7 +271,7 @@ impl FileOperation {
                 let judged = if changes.is_empty() {
                     Ok(())
                 } else {
-                    judge_alone(worker, plan, Subject::Files(changes), cancel).await?
+                    judge_without_runtime(worker, plan, Subject::Files(changes), cancel).await?
                 };
                 match judged {
                     Err(denial) if !denial.by_rule => {
@@ -366,7 +369,8 @@ impl FileOperation {
     }
 }
 
-/// The turn that last made this one's changes: itself, or the undo of its undo, which has kept the files since.
+/// The turn that last made `target`'s changes: itself, or the undo of its undo, which has the saved
+/// contents now.
 fn redone(past: &[PastTurn], mut target: PastTurn) -> PastTurn {
     let undo_of = |undone: &PastTurn| {
         let undoes =
@@ -379,7 +383,8 @@ fn redone(past: &[PastTurn], mut target: PastTurn) -> PastTurn {
     target
 }
 
-/// A turn, after the unfinished attempts at the same undo or apply that came just before it.
+/// The unfinished attempts at the same undo or apply that came just before `target`, and then
+/// `target`.
 fn with_attempts(past: &[PastTurn], target: PastTurn, staged: bool) -> Vec<PastTurn> {
     // A turn in the stage may come between two attempts at an apply.
     let is_in_same_place =
@@ -395,7 +400,8 @@ fn with_attempts(past: &[PastTurn], target: PastTurn, staged: bool) -> Vec<PastT
     turns
 }
 
-/// The tracker for the workdir as it is now. No link of the session's own stands in an undo's way.
+/// A tracker that leaves out the workdir's hidden files. In an undo, a link that the session made
+/// hides only itself and not its target, or an agent could keep its changes from being undone.
 async fn files_for(
     action: Action,
     executor: &Executor,
@@ -417,7 +423,8 @@ fn judged(step: &Step) -> FileChange {
     FileChange { path: step.path.to_string_lossy().into(), kind }
 }
 
-/// Starts the recording whose recorder stores all that is replaced, and notes it for a recovery.
+/// Starts the recording that saves every file before it is replaced, and journals its bookmark for
+/// crash recovery.
 async fn record(
     worker: &mut Worker,
     plan: &Plan,
@@ -427,11 +434,12 @@ async fn record(
     let (executor, session, workdir) =
         (worker.executor.clone(), worker.session.clone(), PathBuf::from(&worker.workdir));
     let files = files_for(action, &executor, &session, plan).await.map_err(Ending::error)?;
-    let keeping = UndoOptions { exempt: Globs::default(), ..worker.keeping(&plan.settings) };
+    let undo_options =
+        UndoOptions { exempt: Globs::default(), ..worker.undo_options(&plan.settings) };
     let mut recording = if action.is_staged(plan.settings.is_staged) {
-        files.stage(&executor.state.stage(&session), &workdir).begin(keeping)
+        files.stage(&executor.state.stage(&session), &workdir).begin(undo_options)
     } else {
-        files.begin_restore(&workdir, keeping.scope)
+        files.begin_restore(&workdir, undo_options.scope)
     };
     loop {
         let update = tokio::select! {

@@ -1,4 +1,4 @@
-//! What one session's turns work with, one after the other: its event log and its runtime.
+//! The state that passes from each of a session's turns to the next: its event log and its runtime.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -27,7 +27,8 @@ use crate::turn::{Ending, Tally};
 /// How many events one write holds when many changes wait to be reported.
 const UPDATE_BATCH: usize = 1024;
 
-/// What a turn works with. The session's task has it between turns, and lends it to each.
+/// A session's event log and runtime. The session's actor owns it between turns, and lends it to
+/// each.
 pub struct Worker {
     pub executor: Arc<Executor>,
     pub session: SessionId,
@@ -39,7 +40,8 @@ pub struct Worker {
     pub status: watch::Sender<Status>,
 }
 
-/// What a sandbox writes between two turns counts as a part of the earlier one, whose undo takes it back.
+/// The recording of what a sandbox writes between two turns. That counts as part of the earlier
+/// turn, whose undo takes it back.
 pub struct Background {
     lease: Option<WorkdirLease>,
     turn: u32,
@@ -50,8 +52,12 @@ pub struct Background {
 impl Worker {
     /// Makes sure that there is a sandbox for this launch, with the runtime started in it.
     pub async fn ensure_runtime(&mut self, launch: &Launch) -> Result<(), Refusal> {
-        let protections = Protections::survey(&self.executor.launcher, launch).await?;
-        if self.runtime.as_mut().is_some_and(|runtime| runtime.fits(launch, &protections)) {
+        let protections = Protections::inspect(&self.executor.launcher, launch).await?;
+        if self
+            .runtime
+            .as_mut()
+            .is_some_and(|runtime| runtime.is_reusable_for(launch, &protections))
+        {
             return Ok(());
         }
         self.stop_runtime().await;
@@ -101,12 +107,12 @@ impl Worker {
 
     /// Starts to record what the sandbox changes.
     pub fn record(&self, settings: &Settings) -> Recording {
-        let (files, workdir, keeping) =
-            (self.files(), self.workdir.as_ref(), self.keeping(settings));
+        let (files, workdir, undo_options) =
+            (self.files(), self.workdir.as_ref(), self.undo_options(settings));
         if settings.is_staged {
-            files.stage(&self.executor.state.stage(&self.session), workdir).begin(keeping)
+            files.stage(&self.executor.state.stage(&self.session), workdir).begin(undo_options)
         } else {
-            files.begin(workdir, keeping)
+            files.begin(workdir, undo_options)
         }
     }
 
@@ -116,7 +122,7 @@ impl Worker {
         self.executor.files.hiding(secrets.unwrap_or_default())
     }
 
-    pub fn keeping(&self, settings: &Settings) -> UndoOptions {
+    pub fn undo_options(&self, settings: &Settings) -> UndoOptions {
         UndoOptions {
             scope: settings.scope,
             exempt: settings.no_undo.clone(),
@@ -126,11 +132,11 @@ impl Worker {
     }
 
     /// Lets the sandbox go on writing after its turn.
-    pub(super) async fn begin_background(&mut self, settings: &Settings, purpose: WorkdirUse) {
-        let (lease, turn) = (Some(self.lease(purpose)), self.log.turn());
+    pub(super) async fn begin_background(&mut self, settings: &Settings, workdir_use: WorkdirUse) {
+        let (lease, turn) = (Some(self.lease(workdir_use)), self.log.turn());
         let mut recording = settings
             .is_writable
-            .then(|| self.files().begin_alone(self.workdir.as_ref(), self.keeping(settings)));
+            .then(|| self.files().begin_alone(self.workdir.as_ref(), self.undo_options(settings)));
         if let Some((recording, runtime)) = recording.as_mut().zip(self.runtime.as_ref()) {
             match recording.ready().await {
                 Ok(recorder) => runtime.writes.open(vec![recorder]),
@@ -150,7 +156,7 @@ impl Worker {
         else {
             return;
         };
-        match self.finish(recording).await {
+        match self.finish_recording(recording).await {
             Ok(mut outcome) => {
                 self.note_held(&mut outcome);
                 let notices =
@@ -164,7 +170,8 @@ impl Worker {
                     .iter_mut()
                     .zip([notices])
                     .for_each(|(runtime, new)| runtime.notices.extend(new));
-                TurnChanges::keep(&self.executor.files, &self.session, turn, outcome).await;
+                TurnChanges::save_for_undo(&self.executor.files, &self.session, turn, outcome)
+                    .await;
             }
             Err(error) => tracing::warn!(session = &*self.session, "{error}"),
         }
@@ -176,7 +183,10 @@ impl Worker {
             .for_each(|runtime| runtime.held = std::mem::take(&mut outcome.held));
     }
 
-    pub(super) async fn finish(&mut self, recording: Recording) -> Result<Outcome, String> {
+    pub(super) async fn finish_recording(
+        &mut self,
+        recording: Recording,
+    ) -> Result<Outcome, String> {
         self.runtime.iter().for_each(|runtime| runtime.writes.close());
         recording.finish().await.map_err(|error| Ending::untracked(error).text)
     }
@@ -200,13 +210,14 @@ impl Worker {
         });
     }
 
-    pub(super) fn lease(&mut self, purpose: WorkdirUse) -> WorkdirLease {
-        // A session does not overlap itself.
+    pub(super) fn lease(&mut self, workdir_use: WorkdirUse) -> WorkdirLease {
+        // The session's background lease is released first, so that it does not count as
+        // overlapping.
         self.background.iter_mut().for_each(|background| background.lease = None);
-        self.executor.leases.enter(self.workdir.as_ref(), purpose)
+        self.executor.leases.acquire(self.workdir.as_ref(), workdir_use)
     }
 
-    /// Journals one of very many updates.
+    /// Adds a file update, and commits only once a batch is full.
     pub async fn push_batched(&mut self, update: Update) -> Result<(), journal::Error> {
         self.log.push_update(update);
         if self.log.pending_events() >= UPDATE_BATCH { self.publish().await } else { Ok(()) }
@@ -229,8 +240,8 @@ pub struct TurnResult {
     pub tally: Tally,
     /// Absent if nothing can have changed the workdir.
     pub recording: Option<Recording>,
-    /// The files that an undo or an apply had to leave.
+    /// The files that an undo or an apply could not change.
     pub left: Vec<PathBuf>,
-    /// Whether the runtime ended its work in good order, and so could take more.
-    pub settled: bool,
+    /// Whether the runtime finished its work cleanly, and so can be kept for another turn.
+    pub is_reusable: bool,
 }

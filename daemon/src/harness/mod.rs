@@ -47,7 +47,7 @@ pub const COMMAND: &str = "command";
 pub const HOST_SERVER: &str = "host";
 pub const HOST_PREFIX: &str = "mcp__host__";
 /// The prefix of the made-up tool names that replace calls which may not run.
-pub const STAND_IN: &str = "cavvy_denied_";
+pub const DENIED_TOOL_PREFIX: &str = "cavvy_denied_";
 /// How long a runtime waits for a held reply or a host tool. This is about the most that a
 /// JavaScript timer takes, and longer than any ask or tool may last.
 const REPLY_TIMEOUT_MS: u64 = 24 * 86_400_000;

@@ -1,4 +1,4 @@
-//! What a turn did to its files, and the keeping of that for undo.
+//! A turn's net file changes, and saving them for undo.
 
 use std::path::PathBuf;
 
@@ -6,6 +6,7 @@ use cavvy_files::{Change, Files, FolderCount, Outcome, RecoveryLogs};
 
 use crate::request::ids::SessionId;
 
+/// The net file changes of one turn, as its `done` event reports them.
 #[derive(Default)]
 pub struct TurnChanges {
     pub files: Vec<Change>,
@@ -28,8 +29,14 @@ impl TurnChanges {
         Self { any: true, ..Self::default() }
     }
 
-    /// Keeps an outcome for undo. If that fails, all that it changed is named as beyond it.
-    pub async fn keep(files: &Files, session: &SessionId, turn: u32, mut outcome: Outcome) -> Self {
+    /// Saves a recording's outcome for undo. If that fails, every changed path is listed as
+    /// unrestorable.
+    pub async fn save_for_undo(
+        files: &Files,
+        session: &SessionId,
+        turn: u32,
+        mut outcome: Outcome,
+    ) -> Self {
         let any = outcome.has_changes();
         let receipt = files.keep(session, turn, &mut outcome).await.unwrap_or_else(|error| {
             tracing::warn!(session = &**session, turn, "cannot keep the changes for undo: {error}");

@@ -22,6 +22,7 @@ use crate::state::{State, private_folder};
 pub const MAX_BYTES: u64 = 1 << 30;
 pub const MAX_FILES: usize = 10_000;
 
+/// A session's counters and a copy of its conversation's files, taken between two turns.
 pub struct Checkpoint {
     pub conversation: Option<Conversation>,
     pub turns: u32,
@@ -56,7 +57,7 @@ impl Checkpoint {
         self.files.as_ref().map(TempDir::path)
     }
 
-    /// Makes the files those of another session. It may block.
+    /// Copies the conversation's files into another session's folder. It may block.
     pub fn copy_to(&self, folder: &Path) -> Result<(), Refusal> {
         self.files().map_or(Ok(()), |files| copy(files, folder)).map_err(copy_failed)
     }

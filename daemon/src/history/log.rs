@@ -16,26 +16,30 @@ use crate::events;
 use crate::journal::{self, Append, Conversation, Cost, Finish, Journal, Record, Row};
 use crate::metrics::TurnMetrics;
 use crate::request::ids::SessionId;
-use crate::turn::{Ending, OpenAsk, Tally};
+use crate::turn::{Ending, OpenApproval, Tally};
 
-/// The limit on what the agent's next turn is told.
+/// The limit on the note that is put before the next turn's prompt.
 const MAX_NOTE: usize = 1 << 20;
 /// The limit on one turn's events, which only a runtime gone wrong can reach.
 const MAX_TURN_BYTES: usize = 256 << 20;
 /// The largest commit whose rows stay in memory until the next.
 const MAX_RECENT: usize = 32 << 10;
 
-/// What a turn's `done` needs if the daemon dies first.
+/// A running turn's state, stored as JSON, from which its `done` is built if the daemon dies first.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Progress {
     pub tally: Tally,
+    /// Where the file tracker can pick up the turn's changes after a crash.
     pub bookmark: Option<RecoveryPoint>,
+    /// The approvals that are pending.
     #[serde(default)]
-    pub asks: Vec<OpenAsk>,
+    pub asks: Vec<OpenApproval>,
+    /// The steering messages that the model has not received.
     #[serde(default)]
     pub unsaid: Vec<String>,
 }
 
+/// The writer of one session's events. It buffers them until [`EventLog::flush`].
 pub struct EventLog {
     journal: Journal,
     session: SessionId,
@@ -47,7 +51,7 @@ pub struct EventLog {
     pub last_stop: StopReason,
     pub cost: Cost,
     pub conversation: Option<Conversation>,
-    /// What the agent's next turn is told.
+    /// The note that is put before the next turn's prompt.
     pub note: String,
     memory: Option<Arc<Memory>>,
     pub metrics: TurnMetrics,
@@ -93,13 +97,13 @@ impl EventLog {
         })
     }
 
-    /// Keeps the owner's messages that the model did not get for the next turn.
-    pub fn keep_unsaid(&mut self, says: &[String]) {
-        if !says.is_empty() {
+    /// Adds the steering messages that the model did not receive to the note for the next turn.
+    pub fn defer_steering(&mut self, steering: &[String]) {
+        if !steering.is_empty() {
             let message =
                 "the turn ended before the model got what was said; its next turn begins with that";
             self.push(events::notice("say_deferred", message));
-            self.save_note(&format!("{}{}\n", self.note, says.join("\n")));
+            self.save_note(&format!("{}{}\n", self.note, steering.join("\n")));
         }
     }
 
@@ -111,7 +115,7 @@ impl EventLog {
     }
 
     pub fn push(&mut self, kind: Kind) {
-        self.metrics.see(&self.session, self.turn(), &kind);
+        self.metrics.observe(&self.session, self.turn(), &kind);
         let omitted = matches!(&kind, Kind::Output(output) if output.omitted);
         let counted = !omitted && !matches!(kind, Kind::FileChange(_));
         let event = Event {
@@ -161,7 +165,7 @@ impl EventLog {
         }
     }
 
-    /// Replaces what the agent's next turn is told.
+    /// Replaces the note for the next turn.
     pub fn save_note(&mut self, note: &str) {
         let note = crate::text::without_middle(note, MAX_NOTE);
         if self.note != note {
@@ -220,7 +224,8 @@ impl EventLog {
             unattributed: changes.unattributed,
             ..TurnChanges::default()
         };
-        // A recovery needs this until the turn's end is on record.
+        // The receipt keeps the data that crash recovery needs, so it is held until the `done` is
+        // committed.
         let _receipt = std::mem::take(&mut changes.receipt);
         let Err(error) = self.write_done(ending.clone(), tally, changes).await else {
             return Ok(());

@@ -1,7 +1,7 @@
-//! What a session remembers beside its events and its runtime's conversation: labels, standing
-//! approvals, the goal, and what the gateway changes in each request.
+//! A session's durable state beside its events and its runtime's conversation: policy labels,
+//! "always" approvals, the goal, and the edits that are made to each model request.
 //!
-//! It is a list of memos in the journal, which only grows. Forks and exports carry it along.
+//! It is stored in the journal as an append-only list of [`Memo`]s. Forks and exports copy it.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Mutex, MutexGuard};
@@ -14,37 +14,44 @@ use crate::lock::lock;
 use crate::request::ids::SessionId;
 use crate::turn::Task;
 
-/// A session that has this many makes no further model call that needs another.
+/// The most memos that a session may have. A model call that would need another fails.
 pub const MAX_MEMOS: usize = 500_000;
 
+/// One stored change to a session's [`MemoryState`]. Its JSON form is in journals and exports.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Memo {
+    /// Labels that policies have set.
     Labels(BTreeMap<String, String>),
+    /// What a person has approved "always".
     Grants(Vec<String>),
-    /// Whether tool results are judged from here on. Those that came before are history.
+    /// Whether policies check tool results from here on. Earlier results are not checked
+    /// afterwards.
     JudgesResults(bool),
     Result(JudgedResult),
-    /// A call that was swapped for the tool of this name, and what the model is told of it.
+    /// A denied `call`, the made-up tool name `stand_in` that the runtime saw in its place, and the
+    /// `result` that the model is given.
     Swap {
         stand_in: String,
         call: NativeCall,
         result: String,
     },
-    Said(Said),
+    /// A steering message.
+    Said(SteeringMessage),
     /// The prompt of a goal that begins.
     Goal(String),
     GoalReached,
     Tasks(Vec<Task>),
+    /// The id of the session whose sub-agent this one is.
     Parent(String),
 }
 
-/// A tool's result, known by digests so that nothing withheld is stored here.
+/// The verdict on a tool result. It holds only digests, so that nothing withheld is stored here.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JudgedResult {
-    /// Of the call's id.
+    /// The digest of the call's id.
     pub id: String,
-    /// Of the whole text.
+    /// The digest of the whole text.
     pub text: String,
     /// The length and the digest of the part that a flattened history keeps.
     pub head: (usize, String),
@@ -52,21 +59,23 @@ pub struct JudgedResult {
     pub marker: Option<String>,
 }
 
-/// A message of the owner's, which the runtime's own history lacks.
+/// A message sent with `cavvy say`. The runtime's own history lacks it, so it is inserted into
+/// every request.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Said {
+pub struct SteeringMessage {
     /// The digest of the entry that it follows, and how many equal ones come before that.
     pub after: (String, usize),
     pub text: String,
 }
 
 impl Memo {
-    /// Whether it holds in a fork or an import too.
+    /// Whether a fork or an import gets it too.
     pub fn is_inherited(&self) -> bool {
         !matches!(self, Self::Grants(_) | Self::Parent(_))
     }
 }
 
+/// The state that results from applying a session's memos in order.
 #[derive(Debug, Default)]
 pub struct MemoryState {
     count: usize,
@@ -75,10 +84,12 @@ pub struct MemoryState {
     pub judges_results: bool,
     /// By the digest of their id, the latest last.
     pub results: HashMap<String, Vec<JudgedResult>>,
-    /// The markers of the withheld ones, by the digest of their text.
+    /// The replacement texts of withheld results, by the digest of the original text.
     pub withheld: HashMap<String, String>,
+    /// Each denied call and what the model is told of it, by the made-up tool name that replaced
+    /// it.
     pub swaps: HashMap<String, (NativeCall, String)>,
-    pub says: Vec<Said>,
+    pub steering: Vec<SteeringMessage>,
     pub goal: String,
     pub goal_is_open: bool,
     pub tasks: Vec<Task>,
@@ -93,19 +104,20 @@ impl MemoryState {
             Memo::Grants(grants) => self.grants.extend(grants),
             Memo::JudgesResults(judges) => self.judges_results = judges,
             Memo::Result(judged) => {
-                let namesakes = self.results.entry(judged.id.clone()).or_default();
-                // An approval follows the memo that was stored before its ask.
-                if let Some(at) = namesakes.iter().position(|earlier| earlier.text == judged.text) {
-                    self.withheld.remove(&namesakes.remove(at).text);
+                let same_id = self.results.entry(judged.id.clone()).or_default();
+                // A result that needs approval is stored as withheld first, and the final verdict
+                // replaces that.
+                if let Some(at) = same_id.iter().position(|earlier| earlier.text == judged.text) {
+                    self.withheld.remove(&same_id.remove(at).text);
                 }
                 self.withheld
                     .extend(judged.marker.clone().map(|marker| (judged.text.clone(), marker)));
-                namesakes.push(judged);
+                same_id.push(judged);
             }
             Memo::Swap { stand_in, call, result } => {
                 drop(self.swaps.insert(stand_in, (call, result)))
             }
-            Memo::Said(said) => self.says.push(said),
+            Memo::Said(said) => self.steering.push(said),
             Memo::Goal(goal) => {
                 (self.goal, self.goal_is_open, self.tasks) = (goal, true, Vec::new())
             }
@@ -116,41 +128,42 @@ impl MemoryState {
     }
 }
 
+/// A session's [`MemoryState`], with every change written to the journal first.
 pub struct Memory {
     journal: Journal,
     session: SessionId,
-    remembered: Mutex<MemoryState>,
+    state: Mutex<MemoryState>,
 }
 
 impl Memory {
-    /// The memory of a session that is known to need none of what is stored.
+    /// An empty memory, for a turn that is known to need none of what is stored.
     pub fn blank(journal: &Journal, session: &SessionId) -> Self {
-        Self { journal: journal.clone(), session: session.clone(), remembered: Mutex::default() }
+        Self { journal: journal.clone(), session: session.clone(), state: Mutex::default() }
     }
 
     pub async fn load(journal: &Journal, session: &SessionId) -> Result<Self, journal::Error> {
         let memory = Self::blank(journal, session);
         let mut reader = Reader::new(journal, session);
         while let Some(memos) = reader.next().await? {
-            memos.into_iter().for_each(|memo| memory.recall().add(memo));
+            memos.into_iter().for_each(|memo| memory.state().add(memo));
         }
         Ok(memory)
     }
 
-    pub fn recall(&self) -> MutexGuard<'_, MemoryState> {
-        lock(&self.remembered)
+    pub fn state(&self) -> MutexGuard<'_, MemoryState> {
+        lock(&self.state)
     }
 
-    /// They count only once they are stored.
-    pub async fn keep(&self, memos: impl Into<Vec<Memo>>) -> Result<(), journal::Error> {
+    /// Stores memos, and applies them only once that has succeeded.
+    pub async fn record(&self, memos: impl Into<Vec<Memo>>) -> Result<(), journal::Error> {
         let memos = memos.into();
-        if self.recall().count + memos.len() > MAX_MEMOS {
+        if self.state().count + memos.len() > MAX_MEMOS {
             let why =
                 format!("the session has {MAX_MEMOS} memos, which is the limit; start a new one");
             return Err(journal::Error::Other(why));
         }
         store(&self.journal, &self.session, &memos).await?;
-        memos.into_iter().for_each(|memo| self.recall().add(memo));
+        memos.into_iter().for_each(|memo| self.state().add(memo));
         Ok(())
     }
 }
@@ -189,7 +202,7 @@ impl<'a> Reader<'a> {
             .map(Some)
     }
 
-    /// The next of those that a fork or an export gets.
+    /// The next batch, with only the memos that a fork or an export gets.
     pub async fn inherited(&mut self) -> Result<Option<Vec<Memo>>, journal::Error> {
         Ok(self.next().await?.map(|memos| memos.into_iter().filter(Memo::is_inherited).collect()))
     }
@@ -213,9 +226,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let memory =
             Memory::blank(&Journal::open(&folder.path().join("journal")).unwrap(), &"s".into());
-        (1..500_000).for_each(|_| memory.recall().add(Memo::GoalReached));
-        let keeps = async |count| memory.keep(vec![Memo::GoalReached; count]).await.is_ok();
-        assert_eq!([keeps(2).await, keeps(1).await, keeps(1).await], [false, true, false]);
-        assert!(keeps(0).await);
+        (1..500_000).for_each(|_| memory.state().add(Memo::GoalReached));
+        let records = async |count| memory.record(vec![Memo::GoalReached; count]).await.is_ok();
+        assert_eq!([records(2).await, records(1).await, records(1).await], [false, true, false]);
+        assert!(records(0).await);
     }
 }

@@ -57,12 +57,13 @@ pub struct Append {
     pub conversation: Option<Option<Conversation>>,
     /// What the turn does, for one that was never accepted here because it is imported.
     pub action: Action,
-    /// What the agent's next turn is told, if that changes.
+    /// The note for the next turn, if that changes.
     pub note: Option<String>,
     /// The rows end with the turn's `done`.
     pub finish: Option<Finish>,
 }
 
+/// What the journal records about a turn and its session when the turn ends.
 #[derive(Debug, Clone, Copy)]
 pub struct Finish {
     pub stop: StopReason,

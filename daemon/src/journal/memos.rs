@@ -1,4 +1,4 @@
-//! The journal's memos, which it stores without reading them.
+//! Stores the memos of `history::memory`, as opaque text.
 
 use rusqlite::params;
 
@@ -15,7 +15,7 @@ impl Journal {
             .await
     }
 
-    /// Some of those that follow the one with this number, each with its own.
+    /// The next batch of memos after the one numbered `after`, each with its number.
     pub async fn memos(&self, session: SessionId, after: i64) -> Result<Vec<(i64, String)>, Error> {
         let sql = "SELECT number, body FROM memos WHERE session = ? AND number > ? ORDER BY number LIMIT ?";
         self.read(move |db| {

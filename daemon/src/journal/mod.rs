@@ -6,7 +6,7 @@
 mod events;
 mod memos;
 mod reserve;
-mod room;
+mod retention;
 mod sessions;
 #[cfg(test)]
 mod tests_callers;
@@ -22,7 +22,7 @@ use tokio::sync::{Mutex, mpsc, oneshot};
 
 pub use self::events::{Append, Finish, Page, Row};
 use self::reserve::Reserve;
-pub use self::room::Eviction;
+pub use self::retention::Eviction;
 pub use self::sessions::{Acceptance, Conversation, Cost, Receipt, Record};
 pub use self::turns::{Action, PastTurn};
 use crate::blocking::blocking;
@@ -39,6 +39,7 @@ const MIGRATIONS: [&str; 4] = [
 const QUEUED_WRITES: usize = 1024;
 const BUSY_LIMIT: Duration = Duration::from_secs(10);
 
+/// Why the journal could not be opened, read or written.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
     #[error(
@@ -67,6 +68,7 @@ impl From<Error> for Refusal {
     }
 }
 
+/// A handle to the SQLite database of sessions, turns and events. Clones share it.
 #[derive(Clone)]
 pub struct Journal {
     writes: mpsc::Sender<writer::Job>,
@@ -127,7 +129,8 @@ impl Journal {
         outcome.await.map_err(|_| stopped())?
     }
 
-    /// Frees what space the journal can, after a write that must not fail has.
+    /// Frees what space the journal can. Call it after an essential write has failed on a full
+    /// disk.
     pub async fn make_room(&self) {
         self.reserve.release();
         // A checkpoint empties the log. It may need room too, and the write may fit without it.
@@ -158,7 +161,7 @@ impl Journal {
 
     /// As [`Self::read`], for a query that goes through every session. It has a connection of its
     /// own, so that no client waits for it.
-    async fn survey<T: Send + 'static>(
+    async fn scan<T: Send + 'static>(
         &self,
         query: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, Error> {

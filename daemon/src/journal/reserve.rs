@@ -17,6 +17,7 @@ use crate::lock::lock;
 /// The least size, and the step in which it changes.
 const STEP: u64 = 1 << 20;
 
+/// A preallocated file beside the database, which is deleted when the disk is full.
 pub(super) struct Reserve {
     database: PathBuf,
     path: PathBuf,
@@ -30,7 +31,8 @@ impl Reserve {
         Self { bytes: Mutex::new(length(&path)), database: database.into(), path }
     }
 
-    /// Takes the reserve if it was given up, once that leaves as much again free.
+    /// Allocates the reserve again if it was released, once the disk has room for twice its least
+    /// size.
     pub(super) fn take(&self) {
         let roomy = || {
             let disk = self.path.parent().and_then(|folder| rustix::fs::statvfs(folder).ok());
@@ -53,7 +55,7 @@ impl Reserve {
         if *bytes == 0 || *bytes == wanted { Ok(()) } else { self.resize(&mut bytes, wanted) }
     }
 
-    /// Says whether there was any to give up.
+    /// Deletes the reserve, and returns whether there was one.
     pub(super) fn release(&self) -> bool {
         let mut bytes = lock(&self.bytes);
         *bytes = 0;

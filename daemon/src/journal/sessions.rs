@@ -17,15 +17,17 @@ const ROWS_AT_ONCE: u32 = 2000;
 /// How many pages one write gives back. Moving them has to fit in the reserve.
 const PAGES_AT_ONCE: u32 = 64;
 /// [`Account::sees`] as a condition on `creator`, with the first two parameters from [`creators`].
-pub(super) const SEEN: &str = "(?1 IS NULL OR creator IN (?1, ?2))";
+pub(super) const VISIBLE: &str = "(?1 IS NULL OR creator IN (?1, ?2))";
 
+/// A session as the journal stores it: one row of the table `sessions`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Record {
     pub id: SessionId,
     /// The caller that it belongs to.
     pub creator: CallerId,
     pub workdir: WorkdirPath,
-    /// Where the workdir appears in the sandbox: the path that the conversation was born with.
+    /// Where the workdir appears in the sandbox. It is the path at which the conversation began,
+    /// which a fork or an import keeps.
     pub first_path: String,
     pub options: Options,
     pub forked_from: Option<SessionId>,
@@ -38,7 +40,7 @@ pub struct Record {
     pub last_seq: u64,
     pub last_stop: StopReason,
     pub cost: Cost,
-    /// What the agent's next turn is told, such as that its changes were undone.
+    /// The note that is put before the next turn's prompt, such as that changes were undone.
     pub note: String,
 }
 
@@ -48,7 +50,7 @@ impl Record {
     }
 }
 
-/// A runtime's conversation.
+/// The runtime's own id for a session's conversation, by which it is resumed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Conversation {
     pub id: String,
@@ -97,7 +99,7 @@ pub struct Receipt {
     pub fingerprint: [u8; 32],
 }
 
-/// A request that is being accepted.
+/// What the journal stores, in one transaction, when a request is accepted.
 pub struct Acceptance {
     /// The session as the request leaves it. It is stored if it is new.
     pub record: Record,
@@ -141,7 +143,7 @@ impl Journal {
     ) -> Result<Option<([u8; 32], SessionId, u32)>, Error> {
         let sql = format!(
             "SELECT fingerprint, session, turn FROM requests JOIN sessions ON id = session
-             WHERE {SEEN} AND key = ?3 AND caller IN (?4, ?2) ORDER BY caller DESC"
+             WHERE {VISIBLE} AND key = ?3 AND caller IN (?4, ?2) ORDER BY caller DESC"
         );
         let ((own, inherited), caller) = (creators(account), account.id.clone());
         self.read(move |db| {
@@ -162,7 +164,7 @@ impl Journal {
         account: &Account,
         prefix: String,
     ) -> Result<Vec<Record>, Error> {
-        let filter = format!("WHERE {SEEN} AND id >= ?3 AND id < ?3 || '~' LIMIT 2");
+        let filter = format!("WHERE {VISIBLE} AND id >= ?3 AND id < ?3 || '~' LIMIT 2");
         let (own, inherited) = creators(account);
         self.read(move |db| records(db, &filter, params![own, inherited, prefix])).await
     }
@@ -176,7 +178,7 @@ impl Journal {
         workdir: String,
     ) -> Result<Option<Record>, Error> {
         let filter = format!(
-            "WHERE {SEEN} AND conversation = ?3 AND workdir = ?4 ORDER BY updated DESC LIMIT 1"
+            "WHERE {VISIBLE} AND conversation = ?3 AND workdir = ?4 ORDER BY updated DESC LIMIT 1"
         );
         let (own, inherited) = creators(account);
         self.read(move |db| {
@@ -195,7 +197,7 @@ impl Journal {
         let (updated, id) =
             after.map_or((i64::MAX, String::new()), |(updated, id)| (micros(updated), id));
         let filter = format!(
-            "WHERE {SEEN} AND (updated, id) < (?3, ?4) ORDER BY updated DESC, id DESC LIMIT ?5"
+            "WHERE {VISIBLE} AND (updated, id) < (?3, ?4) ORDER BY updated DESC, id DESC LIMIT ?5"
         );
         let (own, inherited) = creators(account);
         self.read(move |db| records(db, &filter, params![own, inherited, updated, id, count])).await
@@ -209,7 +211,7 @@ impl Journal {
         max_bytes: u64,
         count: u32,
     ) -> Result<Vec<SessionId>, Error> {
-        self.survey(move |db| {
+        self.scan(move |db| {
             let total: f64 =
                 db.query_row("SELECT total(bytes) FROM sessions", [], |row| row.get(0))?;
             let mut excess = total - max_bytes as f64;
@@ -245,11 +247,12 @@ impl Journal {
     /// The sessions that have grown since they were measured.
     pub async fn unmeasured(&self) -> Result<Vec<SessionId>, Error> {
         let sql = "SELECT id FROM sessions WHERE NOT measured";
-        self.survey(|db| db.prepare(sql)?.query_map([], |row| row.get(0))?.collect()).await
+        self.scan(|db| db.prepare(sql)?.query_map([], |row| row.get(0))?.collect()).await
     }
 
-    /// Makes a session cease to exist. The rest of it is removed by [`Self::purge`], at the
-    /// next start if not before. Accepting a request for it takes this back.
+    /// Hides a session from all queries, and lists it in the table `doomed`. [`Self::purge`]
+    /// removes the rest, at the next start if not before. Accepting a request for it takes this
+    /// back.
     pub async fn mark_removed(&self, session: SessionId) -> Result<(), Error> {
         self.write_to_make_room(move |db| {
             execute(db, "DELETE FROM sessions WHERE id = ?", [&session])?;
@@ -301,13 +304,14 @@ impl Journal {
     }
 }
 
-/// The parameters of [`SEEN`]: the account's id unless it sees all, and the unknown caller's if it
+/// The parameters of [`VISIBLE`]: the account's id unless it sees all, and the unknown caller's if it
 /// inherits.
 pub(super) fn creators(account: &Account) -> (Option<String>, Option<&'static str>) {
     ((!account.sees_all).then(|| account.id.as_str().into()), account.inherits.then_some(""))
 }
 
-/// The rest of a stored session's record belongs to its running turn.
+/// Inserts a session, or updates the fields that a request can change. The running turn writes the
+/// others.
 fn store(db: &Connection, record: &Record) -> rusqlite::Result<()> {
     let options = json(&record.options)?;
     let conversation = record.conversation.as_ref();
@@ -347,7 +351,6 @@ fn records(
     filter: &str,
     parameters: impl Params,
 ) -> rusqlite::Result<Vec<Record>> {
-    let time = |micros: i64| SystemTime::UNIX_EPOCH + Duration::from_micros(micros.unsigned_abs());
     let record = |row: &rusqlite::Row<'_>| {
         let established = row.get("established")?;
         Ok(Record {
@@ -363,8 +366,8 @@ fn records(
             conversation: row
                 .get::<_, Option<String>>("conversation")?
                 .map(|id| Conversation { id, established }),
-            created: time(row.get("created")?),
-            updated: time(row.get("updated")?),
+            created: from_micros(row.get("created")?),
+            updated: from_micros(row.get("updated")?),
             note: row.get("note")?,
             turns: row.get("turns")?,
             finished: row.get("finished")?,
@@ -392,6 +395,10 @@ pub(super) fn micros(time: SystemTime) -> i64 {
         .as_micros()
         .try_into()
         .unwrap_or(i64::MAX)
+}
+
+pub(super) fn from_micros(micros: i64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_micros(micros.unsigned_abs())
 }
 
 pub(super) fn json(value: &impl Serialize) -> rusqlite::Result<String> {

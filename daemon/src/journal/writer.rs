@@ -1,11 +1,10 @@
-//! The journal's two threads: one commits, and one puts the commits on the disk.
+//! The journal's two threads: one commits writes, and one syncs the commits to the disk.
 
 use std::fs::File;
-use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use rusqlite::Connection;
 use tokio::sync::{mpsc, oneshot};
@@ -63,7 +62,7 @@ fn write(
         let run = |sql| -> Result<(), Error> {
             Ok(connection.prepare_cached(sql)?.execute([]).map(drop)?)
         };
-        // A write fails only when the storage does, so the others need no protection from it.
+        // A write fails only when the storage does, so one failure may fail the whole batch.
         let mut outcome = run("BEGIN IMMEDIATE");
         let mut replies = Vec::with_capacity(jobs.len());
         for job in jobs.drain(..) {

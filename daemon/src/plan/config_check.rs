@@ -12,7 +12,6 @@ use super::protection::ProtectionOptions;
 use super::restrictions::{self, AgentRole};
 use super::{landlock, subagents};
 use crate::config::Loaded;
-use crate::gateway::Price;
 use crate::harness::COMMAND;
 use crate::harness::instructions::Instructions;
 use crate::home::expand;
@@ -49,7 +48,7 @@ pub fn check(config: &Loaded) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The settings pass if some choice of what they leave open makes them work.
+/// Accepts a profile if it works with some harness, staged or not, wherever it leaves those open.
 fn check_some_run(config: &Loaded, profile: &Options) -> Result<(), Refusal> {
     let chosen = profile.harness.as_deref().or(config.defaults.harness.as_deref());
     let any = config
@@ -119,8 +118,7 @@ fn check_model(config: &Loaded, options: &Options) -> Result<(), Refusal> {
             known.join(", ")
         )));
     }
-    let is_priced =
-        config.price(model).or(config.price(name)).is_some() || Price::shipped(name).is_some();
+    let is_priced = config.price(model, name).is_some();
     if !is_priced && options.max_cost.or(options.max_session_cost).is_some() {
         return Err(Refusal::invalid(format!(
             "cannot keep a cost limit, because the price of {model} is unknown; add [prices.\"{name}\"]"

@@ -1,5 +1,5 @@
-//! Finds the credentials that a sandbox would see, in its workdir and in mounted folders, and covers them.
-//! What Claude Code's `Read` rules name is covered in the same way.
+//! Finds and hides the credentials that a sandbox would see in its workdir and in mounted folders.
+//! Files that Claude Code's `Read` deny rules name are hidden in the same way.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -18,11 +18,11 @@ use crate::request::options::Options;
 use crate::request::refusal::{Reason, Refusal};
 
 /// How many files a notice names.
-const NAMED: usize = 25;
+const NAMED_FILES: usize = 25;
 
 type Covers = BTreeMap<PathBuf, Cover>;
 
-/// What a session's search depends on, beside its sandbox's mounts.
+/// The inputs of the search for credentials that one session's sandbox could read.
 #[derive(Debug, Clone, PartialEq)]
 pub struct CredentialSearch {
     author: SearchingSession,
@@ -33,7 +33,7 @@ pub struct CredentialSearch {
     first_path: String,
 }
 
-/// The files to cover, by their paths on the host.
+/// The files that a search found and that the sandbox must not read, by their paths on the host.
 #[derive(Debug, PartialEq)]
 pub struct Credentials {
     workdir: PathBuf,
@@ -91,7 +91,7 @@ impl CredentialSearch {
         Ok(Credentials { workdir: workdir.to_owned(), covers, has_denied, unmatched, in_git })
     }
 
-    /// By their paths from the workdir.
+    /// The files that deny rules forbid to read, by their paths relative to the workdir.
     fn by_rules(&self, files: &Files, config: &Loaded, workdir: &Path) -> Result<Covers, Refusal> {
         // Without mounts the rules still bind the calls that name a file, as in Claude Code itself.
         if self.deny_rules.is_empty() || config.host.isolation == Isolation::Landlock {
@@ -103,7 +103,8 @@ impl CredentialSearch {
         Ok(files.find_unreadable(workdir, globs)?)
     }
 
-    /// With them come the env files that stay readable because git tracks them.
+    /// The credentials that are hidden by default, and the env files that stay readable because git
+    /// tracks them.
     fn by_default(
         &self,
         files: &Files,
@@ -129,7 +130,7 @@ impl CredentialSearch {
         if upload.as_deref() != Some(workdir) {
             covers.extend(find(workdir, &[])?);
         }
-        // To mount a file, or a folder such as `~/.aws`, is to ask for it.
+        // A user who mounts a file, or a folder such as `~/.aws`, wants the sandbox to read it.
         let mounts = self.mounts.iter().filter_map(|text| crate::toolchains::mounted_path(text));
         let (asked, folders): (Vec<_>, Vec<_>) =
             mounts.partition(|path| !path.is_dir() || is_in_private_folder(path));
@@ -151,7 +152,7 @@ impl Credentials {
         self.covers.keys().map(PathBuf::as_path)
     }
 
-    /// Those in the workdir, by their paths from there.
+    /// The hidden files that are in the workdir, by their relative paths.
     pub fn in_workdir(&self) -> impl Iterator<Item = PathBuf> {
         self.paths().filter_map(|path| Some(path.strip_prefix(&self.workdir).ok()?.into()))
     }
@@ -228,7 +229,8 @@ impl Credentials {
         hidden.into_iter().chain(tracked)
     }
 
-    /// For the model, which would otherwise take a placeholder for a fault, or try to remove the cover.
+    /// A note for the model, which would otherwise take a placeholder for an error, or try to
+    /// replace the file.
     pub fn note(&self) -> Option<String> {
         (!self.covers.is_empty()).then(|| {
             format!(
@@ -249,7 +251,8 @@ impl Credentials {
         let mut paths: Vec<_> =
             paths.map(|path| path.strip_prefix(&self.workdir).unwrap_or(path)).collect();
         paths.sort_by_key(|path| path.iter().count());
-        let named: Vec<_> = paths.iter().take(NAMED).map(|path| format!("{path:?}")).collect();
+        let named: Vec<_> =
+            paths.iter().take(NAMED_FILES).map(|path| format!("{path:?}")).collect();
         match paths.len() - named.len() {
             0 => named.join(", "),
             more => format!("{} and {more} more", named.join(", ")),

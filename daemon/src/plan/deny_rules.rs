@@ -20,8 +20,9 @@ use crate::text::sample;
 
 const MAX_RULES: usize = 2000;
 const MAX_FILE: u64 = 1 << 20;
-/// Rules name these to spare the model's context, and builds need them. So they are not hidden.
-const NEEDED: [&str; 21] = [
+/// Users deny these to keep them out of the model's context, but builds need them, so they are not
+/// hidden.
+const NEEDED_BY_BUILDS: [&str; 21] = [
     "*.lock",
     "*.pyc",
     ".git",
@@ -46,11 +47,15 @@ const NEEDED: [&str; 21] = [
 ];
 /// A pattern such as `*token*` is not meant for the files of installed packages.
 const PACKAGES: [&str; 2] = ["!**/node_modules/**", "!**/site-packages/**"];
-/// Nor is one such as `.*` meant for git itself.
+/// A pattern such as `.*` is not meant for `.git`.
 const NOT_GIT: &str = "!.git";
 
-/// Adds the rules of the user's and the repository's files. It may block.
-pub fn adopt(options: &mut Options, config: &Loaded, site: PatternBase<'_>) -> Result<(), Refusal> {
+/// Adds the deny rules from the user's and the repository's settings files. It may block.
+pub fn add_from_settings(
+    options: &mut Options,
+    config: &Loaded,
+    site: PatternBase<'_>,
+) -> Result<(), Refusal> {
     let allows = |path: &Path| config.host.allows_repository(site.workdir, path);
     let mut found = Vec::new();
     if let Some(file) = claude_settings::of_user() {
@@ -136,8 +141,10 @@ fn to_hide(rules: &[DenyRule]) -> Vec<String> {
     fn name(glob: &str) -> &str {
         glob.rsplit('/').find(|name| !name.trim_matches('*').is_empty()).unwrap_or_default()
     }
-    let globs =
-        rules.iter().flat_map(DenyRule::unreadable).filter(|it| !NEEDED.contains(&name(it)));
+    let globs = rules
+        .iter()
+        .flat_map(DenyRule::unreadable)
+        .filter(|it| !NEEDED_BY_BUILDS.contains(&name(it)));
     let (mut wide, mut narrow): (Vec<_>, Vec<_>) =
         globs.cloned().partition(|it| it.contains("**/"));
     if !wide.is_empty() {

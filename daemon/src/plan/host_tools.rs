@@ -1,4 +1,5 @@
-//! A turn's host tools: the caller's own, the goal's, and the one that leads to sub-agents.
+//! Host tools, which the daemon offers to the model: the caller's own, those of goal mode, and
+//! `delegate`, which starts a sub-agent.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,6 +21,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// The runtimes wait for a host tool a little longer than this.
 const MAX_TIMEOUT: Duration = Duration::from_secs(7 * 86_400);
 
+/// Who runs a host tool: the caller, a command in the sandbox, goal mode or a sub-agent.
 pub enum ToolKind {
     Caller,
     Command(Vec<String>),
@@ -27,14 +29,16 @@ pub enum ToolKind {
     Delegate,
 }
 
+/// A tool that the daemon provides, as opposed to one that is built into the agent's runtime.
 pub struct HostTool {
-    pub offer: ToolSpec,
+    pub spec: ToolSpec,
     pub kind: ToolKind,
     pub repeatable: bool,
     pub timeout: Duration,
     schema: Schema,
 }
 
+/// All host tools of one turn. Their names are distinct.
 #[derive(Default)]
 pub struct HostTools(Vec<HostTool>);
 
@@ -63,8 +67,8 @@ impl HostTools {
             tools.push(HostTool::delegate(options)?);
         }
         for (at, tool) in tools.iter().enumerate() {
-            let name = fold_name(&tool.offer.name);
-            if tools[..at].iter().any(|other| fold_name(&other.offer.name) == name) {
+            let name = fold_name(&tool.spec.name);
+            if tools[..at].iter().any(|other| fold_name(&other.spec.name) == name) {
                 return Err(Refusal::invalid(format!("two tools are named {name}; rename one")));
             }
         }
@@ -72,18 +76,18 @@ impl HostTools {
     }
 
     pub fn find(&self, name: &str) -> Option<&HostTool> {
-        self.0.iter().find(|tool| tool.offer.name == name)
+        self.0.iter().find(|tool| tool.spec.name == name)
     }
 
-    pub fn offers(&self) -> Arc<[ToolSpec]> {
-        self.0.iter().map(|tool| tool.offer.clone()).collect()
+    pub fn tool_specs(&self) -> Arc<[ToolSpec]> {
+        self.0.iter().map(|tool| tool.spec.clone()).collect()
     }
 
-    /// Each tool's name, and whether it only keeps the goal's books.
+    /// Each tool's name, and whether it is one of goal mode's, which have no outside effect.
     pub fn names(&self) -> Vec<(String, bool)> {
         self.0
             .iter()
-            .map(|tool| (tool.offer.name.clone(), matches!(tool.kind, ToolKind::Goal(_))))
+            .map(|tool| (tool.spec.name.clone(), matches!(tool.kind, ToolKind::Goal(_))))
             .collect()
     }
 }
@@ -97,8 +101,8 @@ impl HostTool {
     ) -> Result<Self, Refusal> {
         let schema =
             Schema::of(&format!("the schema of the tool {name}"), &input_schema.to_string())?;
-        let offer = ToolSpec { name: name.into(), description: description.into(), input_schema };
-        Ok(Self { offer, kind, repeatable: false, timeout: DEFAULT_TIMEOUT, schema })
+        let spec = ToolSpec { name: name.into(), description: description.into(), input_schema };
+        Ok(Self { spec, kind, repeatable: false, timeout: DEFAULT_TIMEOUT, schema })
     }
 
     fn declared(tool: &Tool, native: &NativeTools) -> Result<Self, Refusal> {
@@ -161,7 +165,7 @@ impl HostTool {
 
     pub fn validate(&self, input: &Value) -> Result<(), String> {
         self.schema.validate(input).map_err(|problems| {
-            format!("the arguments do not match the schema of {}: {problems}", self.offer.name)
+            format!("the arguments do not match the schema of {}: {problems}", self.spec.name)
         })
     }
 }

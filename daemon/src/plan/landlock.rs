@@ -9,11 +9,12 @@ use crate::harness::RuntimeConfig;
 use crate::request::options::Options;
 use crate::request::refusal::{Reason, Refusal};
 
-/// For the model.
+/// Added to the model's instructions.
 pub const NOTE: &str = "This sandbox cannot use /tmp itself. Use the folder in $TMPDIR wherever you \
     would use /tmp.";
 
-/// Refuses the options that only a mount can keep. The sandbox refuses what depends on the files.
+/// Refuses the options that only mounts can enforce. The sandbox itself refuses the cases that
+/// depend on which files exist.
 pub fn check(host: &Host, options: &Options) -> Result<(), Refusal> {
     let asked = [("--hide", !options.hide.is_empty()), ("--staged", options.staged == Some(true))];
     match asked.iter().find(|(_, given)| *given && host.isolation == Isolation::Landlock) {
@@ -32,8 +33,8 @@ pub fn exposes_git(host: &Host) -> bool {
     host.isolation == Isolation::Landlock && host.unprotected_git
 }
 
-/// A runtime's setup, for a sandbox whose own folder is at `own`.
-pub fn moved(setup: &RuntimeConfig, own: &Path) -> RuntimeConfig {
+/// A runtime's setup, with its paths moved to the sandbox's private folder `own`.
+pub fn relocated(setup: &RuntimeConfig, own: &Path) -> RuntimeConfig {
     let skills = |own: &Path| format!("{}/skills/", own.display());
     RuntimeConfig {
         home: relocate(HOME.as_ref(), own).to_string_lossy().into(),
@@ -42,7 +43,8 @@ pub fn moved(setup: &RuntimeConfig, own: &Path) -> RuntimeConfig {
     }
 }
 
-/// Leads git's settings to `own`, and drops the guards that the host's owner has given up.
+/// Points git's configuration at the private folder `own`. With `unprotected_git`, it also drops
+/// the write protections, which Landlock could not enforce.
 pub fn adapt(host: &Host, spec: &mut Spec, own: &Path) {
     if host.isolation == Isolation::Namespaces {
         return;

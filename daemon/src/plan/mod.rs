@@ -36,7 +36,7 @@ use self::settings::Settings;
 use crate::blocking::blocking;
 use crate::config::{CurrentConfig, Loaded};
 use crate::events::notice;
-use crate::gateway::{self, HttpClients, Price, Provider, RetryPolicy, Route};
+use crate::gateway::{self, HttpClients, Provider, RetryPolicy, Route};
 use crate::harness::instructions::Instructions;
 use crate::harness::{Harness, McpServer, Program, ProgramSearch, RuntimeConfig};
 use crate::journal::{Action, Record};
@@ -50,7 +50,8 @@ use crate::turn::{Goal, Schema};
 const READ_ONLY_NOTE: &str = "The working directory is read-only in this session: every change to it fails, \
     and nothing can lift that. You can read, search and run commands, and write scratch files in /tmp.";
 
-/// What planning reads: the configuration, the machine's programs and the workdir's files.
+/// The shared resources that planning needs: the configuration, installed programs and the file
+/// tracker.
 pub struct Planner {
     pub config: CurrentConfig,
     /// The folder of the runtimes that `cavvy install` has fetched.
@@ -67,7 +68,7 @@ pub struct Plan {
     /// The configuration that was in force when planning began.
     config: Arc<Loaded>,
     pub settings: Arc<Settings>,
-    /// The part of the caller that this turn uses.
+    /// The caller, with only the provider keys that this turn needs.
     pub caller: Caller,
     pub launch: Launch,
     /// Absent for a command.
@@ -77,10 +78,11 @@ pub struct Plan {
     pub notices: Vec<Kind>,
 }
 
-/// All that a sandbox is built from. A warm one serves for as long as this stays the same.
+/// Everything that a sandbox is built from. A warm sandbox is reused only while this stays equal.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Launch {
-    /// What one caller left running must not reach the gateway while it has another's key.
+    /// A different caller gets a new sandbox, so that processes which one caller left running
+    /// cannot use another's key through the gateway.
     pub caller: CallerId,
     pub spec: Spec,
     /// Whether the workdir is seen through the session's stage.
@@ -92,12 +94,13 @@ pub struct Launch {
     pub agent: Option<AgentLaunch>,
 }
 
+/// The part of a [`Launch`] that starts an agent: its harness, program, setup and host tools.
 #[derive(Debug, Clone, PartialEq)]
 pub struct AgentLaunch {
     pub harness: Arc<Harness>,
     pub program: Program,
     pub setup: Arc<RuntimeConfig>,
-    pub offers: Arc<[ToolSpec]>,
+    pub tool_specs: Arc<[ToolSpec]>,
 }
 
 impl Plan {
@@ -108,10 +111,11 @@ impl Plan {
         caller: Caller,
         role: AgentRole,
     ) -> Result<Self, Refusal> {
-        let (config, own) = (planner.config.get(), record.clone());
+        let (config, stored) = (planner.config.get(), record.clone());
         let (options, harness) =
-            blocking(move || restrictions::settle(&config, &own, changes, role)).await?;
-        let mut plan = Self { role, ..Self::bare(planner, record, options, caller) };
+            blocking(move || restrictions::effective_options(&config, &stored, changes, role))
+                .await?;
+        let mut plan = Self { role, ..Self::base(planner, record, options, caller) };
         plan.launch.spec.limits =
             resources::limits(&planner.sandboxes, &plan.config, plan.options())?;
         // A missing workdir or runtime is reported before a missing key.
@@ -119,9 +123,9 @@ impl Plan {
             Some(harness) => Some((harness, plan.provider().await)),
             None => None,
         };
-        let (shared, own) = (planner.clone(), record.clone());
+        let captured = (planner.clone(), record.clone());
         let plan = blocking(move || {
-            let (planner, record) = (shared, own);
+            let (planner, record) = captured;
             plan.config.host.check(plan.options())?;
             let configured = plan.config.profiles.values().chain([&plan.config.defaults]);
             plan.config.host.check_named(&plan.caller, plan.options(), configured)?;
@@ -160,14 +164,15 @@ impl Plan {
     ) -> Result<Self, Refusal> {
         let options =
             Options { on_ask: on_ask.or(record.options.on_ask), ..record.options.clone() };
-        let mut plan = Self::bare(planner, record, options, caller);
+        let mut plan = Self::base(planner, record, options, caller);
         plan.launch.spec.workdir.access = cavvy_sandbox::Access::Writable;
         if action != Action::Discard {
             plan.config.host.check_writing("an undo or an apply")?;
             let (record, config) = (record.clone(), plan.config.clone());
             plan.policy.policies = blocking(move || {
                 workdir::check(&record.workdir, Permissions::ReadOnly, &config)?;
-                // Only an apply is judged, so a stored policy that no longer loads stops no undo.
+                // Policies apply only to an apply, so a stored policy that no longer loads does not
+                // prevent an undo.
                 if action != Action::Apply {
                     return Ok(Default::default());
                 }
@@ -183,7 +188,7 @@ impl Plan {
         Ok(plan)
     }
 
-    fn bare(planner: &Planner, record: &Record, options: Options, caller: Caller) -> Self {
+    fn base(planner: &Planner, record: &Record, options: Options, caller: Caller) -> Self {
         let config = planner.config.get();
         let launch = Launch {
             caller: caller.account.id.clone(),
@@ -225,7 +230,8 @@ impl Plan {
 
     async fn provider(&mut self) -> Result<Provider, Refusal> {
         let name = options::split_model(&self.settings.model)?.0.to_owned();
-        // The first of each provider counts, and only a sub-agent may need another's.
+        // The first entry for each provider wins. Those of other providers are kept only for
+        // sub-agents.
         let (mut seen, others) = (HashSet::new(), !self.options().agents.is_empty());
         self.caller.providers.retain(|access| {
             (others || access.provider == name) && seen.insert(access.provider.clone())
@@ -271,7 +277,7 @@ impl Plan {
             );
             self.notices.push(notice("no_ripgrep", message));
         }
-        let offers = self.policy.host_tools.offers();
+        let tool_specs = self.policy.host_tools.tool_specs();
         let setup = RuntimeConfig {
             cwd: record.first_path.clone(),
             home: cavvy_sandbox::HOME.into(),
@@ -284,12 +290,13 @@ impl Plan {
             native_options: self.options().native_options.clone(),
             mcp_servers: self.mcp_servers(planner, &search)?,
             network: self.launch.network.has_hosts(),
-            host_tools: !offers.is_empty(),
+            host_tools: !tool_specs.is_empty(),
             direct_tools: self.policy.needs_direct_tools(),
         };
         self.launch.spec.mounts.extend(program.mounts.iter().cloned());
         self.launch.spec.listen = Some(gateway::PORT);
-        self.launch.agent = Some(AgentLaunch { harness, program, setup: Arc::new(setup), offers });
+        self.launch.agent =
+            Some(AgentLaunch { harness, program, setup: Arc::new(setup), tool_specs });
         self.route = Some(route);
         Ok(())
     }
@@ -302,8 +309,7 @@ impl Plan {
     ) -> Result<Route, Refusal> {
         let (model, config) = (&self.settings.model, &self.config);
         let name = options::split_model(model)?.1;
-        let price =
-            config.price(model).or(config.price(name)).cloned().or_else(|| Price::shipped(name));
+        let price = config.price(model, name);
         let limited =
             self.options().max_cost.is_some() || self.options().max_session_cost.is_some();
         if limited && price.is_none() {

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use super::resources;
 use crate::config::Config;
 use crate::harness::{COMMAND, Harness, ProgramSearch};
-use crate::request::options::OptionChanges;
-use crate::request::options::Options;
+use crate::request::options::{OptionChanges, Options};
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
@@ -50,7 +49,8 @@ pub fn defaults(
     let all = || config.harness_registry.iter();
     let runtimes = || all().filter(|harness| !harness.is_builtin);
     let installed = || runtimes().find(|harness| search.runtime(harness, command(harness)).is_ok());
-    // A configured command that has gone is a fault to report, not a wish for the built-in one.
+    // A configured command that is missing has to be reported. It must not fall back on the
+    // built-in harness.
     let configured = || runtimes().find(|harness| command(harness).is_some());
     let builtin = || all().find(|harness| harness.is_builtin);
     let fallback = || installed().or_else(configured).or_else(builtin).map_or("", |it| &it.name);
@@ -97,7 +97,7 @@ pub fn merge(
     for field in &changes.reset {
         options.reset(field)?;
     }
-    // It needs a caller that stays, so each request has to ask for it.
+    // Continuation needs a caller that stays connected, so each request has to ask for it again.
     options.continuation = None;
     let mut options = options.with(changes.options);
     check_numbers(&options)?;
@@ -136,7 +136,7 @@ pub fn split_model(model: &str) -> Result<(&str, &str), Refusal> {
 fn check_numbers(options: &Options) -> Result<(), Refusal> {
     let wrong_cost =
         |cost: Option<f64>| cost.is_some_and(|cost| !(cost.is_finite() && cost >= 0.0));
-    let problems = [
+    Refusal::check([
         (options.timeout.is_some_and(|span| span.0.is_zero()), "the timeout must be more than 0"),
         (options.max_iterations == Some(0), "max_iterations must be 1 or more"),
         (
@@ -151,11 +151,7 @@ fn check_numbers(options: &Options) -> Result<(), Refusal> {
             options.instructions.as_ref().is_some_and(|text| text.len() > MAX_INSTRUCTIONS),
             "the instructions are larger than 256 KiB; put the rest in a file that the agent can read",
         ),
-    ];
-    problems
-        .into_iter()
-        .find(|(found, _)| *found)
-        .map_or(Ok(()), |(_, problem)| Err(Refusal::invalid(problem)))
+    ])
 }
 
 fn check_capabilities(options: &Options, harness: &Harness) -> Result<(), Refusal> {

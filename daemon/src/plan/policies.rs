@@ -1,5 +1,4 @@
-//! What a turn is held to, worked out before it starts: its policies, its host tools, and whether
-//! the gateway has to see each tool call.
+//! Loads and checks a turn's policies and host tools before it starts.
 
 use cavvy_policy::{Builtin, Origin, Phase, Policies};
 
@@ -9,18 +8,21 @@ use crate::config::Loaded;
 use crate::harness::ToolMapper;
 use crate::request::options::{Options, Permissions};
 use crate::request::refusal::{Reason, Refusal};
-use crate::turn::GuardRules;
+use crate::turn::LoopGuardRules;
 
 const MAX_POLICY_FILES: usize = 32;
 /// The limit on all of a session's settings, which must fit into one message.
 const MAX_SETTINGS: usize = 2 << 20;
 const MAX_UNTIL: usize = 64 << 10;
 
+/// A turn's compiled policies and host tools.
 #[derive(Default)]
 pub struct PolicyPlan {
     pub policies: Policies,
     pub host_tools: HostTools,
+    /// Maps each runtime's tool calls to the common names that policies use.
     pub tool_mapper: ToolMapper,
+    /// Whether the gateway holds back each tool call until it has been checked.
     pub holds_calls: bool,
 }
 
@@ -42,14 +44,15 @@ impl PolicyPlan {
         let names = host_tools.names();
         let holds_calls = policies.gates(Phase::ToolCall)
             || !names.is_empty()
-            || GuardRules::of(options).hold_calls();
+            || LoopGuardRules::of(options).hold_calls();
         let servers = config.mcp_servers().map(|(name, _)| name.into()).collect();
         let tool_mapper =
             ToolMapper { native: native.clone(), cwd: cwd.into(), host_tools: names, servers };
         Ok(Self { policies, host_tools, tool_mapper, holds_calls })
     }
 
-    /// Whether a runtime must make each call by itself. A result is judged by its tool's name.
+    /// Whether the runtime must make each tool call separately, and not from a script. Policies on
+    /// results need that too, because they match on the tool's name.
     pub fn needs_direct_tools(&self) -> bool {
         self.holds_calls || self.policies.gates(Phase::ToolResult)
     }
@@ -75,15 +78,15 @@ pub fn policies(config: &Loaded, options: &Options) -> Result<Policies, Refusal>
 
 /// Refuses a policy on a tool that no agent of the session has, as one with a misspelt name.
 pub fn check_tools(config: &Loaded, options: &Options, policies: &Policies) -> Result<(), Refusal> {
-    let (mut family, mut names) = (vec![options], Vec::new());
-    while let Some(options) = family.pop() {
+    let (mut unvisited, mut names) = (vec![options], Vec::new());
+    while let Some(options) = unvisited.pop() {
         names.extend(
             HostTools::of(options, &config.harness_registry.tools)?
                 .names()
                 .into_iter()
                 .map(|(name, _)| name),
         );
-        family.extend(options.agents.iter().map(|agent| &agent.options));
+        unvisited.extend(options.agents.iter().map(|agent| &agent.options));
     }
     let exists = |tool: &str| match tool.strip_prefix("mcp__") {
         Some(rest) => config.mcp_servers().any(|(name, _)| rest.starts_with(&format!("{name}__"))),
@@ -99,7 +102,7 @@ fn check(options: &Options) -> Result<(), Refusal> {
         [options.start_iterations, options.max_prose, options.max_repeats, options.max_failures];
     let is_wrong =
         |line: &String| line.trim().is_empty() || line.contains('\0') || line.len() > MAX_UNTIL;
-    let problems = [
+    Refusal::check([
         (
             counts.contains(&Some(0)),
             "start_iterations, max_prose, max_repeats and max_failures must be 1 or more",
@@ -114,11 +117,7 @@ fn check(options: &Options) -> Result<(), Refusal> {
             serde_json::to_vec(options).is_ok_and(|json| json.len() > MAX_SETTINGS),
             "the settings are larger than 2 MiB in all",
         ),
-    ];
-    problems
-        .into_iter()
-        .find(|(found, _)| *found)
-        .map_or(Ok(()), |(_, problem)| Err(Refusal::invalid(problem)))
+    ])
 }
 
 #[cfg(test)]

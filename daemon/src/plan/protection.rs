@@ -1,4 +1,4 @@
-//! Checks `hide` and `git`, and gives the file tracker that leaves hidden files out.
+//! Checks the options `hide` and `git`, and makes file trackers that leave hidden files out.
 
 use std::path::Path;
 
@@ -24,7 +24,7 @@ impl ProtectionOptions {
         }
     }
 
-    /// Refuses options that cannot be kept.
+    /// Refuses bad patterns, and `--git write` with an option that conflicts with it.
     pub fn check(options: &Options) -> Result<(), Refusal> {
         let protection = Self::of(options);
         protection.globs()?;
@@ -45,17 +45,18 @@ impl ProtectionOptions {
             .map_err(|error| Refusal::invalid(format!("cannot hide files: {error}")))
     }
 
-    /// The tracker for what a sandbox has written, which cannot be another name of a secret.
+    /// A tracker for files that a sandbox has written. The patterns are enough here, because a
+    /// sandbox cannot make a link to a hidden file.
     pub fn files(&self, files: &Files) -> Result<Files, Refusal> {
         Ok(files.hiding(self.globs()?.into()))
     }
 
-    /// The secrets in a workdir, with all their names. It may block.
+    /// The hidden files in a workdir, with every other path that leads to them. It may block.
     pub fn secrets(&self, files: &Files, workdir: &Path) -> Result<Secrets, Refusal> {
         Ok(files.find_secrets(workdir, self.globs()?)?.secrets)
     }
 
-    /// The tracker for the workdir itself, as it is now.
+    /// A tracker for the workdir itself, which is searched now for links to hidden files.
     pub async fn files_in(&self, files: &Files, workdir: &Path) -> Result<Files, Refusal> {
         let (searcher, globs, workdir) = (files.clone(), self.globs()?, workdir.to_owned());
         let found = blocking(move || searcher.find_secrets(&workdir, globs)).await?;

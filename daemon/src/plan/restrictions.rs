@@ -1,7 +1,7 @@
-//! Works out a turn's patterns, and adds the restrictions that come from outside its request: those
-//! of the configuration, and Claude Code's deny rules.
+//! Resolves a turn's file patterns, and adds the restrictions that come from outside its request:
+//! those of the configuration, and Claude Code's deny rules.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use cavvy_files::patterns::{Outside, PatternBase, union};
@@ -12,20 +12,20 @@ use super::options::{self, SessionAge};
 use crate::config::Loaded;
 use crate::harness::{COMMAND, Harness};
 use crate::journal::Record;
-use crate::request::options::{OptionChanges, Options, Permissions};
+use crate::request::options::{OptionChanges, Options, Permissions, mount_path};
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
-/// Whose turn is planned.
+/// Whether a turn is a user's or a sub-agent's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AgentRole {
     Main,
-    /// Its settings hold all of its parent's restrictions already.
+    /// A sub-agent, whose options already include all of its parent's restrictions.
     Sub,
 }
 
 /// The options of a session's next turn, and its harness unless it runs commands. It may block.
-pub fn settle(
+pub fn effective_options(
     config: &Loaded,
     record: &Record,
     mut changes: OptionChanges,
@@ -47,7 +47,7 @@ pub fn settle(
     })?;
     options.hide = union(Vec::new(), &options.hide);
     if agent == AgentRole::Main && harness.is_some() {
-        deny_rules::adopt(&mut options, config, site)?;
+        deny_rules::add_from_settings(&mut options, config, site)?;
     }
     check_hidden_mounts(&config.defaults.hide, &options, site)?;
     Ok((options, harness))
@@ -59,15 +59,15 @@ pub fn site<'a>(workdir: &'a str, first_path: &'a str, home: Option<&'a Path>) -
     PatternBase { workdir: workdir.as_ref(), alias, home }
 }
 
-/// Refuses a policy with a list in one entry of `paths`. It may block.
+/// Refuses a policy that has several patterns in one entry of `paths`. It may block.
 pub fn check_paths(policies: &Policies, record: &Record) -> Result<(), Refusal> {
     let site = site(&record.workdir, &record.first_path, None);
     let checked = policies.check_paths(|glob| site.check_words(glob));
     checked.map_err(|error| Refusal::new(Reason::InvalidPolicy, error))
 }
 
-/// Adds the configured restrictions, unless the session has taken in these very ones. So an edit
-/// reaches every session, and a `--reset` lasts until the next edit.
+/// Adds the configured restrictions, unless the session already got exactly these. So an edit of
+/// the configuration reaches every session, and a `--reset` lasts until the next edit.
 fn with_configured(
     options: Options,
     defaults: &Options,
@@ -99,7 +99,7 @@ fn resolve_all(options: &mut Options, site: PatternBase<'_>) -> Result<(), Refus
     options.agents.iter_mut().try_for_each(|agent| resolve_all(&mut agent.options, site))
 }
 
-/// Makes each pattern one from the workdir. An error comes with the name of its setting.
+/// Makes each pattern relative to the workdir. An error comes with the name of its option.
 pub fn resolve(
     options: &mut Options,
     site: PatternBase<'_>,
@@ -112,17 +112,17 @@ pub fn resolve(
     Ok(())
 }
 
-/// A configured pattern for another folder has nothing to hide, unless a mount shows that folder.
+/// Refuses a mount that would expose files outside the workdir which the configuration hides.
 fn check_hidden_mounts(
     hide: &[String],
     options: &Options,
     site: PatternBase<'_>,
 ) -> Result<(), Refusal> {
     for mount in options.mounts.iter().filter(|_| !hide.is_empty()) {
-        let path = mount_path(mount);
+        let path = crate::home::expand(mount_path(mount).as_ref());
         let real = path.canonicalize().unwrap_or_else(|_| path.clone());
         let around = PatternBase { workdir: &real, alias: Some(&path), ..site };
-        // What it names in the workdir is hidden in a mount around the workdir too.
+        // Files in the workdir stay hidden in a mount that contains the workdir.
         let is_shown = |glob: &&String| around.is_reached_by(glob) && !site.is_reached_by(glob);
         if let Some(pattern) = hide.iter().find(is_shown) {
             return Err(Refusal::invalid(format!(
@@ -134,11 +134,6 @@ fn check_hidden_mounts(
         }
     }
     Ok(())
-}
-
-fn mount_path(mount: &str) -> PathBuf {
-    let path = mount.strip_suffix(":rw").or(mount.strip_suffix(":ro")).unwrap_or(mount);
-    crate::home::expand(path.as_ref())
 }
 
 pub fn check_read_only(options: &Options) -> Result<(), Refusal> {

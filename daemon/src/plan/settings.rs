@@ -5,13 +5,13 @@ use std::time::Duration;
 use cavvy_files::{Globs, Scope};
 
 use crate::request::options::{OnAsk, Options, Permissions};
-use crate::turn::{GoalRules, GuardRules};
+use crate::turn::{GoalRules, LoopGuardRules};
 
 /// How many model calls a turn may make, unless it is told otherwise.
 const DEFAULT_ITERATIONS: u32 = 1000;
 
-/// What a running turn goes by. Only planning can make one. The options that shape the sandbox are
-/// in the plan's `Launch`.
+/// The checked options that a running turn reads. Only planning can make one. The options that
+/// shape the sandbox are in the plan's `Launch`.
 pub struct Settings {
     pub harness: String,
     /// `PROVIDER/NAME`, or empty for a command.
@@ -35,7 +35,7 @@ pub struct Settings {
     /// Whether the caller is asked about each final answer.
     pub continuation: bool,
     pub goal: Option<GoalRules>,
-    pub guards: GuardRules,
+    pub loop_guards: LoopGuardRules,
     options: Options,
 }
 
@@ -59,7 +59,7 @@ impl Settings {
             until: options.until.clone(),
             continuation: options.continuation == Some(true),
             goal: (options.goal == Some(true)).then(|| GoalRules::of(&options)),
-            guards: GuardRules::of(&options),
+            loop_guards: LoopGuardRules::of(&options),
             options,
         }
     }

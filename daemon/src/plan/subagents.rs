@@ -15,7 +15,8 @@ use crate::text::sample;
 const MAX_DEPTH: usize = 3;
 const MAX_AGENTS: usize = 32;
 
-/// Refuses a family that is too large, or whose members cannot be told apart.
+/// Refuses a tree of sub-agents that is too large or too deep, has a bad or repeated name, or
+/// belongs to a staged session.
 pub fn check(options: &Options) -> Result<(), Refusal> {
     let (mut level, mut count) = (vec![options], 0);
     for _ in 0..=MAX_DEPTH {
@@ -102,7 +103,7 @@ fn model_for(config: &Config, parent: &Options, harness: &str) -> Option<String>
     }
 }
 
-/// The whole settings of the sub-agent with this name. The daemon's defaults have no part in them.
+/// The complete options of the sub-agent with this name. The daemon's defaults do not apply.
 pub fn child_options(config: &Config, parent: &Options, name: &str) -> Result<Options, Refusal> {
     let agent = parent.agents.iter().find(|agent| agent.name == name);
     let mut own = agent
@@ -116,7 +117,8 @@ pub fn child_options(config: &Config, parent: &Options, name: &str) -> Result<Op
         Excess::Unsupported(field) => Refusal::new(Reason::CapabilityUnsupported, format!("the sub-agent {name} cannot have `{field}`")),
     })?;
 
-    // A copy of a parent's file would come later than the rest, and so win over their labels.
+    // A second copy of a parent's policy file would be evaluated last, and so override the labels
+    // that the other files set.
     own.policies.retain(|file| parent.policies.iter().all(|above| above.text != file.text));
     let harness = own.harness.as_ref().or(parent.harness.as_ref());
     inherited.model = model_for(config, parent, harness.map_or("", String::as_str));

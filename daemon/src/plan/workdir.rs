@@ -12,7 +12,7 @@ use crate::request::options::Permissions;
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
-/// The sandbox has its own at these paths.
+/// The sandbox mounts its own file systems at these paths.
 const RESERVED: [&str; 4] = ["/proc", "/sys", "/dev", OWN];
 
 /// The canonical path of an existing folder. It may block.
@@ -36,12 +36,12 @@ pub fn resolve(path: &str, config: &Loaded) -> Result<WorkdirPath, Refusal> {
         .ok_or_else(|| refused(path, "its path is not UTF-8; rename it"))
 }
 
-/// The same, off the async threads.
+/// [`resolve`], off the async threads.
 pub async fn find(path: String, config: Arc<Loaded>) -> Result<WorkdirPath, Refusal> {
     crate::blocking::blocking(move || resolve(&path, &config)).await
 }
 
-/// Refuses a folder that the host keeps from this caller, though not from its owner.
+/// Refuses a folder that this caller may not use, though the daemon's owner could.
 pub async fn admit(config: Arc<Loaded>, caller: &Caller, path: &str) -> Result<(), Refusal> {
     let path = path.to_owned();
     if !config.host.binds(caller) {
@@ -90,8 +90,8 @@ pub fn check(
     Ok(())
 }
 
-/// Whether another folder can be mounted at this path without covering what a sandbox needs.
-pub fn can_stand_in(first_path: &str) -> bool {
+/// Whether a workdir can be mounted at this path without covering something that a sandbox needs.
+pub fn can_mount_at(first_path: &str) -> bool {
     let path = Path::new(first_path);
     let plain = path.is_absolute()
         && path.components().skip(1).all(|part| matches!(part, Component::Normal(_)));

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::request::account::Account;
+use super::account::Account;
 
+/// Who sent a request, with the PATH, variables and provider keys that came with it.
 #[derive(Debug, Clone, Default)]
 pub struct Caller {
     pub account: Account,
@@ -25,7 +26,7 @@ impl Caller {
             .unwrap_or_default()
     }
 
-    /// This caller, with what its earlier request brought where this one brings nothing.
+    /// Fills in what this request lacks from the same caller's earlier one.
     pub fn or(mut self, earlier: Self) -> Self {
         self.providers.extend(earlier.providers);
         // Variables are never mixed, or a client would not be asked for a value that has changed.

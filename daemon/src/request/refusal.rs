@@ -7,7 +7,8 @@ pub use cavvy_proto::v1::Reason;
 
 use crate::text::sample;
 
-/// A reason for programs, and for people a message that names the cause and the remedy.
+/// The error for a rejected request: a reason code for programs, and a message for people that
+/// names the cause and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Refusal {
@@ -23,6 +24,12 @@ impl Refusal {
 
     pub fn invalid(message: impl Display) -> Self {
         Self::new(Reason::InvalidRequest, message)
+    }
+
+    /// Refuses with the message of the first of these problems that is present.
+    pub fn check<const N: usize>(problems: [(bool, &str); N]) -> Result<(), Self> {
+        let first = problems.into_iter().find(|(is_present, _)| *is_present);
+        first.map_or(Ok(()), |(_, message)| Err(Self::invalid(message)))
     }
 
     pub fn storage(message: impl Display) -> Self {

@@ -16,37 +16,39 @@ use crate::turn::{Ending, Tally};
 /// How often a sandbox is looked at while a turn runs. The kernel enforces the limits meanwhile.
 const INTERVAL: Duration = Duration::from_millis(100);
 
+/// Samples a sandbox's memory, CPU time and process count during each turn.
 pub struct ResourceMeter {
-    gauge: UsageReader,
+    reader: UsageReader,
     limits: Limits,
-    alarm: mpsc::Sender<Alert>,
+    alert_sender: mpsc::Sender<Alert>,
     turn: Option<(Arc<Mutex<Usage>>, AbortOnDropHandle<()>)>,
 }
 
 impl ResourceMeter {
-    /// A new sandbox's first turn has begun already, so that it includes the runtime's start.
-    pub fn new(gauge: UsageReader, limits: Limits, alarm: mpsc::Sender<Alert>) -> Self {
-        let mut meter = Self { gauge, limits, alarm, turn: None };
+    /// Starts measuring at once, so that the first turn's figures include the runtime's start.
+    pub fn new(reader: UsageReader, limits: Limits, alert_sender: mpsc::Sender<Alert>) -> Self {
+        let mut meter = Self { reader, limits, alert_sender, turn: None };
         meter.watch(ResourceUsage::default());
         meter
     }
 
     pub async fn begin(&mut self) {
         if self.turn.is_none() {
-            self.watch(read(&self.gauge).await);
+            self.watch(read(&self.reader).await);
         }
     }
 
     fn watch(&mut self, start: ResourceUsage) {
         let usage = Arc::new(Mutex::new(Usage::new(self.limits, start)));
-        let (gauge, alarm, seen) = (self.gauge.clone(), self.alarm.clone(), usage.clone());
+        let (reader, alert_sender, seen) =
+            (self.reader.clone(), self.alert_sender.clone(), usage.clone());
         let task = tokio::spawn(async move {
             loop {
                 tokio::time::sleep(INTERVAL).await;
-                let reading = read(&gauge).await;
-                let breach = lock(&seen).see(reading);
+                let reading = read(&reader).await;
+                let breach = lock(&seen).observe(reading);
                 if let Some(cause) = breach {
-                    let _ = alarm.send(Alert::End(Ending::error(cause))).await;
+                    let _ = alert_sender.send(Alert::End(Ending::error(cause))).await;
                     return;
                 }
             }
@@ -54,16 +56,16 @@ impl ResourceMeter {
         self.turn = Some((usage, AbortOnDropHandle::new(task)));
     }
 
-    /// Adds the turn's figures. A limit that was hit becomes the cause of its end, because a
-    /// command or a runtime usually dies of it before the next look. Returns whether the
-    /// turn stayed within its limits.
+    /// Adds the turn's figures to `tally`, and returns whether it stayed within its limits. A limit
+    /// that was hit becomes the cause of its end, because a command or a runtime usually dies of it
+    /// before the next sample.
     pub async fn end(&mut self, ending: &mut Ending, tally: &mut Tally) -> bool {
         let Some((usage, task)) = self.turn.take() else { return true };
         drop(task);
-        let reading = read(&self.gauge).await;
+        let reading = read(&self.reader).await;
         let mut usage = lock(&usage);
         let by_itself = matches!(ending.reason, StopReason::Done | StopReason::RuntimeError);
-        let breach = usage.see(reading);
+        let breach = usage.observe(reading);
         let is_within = breach.is_none();
         if let Some(cause) = breach.filter(|_| by_itself) {
             *ending = Ending::error(cause);
@@ -73,9 +75,9 @@ impl ResourceMeter {
     }
 }
 
-async fn read(gauge: &UsageReader) -> ResourceUsage {
-    let gauge = gauge.clone();
-    blocking(move || gauge.read()).await
+async fn read(reader: &UsageReader) -> ResourceUsage {
+    let reader = reader.clone();
+    blocking(move || reader.read()).await
 }
 
 /// One turn's share of readings that cover a sandbox's whole life.
@@ -93,7 +95,7 @@ impl Usage {
     }
 
     /// Gives the first limit that the turn has run into, if any.
-    fn see(&mut self, now: ResourceUsage) -> Option<String> {
+    fn observe(&mut self, now: ResourceUsage) -> Option<String> {
         // The kernel's peak is this turn's only if it has risen. Otherwise the samples must do.
         let record = now.peak_memory.filter(|_| now.peak_memory > self.start.peak_memory);
         self.peak_memory = self.peak_memory.max(now.memory).max(record);
@@ -142,10 +144,10 @@ mod tests {
             ..ResourceUsage::default()
         };
         let mut usage = Usage::new(Limits::default(), reading(5, 10, 900));
-        let mut see = |now| (usage.see(now), usage.cpu_seconds, usage.peak_memory);
-        assert_eq!(see(reading(6, 40, 900)), (None, Some(1.0), Some(40)));
-        assert_eq!(see(reading(7, 20, 900)), (None, Some(2.0), Some(40)));
-        assert_eq!(see(reading(7, 20, 950)), (None, Some(2.0), Some(950)));
+        let mut observe = |now| (usage.observe(now), usage.cpu_seconds, usage.peak_memory);
+        assert_eq!(observe(reading(6, 40, 900)), (None, Some(1.0), Some(40)));
+        assert_eq!(observe(reading(7, 20, 900)), (None, Some(2.0), Some(40)));
+        assert_eq!(observe(reading(7, 20, 950)), (None, Some(2.0), Some(950)));
     }
 
     #[test]
@@ -153,12 +155,12 @@ mod tests {
         for (memory_refusals, cause) in [(1, "its 64 MiB"), (0, "the machine ran out")] {
             let limits = Limits { memory: Some(64 << 20), ..Limits::default() };
             let mut usage = Usage::new(limits, ResourceUsage::default());
-            usage.see(ResourceUsage {
+            usage.observe(ResourceUsage {
                 memory_kills: 1,
                 memory_refusals,
                 ..ResourceUsage::default()
             });
-            assert!(usage.see(ResourceUsage::default()).unwrap().contains(cause));
+            assert!(usage.observe(ResourceUsage::default()).unwrap().contains(cause));
         }
     }
 }

@@ -19,7 +19,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use self::meter::ResourceMeter;
 use self::protections::Protections;
-use self::writes::WriteGate;
+use self::writes::WriteBarrier;
 use crate::blocking::blocking;
 use crate::config::CurrentConfig;
 use crate::events::notice;
@@ -36,12 +36,12 @@ use crate::turn::Ending;
 /// Alerts that wait for a turn.
 const QUEUED_ALERTS: usize = 256;
 
-/// What those who watch a sandbox from outside tell its turn.
+/// A message to the running turn from the egress proxy or the resource meter.
 pub enum Alert {
     Event(Kind),
     /// The turn has to end.
     End(Ending),
-    /// The sandbox wants a host that a person has to allow. No answer is a no.
+    /// A connection to this host needs approval. Dropping the sender denies it.
     AskHost {
         host: String,
         port: u16,
@@ -49,7 +49,7 @@ pub enum Alert {
     },
 }
 
-/// What building a sandbox needs from the daemon.
+/// The shared resources that are needed to start a sandbox.
 pub struct Launcher {
     pub config: CurrentConfig,
     pub state: Arc<State>,
@@ -82,7 +82,7 @@ pub struct Runtime {
     pub sandbox: Sandbox,
     pub egress: Egress,
     pub meter: ResourceMeter,
-    pub writes: WriteGate,
+    pub writes: WriteBarrier,
     /// The files of the workdir that its processes could still write when the last turn ended.
     pub held: Vec<PathBuf>,
     /// Absent in a session that runs commands.
@@ -93,14 +93,14 @@ pub struct Runtime {
     pub protections: Arc<Protections>,
     git_logs: Vec<LogCopy>,
     launch: Launch,
-    anchors: Anchors,
+    mount_ids: MountIds,
     /// It is dropped after the sandbox.
     _caches: CacheLease,
 }
 
-/// The identity of what the sandbox's mounts lie on. If the user has replaced one since, the
-/// sandbox no longer protects what it should.
-type Anchors = Vec<Option<(u64, u64)>>;
+/// The device and inode of each mount's source. If the user has replaced one since the sandbox was
+/// built, it no longer protects what it should.
+type MountIds = Vec<Option<(u64, u64)>>;
 
 impl Runtime {
     /// `conversation` names the one to resume.
@@ -111,7 +111,7 @@ impl Runtime {
         protections: Arc<Protections>,
         conversation: Option<String>,
     ) -> Result<Self, Refusal> {
-        let anchors = anchors(&launch);
+        let mount_ids = mount_ids(&launch);
         let mut spec = with_stage(launcher, session, &launch).await?;
         let (leases, folder) = (&launcher.caches, launcher.state.caches(session));
         let _caches = leases.take(folder, &launch.sandbox_env.caches, &mut spec).await?;
@@ -123,8 +123,9 @@ impl Runtime {
             crate::state::private_folder(&folder).map_err(|error| {
                 Refusal::storage(format!("cannot create {}: {error}", folder.display()))
             })?;
-            start_spec =
-                harness.driver.start_spec(&landlock::moved(setup, &own), conversation.as_deref());
+            start_spec = harness
+                .driver
+                .start_spec(&landlock::relocated(setup, &own), conversation.as_deref());
             let home = Path::new(HOME);
             spec.mounts.push(Mount {
                 source: folder,
@@ -142,21 +143,22 @@ impl Runtime {
             notices.extend(mask_notice(&harness.name, &protections.masked));
         }
 
-        let stand_ins = protections.apply(launcher, &mut spec).await?;
+        let git_copies = protections.apply(launcher, &mut spec).await?;
         notices.extend(protections.notices());
         landlock::adapt(&launcher.config.get().host, &mut spec, &own);
 
         let unavailable = |error| Refusal::new(Reason::SandboxUnavailable, error);
         let mut sandbox = launcher.sandboxes.start_at(spec, own).await.map_err(unavailable)?;
-        let writes =
-            WriteGate::serve(sandbox.take_writes()).map_err(|error| unavailable(error.into()))?;
-        let (alarm, alerts) = mpsc::channel(QUEUED_ALERTS);
+        let writes = WriteBarrier::serve(sandbox.take_writes())
+            .map_err(|error| unavailable(error.into()))?;
+        let (alert_sender, alerts) = mpsc::channel(QUEUED_ALERTS);
         let egress =
-            network::start(&launcher.config.get(), &sandbox, &launch.network, alarm.clone())
+            network::start(&launcher.config.get(), &sandbox, &launch.network, alert_sender.clone())
                 .await?;
-        let meter = ResourceMeter::new(sandbox.usage_reader(), launch.spec.limits, alarm.clone());
+        let meter =
+            ResourceMeter::new(sandbox.usage_reader(), launch.spec.limits, alert_sender.clone());
         let mut agent = None;
-        if let Some((AgentLaunch { harness, program, setup, offers }, listener)) =
+        if let Some((AgentLaunch { harness, program, setup, tool_specs }, listener)) =
             launch.agent.clone().zip(sandbox.take_listener())
         {
             let argv = std::iter::once(program.inside.to_string_lossy().into())
@@ -188,7 +190,7 @@ impl Runtime {
                 setup,
                 conversation,
             );
-            agent = Some((supervised, Gateway::serve(listener, offers)));
+            agent = Some((supervised, Gateway::serve(listener, tool_specs)));
         }
         Ok(Self {
             alerts,
@@ -201,23 +203,23 @@ impl Runtime {
             activity: Activity::Fresh,
             notices,
             protections,
-            git_logs: stand_ins.logs,
+            git_logs: git_copies.logs,
             launch,
-            anchors,
+            mount_ids,
             _caches,
         })
     }
 
-    /// Whether it can serve a turn that needs this launch.
-    pub fn fits(&mut self, launch: &Launch, protections: &Protections) -> bool {
+    /// Whether this sandbox can be reused for a turn with this launch and these protections.
+    pub fn is_reusable_for(&mut self, launch: &Launch, protections: &Protections) -> bool {
         self.launch == *launch
             && *self.protections == *protections
-            && self.anchors == anchors(launch)
+            && self.mount_ids == mount_ids(launch)
             && self.sandbox.is_alive()
             && self.agent.as_mut().is_none_or(|(agent, _)| agent.is_ready())
     }
 
-    /// Readies it for a turn's work, which for one that has had work before means resuming it.
+    /// Prepares it for a turn's work, and resumes its processes if an earlier turn paused them.
     pub async fn wake(&mut self) -> Result<(), cavvy_sandbox::Error> {
         if self.activity == Activity::Fresh {
             self.activity = Activity::Prompted;
@@ -252,7 +254,7 @@ impl Runtime {
         stopped
     }
 
-    /// Gives git's real logs what a turn has added to their stand-ins.
+    /// Appends to git's real reflogs what the turn has added to their copies.
     pub async fn write_back_git_logs(&mut self) {
         self.git_logs = write_back(std::mem::take(&mut self.git_logs)).await;
     }
@@ -282,7 +284,8 @@ pub async fn with_stage(
     }
     let layers = launcher.stage(session, &launch.spec.workdir.source).prepare().await?;
     let work = layers.work.clone();
-    // The last mount left a mark there that would make the kernel refuse this one.
+    // The previous overlay mount left a marker in the work folder, which would make the kernel
+    // refuse this one.
     blocking(move || {
         crate::dir_tree::remove(&work).and_then(|()| crate::state::private_folder(&work))
     })
@@ -304,7 +307,7 @@ fn command(launch: &Launch, argv: Vec<String>) -> Command {
     }
 }
 
-fn anchors(launch: &Launch) -> Anchors {
+fn mount_ids(launch: &Launch) -> MountIds {
     let workdir = &launch.spec.workdir.source;
     let paths = [workdir.clone()]
         .into_iter()

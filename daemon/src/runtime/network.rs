@@ -1,4 +1,4 @@
-//! Opens a sandbox's network, and passes what happens there on to its turn.
+//! Starts a sandbox's egress proxy, and forwards its reports to the running turn.
 
 use cavvy_egress::{Attempt, Egress, Error, NetworkRules, Report, Reporter};
 use cavvy_proto::v1::Network;
@@ -15,12 +15,12 @@ pub async fn start(
     config: &Config,
     sandbox: &Sandbox,
     rules: &NetworkRules,
-    alarm: mpsc::Sender<Alert>,
+    alert_sender: mpsc::Sender<Alert>,
 ) -> Result<Egress, Refusal> {
     let reporter: Reporter = Box::new(move |report| {
-        let alarm = alarm.clone();
+        let alert_sender = alert_sender.clone();
         // No one listens once the sandbox is being stopped.
-        Box::pin(async move { _ = alarm.send(alert(report)).await })
+        Box::pin(async move { _ = alert_sender.send(alert(report)).await })
     });
     let upstream = config.network.clone();
     Egress::start(sandbox.control(), rules.clone(), upstream, reporter).await.map_err(|error| {

@@ -9,18 +9,19 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::lock::lock;
 
+/// The slots for idle runtimes. When it is full, the one that has been idle longest loses its slot.
 pub struct WarmPool {
     limit: AtomicUsize,
     /// The longest idle first.
-    places: Mutex<VecDeque<CancellationToken>>,
+    slots: Mutex<VecDeque<CancellationToken>>,
 }
 
-/// An idle runtime's right to stay. Dropping it frees the place.
+/// One idle runtime's slot in the [`WarmPool`]. Dropping it frees the slot.
 pub struct WarmSlot(DropGuard);
 
 impl WarmPool {
     pub fn new(limit: usize) -> Self {
-        Self { limit: limit.into(), places: Mutex::default() }
+        Self { limit: limit.into(), slots: Mutex::default() }
     }
 
     pub fn resize(&self, limit: usize) {
@@ -28,24 +29,24 @@ impl WarmPool {
         self.admit(None);
     }
 
-    /// Takes a place, from the runtime that has been idle longest if none is free.
+    /// Takes a slot, from the runtime that has been idle longest if none is free.
     pub fn join(&self) -> WarmSlot {
-        let place = CancellationToken::new();
-        self.admit(Some(place.clone()));
-        WarmSlot(place.drop_guard())
+        let slot = CancellationToken::new();
+        self.admit(Some(slot.clone()));
+        WarmSlot(slot.drop_guard())
     }
 
-    fn admit(&self, place: Option<CancellationToken>) {
-        let mut places = lock(&self.places);
-        places.retain(|place| !place.is_cancelled());
-        places.extend(place);
-        let excess = places.len().saturating_sub(self.limit.load(Ordering::Relaxed));
-        places.drain(..excess).for_each(|oldest| oldest.cancel());
+    fn admit(&self, slot: Option<CancellationToken>) {
+        let mut slots = lock(&self.slots);
+        slots.retain(|slot| !slot.is_cancelled());
+        slots.extend(slot);
+        let excess = slots.len().saturating_sub(self.limit.load(Ordering::Relaxed));
+        slots.drain(..excess).for_each(|oldest| oldest.cancel());
     }
 }
 
 impl WarmSlot {
-    /// Resolves when another runtime has taken the place, or at the given time.
+    /// Resolves when another runtime has taken the slot, or at the given time.
     pub async fn lost_by(&self, latest: Instant) {
         let _ = tokio::time::timeout_at(latest, self.0.token().cancelled()).await;
     }
@@ -57,8 +58,8 @@ mod tests {
     use crate::testing::given_up_at;
 
     #[tokio::test(start_paused = true)]
-    async fn a_place_is_kept_until_its_time() {
-        let (place, idle) = (WarmPool::new(1).join(), std::time::Duration::from_secs(600));
-        given_up_at(idle, place.lost_by(Instant::now() + idle)).await;
+    async fn a_slot_is_kept_until_its_deadline() {
+        let (slot, idle) = (WarmPool::new(1).join(), std::time::Duration::from_secs(600));
+        given_up_at(idle, slot.lost_by(Instant::now() + idle)).await;
     }
 }

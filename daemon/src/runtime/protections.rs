@@ -1,6 +1,7 @@
-//! What a sandbox must not read or change in its workdir: hidden files, and what git obeys.
+//! What a sandbox must not read or change in its workdir: hidden files, and the configuration and
+//! hooks that git would run.
 //!
-//! It is worked out before every turn, and a warm sandbox serves only if nothing differs.
+//! These are computed before every turn, and a warm sandbox is reused only if they are unchanged.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -19,6 +20,7 @@ use crate::plan::credentials::Credentials;
 use crate::plan::{Launch, landlock};
 use crate::request::refusal::Refusal;
 
+/// The paths that are hidden from one sandbox or read-only in it, as found just before a turn.
 #[derive(Debug, PartialEq)]
 pub struct Protections {
     pub workdir: PathBuf,
@@ -27,27 +29,28 @@ pub struct Protections {
     /// The names in the workdir that the runtime must not see, and that exist.
     pub masked: Vec<String>,
     credentials: Credentials,
-    /// Whether nothing keeps the sandbox from what git obeys.
+    /// Whether the sandbox can write git's configuration and hooks, as under `unprotected_git`.
     pub exposed: bool,
     /// The paths of the host to conceal.
     concealed: Vec<PathBuf>,
-    /// A mount goes with the file that it lies on, if the user replaces that.
-    anchors: Vec<Option<FileIdentity>>,
+    /// The identities of the files that are mounted over. If the user replaces one, its mount is
+    /// lost, and the sandbox has to be rebuilt.
+    mount_ids: Vec<Option<FileIdentity>>,
 }
 
-/// The files that a sandbox has in place of git's.
-pub struct StandIns {
+/// The copies of git's indexes and reflogs that are mounted in place of the real ones.
+pub struct GitCopies {
     _indexes: Vec<TempPath>,
     pub logs: Vec<LogCopy>,
 }
 
 impl Protections {
-    pub async fn survey(launcher: &Arc<Launcher>, launch: &Launch) -> Result<Arc<Self>, Refusal> {
+    pub async fn inspect(launcher: &Arc<Launcher>, launch: &Launch) -> Result<Arc<Self>, Refusal> {
         let (launcher, launch) = (launcher.clone(), launch.clone());
-        blocking(move || Self::look(&launcher, &launch).map(Arc::new)).await
+        blocking(move || Self::inspect_blocking(&launcher, &launch).map(Arc::new)).await
     }
 
-    fn look(launcher: &Launcher, launch: &Launch) -> Result<Self, Refusal> {
+    fn inspect_blocking(launcher: &Launcher, launch: &Launch) -> Result<Self, Refusal> {
         let Launch { spec, protection, .. } = launch;
         let workdir = spec.workdir.source.clone();
         let hidden = launcher.files.find_secrets(&workdir, protection.globs()?)?;
@@ -93,7 +96,8 @@ impl Protections {
             }
         }
 
-        // A link with a matching name must not take away what the sandbox runs on.
+        // A symlink that matches a pattern must not hide the workdir, a system folder or the
+        // daemon's state.
         let is_vital = |path: &PathBuf| {
             path.canonicalize().is_ok_and(|real| {
                 workdir.starts_with(&real)
@@ -111,18 +115,18 @@ impl Protections {
             .chain(git.indexes.iter().map(|index| &index.file));
         let targets = concealed.iter().map(PathBuf::as_path).chain(credentials.paths());
         let targets: Vec<_> = targets.filter_map(|path| path.canonicalize().ok()).collect();
-        let anchors = shown.chain(covered).chain(&git.protected.frozen).chain(&targets);
-        let anchors = anchors.map(|path| git_guard::identity(path)).collect();
+        let mount_ids = shown.chain(covered).chain(&git.protected.frozen).chain(&targets);
+        let mount_ids = mount_ids.map(|path| git_guard::identity(path)).collect();
         let exposed = landlock::exposes_git(&launcher.config.get().host);
-        Ok(Self { workdir, hidden, git, masked, credentials, exposed, concealed, anchors })
+        Ok(Self { workdir, hidden, git, masked, credentials, exposed, concealed, mount_ids })
     }
 
-    /// Adds these to a spec.
+    /// Adds the protections to a sandbox's spec, and writes the copies that they need.
     pub async fn apply(
         self: &Arc<Self>,
         launcher: &Launcher,
         spec: &mut Spec,
-    ) -> Result<StandIns, Refusal> {
+    ) -> Result<GitCopies, Refusal> {
         let Self { git, concealed, credentials, .. } = &**self;
         credentials.apply(launcher.config.get().host.isolation, spec)?;
         spec.mounts.extend(git.mounts.iter().cloned());
@@ -174,7 +178,7 @@ impl Protections {
                 .replaced
                 .push((path.clone(), Replacement::File(copy.path().into(), Access::Writable)));
         }
-        Ok(StandIns { _indexes: indexes, logs })
+        Ok(GitCopies { _indexes: indexes, logs })
     }
 
     pub fn notices(&self) -> impl Iterator<Item = Kind> {

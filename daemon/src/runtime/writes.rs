@@ -1,4 +1,5 @@
-//! Has a sandbox's changes to its workdir wait for the recorders of the turn that is running.
+//! Blocks each write of a sandbox to its workdir until the running turn has saved the file's
+//! earlier contents for undo.
 
 use std::io;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -8,9 +9,10 @@ use cavvy_sandbox::WriteRequests;
 
 use crate::lock::lock;
 
-/// While it has no recorders, every change waits. Once it is dropped, every change fails.
+/// Decides when a sandbox's writes may proceed. While it is closed, every write waits. Once it is
+/// dropped, every write fails.
 #[derive(Default)]
-pub struct WriteGate(Arc<Shared>);
+pub struct WriteBarrier(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
@@ -22,31 +24,31 @@ struct Shared {
 enum State {
     #[default]
     Closed,
-    /// The turn's own recorder, and then those of the turns that it is a sub-agent of.
+    /// The turn's own recorder, and then those of its parent turns.
     Open(Arc<[UndoRecorder]>),
     Dropped,
 }
 
-impl WriteGate {
+impl WriteBarrier {
     /// Its thread ends with the sandbox.
     pub fn serve(writes: Option<WriteRequests>) -> io::Result<Self> {
-        let enforcer = Self::default();
+        let barrier = Self::default();
         if let Some(writes) = writes {
-            let shared = enforcer.0.clone();
+            let shared = barrier.0.clone();
             std::thread::Builder::new().name("writes".into()).spawn(move || {
                 while let Some(intent) = writes.next()
-                    && shared.pass(&intent, &writes)
+                    && shared.handle(&intent, &writes)
                 {}
             })?;
         }
-        Ok(enforcer)
+        Ok(barrier)
     }
 
     pub fn open(&self, recorders: Vec<UndoRecorder>) {
         self.set(if recorders.is_empty() { State::Closed } else { State::Open(recorders.into()) });
     }
 
-    /// Call it before the recorders' recordings end.
+    /// Makes further writes wait. Call it before the recordings end that it was opened for.
     pub fn close(&self) {
         self.set(State::Closed);
     }
@@ -57,15 +59,15 @@ impl WriteGate {
     }
 }
 
-impl Drop for WriteGate {
+impl Drop for WriteBarrier {
     fn drop(&mut self) {
         self.set(State::Dropped);
     }
 }
 
 impl Shared {
-    /// Says whether the gate is still there.
-    fn pass(&self, intent: &WriteIntent, writes: &WriteRequests) -> bool {
+    /// Handles one write. Returns false once the barrier has been dropped.
+    fn handle(&self, intent: &WriteIntent, writes: &WriteRequests) -> bool {
         loop {
             let is_closed = |state: &mut State| matches!(state, State::Closed);
             let state = self.changed.wait_while(lock(&self.state), is_closed);
@@ -78,7 +80,7 @@ impl Shared {
             let Some(verdict) = permits.iter().map(|permit| permit.verdict).max() else {
                 return false;
             };
-            // A turn that ended just now leaves the change to the next.
+            // If the turn ended meanwhile, the write is not refused but waits for the next turn.
             let is_late = matches!(verdict, WriteVerdict::Refuse(_))
                 && !matches!(&*lock(&self.state), State::Open(now) if Arc::ptr_eq(now, &recorders));
             let succeeded = !is_late && writes.answer(verdict);

@@ -40,11 +40,11 @@ enum Phase {
         cancel: CancellationToken,
         task: JoinHandle<(Box<Worker>, Result<(), journal::Error>)>,
     },
-    /// The session was removed, or its journal failed. It answers everything with this.
+    /// The session was removed, or its journal failed. Every command gets this refusal.
     Gone(Refusal),
 }
 
-/// The state of one session's task.
+/// The task that owns one session, and runs its turns one after the other.
 pub struct Actor {
     data: Arc<SessionData>,
     capacity: Arc<Capacity>,
@@ -55,8 +55,8 @@ pub struct Actor {
     queue: VecDeque<(u32, Job)>,
     status: watch::Sender<Status>,
     handle: Weak<SessionHandle>,
-    /// Held while the session is anything but closed.
-    hold: Option<Arc<SessionHandle>>,
+    /// The actor's own handle, which keeps it alive until the session closes.
+    keep_alive: Option<Arc<SessionHandle>>,
     open: Option<OwnedSemaphorePermit>,
     warm_slot: Option<WarmSlot>,
     idle_since: Instant,
@@ -110,7 +110,7 @@ impl Actor {
             queue: VecDeque::new(),
             status,
             handle: Arc::downgrade(&handle),
-            hold: None,
+            keep_alive: None,
             open: None,
             warm_slot: None,
             idle_since: Instant::now(),
@@ -128,7 +128,7 @@ impl Actor {
                 Phase::Running { task, .. } => Some(task),
                 Phase::Idle(_) | Phase::Gone(_) => None,
             };
-            let cool_at = self.idle_since + limits.idle.0;
+            let stop_at = self.idle_since + limits.idle.0;
             tokio::select! {
                 command = inbox.recv() => match command {
                     Some(command) => self.handle_command(command).await,
@@ -139,7 +139,7 @@ impl Actor {
                     Ok((_, Err(error))) => self.fail(error.into()),
                     Err(error) => self.fail(Refusal::storage(format!("the turn's task failed: {error}"))),
                 },
-                () = or_never(self.warm_slot.as_ref().map(|place| place.lost_by(cool_at))) => self.stop_runtime().await,
+                () = or_never(self.warm_slot.as_ref().map(|slot| slot.lost_by(stop_at))) => self.stop_runtime().await,
                 () = tokio::time::sleep_until(self.idle_since + limits.close_after.0), if idle => self.open = None,
                 () = self.draining.cancelled(), if self.open.is_some() => self.open = None,
             }
@@ -173,7 +173,7 @@ impl Actor {
 
     async fn submit(
         &mut self,
-        Submission { plan, parent, task, keep, receipt }: Submission,
+        Submission { plan, parent, task, keep_open, receipt }: Submission,
     ) -> Result<Accepted, Refusal> {
         self.exists()?;
         if self.draining.is_cancelled() {
@@ -183,9 +183,9 @@ impl Actor {
         if !matches!(task, Some(TurnTask::Files(_))) {
             cleanup::room_for_a_turn(&self.data).await?;
         }
-        let keep = keep.unwrap_or(self.open.is_some());
-        let opening =
-            (keep && self.open.is_none()).then(|| self.capacity.open.clone().try_acquire_owned());
+        let keep_open = keep_open.unwrap_or(self.open.is_some());
+        let opening = (keep_open && self.open.is_none())
+            .then(|| self.capacity.open.clone().try_acquire_owned());
         let opening = opening
             .transpose()
             .map_err(|_| full("sessions are open; close some, or raise max_open"))?;
@@ -209,10 +209,10 @@ impl Actor {
         }
         self.data.journal.accept(Acceptance { record: record.clone(), turn, receipt }).await?;
 
-        self.open = opening.or(self.open.take()).filter(|_| keep);
+        self.open = opening.or(self.open.take()).filter(|_| keep_open);
         self.idle_since = Instant::now();
-        self.hold = self.handle.upgrade();
-        if let Some(handle) = &self.hold {
+        self.keep_alive = self.handle.upgrade();
+        if let Some(handle) = &self.keep_alive {
             handle.accepted(record.clone(), plan.caller.clone());
         }
         let accepted = Accepted { turn: record.turns, from_seq: self.status.borrow().last_seq + 1 };
@@ -237,8 +237,8 @@ impl Actor {
         {
             return Ok(Slot::Running(permit));
         }
-        let place = self.capacity.queued.clone().try_acquire_owned();
-        place
+        let permit = self.capacity.queued.clone().try_acquire_owned();
+        permit
             .map(Slot::Waiting)
             .map_err(|_| full("turns are waiting; try again later, or raise max_queued"))
     }
@@ -260,7 +260,8 @@ impl Actor {
         cancelled
     }
 
-    /// While a turn runs, this is the one that was taken before it.
+    /// The session's latest checkpoint. While a turn runs, it is the one that was taken before that
+    /// turn.
     async fn checkpoint(&mut self) -> Result<Arc<Checkpoint>, Refusal> {
         match (&self.checkpoint, &self.phase) {
             (_, Phase::Gone(refusal)) => Err(refusal.clone()),
@@ -310,7 +311,8 @@ impl Actor {
         self.idle_since = Instant::now();
     }
 
-    /// The turns that have no `done` get theirs when the session is next loaded.
+    /// Makes the actor refuse all further commands. Unfinished turns get their `done` when the
+    /// session is next loaded.
     fn fail(&mut self, refusal: Refusal) {
         if refusal.reason != Reason::SessionNotFound {
             tracing::error!(session = &*self.record.id, "{refusal}");
@@ -331,7 +333,7 @@ impl Actor {
         }
     }
 
-    /// Starts the next turn, or goes to rest, and tells clients.
+    /// Starts the next turn, or else idles or closes, and publishes the new status.
     async fn advance(&mut self) {
         if matches!(self.phase, Phase::Idle(_)) && self.queue.is_empty() && self.open.is_none() {
             self.stop_runtime().await;
@@ -343,15 +345,15 @@ impl Actor {
             if self.queue.is_empty() {
                 self.warm_slot.get_or_insert_with(|| self.capacity.warm.join());
             }
-            // Taking it now, after `done`, keeps it out of the next turn's way. A failure
-            // concerns only a fork or an export, which report it.
+            // Taking the checkpoint now, after `done`, keeps it from delaying the next turn. A
+            // failure concerns only a fork or an export, which report it.
             if self.checkpoint.is_none() {
                 let _ = self.checkpoint().await;
             }
             self.start_next();
         }
         if self.status.borrow().state == SessionState::Closed
-            && let Some(handle) = self.hold.take()
+            && let Some(handle) = self.keep_alive.take()
         {
             handle.closed();
             tokio::spawn(cleanup::measure(self.data.clone(), self.record.id.clone()));

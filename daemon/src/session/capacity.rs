@@ -29,9 +29,10 @@ impl Capacity {
     /// Follows a change of the configuration.
     pub fn resize(&self, old: &Config, new: &Config) {
         let sizes = sizes(old).into_iter().zip(sizes(new));
-        for (places, (from, to)) in [&self.running, &self.queued, &self.open].into_iter().zip(sizes)
+        for (permits, (from, to)) in
+            [&self.running, &self.queued, &self.open].into_iter().zip(sizes)
         {
-            resize(places, from, to);
+            resize(permits, from, to);
         }
         self.warm.resize(new.limits.max_warm.into());
     }
@@ -43,14 +44,14 @@ fn sizes(config: &Config) -> [u32; 3] {
     [running, config.limits.max_queued.into(), config.limits.max_open.into()]
 }
 
-fn resize(places: &Arc<Semaphore>, from: u32, to: u32) {
-    places.add_permits(to.saturating_sub(from) as usize);
+fn resize(permits: &Arc<Semaphore>, from: u32, to: u32) {
+    permits.add_permits(to.saturating_sub(from) as usize);
     let excess = from.saturating_sub(to);
-    let in_use = excess - places.forget_permits(excess as usize) as u32;
+    let in_use = excess - permits.forget_permits(excess as usize) as u32;
     if in_use > 0 {
         // The queue is fair, so these go as their holders leave, before any later request's turn.
-        let leaving = places.clone().acquire_many_owned(in_use);
-        tokio::spawn(async move { leaving.await.map(|places| places.forget()) });
+        let leaving = permits.clone().acquire_many_owned(in_use);
+        tokio::spawn(async move { leaving.await.map(|permits| permits.forget()) });
     }
 }
 
@@ -60,16 +61,16 @@ mod tests {
 
     #[tokio::test]
     async fn a_limit_that_is_lowered_in_use_and_raised_again_ends_at_its_last_value() {
-        let places = Arc::new(Semaphore::new(4));
-        let mut held = places.try_acquire_many(3).unwrap();
-        resize(&places, 4, 1);
+        let permits = Arc::new(Semaphore::new(4));
+        let mut held = permits.try_acquire_many(3).unwrap();
+        resize(&permits, 4, 1);
         tokio::task::yield_now().await;
         drop(held.split(1));
-        assert!(places.try_acquire().is_err());
-        resize(&places, 1, 2);
-        assert!(places.try_acquire().is_err());
+        assert!(permits.try_acquire().is_err());
+        resize(&permits, 1, 2);
+        assert!(permits.try_acquire().is_err());
         drop(held);
         tokio::task::yield_now().await;
-        assert_eq!(places.available_permits(), 2);
+        assert_eq!(permits.available_permits(), 2);
     }
 }

@@ -11,7 +11,7 @@ use crate::request::ids::SessionId;
 use crate::request::refusal::Refusal;
 use crate::state::Moment;
 
-/// Frees the contents that no turn names any more.
+/// Frees the saved file contents that no turn refers to any more.
 pub async fn collect(data: &SessionData) {
     if let Err(error) = data.files.collect().await {
         tracing::warn!("{error}");
@@ -49,7 +49,8 @@ pub async fn record_size(data: &SessionData, session: SessionId) {
     }
 }
 
-/// Makes a session cease to exist. On a disk too full even for that, its files go first.
+/// Marks a session as removed, for [`purge`] to finish. If the disk is too full even for that, its
+/// files are removed first.
 pub async fn mark_removed(data: &SessionData, session: &SessionId) -> Result<(), Refusal> {
     match data.journal.mark_removed(session.clone()).await {
         Err(journal::Error::Full) => remove_files(data, session).await?,
@@ -58,14 +59,14 @@ pub async fn mark_removed(data: &SessionData, session: &SessionId) -> Result<(),
     Ok(data.journal.mark_removed(session.clone()).await?)
 }
 
-/// Removes what is left of a session that was doomed, or never stored.
+/// Removes the files and rows of a session that is marked as removed, or was never stored.
 pub async fn purge(data: &SessionData, session: &SessionId) -> Result<(), Refusal> {
     remove_files(data, session).await?;
     Ok(data.journal.purge(session).await?)
 }
 
 async fn remove_files(data: &SessionData, session: &SessionId) -> Result<(), Refusal> {
-    let _ = tokio::fs::remove_file(data.state.holding(session)).await;
+    let _ = tokio::fs::remove_file(data.state.hub_marker(session)).await;
     let own = [data.state.conversation(session), data.state.caches(session)];
     for folder in own.into_iter().chain(data.config.get().host.upload(session)) {
         let failed = format!("cannot remove {}", folder.display());

@@ -1,5 +1,5 @@
-//! A client's place in a session's journal. Streaming, attaching and replaying are all this, and
-//! since it only reads, a slow client holds up no one.
+//! Reads a session's events from the journal for one client. Streaming, attaching and replaying all
+//! use it. Since it only reads, a slow client holds up no one.
 
 use std::sync::Arc;
 
@@ -21,15 +21,16 @@ pub enum Until {
     Closed,
 }
 
+/// A client's position in a session's events. It waits for new ones until it reaches its end.
 pub struct Cursor {
-    _serving: Option<Responder>,
+    _responder: Option<Responder>,
     handle: Arc<SessionHandle>,
     next: u64,
     /// Events of earlier turns are passed over.
     first_turn: u32,
     until: Until,
     rows: Arc<[Row]>,
-    /// How many of them have been passed.
+    /// How many of `rows` have been read.
     passed: usize,
 }
 
@@ -41,7 +42,7 @@ impl Cursor {
         until: Until,
     ) -> Self {
         Self {
-            _serving: None,
+            _responder: None,
             handle,
             next: from.max(1),
             first_turn,
@@ -53,7 +54,7 @@ impl Cursor {
 
     /// Marks its client as one that replies to the session's requests.
     pub fn serving(self) -> Self {
-        Self { _serving: Some(self.handle.executor.pending.serve(&self.handle.id)), ..self }
+        Self { _responder: Some(self.handle.executor.pending.serve(&self.handle.id)), ..self }
     }
 
     /// The next event, or nothing at the cursor's end.

@@ -20,7 +20,7 @@ pub struct SessionData {
     pub journal: Journal,
     pub files: Files,
     pub caches: CacheLeases,
-    /// A session has added to it.
+    /// Notified when a session closes, so that retention looks at the total size again.
     pub grown: Notify,
 }
 

@@ -18,6 +18,7 @@ use crate::request::refusal::Refusal;
 /// As long as a path can be.
 const MAX_PREFIX_BYTES: usize = 4096;
 
+/// The stream of file changes that answers a diff request.
 pub type FileChanges = BoxStream<'static, Result<FileChange, Refusal>>;
 
 /// One request for a session's changes.
@@ -35,7 +36,7 @@ struct Query {
 impl Sessions {
     /// The net changes of one turn, or of the whole session.
     pub async fn diff(&self, request: v1::DiffRequest) -> Result<FileChanges, Refusal> {
-        let (data, record) = (self.data(), self.find(&request.session).await?.settings());
+        let (data, record) = (self.data(), self.find(&request.session).await?.record());
         self.refresh().await?;
         data.config.get().host.check_workdir(&record.workdir)?;
         let is_staged = record.is_staged();

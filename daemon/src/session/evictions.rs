@@ -16,42 +16,43 @@ use crate::text;
 const NAMED: usize = 3;
 const MAX_WORKDIR: usize = 200;
 
+/// Which limit under `[retention]` caused a session's removal.
 #[derive(Debug, Clone, Copy)]
 pub enum Cause {
     Age,
     Size,
 }
 
-/// The eviction of a session, which has to be made before the session is removed.
+/// Describes a session's eviction. Call it before the session is removed.
 pub async fn of_session(data: &SessionData, record: &Record, cause: Cause) -> Eviction {
     let why = match cause {
         Cause::Age => "it was unused for longer than `max_age`",
         Cause::Size => "the sessions together were larger than `max_size_mb`",
     };
-    let say = |session| format!("{session} was removed, because {why} under [retention]");
-    describe(data, record, 0, say).await
+    let message_for = |session| format!("{session} was removed, because {why} under [retention]");
+    describe(data, record, 0, message_for).await
 }
 
 async fn describe(
     data: &SessionData,
     record: &Record,
     turn: u32,
-    say: impl FnOnce(String) -> String,
+    message_for: impl FnOnce(String) -> String,
 ) -> Eviction {
-    let name = match hubs_id(data, &record.id).await {
+    let name = match id_at_hub(data, &record.id).await {
         Some(id) => format!("session {id}"),
         None => format!("session {} in {}", record.id, short_workdir(record)),
     };
     let (session, time) = (record.id.clone(), SystemTime::now());
-    Eviction { session, turn, time, message: say(name), creator: record.creator.clone() }
+    Eviction { session, turn, time, message: message_for(name), creator: record.creator.clone() }
 }
 
 pub fn short_workdir(record: &Record) -> String {
     text::without_middle(&record.workdir, MAX_WORKDIR).into()
 }
 
-async fn hubs_id(data: &SessionData, session: &SessionId) -> Option<String> {
-    tokio::fs::read_to_string(data.state.holding(session)).await.ok()
+async fn id_at_hub(data: &SessionData, session: &SessionId) -> Option<String> {
+    tokio::fs::read_to_string(data.state.hub_marker(session)).await.ok()
 }
 
 /// Logs an eviction, and keeps it for the next turn's notice.
@@ -69,17 +70,18 @@ pub async fn record_undos(data: &SessionData) {
     for (session, turn) in evicted {
         let Ok(session) = SessionId::parse(&session) else { continue };
         let Ok(Some(owner)) = data.journal.session(session).await else { continue };
-        let say = |session| {
+        let message_for = |session| {
             format!(
                 "turn {turn} of {session} can no longer be undone, because the store needed the \
                  room; free some disk space, or raise `max_store_mb` under [files]"
             )
         };
-        record(data, describe(data, &owner, turn, say).await).await;
+        record(data, describe(data, &owner, turn, message_for).await).await;
     }
 }
 
-/// What a turn in a session of this creator has to tell, which is only about that creator's own.
+/// The notices of evictions that this creator has not been told of. They cover only its own
+/// sessions.
 pub async fn notices(data: &SessionData, creator: CallerId) -> Vec<Kind> {
     record_undos(data).await;
     let inherits = creator == Account::owner().id;
@@ -94,7 +96,8 @@ pub async fn notices(data: &SessionData, creator: CallerId) -> Vec<Kind> {
     named.chain(rest).map(|message| notice("evicted", message)).collect()
 }
 
-/// Why no session of the account has an id that begins so.
+/// The refusal for an id prefix that matches none of the account's sessions. It mentions an
+/// eviction, if there was one.
 pub async fn explain(data: &SessionData, account: &Account, prefix: &str) -> Refusal {
     match data.journal.eviction_of(account, prefix.into()).await {
         Ok(Some(Eviction { time, message, .. })) => {

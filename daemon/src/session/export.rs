@@ -15,7 +15,7 @@ use super::Sessions;
 use super::handle::SessionHandle;
 use crate::blocking::blocking;
 use crate::history::checkpoint::Checkpoint;
-use crate::history::memory::{self};
+use crate::history::memory;
 use crate::journal::{Conversation, Cost, Page, Row};
 use crate::request::options::Options;
 use crate::request::refusal::{Refusal, not_found};
@@ -28,8 +28,9 @@ pub const MAX_FILE: u64 = 4 << 30;
 /// The size of a piece of the stream, and of a piece of a conversation's file.
 const PIECE: usize = 256 << 10;
 
+/// One length-prefixed record of an export file.
 #[derive(Clone, PartialEq, Message)]
-pub struct Entry {
+pub struct ExportRecord {
     #[prost(oneof = "Part", tags = "1, 2, 3, 7, 4, 5, 6")]
     pub part: Option<Part>,
 }
@@ -58,6 +59,7 @@ pub enum Part {
     Digest(Vec<u8>),
 }
 
+/// The first record of an export: the session's options and metadata, as JSON.
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     pub options: Options,
@@ -92,7 +94,7 @@ impl Sessions {
         handle: &SessionHandle,
         checkpoint: &Checkpoint,
     ) -> Result<(), Refusal> {
-        let (journal, record) = (self.journal(), handle.settings());
+        let (journal, record) = (self.journal(), handle.record());
         let manifest = Manifest {
             options: without_values(record.options),
             first_path: record.first_path,
@@ -159,7 +161,7 @@ impl Writer {
     }
 
     async fn put(&mut self, part: Part) -> Result<(), Refusal> {
-        let entry = Entry { part: Some(part) }.encode_to_vec();
+        let entry = ExportRecord { part: Some(part) }.encode_to_vec();
         self.length += (size_of::<u32>() + entry.len()) as u64;
         if entry.len() > MAX_RECORD || self.length > MAX_FILE {
             return Err(Refusal::invalid(

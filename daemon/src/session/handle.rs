@@ -1,4 +1,4 @@
-//! How the rest of the daemon reaches a session's task.
+//! The handle through which the rest of the daemon reaches a session's actor.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -21,6 +21,7 @@ use crate::request::caller::Caller;
 use crate::request::ids::SessionId;
 use crate::request::refusal::{Reason, Refusal, busy, not_found, runs_no_commands};
 
+/// The channel on which the actor answers a [`Command`].
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
 /// What a session's actor is asked to do.
@@ -33,7 +34,7 @@ pub enum Command {
     Checkpoint(Reply<Arc<Checkpoint>>),
     /// Adds turns that did nothing, up to this number.
     Skip(u32, Reply<Record>),
-    /// Makes the session cease to exist, unless a turn is running.
+    /// Marks the session as removed, unless a turn is running.
     Remove(Reply<()>),
 }
 
@@ -42,20 +43,22 @@ pub struct Submission {
     pub plan: Plan,
     pub parent: Option<ParentTurn>,
     pub task: Option<TurnTask>,
-    /// Whether the session is open afterwards, if the request has a say in that.
-    pub keep: Option<bool>,
+    /// Whether the session stays open afterwards. `None` leaves that as it is.
+    pub keep_open: Option<bool>,
     pub receipt: Option<Receipt>,
 }
 
-/// The way to one session: it plans requests, sends them to the actor, and shows the status.
+/// A shared handle to one session. It plans requests, sends them to the actor, and exposes the
+/// status.
 pub struct SessionHandle {
     planner: Arc<Planner>,
     pub executor: Arc<Executor>,
     pub id: SessionId,
     pub status: watch::Receiver<Status>,
     inbox: mpsc::Sender<Command>,
-    /// The record after the last accepted request, and what each caller last brought. An admin can
-    /// add a turn too, and must not get the creator's key, nor leave its own to the creator.
+    /// The record after the last accepted request, and the keys and variables that each caller last
+    /// sent. They are kept per caller because an admin can add a turn too, and neither may get the
+    /// other's key.
     latest: Mutex<(Record, HashMap<CallerId, Caller>)>,
     /// Requests are planned one at a time, since each builds on the options of the one before.
     /// Planning can be slow, so it happens here and not in the task, where it would delay a cancel.
@@ -78,8 +81,9 @@ impl SessionHandle {
         lock(&self.latest)
     }
 
-    /// The session's settings. What turns change is in the journal, and not current here.
-    pub fn settings(&self) -> Record {
+    /// The record as of the last accepted request. The fields that turns change are current only in
+    /// the journal.
+    pub fn record(&self) -> Record {
         self.latest().0.clone()
     }
 
@@ -93,7 +97,7 @@ impl SessionHandle {
         latest.1.insert(caller.account.id.clone(), caller);
     }
 
-    /// Forgets the keys.
+    /// Forgets the callers' keys and variables when the session closes.
     pub(super) fn closed(&self) {
         self.latest().1.clear();
     }
@@ -102,7 +106,7 @@ impl SessionHandle {
         let Request { source, changes, caller, kind, keep, receipt, abandoned, is_trial, .. } =
             request;
         let _one_at_a_time = self.intake.lock().await;
-        let record = self.settings();
+        let record = self.record();
         // Another caller may have taken an inherited session since this one found it.
         if !caller.account.sees(&record.creator) {
             return Err(not_found(&self.id));
@@ -136,7 +140,7 @@ impl SessionHandle {
         if abandoned.is_cancelled() && receipt.is_none() {
             return Err(Refusal::invalid("the caller left before the request was accepted"));
         }
-        self.enqueue(Submission { plan, parent, task, keep: Some(keep), receipt }).await
+        self.enqueue(Submission { plan, parent, task, keep_open: Some(keep), receipt }).await
     }
 
     async fn submit_file_request(
@@ -145,13 +149,14 @@ impl SessionHandle {
         caller: Caller,
     ) -> Result<Accepted, Refusal> {
         let (operation, plan, preview) = self.plan_file_request(file_request, caller).await?;
-        // The turn checks again when it runs. This only makes most conflicts refusals.
+        // The turn checks again when it runs. Checking here turns most conflicts into refusals, and
+        // not failed turns.
         operation.check(&preview.unwrap_or_default().steps)?;
         self.enqueue(Submission {
             plan,
             parent: None,
             task: Some(TurnTask::Files(operation)),
-            keep: None,
+            keep_open: None,
             receipt: None,
         })
         .await
@@ -168,7 +173,7 @@ impl SessionHandle {
         file_request: FileRequest,
         caller: Caller,
     ) -> Result<(FileOperation, Plan, Option<Preview>), Refusal> {
-        let record = self.settings();
+        let record = self.record();
         let idle = self.status.borrow().finished == record.turns;
         if !idle && matches!(file_request, FileRequest::Undo { .. }) {
             return Err(busy());
@@ -234,10 +239,7 @@ impl SessionHandle {
         let _ = self.status.clone().wait_for(|status| test(status) || status.gone.is_some()).await;
     }
 
-    async fn ask<T>(
-        &self,
-        command: impl FnOnce(oneshot::Sender<Result<T, Refusal>>) -> Command,
-    ) -> Result<T, Refusal> {
+    async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T, Refusal> {
         let (reply, answer) = oneshot::channel();
         self.inbox.send(command(reply)).await.map_err(|_| Refusal::shutting_down())?;
         answer.await.map_err(|_| Refusal::shutting_down())?

@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::time::Instant;
 
 use super::data::SessionData;
-use super::export::{Entry, MAGIC, MAX_FILE, MAX_RECORD, Manifest, Part, VERSION};
+use super::export::{ExportRecord, MAGIC, MAX_FILE, MAX_RECORD, Manifest, Part, VERSION};
 use super::queries::Summary;
 use super::registry::run_to_completion;
 use super::request::{HubIdentity, MAX_TITLE};
@@ -49,7 +49,7 @@ impl Sessions {
         run_to_completion(async move {
             let workdir = workdir::find(workdir, sessions.config()).await?;
             let mut reader = Reader { file, digest: blake3::Hasher::new(), length: 0 };
-            let record = sessions.describe(workdir, reader.manifest().await?).await?;
+            let record = sessions.record_from_manifest(workdir, reader.manifest().await?).await?;
             let record =
                 sessions.with_hub_identity(Record { creator, ..record }, identity.as_ref());
             let (data, id) = (sessions.data(), record.id.clone());
@@ -75,7 +75,11 @@ impl Sessions {
         .await
     }
 
-    async fn describe(&self, workdir: WorkdirPath, manifest: Manifest) -> Result<Record, Refusal> {
+    async fn record_from_manifest(
+        &self,
+        workdir: WorkdirPath,
+        manifest: Manifest,
+    ) -> Result<Record, Refusal> {
         let Manifest { options, first_path, title, conversation, cost } = manifest;
         if conversation.as_ref().is_some_and(|conversation| !text::is_word(&conversation.id)) {
             return Err(invalid("its conversation's id is not one"));
@@ -95,7 +99,7 @@ impl Sessions {
                 .map_err(invalid)?
                 .0;
         if conversation.is_some() && first_path != *record.workdir {
-            if !workdir::can_stand_in(&first_path) {
+            if !workdir::can_mount_at(&first_path) {
                 return Err(invalid(format!(
                     "its workdir would have to appear at {}",
                     sample(&first_path)
@@ -149,7 +153,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
 
     async fn part(&mut self) -> Result<Part, Refusal> {
         let length = self.number().await?;
-        let entry = Entry::decode(&self.bytes(length as usize).await?[..]);
+        let entry = ExportRecord::decode(&self.bytes(length as usize).await?[..]);
         entry
             .ok()
             .and_then(|entry| entry.part)
@@ -268,7 +272,7 @@ impl Import<'_> {
     }
 
     async fn page(&mut self, page: Page) -> Result<(), Refusal> {
-        // A page that led back to an earlier one would keep a client paging for ever.
+        // A page that pointed back to an earlier one would keep a client paging for ever.
         let next = page.number.checked_add(1).map(|next| next.to_string());
         let leads_on =
             |body: ListFilesResponse| body.next_page.is_empty() || Some(body.next_page) == next;

@@ -1,4 +1,5 @@
-//! Finds or makes the session that a request means, and hands the request to it once.
+//! Finds or creates the session that a request names, and submits the request to it, at most once
+//! for each idempotency key.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -29,6 +30,7 @@ use crate::text::sample;
 pub const HANDLE_VERSION: u32 = 1;
 const MAX_PROMPT: usize = 1 << 20;
 
+/// An accepted request: its session, its turn, and a cursor over that turn's events.
 pub struct Submitted {
     pub session: String,
     pub turn: u32,
@@ -56,7 +58,7 @@ impl Sessions {
                 None => None,
             };
             let earlier =
-                sessions.earlier(&request.caller.account, request.receipt.as_ref()).await?;
+                sessions.find_by_receipt(&request.caller.account, request.receipt.as_ref()).await?;
             let repeated = earlier.is_some();
             let (handle, Accepted { turn, from_seq }) = match earlier {
                 Some(earlier) => earlier,
@@ -80,7 +82,7 @@ impl Sessions {
         .await
     }
 
-    async fn earlier(
+    async fn find_by_receipt(
         &self,
         account: &Account,
         receipt: Option<&Receipt>,
@@ -112,14 +114,14 @@ impl Sessions {
             self.refresh().await?;
         }
         request.changes = request.changes.expanded(&self.config())?;
-        self.admit(&request).await?;
+        self.check_workdir_access(&request).await?;
         let workdir = match request.workdir.take() {
             Some(path) => Some(workdir::find(path, self.config()).await?),
             None => None,
         };
-        let (handle, is_new) = self.target(&request, workdir).await?;
+        let (handle, is_new) = self.find_or_create(&request, workdir).await?;
         if !(is_new || request.is_from_hub) {
-            self.refuse_if_hubs(&handle.id).await?;
+            self.refuse_if_hub_owned(&handle.id).await?;
         }
         let is_trial = request.is_trial;
         let outcome = handle.submit(request).await;
@@ -132,7 +134,7 @@ impl Sessions {
     }
 
     /// Refuses the request's workdir, or else its session's, if the caller may not work there.
-    async fn admit(&self, request: &Request) -> Result<(), Refusal> {
+    async fn check_workdir_access(&self, request: &Request) -> Result<(), Refusal> {
         let (config, caller) = (self.config(), &request.caller);
         // A runner has checked the hub's requests, and a discard leaves the workdir alone.
         let is_exempt =
@@ -145,7 +147,7 @@ impl Sessions {
             (_, Some(path)) => path.clone(),
             (Source::NativeHandle(token), None) => token.workdir.clone(),
             (Source::Session(name) | Source::Exactly(name), None) => {
-                self.find_for(caller, name).await?.settings().workdir.into()
+                self.find_for(caller, name).await?.record().workdir.into()
             }
         };
         workdir::admit(config, caller, &path).await
@@ -155,9 +157,10 @@ impl Sessions {
         self.find(&self.resolve(&caller.account, name).await?).await
     }
 
-    /// A hub counts its sessions' turns, and would take another's turn for its own.
-    async fn refuse_if_hubs(&self, id: &SessionId) -> Result<(), Refusal> {
-        let (data, file) = (self.data(), self.data().state.holding(id));
+    /// Refuses a local turn in a hub's session. The hub numbers the turns, and would take this one
+    /// for its own.
+    async fn refuse_if_hub_owned(&self, id: &SessionId) -> Result<(), Refusal> {
+        let (data, file) = (self.data(), self.data().state.hub_marker(id));
         if data.config.get().host.upload(id).is_some() && blocking(move || file.exists()).await {
             let message =
                 "the session is a hub's; go on with it through the hub, or fork it with -C";
@@ -167,7 +170,7 @@ impl Sessions {
     }
 
     /// The session for a request, and whether it is one that is not stored yet.
-    async fn target(
+    async fn find_or_create(
         &self,
         request: &Request,
         workdir: Option<WorkdirPath>,
@@ -210,8 +213,7 @@ impl Sessions {
                 }
             },
         };
-        match workdir
-            .filter(|workdir| identity.is_some() || *workdir != original.settings().workdir)
+        match workdir.filter(|workdir| identity.is_some() || *workdir != original.record().workdir)
         {
             None => Ok((original, false)),
             Some(_) if matches!(request.source, Source::Exactly(_)) => Err(keeps_its_workdir()),
@@ -283,7 +285,7 @@ impl Sessions {
         let can_mount = self.config().host.isolation == Isolation::Namespaces;
         let is_free = can_mount && record.conversation.is_none();
         if let Some(path) =
-            first_path.as_ref().filter(|path| is_free && workdir::can_stand_in(path))
+            first_path.as_ref().filter(|path| is_free && workdir::can_mount_at(path))
         {
             record.first_path = path.clone();
         }
@@ -297,14 +299,14 @@ impl Sessions {
         creator: CallerId,
         identity: Option<&HubIdentity>,
     ) -> Result<Arc<SessionHandle>, Refusal> {
-        let (source, checkpoint) = (original.settings(), original.checkpoint().await?);
+        let (source, checkpoint) = (original.record(), original.checkpoint().await?);
         let mut record = Record {
             creator,
             forked_from: Some(source.id),
             ..empty_record(workdir, source.options)
         };
         if checkpoint.conversation.is_some() {
-            if *record.workdir != source.first_path && !workdir::can_stand_in(&source.first_path) {
+            if *record.workdir != source.first_path && !workdir::can_mount_at(&source.first_path) {
                 let message = format!(
                     "a session that began in {} cannot go on in another folder",
                     source.first_path

@@ -1,7 +1,8 @@
 //! Sessions: one conversation in one workdir, and its turns.
 //!
-//! A request finds or makes its session (`intake`). The session's `handle` has it planned, and its
-//! `actor` queues the turn and has it run. Each client reads the events through a `cursor`.
+//! [`Sessions`] (`registry`) is the entry point. A request finds or creates its session (`intake`).
+//! The session's `handle` plans the turn, and its `actor` queues and runs it. Each client reads the
+//! events through a `cursor`. `retention`, `evictions`, `cleanup` and `storage` manage disk space.
 
 mod actor;
 mod capacity;

@@ -19,12 +19,14 @@ use crate::request::refusal::Refusal;
 const DEFAULT_PAGE: u32 = 50;
 const MAX_PAGE: u32 = 200;
 
+/// A session's stored record with its current state.
 pub struct Summary {
     pub record: Record,
     pub state: SessionState,
 }
 
-/// How far an attached client goes.
+/// Where an attached client's stream ends: at the last stored event, the turn's end, or the
+/// session's close.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Follow {
     Stored,
@@ -68,7 +70,7 @@ impl Sessions {
         Ok(self.summary(self.record(name).await?))
     }
 
-    /// What a session remembers beside its events.
+    /// Loads a session's labels, goal and other durable state.
     pub async fn memory(&self, id: &SessionId) -> Result<Memory, Refusal> {
         Ok(Memory::load(self.journal(), id).await?)
     }
@@ -116,7 +118,7 @@ impl Sessions {
         Ok(Cursor::new(handle, from, turn.unwrap_or(0), until))
     }
 
-    /// A seq that is not after the turn's first.
+    /// The seq of the turn's first event, or a lower bound for it if the turn has not started.
     pub(super) async fn start_of(&self, handle: &SessionHandle, turn: u32) -> Result<u64, Refusal> {
         let next = handle.status.borrow().last_seq + 1;
         Ok(self.journal().first_seq(handle.id.clone(), turn).await?.unwrap_or(next))
@@ -160,7 +162,7 @@ impl Sessions {
     }
 }
 
-/// The session that a page of them comes after.
+/// Parses a page token into the time and id of the session after which the page starts.
 pub fn page_start(page: &str) -> Result<Option<(SystemTime, String)>, Refusal> {
     let parse = || {
         let (micros, id) = page.split_once('-')?;

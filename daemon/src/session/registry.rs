@@ -1,4 +1,4 @@
-//! Finds sessions by id, gives each at most one task, and ends them all when the daemon stops.
+//! Finds sessions by id, gives each at most one actor, and ends them all when the daemon stops.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -39,8 +39,9 @@ struct Registry {
     capacity: Arc<Capacity>,
     planner: Arc<Planner>,
     executor: Arc<Executor>,
-    tasks: Mutex<HashMap<String, Weak<SessionHandle>>>,
-    /// Held from reading a record until its task is listed, so that the record cannot be stale.
+    actors: Mutex<HashMap<String, Weak<SessionHandle>>>,
+    /// Held from reading a record until its actor is registered, so that the record cannot be
+    /// stale.
     loading: tokio::sync::Mutex<()>,
     /// The idempotency keys of the requests that are being accepted.
     keys: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
@@ -53,10 +54,10 @@ impl Sessions {
         planner: Planner,
         executor: Executor,
     ) -> Self {
-        let (tasks, loading, keys) = Default::default();
+        let (actors, loading, keys) = Default::default();
         let (data, capacity, planner, executor) =
             (data.into(), capacity.into(), planner.into(), executor.into());
-        Self(Arc::new(Registry { data, capacity, planner, executor, tasks, loading, keys }))
+        Self(Arc::new(Registry { data, capacity, planner, executor, actors, loading, keys }))
     }
 
     pub(super) fn data(&self) -> &Arc<SessionData> {
@@ -91,25 +92,25 @@ impl Sessions {
         &self.0.executor.shutdown
     }
 
-    /// The session's task, if it has one.
+    /// The handle of the session's actor, if it has one.
     pub(super) fn loaded(&self, id: &str) -> Option<Arc<SessionHandle>> {
-        lock(&self.0.tasks)
+        lock(&self.0.actors)
             .get(id)?
             .upgrade()
             .filter(|handle| handle.status.borrow().gone.is_none())
     }
 
-    /// Starts a task for a session that has none.
+    /// Starts an actor for a session that has none.
     pub(super) fn spawn_actor(&self, record: Record) -> Arc<SessionHandle> {
         let Registry { data, capacity, planner, executor, .. } = &*self.0;
         let handle =
             Actor::spawn(data.clone(), capacity.clone(), planner.clone(), executor.clone(), record);
-        let mut tasks = lock(&self.0.tasks);
+        let mut actors = lock(&self.0.actors);
         // Dead entries are cleared only when the map would grow, which keeps the cost constant.
-        if tasks.len() == tasks.capacity() {
-            tasks.retain(|_, task| task.strong_count() > 0);
+        if actors.len() == actors.capacity() {
+            actors.retain(|_, task| task.strong_count() > 0);
         }
-        tasks.insert(handle.id.to_string(), Arc::downgrade(&handle));
+        actors.insert(handle.id.to_string(), Arc::downgrade(&handle));
         handle
     }
 
@@ -122,7 +123,7 @@ impl Sessions {
         Ok(self.record_for(account, name).await?.id.into())
     }
 
-    /// Whether the session with this whole id has a task, and the account sees it.
+    /// Whether the session with this whole id has an actor, and the account sees it.
     pub fn is_live_for(&self, account: &Account, id: &str) -> bool {
         self.loaded(id).is_some_and(|handle| account.sees(&handle.creator()))
     }
@@ -236,7 +237,7 @@ impl Sessions {
         }
         run_to_completion(async move {
             let id = record.id;
-            // A session with no task is not loaded, because that may need room on a full disk.
+            // A session with no actor is not loaded, because that may need room on a full disk.
             while !sessions.mark_removed_if_unused(&id).await? {
                 let Some(handle) = sessions.loaded(&id) else { continue };
                 if force {
@@ -268,7 +269,7 @@ impl Sessions {
         if blocking(move || upload.is_some_and(|folder| folder.exists())).await {
             return Ok(());
         }
-        // No turn can stage a change between the look and the removal.
+        // While this is held, no turn can stage a change between the check and the removal.
         let loading = self.0.loading.lock().await;
         let Some(record) = data.journal.session(id.clone()).await? else {
             return Ok(());
@@ -309,9 +310,9 @@ impl Sessions {
     /// Starts no more turns, and returns once every session has closed.
     pub async fn drain(&self) {
         self.shutdown().draining.cancel();
-        let handles: Vec<_> = lock(&self.0.tasks).values().filter_map(Weak::upgrade).collect();
+        let handles: Vec<_> = lock(&self.0.actors).values().filter_map(Weak::upgrade).collect();
         for handle in handles {
-            // The reply comes after any request that the task is in the middle of accepting.
+            // The reply comes after any request that the actor is in the middle of accepting.
             let _ = handle.release().await;
             handle.until(|status| status.state == SessionState::Closed).await;
         }

@@ -17,7 +17,8 @@ use crate::request::refusal::Refusal;
 
 /// A sweep follows a session's close, but not sooner than this after the last one.
 const LEAST_PAUSE: Duration = Duration::from_secs(60);
-/// How many such pauses a collection waits for a very large turn, to whose memory it would add.
+/// For how many such pauses garbage collection is put off while a very large turn runs, since both
+/// need much memory.
 const MAX_DELAYS: u32 = 5;
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 const SESSIONS_PER_SWEEP: u32 = 10_000;

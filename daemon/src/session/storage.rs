@@ -63,7 +63,8 @@ impl Sessions {
         })
     }
 
-    /// Says how much it has freed. The caches of sessions that the account does not see stay.
+    /// Frees package caches and unused file contents, and returns the sizes freed. The caches of
+    /// sessions that the account does not see stay.
     pub async fn prune(&self, account: Account) -> Result<StorageSizes, Refusal> {
         let data = self.data().clone();
         run_to_completion(async move {

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::Sessions;
 use super::capacity::MAX_WATCHES;
 use crate::blocking::blocking;
-use crate::events::{self};
+use crate::events;
 use crate::plan::workdir;
 use crate::request::options::Permissions;
 use crate::request::refusal::{Reason, Refusal};
@@ -22,30 +22,31 @@ use crate::text::sample;
 /// inotify does not tell of a folder's removal while anyone, such as a shell, is still in it.
 const CHECK_FOLDER: Duration = Duration::from_secs(2);
 
-/// An inode's number and its birth, since numbers are reused.
-type Identity = (u64, Option<SystemTime>);
+/// A folder's inode number and creation time. The number alone could be reused.
+type FolderIdentity = (u64, Option<SystemTime>);
 
+/// A client's subscription to the changes in one folder.
 pub struct Watch {
     draining: CancellationToken,
     folder: String,
-    identity: Option<Identity>,
+    identity: Option<FolderIdentity>,
     recording: Recording,
     filter: WatchFilter,
-    /// What comes before the changes, last first.
+    /// The notices to send before any change, in reverse order.
     opening: Vec<Kind>,
     seq: u64,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Watch {
-    /// Returns once the watch is complete.
+    /// Returns once the first scan is complete and every change will be seen.
     pub async fn start(
         sessions: &Sessions,
         path: String,
         [include, exclude]: [Vec<String>; 2],
         scope: Scope,
     ) -> Result<Self, Refusal> {
-        let place = sessions.capacity().watches.clone().try_acquire_owned().map_err(|_| {
+        let permit = sessions.capacity().watches.clone().try_acquire_owned().map_err(|_| {
             Refusal::new(
                 Reason::QueueFull,
                 format!("{MAX_WATCHES} watches are running, which is the limit; end one"),
@@ -70,7 +71,7 @@ impl Watch {
         opening.push(events::notice("watching", format!("watching {folder}")));
         let identity = identify(folder.clone()).await;
         let draining = sessions.shutdown().draining.clone();
-        Ok(Self { draining, folder, identity, recording, filter, opening, seq: 0, _place: place })
+        Ok(Self { draining, folder, identity, recording, filter, opening, seq: 0, _permit: permit })
     }
 
     pub async fn next(&mut self) -> Result<Event, Refusal> {
@@ -110,7 +111,7 @@ impl Watch {
     }
 }
 
-async fn identify(folder: String) -> Option<Identity> {
+async fn identify(folder: String) -> Option<FolderIdentity> {
     tokio::fs::metadata(folder).await.ok().map(|found| (found.ino(), found.created().ok()))
 }
 

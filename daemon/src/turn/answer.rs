@@ -1,5 +1,5 @@
-//! What follows a final answer. In this order, each of these may send the agent back to work: the
-//! owner's waiting messages, the goal, the output schema, the check and the caller.
+//! Decides what follows a final answer. In this order, each of these may send the agent back to
+//! work: waiting steering messages, the goal, the output schema, the `until` check and the caller.
 
 use cavvy_proto::v1::{StopReason, UserSource};
 
@@ -8,7 +8,7 @@ use crate::events::{notice, user};
 
 impl Turn {
     pub(super) fn finish(&mut self, outcome: Result<(), String>) {
-        self.at_work = false;
+        self.is_working = false;
         let finish = self.rules.goal.as_mut().and_then(|goal| goal.finish.take());
         // The gateway knows the real cause. The runtime was told only that the call had ended.
         let failed = outcome.err().map(|error| {
@@ -18,9 +18,9 @@ impl Turn {
         if let Some(ending) = self.limit.clone().or(failed.map(Ending::error)) {
             return self.end(ending);
         }
-        let answer = std::mem::take(&mut self.heard.answer);
-        let is_cut = std::mem::take(&mut self.heard.answer_is_cut) && finish.is_none();
-        if self.deliver_says() {
+        let answer = std::mem::take(&mut self.reported.answer);
+        let is_cut = std::mem::take(&mut self.reported.answer_is_cut) && finish.is_none();
+        if self.deliver_steering() {
             return;
         }
         let ending = match (finish, &mut self.rules.goal) {
@@ -37,13 +37,13 @@ impl Turn {
 
     fn validate(&mut self, ending: Ending, is_cut: bool) {
         let answer = ending.report_json.as_ref().unwrap_or(&ending.text);
-        // The part that is left could match by itself.
+        // A truncated answer is rejected, because the part that is left could match by itself.
         let check = |schema: &Schema| {
             if is_cut { Err("it is longer than 1 MiB".into()) } else { schema.check(answer) }
         };
         match self.rules.schema.as_ref().map(check).transpose() {
             Ok(output_json) => {
-                self.concluded = Some(Ending { output_json, ..ending });
+                self.pending_ending = Some(Ending { output_json, ..ending });
                 if self.rules.until { self.effects.push(Effect::Check) } else { self.consult() }
             }
             Err(problem) if self.corrected < self.rules.corrections => {
@@ -72,7 +72,7 @@ impl Turn {
     }
 
     fn consult(&mut self) {
-        match self.concluded.as_ref().filter(|_| self.rules.continuation) {
+        match self.pending_ending.as_ref().filter(|_| self.rules.continuation) {
             Some(ending) => self.effects.push(Effect::Consult(ending.text.clone())),
             None => self.continued(None),
         }
@@ -82,20 +82,21 @@ impl Turn {
         if let Some(text) = text {
             self.streak = Default::default();
             self.send_back(text, UserSource::Continuation);
-        } else if let Some(ending) = self.concluded.take()
-            && !self.deliver_says()
+        } else if let Some(ending) = self.pending_ending.take()
+            && !self.deliver_steering()
         {
             self.end(ending);
         }
     }
 
-    /// Says whether the agent goes on because of them.
-    fn deliver_says(&mut self) -> bool {
-        let says = if self.reached_limit().is_none() { self.take_says() } else { Vec::new() };
-        let goes_on = !says.is_empty();
+    /// Sends the waiting steering messages as a prompt, and returns whether it did.
+    fn deliver_steering(&mut self) -> bool {
+        let steering =
+            if self.reached_limit().is_none() { self.take_steering() } else { Vec::new() };
+        let goes_on = !steering.is_empty();
         if goes_on {
             self.effects.push(Effect::SaveProgress);
-            self.prompt(says.join("\n\n"));
+            self.prompt(steering.join("\n\n"));
         }
         goes_on
     }
@@ -112,7 +113,7 @@ impl Turn {
     }
 
     fn prompt(&mut self, text: String) {
-        (self.at_work, self.concluded) = (true, None);
+        (self.is_working, self.pending_ending) = (true, None);
         self.effects.push(Effect::Prompt(text));
     }
 }

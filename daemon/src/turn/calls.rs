@@ -1,4 +1,4 @@
-//! Which model calls may leave, and what they have used.
+//! Decides which model calls may be sent, and counts their tokens and cost.
 
 use std::time::Instant;
 
@@ -14,26 +14,30 @@ use crate::journal::Cost;
 pub(super) const MAX_FAILED_CALLS: u32 = 16;
 const MAX_REFUSAL_NOTICES: u32 = 10;
 
+/// The counters of one turn's model calls.
 #[derive(Default)]
 pub(super) struct Calls {
-    /// Calls that were let out, less those that the provider turned down.
+    /// Calls that were admitted, less those that the provider rejected.
     iterations: u32,
     pub in_flight: u32,
     /// Accepted calls whose cost is not known yet, or never will be.
     uncosted: u32,
     /// The part of the tally's estimate that is for calls still under way.
     open_guess: f64,
-    /// A call was completed without its usage, which leaves out what the model thought.
+    /// Whether a call completed without reporting its usage. An estimate would miss the model's
+    /// hidden reasoning.
     unmetered: bool,
     failed: u32,
     refusals: u32,
     /// Why the latest call failed, and why the latest request was refused.
     pub failure: Option<String>,
     pub refusal: Option<String>,
-    /// The latest reply asked for tools, and not all tools make reports.
+    /// Whether the latest reply called tools. It is tracked here because runtimes do not report
+    /// every tool.
     pub tools_asked: bool,
-    /// How many of the owner's waiting messages are in a call that the provider has not taken yet.
-    says_sent: usize,
+    /// How many of the waiting steering messages are in a call that the provider has not accepted
+    /// yet.
+    steering_sent: usize,
 }
 
 impl Turn {
@@ -49,32 +53,38 @@ impl Turn {
     }
 
     pub(super) fn admit_waiting(&mut self, now: Instant) {
-        while let Some((purpose, _)) = self.asking.front() {
+        while let Some((purpose, _)) = self.waiting_calls.front() {
             // A sub-agent's calls come while the call that started it is still open.
-            if *purpose != Purpose::SubAgent && self.guards.awaits_results() {
+            if *purpose != Purpose::SubAgent && self.loop_guards.awaits_results() {
                 if now < *self.clock.admit_at.get_or_insert(now + RESULT_GRACE) {
                     return;
                 }
                 self.give_up_on_results();
             }
             self.clock.admit_at = None;
-            let Some((purpose, barred)) = self.asking.pop_front() else { return };
-            let decision = self.admit(purpose, barred, now);
+            let Some((purpose, parent_limit)) = self.waiting_calls.pop_front() else { return };
+            let decision = self.admit(purpose, parent_limit, now);
             self.effects.push(Effect::Admit(decision));
         }
     }
 
-    fn admit(&mut self, purpose: Purpose, barred: Option<Ending>, now: Instant) -> CallDecision {
-        (self.calls.tools_asked, self.heard.tool_reported) = (false, false);
+    fn admit(
+        &mut self,
+        purpose: Purpose,
+        parent_limit: Option<Ending>,
+        now: Instant,
+    ) -> CallDecision {
+        (self.calls.tools_asked, self.reported.tool_reported) = (false, false);
         let finish = self.rules.goal.as_ref().and_then(|goal| goal.finish.clone());
         if finish.is_none() {
-            self.limit = self.limit.take().or(barred).or_else(|| self.reached_limit());
+            self.limit = self.limit.take().or(parent_limit).or_else(|| self.reached_limit());
         }
         if let Some(Ending { reason, text, .. }) = self.limit.clone().or(finish) {
-            let has_last_word =
+            let has_final_reply =
                 matches!(reason, StopReason::Done | StopReason::Blocked | StopReason::Denied);
-            // As a summary, it would take the place of the whole conversation.
-            return if has_last_word && purpose != Purpose::Compaction {
+            // A compaction gets no such answer, because the runtime would replace the whole
+            // conversation with it.
+            return if has_final_reply && purpose != Purpose::Compaction {
                 CallDecision::Answer(text)
             } else {
                 CallDecision::Stop
@@ -83,20 +93,20 @@ impl Turn {
         self.calls.iterations += 1;
         self.calls.in_flight += 1;
         self.calls.refusal = None;
-        // A connection that waits for a person does not keep the agent from working.
-        if self.open_asks.iter().all(|ask| ask.phase == Phase::Network as i32) {
+        // The agent can work while a network approval is pending, so the clock runs again.
+        if self.open_approvals.iter().all(|ask| ask.phase == Phase::Network as i32) {
             self.clock.resume(now);
         }
         if purpose != Purpose::Conversation {
             return CallDecision::Go(Vec::new());
         }
-        let sent = std::mem::replace(&mut self.calls.says_sent, self.says.len());
-        CallDecision::Go(self.says[sent..].into())
+        let sent = std::mem::replace(&mut self.calls.steering_sent, self.steering.len());
+        CallDecision::Go(self.steering[sent..].into())
     }
 
-    /// Takes the messages that no call has been given.
-    pub(super) fn take_says(&mut self) -> Vec<String> {
-        self.says.split_off(self.calls.says_sent)
+    /// Takes the steering messages that no model call has carried.
+    pub(super) fn take_steering(&mut self) -> Vec<String> {
+        self.steering.split_off(self.calls.steering_sent)
     }
 
     pub(super) fn reached_limit(&self) -> Option<Ending> {
@@ -111,8 +121,8 @@ impl Turn {
         iterations.or_else(|| self.reached_cost())
     }
 
-    /// What keeps a sub-agent's calls from leaving too.
-    pub fn bars_children(&self) -> Option<Ending> {
+    /// The limit that this turn has reached, if it also stops the model calls of its sub-agents.
+    pub fn subagent_limit(&self) -> Option<Ending> {
         self.limit.clone().or_else(|| self.reached_cost())
     }
 
@@ -164,7 +174,7 @@ impl Turn {
         match event {
             CallEvent::Accepted { .. } => {
                 self.tally.iterations += 1;
-                self.says.drain(..std::mem::take(&mut self.calls.says_sent));
+                self.steering.drain(..std::mem::take(&mut self.calls.steering_sent));
             }
             CallEvent::Retrying(message) => self.emit(notice("retry", message)),
             CallEvent::Ended(end) => self.call_ended(end),

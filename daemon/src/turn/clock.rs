@@ -1,4 +1,4 @@
-//! A turn's time limits. None of them runs while a person is being asked.
+//! A turn's time limits. None of them runs while an approval is pending.
 
 use std::time::{Duration, Instant};
 
@@ -14,13 +14,14 @@ pub(super) const TOOL_REPORT_GRACE: Duration = Duration::from_millis(200);
 /// How long a model call waits for the reports of the tools before it, when a guard needs them.
 pub(super) const RESULT_GRACE: Duration = Duration::from_millis(500);
 
+/// The instants from which a turn's deadlines are computed.
 #[derive(Default)]
 pub(super) struct Clock {
-    /// Moved on by each wait for a person.
+    /// The turn's start, moved later by the time spent waiting for approvals.
     began: Option<Instant>,
     paused: Option<Instant>,
     /// The last sign of life, once the runtime has its prompt.
-    pub heard: Option<Instant>,
+    pub last_activity: Option<Instant>,
     /// The runtime has finished, and the turn waits for a call in flight until this time.
     pub finishing: Option<(Result<(), String>, Instant)>,
     /// When the calls that wait for reports go ahead without them.
@@ -55,8 +56,8 @@ impl Turn {
 
     /// Until when changes to files should wait, so that they follow the call that made them.
     pub fn changes_wait(&self) -> Option<Instant> {
-        let due = self.calls.tools_asked && !self.heard.tool_reported;
-        Some(self.clock.heard.filter(|_| due)? + TOOL_REPORT_GRACE)
+        let due = self.calls.tools_asked && !self.reported.tool_reported;
+        Some(self.clock.last_activity.filter(|_| due)? + TOOL_REPORT_GRACE)
     }
 
     fn times_out(&self) -> Option<Instant> {
@@ -64,14 +65,15 @@ impl Turn {
     }
 
     fn stalls(&self) -> Option<Instant> {
-        // The gateway bounds a call's silence.
+        // The gateway has its own timeout for a model call in flight.
         let awaited =
             self.calls.in_flight > 0 || self.host_tools > 0 || self.clock.paused.is_some();
-        Some(self.clock.heard.filter(|_| !awaited)? + self.patience()?)
+        Some(self.clock.last_activity.filter(|_| !awaited)? + self.stall_limit()?)
     }
 
-    fn patience(&self) -> Option<Duration> {
-        if self.calls.tools_asked || self.heard.has_open_tools() || self.concluded.is_some() {
+    fn stall_limit(&self) -> Option<Duration> {
+        if self.calls.tools_asked || self.reported.has_open_tools() || self.pending_ending.is_some()
+        {
             self.rules.tool_stall
         } else {
             self.rules.stall
@@ -87,10 +89,10 @@ impl Turn {
         } else if let Some(span) = due(self.times_out(), self.rules.timeout) {
             let text = format!("the turn reached its time limit of {span}");
             self.end(Ending::new(StopReason::Timeout, text));
-        } else if let Some(span) = due(self.stalls(), self.patience()) {
-            let answered = !self.heard.answer.is_empty() && !self.calls.tools_asked;
+        } else if let Some(span) = due(self.stalls(), self.stall_limit()) {
+            let answered = !self.reported.answer.is_empty() && !self.calls.tools_asked;
             let when = if answered { " after it answered" } else { "" };
-            let ending = match (&self.limit, &self.concluded) {
+            let ending = match (&self.limit, &self.pending_ending) {
                 (Some(limit), _) => limit.clone(),
                 (None, Some(_)) => Ending::error(format!(
                     "the check or the caller did not respond to the answer in {span}"

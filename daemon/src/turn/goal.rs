@@ -24,6 +24,7 @@ pub(super) fn correction(problem: &str) -> String {
     )
 }
 
+/// One item of the task list that an agent keeps in goal mode.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Task {
@@ -32,6 +33,7 @@ pub struct Task {
     pub note: String,
 }
 
+/// The host tools that goal mode gives the agent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum GoalTool {
     SaveTaskList,
@@ -82,6 +84,8 @@ impl GoalTool {
     }
 }
 
+/// Goal mode's limits: a budget of `start` model calls, plus `per_task` for each task done, up to
+/// `most`, and `max_prose` replies in a row without a tool call.
 #[derive(Debug, Clone, Copy)]
 pub struct GoalRules {
     pub start: u32,
@@ -101,15 +105,17 @@ impl GoalRules {
     }
 }
 
+/// The state of goal mode in one turn: the task list, the budget earned, and any declared end.
 pub struct Goal {
     rules: GoalRules,
     pub(super) tasks: Vec<Task>,
-    /// The tasks that have been done at some time, each as its title and which of that title it is.
+    /// The tasks that have already earned budget, each as its title and its index among those with
+    /// that title.
     credited: HashSet<(String, usize)>,
     earned: u32,
     /// Replies in a row that called no tool.
     pub(super) prose: u32,
-    /// What `finish` said.
+    /// The ending that the agent declared with the tool `finish`.
     pub(super) finish: Option<Ending>,
 }
 
@@ -188,7 +194,8 @@ impl Goal {
         Ok(format!("The task list is now:\n{}", Self::list(&self.tasks)))
     }
 
-    /// How a reply that called no tool ends the turn. If it does not, it gets a nudge.
+    /// The ending that a reply without a tool call causes, or `None` if the agent is to be told to
+    /// go on.
     pub(super) fn judge_prose(&mut self, answer: String) -> Option<Ending> {
         if answer.trim_start().starts_with("DONE:") {
             return Some(Ending::new(StopReason::Done, answer));

@@ -1,16 +1,16 @@
 //! The rules of one turn, as a state machine that does no I/O. The runtime, the gateway and the
 //! clock feed it, and it alone decides how the turn ends. It is the same for every harness.
 //!
-//! `reports` takes what the runtime says, `calls` lets model calls out and counts them, `answer`
-//! decides what follows a final answer, and `clock` keeps the time limits. `goal` and `guards`
+//! `reports` handles what the runtime reports, `calls` admits and counts model calls, `answer`
+//! decides what follows a final answer, and `clock` keeps the time limits. `goal` and `loop_guards`
 //! hold the rules of unattended runs, and `streak` stops a loop in any turn.
 
 mod answer;
 mod calls;
 mod clock;
 mod goal;
-mod guards;
-mod open_ask;
+mod loop_guards;
+mod open_approval;
 mod reports;
 mod schema;
 mod streak;
@@ -31,9 +31,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::goal::{Goal, GoalRules, GoalTool, Task};
-use self::guards::LoopGuards;
-pub use self::guards::{GuardRules, ProposedCall};
-pub use self::open_ask::OpenAsk;
+use self::loop_guards::LoopGuards;
+pub use self::loop_guards::{LoopGuardRules, ProposedCall};
+pub use self::open_approval::OpenApproval;
 pub use self::schema::Schema;
 use self::streak::Streak;
 pub use self::streak::ToolOutcome;
@@ -45,9 +45,10 @@ use crate::journal::Cost;
 /// The limit on `done.text`.
 pub const MAX_TEXT: usize = 1 << 20;
 
-/// How many of the owner's messages may wait for the next model call.
-const MAX_SAYS: usize = 12;
+/// How many steering messages (those of `cavvy say`) may wait for the next model call.
+const MAX_STEERING_MESSAGES: usize = 12;
 
+/// The limits and checks that a [`Turn`] applies, fixed at its start.
 #[derive(Default)]
 pub struct TurnRules {
     /// The runtime's name, for messages.
@@ -66,26 +67,28 @@ pub struct TurnRules {
     pub priced: bool,
     pub schema: Option<Schema>,
     pub corrections: u32,
-    /// Whether replies are judged, so that the user must see nothing else that the model says.
+    /// Whether policies check replies. Reasoning is then not shown, since they do not check that.
     pub judges_output: bool,
     /// Whether a final answer has to pass a check.
     pub until: bool,
     /// Whether the caller is asked about a final answer.
     pub continuation: bool,
     pub goal: Option<Goal>,
-    pub guards: GuardRules,
+    pub loop_guards: LoopGuardRules,
 }
 
+/// An event that is fed to a [`Turn`].
 #[derive(Debug, Clone)]
 pub enum Input {
     /// The runtime or the command has been given its work.
     Began,
     Report(Report),
-    /// A model call wants to leave. Each is answered by one `Admit`, in order.
-    CallAsked {
+    /// The runtime wants to call the model. Each of these is answered by one `Effect::Admit`, in
+    /// order.
+    CallRequested {
         purpose: Purpose,
-        /// The limit of a parent's turn that it would pass.
-        barred: Option<Ending>,
+        /// The limit that a parent turn has reached, if any.
+        parent_limit: Option<Ending>,
     },
     /// The results that a model call is about to carry, in a conversation of this length.
     Outcomes {
@@ -94,17 +97,17 @@ pub enum Input {
         outcomes: Vec<ToolOutcome>,
     },
     Call(CallEvent),
-    /// The same of a sub-agent's session, whose cost is this turn's too.
+    /// An event of a sub-agent's model call, whose cost counts for this turn too.
     ChildCall(CallEvent),
     /// A policy kept a call from running.
     Denied {
         call: ProposedCall,
         marker: String,
     },
-    /// No further model call may be made, and the turn ends so.
+    /// No further model call may be made, and the turn is to have this ending.
     Halt(Ending),
-    Asked(Approval),
-    Resolved(ApprovalResolved),
+    ApprovalRequested(Approval),
+    ApprovalResolved(ApprovalResolved),
     /// A host tool began or ended. Each has a time limit of its own.
     HostTool {
         running: bool,
@@ -117,6 +120,7 @@ pub enum Input {
     Deadline,
 }
 
+/// An action that a [`Turn`] asks its driver to perform.
 #[derive(Debug, PartialEq)]
 pub enum Effect {
     Emit(Kind),
@@ -129,21 +133,23 @@ pub enum Effect {
     SaveConversation(String),
     SaveProgress,
     SaveTasks(Vec<Task>),
-    /// The runtime does not have the conversation.
+    /// Restart the runtime, which could not find its conversation.
     Reopen,
     End(Ending),
 }
 
-/// What becomes of a model call.
+/// A turn's decision on a model call that the runtime wants to make.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum CallDecision {
-    /// It goes, and takes these messages of the owner's along.
+    /// The call is sent, with these steering messages added.
     Go(Vec<String>),
     Stop,
-    /// The runtime gets this as the model's last word, which leaves its history in good order.
+    /// The call is not sent. The runtime gets this text as the model's final reply, which leaves
+    /// its history well-formed.
     Answer(String),
 }
 
+/// How a turn ended: the stop reason, the final text and any structured results.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Ending {
     pub reason: StopReason,
@@ -180,7 +186,7 @@ impl Ending {
     }
 }
 
-/// What a turn has used.
+/// What a turn has used: tokens, model calls, money, memory and CPU time. It is stored as JSON.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Tally {
@@ -193,6 +199,7 @@ pub struct Tally {
     pub cpu_seconds: Option<f64>,
 }
 
+/// The state machine of one turn. [`Turn::apply`] takes an [`Input`] and returns [`Effect`]s.
 #[derive(Default)]
 pub struct Turn {
     rules: TurnRules,
@@ -200,24 +207,24 @@ pub struct Turn {
     tally: Tally,
     clock: clock::Clock,
     calls: calls::Calls,
-    heard: reports::Reported,
-    guards: LoopGuards,
+    reported: reports::Reported,
+    loop_guards: LoopGuards,
     streak: Streak,
-    /// That of the runtime's own sub-agents.
+    /// The streak of the runtime's built-in sub-agents, which is counted separately.
     sub_agent_streak: Streak,
-    /// Why no further call may leave.
+    /// The limit that has been reached, after which no model call is admitted.
     limit: Option<Ending>,
-    /// The calls that wait for the guards to learn how the last tools ended.
-    asking: VecDeque<(Purpose, Option<Ending>)>,
-    open_asks: Vec<OpenAsk>,
+    /// The model calls that wait until the loop guards know how the last tool calls ended.
+    waiting_calls: VecDeque<(Purpose, Option<Ending>)>,
+    open_approvals: Vec<OpenApproval>,
     host_tools: u32,
-    /// The owner's messages that the model has not had yet.
-    says: Vec<String>,
+    /// The steering messages that the model has not received yet.
+    steering: Vec<String>,
     corrected: u32,
     /// The ending that stands unless the check or the caller sends the agent back.
-    concluded: Option<Ending>,
+    pending_ending: Option<Ending>,
     /// Whether the runtime has a prompt that it has not finished.
-    at_work: bool,
+    is_working: bool,
 }
 
 impl Turn {
@@ -227,12 +234,14 @@ impl Turn {
 
     pub fn apply(&mut self, input: Input, now: Instant) -> Vec<Effect> {
         if !matches!(input, Input::Deadline | Input::Call(CallEvent::Refused(_))) {
-            self.clock.heard = Some(now);
+            self.clock.last_activity = Some(now);
         }
         match input {
-            Input::Began => self.at_work = true,
+            Input::Began => self.is_working = true,
             Input::Report(report) => self.report(report, now),
-            Input::CallAsked { purpose, barred } => self.asking.push_back((purpose, barred)),
+            Input::CallRequested { purpose, parent_limit } => {
+                self.waiting_calls.push_back((purpose, parent_limit))
+            }
             Input::Outcomes { purpose, position, outcomes } => {
                 self.count_streak(purpose, position, outcomes)
             }
@@ -240,8 +249,8 @@ impl Turn {
             Input::ChildCall(event) => self.count(&event),
             Input::Denied { call, marker } => self.denied(&call, &marker),
             Input::Halt(ending) => self.halt(ending),
-            Input::Asked(approval) => self.asked(approval, now),
-            Input::Resolved(resolved) => self.resolved(resolved, now),
+            Input::ApprovalRequested(approval) => self.approval_requested(approval, now),
+            Input::ApprovalResolved(resolved) => self.approval_resolved(resolved, now),
             Input::HostTool { running: true } => self.host_tools += 1,
             Input::HostTool { running: false } => {
                 self.host_tools = self.host_tools.saturating_sub(1)
@@ -254,22 +263,22 @@ impl Turn {
         self.take_effects()
     }
 
-    /// The effects of the methods that return something else.
+    /// Takes the effects of `propose`, `say` and `goal_tool`, which do not return them.
     pub fn take_effects(&mut self) -> Vec<Effect> {
         std::mem::take(&mut self.effects)
     }
 
-    /// Takes a message for the next model call, or says why there will be none.
+    /// Queues a steering message for the next model call, or says why it cannot.
     pub fn say(&mut self, text: &str) -> Result<(), &'static str> {
         if self.limit.is_some() {
             return Err("the turn is ending");
         }
-        if self.says.len() == MAX_SAYS {
+        if self.steering.len() == MAX_STEERING_MESSAGES {
             return Err("too many messages wait for the next model call");
         }
         self.streak = Streak::default();
         self.emit(events::user(text, UserSource::Say));
-        self.says.push(format!("The owner says: {text}"));
+        self.steering.push(format!("The owner says: {text}"));
         self.effects.push(Effect::SaveProgress);
         Ok(())
     }
@@ -286,25 +295,28 @@ impl Turn {
         Ok(outcome)
     }
 
-    pub fn open_asks(&self) -> &[OpenAsk] {
-        &self.open_asks
+    pub fn open_approvals(&self) -> &[OpenApproval] {
+        &self.open_approvals
     }
 
-    /// The owner's messages that the model has not had.
-    pub fn unsaid(&self) -> &[String] {
-        &self.says
+    /// The steering messages that the model has not received.
+    pub fn undelivered_steering(&self) -> &[String] {
+        &self.steering
     }
 
     /// Whether the runtime could take another prompt now.
     pub fn is_idle(&self) -> bool {
-        !self.at_work
+        !self.is_working
     }
 
     /// Completes an ending, and gives the events that close whatever is still open.
     pub fn close(&mut self, ending: &mut Ending) -> Vec<Kind> {
         ending.tasks = self.rules.goal.as_ref().map(|goal| goal.tasks.clone()).unwrap_or_default();
-        let asks = self.open_asks.drain(..).map(OpenAsk::expired);
-        asks.chain(self.heard.close_open_tools(ending)).chain(self.heard.take_tails()).collect()
+        let approvals = self.open_approvals.drain(..).map(OpenApproval::expired);
+        approvals
+            .chain(self.reported.close_open_tools(ending))
+            .chain(self.reported.take_tails())
+            .collect()
     }
 
     fn emit(&mut self, kind: Kind) {
@@ -319,16 +331,16 @@ impl Turn {
         self.limit.get_or_insert(ending);
     }
 
-    fn asked(&mut self, approval: Approval, now: Instant) {
+    fn approval_requested(&mut self, approval: Approval, now: Instant) {
         self.clock.pause(now);
-        self.open_asks.push(OpenAsk::of(&approval));
+        self.open_approvals.push(OpenApproval::of(&approval));
         self.emit(Kind::Approval(approval));
         self.effects.push(Effect::SaveProgress);
     }
 
-    fn resolved(&mut self, resolved: ApprovalResolved, now: Instant) {
-        self.open_asks.retain(|open| open.id != resolved.id);
-        if self.open_asks.is_empty() {
+    fn approval_resolved(&mut self, resolved: ApprovalResolved, now: Instant) {
+        self.open_approvals.retain(|open| open.id != resolved.id);
+        if self.open_approvals.is_empty() {
             self.clock.resume(now);
         }
         self.emit(Kind::ApprovalResolved(resolved));

@@ -1,4 +1,4 @@
-//! What a turn makes of the runtime's or the command's own account.
+//! Turns the reports of a runtime or a command into events, and collects the final answer.
 
 use std::collections::VecDeque;
 use std::os::unix::process::ExitStatusExt;
@@ -11,15 +11,17 @@ use serde_json::Value;
 use super::clock::LAST_CALL_GRACE;
 use super::{Effect, Ending, MAX_TEXT, Turn};
 use crate::events::{self, notice};
-use crate::harness::{Fault, HOST_PREFIX, Report, STAND_IN};
+use crate::harness::{DENIED_TOOL_PREFIX, Fault, HOST_PREFIX, Report};
 use crate::text;
 
 /// How much of the beginning of a command's output the journal keeps.
 pub(super) const KEPT_OUTPUT: usize = 1 << 20;
-/// How much of the end. Each stream has its own, so that a flood on one leaves the other's.
+/// How much of the end of the output it keeps. This is per stream, so that a flood on one does not
+/// displace the other.
 const KEPT_TAIL: usize = 256 << 10;
 const MAX_OPEN_TOOLS: usize = 1024;
 
+/// What the runtime or the command has reported so far in this turn.
 #[derive(Default)]
 pub(super) struct Reported {
     /// The ids of the calls that have no result yet, as their events have them.
@@ -71,9 +73,9 @@ impl Turn {
     pub(super) fn report(&mut self, report: Report, now: Instant) {
         match report {
             Report::Conversation(id) => self.effects.push(Effect::SaveConversation(id)),
-            Report::NewMessage => self.heard.new_message = true,
+            Report::NewMessage => self.reported.new_message = true,
             Report::Text(delta) => {
-                let Reported { answer, answer_is_cut, new_message, .. } = &mut self.heard;
+                let Reported { answer, answer_is_cut, new_message, .. } = &mut self.reported;
                 if !delta.is_empty() && std::mem::take(new_message) {
                     (*answer, *answer_is_cut) = (String::new(), false);
                 }
@@ -92,14 +94,14 @@ impl Turn {
             Report::ToolResult { id, output, is_error, failed } => {
                 let id = events::name(&id);
                 // A command that an earlier turn left running has had its result.
-                if let Some(open) = self.heard.open_tools.iter().position(|open| *open == id) {
-                    self.heard.open_tools.remove(open);
+                if let Some(open) = self.reported.open_tools.iter().position(|open| *open == id) {
+                    self.reported.open_tools.remove(open);
                     self.emit(events::tool_result(&id, &output, is_error));
                     self.tool_ended(&id, &output, failed);
                 }
             }
             Report::Compacted => {
-                self.guards.forget();
+                self.loop_guards.forget();
                 self.emit(notice(
                     "compaction",
                     "the runtime summarised the conversation to make room",
@@ -115,22 +117,22 @@ impl Turn {
             Report::Output(stream, bytes) => self.output(stream, &bytes),
             Report::Exited(status) => {
                 let exit_code = status.code().or(status.signal().map(|signal| 128 + signal));
-                self.at_work = false;
+                self.is_working = false;
                 self.end(Ending { exit_code, ..Ending::new(StopReason::Done, "") });
             }
         }
     }
 
     fn tool_call(&mut self, id: &str, name: &str, native_name: &str, input: &Value) {
-        self.heard.tool_reported = true;
-        if native_name.starts_with(STAND_IN) {
+        self.reported.tool_reported = true;
+        if native_name.starts_with(DENIED_TOOL_PREFIX) {
             return;
         }
-        if self.heard.open_tools.len() == MAX_OPEN_TOOLS {
+        if self.reported.open_tools.len() == MAX_OPEN_TOOLS {
             let what = format!("began more than {MAX_OPEN_TOOLS} tool calls at once");
             return self.end(self.runtime_error(&what));
         }
-        self.heard.open_tools.push(events::name(id));
+        self.reported.open_tools.push(events::name(id));
         let name = name.strip_prefix(HOST_PREFIX).unwrap_or(name);
         self.emit(events::tool_call(id, name, native_name, input));
     }
@@ -142,9 +144,9 @@ impl Turn {
     }
 
     fn output(&mut self, stream: OutputStream, bytes: &[u8]) {
-        let was_whole = self.heard.output_bytes <= KEPT_OUTPUT;
-        self.heard.output_bytes = self.heard.output_bytes.saturating_add(bytes.len());
-        if self.heard.output_bytes <= KEPT_OUTPUT {
+        let was_whole = self.reported.output_bytes <= KEPT_OUTPUT;
+        self.reported.output_bytes = self.reported.output_bytes.saturating_add(bytes.len());
+        if self.reported.output_bytes <= KEPT_OUTPUT {
             let kept = Output { stream: stream.into(), data: bytes.into(), ..Output::default() };
             return self.emit(Kind::Output(kept));
         }
@@ -152,7 +154,7 @@ impl Turn {
             let message = "of the rest of this command's output, the journal keeps only the end";
             self.emit(notice("output_cut", message));
         }
-        self.heard.omit(stream, bytes);
+        self.reported.omit(stream, bytes);
         self.emit(Kind::Output(Output { omitted: true, ..Output::default() }));
     }
 }

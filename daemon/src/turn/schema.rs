@@ -12,6 +12,7 @@ use crate::text;
 const MAX_SCHEMA: usize = 256 << 10;
 const SHOWN_PROBLEMS: usize = 5;
 
+/// A compiled JSON Schema, for a turn's answer or a host tool's arguments.
 #[derive(Clone)]
 pub struct Schema {
     text: String,

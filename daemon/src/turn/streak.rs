@@ -3,7 +3,7 @@
 use super::{Ending, Turn};
 use crate::gateway::Purpose;
 
-/// What came of one tool call.
+/// The result of one tool call, reduced to what loop detection compares.
 #[derive(Debug, Clone)]
 pub enum ToolOutcome {
     /// It slept or polled, which an agent may do any number of times.
@@ -28,7 +28,7 @@ impl Turn {
         position: usize,
         outcomes: Vec<ToolOutcome>,
     ) {
-        let Some(limit) = self.rules.guards.identical else { return };
+        let Some(limit) = self.rules.loop_guards.identical else { return };
         let streak = if purpose == Purpose::SubAgent {
             &mut self.sub_agent_streak
         } else {
@@ -58,16 +58,18 @@ impl Turn {
 mod tests {
     use cavvy_proto::v1::StopReason;
 
-    use super::super::tests::{ASKED, Case};
-    use super::super::{CallDecision, Effect, GuardRules, Input, TurnRules};
+    use super::super::tests::{CALL_REQUESTED, Case};
+    use super::super::{CallDecision, Effect, Input, LoopGuardRules, TurnRules};
     use super::*;
     use crate::request::options::Options;
 
     /// Each letter is a request with one result: `z` a wait, and a capital a sub-agent's. `=` is a
     /// retry of an `a`, and `!` a message from the owner.
     fn is_blocked(options: Options, letters: &str) -> bool {
-        let mut case =
-            Case::new(TurnRules { guards: GuardRules::of(&options), ..TurnRules::default() });
+        let mut case = Case::new(TurnRules {
+            loop_guards: LoopGuardRules::of(&options),
+            ..TurnRules::default()
+        });
         let mut position = 0;
         for letter in letters.chars() {
             position += usize::from(letter != '=');
@@ -85,12 +87,13 @@ mod tests {
                 if letter.is_uppercase() { Purpose::SubAgent } else { Purpose::Conversation };
             case.feed(Input::Outcomes { purpose, position, outcomes });
         }
-        let stops = matches!(case.feed(ASKED).pop(), Some(Effect::Admit(CallDecision::Answer(_))));
+        let stops =
+            matches!(case.feed(CALL_REQUESTED).pop(), Some(Effect::Admit(CallDecision::Answer(_))));
         stops && case.fail().reason == StopReason::Blocked
     }
 
     #[test]
-    fn only_an_unbroken_row_counts() {
+    fn only_an_unbroken_streak_counts() {
         let three = || Options { max_repeats: Some(3), ..Options::default() };
         for letters in ["aaa", "baaa", "AAA", "aBaCa"] {
             assert!(is_blocked(three(), letters), "{letters}");
@@ -101,7 +104,7 @@ mod tests {
     }
 
     #[test]
-    fn the_repeat_guards_own_count_does_not_shorten_the_row() {
+    fn the_repeat_guards_own_count_does_not_shorten_the_streak() {
         let guarded =
             Options { repeat_guard: Some(true), max_repeats: Some(2), ..Options::default() };
         for options in [Options::default(), guarded] {

@@ -1,3 +1,5 @@
+//! The basic rules of a turn, and the fixture that its other tests share.
+
 use cavvy_proto::v1::OutputStream;
 
 use super::calls::MAX_FAILED_CALLS;
@@ -6,10 +8,12 @@ use super::reports::KEPT_OUTPUT;
 use super::*;
 use crate::gateway::CallEnd;
 
-pub const ASKED: Input = Input::CallAsked { purpose: Purpose::Conversation, barred: None };
+pub const CALL_REQUESTED: Input =
+    Input::CallRequested { purpose: Purpose::Conversation, parent_limit: None };
 
 pub const SECOND: Duration = Duration::from_secs(1);
 
+/// A turn under test, with a clock that the test moves.
 pub struct Case {
     pub turn: Turn,
     pub now: Instant,
@@ -34,10 +38,10 @@ impl Case {
         self.feed(Input::Report(report))
     }
 
-    /// Makes a whole call, and says whether it was let out.
+    /// Makes a whole model call, and returns whether it was admitted.
     pub fn call(&mut self, end: CallEnd) -> bool {
         let admitted = self
-            .feed(ASKED)
+            .feed(CALL_REQUESTED)
             .iter()
             .any(|effect| matches!(effect, Effect::Admit(CallDecision::Go(_))));
         if admitted {
@@ -103,7 +107,7 @@ fn only_calls_that_the_provider_took_count_as_iterations() {
 }
 
 #[test]
-fn no_call_leaves_once_a_cost_limit_is_met() {
+fn no_call_is_admitted_once_a_cost_limit_is_met() {
     let turn = TurnRules { max_cost: Some(0.8), spent: 5.0, ..TurnRules::default() };
     let session = TurnRules { max_session_cost: Some(5.8), spent: 5.0, ..TurnRules::default() };
     for rules in [turn, session] {
@@ -138,7 +142,7 @@ fn a_runtime_that_retries_for_ever_is_stopped() {
     for _ in 1..MAX_FAILED_CALLS {
         case.call(rejected());
     }
-    case.feed(ASKED);
+    case.feed(CALL_REQUESTED);
     assert_eq!(
         ending(case.feed(Input::Call(CallEvent::Ended(rejected())))),
         Ending::error("the provider answered 401")
@@ -148,7 +152,7 @@ fn a_runtime_that_retries_for_ever_is_stopped() {
 #[test]
 fn silence_is_a_hang_only_while_nothing_is_awaited() {
     let mut case = Case::new(TurnRules { stall: Some(SECOND), ..TurnRules::default() });
-    case.feed(ASKED);
+    case.feed(CALL_REQUESTED);
     assert_eq!(case.wait(), None);
     case.feed(Input::Call(CallEvent::Ended(CallEnd { tool_calls: true, ..costing(0.0) })));
     assert_eq!(case.wait(), None);
@@ -241,7 +245,7 @@ fn every_call_gets_one_result_in_its_own_turn() {
 #[test]
 fn the_timeout_holds_during_a_call() {
     let mut case = Case::new(TurnRules { timeout: Some(SECOND), ..TurnRules::default() });
-    case.feed(ASKED);
+    case.feed(CALL_REQUESTED);
     assert_eq!(ending(case.wait().unwrap()).reason, StopReason::Timeout);
 }
 
@@ -249,7 +253,7 @@ fn the_timeout_holds_during_a_call() {
 fn an_answer_waits_a_little_for_the_last_calls_usage() {
     for usage_comes in [true, false] {
         let mut case = Case::new(TurnRules::default());
-        case.feed(ASKED);
+        case.feed(CALL_REQUESTED);
         assert_eq!(case.answer("Hi."), []);
         let effects = if usage_comes {
             case.feed(Input::Call(CallEvent::Ended(costing(2.0))))

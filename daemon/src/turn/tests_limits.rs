@@ -4,7 +4,7 @@ use std::iter::repeat;
 
 use serde_json::json;
 
-use super::tests::{ASKED, Case, SECOND, costing, ending};
+use super::tests::{CALL_REQUESTED, Case, SECOND, costing, ending};
 use super::*;
 use crate::gateway::CallEnd;
 use crate::request::options::Options;
@@ -86,7 +86,7 @@ fn ends(effects: &[Effect]) -> bool {
 fn the_16th_failed_call_in_a_row_ends_a_turn() {
     let mut case = Case::new(TurnRules::default());
     let fail = |case: &mut Case| {
-        case.feed(ASKED);
+        case.feed(CALL_REQUESTED);
         let end = CallEnd { failure: Some("no".into()), ..CallEnd::default() };
         ends(&case.feed(Input::Call(CallEvent::Ended(end))))
     };
@@ -119,8 +119,8 @@ fn silence_is_a_hang_only_once_it_has_lasted() {
 #[test]
 fn the_repeat_guard_forgets_at_10_000_calls() {
     for (count, is_forgotten) in [(9_999, false), (10_000, true)] {
-        let guards = GuardRules { repeats: Some(4), ..GuardRules::default() };
-        let mut case = Case::new(TurnRules { guards, ..TurnRules::default() });
+        let loop_guards = LoopGuardRules { repeats: Some(4), ..LoopGuardRules::default() };
+        let mut case = Case::new(TurnRules { loop_guards, ..TurnRules::default() });
         let call = |number: usize| ProposedCall { input: number.into(), ..ProposedCall::default() };
         case.turn.propose(&Vec::from_iter((0..count).map(call)), Purpose::Conversation, 0);
         assert_eq!(case.turn.propose(&[call(0)], Purpose::Conversation, 0) == [None], is_forgotten);

@@ -1,23 +1,23 @@
-//! The rules of asks, continuation, steering, goals and the guards.
+//! The rules of approvals, continuation, steering, goals and the loop guards.
 
 use serde_json::json;
 
-use super::tests::{ASKED, Case, SECOND, costing, ending};
+use super::tests::{CALL_REQUESTED, Case, SECOND, costing, ending};
 use super::*;
 use crate::request::options::Options;
 
 fn goal(options: Options) -> TurnRules {
     let options = Options { goal: Some(true), ..options };
     let goal = Some(Goal::new(GoalRules::of(&options), Vec::new()));
-    TurnRules { goal, guards: GuardRules::of(&options), ..TurnRules::default() }
+    TurnRules { goal, loop_guards: LoopGuardRules::of(&options), ..TurnRules::default() }
 }
 
-fn said(effects: &[Effect]) -> Vec<(UserSource, &str)> {
-    let said = effects.iter().map(|effect| match effect {
+fn user_messages(effects: &[Effect]) -> Vec<(UserSource, &str)> {
+    let user_messages = effects.iter().map(|effect| match effect {
         Effect::Emit(Kind::User(user)) => Some((user.source(), &*user.text)),
         _ => None,
     });
-    said.flatten().collect()
+    user_messages.flatten().collect()
 }
 
 fn prompt(effects: &[Effect]) -> Option<&str> {
@@ -26,7 +26,7 @@ fn prompt(effects: &[Effect]) -> Option<&str> {
 
 impl Case {
     fn decision(&mut self) -> CallDecision {
-        let mut effects = self.feed(ASKED);
+        let mut effects = self.feed(CALL_REQUESTED);
         if effects.is_empty() {
             effects = self.wait().expect("a call waits only for a time");
         }
@@ -63,14 +63,14 @@ impl Case {
         self.turn.take_effects();
     }
 
-    /// How many further calls leave.
+    /// How many further model calls are admitted.
     fn calls_left(&mut self) -> usize {
         std::iter::repeat_with(|| self.call(costing(0.0))).take_while(|left| *left).count()
     }
 }
 
 #[test]
-fn no_clock_runs_while_a_person_is_asked() {
+fn no_clock_runs_while_an_approval_is_pending() {
     let mut case = Case::new(TurnRules {
         timeout: Some(10 * SECOND),
         stall: Some(60 * SECOND),
@@ -79,19 +79,19 @@ fn no_clock_runs_while_a_person_is_asked() {
     let began = case.now;
     case.now += SECOND;
     for id in ["a", "b"] {
-        case.feed(Input::Asked(Approval { id: id.into(), ..Approval::default() }));
+        case.feed(Input::ApprovalRequested(Approval { id: id.into(), ..Approval::default() }));
     }
     case.now += 3600 * SECOND;
-    case.feed(Input::Resolved(ApprovalResolved { id: "a".into(), ..Default::default() }));
-    assert_eq!((case.turn.deadline(), case.turn.open_asks().len()), (None, 1));
-    case.feed(Input::Resolved(ApprovalResolved { id: "b".into(), ..Default::default() }));
+    case.feed(Input::ApprovalResolved(ApprovalResolved { id: "a".into(), ..Default::default() }));
+    assert_eq!((case.turn.deadline(), case.turn.open_approvals().len()), (None, 1));
+    case.feed(Input::ApprovalResolved(ApprovalResolved { id: "b".into(), ..Default::default() }));
     assert_eq!(case.turn.deadline(), Some(began + 3610 * SECOND));
 }
 
 #[test]
 fn the_clock_runs_again_if_the_agent_works_beside_a_connection_that_waits() {
     let mut case = Case::new(TurnRules { timeout: Some(SECOND), ..TurnRules::default() });
-    case.feed(Input::Asked(Approval {
+    case.feed(Input::ApprovalRequested(Approval {
         phase: cavvy_proto::v1::Phase::Network.into(),
         ..Approval::default()
     }));
@@ -101,13 +101,13 @@ fn the_clock_runs_again_if_the_agent_works_beside_a_connection_that_waits() {
 }
 
 #[test]
-fn a_refusal_lets_no_call_leave_and_never_becomes_a_summary() {
+fn a_denial_stops_all_calls_and_never_becomes_a_summary() {
     let mut case = Case::new(TurnRules::default());
     case.feed(Input::Halt(Ending::new(StopReason::Denied, "no")));
     assert_eq!(case.decision(), CallDecision::Answer("no".into()));
-    let summary = Input::CallAsked { purpose: Purpose::Compaction, barred: None };
+    let summary = Input::CallRequested { purpose: Purpose::Compaction, parent_limit: None };
     assert_eq!(case.feed(summary), [Effect::Admit(CallDecision::Stop)]);
-    assert!(case.turn.say("more").is_err() && case.turn.bars_children().is_some());
+    assert!(case.turn.say("more").is_err() && case.turn.subagent_limit().is_some());
     assert_eq!(ending(case.answer("no")).reason, StopReason::Denied);
 }
 
@@ -122,7 +122,7 @@ fn a_caller_that_always_continues_is_asked_after_the_last_call_too() {
         assert!(case.call(costing(0.0)));
         assert_eq!(case.answer("there"), [Effect::Consult("there".into())]);
         let effects = case.feed(Input::Continued(Some("again".into())));
-        assert_eq!(said(&effects), [(UserSource::Continuation, "again")]);
+        assert_eq!(user_messages(&effects), [(UserSource::Continuation, "again")]);
         if last {
             assert_eq!(ending(effects).reason, StopReason::MaxIterations);
         } else {
@@ -147,11 +147,11 @@ fn no_text_ends_the_turn_and_an_error_is_never_continued() {
 fn a_message_goes_with_the_next_call_or_else_as_a_prompt() {
     let mut case = Case::new(TurnRules { max_iterations: Some(3), ..TurnRules::default() });
     case.turn.say("left").unwrap();
-    assert_eq!(said(&case.turn.take_effects()), [(UserSource::Say, "left")]);
-    let aside = Input::CallAsked { purpose: Purpose::SubAgent, barred: None };
+    assert_eq!(user_messages(&case.turn.take_effects()), [(UserSource::Say, "left")]);
+    let aside = Input::CallRequested { purpose: Purpose::SubAgent, parent_limit: None };
     assert_eq!(case.feed(aside), [Effect::Admit(CallDecision::Go(Vec::new()))]);
     assert_eq!(case.decision(), CallDecision::Go(vec!["The owner says: left".into()]));
-    assert_eq!(case.turn.unsaid().len(), 1, "until the provider has it");
+    assert_eq!(case.turn.undelivered_steering().len(), 1, "until the provider has it");
     for _ in 0..2 {
         case.feed(Input::Call(CallEvent::Accepted { guess: 0.0 }));
         case.feed(Input::Call(CallEvent::Ended(costing(0.0))));
@@ -162,7 +162,7 @@ fn a_message_goes_with_the_next_call_or_else_as_a_prompt() {
     case.call(costing(0.0));
     case.turn.say("late").unwrap();
     assert_eq!(ending(case.answer("done")).reason, StopReason::Done);
-    assert_eq!(case.turn.unsaid(), ["The owner says: late"]);
+    assert_eq!(case.turn.undelivered_steering(), ["The owner says: late"]);
 }
 
 #[test]
@@ -201,7 +201,7 @@ fn the_fourth_prose_in_a_row_ends_a_goal() {
     let mut case = Case::new(goal(Options::default()));
     for round in 0..2 {
         for _ in 0..3 {
-            assert_eq!(said(&case.answer("I will"))[0].0, UserSource::Nudge);
+            assert_eq!(user_messages(&case.answer("I will"))[0].0, UserSource::Nudge);
         }
         assert!(round == 1 || case.tool("read", 0, "", false));
     }
@@ -261,7 +261,7 @@ fn a_read_after_a_write_in_the_same_reply_is_no_repeat() {
 fn eight_failures_in_a_row_end_the_turn_and_an_exit_code_is_none() {
     let options = Options { failure_guard: Some(true), ..Options::default() };
     let mut case =
-        Case::new(TurnRules { guards: GuardRules::of(&options), ..TurnRules::default() });
+        Case::new(TurnRules { loop_guards: LoopGuardRules::of(&options), ..TurnRules::default() });
     for failed in [[true; 7], [false; 7], [true; 7]].concat() {
         assert!(case.tool("read", 0, "", failed));
     }
@@ -283,9 +283,9 @@ fn a_sub_agents_cost_counts_and_its_calls_are_no_iterations() {
     assert_eq!((calls, iterations, case.decision()), (1, 0, CallDecision::Stop));
 
     let mut child = Case::new(TurnRules::default());
-    child.feed(Input::CallAsked {
+    child.feed(Input::CallRequested {
         purpose: Purpose::Conversation,
-        barred: case.turn.bars_children(),
+        parent_limit: case.turn.subagent_limit(),
     });
     assert_eq!(child.fail().reason, StopReason::Budget);
 }

@@ -20,11 +20,10 @@ impl Driver<'_> {
                 drop(self.waiting_calls.pop_front().map(|waiting| waiting.send(decision)))
             }
             Effect::Prompt(prompt) => self.send(prompt)?,
-            Effect::Check => {
-                self.start(|enforcer| async move { enforcer.signal(enforcer.check().await).await })
-            }
+            Effect::Check => self
+                .spawn_job(|enforcer| async move { enforcer.signal(enforcer.check().await).await }),
             Effect::Consult(answer) => {
-                self.start(|enforcer| async move {
+                self.spawn_job(|enforcer| async move {
                     enforcer.signal(enforcer.consult(answer).await).await
                 });
             }
@@ -42,13 +41,13 @@ impl Driver<'_> {
             }
             Effect::SaveProgress => {
                 self.progress.tally = self.turn.tally();
-                self.progress.asks = self.turn.open_asks().into();
-                self.progress.unsaid = self.turn.unsaid().into();
+                self.progress.asks = self.turn.open_approvals().into();
+                self.progress.unsaid = self.turn.undelivered_steering().into();
                 self.worker.log.save_progress(&self.progress);
                 self.worker.show_cost(self.turn.cost_so_far());
             }
             Effect::SaveTasks(tasks) => {
-                self.enforcer.memory().keep([Memo::Tasks(tasks)]).await.map_err(Ending::error)?;
+                self.enforcer.memory().record([Memo::Tasks(tasks)]).await.map_err(Ending::error)?;
             }
             Effect::Reopen => self.reopen().await?,
             Effect::End(ending) => return Err(ending),
@@ -68,7 +67,8 @@ impl Driver<'_> {
         Ok(())
     }
 
-    /// The runtime lacks the conversation. Only one that never had a whole turn may begin again.
+    /// Restarts a runtime that could not find its conversation. A new one is begun only if the old
+    /// one never had a complete turn.
     async fn reopen(&mut self) -> Result<(), Ending> {
         let Conversation { id, established } =
             self.worker.log.conversation.clone().ok_or_else(|| {

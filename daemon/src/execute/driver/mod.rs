@@ -1,5 +1,5 @@
-//! Connects one running turn's state machine to the world: it feeds in what the runtime, the
-//! gate and the file tracker say, and performs the effects.
+//! Connects one running turn's state machine to the world: it feeds in events from the runtime, the
+//! enforcer and the file tracker, and performs the effects.
 
 mod effects;
 mod signals;
@@ -19,7 +19,7 @@ use tokio::task::{JoinSet, unconstrained};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::start::judge_alone;
+pub use self::start::judge_without_runtime;
 use super::Work;
 use super::worker::{TurnResult, Worker, stopped};
 use crate::enforce::{Enforcer, ParentTurn, Signal};
@@ -37,6 +37,7 @@ use crate::turn::{CallDecision, Ending, Input, Turn};
 /// The most inputs that share one commit.
 const BATCH: usize = 512;
 
+/// The event loop of one turn that runs a prompt or a command.
 pub struct Driver<'a> {
     worker: &'a mut Worker,
     plan: Plan,
@@ -47,9 +48,9 @@ pub struct Driver<'a> {
     tools_may_run: watch::Sender<bool>,
     enforcer: Arc<Enforcer>,
     signals: mpsc::Receiver<Signal>,
-    /// The model calls that wait to leave, the oldest first.
+    /// The model calls that wait for the turn's decision, the oldest first.
     waiting_calls: VecDeque<oneshot::Sender<CallDecision>>,
-    /// What may wait for a person or a program, and then sends a signal.
+    /// Background tasks that wait for an approval or a program, and then send a signal.
     jobs: JoinSet<()>,
     gateway_turn: Option<TurnGuard>,
     command: Option<(AbortOnDropHandle<()>, mpsc::Receiver<Report>)>,
@@ -57,12 +58,12 @@ pub struct Driver<'a> {
     overlap: Option<CancellationToken>,
 }
 
-/// How far a turn's work has come on its way into the sandbox.
+/// The progress of a turn's prompt or command on its way into the sandbox.
 enum Handover {
-    /// The policies have yet to pass it.
+    /// The policies have not allowed it yet.
     Judging(Work),
-    /// It waits for the workdir's scan.
-    Cleared(Work),
+    /// It is allowed, and waits for the workdir's scan.
+    Allowed(Work),
     /// The prompt is kept in case the runtime lacks the conversation and has to be started again.
     Prompted(String),
     Done,
@@ -71,14 +72,14 @@ enum Handover {
 impl Handover {
     fn work(&self) -> Option<&Work> {
         match self {
-            Self::Judging(work) | Self::Cleared(work) => Some(work),
+            Self::Judging(work) | Self::Allowed(work) => Some(work),
             Self::Prompted(_) | Self::Done => None,
         }
     }
 
     fn take_work(&mut self) -> Option<Work> {
         match std::mem::replace(self, Self::Done) {
-            Self::Judging(work) | Self::Cleared(work) => Some(work),
+            Self::Judging(work) | Self::Allowed(work) => Some(work),
             later => {
                 *self = later;
                 None
@@ -108,7 +109,7 @@ impl<'a> Driver<'a> {
             Ok(opened) => opened,
             Err(ending) => return TurnResult { ending, ..TurnResult::default() },
         };
-        // No client is woken for it.
+        // Returning false updates the status without waking any client.
         worker.status.send_if_modified(|status| {
             status.enforcer = Arc::downgrade(&enforcer);
             false
@@ -130,11 +131,11 @@ impl<'a> Driver<'a> {
             command: None,
             overlap: Some(overlap),
         };
-        let Err(ending) = driver.until_the_end(cancel).await;
+        let Err(ending) = driver.run_until_end(cancel).await;
         driver.close(ending).await
     }
 
-    async fn until_the_end(&mut self, cancel: &CancellationToken) -> Result<Infallible, Ending> {
+    async fn run_until_end(&mut self, cancel: &CancellationToken) -> Result<Infallible, Ending> {
         let mut notices = std::mem::take(&mut self.plan.notices);
         notices.append(&mut self.runtime()?.notices);
         notices.into_iter().for_each(|notice| self.worker.log.push(notice));
@@ -144,7 +145,7 @@ impl<'a> Driver<'a> {
             let mut wakeup = Some(self.next(cancel).await);
             for taken in 1.. {
                 let Some(next) = wakeup else { break };
-                self.take(next).await?;
+                self.handle_wakeup(next).await?;
                 // tokio's own budget would end a batch after 128.
                 let ready = || unconstrained(self.next(cancel)).now_or_never();
                 wakeup = (taken < BATCH).then(ready).flatten();
@@ -173,27 +174,27 @@ impl<'a> Driver<'a> {
         self.turn.close(&mut ending).into_iter().for_each(|kind| log.push(kind));
         let orderly =
             matches!(ending.reason, StopReason::Done | StopReason::Blocked | StopReason::Denied);
-        let settled = orderly && self.handover.work().is_none() && self.turn.is_idle();
-        if let Some(conversation) = log.conversation.clone().filter(|_| settled) {
+        let is_reusable = orderly && self.handover.work().is_none() && self.turn.is_idle();
+        if let Some(conversation) = log.conversation.clone().filter(|_| is_reusable) {
             log.save_conversation(Some(Conversation { established: true, ..conversation }));
         }
         if self.turn.tally().iterations > 0 {
             log.save_note("");
         }
-        log.keep_unsaid(self.turn.unsaid());
+        log.defer_steering(self.turn.undelivered_steering());
         if ending.reason == StopReason::Done && self.plan.settings.goal.is_some() {
             // If this fails, the next prompt is only taken for more of the same goal.
-            let _ = self.enforcer.memory().keep([Memo::GoalReached]).await;
+            let _ = self.enforcer.memory().record([Memo::GoalReached]).await;
         }
         let tools_were_free = *self.tools_may_run.borrow();
         if let Some(runtime) = self.worker.runtime.as_mut().filter(|_| tools_were_free) {
             runtime.note_tools_ran();
         }
         let recording = self.recording.filter(|_| tools_were_free);
-        TurnResult { ending, tally: self.turn.tally(), recording, left: Vec::new(), settled }
+        TurnResult { ending, tally: self.turn.tally(), recording, left: Vec::new(), is_reusable }
     }
 
-    /// What sub-agents spend until they are gone is still this turn's.
+    /// Stops the sub-agents. What they spend until they are gone still counts for this turn.
     async fn end_subagents(&mut self) {
         let enforcer = self.enforcer.clone();
         let mut ended = std::pin::pin!(enforcer.subagents.end());
@@ -221,7 +222,8 @@ impl<'a> Driver<'a> {
         let runtime = self.worker.runtime.as_mut();
         let (alerts, agent) =
             runtime.map(|runtime| (&mut runtime.alerts, runtime.agent.as_mut())).unzip();
-        // What a runtime says before it has its prompt is not about this turn, or can wait for it.
+        // Reports are not read until the work has been sent, since earlier ones are not about this
+        // turn or can wait for it.
         let reports = agent
             .flatten()
             .map(|(agent, _)| &mut agent.reports)
@@ -254,7 +256,7 @@ impl<'a> Driver<'a> {
         }
     }
 
-    async fn take(&mut self, wakeup: Wakeup) -> Result<(), Ending> {
+    async fn handle_wakeup(&mut self, wakeup: Wakeup) -> Result<(), Ending> {
         match wakeup {
             Wakeup::Signal(signal) => self.handle_signal(signal).await?,
             Wakeup::Files(Ok(Update::Ready(bookmark))) => {
@@ -277,7 +279,7 @@ impl<'a> Driver<'a> {
                 self.overlap = None;
             }
             Wakeup::Alert(Alert::Event(kind)) => self.worker.log.push(kind),
-            Wakeup::Alert(Alert::AskHost { host, port, mut allowed }) => self.start(|enforcer| async move {
+            Wakeup::Alert(Alert::AskHost { host, port, mut allowed }) => self.spawn_job(|enforcer| async move {
                 tokio::select! {
                     judged = enforcer.judge(Subject::Network { host, port }) => drop(allowed.send(judged.is_ok())),
                     () = allowed.closed() => {}
@@ -288,8 +290,8 @@ impl<'a> Driver<'a> {
         Ok(())
     }
 
-    /// Runs something beside the turn, until the turn ends.
-    fn start<F: Future<Output = ()> + Send + 'static>(
+    /// Spawns a task that is aborted when the turn ends.
+    fn spawn_job<F: Future<Output = ()> + Send + 'static>(
         &mut self,
         job: impl FnOnce(Arc<Enforcer>) -> F,
     ) {

@@ -1,4 +1,4 @@
-//! What a running turn does for its gate.
+//! Handles the signals that a running turn gets from its enforcer.
 
 use std::time::Instant;
 
@@ -12,12 +12,12 @@ impl Driver<'_> {
     pub(super) async fn handle_signal(&mut self, signal: Signal) -> Result<(), Ending> {
         let effects = match signal {
             Signal::Input(input) => self.turn.apply(input, Instant::now()),
-            Signal::Admit(purpose, barred, reply) => {
+            Signal::Admit(purpose, parent_limit, reply) => {
                 self.waiting_calls.push_back(reply);
-                self.turn.apply(Input::CallAsked { purpose, barred }, Instant::now())
+                self.turn.apply(Input::CallRequested { purpose, parent_limit }, Instant::now())
             }
             Signal::Propose(calls, purpose, reply) => {
-                let counts = self.plan.settings.guards.repeats.is_some();
+                let counts = self.plan.settings.loop_guards.repeats.is_some();
                 let activity = match self.recording.as_ref().filter(|_| counts) {
                     Some(recording) => recording.activity().await.map_err(Ending::untracked)?,
                     None => 0,
@@ -55,7 +55,7 @@ impl Driver<'_> {
                 self.worker.log.push(kind);
                 return Ok(());
             }
-            Signal::Cleared => return self.clear().await,
+            Signal::Allowed => return self.on_allowed().await,
             Signal::End(ending) => return Err(ending),
         };
         self.perform_all(effects).await
@@ -69,6 +69,6 @@ pub(super) fn stats(turn: &Turn, log: &EventLog) -> TurnStats {
         calls: turn.tally().calls,
         cost: cost.total(),
         session_cost: log.cost.plus(cost).total(),
-        barred: turn.bars_children(),
+        subagent_limit: turn.subagent_limit(),
     }
 }

@@ -1,4 +1,5 @@
-//! How a turn begins: its gate and its rules are made, its work is judged, and it is handed over.
+//! Starts a turn: builds its enforcer and rules, applies the policies to its prompt or command, and
+//! sends that to the sandbox.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -39,11 +40,11 @@ pub(super) async fn enforcer(
     };
     if let Some(parent) = &parent {
         memory
-            .keep([Memo::Parent(parent.enforcer.context.session.to_string())])
+            .record([Memo::Parent(parent.enforcer.context.session.to_string())])
             .await
             .map_err(Ending::error)?;
     }
-    Ok(Enforcer::open(EnforcerContext {
+    Ok(Enforcer::new(EnforcerContext {
         pending: worker.executor.pending.clone(),
         subagent_tasks: worker.executor.subagent_tasks.clone(),
         parent,
@@ -63,7 +64,7 @@ pub(super) async fn enforcer(
 
 pub(super) fn rules(worker: &Worker, plan: &mut Plan, enforcer: &Enforcer) -> TurnRules {
     let (settings, limits) = (&plan.settings, &worker.executor.config.get().limits);
-    let remembered = enforcer.memory().recall();
+    let remembered = enforcer.memory().state();
     let tasks = if remembered.goal_is_open { remembered.tasks.clone() } else { Vec::new() };
     let runtime = plan.launch.agent.as_ref().map_or("the command", |agent| &agent.harness.name);
     TurnRules {
@@ -78,23 +79,23 @@ pub(super) fn rules(worker: &Worker, plan: &mut Plan, enforcer: &Enforcer) -> Tu
         priced: plan.route.as_ref().is_none_or(|route| route.price.is_some()),
         schema: plan.schema.clone(),
         corrections: limits.corrections,
-        judges_output: enforcer.gates(Phase::Output),
+        judges_output: enforcer.has_policy_on(Phase::Output),
         until: settings.until.is_some(),
         continuation: settings.continuation,
         goal: settings.goal.map(|rules| Goal::new(rules, tasks)),
-        guards: settings.guards,
+        loop_guards: settings.loop_guards,
     }
 }
 
 impl Driver<'_> {
-    /// Has the work judged. A command counts as a call to `bash`, so that it is no way round a
-    /// host's policy.
+    /// Applies the policies to the prompt or command. A command counts as a call to `bash`, so that
+    /// it cannot bypass a host's policy.
     pub(super) async fn submit(&mut self) -> Result<(), Ending> {
         let subject = match self.handover.work() {
-            Some(Work::Prompt(prompt)) if self.enforcer.gates(Phase::Input) => {
+            Some(Work::Prompt(prompt)) if self.enforcer.has_policy_on(Phase::Input) => {
                 Subject::Input(prompt.clone())
             }
-            Some(Work::Command(argv, _)) if self.enforcer.gates(Phase::ToolCall) => {
+            Some(Work::Command(argv, _)) if self.enforcer.has_policy_on(Phase::ToolCall) => {
                 let line =
                     shlex::try_join(argv.iter().map(String::as_str)).map_err(Ending::error)?;
                 Subject::ToolCall(Call {
@@ -104,12 +105,12 @@ impl Driver<'_> {
                     ..Call::default()
                 })
             }
-            _ => return self.clear().await,
+            _ => return self.on_allowed().await,
         };
-        self.start(|enforcer| async move {
+        self.spawn_job(|enforcer| async move {
             let replies = subject.phase() == Phase::Input;
             let Err(denial) = enforcer.judge(subject).await else {
-                return enforcer.signal(Signal::Cleared).await;
+                return enforcer.signal(Signal::Allowed).await;
             };
             if replies {
                 enforcer.signal(Signal::Event(Kind::Text(Delta { delta: denial.marker() }))).await;
@@ -119,12 +120,12 @@ impl Driver<'_> {
         Ok(())
     }
 
-    pub(super) async fn clear(&mut self) -> Result<(), Ending> {
+    pub(super) async fn on_allowed(&mut self) -> Result<(), Ending> {
         if let Some(work) = self.handover.take_work() {
-            self.handover = Handover::Cleared(work);
+            self.handover = Handover::Allowed(work);
         }
-        // Only an agent that has run nothing can overlap the scan, because the gateway holds back
-        // all that could write.
+        // The work may start before the workdir's scan ends only if the agent has run no tool yet,
+        // because the gateway then holds back everything that could write.
         let fresh_agent = self.plan.route.is_some()
             && !self.runtime()?.has_run_tools()
             && self.plan.settings.until.is_none();
@@ -136,15 +137,15 @@ impl Driver<'_> {
 
     /// Gives the sandbox its work, once.
     pub(super) async fn hand_over(&mut self) -> Result<(), Ending> {
-        let is_cleared = matches!(self.handover, Handover::Cleared(_));
-        let Some(work) = is_cleared.then(|| self.handover.take_work()).flatten() else {
+        let is_allowed = matches!(self.handover, Handover::Allowed(_));
+        let Some(work) = is_allowed.then(|| self.handover.take_work()).flatten() else {
             return Ok(());
         };
         let runtime = self.runtime()?;
         runtime.wake().await.map_err(Ending::error)?;
         match work {
             Work::Prompt(prompt) => {
-                let prompt = self.frame(prompt).await?;
+                let prompt = self.with_context(prompt).await?;
                 self.handover = Handover::Prompted(prompt.clone());
                 self.send(prompt)?;
             }
@@ -164,12 +165,12 @@ impl Driver<'_> {
         Ok(())
     }
 
-    /// A prompt, with what the agent has to be told beside it.
-    async fn frame(&mut self, mut prompt: String) -> Result<String, Ending> {
+    /// Adds to a prompt the notes from earlier turns, any unfinished goal, and the output schema.
+    async fn with_context(&mut self, mut prompt: String) -> Result<String, Ending> {
         let mut note = self.worker.log.note.clone();
         let has_goal = self.plan.settings.goal.is_some();
-        if has_goal && self.enforcer.memory().recall().goal_is_open {
-            let remembered = self.enforcer.memory().recall();
+        if has_goal && self.enforcer.memory().state().goal_is_open {
+            let remembered = self.enforcer.memory().state();
             note += &format!("Your goal is not reached yet. It is:\n{}\n", remembered.goal);
             if !remembered.tasks.is_empty() {
                 note += &format!("Your task list:\n{}", Goal::list(&remembered.tasks));
@@ -177,7 +178,7 @@ impl Driver<'_> {
         } else if has_goal {
             self.enforcer
                 .memory()
-                .keep([Memo::Goal(prompt.clone())])
+                .record([Memo::Goal(prompt.clone())])
                 .await
                 .map_err(Ending::error)?;
         }
@@ -192,8 +193,8 @@ impl Driver<'_> {
     }
 }
 
-/// Judges one thing in a turn that has no runtime.
-pub async fn judge_alone(
+/// Applies the policies, with any approval, in a turn that has no runtime, such as an apply.
+pub async fn judge_without_runtime(
     worker: &mut Worker,
     plan: &mut Plan,
     subject: Subject,
@@ -218,7 +219,7 @@ pub async fn judge_alone(
                         worker.log.push(kind);
                     }
                 }
-                let asks = turn.open_asks().into();
+                let asks = turn.open_approvals().into();
                 worker.log.save_progress(&Progress { asks, ..Progress::default() });
             }
             _ => {}

@@ -28,7 +28,7 @@ const CHUNK_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 /// Runs until `stop`.
 pub async fn run(member: Member, sessions: Sessions, stop: CancellationToken) {
     let state = sessions.state();
-    let (holdings, folder) = (Holdings::new(state.holdings()), state.fleet().join("chunks"));
+    let (holdings, folder) = (Holdings::new(state.hub_markers()), state.fleet().join("chunks"));
     let chunks = match blocking(move || DiskStore::open(&folder)).await {
         Ok(chunks) => Arc::new(chunks),
         Err(error) => return tracing::error!("cannot work for the hub: {error}"),

@@ -68,7 +68,7 @@ pub async fn join(
             uploads.display()
         )
     })?);
-    private_folder(&state.holdings())?;
+    private_folder(&state.hub_markers())?;
     Ok(Some(Member { file, membership: membership.into() }))
 }
 

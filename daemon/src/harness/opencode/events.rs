@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use cavvy_wire::json::string;
 use serde_json::Value;
 
-use crate::harness::{Report, STAND_IN, with_path};
+use crate::harness::{DENIED_TOOL_PREFIX, Report, with_path};
 
 /// The most messages and parts that are remembered. Only the latest are ever restated.
 const MAX_REMEMBERED: usize = 16_384;
@@ -159,7 +159,7 @@ impl EventTranslator {
         if known.is_none() {
             // It renames a call to a tool that it lacks. The turn must still recognise a stand-in.
             let called = state["input"]["tool"].as_str().filter(|_| part["tool"] == "invalid");
-            let stand_in = called.filter(|name| name.starts_with(STAND_IN));
+            let stand_in = called.filter(|name| name.starts_with(DENIED_TOOL_PREFIX));
             let native_name = stand_in.map_or_else(|| string(&part["tool"]), str::to_owned);
             let input = with_path(&state["input"], "filePath");
             reports.push(Report::ToolCall {

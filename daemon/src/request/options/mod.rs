@@ -125,6 +125,11 @@ impl Options {
     }
 }
 
+/// The path in an entry of `mounts`, without its `:rw` or `:ro`.
+pub fn mount_path(mount: &str) -> &str {
+    mount.strip_suffix(":rw").or(mount.strip_suffix(":ro")).unwrap_or(mount)
+}
+
 /// What a request does to a session's options.
 #[derive(Debug, Clone, Default)]
 pub struct OptionChanges {
@@ -154,7 +159,7 @@ pub enum GitAccess {
     Write,
 }
 
-/// What happens when a policy asks for approval.
+/// What happens when a policy requires approval: the turn waits for an answer, or it is denied.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum OnAsk {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The name and the TOML text of a policy file.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Written")]
 pub struct PolicyFile {
@@ -31,7 +32,7 @@ impl From<Written> for PolicyFile {
 }
 
 impl PolicyFile {
-    /// Whether one is another text of the other. Two that came through pipes never are.
+    /// Whether both are versions of the same file. Two that were read from pipes never are.
     pub fn is_same_file(&self, other: &Self) -> bool {
         let is_stream = ["", "standard input", "/dev/stdin"].contains(&self.name.as_str())
             || ["/dev/fd/", "/proc/"].iter().any(|folder| self.name.starts_with(folder));

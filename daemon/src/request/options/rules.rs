@@ -22,7 +22,7 @@ pub enum ForSubagent<T> {
     Narrows(fn(&T, &T) -> bool),
     /// Only what it chooses, which must not exceed its parent's by this test.
     Within(fn(&T, &T) -> bool),
-    /// It is refused if this says that it has chosen the option.
+    /// Nothing. The sub-agent is refused if this test says that it has chosen the option.
     Never(fn(&T) -> bool),
 }
 

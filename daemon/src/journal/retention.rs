@@ -1,10 +1,10 @@
-//! What the journal's sessions take, and what was given up to make room.
+//! Queries for retention: how much space sessions take, and what has been evicted.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use rusqlite::{Connection, Params, params};
 
-use super::sessions::{SEEN, creators, execute, micros};
+use super::sessions::{VISIBLE, creators, execute, from_micros, micros};
 use super::{Error, Journal, Row};
 use crate::request::account::{Account, CallerId};
 use crate::request::ids::SessionId;
@@ -27,7 +27,7 @@ impl Journal {
     /// The sum of the sessions' recorded sizes.
     pub async fn measured_bytes(&self) -> Result<u64, Error> {
         let sql = "SELECT total(bytes) FROM sessions";
-        self.survey(|db| db.query_row(sql, [], |row| row.get(0))).await.map(|sum: f64| sum as u64)
+        self.scan(|db| db.query_row(sql, [], |row| row.get(0))).await.map(|sum: f64| sum as u64)
     }
 
     /// The id of each of the account's sessions, and the bytes of its rows.
@@ -36,11 +36,11 @@ impl Journal {
             "SELECT id, (SELECT total(length(body)) FROM events WHERE session = id)
                       + (SELECT total(length(body)) FROM file_pages WHERE session = id)
                       + (SELECT total(length(body)) FROM memos WHERE session = id)
-             FROM sessions WHERE {SEEN}"
+             FROM sessions WHERE {VISIBLE}"
         );
         let pair = |row: &rusqlite::Row<'_>| Ok((row.get(0)?, row.get::<_, f64>(1)? as u64));
         let creators = creators(account);
-        self.survey(move |db| db.prepare(&sql)?.query_map(creators, pair)?.collect()).await
+        self.scan(move |db| db.prepare(&sql)?.query_map(creators, pair)?.collect()).await
     }
 
     /// The sessions with finished turns that are not trimmed, the oldest first. Each comes with the
@@ -48,7 +48,7 @@ impl Journal {
     pub async fn untrimmed(&self, count: u32) -> Result<Vec<(SessionId, u32, u32)>, Error> {
         let sql = "SELECT id, coalesce(turn, 0) + 1, finished FROM sessions LEFT JOIN trimmed ON session = id
                    WHERE finished > coalesce(turn, 0) ORDER BY updated LIMIT ?";
-        self.survey(move |db| db.prepare(sql)?.query_map([count], |row| row.try_into())?.collect())
+        self.scan(move |db| db.prepare(sql)?.query_map([count], |row| row.try_into())?.collect())
             .await
     }
 
@@ -86,7 +86,7 @@ impl Journal {
         account: &Account,
         count: u32,
     ) -> Result<Vec<Eviction>, Error> {
-        let filter = format!("WHERE {SEEN} ORDER BY number DESC LIMIT ?3");
+        let filter = format!("WHERE {VISIBLE} ORDER BY number DESC LIMIT ?3");
         let (own, inherited) = creators(account);
         self.read(move |db| evictions(db, &filter, params![own, inherited, count])).await
     }
@@ -97,17 +97,18 @@ impl Journal {
         account: &Account,
         prefix: String,
     ) -> Result<Option<Eviction>, Error> {
-        let filter =
-            format!("WHERE {SEEN} AND session >= ?3 AND session < ?3 || '~' AND turn = 0 LIMIT 1");
+        let filter = format!(
+            "WHERE {VISIBLE} AND session >= ?3 AND session < ?3 || '~' AND turn = 0 LIMIT 1"
+        );
         let (own, inherited) = creators(account);
         self.read(move |db| Ok(evictions(db, &filter, params![own, inherited, prefix])?.pop()))
             .await
     }
 
-    /// The account's evictions that no turn has told of, the oldest first. They count as told from
-    /// now on.
+    /// The account's evictions that no turn has reported yet, the oldest first. This marks them as
+    /// reported.
     pub async fn take_untold_evictions(&self, account: &Account) -> Result<Vec<Eviction>, Error> {
-        let (untold, creators) = (format!("WHERE NOT told AND {SEEN}"), creators(account));
+        let (untold, creators) = (format!("WHERE NOT told AND {VISIBLE}"), creators(account));
         // Usually there are none, and a turn need not wait for the writer.
         let (any, values) = (format!("SELECT 1 FROM evictions {untold}"), creators.clone());
         if !self.read(move |db| db.prepare_cached(&any)?.exists(values)).await? {
@@ -129,8 +130,7 @@ fn evictions(
 ) -> rusqlite::Result<Vec<Eviction>> {
     let eviction = |row: &rusqlite::Row<'_>| {
         let (session, turn, micros, message, creator): (_, _, i64, _, String) = row.try_into()?;
-        let time = SystemTime::UNIX_EPOCH + Duration::from_micros(micros.unsigned_abs());
-        Ok(Eviction { session, turn, time, message, creator: creator.into() })
+        Ok(Eviction { session, turn, time: from_micros(micros), message, creator: creator.into() })
     };
     let sql = format!("SELECT session, turn, time, message, creator FROM evictions {filter}");
     db.prepare_cached(&sql)?.query_map(values, eviction)?.collect()

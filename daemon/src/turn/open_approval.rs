@@ -4,20 +4,20 @@ use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{Approval, ApprovalResolved, Verdict};
 use serde::{Deserialize, Serialize};
 
-/// An ask that has no answer yet.
+/// An approval that has no answer yet, with the fields that its `approval_resolved` event needs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct OpenAsk {
+pub struct OpenApproval {
     pub id: String,
     pub phase: i32,
     policy: String,
 }
 
-impl OpenAsk {
+impl OpenApproval {
     pub fn of(approval: &Approval) -> Self {
         Self { id: approval.id.clone(), phase: approval.phase, policy: approval.policy.clone() }
     }
 
-    /// Its event, if the turn ends first.
+    /// The event that resolves it when the turn ends first.
     pub fn expired(self) -> Kind {
         let (Self { id, phase, policy }, verdict) = (self, Verdict::Expired.into());
         Kind::ApprovalResolved(ApprovalResolved {

@@ -16,16 +16,16 @@ const DEFAULT_IDENTICAL: u32 = 30;
 const NUMBERS: [&str; 11] =
     ["two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"];
 
-/// The count at which each guard ends the turn, if it is on.
+/// The count at which each loop guard ends the turn, or `None` if that guard is off.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct GuardRules {
+pub struct LoopGuardRules {
     pub repeats: Option<u32>,
     pub failures: Option<u32>,
     /// Identical calls in a row with identical results. This guard needs no option.
     pub identical: Option<u32>,
 }
 
-impl GuardRules {
+impl LoopGuardRules {
     pub fn of(options: &Options) -> Self {
         let on = |switch: Option<bool>| switch.or(options.goal) == Some(true);
         // Under the repeat guard, `max_repeats` counts refusals, and is small.
@@ -43,7 +43,7 @@ impl GuardRules {
     }
 }
 
-/// A call in a reply that the runtime has not seen yet.
+/// A tool call in a model's reply, which the runtime has not seen yet.
 #[derive(Debug, Clone, Default)]
 pub struct ProposedCall {
     pub id: String,
@@ -51,10 +51,11 @@ pub struct ProposedCall {
     pub native_name: String,
     pub input: Value,
     pub repeatable: bool,
-    /// Whether a runtime always reports it. One that it does not report has then failed.
+    /// Whether runtimes always report such a call, so that a missing report means that it failed.
     pub reported: bool,
 }
 
+/// The tool calls and failures that the loop guards have counted in this turn.
 #[derive(Default)]
 pub(super) struct LoopGuards {
     /// The calls since the last change of a file or compaction.
@@ -84,8 +85,8 @@ impl LoopGuards {
 }
 
 impl Turn {
-    /// For each call of a reply, what the model is told instead if it is not to run. `activity`
-    /// differs from the last time if a file has changed since.
+    /// Checks a reply's calls for repeats. Returns, for each that must not run, what the model is
+    /// told instead. `activity` is a counter that changes whenever a file does.
     pub fn propose(
         &mut self,
         calls: &[ProposedCall],
@@ -99,40 +100,44 @@ impl Turn {
         if let Some(goal) = &mut self.rules.goal {
             goal.prose = 0;
         }
-        if std::mem::replace(&mut self.guards.activity, activity) != activity
-            || self.guards.seen.len() >= MAX_SEEN
+        if std::mem::replace(&mut self.loop_guards.activity, activity) != activity
+            || self.loop_guards.seen.len() >= MAX_SEEN
         {
-            self.guards.forget();
+            self.loop_guards.forget();
         }
         let mut may_change = false;
         let mut rule = |call: &ProposedCall| {
             let key = blake3::hash(format!("{} {}", call.name, call.input).as_bytes());
             let is_repeat = self
-                .guards
+                .loop_guards
                 .seen
                 .get(&key)
                 .is_some_and(|seen| call.name != "bash" || seen.same_twice);
-            if is_repeat && !call.repeatable && !may_change && self.rules.guards.repeats.is_some() {
+            if is_repeat
+                && !call.repeatable
+                && !may_change
+                && self.rules.loop_guards.repeats.is_some()
+            {
                 return Some(self.refuse_repeat(&call.name));
             }
             // A call that comes before it in the same reply may be about to change a file.
             may_change |= matches!(&*call.name, "bash" | "write" | "edit");
-            self.guards.seen.entry(key).or_default();
-            self.guards.awaited.extend(call.reported.then(|| (events::name(&call.id), key)));
+            self.loop_guards.seen.entry(key).or_default();
+            self.loop_guards.awaited.extend(call.reported.then(|| (events::name(&call.id), key)));
             None
         };
         calls.iter().map(&mut rule).collect()
     }
 
     fn refuse_repeat(&mut self, tool: &str) -> String {
-        self.guards.repeats += 1;
+        self.loop_guards.repeats += 1;
         self.emit(notice(
             "repeated_call",
             format!(
                 "the agent already called {tool} with those arguments, so the call was not run"
             ),
         ));
-        if self.rules.guards.repeats.is_some_and(|most| self.guards.repeats >= most) {
+        if self.rules.loop_guards.repeats.is_some_and(|most| self.loop_guards.repeats >= most) {
             self.halt(Ending::blocked(format!("stuck repeating {tool}")));
         }
         format!(
@@ -141,7 +146,7 @@ impl Turn {
         )
     }
 
-    /// The runtime never sees such a call, so its events are made here.
+    /// Emits the events of a denied call, which the runtime never sees and so never reports.
     pub(super) fn denied(&mut self, call: &ProposedCall, marker: &str) {
         self.emit(events::tool_call(&call.id, &call.name, &call.native_name, &call.input));
         self.emit(events::tool_result(&call.id, marker, true));
@@ -149,15 +154,17 @@ impl Turn {
     }
 
     pub(super) fn tool_ended(&mut self, id: &str, output: &str, failed: bool) {
-        let guards = &mut self.guards;
-        if let Some(at) = guards.awaited.iter().position(|(awaited, _)| awaited == id)
-            && let Some(seen) = guards.seen.get_mut(&guards.awaited.remove(at).1)
+        let loop_guards = &mut self.loop_guards;
+        if let Some(at) = loop_guards.awaited.iter().position(|(awaited, _)| awaited == id)
+            && let Some(seen) = loop_guards.seen.get_mut(&loop_guards.awaited.remove(at).1)
         {
             let output = blake3::hash(output.as_bytes());
             seen.same_twice = seen.last.replace(output) == Some(output);
         }
-        guards.failures = if failed { guards.failures + 1 } else { 0 };
-        if let Some(most) = self.rules.guards.failures.filter(|most| guards.failures >= *most) {
+        loop_guards.failures = if failed { loop_guards.failures + 1 } else { 0 };
+        if let Some(most) =
+            self.rules.loop_guards.failures.filter(|most| loop_guards.failures >= *most)
+        {
             self.halt(Ending::blocked(match NUMBERS.get((most as usize).wrapping_sub(2)) {
                 Some(number) => format!("{number} tool calls in a row failed"),
                 None if most == 1 => "a tool call failed".into(),
@@ -166,14 +173,14 @@ impl Turn {
         }
     }
 
-    /// codex reports nothing of a call that it could not make sense of, and goes on beside a
-    /// command that takes long.
+    /// Stops waiting for results, and counts the calls that were never reported as failed. codex
+    /// does not report a call that it cannot parse, and carries on while a long command still runs.
     pub(super) fn give_up_on_results(&mut self) {
-        for (id, _) in self.guards.awaited.clone() {
-            if !self.heard.is_open(&id) {
+        for (id, _) in self.loop_guards.awaited.clone() {
+            if !self.reported.is_open(&id) {
                 self.tool_ended(&id, "", true);
             }
         }
-        self.guards.awaited.clear();
+        self.loop_guards.awaited.clear();
     }
 }
