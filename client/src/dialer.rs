@@ -116,10 +116,6 @@ impl Dialer {
     }
 
     /// A channel with a connection of its own, made on first use and again after a break.
-    pub(crate) fn channel(self: &Arc<Self>) -> Api {
-        CavvyClient::new(self.transport())
-    }
-
     pub(crate) fn transport(self: &Arc<Self>) -> Transport {
         let dialer = Arc::clone(self);
         let connector = tower::service_fn(move |_| {

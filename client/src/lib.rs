@@ -34,7 +34,6 @@
 
 mod apply;
 mod client;
-mod connect;
 mod daemon;
 mod deny_rules;
 mod dialer;
@@ -59,8 +58,7 @@ mod upload;
 
 pub use apply::LocalApply;
 pub use cavvy_proto::v1;
-pub use client::Client;
-pub use connect::Connector;
+pub use client::{Client, Connector};
 pub use dialer::{Api, Authorization};
 pub use error::{Error, Refusal};
 pub use events::{AttachOptions, Events};

@@ -19,7 +19,7 @@ use crate::v1::{
     Reason, ResumeRequest, RunRequest, Session, SessionOptions, create_session_request, event,
     exec_request, resume_request,
 };
-use crate::{Client, Error, Events, HostTool};
+use crate::{Api, Client, Error, Events, HostTool};
 
 /// The most standard input in one message.
 const STDIN_LIMIT: usize = 256 << 10;
@@ -186,6 +186,11 @@ impl TurnOptions {
         self
     }
 
+    /// The model whose provider's key is sent. With sub-agents it is empty, which sends all keys.
+    fn model(&self) -> &str {
+        if self.settings.agents.is_empty() { &self.settings.model } else { "" }
+    }
+
     /// The settings to send, and the runner of the turn's callbacks.
     fn prepare(&self, client: &Client) -> Result<(SessionOptions, CallbackRunner), Error> {
         let sent = (!self.idempotency_key.is_empty()).then(SystemTime::now);
@@ -238,7 +243,7 @@ impl Client {
     /// names without a value. [A server](crate::Connector::server) gets less.
     pub async fn run(&self, prompt: &str, options: TurnOptions) -> Result<Turn, Error> {
         let (settings, runner) = options.prepare(self)?;
-        let response = with_keys(self, &options, |caller| {
+        let response = with_caller(self, &options, Some(options.model()), |caller| {
             let request = RunRequest {
                 prompt: prompt.to_owned(),
                 options: Some(settings.clone()),
@@ -263,7 +268,7 @@ impl Client {
             Source::Handle(handle) => resume_request::Source::Handle(handle),
         };
         let (settings, runner) = options.prepare(self)?;
-        let response = with_keys(self, &options, |caller| {
+        let response = with_caller(self, &options, Some(options.model()), |caller| {
             let request = ResumeRequest {
                 source: Some(source.clone()),
                 prompt: prompt.to_owned(),
@@ -289,7 +294,7 @@ impl Client {
             Source::Handle(handle) => create_session_request::Source::Handle(handle),
         });
         let settings = with_deny_rules(options.settings.clone())?;
-        let response = with_keys(self, &options, |caller| {
+        let response = with_caller(self, &options, Some(options.model()), |caller| {
             let request = CreateSessionRequest {
                 source: source.clone(),
                 options: Some(settings.clone()),
@@ -313,8 +318,7 @@ impl Client {
         stdin: impl Stream<Item = Vec<u8>> + Send + 'static,
         options: TurnOptions,
     ) -> Result<Turn, Error> {
-        let caller = |environment: &Environment| environment.caller();
-        let (response, rest) = with_caller(self, &options, caller, |caller| {
+        let (response, rest) = with_caller(self, &options, None, |caller| {
             let start = exec_request::Kind::Start(ExecStart {
                 command: command.clone(),
                 options: Some(options.settings.clone()),
@@ -330,7 +334,7 @@ impl Client {
                 stream::iter([start]).chain(later).map(|kind| ExecRequest { kind: Some(kind) });
             // Input that the command does not read fills the connection's flow-control window. On
             // a shared connection it would hold up every other call, Cancel included.
-            let (mut api, requests) = (self.dialer().channel(), requests.boxed());
+            let (mut api, requests) = (Api::new(self.dialer().transport()), requests.boxed());
             async move { Ok((api.exec(requests).await?, rest)) }
         })
         .await?;
@@ -344,24 +348,12 @@ impl Client {
     }
 }
 
-async fn with_keys<Answer, Call>(
-    client: &Client,
-    options: &TurnOptions,
-    call: impl Fn(Caller) -> Call,
-) -> Result<Answer, Error>
-where
-    Call: Future<Output = Result<Answer, Status>>,
-{
-    // A sub-agent may use another provider.
-    let model = if options.settings.agents.is_empty() { &options.settings.model[..] } else { "" };
-    with_caller(client, options, |environment| environment.caller_for(model), call).await
-}
-
 /// Makes a call, and repeats it with what a refusal asks of this process's environment.
+/// Without a `model`, the first attempt carries no keys.
 async fn with_caller<Answer, Call>(
     client: &Client,
     options: &TurnOptions,
-    first: impl FnOnce(&Environment) -> Caller,
+    model: Option<&str>,
     call: impl Fn(Caller) -> Call,
 ) -> Result<Answer, Error>
 where
@@ -372,7 +364,8 @@ where
     }
     let environment = client.environment(&variables(&options.settings));
     let named = options.settings.env.iter().map(String::as_str);
-    let caller = environment.with_named(first(&environment), named);
+    let first = model.map_or_else(|| environment.caller(), |it| environment.caller_for(it));
+    let caller = environment.with_named(first, named);
     repeat(client, &environment, caller, call).await
 }
 

@@ -32,9 +32,7 @@ pub(super) async fn diff(
     let (mut changes, mut patch) = (client.diff_with(request.clone()).await?, Patch::new(form));
     while let Some(change) = changes.try_next().await.map_err(Failure::after_start)? {
         patch.show(&change, &mut terminal.screen);
-        if terminal.screen.is_full() {
-            terminal.flush().await?;
-        }
+        terminal.flush_if_full().await?;
     }
     if patch.is_empty() && !all && !terminal.screen.setup.json {
         // A patch is written as it is read, so its first piece costs little.
@@ -86,9 +84,7 @@ pub(super) async fn dry_run(
     let (terminal, mut plan) = (context.terminal, DryRun::new(forced));
     while let Some(change) = changes.try_next().await.map_err(Failure::after_start)? {
         plan.show(&change, &mut terminal.screen);
-        if terminal.screen.is_full() {
-            terminal.flush().await?;
-        }
+        terminal.flush_if_full().await?;
     }
     plan.finish(&mut terminal.screen);
     Ok(plan.exit_code())

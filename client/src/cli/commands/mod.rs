@@ -20,6 +20,7 @@ mod uploads;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
+use cavvy::v1::preview_request::Request as Preview;
 use cavvy::v1::{ApplyRequest, UndoRequest};
 use cavvy::{Client, Connector, Decision};
 
@@ -59,13 +60,16 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
             }
             let turn = turn.map_or(0, NonZeroU32::get);
             let undo = UndoRequest { session: session.id, turn, force: overwrite.force };
-            return act(TurnKind::Undo(undo), overwrite.dry_run, context, signals).await;
+            if overwrite.dry_run {
+                return signals.or(files::dry_run(Preview::Undo(undo), context)).await;
+            }
+            return act(TurnKind::Undo(undo), context, signals).await;
         }
         Command::Apply { session, overwrite, all, on_ask, workdir } => {
             return apply(session.id, overwrite, all, on_ask, workdir, context, signals).await;
         }
         Command::Discard(session) => {
-            return act(TurnKind::Discard { session: session.id }, false, context, signals).await;
+            return act(TurnKind::Discard { session: session.id }, context, signals).await;
         }
         Command::Diff { session, turn, stat, all } => {
             let form = if stat { PatchFormat::Stat } else { PatchFormat::Whole };
@@ -147,20 +151,15 @@ async fn apply(
     }
     let on_ask = request::on_ask(on_ask, false).into();
     let apply = ApplyRequest { session, force: overwrite.force, on_ask, all };
-    act(TurnKind::Apply(apply), overwrite.dry_run, context, signals).await
+    if overwrite.dry_run {
+        return signals.or(files::dry_run(Preview::Apply(apply), context)).await;
+    }
+    act(TurnKind::Apply(apply), context, signals).await
 }
 
-/// Runs a turn that the daemon carries out by itself, or shows what it would do.
-async fn act(
-    work: TurnKind,
-    dry_run: bool,
-    context: Context<'_>,
-    signals: &mut Signals,
-) -> Result<i32, Failure> {
-    match work.preview().filter(|_| dry_run) {
-        Some(preview) => signals.or(files::dry_run(preview, context)).await,
-        None => turn::run(async { Ok(TurnRequest::of(work)) }, context, signals).await,
-    }
+/// Runs a turn that the daemon carries out by itself.
+async fn act(kind: TurnKind, context: Context<'_>, signals: &mut Signals) -> Result<i32, Failure> {
+    turn::run(async { Ok(TurnRequest::of(kind)) }, context, signals).await
 }
 
 /// The way to the daemon and the terminal, which every command gets.

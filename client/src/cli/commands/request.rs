@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use cavvy::v1::{self, ApplyRequest, SessionOptions, UndoRequest, preview_request};
+use cavvy::v1::{self, ApplyRequest, SessionOptions, UndoRequest};
 use cavvy::{Client, Error, Source, Turn, TurnOptions};
 use futures_util::stream::{self, BoxStream, StreamExt};
 
@@ -44,17 +44,6 @@ impl TurnKind {
             }
             Self::Exec { session, .. } => session.as_deref(),
             _ => None,
-        }
-    }
-
-    /// The request that asks what this would do, if there is one.
-    pub fn preview(&self) -> Option<preview_request::Request> {
-        match self {
-            Self::Undo(undo) => Some(preview_request::Request::Undo(undo.clone())),
-            Self::Apply(apply) => Some(preview_request::Request::Apply(apply.clone())),
-            Self::Run { .. } | Self::Resume { .. } | Self::Exec { .. } | Self::Discard { .. } => {
-                None
-            }
         }
     }
 }

@@ -1,17 +1,16 @@
 //! `cavvy runners`: the daemons that have joined a hub.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use cavvy::v1::{Runner, RunnerState};
-use unicode_width::UnicodeWidthStr;
 
 use super::Context;
 use crate::args::RunnersCommand;
 use crate::exit::Failure;
 use crate::terminal::escape;
-use crate::terminal::screen::{Screen, Stream, Style};
+use crate::terminal::screen::{Screen, Style};
 use crate::view::json::Object;
-use crate::view::{self, words};
+use crate::view::{self, tables, words};
 
 /// Where a cell is cut, so that one runner cannot stretch the table.
 const CELL_LIMIT: usize = 80;
@@ -48,16 +47,8 @@ fn list(runners: &[Runner], screen: &mut Screen) {
     let heading = ["NAME", "STATE", "LOAD", "VERSION", "HARNESSES", "LABELS"];
     let heading = heading.map(|name| (Style::Dim, name.to_owned()));
     let rows: Vec<_> = std::iter::once(heading).chain(runners.iter().map(row)).collect();
-    let widths: [usize; 6] =
-        std::array::from_fn(|at| rows.iter().map(|row| row[at].1.width() + 2).max().unwrap_or(0));
-    for row in &rows {
-        let mut line = String::new();
-        for ((style, text), width) in row.iter().zip(widths) {
-            line += &screen.paint(Stream::Out, *style, text);
-            line += &" ".repeat(width - text.width());
-        }
-        screen.print(line.trim_end());
-    }
+    let widths: [usize; 6] = tables::widths(&rows);
+    rows.iter().for_each(|row| screen.print(tables::padded(row, &widths, screen).trim_end()));
 }
 
 fn row(runner: &Runner) -> [(Style, String); 6] {
@@ -67,7 +58,7 @@ fn row(runner: &Runner) -> [(Style, String); 6] {
         RunnerState::Draining => Style::Yellow,
         RunnerState::Lost | RunnerState::Unspecified => Style::Red,
     };
-    let harnesses: Vec<_> = sorted(&report.harnesses).into_keys().collect();
+    let harnesses: Vec<_> = BTreeMap::from_iter(&report.harnesses).into_keys().cloned().collect();
     let cells = [
         (Style::Bold, runner.name.clone()),
         (style, words::runner_state(runner.state).unwrap_or_default()),
@@ -84,22 +75,20 @@ fn object(runner: &Runner) -> Object {
     Object::of_type("runner")
         .with("name", &runner.name)
         .with("state", words::runner_state(runner.state))
-        .with("labels", sorted(&report.labels))
+        .with("labels", BTreeMap::from_iter(&report.labels))
         .with("running", report.running)
         .with("capacity", report.capacity)
-        .with("harnesses", sorted(&report.harnesses))
+        .with("harnesses", BTreeMap::from_iter(&report.harnesses))
         .with("isolation", &report.isolation)
         .with("version", &report.version)
         .with("seen", words::date(runner.seen))
         .with("joined", words::date(runner.joined))
 }
 
-fn sorted(map: &HashMap<String, String>) -> BTreeMap<&str, &str> {
-    map.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect()
-}
-
 #[cfg(test)]
 mod tests {
+    use unicode_width::UnicodeWidthStr;
+
     use super::*;
 
     #[test]

@@ -25,9 +25,7 @@ pub(super) async fn list(
         let mut sessions = client.sessions(limit);
         while let Some(session) = sessions.try_next().await? {
             json::session(&session).show(&mut terminal.screen);
-            if terminal.screen.is_full() {
-                terminal.flush().await?;
-            }
+            terminal.flush_if_full().await?;
         }
         return Ok(());
     }

@@ -174,11 +174,9 @@ impl Running<'_> {
         self.follower.status = Some("cancelling");
         let id = self.id.clone();
         let cancelling = async {
-            match id.cancel().await? {
-                // Its Done waits for the turns before it, which may take hours.
-                Cancelled::Withdrawn => Err(Failure::Signalled(signal)),
-                Cancelled::Ended => Ok(()),
-            }
+            let was_queued = id.cancel().await?;
+            // A queued turn's Done waits for the turns before it, which may take hours.
+            if was_queued { Err(Failure::Signalled(signal)) } else { Ok(()) }
         };
         // Ctrl-C ends the whole pipeline, so the output may close. The request must still arrive.
         let showing = async {
@@ -215,16 +213,11 @@ struct AcceptedTurn<'a> {
     turn: u32,
 }
 
-enum Cancelled {
-    Ended,
-    Withdrawn,
-}
-
 impl AcceptedTurn<'_> {
-    async fn cancel(&self) -> Result<Cancelled, Failure> {
+    /// Returns whether the turn was still queued.
+    async fn cancel(&self) -> Result<bool, Failure> {
         let answer = self.client.cancel(&self.session, Some(self.turn)).await;
-        let withdrawn = answer.map_err(Failure::after_start)?.withdrawn.contains(&self.turn);
-        Ok(if withdrawn { Cancelled::Withdrawn } else { Cancelled::Ended })
+        Ok(answer.map_err(Failure::after_start)?.withdrawn.contains(&self.turn))
     }
 
     /// Tells a turn that waits from one that is only slow to start, by the session's last event.

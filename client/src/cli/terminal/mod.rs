@@ -59,6 +59,11 @@ impl Terminal {
         Ok(())
     }
 
+    /// Flushes if a whole batch has been gathered.
+    pub async fn flush_if_full(&mut self) -> Result<(), Failure> {
+        if self.screen.is_full() { self.flush().await } else { Ok(()) }
+    }
+
     /// Waits until all output so far has been written. Dropping the future loses nothing.
     pub async fn settle(&mut self) -> Result<(), Failure> {
         self.flush().await?;

@@ -112,7 +112,9 @@ impl EventLines {
         if matches!(event.kind, Some(Kind::Done(_))) {
             self.finish(screen);
         }
-        self.release(screen);
+        if let Some((event, data)) = self.held.take() {
+            show_event(&event, &data, screen);
+        }
         let mut data = String::new();
         if let Some(Kind::Output(output)) = &event.kind {
             let decoder = self.decoder(output);
@@ -133,12 +135,6 @@ impl EventLines {
             show_event(&event, &data, screen);
         }
         *self = Self::default();
-    }
-
-    fn release(&mut self, screen: &mut Screen) {
-        if let Some((event, data)) = self.held.take() {
-            show_event(&event, &data, screen);
-        }
     }
 
     fn decoder(&mut self, output: &Output) -> &mut Decoder {

@@ -39,25 +39,21 @@ pub enum EventView {
 impl EventView {
     /// The view of an agent's turn, or of a replay.
     pub fn transcript(screen: &Screen, mode: TranscriptMode, answer: AnswerFormat) -> Self {
-        if screen.setup.json {
-            Self::Json(EventLines::default())
-        } else {
-            Self::Transcript(Transcript::new(mode, answer))
-        }
+        Self::Transcript(Transcript::new(mode, answer)).unless_json(screen)
     }
 
     /// The view of a command that this process is running.
     pub fn command(screen: &Screen) -> Self {
-        if screen.setup.json {
-            Self::Json(EventLines::default())
-        } else {
-            Self::Passthrough(Passthrough::default())
-        }
+        Self::Passthrough(Passthrough::default()).unless_json(screen)
     }
 
     /// The view of a folder that is being watched.
     pub fn watch(screen: &Screen) -> Self {
-        if screen.setup.json { Self::Json(EventLines::default()) } else { Self::Watch }
+        Self::Watch.unless_json(screen)
+    }
+
+    fn unless_json(self, screen: &Screen) -> Self {
+        if screen.setup.json { Self::Json(EventLines::default()) } else { self }
     }
 
     pub fn show(&mut self, event: &Event, screen: &mut Screen) {

@@ -47,8 +47,7 @@ pub fn sessions(sessions: &[Session], now: SystemTime, screen: &mut Screen) {
         ];
         rows.push(row.map(|(style, text)| (style, escape::name(&text))));
     }
-    let mut widths: [usize; 9] =
-        std::array::from_fn(|at| rows.iter().map(|row| row[at].1.width() + 2).max().unwrap_or(0));
+    let mut widths: [usize; 9] = widths(&rows);
     if sessions.iter().all(|session| session.runner.is_empty()) {
         widths[RUNNER_COLUMN] = 0;
     }
@@ -60,14 +59,24 @@ pub fn sessions(sessions: &[Session], now: SystemTime, screen: &mut Screen) {
         columns.saturating_sub(widths.iter().sum()).max(TITLE_COLUMNS)
     });
     for [cells @ .., (style, title)] in &rows {
-        let mut line = String::new();
-        for ((style, text), width) in cells.iter().zip(widths).filter(|(_, width)| *width > 0) {
-            line += &screen.paint(Stream::Out, *style, text);
-            line += &" ".repeat(width - text.width());
-        }
-        line += &screen.paint(Stream::Out, *style, &escape::cut(title, room));
-        screen.print(line.trim_end());
+        let title = screen.paint(Stream::Out, *style, &escape::cut(title, room));
+        screen.print((padded(cells, &widths, screen) + &title).trim_end());
     }
+}
+
+/// The widths of a table's first columns, each with the gap after it.
+pub fn widths<const N: usize>(rows: &[impl AsRef<[(Style, String)]>]) -> [usize; N] {
+    std::array::from_fn(|at| {
+        rows.iter().map(|row| row.as_ref()[at].1.width() + 2).max().unwrap_or(0)
+    })
+}
+
+/// A row with each cell padded to its width. A column of width 0 is left out.
+pub fn padded(cells: &[(Style, String)], widths: &[usize], screen: &Screen) -> String {
+    let pad = |((style, text), width): (&(Style, String), &usize)| {
+        screen.paint(Stream::Out, *style, text) + &" ".repeat(width - text.width())
+    };
+    cells.iter().zip(widths).filter(|(_, width)| **width > 0).map(pad).collect()
 }
 
 fn state_style(session: &Session) -> Style {
