@@ -104,18 +104,14 @@ impl Egress {
         variables::set(env, self.proxy, self.connector.rules.has_hosts());
     }
 
-    /// Serves, and reports and asks anew what an earlier turn did.
+    /// Starts to serve. What earlier turns reported or asked about is forgotten.
     pub fn begin_turn(&mut self) {
         self.connector.begin_turn();
         if self.serving.is_empty() {
             let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
             for (listener, destination) in self.endpoints.iter().cloned() {
-                self.serving.spawn(accept(
-                    listener,
-                    destination,
-                    self.connector.clone(),
-                    permits.clone(),
-                ));
+                let connector = self.connector.clone();
+                self.serving.spawn(accept(listener, destination, connector, permits.clone()));
             }
         }
     }

@@ -147,9 +147,7 @@ async fn relay(connector: &Connector, mut request: Request<Incoming>) -> Result<
     if has_credentials && response.status() >= StatusCode::BAD_REQUEST {
         response.headers_mut().remove(header::CONTENT_LENGTH);
         response.headers_mut().remove(header::CONTENT_ENCODING);
-        return Ok(
-            response.map(|_| http_body_util::Empty::new().map_err(|never| match never {}).boxed())
-        );
+        return Ok(response.map(|_| BoxBody::default()));
     }
     Ok(response.map(|body| {
         body.map_err(move |error| {

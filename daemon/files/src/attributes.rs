@@ -7,6 +7,8 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::{self, AtFlags, Gid, Statx, Uid, XattrFlags};
 use serde::{Deserialize, Serialize};
 
+use crate::place::NameInFolder;
+
 /// The kernel's limit on a list of names, and on one value.
 const MAX_BYTES: usize = 64 << 10;
 /// A file's attributes are not recorded beyond this size in all.
@@ -24,9 +26,9 @@ pub struct Attributes {
 }
 
 impl Attributes {
-    /// Those of a name in a folder. What cannot be read is left out.
-    pub fn of(folder: impl AsFd, name: &[u8], status: &Statx) -> Attributes {
-        let path = [proc_path(&folder).as_bytes(), b"/", name].concat();
+    /// Reads the attributes of a name in a folder. What cannot be read is left out.
+    pub fn of(place: &NameInFolder, status: &Statx) -> Attributes {
+        let path = [proc_path(&place.folder).as_bytes(), b"/", &place.name].concat();
         let mut names = Vec::with_capacity(MAX_BYTES);
         _ = fs::llistxattr(&path, spare_capacity(&mut names));
         let mut room = MAX_TOTAL_BYTES;

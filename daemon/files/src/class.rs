@@ -33,6 +33,7 @@ pub struct Area {
 }
 
 /// Classifies paths by a set of rules and by what git tracks.
+#[derive(Default)]
 pub struct Classifier {
     workdir: PathBuf,
     /// The folder that was last asked about, and the answer.
@@ -83,11 +84,7 @@ impl Area {
 
 impl Classifier {
     pub fn new(workdir: &Path) -> Classifier {
-        Classifier {
-            workdir: workdir.to_owned(),
-            last: Default::default(),
-            indexes: HashMap::new(),
-        }
+        Classifier { workdir: workdir.to_owned(), ..Classifier::default() }
     }
 
     /// The rules must have learnt every folder above the path, and must not change for those.

@@ -45,13 +45,11 @@ impl FileIndex {
             .try_fold(&mut self.root, |folder, name| folder.folders.get_mut(name))?;
         let before = match entry {
             Some(entry) if !entry.is_folder() => folder.files.insert(name, entry),
-            Some(entry) => match folder.folders.get_mut(name) {
-                Some(known) => {
-                    Some(FileState::folder(std::mem::replace(&mut known.mode, entry.mode)))
-                }
+            Some(FileState { mode, .. }) => match folder.folders.get_mut(name) {
+                Some(known) => Some(FileState::folder(std::mem::replace(&mut known.mode, mode))),
                 None => folder
                     .folders
-                    .insert(name, IndexedFolder { mode: entry.mode, ..IndexedFolder::default() })
+                    .insert(name, IndexedFolder { mode, ..IndexedFolder::default() })
                     .and(None),
             },
             None => folder
@@ -84,13 +82,8 @@ impl FileIndex {
     pub fn find(&self, wanted: impl Fn(&FileState) -> bool) -> Vec<Vec<u8>> {
         let mut found = Vec::new();
         self.walk(|path, folder| {
-            found.extend(
-                folder
-                    .files
-                    .iter()
-                    .filter(|(_, entry)| wanted(entry))
-                    .map(|(name, _)| join(path, name)),
-            );
+            let files = folder.files.iter().filter(|(_, entry)| wanted(entry));
+            found.extend(files.map(|(name, _)| join(path, name)));
         });
         found
     }
@@ -120,6 +113,10 @@ impl Counts {
 impl<T> SortedNames<T> {
     pub fn iter(&self) -> impl Iterator<Item = (&[u8], &T)> {
         self.0.iter().map(|(name, item)| (&**name, item))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &[u8]> {
+        self.iter().map(|(name, _)| name)
     }
 
     pub fn into_items(self) -> Vec<(FileName, T)> {

@@ -28,6 +28,9 @@ pub struct FileState {
     pub(crate) linked: bool,
 }
 
+/// What is at one path before a change, and after it.
+pub(crate) type Sides = (Option<FileState>, Option<FileState>);
+
 /// A hash of a file's identity, size and times. It names the bytes that the file had then, without reading
 /// them.
 pub type Stamp = [u8; 32];
@@ -122,6 +125,11 @@ impl FileState {
         status(self) == status(other)
     }
 
+    /// Whether a file with this status is sure to be unchanged, so that it need not be read again.
+    pub(crate) fn is_current(&self, status: &Statx) -> bool {
+        !self.racy && self.same_status(&FileState::new(status))
+    }
+
     /// Where hashes cannot settle it, any sign of a write counts as a difference.
     pub(crate) fn same_content(&self, other: &FileState) -> bool {
         match (self.content, other.content) {
@@ -142,6 +150,12 @@ pub(crate) fn alike(one: Option<FileState>, other: Option<FileState>) -> bool {
     }
 }
 
+/// Whether the two are equal in every field but `racy`.
+pub(crate) fn same_but_for_racy(one: Option<FileState>, other: Option<FileState>) -> bool {
+    let settled = |entry| FileState { racy: false, ..entry };
+    one.map(settled) == other.map(settled)
+}
+
 /// Tells one file from another. Inode numbers are reused at once, so the time of birth is mixed in.
 pub(crate) fn identity(status: &Statx) -> u64 {
     let has_birth = StatxFlags::from_bits_retain(status.stx_mask).contains(StatxFlags::BTIME);
@@ -149,6 +163,11 @@ pub(crate) fn identity(status: &Statx) -> u64 {
     let mix =
         |sum: u64, part: u64| (sum ^ part).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
     [status.stx_ino, device(status), birth].into_iter().fold(0, mix)
+}
+
+/// The [`identity`] of an open file or folder.
+pub(crate) fn identity_of(handle: impl std::os::fd::AsFd) -> rustix::io::Result<u64> {
+    cavvy_beneath::status(handle, b"").map(|status| identity(&status))
 }
 
 pub(crate) fn device(status: &Statx) -> u64 {

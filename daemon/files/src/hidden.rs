@@ -42,14 +42,9 @@ impl HiddenPaths {
         if self.paths.iter().any(|path| workdir.starts_with(path)) {
             return Err(Error::Hidden { workdir: workdir.to_owned() });
         }
-        let paths = self
-            .paths
-            .iter()
-            .filter_map(|path| path.strip_prefix(workdir).ok())
-            .map(Path::to_owned)
-            .collect();
+        let inside = self.paths.iter().filter_map(|path| path.strip_prefix(workdir).ok());
         Ok(HiddenPaths {
-            paths,
+            paths: inside.map(Path::to_owned).collect(),
             secrets: self.secrets.clone(),
             identities: identities(&self.paths).chain(self.identities.iter().copied()).collect(),
         })

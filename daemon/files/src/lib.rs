@@ -153,14 +153,14 @@ impl Files {
     }
 
     /// Starts to record what a sandbox changes in the canonical path `workdir`, and to keep what it destroys.
-    pub fn begin(&self, workdir: &Path, keeping: UndoOptions) -> Recording {
-        let index = Recording::of_tracker(self.shared(), workdir, keeping.scope, None);
-        self.begin_alone(workdir, keeping).beside_index(index)
+    pub fn begin(&self, workdir: &Path, options: UndoOptions) -> Recording {
+        let index = Recording::of_tracker(self.shared(), workdir, options.scope, None);
+        self.begin_alone(workdir, options).beside_index(index)
     }
 
     /// As [`Files::begin`], but without a scan, so it does not report the files that only others change.
-    pub fn begin_alone(&self, workdir: &Path, keeping: UndoOptions) -> Recording {
-        Recording::of_recorder(self.shared(), vec![workdir.into()], ChangeSource::Sandbox(keeping))
+    pub fn begin_alone(&self, workdir: &Path, options: UndoOptions) -> Recording {
+        Recording::of_recorder(self.shared(), vec![workdir.into()], ChangeSource::Sandbox(options))
     }
 
     /// Starts to record a [`Restore`], and to keep all that it replaces.

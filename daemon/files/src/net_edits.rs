@@ -6,16 +6,14 @@ use std::sync::Arc;
 
 use cavvy_beneath::paths::{as_path, split};
 
-use crate::file_state::alike;
+use crate::file_state::{Sides, alike, file};
 use crate::rules::ScopeRules;
 use crate::store::turns::TurnEdit;
-use crate::{ChangeKind, Content, FileState};
+use crate::{ChangeKind, Content, FileState, Secrets};
 
 /// The net effect of a series of edits: the first and the last state of each edited path.
 #[derive(Default)]
 pub struct NetEdits(BTreeMap<Vec<u8>, Box<Sides>>);
-
-type Sides = (Option<FileState>, Option<FileState>);
 
 /// A change to a file, before its diff is made. It has at least one side.
 pub struct Delta {
@@ -55,10 +53,7 @@ impl NetEdits {
 
     /// Whether any edit is more than a new time or inode.
     pub fn has_changes(&self) -> bool {
-        self.0.values().any(|sides| match &**sides {
-            (Some(a), Some(b)) => a.mode != b.mode || !a.same_content(b),
-            _ => true,
-        })
+        self.0.values().any(|sides| !alike(sides.0, sides.1))
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &[u8]> {
@@ -88,12 +83,9 @@ pub fn replayable(edits: impl Iterator<Item = (Vec<u8>, Sides)>) -> Vec<Delta> {
     let (mut gone, mut new, mut modified, mut renamed) =
         (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for (path, (before, after)) in edits {
-        let side = |entry: Option<FileState>| {
-            entry.filter(|entry| !entry.is_folder()).map(|entry| Side { path: path.clone(), entry })
-        };
+        let side = |entry| file(entry).map(|entry| Side { path: path.clone(), entry });
         match (side(before), side(after)) {
-            (Some(a), Some(b))
-                if a.entry.mode == b.entry.mode && a.entry.same_content(&b.entry) => {}
+            _ if alike(before, after) => {}
             (before @ Some(_), after @ Some(_)) => modified.push(Delta { before, after }),
             (Some(before), None) => gone.push(Some(before)),
             (None, Some(after)) => new.push(Some(after)),
@@ -146,6 +138,15 @@ impl Delta {
             (Some(before), Some(after)) if before.path == after.path => ChangeKind::Modified,
             (Some(before), Some(_)) => ChangeKind::Renamed { from: as_path(&before.path).into() },
         }
+    }
+
+    pub fn sides(&self) -> impl Iterator<Item = &Side> {
+        self.before.iter().chain(&self.after)
+    }
+
+    /// Whether either side is a secret. A file may have been read before it was declared one.
+    pub fn is_secret(&self, secrets: &Secrets) -> bool {
+        self.sides().any(|side| side.entry.is_secret() || secrets.has_file(&side.path))
     }
 
     /// The side after the change, or for a deletion the one before.

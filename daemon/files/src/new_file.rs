@@ -47,44 +47,39 @@ pub struct Metadata<'a> {
 }
 
 impl<'a> NewFile<'a> {
-    /// The very file that the store has linked to.
-    pub fn kept(place: &'a NameInFolder, link: &Path) -> io::Result<NewFile<'a>> {
+    /// A new hard link to the original file, which the store has kept at `link`.
+    pub fn kept(place: &'a NameInFolder, link: &Path) -> io::Result<Self> {
         let draft = draft_name(&place.name);
         fs::linkat(CWD, link, &place.folder, &*draft, AtFlags::empty())?;
         Ok(NewFile { place, file: None, draft, is_named: true })
     }
 
-    pub fn link(place: &'a NameInFolder, target: &[u8]) -> io::Result<NewFile<'a>> {
+    pub fn link(place: &'a NameInFolder, target: &[u8]) -> io::Result<Self> {
         let draft = draft_name(&place.name);
         fs::symlinkat(target, &place.folder, &*draft)?;
         Ok(NewFile { place, file: None, draft, is_named: true })
     }
 
-    pub fn with_bytes(place: &'a NameInFolder, bytes: &[u8]) -> io::Result<NewFile<'a>> {
+    pub fn with_bytes(place: &'a NameInFolder, bytes: &[u8]) -> io::Result<Self> {
         NewFile::file(place, |mut file| file.write_all(bytes))
     }
 
-    pub fn copy(place: &'a NameInFolder, from: &NameInFolder) -> io::Result<NewFile<'a>> {
-        match beneath::open_file(&from.folder, &from.name) {
+    pub fn copy(place: &'a NameInFolder, from: &NameInFolder) -> io::Result<Self> {
+        match from.open() {
             Err(Errno::LOOP) => NewFile::link(place, &from.target()?),
-            opened => opened
-                .map_err(io::Error::from)
-                .and_then(|(file, status)| NewFile::with_start_of(place, &file, status.stx_size)),
+            Err(errno) => Err(errno.into()),
+            Ok((file, status)) => NewFile::with_start_of(place, &file, status.stx_size),
         }
     }
 
-    pub fn with_start_of(
-        place: &'a NameInFolder,
-        input: &File,
-        size: u64,
-    ) -> io::Result<NewFile<'a>> {
+    pub fn with_start_of(place: &'a NameInFolder, input: &File, size: u64) -> io::Result<Self> {
         NewFile::file(place, |output| copy_data(input, output, size))
     }
 
     fn file(
         place: &'a NameInFolder,
         fill: impl FnOnce(&File) -> io::Result<()>,
-    ) -> io::Result<NewFile<'a>> {
+    ) -> io::Result<Self> {
         let draft = draft_name(&place.name);
         let open = |name: &[u8], flags| {
             let flags = flags | OFlags::RDWR | OFlags::CLOEXEC;
@@ -110,7 +105,7 @@ impl<'a> NewFile<'a> {
         let NameInFolder { folder, name, .. } = self.place;
         let inherited = old
             .filter(|_| metadata.attributes.is_none())
-            .map(|old| Attributes::of(folder, name, old));
+            .map(|old| Attributes::of(self.place, old));
         let metadata =
             Metadata { attributes: metadata.attributes.or(inherited.as_ref()), ..metadata };
         match &self.file {
@@ -149,7 +144,13 @@ impl<'a> NewFile<'a> {
     }
 }
 
-impl Metadata<'_> {
+impl<'a> Metadata<'a> {
+    /// What a copy needs in order to have the mode and time of the file with this status.
+    pub fn of(status: &Statx, attributes: Option<&'a Attributes>) -> Metadata<'a> {
+        let FileState { mode, mtime, .. } = FileState::new(status);
+        Metadata { mode, mtime: Some(mtime), attributes }
+    }
+
     /// Another user's file can be moved, but keeps its owner and its time.
     pub fn apply(&self, handle: impl AsFd) -> io::Result<()> {
         self.attributes.inspect(|attributes| attributes.apply(&handle));
@@ -176,8 +177,7 @@ impl Metadata<'_> {
 pub fn replace_with_copy(folder: OwnedFd, name: &[u8]) -> io::Result<OwnedFd> {
     let place = NameInFolder::new(folder, name);
     let status = place.status()?.ok_or(Errno::NOENT)?;
-    let entry = FileState::new(&status);
-    let metadata = Metadata { mode: entry.mode, mtime: Some(entry.mtime), attributes: None };
+    let metadata = Metadata::of(&status, None);
     NewFile::copy(&place, &place)?.install(metadata, Some(&status))?;
     Ok(place.handle()?.0)
 }
@@ -218,7 +218,8 @@ pub fn adopt(new: impl AsFd, place: &NameInFolder) {
     }
 }
 
-/// It follows from the final path, so that a leftover is found without listing the folder.
+/// The temporary path of a new file. It follows from the final path, so that a leftover is found without
+/// listing the folder.
 pub fn draft_path(path: &[u8]) -> Vec<u8> {
     let (folder, name) = split(path);
     join(folder, &draft_name(name))

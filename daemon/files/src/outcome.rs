@@ -86,7 +86,8 @@ impl<'a> Renderer<'a> {
         let latest = delta.latest();
         let [before, after] =
             [&delta.before, &delta.after].map(|side| side.as_ref().map(|it| it.entry.into()));
-        let patch = if self.is_secret(delta) { Err(Omitted::Hidden) } else { self.patch(delta) };
+        let patch =
+            if delta.is_secret(self.secrets) { Err(Omitted::Hidden) } else { self.patch(delta) };
         Change {
             path: as_path(&latest.path).into(),
             kind: delta.kind(),
@@ -125,12 +126,6 @@ impl<'a> Renderer<'a> {
         if let Diff::Text(text) = &change.diff {
             self.bytes_left = self.bytes_left.saturating_sub(text.len());
         }
-    }
-
-    /// A file may have been read before it was declared a secret.
-    fn is_secret(&self, delta: &Delta) -> bool {
-        let mut sides = delta.before.iter().chain(&delta.after);
-        sides.any(|side| side.entry.is_secret() || self.secrets.has_file(&side.path))
     }
 
     fn is_spent(&self) -> bool {

@@ -39,7 +39,7 @@ pub struct Patch {
 #[derive(Clone, Debug, Default)]
 pub struct PatchOptions {
     pub layout: RepositoryLayout,
-    /// A line that says that they differ stands for binary and large files.
+    /// Binary and large files get only a line that says that they differ.
     pub text_only: bool,
 }
 
@@ -145,15 +145,12 @@ impl PatchWriter<'_> {
             continues: false,
         };
         let mut out = Output { queue, piece, bytes: Vec::new() };
-        let sides = || delta.before.iter().chain(&delta.after);
         let is_in_git = |side: &Side| {
             side.path.split(|&byte| byte == b'/').any(|name| name.eq_ignore_ascii_case(b".git"))
         };
-        if sides().any(|side| side.entry.is_secret() || self.secrets.has_file(&side.path))
-            || self.credentials.withholds(&self.contents, delta)
-        {
+        if delta.is_secret(self.secrets) || self.credentials.withholds(&self.contents, delta) {
             return out.leave_out(LeftOut::Hidden);
-        } else if sides().any(is_in_git) {
+        } else if delta.sides().any(is_in_git) {
             return out.leave_out(LeftOut::InGit);
         }
         let both = delta.before.as_ref().zip(delta.after.as_ref());
@@ -305,11 +302,8 @@ impl Write for Output<'_, '_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.bytes.len() == PIECE_BYTES {
             let bytes = Ok(std::mem::take(&mut self.bytes));
-            self.queue.send(Ok(Some(PatchPiece {
-                bytes,
-                continues: true,
-                ..self.piece.clone()
-            })))?;
+            let piece = PatchPiece { bytes, continues: true, ..self.piece.clone() };
+            self.queue.send(Ok(Some(piece)))?;
         }
         let count = bytes.len().min(PIECE_BYTES - self.bytes.len());
         self.bytes.extend_from_slice(&bytes[..count]);

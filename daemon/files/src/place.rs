@@ -8,11 +8,13 @@ use std::sync::Arc;
 use cavvy_beneath::paths::{ancestors, as_path, components, split};
 use cavvy_beneath::{self as beneath, proc_path};
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, Statx};
-use rustix::io::{Errno, Result};
+use rustix::io::Errno;
 
-use crate::file_state::identity;
+use crate::file_state::identity_of;
 use crate::hidden::HiddenPaths;
 use crate::{Error, Shared};
+
+type Result<T, E = Errno> = std::result::Result<T, E>;
 
 /// Stands for a hidden path, and is an error that no call here gives by itself.
 pub const HIDDEN: Errno = Errno::KEYREJECTED;
@@ -53,6 +55,9 @@ pub struct NameInFolder {
     _override: Option<ModeOverride>,
 }
 
+/// A name with its status, or `None` if nothing has that name.
+pub type Located = Option<(NameInFolder, Statx)>;
+
 /// Permission bits that were added to a file or folder for its owner. Dropping it puts the mode back.
 pub struct ModeOverride {
     handle: OwnedFd,
@@ -60,10 +65,7 @@ pub struct ModeOverride {
 }
 
 impl PathResolver {
-    pub fn open(
-        shared: Arc<Shared>,
-        root: RestoreRoot,
-    ) -> std::result::Result<PathResolver, Error> {
+    pub fn open(shared: Arc<Shared>, root: RestoreRoot) -> Result<PathResolver, Error> {
         let (hidden, root, path) = match root {
             RestoreRoot::Path(path) => {
                 let hidden = shared.hidden.within(&path)?;
@@ -103,7 +105,7 @@ impl PathResolver {
     }
 
     /// The place and status of a path, or nothing if it does not exist or lies behind a link.
-    pub fn find(&self, path: &[u8], access: FolderAccess) -> Result<Option<(NameInFolder, Statx)>> {
+    pub fn find(&self, path: &[u8], access: FolderAccess) -> Result<Located> {
         match self.place(path, access).and_then(|place| Ok((place.status()?, place))) {
             Ok((Some(status), _)) if self.hidden.has_file(&status) => Err(HIDDEN),
             Ok((status, place)) => Ok(status.map(|status| (place, status))),
@@ -113,11 +115,7 @@ impl PathResolver {
     }
 
     /// As [`PathResolver::find`], in one step where the folders are open, and for hidden paths too.
-    pub fn locate(
-        &self,
-        path: &[u8],
-        access: FolderAccess,
-    ) -> Result<Option<(NameInFolder, Statx)>> {
+    pub fn locate(&self, path: &[u8], access: FolderAccess) -> Result<Located> {
         let (parent, name) = split(path);
         let found =
             beneath::reach_folder(&self.root, parent).map(|folder| NameInFolder::new(folder, name));
@@ -142,6 +140,17 @@ impl PathResolver {
         }
     }
 
+    /// The names in the folder that has this place.
+    pub fn names_in(&self, place: &NameInFolder, access: FolderAccess) -> Result<Vec<Vec<u8>>> {
+        let (handle, status) = place.handle()?;
+        let may_relax =
+            access != FolderAccess::Look && beneath::file_type(&status) == FileType::Directory;
+        let _override = may_relax.then(|| ModeOverride::take(&handle, &status, 0o500));
+        let names =
+            beneath::list(beneath::open_folder(&handle, b".")?, self.shared.limits.max_files)?;
+        Ok(names.iter().map(|(name, _)| name.to_vec()).collect())
+    }
+
     pub fn folder(&self, path: &[u8]) -> Result<OwnedFd> {
         beneath::open_folder(&self.root, path)
     }
@@ -162,8 +171,8 @@ impl PathResolver {
     }
 
     pub fn is_at_its_path(&self) -> bool {
-        let of = |folder: &OwnedFd| beneath::status(folder, b"").map(|status| identity(&status));
-        beneath::reach_root(&self.path).is_ok_and(|named| of(&named) == of(&self.root))
+        beneath::reach_root(&self.path)
+            .is_ok_and(|named| identity_of(named) == identity_of(&self.root))
     }
 
     /// Its device, if the store could link to files on that. A link cannot lead from one mount to another.
@@ -204,6 +213,11 @@ impl NameInFolder {
         }
     }
 
+    /// Opens it for reading, if it is a regular file.
+    pub fn open(&self) -> Result<(std::fs::File, Statx)> {
+        beneath::open_file(&self.folder, &self.name)
+    }
+
     /// Takes hold of whatever has the name, even a link, so that it cannot be swapped after a check.
     pub fn handle(&self) -> Result<(OwnedFd, Statx)> {
         let handle = beneath::reach_name(&self.folder, &self.name)?;
@@ -242,19 +256,4 @@ impl Drop for ModeOverride {
 /// `fchmod` does not take an `O_PATH` descriptor.
 pub fn set_mode(handle: impl AsFd, mode: u32) -> Result<()> {
     fs::chmod(proc_path(&handle), Mode::from_raw_mode(mode & 0o7777))
-}
-
-/// The names in the folder that has this place.
-pub fn names_in(
-    resolver: &PathResolver,
-    place: &NameInFolder,
-    access: FolderAccess,
-) -> Result<Vec<Vec<u8>>> {
-    let (handle, status) = place.handle()?;
-    let may_relax =
-        access != FolderAccess::Look && beneath::file_type(&status) == FileType::Directory;
-    let _override = may_relax.then(|| ModeOverride::take(&handle, &status, 0o500));
-    let names =
-        beneath::list(beneath::open_folder(&handle, b".")?, resolver.shared.limits.max_files)?;
-    Ok(names.iter().map(|(name, _)| name.to_vec()).collect())
 }

@@ -2,17 +2,17 @@
 //!
 //! A turn's log has what it touched. One from a store of format 1 has a whole index, which is compared with a scan.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use crate::file_index::FileIndex;
+use crate::file_state::Sides;
 use crate::net_edits::{NetEdits, ScopeFilter};
 use crate::outcome::{Renderer, Summary};
 use crate::rules::ScopeRules;
 use crate::scan::{self, Scan, ScanListener};
 use crate::store::log::{Baseline, Log, LogRecord};
 use crate::watcher::Hints;
-use crate::{Error, FileState, Outcome, RecoveryPoint, Shared};
+use crate::{Error, Outcome, RecoveryPoint, Shared};
 
 struct Differences {
     scope_filter: ScopeFilter,
@@ -24,10 +24,8 @@ struct Differences {
 pub fn recover(shared: &Arc<Shared>, recovery_point: &RecoveryPoint) -> Result<Outcome, Error> {
     std::thread::scope(|scope| {
         let thread = scan::thread().spawn_scoped(scope, || compare(shared, recovery_point));
-        thread
-            .map_err(Error::io("start a recovery from", shared.store.dir()))?
-            .join()
-            .map_err(|_| Error::Stopped)?
+        let thread = thread.map_err(Error::io("start a recovery from", shared.store.dir()))?;
+        thread.join().map_err(|_| Error::Stopped)?
     })
 }
 
@@ -52,13 +50,7 @@ fn compare(shared: &Arc<Shared>, recovery_point: &RecoveryPoint) -> Result<Outco
                 log,
             };
             let root = scan::open_workdir(&workdir)?;
-            let mut scan = Scan::new(
-                shared,
-                &workdir,
-                &hidden,
-                root.as_ref().map(AsFd::as_fd),
-                &mut differences,
-            );
+            let mut scan = Scan::new(shared, &workdir, &hidden, root.as_ref(), &mut differences);
             scan.run(&mut tree, std::slice::from_ref(&rules), &Hints::default(), true)?;
             differences.log.flush()?;
             let (edits, skipped) = (differences.net_edits.into_edits(), tree.skipped(rules.id));
@@ -72,19 +64,13 @@ fn compare(shared: &Arc<Shared>, recovery_point: &RecoveryPoint) -> Result<Outco
 }
 
 impl ScanListener for Differences {
-    fn edit(
-        &mut self,
-        path: &[u8],
-        before: Option<FileState>,
-        after: Option<FileState>,
-    ) -> Result<(), Error> {
+    fn edit(&mut self, path: &[u8], (before, after): Sides) -> Result<(), Error> {
         if !self.scope_filter.admits(path, before.or(after)) {
             return Ok(());
         }
         self.net_edits.add(path, before, after);
-        [before, after]
-            .into_iter()
-            .try_for_each(|entry| self.log.write(&LogRecord::Set(path, entry)))
+        self.log.write(&LogRecord::Set(path, before))?;
+        self.log.write(&LogRecord::Set(path, after))
     }
 
     fn progress(&mut self, _seen: usize) -> Result<(), Error> {

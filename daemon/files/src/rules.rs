@@ -1,7 +1,7 @@
 //! Which folders are entered. A recording keeps the rules of its first moment, whatever the agent does to them.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -243,9 +243,8 @@ impl ScopeRules {
         // What follows the prefix in a key begins with a slash.
         let open = |path: &[u8]| beneath::open_folder(root, &join(b".", path));
         let same_excludes = |(key, text): (&Vec<u8>, &Vec<u8>)| {
-            let inside = key.strip_prefix(&prefix[..]);
-            inside
-                .is_none_or(|path| open(path).is_ok_and(|folder| excludes(folder.as_fd()) == *text))
+            let has_text = |top: OwnedFd| ignore_file(top.as_fd(), EXCLUDE_FILE) == *text;
+            key.strip_prefix(&prefix[..]).is_none_or(|path| open(path).is_ok_and(has_text))
         };
         let is_shut = |path| {
             open(path)
@@ -326,22 +325,12 @@ pub fn is_part_of_repository(folder: &Path) -> bool {
 pub fn matches(pattern: &Pattern, folder: &[u8], path: &[u8], is_folder: bool) -> bool {
     let relative = &path[folder.len() + usize::from(!folder.is_empty())..];
     let name_at = relative.iter().rposition(|&byte| byte == b'/').map(|slash| slash + 1);
-    let mode = Mode::NO_MATCH_SLASH_LITERAL;
-    pattern.matches_repo_relative_path(
-        relative.into(),
-        name_at,
-        Some(is_folder),
-        Case::Sensitive,
-        mode,
-    )
+    let (case, mode) = (Case::Sensitive, Mode::NO_MATCH_SLASH_LITERAL);
+    pattern.matches_repo_relative_path(relative.into(), name_at, Some(is_folder), case, mode)
 }
 
 fn parse(text: &[u8]) -> impl Iterator<Item = Pattern> {
     gix_ignore::parse(text, false).map(|(pattern, ..)| pattern)
-}
-
-fn excludes(top: BorrowedFd) -> Vec<u8> {
-    ignore_file(top, EXCLUDE_FILE)
 }
 
 fn ignore_file(folder: BorrowedFd, path: &[u8]) -> Vec<u8> {

@@ -12,6 +12,7 @@ use rustix::fs::{FileType, Statx};
 use rustix::io::Errno;
 
 use crate::file_index::{Counts, FileIndex, IndexedFolder};
+use crate::file_state::{Sides, same_but_for_racy};
 use crate::git::CleanFiles;
 use crate::hidden::HiddenPaths;
 use crate::reader::{FileReader, ReadDepth};
@@ -27,12 +28,7 @@ const STACK_BYTES: usize = 16 << 20;
 /// Receives the edits that a scan finds. An error ends the scan, and leaves the index unfit for use.
 pub trait ScanListener {
     /// A name changes between file and folder in two edits.
-    fn edit(
-        &mut self,
-        path: &[u8],
-        before: Option<FileState>,
-        after: Option<FileState>,
-    ) -> Result<(), Error>;
+    fn edit(&mut self, path: &[u8], sides: Sides) -> Result<(), Error>;
     fn progress(&mut self, seen: usize) -> Result<(), Error>;
 }
 
@@ -60,7 +56,7 @@ pub struct Scan<'a> {
 #[derive(Default)]
 pub struct ScanReport {
     /// Why the watcher can no longer be trusted.
-    pub blind: Option<String>,
+    pub watch_failure: Option<String>,
     /// A folder that has become unreadable.
     pub unreadable: Option<Vec<u8>>,
     pub rules_changed: bool,
@@ -82,7 +78,7 @@ struct Visit<'a> {
     learning: bool,
 }
 
-/// The names that come to and go from a listing.
+/// The names that a pass adds to one folder of the index, and those that it removes.
 struct NameChanges<T> {
     added: Vec<(FileName, T)>,
     removed: Vec<FileName>,
@@ -94,7 +90,7 @@ impl<'a> Scan<'a> {
         shared: &'a Shared,
         workdir: &'a Path,
         hidden: &'a HiddenPaths,
-        root: Option<BorrowedFd<'a>>,
+        root: Option<&'a OwnedFd>,
         listener: &'a mut dyn ScanListener,
     ) -> Scan<'a> {
         Scan {
@@ -102,7 +98,7 @@ impl<'a> Scan<'a> {
             limits: &shared.limits,
             hidden,
             listener,
-            root,
+            root: root.map(AsFd::as_fd),
             watcher: None,
             reader: FileReader::new(shared, hidden),
             learning: None,
@@ -131,29 +127,17 @@ impl<'a> Scan<'a> {
         hints: &Hints,
         deep: bool,
     ) -> Result<(), Error> {
-        let rules: Vec<_> = rules.iter().map(|rules| &**rules).collect();
+        let rules = rules.iter().map(|rules| &**rules).collect();
+        let visit =
+            Visit { hints: Some(hints), deep, depth: 0, rules, learning: self.learning.is_some() };
         self.counts = tree.counts;
-        self.pass(
-            tree,
-            Visit {
-                hints: Some(hints),
-                deep,
-                depth: 0,
-                rules: rules.clone(),
-                learning: self.learning.is_some(),
-            },
-        )?;
+        self.pass(tree, visit.clone())?;
         // A write is reported under one name of a file only.
         let linked = std::mem::take(&mut self.findings.linked);
         if !linked.is_empty() {
             let mut others = Hints::default();
-            tree.find(|entry| linked.contains(&entry.identity))
-                .iter()
-                .for_each(|path| others.add(path, Hint::Read));
-            self.pass(
-                tree,
-                Visit { hints: Some(&others), deep: false, depth: 0, rules, learning: false },
-            )?;
+            others.add_all(&tree.find(|entry| linked.contains(&entry.identity)), Hint::Read);
+            self.pass(tree, Visit { hints: Some(&others), deep: false, learning: false, ..visit })?;
         }
         tree.counts = self.counts;
         Ok(())
@@ -218,17 +202,14 @@ impl<'a> Scan<'a> {
             match watcher.watch(root, folder, &self.path, &mut node.watch) {
                 Ok(all_along) => visit.deep |= !all_along,
                 Err(reason) => {
-                    (self.findings.blind, self.watcher, visit.deep) = (Some(reason), None, true)
+                    (self.findings.watch_failure, self.watcher, visit.deep) =
+                        (Some(reason), None, true)
                 }
             }
         }
         visit.deep |= node.unreadable;
         if !visit.deep {
-            return Ok(visit
-                .hints
-                .iter()
-                .flat_map(|hints| hints.children.keys().cloned())
-                .collect());
+            return Ok(visit.hints.into_iter().flat_map(Hints::names).collect());
         }
         let listed = beneath::list(folder, self.limits.max_files)?;
         if let Some(rules) = self.learning.as_mut().filter(|_| visit.learning)
@@ -242,11 +223,7 @@ impl<'a> Scan<'a> {
         {
             clean.read_attributes(folder, &self.path);
         }
-        let known = node
-            .files
-            .iter()
-            .map(|(name, _)| name)
-            .chain(node.folders.iter().map(|(name, _)| name));
+        let known = node.files.names().chain(node.folders.names());
         let mut names: Vec<FileName> =
             known.filter(|name| !beneath::lists(&listed, name)).map(FileName::from).collect();
         names.extend(listed.into_iter().map(|(name, _)| name));
@@ -296,12 +273,8 @@ impl<'a> Scan<'a> {
             }
             let (slot, hint) =
                 (node.files.get_mut(&name), hints.map_or(Hint::Look, |hints| hints.hint));
-            let entry = self.file(
-                folder,
-                of_type(&[FileType::RegularFile, FileType::Symlink]),
-                slot.as_deref().copied(),
-                hint,
-            )?;
+            let as_file = of_type(&[FileType::RegularFile, FileType::Symlink]);
+            let entry = self.file(folder, as_file, slot.as_deref().copied(), hint)?;
             match (slot, entry) {
                 (Some(slot), Some(entry)) => *slot = entry,
                 (Some(_), None) => files.removed.push(name.clone()),
@@ -335,10 +308,8 @@ impl<'a> Scan<'a> {
     ) -> Result<(), Error> {
         let mode = u32::from(status.stx_mode);
         if node.mode != mode {
-            self.edit(
-                (node.mode != 0).then(|| FileState::folder(node.mode)),
-                Some(FileState::folder(mode)),
-            )?;
+            let before = (node.mode != 0).then(|| FileState::folder(node.mode));
+            self.edit(before, Some(FileState::folder(mode)))?;
             node.mode = mode;
         }
         let mut skipped_by = Vec::new();
@@ -364,15 +335,9 @@ impl<'a> Scan<'a> {
         hint: Hint,
     ) -> Result<Option<FileState>, Error> {
         let known = old;
+        let is_current = |status| old.is_some_and(|old| old.is_current(status));
         let new = match status {
-            Some(status)
-                if hint == Hint::Look
-                    && old.is_some_and(|old| {
-                        !old.racy && old.same_status(&FileState::new(status))
-                    }) =>
-            {
-                return Ok(old);
-            }
+            Some(status) if hint == Hint::Look && is_current(status) => return Ok(old),
             Some(status) => self
                 .reader
                 .examine(folder, &self.path, status, old.as_mut())
@@ -380,9 +345,7 @@ impl<'a> Scan<'a> {
             None => None,
         };
         self.findings.doubt |= new.is_none() && hint == Hint::Written;
-        let settled =
-            |entry: Option<FileState>| entry.map(|entry| FileState { racy: false, ..entry });
-        if settled(known) != settled(new) {
+        if !same_but_for_racy(known, new) {
             if let Some(old) = &mut old {
                 self.reader.rescue(self.root, old);
             }
@@ -425,7 +388,7 @@ impl<'a> Scan<'a> {
             return Err(self.too_many());
         }
         self.findings.rules_changed |= self.learning.is_none() && ScopeRules::depend_on(&self.path);
-        self.listener.edit(&self.path, before, after)
+        self.listener.edit(&self.path, (before, after))
     }
 
     fn tick(&mut self) -> Result<(), Error> {

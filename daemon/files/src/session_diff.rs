@@ -8,9 +8,9 @@ use rustix::fs::FileType;
 use crate::class::Class;
 use crate::contents::Contents;
 use crate::diff::MAX_SIDE_BYTES;
-use crate::file_state::alike;
+use crate::file_state::{Sides, alike};
 use crate::merge::merge;
-use crate::net_edits::{Delta, NetEdits, Side};
+use crate::net_edits::{Delta, NetEdits, Side, replayable};
 use crate::outcome::Renderer;
 use crate::{
     Change, Content, Error, FileState, Files, Patch, PatchOptions, Secrets, Shared, off_thread,
@@ -29,7 +29,7 @@ struct Sum<'a> {
     contents: Contents<'a>,
     secrets: &'a Secrets,
     /// What each path first held, and what the turns alone have made of that.
-    open: BTreeMap<Vec<u8>, (Option<FileState>, Option<FileState>)>,
+    open: BTreeMap<Vec<u8>, Sides>,
     /// Changes that a later one could not be added to, oldest first.
     closed: Vec<Delta>,
 }
@@ -195,12 +195,8 @@ impl Sum<'_> {
     }
 
     fn into_sorted(self) -> Vec<Delta> {
-        let mut net_edits = NetEdits::default();
-        self.open
-            .into_iter()
-            .for_each(|(path, (before, after))| net_edits.add(&path, before, after));
         let mut deltas = self.closed;
-        deltas.extend(net_edits.into_replayable());
+        deltas.extend(replayable(self.open.into_iter()));
         // The sort is stable, so the changes of one path stay in their order.
         deltas.sort_by(|a, b| a.latest().path.cmp(&b.latest().path));
         deltas

@@ -15,7 +15,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
 use crate::Limits;
-use crate::file_state::{device, identity};
+use crate::file_state::{device, identity, identity_of};
 use crate::hidden::HiddenPaths;
 use crate::throttle::ReportThrottle;
 
@@ -77,17 +77,16 @@ pub struct Watcher {
     /// The device that was last found to be local.
     trusted: Option<u64>,
     dirty: HashMap<Vec<u8>, DirtyPath>,
-    /// If present, a patient caller gets a file that keeps changing less and less often.
+    /// If present, a file that keeps changing is reported less and less often while the caller may wait.
     pub throttles: Option<HashMap<Vec<u8>, ReportThrottle>>,
     /// The written names of the last batch, which may have been replaced just before the look at them.
     in_flight: HashSet<Vec<u8>>,
     /// The first half of a rename, whether the file had been written, and its path.
     moving: Option<(u32, bool, Vec<u8>)>,
-    moves: Vec<(Vec<u8>, Vec<u8>)>,
+    /// The next batch, without the hints that `dirty` will add.
+    batch: Batch,
     events: usize,
     due: Option<Instant>,
-    overflow: bool,
-    doubt: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -98,6 +97,14 @@ struct DirtyPath {
 }
 
 impl Hints {
+    pub fn names(&self) -> impl Iterator<Item = FileName> {
+        self.children.keys().cloned()
+    }
+
+    pub fn add_all<'a>(&mut self, paths: impl IntoIterator<Item = &'a Vec<u8>>, hint: Hint) {
+        paths.into_iter().for_each(|path| self.add(path, hint));
+    }
+
     pub fn add(&mut self, path: &[u8], hint: Hint) {
         let node =
             components(path).fold(self, |node, name| node.children.entry(name.into()).or_default());
@@ -128,11 +135,9 @@ impl Watcher {
             throttles: None,
             in_flight: HashSet::new(),
             moving: None,
-            moves: Vec::new(),
+            batch: Batch::default(),
             events: 0,
             due: None,
-            overflow: false,
-            doubt: false,
         })
     }
 
@@ -145,9 +150,9 @@ impl Watcher {
         self.due
     }
 
-    /// Once it has, further events tell nothing until the next batch is taken.
+    /// Whether events were lost. Further events then add nothing until the next batch is taken.
     pub fn has_overflowed(&self) -> bool {
-        self.overflow
+        self.batch.overflow
     }
 
     /// Watches an open folder, and says whether `known` has been watching it at this path all along.
@@ -159,12 +164,9 @@ impl Watcher {
         known: &mut Option<i32>,
     ) -> Result<bool, String> {
         const LIMIT: &str = "the inotify watch limit is reached; raise fs.inotify.max_user_watches";
-        let failed = |errno| {
-            if errno == Errno::NOSPC {
-                LIMIT.to_owned()
-            } else {
-                format!("inotify failed ({errno})")
-            }
+        let failed = |errno| match errno {
+            Errno::NOSPC => LIMIT.to_owned(),
+            _ => format!("inotify failed ({errno})"),
         };
         // Going through the descriptor leaves no moment in which the name could be swapped for a link.
         let id = inotify::add_watch(&self.inotify, beneath::proc_path(&folder), EVENTS)
@@ -175,9 +177,7 @@ impl Watcher {
         }
         let status = beneath::status(folder, b"").map_err(failed)?;
         if let Some(earlier) = earlier.filter(|earlier| ***earlier != *path)
-            && let Ok(other) =
-                beneath::open_folder(root, earlier).and_then(|other| beneath::status(other, b""))
-            && identity(&other) == identity(&status)
+            && beneath::open_folder(root, earlier).and_then(identity_of) == Ok(identity(&status))
         {
             return Err("a folder is mounted in two places".into());
         }
@@ -233,7 +233,7 @@ impl Watcher {
             if self.events > self.limits.max_events
                 || end.is_some_and(|errno| !matches!(errno, Errno::AGAIN | Errno::INTR))
             {
-                self.overflow = true;
+                self.batch.overflow = true;
                 self.schedule(now + SETTLE);
                 break;
             }
@@ -241,23 +241,20 @@ impl Watcher {
                 break;
             }
         }
-        self.doubt |= self.moving.take().is_some();
+        self.batch.doubt |= self.moving.take().is_some();
         self.in_flight.clear();
     }
 
-    /// Takes the hints. A patient caller leaves those for files that were opened a moment ago and are not yet closed.
-    pub fn take(&mut self, patient: bool) -> Batch {
+    /// Takes the hints. With `may_wait`, it leaves those for files that were opened a moment ago and are still open.
+    pub fn take(&mut self, may_wait: bool) -> Batch {
         let now = Instant::now();
-        let (overflow, doubt) =
-            (std::mem::take(&mut self.overflow), std::mem::take(&mut self.doubt));
-        let mut batch =
-            Batch { overflow, doubt, moves: std::mem::take(&mut self.moves), ..Batch::default() };
+        let mut batch = std::mem::take(&mut self.batch);
         (self.events, self.due) = (0, None);
         for (path, dirty) in std::mem::take(&mut self.dirty) {
             let throttled =
                 self.throttles.as_ref().and_then(|throttles| throttles.get(&path)?.next());
             let wait = throttled.max(dirty.open.then(|| dirty.since + SETTLE_OPEN));
-            if let Some(until) = wait.filter(|until| patient && *until > now) {
+            if let Some(until) = wait.filter(|until| may_wait && *until > now) {
                 self.schedule(until);
                 self.dirty.insert(path, dirty);
                 continue;
@@ -281,10 +278,10 @@ impl Watcher {
     }
 
     fn note(&mut self, id: i32, flags: ReadFlags, cookie: u32, name: Option<&[u8]>, now: Instant) {
-        self.overflow |= flags.intersects(ReadFlags::QUEUE_OVERFLOW | ReadFlags::UNMOUNT);
+        self.batch.overflow |= flags.intersects(ReadFlags::QUEUE_OVERFLOW | ReadFlags::UNMOUNT);
         let path = self.folders.get(&id).map(|folder| join(folder, name.unwrap_or_default()));
         let Some(path) = path.filter(|path| !self.hidden.has_path(path)) else {
-            if self.overflow {
+            if self.batch.overflow {
                 self.schedule(now + SETTLE);
             }
             return;
@@ -299,17 +296,17 @@ impl Watcher {
         let was_written = dirty.written || was_in_flight;
         if flags.contains(ReadFlags::ISDIR) || name.is_none() {
             // Anything can happen in a folder before it is watched, or while its path is out of date.
-            self.doubt |=
+            self.batch.doubt |=
                 flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_FROM | ReadFlags::MOVED_TO);
         } else if flags.contains(ReadFlags::MOVED_FROM) {
-            self.doubt |= self.moving.replace((cookie, was_written, path)).is_some();
+            self.batch.doubt |= self.moving.replace((cookie, was_written, path)).is_some();
             (dirty.written, dirty.open) = (false, false);
         } else if flags.intersects(ReadFlags::MOVED_TO | ReadFlags::DELETE) {
-            self.doubt |= was_written;
+            self.batch.doubt |= was_written;
             let arrived = self.moving.take_if(|(first, ..)| *first == cookie);
             (dirty.written, dirty.open) =
                 (arrived.as_ref().is_some_and(|(_, written, _)| *written), false);
-            self.moves.extend(arrived.map(|(.., from)| (from, path)));
+            self.batch.moves.extend(arrived.map(|(.., from)| (from, path)));
         } else {
             dirty.written |= !flags.contains(ReadFlags::CREATE);
             dirty.open = flags.intersects(ReadFlags::CREATE | ReadFlags::MODIFY)

@@ -38,7 +38,7 @@ const REPLY_LIMIT: Duration = Duration::from_secs(30);
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Sent first: the entries of the root's base, and whether the plan may be long in coming.
-    Lay {
+    MountBase {
         base: Vec<RootStep>,
         ahead: bool,
     },

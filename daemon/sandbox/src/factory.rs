@@ -22,7 +22,7 @@ const SPARE_DELAY: Duration = Duration::from_millis(20);
 /// How long a helper is kept ready. After that, an idle daemon has no child.
 const SPARE_LIFE: Duration = Duration::from_secs(300);
 
-/// The way to ask for a spare helper, whose task answers at once.
+/// A channel to the task that holds the spare helper. It is sent the channel on which to hand the helper over.
 type Spare = oneshot::Sender<oneshot::Sender<Helper>>;
 
 /// Starts a daemon's sandboxes. It owns their cgroups, and keeps one helper process ready.
@@ -123,7 +123,7 @@ async fn keep_spare(
         (|| Helper::start(subtree.clone(), isolation), Instant::now() + SPARE_LIFE);
     if isolation == Isolation::Namespaces
         && let Ok(mounts_change) = MountWatch::next_change()
-        && let Ok(helper) = async { start().await?.lay_ahead().await }.await
+        && let Ok(helper) = async { start().await?.mount_base_ahead().await }.await
     {
         tokio::select! {
             asked = timeout_at(until, &mut wanted) => {

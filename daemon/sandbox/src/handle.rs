@@ -75,17 +75,17 @@ impl Sandbox {
         own: PathBuf,
     ) -> Result<Self, Error> {
         let (limits, listen) = (spec.limits, spec.listen);
-        let confinement = tokio::task::spawn_blocking(move || LandlockPlan::of(&spec, own));
+        let plan = tokio::task::spawn_blocking(move || LandlockPlan::of(&spec, own));
         let Helper { socket, init, cgroup, .. } = helper.await?;
-        let confinement = confinement.await.map_err(io::Error::other)??;
+        let plan = plan.await.map_err(io::Error::other)??;
         let files = limit(cgroup.as_deref(), &limits)?;
 
-        let on_host = Arc::new((confinement.private_dirs.bare(), confinement.loopback));
+        let on_host = Arc::new((plan.private_dirs.bare(), plan.loopback));
         let control = Control::new(socket, Some(on_host));
-        let (writes, theirs) = WriteRequests::pair(&confinement.workdir_views)?.unzip();
+        let (writes, theirs) = WriteRequests::pair(&plan.workdir_views)?.unzip();
         let files: Vec<_> =
             files.iter().map(AsFd::as_fd).chain(theirs.as_ref().map(AsFd::as_fd)).collect();
-        control.ask(&Request::Confine(confinement), &files).await?;
+        control.ask(&Request::Confine(plan), &files).await?;
         let mut listener = None;
         if let Some(port) = listen {
             let address = control.address(Ipv4Addr::LOCALHOST.into());
@@ -98,15 +98,8 @@ impl Sandbox {
                 ))
             })?);
         }
-        Ok(Self {
-            init,
-            control,
-            listener,
-            writes,
-            usage_reader: UsageReader { cgroup, proc: None },
-            covers: None,
-            overlaid: false,
-        })
+        let usage_reader = UsageReader { cgroup, proc: None };
+        Ok(Self { init, control, listener, writes, usage_reader, covers: None, overlaid: false })
     }
 
     async fn build(
@@ -137,15 +130,8 @@ impl Sandbox {
         let listener = built.map(listener).transpose()?;
         let proc = if counted { None } else { Some(Arc::new(control.open("/proc".into()).await?)) };
         let covers = CoverWatch::start(covers, control.clone());
-        Ok(Self {
-            init,
-            control,
-            listener,
-            writes,
-            usage_reader: UsageReader { cgroup, proc },
-            covers,
-            overlaid,
-        })
+        let usage_reader = UsageReader { cgroup, proc };
+        Ok(Self { init, control, listener, writes, usage_reader, covers, overlaid })
     }
 
     /// The listener that [`Spec::listen`] asked for. Only this sandbox can connect to it.

@@ -22,7 +22,7 @@ pub(crate) struct Helper {
     pub init: Init,
     pub cgroup: Option<Arc<Cgroup>>,
     subtree: Option<Arc<Subtree>>,
-    /// The base that it has laid ahead, and a watch from before it copied the host's mounts.
+    /// The base that it has mounted ahead, and a watch from before it copied the host's mounts.
     ahead: Option<(BaseRoot, MountWatch)>,
 }
 
@@ -68,32 +68,29 @@ impl Helper {
         Ok(Self { socket, init, cgroup, subtree, ahead: None })
     }
 
-    /// Lays the base as it is now, for a sandbox that is yet to be asked for.
-    pub(crate) async fn lay_ahead(mut self) -> Result<Self, Error> {
+    /// Mounts the base as it is now, for a sandbox that is yet to be asked for.
+    pub(crate) async fn mount_base_ahead(mut self) -> Result<Self, Error> {
         let mounts = MountWatch::open()?;
         let base = tokio::task::spawn_blocking(BaseRoot::now).await.map_err(io::Error::other)?;
-        self.lay(&base, true).await?;
+        self.mount_base(&base, true).await?;
         self.ahead = Some((base, mounts));
         Ok(self)
     }
 
-    /// A helper that has laid this base on the host's present mounts: this one, or else a new one.
+    /// A helper that has mounted this base on the host's present mounts: this one, or else a new one.
     pub(crate) async fn with_base(mut self, base: &BaseRoot) -> Result<Self, Error> {
-        if let Some((laid, mounts)) = self.ahead.take() {
-            if laid == *base && mounts.saw_nothing() {
+        if let Some((mounted, mounts)) = self.ahead.take() {
+            if mounted == *base && mounts.saw_nothing() {
                 return Ok(self);
             }
             self = Self::start(self.subtree.take(), Isolation::Namespaces).await?;
         }
-        self.lay(base, false).await.map(|()| self)
+        self.mount_base(base, false).await.map(|()| self)
     }
 
-    async fn lay(&self, base: &BaseRoot, ahead: bool) -> Result<(), Error> {
-        channel::send(
-            self.socket.get_ref(),
-            &Request::Lay { base: base.entries.clone(), ahead },
-            &[],
-        )?;
+    async fn mount_base(&self, base: &BaseRoot, ahead: bool) -> Result<(), Error> {
+        let request = Request::MountBase { base: base.entries.clone(), ahead };
+        channel::send(self.socket.get_ref(), &request, &[])?;
         interpret(channel::reply(&self.socket).await?).map(drop)
     }
 }
@@ -146,10 +143,8 @@ impl Drop for Init {
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async move {
                 if pidfd.readable().await.is_ok() {
-                    let _ = waitid(
-                        WaitId::PidFd(pidfd.as_fd()),
-                        WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
-                    );
+                    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+                    let _ = waitid(WaitId::PidFd(pidfd.as_fd()), options);
                 }
             });
         }

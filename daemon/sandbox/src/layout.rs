@@ -50,7 +50,7 @@ pub struct Spec {
     pub host_home: Option<PathBuf>,
     /// A loopback port whose listener the daemon wants.
     pub listen: Option<u16>,
-    /// Whether each change to a writable workdir waits for [`Writes`](crate::WriteRequests).
+    /// Whether each change to a writable workdir waits for an answer on [`WriteRequests`](crate::WriteRequests).
     pub announce_writes: bool,
 }
 
@@ -76,7 +76,7 @@ impl Spec {
         }
     }
 
-    /// The ways to the workdir on which changes are announced: its own mount, and any other
+    /// The mounts through which the sandbox can change the workdir: its own, and any other
     /// writable one that shows the same files.
     pub(crate) fn workdir_views(&self) -> Vec<WorkdirView> {
         let Mount { source: workdir, access, .. } = &self.workdir;

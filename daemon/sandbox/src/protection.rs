@@ -124,12 +124,8 @@ pub fn route(path: &Path) -> Route {
         }
         let next = here.join(name);
         if next.symlink_metadata().is_err() || links > MAX_LINKS {
-            return Route {
-                through,
-                end: None,
-                missing: Some(next),
-                beyond: ahead.into_iter().collect(),
-            };
+            let beyond = ahead.into_iter().collect();
+            return Route { through, end: None, missing: Some(next), beyond };
         }
         through.push(next.clone());
         match next.read_link() {

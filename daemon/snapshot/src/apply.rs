@@ -283,7 +283,7 @@ fn scratch() -> std::io::Result<TempDir> {
     tempfile::Builder::new().prefix("cavvy-apply-").permissions(private).tempdir_in(parent)
 }
 
-/// The system call would have to change it to read it, for every thread.
+/// The process's umask. `umask(2)` can read it only by changing it, which would affect every thread.
 fn umask() -> u32 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let digits = status.lines().find_map(|line| line.strip_prefix("Umask:"));

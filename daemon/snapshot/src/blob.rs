@@ -47,23 +47,11 @@ async fn put_up_to(
             let cutter =
                 FastCDC::new(&rest, MIN_BLOB_CHUNK_BYTES, USUAL_CHUNK_BYTES, LARGEST_CHUNK_BYTES);
             let (_, length) = cutter.cut(0, rest.len());
-            chunks.push(add(&mut batch, rest.split_to(length), store).await?);
+            chunks.push(batch.push(rest.split_to(length), store).await?);
         }
     }
-    let mut pages = Vec::new();
-    for page in paginate_blob(&chunks) {
-        pages.push(add(&mut batch, page, store).await?);
-    }
-    batch.offer(store).await?;
+    let pages = batch.finish(paginate_blob(&chunks), store).await?;
     RootChunk::Blob { size, pages }.write(store).await
-}
-
-async fn add(batch: &mut Batch, chunk: Bytes, store: &impl Store) -> Result<Name, Error> {
-    let name = Name::of(&chunk);
-    if let Some(full) = batch.add(name, chunk) {
-        full.offer(store).await?;
-    }
-    Ok(name)
 }
 
 /// Reads a blob. The cause of a failure is an [`Error`] inside the `io::Error`.

@@ -1,7 +1,7 @@
 //! A store in a folder, with a file for each chunk.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
@@ -127,7 +127,5 @@ impl Folder {
 fn read(path: &Path) -> io::Result<Vec<u8>> {
     let file = File::open(path)?;
     let size = file.metadata()?.len().min(MAX_CHUNK_BYTES as u64 + 1);
-    let mut chunk = Vec::with_capacity(size as usize);
-    file.take(size).read_to_end(&mut chunk)?;
-    Ok(chunk)
+    cavvy_beneath::read_up_to(file, size)
 }

@@ -114,7 +114,7 @@ impl LedgerDir {
 }
 
 impl Ledger {
-    /// Waits for its turn, and takes up an attempt that was killed.
+    /// Waits for the lock, and recovers the changes of an attempt that was killed.
     pub async fn open(kept: &LedgerDir) -> Result<Ledger, Error> {
         let kept = kept.clone();
         let mut ledger = off_thread(move || {
@@ -127,10 +127,9 @@ impl Ledger {
             Ok(Ledger { files, state, dir, _lock: lock })
         })
         .await?;
-        if let Some(Operation { attempt: Some(bookmark), folder, .. }) =
-            ledger.state.operations.last()
+        if let Some(Operation { attempt: Some(point), folder, .. }) = ledger.state.operations.last()
         {
-            let outcome = match ledger.files.recover(bookmark).await {
+            let outcome = match ledger.files.recover(point).await {
                 Err(cavvy_files::Error::BaselineLost) => Outcome::default(),
                 Err(_) if !as_path(folder).exists() => Outcome::default(),
                 outcome => outcome?,
@@ -166,8 +165,8 @@ impl Ledger {
         let (number, is_undo) = (operation.number, operation.undoes.is_some());
         let mut recording = self.files.begin_restore(&folder, Scope::Default);
         let attempt = loop {
-            if let cavvy_files::Update::Ready(bookmark) = recording.next().await? {
-                break Some(bookmark);
+            if let cavvy_files::Update::Ready(point) = recording.next().await? {
+                break Some(point);
             }
         };
         let recorder = recording.recorder().ok_or(Error::Stopped)?;
@@ -214,7 +213,7 @@ impl Ledger {
         let operations = &mut self.state.operations;
         let Some(mut last) = operations.pop() else { return Ok(()) };
         (last.attempt, last.has_changes) = (None, last.has_changes || outcome.has_changes());
-        let receipt = self.files.keep(&last.number.to_string(), TURN, &mut outcome).await?;
+        let logs = self.files.keep(&last.number.to_string(), TURN, &mut outcome).await?;
         if last.has_changes {
             operations.push(last);
             sync(self.dir.clone()).await?;
@@ -224,7 +223,7 @@ impl Ledger {
             self.files.forget(&old.number.to_string()).await?;
         }
         self.save().await?;
-        drop(receipt);
+        drop(logs);
         Ok(())
     }
 

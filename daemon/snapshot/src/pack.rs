@@ -119,16 +119,8 @@ pub async fn pack(
     let (parts, ()) = try_join(try_join_all(readers), send).await?;
 
     let (pages, skipped) = off_thread(move || Part::join(parts, earlier)).await?;
-    let (mut names, mut batch) = (Vec::new(), Batch::default());
-    for page in pages {
-        let name = Name::of(&page);
-        names.push(name);
-        if let Some(full) = batch.add(name, page) {
-            full.offer(store).await?;
-        }
-    }
-    batch.offer(store).await?;
-    let tree = RootChunk::Tree { pages: names }.write(store).await?;
+    let pages = Batch::default().finish(pages, store).await?;
+    let tree = RootChunk::Tree { pages }.write(store).await?;
     let Listing { left_out, withheld, .. } = &work.listing;
     Ok(Packed { tree, progress, skipped, left_out: left_out.clone(), withheld: withheld.clone() })
 }
@@ -173,11 +165,8 @@ impl Work {
         for Listed { path, found } in &self.listing.items {
             let ListedKind::File { size } = *found else { continue };
             if size > MAX_FILE_BYTES {
-                return Err(Error::TooLarge(format!(
-                    "{:?} is too large: {}",
-                    as_path(path),
-                    too_large()
-                )));
+                let message = format!("{:?} is too large: {}", as_path(path), too_large());
+                return Err(Error::TooLarge(message));
             }
             (progress.files, progress.total) = (progress.files + 1, progress.total + size);
         }

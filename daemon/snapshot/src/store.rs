@@ -77,6 +77,28 @@ impl Batch {
         (self.bytes >= 2 << 20 || self.chunks.len() >= 1024).then(|| std::mem::take(self))
     }
 
+    /// Adds a chunk and returns its name. If that fills the batch, the batch is offered to the store.
+    pub async fn push(&mut self, chunk: Bytes, store: &impl Store) -> Result<Name, Error> {
+        let name = Name::of(&chunk);
+        if let Some(full) = self.add(name, chunk) {
+            full.offer(store).await?;
+        }
+        Ok(name)
+    }
+
+    /// Offers all that it holds and then these pages, and returns the names of the pages.
+    pub async fn finish(
+        mut self,
+        pages: Vec<Bytes>,
+        store: &impl Store,
+    ) -> Result<Vec<Name>, Error> {
+        let mut names = Vec::new();
+        for page in pages {
+            names.push(self.push(page, store).await?);
+        }
+        self.offer(store).await.map(|_| names)
+    }
+
     pub fn into_chunks(self) -> Vec<Bytes> {
         self.chunks.into_iter().map(|(_, chunk)| chunk).collect()
     }

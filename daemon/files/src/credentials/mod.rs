@@ -54,7 +54,7 @@ impl DiffFilter {
     pub fn withholds(&self, contents: &Contents, delta: &Delta) -> bool {
         let both = delta.before.as_ref().zip(delta.after.as_ref());
         !both.is_some_and(|(a, b)| a.entry.same_content(&b.entry))
-            && delta.before.iter().chain(&delta.after).any(|side| self.is_secret(contents, side))
+            && delta.sides().any(|side| self.is_secret(contents, side))
     }
 
     fn is_secret(&self, contents: &Contents, Side { path, entry }: &Side) -> bool {

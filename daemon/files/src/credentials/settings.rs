@@ -85,13 +85,13 @@ pub fn mask(text: &str, strictness: Strictness) -> Option<String> {
                 masked += head;
                 masked += &mask_value(name, value, strictness);
                 // A second assignment, or a remark with the earlier key.
-                let is_telling = is_telling(tail, strictness);
+                let may_leak = may_leak(tail, strictness);
                 masked +=
-                    if is_telling { &tail[..usize::from(tail.starts_with(QUOTES))] } else { tail };
+                    if may_leak { &tail[..usize::from(tail.starts_with(QUOTES))] } else { tail };
                 head.len() + value.len() + tail.len()
             }
             None => {
-                masked += if is_telling(line, strictness) { HIDDEN_LINE } else { line };
+                masked += if may_leak(line, strictness) { HIDDEN_LINE } else { line };
                 line.len()
             }
         };
@@ -195,7 +195,7 @@ fn mask_value(name: &str, value: &str, strictness: Strictness) -> String {
             is_named
                 || has_bare_login(value)
                 || matches!(last, "basic" | "login" | "user" | "username") && has_password(value)
-                || is_telling(value, strictness) && (!is_plain || value.contains(['=', '\n']))
+                || may_leak(value, strictness) && (!is_plain || value.contains(['=', '\n']))
                 || words(value).any(|word| word.len() >= 20 && is_random(word))
                 || !is_plain
                     && is_one_word
@@ -205,7 +205,7 @@ fn mask_value(name: &str, value: &str, strictness: Strictness) -> String {
             let is_literal = !value.starts_with(['/', '~', '$', '('])
                 && ![" ", "`", "${", "$(", "/$", ":$"].iter().any(|it| value.contains(it));
             let is_word = value.len() < 12 && value.chars().all(char::is_alphabetic);
-            is_named && is_literal && !is_word && value.len() >= 6 || is_telling(value, strictness)
+            is_named && is_literal && !is_word && value.len() >= 6 || may_leak(value, strictness)
         }
         Strictness::Example => is_named && words(value).any(|it| it.len() >= 12 && is_random(it)),
     };
@@ -335,7 +335,7 @@ fn names_a_secret(name: &str) -> bool {
 }
 
 /// Whether free text may give a secret away.
-fn is_telling(text: &str, strictness: Strictness) -> bool {
+fn may_leak(text: &str, strictness: Strictness) -> bool {
     let has_login = || {
         let mut authorities =
             text.split("://").skip(1).filter_map(|it| it.split(['/', ' ']).next());

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::cmp::Ordering;
 use std::io::Read;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 
 use cavvy_beneath as beneath;
@@ -25,8 +25,8 @@ const STAGE: u16 = 0x3000;
 const MODE_AT: usize = 24;
 const GITLINK: [u8; 4] = 0o160_000_u32.to_be_bytes();
 
-/// A parsed `.git/index`.
-pub struct Index {
+/// A parsed `.git/index`: the paths that a repository tracks.
+pub struct GitIndex {
     bytes: Vec<u8>,
     paths: Vec<u8>,
     /// A range of `paths` and an offset in `bytes`, in the order of the paths.
@@ -37,32 +37,25 @@ pub struct Index {
     next: Cell<usize>,
 }
 
-impl Index {
-    pub fn read(root: BorrowedFd, hash: Kind) -> Option<Index> {
-        Index::read_file(root, b".git/index", hash, &mut { usize::MAX })
+impl GitIndex {
+    /// Reads the index of the repository whose top folder is `root`.
+    pub(super) fn of_checkout(root: BorrowedFd, hash: Kind) -> Option<GitIndex> {
+        let (file, status) = beneath::open_file(root, b".git/index").ok()?;
+        GitIndex::read_open(file, &status, hash, &mut { usize::MAX })
     }
 
-    fn read_file(folder: BorrowedFd, name: &[u8], hash: Kind, room: &mut usize) -> Option<Index> {
-        let (file, status) = beneath::open_file(folder, name).ok()?;
-        Index::read_open(file, &status, hash, room)
-    }
-
-    fn read_open(file: impl Read, status: &Statx, hash: Kind, room: &mut usize) -> Option<Index> {
+    fn read_open(file: impl Read, status: &Statx, hash: Kind, room: &mut usize) -> Option<Self> {
         if status.stx_size > MAX_BYTES as u64 {
             return None;
         }
         *room = room.checked_sub(status.stx_size as usize)?;
         let bytes = beneath::read_up_to(file, status.stx_size).ok()?;
-        Index::parse(
-            bytes,
-            hash.len_in_bytes(),
-            (status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec),
-            room,
-        )
+        let written = (status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec);
+        GitIndex::parse(bytes, hash.len_in_bytes(), written, room)
     }
 
     /// The blob of a file that has not been touched since git last hashed it.
-    pub fn clean(&self, path: &[u8], status: &Statx) -> Option<Oid> {
+    pub(super) fn clean(&self, path: &[u8], status: &Statx) -> Option<Oid> {
         let order = |(range, _): &(Range<u32>, u32)| self.path(range).cmp(path);
         let found = match self.entries.get(self.next.get()).map(order) {
             Some(Ordering::Equal) => self.next.get(),
@@ -77,14 +70,9 @@ impl Index {
         let field = |at: usize| u32::from_be_bytes(fields.as_chunks().0[at]);
         let (ctime, mtime) = (status.stx_ctime, status.stx_mtime);
         // Git keeps the low 32 bits of each.
-        let same = [0, 1, 2, 3, 5].map(field)
-            == [
-                ctime.tv_sec as u32,
-                ctime.tv_nsec,
-                mtime.tv_sec as u32,
-                mtime.tv_nsec,
-                status.stx_ino as u32,
-            ]
+        let times = [ctime.tv_sec as u32, ctime.tv_nsec, mtime.tv_sec as u32, mtime.tv_nsec];
+        let same = [0, 1, 2, 3].map(field) == times
+            && field(5) == status.stx_ino as u32
             && u64::from(field(9)) == status.stx_size;
         // A file as new as the index may have been written again after git read it.
         let settled = (ctime.tv_sec, ctime.tv_nsec) < self.written;
@@ -100,7 +88,7 @@ impl Index {
         hash_bytes: usize,
         written: (i64, u32),
         room: &mut usize,
-    ) -> Option<Index> {
+    ) -> Option<Self> {
         let mut rest = bytes.strip_prefix(b"DIRC")?;
         let version = u32::from_be_bytes(take(&mut rest)?);
         let count = u32::from_be_bytes(take(&mut rest)?);
@@ -128,14 +116,9 @@ impl Index {
             entries.push((paths.len() as u32..(paths.len() + path.len()) as u32, start as u32));
             paths.extend_from_slice(&path);
         }
-        Some(Index { bytes, paths, entries, hash_bytes, written, next: Cell::new(0) })
+        Some(GitIndex { bytes, paths, entries, hash_bytes, written, next: Cell::new(0) })
     }
-}
 
-/// The paths that a repository tracks.
-pub struct GitIndex(Index);
-
-impl GitIndex {
     /// Reads an index, or the shared part of one, by its canonical path. It may block.
     pub fn read(file: &Path, object_format: &str) -> Option<GitIndex> {
         GitIndex::read_within(file, object_format, &mut { usize::MAX })
@@ -145,25 +128,26 @@ impl GitIndex {
     pub fn read_within(file: &Path, object_format: &str, room: &mut usize) -> Option<GitIndex> {
         let hash = if object_format == "sha256" { Kind::Sha256 } else { Kind::Sha1 };
         let folder = beneath::open_root(file.parent()?).ok()?;
-        Index::read_file(folder.as_fd(), file.file_name()?.as_encoded_bytes(), hash, room)
-            .map(GitIndex)
+        let (file, status) =
+            beneath::open_file(folder, file.file_name()?.as_encoded_bytes()).ok()?;
+        GitIndex::read_open(file, &status, hash, room)
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.0.entries.iter().map(|(range, _)| as_path(self.0.path(range)))
+        self.entries.iter().map(|(range, _)| as_path(self.path(range)))
     }
 
     pub fn has(&self, path: &[u8]) -> bool {
-        self.0.entries.binary_search_by(|(range, _)| self.0.path(range).cmp(path)).is_ok()
+        self.entries.binary_search_by(|(range, _)| self.path(range).cmp(path)).is_ok()
     }
 
     /// The blob of a file, or of the first file beneath a folder.
     pub(crate) fn blob(&self, path: &[u8]) -> Option<Oid> {
-        let Index { entries, bytes, hash_bytes, .. } = &self.0;
+        let GitIndex { entries, bytes, hash_bytes, .. } = self;
         let first = |start: &[u8]| {
             let (range, at) =
-                entries.get(entries.partition_point(|it| self.0.path(&it.0) < start))?;
-            Some((self.0.path(range), *at as usize + STATUS_BYTES))
+                entries.get(entries.partition_point(|it| self.path(&it.0) < start))?;
+            Some((self.path(range), *at as usize + STATUS_BYTES))
         };
         let folder = [path, b"/"].concat();
         let (_, at) = (first(path).filter(|it| it.0 == path))
@@ -172,18 +156,15 @@ impl GitIndex {
     }
 
     pub fn submodules(&self) -> impl Iterator<Item = &Path> {
-        let is_gitlink = |at: u32| self.0.bytes[at as usize + MODE_AT..].starts_with(&GITLINK);
-        self.paths()
-            .zip(&self.0.entries)
-            .filter(move |(_, entry)| is_gitlink(entry.1))
-            .map(|it| it.0)
+        let is_gitlink = |at: u32| self.bytes[at as usize + MODE_AT..].starts_with(&GITLINK);
+        self.paths().zip(&self.entries).filter(move |(_, entry)| is_gitlink(entry.1)).map(|it| it.0)
     }
 
     /// The bytes of an index with which git does not look for these paths on the disk.
     pub fn assuming_unchanged(self, unseen: impl Fn(&Path) -> bool) -> Vec<u8> {
-        let entries = self.paths().zip(&self.0.entries).filter(|(path, _)| unseen(path));
+        let entries = self.paths().zip(&self.entries).filter(|(path, _)| unseen(path));
         let starts: Vec<_> = entries.map(|(_, entry)| entry.1 as usize).collect();
-        let Index { mut bytes, hash_bytes, .. } = self.0;
+        let GitIndex { mut bytes, hash_bytes, .. } = self;
         for start in starts {
             bytes[start + STATUS_BYTES + hash_bytes] |= ASSUME_VALID.to_be_bytes()[0];
         }
@@ -208,7 +189,7 @@ mod tests {
         let is_read = |size| {
             status.stx_size = size;
             let empty = &b"DIRC\0\0\0\x02\0\0\0\0"[..];
-            Index::read_open(empty, &status, Kind::Sha1, &mut { usize::MAX }).is_some()
+            GitIndex::read_open(empty, &status, Kind::Sha1, &mut { usize::MAX }).is_some()
         };
         assert_eq!([1 << 30, (1 << 30) + 1].map(is_read), [true, false]);
     }

@@ -22,7 +22,6 @@ pub use objects::Objects;
 pub use tracked::Tracked;
 
 use attributes::{Conversion, ConversionRules};
-use index::Index;
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
@@ -31,7 +30,7 @@ pub type Oid = [u8; 32];
 
 /// Tells which files are byte for byte a blob of the repository.
 pub struct CleanFiles {
-    index: Index,
+    index: GitIndex,
     objects: Objects,
     attributes: ConversionRules,
 }
@@ -40,7 +39,7 @@ impl CleanFiles {
     pub fn open(root: BorrowedFd) -> Option<CleanFiles> {
         let objects = Objects::open(root)?;
         let config = Config::read(root)?;
-        let index = Index::read(root, config.hash)?;
+        let index = GitIndex::of_checkout(root, config.hash)?;
         let mut attributes = ConversionRules::new(config.conversion);
         attributes.add(root, b"", b".git/info/attributes");
         Some(CleanFiles { index, objects, attributes })

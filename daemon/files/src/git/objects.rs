@@ -94,11 +94,8 @@ impl Objects {
         );
         let mut header = Vec::new();
         stream.by_ref().take(MAX_HEADER_BYTES).read_until(0, &mut header).ok()?;
-        let size = str::from_utf8(header.strip_prefix(b"blob ")?.strip_suffix(b"\0")?)
-            .ok()?
-            .parse()
-            .ok()?;
-        Some((size, stream))
+        let digits = header.strip_prefix(b"blob ")?.strip_suffix(b"\0")?;
+        Some((str::from_utf8(digits).ok()?.parse().ok()?, stream))
     }
 
     /// Whether these bytes are the blob of that name. It needs no repository, since the padding tells the hash.

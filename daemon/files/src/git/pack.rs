@@ -50,14 +50,8 @@ impl Pack {
             |suffix: &[u8]| Some(beneath::open_file(folder, &[stem, suffix].concat()).ok()?.0);
         let (index, data) = (open(b".idx")?, open(b".pack")?);
         let start: [u8; NAMES_AT as usize] = read_at(&index, 0)?;
-        let fan_out = start
-            .strip_prefix(SIGNATURE)?
-            .as_chunks()
-            .0
-            .iter()
-            .copied()
-            .map(u32::from_be_bytes)
-            .collect();
+        let (counts, _) = start.strip_prefix(SIGNATURE)?.as_chunks();
+        let fan_out = counts.iter().copied().map(u32::from_be_bytes).collect();
         Some(Pack {
             index,
             data,

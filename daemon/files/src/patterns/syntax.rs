@@ -186,7 +186,7 @@ fn check(text: &str) -> Result<(), String> {
     let begins_list =
         words.len() > 1 && words[0].trim_start_matches('*').starts_with('.') && is_dotted(words[0]);
     let user = text.strip_prefix('~').and_then(|rest| Some(rest.split_once('/')?.0));
-    let slips = [
+    let mistakes = [
         (text.is_empty(), "it is empty; check the variable that it came from, or leave it out"),
         (
             ["'", "\"", "`", "['", "[\""].iter().any(|quote| text.starts_with(quote))
@@ -217,7 +217,7 @@ fn check(text: &str) -> Result<(), String> {
             "only ~/ is expanded; write the path out",
         ),
     ];
-    slips.into_iter().find(|(found, _)| *found).map_or(Ok(()), |(_, why)| Err(why.into()))
+    mistakes.into_iter().find(|(found, _)| *found).map_or(Ok(()), |(_, why)| Err(why.into()))
 }
 
 /// Refuses what another tool's notation, or the text around a pasted pattern, has left in it.

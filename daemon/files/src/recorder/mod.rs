@@ -82,10 +82,11 @@ pub(crate) enum ChangeSource {
 /// Saves what each announced change would destroy, for one recording. It refuses all changes once that has
 /// ended.
 #[derive(Clone)]
-pub struct UndoRecorder(Arc<Inner>);
+pub struct UndoRecorder(Arc<RecorderState>);
 
-struct Inner {
-    resolver: PathResolver,
+/// What the handles of one recorder share with its sweeping thread.
+struct RecorderState {
+    resolver: Arc<PathResolver>,
     writer: ChangeSource,
     /// It is locked from an intent until its call has ended.
     record: Mutex<TurnRecord>,
@@ -94,7 +95,7 @@ struct Inner {
 
 /// An announced change whose system call has not ended yet. It holds the recorder's lock until then.
 pub struct PendingWrite<'a> {
-    recorder: &'a Inner,
+    recorder: &'a RecorderState,
     record: MutexGuard<'a, TurnRecord>,
     affected: Affected,
     pub verdict: WriteVerdict,
@@ -109,15 +110,16 @@ impl UndoRecorder {
         waker: Arc<Waker>,
     ) -> Result<UndoRecorder, Error> {
         let (workdir, written) = (&layers[0], &layers[layers.len() - 1]);
-        let resolver = PathResolver::open(Arc::clone(shared), RestoreRoot::Path(written.clone()))?;
+        let root = RestoreRoot::Path(written.clone());
+        let resolver = Arc::new(PathResolver::open(Arc::clone(shared), root)?);
         let (store, mut roots, mut guarded) = (&shared.store, Vec::new(), BTreeSet::new());
         for layer in layers {
             roots.push(beneath::reach_root(layer).map_err(Error::io("open", layer))?);
             guarded.extend(store.guarded(layer).map_err(Error::io("read", store.dir()))?);
         }
         let areas = LazyClassifier::new(workdir, roots, writer.scope(), guarded);
-        let record = Mutex::new(TurnRecord::new(shared, written, &writer, areas)?);
-        Ok(UndoRecorder(Arc::new(Inner { resolver, writer, record, waker })))
+        let record = Mutex::new(TurnRecord::new(Arc::clone(&resolver), writer.clone(), areas)?);
+        Ok(UndoRecorder(Arc::new(RecorderState { resolver, writer, record, waker })))
     }
 
     /// Keeps whatever the change would destroy. It blocks.
@@ -125,15 +127,16 @@ impl UndoRecorder {
         let (recorder, mut affected) = (&*self.0, Affected::default());
         let mut record = lock(&recorder.record);
         let verdict = record
-            .prepare(recorder, intent, &mut affected)
+            .prepare(intent, &mut affected)
             .unwrap_or_else(|errno| WriteVerdict::Refuse(errno.raw_os_error()));
         PendingWrite { recorder, record, affected, verdict }
     }
 
-    /// Says what a file holds that the daemon has just written, and that is too large to be read for that.
+    /// Records that a file which the daemon has just written has the contents of `like`, if it is too large to
+    /// be hashed again.
     pub(crate) fn note_contents(&self, path: &[u8], like: &FileState) {
         if like.size > self.0.resolver.shared.limits.file_bytes.into() {
-            lock(&self.0.record).note_contents(&self.0, path, like);
+            lock(&self.0.record).note_contents(path, like);
         }
     }
 
@@ -148,28 +151,38 @@ impl UndoRecorder {
         intent: &WriteIntent,
         call: impl FnOnce() -> std::io::Result<T>,
     ) -> std::io::Result<T> {
-        let permit = self.prepare(intent);
-        let result = match permit.verdict {
+        let pending = self.prepare(intent);
+        let result = match pending.verdict {
             WriteVerdict::Refuse(errno) => Err(std::io::Error::from_raw_os_error(errno)),
             WriteVerdict::Proceed | WriteVerdict::CopyFirst => call(),
         };
-        permit.finish(result.is_ok());
+        pending.finish(result.is_ok());
         result
     }
 }
 
 impl PendingWrite<'_> {
     pub fn finish(mut self, succeeded: bool) {
-        if self.record.conclude(self.recorder, self.affected, succeeded) {
+        if self.record.conclude(self.affected, succeeded) {
             self.recorder.waker.wake();
         }
     }
 }
 
 impl ChangeSource {
+    fn is_restore(&self) -> bool {
+        matches!(self, ChangeSource::Restore(_))
+    }
+
+    /// The files that it had open for writing when the recording began.
+    fn held(&self) -> impl Iterator<Item = &[u8]> {
+        let held = if let ChangeSource::Sandbox(options) = self { &options.held[..] } else { &[] };
+        held.iter().map(|path| path.as_os_str().as_encoded_bytes())
+    }
+
     fn scope(&self) -> Scope {
         match self {
-            ChangeSource::Sandbox(keeping) => keeping.scope,
+            ChangeSource::Sandbox(options) => options.scope,
             ChangeSource::Restore(scope) => *scope,
         }
     }

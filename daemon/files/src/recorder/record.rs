@@ -1,7 +1,7 @@
 //! What a recorder does before and after a change.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::Path;
+use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -12,20 +12,20 @@ use rustix::io::{Errno, Result};
 
 use super::links::HardLinks;
 use super::touch::{ContentOrigin, Touch, Touches, Writers, differ, entry_of};
-use super::{ChangeSource, Inner, WriteIntent, WriteVerdict};
+use super::{ChangeSource, WriteIntent, WriteVerdict};
 use crate::attributes::Attributes;
 use crate::class::Class;
 use crate::file_state::Stamp;
 use crate::lazy_classifier::LazyClassifier;
 use crate::new_file::is_draft;
-use crate::place::{FolderAccess, NameInFolder, names_in};
-use crate::store::log::{self, FirstTouch, Log};
+use crate::place::{FolderAccess, Located, NameInFolder, PathResolver};
+use crate::store::log::{FirstTouch, Log, LogRecord};
 use crate::store::{KeepError, KeepMethod, KeptAs};
-use crate::{Content, Error, FileState, Notice, Shared};
+use crate::{Content, Error, FileState, Notice};
 
 /// A removed file that needs no diff is kept by a link from this size on. Smaller ones are denser in a pack.
 const LINK_BYTES: u64 = 16 << 10;
-/// Moved files are not destroyed. So much of them is stored all the same, for diffs.
+/// An undo needs no copy of a moved file. Up to this many bytes of them are stored anyway, for diffs.
 const MOVED_BYTES: u64 = 32 << 20;
 
 /// The wait after a change, in which the steps of one save come together.
@@ -33,6 +33,8 @@ pub const SETTLE: Duration = Duration::from_millis(4);
 
 /// Everything that a recorder has noted during one turn.
 pub struct TurnRecord {
+    resolver: Arc<PathResolver>,
+    writer: ChangeSource,
     pub touches: Touches,
     /// The paths that have to be looked at, or reported.
     pub pending: HashMap<Vec<u8>, Pending>,
@@ -74,78 +76,74 @@ pub struct Affected {
     is_copied: bool,
 }
 
-type Located = Option<(NameInFolder, Statx)>;
+impl Pending {
+    /// A path that is to be looked at right away.
+    pub fn new(reported: Option<FileState>) -> Pending {
+        let now = Instant::now();
+        Pending { reported, since: now, due: now }
+    }
+}
 
 impl TurnRecord {
     pub fn new(
-        shared: &Arc<Shared>,
-        workdir: &Path,
-        writer: &ChangeSource,
+        resolver: Arc<PathResolver>,
+        writer: ChangeSource,
         areas: LazyClassifier,
     ) -> std::result::Result<TurnRecord, Error> {
+        let log =
+            Log::create_for_turn(&resolver.shared.store, resolver.path(), writer.is_restore())?;
         Ok(TurnRecord {
             touches: BTreeMap::new(),
             pending: HashMap::new(),
             rescued: Vec::new(),
             copies: Vec::new(),
             notices: Vec::new(),
-            log: Some(Log::create_for_turn(
-                &shared.store,
-                workdir,
-                matches!(writer, ChangeSource::Restore(_)),
-            )?),
+            log: Some(log),
             due: None,
-            held: match writer {
-                ChangeSource::Sandbox(keeping) => keeping
-                    .held
-                    .iter()
-                    .map(|path| path.as_os_str().as_encoded_bytes().to_vec())
-                    .collect(),
-                ChangeSource::Restore(_) => HashSet::new(),
-            },
+            held: writer.held().map(<[u8]>::to_vec).collect(),
             links: HardLinks::default(),
             areas,
             serial: 0,
             moved_bytes: 0,
+            resolver,
+            writer,
         })
     }
 
     pub fn prepare(
         &mut self,
-        recorder: &Inner,
         intent: &WriteIntent,
         affected: &mut Affected,
     ) -> Result<WriteVerdict> {
         self.log.as_ref().ok_or(Errno::ROFS)?;
-        let _lease = recorder.resolver.shared.store.lease();
+        let store = Arc::clone(&self.resolver.shared.store);
+        let _lease = store.lease();
         self.serial += 1;
         let verdict = match intent {
             WriteIntent::Write(path) if path.is_empty() => WriteVerdict::Proceed,
-            WriteIntent::Write(path) => {
-                self.change_in_place(recorder, path, true, &mut affected.written)?
-            }
+            WriteIntent::Write(path) => self.change_in_place(path, true, &mut affected.written)?,
             WriteIntent::Attributes(path) => {
                 let path = if path.is_empty() { b"." } else { &path[..] };
-                self.change_in_place(recorder, path, false, &mut affected.restamped)?
+                self.change_in_place(path, false, &mut affected.restamped)?
             }
             WriteIntent::Remove(path) | WriteIntent::Replace(path) => {
-                self.displace(recorder, path, affected)?;
+                self.displace(path, affected)?;
                 affected.removed.push(path.clone());
-                affected
-                    .written
-                    .extend(matches!(intent, WriteIntent::Replace(_)).then(|| path.clone()));
+                if let WriteIntent::Replace(_) = intent {
+                    affected.written.push(path.clone());
+                }
                 WriteVerdict::Proceed
             }
             WriteIntent::Rename { from, to, exchange } => {
-                self.rename(recorder, from, to, *exchange, affected)?;
+                self.rename(from, to, *exchange, affected)?;
                 WriteVerdict::Proceed
             }
             WriteIntent::Link { from, to } => {
-                if let Some((_, status)) = recorder.resolver.locate(from, FolderAccess::Search)? {
+                if let Some((_, status)) = self.resolver.locate(from, FolderAccess::Search)? {
                     self.links.add(&status, from);
                     self.links.add(&status, to);
                 }
-                self.touch(recorder, to, false)?;
+                self.touch(to, false)?;
                 affected.written.push(to.clone());
                 WriteVerdict::Proceed
             }
@@ -155,8 +153,12 @@ impl TurnRecord {
     }
 
     pub fn note_draft(&mut self, path: &[u8]) -> Result<()> {
-        self.log.as_mut().ok_or(Errno::ROFS)?.add(&log::LogRecord::Draft(path));
+        self.log.as_mut().ok_or(Errno::ROFS)?.add(&LogRecord::Draft(path));
         self.flush()
+    }
+
+    fn add_to_log(&mut self, record: &LogRecord) {
+        self.log.iter_mut().for_each(|log| log.add(record));
     }
 
     /// The record is on disk before the change is, so that a crash loses neither.
@@ -166,17 +168,13 @@ impl TurnRecord {
     }
 
     /// Says whether the sweeping thread has to be woken.
-    pub fn conclude(&mut self, recorder: &Inner, affected: Affected, succeeded: bool) -> bool {
+    pub fn conclude(&mut self, affected: Affected, succeeded: bool) -> bool {
         if succeeded {
-            self.apply(recorder, affected);
+            self.apply(affected);
         } else if let Some(stamp) = affected.linked {
-            recorder.resolver.shared.store.unlink_kept(&stamp);
+            self.resolver.shared.store.unlink_kept(&stamp);
         } else if affected.is_copied {
-            affected
-                .written
-                .iter()
-                .chain(&affected.restamped)
-                .for_each(|it| self.restamp(recorder, it));
+            affected.written.iter().chain(&affected.restamped).for_each(|it| self.restamp(it));
         }
         let due = Instant::now() + SETTLE;
         let is_sooner = self.due.is_none_or(|known| due < known);
@@ -186,13 +184,13 @@ impl TurnRecord {
         is_sooner
     }
 
-    fn apply(&mut self, recorder: &Inner, affected: Affected) {
+    fn apply(&mut self, affected: Affected) {
+        let closed = self.writer.closed();
         let take = |touch: &mut Box<Touch>| {
-            let closed = recorder.writer.closed();
             (
                 touch.now.take(),
-                std::mem::replace(&mut touch.writers, closed),
-                std::mem::take(&mut touch.origin),
+                mem::replace(&mut touch.writers, closed),
+                mem::take(&mut touch.origin),
             )
         };
         affected.removed.iter().for_each(|path| _ = self.touches.get_mut(path).map(take));
@@ -201,12 +199,12 @@ impl TurnRecord {
         for ((_, to), moved) in affected.moves.iter().zip(moved) {
             if let Some((touch, moved)) = self.touches.get_mut(to).zip(moved) {
                 (touch.now, touch.writers, touch.origin) = moved;
-                self.restamp(recorder, to);
+                self.restamp(to);
             }
         }
         for path in &affected.restamped {
             self.touches.get_mut(path).into_iter().for_each(|touch| touch.set_attributes = true);
-            self.restamp(recorder, path);
+            self.restamp(path);
         }
         for path in &affected.written {
             if let Some(touch) = self.touches.get_mut(path) {
@@ -215,9 +213,9 @@ impl TurnRecord {
         }
     }
 
-    pub fn note_contents(&mut self, recorder: &Inner, path: &[u8], like: &FileState) {
+    pub fn note_contents(&mut self, path: &[u8], like: &FileState) {
         if let Some(touch) = self.touches.get_mut(path)
-            && let Ok(Some((_, status))) = recorder.resolver.locate(path, FolderAccess::Search)
+            && let Ok(Some((_, status))) = self.resolver.locate(path, FolderAccess::Search)
             && let Some(now) =
                 entry_of(&status).filter(|it| (it.size, it.mtime) == (like.size, like.mtime))
         {
@@ -228,12 +226,12 @@ impl TurnRecord {
     }
 
     /// Takes a path's new status after a change that has left its contents alone.
-    fn restamp(&mut self, recorder: &Inner, path: &[u8]) {
+    fn restamp(&mut self, path: &[u8]) {
         let Some(touch) = self.touches.get_mut(path) else { return };
         if touch.writers != Writers::Closed && touch.origin == ContentOrigin::Written {
             return;
         }
-        match (recorder.resolver.locate(path, FolderAccess::Search), touch.now) {
+        match (self.resolver.locate(path, FolderAccess::Search), touch.now) {
             (Ok(Some((_, status))), Some(old))
                 if old.is_folder() || old.size == status.stx_size =>
             {
@@ -243,35 +241,32 @@ impl TurnRecord {
         }
     }
 
-    /// Readies a file for a change that reaches it under all its names.
+    /// Prepares for a write or an attribute change, which also affects the file's other hard links.
     fn change_in_place(
         &mut self,
-        recorder: &Inner,
         path: &[u8],
         writes: bool,
         paths: &mut Vec<Vec<u8>>,
     ) -> Result<WriteVerdict> {
-        let found = self.touch(recorder, path, false)?;
+        let found = self.touch(path, false)?;
         paths.push(path.to_vec());
         let Some((place, status)) = found else { return Ok(WriteVerdict::Proceed) };
         if writes {
-            self.keep(recorder, path, &place, &status, KeepMethod::Copy)?;
-            self.touches
-                .get_mut(path)
-                .into_iter()
-                .for_each(|it| it.note_writers(recorder, path, &place));
+            self.keep(path, &place, &status, KeepMethod::Copy)?;
+            if let Some(touch) = self.touches.get_mut(path) {
+                touch.note_writers(&self.writer, path, &place);
+            }
         }
         if status.stx_nlink == 1 || beneath::file_type(&status) != FileType::RegularFile {
             return Ok(WriteVerdict::Proceed);
         }
         let may_search = self.touches[path].first.area_as_file().class != Class::Generated;
-        let Some(names) = self.links.all_names(&recorder.resolver, path, &status, may_search)
-        else {
+        let Some(names) = self.links.all_names(&self.resolver, path, &status, may_search) else {
             return self.note_draft(path).map(|()| WriteVerdict::CopyFirst);
         };
         for name in names.into_iter().filter(|name| name != path) {
-            if let Some((place, status)) = self.touch(recorder, &name, false)?.filter(|_| writes) {
-                self.keep(recorder, &name, &place, &status, KeepMethod::Copy)?;
+            if let Some((place, status)) = self.touch(&name, false)?.filter(|_| writes) {
+                self.keep(&name, &place, &status, KeepMethod::Copy)?;
             }
             paths.push(name);
         }
@@ -279,23 +274,22 @@ impl TurnRecord {
     }
 
     /// Keeps the file that is about to lose its name.
-    fn displace(&mut self, recorder: &Inner, path: &[u8], affected: &mut Affected) -> Result<()> {
-        let Some((place, status)) = self.touch(recorder, path, false)? else { return Ok(()) };
+    fn displace(&mut self, path: &[u8], affected: &mut Affected) -> Result<()> {
+        let Some((place, status)) = self.touch(path, false)? else { return Ok(()) };
         let needs_diff = self.touches[path].first.area_as_file().is_ordinary()
-            && status.stx_size <= recorder.resolver.shared.limits.file_bytes.into();
+            && status.stx_size <= self.resolver.shared.limits.file_bytes.into();
         let method = match status.stx_size {
             // It could still be written through its other names.
             _ if status.stx_nlink > 1 => KeepMethod::Copy,
             LINK_BYTES.. if !needs_diff => KeepMethod::LinkOrCopy,
             _ => KeepMethod::CopyOrLink,
         };
-        affected.linked = self.keep(recorder, path, &place, &status, method)?;
+        affected.linked = self.keep(path, &place, &status, method)?;
         Ok(())
     }
 
     fn rename(
         &mut self,
-        recorder: &Inner,
         from: &[u8],
         to: &[u8],
         exchange: bool,
@@ -305,8 +299,8 @@ impl TurnRecord {
         if is_draft(split(to).1) || (exchange && is_draft(split(from).1)) {
             return Err(Errno::PERM);
         }
-        let source = self.touch(recorder, from, false)?;
-        let target = self.touch(recorder, to, false)?;
+        let source = self.touch(from, false)?;
+        let target = self.touch(to, false)?;
         let identity =
             |found: &Located| found.as_ref().map(|(_, status)| FileState::new(status).identity);
         // The kernel does nothing for two names of one file, and refuses to move a folder into itself.
@@ -315,36 +309,29 @@ impl TurnRecord {
         }
         drop((source, target));
         if exchange {
-            self.follow(recorder, to, from, affected)?;
+            self.follow(to, from, affected)?;
         } else {
-            self.displace(recorder, to, affected)?;
+            self.displace(to, affected)?;
         }
-        self.follow(recorder, from, to, affected)
+        self.follow(from, to, affected)
     }
 
     /// Touches all that a rename moves, at both ends.
-    fn follow(
-        &mut self,
-        recorder: &Inner,
-        from: &[u8],
-        to: &[u8],
-        affected: &mut Affected,
-    ) -> Result<()> {
+    fn follow(&mut self, from: &[u8], to: &[u8], affected: &mut Affected) -> Result<()> {
         let carried = self.touches[from].first.area_as_file().class != Class::Generated;
         let mut waiting = vec![(from.to_vec(), to.to_vec())];
         while let Some((from, to)) = waiting.pop() {
-            let found = self.touch(recorder, &from, carried)?;
-            self.touch(recorder, &to, carried)?;
+            let found = self.touch(&from, carried)?;
+            self.touch(&to, carried)?;
             match found {
                 Some((place, status)) if beneath::file_type(&status) == FileType::Directory => {
                     // The agent cannot reach into a folder that its user may not list, either.
-                    let names = names_in(&recorder.resolver, &place, FolderAccess::Search)
-                        .unwrap_or_default();
+                    let names =
+                        self.resolver.names_in(&place, FolderAccess::Search).unwrap_or_default();
                     let inner = names.iter().map(|name| (join(&from, name), join(&to, name)));
-                    waiting
-                        .extend(inner.filter(|(from, _)| !recorder.resolver.hidden.has_path(from)));
+                    waiting.extend(inner.filter(|(from, _)| !self.resolver.hidden.has_path(from)));
                 }
-                Some((place, status)) => self.note_moved(recorder, &from, &to, &place, &status),
+                Some((place, status)) => self.note_moved(&from, &to, &place, &status),
                 None => {}
             }
             affected.moves.push((from, to));
@@ -352,18 +339,11 @@ impl TurnRecord {
         Ok(())
     }
 
-    fn note_moved(
-        &mut self,
-        recorder: &Inner,
-        from: &[u8],
-        to: &[u8],
-        place: &NameInFolder,
-        status: &Statx,
-    ) {
+    fn note_moved(&mut self, from: &[u8], to: &[u8], place: &NameInFolder, status: &Statx) {
         if status.stx_nlink > 1 {
             self.links.add(status, to);
         }
-        let (shared, touch) = (&recorder.resolver.shared, &self.touches[from]);
+        let (shared, touch) = (&self.resolver.shared, &self.touches[from]);
         let is_listed =
             [touch, &self.touches[to]].iter().any(|it| it.first.area_as_file().is_ordinary());
         let may_store = touch.origin == ContentOrigin::MustKeep
@@ -381,7 +361,6 @@ impl TurnRecord {
     /// done by a link.
     fn keep(
         &mut self,
-        recorder: &Inner,
         path: &[u8],
         place: &NameInFolder,
         status: &Statx,
@@ -393,20 +372,17 @@ impl TurnRecord {
         else {
             return Ok(None);
         };
-        let (errno, why) = match recorder.resolver.shared.store.keep(place, &entry, method) {
+        let (errno, why) = match self.resolver.shared.store.keep(place, &entry, method) {
             Ok(KeptAs::Linked) => return Ok(Some(stamp)),
             Ok(KeptAs::Copied) => {
                 self.copies.push(stamp);
                 return Ok(None);
             }
             Ok(KeptAs::Packed | KeptAs::Already) => return Ok(None),
-            Err(KeepError::NoRoom) => (
-                Errno::NOSPC,
-                format!(
-                    "the store has no room for its {} bytes; free space or raise files.max_store_mb",
-                    status.stx_size
-                ),
-            ),
+            Err(KeepError::NoRoom) => {
+                let (size, remedy) = (status.stx_size, "free space or raise files.max_store_mb");
+                (Errno::NOSPC, format!("the store has no room for its {size} bytes; {remedy}"))
+            }
             Err(KeepError::Failed(cause)) => {
                 (Errno::from_io_error(&cause).unwrap_or(Errno::IO), cause.to_string())
             }
@@ -423,19 +399,19 @@ impl TurnRecord {
     }
 
     /// Notes that a path is about to change, and gives what is there.
-    fn touch(&mut self, recorder: &Inner, path: &[u8], carried: bool) -> Result<Located> {
-        let found = recorder.resolver.locate(path, FolderAccess::Search)?;
+    fn touch(&mut self, path: &[u8], carried: bool) -> Result<Located> {
+        let found = self.resolver.locate(path, FolderAccess::Search)?;
         let current = found.as_ref().and_then(|(_, status)| entry_of(status));
         let mut touch = match self.touches.remove(path) {
-            None if self.touches.len() >= 2 * recorder.resolver.shared.limits.max_files => {
+            None if self.touches.len() >= 2 * self.resolver.shared.limits.max_files => {
                 return Err(self.refuse(
                     Errno::NOSPC,
                     "the turn has touched twice as many names as files.max_files allows",
                 ));
             }
-            None => self.first_touch(recorder, path, &found, carried).into(),
+            None => self.first_touch(path, &found, carried).into(),
             Some(touch) if touch.writers == Writers::Closed && differ(touch.now, current) => {
-                self.after_outsider(recorder, path, *touch, &found).into()
+                self.after_outsider(path, *touch, &found).into()
             }
             Some(mut touch) => {
                 touch.update(current);
@@ -444,71 +420,50 @@ impl TurnRecord {
             }
         };
         touch.serial = self.serial;
-        let now = Instant::now();
         match self.pending.get_mut(path) {
-            Some(pending) => pending.due = pending.due.min(now),
-            None => {
-                _ = self
-                    .pending
-                    .insert(path.to_vec(), Pending { reported: touch.now, since: now, due: now })
-            }
+            Some(pending) => pending.due = pending.due.min(Instant::now()),
+            None => _ = self.pending.insert(path.to_vec(), Pending::new(touch.now)),
         }
         self.touches.insert(path.to_vec(), touch);
         Ok(found)
     }
 
-    fn first_touch(
-        &mut self,
-        recorder: &Inner,
-        path: &[u8],
-        found: &Located,
-        carried: bool,
-    ) -> Touch {
+    fn first_touch(&mut self, path: &[u8], found: &Located, carried: bool) -> Touch {
         let mut before = found.as_ref().and_then(|(_, status)| entry_of(status));
         let is_folder = before.is_some_and(|entry| entry.is_folder());
         let areas = self.areas.of(path, is_folder);
         let mut origin = ContentOrigin::Written;
         if let Some(entry) = before.as_mut().filter(|_| !is_folder) {
-            let is_exempt = matches!(&recorder.writer, ChangeSource::Sandbox(keeping)
-                if areas[0].class == Class::Generated || keeping.exempt.contains(as_path(path), false));
-            (entry.content, origin) = match recorder.resolver.hidden.secrets.has_file(path) {
+            let is_exempt = matches!(&self.writer, ChangeSource::Sandbox(options)
+                if areas[0].class == Class::Generated || options.exempt.contains(as_path(path), false));
+            (entry.content, origin) = match self.resolver.hidden.secrets.has_file(path) {
                 true => (Content::Hidden, ContentOrigin::Exempt),
                 false if is_exempt => (Content::Stamped(entry.stamp()), ContentOrigin::Exempt),
                 false if self.held.contains(path) => (
-                    stamp_held(entry, recorder.resolver.shared.limits.file_bytes),
+                    stamp_held(entry, self.resolver.shared.limits.file_bytes),
                     ContentOrigin::MustKeep,
                 ),
                 false => (Content::Stamped(entry.stamp()), ContentOrigin::MustKeep),
             };
         }
         let attributes = found.as_ref().filter(|_| origin != ContentOrigin::Exempt);
-        let attributes = attributes
-            .map(|(place, status)| Attributes::of(&place.folder, &place.name, status).into());
+        let attributes = attributes.map(|(place, status)| Attributes::of(place, status).into());
         let first = FirstTouch { before, attributes, areas, carried };
-        self.log.iter_mut().for_each(|log| log.add(&log::LogRecord::Touch(path, first.clone())));
-        Touch { first, now: before, writers: recorder.writer.closed(), origin, ..Touch::default() }
+        self.add_to_log(&LogRecord::Touch(path, first.clone()));
+        Touch { first, now: before, writers: self.writer.closed(), origin, ..Touch::default() }
     }
 
     /// Someone else has changed a path since the turn last did. Their version is saved too, like the original.
-    fn after_outsider(
-        &mut self,
-        recorder: &Inner,
-        path: &[u8],
-        earlier: Touch,
-        found: &Located,
-    ) -> Touch {
-        let theirs = self.first_touch(recorder, path, found, earlier.first.carried);
-        if !earlier.has_changed(&recorder.resolver.shared.store) {
+    fn after_outsider(&mut self, path: &[u8], earlier: Touch, found: &Located) -> Touch {
+        let theirs = self.first_touch(path, found, earlier.first.carried);
+        if !earlier.has_changed(&self.resolver.shared.store) {
             self.pending.remove(path);
             return Touch { shared: true, ..theirs };
         }
-        let log = self.log.iter_mut();
-        log.for_each(|log| log.add(&log::LogRecord::Touch(path, earlier.first.clone())));
+        self.add_to_log(&LogRecord::Touch(path, earlier.first.clone()));
         if theirs.origin == ContentOrigin::MustKeep {
             let name = rescue_name(path, self.rescued.len());
-            self.log
-                .iter_mut()
-                .for_each(|log| log.add(&log::LogRecord::Rescue(&name, theirs.first.clone())));
+            self.add_to_log(&LogRecord::Rescue(&name, theirs.first.clone()));
             self.rescued.push((name, theirs.first.clone()));
         }
         Touch { first: earlier.first, shared: true, throttle: earlier.throttle, ..theirs }

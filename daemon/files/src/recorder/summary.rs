@@ -9,8 +9,8 @@ use cavvy_beneath as beneath;
 use cavvy_beneath::paths::{prefixes, split};
 use rustix::fs::FileType;
 
+use super::RecorderState;
 use super::touch::{ContentOrigin, Touch, Touches, Writers, differ, entry_of};
-use super::{ChangeSource, Inner};
 use crate::attributes::Attributes;
 use crate::class::{Class, Counter};
 use crate::feed::FeedSender;
@@ -33,26 +33,19 @@ const MOVED: &str = "The workdir was moved or removed during the turn. The turn'
 
 /// `observed` is every difference that the index found since the turn began, whoever made it.
 pub fn summarize(
-    recorder: &Inner,
+    recorder: &RecorderState,
     log: Log,
     observed: Option<Vec<TurnEdit>>,
     sender: &FeedSender,
 ) -> Summary {
     let resolver = &recorder.resolver;
-    let (mut touches, rescued, copies) = {
-        let record = &mut *lock(&recorder.record);
-        (
-            std::mem::take(&mut record.touches),
-            std::mem::take(&mut record.rescued),
-            std::mem::take(&mut record.copies),
-        )
-    };
+    let mut record = lock(&recorder.record);
+    let mut touches = std::mem::take(&mut record.touches);
+    let rescued = std::mem::take(&mut record.rescued);
+    let copies = std::mem::take(&mut record.copies);
+    drop(record);
     let mut outside = BTreeSet::new();
-    let held = match &recorder.writer {
-        ChangeSource::Sandbox(keeping) => &keeping.held[..],
-        ChangeSource::Restore(_) => &[],
-    };
-    let held: HashSet<_> = held.iter().map(|path| path.as_os_str().as_encoded_bytes()).collect();
+    let held: HashSet<_> = recorder.writer.held().collect();
     let is_in_place = resolver.is_at_its_path();
     if !is_in_place {
         sender.notice("moved", MOVED);
@@ -83,14 +76,13 @@ pub fn summarize(
         }
     }
     let is_held = |touch: &Touch| {
-        matches!(recorder.writer, ChangeSource::Sandbox(_))
+        !recorder.writer.is_restore()
             && touch.writers != Writers::Closed
             && touch.now.is_some_and(|now| now.file_type() == FileType::RegularFile)
     };
     let held =
         touches.iter().filter(|(_, touch)| is_held(touch)).map(|(path, _)| path.clone()).collect();
-    let mut summary =
-        net(resolver, touches, rescued, matches!(recorder.writer, ChangeSource::Restore(_)), log);
+    let mut summary = net(resolver, touches, rescued, recorder.writer.is_restore(), log);
     let needed: HashSet<_> =
         summary.edits.iter().filter_map(|edit| edit.before?.content.stamp()).collect();
     copies
@@ -107,11 +99,10 @@ pub fn recover(shared: &Arc<Shared>, found: TurnLog) -> Result<Summary, Error> {
     // A touched one is a file that the agent has given such a name.
     let drafts = drafted.into_iter().map(|path| draft_path(&path));
     for draft in drafts.filter(|draft| !touches.contains_key(draft)) {
-        match resolver.unlink(&draft) {
-            Err(errno) if !beneath::is_gone(errno) => {
-                tracing::warn!(%errno, "cannot remove a draft")
-            }
-            Ok(()) | Err(_) => {}
+        if let Err(errno) = resolver.unlink(&draft)
+            && !beneath::is_gone(errno)
+        {
+            tracing::warn!(%errno, "cannot remove a draft");
         }
     }
     let (mut reader, store) = (FileReader::new(shared, &resolver.hidden), &shared.store);
@@ -135,11 +126,8 @@ pub fn recover(shared: &Arc<Shared>, found: TurnLog) -> Result<Summary, Error> {
             match original.filter(|it| it.same_version(entry) && !store.has(it)) {
                 Some(original) => entry.content = original.content,
                 None if first.area_as_file().is_ordinary() && entry.size <= reader.file_bytes => {
-                    *entry = reader
-                        .examine(place.folder.as_fd(), path, status, None)
-                        .ok()
-                        .flatten()
-                        .unwrap_or(*entry);
+                    let examined = reader.examine(place.folder.as_fd(), path, status, None);
+                    *entry = examined.ok().flatten().unwrap_or(*entry);
                 }
                 None => {}
             }
@@ -149,11 +137,8 @@ pub fn recover(shared: &Arc<Shared>, found: TurnLog) -> Result<Summary, Error> {
         });
         Touch { first, now, shared, set_attributes: true, ..Touch::default() }
     };
-    let touches: Touches = touches
-        .into_iter()
-        .map(|(path, first)| (look(&path, first), path))
-        .map(|(touch, path)| (path, touch.into()))
-        .collect();
+    let touches = touches.into_iter().map(|(path, first)| (look(&path, first), path));
+    let touches: Touches = touches.map(|(touch, path)| (path, touch.into())).collect();
     let outside =
         touches.iter().filter(|(_, touch)| touch.shared).map(|(path, _)| path.clone()).collect();
     Ok(Summary { outside, ..net(&resolver, touches, rescued, is_restore, log) })
@@ -168,8 +153,8 @@ fn net(
 ) -> Summary {
     let store = &resolver.shared.store;
     let (mut edits, mut carried, mut counter) = (Vec::new(), Vec::new(), Counter::default());
-    let wrecked = touches.iter().filter_map(|(path, touch)| wrecked_repository(path, touch));
-    let wrecked = wrecked.collect();
+    let damaged = touches.iter().filter_map(|(path, touch)| damaged_repository(path, touch));
+    let damaged = damaged.collect();
     for (path, touch) in touches {
         let [mut before, mut after] =
             [touch.first.before, touch.now].map(|side| side.map(|it| store.resolve(it)));
@@ -185,8 +170,8 @@ fn net(
             touch
                 .first
                 .attributes
-                .as_ref()
-                .is_some_and(|it| **it != Attributes::of(&place.folder, &place.name, &status))
+                .as_deref()
+                .is_some_and(|it| *it != Attributes::of(&place, &status))
         };
         let is_other_file = before.map(|it| it.identity) != after.map(|it| it.identity);
         if alike(before, after)
@@ -201,14 +186,14 @@ fn net(
         edits.push(TurnEdit { path, before, after, class, undone: true, contested, attributes });
     }
     if !is_restore {
-        limit_undo(&mut edits, &carried, &wrecked);
+        limit_undo(&mut edits, &carried, &damaged);
     }
     edits.extend(rescued.into_iter().map(|(path, first)| TurnEdit {
         class: Class::Ignored,
         attributes: first.attributes,
         ..TurnEdit::new(path, first.before.map(|it| store.resolve(it)), None)
     }));
-    store.guard(resolver.path(), disguised(&edits)).unwrap_or_else(
+    store.guard(resolver.path(), newly_generated(&edits)).unwrap_or_else(
         |error| tracing::warn!(%error, "cannot note which folders only look generated"),
     );
     follow_moves(&mut edits);
@@ -235,7 +220,7 @@ fn compare_with_copy(
     let open = || {
         let Stored::File(copy) = resolver.shared.store.get(before)? else { return None };
         let (place, _) = resolver.locate(path, FolderAccess::Search).ok()??;
-        Some((copy, beneath::open_file(&place.folder, &place.name).ok()?))
+        Some((copy, place.open().ok()?))
     };
     let Some((copy, (file, status))) = open() else { return };
     let is_as_seen =
@@ -265,8 +250,9 @@ fn compare_with_copy(
     }
 }
 
-/// The git folder that has lost a part which git itself never removes from a repository that is to stay.
-fn wrecked_repository(path: &[u8], touch: &Touch) -> Option<Vec<u8>> {
+/// The git folder whose `HEAD`, `objects` or `refs` this touch has destroyed. Git never does that to a repository
+/// that it keeps.
+fn damaged_repository(path: &[u8], touch: &Touch) -> Option<Vec<u8>> {
     let (folder, name) = split(path);
     let before = touch.first.before.filter(|_| path.starts_with(b".git/"))?;
     let is_lost = match name {
@@ -279,7 +265,7 @@ fn wrecked_repository(path: &[u8], touch: &Touch) -> Option<Vec<u8>> {
 }
 
 /// Decides which changes in generated folders and in the workdir's `.git` an undo takes back.
-fn limit_undo(edits: &mut [TurnEdit], carried: &[bool], wrecked: &HashSet<Vec<u8>>) {
+fn limit_undo(edits: &mut [TurnEdit], carried: &[bool], damaged: &HashSet<Vec<u8>>) {
     // These stay as they are in a move, whether or not the file was stored. A folder has only the first.
     let key = |side: Option<FileState>| side.map(|it| (it.identity, it.size, it.mtime));
     let sides = |side: fn(&TurnEdit) -> Option<FileState>| -> HashMap<_, _> {
@@ -318,14 +304,14 @@ fn limit_undo(edits: &mut [TurnEdit], carried: &[bool], wrecked: &HashSet<Vec<u8
             Class::Repository => {
                 let is_object = prefixes(&edit.path).any(|it| split(it).1 == b"objects");
                 (is_object && edit.after.is_none())
-                    || prefixes(&edit.path).any(|it| wrecked.contains(it))
+                    || prefixes(&edit.path).any(|it| damaged.contains(it))
             }
         };
     }
 }
 
 /// The paths at which earlier files have come to look generated: by a move, or by a new marker above them.
-fn disguised(edits: &[TurnEdit]) -> BTreeSet<&[u8]> {
+fn newly_generated(edits: &[TurnEdit]) -> BTreeSet<&[u8]> {
     let identity =
         |side: Option<FileState>| side.filter(|it| !it.is_folder()).map(|it| it.identity);
     let is_generated = |edit: &&TurnEdit| edit.class == Class::Generated;

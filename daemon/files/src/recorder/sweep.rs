@@ -4,7 +4,6 @@
 //! if no intent has touched the path meanwhile.
 
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -12,9 +11,9 @@ use std::time::{Duration, Instant};
 use cavvy_beneath as beneath;
 use rustix::fs::FileType;
 
-use super::record::SETTLE;
+use super::record::{Pending, SETTLE};
 use super::touch::{ContentOrigin, Touch, Writers, differ, entry_of};
-use super::{ChangeSource, Inner, UndoRecorder, WriteIntent};
+use super::{ChangeSource, RecorderState, UndoRecorder, WriteIntent};
 use crate::feed::{Demand, FeedSender};
 use crate::file_state::alike;
 use crate::net_edits::NetEdits;
@@ -41,7 +40,7 @@ enum SweepPurpose {
 }
 
 struct Sweeper<'a> {
-    recorder: &'a Inner,
+    recorder: &'a RecorderState,
     sender: &'a FeedSender,
     told_store_full: bool,
 }
@@ -57,8 +56,11 @@ pub fn run(
 ) {
     let result =
         UndoRecorder::open(shared, layers, writer, Arc::clone(waker)).and_then(|recorder| {
-            let result = Sweeper { recorder: &recorder.0, sender: &sender, told_store_full: false }
-                .serve(&recorder, handle);
+            let mut sweeper =
+                Sweeper { recorder: &recorder.0, sender: &sender, told_store_full: false };
+            sweeper.touch_held_files(&recorder);
+            handle.get_or_init(|| recorder.clone());
+            let result = sweeper.serve();
             let mut record = lock(&recorder.0.record);
             if let Some(mut log) = record.log.take() {
                 // With nothing touched, a recovery would find nothing in it.
@@ -70,13 +72,7 @@ pub fn run(
 }
 
 impl Sweeper<'_> {
-    fn serve(
-        &mut self,
-        own: &UndoRecorder,
-        handle: &OnceLock<UndoRecorder>,
-    ) -> Result<Summary, Error> {
-        self.take_over(own);
-        handle.get_or_init(|| own.clone());
+    fn serve(&mut self) -> Result<Summary, Error> {
         let recovery_point =
             lock(&self.recorder.record).log.as_ref().map(|log| log.recovery_point());
         self.sender.post(|mail| mail.ready = recovery_point);
@@ -97,18 +93,14 @@ impl Sweeper<'_> {
                 self.sweep(SweepPurpose::Live);
                 rest_until = Instant::now() + (began.elapsed() * REST_FACTOR).min(MAX_REST);
             }
-            let due = lock(&self.recorder.record).due.map(|due| due.max(rest_until));
-            self.recorder
-                .waker
-                .wait(None, due)
-                .map_err(Error::io("wait for changes in", self.recorder.resolver.path()))?;
+            let waited = self.recorder.waker.wait(None, due().map(|due| due.max(rest_until)));
+            waited.map_err(Error::io("wait for changes in", self.recorder.resolver.path()))?;
         }
     }
 
     /// Touches the files that the sandbox can write without a further call.
-    fn take_over(&self, handle: &UndoRecorder) {
-        let ChangeSource::Sandbox(keeping) = &self.recorder.writer else { return };
-        for path in keeping.held.iter().map(|path| path.as_os_str().as_bytes()) {
+    fn touch_held_files(&self, handle: &UndoRecorder) {
+        for path in self.recorder.writer.held() {
             handle.prepare(&WriteIntent::Write(path.to_vec())).finish(true);
             if let Some(touch) = lock(&self.recorder.record).touches.get_mut(path) {
                 // Only the first write to a mapped page sets the file's times.
@@ -125,12 +117,7 @@ impl Sweeper<'_> {
             let unsure =
                 record.touches.iter().filter(|(_, touch)| touch.writers != Writers::Closed);
             for (path, touch) in unsure {
-                let (reported, now) = (touch.now, Instant::now());
-                record.pending.entry(path.clone()).or_insert(super::record::Pending {
-                    reported,
-                    since: now,
-                    due: now,
-                });
+                record.pending.entry(path.clone()).or_insert_with(|| Pending::new(touch.now));
             }
             // Without its log the record refuses further changes.
             record.log.take().ok_or(Error::Stopped)?
@@ -150,10 +137,9 @@ impl Sweeper<'_> {
         let mut paths: Vec<_> = {
             let mut record = lock(&self.recorder.record);
             record.due = None;
-            record
-                .notices
-                .drain(..)
-                .for_each(|notice| self.sender.notice(notice.code, &notice.message));
+            for notice in record.notices.drain(..) {
+                self.sender.notice(notice.code, &notice.message);
+            }
             let due = record
                 .pending
                 .iter()
@@ -169,11 +155,8 @@ impl Sweeper<'_> {
         {
             let mut record = lock(&self.recorder.record);
             let next = record.pending.values().map(|pending| pending.due).min();
-            record.due = next
-                .map(|next| next.max(Instant::now() + SETTLE))
-                .into_iter()
-                .chain(record.due)
-                .min();
+            let next = next.map(|next| next.max(Instant::now() + SETTLE));
+            record.due = next.into_iter().chain(record.due).min();
             record.pending.shrink_to(1024);
             // The contents are only for diffs, so a failure to name them is no reason to stop.
             record.log.iter_mut().for_each(|log| _ = log.flush());
@@ -279,12 +262,12 @@ impl Sweeper<'_> {
             return found.filter(|_| !differ(touch.now, current)).map(|(place, _)| place);
         }
         let mut writers = self.recorder.writer.closed();
-        if let (ChangeSource::Sandbox(keeping), Some((place, status))) =
+        if let (ChangeSource::Sandbox(options), Some((place, status))) =
             (&self.recorder.writer, &found)
             && beneath::file_type(status) == FileType::RegularFile
         {
-            let file = beneath::open_file(&place.folder, &place.name).ok();
-            writers = match file.as_ref().and_then(|(file, _)| (keeping.has_writers)(file.as_fd()))
+            let file = place.open().ok();
+            writers = match file.as_ref().and_then(|(file, _)| (options.has_writers)(file.as_fd()))
             {
                 Some(false) => Writers::Closed,
                 Some(true) => Writers::Open,

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 
-use cavvy_beneath as beneath;
 use cavvy_beneath::paths::as_path;
 use rustix::fs::{FileType, Statx};
 
-use super::{ChangeSource, Inner};
+use super::ChangeSource;
 use crate::FileState;
 use crate::place::NameInFolder;
 use crate::store::log::FirstTouch;
@@ -57,14 +56,19 @@ pub enum ContentOrigin {
 
 impl Touch {
     /// Looks for a writer that has the file open before the sandbox does.
-    pub(super) fn note_writers(&mut self, recorder: &Inner, path: &[u8], place: &NameInFolder) {
-        if let ChangeSource::Sandbox(keeping) = &recorder.writer
+    pub(super) fn note_writers(
+        &mut self,
+        writer: &ChangeSource,
+        path: &[u8],
+        place: &NameInFolder,
+    ) {
+        if let ChangeSource::Sandbox(options) = writer
             && self.writers == Writers::Closed
             && self.origin == ContentOrigin::MustKeep
-            && let Ok((file, _)) = beneath::open_file(&place.folder, &place.name)
+            && let Ok((file, _)) = place.open()
         {
-            self.was_open |= (keeping.has_writers)(file.as_fd()) == Some(true)
-                && !keeping.held.iter().any(|held| held == as_path(path));
+            self.was_open |= (options.has_writers)(file.as_fd()) == Some(true)
+                && !options.held.iter().any(|held| held == as_path(path));
         }
     }
 
@@ -92,8 +96,8 @@ impl Touch {
 }
 
 impl ChangeSource {
-    /// The state of a path that it has no file open for. A restore changes folders' modes temporarily, so what
-    /// is seen of its paths before its end proves nothing.
+    /// The [`Writers`] of a path that is not open for writing. A restore changes folders' modes temporarily,
+    /// so what is seen of its paths before its end proves nothing.
     pub(super) fn closed(&self) -> Writers {
         match self {
             ChangeSource::Sandbox(_) => Writers::Closed,

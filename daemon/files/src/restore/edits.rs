@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
-use super::{Goal, Restore, RestoreRoot, compare};
+use super::{Goal, Restore, RestoreRoot};
 use crate::place::{FolderAccess, PathResolver};
 use crate::{Content, Error, FileState, Files, off_thread};
 
@@ -47,7 +47,7 @@ impl Files {
                     }
                     (Some(shape), Some((place, status))) => {
                         let entry = shape.entry(Some(status.stx_mode.into()), 0);
-                        compare::matches(&resolver, place, status, &entry)
+                        resolver.matches(place, status, &entry)
                     }
                     (shape, found) => shape.is_none() && found.is_none(),
                 })

@@ -16,7 +16,7 @@ use super::{Force, Restored};
 use crate::attributes::Attributes;
 use crate::file_state::{file, folder};
 use crate::new_file::{Metadata, NewFile};
-use crate::place::{FolderAccess, HIDDEN, NameInFolder, PathResolver, names_in, set_mode};
+use crate::place::{FolderAccess, HIDDEN, NameInFolder, PathResolver, set_mode};
 use crate::store::Stored;
 use crate::{Content, Error, FileState, UndoRecorder, WriteIntent, new_file};
 
@@ -125,7 +125,7 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
-    /// Does one thing for a path, unless the path has been left. A change by someone else leaves it.
+    /// Runs one step for a path, unless the path is in `left`. If someone else has changed it, it is added there.
     fn attempt<T>(
         &mut self,
         path: &'a [u8],
@@ -147,7 +147,7 @@ impl<'a> Executor<'a> {
         Ok(None)
     }
 
-    /// The last look before a name is replaced or removed. It gives the status of what may go.
+    /// Checks a name once more just before it is replaced or removed, and returns the status of what is there.
     fn check(&self, place: &NameInFolder, item: &PlanItem) -> io::Result<Option<Statx>> {
         let Some(status) = place.status()? else { return Ok(None) };
         let now = FileState::new(&status);
@@ -160,8 +160,8 @@ impl<'a> Executor<'a> {
             }
             _ => return Err(CHANGED.into()),
         }
-        let is_as_surveyed = item.found.is_some_and(|found| !found.racy && found.same_status(&now));
-        let is_expected = |was| compare::matches(self.resolver, place, &status, &was);
+        let is_as_surveyed = item.found.is_some_and(|found| found.is_current(&status));
+        let is_expected = |was| self.resolver.matches(place, &status, &was);
         if (is_as_surveyed && !item.has_changed)
             || file(item.goal.expected).is_some_and(is_expected)
         {
@@ -238,7 +238,7 @@ impl<'a> Executor<'a> {
         };
         let mut result = remove();
         if result == Err(Errno::NOTEMPTY) {
-            let names = names_in(self.resolver, &place, FolderAccess::Search).unwrap_or_default();
+            let names = self.resolver.names_in(&place, FolderAccess::Search).unwrap_or_default();
             for name in names.iter().filter(|name| new_file::is_draft(name)) {
                 self.resolver.unlink(&join(path, name))?;
                 result = remove();
@@ -294,13 +294,12 @@ impl<'a> Executor<'a> {
                 let now = source.status()?.map(|now| ContentKey::by_status(&FileState::new(&now)));
                 (now == Some(**verified)).then_some(()).ok_or(CHANGED)?;
                 let owner = place.status()?.unwrap_or(status);
-                let own = Some(Attributes::of(&source.folder, &source.name, &owner))
-                    .filter(Attributes::has_extended);
+                let own = Some(Attributes::of(&source, &owner)).filter(Attributes::has_extended);
                 let metadata = Metadata { attributes: own.as_ref(), ..metadata(&fresh) };
                 return self.install(path, &place, item, fresh, metadata);
             }
             Some(ContentSource::Start) => {
-                let (file, status) = beneath::open_file(&place.folder, &place.name)?;
+                let (file, status) = place.open()?;
                 item.found.filter(|it| it.same_version(&FileState::new(&status))).ok_or(CHANGED)?;
                 NewFile::with_start_of(&place, &file, wanted.size)?
             }
@@ -332,10 +331,8 @@ impl<'a> Executor<'a> {
         let (giver, name) = (&self.items[from], new_file::parked_name(to));
         let source = self.resolver.place(from, FolderAccess::Write)?;
         let status = source.status()?.ok_or(CHANGED)?;
-        let is_as_surveyed = giver
-            .found
-            .is_some_and(|found| !found.racy && found.same_status(&FileState::new(&status)));
-        let holds = |wanted| compare::resembles(self.resolver, &source, &status, &wanted);
+        let is_as_surveyed = giver.found.is_some_and(|found| found.is_current(&status));
+        let holds = |wanted| self.resolver.resembles(&source, &status, &wanted);
         if !is_as_surveyed && !self.items[to].goal.wanted.is_some_and(holds) {
             return Err(CHANGED.into());
         }
@@ -346,20 +343,11 @@ impl<'a> Executor<'a> {
             };
             match self.rename((from, &source), (&path, &place), None) {
                 Err(cause) if cause.kind() == io::ErrorKind::CrossesDevices => {
-                    let (entry, own) = (
-                        FileState::new(&status),
-                        Attributes::of(&source.folder, &source.name, &status),
-                    );
-                    let metadata = Metadata {
-                        mode: entry.mode,
-                        mtime: Some(entry.mtime),
-                        attributes: Some(&own),
-                    };
+                    let attributes = Attributes::of(&source, &status);
                     self.recorder.note_draft(&path)?;
                     let fresh = NewFile::copy(&place, &source)?;
-                    self.recorder.change(&WriteIntent::Replace(path.clone()), || {
-                        fresh.install(metadata, None)
-                    })?;
+                    let install = || fresh.install(Metadata::of(&status, Some(&attributes)), None);
+                    self.recorder.change(&WriteIntent::Replace(path.clone()), install)?;
                     self.remove(from, &source, AtFlags::empty())?;
                 }
                 moved => moved?,
@@ -387,16 +375,11 @@ impl<'a> Executor<'a> {
     ) -> io::Result<()> {
         let (handle, status) = place.handle()?;
         let now = FileState::new(&status);
-        let wanted = item
-            .goal
-            .wanted
-            .filter(|_| verified.is_some_and(|it| it.same_version(&now)))
-            .ok_or(CHANGED)?;
+        let is_verified = verified.is_some_and(|it| it.same_version(&now));
+        let wanted = item.goal.wanted.filter(|_| is_verified).ok_or(CHANGED)?;
         let metadata = self.metadata(path, item, &wanted, false);
         let is_right = now.mode == compare::safe_mode(&wanted)
-            && metadata
-                .attributes
-                .is_none_or(|it| *it == Attributes::of(&place.folder, &place.name, &status));
+            && metadata.attributes.is_none_or(|it| *it == Attributes::of(place, &status));
         if is_right && (now.linked || metadata.mtime.is_some()) {
             return Ok(());
         }

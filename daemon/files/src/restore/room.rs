@@ -20,13 +20,9 @@ pub fn block_unkeepable(
     let (store, linkable, user) =
         (&resolver.shared.store, resolver.linkable_device(), rustix::process::geteuid());
     let moving: HashSet<_> = moves(items).map(|(from, _)| from).collect();
-    let is_from_store =
-        |supply: &Option<ContentSource>| matches!(supply, Some(ContentSource::Store));
-    let spared = items
-        .values()
-        .filter(|item| item.is_due() && is_from_store(&item.supply))
-        .map(|item| item.new_bytes)
-        .sum();
+    let due = items.values().filter(|item| item.is_due());
+    let from_store = due.filter(|item| matches!(item.supply, Some(ContentSource::Store)));
+    let spared = from_store.map(|item| item.new_bytes).sum();
     let (mut copied, mut bytes, mut any) = (Vec::new(), 0, false);
     for (path, item) in
         items.iter_mut().filter(|(_, item)| item.is_due() && file(item.found).is_some())
@@ -41,7 +37,7 @@ pub fn block_unkeepable(
         let is_file = beneath::file_type(&status) == FileType::RegularFile;
         if is_file && is_own && status.stx_nlink == 1 && linkable == Some(device(&status)) {
             continue;
-        } else if is_file && !is_own && beneath::open_file(&place.folder, &place.name).is_err() {
+        } else if is_file && !is_own && place.open().is_err() {
             item.block("It cannot be read, and so cannot be kept.");
             any = true;
         } else {

@@ -15,7 +15,7 @@ use super::{Goal, Goals, Step, writers};
 use crate::attributes::Attributes;
 use crate::file_state::{alike, file, folder};
 use crate::new_file::{draft_path, is_draft, parked_name};
-use crate::place::{FolderAccess, HIDDEN, NameInFolder, PathResolver, names_in};
+use crate::place::{FolderAccess, HIDDEN, NameInFolder, PathResolver};
 use crate::store::{Stored, room_of};
 use crate::{ChangeKind, Content, Error, FileState};
 
@@ -27,7 +27,7 @@ struct Survey<'a> {
     goals: &'a Goals,
     access: FolderAccess,
     /// The wanted contents that only a file in the folder can supply.
-    scarce: HashSet<ContentKey>,
+    unstored: HashSet<ContentKey>,
     /// Whether a file that the store has linked to can be moved back.
     can_link: bool,
 }
@@ -39,14 +39,14 @@ pub fn survey<'a>(
     access: FolderAccess,
     earlier: &[Step],
 ) -> Result<PlanItems<'a>, Error> {
-    let scarce = goals
+    let unstored = goals
         .values()
         .filter_map(|goal| file(goal.wanted).filter(|_| goal.source.is_none()))
         .filter(|wanted| !resolver.shared.store.has(wanted))
         .map(|wanted| ContentKey::of(&wanted))
         .collect();
-    let survey =
-        Survey { resolver, goals, access, scarce, can_link: resolver.linkable_device().is_some() };
+    let can_link = resolver.linkable_device().is_some();
+    let survey = Survey { resolver, goals, access, unstored, can_link };
     let mut items = PlanItems::new();
     for (path, goal) in goals {
         let item = survey.item(path, goal)?;
@@ -56,10 +56,9 @@ pub fn survey<'a>(
         items.insert(path, item);
     }
     for step in earlier.iter().filter(|step| step.unrestorable) {
-        items
-            .get_mut(step.path.as_os_str().as_bytes())
-            .into_iter()
-            .for_each(|item| item.is_blocked = true);
+        if let Some(item) = items.get_mut(step.path.as_os_str().as_bytes()) {
+            item.is_blocked = true;
+        }
     }
     survey.block_occupied_folders(&mut items);
     loop {
@@ -126,10 +125,10 @@ impl<'a> Survey<'a> {
             Ok(Some((place, status))) => self.judge(&mut item, goal, &place, &status),
             Ok(None) => {
                 item.is_settled = wanted.is_none();
-                // A scarce file may have been moved back already.
+                // A file that the store lacks may have been moved back already.
                 if file(wanted).is_some()
                     && file(expected)
-                        .is_some_and(|was| !self.scarce.contains(&ContentKey::of(&was)))
+                        .is_some_and(|was| !self.unstored.contains(&ContentKey::of(&was)))
                 {
                     item.add_conflict("It has been deleted since.");
                 }
@@ -188,8 +187,8 @@ impl<'a> Survey<'a> {
             let is_expected_alike = expected
                 .is_some_and(|expected| ContentKey::of(&expected) == ContentKey::of(&wanted));
             let is_only_copy = |was: FileState| {
-                self.scarce.contains(&ContentKey::of(&was))
-                    && compare::holds(self.resolver, place, status, &was)
+                self.unstored.contains(&ContentKey::of(&was))
+                    && self.resolver.holds(place, status, &was)
             };
             let has_contents = match &goal.source {
                 // It has to move on, even if its bytes happen to be the wanted ones.
@@ -197,7 +196,7 @@ impl<'a> Survey<'a> {
                 Some(source) if wanted.content == Content::Unknown => {
                     compare::equals_source(place, source).unwrap_or(false)
                 }
-                Some(_) | None => compare::holds(self.resolver, place, status, &wanted),
+                Some(_) | None => self.resolver.holds(place, status, &wanted),
             };
             if has_contents && lacks_attributes(goal, place, status) {
                 item.supply = Some(ContentSource::Itself);
@@ -215,14 +214,12 @@ impl<'a> Survey<'a> {
             }
             if has_contents
                 && goal.source.is_none()
-                && self.scarce.contains(&ContentKey::of(&wanted))
+                && self.unstored.contains(&ContentKey::of(&wanted))
             {
                 (item.supply, is_half_moved) = (Some(ContentSource::Itself), !is_expected_alike);
             }
         }
-        if is_half_moved
-            || expected.is_some_and(|was| compare::matches(self.resolver, place, status, &was))
-        {
+        if is_half_moved || expected.is_some_and(|was| self.resolver.matches(place, status, &was)) {
             return;
         }
         item.add_conflict(match (expected, goal.wanted) {
@@ -244,17 +241,10 @@ impl<'a> Survey<'a> {
             let is_right = if wanted.content == Content::Unknown {
                 (beneath::file_type(&status), status.stx_size) == (wanted.file_type(), wanted.size)
             } else {
-                compare::holds(self.resolver, &place, &status, wanted)
+                self.resolver.holds(&place, &status, wanted)
             };
-            return is_right.then(|| {
-                (
-                    ContentSource::Source(
-                        source,
-                        ContentKey::by_status(&FileState::new(&status)).into(),
-                    ),
-                    room_of(&status),
-                )
-            });
+            let verified = ContentKey::by_status(&FileState::new(&status)).into();
+            return is_right.then(|| (ContentSource::Source(source, verified), room_of(&status)));
         }
         // A parked file comes first, or it would stay behind once the store has its contents again.
         let name = parked_name(path);
@@ -281,7 +271,7 @@ impl<'a> Survey<'a> {
 
     fn holds(&self, path: &[u8], entry: &FileState) -> bool {
         matches!(self.resolver.find(path, self.access),
-            Ok(Some((place, status))) if compare::resembles(self.resolver, &place, &status, entry))
+            Ok(Some((place, status))) if self.resolver.resembles(&place, &status, entry))
     }
 
     fn is_expected_closed(&self, path: &[u8]) -> bool {
@@ -322,28 +312,18 @@ impl<'a> Survey<'a> {
     fn will_be_empty(&self, top: &[u8], items: &PlanItems) -> bool {
         let mut folders = vec![top.to_vec()];
         while let Some(folder) = folders.pop() {
-            let names = match self.resolver.place(&folder, self.access) {
-                Ok(place) => names_in(self.resolver, &place, self.access),
-                Err(errno) => Err(errno),
-            };
-            let names = match names {
+            let place = self.resolver.place(&folder, self.access);
+            let names = match place.and_then(|place| self.resolver.names_in(&place, self.access)) {
                 Err(Errno::ACCESS) if self.is_expected_closed(&join(&folder, b".")) => continue,
                 Err(_) => return false,
                 Ok(names) => names,
             };
             for path in names.iter().filter(|name| !is_draft(name)).map(|name| join(&folder, name))
             {
-                match items.get(&path[..]) {
-                    Some(PlanItem {
-                        goal: Goal { wanted: None, .. },
-                        found: Some(found),
-                        is_settled: false,
-                        ..
-                    }) => {
-                        folders.extend(found.is_folder().then_some(path));
-                    }
-                    Some(_) | None => return false,
-                }
+                let removed =
+                    items.get(&path[..]).filter(|it| it.goal.wanted.is_none() && !it.is_settled);
+                let Some(found) = removed.and_then(|item| item.found) else { return false };
+                folders.extend(found.is_folder().then_some(path));
             }
         }
         true
@@ -381,11 +361,8 @@ fn spread_blocks(items: &mut PlanItems) -> bool {
     let lost = items.values().filter(|item| item.is_blocked && !item.is_settled);
     let lost: Vec<_> = lost.filter_map(|item| file(item.goal.wanted)).collect();
     let identities: HashSet<_> = lost.iter().map(|entry| entry.identity).collect();
-    let contents: HashSet<_> = lost
-        .iter()
-        .filter(|entry| matches!(entry.content, Content::Large(_)))
-        .map(ContentKey::of)
-        .collect();
+    let large = lost.iter().filter(|entry| matches!(entry.content, Content::Large(_)));
+    let contents: HashSet<_> = large.map(ContentKey::of).collect();
     let taken: HashSet<_> = moves(items).map(|(from, _)| from).collect();
     let is_stuck = |path: &[u8], item: &PlanItem| {
         let is_remnant = |was: FileState| {
@@ -437,10 +414,7 @@ fn settle_needless_folders(items: &mut PlanItems) {
 /// Whether the goal is about nothing but the owner or the extended attributes, and those are not yet as wanted.
 fn lacks_attributes(goal: &Goal, place: &NameInFolder, status: &Statx) -> bool {
     alike(goal.expected, goal.wanted)
-        && goal
-            .attributes
-            .as_ref()
-            .is_some_and(|it| **it != Attributes::of(&place.folder, &place.name, status))
+        && goal.attributes.as_deref().is_some_and(|it| *it != Attributes::of(place, status))
 }
 
 fn below<'a>(

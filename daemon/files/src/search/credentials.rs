@@ -93,7 +93,7 @@ impl Files {
     }
 }
 
-/// Whether these edits created a file, and made all that it has held since.
+/// Whether these edits created the file, and nobody else has written it since.
 fn is_own(now: &FileState, edits: &[TurnEdit]) -> bool {
     let was_written = |entry: &FileState| {
         let mut results = edits.iter().filter_map(|edit| edit.after);
@@ -113,8 +113,7 @@ impl Search {
     ) -> Result<Credentials, Error> {
         let folder = self.folder.clone();
         let root = beneath::open_root(&folder).map_err(Error::io("open", &folder))?;
-        let marked =
-            self.known.marks.iter().filter(|(_, mark)| **mark == Mark::Match).map(|it| it.0);
+        let marked = self.known.marked(Mark::Match);
         let mut waiting: Vec<_> =
             marked.chain(&*earlier).cloned().collect::<BTreeSet<_>>().into_iter().collect();
         let (mut found, mut linked) = (Credentials::new(), HashMap::new());
@@ -122,18 +121,15 @@ impl Search {
         let mut opened = BTreeSet::new();
         while let Some(named) = waiting.pop() {
             let whole = folder.join(as_path(&named));
-            let real = match whole.canonicalize() {
-                Ok(real) => real,
-                Err(_) => {
-                    // An agent could close a folder to the search, and open it again.
-                    let mut above = prefixes(&named);
-                    let closed = above.find(|it| self.known.marks.get(*it) == Some(&Mark::Closed));
-                    match closed {
-                        Some(closed) => _ = found.insert(as_path(closed).into(), Cover::Unreadable),
-                        None => _ = earlier.remove(&named),
-                    }
-                    continue;
+            let Ok(real) = whole.canonicalize() else {
+                // An agent could close a folder to the search, and open it again.
+                let mut above = prefixes(&named);
+                let closed = above.find(|it| self.known.marks.get(*it) == Some(&Mark::Closed));
+                match closed {
+                    Some(closed) => _ = found.insert(as_path(closed).into(), Cover::Unreadable),
+                    None => _ = earlier.remove(&named),
                 }
+                continue;
             };
             // What a link leads to elsewhere is not in the sandbox.
             let Ok(path) = real.strip_prefix(&folder) else { continue };
@@ -150,11 +146,10 @@ impl Search {
                 } else if self.query.globs().is_empty() && self.tracked.blob(&real).is_none() {
                     found.insert(as_path(&named).into(), Cover::Unreadable);
                 } else if opened.insert(real.clone()) {
-                    let names = self.open_up(&named, beneath::open_folder(&root, bytes), &real);
-                    found.extend(
-                        names.is_none().then(|| (as_path(&named).into(), Cover::Unreadable)),
-                    );
-                    waiting.extend(names.into_iter().flatten());
+                    match self.open_up(&named, beneath::open_folder(&root, bytes), &real) {
+                        Some(names) => waiting.extend(names),
+                        None => _ = found.insert(as_path(&named).into(), Cover::Unreadable),
+                    }
                 }
             } else if beneath::file_type(&status) == FileType::RegularFile {
                 let read = || beneath::read(&root, bytes, MAX_BYTES).ok();

@@ -20,7 +20,7 @@ pub use self::secrets::FoundSecrets;
 use crate::file_state::identity;
 use crate::git::Tracked;
 use crate::hidden::HiddenPaths;
-use crate::watcher::{Hints, Watcher};
+use crate::watcher::Watcher;
 use crate::{Error, Globs, Limits, Shared, lock};
 
 /// A tree with no more names is walked each time, which costs less than to watch it.
@@ -77,6 +77,10 @@ pub struct SearchResults {
 }
 
 impl SearchResults {
+    fn marked(&self, wanted: Mark) -> impl Iterator<Item = &Vec<u8>> {
+        self.marks.iter().filter(move |(_, mark)| **mark == wanted).map(|(path, _)| path)
+    }
+
     /// Drops all that is known of a folder and what it holds, but its own mark.
     fn forget_beneath(&mut self, path: &[u8]) {
         // `0` is the character after `/`, and a name has at most 255 bytes.
@@ -170,11 +174,6 @@ impl Search {
             self.known.watcher = None;
         }
         Ok(is_current)
-    }
-
-    /// Says whether it came to the end within `limit` names.
-    fn walk(&mut self, hints: Option<&Hints>, limit: usize) -> Result<bool, Error> {
-        pass::run(self, hints, limit)
     }
 
     fn tree<'a>(&'a self, root: BorrowedFd<'a>) -> Walk<'a> {

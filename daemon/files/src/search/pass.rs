@@ -74,16 +74,18 @@ struct Pass<'a> {
     is_cut: AtomicBool,
 }
 
-/// Brings a search's marks up to date. Says whether it came to the end within `limit` names.
-pub(super) fn run(search: &mut Search, hints: Option<&Hints>, limit: usize) -> Result<bool, Error> {
-    let Search { folder, query, known, tracked, hidden, .. } = search;
-    let is_long = hints.is_none() && limit > SMALL_TREE;
-    let root = beneath::open_root(folder).map_err(Error::io("open", folder))?;
-    let mut pass = Pass::new(Walk { folder, root: root.as_fd(), hidden, limit }, query, known);
-    pass.tracked =
-        Mutex::new((is_long && matches!(query, Query::Credentials(_))).then_some(tracked));
-    let processors = is_long.then(std::thread::available_parallelism).and_then(Result::ok);
-    pass.run(b"", hints, processors.map_or(1, usize::from).min(MAX_THREADS))
+impl Search {
+    /// Brings the marks up to date. Says whether it came to the end within `limit` names.
+    pub(super) fn walk(&mut self, hints: Option<&Hints>, limit: usize) -> Result<bool, Error> {
+        let Search { folder, query, known, tracked, hidden, .. } = self;
+        let is_long = hints.is_none() && limit > SMALL_TREE;
+        let root = beneath::open_root(folder).map_err(Error::io("open", folder))?;
+        let mut pass = Pass::new(Walk { folder, root: root.as_fd(), hidden, limit }, query, known);
+        pass.tracked =
+            Mutex::new((is_long && matches!(query, Query::Credentials(_))).then_some(tracked));
+        let processors = is_long.then(std::thread::available_parallelism).and_then(Result::ok);
+        pass.run(b"", hints, processors.map_or(1, usize::from).min(MAX_THREADS))
+    }
 }
 
 impl Walk<'_> {

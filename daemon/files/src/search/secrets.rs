@@ -78,14 +78,7 @@ impl FoundSecrets {
         let workdir = &found.folder;
         let root = beneath::open_root(workdir).map_err(Error::io("open", workdir))?;
         let search = Aliases { tree: found.tree(root.as_fd()), workdir, made };
-        let marked = |wanted| {
-            found
-                .known
-                .marks
-                .iter()
-                .filter(move |it| *it.1 == wanted)
-                .map(|it| as_path(it.0).to_owned())
-        };
+        let marked = |wanted| found.known.marked(wanted).map(|path| as_path(path).to_owned());
         let mut secrets = Secrets::from(found.query.globs().clone());
         let (mut paths, closed): (BTreeSet<_>, Vec<_>) =
             (marked(Mark::Match).collect(), marked(Mark::Closed).collect());
@@ -102,13 +95,8 @@ impl FoundSecrets {
             paths.extend(secrets.aliases.iter().cloned());
         }
         search.check_count(paths.len() + closed.len())?;
-        Ok(FoundSecrets {
-            secrets,
-            paths: paths.into_iter().collect(),
-            closed,
-            unmatched,
-            linked_folders,
-        })
+        let paths = paths.into_iter().collect();
+        Ok(FoundSecrets { secrets, paths, closed, unmatched, linked_folders })
     }
 }
 

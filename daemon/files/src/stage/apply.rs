@@ -74,7 +74,7 @@ fn is_as_seen(upper: BorrowedFd, path: &[u8], slot: &StagedPath) -> bool {
     })
 }
 
-/// Has an apply carry the generated folders into which the stage has moved other files, and gives those folders.
+/// Includes in the apply the generated folders into which the stage has moved other files, and returns them.
 pub fn admit_moves(state: &mut StageState) -> BTreeSet<Vec<u8>> {
     let pending = |extent| state.index.pending(extent).map(|(path, slot)| (path, *slot));
     let removed = pending(Extent::Ordinary);
@@ -123,9 +123,8 @@ fn withheld_folder<'a>(
 pub fn withheld(state: &mut StageState) -> Vec<PathBuf> {
     let mut folders = BTreeSet::new();
     for (path, _) in state.index.pending(Extent::All).filter(|(_, slot)| slot.withheld) {
-        folders.insert(
-            as_path(withheld_folder(&mut state.classifier, &state.rules, &path)).to_owned(),
-        );
+        let folder = withheld_folder(&mut state.classifier, &state.rules, &path);
+        folders.insert(as_path(folder).to_owned());
     }
     folders.into_iter().collect()
 }

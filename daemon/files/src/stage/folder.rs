@@ -1,6 +1,6 @@
 //! The stage's folder as a whole: its making, its lock and its removal.
 
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::Layers;
 use crate::error::unless_missing;
-use crate::file_state::identity;
+use crate::file_state::identity_of;
 use crate::{Error, FileState};
 
 const FORMAT: &str = "stage 1";
@@ -134,15 +134,10 @@ impl Lock {
 
     fn attempt(dir: &Path) -> io::Result<Lock> {
         let file = File::open(dir)?;
-        file.try_lock().map_err(|error: TryLockError| io::Error::from(error))?;
+        file.try_lock()?;
         let lock = Lock(file);
-        let (held, named) =
-            (beneath::status(&lock.0, b"")?, beneath::status(File::open(dir)?, b"")?);
-        if identity(&held) == identity(&named) {
-            Ok(lock)
-        } else {
-            Err(ErrorKind::WouldBlock.into())
-        }
+        let is_in_place = identity_of(&lock.0)? == identity_of(File::open(dir)?)?;
+        if is_in_place { Ok(lock) } else { Err(ErrorKind::WouldBlock.into()) }
     }
 }
 

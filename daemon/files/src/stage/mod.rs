@@ -23,10 +23,9 @@ use crate::outcome::Renderer;
 use crate::recorder::ChangeSource;
 use crate::waker::Waker;
 use crate::{
-    Change, Error, Extent, Files, Patch, PatchOptions, Recording, Restore, Shared, UndoOptions,
-    off_thread, scan,
+    Change, Error, Extent, Files, Patch, PatchOptions, Recording, Restore, RestoreRoot, Shared,
+    UndoOptions, off_thread, restore, scan,
 };
-use crate::{RestoreRoot, restore};
 use folder::Lock;
 pub(crate) use recover::recover as recover_staged;
 use state::StageState;
@@ -69,15 +68,15 @@ impl Stage {
     ///
     /// It must have been prepared. Its recorder stores only the upper layer's files, since the real folder stays
     /// as it is.
-    pub fn begin(&self, keeping: UndoOptions) -> Recording {
-        let (stage, scope, shared) = (self.clone(), keeping.scope, Arc::clone(&self.shared));
+    pub fn begin(&self, options: UndoOptions) -> Recording {
+        let (stage, scope, shared) = (self.clone(), options.scope, Arc::clone(&self.shared));
         // The upper folder is the daemon's own, and holds none of its other files.
         let mut hidden = HiddenPaths::new(Vec::new());
         hidden.secrets = shared.hidden.secrets.clone();
         let upper = Recording::of_recorder(
             Arc::new(Shared { hidden, ..Shared::clone(&shared) }),
             vec![self.workdir.clone(), folder::layers(&self.dir).upper],
-            ChangeSource::Sandbox(keeping),
+            ChangeSource::Sandbox(options),
         );
         let run = move |waker: &Arc<Waker>, sender| turn::run(&stage, scope, waker, sender);
         Recording::of_thread(shared, self.folders(), run).beside_recorder(upper)
@@ -142,24 +141,16 @@ impl Stage {
     /// Generated folders are left out, unless the extent is all.
     pub async fn plan_apply(&self, extent: Extent) -> Result<Restore, Error> {
         self.work(move |stage| {
-            let mut state = stage.current(Lock::wait(&stage.dir)?)?;
-            let guarded = state.as_mut().map(apply::admit_moves).unwrap_or_default();
-            let goals = state
-                .as_ref()
-                .map(|state| apply::goals(state, extent))
-                .transpose()?
-                .unwrap_or_default();
-            let withheld = state
-                .as_mut()
-                .filter(|_| extent != Extent::All)
-                .map(apply::withheld)
-                .unwrap_or_default();
-            drop(state);
-            let mut restore = restore::plan(
-                Arc::clone(&stage.shared),
-                RestoreRoot::Path(stage.workdir.clone()),
-                goals,
-            )?;
+            let (mut guarded, mut goals, mut withheld) = Default::default();
+            if let Some(mut state) = stage.current(Lock::wait(&stage.dir)?)? {
+                guarded = apply::admit_moves(&mut state);
+                goals = apply::goals(&state, extent)?;
+                if extent != Extent::All {
+                    withheld = apply::withheld(&mut state);
+                }
+            }
+            let root = RestoreRoot::Path(stage.workdir.clone());
+            let mut restore = restore::plan(Arc::clone(&stage.shared), root, goals)?;
             (restore.syncs, restore.withheld, restore.guarded) = (true, withheld, guarded);
             Ok(restore)
         })

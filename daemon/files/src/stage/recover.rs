@@ -48,9 +48,8 @@ fn compare(stage: &Stage, began: i64) -> Result<Outcome, Error> {
         let after = state.index.get(&path).and_then(|slot| slot.now);
         if before != after {
             state.revive(slot);
-            [before, after]
-                .into_iter()
-                .try_for_each(|side| log.write(&LogRecord::Set(&path, side)))?;
+            log.write(&LogRecord::Set(&path, before))?;
+            log.write(&LogRecord::Set(&path, after))?;
             net_edits.add(&path, inodes.trace(before), inodes.trace(after));
         }
     }

@@ -14,7 +14,7 @@ use super::walk::{UpperWalk, WalkReport, Watch};
 use super::{Stage, recover};
 use crate::feed::{Demand, FeedSender, OVERFLOWED, STORE_FULL, scanning_instead, unreadable};
 use crate::file_index::FileIndex;
-use crate::file_state::identity;
+use crate::file_state::identity_of;
 use crate::net_edits::NetEdits;
 use crate::outcome::Summary;
 use crate::store::log::{Log, LogRecord};
@@ -73,13 +73,12 @@ impl<'a> StagedTurn<'a> {
         let began = folder::now();
         let watcher =
             Watcher::new(Arc::clone(&shared.registry.watchers), &shared.limits, &state.hidden);
-        let mut watch = watcher
-            .inspect_err(|reason| sender.notice("rescan", &scanning_instead(reason)))
-            .ok()
-            .map(|mut watcher| {
-                watcher.throttles = Some(HashMap::new());
-                Watch { watcher, ids: HashMap::new() }
-            });
+        let watcher =
+            watcher.inspect_err(|reason| sender.notice("rescan", &scanning_instead(reason)));
+        let mut watch = watcher.ok().map(|mut watcher| {
+            watcher.throttles = Some(HashMap::new());
+            Watch { watcher, ids: HashMap::new() }
+        });
         let mut walk = UpperWalk::new(&mut state, watch.as_mut());
         walk.learning = true;
         let found = walk.run(&Hints::default(), true)?;
@@ -90,10 +89,9 @@ impl<'a> StagedTurn<'a> {
         log.flush()?;
         log.outlasts = true;
         let recovery_point = log.recovery_point();
-        state
-            .index
-            .iter()
-            .try_for_each(|(path, slot)| log.write(&LogRecord::Set(&path, slot.now)))?;
+        for (path, slot) in state.index.iter() {
+            log.write(&LogRecord::Set(&path, slot.now))?;
+        }
         log.flush()?;
         state.lock.iter().for_each(|lock| lock.outlast(began));
         let mut turn = StagedTurn {
@@ -120,11 +118,8 @@ impl<'a> StagedTurn<'a> {
             waker.reset();
             if let Some(question) = self.sender.question() {
                 let batch = self.batch(false);
-                self.pass(
-                    batch.hints,
-                    batch.overflow || batch.doubt || self.watch.is_none(),
-                    true,
-                )?;
+                let deep = batch.overflow || batch.doubt || self.watch.is_none();
+                self.pass(batch.hints, deep, true)?;
                 self.sender.answer(&question);
             }
             match self.sender.demand() {
@@ -170,16 +165,16 @@ impl<'a> StagedTurn<'a> {
         if self.lossy || self.watch.is_none() {
             self.suspects.extend(self.net.paths().map(<[u8]>::to_vec));
         }
-        self.suspects.iter().for_each(|path| hints.add(path, Hint::Read));
+        hints.add_all(&self.suspects, Hint::Read);
         self.pass(hints, true, false)?;
         self.state.end()?;
         Ok(self.state.summary(std::mem::take(&mut self.net)))
     }
 
-    fn batch(&mut self, patient: bool) -> Batch {
+    fn batch(&mut self, may_wait: bool) -> Batch {
         let Some(Watch { watcher, .. }) = &mut self.watch else { return Batch::default() };
         watcher.drain();
-        let mut batch = watcher.take(patient);
+        let mut batch = watcher.take(may_wait);
         if batch.overflow {
             self.sender.notice("rescan", OVERFLOWED);
             self.lossy = true;
@@ -197,11 +192,8 @@ impl<'a> StagedTurn<'a> {
     fn pass(&mut self, hints: Hints, deep: bool, live: bool) -> Result<(), Error> {
         let workdir = &self.state.stage.workdir;
         if identify(workdir) != self.workdir {
-            return Err(Error::invalid(
-                "follow a stage over",
-                workdir,
-                "it was moved or removed; put it back to apply the stage",
-            ));
+            let reason = "it was moved or removed; put it back to apply the stage";
+            return Err(Error::invalid("follow a stage over", workdir, reason));
         }
         let store = &self.state.stage.shared.store;
         let _lease = store.lease();
@@ -241,7 +233,7 @@ impl<'a> StagedTurn<'a> {
             self.inherit(path, *identity)?;
         }
         for (path, before, after) in found.edits {
-            self.log.edit(&path, before, after)?;
+            self.log.edit(&path, (before, after))?;
             let [before, after] = [before, after].map(|side| self.inodes.trace(side));
             self.net.add(&path, before, after);
             if self.state.area(&path, [before, after]).is_ordinary() {
@@ -271,22 +263,19 @@ impl<'a> StagedTurn<'a> {
         let notices = [
             found.store_full.then(|| ("store_full", STORE_FULL.to_owned())),
             found.unreadable.as_ref().map(|path| ("unreadable", unreadable(path))),
-            found.blind.as_ref().map(|reason| ("rescan", scanning_instead(reason))),
+            found.watch_failure.as_ref().map(|reason| ("rescan", scanning_instead(reason))),
         ];
         for (code, message) in notices.into_iter().flatten() {
             if self.told.insert(message.clone()) {
                 self.sender.notice(code, &message);
             }
         }
-        if found.blind.is_some() {
+        if found.watch_failure.is_some() {
             self.watch = None;
         }
     }
 }
 
 fn identify(folder: &Path) -> Option<u64> {
-    beneath::open_root(folder)
-        .and_then(|folder| beneath::status(folder, b""))
-        .ok()
-        .map(|status| identity(&status))
+    beneath::open_root(folder).and_then(identity_of).ok()
 }

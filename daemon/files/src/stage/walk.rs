@@ -17,7 +17,7 @@ use super::layers::{self, LayerPair, is_file, is_folder};
 use super::state::StageState;
 use crate::class::{Class, Classifier};
 use crate::diff::MAX_SIDE_BYTES;
-use crate::file_state::alike;
+use crate::file_state::{alike, same_but_for_racy};
 use crate::new_file::is_draft;
 use crate::reader::{FileReader, ReadDepth};
 use crate::rules::{GIT, MAX_IGNORE_FILE_BYTES, ScopeRules};
@@ -57,7 +57,7 @@ pub struct WalkReport {
     /// Large files whose reading was put off.
     pub deferred: Vec<Vec<u8>>,
     /// Why the watcher can no longer be trusted.
-    pub blind: Option<String>,
+    pub watch_failure: Option<String>,
     /// A folder that has become unreadable.
     pub unreadable: Option<Vec<u8>>,
     pub store_full: bool,
@@ -93,8 +93,8 @@ impl<'a, 's> UpperWalk<'a, 's> {
     pub fn run(mut self, hints: &Hints, deep: bool) -> Result<WalkReport, Error> {
         let stage = self.state.stage;
         let path = folder::layers(&stage.dir).upper;
-        let open = || std::fs::File::open(&path).map(OwnedFd::from);
-        let upper = open().map_err(Error::io("open", &path))?;
+        let upper =
+            std::fs::File::open(&path).map(OwnedFd::from).map_err(Error::io("open", &path))?;
         self.root = Some(upper.try_clone().map_err(Error::io("open", &path))?);
         let lower = crate::scan::open_workdir(&stage.workdir)?;
         let view = LayerPair { upper: Some(upper.as_fd()), lower: lower.as_ref().map(AsFd::as_fd) };
@@ -113,7 +113,7 @@ impl<'a, 's> UpperWalk<'a, 's> {
     fn folder(&mut self, mut visit: Visit) -> Result<(), Error> {
         visit.deep |= !self.watch_folder(visit.view.upper);
         let mut names: BTreeSet<FileName> =
-            visit.hints.iter().flat_map(|hints| hints.children.keys().cloned()).collect();
+            visit.hints.into_iter().flat_map(Hints::names).collect();
         if visit.deep {
             names.extend(self.state.index.names(&self.path));
             let limit = self.state.stage.shared.limits.max_files;
@@ -149,7 +149,7 @@ impl<'a, 's> UpperWalk<'a, 's> {
         };
         let known = watch.ids.entry(self.path.clone()).or_default();
         watch.watcher.watch(root.as_fd(), upper, &self.path, known).unwrap_or_else(|reason| {
-            (self.found.blind, self.watch) = (Some(reason), None);
+            (self.found.watch_failure, self.watch) = (Some(reason), None);
             false
         })
     }
@@ -303,9 +303,8 @@ impl<'a, 's> UpperWalk<'a, 's> {
         let store = &self.state.stage.shared.store;
         let is_current = |old: &FileState| {
             hint == Hint::Look
-                && !old.racy
                 && (!old.is_secret() || self.state.hidden.secrets.has_file(&self.path))
-                && pair.up.is_some_and(|up| old.same_status(&FileState::new(&up)))
+                && pair.up.is_some_and(|up| old.is_current(&up))
                 && (self.live || !matches!(old.content, Content::Hashed(_)) || store.has(old))
         };
         let now = match old.filter(is_current) {
@@ -316,9 +315,7 @@ impl<'a, 's> UpperWalk<'a, 's> {
             Some(slot) => slot,
             None => self.first_touch(visit.view.lower, pair, now)?,
         };
-        let settled =
-            |entry: Option<FileState>| entry.map(|entry| FileState { racy: false, ..entry });
-        if settled(slot.now) != settled(now) {
+        if !same_but_for_racy(slot.now, now) {
             self.found.edits.push((self.path.clone(), slot.now, now));
             if let (Some(now), Some(upper)) = (now.filter(|now| !now.is_folder()), visit.view.upper)
             {
@@ -399,11 +396,11 @@ impl<'a, 's> UpperWalk<'a, 's> {
     fn present<T>(&self, result: Result<T, Errno>) -> Result<Option<T>, Error> {
         match result {
             Err(errno) if beneath::is_gone(errno) || errno == Errno::ACCESS => Ok(None),
-            result => result.map(Some).map_err(|errno| {
-                Error::io("read the staged", &self.state.stage.workdir.join(as_path(&self.path)))(
-                    errno,
-                )
-            }),
+            Err(errno) => {
+                let path = self.state.stage.workdir.join(as_path(&self.path));
+                Err(Error::io("read the staged", &path)(errno))
+            }
+            Ok(found) => Ok(Some(found)),
         }
     }
 }

@@ -53,20 +53,16 @@ impl Store {
     pub fn has_large_recording(&self) -> bool {
         let is_large =
             |number| self.log_path(number).metadata().is_ok_and(|it| it.len() > LARGE_LOG_BYTES);
-        numbered(&self.logs(), "log")
-            .unwrap_or_default()
-            .into_iter()
-            .any(|number| self.is_pinned(number) && is_large(number))
+        let numbers = numbered(&self.logs(), "log").unwrap_or_default();
+        numbers.into_iter().any(|number| self.is_pinned(number) && is_large(number))
     }
 
     /// Removes the logs that no recording uses.
     pub fn remove_unused_logs(&self) -> Result<(), Error> {
-        let remove = || {
-            numbered(&self.logs(), "log")?
-                .into_iter()
-                .try_for_each(|it| self.remove_log(it).map(drop))
+        let remove = |numbers: Vec<u64>| {
+            numbers.into_iter().try_for_each(|it| self.remove_log(it).map(drop))
         };
-        remove().map_err(Error::io::<io::Error>("clean up", &self.logs()))
+        numbered(&self.logs(), "log").and_then(remove).map_err(Error::io("clean up", &self.logs()))
     }
 
     pub fn usage(&self) -> Result<Usage, Error> {
@@ -136,7 +132,8 @@ impl Store {
         Ok(marks.named)
     }
 
-    /// No undo is given up for room that would not be enough.
+    /// How much a collection may keep. If evicting finished turns could not free what is wanted, it evicts none
+    /// for that.
     fn budget(&self, wanted: Wanted, running: &Marks) -> Budget {
         let (cap, total) = (self.room.cap, self.used() + self.linked_bytes());
         let disk = total.checked_sub(wanted.from_disk).filter(|left| *left >= running.total);
@@ -219,12 +216,8 @@ impl Store {
 
     fn sweep(&self, is_live: impl Fn(&Key, u32) -> bool) -> io::Result<()> {
         let dead: Vec<_> = self.with_slots(|slots, _| {
-            slots
-                .whole
-                .iter()
-                .filter(|(key, slot)| !is_live(key, slot.used))
-                .map(|(key, _)| *key)
-                .collect()
+            let dead = slots.whole.iter().filter(|(key, slot)| !is_live(key, slot.used));
+            dead.map(|(key, _)| *key).collect()
         });
         dead.iter().for_each(|key| self.remove_whole(key, |slot| !is_live(key, slot.used)));
         // The writer's lock keeps any record from being in a pack and not yet in the table.
@@ -261,9 +254,7 @@ impl Store {
         for (place, key) in moving {
             match place.read(&self.packs()) {
                 Ok(bytes) => self.write_record(&mut lock(&self.writer), key, &bytes)?,
-                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
-                    _ = self.with_slots(|slots, _| slots.packed.remove(&key))
-                }
+                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => _ = self.forget(&key),
                 Err(cause) => return Err(cause),
             }
             written.extend(self.place(&key).map(|place| place.pack));

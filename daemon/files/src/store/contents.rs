@@ -27,7 +27,7 @@ pub enum KeepMethod {
     Copy,
     CopyOrLink,
     LinkOrCopy,
-    /// Nothing is given up for it.
+    /// It is copied only if nothing has to be evicted for it.
     CopyIfRoomy,
 }
 
@@ -171,10 +171,10 @@ impl Store {
         let bytes = if entry.file_type() == FileType::Symlink {
             place.target().map_err(KeepError::from_errno)?
         } else {
-            let opened = beneath::open_file(&place.folder, &place.name).or_else(|_| {
+            let opened = place.open().or_else(|_| {
                 let (handle, status) = place.handle()?;
                 let _override = ModeOverride::take(&handle, &status, 0o400);
-                beneath::open_file(&place.folder, &place.name)
+                place.open()
             });
             let (file, status) = opened.map_err(KeepError::from_errno)?;
             if entry.size > self.file_bytes {
@@ -213,12 +213,12 @@ impl Store {
     fn unpack(&self, hash: &[u8; 32]) -> Option<Vec<u8>> {
         let is_right = |key: &Key, bytes: &[u8]| blake3::hash(bytes).as_bytes().starts_with(key);
         let verified = |key: &Key| {
-            let bytes = self.place(key).and_then(|_| self.peek(key))?;
+            let bytes = self.fetch(key)?;
             // A damaged copy is forgotten, so that the same bytes can be stored again.
             if is_right(key, &bytes) { Some(bytes) } else { self.forget(key).and(None) }
         };
         let bytes = verified(&pack::key(hash)).or_else(|| {
-            let list = self.place(&list_key(hash)).and_then(|_| self.peek(&list_key(hash)))?;
+            let list = self.fetch(&list_key(hash))?;
             let whole = list.as_chunks().0.iter().map(verified).collect::<Option<Vec<_>>>();
             whole.map(|pieces| pieces.concat()).or_else(|| self.forget(&list_key(hash)).and(None))
         })?;
@@ -227,7 +227,7 @@ impl Store {
 
     fn has_hash(&self, hash: &[u8; 32]) -> bool {
         let has_pieces = || {
-            let list = self.place(&list_key(hash)).and_then(|_| self.peek(&list_key(hash)));
+            let list = self.fetch(&list_key(hash));
             list.is_some_and(|list| list.as_chunks().0.iter().all(|key| self.place(key).is_some()))
         };
         self.place(&pack::key(hash)).is_some() || blake3::hash(b"") == *hash || has_pieces()
@@ -238,8 +238,12 @@ impl Store {
     }
 
     fn hash_of(&self, stamp: &Stamp) -> Option<[u8; 32]> {
-        self.place(&pack::key(stamp))?;
-        self.peek(&pack::key(stamp))?.try_into().ok()
+        self.fetch(&pack::key(stamp))?.try_into().ok()
+    }
+
+    /// Reads a record, which counts as a use.
+    fn fetch(&self, key: &Key) -> Option<Vec<u8>> {
+        self.place(key).and_then(|_| self.peek(key))
     }
 
     /// Reads a record, which does not count as a use.
@@ -261,7 +265,7 @@ impl Store {
         }
     }
 
-    fn forget(&self, key: &Key) -> Option<()> {
+    pub(super) fn forget(&self, key: &Key) -> Option<()> {
         self.with_slots(|slots, _| slots.packed.remove(key)).map(drop)
     }
 }

@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use cavvy_beneath::paths::join;
+use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
 use super::{Store, create_private};
@@ -21,6 +22,7 @@ use crate::attributes::Attributes;
 use crate::class::{Area, is_of_folder};
 use crate::error::unless_missing;
 use crate::file_index::FileIndex;
+use crate::file_state::Sides;
 use crate::rules::RuleSources;
 use crate::{Error, FileState, lock};
 
@@ -182,18 +184,11 @@ impl Log {
     }
 
     /// The entry before is written too, since its blob may just have moved from git to the store.
-    pub fn edit(
-        &mut self,
-        path: &[u8],
-        before: Option<FileState>,
-        after: Option<FileState>,
-    ) -> Result<(), Error> {
+    pub fn edit(&mut self, path: &[u8], (before, after): Sides) -> Result<(), Error> {
         if let Some(entry) = before.filter(|entry| !entry.is_folder()) {
-            self.replaced_bytes = self.replaced_bytes.saturating_add(if self.store.has(&entry) {
-                entry.size
-            } else {
-                0
-            });
+            if self.store.has(&entry) {
+                self.replaced_bytes = self.replaced_bytes.saturating_add(entry.size);
+            }
             self.write(&LogRecord::Set(path, before))?;
         }
         self.write(&LogRecord::Set(path, after))
@@ -209,12 +204,7 @@ impl Log {
         let is_change = matches!(record, LogRecord::Touch(..) | LogRecord::Draft(_));
         if is_change && !std::mem::replace(&mut self.has_reserve, true) {
             // On a full disk there is nothing to set aside.
-            _ = rustix::fs::fallocate(
-                &self.file,
-                rustix::fs::FallocateFlags::KEEP_SIZE,
-                0,
-                RESERVE_BYTES,
-            );
+            _ = fallocate(&self.file, FallocateFlags::KEEP_SIZE, 0, RESERVE_BYTES);
         }
         let start = self.buffer.len();
         self.buffer.extend([0; 4]);
@@ -268,11 +258,10 @@ impl Log {
 impl Drop for Log {
     fn drop(&mut self) {
         self.pin = Pin::default();
-        if !self.outlasts {
-            self.store
-                .remove_log(self.number)
-                .map(drop)
-                .unwrap_or_else(|error| tracing::warn!(%error));
+        if !self.outlasts
+            && let Err(error) = self.store.remove_log(self.number)
+        {
+            tracing::warn!(%error);
         }
         self.store.rest();
     }

@@ -141,7 +141,7 @@ impl Store {
         TransientLease { lease: Some(self.lease()), was_resting: lock(&self.table).slots.is_none() }
     }
 
-    /// Gives back the table's memory, unless something is using it.
+    /// Frees the table's memory, unless something is using it.
     pub fn rest(&self) {
         let is_recording = lock(&self.pins).values().any(|pin| pin.strong_count() > 0);
         let mut table = lock(&self.table);

@@ -97,11 +97,8 @@ pub fn read_places(dir: &Path) -> impl Iterator<Item = (Key, PackRange)> {
 }
 
 pub fn size(dir: &Path, pack: u32) -> u64 {
-    <[PathBuf; 2]>::from(paths(dir, pack))
-        .iter()
-        .filter_map(|path| path.metadata().ok())
-        .map(|found| found.len())
-        .sum()
+    let (list, data) = paths(dir, pack);
+    [list, data].iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum()
 }
 
 pub fn sync(dir: &Path, pack: u32) -> io::Result<()> {

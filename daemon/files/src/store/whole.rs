@@ -4,7 +4,6 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
@@ -12,7 +11,7 @@ use rustix::fs::{AtFlags, CWD, Statx};
 
 use super::pack::{self, Key};
 use super::room::StorePurpose;
-use super::{KeepError, KeptAs, Slot, Store};
+use super::{KeepError, KeptAs, Slot, Store, create_private};
 use crate::FileState;
 use crate::file_state::Stamp;
 use crate::place::NameInFolder;
@@ -52,7 +51,7 @@ impl Store {
         self.remove_whole(&pack::key(stamp), |slot| slot.place.is_private);
     }
 
-    /// The size of the copies that may yet turn out not to be needed. No undo gives way to them.
+    /// The size of the copies that may yet turn out not to be needed. No undo is evicted to make room for them.
     pub(super) fn provisional_bytes(&self) -> u64 {
         self.with_slots(|slots, _| {
             slots.whole.values().filter(|it| it.place.is_private).map(|it| it.place.bytes).sum()
@@ -79,9 +78,7 @@ impl Store {
         let whole = WholeFile { bytes: room_of(status), is_link: false, is_private: true };
         let path = self.path_of(&pack::key(stamp), whole);
         // A name that a crash left half-written would count as kept, so the copy has none until it is whole.
-        let draft = tempfile::Builder::new().make_in(self.dir.join(COPIES), |path| {
-            File::options().write(true).create_new(true).mode(0o600).open(path)
-        })?;
+        let draft = tempfile::Builder::new().make_in(self.dir.join(COPIES), create_private)?;
         // A reflink takes no room.
         if rustix::fs::ioctl_ficlone(draft.as_file(), file).is_err() {
             if !self.find_provisional_room(whole.bytes, purpose) {
@@ -99,12 +96,10 @@ impl Store {
 
     /// Says whether it is kept already, in which case it now has more than one user.
     pub(super) fn claim(&self, stamp: &Stamp) -> bool {
-        let claim =
-            |slot: &mut Slot<WholeFile>, now| (slot.used, slot.place.is_private) = (now, false);
         self.with_slots(|slots, now| {
-            slots.whole.get_mut(&pack::key(stamp)).map(|slot| claim(slot, now))
+            let slot = slots.whole.get_mut(&pack::key(stamp));
+            slot.map(|slot| (slot.used, slot.place.is_private) = (now, false)).is_some()
         })
-        .is_some()
     }
 
     /// Asking counts as a use.
@@ -139,14 +134,12 @@ impl Store {
             .for_each(|file| _ = fs::remove_file(file.path()));
     }
 
-    fn add_whole(&self, stamp: &Stamp, place: WholeFile) {
+    fn add_whole(&self, stamp: &Stamp, mut place: WholeFile) {
+        let key = pack::key(stamp);
         self.with_slots(|slots, used| {
             // Two recordings may have copied it at once.
-            let is_private = place.is_private
-                && slots.whole.get(&pack::key(stamp)).is_none_or(|slot| slot.used == 0);
-            slots
-                .whole
-                .insert(pack::key(stamp), Slot { place: WholeFile { is_private, ..place }, used })
+            place.is_private &= slots.whole.get(&key).is_none_or(|slot| slot.used == 0);
+            slots.whole.insert(key, Slot { place, used })
         });
     }
 
@@ -161,10 +154,8 @@ pub fn list(dir: &Path) -> impl Iterator<Item = (Key, WholeFile)> {
 }
 
 pub fn list_in(dir: &Path, is_link: bool) -> impl Iterator<Item = (Key, WholeFile)> + use<> {
-    let files = fs::read_dir(dir.join(if is_link { LINKS } else { COPIES }))
-        .into_iter()
-        .flatten()
-        .flatten();
+    let folder = dir.join(if is_link { LINKS } else { COPIES });
+    let files = fs::read_dir(folder).into_iter().flatten().flatten();
     files.filter_map(move |file| {
         let name = file.file_name();
         let (key, bytes) = name.to_str()?.split_once('-')?;
@@ -173,7 +164,7 @@ pub fn list_in(dir: &Path, is_link: bool) -> impl Iterator<Item = (Key, WholeFil
     })
 }
 
-/// Holes take none.
+/// The disk space that a copy of a file takes. Holes take none.
 pub fn room_of(status: &Statx) -> u64 {
     status.stx_size.min(status.stx_blocks.saturating_mul(512))
 }

@@ -73,10 +73,8 @@ pub fn run(registration: &Registration) {
         let mut tracker = match Tracker::new(registration) {
             Ok(tracker) => tracker,
             Err(error) => {
-                return registration
-                    .leave()
-                    .into_iter()
-                    .for_each(|sender| sender.end(Err(error.clone())));
+                let waiting = registration.leave();
+                return waiting.into_iter().for_each(|sender| sender.end(Err(error.clone())));
             }
         };
         let Err(error) = tracker.serve() else { return };
@@ -174,10 +172,7 @@ impl<'a> Tracker<'a> {
             Some(_) | None => self.learn(above)?,
         };
         if let Err(reason) = &self.watcher {
-            self.subscribers
-                .waiting
-                .iter()
-                .for_each(|sender| sender.notice("rescan", &scanning_instead(reason)));
+            self.subscribers.notify_waiting("rescan", &scanning_instead(reason));
         }
         self.subscribers.admit(&rules);
         Ok(())
@@ -218,12 +213,8 @@ impl<'a> Tracker<'a> {
     fn finish(&mut self) -> Result<(), Error> {
         self.subscribers.active.retain(|subscriber| subscriber.sender.demand() != Demand::Abandon);
         // A request that comes during the pass needs a pass of its own.
-        let ending: Vec<_> = self
-            .subscribers
-            .active
-            .iter()
-            .map(|subscriber| subscriber.sender.demand() == Demand::Finish)
-            .collect();
+        let senders = self.subscribers.active.iter().map(|subscriber| &subscriber.sender);
+        let ending: Vec<_> = senders.map(|sender| sender.demand() == Demand::Finish).collect();
         if !ending.contains(&true) {
             return Ok(());
         }
@@ -248,7 +239,7 @@ impl<'a> Tracker<'a> {
     ) -> Result<Option<ScopeRules>, Error> {
         let (began, _lease) = (Instant::now(), self.shared.store.lease());
         let (mut hints, mut deep) = self.plan(purpose);
-        reread.iter().for_each(|path| hints.add(path, Hint::Read));
+        hints.add_all(&reread, Hint::Read);
         deep |= learning.is_some();
         let in_use =
             self.subscribers.active.iter().map(|subscriber| &subscriber.scope_filter.rules);
@@ -262,7 +253,7 @@ impl<'a> Tracker<'a> {
             self.shared,
             self.workdir,
             &self.hidden,
-            root.as_ref().map(AsFd::as_fd),
+            root.as_ref(),
             &mut self.subscribers,
         );
         (scan.watcher, scan.learning, scan.reader.live) =
@@ -290,7 +281,7 @@ impl<'a> Tracker<'a> {
         if store_full {
             self.subscribers.tell_store_full();
         }
-        let went_blind = self.report(findings);
+        let lost_watcher = self.report(findings);
         self.subscribers.publish()?;
         if let Ok(watcher) = &mut self.watcher {
             watcher.drain();
@@ -308,7 +299,7 @@ impl<'a> Tracker<'a> {
             self.subscribers.log = Some(log);
         }
         self.shared.store.collect_if_urgent();
-        if went_blind && !deep && purpose == PassPurpose::Exact {
+        if lost_watcher && !deep && purpose == PassPurpose::Exact {
             self.pass(purpose, Vec::new(), None)?;
         }
         Ok(learnt)
@@ -316,13 +307,11 @@ impl<'a> Tracker<'a> {
 
     /// Where a pass is to look, and whether it must look everywhere.
     fn plan(&mut self, purpose: PassPurpose) -> (Hints, bool) {
-        let Batch { mut hints, overflow, doubt, unclosed, .. } = self.watcher.as_mut().map_or_else(
-            |_| Batch::default(),
-            |watcher| {
-                watcher.drain();
-                watcher.take(purpose == PassPurpose::Live)
-            },
-        );
+        let batch = self.watcher.as_mut().map(|watcher| {
+            watcher.drain();
+            watcher.take(purpose == PassPurpose::Live)
+        });
+        let Batch { mut hints, overflow, doubt, unclosed, .. } = batch.unwrap_or_default();
         if overflow {
             self.subscribers.notify_active("rescan", OVERFLOWED);
         }
@@ -332,12 +321,9 @@ impl<'a> Tracker<'a> {
         if purpose == PassPurpose::Exact {
             // A turn's own writes are announced, under whatever name.
             deep |= std::mem::take(&mut self.doubt) && self.filter.is_some();
-            std::mem::take(&mut self.suspects).iter().for_each(|path| hints.add(path, Hint::Read));
+            hints.add_all(&std::mem::take(&mut self.suspects), Hint::Read);
             if self.tree.counts.linked > 0 && !deep {
-                self.tree
-                    .find(|entry| entry.linked)
-                    .iter()
-                    .for_each(|path| hints.add(path, Hint::Look));
+                hints.add_all(&self.tree.find(|entry| entry.linked), Hint::Look);
             }
         }
         (hints, deep)
@@ -350,7 +336,7 @@ impl<'a> Tracker<'a> {
         if let Some(path) = findings.unreadable {
             self.subscribers.notify_active("unreadable", &unreadable(&path));
         }
-        let Some(reason) = findings.blind else { return false };
+        let Some(reason) = findings.watch_failure else { return false };
         self.subscribers.notify_active("rescan", &scanning_instead(&reason));
         // Closing it takes some milliseconds, and gives the user's other programs its watches.
         self.watcher = Err(reason);

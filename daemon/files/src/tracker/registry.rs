@@ -1,6 +1,6 @@
 //! The running trackers: it starts them, hands them their recordings, and bounds how many linger.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -23,6 +23,8 @@ struct State {
     closed: bool,
 }
 
+/// What a tracker tracks. The last field is the number of hidden paths.
+///
 /// A tracker without a filter reads no file, and tells only at a recording's end what has changed.
 type Key = (PathBuf, Scope, Option<WatchFilter>, Secrets, usize);
 
@@ -50,14 +52,9 @@ impl TrackerRegistry {
         filter: Option<WatchFilter>,
         sender: FeedSender,
     ) -> Option<Arc<Waker>> {
-        let key = (
-            workdir.to_owned(),
-            scope,
-            filter,
-            shared.hidden.secrets.clone(),
-            shared.hidden.count(),
-        );
-        let mut state = lock(&shared.registry.state);
+        let Shared { hidden, registry, .. } = &**shared;
+        let key = (workdir.to_owned(), scope, filter, hidden.secrets.clone(), hidden.count());
+        let mut state = lock(&registry.state);
         if let Some(slot) = state.trackers.get_mut(&key) {
             slot.arrivals.push(sender);
             (slot.idle_since, slot.dismissed) = (None, false);
@@ -100,11 +97,8 @@ impl TrackerRegistry {
 impl Registration {
     pub fn arrivals(&self) -> Vec<FeedSender> {
         let mut state = lock(&self.shared.registry.state);
-        state
-            .trackers
-            .get_mut(&self.key)
-            .map(|slot| std::mem::take(&mut slot.arrivals))
-            .unwrap_or_default()
+        let slot = state.trackers.get_mut(&self.key);
+        slot.map(|slot| std::mem::take(&mut slot.arrivals)).unwrap_or_default()
     }
 
     /// Until when a tracker without recordings is to wait for one. `None` means that its slot is freed, and it must end.
@@ -148,13 +142,12 @@ impl Registration {
     /// Frees the slot, unless a successor has it, and returns the recordings that were still waiting.
     pub fn leave(&self) -> Vec<FeedSender> {
         let mut state = lock(&self.shared.registry.state);
-        let is_ours =
-            state.trackers.get(&self.key).is_some_and(|slot| Arc::ptr_eq(&slot.waker, &self.waker));
-        is_ours
-            .then(|| state.trackers.remove(&self.key))
-            .flatten()
-            .map(|slot| slot.arrivals)
-            .unwrap_or_default()
+        match state.trackers.entry(self.key.clone()) {
+            Entry::Occupied(slot) if Arc::ptr_eq(&slot.get().waker, &self.waker) => {
+                slot.remove().arrivals
+            }
+            Entry::Occupied(_) | Entry::Vacant(_) => Vec::new(),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::feed::{Demand, FeedSender, STORE_FULL};
+use crate::file_state::Sides;
 use crate::net_edits::{NetEdits, ScopeFilter};
 use crate::rules::ScopeRules;
 use crate::scan::ScanListener;
@@ -71,18 +72,20 @@ impl Subscribers {
         Ok(())
     }
 
+    pub fn notify_waiting(&self, code: &'static str, message: &str) {
+        self.waiting.iter().for_each(|sender| sender.notice(code, message));
+    }
+
     pub fn notify_active(&self, code: &'static str, message: &str) {
         self.active.iter().for_each(|subscriber| subscriber.sender.notice(code, message));
     }
 
     pub fn tell_store_full(&mut self) {
-        let untold = self.active.iter_mut().filter_map(|subscriber| {
-            (!std::mem::replace(&mut subscriber.told_store_full, true))
-                .then_some(&subscriber.sender)
-        });
-        for sender in untold.chain(&self.waiting) {
-            sender.notice("store_full", STORE_FULL);
+        for subscriber in self.active.iter_mut().filter(|it| !it.told_store_full) {
+            subscriber.told_store_full = true;
+            subscriber.sender.notice("store_full", STORE_FULL);
         }
+        self.notify_waiting("store_full", STORE_FULL);
     }
 
     pub fn into_senders(self) -> impl Iterator<Item = FeedSender> {
@@ -91,17 +94,12 @@ impl Subscribers {
 }
 
 impl ScanListener for Subscribers {
-    fn edit(
-        &mut self,
-        path: &[u8],
-        before: Option<FileState>,
-        after: Option<FileState>,
-    ) -> Result<(), Error> {
+    fn edit(&mut self, path: &[u8], (before, after): Sides) -> Result<(), Error> {
         if !self.active.is_empty() {
             self.paths.extend(path);
             self.edits.push((self.paths.len(), before, after));
         }
-        self.log.as_mut().map_or(Ok(()), |log| log.edit(path, before, after))
+        self.log.as_mut().map_or(Ok(()), |log| log.edit(path, (before, after)))
     }
 
     fn progress(&mut self, seen: usize) -> Result<(), Error> {
@@ -111,7 +109,7 @@ impl ScanListener for Subscribers {
             return Err(Error::Stopped);
         }
         let message = format!("Scanning the workdir: {seen} files and folders so far.");
-        self.waiting.iter().for_each(|sender| sender.notice("scanning", &message));
+        self.notify_waiting("scanning", &message);
         Ok(())
     }
 }

@@ -42,18 +42,8 @@ pub(super) fn serve(daemon: BorrowedFd<'_>, mut freezer: Option<Freezer>) -> io:
             continue;
         }
         let (request, fds) = channel::receive(daemon)?;
-        reply(daemon, request, fds, &mut watched, freezer.as_mut())?;
+        send_answer(daemon, answer(request, fds, &mut watched, freezer.as_mut()))?;
     }
-}
-
-pub(super) fn reply(
-    daemon: BorrowedFd<'_>,
-    request: Request,
-    fds: Vec<OwnedFd>,
-    watched: &mut Watched,
-    freezer: Option<&mut Freezer>,
-) -> io::Result<()> {
-    send_answer(daemon, answer(request, fds, watched, freezer))
 }
 
 pub(super) fn send_answer(
@@ -68,7 +58,7 @@ pub(super) fn send_answer(
     }
 }
 
-fn answer(
+pub(super) fn answer(
     request: Request,
     fds: Vec<OwnedFd>,
     watched: &mut Watched,
@@ -95,7 +85,7 @@ fn answer(
         Request::Pause => freezer.map_or_else(processes::pause, Freezer::freeze)?,
         Request::Resume => freezer.map_or_else(processes::resume, Freezer::thaw)?,
         Request::Clear => processes::clear()?,
-        Request::Lay { .. } | Request::Build { .. } | Request::Confine(_) => {
+        Request::MountBase { .. } | Request::Build { .. } | Request::Confine(_) => {
             return Err(Errno::INVAL.into());
         }
     }

@@ -80,10 +80,10 @@ fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
         Err(failure) => return channel::send(daemon, &Reply::Unbuilt(failure), &[]),
     }
     let prepared = prepare(ids);
-    let (Request::Lay { base, ahead }, _) = channel::receive(daemon)? else {
+    let (Request::MountBase { base, ahead }, _) = channel::receive(daemon)? else {
         return Err(io::Error::other("the first request was not a base"));
     };
-    let root = match prepared.and_then(|()| NewRoot::lay(&base, ahead)) {
+    let root = match prepared.and_then(|()| NewRoot::with_base(&base, ahead)) {
         Ok(root) => channel::send(daemon, &Reply::Done, &[]).map(|()| root)?,
         Err(failure) => return channel::send(daemon, &Reply::Unbuilt(failure), &[]),
     };

@@ -23,6 +23,7 @@ use crate::sys::{self, MountScope};
 
 const NO_SUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
 const INERT: MountAttrFlags = NO_SUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
+const NO_EXEC: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOEXEC;
 const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
 const READABLE: Mode = Mode::from_raw_mode(0o644);
 /// Where the files and folders that cover others are kept, in the new root.
@@ -50,14 +51,12 @@ enum Node {
 
 impl NewRoot {
     /// Copies the host's mounts, and begins a root with the entries of its base.
-    pub(super) fn lay(base: &[RootStep], ahead: bool) -> Result<Self, Failure> {
+    pub(super) fn with_base(base: &[RootStep], ahead: bool) -> Result<Self, Failure> {
         sys::unshare_mounts().map_err(Layer::Namespaces.failed("create a mount namespace"))?;
         // A copy that waits follows the host, so that it keeps nothing busy that the host unmounts.
-        propagate(if ahead {
-            MountPropagationFlags::DOWNSTREAM
-        } else {
-            MountPropagationFlags::PRIVATE
-        })?;
+        let how =
+            if ahead { MountPropagationFlags::DOWNSTREAM } else { MountPropagationFlags::PRIVATE };
+        propagate(how)?;
         let mut root = Self::new().map_err(Layer::Namespaces.failed("create a new root"))?;
         root.add_all(base).map(|()| root)
     }
@@ -137,16 +136,12 @@ impl NewRoot {
                 self.own.push(fs::fstat(&scratch)?.st_dev);
                 self.place(&scratch, at)
             }
-            StepKind::Proc => self.place(
-                &filesystem("proc", &[], INERT | READ_ONLY | MountAttrFlags::MOUNT_ATTR_NOEXEC)?,
-                at,
-            ),
+            StepKind::Proc => {
+                self.place(&filesystem("proc", &[], INERT | READ_ONLY | NO_EXEC)?, at)
+            }
             StepKind::Terminals => {
                 let options = [("ptmxmode", "666"), ("mode", "620"), ("max", "128")];
-                self.place(
-                    &filesystem("devpts", &options, NO_SUID | MountAttrFlags::MOUNT_ATTR_NOEXEC)?,
-                    at,
-                )
+                self.place(&filesystem("devpts", &options, NO_SUID | NO_EXEC)?, at)
             }
             StepKind::File { content } => self.create(at)?.write_all(content.as_bytes()),
             StepKind::Link { to } => {
@@ -280,14 +275,8 @@ fn flags(access: Access) -> MountAttrFlags {
 }
 
 fn overlay(lower: &Path, stage: &OverlayDirs, flags: MountAttrFlags) -> io::Result<OwnedFd> {
-    overlay_of(
-        [
-            beneath::reach_path(lower)?,
-            beneath::reach_path(&stage.upper)?,
-            beneath::reach_path(&stage.work)?,
-        ],
-        flags,
-    )
+    let [lower, upper, work] = [lower, &stage.upper, &stage.work].map(beneath::reach_path);
+    overlay_of([lower?, upper?, work?], flags)
 }
 
 fn overlay_of(layers: [OwnedFd; 3], flags: MountAttrFlags) -> io::Result<OwnedFd> {

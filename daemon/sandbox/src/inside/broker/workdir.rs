@@ -75,7 +75,8 @@ impl Workdir {
         } else if file.status.st_nlink == 0 {
             return Ok(Location::Nameless);
         }
-        // Its name is gone. One that is not known may be the one under which it is kept.
+        // The name that it was opened under is gone. An unknown link to it may be the store's own, so it is
+        // writable only if a link that the sandbox made is found.
         let links = self.new_links.lock().unwrap_or_else(PoisonError::into_inner);
         let other = links.iter().find(|name| is_itself(name)).ok_or(Errno::ACCESS)?;
         self.relative(other, &file.fd)?.map(Location::At).ok_or(Errno::ACCESS)

@@ -40,15 +40,15 @@ struct LandlockInit<'a> {
 }
 
 pub(super) fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
-    let (Request::Confine(confinement), mut cgroup) = channel::receive(daemon)? else {
+    let (Request::Confine(plan), mut cgroup) = channel::receive(daemon)? else {
         return Err(io::Error::other("the first request was not a plan"));
     };
     // Threads inherit this mask, and the starter sets its own.
     let signals =
         SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     signals.thread_set_mask()?;
-    let writes = (!confinement.workdir_views.is_empty()).then(|| cgroup.pop()).flatten();
-    let outcome = match build(&confinement, writes) {
+    let writes = (!plan.workdir_views.is_empty()).then(|| cgroup.pop()).flatten();
+    let outcome = match build(&plan, writes) {
         Ok((starter, starter_pid)) => {
             let freezer = Freezer::of(cgroup);
             LandlockInit { daemon, starter, starter_pid, freezer, paused: false }.watch(&signals)
@@ -57,20 +57,19 @@ pub(super) fn serve(daemon: BorrowedFd<'_>) -> io::Result<()> {
     };
     // This fails if the build did not get as far as the scope, and then nothing has run.
     let _ = processes::clear();
-    confinement.private_dirs.remove().and(outcome)
+    plan.private_dirs.remove().and(outcome)
 }
 
 /// Gives the socket to the starter, and its id.
-fn build(confinement: &LandlockPlan, writes: Option<OwnedFd>) -> Result<(OwnedFd, u32), Failure> {
+fn build(plan: &LandlockPlan, writes: Option<OwnedFd>) -> Result<(OwnedFd, u32), Failure> {
     super::drop_privileges(None, CapabilitySet::empty()).map_err(failed("drop privileges"))?;
-    confinement.private_dirs.create().map_err(failed("create the sandbox's own folder"))?;
+    plan.private_dirs.create().map_err(failed("create the sandbox's own folder"))?;
     processes::adopt(rulesets::outer).map_err(Layer::Landlock.failed("confine init's signals"))?;
-    let (confinement, (report, built)) = (confinement.clone(), mpsc::sync_channel(1));
+    let (plan, (report, built)) = (plan.clone(), mpsc::sync_channel(1));
     // Landlock confines only this thread, with the threads and processes that it starts.
-    let be_broker = move || match confine(&confinement, writes) {
+    let be_broker = move || match confine(&plan, writes) {
         Ok((starter, listener, workdir)) => {
-            let (writable, sockets) =
-                (confinement.grants.writable(), Sockets::new(confinement.loopback));
+            let (writable, sockets) = (plan.grants.writable(), Sockets::new(plan.loopback));
             broker::serve(listener, workdir, Some(LandlockMode { writable, sockets }), |started| {
                 let started = started.map_err(failed("answer the sandbox's system calls"));
                 drop(report.send(started.map(|()| starter)));
@@ -84,16 +83,16 @@ fn build(confinement: &LandlockPlan, writes: Option<OwnedFd>) -> Result<(OwnedFd
 
 /// Gives the starter, the descriptor on which the sandbox's calls arrive, and the way to the daemon.
 fn confine(
-    confinement: &LandlockPlan,
+    plan: &LandlockPlan,
     writes: Option<OwnedFd>,
 ) -> Result<((OwnedFd, u32), OwnedFd, Workdir), Failure> {
-    rulesets::files(&confinement.grants).map_err(Layer::Landlock.failed("apply Landlock"))?;
-    let starter = fork_starter(confinement).map_err(failed("start a process"))?;
+    rulesets::files(&plan.grants).map_err(Layer::Landlock.failed("apply Landlock"))?;
+    let starter = fork_starter(plan).map_err(failed("start a process"))?;
     let listener = match channel::receive(&starter.0).map_err(failed("start a process"))? {
         (Reply::Unbuilt(failure), _) => return Err(failure),
         (_, mut fds) => channel::expected(fds.pop()).map_err(failed("start a process"))?,
     };
-    let workdir = Workdir::open(&confinement.workdir_views, writes);
+    let workdir = Workdir::open(&plan.workdir_views, writes);
     Ok((starter, listener, workdir.map_err(failed("open the workdir"))?))
 }
 
@@ -101,19 +100,19 @@ fn failed(action: &str) -> impl FnOnce(io::Error) -> Failure {
     Layer::Supervisor.failed(action)
 }
 
-fn fork_starter(confinement: &LandlockPlan) -> io::Result<(OwnedFd, u32)> {
+fn fork_starter(plan: &LandlockPlan) -> io::Result<(OwnedFd, u32)> {
     let (ours, theirs) = channel::pair()?;
     if let Some(pid) = sys::fork()? {
         return Ok((ours, pid));
     }
     drop(ours);
-    let _ = be_starter(theirs.as_fd(), confinement);
+    let _ = be_starter(theirs.as_fd(), plan);
     let _ = processes::clear();
     std::process::exit(1)
 }
 
 /// Returns when init has gone.
-fn be_starter(supervisor: BorrowedFd<'_>, confinement: &LandlockPlan) -> io::Result<()> {
+fn be_starter(supervisor: BorrowedFd<'_>, plan: &LandlockPlan) -> io::Result<()> {
     // The daemon's socket is not for the inside.
     nix::unistd::dup2_stdin(std::fs::File::open("/dev/null")?)?;
     rustix::thread::set_name(c"cavvy-starter")?;
@@ -121,7 +120,7 @@ fn be_starter(supervisor: BorrowedFd<'_>, confinement: &LandlockPlan) -> io::Res
     process::set_parent_process_death_signal(Some(process::Signal::CONT))?;
     let confined = rulesets::inner()
         .map_err(Layer::Landlock.failed("apply Landlock"))
-        .and_then(|()| seccomp::restrict(confinement.setgid))
+        .and_then(|()| seccomp::restrict(plan.setgid))
         .and_then(|()| {
             sys::filter(&filter::program())
                 .and_then(|()| broker::filter::apply(Isolation::Landlock))
@@ -179,6 +178,7 @@ impl LandlockInit<'_> {
             Request::Resume => self.paused = false,
             _ => {}
         }
-        init::reply(self.daemon, request, fds, &mut Default::default(), self.freezer.as_mut())
+        let answer = init::answer(request, fds, &mut Default::default(), self.freezer.as_mut());
+        init::send_answer(self.daemon, answer)
     }
 }
