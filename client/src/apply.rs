@@ -1,4 +1,4 @@
-//! Brings an uploaded session's changes to a folder on this machine, and takes that back.
+//! Applies an uploaded session's changes to a folder on this machine, and undoes such applies.
 
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -47,7 +47,7 @@ impl Client {
         let is_own = tokio::fs::canonicalize(folder).await.is_ok_and(|real| real == own);
         let nowhere =
             "there is no place to keep what an apply replaces; set HOME or XDG_STATE_HOME";
-        let kept = kept(&session.id).ok_or_else(|| Error::Folder(nowhere.into()))?;
+        let kept = ledger_dir(&session.id).ok_or_else(|| Error::Folder(nowhere.into()))?;
         let moment = (session.turns, session.last_seq);
         let target = ApplyTarget { folder, is_own, kept: &kept, moment };
         let plan =
@@ -71,7 +71,7 @@ impl Client {
         session: &Session,
         number: Option<u32>,
     ) -> Result<Option<LocalApply>, Error> {
-        let (Some(upload), Some(kept)) = (&session.upload, kept(&session.id)) else {
+        let (Some(upload), Some(kept)) = (&session.upload, ledger_dir(&session.id)) else {
             return number.map_or(Ok(None), |_| Err(not_uploaded(session)));
         };
         let plan =
@@ -125,7 +125,7 @@ impl LocalApply {
         let force = if force { Force::Yes } else { Force::No };
         // A task of its own holds the lock until the last file is written and on record.
         let run = tokio::spawn(self.plan.run(force, move || dropped.is_cancelled()));
-        let (restored, number) = run.await.map_err(stopped)?.map_err(snapshot_error)?;
+        let (restored, number) = run.await.map_err(join_error)?.map_err(snapshot_error)?;
         let left = restored.left;
         if let Some(mark) = self.mark.filter(|_| left.is_empty()) {
             match self.client.fleet().mark_applied(mark).await.map_err(hub_error) {
@@ -142,7 +142,7 @@ impl LocalApply {
             });
             Vec::from_iter(steps.map(|step| change(&folder, step)))
         };
-        let files = tokio::task::spawn_blocking(written).await.map_err(stopped)?;
+        let files = tokio::task::spawn_blocking(written).await.map_err(join_error)?;
         let noun = if files.len() == 1 { "file was" } else { "files were" };
         let verb = if self.is_undo { "restored" } else { "applied" };
         let done = Done {
@@ -166,7 +166,8 @@ impl std::fmt::Debug for LocalApply {
 
 /// Removes what this machine has kept for a session that is gone.
 pub(crate) async fn forget(session: &str) -> Result<(), Error> {
-    let (Some(records), Some(kept)) = (cavvy_proto::paths::upload_records(), kept(session)) else {
+    let (Some(records), Some(kept)) = (cavvy_proto::paths::upload_records(), ledger_dir(session))
+    else {
         return Ok(());
     };
     // This is the link that records which folder was uploaded.
@@ -174,7 +175,7 @@ pub(crate) async fn forget(session: &str) -> Result<(), Error> {
     kept.remove().await.map_err(snapshot_error)
 }
 
-fn kept(session: &str) -> Option<LedgerDir> {
+fn ledger_dir(session: &str) -> Option<LedgerDir> {
     LedgerDir::of(&cavvy_proto::paths::upload_records()?, session)
 }
 
@@ -186,7 +187,7 @@ fn not_uploaded(session: &Session) -> Error {
     Error::Invalid(format!("session {} has no uploaded workdir", session.id))
 }
 
-fn stopped(error: tokio::task::JoinError) -> Error {
+fn join_error(error: tokio::task::JoinError) -> Error {
     Error::Folder(io::Error::from(error).to_string())
 }
 

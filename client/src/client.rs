@@ -15,7 +15,7 @@ use crate::remote::{Credentials, RemoteServer};
 /// Wherever a method names a session, an unambiguous prefix of 4 or more characters serves too.
 #[derive(Debug, Clone)]
 pub struct Client {
-    dialer: Arc<Dialer>,
+    pub(crate) dialer: Arc<Dialer>,
     transport: Transport,
 }
 
@@ -28,10 +28,6 @@ impl Client {
     /// The connection with its credentials, for the generated clients of a hub's other services.
     pub fn transport(&self) -> Transport {
         self.transport.clone()
-    }
-
-    pub(crate) fn dialer(&self) -> &Arc<Dialer> {
-        &self.dialer
     }
 
     /// The part of this process's environment that the daemon may get or ask for.

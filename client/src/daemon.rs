@@ -30,7 +30,7 @@ impl Client {
 
     /// Stops the daemon, which interrupts its turns, and waits until its process has exited.
     pub async fn shutdown(self) -> Result<(), Error> {
-        let peer = self.dialer().pid().await?;
+        let peer = self.dialer.pid().await?;
         let pid = match self.api().shutdown(v1::ShutdownRequest {}).await.map_err(Error::from) {
             Ok(answer) => answer.into_inner().pid.cast_signed(),
             // The daemon may be stopping already, or may have exited before its answer left.
@@ -38,7 +38,7 @@ impl Client {
             Err(error) if error.reason() == Some(Reason::ShuttingDown) => peer.ok_or(error)?,
             Err(error) => return Err(error),
         };
-        if self.dialer().is_remote() || crate::systemd::is_manager(pid) {
+        if self.dialer.is_remote() || crate::systemd::is_manager(pid) {
             // The id is that of another machine's process, or of one that will not exit.
             return Ok(());
         }

@@ -38,13 +38,8 @@ impl Environment {
     }
 
     fn text(&self, name: &str) -> Option<String> {
-        Some(
-            self.variables
-                .get(name)
-                .filter(|value| !value.is_empty())?
-                .to_string_lossy()
-                .into_owned(),
-        )
+        let value = self.variables.get(name).filter(|value| !value.is_empty())?;
+        Some(value.to_string_lossy().into_owned())
     }
 
     /// The `Caller` of a request that needs no model: PATH, the toolchain variables and the locale.

@@ -191,7 +191,7 @@ impl Cursor {
             sleep(RECONNECT_PAUSE).await;
             let attempt = async {
                 if std::mem::take(&mut outage.may_start) {
-                    self.client.dialer().reach().await?;
+                    self.client.dialer.reach().await?;
                 }
                 Ok(self.client.api().attach(self.rest.clone()).await?.into_inner())
             };

@@ -34,18 +34,18 @@ impl Client {
     ///
     /// For an uploaded session it changes the copy. [`Self::plan_local_undo`] takes back an apply.
     pub async fn undo(&self, request: v1::UndoRequest) -> Result<Turn, Error> {
-        Turn::accepted(self, self.api().undo(request).await?)
+        Turn::accepted(self, self.api().undo(request).await?, None)
     }
 
     /// Writes a staged session's changes to its workdir, as a turn like [`Self::undo`].
     pub async fn apply(&self, request: v1::ApplyRequest) -> Result<Turn, Error> {
-        Turn::accepted(self, self.api().apply(request).await?)
+        Turn::accepted(self, self.api().apply(request).await?, None)
     }
 
     /// Drops a staged session's changes, as a turn like [`Self::undo`].
     pub async fn discard(&self, session: &str) -> Result<Turn, Error> {
         let request = v1::DiscardRequest { session: session.to_owned() };
-        Turn::accepted(self, self.api().discard(request).await?)
+        Turn::accepted(self, self.api().discard(request).await?, None)
     }
 
     /// Streams what an undo or an apply would do, sorted by path, and changes nothing.

@@ -137,19 +137,6 @@ pub(crate) struct Callbacks {
 }
 
 impl Callbacks {
-    pub fn continue_with<Fault, Work>(
-        &mut self,
-        ask: impl Fn(String) -> Work + Send + Sync + 'static,
-    ) where
-        Fault: Display,
-        Work: Future<Output = Result<Option<String>, Fault>> + Send + 'static,
-    {
-        let flatten = |next: Result<Option<String>, Fault>| {
-            next.map(Option::unwrap_or_default).map_err(|fault| fault.to_string())
-        };
-        self.continuation = Some(Arc::new(move |answer| ask(answer).map(flatten).boxed()));
-    }
-
     /// The settings, with the tools and the continuation declared in them.
     pub fn declared_in(&self, mut settings: SessionOptions) -> Result<SessionOptions, Error> {
         for HostTool { tool, agent, timeout, .. } in &self.tools {
@@ -175,7 +162,7 @@ impl Callbacks {
 /// work that is under way.
 pub(crate) struct CallbackRunner {
     client: Client,
-    host: Callbacks,
+    callbacks: Callbacks,
     /// When a request with an idempotency key was sent. Older events are an earlier caller's.
     sent: Option<SystemTime>,
     permits: Arc<Semaphore>,
@@ -183,9 +170,9 @@ pub(crate) struct CallbackRunner {
 }
 
 impl CallbackRunner {
-    pub fn new(client: Client, host: Callbacks, sent: Option<SystemTime>) -> Self {
+    pub fn new(client: Client, callbacks: Callbacks, sent: Option<SystemTime>) -> Self {
         let permits = Arc::new(Semaphore::new(RUNNING_LIMIT));
-        Self { client, host, sent, permits, work: JoinSet::new() }
+        Self { client, callbacks, sent, permits, work: JoinSet::new() }
     }
 
     /// Starts whatever an event asks for. The stream gives each event once, also across a broken
@@ -198,7 +185,7 @@ impl CallbackRunner {
             Some(Kind::ToolRequest(request)) => self.tool(request, is_old),
             Some(Kind::ContinuationRequest(request)) => {
                 let no_text = || -> Handler { Arc::new(|_| async { Ok(String::new()) }.boxed()) };
-                let handler = self.host.continuation.clone().unwrap_or_else(no_text);
+                let handler = self.callbacks.continuation.clone().unwrap_or_else(no_text);
                 let (client, request) = (self.client.clone(), request.clone());
                 let (session, seq) = (event.session.clone(), event.seq);
                 self.work.spawn(async move {
@@ -218,7 +205,7 @@ impl CallbackRunner {
 
     fn tool(&mut self, request: &ToolRequest, is_old: bool) {
         let ToolRequest { id, name, input_json, agent } = request.clone();
-        let mut tools = self.host.tools.iter();
+        let mut tools = self.callbacks.tools.iter();
         let found = tools.find(|known| known.tool.name == name && known.agent == agent).cloned();
         let (client, permits) = (self.client.clone(), self.permits.clone());
         self.work.spawn(async move {

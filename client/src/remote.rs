@@ -23,9 +23,9 @@ use crate::Error;
 /// How long a server may take to accept a connection and finish its handshake.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(15);
 /// How long to listen for a refusal of the client's certificate from a server that is silent.
-const VERDICT_LIMIT: Duration = Duration::from_secs(1);
+const REJECTION_LIMIT: Duration = Duration::from_secs(1);
 
-/// What a client shows a server, and what it trusts. The paths name PEM files.
+/// A client's token and certificate, and the CA that it trusts. The paths name PEM files.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Credentials {
@@ -60,7 +60,7 @@ impl Credentials {
         Self { ca_cert: Some(file.into()), ..self }
     }
 
-    /// Shows this certificate.
+    /// Authenticates with this client certificate and its key.
     pub fn client_cert(self, cert: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
         Self { client_cert: Some(cert.into()), client_key: Some(key.into()), ..self }
     }
@@ -172,7 +172,7 @@ impl RemoteServer {
             let mut stream = connector.connect(self.name.clone(), stream).await?;
             // In TLS 1.3 the server judges a certificate after the client's handshake has ended.
             if self.has_certificate
-                && let Ok(Err(error)) = timeout(VERDICT_LIMIT, stream.fill_buf()).await
+                && let Ok(Err(error)) = timeout(REJECTION_LIMIT, stream.fill_buf()).await
             {
                 return Err(error);
             }

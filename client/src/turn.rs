@@ -1,12 +1,13 @@
 //! Starts turns, and follows one to its end.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::SystemTime;
 
 use cavvy_proto::{SESSION_HEADER, TURN_HEADER};
 use futures_util::stream::BoxStream;
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use tokio::sync::oneshot;
 use tonic::{Response, Status, Streaming};
 
@@ -68,13 +69,6 @@ impl Turn {
     pub(crate) fn accepted(
         client: &Client,
         response: Response<Streaming<Event>>,
-    ) -> Result<Self, Error> {
-        Self::with_callbacks(client, response, None)
-    }
-
-    fn with_callbacks(
-        client: &Client,
-        response: Response<Streaming<Event>>,
         runner: Option<CallbackRunner>,
     ) -> Result<Self, Error> {
         let header = |name| response.metadata().get(name)?.to_str().ok();
@@ -121,7 +115,7 @@ pub struct TurnOptions {
     keep: bool,
     idempotency_key: String,
     caller: Option<Caller>,
-    host: Callbacks,
+    callbacks: Callbacks,
 }
 
 impl TurnOptions {
@@ -152,7 +146,7 @@ impl TurnOptions {
     /// The session remembers the declaration, so bring the tool to its later turns too. A call
     /// of a tool that was not brought fails.
     pub fn tool(mut self, tool: HostTool) -> Self {
-        self.host.tools.push(tool);
+        self.callbacks.tools.push(tool);
         self
     }
 
@@ -182,7 +176,11 @@ impl TurnOptions {
         Fault: std::fmt::Display,
         Work: Future<Output = Result<Option<String>, Fault>> + Send + 'static,
     {
-        self.host.continue_with(ask);
+        let flatten = |next: Result<Option<String>, Fault>| {
+            next.map(Option::unwrap_or_default).map_err(|fault| fault.to_string())
+        };
+        self.callbacks.continuation =
+            Some(Arc::new(move |answer| ask(answer).map(flatten).boxed()));
         self
     }
 
@@ -194,8 +192,8 @@ impl TurnOptions {
     /// The settings to send, and the runner of the turn's callbacks.
     fn prepare(&self, client: &Client) -> Result<(SessionOptions, CallbackRunner), Error> {
         let sent = (!self.idempotency_key.is_empty()).then(SystemTime::now);
-        let runner = CallbackRunner::new(client.clone(), self.host.clone(), sent);
-        Ok((with_deny_rules(self.host.declared_in(self.settings.clone())?)?, runner))
+        let runner = CallbackRunner::new(client.clone(), self.callbacks.clone(), sent);
+        Ok((with_deny_rules(self.callbacks.declared_in(self.settings.clone())?)?, runner))
     }
 }
 
@@ -253,7 +251,7 @@ impl Client {
             };
             async move { self.api().run(request).await }
         });
-        Turn::with_callbacks(self, response.await?, Some(runner))
+        Turn::accepted(self, response.await?, Some(runner))
     }
 
     /// Starts another turn of a session, or the first of a fork. Keys are sent as by [`Self::run`].
@@ -279,7 +277,7 @@ impl Client {
             };
             async move { self.api().resume(request).await }
         });
-        Turn::with_callbacks(self, response.await?, Some(runner))
+        Turn::accepted(self, response.await?, Some(runner))
     }
 
     /// Opens a session without running a turn: a new one, a stored one or a fork. Keys are sent as
@@ -334,7 +332,7 @@ impl Client {
                 stream::iter([start]).chain(later).map(|kind| ExecRequest { kind: Some(kind) });
             // Input that the command does not read fills the connection's flow-control window. On
             // a shared connection it would hold up every other call, Cancel included.
-            let (mut api, requests) = (Api::new(self.dialer().transport()), requests.boxed());
+            let (mut api, requests) = (Api::new(self.dialer.transport()), requests.boxed());
             async move { Ok((api.exec(requests).await?, rest)) }
         })
         .await?;
@@ -344,7 +342,7 @@ impl Client {
         });
         // The command may have ended already.
         let _ = rest.send(stdin.boxed());
-        Turn::accepted(self, response)
+        Turn::accepted(self, response, None)
     }
 }
 
@@ -366,10 +364,10 @@ where
     let named = options.settings.env.iter().map(String::as_str);
     let first = model.map_or_else(|| environment.caller(), |it| environment.caller_for(it));
     let caller = environment.with_named(first, named);
-    repeat(client, &environment, caller, call).await
+    retry_with_caller(client, &environment, caller, call).await
 }
 
-async fn repeat<Answer, Call>(
+async fn retry_with_caller<Answer, Call>(
     client: &Client,
     environment: &Environment,
     mut caller: Caller,
@@ -399,7 +397,7 @@ fn variables(settings: &SessionOptions) -> Vec<&str> {
 /// The daemon advises setting a variable, but a remote daemon is not sent it. This adds why.
 fn with_server_advice(client: &Client, error: Error) -> Error {
     match error {
-        Error::Refused(mut refusal) if client.dialer().is_remote() => {
+        Error::Refused(mut refusal) if client.dialer.is_remote() => {
             refusal.message += match refusal.reason {
                 Reason::MissingKey => {
                     ". No key is sent to a server: it needs its own, under [providers]"
@@ -431,7 +429,8 @@ mod tests {
                     cavvy_proto::status::refusal(Reason::MissingVariable, "".into(), next);
                 if caller.env.len() == wanted { Ok(()) } else { Err(refusal) }
             };
-            let outcome = repeat(&fake.client, &environment, Caller::default(), call).await;
+            let outcome =
+                retry_with_caller(&fake.client, &environment, Caller::default(), call).await;
             assert_eq!(outcome.is_ok(), is_accepted, "{outcome:?}");
         }
     }

@@ -37,8 +37,8 @@ pub struct Uploaded {
 }
 
 impl Client {
-    /// Sends what the hub lacks of a folder, but for `.git`, what is ignored, secrets, and what the
-    /// patterns in `hide` match. If the hub is away, it is tried again for a minute.
+    /// Sends what the hub lacks of a folder, except `.git`, ignored files, secrets, and what the
+    /// patterns in `hide` match. An unreachable hub is tried again for a minute.
     pub async fn upload(
         &self,
         folder: &Path,
@@ -81,13 +81,8 @@ impl Client {
             };
             match self.upload_once(&folder, &options, &mut report).await {
                 Ok(Packed { tree, progress, skipped, withheld, .. }) => {
-                    return Ok(Uploaded {
-                        tree: tree.to_string(),
-                        workdir,
-                        progress,
-                        skipped,
-                        withheld,
-                    });
+                    let tree = tree.to_string();
+                    return Ok(Uploaded { tree, workdir, progress, skipped, withheld });
                 }
                 Err(error) => {
                     let deadline = *deadline.get_or_insert(Instant::now() + UNREACHABLE_LIMIT);
@@ -122,8 +117,8 @@ impl Client {
 pub fn upload_patterns(folder: &Path, patterns: &[String]) -> Result<Vec<String>, Error> {
     let workdir = folder.canonicalize().unwrap_or_else(|_| folder.into());
     let home = cavvy_proto::paths::home();
-    let site = PatternBase { workdir: &workdir, alias: None, home: home.as_deref() };
-    site.resolve(patterns, Outside::Refuse).map_err(|error| Error::Invalid(error.to_string()))
+    let base = PatternBase { workdir: &workdir, alias: None, home: home.as_deref() };
+    base.resolve(patterns, Outside::Refuse).map_err(|error| Error::Invalid(error.to_string()))
 }
 
 /// The text of the file that `core.excludesFile` names for a folder, or else of git's default one.

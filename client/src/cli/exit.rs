@@ -26,7 +26,7 @@ pub enum Failure {
     Failed(ErrorReport),
     /// A signal says to leave at once.
     Signalled(Signal),
-    /// The output cannot be written. The terminal has the cause.
+    /// The output cannot be written. `Terminal::finish` returns the cause.
     Unwritable,
 }
 
@@ -49,6 +49,11 @@ pub struct ErrorReport {
 impl Failure {
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::Refused(ErrorReport { reason: INVALID.into(), message: message.into() })
+    }
+
+    /// An error of the command line's own, after something was started.
+    pub fn failed(reason: &str, message: String) -> Self {
+        Self::Failed(ErrorReport { reason: reason.into(), message })
     }
 
     /// An error after the daemon had accepted the request.

@@ -41,7 +41,7 @@ pub fn is_dash(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
 
-/// What messages call a file.
+/// A file's name in messages.
 pub fn name(path: &Path) -> &Path {
     if is_dash(path) { Path::new("standard input") } else { path }
 }
@@ -51,10 +51,7 @@ pub async fn open(path: &Path) -> Result<Box<dyn AsyncRead + Send + Unpin>, Fail
     if is_dash(path) {
         return Ok(Box::new(tokio::io::stdin()));
     }
-    match tokio::fs::File::open(path).await {
-        Ok(file) => Ok(Box::new(file)),
-        Err(error) => Err(unreadable(path, error)),
-    }
+    Ok(Box::new(tokio::fs::File::open(path).await.map_err(|error| unreadable(path, error))?))
 }
 
 /// Reads a file of settings.

@@ -24,7 +24,7 @@ use std::time::Duration;
 
 use clap::Parser;
 
-use crate::args::{Cli, UsageContext};
+use crate::args::{Cli, Command, UsageContext};
 use crate::exit::{ExitCodes, Failure};
 use crate::signals::Signals;
 use crate::terminal::Terminal;
@@ -35,7 +35,7 @@ const LEAVE_LIMIT: Duration = Duration::from_millis(200);
 fn main() {
     let arguments: Vec<OsString> = std::env::args_os().collect();
     let cli = Cli::try_parse_from(&arguments).unwrap_or_else(|error| usage(&error, &arguments));
-    let codes = cli.command.codes();
+    let codes = if let Command::Exec(_) = cli.command { ExitCodes::Exec } else { ExitCodes::Usual };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let code = match &runtime {
         Ok(runtime) => runtime.block_on(run(cli, codes)),

@@ -4,6 +4,7 @@ use std::future::pending;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 
+use futures_util::future::OptionFuture;
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{self, SignalKind};
@@ -28,23 +29,18 @@ impl Signals {
     }
 
     pub async fn next(&mut self) -> Signal {
-        let hangup = async {
-            match &mut self.hangup {
-                Some(hangup) => hangup.wait().await,
-                None => pending().await,
-            }
-        };
+        let hangup = OptionFuture::from(self.hangup.as_mut().map(Hangup::wait));
         tokio::select! {
             _ = self.interrupt.recv() => Signal::Interrupt,
             _ = self.terminate.recv() => Signal::Terminate,
-            () = hangup => {
+            Some(()) = hangup => {
                 self.ignore_hangup();
                 Signal::Hangup
             }
         }
     }
 
-    /// For work that has to be finished although the terminal closes.
+    /// Ignores SIGHUP from now on, for work that must finish even if the terminal closes.
     pub fn ignore_hangup(&mut self) {
         self.hangup = None;
     }

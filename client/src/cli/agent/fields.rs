@@ -105,10 +105,6 @@ impl<'a> Fields<'a> {
         self.source.wrong(self.offset, message)
     }
 
-    pub fn drop_key(&mut self, key: &str) {
-        self.table.remove(key);
-    }
-
     pub fn located<T: DeserializeOwned>(
         &mut self,
         key: &'static str,
@@ -126,6 +122,7 @@ impl<'a> Fields<'a> {
 
     /// A list of strings. One alone needs no brackets, and a port needs no quotes.
     pub fn list(&mut self, key: &'static str) -> Result<Vec<Located<'a, String>>, Failure> {
+        let items = items(self.raw(key));
         let word = |item: Spanned<DeValue<'a>>| {
             let word: Located<String> = match item.get_ref().as_integer() {
                 Some(_) => self.convert::<u32>(key, item).map(|n| n.with(n.value.to_string()))?,
@@ -136,9 +133,7 @@ impl<'a> Fields<'a> {
             }
             Ok(word)
         };
-        let words = items(self.table.get(key).cloned()).into_iter().map(word).collect();
-        self.raw(key);
-        words
+        items.into_iter().map(word).collect()
     }
 
     pub fn words(&mut self, key: &'static str) -> Result<Vec<String>, Failure> {
@@ -157,7 +152,7 @@ impl<'a> Fields<'a> {
         items(self.raw(key)).into_iter().map(table).collect()
     }
 
-    /// The number that goes with one of some words, or 0.
+    /// The number of the choice that the key's value names, or 0 if the key is absent.
     pub fn choice(&mut self, key: &'static str, choices: &[(&str, i32)]) -> Result<i32, Failure> {
         let Some(word) = self.located::<String>(key)? else { return Ok(0) };
         let found = choices.iter().find(|(name, _)| *name == word.value);

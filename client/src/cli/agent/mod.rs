@@ -84,7 +84,7 @@ impl Reader {
             );
         }
         let mut fields = Fields::new(source, table.into_inner(), 0);
-        dropped.iter().for_each(|key| fields.drop_key(key));
+        dropped.iter().for_each(|key| drop(fields.table.remove(*key)));
         self.open.push(real(&source.path));
         let agent = self.agent(&mut fields).await?;
         self.open.pop();

@@ -101,19 +101,7 @@ pub enum Command {
         turn: Option<NonZeroU32>,
     },
     /// Print what a session changed, as a patch that `git apply` takes
-    Diff {
-        #[command(flatten)]
-        session: SessionArg,
-        /// Only this turn
-        #[arg(long, value_name = "N")]
-        turn: Option<NonZeroU32>,
-        /// Print a line for each file instead
-        #[arg(long)]
-        stat: bool,
-        /// Ignored and generated folders too
-        #[arg(long)]
-        all: bool,
-    },
+    Diff(Diff),
     /// Put files back as they were before a turn; a second undo redoes it
     Undo {
         #[command(flatten)]
@@ -131,21 +119,7 @@ pub enum Command {
         overwrite: OverwriteArgs,
     },
     /// Write a staged or uploaded session's changes to its workdir
-    Apply {
-        #[command(flatten)]
-        session: SessionArg,
-        #[command(flatten)]
-        overwrite: OverwriteArgs,
-        /// Generated folders too, such as node_modules
-        #[arg(long)]
-        all: bool,
-        /// What happens when a policy asks [default: wait on a terminal, else deny]
-        #[arg(long)]
-        on_ask: Option<OnAsk>,
-        /// The folder that gets an uploaded session's changes [default: the one that was uploaded]
-        #[arg(short = 'C', long, value_name = "DIR")]
-        workdir: Option<PathBuf>,
-    },
+    Apply(Apply),
     /// Drop a staged session's changes
     Discard(SessionArg),
     /// Print a folder's file changes as they happen, with no agent
@@ -231,12 +205,6 @@ pub enum Command {
     /// Write the manual pages into a folder
     #[command(hide = true)]
     Manual { folder: PathBuf },
-}
-
-impl Command {
-    pub fn codes(&self) -> ExitCodes {
-        if matches!(self, Self::Exec(_)) { ExitCodes::Exec } else { ExitCodes::Usual }
-    }
 }
 
 // The argument that names a session.
@@ -356,6 +324,40 @@ pub struct PolicyCheck {
     /// What the turn has cost so far
     #[arg(long, requires = "on", value_name = "USD", value_parser = dollars)]
     pub cost: Option<f64>,
+}
+
+// The arguments of `cavvy diff`.
+#[derive(Debug, Args)]
+pub struct Diff {
+    #[command(flatten)]
+    pub session: SessionArg,
+    /// Only this turn
+    #[arg(long, value_name = "N")]
+    pub turn: Option<NonZeroU32>,
+    /// Print a line for each file instead
+    #[arg(long)]
+    pub stat: bool,
+    /// Ignored and generated folders too
+    #[arg(long)]
+    pub all: bool,
+}
+
+// The arguments of `cavvy apply`.
+#[derive(Debug, Args)]
+pub struct Apply {
+    #[command(flatten)]
+    pub session: SessionArg,
+    #[command(flatten)]
+    pub overwrite: OverwriteArgs,
+    /// Generated folders too, such as node_modules
+    #[arg(long)]
+    pub all: bool,
+    /// What happens when a policy asks [default: wait on a terminal, else deny]
+    #[arg(long)]
+    pub on_ask: Option<OnAsk>,
+    /// The folder that gets an uploaded session's changes [default: the one that was uploaded]
+    #[arg(short = 'C', long, value_name = "DIR")]
+    pub workdir: Option<PathBuf>,
 }
 
 // The options of a command that overwrites files.

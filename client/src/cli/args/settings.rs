@@ -277,10 +277,8 @@ impl AgentArgs {
         if let Some(file) = &self.output_schema {
             let schema = input::text(file).await?;
             serde_json::from_str::<serde::de::IgnoredAny>(&schema).map_err(|error| {
-                Failure::invalid(format!(
-                    "the output schema {} is not JSON: {error}",
-                    file.display()
-                ))
+                let file = file.display();
+                Failure::invalid(format!("the output schema {file} is not JSON: {error}"))
             })?;
             output_schema = Some(schema);
         }

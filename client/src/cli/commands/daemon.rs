@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use cavvy::Error;
-use cavvy::v1::InstallProgress;
+use cavvy::v1::{Check, Health, InstallProgress};
 use cavvy_proto::paths::SYSTEM_SOCKET;
 use futures_util::TryStreamExt;
 
@@ -13,7 +13,7 @@ use crate::exit::Failure;
 use crate::terminal::screen::Style;
 use crate::terminal::{FRAME, escape};
 use crate::view::json::{self, Object};
-use crate::view::{self, tables, words};
+use crate::view::{self, checks, tables, words};
 
 /// The least time between two lines of progress that say the same, where there is no spinner.
 const PROGRESS_PAUSE: Duration = Duration::from_secs(5);
@@ -87,19 +87,17 @@ pub(super) async fn shutdown(context: Context<'_>) -> Result<(), Failure> {
     let stopping = async {
         let client = context.connector.never_start().connect().await?;
         let socket = client.socket().map(Path::to_owned);
-        if socket.as_deref() == Some(SYSTEM_SOCKET.as_ref()) {
-            return client.shutdown().await.map(|()| socket).map_err(|error| match error {
-                Error::Refused(mut refusal) => {
-                    refusal.message = SYSTEM_STOP.into();
-                    Error::Refused(refusal)
-                }
-                other => other,
-            });
+        let is_system = socket.as_deref() == Some(SYSTEM_SOCKET.as_ref());
+        match client.shutdown().await {
+            Err(Error::Refused(mut refusal)) if is_system => {
+                refusal.message = SYSTEM_STOP.into();
+                Err(Error::Refused(refusal))
+            }
+            stopped => stopped.map(|()| socket),
         }
-        client.shutdown().await.map(|()| socket)
     };
     let (was_running, sentence) = match stopping.await {
-        // A daemon removes the socket that it has made.
+        // A daemon removes a socket of its own, so one that remains is systemd's.
         Ok(Some(socket)) if socket.exists() => (
             true,
             "The daemon has stopped. systemd keeps its socket, and starts it again for the next client.",
@@ -111,4 +109,31 @@ pub(super) async fn shutdown(context: Context<'_>) -> Result<(), Failure> {
     let object = Object::of_type("shutdown").with("was_running", was_running);
     view::outcome(object, sentence, &mut context.terminal.screen);
     Ok(())
+}
+
+/// A daemon that cannot be reached is reported as a failed check.
+pub(super) async fn doctor(context: Context<'_>) -> Result<i32, Failure> {
+    let asking = async { context.connector.connect().await?.doctor().await };
+    let checks = asking.await.unwrap_or_else(|error| vec![failed_check(&error)]);
+    checks::show(&checks, &mut context.terminal.screen);
+    Ok(checks.iter().any(|check| check.health() == Health::Failed).into())
+}
+
+fn failed_check(error: &Error) -> Check {
+    let remedy = match error {
+        Error::NoDaemon { .. } => {
+            "start cavvyd there, or leave out --socket and CAVVY_SOCKET so that one is started"
+        }
+        Error::Start(_) | Error::Refused(_) | Error::Tls { .. } | Error::Invalid(_) => {
+            "correct what it names, and run `cavvy doctor` again"
+        }
+        Error::NoServer { .. } => "check the URL, and `listen` under [remote] on the server",
+        _ => "check the socket's path and owner, and restart the daemon",
+    };
+    Check {
+        name: "daemon".into(),
+        health: Health::Failed.into(),
+        detail: error.to_string(),
+        remedy: remedy.into(),
+    }
 }

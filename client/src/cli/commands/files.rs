@@ -8,24 +8,20 @@ use futures_util::TryStreamExt;
 
 use super::follow::Follower;
 use super::{Context, uploads};
-use crate::args::Watch;
-use crate::exit::{ErrorReport, Failure};
+use crate::args::{Diff, Watch};
+use crate::exit::Failure;
 use crate::input;
 use crate::terminal::screen::Screen;
 use crate::view::dry_run::DryRun;
 use crate::view::patch::{Patch, PatchFormat};
 use crate::view::{EventView, warn};
 
-pub(super) async fn diff(
-    session: String,
-    turn: Option<NonZeroU32>,
-    all: bool,
-    form: PatchFormat,
-    context: Context<'_>,
-) -> Result<(), Failure> {
+pub(super) async fn diff(diff: Diff, context: Context<'_>) -> Result<(), Failure> {
+    let Diff { session, turn, stat, all } = diff;
+    let form = if stat { PatchFormat::Stat } else { PatchFormat::Whole };
     let (client, terminal) = (context.client().await?, context.terminal);
     let turn = turn.map_or(0, NonZeroU32::get);
-    let mut request = DiffRequest { session, turn, all, patch: None };
+    let mut request = DiffRequest { session: session.id, turn, all, patch: None };
     if form == PatchFormat::Whole && !terminal.screen.setup.json {
         request.patch = Some(patch_options(&client, &request.session, &mut terminal.screen).await?);
     }
@@ -47,8 +43,7 @@ pub(super) async fn diff(
         }
     }
     patch.finish(&mut terminal.screen);
-    let problem = |message| ErrorReport { reason: "CHANGES_UNAVAILABLE".into(), message };
-    patch.shortfall().map_or(Ok(()), |message| Err(Failure::Failed(problem(message))))
+    patch.shortfall().map_or(Ok(()), |why| Err(Failure::failed("CHANGES_UNAVAILABLE", why)))
 }
 
 async fn patch_options(
@@ -86,8 +81,7 @@ pub(super) async fn dry_run(
         plan.show(&change, &mut terminal.screen);
         terminal.flush_if_full().await?;
     }
-    plan.finish(&mut terminal.screen);
-    Ok(plan.exit_code())
+    Ok(plan.finish(&mut terminal.screen))
 }
 
 pub(super) async fn watch(watch: Watch, context: Context<'_>) -> Result<(), Failure> {

@@ -52,7 +52,7 @@ impl<'a, Events: Stream<Item = Result<Event, Error>> + Unpin> Follower<'a, Event
         }
     }
 
-    /// Has approvals put to whoever is at the terminal.
+    /// Prompts the user at the terminal for approvals.
     pub fn asking(self, console: Console) -> Self {
         Self { console: Some(console), ..self }
     }
@@ -131,7 +131,7 @@ impl<'a, Events: Stream<Item = Result<Event, Error>> + Unpin> Follower<'a, Event
     }
 }
 
-/// Shows a session's events until the running turn ends, and asks what still waits.
+/// Shows a session's events until the running turn ends, and prompts for pending approvals.
 pub(super) async fn attach(session: &str, from: u64, context: Context<'_>) -> Result<i32, Failure> {
     let client = context.client().await?;
     let mut console = Console::new(client.clone(), &context.terminal.screen);

@@ -3,10 +3,8 @@
 mod approvals;
 mod chat;
 mod daemon;
-mod doctor;
 mod files;
 mod follow;
-mod reference;
 pub mod request;
 mod runners;
 mod server;
@@ -18,19 +16,19 @@ mod turn;
 mod uploads;
 
 use std::num::NonZeroU32;
-use std::path::PathBuf;
 
 use cavvy::v1::preview_request::Request as Preview;
 use cavvy::v1::{ApplyRequest, UndoRequest};
 use cavvy::{Client, Connector, Decision};
+use clap::CommandFactory;
 
 use self::request::{TurnKind, TurnRequest};
-use crate::args::{Cli, Command, OnAsk, OverwriteArgs, Policy};
+use crate::args::{Apply, Cli, Command, Policy};
 use crate::exit::Failure;
 use crate::input::Piped;
 use crate::signals::Signals;
 use crate::terminal::Terminal;
-use crate::view::patch::PatchFormat;
+use crate::terminal::screen::Stream;
 
 pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Result<i32, Failure> {
     let connector = match (cli.socket, cli.server) {
@@ -42,7 +40,7 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         server::check_paths(&cli.command)?;
     }
     let mut context = Context { connector, terminal };
-    // A turn is cancelled by a signal. Every other command just leaves.
+    // A signal cancels a turn. Every other command exits at once on one.
     let work: std::pin::Pin<Box<dyn Future<Output = Result<(), Failure>>>> = match cli.command {
         Command::Run(run) => return turn::run(request::run(run), context, signals).await,
         Command::Exec(exec) => return turn::run(request::exec(exec), context, signals).await,
@@ -65,16 +63,11 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
             }
             return act(TurnKind::Undo(undo), context, signals).await;
         }
-        Command::Apply { session, overwrite, all, on_ask, workdir } => {
-            return apply(session.id, overwrite, all, on_ask, workdir, context, signals).await;
-        }
+        Command::Apply(arguments) => return apply(arguments, context, signals).await,
         Command::Discard(session) => {
             return act(TurnKind::Discard { session: session.id }, context, signals).await;
         }
-        Command::Diff { session, turn, stat, all } => {
-            let form = if stat { PatchFormat::Stat } else { PatchFormat::Whole };
-            Box::pin(files::diff(session.id, turn, all, form, context))
-        }
+        Command::Diff(diff) => Box::pin(files::diff(diff, context)),
         Command::Watch(watch) => Box::pin(files::watch(watch, context)),
         Command::Attach { session, from } => {
             return signals.or(follow::attach(&session.id, from, context)).await;
@@ -107,50 +100,41 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Storage { command } => Box::pin(storage::run(command, context)),
         Command::Harnesses => Box::pin(daemon::harnesses(context)),
         Command::Install { harness } => Box::pin(daemon::install(harness, context)),
-        Command::Doctor => return signals.or(doctor::run(context)).await,
+        Command::Doctor => return signals.or(daemon::doctor(context)).await,
         Command::Token(command) => Box::pin(tokens::run(command, context)),
         Command::Runners { command } => Box::pin(runners::run(command, context)),
         Command::Upload(upload) => Box::pin(uploads::command(upload, context)),
         Command::Completions { shell } => {
-            reference::completions(shell, context.terminal);
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "cavvy", &mut script);
+            context.terminal.screen.raw(Stream::Out, &script);
             return Ok(0);
         }
-        Command::Manual { folder } => return reference::manual(&folder).map(|()| 0),
+        Command::Manual { folder } => {
+            let failed = |error| format!("cannot write the pages to {}: {error}", folder.display());
+            let written = clap_mangen::generate_to(Cli::command(), &folder);
+            return written.map(|()| 0).map_err(|error| Failure::invalid(failed(error)));
+        }
         Command::Shutdown => Box::pin(daemon::shutdown(context)),
     };
     signals.or(work).await.map(|()| 0)
 }
 
 /// A stage is applied by the daemon, and an uploaded session's changes by this process.
-async fn apply(
-    session: String,
-    overwrite: OverwriteArgs,
-    all: bool,
-    on_ask: Option<OnAsk>,
-    folder: Option<PathBuf>,
-    context: Context<'_>,
-    signals: &mut Signals,
-) -> Result<i32, Failure> {
+async fn apply(args: Apply, context: Context<'_>, signals: &mut Signals) -> Result<i32, Failure> {
     let client = signals.or(context.client()).await?;
-    let found = signals.or(async { Ok(client.session(&session).await?) }).await?;
+    let found = signals.or(async { Ok(client.session(&args.session.id).await?) }).await?;
     if found.upload.is_some() {
-        uploads::check_id(&found, &session)?;
-        if all {
-            return Err(Failure::invalid(
-                "--all is for a staged session: an uploaded one's generated folders stay on its \
-                 runner; leave it out, and make them again here",
-            ));
-        }
-        return signals
-            .or(uploads::apply(client, found, folder, overwrite, context.terminal))
-            .await;
-    } else if folder.is_some() {
+        return signals.or(uploads::apply(client, found, args, &mut context.terminal.screen)).await;
+    }
+    let Apply { session, overwrite, all, on_ask, workdir } = args;
+    if workdir.is_some() {
         return Err(Failure::invalid(
             "-C is for a session whose workdir was uploaded; leave it out",
         ));
     }
     let on_ask = request::on_ask(on_ask, false).into();
-    let apply = ApplyRequest { session, force: overwrite.force, on_ask, all };
+    let apply = ApplyRequest { session: session.id, force: overwrite.force, on_ask, all };
     if overwrite.dry_run {
         return signals.or(files::dry_run(Preview::Apply(apply), context)).await;
     }
@@ -162,7 +146,7 @@ async fn act(kind: TurnKind, context: Context<'_>, signals: &mut Signals) -> Res
     turn::run(async { Ok(TurnRequest::of(kind)) }, context, signals).await
 }
 
-/// The way to the daemon and the terminal, which every command gets.
+/// What every command gets: a connector for the daemon, and the terminal.
 struct Context<'a> {
     connector: Connector,
     terminal: &'a mut Terminal,

@@ -31,20 +31,15 @@ pub(super) async fn list(
     }
     let by_default = !all && limit.is_none();
     let asked = if by_default { Some(TABLE_LIMIT + 1) } else { limit };
-    let mut sessions: Vec<_> = client.sessions(asked).try_collect().await?;
-    let remark = if sessions.is_empty() {
-        "There are no sessions. `cavvy run PROMPT` starts one."
+    let sessions: Vec<_> = client.sessions(asked).try_collect().await?;
+    let screen = &mut terminal.screen;
+    if sessions.is_empty() {
+        screen.note(&[(Style::Dim, "There are no sessions. `cavvy run PROMPT` starts one.")]);
     } else if by_default && sessions.len() > TABLE_LIMIT {
-        sessions.truncate(TABLE_LIMIT);
-        "There are older sessions. `cavvy ls --all` lists them."
+        tables::sessions(&sessions[..TABLE_LIMIT], SystemTime::now(), screen);
+        screen.note(&[(Style::Dim, "There are older sessions. `cavvy ls --all` lists them.")]);
     } else {
-        ""
-    };
-    if !sessions.is_empty() {
-        tables::sessions(&sessions, SystemTime::now(), &mut terminal.screen);
-    }
-    if !remark.is_empty() {
-        terminal.screen.note(&[(Style::Dim, remark)]);
+        tables::sessions(&sessions, SystemTime::now(), screen);
     }
     Ok(())
 }
@@ -92,7 +87,7 @@ pub(super) async fn close(session: String, context: Context<'_>) -> Result<(), F
 
 pub(super) async fn detach(session: String, context: Context<'_>) -> Result<(), Failure> {
     let handle = context.client().await?.detach(&session).await?;
-    context.terminal.screen.print(&json::harmless(&cavvy::handle::to_json(&handle)));
+    context.terminal.screen.print(&json::safe_line(&cavvy::handle::to_json(&handle)));
     Ok(())
 }
 

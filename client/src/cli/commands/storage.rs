@@ -9,10 +9,10 @@ use crate::args::StorageCommand;
 use crate::exit::Failure;
 use crate::terminal::escape;
 use crate::terminal::screen::{Screen, Stream, Style};
-use crate::view::json::Object;
+use crate::view::json::{Object, present};
 use crate::view::{self, words};
 
-/// How many sessions and evictions people are shown.
+/// How many sessions and evictions are listed without `--json`.
 const SHOWN_SESSIONS: usize = 20;
 const SHOWN_EVICTIONS: usize = 10;
 
@@ -42,10 +42,8 @@ fn with_sizes(object: Object, sizes: Option<StorageSizes>) -> Object {
 
 fn object(storage: &Storage) -> Object {
     let session = |it: &SessionStorage| {
-        with_sizes(
-            Object::default().with("session", &it.session).with("workdir", &it.workdir),
-            it.sizes,
-        )
+        let object = Object::default().with("session", &it.session).with("workdir", &it.workdir);
+        with_sizes(object, it.sizes)
     };
     let eviction = |it: &Eviction| {
         Object::default()
@@ -54,8 +52,7 @@ fn object(storage: &Storage) -> Object {
             .with("time", words::date(it.time))
             .with("message", &it.message)
     };
-    let folder = Some(&storage.folder).filter(|folder| !folder.is_empty());
-    with_sizes(Object::of_type("storage").with("folder", folder), storage.sizes)
+    with_sizes(Object::of_type("storage").with("folder", present(&storage.folder)), storage.sizes)
         .with("free", storage.free)
         .with("session_count", storage.session_count)
         .with_list("sessions", storage.sessions.iter().map(session))
@@ -89,7 +86,7 @@ fn show(storage: &Storage, screen: &mut Screen) {
     }
 }
 
-/// It has a column for each kind that one of the sessions has.
+/// Prints the sessions, with a column for each kind of storage that any of them uses.
 fn table(sessions: &[SessionStorage], screen: &mut Screen) {
     let sizes = |session: &SessionStorage| session.sizes.unwrap_or_default();
     let is_used = |at: usize| sessions.iter().any(|session| sizes(session).kinds()[at].1 > 0);

@@ -9,7 +9,7 @@ use crate::args::TokenCommand;
 use crate::exit::Failure;
 use crate::terminal::escape;
 use crate::terminal::screen::{Screen, Style};
-use crate::view::json::Object;
+use crate::view::json::{Object, present};
 use crate::view::{self, words};
 
 const NO_LISTENER: &str = "the daemon does not listen for remote clients; set `listen` under \
@@ -27,7 +27,7 @@ pub(super) async fn run(command: TokenCommand, context: Context<'_>) -> Result<(
             } else {
                 client.create_token(&name, role.unwrap_or(TokenRole::Full), expires).await?
             };
-            let server = Some(&listener.url).filter(|url| !url.is_empty());
+            let server = present(&listener.url);
             let object = object(&created.token.unwrap_or_default()).with("server", server);
             view::outcome(object.with("token", &created.secret), &created.secret, screen);
             if !screen.setup.json {

@@ -7,7 +7,7 @@ use futures_util::TryStreamExt;
 use tempfile::NamedTempFile;
 
 use super::Context;
-use crate::exit::{ErrorReport, Failure};
+use crate::exit::Failure;
 use crate::input;
 use crate::terminal::escape;
 use crate::terminal::screen::{Stream, Style};
@@ -23,9 +23,7 @@ pub(super) async fn export(
         return export_to_stdout(&session, context).await;
     }
     let cannot = |error: io::Error| format!("cannot write {}: {error}", file.display());
-    let failed = |error| {
-        Failure::Failed(ErrorReport { reason: "WRITE_FAILED".into(), message: cannot(error) })
-    };
+    let failed = |error| Failure::failed("WRITE_FAILED", cannot(error));
     let mut draft = AtomicFile::beside(&file).map_err(|error| Failure::invalid(cannot(error)))?;
     let client = context.client().await?;
     let session = client.session(&session).await?.id;
@@ -99,7 +97,7 @@ impl AtomicFile {
         };
         let folder = target.parent().unwrap_or(&target);
         let file = tempfile::Builder::new().prefix(".cavvy-export-").tempfile_in(folder);
-        // The temporary name in tempfile's message would only puzzle.
+        // The temporary name in tempfile's message would confuse the user.
         Ok(Self { file: file.map_err(|error| error.kind())?, target })
     }
 

@@ -11,7 +11,7 @@ use super::follow::Follower;
 use super::request::{TurnKind, TurnRequest};
 use super::{Context, uploads};
 use crate::console::Console;
-use crate::exit::{ErrorReport, ExitCodes, Failure, Signal};
+use crate::exit::{ExitCodes, Failure, Signal};
 use crate::signals::Signals;
 use crate::terminal::escape;
 use crate::terminal::screen::{OutputSetup, Screen, Style};
@@ -19,7 +19,7 @@ use crate::view::json::Object;
 use crate::view::{AnswerFormat, EventView, TranscriptMode};
 
 /// How long `--detach` waits for an event before it asks whether the turn is behind another.
-const PROMPT_LIMIT: Duration = Duration::from_millis(100);
+const QUEUE_CHECK_DELAY: Duration = Duration::from_millis(100);
 
 pub(super) async fn run(
     request: impl Future<Output = Result<TurnRequest, Failure>>,
@@ -30,16 +30,15 @@ pub(super) async fn run(
         signals.or(async { Ok((request.await?, context.client().await?)) }).await?;
     if request.upload {
         let source = request.work.source();
-        signals.or(uploads::fill(&mut request.settings, source, &client, context.terminal)).await?;
+        signals
+            .or(uploads::send_workdir(&mut request.settings, source, &client, context.terminal))
+            .await?;
     }
-    let codes = if matches!(request.work, TurnKind::Exec { .. }) {
-        ExitCodes::Exec
-    } else {
-        ExitCodes::Usual
-    };
+    let is_exec = matches!(request.work, TurnKind::Exec { .. });
+    let codes = if is_exec { ExitCodes::Exec } else { ExitCodes::Usual };
     let setup = context.terminal.screen.setup;
     let mut console = Console::new(client.clone(), &context.terminal.screen);
-    let shared = (codes == ExitCodes::Exec).then(|| console.share_stdin()).flatten();
+    let shared = is_exec.then(|| console.share_stdin()).flatten();
 
     if request.detach {
         signals.ignore_hangup();
@@ -48,7 +47,7 @@ pub(super) async fn run(
     // that.
     let mut accepting = pin!(async {
         let turn = request.send(&client, shared).await?;
-        let answer = answer(&request, &client, turn.session(), setup).await;
+        let answer = answer_format(&request, &client, turn.session(), setup).await;
         Ok((turn, answer))
     });
     let (accepted, early) = match signals.or(&mut accepting).await {
@@ -60,7 +59,7 @@ pub(super) async fn run(
     };
     let (turn, answer) = accepted?;
     if request.upload {
-        uploads::remember(turn.session(), &request.settings.workdir);
+        uploads::record_folder(turn.session(), &request.settings.workdir);
     }
 
     let view = match codes {
@@ -94,7 +93,7 @@ pub(super) async fn run(
 
 /// Decides whether standard output gets only the structured answer. The schema may come from an
 /// earlier turn or from the daemon's defaults.
-async fn answer(
+async fn answer_format(
     request: &TurnRequest,
     client: &Client,
     session: &str,
@@ -130,13 +129,11 @@ impl Running<'_> {
             }
         }
         if omitted {
-            return Err(Failure::Failed(ErrorReport {
-                reason: "OUTPUT_INCOMPLETE".into(),
-                message: format!(
-                    "the output is incomplete: it was replayed, and the daemon stores only its \
-                     beginning and its end; the exit code would have been {code}"
-                ),
-            }));
+            let message = format!(
+                "the output is incomplete: it was replayed, and the daemon stores only its \
+                 beginning and its end; the exit code would have been {code}"
+            );
+            return Err(Failure::failed("OUTPUT_INCOMPLETE", message));
         }
         Ok(code)
     }
@@ -144,7 +141,7 @@ impl Running<'_> {
     async fn until_started(&mut self) -> Result<i32, Failure> {
         let id = self.id.clone();
         let mut behind = pin!(async {
-            tokio::time::sleep(PROMPT_LIMIT).await;
+            tokio::time::sleep(QUEUE_CHECK_DELAY).await;
             if !id.is_behind_another().await.unwrap_or(false) {
                 std::future::pending::<()>().await;
             }
@@ -194,11 +191,10 @@ impl Running<'_> {
 
     async fn next(&mut self) -> Result<Option<Event>, Failure> {
         self.follower.next().await.map_err(|failure| match failure {
-            Failure::Failed(ErrorReport { reason, message }) => {
+            Failure::Failed(mut report) => {
                 let session = &self.id.session;
-                let message =
-                    format!("{message}\n`cavvy attach {session}` shows how the turn ends");
-                Failure::Failed(ErrorReport { reason, message })
+                report.message += &format!("\n`cavvy attach {session}` shows how the turn ends");
+                Failure::Failed(report)
             }
             other => other,
         })

@@ -12,7 +12,7 @@ use cavvy_snapshot::patterns::union;
 use tokio::sync::watch;
 
 use super::Context;
-use crate::args::{OverwriteArgs, Upload};
+use crate::args::{Apply, OverwriteArgs, Upload};
 use crate::exit::{ExitCodes, Failure};
 use crate::terminal::screen::{Screen, Style};
 use crate::terminal::{FRAME, Terminal, escape};
@@ -46,7 +46,7 @@ pub(super) async fn command(upload: Upload, context: Context<'_>) -> Result<(), 
 }
 
 /// Uploads the workdir of `settings`, and names the tree in them. `session` is the one to fork.
-pub(super) async fn fill(
+pub(super) async fn send_workdir(
     settings: &mut SessionOptions,
     session: Option<&str>,
     client: &Client,
@@ -125,21 +125,23 @@ fn summarise(Uploaded { progress, skipped, withheld, .. }: &Uploaded, screen: &m
 pub(super) async fn apply(
     client: Client,
     session: Session,
-    given: Option<PathBuf>,
-    overwrite: OverwriteArgs,
-    terminal: &mut Terminal,
+    arguments: Apply,
+    screen: &mut Screen,
 ) -> Result<i32, Failure> {
-    let folder = match given {
-        Some(folder) => folder,
-        None => own_folder(&session)?,
-    };
+    check_id(&session, &arguments.session.id)?;
+    if arguments.all {
+        return Err(Failure::invalid(
+            "--all is for a staged session: an uploaded one's generated folders stay on its \
+             runner; leave it out, and make them again here",
+        ));
+    }
+    let folder = arguments.workdir.map_or_else(|| own_folder(&session), Ok)?;
     let apply = client.plan_local_apply(&session, &folder).await?;
-    let screen = &mut terminal.screen;
     warn_of_gaps(&session, screen);
-    carry_out(session.id, apply, &overwrite, screen).await
+    run_or_preview(session.id, apply, &arguments.overwrite, screen).await
 }
 
-/// Takes back an apply on this machine. It gives no exit code if it is a turn that is to be undone.
+/// Takes back an apply on this machine. `None` means that the caller must undo a turn instead.
 pub(super) async fn undo(
     session: &str,
     number: Option<u32>,
@@ -153,7 +155,7 @@ pub(super) async fn undo(
         check_id(&found, session)?;
     }
     match client.plan_local_undo(&found, number).await? {
-        Some(undo) => carry_out(found.id, undo, overwrite, screen).await.map(Some),
+        Some(undo) => run_or_preview(found.id, undo, overwrite, screen).await.map(Some),
         None if no_turn => {
             view::outcome(Object::of_type("no_apply"), "There is no apply to undo.", screen);
             Ok(Some(0))
@@ -169,7 +171,7 @@ pub(super) fn check_id(found: &Session, asked: &str) -> Result<(), cavvy::Error>
     is_it.then_some(()).ok_or_else(|| cavvy::Error::Protocol("it described another session".into()))
 }
 
-async fn carry_out(
+async fn run_or_preview(
     session: String,
     apply: LocalApply,
     overwrite: &OverwriteArgs,
@@ -178,8 +180,7 @@ async fn carry_out(
     if overwrite.dry_run {
         let mut plan = DryRun::new(overwrite.force);
         apply.changes().for_each(|change| plan.show(&change, screen));
-        plan.finish(screen);
-        return Ok(plan.exit_code());
+        return Ok(plan.finish(screen));
     }
     Ok(Applied::run(session, apply, overwrite.force).await?.show(screen))
 }
@@ -262,12 +263,12 @@ pub(super) fn own_folder(session: &Session) -> Result<PathBuf, Failure> {
 
 /// Notes where a new session's upload came from. Without that an apply only needs `-C`, so a
 /// failure is no reason to stop.
-pub(super) fn remember(session: &str, folder: &str) {
+pub(super) fn record_folder(session: &str, folder: &str) {
     let Some(record) = record(session) else { return };
     if let Some(records) = record.parent() {
         DirBuilder::new().recursive(true).mode(0o700).create(records).ok();
     }
-    // A hub that repeats an id must not get the earlier folder by it.
+    // If a hub reuses a session's id, the old record must not let it write to the earlier folder.
     std::fs::remove_file(&record).ok();
     std::os::unix::fs::symlink(folder, record).ok();
 }

@@ -15,33 +15,29 @@ use crate::terminal::screen::{Screen, Stream, Style};
 use crate::view;
 use crate::view::chat::{HelpLine, StatusLine};
 
-/// How many rows of a message are in sight while it is typed.
+/// How many rows of a message are visible while it is typed.
 const ROWS_LIMIT: usize = 12;
 
 /// The chat's line editor: the message, an answer to an approval, the history and completion.
 pub struct Editing {
     keys: KeyParser,
     /// The keys of the last read that have not been handled yet.
-    unpressed: VecDeque<Key>,
-    message: Editor,
-    /// An answer is typed apart from the message, which waits meanwhile.
-    answer: Editor,
+    pub unhandled: VecDeque<Key>,
+    pub message: Editor,
+    /// The answer to an approval has its own buffer, so that a half-typed message is kept.
+    pub answer: Editor,
     history: History,
     commands: Vec<HelpLine>,
 }
 
 impl Editing {
     pub fn new(commands: Vec<HelpLine>) -> Self {
-        let (keys, unpressed, message, answer) = Default::default();
-        Self { keys, unpressed, message, answer, history: History::of_user(), commands }
+        let (keys, unhandled, message, answer) = Default::default();
+        Self { keys, unhandled, message, answer, history: History::of_user(), commands }
     }
 
     pub fn read(&mut self, bytes: &[u8], gap: Duration) {
-        self.unpressed.extend(self.keys.push(bytes, gap));
-    }
-
-    pub fn next_key(&mut self) -> Option<Key> {
-        self.unpressed.pop_front()
+        self.unhandled.extend(self.keys.push(bytes, gap));
     }
 
     pub fn press(&mut self, key: &Key, is_answer: bool, screen: &mut Screen) -> Option<UserInput> {
@@ -81,15 +77,7 @@ impl Editing {
         None
     }
 
-    pub fn drop_answer(&mut self) {
-        self.answer.take();
-    }
-
-    pub fn take_message(&mut self) -> String {
-        self.message.take()
-    }
-
-    /// `choices` is present while a question is up.
+    /// Draws the editor and the status line. `choices` is present while an approval is being asked.
     pub fn draw(&self, status: &StatusLine, choices: Option<&str>, screen: &mut Screen) {
         let columns = screen.columns().saturating_sub(1);
         let height = screen.setup.err_rows.unwrap_or(24).saturating_sub(4).clamp(1, ROWS_LIMIT);

@@ -8,7 +8,7 @@ use crate::input::TEXT_LIMIT;
 use crate::terminal::escape;
 
 /// How many bytes on each side of the cursor are laid out, which is more than a screen shows.
-const SIGHT: usize = 8 << 10;
+const WINDOW: usize = 8 << 10;
 
 /// A text buffer with a cursor, and the editing keys that act on it.
 #[derive(Default)]
@@ -79,10 +79,11 @@ impl Editor {
     /// At most `height` escaped rows around the cursor, and the cursor's place in them.
     pub fn rows(&self, columns: usize, height: usize) -> (Vec<String>, (usize, usize)) {
         // The start moves in steps, so that the rows do not shift with each key.
-        let start = self.text.floor_char_boundary((self.cursor / SIGHT).saturating_sub(1) * SIGHT);
-        let sight = &self.text[start..self.text.floor_char_boundary(self.cursor + SIGHT)];
+        let start =
+            self.text.floor_char_boundary((self.cursor / WINDOW).saturating_sub(1) * WINDOW);
+        let window = &self.text[start..self.text.floor_char_boundary(self.cursor + WINDOW)];
         let (mut rows, mut row, mut width, mut cursor) = (Vec::new(), String::new(), 0, (0, 0));
-        for (at, cluster) in sight.grapheme_indices(true).chain([(sight.len(), "")]) {
+        for (at, cluster) in window.grapheme_indices(true).chain([(window.len(), "")]) {
             let shown = match cluster {
                 "\n" => String::new(),
                 "\t" => "    ".into(),

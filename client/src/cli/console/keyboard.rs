@@ -10,10 +10,10 @@ use rustix::io::Errno;
 use rustix::termios::{self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
 use tokio::net::unix::pipe;
 
-/// These make the terminal mark pasted text, and stop doing so.
+/// The sequences that turn bracketed paste on and off.
 pub const MARK_PASTES: &str = "\x1b[?2004h";
 pub const UNMARK_PASTES: &str = "\x1b[?2004l";
-/// What the kernel holds of a terminal's input.
+/// The size of the kernel's input buffer for a terminal.
 const READ_LIMIT: usize = 4096;
 /// How often a background job looks whether it has come to the foreground.
 const FOREGROUND_PAUSE: Duration = Duration::from_millis(250);
@@ -31,7 +31,7 @@ pub struct Keyboard {
     /// Tokio's pipe type serves only to wait for input, so this need not be a pipe or non-blocking.
     file: pipe::Receiver,
     /// The modes to restore, while they are changed.
-    usual: Option<Termios>,
+    saved: Option<Termios>,
 }
 
 /// Whether somebody is at a terminal, and could see a question and answer it.
@@ -39,8 +39,8 @@ pub fn is_attended() -> bool {
     device().is_some()
 }
 
-/// Standard input if it is a terminal. Otherwise that is a command's or a prompt's, and the
-/// answers come from the controlling terminal.
+/// The terminal that answers are read from: standard input, or the controlling terminal if standard
+/// input is redirected.
 fn device() -> Option<OwnedFd> {
     if !io::stderr().is_terminal() {
         return None;
@@ -54,7 +54,7 @@ fn device() -> Option<OwnedFd> {
 
 impl Keyboard {
     pub fn open() -> Option<Self> {
-        Some(Self { file: pipe::Receiver::from_owned_fd_unchecked(device()?).ok()?, usual: None })
+        Some(Self { file: pipe::Receiver::from_owned_fd_unchecked(device()?).ok()?, saved: None })
     }
 
     /// A job in the background would be stopped for reading, or for changing a mode.
@@ -85,7 +85,7 @@ impl Keyboard {
         let by_line = termios::tcgetattr(&self.file).ok();
         let by_line = by_line.filter(|modes| modes.local_modes.contains(LocalModes::ICANON));
         if let Some(mut modes) = by_line.clone() {
-            without_lines(&mut modes);
+            disable_canonical_mode(&mut modes);
             self.set(&modes).ok();
         }
         let read = self.read_now();
@@ -99,19 +99,19 @@ impl Keyboard {
     }
 
     /// Makes every key arrive at once, unechoed, and with no meaning to the kernel.
-    pub fn take_keys(&mut self) -> io::Result<()> {
-        let mut modes = self.usual.clone().map_or_else(|| termios::tcgetattr(&self.file), Ok)?;
-        self.usual = Some(modes.clone());
-        without_lines(&mut modes);
+    pub fn enter_raw_mode(&mut self) -> io::Result<()> {
+        let mut modes = self.saved.clone().map_or_else(|| termios::tcgetattr(&self.file), Ok)?;
+        self.saved = Some(modes.clone());
+        disable_canonical_mode(&mut modes);
         modes.local_modes -= LocalModes::ECHO | LocalModes::ISIG | LocalModes::IEXTEN;
         modes.input_modes -= InputModes::IXON | InputModes::ICRNL | InputModes::INLCR;
         self.set(&modes)
     }
 
     pub fn restore(&mut self) {
-        if let Some(usual) = self.usual.take().filter(|_| self.is_foreground()) {
+        if let Some(saved) = self.saved.take().filter(|_| self.is_foreground()) {
             // It fails only on a terminal that has gone.
-            self.set(&usual).ok();
+            self.set(&saved).ok();
         }
     }
 
@@ -137,7 +137,7 @@ impl Keyboard {
     }
 }
 
-fn without_lines(modes: &mut Termios) {
+fn disable_canonical_mode(modes: &mut Termios) {
     modes.local_modes -= LocalModes::ICANON;
     modes.special_codes[SpecialCodeIndex::VMIN] = 1;
     modes.special_codes[SpecialCodeIndex::VTIME] = 0;
@@ -145,8 +145,8 @@ fn without_lines(modes: &mut Termios) {
 
 impl Drop for Keyboard {
     fn drop(&mut self) {
-        // Otherwise this has gone through the output's queue, which a panic leaves unwritten.
-        if self.usual.is_some() && std::thread::panicking() {
+        // This sequence normally goes through the output's queue, which a panic leaves unwritten.
+        if self.saved.is_some() && std::thread::panicking() {
             io::stderr().write_all(UNMARK_PASTES.as_bytes()).ok();
         }
         self.restore();

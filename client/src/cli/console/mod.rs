@@ -66,7 +66,7 @@ pub struct Console {
     keyboard: Option<Keyboard>,
     mode: InputMode,
     queue: ApprovalQueue,
-    /// The slash commands, which are no answer to a question.
+    /// The slash commands. One typed at an approval prompt does not answer it.
     commands: Vec<HelpLine>,
     typed: VecDeque<UserInput>,
     last_read: Instant,
@@ -105,7 +105,7 @@ impl Console {
         self.keyboard.is_some() && std::io::IsTerminal::is_terminal(&std::io::stdin())
     }
 
-    /// Standard input for a command, if the two have to share it: all that is not an answer.
+    /// If a command's input and the answers come from one terminal, returns the command's part.
     pub fn share_stdin(&mut self) -> Option<BoxStream<'static, Vec<u8>>> {
         let is_foreground = self.keyboard.as_ref().is_some_and(Keyboard::is_foreground);
         (self.has_stdin() && is_foreground).then(|| {
@@ -128,7 +128,7 @@ impl Console {
     pub fn enter(&mut self, screen: &mut Screen) -> bool {
         let keyboard =
             self.keyboard.as_mut().filter(|_| matches!(self.mode, InputMode::Editing(_)));
-        let entered = keyboard.is_some_and(|keyboard| keyboard.take_keys().is_ok());
+        let entered = keyboard.is_some_and(|keyboard| keyboard.enter_raw_mode().is_ok());
         if entered {
             screen.begin_footer(MARK_PASTES);
         }
@@ -176,7 +176,7 @@ impl Console {
             // An answer that is on its way was meant for this question, and not for the next.
             self.due = Instant::now() + TYPING_PAUSE;
             match &mut self.mode {
-                InputMode::Editing(editing) => editing.drop_answer(),
+                InputMode::Editing(editing) => drop(editing.answer.take()),
                 InputMode::Lines(lines) => {
                     lines.drop_answer();
                     self.keyboard.iter().for_each(|keyboard| drop(keyboard.take_typed()));
@@ -192,7 +192,7 @@ impl Console {
         while self.typed.is_empty() {
             let is_answer = self.is_asking();
             let InputMode::Editing(editing) = &mut self.mode else { break };
-            let key = editing.next_key()?;
+            let key = editing.unhandled.pop_front()?;
             if let Some(typed) = editing.press(&key, is_answer, screen) {
                 self.deliver(typed, screen);
             }
@@ -211,7 +211,7 @@ impl Console {
     /// Empties the line editor, and returns what it had.
     pub fn take_message(&mut self) -> String {
         match &mut self.mode {
-            InputMode::Editing(editing) => editing.take_message(),
+            InputMode::Editing(editing) => editing.message.take(),
             InputMode::Lines(_) => String::new(),
         }
     }
@@ -352,7 +352,7 @@ impl Console {
         self.due = Instant::now() + REPEAT_PAUSE;
     }
 
-    /// An answer that was taken needs nothing here, since its event follows.
+    /// Reports an answer that the daemon refused. An accepted one is shown by its event.
     fn answered(&mut self, id: &str, outcome: Result<String, Error>, screen: &mut Screen) {
         let Err(error) = outcome else { return };
         let is_late = error.reason() == Some(Reason::NotPending);

@@ -32,15 +32,15 @@ pub fn name(name: &str) -> String {
     escaped
 }
 
-/// Escapes one line that somebody is to judge. Characters that take no room or pass for a space
-/// are spelt out too, and a long run of spaces is counted.
+/// Escapes one line that the user is asked to approve. Invisible characters and unusual spaces
+/// are escaped too, and a long run of spaces is counted.
 pub fn exact(line: &str) -> String {
     let mut escaped = String::with_capacity(line.len());
     let characters: Vec<_> = line.chars().collect();
     for run in characters.chunk_by(|one, next| *one == ' ' && *next == ' ') {
         match run {
             _ if run.len() > SPACES_LIMIT => _ = write!(escaped, "⟨{} spaces⟩", run.len()),
-            [character] if !character.is_ascii() && is_unseen(*character) => {
+            [character] if !character.is_ascii() && is_invisible(*character) => {
                 _ = write!(escaped, "\\u{{{:x}}}", u32::from(*character));
             }
             _ => run.iter().for_each(|&character| push(&mut escaped, character)),
@@ -49,7 +49,7 @@ pub fn exact(line: &str) -> String {
     escaped
 }
 
-fn is_unseen(character: char) -> bool {
+fn is_invisible(character: char) -> bool {
     character.is_whitespace()
         || character.width().unwrap_or(0) == 0
         || matches!(character, '\u{115f}' | '\u{2800}' | '\u{fff9}'..='\u{fffc}')

@@ -28,23 +28,37 @@ pub const FRAME: Duration = Duration::from_millis(100);
 pub struct Terminal {
     pub screen: Screen,
     queue: mpsc::Sender<Vec<OutputChunk>>,
-    writer: Writer,
+    /// `None` once the thread has been started.
+    writer: Option<Writer>,
+    result: oneshot::Receiver<io::Result<()>>,
     /// How many batches the thread has been given, and how many it has written.
     given: u64,
     written: watch::Receiver<u64>,
 }
 
-enum Writer {
-    Unstarted(mpsc::Receiver<Vec<OutputChunk>>, watch::Sender<u64>),
-    Started(oneshot::Receiver<io::Result<()>>),
+/// The writing thread's ends of the channels.
+struct Writer {
+    batches: mpsc::Receiver<Vec<OutputChunk>>,
+    count: watch::Sender<u64>,
+    report: oneshot::Sender<io::Result<()>>,
+}
+
+impl Writer {
+    fn run(mut self) {
+        let written = std::iter::from_fn(|| self.batches.blocking_recv()).try_for_each(|batch| {
+            batch.iter().try_for_each(write).map(|()| self.count.send_modify(|count| *count += 1))
+        });
+        self.report.send(written).ok();
+    }
 }
 
 impl Terminal {
     pub fn new(json: bool) -> Self {
         let (queue, batches) = mpsc::channel(QUEUE_LIMIT);
         let (count, written) = watch::channel(0);
-        let writer = Writer::Unstarted(batches, count);
-        Self { screen: Screen::new(detect(json)), queue, writer, given: 0, written }
+        let (report, result) = oneshot::channel();
+        let writer = Some(Writer { batches, count, report });
+        Self { screen: Screen::new(detect(json)), queue, writer, result, given: 0, written }
     }
 
     /// Hands what the screen holds to the thread. Dropping the future loses nothing.
@@ -52,7 +66,10 @@ impl Terminal {
         if self.screen.is_empty() {
             return Ok(());
         }
-        self.start();
+        if let Some(writer) = self.writer.take() {
+            // A failure drops the channels, which is how the rest of this type learns of it.
+            std::thread::Builder::new().spawn(|| writer.run()).ok();
+        }
         let room = self.queue.reserve().await.map_err(|_| Failure::Unwritable)?;
         room.send(self.screen.take());
         self.given += 1;
@@ -97,35 +114,10 @@ impl Terminal {
         self.screen.hide_spinner();
         self.flush().await.ok();
         drop(self.queue);
-        match self.writer {
-            Writer::Unstarted(..) => Ok(()),
-            Writer::Started(result) => {
-                result.await.unwrap_or_else(|_| Err(io::Error::other("no thread could be started")))
-            }
+        if self.writer.is_some() {
+            return Ok(());
         }
-    }
-
-    fn start(&mut self) {
-        if matches!(self.writer, Writer::Started(_)) {
-            return;
-        }
-        let (report, result) = oneshot::channel();
-        if let Writer::Unstarted(mut batches, count) =
-            std::mem::replace(&mut self.writer, Writer::Started(result))
-        {
-            let write = move || {
-                let written =
-                    std::iter::from_fn(|| batches.blocking_recv()).try_for_each(|batch| {
-                        batch
-                            .iter()
-                            .try_for_each(write)
-                            .map(|()| count.send_modify(|count| *count += 1))
-                    });
-                report.send(written).ok();
-            };
-            // A failure drops the channels, which is how the rest of this type learns of it.
-            std::thread::Builder::new().spawn(write).ok();
-        }
+        self.result.await.unwrap_or_else(|_| Err(io::Error::other("no thread could be started")))
     }
 }
 

@@ -95,7 +95,7 @@ impl Screen {
         if text.is_empty() {
             return;
         }
-        if self.is_seen(stream) && self.open != Some(stream) {
+        if self.is_on_stderr(stream) && self.open != Some(stream) {
             self.break_line();
         }
         let painted = self.paint(stream, style, text);
@@ -112,7 +112,7 @@ impl Screen {
     }
 
     /// Ends any sequence that a command left open, and resets margins, characters and colours, so
-    /// that it cannot have what follows hidden.
+    /// that the command cannot hide what is written next.
     pub fn undo_modes(&mut self) {
         if std::mem::take(&mut self.has_foreign_modes) && self.setup.err_terminal {
             let reset =
@@ -245,7 +245,8 @@ impl Screen {
         std::mem::take(&mut self.pieces)
     }
 
-    fn is_seen(&self, stream: Stream) -> bool {
+    /// Whether a stream appears where standard error does.
+    fn is_on_stderr(&self, stream: Stream) -> bool {
         stream == Stream::Err || self.setup.shared
     }
 
@@ -257,7 +258,7 @@ impl Screen {
     }
 
     fn add(&mut self, stream: Stream, bytes: &[u8], open: bool) {
-        if self.is_seen(stream) {
+        if self.is_on_stderr(stream) {
             self.hide_spinner();
             self.erase_footer();
             let columns = self.columns();

@@ -11,11 +11,11 @@ use crate::terminal::screen::{Screen, Stream, Style};
 
 /// How many blank lines in a row are shown. More are counted, so that they push nothing away.
 const BLANK_LIMIT: usize = 3;
-/// The height of a preview from which its end says how long it was.
+/// A preview of this many rows or more ends with a note of its length.
 const TALL: usize = 12;
 
-/// A question, with everything that it holds. Nothing is cut, and every row has a margin that the
-/// text cannot imitate.
+/// Shows an approval in a frame. Nothing is cut, and every row has a margin that the text cannot
+/// imitate.
 pub fn banner(session: &str, approval: &Approval, stream: Stream, screen: &mut Screen) {
     let columns = match stream {
         Stream::Out => screen.setup.out_columns,

@@ -64,7 +64,7 @@ pub fn count(files: usize) -> String {
     }
 }
 
-/// How many files a turn changed, the listed and the counted.
+/// How many files a turn changed, including those that are only counted by folder.
 pub fn total(done: &Done) -> usize {
     let counted: u64 = done.folders.iter().map(|it| it.created + it.modified + it.deleted).sum();
     done.files.len() + counted as usize

@@ -2,7 +2,7 @@
 
 use cavvy::v1::{Check, Health};
 
-use super::json::Object;
+use super::json::{Object, present};
 use super::words;
 use crate::terminal::escape;
 use crate::terminal::screen::{Screen, Stream, Style};
@@ -41,7 +41,7 @@ fn object(check: &Check) -> Object {
         .with("name", &check.name)
         .with("health", verdict(check.health()).0)
         .with("detail", &check.detail)
-        .with("remedy", Some(&check.remedy).filter(|remedy| !remedy.is_empty()))
+        .with("remedy", present(&check.remedy))
 }
 
 fn verdict(health: Health) -> (&'static str, Style) {

@@ -55,9 +55,12 @@ impl DryRun {
         screen.line(Stream::Out, &parts);
     }
 
-    pub fn finish(&self, screen: &mut Screen) {
+    /// Prints the summary and returns the exit code. A dry run fails if the real one would.
+    pub fn finish(&self, screen: &mut Screen) -> i32 {
+        let would_fail = self.left > 0 || (self.conflicts > 0 && !self.forced);
+        let code = if would_fail { ExitCodes::Usual.failed() } else { 0 };
         if screen.setup.json {
-            return;
+            return code;
         }
         let files = words::count(self.changes, "file");
         let conflicts = words::count(self.conflicts, "conflict");
@@ -74,11 +77,6 @@ impl DryRun {
             (_, false) => format!("It would be refused for {conflicts}; --force goes ahead."),
         };
         screen.note(&[(Style::Dim, &format!("Nothing was touched. {outcome}"))]);
-    }
-
-    /// A dry run fails if the real one would.
-    pub fn exit_code(&self) -> i32 {
-        let would_fail = self.left > 0 || (self.conflicts > 0 && !self.forced);
-        if would_fail { ExitCodes::Usual.failed() } else { 0 }
+        code
     }
 }

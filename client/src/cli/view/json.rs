@@ -67,7 +67,7 @@ impl Object {
 
     /// The object as one line, with its line end.
     pub fn finish(self) -> String {
-        harmless(&self.close()) + "\n"
+        safe_line(&self.close()) + "\n"
     }
 
     pub fn show(self, screen: &mut Screen) {
@@ -79,8 +79,8 @@ pub fn is_json(text: &str) -> bool {
     serde_json::from_str::<&RawValue>(text).is_ok()
 }
 
-/// Puts valid JSON on one line that a terminal cannot take for commands. Its value is the same.
-pub fn harmless(json: &str) -> String {
+/// Puts valid JSON on one line, and escapes what a terminal would interpret. Its value is the same.
+pub fn safe_line(json: &str) -> String {
     let mut line = String::with_capacity(json.len() + 1);
     for character in json.chars() {
         match character {
@@ -216,7 +216,7 @@ fn show_event(event: &Event, data: &str, screen: &mut Screen) {
     object.show(screen);
 }
 
-/// A change that is no event.
+/// A change as `cavvy diff` prints it, without an event's fields.
 pub fn file_change(change: &FileChange) -> Object {
     with_change(Object::of_type("file_change"), change)
 }
@@ -400,7 +400,8 @@ pub fn harness(harness: &Harness) -> Object {
         .with("native_options", &harness.native_options)
 }
 
-fn present(text: &str) -> Option<&str> {
+/// The text, or `None` if it is empty.
+pub fn present(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }
 

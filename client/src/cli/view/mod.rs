@@ -94,15 +94,11 @@ impl EventView {
 
 /// Reports why a command failed.
 pub fn failure(failure: &Failure, screen: &mut Screen) {
-    match failure {
-        Failure::Refused(problem) | Failure::Failed(problem) => {
-            if screen.setup.json {
-                json::error(&problem.reason, &problem.message).show(screen);
-            }
-            error_line(&problem.message, screen);
-        }
-        Failure::Signalled(_) | Failure::Unwritable => {}
+    let (Failure::Refused(report) | Failure::Failed(report)) = failure else { return };
+    if screen.setup.json {
+        json::error(&report.reason, &report.message).show(screen);
     }
+    error_line(&report.message, screen);
 }
 
 pub fn warn(message: &str, screen: &mut Screen) {

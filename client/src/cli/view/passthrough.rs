@@ -58,7 +58,7 @@ impl Passthrough {
     }
 
     fn done(&self, session: &str, done: &Done, screen: &mut Screen) {
-        // Staged changes are out of reach without the session's id, so a pipe is told of them too.
+        // Staged changes are out of reach without the session's id, so it is printed to a pipe too.
         if (screen.setup.err_terminal || self.staged) && changes::total(done) > 0 {
             let files = changes::count(changes::total(done));
             let place = if self.staged { " in the stage" } else { "" };

@@ -10,13 +10,13 @@ use crate::options::{self, Field};
 use crate::terminal::escape;
 use crate::terminal::screen::{Screen, Stream, Style};
 
-/// The least that a title gets of a narrow terminal.
+/// The least width of the title column, however narrow the terminal.
 const TITLE_COLUMNS: usize = 20;
 /// Where a workdir is cut, from its beginning, in a table on a terminal.
 const WORKDIR_LIMIT: usize = 24;
-/// It is shown only for a hub.
+/// The column of runners, which is shown only for a hub.
 const RUNNER_COLUMN: usize = 6;
-/// It is shown only for sessions of several callers.
+/// The column of creators, which is shown only if there are several.
 const CREATOR_COLUMN: usize = 7;
 
 pub fn sessions(sessions: &[Session], now: SystemTime, screen: &mut Screen) {
@@ -139,7 +139,7 @@ fn value(field: Field<'_>) -> Option<String> {
         Field::Bytes(it) => it.map(words::memory),
         Field::Time(it) => Some(humantime::format_duration((*it)?.try_into().ok()?).to_string()),
         Field::Text(it) => it.clone(),
-        Field::Schema(it) => it.as_deref().map(json::harmless),
+        Field::Schema(it) => it.as_deref().map(json::safe_line),
         Field::Words(it) | Field::Paths(it) => Some(it.join(", ")),
         Field::Pairs(it) => Some(words::pairs(it, ", ")),
         Field::Policies(it) => names(it.iter().map(|file| &*file.name).collect()),

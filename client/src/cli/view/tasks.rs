@@ -34,7 +34,7 @@ pub fn ending(done: &Done, screen: &mut Screen) {
     open.by_ref().take(LIST_LIMIT).for_each(|task| line(task, Stream::Err, "  ", screen));
     changes::more(open.count(), "more task", "  ", screen);
     if let Some(report) = &done.report_json {
-        let report = escape::line(&json::harmless(report), REPORT_COLUMNS);
+        let report = escape::line(&json::safe_line(report), REPORT_COLUMNS);
         screen.note(&[(Style::Dim, "  report "), (Style::Plain, &report)]);
     }
 }

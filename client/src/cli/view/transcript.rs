@@ -77,8 +77,8 @@ struct TurnSoFar {
 }
 
 impl TurnSoFar {
-    /// Whether the daemon carries the turn out by itself, so that its summary says it all.
-    fn is_daemons(&self) -> bool {
+    /// Whether the turn is an undo, an apply or a discard. Only its summary is shown.
+    fn is_file_action(&self) -> bool {
         matches!(self.action, Action::Undo | Action::Apply | Action::Discard)
     }
 }
@@ -115,7 +115,7 @@ impl Transcript {
         let last_call = self.turn.last_call.take();
         match kind {
             Kind::Started(started) => self.started(event, started, screen),
-            Kind::User(_) | Kind::FileChange(_) if self.turn.is_daemons() => {}
+            Kind::User(_) | Kind::FileChange(_) if self.turn.is_file_action() => {}
             Kind::User(user) => {
                 let (margin, style) = match user.source() {
                     UserSource::Prompt if self.mode == TranscriptMode::Live => return,
@@ -197,7 +197,7 @@ impl Transcript {
         self.turn.is_command = started.harness == "command";
         (self.turn.action, self.turn.staged) = (started.action(), started.staged);
         let isolation = words::weaker_isolation(started).unwrap_or_default();
-        if self.mode == TranscriptMode::Chat && !self.turn.is_daemons() {
+        if self.mode == TranscriptMode::Chat && !self.turn.is_file_action() {
             if !isolation.is_empty() {
                 screen.note(&[(Style::Dim, isolation)]);
             }
@@ -220,7 +220,7 @@ impl Transcript {
                 escape::name(&format!("{} ({})", started.name, started.harness))
             }
         };
-        let facts = if self.turn.is_daemons() {
+        let facts = if self.turn.is_file_action() {
             vec![&started.workdir, staged, &turn]
         } else {
             vec![&started.model, &started.workdir, &permissions, staged, isolation, &turn]
@@ -304,7 +304,7 @@ impl Transcript {
         let is_repeat = self.turn.said.trim_end().ends_with(done.text.trim_end());
         // A goal's summary comes from its `finish`, whatever the agent has said after that.
         let is_unsaid = !self.turn.answered || (done.text.starts_with("DONE: ") && !is_repeat);
-        if succeeded && is_unsaid && !self.turn.is_daemons() {
+        if succeeded && is_unsaid && !self.turn.is_file_action() {
             self.end_text(screen);
             self.say(&done.text, screen);
         }
@@ -312,7 +312,7 @@ impl Transcript {
         if let Some(output) = done.output_json.as_deref().filter(|output| json::is_json(output)) {
             let parse = |text| serde_json::from_str::<Value>(text).ok();
             if self.answer == AnswerFormat::Structured || parse(output) != parse(&done.text) {
-                screen.print(&json::harmless(output));
+                screen.print(&json::safe_line(output));
             }
         }
 
@@ -325,7 +325,7 @@ impl Transcript {
         };
         let facts = self.facts(event, done, is_command).join(" · ");
         let is_chat = self.mode == TranscriptMode::Chat;
-        if !self.turn.is_daemons() && !is_chat {
+        if !self.turn.is_file_action() && !is_chat {
             screen.note(&[]);
         }
         let plain = if is_chat { Style::Dim } else { Style::Plain };
@@ -340,7 +340,7 @@ impl Transcript {
         tasks::ending(done, screen);
         changes::list(&done.files, screen);
         changes::caveats(done, self.turn.action, screen);
-        if !self.turn.is_daemons() && !is_chat {
+        if !self.turn.is_file_action() && !is_chat {
             if self.turn.staged {
                 changes::stage_commands(&event.session, screen);
             }
@@ -362,7 +362,7 @@ impl Transcript {
         // A turn that failed may have been unable to list its changes.
         let is_known = changes::total(done) > 0 || done.stop_reason() != StopReason::RuntimeError;
         facts.extend(is_known.then(|| changes::count(changes::total(done)) + place));
-        if !is_command && !self.turn.is_daemons() {
+        if !is_command && !self.turn.is_file_action() {
             let usage = done.usage.unwrap_or_default();
             let cached = match usage.cached_input_tokens {
                 0 => String::new(),
@@ -411,7 +411,7 @@ fn summary(call: &ToolCall) -> String {
     let known: Vec<_> = keys.iter().filter_map(|&key| input.get(key)?.as_str()).collect();
     match call.name.as_str() {
         _ if input.is_empty() => String::new(),
-        _ if known.is_empty() => json::harmless(&call.input_json),
+        _ if known.is_empty() => json::safe_line(&call.input_json),
         "bash" => known.join(" "),
         _ => escape::name(&known.join(" ")),
     }

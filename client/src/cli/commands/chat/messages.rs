@@ -1,4 +1,4 @@
-//! Gets what was typed to the agent, in order: as a prompt, or into the turn that is running.
+//! Sends the user's messages in order, each as a new prompt or into the running turn.
 
 use std::collections::VecDeque;
 

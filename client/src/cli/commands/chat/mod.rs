@@ -8,12 +8,10 @@ mod messages;
 mod quit;
 mod slash;
 
-use std::future::pending;
-
 use cavvy::v1::event::Kind;
 use cavvy::v1::{Event, Follow, Session, SessionOptions, StopReason, Task, Usage};
 use cavvy::{AttachOptions, Client, Error, Events, Source, TurnOptions};
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep_until};
@@ -47,7 +45,7 @@ struct Chat<'a> {
     settings: SessionOptions,
     terminal: &'a mut Terminal,
     console: Console,
-    /// Standard input, unless it is the console's.
+    /// Standard input, unless it is the terminal that the console reads.
     piped: Option<PipedLines>,
     view: EventView,
     /// Absent while the session is closed.
@@ -61,7 +59,7 @@ struct Chat<'a> {
     tasks: Vec<Task>,
     /// What a scan of the workdir last said.
     progress: Option<String>,
-    /// Whether the last thing typed was a Ctrl-C that found nothing to end.
+    /// Whether the last key was a Ctrl-C with nothing to cancel, so that another leaves the chat.
     is_warned: bool,
     /// Whether a terminal with no footer has been shown its prompt.
     is_prompting: bool,
@@ -107,12 +105,13 @@ impl<'a> Chat<'a> {
         let mut settings = request::settings(named.is_none(), false, settings, Some(agent)).await?;
         let client = context.client().await?;
         if upload {
-            uploads::fill(&mut settings, named.as_deref(), &client, context.terminal).await?;
+            uploads::send_workdir(&mut settings, named.as_deref(), &client, context.terminal)
+                .await?;
         }
         let source = named.clone().map(Source::Session);
         let session = client.open(source, TurnOptions::new(settings.clone())).await?;
         if upload {
-            uploads::remember(&session.id, &settings.workdir);
+            uploads::record_folder(&session.id, &settings.workdir);
         }
         let first = session.turns.saturating_sub(REPLAY_LIMIT) + 1;
         let (from, ended) = match first_seq(&client, &session, first).await? {
@@ -188,29 +187,21 @@ impl<'a> Chat<'a> {
             let status = self.status();
             self.prompt(is_ready, &status);
             let (spins, is_full) = (self.is_running(), self.terminal.screen.is_full());
-            let event = async {
-                if let Some(events) = &mut self.events {
-                    events.next().await
-                } else {
-                    pending().await
-                }
-            };
-            let line = async {
-                if let Some(piped) = &mut self.piped { piped.line().await } else { pending().await }
-            };
+            let event = OptionFuture::from(self.events.as_mut().map(Events::next));
+            let line = OptionFuture::from(self.piped.as_mut().map(PipedLines::line));
             tokio::select! {
                 biased;
                 signal = signals.next() => self.signalled(signal),
                 terminal_signal = others.next() => self.terminal_signal(terminal_signal).await,
                 Some(callback) = self.jobs.next() => callback(self),
-                event = event, if !is_full => match event.map_err(Failure::after_start)? {
+                Some(event) = event, if !is_full => match event.map_err(Failure::after_start)? {
                     Some(event) => {
                         self.next_seq = event.seq + 1;
                         self.console.push(event);
                     }
                     None => self.events = None,
                 },
-                line = line, if is_ready => match line? {
+                Some(line) = line, if is_ready => match line? {
                     Some(line) => self.typed(UserInput::Line(line)),
                     None => self.exit_mode = Some(ExitMode::Detach),
                 },

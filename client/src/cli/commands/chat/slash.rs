@@ -1,4 +1,4 @@
-//! The commands of a conversation.
+//! The chat's slash commands, such as `/diff`.
 
 use cavvy::v1::{ApplyRequest, FileChange, Session, UndoRequest};
 use cavvy::{Error, Turn};
