@@ -25,6 +25,11 @@ pub fn size(root: &Path) -> u64 {
     files(root).flatten().fold(0, |total, (_, size)| total.saturating_add(size))
 }
 
+/// Whether a canonical path is in one of `roots`, whose links are followed now.
+pub fn any_holds(roots: &[PathBuf], path: &Path) -> bool {
+    roots.iter().any(|root| root.canonicalize().is_ok_and(|real| path.starts_with(real)))
+}
+
 /// Removes a folder in which nothing runs, even if its subfolders were made inaccessible.
 pub fn remove(root: &Path) -> io::Result<()> {
     match std::fs::remove_dir_all(root) {
@@ -34,11 +39,8 @@ pub fn remove(root: &Path) -> io::Result<()> {
             while let Some(folder) = folders.pop() {
                 std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o700))?;
                 let entries = std::fs::read_dir(folder)?.flatten();
-                folders.extend(
-                    entries
-                        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-                        .map(|entry| entry.path()),
-                );
+                let inner = entries.filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir()));
+                folders.extend(inner.map(|entry| entry.path()));
             }
             std::fs::remove_dir_all(root)
         }

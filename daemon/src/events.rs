@@ -20,6 +20,7 @@ const MAX_NAME: usize = 256;
 const MAX_TOOL_INPUT: usize = 256 << 10;
 const MAX_TOOL_OUTPUT: usize = 64 << 10;
 const MAX_NOTICE: usize = 4 << 10;
+
 pub fn started(workdir: &str, options: &Options, action: Action, isolation: &[&str]) -> Kind {
     let (kind, undoes) = match action {
         Action::Run => (v1::Action::Run, 0),
@@ -95,10 +96,9 @@ pub fn change_kind(kind: &cavvy_files::ChangeKind) -> ChangeKind {
 pub fn file_change(change: Change) -> FileChange {
     let lossy = |path: &Path| path.to_string_lossy().into_owned();
     let exact = |path: &Path| path.to_str().is_none().then(|| path.as_os_str().as_bytes().to_vec());
-    let from = if let cavvy_files::ChangeKind::Renamed { from } = &change.kind {
-        Some(from.as_path())
-    } else {
-        None
+    let from = match &change.kind {
+        cavvy_files::ChangeKind::Renamed { from } => Some(from.as_path()),
+        _ => None,
     };
     let (diff, diff_omitted) = match change.diff {
         Diff::Text(diff) => (Some(diff), None),

@@ -72,9 +72,7 @@ impl State {
         }
         std::fs::set_permissions(&root, std::fs::Permissions::from_mode(0o700)).map_err(io)?;
         let state = Self { root, _lock: lock };
-        crate::dir_tree::remove(&state.scratch())
-            .and_then(|()| private_folder(&state.scratch()))
-            .map_err(io)?;
+        empty_folder(&state.scratch()).map_err(io)?;
         Ok(state)
     }
 
@@ -180,6 +178,11 @@ pub fn save(file: &Path, bytes: &[u8]) -> io::Result<()> {
     fresh.as_file().sync_all()?;
     fresh.persist(file)?;
     std::fs::File::open(folder)?.sync_all()
+}
+
+/// Replaces a folder, if there is one, with an empty private one.
+pub fn empty_folder(path: &Path) -> io::Result<()> {
+    crate::dir_tree::remove(path).and_then(|()| private_folder(path))
 }
 
 /// Creates a folder, and any above it, for its owner alone.

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use tokio::io::{AsyncRead, AsyncReadExt};
+
 const CUT: &str = "\n[…]\n";
 
 /// The beginning of `text`, at most `limit` bytes of it.
@@ -23,6 +25,13 @@ pub fn without_middle(text: &str, limit: usize) -> Cow<'_, str> {
 pub fn sample(text: &str) -> String {
     let shown = head(text, 200);
     format!("{shown:?}{}", if shown.len() < text.len() { "…" } else { "" })
+}
+
+/// Up to `limit` bytes of a program's output. What arrived before an error is still worth showing.
+pub async fn read_lossy(pipe: impl AsyncRead + Unpin, limit: u64) -> String {
+    let mut bytes = Vec::new();
+    let _ = pipe.take(limit).read_to_end(&mut bytes).await;
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 /// The name in `known` that `wrong` most resembles.

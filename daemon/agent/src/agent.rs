@@ -55,11 +55,7 @@ impl Agent {
     /// Works on a prompt to its end. After an error, the conversation can still go on.
     pub async fn answer(&mut self, text: String, sink: Sink<'_>) -> Result<(), String> {
         for NativeCall { id, .. } in self.transcript.open_calls() {
-            self.transcript.push(Message::Result {
-                id,
-                output: INTERRUPTED.into(),
-                is_error: true,
-            })?;
+            self.transcript.push_result(&id, INTERRUPTED, true)?;
         }
         self.transcript.push(Message::Prompt { text })?;
         self.tool_set.list_host_tools().await?;
@@ -137,11 +133,7 @@ impl Agent {
                 Err(_) if stop == StopReason::Length => ToolOutput::failure(CUT_CALL.into()),
                 input => self.tool_set.run(&name, input).await,
             };
-            self.transcript.push(Message::Result {
-                id: id.clone(),
-                output: output.clone(),
-                is_error,
-            })?;
+            self.transcript.push_result(&id, &output, is_error)?;
             sink(Event::ToolResult { id, output, is_error, failed });
         }
         Ok(())

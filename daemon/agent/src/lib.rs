@@ -30,14 +30,11 @@ pub const ROLE: &str = "--as-agent";
 pub fn serve_if_agent() {
     let mut arguments = std::env::args_os().skip(1);
     if arguments.next().is_some_and(|first| first == ROLE) {
-        let outcome = start(arguments.next().unwrap_or_default());
-        std::process::exit(outcome.map_or_else(
-            |error| {
-                eprintln!("{error}");
-                1
-            },
-            |()| 0,
-        ));
+        if let Err(error) = start(arguments.next().unwrap_or_default()) {
+            eprintln!("{error}");
+            std::process::exit(1);
+        }
+        std::process::exit(0);
     }
 }
 

@@ -105,6 +105,10 @@ impl Transcript {
         self.record(Record::Message(message))
     }
 
+    pub fn push_result(&mut self, id: &str, output: &str, is_error: bool) -> Result<(), String> {
+        self.push(Message::Result { id: id.into(), output: output.into(), is_error })
+    }
+
     pub fn replace(&mut self, messages: Vec<Message>) -> Result<(), String> {
         self.record(Record::Compaction { messages })
     }

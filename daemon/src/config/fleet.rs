@@ -78,14 +78,13 @@ impl TryFrom<BTreeMap<String, String>> for Labels {
         };
         let fits =
             |(key, value): (&String, _)| is_plain(key) && !key.contains('=') && is_plain(value);
-        (labels.len() <= MAX_LABELS && labels.iter().all(fits)).then_some(Self(labels)).ok_or_else(
-            || {
-                format!(
-                    "a runner may have {MAX_LABELS} labels, whose names and values have 1 to \
-                 {MAX_NAME} bytes, with no `=` in a name"
-                )
-            },
-        )
+        if labels.len() <= MAX_LABELS && labels.iter().all(fits) {
+            return Ok(Self(labels));
+        }
+        Err(format!(
+            "a runner may have {MAX_LABELS} labels, whose names and values have 1 to {MAX_NAME} \
+             bytes, with no `=` in a name"
+        ))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The configuration in force, with what it names already read. A reload makes a new one, and
 //! whoever holds the old one keeps it.
 
+use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -63,8 +64,8 @@ impl Loaded {
         }
         let named = config.providers().filter_map(|(_, provider)| provider.key_file());
         let certificates = config.remote().into_iter().flat_map(|remote| remote.files());
-        let named = named.chain(sources.policy_paths()).chain(certificates);
-        let hidden = unique(hidden.into_iter().chain(named));
+        let named = named.chain(sources.policies.iter().cloned()).chain(certificates);
+        let hidden = Vec::from_iter(hidden.into_iter().chain(named).collect::<BTreeSet<_>>());
         let real = |path: &PathBuf| path.canonicalize().unwrap_or_else(|_| path.clone());
         Ok(Self {
             policies,
@@ -129,8 +130,4 @@ pub fn refusal(error: anyhow::Error) -> Refusal {
     let is_policy = error.is::<cavvy_policy::Error>();
     let reason = if is_policy { Reason::InvalidPolicy } else { Reason::InvalidRequest };
     Refusal::new(reason, format!("the daemon's configuration has to be corrected first: {error:#}"))
-}
-
-fn unique(paths: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
-    paths.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
 }

@@ -202,17 +202,13 @@ impl Config {
             harness::fold_name(name.get_ref()).split('_').next() == Some(harness::HOST_SERVER)
         };
         if let Some(name) = self.mcp_servers.keys().find(is_ours) {
-            return Err((
-                name.span().start,
-                "runtimes know cavvy's own tools as `host`; choose another name".into(),
-            ));
+            let message = "runtimes know cavvy's own tools as `host`; choose another name";
+            return Err((name.span().start, message.into()));
         }
         for name in self.skills.keys().chain(self.mcp_servers.keys()) {
             if !crate::text::is_word(name.get_ref()) {
-                return Err((
-                    name.span().start,
-                    "a name may have only letters, digits, `-` and `_`".into(),
-                ));
+                let message = "a name may have only letters, digits, `-` and `_`";
+                return Err((name.span().start, message.into()));
             }
         }
         Ok(())

@@ -15,7 +15,8 @@ use crate::request::options::{Options, PolicyFile};
 pub struct Sources {
     /// Each file with the hash of what was read. A missing one has none, and a pipe is not listed.
     files: Vec<(PathBuf, Option<blake3::Hash>)>,
-    policies: Vec<PathBuf>,
+    /// Those of the files that hold policies.
+    pub policies: Vec<PathBuf>,
 }
 
 impl Sources {
@@ -49,10 +50,6 @@ impl Sources {
             *file = self.policy(&crate::home::expand(file.name.as_ref()), key)?;
         }
         options.agents.iter_mut().try_for_each(|agent| self.fill(&mut agent.options, key))
-    }
-
-    pub fn policy_paths(&self) -> impl Iterator<Item = PathBuf> {
-        self.policies.iter().cloned()
     }
 
     pub fn have_changed(&self) -> bool {

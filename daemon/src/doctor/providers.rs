@@ -20,11 +20,8 @@ pub(super) async fn checks(
     let mut names = BTreeSet::from_iter(USUAL_PROVIDERS.iter().map(|usual| usual.name));
     let config = launcher.config.get();
     names.extend(config.providers().map(|(name, _)| name));
-    let mut checks = Vec::new();
-    for name in names {
-        checks.push(provider(launcher, name, caller, variables));
-    }
-    join_all(checks).await
+    let checks = names.into_iter().map(|name| provider(launcher, name, caller, variables));
+    join_all(checks.collect::<Vec<_>>()).await
 }
 
 async fn provider(launcher: &Launcher, name: &str, caller: &Caller, variables: &[String]) -> Check {
@@ -41,8 +38,7 @@ async fn provider(launcher: &Launcher, name: &str, caller: &Caller, variables: &
             {
                 return warning(&check, refusal, "use a provider of the daemon's configuration");
             }
-            // The rest of a URL can hold a secret.
-            let origin = provider.base_url().origin().ascii_serialization();
+            let origin = provider.origin();
             let key =
                 usual.map_or("any key that its configuration names", |usual| usual.key_variable);
             return ok(&check, format!("{key} was found, for {origin}"));

@@ -71,11 +71,8 @@ async fn try_layers(launcher: &Launcher, layers: &[(&str, &str, &str)]) -> Vec<C
         Ok(Ok(passed)) => passed,
         Ok(Err(problem)) => {
             let detail = format!("a shell does not run in the sandbox: {problem}");
-            return vec![failed(
-                "sandbox",
-                detail,
-                "check that /bin/sh and its libraries are below /usr",
-            )];
+            let remedy = "check that /bin/sh and its libraries are below /usr";
+            return vec![failed("sandbox", detail, remedy)];
         }
         Err(Error::Layer { layer, obstacle }) => return stopped_at(layers, layer, &obstacle),
         Err(error) => return vec![failed("sandbox", error, "see the daemon's log")],

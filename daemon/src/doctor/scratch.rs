@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cavvy_sandbox::{Access, Command, Error, HOME, Mount, Process, Sandbox, Spec};
-use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::harness::Program;
 use crate::runtime::Launcher;
@@ -71,17 +70,11 @@ async fn output(sandbox: &Sandbox, argv: &[&str], cwd: PathBuf) -> Result<String
     let Process { stdin, stdout, stderr, mut exit } =
         sandbox.control().spawn(command).await.map_err(|error| error.to_string())?;
     drop(stdin);
-    let (out, err, status) = tokio::join!(read(stdout), read(stderr), exit.wait());
+    let [out, err] = [stdout, stderr].map(|pipe| text::read_lossy(pipe, MAX_OUTPUT));
+    let (out, err, status) = tokio::join!(out, err, exit.wait());
     if status.success() {
         Ok(out)
     } else {
         Err(format!("it ended with {status}, and said {}", text::sample(err.trim())))
     }
-}
-
-async fn read(pipe: impl AsyncRead + Unpin) -> String {
-    let mut bytes = Vec::new();
-    // What arrived before an error is still worth showing.
-    let _ = pipe.take(MAX_OUTPUT).read_to_end(&mut bytes).await;
-    String::from_utf8_lossy(&bytes).into_owned()
 }

@@ -143,15 +143,12 @@ impl Enforcer {
 
     /// Asks the caller whether the agent goes on after this answer.
     pub async fn consult(&self, text: String) -> Signal {
-        let text = match self
-            .request(|id| Kind::ContinuationRequest(ContinuationRequest { id, text }))
-            .await
-        {
+        let request = |id| Kind::ContinuationRequest(ContinuationRequest { id, text });
+        let text = match self.request(request).await {
             Some(Ok(text)) => text,
             Some(Err(cause)) => {
-                return Signal::End(Ending::error(format!(
-                    "the caller's continuation failed: {cause}"
-                )));
+                let cause = format!("the caller's continuation failed: {cause}");
+                return Signal::End(Ending::error(cause));
             }
             None => {
                 let message =

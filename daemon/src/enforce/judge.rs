@@ -4,7 +4,7 @@
 use std::time::{Duration, SystemTime};
 
 use cavvy_policy::{Action, Ask, Context, Decision, Phase, Subject};
-use cavvy_proto::v1::{self, Approval, ApprovalResolved, StopReason, Verdict};
+use cavvy_proto::v1::{self, Approval, StopReason, Verdict};
 use tokio::sync::oneshot;
 
 use super::{Answer, Enforcer, Signal, TURN_ENDED};
@@ -13,7 +13,7 @@ use crate::events::{self, notice};
 use crate::history::memory::Memo;
 use crate::request::options::OnAsk;
 use crate::text;
-use crate::turn::{Ending, Input};
+use crate::turn::{Ending, Input, OpenApproval};
 
 /// How many of a turn's approvals may be pending at once. Further ones are denied.
 pub(super) const MAX_PENDING_APPROVALS: usize = 64;
@@ -73,11 +73,8 @@ impl Enforcer {
     /// Labels, "always" approvals and costs are the top-level turn's, so a sub-agent cannot escape
     /// them.
     pub(super) async fn evaluate(&self, subject: Subject) -> Result<Evaluation, Denial> {
-        let stats = self
-            .root()
-            .query(Signal::TurnStats)
-            .await
-            .ok_or_else(|| Denial::outright(TURN_ENDED))?;
+        let stats = self.root().query(Signal::TurnStats).await;
+        let stats = stats.ok_or_else(|| Denial::outright(TURN_ENDED))?;
         let settings = &self.context.settings;
         let context = Context {
             labels: self.root().memory().state().labels.clone(),
@@ -91,11 +88,9 @@ impl Enforcer {
             workdir: self.context.policy.tool_mapper.cwd.clone(),
         };
         let policies = self.context.policy.policies.clone();
-        Ok(blocking(move || Evaluation {
-            decision: policies.evaluate(&subject, &context),
-            subject,
-        })
-        .await)
+        let evaluate =
+            move || Evaluation { decision: policies.evaluate(&subject, &context), subject };
+        Ok(blocking(evaluate).await)
     }
 
     /// Asks for any approval that the decision needs, stores its labels, and reports a denial.
@@ -132,11 +127,7 @@ impl Enforcer {
         let open: Vec<_> = asks.iter().filter(|ask| !is_granted(ask)).cloned().collect();
         if open.is_empty() {
             let answer = Answer { verdict: Verdict::AutoApproved, by: "always".into() };
-            self.announce(Input::ApprovalResolved(resolution(
-                &self.approval_for(subject, asks),
-                answer,
-            )))
-            .await;
+            self.announce(resolution(&self.approval_for(subject, asks), answer)).await;
             return Ok(true);
         }
         let _permit = self.approval_permits.try_acquire().map_err(|_| {
@@ -219,7 +210,7 @@ impl Enforcer {
             // If they are not stored, the question is only asked again.
             let _ = self.root().memory().record([Memo::Grants(grants.collect())]).await;
         }
-        self.announce(Input::ApprovalResolved(resolution(&approval, answer))).await;
+        self.announce(resolution(&approval, answer)).await;
         let _ = approved.send(matches!(verdict, Verdict::Approved | Verdict::ApprovedAlways));
     }
 
@@ -241,13 +232,6 @@ fn joined(asks: &[Ask], part: fn(&Ask) -> &str, between: &str) -> String {
     text::head(&parts.join(between), MAX_REASONS).into()
 }
 
-fn resolution(approval: &Approval, Answer { verdict, by }: Answer) -> ApprovalResolved {
-    let Approval { id, phase, policy, .. } = approval;
-    ApprovalResolved {
-        id: id.clone(),
-        verdict: verdict.into(),
-        by,
-        phase: *phase,
-        policy: policy.clone(),
-    }
+fn resolution(approval: &Approval, Answer { verdict, by }: Answer) -> Input {
+    Input::ApprovalResolved(OpenApproval::of(approval).resolved(verdict, by))
 }

@@ -20,12 +20,8 @@ impl Enforcer {
             for (call, result) in step.results {
                 outcomes.push(self.outcome(call, result).await);
             }
-            self.input(Input::Outcomes {
-                purpose: request.purpose,
-                position: step.length,
-                outcomes,
-            })
-            .await;
+            let (purpose, position) = (request.purpose, step.length);
+            self.input(Input::Outcomes { purpose, position, outcomes }).await;
         }
     }
 

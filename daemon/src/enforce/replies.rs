@@ -37,12 +37,8 @@ impl Enforcer {
             self.judge_goal_summary(call).await;
         }
         let mapped: Vec<_> = held.calls.iter().map(|call| self.map_call(call)).collect();
-        let proposals: Vec<_> = held
-            .calls
-            .iter()
-            .zip(&mapped)
-            .map(|(native, call)| self.proposal(native, call))
-            .collect();
+        let pairs = held.calls.iter().zip(&mapped);
+        let proposals: Vec<_> = pairs.map(|(native, call)| self.proposal(native, call)).collect();
         let guarded =
             self.context.settings.loop_guards.hold_calls() || self.context.settings.goal.is_some();
         let repeats = if guarded {

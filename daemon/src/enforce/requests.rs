@@ -110,11 +110,8 @@ impl Enforcer {
             // A message is inserted again if the entry that it followed is gone, as after a
             // compaction or in a command's own request.
             let is_placed = |text: &String| {
-                let remembered = self.memory().state();
-                remembered
-                    .steering
-                    .iter()
-                    .any(|message| message.text == *text && indexes.contains_key(&message.after))
+                let steering = &self.memory().state().steering;
+                steering.iter().any(|it| it.text == *text && indexes.contains_key(&it.after))
             };
             let mut due: Vec<_> =
                 lock(&self.turn_steering).iter().filter(|text| !is_placed(text)).cloned().collect();
@@ -224,22 +221,14 @@ fn earlier_verdict(
     result: &JudgedResult,
     exactly: bool,
 ) -> EarlierVerdict {
-    let verdict = |judged: &JudgedResult| {
-        judged.marker.clone().map_or(EarlierVerdict::Passed, EarlierVerdict::Withheld)
-    };
     let same_id = remembered.results.get(&result.id).map_or(&[][..], Vec::as_slice);
     if let Some(same) = same_id.iter().rfind(|judged| judged.text == result.text) {
-        return verdict(same);
+        return same.marker.clone().map_or(EarlierVerdict::Passed, EarlierVerdict::Withheld);
     }
     if exactly {
         return EarlierVerdict::Unjudged;
     }
-    match (
-        same_id.iter().find(|judged| judged.marker.is_some()),
-        remembered.withheld.get(&result.text),
-    ) {
-        (Some(withheld), _) => verdict(withheld),
-        (None, Some(marker)) => EarlierVerdict::Withheld(marker.clone()),
-        (None, None) => EarlierVerdict::Unjudged,
-    }
+    let by_id = same_id.iter().find_map(|judged| judged.marker.as_ref());
+    let marker = by_id.or_else(|| remembered.withheld.get(&result.text));
+    marker.cloned().map_or(EarlierVerdict::Unjudged, EarlierVerdict::Withheld)
 }

@@ -74,11 +74,8 @@ impl Enforcer {
         }
         let [name, prompt] =
             ["agent", "task"].map(|key| input[key].as_str().unwrap_or_default().to_owned());
-        let enforcer = self
-            .weak_self
-            .upgrade()
-            .filter(|_| !self.subagents.stop.is_cancelled())
-            .ok_or(TURN_ENDED)?;
+        let is_running = !self.subagents.stop.is_cancelled();
+        let enforcer = self.weak_self.upgrade().filter(|_| is_running).ok_or(TURN_ENDED)?;
         let path = match self.agent() {
             "" => name.clone(),
             above => format!("{above}/{name}"),

@@ -110,17 +110,11 @@ impl Worker {
         let early = matches!(workdir_use, WorkdirUse::Stage | WorkdirUse::Restore)
             .then(|| self.lease(workdir_use));
         if let Some(lease) = &early {
-            self.wait(
-                lease.wait(),
-                "staged turns and an undo or an apply take turns in a folder",
-                cancel,
-            )
-            .await?;
+            let why = "staged turns and an undo or an apply take turns in a folder";
+            self.wait(lease.wait(), why, cancel).await?;
         }
-        let why = format!(
-            "the daemon runs at most {} turns at once",
-            executor.config.get().host.max_running
-        );
+        let most = executor.config.get().host.max_running;
+        let why = format!("the daemon runs at most {most} turns at once");
         let slot = self.wait(executor.running.clone().acquire_owned(), &why, cancel).await?;
         let permit = RunPermit {
             _slot: Some(slot.map_err(Ending::error)?),
@@ -203,15 +197,8 @@ impl Worker {
                 if let Some(runtime) = &mut self.runtime {
                     runtime.egress.begin_turn();
                 }
-                Driver::run(
-                    self,
-                    plan,
-                    parent,
-                    work,
-                    &git_monitor.cancel,
-                    permit.lease.overlapped.clone(),
-                )
-                .await
+                let overlap = permit.lease.overlapped.clone();
+                Driver::run(self, plan, parent, work, &git_monitor.cancel, overlap).await
             }
             TurnTask::Files(operation) => {
                 operation.run(self, &mut plan, &cancel, &permit.lease).await
@@ -242,7 +229,7 @@ impl Worker {
         }
         let mut changes = changes.unwrap_or_else(|_| TurnChanges::unknown());
         git_monitor.review(&mut self.log, &changes).await;
-        changes.unrestorable.splice(..0, left);
+        changes.outcome.unrestorable.splice(..0, left);
         if background && self.runtime.is_some() {
             drop(permit);
             self.begin_background(&settings, between_turns).await;
@@ -286,13 +273,8 @@ impl Worker {
         }
         let late = std::mem::take(&mut outcome.late);
         // The changes are saved for undo first, since the journal may have no room for the events.
-        let changes = TurnChanges::save_for_undo(
-            &self.executor.files,
-            &self.session,
-            self.log.turn(),
-            outcome,
-        )
-        .await;
+        let (files, turn) = (&self.executor.files, self.log.turn());
+        let changes = TurnChanges::save_for_undo(files, &self.session, turn, outcome).await;
         for update in late {
             self.push_batched(update).await.map_err(|error| error.to_string())?;
         }

@@ -51,10 +51,9 @@ impl WorkdirLeases {
         let mut waits_for = Vec::new();
         let mut holders = lock(&self.0);
         holders.retain(|holder| !holder.released.is_cancelled());
-        for other in holders
-            .iter()
-            .filter(|other| other.folder.starts_with(folder) || folder.starts_with(&other.folder))
-        {
+        let is_related =
+            |it: &&Holder| it.folder.starts_with(folder) || folder.starts_with(&it.folder);
+        for other in holders.iter().filter(is_related) {
             match (other.workdir_use, workdir_use) {
                 (Restore, Restore | Stage) | (Stage, Restore) => {
                     waits_for.push(other.released.clone())

@@ -34,9 +34,8 @@ pub async fn recover(
         let mut changes = TurnChanges::default();
         if let Some(bookmark) = &progress.bookmark {
             let recover = async {
-                Ok::<_, Refusal>(
-                    ProtectionOptions::of(&record.options).files(files)?.recover(bookmark).await?,
-                )
+                let tracker = ProtectionOptions::of(&record.options).files(files)?;
+                Ok::<_, Refusal>(tracker.recover(bookmark).await?)
             };
             match recover.await {
                 Ok(outcome) => {

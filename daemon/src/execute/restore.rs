@@ -88,11 +88,9 @@ impl FileOperation {
             )),
         };
         let (turn, force) = match file_request {
-            FileRequest::Apply { force, all: true, .. } => {
-                return plain(Action::Apply, force, Extent::All);
-            }
-            FileRequest::Apply { force, .. } => {
-                return plain(Action::Apply, force, Extent::Ordinary);
+            FileRequest::Apply { force, all, .. } => {
+                let extent = if all { Extent::All } else { Extent::Ordinary };
+                return plain(Action::Apply, force, extent);
             }
             FileRequest::Discard => return plain(Action::Discard, false, Extent::All),
             FileRequest::Undo { turn, force } => (turn, force),
@@ -148,11 +146,8 @@ impl FileOperation {
         let mut sandbox = None;
         if self.action.is_staged(record.is_staged()) {
             let spec = runtime::with_stage(&executor.launcher, &record.id, &plan.launch).await?;
-            sandbox = Some(
-                Sandbox::start(spec)
-                    .await
-                    .map_err(|error| Refusal::new(Reason::SandboxUnavailable, error))?,
-            );
+            let unavailable = |error| Refusal::new(Reason::SandboxUnavailable, error);
+            sandbox = Some(Sandbox::start(spec).await.map_err(unavailable)?);
         }
         let restore = self.plan(executor, &record.id, plan, sandbox.as_ref()).await;
         let preview = restore.map(|restore| Preview {
@@ -204,10 +199,8 @@ impl FileOperation {
         let (root, below) = match sandbox {
             Some(sandbox) => {
                 let overlay = sandbox.control().open(workdir.target.clone()).await;
-                (
-                    RestoreRoot::Open(overlay.map_err(Refusal::storage)?),
-                    Some(workdir.source.clone()),
-                )
+                let root = RestoreRoot::Open(overlay.map_err(Refusal::storage)?);
+                (root, Some(workdir.source.clone()))
             }
             None => (RestoreRoot::Path(workdir.source.clone()), None),
         };
@@ -409,12 +402,15 @@ async fn files_for(
     plan: &Plan,
 ) -> Result<Files, Refusal> {
     let workdir = plan.launch.spec.workdir.source.clone();
-    if action == Action::Apply {
-        return plan.launch.protection.files_in(&executor.files, &workdir).await;
-    }
     let (files, session) = (executor.files.clone(), session.to_owned());
     let globs = plan.launch.protection.globs()?;
-    let found = blocking(move || files.find_secrets_despite(&session, &workdir, globs)).await?;
+    let find = move || match action {
+        Action::Apply => files.find_secrets(&workdir, globs),
+        Action::Undo { .. } | Action::Discard | Action::Run => {
+            files.find_secrets_despite(&session, &workdir, globs)
+        }
+    };
+    let found = blocking(find).await?;
     Ok(executor.files.hiding(found.secrets))
 }
 

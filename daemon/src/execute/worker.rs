@@ -53,10 +53,8 @@ impl Worker {
     /// Makes sure that there is a sandbox for this launch, with the runtime started in it.
     pub async fn ensure_runtime(&mut self, launch: &Launch) -> Result<(), Refusal> {
         let protections = Protections::inspect(&self.executor.launcher, launch).await?;
-        if self
-            .runtime
-            .as_mut()
-            .is_some_and(|runtime| runtime.is_reusable_for(launch, &protections))
+        if let Some(runtime) = &mut self.runtime
+            && runtime.is_reusable_for(launch, &protections)
         {
             return Ok(());
         }
@@ -78,14 +76,9 @@ impl Worker {
             && self.log.finished > 0
             && self.log.last_stop != StopReason::Denied;
         let resume = resume.map(|conversation| conversation.id);
-        let mut runtime = Runtime::start(
-            &self.executor.launcher,
-            &self.session,
-            launch.clone(),
-            protections,
-            resume,
-        )
-        .await?;
+        let (launcher, session) = (&self.executor.launcher, &self.session);
+        let mut runtime =
+            Runtime::start(launcher, session, launch.clone(), protections, resume).await?;
         let message = "the earlier turns ended before the runtime had stored them, so the agent knows nothing of their prompts";
         runtime.notices.extend(anew.then(|| notice("new_conversation", message)));
         // A turn may have to start its runtime a second time.
@@ -159,17 +152,11 @@ impl Worker {
         match self.finish_recording(recording).await {
             Ok(mut outcome) => {
                 self.note_held(&mut outcome);
-                let notices =
-                    std::mem::take(&mut outcome.late).into_iter().filter_map(
-                        |update| match update {
-                            Update::Notice(it) => Some(notice(it.code, it.message)),
-                            Update::Change(_) | Update::Ready(_) => None,
-                        },
-                    );
-                self.runtime
-                    .iter_mut()
-                    .zip([notices])
-                    .for_each(|(runtime, new)| runtime.notices.extend(new));
+                for update in std::mem::take(&mut outcome.late) {
+                    if let (Update::Notice(it), Some(runtime)) = (update, &mut self.runtime) {
+                        runtime.notices.push(notice(it.code, it.message));
+                    }
+                }
                 TurnChanges::save_for_undo(&self.executor.files, &self.session, turn, outcome)
                     .await;
             }
@@ -178,9 +165,9 @@ impl Worker {
     }
 
     pub(super) fn note_held(&mut self, outcome: &mut Outcome) {
-        self.runtime
-            .iter_mut()
-            .for_each(|runtime| runtime.held = std::mem::take(&mut outcome.held));
+        if let Some(runtime) = &mut self.runtime {
+            runtime.held = std::mem::take(&mut outcome.held);
+        }
     }
 
     pub(super) async fn finish_recording(

@@ -39,16 +39,11 @@ impl Price {
     pub fn shipped(model: &str) -> Option<Self> {
         let name = model.rsplit('/').next().unwrap_or(model);
         let is_date = |date: &str| {
-            date.bytes()
-                .filter(|byte| *byte != b'-')
-                .map(|byte| byte.is_ascii_digit())
-                .eq([true; 6])
+            let digits = date.replace('-', "");
+            digits.len() == 6 && digits.bytes().all(|byte| byte.is_ascii_digit())
         };
-        let undated = name
-            .rsplit_once("-20")
-            .filter(|(_, date)| is_date(date))
-            .map_or(name, |(name, _)| name);
-        SHIPPED.get(undated).cloned()
+        let dated = name.rsplit_once("-20").filter(|(_, date)| is_date(date));
+        SHIPPED.get(dated.map_or(name, |(name, _)| name)).cloned()
     }
 
     pub fn check(&self) -> Result<(), String> {

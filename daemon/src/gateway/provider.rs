@@ -201,7 +201,7 @@ impl Provider {
     }
 
     /// The scheme, host and port, which unlike the whole URL hold no secret.
-    pub(super) fn origin(&self) -> String {
+    pub fn origin(&self) -> String {
         self.base.origin().ascii_serialization()
     }
 

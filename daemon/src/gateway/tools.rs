@@ -32,7 +32,7 @@ pub(super) async fn answer(
     let message = body.and_then(|body| serde_json::from_slice::<Value>(&body.to_bytes()).ok());
     let Some(message) = message.filter(Value::is_object) else {
         let why = format!("send one JSON object of at most {} MiB", MAX_BODY >> 20);
-        return reply(StatusCode::BAD_REQUEST, &Value::Null, Err((-32700, &why)));
+        return response::whole(StatusCode::BAD_REQUEST, encode(&Value::Null, Err((-32700, &why))));
     };
     if message["id"].is_null() {
         return response::whole(StatusCode::ACCEPTED, "".into());
@@ -52,7 +52,7 @@ pub(super) async fn answer(
         "tools/call" => return with_keep_alive(message["id"].clone(), call(turn, params.clone())),
         _ => Err((-32601, "no such method")),
     };
-    reply(StatusCode::OK, &message["id"], outcome)
+    response::whole(StatusCode::OK, encode(&message["id"], outcome))
 }
 
 /// Answers at once, and sends blanks until the result is there. Whatever its own timeout is,
@@ -67,7 +67,7 @@ fn with_keep_alive(id: Value, result: impl Future<Output = Value> + Send + 'stat
                 Err(_) => drop(pieces.try_send(" ".into())),
             }
         };
-        let _ = pieces.send_timeout(message(&id, Ok(result)), KEEP_ALIVE).await;
+        let _ = pieces.send_timeout(encode(&id, Ok(result)), KEEP_ALIVE).await;
     });
     response::whole(StatusCode::OK, Bytes::new()).map(|_| response::streamed(body))
 }
@@ -90,11 +90,8 @@ async fn call(turn: Option<Arc<TurnContext>>, params: Value) -> Value {
     json!({"content": [{"type": "text", "text": text}], "isError": outcome.is_err()})
 }
 
-fn reply(status: StatusCode, id: &Value, outcome: Result<Value, (i32, &str)>) -> Response {
-    response::whole(status, message(id, outcome))
-}
-
-fn message(id: &Value, outcome: Result<Value, (i32, &str)>) -> Bytes {
+/// A JSON-RPC response.
+fn encode(id: &Value, outcome: Result<Value, (i32, &str)>) -> Bytes {
     let mut message = json!({"jsonrpc": "2.0", "id": id});
     match outcome {
         Ok(result) => message["result"] = result,

@@ -2,14 +2,13 @@
 //! git run a program or write outside the checkout.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use cavvy_files::GitIndex;
-use rustix::fs::{self, AtFlags, Mode, OFlags};
+use rustix::fs::{self, AtFlags};
 use tokio::time::Instant;
 
 use super::protected::ProtectedPaths;
@@ -162,8 +161,7 @@ impl GitCleanup {
         }
         in_parent(protected, path, |folder, name| {
             fs::unlinkat(folder, name, AtFlags::empty())?;
-            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            File::from(fs::openat(folder, name, flags, Mode::from_raw_mode(0o644))?)
+            cavvy_beneath::create_file(folder, name.as_encoded_bytes(), 0o644)?
                 .write_all(safe.as_bytes())
         })?;
         report.add_notice(format!(
@@ -206,9 +204,8 @@ impl Inventory {
                     let target = path.read_link().ok();
                     inventory.links_and_fifos.insert((path, target));
                 } else if (here == *folder || here == *common) && is_index(&path) {
-                    inventory
-                        .indexes
-                        .extend(entry.metadata().ok().map(|found| (path, changed(&found))));
+                    let index = entry.metadata().ok().map(|found| (path, changed(&found)));
+                    inventory.indexes.extend(index);
                 }
             }
         }

@@ -83,12 +83,8 @@ fn stamps(roots: &[PathBuf], most: usize) -> Stamps {
                 continue;
             };
             if found.is_dir() {
-                starts.extend(
-                    CONTROL_FILES_IN_DATA
-                        .map(|it| entry.path().join(it))
-                        .into_iter()
-                        .filter(|it| exists(it)),
-                );
+                let inside = CONTROL_FILES_IN_DATA.map(|it| entry.path().join(it));
+                starts.extend(inside.into_iter().filter(|it| exists(it)));
             }
             // A folder's time changes whenever git works in it, so only its files' times count.
             let time = if found.is_dir() { (0, 0) } else { (found.ctime(), found.ctime_nsec()) };

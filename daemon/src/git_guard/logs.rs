@@ -25,10 +25,7 @@ const SUBJECTS: [&str; 7] = ["commit", "cherry-pick", "revert", "rebase", "am:",
 
 /// The logs and notes in a git folder that hold a login, each with its text without that.
 pub fn masked_files(folder: &Path) -> impl Iterator<Item = (PathBuf, String)> + use<> {
-    let list = |folder: &Path, wanted: fn(&std::fs::FileType) -> bool| {
-        children(folder, |kind| wanted(&kind)).unwrap_or_else(|part| part)
-    };
-    let mut files = list(folder, std::fs::FileType::is_file);
+    let mut files = children(folder, |kind| kind.is_file()).unwrap_or_else(|part| part);
     files.retain(|file| {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
         // git must be able to write a message, such as COMMIT_EDITMSG, anew.

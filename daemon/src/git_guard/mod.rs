@@ -23,6 +23,7 @@ mod unprotected;
 mod view;
 mod writable_since;
 
+use std::fs::FileType;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -67,12 +68,10 @@ fn read(path: &Path) -> io::Result<String> {
 
 /// The sorted entries of a folder, of the types that `wanted` accepts. If it has too many names,
 /// the error holds those that were read.
-fn children(
-    folder: &Path,
-    wanted: impl Fn(std::fs::FileType) -> bool,
-) -> Result<Vec<PathBuf>, Vec<PathBuf>> {
+fn children(folder: &Path, wanted: fn(&FileType) -> bool) -> Result<Vec<PathBuf>, Vec<PathBuf>> {
     let mut all = folder.read_dir().into_iter().flatten().flatten();
-    let entries = all.by_ref().take(MAX_NAMES).filter(|it| it.file_type().is_ok_and(&wanted));
+    let entries =
+        all.by_ref().take(MAX_NAMES).filter(|it| it.file_type().as_ref().is_ok_and(wanted));
     let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
     paths.sort();
     if all.next().is_none() { Ok(paths) } else { Err(paths) }

@@ -33,15 +33,16 @@ impl GitView {
 impl GitTamperCheck {
     /// Nothing may be running in the sandbox.
     pub fn begin(view: &GitView) -> io::Result<Self> {
-        let open = view.commit_target.as_ref();
-        let is_writable =
-            |path: &&PathBuf| open.is_some_and(|(open, _)| path.starts_with(&open.common));
+        let target = view.commit_target.as_ref();
+        let is_writable = |path: &&PathBuf| {
+            target.is_some_and(|(repository, _)| path.starts_with(&repository.common))
+        };
         let files = view.protected.frozen.iter().filter(is_writable).filter(|path| path.is_file());
         Ok(Self {
             protected: view.protected.clone(),
             files: files.map(|path| (path.clone(), identity(path))).collect(),
-            cleanup: open
-                .map(|(open, index)| GitCleanup::begin(open, index, &view.protected))
+            cleanup: target
+                .map(|(repository, index)| GitCleanup::begin(repository, index, &view.protected))
                 .transpose()?,
         })
     }
@@ -106,9 +107,7 @@ impl GitTamperCheck {
     /// itself, and creating one is no attack.
     fn can_wait(&self, absent: &MissingPath) -> bool {
         let folder = absent.missing.parent();
-        self.cleanup
-            .as_ref()
-            .is_some_and(|it| folder.is_some_and(|folder| it.is_git_folder(folder)))
+        self.cleanup.as_ref().zip(folder).is_some_and(|(it, folder)| it.is_git_folder(folder))
             && has_name(&absent.path(), &["modules", "worktrees"])
     }
 
@@ -133,13 +132,11 @@ impl GitTamperCheck {
     ) -> Option<PathBuf> {
         let (mut path, mut ahead) = (absent.missing.clone(), absent.beyond.iter());
         loop {
-            let found = in_parent(&self.protected, &path, |folder, name| {
-                Ok(fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?)
+            let is_folder = in_parent(&self.protected, &path, |folder, name| {
+                let found = fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?;
+                Ok(fs::FileType::from_raw_mode(found.st_mode).is_dir())
             });
-            match (
-                found.map(|found| fs::FileType::from_raw_mode(found.st_mode).is_dir()),
-                ahead.next(),
-            ) {
+            match (is_folder, ahead.next()) {
                 (Err(error), _) if error.kind() == ErrorKind::NotFound => return None,
                 (Ok(true), Some(name)) if name != ".." => path.push(name),
                 _ => break,

@@ -48,12 +48,10 @@ pub fn unprotected_changes(
     found.extend(submodules.err());
 
     let outside_git: Vec<_> = files.iter().filter(|path| dot_git(path).is_none()).collect();
-    found.extend(bare(workdir, &outside_git, staged).filter(|folder| {
-        !view
-            .commit_target
-            .as_ref()
-            .is_some_and(|(open, _)| workdir.join(folder).starts_with(&open.common))
-    }));
+    let commit_target = view.commit_target.as_ref().map(|(target, _)| &target.common);
+    let is_expected =
+        |head: &PathBuf| commit_target.is_some_and(|it| workdir.join(head).starts_with(it));
+    found.extend(bare(workdir, &outside_git, staged).filter(|head| !is_expected(head)));
     // Nothing in a stage is obeyed until it is applied, so it is left for the user to judge.
     for absent in view.protected.absent.iter().filter(|_| staged) {
         let path = absent.path();
@@ -68,8 +66,9 @@ pub fn unprotected_changes(
 /// `git status` enters whatever the index calls a submodule, even in a folder that is ignored.
 /// The error is a git folder with too many names to find its indexes in.
 fn submodules(view: &GitView, is_new: &dyn Fn(&Path) -> bool) -> Result<Vec<PathBuf>, PathBuf> {
-    let Some((open, index)) = &view.commit_target else { return Ok(Vec::new()) };
-    let files = children(&open.folder, |kind| kind.is_file()).map_err(|_| open.folder.clone())?;
+    let Some((target, index)) = &view.commit_target else { return Ok(Vec::new()) };
+    let files =
+        children(&target.folder, |kind| kind.is_file()).map_err(|_| target.folder.clone())?;
     let files = files.into_iter().chain([index.file.clone()]);
     let files: BTreeSet<_> = files.filter(|file| is_index(file) && is_new(file)).collect();
     // The cleanup has already renamed any index that exceeds this budget.

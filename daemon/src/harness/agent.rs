@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cavvy_sandbox::{Control, Exit, Process};
+use nix::sys::signal::Signal;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, watch};
@@ -106,17 +107,13 @@ async fn run_until_exit(
     let _ = timeout(EXIT_GRACE, reader).await;
     let tail = String::from_utf8_lossy(&tail.borrow()).trim().to_owned();
     let words = if tail.is_empty() { String::new() } else { format!(": {tail}") };
-    Err(Fault::Other(format!(
-        "{}{words}",
-        status.map_or_else(|| "closed its output".into(), describe)
-    )))
+    let death = status.map_or_else(|| "closed its output".into(), describe);
+    Err(Fault::Other(format!("{death}{words}")))
 }
 
 fn describe(status: ExitStatus) -> String {
-    match (
-        status.code(),
-        status.signal().and_then(|signal| nix::sys::signal::Signal::try_from(signal).ok()),
-    ) {
+    let signal = status.signal().and_then(|signal| Signal::try_from(signal).ok());
+    match (status.code(), signal) {
         (Some(code), _) => format!("exited with status {code}"),
         (None, Some(signal)) => format!("was killed by signal {} ({signal})", signal as i32),
         (None, None) => format!("ended with {status}"),

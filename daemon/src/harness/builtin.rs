@@ -13,6 +13,9 @@ use super::driver::{DriverIo, HarnessDriver};
 use super::{Fault, McpServer, Report, RuntimeConfig, StartSpec, strings};
 use crate::gateway::RuntimeConventions;
 
+const SETTINGS: &str = ".agent/settings.json";
+const CONVERSATION: &str = ".agent/transcripts";
+
 pub(super) fn descriptor() -> Harness {
     Harness {
         is_builtin: true,
@@ -48,7 +51,30 @@ struct Builtin;
 
 impl HarnessDriver for Builtin {
     fn start_spec(&self, setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
-        start_spec(setup, conversation)
+        let server =
+            |(name, McpServer { command, args, env, .. })| (name, Server { command, args, env });
+        let settings = Settings {
+            version: cavvy_agent::VERSION.into(),
+            gateway: setup.gateway(),
+            workdir: setup.cwd.clone().into(),
+            folder: Path::new(&setup.home).join(CONVERSATION),
+            conversation: conversation.map(str::to_owned),
+            model: setup.model.clone(),
+            wire: setup.wire,
+            context_window: setup.number("context_window").or(setup.context_window),
+            max_output_tokens: setup.number("max_output_tokens"),
+            reasoning_effort: setup.native_options.get("reasoning_effort").cloned(),
+            reasoning_summary: setup.native_options.get("reasoning_summary").cloned(),
+            instructions: setup.instructions.clone(),
+            disable_tools: setup.disable_tools.clone(),
+            host_tools: setup.host_tools,
+            mcp_servers: setup.mcp_servers.clone().into_iter().map(server).collect(),
+        };
+        StartSpec {
+            args: vec![cavvy_agent::ROLE.into(), format!("{}/{SETTINGS}", setup.home)],
+            files: vec![(SETTINGS.into(), json!(settings).to_string())],
+            ..StartSpec::default()
+        }
     }
 
     fn drive(&self, io: DriverIo) -> BoxFuture<'static, Result<(), Fault>> {
@@ -57,36 +83,6 @@ impl HarnessDriver for Builtin {
 
     fn holds_conversation(&self, file: &str, id: &str) -> bool {
         file == cavvy_agent::file_name(id)
-    }
-}
-
-const SETTINGS: &str = ".agent/settings.json";
-const CONVERSATION: &str = ".agent/transcripts";
-
-fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
-    let server =
-        |(name, McpServer { command, args, env, .. })| (name, Server { command, args, env });
-    let settings = Settings {
-        version: cavvy_agent::VERSION.into(),
-        gateway: setup.gateway(),
-        workdir: setup.cwd.clone().into(),
-        folder: Path::new(&setup.home).join(CONVERSATION),
-        conversation: conversation.map(str::to_owned),
-        model: setup.model.clone(),
-        wire: setup.wire,
-        context_window: setup.number("context_window").or(setup.context_window),
-        max_output_tokens: setup.number("max_output_tokens"),
-        reasoning_effort: setup.native_options.get("reasoning_effort").cloned(),
-        reasoning_summary: setup.native_options.get("reasoning_summary").cloned(),
-        instructions: setup.instructions.clone(),
-        disable_tools: setup.disable_tools.clone(),
-        host_tools: setup.host_tools,
-        mcp_servers: setup.mcp_servers.clone().into_iter().map(server).collect(),
-    };
-    StartSpec {
-        args: vec![cavvy_agent::ROLE.into(), format!("{}/{SETTINGS}", setup.home)],
-        files: vec![(SETTINGS.into(), json!(settings).to_string())],
-        ..StartSpec::default()
     }
 }
 

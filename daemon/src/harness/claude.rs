@@ -140,17 +140,13 @@ fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
     env.extend([
         ("CLAUDE_CONFIG_DIR", format!("{}/.claude", setup.home)),
         ("ANTHROPIC_BASE_URL", setup.gateway()),
+        ("API_TIMEOUT_MS", REPLY_TIMEOUT_MS.to_string()),
+        ("CLAUDE_STREAM_IDLE_TIMEOUT_MS", REPLY_TIMEOUT_MS.to_string()),
     ]);
-    env.extend(
-        ["API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS"]
-            .map(|name| (name, REPLY_TIMEOUT_MS.to_string())),
-    );
     env.extend(MODEL_VARIABLES.map(|name| (name, setup.model.clone())));
-    env.extend(
-        setup
-            .number("max_output_tokens")
-            .map(|limit| ("CLAUDE_CODE_MAX_OUTPUT_TOKENS", limit.to_string())),
-    );
+    if let Some(limit) = setup.number("max_output_tokens") {
+        env.push(("CLAUDE_CODE_MAX_OUTPUT_TOKENS", limit.to_string()));
+    }
 
     let mut mcp = json!({"mcpServers": {}});
     for (name, server) in &setup.mcp_servers {
@@ -232,18 +228,11 @@ fn streamed(event: &Value) -> Option<Report> {
 fn tool_block(block: &Value) -> Option<Report> {
     match block["type"].as_str()? {
         "tool_use" => {
-            let native_name = string(&block["name"]);
-            let name = TOOLS
-                .iter()
-                .find(|(_, native)| *native == native_name)
-                .map_or(&*native_name, |(name, _)| name);
+            let native_name = block["name"].as_str().unwrap_or_default();
+            let known = TOOLS.into_iter().find(|(_, native)| *native == native_name);
+            let name = known.map_or(native_name, |(name, _)| name);
             let input = with_path(&block["input"], "file_path");
-            Some(Report::ToolCall {
-                id: string(&block["id"]),
-                name: name.into(),
-                native_name,
-                input,
-            })
+            Some(Report::tool_call(&block["id"], name, native_name, input))
         }
         "tool_result" => {
             let (output, is_error) = (content_text(&block["content"]), block["is_error"] == true);

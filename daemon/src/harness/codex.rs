@@ -31,7 +31,7 @@ pub(super) fn descriptor() -> Harness {
         },
         default_model: "openai/gpt-5.5".into(),
         instruction_files: strings(&["AGENTS.override.md", "AGENTS.md"]),
-        // It does everything through one shell.
+        // No tool can be disabled, because it does everything through one shell.
         disable_tools: Vec::new(),
         provider_tools: strings(&["web_search", URL_INPUT]),
         tools: with_owned_names([
@@ -151,17 +151,16 @@ fn start_spec(setup: &RuntimeConfig) -> StartSpec {
         config["model_catalog_json"] = json!(file);
         GeneratedFile { args: &["debug", "models", "--bundled"], file, convert: direct_catalog }
     });
+    let config = toml::to_string(&config).expect("it has only strings, numbers and tables");
+    let instructions = setup.instructions.clone();
     StartSpec {
         generated_file,
         args: vec!["app-server".into()],
         env: vec![("CODEX_HOME".into(), format!("{}/.codex", setup.home))],
-        files: vec![
-            (
-                ".codex/config.toml".into(),
-                toml::to_string(&config).expect("it has only strings, numbers and tables"),
-            ),
-            (".codex/AGENTS.md".into(), setup.instructions.clone()),
-        ],
+        files: with_owned_names([
+            (".codex/config.toml", config),
+            (".codex/AGENTS.md", instructions),
+        ]),
     }
 }
 
@@ -347,36 +346,24 @@ impl Thread {
 }
 
 fn tool_call(item: &Value) -> Option<Report> {
-    let (name, native_name, input) = match item["type"].as_str()? {
+    let call =
+        |name: &str, native: &str, input| Report::tool_call(&item["id"], name, native, input);
+    Some(match item["type"].as_str()? {
         "commandExecution" => {
-            ("bash", "exec_command", json!({"command": unwrap_shell(&string(&item["command"]))}))
+            let command = unwrap_shell(&string(&item["command"]));
+            call("bash", "exec_command", json!({"command": command}))
         }
-        "fileChange" => (
-            "edit",
-            "apply_patch",
-            json!({"path": item["changes"][0]["path"], "changes": item["changes"]}),
-        ),
-        "imageView" => ("read", "view_image", json!({"path": item["path"]})),
-        "webSearch" => ("web", "web_search", json!({"query": item["query"]})),
+        "fileChange" => {
+            let input = json!({"path": item["changes"][0]["path"], "changes": item["changes"]});
+            call("edit", "apply_patch", input)
+        }
+        "imageView" => call("read", "view_image", json!({"path": item["path"]})),
+        "webSearch" => call("web", "web_search", json!({"query": item["query"]})),
         "mcpToolCall" => {
-            let (name, input) = (
-                format!("mcp__{}__{}", string(&item["server"]), string(&item["tool"])),
-                &item["arguments"],
-            );
-            return Some(Report::ToolCall {
-                id: string(&item["id"]),
-                native_name: name.clone(),
-                name,
-                input: input.clone(),
-            });
+            let name = format!("mcp__{}__{}", string(&item["server"]), string(&item["tool"]));
+            call(&name, &name, item["arguments"].clone())
         }
         _ => return None,
-    };
-    Some(Report::ToolCall {
-        id: string(&item["id"]),
-        name: name.into(),
-        native_name: native_name.into(),
-        input,
     })
 }
 

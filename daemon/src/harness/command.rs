@@ -59,11 +59,8 @@ pub async fn run(
                 io::ErrorKind::NotFound => (127, "no such command in the sandbox".to_owned()),
                 _ => (126, source.to_string()),
             };
-            sink.put(
-                OutputStream::Stderr,
-                format!("cavvy: cannot run {program:?}: {why}\n").into(),
-            )
-            .await;
+            let message = format!("cavvy: cannot run {program:?}: {why}\n");
+            sink.put(OutputStream::Stderr, message.into()).await;
             Report::Exited(ExitStatus::from_raw(code << 8))
         }
         Err(error) => Report::Lost(Fault::Other(format!("did not start: {error}"))),

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 
 use super::descriptor::{Harness, NPM_ARCH};
@@ -79,15 +78,9 @@ impl Installer<'_> {
             own.chain(self.env.clone()).filter(|(name, _)| cavvy_proto::is_npm_variable(name));
         let mut child = tokio::process::Command::new(npm)
             // Install scripts would run outside any sandbox, and the native programs need none.
-            .args([
-                "install",
-                "--ignore-scripts",
-                "--include=optional",
-                "--no-global",
-                "--no-audit",
-                "--no-fund",
-            ])
-            .args(["--no-update-notifier", "--loglevel=error", "--prefix"])
+            .args(["install", "--ignore-scripts", "--include=optional", "--no-global"])
+            .args(["--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"])
+            .arg("--prefix")
             .arg(stage)
             .arg(format!("{}@{}", package.name, package.version))
             .args(package.needs_ripgrep.then_some(RIPGREP_PACKAGE))
@@ -102,22 +95,13 @@ impl Installer<'_> {
             .kill_on_drop(true)
             .spawn()
             .map_err(|error| format!("cannot run npm: {error}"))?;
-        let mut errors = Vec::new();
-        let _ = child
-            .stderr
-            .take()
-            .expect("it is piped")
-            .take(MAX_NPM_ERRORS)
-            .read_to_end(&mut errors)
-            .await;
+        let errors =
+            text::read_lossy(child.stderr.take().expect("it is piped"), MAX_NPM_ERRORS).await;
         let status = child.wait().await.map_err(|error| format!("cannot wait for npm: {error}"))?;
         if status.success() {
             return Ok(());
         }
-        Err(format!(
-            "npm ended with {status}: {}",
-            text::without_middle(String::from_utf8_lossy(&errors).trim(), 2000)
-        ))
+        Err(format!("npm ended with {status}: {}", text::without_middle(errors.trim(), 2000)))
     }
 }
 

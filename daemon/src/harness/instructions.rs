@@ -12,6 +12,7 @@ use cavvy_files::Secrets;
 use cavvy_proto::paths::up_to_repository;
 use cavvy_sandbox::{Mount, OWN};
 
+use crate::dir_tree;
 use crate::request::refusal::Refusal;
 
 /// The limit on one instruction file or `SKILL.md`.
@@ -50,39 +51,28 @@ impl Instructions {
         allowed: impl Fn(&Path) -> bool,
     ) {
         let secrets = self.secrets.clone();
-        // git's own files can hold credentials.
         let is_hidden = |real: &Path| {
-            hidden
-                .iter()
-                .filter_map(|path| path.canonicalize().ok())
-                .any(|path| real.starts_with(path))
+            // git's own files can hold credentials.
+            let mut inner = real.ancestors().take_while(|above| !workdir.starts_with(above));
+            dir_tree::any_holds(hidden, real)
                 || real.strip_prefix(workdir).is_ok_and(|path| secrets.contains(path, false))
-                || real
-                    .ancestors()
-                    .take_while(|above| !workdir.starts_with(above))
-                    .any(|it| it.ends_with(".git"))
+                || inner.any(|it| it.ends_with(".git"))
         };
         for folder in up_to_repository(workdir).into_iter().rev().filter(|folder| allowed(folder)) {
-            let found = names
-                .iter()
-                .map(|name| (name.as_ref(), read(folder, name.as_ref(), is_hidden)))
-                .find(|(_, read)| !is_absent(read));
-            match found {
-                Some((name, Ok(text))) => {
-                    let place = if folder == workdir {
-                        "the working directory"
-                    } else {
-                        "a folder above it"
-                    };
-                    self.add(format!(
+            for name in names.iter().map(AsRef::as_ref) {
+                let place =
+                    if folder == workdir { "the working directory" } else { "a folder above it" };
+                match read(folder, name, is_hidden) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                    Err(error) => {
+                        let file = folder.join(name);
+                        self.warnings.push(format!("{} was not read: {error}", file.display()));
+                    }
+                    Ok(text) => self.add(format!(
                         "# The repository's instructions: {name} in {place}\n\n{text}"
-                    ));
+                    )),
                 }
-                Some((name, Err(error))) => {
-                    self.warnings
-                        .push(format!("{} was not read: {error}", folder.join(name).display()));
-                }
-                None => {}
+                break;
             }
         }
     }
@@ -116,10 +106,6 @@ impl Instructions {
         }
         Ok(())
     }
-}
-
-fn is_absent(read: &io::Result<String>) -> bool {
-    read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
 
 fn read(folder: &Path, name: &str, is_hidden: impl Fn(&Path) -> bool) -> io::Result<String> {

@@ -16,10 +16,8 @@ pub(super) struct Lines(FramedRead<pipe::Receiver, AnyDelimiterCodec>);
 
 impl Lines {
     pub(super) fn new(pipe: pipe::Receiver) -> Self {
-        Self(FramedRead::new(
-            pipe,
-            AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), MAX_LINE),
-        ))
+        let codec = AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), MAX_LINE);
+        Self(FramedRead::new(pipe, codec))
     }
 
     /// Cancel-safe.

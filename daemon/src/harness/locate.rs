@@ -20,7 +20,7 @@ const SCRIPT_HEAD: u64 = 8192;
 pub(super) const RIPGREP_PACKAGE: &str = "@vscode/ripgrep@1.18.0";
 
 /// A program on the host, with its path in a sandbox and the mounts that it needs there.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Program {
     pub on_host: PathBuf,
     pub inside: PathBuf,
@@ -36,12 +36,7 @@ impl Program {
     }
 
     fn at_own_path(path: &Path) -> Self {
-        let mut program = Self {
-            on_host: path.into(),
-            inside: path.into(),
-            mounts: Vec::new(),
-            lacks_ripgrep: false,
-        };
+        let mut program = Self { on_host: path.into(), inside: path.into(), ..Self::default() };
         program.show(path, path);
         program
     }
@@ -98,13 +93,9 @@ impl ProgramSearch<'_> {
 
     /// Finds another program, which keeps its own path in the sandbox.
     pub fn program(&self, command: &str) -> Option<Program> {
-        self.first(self.candidates(command), |path| {
-            Some(
-                script_head(path).map_or_else(
-                    || Program::at_own_path(path),
-                    |head| self.script(path, &head, None),
-                ),
-            )
+        self.first(self.candidates(command), |path| match script_head(path) {
+            Some(head) => Some(self.script(path, &head, None)),
+            None => Some(Program::at_own_path(path)),
         })
     }
 
@@ -142,14 +133,12 @@ impl ProgramSearch<'_> {
     fn runtime_at(&self, path: &Path, Harness { name, package, .. }: &Harness) -> Option<Program> {
         let Some(head) = script_head(path) else { return Some(native(path, package)) };
         // npm's launchers only start the native program, at the cost of a Node process.
-        let launcher =
-            std::iter::once(path.to_owned()).chain(paths_in(path, &head)).filter_map(|path| {
-                let path = path.canonicalize().ok()?;
-                path.ancestors()
-                    .any(|folder| folder.ends_with(Path::new("node_modules").join(&package.name)))
-                    .then_some(path)
-            });
-        match launcher.take(1).find_map(|launcher| in_node_modules(&launcher, &package.native)) {
+        let folder = Path::new("node_modules").join(&package.name);
+        let launcher = std::iter::once(path.to_owned())
+            .chain(paths_in(path, &head))
+            .filter_map(|path| path.canonicalize().ok())
+            .find(|path| path.ancestors().any(|above| above.ends_with(&folder)));
+        match launcher.and_then(|launcher| in_node_modules(&launcher, &package.native)) {
             Some(program) => Some(native(&program, package)),
             // The agent could read such a script, so only the program that it starts is used.
             None if ["KEY=", "TOKEN=", "SECRET="].iter().any(|word| head.contains(word)) => {
@@ -188,19 +177,13 @@ impl ProgramSearch<'_> {
     /// Puts a program on the sandbox's PATH if the system has none, and says whether one is there.
     fn add_to_path(&self, name: &str, fallback: Option<PathBuf>, program: &mut Program) -> bool {
         let system = ProgramSearch { path: SYSTEM_PATH, ..*self };
-        if system
-            .candidates(name)
-            .filter_map(|path| executable(&path))
-            .any(|real| is_system_path(&real))
-        {
+        let is_systems = |path: PathBuf| executable(&path).is_some_and(|it| is_system_path(&it));
+        if system.candidates(name).any(is_systems) {
             return true;
         }
         let binary = |path: &Path| script_head(path).is_none().then(|| Program::at_own_path(path));
-        let Some(real) =
-            self.first(self.candidates(name), binary).map(|found| found.on_host).or(fallback)
-        else {
-            return false;
-        };
+        let found = self.first(self.candidates(name), binary).map(|found| found.on_host);
+        let Some(real) = found.or(fallback) else { return false };
         program.show(&real, &Path::new(OWN).join("bin").join(name));
         true
     }
@@ -263,7 +246,7 @@ fn native(path: &Path, package: &Package) -> Program {
     let folder = whole.or(path.parent()).unwrap_or(path);
     let inside = place.join(path.strip_prefix(folder).unwrap_or(path));
     let mut program =
-        Program { inside: inside.clone(), mounts: Vec::new(), ..Program::at_own_path(path) };
+        Program { on_host: path.into(), inside: inside.clone(), ..Program::default() };
     match whole {
         Some(whole) => program.show(whole, &place),
         None => {

@@ -29,6 +29,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use cavvy_proto::v1::OutputStream;
 use cavvy_wire::Wire;
+use cavvy_wire::json::string;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -198,6 +199,12 @@ pub enum Report {
     Lost(Fault),
     Output(OutputStream, Bytes),
     Exited(ExitStatus),
+}
+
+impl Report {
+    fn tool_call(id: &Value, name: &str, native_name: &str, input: Value) -> Self {
+        Self::ToolCall { id: string(id), name: name.into(), native_name: native_name.into(), input }
+    }
 }
 
 /// Why a runtime cannot go on.

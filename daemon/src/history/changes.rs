@@ -1,23 +1,13 @@
 //! A turn's net file changes, and saving them for undo.
 
-use std::path::PathBuf;
-
-use cavvy_files::{Change, Files, FolderCount, Outcome, RecoveryLogs};
+use cavvy_files::{Files, Outcome, RecoveryLogs};
 
 use crate::request::ids::SessionId;
 
 /// The net file changes of one turn, as its `done` event reports them.
 #[derive(Default)]
 pub struct TurnChanges {
-    pub files: Vec<Change>,
-    pub folders: Vec<FolderCount>,
-    pub skipped: Vec<PathBuf>,
-    pub outside: Vec<PathBuf>,
-    pub unrestorable: Vec<PathBuf>,
-    /// Someone else changed some of the same files.
-    pub contested: bool,
-    /// Any of the changes may be someone else's.
-    pub unattributed: bool,
+    pub outcome: Outcome,
     /// Whether anything changed, if only a folder.
     pub any: bool,
     pub receipt: RecoveryLogs,
@@ -45,19 +35,6 @@ impl TurnChanges {
                 folders.chain(outcome.files.iter().map(|it| it.path.clone())).collect();
             RecoveryLogs::default()
         });
-        let Outcome {
-            files, folders, skipped, outside, unrestorable, contested, unattributed, ..
-        } = outcome;
-        Self {
-            files,
-            folders,
-            skipped,
-            outside,
-            unrestorable,
-            contested,
-            unattributed,
-            any,
-            receipt,
-        }
+        Self { outcome, any, receipt }
     }
 }

@@ -94,12 +94,11 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
     let mut room = MAX_BYTES;
     for (count, file) in dir_tree::files(from).enumerate() {
         let (name, size) = file?;
-        room = room.checked_sub(size).filter(|_| count < MAX_FILES).ok_or_else(|| {
-            io::Error::other(format!(
-                "it has more than {} MiB or {MAX_FILES} files",
-                MAX_BYTES >> 20
-            ))
-        })?;
+        if size > room || count >= MAX_FILES {
+            let why = format!("it has more than {} MiB or {MAX_FILES} files", MAX_BYTES >> 20);
+            return Err(io::Error::other(why));
+        }
+        room -= size;
         // This is SQLite's shared memory, which it rebuilds from the log beside it.
         if name.as_os_str().as_encoded_bytes().ends_with(b"-shm") {
             continue;

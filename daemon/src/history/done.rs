@@ -2,11 +2,10 @@
 
 use std::path::PathBuf;
 
-use cavvy_files::FolderCount;
+use cavvy_files::{FolderCount, Outcome};
 use cavvy_proto::v1::{self, Done, ListFilesResponse, Usage};
 use prost::Message;
 
-use super::changes::TurnChanges;
 use crate::events::file_change;
 use crate::journal::{Cost, Page};
 use crate::text;
@@ -24,7 +23,7 @@ pub fn build(
     ending: Ending,
     tally: Tally,
     session_cost: Cost,
-    changes: TurnChanges,
+    changes: Outcome,
 ) -> (Done, Vec<Page>) {
     let mut pages = vec![ListFilesResponse::default()];
     let mut bytes = 0;
@@ -69,13 +68,9 @@ pub fn build(
         tasks: ending.tasks.into_iter().map(v1::Task::from).collect(),
         iterations: tally.iterations,
     };
-    (
-        done,
-        (1..)
-            .zip(pages)
-            .map(|(number, page)| Page { turn, number, body: page.encode_to_vec() })
-            .collect(),
-    )
+    let stored =
+        |(number, page): (_, ListFilesResponse)| Page { turn, number, body: page.encode_to_vec() };
+    (done, (1..).zip(pages).map(stored).collect())
 }
 
 fn folders(counts: Vec<FolderCount>) -> Vec<v1::FolderCount> {
@@ -92,12 +87,8 @@ fn folders(counts: Vec<FolderCount>) -> Vec<v1::FolderCount> {
 fn names(paths: &[PathBuf]) -> Vec<String> {
     let mut room = MAX_NAMED_BYTES;
     let fits = |name: &String| room.checked_sub(name.len()).inspect(|left| room = *left).is_some();
-    paths
-        .iter()
-        .map(|path| path.to_string_lossy().into())
-        .take(MAX_NAMED)
-        .take_while(fits)
-        .collect()
+    let names = paths.iter().map(|path| path.to_string_lossy().into());
+    names.take(MAX_NAMED).take_while(fits).collect()
 }
 
 #[cfg(test)]

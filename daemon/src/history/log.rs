@@ -89,12 +89,11 @@ impl EventLog {
 
     /// The session's memory, which is read on first use.
     pub async fn memory(&mut self) -> Result<Arc<Memory>, journal::Error> {
-        Ok(match &self.memory {
-            Some(memory) => memory.clone(),
-            None => {
-                self.memory.insert(Memory::load(&self.journal, &self.session).await?.into()).clone()
-            }
-        })
+        if let Some(memory) = &self.memory {
+            return Ok(memory.clone());
+        }
+        let memory = Memory::load(&self.journal, &self.session).await?;
+        Ok(self.memory.insert(memory.into()).clone())
     }
 
     /// Adds the steering messages that the model did not receive to the note for the next turn.
@@ -219,21 +218,17 @@ impl EventLog {
         tally: Tally,
         mut changes: TurnChanges,
     ) -> Result<(), journal::Error> {
-        let brief = TurnChanges {
-            any: changes.any,
-            unattributed: changes.unattributed,
-            ..TurnChanges::default()
-        };
+        let mut brief = TurnChanges { any: changes.any, ..TurnChanges::default() };
+        brief.outcome.unattributed = changes.outcome.unattributed;
         // The receipt keeps the data that crash recovery needs, so it is held until the `done` is
         // committed.
         let _receipt = std::mem::take(&mut changes.receipt);
         let Err(error) = self.write_done(ending.clone(), tally, changes).await else {
             return Ok(());
         };
-        let cause = if ending.reason == StopReason::Interrupted {
-            ending.reason
-        } else {
-            StopReason::RuntimeError
+        let cause = match ending.reason {
+            StopReason::Interrupted => StopReason::Interrupted,
+            _ => StopReason::RuntimeError,
         };
         self.journal.make_room().await;
         let text = format!("{error}. The turn's changes to files are not listed");
@@ -251,10 +246,10 @@ impl EventLog {
             stop: ending.reason,
             session_cost,
             changed: changes.any,
-            overlapped: changes.unattributed,
+            overlapped: changes.outcome.unattributed,
         });
         self.last_stop = ending.reason;
-        let (done, pages) = done::build(self.turn(), ending, tally, session_cost, changes);
+        let (done, pages) = done::build(self.turn(), ending, tally, session_cost, changes.outcome);
         self.pending.pages = pages;
         self.push(Kind::Done(done));
         self.flush().await?;

@@ -196,10 +196,8 @@ impl<'a> Reader<'a> {
         let rows = self.journal.memos(self.session.clone(), self.after).await?;
         let Some((last, _)) = rows.last() else { return Ok(None) };
         self.after = *last;
-        rows.iter()
-            .map(|(_, body)| serde_json::from_str(body).map_err(damaged))
-            .collect::<Result<_, _>>()
-            .map(Some)
+        let memos = rows.iter().map(|(_, body)| serde_json::from_str(body));
+        memos.collect::<Result<_, _>>().map(Some).map_err(damaged)
     }
 
     /// The next batch, with only the memos that a fork or an export gets.

@@ -94,11 +94,8 @@ impl Journal {
                 insert_page(db, &session, page)?;
             }
             if let Some(last) = rows.last() {
-                execute(
-                    db,
-                    "UPDATE sessions SET last_seq = ? WHERE id = ?",
-                    params![last.seq.cast_signed(), session],
-                )?;
+                let sql = "UPDATE sessions SET last_seq = ? WHERE id = ?";
+                execute(db, sql, params![last.seq.cast_signed(), session])?;
             }
             if let Some(conversation) = conversation {
                 let (id, established) = conversation.map(|it| (it.id, it.established)).unzip();
@@ -166,36 +163,17 @@ fn insert(db: &Connection, session: &SessionId, row: &Row) -> rusqlite::Result<(
 }
 
 fn insert_page(db: &Connection, session: &SessionId, page: &Page) -> rusqlite::Result<()> {
-    execute(
-        db,
-        "INSERT OR REPLACE INTO file_pages VALUES (?, ?, ?, ?)",
-        params![session, page.turn, page.number, page.body],
-    )
+    let sql = "INSERT OR REPLACE INTO file_pages VALUES (?, ?, ?, ?)";
+    execute(db, sql, params![session, page.turn, page.number, page.body])
 }
 
-fn end_turn(
-    db: &Connection,
-    session: &SessionId,
-    turn: u32,
-    finish: Finish,
-) -> rusqlite::Result<()> {
+fn end_turn(db: &Connection, id: &SessionId, turn: u32, finish: Finish) -> rusqlite::Result<()> {
     let Finish { stop, session_cost: cost, changed, overlapped } = finish;
-    execute(
-        db,
-        "UPDATE turns SET stop = ?, changed = ?, overlapped = ?, progress = NULL WHERE session = ? AND turn = ?",
-        params![stop as i32, changed, overlapped, session, turn],
-    )?;
-    execute(
-        db,
-        "UPDATE sessions SET finished = ?, last_stop = ?, cost = ?, cost_guessed = ?, cost_unknown = ?, updated = ? WHERE id = ?",
-        params![
-            turn,
-            stop as i32,
-            cost.known,
-            cost.guessed,
-            cost.unknown,
-            micros(SystemTime::now()),
-            session
-        ],
-    )
+    let (stop, now) = (stop as i32, micros(SystemTime::now()));
+    let sql = "UPDATE turns SET stop = ?, changed = ?, overlapped = ?, progress = NULL
+               WHERE session = ? AND turn = ?";
+    execute(db, sql, params![stop, changed, overlapped, id, turn])?;
+    let sql = "UPDATE sessions SET finished = ?, last_stop = ?, cost = ?, cost_guessed = ?,
+               cost_unknown = ?, updated = ? WHERE id = ?";
+    execute(db, sql, params![turn, stop, cost.known, cost.guessed, cost.unknown, now, id])
 }

@@ -117,18 +117,12 @@ impl Journal {
             store(db, &record)?;
             let turn = if added.is_some() { record.turns } else { 0 };
             if let Some((action, prompt)) = added {
-                execute(
-                    db,
-                    "INSERT INTO turns (session, turn, action, prompt) VALUES (?, ?, ?, ?)",
-                    params![record.id, turn, json(&action)?, prompt],
-                )?;
+                let sql = "INSERT INTO turns (session, turn, action, prompt) VALUES (?, ?, ?, ?)";
+                execute(db, sql, params![record.id, turn, json(&action)?, prompt])?;
             }
             if let Some(Receipt { caller, key, fingerprint }) = receipt {
-                execute(
-                    db,
-                    "INSERT OR REPLACE INTO requests VALUES (?, ?, ?, ?, ?)",
-                    params![key, fingerprint, record.id, turn, caller.as_str()],
-                )?;
+                let sql = "INSERT OR REPLACE INTO requests VALUES (?, ?, ?, ?, ?)";
+                execute(db, sql, params![key, fingerprint, record.id, turn, caller.as_str()])?;
             }
             Ok(())
         })
@@ -264,10 +258,8 @@ impl Journal {
     }
 
     pub async fn marked_removed(&self) -> Result<Vec<SessionId>, Error> {
-        self.read(|db| {
-            db.prepare("SELECT session FROM doomed")?.query_map([], |row| row.get(0))?.collect()
-        })
-        .await
+        let sql = "SELECT session FROM doomed";
+        self.read(|db| db.prepare(sql)?.query_map([], |row| row.get(0))?.collect()).await
     }
 
     pub async fn purge(&self, session: &SessionId) -> Result<(), Error> {
@@ -390,11 +382,8 @@ pub(super) fn execute(db: &Connection, sql: &str, parameters: impl Params) -> ru
 }
 
 pub(super) fn micros(time: SystemTime) -> i64 {
-    time.duration_since(SystemTime::UNIX_EPOCH)
-        .unwrap_or_default()
-        .as_micros()
-        .try_into()
-        .unwrap_or(i64::MAX)
+    let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    since.as_micros().try_into().unwrap_or(i64::MAX)
 }
 
 pub(super) fn from_micros(micros: i64) -> SystemTime {

@@ -98,13 +98,8 @@ impl Journal {
         let sql = "SELECT turn, action, stop, changed, overlapped FROM turns WHERE session = ? AND stop IS NOT NULL ORDER BY turn";
         let turn = |row: &rusqlite::Row<'_>| {
             let (turn, action, stop, changed, overlapped): (_, _, i32, _, _) = row.try_into()?;
-            Ok(PastTurn {
-                turn,
-                action,
-                stop: stop.try_into().unwrap_or_default(),
-                changed,
-                overlapped,
-            })
+            let stop = stop.try_into().unwrap_or_default();
+            Ok(PastTurn { turn, action, stop, changed, overlapped })
         };
         self.read(move |db| db.prepare(sql)?.query_map([session], turn)?.collect()).await
     }

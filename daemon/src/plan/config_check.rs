@@ -80,8 +80,8 @@ fn check_run(
     let changes = OptionChanges { options: more, ..OptionChanges::default() };
     let (mut options, _) = options::merge(config, defaults, changes, SessionAge::New)?;
     let home = cavvy_proto::paths::home();
-    let site = PatternBase { workdir: WORKDIR.as_ref(), alias: None, home: home.as_deref() };
-    restrictions::resolve(&mut options, site, Outside::Skip)
+    let base = PatternBase { workdir: WORKDIR.as_ref(), alias: None, home: home.as_deref() };
+    restrictions::resolve(&mut options, base, Outside::Skip)
         .map_err(|(field, error)| Refusal::invalid(format!("under `{field}`, {error}")))?;
     config.host.check(&options)?;
     restrictions::check_read_only(&options)?;
@@ -97,12 +97,8 @@ fn check_run(
         options.output_schema.as_deref().map(Schema::compile).transpose()?;
     }
     options.agents.iter().try_for_each(|agent| {
-        check_run(
-            config,
-            subagents::child_options(config, &options, &agent.name)?,
-            Options::default(),
-            AgentRole::Sub,
-        )
+        let inherited = subagents::child_options(config, &options, &agent.name)?;
+        check_run(config, inherited, Options::default(), AgentRole::Sub)
     })
 }
 

@@ -98,8 +98,8 @@ impl CredentialSearch {
             return Ok(Covers::new());
         }
         let (home, path) = (cavvy_proto::paths::home(), workdir.to_string_lossy());
-        let site = restrictions::site(&path, &self.first_path, home.as_deref());
-        let globs = deny_rules::unreadable(&self.deny_rules, site)?;
+        let base = restrictions::pattern_base(&path, &self.first_path, home.as_deref());
+        let globs = deny_rules::unreadable(&self.deny_rules, base)?;
         Ok(files.find_unreadable(workdir, globs)?)
     }
 
@@ -119,10 +119,7 @@ impl CredentialSearch {
                 .map_err(|error| Refusal::invalid(format!("cannot use `show`: {error}")))?;
             let (found, tracked) = files.find_credentials(folder, show, &self.author)?;
             in_git.extend(tracked.iter().map(|path| folder.join(path)));
-            Ok(found
-                .into_iter()
-                .map(|(path, cover)| (folder.join(path), cover))
-                .collect::<Vec<_>>())
+            Ok(Vec::from_iter(found.into_iter().map(|(path, cover)| (folder.join(path), cover))))
         };
         let mut covers = BTreeMap::new();
         // An upload has no repository to tell what is tracked, and its sender has left the credentials out.

@@ -54,19 +54,19 @@ const NOT_GIT: &str = "!.git";
 pub fn add_from_settings(
     options: &mut Options,
     config: &Loaded,
-    site: PatternBase<'_>,
+    base: PatternBase<'_>,
 ) -> Result<(), Refusal> {
-    let allows = |path: &Path| config.host.allows_repository(site.workdir, path);
+    let allows = |path: &Path| config.host.allows_repository(base.workdir, path);
     let mut found = Vec::new();
     if let Some(file) = claude_settings::of_user() {
-        found.extend(read(&file, site, |_| true)?);
+        found.extend(read(&file, base, |_| true)?);
     }
-    for folder in up_to_repository(site.workdir).into_iter().filter(|folder| allows(folder)) {
+    for folder in up_to_repository(base.workdir).into_iter().filter(|folder| allows(folder)) {
         for file in claude_settings::IN_PROJECT {
-            let rules = read(&folder.join(file), site, allows)?;
+            let rules = read(&folder.join(file), base, allows)?;
             let root = format!("/{}", escape(&folder.to_string_lossy()));
             let anchored = rules.iter().filter_map(|rule| claude_settings::anchored(rule, &root));
-            found.extend(anchored.filter(|_| folder != site.workdir).collect::<Vec<_>>());
+            found.extend(anchored.filter(|_| folder != base.workdir).collect::<Vec<_>>());
             found.extend(rules);
         }
     }
@@ -74,7 +74,7 @@ pub fn add_from_settings(
     options.deny_rules.extend(found);
     options.deny_rules.retain(|rule| seen.insert(rule.clone()));
 
-    let rules = compile(&options.deny_rules, site.alias.unwrap_or(site.workdir))?;
+    let rules = compile(&options.deny_rules, base.alias.unwrap_or(base.workdir))?;
     if rules.iter().any(DenyRule::forbids_web_search)
         && options.provider_tools.iter().any(|tool| tool == "web_search")
     {
@@ -86,9 +86,9 @@ pub fn add_from_settings(
 }
 
 /// The patterns for the files that these rules forbid to read, and that no build needs. It may block.
-pub fn unreadable(rules: &[String], site: PatternBase<'_>) -> Result<Globs, Refusal> {
-    let rules = compile(rules, site.alias.unwrap_or(site.workdir))?;
-    let globs = site.resolve(&to_hide(&rules), Outside::Skip).and_then(|it| Globs::new(&it));
+pub fn unreadable(rules: &[String], base: PatternBase<'_>) -> Result<Globs, Refusal> {
+    let rules = compile(rules, base.alias.unwrap_or(base.workdir))?;
+    let globs = base.resolve(&to_hide(&rules), Outside::Skip).and_then(|it| Globs::new(&it));
     globs.map_err(|error| {
         invalid(format!("cannot hide what Claude Code's settings deny to read: {error}"))
     })
@@ -112,7 +112,7 @@ pub fn compile(rules: &[String], cwd: &Path) -> Result<Vec<DenyRule>, Refusal> {
 
 fn read(
     file: &Path,
-    site: PatternBase<'_>,
+    base: PatternBase<'_>,
     allows: impl Fn(&Path) -> bool,
 ) -> Result<Vec<String>, Refusal> {
     let load = || {
@@ -130,7 +130,7 @@ fn read(
         rules => rules.map_err(|error| invalid(claude_settings::complaint(file, &error)))?,
     };
     for rule in rules.iter().take(MAX_RULES) {
-        DenyRule::parse(rule, site.workdir, site.home).map_err(|why| {
+        DenyRule::parse(rule, base.workdir, base.home).map_err(|why| {
             invalid(format!("{}: cannot use the deny rule {}: {why}", file.display(), sample(rule)))
         })?;
     }

@@ -85,10 +85,8 @@ impl HostTools {
 
     /// Each tool's name, and whether it is one of goal mode's, which have no outside effect.
     pub fn names(&self) -> Vec<(String, bool)> {
-        self.0
-            .iter()
-            .map(|tool| (tool.spec.name.clone(), matches!(tool.kind, ToolKind::Goal(_))))
-            .collect()
+        let is_goal_tool = |tool: &HostTool| matches!(tool.kind, ToolKind::Goal(_));
+        self.0.iter().map(|tool| (tool.spec.name.clone(), is_goal_tool(tool))).collect()
     }
 }
 
@@ -150,11 +148,8 @@ impl HostTool {
             and sees nothing of this conversation, so the task must say all that it needs. The agents:"
             .to_owned();
         for agent in &options.agents {
-            description += &format!(
-                "\n- {}: {}",
-                agent.name,
-                crate::text::head(&agent.description, MAX_DESCRIPTION)
-            );
+            let about = crate::text::head(&agent.description, MAX_DESCRIPTION);
+            description += &format!("\n- {}: {about}", agent.name);
         }
         let names: Vec<_> = options.agents.iter().map(|agent| &agent.name).collect();
         let properties = json!({"agent": {"type": "string", "enum": names}, "task": {"type": "string", "minLength": 1}});

@@ -138,11 +138,8 @@ impl Plan {
                 policies::check_tools(&plan.config, plan.options(), &plan.policy.policies)?;
             }
             plan.launch.network = plan.config.host.network(plan.options())?;
-            workdir::check(
-                &record.workdir,
-                plan.options().permissions.unwrap_or_default(),
-                &plan.config,
-            )?;
+            let permissions = plan.options().permissions.unwrap_or_default();
+            workdir::check(&record.workdir, permissions, &plan.config)?;
             if let Some((harness, provider)) = agent {
                 plan.add_agent(&planner, &record, harness, provider)?;
             }
@@ -342,19 +339,14 @@ impl Plan {
         record: &Record,
         harness: &Harness,
     ) -> Result<String, Refusal> {
-        let secrets = self.launch.protection.secrets(&planner.files, record.workdir.as_ref())?;
-        let credentials = self
-            .launch
-            .credentials
-            .run(&planner.files, &self.config, record.workdir.as_ref())?
-            .without(&secrets);
+        let workdir: &Path = record.workdir.as_ref();
+        let secrets = planner.files.find_secrets(workdir, self.launch.protection.globs()?)?.secrets;
+        let credentials = self.launch.credentials.run(&planner.files, &self.config, workdir)?;
+        let credentials = credentials.without(&secrets);
         let mut instructions = Instructions::hiding(secrets.and(credentials.in_workdir()));
-        instructions.add_repository(
-            record.workdir.as_ref(),
-            &harness.instruction_files,
-            &self.config.hidden,
-            |folder| self.config.host.allows_repository(record.workdir.as_ref(), folder),
-        );
+        let allowed = |folder: &Path| self.config.host.allows_repository(workdir, folder);
+        let names = &harness.instruction_files;
+        instructions.add_repository(workdir, names, &self.config.hidden, allowed);
         let mount_rules = planner.toolchains.mount_rules(&self.config);
         instructions.add_skills(self.config.skills(), |path| mount_rules.follow(path))?;
         if self.options().permissions == Some(Permissions::ReadOnly) {
@@ -410,10 +402,8 @@ impl Plan {
                 })
             })?;
             self.launch.spec.mounts.extend(program.mounts);
-            servers.insert(
-                name.into(),
-                McpServer { command: program.inside.to_string_lossy().into(), ..server.clone() },
-            );
+            let command = program.inside.to_string_lossy().into();
+            servers.insert(name.into(), McpServer { command, ..server.clone() });
         }
         Ok(servers)
     }
@@ -424,25 +414,12 @@ fn spec(config: &Loaded, record: &Record, options: &Options) -> Spec {
         Permissions::ReadOnly => cavvy_sandbox::Access::ReadOnly,
         Permissions::Ask | Permissions::Edit | Permissions::Full => cavvy_sandbox::Access::Writable,
     };
+    let (source, target) =
+        (Path::new(&record.workdir).into(), Path::new(&record.first_path).into());
     Spec {
-        workdir: Mount {
-            source: Path::new(&record.workdir).into(),
-            target: Path::new(&record.first_path).into(),
-            access,
-        },
-        stage: None,
-        limits: cavvy_sandbox::Limits::default(),
-        mounts: Vec::new(),
-        caches: Vec::new(),
-        links: Vec::new(),
-        covers: Vec::new(),
-        user: None,
-        files: Vec::new(),
-        masks: Vec::new(),
         hidden: config.hidden.clone(),
-        guards: cavvy_sandbox::PathProtections::default(),
         host_home: crate::home::real_paths().first().cloned(),
         announce_writes: true,
-        listen: None,
+        ..Spec::of(Mount { source, target, access })
     }
 }

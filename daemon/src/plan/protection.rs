@@ -1,10 +1,7 @@
 //! Checks the options `hide` and `git`, and makes file trackers that leave hidden files out.
 
-use std::path::Path;
+use cavvy_files::{Files, Globs};
 
-use cavvy_files::{Files, Globs, Secrets};
-
-use crate::blocking::blocking;
 use crate::request::options::{GitAccess, Options, Permissions};
 use crate::request::refusal::Refusal;
 
@@ -49,17 +46,5 @@ impl ProtectionOptions {
     /// sandbox cannot make a link to a hidden file.
     pub fn files(&self, files: &Files) -> Result<Files, Refusal> {
         Ok(files.hiding(self.globs()?.into()))
-    }
-
-    /// The hidden files in a workdir, with every other path that leads to them. It may block.
-    pub fn secrets(&self, files: &Files, workdir: &Path) -> Result<Secrets, Refusal> {
-        Ok(files.find_secrets(workdir, self.globs()?)?.secrets)
-    }
-
-    /// A tracker for the workdir itself, which is searched now for links to hidden files.
-    pub async fn files_in(&self, files: &Files, workdir: &Path) -> Result<Files, Refusal> {
-        let (searcher, globs, workdir) = (files.clone(), self.globs()?, workdir.to_owned());
-        let found = blocking(move || searcher.find_secrets(&workdir, globs)).await?;
-        Ok(files.hiding(found.secrets))
     }
 }

@@ -59,14 +59,8 @@ pub async fn check_plans(
         let options = child_options(&planner.config.get(), plan.options(), name)?;
         let record = Record { options, turns: 0, ..parent.clone() };
         let planned = async {
-            Box::pin(Plan::make(
-                planner,
-                &record,
-                OptionChanges::default(),
-                plan.caller.clone(),
-                AgentRole::Sub,
-            ))
-            .await?;
+            let (changes, caller) = (OptionChanges::default(), plan.caller.clone());
+            Box::pin(Plan::make(planner, &record, changes, caller, AgentRole::Sub)).await?;
             check_labels(plan, &record.options).await
         };
         planned.await.map_err(|refusal| Refusal {
@@ -106,10 +100,8 @@ fn model_for(config: &Config, parent: &Options, harness: &str) -> Option<String>
 /// The complete options of the sub-agent with this name. The daemon's defaults do not apply.
 pub fn child_options(config: &Config, parent: &Options, name: &str) -> Result<Options, Refusal> {
     let agent = parent.agents.iter().find(|agent| agent.name == name);
-    let mut own = agent
-        .ok_or_else(|| Refusal::invalid(format!("there is no sub-agent {}", sample(name))))?
-        .options
-        .clone();
+    let missing = || Refusal::invalid(format!("there is no sub-agent {}", sample(name)));
+    let mut own = agent.ok_or_else(missing)?.options.clone();
     let mut inherited = parent.inherited_by(&own).map_err(|excess| match excess {
         Excess::MoreThanParent(field) => Refusal::invalid(format!(
             "the sub-agent {name} asks for more under `{field}` than its parent has; give the parent the same, or leave it out"
@@ -123,9 +115,8 @@ pub fn child_options(config: &Config, parent: &Options, name: &str) -> Result<Op
     let harness = own.harness.as_ref().or(parent.harness.as_ref());
     inherited.model = model_for(config, parent, harness.map_or("", String::as_str));
     inherited.name = Some(name.into());
-    for mount in
-        inherited.mounts.iter_mut().filter(|_| own.permissions == Some(Permissions::ReadOnly))
-    {
+    let is_read_only = own.permissions == Some(Permissions::ReadOnly);
+    for mount in inherited.mounts.iter_mut().filter(|_| is_read_only) {
         if let Some(path) = mount.strip_suffix(":rw") {
             *mount = format!("{path}:ro");
         }

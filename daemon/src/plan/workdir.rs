@@ -57,37 +57,21 @@ pub fn check(
     config: &Loaded,
 ) -> Result<(), Refusal> {
     config.host.check_workdir(workdir)?;
-    if resolve(workdir, config)? != *workdir {
-        return Err(refused(
-            workdir,
-            "a link has taken its place; resume with -C to go on elsewhere",
-        ));
-    }
     let path = Path::new(&**workdir);
-    if is_reserved(path) {
-        return Err(refused(
-            workdir,
-            "the sandbox needs that path for itself; use a project's folder",
-        ));
-    }
-    if config
-        .hidden
-        .iter()
-        .filter_map(|hidden| hidden.canonicalize().ok())
-        .any(|hidden| path.starts_with(hidden))
-    {
-        return Err(refused(
-            workdir,
-            "it is part of the daemon's own state or configuration; use a project's folder",
-        ));
-    }
     let too_wide = path == Path::new("/")
         || crate::home::real_paths().iter().any(|home| home.starts_with(path));
-    if too_wide && permissions != Permissions::ReadOnly {
-        let why = "the agent could change your whole home folder; use a project's folder, or --permissions read-only";
-        return Err(refused(workdir, why));
-    }
-    Ok(())
+    let why = if resolve(workdir, config)? != *workdir {
+        "a link has taken its place; resume with -C to go on elsewhere"
+    } else if is_reserved(path) {
+        "the sandbox needs that path for itself; use a project's folder"
+    } else if crate::dir_tree::any_holds(&config.hidden, path) {
+        "it is part of the daemon's own state or configuration; use a project's folder"
+    } else if too_wide && permissions != Permissions::ReadOnly {
+        "the agent could change your whole home folder; use a project's folder, or --permissions read-only"
+    } else {
+        return Ok(());
+    };
+    Err(refused(workdir, why))
 }
 
 /// Whether a workdir can be mounted at this path without covering something that a sandbox needs.
@@ -113,8 +97,6 @@ fn is_reserved(path: &Path) -> bool {
 }
 
 fn refused(path: &str, why: &str) -> Refusal {
-    Refusal::new(
-        Reason::WorkdirRefused,
-        format!("cannot use {} as the workdir: {why}", sample(path)),
-    )
+    let message = format!("cannot use {} as the workdir: {why}", sample(path));
+    Refusal::new(Reason::WorkdirRefused, message)
 }

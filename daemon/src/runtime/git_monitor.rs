@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use cavvy_files::Outcome;
 use cavvy_proto::v1::StopReason;
 use cavvy_sandbox::Control;
 use tokio::sync::Notify;
@@ -88,19 +89,15 @@ impl GitMonitor {
         {
             log.push(notice("git_unprotected", message));
         }
-        if !changes.any && changes.skipped.is_empty() && !protections.git.needs_tamper_check() {
+        let Outcome { files, skipped, .. } = &changes.outcome;
+        if !changes.any && skipped.is_empty() && !protections.git.needs_tamper_check() {
             return;
         }
-        let files: Vec<_> = changes.files.iter().map(|change| change.path.clone()).collect();
-        let skipped = changes.skipped.clone();
+        let files: Vec<_> = files.iter().map(|change| change.path.clone()).collect();
+        let skipped = skipped.clone();
         let changed = blocking(move || {
-            git_guard::unprotected_changes(
-                &protections.git,
-                &protections.workdir,
-                [&files, &skipped],
-                began,
-                staged,
-            )
+            let Protections { git, workdir, .. } = &*protections;
+            git_guard::unprotected_changes(git, workdir, [&files, &skipped], began, staged)
         })
         .await;
         if !changed.is_empty() {
@@ -137,11 +134,8 @@ async fn run(
         })
     };
     let mut report = TamperReport::default();
-    while over
-        .run_until_cancelled(tokio::time::timeout(POLL_INTERVAL, changed.notified()))
-        .await
-        .is_some()
-    {
+    let is_due = || tokio::time::timeout(POLL_INTERVAL, changed.notified());
+    while over.run_until_cancelled(is_due()).await.is_some() {
         report = round(report, GitTamperCheck::check_urgent).await;
         if report.failure.is_some() && !turn.is_cancelled() {
             // A runtime may get time to shut down, in which the name could be made again.

@@ -135,11 +135,8 @@ impl Runtime {
             spec.files.extend(
                 start_spec.files.drain(..).map(|(name, content)| (home.join(name), content)),
             );
-            spec.masks = harness
-                .masks
-                .iter()
-                .map(|(name, content)| (name.into(), content.clone()))
-                .collect();
+            let masks = harness.masks.iter();
+            spec.masks = masks.map(|(name, content)| (name.into(), content.clone())).collect();
             notices.extend(mask_notice(&harness.name, &protections.masked));
         }
 
@@ -161,13 +158,8 @@ impl Runtime {
         if let Some((AgentLaunch { harness, program, setup, tool_specs }, listener)) =
             launch.agent.clone().zip(sandbox.take_listener())
         {
-            let argv = std::iter::once(program.inside.to_string_lossy().into())
-                .chain(start_spec.args)
-                .collect();
-            let mut command = command(&launch, argv);
-            command.env.extend(start_spec.env);
-            command.env.extend(protections.git.variables.iter().cloned());
-            egress.set_variables(&mut command.env);
+            let argv = [vec![program.inside.to_string_lossy().into()], start_spec.args].concat();
+            let command = command(&launch, &protections, &egress, argv, start_spec.env);
             if let Some(generated_file) = start_spec.generated_file {
                 generated_file.run(sandbox.control(), &command, &setup).await.map_err(|cause| {
                     let name = &harness.name;
@@ -237,10 +229,7 @@ impl Runtime {
     }
 
     pub fn command(&self, argv: Vec<String>) -> Command {
-        let mut command = command(&self.launch, argv);
-        command.env.extend(self.protections.git.variables.iter().cloned());
-        self.egress.set_variables(&mut command.env);
-        command
+        command(&self.launch, &self.protections, &self.egress, argv, Vec::new())
     }
 
     /// Returns once every process is gone.
@@ -286,35 +275,34 @@ pub async fn with_stage(
     let work = layers.work.clone();
     // The previous overlay mount left a marker in the work folder, which would make the kernel
     // refuse this one.
-    blocking(move || {
-        crate::dir_tree::remove(&work).and_then(|()| crate::state::private_folder(&work))
-    })
-    .await
-    .map_err(|error| {
+    blocking(move || crate::state::empty_folder(&work)).await.map_err(|error| {
         Refusal::storage(format!("cannot empty {}: {error}", layers.work.display()))
     })?;
-    Ok(Spec {
-        stage: Some(OverlayDirs { upper: layers.upper, work: layers.work }),
-        ..launch.spec.clone()
-    })
+    let stage = Some(OverlayDirs { upper: layers.upper, work: layers.work });
+    Ok(Spec { stage, ..launch.spec.clone() })
 }
 
-fn command(launch: &Launch, argv: Vec<String>) -> Command {
-    Command {
-        argv,
-        env: launch.sandbox_env.env.clone().into_iter().collect(),
-        cwd: launch.spec.workdir.target.clone(),
-    }
+/// A command with the sandbox's variables. Those of git and of the proxy come after its `own`.
+fn command(
+    launch: &Launch,
+    protections: &Protections,
+    egress: &Egress,
+    argv: Vec<String>,
+    own: Vec<(String, String)>,
+) -> Command {
+    let base = launch.sandbox_env.env.clone().into_iter();
+    let mut env = base.chain(own).chain(protections.git.variables.clone()).collect();
+    egress.set_variables(&mut env);
+    Command { argv, env, cwd: launch.spec.workdir.target.clone() }
 }
 
 fn mount_ids(launch: &Launch) -> MountIds {
-    let workdir = &launch.spec.workdir.source;
-    let paths = [workdir.clone()]
-        .into_iter()
-        .chain(launch.spec.hidden.iter().cloned())
-        .chain(launch.spec.mounts.iter().map(|mount| mount.source.clone()))
-        .chain(launch.sandbox_env.caches.layered.iter().map(|(_, source)| source.clone()))
-        .chain(launch.spec.covers.iter().map(|(path, _)| path.clone()));
+    let Spec { workdir, hidden, mounts, covers, .. } = &launch.spec;
+    let paths = std::iter::once(&workdir.source)
+        .chain(hidden)
+        .chain(mounts.iter().map(|mount| &mount.source))
+        .chain(launch.sandbox_env.caches.layered.iter().map(|(_, source)| source))
+        .chain(covers.iter().map(|(path, _)| path));
     paths.map(|path| path.metadata().ok().map(|found| (found.dev(), found.ino()))).collect()
 }
 

@@ -52,12 +52,10 @@ impl Protections {
 
     fn inspect_blocking(launcher: &Launcher, launch: &Launch) -> Result<Self, Refusal> {
         let Launch { spec, protection, .. } = launch;
-        let workdir = spec.workdir.source.clone();
+        let (config, workdir) = (launcher.config.get(), spec.workdir.source.clone());
         let hidden = launcher.files.find_secrets(&workdir, protection.globs()?)?;
-        let credentials = launch
-            .credentials
-            .run(&launcher.files, &launcher.config.get(), &workdir)?
-            .without(&hidden.secrets);
+        let credentials = launch.credentials.run(&launcher.files, &config, &workdir)?;
+        let credentials = credentials.without(&hidden.secrets);
         let masks =
             launch.agent.iter().flat_map(|agent| &agent.harness.masks).map(|mask| mask.0.clone());
         let masked: Vec<_> =
@@ -65,15 +63,7 @@ impl Protections {
         // git would fail on these, or commit their placeholders.
         let paths = hidden.paths.iter().cloned().chain(credentials.in_workdir());
         let paths = paths.chain(masked.iter().map(PathBuf::from)).collect();
-        let is_private = |path: &Path| {
-            launcher
-                .config
-                .get()
-                .hidden
-                .iter()
-                .filter_map(|it| it.canonicalize().ok())
-                .any(|it| path.starts_with(it))
-        };
+        let is_private = |path: &Path| crate::dir_tree::any_holds(&config.hidden, path);
         let git = GitView::of(&GitViewInput {
             spec,
             commits: protection.commits,
@@ -81,9 +71,7 @@ impl Protections {
             masked: &masked,
             homes: crate::home::real_paths(),
             writable_since: &launcher.writable_since,
-            may_show: &|path| {
-                launcher.config.get().host.allows_repository(&workdir, path) && !is_private(path)
-            },
+            may_show: &|path| config.host.allows_repository(&workdir, path) && !is_private(path),
         })?;
         for folder in &git.protected.writable {
             // The folders in the daemon's state hold no repository of the user's.
@@ -108,16 +96,13 @@ impl Protections {
         let concealed = hidden.paths.iter().chain(&hidden.closed).map(|path| workdir.join(path));
         let concealed: Vec<_> = concealed.filter(|path| !is_vital(path)).collect();
         let shown = git.mounts.iter().map(|mount| &mount.source);
-        let covered = git
-            .replaced
-            .keys()
-            .chain(git.logs.keys())
-            .chain(git.indexes.iter().map(|index| &index.file));
+        let indexes = git.indexes.iter().map(|index| &index.file);
+        let covered = git.replaced.keys().chain(git.logs.keys()).chain(indexes);
         let targets = concealed.iter().map(PathBuf::as_path).chain(credentials.paths());
         let targets: Vec<_> = targets.filter_map(|path| path.canonicalize().ok()).collect();
         let mount_ids = shown.chain(covered).chain(&git.protected.frozen).chain(&targets);
         let mount_ids = mount_ids.map(|path| git_guard::identity(path)).collect();
-        let exposed = landlock::exposes_git(&launcher.config.get().host);
+        let exposed = landlock::exposes_git(&config.host);
         Ok(Self { workdir, hidden, git, masked, credentials, exposed, concealed, mount_ids })
     }
 
@@ -153,13 +138,10 @@ impl Protections {
                 let mut file = NamedTempFile::new_in(scratch)?;
                 file.write_all(&bytes).map(|()| Some(file.into_temp_path()))
             };
-            let written = blocking(write).await;
-            if let Some(file) = written
-                .map_err(|error| Refusal::storage(format!("cannot copy {path:?}: {error}")))?
-            {
-                spec.guards
-                    .replaced
-                    .push((path, Replacement::File(file.to_path_buf(), Access::ReadOnly)));
+            let failed = |error| Refusal::storage(format!("cannot copy {path:?}: {error}"));
+            if let Some(file) = blocking(write).await.map_err(failed)? {
+                let copy = Replacement::File(file.to_path_buf(), Access::ReadOnly);
+                spec.guards.replaced.push((path, copy));
                 indexes.push(file);
             }
         }
@@ -174,9 +156,8 @@ impl Protections {
             .map_err(|error| Refusal::storage(format!("cannot copy git's logs: {error}")))?;
         for (path, copy) in git.logs.keys().zip(&logs) {
             spec.guards.frozen.push(path.clone());
-            spec.guards
-                .replaced
-                .push((path.clone(), Replacement::File(copy.path().into(), Access::Writable)));
+            let copy = Replacement::File(copy.path().into(), Access::Writable);
+            spec.guards.replaced.push((path.clone(), copy));
         }
         Ok(GitCopies { _indexes: indexes, logs })
     }
@@ -188,11 +169,7 @@ impl Protections {
                 format!("folders that cannot be searched, such as {folder:?}, are hidden whole"),
             )
         });
-        self.git
-            .notices
-            .iter()
-            .map(|(code, message)| notice(code, message))
-            .chain(closed)
-            .chain(self.credentials.notices())
+        let git = self.git.notices.iter().map(|(code, message)| notice(code, message));
+        git.chain(closed).chain(self.credentials.notices())
     }
 }

@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 
 use crate::lock::lock;
 
@@ -42,22 +42,18 @@ impl AgentFolders {
 
     /// Says whether the folder is new.
     pub fn add(&self, folder: &Path) -> io::Result<bool> {
-        if self.folders().contains(folder) {
+        if lock(&self.folders).contains(folder) {
             return Ok(false);
         }
         let mut file = std::fs::File::options().append(true).create(true).open(&self.file)?;
         file.write_all(&record(folder))?;
-        Ok(self.folders().insert(folder.into()))
+        Ok(lock(&self.folders).insert(folder.into()))
     }
 
     /// The innermost such folder that is or holds this path.
     pub fn containing<'a>(&self, path: &'a Path) -> Option<&'a Path> {
-        let folders = self.folders();
+        let folders = lock(&self.folders);
         path.ancestors().find(|folder| folders.contains(*folder))
-    }
-
-    fn folders(&self) -> MutexGuard<'_, HashSet<PathBuf>> {
-        lock(&self.folders)
     }
 }
 

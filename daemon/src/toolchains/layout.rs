@@ -51,11 +51,9 @@ impl<'a> MountLayout<'a> {
             }
         }
         this.mounts.sort_by(|a, b| a.target.cmp(&b.target));
-        this.env = discovery
-            .env
-            .iter()
-            .map(|(name, value)| ((*name).into(), this.inside(value)))
-            .collect();
+        for (name, value) in &discovery.env {
+            this.env.insert((*name).into(), this.inside(value));
+        }
         this.add_caches();
         this
     }
@@ -91,12 +89,10 @@ impl<'a> MountLayout<'a> {
 
     fn add_caches(&mut self) {
         // In a folder of the host that is shown, no link can stand in for a missing cache.
-        let mut cargos = self
-            .discovery
-            .caches
-            .iter()
-            .filter(|(cache, _)| cache.redirect == CacheRedirect::CargoHome);
-        let complete = cargos.all(|(_, users)| users.is_some());
+        let complete =
+            self.discovery.caches.iter().all(|(cache, users)| {
+                cache.redirect != CacheRedirect::CargoHome || users.is_some()
+            });
         // Without a mount namespace there is no overlay, and no link but in the sandbox's own
         // folder.
         let has_mounts = self.rules.host.isolation == Isolation::Namespaces;

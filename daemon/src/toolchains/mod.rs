@@ -18,7 +18,7 @@ mod variables;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use cavvy_proto::{is_locale_variable, is_toolchain_variable};
@@ -121,14 +121,12 @@ impl Toolchains {
         let workdir = spec.workdir.clone();
         let input = discovery_input(caller, &workdir.source);
         let mut homes = self.homes.clone();
-        let callers = input
-            .env
-            .get("HOME")
-            .map(Path::new)
-            .filter(|home| !homes.iter().any(|own| own == home));
-        homes.extend(
-            callers.filter(|home| home.is_absolute()).and_then(|home| home.canonicalize().ok()),
-        );
+        if let Some(home) = input.env.get("HOME").map(PathBuf::from)
+            && home.is_absolute()
+            && !homes.contains(&home)
+        {
+            homes.extend(home.canonicalize());
+        }
         let rules = MountRules { homes: &homes, ..self.mount_rules(config) };
 
         // A workdir that holds the daemon's home is read-only.
@@ -146,12 +144,10 @@ impl Toolchains {
 
         let mut notices: Vec<_> =
             layout.left_out().map(|text| ("toolchain_left_out", text)).collect();
-        notices.extend(asked.in_writable_workdir.iter().map(|path| {
-            (
-                "mount_in_workdir",
-                format!("{} is in the workdir, so it stays writable", path.display()),
-            )
-        }));
+        for path in &asked.in_writable_workdir {
+            let message = format!("{} is in the workdir, so it stays writable", path.display());
+            notices.push(("mount_in_workdir", message));
+        }
         let path = sandbox_path(input.path.split(':').map(|entry| layout.inside(entry)));
         let mut env = self.base_env(path);
         env.append(&mut layout.env);
@@ -190,7 +186,7 @@ impl Toolchains {
             Refusal::storage(format!("cannot add to the state folder's list of workdirs: {error}"))
         })?;
         if is_new {
-            self.discoveries().retain(|kept| !kept.stamps.include(folder));
+            lock(&self.discoveries).retain(|kept| !kept.stamps.include(folder));
         }
         Ok(())
     }
@@ -201,11 +197,10 @@ impl Toolchains {
         rules: MountRules<'_>,
         generation: u64,
     ) -> Arc<Discovery> {
-        let kept = self.discoveries().iter().find(|kept| kept.input == *input).cloned();
-        let kept = kept.filter(|kept| kept.generation == generation);
-        if let Some(kept) =
-            kept.filter(|kept| kept.made.elapsed() < CACHE_LIFETIME && kept.stamps.are_current())
-        {
+        let kept = lock(&self.discoveries).iter().find(|kept| kept.input == *input).cloned();
+        let kept =
+            kept.filter(|it| it.generation == generation && it.made.elapsed() < CACHE_LIFETIME);
+        if let Some(kept) = kept.filter(|kept| kept.stamps.are_current()) {
             return kept.discovery.clone();
         }
         let (discovery, stamps) = discovery::discover(input, rules);
@@ -217,17 +212,13 @@ impl Toolchains {
             stamps,
             made,
         });
-        let mut discoveries = self.discoveries();
+        let mut discoveries = lock(&self.discoveries);
         discoveries.retain(|kept| kept.input != *input);
         discoveries.extend(kept.map(Arc::new));
         if discoveries.len() > MAX_CACHED {
             discoveries.pop_front();
         }
         discovery
-    }
-
-    fn discoveries(&self) -> MutexGuard<'_, VecDeque<Arc<CachedDiscovery>>> {
-        lock(&self.discoveries)
     }
 }
 

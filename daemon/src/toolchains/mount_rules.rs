@@ -43,10 +43,8 @@ impl<'a> MountRules<'a> {
         let (mut reader, mut planted) = (HostReader::new(self.agent_folders), Vec::new());
         let mut trusted = |entry: &&str| {
             let before = planted.len();
-            for resolved in [entry.into(), Path::new(entry).join(name)]
-                .iter()
-                .filter_map(|path| reader.resolve(path))
-            {
+            for path in [entry.into(), Path::new(entry).join(name)] {
+                let Some(resolved) = reader.resolve(&path) else { continue };
                 let steps = resolved.links.iter().map(|(link, _)| link).chain([&resolved.end]);
                 planted.extend(
                     steps.filter_map(|step| self.agent_folders.containing(step).map(PathBuf::from)),

@@ -48,10 +48,8 @@ impl Turn {
     /// When to feed `Input::Deadline`, unless something else happens first.
     pub fn deadline(&self) -> Option<Instant> {
         let finishing = self.clock.finishing.as_ref().map(|(_, at)| *at);
-        [self.times_out(), self.stalls(), finishing, self.clock.admit_at]
-            .into_iter()
-            .flatten()
-            .min()
+        let deadlines = [self.times_out(), self.stalls(), finishing, self.clock.admit_at];
+        deadlines.into_iter().flatten().min()
     }
 
     /// Until when changes to files should wait, so that they follow the call that made them.

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{self, StopReason};
+use cavvy_wire::json::{list, string};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -149,13 +150,10 @@ impl Goal {
 
     /// The arguments match the tool's schema.
     pub(super) fn run(&mut self, tool: GoalTool, input: &Value) -> Result<String, String> {
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         match tool {
             GoalTool::SaveTaskList => {
                 let mut earlier = std::mem::take(&mut self.tasks);
-                for title in
-                    input["tasks"].as_array().into_iter().flatten().map(|task| text(&task["title"]))
-                {
+                for title in list(&input["tasks"]).map(|task| string(&task["title"])) {
                     let known = earlier.iter().position(|task| task.title == title);
                     self.tasks.push(
                         known.map_or(Task { title, ..Task::default() }, |at| earlier.remove(at)),
@@ -182,7 +180,7 @@ impl Goal {
                         MAX_REPORT >> 10
                     ));
                 }
-                let summary = text(&input["summary"]);
+                let summary = string(&input["summary"]);
                 let ending = match input["status"].as_str() {
                     Some("done") => Ending::new(StopReason::Done, format!("DONE: {summary}")),
                     _ => Ending::blocked(summary),

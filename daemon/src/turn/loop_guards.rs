@@ -108,16 +108,10 @@ impl Turn {
         let mut may_change = false;
         let mut rule = |call: &ProposedCall| {
             let key = blake3::hash(format!("{} {}", call.name, call.input).as_bytes());
-            let is_repeat = self
-                .loop_guards
-                .seen
-                .get(&key)
-                .is_some_and(|seen| call.name != "bash" || seen.same_twice);
-            if is_repeat
-                && !call.repeatable
-                && !may_change
-                && self.rules.loop_guards.repeats.is_some()
-            {
+            let seen = self.loop_guards.seen.get(&key);
+            let is_repeat = seen.is_some_and(|seen| call.name != "bash" || seen.same_twice);
+            let is_guarded = self.rules.loop_guards.repeats.is_some() && !call.repeatable;
+            if is_repeat && is_guarded && !may_change {
                 return Some(self.refuse_repeat(&call.name));
             }
             // A call that comes before it in the same reply may be about to change a file.
@@ -131,12 +125,10 @@ impl Turn {
 
     fn refuse_repeat(&mut self, tool: &str) -> String {
         self.loop_guards.repeats += 1;
-        self.emit(notice(
-            "repeated_call",
-            format!(
-                "the agent already called {tool} with those arguments, so the call was not run"
-            ),
-        ));
+        let message = format!(
+            "the agent already called {tool} with those arguments, so the call was not run"
+        );
+        self.emit(notice("repeated_call", message));
         if self.rules.loop_guards.repeats.is_some_and(|most| self.loop_guards.repeats >= most) {
             self.halt(Ending::blocked(format!("stuck repeating {tool}")));
         }

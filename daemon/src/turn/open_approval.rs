@@ -17,15 +17,13 @@ impl OpenApproval {
         Self { id: approval.id.clone(), phase: approval.phase, policy: approval.policy.clone() }
     }
 
+    pub fn resolved(self, verdict: Verdict, by: String) -> ApprovalResolved {
+        let Self { id, phase, policy } = self;
+        ApprovalResolved { id, verdict: verdict.into(), by, phase, policy }
+    }
+
     /// The event that resolves it when the turn ends first.
     pub fn expired(self) -> Kind {
-        let (Self { id, phase, policy }, verdict) = (self, Verdict::Expired.into());
-        Kind::ApprovalResolved(ApprovalResolved {
-            id,
-            verdict,
-            by: "turn-ended".into(),
-            phase,
-            policy,
-        })
+        Kind::ApprovalResolved(self.resolved(Verdict::Expired, "turn-ended".into()))
     }
 }

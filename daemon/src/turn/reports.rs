@@ -102,10 +102,8 @@ impl Turn {
             }
             Report::Compacted => {
                 self.loop_guards.forget();
-                self.emit(notice(
-                    "compaction",
-                    "the runtime summarised the conversation to make room",
-                ));
+                let message = "the runtime summarised the conversation to make room";
+                self.emit(notice("compaction", message));
             }
             Report::Finished(outcome) if self.calls.in_flight > 0 => {
                 self.clock.finishing = Some((outcome, now + LAST_CALL_GRACE));

@@ -134,7 +134,7 @@ impl Screen<'_> {
         let folded = fold(name);
         let refused = REFUSED_FIELDS.contains(&folded.as_str())
             || REFUSED_IN_NAMES.iter().any(|part| folded.contains(part))
-            || mentions_url(value);
+            || any_text(value, |text| text.contains("://"));
         if refused {
             Err(format!("its field {} could reach beyond the model", sample(name)))
         } else {
@@ -214,7 +214,7 @@ impl Screen<'_> {
     }
 
     fn inline(&self, value: &Value) -> Result<(), String> {
-        if is_remote(value) { self.remote_input() } else { Ok(()) }
+        if any_text(value, is_remote) { self.remote_input() } else { Ok(()) }
     }
 
     fn remote_input(&self) -> Result<(), String> {
@@ -227,26 +227,20 @@ impl Screen<'_> {
     }
 }
 
-/// Whether a value holds anything but `data:` URLs, bare base64 and plain words.
-fn is_remote(value: &Value) -> bool {
+/// Whether any string in a value passes the test.
+fn any_text(value: &Value, test: fn(&str) -> bool) -> bool {
     match value {
-        Value::String(text) => {
-            let rest = text.strip_prefix("data:").unwrap_or(text);
-            rest.contains(':') || rest.trim_start().starts_with("//")
-        }
-        Value::Array(items) => items.iter().any(is_remote),
-        Value::Object(fields) => fields.values().any(is_remote),
+        Value::String(text) => test(text),
+        Value::Array(items) => items.iter().any(|item| any_text(item, test)),
+        Value::Object(fields) => fields.values().any(|field| any_text(field, test)),
         _ => false,
     }
 }
 
-fn mentions_url(value: &Value) -> bool {
-    match value {
-        Value::String(text) => text.contains("://"),
-        Value::Array(items) => items.iter().any(mentions_url),
-        Value::Object(fields) => fields.values().any(mentions_url),
-        _ => false,
-    }
+/// Whether a text is anything but a `data:` URL, bare base64 or plain words.
+fn is_remote(text: &str) -> bool {
+    let rest = text.strip_prefix("data:").unwrap_or(text);
+    rest.contains(':') || rest.trim_start().starts_with("//")
 }
 
 /// Go's JSON parser matches keys whatever their case, and takes `ſ` for `s`.

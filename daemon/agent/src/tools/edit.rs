@@ -113,10 +113,8 @@ fn nearest(content: &[u8], wanted: &str) -> String {
     let lines: Vec<_> = content.lines().map(bare).collect();
     let score = |start: &usize| -> usize {
         let pairs = wanted.iter().zip(&lines[*start..]);
-        pairs
-            .filter(|(wanted, line)| line.contains(wanted.as_str()))
-            .map(|(wanted, _)| wanted.len())
-            .sum()
+        let matching = pairs.filter(|(wanted, line)| line.contains(wanted.as_str()));
+        matching.map(|(wanted, _)| wanted.len()).sum()
     };
     let Some(start) = (0..lines.len()).rev().max_by_key(score).filter(|start| score(start) > 0)
     else {

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::Stdio;
 
 use cavvy_wire::ToolSpec;
+use cavvy_wire::json::{list, string};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{ChildStdin, ChildStdout, Command};
@@ -31,8 +32,12 @@ enum Transport {
 }
 
 impl Client {
+    fn new(transport: Transport) -> Self {
+        Self { transport, requests: 0, initialized: false }
+    }
+
     pub fn of_gateway(url: &str) -> Self {
-        Self { transport: Transport::Gateway(url.into()), requests: 0, initialized: false }
+        Self::new(Transport::Gateway(url.into()))
     }
 
     /// The server lives as long as the sandbox. Its errors go with the agent's own.
@@ -42,11 +47,7 @@ impl Client {
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let child = child.map_err(|error| format!("cannot run {}: {error}", server.command))?;
         let (stdin, stdout) = child.stdin.zip(child.stdout).expect("both are piped");
-        Ok(Self {
-            transport: Transport::Pipes(stdin, BufReader::new(stdout)),
-            requests: 0,
-            initialized: false,
-        })
+        Ok(Self::new(Transport::Pipes(stdin, BufReader::new(stdout))))
     }
 
     pub async fn tools(&mut self) -> Result<Vec<ToolSpec>, String> {
@@ -69,7 +70,7 @@ impl Client {
         let (mut tools, mut params) = (Vec::new(), json!({}));
         for _ in 0..MAX_PAGES {
             let page = self.request("tools/list", params).await?;
-            tools.extend(page["tools"].as_array().into_iter().flatten().filter_map(tool));
+            tools.extend(list(&page["tools"]).filter_map(tool));
             match page["nextCursor"].as_str().filter(|cursor| !cursor.is_empty()) {
                 Some(cursor) => params = json!({"cursor": cursor}),
                 None => return Ok(tools),
@@ -167,7 +168,7 @@ fn tool(listed: &Value) -> Option<ToolSpec> {
     schema.entry("properties").or_insert(json!({}));
     Some(ToolSpec {
         name: listed["name"].as_str()?.into(),
-        description: listed["description"].as_str().unwrap_or_default().into(),
+        description: string(&listed["description"]),
         input_schema: schema.into(),
     })
 }
@@ -180,7 +181,7 @@ fn text(result: &Value) -> String {
         let kind = part["type"].as_str().unwrap_or("unknown");
         text.map_or_else(|| format!("[{kind} content, which cannot be shown]"), str::to_owned)
     };
-    let parts: Vec<_> = result["content"].as_array().into_iter().flatten().map(part).collect();
+    let parts: Vec<_> = list(&result["content"]).map(part).collect();
     match &result["structuredContent"] {
         structured if parts.is_empty() && !structured.is_null() => structured.to_string(),
         _ => parts.join("\n"),

@@ -76,9 +76,8 @@ impl ToolSet {
             servers: Vec::new(),
             host: settings.host_tools.then(|| Client::of_gateway(&settings.gateway)),
         };
-        for tool in
-            own::describe().into_iter().filter(|tool| !settings.disable_tools.contains(&tool.name))
-        {
+        let is_enabled = |tool: &ToolSpec| !settings.disable_tools.contains(&tool.name);
+        for tool in own::describe().into_iter().filter(is_enabled) {
             tool_set.offer(tool, Runner::Own)?;
         }
         let failed = |name: &str, why: String| {
@@ -88,9 +87,8 @@ impl ToolSet {
         };
         // All are started before any is waited for.
         for (name, server) in &settings.mcp_servers {
-            tool_set
-                .servers
-                .push(Client::spawn(server, &settings.workdir).map_err(|why| failed(name, why))?);
+            let client = Client::spawn(server, &settings.workdir);
+            tool_set.servers.push(client.map_err(|why| failed(name, why))?);
         }
         let deadline = tokio::time::Instant::now() + START_LIMIT;
         for (place, name) in settings.mcp_servers.keys().enumerate() {
@@ -99,10 +97,8 @@ impl ToolSet {
                 listed.unwrap_or_else(|_| Err(format!("it listed no tools in {START_LIMIT:?}")));
             for tool in listed.map_err(|why| failed(name, why))? {
                 let runner = Runner::Server(place, tool.name.clone());
-                tool_set.offer(
-                    ToolSpec { name: tool_set.free_name(name, &tool.name), ..tool },
-                    runner,
-                )?;
+                let name = tool_set.free_name(name, &tool.name);
+                tool_set.offer(ToolSpec { name, ..tool }, runner)?;
             }
         }
         Ok(tool_set)

@@ -103,12 +103,8 @@ struct Filter {
 impl Filter {
     fn new(pattern: &str, anchored: bool) -> Result<Self, String> {
         let glob = GlobBuilder::new(pattern).literal_separator(true).build();
-        Ok(Self {
-            glob: glob
-                .map_err(|error| format!("The glob is not valid: {error}."))?
-                .compile_matcher(),
-            anchored,
-        })
+        let glob = glob.map_err(|error| format!("The glob is not valid: {error}."))?;
+        Ok(Self { glob: glob.compile_matcher(), anchored })
     }
 
     fn passes(&self, path: &Path, root: &Path) -> bool {

@@ -70,10 +70,9 @@ impl Driver<'_> {
     /// Restarts a runtime that could not find its conversation. A new one is begun only if the old
     /// one never had a complete turn.
     async fn reopen(&mut self) -> Result<(), Ending> {
-        let Conversation { id, established } =
-            self.worker.log.conversation.clone().ok_or_else(|| {
-                Ending::error("the runtime lost the conversation before it began")
-            })?;
+        let Some(Conversation { id, established }) = self.worker.log.conversation.clone() else {
+            return Err(Ending::error("the runtime lost the conversation before it began"));
+        };
         let (Handover::Prompted(prompt), false) =
             (std::mem::replace(&mut self.handover, Handover::Done), established)
         else {

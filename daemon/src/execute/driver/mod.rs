@@ -60,10 +60,11 @@ pub struct Driver<'a> {
 
 /// The progress of a turn's prompt or command on its way into the sandbox.
 enum Handover {
-    /// The policies have not allowed it yet.
-    Judging(Work),
-    /// It is allowed, and waits for the workdir's scan.
-    Allowed(Work),
+    /// It waits for the policies to allow it, and then for the workdir's scan.
+    Waiting {
+        work: Work,
+        is_allowed: bool,
+    },
     /// The prompt is kept in case the runtime lacks the conversation and has to be started again.
     Prompted(String),
     Done,
@@ -72,16 +73,16 @@ enum Handover {
 impl Handover {
     fn work(&self) -> Option<&Work> {
         match self {
-            Self::Judging(work) | Self::Allowed(work) => Some(work),
+            Self::Waiting { work, .. } => Some(work),
             Self::Prompted(_) | Self::Done => None,
         }
     }
 
-    fn take_work(&mut self) -> Option<Work> {
+    fn take_allowed(&mut self) -> Option<Work> {
         match std::mem::replace(self, Self::Done) {
-            Self::Judging(work) | Self::Allowed(work) => Some(work),
-            later => {
-                *self = later;
+            Self::Waiting { work, is_allowed: true } => Some(work),
+            other => {
+                *self = other;
                 None
             }
         }
@@ -122,7 +123,7 @@ impl<'a> Driver<'a> {
             worker,
             plan,
             progress: Progress::default(),
-            handover: Handover::Judging(work),
+            handover: Handover::Waiting { work, is_allowed: false },
             enforcer,
             signals,
             waiting_calls: VecDeque::new(),

@@ -39,10 +39,8 @@ pub(super) async fn enforcer(
         worker.log.memory().await.map_err(Ending::error)?
     };
     if let Some(parent) = &parent {
-        memory
-            .record([Memo::Parent(parent.enforcer.context.session.to_string())])
-            .await
-            .map_err(Ending::error)?;
+        let memo = Memo::Parent(parent.enforcer.context.session.to_string());
+        memory.record([memo]).await.map_err(Ending::error)?;
     }
     Ok(Enforcer::new(EnforcerContext {
         pending: worker.executor.pending.clone(),
@@ -121,8 +119,8 @@ impl Driver<'_> {
     }
 
     pub(super) async fn on_allowed(&mut self) -> Result<(), Ending> {
-        if let Some(work) = self.handover.take_work() {
-            self.handover = Handover::Allowed(work);
+        if let Handover::Waiting { is_allowed, .. } = &mut self.handover {
+            *is_allowed = true;
         }
         // The work may start before the workdir's scan ends only if the agent has run no tool yet,
         // because the gateway then holds back everything that could write.
@@ -137,10 +135,7 @@ impl Driver<'_> {
 
     /// Gives the sandbox its work, once.
     pub(super) async fn hand_over(&mut self) -> Result<(), Ending> {
-        let is_allowed = matches!(self.handover, Handover::Allowed(_));
-        let Some(work) = is_allowed.then(|| self.handover.take_work()).flatten() else {
-            return Ok(());
-        };
+        let Some(work) = self.handover.take_allowed() else { return Ok(()) };
         let runtime = self.runtime()?;
         runtime.wake().await.map_err(Ending::error)?;
         match work {
@@ -151,12 +146,8 @@ impl Driver<'_> {
             }
             Work::Command(argv, streams) => {
                 let (sender, reports) = mpsc::channel(QUEUED_REPORTS);
-                let run = harness::command::run(
-                    runtime.sandbox.control().clone(),
-                    runtime.command(argv),
-                    streams,
-                    sender,
-                );
+                let (sandbox, command) = (runtime.sandbox.control().clone(), runtime.command(argv));
+                let run = harness::command::run(sandbox, command, streams, sender);
                 self.command = Some((AbortOnDropHandle::new(tokio::spawn(run)), reports));
             }
         }
@@ -169,18 +160,15 @@ impl Driver<'_> {
     async fn with_context(&mut self, mut prompt: String) -> Result<String, Ending> {
         let mut note = self.worker.log.note.clone();
         let has_goal = self.plan.settings.goal.is_some();
-        if has_goal && self.enforcer.memory().state().goal_is_open {
-            let remembered = self.enforcer.memory().state();
+        let memory = self.enforcer.memory();
+        if has_goal && memory.state().goal_is_open {
+            let remembered = memory.state();
             note += &format!("Your goal is not reached yet. It is:\n{}\n", remembered.goal);
             if !remembered.tasks.is_empty() {
                 note += &format!("Your task list:\n{}", Goal::list(&remembered.tasks));
             }
         } else if has_goal {
-            self.enforcer
-                .memory()
-                .record([Memo::Goal(prompt.clone())])
-                .await
-                .map_err(Ending::error)?;
+            memory.record([Memo::Goal(prompt.clone())]).await.map_err(Ending::error)?;
         }
         if let Some(schema) = &self.plan.schema {
             prompt = if has_goal { schema.ask_for_report(&prompt) } else { schema.ask(&prompt) };

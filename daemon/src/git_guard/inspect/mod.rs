@@ -47,6 +47,7 @@ pub struct GitViewInput<'a> {
 
 impl GitView {
     pub fn of(input: &GitViewInput) -> Result<Self, Refusal> {
+        let refused = |message| Refusal::new(Reason::WorkdirRefused, message);
         let mut inspector = Inspector::begin(input);
         let Inspector { workdir, home, .. } = inspector;
         let top = match workdir.join(".git").symlink_metadata() {
@@ -58,16 +59,16 @@ impl GitView {
                 let message = format!(
                     "cannot look for .git in {workdir:?}: {error}; check the folder's mode"
                 );
-                return Err(Refusal::new(Reason::WorkdirRefused, message));
+                return Err(refused(message));
             }
         };
-        let config = top.map(|top| inspector.add_own(top)).transpose()?.flatten();
+        let config = top.map_or(Ok(None), |top| inspector.add_own(top)).map_err(refused)?;
         inspector.add_nested(top);
         if inspector.is_over_budget() {
             let message = format!(
                 "the repositories in {workdir:?} have too much configuration to check; remove those that you do not know"
             );
-            return Err(Refusal::new(Reason::WorkdirRefused, message));
+            return Err(refused(message));
         }
         let Inspector { mut view, oversized, .. } = inspector;
         if let Some((folder, top)) = oversized {
@@ -75,7 +76,7 @@ impl GitView {
                 "{folder:?} holds over {MAX_NAMES} names, too many to check for what the git of {top:?} obeys; inspect \
                  that repository's .git and its core.hooksPath, and remove its .git if you do not know it"
             );
-            return Err(Refusal::new(Reason::WorkdirRefused, message));
+            return Err(refused(message));
         }
         view.notices.extend(hiding_notices(input.hidden));
         // A repository that the agent makes must ignore the hidden files too.
@@ -129,7 +130,7 @@ impl<'a> Inspector<'a> {
     }
 
     /// Adds the repository that the workdir belongs to, and returns its settings.
-    fn add_own(&mut self, top: &Path) -> Result<Option<GitConfig>, Refusal> {
+    fn add_own(&mut self, top: &Path) -> Result<Option<GitConfig>, String> {
         let repository = Repository::at(top);
         if self.hides_git() {
             return Ok(self.protect_checkout(top, repository, false));
@@ -139,12 +140,7 @@ impl<'a> Inspector<'a> {
             None => Err(format!("{:?} leads to no repository", top.join(".git"))),
         };
         match shown {
-            Err(why) if self.input.commits => {
-                return Err(Refusal::new(
-                    Reason::WorkdirRefused,
-                    format!("cannot use --git write: {why}"),
-                ));
-            }
+            Err(why) if self.input.commits => return Err(format!("cannot use --git write: {why}")),
             Err(why) => self.unavailable(&why),
             Ok(()) => {}
         }
@@ -156,15 +152,8 @@ impl<'a> Inspector<'a> {
         let mut held = BTreeSet::new();
         self.inner.extend(nested::checkouts(self.workdir));
         for _ in 0..MAX_NESTED {
-            let Some(top) = self
-                .inner
-                .difference(&self.view.checkouts)
-                .next()
-                .filter(|_| !self.is_over_budget())
-                .cloned()
-            else {
-                break;
-            };
+            let next = self.inner.difference(&self.view.checkouts).next().cloned();
+            let Some(top) = next.filter(|_| !self.is_over_budget()) else { break };
             let repository = Repository::at(&top);
             let is_own = repository.as_ref().is_some_and(|it| Some(&it.common) == own.as_ref());
             // Starting from an empty set shows what this repository alone adds.
@@ -363,9 +352,7 @@ impl<'a> Inspector<'a> {
         if self.inside(folder).is_none() && !self.is_mounted(folder) {
             return;
         }
-        let is_commit_target =
-            |(open, _): &(Repository, IndexFile)| open.common == folder || open.folder == folder;
-        let is_commit_target = self.view.commit_target.as_ref().is_some_and(is_commit_target);
+        let is_commit_target = self.commits_to(folder);
         for (file, text) in logs::masked_files(folder) {
             let is_added_to = file.starts_with(folder.join("logs")) || file.ends_with("FETCH_HEAD");
             self.bytes += text.len();
@@ -397,10 +384,8 @@ impl<'a> Inspector<'a> {
 
     /// A worktree inside the workdir shares the folder that the sandbox commits to.
     fn protect_unless_commit_target(&mut self, path: PathBuf) {
-        let is_commit_target = |(open, _): &(Repository, IndexFile)| {
-            path.canonicalize().is_ok_and(|real| real == open.common || real == open.folder)
-        };
-        if !self.view.commit_target.as_ref().is_some_and(is_commit_target) {
+        let commits = self.view.commit_target.is_some();
+        if !(commits && path.canonicalize().is_ok_and(|real| self.commits_to(&real))) {
             self.view.protected.protect(path);
         }
     }
@@ -514,10 +499,16 @@ impl<'a> Inspector<'a> {
         folder: &Path,
         wanted: fn(&FileType) -> bool,
     ) -> Vec<PathBuf> {
-        children(folder, |kind| wanted(&kind)).unwrap_or_else(|_| {
+        children(folder, wanted).unwrap_or_else(|_| {
             self.oversized = Some((folder.to_owned(), top.to_owned()));
             Vec::new()
         })
+    }
+
+    /// Whether this is a git folder of the repository that the sandbox can commit to.
+    fn commits_to(&self, folder: &Path) -> bool {
+        let target = self.view.commit_target.as_ref();
+        target.is_some_and(|(target, _)| target.common == folder || target.folder == folder)
     }
 
     fn is_mounted(&self, path: &Path) -> bool {

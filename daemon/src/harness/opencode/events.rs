@@ -71,11 +71,8 @@ impl EventTranslator {
             }
             "session.error" => {
                 let error = &facts["error"];
-                self.error = Some(
-                    error["data"]["message"]
-                        .as_str()
-                        .map_or_else(|| string(&error["name"]), str::to_owned),
-                );
+                let message = error["data"]["message"].as_str().map(str::to_owned);
+                self.error = Some(message.unwrap_or_else(|| string(&error["name"])));
                 // A prompt that fails before it starts is never followed by an idle.
                 (self.phase == Phase::Prompted).then(|| self.finish())
             }
@@ -162,12 +159,8 @@ impl EventTranslator {
             let stand_in = called.filter(|name| name.starts_with(DENIED_TOOL_PREFIX));
             let native_name = stand_in.map_or_else(|| string(&part["tool"]), str::to_owned);
             let input = with_path(&state["input"], "filePath");
-            reports.push(Report::ToolCall {
-                id: id.clone(),
-                name: self.tool_name(&native_name),
-                native_name,
-                input,
-            });
+            let name = self.tool_name(&native_name);
+            reports.push(Report::tool_call(&part["callID"], &name, &native_name, input));
         }
         if status != "running" {
             let failed = status == "error";

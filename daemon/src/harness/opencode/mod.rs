@@ -165,10 +165,8 @@ async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
     let prompt_path = format!("/session/{id}/prompt_async");
     io.report([Report::Conversation(id.clone())]).await;
 
-    let mut events = EventTranslator::new(
-        id,
-        io.setup.mcp_servers.keys().cloned().chain([super::HOST_SERVER.into()]).collect(),
-    );
+    let servers = io.setup.mcp_servers.keys().cloned().chain([super::HOST_SERVER.into()]);
+    let mut events = EventTranslator::new(id, servers.collect());
     loop {
         tokio::select! {
             prompt = io.prompts.recv() => {

@@ -106,9 +106,8 @@ impl Discoverer<'_> {
         let entries = entries.chain(named.map(|root| Path::new(root).join("bin")));
         let folders: Vec<_> = entries
             .filter(|entry| entry.is_absolute() && !is_on_windows(entry))
-            .filter_map(|entry| {
-                self.resolve_path_entry(&entry).filter(|resolved| resolved.found.is_dir())
-            })
+            .filter_map(|entry| self.resolve_path_entry(&entry))
+            .filter(|resolved| resolved.found.is_dir())
             .collect();
         let listings: Vec<_> =
             folders.iter().map(|resolved| self.reader.list(&resolved.end)).collect();
@@ -116,11 +115,8 @@ impl Discoverer<'_> {
 
         for manager in &known::MANAGERS {
             let Some(root) = self.locate(manager.variable, manager.default) else { continue };
-            let Some(resolved) =
-                self.resolve_trusted(&root).filter(|resolved| resolved.found.is_dir())
-            else {
-                continue;
-            };
+            let resolved = self.resolve_trusted(&root).filter(|resolved| resolved.found.is_dir());
+            let Some(resolved) = resolved else { continue };
             let entered = folders.iter().any(|folder| folder.end.starts_with(&resolved.end));
             if (entered || has(manager.program)) && self.show_folder(&resolved.end) {
                 self.found.env.insert(manager.variable, text(&root));
@@ -226,15 +222,11 @@ impl Discoverer<'_> {
             return;
         }
         // uv keeps its Python versions directly in its folder.
-        if self
-            .reader
-            .list(folder)
-            .keys()
-            .any(|name| name.as_encoded_bytes().starts_with(b"cpython-"))
-        {
+        let listing = self.reader.list(folder);
+        if listing.keys().any(|name| name.as_encoded_bytes().starts_with(b"cpython-")) {
             self.add_versions(folder, 0);
         }
-        for (name, kind) in self.reader.list(folder).iter() {
+        for (name, kind) in listing.iter() {
             let path = folder.join(name);
             let among = |names: &[&str]| kind.is_dir() && names.iter().any(|known| name == *known);
             if let Some((_, content)) = known::PRIVATE.iter().find(|(known, _)| name == *known) {
@@ -253,11 +245,8 @@ impl Discoverer<'_> {
     fn cover_file(&mut self, folder: &Path, name: &OsStr) {
         let form = SecretFormat::of(folder, name.as_encoded_bytes()).filter(|form| form.is_named());
         let path = folder.join(name);
-        let Some((form, text)) =
-            form.and_then(|it| Some((it, self.reader.text(&path, MAX_SEARCHED)?)))
-        else {
-            return;
-        };
+        let Some(form) = form else { return };
+        let Some(text) = self.reader.text(&path, MAX_SEARCHED) else { return };
         match form.cover(text.len() as u64, || Some(text.into())) {
             Some(Cover::Masked(text)) => _ = self.found.covers.entry(path).or_insert(text),
             Some(Cover::Unreadable) => _ = self.found.covers.insert(path, String::new()),
@@ -359,14 +348,10 @@ impl Discoverer<'_> {
 
     /// Shows a program, wherever its links lead, and the one that it starts if it is a script.
     fn add_program(&mut self, path: &Path) {
-        let executable = |resolved: &ResolvedPath| {
-            resolved.found.is_file() && resolved.found.mode() & 0o111 != 0
-        };
-        let Some(resolved) =
-            self.reader.resolve(path).filter(|resolved| !resolved.planted && executable(resolved))
-        else {
+        let Some(resolved) = self.reader.resolve(path) else { return };
+        if resolved.planted || !resolved.found.is_file() || resolved.found.mode() & 0o111 == 0 {
             return;
-        };
+        }
         let (real, folder) = (&resolved.end, resolved.end.parent().unwrap_or(&resolved.end));
         if self.rules.is_always_shown(real) {
             return self.found.links.extend(resolved.links);

@@ -267,6 +267,7 @@ fn choices(chunks: &[Chunk]) -> impl Iterator<Item = &Value> {
 }
 
 /// The calls in held frames. Some providers give no index, and some give every call the same.
+/// Unlike `add_to_call`, it never parses arguments, which a hostile stream could make slow.
 fn gather(chunks: &[Chunk]) -> Vec<Gathered> {
     let mut calls: Vec<Gathered> = Vec::new();
     for piece in choices(chunks).flat_map(|choice| list(&choice["delta"]["tool_calls"])) {
