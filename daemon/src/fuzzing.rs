@@ -7,8 +7,8 @@ pub use crate::git_guard::syntax as git_config;
 pub use crate::harness::Report;
 pub use crate::harness::fuzzing::*;
 pub use crate::request::account::Account;
+pub use crate::request::backend::Follow;
 pub use crate::session::Sessions;
-pub use crate::session::queries::Follow;
 use crate::state::State;
 
 /// The sessions of a daemon that has the default configuration and no socket.

@@ -1,6 +1,7 @@
 //! The daemon behind `cavvyd`. `docs/internals/architecture.md` maps its modules.
 
 mod api;
+mod auth;
 mod blocking;
 mod config;
 mod dir_tree;
@@ -14,6 +15,7 @@ mod future;
 pub mod fuzzing;
 mod gateway;
 mod git_guard;
+mod grpc;
 mod harness;
 mod history;
 mod home;
@@ -36,9 +38,10 @@ mod text;
 mod toolchains;
 mod turn;
 
-pub use fleet::hub::{HubFlags, serve_hub};
 pub use fleet::runner::Join;
 pub use scope::run_in_scope;
-pub use serve::{Paths, check, serve};
+pub use serve::daemon::serve;
+pub use serve::hub::{HubFlags, serve_hub};
+pub use serve::{Paths, check};
 pub use systemd::activation::Activated;
 pub use systemd::logging::start_logging;

@@ -46,6 +46,11 @@ pub fn is_word(text: &str) -> bool {
     (1..=128).contains(&text.len()) && !text.starts_with('-') && text.bytes().all(plain)
 }
 
+/// Protobuf has the empty string for one that is absent.
+pub fn non_empty(text: String) -> Option<String> {
+    (!text.is_empty()).then_some(text)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

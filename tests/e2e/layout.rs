@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 const ORDER: &str = "
     blocking future lock random text home dir_tree systemd_credentials
     request
-    state gateway harness config toolchains journal git_guard metrics events
+    grpc state auth gateway harness config toolchains journal git_guard metrics events
     turn history
     plan
     runtime doctor

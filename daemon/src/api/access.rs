@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use cavvy_proto::v1;
 
-use super::tokens::Token;
+use crate::auth::tokens::Token;
 use crate::blocking::blocking;
 use crate::request::account::Account;
 use crate::request::refusal::{Reason, Refusal};
@@ -148,11 +148,6 @@ impl Principal {
         }
         session
     }
-}
-
-/// A request's message, and the account of its caller.
-pub fn split<T>(request: tonic::Request<T>) -> (Account, T) {
-    (Principal::of(&request).account(), request.into_inner())
 }
 
 fn hide_values(options: &mut v1::SessionOptions) {

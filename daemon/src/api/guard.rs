@@ -10,8 +10,8 @@ use tonic::body::Body;
 use tonic::service::Routes;
 use tower::ServiceExt;
 
-use super::access::{self, Principal, Role};
-use super::tokens::Lease;
+use super::access::{self, Identity, Principal, Role};
+use crate::auth::tokens::{Grant, Lease, Token};
 use crate::request::refusal::Refusal;
 
 /// A viewer only names things, and must not be able to make the daemon buffer megabytes a call.
@@ -25,6 +25,17 @@ pub struct Pass {
     pub principal: Principal,
     /// Absent if the pass holds for as long as its connection.
     pub lease: Option<Lease>,
+}
+
+impl Pass {
+    pub fn by_token((token, lease): (Token, Lease)) -> Self {
+        let role = match token.grant {
+            Grant::View => Role::Viewer,
+            Grant::Full => Role::Remote,
+            Grant::Admin => Role::Admin,
+        };
+        Self { principal: Principal { role, identity: Identity::Token(token) }, lease: Some(lease) }
+    }
 }
 
 /// Serves a request if its caller's role allows it, and for as long as the pass holds.
@@ -47,6 +58,7 @@ async fn admit(
     if principal.role == Role::Viewer {
         request = request.map(|body| Body::new(Limited::new(body, PREFIX + MAX_VIEWER_REQUEST)));
     }
+    request.extensions_mut().insert(principal.account());
     request.extensions_mut().insert(principal);
     let Some(lease) = lease else {
         let Ok(response) = routes.oneshot(request).await;

@@ -1,49 +1,47 @@
-//! The gRPC server. A handler converts its request, makes one call and converts the result.
+//! The public API: its listeners, who may call what, and the handlers in front of a backend.
+//!
+//! A connection is authenticated by its listener (`socket`, `remote`). Each of its requests is then
+//! authorized (`guard`, by the rules in `access`) and handled (`service`).
 
-pub mod access;
-mod authority;
-pub mod convert;
-mod exec;
-pub mod files;
+mod access;
+mod convert;
 mod guard;
-pub mod lobby;
-pub mod owner;
-pub mod policies;
+mod policies;
 pub mod remote;
-pub mod runtimes;
 mod scrape;
-pub mod service;
+mod service;
 pub mod socket;
-pub mod supervision;
-pub mod tls;
-pub mod tokens;
+mod tls;
+mod tokens;
 
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
-use cavvy_proto::v1::cavvy_server::CavvyServer;
+use cavvy_proto::v1;
+use cavvy_proto::v1::cavvy_server::{CavvyServer, SERVICE_NAME};
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use nix::unistd::Gid;
 use tokio::net::{TcpListener, UnixListener};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::Status;
 use tonic::body::Body;
 use tonic::service::Routes;
 use tonic::transport::Server;
+use tonic_health::ServingStatus;
 
 use self::service::Service;
-use self::tokens::Tokens;
+use crate::auth::alpn::Annex;
+use crate::auth::authority::Authority;
+use crate::auth::tokens::{TokenStore, Tokens};
 use crate::config::Config;
-use crate::request::refusal::Refusal;
-use crate::session::Sessions;
+use crate::grpc::MAX_MESSAGE;
+use crate::request::backend::Backend;
 
 /// A local client's further calls on one connection wait.
 const MAX_STREAMS: u32 = 1024;
-pub const MAX_MESSAGE: usize = 4 << 20;
 /// What a client may send ahead on one call, and on one connection. The second is larger so that
 /// input which a command does not read cannot keep a `Cancel` from getting through.
 const STREAM_WINDOW: u32 = 512 << 10;
@@ -64,13 +62,13 @@ pub struct Offer {
     pub metrics: scrape::Render,
     /// Makes the health service say that it does not serve.
     pub draining: CancellationToken,
-    pub annex: Option<Arc<dyn remote::Annex>>,
+    pub annex: Option<Arc<dyn Annex>>,
 }
 
 impl Entrances {
     /// Binds a daemon's ports. The state folder must be locked already. It may block.
     pub fn open(config: &Config, state: &Path) -> anyhow::Result<Self> {
-        let authority = || tls::Authority::kept_in(&state.join("tls"));
+        let authority = || Authority::kept_in(&state.join("tls"));
         let remote = config.remote().map(|remote| remote::Listener::open(remote, authority));
         Self::new(config, Tokens::open(state.join("tokens.json"))?.into(), remote.transpose()?)
     }
@@ -95,22 +93,16 @@ impl Entrances {
         self.group
     }
 
-    /// What a daemon serves at them.
-    pub fn offer(&self, sessions: Sessions) -> Offer {
-        let (measured, draining) = (sessions.clone(), sessions.shutdown().draining.clone());
-        let listener = self.remote.as_ref().map(|remote| remote.description.clone());
-        let service = Service {
-            sessions,
-            tokens: self.tokens.clone(),
-            listener: listener.unwrap_or_default(),
-        };
-        Offer {
-            routes: Routes::new(CavvyServer::new(service).max_decoding_message_size(MAX_MESSAGE)),
-            draining,
-            metrics: Arc::new(move || crate::metrics::render(measured.load())),
-            annex: None,
-        }
+    /// What clients are told of the remote listener. It is empty if there is none.
+    pub fn description(&self) -> v1::Listener {
+        self.remote.as_ref().map(|remote| remote.description.clone()).unwrap_or_default()
     }
+}
+
+/// `cavvy.v1.Cavvy` in front of a backend.
+pub fn routes(backend: impl Backend, tokens: impl TokenStore, listener: v1::Listener) -> Routes {
+    let service = CavvyServer::new(Service { backend, tokens, listener });
+    Routes::new(service.max_decoding_message_size(MAX_MESSAGE))
 }
 
 /// Serves until `stop` is cancelled and the clients have what they asked for.
@@ -147,11 +139,11 @@ async fn with_standard_services(
     draining: CancellationToken,
 ) -> anyhow::Result<Routes> {
     let (health, health_service) = tonic_health::server::health_reporter();
-    health.set_serving::<CavvyServer<Service>>().await;
+    health.set_service_status(SERVICE_NAME, ServingStatus::Serving).await;
     tokio::spawn(async move {
         draining.cancelled().await;
-        health.set_not_serving::<CavvyServer<Service>>().await;
-        health.set_service_status("", tonic_health::ServingStatus::NotServing).await;
+        health.set_service_status(SERVICE_NAME, ServingStatus::NotServing).await;
+        health.set_service_status("", ServingStatus::NotServing).await;
     });
     let reflection = || {
         tonic_reflection::server::Builder::configure()
@@ -163,12 +155,4 @@ async fn with_standard_services(
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
         .prepare())
-}
-
-impl From<Refusal> for Status {
-    fn from(refusal: Refusal) -> Self {
-        // A status travels in headers, which clients limit to 8 KiB, and it is there twice.
-        let message = crate::text::without_middle(&refusal.message, 1500).into_owned();
-        cavvy_proto::status::refusal(refusal.reason, message, refusal.metadata)
-    }
 }

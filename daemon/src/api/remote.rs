@@ -9,7 +9,6 @@ use std::time::Duration;
 use anyhow::Context;
 use cavvy_proto::v1;
 use futures_util::StreamExt;
-use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use hyper::HeaderMap;
 use hyper::body::Incoming;
@@ -30,9 +29,12 @@ use tonic::service::Routes;
 
 use super::access::{Identity, Principal, Role};
 use super::guard::{self, Pass};
-use super::lobby::{Lobby, Place};
-use super::tokens::{Tokens, unauthenticated};
 use super::{STREAM_WINDOW, socket, tls};
+use crate::auth::alpn::Annex;
+use crate::auth::authority::Authority;
+use crate::auth::certificate::common_name;
+use crate::auth::pending::{Lobby, Place};
+use crate::auth::tokens::{Tokens, unauthenticated};
 use crate::config::Remote;
 use crate::lock::lock;
 use crate::metrics::{self, Rejection};
@@ -52,18 +54,6 @@ pub struct Listener {
     tls: Arc<ServerConfig>,
     config: Remote,
     pub description: v1::Listener,
-}
-
-/// Other protocols on the same port, with authentication of their own.
-pub trait Annex: Send + Sync {
-    /// The configuration for a protocol that ALPN names, if it is one of these.
-    fn tls(&self, protocol: &[u8]) -> Option<Arc<ServerConfig>>;
-    /// The place is to be held until the client has shown a credential.
-    fn converse(
-        self: Arc<Self>,
-        stream: TlsStream<TcpStream>,
-        place: Place,
-    ) -> BoxFuture<'static, ()>;
 }
 
 /// What the listener's connections share.
@@ -102,7 +92,7 @@ impl Listener {
     /// It may block.
     pub fn open(
         config: &Remote,
-        authority: impl FnOnce() -> anyhow::Result<tls::Authority>,
+        authority: impl FnOnce() -> anyhow::Result<Authority>,
     ) -> anyhow::Result<Self> {
         let names = names(config);
         let host = names[0].clone();
@@ -238,7 +228,7 @@ impl Shared {
         let refused = |message: &str| Refusal::new(Reason::Unauthenticated, message);
         let certificate = tls.peer_certificates().and_then(<[_]>::first);
         let certificate = certificate.ok_or_else(|| unauthenticated("the call has no token"))?;
-        let name = tls::common_name(certificate)
+        let name = common_name(certificate)
             .ok_or_else(|| refused("a client certificate needs one common name, of plain text"))?;
         if self.config.client_names.as_ref().is_some_and(|names| !names.contains(&name)) {
             return Err(refused("the certificate's name is not in `client_names` on the server"));
@@ -265,7 +255,7 @@ impl Link {
             None => self.certificate.clone(),
             Some(value) => match value.split_at_checked("Bearer ".len()) {
                 Some((scheme, secret)) if scheme.eq_ignore_ascii_case(b"Bearer ") => {
-                    self.shared.tokens.authenticate(secret.trim_ascii())
+                    self.shared.tokens.authenticate(secret.trim_ascii()).map(Pass::by_token)
                 }
                 _ => Err(unauthenticated("`authorization` must be `Bearer TOKEN`")),
             },

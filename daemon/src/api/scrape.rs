@@ -13,8 +13,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use super::lobby::Lobby;
 use super::socket;
+use crate::auth::pending::Lobby;
 
 const MAX_CONNECTIONS: usize = 16;
 /// How long a connection may last. It serves one request.

@@ -11,6 +11,7 @@ use super::handle::SessionHandle;
 use crate::enforce::Responder;
 use crate::execute::Status;
 use crate::journal::Row;
+use crate::request::backend::Items;
 use crate::request::refusal::{Refusal, not_found};
 
 /// Where a cursor ends.
@@ -55,6 +56,12 @@ impl Cursor {
     /// Marks its client as one that replies to the session's requests.
     pub fn serving(self) -> Self {
         Self { _responder: Some(self.handle.executor.pending.serve(&self.handle.id)), ..self }
+    }
+
+    pub fn into_stream(self) -> Items<Event> {
+        let next =
+            |mut cursor: Self| async { Ok(cursor.next().await?.map(|event| (event, cursor))) };
+        Box::pin(futures_util::stream::try_unfold(self, next))
     }
 
     /// The next event, or nothing at the cursor's end.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use cavvy_proto::v1::SessionState;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::request::{Accepted, Cancelled, Request, RequestKind, Source};
+use super::request::{Accepted, Cancelled, Request, RequestKind, Sender};
 use crate::enforce::ParentTurn;
 use crate::execute::job::TurnTask;
 use crate::execute::restore::{FileOperation, FileRequest, Preview};
@@ -103,8 +103,8 @@ impl SessionHandle {
     }
 
     pub async fn submit(&self, request: Request) -> Result<Accepted, Refusal> {
-        let Request { source, changes, caller, kind, keep, receipt, abandoned, is_trial, .. } =
-            request;
+        let Request { changes, caller, kind, keep, receipt, abandoned, sender, .. } = request;
+        let is_dry_run = sender.is_dry_run();
         let _one_at_a_time = self.intake.lock().await;
         let record = self.record();
         // Another caller may have taken an inherited session since this one found it.
@@ -125,15 +125,15 @@ impl SessionHandle {
             }
             (RequestKind::Open, _) => None,
             (RequestKind::Work(work), _) => Some(TurnTask::Work(work)),
-            (RequestKind::Files(_), _) if is_trial => return Ok(Accepted::default()),
+            (RequestKind::Files(_), _) if is_dry_run => return Ok(Accepted::default()),
             (RequestKind::Files(file_request), _) => {
                 return self.submit_file_request(file_request, caller).await;
             }
         };
-        let parent = if let Source::Child(parent) = source { Some(parent) } else { None };
+        let parent = if let Sender::Parent(parent) = sender { Some(parent) } else { None };
         let role = if parent.is_some() { AgentRole::Sub } else { AgentRole::Main };
         let plan = Plan::make(&self.planner, &record, changes, caller, role).await?;
-        if is_trial {
+        if is_dry_run {
             return Ok(Accepted::default());
         }
         // Planning can take long. Without a key, a caller that has left could never find the turn.

@@ -10,7 +10,7 @@ use cavvy_sandbox::Isolation;
 use super::cursor::{Cursor, Until};
 use super::handle::SessionHandle;
 use super::registry::run_to_completion;
-use super::request::{Accepted, HubIdentity, NativeHandle, Request, RequestKind, Source};
+use super::request::{Accepted, HubIdentity, Request, RequestKind, Sender};
 use super::{Sessions, cleanup};
 use crate::blocking::blocking;
 use crate::execute::Work;
@@ -24,10 +24,9 @@ use crate::request::caller::Caller;
 use crate::request::ids::{SessionId, WorkdirPath};
 use crate::request::options::Options;
 use crate::request::refusal::{Reason, Refusal, keeps_its_workdir};
+use crate::request::submission::{NativeHandle, Source};
 use crate::text::sample;
 
-/// The format of the handles that this release writes.
-pub const HANDLE_VERSION: u32 = 1;
 const MAX_PROMPT: usize = 1 << 20;
 
 /// An accepted request: its session, its turn, and a cursor over that turn's events.
@@ -110,7 +109,7 @@ impl Sessions {
         mut request: Request,
     ) -> Result<(Arc<SessionHandle>, Accepted), Refusal> {
         // A sub-agent's turn is part of one that has been accepted.
-        if !matches!(request.source, Source::Child(_)) {
+        if !matches!(request.sender, Sender::Parent(_)) {
             self.refresh().await?;
         }
         request.changes = request.changes.expanded(&self.config())?;
@@ -120,12 +119,12 @@ impl Sessions {
             None => None,
         };
         let (handle, is_new) = self.find_or_create(&request, workdir).await?;
-        if !(is_new || request.is_from_hub) {
+        if !(is_new || request.sender.is_hub()) {
             self.refuse_if_hub_owned(&handle.id).await?;
         }
-        let is_trial = request.is_trial;
+        let is_dry_run = request.sender.is_dry_run();
         let outcome = handle.submit(request).await;
-        if (outcome.is_err() || is_trial) && is_new {
+        if (outcome.is_err() || is_dry_run) && is_new {
             // This stops the runtime, if the refusal came after its start.
             let _ = handle.release().await;
             let _ = cleanup::purge(self.data(), &handle.id).await;
@@ -136,14 +135,15 @@ impl Sessions {
     /// Refuses the request's workdir, or else its session's, if the caller may not work there.
     async fn check_workdir_access(&self, request: &Request) -> Result<(), Refusal> {
         let (config, caller) = (self.config(), &request.caller);
-        // A runner has checked the hub's requests, and a discard leaves the workdir alone.
-        let is_exempt =
-            request.is_from_hub || matches!(request.kind, RequestKind::Files(FileRequest::Discard));
+        // A sub-agent has its parent's workdir, a runner has checked the hub's requests, and a
+        // discard leaves the workdir alone.
+        let is_exempt = !matches!(request.sender, Sender::Client)
+            || matches!(request.kind, RequestKind::Files(FileRequest::Discard));
         if is_exempt || !config.host.binds(caller) {
             return Ok(());
         }
         let path = match (&request.source, &request.workdir) {
-            (Source::Child(_), _) | (Source::New, None) => return Ok(()),
+            (Source::New, None) => return Ok(()),
             (_, Some(path)) => path.clone(),
             (Source::NativeHandle(token), None) => token.workdir.clone(),
             (Source::Session(name) | Source::Exactly(name), None) => {
@@ -175,7 +175,15 @@ impl Sessions {
         request: &Request,
         workdir: Option<WorkdirPath>,
     ) -> Result<(Arc<SessionHandle>, bool), Refusal> {
-        let (caller, identity) = (&request.caller, request.identity.as_ref());
+        if let Sender::Parent(parent) = &request.sender {
+            let creator = self.find(&parent.enforcer.context.session).await?.creator();
+            let options =
+                Options { harness: request.changes.options.harness.clone(), ..Options::default() };
+            let workdir = workdir.unwrap_or_else(|| parent.enforcer.context.workdir.clone());
+            let record = empty_record(workdir, options);
+            return Ok((self.spawn_actor(Record { creator, ..record }), true));
+        }
+        let (caller, identity) = (&request.caller, request.sender.hub_identity());
         let creator = caller.account.id.clone();
         let original = match &request.source {
             Source::New => {
@@ -193,16 +201,6 @@ impl Sessions {
                     ),
                     true,
                 ));
-            }
-            Source::Child(parent) => {
-                let creator = self.find(&parent.enforcer.context.session).await?.creator();
-                let options = Options {
-                    harness: request.changes.options.harness.clone(),
-                    ..Options::default()
-                };
-                let workdir = workdir.unwrap_or_else(|| parent.enforcer.context.workdir.clone());
-                let record = empty_record(workdir, options);
-                return Ok((self.spawn_actor(Record { creator, ..record }), true));
             }
             Source::Session(name) | Source::Exactly(name) => self.find_for(caller, name).await?,
             Source::NativeHandle(token) => match self.session_of(&caller.account, token).await? {

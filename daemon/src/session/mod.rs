@@ -5,14 +5,18 @@
 //! events through a `cursor`. `retention`, `evictions`, `cleanup` and `storage` manage disk space.
 
 mod actor;
+pub mod approvals;
+pub mod backend;
 mod capacity;
 mod cleanup;
 pub mod cursor;
 mod data;
+pub mod describe;
 mod diff;
 mod evictions;
 mod export;
 mod handle;
+pub mod harnesses;
 mod import;
 pub mod intake;
 pub mod queries;

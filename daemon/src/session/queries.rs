@@ -13,6 +13,7 @@ use crate::history::memory::Memory;
 use crate::journal::Record;
 use crate::metrics::Load;
 use crate::request::account::Account;
+use crate::request::backend::Follow;
 use crate::request::ids::SessionId;
 use crate::request::refusal::Refusal;
 
@@ -23,15 +24,6 @@ const MAX_PAGE: u32 = 200;
 pub struct Summary {
     pub record: Record,
     pub state: SessionState,
-}
-
-/// Where an attached client's stream ends: at the last stored event, the turn's end, or the
-/// session's close.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Follow {
-    Stored,
-    Turn,
-    Session,
 }
 
 impl Sessions {

@@ -1,36 +1,22 @@
 //! A request to the sessions, and what comes back.
 
+use cavvy_link::order;
+use cavvy_proto::v1;
 use tokio_util::sync::CancellationToken;
 
 use crate::enforce::ParentTurn;
 use crate::execute::Work;
 use crate::execute::restore::FileRequest;
+use crate::harness::command::{self, CallerStreams};
 use crate::journal::Receipt;
 use crate::request::account::CallerId;
 use crate::request::caller::Caller;
 use crate::request::ids::SessionId;
-use crate::request::options::OptionChanges;
-
-/// Which session a request means.
-pub enum Source {
-    New,
-    /// A new session that is a sub-agent's.
-    Child(ParentTurn),
-    /// A session, or a fork of it if the request names another folder.
-    Session(String),
-    /// A session, and never a fork.
-    Exactly(String),
-    /// A handle without a session id.
-    NativeHandle(NativeHandle),
-}
-
-/// What names a conversation when the session's id is not known.
-pub struct NativeHandle {
-    pub harness: String,
-    pub conversation: String,
-    pub workdir: String,
-    pub model: Option<String>,
-}
+use crate::request::options::api::{self as options, ApiValue};
+use crate::request::options::{OptionChanges, Options};
+use crate::request::refusal::Refusal;
+use crate::request::submission::{Source, Submission, check_idempotency_key};
+use crate::text::non_empty;
 
 /// A request to open a session, to run a turn in it, or both.
 pub struct Request {
@@ -40,18 +26,44 @@ pub struct Request {
     pub changes: OptionChanges,
     pub caller: Caller,
     pub kind: RequestKind,
-    /// Whether the session stays open afterwards. An errand on files leaves that as it is.
+    /// Whether the session stays open afterwards. An undo, an apply or a discard does not change that.
     pub keep: bool,
     pub receipt: Option<Receipt>,
     /// Cancelled if the caller stops waiting for the answer.
     pub abandoned: CancellationToken,
-    /// What a hub has chosen for a new session or a fork.
-    pub identity: Option<HubIdentity>,
-    /// Whether it is only planned, to see if it would be refused.
-    pub is_trial: bool,
-    pub is_from_hub: bool,
+    pub sender: Sender,
 }
 
+/// Where a request comes from.
+pub enum Sender {
+    /// A client of this daemon's API.
+    Client,
+    /// A turn that starts a sub-agent, in a new session.
+    Parent(ParentTurn),
+    /// The hub, with what it has chosen if the request makes a session or a fork.
+    Hub(Option<HubIdentity>),
+    /// The same, but the request is only planned, to see whether it would be refused.
+    HubDryRun(Option<HubIdentity>),
+}
+
+impl Sender {
+    pub fn is_hub(&self) -> bool {
+        matches!(self, Self::Hub(_) | Self::HubDryRun(_))
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        matches!(self, Self::HubDryRun(_))
+    }
+
+    pub fn hub_identity(&self) -> Option<&HubIdentity> {
+        match self {
+            Self::Hub(identity) | Self::HubDryRun(identity) => identity.as_ref(),
+            Self::Client | Self::Parent(_) => None,
+        }
+    }
+}
+
+/// What a hub has chosen for a session that it makes on this runner.
 pub struct HubIdentity {
     pub id: SessionId,
     /// It differs from the caller if an admin's turn moves the session to this runner.
@@ -68,6 +80,7 @@ pub enum RequestKind {
     Files(FileRequest),
 }
 
+/// The place of an accepted request's turn in its session.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Accepted {
     pub turn: u32,
@@ -75,6 +88,7 @@ pub struct Accepted {
     pub from_seq: u64,
 }
 
+/// The turns that a cancel has ended, and the waiting ones that it has withdrawn.
 #[derive(Debug, Default)]
 pub struct Cancelled {
     pub ended: Vec<u32>,
@@ -83,3 +97,75 @@ pub struct Cancelled {
 
 /// How much of its first prompt a session keeps as its title.
 pub const MAX_TITLE: usize = 120;
+
+impl Request {
+    /// Checks a submission. If its work is a command, the caller's end of that comes with it.
+    pub fn new(
+        submission: Submission,
+        sender: Sender,
+    ) -> Result<(Self, Option<CallerStreams>), Refusal> {
+        let Submission { call, source, work, options, caller, keep, idempotency_key } = submission;
+        let mut terminal = None;
+        let kind = match work {
+            None => RequestKind::Open,
+            Some(order::Work::Prompt(prompt)) => RequestKind::Work(Work::Prompt(prompt)),
+            Some(order::Work::Command(command)) => {
+                let (outer, streams) = command::connection();
+                terminal = Some(outer);
+                RequestKind::Work(Work::Command(command.words, streams))
+            }
+            Some(order::Work::Undo(request)) => RequestKind::Files(undo(&request)),
+            Some(order::Work::Apply(request)) => RequestKind::Files(apply(&request)?),
+            Some(order::Work::Discard(_)) => RequestKind::Files(FileRequest::Discard),
+        };
+        let mut options = options.unwrap_or_default();
+        let workdir = non_empty(std::mem::take(&mut options.workdir));
+        let (changes, abandoned) = (options::changes(options)?, CancellationToken::new());
+        check_idempotency_key(&idempotency_key)?;
+        let mut request =
+            Self { source, workdir, changes, caller, kind, keep, receipt: None, abandoned, sender };
+        request.receipt = non_empty(idempotency_key).map(|key| Receipt {
+            caller: request.caller.account.id.clone(),
+            key,
+            fingerprint: fingerprint(call, &request),
+        });
+        Ok((request, terminal))
+    }
+}
+
+pub(super) fn undo(&v1::UndoRequest { turn, force, .. }: &v1::UndoRequest) -> FileRequest {
+    FileRequest::Undo { turn: (turn > 0).then_some(turn), force }
+}
+
+pub(super) fn apply(request: &v1::ApplyRequest) -> Result<FileRequest, Refusal> {
+    let &v1::ApplyRequest { force, on_ask, all, .. } = request;
+    Ok(FileRequest::Apply { force, all, on_ask: ApiValue::from_api(on_ask)? })
+}
+
+/// A digest of what a request asks for. It leaves out the caller, whose key may have been renewed
+/// and must not be stored in any form, and empty options, of which later releases have more.
+fn fingerprint(call: &str, request: &Request) -> [u8; 32] {
+    let source = match &request.source {
+        Source::New => Vec::new(),
+        Source::Session(id) | Source::Exactly(id) => vec![id],
+        Source::NativeHandle(handle) => vec![&handle.conversation, &handle.workdir],
+    };
+    let work = match &request.kind {
+        RequestKind::Open | RequestKind::Files(_) => &[][..],
+        RequestKind::Work(Work::Prompt(prompt)) => std::slice::from_ref(prompt),
+        RequestKind::Work(Work::Command(argv, _)) => argv,
+    };
+    // A client chooses this by whether it has a terminal.
+    let options = Options { on_ask: None, ..request.changes.options.clone() };
+    let all = serde_json::json!([
+        call,
+        source,
+        request.workdir,
+        options,
+        request.changes.reset,
+        request.changes.profiles,
+        work,
+        request.keep
+    ]);
+    blake3::hash(all.to_string().as_bytes()).into()
+}

@@ -7,13 +7,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::Sessions;
 use super::intake::Submitted;
-use super::request::{Request, RequestKind, Source};
+use super::request::{Request, RequestKind, Sender};
 use crate::enforce::{Signal, SubagentTask};
 use crate::events::notice;
 use crate::execute::Work;
 use crate::plan::subagents::child_options;
 use crate::request::options::OptionChanges;
 use crate::request::refusal::Refusal;
+use crate::request::submission::Source;
 
 pub async fn serve(sessions: Sessions, mut tasks: mpsc::Receiver<SubagentTask>) {
     while let Some(task) = tasks.recv().await {
@@ -31,7 +32,7 @@ async fn run(sessions: &Sessions, task: &SubagentTask) -> Result<Result<String, 
     let SubagentTask { parent, name, prompt, stop, .. } = task;
     let context = &parent.enforcer.context;
     let request = Request {
-        source: Source::Child(parent.clone()),
+        source: Source::New,
         workdir: Some(context.workdir.to_string()),
         changes: OptionChanges {
             options: child_options(&sessions.config(), context.settings.options(), name)?,
@@ -41,9 +42,7 @@ async fn run(sessions: &Sessions, task: &SubagentTask) -> Result<Result<String, 
         kind: RequestKind::Work(Work::Prompt(prompt.clone())),
         keep: false,
         receipt: None,
-        identity: None,
-        is_trial: false,
-        is_from_hub: false,
+        sender: Sender::Parent(parent.clone()),
         abandoned: CancellationToken::new(),
     };
     let Submitted { session, mut cursor, .. } = sessions.submit(request).await?;

@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use cavvy_files::patterns::{Outside, PatternBase};
 use cavvy_files::{Change, Globs, Recording, Scope, Update, WatchFilter};
-use cavvy_proto::v1::Event;
 use cavvy_proto::v1::event::Kind;
+use cavvy_proto::v1::{Event, WatchRequest};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
@@ -15,6 +15,7 @@ use super::capacity::MAX_WATCHES;
 use crate::blocking::blocking;
 use crate::events;
 use crate::plan::workdir;
+use crate::request::backend::Items;
 use crate::request::options::Permissions;
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
@@ -120,4 +121,14 @@ fn globs(patterns: &[String], folder: &str) -> Result<Globs, Refusal> {
     let site = PatternBase { workdir: folder.as_ref(), alias: None, home: home.as_deref() };
     let resolved = site.resolve(patterns, Outside::Refuse);
     resolved.and_then(|patterns| Globs::new(&patterns)).map_err(Refusal::invalid)
+}
+
+/// The caller has checked that the path may be watched.
+pub async fn stream(sessions: &Sessions, request: WatchRequest) -> Result<Items<Event>, Refusal> {
+    let WatchRequest { path, include, exclude, track_all, runner } = request;
+    crate::request::options::api::no_fleet(runner.is_empty())?;
+    let scope = if track_all { Scope::All } else { Scope::Default };
+    let watch = Watch::start(sessions, path, [include, exclude], scope).await?;
+    let next = |mut watch: Watch| async { Ok(Some((watch.next().await?, watch))) };
+    Ok(Box::pin(futures_util::stream::try_unfold(watch, next)))
 }

@@ -16,7 +16,7 @@ use tonic::Status;
 use tonic::server::NamedService;
 
 use super::*;
-use crate::api::tokens::Grant;
+use crate::auth::tokens::Grant;
 
 const MOMENT: Duration = Duration::from_millis(10);
 const SECOND: Duration = Duration::from_secs(1);
@@ -64,9 +64,9 @@ struct Client {
 impl Server {
     fn new() -> Self {
         let config = Remote::at(PEER);
-        let authority = || Ok(tls::Authority::new(rcgen::KeyPair::generate()?, None)?);
+        let authority = || Ok(Authority::new(rcgen::KeyPair::generate()?, None)?);
         let tls = tls::configure(&config, vec!["localhost".into()], authority).unwrap().0;
-        let tokens = Tokens::decode(&[]).unwrap();
+        let tokens = Tokens::default();
         let secret = tokens.create("ci".into(), Grant::Full, None).unwrap().1;
         let lobby = Lobby::new(config.max_handshakes.get().into());
         let (routes, stop) = (Routes::new(Deaf), CancellationToken::new());

@@ -1,11 +1,11 @@
 //! An uploaded session's files and conversation, between its runner and JetStream.
 
-use cavvy_chunks::JetStore;
 use cavvy_link::state::Batch;
 use cavvy_link::{Bundle, SaveRequest, Saved};
 use cavvy_proto::v1::Upload;
 use cavvy_proto::v1::event::Kind;
 
+use super::chunk_store::JetStore;
 use super::line::{CALL_LIMIT, Line};
 use super::{Hub, out_of_reach};
 use crate::events::notice;

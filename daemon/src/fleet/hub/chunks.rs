@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
 
-use cavvy_chunks::JetStore;
 use cavvy_proto::v1::chunks_server::SERVICE_NAME;
 use cavvy_snapshot::{Bytes, Error, Name, Store};
 use futures_util::future::BoxFuture;
@@ -16,7 +15,7 @@ use tonic::body::Body;
 use tonic::server::NamedService;
 
 use super::Hub;
-use crate::api::access::Principal;
+use super::chunk_store::JetStore;
 use crate::request::account::Account;
 
 #[derive(Clone)]
@@ -36,8 +35,7 @@ impl tower::Service<Request<Body>> for Service {
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let who = request.extensions().get::<Principal>().expect("the guard names every caller");
-        let (hub, account) = (self.0.clone(), who.account());
+        let (hub, account) = (self.0.clone(), crate::grpc::account(request.extensions()));
         let store = CallerStore {
             own: hub.chunks.within(account.id.as_str()),
             readable: LazyLock::new(Box::new(move || readable(&hub, &account))),

@@ -177,11 +177,9 @@ impl Hub {
 
     pub async fn remove(
         self: &Arc<Self>,
-        account: &Account,
-        name: &str,
+        mut session: Session,
         force: bool,
     ) -> Result<String, Refusal> {
-        let mut session = self.session_for(account, name).await?;
         let id = session.record.id.clone();
         if force {
             self.cancel(&mut session, None).await?;

@@ -8,7 +8,7 @@ use cavvy_link::Holding;
 use cavvy_link::state::{Batch, SessionRecord};
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{Event, Phase};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::StreamExt;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -16,10 +16,9 @@ use super::Hub;
 use super::log::{Log, subject};
 use super::news::Bell;
 use super::store::decode;
-use crate::api::service::Events;
 use crate::request::account::Account;
+use crate::request::backend::{Follow, Items};
 use crate::request::refusal::{Reason, Refusal, not_found};
-use crate::session::queries::Follow;
 
 /// News can be lost, so JetStream is asked this often anyway.
 const POLL: Duration = Duration::from_secs(2);
@@ -108,11 +107,10 @@ impl Cursor {
         Self { _serving: Some(AbortOnDropHandle::new(task)), ..self }
     }
 
-    pub fn into_stream(self) -> Events {
-        let next = |mut cursor: Self| async {
-            Ok::<_, Refusal>(cursor.next().await?.map(|event| (event, cursor)))
-        };
-        futures_util::stream::try_unfold(self, next).err_into().boxed()
+    pub fn into_stream(self) -> Items<Event> {
+        let next =
+            |mut cursor: Self| async { Ok(cursor.next().await?.map(|event| (event, cursor))) };
+        futures_util::stream::try_unfold(self, next).boxed()
     }
 
     async fn next(&mut self) -> Result<Option<Event>, Refusal> {

@@ -5,22 +5,18 @@
 
 use std::sync::Arc;
 
-use cavvy_link::order::Work;
-use cavvy_link::{Command, Holding, TerminalInput};
+use cavvy_link::{Holding, TerminalInput};
+use cavvy_proto::v1::Output;
 use cavvy_proto::v1::event::Kind;
-use cavvy_proto::v1::exec_request::Kind as Sent;
-use cavvy_proto::v1::{ExecRequest, Output};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio_util::task::AbortOnDropHandle;
-use tonic::{Response, Status, Streaming};
+use tonic::Streaming;
 
 use super::Hub;
 use super::cursor::Cursor;
-use super::intake::{Accepted, Asked};
-use crate::api::convert::given;
-use crate::api::service::{Events, exec_start, turn_response};
-use crate::request::account::Account;
-use crate::session::request::Source;
+use super::intake::Accepted;
+use crate::request::backend::{Input, Result, TurnStream};
+use crate::request::submission::Submission;
 
 enum Terminal {
     Opening(AbortOnDropHandle<Option<Streaming<Output>>>),
@@ -28,27 +24,10 @@ enum Terminal {
     Gone,
 }
 
-pub async fn exec(
-    hub: &Arc<Hub>,
-    account: Account,
-    mut requests: Streaming<ExecRequest>,
-) -> Result<Response<Events>, Status> {
-    let start = exec_start(&mut requests).await?;
-    let asked = Asked {
-        account,
-        source: given(start.session).map_or(Source::New, Source::Session),
-        work: Some(Work::Command(Command { words: start.command })),
-        options: start.options,
-        caller: start.caller,
-        keep: start.keep,
-        idempotency_key: start.idempotency_key,
-    };
-    let Accepted { session, turn, begun } = hub.submit(asked).await?;
-    let stdin = requests.scan((), |(), next| {
-        std::future::ready(match next.map(|request| request.kind) {
-            Ok(Some(Sent::Stdin(stdin))) => Some(TerminalInput { holding: None, stdin }),
-            _ => None,
-        })
+pub async fn exec(hub: &Arc<Hub>, submission: Submission, stdin: Input) -> Result<TurnStream> {
+    let Accepted { session, turn, begun } = hub.submit(submission).await?;
+    let stdin = stdin.scan((), |(), next| {
+        std::future::ready(next.ok().map(|stdin| TerminalInput { holding: None, stdin }))
     });
     let (shared, stdin) = (hub.clone(), stdin.boxed());
     let opening = tokio::spawn(async move {
@@ -75,7 +54,7 @@ pub async fn exec(
         }
         Ok(Some((event, (events, terminal))))
     });
-    Ok(turn_response(&session, turn, filled.boxed()))
+    Ok(TurnStream { session, turn, events: filled.boxed() })
 }
 
 impl Terminal {

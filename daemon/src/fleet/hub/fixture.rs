@@ -13,7 +13,7 @@ use super::enrolment::Gate;
 use super::line::Line;
 use super::private::Private;
 use super::view::Runner;
-use super::{Hub, nats, serve};
+use super::{Hub, nats};
 use crate::api::Entrances;
 use crate::blocking::blocking;
 use crate::config::{Loaded, Presence, Remote};
@@ -41,7 +41,7 @@ impl Bench {
         let config = Loaded::read(Some((file, Presence::Required)), Vec::new()).unwrap();
         let (client, server) = nats::connect(&config.hub, folder.path()).await.unwrap();
         let remote = Remote::at(([127, 0, 0, 1], 0).into());
-        let (hub, gate, entrances) = serve::open(config, remote, client).await.unwrap();
+        let (hub, gate, entrances) = crate::serve::hub::open(config, remote, client).await.unwrap();
         Self { hub, gate, entrances, nats: Nats { server, folder } }
     }
 

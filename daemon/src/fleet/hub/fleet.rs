@@ -11,13 +11,11 @@ use tonic::{Request, Response, Status};
 
 use super::enrolment::Gate;
 use super::{Hub, record};
-use crate::api::access::split;
+use crate::grpc::Reply;
 use crate::request::refusal::{Reason, Refusal};
 
 const USUAL_LIFETIME: Duration = Duration::from_secs(15 * 60);
 const LONGEST_LIFETIME: Duration = Duration::from_secs(24 * 3600);
-
-type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service {
     pub hub: Arc<Hub>,
@@ -87,7 +85,8 @@ impl fleet_server::Fleet for Service {
         &self,
         request: Request<v1::MarkAppliedRequest>,
     ) -> Reply<v1::MarkAppliedResponse> {
-        let (account, v1::MarkAppliedRequest { session, tree }) = split(request);
+        let account = crate::grpc::account(request.extensions());
+        let v1::MarkAppliedRequest { session, tree } = request.into_inner();
         let tree: cavvy_snapshot::Name =
             tree.parse().map_err(|_| Refusal::invalid("`tree` must be 64 hexadecimal digits"))?;
         let mut session = self.hub.session_for(&account, &session).await?;

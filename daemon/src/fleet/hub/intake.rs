@@ -12,35 +12,25 @@ use tokio::sync::oneshot;
 
 use super::drive::{Claim, Client, Driver, Seat};
 use super::log::Log;
-use super::placement::{Candidate, Wish};
+use super::record::Candidate;
+use super::requirements::Wish;
 use super::state::Session;
 use super::{Hub, nats, record};
-use crate::api::convert::MAX_KEY;
 use crate::harness::COMMAND;
 use crate::request::account::{Account, CallerId};
 use crate::request::refusal::{
     Reason, Refusal, busy, keeps_its_workdir, not_found, runs_no_commands,
 };
+use crate::request::submission::{Source, Submission, check_idempotency_key};
 use crate::session::intake::{check_command, check_prompt};
 use crate::session::registry::run_to_completion;
-use crate::session::request::{MAX_TITLE, Source};
+use crate::session::request::MAX_TITLE;
 use crate::text::{self, sample};
 
 /// Older idempotency keys of a session are forgotten.
 const MAX_RECEIPTS: usize = 256;
 /// It leaves room for what is added to a record while its turns run.
 const MAX_RECORD: usize = nats::MAX_PAYLOAD - (1 << 20);
-
-/// A request to open a session or to add a turn, as the API has it.
-pub struct Asked {
-    pub account: Account,
-    pub source: Source,
-    pub work: Option<Work>,
-    pub options: Option<SessionOptions>,
-    pub caller: Option<v1::Caller>,
-    pub keep: bool,
-    pub idempotency_key: String,
-}
 
 /// A request that has its session.
 pub struct Prepared {
@@ -73,9 +63,9 @@ struct Where {
 }
 
 impl Hub {
-    pub async fn submit(self: &Arc<Self>, asked: Asked) -> Result<Accepted, Refusal> {
+    pub async fn submit(self: &Arc<Self>, submission: Submission) -> Result<Accepted, Refusal> {
         let hub = self.clone();
-        run_to_completion(async move { hub.enqueue(hub.prepare(asked).await?).await }).await
+        run_to_completion(async move { hub.enqueue(hub.prepare(submission).await?).await }).await
     }
 
     async fn enqueue(self: &Arc<Self>, mut request: Prepared) -> Result<Accepted, Refusal> {
@@ -153,9 +143,11 @@ impl Hub {
         check_size(record)
     }
 
-    pub async fn prepare(self: &Arc<Self>, asked: Asked) -> Result<Prepared, Refusal> {
-        let receipt = self.receipt(&asked).await?;
-        let Asked { account, source, work, options, caller, keep, .. } = asked;
+    pub async fn prepare(self: &Arc<Self>, submission: Submission) -> Result<Prepared, Refusal> {
+        let receipt = self.receipt(&submission).await?;
+        let Submission { source, work, options, caller, keep, .. } = submission;
+        // Keys and the PATH go no further.
+        let (account, env) = (caller.account, caller.env.into_iter());
         match &work {
             Some(Work::Prompt(prompt)) => check_prompt(prompt)?,
             Some(Work::Command(command)) => check_command(&command.words)?,
@@ -169,8 +161,6 @@ impl Hub {
             upload: std::mem::take(&mut options.upload),
         };
         let names = variable_names(&options);
-        // Keys and the PATH go no further.
-        let env = caller.unwrap_or_default().env.into_iter();
         let (locale, mut variables): (Vec<_>, Vec<_>) =
             env.partition(|(name, _)| cavvy_proto::is_locale_variable(name));
         let (env, caller) = (locale.into_iter().collect(), account.id.as_str().into());
@@ -202,14 +192,14 @@ impl Hub {
     }
 
     /// The request's receipt. That of a repeat from before callers were recorded has no caller.
-    async fn receipt(&self, asked: &Asked) -> Result<Option<Receipt>, Refusal> {
-        let Asked { account, source, .. } = asked;
+    async fn receipt(&self, submission: &Submission) -> Result<Option<Receipt>, Refusal> {
+        let (account, source) = (&submission.caller.account, &submission.source);
         if account.inherits
-            && let Some(shared) = receipt(asked, &CallerId::default())?
+            && let Some(shared) = receipt(submission, &CallerId::default())?
         {
             let named = match source {
                 Source::Session(name) | Source::Exactly(name) => Some(name.clone()),
-                Source::New | Source::Child(_) | Source::NativeHandle(_) => None,
+                Source::New | Source::NativeHandle(_) => None,
             };
             for name in named.into_iter().chain([session_id(&shared)]) {
                 match self.session_for(account, &name).await {
@@ -221,7 +211,7 @@ impl Hub {
                 }
             }
         }
-        receipt(asked, &account.id)
+        receipt(submission, &account.id)
     }
 
     async fn original(
@@ -230,7 +220,7 @@ impl Hub {
         source: Source,
     ) -> Result<Option<Session>, Refusal> {
         let token = match source {
-            Source::New | Source::Child(_) => return Ok(None),
+            Source::New => return Ok(None),
             Source::Session(name) | Source::Exactly(name) => {
                 return self.session_for(account, &name).await.map(Some);
             }
@@ -455,25 +445,24 @@ fn session_id(receipt: &Receipt) -> String {
     blake3::hash(&receipt.key).to_hex()[..16].to_owned()
 }
 
-fn receipt(asked: &Asked, caller: &CallerId) -> Result<Option<Receipt>, Refusal> {
-    match asked.idempotency_key.len() {
-        0 => return Ok(None),
-        1..=MAX_KEY => {}
-        _ => return Err(Refusal::invalid(format!("an idempotency key may have {MAX_KEY} bytes"))),
+fn receipt(submission: &Submission, caller: &CallerId) -> Result<Option<Receipt>, Refusal> {
+    if submission.idempotency_key.is_empty() {
+        return Ok(None);
     }
-    let mut options = asked.options.clone().unwrap_or_default();
+    check_idempotency_key(&submission.idempotency_key)?;
+    let mut options = submission.options.clone().unwrap_or_default();
     // A map has no fixed encoding, and a client chooses `on_ask` by whether it has a terminal.
     let labels: BTreeSet<_> = options.runner_labels.drain().collect();
     let place =
         [&mut options.workdir, &mut options.runner, &mut options.upload].map(std::mem::take);
     let changes = crate::request::options::api::changes(SessionOptions { on_ask: 0, ..options })?;
-    let source = match &asked.source {
-        Source::New | Source::Child(_) => "",
+    let source = match &submission.source {
+        Source::New => "",
         Source::Session(id) | Source::Exactly(id) => id,
         Source::NativeHandle(token) => &token.conversation,
     };
-    let work =
-        Order { work: asked.work.clone(), keep: asked.keep, ..Order::default() }.encode_to_vec();
+    let work = Order { work: submission.work.clone(), keep: submission.keep, ..Order::default() }
+        .encode_to_vec();
     let settings = serde_json::json!([
         source,
         place,
@@ -483,7 +472,7 @@ fn receipt(asked: &Asked, caller: &CallerId) -> Result<Option<Receipt>, Refusal>
         changes.profiles
     ]);
     let fingerprint = blake3::hash(&[settings.to_string().into_bytes(), work].concat());
-    let key = asked.idempotency_key.as_bytes();
+    let key = submission.idempotency_key.as_bytes();
     let key = if caller.is_unknown() {
         blake3::hash(key)
     } else {
@@ -500,6 +489,7 @@ fn receipt(asked: &Asked, caller: &CallerId) -> Result<Option<Receipt>, Refusal>
 mod tests {
     use super::*;
     use crate::fleet::hub::fixture::Bench;
+    use crate::request::caller::Caller;
 
     #[test]
     fn a_record_may_have_6_951_424_bytes_with_its_next_settings() {
@@ -515,13 +505,13 @@ mod tests {
         assert_eq!([6_951_424, 6_951_425].map(check), [Ok(()), Err(Reason::QueueFull)]);
     }
 
-    fn asked(workdir: String, key: usize) -> Asked {
-        Asked {
-            account: Account::owner(),
+    fn submission(workdir: String, key: usize) -> Submission {
+        Submission {
+            call: "Run",
             source: Source::New,
             work: Some(Work::Prompt("Hello.".into())),
             options: Some(SessionOptions { workdir, ..SessionOptions::default() }),
-            caller: None,
+            caller: Caller { account: Account::owner(), ..Caller::default() },
             keep: false,
             idempotency_key: key.to_string(),
         }
@@ -531,7 +521,7 @@ mod tests {
     async fn a_workdir_s_path_may_have_4095_bytes() {
         let Bench { hub, nats, .. } = Bench::start("").await;
         for (size, expected) in [(4095, None), (4096, Some(Reason::InvalidRequest))] {
-            let prepared = hub.prepare(asked("/".repeat(size), 0)).await;
+            let prepared = hub.prepare(submission("/".repeat(size), 0)).await;
             assert_eq!(prepared.err().map(|refusal| refusal.reason), expected);
         }
         nats.stop().await;
@@ -540,14 +530,16 @@ mod tests {
     #[tokio::test]
     async fn a_key_from_before_callers_were_recorded_serves_only_those_who_inherit() {
         let Bench { hub, nats, .. } = Bench::start("").await;
-        let earlier = receipt(&asked("/w".into(), 1), &CallerId::default()).unwrap().unwrap();
+        let earlier = receipt(&submission("/w".into(), 1), &CallerId::default()).unwrap().unwrap();
         let id = session_id(&earlier);
         let receipts = vec![Receipt { turn: 1, ..earlier }];
         let record = SessionRecord { id: id.clone(), receipts, ..SessionRecord::default() };
         hub.write(&format!("session.{id}"), 0, record.encode_to_vec()).await.unwrap();
         for (inherits, turn) in [(true, Some(1)), (false, None)] {
             let account = Account { id: "token:a#1".into(), sees_all: false, inherits };
-            let request = hub.prepare(Asked { account, ..asked("/w".into(), 1) }).await.unwrap();
+            let caller = Caller { account, ..Caller::default() };
+            let request =
+                hub.prepare(Submission { caller, ..submission("/w".into(), 1) }).await.unwrap();
             assert_eq!(request.earlier_turn(&request.session.record), Ok(turn));
         }
         nats.stop().await;
@@ -562,7 +554,7 @@ mod tests {
             order: Order::default(),
             names: BTreeSet::new(),
             variables: Vec::new(),
-            receipt: receipt(&asked(String::new(), key), &Account::owner().id).unwrap(),
+            receipt: receipt(&submission(String::new(), key), &Account::owner().id).unwrap(),
             runner: String::new(),
         };
         let mut record = SessionRecord::default();

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::line::Line;
 use super::{Hub, lock, out_of_reach};
-use crate::api::lobby::Place;
+use crate::auth::pending::Place;
 use crate::request::refusal::{Reason, Refusal};
 
 /// A runner sends this many heartbeats in the time after which it counts as lost.

@@ -5,7 +5,9 @@
 //! into the turn's `log` (`relay`), from which clients read them through a `cursor`. Every step can
 //! be repeated, so any hub can take over from one that has died (`upkeep`).
 
+mod backend;
 mod bundles;
+mod chunk_store;
 mod chunks;
 mod control;
 mod cursor;
@@ -19,7 +21,7 @@ mod intake;
 mod line;
 mod links;
 mod log;
-mod nats;
+pub mod nats;
 mod news;
 mod opening;
 mod overview;
@@ -28,9 +30,9 @@ mod placement;
 mod private;
 mod record;
 mod relay;
+mod requirements;
 mod restrictions;
-mod serve;
-mod service;
+mod startup;
 mod state;
 mod store;
 mod upkeep;
@@ -39,29 +41,32 @@ mod view;
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use cavvy_chunks::JetStore;
 use cavvy_proto::v1::Listener;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
-pub use self::serve::{HubFlags, serve_hub};
+pub use self::backend::HubBackend;
+use self::chunk_store::JetStore;
+pub use self::enrolment::Gate;
+pub use self::startup::JetStream;
 use self::store::Store;
 use self::view::View;
-use crate::api::tokens::Tokens;
+use crate::auth::tokens::Tokens;
 use crate::config::Loaded;
 use crate::lock::lock;
 use crate::request::refusal::{Reason, Refusal};
 
-struct Hub {
+/// One hub of a fleet: its connections, and what it keeps in memory.
+pub struct Hub {
     /// New at every start.
     id: String,
-    listener: Listener,
+    pub listener: Listener,
     config: Loaded,
     nats: async_nats::Client,
     state: Store,
     events: Store,
-    chunks: Arc<JetStore>,
+    chunks: JetStore,
     view: Mutex<View>,
     /// A waiting turn may have somewhere to go now.
     changed: watch::Sender<()>,
@@ -76,7 +81,7 @@ struct Hub {
     /// The revision of `tokens`.
     tokens_revision: Mutex<u64>,
     counters: overview::Counters,
-    stop: CancellationToken,
+    pub stop: CancellationToken,
 }
 
 impl Hub {

@@ -6,24 +6,27 @@ use std::sync::Arc;
 
 use cavvy_link::state::{Pending, SessionRecord};
 use cavvy_link::{ImportPiece, Order, Origin};
-use cavvy_proto::v1::import_session_request::Kind;
-use cavvy_proto::v1::{self, ImportSessionRequest, ImportStart};
+use cavvy_proto::v1::{self, ImportStart};
 use futures_util::{StreamExt, stream};
-use tonic::Streaming;
 
-use super::intake::Asked;
 use super::line::Line;
 use super::log::Log;
-use super::placement::{Candidate, Wish};
+use super::record::Candidate;
+use super::requirements::Wish;
 use super::state::Session;
 use super::{Hub, record, relay};
 use crate::request::account::CallerId;
+use crate::request::backend::Input;
 use crate::request::refusal::{Reason, Refusal, busy};
+use crate::request::submission::Submission;
 use crate::session::request::MAX_TITLE;
 
 impl Hub {
-    pub async fn open_session(self: &Arc<Self>, asked: Asked) -> Result<v1::Session, Refusal> {
-        let mut request = self.prepare(asked).await?;
+    pub async fn open_session(
+        self: &Arc<Self>,
+        submission: Submission,
+    ) -> Result<v1::Session, Refusal> {
+        let mut request = self.prepare(submission).await?;
         let mut session = std::mem::take(&mut request.session);
         if request.earlier_turn(&session.record)?.is_some() {
             return self.describe(&session.record).await;
@@ -102,7 +105,7 @@ impl Hub {
         self: &Arc<Self>,
         creator: CallerId,
         ImportStart { workdir, runner }: ImportStart,
-        file: Streaming<ImportSessionRequest>,
+        file: Input,
     ) -> Result<v1::Session, Refusal> {
         let path = cavvy_link::Path { path: workdir.clone() };
         let find = async |line: Line, runner| {
@@ -116,10 +119,7 @@ impl Hub {
         let assignment = Some(record::assignment(&new, &Pending::default(), &[]));
         // A file that is cut short fails on the runner.
         let data = file.scan((), |(), next| {
-            std::future::ready(match next.map(|request| request.kind) {
-                Ok(Some(Kind::Data(data))) => Some(ImportPiece { assignment: None, data }),
-                _ => None,
-            })
+            std::future::ready(next.ok().map(|data| ImportPiece { assignment: None, data }))
         });
         let pieces =
             stream::iter([ImportPiece { assignment, data: Vec::new() }]).chain(data).boxed();

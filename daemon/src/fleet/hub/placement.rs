@@ -1,52 +1,16 @@
 //! Chooses a runner for a turn. It does no I/O.
 
-use std::collections::HashMap;
 use std::time::SystemTime;
 
-use cavvy_link::state::{Binding, RunnerRecord, SessionRecord};
+use cavvy_link::state::{Binding, RunnerRecord};
 
+use super::record::Candidate;
+use super::requirements::Wish;
 use super::view::View;
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
-/// What a session's next turn needs of a runner.
-#[derive(Debug, Clone, Default)]
-pub struct Wish {
-    pub bound: Option<Binding>,
-    /// Whether it can go on elsewhere if its runner is lost.
-    pub can_move: bool,
-    pub runner: String,
-    pub labels: HashMap<String, String>,
-    /// Empty if any will do.
-    pub harness: String,
-    /// The ids of the runners that have refused it.
-    pub unfit: Vec<String>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Candidate {
-    pub name: String,
-    pub id: String,
-}
-
 impl Wish {
-    pub fn of(record: &SessionRecord) -> Self {
-        let origin = record.origin.as_ref();
-        let options = origin.and_then(|origin| origin.options.as_ref());
-        let own = record.description.as_ref().and_then(|session| session.options.as_ref());
-        let named = |options: &&cavvy_proto::v1::SessionOptions| !options.harness.is_empty();
-        Self {
-            bound: record.binding.clone(),
-            can_move: origin
-                .is_some_and(|origin| origin.bundle.is_some() && origin.fork_of.is_empty())
-                && !record.pending.first().is_some_and(super::record::is_on_files),
-            runner: record.wanted_runner.clone(),
-            labels: record.wanted_labels.clone(),
-            harness: options.filter(named).or(own).map(|it| it.harness.clone()).unwrap_or_default(),
-            unfit: record.pending.first().map(|next| next.unfit.clone()).unwrap_or_default(),
-        }
-    }
-
     /// The runner that it has to go to.
     pub fn tie<'a>(&'a self, view: &View) -> Option<&'a Binding> {
         let is_free =
@@ -187,7 +151,7 @@ fn capacity(record: &RunnerRecord) -> u64 {
 mod tests {
     use std::time::Duration;
 
-    use cavvy_link::state::{Pending, Sighting};
+    use cavvy_link::state::{Pending, SessionRecord, Sighting};
     use cavvy_proto::v1::RunnerReport;
 
     use super::super::view::{Digest, Runner};

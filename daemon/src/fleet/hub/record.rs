@@ -10,14 +10,20 @@ use cavvy_proto::v1::{self, SessionOptions, SessionState};
 use cavvy_snapshot::Name;
 use prost::Message;
 
-use super::placement::Candidate;
 use crate::request::account::CallerId;
 use crate::request::options::api::{self as options, slim};
 use crate::request::refusal::Refusal;
-use crate::session::intake::HANDLE_VERSION;
+use crate::request::submission::HANDLE_VERSION;
 
 /// The most that is stored of what a runner says of a session.
 const MAX_DESCRIPTION: usize = 256 << 10;
+
+/// A runner's name, and the id of its key.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Candidate {
+    pub name: String,
+    pub id: String,
+}
 
 pub fn now() -> Option<prost_types::Timestamp> {
     // A page of sessions ends at a whole microsecond.

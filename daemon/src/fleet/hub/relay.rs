@@ -74,7 +74,7 @@ fn take(record: &SessionRecord, batch: &mut Batch, more: EventBatch) -> Result<b
     }
     for mut event in more.events {
         let is_next = batch.runner_seq == 0 || Some(event.seq) == batch.runner_seq.checked_add(1);
-        if !is_next || event.seq == 0 || event.encoded_len() > crate::api::MAX_MESSAGE - 1024 {
+        if !is_next || event.seq == 0 || event.encoded_len() > crate::grpc::MAX_MESSAGE - 1024 {
             return Err(Refusal::storage(
                 "the runner sent an event that is out of order, or too large",
             ));

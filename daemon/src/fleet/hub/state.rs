@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::store::{Stored, decode};
 use super::view::{Digest, Runner};
 use super::{Hub, lock, record};
-use crate::api::tokens::Tokens;
+use crate::auth::tokens::Tokens;
 use crate::request::account::Account;
 use crate::request::refusal::{Reason, Refusal, ambiguous, not_found};
 use crate::session::registry::SHORTEST_PREFIX;
@@ -180,7 +180,7 @@ impl Hub {
                     // Tokens that cannot be read must not leave the old ones in force.
                     let tokens = Tokens::decode(&stored.bytes);
                     let Ok(tokens) = tokens else {
-                        self.tokens.adopt(Tokens::decode(&[])?);
+                        self.tokens.adopt(Tokens::default());
                         return tokens.map(drop);
                     };
                     self.tokens.adopt(tokens);

@@ -13,7 +13,6 @@ use super::view::{Digest, time};
 use super::{Hub, lock};
 use crate::request::account::Account;
 use crate::request::refusal::{Reason, Refusal};
-use crate::systemd::manager::Manager;
 
 const TAKE_OVER_PAUSE: Duration = Duration::from_millis(500);
 const SWEEP_PAUSE: Duration = Duration::from_secs(3600);
@@ -21,11 +20,10 @@ const SWEEP_PAUSE: Duration = Duration::from_secs(3600);
 const GRACE: Duration = Duration::from_secs(24 * 3600);
 
 impl Hub {
-    pub async fn take_over(self: Arc<Self>) {
+    pub async fn take_over(self: Arc<Self>, on_tick: fn()) {
         loop {
             sleep(TAKE_OVER_PAUSE.mul_f64(0.5 + fastrand::f64())).await;
-            // A restart would not bring NATS back, so this says only that the hub's tasks run.
-            Manager::pet();
+            on_tick();
             for (session, ticket) in self.orphans() {
                 if let Some(claim) = Claim::take(&self, ticket) {
                     tokio::spawn(self.clone().adopt(session, claim));
@@ -98,7 +96,7 @@ impl Hub {
             if self.view().sessions.get(&id).is_none_or(|session| session.updated >= cutoff) {
                 continue;
             }
-            match self.remove(&Account::owner(), &id, false).await {
+            match async { self.remove(self.session(&id).await?, false).await }.await {
                 Ok(_) => tracing::info!(session = id, "removed by the retention limits"),
                 Err(refusal)
                     if refusal.reason == Reason::Unreachable && !self.view().is_healthy() =>

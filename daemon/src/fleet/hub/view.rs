@@ -9,7 +9,7 @@ use cavvy_proto::v1::{self, RunnerState};
 use cavvy_snapshot::Name;
 use tokio::time::Instant;
 
-use super::placement::Wish;
+use super::requirements::Wish;
 use crate::request::account::CallerId;
 
 /// A hub that has been silent for this long has its turns taken over.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cavvy_link::Error;
 
-use super::link::SILENCE_LIMIT;
+use super::SILENCE_LIMIT;
 
 pub const FIRST_PAUSE: Duration = Duration::from_millis(200);
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(10);

@@ -15,12 +15,10 @@ use tonic::service::Routes;
 use super::backoff::{Backoff, FIRST_PAUSE, LONGEST_PAUSE};
 use super::holdings::Holdings;
 use super::service::Service;
-use super::{Member, Runner};
+use super::{Member, Runner, SILENCE_LIMIT};
 use crate::blocking::blocking;
 use crate::session::Sessions;
 
-/// A hub that is silent for this long is pinged, and left if it stays so for as long again.
-pub(super) const SILENCE_LIMIT: Duration = Duration::from_secs(5);
 /// How long the hub gets to read the last events when the daemon stops.
 const FAREWELL: Duration = Duration::from_millis(500);
 const CHUNK_LIFETIME: Duration = Duration::from_secs(24 * 3600);

@@ -14,6 +14,7 @@ mod streams;
 mod turns;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use cavvy_snapshot::DiskStore;
 use tokio::sync::watch;
@@ -23,6 +24,9 @@ use self::holdings::Holdings;
 pub use self::link::run;
 pub use self::membership::{Join, Member, join};
 use crate::session::Sessions;
+
+/// A hub that is silent for this long is pinged, and left if it stays so for as long again.
+const SILENCE_LIMIT: Duration = Duration::from_secs(5);
 
 /// What a runner's links share.
 struct Runner {

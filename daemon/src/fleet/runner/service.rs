@@ -5,41 +5,34 @@ use std::sync::Arc;
 use bytes::Bytes;
 use cavvy_link::{self as link, Nothing, runner_server};
 use cavvy_proto::v1;
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use tokio_stream::wrappers::ReceiverStream;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio_util::io::StreamReader;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Runner;
-use crate::api::service::first;
-use crate::api::{convert, files, runtimes, supervision};
 use crate::blocking::blocking;
+use crate::grpc::{Reply, first_message, respond, respond_with_stream};
 use crate::request::account::Account;
+use crate::request::backend::{Backend, previewed_session};
 use crate::request::caller::Caller;
 use crate::request::refusal::Refusal;
-use crate::session::Sessions;
+use crate::session::backend::LocalBackend;
 use crate::session::registry::run_to_completion;
-
-type Reply<T> = Result<Response<T>, Status>;
+use crate::session::{approvals, harnesses, watch};
 
 pub(super) struct Service(pub Arc<Runner>);
 
 impl Service {
-    /// The sessions, for a call about one of the hub's.
-    async fn about(&self, local: &str) -> Result<&Sessions, Refusal> {
-        self.0.holdings.check(local).await.map(|()| &self.0.sessions)
+    fn backend(&self) -> LocalBackend {
+        LocalBackend(self.0.sessions.clone())
     }
-}
 
-fn streamed<T: 'static, E: Into<Status> + 'static>(
-    items: impl Stream<Item = Result<T, E>> + Send + 'static,
-) -> Reply<BoxStream<T>> {
-    Ok(Response::new(Box::pin(items.err_into())))
-}
-
-fn listed<T: 'static>(items: impl Stream<Item = T> + Send + 'static) -> Reply<BoxStream<T>> {
-    streamed(items.map(Ok::<_, Status>))
+    /// Takes the place of [`Backend::find`]: the hub may name only the sessions that it has placed.
+    async fn find(&self, local: String) -> Result<String, Refusal> {
+        self.0.holdings.check(&local).await?;
+        Ok(local)
+    }
 }
 
 /// A session must not be left half made because the link broke.
@@ -53,16 +46,16 @@ async fn finish_regardless<T: Send + 'static>(
 impl runner_server::Runner for Service {
     async fn heartbeats(&self, request: Request<link::Hello>) -> Reply<BoxStream<link::Heartbeat>> {
         self.0.member.learn(request.get_ref().hubs.clone()).await;
-        listed(self.0.clone().heartbeats(request.into_inner()))
+        respond_with_stream(self.0.clone().heartbeats(request.into_inner()).map(Ok))
     }
 
     async fn holdings(&self, _: Request<Nothing>) -> Reply<BoxStream<link::Holding>> {
-        listed(stream::iter(self.0.holdings.all().await?))
+        respond_with_stream(stream::iter(self.0.holdings.all().await?).map(Ok))
     }
 
     async fn release(&self, request: Request<link::Holding>) -> Reply<Nothing> {
         let (runner, local) = (self.0.clone(), request.into_inner().local);
-        self.about(&local).await?;
+        self.0.holdings.check(&local).await?;
         finish_regardless(async move {
             // It may never have been made.
             let _ = runner.sessions.close(&local).await;
@@ -94,7 +87,7 @@ impl runner_server::Runner for Service {
         &self,
         request: Request<link::EventsRequest>,
     ) -> Reply<BoxStream<link::EventBatch>> {
-        streamed(self.0.clone().events(request.into_inner()).await?)
+        respond_with_stream(self.0.clone().events(request.into_inner()).await?)
     }
 
     async fn terminal(
@@ -102,63 +95,61 @@ impl runner_server::Runner for Service {
         request: Request<Streaming<link::TerminalInput>>,
     ) -> Reply<BoxStream<v1::Output>> {
         let mut input = request.into_inner();
-        let holding = first(&mut input).await?.holding.unwrap_or_default();
-        listed(self.0.terminals.claim(holding, input)?)
+        let holding = first_message(&mut input).await?.holding.unwrap_or_default();
+        respond_with_stream(self.0.terminals.claim(holding, input)?.map(Ok))
     }
 
     async fn serve(&self, request: Request<link::Holding>) -> Reply<BoxStream<Nothing>> {
         let local = request.into_inner().local;
-        self.about(&local).await?;
-        listed(self.0.clone().serve(&local))
+        self.0.holdings.check(&local).await?;
+        respond_with_stream(self.0.clone().serve(&local).map(Ok))
     }
 
     async fn save(&self, request: Request<link::SaveRequest>) -> Reply<link::Saved> {
-        self.about(&request.get_ref().local).await?;
+        self.0.holdings.check(&request.get_ref().local).await?;
         let runner = self.0.clone();
         finish_regardless(async move { runner.save(request.into_inner()).await }).await
     }
 
     async fn import(&self, request: Request<Streaming<link::ImportPiece>>) -> Reply<v1::Session> {
         let mut pieces = request.into_inner();
-        let assignment = first(&mut pieces).await?.assignment.unwrap_or_default();
+        let assignment = first_message(&mut pieces).await?.assignment.unwrap_or_default();
         let file = pieces.map_ok(|piece| Bytes::from(piece.data)).map_err(std::io::Error::other);
-        Ok(Response::new(self.0.import(assignment, StreamReader::new(file)).await?))
+        respond(self.0.import(assignment, StreamReader::new(file)).await)
     }
 
     async fn answer_approval(&self, request: Request<link::Answer>) -> Reply<Nothing> {
         let link::Answer { local, request, by } = request.into_inner();
-        let (sessions, request) = (self.about(&local).await?, request.unwrap_or_default());
-        supervision::answer(sessions, |session| session == local, by, request)?;
+        let (local, request) = (self.find(local).await?, request.unwrap_or_default());
+        approvals::answer(&self.0.sessions, |session| session == local, by, request)?;
         Ok(Response::new(Nothing {}))
     }
 
     async fn reply(&self, request: Request<link::SessionReply>) -> Reply<Nothing> {
         let link::SessionReply { local, request } = request.into_inner();
-        let (sessions, request) = (self.about(&local).await?, request.unwrap_or_default());
-        supervision::reply(sessions, |session| session == local, request)?;
+        let (local, request) = (self.find(local).await?, request.unwrap_or_default());
+        approvals::reply(&self.0.sessions, |session| session == local, request)?;
         Ok(Response::new(Nothing {}))
     }
 
     async fn cancel(&self, request: Request<v1::CancelRequest>) -> Reply<v1::CancelResponse> {
         let v1::CancelRequest { session, turn } = request.into_inner();
         drop(self.0.settled(&session).await);
-        self.about(&session).await?.cancel(&session, (turn > 0).then_some(turn)).await?;
+        self.backend().cancel(self.find(session).await?, (turn > 0).then_some(turn)).await?;
         Ok(Response::new(v1::CancelResponse::default()))
     }
 
     async fn close_session(&self, request: Request<v1::CloseSessionRequest>) -> Reply<v1::Session> {
-        let session = request.into_inner().session;
-        self.about(&session).await?.close(&session).await?;
-        Ok(Response::new(convert::describe(&self.0.sessions, &session).await?))
+        let session = self.find(request.into_inner().session).await?;
+        respond(self.backend().close_session(session).await)
     }
 
     async fn detach_session(
         &self,
         request: Request<v1::DetachSessionRequest>,
     ) -> Reply<v1::Handle> {
-        let session = request.into_inner().session;
-        self.about(&session).await?.detach(&session).await?;
-        Ok(Response::new(convert::handle(&self.0.sessions.get(&session).await?.record)))
+        let session = self.find(request.into_inner().session).await?;
+        respond(self.backend().detach_session(session).await)
     }
 
     async fn delete_session(
@@ -166,71 +157,66 @@ impl runner_server::Runner for Service {
         request: Request<v1::DeleteSessionRequest>,
     ) -> Reply<v1::DeleteSessionResponse> {
         let v1::DeleteSessionRequest { session, force } = request.into_inner();
-        let session = self.about(&session).await?.remove(&session, force).await?;
+        let session = self.backend().delete_session(self.find(session).await?, force).await?;
         Ok(Response::new(v1::DeleteSessionResponse { session }))
     }
 
     async fn get_session(&self, request: Request<v1::GetSessionRequest>) -> Reply<v1::Session> {
-        let session = request.into_inner().session;
-        Ok(Response::new(convert::describe(self.about(&session).await?, &session).await?))
+        let session = self.find(request.into_inner().session).await?;
+        respond(self.backend().get_session(session).await)
     }
 
     async fn list_files(
         &self,
         request: Request<v1::ListFilesRequest>,
     ) -> Reply<v1::ListFilesResponse> {
-        let v1::ListFilesRequest { session, turn, page } = request.into_inner();
-        Ok(Response::new(self.about(&session).await?.files(&session, turn, &page).await?))
+        let session = self.find(request.get_ref().session.clone()).await?;
+        respond(self.backend().list_files(session, request.into_inner()).await)
     }
 
     async fn export_session(
         &self,
         request: Request<v1::ExportSessionRequest>,
     ) -> Reply<BoxStream<v1::ExportChunk>> {
-        let session = request.into_inner().session;
-        let pieces = ReceiverStream::new(self.about(&session).await?.export(&session).await?);
-        streamed(pieces.map_ok(|data| v1::ExportChunk { data }))
+        let session = self.find(request.into_inner().session).await?;
+        respond_with_stream(self.backend().export_session(session).await?)
     }
 
     async fn diff(&self, request: Request<v1::DiffRequest>) -> Reply<BoxStream<v1::FileChange>> {
-        let request = request.into_inner();
-        streamed(self.about(&request.session).await?.diff(request).await?)
+        let session = self.find(request.get_ref().session.clone()).await?;
+        respond_with_stream(self.backend().diff(session, request.into_inner()).await?)
     }
 
     async fn preview(
         &self,
-        request: Request<v1::PreviewRequest>,
+        mut request: Request<v1::PreviewRequest>,
     ) -> Reply<BoxStream<v1::PlannedChange>> {
-        let mut request = request.into_inner();
-        let sessions = self.about(files::previewed(&mut request)?).await?;
-        streamed(files::preview(sessions, request).await?)
+        let session = self.find(previewed_session(request.get_mut())?.clone()).await?;
+        respond_with_stream(self.backend().preview(session, request.into_inner()).await?)
     }
 
     async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<BoxStream<v1::Event>> {
-        let request = request.into_inner();
-        let path = self.0.resolve(request.path).await?;
-        streamed(files::watch(&self.0.sessions, v1::WatchRequest { path, ..request }).await?)
+        let mut request = request.into_inner();
+        request.path = self.0.resolve(request.path).await?;
+        respond_with_stream(watch::stream(&self.0.sessions, request).await?)
     }
 
     async fn list_approvals(
         &self,
         request: Request<v1::ListApprovalsRequest>,
     ) -> Reply<BoxStream<v1::PendingApproval>> {
-        let (sessions, mut own) = (&self.0.sessions, Vec::new());
-        for pending in
-            supervision::approvals(sessions, &Account::owner(), request.into_inner()).await?
-        {
-            if self.about(&pending.session).await.is_ok() {
+        let (name, mut own) = (request.into_inner().session, Vec::new());
+        for pending in self.backend().list_approvals(&Account::owner(), &name).await? {
+            if self.0.holdings.check(&pending.session).await.is_ok() {
                 own.push(pending);
             }
         }
-        listed(stream::iter(own))
+        respond_with_stream(stream::iter(own).map(Ok))
     }
 
     async fn say(&self, request: Request<v1::SayRequest>) -> Reply<v1::SayResponse> {
         let v1::SayRequest { session, text } = request.into_inner();
-        let turn = self.about(&session).await?.say(&session, text).await?;
-        Ok(Response::new(v1::SayResponse { turn }))
+        respond(self.backend().say(self.find(session).await?, text).await)
     }
 
     async fn list_harnesses(
@@ -238,7 +224,7 @@ impl runner_server::Runner for Service {
         _: Request<v1::ListHarnessesRequest>,
     ) -> Reply<v1::ListHarnessesResponse> {
         let sessions = self.0.sessions.clone();
-        let harnesses = blocking(move || runtimes::list(&sessions, &Caller::default())).await;
+        let harnesses = blocking(move || harnesses::list(&sessions, &Caller::default())).await;
         Ok(Response::new(v1::ListHarnessesResponse { harnesses }))
     }
 }

@@ -17,12 +17,12 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::Streaming;
 
 use super::Runner;
-use crate::api::convert;
 use crate::harness::command::CallerStreams;
 use crate::lock::lock;
+use crate::request::backend::Follow;
 use crate::request::refusal::{Reason, Refusal};
 use crate::session::cursor::Cursor;
-use crate::session::queries::Follow;
+use crate::session::describe;
 
 /// A batch ends with the first event that passes this.
 const BATCH_BYTES: usize = 128 << 10;
@@ -95,7 +95,8 @@ impl Runner {
                 // A reply that is being held must not be stored, and the hub stores all of this.
                 Some(Kind::Approval(ask)) if ask.phase() == Phase::Output => ask.preview.clear(),
                 Some(Kind::Done(_)) => {
-                    batch.session = Some(convert::describe(&self.sessions, &event.session).await?);
+                    batch.session =
+                        Some(describe::with_memory(&self.sessions, &event.session).await?);
                 }
                 _ => {}
             }

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use cavvy_link::order::Work as Ordered;
 use cavvy_link::{Assignment, Bundle, Holding, Order, Origin, SaveRequest, Saved};
 use cavvy_proto::v1;
 use cavvy_snapshot::Name;
@@ -14,18 +13,16 @@ use tokio_util::io::StreamReader;
 use tonic::Status;
 
 use super::Runner;
-use crate::api::convert::{self, Asked};
-use crate::api::files;
 use crate::blocking::blocking;
-use crate::execute::Work;
-use crate::execute::restore::FileRequest;
-use crate::harness::command::{self, CallerStreams};
+use crate::harness::command::CallerStreams;
 use crate::plan::workdir;
 use crate::request::account::{Account, CallerId};
 use crate::request::caller::Caller;
 use crate::request::ids::SessionId;
 use crate::request::refusal::{Reason, Refusal, not_found};
-use crate::session::request::{HubIdentity, Request, RequestKind, Source};
+use crate::request::submission::{Source, Submission};
+use crate::session::describe;
+use crate::session::request::{HubIdentity, Request, Sender};
 
 const NAMED_FILES: usize = 20;
 
@@ -54,7 +51,7 @@ impl Runner {
         }
         self.holdings.began(holding.clone());
         // The turn has begun, so nothing may look like a refusal now.
-        Ok(convert::describe(&self.sessions, &holding.local).await.unwrap_or_default())
+        Ok(describe::with_memory(&self.sessions, &holding.local).await.unwrap_or_default())
     }
 
     /// Waits for a Begin that is under way, which may be from a link that has broken since.
@@ -159,7 +156,7 @@ impl Runner {
         order: Order,
         place: Option<(String, HubIdentity)>,
     ) -> Result<(), Refusal> {
-        let (request, terminal) = self.request(source, order, place).await?;
+        let (request, terminal) = self.request(source, order, place, Sender::Hub).await?;
         self.sessions.submit(request).await?;
         if let Some(terminal) = terminal {
             self.terminals.park(holding, terminal);
@@ -172,28 +169,16 @@ impl Runner {
         source: Source,
         Order { work, options, keep, env, caller, .. }: Order,
         place: Option<(String, HubIdentity)>,
+        sender: fn(Option<HubIdentity>) -> Sender,
     ) -> Result<(Request, Option<CallerStreams>), Refusal> {
-        let mut terminal = None;
-        let kind = match work {
-            None => RequestKind::Open,
-            Some(Ordered::Prompt(prompt)) => RequestKind::Work(Work::Prompt(prompt)),
-            Some(Ordered::Command(command)) => {
-                let (outer, streams) = command::connection();
-                terminal = Some(outer);
-                RequestKind::Work(Work::Command(command.words, streams))
-            }
-            Some(Ordered::Undo(undo)) => RequestKind::Files(files::undo(undo).1),
-            Some(Ordered::Apply(apply)) => RequestKind::Files(files::apply(apply)?.1),
-            Some(Ordered::Discard(_)) => RequestKind::Files(FileRequest::Discard),
-        };
         // The hub decides which of its callers may use which of its sessions.
         let account = Account { id: CallerId::at_hub(&caller), sees_all: true, inherits: false };
         let env = env.into_iter().collect();
         let caller = Caller { account, env, remote: true, ..Caller::default() };
-        let idempotency_key = String::new();
-        let asked = Asked { call: "", source, options, caller, kind, keep, idempotency_key };
+        let submission = Submission { options, keep, ..Submission::new(caller, source, work) };
         let (workdir, identity) = place.unzip();
-        let request = Request { workdir, identity, is_from_hub: true, ..asked.try_into()? };
+        let (request, terminal) = Request::new(submission, sender(identity))?;
+        let request = Request { workdir, ..request };
         if let Source::Exactly(local) = &request.source {
             // The list may have been taken away since the session was placed.
             let workdir = self.sessions.get(local).await?.record.workdir;
@@ -208,8 +193,8 @@ impl Runner {
         let (holding, order) =
             (assignment.holding.unwrap_or_default(), assignment.order.unwrap_or_default());
         let trial = async |source, order, place| {
-            let request = self.request(source, order, place).await?.0;
-            self.sessions.submit(Request { is_trial: true, ..request }).await.map(drop)
+            let request = self.request(source, order, place, Sender::HubDryRun).await?.0;
+            self.sessions.submit(request).await.map(drop)
         };
         let Some(origin) = assignment.origin else {
             self.holdings.check(&holding.local).await?;
@@ -242,7 +227,7 @@ impl Runner {
             creator: creator.clone(),
             first_path: None,
         };
-        self.sessions.import(workdir, creator, Some(identity), file).await.map(convert::session)
+        self.sessions.import(workdir, creator, Some(identity), file).await.map(describe::session)
     }
 
     pub(super) async fn save(&self, request: SaveRequest) -> Result<Saved, Status> {

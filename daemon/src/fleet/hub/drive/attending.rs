@@ -6,10 +6,10 @@ use cavvy_link::state::{Binding, Pending, SessionRecord};
 use cavvy_proto::v1::{self, CancelRequest, StopReason};
 use tokio::time::{sleep, timeout};
 
-use super::{Driver, POLL};
+use super::{Driver, POLL, Start};
 use crate::fleet::hub::line::Line;
 use crate::fleet::hub::log::Log;
-use crate::fleet::hub::placement::Wish;
+use crate::fleet::hub::requirements::Wish;
 use crate::fleet::hub::{Hub, bundles, record, relay};
 use crate::request::refusal::{Reason, Refusal};
 
@@ -34,7 +34,7 @@ impl Driver {
         let line = hub.line(&binding.runner, &binding.runner_id).await?;
         let (session, ticket) = (self.session.record.id.clone(), self.claim.ticket);
         let mut described = None;
-        if !(self.has_begun || pending.cancelled || log.last.batch.runner_seq > 0) {
+        if !(self.start == Start::Begun || pending.cancelled || log.last.batch.runner_seq > 0) {
             let begun = tokio::select! {
                 begun = self.begin(&line, pending) => begun,
                 fault = hub.forsaken(&session, ticket, &binding) => Err(fault),
@@ -42,12 +42,12 @@ impl Driver {
             match begun {
                 Ok(description) => described = Some(description),
                 Err(refusal) if refusal.reason == Reason::Unreachable => {
-                    self.is_in_doubt = true;
+                    self.start = Start::InDoubt;
                     return Err(refusal);
                 }
                 Err(refusal) => return self.refused(pending, refusal).await,
             }
-            self.has_begun = true;
+            self.start = Start::Begun;
             let _ = self.client.begun.take().map(|terminal| terminal.send(binding.clone()));
         }
         self.answer(Ok(()));
@@ -94,7 +94,11 @@ impl Driver {
         let is_established = record.binding.as_ref().is_some_and(|binding| binding.established);
         // A runner's retention may have removed a session that the hub still has whole.
         let is_forgotten = refusal.reason == Reason::SessionNotFound && Wish::of(record).can_move;
-        if self.is_in_doubt || pending.pinned || is_fork || (is_established && !is_forgotten) {
+        if self.start == Start::InDoubt
+            || pending.pinned
+            || is_fork
+            || (is_established && !is_forgotten)
+        {
             return self.fail(refusal).await;
         }
         self.is_vetted = false;

@@ -18,7 +18,7 @@ use tokio::time::sleep;
 pub use self::placing::Seat;
 use super::log::Log;
 use super::news::Bell;
-use super::placement::Candidate;
+use super::record::Candidate;
 use super::state::Session;
 use super::{Hub, lock, record, relay};
 use crate::request::refusal::{Reason, Refusal};
@@ -63,14 +63,21 @@ pub struct Driver {
     bell: Bell,
     /// Absent until it has been read.
     log: Option<Log>,
-    /// Whether a Begin may have arrived that was not answered.
-    is_in_doubt: bool,
-    has_begun: bool,
+    start: Start,
     failed_saves: u32,
     /// Whether the runners were asked since the last one refused.
     is_vetted: bool,
     /// The most telling of the refusals so far.
     refusal: Option<Refusal>,
+}
+
+/// What a driver knows of its own attempts to have a runner begin the turn.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Start {
+    NotBegun,
+    /// A Begin was not answered, and may have arrived.
+    InDoubt,
+    Begun,
 }
 
 impl Driver {
@@ -82,8 +89,7 @@ impl Driver {
             client,
             bell,
             log,
-            is_in_doubt: false,
-            has_begun: false,
+            start: Start::NotBegun,
             failed_saves: 0,
             is_vetted: false,
             refusal: None,

@@ -13,8 +13,8 @@ use tonic::{Request, Response, Status};
 
 use super::*;
 use crate::fleet::hub::fixture::{Bench, Nats, SECOND, enlist, silent};
-use crate::fleet::hub::serve::offer;
 use crate::fleet::hub::view::Digest;
+use crate::serve::hub::offer;
 
 const DAY: Duration = Duration::from_secs(86_400);
 

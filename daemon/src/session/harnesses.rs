@@ -1,22 +1,20 @@
-//! `ListHarnesses` and `Install`.
+//! Lists the harnesses, and installs their runtimes.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use cavvy_proto::v1::{self, Capabilities, InstallProgress, InstallRequest};
+use cavvy_proto::v1::{self, Capabilities, InstallProgress};
 use futures_util::StreamExt;
-use futures_util::stream::BoxStream;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Status;
 
-use super::access::{Principal, Role};
-use super::convert;
+use super::Sessions;
 use crate::harness::install::{DownloadProgress, Installer};
 use crate::harness::{COMMAND, Harness, ProgramSearch};
 use crate::plan::programs;
+use crate::request::backend::Items;
 use crate::request::caller::Caller;
 use crate::request::refusal::Refusal;
-use crate::session::Sessions;
 
 /// It may block.
 pub fn list(sessions: &Sessions, caller: &Caller) -> Vec<v1::Harness> {
@@ -56,30 +54,24 @@ pub fn list(sessions: &Sessions, caller: &Caller) -> Vec<v1::Harness> {
     config.harness_registry.iter().map(describe).chain([command]).collect()
 }
 
-pub type Installation = BoxStream<'static, Result<InstallProgress, Status>>;
-
 /// The installation is part of the stream, so it ends if the client leaves.
 pub fn install(
     sessions: Sessions,
-    who: Principal,
-    mut request: InstallRequest,
-) -> Result<Installation, Refusal> {
-    let harness = sessions.config().harness_registry.get(&request.harness)?.clone();
-    if who.role != Role::Owner || !sessions.config().host.trusts_callers() {
+    mut caller: Caller,
+    harness: &str,
+    mut env: HashMap<String, String>,
+) -> Result<Items<InstallProgress>, Refusal> {
+    let harness = sessions.config().harness_registry.get(harness)?.clone();
+    if !sessions.config().host.trusts_callers() {
         // npm runs on the host, and what it fetches then serves every caller.
-        (request.caller, request.env) = Default::default();
+        (caller.path, env) = Default::default();
     }
     let (progress, updates) = mpsc::channel(4);
     let work = async move {
-        let (path, runtimes) =
-            (convert::caller(&who, request.caller).search_path(), sessions.state().runtimes());
+        let (path, runtimes) = (caller.search_path(), sessions.state().runtimes());
         let search = ProgramSearch { path: &path, runtimes: &runtimes, workdir: None };
-        let install = Installer {
-            harness: &harness,
-            search,
-            scratch: &sessions.state().scratch(),
-            env: request.env,
-        };
+        let install =
+            Installer { harness: &harness, search, scratch: &sessions.state().scratch(), env };
         let program =
             sessions.shutdown().draining.run_until_cancelled(install.run(&progress)).await;
         let program = program.ok_or_else(Refusal::shutting_down)??;

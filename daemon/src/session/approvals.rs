@@ -1,27 +1,12 @@
-//! Approvals, replies and messages into a running turn.
+//! Passes a client's answer to the approval or the request that waits for it.
 
 use cavvy_proto::v1::{self, Verdict};
 
+use super::Sessions;
 use crate::enforce::Answer;
-use crate::request::account::Account;
 use crate::request::refusal::{Refusal, not_pending};
-use crate::session::Sessions;
 
 const MAX_REPLY: usize = 1 << 20;
-
-pub async fn approvals(
-    sessions: &Sessions,
-    account: &Account,
-    request: v1::ListApprovalsRequest,
-) -> Result<Vec<v1::PendingApproval>, Refusal> {
-    let session = match super::convert::given(request.session) {
-        Some(name) => Some(sessions.resolve(account, &name).await?),
-        None => None,
-    };
-    let mut waiting = sessions.pending().approvals(session.as_deref());
-    waiting.retain(|pending| sessions.is_live_for(account, &pending.session));
-    Ok(waiting)
-}
 
 /// `may_answer` is asked about the approval's session.
 pub fn answer(
@@ -47,7 +32,7 @@ pub fn reply(
     sessions: &Sessions,
     may_reply: impl Fn(&str) -> bool,
     request: v1::ReplyRequest,
-) -> Result<v1::ReplyResponse, Refusal> {
+) -> Result<(), Refusal> {
     let v1::ReplyRequest { id, text, is_error } = request;
     if text.len() > MAX_REPLY {
         return Err(Refusal::invalid("a reply may have 1 MiB; send a shorter one"));
@@ -56,6 +41,5 @@ pub fn reply(
     if !pending_requests.session_of(&id).is_some_and(|session| may_reply(&session)) {
         return Err(not_pending("request", &id));
     }
-    pending_requests.reply(&id, if is_error { Err(text) } else { Ok(text) })?;
-    Ok(v1::ReplyResponse {})
+    pending_requests.reply(&id, if is_error { Err(text) } else { Ok(text) })
 }

@@ -4,11 +4,12 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use async_nats::jetstream::{self, Context};
-use cavvy_chunks::JetStore;
 use cavvy_snapshot::{Bytes, Error, MAX_CHUNK_BYTES, Name, Store, put_blob};
 use futures_util::StreamExt;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
+
+use super::JetStore;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -43,7 +44,8 @@ impl Nats {
     }
 
     async fn store(&self) -> JetStore {
-        JetStore::open(self.context.clone(), 1).await.unwrap().renewing_after(Duration::ZERO)
+        let store = JetStore::open(self.context.clone(), 1).await.unwrap();
+        JetStore { renew_after: Duration::ZERO, ..store }
     }
 
     async fn messages(&self, stream: &str) -> u64 {

@@ -37,6 +37,7 @@ pub struct JetStore {
     chunks: Arc<Shelf>,
     marks: Arc<Shelf>,
     reads: Arc<Semaphore>,
+    /// All hubs that share the streams must agree on this.
     renew_after: Duration,
     /// The hash of the namespace. The unnamed one has none.
     namespace: Option<Name>,
@@ -74,11 +75,6 @@ impl JetStore {
         let pairs = name.as_bytes().iter().zip(namespace.as_bytes());
         let key: Vec<u8> = pairs.map(|(left, right)| left ^ right).collect();
         Name::try_from(&key[..]).expect("it is as long as a name")
-    }
-
-    /// Changes how exactly uses are recorded, from 12 hours. All who share the streams must agree.
-    pub fn renewing_after(self, renew_after: Duration) -> JetStore {
-        JetStore { renew_after, ..self }
     }
 
     /// Removes the chunks that no `live` root reaches and that were not put or found by `missing` for `older_than`,
@@ -310,3 +306,6 @@ fn encode(chunk: Option<u64>) -> Bytes {
 fn unreachable(cause: impl Display) -> Error {
     Error::Unreachable(format!("NATS: {cause}"))
 }
+
+#[cfg(test)]
+mod tests;

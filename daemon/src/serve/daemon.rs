@@ -1,24 +1,22 @@
 //! The daemon's life: start, serve, drain, stop.
 
-use std::io;
-use std::path::{Path, PathBuf, absolute};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use cavvy_proto::paths;
 use cavvy_sandbox::Delegation;
 use futures_util::future::{OptionFuture, join as join_both};
-use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use super::{FAREWELL_LIMIT, Paths, Places, listen};
 use crate::api;
 use crate::config::{Loaded, Presence};
 use crate::fleet::runner::{self, Join};
-use crate::plan::config_check;
 use crate::session::Sessions;
+use crate::session::backend::LocalBackend;
 use crate::state::State;
 use crate::systemd::activation::Activated;
 use crate::systemd::manager::Manager;
@@ -27,53 +25,8 @@ use crate::systemd_credentials;
 
 /// How long interrupted turns get to list their files. The next start ends any that are left.
 const HALT_LIMIT: Duration = Duration::from_secs(20);
-/// How long clients get to read their last events.
-pub(crate) const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
 /// The system unit's configuration and keys.
 const SYSTEM_CONFIG_DIR: &str = "/etc/cavvy";
-
-/// Where the daemon's files are. Those that are absent have their default.
-pub struct Paths {
-    pub socket: Option<PathBuf>,
-    pub state_dir: Option<PathBuf>,
-    pub config: Option<PathBuf>,
-}
-
-pub(crate) struct Places {
-    pub socket: PathBuf,
-    pub state_dir: PathBuf,
-    pub config_file: Option<(PathBuf, Presence)>,
-}
-
-impl Paths {
-    pub(crate) fn resolve(self, activated: Option<&Activated>) -> anyhow::Result<Places> {
-        let choose = |given: Option<PathBuf>, default: fn() -> Option<PathBuf>, flag: &str| {
-            let path = given.or_else(default);
-            anyhow::Ok(absolute(
-                path.with_context(|| format!("HOME is not set; set it, or pass {flag}"))?,
-            )?)
-        };
-        let passed = activated.map(|activated| activated.path.clone());
-        Ok(Places {
-            socket: choose(passed.or(self.socket), paths::default_socket, "--socket")?,
-            state_dir: choose(self.state_dir, paths::default_state_dir, "--state-dir")?,
-            config_file: config_file(self.config)?,
-        })
-    }
-}
-
-/// The socket that was passed, or else a new one.
-pub(crate) fn listen(
-    activated: Option<Activated>,
-    socket: &Path,
-    entrances: &api::Entrances,
-) -> anyhow::Result<(UnixListener, Option<api::socket::Claim>)> {
-    match activated {
-        Some(activated) => Ok((UnixListener::from_std(activated.listener)?, None)),
-        None => api::socket::bind(socket, entrances.group())
-            .map(|(listener, claim)| (listener, Some(claim))),
-    }
-}
 
 /// Runs until it is told to stop. An error means that the daemon could not start.
 /// `delegated` says that its cgroup is its own.
@@ -108,7 +61,13 @@ pub async fn serve(
     let (listener, _claim) = listen(activated, &socket, &entrances)?;
     sessions.start().await?;
     let stop = CancellationToken::new();
-    let offer = entrances.offer(sessions.clone());
+    let (backend, measured) = (LocalBackend(sessions.clone()), sessions.clone());
+    let offer = api::Offer {
+        routes: api::routes(backend, entrances.tokens.clone(), entrances.description()),
+        metrics: Arc::new(move || crate::metrics::render(measured.load())),
+        draining: sessions.shutdown().draining.clone(),
+        annex: None,
+    };
     let mut server = tokio::spawn(api::serve(listener, entrances, offer, stop.clone()));
     let link =
         member.map(|member| tokio::spawn(runner::run(member, sessions.clone(), stop.clone())));
@@ -152,17 +111,6 @@ async fn wait_for_turns(ended: impl Future) {
     if timeout(HALT_LIMIT, ended).await.is_err() {
         tracing::warn!("some turns did not end in time; the next start ends them");
     }
-}
-
-/// Reads the configuration as a start or a reload would, and refuses what every turn would.
-pub fn check(given: Option<PathBuf>) -> anyhow::Result<()> {
-    config_check::check(&Loaded::read(config_file(given)?, Vec::new())?)
-}
-
-fn config_file(given: Option<PathBuf>) -> io::Result<Option<(PathBuf, Presence)>> {
-    let presence = if given.is_some() { Presence::Required } else { Presence::Optional };
-    let file = given.or_else(paths::default_config).map(absolute).transpose()?;
-    Ok(file.map(|file| (file, presence)))
 }
 
 /// The daemon's own files, but for those that the configuration names.

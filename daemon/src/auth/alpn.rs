@@ -1,0 +1,22 @@
+//! Lets other protocols share the API's TLS port.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use rustls::ServerConfig;
+use tokio::net::TcpStream;
+use tokio_rustls::server::TlsStream;
+
+use super::pending::Place;
+
+/// Serves the protocols that a client chooses by ALPN, with authentication of their own.
+pub trait Annex: Send + Sync {
+    /// The TLS configuration for a protocol, if it is one of these.
+    fn tls(&self, protocol: &[u8]) -> Option<Arc<ServerConfig>>;
+    /// The slot has to be held until the client has shown a credential.
+    fn converse(
+        self: Arc<Self>,
+        stream: TlsStream<TcpStream>,
+        place: Place,
+    ) -> BoxFuture<'static, ()>;
+}

@@ -1,0 +1,264 @@
+//! Serves the public API with a fleet of runners.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use cavvy_link::order::Work;
+use cavvy_link::{Answer, SessionReply};
+use cavvy_proto::v1::{self, preview_request};
+use futures_util::{StreamExt, TryStreamExt};
+
+use super::cursor::Cursor;
+use super::intake::Accepted;
+use super::line::Line;
+use super::requirements::Wish;
+use super::state::{Contest, Session};
+use super::{Hub, exec, record};
+use crate::auth::tokens::{TokenStore, Tokens};
+use crate::request::account::Account;
+use crate::request::backend::{
+    Attachment, Backend, Input, Items, Result, TurnStream, previewed_session,
+};
+use crate::request::caller::Caller;
+use crate::request::refusal::{Refusal, no_running_turn};
+use crate::request::submission::{Source, Submission};
+
+/// The backend of a hub, which answers from its own records or asks a session's runner.
+#[derive(Clone)]
+pub struct HubBackend(pub Arc<Hub>);
+
+fn refuse_upload(session: &Session) -> Result<()> {
+    let message = "the session works on an uploaded copy: `cavvy apply` brings its changes to your folder, and `cavvy undo` takes a turn back";
+    record::upload(&session.record).map_or(Ok(()), |_| Err(Refusal::invalid(message)))
+}
+
+/// A runner's streamed answer, for a client.
+fn forward<T: Send + 'static>(line: &Line, items: tonic::Streaming<T>) -> Items<T> {
+    let line = line.clone();
+    items.map_err(move |status| line.refusal(status)).boxed()
+}
+
+#[tonic::async_trait]
+impl Backend for HubBackend {
+    type Session = Session;
+
+    async fn find(&self, account: &Account, name: &str) -> Result<Session> {
+        self.0.session_for(account, name).await
+    }
+
+    async fn create_session(&self, submission: Submission) -> Result<v1::Session> {
+        self.0.open_session(submission).await
+    }
+
+    async fn send_turn(&self, submission: Submission) -> Result<v1::SendTurnResponse> {
+        let Accepted { session, turn, .. } = self.0.submit(submission).await?;
+        Ok(v1::SendTurnResponse { session, turn })
+    }
+
+    async fn stream_turn(&self, submission: Submission) -> Result<TurnStream> {
+        if let Some(Work::Apply(_) | Work::Discard(_)) = &submission.work
+            && let Source::Exactly(name) = &submission.source
+        {
+            refuse_upload(&self.find(&submission.caller.account, name).await?)?;
+        }
+        let Accepted { session, turn, .. } = self.0.submit(submission).await?;
+        let cursor = Cursor::of_turn(self.0.clone(), session.clone(), turn).serving();
+        Ok(TurnStream { session, turn, events: cursor.into_stream() })
+    }
+
+    async fn exec(&self, submission: Submission, stdin: Input) -> Result<TurnStream> {
+        exec::exec(&self.0, submission, stdin).await
+    }
+
+    async fn import_session(
+        &self,
+        caller: Caller,
+        start: v1::ImportStart,
+        file: Input,
+    ) -> Result<v1::Session> {
+        self.0.import(caller.account.id, start, file).await
+    }
+
+    async fn attach(&self, session: Session, how: Attachment) -> Result<Items<v1::Event>> {
+        let Attachment { from_seq, follow, turn, serve } = how;
+        let cursor = Cursor::attach(self.0.clone(), session.record, from_seq, follow, turn).await?;
+        Ok(if serve { cursor.serving() } else { cursor }.into_stream())
+    }
+
+    async fn cancel(&self, mut session: Session, turn: Option<u32>) -> Result<v1::CancelResponse> {
+        self.0.cancel(&mut session, turn).await
+    }
+
+    async fn say(&self, session: Session, text: String) -> Result<v1::SayResponse> {
+        if !session.record.pending.first().is_some_and(|next| next.sent) {
+            return Err(no_running_turn());
+        }
+        let (line, session) = self.0.owner(&session.record).await?;
+        // This call has no time limit, since an input policy may hold it until its ask is answered.
+        let said = line.api().say(v1::SayRequest { session, text }).await;
+        Ok(said.map_err(|status| line.refusal(status))?.into_inner())
+    }
+
+    async fn close_session(&self, session: Session) -> Result<v1::Session> {
+        self.0.close(session).await
+    }
+
+    async fn detach_session(&self, session: Session) -> Result<v1::Handle> {
+        self.0.detach(session).await
+    }
+
+    async fn delete_session(&self, session: Session, force: bool) -> Result<String> {
+        self.0.remove(session, force).await
+    }
+
+    async fn get_session(&self, session: Session) -> Result<v1::Session> {
+        self.0.describe(&session.record).await
+    }
+
+    async fn export_session(&self, session: Session) -> Result<Items<v1::ExportChunk>> {
+        let (line, session) = self.0.owner(&session.record).await?;
+        let request = v1::ExportSessionRequest { session };
+        Ok(forward(&line, line.ask(line.api().export_session(request)).await?))
+    }
+
+    async fn list_files(
+        &self,
+        session: Session,
+        request: v1::ListFilesRequest,
+    ) -> Result<v1::ListFilesResponse> {
+        let (line, session) = self.0.owner(&session.record).await?;
+        line.ask(line.api().list_files(v1::ListFilesRequest { session, ..request })).await
+    }
+
+    async fn diff(
+        &self,
+        session: Session,
+        request: v1::DiffRequest,
+    ) -> Result<Items<v1::FileChange>> {
+        let (line, session) = self.0.owner(&session.record).await?;
+        let request = v1::DiffRequest { session, ..request };
+        Ok(forward(&line, line.ask(line.api().diff(request)).await?))
+    }
+
+    async fn preview(
+        &self,
+        session: Session,
+        mut request: v1::PreviewRequest,
+    ) -> Result<Items<v1::PlannedChange>> {
+        if let Some(preview_request::Request::Apply(_)) = &request.request {
+            refuse_upload(&session)?;
+        }
+        let (line, local) = self.0.owner(&session.record).await?;
+        *previewed_session(&mut request)? = local;
+        Ok(forward(&line, line.ask(line.api().preview(request)).await?))
+    }
+
+    async fn list_sessions(
+        &self,
+        account: &Account,
+        request: v1::ListSessionsRequest,
+    ) -> Result<v1::ListSessionsResponse> {
+        self.0.list(account, request).await
+    }
+
+    async fn list_approvals(
+        &self,
+        account: &Account,
+        name: &str,
+    ) -> Result<Vec<v1::PendingApproval>> {
+        self.0.approvals(account, name).await
+    }
+
+    async fn answer_approval(
+        &self,
+        account: &Account,
+        by: String,
+        answer: v1::AnswerApprovalRequest,
+    ) -> Result<v1::AnswerApprovalResponse> {
+        let (session, line, local, id) = self.0.asker(account, "approval", &answer.id).await?;
+        let request = Some(v1::AnswerApprovalRequest { id, ..answer });
+        line.ask(line.api().answer_approval(Answer { local, request, by })).await?;
+        Ok(v1::AnswerApprovalResponse { session })
+    }
+
+    async fn reply(&self, account: &Account, reply: v1::ReplyRequest) -> Result<()> {
+        let (_, line, local, id) = self.0.asker(account, "request", &reply.id).await?;
+        let request = Some(v1::ReplyRequest { id, ..reply });
+        line.ask(line.api().reply(SessionReply { local, request })).await.map(drop)
+    }
+
+    async fn get_storage(&self, account: &Account) -> Result<v1::Storage> {
+        self.0.storage(account).await
+    }
+
+    async fn prune_storage(&self, _: Account) -> Result<v1::StorageSizes> {
+        self.0.prune().await
+    }
+
+    async fn watch(&self, _: Caller, mut request: v1::WatchRequest) -> Result<Items<v1::Event>> {
+        let wish = Wish { runner: std::mem::take(&mut request.runner), ..Wish::default() };
+        let request = &request;
+        let watch = |line: Line, _| async move {
+            Ok(forward(&line, line.ask(line.api().watch(request.clone())).await?))
+        };
+        let events = self.0.first_that(&wish, watch).await?;
+        // A runner must not be able to pass its events off as a session's.
+        Ok(events.map_ok(|event| v1::Event { session: String::new(), turn: 0, ..event }).boxed())
+    }
+
+    async fn doctor(&self, _: Caller, _: Vec<String>) -> Result<Vec<v1::Check>> {
+        Ok(self.0.doctor())
+    }
+
+    async fn list_harnesses(&self, _: Caller) -> Result<Vec<v1::Harness>> {
+        let list = |line: Line, _| async move {
+            line.ask(line.api().list_harnesses(v1::ListHarnessesRequest::default())).await
+        };
+        let mut all = self.0.first_that(&Wish::default(), list).await?.harnesses;
+        for harness in all.iter_mut().filter(|harness| harness.program.is_empty()) {
+            let wish = Wish { harness: harness.name.clone(), ..Wish::default() };
+            let elsewhere = self.0.first_that(&wish, list).await.unwrap_or_default().harnesses;
+            if let Some(other) = elsewhere.into_iter().find(|other| other.name == harness.name) {
+                *harness = other;
+            }
+        }
+        Ok(all)
+    }
+
+    async fn install(
+        &self,
+        _: Caller,
+        _: String,
+        _: HashMap<String, String>,
+    ) -> Result<Items<v1::InstallProgress>> {
+        Err(Refusal::invalid("a hub runs no runtime; run `cavvy install` on each runner's machine"))
+    }
+
+    async fn shutdown(&self) {
+        self.0.stop.cancel();
+    }
+}
+
+#[tonic::async_trait]
+impl TokenStore for HubBackend {
+    fn current(&self) -> &Tokens {
+        &self.0.tokens
+    }
+
+    /// Changes a copy of the tokens, which takes effect on every hub once it is stored.
+    async fn update<T: Send + 'static>(
+        &self,
+        change: impl for<'a> Fn(&'a Tokens) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<T> {
+        let contest = Contest::begin();
+        loop {
+            let stored = self.0.state.last("tokens").await?;
+            let tokens = Tokens::decode(&stored.bytes).map_err(Refusal::storage)?;
+            let outcome = change(&tokens)?;
+            if self.0.write("tokens", stored.revision, tokens.encode()).await?.is_some() {
+                return Ok(outcome);
+            }
+            contest.go_on()?;
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! What a session's next turn needs of a runner.
+
+use std::collections::HashMap;
+
+use cavvy_link::state::{Binding, SessionRecord};
+
+/// What a session's next turn needs of a runner.
+#[derive(Debug, Clone, Default)]
+pub struct Wish {
+    pub bound: Option<Binding>,
+    /// Whether it can go on elsewhere if its runner is lost.
+    pub can_move: bool,
+    pub runner: String,
+    pub labels: HashMap<String, String>,
+    /// Empty if any will do.
+    pub harness: String,
+    /// The ids of the runners that have refused it.
+    pub unfit: Vec<String>,
+}
+
+impl Wish {
+    pub fn of(record: &SessionRecord) -> Self {
+        let origin = record.origin.as_ref();
+        let options = origin.and_then(|origin| origin.options.as_ref());
+        let own = record.description.as_ref().and_then(|session| session.options.as_ref());
+        let named = |options: &&cavvy_proto::v1::SessionOptions| !options.harness.is_empty();
+        Self {
+            bound: record.binding.clone(),
+            can_move: origin
+                .is_some_and(|origin| origin.bundle.is_some() && origin.fork_of.is_empty())
+                && !record.pending.first().is_some_and(super::record::is_on_files),
+            runner: record.wanted_runner.clone(),
+            labels: record.wanted_labels.clone(),
+            harness: options.filter(named).or(own).map(|it| it.harness.clone()).unwrap_or_default(),
+            unfit: record.pending.first().map(|next| next.unfit.clone()).unwrap_or_default(),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! A session in the form that clients see.
+
+use cavvy_proto::v1;
+
+use super::Sessions;
+use super::queries::Summary;
+use crate::journal::Record;
+use crate::request::options::api as options;
+use crate::request::refusal::Refusal;
+use crate::request::submission::HANDLE_VERSION;
+
+pub fn handle(record: &Record) -> v1::Handle {
+    v1::Handle {
+        version: HANDLE_VERSION,
+        harness: record.options.harness.clone().unwrap_or_default(),
+        session: record.id.to_string(),
+        native_session_id: record
+            .conversation
+            .as_ref()
+            .map(|conversation| conversation.id.clone())
+            .unwrap_or_default(),
+        workdir: record.workdir.to_string(),
+        model: record.options.model.clone().unwrap_or_default(),
+    }
+}
+
+/// A session with all that it remembers.
+pub async fn with_memory(sessions: &Sessions, name: &str) -> Result<v1::Session, Refusal> {
+    let summary = sessions.get(name).await?;
+    let memory = sessions.memory(&summary.record.id).await?;
+    let recalled = std::mem::take(&mut *memory.state());
+    Ok(v1::Session {
+        labels: recalled.labels.into_iter().collect(),
+        tasks: recalled.tasks.into_iter().map(v1::Task::from).collect(),
+        goal: recalled.goal,
+        parent: recalled.parent,
+        ..session(summary)
+    })
+}
+
+pub fn session(Summary { record, state }: Summary) -> v1::Session {
+    let handle = Some(handle(&record));
+    v1::Session {
+        id: record.id.into(),
+        creator: record.creator.to_string(),
+        state: state.into(),
+        options: Some(v1::SessionOptions {
+            workdir: record.workdir.into(),
+            ..options::to_api(record.options)
+        }),
+        title: record.title,
+        created: Some(record.created.into()),
+        updated: Some(record.updated.into()),
+        turns: record.turns,
+        last_seq: record.last_seq,
+        last_stop_reason: record.last_stop.into(),
+        cost: record.cost.total(),
+        cost_estimated: record.cost.is_estimate(),
+        forked_from: record.forked_from.map(String::from).unwrap_or_default(),
+        handle,
+        ..v1::Session::default()
+    }
+}
