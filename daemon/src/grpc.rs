@@ -29,7 +29,7 @@ pub fn respond_with_stream<T: 'static>(
 
 /// The account of a request's caller, which `api` adds when it authorizes the request.
 pub fn account(extensions: &Extensions) -> Account {
-    extensions.get::<Account>().expect("every authorized request has an account").clone()
+    extensions.get::<Account>().expect("the request was authorized").clone()
 }
 
 /// A stream that is empty or too slow gives the default message.

@@ -38,10 +38,10 @@ mod text;
 mod toolchains;
 mod turn;
 
-pub use fleet::runner::Join;
+pub use fleet::runner::JoinFlags;
 pub use scope::run_in_scope;
 pub use serve::daemon::serve;
 pub use serve::hub::{HubFlags, serve_hub};
 pub use serve::{Paths, check};
-pub use systemd::activation::Activated;
+pub use systemd::activation::ActivatedSocket;
 pub use systemd::logging::start_logging;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use cavvyd::{Activated, HubFlags, Join, Paths};
+use cavvyd::{ActivatedSocket, HubFlags, JoinFlags, Paths};
 use clap::{CommandFactory, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -97,7 +97,7 @@ fn run(args: Args) -> anyhow::Result<ExitCode> {
     if check {
         return cavvyd::check(config).map(|()| ExitCode::SUCCESS);
     }
-    let activated = if detached { None } else { Activated::take()? };
+    let activated = if detached { None } else { ActivatedSocket::take()? };
     if detached {
         cavvy_sandbox::close_inherited_descriptors()?;
         // This fails only if the process leads a group already, as it does under a shell.
@@ -121,9 +121,12 @@ fn run(args: Args) -> anyhow::Result<ExitCode> {
         .build()?;
     let paths = Paths { socket, state_dir, config };
     let outcome = match role {
-        None => {
-            runtime.block_on(cavvyd::serve(paths, activated, delegated, Join { token: join, name }))
-        }
+        None => runtime.block_on(cavvyd::serve(
+            paths,
+            activated,
+            delegated,
+            JoinFlags { token: join, name },
+        )),
         Some(Role::Hub { listen, nats }) => {
             runtime.block_on(cavvyd::serve_hub(paths, activated, HubFlags { listen, nats }))
         }

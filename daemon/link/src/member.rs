@@ -17,9 +17,10 @@ use crate::enrolment_client::EnrolmentClient;
 use crate::{EnrolRequest, Invitation, Membership, tls, transport};
 
 const FORMAT: u32 = 1;
-/// How long a hub may take over a handshake, and over its answer.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// How long a hub may take for a handshake, and for its answer.
+const HUB_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// Why a runner cannot join a hub, or open a link to it.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("that is not a whole join token; `cavvy token join` prints one at the hub's socket")]
@@ -31,9 +32,9 @@ pub enum Error {
     #[error("cannot reach the hub at {url}: {cause}")]
     Unreachable { url: String, cause: String },
     #[error("the server at {url} is not the hub that made the join token ({cause})")]
-    Impostor { url: String, cause: String },
+    WrongHub { url: String, cause: String },
     #[error("the hub does not accept the runner's certificate")]
-    Unwelcome,
+    CertificateRejected,
     #[error("the hub refuses: {0}")]
     Refused(String),
 }
@@ -87,7 +88,7 @@ impl Membership {
         let proof = CertificateParams::default().self_signed(&key).map_err(damaged)?;
         let stream = self.dial(url, tls::ENROL, proof.der().to_vec()).await?;
         let call = async {
-            let (route, connection) = transport::call(stream, PATIENCE).await?;
+            let (route, connection) = transport::call(stream, HUB_TIMEOUT).await?;
             let mut hub = EnrolmentClient::new(route);
             tokio::select! {
                 biased;
@@ -95,7 +96,7 @@ impl Membership {
                 () = connection => Err(tonic::Status::unavailable("it closed the connection")),
             }
         };
-        let answer = timeout(PATIENCE, call).await.map_err(|late| unreachable(url, late))?;
+        let answer = timeout(HUB_TIMEOUT, call).await.map_err(|late| unreachable(url, late))?;
         let enrolled = answer.map_err(|status| match status.code() {
             tonic::Code::Unauthenticated | tonic::Code::InvalidArgument => {
                 Error::Refused(status.message().into())
@@ -114,10 +115,10 @@ impl Membership {
     pub async fn link(&self, url: &str) -> Result<TlsStream<TcpStream>, Error> {
         let mut stream = self.dial(url, tls::LINK, self.certificate.clone()).await?;
         // In TLS 1.3 a server judges the certificate after the client's handshake has ended.
-        match timeout(PATIENCE, stream.read_u8()).await.map_err(|late| unreachable(url, late))? {
-            Ok(tls::WELCOME) => Ok(stream),
-            Ok(_) => Err(Error::Unwelcome),
-            Err(error) if tls_error(&error).is_some() => Err(Error::Unwelcome),
+        match timeout(HUB_TIMEOUT, stream.read_u8()).await.map_err(|late| unreachable(url, late))? {
+            Ok(tls::ACCEPTED) => Ok(stream),
+            Ok(_) => Err(Error::CertificateRejected),
+            Err(error) if tls_error(&error).is_some() => Err(Error::CertificateRejected),
             Err(error) => Err(unreachable(url, error)),
         }
     }
@@ -139,9 +140,10 @@ impl Membership {
             stream.set_nodelay(true)?;
             connector.connect(tls::hub_name(), stream).await
         };
-        let stream = timeout(PATIENCE, handshake).await.map_err(|late| unreachable(url, late))?;
+        let stream =
+            timeout(HUB_TIMEOUT, handshake).await.map_err(|late| unreachable(url, late))?;
         stream.map_err(|error| match tls_error(&error) {
-            Some(cause) => Error::Impostor { url: url.into(), cause: cause.to_string() },
+            Some(cause) => Error::WrongHub { url: url.into(), cause: cause.to_string() },
             None => unreachable(url, error),
         })
     }

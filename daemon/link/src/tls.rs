@@ -1,4 +1,5 @@
-//! TLS between a runner and a hub. It shares the clients' port, and ALPN tells the three apart.
+//! TLS between a runner and a hub. It shares the clients' port, and ALPN tells clients, enrolments
+//! and links apart.
 
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use crate::Anchor;
 pub const ENROL: &[u8] = b"cavvy-enrol/1";
 pub const LINK: &[u8] = b"cavvy-link/1";
 /// A hub's first byte on a link. After any other, it closes the connection.
-pub const WELCOME: u8 = 1;
+pub const ACCEPTED: u8 = 1;
 /// Runners know a hub by its CA, so its certificate has this name whatever its address is.
 pub const HUB_NAME: &str = "hub.cavvy.invalid";
 

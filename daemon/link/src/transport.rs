@@ -19,7 +19,7 @@ const STREAM_WINDOW: u32 = 256 << 10;
 /// Every stream can fill its own window, so one whose reader has stalled holds up no other.
 const CONNECTION_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
 
-/// What a generated client calls through.
+/// The transport for a generated gRPC client.
 pub type Route = BoxCloneSyncService<Request<Body>, Response<Body>, Status>;
 
 /// The route works while the future is polled. That ends with the connection, as when the other
@@ -50,11 +50,12 @@ pub async fn call(
     Ok((Route::new(route), async { drop(connection.await) }))
 }
 
-/// Who is served.
+/// Who is at the other end of a connection that is served. That sets its limits.
 #[derive(Debug, Clone, Copy)]
 pub enum Peer {
-    /// Anyone, who gets little room. The caller limits the time.
-    Stranger,
+    /// A peer that is not authenticated, and gets one call with a small window. The caller limits
+    /// the time.
+    Unauthenticated,
     /// A hub, with `silence` as in [`call`].
     Hub { silence: Duration },
 }
@@ -75,7 +76,9 @@ where
     });
     let mut builder = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
     match peer {
-        Peer::Stranger => builder.max_concurrent_streams(1).initial_stream_window_size(16 << 10),
+        Peer::Unauthenticated => {
+            builder.max_concurrent_streams(1).initial_stream_window_size(16 << 10)
+        }
         Peer::Hub { silence } => builder
             .timer(TokioTimer::new())
             .max_concurrent_streams(MAX_STREAMS)

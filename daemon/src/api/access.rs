@@ -10,7 +10,7 @@ use crate::blocking::blocking;
 use crate::request::account::Account;
 use crate::request::refusal::{Reason, Refusal};
 
-/// Each role may do all that those before it may.
+/// What a caller may do. Each role may do all that those before it may.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     /// The holder of a viewing token.
@@ -32,6 +32,7 @@ pub struct Principal {
     pub identity: Identity,
 }
 
+/// Who a caller is: a local user, the holder of a token, or the subject of a certificate.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Identity {
     User(u32),
@@ -50,7 +51,7 @@ impl fmt::Display for Identity {
 }
 
 /// The least role that may call a method. One that is not listed is served to no one.
-pub fn needed(path: &str) -> Option<Role> {
+pub fn required_role(path: &str) -> Option<Role> {
     let (service, method) = path.strip_prefix('/')?.split_once('/')?;
     match service {
         "cavvy.v1.Cavvy" => {}
@@ -92,7 +93,7 @@ pub fn needed(path: &str) -> Option<Role> {
 
 impl Principal {
     pub fn of<T>(request: &tonic::Request<T>) -> Self {
-        request.extensions().get::<Self>().expect("the guard names every caller").clone()
+        request.extensions().get::<Self>().expect("the request was authorized").clone()
     }
 
     pub fn require(&self, needed: Role) -> Result<(), Refusal> {
@@ -141,8 +142,8 @@ impl Principal {
         user.map_or_else(|| self.identity.to_string(), |user| user.name)
     }
 
-    /// A session as this caller may see it.
-    pub fn sees(&self, mut session: v1::Session) -> v1::Session {
+    /// Removes from a session what this caller may not see.
+    pub fn mask(&self, mut session: v1::Session) -> v1::Session {
         if self.role == Role::Viewer {
             session.options.iter_mut().for_each(hide_values);
         }
@@ -173,7 +174,8 @@ mod tests {
             for service in &file.service {
                 for method in &service.method {
                     let path = format!("/{}.{}/{}", file.package(), service.name(), method.name());
-                    let role = needed(&path).unwrap_or_else(|| panic!("decide who calls {path}"));
+                    let role =
+                        required_role(&path).unwrap_or_else(|| panic!("decide who calls {path}"));
                     methods.push((method.name(), role));
                 }
             }
@@ -193,7 +195,7 @@ mod tests {
              GetListener"
         );
         for path in ["/cavvy.v1.Cavvy/Later", "/cavvy.v1.Cavvy/Diff/../Run", "/other/Diff", ""] {
-            assert_eq!(needed(path), None, "{path}");
+            assert_eq!(required_role(path), None, "{path}");
         }
     }
 
@@ -206,7 +208,7 @@ mod tests {
             let options = Some(v1::SessionOptions { agents, ..inner });
             v1::Session { options, ..Default::default() }
         };
-        let seen = |role| Principal { role, identity: Identity::User(1) }.sees(session("x=y"));
+        let seen = |role| Principal { role, identity: Identity::User(1) }.mask(session("x=y"));
         assert_eq!([Role::Viewer, Role::Remote].map(seen), [session("[hidden]"), session("x=y")]);
     }
 }

@@ -1,14 +1,14 @@
 //! The public API: its listeners, who may call what, and the handlers in front of a backend.
 //!
 //! A connection is authenticated by its listener (`socket`, `remote`). Each of its requests is then
-//! authorized (`guard`, by the rules in `access`) and handled (`service`).
+//! authorized (`authorize`, by the rules in `access`) and handled (`service`).
 
 mod access;
+mod authorize;
 mod convert;
-mod guard;
+mod metrics_port;
 mod policies;
 pub mod remote;
-mod scrape;
 mod service;
 pub mod socket;
 mod tls;
@@ -33,43 +33,44 @@ use tonic::transport::Server;
 use tonic_health::ServingStatus;
 
 use self::service::Service;
-use crate::auth::alpn::Annex;
-use crate::auth::authority::Authority;
+use crate::auth::alpn::AlpnHandler;
+use crate::auth::authority::CertificateAuthority;
 use crate::auth::tokens::{TokenStore, Tokens};
 use crate::config::Config;
 use crate::grpc::MAX_MESSAGE;
 use crate::request::backend::Backend;
 
-/// A local client's further calls on one connection wait.
+/// How many calls a local connection may have at once. Further ones wait.
 const MAX_STREAMS: u32 = 1024;
 /// What a client may send ahead on one call, and on one connection. The second is larger so that
 /// input which a command does not read cannot keep a `Cancel` from getting through.
 const STREAM_WINDOW: u32 = 512 << 10;
 const CONNECTION_WINDOW: u32 = 64 << 20;
 
-/// The ways in that the configuration adds to the owner's own.
-pub struct Entrances {
+/// How the API can be reached beside the owner's use of the Unix socket: a group that may use the
+/// socket, a TLS port with its tokens, and a port for metrics.
+pub struct Listeners {
     group: Option<Gid>,
     pub tokens: Arc<Tokens>,
-    remote: Option<remote::Listener>,
+    remote: Option<remote::RemoteListener>,
     metrics: Option<TcpListener>,
 }
 
-/// What the entrances lead to.
-pub struct Offer {
+/// What the listeners serve.
+pub struct Services {
     /// `cavvy.v1.Cavvy`, and any other services.
     pub routes: Routes,
-    pub metrics: scrape::Render,
+    pub metrics: metrics_port::RenderMetrics,
     /// Makes the health service say that it does not serve.
     pub draining: CancellationToken,
-    pub annex: Option<Arc<dyn Annex>>,
+    pub alpn: Option<Arc<dyn AlpnHandler>>,
 }
 
-impl Entrances {
+impl Listeners {
     /// Binds a daemon's ports. The state folder must be locked already. It may block.
     pub fn open(config: &Config, state: &Path) -> anyhow::Result<Self> {
-        let authority = || Authority::kept_in(&state.join("tls"));
-        let remote = config.remote().map(|remote| remote::Listener::open(remote, authority));
+        let authority = || CertificateAuthority::open(&state.join("tls"));
+        let remote = config.remote().map(|remote| remote::RemoteListener::open(remote, authority));
         Self::new(config, Tokens::open(state.join("tokens.json"))?.into(), remote.transpose()?)
     }
 
@@ -77,7 +78,7 @@ impl Entrances {
     pub fn new(
         config: &Config,
         tokens: Arc<Tokens>,
-        remote: Option<remote::Listener>,
+        remote: Option<remote::RemoteListener>,
     ) -> anyhow::Result<Self> {
         let metrics = config.metrics.as_ref().map(|metrics| socket::bind_tcp(metrics.listen));
         Ok(Self {
@@ -105,28 +106,28 @@ pub fn routes(backend: impl Backend, tokens: impl TokenStore, listener: v1::List
     Routes::new(service.max_decoding_message_size(MAX_MESSAGE))
 }
 
-/// Serves until `stop` is cancelled and the clients have what they asked for.
+/// Serves until `stop` is cancelled and the calls in progress have ended.
 pub async fn serve(
     listener: UnixListener,
-    Entrances { group, tokens, remote, metrics }: Entrances,
-    offer: Offer,
+    Listeners { group, tokens, remote, metrics }: Listeners,
+    services: Services,
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
-    let scrape = |listener| tokio::spawn(scrape::serve(listener, offer.metrics));
+    let scrape = |listener| tokio::spawn(metrics_port::serve(listener, services.metrics));
     let _metrics = metrics.map(scrape).map(AbortOnDropHandle::new);
-    let routes = with_standard_services(offer.routes, offer.draining).await?;
+    let routes = with_standard_services(services.routes, services.draining).await?;
     let remote =
-        remote.map(|remote| remote.serve(routes.clone(), offer.annex, tokens, stop.clone()));
-    let guarded = tower::service_fn(move |request: hyper::Request<Body>| {
-        let pass = socket::pass(request.extensions());
-        guard::serve(routes.clone(), pass, request).map(Ok::<_, Infallible>)
+        remote.map(|remote| remote.serve(routes.clone(), services.alpn, tokens, stop.clone()));
+    let authorized = tower::service_fn(move |request: hyper::Request<Body>| {
+        let caller = socket::peer_of(request.extensions());
+        authorize::serve(routes.clone(), caller, request).map(Ok::<_, Infallible>)
     });
     let local = Server::builder()
         .max_concurrent_streams(MAX_STREAMS)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .serve_with_incoming_shutdown(
-            guarded,
+            authorized,
             socket::connections(listener, group),
             stop.cancelled_owned(),
         );

@@ -1,4 +1,4 @@
-//! `CheckPolicy`.
+//! `CheckPolicy`: validates policy files, and evaluates them on a sample.
 
 use cavvy_policy::{Action, Call, Context, FileChange, Origin, Policies, Subject};
 use cavvy_proto::v1::{self, Phase};

@@ -28,12 +28,12 @@ use tonic::body::Body;
 use tonic::service::Routes;
 
 use super::access::{Identity, Principal, Role};
-use super::guard::{self, Pass};
+use super::authorize::{self, Authenticated};
 use super::{STREAM_WINDOW, socket, tls};
-use crate::auth::alpn::Annex;
-use crate::auth::authority::Authority;
+use crate::auth::alpn::AlpnHandler;
+use crate::auth::authority::CertificateAuthority;
 use crate::auth::certificate::common_name;
-use crate::auth::pending::{Lobby, Place};
+use crate::auth::pending::{PendingConnections, PendingSlot};
 use crate::auth::tokens::{Tokens, unauthenticated};
 use crate::config::Remote;
 use crate::lock::lock;
@@ -43,13 +43,14 @@ use crate::request::refusal::{Reason, Refusal};
 const CONNECTION_WINDOW: u32 = 8 << 20;
 const MAX_HEADERS: u32 = 16 << 10;
 /// A client that is silent for this long is pinged, and dropped if it stays so for as long again.
-const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(60);
 /// How long a connection that is being closed gets to read why.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
-/// Anyone can be rejected, so the log has at most one line about that in this time.
-const COMPLAINT_PAUSE: Duration = Duration::from_secs(10);
+const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+/// Anyone can cause a rejection, so at most one is logged in this time.
+const REJECTION_LOG_INTERVAL: Duration = Duration::from_secs(10);
 
-pub struct Listener {
+/// The bound TLS port for remote clients.
+pub struct RemoteListener {
     socket: TcpListener,
     tls: Arc<ServerConfig>,
     config: Remote,
@@ -61,38 +62,39 @@ struct Shared {
     tls: Arc<ServerConfig>,
     config: Remote,
     routes: Routes,
-    annex: Option<Arc<dyn Annex>>,
+    alpn: Option<Arc<dyn AlpnHandler>>,
     tokens: Arc<Tokens>,
-    seats: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     stop: CancellationToken,
-    complained: Mutex<Option<Instant>>,
+    last_logged: Mutex<Option<Instant>>,
 }
 
 /// One connection, after its TLS handshake.
-struct Link {
+struct Connection {
     shared: Arc<Shared>,
     peer: SocketAddr,
-    /// What a call with no token comes to.
-    certificate: Result<Pass, Refusal>,
-    standing: watch::Sender<Standing>,
+    /// The outcome of authentication for a call that has no token.
+    certificate: Result<Authenticated, Refusal>,
+    state: watch::Sender<AuthState>,
 }
 
-enum Standing {
-    Stranger {
-        _place: Place,
+/// Whether a connection has shown a valid credential yet.
+enum AuthState {
+    Pending {
+        _slot: PendingSlot,
     },
     /// gRPC libraries share a connection between clients, so it may carry several tokens.
     Admitted {
-        _seat: OwnedSemaphorePermit,
-        passes: Vec<Pass>,
+        _permit: OwnedSemaphorePermit,
+        callers: Vec<Authenticated>,
     },
 }
 
-impl Listener {
+impl RemoteListener {
     /// It may block.
     pub fn open(
         config: &Remote,
-        authority: impl FnOnce() -> anyhow::Result<Authority>,
+        authority: impl FnOnce() -> anyhow::Result<CertificateAuthority>,
     ) -> anyhow::Result<Self> {
         let names = names(config);
         let host = names[0].clone();
@@ -107,26 +109,26 @@ impl Listener {
         Ok(Self { socket, tls, config: config.clone(), description })
     }
 
-    /// Serves until `stop`, and then until the clients have what they asked for.
+    /// Serves until `stop`, and then until the calls in progress have ended.
     pub async fn serve(
         self,
         routes: Routes,
-        annex: Option<Arc<dyn Annex>>,
+        alpn: Option<Arc<dyn AlpnHandler>>,
         tokens: Arc<Tokens>,
         stop: CancellationToken,
     ) {
         let Self { socket, tls, config, description } = self;
         tracing::info!("serving remote clients at {}", description.url);
-        let mut lobby = Lobby::new(config.max_handshakes.get().into());
-        let shared = Arc::new(Shared::new(tls, config, routes, annex, tokens, stop));
+        let mut pending = PendingConnections::new(config.max_handshakes.get().into());
+        let shared = Arc::new(Shared::new(tls, config, routes, alpn, tokens, stop));
         let connections = TaskTracker::new();
         let accept = async {
             loop {
-                let (stream, peer) = socket::patiently(|| socket.accept()).await;
-                let place = lobby.enter(peer.ip()).await;
-                let (shared, evicted) = (shared.clone(), place.evicted.clone());
+                let (stream, peer) = socket::accept_with_retry(|| socket.accept()).await;
+                let slot = pending.enter(peer.ip()).await;
+                let (shared, evicted) = (shared.clone(), slot.evicted.clone());
                 connections.spawn(async move {
-                    let work = shared.clone().converse(stream, peer, place);
+                    let work = shared.clone().serve_connection(stream, peer, slot);
                     if evicted.run_until_cancelled(work).await.is_none() {
                         shared.rejected(peer, Rejection::Evicted, "too many handshakes at once");
                     }
@@ -154,43 +156,48 @@ impl Shared {
         tls: Arc<ServerConfig>,
         config: Remote,
         routes: Routes,
-        annex: Option<Arc<dyn Annex>>,
+        alpn: Option<Arc<dyn AlpnHandler>>,
         tokens: Arc<Tokens>,
         stop: CancellationToken,
     ) -> Self {
-        let seats = Arc::new(Semaphore::new(config.max_connections.get().into()));
-        Self { tls, config, routes, annex, tokens, seats, stop, complained: Mutex::default() }
+        let permits = Arc::new(Semaphore::new(config.max_connections.get().into()));
+        Self { tls, config, routes, alpn, tokens, permits, stop, last_logged: Mutex::default() }
     }
 
-    async fn converse(self: Arc<Self>, stream: TcpStream, peer: SocketAddr, place: Place) {
+    async fn serve_connection(
+        self: Arc<Self>,
+        stream: TcpStream,
+        peer: SocketAddr,
+        slot: PendingSlot,
+    ) {
         let deadline = Instant::now() + self.config.handshake.0;
-        // Without it, small events would wait for each other.
+        // Nagle's algorithm would delay small events.
         let _ = stream.set_nodelay(true);
         let stream = match timeout_at(deadline, self.handshake(stream)).await {
             Ok(Ok((stream, None))) => stream,
-            Ok(Ok((stream, Some(annex)))) => {
-                self.stop.run_until_cancelled(annex.converse(stream, place)).await;
+            Ok(Ok((stream, Some(alpn)))) => {
+                self.stop.run_until_cancelled(alpn.serve_connection(stream, slot)).await;
                 return;
             }
             Ok(Err(error)) => return self.rejected(peer, Rejection::Handshake, error),
             Err(_) => return self.rejected(peer, Rejection::Timeout, "no handshake in time"),
         };
         let certificate = self.by_certificate(stream.get_ref().1);
-        let standing = watch::Sender::new(Standing::Stranger { _place: place });
-        let link = Link { shared: self.clone(), peer, certificate, standing };
-        self.serve_calls(stream, link, deadline).await;
+        let state = watch::Sender::new(AuthState::Pending { _slot: slot });
+        let client = Connection { shared: self.clone(), peer, certificate, state };
+        self.serve_calls(stream, client, deadline).await;
     }
 
     /// The first call has to be authenticated by the deadline.
     async fn serve_calls(
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
-        link: Link,
+        client: Connection,
         deadline: Instant,
     ) {
         let service = hyper::service::service_fn(|request: hyper::Request<Incoming>| {
-            let pass = link.authenticate(request.headers());
-            let response = guard::serve(self.routes.clone(), pass, request.map(Body::new));
+            let caller = client.authenticate(request.headers());
+            let response = authorize::serve(self.routes.clone(), caller, request.map(Body::new));
             async { Ok::<_, Infallible>(response.await) }
         });
         let mut connection = pin!(
@@ -200,31 +207,31 @@ impl Shared {
                 .max_header_list_size(MAX_HEADERS)
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW)
-                .keep_alive_interval(SILENCE_LIMIT)
-                .keep_alive_timeout(SILENCE_LIMIT)
+                .keep_alive_interval(KEEPALIVE_INTERVAL)
+                .keep_alive_timeout(KEEPALIVE_INTERVAL)
                 .serve_connection(TokioIo::new(stream), service)
         );
         tokio::select! {
             _ = &mut connection => return,
             () = self.stop.cancelled() => {}
-            () = link.unwelcome(deadline) => {}
+            () = client.should_close(deadline) => {}
         }
         connection.as_mut().graceful_shutdown();
-        let _ = timeout(FAREWELL_LIMIT, connection).await;
+        let _ = timeout(CLOSE_LIMIT, connection).await;
     }
 
     async fn handshake(
         &self,
         stream: TcpStream,
-    ) -> std::io::Result<(TlsStream<TcpStream>, Option<Arc<dyn Annex>>)> {
+    ) -> std::io::Result<(TlsStream<TcpStream>, Option<Arc<dyn AlpnHandler>>)> {
         let start = LazyConfigAcceptor::new(Default::default(), stream).await?;
         let protocol = start.client_hello().alpn().and_then(|mut offered| offered.next());
-        let other = self.annex.as_ref().zip(protocol).and_then(|(annex, name)| annex.tls(name));
-        let annex = self.annex.clone().filter(|_| other.is_some());
-        Ok((start.into_stream(other.unwrap_or_else(|| self.tls.clone())).await?, annex))
+        let other = self.alpn.as_ref().zip(protocol).and_then(|(alpn, name)| alpn.tls(name));
+        let alpn = self.alpn.clone().filter(|_| other.is_some());
+        Ok((start.into_stream(other.unwrap_or_else(|| self.tls.clone())).await?, alpn))
     }
 
-    fn by_certificate(&self, tls: &rustls::ServerConnection) -> Result<Pass, Refusal> {
+    fn by_certificate(&self, tls: &rustls::ServerConnection) -> Result<Authenticated, Refusal> {
         let refused = |message: &str| Refusal::new(Reason::Unauthenticated, message);
         let certificate = tls.peer_certificates().and_then(<[_]>::first);
         let certificate = certificate.ok_or_else(|| unauthenticated("the call has no token"))?;
@@ -234,84 +241,88 @@ impl Shared {
             return Err(refused("the certificate's name is not in `client_names` on the server"));
         }
         let principal = Principal { role: Role::Remote, identity: Identity::Certificate(name) };
-        Ok(Pass { principal, lease: None })
+        Ok(Authenticated { principal, lease: None })
     }
 
     fn rejected(&self, peer: SocketAddr, rejection: Rejection, cause: impl std::fmt::Display) {
         metrics::rejected(rejection);
-        let mut complained = lock(&self.complained);
-        if complained.is_none_or(|time| time.elapsed() >= COMPLAINT_PAUSE) {
-            *complained = Some(Instant::now());
-            drop(complained);
+        let mut last_logged = lock(&self.last_logged);
+        if last_logged.is_none_or(|time| time.elapsed() >= REJECTION_LOG_INTERVAL) {
+            *last_logged = Some(Instant::now());
+            drop(last_logged);
             tracing::warn!(%peer, "rejected a remote client: {cause}");
         }
     }
 }
 
-impl Link {
-    /// A token that is sent decides, also beside a certificate.
-    fn authenticate(&self, headers: &HeaderMap) -> Result<Pass, Refusal> {
-        let pass = match headers.get(AUTHORIZATION).map(|value| value.as_bytes()) {
+impl Connection {
+    /// A token takes precedence over a client certificate.
+    fn authenticate(&self, headers: &HeaderMap) -> Result<Authenticated, Refusal> {
+        let caller = match headers.get(AUTHORIZATION).map(|value| value.as_bytes()) {
             None => self.certificate.clone(),
             Some(value) => match value.split_at_checked("Bearer ".len()) {
                 Some((scheme, secret)) if scheme.eq_ignore_ascii_case(b"Bearer ") => {
-                    self.shared.tokens.authenticate(secret.trim_ascii()).map(Pass::by_token)
+                    let token = self.shared.tokens.authenticate(secret.trim_ascii());
+                    token.map(Authenticated::by_token)
                 }
                 _ => Err(unauthenticated("`authorization` must be `Bearer TOKEN`")),
             },
         };
         let rejected = |rejection, refusal: &_| self.shared.rejected(self.peer, rejection, refusal);
-        let pass = pass.inspect_err(|refusal| rejected(Rejection::Credential, refusal))?;
-        self.seat(&pass).inspect_err(|refusal| rejected(Rejection::Full, refusal))?;
-        Ok(pass)
+        let caller = caller.inspect_err(|refusal| rejected(Rejection::Credential, refusal))?;
+        self.admit(&caller).inspect_err(|refusal| rejected(Rejection::Full, refusal))?;
+        Ok(caller)
     }
 
-    fn seat(&self, pass: &Pass) -> Result<(), Refusal> {
-        let mut seated = true;
-        let is_new = self.standing.send_if_modified(|standing| {
-            match standing {
-                Standing::Admitted { passes, .. } => {
-                    if passes.iter().any(|known| known.principal == pass.principal) {
+    /// Records a caller of the connection. Its first takes one of the `max_connections` permits.
+    fn admit(&self, caller: &Authenticated) -> Result<(), Refusal> {
+        let mut has_permit = true;
+        let is_new = self.state.send_if_modified(|state| {
+            match state {
+                AuthState::Admitted { callers, .. } => {
+                    if callers.iter().any(|known| known.principal == caller.principal) {
                         return false;
                     }
-                    passes.push(pass.clone());
+                    callers.push(caller.clone());
                 }
-                Standing::Stranger { .. } => match self.shared.seats.clone().try_acquire_owned() {
-                    Ok(_seat) => {
-                        *standing = Standing::Admitted { _seat, passes: vec![pass.clone()] }
+                AuthState::Pending { .. } => {
+                    match self.shared.permits.clone().try_acquire_owned() {
+                        Ok(_permit) => {
+                            *state = AuthState::Admitted { _permit, callers: vec![caller.clone()] }
+                        }
+                        Err(_) => has_permit = false,
                     }
-                    Err(_) => seated = false,
-                },
+                }
             }
-            seated
+            has_permit
         });
         if is_new {
-            let client = pass.principal.identity.to_string();
+            let client = caller.principal.identity.to_string();
             tracing::info!(peer = %self.peer, client, "admitted a remote client");
         }
-        seated.then_some(()).ok_or_else(|| {
+        has_permit.then_some(()).ok_or_else(|| {
             let message = "the server has all the connections that it may; try again later, or \
                            raise `max_connections` under [remote]";
             Refusal::new(Reason::QueueFull, message)
         })
     }
 
-    /// Resolves if no call is authenticated by the deadline, or once a token that was used lapses.
-    /// A stream whose client does not read cannot be ended in any other way.
-    async fn unwelcome(&self, deadline: Instant) {
-        let mut standing = self.standing.subscribe();
+    /// Resolves if no call is authenticated by the deadline, or once a token that was used expires
+    /// or is revoked. A stream whose client does not read cannot be ended in any other way.
+    async fn should_close(&self, deadline: Instant) {
+        let mut state = self.state.subscribe();
         loop {
-            let passes = match &*standing.borrow_and_update() {
-                Standing::Stranger { .. } => Vec::new(),
-                Standing::Admitted { passes, .. } => passes.clone(),
+            let callers = match &*state.borrow_and_update() {
+                AuthState::Pending { .. } => Vec::new(),
+                AuthState::Admitted { callers, .. } => callers.clone(),
             };
-            let leases = passes.iter().filter_map(|pass| pass.lease.as_ref());
-            let mut lapses: FuturesUnordered<_> = leases.map(|lease| lease.lapsed()).collect();
+            let leases = callers.iter().filter_map(|caller| caller.lease.as_ref());
+            let mut ends: FuturesUnordered<_> = leases.map(|lease| lease.ended()).collect();
             tokio::select! {
                 biased;
-                _ = standing.changed() => {}
-                Some(_) = lapses.next() => return,
-                () = sleep_until(deadline), if passes.is_empty() => {
+                _ = state.changed() => {}
+                Some(_) = ends.next() => return,
+                () = sleep_until(deadline), if callers.is_empty() => {
                     return self.shared.rejected(self.peer, Rejection::Timeout, "no credential in time");
                 }
             }

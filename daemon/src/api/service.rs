@@ -134,19 +134,12 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         &self,
         request: Request<v1::SendTurnRequest>,
     ) -> Reply<v1::SendTurnResponse> {
-        let (who, v1::SendTurnRequest { session, prompt, options, caller, idempotency_key }) =
-            split(request);
+        let (who, request) = split(request);
+        let v1::SendTurnRequest { session, prompt, options, caller, idempotency_key } = request;
         let (source, work) = (Source::Exactly(session), Some(Work::Prompt(prompt)));
-        let caller = convert::caller(&who, caller);
-        let submission = Submission {
-            call: "SendTurn",
-            source,
-            work,
-            options,
-            caller,
-            keep: true,
-            idempotency_key,
-        };
+        let (caller, keep) = (convert::caller(&who, caller), true);
+        let submission =
+            Submission { call: "SendTurn", source, work, options, caller, keep, idempotency_key };
         respond(self.backend.send_turn(submission).await)
     }
 
@@ -189,7 +182,7 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     async fn get_session(&self, request: Request<v1::GetSessionRequest>) -> Reply<v1::Session> {
         let who = Principal::of(&request);
         let (session, _) = self.find(request, |it| &it.session).await?;
-        Ok(Response::new(who.sees(self.backend.get_session(session).await?)))
+        Ok(Response::new(who.mask(self.backend.get_session(session).await?)))
     }
 
     async fn list_sessions(
@@ -198,7 +191,7 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     ) -> Reply<v1::ListSessionsResponse> {
         let (who, request) = split(request);
         let mut page = self.backend.list_sessions(&who.account(), request).await?;
-        page.sessions = page.sessions.into_iter().map(|session| who.sees(session)).collect();
+        page.sessions = page.sessions.into_iter().map(|session| who.mask(session)).collect();
         Ok(Response::new(page))
     }
 

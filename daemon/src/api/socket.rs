@@ -18,21 +18,21 @@ use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket, UnixStream};
 use tonic::transport::server::Connected;
 
 use super::access::{Identity, Principal, Role};
-use super::guard::Pass;
+use super::authorize::Authenticated;
 use crate::request::refusal::{Reason, Refusal};
 
 const BACKLOG: u32 = 1024;
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
-/// The right to a socket's path. Dropping it removes the socket.
-pub struct Claim {
+/// The lock that makes this daemon the only one at a socket's path. Dropping it removes the socket.
+pub struct SocketLock {
     path: PathBuf,
     /// A socket unit that is started later puts its own socket at the path.
     inode: Option<u64>,
     _lock: File,
 }
 
-impl Drop for Claim {
+impl Drop for SocketLock {
     fn drop(&mut self) {
         if inode(&self.path) == self.inode {
             let _ = std::fs::remove_file(&self.path);
@@ -44,7 +44,7 @@ fn inode(path: &Path) -> Option<u64> {
     Some(path.symlink_metadata().ok()?.ino())
 }
 
-pub fn bind(path: &Path, group: Option<Gid>) -> anyhow::Result<(UnixListener, Claim)> {
+pub fn bind(path: &Path, group: Option<Gid>) -> anyhow::Result<(UnixListener, SocketLock)> {
     let shown = path.display();
     let new_folder = path.parent().filter(|folder| !folder.exists());
     let lock = path
@@ -71,14 +71,14 @@ pub fn bind(path: &Path, group: Option<Gid>) -> anyhow::Result<(UnixListener, Cl
     let listen = || -> io::Result<_> {
         let socket = UnixSocket::new_stream()?;
         socket.bind(path)?;
-        // No one can connect before `listen`, so the wider mode is never of use.
+        // No one can connect before `listen`, so the wider mode that `bind` gave cannot be used.
         std::fs::set_permissions(path, Permissions::from_mode(0o600))?;
         socket.listen(BACKLOG)
     };
     let listener = listen().with_context(|| {
         format!("cannot listen at {shown} (a socket's path may have 107 bytes)")
     })?;
-    let claim = Claim { path: path.into(), inode: inode(path), _lock: lock };
+    let socket_lock = SocketLock { path: path.into(), inode: inode(path), _lock: lock };
     if let Some(group) = group {
         share(path, group, 0o660)?;
         new_folder.map(|folder| share(folder, group, 0o710)).transpose()?;
@@ -91,7 +91,7 @@ pub fn bind(path: &Path, group: Option<Gid>) -> anyhow::Result<(UnixListener, Cl
             tracing::warn!("`socket_group` cannot enter {folder}; name a --socket elsewhere");
         }
     }
-    Ok((listener, claim))
+    Ok((listener, socket_lock))
 }
 
 fn lock_path(socket: &Path) -> PathBuf {
@@ -106,7 +106,7 @@ pub(super) fn group(name: &str) -> anyhow::Result<Gid> {
     })
 }
 
-/// Lets a group at a file that is its owner's alone.
+/// Gives a group access to a file that only its owner could use.
 fn share(path: &Path, group: Gid, mode: u32) -> anyhow::Result<()> {
     std::os::unix::fs::lchown(path, None, Some(group.as_raw()))
         .and_then(|()| std::fs::set_permissions(path, Permissions::from_mode(mode)))
@@ -125,8 +125,10 @@ pub(super) fn bind_tcp(address: SocketAddr) -> anyhow::Result<TcpListener> {
     listen().with_context(|| format!("cannot listen at {address}"))
 }
 
-/// Accepts a client. Out of descriptors, it waits instead of spinning or giving up.
-pub(super) async fn patiently<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
+/// Accepts a client. After an error, such as a lack of descriptors, it pauses and tries again.
+pub(super) async fn accept_with_retry<T, F: Future<Output = io::Result<T>>>(
+    accept: impl Fn() -> F,
+) -> T {
     loop {
         match accept().await {
             Ok(accepted) => return accepted,
@@ -141,14 +143,15 @@ pub(super) fn connections(
     group: Option<Gid>,
 ) -> impl Stream<Item = io::Result<Connection>> {
     futures_util::stream::unfold(listener, move |listener| async move {
-        let (stream, _) = patiently(|| listener.accept()).await;
+        let (stream, _) = accept_with_retry(|| listener.accept()).await;
         let peer = Peer(identify(&stream, group));
         Some((Ok(Connection { stream, peer }), listener))
     })
 }
 
-/// The socket's mode says the same, but a mode can be changed, and does not bind root.
-fn identify(stream: &UnixStream, group: Option<Gid>) -> Result<Pass, Refusal> {
+/// Checks the peer's user and groups. The socket's mode does that too, but it can be changed, and
+/// does not apply to root.
+fn identify(stream: &UnixStream, group: Option<Gid>) -> Result<Authenticated, Refusal> {
     let is_member = |gid| {
         group.map(Gid::as_raw).is_some_and(|group| {
             gid == group
@@ -169,17 +172,19 @@ fn identify(stream: &UnixStream, group: Option<Gid>) -> Result<Pass, Refusal> {
             return Err(Refusal::new(Reason::NotOwner, message));
         }
     };
-    Ok(Pass { principal: Principal { role, identity: Identity::User(uid) }, lease: None })
+    Ok(Authenticated { principal: Principal { role, identity: Identity::User(uid) }, lease: None })
 }
 
 /// Who sent a request that came through one of [`connections`].
-pub(super) fn pass(extensions: &tonic::Extensions) -> Result<Pass, Refusal> {
+pub(super) fn peer_of(extensions: &tonic::Extensions) -> Result<Authenticated, Refusal> {
     extensions.get::<Peer>().expect("tonic adds a connection's peer to its requests").0.clone()
 }
 
+/// The outcome of authenticating a Unix socket's peer.
 #[derive(Clone)]
-pub(super) struct Peer(Result<Pass, Refusal>);
+pub(super) struct Peer(Result<Authenticated, Refusal>);
 
+/// An accepted connection to the Unix socket.
 pub(super) struct Connection {
     stream: UnixStream,
     peer: Peer,

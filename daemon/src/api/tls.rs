@@ -1,4 +1,4 @@
-//! The listener's certificate, and those of its clients.
+//! The TLS configuration of the remote listener: its certificate, and the CA of its clients.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,11 +9,11 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::{RootCertStore, ServerConfig};
 
-use crate::auth::authority::Authority;
+use crate::auth::authority::CertificateAuthority;
 use crate::config::Remote;
 use crate::home::expand;
 
-struct Own {
+struct ServerIdentity {
     chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
     /// Empty unless it was generated.
@@ -24,10 +24,10 @@ struct Own {
 pub fn configure(
     remote: &Remote,
     names: Vec<String>,
-    authority: impl FnOnce() -> anyhow::Result<Authority>,
+    authority: impl FnOnce() -> anyhow::Result<CertificateAuthority>,
 ) -> anyhow::Result<(ServerConfig, String)> {
     let own = match remote.cert.as_deref().zip(remote.key.as_deref()) {
-        Some((cert, key)) => Own {
+        Some((cert, key)) => ServerIdentity {
             chain: certificates(cert)?,
             key: pem(key)
                 .and_then(|pem| Ok(PrivateKeyDer::from_pem_slice(&pem)?))
@@ -36,8 +36,8 @@ pub fn configure(
         },
         None => {
             let authority = authority()?;
-            let (certificate, key) = authority.for_server(names)?;
-            Own { chain: vec![certificate], key, ca_pem: authority.pem }
+            let (certificate, key) = authority.issue_to_server(names)?;
+            ServerIdentity { chain: vec![certificate], key, ca_pem: authority.pem }
         }
     };
     #[expect(

@@ -1,7 +1,7 @@
-//! The CA of a daemon or of a fleet.
+//! The certificate authority (CA) of a daemon or of a fleet.
 //!
-//! It lasts, so that clients go on trusting it. A server's certificate is made anew at each start,
-//! for the names of that time.
+//! The CA is stored, so that clients go on trusting it. A server's certificate is issued at each
+//! start, for the names that the server has then.
 
 use std::io;
 use std::path::Path;
@@ -16,12 +16,13 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::state::save;
 
-pub struct Authority {
+/// A CA that issues certificates to servers and runners.
+pub struct CertificateAuthority {
     issuer: Issuer<'static, KeyPair>,
     pub pem: String,
 }
 
-impl Authority {
+impl CertificateAuthority {
     /// Without `pem`, its certificate is made too.
     pub fn new(key: KeyPair, pem: Option<String>) -> Result<Self, rcgen::Error> {
         let mut ca = CertificateParams::default();
@@ -34,7 +35,7 @@ impl Authority {
     }
 
     /// Reads it from a folder, or makes it there. It may block.
-    pub fn kept_in(folder: &Path) -> anyhow::Result<Self> {
+    pub fn open(folder: &Path) -> anyhow::Result<Self> {
         let (key_file, ca_file) = (folder.join("ca.key"), folder.join("ca.pem"));
         let read = |file: &Path| match std::fs::read_to_string(file) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -64,7 +65,7 @@ impl Authority {
         open().with_context(|| format!("cannot generate a certificate in {}", folder.display()))
     }
 
-    pub fn for_server(
+    pub fn issue_to_server(
         &self,
         names: Vec<String>,
     ) -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), rcgen::Error> {
@@ -73,7 +74,7 @@ impl Authority {
         Ok((certificate, PrivateKeyDer::Pkcs8(key.serialize_der().into())))
     }
 
-    pub fn for_runner(
+    pub fn issue_to_runner(
         &self,
         name: &str,
         key: &impl PublicKeyData,

@@ -1,7 +1,8 @@
 //! The connections that have not shown a credential yet.
 //!
-//! A full lobby does not turn newcomers away, or a stranger could keep everyone out by holding
-//! its places. The address with the most connections loses its oldest.
+//! Their number is limited. At the limit, the address with the most connections loses its oldest.
+//! If new connections were refused instead, anyone could lock all clients out by holding every
+//! slot.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr};
@@ -10,52 +11,55 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub struct Lobby {
-    places: Arc<Semaphore>,
+/// A bounded set of connections that are not authenticated yet.
+pub struct PendingConnections {
+    slots: Arc<Semaphore>,
     /// The oldest first.
-    guests: Vec<Guest>,
+    connections: Vec<PendingConnection>,
 }
 
-struct Guest {
+struct PendingConnection {
     source: IpAddr,
     evicted: CancellationToken,
     left: CancellationToken,
 }
 
-/// A place in the lobby. Dropping it frees the place.
-pub struct Place {
+/// One connection's share of the limit. Dropping it frees the slot.
+pub struct PendingSlot {
     pub evicted: CancellationToken,
-    // The place is free before it is struck off, so a full lobby always has someone to evict.
+    // The permit is dropped before the connection leaves the list, so while no permit is free the
+    // list has a connection to evict.
     _permit: OwnedSemaphorePermit,
     _left: DropGuard,
 }
 
-impl Lobby {
-    pub fn new(places: usize) -> Self {
-        Self { places: Arc::new(Semaphore::new(places)), guests: Vec::new() }
+impl PendingConnections {
+    pub fn new(slots: usize) -> Self {
+        Self { slots: Arc::new(Semaphore::new(slots)), connections: Vec::new() }
     }
 
     /// Waits only for an evicted connection to be dropped.
-    pub async fn enter(&mut self, address: IpAddr) -> Place {
-        self.guests.retain(|guest| !guest.left.is_cancelled());
-        if self.places.available_permits() == 0 {
+    pub async fn enter(&mut self, address: IpAddr) -> PendingSlot {
+        self.connections.retain(|connection| !connection.left.is_cancelled());
+        if self.slots.available_permits() == 0 {
             self.evict();
         }
-        let permit = self.places.clone().acquire_owned().await.expect("it is never closed");
+        let permit = self.slots.clone().acquire_owned().await.expect("it is never closed");
         let (evicted, left) = (CancellationToken::new(), CancellationToken::new());
-        let guest = Guest { source: source(address), evicted: evicted.clone(), left: left.clone() };
-        self.guests.push(guest);
-        Place { evicted, _permit: permit, _left: left.drop_guard() }
+        let _left = left.clone().drop_guard();
+        let source = source(address);
+        self.connections.push(PendingConnection { source, evicted: evicted.clone(), left });
+        PendingSlot { evicted, _permit: permit, _left }
     }
 
     fn evict(&mut self) {
         let mut counts = HashMap::<_, usize>::new();
-        for guest in &self.guests {
-            *counts.entry(guest.source).or_default() += 1;
+        for connection in &self.connections {
+            *counts.entry(connection.source).or_default() += 1;
         }
         let most = counts.values().max();
-        if let Some(at) = self.guests.iter().position(|guest| counts.get(&guest.source) == most) {
-            self.guests.remove(at).evicted.cancel();
+        if let Some(at) = self.connections.iter().position(|it| counts.get(&it.source) == most) {
+            self.connections.remove(at).evicted.cancel();
         }
     }
 }
@@ -76,16 +80,16 @@ mod tests {
 
     #[tokio::test]
     async fn the_busiest_source_loses_its_oldest_connection() {
-        let mut lobby = Lobby::new(3);
-        let mut places = Vec::new();
+        let mut pending = PendingConnections::new(3);
+        let mut slots = Vec::new();
         for address in ["192.0.2.1", "2001:db8::1", "2001:db8::2"] {
-            places.push(lobby.enter(address.parse().unwrap()).await);
+            slots.push(pending.enter(address.parse().unwrap()).await);
         }
-        let mut entering = std::pin::pin!(lobby.enter("192.0.2.2".parse().unwrap()));
+        let mut entering = std::pin::pin!(pending.enter("192.0.2.2".parse().unwrap()));
         assert!(entering.as_mut().now_or_never().is_none());
-        let evicted: Vec<_> = places.iter().map(|place| place.evicted.is_cancelled()).collect();
+        let evicted: Vec<_> = slots.iter().map(|slot| slot.evicted.is_cancelled()).collect();
         assert_eq!(evicted, [false, true, false]);
-        places.remove(1);
+        slots.remove(1);
         entering.await;
     }
 }

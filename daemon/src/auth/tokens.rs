@@ -39,11 +39,12 @@ pub trait TokenStore: Send + Sync + 'static {
 pub struct Tokens {
     /// Absent for a hub's, which are kept in JetStream.
     file: Option<PathBuf>,
-    entries: Mutex<Vec<Entry>>,
-    /// Held while the file is replaced, so that no call waits for the disk to be authenticated.
+    entries: Mutex<Vec<HashedToken>>,
+    /// Held while the file is replaced, so that authentication never waits for the disk.
     writing: Mutex<()>,
 }
 
+/// What is known of a bearer token, apart from its secret.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Token {
     pub name: String,
@@ -56,6 +57,7 @@ pub struct Token {
     pub inherits: bool,
 }
 
+/// The access that a token gives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Grant {
@@ -65,7 +67,7 @@ pub enum Grant {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Entry {
+struct HashedToken {
     #[serde(flatten)]
     token: Token,
     /// A secret has 256 random bits, so a fast hash with no salt is enough.
@@ -76,14 +78,14 @@ struct Entry {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored<T> {
+struct TokenFile<T> {
     version: u32,
     tokens: T,
 }
 
-/// How long a token goes on working.
+/// Tells whether a token that was accepted has since expired or been revoked.
 #[derive(Clone)]
-pub struct Lease {
+pub struct TokenLease {
     revoked: CancellationToken,
     expires: Option<SystemTime>,
 }
@@ -119,7 +121,7 @@ impl Tokens {
         *entries = next;
     }
 
-    fn entries(&self) -> MutexGuard<'_, Vec<Entry>> {
+    fn entries(&self) -> MutexGuard<'_, Vec<HashedToken>> {
         lock(&self.entries)
     }
 
@@ -127,15 +129,15 @@ impl Tokens {
         self.entries().iter().map(|entry| entry.token.clone()).collect()
     }
 
-    pub fn authenticate(&self, secret: &[u8]) -> Result<(Token, Lease), Refusal> {
+    pub fn authenticate(&self, secret: &[u8]) -> Result<(Token, TokenLease), Refusal> {
         let hash = blake3::hash(secret);
         // Hashes of this type are compared in constant time, and all of them are compared.
         let matches: Vec<_> =
             self.entries().iter().filter(|entry| entry.hash == hash).cloned().collect();
-        let Some(Entry { token, revoked, .. }) = matches.into_iter().next() else {
+        let Some(HashedToken { token, revoked, .. }) = matches.into_iter().next() else {
             return Err(unauthenticated("the token is wrong, or has been revoked"));
         };
-        let lease = Lease { revoked, expires: token.expires };
+        let lease = TokenLease { revoked, expires: token.expires };
         lease.check()?;
         Ok((token, lease))
     }
@@ -165,7 +167,7 @@ impl Tokens {
         let created = SystemTime::now();
         let expires = lifetime.map(|span| created + span);
         let token = Token { name, grant, created, expires, inherits: false };
-        let (entry, secret) = Entry::issue(token.clone());
+        let (entry, secret) = HashedToken::issue(token.clone());
         entries.push(entry);
         self.replace(entries).map_err(Refusal::storage)?;
         Ok((token, secret))
@@ -186,7 +188,7 @@ impl Tokens {
             expires: lifetime.map(|span| SystemTime::now() + span),
             ..entry.token.clone()
         };
-        let (renewed, secret) = Entry::issue(token.clone());
+        let (renewed, secret) = HashedToken::issue(token.clone());
         let old = std::mem::replace(entry, renewed);
         self.replace(entries).map_err(Refusal::storage)?;
         old.revoked.cancel();
@@ -206,7 +208,7 @@ impl Tokens {
         })
     }
 
-    fn replace(&self, mut tokens: Vec<Entry>) -> Result<(), String> {
+    fn replace(&self, mut tokens: Vec<HashedToken>) -> Result<(), String> {
         tokens.retain(|entry| !entry.revoked.is_cancelled());
         if let Some(file) = &self.file {
             save(file, &encode(&tokens))
@@ -232,7 +234,7 @@ impl TokenStore for Arc<Tokens> {
     }
 }
 
-impl Entry {
+impl HashedToken {
     /// An entry with a new secret, and that secret.
     fn issue(token: Token) -> (Self, String) {
         let secret = format!("{PREFIX}{}", blake3::Hash::from_bytes(secret()));
@@ -241,14 +243,14 @@ impl Entry {
     }
 }
 
-fn named<'a>(entries: &'a mut [Entry], name: &str) -> Result<&'a mut Entry, Refusal> {
+fn named<'a>(entries: &'a mut [HashedToken], name: &str) -> Result<&'a mut HashedToken, Refusal> {
     entries.iter_mut().find(|entry| entry.token.name == name).ok_or_else(|| {
         let message = format!("no token is called {}; `cavvy token ls` lists them", sample(name));
         Refusal::new(Reason::TokenNotFound, message)
     })
 }
 
-impl Lease {
+impl TokenLease {
     pub fn check(&self) -> Result<(), Refusal> {
         if self.revoked.is_cancelled() {
             Err(unauthenticated("the token has been revoked"))
@@ -260,7 +262,7 @@ impl Lease {
     }
 
     /// Resolves when the token is revoked or expires.
-    pub async fn lapsed(&self) -> Refusal {
+    pub async fn ended(&self) -> Refusal {
         loop {
             if let Err(refusal) = self.check() {
                 return refusal;
@@ -278,7 +280,7 @@ pub fn unauthenticated(cause: &str) -> Refusal {
     Refusal::new(Reason::Unauthenticated, format!("{cause}; {remedy}"))
 }
 
-fn read(file: &Path) -> anyhow::Result<Vec<Entry>> {
+fn read(file: &Path) -> anyhow::Result<Vec<HashedToken>> {
     let bytes = match std::fs::read(file) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         other => other?,
@@ -286,14 +288,15 @@ fn read(file: &Path) -> anyhow::Result<Vec<Entry>> {
     parse(&bytes)
 }
 
-fn encode(tokens: &[Entry]) -> Vec<u8> {
-    serde_json::to_vec_pretty(&Stored { version: FORMAT, tokens }).expect("times are after 1970")
+fn encode(tokens: &[HashedToken]) -> Vec<u8> {
+    serde_json::to_vec_pretty(&TokenFile { version: FORMAT, tokens }).expect("times are after 1970")
 }
 
-fn parse(bytes: &[u8]) -> anyhow::Result<Vec<Entry>> {
-    let Stored { version, tokens } = serde_json::from_slice::<Stored<serde_json::Value>>(bytes)?;
+fn parse(bytes: &[u8]) -> anyhow::Result<Vec<HashedToken>> {
+    let TokenFile { version, tokens } =
+        serde_json::from_slice::<TokenFile<serde_json::Value>>(bytes)?;
     ensure!(version <= FORMAT, "a newer release wrote it, so upgrade cavvyd");
-    let mut entries: Vec<Entry> = serde_json::from_value(tokens)?;
+    let mut entries: Vec<HashedToken> = serde_json::from_value(tokens)?;
     if version == 1 {
         entries.iter_mut().for_each(|entry| entry.token.inherits = true);
     }

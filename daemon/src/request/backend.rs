@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 
-use cavvy_proto::v1::{self, preview_request};
+use cavvy_proto::v1::{self, PendingApproval, preview_request};
 use futures_util::stream::BoxStream;
 
 use super::account::Account;
@@ -80,11 +80,7 @@ pub trait Backend: Send + Sync + 'static {
         request: v1::ListSessionsRequest,
     ) -> Result<v1::ListSessionsResponse>;
     /// The approvals that wait in one session or, with an empty name, in all the account's.
-    async fn list_approvals(
-        &self,
-        account: &Account,
-        name: &str,
-    ) -> Result<Vec<v1::PendingApproval>>;
+    async fn list_approvals(&self, account: &Account, name: &str) -> Result<Vec<PendingApproval>>;
     /// `by` names the caller in the event that resolves the approval.
     async fn answer_approval(
         &self,

@@ -1,4 +1,4 @@
-//! The daemon's life: start, serve, drain, stop.
+//! Starts a daemon, serves its API, and drains its turns when it stops.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,15 +11,15 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{FAREWELL_LIMIT, Paths, Places, listen};
+use super::{CLIENT_FLUSH_LIMIT, Paths, ResolvedPaths, listen};
 use crate::api;
 use crate::config::{Loaded, Presence};
-use crate::fleet::runner::{self, Join};
+use crate::fleet::runner::{self, JoinFlags};
 use crate::session::Sessions;
 use crate::session::backend::LocalBackend;
 use crate::state::State;
-use crate::systemd::activation::Activated;
-use crate::systemd::manager::Manager;
+use crate::systemd::activation::ActivatedSocket;
+use crate::systemd::manager::ServiceManager;
 use crate::systemd::{reload, watchdog};
 use crate::systemd_credentials;
 
@@ -32,47 +32,48 @@ const SYSTEM_CONFIG_DIR: &str = "/etc/cavvy";
 /// `delegated` says that its cgroup is its own.
 pub async fn serve(
     given: Paths,
-    activated: Option<Activated>,
+    activated: Option<ActivatedSocket>,
     delegated: bool,
-    join: Join,
+    join: JoinFlags,
 ) -> anyhow::Result<()> {
-    let Places { socket, state_dir, config_file } = given.resolve(activated.as_ref())?;
+    let ResolvedPaths { socket, state_dir, config_file } = given.resolve(activated.as_ref())?;
 
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hangups = signal(SignalKind::hangup())?;
-    // Its links are followed next. If this fails, opening it says why.
+    // The folder has to exist before the configuration resolves its symlinks. A failure is reported
+    // when the state is opened.
     let _ = crate::state::private_folder(&state_dir);
     let mut config = Loaded::read(config_file.clone(), hidden(&socket, &state_dir, config_file))?;
     let cgroup = match config.resources.cgroup {
         Delegation::Auto if delegated => Delegation::Own,
         chosen => chosen,
     };
-    let state = State::open(&state_dir, 2 * FAREWELL_LIMIT)?;
-    let member = tokio::select! {
-        member = runner::join(join, &mut config, &state) => member?,
+    let state = State::open(&state_dir, 2 * CLIENT_FLUSH_LIMIT)?;
+    let membership = tokio::select! {
+        membership = runner::join(join, &mut config, &state) => membership?,
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
     };
-    let entrances = api::Entrances::open(&config, &state_dir)?;
+    let listeners = api::Listeners::open(&config, &state_dir)?;
     let sessions = Sessions::open(config, state, cgroup)?;
 
     // Clients wait in the backlog while the last daemon's turns are ended.
-    let (listener, _claim) = listen(activated, &socket, &entrances)?;
+    let (listener, _socket_lock) = listen(activated, &socket, &listeners)?;
     sessions.start().await?;
     let stop = CancellationToken::new();
     let (backend, measured) = (LocalBackend(sessions.clone()), sessions.clone());
-    let offer = api::Offer {
-        routes: api::routes(backend, entrances.tokens.clone(), entrances.description()),
+    let services = api::Services {
+        routes: api::routes(backend, listeners.tokens.clone(), listeners.description()),
         metrics: Arc::new(move || crate::metrics::render(measured.load())),
         draining: sessions.shutdown().draining.clone(),
-        annex: None,
+        alpn: None,
     };
-    let mut server = tokio::spawn(api::serve(listener, entrances, offer, stop.clone()));
-    let link =
-        member.map(|member| tokio::spawn(runner::run(member, sessions.clone(), stop.clone())));
+    let mut server = tokio::spawn(api::serve(listener, listeners, services, stop.clone()));
+    let link = membership
+        .map(|membership| tokio::spawn(runner::run(membership, sessions.clone(), stop.clone())));
     tracing::info!("cavvyd {} is listening at {}", env!("CARGO_PKG_VERSION"), socket.display());
-    let manager = Arc::new(Manager::default());
+    let manager = Arc::new(ServiceManager::default());
     let serving = format!("Listening at {}", socket.display());
     manager.ready(&serving);
     tokio::spawn(watchdog::run(sessions.clone(), manager.clone()));
@@ -99,7 +100,7 @@ pub async fn serve(
     }
     wait_for_turns(sessions.halt()).await;
     stop.cancel();
-    let _ = timeout(FAREWELL_LIMIT, join_both(server, OptionFuture::from(link))).await;
+    let _ = timeout(CLIENT_FLUSH_LIMIT, join_both(server, OptionFuture::from(link))).await;
     if let Err(error) = sessions.journal().sync().await {
         tracing::warn!("{error}");
     }
@@ -113,7 +114,8 @@ async fn wait_for_turns(ended: impl Future) {
     }
 }
 
-/// The daemon's own files, but for those that the configuration names.
+/// The daemon's own files, which sandboxes must not see. The configuration adds those that it
+/// names.
 fn hidden(socket: &Path, state_dir: &Path, config: Option<(PathBuf, Presence)>) -> Vec<PathBuf> {
     // The default folders are hidden whole, so that a file which is saved anew stays hidden, and
     // one that does not exist yet cannot be planted.

@@ -1,4 +1,4 @@
-//! A hub's life: start, serve, stop. Its turns go on without it.
+//! Starts a hub and serves its API. When it stops, its turns go on at their runners.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -8,17 +8,18 @@ use anyhow::{Context, ensure};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
-use super::{FAREWELL_LIMIT, Paths, Places, listen};
-use crate::api::remote::Listener;
-use crate::api::{self, Entrances, Offer};
+use super::{CLIENT_FLUSH_LIMIT, Paths, ResolvedPaths, listen};
+use crate::api::remote::RemoteListener;
+use crate::api::{self, Listeners, Services};
 use crate::config::{Loaded, Remote};
-use crate::fleet::hub::{Gate, Hub, HubBackend, JetStream, nats};
+use crate::fleet::hub::{Hub, HubBackend, JetStream, RunnerAcceptor, nats};
 use crate::state::State;
-use crate::systemd::activation::Activated;
-use crate::systemd::manager::Manager;
+use crate::systemd::activation::ActivatedSocket;
+use crate::systemd::manager::ServiceManager;
 
 const LEAST_LOST_AFTER: Duration = Duration::from_secs(1);
 
+/// The options of `cavvyd hub`, which take precedence over the configuration.
 pub struct HubFlags {
     pub listen: Option<SocketAddr>,
     pub nats: Vec<String>,
@@ -27,10 +28,10 @@ pub struct HubFlags {
 /// Runs until it is told to stop. An error means that the hub could not start.
 pub async fn serve_hub(
     given: Paths,
-    activated: Option<Activated>,
+    activated: Option<ActivatedSocket>,
     flags: HubFlags,
 ) -> anyhow::Result<()> {
-    let Places { socket, state_dir, config_file } = given.resolve(activated.as_ref())?;
+    let ResolvedPaths { socket, state_dir, config_file } = given.resolve(activated.as_ref())?;
     let config = Loaded::read(config_file, Vec::new())?;
     let own = &config.hub;
     ensure!(
@@ -41,31 +42,31 @@ pub async fn serve_hub(
     let remote =
         remote.context("a hub needs an address for its runners; pass --listen HOST:PORT")?;
     let remote = Remote { listen: flags.listen.unwrap_or(remote.listen), ..remote };
-    let state = State::open(&state_dir, 2 * FAREWELL_LIMIT)?;
+    let state = State::open(&state_dir, 2 * CLIENT_FLUSH_LIMIT)?;
     let mut own = own.clone();
     if !flags.nats.is_empty() {
         own.nats = flags.nats;
     }
     let (client, _private) = nats::connect(&own, state.root()).await?;
 
-    let (hub, gate, entrances) = open(config, remote, client).await?;
+    let (hub, acceptor, listeners) = open(config, remote, client).await?;
     let (mut terminate, mut interrupt, mut hangups) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
         signal(SignalKind::hangup())?,
     );
     // A restart would not bring NATS back, so the watchdog hears only that the hub's tasks run.
-    let mut tasks = hub.spawn_tasks(Manager::pet).await?;
+    let mut tasks = hub.spawn_tasks(ServiceManager::feed_watchdog).await?;
 
-    let (listener, _claim) = listen(activated, &socket, &entrances)?;
+    let (listener, _socket_lock) = listen(activated, &socket, &listeners)?;
     let mut server =
-        tokio::spawn(api::serve(listener, entrances, offer(&hub, gate), hub.stop.clone()));
+        tokio::spawn(api::serve(listener, listeners, services(&hub, acceptor), hub.stop.clone()));
     tracing::info!(
         "cavvyd {} is a hub, listening at {}",
         env!("CARGO_PKG_VERSION"),
         socket.display()
     );
-    Manager::default().ready(&format!("A hub at {}", hub.listener.url));
+    ServiceManager::default().ready(&format!("A hub at {}", hub.listener.url));
     loop {
         tokio::select! {
             failed = &mut server => return failed?,
@@ -77,7 +78,7 @@ pub async fn serve_hub(
         }
     }
     hub.stop.cancel();
-    let _ = timeout(FAREWELL_LIMIT, server).await;
+    let _ = timeout(CLIENT_FLUSH_LIMIT, server).await;
     tracing::info!("stopped");
     Ok(())
 }
@@ -86,29 +87,29 @@ pub(crate) async fn open(
     config: Loaded,
     mut remote: Remote,
     client: async_nats::Client,
-) -> anyhow::Result<(Arc<Hub>, Gate, Entrances)> {
+) -> anyhow::Result<(Arc<Hub>, RunnerAcceptor, Listeners)> {
     let jetstream = JetStream::open(&config.hub, client).await?;
     let url = config.hub.url.as_ref().map(|url| url.0.clone());
     let host = url.as_deref().and_then(|url| url.parse::<hyper::Uri>().ok());
     remote.names.extend(
         host.as_ref().and_then(|url| url.host()).map(|host| host.trim_matches(['[', ']']).into()),
     );
-    let listener = Listener::open(&remote, || jetstream.authority())?;
-    let entrances = Entrances::new(&config, Arc::default(), Some(listener))?;
-    let (mut description, authority) = (entrances.description(), jetstream.authority()?);
+    let listener = RemoteListener::open(&remote, || jetstream.authority())?;
+    let listeners = Listeners::new(&config, Arc::default(), Some(listener))?;
+    let (mut description, authority) = (listeners.description(), jetstream.authority()?);
     description.url = url.unwrap_or(description.url);
-    let hub = Hub::new(config, jetstream, description, entrances.tokens.clone());
-    let gate = Gate::new(hub.clone(), authority, remote.handshake.0)?;
-    Ok((hub, gate, entrances))
+    let hub = Hub::new(config, jetstream, description, listeners.tokens.clone());
+    let acceptor = RunnerAcceptor::new(hub.clone(), authority, remote.handshake.0)?;
+    Ok((hub, acceptor, listeners))
 }
 
-pub(crate) fn offer(hub: &Arc<Hub>, gate: Gate) -> Offer {
-    let (backend, gate, measured) = (HubBackend(hub.clone()), Arc::new(gate), hub.clone());
+pub(crate) fn services(hub: &Arc<Hub>, acceptor: RunnerAcceptor) -> Services {
+    let (backend, acceptor, measured) = (HubBackend(hub.clone()), Arc::new(acceptor), hub.clone());
     let routes = api::routes(backend.clone(), backend, hub.listener.clone());
-    Offer {
-        routes: hub.add_services(routes, gate.clone()),
+    Services {
+        routes: hub.add_services(routes, acceptor.clone()),
         metrics: Arc::new(move || measured.metrics()),
         draining: hub.stop.clone(),
-        annex: Some(gate),
+        alpn: Some(acceptor),
     }
 }

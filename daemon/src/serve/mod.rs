@@ -14,26 +14,28 @@ use tokio::net::UnixListener;
 use crate::api;
 use crate::config::{Loaded, Presence};
 use crate::plan::config_check;
-use crate::systemd::activation::Activated;
+use crate::systemd::activation::ActivatedSocket;
 
 /// How long clients get to read their last events.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
+const CLIENT_FLUSH_LIMIT: Duration = Duration::from_secs(1);
 
-/// Where the daemon's files are. Those that are absent have their default.
+/// Where the command line says that the daemon's files are. Those that are absent have their
+/// default.
 pub struct Paths {
     pub socket: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
     pub config: Option<PathBuf>,
 }
 
-struct Places {
+/// [`Paths`] made absolute, with the defaults filled in.
+struct ResolvedPaths {
     socket: PathBuf,
     state_dir: PathBuf,
     config_file: Option<(PathBuf, Presence)>,
 }
 
 impl Paths {
-    fn resolve(self, activated: Option<&Activated>) -> anyhow::Result<Places> {
+    fn resolve(self, activated: Option<&ActivatedSocket>) -> anyhow::Result<ResolvedPaths> {
         let choose = |given: Option<PathBuf>, default: fn() -> Option<PathBuf>, flag: &str| {
             let path = given.or_else(default);
             anyhow::Ok(absolute(
@@ -41,7 +43,7 @@ impl Paths {
             )?)
         };
         let passed = activated.map(|activated| activated.path.clone());
-        Ok(Places {
+        Ok(ResolvedPaths {
             socket: choose(passed.or(self.socket), paths::default_socket, "--socket")?,
             state_dir: choose(self.state_dir, paths::default_state_dir, "--state-dir")?,
             config_file: config_file(self.config)?,
@@ -51,14 +53,14 @@ impl Paths {
 
 /// The socket that was passed, or else a new one.
 fn listen(
-    activated: Option<Activated>,
+    activated: Option<ActivatedSocket>,
     socket: &Path,
-    entrances: &api::Entrances,
-) -> anyhow::Result<(UnixListener, Option<api::socket::Claim>)> {
+    listeners: &api::Listeners,
+) -> anyhow::Result<(UnixListener, Option<api::socket::SocketLock>)> {
     match activated {
         Some(activated) => Ok((UnixListener::from_std(activated.listener)?, None)),
-        None => api::socket::bind(socket, entrances.group())
-            .map(|(listener, claim)| (listener, Some(claim))),
+        None => api::socket::bind(socket, listeners.group())
+            .map(|(listener, socket_lock)| (listener, Some(socket_lock))),
     }
 }
 

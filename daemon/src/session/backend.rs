@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use bytes::Bytes;
 use cavvy_files::Step;
 use cavvy_proto::v1::event::Kind;
-use cavvy_proto::v1::{self, preview_request};
+use cavvy_proto::v1::{self, PendingApproval, preview_request};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::StreamReader;
@@ -74,8 +74,9 @@ impl Backend for LocalBackend {
                 let _ = stdin.send(bytes.into()).await;
             }
         }));
-        // The journal has only the two ends of the output, so each event gets its chunk from the
-        // terminal. A chunk is queued before its event is journaled, so it is there in time.
+        // The journal has only the start and the end of the output, so each event gets its chunk
+        // from the terminal. A chunk is queued before its event is journaled, so it is there in
+        // time.
         let mut output = (!repeated).then_some(output);
         let fill = move |mut event: v1::Event| {
             let _lives_with_the_stream = &feeder;
@@ -194,11 +195,7 @@ impl Backend for LocalBackend {
         Ok(v1::ListSessionsResponse { sessions, next_page: next_page.unwrap_or_default() })
     }
 
-    async fn list_approvals(
-        &self,
-        account: &Account,
-        name: &str,
-    ) -> Result<Vec<v1::PendingApproval>> {
+    async fn list_approvals(&self, account: &Account, name: &str) -> Result<Vec<PendingApproval>> {
         let session = if name.is_empty() { None } else { Some(self.find(account, name).await?) };
         let mut waiting = self.0.pending().approvals(session.as_deref());
         waiting.retain(|pending| self.0.is_live_for(account, &pending.session));

@@ -11,12 +11,12 @@ use rustix::net::{SocketType, sockopt};
 const REMEDY: &str = "the socket unit needs one ListenStream= with a path, and Accept=no";
 
 /// A socket that the service manager has passed.
-pub struct Activated {
+pub struct ActivatedSocket {
     pub(crate) listener: UnixListener,
     pub(crate) path: PathBuf,
 }
 
-impl Activated {
+impl ActivatedSocket {
     /// Call it before the process has opened a descriptor of its own.
     pub fn take() -> anyhow::Result<Option<Self>> {
         let count = sd_notify::listen_fds().context("cannot take the socket in LISTEN_FDS")?.len();
@@ -32,10 +32,10 @@ impl Activated {
     }
 }
 
-fn recognise(socket: OwnedFd) -> Option<Activated> {
+fn recognise(socket: OwnedFd) -> Option<ActivatedSocket> {
     let listens = sockopt::socket_type(&socket) == Ok(SocketType::STREAM)
         && sockopt::socket_acceptconn(&socket) == Ok(true);
     let listener = UnixListener::from(socket);
     let path = listener.local_addr().ok()?.as_pathname()?.to_owned();
-    listens.then_some(Activated { listener, path })
+    listens.then_some(ActivatedSocket { listener, path })
 }

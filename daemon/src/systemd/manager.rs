@@ -9,13 +9,14 @@ use sd_notify::NotifyState;
 /// systemd drops a message that is longer than 4 KiB.
 const MAX_STATUS: usize = 1000;
 
+/// Sends the daemon's state to systemd, or to any manager that speaks its protocol.
 #[derive(Default)]
-pub struct Manager {
+pub struct ServiceManager {
     /// What to show again after a stall.
     status: Mutex<String>,
 }
 
-impl Manager {
+impl ServiceManager {
     pub fn ready(&self, status: &str) {
         self.announce(&[NotifyState::Ready], status);
     }
@@ -26,7 +27,7 @@ impl Manager {
         self.announce(&states, "Reading the configuration");
     }
 
-    /// `needed` is the longest that it will take.
+    /// `needed` is the longest that stopping will take.
     pub fn stopping(&self, needed: Duration) {
         let extension = format!("EXTEND_TIMEOUT_USEC={}", needed.as_micros());
         let states = [NotifyState::Stopping, NotifyState::Custom(&extension)];
@@ -39,7 +40,7 @@ impl Manager {
     }
 
     /// Feeds the watchdog, if there is one, and leaves the status as it is.
-    pub fn pet() {
+    pub fn feed_watchdog() {
         if sd_notify::watchdog_enabled().is_some() {
             send(&[NotifyState::Watchdog]);
         }

@@ -4,14 +4,19 @@ use std::sync::Arc;
 
 use tokio::signal::unix::Signal;
 
-use super::manager::Manager;
+use super::manager::ServiceManager;
 use crate::session::Sessions;
 
 /// `serving` is the status of a daemon that has nothing to report.
-pub async fn run(mut hangups: Signal, sessions: Sessions, manager: Arc<Manager>, serving: String) {
+pub async fn run(
+    mut hangups: Signal,
+    sessions: Sessions,
+    manager: Arc<ServiceManager>,
+    serving: String,
+) {
     while hangups.recv().await.is_some() {
         manager.reloading();
-        let remark = match sessions.reload().await {
+        let note = match sessions.reload().await {
             Ok(pending) if pending.is_empty() => {
                 tracing::info!("reloaded the configuration");
                 manager.ready(&serving);
@@ -19,17 +24,17 @@ pub async fn run(mut hangups: Signal, sessions: Sessions, manager: Arc<Manager>,
             }
             Ok(pending) => {
                 let keys = pending.join(", ");
-                let remark = format!("reloaded the configuration; these need a restart: {keys}");
-                tracing::warn!("{remark}");
-                remark
+                let note = format!("reloaded the configuration; these need a restart: {keys}");
+                tracing::warn!("{note}");
+                note
             }
             Err(error) => {
-                let remark =
+                let note =
                     format!("the old configuration stays, and new turns are refused: {error:#}");
-                tracing::error!("{remark}");
-                remark
+                tracing::error!("{note}");
+                note
             }
         };
-        manager.ready(&format!("{serving}; {remark}"));
+        manager.ready(&format!("{serving}; {note}"));
     }
 }

@@ -6,21 +6,22 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use super::manager::Manager;
+use super::manager::ServiceManager;
 use crate::journal::{self, Journal};
 use crate::request::ids::SessionId;
 use crate::session::Sessions;
 
-/// So one slow answer of the journal does not end the daemon.
-const BEATS_PER_LIMIT: u32 = 4;
+/// The watchdog is fed this often within its limit, so that one slow answer of the journal does not
+/// end the daemon.
+const PINGS_PER_LIMIT: u32 = 4;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 
 /// Returns at once if no watchdog is set.
-pub async fn run(sessions: Sessions, manager: Arc<Manager>) {
+pub async fn run(sessions: Sessions, manager: Arc<ServiceManager>) {
     let Some(limit) = sd_notify::watchdog_enabled().filter(|limit| !limit.is_zero()) else {
         return;
     };
-    let pause = (limit / BEATS_PER_LIMIT).max(SHORTEST_PAUSE);
+    let pause = (limit / PINGS_PER_LIMIT).max(SHORTEST_PAUSE);
     let stalled = |why: &str| {
         tracing::warn!("{why}");
         manager.stalled(why);

@@ -24,13 +24,13 @@ const PEER: SocketAddr = SocketAddr::new(IpAddr::V4(std::net::Ipv4Addr::LOCALHOS
 
 /// Begins an answer to each call and never ends it, and reads no input.
 #[derive(Clone)]
-struct Deaf;
+struct NeverReads;
 
-impl NamedService for Deaf {
+impl NamedService for NeverReads {
     const NAME: &'static str = "cavvy.v1.Chunks";
 }
 
-impl tower::Service<Request<Body>> for Deaf {
+impl tower::Service<Request<Body>> for NeverReads {
     type Response = Response<Body>;
     type Error = Infallible;
     type Future = std::future::Ready<Result<Response<Body>, Infallible>>;
@@ -49,7 +49,7 @@ impl tower::Service<Request<Body>> for Deaf {
 
 struct Server {
     shared: Arc<Shared>,
-    lobby: Lobby,
+    pending: PendingConnections,
     secret: String,
 }
 
@@ -64,28 +64,28 @@ struct Client {
 impl Server {
     fn new() -> Self {
         let config = Remote::at(PEER);
-        let authority = || Ok(Authority::new(rcgen::KeyPair::generate()?, None)?);
+        let authority = || Ok(CertificateAuthority::new(rcgen::KeyPair::generate()?, None)?);
         let tls = tls::configure(&config, vec!["localhost".into()], authority).unwrap().0;
         let tokens = Tokens::default();
         let secret = tokens.create("ci".into(), Grant::Full, None).unwrap().1;
-        let lobby = Lobby::new(config.max_handshakes.get().into());
-        let (routes, stop) = (Routes::new(Deaf), CancellationToken::new());
+        let pending = PendingConnections::new(config.max_handshakes.get().into());
+        let (routes, stop) = (Routes::new(NeverReads), CancellationToken::new());
         let shared = Shared::new(tls.into(), config, routes, None, tokens.into(), stop).into();
-        Self { shared, lobby, secret }
+        Self { shared, pending, secret }
     }
 
     /// A client whose TLS handshake has ended at once.
     async fn connect(&mut self) -> Client {
         let ((near, far), shared) = (tokio::io::duplex(64 << 10), self.shared.clone());
-        let standing = Standing::Stranger { _place: self.lobby.enter(PEER.ip()).await };
-        let link = Link {
+        let state = AuthState::Pending { _slot: self.pending.enter(PEER.ip()).await };
+        let client = Connection {
             shared: shared.clone(),
             peer: PEER,
             certificate: Err(unauthenticated("it has no certificate")),
-            standing: watch::Sender::new(standing),
+            state: watch::Sender::new(state),
         };
         let deadline = Instant::now() + shared.config.handshake.0;
-        let served = tokio::spawn(async move { shared.serve_calls(far, link, deadline).await });
+        let served = tokio::spawn(async move { shared.serve_calls(far, client, deadline).await });
         let (calls, mut connection) = h2::client::handshake(near).await.unwrap();
         let frozen = CancellationToken::new();
         let freezing = frozen.clone();
@@ -123,14 +123,14 @@ impl Client {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_257th_stranger_evicts_the_first() {
-    let (mut lobby, mut places) = (Server::new().lobby, Vec::new());
+async fn the_257th_pending_connection_evicts_the_first() {
+    let (mut pending, mut slots) = (Server::new().pending, Vec::new());
     for _ in 0..256 {
-        places.push(lobby.enter(PEER.ip()).await);
+        slots.push(pending.enter(PEER.ip()).await);
     }
-    let evicted = || Vec::from_iter((0..256).filter(|at| places[*at].evicted.is_cancelled()));
+    let evicted = || Vec::from_iter((0..256).filter(|at| slots[*at].evicted.is_cancelled()));
     assert_eq!(evicted(), [0; 0]);
-    assert!(timeout(SECOND, lobby.enter(PEER.ip())).await.is_err());
+    assert!(timeout(SECOND, pending.enter(PEER.ip())).await.is_err());
     assert_eq!(evicted(), [0]);
 }
 
@@ -139,8 +139,8 @@ async fn a_tls_handshake_may_take_10_seconds() {
     let (mut server, listener) = (Server::new(), TcpListener::bind(PEER).await.unwrap());
     let _silent = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
     let (stream, peer) = listener.accept().await.unwrap();
-    let (place, began) = (server.lobby.enter(peer.ip()).await, Instant::now());
-    server.shared.converse(stream, peer, place).await;
+    let (slot, began) = (server.pending.enter(peer.ip()).await, Instant::now());
+    server.shared.serve_connection(stream, peer, slot).await;
     assert_eq!(began.elapsed(), 10 * SECOND);
 }
 

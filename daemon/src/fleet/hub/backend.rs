@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use cavvy_link::order::Work;
 use cavvy_link::{Answer, SessionReply};
-use cavvy_proto::v1::{self, preview_request};
+use cavvy_proto::v1::{self, PendingApproval, preview_request};
 use futures_util::{StreamExt, TryStreamExt};
 
+use super::channel::Channel;
 use super::cursor::Cursor;
-use super::intake::Accepted;
-use super::line::Line;
-use super::requirements::Wish;
-use super::state::{Contest, Session};
+use super::intake::AcceptedTurn;
+use super::requirements::Requirements;
+use super::state::{CasRetry, StoredSession};
 use super::{Hub, exec, record};
 use crate::auth::tokens::{TokenStore, Tokens};
 use crate::request::account::Account;
@@ -27,22 +27,22 @@ use crate::request::submission::{Source, Submission};
 #[derive(Clone)]
 pub struct HubBackend(pub Arc<Hub>);
 
-fn refuse_upload(session: &Session) -> Result<()> {
+fn refuse_upload(session: &StoredSession) -> Result<()> {
     let message = "the session works on an uploaded copy: `cavvy apply` brings its changes to your folder, and `cavvy undo` takes a turn back";
     record::upload(&session.record).map_or(Ok(()), |_| Err(Refusal::invalid(message)))
 }
 
 /// A runner's streamed answer, for a client.
-fn forward<T: Send + 'static>(line: &Line, items: tonic::Streaming<T>) -> Items<T> {
-    let line = line.clone();
-    items.map_err(move |status| line.refusal(status)).boxed()
+fn forward<T: Send + 'static>(channel: &Channel, items: tonic::Streaming<T>) -> Items<T> {
+    let channel = channel.clone();
+    items.map_err(move |status| channel.refusal(status)).boxed()
 }
 
 #[tonic::async_trait]
 impl Backend for HubBackend {
-    type Session = Session;
+    type Session = StoredSession;
 
-    async fn find(&self, account: &Account, name: &str) -> Result<Session> {
+    async fn find(&self, account: &Account, name: &str) -> Result<StoredSession> {
         self.0.session_for(account, name).await
     }
 
@@ -51,7 +51,7 @@ impl Backend for HubBackend {
     }
 
     async fn send_turn(&self, submission: Submission) -> Result<v1::SendTurnResponse> {
-        let Accepted { session, turn, .. } = self.0.submit(submission).await?;
+        let AcceptedTurn { session, turn, .. } = self.0.submit(submission).await?;
         Ok(v1::SendTurnResponse { session, turn })
     }
 
@@ -61,7 +61,7 @@ impl Backend for HubBackend {
         {
             refuse_upload(&self.find(&submission.caller.account, name).await?)?;
         }
-        let Accepted { session, turn, .. } = self.0.submit(submission).await?;
+        let AcceptedTurn { session, turn, .. } = self.0.submit(submission).await?;
         let cursor = Cursor::of_turn(self.0.clone(), session.clone(), turn).serving();
         Ok(TurnStream { session, turn, events: cursor.into_stream() })
     }
@@ -79,78 +79,82 @@ impl Backend for HubBackend {
         self.0.import(caller.account.id, start, file).await
     }
 
-    async fn attach(&self, session: Session, how: Attachment) -> Result<Items<v1::Event>> {
+    async fn attach(&self, session: StoredSession, how: Attachment) -> Result<Items<v1::Event>> {
         let Attachment { from_seq, follow, turn, serve } = how;
         let cursor = Cursor::attach(self.0.clone(), session.record, from_seq, follow, turn).await?;
         Ok(if serve { cursor.serving() } else { cursor }.into_stream())
     }
 
-    async fn cancel(&self, mut session: Session, turn: Option<u32>) -> Result<v1::CancelResponse> {
+    async fn cancel(
+        &self,
+        mut session: StoredSession,
+        turn: Option<u32>,
+    ) -> Result<v1::CancelResponse> {
         self.0.cancel(&mut session, turn).await
     }
 
-    async fn say(&self, session: Session, text: String) -> Result<v1::SayResponse> {
+    async fn say(&self, session: StoredSession, text: String) -> Result<v1::SayResponse> {
         if !session.record.pending.first().is_some_and(|next| next.sent) {
             return Err(no_running_turn());
         }
-        let (line, session) = self.0.owner(&session.record).await?;
+        let (channel, session) = self.0.runner_of(&session.record).await?;
         // This call has no time limit, since an input policy may hold it until its ask is answered.
-        let said = line.api().say(v1::SayRequest { session, text }).await;
-        Ok(said.map_err(|status| line.refusal(status))?.into_inner())
+        let said = channel.api().say(v1::SayRequest { session, text }).await;
+        Ok(said.map_err(|status| channel.refusal(status))?.into_inner())
     }
 
-    async fn close_session(&self, session: Session) -> Result<v1::Session> {
+    async fn close_session(&self, session: StoredSession) -> Result<v1::Session> {
         self.0.close(session).await
     }
 
-    async fn detach_session(&self, session: Session) -> Result<v1::Handle> {
+    async fn detach_session(&self, session: StoredSession) -> Result<v1::Handle> {
         self.0.detach(session).await
     }
 
-    async fn delete_session(&self, session: Session, force: bool) -> Result<String> {
+    async fn delete_session(&self, session: StoredSession, force: bool) -> Result<String> {
         self.0.remove(session, force).await
     }
 
-    async fn get_session(&self, session: Session) -> Result<v1::Session> {
+    async fn get_session(&self, session: StoredSession) -> Result<v1::Session> {
         self.0.describe(&session.record).await
     }
 
-    async fn export_session(&self, session: Session) -> Result<Items<v1::ExportChunk>> {
-        let (line, session) = self.0.owner(&session.record).await?;
+    async fn export_session(&self, session: StoredSession) -> Result<Items<v1::ExportChunk>> {
+        let (channel, session) = self.0.runner_of(&session.record).await?;
         let request = v1::ExportSessionRequest { session };
-        Ok(forward(&line, line.ask(line.api().export_session(request)).await?))
+        Ok(forward(&channel, channel.call(channel.api().export_session(request)).await?))
     }
 
     async fn list_files(
         &self,
-        session: Session,
+        session: StoredSession,
         request: v1::ListFilesRequest,
     ) -> Result<v1::ListFilesResponse> {
-        let (line, session) = self.0.owner(&session.record).await?;
-        line.ask(line.api().list_files(v1::ListFilesRequest { session, ..request })).await
+        let (channel, session) = self.0.runner_of(&session.record).await?;
+        channel.call(channel.api().list_files(v1::ListFilesRequest { session, ..request })).await
     }
 
     async fn diff(
         &self,
-        session: Session,
+        session: StoredSession,
         request: v1::DiffRequest,
     ) -> Result<Items<v1::FileChange>> {
-        let (line, session) = self.0.owner(&session.record).await?;
+        let (channel, session) = self.0.runner_of(&session.record).await?;
         let request = v1::DiffRequest { session, ..request };
-        Ok(forward(&line, line.ask(line.api().diff(request)).await?))
+        Ok(forward(&channel, channel.call(channel.api().diff(request)).await?))
     }
 
     async fn preview(
         &self,
-        session: Session,
+        session: StoredSession,
         mut request: v1::PreviewRequest,
     ) -> Result<Items<v1::PlannedChange>> {
         if let Some(preview_request::Request::Apply(_)) = &request.request {
             refuse_upload(&session)?;
         }
-        let (line, local) = self.0.owner(&session.record).await?;
+        let (channel, local) = self.0.runner_of(&session.record).await?;
         *previewed_session(&mut request)? = local;
-        Ok(forward(&line, line.ask(line.api().preview(request)).await?))
+        Ok(forward(&channel, channel.call(channel.api().preview(request)).await?))
     }
 
     async fn list_sessions(
@@ -161,11 +165,7 @@ impl Backend for HubBackend {
         self.0.list(account, request).await
     }
 
-    async fn list_approvals(
-        &self,
-        account: &Account,
-        name: &str,
-    ) -> Result<Vec<v1::PendingApproval>> {
+    async fn list_approvals(&self, account: &Account, name: &str) -> Result<Vec<PendingApproval>> {
         self.0.approvals(account, name).await
     }
 
@@ -175,16 +175,18 @@ impl Backend for HubBackend {
         by: String,
         answer: v1::AnswerApprovalRequest,
     ) -> Result<v1::AnswerApprovalResponse> {
-        let (session, line, local, id) = self.0.asker(account, "approval", &answer.id).await?;
+        let (session, channel, local, id) =
+            self.0.resolve_public_id(account, "approval", &answer.id).await?;
         let request = Some(v1::AnswerApprovalRequest { id, ..answer });
-        line.ask(line.api().answer_approval(Answer { local, request, by })).await?;
+        channel.call(channel.api().answer_approval(Answer { local, request, by })).await?;
         Ok(v1::AnswerApprovalResponse { session })
     }
 
     async fn reply(&self, account: &Account, reply: v1::ReplyRequest) -> Result<()> {
-        let (_, line, local, id) = self.0.asker(account, "request", &reply.id).await?;
+        let (_, channel, local, id) =
+            self.0.resolve_public_id(account, "request", &reply.id).await?;
         let request = Some(v1::ReplyRequest { id, ..reply });
-        line.ask(line.api().reply(SessionReply { local, request })).await.map(drop)
+        channel.call(channel.api().reply(SessionReply { local, request })).await.map(drop)
     }
 
     async fn get_storage(&self, account: &Account) -> Result<v1::Storage> {
@@ -196,12 +198,13 @@ impl Backend for HubBackend {
     }
 
     async fn watch(&self, _: Caller, mut request: v1::WatchRequest) -> Result<Items<v1::Event>> {
-        let wish = Wish { runner: std::mem::take(&mut request.runner), ..Wish::default() };
+        let requirements =
+            Requirements { runner: std::mem::take(&mut request.runner), ..Requirements::default() };
         let request = &request;
-        let watch = |line: Line, _| async move {
-            Ok(forward(&line, line.ask(line.api().watch(request.clone())).await?))
+        let watch = |channel: Channel, _| async move {
+            Ok(forward(&channel, channel.call(channel.api().watch(request.clone())).await?))
         };
-        let events = self.0.first_that(&wish, watch).await?;
+        let events = self.0.try_runners(&requirements, watch).await?;
         // A runner must not be able to pass its events off as a session's.
         Ok(events.map_ok(|event| v1::Event { session: String::new(), turn: 0, ..event }).boxed())
     }
@@ -211,13 +214,15 @@ impl Backend for HubBackend {
     }
 
     async fn list_harnesses(&self, _: Caller) -> Result<Vec<v1::Harness>> {
-        let list = |line: Line, _| async move {
-            line.ask(line.api().list_harnesses(v1::ListHarnessesRequest::default())).await
+        let list = |channel: Channel, _| async move {
+            channel.call(channel.api().list_harnesses(v1::ListHarnessesRequest::default())).await
         };
-        let mut all = self.0.first_that(&Wish::default(), list).await?.harnesses;
+        let mut all = self.0.try_runners(&Requirements::default(), list).await?.harnesses;
         for harness in all.iter_mut().filter(|harness| harness.program.is_empty()) {
-            let wish = Wish { harness: harness.name.clone(), ..Wish::default() };
-            let elsewhere = self.0.first_that(&wish, list).await.unwrap_or_default().harnesses;
+            let requirements =
+                Requirements { harness: harness.name.clone(), ..Requirements::default() };
+            let elsewhere =
+                self.0.try_runners(&requirements, list).await.unwrap_or_default().harnesses;
             if let Some(other) = elsewhere.into_iter().find(|other| other.name == harness.name) {
                 *harness = other;
             }
@@ -250,7 +255,7 @@ impl TokenStore for HubBackend {
         &self,
         change: impl for<'a> Fn(&'a Tokens) -> Result<T> + Send + Sync + 'static,
     ) -> Result<T> {
-        let contest = Contest::begin();
+        let retry = CasRetry::begin();
         loop {
             let stored = self.0.state.last("tokens").await?;
             let tokens = Tokens::decode(&stored.bytes).map_err(Refusal::storage)?;
@@ -258,7 +263,7 @@ impl TokenStore for HubBackend {
             if self.0.write("tokens", stored.revision, tokens.encode()).await?.is_some() {
                 return Ok(outcome);
             }
-            contest.go_on()?;
+            retry.check()?;
         }
     }
 }

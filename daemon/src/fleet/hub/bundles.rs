@@ -1,13 +1,14 @@
-//! An uploaded session's files and conversation, between its runner and JetStream.
+//! Copies an uploaded session's bundle (its files and its conversation) between its runner and
+//! JetStream.
 
 use cavvy_link::state::Batch;
 use cavvy_link::{Bundle, SaveRequest, Saved};
 use cavvy_proto::v1::Upload;
 use cavvy_proto::v1::event::Kind;
 
-use super::chunk_store::JetStore;
-use super::line::{CALL_LIMIT, Line};
-use super::{Hub, out_of_reach};
+use super::channel::{CALL_LIMIT, Channel};
+use super::chunk_store::ChunkStore;
+use super::{Hub, runner_unreachable};
 use crate::events::notice;
 use crate::request::refusal::{Reason, Refusal};
 
@@ -21,7 +22,7 @@ const NAME_BYTES: usize = 256;
 /// anything. After an error the turn's end has to be tried again.
 pub async fn save(
     hub: &Hub,
-    line: &Line,
+    channel: &Channel,
     local: &str,
     chunk_namespace: &str,
     upload: Upload,
@@ -29,7 +30,7 @@ pub async fn save(
     failures: &mut u32,
 ) -> Result<Option<Kind>, Refusal> {
     let request = SaveRequest { local: local.into(), earlier: upload.tree, base: upload.base };
-    match fetch(&hub.chunks.within(chunk_namespace), line, request).await {
+    match fetch(&hub.chunks.in_namespace(chunk_namespace), channel, request).await {
         Ok(Saved { mut bundle, skipped }) => {
             if let Some(Bundle { left_out, .. }) = &mut bundle {
                 left_out.truncate(MAX_LEFT_OUT);
@@ -54,25 +55,29 @@ pub async fn save(
     }
 }
 
-async fn fetch(chunks: &JetStore, line: &Line, request: SaveRequest) -> Result<Saved, Refusal> {
-    let saved = match line.ask(line.api().save(request.clone())).await {
+async fn fetch(
+    chunks: &ChunkStore,
+    channel: &Channel,
+    request: SaveRequest,
+) -> Result<Saved, Refusal> {
+    let saved = match channel.call(channel.api().save(request.clone())).await {
         // The runner's chunks are only a cache.
         Err(refusal) if refusal.reason == Reason::ChunkNotFound => {
             for tree in [&request.earlier, &request.base] {
                 let bundle = Bundle { tree: tree.clone(), ..Bundle::default() };
-                copy(line, &bundle, chunks, &line.chunks()).await?;
+                copy(channel, &bundle, chunks, &channel.chunks()).await?;
             }
-            line.ask(line.api().save(request)).await?
+            channel.call(channel.api().save(request)).await?
         }
         saved => saved?,
     };
-    copy(line, &saved.bundle.clone().unwrap_or_default(), &line.chunks(), chunks).await?;
+    copy(channel, &saved.bundle.clone().unwrap_or_default(), &channel.chunks(), chunks).await?;
     Ok(saved)
 }
 
 /// Brings a bundle's chunks to or from a runner.
 pub async fn copy(
-    line: &Line,
+    channel: &Channel,
     bundle: &Bundle,
     from: &impl cavvy_snapshot::Store,
     to: &impl cavvy_snapshot::Store,
@@ -84,8 +89,8 @@ pub async fn copy(
         let copied =
             tokio::time::timeout(6 * CALL_LIMIT, cavvy_snapshot::copy(name, from, to)).await;
         copied
-            .map_err(|_| out_of_reach(&line.name, "it is too slow"))?
-            .map_err(|error| line.refusal(error))?;
+            .map_err(|_| runner_unreachable(&channel.name, "it is too slow"))?
+            .map_err(|error| channel.refusal(error))?;
     }
     Ok(())
 }
@@ -96,14 +101,15 @@ mod tests {
     use tokio::time::Instant;
 
     use super::*;
-    use crate::fleet::hub::fixture::{Bench, broken};
+    use crate::fleet::hub::fixture::{TestHub, broken};
 
     #[tokio::test]
     async fn the_sixth_failure_while_jetstream_answers_ends_the_turn_unsaved() {
-        let hub = Bench::start("").await.cut_off().await;
-        let (line, mut batch, mut failures) = (broken(), Batch::default(), 0);
-        let mut attempt =
-            async || save(&hub, &line, "", "", Upload::default(), &mut batch, &mut failures).await;
+        let hub = TestHub::start("").await.cut_off().await;
+        let (channel, mut batch, mut failures) = (broken(), Batch::default(), 0);
+        let mut attempt = async || {
+            save(&hub, &channel, "", "", Upload::default(), &mut batch, &mut failures).await
+        };
         for (is_healthy, attempts) in [(false, 10), (true, 5)] {
             hub.view().set_healthy(is_healthy);
             for _ in 0..attempts {

@@ -31,11 +31,11 @@ const MARK_FORMAT: u8 = 1;
 /// How often a mark is read again when someone else has just written it.
 const ATTEMPTS: usize = 8;
 
-/// Clones share their limits.
+/// The chunks of one namespace. Clones share their limits.
 #[derive(Clone)]
-pub struct JetStore {
-    chunks: Arc<Shelf>,
-    marks: Arc<Shelf>,
+pub struct ChunkStore {
+    chunks: Arc<KeyedStream>,
+    marks: Arc<KeyedStream>,
     reads: Arc<Semaphore>,
     /// All hubs that share the streams must agree on this.
     renew_after: Duration,
@@ -50,12 +50,12 @@ struct Mark {
     chunk: Option<u64>,
 }
 
-impl JetStore {
+impl ChunkStore {
     /// Opens the streams, and makes them if they are not there.
-    pub async fn open(context: Context, replicas: usize) -> Result<JetStore, Error> {
-        Ok(JetStore {
-            chunks: Shelf::open(&context, "chunks", replicas).await?.into(),
-            marks: Shelf::open(&context, "chunk_marks", replicas).await?.into(),
+    pub async fn open(context: Context, replicas: usize) -> Result<ChunkStore, Error> {
+        Ok(ChunkStore {
+            chunks: KeyedStream::open(&context, "chunks", replicas).await?.into(),
+            marks: KeyedStream::open(&context, "chunk_marks", replicas).await?.into(),
             reads: Semaphore::new(READS_UNDER_WAY).into(),
             renew_after: RENEW_AFTER,
             namespace: None,
@@ -63,9 +63,9 @@ impl JetStore {
     }
 
     /// The store of one namespace. The empty name is that of the store that [`Self::open`] gives.
-    pub fn within(&self, namespace: &str) -> JetStore {
+    pub fn in_namespace(&self, namespace: &str) -> ChunkStore {
         let namespace = (!namespace.is_empty()).then(|| Name::of(namespace.as_bytes()));
-        JetStore { namespace, ..self.clone() }
+        ChunkStore { namespace, ..self.clone() }
     }
 
     /// What a chunk is stored under: its name, XORed with the namespace's hash. Both are BLAKE3
@@ -86,7 +86,7 @@ impl JetStore {
     ) -> Result<u64, Error> {
         let (began, mut reached) = (SystemTime::now(), HashSet::new());
         for (namespace, root) in live.into_iter().collect::<HashSet<_>>() {
-            let store = self.within(&namespace);
+            let store = self.in_namespace(&namespace);
             match cavvy_snapshot::names(root, &store).await {
                 Ok(names) => reached.extend(names.into_iter().map(|name| store.key(name))),
                 Err(error @ (Error::NotFound(_) | Error::Damaged(_) | Error::Malformed(_))) => {
@@ -117,8 +117,8 @@ impl JetStore {
     /// The size of both streams, on one replica.
     pub async fn bytes(&self) -> Result<u64, Error> {
         let mut bytes = 0;
-        for shelf in [&self.chunks, &self.marks] {
-            bytes += shelf.stream.get_info().await.map_err(unreachable)?.state.bytes;
+        for keyed in [&self.chunks, &self.marks] {
+            bytes += keyed.stream.get_info().await.map_err(unreachable)?.state.bytes;
         }
         Ok(bytes)
     }
@@ -194,7 +194,7 @@ impl JetStore {
     }
 }
 
-impl Store for JetStore {
+impl Store for ChunkStore {
     async fn missing(&self, names: &[Name]) -> Result<Vec<Name>, Error> {
         let look = |name| async move { Ok::<_, Error>((name, self.touch(self.key(name)).await?)) };
         let looks =
@@ -223,14 +223,14 @@ impl Store for JetStore {
 }
 
 /// A stream that keeps the last message for each name.
-struct Shelf {
+struct KeyedStream {
     context: Context,
     stream: Stream,
     prefix: String,
 }
 
-impl Shelf {
-    async fn open(context: &Context, word: &str, replicas: usize) -> Result<Shelf, Error> {
+impl KeyedStream {
+    async fn open(context: &Context, word: &str, replicas: usize) -> Result<KeyedStream, Error> {
         let prefix = format!("cavvy.{word}");
         let config = Config {
             name: format!("cavvy_{word}"),
@@ -241,7 +241,7 @@ impl Shelf {
             ..Config::default()
         };
         let stream = context.get_or_create_stream(config).await.map_err(unreachable)?;
-        Ok(Shelf { context: context.clone(), stream, prefix })
+        Ok(KeyedStream { context: context.clone(), stream, prefix })
     }
 
     /// The first digit is a token of its own, so that the names can be listed in parts.

@@ -8,57 +8,60 @@ use cavvy_proto::v1::{self, SessionState};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, timeout};
 
+use super::channel::Channel;
 use super::intake::established;
-use super::line::Line;
-use super::state::Session;
-use super::{Hub, out_of_reach, record};
+use super::state::StoredSession;
+use super::{Hub, record, runner_unreachable};
 use crate::request::account::Account;
 use crate::request::refusal::{Reason, Refusal, busy, not_found, not_pending};
 
 /// How long a cancel waits for its turns to end, beyond the time in which a runner is lost.
 const CANCEL_LIMIT: Duration = Duration::from_secs(60);
-/// How long a runner may take over what the hub can also answer without it.
-const GLANCE_LIMIT: Duration = Duration::from_secs(3);
+/// How long a runner gets for a call whose answer the hub can do without.
+const OPTIONAL_CALL_LIMIT: Duration = Duration::from_secs(3);
 const RUNNERS_AT_ONCE: usize = 64;
 /// How many approvals are taken from one runner.
 const MAX_APPROVALS: usize = 1024;
 
 impl Hub {
     /// The session's runner, and its id there.
-    pub async fn owner(
+    pub async fn runner_of(
         self: &Arc<Self>,
         record: &SessionRecord,
-    ) -> Result<(Line, String), Refusal> {
+    ) -> Result<(Channel, String), Refusal> {
         let has_begun = record.pending.first().is_some_and(|next| next.sent);
         let binding = record
             .binding
             .as_ref()
             .filter(|_| has_begun)
             .map_or_else(|| established(record), Ok)?;
-        Ok((self.reach(binding).await?, binding.local.clone()))
+        Ok((self.wait_for_channel(binding).await?, binding.local.clone()))
     }
 
-    /// The same if it can be had at once.
-    async fn owner_now(self: &Arc<Self>, record: &SessionRecord) -> Option<(Line, String)> {
+    /// The same, but with no wait for a runner that is not connected.
+    async fn connected_runner_of(
+        self: &Arc<Self>,
+        record: &SessionRecord,
+    ) -> Option<(Channel, String)> {
         let binding = record.binding.as_ref()?;
-        Some((self.line(&binding.runner, &binding.runner_id).await.ok()?, binding.local.clone()))
+        Some((self.channel(&binding.runner, &binding.runner_id).await.ok()?, binding.local.clone()))
     }
 
     pub async fn describe(
         self: &Arc<Self>,
         record: &SessionRecord,
     ) -> Result<v1::Session, Refusal> {
-        let (live, last_seq) = tokio::join!(self.glance(record), self.last_seq(record));
+        let (live, last_seq) = tokio::join!(self.live_description(record), self.last_seq(record));
         Ok(v1::Session { last_seq: last_seq?, ..record::describe(record, live) })
     }
 
     /// What the session's runner says of it, if that answers at once.
-    pub async fn glance(self: &Arc<Self>, record: &SessionRecord) -> Option<v1::Session> {
+    pub async fn live_description(self: &Arc<Self>, record: &SessionRecord) -> Option<v1::Session> {
         let live = async {
-            let (line, session) = self.owner_now(record).await?;
-            line.ask(line.api().get_session(v1::GetSessionRequest { session })).await.ok()
+            let (channel, session) = self.connected_runner_of(record).await?;
+            channel.call(channel.api().get_session(v1::GetSessionRequest { session })).await.ok()
         };
-        timeout(GLANCE_LIMIT, live).await.ok().flatten()
+        timeout(OPTIONAL_CALL_LIMIT, live).await.ok().flatten()
     }
 
     pub async fn has_closed(self: &Arc<Self>, session: &str) -> Result<bool, Refusal> {
@@ -72,7 +75,7 @@ impl Hub {
     /// Returns once the turns that were running have ended.
     pub async fn cancel(
         &self,
-        session: &mut Session,
+        session: &mut StoredSession,
         which: Option<u32>,
     ) -> Result<v1::CancelResponse, Refusal> {
         let id = session.record.id.clone();
@@ -82,7 +85,7 @@ impl Hub {
                 format!("the session {id} has no turn {turn}"),
             ));
         }
-        let mut bell = self.bells.of(&id);
+        let mut subscription = self.notifiers.subscribe(&id);
         let mark = |record: &mut SessionRecord| {
             let mut response = v1::CancelResponse::default();
             for (at, pending) in record.pending.iter_mut().enumerate() {
@@ -110,30 +113,36 @@ impl Hub {
         while is_pending() {
             if Instant::now() > deadline {
                 let runner = session.record.binding.clone().unwrap_or_default().runner;
-                return Err(out_of_reach(&runner, "the turn has not ended yet"));
+                return Err(runner_unreachable(&runner, "the turn has not ended yet"));
             }
-            bell.wait(Duration::from_secs(1)).await;
+            subscription.wait(Duration::from_secs(1)).await;
         }
         self.refresh(session).await?;
         Ok(response)
     }
 
-    pub async fn close(self: &Arc<Self>, mut session: Session) -> Result<v1::Session, Refusal> {
+    pub async fn close(
+        self: &Arc<Self>,
+        mut session: StoredSession,
+    ) -> Result<v1::Session, Refusal> {
         self.cancel(&mut session, None).await?;
-        let close = async |line: Line, session| {
-            line.ask(line.api().close_session(v1::CloseSessionRequest { session })).await
+        let close = async |channel: Channel, session| {
+            channel.call(channel.api().close_session(v1::CloseSessionRequest { session })).await
         };
-        let theirs = self.if_held(&session.record, close).await?;
+        let theirs = self.call_if_placed(&session.record, close).await?;
         self.mark_closed(&mut session).await?;
         Ok(record::describe(&session.record, theirs))
     }
 
-    pub async fn detach(self: &Arc<Self>, mut session: Session) -> Result<v1::Handle, Refusal> {
+    pub async fn detach(
+        self: &Arc<Self>,
+        mut session: StoredSession,
+    ) -> Result<v1::Handle, Refusal> {
         self.mark_closed(&mut session).await?;
-        let detach = async |line: Line, session| {
-            line.ask(line.api().detach_session(v1::DetachSessionRequest { session })).await
+        let detach = async |channel: Channel, session| {
+            channel.call(channel.api().detach_session(v1::DetachSessionRequest { session })).await
         };
-        let theirs = self.if_held(&session.record, detach).await?.unwrap_or_default();
+        let theirs = self.call_if_placed(&session.record, detach).await?.unwrap_or_default();
         let own = record::describe(&session.record, None).handle.unwrap_or_default();
         let native_session_id = Some(theirs.native_session_id).filter(|id| !id.is_empty());
         Ok(v1::Handle {
@@ -142,7 +151,7 @@ impl Hub {
         })
     }
 
-    async fn mark_closed(&self, session: &mut Session) -> Result<(), Refusal> {
+    async fn mark_closed(&self, session: &mut StoredSession) -> Result<(), Refusal> {
         let mark = |record: &mut SessionRecord| {
             record
                 .pending
@@ -159,13 +168,15 @@ impl Hub {
     }
 
     /// Makes a call to the session's runner, unless there is none that has the session.
-    async fn if_held<T, F: Future<Output = Result<T, Refusal>>>(
+    async fn call_if_placed<T, F: Future<Output = Result<T, Refusal>>>(
         self: &Arc<Self>,
         record: &SessionRecord,
-        call: impl FnOnce(Line, String) -> F,
+        call: impl FnOnce(Channel, String) -> F,
     ) -> Result<Option<T>, Refusal> {
         let Some(binding) = &record.binding else { return Ok(None) };
-        match async { call(self.reach(binding).await?, binding.local.clone()).await }.await {
+        match async { call(self.wait_for_channel(binding).await?, binding.local.clone()).await }
+            .await
+        {
             Err(refusal)
                 if matches!(refusal.reason, Reason::NoRunner | Reason::SessionNotFound) =>
             {
@@ -177,7 +188,7 @@ impl Hub {
 
     pub async fn remove(
         self: &Arc<Self>,
-        mut session: Session,
+        mut session: StoredSession,
         force: bool,
     ) -> Result<String, Refusal> {
         let id = session.record.id.clone();
@@ -198,15 +209,19 @@ impl Hub {
         if !session.exists() {
             return Err(not_found(&id));
         }
-        let delete = async |line: Line, session| {
-            line.ask(line.api().delete_session(v1::DeleteSessionRequest { session, force })).await
+        let delete = async |channel: Channel, session| {
+            channel
+                .call(channel.api().delete_session(v1::DeleteSessionRequest { session, force }))
+                .await
         };
         let options = record::describe(&session.record, None).options.unwrap_or_default();
         match session.record.binding.as_ref().filter(|_| options.staged == Some(true) && !force) {
             // Only its runner knows whether the stage is empty.
             Some(binding) => {
-                match async { delete(self.reach(binding).await?, binding.local.clone()).await }
-                    .await
+                match async {
+                    delete(self.wait_for_channel(binding).await?, binding.local.clone()).await
+                }
+                .await
                 {
                     Err(refusal) if refusal.reason == Reason::NoRunner => {
                         let message = "the session may have staged changes on a runner that is lost; wait for it, or use --force";
@@ -218,7 +233,7 @@ impl Hub {
                     _ => {}
                 }
             }
-            None => drop(self.if_held(&session.record, delete).await?),
+            None => drop(self.call_if_placed(&session.record, delete).await?),
         }
         self.change(&mut session, |record| {
             check(record).map(|()| *record = SessionRecord::default())
@@ -259,9 +274,9 @@ impl Hub {
         let list = |((name, id), sessions): ((String, String), Vec<(String, String)>)| {
             let hub = self.clone();
             let listed = async move {
-                let line = hub.line(&name, &id).await.ok()?;
-                let all = line
-                    .ask(line.api().list_approvals(v1::ListApprovalsRequest::default()))
+                let channel = hub.channel(&name, &id).await.ok()?;
+                let all = channel
+                    .call(channel.api().list_approvals(v1::ListApprovalsRequest::default()))
                     .await
                     .ok()?;
                 let all: Vec<_> = all.take(MAX_APPROVALS).try_collect().await.ok()?;
@@ -276,18 +291,19 @@ impl Hub {
                 };
                 Some(all.into_iter().filter_map(own).collect::<Vec<_>>())
             };
-            async { timeout(GLANCE_LIMIT, listed).await.ok().flatten().unwrap_or_default() }
+            async { timeout(OPTIONAL_CALL_LIMIT, listed).await.ok().flatten().unwrap_or_default() }
         };
         Ok(stream::iter(runners).map(list).buffered(RUNNERS_AT_ONCE).concat().await)
     }
 
-    /// The session, the runner and the runner's two ids behind the id of an ask or a request.
-    pub async fn asker(
+    /// Resolves the public id of an approval or a request. Returns the session's id, its runner,
+    /// the runner's id for the session, and the runner's id for the approval or request.
+    pub async fn resolve_public_id(
         self: &Arc<Self>,
         account: &Account,
         what: &str,
         id: &str,
-    ) -> Result<(String, Line, String, String), Refusal> {
+    ) -> Result<(String, Channel, String, String), Refusal> {
         let gone = || not_pending(what, id);
         let (session, own) = id.split_once('-').ok_or_else(gone)?;
         let record = match self.session_for(account, session).await {
@@ -297,8 +313,8 @@ impl Hub {
             Err(refusal) if refusal.reason == Reason::Unreachable => return Err(refusal),
             _ => return Err(gone()),
         };
-        let (line, local) = self.owner(&record).await?;
-        Ok((record.id, line, local, own.into()))
+        let (channel, local) = self.runner_of(&record).await?;
+        Ok((record.id, channel, local, own.into()))
     }
 }
 
@@ -307,19 +323,19 @@ mod tests {
     use cavvy_link::state::Pending;
 
     use super::*;
-    use crate::fleet::hub::fixture::Bench;
-    use crate::fleet::hub::view::Digest;
+    use crate::fleet::hub::fixture::TestHub;
+    use crate::fleet::hub::view::SessionDigest;
 
     #[tokio::test]
     async fn a_cancel_is_waited_for_until_a_minute_after_its_runner_would_be_lost() {
-        let hub = Bench::start("lost_after = '10s'").await.cut_off().await;
-        let mut session = Session::blank("s");
+        let hub = TestHub::start("lost_after = '10s'").await.cut_off().await;
+        let mut session = StoredSession::blank("s");
         let pending = vec![Pending { turn: 1, cancelled: true, ..Pending::default() }];
         session.record = SessionRecord { id: "s".into(), pending, ..SessionRecord::default() };
-        hub.view().set_session("s", 1, Some(Digest::of(&session.record, 1)));
+        hub.view().set_session("s", 1, Some(SessionDigest::of(&session.record, 1)));
         let mut cancel = std::pin::pin!(hub.cancel(&mut session, None));
         assert!(timeout(Duration::from_secs(69), &mut cancel).await.is_err());
         let refusal = timeout(Duration::from_secs(3), cancel).await.unwrap().unwrap_err();
-        assert_eq!(refusal, out_of_reach("", "the turn has not ended yet"));
+        assert_eq!(refusal, runner_unreachable("", "the turn has not ended yet"));
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cavvy_link::Holding;
+use cavvy_link::SessionRef;
 use cavvy_link::state::{Batch, SessionRecord};
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{Event, Phase};
@@ -13,16 +13,17 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Hub;
-use super::log::{Log, subject};
-use super::news::Bell;
+use super::gossip::Subscription;
+use super::log::{TurnLog, subject};
 use super::store::decode;
 use crate::request::account::Account;
 use crate::request::backend::{Follow, Items};
 use crate::request::refusal::{Reason, Refusal, not_found};
 
-/// News can be lost, so JetStream is asked this often anyway.
+/// Gossip can be lost, so JetStream is asked this often anyway.
 const POLL: Duration = Duration::from_secs(2);
-/// A runner waits for longer than this for a client that serves, so a short turn needs no word of one.
+/// The delay before a runner is told that a client replies to requests. The runner waits for longer
+/// than this, so a short turn is spared the call.
 const SERVE_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,10 +33,11 @@ enum Until {
     Closed,
 }
 
+/// Reads a session's events in order, from the logs of its turns.
 pub struct Cursor {
     hub: Arc<Hub>,
     session: String,
-    bell: Bell,
+    subscription: Subscription,
     /// The turn that is being read, and the revision of its last batch so far.
     turn: u32,
     revision: u64,
@@ -44,7 +46,7 @@ pub struct Cursor {
     last_seq: u64,
     until: Until,
     events: VecDeque<Event>,
-    /// Whether the log had nothing more when the bell was last looked at.
+    /// Whether the log had nothing more when the notifications were last checked.
     is_current: bool,
     _serving: Option<AbortOnDropHandle<()>>,
 }
@@ -52,7 +54,7 @@ pub struct Cursor {
 impl Cursor {
     pub fn of_turn(hub: Arc<Hub>, session: String, turn: u32) -> Self {
         Self {
-            bell: hub.bells.of(&session),
+            subscription: hub.notifiers.subscribe(&session),
             hub,
             session,
             turn,
@@ -128,9 +130,10 @@ impl Cursor {
             };
             self.last_seq = event.seq;
             if matches!(event.kind, Some(Kind::Done(_))) {
-                // What the client asks next has to find the turn ended.
-                while self.standing()?.0 < self.turn {
-                    self.bell.wait(POLL).await;
+                // The client's next call must find the turn ended, so wait until the record says
+                // so.
+                while self.progress()?.0 < self.turn {
+                    self.subscription.wait(POLL).await;
                 }
                 (self.turn, self.revision, self.is_current) = (self.turn + 1, 0, false);
             }
@@ -150,7 +153,7 @@ impl Cursor {
     }
 
     /// How many turns have ended, how many were accepted, and whether the session is closed.
-    fn standing(&self) -> Result<(u32, u32, bool), Refusal> {
+    fn progress(&self) -> Result<(u32, u32, bool), Refusal> {
         let view = self.hub.view();
         let session = view.sessions.get(&self.session).ok_or_else(|| not_found(&self.session))?;
         Ok((session.finished, session.finished + session.pending.len() as u32, session.is_closed))
@@ -160,15 +163,15 @@ impl Cursor {
     async fn fill(&mut self) -> Result<bool, Refusal> {
         loop {
             if self.is_current {
-                self.bell.wait(POLL).await;
+                self.subscription.wait(POLL).await;
             }
-            let latest = self.bell.latest().filter(|it| it.turn == self.turn);
+            let latest = self.subscription.latest().filter(|it| it.turn == self.turn);
             if let Some(next) = latest.filter(|it| it.after == self.revision) {
                 (self.revision, self.is_current) = (next.revision, true);
                 self.events = next.batch.events.clone().into();
                 return Ok(true);
             }
-            let (finished, turns, is_closed) = self.standing()?;
+            let (finished, turns, is_closed) = self.progress()?;
             let next =
                 self.hub.events.next(&subject(&self.session, self.turn), self.revision).await?;
             self.is_current = next.is_none();
@@ -186,7 +189,8 @@ impl Cursor {
                     }
                 }
 
-                // Only a removal, or a refusal that came after a repeat of its request, does this.
+                // The session was removed, or the turn was refused after a repeat of its request
+                // had been given its number.
                 None if self.turn <= finished || self.turn > turns => {
                     return Err(not_found(&self.session));
                 }
@@ -201,7 +205,7 @@ impl Hub {
         if record.pending.is_empty() {
             return Ok(record.last_seq);
         }
-        Ok(Log::read(self, &record.id, record.finished + 1, record.last_seq).await?.seq)
+        Ok(TurnLog::read(self, &record.id, record.finished + 1, record.last_seq).await?.seq)
     }
 }
 
@@ -214,7 +218,7 @@ async fn turn_with(hub: &Hub, record: &SessionRecord, seq: u64) -> Result<u32, R
     };
     while low < high {
         let middle = low.midpoint(high);
-        if Log::read(hub, &record.id, middle, 0).await?.seq < seq {
+        if TurnLog::read(hub, &record.id, middle, 0).await?.seq < seq {
             low = middle + 1
         } else {
             high = middle
@@ -232,9 +236,10 @@ async fn serve(hub: Arc<Hub>, session: String) {
             .get(&session)
             .map(|it| (it.runner.clone(), it.runner_id.clone(), it.local.clone()));
         let Some((runner, id, local)) = place else { return };
-        if let Ok(line) = hub.line(&runner, &id).await
-            && let Ok(mut held) =
-                line.ask(line.api().serve(Holding { local, ..Holding::default() })).await
+        if let Ok(channel) = hub.channel(&runner, &id).await
+            && let Ok(mut held) = channel
+                .call(channel.api().serve(SessionRef { local, ..SessionRef::default() }))
+                .await
         {
             let _ = held.message().await;
         }

@@ -1,4 +1,4 @@
-//! Who gets in as a runner: join tokens, certificates, and the handshakes that show them.
+//! Authenticates runners: issues join tokens and certificates, and checks them in TLS handshakes.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,12 +21,12 @@ use tokio_rustls::server::TlsStream;
 use tonic::{Request, Response, Status};
 
 use super::Hub;
-use super::state::Entry;
+use super::state::Versioned;
 use super::view::time;
-use crate::auth::alpn::Annex;
-use crate::auth::authority::Authority;
+use crate::auth::alpn::AlpnHandler;
+use crate::auth::authority::CertificateAuthority;
 use crate::auth::certificate::common_name;
-use crate::auth::pending::Place;
+use crate::auth::pending::PendingSlot;
 use crate::config::check_runner_name;
 use crate::random::secret;
 use crate::request::refusal::{Reason, Refusal};
@@ -37,21 +37,22 @@ const KEY_BYTES: usize = 65;
 /// How often a name may be taken by another runner in the moment before it is registered.
 const MAX_ATTEMPTS: u32 = 32;
 
-pub struct Gate {
+/// Accepts runners' connections: to enrol, or to open a link.
+pub struct RunnerAcceptor {
     hub: Arc<Hub>,
-    authority: Authority,
+    authority: CertificateAuthority,
     anchor: Anchor,
     enrol: Arc<ServerConfig>,
     link: Arc<ServerConfig>,
     /// How long a connection that is not a link may last.
-    patience: Duration,
+    enrol_limit: Duration,
 }
 
-/// A key that its holder has proved. The handshake accepts only P-256.
+/// A public key whose private half the peer has proved to have. The handshake accepts only P-256.
 #[derive(Clone)]
-struct Key(Vec<u8>);
+struct RunnerKey(Vec<u8>);
 
-impl Key {
+impl RunnerKey {
     fn of(certificate: &CertificateDer<'_>) -> Option<Self> {
         let info = webpki::EndEntityCert::try_from(certificate).ok()?.subject_public_key_info();
         let key = Self(info.get(info.len().checked_sub(KEY_BYTES)?..)?.into());
@@ -63,7 +64,7 @@ impl Key {
     }
 }
 
-impl PublicKeyData for Key {
+impl PublicKeyData for RunnerKey {
     fn der_bytes(&self) -> &[u8] {
         &self.0
     }
@@ -73,11 +74,15 @@ impl PublicKeyData for Key {
     }
 }
 
-impl Gate {
-    pub fn new(hub: Arc<Hub>, authority: Authority, patience: Duration) -> anyhow::Result<Self> {
+impl RunnerAcceptor {
+    pub fn new(
+        hub: Arc<Hub>,
+        authority: CertificateAuthority,
+        enrol_limit: Duration,
+    ) -> anyhow::Result<Self> {
         let anchor = Anchor::of(&CertificateDer::from_pem_slice(authority.pem.as_bytes())?)
             .map_err(|error| anyhow::anyhow!("the fleet's CA is damaged: {error}"))?;
-        let (certificate, key) = authority.for_server(vec![tls::HUB_NAME.into()])?;
+        let (certificate, key) = authority.issue_to_server(vec![tls::HUB_NAME.into()])?;
         let config =
             |protocol| tls::server(protocol, anchor.clone(), certificate.clone(), key.clone_key());
         Ok(Self {
@@ -86,7 +91,7 @@ impl Gate {
             hub,
             authority,
             anchor,
-            patience,
+            enrol_limit,
         })
     }
 
@@ -104,7 +109,7 @@ impl Gate {
         Ok(JoinToken { token: invitation.to_token(), expires })
     }
 
-    async fn invitation(&self, secret: &[u8]) -> Result<Entry<JoinRecord>, Refusal> {
+    async fn invitation(&self, secret: &[u8]) -> Result<Versioned<JoinRecord>, Refusal> {
         self.hub.read(format!("join.{}", blake3::hash(secret))).await
     }
 
@@ -187,7 +192,7 @@ fn refused(cause: &str) -> Refusal {
     Refusal::new(Reason::Unauthenticated, format!("{cause}; `cavvy token join` makes a new one"))
 }
 
-impl Annex for Gate {
+impl AlpnHandler for RunnerAcceptor {
     fn tls(&self, protocol: &[u8]) -> Option<Arc<ServerConfig>> {
         match protocol {
             tls::ENROL => Some(self.enrol.clone()),
@@ -196,27 +201,31 @@ impl Annex for Gate {
         }
     }
 
-    fn converse(
+    fn serve_connection(
         self: Arc<Self>,
         stream: TlsStream<TcpStream>,
-        place: Place,
+        slot: PendingSlot,
     ) -> BoxFuture<'static, ()> {
         let session = stream.get_ref().1;
         let certificate = session.peer_certificates().and_then(<[_]>::first);
-        let (key, name) = (certificate.and_then(Key::of), certificate.and_then(common_name));
+        let (key, name) = (certificate.and_then(RunnerKey::of), certificate.and_then(common_name));
         let is_link = session.alpn_protocol() == Some(tls::LINK);
         async move {
             match (key, name) {
                 (Some(key), Some(name)) if is_link => {
-                    self.hub.keep_link(stream, place, name, key.id()).await
+                    self.hub.serve_link(stream, slot, name, key.id()).await
                 }
                 (Some(key), _) if !is_link => {
-                    let patience = self.patience;
-                    let applicant = Applicant { gate: self, key, has_tried: false.into() };
+                    let enrol_limit = self.enrol_limit;
+                    let enrolment =
+                        EnrolmentService { acceptor: self, key, has_tried: false.into() };
                     let service =
-                        EnrolmentServer::new(applicant).max_decoding_message_size(MAX_REQUEST);
-                    let _ =
-                        timeout(patience, transport::serve(stream, service, Peer::Stranger)).await;
+                        EnrolmentServer::new(enrolment).max_decoding_message_size(MAX_REQUEST);
+                    let _ = timeout(
+                        enrol_limit,
+                        transport::serve(stream, service, Peer::Unauthenticated),
+                    )
+                    .await;
                 }
                 _ => {}
             }
@@ -225,19 +234,20 @@ impl Annex for Gate {
     }
 }
 
-struct Applicant {
-    gate: Arc<Gate>,
-    key: Key,
+/// The enrolment service for one connection, whose peer has `key`.
+struct EnrolmentService {
+    acceptor: Arc<RunnerAcceptor>,
+    key: RunnerKey,
     has_tried: AtomicBool,
 }
 
 #[tonic::async_trait]
-impl Enrolment for Applicant {
+impl Enrolment for EnrolmentService {
     async fn enrol(&self, request: Request<EnrolRequest>) -> Result<Response<Enrolled>, Status> {
         if self.has_tried.swap(true, Ordering::Relaxed) {
             return Err(Status::resource_exhausted("a connection gets one attempt"));
         }
-        let (request, id, hub) = (request.into_inner(), self.key.id(), &self.gate.hub);
+        let (request, id, hub) = (request.into_inner(), self.key.id(), &self.acceptor.hub);
         let name = if request.secret.is_empty() {
             // The key alone renews, however long ago its certificate expired.
             let record = hub.runner(&request.name).await?.record;
@@ -247,11 +257,14 @@ impl Enrolment for Applicant {
             }
             request.name
         } else {
-            self.gate.admit(request, &id).await?
+            self.acceptor.admit(request, &id).await?
         };
         let lifetime = hub.config.hub.certificate_lifetime.0;
-        let certificate =
-            self.gate.authority.for_runner(&name, &self.key, lifetime).map_err(Refusal::storage)?;
+        let certificate = self
+            .acceptor
+            .authority
+            .issue_to_runner(&name, &self.key, lifetime)
+            .map_err(Refusal::storage)?;
         Ok(Response::new(Enrolled {
             name,
             certificate: certificate.to_vec(),
@@ -269,16 +282,16 @@ mod tests {
     use tokio_rustls::TlsAcceptor;
 
     use super::*;
-    use crate::fleet::hub::fixture::{Bench, SECOND};
+    use crate::fleet::hub::fixture::{SECOND, TestHub};
     use crate::testing::TICK;
 
-    async fn invitation(gate: &Gate) -> Invitation {
-        Invitation::from_token(&gate.invite(3600 * SECOND).await.unwrap().token).unwrap()
+    async fn invitation(acceptor: &RunnerAcceptor) -> Invitation {
+        Invitation::from_token(&acceptor.invite(3600 * SECOND).await.unwrap().token).unwrap()
     }
 
     #[tokio::test]
     async fn a_runner_gets_32_attempts_at_a_name() {
-        let Bench { hub, gate, nats, .. } = Bench::start("").await;
+        let TestHub { hub, acceptor, nats, .. } = TestHub::start("").await;
         for (name, taken, expected) in [("a", 31, Ok("a-32")), ("b", 32, Err(Reason::Unreachable))]
         {
             // As from another hub: this one learns of each only when it tries that name.
@@ -287,9 +300,9 @@ mod tests {
                 let subject = format!("runner.{name}");
                 hub.state.append(&subject, 0, record.encode_to_vec().into()).await.unwrap();
             }
-            let secret = invitation(&gate).await.secret;
+            let secret = invitation(&acceptor).await.secret;
             let request = EnrolRequest { secret, name: name.into(), name_may_vary: true };
-            let outcome = gate.admit(request, name).await;
+            let outcome = acceptor.admit(request, name).await;
             assert_eq!(outcome.as_deref().map_err(|refusal| refusal.reason), expected);
         }
         nats.stop().await;
@@ -297,17 +310,18 @@ mod tests {
 
     #[tokio::test]
     async fn a_hub_has_20_seconds_to_answer_after_its_handshake() {
-        let Bench { hub, gate, nats, .. } = Bench::start("").await;
-        let mut member = Membership::new(&invitation(&gate).await, "a".into()).unwrap();
+        let TestHub { hub, acceptor, nats, .. } = TestHub::start("").await;
+        let mut member = Membership::new(&invitation(&acceptor).await, "a".into()).unwrap();
         let key = rcgen::KeyPair::from_pem(&member.key_pem).unwrap();
-        member.certificate = gate.authority.for_runner("a", &key, 3600 * SECOND).unwrap().to_vec();
+        member.certificate =
+            acceptor.authority.issue_to_runner("a", &key, 3600 * SECOND).unwrap().to_vec();
         hub.nats.drain().await.unwrap();
         nats.stop().await;
         for protocol in [tls::ENROL, tls::LINK] {
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             let url = format!("https://{}", listener.local_addr().unwrap());
             let silent = async {
-                let acceptor = TlsAcceptor::from(gate.tls(protocol).unwrap());
+                let acceptor = TlsAcceptor::from(acceptor.tls(protocol).unwrap());
                 let stream = acceptor.accept(listener.accept().await.unwrap().0).await.unwrap();
                 tokio::time::pause();
                 (stream, Instant::now())

@@ -1,11 +1,11 @@
 //! `Exec`: joins a client's two streams to a command's on a runner.
 //!
-//! The log has only the two ends of a command's output, as a daemon's journal has. The caller gets
-//! all of it from the runner, one chunk for each stored event.
+//! The log has only the start and the end of a command's output, as a daemon's journal has. The
+//! caller gets all of it from the runner, one chunk for each stored event.
 
 use std::sync::Arc;
 
-use cavvy_link::{Holding, TerminalInput};
+use cavvy_link::{SessionRef, TerminalInput};
 use cavvy_proto::v1::Output;
 use cavvy_proto::v1::event::Kind;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -14,36 +14,36 @@ use tonic::Streaming;
 
 use super::Hub;
 use super::cursor::Cursor;
-use super::intake::Accepted;
+use super::intake::AcceptedTurn;
 use crate::request::backend::{Input, Result, TurnStream};
 use crate::request::submission::Submission;
 
-enum Terminal {
+enum RemoteTerminal {
     Opening(AbortOnDropHandle<Option<Streaming<Output>>>),
     Open(Box<Streaming<Output>>),
     Gone,
 }
 
 pub async fn exec(hub: &Arc<Hub>, submission: Submission, stdin: Input) -> Result<TurnStream> {
-    let Accepted { session, turn, begun } = hub.submit(submission).await?;
+    let AcceptedTurn { session, turn, begun } = hub.submit(submission).await?;
     let stdin = stdin.scan((), |(), next| {
-        std::future::ready(next.ok().map(|stdin| TerminalInput { holding: None, stdin }))
+        std::future::ready(next.ok().map(|stdin| TerminalInput { session_ref: None, stdin }))
     });
     let (shared, stdin) = (hub.clone(), stdin.boxed());
     let opening = tokio::spawn(async move {
         let binding = begun.await.ok()?;
-        let line = shared.reach(&binding).await.ok()?;
-        let holding = Some(Holding { local: binding.local, session: String::new(), turn });
+        let channel = shared.wait_for_channel(&binding).await.ok()?;
+        let session_ref = Some(SessionRef { local: binding.local, session: String::new(), turn });
         let input =
-            stream::iter([TerminalInput { holding, stdin: Vec::new() }]).chain(stdin).boxed();
-        line.terminal(input).await.ok()
+            stream::iter([TerminalInput { session_ref, stdin: Vec::new() }]).chain(stdin).boxed();
+        channel.terminal(input).await.ok()
     });
     let events = Cursor::of_turn(hub.clone(), session.clone(), turn).into_stream();
-    let state = (events, Terminal::Opening(AbortOnDropHandle::new(opening)));
+    let state = (events, RemoteTerminal::Opening(AbortOnDropHandle::new(opening)));
     let filled = stream::try_unfold(state, |(mut events, mut terminal)| async {
         let Some(mut event) = events.try_next().await? else { return Ok(None) };
         match &mut event.kind {
-            Some(Kind::Output(_)) if matches!(terminal, Terminal::Gone) => {}
+            Some(Kind::Output(_)) if matches!(terminal, RemoteTerminal::Gone) => {}
             Some(Kind::Output(kept)) if kept.tail => kept.data.clear(),
             Some(Kind::Output(kept)) => {
                 if let Some(whole) = terminal.next().await {
@@ -57,7 +57,7 @@ pub async fn exec(hub: &Arc<Hub>, submission: Submission, stdin: Input) -> Resul
     Ok(TurnStream { session, turn, events: filled.boxed() })
 }
 
-impl Terminal {
+impl RemoteTerminal {
     async fn next(&mut self) -> Option<Output> {
         if let Self::Opening(task) = self {
             *self = task.await.ok().flatten().map_or(Self::Gone, |open| Self::Open(open.into()));

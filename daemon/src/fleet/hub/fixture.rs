@@ -9,30 +9,32 @@ use cavvy_link::transport::Route;
 use tempfile::TempDir;
 use tonic::Status;
 
-use super::enrolment::Gate;
-use super::line::Line;
-use super::private::Private;
-use super::view::Runner;
+use super::channel::Channel;
+use super::enrolment::RunnerAcceptor;
+use super::private_nats::PrivateNats;
+use super::view::KnownRunner;
 use super::{Hub, nats};
-use crate::api::Entrances;
+use crate::api::Listeners;
 use crate::blocking::blocking;
 use crate::config::{Loaded, Presence, Remote};
 
 pub const SECOND: Duration = Duration::from_secs(1);
 
-pub struct Bench {
+/// A hub whose tasks and listeners have not been started.
+pub struct TestHub {
     pub hub: Arc<Hub>,
-    pub gate: Gate,
-    pub entrances: Entrances,
+    pub acceptor: RunnerAcceptor,
+    pub listeners: Listeners,
     pub nats: Nats,
 }
 
+/// A test's private NATS server.
 pub struct Nats {
-    server: Option<Private>,
+    server: Option<PrivateNats>,
     pub folder: TempDir,
 }
 
-impl Bench {
+impl TestHub {
     /// `config` goes on from the `[hub]` table. None of the hub's tasks runs.
     pub async fn start(config: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
@@ -41,8 +43,9 @@ impl Bench {
         let config = Loaded::read(Some((file, Presence::Required)), Vec::new()).unwrap();
         let (client, server) = nats::connect(&config.hub, folder.path()).await.unwrap();
         let remote = Remote::at(([127, 0, 0, 1], 0).into());
-        let (hub, gate, entrances) = crate::serve::hub::open(config, remote, client).await.unwrap();
-        Self { hub, gate, entrances, nats: Nats { server, folder } }
+        let (hub, acceptor, listeners) =
+            crate::serve::hub::open(config, remote, client).await.unwrap();
+        Self { hub, acceptor, listeners, nats: Nats { server, folder } }
     }
 
     /// The hub without its NATS server, and with the clock paused.
@@ -65,19 +68,19 @@ impl Nats {
 }
 
 /// Makes a runner known whose name and id are both `a`, and whose report is empty.
-pub fn enlist(hub: &Hub) {
+pub fn add_runner(hub: &Hub) {
     let record =
         RunnerRecord { id: "a".into(), report: Some(Default::default()), ..Default::default() };
-    hub.view().runners.insert("a".into(), Runner { revision: 1, record });
+    hub.view().runners.insert("a".into(), KnownRunner { revision: 1, record });
 }
 
-/// The way to a runner that never answers.
-pub fn silent() -> Line {
-    Line { name: "a".into(), route: Route::new(tower::service_fn(|_| std::future::pending())) }
+/// A channel to a runner that never answers.
+pub fn silent() -> Channel {
+    Channel { name: "a".into(), route: Route::new(tower::service_fn(|_| std::future::pending())) }
 }
 
-/// The way to a runner whose link has broken.
-pub fn broken() -> Line {
+/// A channel to a runner whose link has broken.
+pub fn broken() -> Channel {
     let fail = tower::service_fn(|_| async { Err(Status::unavailable("the link has broken")) });
-    Line { name: "a".into(), route: Route::new(fail) }
+    Channel { name: "a".into(), route: Route::new(fail) }
 }

@@ -10,11 +10,11 @@ use cavvy_proto::v1::{self, SessionOptions};
 use prost::Message;
 use tokio::sync::oneshot;
 
-use super::drive::{Claim, Client, Driver, Seat};
-use super::log::Log;
-use super::record::Candidate;
-use super::requirements::Wish;
-use super::state::Session;
+use super::driver::{Driver, DriverLock, Reservation, Submitter};
+use super::log::TurnLog;
+use super::record::RunnerRef;
+use super::requirements::Requirements;
+use super::state::StoredSession;
 use super::{Hub, nats, record};
 use crate::harness::COMMAND;
 use crate::request::account::{Account, CallerId};
@@ -32,10 +32,10 @@ const MAX_RECEIPTS: usize = 256;
 /// It leaves room for what is added to a record while its turns run.
 const MAX_RECORD: usize = nats::MAX_PAYLOAD - (1 << 20);
 
-/// A request that has its session.
-pub struct Prepared {
+/// A submission that has been checked, with the session that it is for.
+pub struct PreparedRequest {
     account: Account,
-    pub session: Session,
+    pub session: StoredSession,
     /// The session's record, if the request makes it.
     pub new: Option<SessionRecord>,
     pub order: Order,
@@ -47,7 +47,8 @@ pub struct Prepared {
     runner: String,
 }
 
-pub struct Accepted {
+/// A turn that is stored in its session.
+pub struct AcceptedTurn {
     pub session: String,
     pub turn: u32,
     /// Says where the turn has begun. It is dropped if this request did not begin it.
@@ -55,7 +56,7 @@ pub struct Accepted {
 }
 
 /// The options that are for the hub, and not for a runner.
-struct Where {
+struct PlacementOptions {
     workdir: String,
     runner: String,
     labels: std::collections::HashMap<String, String>,
@@ -63,30 +64,34 @@ struct Where {
 }
 
 impl Hub {
-    pub async fn submit(self: &Arc<Self>, submission: Submission) -> Result<Accepted, Refusal> {
+    pub async fn submit(self: &Arc<Self>, submission: Submission) -> Result<AcceptedTurn, Refusal> {
         let hub = self.clone();
         run_to_completion(async move { hub.enqueue(hub.prepare(submission).await?).await }).await
     }
 
-    async fn enqueue(self: &Arc<Self>, mut request: Prepared) -> Result<Accepted, Refusal> {
-        let claim = Claim::take(self, fastrand::u64(..)).ok_or_else(busy)?;
-        let (mut session, mut seat) = (std::mem::take(&mut request.session), None);
+    async fn enqueue(
+        self: &Arc<Self>,
+        mut request: PreparedRequest,
+    ) -> Result<AcceptedTurn, Refusal> {
+        let driver_lock = DriverLock::acquire(self, fastrand::u64(..)).ok_or_else(busy)?;
+        let (mut session, mut reservation) = (std::mem::take(&mut request.session), None);
         let add = |record: &mut SessionRecord| {
-            if let Some(own) = record.pending.iter().find(|turn| turn.ticket == claim.ticket) {
+            if let Some(own) = record.pending.iter().find(|turn| turn.ticket == driver_lock.ticket)
+            {
                 return Ok((own.turn, true));
             }
-            seat = None;
+            reservation = None;
             if let Some(turn) = request.earlier_turn(record)? {
                 return Ok((turn, false));
             }
-            self.add_turn(record, &request, claim.ticket)?;
+            self.add_turn(record, &request, driver_lock.ticket)?;
             if record.pending.len() == 1 {
-                seat = Seat::find(self, record)?;
+                reservation = Reservation::try_new(self, record)?;
             } else {
-                Wish::of(record).candidates(&self.view())?;
+                Requirements::of(record).candidates(&self.view())?;
             }
-            match &seat {
-                Some(seat) => seat.take(record),
+            match &reservation {
+                Some(reservation) => reservation.apply(record),
                 None if self.view().queued >= self.config.limits.max_queued.into() => {
                     let message = "too many turns are waiting; try again later, or raise max_queued under [limits]";
                     return Err(Refusal::new(Reason::QueueFull, message));
@@ -101,24 +106,27 @@ impl Hub {
             }
             refusal
         })?;
-        drop(seat);
-        let ((verdict, accepted), (tell, begun)) = (oneshot::channel(), oneshot::channel());
+        drop(reservation);
+        let ((acceptance, accepted), (on_begin, begun)) = (oneshot::channel(), oneshot::channel());
         let SessionRecord { id, finished, last_seq, .. } = &session.record;
         let id = id.clone();
         if is_new {
-            let log = (finished + 1 == turn).then(|| Log::empty(&id, turn, *last_seq));
-            let client =
-                Client { variables: request.variables, verdict: Some(verdict), begun: Some(tell) };
-            tokio::spawn(Driver::new(claim, session, client, log).run());
+            let log = (finished + 1 == turn).then(|| TurnLog::empty(&id, turn, *last_seq));
+            let submitter = Submitter {
+                variables: request.variables,
+                acceptance: Some(acceptance),
+                begun: Some(on_begin),
+            };
+            tokio::spawn(Driver::new(driver_lock, session, submitter, log).run());
             accepted.await.map_err(|_| Refusal::shutting_down())??;
         }
-        Ok(Accepted { session: id, turn, begun })
+        Ok(AcceptedTurn { session: id, turn, begun })
     }
 
     fn add_turn(
         &self,
         record: &mut SessionRecord,
-        request: &Prepared,
+        request: &PreparedRequest,
         ticket: u64,
     ) -> Result<(), Refusal> {
         let is_first = request.apply(self, record)?;
@@ -143,7 +151,10 @@ impl Hub {
         check_size(record)
     }
 
-    pub async fn prepare(self: &Arc<Self>, submission: Submission) -> Result<Prepared, Refusal> {
+    pub async fn prepare(
+        self: &Arc<Self>,
+        submission: Submission,
+    ) -> Result<PreparedRequest, Refusal> {
         let receipt = self.receipt(&submission).await?;
         let Submission { source, work, options, caller, keep, .. } = submission;
         // Keys and the PATH go no further.
@@ -154,7 +165,7 @@ impl Hub {
             _ => {}
         }
         let mut options = options.unwrap_or_default();
-        let place = Where {
+        let place = PlacementOptions {
             workdir: std::mem::take(&mut options.workdir),
             runner: std::mem::take(&mut options.runner),
             labels: std::mem::take(&mut options.runner_labels),
@@ -172,14 +183,14 @@ impl Hub {
         let order = self.restrict(order, original.as_ref().map(|it| &it.record)).await?;
         let runner = place.runner.clone();
         let (session, new) = match original {
-            Some(original) if !self.is_elsewhere(&original.record, &place).await? => {
+            Some(original) if !self.names_another_workdir(&original.record, &place).await? => {
                 (original, None)
             }
             Some(_) if !may_fork => {
                 return Err(keeps_its_workdir());
             }
             original => {
-                let (session, id) = self.vacancy(receipt.as_ref()).await?;
+                let (session, id) = self.empty_session(receipt.as_ref()).await?;
                 let original = original.map(|original| original.record);
                 let record = self.new_record(id, place, &order, original).await?;
                 let placements = u32::from(session.revision > 0).max(record.placements);
@@ -188,10 +199,11 @@ impl Hub {
         };
         let known = &new.as_ref().unwrap_or(&session.record).variables;
         variables.retain(|(name, _)| names.contains(name) || known.contains(name));
-        Ok(Prepared { account, session, new, order, names, variables, receipt, runner })
+        Ok(PreparedRequest { account, session, new, order, names, variables, receipt, runner })
     }
 
-    /// The request's receipt. That of a repeat from before callers were recorded has no caller.
+    /// The request's receipt. A repeat of a request from before callers were recorded gets the
+    /// receipt of that time, which has no caller.
     async fn receipt(&self, submission: &Submission) -> Result<Option<Receipt>, Refusal> {
         let (account, source) = (&submission.caller.account, &submission.source);
         if account.inherits
@@ -218,7 +230,7 @@ impl Hub {
         &self,
         account: &Account,
         source: Source,
-    ) -> Result<Option<Session>, Refusal> {
+    ) -> Result<Option<StoredSession>, Refusal> {
         let token = match source {
             Source::New => return Ok(None),
             Source::Session(name) | Source::Exactly(name) => {
@@ -249,28 +261,33 @@ impl Hub {
     }
 
     /// Whether a request names another folder than the session's.
-    async fn is_elsewhere(
+    async fn names_another_workdir(
         self: &Arc<Self>,
         record: &SessionRecord,
-        place: &Where,
+        place: &PlacementOptions,
     ) -> Result<bool, Refusal> {
         let own = record::workdir(record);
         if !place.upload.is_empty() || place.workdir.is_empty() || place.workdir == own {
             return Ok(!place.upload.is_empty());
         }
-        let line = self.reach(established(record)?).await?;
-        let real = line.ask(line.api().resolve(Path { path: place.workdir.clone() })).await?;
+        let channel = self.wait_for_channel(established(record)?).await?;
+        let real =
+            channel.call(channel.api().resolve(Path { path: place.workdir.clone() })).await?;
         Ok(real.path != own || record::upload(record).is_some())
     }
 
-    /// A new session's place. With a key its id follows from that, so a repeat finds the session.
-    async fn vacancy(&self, receipt: Option<&Receipt>) -> Result<(Session, String), Refusal> {
+    /// The empty record for a new session, and its id. The id is derived from the idempotency key
+    /// if there is one, so a repeat finds the session.
+    async fn empty_session(
+        &self,
+        receipt: Option<&Receipt>,
+    ) -> Result<(StoredSession, String), Refusal> {
         let Some(receipt) = receipt else {
             let id = crate::random::id();
-            return Ok((Session::blank(&id), id));
+            return Ok((StoredSession::blank(&id), id));
         };
         let id = session_id(receipt);
-        let session: Session = self.read(format!("session.{id}")).await?;
+        let session: StoredSession = self.read(format!("session.{id}")).await?;
         if !session.exists() && session.revision > 0 {
             self.purge_events(&id).await?;
         }
@@ -280,7 +297,7 @@ impl Hub {
     async fn new_record(
         &self,
         id: String,
-        Where { workdir, runner, labels, upload }: Where,
+        PlacementOptions { workdir, runner, labels, upload }: PlacementOptions,
         order: &Order,
         original: Option<SessionRecord>,
     ) -> Result<SessionRecord, Refusal> {
@@ -302,7 +319,7 @@ impl Hub {
             let tree = upload
                 .parse()
                 .map_err(|_| Refusal::invalid("`upload` must be 64 hexadecimal digits"))?;
-            cavvy_snapshot::check(tree, &self.chunks.within(&order.caller)).await.map_err(
+            cavvy_snapshot::check(tree, &self.chunks.in_namespace(&order.caller)).await.map_err(
                 |error| {
                     let status = tonic::Status::from(error);
                     Refusal::new(
@@ -334,11 +351,11 @@ impl Hub {
         if let Some(original) = original {
             let bound = established(&original)?;
             if !new.wanted_runner.is_empty() && new.wanted_runner != bound.runner {
-                return Err(stays_on(bound));
+                return Err(already_bound(bound));
             }
             record::bind(
                 &mut new,
-                &Candidate { name: bound.runner.clone(), id: bound.runner_id.clone() },
+                &RunnerRef { name: bound.runner.clone(), id: bound.runner_id.clone() },
             );
             (origin.fork_of, description.forked_from) = (bound.local.clone(), original.id);
             new.variables = original.variables;
@@ -350,7 +367,7 @@ impl Hub {
     }
 }
 
-impl Prepared {
+impl PreparedRequest {
     /// The turn of an earlier request with the same key.
     pub fn earlier_turn(&self, record: &SessionRecord) -> Result<Option<u32>, Refusal> {
         let Some(own) = &self.receipt else { return Ok(None) };
@@ -366,7 +383,7 @@ impl Prepared {
 
     pub fn add_receipt(&self, record: &mut SessionRecord, turn: u32) {
         record.receipts.extend(self.receipt.clone().map(|receipt| Receipt { turn, ..receipt }));
-        // The first may be the one that the session's id follows from.
+        // The first stays, because the session's id may be derived from it.
         if record.receipts.len() > MAX_RECEIPTS {
             record.receipts.remove(1);
         }
@@ -388,13 +405,13 @@ impl Prepared {
             origin.creator.clone_from(&self.order.caller);
         }
         let is_command = |work: &Work| matches!(work, Work::Command(_));
-        let harness = Wish::of(record).harness;
+        let harness = Requirements::of(record).harness;
         if self.order.work.as_ref().is_some_and(is_command) && harness != COMMAND {
             return Err(runs_no_commands());
         }
         if !self.runner.is_empty() && self.new.is_none() {
-            match Wish::of(record).tie(&hub.view()) {
-                Some(bound) if bound.runner != self.runner => return Err(stays_on(bound)),
+            match Requirements::of(record).fixed_binding(&hub.view()) {
+                Some(bound) if bound.runner != self.runner => return Err(already_bound(bound)),
                 _ => record.wanted_runner.clone_from(&self.runner),
             }
         }
@@ -417,7 +434,7 @@ fn check_size(record: &SessionRecord) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn stays_on(bound: &Binding) -> Refusal {
+fn already_bound(bound: &Binding) -> Refusal {
     Refusal::invalid(format!(
         "the session is bound to the runner {}; leave out --runner",
         bound.runner
@@ -488,7 +505,7 @@ fn receipt(submission: &Submission, caller: &CallerId) -> Result<Option<Receipt>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fleet::hub::fixture::Bench;
+    use crate::fleet::hub::fixture::TestHub;
     use crate::request::caller::Caller;
 
     #[test]
@@ -519,7 +536,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_workdir_s_path_may_have_4095_bytes() {
-        let Bench { hub, nats, .. } = Bench::start("").await;
+        let TestHub { hub, nats, .. } = TestHub::start("").await;
         for (size, expected) in [(4095, None), (4096, Some(Reason::InvalidRequest))] {
             let prepared = hub.prepare(submission("/".repeat(size), 0)).await;
             assert_eq!(prepared.err().map(|refusal| refusal.reason), expected);
@@ -529,7 +546,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_key_from_before_callers_were_recorded_serves_only_those_who_inherit() {
-        let Bench { hub, nats, .. } = Bench::start("").await;
+        let TestHub { hub, nats, .. } = TestHub::start("").await;
         let earlier = receipt(&submission("/w".into(), 1), &CallerId::default()).unwrap().unwrap();
         let id = session_id(&earlier);
         let receipts = vec![Receipt { turn: 1, ..earlier }];
@@ -547,9 +564,9 @@ mod tests {
 
     #[test]
     fn a_session_remembers_its_first_key_and_255_more() {
-        let request = |key| Prepared {
+        let request = |key| PreparedRequest {
             account: Account::owner(),
-            session: Session::default(),
+            session: StoredSession::default(),
             new: None,
             order: Order::default(),
             names: BTreeSet::new(),

@@ -1,13 +1,14 @@
-//! The links that runners have dialled to this hub: their heartbeats, and what they must stop doing.
+//! The links that runners have opened to this hub. It reads their heartbeats, and stops their turns
+//! that are out of date.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use cavvy_link::state::Sighting;
-use cavvy_link::state::news::Kind;
+use cavvy_link::state::PresenceReport;
+use cavvy_link::state::gossip::Kind;
 use cavvy_link::transport::{self, Route};
-use cavvy_link::{Heartbeat, Hello, Holding, Nothing, tls};
+use cavvy_link::{Heartbeat, Hello, Nothing, SessionRef, tls};
 use cavvy_proto::v1::{CancelRequest, RunnerReport};
 use prost::Message;
 use tokio::io::AsyncWriteExt;
@@ -18,35 +19,37 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::server::TlsStream;
 use tokio_util::sync::CancellationToken;
 
-use super::line::Line;
-use super::{Hub, lock, out_of_reach};
-use crate::auth::pending::Place;
+use super::channel::Channel;
+use super::{Hub, lock, runner_unreachable};
+use crate::auth::pending::PendingSlot;
 use crate::request::refusal::{Reason, Refusal};
 
 /// A runner sends this many heartbeats in the time after which it counts as lost.
-const BEATS: u32 = 6;
+const HEARTBEATS_UNTIL_LOST: u32 = 6;
 /// A link is dropped after this many are missing.
-const MISSED_BEATS: u32 = 4;
+const MISSED_HEARTBEATS: u32 = 4;
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_REPORT: usize = 16 << 10;
-/// A link whose reports cannot be stored for this long is dropped, so that it finds a sound hub.
+/// A link whose reports cannot be stored for this long is dropped, so that its runner tries a
+/// healthy hub.
 const OUTAGE_LIMIT: Duration = Duration::from_secs(20);
 
+/// The open links of this hub, by the id of their runner.
 pub struct Links {
     open: Mutex<HashMap<String, Link>>,
-    /// A link has a seat from before its runner is welcomed.
-    seats: Semaphore,
+    /// Limits the links. A permit is taken before the runner is told that it is accepted.
+    permits: Semaphore,
 }
 
 struct Link {
     name: String,
     route: Route,
-    cut: CancellationToken,
+    close: CancellationToken,
 }
 
 impl Links {
-    pub fn new(seats: usize) -> Self {
-        Self { open: Mutex::default(), seats: Semaphore::new(seats) }
+    pub fn new(permits: usize) -> Self {
+        Self { open: Mutex::default(), permits: Semaphore::new(permits) }
     }
 
     pub fn route(&self, runner_id: &str) -> Option<Route> {
@@ -57,11 +60,11 @@ impl Links {
         lock(&self.open).len()
     }
 
-    pub fn cut_unless(&self, name: &str, stays: impl Fn(&str) -> bool) {
+    pub fn close_unless(&self, name: &str, stays: impl Fn(&str) -> bool) {
         lock(&self.open).retain(|id, link| {
             let keep = link.name != name || stays(id);
             if !keep {
-                link.cut.cancel();
+                link.close.cancel();
             }
             keep
         });
@@ -70,10 +73,10 @@ impl Links {
 
 impl Hub {
     /// Holds the link of a runner whose certificate has been verified, until it ends.
-    pub async fn keep_link(
+    pub async fn serve_link(
         self: &Arc<Self>,
         mut stream: TlsStream<TcpStream>,
-        place: Place,
+        slot: PendingSlot,
         name: String,
         id: String,
     ) {
@@ -81,92 +84,95 @@ impl Hub {
             return;
         }
         let is_member = self.view().member(&name, &id).is_some();
-        let Ok(_seat) = self.links.seats.try_acquire() else { return };
-        let greeting = if is_member { tls::WELCOME } else { !tls::WELCOME };
+        let Ok(_permit) = self.links.permits.try_acquire() else { return };
+        let greeting = if is_member { tls::ACCEPTED } else { !tls::ACCEPTED };
         if stream.write_u8(greeting).await.and(stream.flush().await).is_err() || !is_member {
             return;
         }
-        drop(place);
-        let interval = (self.config.hub.lost_after.0 / BEATS).min(LONGEST_INTERVAL);
-        let Ok((route, connection)) = transport::call(stream, interval * MISSED_BEATS / 2).await
+        drop(slot);
+        let interval = (self.config.hub.lost_after.0 / HEARTBEATS_UNTIL_LOST).min(LONGEST_INTERVAL);
+        let Ok((route, connection)) =
+            transport::call(stream, interval * MISSED_HEARTBEATS / 2).await
         else {
             return;
         };
-        let (line, cut) =
-            (Line { name: name.clone(), route: route.clone() }, CancellationToken::new());
-        let link = Link { name: name.clone(), route, cut: cut.clone() };
+        let (channel, close) =
+            (Channel { name: name.clone(), route: route.clone() }, CancellationToken::new());
+        let link = Link { name: name.clone(), route, close: close.clone() };
         if let Some(earlier) = lock(&self.links.open).insert(id.clone(), link) {
-            earlier.cut.cancel();
+            earlier.close.cancel();
         }
         tracing::info!(runner = name, "a runner has connected");
         let cause = tokio::select! {
             () = connection => "the connection ended".into(),
-            () = cut.cancelled() => "it was revoked, or has dialled again".into(),
-            Err(refusal) = self.listen(&line, &id, interval) => refusal.message,
+            () = close.cancelled() => "it was revoked, or has dialled again".into(),
+            Err(refusal) = self.read_heartbeats(&channel, &id, interval) => refusal.message,
         };
         tracing::info!(runner = name, "a runner's link has ended: {cause}");
         let is_replaced = {
             let mut links = lock(&self.links.open);
-            if !cut.is_cancelled() {
+            if !close.is_cancelled() {
                 links.remove(&id);
             }
             links.contains_key(&id)
         };
         if !is_replaced {
             self.view().unlinked(&self.id, &id);
-            self.tell(Kind::Unlinked(id));
+            self.broadcast(Kind::Unlinked(id));
         }
     }
 
-    async fn listen(
+    async fn read_heartbeats(
         self: &Arc<Self>,
-        line: &Line,
+        channel: &Channel,
         id: &str,
         interval: Duration,
     ) -> Result<(), Refusal> {
         let hubs = self.view().hubs().into_values().map(String::from).collect();
         let hello = Hello { interval: interval.try_into().ok(), hubs };
-        let mut heartbeats = line.ask(line.api().heartbeats(hello)).await?;
+        let mut heartbeats = channel.call(channel.api().heartbeats(hello)).await?;
         // Heartbeats must not wait for JetStream or for a cancel. One of each is under way at most.
         let (mut storing, mut fencing) = (JoinSet::new(), JoinSet::new());
-        fencing.spawn(self.clone().review_holdings(line.clone(), id.into()));
-        let mut sound_at = Instant::now();
+        fencing.spawn(self.clone().fence_sessions(channel.clone(), id.into()));
+        let mut healthy_at = Instant::now();
         loop {
             let heartbeat =
-                timeout(interval * MISSED_BEATS - interval / 2, heartbeats.message()).await;
+                timeout(interval * MISSED_HEARTBEATS - interval / 2, heartbeats.message()).await;
             let heartbeat = heartbeat.ok().and_then(|next| next.ok().flatten());
-            let Heartbeat { report, running } =
-                heartbeat.ok_or_else(|| out_of_reach(&line.name, "its heartbeats stopped"))?;
+            let Heartbeat { report, running } = heartbeat
+                .ok_or_else(|| runner_unreachable(&channel.name, "its heartbeats stopped"))?;
             let report =
                 report.filter(|report| report.encoded_len() <= MAX_REPORT).unwrap_or_default();
             let foreign = report.running.saturating_sub(running.len() as u32);
-            let (report, sighting) =
-                (RunnerReport { running: 0, ..report }, Sighting { runner_id: id.into(), foreign });
+            let (report, presence) = (
+                RunnerReport { running: 0, ..report },
+                PresenceReport { runner_id: id.into(), foreign },
+            );
             let (is_new, is_known) = {
                 let mut view = self.view();
                 if view.is_healthy() {
-                    sound_at = Instant::now();
+                    healthy_at = Instant::now();
                 }
                 let record =
-                    view.member(&line.name, id).filter(|_| sound_at.elapsed() < OUTAGE_LIMIT);
+                    view.member(&channel.name, id).filter(|_| healthy_at.elapsed() < OUTAGE_LIMIT);
                 let record = record.ok_or_else(|| {
-                    out_of_reach(&line.name, "it is revoked, or JetStream is down")
+                    runner_unreachable(&channel.name, "it is revoked, or JetStream is down")
                 })?;
                 let is_known = record.report.as_ref() == Some(&report);
                 // A runner is shown as online only with its report.
-                (record.report.is_some() && view.sighted(&self.id, sighting.clone()), is_known)
+                (record.report.is_some() && view.runner_seen(&self.id, presence.clone()), is_known)
             };
             while storing.try_join_next().or(fencing.try_join_next()).is_some() {}
             if is_known {
-                self.tell(Kind::Sighting(sighting));
+                self.broadcast(Kind::Presence(presence));
             } else if storing.is_empty() {
-                storing.spawn(self.clone().store_report(line.name.clone(), report, sighting));
+                storing.spawn(self.clone().store_report(channel.name.clone(), report, presence));
             }
             if is_new {
                 self.changed.send_replace(());
             }
             if !running.is_empty() && fencing.is_empty() {
-                fencing.spawn(self.clone().fence_all(line.clone(), id.into(), running));
+                fencing.spawn(self.clone().fence_all(channel.clone(), id.into(), running));
             }
             // A runner that sends more often than it was asked to only waits.
             sleep(interval / 2).await;
@@ -177,68 +183,75 @@ impl Hub {
         self: Arc<Self>,
         name: String,
         report: RunnerReport,
-        sighting: Sighting,
+        presence: PresenceReport,
     ) -> Result<(), Refusal> {
         let mut entry = self.runner(&name).await?;
         self.change(&mut entry, |record| {
-            if record.id == sighting.runner_id {
+            if record.id == presence.runner_id {
                 record.report = Some(report.clone());
             }
             Ok(())
         })
         .await?;
-        self.view().sighted(&self.id, sighting.clone());
-        self.tell(Kind::Sighting(sighting));
+        self.view().runner_seen(&self.id, presence.clone());
+        self.broadcast(Kind::Presence(presence));
         self.changed.send_replace(());
         Ok(())
     }
 
-    async fn review_holdings(self: Arc<Self>, line: Line, id: String) -> Result<(), Refusal> {
-        let mut holdings = line.ask(line.api().holdings(Nothing {})).await?;
-        while let Some(holding) = holdings.message().await.map_err(|status| line.refusal(status))? {
-            self.fence(&line, &id, holding).await?;
+    async fn fence_sessions(self: Arc<Self>, channel: Channel, id: String) -> Result<(), Refusal> {
+        let mut sessions = channel.call(channel.api().holdings(Nothing {})).await?;
+        while let Some(session_ref) =
+            sessions.message().await.map_err(|status| channel.refusal(status))?
+        {
+            self.fence(&channel, &id, session_ref).await?;
         }
         Ok(())
     }
 
     async fn fence_all(
         self: Arc<Self>,
-        line: Line,
+        channel: Channel,
         id: String,
-        running: Vec<Holding>,
+        running: Vec<SessionRef>,
     ) -> Result<(), Refusal> {
-        for holding in running {
+        for session_ref in running {
             // One that fails must not keep the others running.
-            let _ = self.fence(&line, &id, holding).await;
+            let _ = self.fence(&channel, &id, session_ref).await;
         }
         Ok(())
     }
 
     /// Stops what a runner still does for a turn that has ended, or a session that has moved on.
-    async fn fence(&self, line: &Line, id: &str, holding: Holding) -> Result<(), Refusal> {
-        let standing = || {
+    async fn fence(
+        &self,
+        channel: &Channel,
+        id: &str,
+        session_ref: SessionRef,
+    ) -> Result<(), Refusal> {
+        let is_current = || {
             let view = self.view();
             let own = view
                 .sessions
-                .get(&holding.session)
-                .filter(|it| it.runner_id == id && it.local == holding.local);
-            own.map(|session| holding.turn == 0 || holding.turn > session.finished)
+                .get(&session_ref.session)
+                .filter(|it| it.runner_id == id && it.local == session_ref.local);
+            own.map(|session| session_ref.turn == 0 || session_ref.turn > session.finished)
         };
-        if standing() == Some(true) {
+        if is_current() == Some(true) {
             return Ok(());
         }
         // Reading it brings the view up to date.
-        match self.session(&holding.session).await {
+        match self.session(&session_ref.session).await {
             Err(refusal) if refusal.reason == Reason::Unreachable => return Err(refusal),
             _ => {}
         }
-        match standing() {
+        match is_current() {
             Some(true) => Ok(()),
             Some(false) => {
-                let request = CancelRequest { session: holding.local, turn: holding.turn };
-                line.ask(line.api().cancel(request)).await.map(drop)
+                let request = CancelRequest { session: session_ref.local, turn: session_ref.turn };
+                channel.call(channel.api().cancel(request)).await.map(drop)
             }
-            None => line.ask(line.api().release(holding)).await.map(drop),
+            None => channel.call(channel.api().release(session_ref)).await.map(drop),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cavvy_link::state::Batch;
-use cavvy_link::state::news::Kind as News;
+use cavvy_link::state::gossip::Kind as Gossip;
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{ApprovalResolved, Event, Verdict};
 use prost::Message;
@@ -24,13 +24,13 @@ pub struct Appended {
     pub batch: Batch,
 }
 
-/// The end of a turn's log.
+/// The last batch in a turn's log, after which the next is appended.
 #[derive(Clone)]
-pub struct Log {
+pub struct TurnLog {
     session: String,
     pub turn: u32,
     pub last: Arc<Appended>,
-    /// That of the session's last event.
+    /// The sequence number of the session's last event.
     pub seq: u64,
 }
 
@@ -38,7 +38,7 @@ pub fn subject(session: &str, turn: u32) -> String {
     format!("{session}.{turn}")
 }
 
-impl Log {
+impl TurnLog {
     /// The log of a turn that has no event. `seq` is the last of the turn before.
     pub fn empty(session: &str, turn: u32, seq: u64) -> Self {
         let last = Arc::new(Appended { turn, after: 0, revision: 0, batch: Batch::default() });
@@ -61,7 +61,7 @@ impl Log {
         self.last.batch.events.last().is_some_and(|event| matches!(event.kind, Some(Kind::Done(_))))
     }
 
-    /// A batch that goes on from the last.
+    /// An empty batch that carries on the last one's state.
     pub fn next_batch(&self) -> Batch {
         let Batch { runner_seq, started, open, bytes, .. } = &self.last.batch;
         Batch {
@@ -79,7 +79,7 @@ impl Log {
         for (event, seq) in events.iter_mut().zip(self.seq + 1..) {
             (event.turn, event.seq) = (self.turn, seq);
             event.session.clear();
-            note(&mut batch, event);
+            track_event(&mut batch, event);
         }
         batch.events = events;
         let (subject, bytes) = (subject(&self.session, self.turn), batch.encode_to_vec());
@@ -90,13 +90,13 @@ impl Log {
         hub.counters.events.inc_by(batch.events.len() as u64);
         self.last =
             Arc::new(Appended { turn: self.turn, after: self.last.revision, revision, batch });
-        hub.bells.ring(&self.session, Some(self.last.clone()));
-        hub.tell(News::Events(self.session.clone()));
+        hub.notifiers.notify(&self.session, Some(self.last.clone()));
+        hub.broadcast(Gossip::Events(self.session.clone()));
         Ok(())
     }
 }
 
-fn note(batch: &mut Batch, event: &Event) {
+fn track_event(batch: &mut Batch, event: &Event) {
     match &event.kind {
         Some(Kind::Started(_)) => batch.started = true,
         Some(Kind::Approval(ask)) if batch.open.len() < MAX_OPEN => {
@@ -127,7 +127,7 @@ mod tests {
     fn a_log_keeps_track_of_256_open_asks() {
         let mut batch = Batch::default();
         for id in (1..=257).map(|number| number.to_string()) {
-            note(&mut batch, &event(Kind::Approval(Approval { id, ..Approval::default() })));
+            track_event(&mut batch, &event(Kind::Approval(Approval { id, ..Approval::default() })));
         }
         assert_eq!((batch.open.len(), &batch.open[255].id[..]), (256, "256"));
     }

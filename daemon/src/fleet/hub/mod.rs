@@ -1,33 +1,34 @@
 //! The hub: the daemon's API in front of a fleet of runners, with all its state in JetStream.
 //!
-//! A request becomes a pending turn in its session's record (`intake`). The hub that took it
-//! `drive`s it: it chooses a runner (`placement`), has that begin the turn, and copies the events
-//! into the turn's `log` (`relay`), from which clients read them through a `cursor`. Every step can
-//! be repeated, so any hub can take over from one that has died (`upkeep`).
+//! A request becomes a pending turn in its session's record (`intake`). The hub that took it runs a
+//! `driver` for it, which chooses a runner (`placement`), has the runner begin the turn, and copies
+//! the events into the turn's `log` (`relay`), from which clients read them through a `cursor`.
+//! Every step can be repeated, so any hub can take over from one that has died (`maintenance`).
 
 mod backend;
 mod bundles;
+mod channel;
 mod chunk_store;
-mod chunks;
+mod chunks_service;
 mod control;
 mod cursor;
-mod drive;
+mod driver;
 mod enrolment;
 mod exec;
 #[cfg(test)]
 mod fixture;
-mod fleet;
+mod fleet_service;
+mod gossip;
 mod intake;
-mod line;
 mod links;
 mod log;
+mod maintenance;
 pub mod nats;
-mod news;
 mod opening;
 mod overview;
 mod pipes;
 mod placement;
-mod private;
+mod private_nats;
 mod record;
 mod relay;
 mod requirements;
@@ -35,7 +36,6 @@ mod restrictions;
 mod startup;
 mod state;
 mod store;
-mod upkeep;
 mod view;
 
 use std::collections::HashSet;
@@ -47,11 +47,11 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
 pub use self::backend::HubBackend;
-use self::chunk_store::JetStore;
-pub use self::enrolment::Gate;
+use self::chunk_store::ChunkStore;
+pub use self::enrolment::RunnerAcceptor;
 pub use self::startup::JetStream;
-use self::store::Store;
-use self::view::View;
+use self::store::StreamStore;
+use self::view::FleetView;
 use crate::auth::tokens::Tokens;
 use crate::config::Loaded;
 use crate::lock::lock;
@@ -64,15 +64,15 @@ pub struct Hub {
     pub listener: Listener,
     config: Loaded,
     nats: async_nats::Client,
-    state: Store,
-    events: Store,
-    chunks: JetStore,
-    view: Mutex<View>,
-    /// A waiting turn may have somewhere to go now.
+    state: StreamStore,
+    events: StreamStore,
+    chunks: ChunkStore,
+    view: Mutex<FleetView>,
+    /// Signals that a waiting turn may have a free runner now.
     changed: watch::Sender<()>,
-    /// Another hub has changed the state.
+    /// Signals that another hub has changed the stored state.
     stale: Notify,
-    bells: news::Bells,
+    notifiers: gossip::Notifiers,
     links: links::Links,
     pipes: pipes::Pipes,
     /// The tickets of the turns that have a task here.
@@ -85,16 +85,18 @@ pub struct Hub {
 }
 
 impl Hub {
-    fn view(&self) -> MutexGuard<'_, View> {
+    fn view(&self) -> MutexGuard<'_, FleetView> {
         lock(&self.view)
     }
 }
 
-/// What came of a call to a runner. Unless it is `UNREACHABLE`, the runner has said no for certain.
+/// Converts a failed call to a runner. Any reason but `UNREACHABLE` means that the runner has
+/// certainly refused it.
 fn from_runner(runner: &str, status: Status) -> Refusal {
     let said = crate::text::head(status.message(), 2000);
     match cavvy_proto::status::reason(&status) {
-        // A client would answer with its own key.
+        // With the metadata, a client would try again with its own key, which a hub never passes
+        // on.
         Some((Reason::MissingKey, metadata)) => {
             let wanted = metadata.get("api_key_env").filter(|name| crate::text::is_word(name));
             let wanted = wanted.map(|name| format!(" (in {name})")).unwrap_or_default();
@@ -111,11 +113,11 @@ fn from_runner(runner: &str, status: Status) -> Refusal {
             Reason::CapabilityUnsupported,
             format!("the runner {runner} is too old for that; upgrade it"),
         ),
-        _ => out_of_reach(runner, said),
+        _ => runner_unreachable(runner, said),
     }
 }
 
-fn out_of_reach(runner: &str, cause: &str) -> Refusal {
+fn runner_unreachable(runner: &str, cause: &str) -> Refusal {
     Refusal::new(
         Reason::Unreachable,
         format!("cannot reach the runner {runner} ({cause}); try again"),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use async_nats::{Client, ConnectError, ConnectErrorKind, ConnectOptions};
 
-use super::private::Private;
+use super::private_nats::PrivateNats;
 use crate::config::Hub;
 use crate::home::expand;
 use crate::random::secret;
@@ -16,7 +16,7 @@ pub const MAX_PAYLOAD: usize = 8_000_000;
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 
-pub async fn connect(config: &Hub, state: &Path) -> anyhow::Result<(Client, Option<Private>)> {
+pub async fn connect(config: &Hub, state: &Path) -> anyhow::Result<(Client, Option<PrivateNats>)> {
     let mut options = ConnectOptions::new()
         .name("cavvy hub")
         .ping_interval(PING_INTERVAL)
@@ -24,7 +24,7 @@ pub async fn connect(config: &Hub, state: &Path) -> anyhow::Result<(Client, Opti
     let (mut urls, mut private) = (config.nats.clone(), None);
     if urls.is_empty() {
         let token = blake3::Hash::from_bytes(secret()).to_string();
-        let (server, port) = Private::start(config, state.join("nats"), token.clone()).await?;
+        let (server, port) = PrivateNats::start(config, state.join("nats"), token.clone()).await?;
         private = Some(server);
         (urls, options) = (vec![format!("127.0.0.1:{port}")], options.token(token));
     } else {

@@ -1,4 +1,4 @@
-//! Sessions that come to a runner without a turn: opened ones, and imported ones.
+//! Places a session on a runner without a turn, for `CreateSession` and `ImportSession`.
 //!
 //! Nothing runs, so nothing can run twice, and the record is written after the runner has agreed.
 
@@ -9,11 +9,11 @@ use cavvy_link::{ImportPiece, Order, Origin};
 use cavvy_proto::v1::{self, ImportStart};
 use futures_util::{StreamExt, stream};
 
-use super::line::Line;
-use super::log::Log;
-use super::record::Candidate;
-use super::requirements::Wish;
-use super::state::Session;
+use super::channel::Channel;
+use super::log::TurnLog;
+use super::record::RunnerRef;
+use super::requirements::Requirements;
+use super::state::StoredSession;
 use super::{Hub, record, relay};
 use crate::request::account::CallerId;
 use crate::request::backend::Input;
@@ -33,21 +33,23 @@ impl Hub {
         }
         let mut draft = session.record.clone();
         let is_first = request.apply(self, &mut draft)?;
-        let is_tied = Wish::of(&draft).tie(&self.view()).is_some_and(|bound| bound.established);
-        if !is_tied && !draft.pending.is_empty() {
+        let is_fixed = Requirements::of(&draft)
+            .fixed_binding(&self.view())
+            .is_some_and(|bound| bound.established);
+        if !is_fixed && !draft.pending.is_empty() {
             return Err(busy());
         }
         let pending =
             Pending { order: Some(request.order.clone()), is_first, ..Pending::default() };
-        let open = async |line: Line, runner: Candidate| {
+        let open = async |channel: Channel, runner: RunnerRef| {
             let mut placed = draft.clone();
             record::bind(&mut placed, &runner);
             let theirs = self
-                .assign(&line, record::assignment(&placed, &pending, &request.variables))
+                .assign(&channel, record::assignment(&placed, &pending, &request.variables))
                 .await?;
             Ok((placed, theirs))
         };
-        let (placed, theirs) = self.first_that(&Wish::of(&draft), open).await?;
+        let (placed, theirs) = self.try_runners(&Requirements::of(&draft), open).await?;
         let (before, was_idle) =
             (session.record.binding.clone(), session.record.pending.is_empty());
         let store = |record: &mut SessionRecord| {
@@ -57,13 +59,13 @@ impl Hub {
                 return Ok(());
             }
             request.apply(self, record)?;
-            if !is_tied
+            if !is_fixed
                 && !is_first
                 && (record.binding != before || record.pending.is_empty() != was_idle)
             {
                 return Err(busy());
             }
-            if !is_tied {
+            if !is_fixed {
                 (record.binding, record.placements) = (placed.binding.clone(), placed.placements);
             }
             record::confirm(record, &request.order, Some(theirs.clone()));
@@ -75,12 +77,12 @@ impl Hub {
     }
 
     /// Tries the runners that fit, the least loaded first, until one does not refuse.
-    pub async fn first_that<T, F: Future<Output = Result<T, Refusal>>>(
+    pub async fn try_runners<T, F: Future<Output = Result<T, Refusal>>>(
         self: &Arc<Self>,
-        wish: &Wish,
-        attempt: impl Fn(Line, Candidate) -> F,
+        requirements: &Requirements,
+        attempt: impl Fn(Channel, RunnerRef) -> F,
     ) -> Result<T, Refusal> {
-        let (candidates, mut refusal) = (wish.candidates(&self.view())?, None);
+        let (candidates, mut refusal) = (requirements.candidates(&self.view())?, None);
         let is_only = candidates.len() == 1;
         for runner in candidates {
             let binding = cavvy_link::state::Binding {
@@ -88,14 +90,14 @@ impl Hub {
                 runner_id: runner.id.clone(),
                 ..Default::default()
             };
-            let line = if is_only {
-                self.reach(&binding).await
+            let channel = if is_only {
+                self.wait_for_channel(&binding).await
             } else {
-                self.line(&runner.name, &runner.id).await
+                self.channel(&runner.name, &runner.id).await
             };
-            match async { attempt(line?, runner).await }.await {
+            match async { attempt(channel?, runner).await }.await {
                 Ok(done) => return Ok(done),
-                Err(next) => refusal = Some(super::placement::more_telling(refusal, next)),
+                Err(next) => refusal = Some(super::placement::more_informative(refusal, next)),
             }
         }
         Err(refusal.expect("there is at least one candidate"))
@@ -108,10 +110,14 @@ impl Hub {
         file: Input,
     ) -> Result<v1::Session, Refusal> {
         let path = cavvy_link::Path { path: workdir.clone() };
-        let find = async |line: Line, runner| {
-            line.ask(line.api().resolve(path.clone())).await.map(|_| (line.clone(), runner))
+        let find = async |channel: Channel, runner| {
+            channel
+                .call(channel.api().resolve(path.clone()))
+                .await
+                .map(|_| (channel.clone(), runner))
         };
-        let (line, runner) = self.first_that(&Wish { runner, ..Wish::default() }, find).await?;
+        let (channel, runner) =
+            self.try_runners(&Requirements { runner, ..Requirements::default() }, find).await?;
         let origin =
             Some(Origin { workdir, creator: creator.as_str().into(), ..Origin::default() });
         let mut new = SessionRecord { id: crate::random::id(), origin, ..Default::default() };
@@ -123,7 +129,7 @@ impl Hub {
         });
         let pieces =
             stream::iter([ImportPiece { assignment, data: Vec::new() }]).chain(data).boxed();
-        let theirs = line.clone().import(pieces).await?;
+        let theirs = channel.clone().import(pieces).await?;
 
         let title = crate::text::head(&theirs.title, MAX_TITLE).into();
         new.description = Some(v1::Session {
@@ -133,11 +139,11 @@ impl Hub {
             ..Default::default()
         });
         record::confirm(&mut new, &Order::default(), Some(theirs.clone()));
-        let mut session = Session::blank(&new.id);
+        let mut session = StoredSession::blank(&new.id);
         let copy = async {
             for turn in 1..=theirs.turns {
-                let mut log = Log::empty(&new.id, turn, new.last_seq);
-                relay::relay(self, &line, &new, &mut log, &mut 0).await?;
+                let mut log = TurnLog::empty(&new.id, turn, new.last_seq);
+                relay::relay(self, &channel, &new, &mut log, &mut 0).await?;
                 record::finish(&mut new, turn, &log.last.batch);
             }
             new.turns = new.finished;

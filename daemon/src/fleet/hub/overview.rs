@@ -13,8 +13,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::log::Log;
-use super::state::Session;
+use super::log::TurnLog;
+use super::state::StoredSession;
 use super::{Hub, record};
 use crate::request::account::Account;
 use crate::request::refusal::Refusal;
@@ -22,6 +22,7 @@ use crate::session::queries::{page_after, page_size, page_start};
 
 const READS_AT_ONCE: usize = 32;
 
+/// This hub's Prometheus counters.
 #[derive(Default)]
 pub struct Counters {
     pub events: Counter,
@@ -29,7 +30,7 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub fn end(&self, session: &str, log: &Log) {
+    pub fn end(&self, session: &str, log: &TurnLog) {
         if let Some(Kind::Done(done)) =
             log.last.batch.events.last().and_then(|event| event.kind.as_ref())
         {
@@ -67,18 +68,19 @@ impl Hub {
         let next_page =
             page.last().filter(|_| !is_last).map(|(updated, id)| page_after(*updated, id));
         let read = |(_, id): (SystemTime, String)| self.read(format!("session.{id}"));
-        let sessions: Vec<Session> =
+        let sessions: Vec<StoredSession> =
             stream::iter(page).map(read).buffered(READS_AT_ONCE).try_collect().await?;
-        let is_seen = |it: &Session| it.exists() && account.sees(&record::creator(&it.record));
+        let is_seen =
+            |it: &StoredSession| it.exists() && account.sees(&record::creator(&it.record));
         // Only its runner knows what a running turn has cost.
-        let glance = |session: Session| async move {
+        let live_description = |session: StoredSession| async move {
             let is_running = session.record.pending.first().is_some_and(|next| next.sent);
-            let live = if is_running { self.glance(&session.record).await } else { None };
+            let live = if is_running { self.live_description(&session.record).await } else { None };
             (session, live.map(|live| (live.cost, live.cost_estimated)))
         };
-        let sessions = join_all(sessions.into_iter().filter(is_seen).map(glance)).await;
+        let sessions = join_all(sessions.into_iter().filter(is_seen).map(live_description)).await;
         let view = self.view();
-        let describe = |(session, cost): (Session, Option<_>)| {
+        let describe = |(session, cost): (StoredSession, Option<_>)| {
             let mut listed = record::describe(&session.record, None);
             if let Some(cost) = cost {
                 (listed.cost, listed.cost_estimated) = cost;

@@ -26,8 +26,9 @@ const RUNNER_HEADER: &str = "cavvy-runner";
 const SEGMENT: usize = 64 << 10;
 /// Segments that wait for HTTP/2 to read them. One more breaks the connection.
 const BACKLOG: usize = 4096;
-const SILENCE_LIMIT: Duration = Duration::from_secs(2);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
 
+/// This hub's connections to other hubs.
 #[derive(Default)]
 pub struct Pipes {
     inboxes: Mutex<HashMap<u64, mpsc::Sender<Segment>>>,
@@ -44,7 +45,7 @@ impl Hub {
         let mut routes = self.pipes.routes.lock().await;
         if !routes.contains_key(hub) {
             let pipe = self.open_pipe(hub.into(), fastrand::u64(..), true);
-            let (route, connection) = transport::call(pipe, SILENCE_LIMIT).await?;
+            let (route, connection) = transport::call(pipe, KEEPALIVE_INTERVAL).await?;
             routes.insert(hub.into(), route);
             let (own, hub) = (self.clone(), hub.to_owned());
             tokio::spawn(async move {
@@ -91,7 +92,7 @@ impl Hub {
                 Ok::<_, Infallible>(response.await.unwrap_or_else(Status::into_http))
             }
         });
-        tokio::spawn(transport::serve(pipe, forward, Peer::Hub { silence: SILENCE_LIMIT }));
+        tokio::spawn(transport::serve(pipe, forward, Peer::Hub { silence: KEEPALIVE_INTERVAL }));
     }
 
     fn open_pipe(self: &Arc<Self>, peer: String, pipe: u64, outbound: bool) -> DuplexStream {
@@ -139,7 +140,7 @@ mod tests {
     use tokio::time::{Instant, sleep};
 
     use super::*;
-    use crate::fleet::hub::fixture::{Bench, SECOND};
+    use crate::fleet::hub::fixture::{SECOND, TestHub};
 
     async fn send(hub: &Hub, pipe: u64, number: u64, data: Vec<u8>) {
         let segment = Segment { from: "other".into(), pipe, number, data, outbound: false };
@@ -157,7 +158,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_pipe_breaks_with_over_4096_unread_pieces() {
-        let Bench { hub, nats, .. } = Bench::start("").await;
+        let TestHub { hub, nats, .. } = TestHub::start("").await;
         tokio::spawn(hub.clone().serve_pipes().await.unwrap());
         for (unread, goes_on) in [(4096, true), (4097, false)] {
             let mut pipe = hub.open_pipe("other".into(), unread, true);
@@ -179,7 +180,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_pipe_breaks_after_2_seconds_of_silence_and_2_without_a_pong() {
-        let Bench { hub, nats, .. } = Bench::start("").await;
+        let TestHub { hub, nats, .. } = TestHub::start("").await;
         tokio::time::pause();
         let (began, route) = (Instant::now(), hub.route_through("other", "a").await.unwrap());
         let status = route.oneshot(Request::new(Body::empty())).await.unwrap_err();

@@ -4,27 +4,27 @@ use std::time::SystemTime;
 
 use cavvy_link::state::{Binding, RunnerRecord};
 
-use super::record::Candidate;
-use super::requirements::Wish;
-use super::view::View;
+use super::record::RunnerRef;
+use super::requirements::Requirements;
+use super::view::FleetView;
 use crate::request::refusal::{Reason, Refusal};
 use crate::text::sample;
 
-impl Wish {
-    /// The runner that it has to go to.
-    pub fn tie<'a>(&'a self, view: &View) -> Option<&'a Binding> {
+impl Requirements {
+    /// The binding to the runner that the turn has to go to, if it cannot choose.
+    pub fn fixed_binding<'a>(&'a self, view: &FleetView) -> Option<&'a Binding> {
         let is_free =
             |bound: &Binding| self.can_move && view.is_lost(&bound.runner, &bound.runner_id);
         self.bound.as_ref().filter(|bound| !is_free(bound))
     }
 
     /// Why it cannot go to this runner, if it cannot.
-    fn objection(&self, view: &View, name: &str, record: &RunnerRecord) -> Option<Objection> {
+    fn mismatch(&self, view: &FleetView, name: &str, record: &RunnerRecord) -> Option<Mismatch> {
         let is_lost = view.is_lost(name, &record.id);
-        if let Some(bound) = self.tie(view) {
+        if let Some(bound) = self.fixed_binding(view) {
             return match () {
-                () if bound.runner_id != record.id => Some(Objection::Name),
-                () => is_lost.then_some(Objection::Lost),
+                () if bound.runner_id != record.id => Some(Mismatch::Name),
+                () => is_lost.then_some(Mismatch::Lost),
             };
         }
         let report = record.report.as_ref();
@@ -33,29 +33,29 @@ impl Wish {
             !report.isolation.is_empty()
                 && (self.harness.is_empty() || report.harnesses.contains_key(&self.harness))
         });
-        let objections = [
-            (!self.runner.is_empty() && self.runner != name, Objection::Name),
-            (!self.labels.iter().all(has_label), Objection::Labels),
-            (!has_harness, Objection::Harness),
-            (self.unfit.contains(&record.id), Objection::Refused),
-            (is_lost, Objection::Lost),
-            (record.draining, Objection::Draining),
+        let mismatches = [
+            (!self.runner.is_empty() && self.runner != name, Mismatch::Name),
+            (!self.labels.iter().all(has_label), Mismatch::Labels),
+            (!has_harness, Mismatch::Harness),
+            (self.refused_by.contains(&record.id), Mismatch::Refused),
+            (is_lost, Mismatch::Lost),
+            (record.draining, Mismatch::Draining),
         ];
-        objections.into_iter().find_map(|(holds, objection)| holds.then_some(objection))
+        mismatches.into_iter().find_map(|(holds, mismatch)| holds.then_some(mismatch))
     }
 
     /// The runners that it could go to: those in reach first, and then the least loaded.
-    pub fn candidates(&self, view: &View) -> Result<Vec<Candidate>, Refusal> {
+    pub fn candidates(&self, view: &FleetView) -> Result<Vec<RunnerRef>, Refusal> {
         let (mut fitting, mut nearest) = (Vec::new(), None);
-        let only = self.tie(view).map(|bound| bound.runner.as_str());
+        let only = self.fixed_binding(view).map(|bound| bound.runner.as_str());
         for (name, record) in view.members().filter(|(name, _)| only.is_none_or(|it| it == *name)) {
-            match self.objection(view, name, record) {
-                Some(objection) => nearest = nearest.max(Some(objection)),
+            match self.mismatch(view, name, record) {
+                Some(mismatch) => nearest = nearest.max(Some(mismatch)),
                 None => {
                     let share = (u64::from(view.load(&record.id)) << 20) / capacity(record).max(1);
-                    // Equals are drawn by lot, so that several hubs do not all choose the same.
+                    // Ties are broken at random, so that several hubs do not all choose the same.
                     let rank = (view.hub_of(&record.id).is_none(), share, fastrand::u32(..));
-                    fitting.push((rank, Candidate { name: name.into(), id: record.id.clone() }));
+                    fitting.push((rank, RunnerRef { name: name.into(), id: record.id.clone() }));
                 }
             }
         }
@@ -69,25 +69,27 @@ impl Wish {
     /// The first candidate that has room, after the turns that have waited longer have had theirs.
     pub fn choose(
         &self,
-        view: &View,
+        view: &FleetView,
         since: SystemTime,
         session: &str,
-    ) -> Result<Option<Candidate>, Refusal> {
-        let has_room = |Candidate { name, id }: &Candidate| {
+    ) -> Result<Option<RunnerRef>, Refusal> {
+        let has_room = |RunnerRef { name, id }: &RunnerRef| {
             let Some(record) = view.member(name, id).filter(|_| view.hub_of(id).is_some()) else {
                 return false;
             };
             let free = capacity(record).saturating_sub(view.load(id).into()) as usize;
             let earlier = view.waiting.range(..(since, session.to_owned()));
-            let wishes = earlier.filter_map(|(_, id)| view.sessions.get(id)?.wish.as_ref());
-            let rivals = wishes.filter(|wish| wish.objection(view, name, record).is_none());
-            rivals.take(free).count() < free
+            let waiting =
+                earlier.filter_map(|(_, id)| view.sessions.get(id)?.requirements.as_ref());
+            let ahead =
+                waiting.filter(|requirements| requirements.mismatch(view, name, record).is_none());
+            ahead.take(free).count() < free
         };
         Ok(self.candidates(view)?.into_iter().find(has_room))
     }
 
-    fn explain(&self, view: &View, nearest: Option<Objection>) -> String {
-        if let Some(Binding { runner, runner_id, .. }) = self.tie(view) {
+    fn explain(&self, view: &FleetView, nearest: Option<Mismatch>) -> String {
+        if let Some(Binding { runner, runner_id, .. }) = self.fixed_binding(view) {
             return match view.member(runner, runner_id) {
                 Some(_) => {
                     format!("the session's runner {runner} is lost; try again once it is back")
@@ -103,26 +105,27 @@ impl Wish {
                 return "the hub has no runner; `cavvy token join` prints a token to add one"
                     .into();
             }
-            Some(Objection::Name) => format!("no runner is called {}", sample(&self.runner)),
-            Some(Objection::Labels) => {
+            Some(Mismatch::Name) => format!("no runner is called {}", sample(&self.runner)),
+            Some(Mismatch::Labels) => {
                 format!("no runner fits the labels {}", sample(&labels.join(",")))
             }
-            Some(Objection::Harness) if self.harness.is_empty() => {
+            Some(Mismatch::Harness) if self.harness.is_empty() => {
                 "no runner that fits has shown that it can build a sandbox".into()
             }
-            Some(Objection::Harness) => {
+            Some(Mismatch::Harness) => {
                 format!("no runner that fits has shown that it can run {}", sample(&self.harness))
             }
-            Some(Objection::Refused) => "every runner that fits has refused the turn".into(),
-            Some(Objection::Lost) => "the runners that fit are lost".into(),
-            Some(Objection::Draining) => "the runners that fit are draining or lost".into(),
+            Some(Mismatch::Refused) => "every runner that fits has refused the turn".into(),
+            Some(Mismatch::Lost) => "the runners that fit are lost".into(),
+            Some(Mismatch::Draining) => "the runners that fit are draining or lost".into(),
         };
         format!("{cause}; `cavvy runners` lists them")
     }
 }
 
-/// That a runner lacks the folder says less than why one that has it refuses.
-pub fn more_telling(earlier: Option<Refusal>, next: Refusal) -> Refusal {
+/// The more informative of two refusals. A runner that lacks the workdir says less than one that
+/// has it and refuses.
+pub fn more_informative(earlier: Option<Refusal>, next: Refusal) -> Refusal {
     let weight = |refusal: &Refusal| match refusal.reason {
         Reason::Unreachable => 0,
         Reason::HostForbids => 1,
@@ -132,9 +135,9 @@ pub fn more_telling(earlier: Option<Refusal>, next: Refusal) -> Refusal {
     earlier.filter(|earlier| weight(earlier) >= weight(&next)).unwrap_or(next)
 }
 
-/// The later, the nearer a runner came to fitting.
+/// Why a runner does not fit. With a later variant it came nearer to fitting.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Objection {
+enum Mismatch {
     Name,
     Labels,
     Harness,
@@ -151,15 +154,15 @@ fn capacity(record: &RunnerRecord) -> u64 {
 mod tests {
     use std::time::Duration;
 
-    use cavvy_link::state::{Pending, SessionRecord, Sighting};
+    use cavvy_link::state::{Pending, PresenceReport, SessionRecord};
     use cavvy_proto::v1::RunnerReport;
 
-    use super::super::view::{Digest, Runner};
+    use super::super::view::{KnownRunner, SessionDigest};
     use super::*;
 
     /// Each runner's id is its name, and its one label is `at=NAME`.
-    fn fleet(runners: &[(&str, u32, i32)]) -> View {
-        let mut view = View::new(Duration::from_secs(60));
+    fn fleet(runners: &[(&str, u32, i32)]) -> FleetView {
+        let mut view = FleetView::new(Duration::from_secs(60));
         for &(name, capacity, load) in runners {
             let report = RunnerReport {
                 capacity,
@@ -169,24 +172,31 @@ mod tests {
             };
             let record =
                 RunnerRecord { id: name.into(), report: Some(report), ..Default::default() };
-            view.runners.insert(name.into(), Runner { revision: 1, record });
-            view.sighted("hub", Sighting { runner_id: name.into(), ..Default::default() });
+            view.runners.insert(name.into(), KnownRunner { revision: 1, record });
+            view.runner_seen(
+                "hub",
+                PresenceReport { runner_id: name.into(), ..Default::default() },
+            );
             view.add_load(name, load);
         }
         view
     }
 
-    fn chosen(wish: &Wish, view: &View) -> Result<Option<String>, String> {
-        let choice =
-            wish.choose(view, SystemTime::now(), "me").map_err(|refusal| refusal.message)?;
+    fn chosen(requirements: &Requirements, view: &FleetView) -> Result<Option<String>, String> {
+        let choice = requirements
+            .choose(view, SystemTime::now(), "me")
+            .map_err(|refusal| refusal.message)?;
         Ok(choice.map(|candidate| candidate.name))
     }
 
     #[test]
     fn the_runner_with_the_least_share_in_use_is_chosen_and_a_full_one_never() {
         let view = fleet(&[("a", 2, 1), ("b", 10, 3), ("c", 1, 1)]);
-        assert_eq!(chosen(&Wish::default(), &view), Ok(Some("b".into())));
-        assert_eq!(chosen(&Wish { runner: "c".into(), ..Wish::default() }, &view), Ok(None));
+        assert_eq!(chosen(&Requirements::default(), &view), Ok(Some("b".into())));
+        assert_eq!(
+            chosen(&Requirements { runner: "c".into(), ..Requirements::default() }, &view),
+            Ok(None)
+        );
     }
 
     #[test]
@@ -197,23 +207,26 @@ mod tests {
             pending: vec![Pending::default()],
             ..Default::default()
         };
-        assert_eq!(chosen(&Wish::default(), &view), Ok(Some("a".into())));
-        view.set_session("earlier", 1, Some(Digest::of(&earlier, 1)));
-        assert_eq!(chosen(&Wish::default(), &view), Ok(Some("b".into())));
-        assert_eq!(chosen(&Wish { runner: "a".into(), ..Wish::default() }, &view), Ok(None));
+        assert_eq!(chosen(&Requirements::default(), &view), Ok(Some("a".into())));
+        view.set_session("earlier", 1, Some(SessionDigest::of(&earlier, 1)));
+        assert_eq!(chosen(&Requirements::default(), &view), Ok(Some("b".into())));
+        assert_eq!(
+            chosen(&Requirements { runner: "a".into(), ..Requirements::default() }, &view),
+            Ok(None)
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_runner_is_lost_only_by_silence_while_jetstream_answers() {
         let mut view = fleet(&[("a", 1, 0), ("b", 1, 0)]);
         let bound = Binding { runner: "a".into(), runner_id: "a".into(), ..Default::default() };
-        let stays = Wish { bound: Some(bound), ..Wish::default() };
-        let moves = Wish { can_move: true, ..stays.clone() };
+        let stays = Requirements { bound: Some(bound), ..Requirements::default() };
+        let moves = Requirements { can_move: true, ..stays.clone() };
         for is_healthy in [false, true] {
             view.set_healthy(is_healthy);
             tokio::time::advance(Duration::from_secs(61)).await;
             view.hub_alive("hub".into(), String::new());
-            view.sighted("hub", Sighting { runner_id: "b".into(), ..Default::default() });
+            view.runner_seen("hub", PresenceReport { runner_id: "b".into(), ..Default::default() });
             assert_eq!(chosen(&stays, &view).is_err(), is_healthy);
             assert_eq!(chosen(&moves, &view), Ok(Some(if is_healthy { "b" } else { "a" }.into())));
         }

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use cavvy_link::order::Work;
 use cavvy_link::state::{Batch, Binding, Pending, SessionRecord};
-use cavvy_link::{Assignment, Holding, Order, Origin};
+use cavvy_link::{Assignment, Order, Origin, SessionRef};
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{self, SessionOptions, SessionState};
 use cavvy_snapshot::Name;
@@ -20,13 +20,13 @@ const MAX_DESCRIPTION: usize = 256 << 10;
 
 /// A runner's name, and the id of its key.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Candidate {
+pub struct RunnerRef {
     pub name: String,
     pub id: String,
 }
 
 pub fn now() -> Option<prost_types::Timestamp> {
-    // A page of sessions ends at a whole microsecond.
+    // Times are cut to microseconds, because a page token has no more precision.
     let time = prost_types::Timestamp::from(SystemTime::now());
     Some(prost_types::Timestamp { nanos: time.nanos / 1000 * 1000, ..time })
 }
@@ -61,7 +61,7 @@ pub fn workdir(record: &SessionRecord) -> &str {
 }
 
 /// Binds the session to a runner, unless it is bound to that one.
-pub fn bind(record: &mut SessionRecord, Candidate { name, id }: &Candidate) {
+pub fn bind(record: &mut SessionRecord, RunnerRef { name, id }: &RunnerRef) {
     if record.binding.as_ref().is_none_or(|bound| bound.runner_id != *id) {
         let local = if record.placements == 0 { record.id.clone() } else { crate::random::id() };
         record.placements += 1;
@@ -89,12 +89,13 @@ pub fn assignment(
             .then(|| settings_after(origin.options.clone(), &order).ok().or(origin.options));
         Origin { options: options.flatten(), ..origin }
     });
-    let holding = Holding { local: binding.local, session: record.id.clone(), turn: pending.turn };
-    Assignment { holding: Some(holding), order: Some(order), origin }
+    let session_ref =
+        SessionRef { local: binding.local, session: record.id.clone(), turn: pending.turn };
+    Assignment { session_ref: Some(session_ref), order: Some(order), origin }
 }
 
-/// The same for a runner that is only asked, which need not know what the turn is about.
-pub fn enquiry(
+/// The same for a dry run. The prompt, the command and the variables' values are left out.
+pub fn dry_run_assignment(
     record: &SessionRecord,
     pending: &Pending,
     variables: &[(String, String)],
@@ -156,11 +157,11 @@ pub fn confirm(record: &mut SessionRecord, order: &Order, theirs: Option<v1::Ses
     record.wanted_runner.clear();
     record.binding.iter_mut().for_each(|binding| binding.established = true);
     if let Some(theirs) = theirs {
-        learn(record, theirs);
+        update_description(record, theirs);
     }
 }
 
-pub fn learn(record: &mut SessionRecord, theirs: v1::Session) {
+pub fn update_description(record: &mut SessionRecord, theirs: v1::Session) {
     let theirs = storable(theirs);
     if let Some(origin) = record.origin.as_mut().filter(|origin| origin.bundle.is_none())
         && let Some(options) = &theirs.options

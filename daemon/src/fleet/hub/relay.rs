@@ -2,14 +2,14 @@
 
 use cavvy_link::order::Work;
 use cavvy_link::state::{Batch, Pending, SessionRecord};
-use cavvy_link::{EventBatch, EventsRequest, Holding};
+use cavvy_link::{EventBatch, EventsRequest, SessionRef};
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{Action, Done, Started, StopReason, Usage, User, UserSource};
 use futures_util::FutureExt;
 use prost::Message;
 
-use super::line::Line;
-use super::log::{Log, event};
+use super::channel::Channel;
+use super::log::{TurnLog, event};
 use super::{Hub, bundles, record};
 use crate::request::refusal::Refusal;
 
@@ -17,27 +17,29 @@ use crate::request::refusal::Refusal;
 const BATCH_BYTES: usize = 512 << 10;
 const MAX_TURN_BYTES: u64 = 1 << 30;
 
-/// Copies the turn's events up to its `done`, from where the log ends. Whatever the runner says,
-/// they become this turn's of this session.
+/// Copies the turn's events up to its `done`, from where the log ends. They are stored for this
+/// turn of this session, whatever the runner has put in them.
 pub async fn relay(
     hub: &Hub,
-    line: &Line,
+    channel: &Channel,
     record: &SessionRecord,
-    log: &mut Log,
+    log: &mut TurnLog,
     failed_saves: &mut u32,
 ) -> Result<(), Refusal> {
     let local = record.binding.as_ref().map(|binding| binding.local.clone()).unwrap_or_default();
-    let holding = Holding { local: local.clone(), session: record.id.clone(), turn: log.turn };
-    let request = EventsRequest { holding: Some(holding), after: log.last.batch.runner_seq };
-    let mut stream = line.ask(line.api().events(request)).await?;
+    let session_ref =
+        SessionRef { local: local.clone(), session: record.id.clone(), turn: log.turn };
+    let request =
+        EventsRequest { session_ref: Some(session_ref), after: log.last.batch.runner_seq };
+    let mut stream = channel.call(channel.api().events(request)).await?;
     while !log.is_done() {
         let (mut batch, mut bytes) = (log.next_batch(), 0);
         let mut next = stream.message().await;
         let is_done = loop {
-            let more = next.map_err(|status| line.refusal(status))?.ok_or_else(|| {
+            let more = next.map_err(|status| channel.refusal(status))?.ok_or_else(|| {
                 Refusal::storage(format!(
                     "the journal of the runner {} lacks the end of the turn",
-                    line.name
+                    channel.name
                 ))
             })?;
             bytes += more.encoded_len();
@@ -52,11 +54,11 @@ pub async fn relay(
         // A turn has not finished until another runner could go on from it.
         if let Some(upload) = record::upload(record).filter(|_| is_done) {
             let namespace = record::chunk_namespace(record);
-            let remark =
-                bundles::save(hub, line, &local, namespace, upload, &mut batch, failed_saves)
+            let notice =
+                bundles::save(hub, channel, &local, namespace, upload, &mut batch, failed_saves)
                     .await?;
             let last = batch.events.len() - 1;
-            batch.events.splice(last..last, remark.map(event));
+            batch.events.splice(last..last, notice.map(event));
         }
         log.append(hub, batch).await?;
     }
@@ -104,11 +106,11 @@ fn take(record: &SessionRecord, batch: &mut Batch, more: EventBatch) -> Result<b
     Ok(false)
 }
 
-/// The rest of a turn that its runner will not end.
-pub fn ending(
+/// The last events of a turn that its runner will not end.
+pub fn final_batch(
     record: &SessionRecord,
     pending: &Pending,
-    log: &Log,
+    log: &TurnLog,
     reason: StopReason,
     text: String,
 ) -> Batch {

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use cavvy_link::state::{Binding, SessionRecord};
 
-/// What a session's next turn needs of a runner.
+/// The conditions that a runner has to meet to get a session's next turn.
 #[derive(Debug, Clone, Default)]
-pub struct Wish {
+pub struct Requirements {
     pub bound: Option<Binding>,
     /// Whether it can go on elsewhere if its runner is lost.
     pub can_move: bool,
@@ -15,10 +15,10 @@ pub struct Wish {
     /// Empty if any will do.
     pub harness: String,
     /// The ids of the runners that have refused it.
-    pub unfit: Vec<String>,
+    pub refused_by: Vec<String>,
 }
 
-impl Wish {
+impl Requirements {
     pub fn of(record: &SessionRecord) -> Self {
         let origin = record.origin.as_ref();
         let options = origin.and_then(|origin| origin.options.as_ref());
@@ -32,7 +32,11 @@ impl Wish {
             runner: record.wanted_runner.clone(),
             labels: record.wanted_labels.clone(),
             harness: options.filter(named).or(own).map(|it| it.harness.clone()).unwrap_or_default(),
-            unfit: record.pending.first().map(|next| next.unfit.clone()).unwrap_or_default(),
+            refused_by: record
+                .pending
+                .first()
+                .map(|next| next.refused_by.clone())
+                .unwrap_or_default(),
         }
     }
 }

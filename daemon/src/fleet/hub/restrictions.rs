@@ -38,7 +38,8 @@ impl Hub {
     }
 }
 
-/// A runner takes the hub's policies for the session's own, so it cannot keep their labels from it.
+/// Checks that the session's policies leave the labels of the hub's policies alone. A runner cannot
+/// check that, because it gets both as the session's.
 fn check_labels(
     config: &Loaded,
     order: &Order,

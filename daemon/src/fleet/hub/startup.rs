@@ -14,13 +14,13 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tonic::service::Routes;
 
-use super::chunk_store::JetStore;
-use super::enrolment::Gate;
+use super::chunk_store::ChunkStore;
+use super::enrolment::RunnerAcceptor;
 use super::links::Links;
-use super::store::{Store, decode, patiently};
-use super::view::View;
-use super::{Hub, chunks, fleet};
-use crate::auth::authority::Authority;
+use super::store::{StreamStore, decode, with_retries};
+use super::view::FleetView;
+use super::{Hub, chunks_service, fleet_service};
+use crate::auth::authority::CertificateAuthority;
 use crate::auth::tokens::Tokens;
 use crate::config::{self, Loaded};
 
@@ -32,9 +32,9 @@ const REQUEST_LIMIT: Duration = Duration::from_secs(2);
 /// A connection to NATS, with the fleet's streams open.
 pub struct JetStream {
     client: async_nats::Client,
-    state: Store,
-    events: Store,
-    chunks: JetStore,
+    state: StreamStore,
+    events: StreamStore,
+    chunks: ChunkStore,
     meta: Meta,
 }
 
@@ -47,19 +47,20 @@ impl JetStream {
             .ack_timeout(REQUEST_LIMIT)
             .build(client.clone());
         let state =
-            Store::open(context.clone(), "cavvy_state", "cavvy.state.", true, replicas).await?;
+            StreamStore::open(context.clone(), "cavvy_state", "cavvy.state.", true, replicas)
+                .await?;
         let meta = meta(&state).await?;
         let (events, chunks) = tokio::join!(
-            Store::open(context.clone(), "cavvy_events", "cavvy.events.", false, replicas),
-            patiently(|| JetStore::open(context.clone(), replicas)),
+            StreamStore::open(context.clone(), "cavvy_events", "cavvy.events.", false, replicas),
+            with_retries(|| ChunkStore::open(context.clone(), replicas)),
         );
         Ok(Self { client, state, events: events?, chunks: chunks?, meta })
     }
 
     /// The fleet's CA.
-    pub fn authority(&self) -> anyhow::Result<Authority> {
+    pub fn authority(&self) -> anyhow::Result<CertificateAuthority> {
         let key = KeyPair::from_pem(&self.meta.ca_key_pem)?;
-        Ok(Authority::new(key, Some(self.meta.ca_pem.clone()))?)
+        Ok(CertificateAuthority::new(key, Some(self.meta.ca_pem.clone()))?)
     }
 }
 
@@ -78,10 +79,10 @@ impl Hub {
             state: jetstream.state,
             events: jetstream.events,
             chunks: jetstream.chunks,
-            view: View::new(config.hub.lost_after.0).into(),
+            view: FleetView::new(config.hub.lost_after.0).into(),
             changed: watch::Sender::new(()),
             stale: Default::default(),
-            bells: Default::default(),
+            notifiers: Default::default(),
             links: Links::new(config.hub.max_links.get().into()),
             pipes: Default::default(),
             driving: Default::default(),
@@ -97,7 +98,7 @@ impl Hub {
     /// `on_tick` at least once a second.
     pub async fn spawn_tasks(self: &Arc<Self>, on_tick: fn()) -> anyhow::Result<JoinSet<()>> {
         let mut tasks = JoinSet::new();
-        tasks.spawn(self.clone().hear_news().await?);
+        tasks.spawn(self.clone().subscribe_to_gossip().await?);
         tasks.spawn(self.clone().serve_pipes().await?);
         tasks.spawn(self.clone().follow_state().await?);
         tasks.spawn(self.clone().take_over(on_tick));
@@ -106,15 +107,15 @@ impl Hub {
     }
 
     /// Adds the gRPC services that only a hub has.
-    pub fn add_services(self: &Arc<Self>, routes: Routes, gate: Arc<Gate>) -> Routes {
+    pub fn add_services(self: &Arc<Self>, routes: Routes, acceptor: Arc<RunnerAcceptor>) -> Routes {
         routes
-            .add_service(FleetServer::new(fleet::Service { hub: self.clone(), gate }))
-            .add_service(chunks::Service(self.clone()))
+            .add_service(FleetServer::new(fleet_service::Service { hub: self.clone(), acceptor }))
+            .add_service(chunks_service::Service(self.clone()))
     }
 }
 
 /// The first hub makes the fleet's CA.
-async fn meta(state: &Store) -> anyhow::Result<Meta> {
+async fn meta(state: &StreamStore) -> anyhow::Result<Meta> {
     loop {
         let stored = state.last("meta").await?;
         if stored.revision > 0 {
@@ -133,7 +134,7 @@ async fn meta(state: &Store) -> anyhow::Result<Meta> {
             continue;
         }
         let key = KeyPair::generate()?;
-        let (ca_key_pem, ca_pem) = (key.serialize_pem(), Authority::new(key, None)?.pem);
+        let (ca_key_pem, ca_pem) = (key.serialize_pem(), CertificateAuthority::new(key, None)?.pem);
         state
             .append("meta", 0, Meta { format: FORMAT, ca_key_pem, ca_pem }.encode_to_vec().into())
             .await?;

@@ -3,38 +3,40 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cavvy_link::state::news::Kind;
+use cavvy_link::state::gossip::Kind;
 use cavvy_link::state::{RunnerRecord, SessionRecord};
 use futures_util::future::try_join_all;
 use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::store::{Stored, decode};
-use super::view::{Digest, Runner};
+use super::store::{StoredMessage, decode};
+use super::view::{KnownRunner, SessionDigest};
 use super::{Hub, lock, record};
 use crate::auth::tokens::Tokens;
 use crate::request::account::Account;
 use crate::request::refusal::{Reason, Refusal, ambiguous, not_found};
 use crate::session::registry::SHORTEST_PREFIX;
 
-/// News can be lost, so JetStream is asked this often anyway.
+/// Gossip can be lost, so JetStream is asked this often anyway.
 const POLL: Duration = Duration::from_millis(500);
 /// How many parts of the state are read at once at the start.
 const READERS: u64 = 16;
 /// How long a change may go on losing to those of others.
 const CONTENTION_LIMIT: Duration = Duration::from_secs(30);
 
-/// A record as it was read. A removed one is empty, and has the revision of its removal.
+/// A record with the revision at which it was read. A removed one is empty, and has the revision of
+/// its removal.
 #[derive(Debug, Clone, Default)]
-pub struct Entry<T> {
+pub struct Versioned<T> {
     subject: String,
     pub revision: u64,
     pub record: T,
 }
 
-pub type Session = Entry<SessionRecord>;
+/// A session's record, as it was read from JetStream.
+pub type StoredSession = Versioned<SessionRecord>;
 
-impl Session {
+impl StoredSession {
     /// One that has never been stored.
     pub fn blank(id: &str) -> Self {
         Self { subject: format!("session.{id}"), ..Self::default() }
@@ -45,16 +47,16 @@ impl Session {
     }
 }
 
-/// The attempts at one change, each of which may lose to another's.
-pub struct Contest(Instant);
+/// Limits how long a compare-and-swap is tried again after it has lost to another writer.
+pub struct CasRetry(Instant);
 
-impl Contest {
+impl CasRetry {
     pub fn begin() -> Self {
         Self(Instant::now())
     }
 
-    /// Whether a lost attempt may be followed by another.
-    pub fn go_on(&self) -> Result<(), Refusal> {
+    /// Fails if there is no time for another attempt.
+    pub fn check(&self) -> Result<(), Refusal> {
         if self.0.elapsed() < CONTENTION_LIMIT {
             return Ok(());
         }
@@ -63,20 +65,23 @@ impl Contest {
 }
 
 impl Hub {
-    pub async fn read<T: Message + Default>(&self, subject: String) -> Result<Entry<T>, Refusal> {
+    pub async fn read<T: Message + Default>(
+        &self,
+        subject: String,
+    ) -> Result<Versioned<T>, Refusal> {
         let stored = self.state.last(&subject).await?;
-        self.absorb(&stored);
-        Ok(Entry { subject, revision: stored.revision, record: decode(&stored)? })
+        self.update_view(&stored);
+        Ok(Versioned { subject, revision: stored.revision, record: decode(&stored)? })
     }
 
     /// Applies `change` to the record, and to a newer one for as long as others get there first.
     /// It may find its own work done already. An empty record stands for a removed one.
     pub async fn change<T: Message + Default + Clone + PartialEq, R>(
         &self,
-        entry: &mut Entry<T>,
+        entry: &mut Versioned<T>,
         mut change: impl FnMut(&mut T) -> Result<R, Refusal>,
     ) -> Result<R, Refusal> {
-        let contest = Contest::begin();
+        let retry = CasRetry::begin();
         loop {
             let mut record = entry.record.clone();
             let outcome = change(&mut record)?;
@@ -89,12 +94,15 @@ impl Hub {
                 (entry.revision, entry.record) = (revision, record);
                 return Ok(outcome);
             }
-            contest.go_on()?;
+            retry.check()?;
             self.refresh(entry).await?;
         }
     }
 
-    pub async fn refresh<T: Message + Default>(&self, entry: &mut Entry<T>) -> Result<(), Refusal> {
+    pub async fn refresh<T: Message + Default>(
+        &self,
+        entry: &mut Versioned<T>,
+    ) -> Result<(), Refusal> {
         *entry = self.read(entry.subject.clone()).await?;
         Ok(())
     }
@@ -109,19 +117,23 @@ impl Hub {
         let Some(revision) = self.state.append(subject, after, bytes.clone()).await? else {
             return Ok(None);
         };
-        self.absorb(&Stored { subject: subject.into(), revision, bytes });
-        self.tell(Kind::State(revision));
+        self.update_view(&StoredMessage { subject: subject.into(), revision, bytes });
+        self.broadcast(Kind::State(revision));
         Ok(Some(revision))
     }
 
     /// Any caller's session. A name from a request has to go through [`Self::session_for`] first.
-    pub async fn session(&self, id: &str) -> Result<Session, Refusal> {
+    pub async fn session(&self, id: &str) -> Result<StoredSession, Refusal> {
         self.session_for(&Account::owner(), id).await
     }
 
     /// The account's session with this id, or with an id that begins so. Another's session is
     /// refused exactly as one that does not exist.
-    pub async fn session_for(&self, account: &Account, name: &str) -> Result<Session, Refusal> {
+    pub async fn session_for(
+        &self,
+        account: &Account,
+        name: &str,
+    ) -> Result<StoredSession, Refusal> {
         if !(SHORTEST_PREFIX..=16).contains(&name.len())
             || !name.bytes().all(|byte| byte.is_ascii_hexdigit())
         {
@@ -137,41 +149,41 @@ impl Hub {
         if found.len() > 1 {
             return Err(ambiguous(name));
         }
-        let session: Session =
+        let session: StoredSession =
             self.read(format!("session.{}", found.first().map_or(name, |id| id))).await?;
         let is_seen = session.exists() && account.sees(&record::creator(&session.record));
         if is_seen { Ok(session) } else { Err(not_found(name)) }
     }
 
-    pub async fn runner(&self, name: &str) -> Result<Entry<RunnerRecord>, Refusal> {
+    pub async fn runner(&self, name: &str) -> Result<Versioned<RunnerRecord>, Refusal> {
         crate::config::check_runner_name(name)?;
         self.read(format!("runner.{name}")).await
     }
 
-    fn absorb(&self, stored: &Stored) {
-        if let Err(error) = self.try_absorb(stored) {
+    fn update_view(&self, stored: &StoredMessage) {
+        if let Err(error) = self.try_update_view(stored) {
             tracing::error!("{error:#}");
         }
     }
 
-    fn try_absorb(&self, stored: &Stored) -> anyhow::Result<()> {
+    fn try_update_view(&self, stored: &StoredMessage) -> anyhow::Result<()> {
         let revision = stored.revision;
         match stored.subject.split_once('.').unwrap_or((&stored.subject, "")) {
             ("session", id) => {
                 let record: SessionRecord = decode(stored)?;
-                let digest = (!record.id.is_empty()).then(|| Digest::of(&record, revision));
+                let digest = (!record.id.is_empty()).then(|| SessionDigest::of(&record, revision));
                 if !self.view().set_session(id, revision, digest) {
                     return Ok(());
                 }
-                self.bells.ring(id, None);
+                self.notifiers.notify(id, None);
             }
             ("runner", name) => {
                 let (record, mut view) = (decode(stored)?, self.view());
                 if view.runners.get(name).is_some_and(|known| known.revision >= revision) {
                     return Ok(());
                 }
-                view.runners.insert(name.into(), Runner { revision, record });
-                self.links.cut_unless(name, |id| view.member(name, id).is_some());
+                view.runners.insert(name.into(), KnownRunner { revision, record });
+                self.links.close_unless(name, |id| view.member(name, id).is_some());
             }
             ("tokens", _) => {
                 let mut known = lock(&self.tokens_revision);
@@ -200,24 +212,24 @@ impl Hub {
             while at < last
                 && let Some(stored) = self.state.next(">", at).await?
             {
-                self.absorb(&stored);
+                self.update_view(&stored);
                 at = stored.revision;
             }
             Ok::<_, Refusal>(())
         };
         try_join_all((0..READERS).map(part)).await?;
         self.view().set_healthy(true);
-        Ok(self.keep_up(end))
+        Ok(self.poll_state(end))
     }
 
-    async fn keep_up(self: Arc<Self>, mut at: u64) {
+    async fn poll_state(self: Arc<Self>, mut at: u64) {
         loop {
             let next = self.state.try_next(">", at).await;
             let was_healthy = self.view().is_healthy();
             self.view().set_healthy(next.is_ok());
             match next {
                 Ok(Some(stored)) => {
-                    self.absorb(&stored);
+                    self.update_view(&stored);
                     at = stored.revision;
                     continue;
                 }
@@ -239,12 +251,12 @@ mod tests {
     use tokio::runtime::Handle;
 
     use super::*;
-    use crate::fleet::hub::fixture::{Bench, SECOND};
+    use crate::fleet::hub::fixture::{SECOND, TestHub};
 
     #[tokio::test(flavor = "multi_thread")]
     #[ignore = "slow: `make test-slow` runs it"]
     async fn a_change_may_lose_to_others_for_30_seconds() {
-        let Bench { hub, nats, .. } = Bench::start("").await;
+        let TestHub { hub, nats, .. } = TestHub::start("").await;
         let contested = async |hub: Arc<Hub>, seconds: u32| {
             let (name, began) = (format!("r{seconds}"), Instant::now());
             let rival = async || {

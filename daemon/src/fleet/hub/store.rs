@@ -15,25 +15,26 @@ use tokio::time::{Instant, sleep};
 use crate::request::refusal::{Reason, Refusal};
 
 /// How long an operation is tried. That covers the election of a new leader.
-const PATIENCE: Duration = Duration::from_secs(20);
+const RETRY_LIMIT: Duration = Duration::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// A stored message. Its revision is its number in the stream, and 0 stands for none.
 #[derive(Debug, Clone, Default)]
-pub struct Stored {
+pub struct StoredMessage {
     pub subject: String,
     pub revision: u64,
     pub bytes: Bytes,
 }
 
+/// One JetStream stream, with compare-and-swap on each subject.
 #[derive(Clone)]
-pub struct Store {
+pub struct StreamStore {
     context: Context,
     stream: Stream<()>,
     prefix: &'static str,
 }
 
-impl Store {
+impl StreamStore {
     /// With `latest_only`, a subject keeps one message.
     pub async fn open(
         context: Context,
@@ -49,36 +50,44 @@ impl Store {
             num_replicas: replicas,
             ..Default::default()
         };
-        patiently(|| context.get_or_create_stream(config.clone())).await?;
+        with_retries(|| context.get_or_create_stream(config.clone())).await?;
         let stream = context.get_stream_no_info(name).await.map_err(unreachable)?;
         Ok(Self { context, stream, prefix })
     }
 
     /// The number of the stream's last message.
     pub async fn end(&self) -> Result<u64, Refusal> {
-        Ok(patiently(|| self.stream.get_info()).await?.state.last_sequence)
+        Ok(with_retries(|| self.stream.get_info()).await?.state.last_sequence)
     }
 
     /// The stream's size, on one replica.
     pub async fn bytes(&self) -> Result<u64, Refusal> {
-        Ok(patiently(|| self.stream.get_info()).await?.state.bytes)
+        Ok(with_retries(|| self.stream.get_info()).await?.state.bytes)
     }
 
-    pub async fn last(&self, subject: &str) -> Result<Stored, Refusal> {
-        patiently(|| self.read(subject, None)).await.map(Option::unwrap_or_default)
+    pub async fn last(&self, subject: &str) -> Result<StoredMessage, Refusal> {
+        with_retries(|| self.read(subject, None)).await.map(Option::unwrap_or_default)
     }
 
     /// The first message after a revision whose subject matches.
-    pub async fn next(&self, subjects: &str, after: u64) -> Result<Option<Stored>, Refusal> {
-        patiently(|| self.read(subjects, Some(after))).await
+    pub async fn next(&self, subjects: &str, after: u64) -> Result<Option<StoredMessage>, Refusal> {
+        with_retries(|| self.read(subjects, Some(after))).await
     }
 
     /// As [`Self::next`], with one attempt.
-    pub async fn try_next(&self, subjects: &str, after: u64) -> Result<Option<Stored>, Refusal> {
+    pub async fn try_next(
+        &self,
+        subjects: &str,
+        after: u64,
+    ) -> Result<Option<StoredMessage>, Refusal> {
         self.read(subjects, Some(after)).await.map_err(unreachable)
     }
 
-    async fn read(&self, subject: &str, after: Option<u64>) -> Result<Option<Stored>, String> {
+    async fn read(
+        &self,
+        subject: &str,
+        after: Option<u64>,
+    ) -> Result<Option<StoredMessage>, String> {
         let (subject, request) =
             (format!("{}{subject}", self.prefix), self.stream.raw_message_builder());
         let request = match after {
@@ -86,7 +95,7 @@ impl Store {
             None => request.last_by_subject(subject),
         };
         match request.send().await {
-            Ok(message) => Ok(Some(Stored {
+            Ok(message) => Ok(Some(StoredMessage {
                 subject: message.subject.trim_start_matches(self.prefix).into(),
                 revision: message.sequence,
                 bytes: message.payload,
@@ -120,8 +129,8 @@ impl Store {
                 }
             }
         };
-        match patiently(attempt).await? {
-            // An attempt that got no answer may be what stands in the way.
+        match with_retries(attempt).await? {
+            // The conflict may be with an earlier attempt, which was stored but not acknowledged.
             None if attempts > 1 => {
                 let last = self.last(subject).await?;
                 Ok((last.bytes == bytes && last.revision > after).then_some(last.revision))
@@ -134,14 +143,14 @@ impl Store {
     pub async fn purge(&self, subjects: &str, through: u64) -> Result<(), Refusal> {
         let subjects = format!("{}{subjects}", self.prefix);
         let purge = || self.stream.purge().filter(&subjects).sequence(through + 1).into_future();
-        patiently(purge).await.map(drop)
+        with_retries(purge).await.map(drop)
     }
 }
 
-pub async fn patiently<T, E: ToString, F: Future<Output = Result<T, E>>>(
+pub async fn with_retries<T, E: ToString, F: Future<Output = Result<T, E>>>(
     mut attempt: impl FnMut() -> F,
 ) -> Result<T, Refusal> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + RETRY_LIMIT;
     loop {
         match attempt().await.map_err(unreachable) {
             Err(_) if Instant::now() < deadline => sleep(RETRY_PAUSE).await,
@@ -155,7 +164,7 @@ fn unreachable(error: impl ToString) -> Refusal {
     Refusal::new(Reason::Unreachable, message)
 }
 
-pub fn decode<T: prost::Message + Default>(stored: &Stored) -> Result<T, Refusal> {
+pub fn decode<T: prost::Message + Default>(stored: &StoredMessage) -> Result<T, Refusal> {
     T::decode(stored.bytes.clone()).map_err(|error| {
         Refusal::storage(format!("{} in JetStream is damaged: {error}", stored.subject))
     })
@@ -170,7 +179,7 @@ mod tests {
         for (outage, expected) in [(19_999, Ok(())), (20_001, Err(Reason::Unreachable))] {
             let back = Instant::now() + Duration::from_millis(outage);
             let attempt = || async move { (Instant::now() >= back).then_some(()).ok_or("silence") };
-            assert_eq!(patiently(attempt).await.map_err(|refusal| refusal.reason), expected);
+            assert_eq!(with_retries(attempt).await.map_err(|refusal| refusal.reason), expected);
         }
     }
 }

@@ -4,25 +4,26 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, SystemTime};
 
-use cavvy_link::state::{RunnerRecord, SessionRecord, Sighting};
+use cavvy_link::state::{PresenceReport, RunnerRecord, SessionRecord};
 use cavvy_proto::v1::{self, RunnerState};
 use cavvy_snapshot::Name;
 use tokio::time::Instant;
 
-use super::requirements::Wish;
+use super::requirements::Requirements;
 use crate::request::account::CallerId;
 
 /// A hub that has been silent for this long has its turns taken over.
-pub const HUB_SILENCE: Duration = Duration::from_secs(3);
+pub const HUB_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub struct View {
+/// A hub's in-memory copy of the fleet's state.
+pub struct FleetView {
     lost_after: Duration,
     /// Since when JetStream has answered without a break. Silence before that proves nothing.
     healthy_since: Option<Instant>,
-    pub runners: BTreeMap<String, Runner>,
+    pub runners: BTreeMap<String, KnownRunner>,
     presence: HashMap<String, Presence>,
     hubs: HashMap<String, (String, Instant)>,
-    pub sessions: BTreeMap<String, Digest>,
+    pub sessions: BTreeMap<String, SessionDigest>,
     by_use: BTreeSet<(SystemTime, String)>,
     /// The sessions that have a pending turn, and those whose next turn waits for a runner.
     pub active: BTreeSet<String>,
@@ -34,7 +35,8 @@ pub struct View {
     pub removed: HashMap<String, (u64, Instant)>,
 }
 
-pub struct Runner {
+/// A runner's record, with its revision.
+pub struct KnownRunner {
     pub revision: u64,
     pub record: RunnerRecord,
 }
@@ -42,12 +44,13 @@ pub struct Runner {
 struct Presence {
     /// The hub that has its link.
     hub: Option<String>,
-    sighting: Sighting,
+    report: PresenceReport,
     seen: Instant,
 }
 
+/// What a hub keeps in memory of a session's record.
 #[derive(Debug, Clone)]
-pub struct Digest {
+pub struct SessionDigest {
     pub revision: u64,
     pub creator: CallerId,
     pub updated: SystemTime,
@@ -57,16 +60,17 @@ pub struct Digest {
     pub native_id: String,
     pub finished: u32,
     pub is_closed: bool,
-    pub pending: Vec<Waiter>,
+    pub pending: Vec<PendingDigest>,
     /// The trees and the export that it needs of the chunks.
     pub roots: Vec<Name>,
     pub chunk_namespace: String,
     /// What its next turn needs of a runner, while that waits for one.
-    pub wish: Option<Box<Wish>>,
+    pub requirements: Option<Box<Requirements>>,
 }
 
+/// What a hub keeps in memory of a pending turn.
 #[derive(Debug, Clone)]
-pub struct Waiter {
+pub struct PendingDigest {
     pub ticket: u64,
     pub driver: String,
     pub sent: bool,
@@ -78,11 +82,11 @@ pub fn time(timestamp: Option<prost_types::Timestamp>) -> SystemTime {
     timestamp.and_then(|time| time.try_into().ok()).unwrap_or(SystemTime::UNIX_EPOCH)
 }
 
-impl Digest {
+impl SessionDigest {
     pub fn of(record: &SessionRecord, revision: u64) -> Self {
         let binding = record.binding.clone().unwrap_or_default();
         let description = record.description.as_ref();
-        let waiter = |pending: &cavvy_link::state::Pending| Waiter {
+        let digest = |pending: &cavvy_link::state::Pending| PendingDigest {
             ticket: pending.ticket,
             driver: pending.driver.clone(),
             sent: pending.sent,
@@ -102,15 +106,15 @@ impl Digest {
             finished: record.finished,
             is_closed: record.pending.is_empty()
                 && !description.is_some_and(super::record::is_open),
-            pending: record.pending.iter().map(waiter).collect(),
+            pending: record.pending.iter().map(digest).collect(),
             roots: super::record::roots(record),
             chunk_namespace: super::record::chunk_namespace(record).into(),
-            wish: waits.then(|| Wish::of(record).into()),
+            requirements: waits.then(|| Requirements::of(record).into()),
         }
     }
 }
 
-impl View {
+impl FleetView {
     pub fn new(lost_after: Duration) -> Self {
         Self {
             lost_after,
@@ -136,12 +140,13 @@ impl View {
         self.healthy_since.is_some()
     }
 
-    fn is_silent(&self, seen: Option<Instant>, limit: Duration) -> bool {
+    fn has_timed_out(&self, seen: Option<Instant>, limit: Duration) -> bool {
         self.healthy_since.is_some_and(|since| since.max(seen.unwrap_or(since)).elapsed() > limit)
     }
 
-    /// Takes in a session's record, or its removal. It says whether that is news.
-    pub fn set_session(&mut self, id: &str, revision: u64, digest: Option<Digest>) -> bool {
+    /// Takes in a session's record, or its removal. Returns false if the view has that revision or
+    /// a later one.
+    pub fn set_session(&mut self, id: &str, revision: u64, digest: Option<SessionDigest>) -> bool {
         let known = self.sessions.get(id).map(|known| known.revision);
         if known.or(self.removed.get(id).map(|removed| removed.0)) >= Some(revision) {
             return false;
@@ -189,16 +194,16 @@ impl View {
     }
 
     pub fn load(&self, runner_id: &str) -> u32 {
-        let foreign = self.presence.get(runner_id).map_or(0, |seen| seen.sighting.foreign);
+        let foreign = self.presence.get(runner_id).map_or(0, |seen| seen.report.foreign);
         self.load.get(runner_id).unwrap_or(&0).saturating_add(foreign)
     }
 
     /// Says whether this changes where turns can go.
-    pub fn sighted(&mut self, hub: &str, sighting: Sighting) -> bool {
-        let (id, foreign) = (sighting.runner_id.clone(), sighting.foreign);
-        let presence = Presence { hub: Some(hub.into()), sighting, seen: Instant::now() };
+    pub fn runner_seen(&mut self, hub: &str, report: PresenceReport) -> bool {
+        let (id, foreign) = (report.runner_id.clone(), report.foreign);
+        let presence = Presence { hub: Some(hub.into()), report, seen: Instant::now() };
         let old = self.presence.insert(id, presence);
-        old.is_none_or(|old| old.hub.as_deref() != Some(hub) || old.sighting.foreign != foreign)
+        old.is_none_or(|old| old.hub.as_deref() != Some(hub) || old.report.foreign != foreign)
     }
 
     pub fn unlinked(&mut self, hub: &str, runner_id: &str) {
@@ -207,18 +212,18 @@ impl View {
         }
     }
 
-    pub fn sightings_by(&self, hub: &str) -> Vec<Sighting> {
+    pub fn reports_by(&self, hub: &str) -> Vec<PresenceReport> {
         let own = self.presence.values().filter(|seen| seen.hub.as_deref() == Some(hub));
-        own.map(|seen| seen.sighting.clone()).collect()
+        own.map(|seen| seen.report.clone()).collect()
     }
 
     pub fn hub_alive(&mut self, hub: String, url: String) {
-        self.hubs.retain(|_, (_, seen)| seen.elapsed() < 100 * HUB_SILENCE);
+        self.hubs.retain(|_, (_, seen)| seen.elapsed() < 100 * HUB_TIMEOUT);
         self.hubs.insert(hub, (url, Instant::now()));
     }
 
     pub fn is_hub_gone(&self, hub: &str) -> bool {
-        self.is_silent(self.hubs.get(hub).map(|hub| hub.1), HUB_SILENCE)
+        self.has_timed_out(self.hubs.get(hub).map(|hub| hub.1), HUB_TIMEOUT)
     }
 
     /// The hubs that are up, each with its URL.
@@ -246,7 +251,7 @@ impl View {
 
     pub fn is_lost(&self, name: &str, id: &str) -> bool {
         let seen = self.presence.get(id).map(|presence| presence.seen);
-        self.member(name, id).is_none() || self.is_silent(seen, self.lost_after)
+        self.member(name, id).is_none() || self.has_timed_out(seen, self.lost_after)
     }
 
     pub fn describe(&self, name: &str, record: &RunnerRecord) -> v1::Runner {
@@ -273,12 +278,12 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_hub_is_gone_after_3_seconds_and_a_runner_after_60() {
-        let mut view = View::new(crate::config::Hub::default().lost_after.0);
+        let mut view = FleetView::new(crate::config::Hub::default().lost_after.0);
         let record = RunnerRecord { id: "a".into(), ..RunnerRecord::default() };
-        view.runners.insert("a".into(), Runner { revision: 1, record });
+        view.runners.insert("a".into(), KnownRunner { revision: 1, record });
         view.set_healthy(true);
         view.hub_alive("hub".into(), String::new());
-        view.sighted("hub", Sighting { runner_id: "a".into(), foreign: 0 });
+        view.runner_seen("hub", PresenceReport { runner_id: "a".into(), foreign: 0 });
         let began = Instant::now();
         for (silence, expected) in [
             (3_000, (false, false)),

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use cavvy_link::Error;
 
-use super::SILENCE_LIMIT;
+use super::KEEPALIVE_INTERVAL;
 
 pub const FIRST_PAUSE: Duration = Duration::from_millis(200);
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// A hub that has refused the runner's key is asked again only this often.
 const REFUSED_PAUSE: Duration = Duration::from_secs(300);
 
+/// Exponential backoff with jitter.
 pub struct Backoff {
     pause: Duration,
     jitter: fastrand::Rng,
@@ -24,8 +25,9 @@ impl Backoff {
     /// The pause after an attempt, which either had a link for some time or failed.
     pub fn after(&mut self, attempt: Result<Duration, Error>) -> Duration {
         let pause = match attempt {
-            // A link that has outlasted a silence was sound, so the pauses begin anew.
-            Ok(lasted) if lasted > SILENCE_LIMIT => FIRST_PAUSE,
+            // A link that has lasted longer than the keepalive interval worked, so the pauses start
+            // again.
+            Ok(lasted) if lasted > KEEPALIVE_INTERVAL => FIRST_PAUSE,
             Err(Error::Refused(_)) => REFUSED_PAUSE,
             Ok(_) | Err(_) => self.pause,
         };

@@ -16,23 +16,25 @@ use crate::session::Sessions;
 const PROBE_LIFETIME: Duration = Duration::from_secs(600);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 
-/// What the last trial showed, with its time and the generation of its configuration.
+/// Caches which sandboxes and runtimes work here, with the time of the probe and the generation of
+/// its configuration.
 #[derive(Default)]
-pub struct Probe(Arc<Mutex<Option<(RunnerReport, Instant, u64)>>>);
+pub struct ProbeCache(Arc<Mutex<Option<(RunnerReport, Instant, u64)>>>);
 
-impl Probe {
-    /// Only the first call waits for a trial. A stale result is renewed for a later one.
+impl ProbeCache {
+    /// Only the first call waits for a probe. A stale result is returned, and renewed in the
+    /// background.
     pub async fn current(&self, sessions: &Sessions) -> RunnerReport {
         let generation = sessions.config().generation;
         let mut known = self.0.lock().await;
         let Some((report, time, of)) = &mut *known else {
-            return known.insert((trial(sessions).await, Instant::now(), generation)).0.clone();
+            return known.insert((probe(sessions).await, Instant::now(), generation)).0.clone();
         };
         if time.elapsed() > PROBE_LIFETIME || *of != generation {
             (*time, *of) = (Instant::now(), generation);
             let (known, sessions) = (self.0.clone(), sessions.clone());
             tokio::spawn(async move {
-                let report = trial(&sessions).await;
+                let report = probe(&sessions).await;
                 *known.lock().await = Some((report, Instant::now(), generation));
             });
         }
@@ -40,7 +42,7 @@ impl Probe {
     }
 }
 
-async fn trial(sessions: &Sessions) -> RunnerReport {
+async fn probe(sessions: &Sessions) -> RunnerReport {
     let (isolation, harnesses) = crate::doctor::capabilities(sessions.launcher()).await;
     RunnerReport { isolation, harnesses: harnesses.into_iter().collect(), ..Default::default() }
 }
@@ -57,7 +59,7 @@ impl Runner {
 
     async fn heartbeat(&self) -> Heartbeat {
         let sessions = &self.sessions;
-        let (probed, config) = (self.probe.current(sessions).await, sessions.config());
+        let (probed, config) = (self.probes.current(sessions).await, sessions.config());
         let count = |number: usize| number.try_into().unwrap_or(u32::MAX);
         let report = RunnerReport {
             labels: config.runner.labels.0.clone().into_iter().collect(),
@@ -70,6 +72,6 @@ impl Runner {
             version: env!("CARGO_PKG_VERSION").into(),
             ..probed
         };
-        Heartbeat { report: Some(report), running: self.holdings.running(&self.sessions) }
+        Heartbeat { report: Some(report), running: self.hub_sessions.running(&self.sessions) }
     }
 }

@@ -13,52 +13,54 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
 use super::backoff::{Backoff, FIRST_PAUSE, LONGEST_PAUSE};
-use super::holdings::Holdings;
+use super::hub_sessions::HubSessions;
 use super::service::Service;
-use super::{Member, Runner, SILENCE_LIMIT};
+use super::{KEEPALIVE_INTERVAL, MembershipStore, Runner};
 use crate::blocking::blocking;
 use crate::session::Sessions;
 
 /// How long the hub gets to read the last events when the daemon stops.
-const FAREWELL: Duration = Duration::from_millis(500);
+const HUB_FLUSH_DELAY: Duration = Duration::from_millis(500);
 const CHUNK_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 /// Runs until `stop`.
-pub async fn run(member: Member, sessions: Sessions, stop: CancellationToken) {
+pub async fn run(membership: MembershipStore, sessions: Sessions, stop: CancellationToken) {
     let state = sessions.state();
-    let (holdings, folder) = (Holdings::new(state.hub_markers()), state.fleet().join("chunks"));
+    let (hub_sessions, folder) =
+        (HubSessions::new(state.hub_markers()), state.fleet().join("chunks"));
     let chunks = match blocking(move || DiskStore::open(&folder)).await {
         Ok(chunks) => Arc::new(chunks),
         Err(error) => return tracing::error!("cannot work for the hub: {error}"),
     };
     let runner = Arc::new(Runner {
         sessions,
-        member,
-        holdings,
+        membership,
+        hub_sessions,
         terminals: Default::default(),
         chunks,
-        probe: Default::default(),
+        probes: Default::default(),
         is_linked: watch::Sender::new(false),
     });
-    let farewell = async {
+    let flushed = async {
         stop.cancelled().await;
-        sleep(FAREWELL).await;
+        sleep(HUB_FLUSH_DELAY).await;
     };
     tokio::select! {
         () = runner.stay_linked() => {}
         () = runner.sweep_chunks() => {}
-        () = farewell => {}
+        () = flushed => {}
     }
 }
 
 impl Runner {
     async fn stay_linked(self: &Arc<Self>) {
         let (mut backoff, mut attempt) = (Backoff::new(), fastrand::usize(..1 << 16));
-        let mut complaint = String::new();
+        let mut last_error = String::new();
         loop {
             let config = self.sessions.config();
             let configured: Vec<_> = config.runner.hubs.iter().map(|hub| hub.0.clone()).collect();
-            let hubs = if configured.is_empty() { self.member.current().hubs } else { configured };
+            let hubs =
+                if configured.is_empty() { self.membership.current().hubs } else { configured };
             attempt += 1;
             let url = hubs.get(attempt % hubs.len().max(1)).cloned().unwrap_or_default();
             let began = Instant::now();
@@ -66,11 +68,11 @@ impl Runner {
             match &outcome {
                 Ok(()) => {
                     tracing::warn!("lost the link to the hub at {url}; turns go on");
-                    complaint.clear();
+                    last_error.clear();
                 }
-                Err(error) if complaint != error.to_string() => {
-                    complaint = error.to_string();
-                    tracing::warn!("{complaint}");
+                Err(error) if last_error != error.to_string() => {
+                    last_error = error.to_string();
+                    tracing::warn!("{last_error}");
                 }
                 Err(_) => {}
             }
@@ -81,22 +83,22 @@ impl Runner {
     /// Serves one link to its end.
     async fn link(self: &Arc<Self>, url: &str) -> Result<(), Error> {
         // The hub expects a heartbeat at once.
-        self.probe.current(&self.sessions).await;
-        let stream = match self.member.current().link(url).await {
+        self.probes.current(&self.sessions).await;
+        let stream = match self.membership.current().link(url).await {
             // The certificate has expired, or the hub will say what else is wrong.
-            Err(Error::Unwelcome) => {
-                self.member.renew(url).await?;
-                self.member.current().link(url).await?
+            Err(Error::CertificateRejected) => {
+                self.membership.renew(url).await?;
+                self.membership.current().link(url).await?
             }
             stream => stream?,
         };
-        tracing::info!("serving the hub at {url} as {}", self.member.current().name);
+        tracing::info!("serving the hub at {url} as {}", self.membership.current().name);
         let service =
             RunnerServer::new(Service(self.clone())).max_decoding_message_size(MAX_MESSAGE);
         let routes = Routes::new(service).add_service(cavvy_snapshot::serve(self.chunks.clone()));
         self.is_linked.send_replace(true);
         tokio::select! {
-            _ = transport::serve(stream, routes.prepare(), Peer::Hub { silence: SILENCE_LIMIT }) => {}
+            _ = transport::serve(stream, routes.prepare(), Peer::Hub { silence: KEEPALIVE_INTERVAL }) => {}
             () = self.renew_in_time(url) => {}
         }
         self.is_linked.send_replace(false);
@@ -105,8 +107,8 @@ impl Runner {
 
     async fn renew_in_time(&self, url: &str) {
         loop {
-            sleep(self.member.current().renewal_in().max(FIRST_PAUSE)).await;
-            if let Err(error) = self.member.renew(url).await {
+            sleep(self.membership.current().renewal_in().max(FIRST_PAUSE)).await;
+            if let Err(error) = self.membership.renew(url).await {
                 tracing::warn!("cannot renew the runner's certificate: {error}");
                 sleep(LONGEST_PAUSE).await;
             }

@@ -1,4 +1,4 @@
-//! Joining a hub, and keeping the key and the certificate that come of it.
+//! Joins a hub, and stores the runner's key and certificate.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -21,12 +21,13 @@ const CREDENTIAL: &str = "join-token";
 const MAX_HUBS: usize = 32;
 
 /// What the command line says about joining.
-pub struct Join {
+pub struct JoinFlags {
     pub token: Option<String>,
     pub name: Option<String>,
 }
 
-pub struct Member {
+/// A runner's key, certificate and list of hubs, with the file that keeps them.
+pub struct MembershipStore {
     file: PathBuf,
     membership: Mutex<Membership>,
 }
@@ -34,10 +35,10 @@ pub struct Member {
 /// Joins if there is a token that has not been used here, and gives the daemon's membership if it
 /// has one. A join that fails leaves an earlier membership as it was.
 pub async fn join(
-    join: Join,
+    join: JoinFlags,
     config: &mut Loaded,
     state: &State,
-) -> anyhow::Result<Option<Member>> {
+) -> anyhow::Result<Option<MembershipStore>> {
     let file = state.fleet().join("membership");
     let token = join.token.or_else(|| systemd_credentials::read(CREDENTIAL));
     let invitation = token.as_deref().map(Invitation::from_token).transpose()?;
@@ -69,7 +70,7 @@ pub async fn join(
         )
     })?);
     private_folder(&state.hub_markers())?;
-    Ok(Some(Member { file, membership: membership.into() }))
+    Ok(Some(MembershipStore { file, membership: membership.into() }))
 }
 
 fn read(file: &Path) -> anyhow::Result<Option<Membership>> {
@@ -111,7 +112,7 @@ fn host_name() -> String {
     first.filter(|name| name.len() < 56 && is_runner_name(name)).unwrap_or_else(|| "runner".into())
 }
 
-impl Member {
+impl MembershipStore {
     pub(super) fn current(&self) -> Membership {
         lock(&self.membership).clone()
     }
@@ -129,7 +130,7 @@ impl Member {
     }
 
     /// Remembers the hubs that are up, before those that were known earlier.
-    pub(super) async fn learn(&self, hubs: Vec<String>) {
+    pub(super) async fn add_hubs(&self, hubs: Vec<String>) {
         let known = self.current().hubs;
         let hubs = hubs.into_iter().filter_map(|url| Some(HubUrl::try_from(url).ok()?.0));
         let new: Vec<_> = hubs.filter(|url| !known.contains(url)).collect();
@@ -143,7 +144,8 @@ impl Member {
         }
     }
 
-    /// All that changes here can be had from the hub again, so a failure to store it is no fault.
+    /// All that changes here can be had from the hub again, so a failure to store it is only
+    /// logged.
     async fn change(&self, change: impl FnOnce(&mut Membership)) {
         let bytes = {
             let mut own = lock(&self.membership);
@@ -164,12 +166,13 @@ mod tests {
     #[tokio::test]
     async fn a_runner_knows_the_hub_that_it_joined_at_and_the_31_newest() {
         let folder = tempfile::tempdir().unwrap();
-        let member = Member { file: folder.path().join("file"), membership: Mutex::default() };
+        let membership =
+            MembershipStore { file: folder.path().join("file"), membership: Mutex::default() };
         let url = |number| format!("https://hub{number}.example.com");
-        member.learn((0..32).map(url).collect()).await;
-        assert_eq!(member.current().hubs, Vec::from_iter((0..32).map(url)));
-        member.learn(vec![url(32)]).await;
+        membership.add_hubs((0..32).map(url).collect()).await;
+        assert_eq!(membership.current().hubs, Vec::from_iter((0..32).map(url)));
+        membership.add_hubs(vec![url(32)]).await;
         let expected = [0, 32].into_iter().chain(1..31).map(url);
-        assert_eq!(member.current().hubs, Vec::from_iter(expected));
+        assert_eq!(membership.current().hubs, Vec::from_iter(expected));
     }
 }

@@ -21,6 +21,7 @@ use crate::session::backend::LocalBackend;
 use crate::session::registry::run_to_completion;
 use crate::session::{approvals, harnesses, watch};
 
+/// The gRPC service that a runner offers its hub.
 pub(super) struct Service(pub Arc<Runner>);
 
 impl Service {
@@ -30,13 +31,13 @@ impl Service {
 
     /// Takes the place of [`Backend::find`]: the hub may name only the sessions that it has placed.
     async fn find(&self, local: String) -> Result<String, Refusal> {
-        self.0.holdings.check(&local).await?;
+        self.0.hub_sessions.check(&local).await?;
         Ok(local)
     }
 }
 
 /// A session must not be left half made because the link broke.
-async fn finish_regardless<T: Send + 'static>(
+async fn respond_uncancelled<T: Send + 'static>(
     work: impl Future<Output = Result<T, Status>> + Send + 'static,
 ) -> Reply<T> {
     run_to_completion(async { Ok(work.await) }).await?.map(Response::new)
@@ -45,21 +46,21 @@ async fn finish_regardless<T: Send + 'static>(
 #[tonic::async_trait]
 impl runner_server::Runner for Service {
     async fn heartbeats(&self, request: Request<link::Hello>) -> Reply<BoxStream<link::Heartbeat>> {
-        self.0.member.learn(request.get_ref().hubs.clone()).await;
+        self.0.membership.add_hubs(request.get_ref().hubs.clone()).await;
         respond_with_stream(self.0.clone().heartbeats(request.into_inner()).map(Ok))
     }
 
-    async fn holdings(&self, _: Request<Nothing>) -> Reply<BoxStream<link::Holding>> {
-        respond_with_stream(stream::iter(self.0.holdings.all().await?).map(Ok))
+    async fn holdings(&self, _: Request<Nothing>) -> Reply<BoxStream<link::SessionRef>> {
+        respond_with_stream(stream::iter(self.0.hub_sessions.all().await?).map(Ok))
     }
 
-    async fn release(&self, request: Request<link::Holding>) -> Reply<Nothing> {
+    async fn release(&self, request: Request<link::SessionRef>) -> Reply<Nothing> {
         let (runner, local) = (self.0.clone(), request.into_inner().local);
-        self.0.holdings.check(&local).await?;
-        finish_regardless(async move {
+        self.0.hub_sessions.check(&local).await?;
+        respond_uncancelled(async move {
             // It may never have been made.
             let _ = runner.sessions.close(&local).await;
-            runner.holdings.remove(&local).await?;
+            runner.hub_sessions.remove(&local).await?;
             tracing::warn!(session = local, "the hub has gone on without it; it is kept here");
             Ok(Nothing {})
         })
@@ -72,7 +73,7 @@ impl runner_server::Runner for Service {
 
     async fn check(&self, request: Request<link::Assignment>) -> Reply<Nothing> {
         let runner = self.0.clone();
-        finish_regardless(async move {
+        respond_uncancelled(async move {
             Ok(runner.check(request.into_inner()).await.map(|()| Nothing {})?)
         })
         .await
@@ -80,7 +81,7 @@ impl runner_server::Runner for Service {
 
     async fn begin(&self, request: Request<link::Assignment>) -> Reply<v1::Session> {
         let runner = self.0.clone();
-        finish_regardless(async move { runner.begin(request.into_inner()).await }).await
+        respond_uncancelled(async move { runner.begin(request.into_inner()).await }).await
     }
 
     async fn events(
@@ -95,20 +96,20 @@ impl runner_server::Runner for Service {
         request: Request<Streaming<link::TerminalInput>>,
     ) -> Reply<BoxStream<v1::Output>> {
         let mut input = request.into_inner();
-        let holding = first_message(&mut input).await?.holding.unwrap_or_default();
-        respond_with_stream(self.0.terminals.claim(holding, input)?.map(Ok))
+        let session_ref = first_message(&mut input).await?.session_ref.unwrap_or_default();
+        respond_with_stream(self.0.terminals.claim(session_ref, input)?.map(Ok))
     }
 
-    async fn serve(&self, request: Request<link::Holding>) -> Reply<BoxStream<Nothing>> {
+    async fn serve(&self, request: Request<link::SessionRef>) -> Reply<BoxStream<Nothing>> {
         let local = request.into_inner().local;
-        self.0.holdings.check(&local).await?;
+        self.0.hub_sessions.check(&local).await?;
         respond_with_stream(self.0.clone().serve(&local).map(Ok))
     }
 
     async fn save(&self, request: Request<link::SaveRequest>) -> Reply<link::Saved> {
-        self.0.holdings.check(&request.get_ref().local).await?;
+        self.0.hub_sessions.check(&request.get_ref().local).await?;
         let runner = self.0.clone();
-        finish_regardless(async move { runner.save(request.into_inner()).await }).await
+        respond_uncancelled(async move { runner.save(request.into_inner()).await }).await
     }
 
     async fn import(&self, request: Request<Streaming<link::ImportPiece>>) -> Reply<v1::Session> {
@@ -134,7 +135,7 @@ impl runner_server::Runner for Service {
 
     async fn cancel(&self, request: Request<v1::CancelRequest>) -> Reply<v1::CancelResponse> {
         let v1::CancelRequest { session, turn } = request.into_inner();
-        drop(self.0.settled(&session).await);
+        drop(self.0.lock_session(&session).await);
         self.backend().cancel(self.find(session).await?, (turn > 0).then_some(turn)).await?;
         Ok(Response::new(v1::CancelResponse::default()))
     }
@@ -207,7 +208,7 @@ impl runner_server::Runner for Service {
     ) -> Reply<BoxStream<v1::PendingApproval>> {
         let (name, mut own) = (request.into_inner().session, Vec::new());
         for pending in self.backend().list_approvals(&Account::owner(), &name).await? {
-            if self.0.holdings.check(&pending.session).await.is_ok() {
+            if self.0.hub_sessions.check(&pending.session).await.is_ok() {
                 own.push(pending);
             }
         }

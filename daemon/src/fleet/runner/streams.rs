@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use cavvy_link::{EventBatch, EventsRequest, Holding, Nothing, TerminalInput};
+use cavvy_link::{EventBatch, EventsRequest, Nothing, SessionRef, TerminalInput};
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{Output, Phase};
 use futures_util::{Stream, StreamExt, stream};
@@ -29,35 +29,36 @@ const BATCH_BYTES: usize = 128 << 10;
 /// A command whose terminal is not claimed in this time goes on with no input.
 const CLAIM_LIMIT: Duration = Duration::from_secs(10);
 /// How long a client gets to come back after the link has.
-const RETURN_LIMIT: Duration = Duration::from_secs(15);
+const RECONNECT_LIMIT: Duration = Duration::from_secs(15);
 /// The end of a link is seen a moment after its calls are dropped.
-const SETTLE: Duration = Duration::from_millis(200);
+const LINK_END_DELAY: Duration = Duration::from_millis(200);
 
+/// The input and output of commands that have begun, until the hub claims them.
 #[derive(Default)]
-pub struct Terminals(Arc<Mutex<HashMap<(String, u32), CallerStreams>>>);
+pub struct UnclaimedTerminals(Arc<Mutex<HashMap<(String, u32), CallerStreams>>>);
 
-impl Terminals {
-    pub fn park(&self, holding: &Holding, terminal: CallerStreams) {
-        let (parked, holding) = (Self(self.0.clone()), holding.clone());
-        let key = (holding.local.clone(), holding.turn);
+impl UnclaimedTerminals {
+    pub fn insert(&self, session_ref: &SessionRef, terminal: CallerStreams) {
+        let (terminals, session_ref) = (Self(self.0.clone()), session_ref.clone());
+        let key = (session_ref.local.clone(), session_ref.turn);
         lock(&self.0).insert(key, terminal);
         tokio::spawn(async move {
             sleep(CLAIM_LIMIT).await;
-            parked.take(holding);
+            terminals.take(session_ref);
         });
     }
 
-    fn take(&self, holding: Holding) -> Option<CallerStreams> {
-        lock(&self.0).remove(&(holding.local, holding.turn))
+    fn take(&self, session_ref: SessionRef) -> Option<CallerStreams> {
+        lock(&self.0).remove(&(session_ref.local, session_ref.turn))
     }
 
     pub fn claim(
         &self,
-        holding: Holding,
+        session_ref: SessionRef,
         mut input: Streaming<TerminalInput>,
     ) -> Result<impl Stream<Item = Output> + use<>, Refusal> {
         let CallerStreams { stdin, output } = self
-            .take(holding)
+            .take(session_ref)
             .ok_or_else(|| Refusal::new(Reason::NotPending, "no terminal waits"))?;
         let feeder = AbortOnDropHandle::new(tokio::spawn(async move {
             while let Ok(Some(piece)) = input.message().await {
@@ -77,9 +78,9 @@ impl Runner {
         self: Arc<Self>,
         request: EventsRequest,
     ) -> Result<impl Stream<Item = Result<EventBatch, Refusal>>, Refusal> {
-        let Holding { local, turn, .. } = request.holding.unwrap_or_default();
-        drop(self.settled(&local).await);
-        self.holdings.check(&local).await?;
+        let SessionRef { local, turn, .. } = request.session_ref.unwrap_or_default();
+        drop(self.lock_session(&local).await);
+        self.hub_sessions.check(&local).await?;
         let from = request.after.saturating_add(1);
         let cursor = self.sessions.attach(&local, from, Follow::Turn, Some(turn)).await?;
         Ok(stream::try_unfold((self, cursor), |(runner, mut cursor)| async {
@@ -118,7 +119,7 @@ impl Runner {
         let guard = dropped.clone().drop_guard();
         tokio::spawn(async move {
             dropped.cancelled().await;
-            time_to_return(is_linked).await;
+            reconnect_grace(is_linked).await;
             drop(serving);
         });
         stream::pending().map(move |nothing| {
@@ -129,11 +130,11 @@ impl Runner {
 }
 
 /// Ends when a client whose stream has just ended counts as gone.
-async fn time_to_return(mut is_linked: watch::Receiver<bool>) {
-    sleep(SETTLE).await;
+async fn reconnect_grace(mut is_linked: watch::Receiver<bool>) {
+    sleep(LINK_END_DELAY).await;
     if is_linked.has_changed().unwrap_or(false) {
         let _ = is_linked.wait_for(|is_linked| *is_linked).await;
-        sleep(RETURN_LIMIT).await;
+        sleep(RECONNECT_LIMIT).await;
     }
 }
 
@@ -149,9 +150,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_client_has_15_seconds_from_the_links_return() {
         let is_linked = watch::Sender::new(true);
-        given_up_at(SETTLE, time_to_return(is_linked.subscribe())).await;
+        given_up_at(LINK_END_DELAY, reconnect_grace(is_linked.subscribe())).await;
 
-        let mut waiting = pin!(time_to_return(is_linked.subscribe()));
+        let mut waiting = pin!(reconnect_grace(is_linked.subscribe()));
         is_linked.send_replace(false);
         assert!(timeout(Duration::from_secs(3600), &mut waiting).await.is_err());
         is_linked.send_replace(true);
@@ -161,10 +162,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_terminal_waits_10_seconds_to_be_claimed() {
         for (pause, is_there) in [(9_999, true), (10_001, false)] {
-            let (terminals, holding) = (Terminals::default(), Holding::default());
-            terminals.park(&holding, crate::harness::command::connection().0);
+            let (terminals, session_ref) = (UnclaimedTerminals::default(), SessionRef::default());
+            terminals.insert(&session_ref, crate::harness::command::connection().0);
             sleep(Duration::from_millis(pause)).await;
-            assert_eq!(terminals.take(holding).is_some(), is_there);
+            assert_eq!(terminals.take(session_ref).is_some(), is_there);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use cavvy_link::{Assignment, Bundle, Holding, Order, Origin, SaveRequest, Saved};
+use cavvy_link::{Assignment, Bundle, Order, Origin, SaveRequest, Saved, SessionRef};
 use cavvy_proto::v1;
 use cavvy_snapshot::Name;
 use futures_util::TryStreamExt;
@@ -28,89 +28,102 @@ const NAMED_FILES: usize = 20;
 
 impl Runner {
     pub(super) async fn begin(&self, assignment: Assignment) -> Result<v1::Session, Status> {
-        let Assignment { holding, order, origin } = assignment;
-        let (holding, order) = (holding.unwrap_or_default(), order.unwrap_or_default());
-        let _one_at_a_time = self.settled(&holding.local).await;
-        match self.turns(&holding.local).await? {
-            Some(turns) if (1..=turns).contains(&holding.turn) => {}
+        let Assignment { session_ref, order, origin } = assignment;
+        let (session_ref, order) = (session_ref.unwrap_or_default(), order.unwrap_or_default());
+        let _one_at_a_time = self.lock_session(&session_ref.local).await;
+        match self.turns(&session_ref.local).await? {
+            Some(turns) if (1..=turns).contains(&session_ref.turn) => {}
             Some(_) => {
-                self.go_on(&holding, order, origin.and_then(|origin| origin.options)).await?
+                self.continue_session(&session_ref, order, origin.and_then(|origin| origin.options))
+                    .await?
             }
             // Unlike SHUTTING_DOWN, this lets the hub try another runner.
             None if self.sessions.shutdown().draining.is_cancelled() => {
                 return Err(Refusal::new(Reason::NoRunner, "it is stopping").into());
             }
             None => {
-                let origin = origin.ok_or_else(|| not_found(&holding.session))?;
-                self.holdings.add(&holding).await?;
-                if let Err(status) = self.create(&holding, order, origin).await {
-                    self.forget(&holding.local).await;
+                let origin = origin.ok_or_else(|| not_found(&session_ref.session))?;
+                self.hub_sessions.add(&session_ref).await?;
+                if let Err(status) = self.create(&session_ref, order, origin).await {
+                    self.remove_partial(&session_ref.local).await;
                     return Err(status);
                 }
             }
         }
-        self.holdings.began(holding.clone());
+        self.hub_sessions.began(session_ref.clone());
         // The turn has begun, so nothing may look like a refusal now.
-        Ok(describe::with_memory(&self.sessions, &holding.local).await.unwrap_or_default())
+        Ok(describe::with_memory(&self.sessions, &session_ref.local).await.unwrap_or_default())
     }
 
-    /// Waits for a Begin that is under way, which may be from a link that has broken since.
-    pub(super) async fn settled(&self, local: &str) -> OwnedMutexGuard<()> {
+    /// Takes the session's lock. That waits for a Begin that is under way, which may be from a link
+    /// that has broken since.
+    pub(super) async fn lock_session(&self, local: &str) -> OwnedMutexGuard<()> {
         self.sessions.key_lock(&format!("\0{local}")).lock_owned().await
     }
 
     /// How many turns the session has, if it exists.
     async fn turns(&self, local: &str) -> Result<Option<u32>, Refusal> {
         match self.sessions.get(local).await {
-            Ok(summary) => self.holdings.check(local).await.map(|()| Some(summary.record.turns)),
+            Ok(summary) => {
+                self.hub_sessions.check(local).await.map(|()| Some(summary.record.turns))
+            }
             Err(refusal) if refusal.reason == Reason::SessionNotFound => Ok(None),
             Err(refusal) => Err(refusal),
         }
     }
 
-    async fn go_on(
+    async fn continue_session(
         &self,
-        holding: &Holding,
+        session_ref: &SessionRef,
         order: Order,
         earlier: Option<v1::SessionOptions>,
     ) -> Result<(), Refusal> {
-        let source = || Source::Exactly(holding.local.clone());
+        let source = || Source::Exactly(session_ref.local.clone());
         if earlier.is_some() {
-            self.submit(holding, source(), opening(earlier, &order), None).await?;
+            self.submit(session_ref, source(), settings_order(earlier, &order), None).await?;
         }
-        self.sessions.skip_to(&holding.local, holding.turn.saturating_sub(1)).await?;
-        self.submit(holding, source(), order, None).await
+        self.sessions.skip_to(&session_ref.local, session_ref.turn.saturating_sub(1)).await?;
+        self.submit(session_ref, source(), order, None).await
     }
 
-    async fn create(&self, holding: &Holding, order: Order, origin: Origin) -> Result<(), Status> {
+    async fn create(
+        &self,
+        session_ref: &SessionRef,
+        order: Order,
+        origin: Origin,
+    ) -> Result<(), Status> {
         let bundle = origin.bundle.clone().unwrap_or_default();
-        let (workdir, identity) = self.place(&holding.local, &origin).await?;
+        let (workdir, identity) = self.prepare_workdir(&session_ref.local, &origin).await?;
         if origin.bundle.is_some() {
             cavvy_snapshot::unpack(&*self.chunks, name(&bundle.tree)?, workdir.as_ref()).await?;
         }
         if !bundle.export.is_empty() {
             let file = cavvy_snapshot::read_blob(self.chunks.clone(), name(&bundle.export)?);
             self.sessions.import(workdir, identity.creator.clone(), Some(identity), file).await?;
-            return Ok(self.go_on(holding, order, origin.options).await?);
+            return Ok(self.continue_session(session_ref, order, origin.options).await?);
         }
         let (source, place) = (self.source(&origin).await?, Some((workdir, identity)));
-        if origin.options.is_none() && holding.turn <= 1 {
-            return Ok(self.submit(holding, source, order, place).await?);
+        if origin.options.is_none() && session_ref.turn <= 1 {
+            return Ok(self.submit(session_ref, source, order, place).await?);
         }
-        self.submit(holding, source, opening(origin.options, &order), place).await?;
-        Ok(self.go_on(holding, order, None).await?)
+        self.submit(session_ref, source, settings_order(origin.options, &order), place).await?;
+        Ok(self.continue_session(session_ref, order, None).await?)
     }
 
     async fn source(&self, origin: &Origin) -> Result<Source, Refusal> {
         if origin.fork_of.is_empty() {
             return Ok(Source::New);
         }
-        self.holdings.check(&origin.fork_of).await?;
+        self.hub_sessions.check(&origin.fork_of).await?;
         Ok(Source::Session(origin.fork_of.clone()))
     }
 
     /// A new session's workdir, which is empty if it is for an upload.
-    async fn place(&self, local: &str, origin: &Origin) -> Result<(String, HubIdentity), Refusal> {
+    async fn prepare_workdir(
+        &self,
+        local: &str,
+        origin: &Origin,
+    ) -> Result<(String, HubIdentity), Refusal> {
         let creator = CallerId::at_hub(&origin.creator);
         let id = SessionId::parse(local)?;
         let identity = |first_path| HubIdentity { id, creator, first_path };
@@ -141,9 +154,9 @@ impl Runner {
     }
 
     /// Removes all that there is of a session that could not be made.
-    async fn forget(&self, local: &str) {
+    async fn remove_partial(&self, local: &str) {
         let _ = self.sessions.remove(local, true).await;
-        let _ = self.holdings.remove(local).await;
+        let _ = self.hub_sessions.remove(local).await;
         if let Ok(folder) = self.upload(local) {
             let _ = blocking(move || crate::dir_tree::remove(&folder)).await;
         }
@@ -151,7 +164,7 @@ impl Runner {
 
     async fn submit(
         &self,
-        holding: &Holding,
+        session_ref: &SessionRef,
         source: Source,
         order: Order,
         place: Option<(String, HubIdentity)>,
@@ -159,7 +172,7 @@ impl Runner {
         let (request, terminal) = self.request(source, order, place, Sender::Hub).await?;
         self.sessions.submit(request).await?;
         if let Some(terminal) = terminal {
-            self.terminals.park(holding, terminal);
+            self.terminals.insert(session_ref, terminal);
         }
         Ok(())
     }
@@ -180,7 +193,7 @@ impl Runner {
         let (request, terminal) = Request::new(submission, sender(identity))?;
         let request = Request { workdir, ..request };
         if let Source::Exactly(local) = &request.source {
-            // The list may have been taken away since the session was placed.
+            // The configuration may no longer allow the workdir in which the session was placed.
             let workdir = self.sessions.get(local).await?.record.workdir;
             if self.upload(local)?.as_os_str() != &workdir[..] {
                 self.resolve(workdir.into()).await?;
@@ -190,22 +203,25 @@ impl Runner {
     }
 
     pub(super) async fn check(&self, assignment: Assignment) -> Result<(), Refusal> {
-        let (holding, order) =
-            (assignment.holding.unwrap_or_default(), assignment.order.unwrap_or_default());
-        let trial = async |source, order, place| {
+        let (session_ref, order) =
+            (assignment.session_ref.unwrap_or_default(), assignment.order.unwrap_or_default());
+        let dry_run = async |source, order, place| {
             let request = self.request(source, order, place, Sender::HubDryRun).await?.0;
             self.sessions.submit(request).await.map(drop)
         };
         let Some(origin) = assignment.origin else {
-            self.holdings.check(&holding.local).await?;
-            return trial(Source::Exactly(holding.local), order, None).await;
+            self.hub_sessions.check(&session_ref.local).await?;
+            return dry_run(Source::Exactly(session_ref.local), order, None).await;
         };
-        let order =
-            if origin.options.is_some() { opening(origin.options.clone(), &order) } else { order };
+        let order = if origin.options.is_some() {
+            settings_order(origin.options.clone(), &order)
+        } else {
+            order
+        };
         let (source, local) = (self.source(&origin).await?, crate::random::id());
-        let place = self.place(&local, &origin).await?;
-        let outcome = trial(source, order, Some(place)).await;
-        self.forget(&local).await;
+        let place = self.prepare_workdir(&local, &origin).await?;
+        let outcome = dry_run(source, order, Some(place)).await;
+        self.remove_partial(&local).await;
         outcome
     }
 
@@ -214,16 +230,16 @@ impl Runner {
         assignment: Assignment,
         file: impl AsyncRead + Send + Unpin + 'static,
     ) -> Result<v1::Session, Refusal> {
-        let holding = assignment.holding.unwrap_or_default();
-        if self.turns(&holding.local).await?.is_some() {
+        let session_ref = assignment.session_ref.unwrap_or_default();
+        if self.turns(&session_ref.local).await?.is_some() {
             return Err(Refusal::invalid("a session has that id already"));
         }
         let origin = assignment.origin.unwrap_or_default();
         let workdir = self.resolve(origin.workdir).await?;
-        self.holdings.add(&holding).await?;
+        self.hub_sessions.add(&session_ref).await?;
         let creator = CallerId::at_hub(&origin.creator);
         let identity = HubIdentity {
-            id: SessionId::parse(&holding.local)?,
+            id: SessionId::parse(&session_ref.local)?,
             creator: creator.clone(),
             first_path: None,
         };
@@ -232,7 +248,7 @@ impl Runner {
 
     pub(super) async fn save(&self, request: SaveRequest) -> Result<Saved, Status> {
         let SaveRequest { local, earlier, base } = request;
-        let _one_at_a_time = self.settled(&format!("{local} save")).await;
+        let _one_at_a_time = self.lock_session(&format!("{local} save")).await;
         let options = cavvy_snapshot::Options {
             origin: cavvy_snapshot::FolderOwner::Agent,
             earlier: Some(name(&earlier)?),
@@ -259,7 +275,7 @@ impl Runner {
 }
 
 /// An order that only gives a session these settings.
-fn opening(options: Option<v1::SessionOptions>, order: &Order) -> Order {
+fn settings_order(options: Option<v1::SessionOptions>, order: &Order) -> Order {
     Order { options, env: order.env.clone(), caller: order.caller.clone(), ..Order::default() }
 }
 

@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use super::JetStore;
+use super::ChunkStore;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -43,9 +43,9 @@ impl Nats {
         Nats { server, address, context, _folder: folder }
     }
 
-    async fn store(&self) -> JetStore {
-        let store = JetStore::open(self.context.clone(), 1).await.unwrap();
-        JetStore { renew_after: Duration::ZERO, ..store }
+    async fn store(&self) -> ChunkStore {
+        let store = ChunkStore::open(self.context.clone(), 1).await.unwrap();
+        ChunkStore { renew_after: Duration::ZERO, ..store }
     }
 
     async fn messages(&self, stream: &str) -> u64 {
@@ -83,7 +83,7 @@ async fn hubs_share_chunks_until_nats_is_gone() {
 async fn namespaces_share_nothing_and_are_swept_by_their_own_roots() {
     let nats = Nats::start().await;
     let store = nats.store().await;
-    let [one, other] = ["one", "other"].map(|namespace| store.within(namespace));
+    let [one, other] = ["one", "other"].map(|namespace| store.in_namespace(namespace));
     let root = put_blob(&one, &b"same"[..]).await.unwrap();
     for stranger in [&other, &store] {
         assert_eq!(stranger.missing(&[root]).await.unwrap(), [root]);
@@ -156,7 +156,7 @@ async fn a_hub_reads_32_chunks_at_once() {
         let subject = request.subject.replacen("held", "$JS.API", 1);
         client.publish_with_reply(subject, request.reply.unwrap(), request.payload).await.unwrap();
     };
-    let mut opening = std::pin::pin!(JetStore::open(context, 1));
+    let mut opening = std::pin::pin!(ChunkStore::open(context, 1));
     let store = loop {
         tokio::select! {
             store = &mut opening => break store.unwrap(),

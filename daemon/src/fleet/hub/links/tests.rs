@@ -1,3 +1,5 @@
+//! The limits of links, with runners that the tests script.
+
 use std::pin::pin;
 
 use cavvy_link::runner_server::{Runner, RunnerServer};
@@ -12,21 +14,21 @@ use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status};
 
 use super::*;
-use crate::fleet::hub::fixture::{Bench, Nats, SECOND, enlist, silent};
-use crate::fleet::hub::view::Digest;
-use crate::serve::hub::offer;
+use crate::fleet::hub::fixture::{Nats, SECOND, TestHub, add_runner, silent};
+use crate::fleet::hub::view::SessionDigest;
+use crate::serve::hub::services;
 
 const DAY: Duration = Duration::from_secs(86_400);
 
 /// A runner that sends a heartbeat at once and then after each pause, and that takes as long to list
 /// its 1,025 approvals.
-struct Beating {
+struct HeartbeatRunner {
     report: RunnerReport,
     pause: Duration,
 }
 
 #[tonic::async_trait]
-impl Runner for Beating {
+impl Runner for HeartbeatRunner {
     async fn heartbeats(
         &self,
         _: Request<Hello>,
@@ -50,30 +52,31 @@ impl Runner for Beating {
     }
 }
 
-async fn beating(pause: Duration) -> Line {
+async fn heartbeat_runner(pause: Duration) -> Channel {
     let (near, far) = tokio::io::duplex(64 << 10);
-    let runner = RunnerServer::new(Beating { report: RunnerReport::default(), pause });
+    let runner = RunnerServer::new(HeartbeatRunner { report: RunnerReport::default(), pause });
     let runner = runner.max_decoding_message_size(usize::MAX);
     tokio::spawn(transport::serve(far, runner, Peer::Hub { silence: DAY }));
     let (route, connection) = transport::call(near, DAY).await.unwrap();
     tokio::spawn(connection);
-    Line { name: "a".into(), route }
+    Channel { name: "a".into(), route }
 }
 
-fn link(hub: &Hub, Line { name, route }: Line) {
-    lock(&hub.links.open).insert(name.clone(), Link { name, route, cut: Default::default() });
+fn link(hub: &Hub, Channel { name, route }: Channel) {
+    lock(&hub.links.open).insert(name.clone(), Link { name, route, close: Default::default() });
 }
 
 /// A hub that listens, and runners that have joined it and have yet to dial.
 async fn joined(config: &str, names: &[&str]) -> (Arc<Hub>, Vec<Membership>, Nats) {
-    let Bench { hub, gate, entrances, nats } = Bench::start(config).await;
+    let TestHub { hub, acceptor, listeners, nats } = TestHub::start(config).await;
     let mut invitations = Vec::new();
     for _ in names {
-        invitations.push(Invitation::from_token(&gate.invite(DAY).await.unwrap().token).unwrap());
+        invitations
+            .push(Invitation::from_token(&acceptor.invite(DAY).await.unwrap().token).unwrap());
     }
     hub.view().set_healthy(true);
     let socket = UnixListener::bind(nats.folder.path().join("socket")).unwrap();
-    tokio::spawn(crate::api::serve(socket, entrances, offer(&hub, gate), hub.stop.clone()));
+    tokio::spawn(crate::api::serve(socket, listeners, services(&hub, acceptor), hub.stop.clone()));
     let mut members = Vec::new();
     for (name, invitation) in names.iter().zip(invitations) {
         let mut member = Membership::new(&invitation, name.to_string()).unwrap();
@@ -118,7 +121,7 @@ async fn a_report_of_over_16_kib_counts_as_empty() {
         let report =
             RunnerReport { version: "1".repeat((16 << 10) - 3 + past), ..Default::default() };
         assert_eq!(report.encoded_len(), (16 << 10) + past);
-        let runner = RunnerServer::new(Beating { report: report.clone(), pause: SECOND });
+        let runner = RunnerServer::new(HeartbeatRunner { report: report.clone(), pause: SECOND });
         let stream = member.link(&hub.listener.url).await.unwrap();
         tokio::spawn(transport::serve(stream, runner, Peer::Hub { silence: DAY }));
         let stored = until(async || hub.view().runners[&member.name].record.report.clone()).await;
@@ -129,10 +132,10 @@ async fn a_report_of_over_16_kib_counts_as_empty() {
 
 #[tokio::test]
 async fn a_link_is_dropped_when_jetstream_has_been_silent_for_20_seconds() {
-    let hub = Bench::start("").await.cut_off().await;
-    enlist(&hub);
-    let line = beating(SECOND / 4).await;
-    let mut listening = pin!(hub.listen(&line, "a", SECOND / 4));
+    let hub = TestHub::start("").await.cut_off().await;
+    add_runner(&hub);
+    let channel = heartbeat_runner(SECOND / 4).await;
+    let mut listening = pin!(hub.read_heartbeats(&channel, "a", SECOND / 4));
     for (is_healthy, seconds) in [(false, 19), (true, 30), (false, 19)] {
         hub.view().set_healthy(is_healthy);
         assert!(timeout(seconds * SECOND, &mut listening).await.is_err());
@@ -143,12 +146,13 @@ async fn a_link_is_dropped_when_jetstream_has_been_silent_for_20_seconds() {
 
 #[tokio::test]
 async fn a_link_is_dropped_when_4_heartbeats_are_missing() {
-    let hub = Bench::start("").await.cut_off().await;
-    enlist(&hub);
+    let hub = TestHub::start("").await.cut_off().await;
+    add_runner(&hub);
     hub.view().set_healthy(true);
     for (pause, is_dropped) in [(39_900, false), (40_100, true)] {
-        let line = beating(Duration::from_millis(pause)).await;
-        let listening = timeout(100 * SECOND, hub.listen(&line, "a", LONGEST_INTERVAL)).await;
+        let channel = heartbeat_runner(Duration::from_millis(pause)).await;
+        let listening =
+            timeout(100 * SECOND, hub.read_heartbeats(&channel, "a", LONGEST_INTERVAL)).await;
         let has_stopped = listening.map(|end| end.unwrap_err().message.contains("stopped"));
         assert_eq!(has_stopped.ok(), is_dropped.then_some(true));
     }
@@ -156,9 +160,9 @@ async fn a_link_is_dropped_when_4_heartbeats_are_missing() {
 
 #[tokio::test]
 async fn a_call_waits_10_seconds_for_a_runner_to_dial_again() {
-    let hub = Bench::start("").await.cut_off().await;
-    enlist(&hub);
-    hub.view().sighted(&hub.id, Sighting { runner_id: "a".into(), foreign: 0 });
+    let hub = TestHub::start("").await.cut_off().await;
+    add_runner(&hub);
+    hub.view().runner_seen(&hub.id, PresenceReport { runner_id: "a".into(), foreign: 0 });
     let binding = Binding { runner: "a".into(), runner_id: "a".into(), ..Binding::default() };
     for (pause, expected) in [(9_900, None), (10_100, Some(Reason::Unreachable))] {
         lock(&hub.links.open).clear();
@@ -166,22 +170,22 @@ async fn a_call_waits_10_seconds_for_a_runner_to_dial_again() {
             sleep(Duration::from_millis(pause)).await;
             link(&hub, silent());
         };
-        let (line, ()) = tokio::join!(hub.reach(&binding), dial);
-        assert_eq!(line.err().map(|refusal| refusal.reason), expected);
+        let (channel, ()) = tokio::join!(hub.wait_for_channel(&binding), dial);
+        assert_eq!(channel.err().map(|refusal| refusal.reason), expected);
     }
 }
 
 #[tokio::test]
 async fn a_runner_has_3_seconds_to_list_up_to_1024_approvals() {
-    let hub = Bench::start("").await.cut_off().await;
-    enlist(&hub);
-    hub.view().sighted(&hub.id, Sighting { runner_id: "a".into(), foreign: 0 });
+    let hub = TestHub::start("").await.cut_off().await;
+    add_runner(&hub);
+    hub.view().runner_seen(&hub.id, PresenceReport { runner_id: "a".into(), foreign: 0 });
     let [runner, runner_id, local] = ["a", "a", "s"].map(String::from);
     let binding = Some(Binding { runner, runner_id, local, established: true });
     let record = SessionRecord { binding, pending: vec![Pending::default()], ..Default::default() };
-    hub.view().set_session("s", 1, Some(Digest::of(&record, 1)));
+    hub.view().set_session("s", 1, Some(SessionDigest::of(&record, 1)));
     for (pause, count) in [(2_990, 1024), (3_010, 0)] {
-        link(&hub, beating(Duration::from_millis(pause)).await);
+        link(&hub, heartbeat_runner(Duration::from_millis(pause)).await);
         assert_eq!(
             hub.approvals(&crate::request::account::Account::owner(), "").await.unwrap().len(),
             count
@@ -191,11 +195,11 @@ async fn a_runner_has_3_seconds_to_list_up_to_1024_approvals() {
 
 #[tokio::test]
 async fn a_runner_s_message_may_have_5_mib() {
-    let line = beating(DAY).await;
+    let channel = heartbeat_runner(DAY).await;
     for past in [0, 1] {
         let echoed = Path { path: "/".repeat((5 << 20) - 5 + past) };
         assert_eq!(echoed.encoded_len(), (5 << 20) + past);
-        let code = line.api().resolve(echoed).await.err().map(|status| status.code());
+        let code = channel.api().resolve(echoed).await.err().map(|status| status.code());
         assert_eq!(code, (past == 1).then_some(tonic::Code::OutOfRange));
     }
 }

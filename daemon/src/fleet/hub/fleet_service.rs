@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use tonic::{Request, Response, Status};
 
-use super::enrolment::Gate;
+use super::enrolment::RunnerAcceptor;
 use super::{Hub, record};
 use crate::grpc::Reply;
 use crate::request::refusal::{Reason, Refusal};
@@ -17,9 +17,10 @@ use crate::request::refusal::{Reason, Refusal};
 const USUAL_LIFETIME: Duration = Duration::from_secs(15 * 60);
 const LONGEST_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
+/// The gRPC service for managing runners, which only a hub has.
 pub struct Service {
     pub hub: Arc<Hub>,
-    pub gate: Arc<Gate>,
+    pub acceptor: Arc<RunnerAcceptor>,
 }
 
 impl Service {
@@ -55,7 +56,7 @@ impl fleet_server::Fleet for Service {
         let lifetime = lifetime.ok_or_else(|| {
             Refusal::invalid("a join token lasts for more than 0 and up to 24 hours")
         })?;
-        Ok(Response::new(self.gate.invite(lifetime).await?))
+        Ok(Response::new(self.acceptor.invite(lifetime).await?))
     }
 
     async fn drain_runner(&self, request: Request<v1::DrainRunnerRequest>) -> Reply<v1::Runner> {
@@ -92,7 +93,7 @@ impl fleet_server::Fleet for Service {
         let mut session = self.hub.session_for(&account, &session).await?;
         // A later turn may have taken its place since the client read it.
         if !record::roots(&session.record).contains(&tree) {
-            let chunks = self.hub.chunks.within(record::chunk_namespace(&session.record));
+            let chunks = self.hub.chunks.in_namespace(record::chunk_namespace(&session.record));
             cavvy_snapshot::check(tree, &chunks).await?;
         }
         let mark = |record: &mut SessionRecord| {
@@ -111,12 +112,12 @@ mod tests {
     use fleet_server::Fleet;
 
     use super::*;
-    use crate::fleet::hub::fixture::Bench;
+    use crate::fleet::hub::fixture::TestHub;
 
     #[tokio::test]
     async fn a_join_token_lasts_for_up_to_24_hours() {
-        let Bench { hub, gate, nats, .. } = Bench::start("").await;
-        let service = Service { hub, gate: gate.into() };
+        let TestHub { hub, acceptor, nats, .. } = TestHub::start("").await;
+        let service = Service { hub, acceptor: acceptor.into() };
         for (seconds, nanos, is_made) in
             [(0, 0, false), (0, 1, true), (86_400, 0, true), (86_400, 1, false)]
         {

@@ -1,4 +1,4 @@
-//! Which sessions are the hub's. The owner's own are out of its reach.
+//! Records which sessions the hub has placed here. The hub cannot reach any other.
 
 use std::collections::HashMap;
 use std::io;
@@ -6,23 +6,25 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use cavvy_link::Holding;
+use cavvy_link::SessionRef;
 
 use crate::blocking::blocking;
 use crate::lock::lock;
 use crate::request::refusal::{Refusal, not_found};
 use crate::session::Sessions;
 
-/// A hub stores a session that it opens or imports only after the runner has.
-const NEWBORN: Duration = Duration::from_secs(600);
+/// Younger sessions are not listed, because a hub stores a session that it opens or imports only
+/// after the runner has.
+const MIN_LISTED_AGE: Duration = Duration::from_secs(600);
 
-pub struct Holdings {
+/// The sessions that the hub has placed here: a file for each, which holds the hub's id for it.
+pub struct HubSessions {
     folder: PathBuf,
     /// The latest turn of each session, until it is seen to have ended.
-    running: Mutex<HashMap<String, Holding>>,
+    running: Mutex<HashMap<String, SessionRef>>,
 }
 
-impl Holdings {
+impl HubSessions {
     pub fn new(folder: PathBuf) -> Self {
         Self { folder, running: Mutex::default() }
     }
@@ -40,8 +42,8 @@ impl Holdings {
     }
 
     /// No session may have the id yet.
-    pub async fn add(&self, holding: &Holding) -> Result<(), Refusal> {
-        let (file, session) = (self.file(&holding.local)?, holding.session.clone());
+    pub async fn add(&self, session_ref: &SessionRef) -> Result<(), Refusal> {
+        let (file, session) = (self.file(&session_ref.local)?, session_ref.session.clone());
         self.file(&session)?;
         blocking(move || std::fs::write(file, session)).await.map_err(failed)
     }
@@ -50,28 +52,29 @@ impl Holdings {
         tokio::fs::remove_file(self.file(local)?).await.map_err(failed)
     }
 
-    pub async fn all(&self) -> Result<Vec<Holding>, Refusal> {
+    pub async fn all(&self) -> Result<Vec<SessionRef>, Refusal> {
         let read = |entry: std::fs::DirEntry| {
             let age = entry.metadata().ok()?.modified().ok()?.elapsed().ok()?;
-            let session = std::fs::read_to_string(entry.path()).ok().filter(|_| age > NEWBORN)?;
-            Some(Holding { local: entry.file_name().into_string().ok()?, session, turn: 0 })
+            let session =
+                std::fs::read_to_string(entry.path()).ok().filter(|_| age > MIN_LISTED_AGE)?;
+            Some(SessionRef { local: entry.file_name().into_string().ok()?, session, turn: 0 })
         };
         let folder = self.folder.clone();
         let list = move || Ok(std::fs::read_dir(folder)?.flatten().filter_map(read).collect());
         blocking(list).await.map_err(failed)
     }
 
-    pub fn began(&self, holding: Holding) {
-        self.turns().insert(holding.local.clone(), holding);
+    pub fn began(&self, session_ref: SessionRef) {
+        self.turns().insert(session_ref.local.clone(), session_ref);
     }
 
-    pub fn running(&self, sessions: &Sessions) -> Vec<Holding> {
+    pub fn running(&self, sessions: &Sessions) -> Vec<SessionRef> {
         let mut turns = self.turns();
-        turns.retain(|local, holding| sessions.is_unfinished(local, holding.turn));
+        turns.retain(|local, session_ref| sessions.is_unfinished(local, session_ref.turn));
         turns.values().cloned().collect()
     }
 
-    fn turns(&self) -> MutexGuard<'_, HashMap<String, Holding>> {
+    fn turns(&self) -> MutexGuard<'_, HashMap<String, SessionRef>> {
         lock(&self.running)
     }
 }
@@ -87,13 +90,13 @@ mod tests {
     #[tokio::test]
     async fn only_the_whole_id_of_a_session_that_the_hub_has_placed_passes() {
         let folder = tempfile::tempdir().unwrap();
-        let (holdings, id) = (Holdings::new(folder.path().into()), "0123456789abcdef");
-        holdings.add(&Holding { local: id.into(), session: id.into(), turn: 1 }).await.unwrap();
-        assert_eq!(holdings.check(id).await, Ok(()));
+        let (sessions, id) = (HubSessions::new(folder.path().into()), "0123456789abcdef");
+        sessions.add(&SessionRef { local: id.into(), session: id.into(), turn: 1 }).await.unwrap();
+        assert_eq!(sessions.check(id).await, Ok(()));
         for other in ["fedcba9876543210", &id[..15], "", "././././././././", &format!("./{id}")] {
-            assert_eq!(holdings.check(other).await, Err(not_found(other)));
+            assert_eq!(sessions.check(other).await, Err(not_found(other)));
         }
-        holdings.remove(id).await.unwrap();
-        assert_eq!(holdings.check(id).await, Err(not_found(id)));
+        sessions.remove(id).await.unwrap();
+        assert_eq!(sessions.check(id).await, Err(not_found(id)));
     }
 }

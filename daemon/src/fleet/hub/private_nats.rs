@@ -1,4 +1,4 @@
-//! The NATS server of a hub that is given none.
+//! Runs a NATS server for a hub that is not given a cluster.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -18,14 +18,14 @@ const START_LIMIT: Duration = Duration::from_secs(60);
 const START_POLL: Duration = Duration::from_millis(10);
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 /// Runs the server until it ends, or until its input does, as when the hub is killed.
-const TETHER: &str = r#"exec 3<&0; "$@" </dev/null & server=$!
+const WRAPPER_SCRIPT: &str = r#"exec 3<&0; "$@" </dev/null & server=$!
 (read -r _ <&3; kill "$server") >/dev/null 2>&1 & watcher=$!
 wait "$server"; kill "$watcher" 2>/dev/null"#;
 
-/// Dropping it stops the server.
-pub struct Private(#[expect(dead_code, reason = "it is only held")] AbortOnDropHandle<()>);
+/// A supervised `nats-server` that only this hub uses. Dropping it stops the server.
+pub struct PrivateNats(#[expect(dead_code, reason = "it is only held")] AbortOnDropHandle<()>);
 
-impl Private {
+impl PrivateNats {
     /// Also gives its port on loopback, where it asks for the token.
     pub async fn start(
         config: &Hub,
@@ -78,7 +78,7 @@ impl Server {
         );
         save(&self.folder.join("server.conf"), config.as_bytes())?;
         let mut child = Command::new("/bin/sh")
-            .args(["-c", TETHER, "nats-server"])
+            .args(["-c", WRAPPER_SCRIPT, "nats-server"])
             .arg(&self.program)
             .args(["-c", "server.conf"])
             .current_dir(&self.folder)
@@ -101,8 +101,8 @@ impl Server {
 
     async fn supervise(self, mut child: Child, port: u16) {
         loop {
-            // Waiting would close it otherwise.
-            let _tether = child.stdin.take();
+            // `wait` would close the child's input, and that stops the server.
+            let _stdin = child.stdin.take();
             let _ = child.wait().await;
             tracing::error!("the private nats-server has ended, and is started again");
             child = loop {
@@ -155,7 +155,8 @@ mod tests {
                 sleep(Duration::from_millis(pause)).await;
                 std::fs::write(own.join("ports/a"), r#"{"nats": ["127.0.0.1:4222"]}"#).unwrap();
             };
-            let started = tokio::join!(Private::start(&config, own.clone(), "".into()), announce).0;
+            let started =
+                tokio::join!(PrivateNats::start(&config, own.clone(), "".into()), announce).0;
             assert_eq!(started.ok().map(|(_, port)| port), expected);
         }
     }

@@ -14,7 +14,7 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use super::socket;
-use crate::auth::pending::Lobby;
+use crate::auth::pending::PendingConnections;
 
 const MAX_CONNECTIONS: usize = 16;
 /// How long a connection may last. It serves one request.
@@ -22,29 +22,34 @@ const TIME_LIMIT: Duration = Duration::from_secs(10);
 const MAX_REQUEST: usize = 16 << 10;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub type Render = Arc<dyn Fn() -> String + Send + Sync>;
+/// Gives the current metrics as OpenMetrics text.
+pub type RenderMetrics = Arc<dyn Fn() -> String + Send + Sync>;
 
-pub(super) async fn serve(listener: TcpListener, render: Render) {
+pub(super) async fn serve(listener: TcpListener, render: RenderMetrics) {
     if let Ok(address) = listener.local_addr() {
         tracing::info!("serving metrics at http://{address}/metrics");
     }
-    let mut port = Port::new(render);
+    let mut server = Connections::new(render);
     loop {
-        let (stream, peer) = socket::patiently(|| listener.accept()).await;
-        port.admit(stream, peer).await;
+        let (stream, peer) = socket::accept_with_retry(|| listener.accept()).await;
+        server.admit(stream, peer).await;
     }
 }
 
-/// The open connections, which end with it.
-struct Port {
-    lobby: Lobby,
+/// The open connections. Dropping this closes them.
+struct Connections {
+    pending: PendingConnections,
     connections: JoinSet<()>,
-    render: Render,
+    render: RenderMetrics,
 }
 
-impl Port {
-    fn new(render: Render) -> Self {
-        Self { lobby: Lobby::new(MAX_CONNECTIONS), connections: JoinSet::new(), render }
+impl Connections {
+    fn new(render: RenderMetrics) -> Self {
+        Self {
+            pending: PendingConnections::new(MAX_CONNECTIONS),
+            connections: JoinSet::new(),
+            render,
+        }
     }
 
     async fn admit(
@@ -52,7 +57,7 @@ impl Port {
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         peer: SocketAddr,
     ) {
-        let (place, render) = (self.lobby.enter(peer.ip()).await, self.render.clone());
+        let (slot, render) = (self.pending.enter(peer.ip()).await, self.render.clone());
         while self.connections.try_join_next().is_some() {}
         self.connections.spawn(async move {
             let service = hyper::service::service_fn(|request| {
@@ -62,13 +67,13 @@ impl Port {
                 .keep_alive(false)
                 .max_header_size(MAX_REQUEST)
                 .serve_connection(TokioIo::new(stream), service);
-            place.evicted.run_until_cancelled(tokio::time::timeout(TIME_LIMIT, connection)).await;
-            drop(place);
+            slot.evicted.run_until_cancelled(tokio::time::timeout(TIME_LIMIT, connection)).await;
+            drop(slot);
         });
     }
 }
 
-fn answer<T>(request: &Request<T>, render: &Render) -> Response<String> {
+fn answer<T>(request: &Request<T>, render: &RenderMetrics) -> Response<String> {
     if (request.method(), request.uri().path()) != (&Method::GET, "/metrics") {
         let mut response = Response::new("only GET /metrics is served here\n".into());
         *response.status_mut() = StatusCode::NOT_FOUND;
@@ -88,13 +93,13 @@ mod tests {
 
     const OK: &str = "HTTP/1.1 200";
 
-    fn port() -> Port {
-        Port::new(Arc::new(String::new))
+    fn server() -> Connections {
+        Connections::new(Arc::new(String::new))
     }
 
-    async fn connect(port: &mut Port) -> DuplexStream {
+    async fn connect(server: &mut Connections) -> DuplexStream {
         let (near, far) = tokio::io::duplex(1 << 20);
-        port.admit(far, ([127, 0, 0, 1], 0).into()).await;
+        server.admit(far, ([127, 0, 0, 1], 0).into()).await;
         near
     }
 
@@ -110,11 +115,11 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_request_may_have_16_kib_and_take_10_seconds() {
-        let mut port = port();
-        assert_eq!(scrape(connect(&mut port).await, 16 << 10).await, OK);
-        assert_eq!(scrape(connect(&mut port).await, (16 << 10) + 1).await, "HTTP/1.1 431");
+        let mut server = server();
+        assert_eq!(scrape(connect(&mut server).await, 16 << 10).await, OK);
+        assert_eq!(scrape(connect(&mut server).await, (16 << 10) + 1).await, "HTTP/1.1 431");
         for (pause, expected) in [(9_999, OK), (10_001, "")] {
-            let stream = connect(&mut port).await;
+            let stream = connect(&mut server).await;
             sleep(Duration::from_millis(pause)).await;
             assert_eq!(scrape(stream, 100).await, expected);
         }
@@ -123,9 +128,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_17th_connection_closes_the_first() {
         for (others, expected) in [(15, OK), (16, "")] {
-            let (mut port, mut open) = (port(), Vec::new());
+            let (mut server, mut open) = (server(), Vec::new());
             for _ in 0..=others {
-                open.push(connect(&mut port).await);
+                open.push(connect(&mut server).await);
             }
             assert_eq!(scrape(open.remove(0), 100).await, expected);
             assert_eq!(scrape(open.remove(0), 100).await, OK);

@@ -1,11 +1,11 @@
 //! The task that takes one pending turn to its `done`.
 //!
-//! It keeps nothing that matters: after any fault it reads the record and the log again, and so
-//! can another hub. A turn is marked as sent before its runner hears of it, and goes elsewhere only
-//! if that runner has refused it for certain. The runner begins each number once.
+//! All its state can be rebuilt: after any fault it reads the record and the log again, and so can
+//! another hub. A turn is marked as sent before its runner hears of it, and goes elsewhere only if
+//! that runner has refused it for certain. The runner begins each turn number once.
 
-mod attending;
 mod placing;
+mod running;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,59 +15,61 @@ use cavvy_proto::v1::StopReason;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-pub use self::placing::Seat;
-use super::log::Log;
-use super::news::Bell;
-use super::record::Candidate;
-use super::state::Session;
+pub use self::placing::Reservation;
+use super::gossip::Subscription;
+use super::log::TurnLog;
+use super::record::RunnerRef;
+use super::state::StoredSession;
 use super::{Hub, lock, record, relay};
 use crate::request::refusal::{Reason, Refusal};
 
-/// Time alone makes a runner lost, and rings no bell.
+/// A runner becomes lost by a timeout, which sends no notification, so a driver also looks this
+/// often.
 const POLL: Duration = Duration::from_millis(250);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
-/// What only the hub that took the request has.
+/// The client that submitted a turn. Only the hub that took the request has this.
 #[derive(Default)]
-pub struct Client {
+pub struct Submitter {
     /// The values of the caller's variables.
     pub variables: Vec<(String, String)>,
     /// Present until the caller has been told whether the turn is accepted.
-    pub verdict: Option<oneshot::Sender<Result<(), Refusal>>>,
+    pub acceptance: Option<oneshot::Sender<Result<(), Refusal>>>,
     pub begun: Option<oneshot::Sender<Binding>>,
 }
 
 /// Keeps a second task from being started for the turn on this hub.
-pub struct Claim {
+pub struct DriverLock {
     hub: Arc<Hub>,
     pub ticket: u64,
 }
 
-impl Claim {
-    pub fn take(hub: &Arc<Hub>, ticket: u64) -> Option<Self> {
+impl DriverLock {
+    pub fn acquire(hub: &Arc<Hub>, ticket: u64) -> Option<Self> {
         let is_new = lock(&hub.driving).insert(ticket);
         is_new.then(|| Self { hub: hub.clone(), ticket })
     }
 }
 
-impl Drop for Claim {
+impl Drop for DriverLock {
     fn drop(&mut self) {
         lock(&self.hub.driving).remove(&self.ticket);
     }
 }
 
+/// Places one pending turn, has it begun, and relays its events until it has ended.
 pub struct Driver {
-    claim: Claim,
-    session: Session,
-    client: Client,
-    bell: Bell,
+    driver_lock: DriverLock,
+    session: StoredSession,
+    submitter: Submitter,
+    subscription: Subscription,
     /// Absent until it has been read.
-    log: Option<Log>,
+    log: Option<TurnLog>,
     start: Start,
     failed_saves: u32,
-    /// Whether the runners were asked since the last one refused.
-    is_vetted: bool,
-    /// The most telling of the refusals so far.
+    /// Whether the runners were probed since the last one refused the turn.
+    has_probed: bool,
+    /// The most informative of the refusals so far.
     refusal: Option<Refusal>,
 }
 
@@ -81,17 +83,22 @@ enum Start {
 }
 
 impl Driver {
-    pub fn new(claim: Claim, session: Session, client: Client, log: Option<Log>) -> Self {
-        let bell = claim.hub.bells.of(&session.record.id);
+    pub fn new(
+        driver_lock: DriverLock,
+        session: StoredSession,
+        submitter: Submitter,
+        log: Option<TurnLog>,
+    ) -> Self {
+        let subscription = driver_lock.hub.notifiers.subscribe(&session.record.id);
         Self {
-            claim,
+            driver_lock,
             session,
-            client,
-            bell,
+            submitter,
+            subscription,
             log,
             start: Start::NotBegun,
             failed_saves: 0,
-            is_vetted: false,
+            has_probed: false,
             refusal: None,
         }
     }
@@ -100,12 +107,12 @@ impl Driver {
         while let Some(pending) = self.own().cloned() {
             let Err(fault) = self.step(&pending).await else { continue };
             tracing::debug!(session = self.session.record.id, turn = pending.turn, "{fault}");
-            // The turn is stored, and will be seen to.
+            // The turn is stored and will be tried again, so it counts as accepted.
             self.answer(Ok(()));
             self.log = None;
             loop {
                 sleep(RETRY_PAUSE).await;
-                if self.claim.hub.refresh(&mut self.session).await.is_ok() {
+                if self.driver_lock.hub.refresh(&mut self.session).await.is_ok() {
                     break;
                 }
             }
@@ -114,14 +121,15 @@ impl Driver {
     }
 
     fn own(&self) -> Option<&Pending> {
-        let is_own =
-            |turn: &&Pending| turn.ticket == self.claim.ticket && turn.driver == self.claim.hub.id;
+        let is_own = |turn: &&Pending| {
+            turn.ticket == self.driver_lock.ticket && turn.driver == self.driver_lock.hub.id
+        };
         self.session.record.pending.iter().find(is_own)
     }
 
     /// Changes the record while the turn is still this task's.
     async fn change(&mut self, change: impl Fn(&mut SessionRecord, usize)) -> Result<(), Refusal> {
-        let (hub, ticket) = (&self.claim.hub, self.claim.ticket);
+        let (hub, ticket) = (&self.driver_lock.hub, self.driver_lock.ticket);
         let guarded = |record: &mut SessionRecord| {
             let own = record
                 .pending
@@ -133,28 +141,31 @@ impl Driver {
         hub.change(&mut self.session, guarded).await
     }
 
-    fn answer(&mut self, verdict: Result<(), Refusal>) {
+    fn answer(&mut self, acceptance: Result<(), Refusal>) {
         // The caller may have left.
-        let _ = self.client.verdict.take().map(|caller| caller.send(verdict));
+        let _ = self.submitter.acceptance.take().map(|caller| caller.send(acceptance));
     }
 
     async fn step(&mut self, pending: &Pending) -> Result<(), Refusal> {
         let record = &self.session.record;
         if record.finished + 1 < pending.turn {
-            return self.wait_behind(pending).await;
+            return self.wait_for_earlier_turns(pending).await;
         }
         let log = match self.log.take() {
             Some(log) => log,
-            None => Log::read(&self.claim.hub, &record.id, pending.turn, record.last_seq).await?,
+            None => {
+                TurnLog::read(&self.driver_lock.hub, &record.id, pending.turn, record.last_seq)
+                    .await?
+            }
         };
         let log = self.log.insert(log).clone();
         if log.is_done() {
             self.change(|record, _| record::finish(record, log.turn, &log.last.batch)).await?;
-            self.claim.hub.counters.end(&self.session.record.id, &log);
+            self.driver_lock.hub.counters.end(&self.session.record.id, &log);
             return Ok(());
         }
         match (&record.binding, pending.sent) {
-            (Some(binding), true) => self.attend(pending, binding.clone(), log).await,
+            (Some(binding), true) => self.run_on_runner(pending, binding.clone(), log).await,
             _ if pending.cancelled => {
                 self.end(StopReason::Cancelled, "the turn was cancelled".into()).await
             }
@@ -165,41 +176,41 @@ impl Driver {
         }
     }
 
-    async fn wait_behind(&mut self, pending: &Pending) -> Result<(), Refusal> {
+    async fn wait_for_earlier_turns(&mut self, pending: &Pending) -> Result<(), Refusal> {
         let record = &self.session.record;
         let is_work = !record::is_on_files(pending);
         if let Some(binding) = record
             .binding
             .as_ref()
-            .filter(|it| it.established && is_work && self.client.verdict.is_some())
+            .filter(|it| it.established && is_work && self.submitter.acceptance.is_some())
         {
-            let runner = Candidate { name: binding.runner.clone(), id: binding.runner_id.clone() };
+            let runner = RunnerRef { name: binding.runner.clone(), id: binding.runner_id.clone() };
             if let Some(refusal) = self.check(pending, &runner).await {
                 return self.fail(refusal).await;
             }
         }
         self.answer(Ok(()));
-        self.record_changes().await;
-        self.claim.hub.refresh(&mut self.session).await
+        self.until_record_changes().await;
+        self.driver_lock.hub.refresh(&mut self.session).await
     }
 
     /// Returns once the view has a newer record.
-    async fn record_changes(&mut self) {
+    async fn until_record_changes(&mut self) {
         loop {
             {
-                let view = self.claim.hub.view();
+                let view = self.driver_lock.hub.view();
                 let known = view.sessions.get(&self.session.record.id);
                 if known.is_none_or(|known| known.revision > self.session.revision) {
                     return;
                 }
             }
-            self.bell.wait(POLL).await;
+            self.subscription.wait(POLL).await;
         }
     }
 
     /// Takes back a turn that no runner has begun, or if that is too late, has it end with the cause.
     async fn fail(&mut self, refusal: Refusal) -> Result<(), Refusal> {
-        let can_refuse = self.client.verdict.is_some();
+        let can_refuse = self.submitter.acceptance.is_some();
         self.change(|record, at| match record.pending.len() - at {
             1 if can_refuse && record.pending[at].is_first => *record = SessionRecord::default(),
             1 if can_refuse => {
@@ -218,7 +229,7 @@ impl Driver {
         })
         .await?;
         let is_gone =
-            self.session.record.pending.iter().all(|turn| turn.ticket != self.claim.ticket);
+            self.session.record.pending.iter().all(|turn| turn.ticket != self.driver_lock.ticket);
         self.answer(if is_gone { Err(refusal) } else { Ok(()) });
         Ok(())
     }
@@ -230,8 +241,8 @@ impl Driver {
         };
         let reason = if pending.was_lost { StopReason::Interrupted } else { reason };
         log.append(
-            &self.claim.hub,
-            relay::ending(&self.session.record, &pending, &log, reason, text),
+            &self.driver_lock.hub,
+            relay::final_batch(&self.session.record, &pending, &log, reason, text),
         )
         .await?;
         self.log = Some(log);

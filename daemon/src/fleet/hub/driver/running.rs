@@ -1,4 +1,4 @@
-//! Has a turn begun on the runner that it was sent to, and sees it through.
+//! Begins a turn on the runner that it was sent to, and follows it to its end.
 
 use std::time::Duration;
 
@@ -7,9 +7,9 @@ use cavvy_proto::v1::{self, CancelRequest, StopReason};
 use tokio::time::{sleep, timeout};
 
 use super::{Driver, POLL, Start};
-use crate::fleet::hub::line::Line;
-use crate::fleet::hub::log::Log;
-use crate::fleet::hub::requirements::Wish;
+use crate::fleet::hub::channel::Channel;
+use crate::fleet::hub::log::TurnLog;
+use crate::fleet::hub::requirements::Requirements;
 use crate::fleet::hub::{Hub, bundles, record, relay};
 use crate::request::refusal::{Reason, Refusal};
 
@@ -17,13 +17,13 @@ use crate::request::refusal::{Reason, Refusal};
 const ENDING_LIMIT: Duration = Duration::from_secs(300);
 
 impl Driver {
-    pub(super) async fn attend(
+    pub(super) async fn run_on_runner(
         &mut self,
         pending: &Pending,
         binding: Binding,
-        mut log: Log,
+        mut log: TurnLog,
     ) -> Result<(), Refusal> {
-        let hub = self.claim.hub.clone();
+        let hub = self.driver_lock.hub.clone();
         if hub.view().is_lost(&binding.runner, &binding.runner_id) {
             let text = format!(
                 "the runner {} was lost or revoked during the turn, so its changes to files are not listed",
@@ -31,13 +31,13 @@ impl Driver {
             );
             return self.end(StopReason::Interrupted, text).await;
         }
-        let line = hub.line(&binding.runner, &binding.runner_id).await?;
-        let (session, ticket) = (self.session.record.id.clone(), self.claim.ticket);
+        let channel = hub.channel(&binding.runner, &binding.runner_id).await?;
+        let (session, ticket) = (self.session.record.id.clone(), self.driver_lock.ticket);
         let mut described = None;
         if !(self.start == Start::Begun || pending.cancelled || log.last.batch.runner_seq > 0) {
             let begun = tokio::select! {
-                begun = self.begin(&line, pending) => begun,
-                fault = hub.forsaken(&session, ticket, &binding) => Err(fault),
+                begun = self.begin(&channel, pending) => begun,
+                fault = hub.until_reassigned(&session, ticket, &binding) => Err(fault),
             };
             match begun {
                 Ok(description) => described = Some(description),
@@ -48,19 +48,24 @@ impl Driver {
                 Err(refusal) => return self.refused(pending, refusal).await,
             }
             self.start = Start::Begun;
-            let _ = self.client.begun.take().map(|terminal| terminal.send(binding.clone()));
+            let _ = self.submitter.begun.take().map(|terminal| terminal.send(binding.clone()));
         }
         self.answer(Ok(()));
         let (record, mut failed_saves) = (self.session.record.clone(), self.failed_saves);
         let relayed = async {
-            // Neither has to wait for the other, and the turn's end confirms it too.
+            // The relay need not wait for the confirmation, since the turn's end confirms the order
+            // too.
             let confirm = self.confirm(described);
-            tokio::join!(relay::relay(&hub, &line, &record, &mut log, &mut failed_saves), confirm).0
+            tokio::join!(
+                relay::relay(&hub, &channel, &record, &mut log, &mut failed_saves),
+                confirm
+            )
+            .0
         };
         let relayed = tokio::select! {
             relayed = relayed => relayed,
-            fault = hub.forsaken(&session, ticket, &binding) => Err(fault),
-            fault = hub.pass_cancel_on(&session, ticket, &line, &binding, pending.turn) => Err(fault),
+            fault = hub.until_reassigned(&session, ticket, &binding) => Err(fault),
+            fault = hub.forward_cancel(&session, ticket, &channel, &binding, pending.turn) => Err(fault),
         };
         (self.log, self.failed_saves) = (Some(log), failed_saves);
         match relayed {
@@ -73,9 +78,10 @@ impl Driver {
         }
     }
 
-    async fn begin(&self, line: &Line, pending: &Pending) -> Result<v1::Session, Refusal> {
-        let assignment = record::assignment(&self.session.record, pending, &self.client.variables);
-        self.claim.hub.assign(line, assignment).await
+    async fn begin(&self, channel: &Channel, pending: &Pending) -> Result<v1::Session, Refusal> {
+        let assignment =
+            record::assignment(&self.session.record, pending, &self.submitter.variables);
+        self.driver_lock.hub.assign(channel, assignment).await
     }
 
     async fn confirm(&mut self, described: Option<v1::Session>) {
@@ -93,7 +99,8 @@ impl Driver {
         let is_fork = record.origin.as_ref().is_some_and(|origin| !origin.fork_of.is_empty());
         let is_established = record.binding.as_ref().is_some_and(|binding| binding.established);
         // A runner's retention may have removed a session that the hub still has whole.
-        let is_forgotten = refusal.reason == Reason::SessionNotFound && Wish::of(record).can_move;
+        let is_forgotten =
+            refusal.reason == Reason::SessionNotFound && Requirements::of(record).can_move;
         if self.start == Start::InDoubt
             || pending.pinned
             || is_fork
@@ -101,16 +108,16 @@ impl Driver {
         {
             return self.fail(refusal).await;
         }
-        self.is_vetted = false;
+        self.has_probed = false;
         if !is_established {
-            self.note(refusal);
+            self.note_refusal(refusal);
         }
         self.change(|record, at| {
             if let Some(binding) = record.binding.take() {
                 let turn = &mut record.pending[at];
                 (turn.sent, record.binding) = (false, turn.earlier.take());
                 if !is_established {
-                    turn.unfit.push(binding.runner_id);
+                    turn.refused_by.push(binding.runner_id);
                     record.placements -= 1;
                 }
             }
@@ -123,20 +130,20 @@ impl Hub {
     /// Has a runner take an assignment, with the files that it needs for that.
     pub async fn assign(
         &self,
-        line: &Line,
+        channel: &Channel,
         assignment: cavvy_link::Assignment,
     ) -> Result<v1::Session, Refusal> {
         if let Some(origin) = &assignment.origin
             && let Some(bundle) = &origin.bundle
         {
-            let chunks = self.chunks.within(&origin.chunk_namespace);
-            bundles::copy(line, bundle, &chunks, &line.chunks()).await?;
+            let chunks = self.chunks.in_namespace(&origin.chunk_namespace);
+            bundles::copy(channel, bundle, &chunks, &channel.chunks()).await?;
         }
-        line.ask(line.api().begin(assignment)).await
+        channel.call(channel.api().begin(assignment)).await
     }
 
     /// Resolves when the runner is lost, or the turn is another hub's.
-    async fn forsaken(&self, session: &str, ticket: u64, binding: &Binding) -> Refusal {
+    async fn until_reassigned(&self, session: &str, ticket: u64, binding: &Binding) -> Refusal {
         loop {
             sleep(POLL).await;
             let view = self.view();
@@ -153,15 +160,15 @@ impl Hub {
 
     /// A cancel is kept in the record, so that it also reaches a runner that is away just then.
     /// This resolves only if that fails.
-    async fn pass_cancel_on(
+    async fn forward_cancel(
         &self,
         session: &str,
         ticket: u64,
-        line: &Line,
+        channel: &Channel,
         binding: &Binding,
         turn: u32,
     ) -> Refusal {
-        let mut bell = self.bells.of(session);
+        let mut subscription = self.notifiers.subscribe(session);
         let is_cancelled = || {
             let view = self.view();
             let mut turns =
@@ -169,17 +176,17 @@ impl Hub {
             turns.any(|turn| turn.ticket == ticket && turn.cancelled)
         };
         while !is_cancelled() {
-            bell.wait(Duration::MAX).await;
+            subscription.wait(Duration::MAX).await;
         }
         let request = CancelRequest { session: binding.local.clone(), turn };
         let cancel = async {
-            match line.ask(line.api().cancel(request)).await {
+            match channel.call(channel.api().cancel(request)).await {
                 Err(refusal) if refusal.reason == Reason::Unreachable => refusal,
                 _ => std::future::pending().await,
             }
         };
         let message =
-            format!("the runner {} did not end the turn when it was cancelled", line.name);
+            format!("the runner {} did not end the turn when it was cancelled", channel.name);
         timeout(ENDING_LIMIT, cancel).await.unwrap_or_else(|_| Refusal::storage(message))
     }
 }
@@ -189,23 +196,23 @@ mod tests {
     use tokio::time::Instant;
 
     use super::*;
-    use crate::fleet::hub::fixture::{Bench, silent};
-    use crate::fleet::hub::view::Digest;
+    use crate::fleet::hub::fixture::{TestHub, silent};
+    use crate::fleet::hub::view::SessionDigest;
 
     #[tokio::test]
     async fn a_runner_has_5_minutes_from_a_cancel_to_end_the_turn() {
-        let hub = Bench::start("").await.cut_off().await;
-        let (line, binding) = (silent(), Binding::default());
-        let mut passing = std::pin::pin!(hub.pass_cancel_on("s", 7, &line, &binding, 1));
-        assert!(timeout(Duration::from_secs(301), &mut passing).await.is_err());
+        let hub = TestHub::start("").await.cut_off().await;
+        let (channel, binding) = (silent(), Binding::default());
+        let mut forwarding = std::pin::pin!(hub.forward_cancel("s", 7, &channel, &binding, 1));
+        assert!(timeout(Duration::from_secs(301), &mut forwarding).await.is_err());
 
         let pending = vec![Pending { ticket: 7, cancelled: true, ..Pending::default() }];
         let record = SessionRecord { pending, ..SessionRecord::default() };
-        hub.view().set_session("s", 1, Some(Digest::of(&record, 1)));
-        hub.bells.ring("s", None);
+        hub.view().set_session("s", 1, Some(SessionDigest::of(&record, 1)));
+        hub.notifiers.notify("s", None);
         let began = Instant::now();
         // Unlike UNREACHABLE, this ends the turn.
-        assert_eq!(passing.await.reason, Reason::StorageFailed);
+        assert_eq!(forwarding.await.reason, Reason::StorageFailed);
         assert_eq!(began.elapsed().as_secs(), 300);
     }
 }

@@ -1,4 +1,4 @@
-//! The one way from a connection to a handler.
+//! Checks each request against its caller's role. No request reaches a handler in any other way.
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -11,24 +11,25 @@ use tonic::service::Routes;
 use tower::ServiceExt;
 
 use super::access::{self, Identity, Principal, Role};
-use crate::auth::tokens::{Grant, Lease, Token};
+use crate::auth::tokens::{Grant, Token, TokenLease};
 use crate::request::refusal::Refusal;
 
-/// A viewer only names things, and must not be able to make the daemon buffer megabytes a call.
+/// A viewer's requests hold only ids, and must not make the daemon buffer megabytes for each call.
 const MAX_VIEWER_REQUEST: usize = 4 << 10;
 /// What gRPC puts before a message.
 const PREFIX: usize = 5;
 
-/// What authentication yields.
+/// A caller whose credential has been accepted, and how long that credential stays valid.
 #[derive(Clone)]
-pub struct Pass {
+pub struct Authenticated {
     pub principal: Principal,
-    /// Absent if the pass holds for as long as its connection.
-    pub lease: Option<Lease>,
+    /// Absent unless the credential is a token. Others are valid for as long as their connection
+    /// lasts.
+    pub lease: Option<TokenLease>,
 }
 
-impl Pass {
-    pub fn by_token((token, lease): (Token, Lease)) -> Self {
+impl Authenticated {
+    pub fn by_token((token, lease): (Token, TokenLease)) -> Self {
         let role = match token.grant {
             Grant::View => Role::Viewer,
             Grant::Full => Role::Remote,
@@ -38,22 +39,22 @@ impl Pass {
     }
 }
 
-/// Serves a request if its caller's role allows it, and for as long as the pass holds.
+/// Serves a request if its caller's role allows it, and for as long as the credential stays valid.
 pub(super) async fn serve(
     routes: Routes,
-    pass: Result<Pass, Refusal>,
+    caller: Result<Authenticated, Refusal>,
     request: Request<Body>,
 ) -> Response<Body> {
-    admit(routes, pass, request).await.unwrap_or_else(Status::into_http)
+    authorize(routes, caller, request).await.unwrap_or_else(Status::into_http)
 }
 
-async fn admit(
+async fn authorize(
     routes: Routes,
-    pass: Result<Pass, Refusal>,
+    caller: Result<Authenticated, Refusal>,
     mut request: Request<Body>,
 ) -> Result<Response<Body>, Status> {
-    let Pass { principal, lease } = pass?;
-    let needed = access::needed(request.uri().path());
+    let Authenticated { principal, lease } = caller?;
+    let needed = access::required_role(request.uri().path());
     principal.require(needed.ok_or_else(|| Status::unimplemented("no such method"))?)?;
     if principal.role == Role::Viewer {
         request = request.map(|body| Body::new(Limited::new(body, PREFIX + MAX_VIEWER_REQUEST)));
@@ -64,32 +65,33 @@ async fn admit(
         let Ok(response) = routes.oneshot(request).await;
         return Ok(response);
     };
-    let request = request.map(|body| heard_while(lease.clone(), body));
+    let request = request.map(|body| request_while_valid(lease.clone(), body));
     let Ok(response) = tokio::select! {
         biased;
-        refusal = lease.lapsed() => return Err(refusal.into()),
+        refusal = lease.ended() => return Err(refusal.into()),
         response = routes.oneshot(request) => response,
     };
-    // A response that is all headers has to stay so, or clients look for trailers.
-    Ok(response.map(|body| if body.is_end_stream() { body } else { sent_while(lease, body) }))
+    // A response with no body must not be given one, or clients would look for trailers.
+    Ok(response
+        .map(|body| if body.is_end_stream() { body } else { response_while_valid(lease, body) }))
 }
 
-fn heard_while(lease: Lease, body: Body) -> Body {
+fn request_while_valid(lease: TokenLease, body: Body) -> Body {
     let check = move |frame| lease.check().map_err(Status::from).and(frame);
     Body::new(StreamBody::new(BodyStream::new(body).map(check)))
 }
 
 /// Each frame of a response holds whole messages, so the refusal can follow any of them.
-fn sent_while(lease: Lease, body: Body) -> Body {
-    let lapsed = Box::pin(async move { lease.lapsed().await });
-    let frames = stream::unfold(Some((BodyStream::new(body), lapsed)), |state| async {
-        let (mut frames, mut lapsed) = state?;
+fn response_while_valid(lease: TokenLease, body: Body) -> Body {
+    let ended = Box::pin(async move { lease.ended().await });
+    let frames = stream::unfold(Some((BodyStream::new(body), ended)), |state| async {
+        let (mut frames, mut ended) = state?;
         let frame = tokio::select! {
             biased;
-            refusal = &mut lapsed => return Some((trailers(refusal), None)),
+            refusal = &mut ended => return Some((trailers(refusal), None)),
             frame = frames.next() => frame?,
         };
-        Some((frame, Some((frames, lapsed))))
+        Some((frame, Some((frames, ended))))
     });
     Body::new(StreamBody::new(frames))
 }

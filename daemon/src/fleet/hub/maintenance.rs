@@ -1,4 +1,4 @@
-//! What a hub does unasked: it takes over the turns of hubs that are gone, and removes what is old.
+//! A hub's background work: it takes over the turns of hubs that are gone, and removes what is old.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -7,9 +7,9 @@ use cavvy_link::state::{JoinRecord, SessionRecord};
 use cavvy_proto::v1::{Storage, StorageSizes};
 use tokio::time::{Instant, sleep};
 
-use super::drive::{Claim, Client, Driver};
+use super::driver::{Driver, DriverLock, Submitter};
 use super::store::decode;
-use super::view::{Digest, time};
+use super::view::{SessionDigest, time};
 use super::{Hub, lock};
 use crate::request::account::Account;
 use crate::request::refusal::{Reason, Refusal};
@@ -25,14 +25,14 @@ impl Hub {
             sleep(TAKE_OVER_PAUSE.mul_f64(0.5 + fastrand::f64())).await;
             on_tick();
             for (session, ticket) in self.orphans() {
-                if let Some(claim) = Claim::take(&self, ticket) {
-                    tokio::spawn(self.clone().adopt(session, claim));
+                if let Some(driver_lock) = DriverLock::acquire(&self, ticket) {
+                    tokio::spawn(self.clone().adopt(session, driver_lock));
                 }
             }
         }
     }
 
-    /// The turns that are next in their session, and that no task sees to.
+    /// The turns that are next in their session, and that have no driver.
     fn orphans(&self) -> Vec<(String, u64)> {
         let (view, driving) = (self.view(), lock(&self.driving));
         let orphan = |id: &String| {
@@ -43,11 +43,11 @@ impl Hub {
         view.active.iter().filter_map(orphan).collect()
     }
 
-    async fn adopt(self: Arc<Self>, id: String, claim: Claim) -> Result<(), Refusal> {
+    async fn adopt(self: Arc<Self>, id: String, driver_lock: DriverLock) -> Result<(), Refusal> {
         let mut session = self.session(&id).await?;
         let take = |record: &mut SessionRecord| {
             let is_left = |driver: &str| driver == self.id || self.view().is_hub_gone(driver);
-            let next = record.pending.first_mut().filter(|next| next.ticket == claim.ticket);
+            let next = record.pending.first_mut().filter(|next| next.ticket == driver_lock.ticket);
             if let Some(next) = next.filter(|next| is_left(&next.driver)) {
                 (next.driver, next.pinned) = (self.id.clone(), next.sent);
             }
@@ -58,11 +58,11 @@ impl Hub {
             .record
             .pending
             .first()
-            .is_some_and(|next| next.ticket == claim.ticket && next.driver == self.id)
+            .is_some_and(|next| next.ticket == driver_lock.ticket && next.driver == self.id)
         {
             tracing::info!(session = id, "taking over a turn");
         }
-        Driver::new(claim, session, Client::default(), None).run().await;
+        Driver::new(driver_lock, session, Submitter::default(), None).run().await;
         Ok(())
     }
 
@@ -132,7 +132,7 @@ impl Hub {
     pub async fn storage(&self, account: &Account) -> Result<Storage, Refusal> {
         let journal = self.events.bytes().await? + self.state.bytes().await?;
         let uploads = self.chunks.bytes().await.map_err(Refusal::storage)?;
-        let is_seen = |session: &&Digest| account.sees(&session.creator);
+        let is_seen = |session: &&SessionDigest| account.sees(&session.creator);
         Ok(Storage {
             sizes: Some(StorageSizes { journal, uploads, ..StorageSizes::default() }),
             session_count: self.view().sessions.values().filter(is_seen).count() as u64,
@@ -140,7 +140,8 @@ impl Hub {
         })
     }
 
-    /// Chunks keep their grace, because a client may be about to name those that it has sent.
+    /// Unused chunks still stay for [`GRACE`], because a client may be about to name those that it
+    /// has sent.
     pub async fn prune(&self) -> Result<StorageSizes, Refusal> {
         let size = async || self.chunks.bytes().await.map_err(Refusal::storage);
         let before = size().await?;

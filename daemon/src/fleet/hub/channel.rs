@@ -1,4 +1,4 @@
-//! The way to a runner, whichever hub has its link.
+//! Calls to a runner, whichever hub has its link.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,23 +15,23 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Response, Status, Streaming};
 
-use super::{Hub, from_runner, out_of_reach};
+use super::{Hub, from_runner, runner_unreachable};
 use crate::request::refusal::{Reason, Refusal};
 
 /// How long a client's call waits for a runner that is not lost to dial again.
-const RETURN_LIMIT: Duration = Duration::from_secs(10);
-const RETURN_POLL: Duration = Duration::from_millis(50);
+const RECONNECT_LIMIT: Duration = Duration::from_secs(10);
+const RECONNECT_POLL: Duration = Duration::from_millis(50);
 /// How long a runner may take to answer a call that its link has carried.
 pub const CALL_LIMIT: Duration = Duration::from_secs(600);
 
-/// A runner that can be called.
+/// A gRPC channel to one runner, over this hub's link or through another hub.
 #[derive(Clone)]
-pub struct Line {
+pub struct Channel {
     pub name: String,
     pub route: Route,
 }
 
-impl Line {
+impl Channel {
     pub fn api(&self) -> RunnerClient<Route> {
         RunnerClient::new(self.route.clone()).max_decoding_message_size(MAX_MESSAGE)
     }
@@ -40,12 +40,12 @@ impl Line {
         RemoteStore::new(ChunksClient::new(self.route.clone()))
     }
 
-    pub async fn ask<T>(
+    pub async fn call<T>(
         &self,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T, Refusal> {
         let answer = timeout(CALL_LIMIT, call).await;
-        let answer = answer.map_err(|_| out_of_reach(&self.name, "it does not answer"))?;
+        let answer = answer.map_err(|_| runner_unreachable(&self.name, "it does not answer"))?;
         answer.map(Response::into_inner).map_err(|status| self.refusal(status))
     }
 
@@ -54,14 +54,14 @@ impl Line {
         self,
         input: impl Stream<Item = TerminalInput> + Send + 'static,
     ) -> BoxFuture<'static, Result<Streaming<Output>, Refusal>> {
-        Box::pin(async move { self.ask(self.api().terminal(input)).await })
+        Box::pin(async move { self.call(self.api().terminal(input)).await })
     }
 
     pub fn import(
         self,
         file: impl Stream<Item = ImportPiece> + Send + 'static,
     ) -> BoxFuture<'static, Result<Session, Refusal>> {
-        Box::pin(async move { self.ask(self.api().import(file)).await })
+        Box::pin(async move { self.call(self.api().import(file)).await })
     }
 
     pub fn refusal(&self, status: impl Into<Status>) -> Refusal {
@@ -70,8 +70,8 @@ impl Line {
 }
 
 impl Hub {
-    /// The way to a runner, if there is one now.
-    pub async fn line(self: &Arc<Self>, name: &str, id: &str) -> Result<Line, Refusal> {
+    /// A channel to a runner, if it is connected now.
+    pub async fn channel(self: &Arc<Self>, name: &str, id: &str) -> Result<Channel, Refusal> {
         let hub = {
             let view = self.view();
             view.member(name, id).and(view.hub_of(id)).map(String::from)
@@ -82,23 +82,23 @@ impl Hub {
             None => None,
         };
         route
-            .map(|route| Line { name: name.into(), route })
-            .ok_or_else(|| out_of_reach(name, "it has no link"))
+            .map(|route| Channel { name: name.into(), route })
+            .ok_or_else(|| runner_unreachable(name, "it has no link"))
     }
 
     /// The same for a session's runner, which is given a moment to come back.
-    pub async fn reach(self: &Arc<Self>, binding: &Binding) -> Result<Line, Refusal> {
+    pub async fn wait_for_channel(self: &Arc<Self>, binding: &Binding) -> Result<Channel, Refusal> {
         let (Binding { runner, runner_id, .. }, deadline) =
-            (binding, Instant::now() + RETURN_LIMIT);
+            (binding, Instant::now() + RECONNECT_LIMIT);
         loop {
-            match self.line(runner, runner_id).await {
+            match self.channel(runner, runner_id).await {
                 Err(_) if self.view().is_lost(runner, runner_id) => {
                     let message = format!(
                         "this needs the session's runner {runner}, which is lost or revoked"
                     );
                     return Err(Refusal::new(Reason::NoRunner, message));
                 }
-                Err(_) if Instant::now() < deadline => sleep(RETURN_POLL).await,
+                Err(_) if Instant::now() < deadline => sleep(RECONNECT_POLL).await,
                 outcome => return outcome,
             }
         }
@@ -111,13 +111,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_runner_has_10_minutes_to_answer() {
-        let line = crate::fleet::hub::fixture::silent();
+        let channel = crate::fleet::hub::fixture::silent();
         for (pause, expected) in [(599_999, Ok(())), (600_001, Err(Reason::Unreachable))] {
             let call = async {
                 sleep(Duration::from_millis(pause)).await;
                 Ok(Response::new(()))
             };
-            assert_eq!(line.ask(call).await.map_err(|refusal| refusal.reason), expected);
+            assert_eq!(channel.call(call).await.map_err(|refusal| refusal.reason), expected);
         }
     }
 }

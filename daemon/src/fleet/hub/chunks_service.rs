@@ -15,9 +15,10 @@ use tonic::body::Body;
 use tonic::server::NamedService;
 
 use super::Hub;
-use super::chunk_store::JetStore;
+use super::chunk_store::ChunkStore;
 use crate::request::account::Account;
 
+/// The gRPC service, which gives each call a store for its caller.
 #[derive(Clone)]
 pub struct Service(pub Arc<Hub>);
 
@@ -37,7 +38,7 @@ impl tower::Service<Request<Body>> for Service {
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let (hub, account) = (self.0.clone(), crate::grpc::account(request.extensions()));
         let store = CallerStore {
-            own: hub.chunks.within(account.id.as_str()),
+            own: hub.chunks.in_namespace(account.id.as_str()),
             readable: LazyLock::new(Box::new(move || readable(&hub, &account))),
             last_found: AtomicUsize::new(0),
         };
@@ -47,22 +48,22 @@ impl tower::Service<Request<Body>> for Service {
 
 /// The chunks of one call.
 struct CallerStore {
-    own: JetStore,
+    own: ChunkStore,
     /// Where `get` looks. Only that method needs it, and it takes a walk through all sessions.
-    readable: LazyLock<Vec<JetStore>, Box<dyn FnOnce() -> Vec<JetStore> + Send>>,
+    readable: LazyLock<Vec<ChunkStore>, Box<dyn FnOnce() -> Vec<ChunkStore> + Send>>,
     /// The index of the one that had the last chunk, which is likely to have the next.
     last_found: AtomicUsize,
 }
 
 /// The caller's own namespace, and then those of the uploaded sessions that it sees.
-fn readable(hub: &Hub, account: &Account) -> Vec<JetStore> {
+fn readable(hub: &Hub, account: &Account) -> Vec<ChunkStore> {
     let view = hub.view();
     let seen =
         view.sessions.values().filter(|it| !it.roots.is_empty() && account.sees(&it.creator));
     let mut others: BTreeSet<_> = seen.map(|session| session.chunk_namespace.as_str()).collect();
     let own = account.id.as_str();
     others.remove(own);
-    [own].into_iter().chain(others).map(|namespace| hub.chunks.within(namespace)).collect()
+    [own].into_iter().chain(others).map(|namespace| hub.chunks.in_namespace(namespace)).collect()
 }
 
 impl Store for CallerStore {
