@@ -66,6 +66,7 @@ mod gateway;
 mod git;
 mod grpc;
 mod landlock;
+mod layout;
 mod layers;
 mod lifetime;
 mod limits;
