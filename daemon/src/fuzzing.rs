@@ -7,7 +7,7 @@ pub use crate::git_guard::syntax as git_config;
 pub use crate::harness::Report;
 pub use crate::harness::fuzzing::*;
 pub use crate::request::account::Account;
-pub use crate::request::backend::Follow;
+pub use crate::request::backend::Backend;
 pub use crate::session::Sessions;
 use crate::state::State;
 

@@ -86,8 +86,12 @@ pub fn render(load: Load) -> String {
     METRICS.queued.set(load.queued as i64);
     METRICS.open.set(load.open as i64);
     METRICS.approvals.set(load.approvals as i64);
+    encode(&METRICS.registry)
+}
+
+pub fn encode(registry: &Registry) -> String {
     let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &METRICS.registry)
+    prometheus_client::encoding::text::encode(&mut text, registry)
         .expect("a string takes any text");
     text
 }

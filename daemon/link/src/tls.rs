@@ -27,7 +27,8 @@ pub(crate) fn hub_name() -> ServerName<'static> {
     HUB_NAME.try_into().expect("it is a name")
 }
 
-fn provider() -> Arc<CryptoProvider> {
+/// The cryptography of every TLS configuration that `cavvyd` serves, and of a runner's link.
+pub fn provider() -> Arc<CryptoProvider> {
     #[expect(
         deprecated,
         reason = "ring lacks post-quantum key exchange, but is a much lighter build"

@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 use tonic::Streaming;
 
 use super::access::Principal;
-use crate::request::backend::{Attachment, Follow, Input};
+use crate::request::backend::Input;
 use crate::request::caller::{Caller, ProviderAccess, Secret};
 use crate::request::refusal::{Reason, Refusal};
 use crate::request::submission::{HANDLE_VERSION, NativeHandle, Source};
@@ -55,27 +55,8 @@ fn source(handle: v1::Handle) -> Result<Source, Refusal> {
     }
     let v1::Handle { session, harness, native_session_id: conversation, workdir, model, .. } =
         handle;
-    Ok(non_empty(session).map_or_else(
-        || {
-            Source::NativeHandle(NativeHandle {
-                harness,
-                conversation,
-                workdir,
-                model: non_empty(model),
-            })
-        },
-        Source::Session,
-    ))
-}
-
-pub fn attachment(request: &v1::AttachRequest) -> Attachment {
-    let follow = match request.follow() {
-        v1::Follow::Unspecified => Follow::Turn,
-        v1::Follow::None => Follow::Stored,
-        v1::Follow::Session => Follow::Session,
-    };
-    let &v1::AttachRequest { from_seq, turn, serve, .. } = request;
-    Attachment { from_seq, follow, turn: (turn > 0).then_some(turn), serve }
+    let native = NativeHandle { harness, conversation, workdir, model: non_empty(model) };
+    Ok(non_empty(session).map_or(Source::NativeHandle(native), Source::Session))
 }
 
 /// The bytes in the rest of a client's stream. A message that has none cuts them short.

@@ -50,7 +50,8 @@ const CONNECTION_WINDOW: u32 = 64 << 20;
 /// How the API can be reached beside the owner's use of the Unix socket: a group that may use the
 /// socket, a TLS port with its tokens, and a port for metrics.
 pub struct Listeners {
-    group: Option<Gid>,
+    /// The group whose members may use the socket.
+    pub group: Option<Gid>,
     pub tokens: Arc<Tokens>,
     remote: Option<remote::RemoteListener>,
     metrics: Option<TcpListener>,
@@ -87,11 +88,6 @@ impl Listeners {
             remote,
             metrics: metrics.transpose().context("[metrics] cannot be served")?,
         })
-    }
-
-    /// The group whose members may use the socket.
-    pub fn group(&self) -> Option<Gid> {
-        self.group
     }
 
     /// What clients are told of the remote listener. It is empty if there is none.

@@ -149,7 +149,7 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
             Principal::of(&request).require(Role::Remote)?;
         }
         let (session, request) = self.find(request, |it| &it.session).await?;
-        respond_with_stream(self.backend.attach(session, convert::attachment(&request)).await?)
+        respond_with_stream(self.backend.attach(session, request).await?)
     }
 
     async fn cancel(&self, request: Request<v1::CancelRequest>) -> Reply<v1::CancelResponse> {
@@ -332,7 +332,7 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     }
 
     async fn shutdown(&self, _: Request<v1::ShutdownRequest>) -> Reply<v1::ShutdownResponse> {
-        self.backend.shutdown().await;
+        self.backend.shut_down().await;
         Ok(Response::new(v1::ShutdownResponse { pid: std::process::id() }))
     }
 

@@ -46,11 +46,12 @@ fn inode(path: &Path) -> Option<u64> {
 
 pub fn bind(path: &Path, group: Option<Gid>) -> anyhow::Result<(UnixListener, SocketLock)> {
     let shown = path.display();
+    let lock_path = path.with_added_extension("lock");
     let new_folder = path.parent().filter(|folder| !folder.exists());
     let lock = path
         .parent()
         .map_or(Ok(()), crate::state::private_folder)
-        .and_then(|()| File::options().append(true).create(true).open(lock_path(path)))
+        .and_then(|()| File::options().append(true).create(true).open(&lock_path))
         .with_context(|| format!("cannot create the socket {shown}"))?;
     if lock.try_lock().is_err() {
         bail!(
@@ -92,10 +93,6 @@ pub fn bind(path: &Path, group: Option<Gid>) -> anyhow::Result<(UnixListener, So
         }
     }
     Ok((listener, socket_lock))
-}
-
-fn lock_path(socket: &Path) -> PathBuf {
-    socket.with_added_extension("lock")
 }
 
 /// Finds a group by its name or its number. It may block.

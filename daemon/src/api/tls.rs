@@ -13,38 +13,27 @@ use crate::auth::authority::CertificateAuthority;
 use crate::config::Remote;
 use crate::home::expand;
 
-struct ServerIdentity {
-    chain: Vec<CertificateDer<'static>>,
-    key: PrivateKeyDer<'static>,
-    /// Empty unless it was generated.
-    ca_pem: String,
-}
-
 /// Returns the configuration, and the CA if it is the daemon's own. It may block.
 pub fn configure(
     remote: &Remote,
     names: Vec<String>,
     authority: impl FnOnce() -> anyhow::Result<CertificateAuthority>,
 ) -> anyhow::Result<(ServerConfig, String)> {
-    let own = match remote.cert.as_deref().zip(remote.key.as_deref()) {
-        Some((cert, key)) => ServerIdentity {
-            chain: certificates(cert)?,
-            key: pem(key)
+    let (chain, key, ca_pem) = match remote.cert.as_deref().zip(remote.key.as_deref()) {
+        Some((cert, key)) => {
+            let chain = certificates(cert)?;
+            let key = pem(key)
                 .and_then(|pem| Ok(PrivateKeyDer::from_pem_slice(&pem)?))
-                .with_context(|| format!("cannot read a PEM key from {}", key.display()))?,
-            ca_pem: String::new(),
-        },
+                .with_context(|| format!("cannot read a PEM key from {}", key.display()))?;
+            (chain, key, String::new())
+        }
         None => {
             let authority = authority()?;
             let (certificate, key) = authority.issue_to_server(names)?;
-            ServerIdentity { chain: vec![certificate], key, ca_pem: authority.pem }
+            (vec![certificate], key, authority.pem)
         }
     };
-    #[expect(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, but is a much lighter build"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = cavvy_link::tls::provider();
     let builder = ServerConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()?;
     let builder = match &remote.client_ca {
@@ -60,12 +49,12 @@ pub fn configure(
         }
     };
     let mut config = builder
-        .with_single_cert(own.chain, own.key)
+        .with_single_cert(chain, key)
         .context("`cert` and `key` under [remote] cannot be used together")?;
     config.alpn_protocols = vec![b"h2".into()];
     // A resumed session would skip the check that its client's certificate is still valid.
     (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
-    Ok((config, own.ca_pem))
+    Ok((config, ca_pem))
 }
 
 fn pem(file: &Path) -> anyhow::Result<Vec<u8>> {

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::io;
 
-use cavvy_proto::v1::{self, PendingApproval, preview_request};
+use cavvy_proto::v1::{self, Follow, PendingApproval, preview_request};
 use futures_util::stream::BoxStream;
 
 use super::account::Account;
 use super::caller::Caller;
-use super::refusal::Refusal;
+use super::refusal::{Refusal, no_turn};
 use super::submission::Submission;
 
 /// A backend's answer to a call.
@@ -47,7 +47,11 @@ pub trait Backend: Send + Sync + 'static {
         file: Input,
     ) -> Result<v1::Session>;
 
-    async fn attach(&self, session: Self::Session, how: Attachment) -> Result<Items<v1::Event>>;
+    async fn attach(
+        &self,
+        session: Self::Session,
+        request: v1::AttachRequest,
+    ) -> Result<Items<v1::Event>>;
     /// Cancels one turn, or all.
     async fn cancel(&self, session: Self::Session, turn: Option<u32>)
     -> Result<v1::CancelResponse>;
@@ -103,7 +107,7 @@ pub trait Backend: Send + Sync + 'static {
         harness: String,
         env: HashMap<String, String>,
     ) -> Result<Items<v1::InstallProgress>>;
-    async fn shutdown(&self);
+    async fn shut_down(&self);
 }
 
 /// A turn that has been accepted, and its events.
@@ -113,23 +117,32 @@ pub struct TurnStream {
     pub events: Items<v1::Event>,
 }
 
-/// Which of a session's events an attached client gets.
-pub struct Attachment {
-    pub from_seq: u64,
-    pub follow: Follow,
-    /// The only turn that it wants, if there is one.
-    pub turn: Option<u32>,
-    /// Whether it replies to the session's requests.
-    pub serve: bool,
+/// Where a client's stream of events ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Until {
+    Seq(u64),
+    EndOfTurn(u32),
+    Closed,
 }
 
-/// Where an attached client's stream ends: at the last stored event, the turn's end, or the
-/// session's close.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Follow {
-    Stored,
-    Turn,
-    Session,
+impl Until {
+    /// The end that a request asks for, in a session that has accepted `turns` and ended
+    /// `finished` of them. `None` stands for the last event that is stored now.
+    pub fn of(
+        request: &v1::AttachRequest,
+        id: &str,
+        turns: u32,
+        finished: u32,
+    ) -> Result<Option<Self>> {
+        Ok(match (request.turn, request.follow()) {
+            (0, Follow::Session) => Some(Self::Closed),
+            (0, Follow::Unspecified) if finished < turns => Some(Self::EndOfTurn(finished + 1)),
+            (0, _) => None,
+            (turn, _) if turn > turns => return Err(no_turn(id, "no turn", turn)),
+            (turn, Follow::None) if turn > finished => None,
+            (turn, _) => Some(Self::EndOfTurn(turn)),
+        })
+    }
 }
 
 /// The field of a preview that names its session.

@@ -72,6 +72,10 @@ pub fn ambiguous(name: &str) -> Refusal {
     Refusal::invalid(format!("several sessions' ids begin with {name}; give more of it"))
 }
 
+pub fn no_turn(session: &str, what: &str, turn: u32) -> Refusal {
+    Refusal::new(Reason::SessionNotFound, format!("the session {session} has {what} {turn}"))
+}
+
 pub fn no_running_turn() -> Refusal {
     let message = "no turn of the session is running, so the message was not taken; send it with `cavvy resume`";
     Refusal::new(Reason::NoRunningTurn, message)

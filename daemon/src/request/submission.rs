@@ -9,6 +9,7 @@ use super::refusal::Refusal;
 /// The format of the handles that this release writes.
 pub const HANDLE_VERSION: u32 = 1;
 const MAX_KEY: usize = 256;
+const MAX_PROMPT: usize = 1 << 20;
 
 /// What the calls that open a session or add a turn have in common. It has not been checked.
 pub struct Submission {
@@ -57,4 +58,21 @@ pub fn check_idempotency_key(key: &str) -> Result<(), Refusal> {
         return Err(Refusal::invalid(format!("an idempotency key may have {MAX_KEY} bytes")));
     }
     Ok(())
+}
+
+pub fn check_prompt(prompt: &str) -> Result<(), Refusal> {
+    let too_large =
+        "the prompt is larger than 1 MiB; put the material in a file that the agent can read";
+    Refusal::check([
+        (prompt.trim().is_empty(), "the prompt is empty; say what the agent should do"),
+        (prompt.len() > MAX_PROMPT, too_large),
+    ])
+}
+
+pub fn check_command(argv: &[String]) -> Result<(), Refusal> {
+    let has_nul = argv.iter().any(|word| word.contains('\0'));
+    Refusal::check([
+        (argv.first().is_none_or(String::is_empty), "the command is empty; name a program"),
+        (has_nul, "the command has a NUL character, which no program can be given"),
+    ])
 }

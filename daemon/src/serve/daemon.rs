@@ -16,7 +16,6 @@ use crate::api;
 use crate::config::{Loaded, Presence};
 use crate::fleet::runner::{self, JoinFlags};
 use crate::session::Sessions;
-use crate::session::backend::LocalBackend;
 use crate::state::State;
 use crate::systemd::activation::ActivatedSocket;
 use crate::systemd::manager::ServiceManager;
@@ -62,9 +61,9 @@ pub async fn serve(
     let (listener, _socket_lock) = listen(activated, &socket, &listeners)?;
     sessions.start().await?;
     let stop = CancellationToken::new();
-    let (backend, measured) = (LocalBackend(sessions.clone()), sessions.clone());
+    let measured = sessions.clone();
     let services = api::Services {
-        routes: api::routes(backend, listeners.tokens.clone(), listeners.description()),
+        routes: api::routes(sessions.clone(), listeners.tokens.clone(), listeners.description()),
         metrics: Arc::new(move || crate::metrics::render(measured.load())),
         draining: sessions.shutdown().draining.clone(),
         alpn: None,

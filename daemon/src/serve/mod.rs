@@ -59,7 +59,7 @@ fn listen(
 ) -> anyhow::Result<(UnixListener, Option<api::socket::SocketLock>)> {
     match activated {
         Some(activated) => Ok((UnixListener::from_std(activated.listener)?, None)),
-        None => api::socket::bind(socket, listeners.group())
+        None => api::socket::bind(socket, listeners.group)
             .map(|(listener, socket_lock)| (listener, Some(socket_lock))),
     }
 }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
-use cavvy_proto::v1::SessionState;
+use cavvy_proto::v1::{CancelResponse, SessionState};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
@@ -15,8 +15,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::capacity::Capacity;
 use super::data::SessionData;
-use super::handle::{Command, SessionHandle, Submission};
-use super::request::{Accepted, Cancelled, MAX_TITLE};
+use super::handle::{Command, PlannedRequest, SessionHandle};
+use super::request::{Accepted, MAX_TITLE};
 use super::{cleanup, evictions};
 use crate::execute::job::{Job, Slot, TurnTask};
 use crate::execute::worker::Worker;
@@ -150,7 +150,7 @@ impl Actor {
     async fn handle_command(&mut self, command: Command) {
         // A caller that has left needs no reply.
         match command {
-            Command::Submit(submission, reply) => drop(reply.send(self.submit(*submission).await)),
+            Command::Submit(request, reply) => drop(reply.send(self.submit(*request).await)),
             Command::Cancel(turn, reply) => {
                 drop(reply.send(self.exists().map(|()| self.cancel(turn))))
             }
@@ -173,7 +173,7 @@ impl Actor {
 
     async fn submit(
         &mut self,
-        Submission { plan, parent, task, keep_open, receipt }: Submission,
+        PlannedRequest { plan, parent, task, keep_open, receipt }: PlannedRequest,
     ) -> Result<Accepted, Refusal> {
         self.exists()?;
         if self.draining.is_cancelled() {
@@ -243,9 +243,9 @@ impl Actor {
             .map_err(|_| full("turns are waiting; try again later, or raise max_queued"))
     }
 
-    fn cancel(&mut self, which: Option<u32>) -> Cancelled {
+    fn cancel(&mut self, which: Option<u32>) -> CancelResponse {
         let chosen = |turn: u32| which.is_none_or(|which| which == turn);
-        let mut cancelled = Cancelled::default();
+        let mut cancelled = CancelResponse::default();
         if let Phase::Running { turn, cancel, .. } = &self.phase
             && chosen(*turn)
         {

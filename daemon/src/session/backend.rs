@@ -6,68 +6,72 @@ use std::path::PathBuf;
 use bytes::Bytes;
 use cavvy_files::Step;
 use cavvy_proto::v1::event::Kind;
-use cavvy_proto::v1::{self, PendingApproval, preview_request};
+use cavvy_proto::v1::{self, PendingApproval, SessionState, preview_request};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::StreamReader;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::intake::Submitted;
-use super::request::{Cancelled, Request, Sender, apply, undo};
+use super::queries::{page_after, page_size, page_start};
+use super::registry::run_to_completion;
+use super::request::{Request, Sender, apply, undo};
 use super::{Sessions, approvals, describe, harnesses, watch};
 use crate::blocking::blocking;
 use crate::events::change_kind;
 use crate::harness::command::CallerStreams;
+use crate::history::memory::Memory;
 use crate::plan::workdir;
 use crate::request::account::Account;
-use crate::request::backend::{
-    Attachment, Backend, Input, Items, Result, TurnStream, empty_preview,
-};
+use crate::request::backend::{Backend, Input, Items, Result, TurnStream, empty_preview};
 use crate::request::caller::Caller;
 use crate::request::options::api::{no_fleet, slim};
+use crate::request::refusal::{Refusal, no_running_turn};
 use crate::request::submission::Submission;
 
-/// The backend of a daemon, which runs the turns itself.
-pub struct LocalBackend(pub Sessions);
+const MAX_SAY: usize = 64 << 10;
 
-impl LocalBackend {
-    async fn submit(&self, submission: Submission) -> Result<Submitted> {
-        self.0.submit(Request::new(submission, Sender::Client)?.0).await
+impl Sessions {
+    async fn submit_for_client(&self, submission: Submission) -> Result<Submitted> {
+        self.submit(Request::new(submission, Sender::Client)?.0).await
     }
 
     async fn check_workdir(&self, caller: &Caller, path: &str) -> Result<()> {
-        self.0.refresh().await?;
-        workdir::admit(self.0.config(), caller, path).await
+        self.refresh().await?;
+        workdir::admit(self.config(), caller, path).await
     }
 }
 
 #[tonic::async_trait]
-impl Backend for LocalBackend {
+impl Backend for Sessions {
     /// Its whole id.
     type Session = String;
 
     async fn find(&self, account: &Account, name: &str) -> Result<String> {
-        self.0.resolve(account, name).await
+        if self.is_live_for(account, name) {
+            return Ok(name.into());
+        }
+        Ok(self.record_for(account, name).await?.id.into())
     }
 
     async fn create_session(&self, submission: Submission) -> Result<v1::Session> {
-        describe::with_memory(&self.0, &self.submit(submission).await?.session).await
+        self.get_session(self.submit_for_client(submission).await?.session).await
     }
 
     async fn send_turn(&self, submission: Submission) -> Result<v1::SendTurnResponse> {
-        let Submitted { session, turn, .. } = self.submit(submission).await?;
+        let Submitted { session, turn, .. } = self.submit_for_client(submission).await?;
         Ok(v1::SendTurnResponse { session, turn })
     }
 
     async fn stream_turn(&self, submission: Submission) -> Result<TurnStream> {
-        let Submitted { session, turn, cursor, .. } = self.submit(submission).await?;
+        let Submitted { session, turn, cursor, .. } = self.submit_for_client(submission).await?;
         Ok(TurnStream { session, turn, events: cursor.serving().into_stream() })
     }
 
     async fn exec(&self, submission: Submission, mut input: Input) -> Result<TurnStream> {
         let (request, terminal) = Request::new(submission, Sender::Client)?;
         let CallerStreams { stdin, output } = terminal.expect("the work of an exec is a command");
-        let Submitted { session, turn, cursor, repeated } = self.0.submit(request).await?;
+        let Submitted { session, turn, cursor, repeated } = self.submit(request).await?;
         let feeder = AbortOnDropHandle::new(tokio::spawn(async move {
             while let Some(Ok(bytes)) = input.next().await {
                 // Input that the command no longer reads is dropped.
@@ -102,43 +106,69 @@ impl Backend for LocalBackend {
         no_fleet(start.runner.is_empty())?;
         self.check_workdir(&caller, &start.workdir).await?;
         let file = StreamReader::new(file.map_ok(Bytes::from));
-        self.0.import(start.workdir, caller.account.id, None, file).await.map(describe::session)
+        self.import(start.workdir, caller.account.id, None, file).await
     }
 
-    async fn attach(&self, session: String, how: Attachment) -> Result<Items<v1::Event>> {
-        let cursor = self.0.attach(&session, how.from_seq, how.follow, how.turn).await?;
-        Ok(if how.serve { cursor.serving() } else { cursor }.into_stream())
+    async fn attach(
+        &self,
+        session: String,
+        request: v1::AttachRequest,
+    ) -> Result<Items<v1::Event>> {
+        let cursor = self.cursor(&session, &request).await?;
+        Ok(if request.serve { cursor.serving() } else { cursor }.into_stream())
     }
 
     async fn cancel(&self, session: String, turn: Option<u32>) -> Result<v1::CancelResponse> {
-        let Cancelled { ended, withdrawn } = self.0.cancel(&session, turn).await?;
-        Ok(v1::CancelResponse { ended, withdrawn })
+        self.handle(&session).await?.cancel(turn).await
     }
 
     async fn say(&self, session: String, text: String) -> Result<v1::SayResponse> {
-        Ok(v1::SayResponse { turn: self.0.say(&session, text).await? })
+        if text.trim().is_empty() || text.len() > MAX_SAY {
+            return Err(Refusal::invalid("the message must not be empty, and may have 64 KiB"));
+        }
+        let handle = self.handle(&session).await?;
+        let running = || handle.status.borrow().enforcer.upgrade().filter(|it| it.is_open());
+        // A turn that was just accepted takes messages from its first event on.
+        let last_seq = handle.status.borrow().last_seq;
+        if running().is_none() {
+            handle
+                .until(|status| status.state != SessionState::Running || status.last_seq > last_seq)
+                .await;
+        }
+        let enforcer = running().ok_or_else(no_running_turn)?;
+        let turn = run_to_completion(async move { enforcer.say(text).await }).await?;
+        Ok(v1::SayResponse { turn })
     }
 
     async fn close_session(&self, session: String) -> Result<v1::Session> {
-        self.0.close(&session).await?;
+        self.handle(&session).await?.close().await?;
         self.get_session(session).await
     }
 
     async fn detach_session(&self, session: String) -> Result<v1::Handle> {
-        self.0.detach(&session).await?;
-        Ok(describe::handle(&self.0.get(&session).await?.record))
+        self.handle(&session).await?.release().await?;
+        Ok(describe::handle(&self.record(&session).await?))
     }
 
     async fn delete_session(&self, session: String, force: bool) -> Result<String> {
-        self.0.remove(&session, force).await
+        self.remove(&session, force).await
     }
 
     async fn get_session(&self, session: String) -> Result<v1::Session> {
-        describe::with_memory(&self.0, &session).await
+        let record = self.record(&session).await?;
+        let (id, session) = (record.id.clone(), self.describe(record));
+        let recalled = std::mem::take(&mut *Memory::load(self.journal(), &id).await?.state());
+        Ok(v1::Session {
+            labels: recalled.labels.into_iter().collect(),
+            tasks: recalled.tasks.into_iter().map(v1::Task::from).collect(),
+            goal: recalled.goal,
+            parent: recalled.parent,
+            ..session
+        })
     }
 
     async fn export_session(&self, session: String) -> Result<Items<v1::ExportChunk>> {
-        let pieces = ReceiverStream::new(self.0.export(&session).await?);
+        let pieces = ReceiverStream::new(self.export(&session).await?);
         Ok(pieces.map_ok(|data| v1::ExportChunk { data }).boxed())
     }
 
@@ -147,7 +177,7 @@ impl Backend for LocalBackend {
         session: String,
         request: v1::ListFilesRequest,
     ) -> Result<v1::ListFilesResponse> {
-        self.0.files(&session, request.turn, &request.page).await
+        self.files(&session, request.turn, &request.page).await
     }
 
     async fn diff(
@@ -155,7 +185,7 @@ impl Backend for LocalBackend {
         session: String,
         request: v1::DiffRequest,
     ) -> Result<Items<v1::FileChange>> {
-        self.0.diff(v1::DiffRequest { session, ..request }).await
+        self.changes(v1::DiffRequest { session, ..request }).await
     }
 
     async fn preview(
@@ -179,7 +209,13 @@ impl Backend for LocalBackend {
             left_out: true,
             ..Default::default()
         };
-        let preview = self.0.preview(&session, request).await?;
+        let (handle, sessions) = (self.handle(&session).await?, self.clone());
+        // A stage that it mounts must be unmounted before the session's next turn.
+        let preview = run_to_completion(async move {
+            sessions.refresh().await?;
+            handle.preview(request).await
+        })
+        .await?;
         let changes = preview.steps.into_iter().map(planned);
         Ok(stream::iter(changes.chain(preview.withheld.into_iter().map(left_out))).map(Ok).boxed())
     }
@@ -189,16 +225,22 @@ impl Backend for LocalBackend {
         account: &Account,
         request: v1::ListSessionsRequest,
     ) -> Result<v1::ListSessionsResponse> {
-        let (page, next_page) = self.0.list(account, &request.page, request.page_size).await?;
-        let mut sessions: Vec<_> = page.into_iter().map(describe::session).collect();
+        let (after, size) = (page_start(&request.page)?, page_size(request.page_size));
+        let mut records = self.journal().sessions(account, after, size + 1).await?;
+        let more = records.len() > size as usize;
+        records.truncate(size as usize);
+        let next_page =
+            records.last().filter(|_| more).map(|last| page_after(last.updated, &last.id));
+        let mut sessions: Vec<_> =
+            records.into_iter().map(|record| self.describe(record)).collect();
         sessions.iter_mut().flat_map(|session| &mut session.options).for_each(slim);
         Ok(v1::ListSessionsResponse { sessions, next_page: next_page.unwrap_or_default() })
     }
 
     async fn list_approvals(&self, account: &Account, name: &str) -> Result<Vec<PendingApproval>> {
         let session = if name.is_empty() { None } else { Some(self.find(account, name).await?) };
-        let mut waiting = self.0.pending().approvals(session.as_deref());
-        waiting.retain(|pending| self.0.is_live_for(account, &pending.session));
+        let mut waiting = self.pending().approvals(session.as_deref());
+        waiting.retain(|pending| self.is_live_for(account, &pending.session));
         Ok(waiting)
     }
 
@@ -208,34 +250,34 @@ impl Backend for LocalBackend {
         by: String,
         request: v1::AnswerApprovalRequest,
     ) -> Result<v1::AnswerApprovalResponse> {
-        approvals::answer(&self.0, |session| self.0.is_live_for(account, session), by, request)
+        approvals::answer(self, |session| self.is_live_for(account, session), by, request)
     }
 
     async fn reply(&self, account: &Account, request: v1::ReplyRequest) -> Result<()> {
-        approvals::reply(&self.0, |session| self.0.is_live_for(account, session), request)
+        approvals::reply(self, |session| self.is_live_for(account, session), request)
     }
 
     async fn get_storage(&self, account: &Account) -> Result<v1::Storage> {
-        self.0.storage(account).await
+        self.storage(account).await
     }
 
     async fn prune_storage(&self, account: Account) -> Result<v1::StorageSizes> {
-        self.0.prune(account).await
+        self.prune(account).await
     }
 
     async fn watch(&self, caller: Caller, request: v1::WatchRequest) -> Result<Items<v1::Event>> {
         self.check_workdir(&caller, &request.path).await?;
-        watch::stream(&self.0, request).await
+        watch::stream(self, request).await
     }
 
     async fn doctor(&self, caller: Caller, variables: Vec<String>) -> Result<Vec<v1::Check>> {
-        self.0.refresh().await?;
-        Ok(crate::doctor::run_checks(self.0.launcher(), caller, &variables).await)
+        self.refresh().await?;
+        Ok(crate::doctor::run_checks(self.launcher(), caller, &variables).await)
     }
 
     async fn list_harnesses(&self, caller: Caller) -> Result<Vec<v1::Harness>> {
-        self.0.refresh().await?;
-        let sessions = self.0.clone();
+        self.refresh().await?;
+        let sessions = self.clone();
         Ok(blocking(move || harnesses::list(&sessions, &caller)).await)
     }
 
@@ -245,11 +287,11 @@ impl Backend for LocalBackend {
         harness: String,
         env: HashMap<String, String>,
     ) -> Result<Items<v1::InstallProgress>> {
-        self.0.refresh().await?;
-        harnesses::install(self.0.clone(), caller, &harness, env)
+        self.refresh().await?;
+        harnesses::install(self.clone(), caller, &harness, env)
     }
 
-    async fn shutdown(&self) {
-        self.0.halt().await;
+    async fn shut_down(&self) {
+        self.halt().await;
     }
 }

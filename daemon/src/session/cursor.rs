@@ -11,16 +11,8 @@ use super::handle::SessionHandle;
 use crate::enforce::Responder;
 use crate::execute::Status;
 use crate::journal::Row;
-use crate::request::backend::Items;
+use crate::request::backend::{Items, Until};
 use crate::request::refusal::{Refusal, not_found};
-
-/// Where a cursor ends.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Until {
-    Seq(u64),
-    EndOfTurn(u32),
-    Closed,
-}
 
 /// A client's position in a session's events. It waits for new ones until it reaches its end.
 pub struct Cursor {

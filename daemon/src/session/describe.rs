@@ -1,12 +1,10 @@
 //! A session in the form that clients see.
 
-use cavvy_proto::v1;
+use cavvy_proto::v1::{self, SessionState};
 
 use super::Sessions;
-use super::queries::Summary;
 use crate::journal::Record;
 use crate::request::options::api as options;
-use crate::request::refusal::Refusal;
 use crate::request::submission::HANDLE_VERSION;
 
 pub fn handle(record: &Record) -> v1::Handle {
@@ -24,40 +22,38 @@ pub fn handle(record: &Record) -> v1::Handle {
     }
 }
 
-/// A session with all that it remembers.
-pub async fn with_memory(sessions: &Sessions, name: &str) -> Result<v1::Session, Refusal> {
-    let summary = sessions.get(name).await?;
-    let memory = sessions.memory(&summary.record.id).await?;
-    let recalled = std::mem::take(&mut *memory.state());
-    Ok(v1::Session {
-        labels: recalled.labels.into_iter().collect(),
-        tasks: recalled.tasks.into_iter().map(v1::Task::from).collect(),
-        goal: recalled.goal,
-        parent: recalled.parent,
-        ..session(summary)
-    })
-}
-
-pub fn session(Summary { record, state }: Summary) -> v1::Session {
-    let handle = Some(handle(&record));
-    v1::Session {
-        id: record.id.into(),
-        creator: record.creator.to_string(),
-        state: state.into(),
-        options: Some(v1::SessionOptions {
-            workdir: record.workdir.into(),
-            ..options::to_api(record.options)
-        }),
-        title: record.title,
-        created: Some(record.created.into()),
-        updated: Some(record.updated.into()),
-        turns: record.turns,
-        last_seq: record.last_seq,
-        last_stop_reason: record.last_stop.into(),
-        cost: record.cost.total(),
-        cost_estimated: record.cost.is_estimate(),
-        forked_from: record.forked_from.map(String::from).unwrap_or_default(),
-        handle,
-        ..v1::Session::default()
+impl Sessions {
+    /// A stored session with its current state and cost, and without its memory.
+    pub(super) fn describe(&self, mut record: Record) -> v1::Session {
+        let mut state = SessionState::Closed;
+        if let Some(handle) = self.loaded(&record.id) {
+            let status = handle.status.borrow();
+            let (turn, cost) = status.running_cost;
+            if turn > record.finished {
+                record.cost = cost;
+            }
+            state = status.state;
+        }
+        let handle = Some(handle(&record));
+        v1::Session {
+            id: record.id.into(),
+            creator: record.creator.to_string(),
+            state: state.into(),
+            options: Some(v1::SessionOptions {
+                workdir: record.workdir.into(),
+                ..options::to_api(record.options)
+            }),
+            title: record.title,
+            created: Some(record.created.into()),
+            updated: Some(record.updated.into()),
+            turns: record.turns,
+            last_seq: record.last_seq,
+            last_stop_reason: record.last_stop.into(),
+            cost: record.cost.total(),
+            cost_estimated: record.cost.is_estimate(),
+            forked_from: record.forked_from.map(String::from).unwrap_or_default(),
+            handle,
+            ..v1::Session::default()
+        }
     }
 }

@@ -4,22 +4,19 @@ use std::path::PathBuf;
 
 use cavvy_files::{Change, Diff, Extent, Patch, PatchOptions, PatchPiece, RepositoryLayout};
 use cavvy_proto::v1::{self, FileChange};
-use futures_util::stream::{self, BoxStream};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::Sessions;
 use crate::blocking::blocking;
 use crate::events;
 use crate::journal::{Action, PastTurn, Record};
 use crate::plan::protection::ProtectionOptions;
+use crate::request::backend::Items;
 use crate::request::ids::SessionId;
 use crate::request::refusal::Refusal;
 
 /// As long as a path can be.
 const MAX_PREFIX_BYTES: usize = 4096;
-
-/// The stream of file changes that answers a diff request.
-pub type FileChanges = BoxStream<'static, Result<FileChange, Refusal>>;
 
 /// One request for a session's changes.
 #[derive(Clone)]
@@ -35,8 +32,8 @@ struct Query {
 
 impl Sessions {
     /// The net changes of one turn, or of the whole session.
-    pub async fn diff(&self, request: v1::DiffRequest) -> Result<FileChanges, Refusal> {
-        let (data, record) = (self.data(), self.find(&request.session).await?.record());
+    pub async fn changes(&self, request: v1::DiffRequest) -> Result<Items<FileChange>, Refusal> {
+        let (data, record) = (self.data(), self.handle(&request.session).await?.record());
         self.refresh().await?;
         data.config.get().host.check_workdir(&record.workdir)?;
         let is_staged = record.is_staged();
@@ -95,7 +92,7 @@ impl Sessions {
     }
 
     /// A turn's list from the journal, a page at a time.
-    async fn listed(&self, session: SessionId, turn: u32) -> Result<FileChanges, Refusal> {
+    async fn listed(&self, session: SessionId, turn: u32) -> Result<Items<FileChange>, Refusal> {
         let first = self.files(&session, turn, "").await?;
         let rest = stream::try_unfold(
             (self.clone(), session, first.next_page),
@@ -115,7 +112,7 @@ impl Sessions {
 }
 
 impl Query {
-    async fn turn(self, turn: u32) -> Result<FileChanges, Refusal> {
+    async fn turn(self, turn: u32) -> Result<Items<FileChange>, Refusal> {
         // The journal has only the short diffs of ordinary files.
         if (self.patch.is_some() || self.extent == Extent::All)
             && let Some(kept) = self.kept(&[turn]).await?
@@ -130,7 +127,7 @@ impl Query {
     }
 
     /// The sum of these turns, if the store has them all.
-    async fn kept(&self, turns: &[u32]) -> Result<Option<FileChanges>, Refusal> {
+    async fn kept(&self, turns: &[u32]) -> Result<Option<Items<FileChange>>, Refusal> {
         let Self { id, files, folders, extent, .. } = self;
         let changes = match self.patch.clone() {
             Some(options) => {
@@ -158,11 +155,11 @@ fn checked(
     Ok(RepositoryLayout { prefix, sha256 })
 }
 
-fn list(changes: Vec<Change>) -> FileChanges {
+fn list(changes: Vec<Change>) -> Items<FileChange> {
     stream::iter(changes).map(events::file_change).map(Ok).boxed()
 }
 
-fn pieces(patch: Patch) -> FileChanges {
+fn pieces(patch: Patch) -> Items<FileChange> {
     let next = |mut patch: Patch| async move {
         Ok::<_, Refusal>(patch.next().await?.map(|piece| (message(piece), patch)))
     };

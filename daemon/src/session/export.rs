@@ -75,7 +75,7 @@ impl Sessions {
         &self,
         name: &str,
     ) -> Result<mpsc::Receiver<Result<Vec<u8>, Refusal>>, Refusal> {
-        let handle = self.find(name).await?;
+        let handle = self.handle(name).await?;
         let checkpoint = handle.checkpoint().await?;
         let (pieces, stream) = mpsc::channel(2);
         let sessions = self.clone();

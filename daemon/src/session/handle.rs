@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use cavvy_proto::v1::SessionState;
+use cavvy_proto::v1::{CancelResponse, SessionState};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::request::{Accepted, Cancelled, Request, RequestKind, Sender};
+use super::request::{Accepted, Request, RequestKind, Sender};
 use crate::enforce::ParentTurn;
 use crate::execute::job::TurnTask;
 use crate::execute::restore::{FileOperation, FileRequest, Preview};
@@ -19,16 +19,16 @@ use crate::plan::{Plan, Planner};
 use crate::request::account::CallerId;
 use crate::request::caller::Caller;
 use crate::request::ids::SessionId;
-use crate::request::refusal::{Reason, Refusal, busy, not_found, runs_no_commands};
+use crate::request::refusal::{Refusal, busy, no_turn, not_found, runs_no_commands};
 
 /// The channel on which the actor answers a [`Command`].
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
 /// What a session's actor is asked to do.
 pub enum Command {
-    Submit(Box<Submission>, Reply<Accepted>),
+    Submit(Box<PlannedRequest>, Reply<Accepted>),
     /// Cancels one turn, or all.
-    Cancel(Option<u32>, Reply<Cancelled>),
+    Cancel(Option<u32>, Reply<CancelResponse>),
     /// Closes the session once its turns have ended. The reply is the number of the last.
     Release(Reply<u32>),
     Checkpoint(Reply<Arc<Checkpoint>>),
@@ -39,7 +39,7 @@ pub enum Command {
 }
 
 /// A request that has been planned. Without a task it only opens the session.
-pub struct Submission {
+pub struct PlannedRequest {
     pub plan: Plan,
     pub parent: Option<ParentTurn>,
     pub task: Option<TurnTask>,
@@ -140,7 +140,7 @@ impl SessionHandle {
         if abandoned.is_cancelled() && receipt.is_none() {
             return Err(Refusal::invalid("the caller left before the request was accepted"));
         }
-        self.enqueue(Submission { plan, parent, task, keep_open: Some(keep), receipt }).await
+        self.enqueue(PlannedRequest { plan, parent, task, keep_open: Some(keep), receipt }).await
     }
 
     async fn submit_file_request(
@@ -152,7 +152,7 @@ impl SessionHandle {
         // The turn checks again when it runs. Checking here turns most conflicts into refusals, and
         // not failed turns.
         operation.check(&preview.unwrap_or_default().steps)?;
-        self.enqueue(Submission {
+        self.enqueue(PlannedRequest {
             plan,
             parent: None,
             task: Some(TurnTask::Files(operation)),
@@ -192,19 +192,25 @@ impl SessionHandle {
         Ok((operation, plan, preview))
     }
 
-    async fn enqueue(&self, submission: Submission) -> Result<Accepted, Refusal> {
-        self.ask(|reply| Command::Submit(Box::new(submission), reply)).await
+    async fn enqueue(&self, request: PlannedRequest) -> Result<Accepted, Refusal> {
+        self.ask(|reply| Command::Submit(Box::new(request), reply)).await
     }
 
     /// Returns once the turns that were running have ended.
-    pub async fn cancel(&self, turn: Option<u32>) -> Result<Cancelled, Refusal> {
+    pub async fn cancel(&self, turn: Option<u32>) -> Result<CancelResponse, Refusal> {
         if let Some(turn) = turn.filter(|turn| *turn > self.latest().0.turns) {
-            return Err(no_turn(self, turn, "no turn"));
+            return Err(no_turn(&self.id, "no turn", turn));
         }
         let cancelled = self.ask(|reply| Command::Cancel(turn, reply)).await?;
         let last = cancelled.ended.last().copied().unwrap_or(0);
         self.until(|status| status.finished >= last).await;
         Ok(cancelled)
+    }
+
+    /// Cancels all turns, and lets the session close.
+    pub async fn close(&self) -> Result<(), Refusal> {
+        self.cancel(None).await?;
+        self.release().await
     }
 
     /// Lets the session close. If it has no turn to finish first, it is closed on return.
@@ -219,7 +225,13 @@ impl SessionHandle {
         Ok(())
     }
 
+    /// Ends the session's turns, and records as interrupted those up to `turn` that it never had.
+    /// A hub may have ended some by itself, and the numbers have to agree.
     pub async fn skip_to(&self, turn: u32) -> Result<(), Refusal> {
+        if self.status.borrow().finished >= turn {
+            return Ok(());
+        }
+        self.cancel(None).await?;
         let _one_at_a_time = self.intake.lock().await;
         let record = self.ask(|reply| Command::Skip(turn, reply)).await?;
         self.latest().0 = record;
@@ -244,8 +256,4 @@ impl SessionHandle {
         self.inbox.send(command(reply)).await.map_err(|_| Refusal::shutting_down())?;
         answer.await.map_err(|_| Refusal::shutting_down())?
     }
-}
-
-pub fn no_turn(handle: &SessionHandle, turn: u32, what: &str) -> Refusal {
-    Refusal::new(Reason::SessionNotFound, format!("the session {} has {what} {turn}", handle.id))
 }

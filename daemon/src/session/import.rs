@@ -15,7 +15,6 @@ use tokio::time::Instant;
 
 use super::data::SessionData;
 use super::export::{ExportRecord, MAGIC, MAX_FILE, MAX_RECORD, Manifest, Part, VERSION};
-use super::queries::Summary;
 use super::registry::run_to_completion;
 use super::request::{HubIdentity, MAX_TITLE};
 use super::{Sessions, cleanup};
@@ -44,7 +43,7 @@ impl Sessions {
         creator: CallerId,
         identity: Option<HubIdentity>,
         file: impl AsyncRead + Send + Unpin + 'static,
-    ) -> Result<Summary, Refusal> {
+    ) -> Result<v1::Session, Refusal> {
         let sessions = self.clone();
         run_to_completion(async move {
             let workdir = workdir::find(workdir, sessions.config()).await?;
@@ -70,7 +69,7 @@ impl Sessions {
                 return Err(refusal);
             }
             cleanup::measure(data.clone(), id.clone()).await;
-            sessions.get(&id).await
+            Ok(sessions.describe(sessions.record(&id).await?))
         })
         .await
     }

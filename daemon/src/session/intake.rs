@@ -7,27 +7,26 @@ use std::time::SystemTime;
 use cavvy_proto::v1::StopReason;
 use cavvy_sandbox::Isolation;
 
-use super::cursor::{Cursor, Until};
+use super::cursor::Cursor;
 use super::handle::SessionHandle;
 use super::registry::run_to_completion;
 use super::request::{Accepted, HubIdentity, Request, RequestKind, Sender};
 use super::{Sessions, cleanup};
 use crate::blocking::blocking;
 use crate::execute::Work;
-use crate::execute::restore::{FileRequest, Preview};
+use crate::execute::restore::FileRequest;
 use crate::harness::{COMMAND, ProgramSearch};
 use crate::history::memory;
 use crate::journal::{Conversation, Cost, Receipt, Record};
 use crate::plan::{options, workdir};
 use crate::request::account::{Account, CallerId};
+use crate::request::backend::{Backend, Until};
 use crate::request::caller::Caller;
 use crate::request::ids::{SessionId, WorkdirPath};
 use crate::request::options::Options;
 use crate::request::refusal::{Reason, Refusal, keeps_its_workdir};
-use crate::request::submission::{NativeHandle, Source};
+use crate::request::submission::{NativeHandle, Source, check_command, check_prompt};
 use crate::text::sample;
-
-const MAX_PROMPT: usize = 1 << 20;
 
 /// An accepted request: its session, its turn, and a cursor over that turn's events.
 pub struct Submitted {
@@ -70,17 +69,6 @@ impl Sessions {
         .await
     }
 
-    /// What an undo or an apply would do now.
-    pub async fn preview(&self, name: &str, request: FileRequest) -> Result<Preview, Refusal> {
-        let (handle, sessions) = (self.find(name).await?, self.clone());
-        // A stage that it mounts must be unmounted before the session's next turn.
-        run_to_completion(async move {
-            sessions.refresh().await?;
-            handle.preview(request).await
-        })
-        .await
-    }
-
     async fn find_by_receipt(
         &self,
         account: &Account,
@@ -99,7 +87,7 @@ impl Sessions {
             );
             return Err(Refusal::new(Reason::IdempotencyConflict, message));
         }
-        let handle = self.find(&session).await?;
+        let handle = self.handle(&session).await?;
         let from_seq = self.start_of(&handle, turn).await?;
         Ok(Some((handle, Accepted { turn, from_seq })))
     }
@@ -145,7 +133,7 @@ impl Sessions {
         let path = match (&request.source, &request.workdir) {
             (Source::New, None) => return Ok(()),
             (_, Some(path)) => path.clone(),
-            (Source::NativeHandle(token), None) => token.workdir.clone(),
+            (Source::NativeHandle(native), None) => native.workdir.clone(),
             (Source::Session(name) | Source::Exactly(name), None) => {
                 self.find_for(caller, name).await?.record().workdir.into()
             }
@@ -154,7 +142,7 @@ impl Sessions {
     }
 
     async fn find_for(&self, caller: &Caller, name: &str) -> Result<Arc<SessionHandle>, Refusal> {
-        self.find(&self.resolve(&caller.account, name).await?).await
+        self.handle(&self.find(&caller.account, name).await?).await
     }
 
     /// Refuses a local turn in a hub's session. The hub numbers the turns, and would take this one
@@ -176,7 +164,7 @@ impl Sessions {
         workdir: Option<WorkdirPath>,
     ) -> Result<(Arc<SessionHandle>, bool), Refusal> {
         if let Sender::Parent(parent) = &request.sender {
-            let creator = self.find(&parent.enforcer.context.session).await?.creator();
+            let creator = self.handle(&parent.enforcer.context.session).await?.creator();
             let options =
                 Options { harness: request.changes.options.harness.clone(), ..Options::default() };
             let workdir = workdir.unwrap_or_else(|| parent.enforcer.context.workdir.clone());
@@ -195,18 +183,14 @@ impl Sessions {
                 };
                 let record =
                     self.new_record(workdir, harness, request.caller.search_path()).await?;
-                return Ok((
-                    self.spawn_actor(
-                        self.with_hub_identity(Record { creator, ..record }, identity),
-                    ),
-                    true,
-                ));
+                let record = self.with_hub_identity(Record { creator, ..record }, identity);
+                return Ok((self.spawn_actor(record), true));
             }
             Source::Session(name) | Source::Exactly(name) => self.find_for(caller, name).await?,
-            Source::NativeHandle(token) => match self.session_of(&caller.account, token).await? {
-                Some(record) => self.find(&record.id).await?,
+            Source::NativeHandle(native) => match self.session_of(&caller.account, native).await? {
+                Some(record) => self.handle(&record.id).await?,
                 None => {
-                    let record = self.record_for_native_handle(token, workdir).await?;
+                    let record = self.record_for_native_handle(native, workdir).await?;
                     return Ok((self.spawn_actor(Record { creator, ..record }), true));
                 }
             },
@@ -241,36 +225,36 @@ impl Sessions {
     async fn session_of(
         &self,
         account: &Account,
-        token: &NativeHandle,
+        native: &NativeHandle,
     ) -> Result<Option<Record>, Refusal> {
-        if !crate::text::is_word(&token.conversation) {
-            let id = sample(&token.conversation);
+        if !crate::text::is_word(&native.conversation) {
+            let id = sample(&native.conversation);
             return Err(Refusal::invalid(format!(
                 "a handle needs a session or a native session id, and {id} is not one"
             )));
         }
-        let path = token.workdir.clone();
+        let path = native.workdir.clone();
         // The folder may be gone, and the conversation can still go on in another.
         let workdir = workdir::find(path.clone(), self.config()).await.map_or(path, String::from);
         let found =
-            self.journal().session_with(account, token.conversation.clone(), workdir).await?;
-        Ok(found.filter(|record| record.options.harness.as_ref() == Some(&token.harness)))
+            self.journal().session_with(account, native.conversation.clone(), workdir).await?;
+        Ok(found.filter(|record| record.options.harness.as_ref() == Some(&native.harness)))
     }
 
     /// A session for a conversation that this daemon does not have. Its first turn says so.
     async fn record_for_native_handle(
         &self,
-        token: &NativeHandle,
+        native: &NativeHandle,
         workdir: Option<WorkdirPath>,
     ) -> Result<Record, Refusal> {
-        self.config().harness_registry.get(&token.harness)?;
-        let path = workdir.map_or_else(|| token.workdir.clone(), String::from);
+        self.config().harness_registry.get(&native.harness)?;
+        let path = workdir.map_or_else(|| native.workdir.clone(), String::from);
         let workdir = workdir::find(path, self.config()).await?;
         let mut record =
-            self.new_record(workdir, Some(token.harness.clone()), String::new()).await?;
-        record.options.model = token.model.clone().or(record.options.model);
+            self.new_record(workdir, Some(native.harness.clone()), String::new()).await?;
+        record.options.model = native.model.clone().or(record.options.model);
         record.conversation =
-            Some(Conversation { id: token.conversation.clone(), established: true });
+            Some(Conversation { id: native.conversation.clone(), established: true });
         Ok(record)
     }
 
@@ -353,26 +337,4 @@ fn empty_record(workdir: WorkdirPath, options: Options) -> Record {
         cost: Cost::default(),
         note: String::new(),
     }
-}
-
-pub fn check_prompt(prompt: &str) -> Result<(), Refusal> {
-    let problem = if prompt.trim().is_empty() {
-        "the prompt is empty; say what the agent should do"
-    } else if prompt.len() > MAX_PROMPT {
-        "the prompt is larger than 1 MiB; put the material in a file that the agent can read"
-    } else {
-        return Ok(());
-    };
-    Err(Refusal::invalid(problem))
-}
-
-pub fn check_command(argv: &[String]) -> Result<(), Refusal> {
-    let problem = if argv.first().is_none_or(String::is_empty) {
-        "the command is empty; name a program"
-    } else if argv.iter().any(|word| word.contains('\0')) {
-        "the command has a NUL character, which no program can be given"
-    } else {
-        return Ok(());
-    };
-    Err(Refusal::invalid(problem))
 }

@@ -6,19 +6,19 @@
 
 mod actor;
 pub mod approvals;
-pub mod backend;
+mod backend;
 mod capacity;
 mod cleanup;
 pub mod cursor;
 mod data;
-pub mod describe;
+mod describe;
 mod diff;
 mod evictions;
 mod export;
 mod handle;
 pub mod harnesses;
 mod import;
-pub mod intake;
+mod intake;
 pub mod queries;
 pub mod registry;
 mod reload;

@@ -3,28 +3,18 @@
 use std::time::{Duration, SystemTime};
 
 use cavvy_proto::v1::event::Kind;
-use cavvy_proto::v1::{ListFilesResponse, SessionState};
+use cavvy_proto::v1::{AttachRequest, ListFilesResponse};
 use prost::Message;
 
 use super::Sessions;
-use super::cursor::{Cursor, Until};
-use super::handle::{SessionHandle, no_turn};
-use crate::history::memory::Memory;
-use crate::journal::Record;
+use super::cursor::Cursor;
+use super::handle::SessionHandle;
 use crate::metrics::Load;
-use crate::request::account::Account;
-use crate::request::backend::Follow;
-use crate::request::ids::SessionId;
-use crate::request::refusal::Refusal;
+use crate::request::backend::Until;
+use crate::request::refusal::{Refusal, no_turn};
 
 const DEFAULT_PAGE: u32 = 50;
 const MAX_PAGE: u32 = 200;
-
-/// A session's stored record with its current state.
-pub struct Summary {
-    pub record: Record,
-    pub state: SessionState,
-}
 
 impl Sessions {
     pub fn load(&self) -> Load {
@@ -46,68 +36,16 @@ impl Sessions {
             .saturating_sub(self.capacity().running.available_permits())
     }
 
-    fn summary(&self, mut record: Record) -> Summary {
-        let Some(handle) = self.loaded(&record.id) else {
-            return Summary { record, state: SessionState::Closed };
-        };
-        let status = handle.status.borrow();
-        let (turn, cost) = status.running_cost;
-        if turn > record.finished {
-            record.cost = cost;
-        }
-        Summary { record, state: status.state }
-    }
-
-    pub async fn get(&self, name: &str) -> Result<Summary, Refusal> {
-        Ok(self.summary(self.record(name).await?))
-    }
-
-    /// Loads a session's labels, goal and other durable state.
-    pub async fn memory(&self, id: &SessionId) -> Result<Memory, Refusal> {
-        Ok(Memory::load(self.journal(), id).await?)
-    }
-
-    /// A page of the account's sessions, and the token of the next page if there may be one.
-    pub async fn list(
-        &self,
-        account: &Account,
-        page: &str,
-        size: u32,
-    ) -> Result<(Vec<Summary>, Option<String>), Refusal> {
-        let (after, size) = (page_start(page)?, page_size(size));
-        let mut records = self.journal().sessions(account, after, size + 1).await?;
-        let more = records.len() > size as usize;
-        records.truncate(size as usize);
-        let next = records.last().filter(|_| more).map(|last| page_after(last.updated, &last.id));
-        Ok((records.into_iter().map(|record| self.summary(record)).collect(), next))
-    }
-
-    pub async fn attach(
-        &self,
-        name: &str,
-        from: u64,
-        follow: Follow,
-        turn: Option<u32>,
-    ) -> Result<Cursor, Refusal> {
-        let handle = self.find(name).await?;
+    /// A cursor over the events that a request asks for. The name in the request is ignored.
+    pub async fn cursor(&self, name: &str, request: &AttachRequest) -> Result<Cursor, Refusal> {
+        let handle = self.handle(name).await?;
         let status = handle.status.borrow().clone();
-        let (from, until) = match (turn, follow) {
-            (Some(turn), _) if turn > status.turns => {
-                return Err(no_turn(&handle, turn, "no turn"));
-            }
-            (Some(turn), _) => {
-                let cut_short = follow == Follow::Stored && turn > status.finished;
-                let until =
-                    if cut_short { Until::Seq(status.last_seq) } else { Until::EndOfTurn(turn) };
-                (from.max(self.start_of(&handle, turn).await?), until)
-            }
-            (None, Follow::Session) => (from, Until::Closed),
-            (None, Follow::Turn) if status.finished < status.turns => {
-                (from, Until::EndOfTurn(status.finished + 1))
-            }
-            (None, Follow::Turn | Follow::Stored) => (from, Until::Seq(status.last_seq)),
+        let until = Until::of(request, &handle.id, status.turns, status.finished)?;
+        let from = match request.turn {
+            0 => request.from_seq,
+            turn => request.from_seq.max(self.start_of(&handle, turn).await?),
         };
-        Ok(Cursor::new(handle, from, turn.unwrap_or(0), until))
+        Ok(Cursor::new(handle, from, request.turn, until.unwrap_or(Until::Seq(status.last_seq))))
     }
 
     /// The seq of the turn's first event, or a lower bound for it if the turn has not started.
@@ -122,10 +60,10 @@ impl Sessions {
         turn: u32,
         page: &str,
     ) -> Result<ListFilesResponse, Refusal> {
-        let handle = self.find(name).await?;
+        let handle = self.handle(name).await?;
         let status = handle.status.borrow().clone();
         if !(1..=status.finished).contains(&turn) {
-            return Err(no_turn(&handle, turn, "no finished turn"));
+            return Err(no_turn(&handle.id, "no finished turn", turn));
         }
         let journal = self.journal();
         if page.is_empty() {

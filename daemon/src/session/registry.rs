@@ -13,7 +13,6 @@ use super::cleanup;
 use super::data::SessionData;
 use super::evictions::{self, Cause};
 use super::handle::SessionHandle;
-use super::request::Cancelled;
 use crate::blocking::blocking;
 use crate::config::Loaded;
 use crate::enforce::PendingRequests;
@@ -23,12 +22,11 @@ use crate::lock::lock;
 use crate::plan::Planner;
 use crate::request::account::Account;
 use crate::request::ids::SessionId;
-use crate::request::refusal::{Reason, Refusal, ambiguous, no_running_turn, not_found};
+use crate::request::refusal::{Reason, Refusal, ambiguous, not_found};
 use crate::runtime::Launcher;
 use crate::state::State;
 
 pub const SHORTEST_PREFIX: usize = 4;
-const MAX_SAY: usize = 64 << 10;
 
 /// All sessions of this daemon. Clones share them.
 #[derive(Clone)]
@@ -108,32 +106,27 @@ impl Sessions {
         let mut actors = lock(&self.0.actors);
         // Dead entries are cleared only when the map would grow, which keeps the cost constant.
         if actors.len() == actors.capacity() {
-            actors.retain(|_, task| task.strong_count() > 0);
+            actors.retain(|_, handle| handle.strong_count() > 0);
         }
         actors.insert(handle.id.to_string(), Arc::downgrade(&handle));
         handle
     }
 
-    /// The whole id of the account's session with this id, or with an id that begins so. Another's
-    /// session is refused exactly as one that does not exist.
-    pub async fn resolve(&self, account: &Account, name: &str) -> Result<String, Refusal> {
-        if self.is_live_for(account, name) {
-            return Ok(name.into());
-        }
-        Ok(self.record_for(account, name).await?.id.into())
-    }
-
     /// Whether the session with this whole id has an actor, and the account sees it.
-    pub fn is_live_for(&self, account: &Account, id: &str) -> bool {
+    pub(super) fn is_live_for(&self, account: &Account, id: &str) -> bool {
         self.loaded(id).is_some_and(|handle| account.sees(&handle.creator()))
     }
 
     /// The stored record of any caller's session.
-    pub(super) async fn record(&self, name: &str) -> Result<Record, Refusal> {
+    pub async fn record(&self, name: &str) -> Result<Record, Refusal> {
         self.record_for(&Account::owner(), name).await
     }
 
-    async fn record_for(&self, account: &Account, name: &str) -> Result<Record, Refusal> {
+    pub(super) async fn record_for(
+        &self,
+        account: &Account,
+        name: &str,
+    ) -> Result<Record, Refusal> {
         if name.len() < SHORTEST_PREFIX {
             return Err(not_found(name));
         }
@@ -147,7 +140,8 @@ impl Sessions {
         }
     }
 
-    pub(super) async fn find(&self, name: &str) -> Result<Arc<SessionHandle>, Refusal> {
+    /// The handle of any caller's session. Its actor is started if it has none.
+    pub async fn handle(&self, name: &str) -> Result<Arc<SessionHandle>, Refusal> {
         if let Some(handle) = self.loaded(name) {
             return Ok(handle);
         }
@@ -179,53 +173,9 @@ impl Sessions {
         shared
     }
 
-    pub async fn cancel(&self, name: &str, turn: Option<u32>) -> Result<Cancelled, Refusal> {
-        self.find(name).await?.cancel(turn).await
-    }
-
-    /// Puts a message into the session's running turn, and returns that turn's number.
-    pub async fn say(&self, name: &str, text: String) -> Result<u32, Refusal> {
-        if text.trim().is_empty() || text.len() > MAX_SAY {
-            return Err(Refusal::invalid("the message must not be empty, and may have 64 KiB"));
-        }
-        let handle = self.find(name).await?;
-        let running = || handle.status.borrow().enforcer.upgrade().filter(|it| it.is_open());
-        // A turn that was just accepted takes messages from its first event on.
-        let last_seq = handle.status.borrow().last_seq;
-        if running().is_none() {
-            handle
-                .until(|status| status.state != SessionState::Running || status.last_seq > last_seq)
-                .await;
-        }
-        let enforcer = running().ok_or_else(no_running_turn)?;
-        run_to_completion(async move { enforcer.say(text).await }).await
-    }
-
-    /// Ends the session's turns, and records as interrupted those up to `turn` that it never had.
-    /// A hub may have ended some by itself, and the numbers have to agree.
-    pub async fn skip_to(&self, name: &str, turn: u32) -> Result<(), Refusal> {
-        let handle = self.find(name).await?;
-        let status = handle.status.borrow().clone();
-        if status.finished < turn {
-            handle.cancel(None).await?;
-            handle.skip_to(turn).await?;
-        }
-        Ok(())
-    }
-
     /// Whether the session has this turn, and has not ended it.
     pub fn is_unfinished(&self, id: &str, turn: u32) -> bool {
         self.loaded(id).is_some_and(|handle| handle.status.borrow().finished < turn)
-    }
-
-    pub async fn close(&self, name: &str) -> Result<(), Refusal> {
-        let handle = self.find(name).await?;
-        handle.cancel(None).await?;
-        handle.release().await
-    }
-
-    pub async fn detach(&self, name: &str) -> Result<(), Refusal> {
-        self.find(name).await?.release().await
     }
 
     /// Returns the removed session's id. Without `force`, one that has turns or staged changes stays.

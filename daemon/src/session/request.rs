@@ -88,13 +88,6 @@ pub struct Accepted {
     pub from_seq: u64,
 }
 
-/// The turns that a cancel has ended, and the waiting ones that it has withdrawn.
-#[derive(Debug, Default)]
-pub struct Cancelled {
-    pub ended: Vec<u32>,
-    pub withdrawn: Vec<u32>,
-}
-
 /// How much of its first prompt a session keeps as its title.
 pub const MAX_TITLE: usize = 120;
 

@@ -76,7 +76,7 @@ impl Sessions {
     pub async fn start(&self) -> Result<(), Refusal> {
         // A daemon that cannot do these, say on a full disk, must still start, so that `rm` works.
         for id in self.journal().sessions_with_unfinished_turns().await? {
-            if let Err(refusal) = self.find(&id).await {
+            if let Err(refusal) = self.handle(&id).await {
                 tracing::error!(session = &*id, "cannot end its interrupted turn: {refusal}");
             }
         }

@@ -59,7 +59,7 @@ async fn run(sessions: &Sessions, task: &SubagentTask) -> Result<Result<String, 
             event = cursor.next() => event?.ok_or_else(Refusal::shutting_down)?,
             () = stop.cancelled(), if !stopped => {
                 stopped = true;
-                sessions.cancel(&session, None).await?;
+                sessions.handle(&session).await?.cancel(None).await?;
                 continue;
             }
         };

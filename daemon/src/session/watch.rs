@@ -27,7 +27,7 @@ const CHECK_FOLDER: Duration = Duration::from_secs(2);
 type FolderIdentity = (u64, Option<SystemTime>);
 
 /// A client's subscription to the changes in one folder.
-pub struct Watch {
+struct Watch {
     draining: CancellationToken,
     folder: String,
     identity: Option<FolderIdentity>,
@@ -41,12 +41,10 @@ pub struct Watch {
 
 impl Watch {
     /// Returns once the first scan is complete and every change will be seen.
-    pub async fn start(
-        sessions: &Sessions,
-        path: String,
-        [include, exclude]: [Vec<String>; 2],
-        scope: Scope,
-    ) -> Result<Self, Refusal> {
+    async fn start(sessions: &Sessions, request: WatchRequest) -> Result<Self, Refusal> {
+        let WatchRequest { path, include, exclude, track_all, runner } = request;
+        crate::request::options::api::no_fleet(runner.is_empty())?;
+        let scope = if track_all { Scope::All } else { Scope::Default };
         let permit = sessions.capacity().watches.clone().try_acquire_owned().map_err(|_| {
             Refusal::new(
                 Reason::QueueFull,
@@ -75,7 +73,7 @@ impl Watch {
         Ok(Self { draining, folder, identity, recording, filter, opening, seq: 0, _permit: permit })
     }
 
-    pub async fn next(&mut self) -> Result<Event, Refusal> {
+    async fn next(&mut self) -> Result<Event, Refusal> {
         let kind = loop {
             if let Some(kind) = self.opening.pop() {
                 break kind;
@@ -125,10 +123,7 @@ fn globs(patterns: &[String], folder: &str) -> Result<Globs, Refusal> {
 
 /// The caller has checked that the path may be watched.
 pub async fn stream(sessions: &Sessions, request: WatchRequest) -> Result<Items<Event>, Refusal> {
-    let WatchRequest { path, include, exclude, track_all, runner } = request;
-    crate::request::options::api::no_fleet(runner.is_empty())?;
-    let scope = if track_all { Scope::All } else { Scope::Default };
-    let watch = Watch::start(sessions, path, [include, exclude], scope).await?;
+    let watch = Watch::start(sessions, request).await?;
     let next = |mut watch: Watch| async { Ok(Some((watch.next().await?, watch))) };
     Ok(Box::pin(futures_util::stream::try_unfold(watch, next)))
 }

@@ -9,9 +9,9 @@
 use std::io::Cursor;
 use std::sync::LazyLock;
 
-use cavvy_proto::v1::Reason;
 use cavvy_proto::v1::event::Kind;
-use cavvyd::fuzzing::{Account, Follow, Sessions, sessions};
+use cavvy_proto::v1::{AttachRequest, Follow, Reason};
+use cavvyd::fuzzing::{Account, Backend, Sessions, sessions};
 use tempfile::TempDir;
 use tokio::runtime::{Builder, Runtime};
 
@@ -43,7 +43,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
                 DAEMON.sessions.remove(&id, true).await.unwrap();
             }
         }
-        assert!(DAEMON.sessions.list(&Account::owner(), "", 1).await.unwrap().0.is_empty());
+        let listed = DAEMON.sessions.list_sessions(&Account::owner(), Default::default()).await;
+        assert!(listed.unwrap().sessions.is_empty());
         let left = std::fs::read_dir(DAEMON.state.path().join("conversations"));
         assert_eq!(left.into_iter().flatten().count(), 0);
     });
@@ -69,7 +70,7 @@ fn record(field: u8, bytes: &[u8]) -> Vec<u8> {
 async fn import(file: Vec<u8>) -> Option<String> {
     let workdir = DAEMON.workdir.path().display().to_string();
     match DAEMON.sessions.import(workdir, Account::owner().id, None, Cursor::new(file)).await {
-        Ok(summary) => Some(summary.record.id),
+        Ok(session) => Some(session.id),
         Err(refusal) => {
             assert_ne!(refusal.reason, Reason::StorageFailed, "{refusal}");
             None
@@ -78,7 +79,8 @@ async fn import(file: Vec<u8>) -> Option<String> {
 }
 
 async fn replay(id: &str) {
-    let mut events = DAEMON.sessions.attach(id, 1, Follow::Stored, None).await.unwrap();
+    let stored = AttachRequest { follow: Follow::None.into(), ..Default::default() };
+    let mut events = DAEMON.sessions.cursor(id, &stored).await.unwrap();
     let (mut turn, mut is_open) = (1, false);
     for seq in 1..MAX_REPLAYED {
         let Some(event) = events.next().await.unwrap() else { return assert!(!is_open) };

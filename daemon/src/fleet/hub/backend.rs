@@ -16,9 +16,7 @@ use super::state::{CasRetry, StoredSession};
 use super::{Hub, exec, record};
 use crate::auth::tokens::{TokenStore, Tokens};
 use crate::request::account::Account;
-use crate::request::backend::{
-    Attachment, Backend, Input, Items, Result, TurnStream, previewed_session,
-};
+use crate::request::backend::{Backend, Input, Items, Result, TurnStream, previewed_session};
 use crate::request::caller::Caller;
 use crate::request::refusal::{Refusal, no_running_turn};
 use crate::request::submission::{Source, Submission};
@@ -79,10 +77,13 @@ impl Backend for HubBackend {
         self.0.import(caller.account.id, start, file).await
     }
 
-    async fn attach(&self, session: StoredSession, how: Attachment) -> Result<Items<v1::Event>> {
-        let Attachment { from_seq, follow, turn, serve } = how;
-        let cursor = Cursor::attach(self.0.clone(), session.record, from_seq, follow, turn).await?;
-        Ok(if serve { cursor.serving() } else { cursor }.into_stream())
+    async fn attach(
+        &self,
+        session: StoredSession,
+        request: v1::AttachRequest,
+    ) -> Result<Items<v1::Event>> {
+        let cursor = Cursor::attach(self.0.clone(), session.record, &request).await?;
+        Ok(if request.serve { cursor.serving() } else { cursor }.into_stream())
     }
 
     async fn cancel(
@@ -94,7 +95,7 @@ impl Backend for HubBackend {
     }
 
     async fn say(&self, session: StoredSession, text: String) -> Result<v1::SayResponse> {
-        if !session.record.pending.first().is_some_and(|next| next.sent) {
+        if !record::is_running(&session.record) {
             return Err(no_running_turn());
         }
         let (channel, session) = self.0.runner_of(&session.record).await?;
@@ -239,7 +240,7 @@ impl Backend for HubBackend {
         Err(Refusal::invalid("a hub runs no runtime; run `cavvy install` on each runner's machine"))
     }
 
-    async fn shutdown(&self) {
+    async fn shut_down(&self) {
         self.0.stop.cancel();
     }
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cavvy_link::runner_client::RunnerClient;
-use cavvy_link::state::Binding;
 use cavvy_link::transport::Route;
 use cavvy_link::{ImportPiece, MAX_MESSAGE, TerminalInput};
 use cavvy_proto::v1::chunks_client::ChunksClient;
@@ -15,6 +14,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Response, Status, Streaming};
 
+use super::record::RunnerRef;
 use super::{Hub, from_runner, runner_unreachable};
 use crate::request::refusal::{Reason, Refusal};
 
@@ -87,15 +87,16 @@ impl Hub {
     }
 
     /// The same for a session's runner, which is given a moment to come back.
-    pub async fn wait_for_channel(self: &Arc<Self>, binding: &Binding) -> Result<Channel, Refusal> {
-        let (Binding { runner, runner_id, .. }, deadline) =
-            (binding, Instant::now() + RECONNECT_LIMIT);
+    pub async fn wait_for_channel(
+        self: &Arc<Self>,
+        runner: &RunnerRef,
+    ) -> Result<Channel, Refusal> {
+        let (RunnerRef { name, id }, deadline) = (runner, Instant::now() + RECONNECT_LIMIT);
         loop {
-            match self.channel(runner, runner_id).await {
-                Err(_) if self.view().is_lost(runner, runner_id) => {
-                    let message = format!(
-                        "this needs the session's runner {runner}, which is lost or revoked"
-                    );
+            match self.channel(name, id).await {
+                Err(_) if self.view().is_lost(name, id) => {
+                    let message =
+                        format!("this needs the session's runner {name}, which is lost or revoked");
                     return Err(Refusal::new(Reason::NoRunner, message));
                 }
                 Err(_) if Instant::now() < deadline => sleep(RECONNECT_POLL).await,

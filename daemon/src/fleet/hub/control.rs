@@ -10,10 +10,12 @@ use tokio::time::{Instant, timeout};
 
 use super::channel::Channel;
 use super::intake::established;
+use super::record::RunnerRef;
 use super::state::StoredSession;
 use super::{Hub, record, runner_unreachable};
 use crate::request::account::Account;
-use crate::request::refusal::{Reason, Refusal, busy, not_found, not_pending};
+use crate::request::refusal::{Reason, Refusal, busy, no_turn, not_found, not_pending};
+use crate::text::non_empty;
 
 /// How long a cancel waits for its turns to end, beyond the time in which a runner is lost.
 const CANCEL_LIMIT: Duration = Duration::from_secs(60);
@@ -23,28 +25,20 @@ const RUNNERS_AT_ONCE: usize = 64;
 /// How many approvals are taken from one runner.
 const MAX_APPROVALS: usize = 1024;
 
+/// Whether a call failed because the session's runner is lost, or does not have the session.
+fn is_absent(refusal: &Refusal) -> bool {
+    matches!(refusal.reason, Reason::NoRunner | Reason::SessionNotFound)
+}
+
 impl Hub {
     /// The session's runner, and its id there.
     pub async fn runner_of(
         self: &Arc<Self>,
         record: &SessionRecord,
     ) -> Result<(Channel, String), Refusal> {
-        let has_begun = record.pending.first().is_some_and(|next| next.sent);
-        let binding = record
-            .binding
-            .as_ref()
-            .filter(|_| has_begun)
-            .map_or_else(|| established(record), Ok)?;
-        Ok((self.wait_for_channel(binding).await?, binding.local.clone()))
-    }
-
-    /// The same, but with no wait for a runner that is not connected.
-    async fn connected_runner_of(
-        self: &Arc<Self>,
-        record: &SessionRecord,
-    ) -> Option<(Channel, String)> {
-        let binding = record.binding.as_ref()?;
-        Some((self.channel(&binding.runner, &binding.runner_id).await.ok()?, binding.local.clone()))
+        let running = record.binding.as_ref().filter(|_| record::is_running(record));
+        let binding = running.map_or_else(|| established(record), Ok)?;
+        Ok((self.wait_for_channel(&RunnerRef::of(binding)).await?, binding.local.clone()))
     }
 
     pub async fn describe(
@@ -58,7 +52,9 @@ impl Hub {
     /// What the session's runner says of it, if that answers at once.
     pub async fn live_description(self: &Arc<Self>, record: &SessionRecord) -> Option<v1::Session> {
         let live = async {
-            let (channel, session) = self.connected_runner_of(record).await?;
+            let binding = record.binding.as_ref()?;
+            let channel = self.channel(&binding.runner, &binding.runner_id).await.ok()?;
+            let session = binding.local.clone();
             channel.call(channel.api().get_session(v1::GetSessionRequest { session })).await.ok()
         };
         timeout(OPTIONAL_CALL_LIMIT, live).await.ok().flatten()
@@ -80,10 +76,7 @@ impl Hub {
     ) -> Result<v1::CancelResponse, Refusal> {
         let id = session.record.id.clone();
         if let Some(turn) = which.filter(|turn| *turn > session.record.turns) {
-            return Err(Refusal::new(
-                Reason::SessionNotFound,
-                format!("the session {id} has no turn {turn}"),
-            ));
+            return Err(no_turn(&id, "no turn", turn));
         }
         let mut subscription = self.notifiers.subscribe(&id);
         let mark = |record: &mut SessionRecord| {
@@ -144,27 +137,21 @@ impl Hub {
         };
         let theirs = self.call_if_placed(&session.record, detach).await?.unwrap_or_default();
         let own = record::describe(&session.record, None).handle.unwrap_or_default();
-        let native_session_id = Some(theirs.native_session_id).filter(|id| !id.is_empty());
-        Ok(v1::Handle {
-            native_session_id: native_session_id.unwrap_or(own.native_session_id.clone()),
-            ..own
-        })
+        let native_session_id =
+            non_empty(theirs.native_session_id).unwrap_or(own.native_session_id);
+        Ok(v1::Handle { native_session_id, ..own })
     }
 
     async fn mark_closed(&self, session: &mut StoredSession) -> Result<(), Refusal> {
         let mark = |record: &mut SessionRecord| {
-            record
-                .pending
-                .iter_mut()
-                .flat_map(|turn| &mut turn.order)
-                .for_each(|order| order.keep = false);
-            record
-                .description
-                .iter_mut()
-                .for_each(|description| description.set_state(SessionState::Closed));
-            Ok(())
+            for order in record.pending.iter_mut().flat_map(|turn| &mut turn.order) {
+                order.keep = false;
+            }
+            if let Some(description) = &mut record.description {
+                description.set_state(SessionState::Closed);
+            }
         };
-        self.change(session, mark).await
+        self.edit(session, mark).await
     }
 
     /// Makes a call to the session's runner, unless there is none that has the session.
@@ -174,14 +161,9 @@ impl Hub {
         call: impl FnOnce(Channel, String) -> F,
     ) -> Result<Option<T>, Refusal> {
         let Some(binding) = &record.binding else { return Ok(None) };
-        match async { call(self.wait_for_channel(binding).await?, binding.local.clone()).await }
-            .await
-        {
-            Err(refusal)
-                if matches!(refusal.reason, Reason::NoRunner | Reason::SessionNotFound) =>
-            {
-                Ok(None)
-            }
+        let channel = self.wait_for_channel(&RunnerRef::of(binding)).await;
+        match async { call(channel?, binding.local.clone()).await }.await {
+            Err(refusal) if is_absent(&refusal) => Ok(None),
             outcome => outcome.map(Some),
         }
     }
@@ -209,31 +191,23 @@ impl Hub {
         if !session.exists() {
             return Err(not_found(&id));
         }
-        let delete = async |channel: Channel, session| {
-            channel
-                .call(channel.api().delete_session(v1::DeleteSessionRequest { session, force }))
-                .await
-        };
-        let options = record::describe(&session.record, None).options.unwrap_or_default();
-        match session.record.binding.as_ref().filter(|_| options.staged == Some(true) && !force) {
-            // Only its runner knows whether the stage is empty.
-            Some(binding) => {
-                match async {
-                    delete(self.wait_for_channel(binding).await?, binding.local.clone()).await
+        if let Some(binding) = &session.record.binding {
+            let delete = async {
+                let channel = self.wait_for_channel(&RunnerRef::of(binding)).await?;
+                let request = v1::DeleteSessionRequest { session: binding.local.clone(), force };
+                channel.call(channel.api().delete_session(request)).await
+            };
+            let options = record::describe(&session.record, None).options.unwrap_or_default();
+            let may_lose_stage = options.staged == Some(true) && !force;
+            match delete.await {
+                // Only its runner knows whether the stage is empty.
+                Err(refusal) if refusal.reason == Reason::NoRunner && may_lose_stage => {
+                    let message = "the session may have staged changes on a runner that is lost; wait for it, or use --force";
+                    return Err(Refusal::new(Reason::Conflict, message));
                 }
-                .await
-                {
-                    Err(refusal) if refusal.reason == Reason::NoRunner => {
-                        let message = "the session may have staged changes on a runner that is lost; wait for it, or use --force";
-                        return Err(Refusal::new(Reason::Conflict, message));
-                    }
-                    Err(refusal) if refusal.reason != Reason::SessionNotFound => {
-                        return Err(refusal);
-                    }
-                    _ => {}
-                }
+                Err(refusal) if !is_absent(&refusal) => return Err(refusal),
+                Ok(_) | Err(_) => {}
             }
-            None => drop(self.call_if_placed(&session.record, delete).await?),
         }
         self.change(&mut session, |record| {
             check(record).map(|()| *record = SessionRecord::default())
@@ -307,9 +281,7 @@ impl Hub {
         let gone = || not_pending(what, id);
         let (session, own) = id.split_once('-').ok_or_else(gone)?;
         let record = match self.session_for(account, session).await {
-            Ok(session) if session.record.pending.first().is_some_and(|next| next.sent) => {
-                session.record
-            }
+            Ok(session) if record::is_running(&session.record) => session.record,
             Err(refusal) if refusal.reason == Reason::Unreachable => return Err(refusal),
             _ => return Err(gone()),
         };

@@ -7,7 +7,7 @@ use std::time::Duration;
 use cavvy_link::SessionRef;
 use cavvy_link::state::{Batch, SessionRecord};
 use cavvy_proto::v1::event::Kind;
-use cavvy_proto::v1::{Event, Phase};
+use cavvy_proto::v1::{AttachRequest, Event, Phase};
 use futures_util::StreamExt;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
@@ -17,21 +17,14 @@ use super::gossip::Subscription;
 use super::log::{TurnLog, subject};
 use super::store::decode;
 use crate::request::account::Account;
-use crate::request::backend::{Follow, Items};
-use crate::request::refusal::{Reason, Refusal, not_found};
+use crate::request::backend::{Items, Until};
+use crate::request::refusal::{Refusal, not_found};
 
 /// Gossip can be lost, so JetStream is asked this often anyway.
 const POLL: Duration = Duration::from_secs(2);
 /// The delay before a runner is told that a client replies to requests. The runner waits for longer
 /// than this, so a short turn is spared the call.
 const SERVE_PAUSE: Duration = Duration::from_millis(500);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Until {
-    Seq(u64),
-    EndOfTurn(u32),
-    Closed,
-}
 
 /// Reads a session's events in order, from the logs of its turns.
 pub struct Cursor {
@@ -71,27 +64,16 @@ impl Cursor {
     pub async fn attach(
         hub: Arc<Hub>,
         record: SessionRecord,
-        from: u64,
-        follow: Follow,
-        turn: Option<u32>,
+        request: &AttachRequest,
     ) -> Result<Self, Refusal> {
-        let until = match (turn, follow) {
-            (Some(turn), _) if turn > record.turns => {
-                let message = format!("the session {} has no turn {turn}", record.id);
-                return Err(Refusal::new(Reason::SessionNotFound, message));
-            }
-            (Some(turn), _) if follow != Follow::Stored || turn <= record.finished => {
-                Until::EndOfTurn(turn)
-            }
-            (None, Follow::Session) => Until::Closed,
-            (None, Follow::Turn) if record.finished < record.turns => {
-                Until::EndOfTurn(record.finished + 1)
-            }
-            _ => Until::Seq(hub.last_seq(&record).await?),
+        let from = request.from_seq;
+        let until = match Until::of(request, &record.id, record.turns, record.finished)? {
+            Some(until) => until,
+            None => Until::Seq(hub.last_seq(&record).await?),
         };
-        let turn = match turn {
-            Some(turn) => turn,
-            None => turn_with(&hub, &record, from).await?,
+        let turn = match request.turn {
+            0 => turn_with(&hub, &record, from).await?,
+            turn => turn,
         };
         // A turn that waits behind another has nothing that is stored now.
         let until = if matches!(until, Until::Seq(_)) && turn > record.finished + 1 {

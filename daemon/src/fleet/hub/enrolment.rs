@@ -98,12 +98,7 @@ impl RunnerAcceptor {
     pub async fn invite(&self, lifetime: Duration) -> Result<JoinToken, Refusal> {
         let (secret, expires) = (secret(), Some((SystemTime::now() + lifetime).into()));
         let mut entry = self.invitation(&secret).await?;
-        self.hub
-            .change(&mut entry, |record| {
-                record.expires = expires;
-                Ok(())
-            })
-            .await?;
+        self.hub.edit(&mut entry, |record| record.expires = expires).await?;
         let invitation =
             Invitation::new(self.hub.listener.url.clone(), self.anchor.clone(), secret);
         Ok(JoinToken { token: invitation.to_token(), expires })
@@ -137,12 +132,7 @@ impl RunnerAcceptor {
             let runner = self.hub.change(&mut self.hub.runner(&name).await?, register).await?;
             match runner.id == id {
                 true if !runner.revoked => {
-                    self.hub
-                        .change(&mut invitation, |record| {
-                            record.registered = true;
-                            Ok(())
-                        })
-                        .await?;
+                    self.hub.edit(&mut invitation, |record| record.registered = true).await?;
                     tracing::info!(runner = name, "a runner has joined");
                     return Ok(name);
                 }
@@ -152,9 +142,8 @@ impl RunnerAcceptor {
                         if record.name == name && !record.registered {
                             record.name.clear();
                         }
-                        Ok(())
                     };
-                    self.hub.change(&mut invitation, release).await?;
+                    self.hub.edit(&mut invitation, release).await?;
                 }
                 _ => return Err(refused("the join token has been used")),
             }

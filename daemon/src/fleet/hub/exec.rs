@@ -15,6 +15,7 @@ use tonic::Streaming;
 use super::Hub;
 use super::cursor::Cursor;
 use super::intake::AcceptedTurn;
+use super::record::RunnerRef;
 use crate::request::backend::{Input, Result, TurnStream};
 use crate::request::submission::Submission;
 
@@ -32,7 +33,7 @@ pub async fn exec(hub: &Arc<Hub>, submission: Submission, stdin: Input) -> Resul
     let (shared, stdin) = (hub.clone(), stdin.boxed());
     let opening = tokio::spawn(async move {
         let binding = begun.await.ok()?;
-        let channel = shared.wait_for_channel(&binding).await.ok()?;
+        let channel = shared.wait_for_channel(&RunnerRef::of(&binding)).await.ok()?;
         let session_ref = Some(SessionRef { local: binding.local, session: String::new(), turn });
         let input =
             stream::iter([TerminalInput { session_ref, stdin: Vec::new() }]).chain(stdin).boxed();

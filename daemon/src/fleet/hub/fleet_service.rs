@@ -34,11 +34,7 @@ impl Service {
             let message = format!("no runner is called {name}; `cavvy runners` lists them");
             return Err(Refusal::new(Reason::NoRunner, message));
         }
-        let change = |record: &mut RunnerRecord| {
-            change(record);
-            Ok(())
-        };
-        self.hub.change(&mut entry, change).await?;
+        self.hub.edit(&mut entry, change).await?;
         Ok(entry.record)
     }
 }

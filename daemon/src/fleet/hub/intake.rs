@@ -21,8 +21,9 @@ use crate::request::account::{Account, CallerId};
 use crate::request::refusal::{
     Reason, Refusal, busy, keeps_its_workdir, not_found, runs_no_commands,
 };
-use crate::request::submission::{Source, Submission, check_idempotency_key};
-use crate::session::intake::{check_command, check_prompt};
+use crate::request::submission::{
+    Source, Submission, check_command, check_idempotency_key, check_prompt,
+};
 use crate::session::registry::run_to_completion;
 use crate::session::request::MAX_TITLE;
 use crate::text::{self, sample};
@@ -231,32 +232,32 @@ impl Hub {
         account: &Account,
         source: Source,
     ) -> Result<Option<StoredSession>, Refusal> {
-        let token = match source {
+        let native = match source {
             Source::New => return Ok(None),
             Source::Session(name) | Source::Exactly(name) => {
                 return self.session_for(account, &name).await.map(Some);
             }
-            Source::NativeHandle(token) => token,
+            Source::NativeHandle(native) => native,
         };
         let ids: Vec<_> = {
             let view = self.view();
-            let latest = view.by_use().iter().rev().map(|(_, id)| id);
+            let latest = view.by_use.iter().rev().map(|(_, id)| id);
             let has_it = |id: &&String| {
                 let session = &view.sessions[*id];
-                !token.conversation.is_empty()
-                    && session.native_id == token.conversation
+                !native.conversation.is_empty()
+                    && session.native_id == native.conversation
                     && account.sees(&session.creator)
             };
             latest.filter(has_it).take(64).cloned().collect()
         };
         for id in ids {
             let session = self.session_for(account, &id).await?;
-            if record::workdir(&session.record) == token.workdir {
+            if record::workdir(&session.record) == native.workdir {
                 return Ok(Some(session));
             }
         }
         let message =
-            format!("no session of this hub has the conversation {}", sample(&token.conversation));
+            format!("no session of this hub has the conversation {}", sample(&native.conversation));
         Err(Refusal::new(Reason::SessionNotFound, message))
     }
 
@@ -270,7 +271,7 @@ impl Hub {
         if !place.upload.is_empty() || place.workdir.is_empty() || place.workdir == own {
             return Ok(!place.upload.is_empty());
         }
-        let channel = self.wait_for_channel(established(record)?).await?;
+        let channel = self.wait_for_channel(&RunnerRef::of(established(record)?)).await?;
         let real =
             channel.call(channel.api().resolve(Path { path: place.workdir.clone() })).await?;
         Ok(real.path != own || record::upload(record).is_some())
@@ -319,15 +320,13 @@ impl Hub {
             let tree = upload
                 .parse()
                 .map_err(|_| Refusal::invalid("`upload` must be 64 hexadecimal digits"))?;
-            cavvy_snapshot::check(tree, &self.chunks.in_namespace(&order.caller)).await.map_err(
-                |error| {
-                    let status = tonic::Status::from(error);
-                    Refusal::new(
-                        cavvy_proto::status::reason(&status).unwrap_or_default().0,
-                        status.message(),
-                    )
-                },
-            )?;
+            if let Err(error) =
+                cavvy_snapshot::check(tree, &self.chunks.in_namespace(&order.caller)).await
+            {
+                let status = tonic::Status::from(error);
+                let (reason, _) = cavvy_proto::status::reason(&status).unwrap_or_default();
+                return Err(Refusal::new(reason, status.message()));
+            }
         }
         let bundle =
             (!upload.is_empty()).then(|| Bundle { tree: upload.clone(), ..Bundle::default() });
@@ -353,10 +352,7 @@ impl Hub {
             if !new.wanted_runner.is_empty() && new.wanted_runner != bound.runner {
                 return Err(already_bound(bound));
             }
-            record::bind(
-                &mut new,
-                &RunnerRef { name: bound.runner.clone(), id: bound.runner_id.clone() },
-            );
+            record::bind(&mut new, &RunnerRef::of(bound));
             (origin.fork_of, description.forked_from) = (bound.local.clone(), original.id);
             new.variables = original.variables;
             if new.wanted_labels.is_empty() {
@@ -476,7 +472,7 @@ fn receipt(submission: &Submission, caller: &CallerId) -> Result<Option<Receipt>
     let source = match &submission.source {
         Source::New => "",
         Source::Session(id) | Source::Exactly(id) => id,
-        Source::NativeHandle(token) => &token.conversation,
+        Source::NativeHandle(native) => &native.conversation,
     };
     let work = Order { work: submission.work.clone(), keep: submission.keep, ..Order::default() }
         .encode_to_vec();

@@ -186,11 +186,10 @@ impl Hub {
         presence: PresenceReport,
     ) -> Result<(), Refusal> {
         let mut entry = self.runner(&name).await?;
-        self.change(&mut entry, |record| {
+        self.edit(&mut entry, |record| {
             if record.id == presence.runner_id {
                 record.report = Some(report.clone());
             }
-            Ok(())
         })
         .await?;
         self.view().runner_seen(&self.id, presence.clone());

@@ -51,9 +51,8 @@ impl Hub {
             if let Some(next) = next.filter(|next| is_left(&next.driver)) {
                 (next.driver, next.pinned) = (self.id.clone(), next.sent);
             }
-            Ok(())
         };
-        self.change(&mut session, take).await?;
+        self.edit(&mut session, take).await?;
         if session
             .record
             .pending
@@ -85,12 +84,8 @@ impl Hub {
         let cutoff = SystemTime::now()
             .checked_sub(self.config.retention.max_age.0)
             .unwrap_or(SystemTime::UNIX_EPOCH);
-        let old: Vec<_> = self
-            .view()
-            .by_use()
-            .range(..(cutoff, String::new()))
-            .map(|(_, id)| id.clone())
-            .collect();
+        let old: Vec<_> =
+            self.view().by_use.range(..(cutoff, String::new())).map(|(_, id)| id.clone()).collect();
         for id in old {
             // Each removal may take a while, in which another session may have been used.
             if self.view().sessions.get(&id).is_none_or(|session| session.updated >= cutoff) {

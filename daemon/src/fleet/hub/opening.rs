@@ -85,13 +85,8 @@ impl Hub {
         let (candidates, mut refusal) = (requirements.candidates(&self.view())?, None);
         let is_only = candidates.len() == 1;
         for runner in candidates {
-            let binding = cavvy_link::state::Binding {
-                runner: runner.name.clone(),
-                runner_id: runner.id.clone(),
-                ..Default::default()
-            };
             let channel = if is_only {
-                self.wait_for_channel(&binding).await
+                self.wait_for_channel(&runner).await
             } else {
                 self.channel(&runner.name, &runner.id).await
             };
@@ -147,11 +142,7 @@ impl Hub {
                 record::finish(&mut new, turn, &log.last.batch);
             }
             new.turns = new.finished;
-            self.change(&mut session, |record| {
-                record.clone_from(&new);
-                Ok(())
-            })
-            .await
+            self.edit(&mut session, |record| record.clone_from(&new)).await
         };
         if let Err(refusal) = copy.await {
             if refusal.reason != Reason::Unreachable {

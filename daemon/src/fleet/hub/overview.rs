@@ -59,7 +59,7 @@ impl Hub {
         );
         let mut page: Vec<_> = {
             let view = self.view();
-            let latest = view.by_use().range(..before).rev();
+            let latest = view.by_use.range(..before).rev();
             let seen = latest.filter(|(_, id)| account.sees(&view.sessions[id].creator));
             seen.take(size + 1).cloned().collect()
         };
@@ -74,7 +74,7 @@ impl Hub {
             |it: &StoredSession| it.exists() && account.sees(&record::creator(&it.record));
         // Only its runner knows what a running turn has cost.
         let live_description = |session: StoredSession| async move {
-            let is_running = session.record.pending.first().is_some_and(|next| next.sent);
+            let is_running = record::is_running(&session.record);
             let live = if is_running { self.live_description(&session.record).await } else { None };
             (session, live.map(|live| (live.cost, live.cost_estimated)))
         };
@@ -170,9 +170,6 @@ impl Hub {
             gauge.set(value as i64);
             registry.register(name, help, gauge);
         }
-        let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &registry)
-            .expect("a string takes any text");
-        text
+        crate::metrics::encode(&registry)
     }
 }

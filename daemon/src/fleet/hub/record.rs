@@ -11,6 +11,7 @@ use cavvy_snapshot::Name;
 use prost::Message;
 
 use crate::request::account::CallerId;
+use crate::request::options::Options;
 use crate::request::options::api::{self as options, slim};
 use crate::request::refusal::Refusal;
 use crate::request::submission::HANDLE_VERSION;
@@ -23,6 +24,12 @@ const MAX_DESCRIPTION: usize = 256 << 10;
 pub struct RunnerRef {
     pub name: String,
     pub id: String,
+}
+
+impl RunnerRef {
+    pub fn of(binding: &Binding) -> Self {
+        Self { name: binding.runner.clone(), id: binding.runner_id.clone() }
+    }
 }
 
 pub fn now() -> Option<prost_types::Timestamp> {
@@ -116,6 +123,11 @@ pub fn is_on_files(pending: &Pending) -> bool {
     matches!(work, Some(Work::Undo(_) | Work::Apply(_) | Work::Discard(_)))
 }
 
+/// Whether the session's next turn has been sent to a runner.
+pub fn is_running(record: &SessionRecord) -> bool {
+    record.pending.first().is_some_and(|next| next.sent)
+}
+
 /// Whether its runner kept the session open after its last turn.
 pub fn is_open(session: &v1::Session) -> bool {
     matches!(session.state(), SessionState::Warm | SessionState::Idle)
@@ -132,8 +144,7 @@ pub fn settings_after(
     for field in &changes.reset {
         all.options.reset(field)?;
     }
-    let mut settings =
-        crate::request::options::Options::into_api(all.options.with(changes.options));
+    let mut settings = Options::into_api(all.options.with(changes.options));
     let joined = |mut names: Vec<String>, more: Vec<String>| {
         names.retain(|name| !more.contains(name));
         [names, more].concat()

@@ -99,6 +99,19 @@ impl Hub {
         }
     }
 
+    /// [`Self::change`], for a change that cannot be refused.
+    pub async fn edit<T: Message + Default + Clone + PartialEq>(
+        &self,
+        entry: &mut Versioned<T>,
+        mut edit: impl FnMut(&mut T),
+    ) -> Result<(), Refusal> {
+        let change = |record: &mut T| {
+            edit(record);
+            Ok(())
+        };
+        self.change(entry, change).await
+    }
+
     pub async fn refresh<T: Message + Default>(
         &self,
         entry: &mut Versioned<T>,

@@ -16,6 +16,7 @@ use crate::request::account::CallerId;
 pub const HUB_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A hub's in-memory copy of the fleet's state.
+#[derive(Default)]
 pub struct FleetView {
     lost_after: Duration,
     /// Since when JetStream has answered without a break. Silence before that proves nothing.
@@ -24,7 +25,8 @@ pub struct FleetView {
     presence: HashMap<String, Presence>,
     hubs: HashMap<String, (String, Instant)>,
     pub sessions: BTreeMap<String, SessionDigest>,
-    by_use: BTreeSet<(SystemTime, String)>,
+    /// Sessions in the order of their use, the latest last.
+    pub by_use: BTreeSet<(SystemTime, String)>,
     /// The sessions that have a pending turn, and those whose next turn waits for a runner.
     pub active: BTreeSet<String>,
     pub waiting: BTreeSet<(SystemTime, String)>,
@@ -116,20 +118,7 @@ impl SessionDigest {
 
 impl FleetView {
     pub fn new(lost_after: Duration) -> Self {
-        Self {
-            lost_after,
-            healthy_since: None,
-            runners: BTreeMap::new(),
-            presence: HashMap::new(),
-            hubs: HashMap::new(),
-            sessions: BTreeMap::new(),
-            by_use: BTreeSet::new(),
-            active: BTreeSet::new(),
-            waiting: BTreeSet::new(),
-            load: HashMap::new(),
-            queued: 0,
-            removed: HashMap::new(),
-        }
+        Self { lost_after, ..Self::default() }
     }
 
     pub fn set_healthy(&mut self, is_healthy: bool) {
@@ -178,11 +167,6 @@ impl FleetView {
         }
         self.sessions.insert(id.into(), new);
         true
-    }
-
-    /// Sessions in the order of their use, the latest last.
-    pub fn by_use(&self) -> &BTreeSet<(SystemTime, String)> {
-        &self.by_use
     }
 
     pub fn add_load(&mut self, runner_id: &str, change: i32) {

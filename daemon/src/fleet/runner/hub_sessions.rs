@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use cavvy_link::SessionRef;
@@ -65,17 +65,13 @@ impl HubSessions {
     }
 
     pub fn began(&self, session_ref: SessionRef) {
-        self.turns().insert(session_ref.local.clone(), session_ref);
+        lock(&self.running).insert(session_ref.local.clone(), session_ref);
     }
 
     pub fn running(&self, sessions: &Sessions) -> Vec<SessionRef> {
-        let mut turns = self.turns();
+        let mut turns = lock(&self.running);
         turns.retain(|local, session_ref| sessions.is_unfinished(local, session_ref.turn));
         turns.values().cloned().collect()
-    }
-
-    fn turns(&self) -> MutexGuard<'_, HashMap<String, SessionRef>> {
-        lock(&self.running)
     }
 }
 

@@ -17,7 +17,6 @@ use crate::request::account::Account;
 use crate::request::backend::{Backend, previewed_session};
 use crate::request::caller::Caller;
 use crate::request::refusal::Refusal;
-use crate::session::backend::LocalBackend;
 use crate::session::registry::run_to_completion;
 use crate::session::{approvals, harnesses, watch};
 
@@ -25,10 +24,6 @@ use crate::session::{approvals, harnesses, watch};
 pub(super) struct Service(pub Arc<Runner>);
 
 impl Service {
-    fn backend(&self) -> LocalBackend {
-        LocalBackend(self.0.sessions.clone())
-    }
-
     /// Takes the place of [`Backend::find`]: the hub may name only the sessions that it has placed.
     async fn find(&self, local: String) -> Result<String, Refusal> {
         self.0.hub_sessions.check(&local).await?;
@@ -55,11 +50,10 @@ impl runner_server::Runner for Service {
     }
 
     async fn release(&self, request: Request<link::SessionRef>) -> Reply<Nothing> {
-        let (runner, local) = (self.0.clone(), request.into_inner().local);
-        self.0.hub_sessions.check(&local).await?;
+        let (runner, local) = (self.0.clone(), self.find(request.into_inner().local).await?);
         respond_uncancelled(async move {
             // It may never have been made.
-            let _ = runner.sessions.close(&local).await;
+            let _ = async { runner.sessions.handle(&local).await?.close().await }.await;
             runner.hub_sessions.remove(&local).await?;
             tracing::warn!(session = local, "the hub has gone on without it; it is kept here");
             Ok(Nothing {})
@@ -101,8 +95,7 @@ impl runner_server::Runner for Service {
     }
 
     async fn serve(&self, request: Request<link::SessionRef>) -> Reply<BoxStream<Nothing>> {
-        let local = request.into_inner().local;
-        self.0.hub_sessions.check(&local).await?;
+        let local = self.find(request.into_inner().local).await?;
         respond_with_stream(self.0.clone().serve(&local).map(Ok))
     }
 
@@ -136,13 +129,13 @@ impl runner_server::Runner for Service {
     async fn cancel(&self, request: Request<v1::CancelRequest>) -> Reply<v1::CancelResponse> {
         let v1::CancelRequest { session, turn } = request.into_inner();
         drop(self.0.lock_session(&session).await);
-        self.backend().cancel(self.find(session).await?, (turn > 0).then_some(turn)).await?;
+        self.0.sessions.cancel(self.find(session).await?, (turn > 0).then_some(turn)).await?;
         Ok(Response::new(v1::CancelResponse::default()))
     }
 
     async fn close_session(&self, request: Request<v1::CloseSessionRequest>) -> Reply<v1::Session> {
         let session = self.find(request.into_inner().session).await?;
-        respond(self.backend().close_session(session).await)
+        respond(self.0.sessions.close_session(session).await)
     }
 
     async fn detach_session(
@@ -150,7 +143,7 @@ impl runner_server::Runner for Service {
         request: Request<v1::DetachSessionRequest>,
     ) -> Reply<v1::Handle> {
         let session = self.find(request.into_inner().session).await?;
-        respond(self.backend().detach_session(session).await)
+        respond(self.0.sessions.detach_session(session).await)
     }
 
     async fn delete_session(
@@ -158,13 +151,13 @@ impl runner_server::Runner for Service {
         request: Request<v1::DeleteSessionRequest>,
     ) -> Reply<v1::DeleteSessionResponse> {
         let v1::DeleteSessionRequest { session, force } = request.into_inner();
-        let session = self.backend().delete_session(self.find(session).await?, force).await?;
+        let session = self.0.sessions.delete_session(self.find(session).await?, force).await?;
         Ok(Response::new(v1::DeleteSessionResponse { session }))
     }
 
     async fn get_session(&self, request: Request<v1::GetSessionRequest>) -> Reply<v1::Session> {
         let session = self.find(request.into_inner().session).await?;
-        respond(self.backend().get_session(session).await)
+        respond(self.0.sessions.get_session(session).await)
     }
 
     async fn list_files(
@@ -172,7 +165,7 @@ impl runner_server::Runner for Service {
         request: Request<v1::ListFilesRequest>,
     ) -> Reply<v1::ListFilesResponse> {
         let session = self.find(request.get_ref().session.clone()).await?;
-        respond(self.backend().list_files(session, request.into_inner()).await)
+        respond(self.0.sessions.list_files(session, request.into_inner()).await)
     }
 
     async fn export_session(
@@ -180,12 +173,12 @@ impl runner_server::Runner for Service {
         request: Request<v1::ExportSessionRequest>,
     ) -> Reply<BoxStream<v1::ExportChunk>> {
         let session = self.find(request.into_inner().session).await?;
-        respond_with_stream(self.backend().export_session(session).await?)
+        respond_with_stream(self.0.sessions.export_session(session).await?)
     }
 
     async fn diff(&self, request: Request<v1::DiffRequest>) -> Reply<BoxStream<v1::FileChange>> {
         let session = self.find(request.get_ref().session.clone()).await?;
-        respond_with_stream(self.backend().diff(session, request.into_inner()).await?)
+        respond_with_stream(self.0.sessions.diff(session, request.into_inner()).await?)
     }
 
     async fn preview(
@@ -193,7 +186,7 @@ impl runner_server::Runner for Service {
         mut request: Request<v1::PreviewRequest>,
     ) -> Reply<BoxStream<v1::PlannedChange>> {
         let session = self.find(previewed_session(request.get_mut())?.clone()).await?;
-        respond_with_stream(self.backend().preview(session, request.into_inner()).await?)
+        respond_with_stream(self.0.sessions.preview(session, request.into_inner()).await?)
     }
 
     async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<BoxStream<v1::Event>> {
@@ -207,7 +200,7 @@ impl runner_server::Runner for Service {
         request: Request<v1::ListApprovalsRequest>,
     ) -> Reply<BoxStream<v1::PendingApproval>> {
         let (name, mut own) = (request.into_inner().session, Vec::new());
-        for pending in self.backend().list_approvals(&Account::owner(), &name).await? {
+        for pending in self.0.sessions.list_approvals(&Account::owner(), &name).await? {
             if self.0.hub_sessions.check(&pending.session).await.is_ok() {
                 own.push(pending);
             }
@@ -217,7 +210,7 @@ impl runner_server::Runner for Service {
 
     async fn say(&self, request: Request<v1::SayRequest>) -> Reply<v1::SayResponse> {
         let v1::SayRequest { session, text } = request.into_inner();
-        respond(self.backend().say(self.find(session).await?, text).await)
+        respond(self.0.sessions.say(self.find(session).await?, text).await)
     }
 
     async fn list_harnesses(

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cavvy_link::{EventBatch, EventsRequest, Nothing, SessionRef, TerminalInput};
 use cavvy_proto::v1::event::Kind;
-use cavvy_proto::v1::{Output, Phase};
+use cavvy_proto::v1::{AttachRequest, Output, Phase};
 use futures_util::{Stream, StreamExt, stream};
 use prost::Message;
 use tokio::sync::watch;
@@ -19,10 +19,9 @@ use tonic::Streaming;
 use super::Runner;
 use crate::harness::command::CallerStreams;
 use crate::lock::lock;
-use crate::request::backend::Follow;
+use crate::request::backend::Backend;
 use crate::request::refusal::{Reason, Refusal};
 use crate::session::cursor::Cursor;
-use crate::session::describe;
 
 /// A batch ends with the first event that passes this.
 const BATCH_BYTES: usize = 128 << 10;
@@ -81,8 +80,9 @@ impl Runner {
         let SessionRef { local, turn, .. } = request.session_ref.unwrap_or_default();
         drop(self.lock_session(&local).await);
         self.hub_sessions.check(&local).await?;
-        let from = request.after.saturating_add(1);
-        let cursor = self.sessions.attach(&local, from, Follow::Turn, Some(turn)).await?;
+        let from_seq = request.after.saturating_add(1);
+        let wanted = AttachRequest { from_seq, turn, ..AttachRequest::default() };
+        let cursor = self.sessions.cursor(&local, &wanted).await?;
         Ok(stream::try_unfold((self, cursor), |(runner, mut cursor)| async {
             let batch = runner.batch(&mut cursor).await?;
             Ok((!batch.events.is_empty()).then_some((batch, (runner, cursor))))
@@ -96,8 +96,7 @@ impl Runner {
                 // A reply that is being held must not be stored, and the hub stores all of this.
                 Some(Kind::Approval(ask)) if ask.phase() == Phase::Output => ask.preview.clear(),
                 Some(Kind::Done(_)) => {
-                    batch.session =
-                        Some(describe::with_memory(&self.sessions, &event.session).await?);
+                    batch.session = Some(self.sessions.get_session(event.session.clone()).await?);
                 }
                 _ => {}
             }

@@ -17,11 +17,11 @@ use crate::blocking::blocking;
 use crate::harness::command::CallerStreams;
 use crate::plan::workdir;
 use crate::request::account::{Account, CallerId};
+use crate::request::backend::Backend;
 use crate::request::caller::Caller;
 use crate::request::ids::SessionId;
 use crate::request::refusal::{Reason, Refusal, not_found};
 use crate::request::submission::{Source, Submission};
-use crate::session::describe;
 use crate::session::request::{HubIdentity, Request, Sender};
 
 const NAMED_FILES: usize = 20;
@@ -52,7 +52,7 @@ impl Runner {
         }
         self.hub_sessions.began(session_ref.clone());
         // The turn has begun, so nothing may look like a refusal now.
-        Ok(describe::with_memory(&self.sessions, &session_ref.local).await.unwrap_or_default())
+        Ok(self.sessions.get_session(session_ref.local).await.unwrap_or_default())
     }
 
     /// Takes the session's lock. That waits for a Begin that is under way, which may be from a link
@@ -63,10 +63,8 @@ impl Runner {
 
     /// How many turns the session has, if it exists.
     async fn turns(&self, local: &str) -> Result<Option<u32>, Refusal> {
-        match self.sessions.get(local).await {
-            Ok(summary) => {
-                self.hub_sessions.check(local).await.map(|()| Some(summary.record.turns))
-            }
+        match self.sessions.record(local).await {
+            Ok(record) => self.hub_sessions.check(local).await.map(|()| Some(record.turns)),
             Err(refusal) if refusal.reason == Reason::SessionNotFound => Ok(None),
             Err(refusal) => Err(refusal),
         }
@@ -82,7 +80,8 @@ impl Runner {
         if earlier.is_some() {
             self.submit(session_ref, source(), settings_order(earlier, &order), None).await?;
         }
-        self.sessions.skip_to(&session_ref.local, session_ref.turn.saturating_sub(1)).await?;
+        let handle = self.sessions.handle(&session_ref.local).await?;
+        handle.skip_to(session_ref.turn.saturating_sub(1)).await?;
         self.submit(session_ref, source(), order, None).await
     }
 
@@ -194,7 +193,7 @@ impl Runner {
         let request = Request { workdir, ..request };
         if let Source::Exactly(local) = &request.source {
             // The configuration may no longer allow the workdir in which the session was placed.
-            let workdir = self.sessions.get(local).await?.record.workdir;
+            let workdir = self.sessions.record(local).await?.workdir;
             if self.upload(local)?.as_os_str() != &workdir[..] {
                 self.resolve(workdir.into()).await?;
             }
@@ -237,13 +236,10 @@ impl Runner {
         let origin = assignment.origin.unwrap_or_default();
         let workdir = self.resolve(origin.workdir).await?;
         self.hub_sessions.add(&session_ref).await?;
-        let creator = CallerId::at_hub(&origin.creator);
-        let identity = HubIdentity {
-            id: SessionId::parse(&session_ref.local)?,
-            creator: creator.clone(),
-            first_path: None,
-        };
-        self.sessions.import(workdir, creator, Some(identity), file).await.map(describe::session)
+        let (id, creator) =
+            (SessionId::parse(&session_ref.local)?, CallerId::at_hub(&origin.creator));
+        let identity = HubIdentity { id, creator: creator.clone(), first_path: None };
+        self.sessions.import(workdir, creator, Some(identity), file).await
     }
 
     pub(super) async fn save(&self, request: SaveRequest) -> Result<Saved, Status> {
@@ -253,7 +249,7 @@ impl Runner {
             origin: cavvy_snapshot::FolderOwner::Agent,
             earlier: Some(name(&earlier)?),
             base: Some(name(&base)?),
-            hide: self.sessions.get(&local).await?.record.options.hide,
+            hide: self.sessions.record(&local).await?.options.hide,
             ..cavvy_snapshot::Options::default()
         };
         let packed =

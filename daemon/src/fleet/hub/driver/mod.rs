@@ -136,9 +136,8 @@ impl Driver {
                 .iter()
                 .position(|turn| turn.ticket == ticket && turn.driver == hub.id);
             own.into_iter().for_each(|at| change(record, at));
-            Ok(())
         };
-        hub.change(&mut self.session, guarded).await
+        hub.edit(&mut self.session, guarded).await
     }
 
     fn answer(&mut self, acceptance: Result<(), Refusal>) {
@@ -183,11 +182,9 @@ impl Driver {
             .binding
             .as_ref()
             .filter(|it| it.established && is_work && self.submitter.acceptance.is_some())
+            && let Some(refusal) = self.check(pending, &RunnerRef::of(binding)).await
         {
-            let runner = RunnerRef { name: binding.runner.clone(), id: binding.runner_id.clone() };
-            if let Some(refusal) = self.check(pending, &runner).await {
-                return self.fail(refusal).await;
-            }
+            return self.fail(refusal).await;
         }
         self.answer(Ok(()));
         self.until_record_changes().await;

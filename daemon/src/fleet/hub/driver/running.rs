@@ -35,8 +35,10 @@ impl Driver {
         let (session, ticket) = (self.session.record.id.clone(), self.driver_lock.ticket);
         let mut described = None;
         if !(self.start == Start::Begun || pending.cancelled || log.last.batch.runner_seq > 0) {
+            let assignment =
+                record::assignment(&self.session.record, pending, &self.submitter.variables);
             let begun = tokio::select! {
-                begun = self.begin(&channel, pending) => begun,
+                begun = hub.assign(&channel, assignment) => begun,
                 fault = hub.until_reassigned(&session, ticket, &binding) => Err(fault),
             };
             match begun {
@@ -48,7 +50,7 @@ impl Driver {
                 Err(refusal) => return self.refused(pending, refusal).await,
             }
             self.start = Start::Begun;
-            let _ = self.submitter.begun.take().map(|terminal| terminal.send(binding.clone()));
+            let _ = self.submitter.begun.take().map(|caller| caller.send(binding.clone()));
         }
         self.answer(Ok(()));
         let (record, mut failed_saves) = (self.session.record.clone(), self.failed_saves);
@@ -76,12 +78,6 @@ impl Driver {
             Err(refusal) => self.end(StopReason::Interrupted, refusal.message).await,
             Ok(()) => Ok(()),
         }
-    }
-
-    async fn begin(&self, channel: &Channel, pending: &Pending) -> Result<v1::Session, Refusal> {
-        let assignment =
-            record::assignment(&self.session.record, pending, &self.submitter.variables);
-        self.driver_lock.hub.assign(channel, assignment).await
     }
 
     async fn confirm(&mut self, described: Option<v1::Session>) {

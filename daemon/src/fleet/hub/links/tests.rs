@@ -170,7 +170,8 @@ async fn a_call_waits_10_seconds_for_a_runner_to_dial_again() {
             sleep(Duration::from_millis(pause)).await;
             link(&hub, silent());
         };
-        let (channel, ()) = tokio::join!(hub.wait_for_channel(&binding), dial);
+        let runner = crate::fleet::hub::record::RunnerRef::of(&binding);
+        let (channel, ()) = tokio::join!(hub.wait_for_channel(&runner), dial);
         assert_eq!(channel.err().map(|refusal| refusal.reason), expected);
     }
 }
