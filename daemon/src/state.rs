@@ -6,6 +6,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use anyhow::{anyhow, bail};
+
 use crate::request::ids::SessionId;
 use crate::request::refusal::Refusal;
 
@@ -14,15 +16,6 @@ const LOCK_POLL: Duration = Duration::from_millis(20);
 const ROOM_TO_START: u64 = 2 << 20;
 /// With less than this, a runtime may have failed to write its conversation.
 const ROOM_TO_END: u64 = 64 << 10;
-
-/// Why the state folder cannot be opened.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("another cavvyd is using {}; stop it with `cavvy shutdown`, or give this one its own --state-dir", .0.display())]
-    InUse(PathBuf),
-    #[error("cannot use the state folder {}: {}", .0.display(), .1)]
-    Io(PathBuf, io::Error),
-}
 
 /// The daemon's state folder, locked for as long as this lives. It names the paths inside.
 #[derive(Debug)]
@@ -49,8 +42,9 @@ impl Moment {
 
 impl State {
     /// Creates and locks the folder. It waits up to `max_wait` for a daemon that is just exiting.
-    pub fn open(path: &Path, max_wait: Duration) -> Result<Self, Error> {
-        let io = |error| Error::Io(path.into(), error);
+    pub fn open(path: &Path, max_wait: Duration) -> anyhow::Result<Self> {
+        let io =
+            |error: io::Error| anyhow!("cannot use the state folder {}: {error}", path.display());
         private_folder(path).map_err(io)?;
         let root = path.canonicalize().map_err(io)?;
         let found = root.metadata().map_err(io)?;
@@ -66,7 +60,10 @@ impl State {
                 TryLockError::WouldBlock if Instant::now() < deadline => {
                     std::thread::sleep(LOCK_POLL)
                 }
-                TryLockError::WouldBlock => return Err(Error::InUse(root)),
+                TryLockError::WouldBlock => bail!(
+                    "another cavvyd is using {}; stop it with `cavvy shutdown`, or give this one its own --state-dir",
+                    root.display()
+                ),
                 TryLockError::Error(error) => return Err(io(error)),
             }
         }

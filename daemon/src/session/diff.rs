@@ -94,19 +94,14 @@ impl Sessions {
     /// A turn's list from the journal, a page at a time.
     async fn listed(&self, session: SessionId, turn: u32) -> Result<Items<FileChange>, Refusal> {
         let first = self.files(&session, turn, "").await?;
-        let rest = stream::try_unfold(
-            (self.clone(), session, first.next_page),
-            move |(sessions, session, page)| async move {
-                if page.is_empty() {
-                    return Ok(None);
-                }
-                let page = sessions.files(&session, turn, &page).await?;
-                Ok::<_, Refusal>(Some((
-                    stream::iter(page.files).map(Ok),
-                    (sessions, session, page.next_page),
-                )))
-            },
-        );
+        let next = move |(sessions, session, token): (Self, SessionId, String)| async move {
+            if token.is_empty() {
+                return Ok::<_, Refusal>(None);
+            }
+            let page = sessions.files(&session, turn, &token).await?;
+            Ok(Some((stream::iter(page.files).map(Ok), (sessions, session, page.next_page))))
+        };
+        let rest = stream::try_unfold((self.clone(), session, first.next_page), next);
         Ok(stream::iter(first.files).map(Ok).chain(rest.try_flatten()).boxed())
     }
 }

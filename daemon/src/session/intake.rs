@@ -107,7 +107,7 @@ impl Sessions {
             None => None,
         };
         let (handle, is_new) = self.find_or_create(&request, workdir).await?;
-        if !(is_new || request.sender.is_hub()) {
+        if !(is_new || matches!(request.sender, Sender::Hub(_) | Sender::HubDryRun(_))) {
             self.refuse_if_hub_owned(&handle.id).await?;
         }
         let is_dry_run = request.sender.is_dry_run();

@@ -47,10 +47,6 @@ pub enum Sender {
 }
 
 impl Sender {
-    pub fn is_hub(&self) -> bool {
-        matches!(self, Self::Hub(_) | Self::HubDryRun(_))
-    }
-
     pub fn is_dry_run(&self) -> bool {
         matches!(self, Self::HubDryRun(_))
     }

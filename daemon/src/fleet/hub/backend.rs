@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cavvy_link::order::Work;
 use cavvy_link::{Answer, SessionReply};
-use cavvy_proto::v1::{self, PendingApproval, preview_request};
+use cavvy_proto::v1::{self, PendingApproval, Storage, StorageSizes, preview_request};
 use futures_util::{StreamExt, TryStreamExt};
 
 use super::channel::Channel;
@@ -13,6 +13,7 @@ use super::cursor::Cursor;
 use super::intake::AcceptedTurn;
 use super::requirements::Requirements;
 use super::state::{CasRetry, StoredSession};
+use super::view::SessionDigest;
 use super::{Hub, exec, record};
 use crate::auth::tokens::{TokenStore, Tokens};
 use crate::request::account::Account;
@@ -20,6 +21,7 @@ use crate::request::backend::{Backend, Input, Items, Result, TurnStream, preview
 use crate::request::caller::Caller;
 use crate::request::refusal::{Refusal, no_running_turn};
 use crate::request::submission::{Source, Submission};
+use crate::text::non_empty;
 
 /// The backend of a hub, which answers from its own records or asks a session's runner.
 #[derive(Clone)]
@@ -104,12 +106,26 @@ impl Backend for HubBackend {
         Ok(said.map_err(|status| channel.refusal(status))?.into_inner())
     }
 
-    async fn close_session(&self, session: StoredSession) -> Result<v1::Session> {
-        self.0.close(session).await
+    async fn close_session(&self, mut session: StoredSession) -> Result<v1::Session> {
+        self.0.cancel(&mut session, None).await?;
+        let close = async |channel: Channel, session| {
+            channel.call(channel.api().close_session(v1::CloseSessionRequest { session })).await
+        };
+        let theirs = self.0.call_if_placed(&session.record, close).await?;
+        self.0.mark_closed(&mut session).await?;
+        Ok(record::describe(&session.record, theirs))
     }
 
-    async fn detach_session(&self, session: StoredSession) -> Result<v1::Handle> {
-        self.0.detach(session).await
+    async fn detach_session(&self, mut session: StoredSession) -> Result<v1::Handle> {
+        self.0.mark_closed(&mut session).await?;
+        let detach = async |channel: Channel, session| {
+            channel.call(channel.api().detach_session(v1::DetachSessionRequest { session })).await
+        };
+        let theirs = self.0.call_if_placed(&session.record, detach).await?.unwrap_or_default();
+        let own = record::describe(&session.record, None).handle.unwrap_or_default();
+        let native_session_id =
+            non_empty(theirs.native_session_id).unwrap_or(own.native_session_id);
+        Ok(v1::Handle { native_session_id, ..own })
     }
 
     async fn delete_session(&self, session: StoredSession, force: bool) -> Result<String> {
@@ -190,12 +206,25 @@ impl Backend for HubBackend {
         channel.call(channel.api().reply(SessionReply { local, request })).await.map(drop)
     }
 
-    async fn get_storage(&self, account: &Account) -> Result<v1::Storage> {
-        self.0.storage(account).await
+    /// What JetStream holds. Each runner reports its own state folder.
+    async fn get_storage(&self, account: &Account) -> Result<Storage> {
+        let journal = self.0.events.bytes().await? + self.0.state.bytes().await?;
+        let uploads = self.0.chunks.bytes().await.map_err(Refusal::storage)?;
+        let is_seen = |session: &&SessionDigest| account.sees(&session.creator);
+        Ok(Storage {
+            sizes: Some(StorageSizes { journal, uploads, ..StorageSizes::default() }),
+            session_count: self.0.view().sessions.values().filter(is_seen).count() as u64,
+            ..Storage::default()
+        })
     }
 
-    async fn prune_storage(&self, _: Account) -> Result<v1::StorageSizes> {
-        self.0.prune().await
+    /// Unused chunks still stay for a day, because a client may be about to name those that it has
+    /// sent.
+    async fn prune_storage(&self, _: Account) -> Result<StorageSizes> {
+        let size = async || self.0.chunks.bytes().await.map_err(Refusal::storage);
+        let before = size().await?;
+        self.0.sweep_chunks().await?;
+        Ok(StorageSizes { uploads: before.saturating_sub(size().await?), ..Default::default() })
     }
 
     async fn watch(&self, _: Caller, mut request: v1::WatchRequest) -> Result<Items<v1::Event>> {

@@ -15,7 +15,6 @@ use super::state::StoredSession;
 use super::{Hub, record, runner_unreachable};
 use crate::request::account::Account;
 use crate::request::refusal::{Reason, Refusal, busy, no_turn, not_found, not_pending};
-use crate::text::non_empty;
 
 /// How long a cancel waits for its turns to end, beyond the time in which a runner is lost.
 const CANCEL_LIMIT: Duration = Duration::from_secs(60);
@@ -114,35 +113,7 @@ impl Hub {
         Ok(response)
     }
 
-    pub async fn close(
-        self: &Arc<Self>,
-        mut session: StoredSession,
-    ) -> Result<v1::Session, Refusal> {
-        self.cancel(&mut session, None).await?;
-        let close = async |channel: Channel, session| {
-            channel.call(channel.api().close_session(v1::CloseSessionRequest { session })).await
-        };
-        let theirs = self.call_if_placed(&session.record, close).await?;
-        self.mark_closed(&mut session).await?;
-        Ok(record::describe(&session.record, theirs))
-    }
-
-    pub async fn detach(
-        self: &Arc<Self>,
-        mut session: StoredSession,
-    ) -> Result<v1::Handle, Refusal> {
-        self.mark_closed(&mut session).await?;
-        let detach = async |channel: Channel, session| {
-            channel.call(channel.api().detach_session(v1::DetachSessionRequest { session })).await
-        };
-        let theirs = self.call_if_placed(&session.record, detach).await?.unwrap_or_default();
-        let own = record::describe(&session.record, None).handle.unwrap_or_default();
-        let native_session_id =
-            non_empty(theirs.native_session_id).unwrap_or(own.native_session_id);
-        Ok(v1::Handle { native_session_id, ..own })
-    }
-
-    async fn mark_closed(&self, session: &mut StoredSession) -> Result<(), Refusal> {
+    pub async fn mark_closed(&self, session: &mut StoredSession) -> Result<(), Refusal> {
         let mark = |record: &mut SessionRecord| {
             for order in record.pending.iter_mut().flat_map(|turn| &mut turn.order) {
                 order.keep = false;
@@ -155,7 +126,7 @@ impl Hub {
     }
 
     /// Makes a call to the session's runner, unless there is none that has the session.
-    async fn call_if_placed<T, F: Future<Output = Result<T, Refusal>>>(
+    pub async fn call_if_placed<T, F: Future<Output = Result<T, Refusal>>>(
         self: &Arc<Self>,
         record: &SessionRecord,
         call: impl FnOnce(Channel, String) -> F,

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use cavvy_link::state::{RunnerRecord, SessionRecord};
 use cavvy_proto::v1::{self, fleet_server};
-use futures_util::StreamExt;
-use futures_util::stream::{self, BoxStream};
-use tonic::{Request, Response, Status};
+use futures_util::{StreamExt, stream};
+use tonic::codegen::BoxStream;
+use tonic::{Request, Response};
 
 use super::enrolment::RunnerAcceptor;
 use super::{Hub, record};
@@ -41,7 +41,7 @@ impl Service {
 
 #[tonic::async_trait]
 impl fleet_server::Fleet for Service {
-    type ListRunnersStream = BoxStream<'static, Result<v1::Runner, Status>>;
+    type ListRunnersStream = BoxStream<v1::Runner>;
 
     async fn create_join_token(
         &self,

@@ -4,14 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use cavvy_link::state::{JoinRecord, SessionRecord};
-use cavvy_proto::v1::{Storage, StorageSizes};
 use tokio::time::{Instant, sleep};
 
 use super::driver::{Driver, DriverLock, Submitter};
 use super::store::decode;
-use super::view::{SessionDigest, time};
+use super::view::time;
 use super::{Hub, lock};
-use crate::request::account::Account;
 use crate::request::refusal::{Reason, Refusal};
 
 const TAKE_OVER_PAUSE: Duration = Duration::from_millis(500);
@@ -123,28 +121,7 @@ impl Hub {
         self.sweep_chunks().await
     }
 
-    /// What JetStream holds. Each runner reports its own state folder.
-    pub async fn storage(&self, account: &Account) -> Result<Storage, Refusal> {
-        let journal = self.events.bytes().await? + self.state.bytes().await?;
-        let uploads = self.chunks.bytes().await.map_err(Refusal::storage)?;
-        let is_seen = |session: &&SessionDigest| account.sees(&session.creator);
-        Ok(Storage {
-            sizes: Some(StorageSizes { journal, uploads, ..StorageSizes::default() }),
-            session_count: self.view().sessions.values().filter(is_seen).count() as u64,
-            ..Storage::default()
-        })
-    }
-
-    /// Unused chunks still stay for [`GRACE`], because a client may be about to name those that it
-    /// has sent.
-    pub async fn prune(&self) -> Result<StorageSizes, Refusal> {
-        let size = async || self.chunks.bytes().await.map_err(Refusal::storage);
-        let before = size().await?;
-        self.sweep_chunks().await?;
-        Ok(StorageSizes { uploads: before.saturating_sub(size().await?), ..Default::default() })
-    }
-
-    async fn sweep_chunks(&self) -> Result<(), Refusal> {
+    pub async fn sweep_chunks(&self) -> Result<(), Refusal> {
         let live = {
             let view = self.view();
             // A view that lags lacks only sessions whose chunks are young.

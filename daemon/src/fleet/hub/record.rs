@@ -167,13 +167,7 @@ pub fn confirm(record: &mut SessionRecord, order: &Order, theirs: Option<v1::Ses
     origin.fork_of.clear();
     record.wanted_runner.clear();
     record.binding.iter_mut().for_each(|binding| binding.established = true);
-    if let Some(theirs) = theirs {
-        update_description(record, theirs);
-    }
-}
-
-pub fn update_description(record: &mut SessionRecord, theirs: v1::Session) {
-    let theirs = storable(theirs);
+    let Some(theirs) = theirs.map(storable) else { return };
     if let Some(origin) = record.origin.as_mut().filter(|origin| origin.bundle.is_none())
         && let Some(options) = &theirs.options
     {

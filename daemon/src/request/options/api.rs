@@ -94,7 +94,7 @@ macro_rules! convert {
 
 convert! {
     Option<String>, String:
-        |text| Ok(Some(text).filter(|text| !text.is_empty())),
+        |text| Ok(crate::text::non_empty(text)),
         Option::unwrap_or_default;
     Option<Size>, Option<u64>:
         |bytes| Ok(bytes.map(Size)),
