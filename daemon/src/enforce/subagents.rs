@@ -10,7 +10,6 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Enforcer, TURN_ENDED};
-use crate::request::refusal::Refusal;
 
 /// How many sub-agents may run at once below one turn, and how many it may start in all.
 const MAX_RUNNING: usize = 8;
@@ -91,6 +90,6 @@ impl Enforcer {
         };
         // If it cannot be sent, it is dropped, and so has no answer.
         let _ = self.context.subagent_tasks.send(task).await;
-        answered.await.map_err(|_| Refusal::shutting_down().message)?
+        answered.await.map_err(|_| "the sub-agent failed without an answer")?
     }
 }

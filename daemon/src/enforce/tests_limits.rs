@@ -13,7 +13,6 @@ use crate::plan::host_tools::HostTools;
 use crate::plan::policies::PolicyPlan;
 use crate::request::caller::Caller;
 use crate::request::options::{OnAsk, Options, Tool};
-use crate::request::refusal::Refusal;
 use crate::turn::{Input, ProposedCall};
 
 const MIB: usize = 1 << 20;
@@ -198,7 +197,7 @@ async fn eight_sub_agents_run_at_once_and_100_in_all() {
     assert!(delegate().now_or_never().unwrap().unwrap_err().contains("8 sub-agents are running"));
 
     // The fixture drops the tasks of sub-agents, which a child learns once it has started.
-    let started = Err(Refusal::shutting_down().message);
+    let started = Err("the sub-agent failed without an answer".to_owned());
     for child in running.into_iter().chain((8..100).map(|_| delegate())) {
         assert_eq!(child.await, started);
     }

@@ -48,16 +48,15 @@ impl GitTamperCheck {
     }
 
     /// Calls `on_change` whenever a name appears beside a checked path, until the watcher is
-    /// dropped. It also calls it once the watches are in place, for what happened before that.
+    /// dropped.
     pub fn watch(
         &self,
-        on_change: impl Fn() + Clone + Send + 'static,
+        on_change: impl Fn() + Send + 'static,
     ) -> notify::Result<RecommendedWatcher> {
         let kinds = EventKindMask::CREATE | EventKindMask::MODIFY_NAME;
         let config = notify::Config::default().with_event_kinds(kinds);
         // An overflow or an error is a reason to check as well.
-        let handler = on_change.clone();
-        let mut watcher = RecommendedWatcher::new(move |_| handler(), config)?;
+        let mut watcher = RecommendedWatcher::new(move |_| on_change(), config)?;
         let missing = self.protected.absent.iter().map(|absent| &absent.missing);
         let names = missing.chain(self.files.iter().map(|(path, _)| path));
         for folder in names.filter_map(|path| path.parent()).collect::<BTreeSet<_>>() {
@@ -65,7 +64,6 @@ impl GitTamperCheck {
             let config = WatchPathConfig::new(RecursiveMode::NonRecursive);
             watcher.watch_with(folder, config.with_dereference_symlinks(false))?;
         }
-        on_change();
         Ok(watcher)
     }
 

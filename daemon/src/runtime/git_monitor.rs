@@ -1,5 +1,6 @@
 //! Runs the git tamper check during one turn, and warns before `done` of what it could not prevent.
 
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -46,11 +47,21 @@ impl GitMonitor {
         if let Some((protections, control)) =
             sandbox.filter(|(it, _)| !staged && it.git.needs_tamper_check())
         {
-            let check = blocking(move || GitTamperCheck::begin(&protections.git))
-                .await
-                .map_err(|error| Ending::error(format!("cannot take stock of .git: {error}")))?;
+            let changed = Arc::new(Notify::new());
+            let notifier = changed.clone();
+            let (watcher, check) = blocking(move || {
+                let check = GitTamperCheck::begin(&protections.git)?;
+                Ok::<_, io::Error>((check.watch(move || notifier.notify_one()).ok(), check))
+            })
+            .await
+            .map_err(|error| Ending::error(format!("cannot take stock of .git: {error}")))?;
             let over = CancellationToken::new();
-            let task = tokio::spawn(run(Arc::new(check), control, cancel.clone(), over.clone()));
+            let checking = run(Arc::new(check), changed, control, cancel.clone(), over.clone());
+            let task = tokio::spawn(async move {
+                // Dropping it closes its inotify instance, which takes milliseconds, on its own thread.
+                let _watcher = watcher;
+                checking.await
+            });
             watch = Some((task, over.drop_guard()));
         }
         let mut exposed = None;
@@ -115,17 +126,11 @@ impl GitMonitor {
 /// Checks the urgent paths until `over`, and then everything.
 async fn run(
     check: Arc<GitTamperCheck>,
+    changed: Arc<Notify>,
     sandbox: Control,
     turn: CancellationToken,
     over: CancellationToken,
 ) -> TamperReport {
-    let changed = Arc::new(Notify::new());
-    // Starting a watcher takes a thread, so nothing waits for it. The handle owns the result, and
-    // a dropped watcher closes its inotify instance, which takes milliseconds, on its own thread.
-    let _watcher = tokio::task::spawn_blocking({
-        let (check, changed) = (check.clone(), changed.clone());
-        move || check.watch(move || changed.notify_one())
-    });
     let round = |mut report: TamperReport, step: fn(&GitTamperCheck, &mut TamperReport)| {
         let check = check.clone();
         blocking(move || {

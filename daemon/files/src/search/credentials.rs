@@ -204,9 +204,10 @@ impl Search {
         let names =
             beneath::list(folder.ok()?, MAX_NAMES).ok().filter(|it| it.len() <= MAX_NAMES)?;
         let paths: Vec<_> = names.iter().map(|(name, _)| join(path, name)).collect();
+        let escaped = crate::patterns::escape(&as_path(path).to_string_lossy());
         let is_named = |text: &String| {
-            Path::new(text.trim_start_matches("./").trim_start_matches('/'))
-                .starts_with(as_path(path))
+            let named = Path::new(text.trim_start_matches("./").trim_start_matches('/'));
+            named.starts_with(as_path(path)) || named.starts_with(&escaped)
         };
         let is_wanted = self.tracked.blob(real).is_some()
             || self.query.globs().texts().iter().any(is_named)

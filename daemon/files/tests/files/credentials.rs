@@ -90,3 +90,15 @@ fn threads_that_share_a_wide_tree_miss_nothing() {
     fixture.sh("mv 199 200; cp -r 101 199");
     assert_eq!(credentials(&fixture.files, &fixture, &[]).unwrap(), expected(200));
 }
+
+#[test]
+fn a_file_deep_in_a_private_folder_can_be_shown_whatever_its_path_holds() {
+    for folder in ["bob", "bob's", "a,b"] {
+        let fixture = Fixture::new(&format!(
+            "mkdir -p \"{folder}/.ssh/sub\"; cd \"{folder}/.ssh\"; {KEY} | tee other > sub/key"
+        ));
+        let shown = cavvy_files::patterns::escape(&format!("/{folder}/.ssh/sub/key"));
+        let hidden = credentials(&fixture.files, &fixture, &[shown]).unwrap();
+        assert_eq!(hidden, [format!("{folder}/.ssh/other")]);
+    }
+}
