@@ -19,7 +19,7 @@ use crate::text::sample;
 /// The `[host]` table: the most that any session on this machine may do.
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Host {
+pub struct HostCeiling {
     pub max_running: NonZeroUsize,
     pub isolation: Isolation,
     /// Whether a sandbox without namespaces may have a workdir whose `.git` it can then write to.
@@ -36,7 +36,7 @@ pub struct Host {
     pub(super) uploads: Option<PathBuf>,
 }
 
-impl Default for Host {
+impl Default for HostCeiling {
     fn default() -> Self {
         Self {
             max_running: const { NonZeroUsize::new(32).unwrap() },
@@ -54,7 +54,7 @@ impl Default for Host {
     }
 }
 
-impl Host {
+impl HostCeiling {
     pub fn policy_files(&self) -> impl Iterator<Item = PathBuf> {
         self.policies.iter().map(|path| crate::home::expand(path))
     }
@@ -144,7 +144,7 @@ impl Host {
             && path.parent().is_some_and(|up| Some(up) == self.uploads.as_deref())
     }
 
-    /// Whether a caller's paths have to pass [`Host::check_named_workdir`]. A member of the group
+    /// Whether a caller's paths have to pass [`HostCeiling::check_named_workdir`]. A member of the group
     /// whom no list bounds can reach all that the daemon's user can anyway.
     pub fn binds(&self, caller: &Caller) -> bool {
         caller.remote || (self.workdirs.is_set() && !caller.account.sees_all)
@@ -220,7 +220,7 @@ impl Host {
         self.mounts.reaches(path)
     }
 
-    /// As [`Host::allows_mount`], for a part of the workdir's repository that lies outside the workdir. An absent
+    /// As [`HostCeiling::allows_mount`], for a part of the workdir's repository that lies outside the workdir. An absent
     /// `mounts` does not open the rest of the host to a workdir that names it as its repository.
     pub fn allows_repository(&self, workdir: &Path, path: &Path) -> bool {
         if self.is_upload(workdir) {
@@ -336,7 +336,7 @@ mod tests {
 
     #[test]
     fn base_urls_are_compared_as_urls() {
-        let host: Host = toml::from_str("base_urls = ['https://example.com/v1/']").unwrap();
+        let host: HostCeiling = toml::from_str("base_urls = ['https://example.com/v1/']").unwrap();
         for (url, allowed) in [
             ("https://example.com/v1", true),
             ("HTTPS://EXAMPLE.com:443/v1/team/", true),
@@ -358,7 +358,7 @@ mod tests {
     fn sub_agents_are_bound_at_any_depth() {
         let ceiling =
             "max_permissions = 'edit'\nmounts = ['/srv/a']\nallow_hosts = ['example.com']";
-        let host: Host = toml::from_str(ceiling).unwrap();
+        let host: HostCeiling = toml::from_str(ceiling).unwrap();
         for (refused, allowed) in [
             ("permissions = 'full'", "permissions = 'ask'"),
             ("mounts = ['/srv/b:rw']", "mounts = ['/srv/a:rw']"),

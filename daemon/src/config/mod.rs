@@ -20,7 +20,7 @@ use toml::de::{DeTable, Deserializer};
 pub use self::current::CurrentConfig;
 pub use self::explain::Error;
 pub use self::fleet::{Hub, HubUrl, check_runner_name, is_runner_name};
-pub use self::host::Host;
+pub use self::host::HostCeiling;
 pub use self::loaded::{Loaded, refusal};
 pub use self::remote::Remote;
 pub use self::resources::{MAX_PIDS, Resources};
@@ -42,7 +42,7 @@ pub struct Config {
     harnesses: BTreeMap<Spanned<String>, HarnessConfig>,
     skills: BTreeMap<Spanned<String>, Skill>,
     mcp_servers: BTreeMap<Spanned<String>, McpServer>,
-    pub host: Host,
+    pub host: HostCeiling,
     pub network: cavvy_egress::Upstream,
     pub limits: Limits,
     pub resources: Resources,

@@ -208,7 +208,7 @@ impl Enforcer {
             let grants =
                 asks.into_iter().filter_map(|ask| ask.always).flat_map(|always| always.grants);
             // If they are not stored, the question is only asked again.
-            let _ = self.root().memory().record([Memo::Grants(grants.collect())]).await;
+            let _ = self.root().memory().record([Memo::StandingApprovals(grants.collect())]).await;
         }
         self.announce(resolution(&approval, answer)).await;
         let _ = approved.send(matches!(verdict, Verdict::Approved | Verdict::ApprovedAlways));

@@ -58,7 +58,7 @@ pub enum Signal {
     GoalTool(GoalTool, Value, oneshot::Sender<Result<String, String>>),
     Say(String, oneshot::Sender<Result<u32, &'static str>>),
     TurnStats(oneshot::Sender<TurnStats>),
-    /// How to run this program in the turn's sandbox.
+    /// Asks for the sandbox's `Control`, and a `Command` for these arguments.
     Command(Vec<String>, oneshot::Sender<(Control, Command)>),
 }
 

@@ -8,9 +8,9 @@ use futures_util::FutureExt;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
-use super::driver::Driver;
 use super::leases::{WorkdirLease, WorkdirUse};
 use super::restore::FileOperation;
+use super::turn_loop::TurnLoop;
 use super::worker::{TurnResult, Worker};
 use super::{Status, Work};
 use crate::enforce::ParentTurn;
@@ -198,7 +198,7 @@ impl Worker {
                     runtime.egress.begin_turn();
                 }
                 let overlap = permit.lease.overlapped.clone();
-                Driver::run(self, plan, parent, work, &git_monitor.cancel, overlap).await
+                TurnLoop::run(self, plan, parent, work, &git_monitor.cancel, overlap).await
             }
             TurnTask::Files(operation) => {
                 operation.run(self, &mut plan, &cancel, &permit.lease).await

@@ -1,14 +1,14 @@
 //! Runs a session's accepted turns.
 //!
-//! `job` takes a turn from the queue to its `done`, using the session's `worker`. `driver` runs a
+//! `job` takes a turn from the queue to its `done`, using the session's `worker`. `turn_loop` runs a
 //! prompt or a command, and `restore` an undo, an apply or a discard. `leases` orders the turns
 //! that share a folder, and `recovery` ends those that a crash interrupted.
 
-mod driver;
 pub mod job;
 mod leases;
 pub mod recovery;
 pub mod restore;
+mod turn_loop;
 pub mod worker;
 
 use std::sync::{Arc, Weak};

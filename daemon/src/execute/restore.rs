@@ -16,8 +16,8 @@ use cavvy_sandbox::Sandbox;
 use tokio_util::sync::CancellationToken;
 
 use super::Executor;
-use super::driver::judge_without_runtime;
 use super::leases::WorkdirLease;
+use super::turn_loop::judge_without_runtime;
 use super::worker::{TurnResult, Worker, stopped};
 use crate::blocking::blocking;
 use crate::events;

@@ -66,7 +66,7 @@ impl Worker {
             // The earlier turns may all have ended before the runtime stored anything.
             let (harness, folder) =
                 (agent.harness.clone(), self.executor.state.conversation(&self.session));
-            let holds = move |name: &str| harness.driver.holds_conversation(name, &id);
+            let holds = move |name: &str| harness.turn_loop.holds_conversation(name, &id);
             if !blocking(move || checkpoint::has_file(&folder, holds)).await {
                 resume = None;
             }

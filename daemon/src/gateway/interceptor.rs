@@ -20,7 +20,7 @@ pub trait Interceptor: Send + Sync {
         reply: &'a mut HeldReply,
     ) -> BoxFuture<'a, Result<(), String>>;
 
-    /// Runs a call to a host tool, if a reply released it.
+    /// Runs a call to a host tool, if the policies allowed that call in a model's reply.
     fn run_tool(&self, call: HostToolCall) -> BoxFuture<'_, Result<String, String>>;
 }
 

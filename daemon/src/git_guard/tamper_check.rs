@@ -14,7 +14,8 @@ use super::quarantine::{TamperReport, in_parent, set_aside};
 use super::repository::{Repository, linked_checkout};
 use super::{FileIdentity, GitView, children, exists, has_name, identity};
 
-/// Checks, during one turn and after it, that the sandbox has changed nothing that git obeys.
+/// Finds changes to the files that git obeys, during a turn and after it. It moves them aside, and
+/// cleans up the git folder.
 pub struct GitTamperCheck {
     protected: ProtectedPaths,
     /// The protected files in the git folder that the sandbox commits to. Replacing one from the

@@ -214,7 +214,7 @@ pub enum Fault {
     MissingConversation,
     /// It closed its end, most likely by exiting.
     Closed,
-    /// Worded to follow the runtime's name.
+    /// The rest of a sentence that starts with the runtime's name, such as `exited with status 1`.
     Other(String),
 }
 

@@ -10,7 +10,7 @@ pub struct TurnChanges {
     pub outcome: Outcome,
     /// Whether anything changed, if only a folder.
     pub any: bool,
-    pub receipt: RecoveryLogs,
+    pub recovery_logs: RecoveryLogs,
 }
 
 impl TurnChanges {
@@ -28,13 +28,13 @@ impl TurnChanges {
         mut outcome: Outcome,
     ) -> Self {
         let any = outcome.has_changes();
-        let receipt = files.keep(session, turn, &mut outcome).await.unwrap_or_else(|error| {
+        let recovery_logs = files.keep(session, turn, &mut outcome).await.unwrap_or_else(|error| {
             tracing::warn!(session = &**session, turn, "cannot keep the changes for undo: {error}");
             let folders = outcome.folders.iter().map(|folder| folder.path.clone());
             outcome.unrestorable =
                 folders.chain(outcome.files.iter().map(|it| it.path.clone())).collect();
             RecoveryLogs::default()
         });
-        Self { outcome, any, receipt }
+        Self { outcome, any, recovery_logs }
     }
 }

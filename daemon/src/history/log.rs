@@ -220,9 +220,8 @@ impl EventLog {
     ) -> Result<(), journal::Error> {
         let mut brief = TurnChanges { any: changes.any, ..TurnChanges::default() };
         brief.outcome.unattributed = changes.outcome.unattributed;
-        // The receipt keeps the data that crash recovery needs, so it is held until the `done` is
-        // committed.
-        let _receipt = std::mem::take(&mut changes.receipt);
+        // Crash recovery needs these logs until `done` is committed.
+        let _recovery_logs = std::mem::take(&mut changes.recovery_logs);
         let Err(error) = self.write_done(ending.clone(), tally, changes).await else {
             return Ok(());
         };

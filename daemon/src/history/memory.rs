@@ -24,7 +24,8 @@ pub enum Memo {
     /// Labels that policies have set.
     Labels(BTreeMap<String, String>),
     /// What a person has approved "always".
-    Grants(Vec<String>),
+    #[serde(rename = "grants")]
+    StandingApprovals(Vec<String>),
     /// Whether policies check tool results from here on. Earlier results are not checked
     /// afterwards.
     JudgesResults(bool),
@@ -71,7 +72,7 @@ pub struct SteeringMessage {
 impl Memo {
     /// Whether a fork or an import gets it too.
     pub fn is_inherited(&self) -> bool {
-        !matches!(self, Self::Grants(_) | Self::Parent(_))
+        !matches!(self, Self::StandingApprovals(_) | Self::Parent(_))
     }
 }
 
@@ -101,7 +102,7 @@ impl MemoryState {
         self.count += 1;
         match memo {
             Memo::Labels(labels) => self.labels.extend(labels),
-            Memo::Grants(grants) => self.grants.extend(grants),
+            Memo::StandingApprovals(grants) => self.grants.extend(grants),
             Memo::JudgesResults(judges) => self.judges_results = judges,
             Memo::Result(judged) => {
                 let same_id = self.results.entry(judged.id.clone()).or_default();

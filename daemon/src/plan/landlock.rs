@@ -4,7 +4,7 @@ use std::path::Path;
 
 use cavvy_sandbox::{HOME, Isolation, OWN, Spec, relocate};
 
-use crate::config::Host;
+use crate::config::HostCeiling;
 use crate::harness::RuntimeConfig;
 use crate::request::options::Options;
 use crate::request::refusal::{Reason, Refusal};
@@ -15,7 +15,7 @@ pub const NOTE: &str = "This sandbox cannot use /tmp itself. Use the folder in $
 
 /// Refuses the options that only mounts can enforce. The sandbox itself refuses the cases that
 /// depend on which files exist.
-pub fn check(host: &Host, options: &Options) -> Result<(), Refusal> {
+pub fn check(host: &HostCeiling, options: &Options) -> Result<(), Refusal> {
     let asked = [("--hide", !options.hide.is_empty()), ("--staged", options.staged == Some(true))];
     match asked.iter().find(|(_, given)| *given && host.isolation == Isolation::Landlock) {
         Some((flag, _)) => Err(Refusal::new(
@@ -29,7 +29,7 @@ pub fn check(host: &Host, options: &Options) -> Result<(), Refusal> {
     }
 }
 
-pub fn exposes_git(host: &Host) -> bool {
+pub fn exposes_git(host: &HostCeiling) -> bool {
     host.isolation == Isolation::Landlock && host.unprotected_git
 }
 
@@ -45,7 +45,7 @@ pub fn relocated(setup: &RuntimeConfig, own: &Path) -> RuntimeConfig {
 
 /// Points git's configuration at the private folder `own`. With `unprotected_git`, it also drops
 /// the write protections, which Landlock could not enforce.
-pub fn adapt(host: &Host, spec: &mut Spec, own: &Path) {
+pub fn adapt(host: &HostCeiling, spec: &mut Spec, own: &Path) {
     if host.isolation == Isolation::Namespaces {
         return;
     }

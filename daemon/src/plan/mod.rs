@@ -78,7 +78,8 @@ pub struct Plan {
     pub notices: Vec<Kind>,
 }
 
-/// Everything that a sandbox is built from. A warm sandbox is reused only while this stays equal.
+/// What planning decides about a sandbox. A warm one is reused only if this, its protections and
+/// its mounts' sources are unchanged.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Launch {
     /// A different caller gets a new sandbox, so that processes which one caller left running

@@ -2,13 +2,13 @@
 
 use cavvy_sandbox::Mount;
 
-use crate::config::Host;
+use crate::config::HostCeiling;
 use crate::harness::{Program, ProgramSearch};
 
 /// Finds a program with `lookup`. If a link or a wrapper on the caller's PATH would need a mount
 /// that the host forbids, the daemon's own PATH is searched instead. It may block.
 pub fn find<E>(
-    host: &Host,
+    host: &HostCeiling,
     search: &ProgramSearch<'_>,
     lookup: impl Fn(&ProgramSearch<'_>) -> Result<Program, E>,
 ) -> Result<Program, E> {

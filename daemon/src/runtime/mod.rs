@@ -224,7 +224,7 @@ impl Runtime {
         self.activity = Activity::RanTools;
     }
 
-    pub fn has_run_tools(&self) -> bool {
+    pub fn may_have_run_tools(&self) -> bool {
         self.activity == Activity::RanTools
     }
 

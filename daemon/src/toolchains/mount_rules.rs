@@ -8,14 +8,14 @@ use cavvy_sandbox::{Mount, OWN, is_system_path};
 use super::agent_folders::AgentFolders;
 use super::host_reader::HostReader;
 use super::known::{CLOSED, CLOSED_IN_HOME, SHARED, SHARED_IN_HOME};
-use crate::config::{Host, Loaded};
+use crate::config::{HostCeiling, Loaded};
 use crate::harness::{HarnessRegistry, Program, ProgramSearch};
 
 /// Decides which of the host's paths may be mounted in a sandbox. Its methods take canonical paths,
 /// and may block.
 #[derive(Clone, Copy)]
 pub struct MountRules<'a> {
-    pub(super) host: &'a Host,
+    pub(super) host: &'a HostCeiling,
     pub(super) harnesses: &'a HarnessRegistry,
     pub(super) agent_folders: &'a AgentFolders,
     pub(super) homes: &'a [PathBuf],

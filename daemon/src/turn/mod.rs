@@ -1,5 +1,6 @@
 //! The rules of one turn, as a state machine that does no I/O. The runtime, the gateway and the
-//! clock feed it, and it alone decides how the turn ends. It is the same for every harness.
+//! clock feed it, and it decides when the agent's work is over. It is the same for every harness.
+//! A cancel, a denied prompt or a resource limit ends a turn from outside, in `execute`.
 //!
 //! `reports` handles what the runtime reports, `calls` admits and counts model calls, `answer`
 //! decides what follows a final answer, and `clock` keeps the time limits. `goal` and `loop_guards`

@@ -10,7 +10,7 @@ use crate::file_state::identity;
 use crate::place::{FolderAccess, PathResolver};
 use crate::rules::has_generated_name;
 
-/// The names under which each file with several has been seen. They may be out of date.
+/// The known paths of each file that has several hard links. They may be out of date.
 #[derive(Default)]
 pub struct HardLinks {
     names: HashMap<u64, BTreeSet<Vec<u8>>>,

@@ -33,7 +33,8 @@ pub struct Touch {
     pub throttle: ReportThrottle,
 }
 
-/// Whether a path can change without a further intent.
+/// Whether the sandbox may still have a file open for writing, and so can change it without
+/// announcing that.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Writers {
     /// No: any difference from `now` is someone else's.

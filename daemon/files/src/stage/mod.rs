@@ -7,8 +7,8 @@
 mod apply;
 mod folder;
 mod index;
-mod journal;
 mod layers;
+mod log;
 mod recover;
 mod state;
 mod turn;

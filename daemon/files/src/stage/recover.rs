@@ -1,6 +1,6 @@
 //! The result of a staged turn that a crash cut short.
 //!
-//! The baseline is in the stage's journal. The recovery point's log only points there, with a mark in place
+//! The baseline is in the stage's own log. The recovery point's log only points there, with a mark in place
 //! of a workdir.
 
 use std::ffi::{OsStr, OsString};

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use super::Stage;
 use super::folder::{self, Lock};
 use super::index::{StageIndex, StagedPath};
-use super::journal::{self, Journal, JournalRecord, Saved};
+use super::log::{self, SavedStage, StageLog, StageRecord};
 use crate::class::{Area, Class, Classifier, Counter};
 use crate::hidden::HiddenPaths;
 use crate::net_edits::NetEdits;
@@ -13,13 +13,13 @@ use crate::outcome::Summary;
 use crate::rules::ScopeRules;
 use crate::{Content, Error, FileState};
 
-/// A stage as it is loaded from its journal.
+/// A stage as it is loaded from its log.
 pub struct StageState<'a> {
     pub stage: &'a Stage,
     pub hidden: HiddenPaths,
     pub index: StageIndex,
     /// Without it, what is found stays in memory. It comes before the lock, so as to be flushed under it.
-    pub journal: Option<Journal>,
+    pub log: Option<StageLog>,
     pub lock: Option<Lock>,
     pub rules: ScopeRules,
     /// The paths whose rules are known. Any other folder was untouched when the turn began, so the lower layer has
@@ -43,11 +43,11 @@ impl<'a> StageState<'a> {
     pub fn load(stage: &'a Stage, lock: Option<Lock>) -> Result<Option<StageState<'a>>, Error> {
         let hidden = stage.shared.hidden.within(&stage.workdir)?;
         let Some(created) = folder::created_at(&stage.dir)? else { return Ok(None) };
-        let saved = Saved::read(&stage.dir)?;
+        let saved = SavedStage::read(&stage.dir)?;
         let mut state = StageState {
             stage,
             hidden,
-            journal: lock.as_ref().map(|_| Journal::open(&stage.dir, &saved)).transpose()?,
+            log: lock.as_ref().map(|_| StageLog::open(&stage.dir, &saved)).transpose()?,
             lock,
             index: saved.index,
             rules: ScopeRules::new(Default::default()),
@@ -73,14 +73,14 @@ impl<'a> StageState<'a> {
 
     pub fn begin(&mut self, began: i64) -> Result<(), Error> {
         (self.since, self.learnt) = (began, self.index.iter().map(|(path, _)| path).collect());
-        let record = JournalRecord::Began(began, Box::new(self.rules.sources.clone()));
-        self.journal.as_mut().map_or(Ok(()), |journal| journal.renew(&self.index, &record))
+        let record = StageRecord::Began(began, Box::new(self.rules.sources.clone()));
+        self.log.as_mut().map_or(Ok(()), |log| log.renew(&self.index, &record))
     }
 
     pub fn end(&mut self) -> Result<(), Error> {
-        let Some(journal) = &mut self.journal else { return Ok(()) };
-        journal.write(&JournalRecord::Ended(Box::new(self.rules.sources.clone())))?;
-        journal.flush()
+        let Some(log) = &mut self.log else { return Ok(()) };
+        log.write(&StageRecord::Ended(Box::new(self.rules.sources.clone())))?;
+        log.flush()
     }
 
     pub fn set(&mut self, path: &[u8], slot: Option<StagedPath>) -> Result<(), Error> {
@@ -92,9 +92,7 @@ impl<'a> StageState<'a> {
         if self.index.count() > limit {
             return Err(Error::TooManyFiles { workdir: self.stage.workdir.clone(), limit });
         }
-        self.journal
-            .as_mut()
-            .map_or(Ok(()), |journal| journal.write(&JournalRecord::Set(path, slot)))
+        self.log.as_mut().map_or(Ok(()), |log| log.write(&StageRecord::Set(path, slot)))
     }
 
     pub fn area(&mut self, path: &[u8], sides: [Option<FileState>; 2]) -> Area {
@@ -126,7 +124,7 @@ impl<'a> StageState<'a> {
         if let (Some(base), Some(offset)) = (slot.base, slot.kept_at)
             && let Content::Hashed(hash) = base.content
             && !store.has(&base)
-            && let Ok(bytes) = journal::kept(&self.stage.dir, &base, offset)
+            && let Ok(bytes) = log::kept(&self.stage.dir, &base, offset)
             && blake3::hash(&bytes) == hash
         {
             store.put(&hash, &bytes);

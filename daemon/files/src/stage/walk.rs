@@ -106,7 +106,7 @@ impl<'a, 's> UpperWalk<'a, 's> {
             self.state.closed.clear();
         }
         self.folder(Visit { view, hints: Some(hints), deep, depth: 0, masked: false })?;
-        self.state.journal.as_mut().map_or(Ok(()), |journal| journal.flush())?;
+        self.state.log.as_mut().map_or(Ok(()), |log| log.flush())?;
         Ok(self.found)
     }
 
@@ -361,11 +361,11 @@ impl<'a, 's> UpperWalk<'a, 's> {
         // A folder's time moves with every name in it, and those answer for themselves.
         let other_mode = now.is_some_and(|now| now.is_folder() && now.mode != base.mode);
         slot.doubted = changed && (!base.is_folder() || other_mode);
-        if let Some(journal) = &mut self.state.journal
+        if let Some(log) = &mut self.state.log
             && base.size <= MAX_SIDE_BYTES
             && let Some(bytes) = self.state.stage.shared.store.contents(&base)
         {
-            slot.kept_at = Some(journal.keep(&bytes)?);
+            slot.kept_at = Some(log.keep(&bytes)?);
         }
         Ok(slot)
     }

@@ -116,7 +116,7 @@ async fn a_turn_that_was_kept_just_before_a_crash_is_not_added_to_itself() {
     let run = fixture.begin(Mode::Turn).await;
     run.sh("echo 2 > a; rm b; echo 2 > c").await;
     let recovery_point = run.recovery_point.clone();
-    // A crash keeps the receipt from being dropped, and so the log from being removed.
+    // A crash keeps the recovery logs from being dropped, and so from being removed.
     let recovery_logs = fixture.files.keep("s", 1, &mut run.finish().await).await.unwrap();
     fixture.kill(Limits::default());
     drop(recovery_logs);

@@ -5,8 +5,8 @@
 //! [`OWN`](crate::OWN). `loopback` stands for a network namespace. The other side is
 //! `inside::landlock_init`.
 
-mod grants;
 mod loopback;
+mod path_rules;
 mod private_dirs;
 
 use std::io;
@@ -14,8 +14,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::grants::{Grants, Right};
 pub(crate) use self::loopback::Loopback;
+pub(crate) use self::path_rules::{PathRules, Right};
 pub(crate) use self::private_dirs::PrivateDirs;
 pub use self::private_dirs::relocate;
 use crate::error::{Error, Obstacle};
@@ -47,7 +47,7 @@ impl Isolation {
 /// Everything that the helper needs to build a sandbox without namespaces.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct LandlockPlan {
-    pub grants: Grants,
+    pub grants: PathRules,
     pub private_dirs: PrivateDirs,
     pub loopback: Loopback,
     /// The workdir is setgid.
@@ -61,7 +61,7 @@ impl LandlockPlan {
         let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
         check_kernel(crate::landlock_abi(), scope.unwrap_or_default().trim())?;
         let workdir = rustix::fs::stat(&spec.workdir.source).map_err(io::Error::from)?;
-        let grants = Grants::of(spec, &own).map_err(Error::Unenforceable)?;
+        let grants = PathRules::of(spec, &own).map_err(Error::Unenforceable)?;
         let loopback = Loopback::random()?;
         loopback.socket().map_err(|error| Error::Layer {
             layer: "seccomp",

@@ -56,7 +56,7 @@ macro_rules! declare_options {
         }
     };
     ($($field:ident: $type:ty = [$applies:expr, $subagent:expr $(, in $group:ident)?];)*) => {
-        /// A session's settings as they are requested, configured and stored. An absent or empty
+        /// A session's options as they are requested, configured and stored. An absent or empty
         /// field means "not chosen here". `SessionOptions` in the API explains each.
         #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
         #[serde(default, deny_unknown_fields)]

@@ -32,9 +32,9 @@ pub use self::units::{Size, Span};
 use super::refusal::Refusal;
 use crate::text;
 
-// In brackets: where it applies, what a sub-agent gets, and the API's message that holds it if that
-// is not `SessionOptions` itself. A restriction says instead how two of it add up, and the order of
-// the restrictions is part of a stored digest.
+// Each line is `name: type = [Applies, ForSubagent]`; see `rules.rs`. Add `in supervision` if the API
+// has the field in that message. A restriction's second item is the function that joins two values.
+// Do not reorder the restrictions: a stored digest depends on their order.
 declare_options! {
     neutral {
         harness: Option<String> = [Fixed, Inherits];

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 /// Which sessions an option applies to.
 #[derive(PartialEq)]
 pub enum Applies {
-    /// All, from their start. It cannot be reset.
+    /// Every session, and `--reset` refuses it. To refuse a change too, add a check to
+    /// `plan::options::merge`.
     Fixed,
     Always,
     /// Those that have a model, and not those that run commands.

@@ -6,7 +6,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use tempfile::TempDir;
 
 use super::*;
-use crate::config::Host;
+use crate::config::HostCeiling;
 use crate::toolchains::agent_folders::AgentFolders;
 
 /// A canonical folder that holds the folders `path` and `far`.
@@ -28,7 +28,7 @@ fn program(path: &Path, text: &str) {
 fn look(root: &Path, before: usize) -> Discovery {
     let path = ":".repeat(before) + &text(&root.join("path"));
     let (host, agent_folders) =
-        (Host::default(), AgentFolders::load(root.join("written")).unwrap());
+        (HostCeiling::default(), AgentFolders::load(root.join("written")).unwrap());
     let rules = MountRules {
         host: &host,
         harnesses: &Default::default(),
@@ -104,7 +104,7 @@ fn credentials_are_covered_in_a_folder_of_any_size() {
 fn a_folder_of_installations_or_of_certificates_may_have_16_384_names() {
     let (_folder, root) = scratch();
     let (host, agent_folders) =
-        (Host::default(), AgentFolders::load(root.join("written")).unwrap());
+        (HostCeiling::default(), AgentFolders::load(root.join("written")).unwrap());
     let full = root.join("path/versions");
     fill(&full);
     for fits in [true, false] {
@@ -139,7 +139,7 @@ fn a_script_is_searched_for_secrets_up_to_8_kib() {
 fn a_file_of_certificates_may_have_4_mib() {
     let (_folder, root) = scratch();
     let (host, agent_folders) =
-        (Host::default(), AgentFolders::load(root.join("written")).unwrap());
+        (HostCeiling::default(), AgentFolders::load(root.join("written")).unwrap());
     let file = root.join("far/ca.pem");
     for (size, count) in [(4 << 20, 1), ((4 << 20) + 1, 0)] {
         fs::write(&file, "-----BEGIN".to_owned() + &"x".repeat(size - 10)).unwrap();
@@ -160,7 +160,7 @@ fn a_file_of_certificates_may_have_4_mib() {
 fn a_settings_file_is_read_up_to_64_kib() {
     let (_folder, root) = scratch();
     let (host, agent_folders) =
-        (Host::default(), AgentFolders::load(root.join("written")).unwrap());
+        (HostCeiling::default(), AgentFolders::load(root.join("written")).unwrap());
     let line = format!("\nhome = {}", root.join("far").display());
     program(&root.join("far/python3"), "");
     fs::create_dir(root.join("path/bin")).unwrap();

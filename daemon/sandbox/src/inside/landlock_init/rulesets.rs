@@ -9,7 +9,7 @@ use landlock::{
 };
 use rustix::fs::{FileType, fstat};
 
-use crate::landlock_mode::{Grants, Right};
+use crate::landlock_mode::{PathRules, Right};
 
 const REQUIRED: ABI = ABI::V6;
 
@@ -36,7 +36,7 @@ fn restrict_all_but_files(rules: Ruleset) -> Result<(), Box<dyn Error>> {
 }
 
 /// The rights to files, which the broker shares with the sandbox.
-pub(super) fn files(grants: &Grants) -> Result<(), Box<dyn Error>> {
+pub(super) fn files(grants: &PathRules) -> Result<(), Box<dyn Error>> {
     let all = AccessFs::from_all(REQUIRED);
     let mut rules = scoped()?.handle_access(all)?.create()?;
     for (path, right) in &grants.0 {

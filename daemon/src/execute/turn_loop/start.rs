@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::signals::stats;
-use super::{Driver, Handover};
+use super::{Handover, TurnLoop};
 use crate::enforce::{Denial, Enforcer, EnforcerContext, ParentTurn, Signal};
 use crate::events::user;
 use crate::execute::Work;
@@ -85,7 +85,7 @@ pub(super) fn rules(worker: &Worker, plan: &mut Plan, enforcer: &Enforcer) -> Tu
     }
 }
 
-impl Driver<'_> {
+impl TurnLoop<'_> {
     /// Applies the policies to the prompt or command. A command counts as a call to `bash`, so that
     /// it cannot bypass a host's policy.
     pub(super) async fn submit(&mut self) -> Result<(), Ending> {
@@ -105,7 +105,7 @@ impl Driver<'_> {
             }
             _ => return self.on_allowed().await,
         };
-        self.spawn_job(|enforcer| async move {
+        self.spawn_task(|enforcer| async move {
             let replies = subject.phase() == Phase::Input;
             let Err(denial) = enforcer.judge(subject).await else {
                 return enforcer.signal(Signal::Allowed).await;
@@ -125,7 +125,7 @@ impl Driver<'_> {
         // The work may start before the workdir's scan ends only if the agent has run no tool yet,
         // because the gateway then holds back everything that could write.
         let fresh_agent = self.plan.route.is_some()
-            && !self.runtime()?.has_run_tools()
+            && !self.runtime()?.may_have_run_tools()
             && self.plan.settings.until.is_none();
         if fresh_agent || *self.tools_may_run.borrow() {
             self.hand_over().await?;

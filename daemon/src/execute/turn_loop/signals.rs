@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use super::Driver;
+use super::TurnLoop;
 use crate::enforce::{Signal, TurnStats};
 use crate::history::log::EventLog;
 use crate::turn::{Ending, Input, Turn};
 
-impl Driver<'_> {
+impl TurnLoop<'_> {
     /// Whoever asked may have left meanwhile, and then needs no reply.
     pub(super) async fn handle_signal(&mut self, signal: Signal) -> Result<(), Ending> {
         let effects = match signal {

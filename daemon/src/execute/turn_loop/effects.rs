@@ -1,11 +1,11 @@
 //! Performs what a turn's state machine decides.
 
-use super::{Driver, Handover};
+use super::{Handover, TurnLoop};
 use crate::history::memory::Memo;
 use crate::journal::Conversation;
 use crate::turn::{Effect, Ending};
 
-impl Driver<'_> {
+impl TurnLoop<'_> {
     pub(super) async fn perform_all(&mut self, effects: Vec<Effect>) -> Result<(), Ending> {
         for effect in effects {
             self.perform(effect).await?;
@@ -20,10 +20,13 @@ impl Driver<'_> {
                 drop(self.waiting_calls.pop_front().map(|waiting| waiting.send(decision)))
             }
             Effect::Prompt(prompt) => self.send(prompt)?,
-            Effect::Check => self
-                .spawn_job(|enforcer| async move { enforcer.signal(enforcer.check().await).await }),
+            Effect::Check => {
+                self.spawn_task(
+                    |enforcer| async move { enforcer.signal(enforcer.check().await).await },
+                )
+            }
             Effect::Consult(answer) => {
-                self.spawn_job(|enforcer| async move {
+                self.spawn_task(|enforcer| async move {
                     enforcer.signal(enforcer.consult(answer).await).await
                 });
             }

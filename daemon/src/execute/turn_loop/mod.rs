@@ -38,7 +38,7 @@ use crate::turn::{CallDecision, Ending, Input, Turn};
 const BATCH: usize = 512;
 
 /// The event loop of one turn that runs a prompt or a command.
-pub struct Driver<'a> {
+pub struct TurnLoop<'a> {
     worker: &'a mut Worker,
     plan: Plan,
     turn: Turn,
@@ -51,7 +51,7 @@ pub struct Driver<'a> {
     /// The model calls that wait for the turn's decision, the oldest first.
     waiting_calls: VecDeque<oneshot::Sender<CallDecision>>,
     /// Background tasks that wait for an approval or a program, and then send a signal.
-    jobs: JoinSet<()>,
+    background_tasks: JoinSet<()>,
     gateway_turn: Option<TurnGuard>,
     command: Option<(AbortOnDropHandle<()>, mpsc::Receiver<Report>)>,
     /// Cancelled once another turn writes to the same folder. Absent once the user has been told.
@@ -96,8 +96,8 @@ enum Wakeup {
     Overlap,
 }
 
-impl<'a> Driver<'a> {
-    /// The worker's runtime must be warm.
+impl<'a> TurnLoop<'a> {
+    /// The worker must have a runtime.
     pub async fn run(
         worker: &'a mut Worker,
         mut plan: Plan,
@@ -116,7 +116,7 @@ impl<'a> Driver<'a> {
             false
         });
         let writable = plan.settings.is_writable;
-        let mut driver = Self {
+        let mut turn_loop = Self {
             turn: Turn::new(start::rules(worker, &mut plan, &enforcer), Instant::now()),
             recording: writable.then(|| worker.record(&plan.settings)),
             tools_may_run: watch::Sender::new(!writable),
@@ -127,13 +127,13 @@ impl<'a> Driver<'a> {
             enforcer,
             signals,
             waiting_calls: VecDeque::new(),
-            jobs: JoinSet::new(),
+            background_tasks: JoinSet::new(),
             gateway_turn: None,
             command: None,
             overlap: Some(overlap),
         };
-        let Err(ending) = driver.run_until_end(cancel).await;
-        driver.close(ending).await
+        let Err(ending) = turn_loop.run_until_end(cancel).await;
+        turn_loop.close(ending).await
     }
 
     async fn run_until_end(&mut self, cancel: &CancellationToken) -> Result<Infallible, Ending> {
@@ -156,7 +156,7 @@ impl<'a> Driver<'a> {
     }
 
     async fn close(mut self, mut ending: Ending) -> TurnResult {
-        (self.gateway_turn, self.jobs) = (None, JoinSet::new());
+        (self.gateway_turn, self.background_tasks) = (None, JoinSet::new());
         self.end_subagents().await;
         self.signals.close();
         let log = &mut self.worker.log;
@@ -280,7 +280,7 @@ impl<'a> Driver<'a> {
                 self.overlap = None;
             }
             Wakeup::Alert(Alert::Event(kind)) => self.worker.log.push(kind),
-            Wakeup::Alert(Alert::AskHost { host, port, mut allowed }) => self.spawn_job(|enforcer| async move {
+            Wakeup::Alert(Alert::AskHost { host, port, mut allowed }) => self.spawn_task(|enforcer| async move {
                 tokio::select! {
                     judged = enforcer.judge(Subject::Network { host, port }) => drop(allowed.send(judged.is_ok())),
                     () = allowed.closed() => {}
@@ -292,11 +292,11 @@ impl<'a> Driver<'a> {
     }
 
     /// Spawns a task that is aborted when the turn ends.
-    fn spawn_job<F: Future<Output = ()> + Send + 'static>(
+    fn spawn_task<F: Future<Output = ()> + Send + 'static>(
         &mut self,
         job: impl FnOnce(Arc<Enforcer>) -> F,
     ) {
-        while self.jobs.try_join_next().is_some() {}
-        self.jobs.spawn(job(self.enforcer.clone()));
+        while self.background_tasks.try_join_next().is_some() {}
+        self.background_tasks.spawn(job(self.enforcer.clone()));
     }
 }

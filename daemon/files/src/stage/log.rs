@@ -1,7 +1,7 @@
 //! A stage's records on disk: the index in `journal`, and the contents of its bases in `bases`.
 //!
-//! Each turn starts a new journal with the index as it stands, and appends to it. A record that is cut short or
-//! damaged ends the journal, and the next look at the upper layer finds again what followed it.
+//! Each turn starts a new log with the index as it stands, and appends to it. A record that is cut short or
+//! damaged ends the log, and the next look at the upper layer finds again what followed it.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -18,9 +18,9 @@ use crate::{Error, FileState};
 
 const CHECK_BYTES: usize = 8;
 
-/// One record of a stage's journal.
+/// One record of a stage's log.
 #[derive(Serialize, Deserialize)]
-pub enum JournalRecord<'a> {
+pub enum StageRecord<'a> {
     Set(&'a [u8], Option<StagedPath>),
     /// A turn began at this time, under these rules.
     Began(i64, Box<RuleSources>),
@@ -29,16 +29,16 @@ pub enum JournalRecord<'a> {
 }
 
 /// The writer of a stage's `journal` and `bases`.
-pub struct Journal {
+pub struct StageLog {
     dir: PathBuf,
     records: BufWriter<File>,
     bases: File,
     bases_length: u64,
 }
 
-/// What a journal holds.
+/// A stage's index and latest turn, as read back from its log.
 #[derive(Default)]
-pub struct Saved {
+pub struct SavedStage {
     pub index: StageIndex,
     pub turn: Option<SavedTurn>,
     length: u64,
@@ -55,23 +55,23 @@ pub struct SavedTurn {
     pub ended: bool,
 }
 
-impl Saved {
-    pub fn read(dir: &Path) -> Result<Saved, Error> {
+impl SavedStage {
+    pub fn read(dir: &Path) -> Result<SavedStage, Error> {
         let path = dir.join("journal");
         let bytes =
             unless_missing(fs::read(&path)).map_err(Error::io("read", &path))?.unwrap_or_default();
-        let (mut saved, mut rest) = (Saved::default(), &bytes[..]);
+        let (mut saved, mut rest) = (SavedStage::default(), &bytes[..]);
         let paths = |index: &StageIndex| index.iter().map(|(path, _)| path).collect();
         while let Some((record, after)) = decode(rest) {
             rest = after;
             match record {
-                JournalRecord::Set(path, slot) => saved.index.set(path, slot),
-                JournalRecord::Began(began, sources) => {
+                StageRecord::Set(path, slot) => saved.index.set(path, slot),
+                StageRecord::Began(began, sources) => {
                     let (start, learnt) = (saved.index.clone(), paths(&saved.index));
                     saved.turn =
                         Some(SavedTurn { began, start, sources: *sources, learnt, ended: false });
                 }
-                JournalRecord::Ended(sources) => {
+                StageRecord::Ended(sources) => {
                     if let Some(turn) = &mut saved.turn {
                         (turn.sources, turn.learnt) = (*sources, paths(&saved.index));
                         turn.ended = true;
@@ -84,13 +84,13 @@ impl Saved {
     }
 }
 
-impl Journal {
+impl StageLog {
     /// Goes on from the last whole record. The caller has the stage's lock.
-    pub fn open(dir: &Path, saved: &Saved) -> Result<Journal, Error> {
+    pub fn open(dir: &Path, saved: &SavedStage) -> Result<StageLog, Error> {
         let open = || -> io::Result<_> {
             let bases = append_to(&dir.join("bases"), None)?;
             let records = append_to(&dir.join("journal"), Some(saved.length))?;
-            Ok(Journal {
+            Ok(StageLog {
                 dir: dir.to_owned(),
                 records: BufWriter::new(records),
                 bases_length: bases.metadata()?.len(),
@@ -100,19 +100,19 @@ impl Journal {
         open().map_err(Error::io("open the stage in", dir))
     }
 
-    /// Replaces the journal with the index and the start of a turn.
-    pub fn renew(&mut self, index: &StageIndex, began: &JournalRecord) -> Result<(), Error> {
+    /// Replaces the log with the index and the start of a turn.
+    pub fn renew(&mut self, index: &StageIndex, began: &StageRecord) -> Result<(), Error> {
         let draft = self.dir.join("journal.new");
         self.records = BufWriter::new(append_to(&draft, Some(0)).map_err(self.failure())?);
         index
             .iter()
-            .try_for_each(|(path, slot)| self.write(&JournalRecord::Set(&path, Some(*slot))))?;
+            .try_for_each(|(path, slot)| self.write(&StageRecord::Set(&path, Some(*slot))))?;
         self.write(began)?;
         self.flush()?;
         fs::rename(draft, self.dir.join("journal")).map_err(self.failure())
     }
 
-    pub fn write(&mut self, record: &JournalRecord) -> Result<(), Error> {
+    pub fn write(&mut self, record: &StageRecord) -> Result<(), Error> {
         let body = postcard::to_stdvec(record).expect("a vector takes any record");
         let hash = blake3::hash(&body);
         let parts = [&(body.len() as u32).to_le_bytes(), &hash.as_bytes()[..CHECK_BYTES], &body];
@@ -148,7 +148,7 @@ fn append_to(path: &Path, length: Option<u64>) -> io::Result<File> {
     Ok(file)
 }
 
-fn decode(bytes: &[u8]) -> Option<(JournalRecord<'_>, &[u8])> {
+fn decode(bytes: &[u8]) -> Option<(StageRecord<'_>, &[u8])> {
     let (length, rest) = bytes.split_first_chunk()?;
     let (check, rest) = rest.split_at_checked(CHECK_BYTES)?;
     let (body, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;

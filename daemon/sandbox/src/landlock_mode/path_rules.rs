@@ -40,9 +40,9 @@ pub(crate) enum Right {
 
 /// The Landlock rules of a sandbox: a right for each canonical path.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Grants(pub Vec<(PathBuf, Right)>);
+pub(crate) struct PathRules(pub Vec<(PathBuf, Right)>);
 
-impl Grants {
+impl PathRules {
     /// The error says what cannot be enforced, and what to do.
     pub(super) fn of(spec: &Spec, own: &Path) -> Result<Self, String> {
         check(spec)?;
