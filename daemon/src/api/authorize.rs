@@ -11,7 +11,7 @@ use tonic::service::Routes;
 use tower::ServiceExt;
 
 use super::access::{self, Identity, Principal, Role};
-use crate::auth::tokens::{Grant, Token, TokenLease};
+use crate::auth::tokens::{Token, TokenAccess, TokenLease};
 use crate::request::refusal::Refusal;
 
 /// A viewer's requests hold only ids, and must not make the daemon buffer megabytes for each call.
@@ -31,9 +31,9 @@ pub struct Authenticated {
 impl Authenticated {
     pub fn by_token((token, lease): (Token, TokenLease)) -> Self {
         let role = match token.grant {
-            Grant::View => Role::Viewer,
-            Grant::Full => Role::Remote,
-            Grant::Admin => Role::Admin,
+            TokenAccess::View => Role::Viewer,
+            TokenAccess::Full => Role::Remote,
+            TokenAccess::Admin => Role::Admin,
         };
         Self { principal: Principal { role, identity: Identity::Token(token) }, lease: Some(lease) }
     }

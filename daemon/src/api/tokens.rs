@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cavvy_proto::v1::{self, TokenRole};
 
-use crate::auth::tokens::{Grant, Token, Tokens};
+use crate::auth::tokens::{Token, TokenAccess, Tokens};
 use crate::request::options::Span;
 use crate::request::refusal::Refusal;
 
@@ -15,9 +15,9 @@ pub fn create(
 ) -> Result<v1::CreateTokenResponse, Refusal> {
     let grant = match crate::request::options::api::known(request.role, "role")? {
         TokenRole::Unspecified => None,
-        TokenRole::View => Some(Grant::View),
-        TokenRole::Full => Some(Grant::Full),
-        TokenRole::Admin => Some(Grant::Admin),
+        TokenRole::View => Some(TokenAccess::View),
+        TokenRole::Full => Some(TokenAccess::Full),
+        TokenRole::Admin => Some(TokenAccess::Admin),
     };
     let read = |lifetime: prost_types::Duration| {
         let fits = |span: &Duration| !span.is_zero() && *span <= Span::MAX;
@@ -42,9 +42,9 @@ pub fn list(tokens: &Tokens) -> v1::ListTokensResponse {
 
 fn describe(Token { name, grant, created, expires, .. }: Token) -> v1::Token {
     let role = match grant {
-        Grant::View => TokenRole::View,
-        Grant::Full => TokenRole::Full,
-        Grant::Admin => TokenRole::Admin,
+        TokenAccess::View => TokenRole::View,
+        TokenAccess::Full => TokenRole::Full,
+        TokenAccess::Admin => TokenRole::Admin,
     };
     let (created, expires) = (Some(created.into()), expires.map(Into::into));
     v1::Token { name, role: role.into(), created, expires }

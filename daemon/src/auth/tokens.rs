@@ -48,7 +48,7 @@ pub struct Tokens {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Token {
     pub name: String,
-    pub grant: Grant,
+    pub grant: TokenAccess,
     /// With the name, it identifies the token as the creator of sessions.
     pub created: SystemTime,
     pub expires: Option<SystemTime>,
@@ -60,7 +60,7 @@ pub struct Token {
 /// The access that a token gives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Grant {
+pub enum TokenAccess {
     View,
     Full,
     Admin,
@@ -146,7 +146,7 @@ impl Tokens {
     pub fn create(
         &self,
         name: String,
-        grant: Grant,
+        grant: TokenAccess,
         lifetime: Option<Duration>,
     ) -> Result<(Token, String), Refusal> {
         if name.len() > MAX_NAME || !crate::text::is_word(&name) {
@@ -177,7 +177,7 @@ impl Tokens {
     pub fn renew(
         &self,
         name: &str,
-        grant: Option<Grant>,
+        grant: Option<TokenAccess>,
         lifetime: Option<Duration>,
     ) -> Result<(Token, String), Refusal> {
         let _writing = lock(&self.writing);
@@ -327,7 +327,7 @@ mod tests {
         let open = || Tokens::open(folder.join("tokens.json")).unwrap();
         let works = |tokens: &Tokens, secret: &str| tokens.authenticate(secret.as_bytes()).is_ok();
         let tokens = open();
-        let (_, secret) = tokens.create("a".into(), Grant::Full, None).unwrap();
+        let (_, secret) = tokens.create("a".into(), TokenAccess::Full, None).unwrap();
         assert!(works(&tokens, &secret) && works(&open(), &secret));
 
         std::fs::rename(&folder, &away).unwrap();
@@ -352,7 +352,7 @@ mod tests {
     fn there_may_be_1024_tokens_with_names_of_64_bytes() {
         let root = tempfile::tempdir().unwrap();
         let tokens = Tokens::open(root.path().join("tokens.json")).unwrap();
-        let creates = |name: String| tokens.create(name, Grant::View, None).is_ok();
+        let creates = |name: String| tokens.create(name, TokenAccess::View, None).is_ok();
         assert_eq!([64, 65].map(|size| creates("a".repeat(size))), [true, false]);
         let first = tokens.entries()[0].clone();
         tokens.entries().resize(1023, first);

@@ -16,7 +16,7 @@ use tonic::Status;
 use tonic::server::NamedService;
 
 use super::*;
-use crate::auth::tokens::Grant;
+use crate::auth::tokens::TokenAccess;
 
 const MOMENT: Duration = Duration::from_millis(10);
 const SECOND: Duration = Duration::from_secs(1);
@@ -67,7 +67,7 @@ impl Server {
         let authority = || Ok(CertificateAuthority::new(rcgen::KeyPair::generate()?, None)?);
         let tls = tls::configure(&config, vec!["localhost".into()], authority).unwrap().0;
         let tokens = Tokens::default();
-        let secret = tokens.create("ci".into(), Grant::Full, None).unwrap().1;
+        let secret = tokens.create("ci".into(), TokenAccess::Full, None).unwrap().1;
         let pending = PendingConnections::new(config.max_handshakes.get().into());
         let (routes, stop) = (Routes::new(NeverReads), CancellationToken::new());
         let shared = Shared::new(tls.into(), config, routes, None, tokens.into(), stop).into();
