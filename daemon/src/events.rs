@@ -11,7 +11,7 @@ use cavvy_proto::v1::{
 use serde_json::{Value, json};
 
 use crate::journal::Action;
-use crate::request::options::Options;
+use crate::request::Options;
 use crate::request::options::api::ApiValue;
 use crate::text;
 

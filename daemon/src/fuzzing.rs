@@ -6,7 +6,7 @@ use crate::config::Loaded;
 pub use crate::git_guard::syntax as git_config;
 pub use crate::harness::Report;
 pub use crate::harness::fuzzing::*;
-pub use crate::request::account::Account;
+pub use crate::request::Account;
 pub use crate::request::backend::Backend;
 pub use crate::session::Sessions;
 use crate::state::State;

@@ -6,8 +6,7 @@ use futures_util::{Stream, StreamExt, TryStreamExt};
 use tonic::codegen::BoxStream;
 use tonic::{Extensions, Response, Status};
 
-use crate::request::account::Account;
-use crate::request::refusal::Refusal;
+use crate::request::{Account, Refusal};
 
 /// The largest message of the public API.
 pub const MAX_MESSAGE: usize = 4 << 20;

@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, bail};
 
-use crate::request::ids::SessionId;
-use crate::request::refusal::Refusal;
+use crate::request::{Refusal, SessionId};
 
 const LOCK_POLL: Duration = Duration::from_millis(20);
 /// No turn starts with less than this free on the state folder's disk.

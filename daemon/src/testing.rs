@@ -42,7 +42,7 @@ pub fn sessions(folder: &Path) -> Sessions {
 pub fn record(id: &str, updated: SystemTime) -> Record {
     Record {
         id: id.into(),
-        creator: crate::request::account::Account::owner().id,
+        creator: crate::request::Account::owner().id,
         workdir: "/work".into(),
         first_path: "/work".into(),
         options: Default::default(),

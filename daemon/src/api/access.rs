@@ -7,8 +7,7 @@ use cavvy_proto::v1;
 
 use crate::auth::tokens::Token;
 use crate::blocking::blocking;
-use crate::request::account::Account;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Account, Reason, Refusal};
 
 /// What a caller may do. Each role may do all that those before it may.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -12,7 +12,7 @@ use tower::ServiceExt;
 
 use super::access::{self, Identity, Principal, Role};
 use crate::auth::tokens::{Token, TokenAccess, TokenLease};
-use crate::request::refusal::Refusal;
+use crate::request::Refusal;
 
 /// A viewer's requests hold only ids, and must not make the daemon buffer megabytes for each call.
 const MAX_VIEWER_REQUEST: usize = 4 << 10;

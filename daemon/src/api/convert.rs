@@ -8,9 +8,8 @@ use tonic::Streaming;
 
 use super::access::Principal;
 use crate::request::backend::Input;
-use crate::request::caller::{Caller, ProviderAccess, Secret};
-use crate::request::refusal::{Reason, Refusal};
 use crate::request::submission::{HANDLE_VERSION, NativeHandle, Source};
+use crate::request::{Caller, ProviderAccess, Reason, Refusal, Secret};
 use crate::text::non_empty;
 
 pub fn caller(who: &Principal, caller: Option<v1::Caller>) -> Caller {

@@ -5,7 +5,7 @@ use cavvy_proto::v1::{self, Phase};
 use serde_json::{Value, json};
 
 use crate::harness::ToolMapper;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 /// It may compute for a while.
 pub fn check(request: v1::CheckPolicyRequest) -> Result<v1::CheckPolicyResponse, Refusal> {

@@ -38,7 +38,7 @@ use crate::auth::tokens::{Tokens, unauthenticated};
 use crate::config::Remote;
 use crate::lock::lock;
 use crate::metrics::{self, Rejection};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 const CONNECTION_WINDOW: u32 = 8 << 20;
 const MAX_HEADERS: u32 = 16 << 10;

@@ -15,8 +15,8 @@ use super::{convert, policies, tokens};
 use crate::auth::tokens::TokenStore;
 use crate::blocking::blocking;
 use crate::grpc::{Reply, first_message, respond, respond_with_stream};
+use crate::request::Refusal;
 use crate::request::backend::{Backend, TurnStream, previewed_session};
-use crate::request::refusal::Refusal;
 use crate::request::submission::{Source, Submission};
 use crate::text::non_empty;
 

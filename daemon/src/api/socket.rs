@@ -19,7 +19,7 @@ use tonic::transport::server::Connected;
 
 use super::access::{Identity, Principal, Role};
 use super::authorize::Authenticated;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 const BACKLOG: u32 = 1024;
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);

@@ -5,8 +5,7 @@ use std::time::Duration;
 use cavvy_proto::v1::{self, TokenRole};
 
 use crate::auth::tokens::{Token, TokenAccess, Tokens};
-use crate::request::options::Span;
-use crate::request::refusal::Refusal;
+use crate::request::{Refusal, Span};
 
 /// It may block.
 pub fn create(

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::blocking::blocking;
 use crate::lock::lock;
 use crate::random::secret;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 use crate::state::save;
 use crate::text::sample;
 
@@ -52,7 +52,7 @@ pub struct Token {
     /// With the name, it identifies the token as the creator of sessions.
     pub created: SystemTime,
     pub expires: Option<SystemTime>,
-    /// See [`crate::request::account::Account::inherits`].
+    /// See [`crate::request::Account::inherits`].
     #[serde(default)]
     pub inherits: bool,
 }

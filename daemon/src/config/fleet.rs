@@ -6,8 +6,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use crate::request::options::Span;
-use crate::request::refusal::Refusal;
+use crate::request::{Refusal, Span};
 
 const MAX_NAME: usize = 64;
 const MAX_LABELS: usize = 32;

@@ -11,9 +11,8 @@ use reqwest::Url;
 use serde::Deserialize;
 
 use super::roots::Roots;
-use crate::request::caller::Caller;
 use crate::request::options::{Grants, Options, Permissions, mount_path};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Caller, Reason, Refusal};
 use crate::text::sample;
 
 /// The `[host]` table: the most that any session on this machine may do.

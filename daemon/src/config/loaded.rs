@@ -10,8 +10,7 @@ use cavvy_policy::{Origin, Policies};
 
 use super::sources::Sources;
 use super::{Config, Presence};
-use crate::request::options::PolicyFile;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{PolicyFile, Reason, Refusal};
 
 /// The keys that are read only at the start.
 const FIXED: [&str; 7] = [

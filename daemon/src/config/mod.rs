@@ -27,7 +27,7 @@ pub use self::resources::{MAX_PIDS, Resources};
 use crate::gateway::{Price, ProviderConfig};
 use crate::harness::{self, HarnessRegistry, McpServer};
 use crate::home::expand;
-use crate::request::options::{Options, Span};
+use crate::request::{Options, Span};
 
 /// The parsed configuration file.
 #[derive(Debug, Default, Deserialize)]

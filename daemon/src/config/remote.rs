@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use crate::request::options::Span;
+use crate::request::Span;
 
 /// The `[remote]` table: the TLS listener for clients on other machines.
 #[derive(Debug, Clone, PartialEq, Deserialize)]

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use cavvy_sandbox::{Delegation, Limits};
 use serde::Deserialize;
 
-use crate::request::options::Size;
+use crate::request::Size;
 
 /// The kernel allows no more processes than this, and a sandbox has an init too.
 pub const MAX_PIDS: u32 = (4 << 20) - 1;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 
 use super::{Config, Error, Presence, explain};
-use crate::request::options::{Options, PolicyFile};
+use crate::request::{Options, PolicyFile};
 
 /// The files that a configuration was read from, with a hash of each.
 #[derive(Default)]

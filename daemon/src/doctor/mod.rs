@@ -12,7 +12,7 @@ use std::sync::Arc;
 use cavvy_proto::v1::{Check, Health};
 
 use crate::blocking::blocking;
-use crate::request::caller::Caller;
+use crate::request::Caller;
 use crate::runtime::Launcher;
 
 /// Runs every check. `variables` are the names of the caller's environment variables.

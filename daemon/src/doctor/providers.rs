@@ -8,8 +8,7 @@ use futures_util::future::join_all;
 
 use super::{ok, warning};
 use crate::gateway::Provider;
-use crate::request::caller::Caller;
-use crate::request::refusal::Reason;
+use crate::request::{Caller, Reason};
 use crate::runtime::Launcher;
 
 pub(super) async fn checks(

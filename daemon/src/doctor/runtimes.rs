@@ -11,7 +11,7 @@ use super::{ok, untried, warning};
 use crate::blocking::blocking;
 use crate::harness::{COMMAND, Harness, ProgramSearch};
 use crate::plan::programs;
-use crate::request::caller::Caller;
+use crate::request::Caller;
 use crate::runtime::Launcher;
 use crate::text;
 

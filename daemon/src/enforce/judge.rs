@@ -11,7 +11,7 @@ use super::{Answer, Enforcer, Signal, TURN_ENDED};
 use crate::blocking::blocking;
 use crate::events::{self, notice};
 use crate::history::memory::Memo;
-use crate::request::options::OnAsk;
+use crate::request::OnAsk;
 use crate::text;
 use crate::turn::{Ending, Input, OpenApproval};
 

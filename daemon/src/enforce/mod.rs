@@ -36,11 +36,9 @@ use crate::gateway::{
 };
 use crate::harness::{FlatHistory, NativeTools};
 use crate::history::memory::Memory;
+use crate::plan::Settings;
 use crate::plan::policies::PolicyPlan;
-use crate::plan::settings::Settings;
-use crate::request::caller::Caller;
-use crate::request::ids::{SessionId, WorkdirPath};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Caller, Reason, Refusal, SessionId, WorkdirPath};
 use crate::turn::{CallDecision, Ending, GoalTool, Input, ProposedCall};
 
 /// Signals that wait for the turn. After that, their senders wait.

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::lock::lock;
-use crate::request::refusal::{Refusal, not_pending};
+use crate::request::{Refusal, not_pending};
 
 /// How long a session may be without a caller that replies, which covers a reconnection.
 const ABSENCE: Duration = Duration::from_secs(5);

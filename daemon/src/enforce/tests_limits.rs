@@ -9,10 +9,10 @@ use tempfile::TempDir;
 use super::*;
 use crate::history::memory::{Memo, Memory};
 use crate::lock::lock;
-use crate::plan::host_tools::HostTools;
+use crate::plan::HostTools;
 use crate::plan::policies::PolicyPlan;
-use crate::request::caller::Caller;
-use crate::request::options::{OnAsk, Options, Tool};
+use crate::request::Caller;
+use crate::request::{OnAsk, Options, Tool};
 use crate::turn::{Input, ProposedCall};
 
 const MIB: usize = 1 << 20;

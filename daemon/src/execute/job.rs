@@ -15,13 +15,12 @@ use super::worker::{TurnResult, Worker};
 use super::{Status, Work};
 use crate::enforce::ParentTurn;
 use crate::events::{self, notice};
-use crate::history::changes::TurnChanges;
+use crate::history::TurnChanges;
 use crate::journal::{self, Action};
 use crate::plan::Plan;
 use crate::plan::restrictions::AgentRole;
-use crate::request::options::Options;
-use crate::request::refusal::Refusal;
-use crate::runtime::git_monitor::GitMonitor;
+use crate::request::{Options, Refusal};
+use crate::runtime::GitMonitor;
 use crate::state::Moment;
 use crate::turn::{self, Ending, Tally};
 

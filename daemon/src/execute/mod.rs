@@ -4,12 +4,12 @@
 //! prompt or a command, and `restore` an undo, an apply or a discard. `leases` orders the turns
 //! that share a folder, and `recovery` ends those that a crash interrupted.
 
-pub mod job;
+mod job;
 mod leases;
 pub mod recovery;
-pub mod restore;
+mod restore;
 mod turn_loop;
-pub mod worker;
+mod worker;
 
 use std::sync::{Arc, Weak};
 
@@ -18,12 +18,15 @@ use cavvy_proto::v1::SessionState;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
+pub use self::job::{Job, Slot, TurnTask};
 use self::leases::WorkdirLeases;
+pub use self::restore::{FileOperation, FileRequest, Preview};
+pub use self::worker::Worker;
 use crate::config::CurrentConfig;
 use crate::enforce::{Enforcer, PendingRequests, SubagentTask};
 use crate::harness::command::CommandStreams;
 use crate::journal::Journal;
-use crate::request::refusal::Refusal;
+use crate::request::Refusal;
 use crate::runtime::Launcher;
 use crate::state::State;
 

@@ -3,11 +3,10 @@
 use cavvy_files::Files;
 
 use crate::events;
-use crate::history::changes::TurnChanges;
-use crate::history::log::{EventLog, Progress};
+use crate::history::{EventLog, Progress, TurnChanges};
 use crate::journal::{self, Journal, Record};
-use crate::plan::protection::ProtectionOptions;
-use crate::request::refusal::Refusal;
+use crate::plan::ProtectionOptions;
+use crate::request::Refusal;
 use crate::turn::Ending;
 
 /// Journals a `done` for each unfinished turn. The session must have no actor.

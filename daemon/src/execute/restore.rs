@@ -21,12 +21,10 @@ use super::turn_loop::judge_without_runtime;
 use super::worker::{TurnResult, Worker, stopped};
 use crate::blocking::blocking;
 use crate::events;
-use crate::history::log::Progress;
+use crate::history::Progress;
 use crate::journal::{Action, Journal, PastTurn, Record};
 use crate::plan::Plan;
-use crate::request::ids::SessionId;
-use crate::request::options::OnAsk;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{OnAsk, Reason, Refusal, SessionId};
 use crate::runtime;
 use crate::turn::Ending;
 

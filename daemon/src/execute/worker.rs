@@ -12,16 +12,11 @@ use super::leases::{WorkdirLease, WorkdirUse};
 use super::{Executor, Status};
 use crate::blocking::blocking;
 use crate::events::notice;
-use crate::history::changes::TurnChanges;
-use crate::history::checkpoint;
-use crate::history::log::EventLog;
+use crate::history::{EventLog, TurnChanges, checkpoint};
 use crate::journal::{self, Conversation};
-use crate::plan::Launch;
-use crate::plan::settings::Settings;
-use crate::request::ids::{SessionId, WorkdirPath};
-use crate::request::refusal::Refusal;
-use crate::runtime::Runtime;
-use crate::runtime::protections::Protections;
+use crate::plan::{Launch, Settings};
+use crate::request::{Refusal, SessionId, WorkdirPath};
+use crate::runtime::{Protections, Runtime};
 use crate::turn::{Ending, Tally};
 
 /// How many events one write holds when many changes wait to be reported.
@@ -66,7 +61,7 @@ impl Worker {
             // The earlier turns may all have ended before the runtime stored anything.
             let (harness, folder) =
                 (agent.harness.clone(), self.executor.state.conversation(&self.session));
-            let holds = move |name: &str| harness.turn_loop.holds_conversation(name, &id);
+            let holds = move |name: &str| harness.driver.holds_conversation(name, &id);
             if !blocking(move || checkpoint::has_file(&folder, holds)).await {
                 resume = None;
             }

@@ -15,8 +15,7 @@ use reqwest::Url;
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::request::caller::{ProviderAccess, Secret};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{ProviderAccess, Reason, Refusal, Secret};
 use crate::systemd_credentials;
 use crate::text::sample;
 

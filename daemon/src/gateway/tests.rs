@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::*;
-use crate::request::caller::ProviderAccess;
+use crate::request::ProviderAccess;
 
 /// Long enough for something that should wait to show, as a rule, that it does not.
 const MOMENT: Duration = Duration::from_millis(100);

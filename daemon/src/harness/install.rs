@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 
 use super::descriptor::{Harness, NPM_ARCH};
 use super::locate::{self, ProgramSearch, RIPGREP_PACKAGE};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 use crate::text;
 
 const INSTALL_LIMIT: Duration = Duration::from_secs(30 * 60);

@@ -13,7 +13,7 @@ use cavvy_proto::paths::up_to_repository;
 use cavvy_sandbox::{Mount, OWN};
 
 use crate::dir_tree;
-use crate::request::refusal::Refusal;
+use crate::request::Refusal;
 
 /// The limit on one instruction file or `SKILL.md`.
 const MAX_FILE: u64 = 256 << 10;

@@ -9,7 +9,7 @@ use cavvy_sandbox::{Mount, OWN, is_system_path};
 
 use super::descriptor::{Harness, NPM_ARCH, Package};
 use super::own_program;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 /// The system's part of the sandbox's PATH.
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

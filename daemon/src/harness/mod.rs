@@ -38,7 +38,7 @@ pub use self::descriptor::{FlatHistory, Harness};
 use self::generated_file::GeneratedFile;
 pub use self::locate::{Program, ProgramSearch};
 pub use self::tool_mapper::{MappedCall, NativeToolKind, NativeTools, ToolMapper, fold_name};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 use crate::text;
 
 /// The harness of `exec`, which has no model and no runtime.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use crate::lock::lock;
-use crate::request::refusal::Refusal;
+use crate::request::Refusal;
 
 /// This leads to the daemon's program even after its name has gone.
 const RUNNING: &str = "/proc/self/exe";

@@ -2,7 +2,7 @@
 
 use cavvy_files::{Files, Outcome, RecoveryLogs};
 
-use crate::request::ids::SessionId;
+use crate::request::SessionId;
 
 /// The net file changes of one turn, as its `done` event reports them.
 #[derive(Default)]

@@ -14,8 +14,7 @@ use super::log::EventLog;
 use crate::blocking::blocking;
 use crate::dir_tree;
 use crate::journal::{Conversation, Cost};
-use crate::request::ids::SessionId;
-use crate::request::refusal::Refusal;
+use crate::request::{Refusal, SessionId};
 use crate::state::{State, private_folder};
 
 /// A larger conversation still runs, but cannot be forked or exported.

@@ -15,7 +15,7 @@ use super::memory::Memory;
 use crate::events;
 use crate::journal::{self, Append, Conversation, Cost, Finish, Journal, Record, Row};
 use crate::metrics::TurnMetrics;
-use crate::request::ids::SessionId;
+use crate::request::SessionId;
 use crate::turn::{Ending, OpenApproval, Tally};
 
 /// The limit on the note that is put before the next turn's prompt.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::journal::{self, Journal};
 use crate::lock::lock;
-use crate::request::ids::SessionId;
+use crate::request::SessionId;
 use crate::turn::Task;
 
 /// The most memos that a session may have. A model call that would need another fails.

@@ -1,7 +1,10 @@
 //! What a session keeps of its past turns: events, memory, file changes and checkpoints.
 
-pub mod changes;
+mod changes;
 pub mod checkpoint;
 pub mod done;
-pub mod log;
+mod log;
 pub mod memory;
+
+pub use self::changes::TurnChanges;
+pub use self::log::{EventLog, Progress};

@@ -7,7 +7,7 @@ use rusqlite::{Connection, OptionalExtension, params};
 
 use super::sessions::{execute, json, micros};
 use super::{Action, Conversation, Cost, Error, Journal};
-use crate::request::ids::SessionId;
+use crate::request::SessionId;
 
 /// One read ends at whichever of these comes first.
 const ROWS_PER_READ: u32 = 1024;

@@ -4,7 +4,7 @@ use rusqlite::params;
 
 use super::sessions::execute;
 use super::{Error, Journal};
-use crate::request::ids::SessionId;
+use crate::request::SessionId;
 
 const MEMOS_PER_READ: u32 = 256;
 

@@ -26,7 +26,7 @@ pub use self::retention::Eviction;
 pub use self::sessions::{Acceptance, Conversation, Cost, Receipt, Record};
 pub use self::turns::{Action, PastTurn};
 use crate::blocking::blocking;
-use crate::request::refusal::Refusal;
+use crate::request::Refusal;
 
 /// One script for each format, in order. `PRAGMA user_version` says how many have been applied.
 const MIGRATIONS: [&str; 4] = [

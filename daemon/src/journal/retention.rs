@@ -6,8 +6,7 @@ use rusqlite::{Connection, Params, params};
 
 use super::sessions::{VISIBLE, creators, execute, from_micros, micros};
 use super::{Error, Journal, Row};
-use crate::request::account::{Account, CallerId};
-use crate::request::ids::SessionId;
+use crate::request::{Account, CallerId, SessionId};
 
 /// Older evictions are forgotten.
 const KEPT_EVICTIONS: u32 = 10_000;

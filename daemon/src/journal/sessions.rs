@@ -8,9 +8,7 @@ use rusqlite::{Connection, OptionalExtension, Params, params};
 use serde::{Deserialize, Serialize};
 
 use super::{Action, Error, Journal};
-use crate::request::account::{Account, CallerId};
-use crate::request::ids::{SessionId, WorkdirPath};
-use crate::request::options::Options;
+use crate::request::{Account, CallerId, Options, SessionId, WorkdirPath};
 
 /// How many rows one write removes, so that removing a long session holds up no other.
 const ROWS_AT_ONCE: u32 = 2000;

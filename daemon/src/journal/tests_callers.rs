@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use super::*;
-use crate::request::account::Account;
+use crate::request::Account;
 use crate::testing::record;
 
 fn account(id: &str, inherits: bool) -> Account {

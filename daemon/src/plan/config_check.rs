@@ -15,8 +15,7 @@ use crate::config::Loaded;
 use crate::harness::COMMAND;
 use crate::harness::instructions::Instructions;
 use crate::home::expand;
-use crate::request::options::{OptionChanges, Options};
-use crate::request::refusal::Refusal;
+use crate::request::{OptionChanges, Options, Refusal};
 use crate::text::sample;
 use crate::turn::Schema;
 

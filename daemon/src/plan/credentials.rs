@@ -14,8 +14,7 @@ use crate::config::Loaded;
 use crate::events::notice;
 use crate::harness::COMMAND;
 use crate::journal::Record;
-use crate::request::options::Options;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Options, Reason, Refusal};
 
 /// How many files a notice names.
 const NAMED_FILES: usize = 25;

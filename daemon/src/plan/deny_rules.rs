@@ -14,8 +14,7 @@ use cavvy_proto::claude_settings;
 use cavvy_proto::paths::up_to_repository;
 
 use crate::config::Loaded;
-use crate::request::options::Options;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Options, Reason, Refusal};
 use crate::text::sample;
 
 const MAX_RULES: usize = 2000;

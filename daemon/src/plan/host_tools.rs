@@ -8,8 +8,7 @@ use cavvy_wire::ToolSpec;
 use serde_json::{Value, json};
 
 use crate::harness::{NativeTools, fold_name};
-use crate::request::options::{Options, Tool};
-use crate::request::refusal::Refusal;
+use crate::request::{Options, Refusal, Tool};
 use crate::text::sample;
 use crate::turn::{GoalTool, Schema};
 

@@ -6,8 +6,7 @@ use cavvy_sandbox::{HOME, Isolation, OWN, Spec, relocate};
 
 use crate::config::HostCeiling;
 use crate::harness::RuntimeConfig;
-use crate::request::options::Options;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Options, Reason, Refusal};
 
 /// Added to the model's instructions.
 pub const NOTE: &str = "This sandbox cannot use /tmp itself. Use the folder in $TMPDIR wherever you \

@@ -5,17 +5,17 @@
 //! configuration and Claude Code's `deny_rules` impose. The other modules each check one subject.
 
 pub mod config_check;
-pub mod credentials;
+mod credentials;
 mod deny_rules;
-pub mod host_tools;
+mod host_tools;
 pub mod landlock;
 pub mod options;
 pub mod policies;
 pub mod programs;
-pub mod protection;
+mod protection;
 mod resources;
 pub mod restrictions;
-pub mod settings;
+mod settings;
 pub mod subagents;
 pub mod workdir;
 
@@ -29,10 +29,12 @@ use cavvy_sandbox::{Factory, Mount, Spec};
 use cavvy_wire::ToolSpec;
 
 use self::credentials::CredentialSearch;
+pub use self::credentials::Credentials;
+pub use self::host_tools::{HostTool, HostTools, ToolKind};
 use self::policies::PolicyPlan;
-use self::protection::ProtectionOptions;
+pub use self::protection::ProtectionOptions;
 use self::restrictions::AgentRole;
-use self::settings::Settings;
+pub use self::settings::Settings;
 use crate::blocking::blocking;
 use crate::config::{CurrentConfig, Loaded};
 use crate::events::notice;
@@ -40,10 +42,9 @@ use crate::gateway::{self, HttpClients, Provider, RetryPolicy, Route};
 use crate::harness::instructions::Instructions;
 use crate::harness::{Harness, McpServer, Program, ProgramSearch, RuntimeConfig};
 use crate::journal::{Action, Record};
-use crate::request::account::CallerId;
-use crate::request::caller::Caller;
-use crate::request::options::{OnAsk, OptionChanges, Options, Permissions};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{
+    Caller, CallerId, OnAsk, OptionChanges, Options, Permissions, Reason, Refusal,
+};
 use crate::toolchains::{EnvRequest, SandboxEnv, Toolchains};
 use crate::turn::{Goal, Schema};
 

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use super::resources;
 use crate::config::Config;
 use crate::harness::{COMMAND, Harness, ProgramSearch};
-use crate::request::options::{OptionChanges, Options};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{OptionChanges, Options, Reason, Refusal};
 use crate::text::sample;
 
 const MAX_INSTRUCTIONS: usize = 256 << 10;

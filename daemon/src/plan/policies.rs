@@ -6,8 +6,7 @@ use super::host_tools::HostTools;
 use super::{deny_rules, subagents};
 use crate::config::Loaded;
 use crate::harness::ToolMapper;
-use crate::request::options::{Options, Permissions};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Options, Permissions, Reason, Refusal};
 use crate::turn::LoopGuardRules;
 
 const MAX_POLICY_FILES: usize = 32;

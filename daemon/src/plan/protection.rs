@@ -2,8 +2,7 @@
 
 use cavvy_files::{Files, Globs};
 
-use crate::request::options::{GitAccess, Options, Permissions};
-use crate::request::refusal::Refusal;
+use crate::request::{GitAccess, Options, Permissions, Refusal};
 
 /// The options that decide what a sandbox may not read or change in its workdir.
 #[derive(Debug, Clone, PartialEq)]

@@ -3,8 +3,7 @@
 use cavvy_sandbox::{Controller, Factory, Limits, Obstacle};
 
 use crate::config::{Config, MAX_PIDS};
-use crate::request::options::Options;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Options, Reason, Refusal};
 
 /// With less, the sandbox itself might not be built.
 const MIN_MEMORY: u64 = 16 << 20;
@@ -51,7 +50,7 @@ pub fn check(options: &Options) -> Result<(), Refusal> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::request::options::Size;
+    use crate::request::Size;
 
     #[test]
     fn each_number_has_its_range() {

@@ -13,7 +13,7 @@ use crate::config::Loaded;
 use crate::harness::{COMMAND, Harness};
 use crate::journal::Record;
 use crate::request::options::{OptionChanges, Options, Permissions, mount_path};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 use crate::text::sample;
 
 /// Whether a turn is a user's or a sub-agent's.

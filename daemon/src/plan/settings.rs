@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cavvy_files::{Globs, Scope};
 
-use crate::request::options::{OnAsk, Options, Permissions};
+use crate::request::{OnAsk, Options, Permissions};
 use crate::turn::{GoalRules, LoopGuardRules};
 
 /// How many model calls a turn may make, unless it is told otherwise.

@@ -7,8 +7,7 @@ use super::{Plan, Planner, host_tools};
 use crate::blocking::blocking;
 use crate::config::Config;
 use crate::journal::Record;
-use crate::request::options::{Excess, OptionChanges, Options, Permissions};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Excess, OptionChanges, Options, Permissions, Reason, Refusal};
 use crate::text::sample;
 
 /// How many levels of sub-agents there may be, and how many agents may be declared in all.

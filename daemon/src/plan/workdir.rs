@@ -6,10 +6,7 @@ use std::sync::Arc;
 use cavvy_sandbox::OWN;
 
 use crate::config::Loaded;
-use crate::request::caller::Caller;
-use crate::request::ids::WorkdirPath;
-use crate::request::options::Permissions;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Caller, Permissions, Reason, Refusal, WorkdirPath};
 use crate::text::sample;
 
 /// The sandbox mounts its own file systems at these paths.

@@ -1,9 +1,21 @@
 //! What a request is made of, apart from any transport: who asks, for what, and why it is refused.
 
-pub mod account;
+mod account;
 pub mod backend;
-pub mod caller;
-pub mod ids;
+mod caller;
+mod ids;
 pub mod options;
-pub mod refusal;
+mod refusal;
 pub mod submission;
+
+pub use self::account::{Account, CallerId};
+pub use self::caller::{Caller, ProviderAccess, Secret};
+pub use self::ids::{SessionId, WorkdirPath};
+pub use self::options::{
+    Excess, GitAccess, OnAsk, OptionChanges, Options, Permissions, PolicyFile, Restrictions, Size,
+    Span, Tool,
+};
+pub use self::refusal::{
+    Reason, Refusal, ambiguous, busy, keeps_its_workdir, no_running_turn, no_turn, not_found,
+    not_pending, runs_no_commands,
+};

@@ -15,8 +15,7 @@ use super::protections::Protections;
 use crate::blocking::blocking;
 use crate::events::notice;
 use crate::git_guard::{self, ControlFileSnapshot, GitTamperCheck, TamperReport};
-use crate::history::changes::TurnChanges;
-use crate::history::log::EventLog;
+use crate::history::{EventLog, TurnChanges};
 use crate::turn::Ending;
 
 /// How often to check without an event. The watcher may have failed, and it does not see into

@@ -1,10 +1,10 @@
 //! A session's sandbox with what runs in it, which may stay warm from one turn to the next.
 
-pub mod git_monitor;
+mod git_monitor;
 mod meter;
 mod network;
-pub mod pool;
-pub mod protections;
+mod pool;
+mod protections;
 mod writes;
 
 use std::os::unix::fs::MetadataExt;
@@ -17,8 +17,10 @@ use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Access, Command, Factory, HOME, Mount, OverlayDirs, Sandbox, Spec};
 use tokio::sync::{mpsc, oneshot};
 
+pub use self::git_monitor::GitMonitor;
 use self::meter::ResourceMeter;
-use self::protections::Protections;
+pub use self::pool::{WarmPool, WarmSlot};
+pub use self::protections::Protections;
 use self::writes::WriteBarrier;
 use crate::blocking::blocking;
 use crate::config::CurrentConfig;
@@ -27,8 +29,7 @@ use crate::gateway::Gateway;
 use crate::git_guard::{LogCopy, WritableSince};
 use crate::harness::{AgentProcess, StartSpec};
 use crate::plan::{AgentLaunch, Launch, landlock};
-use crate::request::ids::SessionId;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal, SessionId};
 use crate::state::State;
 use crate::toolchains::{CacheLease, CacheLeases};
 use crate::turn::Ending;

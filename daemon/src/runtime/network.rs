@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use super::Alert;
 use crate::config::Config;
 use crate::events::notice;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 pub async fn start(
     config: &Config,

@@ -16,9 +16,8 @@ use super::Launcher;
 use crate::blocking::blocking;
 use crate::events::notice;
 use crate::git_guard::{self, FileIdentity, GitView, GitViewInput, LogCopy};
-use crate::plan::credentials::Credentials;
-use crate::plan::{Launch, landlock};
-use crate::request::refusal::Refusal;
+use crate::plan::{Credentials, Launch, landlock};
+use crate::request::Refusal;
 
 /// The paths that are hidden from one sandbox or read-only in it, as found just before a turn.
 #[derive(Debug, PartialEq)]

@@ -18,16 +18,14 @@ use super::data::SessionData;
 use super::handle::{Command, PlannedRequest, SessionHandle};
 use super::request::{Accepted, MAX_TITLE};
 use super::{cleanup, evictions};
-use crate::execute::job::{Job, Slot, TurnTask};
-use crate::execute::worker::Worker;
-use crate::execute::{Executor, Status};
+use crate::execute::{Executor, Job, Slot, Status, TurnTask, Worker};
 use crate::future::or_never;
+use crate::history::EventLog;
 use crate::history::checkpoint::Checkpoint;
-use crate::history::log::EventLog;
 use crate::journal::{self, Acceptance, Action, Record};
 use crate::plan::{Plan, Planner};
-use crate::request::refusal::{Reason, Refusal, busy, not_found};
-use crate::runtime::pool::WarmSlot;
+use crate::request::{Reason, Refusal, busy, not_found};
+use crate::runtime::WarmSlot;
 use crate::text;
 
 /// Commands that wait for the task. None of them takes long, and turns run beside them.

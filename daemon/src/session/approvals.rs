@@ -4,7 +4,7 @@ use cavvy_proto::v1::{self, Verdict};
 
 use super::Sessions;
 use crate::enforce::Answer;
-use crate::request::refusal::{Refusal, not_pending};
+use crate::request::{Refusal, not_pending};
 
 const MAX_REPLY: usize = 1 << 20;
 

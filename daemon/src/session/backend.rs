@@ -22,12 +22,10 @@ use crate::events::change_kind;
 use crate::harness::command::CallerStreams;
 use crate::history::memory::Memory;
 use crate::plan::workdir;
-use crate::request::account::Account;
 use crate::request::backend::{Backend, Input, Items, Result, TurnStream, empty_preview};
-use crate::request::caller::Caller;
 use crate::request::options::api::{no_fleet, slim};
-use crate::request::refusal::{Refusal, no_running_turn};
 use crate::request::submission::Submission;
+use crate::request::{Account, Caller, Refusal, no_running_turn};
 
 const MAX_SAY: usize = 64 << 10;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 
 use crate::config::Config;
-use crate::runtime::pool::WarmPool;
+use crate::runtime::WarmPool;
 
 pub const MAX_WATCHES: usize = 256;
 

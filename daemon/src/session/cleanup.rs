@@ -7,8 +7,7 @@ use super::data::SessionData;
 use super::evictions;
 use crate::blocking::blocking;
 use crate::journal;
-use crate::request::ids::SessionId;
-use crate::request::refusal::Refusal;
+use crate::request::{Refusal, SessionId};
 use crate::state::Moment;
 
 /// Frees the saved file contents that no turn refers to any more.

@@ -12,7 +12,7 @@ use crate::enforce::Responder;
 use crate::execute::Status;
 use crate::journal::Row;
 use crate::request::backend::{Items, Until};
-use crate::request::refusal::{Refusal, not_found};
+use crate::request::{Refusal, not_found};
 
 /// A client's position in a session's events. It waits for new ones until it reaches its end.
 pub struct Cursor {

@@ -8,8 +8,8 @@ use tokio::sync::Notify;
 
 use crate::config::CurrentConfig;
 use crate::journal::{Journal, Record};
-use crate::plan::protection::ProtectionOptions;
-use crate::request::refusal::Refusal;
+use crate::plan::ProtectionOptions;
+use crate::request::Refusal;
 use crate::state::State;
 use crate::toolchains::CacheLeases;
 

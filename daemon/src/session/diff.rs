@@ -10,10 +10,9 @@ use super::Sessions;
 use crate::blocking::blocking;
 use crate::events;
 use crate::journal::{Action, PastTurn, Record};
-use crate::plan::protection::ProtectionOptions;
+use crate::plan::ProtectionOptions;
 use crate::request::backend::Items;
-use crate::request::ids::SessionId;
-use crate::request::refusal::Refusal;
+use crate::request::{Refusal, SessionId};
 
 /// As long as a path can be.
 const MAX_PREFIX_BYTES: usize = 4096;

@@ -7,9 +7,7 @@ use cavvy_proto::v1::event::Kind;
 use super::data::SessionData;
 use crate::events::notice;
 use crate::journal::{Eviction, Record};
-use crate::request::account::{Account, CallerId};
-use crate::request::ids::SessionId;
-use crate::request::refusal::{Reason, Refusal, not_found};
+use crate::request::{Account, CallerId, Reason, Refusal, SessionId, not_found};
 use crate::text;
 
 /// How many evictions one turn names. The others are counted.

@@ -17,8 +17,7 @@ use crate::blocking::blocking;
 use crate::history::checkpoint::Checkpoint;
 use crate::history::memory;
 use crate::journal::{Conversation, Cost, Page, Row};
-use crate::request::options::Options;
-use crate::request::refusal::{Refusal, not_found};
+use crate::request::{Options, Refusal, not_found};
 
 pub const MAGIC: &[u8; 13] = b"cavvy-export\n";
 pub const VERSION: u32 = 1;

@@ -8,18 +8,15 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::request::{Accepted, Request, RequestKind, Sender};
 use crate::enforce::ParentTurn;
-use crate::execute::job::TurnTask;
-use crate::execute::restore::{FileOperation, FileRequest, Preview};
-use crate::execute::{Executor, Status, Work};
+use crate::execute::{Executor, FileOperation, FileRequest, Preview, Status, TurnTask, Work};
 use crate::history::checkpoint::Checkpoint;
 use crate::journal::{Receipt, Record};
 use crate::lock::lock;
 use crate::plan::restrictions::AgentRole;
 use crate::plan::{Plan, Planner};
-use crate::request::account::CallerId;
-use crate::request::caller::Caller;
-use crate::request::ids::SessionId;
-use crate::request::refusal::{Refusal, busy, no_turn, not_found, runs_no_commands};
+use crate::request::{
+    Caller, CallerId, Refusal, SessionId, busy, no_turn, not_found, runs_no_commands,
+};
 
 /// The channel on which the actor answers a [`Command`].
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;

@@ -13,8 +13,7 @@ use crate::harness::install::{DownloadProgress, Installer};
 use crate::harness::{COMMAND, Harness, ProgramSearch};
 use crate::plan::programs;
 use crate::request::backend::Items;
-use crate::request::caller::Caller;
-use crate::request::refusal::Refusal;
+use crate::request::{Caller, Refusal};
 
 /// It may block.
 pub fn list(sessions: &Sessions, caller: &Caller) -> Vec<v1::Harness> {

@@ -23,10 +23,7 @@ use crate::history::checkpoint;
 use crate::history::memory::{self, MAX_MEMOS, Memo};
 use crate::journal::{Acceptance, Action, Append, Finish, Page, Record, Row};
 use crate::plan::{options, workdir};
-use crate::request::account::CallerId;
-use crate::request::ids::WorkdirPath;
-use crate::request::options::{OptionChanges, Options};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{CallerId, OptionChanges, Options, Reason, Refusal, WorkdirPath};
 use crate::text::{self, sample};
 use crate::turn::Schema;
 

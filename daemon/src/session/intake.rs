@@ -13,19 +13,16 @@ use super::registry::run_to_completion;
 use super::request::{Accepted, HubIdentity, Request, RequestKind, Sender};
 use super::{Sessions, cleanup};
 use crate::blocking::blocking;
-use crate::execute::Work;
-use crate::execute::restore::FileRequest;
+use crate::execute::{FileRequest, Work};
 use crate::harness::{COMMAND, ProgramSearch};
 use crate::history::memory;
 use crate::journal::{Conversation, Cost, Receipt, Record};
 use crate::plan::{options, workdir};
-use crate::request::account::{Account, CallerId};
 use crate::request::backend::{Backend, Until};
-use crate::request::caller::Caller;
-use crate::request::ids::{SessionId, WorkdirPath};
-use crate::request::options::Options;
-use crate::request::refusal::{Reason, Refusal, keeps_its_workdir};
 use crate::request::submission::{NativeHandle, Source, check_command, check_prompt};
+use crate::request::{
+    Account, Caller, CallerId, Options, Reason, Refusal, SessionId, WorkdirPath, keeps_its_workdir,
+};
 use crate::text::sample;
 
 /// An accepted request: its session, its turn, and a cursor over that turn's events.

@@ -11,7 +11,7 @@ use super::cursor::Cursor;
 use super::handle::SessionHandle;
 use crate::metrics::Load;
 use crate::request::backend::Until;
-use crate::request::refusal::{Refusal, no_turn};
+use crate::request::{Refusal, no_turn};
 
 const DEFAULT_PAGE: u32 = 50;
 const MAX_PAGE: u32 = 200;

@@ -20,9 +20,7 @@ use crate::execute::{Executor, Shutdown, recovery};
 use crate::journal::{Journal, Record};
 use crate::lock::lock;
 use crate::plan::Planner;
-use crate::request::account::Account;
-use crate::request::ids::SessionId;
-use crate::request::refusal::{Reason, Refusal, ambiguous, not_found};
+use crate::request::{Account, Reason, Refusal, SessionId, ambiguous, not_found};
 use crate::runtime::Launcher;
 use crate::state::State;
 

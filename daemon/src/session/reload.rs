@@ -7,7 +7,7 @@ use anyhow::Context;
 
 use super::Sessions;
 use crate::blocking::blocking;
-use crate::request::refusal::Refusal;
+use crate::request::Refusal;
 
 /// How long the file and its policies may take to read.
 const READ_LIMIT: Duration = Duration::from_secs(30);

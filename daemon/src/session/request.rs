@@ -5,17 +5,12 @@ use cavvy_proto::v1;
 use tokio_util::sync::CancellationToken;
 
 use crate::enforce::ParentTurn;
-use crate::execute::Work;
-use crate::execute::restore::FileRequest;
+use crate::execute::{FileRequest, Work};
 use crate::harness::command::{self, CallerStreams};
 use crate::journal::Receipt;
-use crate::request::account::CallerId;
-use crate::request::caller::Caller;
-use crate::request::ids::SessionId;
 use crate::request::options::api::{self as options, ApiValue};
-use crate::request::options::{OptionChanges, Options};
-use crate::request::refusal::Refusal;
 use crate::request::submission::{Source, Submission, check_idempotency_key};
+use crate::request::{Caller, CallerId, OptionChanges, Options, Refusal, SessionId};
 use crate::text::non_empty;
 
 /// A request to open a session, to run a turn in it, or both.

@@ -12,8 +12,7 @@ use super::evictions::Cause;
 use super::{Sessions, cleanup};
 use crate::blocking::blocking;
 use crate::journal::{Journal, Row};
-use crate::request::ids::SessionId;
-use crate::request::refusal::Refusal;
+use crate::request::{Refusal, SessionId};
 
 /// A sweep follows a session's close, but not sooner than this after the last one.
 const LEAST_PAUSE: Duration = Duration::from_secs(60);

@@ -15,7 +15,7 @@ use crate::gateway::HttpClients;
 use crate::git_guard::WritableSince;
 use crate::journal::Journal;
 use crate::plan::Planner;
-use crate::request::refusal::Refusal;
+use crate::request::Refusal;
 use crate::runtime::Launcher;
 use crate::state::State;
 use crate::toolchains::Toolchains;

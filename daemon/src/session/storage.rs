@@ -10,9 +10,7 @@ use super::registry::run_to_completion;
 use super::{Sessions, cleanup, evictions};
 use crate::blocking::blocking;
 use crate::dir_tree::size;
-use crate::request::account::Account;
-use crate::request::ids::SessionId;
-use crate::request::refusal::Refusal;
+use crate::request::{Account, Refusal, SessionId};
 
 const LISTED_SESSIONS: usize = 1000;
 const LISTED_EVICTIONS: u32 = 100;

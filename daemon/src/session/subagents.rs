@@ -12,9 +12,8 @@ use crate::enforce::{Signal, SubagentTask};
 use crate::events::notice;
 use crate::execute::Work;
 use crate::plan::subagents::child_options;
-use crate::request::options::OptionChanges;
-use crate::request::refusal::Refusal;
 use crate::request::submission::Source;
+use crate::request::{OptionChanges, Refusal};
 
 pub async fn serve(sessions: Sessions, mut tasks: mpsc::Receiver<SubagentTask>) {
     while let Some(task) = tasks.recv().await {

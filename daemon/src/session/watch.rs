@@ -16,8 +16,7 @@ use crate::blocking::blocking;
 use crate::events;
 use crate::plan::workdir;
 use crate::request::backend::Items;
-use crate::request::options::Permissions;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Permissions, Reason, Refusal};
 use crate::text::sample;
 
 /// inotify does not tell of a folder's removal while anyone, such as a shell, is still in it.

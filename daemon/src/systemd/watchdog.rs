@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use super::manager::ServiceManager;
 use crate::journal::{self, Journal};
-use crate::request::ids::SessionId;
+use crate::request::SessionId;
 use crate::session::Sessions;
 
 /// The watchdog is fed this often within its limit, so that one slow answer of the journal does not

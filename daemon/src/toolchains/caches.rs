@@ -12,9 +12,10 @@ use cavvy_sandbox::{Access, Cache, Mount, OverlayDirs, Spec};
 use tokio::sync::{Notify, OwnedMutexGuard};
 
 use crate::blocking::blocking;
+use crate::dir_tree;
 use crate::lock::lock;
-use crate::request::refusal::Refusal;
-use crate::{dir_tree, state};
+use crate::request::Refusal;
+use crate::state;
 
 /// Where a sandbox has the caches that start empty.
 pub(super) const INSIDE: &str = "/.cavvy/cache";

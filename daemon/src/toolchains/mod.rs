@@ -34,9 +34,7 @@ pub use self::mounts::mounted_path;
 use crate::config::Loaded;
 use crate::harness::{Harness, Program, RuntimeConfig};
 use crate::lock::lock;
-use crate::request::caller::Caller;
-use crate::request::options::Options;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Caller, Options, Reason, Refusal};
 
 const MAX_CACHED: usize = 32;
 /// A cached discovery misses some changes, such as that of a symlink between system folders.

@@ -6,8 +6,7 @@ use cavvy_sandbox::{Access, Mount, OWN};
 
 use super::host_reader::{HostReader, ResolvedPath};
 use super::mount_rules::MountRules;
-use crate::request::options::Options;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Options, Reason, Refusal};
 use crate::text::sample;
 
 const MAX_MOUNTS: usize = 64;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::harness::{Harness, RuntimeConfig};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 use crate::text::sample;
 
 const MAX_VARIABLES: usize = 256;

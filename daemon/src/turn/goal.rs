@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Ending;
-use crate::request::options::Options;
+use crate::request::Options;
 
 const MAX_TASKS: usize = 200;
 const MAX_TITLE: usize = 500;

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{Ending, Turn};
 use crate::events::{self, notice};
 use crate::gateway::Purpose;
-use crate::request::options::Options;
+use crate::request::Options;
 
 /// When this many different calls are remembered, they are all forgotten.
 const MAX_SEEN: usize = 10_000;

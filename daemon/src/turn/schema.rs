@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jsonschema::Validator;
 use serde_json::Value;
 
-use crate::request::refusal::Refusal;
+use crate::request::Refusal;
 use crate::text;
 
 const MAX_SCHEMA: usize = 256 << 10;

@@ -61,7 +61,7 @@ mod tests {
     use super::super::tests::{CALL_REQUESTED, Case};
     use super::super::{CallDecision, Effect, Input, LoopGuardRules, TurnRules};
     use super::*;
-    use crate::request::options::Options;
+    use crate::request::Options;
 
     /// Each letter is a request with one result: `z` a wait, and a capital a sub-agent's. `=` is a
     /// retry of an `a`, and `!` a message from the owner.

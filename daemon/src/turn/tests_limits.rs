@@ -7,7 +7,7 @@ use serde_json::json;
 use super::tests::{CALL_REQUESTED, Case, SECOND, costing, ending};
 use super::*;
 use crate::gateway::CallEnd;
-use crate::request::options::Options;
+use crate::request::Options;
 
 #[test]
 fn a_runtime_may_have_1024_tool_calls_open() {

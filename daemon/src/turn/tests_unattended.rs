@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::tests::{CALL_REQUESTED, Case, SECOND, costing, ending};
 use super::*;
-use crate::request::options::Options;
+use crate::request::Options;
 
 fn goal(options: Options) -> TurnRules {
     let options = Options { goal: Some(true), ..options };

@@ -27,7 +27,7 @@ use crate::events::notice;
 use crate::future::or_never;
 use crate::gateway::TurnGuard;
 use crate::harness::{Fault, Report};
-use crate::history::log::Progress;
+use crate::history::Progress;
 use crate::history::memory::Memo;
 use crate::journal::Conversation;
 use crate::plan::Plan;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::TurnLoop;
 use crate::enforce::{Signal, TurnStats};
-use crate::history::log::EventLog;
+use crate::history::EventLog;
 use crate::turn::{Ending, Input, Turn};
 
 impl TurnLoop<'_> {

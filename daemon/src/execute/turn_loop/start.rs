@@ -19,7 +19,7 @@ use crate::events::user;
 use crate::execute::Work;
 use crate::execute::worker::{Worker, stopped};
 use crate::harness;
-use crate::history::log::Progress;
+use crate::history::Progress;
 use crate::history::memory::{Memo, Memory};
 use crate::plan::Plan;
 use crate::turn::{Effect, Ending, Goal, Input, Turn, TurnRules};

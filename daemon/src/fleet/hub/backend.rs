@@ -16,11 +16,9 @@ use super::state::{CasRetry, StoredSession};
 use super::view::SessionDigest;
 use super::{Hub, exec, record};
 use crate::auth::tokens::{TokenStore, Tokens};
-use crate::request::account::Account;
 use crate::request::backend::{Backend, Input, Items, Result, TurnStream, previewed_session};
-use crate::request::caller::Caller;
-use crate::request::refusal::{Refusal, no_running_turn};
 use crate::request::submission::{Source, Submission};
+use crate::request::{Account, Caller, Refusal, no_running_turn};
 use crate::text::non_empty;
 
 /// The backend of a hub, which answers from its own records or asks a session's runner.

@@ -10,7 +10,7 @@ use super::channel::{CALL_LIMIT, Channel};
 use super::chunk_store::ChunkStore;
 use super::{Hub, runner_unreachable};
 use crate::events::notice;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 /// How often saving may break off, while JetStream answers, before the turn ends without it.
 const MAX_FAILURES: u32 = 5;

@@ -16,7 +16,7 @@ use tonic::{Response, Status, Streaming};
 
 use super::record::RunnerRef;
 use super::{Hub, from_runner, runner_unreachable};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 /// How long a client's call waits for a runner that is not lost to dial again.
 const RECONNECT_LIMIT: Duration = Duration::from_secs(10);

@@ -16,7 +16,7 @@ use tonic::server::NamedService;
 
 use super::Hub;
 use super::chunk_store::ChunkStore;
-use crate::request::account::Account;
+use crate::request::Account;
 
 /// The gRPC service, which gives each call a store for its caller.
 #[derive(Clone)]

@@ -10,11 +10,10 @@ use tokio::time::{Instant, timeout};
 
 use super::channel::Channel;
 use super::intake::established;
-use super::record::RunnerRef;
+use super::record::{self, RunnerRef};
 use super::state::StoredSession;
-use super::{Hub, record, runner_unreachable};
-use crate::request::account::Account;
-use crate::request::refusal::{Reason, Refusal, busy, no_turn, not_found, not_pending};
+use super::{Hub, runner_unreachable};
+use crate::request::{Account, Reason, Refusal, busy, no_turn, not_found, not_pending};
 
 /// How long a cancel waits for its turns to end, beyond the time in which a runner is lost.
 const CANCEL_LIMIT: Duration = Duration::from_secs(60);

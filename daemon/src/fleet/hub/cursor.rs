@@ -16,9 +16,8 @@ use super::Hub;
 use super::gossip::Subscription;
 use super::log::{TurnLog, subject};
 use super::store::decode;
-use crate::request::account::Account;
 use crate::request::backend::{Items, Until};
-use crate::request::refusal::{Refusal, not_found};
+use crate::request::{Account, Refusal, not_found};
 
 /// Gossip can be lost, so JetStream is asked this often anyway.
 const POLL: Duration = Duration::from_secs(2);

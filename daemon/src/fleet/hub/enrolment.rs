@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use cavvy_link::enrolment_server::{Enrolment, EnrolmentServer};
 use cavvy_link::state::{JoinRecord, RunnerRecord};
-use cavvy_link::transport::Peer;
-use cavvy_link::{Anchor, EnrolRequest, Enrolled, Invitation, tls, transport};
+use cavvy_link::transport::{self, Peer};
+use cavvy_link::{Anchor, EnrolRequest, Enrolled, Invitation, tls};
 use cavvy_proto::v1::JoinToken;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -29,7 +29,7 @@ use crate::auth::certificate::common_name;
 use crate::auth::pending::PendingSlot;
 use crate::config::check_runner_name;
 use crate::random::secret;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 const MAX_REQUEST: usize = 1 << 10;
 /// An uncompressed point of P-256, which ends its SubjectPublicKeyInfo.

@@ -12,7 +12,7 @@ use tonic::{Request, Response};
 use super::enrolment::RunnerAcceptor;
 use super::{Hub, record};
 use crate::grpc::Reply;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 const USUAL_LIFETIME: Duration = Duration::from_secs(15 * 60);
 const LONGEST_LIFETIME: Duration = Duration::from_secs(24 * 3600);

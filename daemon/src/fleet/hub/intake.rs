@@ -12,17 +12,16 @@ use tokio::sync::oneshot;
 
 use super::driver::{Driver, DriverLock, Reservation, Submitter};
 use super::log::TurnLog;
-use super::record::RunnerRef;
+use super::record::{self, RunnerRef};
 use super::requirements::Requirements;
 use super::state::StoredSession;
-use super::{Hub, nats, record};
+use super::{Hub, nats};
 use crate::harness::COMMAND;
-use crate::request::account::{Account, CallerId};
-use crate::request::refusal::{
-    Reason, Refusal, busy, keeps_its_workdir, not_found, runs_no_commands,
-};
 use crate::request::submission::{
     Source, Submission, check_command, check_idempotency_key, check_prompt,
+};
+use crate::request::{
+    Account, CallerId, Reason, Refusal, busy, keeps_its_workdir, not_found, runs_no_commands,
 };
 use crate::session::registry::run_to_completion;
 use crate::session::request::MAX_TITLE;
@@ -502,7 +501,7 @@ fn receipt(submission: &Submission, caller: &CallerId) -> Result<Option<Receipt>
 mod tests {
     use super::*;
     use crate::fleet::hub::fixture::TestHub;
-    use crate::request::caller::Caller;
+    use crate::request::Caller;
 
     #[test]
     fn a_record_may_have_6_951_424_bytes_with_its_next_settings() {

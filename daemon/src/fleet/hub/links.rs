@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use super::channel::Channel;
 use super::{Hub, lock, runner_unreachable};
 use crate::auth::pending::PendingSlot;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 /// A runner sends this many heartbeats in the time after which it counts as lost.
 const HEARTBEATS_UNTIL_LOST: u32 = 6;

@@ -10,7 +10,7 @@ use prost::Message;
 
 use super::Hub;
 use super::store::decode;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 /// Further asks that are open at once get no `approval_resolved` if their runner is lost.
 const MAX_OPEN: usize = 256;

@@ -10,7 +10,7 @@ use super::driver::{Driver, DriverLock, Submitter};
 use super::store::decode;
 use super::view::time;
 use super::{Hub, lock};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 const TAKE_OVER_PAUSE: Duration = Duration::from_millis(500);
 const SWEEP_PAUSE: Duration = Duration::from_secs(3600);

@@ -55,7 +55,7 @@ use self::view::FleetView;
 use crate::auth::tokens::Tokens;
 use crate::config::Loaded;
 use crate::lock::lock;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 /// One hub of a fleet: its connections, and what it keeps in memory.
 pub struct Hub {

@@ -11,14 +11,13 @@ use futures_util::{StreamExt, stream};
 
 use super::channel::Channel;
 use super::log::TurnLog;
-use super::record::RunnerRef;
+use super::record::{self, RunnerRef};
 use super::requirements::Requirements;
 use super::state::StoredSession;
-use super::{Hub, record, relay};
-use crate::request::account::CallerId;
+use super::{Hub, relay};
 use crate::request::backend::Input;
-use crate::request::refusal::{Reason, Refusal, busy};
 use crate::request::submission::Submission;
+use crate::request::{CallerId, Reason, Refusal, busy};
 use crate::session::request::MAX_TITLE;
 
 impl Hub {

@@ -16,8 +16,7 @@ use prometheus_client::registry::Registry;
 use super::log::TurnLog;
 use super::state::StoredSession;
 use super::{Hub, record};
-use crate::request::account::Account;
-use crate::request::refusal::Refusal;
+use crate::request::{Account, Refusal};
 use crate::session::queries::{page_after, page_size, page_start};
 
 const READS_AT_ONCE: usize = 32;

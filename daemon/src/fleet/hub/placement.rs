@@ -7,7 +7,7 @@ use cavvy_link::state::{Binding, RunnerRecord};
 use super::record::RunnerRef;
 use super::requirements::Requirements;
 use super::view::FleetView;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 use crate::text::sample;
 
 impl Requirements {

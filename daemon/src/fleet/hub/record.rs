@@ -10,11 +10,9 @@ use cavvy_proto::v1::{self, SessionOptions, SessionState};
 use cavvy_snapshot::Name;
 use prost::Message;
 
-use crate::request::account::CallerId;
-use crate::request::options::Options;
 use crate::request::options::api::{self as options, slim};
-use crate::request::refusal::Refusal;
 use crate::request::submission::HANDLE_VERSION;
+use crate::request::{CallerId, Options, Refusal};
 
 /// The most that is stored of what a runner says of a session.
 const MAX_DESCRIPTION: usize = 256 << 10;

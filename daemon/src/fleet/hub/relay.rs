@@ -11,7 +11,7 @@ use prost::Message;
 use super::channel::Channel;
 use super::log::{TurnLog, event};
 use super::{Hub, bundles, record};
-use crate::request::refusal::Refusal;
+use crate::request::Refusal;
 
 /// What arrives while a batch is stored goes into the next, up to this much and one more message.
 const BATCH_BYTES: usize = 512 << 10;

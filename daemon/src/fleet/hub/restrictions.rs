@@ -13,8 +13,7 @@ use super::Hub;
 use crate::blocking::blocking;
 use crate::config::{self, Loaded};
 use crate::request::options::api::policy_files;
-use crate::request::options::{Options, PolicyFile, Restrictions};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Options, PolicyFile, Reason, Refusal, Restrictions};
 
 impl Hub {
     /// `original` is the session that the request goes on with.

@@ -13,8 +13,7 @@ use super::store::{StoredMessage, decode};
 use super::view::{KnownRunner, SessionDigest};
 use super::{Hub, lock, record};
 use crate::auth::tokens::Tokens;
-use crate::request::account::Account;
-use crate::request::refusal::{Reason, Refusal, ambiguous, not_found};
+use crate::request::{Account, Reason, Refusal, ambiguous, not_found};
 use crate::session::registry::SHORTEST_PREFIX;
 
 /// Gossip can be lost, so JetStream is asked this often anyway.

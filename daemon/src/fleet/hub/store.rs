@@ -12,7 +12,7 @@ use async_nats::jetstream::stream::{self, LastRawMessageErrorKind, Stream};
 use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 /// How long an operation is tried. That covers the election of a new leader.
 const RETRY_LIMIT: Duration = Duration::from_secs(20);

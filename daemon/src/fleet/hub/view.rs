@@ -10,7 +10,7 @@ use cavvy_snapshot::Name;
 use tokio::time::Instant;
 
 use super::requirements::Requirements;
-use crate::request::account::CallerId;
+use crate::request::CallerId;
 
 /// A hub that has been silent for this long has its turns taken over.
 pub const HUB_TIMEOUT: Duration = Duration::from_secs(3);

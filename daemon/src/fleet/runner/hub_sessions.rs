@@ -10,7 +10,7 @@ use cavvy_link::SessionRef;
 
 use crate::blocking::blocking;
 use crate::lock::lock;
-use crate::request::refusal::{Refusal, not_found};
+use crate::request::{Refusal, not_found};
 use crate::session::Sessions;
 
 /// Younger sessions are not listed, because a hub stores a session that it opens or imports only

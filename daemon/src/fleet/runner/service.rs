@@ -13,10 +13,8 @@ use tonic::{Request, Response, Status, Streaming};
 use super::Runner;
 use crate::blocking::blocking;
 use crate::grpc::{Reply, first_message, respond, respond_with_stream};
-use crate::request::account::Account;
 use crate::request::backend::{Backend, previewed_session};
-use crate::request::caller::Caller;
-use crate::request::refusal::Refusal;
+use crate::request::{Account, Caller, Refusal};
 use crate::session::registry::run_to_completion;
 use crate::session::{approvals, harnesses, watch};
 

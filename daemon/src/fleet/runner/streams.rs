@@ -20,7 +20,7 @@ use super::Runner;
 use crate::harness::command::CallerStreams;
 use crate::lock::lock;
 use crate::request::backend::Backend;
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 use crate::session::cursor::Cursor;
 
 /// A batch ends with the first event that passes this.

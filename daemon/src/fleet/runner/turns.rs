@@ -16,12 +16,9 @@ use super::Runner;
 use crate::blocking::blocking;
 use crate::harness::command::CallerStreams;
 use crate::plan::workdir;
-use crate::request::account::{Account, CallerId};
 use crate::request::backend::Backend;
-use crate::request::caller::Caller;
-use crate::request::ids::SessionId;
-use crate::request::refusal::{Reason, Refusal, not_found};
 use crate::request::submission::{Source, Submission};
+use crate::request::{Account, Caller, CallerId, Reason, Refusal, SessionId, not_found};
 use crate::session::request::{HubIdentity, Request, Sender};
 
 const NAMED_FILES: usize = 20;

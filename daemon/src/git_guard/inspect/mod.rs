@@ -22,7 +22,7 @@ use super::view::{GitView, IndexFile};
 use super::{
     MAX_NAMES, WritableSince, children, exists, has_name, list_some, logs, nested, settings,
 };
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 /// Further repositories in a workdir are not protected, and a change to one is flagged.
 const MAX_NESTED: usize = 512;

@@ -61,10 +61,10 @@ macro_rules! declare_options {
         #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
         #[serde(default, deny_unknown_fields)]
         pub struct Options {
+            $(#[serde(skip_serializing_if = "Choice::is_unchosen")] pub $field: $type,)*
             /// A digest of the configured restrictions that the session last took in.
             #[serde(skip_serializing_if = "Option::is_none")]
             pub configured: Option<String>,
-            $(#[serde(skip_serializing_if = "Choice::is_unchosen")] pub $field: $type,)*
         }
 
         /// Each option's name, where it applies, and how to clear it.

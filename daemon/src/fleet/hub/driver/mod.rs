@@ -18,10 +18,10 @@ use tokio::time::sleep;
 pub use self::placing::Reservation;
 use super::gossip::Subscription;
 use super::log::TurnLog;
-use super::record::RunnerRef;
+use super::record::{self, RunnerRef};
 use super::state::StoredSession;
-use super::{Hub, lock, record, relay};
-use crate::request::refusal::{Reason, Refusal};
+use super::{Hub, lock, relay};
+use crate::request::{Reason, Refusal};
 
 /// A runner becomes lost by a timeout, which sends no notification, so a driver also looks this
 /// often.

@@ -8,13 +8,13 @@ use tokio::time::{sleep, timeout};
 
 use super::{Driver, POLL};
 use crate::events::notice;
+use crate::fleet::hub::Hub;
 use crate::fleet::hub::log::{TurnLog, event};
 use crate::fleet::hub::placement::more_informative;
-use crate::fleet::hub::record::RunnerRef;
+use crate::fleet::hub::record::{self, RunnerRef};
 use crate::fleet::hub::requirements::Requirements;
 use crate::fleet::hub::view::time;
-use crate::fleet::hub::{Hub, record};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 /// Changes are collected for this long before the turns that wait look at them.
 const DEBOUNCE: Duration = Duration::from_millis(10);

@@ -11,7 +11,7 @@ use crate::fleet::hub::channel::Channel;
 use crate::fleet::hub::log::TurnLog;
 use crate::fleet::hub::requirements::Requirements;
 use crate::fleet::hub::{Hub, bundles, record, relay};
-use crate::request::refusal::{Reason, Refusal};
+use crate::request::{Reason, Refusal};
 
 /// How long a runner may take to end a turn that was cancelled.
 const ENDING_LIMIT: Duration = Duration::from_secs(300);

@@ -188,7 +188,7 @@ async fn a_runner_has_3_seconds_to_list_up_to_1024_approvals() {
     for (pause, count) in [(2_990, 1024), (3_010, 0)] {
         link(&hub, heartbeat_runner(Duration::from_millis(pause)).await);
         assert_eq!(
-            hub.approvals(&crate::request::account::Account::owner(), "").await.unwrap().len(),
+            hub.approvals(&crate::request::Account::owner(), "").await.unwrap().len(),
             count
         );
     }
