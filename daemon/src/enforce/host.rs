@@ -12,7 +12,7 @@ use crate::events::notice;
 use crate::gateway::HostToolCall;
 use crate::harness::command::{Captured, capture};
 use crate::lock::lock;
-use crate::plan::{HostTool, ToolKind};
+use crate::plan::host_tools::{HostTool, ToolKind};
 use crate::text;
 use crate::turn::{Ending, Input};
 

@@ -9,7 +9,7 @@ use crate::gateway::Purpose;
 use crate::harness::{DENIED_TOOL_PREFIX, MappedCall};
 use crate::history::memory::Memo;
 use crate::lock::lock;
-use crate::plan::ToolKind;
+use crate::plan::host_tools::ToolKind;
 use crate::turn::{GoalTool, Input, ProposedCall};
 
 /// A reply with more calls than this ends the turn.

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::history::memory::{Memo, Memory};
 use crate::lock::lock;
-use crate::plan::HostTools;
+use crate::plan::host_tools::HostTools;
 use crate::plan::policies::PolicyPlan;
 use crate::request::Caller;
 use crate::request::{OnAsk, Options, Tool};

@@ -12,6 +12,7 @@ use cavvy_files::{
 };
 use cavvy_policy::{FileChange, Phase, Subject};
 use cavvy_proto::v1::StopReason;
+use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::Sandbox;
 use tokio_util::sync::CancellationToken;
 
@@ -298,25 +299,15 @@ impl FileOperation {
             worker.stop_runtime().await;
         }
         let recording = result.recording.insert(record(worker, plan, self.action, cancel).await?);
-        let recorder =
-            recording.recorder().ok_or_else(|| Ending::untracked("the recording has no keeper"))?;
+        let recorder = recording
+            .recorder()
+            .ok_or_else(|| Ending::untracked("the recording has no recorder"))?;
         // There may be very many, and the note names only a few.
         let (count, paths) = (steps.len(), steps.into_iter().map(|step| step.path));
         let mut first: Vec<_> = paths.take(NAMED_FILES).collect();
         first.shrink_to_fit();
         if !restore.withheld().is_empty() {
-            let (code, what) = match self.action {
-                Action::Apply => (
-                    "not_applied",
-                    "Without --all, the staged changes in these folders are discarded",
-                ),
-                _ => (
-                    "not_undone",
-                    "An undo leaves generated folders and git's history alone, so these stay changed",
-                ),
-            };
-            let names = first_few(&quoted(restore.withheld())).join(", ");
-            worker.log.push(events::notice(code, format!("{what}: {names}")));
+            worker.log.push(withheld_notice(self.action, restore.withheld()));
         }
         let tell = |worker: &mut Worker, how: &str, left: &[PathBuf]| {
             let (Action::Undo { turn, .. }, 1..) = (self.action, count) else { return };
@@ -447,6 +438,21 @@ async fn record(
         worker.log.push_update(update);
         worker.publish().await.map_err(Ending::error)?;
     }
+}
+
+/// Tells the user of the folders that an undo or an apply leaves out.
+fn withheld_notice(action: Action, folders: &[PathBuf]) -> Kind {
+    let (code, what) = match action {
+        Action::Apply => {
+            ("not_applied", "Without --all, the staged changes in these folders are discarded")
+        }
+        _ => (
+            "not_undone",
+            "An undo leaves generated folders and git's history alone, so these stay changed",
+        ),
+    };
+    let names = first_few(&quoted(folders)).join(", ");
+    events::notice(code, format!("{what}: {names}"))
 }
 
 fn summary(action: Action, steps: usize, left: &[PathBuf]) -> Ending {

@@ -7,7 +7,7 @@
 pub mod config_check;
 mod credentials;
 mod deny_rules;
-mod host_tools;
+pub mod host_tools;
 pub mod landlock;
 pub mod options;
 pub mod policies;
@@ -30,7 +30,6 @@ use cavvy_wire::ToolSpec;
 
 use self::credentials::CredentialSearch;
 pub use self::credentials::Credentials;
-pub use self::host_tools::{HostTool, HostTools, ToolKind};
 use self::policies::PolicyPlan;
 pub use self::protection::ProtectionOptions;
 use self::restrictions::AgentRole;

@@ -44,6 +44,9 @@ const ENVIRONMENTS: [&str; 2] = [".venv", "venv"];
 /// The limit on a caller's variable that is passed on without `--env`.
 const MAX_VALUE: usize = 32 << 10;
 
+/// A notice's code and its message.
+type Notice = (&'static str, String);
+
 /// Works out the toolchain mounts and the environment of each sandbox, and caches what it finds on
 /// the host.
 pub struct Toolchains {
@@ -108,13 +111,13 @@ impl Toolchains {
     }
 
     /// Adds the toolchains and mounts to a spec that has the workdir and the runtime. It also
-    /// returns the code and the message of each notice. It may block.
+    /// returns the notices for the user. It may block.
     pub fn prepare(
         &self,
         spec: &mut Spec,
         EnvRequest { caller, options, agent }: EnvRequest<'_>,
         config: &Loaded,
-    ) -> Result<(SandboxEnv, Vec<(&'static str, String)>), Refusal> {
+    ) -> Result<(SandboxEnv, Vec<Notice>), Refusal> {
         let chosen = variables::resolve(&options.env, &caller.env, agent)?;
         let workdir = spec.workdir.clone();
         let input = discovery_input(caller, &workdir.source);
