@@ -25,7 +25,7 @@ fn handshakes_connections_streams_and_messages_are_bounded() {
     strangers[1].set_nonblocking(true).unwrap();
     assert_eq!(strangers[1].read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
 
-    // Strangers who fill the lobby do not keep a client out.
+    // Strangers who take all pending connections do not keep a client out.
     let client = server.client(&token);
     let list = || block_on(client.sessions(None).try_collect::<Vec<_>>());
     list().unwrap();
@@ -48,7 +48,7 @@ fn handshakes_connections_streams_and_messages_are_bounded() {
     block_on(second).unwrap();
 
     drop(client);
-    eventually("its seat is free", || server.cavvy(&token, "ls --json").output().json().is_empty());
+    eventually("its connection no longer counts", || server.cavvy(&token, "ls --json").output().json().is_empty());
 }
 
 #[test]
