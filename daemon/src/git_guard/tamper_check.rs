@@ -158,7 +158,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_watch_tells_when_it_is_ready_and_when_a_protected_name_appears() {
+    fn a_watch_tells_when_a_protected_name_appears_and_not_before() {
         let create: fn(&Path, &Path) -> io::Result<()> = |_, to| std::fs::write(to, "");
         for appear in [create, |from, to| std::fs::rename(from, to)] {
             let folder = tempfile::tempdir().unwrap();
@@ -172,7 +172,7 @@ mod tests {
             let (sender, changes) = mpsc::sync_channel(8);
             let check = GitTamperCheck::begin(&view).unwrap();
             let _watcher = check.watch(move || _ = sender.try_send(())).unwrap();
-            assert_eq!(changes.try_iter().count(), 1);
+            assert_eq!(changes.try_iter().count(), 0);
             appear(&outside, &hooks).unwrap();
             changes.recv_timeout(Duration::from_secs(60)).unwrap();
         }
