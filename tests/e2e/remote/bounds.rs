@@ -48,7 +48,9 @@ fn handshakes_connections_streams_and_messages_are_bounded() {
     block_on(second).unwrap();
 
     drop(client);
-    eventually("its connection no longer counts", || server.cavvy(&token, "ls --json").output().json().is_empty());
+    eventually("its connection no longer counts", || {
+        server.cavvy(&token, "ls --json").output().json().is_empty()
+    });
 }
 
 #[test]
