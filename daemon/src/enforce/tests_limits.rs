@@ -1,4 +1,4 @@
-//! An enforcer's limits, each at its value and one past it.
+//! An enforcer's limits, each at its value and one past it, and the ids that it makes.
 
 use cavvy_policy::{Call, Origin};
 use cavvy_proto::v1::Approval;
@@ -18,7 +18,7 @@ use crate::turn::{Input, ProposedCall};
 const MIB: usize = 1 << 20;
 
 /// An enforcer with a fake turn, which forwards approvals and answers the tool `echo` with `size`
-/// bytes.
+/// bytes, or else with the request's id.
 struct Fixture {
     enforcer: Arc<Enforcer>,
     approvals: mpsc::Receiver<Approval>,
@@ -77,7 +77,8 @@ async fn turn(
             }
             Signal::Event(Kind::ToolRequest(request)) => {
                 let input: Value = serde_json::from_str(&request.input_json).unwrap();
-                let result = "x".repeat(input["size"].as_u64().unwrap() as usize);
+                let size = input["size"].as_u64();
+                let result = size.map_or(request.id.clone(), |size| "x".repeat(size as usize));
                 pending.reply(&request.id, Ok(result)).unwrap();
             }
             _ => {}
@@ -202,4 +203,32 @@ async fn eight_sub_agents_run_at_once_and_100_in_all() {
         assert_eq!(child.await, started);
     }
     assert!(delegate().await.unwrap_err().contains("has started 100 sub-agents"));
+}
+
+/// An agent sees ids of tool calls that come from `fastrand`, and could work out its state from them.
+#[tokio::test]
+async fn ids_do_not_follow_from_the_state_of_the_fast_generator() {
+    let mut fixture = Fixture::new(Some(OnAsk::Deny), &["Why.".into()]);
+    let mut ids = async || {
+        let enforcer = &fixture.enforcer;
+        fastrand::seed(7);
+        enforcer.judge(Subject::Input("Hi.".into())).await.unwrap_err();
+        let approval = fixture.approvals.recv().await.unwrap().id;
+
+        fastrand::seed(7);
+        let (name, input) = ("echo".to_owned(), json!({}));
+        let allowed =
+            ProposedCall { name: name.clone(), input: input.clone(), ..ProposedCall::default() };
+        lock(&enforcer.allowed_calls).push(allowed);
+        let request = enforcer.run_host_tool(HostToolCall { name, arguments: input, id: None });
+        let request = request.await.unwrap();
+
+        fastrand::seed(7);
+        let swapped = replies::swap(&mut NativeCall::default(), String::new());
+        let Memo::Swap { stand_in, .. } = swapped else { panic!() };
+        [approval, request, stand_in]
+    };
+    let (first, second) = (ids().await, ids().await);
+    let repeated: Vec<_> = first.iter().filter(|id| second.contains(id)).collect();
+    assert!(repeated.is_empty(), "{repeated:?}");
 }
