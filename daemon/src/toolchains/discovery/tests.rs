@@ -27,16 +27,18 @@ fn program(path: &Path, text: &str) {
 /// The discovery for a PATH that has `path` after so many empty entries.
 fn look(root: &Path, before: usize) -> Discovery {
     let path = ":".repeat(before) + &text(&root.join("path"));
-    let (host, agent_folders) =
-        (HostCeiling::default(), AgentFolders::load(root.join("written")).unwrap());
+    discover_in(root, &DiscoveryInput { path, env: BTreeMap::new(), environments: Vec::new() })
+}
+
+fn discover_in(root: &Path, input: &DiscoveryInput) -> Discovery {
     let rules = MountRules {
-        host: &host,
+        host: &HostCeiling::default(),
         harnesses: &Default::default(),
-        agent_folders: &agent_folders,
+        agent_folders: &AgentFolders::load(root.join("written")).unwrap(),
         homes: &[],
         hidden: &[],
     };
-    discover(&DiscoveryInput { path, env: BTreeMap::new(), environments: Vec::new() }, rules).0
+    discover(input, rules).0
 }
 
 #[test]
@@ -103,23 +105,14 @@ fn credentials_are_covered_in_a_folder_of_any_size() {
 #[test]
 fn a_folder_of_installations_or_of_certificates_may_have_16_384_names() {
     let (_folder, root) = scratch();
-    let (host, agent_folders) =
-        (HostCeiling::default(), AgentFolders::load(root.join("written")).unwrap());
     let full = root.join("path/versions");
     fill(&full);
     for fits in [true, false] {
         let Discovery { covers, left_out, .. } = look(&root, 0);
         assert_eq!([covers.contains_key(&full), left_out.contains_key(&full)], [!fits; 2]);
-        let rules = MountRules {
-            host: &host,
-            harnesses: &Default::default(),
-            agent_folders: &agent_folders,
-            homes: &[],
-            hidden: &[],
-        };
         let env = BTreeMap::from([("SSL_CERT_DIR".into(), text(&full))]);
         let input = DiscoveryInput { path: String::new(), env, environments: Vec::new() };
-        assert_eq!(discover(&input, rules).0.certificates.len(), usize::from(fits));
+        assert_eq!(discover_in(&root, &input).certificates.len(), usize::from(fits));
         fs::write(full.join("more"), "-----BEGIN").unwrap();
     }
 }
@@ -138,44 +131,26 @@ fn a_script_is_searched_for_secrets_up_to_8_kib() {
 #[test]
 fn a_file_of_certificates_may_have_4_mib() {
     let (_folder, root) = scratch();
-    let (host, agent_folders) =
-        (HostCeiling::default(), AgentFolders::load(root.join("written")).unwrap());
     let file = root.join("far/ca.pem");
     for (size, count) in [(4 << 20, 1), ((4 << 20) + 1, 0)] {
         fs::write(&file, "-----BEGIN".to_owned() + &"x".repeat(size - 10)).unwrap();
-        let rules = MountRules {
-            host: &host,
-            harnesses: &Default::default(),
-            agent_folders: &agent_folders,
-            homes: &[],
-            hidden: &[],
-        };
         let env = BTreeMap::from([("SSL_CERT_FILE".into(), text(&file))]);
         let input = DiscoveryInput { path: String::new(), env, environments: Vec::new() };
-        assert_eq!(discover(&input, rules).0.certificates.len(), count);
+        assert_eq!(discover_in(&root, &input).certificates.len(), count);
     }
 }
 
 #[test]
 fn a_settings_file_is_read_up_to_64_kib() {
     let (_folder, root) = scratch();
-    let (host, agent_folders) =
-        (HostCeiling::default(), AgentFolders::load(root.join("written")).unwrap());
     let line = format!("\nhome = {}", root.join("far").display());
     program(&root.join("far/python3"), "");
     fs::create_dir(root.join("path/bin")).unwrap();
     for (size, is_found) in [(64 << 10, true), ((64 << 10) + 1, false)] {
         fs::write(root.join("path/pyvenv.cfg"), "#".repeat(size - line.len()) + &line).unwrap();
-        let rules = MountRules {
-            host: &host,
-            harnesses: &Default::default(),
-            agent_folders: &agent_folders,
-            homes: &[],
-            hidden: &[],
-        };
         let path = text(&root.join("path/bin"));
         let input = DiscoveryInput { path, env: BTreeMap::new(), environments: Vec::new() };
-        let shown = discover(&input, rules).0.shown;
+        let shown = discover_in(&root, &input).shown;
         assert_eq!(shown.iter().any(|it| it.starts_with(root.join("far"))), is_found, "{shown:?}");
     }
 }
