@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+pub use cavvy_wire::json::sample;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 const CUT: &str = "\n[…]\n";
@@ -19,12 +20,6 @@ pub fn without_middle(text: &str, limit: usize) -> Cow<'_, str> {
     let half = limit.saturating_sub(CUT.len()) / 2;
     format!("{}{CUT}{}", head(text, half), &text[text.ceil_char_boundary(text.len() - half)..])
         .into()
-}
-
-/// A short, quoted sample for a message.
-pub fn sample(text: &str) -> String {
-    let shown = head(text, 200);
-    format!("{shown:?}{}", if shown.len() < text.len() { "…" } else { "" })
 }
 
 /// Up to `limit` bytes of a program's output. What arrived before an error is still worth showing.

@@ -285,7 +285,7 @@ fn workdir_use(plan: &Plan, action: Action) -> WorkdirUse {
     match action {
         // The parent's lease covers what a sub-agent writes.
         _ if plan.role == AgentRole::Sub => WorkdirUse::Read,
-        _ if action.is_staged(plan.settings.is_staged) => WorkdirUse::Stage,
+        _ if action.is_staged(plan.launch.staged) => WorkdirUse::Stage,
         Action::Run if plan.settings.is_writable => WorkdirUse::Write,
         Action::Run | Action::Discard => WorkdirUse::Read,
         Action::Undo { .. } | Action::Apply => WorkdirUse::Restore,
@@ -294,5 +294,5 @@ fn workdir_use(plan: &Plan, action: Action) -> WorkdirUse {
 
 /// An undo in a stage writes through the overlay, which only a sandbox can mount.
 fn needs_sandbox(plan: &Plan, action: Action) -> bool {
-    action == Action::Run || action.is_staged(plan.settings.is_staged)
+    action == Action::Run || action.is_staged(plan.launch.staged)
 }

@@ -282,7 +282,7 @@ impl FileOperation {
             stage.clear().await.map_err(Ending::error)?;
             return Ok(ending);
         }
-        let staged = self.action.is_staged(plan.settings.is_staged);
+        let staged = self.action.is_staged(plan.launch.staged);
         let sandbox = worker.runtime.as_ref().filter(|_| staged).map(|runtime| &runtime.sandbox);
         let restore =
             self.plan(&executor, &worker.session, plan, sandbox).await.map_err(Ending::error)?;
@@ -421,7 +421,7 @@ async fn record(
     let files = files_for(action, &executor, &session, plan).await.map_err(Ending::error)?;
     let undo_options =
         UndoOptions { exempt: Globs::default(), ..worker.undo_options(&plan.settings) };
-    let mut recording = if action.is_staged(plan.settings.is_staged) {
+    let mut recording = if action.is_staged(plan.launch.staged) {
         files.stage(&executor.state.stage(&session), &workdir).begin(undo_options)
     } else {
         files.begin_restore(&workdir, undo_options.scope)

@@ -14,7 +14,7 @@ use crate::blocking::blocking;
 use crate::events::notice;
 use crate::history::{EventLog, TurnChanges, checkpoint};
 use crate::journal::{self, Conversation};
-use crate::plan::{Launch, Settings};
+use crate::plan::{Launch, Plan, Settings};
 use crate::request::{Refusal, SessionId, WorkdirPath};
 use crate::runtime::{Protections, Runtime};
 use crate::turn::{Ending, Tally};
@@ -94,10 +94,10 @@ impl Worker {
     }
 
     /// Starts to record what the sandbox changes.
-    pub fn record(&self, settings: &Settings) -> Recording {
+    pub fn record(&self, plan: &Plan) -> Recording {
         let (files, workdir, undo_options) =
-            (self.files(), self.workdir.as_ref(), self.undo_options(settings));
-        if settings.is_staged {
+            (self.files(), self.workdir.as_ref(), self.undo_options(&plan.settings));
+        if plan.launch.staged {
             files.stage(&self.executor.state.stage(&self.session), workdir).begin(undo_options)
         } else {
             files.begin(workdir, undo_options)

@@ -17,7 +17,6 @@ pub struct Settings {
     /// `PROVIDER/NAME`, or empty for a command.
     pub model: String,
     pub is_writable: bool,
-    pub is_staged: bool,
     /// Whether the sandbox's processes go on running between turns.
     pub background: bool,
     pub on_ask: OnAsk,
@@ -45,7 +44,6 @@ impl Settings {
             harness: options.harness.clone().unwrap_or_default(),
             model: options.model.clone().unwrap_or_default(),
             is_writable: options.permissions != Some(Permissions::ReadOnly),
-            is_staged: options.staged == Some(true),
             background: options.background == Some(true),
             on_ask: options.on_ask.unwrap_or_default(),
             disabled_tools: options.disable_tools.clone(),

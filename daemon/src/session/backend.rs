@@ -155,12 +155,12 @@ impl Backend for Sessions {
     async fn get_session(&self, session: String) -> Result<v1::Session> {
         let record = self.record(&session).await?;
         let (id, session) = (record.id.clone(), self.describe(record));
-        let recalled = std::mem::take(&mut *Memory::load(self.journal(), &id).await?.state());
+        let memory = std::mem::take(&mut *Memory::load(self.journal(), &id).await?.state());
         Ok(v1::Session {
-            labels: recalled.labels.into_iter().collect(),
-            tasks: recalled.tasks.into_iter().map(v1::Task::from).collect(),
-            goal: recalled.goal,
-            parent: recalled.parent,
+            labels: memory.labels.into_iter().collect(),
+            tasks: memory.tasks.into_iter().map(v1::Task::from).collect(),
+            goal: memory.goal,
+            parent: memory.parent,
             ..session
         })
     }

@@ -32,8 +32,8 @@ pub fn content_text(content: &Value) -> String {
     parts.iter().map(text).collect::<Vec<_>>().join("\n")
 }
 
-/// The beginning of a string from a request, quoted for an error message.
-pub(crate) fn sample(text: &str) -> String {
+/// The beginning of a string from outside, quoted for an error message.
+pub fn sample(text: &str) -> String {
     let shown = &text[..text.floor_char_boundary(200)];
     format!("{shown:?}{}", if shown.len() < text.len() { "…" } else { "" })
 }

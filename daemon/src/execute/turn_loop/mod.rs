@@ -118,7 +118,7 @@ impl<'a> TurnLoop<'a> {
         let writable = plan.settings.is_writable;
         let mut turn_loop = Self {
             turn: Turn::new(start::rules(worker, &mut plan, &enforcer), Instant::now()),
-            recording: writable.then(|| worker.record(&plan.settings)),
+            recording: writable.then(|| worker.record(&plan)),
             tools_may_run: watch::Sender::new(!writable),
             worker,
             plan,
