@@ -6,6 +6,8 @@ use std::process::Command;
 
 use cavvy_tests::fixture::{Cli, Output, User, World, assert_mentions};
 
+use crate::repository;
+
 /// Where the packages install the manual.
 const INSTALLED: &str = "/usr/share/doc/cavvy/";
 
@@ -65,10 +67,6 @@ impl Page {
             slug == anchor
         })
     }
-}
-
-fn repository() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize().unwrap()
 }
 
 fn files_below(folder: &Path) -> Vec<PathBuf> {

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::repository;
+
 /// The modules of `daemon/src`, a layer on each line. Each may import only those before it.
 const ORDER: &str = "
     blocking future lock random text home dir_tree systemd_credentials
@@ -23,10 +25,6 @@ const ORDER: &str = "
 type Module = Vec<String>;
 /// For each module, its siblings that it imports, with a file in which it does.
 type Imports = BTreeMap<Module, BTreeMap<Module, PathBuf>>;
-
-fn repository() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().into()
-}
 
 /// The paths that each module of a crate names, tests aside.
 #[derive(Default)]

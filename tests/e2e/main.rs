@@ -91,3 +91,8 @@ mod toolchains;
 mod tools;
 mod turns;
 mod unattended;
+
+/// The top of the source tree.
+fn repository() -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize().unwrap()
+}

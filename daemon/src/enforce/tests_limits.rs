@@ -61,6 +61,15 @@ impl Fixture {
         tokio::spawn(turn(pending, signals, forward));
         Self { enforcer, approvals, _folder: folder }
     }
+
+    /// Runs `echo` as a call that the policies have allowed.
+    async fn echo(&self, input: Value) -> Result<String, String> {
+        let name = "echo".to_owned();
+        let allowed =
+            ProposedCall { name: name.clone(), input: input.clone(), ..ProposedCall::default() };
+        lock(&self.enforcer.allowed_calls).push(allowed);
+        self.enforcer.run_host_tool(HostToolCall { name, arguments: input, id: None }).await
+    }
 }
 
 async fn turn(
@@ -174,13 +183,7 @@ async fn a_request_that_is_changed_may_have_100_000_entries() {
 #[tokio::test]
 async fn a_host_tools_arguments_and_result_may_have_1_mib() {
     let fixture = Fixture::new(None, &[]);
-    let run = |input: Value| {
-        let name = "echo".to_owned();
-        let allowed =
-            ProposedCall { name: name.clone(), input: input.clone(), ..ProposedCall::default() };
-        lock(&fixture.enforcer.allowed_calls).push(allowed);
-        fixture.enforcer.run_host_tool(HostToolCall { name, arguments: input, id: None })
-    };
+    let run = |input| fixture.echo(input);
     assert_eq!(run(padded(json!({"size": 1}), MIB)).await, Ok("x".into()));
     assert!(run(padded(json!({"size": 1}), MIB + 1)).await.unwrap_err().contains("1 MiB"));
     assert!(run(json!({"size": MIB})).await == Ok("x".repeat(MIB)));
@@ -210,18 +213,12 @@ async fn eight_sub_agents_run_at_once_and_100_in_all() {
 async fn ids_do_not_follow_from_the_state_of_the_fast_generator() {
     let mut fixture = Fixture::new(Some(OnAsk::Deny), &["Why.".into()]);
     let mut ids = async || {
-        let enforcer = &fixture.enforcer;
         fastrand::seed(7);
-        enforcer.judge(Subject::Input("Hi.".into())).await.unwrap_err();
+        fixture.enforcer.judge(Subject::Input("Hi.".into())).await.unwrap_err();
         let approval = fixture.approvals.recv().await.unwrap().id;
 
         fastrand::seed(7);
-        let (name, input) = ("echo".to_owned(), json!({}));
-        let allowed =
-            ProposedCall { name: name.clone(), input: input.clone(), ..ProposedCall::default() };
-        lock(&enforcer.allowed_calls).push(allowed);
-        let request = enforcer.run_host_tool(HostToolCall { name, arguments: input, id: None });
-        let request = request.await.unwrap();
+        let request = fixture.echo(json!({})).await.unwrap();
 
         fastrand::seed(7);
         let swapped = replies::swap(&mut NativeCall::default(), String::new());

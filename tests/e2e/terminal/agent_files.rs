@@ -1,20 +1,19 @@
 //! The shipped agent files, and errors that only the daemon can find in one.
 
-use std::path::Path;
-
 use cavvy_tests::fixture::{Cli, World, assert_mentions};
 use cavvy_tests::model::{Item, Reply};
 use serde_json::{Value, json};
 
 use super::screen::Screen;
 use super::{BUILTIN, world};
+use crate::repository;
 
 const EXAMPLES: [&str; 4] = ["fixer.toml", "pair.toml", "reviewer.toml", "policies/careful.toml"];
 
 /// A repository, and beside it the examples, where the world's user can read them.
 fn with_examples() -> World {
     let world = world();
-    let shipped = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/examples/agents");
+    let shipped = repository().join("docs/examples/agents");
     assert_eq!(shipped.read_dir().unwrap().count(), EXAMPLES.len(), "an example has no test");
     for name in EXAMPLES {
         world.write(
