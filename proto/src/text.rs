@@ -1,4 +1,5 @@
-//! Decodes users' text: UTF-8, or the encoding that a byte-order mark names.
+//! Decodes users' text: UTF-8, or the encoding that a byte-order mark names. It also
+//! explains the faults that pasting brings in.
 
 use std::io;
 use std::path::Path;
@@ -34,6 +35,21 @@ pub fn decode_lossy(bytes: &[u8]) -> String {
 /// Reads a file and [`decode`]s it.
 pub fn read(path: impl AsRef<Path>) -> io::Result<String> {
     Ok(decode(&std::fs::read(path)?)?)
+}
+
+/// If pasting from a web page or a chat has spoilt the line of TOML at `offset`, words that say how,
+/// to put before the parser's own.
+pub fn pasted(text: &str, offset: usize) -> String {
+    let start = text.get(..offset).and_then(|text| text.rfind('\n')).map_or(0, |at| at + 1);
+    let line = text[start..].lines().next().unwrap_or_default();
+    match line.chars().find(|c| !c.is_ascii() && c.is_whitespace()) {
+        _ if line.starts_with("```") => "remove this Markdown fence: ".into(),
+        Some(space) => format!("this line has U+{:04X} for a plain space: ", u32::from(space)),
+        None if line.contains(['“', '”', '‘', '’']) => {
+            "this line has curly quotes: ".into()
+        }
+        None => String::new(),
+    }
 }
 
 #[cfg(test)]

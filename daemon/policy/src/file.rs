@@ -81,7 +81,7 @@ impl Source<'_> {
         }
         let root = DeTable::parse(self.text).map_err(|error| {
             let span = error.span().unwrap_or_default();
-            let cause = crate::pasted(self.text, span.start);
+            let cause = cavvy_proto::text::pasted(self.text, span.start);
             Fault(span, format!("{cause}{}; correct the TOML", error.message().trim_end()))
         })?;
         let root = root.get_ref();

@@ -26,7 +26,6 @@ pub use self::deny_rule::DenyRule;
 use self::rule::{DEFAULT_TIMEOUT, Effect, Facts, Rule};
 use self::shell::Match;
 pub use self::shell::waits;
-pub use self::spelling::pasted;
 pub use self::subject::{Call, Context, FileChange, Phase, Subject};
 
 /// The name under which a call that cannot be understood is asked about.

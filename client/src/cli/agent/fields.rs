@@ -39,18 +39,7 @@ impl SourceFile {
     /// Explains the faults that copying from a web page or a chat brings in.
     pub fn not_toml(&self, error: &toml::de::Error) -> Failure {
         let offset = error.span().map_or(0, |span| span.start);
-        let start =
-            self.text.get(..offset).and_then(|text| text.rfind('\n')).map_or(0, |at| at + 1);
-        let line = self.text[start..].lines().next().unwrap_or_default();
-        let cause = match line.chars().find(|c| !c.is_ascii() && c.is_whitespace()) {
-            _ if line.starts_with("```") => "remove this Markdown fence: ".into(),
-            Some(space) => format!("this line has U+{:04X} for a plain space: ", u32::from(space)),
-            None if line.contains(['“', '”', '‘', '’']) => {
-                "this line has curly quotes: ".into()
-            }
-            None => String::new(),
-        };
-        self.refuse(error, &cause)
+        self.refuse(error, &cavvy_proto::text::pasted(&self.text, offset))
     }
 
     fn refuse(&self, error: &toml::de::Error, before: &str) -> Failure {
