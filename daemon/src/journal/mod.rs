@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 use tokio::sync::{Mutex, mpsc, oneshot};
 
@@ -185,6 +186,8 @@ fn connect(path: &Path, extra: OpenFlags) -> rusqlite::Result<Connection> {
 fn migrate(connection: &mut Connection, path: &Path) -> Result<(), Error> {
     let found: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     if found as usize > MIGRATIONS.len() {
+        // Closing would otherwise move the log's commits into the file.
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
         return Err(Error::Newer { path: path.into(), found });
     }
     // This writes even if nothing changes, which would keep the daemon from starting on a full disk.
@@ -202,4 +205,24 @@ fn migrate(connection: &mut Connection, path: &Path) -> Result<(), Error> {
         transaction.commit()?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_journal_is_left_as_it_is_with_the_commits_in_its_log() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("journal.sqlite");
+        let newer = Connection::open(&path).unwrap();
+        newer.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true).unwrap();
+        newer.execute_batch("PRAGMA journal_mode = WAL; PRAGMA user_version = 999").unwrap();
+        drop(newer);
+        let files = || [&path, &path.with_extension("sqlite-wal")].map(|it| std::fs::read(it).ok());
+        let before = files();
+        assert!(before[1].as_ref().is_some_and(|log| !log.is_empty()));
+        assert!(matches!(Journal::open(&path), Err(Error::Newer { found: 999, .. })));
+        assert!(files() == before, "the newer journal was changed");
+    }
 }
