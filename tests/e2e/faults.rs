@@ -127,12 +127,16 @@ fn a_failing_provider_ends_the_turn_and_the_session_goes_on(runtime: Runtime) {
     for ending in [Item::Cut, Item::End] {
         let (turn, calls) = always(Reply::of([Item::text("Half an ans"), ending]));
         turn.failed_with(&["stream"]);
-        assert!((1..=3).contains(&calls), "{calls} calls");
+        assert_eq!(calls, 3);
     }
 
     let fail = |status, message: &str| Item::Fail(HttpError { status, message: message.into() });
     let (turn, calls) = always(Reply::of([Item::text("Half an ans"), fail(529, "Overloaded")]));
-    turn.failed_with(&["Overloaded"]);
+    turn.failed_with(&["Overloaded", "3 tries"]);
+    assert_eq!(calls, 3);
+
+    let (turn, calls) = always(Reply::of([Item::text("Half an ans"), fail(401, "Revoked")]));
+    turn.failed_with(&["Revoked"]);
     assert_eq!(calls, 1);
 
     world.model.script([Reply::of([fail(429, "Please try again in 20ms.")])]);

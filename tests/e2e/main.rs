@@ -78,6 +78,7 @@ mod released;
 mod remote;
 mod resources;
 mod restrictions;
+mod retries;
 mod runtimes;
 mod saved_files;
 mod secrets;

@@ -167,26 +167,22 @@ async fn a_server_may_be_noisy_have_odd_names_and_die() {
 }
 
 #[tokio::test]
-async fn a_reply_that_is_cut_goes_on_a_bounded_number_of_times() {
+async fn a_call_that_is_cut_does_not_run() {
     let mut case = start(Settings::default()).await.unwrap();
     let cut = calls(
         &[("bash", r#"{"command":"echo ran"}"#), ("write", r#"{"path":"a","content":"b"#)],
         "length",
     );
-    let whole =
-        json!({"choices": [{"message": {"content": "lo."}, "finish_reason": "stop"}]}).to_string();
-    let (outcome, events) = case.prompt(&[cut, says("Hel", "length"), whole]).await;
+    let whole = json!({"choices": [{"message": {"content": "Hello."}, "finish_reason": "stop"}]})
+        .to_string();
+    let (outcome, events) = case.prompt(&[cut, whole]).await;
     assert_eq!(
         (outcome, results(&events)),
         (Ok(()), vec![("bash", "ran\n", false), ("write", CUT_CALL, true)])
     );
     let text = |delta: &str| Event::Text { delta: delta.into() };
-    assert!(events.ends_with(&[Event::NewMessage, text("Hel"), text("lo.")]), "{events:?}");
+    assert!(events.ends_with(&[Event::NewMessage, text("Hello.")]), "{events:?}");
 
-    let thrice = [vec![says("More", "length"); 3], vec![says("Done", "stop")]].concat();
-    assert_eq!(case.prompt(&thrice).await.0, Ok(()));
-    let (outcome, _) = case.prompt(&vec![says("More", "length"); 4]).await;
-    assert!(outcome.unwrap_err().contains("4 times in a row"));
     let (outcome, events) = case.prompt(&[calls(&[("bash", r#"{"command":"true"}"#)], "")]).await;
     assert!(outcome.unwrap_err().contains("before it was complete") && results(&events).is_empty());
 }

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use cavvy_wire::{Wire, screen};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use tokio::sync::oneshot;
 
 use super::interceptor::{Admission, CallEvent, ModelRequest};
-use super::response::{Response, ended, error, whole};
+use super::response::{Response, at_once, ended, error, events};
 use super::{TurnContext, relay, upstream};
 
 /// Anthropic's own limit on a request, which is the history with its images.
@@ -30,7 +29,7 @@ pub(super) async fn answer(turn: Option<Arc<TurnContext>>, request: Request<Inco
 }
 
 async fn admit(turn: &Arc<TurnContext>, wire: Wire, request: Request<Incoming>) -> Response {
-    let Ok(permit) = turn.calls.clone().acquire_owned().await else { return ended() };
+    let Ok(permit) = turn.calls.clone().acquire_owned().await else { return ended(wire) };
     let (head, body) = request.into_parts();
     let Ok(body) = Limited::new(body, MAX_BODY).collect().await.map(|body| body.to_bytes()) else {
         let why = format!("the request is incomplete or larger than {} MiB", MAX_BODY >> 20);
@@ -51,16 +50,13 @@ async fn admit(turn: &Arc<TurnContext>, wire: Wire, request: Request<Incoming>) 
         match turn.interceptor.admit(&mut request).await {
             Admission::Send(holds) => relay::run(&turn, &request, holds, respond).await,
             Admission::Answer(text) => {
-                let mut response = whole(StatusCode::OK, wire.text_reply(&turn.route.model, &text));
-                let stream = HeaderValue::from_static("text/event-stream");
-                response.headers_mut().insert(CONTENT_TYPE, stream);
-                let _ = respond.send(response);
+                let _ = respond.send(events(at_once(wire.text_reply(&turn.route.model, &text))));
             }
             Admission::Stop => {}
         }
         drop(permit);
     }));
-    response.await.unwrap_or_else(|_| ended())
+    response.await.unwrap_or_else(|_| ended(wire))
 }
 
 async fn refuse(turn: &TurnContext, status: StatusCode, why: String) -> Response {

@@ -1,7 +1,7 @@
 //! The hooks through which a turn sees, changes or stops its model calls.
 
 use bytes::Bytes;
-use cavvy_wire::{HeldReply, TokenUsage, Wire};
+use cavvy_wire::{HeldReply, StopReason, TokenUsage, Wire};
 use futures_util::future::BoxFuture;
 use hyper::HeaderMap;
 use serde_json::Value;
@@ -69,11 +69,10 @@ pub struct HostToolCall {
 /// A step in the life of a model call, which the gateway reports to the turn.
 #[derive(Debug, Clone, PartialEq)]
 pub enum CallEvent {
-    /// The provider has accepted a call, whose input alone may cost about this much.
-    Accepted {
-        guess: f64,
-    },
-    Retrying(String),
+    /// The provider has accepted a try of a call, whose input alone may cost about this much.
+    Accepted { guess: f64 },
+    /// A try has failed, and another will follow.
+    Retrying { notice: String, failed: CallEnd },
     /// A call that was allowed to leave is over.
     Ended(CallEnd),
     /// A request was turned down without reaching the provider.
@@ -94,5 +93,7 @@ pub struct CallEnd {
     pub estimate: f64,
     /// Whether the reply asked for tools, which may now run for any length of time.
     pub tool_calls: bool,
+    /// Why the model stopped, if it completed a reply of the main conversation.
+    pub stop: Option<StopReason>,
     pub failure: Option<String>,
 }

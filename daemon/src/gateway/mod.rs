@@ -4,20 +4,24 @@
 //! Each sandbox has its own listener, so a connection needs no token to say whose it is. Any
 //! process in the sandbox can connect, so nothing in a request is trusted.
 
+mod attempt;
 mod conventions;
+mod downstream;
 mod endpoint;
 mod interceptor;
+mod meter;
 mod price;
 mod provider;
 mod relay;
 mod response;
+mod retry;
 #[cfg(test)]
 mod tests;
 mod tools;
 mod upstream;
 
 use std::convert::Infallible;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use cavvy_wire::ToolSpec;
@@ -36,7 +40,9 @@ pub use self::interceptor::{
 };
 pub use self::price::Price;
 pub use self::provider::{Provider, ProviderConfig};
-pub use self::upstream::{HttpClients, RetryPolicy};
+use self::retry::Retries;
+pub use self::retry::RetryPolicy;
+pub use self::upstream::HttpClients;
 
 /// The gateway's port on a sandbox's loopback. It is one that a project's own server is unlikely
 /// to want.
@@ -68,6 +74,8 @@ struct TurnContext {
     interceptor: Arc<dyn Interceptor>,
     tools_may_run: watch::Receiver<bool>,
     calls: Arc<Semaphore>,
+    /// The retries of a call that the runtime is about to make again.
+    inherited_retries: Mutex<Option<Retries>>,
     over: CancellationToken,
 }
 
@@ -101,8 +109,14 @@ impl Gateway {
     ) -> TurnGuard {
         let over = CancellationToken::new();
         let calls = Arc::new(Semaphore::new(if route.one_at_a_time { 1 } else { MAX_CALLS }));
-        let turn =
-            Arc::new(TurnContext { route, interceptor, tools_may_run, calls, over: over.clone() });
+        let turn = Arc::new(TurnContext {
+            route,
+            interceptor,
+            tools_may_run,
+            calls,
+            inherited_retries: Mutex::default(),
+            over: over.clone(),
+        });
         self.turn.send_replace(Arc::downgrade(&turn));
         TurnGuard { _turn: turn, _over: over.drop_guard() }
     }

@@ -49,7 +49,7 @@ pub(super) async fn route(url: &str) -> Route {
         price: None,
         conventions: Arc::default(),
         provider_tools: Vec::new(),
-        retry_policy: RetryPolicy { retries: 0, retry_wait: minute, silence: 10 * minute },
+        retry_policy: RetryPolicy { retries: Some(0), retry_wait: minute, silence: 10 * minute },
         one_at_a_time: false,
         client: HttpClients::default().for_url(&"http://localhost".parse().unwrap()).unwrap(),
     }
@@ -61,6 +61,7 @@ pub(super) async fn turn(url: &str) -> TurnContext {
         interceptor: Arc::new(Blocker(mpsc::channel(1).0)),
         tools_may_run: watch::channel(true).1,
         calls: Semaphore::new(1).into(),
+        inherited_retries: Mutex::default(),
         over: CancellationToken::new(),
     }
 }

@@ -109,9 +109,9 @@ const SWITCHES: [(&str, &str); 10] = [
     ("CLAUDE_CODE_DISABLE_ATTACHMENTS", "1"),
     // Its memory is kept beside the conversation, and would carry instructions over.
     ("CLAUDE_CODE_DISABLE_AUTO_MEMORY", "1"),
-    // The gateway owns retries and timeouts.
+    // The gateway owns retries and timeouts. It needs one retry, for a stream that it has to drop.
     ("CLAUDE_CODE_DISABLE_NONSTREAMING_FALLBACK", "1"),
-    ("CLAUDE_CODE_MAX_RETRIES", "0"),
+    ("CLAUDE_CODE_MAX_RETRIES", "1"),
 ];
 
 /// The gateway serves one model, so side requests and sub-agents must use it too.
@@ -217,6 +217,7 @@ fn streamed(event: &Value) -> Option<Report> {
     let delta = &event["delta"];
     match (event["type"].as_str()?, delta["type"].as_str()) {
         ("message_start", _) => Some(Report::NewMessage),
+        ("message_delta", _) if delta["stop_reason"] == "max_tokens" => Some(Report::Cut),
         ("content_block_delta", Some("text_delta")) => Some(Report::Text(string(&delta["text"]))),
         ("content_block_delta", Some("thinking_delta")) => {
             Some(Report::Reasoning(string(&delta["thinking"])))

@@ -176,6 +176,8 @@ pub enum Report {
     Conversation(String),
     /// The text that follows is a new message.
     NewMessage,
+    /// The message reached the output limit, and the runtime itself may ask for the rest.
+    Cut,
     Text(String),
     Reasoning(String),
     ToolCall {

@@ -1,15 +1,29 @@
 //! Decides what follows a final answer. In this order, each of these may send the agent back to
-//! work: waiting steering messages, the goal, the output schema, the `until` check and the caller.
+//! work: a reply that was cut, waiting steering messages, the goal, the output schema, the `until`
+//! check and the caller.
 
 use cavvy_proto::v1::{StopReason, UserSource};
 
+use super::answer_text::AnswerText;
 use super::{Effect, Ending, Schema, Turn, goal};
 use crate::events::{notice, user};
+
+/// How often in a row the model is asked to go on with a reply that reached its output limit.
+const MAX_CONTINUATIONS: u32 = 3;
+const GO_ON: &str = "Your reply reached the limit on its length. Go on from exactly where it \
+    stopped, and repeat nothing. If you were writing a tool call, it did not run: do it in smaller steps.";
 
 impl Turn {
     pub(super) fn finish(&mut self, outcome: Result<(), String>) {
         self.is_working = false;
         let finish = self.rules.goal.as_mut().and_then(|goal| goal.finish.take());
+        match self.calls.stop.take().filter(|_| finish.is_none() && self.limit.is_none()) {
+            Some(cavvy_wire::StopReason::Length) => return self.continue_reply(),
+            Some(cavvy_wire::StopReason::Filtered) => {
+                return self.end(Ending::error("the provider's filter stopped the reply"));
+            }
+            Some(cavvy_wire::StopReason::Complete) | None => {}
+        }
         // The gateway knows the real cause. The runtime was told only that the call had ended.
         let failed = outcome.err().map(|error| {
             self.calls.refusal.take().unwrap_or(format!("{} failed: {error}", self.rules.runtime))
@@ -18,8 +32,9 @@ impl Turn {
         if let Some(ending) = self.limit.clone().or(failed.map(Ending::error)) {
             return self.end(ending);
         }
-        let answer = std::mem::take(&mut self.reported.answer);
-        let is_cut = std::mem::take(&mut self.reported.answer_is_cut) && finish.is_none();
+        let AnswerText { text: answer, is_truncated, .. } =
+            std::mem::take(&mut self.reported.answer);
+        let is_cut = is_truncated && finish.is_none();
         if self.deliver_steering() {
             return;
         }
@@ -33,6 +48,18 @@ impl Turn {
             Some(ending) if ending.reason == StopReason::Done => self.validate(ending, is_cut),
             Some(ending) => self.end(ending),
         }
+    }
+
+    fn continue_reply(&mut self) {
+        if self.calls.cuts > MAX_CONTINUATIONS {
+            return self.end(Ending::error(format!(
+                "the reply reached the model's output limit {} times in a row; ask for less, or raise \
+                 the limit with --option max_output_tokens=N if the harness has that option",
+                self.calls.cuts
+            )));
+        }
+        self.reported.answer.keep();
+        self.send_back(GO_ON.into(), UserSource::Nudge);
     }
 
     fn validate(&mut self, ending: Ending, is_cut: bool) {

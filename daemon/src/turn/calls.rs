@@ -32,6 +32,10 @@ pub(super) struct Calls {
     /// Why the latest call failed, and why the latest request was refused.
     pub failure: Option<String>,
     pub refusal: Option<String>,
+    /// Why the model stopped in the latest call.
+    pub stop: Option<cavvy_wire::StopReason>,
+    /// How many replies in a row reached the output limit with no tool call.
+    pub cuts: u32,
     /// Whether the latest reply called tools. It is tracked here because runtimes do not report
     /// every tool.
     pub tools_asked: bool,
@@ -152,7 +156,7 @@ impl Turn {
                 self.calls.open_guess += guess;
                 self.calls.uncosted += 1;
             }
-            CallEvent::Ended(end) => {
+            CallEvent::Ended(end) | CallEvent::Retrying { failed: end, .. } => {
                 self.tally.tokens.add(&end.tokens.unwrap_or_default());
                 let unmetered = end.cost.is_none() && end.failure.is_none();
                 self.calls.unmetered |= unmetered;
@@ -164,19 +168,29 @@ impl Turn {
                     self.calls.uncosted = self.calls.uncosted.saturating_sub(1);
                 }
             }
-            CallEvent::Retrying(_) | CallEvent::Refused(_) => return,
+            CallEvent::Refused(_) => return,
         }
         self.effects.push(Effect::SaveProgress);
+        // A retry does not ask to be admitted, and each may cost as much as a call.
+        if let CallEvent::Retrying { .. } = event
+            && let Some(limit) = self.reached_cost()
+        {
+            self.end(limit);
+        }
     }
 
     pub(super) fn own_call(&mut self, event: CallEvent) {
+        if let CallEvent::Retrying { notice: message, failed } = &event {
+            self.tally.iterations = self.tally.iterations.saturating_sub(failed.accepted.into());
+            self.emit(notice("retry", message));
+        }
         self.count(&event);
         match event {
             CallEvent::Accepted { .. } => {
                 self.tally.iterations += 1;
                 self.steering.drain(..std::mem::take(&mut self.calls.steering_sent));
             }
-            CallEvent::Retrying(message) => self.emit(notice("retry", message)),
+            CallEvent::Retrying { .. } => {}
             CallEvent::Ended(end) => self.call_ended(end),
             CallEvent::Refused(message) => {
                 self.calls.refusals = self.calls.refusals.saturating_add(1);
@@ -196,7 +210,11 @@ impl Turn {
             calls.iterations = calls.iterations.saturating_sub(1);
         }
         calls.failed = if end.failure.is_some() { calls.failed + 1 } else { 0 };
-        calls.failure = end.failure;
+        if let Some(stop) = end.stop {
+            let is_cut = stop == cavvy_wire::StopReason::Length && !end.tool_calls;
+            calls.cuts = if is_cut { calls.cuts.saturating_add(1) } else { 0 };
+        }
+        (calls.stop, calls.failure) = (end.stop, end.failure);
         if let Some(failure) = calls.failure.clone().filter(|_| calls.failed >= MAX_FAILED_CALLS) {
             self.end(Ending::error(failure));
         } else if let Some((outcome, _)) = self.clock.finishing.take_if(|_| calls.in_flight == 0) {

@@ -88,7 +88,7 @@ impl Turn {
             let text = format!("the turn reached its time limit of {span}");
             self.end(Ending::new(StopReason::Timeout, text));
         } else if let Some(span) = due(self.stalls(), self.stall_limit()) {
-            let answered = !self.reported.answer.is_empty() && !self.calls.tools_asked;
+            let answered = !self.reported.answer.text.is_empty() && !self.calls.tools_asked;
             let when = if answered { " after it answered" } else { "" };
             let ending = match (&self.limit, &self.pending_ending) {
                 (Some(limit), _) => limit.clone(),

@@ -7,6 +7,7 @@
 //! hold the rules of unattended runs, and `streak` stops a loop in any turn.
 
 mod answer;
+mod answer_text;
 mod calls;
 mod clock;
 mod goal;

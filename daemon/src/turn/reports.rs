@@ -8,11 +8,11 @@ use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{Output, OutputStream, StopReason};
 use serde_json::Value;
 
+use super::answer_text::AnswerText;
 use super::clock::LAST_CALL_GRACE;
-use super::{Effect, Ending, MAX_TEXT, Turn};
+use super::{Effect, Ending, Turn};
 use crate::events::{self, notice};
 use crate::harness::{DENIED_TOOL_PREFIX, Fault, HOST_PREFIX, Report};
-use crate::text;
 
 /// How much of the beginning of a command's output the journal keeps.
 pub(super) const KEPT_OUTPUT: usize = 1 << 20;
@@ -28,9 +28,7 @@ pub(super) struct Reported {
     open_tools: Vec<String>,
     /// Whether a tool call has been reported since the latest model call left.
     pub tool_reported: bool,
-    pub answer: String,
-    pub answer_is_cut: bool,
-    new_message: bool,
+    pub answer: AnswerText,
     output_bytes: usize,
     /// The end of what was omitted of each stream. The one that was written last comes last.
     tails: Vec<(OutputStream, VecDeque<u8>)>,
@@ -73,15 +71,10 @@ impl Turn {
     pub(super) fn report(&mut self, report: Report, now: Instant) {
         match report {
             Report::Conversation(id) => self.effects.push(Effect::SaveConversation(id)),
-            Report::NewMessage => self.reported.new_message = true,
+            Report::NewMessage => self.reported.answer.begin_message(),
+            Report::Cut => self.reported.answer.keep(),
             Report::Text(delta) => {
-                let Reported { answer, answer_is_cut, new_message, .. } = &mut self.reported;
-                if !delta.is_empty() && std::mem::take(new_message) {
-                    (*answer, *answer_is_cut) = (String::new(), false);
-                }
-                let room = if *answer_is_cut { 0 } else { MAX_TEXT - answer.len() };
-                *answer += text::head(&delta, room);
-                *answer_is_cut |= delta.len() > room;
+                self.reported.answer.push(&delta);
                 self.effects.extend(events::deltas(&delta).map(Kind::Text).map(Effect::Emit));
             }
             Report::Reasoning(_) if self.rules.judges_output => {}
@@ -123,6 +116,7 @@ impl Turn {
 
     fn tool_call(&mut self, id: &str, name: &str, native_name: &str, input: &Value) {
         self.reported.tool_reported = true;
+        self.reported.answer.supersede();
         if native_name.starts_with(DENIED_TOOL_PREFIX) {
             return;
         }

@@ -35,11 +35,15 @@ pub enum StopReason {
 
 impl StopReason {
     pub(crate) fn named(reason: &str) -> Self {
-        match reason {
-            "length" | "max_tokens" | "max_output_tokens" | "model_context_window_exceeded" => {
-                Self::Length
-            }
-            "content_filter" | "refusal" => Self::Filtered,
+        // Gemini may add a detail after a colon.
+        match reason.split(':').next().unwrap_or_default().to_ascii_lowercase().as_str() {
+            "length"
+            | "model_length"
+            | "max_tokens"
+            | "max_output_tokens"
+            | "model_context_window_exceeded" => Self::Length,
+            "content_filter" | "refusal" | "safety" | "recitation" | "prohibited_content"
+            | "sensitive" => Self::Filtered,
             _ => Self::Complete,
         }
     }

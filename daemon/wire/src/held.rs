@@ -4,9 +4,10 @@
 //! judged, so that no difference between our parser and a runtime's can carry another.
 
 use bytes::Bytes;
+use serde_json::Value;
 
 use crate::Wire;
-use crate::call::NativeCall;
+use crate::call::{CallForm, NativeCall};
 use crate::chunk::{Chunk, DataKind, Writer};
 
 /// The calls and the text in held frames, or why they cannot be told.
@@ -34,6 +35,14 @@ impl HeldReply {
         }
         let text = Some(text).filter(|text| with_text && !text.trim().is_empty());
         Ok(Self { wire, chunks, calls, text, replacement: None })
+    }
+
+    /// In a reply that was cut, leaves out the last call unless its arguments are surely whole.
+    pub fn drop_cut_call(&mut self) {
+        self.calls.pop_if(|call| {
+            let has_fields = |input: Value| input.as_object().is_some_and(|it| !it.is_empty());
+            call.form != CallForm::Function || !call.input().is_ok_and(has_fields)
+        });
     }
 
     pub fn write(self) -> Bytes {

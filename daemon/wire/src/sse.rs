@@ -27,6 +27,13 @@ impl Frame {
     }
 }
 
+/// Whether a body begins as a stream of events does.
+pub fn begins(body: &[u8]) -> bool {
+    let head = &body[..body.len().min(256)];
+    let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start();
+    [":", "data:", "event:", "id:", "retry:"].iter().any(|field| head.starts_with(field.as_bytes()))
+}
+
 /// Cuts a stream into frames, however its bytes arrive.
 #[derive(Debug, Default)]
 pub struct Splitter {

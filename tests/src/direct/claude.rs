@@ -7,8 +7,7 @@ use serde_json::json;
 use super::{Driver, Setting, receive, send};
 use crate::fixture::{KEY, Process, Runtime};
 
-const SWITCHED_OFF: [&str; 4] =
-    ["NONESSENTIAL_TRAFFIC", "BACKGROUND_TASKS", "NONSTREAMING_FALLBACK", "ATTACHMENTS"];
+const SWITCHED_OFF: [&str; 3] = ["NONESSENTIAL_TRAFFIC", "BACKGROUND_TASKS", "ATTACHMENTS"];
 
 pub(super) struct Claude {
     process: Process,
@@ -25,8 +24,7 @@ impl Claude {
             .args(["--model", Runtime::Claude.model_name()])
             .env("CLAUDE_CONFIG_DIR", setting.folder(".claude"))
             .env("ANTHROPIC_BASE_URL", setting.model.origin())
-            .env("ANTHROPIC_AUTH_TOKEN", KEY)
-            .env("CLAUDE_CODE_MAX_RETRIES", "0");
+            .env("ANTHROPIC_AUTH_TOKEN", KEY);
         quicken(&mut command);
         Self { process: Process::spawn(command) }
     }
@@ -40,14 +38,18 @@ pub(crate) fn quicken(command: &mut Command) {
 }
 
 impl Driver for Claude {
-    fn turn(&mut self, prompt: &str) -> String {
+    fn try_turn(&mut self, prompt: &str) -> Result<String, String> {
         let message = json!({"role": "user", "content": prompt});
         send(&mut self.process, &json!({"type": "user", "message": message}));
         loop {
             let message = receive(&mut self.process);
             if message["type"] == "result" {
-                assert_eq!(message["is_error"], false, "{message}");
-                return message["result"].as_str().unwrap_or_default().to_owned();
+                let text = message["result"].as_str().unwrap_or_default().to_owned();
+                return if message["is_error"] == false {
+                    Ok(text)
+                } else {
+                    Err(message.to_string())
+                };
             }
         }
     }

@@ -37,7 +37,7 @@ impl Codex {
 }
 
 impl Driver for Codex {
-    fn turn(&mut self, prompt: &str) -> String {
+    fn try_turn(&mut self, prompt: &str) -> Result<String, String> {
         let input = json!([{"type": "text", "text": prompt}]);
         self.call("turn/start", json!({"threadId": self.thread, "input": input}));
         let mut text = String::new();
@@ -47,8 +47,8 @@ impl Driver for Codex {
             if method == "item/completed" && params["item"]["type"] == "agentMessage" {
                 text = params["item"]["text"].as_str().unwrap_or_default().to_owned();
             } else if method == "turn/completed" {
-                assert_eq!(params["turn"]["status"], "completed", "{message}");
-                return text;
+                let is_done = params["turn"]["status"] == "completed";
+                return if is_done { Ok(text) } else { Err(message.to_string()) };
             }
         }
     }
@@ -73,8 +73,6 @@ name = "scripted"
 base_url = "{url}"
 env_key = "MODEL_KEY"
 wire_api = "responses"
-request_max_retries = 0
-stream_max_retries = 0
 
 [features]
 apps = false

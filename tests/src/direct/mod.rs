@@ -1,5 +1,6 @@
 //! Drives each runtime with no cavvy in between, as fast as it can fairly go: the native binary
-//! in its long-lived mode, with telemetry, updates and every other side request off.
+//! in its long-lived mode, with telemetry, updates and every other side request off. Its retries
+//! are its own.
 
 pub(crate) mod claude;
 mod codex;
@@ -18,8 +19,13 @@ const SYSTEM_PATH: &str = "/usr/bin:/bin";
 
 /// A runtime that is running and holds one conversation. Dropping it kills the runtime.
 pub trait Driver {
-    /// Sends a prompt, waits for the end of the turn and returns the last message.
-    fn turn(&mut self, prompt: &str) -> String;
+    /// Sends a prompt, waits for the end of the turn and returns the last message or the error.
+    fn try_turn(&mut self, prompt: &str) -> Result<String, String>;
+
+    /// The same for a turn that has to succeed.
+    fn turn(&mut self, prompt: &str) -> String {
+        self.try_turn(prompt).unwrap_or_else(|error| panic!("the turn failed: {error}"))
+    }
 }
 
 /// Where a runtime runs, and what it talks to.

@@ -58,12 +58,14 @@ impl Opencode {
 }
 
 impl Driver for Opencode {
-    fn turn(&mut self, prompt: &str) -> String {
+    fn try_turn(&mut self, prompt: &str) -> Result<String, String> {
         let body = json!({"parts": [{"type": "text", "text": prompt}]});
         let message = self.post(&format!("/session/{}/message", self.session), &body);
-        assert!(message["info"]["error"].is_null(), "{message}");
+        if !message["info"]["error"].is_null() {
+            return Err(message.to_string());
+        }
         let parts = message["parts"].as_array().expect("a message has parts").iter();
-        parts.filter(|part| part["type"] == "text").filter_map(|p| p["text"].as_str()).collect()
+        Ok(parts.filter(|part| part["type"] == "text").filter_map(|p| p["text"].as_str()).collect())
     }
 }
 

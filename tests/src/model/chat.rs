@@ -21,8 +21,12 @@ pub(super) fn encode(answer: &Answer) -> Encoded {
         let deltas = match block {
             Block::Text(text) => append(&mut message, "content", text),
             Block::Reasoning { text, .. } => append(&mut message, "reasoning_content", text),
-            Block::Call { name, input, .. } => call(&mut message, &id, name, &input.to_string()),
-            Block::CustomCall { name, input } => call(&mut message, &id, name, input),
+            Block::Call { name, input, .. } => {
+                call(&mut message, &id, name, &answer.input(index, input))
+            }
+            Block::CustomCall { name, input } => {
+                call(&mut message, &id, name, &answer.input(index, input))
+            }
             Block::Native(fields) => {
                 message = merged(&message, fields.clone());
                 vec![fields.clone()]
@@ -38,7 +42,7 @@ pub(super) fn encode(answer: &Answer) -> Encoded {
         "prompt_tokens_details": {"cached_tokens": answer.usage.cached},
         "completion_tokens_details": {"reasoning_tokens": answer.usage.reasoning},
     });
-    let finish = if answer.calls_a_tool() { "tool_calls" } else { "stop" };
+    let finish = answer.stop_reason(["length", "content_filter", "tool_calls", "stop"]);
     let mut closing = vec![chunk(json!({}), Some(finish))];
     // Like the real API, a stream reports usage only to a caller who asks for it.
     if answer.request["stream_options"]["include_usage"] == true {

@@ -21,7 +21,7 @@ pub(super) fn encode(answer: &Answer) -> Encoded {
     let (content, blocks): (Vec<_>, Vec<_>) = (answer.blocks.iter().enumerate())
         .map(|(index, block)| content_block(answer, index, block))
         .unzip();
-    let stop = if answer.calls_a_tool() { "tool_use" } else { "end_turn" };
+    let stop = answer.stop_reason(["max_tokens", "refusal", "tool_use", "end_turn"]);
     let delta = json!({"stop_reason": stop, "stop_sequence": null});
     Encoded {
         opening: vec![
@@ -45,7 +45,7 @@ fn content_block(answer: &Answer, index: usize, block: &Block) -> (Value, Vec<St
         (
             json!({"type": "tool_use", "id": id, "name": name, "input": input}),
             json!({"input": {}}),
-            streamed("input_json_delta", "partial_json", &input.to_string()),
+            streamed("input_json_delta", "partial_json", &answer.input(index, &input)),
         )
     };
     let (whole, at_first, deltas) = match block {

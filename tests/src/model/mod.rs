@@ -20,7 +20,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-pub use reply::{HttpError, Item, Reply, Usage};
+pub use reply::{HttpError, Item, Reply, Stop, Usage};
 pub use request::Request;
 pub use tools::quote;
 pub use wire::Wire;

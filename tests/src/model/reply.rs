@@ -14,6 +14,19 @@ pub struct Reply {
     pub headers: BTreeMap<String, String>,
     /// If set, it is sent in place of the items.
     pub error: Option<HttpError>,
+    /// If set, it is the body of that error, in place of the format's usual one.
+    pub error_body: Option<Value>,
+    /// If set, the reply ends early for this reason.
+    pub stop: Option<Stop>,
+}
+
+/// Why a reply ends before the model has finished.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stop {
+    /// The output limit. If the last item is a call, half of its arguments are missing.
+    Length,
+    Filter,
 }
 
 /// One step of a reply: something that the model says, or something that happens to its stream.
@@ -51,6 +64,8 @@ pub enum Item {
     Cut,
     /// Ends the stream with the error event that goes with this status.
     Fail(HttpError),
+    /// Ends the stream with an event that has this data.
+    Frame(Value),
     /// Ends the body properly, but without the format's closing frames.
     End,
 }
@@ -105,10 +120,20 @@ impl Reply {
         Self::error(402, "the script has no reply left")
     }
 
+    /// A refusal with exactly this body.
+    pub fn raw_error(status: u16, body: Value) -> Self {
+        Self { error_body: Some(body), ..Self::error(status, "") }
+    }
+
+    pub fn stop(self, stop: Stop) -> Self {
+        Self { stop: Some(stop), ..self }
+    }
+
     pub fn usage(self, usage: Usage) -> Self {
         Self { usage, ..self }
     }
 
+    /// An empty value removes the header.
     pub fn header(mut self, name: &str, value: &str) -> Self {
         self.headers.insert(name.to_owned(), value.to_owned());
         self

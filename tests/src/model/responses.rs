@@ -16,7 +16,10 @@ pub(super) fn encode(answer: &Answer) -> Encoded {
     });
     let (items, events): (Vec<_>, Vec<_>) =
         answer.blocks.iter().enumerate().map(|(index, block)| item(answer, index, block)).unzip();
-    let ended = json!({"status": "completed", "output": items, "usage": {
+    let reason = answer.stop_reason(["max_output_tokens", "content_filter", "", ""]);
+    let details = answer.stop.map(|_| json!({"reason": reason}));
+    let status = if details.is_some() { "incomplete" } else { "completed" };
+    let ended = json!({"status": status, "incomplete_details": details, "output": items, "usage": {
         "input_tokens": usage.input,
         "input_tokens_details": {"cached_tokens": usage.cached},
         "output_tokens": usage.output,
@@ -38,7 +41,7 @@ pub(super) fn encode(answer: &Answer) -> Encoded {
             json!({"type": "response.in_progress", "response": begun}),
         ]),
         blocks: events.into_iter().map(&mut numbered).collect(),
-        closing: numbered(vec![json!({"type": "response.completed", "response": whole})]),
+        closing: numbered(vec![json!({"type": format!("response.{status}"), "response": whole})]),
         whole,
     }
 }
@@ -70,7 +73,7 @@ fn item(answer: &Answer, index: usize, block: &Block) -> (Value, Vec<Value>) {
             (item, json!({"summary": []}), events)
         }
         Block::Call { name, namespace, input } => {
-            let arguments = input.to_string();
+            let arguments = answer.input(index, input);
             let mut item = call("function_call", "fc_", name);
             item["arguments"] = json!(arguments);
             if let Some(namespace) = namespace {
@@ -80,9 +83,12 @@ fn item(answer: &Answer, index: usize, block: &Block) -> (Value, Vec<Value>) {
             (item, json!({"status": "in_progress", "arguments": ""}), events)
         }
         Block::CustomCall { name, input } => (
-            merged(&call("custom_tool_call", "ctc_", name), json!({"input": input})),
+            merged(
+                &call("custom_tool_call", "ctc_", name),
+                json!({"input": answer.input(index, input)}),
+            ),
             json!({"status": "in_progress", "input": ""}),
-            streamed("custom_tool_call_input", "input", input),
+            streamed("custom_tool_call_input", "input", &answer.input(index, input)),
         ),
         Block::Native(item) => (item.clone(), json!({}), Vec::new()),
     };

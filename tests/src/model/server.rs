@@ -62,7 +62,10 @@ async fn handle(state: Arc<State>, request: hyper::Request<Incoming>) -> Result<
     };
     let reply = state.reply_to(&request);
     let mut response = match (&reply.error, steps(wire, number, &request, &reply)) {
-        (Some(error), _) => refusal(wire, error)?,
+        (Some(error), _) => match &reply.error_body {
+            Some(body) => json_response(error.status, body)?,
+            None => refusal(wire, error)?,
+        },
         (None, Err(message)) => refusal(wire, &HttpError { status: 402, message })?,
         (None, Ok(steps)) => {
             let kind = if streams(&request) { "text/event-stream" } else { "application/json" };
@@ -77,6 +80,9 @@ async fn handle(state: Arc<State>, request: hyper::Request<Incoming>) -> Result<
         let name: hyper::header::HeaderName = name.parse().expect("the script names a header");
         (name, value.parse().expect("the script's header has a valid value"))
     }));
+    for (name, _) in reply.headers.iter().filter(|(_, value)| value.is_empty()) {
+        response.headers_mut().remove(name);
+    }
     Ok(response)
 }
 
@@ -129,13 +135,24 @@ fn steps(wire: Wire, number: usize, request: &Request, reply: &Reply) -> Result<
                 complete = false;
                 break;
             }
+            Item::Frame(data) => {
+                interrupt(Step::Send(format!("data: {data}\n\n")));
+                complete = false;
+                break;
+            }
             Item::End => {
                 complete = false;
                 break;
             }
         }
     }
-    let answer = Answer { number, request: &request.body, blocks: &blocks, usage: reply.usage };
+    let answer = Answer {
+        number,
+        request: &request.body,
+        blocks: &blocks,
+        usage: reply.usage,
+        stop: reply.stop,
+    };
     let mut encoded = wire.encode(&answer);
     if !streams(request) {
         encoded.opening.clear();

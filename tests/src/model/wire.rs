@@ -4,7 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
-use super::{HttpError, Usage, chat, messages, responses};
+use super::{HttpError, Stop, Usage, chat, messages, responses};
 
 /// The most characters in one delta. It is small, so that even a short text comes in pieces.
 const DELTA_CHARS: usize = 16;
@@ -46,6 +46,7 @@ pub(super) struct Answer<'a> {
     pub request: &'a Value,
     pub blocks: &'a [Block],
     pub usage: Usage,
+    pub stop: Option<Stop>,
 }
 
 /// A reply as server-sent events, and as the one object of a call that does not stream.
@@ -116,7 +117,24 @@ impl Answer<'_> {
         format!("{prefix}{:06}{index:03}", self.number)
     }
 
-    pub fn calls_a_tool(&self) -> bool {
+    /// The input of the call in this block, which is cut short if the output limit came in it.
+    pub fn input(&self, index: usize, input: &impl ToString) -> String {
+        let input = input.to_string();
+        let is_cut = self.stop == Some(Stop::Length) && index + 1 == self.blocks.len();
+        if is_cut { input[..input.floor_char_boundary(input.len() / 2)].into() } else { input }
+    }
+
+    /// The stop reason, given the format's words for the limit, the filter, a call and the end.
+    pub fn stop_reason(&self, [length, filter, call, end]: [&'static str; 4]) -> &'static str {
+        match self.stop {
+            Some(Stop::Length) => length,
+            Some(Stop::Filter) => filter,
+            None if self.calls_a_tool() => call,
+            None => end,
+        }
+    }
+
+    fn calls_a_tool(&self) -> bool {
         self.blocks.iter().any(|b| matches!(b, Block::Call { .. } | Block::CustomCall { .. }))
     }
 }

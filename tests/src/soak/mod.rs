@@ -121,7 +121,8 @@ fn config(plan: &Plan, crowded: bool) -> String {
     let running = sessions + extremes::SESSIONS;
     let warm = if crowded { sessions.div_ceil(20) } else { running };
     let idle = plan.idle.as_secs() + 3600;
-    format!("[host]\nmax_running = {running}\n[limits]\nmax_warm = {warm}\nidle = '{idle}s'\n")
+    let limits = format!("max_warm = {warm}\nidle = '{idle}s'\nretries = 1");
+    format!("[host]\nmax_running = {running}\n[limits]\n{limits}\n")
 }
 
 /// Runs every client of a round to its end, each on a thread of its own.

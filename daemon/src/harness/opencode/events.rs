@@ -81,7 +81,8 @@ impl EventTranslator {
             }
             "session.status" => {
                 self.phase = Phase::Busy;
-                None
+                // The text of a retry goes into the message that has the text of the failed try.
+                (facts["status"]["type"] == "retry").then_some(Report::NewMessage)
             }
             _ => None,
         };

@@ -7,7 +7,7 @@ use crate::call::{NativeCall, ToolSpec};
 use crate::chunk::{Chunk, DONE, Writer};
 use crate::event::{Event, StopReason};
 use crate::held::{HeldContent, HeldReply};
-use crate::json::{arguments, as_str, content_text, list, string};
+use crate::json::{arguments, as_str, content_text, list, sample, string};
 use crate::request::{HistoryPart, Message, Reply, Request};
 use crate::{Format, Progress, ResultText, Wire};
 
@@ -39,6 +39,8 @@ pub static FORMAT: Format = Format {
 };
 
 const TEXT_KEYS: [&str; 2] = ["content", "refusal"];
+/// Parts of the reasons with which servers end a reply that they failed to finish.
+const FAILED: [&str; 4] = ["error", "abort", "insufficient_system_resource", "malformed"];
 /// The fields that come in pieces. Servers repeat others, such as `role`, in every chunk.
 const STREAMED: [&str; 8] = [
     "content",
@@ -150,6 +152,11 @@ fn decode(chunk: &Value, _earlier: &Progress, events: &mut Vec<Event>) {
             }
         }
         events.extend(stop_reason(choice).map(|_| Event::Complete));
+        let reason = as_str(&choice["finish_reason"]).to_ascii_lowercase();
+        if FAILED.iter().any(|word| reason.contains(word)) {
+            let message = format!("it stopped with the reason {}", sample(&reason));
+            events.push(Event::Error(json!({"message": message}).to_string()));
+        }
     }
     events.extend(stop_reason(&chunk["choices"][0]).map(Event::Stop));
     let delta = first_delta(chunk);

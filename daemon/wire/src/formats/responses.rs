@@ -187,7 +187,12 @@ fn decode(frame: &Value, _earlier: &Progress, events: &mut Vec<Event>) {
                 // The rest of the response repeats the request, which could look like an error.
                 return events.push(Event::Error(response["error"].to_string()));
             }
-            let reason = StopReason::named(as_str(&response["incomplete_details"]["reason"]));
+            let is_incomplete = kind == "response.incomplete" || response["status"] == "incomplete";
+            let reason = match StopReason::named(as_str(&response["incomplete_details"]["reason"]))
+            {
+                StopReason::Complete if is_incomplete => StopReason::Length,
+                reason => reason,
+            };
             events.extend([Event::Stop(reason), Event::Complete, Event::Over]);
         }
         _ => {}

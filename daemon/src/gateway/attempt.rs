@@ -1,0 +1,331 @@
+//! One try of a call: passes the provider's reply to the sandbox, reading it on the way.
+//!
+//! Text and reasoning pass at once. From its first tool call on, a reply waits until it is complete,
+//! so that no call of a reply that fails has run when the reply is asked for again.
+
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use cavvy_wire::sse::{self, MAX_FRAME, Splitter};
+use cavvy_wire::{Chunk, HeldReply, Progress, StopReason, error_message, is_overflow};
+use hyper::StatusCode;
+use hyper::header::CONTENT_TYPE;
+use serde_json::Value;
+
+use super::downstream::Downstream;
+use super::interceptor::{CallEnd, CallEvent, Holds, ModelRequest, Purpose};
+use super::meter::Meter;
+use super::retry::Retry;
+use super::upstream::{self, CUT, Failure};
+use super::{TurnContext, response};
+use crate::text;
+
+/// The limit on one streamed reply, far above any model's longest.
+const MAX_STREAM: usize = 256 << 20;
+/// The limit on a streamed reply that policies may judge, and on the part of any other that waits.
+const MAX_HELD: usize = 64 << 20;
+/// How long to wait for the end of a finished reply's body, so that its connection can be reused.
+const LINGER: Duration = Duration::from_millis(250);
+/// The response headers that the sandbox sees, beside those that its runtime needs. Others
+/// describe the user's account.
+const PASSED_HEADERS: [&str; 2] = ["request-id", "x-request-id"];
+
+/// The state of one try.
+pub(super) struct Attempt<'a> {
+    turn: &'a TurnContext,
+    call: &'a ModelRequest,
+    downstream: &'a mut Downstream,
+    holds: Holds,
+    /// Whether all of the reply waits until it is complete.
+    buffers: bool,
+    progress: Progress,
+    /// Taken when the end is reported.
+    meter: Option<Meter<'a>>,
+    /// Frames that will be passed on as they are.
+    pending: BytesMut,
+    /// The frames that wait for the review. Once there is one, all that follow join it.
+    held: Vec<Chunk>,
+}
+
+impl<'a> Attempt<'a> {
+    pub(super) fn new(
+        turn: &'a TurnContext,
+        call: &'a ModelRequest,
+        holds: Holds,
+        buffers: bool,
+        downstream: &'a mut Downstream,
+    ) -> Self {
+        Self {
+            turn,
+            call,
+            downstream,
+            holds,
+            buffers,
+            progress: Progress::new(call.wire),
+            meter: Some(Meter::new(turn.route.price.as_ref(), &call.body)),
+            pending: BytesMut::new(),
+            held: Vec::new(),
+        }
+    }
+
+    pub(super) async fn run(&mut self) -> Result<(), Failure> {
+        let route = &self.turn.route;
+        let response = upstream::send(route, self.call).await?;
+        let guess = self.meter.as_mut().map_or(0.0, |meter| meter.accept(response.headers()));
+        self.turn.interceptor.report(CallEvent::Accepted { guess }).await;
+        let own = &route.conventions.response_headers;
+        let passes = |name: &str| PASSED_HEADERS.contains(&name) || own.iter().any(|it| it == name);
+        let headers = response.headers().iter().filter(|(name, _)| passes(name.as_str()));
+        self.downstream.headers =
+            headers.map(|(name, value)| (name.clone(), value.clone())).collect();
+        self.read(response).await
+    }
+
+    /// How the try ended, unless that has been reported.
+    pub(super) fn end(&mut self, failure: Option<String>) -> Option<CallEnd> {
+        let is_answer = failure.is_none() && self.call.purpose == Purpose::Conversation;
+        let stop = self.progress.stop.filter(|_| is_answer);
+        Some(CallEnd { stop, ..self.meter.take()?.end(&self.progress, failure) })
+    }
+
+    /// Some servers give a stream no type, or that of JSON, so its first bytes count too.
+    async fn read(&mut self, mut response: reqwest::Response) -> Result<(), Failure> {
+        let kind = response.headers().get(CONTENT_TYPE).map(|kind| kind.as_bytes());
+        let is_stream = kind.is_some_and(|kind| kind.starts_with(b"text/event-stream"));
+        let mut body = BytesMut::new();
+        while !(is_stream || sse::begins(&body)) {
+            let Some(bytes) = upstream::chunk(&mut response, &self.turn.route).await? else {
+                return self.whole(body.freeze()).await;
+            };
+            body.extend_from_slice(&bytes);
+            if body.len() > MAX_FRAME {
+                return Err(too_large(MAX_FRAME));
+            }
+        }
+        self.stream(body.freeze(), response).await
+    }
+
+    async fn whole(&mut self, body: Bytes) -> Result<(), Failure> {
+        let json = match serde_json::from_slice(&body) {
+            Ok(json @ Value::Object(_)) => json,
+            Err(error) if error.is_eof() => return Err(Failure::transient(CUT.into())),
+            _ => {
+                let body = self.turn.route.provider.redact(&String::from_utf8_lossy(&body));
+                return Err(Failure::permanent(format!(
+                    "the provider answered with neither JSON nor an event stream, so check its base URL: {}",
+                    text::sample(&body)
+                )));
+            }
+        };
+        self.progress.read_whole(&json);
+        self.progress.size = body.len();
+        if let Some(failure) = self.reported_failure() {
+            return Err(failure);
+        }
+        if self.is_judged() {
+            return Err(unjudged("it is not a stream"));
+        }
+        self.hold_tools().await;
+        self.report(None).await;
+        self.downstream.respond(response::whole(StatusCode::OK, body));
+        Ok(())
+    }
+
+    async fn stream(
+        &mut self,
+        first: Bytes,
+        mut response: reqwest::Response,
+    ) -> Result<(), Failure> {
+        let limit = if self.holds == Holds::default() { MAX_STREAM } else { MAX_HELD };
+        let (mut splitter, mut length, mut next) = (Splitter::default(), 0, Ok(Some(first)));
+        while let Ok(Some(bytes)) = &next {
+            length += bytes.len();
+            if length > limit {
+                return Err(too_large(limit));
+            }
+            splitter.push(bytes);
+            while let Some(frame) = splitter.frame().map_err(|_| too_large(MAX_FRAME))? {
+                self.take(Chunk::parse(frame)).await?;
+                if self.progress.over {
+                    let _ = tokio::time::timeout(LINGER, response.chunk()).await;
+                    return Ok(());
+                }
+            }
+            next = upstream::chunk(&mut response, &self.turn.route).await;
+        }
+        if let Some(chunk) = splitter.rest().map(Chunk::parse).filter(Chunk::is_whole) {
+            self.take(chunk).await?;
+        }
+        match (self.progress.over, self.progress.complete) {
+            (true, _) => Ok(()),
+            (false, true) => self.finish().await,
+            (false, false) => Err(next.err().unwrap_or_else(|| Failure::transient(CUT.into()))),
+        }
+    }
+
+    /// Reads one frame of the provider's.
+    async fn take(&mut self, chunk: Chunk) -> Result<(), Failure> {
+        self.progress.read(&chunk);
+        match self.reported_failure() {
+            // The runtime can cure a full context by compacting.
+            Some(failure) if self.progress.error.as_deref().is_some_and(is_overflow) => {
+                let error = self.turn.route.provider.redact(&String::from_utf8_lossy(&chunk.raw));
+                self.report(Some(failure.cause)).await;
+                if self.progress.tool_calls {
+                    self.pending.clear();
+                }
+                self.deliver_last(error.as_bytes()).await;
+                return Ok(());
+            }
+            Some(failure) => return Err(failure),
+            None if self.progress.over && !self.progress.complete => {
+                return Err(Failure::transient(CUT.into()));
+            }
+            None => self.queue(chunk)?,
+        }
+        let Progress { begun, tool_calls, complete, over, .. } = self.progress;
+        if over {
+            return self.finish().await;
+        }
+        // The opening frames wait too, so that an early failure is retried unseen.
+        if (begun || complete) && !(tool_calls || self.buffers || self.pending.is_empty()) {
+            self.downstream.send(self.pending.split().freeze()).await;
+        }
+        Ok(())
+    }
+
+    /// Puts a frame for the runtime in line.
+    fn queue(&mut self, chunk: Chunk) -> Result<(), Failure> {
+        if self.is_judged() {
+            self.held.push(chunk);
+        } else {
+            self.pending.extend_from_slice(&chunk.raw);
+        }
+        if self.pending.len() > MAX_HELD { Err(too_large(MAX_HELD)) } else { Ok(()) }
+    }
+
+    fn is_judged(&self) -> bool {
+        self.holds.text || (self.holds.calls && self.progress.tool_calls)
+    }
+
+    /// Passes on all that has waited of a complete reply.
+    async fn finish(&mut self) -> Result<(), Failure> {
+        let is_judged = self.is_judged();
+        let is_cut = self.progress.tool_calls && self.progress.stop != Some(StopReason::Complete);
+        if is_cut && !is_judged {
+            let mut splitter = Splitter::default();
+            splitter.push(&self.pending.split());
+            self.held = std::iter::from_fn(|| splitter.frame().ok()?).map(Chunk::parse).collect();
+        }
+        let held = std::mem::take(&mut self.held);
+        let reply =
+            (!held.is_empty()).then(|| HeldReply::read(self.call.wire, held, self.holds.text));
+        let mut reply = reply.transpose().map_err(unjudged)?;
+        if let Some(reply) = reply.as_mut().filter(|_| is_cut) {
+            reply.drop_cut_call();
+            self.progress.tool_calls = !reply.calls.is_empty();
+        }
+        // The turn must know what this call cost before the runtime can make the next.
+        self.report(None).await;
+        self.hold_tools().await;
+        if let Some(reply) = reply.as_mut().filter(|_| is_judged) {
+            tokio::select! {
+                reviewed = self.turn.interceptor.review(self.call.purpose, reply) => reviewed.map_err(Failure::permanent)?,
+                never = self.downstream.keep_alive(self.call.wire) => match never {},
+            }
+        }
+        self.deliver_last(&reply.map(HeldReply::write).unwrap_or_default()).await;
+        Ok(())
+    }
+
+    async fn deliver_last(&mut self, bytes: &[u8]) {
+        self.progress.over = true;
+        self.pending.extend_from_slice(bytes);
+        self.downstream.send(self.pending.split().freeze()).await;
+        self.downstream.close();
+    }
+
+    fn reported_failure(&self) -> Option<Failure> {
+        let error = self.progress.error.as_ref()?;
+        let message = self.turn.route.provider.redact(&error_message(error));
+        let cause = format!("the provider failed in its reply: {}", text::head(&message, 2000));
+        let retry = if is_overflow(error) { Retry::Never } else { Retry::of_reply(error) };
+        Some(Failure { retry, ..Failure::permanent(cause) })
+    }
+
+    async fn hold_tools(&self) {
+        if self.progress.tool_calls
+            && self.turn.tools_may_run.clone().wait_for(|may| *may).await.is_err()
+        {
+            // The turn is over, and this call is about to be dropped.
+            std::future::pending::<()>().await;
+        }
+    }
+
+    async fn report(&mut self, failure: Option<String>) {
+        if let Some(end) = self.end(failure) {
+            self.turn.interceptor.report(CallEvent::Ended(end)).await;
+        }
+    }
+}
+
+fn too_large(limit: usize) -> Failure {
+    Failure::permanent(format!("the provider's reply passed the limit of {} MiB", limit >> 20))
+}
+
+fn unjudged(why: &str) -> Failure {
+    Failure::permanent(format!("the provider's reply cannot be judged, so it was dropped: {why}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::oneshot;
+
+    use super::*;
+    use crate::gateway::tests::{call, response, turn};
+
+    /// Why a reply of these pieces fails.
+    async fn failure<const N: usize>(holds: Holds, pieces: [Vec<u8>; N]) -> Option<String> {
+        let (turn, (respond, _)) = (turn("http://example.com").await, oneshot::channel());
+        let (call, mut downstream) = (call(), Downstream::new(respond, Duration::ZERO));
+        let reply = response(200, pieces.map(|piece| (Duration::ZERO, piece)));
+        let outcome = Attempt::new(&turn, &call, holds, false, &mut downstream).read(reply).await;
+        outcome.err().map(|failure| failure.cause)
+    }
+
+    #[tokio::test]
+    async fn a_stream_may_have_256_mib_and_64_if_it_may_be_judged() {
+        let first = b"data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\n";
+        for (calls, mib) in [(false, 256), (true, 64)] {
+            for past in [0, 1] {
+                // What follows the last event counts, and is not parsed.
+                let mut rest = vec![0; (mib << 20) - first.len() + past];
+                rest[..14].copy_from_slice(b"data: [DONE]\n\n");
+                let failure = failure(Holds { calls, text: false }, [first.into(), rest]);
+                let expected = format!("the provider's reply passed the limit of {mib} MiB");
+                assert_eq!(failure.await, (past == 1).then_some(expected));
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_whole_reply_may_have_16_mib() {
+        for past in [0, 1] {
+            let rest = "x".repeat((16 << 20) - 8 + past) + "\"}";
+            let failure = failure(Holds::default(), [b"{\"a\":\"".into(), rest.into()]);
+            let expected = "the provider's reply passed the limit of 16 MiB";
+            assert_eq!(failure.await.as_deref(), (past == 1).then_some(expected));
+        }
+    }
+
+    #[tokio::test]
+    async fn up_to_64_mib_of_a_reply_may_wait() {
+        let (turn, (respond, _)) = (turn("http://example.com").await, oneshot::channel());
+        let (call, mut downstream) = (call(), Downstream::new(respond, Duration::ZERO));
+        let mut attempt = Attempt::new(&turn, &call, Holds::default(), true, &mut downstream);
+        attempt.pending.resize((64 << 20) - 3, b'\n');
+        let comment = || Chunk::parse(sse::Frame(":\n\n".into()));
+        assert!(attempt.take(comment()).await.is_ok());
+        assert!(attempt.take(comment()).await.is_err());
+    }
+}
