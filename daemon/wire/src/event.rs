@@ -59,6 +59,12 @@ pub struct TokenUsage {
     pub cache_write: u64,
     pub cache_write_1h: u64,
     pub output: u64,
+    /// The web searches that the provider ran. Like the next, it serves only to price one call.
+    #[serde(skip)]
+    pub searches: u64,
+    /// The percentage that the call's region or service tier adds to the price of its tokens.
+    #[serde(skip)]
+    pub surcharge: u16,
 }
 
 impl TokenUsage {

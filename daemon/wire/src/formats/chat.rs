@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{bearer, ensure_id, ensure_text, openai_usage};
+use super::{bearer, ensure_id, ensure_text, usage};
 use crate::call::{NativeCall, ToolSpec};
 use crate::chunk::{Chunk, DONE, Writer};
 use crate::event::{Event, StopReason};
@@ -139,7 +139,7 @@ fn stop_reason(choice: &Value) -> Option<StopReason> {
     choice["finish_reason"].as_str().filter(|reason| !reason.is_empty()).map(StopReason::named)
 }
 
-fn decode(chunk: &Value, _earlier: &Progress, events: &mut Vec<Event>) {
+fn decode(chunk: &Value, earlier: &Progress, events: &mut Vec<Event>) {
     for choice in list(&chunk["choices"]) {
         for part in [&choice["delta"], &choice["message"]] {
             let says =
@@ -164,7 +164,7 @@ fn decode(chunk: &Value, _earlier: &Progress, events: &mut Vec<Event>) {
     let thoughts = ["reasoning_content", "reasoning"].map(|key| string(&delta[key]));
     events.extend(thoughts.into_iter().find(|thought| !thought.is_empty()).map(Event::Reasoning));
     events.extend([joined(&delta["content"]), string(&delta["refusal"])].map(Event::Text));
-    events.extend(openai_usage(&chunk["usage"], ["prompt", "completion"]));
+    events.extend(usage::of_chat(chunk, earlier));
 }
 
 fn assemble(chunk: &Value, items: &mut Vec<Value>, _said: &str) {

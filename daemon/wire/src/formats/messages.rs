@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{bearer, ensure_id};
+use super::{bearer, ensure_id, usage};
 use crate::call::{NativeCall, ToolSpec};
 use crate::chunk::{Chunk, Writer};
 use crate::event::{Event, StopReason};
@@ -152,7 +152,7 @@ fn decode(frame: &Value, earlier: &Progress, events: &mut Vec<Event>) {
         "message_start" => {
             let message = &frame["message"];
             events.extend(list(&message["content"]).filter_map(call));
-            events.extend(usage(message, earlier));
+            events.extend(usage::of_message(message, earlier));
         }
         START => events.push(call(block).unwrap_or_else(|| Event::Text(item_text(block)))),
         DELTA => {
@@ -161,31 +161,13 @@ fn decode(frame: &Value, earlier: &Progress, events: &mut Vec<Event>) {
         }
         "message_delta" => {
             events.extend(delta["stop_reason"].as_str().map(StopReason::named).map(Event::Stop));
-            events.extend(usage(frame, earlier));
+            events.extend(usage::of_message(frame, earlier));
         }
         "message_stop" => {
             events.extend([Event::Stop(StopReason::Complete), Event::Complete, Event::Over])
         }
         _ => {}
     }
-}
-
-/// Here `input_tokens` leaves out what the cache read and wrote. A frame's figures are totals so
-/// far, and it may leave out those that have not changed.
-fn usage(json: &Value, earlier: &Progress) -> Option<Event> {
-    let usage = json.get("usage").filter(|usage| usage.is_object())?;
-    let update = |count: &mut u64, new: &Value| {
-        *count = new.as_u64().filter(|new| *new > 0).unwrap_or(*count);
-    };
-    let mut tokens = earlier.tokens.unwrap_or_default();
-    let mut fresh = tokens.fresh_input();
-    update(&mut fresh, &usage["input_tokens"]);
-    update(&mut tokens.cached_input, &usage["cache_read_input_tokens"]);
-    update(&mut tokens.cache_write, &usage["cache_creation_input_tokens"]);
-    update(&mut tokens.cache_write_1h, &usage["cache_creation"]["ephemeral_1h_input_tokens"]);
-    update(&mut tokens.output, &usage["output_tokens"]);
-    tokens.input = fresh.saturating_add(tokens.cached_input).saturating_add(tokens.cache_write);
-    Some(Event::Usage(tokens, usage["cost"].as_f64().or(earlier.cost)))
 }
 
 fn as_stream(message: &Value) -> Vec<Value> {

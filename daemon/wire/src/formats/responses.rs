@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{bearer, ensure_id, ensure_text, openai_usage};
+use super::{bearer, ensure_id, ensure_text, usage};
 use crate::call::{CallForm, NativeCall, ToolSpec};
 use crate::chunk::{Chunk, Writer};
 use crate::event::{Event, StopReason};
@@ -182,7 +182,7 @@ fn decode(frame: &Value, _earlier: &Progress, events: &mut Vec<Event>) {
         }
         "response.completed" | "response.incomplete" | "response.failed" => {
             events.extend(list(&response["output"]).any(is_call).then_some(Event::ToolCall));
-            events.extend(openai_usage(&response["usage"], ["input", "output"]));
+            events.extend(usage::of_response(response));
             if kind == "response.failed" {
                 // The rest of the response repeats the request, which could look like an error.
                 return events.push(Event::Error(response["error"].to_string()));
