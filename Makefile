@@ -9,6 +9,7 @@
 # make fuzz [FILTER=git] [TIME=60]    each fuzz target for that many seconds
 # make package [PROFILE=dev]          a .deb and a tarball, in target/package
 # make test-install                   a codex turn from the .deb and from cargo install
+# make prices                         the table of prices, from the newest litellm and genai-prices
 # make lint                           rustfmt, Clippy, Ruff and mypy
 # make install [PREFIX=~/.local]      cavvy and cavvyd, into PREFIX/bin
 
@@ -33,11 +34,12 @@ SDK := $(wildcard client/python/*.* client/python/src/cavvy/*.* proto/cavvy/v1/*
 # pytest exits with 5 if the filter matches none of its tests.
 PYTEST = $(VENV)/bin/pytest -q -p no:cacheprovider client/python $(MARKS) \
 	$(if $(FILTER),-k '$(subst ::, and ,$(FILTER))' || [ $$? = 5 ])
+PRICES := $(abspath $(CARGO_TARGET_DIR))/prices
 PACKAGE := $(CARGO_TARGET_DIR)/package
 # The packages of the tests, which must not be taken for a release.
 TEST_PACKAGE := $(DEBUG)/package
 
-.PHONY: build build-tests packages demo picture test test-python test-slow test-package test-vm test-install package bench soak fuzz lint install
+.PHONY: build build-tests packages demo picture test test-python test-slow test-package test-vm test-install package bench soak fuzz prices lint install
 
 build:
 	$(CARGO) build --locked --workspace
@@ -112,6 +114,13 @@ soak: packages build
 fuzz:
 	@tests/packages.sh fuzz
 	@CARGO='$(CARGO)' tests/fuzz/run.sh '$(abspath $(CARGO_TARGET_DIR))/fuzz' '$(TIME)' '$(FILTER)'
+
+prices: packages
+	python3 -m venv --clear '$(PRICES)'
+	$(PRICES)/bin/pip install -q --disable-pip-version-check genai-prices
+	$(PRICES)/bin/pip download -q --disable-pip-version-check --no-deps -d '$(PRICES)' litellm
+	$(PRICES)/bin/python daemon/src/gateway/prices.py $(PRICES)/litellm-*.whl >'$(PRICES)/prices.tsv'
+	mv '$(PRICES)/prices.tsv' daemon/src/gateway/prices.tsv
 
 lint: $(VENV)/sdk
 	$(VENV)/bin/ruff format --no-cache --check .

@@ -57,8 +57,9 @@ impl Environment {
             .filter(|usual| named.is_none_or(|name| name == usual.name))
             .map(|usual| ProviderAccess {
                 provider: usual.name.to_owned(),
-                base_url: self.text(usual.url_variable).unwrap_or_default(),
-                api_key: self.text(usual.key_variable).unwrap_or_default(),
+                base_url: usual.url_variables().find_map(|it| self.text(it)).unwrap_or_default(),
+                api_key: usual.key_variables().find_map(|it| self.text(it)).unwrap_or_default(),
+                variables: self.picked(|name| usual.further_variables.contains(&name)),
             })
             .filter(|access| !access.base_url.is_empty() || !access.api_key.is_empty());
         Caller { providers: providers.collect(), ..self.caller() }
@@ -88,6 +89,7 @@ impl Environment {
                     provider: refusal.metadata.get("provider")?.clone(),
                     base_url: refusal.metadata.get("base_url")?.clone(),
                     api_key: self.text(refusal.metadata.get("api_key_env")?)?,
+                    variables: HashMap::new(),
                 };
                 let mut caller = sent.clone();
                 caller.providers.retain(|other| other.provider != access.provider);
@@ -150,7 +152,7 @@ mod tests {
 
     fn access(provider: &str, base_url: &str, api_key: &str) -> ProviderAccess {
         let (provider, base_url, api_key) = (provider.into(), base_url.into(), api_key.into());
-        ProviderAccess { provider, base_url, api_key }
+        ProviderAccess { provider, base_url, api_key, variables: HashMap::new() }
     }
 
     #[test]

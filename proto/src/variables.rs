@@ -8,16 +8,41 @@ use std::sync::LazyLock;
 #[derive(Debug, Clone, Copy)]
 pub struct UsualProvider {
     pub name: &'static str,
+    /// The usual spelling, for messages.
     pub key_variable: &'static str,
     pub url_variable: &'static str,
+    /// Those that go with the key and the URL, such as for headers.
+    pub further_variables: &'static [&'static str],
+    keys: &'static str,
+    urls: &'static str,
+}
+
+impl UsualProvider {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        USUAL_PROVIDERS.iter().find(|usual| usual.name == name)
+    }
+
+    /// Every spelling of the key's variable. The first that is set wins.
+    pub fn key_variables(&self) -> impl Iterator<Item = &'static str> + use<> {
+        self.keys.split(',')
+    }
+
+    /// The same for the URL.
+    pub fn url_variables(&self) -> impl Iterator<Item = &'static str> + use<> {
+        self.urls.split(',')
+    }
 }
 
 /// The providers whose keys and URLs a client takes from its environment.
 pub static USUAL_PROVIDERS: LazyLock<Vec<UsualProvider>> = LazyLock::new(|| {
-    let provider = |it: &[&'static str]| UsualProvider {
+    let first = |names: &'static str| names.split(',').next().unwrap_or(names);
+    let provider = |it: &'static [&'static str]| UsualProvider {
         name: it[0],
-        key_variable: it[1],
-        url_variable: it[2],
+        key_variable: first(it[1]),
+        url_variable: first(it[2]),
+        further_variables: &it[3..],
+        keys: it[1],
+        urls: it[2],
     };
     lines("provider").map(provider).collect()
 });

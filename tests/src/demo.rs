@@ -91,7 +91,10 @@ fn show(cli: Cli, real_provider: bool) -> Result<()> {
     let mut command = cli.into_command();
     let mut passed = vec!["TERM", "NO_COLOR", "LANG"];
     if real_provider {
-        passed.extend(USUAL_PROVIDERS.iter().flat_map(|p| [p.key_variable, p.url_variable]));
+        for usual in USUAL_PROVIDERS.iter() {
+            passed.extend(usual.key_variables().chain(usual.url_variables()));
+            passed.extend(usual.further_variables);
+        }
     }
     for name in passed {
         match std::env::var_os(name) {

@@ -18,6 +18,9 @@ pub fn caller(who: &Principal, caller: Option<v1::Caller>) -> Caller {
         provider: access.provider,
         base_url: non_empty(access.base_url),
         key: Secret::new(&access.api_key),
+        variables: (access.variables.into_iter())
+            .filter_map(|(name, value)| Some((name, Secret::new(&value)?)))
+            .collect(),
     };
     Caller {
         account: who.account(),

@@ -222,10 +222,12 @@ impl Config {
         self.remote.as_ref().map(Spanned::get_ref)
     }
 
-    /// The price of `model`, whose name at its provider is `name`. A configured one wins.
-    pub fn price(&self, model: &str, name: &str) -> Option<Price> {
-        let configured = self.prices.get(model).or(self.prices.get(name));
-        configured.map(|price| price.get_ref().clone()).or_else(|| Price::shipped(name))
+    /// The configured price of a provider's model, or else the shipped one.
+    pub fn price(&self, provider: &str, name: &str, shipped: Option<Price>) -> Option<Price> {
+        match self.prices.get(&format!("{provider}/{name}")).or(self.prices.get(name)) {
+            Some(configured) => Some(configured.get_ref().clone().with_limits_of(shipped)),
+            None => shipped,
+        }
     }
 
     pub fn harness(&self, name: &str) -> Option<&HarnessConfig> {

@@ -9,12 +9,16 @@ mod conventions;
 mod downstream;
 mod endpoint;
 mod interceptor;
+mod key;
 mod meter;
 mod price;
+mod price_table;
 mod provider;
+mod provider_variables;
 mod relay;
 mod response;
 mod retry;
+mod service;
 #[cfg(test)]
 mod tests;
 mod tools;
@@ -38,11 +42,15 @@ pub use self::conventions::RuntimeConventions;
 pub use self::interceptor::{
     Admission, CallEnd, CallEvent, Holds, HostToolCall, Interceptor, ModelRequest, Purpose,
 };
-pub use self::price::Price;
+pub use self::price::{EXTENDED_CONTEXT, Price};
+pub use self::price_table::resolve_alias;
 pub use self::provider::{Provider, ProviderConfig};
+pub use self::provider_variables::ProviderVariables;
 use self::retry::Retries;
 pub use self::retry::RetryPolicy;
+pub use self::service::SERVICES;
 pub use self::upstream::HttpClients;
+pub use self::upstream::{HttpClients, RetryPolicy};
 
 /// The gateway's port on a sandbox's loopback. It is one that a project's own server is unlikely
 /// to want.

@@ -5,23 +5,24 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
-use std::process::Stdio;
-use std::time::Duration;
+use std::sync::Arc;
 
-use cavvy_proto::{USUAL_PROVIDERS, UsualProvider};
-use cavvy_wire::{ANTHROPIC_HOST, OPENAI_HOST, Wire};
+use bytes::Bytes;
+use cavvy_proto::UsualProvider;
+use cavvy_wire::{ChatDialect, Wire};
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::Url;
 use serde::Deserialize;
-use tokio::io::{AsyncRead, AsyncReadExt};
 
+use super::key::{KeySource, SharedKey};
+use super::price::Price;
+use super::price_table::REGIONAL;
+use super::provider_variables::{self, ProviderVariables};
+use super::service::{SERVICES, Service};
 use crate::request::{ProviderAccess, Reason, Refusal, Secret};
 use crate::systemd_credentials;
 use crate::text::sample;
 
-/// How long a key's file or command may take.
-const KEY_LIMIT: Duration = Duration::from_secs(30);
-const MAX_KEY: u64 = 16 << 10;
 /// A shorter key is a placeholder, and hiding it would only garble messages.
 const MIN_SECRET: usize = 8;
 
@@ -63,7 +64,7 @@ impl ProviderConfig {
         if self.key_file().is_some_and(|path| path.is_relative()) {
             return Err("api_key_file must be an absolute path, or begin with ~/".into());
         }
-        Provider::new("", self, None).map(drop)
+        Provider::new(self, None).map(drop)
     }
 
     pub fn key_file(&self) -> Option<PathBuf> {
@@ -74,30 +75,24 @@ impl ProviderConfig {
         &self,
         name: &str,
         brought: Option<&ProviderAccess>,
-    ) -> Result<Option<Secret>, Refusal> {
-        let (source, read) = if let Some(variable) = &self.api_key_env {
-            return self.key_from_variable(name, variable, brought).map(Some);
+    ) -> Result<SharedKey, Refusal> {
+        let command = self.api_key_command.clone().map(KeySource::Command);
+        let source = self.key_file().map(KeySource::File).or(command);
+        let key = if let Some(variable) = &self.api_key_env {
+            Some(self.key_from_variable(name, variable, brought)?)
         } else if let Some(credential) = &self.api_key_credential {
             let key = systemd_credentials::read(credential).and_then(|key| Secret::new(&key));
             let remedy = format!(
                 "put it in the file {credential} in the unit's folder of keys, or give the unit \
                  LoadCredential={credential}:FILE, and restart it"
             );
-            return key.map(Some).ok_or_else(|| missing_key(name, &remedy));
-        } else if let Some(path) = self.key_file() {
-            let read = async { read_key(tokio::fs::File::open(&path).await?).await };
-            (path.display().to_string(), tokio::time::timeout(KEY_LIMIT, read).await)
-        } else if let Some(command) = &self.api_key_command {
-            (
-                "api_key_command".to_owned(),
-                tokio::time::timeout(KEY_LIMIT, run_key_command(command)).await,
-            )
+            Some(key.ok_or_else(|| missing_key(name, &remedy))?)
+        } else if let Some(source) = &source {
+            Some(source.read().await.map_err(|why| missing_key(name, &why))?)
         } else {
-            return Ok(None);
+            None
         };
-        let key = read.unwrap_or_else(|_| Err(std::io::ErrorKind::TimedOut.into()));
-        key.map(Some)
-            .map_err(|error| missing_key(name, &format!("cannot get it from {source}: {error}")))
+        SharedKey::new(key, source).map_err(|why| unusable(name, &why))
     }
 
     fn key_from_variable(
@@ -109,7 +104,8 @@ impl ProviderConfig {
         let for_this_url =
             |access: &&ProviderAccess| access.base_url.as_deref() == Some(&self.base_url);
         let brought = brought.filter(for_this_url).and_then(|access| access.key.clone());
-        own_variable(variable).and_then(|key| Secret::new(&key)).or(brought).ok_or_else(|| {
+        let own = provider_variables::own(variable).and_then(|key| Secret::new(&key));
+        own.or(brought).ok_or_else(|| {
             let pairs =
                 [("provider", name), ("base_url", &self.base_url), ("api_key_env", variable)];
             let metadata =
@@ -119,13 +115,20 @@ impl ProviderConfig {
     }
 }
 
-/// A model provider, with its URL, key and headers worked out.
+/// A model provider, with its URL, key and headers worked out. Its clones share the key.
 #[derive(Debug, Clone)]
 pub struct Provider {
     base: Url,
-    key: Option<Secret>,
+    key: Arc<SharedKey>,
     headers: HeaderMap,
-    wire: Wire,
+    /// What it is known to be, by its URL or its name.
+    service: Option<&'static Service>,
+    /// The format that the configuration names, which is then its only one.
+    wire: Option<Wire>,
+    /// The model's name there, on which the formats can depend.
+    model: String,
+    /// Whether no variable and no table names it, as for a local Ollama.
+    pub is_implied: bool,
 }
 
 impl Provider {
@@ -135,38 +138,66 @@ impl Provider {
         brought: Option<&ProviderAccess>,
     ) -> Result<Self, Refusal> {
         let configured: BTreeMap<_, _> = configured.collect();
-        let wrong =
-            |why| Refusal::invalid(format!("cannot use the provider {}: {why}", sample(name)));
+        let mut provider = Self::find(name, configured.iter().map(|(n, c)| (*n, *c)), brought)?;
         if let Some(config) = configured.get(name) {
-            return Self::new(name, config, config.key(name, brought).await?).map_err(wrong);
+            provider.key = config.key(name, brought).await?.into();
         }
-        let Some(usual) = USUAL_PROVIDERS.iter().find(|usual| usual.name == name) else {
-            let Some(ProviderAccess { base_url: Some(base_url), key, .. }) = brought else {
-                let known: Vec<_> = USUAL_PROVIDERS
-                    .iter()
-                    .map(|usual| usual.name)
-                    .chain(configured.into_keys())
-                    .collect();
-                let (name, known) = (sample(name), known.join(", "));
-                let message = format!(
-                    "unknown provider {name}; use one of {known}, or add it to the configuration"
-                );
-                return Err(Refusal::new(Reason::UnknownProvider, message));
-            };
-            return Self::new(name, &at(base_url.clone()), key.clone()).map_err(wrong);
-        };
-        let (base_url, key) = match brought {
-            Some(access) => (access.base_url.clone(), access.key.clone()),
-            None => (
-                own_variable(usual.url_variable),
-                own_variable(usual.key_variable).and_then(|key| Secret::new(&key)),
-            ),
-        };
-        let key = key.ok_or_else(|| missing_key(name, &format!("set {}", usual.key_variable)))?;
-        Self::new(name, &at(usual_url(usual, base_url)?), Some(key)).map_err(wrong)
+        Ok(provider)
     }
 
-    fn new(name: &str, config: &ProviderConfig, key: Option<Secret>) -> Result<Self, String> {
+    /// The same, but a configured provider's key is not fetched.
+    pub fn find<'a>(
+        name: &str,
+        configured: impl Iterator<Item = (&'a str, &'a ProviderConfig)>,
+        brought: Option<&ProviderAccess>,
+    ) -> Result<Self, Refusal> {
+        let configured: BTreeMap<_, _> = configured.collect();
+        let wrong = |why: String| unusable(name, &why);
+        if let Some(config) = configured.get(name) {
+            // A table with another service's name may be for a proxy in front of it.
+            let named = Service::named(name).filter(|it| matches!(it.name, "openai" | "anthropic"));
+            return Self::new(config, named).map_err(wrong);
+        }
+        if let Some((service, usual)) = Service::named(name).zip(UsualProvider::named(name)) {
+            return Self::usual(service, usual, ProviderVariables::of(usual, brought));
+        }
+        let Some(ProviderAccess { base_url: Some(base_url), key, .. }) = brought else {
+            let known: Vec<_> =
+                SERVICES.iter().map(|service| service.name).chain(configured.into_keys()).collect();
+            let (name, known) = (sample(name), known.join(", "));
+            let message = format!(
+                "unknown provider {name}; use one of {known}, or add it to the configuration"
+            );
+            return Err(Refusal::new(Reason::UnknownProvider, message));
+        };
+        let key = SharedKey::new(key.clone(), None).map_err(wrong)?.into();
+        Ok(Self { key, ..Self::new(&at(base_url.clone()), None).map_err(wrong)? })
+    }
+
+    fn usual(
+        service: &'static Service,
+        usual: &UsualProvider,
+        variables: ProviderVariables,
+    ) -> Result<Self, Refusal> {
+        let name = service.name;
+        let wrong = |why: String| unusable(name, &why);
+        if variables.key.is_none() && service.needs_key() {
+            return Err(missing_key(name, &format!("set {}", usual.key_variable)));
+        }
+        let base_url = service.base_url(variables.base_url.as_deref()).ok_or_else(|| {
+            let message = format!("the provider {name} has no URL; set {}", usual.url_variable);
+            Refusal::new(Reason::UnknownProvider, message)
+        })?;
+        let (key, headers) = variables.key_and_headers(name).map_err(wrong)?;
+        Ok(Self {
+            key: SharedKey::new(key, None).map_err(wrong)?.into(),
+            is_implied: variables.key.is_none() && variables.base_url.is_none(),
+            ..Self::new(&ProviderConfig { headers, ..at(base_url) }, Some(service))
+                .map_err(wrong)?
+        })
+    }
+
+    fn new(config: &ProviderConfig, named: Option<&'static Service>) -> Result<Self, String> {
         let mut base = Url::parse(config.base_url.trim())
             .ok()
             .filter(|url| matches!(url.scheme(), "http" | "https"))
@@ -182,17 +213,72 @@ impl Provider {
             })?;
             headers.insert(header, value);
         }
-        if key.as_ref().is_some_and(|key| !key.expose().bytes().all(|byte| byte.is_ascii_graphic()))
-        {
-            return Err("its key has a space, a line break or a character that is not ASCII".into());
+        let (service, wire) = (Service::at(&base).or(named), config.wire);
+        let (key, model) = Default::default();
+        Ok(Self { base, key, headers, service, wire, model, is_implied: false })
+    }
+
+    /// The provider as it serves the model with this name.
+    pub fn serving(self, model: &str) -> Self {
+        Self { model: model.into(), ..self }
+    }
+
+    /// The name of the service that it is known to be.
+    pub fn service(&self) -> Option<&'static str> {
+        self.service.map(|service| service.name)
+    }
+
+    /// The shipped price of its model. `name` is the provider's own, for one of no known kind.
+    pub fn price(&self, name: &str) -> Option<Price> {
+        let host = self.base.host_str().unwrap_or_default();
+        // Only a local Ollama is free.
+        let seller = if host == "ollama.com" { "" } else { self.service().unwrap_or(name) };
+        let factor = if host.ends_with(".api.openai.com") { REGIONAL } else { 1.0 };
+        Price::shipped(seller, &self.model).map(|price| price.times(factor))
+    }
+
+    /// Its formats, the best first. With none, it is sent whatever the runtime speaks.
+    fn wires(&self) -> &[Wire] {
+        match (&self.wire, self.service) {
+            (Some(wire), _) => std::slice::from_ref(wire),
+            // Many servers imitate OpenAI, and all of those have Chat Completions.
+            (None, Some(Service { name: "openai", .. })) if Service::at(&self.base).is_none() => {
+                &[Wire::Chat, Wire::Responses]
+            }
+            (None, service) => service.map_or(&[], |service| service.wires(&self.model)),
         }
-        let wire = config.wire.unwrap_or(Wire::usual_for(name, base.host_str()));
-        Ok(Self { base, key, headers, wire })
     }
 
     /// The format to choose for a runtime that speaks several.
     pub fn preferred_wire(&self) -> Wire {
-        self.wire
+        self.wires().first().copied().unwrap_or_default()
+    }
+
+    /// The format in which to send a request that a runtime made in `runtime`.
+    pub fn wire_for(&self, runtime: Wire) -> Wire {
+        match self.wires() {
+            [best, others @ ..] if !others.contains(&runtime) => *best,
+            _ => runtime,
+        }
+    }
+
+    /// Runs the key's command or reads its file again, and says whether the key has changed.
+    pub async fn refresh_key(&self) -> bool {
+        self.key.refresh().await
+    }
+
+    /// A request in this format, with the fields that this server needs in place of their twins.
+    pub(super) fn adapt(&self, wire: Wire, body: &Bytes) -> Bytes {
+        let is_openai = matches!(Service::at(&self.base), Some(Service { name: "openai", .. }))
+            || self.service() == Some("azure")
+            || self.base.path().contains("/openai/deployments/");
+        let dialect = ChatDialect {
+            max_completion_tokens: is_openai || ChatDialect::refuses_max_tokens(&self.model),
+            // Mistral always reports its usage, and refuses fields that it does not know.
+            stream_options: self.service() != Some("mistral"),
+        };
+        let adapted = (wire == Wire::Chat).then(|| dialect.adapt(body)).flatten();
+        adapted.map_or_else(|| body.clone(), Bytes::from)
     }
 
     pub fn base_url(&self) -> &Url {
@@ -213,8 +299,8 @@ impl Provider {
     pub(super) fn headers(&self, wire: Wire) -> HeaderMap {
         let mut headers = HeaderMap::new();
         let key_headers =
-            |key: &Secret| (wire.format().key_headers)(key.expose(), self.base.host_str());
-        for (name, value) in self.key.iter().flat_map(key_headers) {
+            |key: Secret| (wire.format().key_headers)(key.expose(), self.base.host_str());
+        for (name, value) in self.key.current().into_iter().flat_map(key_headers) {
             headers.extend(sensitive(&value).map(|value| (HeaderName::from_static(name), value)));
         }
         headers.extend(self.headers.clone());
@@ -226,12 +312,9 @@ impl Provider {
         let headers =
             self.headers.values().filter_map(|value| value.to_str().ok()?.rsplit(' ').next());
         let query: Vec<_> = self.base.query_pairs().map(|(_, value)| value).collect();
-        let secrets = self
-            .key
-            .iter()
-            .map(Secret::expose)
-            .chain(headers)
-            .chain(query.iter().map(AsRef::as_ref));
+        let keys = self.key.all();
+        let secrets =
+            keys.iter().map(Secret::expose).chain(headers).chain(query.iter().map(AsRef::as_ref));
         secrets
             .chain(self.base.password())
             .filter(|secret| secret.len() >= MIN_SECRET)
@@ -243,20 +326,8 @@ fn at(base_url: String) -> ProviderConfig {
     ProviderConfig { base_url, ..ProviderConfig::default() }
 }
 
-fn usual_url(usual: &UsualProvider, given: Option<String>) -> Result<String, Refusal> {
-    match (usual.name, given) {
-        ("openai", Some(url)) => Ok(url),
-        ("openai", None) => Ok(format!("https://{OPENAI_HOST}/v1")),
-        ("anthropic", None) => Ok(format!("https://{ANTHROPIC_HOST}/v1")),
-        // These two variables are usually set without the version.
-        (_, Some(url)) => {
-            Ok(format!("{}/v1", url.trim().trim_end_matches('/').trim_end_matches("/v1")))
-        }
-        (name, None) => Err(Refusal::new(
-            Reason::UnknownProvider,
-            format!("the provider {name} has no URL; set {}", usual.url_variable),
-        )),
-    }
+fn unusable(provider: &str, why: &str) -> Refusal {
+    Refusal::invalid(format!("cannot use the provider {}: {why}", sample(provider)))
 }
 
 fn missing_key(provider: &str, remedy: &str) -> Refusal {
@@ -267,45 +338,10 @@ fn missing_key(provider: &str, remedy: &str) -> Refusal {
     Refusal::new(Reason::MissingKey, message)
 }
 
-/// A credential of the same name stands in for a variable that is not set.
-fn own_variable(name: &str) -> Option<String> {
-    std::env::var(name)
-        .ok()
-        .filter(|value| !value.is_empty())
-        .or_else(|| systemd_credentials::read(name))
-}
-
 fn sensitive(text: &str) -> Option<HeaderValue> {
     let mut value = HeaderValue::from_str(text).ok()?;
     value.set_sensitive(true);
     Some(value)
-}
-
-async fn read_key(source: impl AsyncRead + Unpin) -> std::io::Result<Secret> {
-    let mut bytes = Vec::new();
-    source.take(MAX_KEY).read_to_end(&mut bytes).await?;
-    let text = cavvy_proto::text::decode(&bytes)?;
-    Secret::new(&text).ok_or_else(|| std::io::Error::other("it gave nothing"))
-}
-
-async fn run_key_command(command: &str) -> std::io::Result<Secret> {
-    let mut child = tokio::process::Command::new("/bin/sh")
-        .args(["-c", command])
-        .current_dir("/")
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .kill_on_drop(true)
-        .spawn()?;
-    let mut output = child.stdout.take().expect("its output is piped");
-    let key = read_key(&mut output).await;
-    // A closed pipe would kill a command that prints more.
-    tokio::io::copy(&mut output, &mut tokio::io::sink()).await?;
-    let status = child.wait().await?;
-    if status.success() {
-        key
-    } else {
-        Err(std::io::Error::other(format!("it ended with {status}")))
-    }
 }
 
 #[cfg(test)]
@@ -322,12 +358,13 @@ mod tests {
             provider: name.into(),
             base_url: url.map(Into::into),
             key: Secret::new("callers"),
+            ..ProviderAccess::default()
         };
         let configured = config.iter().map(|(name, config)| (name.as_str(), config));
         let provider = Provider::resolve(name, configured, Some(&brought))
             .await
             .map_err(|refusal| refusal.reason)?;
-        Ok((provider.url(Wire::Chat).to_string(), provider.key))
+        Ok((provider.url(Wire::Chat).to_string(), provider.key.current()))
     }
 
     #[tokio::test]
@@ -365,28 +402,68 @@ mod tests {
     #[tokio::test]
     async fn a_key_of_8_bytes_is_taken_out_of_an_error() {
         for (key, shown) in [("1234567", "1234567"), ("12345678", "[key]")] {
-            let access =
-                ProviderAccess { provider: "openai".into(), base_url: None, key: Secret::new(key) };
+            let access = ProviderAccess { key: Secret::new(key), ..ProviderAccess::default() };
             let provider = Provider::resolve("openai", [].into_iter(), Some(&access)).await;
             assert_eq!(provider.unwrap().redact(key), shown);
         }
     }
 
     #[tokio::test]
-    async fn a_key_is_read_up_to_16_kib() {
-        // The last is more than a pipe holds.
-        for size in [16 << 10, (16 << 10) + 1, 1 << 20] {
-            let command = format!("head -c {size} /dev/zero | tr '\\0' k");
-            let key = run_key_command(&command).await.unwrap();
-            assert_eq!(key.expose().len(), 16 << 10);
+    async fn a_new_key_reaches_every_clone_and_the_old_one_stays_hidden() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let write = |key: &str| std::fs::write(&file, key).unwrap();
+        let api_key_file = Some(file.path().into());
+        let config = ProviderConfig { api_key_file, ..at("http://a.example".into()) };
+        write("the-first-key");
+        let provider = Provider::resolve("p", [("p", &config)].into_iter(), None).await.unwrap();
+        let clone = provider.clone();
+        for (key, changes) in [("the-first-key", false), ("the-second-key", true), ("", false)] {
+            write(key);
+            assert_eq!(provider.refresh_key().await, changes);
         }
+        assert_eq!(clone.headers(Wire::Chat)["authorization"], "Bearer the-second-key");
+        assert_eq!(clone.redact("the-first-key the-second-key"), "[key] [key]");
     }
 
-    #[tokio::test(start_paused = true)]
-    async fn a_keys_command_may_take_30_seconds() {
-        let api_key_command = Some("exec sleep 600".into());
-        let config = ProviderConfig { api_key_command, ..ProviderConfig::default() };
-        let key = crate::testing::given_up_at(Duration::from_secs(30), config.key("p", None));
-        assert!(key.await.unwrap_err().message.contains("timed out"));
+    #[test]
+    fn a_request_keeps_its_format_unless_the_provider_is_known_to_lack_it() {
+        use Wire::{Chat as C, Messages as M, Responses as R};
+        let table = |name: &str, url: &str| format!("{name} = {{ base_url = '{url}' }}");
+        let (none, other) = (String::new, Some("http://a.example/v1"));
+        // What a runtime with a choice speaks, and what Responses, Chat and Messages become.
+        for (model, config, url, expected) in [
+            ("openai/m", none(), None, [R, R, C, R]),
+            ("openai/m", none(), other, [C, R, C, C]),
+            ("openai/m", none(), Some("https://r.openai.azure.com/openai/v1/"), [R, R, C, R]),
+            ("openai/m", none(), Some("https://eu.api.openai.com/v1"), [R, R, C, R]),
+            ("anthropic/m", none(), None, [M, M, M, M]),
+            ("anthropic/m", none(), Some("https://api.deepseek.com/anthropic"), [M, M, M, M]),
+            ("azure/m", none(), other, [R, R, C, R]),
+            ("gemini/m", none(), None, [C, C, C, C]),
+            ("openrouter/google/m", none(), None, [C, C, C, C]),
+            ("openrouter/openai/m", none(), None, [C, R, C, C]),
+            ("openrouter/anthropic/m", none(), None, [C, C, C, M]),
+            ("litellm_proxy/m", none(), other, [C, R, C, M]),
+            ("p/m", none(), other, [C, R, C, M]),
+            ("p/m", table("p", "https://api.groq.com/openai/v1"), None, [C, C, C, C]),
+            ("p/m", table("p", "https://api.deepseek.com/anthropic/v1"), None, [C, R, C, M]),
+            ("gemini/m", table("gemini", "http://a.example"), None, [C, R, C, M]),
+            (
+                "p/m",
+                "p = { base_url = 'http://a.example', wire = 'messages' }".into(),
+                None,
+                [M; 4],
+            ),
+        ] {
+            let (name, model) = model.split_once('/').unwrap();
+            let config: BTreeMap<String, ProviderConfig> = toml::from_str(&config).unwrap();
+            let (base_url, key) = (url.map(Into::into), Secret::new("key"));
+            let brought = ProviderAccess { base_url, key, ..ProviderAccess::default() };
+            let configured = config.iter().map(|(name, config)| (name.as_str(), config));
+            let provider = Provider::find(name, configured, Some(&brought)).unwrap().serving(model);
+            let [responses, chat, messages] = [R, C, M].map(|wire| provider.wire_for(wire));
+            let found = [provider.preferred_wire(), responses, chat, messages];
+            assert_eq!(found, expected, "{name}/{model} at {}", provider.base);
+        }
     }
 }

@@ -41,7 +41,7 @@ impl Interceptor for Blocker {
 
 /// Its client uses no proxy and trusts no certificate.
 pub(super) async fn route(url: &str) -> Route {
-    let access = ProviderAccess { provider: "p".into(), base_url: Some(url.into()), key: None };
+    let access = ProviderAccess { base_url: Some(url.into()), ..ProviderAccess::default() };
     let minute = Duration::from_secs(60);
     Route {
         provider: Provider::resolve("p", [].into_iter(), Some(&access)).await.unwrap(),

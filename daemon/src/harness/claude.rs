@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use cavvy_wire::Wire;
 use cavvy_wire::json::{content_text, list, string};
 use cavvy_wire::screen::URL_INPUT;
 use futures_util::future::BoxFuture;
@@ -14,7 +15,7 @@ use super::{
     DUMMY_KEY, Fault, HOST_SERVER, REPLY_TIMEOUT_MS, Report, RuntimeConfig, StartSpec, strings,
     with_owned_names, with_path,
 };
-use crate::gateway::RuntimeConventions;
+use crate::gateway::{EXTENDED_CONTEXT, RuntimeConventions};
 
 pub(super) fn descriptor() -> Harness {
     Harness {
@@ -40,7 +41,7 @@ pub(super) fn descriptor() -> Harness {
         ],
         conversation_folder: ".claude/projects".into(),
         home_folder: Some(".claude".into()),
-        foreign_providers: strings(&["openai"]),
+        wire: Some(Wire::Messages),
         conventions: Arc::new(RuntimeConventions {
             request_headers: strings(&["x-claude-code-session-id"]),
             compaction_header: Some("x-claude-code-compaction".into()),
@@ -115,8 +116,9 @@ const SWITCHES: [(&str, &str); 10] = [
 ];
 
 /// The gateway serves one model, so side requests and sub-agents must use it too.
-const MODEL_VARIABLES: [&str; 5] = [
+const MODEL_VARIABLES: [&str; 6] = [
     "ANTHROPIC_MODEL",
+    "ANTHROPIC_DEFAULT_FABLE_MODEL",
     "ANTHROPIC_DEFAULT_HAIKU_MODEL",
     "ANTHROPIC_DEFAULT_SONNET_MODEL",
     "ANTHROPIC_DEFAULT_OPUS_MODEL",
@@ -143,7 +145,9 @@ fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
         ("API_TIMEOUT_MS", REPLY_TIMEOUT_MS.to_string()),
         ("CLAUDE_STREAM_IDLE_TIMEOUT_MS", REPLY_TIMEOUT_MS.to_string()),
     ]);
-    env.extend(MODEL_VARIABLES.map(|name| (name, setup.model.clone())));
+    // It takes the suffix off again before it sends the name.
+    let suffix = if setup.extended_context { EXTENDED_CONTEXT } else { "" };
+    env.extend(MODEL_VARIABLES.map(|name| (name, format!("{}{suffix}", setup.model))));
     if let Some(limit) = setup.number("max_output_tokens") {
         env.push(("CLAUDE_CODE_MAX_OUTPUT_TOKENS", limit.to_string()));
     }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use cavvy_wire::Wire;
 use cavvy_wire::json::{content_text, list, string};
 use cavvy_wire::screen::URL_INPUT;
 use futures_util::future::BoxFuture;
@@ -61,7 +62,7 @@ pub(super) fn descriptor() -> Harness {
         ],
         conversation_folder: ".codex/sessions".into(),
         home_folder: Some(".codex".into()),
-        foreign_providers: strings(&["anthropic"]),
+        wire: Some(Wire::Responses),
         conventions: Arc::new(RuntimeConventions {
             request_headers: strings(&[
                 "originator",
@@ -147,7 +148,8 @@ fn start_spec(setup: &RuntimeConfig) -> StartSpec {
         config["mcp_servers"][HOST_SERVER] =
             eager_server(json!({"url": url, "tool_timeout_sec": REPLY_TIMEOUT_MS / 1000}));
     }
-    let generated_file = setup.direct_tools.then(|| {
+    // In code mode it offers none of the provider's tools.
+    let generated_file = (setup.direct_tools || setup.searches_the_web()).then(|| {
         let file = format!("{}/.codex/catalog.json", setup.home);
         config["model_catalog_json"] = json!(file);
         GeneratedFile { args: &["debug", "models", "--bundled"], file, convert: direct_catalog }

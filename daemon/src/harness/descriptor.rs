@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use cavvy_wire::Wire;
+
 use super::driver::HarnessDriver;
 use super::strings;
 use super::tool_mapper::NativeToolKind;
@@ -31,8 +33,8 @@ pub struct Harness {
     pub conversation_folder: String,
     /// Its folder in the user's real home, which holds logins. No toolchain mounts it whole.
     pub home_folder: Option<String>,
-    /// The usual providers whose format it cannot speak.
-    pub foreign_providers: Vec<String>,
+    /// Its format, if it speaks only one.
+    pub wire: Option<Wire>,
     /// Names in the workdir that the runtime would obey whatever it is told, each with the
     /// content to show in place of a file.
     pub masks: Vec<(String, String)>,
@@ -45,6 +47,11 @@ pub struct Harness {
 }
 
 impl Harness {
+    /// The provider of its default model.
+    pub fn default_provider(&self) -> &str {
+        self.default_model.split('/').next().unwrap_or_default()
+    }
+
     /// A harness with every other fact empty.
     pub(super) fn new(name: &str, driver: impl HarnessDriver + 'static) -> Self {
         Self {
@@ -59,7 +66,7 @@ impl Harness {
             native_options: Vec::new(),
             conversation_folder: String::new(),
             home_folder: None,
-            foreign_providers: Vec::new(),
+            wire: None,
             masks: Vec::new(),
             conventions: Arc::default(),
             flat_history: None,

@@ -119,6 +119,10 @@ pub struct RuntimeConfig {
     pub home: String,
     /// The model's name at its provider.
     pub model: String,
+    /// Whether the model was named with `[1m]`.
+    pub extended_context: bool,
+    /// The name of the service that the provider is known to be.
+    pub service: Option<&'static str>,
     /// The format that the provider prefers, for a runtime that has a choice.
     pub wire: Wire,
     pub context_window: Option<u64>,

@@ -12,6 +12,7 @@ use super::protection::ProtectionOptions;
 use super::restrictions::{self, AgentRole};
 use super::{landlock, subagents};
 use crate::config::Loaded;
+use crate::gateway::{EXTENDED_CONTEXT, Price, Provider};
 use crate::harness::COMMAND;
 use crate::harness::instructions::Instructions;
 use crate::home::expand;
@@ -113,7 +114,12 @@ fn check_model(config: &Loaded, options: &Options) -> Result<(), Refusal> {
             known.join(", ")
         )));
     }
-    let is_priced = config.price(model, name).is_some();
+    let name = name.trim_end_matches(EXTENDED_CONTEXT);
+    let shipped = match Provider::find(provider, config.providers(), None) {
+        Ok(found) => found.serving(name).price(provider),
+        Err(_) => Price::shipped(provider, name),
+    };
+    let is_priced = config.price(provider, name, shipped).is_some();
     if !is_priced && options.max_cost.or(options.max_session_cost).is_some() {
         return Err(Refusal::invalid(format!(
             "cannot keep a cost limit, because the price of {model} is unknown; add [prices.\"{name}\"]"

@@ -4,6 +4,7 @@
 //! `options` merges a request's options with its session's, and `restrictions` adds what the
 //! configuration and Claude Code's `deny_rules` impose. The other modules each check one subject.
 
+pub mod choice;
 pub mod config_check;
 mod credentials;
 mod deny_rules;
@@ -37,7 +38,7 @@ pub use self::settings::Settings;
 use crate::blocking::blocking;
 use crate::config::{CurrentConfig, Loaded};
 use crate::events::notice;
-use crate::gateway::{self, HttpClients, Provider, RetryPolicy, Route};
+use crate::gateway::{self, EXTENDED_CONTEXT, HttpClients, Provider, RetryPolicy, Route};
 use crate::harness::instructions::Instructions;
 use crate::harness::{Harness, McpServer, Program, ProgramSearch, RuntimeConfig};
 use crate::journal::{Action, Record};
@@ -234,11 +235,16 @@ impl Plan {
         self.caller.providers.retain(|access| {
             (others || access.provider == name) && seen.insert(access.provider.clone())
         });
-        let (config, brought) =
-            (&self.config, self.caller.providers.iter().find(|access| access.provider == name));
+        let (config, brought) = (&self.config, self.caller.access(&name));
         let provider = Provider::resolve(&name, config.providers(), brought).await?;
         if brought.is_some() && config.providers().all(|(configured, _)| configured != name) {
             config.host.check_brought_url(&self.caller, provider.base_url())?;
+        }
+        if provider.is_implied && self.caller.remote {
+            let message = format!(
+                "the server does not offer {name} to remote callers; give it [providers.{name}]"
+            );
+            return Err(Refusal::new(Reason::UnknownProvider, message));
         }
         Ok(provider)
     }
@@ -280,6 +286,8 @@ impl Plan {
             cwd: record.first_path.clone(),
             home: cavvy_sandbox::HOME.into(),
             model: route.model.clone(),
+            extended_context: self.settings.model.ends_with(EXTENDED_CONTEXT),
+            service: route.provider.service(),
             wire: route.provider.preferred_wire(),
             context_window: route.price.as_ref().and_then(|price| price.context_window),
             instructions: self.instructions(planner, record, &harness)?,
@@ -306,8 +314,10 @@ impl Plan {
         provider: Provider,
     ) -> Result<Route, Refusal> {
         let (model, config) = (&self.settings.model, &self.config);
-        let name = options::split_model(model)?.1;
-        let price = config.price(model, name);
+        let (provider_name, given) = options::split_model(model)?;
+        let name = given.trim_end_matches(EXTENDED_CONTEXT);
+        let provider = provider.serving(name);
+        let price = config.price(provider_name, name, provider.price(provider_name));
         let limited =
             self.options().max_cost.is_some() || self.options().max_session_cost.is_some();
         if limited && price.is_none() {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::resources;
 use crate::config::Config;
-use crate::harness::{COMMAND, Harness, ProgramSearch};
+use crate::gateway::{EXTENDED_CONTEXT, resolve_alias};
+use crate::harness::{COMMAND, Harness};
 use crate::request::{OptionChanges, Options, Reason, Refusal};
 use crate::text::sample;
 
@@ -37,25 +38,7 @@ pub enum SessionAge {
     Stored,
 }
 
-/// The options of a new session with this harness, before a request's. It may block.
-pub fn defaults(
-    config: &Config,
-    harness: Option<&str>,
-    search: &ProgramSearch<'_>,
-) -> Result<Options, Refusal> {
-    let command =
-        |harness: &Harness| config.harness(&harness.name).and_then(|own| own.command.as_deref());
-    let all = || config.harness_registry.iter();
-    let runtimes = || all().filter(|harness| !harness.is_builtin);
-    let installed = || runtimes().find(|harness| search.runtime(harness, command(harness)).is_ok());
-    // A configured command that is missing has to be reported. It must not fall back on the
-    // built-in harness.
-    let configured = || runtimes().find(|harness| command(harness).is_some());
-    let builtin = || all().find(|harness| harness.is_builtin);
-    let fallback = || installed().or_else(configured).or_else(builtin).map_or("", |it| &it.name);
-    defaults_for(config, harness.or(config.defaults.harness.as_deref()).unwrap_or_else(fallback))
-}
-
+/// The options of a new session with this harness, before a request's.
 pub fn defaults_for(config: &Config, harness: &str) -> Result<Options, Refusal> {
     let mut options = config.host.lower(Options { configured: None, ..config.defaults.clone() });
     if harness == COMMAND {
@@ -110,7 +93,14 @@ pub fn merge(
         };
     }
     let harness = config.harness_registry.get(&name)?;
-    split_model(options.model.get_or_insert_with(|| harness.default_model.clone()))?;
+    let model = options.model.get_or_insert_with(|| harness.default_model.clone());
+    // The session keeps the model that an alias stands for now.
+    if let ("anthropic", name) = split_model(model)?
+        && let alias = name.trim_end_matches(EXTENDED_CONTEXT)
+        && let Some(resolved) = resolve_alias(alias)
+    {
+        *model = format!("anthropic/{resolved}{}", &name[alias.len()..]);
+    }
     check_capabilities(&options, harness)?;
     Ok((options, Some(harness.clone())))
 }

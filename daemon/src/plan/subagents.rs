@@ -82,13 +82,15 @@ async fn check_labels(parent: &Plan, child: &Options) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// The parent's model, unless the child's harness has one of its own or cannot speak to it.
+/// The parent's model, unless the child's harness has one of its own, or the model is that of
+/// another maker's runtime: Claude Code under codex is there to bring in Claude.
 fn model_for(config: &Config, parent: &Options, harness: &str) -> Option<String> {
     let configured = config.harness(harness).and_then(|own| own.model.clone());
     let provider = parent.model.as_deref().and_then(|model| Some(model.split_once('/')?.0));
-    let foreign =
-        config.harness_registry.get(harness).map_or(&[][..], |own| &own.foreign_providers);
-    let is_foreign = provider.is_some_and(|provider| foreign.iter().any(|it| it == provider));
+    let makers = || config.harness_registry.iter().filter(|it| it.wire.is_some());
+    let is_foreign = makers().any(|own| own.name == harness)
+        && makers()
+            .any(|other| other.name != harness && provider == Some(other.default_provider()));
     if parent.harness.as_deref() == Some(harness) {
         parent.model.clone()
     } else {

@@ -26,6 +26,11 @@ impl Caller {
             .unwrap_or_default()
     }
 
+    /// What it brings for a provider.
+    pub fn access(&self, provider: &str) -> Option<&ProviderAccess> {
+        self.providers.iter().find(|access| access.provider == provider)
+    }
+
     /// Fills in what this request lacks from the same caller's earlier one.
     pub fn or(mut self, earlier: Self) -> Self {
         self.providers.extend(earlier.providers);
@@ -62,9 +67,11 @@ impl fmt::Debug for Secret {
 }
 
 /// The URL and the key that a caller brings for a model provider.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct ProviderAccess {
     pub provider: String,
     pub base_url: Option<String>,
     pub key: Option<Secret>,
+    /// The provider's further variables, such as those for headers.
+    pub variables: BTreeMap<String, Secret>,
 }

@@ -23,7 +23,7 @@ use crate::history::checkpoint;
 use crate::history::memory::{self, MAX_MEMOS, Memo};
 use crate::journal::{Acceptance, Action, Append, Finish, Page, Record, Row};
 use crate::plan::{options, workdir};
-use crate::request::{CallerId, OptionChanges, Options, Reason, Refusal, WorkdirPath};
+use crate::request::{Caller, CallerId, OptionChanges, Options, Reason, Refusal, WorkdirPath};
 use crate::text::{self, sample};
 use crate::turn::Schema;
 
@@ -84,7 +84,7 @@ impl Sessions {
             return Err(invalid("its cost is below 0"));
         }
         let harness = options.harness.clone().ok_or_else(|| invalid("it names no harness"))?;
-        let mut record = self.new_record(workdir, Some(harness), String::new()).await?;
+        let mut record = self.new_record(workdir, Some(harness), None, Caller::default()).await?;
         // A file may narrow what its session can do, but not widen it.
         let options =
             Options { staged: options.staged.filter(|staged| *staged), ..options.without_grants() };

@@ -17,7 +17,8 @@ use crate::execute::{FileRequest, Work};
 use crate::harness::{COMMAND, ProgramSearch};
 use crate::history::memory;
 use crate::journal::{Conversation, Cost, Receipt, Record};
-use crate::plan::{options, workdir};
+use crate::plan::choice::Choice;
+use crate::plan::workdir;
 use crate::request::backend::{Backend, Until};
 use crate::request::submission::{NativeHandle, Source, check_command, check_prompt};
 use crate::request::{
@@ -178,8 +179,8 @@ impl Sessions {
                     RequestKind::Work(Work::Command(..)) => Some(COMMAND.into()),
                     _ => request.changes.options.harness.clone(),
                 };
-                let record =
-                    self.new_record(workdir, harness, request.caller.search_path()).await?;
+                let model = request.changes.options.model.clone();
+                let record = self.new_record(workdir, harness, model, caller.clone()).await?;
                 let record = self.with_hub_identity(Record { creator, ..record }, identity);
                 return Ok((self.spawn_actor(record), true));
             }
@@ -204,16 +205,19 @@ impl Sessions {
         &self,
         workdir: WorkdirPath,
         harness: Option<String>,
-        path: String,
+        model: Option<String>,
+        caller: Caller,
     ) -> Result<Record, Refusal> {
         let data = self.data().clone();
         blocking(move || {
+            let config = data.config.get();
             let search = ProgramSearch {
-                path: &data.config.get().host.search_path(path),
+                path: &config.host.search_path(caller.search_path()),
                 runtimes: &data.state.runtimes(),
                 workdir: Some(workdir.as_ref()),
             };
-            let options = options::defaults(&data.config.get(), harness.as_deref(), &search)?;
+            let choice = Choice { config: &config, caller: &caller, search };
+            let options = choice.defaults(harness.as_deref(), model.as_deref())?;
             Ok(empty_record(workdir, options))
         })
         .await
@@ -248,7 +252,7 @@ impl Sessions {
         let path = workdir.map_or_else(|| native.workdir.clone(), String::from);
         let workdir = workdir::find(path, self.config()).await?;
         let mut record =
-            self.new_record(workdir, Some(native.harness.clone()), String::new()).await?;
+            self.new_record(workdir, Some(native.harness.clone()), None, Caller::default()).await?;
         record.options.model = native.model.clone().or(record.options.model);
         record.conversation =
             Some(Conversation { id: native.conversation.clone(), established: true });

@@ -8,6 +8,7 @@
 mod builder;
 mod call;
 mod chunk;
+mod dialect;
 mod event;
 mod formats;
 mod held;
@@ -27,6 +28,7 @@ pub use self::builder::ReplyBuilder;
 pub use self::call::{CallForm, NativeCall, ToolSpec};
 pub use self::chunk::Chunk;
 use self::chunk::Writer;
+pub use self::dialect::ChatDialect;
 pub use self::event::{Event, StopReason, TokenUsage, error_message, is_overflow};
 use self::held::HeldContent;
 pub use self::held::HeldReply;
@@ -34,8 +36,7 @@ pub use self::history::{History, LastStep, PartIndex};
 pub use self::progress::Progress;
 pub use self::request::{HistoryPart, Message, Reply, Request};
 
-pub const OPENAI_HOST: &str = "api.openai.com";
-pub const ANTHROPIC_HOST: &str = "api.anthropic.com";
+const ANTHROPIC_HOST: &str = "api.anthropic.com";
 
 /// The name of a wire format, as the configuration and transcripts spell it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,15 +56,6 @@ impl Wire {
             Self::Responses => &formats::responses::FORMAT,
             Self::Chat => &formats::chat::FORMAT,
             Self::Messages => &formats::messages::FORMAT,
-        }
-    }
-
-    /// The format of a provider whose configuration names none.
-    pub fn usual_for(provider: &str, host: Option<&str>) -> Self {
-        match (host, provider) {
-            (Some(OPENAI_HOST), _) => Self::Responses,
-            (Some(ANTHROPIC_HOST), _) | (_, "anthropic") => Self::Messages,
-            _ => Self::Chat,
         }
     }
 

@@ -80,7 +80,8 @@ fn without_workdirs_a_token_can_name_no_folder() {
 fn hosts_ports_and_base_urls_need_their_lists() {
     let with_own_key = |server: &Server, token: &str| {
         let (provider, base_url) = ("openai".into(), server.world.model.url());
-        let providers = vec![ProviderAccess { provider, base_url, api_key: KEY.into() }];
+        let providers =
+            vec![ProviderAccess { provider, base_url, api_key: KEY.into(), ..Default::default() }];
         let options = SessionOptions { model: "openai/gpt-5.5".into(), ..server.world.options() };
         let options = TurnOptions::new(options).caller(Caller { providers, ..Caller::default() });
         server.world.model.script([Reply::text("Done.")]);

@@ -30,6 +30,11 @@ def variable(name: str) -> str:
     return os.fsencode(os.environ.get(name, "")).decode(errors="replace")
 
 
+def _first(names: list[str]) -> str:
+    """The value of the first of these variables that is set."""
+    return next(filter(None, map(variable, names)), "")
+
+
 def for_daemon() -> dict[str, str]:
     """What a daemon starts with. It outlives this process, so it gets no keys."""
     variables = {}
@@ -58,21 +63,35 @@ class CallerBuilder:
         caller = Caller()
         _add_variables(caller, _named(self.settings))
         _add_variables(caller, _set_variables("locale"))
-        accesses = {}
+        accesses: dict[str, ProviderAccess] = {}
         if not remote:
             caller.path = variable("PATH")
             _add_variables(caller, _set_variables("toolchain"))
             # With no model the daemon may choose any provider, and a sub-agent may use another.
             only = "" if self.settings.agents else self.settings.model.partition("/")[0]
-            for name, key, url in _lines("provider"):
+            for name, keys, urls, *further in _lines("provider"):
                 if only in {"", name}:
-                    accesses[name] = variable(key), variable(url)
-        key, url = accesses.get(self.provider, ("", ""))
-        accesses[self.provider] = self.api_key or key, self.api_base or url
-        for name, (key, url) in accesses.items():
-            if key or url:
-                caller.providers.add(provider=name, api_key=key, base_url=url)
+                    accesses[name] = self._usual_access(name, keys.split(","), urls, further)
+        own = accesses.setdefault(self.provider, ProviderAccess(provider=self.provider))
+        own.api_key, own.base_url = self.api_key or own.api_key, self.api_base or own.base_url
+        caller.providers.extend(it for it in accesses.values() if it.api_key or it.base_url)
         return caller
+
+    def _usual_access(
+        self, name: str, keys: list[str], urls: str, further: list[str]
+    ) -> ProviderAccess:
+        """What this process's variables say of a provider."""
+        if name == self.provider and self.api_base:
+            # Headers and tokens are for the URL that they came with.
+            further = []
+        elif name == self.provider and self.api_key:
+            further = [it for it in further if it not in keys]
+        return ProviderAccess(
+            provider=name,
+            api_key=_first(keys),
+            base_url=_first(urls.split(",")),
+            variables={it: variable(it) for it in further if variable(it)},
+        )
 
     def after(self, error: HarnessError, sent: Caller, *, remote: bool) -> Caller | None:
         """The caller with the key or the variables that a refusal asks for, if that adds any."""

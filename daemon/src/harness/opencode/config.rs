@@ -1,5 +1,6 @@
 //! opencode's configuration.
 
+use cavvy_wire::Wire;
 use serde_json::{Value, json};
 
 use super::{PORT, VERSION};
@@ -7,7 +8,6 @@ use crate::harness::{
     DUMMY_KEY, HOST_SERVER, REPLY_TIMEOUT_MS, RuntimeConfig, StartSpec, strings, with_owned_names,
 };
 
-pub(super) const PROVIDER: &str = "cavvy";
 /// The database has a folder of its own, because the usual one also holds logins and plugins.
 pub(super) const CONVERSATION: &str = ".opencode-conversation";
 pub(super) const DATABASE: &str = "opencode.db";
@@ -58,11 +58,30 @@ pub(super) fn start_spec(setup: &RuntimeConfig) -> StartSpec {
     }
 }
 
+/// The provider's name for opencode. It files Gemini's signatures under that name, and sends back
+/// only those under `google`.
+pub(super) fn provider_name(setup: &RuntimeConfig) -> &'static str {
+    let is_gemini = setup.service == Some("gemini") || setup.model.contains("gemini");
+    let is_generic = package(setup) == Wire::Chat.format().ai_sdk_package;
+    if is_gemini && is_generic { "google" } else { "cavvy" }
+}
+
+/// The package that opencode alone would use. The generic one mishandles these providers' reasoning.
+fn package(setup: &RuntimeConfig) -> &'static str {
+    match (setup.wire, setup.service) {
+        (Wire::Chat, Some("openrouter")) => "@openrouter/ai-sdk-provider",
+        (Wire::Chat, Some("groq")) => "@ai-sdk/groq",
+        (Wire::Chat, Some("mistral")) => "@ai-sdk/mistral",
+        (wire, _) => wire.format().ai_sdk_package,
+    }
+}
+
 fn config(setup: &RuntimeConfig) -> Value {
-    let model = format!("{PROVIDER}/{}", setup.model);
+    let name = provider_name(setup);
+    let model = format!("{name}/{}", setup.model);
     let mut config = json!({
-        "provider": {PROVIDER: provider(setup)},
-        "enabled_providers": [PROVIDER],
+        "provider": {name: provider(setup)},
+        "enabled_providers": [name],
         "model": model,
         "small_model": model,
         "autoupdate": false,
@@ -107,8 +126,13 @@ fn provider(setup: &RuntimeConfig) -> Value {
             model["options"][theirs] = json!(value);
         }
     }
+    if setup.service == Some("openrouter")
+        && let Some(effort) = setup.native_options.get("reasoning_effort")
+    {
+        model["options"] = json!({"reasoning": {"effort": effort}});
+    }
     json!({
-        "npm": setup.wire.format().ai_sdk_package,
+        "npm": package(setup),
         "options": {"baseURL": format!("{}/v1", setup.gateway()), "apiKey": DUMMY_KEY, "headerTimeout": false, "chunkTimeout": false},
         "models": {&setup.model: model},
     })

@@ -172,7 +172,8 @@ async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
             prompt = io.prompts.recv() => {
                 let Some(text) = prompt else { return Ok(()) };
                 // Without a model, it would go on with the conversation's last one.
-                let model = json!({"providerID": config::PROVIDER, "modelID": io.setup.model});
+                let provider = config::provider_name(&io.setup);
+                let model = json!({"providerID": provider, "modelID": io.setup.model});
                 let body = json!({"model": model, "parts": [{"type": "text", "text": text}]});
                 events.begin_turn();
                 call(&io.sandbox, Method::POST, &prompt_path, Some(body)).await?;

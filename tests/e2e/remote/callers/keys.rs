@@ -18,7 +18,8 @@ fn a_key_is_spent_only_by_the_caller_that_brought_it() {
     let [second, admin] = ["second", "boss --admin"].map(|it| server.token(it));
     let bringing = |key: &str| {
         let (provider, base_url, api_key) = ("openai".into(), url.clone(), key.into());
-        let providers = vec![v1::ProviderAccess { provider, base_url, api_key }];
+        let providers =
+            vec![v1::ProviderAccess { provider, base_url, api_key, ..Default::default() }];
         (!key.is_empty()).then(|| v1::Caller { providers, ..Default::default() })
     };
     let agents = vec![v1::SubAgent { name: "a".into(), description: "d".into(), options: None }];
