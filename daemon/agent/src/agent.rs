@@ -55,6 +55,7 @@ impl Agent {
         self.transcript.push(Message::Prompt { text })?;
         self.tool_set.list_host_tools().await?;
         loop {
+            sink(Event::NewMessage);
             let (reply, stop) = self.ask(sink).await?;
             let calls = reply.calls();
             self.transcript.push(Message::Reply(reply))?;

@@ -15,19 +15,17 @@ pub struct Failure {
     pub message: String,
     /// A shorter conversation may cure it.
     pub overflow: bool,
-    /// The gateway dropped the stream, which is how it asks for the call to be made again.
-    dropped: bool,
 }
 
 impl From<String> for Failure {
     fn from(message: String) -> Self {
-        Self { message, overflow: false, dropped: false }
+        Self { message, overflow: false }
     }
 }
 
 impl Failure {
     fn reported(error: &str) -> Self {
-        Self { overflow: is_overflow(error), ..cut::to(&error_message(error), MAX_ERROR).into() }
+        Self { message: cut::to(&error_message(error), MAX_ERROR), overflow: is_overflow(error) }
     }
 }
 
@@ -37,18 +35,6 @@ pub async fn call(
     request: &Request<'_>,
     sink: Sink<'_>,
 ) -> Result<(Reply, StopReason), Failure> {
-    match attempt(gateway, request, sink).await {
-        Err(failure) if failure.dropped => attempt(gateway, request, sink).await,
-        outcome => outcome,
-    }
-}
-
-async fn attempt(
-    gateway: &str,
-    request: &Request<'_>,
-    sink: Sink<'_>,
-) -> Result<(Reply, StopReason), Failure> {
-    sink(Event::NewMessage);
     let format = request.wire.format();
     let mut headers = format.headers.to_vec();
     // Only a request for a summary forbids tools.
@@ -68,10 +54,9 @@ async fn attempt(
         _ => {}
     };
     let mut builder = ReplyBuilder::new(request.wire, &mut show);
-    let dropped = |error: String| Failure { dropped: true, ..error.into() };
     if response.is_stream {
         while !(builder.progress.over || builder.progress.error.is_some())
-            && let Some(data) = response.event().await.map_err(dropped)?
+            && let Some(data) = response.event().await?
         {
             builder.read(&data)?;
         }

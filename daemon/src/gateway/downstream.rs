@@ -2,7 +2,6 @@
 //! call itself.
 
 use std::convert::Infallible;
-use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -26,7 +25,7 @@ pub(super) struct Downstream {
 
 enum State {
     Waiting(oneshot::Sender<Response>),
-    Streaming(mpsc::Sender<io::Result<Bytes>>),
+    Streaming(mpsc::Sender<Bytes>),
     Closed,
 }
 
@@ -57,10 +56,14 @@ impl Downstream {
     pub(super) async fn send(&mut self, bytes: Bytes) {
         if self.is_waiting() {
             let (frames, body) = mpsc::channel(QUEUED_FRAMES);
-            self.respond(response::events(response::streamed(body)));
+            self.respond(response::as_events(Response::new(response::streamed(body))));
             self.state = State::Streaming(frames);
         }
-        self.put(Ok(bytes)).await;
+        if let State::Streaming(frames) = &self.state
+            && frames.send_timeout(bytes, self.patience).await.is_err()
+        {
+            self.close();
+        }
     }
 
     /// Ends the stream properly.
@@ -68,26 +71,13 @@ impl Downstream {
         self.state = State::Closed;
     }
 
-    /// Drops the connection in the middle of the stream. Every runtime then makes its call again.
-    pub(super) async fn abort(&mut self) {
-        self.put(Err(io::ErrorKind::ConnectionAborted.into())).await;
-    }
-
     /// Sends frames that say nothing. A runtime that has had no header yet waits without them.
     pub(super) async fn keep_alive(&self, wire: Wire) -> Infallible {
         loop {
             tokio::time::sleep(KEEP_ALIVE).await;
             if let State::Streaming(frames) = &self.state {
-                let _ = frames.try_send(Ok(wire.format().keep_alive.into()));
+                let _ = frames.try_send(wire.format().keep_alive.into());
             }
-        }
-    }
-
-    async fn put(&mut self, piece: io::Result<Bytes>) {
-        if let State::Streaming(frames) = &self.state
-            && frames.send_timeout(piece, self.patience).await.is_err()
-        {
-            self.close();
         }
     }
 }

@@ -9,7 +9,7 @@ use hyper::{Method, Request, StatusCode};
 use tokio::sync::oneshot;
 
 use super::interceptor::{Admission, CallEvent, ModelRequest};
-use super::response::{Response, at_once, ended, error, events};
+use super::response::{Response, as_events, ended, error, whole};
 use super::{TurnContext, relay, upstream};
 
 /// Anthropic's own limit on a request, which is the history with its images.
@@ -29,7 +29,7 @@ pub(super) async fn answer(turn: Option<Arc<TurnContext>>, request: Request<Inco
 }
 
 async fn admit(turn: &Arc<TurnContext>, wire: Wire, request: Request<Incoming>) -> Response {
-    let Ok(permit) = turn.calls.clone().acquire_owned().await else { return ended(wire) };
+    let Ok(permit) = turn.calls.clone().acquire_owned().await else { return ended() };
     let (head, body) = request.into_parts();
     let Ok(body) = Limited::new(body, MAX_BODY).collect().await.map(|body| body.to_bytes()) else {
         let why = format!("the request is incomplete or larger than {} MiB", MAX_BODY >> 20);
@@ -50,13 +50,14 @@ async fn admit(turn: &Arc<TurnContext>, wire: Wire, request: Request<Incoming>) 
         match turn.interceptor.admit(&mut request).await {
             Admission::Send(holds) => relay::run(&turn, &request, holds, respond).await,
             Admission::Answer(text) => {
-                let _ = respond.send(events(at_once(wire.text_reply(&turn.route.model, &text))));
+                let reply = wire.text_reply(&turn.route.model, &text);
+                let _ = respond.send(as_events(whole(StatusCode::OK, reply)));
             }
             Admission::Stop => {}
         }
         drop(permit);
     }));
-    response.await.unwrap_or_else(|_| ended(wire))
+    response.await.unwrap_or_else(|_| ended())
 }
 
 async fn refuse(turn: &TurnContext, status: StatusCode, why: String) -> Response {

@@ -96,4 +96,6 @@ pub struct CallEnd {
     /// Why the model stopped, if it completed a reply of the main conversation.
     pub stop: Option<StopReason>,
     pub failure: Option<String>,
+    /// Whether the failure may have passed, and the runtime is to make the call again.
+    pub is_due_again: bool,
 }

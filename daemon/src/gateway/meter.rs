@@ -47,8 +47,8 @@ impl<'a> Meter<'a> {
             cost: reported.or_else(|| Some(self.price?.cost(&tokens?))),
             estimate: if is_counted { 0.0 } else { self.estimate(progress, tokens) },
             tool_calls: progress.tool_calls,
-            stop: None,
             failure,
+            ..CallEnd::default()
         }
     }
 

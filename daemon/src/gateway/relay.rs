@@ -1,9 +1,9 @@
 //! Carries one call to the provider, and tries again while its failure may pass.
 //!
-//! A runtime that has seen a part of a failed reply cannot be given another in the same stream. Its
-//! connection is dropped, so that it discards that part and makes the call again. That call
-//! inherits the retries so far, and its reply is buffered until it is whole. A runtime therefore
-//! needs only one retry of its own, however often the provider fails.
+//! A runtime that has seen a part of a failed reply cannot be given another in the same stream. The
+//! stream is ended with an error, and the turn prompts the runtime to have the reply written again.
+//! That call inherits the retries so far, and its reply is buffered until it is whole. This
+//! therefore happens once for a call, however often the provider fails.
 
 use tokio::sync::oneshot;
 
@@ -44,9 +44,9 @@ pub(super) async fn run(
         tokio::time::sleep(delay).await;
         if !downstream.is_waiting() {
             *lock(&turn.inherited_retries) = Some(retries);
-            let end = CallEnd { failure: Some(cause), ..CallEnd::default() };
+            let end = CallEnd { failure: Some(cause), is_due_again: true, ..CallEnd::default() };
             turn.interceptor.report(CallEvent::Ended(end)).await;
-            return downstream.abort().await;
+            return downstream.send(call.wire.final_error(ENDED)).await;
         }
     };
     if let Some(end) = end {
@@ -55,7 +55,7 @@ pub(super) async fn run(
     }
     if downstream.is_waiting() {
         let shown = failure.shown.take().map(|(status, body)| response::whole(status, body));
-        downstream.respond(shown.unwrap_or_else(|| response::ended(call.wire)));
+        downstream.respond(shown.unwrap_or_else(response::ended));
     } else {
         downstream.send(call.wire.final_error(ENDED)).await;
     }

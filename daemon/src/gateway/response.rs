@@ -1,14 +1,12 @@
 //! The gateway's own responses to the sandbox.
 
-use std::io;
+use std::convert::Infallible;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cavvy_wire::Wire;
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::StatusCode;
-use hyper::body::Frame;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use serde_json::json;
 use tokio::sync::mpsc;
@@ -21,14 +19,12 @@ pub(super) const ENDED: &str = "cavvy ended this model call, and has told the us
 /// How often a runtime hears something while it waits for a held reply or a host tool.
 pub(super) const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
-type Body = BoxBody<Bytes, io::Error>;
-pub(super) type Response = hyper::Response<Body>;
+pub(super) type Response = hyper::Response<BoxBody<Bytes, Infallible>>;
 
-/// A failure that the runtime does not retry. Claude Code repeats a 400 twelve times, and codex
-/// retries a 402.
-pub(super) fn ended(wire: Wire) -> Response {
-    let probes = wire.format().probes_features;
-    error(if probes { StatusCode::PAYMENT_REQUIRED } else { StatusCode::BAD_REQUEST }, ENDED)
+/// A failure that no runtime retries. All three give up at once on 402, whereas Claude Code
+/// repeats a 400 twelve times.
+pub(super) fn ended() -> Response {
+    error(StatusCode::PAYMENT_REQUIRED, ENDED)
 }
 
 /// An error in a shape that OpenAI's and Anthropic's clients both read.
@@ -39,24 +35,19 @@ pub(super) fn error(status: StatusCode, message: &str) -> Response {
 }
 
 pub(super) fn whole(status: StatusCode, json: Bytes) -> Response {
-    let mut response = Response::new(at_once(json));
+    let mut response = Response::new(Full::new(json).boxed());
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
     response
 }
 
-pub(super) fn events(body: Body) -> Response {
-    let mut response = Response::new(body);
+pub(super) fn as_events(mut response: Response) -> Response {
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
     response
 }
 
-pub(super) fn at_once(bytes: Bytes) -> Body {
-    Full::new(bytes).map_err(|never| match never {}).boxed()
-}
-
-/// After a piece that is an error, the connection is dropped.
-pub(super) fn streamed(pieces: mpsc::Receiver<io::Result<Bytes>>) -> Body {
-    StreamBody::new(ReceiverStream::new(pieces).map(|piece| piece.map(Frame::data))).boxed()
+pub(super) fn streamed(pieces: mpsc::Receiver<Bytes>) -> BoxBody<Bytes, Infallible> {
+    StreamBody::new(ReceiverStream::new(pieces).map(|bytes| Ok(hyper::body::Frame::data(bytes))))
+        .boxed()
 }

@@ -64,10 +64,10 @@ fn with_keep_alive(id: Value, result: impl Future<Output = Value> + Send + 'stat
         let result = loop {
             match tokio::time::timeout(KEEP_ALIVE, &mut result).await {
                 Ok(result) => break result,
-                Err(_) => drop(pieces.try_send(Ok(" ".into()))),
+                Err(_) => drop(pieces.try_send(" ".into())),
             }
         };
-        let _ = pieces.send_timeout(Ok(encode(&id, Ok(result))), KEEP_ALIVE).await;
+        let _ = pieces.send_timeout(encode(&id, Ok(result)), KEEP_ALIVE).await;
     });
     response::whole(StatusCode::OK, Bytes::new()).map(|_| response::streamed(body))
 }

@@ -110,9 +110,9 @@ const SWITCHES: [(&str, &str); 10] = [
     ("CLAUDE_CODE_DISABLE_ATTACHMENTS", "1"),
     // Its memory is kept beside the conversation, and would carry instructions over.
     ("CLAUDE_CODE_DISABLE_AUTO_MEMORY", "1"),
-    // The gateway owns retries and timeouts. It needs one retry, for a stream that it has to drop.
+    // The gateway owns retries and timeouts.
     ("CLAUDE_CODE_DISABLE_NONSTREAMING_FALLBACK", "1"),
-    ("CLAUDE_CODE_MAX_RETRIES", "1"),
+    ("CLAUDE_CODE_MAX_RETRIES", "0"),
 ];
 
 /// The gateway serves one model, so side requests and sub-agents must use it too.

@@ -99,9 +99,8 @@ impl HarnessDriver for Codex {
     }
 }
 
-/// The gateway owns retries and timeouts. It needs one retry, for a stream that it has to drop.
-/// With approvals set to `never`, codex would refuse commands such as `rm -f`, and report nothing.
-/// It asks instead, and is told yes.
+/// The gateway owns retries and timeouts, so codex's own are off. With approvals set to `never`,
+/// it would refuse commands such as `rm -f`, and report nothing. It asks instead, and is told yes.
 const FIXED_CONFIG: &str = r#"
 model_provider = "cavvy"
 approval_policy = "on-request"
@@ -114,7 +113,7 @@ skills = { include_instructions = false, bundled.enabled = false }
 name = "cavvy"
 wire_api = "responses"
 request_max_retries = 0
-stream_max_retries = 1
+stream_max_retries = 0
 
 [features]
 plugins = false

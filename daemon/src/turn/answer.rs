@@ -1,6 +1,6 @@
 //! Decides what follows a final answer. In this order, each of these may send the agent back to
-//! work: a reply that was cut, waiting steering messages, the goal, the output schema, the `until`
-//! check and the caller.
+//! work: a reply that was lost or cut, waiting steering messages, the goal, the output schema, the
+//! `until` check and the caller.
 
 use cavvy_proto::v1::{StopReason, UserSource};
 
@@ -10,6 +10,8 @@ use crate::events::{notice, user};
 
 /// How often in a row the model is asked to go on with a reply that reached its output limit.
 const MAX_CONTINUATIONS: u32 = 3;
+const AGAIN: &str = "The connection failed, and the reply that you were writing was lost. None of \
+    its tool calls ran. Write that reply again from its beginning, and carry on.";
 const GO_ON: &str = "Your reply reached the limit on its length. Go on from exactly where it \
     stopped, and repeat nothing. If you were writing a tool call, it did not run: do it in smaller steps.";
 
@@ -17,7 +19,12 @@ impl Turn {
     pub(super) fn finish(&mut self, outcome: Result<(), String>) {
         self.is_working = false;
         let finish = self.rules.goal.as_mut().and_then(|goal| goal.finish.take());
-        match self.calls.stop.take().filter(|_| finish.is_none() && self.limit.is_none()) {
+        let goes_on = finish.is_none() && self.limit.is_none();
+        if std::mem::take(&mut self.calls.is_due_again) && goes_on {
+            self.reported.answer.begin_message();
+            return self.send_back(AGAIN.into(), UserSource::Nudge);
+        }
+        match self.calls.stop.take().filter(|_| goes_on) {
             Some(cavvy_wire::StopReason::Length) => return self.continue_reply(),
             Some(cavvy_wire::StopReason::Filtered) => {
                 return self.end(Ending::error("the provider's filter stopped the reply"));

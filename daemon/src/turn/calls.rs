@@ -34,6 +34,8 @@ pub(super) struct Calls {
     pub refusal: Option<String>,
     /// Why the model stopped in the latest call.
     pub stop: Option<cavvy_wire::StopReason>,
+    /// Whether the gateway broke off the latest call, to have it made again.
+    pub is_due_again: bool,
     /// How many replies in a row reached the output limit with no tool call.
     pub cuts: u32,
     /// Whether the latest reply called tools. It is tracked here because runtimes do not report
@@ -214,7 +216,7 @@ impl Turn {
             let is_cut = stop == cavvy_wire::StopReason::Length && !end.tool_calls;
             calls.cuts = if is_cut { calls.cuts.saturating_add(1) } else { 0 };
         }
-        (calls.stop, calls.failure) = (end.stop, end.failure);
+        (calls.stop, calls.failure, calls.is_due_again) = (end.stop, end.failure, end.is_due_again);
         if let Some(failure) = calls.failure.clone().filter(|_| calls.failed >= MAX_FAILED_CALLS) {
             self.end(Ending::error(failure));
         } else if let Some((outcome, _)) = self.clock.finishing.take_if(|_| calls.in_flight == 0) {

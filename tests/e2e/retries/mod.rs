@@ -29,6 +29,9 @@ fn a_silent_stream_is_tried_again(runtime: Runtime) {
     let turn = world.run(runtime, "Go.").turn().succeeded();
     assert_eq!(turn.done()["text"], WHOLE);
     assert!(matches!(turn.notices("retry")[..], [notice] if notice.contains("nothing for 2s")));
+    // A model that is asked for the rest would give only that.
+    let again = world.model.last_request();
+    assert!(again.mentions("again from its beginning") && !again.mentions("Resume directly"));
 }
 
 on_every_runtime!(no_call_of_a_failed_reply_runs_with_or_without_a_policy);

@@ -30,11 +30,11 @@ fn other(name: &'static str, reply: Reply) -> Fault {
 
 fn quick_faults(wire: Wire) -> Vec<Fault> {
     let (thought, half) = (|| Item::reasoning("Hm.", "sealed"), || Item::text(HALF));
-    let busy = |status| Reply::error(status, "Busy").header("retry-after-ms", "10");
+    let busy = |status| Reply::error(status, "Busy").retry_after(0);
     let wait = json!([{"error": {"code": 429, "details": [{"retryDelay": "1s"}]}}]);
     let first_frame = Item::Frame(json!({"error": {"code": 502, "message": "No route"}}));
     let mut faults = vec![
-        passing("eight statuses", [429, 500, 502, 503, 504, 529, 408, 409].map(busy)),
+        passing("five statuses", [429, 500, 503, 529, 408].map(busy)),
         passing("a wait in the body", [Reply::raw_error(429, wait)]),
         passing("a numeric code in the first frame", [Reply::of([first_frame])]),
         passing("a cut before any content", [Reply::of([Item::Cut])]),
@@ -65,9 +65,6 @@ fn arm(world: &World, fault: &Fault) {
 
 /// Whether the runtime alone gets the whole answer after each fault.
 fn alone(runtime: Runtime, faults: &[Fault]) -> Vec<bool> {
-    if runtime == Runtime::Builtin {
-        return vec![false; faults.len()];
-    }
     let world = World::new(User::current());
     let (program, home, workdir) = (&runtime.program(), &world.home(), &world.workdir());
     let mut driver =
@@ -110,7 +107,12 @@ fn compare(runtime: Runtime, faults: &[Fault]) {
     }
 }
 
-on_every_runtime!(cavvy_survives_what_the_runtime_survives);
+#[test]
+fn the_built_in_agent_survives_every_fault_that_passes() {
+    under_cavvy(Runtime::Builtin, &quick_faults(Wire::Chat));
+}
+
+on_every_installed_runtime!(cavvy_survives_what_the_runtime_survives);
 fn cavvy_survives_what_the_runtime_survives(runtime: Runtime) {
     compare(runtime, &quick_faults(runtime.wire()));
 }

@@ -81,8 +81,7 @@ impl EventTranslator {
             }
             "session.status" => {
                 self.phase = Phase::Busy;
-                // The text of a retry goes into the message that has the text of the failed try.
-                (facts["status"]["type"] == "retry").then_some(Report::NewMessage)
+                None
             }
             _ => None,
         };
