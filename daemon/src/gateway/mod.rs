@@ -50,7 +50,6 @@ use self::retry::Retries;
 pub use self::retry::RetryPolicy;
 pub use self::service::SERVICES;
 pub use self::upstream::HttpClients;
-pub use self::upstream::{HttpClients, RetryPolicy};
 
 /// The gateway's port on a sandbox's loopback. It is one that a project's own server is unlikely
 /// to want.
