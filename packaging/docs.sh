@@ -15,3 +15,8 @@ find README.md CHANGELOG.md LICENSE-APACHE LICENSE-MIT docs proto/cavvy -type f 
     done
 install -m 644 packaging/config.example.toml "$out"
 cat LICENSE-MIT LICENSE-APACHE >"$out/copyright"
+# The daemon has this table in it.
+{
+    printf '\nThe table of prices:\n'
+    sed -n '2,$s/^# \{0,1\}//p' daemon/src/gateway/prices.tsv
+} >>"$out/copyright"

@@ -35,14 +35,23 @@ fn it_tries_the_sandbox_the_runtimes_and_the_keys() {
     ));
     world.write(world.home().join("key"), KEY);
     world.start();
-    let doctor =
-        || world.cavvy(["doctor"]).env("BROUGHT_KEY", KEY).without_env("ANTHROPIC_API_KEY");
+    let doctor = || {
+        let doctor = world.cavvy(["doctor"]).env("BROUGHT_KEY", KEY).env("GOOGLE_API_KEY", KEY);
+        let unset = [
+            "ANTHROPIC_API_KEY",
+            "GEMINI_API_KEY",
+            "OLLAMA_API_KEY",
+            "XAI_API_KEY",
+            "XAI_API_BASE",
+        ];
+        unset.into_iter().fold(doctor, |doctor, name| doctor.without_env(name))
+    };
 
     let found = findings(doctor(), 0);
     for name in ["daemon", "namespaces", "root", "init", "seccomp", "overlayfs", "state"] {
         assert!(found[name].starts_with("ok: "), "{found:#?}");
     }
-    let expected: [(_, &[_]); 12] = [
+    let expected: [(_, &[_]); 14] = [
         ("landlock", &["ABI "]),
         ("inotify", &[" watches"]),
         ("cgroup.pids", &["ok: ", "RLIMIT_NPROC"]),
@@ -51,6 +60,8 @@ fn it_tries_the_sandbox_the_runtimes_and_the_keys() {
         ("runtime.opencode", &["warning: not found", "cavvy install opencode"]),
         ("provider.openai", &["ok: OPENAI_API_KEY"]),
         ("provider.anthropic", &["warning: ", "set ANTHROPIC_API_KEY"]),
+        ("provider.gemini", &["ok: GOOGLE_API_KEY"]),
+        ("provider.ollama", &["ok: no key is needed"]),
         ("provider.brought", &["ok: BROUGHT_KEY"]),
         ("provider.unset", &["warning: ", "set UNSET_KEY"]),
         ("provider.filed", &["ok: "]),
@@ -59,6 +70,7 @@ fn it_tries_the_sandbox_the_runtimes_and_the_keys() {
     for (name, parts) in expected {
         assert_mentions(&found[name], parts);
     }
+    assert!(!found.contains_key("provider.xai"));
     assert_mentions(&doctor().output().exited(0).out(), &["→ set UNSET_KEY", "Turns can run"]);
     assert_eq!(world.model.requests().len(), 0);
     assert_eq!(world.state().join("cavvy-scratch").read_dir().unwrap().count(), 0);

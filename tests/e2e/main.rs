@@ -73,6 +73,7 @@ mod limits;
 mod network;
 mod policies;
 mod probes;
+mod providers;
 mod read_only;
 mod released;
 mod remote;

@@ -268,3 +268,20 @@ def test_a_turn_under_nohup_outlives_its_terminal(world):
     process.send_signal(signal.SIGHUP)
     model.release()
     assert (process.stdout.read(), process.wait()) == ("late\n", 0)
+
+
+def test_a_providers_variables_go_only_to_the_url_that_they_came_with(world):
+    model = world.model({"items": [{"text": "Hello."}]}, repeat=True)
+    os.environ.update(GOOGLE_API_KEY="the-gemini-key", GOOGLE_GEMINI_BASE_URL=model.url)
+    world.agent(model="gemini/gemini-pro-latest")
+    assert model.requests()[-1]["headers"]["authorization"] == "Bearer the-gemini-key"
+
+    os.environ.update(ANTHROPIC_AUTH_TOKEN="the-token", ANTHROPIC_CUSTOM_HEADERS="x-team: tools")
+    for options, expected in [
+        ({}, ["Bearer the-token", "tools"]),
+        ({"api_key": "own-key"}, ["Bearer own-key", "tools"]),
+        ({"api_key": "own-key", "api_base": model.url}, ["Bearer own-key", None]),
+    ]:
+        world.agent(model="anthropic/claude-sonnet-4-5", **options)
+        headers = model.requests()[-1]["headers"]
+        assert [headers.get("authorization"), headers.get("x-team")] == expected

@@ -98,7 +98,10 @@ pub(super) async fn send(route: &Route, call: &ModelRequest) -> Result<reqwest::
     let Route { provider, client, .. } = route;
     let mut headers = call.headers.clone();
     headers.extend(provider.headers(call.wire));
-    let request = client.post(provider.url(call.wire)).headers(headers).body(call.body.clone());
+    let request = client
+        .post(provider.url(call.wire))
+        .headers(headers)
+        .body(provider.adapt(call.wire, &call.body));
     let what = format!("cannot reach {}", provider.origin());
     let response = wait_for(request.send(), route, &what).await?;
     if response.status().is_success() {

@@ -116,6 +116,15 @@ fn hosts_ports_and_base_urls_need_their_lists() {
 }
 
 #[test]
+fn a_servers_own_ollama_is_not_offered_unless_it_is_named() {
+    let server = listing("");
+    // The unknown price is checked after the provider, so no call could leave either way.
+    let run = server.cavvy(&server.token("ci"), "run --model ollama/m:cloud --max-cost 1");
+    let run = run.option("-C", server.world.workdir()).operands(["Hello."]);
+    run.refused("UNKNOWN_PROVIDER").mentions(&["[providers.ollama]"]);
+}
+
+#[test]
 fn a_runner_needs_the_lists_too_and_lets_no_one_name_its_uploads() {
     let mut fleet = Fleet::start("");
     fleet.add("a", Runtime::Builtin, "");
