@@ -76,16 +76,15 @@ fn knock(runtime: Runtime, options: &[&str], requests: &[(&str, &Value)]) -> Vec
     let mut script = String::new();
     let mut bodies = Vec::new();
     for (index, (path, fields)) in requests.iter().enumerate() {
-        let field = if runtime.wire() == Wire::Responses { "input" } else { "messages" };
-        let mut body = json!({
-            "model": runtime.model_name(), "user": format!("knock {index}"),
-            field: [{"role": "user", "content": "Hello."}],
-        });
+        let mut body = runtime.wire().request(runtime.model_name(), "Hello.");
+        // No two bodies are alike, so each can be found among those that arrived.
+        body["metadata"] = json!({"user_id": format!("knock {index}")});
         body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
         world.write(format!("{index}.request"), body.to_string());
         script += &format!(
-            "curl -sS -m 20 -H content-type:application/json -d @{index}.request \
-             -o {index}.reply -w '%{{http_code}}' {GATEWAY}{path} > {index}.status\n"
+            "curl -sS -m 20 -H content-type:application/json -H anthropic-version:2023-06-01 \
+             -d @{index}.request -o {index}.reply -w '%{{http_code}}' \
+             {GATEWAY}{path} > {index}.status\n"
         );
         bodies.push(body);
     }
@@ -100,7 +99,8 @@ fn knock(runtime: Runtime, options: &[&str], requests: &[(&str, &Value)]) -> Vec
     let outcome = |(index, body): (usize, &Value)| {
         let [status, reply] =
             ["status", "reply"].map(|kind| world.read(format!("{index}.{kind}")).unwrap());
-        let forwarded = received.iter().find(|request| request.body["user"] == body["user"]);
+        let forwarded =
+            received.iter().find(|request| request.body["metadata"] == body["metadata"]);
         if let Some(request) = forwarded {
             assert_eq!((&request.body, request.key()), (body, Some(KEY)));
             assert!(status == "200" && reply.contains("Come in."), "{body}: {status} {reply}");

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use cavvy_tests::DEADLINE;
 use cavvy_tests::fixture::{Cli, Runtime, User, World, assert_mentions};
+use cavvy_tests::model::Wire;
 use serde_json::{Value, json};
 
 fn cavvy_dev() -> Cli {
@@ -35,11 +36,12 @@ fn the_scripted_model_serves_a_file_and_records_its_calls() {
     world.write("script.json", json!([{"items": [{"text": "From the file."}]}]).to_string());
     let server = Cli::new(world.command(env!("CARGO_BIN_EXE_scripted-model")));
     let mut server = server.args(["script.json", "--record", "record.jsonl"]).spawn();
-    let call = format!("curl -sS -d '{{\"model\":\"m\"}}' {}/messages", server.line().unwrap());
+    let request = Wire::Chat.request("m", "Hello.");
+    let call = format!("curl -sS -d '{request}' {}/chat/completions", server.line().unwrap());
 
     assert_mentions(&world.shell(&call), &["From the file."]);
     let recorded: Value = serde_json::from_str(&world.read("record.jsonl").unwrap()).unwrap();
-    assert_eq!(recorded["path"], "/v1/messages");
-    assert_eq!(recorded["body"], json!({"model": "m"}));
+    assert_eq!(recorded["path"], "/v1/chat/completions");
+    assert_eq!(recorded["body"], request);
     assert_mentions(&world.shell(&call), &["no reply left"]);
 }

@@ -14,13 +14,24 @@ const MAX_RESPONSE_BYTES: usize = 16 << 20;
 
 /// Posts JSON on a new connection and reads the whole response.
 pub fn post(address: SocketAddr, path: &str, body: &Value) -> Result<Response<String>> {
+    post_with(address, path, &[], body)
+}
+
+/// As [`post`], with further headers.
+pub fn post_with(
+    address: SocketAddr,
+    path: &str,
+    headers: &[(&str, &str)],
+    body: &Value,
+) -> Result<Response<String>> {
     crate::block_on(async {
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        let request = Request::post(path)
+        let request = (headers.iter())
+            .fold(Request::post(path), |request, (name, value)| request.header(*name, *value))
             .header("host", address.to_string())
             .header("content-type", "application/json")
             .body(Full::new(Bytes::from(body.to_string())))?;

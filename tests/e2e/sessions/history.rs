@@ -98,6 +98,7 @@ fn the_history_is_whole_warm_cold_restarted_forked_and_imported(runtime: Runtime
 
     // Both copies are taken from a runtime that was paused right after its answer.
     let other = World::with(runtime, User::Unprivileged);
+    other.model.take_over(THOUGHT, SEALED);
     let imported = transfer(&world, session, &other, &other.workdir());
     let copied = journal(&other, &imported).into_iter().map(|event| (event.time, event.kind));
     assert!(copied.eq(journal(&world, session).into_iter().map(|event| (event.time, event.kind))));

@@ -86,11 +86,13 @@ pub(crate) fn quicken(command: &mut Command, config: &Path) {
 fn config(url: &str) -> Value {
     let name = Runtime::Opencode.model_name();
     let model = format!("scripted/{name}");
+    // It sends `max_tokens`, which this model takes only under the name that a router gives it.
+    let id = Runtime::Opencode.model();
     json!({
         "provider": {"scripted": {
             "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": url, "apiKey": KEY},
-            "models": {name: {"limit": {"context": 100_000, "output": 8_000}}},
+            "models": {name: {"id": id, "limit": {"context": 100_000, "output": 8_000}}},
         }},
         "enabled_providers": ["scripted"], "model": model, "small_model": model,
         "autoupdate": false, "share": "disabled", "snapshot": false, "lsp": false,

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::vendor::{Name, Vendor};
 use super::wire::{Answer, Block, Encoded, deltas, merged, unix_time};
 
 pub(super) fn encode(answer: &Answer) -> Encoded {
@@ -15,12 +16,12 @@ pub(super) fn encode(answer: &Answer) -> Encoded {
     };
 
     let mut message = json!({"role": "assistant", "content": null});
-    let mut blocks = Vec::new();
+    let (model, mut blocks) = (Name::of(answer.request), Vec::new());
     for (index, block) in answer.blocks.iter().enumerate() {
         let id = answer.id("call_", index);
-        let deltas = match block {
+        let mut deltas = match block {
             Block::Text(text) => append(&mut message, "content", text),
-            Block::Reasoning { text, .. } => append(&mut message, "reasoning_content", text),
+            Block::Reasoning { text, sealed } => reasoning(&mut message, model, text, sealed),
             Block::Call { name, input, .. } => {
                 call(&mut message, &id, name, &answer.input(index, input))
             }
@@ -32,6 +33,9 @@ pub(super) fn encode(answer: &Answer) -> Encoded {
                 vec![fields.clone()]
             }
         };
+        if matches!(block, Block::Call { .. }) && model.vendor() == Vendor::Gemini {
+            sign_first_call(&mut message, &mut deltas[0], answer);
+        }
         blocks.push(deltas.into_iter().map(|delta| chunk(delta, None)).collect());
     }
 
@@ -78,4 +82,49 @@ fn call(message: &mut Value, id: &str, name: &str, arguments: &str) -> Vec<Value
     let pieces = deltas(arguments).into_iter().map(|d| json!({"function": {"arguments": d}}));
     let all = [call("")].into_iter().chain(pieces);
     all.map(|fields| json!({"tool_calls": [merged(&place, fields)]})).collect()
+}
+
+/// Adds reasoning to the message as the model's service does, and returns the deltas.
+fn reasoning(message: &mut Value, model: Name, text: &str, sealed: &str) -> Vec<Value> {
+    match model.vendor() {
+        Vendor::OpenAi | Vendor::DeepSeek => return append(message, "reasoning_content", text),
+        // It keeps the text to itself, and puts the signature on its first call.
+        Vendor::Gemini => return Vec::new(),
+        Vendor::OpenRouter => {}
+    }
+    let mut details = message["reasoning_details"].as_array().cloned().unwrap_or_default();
+    let format = if model.claude().is_some() { "anthropic-claude-v1" } else { "unknown" };
+    let plain = json!({"type": "reasoning.text", "format": format, "index": details.len()});
+    let mut deltas = append(message, "reasoning", text);
+    for delta in &mut deltas {
+        delta["reasoning_details"] = json!([merged(&plain, json!({"text": delta["reasoning"]}))]);
+    }
+    let seal = if model.claude().is_some() {
+        details.push(merged(&plain, json!({"text": text, "signature": sealed})));
+        merged(&plain, json!({"signature": sealed}))
+    } else {
+        details.push(merged(&plain, json!({"text": text})));
+        let fields = json!({"type": "reasoning.encrypted", "data": sealed, "index": details.len()});
+        details.push(merged(&plain, fields));
+        details[details.len() - 1].clone()
+    };
+    deltas.push(json!({"reasoning_details": [seal]}));
+    message["reasoning_details"] = json!(details);
+    deltas
+}
+
+/// Gemini signs the first call of a reply, whether or not the script has it reason.
+fn sign_first_call(message: &mut Value, delta: &mut Value, answer: &Answer) {
+    if delta["tool_calls"][0]["index"] != 0 {
+        return;
+    }
+    let scripted = answer.blocks.iter().find_map(|block| match block {
+        Block::Reasoning { sealed, .. } => Some(sealed.clone()),
+        _ => None,
+    });
+    let signature = scripted.unwrap_or_else(|| answer.id("signature", 0));
+    for holder in [message, delta] {
+        holder["tool_calls"][0]["extra_content"] =
+            json!({"google": {"thought_signature": signature}});
+    }
 }

@@ -1,19 +1,22 @@
 //! A model provider that answers from a script, in the real wire formats, and records what it
-//! is asked.
+//! is asked. It refuses the requests that the real services refuse.
 
 mod chat;
 mod messages;
 mod reply;
 mod request;
 mod responses;
+mod rules;
 mod server;
 #[cfg(test)]
 mod tests;
 mod tools;
+mod vendor;
 mod wire;
 
 use std::collections::{HashSet, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tokio::net::TcpListener;
@@ -22,13 +25,15 @@ use tokio::task::JoinHandle;
 
 pub use reply::{HttpError, Item, Reply, Stop, Usage};
 pub use request::Request;
+pub use rules::Refusal;
 pub use tools::quote;
 pub use wire::Wire;
 
 /// A scripted model on a loopback port. It stops when it is dropped.
 ///
 /// A call gets the next queued reply, or else the answer of the closure given to
-/// [`Model::respond`]. With neither, it gets an HTTP 402, which no runtime retries.
+/// [`Model::respond`]. With neither, it gets an HTTP 402, which no runtime retries. A request
+/// that a real service would refuse gets that refusal, and takes no reply.
 pub struct Model {
     address: SocketAddr,
     state: Arc<State>,
@@ -40,6 +45,10 @@ type Responder = Box<dyn FnMut(&Request) -> Reply + Send>;
 #[derive(Default)]
 struct State {
     script: Mutex<Script>,
+    rules: Mutex<rules::Rules>,
+    refusals: Mutex<Vec<Refusal>>,
+    /// What is added to a request's place to give its number.
+    first_number: AtomicUsize,
     requests: watch::Sender<Vec<Request>>,
     reached: watch::Sender<HashSet<String>>,
     released: watch::Sender<HashSet<String>>,
@@ -86,7 +95,24 @@ impl Model {
         self.state.script.lock().unwrap().responder = Some(Box::new(responder));
     }
 
-    /// Every request so far, in order, including those to paths that are not served.
+    /// From now on, refuses a request whose [`Request::tokens`] and output limit exceed this.
+    pub fn context_window(&self, tokens: u64) {
+        self.state.rules.lock().unwrap().context_window = Some(tokens);
+    }
+
+    /// Prepares for a conversation that another model began with this reasoning. This one accepts
+    /// it as its own, and gives out ids that the other cannot have used.
+    pub fn take_over(&self, text: &str, sealed: &str) {
+        self.state.rules.lock().unwrap().accept_reasoning(text, sealed);
+        self.state.first_number.store(500_000, Ordering::Relaxed);
+    }
+
+    /// Why each refused request was refused, in order. Scripted errors are not among them.
+    pub fn refusals(&self) -> Vec<Refusal> {
+        self.state.refusals.lock().unwrap().clone()
+    }
+
+    /// Every request so far, in order, including the refused and those to paths that are not served.
     pub fn requests(&self) -> Vec<Request> {
         self.state.requests.borrow().clone()
     }
@@ -111,6 +137,10 @@ impl Model {
 impl Drop for Model {
     fn drop(&mut self) {
         self.server.abort();
+        // The test harness shows this if the test fails.
+        for Refusal { status, message, .. } in self.refusals() {
+            eprintln!("=== the model refused a request: {status} {message}");
+        }
     }
 }
 
@@ -122,7 +152,13 @@ impl State {
             requests.push(request.clone());
             number = requests.len();
         });
-        number
+        self.first_number.load(Ordering::Relaxed) + number
+    }
+
+    fn refusal_of(&self, wire: Wire, request: &Request) -> Option<Refusal> {
+        let refusal = self.rules.lock().unwrap().check(wire, request).err()?;
+        self.refusals.lock().unwrap().push(refusal.clone());
+        Some(refusal)
     }
 
     fn reply_to(&self, request: &Request) -> Reply {

@@ -7,6 +7,9 @@ use serde_json::Value;
 
 use super::Wire;
 
+const BYTES_PER_TOKEN: usize = 4;
+const TOKENS_PER_PICTURE: usize = 1500;
+
 /// One request to the model.
 #[derive(Debug, Clone, Serialize)]
 pub struct Request {
@@ -17,6 +20,8 @@ pub struct Request {
     pub headers: BTreeMap<String, String>,
     /// A body that is not JSON is kept as a string.
     pub body: Value,
+    /// The body's length in bytes.
+    pub size: usize,
 }
 
 impl Request {
@@ -36,6 +41,14 @@ impl Request {
     /// Whether some string in the body holds this text.
     pub fn mentions(&self, text: &str) -> bool {
         mentions(&self.body, text)
+    }
+
+    /// The size of the input as the model counts it: a token for four bytes of text, and 1,500 for
+    /// a picture.
+    pub fn tokens(&self) -> u64 {
+        let fields = ["system", "instructions", "tools", "messages", "input"];
+        let bytes: usize = fields.iter().map(|field| weight(&self.body[field])).sum();
+        bytes.div_ceil(BYTES_PER_TOKEN) as u64
     }
 
     /// The tools on offer, with those in namespaces and in codex's `additional_tools`.
@@ -76,6 +89,19 @@ fn list(value: &Value) -> impl Iterator<Item = &Value> {
 fn text_of(content: &Value) -> String {
     let parts = list(content).filter_map(|part| part["text"].as_str());
     content.as_str().into_iter().chain(parts).collect()
+}
+
+/// The bytes of text in a value.
+fn weight(value: &Value) -> usize {
+    match value {
+        _ if matches!(value["type"].as_str(), Some("image" | "image_url" | "input_image")) => {
+            TOKENS_PER_PICTURE * BYTES_PER_TOKEN
+        }
+        Value::String(string) => string.len(),
+        Value::Array(values) => values.iter().map(weight).sum(),
+        Value::Object(fields) => fields.values().map(weight).sum(),
+        Value::Null | Value::Bool(_) | Value::Number(_) => 0,
+    }
 }
 
 fn mentions(value: &Value, text: &str) -> bool {

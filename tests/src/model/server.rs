@@ -60,8 +60,13 @@ async fn handle(state: Arc<State>, request: hyper::Request<Incoming>) -> Result<
         let message = format!("{} {} is not served", request.method, request.path);
         return refusal(Wire::Chat, &HttpError { status: 404, message });
     };
+    if let Some(refusal) = state.refusal_of(wire, &request) {
+        let (status, kind, body) = refusal.response(wire, &request.body);
+        let body = Full::from(body).map_err(|never| match never {}).boxed_unsync();
+        return Ok(Response::builder().status(status).header("content-type", kind).body(body)?);
+    }
     let reply = state.reply_to(&request);
-    let mut response = match (&reply.error, steps(wire, number, &request, &reply)) {
+    let mut response = match (&reply.error, steps(&state, wire, number, &request, &reply)) {
         (Some(error), _) => match &reply.error_body {
             Some(body) => json_response(error.status, body)?,
             None => refusal(wire, error)?,
@@ -101,6 +106,7 @@ async fn read(request: hyper::Request<Incoming>) -> Result<Request> {
         path: head.uri.path().to_owned(),
         query: head.uri.query().map(str::to_owned),
         headers,
+        size: bytes.len(),
         body: serde_json::from_slice(&bytes)
             .unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into()),
     })
@@ -110,7 +116,13 @@ fn streams(request: &Request) -> bool {
     request.body["stream"] == true
 }
 
-fn steps(wire: Wire, number: usize, request: &Request, reply: &Reply) -> Result<Vec<Step>, String> {
+fn steps(
+    state: &State,
+    wire: Wire,
+    number: usize,
+    request: &Request,
+    reply: &Reply,
+) -> Result<Vec<Step>, String> {
     let mut blocks = Vec::new();
     // Each step that is not speech, with the number of blocks before it.
     let mut interruptions = Vec::new();
@@ -154,6 +166,7 @@ fn steps(wire: Wire, number: usize, request: &Request, reply: &Reply) -> Result<
         stop: reply.stop,
     };
     let mut encoded = wire.encode(&answer);
+    state.rules.lock().unwrap().note_reply(wire, request, &encoded.whole);
     if !streams(request) {
         encoded.opening.clear();
         encoded.blocks.clear();

@@ -68,6 +68,16 @@ impl Wire {
         }
     }
 
+    /// The smallest valid request. One for Messages also needs the header `anthropic-version`.
+    pub fn request(self, model: &str, prompt: &str) -> Value {
+        let messages = json!([{"role": "user", "content": prompt}]);
+        match self {
+            Self::Responses => json!({"model": model, "input": messages}),
+            Self::Chat => json!({"model": model, "messages": messages}),
+            Self::Messages => json!({"model": model, "messages": messages, "max_tokens": 4096}),
+        }
+    }
+
     pub(super) fn of_path(path: &str) -> Option<Self> {
         let all = [Self::Responses, Self::Chat, Self::Messages];
         all.into_iter().find(|wire| path.ends_with(wire.path()))

@@ -13,6 +13,10 @@ use crate::fixture::{Cli, KEY, Process, User, World, eventually};
 /// The home, as cavvy sees it.
 pub const HOME: &str = "/mnt/home";
 
+/// The reasoning in the stored conversations, and its signature.
+pub(super) const THOUGHT: &str = "I should make the changes.";
+pub(super) const SEALED: &str = "c2VhbGVk";
+
 /// Holds the namespaces until its input ends.
 const HOLDER: &str = r#"mount --bind "$1" "$0/bin"; mount --rbind "$0" /mnt
 hostname machine; echo mounted; exec cat"#;
@@ -32,6 +36,7 @@ impl Machine {
     /// `binaries` is the folder of the `cavvy` and `cavvyd` that it runs.
     pub fn new(user: User, binaries: &Path) -> Self {
         let world = World::new(user);
+        world.model.take_over(THOUGHT, SEALED);
         world.create_folder(world.root().join("bin"));
         let holder = Cli::new(world.command("unshare"))
             .args(["--map-current-user", "--keep-caps", "--mount", "--uts", "sh", "-ec", HOLDER])

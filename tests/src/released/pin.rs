@@ -5,6 +5,7 @@ use std::path::Path;
 use rustix::process::Signal;
 use serde_json::Value;
 
+use super::machine::{SEALED, THOUGHT};
 use super::{Machine, OUTPUT, Record, Release, Session, Site, folder, tour};
 use crate::fixture::{Cli, Live, Runtime, Turn, User};
 use crate::model::{Item, Model, Reply};
@@ -175,7 +176,7 @@ fn prepare(machine: &Machine, name: &str, scripts: &[&str]) -> (String, String) 
 
 /// Runs a first turn, in which the agent makes the [`CHANGES`].
 fn converse(model: &Model, run: Cli) -> Turn {
-    let work = [Item::reasoning("I should make the changes.", "c2VhbGVk"), Item::shell(CHANGES)];
+    let work = [Item::reasoning(THOUGHT, SEALED), Item::shell(CHANGES)];
     model.script([Reply::of(work), Reply::text("I have noted it.")]);
     run.operands([prompt()]).turn().succeeded()
 }
