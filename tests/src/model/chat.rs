@@ -18,7 +18,12 @@ pub(super) fn encode(answer: &Answer) -> Encoded {
     let mut message = json!({"role": "assistant", "content": null});
     let (model, mut blocks) = (Name::of(answer.request), Vec::new());
     for (index, block) in answer.blocks.iter().enumerate() {
-        let id = answer.id("call_", index);
+        // opencode cuts an id for Mistral to its first nine characters, which have to tell it apart.
+        let id = if model.is_mistral() {
+            answer.id("", index) + "_call"
+        } else {
+            answer.id("call_", index)
+        };
         let mut deltas = match block {
             Block::Text(text) => append(&mut message, "content", text),
             Block::Reasoning { text, sealed } => reasoning(&mut message, model, text, sealed),

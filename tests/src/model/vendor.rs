@@ -37,6 +37,10 @@ impl<'a> Name<'a> {
         version("o").is_some() || version("gpt-").is_some_and(|major| (5..35).contains(&major))
     }
 
+    pub fn is_mistral(self) -> bool {
+        self.0.contains("mistral")
+    }
+
     /// Whether it is Gemini 3 or later, which signs its calls.
     pub fn signs_calls(self) -> bool {
         let version = self.0.split_once("gemini-").map(|(_, version)| version);
