@@ -91,6 +91,7 @@ mod spare;
 mod terminal;
 mod toolchains;
 mod tools;
+mod translation;
 mod turns;
 mod unattended;
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use cavvy_wire::sse::{self, MAX_FRAME, Splitter};
+use cavvy_wire::translate::{ReplyTranslator, Translation};
 use cavvy_wire::{Chunk, HeldReply, Progress, StopReason, error_message, is_overflow};
 use hyper::StatusCode;
 use hyper::header::CONTENT_TYPE;
@@ -22,7 +23,8 @@ use crate::text;
 
 /// The limit on one streamed reply, far above any model's longest.
 const MAX_STREAM: usize = 256 << 20;
-/// The limit on a streamed reply that policies may judge, and on the part of any other that waits.
+/// The limit on a streamed reply that is translated or that policies may judge, and on the part of
+/// any other that waits.
 const MAX_HELD: usize = 64 << 20;
 /// How long to wait for the end of a finished reply's body, so that its connection can be reused.
 const LINGER: Duration = Duration::from_millis(250);
@@ -38,7 +40,9 @@ pub(super) struct Attempt<'a> {
     holds: Holds,
     /// Whether all of the reply waits until it is complete.
     buffers: bool,
+    /// It reads the provider's own frames.
     progress: Progress,
+    translator: Option<ReplyTranslator>,
     /// Taken when the end is reported.
     meter: Option<Meter<'a>>,
     /// Frames that will be passed on as they are.
@@ -62,6 +66,7 @@ impl<'a> Attempt<'a> {
             holds,
             buffers,
             progress: Progress::new(call.wire),
+            translator: call.translation.as_ref().map(Translation::reply),
             meter: Some(Meter::new(turn.route.price.as_ref(), &call.body)),
             pending: BytesMut::new(),
             held: Vec::new(),
@@ -105,7 +110,7 @@ impl<'a> Attempt<'a> {
         self.stream(body.freeze(), response).await
     }
 
-    async fn whole(&mut self, body: Bytes) -> Result<(), Failure> {
+    async fn whole(&mut self, mut body: Bytes) -> Result<(), Failure> {
         let json = match serde_json::from_slice(&body) {
             Ok(json @ Value::Object(_)) => json,
             Err(error) if error.is_eof() => return Err(Failure::transient(CUT.into())),
@@ -122,6 +127,11 @@ impl<'a> Attempt<'a> {
         if let Some(failure) = self.reported_failure() {
             return Err(failure);
         }
+        if let Some(translator) = &mut self.translator {
+            body =
+                translator.whole(&json, &self.progress).map_err(untranslated)?.to_string().into();
+            self.progress.tool_calls |= translator.has_calls();
+        }
         if self.is_judged() {
             return Err(unjudged("it is not a stream"));
         }
@@ -136,7 +146,8 @@ impl<'a> Attempt<'a> {
         first: Bytes,
         mut response: reqwest::Response,
     ) -> Result<(), Failure> {
-        let limit = if self.holds == Holds::default() { MAX_STREAM } else { MAX_HELD };
+        let is_kept = self.holds != Holds::default() || self.translator.is_some();
+        let limit = if is_kept { MAX_HELD } else { MAX_STREAM };
         let (mut splitter, mut length, mut next) = (Splitter::default(), 0, Ok(Some(first)));
         while let Ok(Some(bytes)) = &next {
             length += bytes.len();
@@ -174,12 +185,17 @@ impl<'a> Attempt<'a> {
                 if self.progress.tool_calls {
                     self.pending.clear();
                 }
-                self.deliver_last(error.as_bytes()).await;
+                let translated =
+                    self.translator.as_ref().map(|_| self.call.runtime_wire().overflow_frame());
+                self.deliver_last(translated.as_deref().unwrap_or(error.as_bytes())).await;
                 return Ok(());
             }
             Some(failure) => return Err(failure),
             None if self.progress.over && !self.progress.complete => {
                 return Err(Failure::transient(CUT.into()));
+            }
+            None if self.translator.is_some() => {
+                self.queue_translated(|translator, progress| translator.frame(&chunk, progress))?;
             }
             None => self.queue(chunk)?,
         }
@@ -204,13 +220,25 @@ impl<'a> Attempt<'a> {
         if self.pending.len() > MAX_HELD { Err(too_large(MAX_HELD)) } else { Ok(()) }
     }
 
+    /// Puts the frames that the translator gives in line, if there is one.
+    fn queue_translated(
+        &mut self,
+        step: impl FnOnce(&mut ReplyTranslator, &Progress) -> Result<Vec<Chunk>, &'static str>,
+    ) -> Result<(), Failure> {
+        let Some(translator) = &mut self.translator else { return Ok(()) };
+        let chunks = step(translator, &self.progress).map_err(untranslated)?;
+        self.progress.tool_calls |= translator.has_calls();
+        chunks.into_iter().try_for_each(|chunk| self.queue(chunk))
+    }
+
     fn is_judged(&self) -> bool {
         self.holds.text || (self.holds.calls && self.progress.tool_calls)
     }
 
     /// Passes on all that has waited of a complete reply.
     async fn finish(&mut self) -> Result<(), Failure> {
-        let is_judged = self.is_judged();
+        self.queue_translated(ReplyTranslator::finish)?;
+        let (wire, is_judged) = (self.call.runtime_wire(), self.is_judged());
         let is_cut = self.progress.tool_calls && self.progress.stop != Some(StopReason::Complete);
         if is_cut && !is_judged {
             let mut splitter = Splitter::default();
@@ -218,8 +246,7 @@ impl<'a> Attempt<'a> {
             self.held = std::iter::from_fn(|| splitter.frame().ok()?).map(Chunk::parse).collect();
         }
         let held = std::mem::take(&mut self.held);
-        let reply =
-            (!held.is_empty()).then(|| HeldReply::read(self.call.wire, held, self.holds.text));
+        let reply = (!held.is_empty()).then(|| HeldReply::read(wire, held, self.holds.text));
         let mut reply = reply.transpose().map_err(unjudged)?;
         if let Some(reply) = reply.as_mut().filter(|_| is_cut) {
             reply.drop_cut_call();
@@ -231,7 +258,7 @@ impl<'a> Attempt<'a> {
         if let Some(reply) = reply.as_mut().filter(|_| is_judged) {
             tokio::select! {
                 reviewed = self.turn.interceptor.review(self.call.purpose, reply) => reviewed.map_err(Failure::permanent)?,
-                never = self.downstream.keep_alive(self.call.wire) => match never {},
+                never = self.downstream.keep_alive(wire) => match never {},
             }
         }
         self.deliver_last(&reply.map(HeldReply::write).unwrap_or_default()).await;
@@ -271,6 +298,12 @@ impl<'a> Attempt<'a> {
 
 fn too_large(limit: usize) -> Failure {
     Failure::permanent(format!("the provider's reply passed the limit of {} MiB", limit >> 20))
+}
+
+fn untranslated(why: &str) -> Failure {
+    Failure::permanent(format!(
+        "the provider's reply cannot be translated, so it was dropped: {why}"
+    ))
 }
 
 fn unjudged(why: &str) -> Failure {

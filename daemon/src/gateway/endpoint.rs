@@ -8,9 +8,9 @@ use hyper::body::Incoming;
 use hyper::{Method, Request, StatusCode};
 use tokio::sync::oneshot;
 
-use super::interceptor::{Admission, CallEvent, ModelRequest};
+use super::interceptor::{Admission, CallEnd, CallEvent, ModelRequest};
 use super::response::{Response, as_events, ended, error, whole};
-use super::{TurnContext, relay, upstream};
+use super::{TurnContext, relay, translation, upstream};
 
 /// Anthropic's own limit on a request, which is the history with its images.
 const MAX_BODY: usize = 32 << 20;
@@ -41,14 +41,23 @@ async fn admit(turn: &Arc<TurnContext>, wire: Wire, request: Request<Incoming>) 
     let conventions = &turn.route.conventions;
     let purpose = conventions.purpose(&head.headers);
     let headers = upstream::passed_headers(&head.headers, conventions);
-    let mut request = ModelRequest { wire, purpose, headers, body };
+    let mut request = ModelRequest { wire, purpose, headers, body, translation: None };
 
     // From here on the call outlives its client, so that hanging up early cannot avoid the count.
     let (respond, response) = oneshot::channel();
     let turn = turn.clone();
     tokio::spawn(turn.over.clone().run_until_cancelled_owned(async move {
         match turn.interceptor.admit(&mut request).await {
-            Admission::Send(holds) => relay::run(&turn, &request, holds, respond).await,
+            Admission::Send(holds) => match translation::prepare(&turn, &mut request).await {
+                Ok(()) => relay::run(&turn, &request, holds, respond).await,
+                Err(why) => {
+                    let response = refuse(&turn, StatusCode::FORBIDDEN, why.clone()).await;
+                    let failure = Some(format!("cavvy refused a model request: {why}"));
+                    let end = CallEnd { failure, ..CallEnd::default() };
+                    turn.interceptor.report(CallEvent::Ended(end)).await;
+                    let _ = respond.send(response);
+                }
+            },
             Admission::Answer(text) => {
                 let reply = wire.text_reply(&turn.route.model, &text);
                 let _ = respond.send(as_events(whole(StatusCode::OK, reply)));

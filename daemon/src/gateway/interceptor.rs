@@ -1,6 +1,7 @@
 //! The hooks through which a turn sees, changes or stops its model calls.
 
 use bytes::Bytes;
+use cavvy_wire::translate::Translation;
 use cavvy_wire::{HeldReply, StopReason, TokenUsage, Wire};
 use futures_util::future::BoxFuture;
 use hyper::HeaderMap;
@@ -30,6 +31,15 @@ pub struct ModelRequest {
     pub purpose: Purpose,
     pub headers: HeaderMap,
     pub body: Bytes,
+    /// Set once an admitted request has been translated. The other fields are then the provider's.
+    pub translation: Option<Translation>,
+}
+
+impl ModelRequest {
+    /// The format in which the runtime made the request, and reads the reply.
+    pub(super) fn runtime_wire(&self) -> Wire {
+        self.translation.as_ref().map_or(self.wire, |translation| translation.runtime)
+    }
 }
 
 /// What a runtime says that a request is for.
@@ -77,6 +87,8 @@ pub enum CallEvent {
     Ended(CallEnd),
     /// A request was turned down without reaching the provider.
     Refused(String),
+    /// A part of a request could not be put into the provider's format.
+    Untranslated(String),
 }
 
 /// How a model call ended, and what it used.

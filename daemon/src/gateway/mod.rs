@@ -22,6 +22,7 @@ mod service;
 #[cfg(test)]
 mod tests;
 mod tools;
+mod translation;
 mod upstream;
 
 use std::convert::Infallible;

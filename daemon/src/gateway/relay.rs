@@ -46,7 +46,7 @@ pub(super) async fn run(
             *lock(&turn.inherited_retries) = Some(retries);
             let end = CallEnd { failure: Some(cause), is_due_again: true, ..CallEnd::default() };
             turn.interceptor.report(CallEvent::Ended(end)).await;
-            return downstream.send(call.wire.final_error(ENDED)).await;
+            return downstream.send(call.runtime_wire().final_error(ENDED)).await;
         }
     };
     if let Some(end) = end {
@@ -57,7 +57,7 @@ pub(super) async fn run(
         let shown = failure.shown.take().map(|(status, body)| response::whole(status, body));
         downstream.respond(shown.unwrap_or_else(response::ended));
     } else {
-        downstream.send(call.wire.final_error(ENDED)).await;
+        downstream.send(call.runtime_wire().final_error(ENDED)).await;
     }
 }
 

@@ -68,7 +68,13 @@ pub(super) async fn turn(url: &str) -> TurnContext {
 
 pub(super) fn call() -> ModelRequest {
     let (wire, purpose) = (Wire::Chat, Purpose::Conversation);
-    ModelRequest { wire, purpose, headers: Default::default(), body: "{}".into() }
+    ModelRequest {
+        wire,
+        purpose,
+        headers: Default::default(),
+        body: "{}".into(),
+        translation: None,
+    }
 }
 
 /// A provider's response in memory. Each piece comes after its pause.

@@ -107,7 +107,17 @@ pub(super) async fn send(route: &Route, call: &ModelRequest) -> Result<reqwest::
     if response.status().is_success() {
         Ok(response)
     } else {
-        Err(rejection(route, call.wire, response).await)
+        let mut failure = rejection(route, call.wire, response).await;
+        // The runtime can act on no other error of another format.
+        if call.translation.is_some() {
+            let overflow = failure
+                .shown
+                .take()
+                .filter(|(_, body)| is_overflow(&String::from_utf8_lossy(body)));
+            let body = serde_json::json!({"type": "error", "error": cavvy_wire::overflow_error()});
+            failure.shown = overflow.map(|_| (StatusCode::BAD_REQUEST, body.to_string().into()));
+        }
+        Err(failure)
     }
 }
 

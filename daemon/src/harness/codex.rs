@@ -148,7 +148,8 @@ fn start_spec(setup: &RuntimeConfig) -> StartSpec {
             eager_server(json!({"url": url, "tool_timeout_sec": REPLY_TIMEOUT_MS / 1000}));
     }
     // In code mode it offers none of the provider's tools.
-    let generated_file = (setup.direct_tools || setup.searches_the_web()).then(|| {
+    let is_direct = setup.direct_tools || setup.searches_the_web() || !is_openais(&setup.model);
+    let generated_file = is_direct.then(|| {
         let file = format!("{}/.codex/catalog.json", setup.home);
         config["model_catalog_json"] = json!(file);
         GeneratedFile { args: &["debug", "models", "--bundled"], file, convert: direct_catalog }
@@ -174,12 +175,56 @@ fn eager_server(mut server: Value) -> Value {
     server
 }
 
+/// Whether a name is of the kind that codex has entries for.
+fn is_openais(model: &str) -> bool {
+    let name = model.rsplit('/').next().unwrap_or(model);
+    ["gpt-", "codex-"].iter().any(|start| name.starts_with(start)) && !name.starts_with("gpt-oss")
+}
+
+/// What codex's instructions say that holds only for OpenAI's models, and what replaces it.
+const OPENAI_ONLY: [(&str, &str); 3] = [
+    (" based on GPT-5", ""),
+    (" You use `multi_tool_use.parallel` for that parallelism, and only that.", ""),
+    (
+        "You have two channels",
+        "Text beside a tool call is `commentary`, and text without one is `final`. These are your two channels",
+    ),
+];
+
+/// An entry for another maker's model, to which codex would offer no `apply_patch`. It is made from
+/// that of one of its own that has no code mode.
+fn foreign_entry(models: &[Value], setup: &RuntimeConfig) -> Option<Value> {
+    let mut entry = models.iter().find(|model| model["tool_mode"].is_null())?.as_object()?.clone();
+    let instructions = string(entry.get("base_instructions")?);
+    let instructions =
+        OPENAI_ONLY.iter().fold(instructions, |text, (old, new)| text.replace(old, new));
+    let own = json!({
+        "slug": setup.model,
+        "display_name": setup.model,
+        "base_instructions": instructions,
+        "model_messages": null,
+        "upgrade": null,
+        "default_reasoning_level": null,
+        "default_reasoning_summary": "auto",
+        "support_verbosity": false,
+        "supports_image_detail_original": false,
+        "web_search_tool_type": "text",
+        "context_window": setup.context_window.or(entry.get("context_window")?.as_u64()),
+        "max_context_window": null,
+    });
+    entry.extend(own.as_object()?.clone());
+    Some(entry.into())
+}
+
 /// codex's own entries for the model, changed so that it calls each tool by itself. In code mode
 /// the gateway would see only a script.
 fn direct_catalog(bundled: &str, setup: &RuntimeConfig) -> Option<String> {
     let mut models = std::mem::take(
         serde_json::from_str::<Value>(bundled).ok()?.get_mut("models")?.as_array_mut()?,
     );
+    if !is_openais(&setup.model) {
+        models.extend(foreign_entry(&models, setup));
+    }
     // codex matches names loosely, and wants at least one entry.
     let mut is_first = true;
     models.retain(|model| {

@@ -13,6 +13,7 @@ use crate::journal::Cost;
 /// Claude Code answers a 400 with twelve requests, each with fewer optional features.
 pub(super) const MAX_FAILED_CALLS: u32 = 16;
 const MAX_REFUSAL_NOTICES: u32 = 10;
+const MAX_TRANSLATION_NOTICES: usize = 16;
 
 /// The counters of one turn's model calls.
 #[derive(Default)]
@@ -29,6 +30,8 @@ pub(super) struct Calls {
     unmetered: bool,
     failed: u32,
     refusals: u32,
+    /// The notices so far of what translation left out.
+    untranslated: Vec<String>,
     /// Why the latest call failed, and why the latest request was refused.
     pub failure: Option<String>,
     pub refusal: Option<String>,
@@ -170,7 +173,7 @@ impl Turn {
                     self.calls.uncosted = self.calls.uncosted.saturating_sub(1);
                 }
             }
-            CallEvent::Refused(_) => return,
+            CallEvent::Refused(_) | CallEvent::Untranslated(_) => return,
         }
         self.effects.push(Effect::SaveProgress);
         // A retry does not ask to be admitted, and each may cost as much as a call.
@@ -194,6 +197,13 @@ impl Turn {
             }
             CallEvent::Retrying { .. } => {}
             CallEvent::Ended(end) => self.call_ended(end),
+            CallEvent::Untranslated(message) => {
+                let told = &mut self.calls.untranslated;
+                if told.len() < MAX_TRANSLATION_NOTICES && !told.contains(&message) {
+                    told.push(message.clone());
+                    self.emit(notice("translation", message));
+                }
+            }
             CallEvent::Refused(message) => {
                 self.calls.refusals = self.calls.refusals.saturating_add(1);
                 if self.calls.refusals <= MAX_REFUSAL_NOTICES {

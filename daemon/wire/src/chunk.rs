@@ -40,6 +40,16 @@ impl Chunk {
         Self { raw: frame.0, kind, json }
     }
 
+    /// A frame of this format with this data.
+    pub(crate) fn of(wire: Wire, json: Value) -> Self {
+        Self { raw: Writer::collect(wire, |out| out.put(&json)), kind: DataKind::Json, json }
+    }
+
+    /// The last frame of a Chat Completions stream.
+    pub(crate) fn done() -> Self {
+        Self::parse(Frame(format!("data: {DONE}\n\n").into()))
+    }
+
     /// Whether it has data that was not cut short.
     pub fn is_whole(&self) -> bool {
         let is_json = |data: Vec<u8>| serde_json::from_slice::<IgnoredAny>(&data).is_ok();

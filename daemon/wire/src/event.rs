@@ -101,6 +101,15 @@ pub fn is_overflow(error: &str) -> bool {
     OVERFLOW.iter().any(|phrase| error.contains(phrase))
 }
 
+/// The error object at which runtimes compact.
+pub fn overflow_error() -> Value {
+    serde_json::json!({
+        "type": "invalid_request_error",
+        "code": "context_length_exceeded",
+        "message": "prompt is too long: it exceeds the context window",
+    })
+}
+
 /// The message of an error in any of the shapes that providers use, or else all of its text.
 pub fn error_message(error: &str) -> String {
     let json: Value = serde_json::from_str(error).unwrap_or_default();

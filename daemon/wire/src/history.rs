@@ -118,14 +118,25 @@ impl History {
         text.starts_with(prefix).then_some(text)
     }
 
+    /// Replaces each item for which `revised` gives another, and leaves it out if that is null.
+    pub(crate) fn revise(&mut self, revised: impl Fn(&Value) -> Option<Value>) {
+        for item in &mut self.items {
+            if let Some(json) = revised(&item.json) {
+                (item.json, item.changed) = (json, true);
+            }
+        }
+    }
+
     pub fn into_body(self) -> Bytes {
         if self.items.iter().all(|item| !item.changed && item.added.is_empty()) {
             return self.body;
         }
         let mut body = Vec::with_capacity(self.body.len());
         body.extend_from_slice(&self.body[..self.span.start]);
-        for (index, item) in self.items.iter().enumerate() {
-            body.push(if index == 0 { b'[' } else { b',' });
+        body.push(b'[');
+        let kept = self.items.iter().filter(|item| !(item.changed && item.json.is_null()));
+        for (index, item) in kept.enumerate() {
+            body.extend((index > 0).then_some(b','));
             if item.changed {
                 body.extend(item.json.to_string().bytes());
             } else {

@@ -3,13 +3,15 @@
 //!
 //! The gateway reads strictly, because policies judge what it reads: [`screen`] and [`History`]
 //! for requests, [`Progress`] and [`HeldReply`] for replies. The built-in agent writes a
-//! [`Request`], and reads the same [`Event`]s leniently with a [`ReplyBuilder`].
+//! [`Request`], and reads the same [`Event`]s leniently with a [`ReplyBuilder`]. Where a runtime
+//! and a provider have different formats, [`translate`] stands between them.
 
 mod builder;
 mod call;
 mod chunk;
 mod dialect;
 mod event;
+mod family;
 mod formats;
 mod held;
 mod history;
@@ -19,6 +21,7 @@ mod request;
 pub mod screen;
 pub mod sse;
 pub mod strict_json;
+pub mod translate;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -29,7 +32,7 @@ pub use self::call::{CallForm, NativeCall, ToolSpec};
 pub use self::chunk::Chunk;
 use self::chunk::Writer;
 pub use self::dialect::ChatDialect;
-pub use self::event::{Event, StopReason, TokenUsage, error_message, is_overflow};
+pub use self::event::{Event, StopReason, TokenUsage, error_message, is_overflow, overflow_error};
 use self::held::HeldContent;
 pub use self::held::HeldReply;
 pub use self::history::{History, LastStep, PartIndex};
@@ -63,6 +66,11 @@ impl Wire {
     pub fn text_reply(self, model: &str, text: &str) -> Bytes {
         let id = format!("{:032x}", fastrand::u128(..));
         Writer::collect(self, |out| (self.format().write_text_reply)(&id, model, text, out))
+    }
+
+    /// A frame that makes a runtime compact.
+    pub fn overflow_frame(self) -> Bytes {
+        Writer::collect(self, |out| out.put(&(self.format().error_frame)(overflow_error())))
     }
 
     /// A frame that makes a runtime give up a stream without retrying.

@@ -14,7 +14,7 @@ pub(super) fn shell(request: &Request, command: &str) -> Result<Block, String> {
     if offered.contains(&"exec_command") {
         Ok(function("exec_command", codex))
     } else if offered.contains(&"exec") {
-        Ok(custom("exec", format!("text(await tools.exec_command({codex}))")))
+        Ok(freeform(request, "exec", format!("text(await tools.exec_command({codex}))")))
     } else if let Some(name) = ["bash", "Bash"].into_iter().find(|name| offered.contains(name)) {
         Ok(function(name, json!({"command": command})))
     } else {
@@ -26,8 +26,7 @@ pub(super) fn write(request: &Request, path: &str, content: &str) -> Result<Bloc
     let tools = request.tools();
     let offered = |name: &str| tools.iter().find(|tool| tool["name"] == name);
     if let Some(tool) = offered("write") {
-        let schema = tool.get("parameters").unwrap_or(&tool["input_schema"]);
-        let key = if schema["properties"]["path"].is_null() { "filePath" } else { "path" };
+        let key = if schema(tool)["properties"]["path"].is_null() { "filePath" } else { "path" };
         return Ok(function("write", json!({key: path, "content": content})));
     }
     if offered("Write").is_some() {
@@ -37,8 +36,8 @@ pub(super) fn write(request: &Request, path: &str, content: &str) -> Result<Bloc
     if let Some(tool) = offered("apply_patch").filter(|_| content.ends_with('\n')) {
         let lines: String = content.split_inclusive('\n').flat_map(|line| ["+", line]).collect();
         let patch = format!("*** Begin Patch\n*** Add File: {path}\n{lines}*** End Patch\n");
-        return Ok(if tool["type"] == "custom" {
-            custom("apply_patch", patch)
+        return Ok(if schema(tool)["properties"]["patchText"].is_null() {
+            freeform(request, "apply_patch", patch)
         } else {
             function("apply_patch", json!({"patchText": patch}))
         });
@@ -55,6 +54,15 @@ fn function(name: &str, input: Value) -> Block {
     Block::Call { name: name.to_owned(), namespace: None, input }
 }
 
-fn custom(name: &'static str, input: String) -> Block {
+fn schema(tool: &Value) -> &Value {
+    tool.get("parameters").unwrap_or(&tool["input_schema"])
+}
+
+/// A call to a tool that takes text, or to a function that stands for one by its only argument.
+fn freeform(request: &Request, name: &'static str, input: String) -> Block {
+    let tool = request.tools().into_iter().find(|tool| tool["name"] == name);
+    if let Some(argument) = tool.and_then(|tool| schema(tool)["required"][0].as_str()) {
+        return function(name, json!({argument: input}));
+    }
     Block::CustomCall { name, input }
 }

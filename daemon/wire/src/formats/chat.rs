@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::{bearer, ensure_id, ensure_text, usage};
 use crate::call::{NativeCall, ToolSpec};
-use crate::chunk::{Chunk, DONE, Writer};
+use crate::chunk::{Chunk, Writer};
 use crate::event::{Event, StopReason};
 use crate::held::{HeldContent, HeldReply};
 use crate::json::{arguments, as_str, content_text, list, sample, string};
@@ -41,6 +41,10 @@ pub static FORMAT: Format = Format {
 const TEXT_KEYS: [&str; 2] = ["content", "refusal"];
 /// Parts of the reasons with which servers end a reply that they failed to finish.
 const FAILED: [&str; 4] = ["error", "abort", "insufficient_system_resource", "malformed"];
+/// The fields of a message, and those of a call, in which servers give reasoning that they want back.
+pub(crate) const REASONING_KEYS: [&str; 5] =
+    ["reasoning_content", "reasoning", "reasoning_details", "thinking_blocks", "extra_content"];
+pub(crate) const CALL_EXTRAS: [&str; 2] = ["extra_content", "provider_specific_fields"];
 /// The fields that come in pieces. Servers repeat others, such as `role`, in every chunk.
 const STREAMED: [&str; 8] = [
     "content",
@@ -73,6 +77,24 @@ fn write_request(request: &Request<'_>) -> Value {
     })
 }
 
+/// Claude caches only up to a mark, which OpenRouter and LiteLLM pass on. These are on the system
+/// text, where the last request ended, and where this one ends.
+pub(crate) fn mark_for_cache(messages: &mut [Value]) {
+    let reply = messages.iter().rposition(|message| message["role"] == "assistant");
+    for end in [1, reply.unwrap_or(0), messages.len()] {
+        let Some(message) = end.checked_sub(1).and_then(|at| messages.get_mut(at)) else {
+            continue;
+        };
+        let content = &mut message["content"];
+        if !as_str(content).is_empty() {
+            *content = json!([{"type": "text", "text": content.take()}]);
+        }
+        if let Some(part) = content.as_array_mut().and_then(|parts| parts.last_mut()) {
+            part["cache_control"] = json!({"type": "ephemeral"});
+        }
+    }
+}
+
 fn assistant(reply: &Reply) -> Value {
     let own = reply.items.first().filter(|item| reply.wire == Wire::Chat && item.is_object());
     let text = || Some(reply.text()).filter(|text| !text.is_empty());
@@ -90,7 +112,7 @@ fn assistant(reply: &Reply) -> Value {
 }
 
 /// An element of `tool_calls`, with the other fields that the provider gave it.
-fn with_call(fields: Map<String, Value>, call: &NativeCall, arguments: &str) -> Value {
+pub(crate) fn with_call(fields: Map<String, Value>, call: &NativeCall, arguments: &str) -> Value {
     let mut json = Value::from(fields);
     (json["id"], json["type"]) = (json!(call.id), json!("function"));
     json["function"] = json!({"name": call.name, "arguments": arguments});
@@ -125,13 +147,13 @@ fn item_calls(message: &Value) -> Vec<NativeCall> {
 }
 
 /// A chunk has a `delta` where a whole reply has a `message`.
-fn first_delta(chunk: &Value) -> &Value {
+pub(crate) fn first_delta(chunk: &Value) -> &Value {
     let choice = &chunk["choices"][0];
     &choice[if choice["delta"].is_object() { "delta" } else { "message" }]
 }
 
 /// Some servers send a list of parts in place of text.
-fn joined(content: &Value) -> String {
+pub(crate) fn joined(content: &Value) -> String {
     list(content).map(|part| &part["text"]).chain([content]).map(as_str).collect()
 }
 
@@ -219,7 +241,7 @@ fn add_to_call(message: &mut Value, fragment: &Value) {
 }
 
 /// Adds a delta to an object, whether or not its fields are known.
-fn merge(object: &mut Value, delta: Map<String, Value>) {
+pub(crate) fn merge(object: &mut Value, delta: Map<String, Value>) {
     for (field, more) in delta.into_iter().filter(|(_, more)| !more.is_null()) {
         let streamed = STREAMED.contains(&field.as_str());
         match (&mut object[field], more) {
@@ -263,10 +285,10 @@ fn finish_item(message: &mut Value, stop: StopReason) {
 }
 
 /// A call, and the fields beside it that a provider wants back, such as a signature.
-struct Gathered {
+pub(crate) struct Gathered {
     index: Value,
-    call: NativeCall,
-    fields: Map<String, Value>,
+    pub call: NativeCall,
+    pub fields: Map<String, Value>,
 }
 
 fn choices(chunks: &[Chunk]) -> impl Iterator<Item = &Value> {
@@ -278,28 +300,32 @@ fn choices(chunks: &[Chunk]) -> impl Iterator<Item = &Value> {
 fn gather(chunks: &[Chunk]) -> Vec<Gathered> {
     let mut calls: Vec<Gathered> = Vec::new();
     for piece in choices(chunks).flat_map(|choice| list(&choice["delta"]["tool_calls"])) {
-        let (id, index, function) = (string(&piece["id"]), &piece["index"], &piece["function"]);
-        let name = string(&function["name"]);
-        let goes_on = |known: &Gathered| {
-            (id.is_empty() || known.call.id.is_empty() || known.call.id == id)
-                && !(index.is_null() && id.is_empty() && !name.is_empty())
-        };
-        let latest = calls.iter().rposition(|known| index.is_null() || known.index == *index);
-        let at = latest.filter(|at| goes_on(&calls[*at])).unwrap_or_else(|| {
-            let (call, fields) = Default::default();
-            calls.push(Gathered { index: index.clone(), call, fields });
-            calls.len() - 1
-        });
-        let Gathered { call, fields, .. } = &mut calls[at];
-        for (field, value) in [(&mut call.id, id), (&mut call.name, name)] {
-            if field.is_empty() {
-                *field = value;
-            }
-        }
-        call.arguments += &arguments(&function["arguments"]);
-        fields.extend(piece.as_object().cloned().unwrap_or_default());
+        gather_piece(&mut calls, piece);
     }
     calls
+}
+
+pub(crate) fn gather_piece(calls: &mut Vec<Gathered>, piece: &Value) {
+    let (id, index, function) = (string(&piece["id"]), &piece["index"], &piece["function"]);
+    let name = string(&function["name"]);
+    let goes_on = |known: &Gathered| {
+        (id.is_empty() || known.call.id.is_empty() || known.call.id == id)
+            && !(index.is_null() && id.is_empty() && !name.is_empty())
+    };
+    let latest = calls.iter().rposition(|known| index.is_null() || known.index == *index);
+    let at = latest.filter(|at| goes_on(&calls[*at])).unwrap_or_else(|| {
+        let (call, fields) = Default::default();
+        calls.push(Gathered { index: index.clone(), call, fields });
+        calls.len() - 1
+    });
+    let Gathered { call, fields, .. } = &mut calls[at];
+    for (field, value) in [(&mut call.id, id), (&mut call.name, name)] {
+        if field.is_empty() {
+            *field = value;
+        }
+    }
+    call.arguments += &arguments(&function["arguments"]);
+    fields.extend(piece.as_object().cloned().unwrap_or_default());
 }
 
 fn read_held(chunks: &[Chunk]) -> HeldContent {
@@ -365,5 +391,5 @@ fn write_text_reply(id: &str, model: &str, text: &str, out: &mut Writer) {
     for choice in choices {
         out.put(&json!({"id": id, "object": "chat.completion.chunk", "model": model, "choices": [choice]}));
     }
-    out.bytes.extend(format!("data: {DONE}\n\n").bytes());
+    out.keep(&Chunk::done());
 }

@@ -42,11 +42,11 @@ pub static FORMAT: Format = Format {
     error_frame: |error| json!({"type": "error", "error": error}),
 };
 
-const START: &str = "content_block_start";
-const DELTA: &str = "content_block_delta";
-const STOP: &str = "content_block_stop";
+pub(crate) const START: &str = "content_block_start";
+pub(crate) const DELTA: &str = "content_block_delta";
+pub(crate) const STOP: &str = "content_block_stop";
 /// This format needs a limit on the reply.
-const MAX_TOKENS: u64 = 32_000;
+pub(crate) const MAX_TOKENS: u64 = 32_000;
 /// Where a block keeps its place in the stream, and the pieces of its input, until it is whole.
 const PLACE: &str = "cavvy_index";
 const PIECES: &str = "cavvy_partial_json";
@@ -74,17 +74,12 @@ fn write_request(request: &Request<'_>) -> Value {
             ),
         }
     }
-    // The earlier of these two is where the last request wrote to the cache.
-    let cached = json!({"type": "ephemeral"});
-    let asked = messages.iter_mut().rev().filter(|(role, _)| *role == "user").take(2);
-    for block in asked.filter_map(|(_, blocks)| blocks.last_mut()) {
-        block["cache_control"] = cached.clone();
-    }
+    let (system, messages) = with_cache_marks(Some(request.system), messages);
     let tool = |ToolSpec { name, description, input_schema }: &ToolSpec| json!({"name": name, "description": description, "input_schema": input_schema});
     let effort = request.reasoning_effort.filter(|effort| *effort != "none");
     json!({
-        "system": [{"type": "text", "text": request.system, "cache_control": cached}],
-        "messages": Value::from_iter(messages.iter().map(|(role, blocks)| json!({"role": role, "content": blocks}))),
+        "system": system,
+        "messages": messages,
         "tools": Value::from_iter(request.tools.iter().map(tool)),
         "tool_choice": request.forbids_tools.then(|| json!({"type": "none"})),
         "max_tokens": request.max_output_tokens.unwrap_or(MAX_TOKENS),
@@ -93,7 +88,26 @@ fn write_request(request: &Request<'_>) -> Value {
     })
 }
 
-fn text_block(text: &str) -> Value {
+/// The fields `system` and `messages`, marked for the cache.
+pub(crate) fn with_cache_marks(
+    system: Option<&str>,
+    mut messages: Vec<(&str, Vec<Value>)>,
+) -> (Value, Value) {
+    // The earlier of these two is where the last request wrote to the cache.
+    let cached = json!({"type": "ephemeral"});
+    let asked = messages.iter_mut().rev().filter(|(role, _)| *role == "user").take(2);
+    for block in asked.filter_map(|(_, blocks)| blocks.last_mut()) {
+        block["cache_control"] = cached.clone();
+    }
+    let system =
+        system.map(|text| json!([{"type": "text", "text": text, "cache_control": cached}]));
+    let message = |(role, blocks): (&str, Vec<Value>)| {
+        Value::from_iter([("role", Value::from(role)), ("content", blocks.into())])
+    };
+    (system.into(), messages.into_iter().map(message).collect())
+}
+
+pub(crate) fn text_block(text: &str) -> Value {
     json!({"type": "text", "text": text})
 }
 

@@ -6,6 +6,7 @@ use super::{bearer, ensure_id, ensure_text, usage};
 use crate::call::{CallForm, NativeCall, ToolSpec};
 use crate::chunk::{Chunk, Writer};
 use crate::event::{Event, StopReason};
+use crate::family::Family;
 use crate::held::{HeldContent, HeldReply};
 use crate::json::{arguments, as_str, list, string};
 use crate::request::{HistoryPart, Message, Reply, Request};
@@ -39,8 +40,8 @@ pub static FORMAT: Format = Format {
     error_frame: |error| json!({"type": "response.failed", "sequence_number": 0, "response": {"error": error}}),
 };
 
-const ADDED: &str = "response.output_item.added";
-const DONE: &str = "response.output_item.done";
+pub(crate) const ADDED: &str = "response.output_item.added";
+pub(crate) const DONE: &str = "response.output_item.done";
 
 fn write_request(request: &Request<'_>) -> Value {
     let (mut input, user_message) = (Vec::new(), FORMAT.user_message);
@@ -62,10 +63,7 @@ fn write_request(request: &Request<'_>) -> Value {
     let options = [("effort", request.reasoning_effort), ("summary", request.reasoning_summary)];
     let reasoning: Vec<_> =
         options.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
-    // OpenAI's models that do not reason refuse a request for their reasoning.
-    let name = request.model.rsplit('/').next().unwrap_or_default();
-    let plain = ["gpt-3", "gpt-4", "chatgpt-"].iter().any(|family| name.starts_with(family))
-        || (name.starts_with("gpt-") && name.contains("-chat"));
+    let plain = Family::of(request.model) == Family::PlainGpt;
     json!({
         "instructions": request.system,
         "input": input,
@@ -97,11 +95,11 @@ fn items(reply: &Reply) -> Vec<Value> {
 }
 
 /// An item of a kind that we do not know is taken for a call.
-fn is_call(item: &Value) -> bool {
+pub(crate) fn is_call(item: &Value) -> bool {
     !matches!(as_str(&item["type"]), "message" | "reasoning" | "web_search_call" | "compaction")
 }
 
-fn call(item: &Value) -> NativeCall {
+pub(crate) fn call(item: &Value) -> NativeCall {
     let (name, arguments, form) = match item["type"].as_str() {
         Some("function_call") => (&item["name"], arguments(&item["arguments"]), CallForm::Function),
         Some("custom_tool_call") => (&item["name"], arguments(&item["input"]), CallForm::Freeform),
@@ -146,7 +144,7 @@ fn set_call(item: &mut Value, _index: usize, new: &NativeCall) {
     }
 }
 
-fn item_text(item: &Value) -> String {
+pub(crate) fn item_text(item: &Value) -> String {
     let parts = list(&item["content"]).filter(|_| item["type"] == "message");
     parts.flat_map(|part| [as_str(&part["text"]), as_str(&part["refusal"])]).collect()
 }
