@@ -1,7 +1,7 @@
 //! The usual providers: their variables, their dialects, and the choice of a harness and a model.
 
 use cavvy_proto::USUAL_PROVIDERS;
-use cavvy_tests::fixture::{Cli, KEY, Runtime, User, World};
+use cavvy_tests::fixture::{Cli, Fleet, KEY, Runtime, User, World};
 use cavvy_tests::model::{Item, Reply, Usage, Wire};
 use serde_json::{Value, json};
 
@@ -123,6 +123,27 @@ fn the_daemons_variables_and_a_callers_are_never_mixed() {
 }
 
 #[test]
+fn a_runner_chooses_by_its_own_keys() {
+    let mut fleet = Fleet::start("");
+    let mut runner = fleet.candidate(Runtime::Builtin, "");
+    let config = runner.world.read(runner.world.config()).unwrap();
+    let lines: Vec<_> = config.lines().filter(|line| !line.starts_with("model")).collect();
+    runner.world.configure(&lines.join("\n"));
+    let mut daemon = runner.world.command(runner.world.binary("cavvyd"));
+    daemon.args(["--join", &fleet.join_token(), "--name", "a"]);
+    daemon.env("XAI_API_KEY", "the-runners-key").env("XAI_API_BASE", fleet.world.model.url());
+    runner.world.start_as(daemon);
+    fleet.runners.push(runner);
+    fleet.await_state("a", "online");
+
+    fleet.world.model.script([Reply::text("Hello.")]);
+    fleet.at(0, fleet.operator(["run"]).operands(["Hello."])).turn().succeeded();
+    let request = fleet.world.model.last_request();
+    assert_eq!(request.body["model"], "grok-4.7");
+    assert_eq!(request.key(), Some("the-runners-key"));
+}
+
+#[test]
 fn the_harness_and_the_model_fit_the_keys_that_are_there() {
     let world = answering(Runtime::Codex);
     let chosen = |cli: Cli| {
@@ -135,6 +156,8 @@ fn the_harness_and_the_model_fit_the_keys_that_are_there() {
     assert_eq!(chosen(run(&["anthropic"])), "builtin anthropic/claude-sonnet-5-5");
     assert_eq!(chosen(run(&["xai", "ollama"])), "builtin xai/grok-4.7");
     run(&[]).operands(["Hello."]).refused("MISSING_KEY").mentions(&["OPENAI_API_KEY"]);
+    let half = run(&[]).env("AZURE_API_KEY", KEY).operands(["Hello."]);
+    half.refused("UNKNOWN_PROVIDER").mentions(&["AZURE_OPENAI_ENDPOINT"]);
 
     world.install(Runtime::Claude);
     world.install(Runtime::Opencode);

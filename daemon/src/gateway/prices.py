@@ -141,7 +141,9 @@ def combined(own: list[Row], makers: list[Row]) -> Row:
         if round(other.input, 6) == round(row.input, 6):
             row = replace(row, **{k: v for k, v in vars(other).items() if vars(row)[k] is None})
     # litellm's rows come first, and leave the output out of the window.
-    windows = (next(filter(None, (it.context_window for it in rows)), None) for rows in [own, makers])
+    windows = (
+        next(filter(None, (it.context_window for it in rows)), None) for rows in [own, makers]
+    )
     window = min(filter(None, windows), default=None)
     output = next(filter(None, (it.max_output for it in own + makers)), None)
     # A limit as large as the window says only that there is no other.

@@ -18,7 +18,7 @@ use super::key::{KeySource, SharedKey};
 use super::price::Price;
 use super::price_table::REGIONAL;
 use super::provider_variables::{self, ProviderVariables};
-use super::service::{SERVICES, Service};
+use super::service::{SERVICES, Service, is_another_makers};
 use crate::request::{ProviderAccess, Reason, Refusal, Secret};
 use crate::systemd_credentials;
 use crate::text::sample;
@@ -269,9 +269,10 @@ impl Provider {
 
     /// A request in this format, with the fields that this server needs in place of their twins.
     pub(super) fn adapt(&self, wire: Wire, body: &Bytes) -> Bytes {
+        let is_azure =
+            self.service() == Some("azure") || self.base.path().contains("/openai/deployments/");
         let is_openai = matches!(Service::at(&self.base), Some(Service { name: "openai", .. }))
-            || self.service() == Some("azure")
-            || self.base.path().contains("/openai/deployments/");
+            || (is_azure && !is_another_makers(&self.model));
         let dialect = ChatDialect {
             max_completion_tokens: is_openai || ChatDialect::refuses_max_tokens(&self.model),
             // Mistral always reports its usage, and refuses fields that it does not know.
@@ -439,6 +440,7 @@ mod tests {
             ("anthropic/m", none(), None, [M, M, M, M]),
             ("anthropic/m", none(), Some("https://api.deepseek.com/anthropic"), [M, M, M, M]),
             ("azure/m", none(), other, [R, R, C, R]),
+            ("azure/DeepSeek-V4", none(), other, [C, C, C, C]),
             ("gemini/m", none(), None, [C, C, C, C]),
             ("openrouter/google/m", none(), None, [C, C, C, C]),
             ("openrouter/openai/m", none(), None, [C, R, C, C]),

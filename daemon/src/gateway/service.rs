@@ -102,6 +102,7 @@ impl Service {
         match (self.name, model.split_once('/')) {
             ("openrouter", Some(("anthropic", _))) => &[Chat, Messages],
             ("openrouter", Some(("openai", _))) => &[Chat, Responses],
+            ("azure", _) if is_another_makers(model) => &[Chat],
             _ => self.wires,
         }
     }
@@ -129,6 +130,13 @@ impl Service {
         }
         Some(url.into())
     }
+}
+
+/// Whether a deployment on Azure is named after a model that is not OpenAI's own.
+pub(super) fn is_another_makers(deployment: &str) -> bool {
+    let families = ["deepseek", "grok", "kimi", "llama", "stral", "phi-", "qwen", "glm", "gpt-oss"];
+    let deployment = deployment.to_ascii_lowercase();
+    families.iter().any(|family| deployment.contains(family))
 }
 
 /// `OLLAMA_HOST` may lack the scheme, the host or the port.

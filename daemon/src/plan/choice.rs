@@ -69,9 +69,11 @@ impl Choice<'_> {
     /// A usual provider's default model, if the provider has a table or a key.
     fn model_of(&self, provider: &str) -> Option<String> {
         let (config, brought) = (self.config, self.caller.access(provider));
-        Provider::find(provider, config.providers(), brought).ok()?;
         let variables = ProviderVariables::of(UsualProvider::named(provider)?, brought);
         let is_configured = config.providers().any(|(name, _)| name == provider);
+        if !is_configured && variables.key.is_none() {
+            return None;
+        }
         let default = SERVICES.iter().find(|service| service.name == provider)?.default_model;
         Some(format!("{provider}/{}", variables.model().filter(|_| !is_configured).or(default)?))
     }
