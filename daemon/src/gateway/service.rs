@@ -63,7 +63,7 @@ pub static SERVICES: [Service; 11] = [
     },
     chat("deepseek", "https://api.deepseek.com", "/v1", Some("deepseek-v4-pro")),
     chat("xai", "https://api.x.ai", "/v1", Some("grok-4.7")),
-    chat("mistral", "https://api.mistral.ai", "/v1", Some("mistral-medium-latest")),
+    chat("mistral", "https://api.mistral.ai", "/v1", Some("mistral-large-latest")),
     chat("groq", "https://api.groq.com", "/openai/v1", Some("openai/gpt-oss-120b")),
     chat("ollama", "http://127.0.0.1:11434", "/v1", None),
     Service {
