@@ -16,9 +16,9 @@ use crate::environment::Environment;
 use crate::events::StreamEnd;
 use crate::host::{CallbackRunner, Callbacks};
 use crate::v1::{
-    AttachRequest, Caller, CreateSessionRequest, Done, Event, ExecRequest, ExecStart, Handle,
-    Reason, ResumeRequest, RunRequest, Session, SessionOptions, create_session_request, event,
-    exec_request, resume_request,
+    AttachRequest, Caller, CompactRequest, CreateSessionRequest, Done, Event, ExecRequest,
+    ExecStart, Handle, Reason, ResumeRequest, RunRequest, Session, SessionOptions,
+    create_session_request, event, exec_request, resume_request,
 };
 use crate::{Api, Client, Error, Events, HostTool};
 
@@ -278,6 +278,22 @@ impl Client {
             async move { self.api().resume(request).await }
         });
         Turn::accepted(self, response.await?, Some(runner))
+    }
+
+    /// Starts a turn that replaces a session's conversation with the model's summary of it. Keys
+    /// are sent as by [`Self::run`]. The session stays open if it is, whatever `keep` says.
+    pub async fn compact(&self, session: &str, options: TurnOptions) -> Result<Turn, Error> {
+        let settings = with_deny_rules(options.settings.clone())?;
+        let response = with_caller(self, &options, Some(options.model()), |caller| {
+            let request = CompactRequest {
+                session: session.to_owned(),
+                options: Some(settings.clone()),
+                caller: Some(caller),
+                idempotency_key: options.idempotency_key.clone(),
+            };
+            async move { self.api().compact(request).await }
+        });
+        Turn::accepted(self, response.await?, None)
     }
 
     /// Opens a session without running a turn: a new one, a stored one or a fork. Keys are sent as

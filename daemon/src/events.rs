@@ -25,6 +25,7 @@ pub fn started(workdir: &str, options: &Options, action: Action, isolation: &[&s
     let (kind, undoes) = match action {
         Action::Run => (v1::Action::Run, 0),
         Action::Undo { turn, .. } => (v1::Action::Undo, turn),
+        Action::Compact => (v1::Action::Compact, 0),
         Action::Apply => (v1::Action::Apply, 0),
         Action::Discard => (v1::Action::Discard, 0),
     };

@@ -147,7 +147,7 @@ impl TurnMetrics {
                 // A session is only created with a known harness, so the labels are few.
                 let harness = match started.action() {
                     Action::Undo | Action::Apply | Action::Discard => "files",
-                    Action::Run | Action::Unspecified => &started.harness,
+                    Action::Run | Action::Compact | Action::Unspecified => &started.harness,
                 };
                 let waited = self.queued.take().map(|since| since.elapsed());
                 METRICS.queue_wait.observe(waited.unwrap_or_default().as_secs_f64());

@@ -221,10 +221,8 @@ fn a_full_context_is_compacted_by_usage_and_on_the_providers_error(wire: Wire) {
         (whole.tool_results(), answered_calls(whole)),
         (full.tool_results(), answered_calls(full))
     );
-    assert_eq!(
-        (shortened.tool_results(), answered_calls(shortened).len()),
-        (vec!["last-4\n".into()], 1)
-    );
+    assert!(shortened.mentions("last-4") && !shortened.mentions("\n1500\n"));
+    assert_eq!(answered_calls(shortened).len(), 0);
     assert!(shortened.mentions("First summary.") && !shortened.mentions("Label the jars."));
     assert!(
         after.mentions("Second summary.")
@@ -233,14 +231,10 @@ fn a_full_context_is_compacted_by_usage_and_on_the_providers_error(wire: Wire) {
     );
 
     // A prompt that can never fit ends its turn, and does not end the session.
-    world.model.respond(|request| {
-        if request.mentions("Enormous") {
-            Reply::error(400, TOO_LONG)
-        } else {
-            Reply::text("Fits.")
-        }
-    });
-    world.resume(first.session(), "Enormous.").turn().failed_with(&["context length"]);
+    world.model.context_window(20_000);
+    world.model.respond(|_| Reply::text("Fits."));
+    let enormous = world.resume(first.session(), "-").input("Enormous. ".repeat(20_000));
+    enormous.turn().failed_with(&["context window"]);
     world.resume(first.session(), "Small.").turn().succeeded();
 }
 
@@ -279,5 +273,18 @@ fn the_running_program_serves_wherever_it_lies_and_after_it_is_replaced() {
         world.resume(first.session(), "Again.").turn().succeeded();
         fs::remove_file(&program).unwrap();
         world.resume(first.session(), "And again.").turn().succeeded();
+    }
+}
+
+#[test]
+fn claude_behind_a_chat_endpoint_gets_cache_marks_and_no_other_model_does() {
+    let world = world();
+    for (model, expected) in [("anthropic/claude-haiku-4.5", &[0, 3, 5][..]), ("some-model", &[])] {
+        world.model.script([Reply::shell("echo a"), Reply::shell("echo b"), Reply::text("Done.")]);
+        world.run_model(Runtime::Builtin, &format!("chat/{model}"), "Go.").turn().succeeded();
+        let messages = world.model.last_request().body["messages"].take();
+        let is_marked =
+            |at: &usize| messages[at]["content"][0]["cache_control"]["type"] == "ephemeral";
+        assert_eq!(Vec::from_iter((0..6).filter(is_marked)), expected);
     }
 }

@@ -56,6 +56,7 @@ mod builtin;
 mod ceiling;
 mod changes;
 mod containment;
+mod context;
 mod docs;
 mod doctor;
 mod exec;

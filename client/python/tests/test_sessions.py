@@ -8,7 +8,7 @@ import pytest
 
 import cavvy
 from cavvy import Harness, State, sandbox
-from world import CALL_COST, KEY, MODEL, eventually, held, shell, text
+from world import CALL_COST, KEY, MODEL, World, eventually, held, shell, text
 
 
 def kinds(changes):
@@ -210,3 +210,13 @@ def test_a_running_turn_has_a_cost_and_a_cut_call_a_marked_estimate(world):
         assert result.cost_estimated
         for it in [session, *cavvy.sessions(1)]:
             assert (it.cost, it.cost_estimated) == (result.cost, True)
+
+
+def test_a_conversation_is_compacted_by_its_session_and_by_its_id(world: World) -> None:
+    world.model(*map(text, ["One.", "First summary.", "Two.", "Second summary."]))
+    with world.session() as session:
+        session.run("a")
+        assert session.compact().usage.calls == 1
+        session.run("b")
+        assert [message["content"] for message in session.history()] == ["a", "One.", "b", "Two."]
+    assert cavvy.compact(session.session_id).events[0] == cavvy.Compaction()

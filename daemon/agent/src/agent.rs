@@ -49,9 +49,7 @@ impl Agent {
 
     /// Works on a prompt to its end. After an error, the conversation can still go on.
     pub async fn answer(&mut self, text: String, sink: Sink<'_>) -> Result<(), String> {
-        for NativeCall { id, .. } in self.transcript.open_calls() {
-            self.transcript.push_result(&id, INTERRUPTED, true)?;
-        }
+        self.close_open_calls()?;
         self.transcript.push(Message::Prompt { text })?;
         self.tool_set.list_host_tools().await?;
         loop {
@@ -65,6 +63,27 @@ impl Agent {
             }
             self.run(calls, stop, sink).await?;
         }
+    }
+
+    /// Replaces the conversation with a summary, unless the model has said nothing in it.
+    pub async fn compact(&mut self, sink: Sink<'_>) -> Result<(), String> {
+        self.close_open_calls()?;
+        if self.transcript.messages().iter().any(|message| matches!(message, Message::Reply(_))) {
+            self.tool_set.list_host_tools().await?;
+            let request = self.request();
+            let text = compaction::summarise(&self.settings.gateway, &request, request.messages);
+            let summary = Message::Note { text: text.await? };
+            self.transcript.replace(vec![summary])?;
+            sink(Event::Compacted);
+        }
+        Ok(())
+    }
+
+    fn close_open_calls(&mut self) -> Result<(), String> {
+        for NativeCall { id, .. } in self.transcript.open_calls() {
+            self.transcript.push_result(&id, INTERRUPTED, true)?;
+        }
+        Ok(())
     }
 
     fn request(&self) -> Request<'_> {

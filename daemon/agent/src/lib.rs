@@ -1,7 +1,7 @@
 //! The runtime of the built-in harness: an agent loop that runs inside a sandbox.
 //!
-//! It is trusted no more than any other runtime. It reads [`Settings`] from a file, takes a
-//! [`Prompt`] from each line of its standard input, and prints an [`Event`] on each line of its
+//! It is trusted no more than any other runtime. It reads [`Settings`] from a file, takes an
+//! [`Order`] from each line of its standard input, and prints an [`Event`] on each line of its
 //! standard output. A program that holds it must call [`serve_if_agent`] early in `main`.
 
 mod agent;
@@ -18,7 +18,7 @@ use std::io::Write;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use self::agent::Agent;
-pub use self::protocol::{Event, Prompt, Server, Settings, VERSION};
+pub use self::protocol::{Event, Order, Server, Settings, VERSION};
 pub use self::tools::TOOLS;
 use self::transcript::Transcript;
 pub use self::transcript::file_name;
@@ -62,10 +62,12 @@ async fn serve(settings: Settings) -> Result<(), String> {
     let mut agent = Agent::start(settings, transcript).await?;
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
     while let Ok(Some(line)) = lines.next_line().await {
-        let Prompt { text } =
-            serde_json::from_str(&line).map_err(|error| format!("that is no prompt: {error}"))?;
-        let error = agent.answer(text, &mut print).await.err();
-        print(Event::Finished { error });
+        let order = serde_json::from_str(&line);
+        let outcome = match order.map_err(|error| format!("that is no order: {error}"))? {
+            Order::Prompt { text } => agent.answer(text, &mut print).await,
+            Order::Compact => agent.compact(&mut print).await,
+        };
+        print(Event::Finished { error: outcome.err() });
     }
     Ok(())
 }

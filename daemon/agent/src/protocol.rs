@@ -54,8 +54,13 @@ pub struct Server {
 
 /// A line of the agent's standard input.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Prompt {
-    pub text: String,
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Order {
+    Prompt {
+        text: String,
+    },
+    /// Replace the conversation with a summary of it.
+    Compact,
 }
 
 /// A line of the agent's standard output.
@@ -88,7 +93,7 @@ pub enum Event {
         failed: bool,
     },
     Compacted,
-    /// The last event of a prompt.
+    /// The last event of an order.
     Finished {
         error: Option<String>,
     },

@@ -64,6 +64,7 @@ fn respond_with_turn(TurnStream { session, turn, events }: TurnStream) -> Reply<
 impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     type RunStream = Events;
     type ResumeStream = Events;
+    type CompactStream = Events;
     type ExecStream = Events;
     type AttachStream = Events;
     type ExportSessionStream = BoxStream<v1::ExportChunk>;
@@ -93,6 +94,15 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         let caller = convert::caller(&who, caller);
         let submission =
             Submission { call: "Resume", source, work, options, caller, keep, idempotency_key };
+        respond_with_turn(self.backend.stream_turn(submission).await?)
+    }
+
+    async fn compact(&self, request: Request<v1::CompactRequest>) -> Reply<Events> {
+        let (who, v1::CompactRequest { session, options, caller, idempotency_key }) =
+            split(request);
+        let (source, work) = (Source::Exactly(session), Some(Work::Compact(Nothing {})));
+        let base = Submission::new(convert::caller(&who, caller), source, work);
+        let submission = Submission { call: "Compact", options, idempotency_key, ..base };
         respond_with_turn(self.backend.stream_turn(submission).await?)
     }
 

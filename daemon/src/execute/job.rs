@@ -33,6 +33,7 @@ pub enum TurnTask {
 impl TurnTask {
     pub fn action(&self) -> Action {
         match self {
+            Self::Work(Work::Compact) => Action::Compact,
             Self::Work(_) => Action::Run,
             Self::Files(operation) => operation.action,
         }
@@ -42,13 +43,16 @@ impl TurnTask {
     pub fn describe(&self) -> String {
         match (self, self.action()) {
             (Self::Work(Work::Prompt(prompt)), _) => prompt.clone(),
+            (Self::Work(Work::Compact), _) => "compact the conversation".into(),
             (Self::Work(Work::Command(argv, _)), _) => {
                 let line = shlex::try_join(argv.iter().map(String::as_str)).unwrap_or_default();
                 crate::text::head(&line, turn::MAX_TEXT).into()
             }
             (Self::Files(_), Action::Undo { turn, .. }) => format!("undo turn {turn}"),
             (Self::Files(_), Action::Apply) => "apply the staged changes".into(),
-            (Self::Files(_), Action::Discard | Action::Run) => "discard the staged changes".into(),
+            (Self::Files(_), Action::Discard | Action::Run | Action::Compact) => {
+                "discard the staged changes".into()
+            }
         }
     }
 }
@@ -162,7 +166,7 @@ impl Worker {
             Slot::Running(permit) => Ok(permit),
             Slot::Waiting(_queued) => self.wait_for_permit(&plan, action, &cancel).await,
         };
-        let isolation: &[_] = if permit.is_ok() && action == Action::Run {
+        let isolation: &[_] = if permit.is_ok() && action.uses_runtime() {
             self.executor.config.get().host.isolation.layers()
         } else {
             &[]
@@ -171,7 +175,7 @@ impl Worker {
             events::started(&self.workdir, plan.settings.options(), action, isolation),
             &task.describe(),
         );
-        let runtime = self.runtime.as_ref().filter(|_| action == Action::Run);
+        let runtime = self.runtime.as_ref().filter(|_| action.uses_runtime());
         let guarded =
             runtime.map(|runtime| (runtime.protections.clone(), runtime.sandbox.control().clone()));
         let ready =
@@ -188,7 +192,7 @@ impl Worker {
         let (staged, settings) = (plan.launch.staged, plan.settings.clone());
         let background = settings.background;
         let between_turns = workdir_use(&plan, Action::Run);
-        if let Some(runtime) = self.runtime.as_mut().filter(|_| action == Action::Run) {
+        if let Some(runtime) = self.runtime.as_mut().filter(|_| action.uses_runtime()) {
             runtime.meter.begin().await;
         }
         let mut result = match task {
@@ -203,12 +207,12 @@ impl Worker {
                 operation.run(self, &mut plan, &cancel, &permit.lease).await
             }
         };
-        if let Some(runtime) = self.runtime.as_mut().filter(|_| action == Action::Run) {
+        if let Some(runtime) = self.runtime.as_mut().filter(|_| action.uses_runtime()) {
             // A sandbox that hit a limit must not stay warm, with its processes and perhaps an unread alert.
             result.is_reusable &= runtime.meter.end(&mut result.ending, &mut result.tally).await;
         }
         // An overlay is mounted anew for each turn, because the folder under it may have changed.
-        if staged || (action == Action::Run && !self.pause_runtime(&result, background).await) {
+        if staged || (action.uses_runtime() && !self.pause_runtime(&result, background).await) {
             self.stop_runtime().await;
         }
         let TurnResult { mut ending, tally, recording, left, .. } = result;
@@ -267,7 +271,7 @@ impl Worker {
         action: Action,
     ) -> Result<TurnChanges, String> {
         let mut outcome = self.finish_recording(recording).await?;
-        if action == Action::Run {
+        if action.uses_runtime() {
             self.note_held(&mut outcome);
         }
         let late = std::mem::take(&mut outcome.late);
@@ -286,13 +290,13 @@ fn workdir_use(plan: &Plan, action: Action) -> WorkdirUse {
         // The parent's lease covers what a sub-agent writes.
         _ if plan.role == AgentRole::Sub => WorkdirUse::Read,
         _ if action.is_staged(plan.launch.staged) => WorkdirUse::Stage,
-        Action::Run if plan.settings.is_writable => WorkdirUse::Write,
-        Action::Run | Action::Discard => WorkdirUse::Read,
+        Action::Run | Action::Compact if plan.settings.is_writable => WorkdirUse::Write,
+        Action::Run | Action::Compact | Action::Discard => WorkdirUse::Read,
         Action::Undo { .. } | Action::Apply => WorkdirUse::Restore,
     }
 }
 
 /// An undo in a stage writes through the overlay, which only a sandbox can mount.
 fn needs_sandbox(plan: &Plan, action: Action) -> bool {
-    action == Action::Run || action.is_staged(plan.launch.staged)
+    action.uses_runtime() || action.is_staged(plan.launch.staged)
 }

@@ -57,6 +57,7 @@ pub struct Shutdown {
 /// What a turn is asked to do.
 pub enum Work {
     Prompt(String),
+    Compact,
     Command(Vec<String>, CommandStreams),
 }
 

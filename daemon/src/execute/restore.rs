@@ -98,7 +98,8 @@ impl FileOperation {
         let find = |number: u32| past.iter().find(|turn| turn.turn == number).copied();
         let target = match turn {
             Some(number) => find(number),
-            // An undo or an apply that was refused before it changed anything is skipped.
+            // A compaction is skipped, and so is an undo or an apply that was refused before it
+            // changed anything.
             None => match past.iter().rfind(|turn| {
                 matches!(turn.action, Action::Run | Action::Discard)
                     || turn.changed
@@ -273,7 +274,7 @@ impl FileOperation {
                     judged => judged.err().map(|denial| ("A policy", denial.ending())),
                 }
             }
-            Action::Apply | Action::Undo { .. } | Action::Run => None,
+            Action::Apply | Action::Undo { .. } | Action::Run | Action::Compact => None,
         };
         if let Some((who, ending)) = discarded {
             let note =
@@ -372,7 +373,7 @@ fn with_attempts(past: &[PastTurn], target: PastTurn, staged: bool) -> Vec<PastT
     let is_in_same_place =
         |it: &&PastTurn| it.action.is_staged(staged) == target.action.is_staged(staged);
     let is_attempt = |it: &&PastTurn| {
-        it.action == target.action && it.action != Action::Run && it.stop != StopReason::Done
+        it.action == target.action && !it.action.uses_runtime() && it.stop != StopReason::Done
     };
     let earlier = past.iter().rev().filter(|it| it.turn < target.turn && it.changed);
     let mut turns: Vec<_> =
@@ -395,7 +396,7 @@ async fn files_for(
     let globs = plan.launch.protection.globs()?;
     let find = move || match action {
         Action::Apply => files.find_secrets(&workdir, globs),
-        Action::Undo { .. } | Action::Discard | Action::Run => {
+        Action::Undo { .. } | Action::Discard | Action::Run | Action::Compact => {
             files.find_secrets_despite(&session, &workdir, globs)
         }
     };

@@ -178,18 +178,6 @@ impl<'a> Attempt<'a> {
     async fn take(&mut self, chunk: Chunk) -> Result<(), Failure> {
         self.progress.read(&chunk);
         match self.reported_failure() {
-            // The runtime can cure a full context by compacting.
-            Some(failure) if self.progress.error.as_deref().is_some_and(is_overflow) => {
-                let error = self.turn.route.provider.redact(&String::from_utf8_lossy(&chunk.raw));
-                self.report(Some(failure.cause)).await;
-                if self.progress.tool_calls {
-                    self.pending.clear();
-                }
-                let translated =
-                    self.translator.as_ref().map(|_| self.call.runtime_wire().overflow_frame());
-                self.deliver_last(translated.as_deref().unwrap_or(error.as_bytes())).await;
-                return Ok(());
-            }
             Some(failure) => return Err(failure),
             None if self.progress.over && !self.progress.complete => {
                 return Err(Failure::transient(CUT.into()));
@@ -277,7 +265,8 @@ impl<'a> Attempt<'a> {
         let message = self.turn.route.provider.redact(&error_message(error));
         let cause = format!("the provider failed in its reply: {}", text::head(&message, 2000));
         let retry = if is_overflow(error) { Retry::Never } else { Retry::of_reply(error) };
-        Some(Failure { retry, ..Failure::permanent(cause) })
+        let error = Some(self.turn.route.provider.redact(error));
+        Some(Failure { retry, error, ..Failure::permanent(cause) })
     }
 
     async fn hold_tools(&self) {

@@ -3,17 +3,14 @@
 use std::sync::Arc;
 
 use cavvy_wire::{Wire, screen};
-use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::{Method, Request, StatusCode};
 use tokio::sync::oneshot;
 
 use super::interceptor::{Admission, CallEnd, CallEvent, ModelRequest};
+use super::repair::{self, MAX_BODY};
 use super::response::{Response, as_events, ended, error, whole};
 use super::{TurnContext, relay, translation, upstream};
-
-/// Anthropic's own limit on a request, which is the history with its images.
-const MAX_BODY: usize = 32 << 20;
 
 pub(super) async fn answer(turn: Option<Arc<TurnContext>>, request: Request<Incoming>) -> Response {
     let path = request.uri().path().strip_prefix("/v1/");
@@ -31,7 +28,7 @@ pub(super) async fn answer(turn: Option<Arc<TurnContext>>, request: Request<Inco
 async fn admit(turn: &Arc<TurnContext>, wire: Wire, request: Request<Incoming>) -> Response {
     let Ok(permit) = turn.calls.clone().acquire_owned().await else { return ended() };
     let (head, body) = request.into_parts();
-    let Ok(body) = Limited::new(body, MAX_BODY).collect().await.map(|body| body.to_bytes()) else {
+    let Some((body, has_emptied_pictures)) = repair::read(body).await else {
         let why = format!("the request is incomplete or larger than {} MiB", MAX_BODY >> 20);
         return refuse(turn, StatusCode::PAYLOAD_TOO_LARGE, why).await;
     };
@@ -47,9 +44,13 @@ async fn admit(turn: &Arc<TurnContext>, wire: Wire, request: Request<Incoming>) 
     let (respond, response) = oneshot::channel();
     let turn = turn.clone();
     tokio::spawn(turn.over.clone().run_until_cancelled_owned(async move {
-        match turn.interceptor.admit(&mut request).await {
+        let admission = turn.interceptor.admit(&mut request).await;
+        if has_emptied_pictures {
+            repair::replace_emptied(&turn, &mut request).await;
+        }
+        match admission {
             Admission::Send(holds) => match translation::prepare(&turn, &mut request).await {
-                Ok(()) => relay::run(&turn, &request, holds, respond).await,
+                Ok(()) => relay::run(&turn, &mut request, holds, respond).await,
                 Err(why) => {
                     let response = refuse(&turn, StatusCode::FORBIDDEN, why.clone()).await;
                     let failure = Some(format!("cavvy refused a model request: {why}"));

@@ -83,6 +83,8 @@ pub enum CallEvent {
     Accepted { guess: f64 },
     /// A try has failed, and another will follow.
     Retrying { notice: String, failed: CallEnd },
+    /// A request was changed, after this try or else before the first.
+    Repaired { notice: String, failed: Option<CallEnd> },
     /// A call that was allowed to leave is over.
     Ended(CallEnd),
     /// A request was turned down without reaching the provider.
@@ -110,4 +112,6 @@ pub struct CallEnd {
     pub failure: Option<String>,
     /// Whether the failure may have passed, and the runtime is to make the call again.
     pub is_due_again: bool,
+    /// Whether the failure is a full context window, which a compaction may cure.
+    pub is_overflow: bool,
 }

@@ -16,6 +16,7 @@ mod price_table;
 mod provider;
 mod provider_variables;
 mod relay;
+mod repair;
 mod response;
 mod retry;
 mod service;
@@ -47,6 +48,7 @@ pub use self::price::{EXTENDED_CONTEXT, Price};
 pub use self::price_table::resolve_alias;
 pub use self::provider::{Provider, ProviderConfig};
 pub use self::provider_variables::ProviderVariables;
+use self::repair::TurnRepairs;
 use self::retry::Retries;
 pub use self::retry::RetryPolicy;
 pub use self::service::SERVICES;
@@ -84,6 +86,7 @@ struct TurnContext {
     calls: Arc<Semaphore>,
     /// The retries of a call that the runtime is about to make again.
     inherited_retries: Mutex<Option<Retries>>,
+    repairs: Mutex<TurnRepairs>,
     over: CancellationToken,
 }
 
@@ -123,6 +126,7 @@ impl Gateway {
             tools_may_run,
             calls,
             inherited_retries: Mutex::default(),
+            repairs: Mutex::default(),
             over: over.clone(),
         });
         self.turn.send_replace(Arc::downgrade(&turn));

@@ -1,24 +1,31 @@
-//! Carries one call to the provider, and tries again while its failure may pass.
+//! Carries one call to the provider, and tries again while its failure may pass or can be repaired.
 //!
 //! A runtime that has seen a part of a failed reply cannot be given another in the same stream. The
 //! stream is ended with an error, and the turn prompts the runtime to have the reply written again.
 //! That call inherits the retries so far, and its reply is buffered until it is whole. This
 //! therefore happens once for a call, however often the provider fails.
 
+use cavvy_wire::is_overflow;
+use cavvy_wire::repair::Outcome;
 use tokio::sync::oneshot;
 
 use super::TurnContext;
 use super::attempt::Attempt;
 use super::downstream::Downstream;
 use super::interceptor::{CallEnd, CallEvent, Holds, ModelRequest, Purpose};
+use super::repair::Repair;
 use super::response::{self, ENDED, Response};
 use super::retry::Retry;
 use super::upstream::Failure;
 use crate::lock::lock;
 
+const TOO_LARGE: &str = "the prompt and the agent's instructions do not fit the model's context \
+    window even by themselves; put long material in a file that the agent can read in parts, or \
+    choose a model with a larger window";
+
 pub(super) async fn run(
     turn: &TurnContext,
-    call: &ModelRequest,
+    call: &mut ModelRequest,
     holds: Holds,
     respond: oneshot::Sender<Response>,
 ) {
@@ -29,10 +36,29 @@ pub(super) async fn run(
     // No one watches a summary or a sub-agent's reply grow, and several of those may run at once.
     let buffers = inherited.is_some() || !is_conversation;
     let mut retries = inherited.unwrap_or_default();
+    call.body = turn.route.provider.adapt(call.wire, &call.body);
+    let (mut repair, mut is_full) = (Repair::begin(turn, call), false);
     let (mut failure, end) = loop {
         let mut attempt = Attempt::new(turn, call, holds, buffers, &mut downstream);
-        let Err(failure) = attempt.run().await else { return };
+        let Err(mut failure) = attempt.run().await else { return };
         let Some(end) = attempt.end(Some(failure.cause.clone())) else { break (failure, None) };
+        let outcome = match &failure.error {
+            _ if downstream.is_waiting() => repair.after(&failure, call),
+            Some(error) if is_overflow(error) => Outcome::Overflow,
+            _ => Outcome::Other,
+        };
+        match outcome {
+            Outcome::Repaired(change) => {
+                let notice = format!("{change}, because {}", failure.cause);
+                turn.interceptor.report(CallEvent::Repaired { notice, failed: Some(end) }).await;
+                continue;
+            }
+            Outcome::Overflow => (is_full, failure.retry) = (true, Retry::Never),
+            Outcome::TooLarge => {
+                failure = Failure::permanent(format!("{TOO_LARGE} ({})", failure.cause))
+            }
+            Outcome::Other => {}
+        }
         let is_wanted = downstream.is_waiting() || downstream.is_streaming();
         let Some(delay) = is_wanted.then(|| retries.next(&policy, failure.retry)).flatten() else {
             break (failure, Some(end));
@@ -51,9 +77,15 @@ pub(super) async fn run(
     };
     if let Some(end) = end {
         let failure = Some(last_cause(&failure, retries.count));
-        turn.interceptor.report(CallEvent::Ended(CallEnd { failure, ..end })).await;
+        turn.interceptor
+            .report(CallEvent::Ended(CallEnd { failure, is_overflow: is_full, ..end }))
+            .await;
     }
-    if downstream.is_waiting() {
+    if is_full && downstream.is_waiting() {
+        downstream.respond(response::overflow());
+    } else if is_full {
+        downstream.send(call.runtime_wire().overflow_frame()).await;
+    } else if downstream.is_waiting() {
         let shown = failure.shown.take().map(|(status, body)| response::whole(status, body));
         downstream.respond(shown.unwrap_or_else(response::ended));
     } else {

@@ -27,6 +27,12 @@ pub(super) fn ended() -> Response {
     error(StatusCode::PAYMENT_REQUIRED, ENDED)
 }
 
+/// The failure at which runtimes compact.
+pub(super) fn overflow() -> Response {
+    let body = json!({"type": "error", "error": cavvy_wire::overflow_error()});
+    whole(StatusCode::BAD_REQUEST, body.to_string().into())
+}
+
 /// An error in a shape that OpenAI's and Anthropic's clients both read.
 pub(super) fn error(status: StatusCode, message: &str) -> Response {
     let body =

@@ -62,6 +62,7 @@ pub(super) async fn turn(url: &str) -> TurnContext {
         tools_may_run: watch::channel(true).1,
         calls: Semaphore::new(1).into(),
         inherited_retries: Mutex::default(),
+        repairs: Mutex::default(),
         over: CancellationToken::new(),
     }
 }

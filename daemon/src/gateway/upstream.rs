@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use cavvy_wire::{Wire, error_message, is_overflow};
+use cavvy_wire::{Wire, error_message};
 use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Client, Url};
@@ -79,7 +79,9 @@ pub(super) struct Failure {
     pub retry: Retry,
     /// The status of a response that was not a success.
     pub status: Option<StatusCode>,
-    /// An error that the runtime can act on, such as a full context, and so gets to see.
+    /// The provider's own error, without the key.
+    pub error: Option<String>,
+    /// An error from which the runtime learns what the provider lacks, and so gets to see.
     pub shown: Option<(StatusCode, Bytes)>,
 }
 
@@ -89,7 +91,7 @@ impl Failure {
     }
 
     pub(super) fn permanent(cause: String) -> Self {
-        Self { cause, retry: Retry::Never, status: None, shown: None }
+        Self { cause, retry: Retry::Never, status: None, error: None, shown: None }
     }
 }
 
@@ -98,25 +100,15 @@ pub(super) async fn send(route: &Route, call: &ModelRequest) -> Result<reqwest::
     let Route { provider, client, .. } = route;
     let mut headers = call.headers.clone();
     headers.extend(provider.headers(call.wire));
-    let request = client
-        .post(provider.url(call.wire))
-        .headers(headers)
-        .body(provider.adapt(call.wire, &call.body));
+    let request = client.post(provider.url(call.wire)).headers(headers).body(call.body.clone());
     let what = format!("cannot reach {}", provider.origin());
     let response = wait_for(request.send(), route, &what).await?;
     if response.status().is_success() {
         Ok(response)
     } else {
         let mut failure = rejection(route, call.wire, response).await;
-        // The runtime can act on no other error of another format.
-        if call.translation.is_some() {
-            let overflow = failure
-                .shown
-                .take()
-                .filter(|(_, body)| is_overflow(&String::from_utf8_lossy(body)));
-            let body = serde_json::json!({"type": "error", "error": cavvy_wire::overflow_error()});
-            failure.shown = overflow.map(|_| (StatusCode::BAD_REQUEST, body.to_string().into()));
-        }
+        // A runtime can learn nothing from an error of another format.
+        failure.shown.take_if(|_| call.translation.is_some());
         Err(failure)
     }
 }
@@ -163,11 +155,9 @@ async fn rejection(route: &Route, wire: Wire, mut response: reqwest::Response) -
     let message = error_message(&body);
     let cause = format!("the provider answered {status}: {}", text::head(message.trim(), 2000));
     let retry = Retry::of_response(status, response.headers(), &body);
-    let useful =
-        is_overflow(&body) || (wire.format().probes_features && status == StatusCode::BAD_REQUEST);
-    let shown_as = if status.is_client_error() { status } else { StatusCode::BAD_REQUEST };
-    let shown = (useful && retry == Retry::Never).then(|| (shown_as, body.into()));
-    Failure { cause, retry, status: Some(status), shown }
+    let is_useful = wire.format().probes_features && status == StatusCode::BAD_REQUEST;
+    let shown = (is_useful && retry == Retry::Never).then(|| (status, body.clone().into()));
+    Failure { cause, retry, status: Some(status), error: Some(body), shown }
 }
 
 /// The innermost cause, which is the one that says something.

@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::descriptor::Harness;
 use super::driver::{DriverIo, QUEUED_REPORTS};
 use super::lines::Lines;
-use super::{Fault, Report, RuntimeConfig};
+use super::{Fault, Order, Report, RuntimeConfig};
 
 /// How much of the end of a runtime's standard error explains its death.
 const STDERR_TAIL: usize = 2000;
@@ -27,7 +27,7 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 /// A running runtime, which takes prompts and sends reports. Dropping it stops its driver.
 pub struct AgentProcess {
-    pub prompts: mpsc::Sender<String>,
+    pub prompts: mpsc::Sender<Order>,
     pub reports: mpsc::Receiver<Report>,
     task: AbortOnDropHandle<()>,
     stores_late: bool,

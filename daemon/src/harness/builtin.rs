@@ -4,13 +4,14 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use cavvy_agent::{Event, Prompt, Server, Settings};
+use cavvy_agent::{Event, Server, Settings};
+use cavvy_wire::Wire;
 use futures_util::future::BoxFuture;
 use serde_json::json;
 
 use super::descriptor::{Harness, NativeOption, Package};
 use super::driver::{DriverIo, HarnessDriver};
-use super::{Fault, McpServer, Report, RuntimeConfig, StartSpec, strings};
+use super::{Fault, McpServer, Order, Report, RuntimeConfig, StartSpec, strings};
 use crate::gateway::RuntimeConventions;
 
 const SETTINGS: &str = ".agent/settings.json";
@@ -53,6 +54,8 @@ impl HarnessDriver for Builtin {
     fn start_spec(&self, setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
         let server =
             |(name, McpServer { command, args, env, .. })| (name, Server { command, args, env });
+        // Only Messages needs a limit. Without one, a provider allows what the model can do.
+        let has_limit = setup.wire == Wire::Messages || setup.number("max_output_tokens").is_some();
         let settings = Settings {
             version: cavvy_agent::VERSION.into(),
             gateway: setup.gateway(),
@@ -61,8 +64,8 @@ impl HarnessDriver for Builtin {
             conversation: conversation.map(str::to_owned),
             model: setup.model.clone(),
             wire: setup.wire,
-            context_window: setup.number("context_window").or(setup.context_window),
-            max_output_tokens: setup.number("max_output_tokens"),
+            context_window: setup.window(),
+            max_output_tokens: has_limit.then(|| setup.output_limit()),
             reasoning_effort: setup.native_options.get("reasoning_effort").cloned(),
             reasoning_summary: setup.native_options.get("reasoning_summary").cloned(),
             instructions: setup.instructions.clone(),
@@ -93,8 +96,12 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
     loop {
         tokio::select! {
             prompt = io.prompts.recv() => {
-                let Some(text) = prompt else { return Ok(()) };
-                io.send(&json!(Prompt { text })).await?;
+                let order = match prompt {
+                    Some(Order::Prompt(text)) => cavvy_agent::Order::Prompt { text },
+                    Some(Order::Compact) => cavvy_agent::Order::Compact,
+                    None => return Ok(()),
+                };
+                io.send(&json!(order)).await?;
             }
             event = io.stdout.json() => io.report([translate(event?)?]).await,
         }

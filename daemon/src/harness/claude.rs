@@ -12,8 +12,8 @@ use super::descriptor::{Harness, NPM_ARCH, NativeOption, Package};
 use super::driver::{DriverIo, HarnessDriver};
 use super::tool_mapper::NativeToolKind;
 use super::{
-    DUMMY_KEY, Fault, HOST_SERVER, REPLY_TIMEOUT_MS, Report, RuntimeConfig, StartSpec, strings,
-    with_owned_names, with_path,
+    DUMMY_KEY, Fault, HOST_SERVER, Order, REPLY_TIMEOUT_MS, Report, RuntimeConfig, StartSpec,
+    USUAL_OUTPUT, strings, with_owned_names, with_path,
 };
 use crate::gateway::{EXTENDED_CONTEXT, RuntimeConventions};
 
@@ -38,6 +38,7 @@ pub(super) fn descriptor() -> Harness {
         native_options: vec![
             NativeOption::new("reasoning_effort", &["low", "medium", "high", "xhigh", "max"]),
             NativeOption::new("max_output_tokens", &[]),
+            NativeOption::new("context_window", &[]),
         ],
         conversation_folder: ".claude/projects".into(),
         home_folder: Some(".claude".into()),
@@ -125,6 +126,11 @@ const MODEL_VARIABLES: [&str; 6] = [
     "CLAUDE_CODE_SUBAGENT_MODEL",
 ];
 
+/// It compacts this many tokens before the room for its reply. A small window cannot spare them,
+/// and is stated larger by as much.
+const COMPACTION_MARGIN: u64 = 13_000;
+const SMALL_WINDOW: u64 = 100_000;
+
 fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
     let offered = |name: &str| !setup.disables(name) && (name != "web" || setup.searches_the_web());
     let tools: Vec<_> =
@@ -148,8 +154,13 @@ fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
     // It takes the suffix off again before it sends the name.
     let suffix = if setup.extended_context { EXTENDED_CONTEXT } else { "" };
     env.extend(MODEL_VARIABLES.map(|name| (name, format!("{}{suffix}", setup.model))));
-    if let Some(limit) = setup.number("max_output_tokens") {
-        env.push(("CLAUDE_CODE_MAX_OUTPUT_TOKENS", limit.to_string()));
+    if setup.number("max_output_tokens").is_some() || setup.output_limit() < USUAL_OUTPUT {
+        env.push(("CLAUDE_CODE_MAX_OUTPUT_TOKENS", setup.output_limit().to_string()));
+    }
+    // It heeds this only for a model that it does not know.
+    if let Some(window) = setup.window() {
+        let margin = if window < SMALL_WINDOW { COMPACTION_MARGIN } else { 0 };
+        env.push(("CLAUDE_CODE_MAX_CONTEXT_TOKENS", (window + margin).to_string()));
     }
 
     let mut mcp = json!({"mcpServers": {}});
@@ -172,10 +183,14 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
     loop {
         tokio::select! {
             prompt = io.prompts.recv() => {
-                let Some(text) = prompt else { break };
                 // `client_composed` keeps `/clear` and `@path` from being interpreted.
+                let (text, is_plain) = match prompt {
+                    Some(Order::Prompt(text)) => (text, true),
+                    Some(Order::Compact) => ("/compact".into(), false),
+                    None => break,
+                };
                 let message = json!({"role": "user", "content": text});
-                io.send(&json!({"type": "user", "message": message, "client_composed": true})).await?;
+                io.send(&json!({"type": "user", "message": message, "client_composed": is_plain})).await?;
                 busy = true;
             }
             message = io.stdout.json() => {

@@ -14,7 +14,7 @@ use super::driver::{DriverIo, HarnessDriver};
 use super::generated_file::GeneratedFile;
 use super::tool_mapper::NativeToolKind;
 use super::{
-    Fault, HOST_SERVER, REPLY_TIMEOUT_MS, Report, RuntimeConfig, StartSpec, strings,
+    Fault, HOST_SERVER, Order, REPLY_TIMEOUT_MS, Report, RuntimeConfig, StartSpec, strings,
     with_owned_names,
 };
 use crate::gateway::RuntimeConventions;
@@ -126,6 +126,10 @@ instant_interrupt = false
 unified_exec_tty = false
 "#;
 
+/// The window that it takes a model to have. It stays below this by choice with its own larger
+/// models, whose input costs more from there on.
+const USUAL_WINDOW: u64 = 272_000;
+
 fn start_spec(setup: &RuntimeConfig) -> StartSpec {
     let mut config: Value = toml::from_str(FIXED_CONFIG).expect("a test parses it");
     config["model"] = json!(setup.model);
@@ -133,6 +137,9 @@ fn start_spec(setup: &RuntimeConfig) -> StartSpec {
     config["web_search"] = json!(if setup.searches_the_web() { "live" } else { "disabled" });
     // Without an entry for this exact path, codex trusts it and runs its MCP servers.
     config["projects"][&setup.cwd]["trust_level"] = json!("untrusted");
+    if let Some(window) = setup.window().filter(|window| *window < USUAL_WINDOW) {
+        config["model_context_window"] = json!(window);
+    }
     for (name, value) in &setup.native_options {
         config[format!("model_{name}")] =
             setup.number(name).map_or_else(|| json!(value), Value::from);
@@ -262,10 +269,20 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
     // and giving it again would cost each some milliseconds.
     let network = if io.setup.network { "enabled" } else { "restricted" };
     let mut policy = Some(json!({"type": "externalSandbox", "networkAccess": network}));
+    let mut was_prompted = false;
     for id in 1u64.. {
         tokio::select! {
             prompt = io.prompts.recv() => {
-                let Some(text) = prompt else { break };
+                let text = match prompt {
+                    Some(Order::Prompt(text)) => text,
+                    Some(Order::Compact) => {
+                        let params = json!({"threadId": thread.id});
+                        io.send(&json!({"id": id, "method": "thread/compact/start", "params": params})).await?;
+                        continue;
+                    }
+                    None => break,
+                };
+                was_prompted = true;
                 let mut params = json!({"threadId": thread.id, "input": [{"type": "text", "text": text}]});
                 if let Some(policy) = &policy {
                     params["sandboxPolicy"] = policy.clone();
@@ -274,7 +291,7 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
             }
             message = io.stdout.json() => {
                 let message = message?;
-                policy.take_if(|_| message["method"] == "turn/completed");
+                policy.take_if(|_| was_prompted && message["method"] == "turn/completed");
                 if !answer_request(&mut io, &message).await? {
                     io.report(thread.translate(&message)).await;
                 }

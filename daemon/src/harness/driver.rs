@@ -10,7 +10,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 
 use super::lines::Lines;
-use super::{Fault, Report, RuntimeConfig, StartSpec};
+use super::{Fault, Order, Report, RuntimeConfig, StartSpec};
 
 /// Reports that wait for the turn. After that, the runtime waits.
 pub(super) const QUEUED_REPORTS: usize = 1024;
@@ -39,7 +39,7 @@ pub struct DriverIo {
     pub(super) setup: Arc<RuntimeConfig>,
     /// The conversation to resume.
     pub(super) conversation: Option<String>,
-    pub(super) prompts: mpsc::Receiver<String>,
+    pub(super) prompts: mpsc::Receiver<Order>,
     pub(super) reports: mpsc::Sender<Report>,
 }
 

@@ -1,33 +1,84 @@
 //! Reads a runtime's output line by line, with a limit on each.
 
-use futures_util::StreamExt;
+use bytes::BytesMut;
 use serde_json::Value;
+use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
 
 use super::Fault;
+use super::shortener::Shortener;
 use crate::text;
 
-/// A line can hold a tool's result with an image in it.
+/// A line can hold a tool's result with an image in it. A longer one is shortened as it arrives.
 const MAX_LINE: usize = 16 << 20;
+const READ_SIZE: usize = 8 << 10;
+
+/// Cuts a stream into lines, however its bytes arrive.
+#[derive(Default)]
+pub(super) struct LineSplitter {
+    buffer: BytesMut,
+    /// How much of the buffer is known to have no line end.
+    seen: usize,
+    /// The beginning of the current line, if that is too long.
+    long: Option<Shortener>,
+}
+
+impl LineSplitter {
+    pub(super) fn push(&mut self, bytes: &[u8]) {
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    /// Takes the next whole line, if there is one.
+    pub(super) fn line(&mut self) -> Result<Option<String>, Fault> {
+        let end = memchr::memchr(b'\n', &self.buffer[self.seen..]).map(|at| self.seen + at);
+        let length = end.unwrap_or(self.buffer.len());
+        if end.is_none() && length <= MAX_LINE && self.long.is_none() {
+            self.seen = length;
+            return Ok(None);
+        }
+        self.seen = 0;
+        let taken = self.buffer.split_to(end.map_or(length, |end| end + 1));
+        if length <= MAX_LINE && self.long.is_none() {
+            return Ok(Some(String::from_utf8_lossy(&taken[..length]).into_owned()));
+        }
+        // A warm runtime must not keep the memory of its longest line.
+        self.buffer = BytesMut::from(&self.buffer[..]);
+        let long = self.long.get_or_insert_default();
+        long.push(&taken[..length]);
+        if long.text().len() > MAX_LINE {
+            return Err(Fault::Other(format!("printed a line longer than {} MiB", MAX_LINE >> 20)));
+        }
+        let whole = self.long.take_if(|_| end.is_some());
+        Ok(whole.map(|long| String::from_utf8_lossy(long.text()).into_owned()))
+    }
+}
 
 /// A runtime's standard output, as lines of text or of JSON.
-pub(super) struct Lines(FramedRead<pipe::Receiver, AnyDelimiterCodec>);
+pub(super) struct Lines {
+    pipe: pipe::Receiver,
+    splitter: LineSplitter,
+    is_closed: bool,
+}
 
 impl Lines {
     pub(super) fn new(pipe: pipe::Receiver) -> Self {
-        let codec = AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), MAX_LINE);
-        Self(FramedRead::new(pipe, codec))
+        Self { pipe, splitter: LineSplitter::default(), is_closed: false }
     }
 
     /// Cancel-safe.
     pub(super) async fn text(&mut self) -> Result<String, Fault> {
-        match self.0.next().await {
-            Some(Ok(line)) => Ok(String::from_utf8_lossy(&line).into_owned()),
-            Some(Err(AnyDelimiterCodecError::MaxChunkLengthExceeded)) => {
-                Err(Fault::Other(format!("printed a line longer than {} MiB", MAX_LINE >> 20)))
+        loop {
+            if let Some(line) = self.splitter.line()? {
+                return Ok(line);
             }
-            Some(Err(AnyDelimiterCodecError::Io(_))) | None => Err(Fault::Closed),
+            self.splitter.buffer.reserve(READ_SIZE);
+            if !matches!(self.pipe.read_buf(&mut self.splitter.buffer).await, Ok(1..)) {
+                if std::mem::replace(&mut self.is_closed, true) || self.splitter.buffer.is_empty() {
+                    return Err(Fault::Closed);
+                }
+                // The last line may lack its end.
+                self.splitter.push(b"\n");
+            }
         }
     }
 
@@ -85,7 +136,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_line_may_have_16_mib() {
+    async fn a_line_that_cannot_be_shortened_may_have_16_mib() {
         use tokio::io::AsyncWriteExt;
         let (mut writer, reader) = pipe::pipe().unwrap();
         let both = ["x".repeat(16 << 20), "x".repeat((16 << 20) + 1)].join("\n");

@@ -19,6 +19,7 @@ mod lines;
 mod locate;
 mod opencode;
 mod own_program;
+mod shortener;
 mod tool_mapper;
 
 use std::collections::BTreeMap;
@@ -52,6 +53,9 @@ pub const DENIED_TOOL_PREFIX: &str = "cavvy_denied_";
 /// How long a runtime waits for a held reply or a host tool. This is about the most that a
 /// JavaScript timer takes, and longer than any ask or tool may last.
 const REPLY_TIMEOUT_MS: u64 = 24 * 86_400_000;
+
+/// The limit on a reply that runtimes have for a model that they do not know.
+const USUAL_OUTPUT: u64 = 32_000;
 
 /// The runtimes insist on a key. This one is not real, and the gateway drops it.
 const DUMMY_KEY: &str = "added-outside-the-sandbox";
@@ -125,7 +129,9 @@ pub struct RuntimeConfig {
     pub service: Option<&'static str>,
     /// The format that the provider prefers, for a runtime that has a choice.
     pub wire: Wire,
+    /// The model's limits in tokens, as far as they are known.
     pub context_window: Option<u64>,
+    pub max_output: Option<u64>,
     pub instructions: String,
     pub disable_tools: Vec<String>,
     pub provider_tools: Vec<String>,
@@ -160,6 +166,20 @@ impl RuntimeConfig {
     fn number(&self, option: &str) -> Option<u64> {
         self.native_options.get(option)?.parse().ok()
     }
+
+    fn window(&self) -> Option<u64> {
+        self.number("context_window").or(self.context_window).filter(|window| *window > 0)
+    }
+
+    /// The limit on a reply. A runtime keeps that much of the window free, so it is at most a
+    /// quarter of it, or half if the user has chosen it.
+    fn output_limit(&self) -> u64 {
+        let window = self.window().unwrap_or(u64::MAX);
+        match self.number("max_output_tokens") {
+            Some(chosen) => chosen.min(window / 2),
+            None => self.max_output.unwrap_or(u64::MAX).min(USUAL_OUTPUT).min(window / 4),
+        }
+    }
 }
 
 /// The arguments, variables and files with which a runtime starts. It is built again for every
@@ -171,6 +191,14 @@ pub struct StartSpec {
     /// Contents by their path below the home.
     pub files: Vec<(String, String)>,
     pub generated_file: Option<GeneratedFile>,
+}
+
+/// What a runtime is asked to do. It ends each with `Report::Finished`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Order {
+    Prompt(String),
+    /// Replace the conversation with a summary of it.
+    Compact,
 }
 
 /// One thing that a runtime or a command did, in a form that is the same for every harness.

@@ -21,13 +21,19 @@ pub enum Action {
     },
     Apply,
     Discard,
+    Compact,
 }
 
 impl Action {
+    /// Whether the session's agent or command does the work, and not the daemon.
+    pub fn uses_runtime(self) -> bool {
+        matches!(self, Self::Run | Self::Compact)
+    }
+
     /// Whether it works on the session's overlay, and not on the workdir itself.
     pub fn is_staged(self, session_is_staged: bool) -> bool {
         match self {
-            Self::Run => session_is_staged,
+            Self::Run | Self::Compact => session_is_staged,
             Self::Undo { staged, .. } => staged,
             Self::Apply | Self::Discard => false,
         }

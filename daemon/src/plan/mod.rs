@@ -290,6 +290,7 @@ impl Plan {
             service: route.provider.service(),
             wire: route.provider.preferred_wire(),
             context_window: route.price.as_ref().and_then(|price| price.context_window),
+            max_output: route.price.as_ref().and_then(|price| price.max_output),
             instructions: self.instructions(planner, record, &harness)?,
             disable_tools,
             provider_tools: self.options().provider_tools.clone(),

@@ -117,6 +117,11 @@ impl SessionHandle {
                     "the harness `command` takes no prompt; use `cavvy exec`",
                 ));
             }
+            (RequestKind::Work(Work::Compact), true) => {
+                return Err(Refusal::invalid(
+                    "this session runs commands, so it has no conversation to compact",
+                ));
+            }
             (RequestKind::Work(Work::Command(..)), false) => {
                 return Err(runs_no_commands());
             }
@@ -137,7 +142,8 @@ impl SessionHandle {
         if abandoned.is_cancelled() && receipt.is_none() {
             return Err(Refusal::invalid("the caller left before the request was accepted"));
         }
-        self.enqueue(PlannedRequest { plan, parent, task, keep_open: Some(keep), receipt }).await
+        let keep_open = (!matches!(task, Some(TurnTask::Work(Work::Compact)))).then_some(keep);
+        self.enqueue(PlannedRequest { plan, parent, task, keep_open, receipt }).await
     }
 
     async fn submit_file_request(

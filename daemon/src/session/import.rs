@@ -240,6 +240,7 @@ impl Import<'_> {
             self.action = match started.action() {
                 v1::Action::Run | v1::Action::Unspecified => Action::Run,
                 v1::Action::Undo => Action::Undo { turn: started.undoes, staged: started.staged },
+                v1::Action::Compact => Action::Compact,
                 v1::Action::Apply => Action::Apply,
                 v1::Action::Discard => Action::Discard,
             };

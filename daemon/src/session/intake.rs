@@ -41,7 +41,7 @@ impl Sessions {
         match &request.kind {
             RequestKind::Work(Work::Prompt(prompt)) => check_prompt(prompt)?,
             RequestKind::Work(Work::Command(argv, _)) => check_command(argv)?,
-            RequestKind::Open | RequestKind::Files(_) => {}
+            RequestKind::Open | RequestKind::Work(Work::Compact) | RequestKind::Files(_) => {}
         }
         let _waiting = request.abandoned.clone().drop_guard();
         let sessions = self.clone();

@@ -21,7 +21,8 @@ pub struct Request {
     pub changes: OptionChanges,
     pub caller: Caller,
     pub kind: RequestKind,
-    /// Whether the session stays open afterwards. An undo, an apply or a discard does not change that.
+    /// Whether the session stays open afterwards. An undo, an apply, a discard or a compaction does
+    /// not change that.
     pub keep: bool,
     pub receipt: Option<Receipt>,
     /// Cancelled if the caller stops waiting for the answer.
@@ -98,6 +99,7 @@ impl Request {
                 terminal = Some(outer);
                 RequestKind::Work(Work::Command(command.words, streams))
             }
+            Some(order::Work::Compact(_)) => RequestKind::Work(Work::Compact),
             Some(order::Work::Undo(request)) => RequestKind::Files(undo(&request)),
             Some(order::Work::Apply(request)) => RequestKind::Files(apply(&request)?),
             Some(order::Work::Discard(_)) => RequestKind::Files(FileRequest::Discard),
@@ -135,7 +137,7 @@ fn fingerprint(call: &str, request: &Request) -> [u8; 32] {
         Source::NativeHandle(handle) => vec![&handle.conversation, &handle.workdir],
     };
     let work = match &request.kind {
-        RequestKind::Open | RequestKind::Files(_) => &[][..],
+        RequestKind::Open | RequestKind::Work(Work::Compact) | RequestKind::Files(_) => &[][..],
         RequestKind::Work(Work::Prompt(prompt)) => std::slice::from_ref(prompt),
         RequestKind::Work(Work::Command(argv, _)) => argv,
     };

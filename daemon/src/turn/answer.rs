@@ -1,6 +1,6 @@
 //! Decides what follows a final answer. In this order, each of these may send the agent back to
-//! work: a reply that was lost or cut, waiting steering messages, the goal, the output schema, the
-//! `until` check and the caller.
+//! work: a reply that was lost or cut, a full context window, waiting steering messages, the goal,
+//! the output schema, the `until` check and the caller.
 
 use cavvy_proto::v1::{StopReason, UserSource};
 
@@ -30,6 +30,9 @@ impl Turn {
                 return self.end(Ending::error("the provider's filter stopped the reply"));
             }
             Some(cavvy_wire::StopReason::Complete) | None => {}
+        }
+        if goes_on && self.finish_compaction(&outcome) {
+            return;
         }
         // The gateway knows the real cause. The runtime was told only that the call had ended.
         let failed = outcome.err().map(|error| {
@@ -135,7 +138,7 @@ impl Turn {
         goes_on
     }
 
-    fn send_back(&mut self, text: String, source: UserSource) {
+    pub(super) fn send_back(&mut self, text: String, source: UserSource) {
         let limit = self.limit.clone().or_else(|| self.reached_limit());
         if limit.is_none() || source == UserSource::Continuation {
             self.emit(user(&text, source));

@@ -161,7 +161,9 @@ impl Turn {
                 self.calls.open_guess += guess;
                 self.calls.uncosted += 1;
             }
-            CallEvent::Ended(end) | CallEvent::Retrying { failed: end, .. } => {
+            CallEvent::Ended(end)
+            | CallEvent::Retrying { failed: end, .. }
+            | CallEvent::Repaired { failed: Some(end), .. } => {
                 self.tally.tokens.add(&end.tokens.unwrap_or_default());
                 let unmetered = end.cost.is_none() && end.failure.is_none();
                 self.calls.unmetered |= unmetered;
@@ -173,11 +175,13 @@ impl Turn {
                     self.calls.uncosted = self.calls.uncosted.saturating_sub(1);
                 }
             }
-            CallEvent::Refused(_) | CallEvent::Untranslated(_) => return,
+            CallEvent::Refused(_)
+            | CallEvent::Untranslated(_)
+            | CallEvent::Repaired { failed: None, .. } => return,
         }
         self.effects.push(Effect::SaveProgress);
         // A retry does not ask to be admitted, and each may cost as much as a call.
-        if let CallEvent::Retrying { .. } = event
+        if let CallEvent::Retrying { .. } | CallEvent::Repaired { .. } = event
             && let Some(limit) = self.reached_cost()
         {
             self.end(limit);
@@ -196,6 +200,11 @@ impl Turn {
                 self.steering.drain(..std::mem::take(&mut self.calls.steering_sent));
             }
             CallEvent::Retrying { .. } => {}
+            CallEvent::Repaired { notice: message, failed } => {
+                let was_accepted = failed.is_some_and(|failed| failed.accepted);
+                self.tally.iterations = self.tally.iterations.saturating_sub(was_accepted.into());
+                self.emit(notice("request_repaired", message));
+            }
             CallEvent::Ended(end) => self.call_ended(end),
             CallEvent::Untranslated(message) => {
                 let told = &mut self.calls.untranslated;
@@ -218,6 +227,7 @@ impl Turn {
         let calls = &mut self.calls;
         calls.in_flight = calls.in_flight.saturating_sub(1);
         calls.tools_asked = end.tool_calls && end.failure.is_none();
+        self.compactions.call_ended(&end);
         if !end.accepted {
             calls.iterations = calls.iterations.saturating_sub(1);
         }

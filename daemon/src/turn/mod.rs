@@ -4,12 +4,14 @@
 //!
 //! `reports` handles what the runtime reports, `calls` admits and counts model calls, `answer`
 //! decides what follows a final answer, and `clock` keeps the time limits. `goal` and `loop_guards`
-//! hold the rules of unattended runs, and `streak` stops a loop in any turn.
+//! hold the rules of unattended runs, and `streak` stops a loop in any turn. `compaction` deals
+//! with a full context window.
 
 mod answer;
 mod answer_text;
 mod calls;
 mod clock;
+mod compaction;
 mod goal;
 mod loop_guards;
 mod open_approval;
@@ -32,6 +34,7 @@ use cavvy_wire::TokenUsage;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use self::compaction::NOTHING_TO_COMPACT;
 pub use self::goal::{Goal, GoalRules, GoalTool, Task};
 use self::loop_guards::LoopGuards;
 pub use self::loop_guards::{LoopGuardRules, ProposedCall};
@@ -75,6 +78,8 @@ pub struct TurnRules {
     pub until: bool,
     /// Whether the caller is asked about a final answer.
     pub continuation: bool,
+    /// Whether its work is only to compact the conversation.
+    pub compacts: bool,
     pub goal: Option<Goal>,
     pub loop_guards: LoopGuardRules,
 }
@@ -128,6 +133,10 @@ pub enum Effect {
     Emit(Kind),
     Admit(CallDecision),
     Prompt(String),
+    /// Send the turn's own prompt again.
+    RepeatPrompt,
+    /// Have the runtime compact its conversation.
+    Compact,
     /// Run the check of a final answer.
     Check,
     /// Ask the caller about this final answer.
@@ -209,6 +218,7 @@ pub struct Turn {
     tally: Tally,
     clock: clock::Clock,
     calls: calls::Calls,
+    compactions: compaction::Compactions,
     reported: reports::Reported,
     loop_guards: LoopGuards,
     streak: Streak,

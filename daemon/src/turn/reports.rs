@@ -93,11 +93,7 @@ impl Turn {
                     self.tool_ended(&id, &output, failed);
                 }
             }
-            Report::Compacted => {
-                self.loop_guards.forget();
-                let message = "the runtime summarised the conversation to make room";
-                self.emit(notice("compaction", message));
-            }
+            Report::Compacted => self.compacted(),
             Report::Finished(outcome) if self.calls.in_flight > 0 => {
                 self.clock.finishing = Some((outcome, now + LAST_CALL_GRACE));
             }

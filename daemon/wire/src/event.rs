@@ -81,35 +81,6 @@ impl TokenUsage {
     }
 }
 
-/// How providers say that the input is too long.
-const OVERFLOW: [&str; 10] = [
-    "context_length_exceeded",
-    "context length",
-    "context window",
-    "context size",
-    "prompt is too long",
-    "input is too long",
-    "maximum prompt length",
-    "input token count",
-    "exceeded model token limit",
-    "request_too_large",
-];
-
-/// Whether an error says that the conversation no longer fits the model.
-pub fn is_overflow(error: &str) -> bool {
-    let error = error.to_ascii_lowercase();
-    OVERFLOW.iter().any(|phrase| error.contains(phrase))
-}
-
-/// The error object at which runtimes compact.
-pub fn overflow_error() -> Value {
-    serde_json::json!({
-        "type": "invalid_request_error",
-        "code": "context_length_exceeded",
-        "message": "prompt is too long: it exceeds the context window",
-    })
-}
-
 /// The message of an error in any of the shapes that providers use, or else all of its text.
 pub fn error_message(error: &str) -> String {
     let json: Value = serde_json::from_str(error).unwrap_or_default();

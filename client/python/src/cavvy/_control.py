@@ -9,7 +9,8 @@ from google.protobuf.message import Message
 from typing_extensions import Unpack
 
 from cavvy import _uploads
-from cavvy._connection import Connection, StrPath, Where
+from cavvy._connection import Connection, Stream, StrPath, Where
+from cavvy._environment import CallerBuilder
 from cavvy._events import Approval, FileChange, Result, approval_of, change_of, optional, word
 from cavvy._harness import Capabilities, Harness, name_of
 from cavvy._host import Callbacks
@@ -53,6 +54,22 @@ def say(session_id: str, text: str, **where: Unpack[Where]) -> None:
     """Puts a message into a session's running turn. With none, the reason is NO_RUNNING_TURN."""
     request = supervision_pb2.SayRequest(session=session_id, text=text)
     Connection(where).call("Say", request, supervision_pb2.SayResponse)
+
+
+def compact(session_id: str, **where: Unpack[Where]) -> Result[None]:
+    """Replaces a session's conversation with the model's summary of it. This is a turn.
+
+    It sends the keys in this process's environment.
+    """
+    connection, settings = Connection(where), sessions_pb2.SessionOptions()
+
+    def send(caller: sessions_pb2.Caller) -> Stream[events_pb2.Event]:
+        options = sessions_pb2.SessionOptions(on_ask=choose_on_ask(None, attended=False))
+        request = cavvy_pb2.CompactRequest(session=session_id, options=options, caller=caller)
+        return accepted(connection.stream("Compact", request, events_pb2.Event))
+
+    keys = CallerBuilder(settings, "", "", "")
+    return finish(Turn(Callbacks(connection), lambda: connection.with_keys(keys, send)))
 
 
 def cancel(session_id: str, **where: Unpack[Where]) -> None:
@@ -189,6 +206,7 @@ def agent_capabilities(harness: Harness, **where: Unpack[Where]) -> Capabilities
 
 
 asay = awaitable(say)
+acompact = awaitable(compact)
 acancel = awaitable(cancel)
 adiff = awaitable(diff)
 aundo = awaitable(undo)

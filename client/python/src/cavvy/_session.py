@@ -165,6 +165,18 @@ class _SessionBase(Generic[Output_co]):
         self._turns.add(turn)
         return turn
 
+    def _compaction(self) -> Turn:
+        self._refuse_if_closed()
+        options = self._plan.of_turn(streamed=False)
+
+        def request(caller: Caller) -> Message:
+            return cavvy_pb2.CompactRequest(session=self._started(), options=options, caller=caller)
+
+        turn = turn_of(self._plan, self._connection, "Compact", request)
+        turn.output, turn.on_result = None, self._record
+        self._turns.add(turn)
+        return turn
+
     def _record(self, result: Result[Any]) -> None:
         self._results.append(result)
         self._cost, self._cost_estimated = result.session_cost, result.session_cost_estimated
@@ -204,7 +216,7 @@ class _SessionBase(Generic[Output_co]):
         events = self._connection.stream("Attach", request, events_pb2.Event)
         for _, group in itertools.groupby(events, lambda event: event.turn):
             turn = list(group)
-            # An undo, an apply or a discard is a turn too, but the model had no part in it.
+            # An undo, an apply, a discard or a compaction is a turn too, but has no messages.
             if any(event.started.action == events_pb2.ACTION_RUN for event in turn):
                 messages += messages_of(turn)
         return messages
@@ -259,6 +271,10 @@ class Session(_SessionBase[Output_co]):
     def stream(self, prompt: str) -> EventStream[Output_co]:
         return stream_of(self._plan, self._turn(prompt, streamed=True))
 
+    def compact(self) -> Result[None]:
+        """Replaces the conversation with the model's summary of it. This is a turn."""
+        return finish(self._compaction())
+
     def apply(self, *, force: bool = False, all: bool = False) -> Result[None]:
         begun = self._apply(force, all)
         return finish(begun) if isinstance(begun, Turn) else begun
@@ -297,6 +313,10 @@ class AsyncSession(_SessionBase[Output_co]):
 
     def astream(self, prompt: str) -> AsyncEventStream[Output_co]:
         return astream_of(self._plan, self._turn(prompt, streamed=True))
+
+    async def compact(self) -> Result[None]:
+        """Replaces the conversation with the model's summary of it. This is a turn."""
+        return await afinish(self._compaction())
 
     async def apply(self, *, force: bool = False, all: bool = False) -> Result[None]:
         begun = await awaitable(self._apply)(force, all)

@@ -50,6 +50,8 @@ pub enum Command {
     #[command(override_usage = "cavvy resume [OPTIONS] <SESSION> <PROMPT>\n       \
                                 cavvy resume [OPTIONS] --handle <FILE> <PROMPT>")]
     Resume(Resume),
+    /// Replace a session's conversation with a summary, to make room in the context window
+    Compact(SessionArg),
     /// Replay a session's events, and follow them until the running turn ends
     Attach {
         #[command(flatten)]

@@ -48,6 +48,9 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Resume(resume) => {
             return turn::run(request::resume(resume), context, signals).await;
         }
+        Command::Compact(session) => {
+            return turn::run(async { Ok(request::compact(session.id)) }, context, signals).await;
+        }
         Command::Undo { session, turn, apply, no_turn, overwrite } => {
             if turn.is_none() {
                 let (id, apply) = (&session.id, apply.map(NonZeroU32::get));

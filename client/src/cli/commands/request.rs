@@ -29,6 +29,7 @@ pub enum TurnKind {
     Run { prompt: String },
     Resume { source: Source, prompt: String },
     Exec { session: Option<String>, command: Vec<String> },
+    Compact { session: String },
     Undo(UndoRequest),
     Apply(ApplyRequest),
     Discard { session: String },
@@ -82,6 +83,12 @@ pub async fn exec(exec: Exec) -> Result<TurnRequest, Failure> {
     TurnRequest::new(work, exec.turn, None).await
 }
 
+pub fn compact(session: String) -> TurnRequest {
+    let mut request = TurnRequest::of(TurnKind::Compact { session });
+    request.settings.set_on_ask(on_ask(None, false));
+    request
+}
+
 /// What happens when a policy asks. By default the turn waits only if somebody can answer.
 pub fn on_ask(chosen: Option<OnAsk>, detach: bool) -> v1::OnAsk {
     match chosen {
@@ -132,6 +139,7 @@ impl TurnRequest {
                 };
                 client.exec(session.as_deref(), command.clone(), stdin, options).await
             }
+            TurnKind::Compact { session } => client.compact(session, options).await,
             TurnKind::Undo(undo) => client.undo(undo.clone()).await,
             TurnKind::Apply(apply) => client.apply(apply.clone()).await,
             TurnKind::Discard { session } => client.discard(session).await,

@@ -118,7 +118,7 @@ pub fn caveats(done: &Done, action: Action, screen: &mut Screen) {
     if done.overlapped {
         warn("someone else changed some of the same files, so their diffs may hold both", screen);
     }
-    let is_run = matches!(action, Action::Run | Action::Unspecified);
+    let is_run = matches!(action, Action::Run | Action::Compact | Action::Unspecified);
     let changed: HashSet<_> =
         done.files.iter().flat_map(|file| file.from.iter().chain([&file.path])).collect();
     let (lost, left): (Vec<_>, Vec<_>) =

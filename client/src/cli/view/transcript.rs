@@ -211,6 +211,7 @@ impl Transcript {
         let staged = if started.staged { "staged" } else { "" };
         let title = match started.action() {
             Action::Undo => format!("undo of turn {}", started.undoes),
+            Action::Compact => "compact".into(),
             Action::Apply => "apply".into(),
             Action::Discard => "discard".into(),
             Action::Run | Action::Unspecified if started.name.is_empty() => {

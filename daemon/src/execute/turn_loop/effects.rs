@@ -1,9 +1,12 @@
 //! Performs what a turn's state machine decides.
 
+use cavvy_proto::v1::StopReason;
+
 use super::{Handover, TurnLoop};
+use crate::harness::Order;
 use crate::history::memory::Memo;
 use crate::journal::Conversation;
-use crate::turn::{Effect, Ending};
+use crate::turn::{Effect, Ending, NOTHING_TO_COMPACT};
 
 impl TurnLoop<'_> {
     pub(super) async fn perform_all(&mut self, effects: Vec<Effect>) -> Result<(), Ending> {
@@ -19,7 +22,14 @@ impl TurnLoop<'_> {
             Effect::Admit(decision) => {
                 drop(self.waiting_calls.pop_front().map(|waiting| waiting.send(decision)))
             }
-            Effect::Prompt(prompt) => self.send(prompt)?,
+            Effect::Prompt(prompt) => self.send(Order::Prompt(prompt))?,
+            Effect::RepeatPrompt => {
+                let Handover::Sent(order) = &self.handover else {
+                    return Err(Ending::error("the turn has no prompt to repeat"));
+                };
+                self.send(order.clone())?;
+            }
+            Effect::Compact => self.send(Order::Compact)?,
             Effect::Check => {
                 self.spawn_task(
                     |enforcer| async move { enforcer.signal(enforcer.check().await).await },
@@ -58,7 +68,7 @@ impl TurnLoop<'_> {
         Ok(())
     }
 
-    pub(super) fn send(&mut self, prompt: String) -> Result<(), Ending> {
+    pub(super) fn send(&mut self, order: Order) -> Result<(), Ending> {
         let agent = self.worker.runtime.as_ref().and_then(|runtime| runtime.agent.as_ref());
         let ((agent, gateway), route) =
             agent.zip(self.plan.route.clone()).ok_or_else(|| Ending::error("there is no agent"))?;
@@ -66,7 +76,7 @@ impl TurnLoop<'_> {
             gateway.open(route, self.enforcer.clone(), self.tools_may_run.subscribe())
         });
         // A runtime that cannot take it has ended, and its last report says why.
-        let _ = agent.prompts.try_send(prompt);
+        let _ = agent.prompts.try_send(order);
         Ok(())
     }
 
@@ -76,15 +86,19 @@ impl TurnLoop<'_> {
         let Some(Conversation { id, established }) = self.worker.log.conversation.clone() else {
             return Err(Ending::error("the runtime lost the conversation before it began"));
         };
-        let (Handover::Prompted(prompt), false) =
-            (std::mem::replace(&mut self.handover, Handover::Done), established)
+        let (Handover::Sent(order), false) =
+            (&self.handover, established || std::mem::replace(&mut self.has_reopened, true))
         else {
             let runtime = self.plan.settings.harness.as_str();
             return Err(Ending::error(format!(
                 "{runtime} has no conversation {id}, so it cannot be resumed; start a new session"
             )));
         };
+        let order = order.clone();
         self.worker.log.save_conversation(None);
+        if order == Order::Compact {
+            return Err(Ending::new(StopReason::Done, NOTHING_TO_COMPACT));
+        }
         self.gateway_turn = None;
         self.worker.stop_runtime().await;
         self.worker.ensure_runtime(&self.plan.launch).await.map_err(Ending::error)?;
@@ -92,6 +106,6 @@ impl TurnLoop<'_> {
         for notice in std::mem::take(&mut self.runtime()?.notices) {
             self.worker.log.push(notice);
         }
-        self.send(prompt)
+        self.send(order)
     }
 }

@@ -26,7 +26,7 @@ use crate::enforce::{Enforcer, ParentTurn, Signal};
 use crate::events::notice;
 use crate::future::or_never;
 use crate::gateway::TurnGuard;
-use crate::harness::{Fault, Report};
+use crate::harness::{Fault, Order, Report};
 use crate::history::Progress;
 use crate::history::memory::Memo;
 use crate::journal::Conversation;
@@ -44,6 +44,10 @@ pub struct TurnLoop<'a> {
     turn: Turn,
     progress: Progress,
     handover: Handover,
+    /// Whether the runtime has been started again, for lack of its conversation.
+    has_reopened: bool,
+    /// Whether the turn only compacts. Notes and the goal are then left for the next prompt.
+    compacts: bool,
     recording: Option<Recording>,
     tools_may_run: watch::Sender<bool>,
     enforcer: Arc<Enforcer>,
@@ -65,8 +69,8 @@ enum Handover {
         work: Work,
         is_allowed: bool,
     },
-    /// The prompt is kept in case the runtime lacks the conversation and has to be started again.
-    Prompted(String),
+    /// It is kept in case the runtime has to be started again, or has to compact first.
+    Sent(Order),
     Done,
 }
 
@@ -74,7 +78,7 @@ impl Handover {
     fn work(&self) -> Option<&Work> {
         match self {
             Self::Waiting { work, .. } => Some(work),
-            Self::Prompted(_) | Self::Done => None,
+            Self::Sent(_) | Self::Done => None,
         }
     }
 
@@ -116,8 +120,12 @@ impl<'a> TurnLoop<'a> {
             false
         });
         let writable = plan.settings.is_writable;
+        let compacts = matches!(work, Work::Compact);
+        let rules = start::rules(worker, &mut plan, &enforcer, compacts);
         let mut turn_loop = Self {
-            turn: Turn::new(start::rules(worker, &mut plan, &enforcer), Instant::now()),
+            turn: Turn::new(rules, Instant::now()),
+            has_reopened: false,
+            compacts,
             recording: writable.then(|| worker.record(&plan)),
             tools_may_run: watch::Sender::new(!writable),
             worker,
@@ -176,14 +184,17 @@ impl<'a> TurnLoop<'a> {
         let orderly =
             matches!(ending.reason, StopReason::Done | StopReason::Blocked | StopReason::Denied);
         let is_reusable = orderly && self.handover.work().is_none() && self.turn.is_idle();
-        if let Some(conversation) = log.conversation.clone().filter(|_| is_reusable) {
+        if let Some(conversation) =
+            log.conversation.clone().filter(|_| is_reusable && !self.compacts)
+        {
             log.save_conversation(Some(Conversation { established: true, ..conversation }));
         }
-        if self.turn.tally().iterations > 0 {
+        if self.turn.tally().iterations > 0 && !self.compacts {
             log.save_note("");
         }
         log.defer_steering(self.turn.undelivered_steering());
-        if ending.reason == StopReason::Done && self.plan.settings.goal.is_some() {
+        if ending.reason == StopReason::Done && self.plan.settings.goal.is_some() && !self.compacts
+        {
             // If this fails, the next prompt is only taken for more of the same goal.
             let _ = self.enforcer.memory().record([Memo::GoalReached]).await;
         }

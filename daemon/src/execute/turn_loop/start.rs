@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use cavvy_policy::{Call, Phase, Subject};
 use cavvy_proto::v1::event::Kind;
-use cavvy_proto::v1::{Delta, UserSource};
+use cavvy_proto::v1::{Delta, StopReason, UserSource};
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -18,11 +18,11 @@ use crate::enforce::{Denial, Enforcer, EnforcerContext, ParentTurn, Signal};
 use crate::events::user;
 use crate::execute::Work;
 use crate::execute::worker::{Worker, stopped};
-use crate::harness;
+use crate::harness::{self, Order};
 use crate::history::Progress;
 use crate::history::memory::{Memo, Memory};
 use crate::plan::Plan;
-use crate::turn::{Effect, Ending, Goal, Input, Turn, TurnRules};
+use crate::turn::{Effect, Ending, Goal, Input, NOTHING_TO_COMPACT, Turn, TurnRules};
 
 /// A command's reports that wait for the turn. After that, the command waits.
 const QUEUED_REPORTS: usize = 64;
@@ -60,7 +60,12 @@ pub(super) async fn enforcer(
     }))
 }
 
-pub(super) fn rules(worker: &Worker, plan: &mut Plan, enforcer: &Enforcer) -> TurnRules {
+pub(super) fn rules(
+    worker: &Worker,
+    plan: &mut Plan,
+    enforcer: &Enforcer,
+    compacts: bool,
+) -> TurnRules {
     let (settings, limits) = (&plan.settings, &worker.executor.config.get().limits);
     let remembered = enforcer.memory().state();
     let tasks = if remembered.goal_is_open { remembered.tasks.clone() } else { Vec::new() };
@@ -80,7 +85,8 @@ pub(super) fn rules(worker: &Worker, plan: &mut Plan, enforcer: &Enforcer) -> Tu
         judges_output: enforcer.has_policy_on(Phase::Output),
         until: settings.until.is_some(),
         continuation: settings.continuation,
-        goal: settings.goal.map(|rules| Goal::new(rules, tasks)),
+        compacts,
+        goal: settings.goal.filter(|_| !compacts).map(|rules| Goal::new(rules, tasks)),
         loop_guards: settings.loop_guards,
     }
 }
@@ -90,6 +96,9 @@ impl TurnLoop<'_> {
     /// it cannot bypass a host's policy.
     pub(super) async fn submit(&mut self) -> Result<(), Ending> {
         let subject = match self.handover.work() {
+            Some(Work::Compact) if self.worker.log.conversation.is_none() => {
+                return Err(Ending::new(StopReason::Done, NOTHING_TO_COMPACT));
+            }
             Some(Work::Prompt(prompt)) if self.enforcer.has_policy_on(Phase::Input) => {
                 Subject::Input(prompt.clone())
             }
@@ -140,9 +149,13 @@ impl TurnLoop<'_> {
         runtime.wake().await.map_err(Ending::error)?;
         match work {
             Work::Prompt(prompt) => {
-                let prompt = self.with_context(prompt).await?;
-                self.handover = Handover::Prompted(prompt.clone());
-                self.send(prompt)?;
+                let order = Order::Prompt(self.with_context(prompt).await?);
+                self.handover = Handover::Sent(order.clone());
+                self.send(order)?;
+            }
+            Work::Compact => {
+                self.handover = Handover::Sent(Order::Compact);
+                self.send(Order::Compact)?;
             }
             Work::Command(argv, streams) => {
                 let (sender, reports) = mpsc::channel(QUEUED_REPORTS);

@@ -272,6 +272,7 @@ pub fn prompt(order: &Order) -> String {
                 shlex::try_join(command.words.iter().map(String::as_str)).unwrap_or_default();
             crate::text::head(&line, 1 << 20).into()
         }
+        Some(Work::Compact(_)) => "compact the conversation".into(),
         Some(Work::Undo(_)) => "undo a turn".into(),
         Some(Work::Apply(_)) => "apply the staged changes".into(),
         Some(Work::Discard(_)) => "discard the staged changes".into(),

@@ -120,6 +120,7 @@ pub fn final_batch(
     if !batch.started {
         let options = session.options.unwrap_or_default();
         let action = match order.work {
+            Some(Work::Compact(_)) => Action::Compact,
             Some(Work::Undo(_)) => Action::Undo,
             Some(Work::Apply(_)) => Action::Apply,
             Some(Work::Discard(_)) => Action::Discard,

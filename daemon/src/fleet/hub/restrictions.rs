@@ -86,7 +86,7 @@ fn add(config: &Loaded, order: &mut Order) {
         .policies
         .splice(..0, files.map(|PolicyFile { name, text }| v1::PolicyFile { name, text }));
     options.deny_rules.extend(defaults.deny_rules);
-    if matches!(order.work, Some(Work::Prompt(_))) {
+    if matches!(order.work, Some(Work::Prompt(_) | Work::Compact(_))) {
         options.disable_tools.extend(defaults.disable_tools);
     }
 }

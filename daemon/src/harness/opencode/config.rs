@@ -13,8 +13,6 @@ pub(super) const CONVERSATION: &str = ".opencode-conversation";
 pub(super) const DATABASE: &str = "opencode.db";
 /// It looks here anyway, whereas a file that its configuration names costs a search for each call.
 const INSTRUCTIONS: &str = ".config/opencode/AGENTS.md";
-/// opencode's own default.
-const MAX_OUTPUT_TOKENS: u64 = 32_000;
 
 /// These turn off its use of the network, of the repository's configuration, and slow extras.
 const SWITCHES: [&str; 10] = [
@@ -117,9 +115,8 @@ fn config(setup: &RuntimeConfig) -> Value {
 
 fn provider(setup: &RuntimeConfig) -> Value {
     // It compacts only when it knows the context's size, which 0 says that it does not.
-    let context = setup.number("context_window").or(setup.context_window).unwrap_or(0);
-    let output = setup.number("max_output_tokens").unwrap_or(MAX_OUTPUT_TOKENS);
-    let mut model = json!({"limit": {"context": context, "output": output}});
+    let context = setup.window().unwrap_or(0);
+    let mut model = json!({"limit": {"context": context, "output": setup.output_limit()}});
     for (ours, theirs) in [("reasoning_effort", "reasoningEffort"), ("verbosity", "textVerbosity")]
     {
         if let Some(value) = setup.native_options.get(ours) {

@@ -9,7 +9,6 @@ use bytes::Bytes;
 use cavvy_sandbox::Control;
 use cavvy_wire::json::string;
 use cavvy_wire::screen::URL_INPUT;
-use cavvy_wire::sse::Splitter;
 use futures_util::future::BoxFuture;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
@@ -21,8 +20,10 @@ use serde_json::{Value, json};
 pub(super) use self::events::EventTranslator;
 use super::descriptor::{FlatHistory, Harness, NPM_ARCH, NativeOption, Package};
 use super::driver::{DriverIo, HarnessDriver};
+use super::lines::LineSplitter;
 use super::tool_mapper::NativeToolKind;
-use super::{Fault, Report, RuntimeConfig, StartSpec, lines, strings, with_owned_names};
+use super::{Fault, Order, Report, RuntimeConfig, StartSpec, lines, strings, with_owned_names};
+use crate::future::or_never;
 use crate::gateway::RuntimeConventions;
 use crate::text;
 
@@ -153,7 +154,7 @@ const MAX_GREETING_LINES: usize = 20;
 async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
     let mut stream = Stream {
         body: send(&io.sandbox, Method::GET, "/event", None).await?.into_body(),
-        splitter: Splitter::default(),
+        splitter: LineSplitter::default(),
     };
     // The first event says that the subscription is in place.
     stream.next().await?;
@@ -163,20 +164,30 @@ async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
     };
     let id = string(&session["id"]);
     let prompt_path = format!("/session/{id}/prompt_async");
+    let summary_path = format!("/session/{id}/summarize");
     io.report([Report::Conversation(id.clone())]).await;
 
     let servers = io.setup.mcp_servers.keys().cloned().chain([super::HOST_SERVER.into()]);
     let mut events = EventTranslator::new(id, servers.collect());
+    // Without a model, it would go on with the conversation's last one.
+    let model = json!({"providerID": config::provider_name(&io.setup), "modelID": io.setup.model});
+    // This request is answered only when the summary is written, and events come meanwhile.
+    let (sandbox, mut summarising) = (io.sandbox.clone(), None);
     loop {
         tokio::select! {
             prompt = io.prompts.recv() => {
-                let Some(text) = prompt else { return Ok(()) };
-                // Without a model, it would go on with the conversation's last one.
-                let provider = config::provider_name(&io.setup);
-                let model = json!({"providerID": provider, "modelID": io.setup.model});
-                let body = json!({"model": model, "parts": [{"type": "text", "text": text}]});
+                let Some(order) = prompt else { return Ok(()) };
                 events.begin_turn();
-                call(&io.sandbox, Method::POST, &prompt_path, Some(body)).await?;
+                if let Order::Prompt(text) = order {
+                    let body = json!({"model": model, "parts": [{"type": "text", "text": text}]});
+                    call(&sandbox, Method::POST, &prompt_path, Some(body)).await?;
+                } else {
+                    summarising = Some(Box::pin(call(&sandbox, Method::POST, &summary_path, Some(model.clone()))));
+                }
+            }
+            answer = or_never(summarising.as_mut()) => {
+                summarising = None;
+                answer?;
             }
             event = stream.next() => io.report(events.translate(&event?)).await,
             line = io.stdout.text() => drop(line?),
@@ -186,18 +197,17 @@ async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
 
 struct Stream {
     body: Incoming,
-    splitter: Splitter,
+    splitter: LineSplitter,
 }
 
 impl Stream {
     /// Cancel-safe.
     async fn next(&mut self) -> Result<Value, Fault> {
         loop {
-            while let Some(frame) =
-                self.splitter.frame().map_err(|error| Fault::Other(format!("failed: {error}")))?
-            {
-                if let Some(data) = frame.data() {
-                    return lines::parse(&String::from_utf8_lossy(&data));
+            // Each of its events has its data on one line.
+            while let Some(line) = self.splitter.line()? {
+                if let Some(data) = line.strip_prefix("data:") {
+                    return lines::parse(data);
                 }
             }
             let frame = self.body.frame().await.and_then(Result::ok).ok_or(Fault::Closed)?;

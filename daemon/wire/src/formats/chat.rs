@@ -6,6 +6,7 @@ use super::{bearer, ensure_id, ensure_text, usage};
 use crate::call::{NativeCall, ToolSpec};
 use crate::chunk::{Chunk, Writer};
 use crate::event::{Event, StopReason};
+use crate::family::Family;
 use crate::held::{HeldContent, HeldReply};
 use crate::json::{arguments, as_str, content_text, list, sample, string};
 use crate::request::{HistoryPart, Message, Reply, Request};
@@ -67,8 +68,13 @@ fn write_request(request: &Request<'_>) -> Value {
     };
     let system = json!({"role": "system", "content": request.system});
     let tool = |ToolSpec { name, description, input_schema }: &ToolSpec| json!({"type": "function", "function": {"name": name, "description": description, "parameters": input_schema}});
+    let mut messages =
+        Vec::from_iter([system].into_iter().chain(request.messages.iter().filter_map(message)));
+    if matches!(Family::of(request.model), Family::Claude(_)) {
+        mark_for_cache(&mut messages);
+    }
     json!({
-        "messages": Value::from_iter([system].into_iter().chain(request.messages.iter().filter_map(message))),
+        "messages": messages,
         "tools": Value::from_iter(request.tools.iter().map(tool)),
         "tool_choice": request.forbids_tools.then_some("none"),
         "stream_options": {"include_usage": true},

@@ -1,7 +1,7 @@
 //! The chat's slash commands, such as `/diff`.
 
 use cavvy::v1::{ApplyRequest, FileChange, Session, UndoRequest};
-use cavvy::{Error, Turn};
+use cavvy::{Error, Turn, TurnOptions};
 use futures_util::future::Either;
 use futures_util::{Stream, TryStreamExt};
 
@@ -15,9 +15,10 @@ use crate::view::{chat, tasks};
 /// How many bytes of changes `/diff` shows.
 const DIFF_LIMIT: usize = 1 << 20;
 
-const COMMANDS: [HelpLine; 7] = [
+const COMMANDS: [HelpLine; 8] = [
     ("/diff", "shows what the session has changed; --stat gives a line for each file"),
     ("/undo", "takes the last turn's changes back; --force overwrites later ones"),
+    ("/compact", "replaces the conversation with a summary, to make room"),
     ("/cost", "shows the cost and the tokens"),
     ("/tasks", "shows the agent's task list"),
     ("/detach", "leaves, and lets a running turn go on"),
@@ -67,6 +68,10 @@ impl Chat<'_> {
                 self.act(async move { client.apply(request).await });
             }
             ["/discard"] => self.act(async move { client.discard(&session).await }),
+            ["/compact"] => {
+                let options = TurnOptions::new(self.settings.clone());
+                self.act(async move { client.compact(&session, options).await });
+            }
             ["/cost"] => {
                 self.refresh_cost(|it| chat::cost(&it.session, &it.usage, &mut it.terminal.screen))
             }
@@ -81,7 +86,7 @@ impl Chat<'_> {
         }
     }
 
-    /// Starts a turn that the daemon carries out by itself. The session's stream shows it.
+    /// Starts a turn that has no prompt. The session's stream shows it.
     fn act(&mut self, start: impl Future<Output = Result<Turn, Error>> + Send + 'static) {
         self.job(start, |chat, started| match started {
             Ok(turn) => chat.accepted(turn.number()),
