@@ -73,7 +73,13 @@ impl Wire {
 
     /// A frame that makes a runtime compact.
     pub fn overflow_frame(self) -> Bytes {
-        Writer::collect(self, |out| out.put(&(self.format().error_frame)(overflow_error())))
+        Writer::collect(self, |out| {
+            // OpenAI sends both. Its SDKs raise an error on the first, and codex reads the second.
+            if self == Self::Responses {
+                out.put(&json!({"type": "error", "sequence_number": 0, "error": overflow_error()}));
+            }
+            out.put(&(self.format().error_frame)(overflow_error()));
+        })
     }
 
     /// A frame that makes a runtime give up a stream without retrying.
