@@ -4,6 +4,7 @@
 # make test-python [FILTER=undo]      only those of the Python SDK
 # make test-slow [FILTER=journal]     the limits that take seconds or minutes to reach
 # make test-vm [FILTER=limits]        cgroups, systemd, the .deb and Linux 6.1, in an emulated guest
+# make test-real [FILTER=chat]        tool calls, a policy and an overflow on llama.cpp and a small model
 # make bench [FILTER=codex] [RUNS=15] cavvy beside its peers, and the runtimes driven directly
 # make soak [SEED=7]                  10,000 turns with faults on one daemon, and a search for leaks
 # make fuzz [FILTER=git] [TIME=60]    each fuzz target for that many seconds
@@ -35,11 +36,12 @@ SDK := $(wildcard client/python/*.* client/python/src/cavvy/*.* proto/cavvy/v1/*
 PYTEST = $(VENV)/bin/pytest -q -p no:cacheprovider client/python $(MARKS) \
 	$(if $(FILTER),-k '$(subst ::, and ,$(FILTER))' || [ $$? = 5 ])
 PRICES := $(abspath $(CARGO_TARGET_DIR))/prices
+REAL := $(abspath $(CARGO_TARGET_DIR))/real
 PACKAGE := $(CARGO_TARGET_DIR)/package
 # The packages of the tests, which must not be taken for a release.
 TEST_PACKAGE := $(DEBUG)/package
 
-.PHONY: build build-tests packages demo picture test test-python test-slow test-package test-vm test-install package bench soak fuzz prices lint install
+.PHONY: build build-tests packages demo picture test test-python test-slow test-real test-package test-vm test-install package bench soak fuzz prices lint install
 
 build:
 	$(CARGO) build --locked --workspace
@@ -86,6 +88,25 @@ test-slow: build-tests $(VENV)/sdk
 	{ $(PYTEST); } & python=$$!; \
 	$(CARGO) test --locked --workspace --no-fail-fast -- --ignored --test-threads 32 $(FILTER); \
 	rust=$$?; wait $$python && exit $$rust
+
+$(REAL)/llama/installed:
+	@command -v micromamba >/dev/null || { \
+		echo 'make test-real installs llama.cpp from conda-forge, and needs micromamba on PATH.' >&2; \
+		exit 1; }
+	rm -rf '$(@D)'
+	micromamba create -q -y -r '$(REAL)/mamba' -p '$(@D)' --override-channels -c conda-forge \
+		'llama.cpp=9222=cpu*'
+	@touch $@
+
+$(REAL)/model.gguf: tests/real/convert.py tests/real/requirements.txt | packages
+	python3 -m venv --clear '$(REAL)/python'
+	$(REAL)/python/bin/pip install -q --disable-pip-version-check -r tests/real/requirements.txt
+	HF_HOME='$(REAL)/huggingface' $(REAL)/python/bin/python $< \
+		HuggingFaceTB/SmolLM2-135M-Instruct '$(REAL)/download' $@
+
+test-real: $(REAL)/llama/installed $(REAL)/model.gguf build
+	@$(DEBUG)/cavvy-dev real '$(REAL)/llama/bin/llama-server' '$(REAL)/model.gguf' \
+		tests/real/template.jinja '$(FILTER)'
 
 test-package: packages build
 	@rm -rf '$(TEST_PACKAGE)'

@@ -24,6 +24,8 @@ need openssl openssl
 need pgrep procps
 need python3 python3
 python3 -m pip --version >/dev/null 2>&1 || missing="$missing python3-pip"
+# The SDKs run in a sandbox, in a virtual environment of the system's Python.
+python3 -c 'import ensurepip' 2>/dev/null || missing="$missing python3-venv"
 need unshare util-linux
 need xz xz-utils
 [ -e /etc/ssl/certs/ca-certificates.crt ] || [ ! -e /etc/debian_version ] ||

@@ -83,6 +83,7 @@ mod restrictions;
 mod retries;
 mod runtimes;
 mod saved_files;
+mod sdks;
 mod secrets;
 mod service;
 mod sessions;

@@ -11,6 +11,7 @@ mod peers;
 mod policies;
 mod stored;
 mod streams;
+mod translation;
 mod turns;
 
 use std::fmt;
@@ -78,6 +79,7 @@ pub fn run(filter: &str, runs: usize) -> anyhow::Result<bool> {
         .chain([policies::benchmark(), exec::benchmark(), build::benchmark()])
         .chain(many::benchmarks())
         .chain(streams::benchmarks())
+        .chain(translation::benchmarks())
         .chain(memory::benchmarks())
         .chain([stored::benchmark()])
         .chain(fleet::benchmarks())
@@ -103,7 +105,7 @@ pub fn run(filter: &str, runs: usize) -> anyhow::Result<bool> {
 
 fn print([name, runs, baseline, cavvy, ratio, added, target]: [&str; 7]) {
     let line =
-        format!("{name:<32}{runs:>4}{baseline:>30}{cavvy:>30}{ratio:>8}{added:>11}  {target}");
+        format!("{name:<34}{runs:>4}{baseline:>30}{cavvy:>30}{ratio:>8}{added:>11}  {target}");
     println!("{}", line.trim_end());
 }
 

@@ -11,15 +11,15 @@ use tonic::{Response, Status, Streaming};
 use super::{ANSWER, Benchmark, PROMPT, Row, SETTLE, Target, quantile, rounds};
 use crate::block_on;
 use crate::fixture::{Cli, Runtime, Turn, User, World};
-use crate::model::{Item, Reply};
+use crate::model::{Item, Reply, Wire};
 
-const RUNTIME: Runtime = Runtime::Builtin;
-const MAX_RUNS: usize = 7;
+pub(super) const RUNTIME: Runtime = Runtime::Builtin;
+pub(super) const MAX_RUNS: usize = 7;
 /// The chunks in one sample of the delay, and the pause before each.
 const CHUNKS: usize = 500;
 const CHUNK_PAUSE: Duration = Duration::from_millis(2);
 const CLIENT: &str = include_str!("chunks.py");
-const GATEWAY: &str = "http://127.0.0.1:47801/v1";
+pub(super) const GATEWAY: &str = "http://127.0.0.1:47801/v1";
 /// The events in one sample of the rate.
 const EVENTS: usize = 100_000;
 
@@ -29,11 +29,18 @@ pub(super) fn benchmarks() -> [Benchmark; 2] {
 
 fn chunks(runs: usize) -> Vec<Row> {
     let world = World::with(RUNTIME, User::current());
-    world.write("client.py", CLIENT);
     let mut streams = 0;
     let sides = rounds::<2, _>(runs.min(MAX_RUNS), |side| {
         streams += 1;
-        delays(&world, streams, [Way::Direct, Way::Gateway][side])
+        delays(&world, streams, Wire::Chat, RUNTIME.model_name(), |reply, command| {
+            if side == 0 {
+                world.model.script([reply]);
+                Cli::new(world.command("sh")).args(["-c", &command(&world.model.url())])
+            } else {
+                world.model.script([Reply::shell(command(GATEWAY)), reply, Reply::text(ANSWER)]);
+                world.run(RUNTIME, PROMPT).json()
+            }
+        })
     });
     let row = |part, share, target| {
         let [direct, gateway] = sides
@@ -44,31 +51,25 @@ fn chunks(runs: usize) -> Vec<Row> {
     vec![row("-p50", 0.5, Target::None), row("-p99", 0.99, Target::PlusMilliseconds(1.0))]
 }
 
-#[derive(Clone, Copy)]
-enum Way {
-    Direct,
-    /// The client is a command that the agent runs.
-    Gateway,
-}
-
-/// The time from each chunk's release in the model to its arrival in the client.
-fn delays(world: &World, stream: usize, way: Way) -> Vec<Duration> {
+/// The time from each chunk's release in the model to its arrival in a client that speaks `wire`.
+///
+/// `start` is given the reply to script, and the client's command line for a base URL.
+pub(super) fn delays(
+    world: &World,
+    stream: usize,
+    wire: Wire,
+    model: &str,
+    start: impl FnOnce(Reply, &dyn Fn(&str) -> String) -> Cli,
+) -> Vec<Duration> {
     let gate = |chunk| format!("{stream}-{chunk}");
     let held = |chunk| [Item::Gate(gate(chunk)), Item::text(format!("chunk-{chunk}"))];
     let reply = Reply::of([Item::text("Now.")].into_iter().chain((0..CHUNKS).flat_map(held)));
     let file = format!("{stream}.json");
-    let client = |url: &str| format!("python3 client.py {url} {} {file}", RUNTIME.model_name());
-    let process = match way {
-        Way::Direct => {
-            world.model.script([reply]);
-            Cli::new(world.command("sh")).args(["-c", &client(&world.model.url())])
-        }
-        Way::Gateway => {
-            world.model.script([Reply::shell(client(GATEWAY)), reply, Reply::text(ANSWER)]);
-            world.run(RUNTIME, PROMPT).json()
-        }
-    }
-    .spawn();
+    let mut request = wire.request(model, "Count.");
+    request["stream"] = json!(true);
+    world.write("client.py", CLIENT);
+    let command = |url: &str| format!("python3 client.py {url}{} '{request}' {file}", wire.path());
+    let process = start(reply, &command).spawn();
 
     world.model.wait_at(&gate(0));
     sleep(SETTLE);

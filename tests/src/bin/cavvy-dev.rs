@@ -1,17 +1,17 @@
-//! The programs behind `make test`, `make demo`, `make bench` and `make soak`.
+//! The programs behind `make test`, `make test-real`, `make demo`, `make bench` and `make soak`.
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use cavvy_tests::fixture::{LiteLlm, Runtime};
-use cavvy_tests::{bench, demo, released, soak};
+use cavvy_tests::fixture::{LiteLlm, Runtime, official_sdks};
+use cavvy_tests::{bench, demo, real, released, soak};
 use clap::Parser;
 
 /// Works with the cavvy and cavvyd that were built beside this program.
 #[derive(Parser)]
 enum Task {
-    /// Fetch the tested runtimes and LiteLLM into the tests' cache, unless they are there
+    /// Fetch the tested runtimes, LiteLLM and the SDKs into the tests' cache, unless they are there
     Fetch,
     /// Run the real codex in a scratch folder
     Demo {
@@ -27,6 +27,14 @@ enum Task {
         name: String,
         /// The folder of its cavvy and cavvyd, which every user can read
         binaries: std::path::PathBuf,
+    },
+    /// Run tool calls, a policy and an overflow against llama.cpp's server
+    Real {
+        #[command(flatten)]
+        server: real::Server,
+        /// Only the checks whose name holds this text
+        #[arg(default_value = "")]
+        filter: String,
     },
     /// Compare cavvy with its baselines, and fail if a target is missed
     Bench {
@@ -66,7 +74,9 @@ fn main() -> Result<()> {
                 println!("{}: {}", runtime.name(), runtime.program().display());
             }
             println!("litellm: {}", LiteLlm::program().display());
+            println!("openai and anthropic: {}", official_sdks().display());
         }
+        Task::Real { server, filter } => real::run(&server, &filter)?,
         Task::Demo { model } => demo::run(model.as_deref())?,
         Task::Picture { file } => std::fs::write(file, demo::picture())?,
         Task::Pin { name, binaries } => released::pin(&name, &binaries.canonicalize()?),

@@ -21,7 +21,7 @@ pub(super) fn encode(answer: &Answer) -> Encoded {
     let status = if details.is_some() { "incomplete" } else { "completed" };
     let ended = json!({"status": status, "incomplete_details": details, "output": items, "usage": {
         "input_tokens": usage.input,
-        "input_tokens_details": {"cached_tokens": usage.cached},
+        "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
         "output_tokens": usage.output,
         "output_tokens_details": {"reasoning_tokens": usage.reasoning},
         "total_tokens": usage.input + usage.output,
@@ -104,7 +104,8 @@ fn item(answer: &Answer, index: usize, block: &Block) -> (Value, Vec<Value>) {
 fn part_events(kind: &str, text_kind: &str, index: &str, part: &Value, text: &str) -> Vec<Value> {
     let empty = merged(part, json!({"text": ""}));
     let mut events = vec![json!({"type": format!("response.{kind}.added"), "part": empty})];
-    events.extend(streamed(text_kind, "text", text));
+    let more = if text_kind == "output_text" { json!({"logprobs": []}) } else { json!({}) };
+    events.extend(streamed(text_kind, "text", text).iter().map(|e| merged(e, more.clone())));
     events.push(json!({"type": format!("response.{kind}.done"), "part": part}));
     events.iter().map(|event| merged(event, json!({index: 0}))).collect()
 }
