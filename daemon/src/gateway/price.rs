@@ -183,7 +183,7 @@ mod tests {
             ("anthropic/claude-opus-5-6-latest", "anthropic/claude-opus-5-6"),
             ("proxy/vertex_ai/claude-opus-5-6@default", "anthropic/claude-opus-5-6"),
             ("proxy/global.anthropic.claude-opus-5-6", "anthropic/claude-opus-5-6"),
-            ("proxy/mistral-large", "mistral/mistral-large-latest"),
+            ("proxy/claude-3-5-haiku", "anthropic/claude-3-5-haiku-latest"),
             ("gemini/models/gemini-pro-latest", "gemini/gemini-pro-latest"),
             ("openrouter/openai/gpt-oss-120b:nitro", "openrouter/openai/gpt-oss-120b"),
             ("proxy/groq/openai/gpt-oss-120b", "groq/openai/gpt-oss-120b"),
