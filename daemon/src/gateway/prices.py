@@ -126,6 +126,9 @@ def litellm_rows(models: dict[str, Any]) -> Iterator[tuple[str, Row]]:
 def genai_rows() -> Iterator[tuple[str, Row]]:
     for seller, theirs in SELLERS.items():
         for model in next(it for it in providers if it.id == theirs).models:
+            # OpenAI does not serve its open models, and a reseller may charge far more.
+            if seller == "openai" and "gpt-oss" in model.id:
+                continue
             # The others are sold through Vertex AI.
             if seller == "gemini" and not model.id.startswith("gem"):
                 continue
