@@ -66,13 +66,14 @@ impl SharedKey {
         lock(&self.keys).iter().cloned().collect()
     }
 
-    /// Reads the source again, and says whether the key is now another. A failure keeps the key.
-    pub(super) async fn refresh(&self) -> bool {
-        let (Some(source), before) = (&self.source, self.current()) else { return false };
+    /// Reads the source again, unless another call has replaced the key that was refused. Says
+    /// whether the key is now another. A failure keeps the key.
+    pub(super) async fn refresh(&self, refused: Option<Secret>) -> bool {
+        let Some(source) = &self.source else { return false };
         let source = source.lock().await;
-        if self.current() == before {
+        if self.current() == refused {
             match source.read().await {
-                Ok(key) if fits_a_header(&key) && Some(&key) != before.as_ref() => {
+                Ok(key) if fits_a_header(&key) && Some(&key) != refused.as_ref() => {
                     let mut keys = lock(&self.keys);
                     keys.push_front(key);
                     keys.truncate(MAX_KEYS);
@@ -81,7 +82,7 @@ impl SharedKey {
                 Err(why) => tracing::warn!("a provider refused its key: {why}"),
             }
         }
-        self.current() != before
+        self.current() != refused
     }
 }
 

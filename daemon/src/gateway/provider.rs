@@ -262,9 +262,8 @@ impl Provider {
         }
     }
 
-    /// Runs the key's command or reads its file again, and says whether the key has changed.
-    pub async fn refresh_key(&self) -> bool {
-        self.key.refresh().await
+    pub(super) fn key(&self) -> &SharedKey {
+        &self.key
     }
 
     /// A request in this format, with the fields that this server needs in place of their twins.
@@ -420,8 +419,9 @@ mod tests {
         let clone = provider.clone();
         for (key, changes) in [("the-first-key", false), ("the-second-key", true), ("", false)] {
             write(key);
-            assert_eq!(provider.refresh_key().await, changes);
+            assert_eq!(provider.key().refresh(provider.key().current()).await, changes);
         }
+        assert!(clone.key().refresh(Secret::new("the-first-key")).await);
         assert_eq!(clone.headers(Wire::Chat)["authorization"], "Bearer the-second-key");
         assert_eq!(clone.redact("the-first-key the-second-key"), "[key] [key]");
     }

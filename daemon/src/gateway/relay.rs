@@ -7,6 +7,7 @@
 
 use cavvy_wire::is_overflow;
 use cavvy_wire::repair::Outcome;
+use hyper::StatusCode;
 use tokio::sync::oneshot;
 
 use super::TurnContext;
@@ -38,10 +39,21 @@ pub(super) async fn run(
     let mut retries = inherited.unwrap_or_default();
     call.body = turn.route.provider.adapt(call.wire, &call.body);
     let (mut repair, mut is_full) = (Repair::begin(turn, call), false);
+    let (key, mut has_new_key) = (turn.route.provider.key(), false);
     let (mut failure, end) = loop {
+        let sent_key = key.current();
         let mut attempt = Attempt::new(turn, call, holds, buffers, &mut downstream);
         let Err(mut failure) = attempt.run().await else { return };
         let Some(end) = attempt.end(Some(failure.cause.clone())) else { break (failure, None) };
+        // A command may give another key every time, so a new one gets a single try.
+        has_new_key = failure.status == Some(StatusCode::UNAUTHORIZED)
+            && !has_new_key
+            && key.refresh(sent_key).await;
+        if has_new_key {
+            let notice = format!("{}; retry with a new key", failure.cause);
+            turn.interceptor.report(CallEvent::Retrying { notice, failed: end }).await;
+            continue;
+        }
         let outcome = match &failure.error {
             _ if downstream.is_waiting() => repair.after(&failure, call),
             Some(error) if is_overflow(error) => Outcome::Overflow,

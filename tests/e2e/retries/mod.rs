@@ -77,3 +77,26 @@ fn a_turn_can_be_cancelled_while_it_waits_to_retry() {
     let turn = live.finish().ended("cancelled", 1);
     assert!(turn.notices("retry")[0].ends_with("retry 1 in 500.0 s"));
 }
+
+#[test]
+fn a_key_from_a_command_is_fetched_again_after_a_401() {
+    let mut world = World::new(User::Unprivileged);
+    let count = world.home().join("count");
+    let command = format!("echo >> {count:?}; echo token-number-$(wc -l < {count:?})");
+    let url = world.model.url();
+    world.configure(&format!("[providers.p]\nbase_url = {url:?}\napi_key_command = '{command}'\n"));
+    world.start();
+    let expired = || Reply::error(401, "token-number-1 has expired");
+    let run = || world.run_model(Runtime::Builtin, "p/m", "Go.").turn();
+
+    world.model.script([Reply::shell("true"), expired(), Reply::shell("true"), Reply::text(WHOLE)]);
+    let turn = run().succeeded();
+    assert!(matches!(turn.notices("retry")[..], [notice] if notice.contains("[key] has expired")));
+    let requests = world.model.requests();
+    let keys: Vec<_> = requests.iter().filter_map(|it| it.key()?.rsplit('-').next()).collect();
+    assert_eq!(keys, ["1", "1", "2", "2"]);
+
+    world.model.respond(move |_| expired());
+    run().failed_with(&["401"]);
+    assert_eq!(world.model.requests().len(), 6);
+}
