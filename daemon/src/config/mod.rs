@@ -302,11 +302,11 @@ mod tests {
             let mut cells = row.strip_prefix("| `")?.split('|');
             let key = cells.next()?.trim().strip_suffix('`').filter(|key| key.contains('.'))?;
             let value = cells.next()?.split_whitespace().next()?.replace(',', "").replace('`', "'");
-            (value != "The").then(|| format!("{key} = {value}\n"))
+            (!matches!(&*value, "The" | "None")).then(|| format!("{key} = {value}\n"))
         };
         let text: String =
             page.lines().skip_while(|it| *it != "## Limits").filter_map(setting).collect();
-        assert_eq!(text.lines().count(), 20, "{text}");
+        assert_eq!(text.lines().count(), 19, "{text}");
         let written = Config::parse(Path::new("page.md"), text.as_bytes()).unwrap();
         let values = |it: &Config| {
             let (running, pids) = (it.host.max_running, it.resources.limits().pids);

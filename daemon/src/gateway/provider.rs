@@ -274,8 +274,13 @@ impl Provider {
             || (is_azure && !is_another_makers(&self.model));
         let dialect = ChatDialect {
             max_completion_tokens: is_openai || ChatDialect::refuses_max_tokens(&self.model),
-            // Mistral always reports its usage, and refuses fields that it does not know.
-            stream_options: self.service() != Some("mistral"),
+            stream_options: match self.service() {
+                // It always reports its usage, and refuses fields that it does not know.
+                Some("mistral") => Some(false),
+                // opencode's clients for these two do not ask.
+                Some("groq" | "openrouter") => Some(true),
+                _ => None,
+            },
         };
         let adapted = (wire == Wire::Chat).then(|| dialect.adapt(body)).flatten();
         adapted.map_or_else(|| body.clone(), Bytes::from)

@@ -13,8 +13,9 @@ const OPTIONS: &str = "stream_options";
 pub struct ChatDialect {
     /// Whether the output limit has this name. Many servers know only `max_tokens`.
     pub max_completion_tokens: bool,
-    /// Whether it has this field, without which a stream reports no usage.
-    pub stream_options: bool,
+    /// Whether a stream has to ask for its usage in this field, or may not have it. With neither,
+    /// the field stays as it is.
+    pub stream_options: Option<bool>,
 }
 
 impl ChatDialect {
@@ -43,9 +44,9 @@ impl ChatDialect {
         let hides_usage = read("stream") == Some(json!(true)) && options["include_usage"] != true;
         options["include_usage"] = json!(true);
         let options = to_raw_value(&options).ok()?;
-        if !self.stream_options {
+        if self.stream_options == Some(false) {
             changed |= fields.remove(OPTIONS).is_some();
-        } else if hides_usage {
+        } else if self.stream_options == Some(true) && hides_usage {
             fields.insert(OPTIONS.into(), &options);
             changed = true;
         }
@@ -58,6 +59,7 @@ mod tests {
     use super::*;
 
     fn check([max_completion_tokens, stream_options]: [bool; 2], body: &str, sent: Option<&str>) {
+        let stream_options = Some(stream_options);
         let adapted = ChatDialect { max_completion_tokens, stream_options }.adapt(body.as_bytes());
         assert_eq!(adapted.map(|it| String::from_utf8(it).unwrap()).as_deref(), sent);
     }
@@ -81,6 +83,8 @@ mod tests {
         check([true, true], asks, None);
         check([true, true], r#"{"stream":false}"#, None);
         check([true, false], asks, Some(silent));
+        let unknown = ChatDialect { max_completion_tokens: true, stream_options: None };
+        assert_eq!([silent, asks].map(|body| unknown.adapt(body.as_bytes())), [None, None]);
     }
 
     #[test]
