@@ -167,11 +167,11 @@ async fn a_request_that_is_changed_may_have_100_000_entries() {
         let blocks = "0,".repeat(count - 1);
         let body = format!(r#"{{"messages":[{{"role":"assistant","content":[{blocks}0]}}]}}"#);
         let mut request = ModelRequest {
-            translation: None,
             wire: Wire::Messages,
             purpose: Purpose::Conversation,
             headers: Default::default(),
             body: body.into(),
+            translation: None,
         };
         let prepared = fixture.enforcer.prepare(&mut request, None, vec!["More.".into()]).await;
         assert_eq!(

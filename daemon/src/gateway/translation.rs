@@ -1,6 +1,5 @@
 //! Puts an admitted request into the provider's format, if the runtime's is another.
 
-use cavvy_wire::screen;
 use cavvy_wire::translate::{Target, Translation, without_seals};
 use hyper::header::{HeaderName, HeaderValue, USER_AGENT};
 
@@ -21,11 +20,9 @@ pub(super) async fn prepare(turn: &TurnContext, request: &mut ModelRequest) -> R
         model: &route.model,
         max_output_tokens: price.and_then(|price| price.max_output),
         context_window: price.and_then(|price| price.context_window),
+        provider_tools: &route.provider_tools,
     };
-    let (body, translation) = Translation::new(request.wire, &request.body, &target)
-        .map_err(|error| format!("it cannot be translated: {error}"))?;
-    // Text that was opaque in one format, such as a seal, may be structure in the other.
-    screen::check(&body, &route.model, &route.provider_tools)?;
+    let (body, translation) = Translation::new(request.wire, &request.body, &target)?;
     for loss in &translation.lost {
         let path = wire.format().path;
         let message = format!("{loss} was left out in translation to the provider's /{path}");

@@ -4,6 +4,8 @@
 //! a proxy such as LiteLLM also takes its own routing from the body. All wire formats are
 //! screened alike, because proxies accept one format's fields in another.
 
+use std::borrow::Cow;
+
 use serde_json::{Map, Value};
 
 use crate::json::sample;
@@ -95,6 +97,14 @@ const READ_KEYS: [&str; 5] = ["tools", "type", "execution", "source", "url"];
 pub fn check(body: &[u8], model: &str, provider_tools: &[String]) -> Result<(), String> {
     let body =
         strict_json::parse(body).map_err(|error| format!("it is not plain JSON: {error}"))?;
+    check_parsed(&body, model, provider_tools)
+}
+
+pub(crate) fn check_parsed(
+    body: &Value,
+    model: &str,
+    provider_tools: &[String],
+) -> Result<(), String> {
     let fields = body.as_object().ok_or("it is not a JSON object")?;
     let asked = body["model"].as_str().unwrap_or_default();
     if asked != model {
@@ -132,7 +142,7 @@ impl Screen<'_> {
             return self.provider_tool("web_search");
         }
         let folded = fold(name);
-        let refused = REFUSED_FIELDS.contains(&folded.as_str())
+        let refused = REFUSED_FIELDS.contains(&&*folded)
             || REFUSED_IN_NAMES.iter().any(|part| folded.contains(part))
             || any_text(value, |text| text.contains("://"));
         if refused {
@@ -244,8 +254,9 @@ fn is_remote(text: &str) -> bool {
 }
 
 /// Go's JSON parser matches keys whatever their case, and takes `ſ` for `s`.
-fn fold(key: &str) -> String {
-    key.to_uppercase().to_lowercase()
+fn fold(key: &str) -> Cow<'_, str> {
+    let is_folded = key.bytes().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase());
+    if is_folded { key.into() } else { key.to_uppercase().to_lowercase().into() }
 }
 
 #[cfg(test)]

@@ -27,6 +27,8 @@ pub struct Target<'a> {
     pub model: &'a str,
     pub max_output_tokens: Option<u64>,
     pub context_window: Option<u64>,
+    /// What the screen allows.
+    pub provider_tools: &'a [String],
 }
 
 /// What is known of a translated request, and needed to translate its reply.
@@ -40,12 +42,9 @@ pub struct Translation {
 }
 
 impl Translation {
-    /// Translates a request that is in the format `runtime`, and has passed the screen.
-    pub fn new(
-        runtime: Wire,
-        body: &[u8],
-        target: &Target<'_>,
-    ) -> serde_json::Result<(Bytes, Self)> {
+    /// Translates a request that is in the format `runtime`, and has passed the screen. The result
+    /// is screened too, and an error says why it may not leave.
+    pub fn new(runtime: Wire, body: &[u8], target: &Target<'_>) -> Result<(Bytes, Self), String> {
         let request::Translated { body, lost, names } = request::translate(runtime, body, target)?;
         let (provider, model) = (target.wire, target.model.into());
         Ok((body, Self { lost, runtime, provider, model, names: Arc::new(names) }))

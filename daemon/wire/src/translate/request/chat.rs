@@ -3,7 +3,6 @@
 use serde_json::{Map, Value, json};
 
 use super::prompt::{Media, Message, Output, Part, Prompt, Role, ToolChoice, joined_text};
-use super::raw::RawFields;
 use crate::call::NativeCall;
 use crate::family::Family;
 use crate::formats::chat::{CALL_EXTRAS, REASONING_KEYS, mark_for_cache, merge, with_call};
@@ -13,17 +12,15 @@ use crate::translate::names::flat_name;
 /// What Gemini takes in place of the signature of a call that another model made.
 const NO_SIGNATURE: &str = "skip_thought_signature_validator";
 
-pub(super) fn read<'a>(request: &'a Value, raw: &RawFields<'_>, prompt: &mut Prompt<'a>) {
+pub(super) fn read<'a>(request: &'a Value, prompt: &mut Prompt<'a>) {
     list(&request["messages"]).for_each(|message| read_message(message, prompt));
-    for (tool, raw) in list(&request["tools"]).zip(raw.list("tools")) {
-        let (Some(function), Some(raw)) =
-            (tool.get("function"), RawFields::of(raw).object("function"))
-        else {
+    for tool in list(&request["tools"]) {
+        let Some(function) = tool.get("function") else {
             prompt.lose_tool(as_str(&tool["type"]));
             continue;
         };
         let origin = NativeCall { name: string(&function["name"]), ..NativeCall::default() };
-        prompt.add_tool(origin, function, RawFields::of(raw).object("parameters"));
+        prompt.add_tool(origin, function, function["parameters"].as_str());
     }
     let (choice, format) = (&request["tool_choice"], &request["response_format"]);
     prompt.tool_choice = match (as_str(choice), choice["function"]["name"].as_str()) {

@@ -3,7 +3,6 @@
 use serde_json::{Value, json};
 
 use super::prompt::{Media, Message, Output, Part, Prompt, Role, ToolChoice};
-use super::raw::RawFields;
 use crate::call::NativeCall;
 use crate::family::Family;
 use crate::formats::messages::{MAX_TOKENS, text_block, with_cache_marks};
@@ -16,7 +15,7 @@ const BILLING_LINE: &str = "x-anthropic-billing-header:";
 const BUDGETS: [(&str, u64); 3] = [("low", 2048), ("medium", 8192), ("high", 16_384)];
 const LEAST_BUDGET: u64 = 1024;
 
-pub(super) fn read<'a>(request: &'a Value, raw: &RawFields<'_>, prompt: &mut Prompt<'a>) {
+pub(super) fn read<'a>(request: &'a Value, prompt: &mut Prompt<'a>) {
     for part in read_content(&request["system"], prompt) {
         if !part
             .as_text()
@@ -25,9 +24,9 @@ pub(super) fn read<'a>(request: &'a Value, raw: &RawFields<'_>, prompt: &mut Pro
             prompt.add_system(part);
         }
     }
-    for (message, raw) in list(&request["messages"]).zip(raw.list("messages")) {
+    for message in list(&request["messages"]) {
         match as_str(&message["role"]) {
-            "assistant" => read_assistant(&message["content"], &RawFields::of(raw), prompt),
+            "assistant" => read_assistant(&message["content"], prompt),
             "system" => {
                 let parts = read_content(&message["content"], prompt);
                 parts.into_iter().for_each(|part| prompt.add_system(part));
@@ -35,13 +34,13 @@ pub(super) fn read<'a>(request: &'a Value, raw: &RawFields<'_>, prompt: &mut Pro
             _ => read_user(&message["content"], prompt),
         }
     }
-    for (tool, raw) in list(&request["tools"]).zip(raw.list("tools")) {
+    for tool in list(&request["tools"]) {
         match as_str(&tool["type"]) {
             "" | "custom" => {
                 let origin = NativeCall { name: string(&tool["name"]), ..NativeCall::default() };
                 // OpenAI's strict mode refuses most schemas that Anthropic's takes.
                 let spec = json!({"description": tool["description"]});
-                prompt.add_tool(origin, &spec, RawFields::of(raw).object("input_schema"));
+                prompt.add_tool(origin, &spec, tool["input_schema"].as_str());
             }
             other => prompt.lose_tool(other),
         }
@@ -90,9 +89,9 @@ fn read_user<'a>(content: &'a Value, prompt: &mut Prompt<'a>) {
     }
 }
 
-fn read_assistant<'a>(content: &'a Value, raw: &RawFields<'_>, prompt: &mut Prompt<'a>) {
+fn read_assistant<'a>(content: &'a Value, prompt: &mut Prompt<'a>) {
     prompt.add(Role::Assistant, Part::text(content));
-    for (block, raw) in list(content).zip(raw.list("content")) {
+    for block in list(content) {
         match as_str(&block["type"]) {
             "text" => prompt.add(Role::Assistant, Part::text(&block["text"])),
             "thinking" => prompt.add_reasoning(&block["signature"]),
@@ -100,7 +99,7 @@ fn read_assistant<'a>(content: &'a Value, raw: &RawFields<'_>, prompt: &mut Prom
             "tool_use" => prompt.add_call(NativeCall {
                 id: unescape_id(as_str(&block["id"])),
                 name: string(&block["name"]),
-                arguments: RawFields::of(raw).object("input").unwrap_or_default().into(),
+                arguments: string(&block["input"]),
                 ..NativeCall::default()
             }),
             other => prompt.lose("history of the type", other),

@@ -8,13 +8,12 @@ mod raw;
 mod responses;
 
 use bytes::Bytes;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use self::prompt::Prompt;
-use self::raw::RawFields;
 use super::Target;
 use super::names::Names;
-use crate::Wire;
+use crate::{Wire, screen};
 
 /// A request in the provider's format.
 pub(super) struct Translated {
@@ -27,13 +26,15 @@ pub(super) fn translate(
     runtime: Wire,
     body: &[u8],
     target: &Target<'_>,
-) -> serde_json::Result<Translated> {
-    let (json, raw): (Value, _) = (serde_json::from_slice(body)?, RawFields::parse(body)?);
+) -> Result<Translated, String> {
+    let raw_keys: &[&str] =
+        if runtime == Wire::Messages { &["input", "input_schema"] } else { &["parameters"] };
+    let json = raw::parse(body, raw_keys).map_err(|error| format!("it is not JSON: {error}"))?;
     let mut prompt = Prompt::new(&json, *target);
     match runtime {
-        Wire::Responses => responses::read(&json, &raw, &mut prompt),
-        Wire::Chat => chat::read(&json, &raw, &mut prompt),
-        Wire::Messages => messages::read(&json, &raw, &mut prompt),
+        Wire::Responses => responses::read(&json, &mut prompt),
+        Wire::Chat => chat::read(&json, &mut prompt),
+        Wire::Messages => messages::read(&json, &mut prompt),
     }
     prompt.settle();
     let (mut fields, tools) = match target.wire {
@@ -47,8 +48,11 @@ pub(super) fn translate(
     if let Some(fields) = fields.as_object_mut() {
         fields.retain(|name, value| !value.is_null() && !unwanted(name));
     }
-    let mut text = Vec::with_capacity(body.len() + body.len() / 8);
-    serde_json::to_writer(&mut text, &fields)?;
+    // What was opaque in one format, such as a seal, may be structure in the other. The tools need
+    // no screen, as they are all functions.
+    screen::check_parsed(&fields, target.model, target.provider_tools)?;
+    let mut text = Vec::with_capacity(body.len() + body.len() / 4);
+    serde_json::to_writer(&mut text, &fields).expect("a value can be written to memory");
     // The tools are text already, which keeps the order of their arguments.
     if !tools.is_empty() {
         text.pop();

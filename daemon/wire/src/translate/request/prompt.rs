@@ -274,7 +274,7 @@ impl<'a> Prompt<'a> {
         let name = flat_name(call.namespace.as_deref(), &call.name);
         let arguments = match call.form {
             CallForm::Freeform => json!({FREEFORM_ARGUMENT: call.arguments}).to_string(),
-            CallForm::Function | CallForm::Other => call.valid_arguments().to_owned(),
+            CallForm::Function | CallForm::Other => call.valid_arguments().into(),
         };
         let call = NativeCall { id: call.id, name, arguments, ..NativeCall::default() };
         self.add(Role::Assistant, Part::Call(call));

@@ -3,7 +3,6 @@
 use serde_json::{Value, json};
 
 use super::prompt::{Media, Message, Output, Part, Prompt, Role, ToolChoice, joined_text};
-use super::raw::RawFields;
 use crate::call::{CallForm, NativeCall};
 use crate::family::Family;
 use crate::formats::responses::call;
@@ -15,11 +14,9 @@ const TOOL_SEARCH: &str = "tool_search";
 /// OpenAI refuses a lower limit.
 const LEAST_OUTPUT_TOKENS: u64 = 16;
 
-pub(super) fn read<'a>(request: &'a Value, raw: &RawFields<'_>, prompt: &mut Prompt<'a>) {
+pub(super) fn read<'a>(request: &'a Value, prompt: &mut Prompt<'a>) {
     prompt.add_system(Part::text(&request["instructions"]));
-    for (tool, raw) in list(&request["tools"]).zip(raw.list("tools")) {
-        read_tool(tool, RawFields::of(raw).object("parameters"), None, prompt);
-    }
+    read_tools(&request["tools"], None, prompt);
     prompt.add(Role::User, Part::text(&request["input"]));
     list(&request["input"]).for_each(|item| read_item(item, prompt));
 
@@ -49,31 +46,34 @@ fn namespace(name: &Value) -> Option<&str> {
 }
 
 /// Offers a tool or a namespace of them, and returns their names.
-fn read_tool(
-    tool: &Value,
-    schema: Option<&str>,
-    within: Option<&str>,
-    prompt: &mut Prompt<'_>,
-) -> Vec<String> {
+fn read_tool(tool: &Value, within: Option<&str>, prompt: &mut Prompt<'_>) -> Vec<String> {
     let (name, form) = match as_str(&tool["type"]) {
         "function" => (string(&tool["name"]), CallForm::Function),
         "custom" => (string(&tool["name"]), CallForm::Freeform),
         TOOL_SEARCH if tool["execution"] == "client" => (TOOL_SEARCH.into(), CallForm::Other),
-        "namespace" => return read_tools(&tool["tools"], namespace(&tool["name"]), prompt),
+        "namespace" => return read_namespace(tool, prompt),
         other => {
             prompt.lose_tool(other);
             return Vec::new();
         }
     };
-    let parsed = || tool.get("parameters").filter(|it| it.is_object()).map(Value::to_string);
-    let schema = schema.map(str::to_owned).or_else(parsed);
     let namespace = within.map(str::to_owned);
     let origin = NativeCall { name, namespace, form, ..NativeCall::default() };
-    vec![prompt.add_tool(origin, tool, schema.as_deref())]
+    vec![prompt.add_tool(origin, tool, tool["parameters"].as_str())]
+}
+
+/// The description of a namespace, such as an MCP server's instructions, goes with its first tool.
+fn read_namespace(spec: &Value, prompt: &mut Prompt<'_>) -> Vec<String> {
+    let (first, about) = (prompt.tools.len(), as_str(&spec["description"]));
+    let names = read_tools(&spec["tools"], namespace(&spec["name"]), prompt);
+    if let Some(tool) = prompt.tools.get_mut(first).filter(|_| !about.is_empty()) {
+        tool.description += &format!("\n\nAbout all tools of {}: {about}", spec["name"]);
+    }
+    names
 }
 
 fn read_tools(tools: &Value, within: Option<&str>, prompt: &mut Prompt<'_>) -> Vec<String> {
-    list(tools).flat_map(|tool| read_tool(tool, None, within, prompt)).collect()
+    list(tools).flat_map(|tool| read_tool(tool, within, prompt)).collect()
 }
 
 fn read_item<'a>(item: &'a Value, prompt: &mut Prompt<'a>) {

@@ -11,14 +11,14 @@ use crate::sse::Frame;
 use crate::{Chunk, Progress, Wire, screen};
 
 fn target(wire: Wire, model: &str) -> Target<'_> {
-    Target { wire, model, max_output_tokens: None, context_window: None }
+    Target { wire, model, max_output_tokens: None, context_window: None, provider_tools: &[] }
 }
 
 /// The translated request, which has to pass the screen.
 fn translate(runtime: Wire, request: &Value, target: Target<'_>) -> (Value, Translation) {
     let (body, translation) =
         Translation::new(runtime, request.to_string().as_bytes(), &target).unwrap();
-    assert_eq!(screen::check(&body, target.model, &[screen::URL_INPUT.into()]), Ok(()));
+    assert_eq!(screen::check(&body, target.model, &[]), Ok(()));
     (serde_json::from_slice(&body).unwrap(), translation)
 }
 

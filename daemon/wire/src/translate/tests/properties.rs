@@ -207,10 +207,10 @@ proptest! {
     ) {
         let request = json!({"input": items, "messages": items, "tools": items, "system": items}).to_string();
         for (runtime, provider) in pairs() {
-            let translate = || Translation::new(runtime, request.as_bytes(), &target(provider, "claude-sonnet-4-5")).unwrap();
-            let (body, translation) = translate();
-            prop_assert_eq!(&body, &translate().0);
-            crate::strict_json::parse(&body).unwrap();
+            let translate = || Translation::new(runtime, request.as_bytes(), &target(provider, "claude-sonnet-4-5"));
+            let Ok((body, translation)) = translate() else { continue };
+            prop_assert_eq!(&body, &translate().unwrap().0);
+            prop_assert_eq!(crate::screen::check(&body, "claude-sonnet-4-5", &[]), Ok(()));
             let frames = Vec::from_iter(frames.iter().filter(|it| it.is_object()).flat_map(|it| [it.clone(), chat_delta(it.clone())]));
             if let Ok(chunks) = reply(&translation, &frames) {
                 prop_assert!(HeldReply::read(runtime, chunks, true).is_ok());

@@ -137,8 +137,7 @@ fn pictures_and_documents_in_a_result_reach_the_model() {
 fn every_kind_of_client_tool_becomes_a_function_with_a_name_that_is_taken() {
     let long = "a.b".repeat(30);
     let function = |name: &str| json!({"type": "function", "name": name});
-    let namespace =
-        |name: &str, tool: Value| json!({"type": "namespace", "name": name, "tools": [tool]});
+    let namespace = |name: &str, tool: Value| json!({"type": "namespace", "name": name, "description": "Ours.", "tools": [tool]});
     let grammar = json!({"type": "grammar", "syntax": "lark", "definition": "start: PATCH"});
     let either = json!({"anyOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]});
     let request = json!({
@@ -164,6 +163,7 @@ fn every_kind_of_client_tool_becomes_a_function_with_a_name_that_is_taken() {
     };
     assert!(one != two && [one, two].iter().all(|name| name.len() == 64 && !name.contains('.')));
     assert!(tools[0]["description"].as_str().unwrap().ends_with("start: PATCH"));
+    assert!(tools[5]["description"].as_str().unwrap().ends_with("Ours."));
     assert_eq!(
         tools[1]["input_schema"],
         json!({"type": "object", "properties": {"a": {}, "b": {}}})
@@ -279,7 +279,7 @@ fn the_output_limit_fits_the_model_and_has_the_name_that_it_knows() {
         ("qwen3", 32_768, Some(32_768), "max_tokens", 8192),
     ] {
         let max_output_tokens = Some(max_output_tokens);
-        let target = Target { wire: Wire::Chat, model, max_output_tokens, context_window };
+        let target = Target { max_output_tokens, context_window, ..target(Wire::Chat, model) };
         assert_eq!(translate(Wire::Messages, &request, target).0[field], limit, "{model}");
     }
 }
@@ -295,7 +295,7 @@ fn claude_behind_chat_gets_cache_marks_and_other_models_do_not() {
 
 #[test]
 fn a_schema_for_the_reply_is_carried_between_all_formats() {
-    let schema = json!({"type": "object"});
+    let schema = json!({"type": "object", "properties": {"input": {}, "parameters": {}}});
     let place = |wire| match wire {
         Wire::Responses => "/text/format/schema",
         Wire::Chat => "/response_format/json_schema/schema",
