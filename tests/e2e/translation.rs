@@ -154,6 +154,21 @@ fn reasoning_stays_behind_when_the_model_changes(runtime: Runtime, wire: Wire) {
     }
 }
 
+#[test]
+fn codex_goes_on_when_claudes_thinking_is_bound_to_another_prompt() {
+    let world = world(Runtime::Codex);
+    let step = Reply::of([Item::reasoning("Hm.", "Ym91bmQ="), Item::shell("true")]);
+    world.model.script([step, Reply::text("One."), Reply::text("Two.")]);
+    let first = run(&world, Runtime::Codex, Wire::Messages, "Go.").turn().succeeded();
+    // The model is told in its system prompt that this tool is missing.
+    let second = world.resume(first.session(), "More.").args(["--provider-tool", "web_search"]);
+    let second = second.turn().succeeded();
+    assert_eq!(
+        (&second.done()["text"], second.notices("request_repaired").len()),
+        (&json!("Two."), 1)
+    );
+}
+
 cases!(codex_edits_with_apply_patch_on_a_model_that_it_does_not_know:
     chat(Wire::Chat),
     messages(Wire::Messages),

@@ -301,6 +301,8 @@ fn unjudged(why: &str) -> Failure {
 
 #[cfg(test)]
 mod tests {
+    use cavvy_wire::Wire;
+    use cavvy_wire::translate::Target;
     use tokio::sync::oneshot;
 
     use super::*;
@@ -327,6 +329,29 @@ mod tests {
                 let expected = format!("the provider's reply passed the limit of {mib} MiB");
                 assert_eq!(failure.await, (past == 1).then_some(expected));
             }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_translated_stream_may_have_64_mib() {
+        let (turn, mut call) = (turn("http://example.com").await, call());
+        let (wire, model) = (call.wire, "m");
+        let target = Target {
+            wire,
+            model,
+            max_output_tokens: None,
+            context_window: None,
+            provider_tools: &[],
+        };
+        call.translation = Some(Translation::new(Wire::Messages, b"{}", &target).unwrap().1);
+        let whole = b"data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n";
+        for past in [0, 1] {
+            let mut body = whole.to_vec();
+            body.resize((64 << 20) + past, 0);
+            let mut downstream = Downstream::new(oneshot::channel().0, Duration::ZERO);
+            let mut attempt = Attempt::new(&turn, &call, Holds::default(), false, &mut downstream);
+            let outcome = attempt.stream(body.into(), response(200, [])).await;
+            assert_eq!(outcome.is_ok(), past == 0);
         }
     }
 
