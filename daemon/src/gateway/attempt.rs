@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use cavvy_wire::sse::{self, MAX_FRAME, Splitter};
 use cavvy_wire::translate::{ReplyTranslator, Translation};
-use cavvy_wire::{Chunk, HeldReply, Progress, StopReason, error_message, is_overflow};
+use cavvy_wire::{Chunk, HeldReply, Progress, StopReason, Wire, error_message, is_overflow};
 use hyper::StatusCode;
 use hyper::header::CONTENT_TYPE;
 use serde_json::Value;
@@ -229,9 +229,9 @@ impl<'a> Attempt<'a> {
         let (wire, is_judged) = (self.call.runtime_wire(), self.is_judged());
         let is_cut = self.progress.tool_calls && self.progress.stop != Some(StopReason::Complete);
         if is_cut && !is_judged {
-            let mut splitter = Splitter::default();
-            splitter.push(&self.pending.split());
-            self.held = std::iter::from_fn(|| splitter.frame().ok()?).map(Chunk::parse).collect();
+            self.held = chunks_of(&self.pending.split());
+        } else if !is_judged {
+            self.accept_cut_summary().await;
         }
         let held = std::mem::take(&mut self.held);
         let reply = (!held.is_empty()).then(|| HeldReply::read(wire, held, self.holds.text));
@@ -251,6 +251,22 @@ impl<'a> Attempt<'a> {
         }
         self.deliver_last(&reply.map(HeldReply::write).unwrap_or_default()).await;
         Ok(())
+    }
+
+    /// Passes a summary that reached the output limit as a whole one. codex would fail on it, and
+    /// on every later one, so that a full conversation could never go on.
+    async fn accept_cut_summary(&mut self) {
+        let wire = self.call.runtime_wire();
+        let is_summary = self.call.purpose == Purpose::Compaction && wire == Wire::Responses;
+        if !is_summary || self.progress.stop != Some(StopReason::Length) {
+            return;
+        }
+        let reply = HeldReply::read(wire, chunks_of(&self.pending), true);
+        let Some(text) = reply.ok().and_then(|reply| reply.text) else { return };
+        self.pending = wire.text_reply(&self.turn.route.model, &text).into();
+        self.progress.stop = Some(StopReason::Complete);
+        let notice = "the summary reached the model's output limit, and is used as it is".into();
+        self.turn.interceptor.report(CallEvent::Repaired { notice, failed: None }).await;
     }
 
     async fn deliver_last(&mut self, bytes: &[u8]) {
@@ -283,6 +299,12 @@ impl<'a> Attempt<'a> {
             self.turn.interceptor.report(CallEvent::Ended(end)).await;
         }
     }
+}
+
+fn chunks_of(frames: &[u8]) -> Vec<Chunk> {
+    let mut splitter = Splitter::default();
+    splitter.push(frames);
+    std::iter::from_fn(|| splitter.frame().ok()?).map(Chunk::parse).collect()
 }
 
 fn too_large(limit: usize) -> Failure {

@@ -1,7 +1,7 @@
 //! `cavvy compact`.
 
 use cavvy_tests::fixture::Runtime;
-use cavvy_tests::model::{Item, Reply};
+use cavvy_tests::model::{Item, Reply, Stop};
 use serde_json::json;
 
 use super::{is_summary, world};
@@ -41,6 +41,19 @@ fn the_summary_replaces_the_history_and_a_withheld_result_stays_withheld(runtime
     let after = world.model.last_request();
     assert!(after.mentions("The jam is made.") && !after.mentions("early-2"));
     assert!(world.model.requests().iter().all(|request| !request.mentions("SECRET-")));
+}
+
+#[test]
+fn codex_goes_on_from_a_summary_that_reached_the_output_limit() {
+    let world = world(Runtime::Codex);
+    let summary = Reply::text("The jam is made, and").stop(Stop::Length);
+    world.model.script([Reply::text("Early."), summary, Reply::text("Labelled.")]);
+    let first = world.run(Runtime::Codex, "Make jam.").turn().succeeded();
+    let turn = world.cavvy(["compact", first.session()]).turn().succeeded();
+    assert_eq!(["request_repaired", "compaction"].map(|code| turn.notices(code).len()), [1, 1]);
+    world.resume(first.session(), "Label the jars.").turn().succeeded();
+    let after = world.model.last_request();
+    assert!(after.mentions("The jam is made, and") && !after.mentions("Early."));
 }
 
 #[test]
