@@ -185,6 +185,18 @@ fn an_alias_goes_out_as_the_model_that_it_stands_for(runtime: Runtime) {
 }
 
 #[test]
+fn a_variable_says_what_an_alias_stands_for() {
+    let world = answering(Runtime::Builtin);
+    let default = world.cavvy(["run", "--harness", "builtin"]).operands(["Hello."]);
+    let named = world.run_model(Runtime::Builtin, "anthropic/opus", "Hello.");
+    for (run, model) in [(with_only(&["anthropic"], default), "middle"), (named, "large")] {
+        let run = run.env("ANTHROPIC_DEFAULT_OPUS_MODEL", "large");
+        run.env("ANTHROPIC_DEFAULT_SONNET_MODEL", "middle").turn().succeeded();
+        assert_eq!(world.model.last_request().body["model"], model);
+    }
+}
+
+#[test]
 fn claude_code_gets_its_long_context_and_its_sub_agents_get_the_sessions_model() {
     let world = World::with(Runtime::Claude, User::Unprivileged);
     let task = json!({
@@ -268,12 +280,18 @@ fn the_output_limit_has_the_name_that_the_server_knows(runtime: Runtime) {
 }
 
 #[test]
-fn a_stream_that_does_not_ask_for_its_usage_is_counted() {
+fn a_stream_that_does_not_ask_for_its_usage_is_counted_or_estimated() {
     let world = World::with(Runtime::Builtin, User::Unprivileged);
     let body = r#"{"model":"gpt-5.5","stream":true,"messages":[{"role":"user","content":"x"}]}"#;
     let call = format!("curl -s -d '{body}' http://127.0.0.1:47801/v1/chat/completions");
     let usage = Usage { output: 5000, reasoning: 4990, ..Usage::default() };
-    world.model.script([Reply::shell(call), Reply::text("Dear.").usage(usage), Reply::text("Ok.")]);
-    let turn = world.run(Runtime::Builtin, "Spend.").turn().succeeded();
-    assert_eq!(turn.done()["usage"]["output_tokens"], 5020);
+    let spend = |model: &str, flags: &[&str]| {
+        let dear = Reply::text("Dear.").usage(usage);
+        world.model.script([Reply::shell(&call), dear, Reply::text("Ok.")]);
+        world.run_model(Runtime::Builtin, model, "Spend.").args(flags).turn()
+    };
+    assert_eq!(spend("groq/gpt-5.5", &[]).succeeded().done()["usage"]["output_tokens"], 5020);
+    // Other servers get the request as it was written.
+    assert_eq!(spend("openai/gpt-5.5", &[]).succeeded().done()["cost_estimated"], true);
+    spend("openai/gpt-5.5", &["--max-cost", "5"]).ended("budget", 1);
 }

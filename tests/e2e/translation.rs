@@ -228,6 +228,17 @@ fn a_provider_tool_is_left_out_with_one_notice_in_each_turn() {
     assert!(!world.model.last_request().tool_names().contains(&"web_search"));
 }
 
+#[test]
+fn claude_code_is_not_offered_a_search_that_cannot_run() {
+    let world = world(Runtime::Claude);
+    world.model.script([Reply::text("One.")]);
+    let run = run(&world, Runtime::Claude, Wire::Chat, "Go.");
+    let turn = run.args(["--provider-tool", "web_search"]).turn().succeeded();
+    assert!(matches!(turn.notices("translation")[..], [notice] if notice.contains("web_search")));
+    let request = world.model.last_request();
+    assert!(request.tool_names().contains(&"Bash") && !request.tool_names().contains(&"WebSearch"));
+}
+
 in_every_translation!(the_cost_limit_holds);
 fn the_cost_limit_holds(runtime: Runtime, wire: Wire) {
     let world = world(runtime);

@@ -143,7 +143,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let command = format!("cd '{}'; echo >>runs; wc -l <runs", folder.path().display());
         let key = SharedKey::new(Secret::new("0"), Some(KeySource::Command(command))).unwrap();
-        assert_eq!(tokio::join!(key.refresh(), key.refresh()), (true, true));
+        let refresh = || key.refresh(Secret::new("0"));
+        assert_eq!(tokio::join!(refresh(), refresh()), (true, true));
         assert_eq!(key.current(), Secret::new("1"));
     }
 }

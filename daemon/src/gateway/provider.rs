@@ -336,10 +336,11 @@ fn unusable(provider: &str, why: &str) -> Refusal {
 }
 
 fn missing_key(provider: &str, remedy: &str) -> Refusal {
-    let message = format!(
-        "no API key for the provider {provider}: {remedy}. A ChatGPT or Claude subscription login does not serve, \
-         because the key is added outside the sandbox"
-    );
+    let mut message = format!("no API key for the provider {provider}: {remedy}");
+    if matches!(provider, "openai" | "anthropic") {
+        message += ". A ChatGPT or Claude subscription login does not serve, because the key is \
+                    added outside the sandbox. For another provider, set its key or give --model PROVIDER/NAME";
+    }
     Refusal::new(Reason::MissingKey, message)
 }
 

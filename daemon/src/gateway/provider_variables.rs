@@ -51,7 +51,14 @@ impl ProviderVariables {
 
     /// The name of the model to use if nothing else names one.
     pub fn model(&self) -> Option<&str> {
-        MODELS.iter().find_map(|name| self.further.get(name)).map(Secret::expose)
+        let model = MODELS.iter().find_map(|name| self.further.get(name)).map(Secret::expose);
+        self.alias(model.unwrap_or("sonnet")).or(model)
+    }
+
+    /// The model that a variable makes one of Claude Code's aliases stand for.
+    pub fn alias(&self, alias: &str) -> Option<&str> {
+        let name = format!("ANTHROPIC_DEFAULT_{}_MODEL", alias.to_ascii_uppercase());
+        self.further.get(name.as_str()).map(Secret::expose)
     }
 
     /// The key to send in the format's usual way, and the headers to add.

@@ -105,7 +105,9 @@ impl Retry {
         let kind: String = fields.iter().filter_map(|field| field.as_str()).collect();
         let kind = kind.to_ascii_lowercase();
         let says = |words: &[&str]| words.iter().any(|word| kind.contains(word));
-        let passes = status.map_or(says(&PASSING) || !says(&LASTING), status_passes);
+        // Groq blames the request if the model writes a bad call, which another try may not.
+        let passes = says(&["tool_use_failed"])
+            || status.map_or(says(&PASSING) || !says(&LASTING), status_passes);
         Self::unless_out_of_credit(passes, None, error)
     }
 

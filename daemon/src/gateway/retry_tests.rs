@@ -61,6 +61,7 @@ fn an_error_in_a_reply_is_retried_unless_it_says_that_it_will_last() {
         (r#"{"error":{"code":502,"message":"invalid upstream reply"}}"#, Retry::After(None)),
         (r#"{"error":{"code":"429","type":"invalid_request_error"}}"#, Retry::After(None)),
         (r#"{"error":"the model runner stopped"}"#, Retry::After(None)),
+        (r#"{"error":{"code":"tool_use_failed","status_code":400}}"#, Retry::After(None)),
         ("null", Retry::After(None)),
         (r#"{"error":{"code":402,"message":"overloaded card"}}"#, Retry::Never),
         (r#"{"code":"invalid_prompt"}"#, Retry::Never),

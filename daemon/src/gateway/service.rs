@@ -121,6 +121,11 @@ impl Service {
             "anthropic" | "litellm_proxy" | "ollama" => {
                 url.set_path(&format!("{}/v1", path.trim_end_matches("/v1")));
             }
+            // Azure's portal shows the whole URL of one deployment, with an API version.
+            "azure" if let Some((before, _)) = path.split_once("/openai/deployments/") => {
+                url.set_path(&format!("{before}{}", self.path));
+                url.set_query(None);
+            }
             _ if self.path.starts_with(&format!("{path}/")) => url.set_path(self.path),
             _ => {}
         }
@@ -176,6 +181,11 @@ mod tests {
             ("gemini", Some("http://a.example/v1"), "http://a.example/v1"),
             ("azure", Some("https://r.openai.azure.com/"), "https://r.openai.azure.com/openai/v1"),
             ("azure", Some("https://a.example/openai"), "https://a.example/openai/v1"),
+            (
+                "azure",
+                Some("https://a.example/openai/deployments/d/chat/completions?api-version=1"),
+                "https://a.example/openai/v1",
+            ),
             ("deepseek", None, "https://api.deepseek.com/v1"),
             ("xai", None, "https://api.x.ai/v1"),
             ("groq", None, "https://api.groq.com/openai/v1"),

@@ -101,8 +101,10 @@ pub(super) async fn send(route: &Route, call: &ModelRequest) -> Result<reqwest::
     let mut headers = call.headers.clone();
     headers.extend(provider.headers(call.wire));
     let request = client.post(provider.url(call.wire)).headers(headers).body(call.body.clone());
-    let what = format!("cannot reach {}", provider.origin());
-    let response = wait_for(request.send(), route, &what).await?;
+    let describe = |error: &(dyn Error + 'static)| {
+        format!("cannot reach {}: {}", provider.origin(), root_cause(error))
+    };
+    let response = wait_for(request.send(), route, describe).await?;
     if response.status().is_success() {
         Ok(response)
     } else {
@@ -118,19 +120,19 @@ pub(super) async fn chunk(
     response: &mut reqwest::Response,
     route: &Route,
 ) -> Result<Option<Bytes>, Failure> {
-    wait_for(response.chunk(), route, CUT).await
+    wait_for(response.chunk(), route, |_| CUT.into()).await
 }
 
-/// Waits for the provider up to the limit on silence. `what` begins the text of a network error.
+/// Waits for the provider up to the limit on silence. `describe` words a network error.
 async fn wait_for<T>(
     step: impl Future<Output = reqwest::Result<T>>,
     route: &Route,
-    what: &str,
+    describe: impl FnOnce(&(dyn Error + 'static)) -> String,
 ) -> Result<T, Failure> {
     let (silence, began) = (route.retry_policy.silence, Instant::now());
     let cause = match timeout(silence, step).await {
         Ok(Ok(outcome)) => return Ok(outcome),
-        Ok(Err(error)) => format!("{what}: {}", root_cause(&error.without_url())),
+        Ok(Err(error)) => describe(&error.without_url()),
         Err(_) => format!("the provider sent nothing for {}", humantime::format_duration(silence)),
     };
     // rustls's words for a certificate that is not trusted, and for a server that has no TLS.
@@ -153,7 +155,20 @@ async fn rejection(route: &Route, wire: Wire, mut response: reqwest::Response) -
     .await;
     let body = route.provider.redact(&String::from_utf8_lossy(&body));
     let message = error_message(&body);
-    let cause = format!("the provider answered {status}: {}", text::head(message.trim(), 2000));
+    let reason = status.canonical_reason().map(|it| format!(" {it}")).unwrap_or_default();
+    let (code, message) = (status.as_u16(), text::head(message.trim(), 2000));
+    let mut cause = format!("the provider answered {code}{reason}: {message}");
+    let origin = route.provider.origin();
+    match status {
+        StatusCode::UNAUTHORIZED => cause += &format!(" (check the key for {origin})"),
+        StatusCode::NOT_FOUND => {
+            let path = wire.format().path;
+            cause += &format!(
+                " (check the model's name, and that the base URL at {origin} has /{path})"
+            );
+        }
+        _ => {}
+    }
     let retry = Retry::of_response(status, response.headers(), &body);
     let is_useful = wire.format().probes_features && status == StatusCode::BAD_REQUEST;
     let shown = (is_useful && retry == Retry::Never).then(|| (status, body.clone().into()));

@@ -78,3 +78,10 @@ impl Choice<'_> {
         Some(format!("{provider}/{}", variables.model().filter(|_| !is_configured).or(default)?))
     }
 }
+
+/// The model that the variables give for an alias such as `anthropic/opus`, if they give one.
+pub fn aliased(model: &str, caller: &Caller) -> Option<String> {
+    let (provider, name) = model.split_once('/')?;
+    let variables = ProviderVariables::of(UsualProvider::named(provider)?, caller.access(provider));
+    Some(format!("{provider}/{}", variables.alias(name)?))
+}

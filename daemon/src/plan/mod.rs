@@ -109,10 +109,12 @@ impl Plan {
     pub async fn make(
         planner: &Arc<Planner>,
         record: &Record,
-        changes: OptionChanges,
+        mut changes: OptionChanges,
         caller: Caller,
         role: AgentRole,
     ) -> Result<Self, Refusal> {
+        let model = changes.options.model.take();
+        changes.options.model = model.map(|it| choice::aliased(&it, &caller).unwrap_or(it));
         let (config, stored) = (planner.config.get(), record.clone());
         let (options, harness) =
             blocking(move || restrictions::effective_options(&config, &stored, changes, role))
@@ -280,6 +282,16 @@ impl Plan {
                 harness.name
             );
             self.notices.push(notice("no_ripgrep", message));
+        }
+        // Its search tool would take the model's plain answer for the results.
+        if harness.wire.is_some_and(|wire| route.provider.wire_for(wire) != wire)
+            && harness.disable_tools.iter().any(|tool| tool == "web")
+            && route.provider_tools.iter().any(|tool| tool == "web_search")
+        {
+            disable_tools.push("web".into());
+            let message =
+                "web_search is not offered, because it cannot be translated for this provider";
+            self.notices.push(notice("translation", message));
         }
         let tool_specs = self.policy.host_tools.tool_specs();
         let setup = RuntimeConfig {

@@ -41,7 +41,8 @@ impl StopReason {
             | "model_length"
             | "max_tokens"
             | "max_output_tokens"
-            | "model_context_window_exceeded" => Self::Length,
+            | "model_context_window_exceeded"
+            | "pause_turn" => Self::Length,
             "content_filter" | "refusal" | "safety" | "recitation" | "prohibited_content"
             | "sensitive" => Self::Filtered,
             _ => Self::Complete,
@@ -81,9 +82,45 @@ impl TokenUsage {
     }
 }
 
-/// The message of an error in any of the shapes that providers use, or else all of its text.
+/// The message of an error in any of the shapes that providers use, a page's title, or else all
+/// of its text.
 pub fn error_message(error: &str) -> String {
     let json: Value = serde_json::from_str(error).unwrap_or_default();
+    // Gemini puts its error in a list.
+    let json = json.get(0).unwrap_or(&json);
     let places = [&json["error"]["message"], &json["error"], &json["message"], &json["detail"]];
-    places.into_iter().find_map(Value::as_str).unwrap_or(error).to_owned()
+    let message = places.into_iter().find_map(Value::as_str);
+    let title = || Some(error.split_once("<title>")?.1.split_once("</title>")?.0);
+    let message = message.or_else(title).unwrap_or(error);
+    // OpenRouter's own message says only that the model's maker gave this error.
+    match json["error"]["metadata"]["raw"].as_str() {
+        Some(cause) => format!("{message}: {cause}"),
+        None => message.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cause_is_found_in_each_shape_of_error() {
+        for (error, message) in [
+            (r#"{"error":{"message":"No."}}"#, "No."),
+            (r#"[{"error":{"code":429,"message":"Quota."}}]"#, "Quota."),
+            (r#"{"error":{"message":"Failed","metadata":{"raw":"bad id"}}}"#, "Failed: bad id"),
+            ("<html><title>503 Busy</title><body>...</body></html>", "503 Busy"),
+            ("plain words", "plain words"),
+        ] {
+            assert_eq!(error_message(error), message);
+        }
+    }
+
+    #[test]
+    fn a_reply_that_was_paused_or_cut_is_not_complete() {
+        let reasons = ["pause_turn", "MAX_TOKENS", "content_filter: RECITATION", "end_turn"];
+        let expected =
+            [StopReason::Length, StopReason::Length, StopReason::Filtered, StopReason::Complete];
+        assert_eq!(reasons.map(StopReason::named), expected);
+    }
 }
