@@ -103,6 +103,15 @@ fn ten_refused_requests_get_a_notice() {
 }
 
 #[test]
+fn sixteen_kinds_of_loss_in_translation_get_a_notice_each() {
+    let mut case = Case::new(TurnRules::default());
+    let mut is_silent =
+        |kind: &u32| case.feed(Input::Call(CallEvent::Untranslated(kind.to_string()))).is_empty();
+    assert_eq!([1, 1].map(|kind| is_silent(&kind)), [false, true]);
+    assert_eq!((2..20).find(is_silent), Some(17));
+}
+
+#[test]
 fn silence_is_a_hang_only_once_it_has_lasted() {
     let (stall, tool_stall) = (60 * SECOND, 7200 * SECOND);
     for (tool_calls, limit) in [(false, stall), (true, tool_stall)] {
