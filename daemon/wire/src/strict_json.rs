@@ -14,8 +14,13 @@ pub fn parse(bytes: &[u8]) -> serde_json::Result<Value> {
     serde_json::from_slice(bytes)
 }
 
+/// How many values a document has, if [`parse`] would take it.
+pub(crate) fn count(text: &str) -> Option<usize> {
+    serde_json::from_str::<Unique>(text).ok().map(|unique| unique.0)
+}
+
 /// The most values in one document. A tree takes many times the memory of its text.
-const MAX_VALUES: usize = 1_000_000;
+pub(crate) const MAX_VALUES: usize = 1_000_000;
 
 /// serde_json takes the string under this key for JSON, which would then go unchecked.
 const RAW_VALUE: &str = "$serde_json::private::RawValue";

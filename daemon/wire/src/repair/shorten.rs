@@ -13,6 +13,8 @@ const GAP: &str = "\n[A part is left out here, because it did not fit the contex
 const INSTRUCTIONS: usize = 8 << 10;
 /// No text is cut to less than this.
 const SHORTEST: usize = 500;
+/// The longest label of a text. It comes from the request, and each text of a message has a copy.
+const MAX_LABEL: usize = 32;
 /// The fields that hold what was said, in the order in which it is read.
 const SAID: [&str; 8] =
     ["text", "content", "output", "tool_calls", "function", "name", "arguments", "input"];
@@ -64,6 +66,7 @@ fn collect(part: &Value, label: &str, pieces: &mut Vec<(String, String)>) {
     let kind = as_str(&part["type"]);
     let is_tool = ["call", "tool", "function"].iter().any(|word| kind.contains(word));
     let label = part["role"].as_str().unwrap_or(if is_tool { kind } else { label });
+    let label = &label[..label.floor_char_boundary(MAX_LABEL)];
     match part {
         Value::String(text) if !text.is_empty() => pieces.push((label.into(), text.clone())),
         Value::Array(parts) => parts.iter().for_each(|part| collect(part, label, pieces)),

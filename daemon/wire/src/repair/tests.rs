@@ -232,3 +232,11 @@ fn a_call_is_repaired_16_times() {
         std::iter::repeat_with(|| repairs.learn(&mut attempt, Some(400), "Invalid image"));
     assert_eq!(outcomes.take_while(|outcome| *outcome != Outcome::Other).count(), 16);
 }
+
+#[test]
+fn a_label_in_a_request_for_a_summary_has_32_bytes() {
+    let body = json!({"messages": [{"role": "r".repeat(5000), "content": ["a", "b", "Sum."]}]});
+    let body = body.to_string();
+    let mut body = Body::parse(Wire::Chat, body.as_bytes()).unwrap();
+    assert_eq!(shorten::flatten(&mut body, usize::MAX), 2 * (32 + "[] a\n\n".len()));
+}

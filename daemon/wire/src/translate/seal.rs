@@ -14,9 +14,13 @@ pub(super) fn seal(wire: Wire, model: &str, data: &Value) -> String {
     format!("{PREFIX}{}", json!([wire, model, data]))
 }
 
-/// What a seal holds, if this model made it in this format. Another would refuse it.
-pub(super) fn unseal(text: &Value, wire: Wire, model: &str) -> Option<Value> {
-    let sealed = text.as_str()?.strip_prefix(PREFIX)?;
+/// The JSON in a seal, if the text is one.
+pub(super) fn contents(text: &Value) -> Option<&str> {
+    text.as_str()?.strip_prefix(PREFIX)
+}
+
+/// The data in that JSON, if this model made it in this format. Another would refuse it.
+pub(super) fn unseal(sealed: &str, wire: Wire, model: &str) -> Option<Value> {
     let (its_wire, its_model, data): (Wire, String, Value) = serde_json::from_str(sealed).ok()?;
     (its_wire == wire && its_model == model && data.is_object()).then_some(data)
 }

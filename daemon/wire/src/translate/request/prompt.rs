@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 use crate::call::{CallForm, NativeCall};
 use crate::family::Family;
 use crate::json::{as_str, list, sample};
+use crate::strict_json::{self, MAX_VALUES};
 use crate::translate::Target;
 use crate::translate::names::{FREEFORM_ARGUMENT, Names, digest, flat_name, takes_id};
-use crate::translate::seal::unseal;
+use crate::translate::seal::{contents, unseal};
 
 /// More kinds of loss in one request go unreported.
 const MAX_LOST: usize = 16;
@@ -53,6 +54,8 @@ pub(super) struct Prompt<'a> {
     pub cache_key: Option<String>,
     pub lost: Vec<String>,
     pub names: Names,
+    /// How many more values may be parsed out of strings, where the screen has not counted them.
+    values_left: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -198,6 +201,7 @@ impl<'a> Prompt<'a> {
             cache_key: request["prompt_cache_key"].as_str().map(str::to_owned),
             lost: Vec::new(),
             names: Names::default(),
+            values_left: MAX_VALUES,
         };
         for name in UNCARRIED {
             let value = &request[name];
@@ -263,9 +267,23 @@ impl<'a> Prompt<'a> {
         }
     }
 
+    /// Counts the values of JSON that came as a string, and says whether there is room for them.
+    fn may_parse(&mut self, json: &str) -> bool {
+        let values = strict_json::count(json).unwrap_or(json.len());
+        let left = self.values_left.checked_sub(values);
+        match left {
+            Some(left) => self.values_left = left,
+            None => self.lose("what passes a million values in", "arguments and reasoning"),
+        }
+        left.is_some()
+    }
+
     /// Adds the reasoning in a seal, if it is this model's own.
     pub fn add_reasoning(&mut self, seal: &Value) {
-        if let Some(data) = unseal(seal, self.target.wire, self.target.model) {
+        if let Some(json) = contents(seal)
+            && self.may_parse(json)
+            && let Some(data) = unseal(json, self.target.wire, self.target.model)
+        {
             self.add(Role::Assistant, Part::Reasoning(data));
         }
     }
@@ -274,6 +292,7 @@ impl<'a> Prompt<'a> {
         let name = flat_name(call.namespace.as_deref(), &call.name);
         let arguments = match call.form {
             CallForm::Freeform => json!({FREEFORM_ARGUMENT: call.arguments}).to_string(),
+            _ if !self.may_parse(&call.arguments) => "{}".into(),
             CallForm::Function | CallForm::Other => call.valid_arguments().into(),
         };
         let call = NativeCall { id: call.id, name, arguments, ..NativeCall::default() };

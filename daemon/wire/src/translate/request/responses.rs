@@ -13,6 +13,8 @@ use crate::translate::names::flat_name;
 const TOOL_SEARCH: &str = "tool_search";
 /// OpenAI refuses a lower limit.
 const LEAST_OUTPUT_TOKENS: u64 = 16;
+/// The longest name of a namespace. Each of its tools has a copy.
+const MAX_NAMESPACE: usize = 256;
 
 pub(super) fn read<'a>(request: &'a Value, prompt: &mut Prompt<'a>) {
     prompt.add_system(Part::text(&request["instructions"]));
@@ -64,6 +66,10 @@ fn read_tool(tool: &Value, within: Option<&str>, prompt: &mut Prompt<'_>) -> Vec
 
 /// The description of a namespace, such as an MCP server's instructions, goes with its first tool.
 fn read_namespace(spec: &Value, prompt: &mut Prompt<'_>) -> Vec<String> {
+    if as_str(&spec["name"]).len() > MAX_NAMESPACE {
+        prompt.lose("the tools of the namespace", as_str(&spec["name"]));
+        return Vec::new();
+    }
     let (first, about) = (prompt.tools.len(), as_str(&spec["description"]));
     let names = read_tools(&spec["tools"], namespace(&spec["name"]), prompt);
     if let Some(tool) = prompt.tools.get_mut(first).filter(|_| !about.is_empty()) {

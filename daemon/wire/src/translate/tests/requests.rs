@@ -412,3 +412,29 @@ fn seals_are_removed_from_an_untranslated_request_and_nothing_else_changes() {
         assert_eq!(without_seals(wire, body(&before).into()), body(&after));
     }
 }
+
+#[test]
+fn the_name_of_a_namespace_may_have_256_bytes() {
+    for (length, is_kept) in [(256, true), (257, false)] {
+        let tools = json!([{"type": "function", "name": "f"}]);
+        let spec = json!({"type": "namespace", "name": "n".repeat(length), "tools": tools});
+        let request = json!({"input": "Go.", "tools": [spec]});
+        let (sent, translation) = translate(Wire::Responses, &request, target(Wire::Chat, "m"));
+        assert_eq!([sent["tools"].is_array(), translation.lost.is_empty()], [is_kept; 2]);
+    }
+}
+
+#[test]
+fn the_seals_and_arguments_of_a_request_may_have_a_million_values() {
+    // The seal has five values beside its zeros, and the arguments have two.
+    for (zeros, arguments) in [(999_993, r#"{"a":1}"#), (999_994, "{}")] {
+        let sealed = seal(Wire::Chat, "m", &json!({"unknown": vec![0; zeros]}));
+        let request = json!({"input": [
+            {"type": "reasoning", "encrypted_content": sealed},
+            {"type": "function_call", "call_id": "c", "name": "f", "arguments": r#"{"a":1}"#},
+        ]});
+        let (sent, translation) = translate(Wire::Responses, &request, target(Wire::Chat, "m"));
+        assert_eq!(sent["messages"][0]["tool_calls"][0]["function"]["arguments"], arguments);
+        assert_eq!(translation.lost.len(), zeros - 999_993);
+    }
+}
