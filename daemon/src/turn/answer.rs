@@ -21,7 +21,7 @@ impl Turn {
         let finish = self.rules.goal.as_mut().and_then(|goal| goal.finish.take());
         let goes_on = finish.is_none() && self.limit.is_none();
         if std::mem::take(&mut self.calls.is_due_again) && goes_on {
-            self.reported.answer.begin_message();
+            self.reported.answer.discard_message();
             return self.send_back(AGAIN.into(), UserSource::Nudge);
         }
         match self.calls.stop.take().filter(|_| goes_on) {

@@ -26,13 +26,27 @@ impl AnswerText {
             return;
         }
         self.is_superseded = false;
-        if std::mem::take(&mut self.new_message) && self.kept < self.text.len() {
-            self.text.truncate(self.kept);
-            self.is_truncated = false;
+        if std::mem::take(&mut self.new_message) {
+            self.drop_unkept();
         }
         let room = if self.is_truncated { 0 } else { MAX_TEXT - self.text.len() };
         self.text += text::head(delta, room);
         self.is_truncated |= delta.len() > room;
+    }
+
+    /// The reply failed, and the next one takes its place.
+    pub(super) fn discard_message(&mut self) {
+        if !(self.new_message || self.is_superseded) {
+            self.drop_unkept();
+        }
+        self.new_message = true;
+    }
+
+    fn drop_unkept(&mut self) {
+        if self.kept < self.text.len() {
+            self.text.truncate(self.kept);
+            self.is_truncated = false;
+        }
     }
 
     /// The reply was cut, and the next one continues it.

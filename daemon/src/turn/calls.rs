@@ -236,7 +236,11 @@ impl Turn {
             let is_cut = stop == cavvy_wire::StopReason::Length && !end.tool_calls;
             calls.cuts = if is_cut { calls.cuts.saturating_add(1) } else { 0 };
         }
-        (calls.stop, calls.failure, calls.is_due_again) = (end.stop, end.failure, end.is_due_again);
+        // A summary or a sub-agent's reply does not change how the conversation's latest ended.
+        if end.stop.is_some() || end.failure.is_some() {
+            (calls.stop, calls.is_due_again) = (end.stop, end.is_due_again);
+        }
+        calls.failure = end.failure;
         if let Some(failure) = calls.failure.clone().filter(|_| calls.failed >= MAX_FAILED_CALLS) {
             self.end(Ending::error(failure));
         } else if let Some((outcome, _)) = self.clock.finishing.take_if(|_| calls.in_flight == 0) {

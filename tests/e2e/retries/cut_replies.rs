@@ -1,7 +1,7 @@
 //! Replies that the output limit or the provider's filter ends early.
 
 use cavvy_tests::fixture::{Runtime, User, World};
-use cavvy_tests::model::{Item, Reply, Stop};
+use cavvy_tests::model::{Item, Reply, Stop, Usage};
 
 use super::{HALF, POLICY, WHOLE};
 
@@ -52,4 +52,14 @@ fn a_cut_call_is_neither_run_nor_asked_about(runtime: Runtime) {
         assert_eq!((world.read(file).as_deref(), world.read("half")), (Some("ran\n"), None));
         assert_eq!((turn.all("tool_call").len(), turn.all("approval").len()), (1, 0));
     }
+}
+
+#[test]
+fn a_cut_reply_is_joined_across_the_compaction_that_opencode_makes_after_it() {
+    let world = World::with(Runtime::Opencode, User::Unprivileged);
+    let full = cut("One, ").usage(Usage { input: 32_000, ..Usage::default() });
+    world.model.script([full, Reply::text("Counting."), Reply::text("two.")]);
+    let run = world.run(Runtime::Opencode, "Count.").option("--option", "context_window=32768");
+    let turn = run.turn().succeeded();
+    assert_eq!((turn.notices("compaction").len(), &turn.done()["text"]), (1, &"One, two.".into()));
 }

@@ -34,6 +34,14 @@ fn a_silent_stream_is_tried_again(runtime: Runtime) {
     assert!(again.mentions("again from its beginning") && !again.mentions("Resume directly"));
 }
 
+#[test]
+fn the_text_of_a_failed_reply_is_no_answer_even_if_no_other_follows() {
+    let world = World::with(Runtime::Builtin, User::Unprivileged);
+    let failed = Reply::of([Item::text(HALF), Item::End]);
+    world.model.script([failed, Reply::shell("true"), Reply::of([])]);
+    assert_eq!(world.run(Runtime::Builtin, "Go.").turn().succeeded().done()["text"], "");
+}
+
 on_every_runtime!(no_call_of_a_failed_reply_runs_with_or_without_a_policy);
 fn no_call_of_a_failed_reply_runs_with_or_without_a_policy(runtime: Runtime) {
     let world = World::with(runtime, User::Unprivileged);
