@@ -123,7 +123,7 @@ pub struct Provider {
     headers: HeaderMap,
     /// What it is known to be, by its URL or its name.
     service: Option<&'static Service>,
-    /// The format that the configuration names, which is then its only one.
+    /// The format that the configuration or its name gives, which is then its only one.
     wire: Option<Wire>,
     /// The model's name there, on which the formats can depend.
     model: String,
@@ -213,7 +213,10 @@ impl Provider {
             })?;
             headers.insert(header, value);
         }
-        let (service, wire) = (Service::at(&base).or(named), config.wire);
+        // Under Anthropic's name, another service such as OpenRouter is used for its Messages.
+        let is_anthropic = named.is_some_and(|named| named.name == "anthropic");
+        let wire = config.wire.or(is_anthropic.then_some(Wire::Messages));
+        let service = Service::at(&base).or(named);
         let (key, model) = Default::default();
         Ok(Self { base, key, headers, service, wire, model, is_implied: false })
     }
@@ -445,6 +448,8 @@ mod tests {
             ("openai/m", none(), Some("https://eu.api.openai.com/v1"), [R, R, C, R]),
             ("anthropic/m", none(), None, [M, M, M, M]),
             ("anthropic/m", none(), Some("https://api.deepseek.com/anthropic"), [M, M, M, M]),
+            ("anthropic/m", none(), Some("https://openrouter.ai/api"), [M, M, M, M]),
+            ("anthropic/m", table("anthropic", "https://api.x.ai/v1"), None, [M, M, M, M]),
             ("azure/m", none(), other, [R, R, C, R]),
             ("azure/DeepSeek-V4", none(), other, [C, C, C, C]),
             ("gemini/m", none(), None, [C, C, C, C]),

@@ -123,7 +123,7 @@ fn provider(setup: &RuntimeConfig) -> Value {
             model["options"][theirs] = json!(value);
         }
     }
-    if setup.service == Some("openrouter")
+    if (setup.wire, setup.service) == (Wire::Chat, Some("openrouter"))
         && let Some(effort) = setup.native_options.get("reasoning_effort")
     {
         model["options"] = json!({"reasoning": {"effort": effort}});
