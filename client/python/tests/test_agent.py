@@ -285,3 +285,7 @@ def test_a_providers_variables_go_only_to_the_url_that_they_came_with(world):
         world.agent(model="anthropic/claude-sonnet-4-5", **options)
         headers = model.requests()[-1]["headers"]
         assert [headers.get("authorization"), headers.get("x-team")] == expected
+
+    del os.environ["ANTHROPIC_API_KEY"]
+    with pytest.raises(cavvy.HarnessError, match="no API key"):
+        world.agent(model="anthropic/claude-sonnet-4-5", api_base=model.url)

@@ -83,7 +83,7 @@ class CallerBuilder:
         """What this process's variables say of a provider."""
         if name == self.provider and self.api_base:
             # Headers and tokens are for the URL that they came with.
-            further = []
+            keys, further = [it for it in keys if it not in further], []
         elif name == self.provider and self.api_key:
             further = [it for it in further if it not in keys]
         return ProviderAccess(
