@@ -6,9 +6,10 @@
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use cavvy_wire::repair::Flaw;
 use cavvy_wire::sse::{self, MAX_FRAME, Splitter};
 use cavvy_wire::translate::{ReplyTranslator, Translation};
-use cavvy_wire::{Chunk, HeldReply, Progress, StopReason, Wire, error_message, is_overflow};
+use cavvy_wire::{Chunk, HeldReply, Progress, StopReason, error_message, is_overflow};
 use hyper::StatusCode;
 use hyper::header::CONTENT_TYPE;
 use serde_json::Value;
@@ -49,6 +50,8 @@ pub(super) struct Attempt<'a> {
     pending: BytesMut,
     /// The frames that wait for the review. Once there is one, all that follow join it.
     held: Vec<Chunk>,
+    /// Why the reply was not passed on as a summary.
+    pub flaw: Option<Flaw>,
 }
 
 impl<'a> Attempt<'a> {
@@ -70,6 +73,7 @@ impl<'a> Attempt<'a> {
             meter: Some(Meter::new(turn.route.price.as_ref(), &call.body)),
             pending: BytesMut::new(),
             held: Vec::new(),
+            flaw: None,
         }
     }
 
@@ -127,6 +131,7 @@ impl<'a> Attempt<'a> {
         if let Some(failure) = self.reported_failure() {
             return Err(failure);
         }
+        self.check_summary(|it| Flaw::of_whole(it.call.wire, &json, it.progress.stop))?;
         if let Some(translator) = &mut self.translator {
             body =
                 translator.whole(&json, &self.progress).map_err(untranslated)?.to_string().into();
@@ -227,11 +232,12 @@ impl<'a> Attempt<'a> {
     async fn finish(&mut self) -> Result<(), Failure> {
         self.queue_translated(ReplyTranslator::finish)?;
         let (wire, is_judged) = (self.call.runtime_wire(), self.is_judged());
+        self.check_summary(|it| {
+            Flaw::of_stream(wire, chunks_of(&it.pending).iter().chain(&it.held), it.progress.stop)
+        })?;
         let is_cut = self.progress.tool_calls && self.progress.stop != Some(StopReason::Complete);
         if is_cut && !is_judged {
             self.held = chunks_of(&self.pending.split());
-        } else if !is_judged {
-            self.accept_cut_summary().await;
         }
         let held = std::mem::take(&mut self.held);
         let reply = (!held.is_empty()).then(|| HeldReply::read(wire, held, self.holds.text));
@@ -253,20 +259,12 @@ impl<'a> Attempt<'a> {
         Ok(())
     }
 
-    /// Passes a summary that reached the output limit as a whole one. codex would fail on it, and
-    /// on every later one, so that a full conversation could never go on.
-    async fn accept_cut_summary(&mut self) {
-        let wire = self.call.runtime_wire();
-        let is_summary = self.call.purpose == Purpose::Compaction && wire == Wire::Responses;
-        if !is_summary || self.progress.stop != Some(StopReason::Length) {
-            return;
+    /// Fails a reply that is to replace the conversation and is not a whole summary.
+    fn check_summary(&mut self, judge: impl FnOnce(&Self) -> Option<Flaw>) -> Result<(), Failure> {
+        if self.call.purpose == Purpose::Compaction {
+            self.flaw = judge(self);
         }
-        let reply = HeldReply::read(wire, chunks_of(&self.pending), true);
-        let Some(text) = reply.ok().and_then(|reply| reply.text) else { return };
-        self.pending = wire.text_reply(&self.turn.route.model, &text).into();
-        self.progress.stop = Some(StopReason::Complete);
-        let notice = "the summary reached the model's output limit, and is used as it is".into();
-        self.turn.interceptor.report(CallEvent::Repaired { notice, failed: None }).await;
+        self.flaw.map_or(Ok(()), |flaw| Err(Failure::permanent(flaw.cause().into())))
     }
 
     async fn deliver_last(&mut self, bytes: &[u8]) {

@@ -48,9 +48,10 @@ async fn admit(turn: &Arc<TurnContext>, wire: Wire, request: Request<Incoming>) 
         if has_emptied_pictures {
             repair::replace_emptied(&turn, &mut request).await;
         }
+        let admitted = request.copy();
         match admission {
             Admission::Send(holds) => match translation::prepare(&turn, &mut request).await {
-                Ok(()) => relay::run(&turn, &mut request, holds, respond).await,
+                Ok(()) => relay::run(&turn, &admitted, &mut request, holds, respond).await,
                 Err(why) => {
                     let response = refuse(&turn, StatusCode::FORBIDDEN, why.clone()).await;
                     let failure = Some(format!("cavvy refused a model request: {why}"));

@@ -36,6 +36,11 @@ pub struct ModelRequest {
 }
 
 impl ModelRequest {
+    /// A copy of a request that has not been translated.
+    pub(super) fn copy(&self) -> Self {
+        Self { headers: self.headers.clone(), body: self.body.clone(), translation: None, ..*self }
+    }
+
     /// The format in which the runtime made the request, and reads the reply.
     pub(super) fn runtime_wire(&self) -> Wire {
         self.translation.as_ref().map_or(self.wire, |translation| translation.runtime)

@@ -5,12 +5,11 @@
 //! That call inherits the retries so far, and its reply is buffered until it is whole. This
 //! therefore happens once for a call, however often the provider fails.
 
-use cavvy_wire::is_overflow;
-use cavvy_wire::repair::Outcome;
+use cavvy_wire::repair::{Outcome, SUMMARY_TRIES};
+use cavvy_wire::{exceeds_rate_limit, is_overflow};
 use hyper::StatusCode;
 use tokio::sync::oneshot;
 
-use super::TurnContext;
 use super::attempt::Attempt;
 use super::downstream::Downstream;
 use super::interceptor::{CallEnd, CallEvent, Holds, ModelRequest, Purpose};
@@ -18,14 +17,21 @@ use super::repair::Repair;
 use super::response::{self, ENDED, Response};
 use super::retry::Retry;
 use super::upstream::Failure;
+use super::{TurnContext, translation};
 use crate::lock::lock;
 
 const TOO_LARGE: &str = "the prompt and the agent's instructions do not fit the model's context \
     window even by themselves; put long material in a file that the agent can read in parts, or \
     choose a model with a larger window";
+const OVER_RATE_LIMIT: &str = "the prompt and the agent's instructions exceed the account's whole \
+    rate limit even by themselves, so waiting cannot help; have the limit raised, shorten the \
+    prompt, or use --harness builtin, which needs the fewest tokens";
+const NO_SUMMARY: &str = "so the conversation is kept as it was; try again, or with another model";
 
+/// `call` is `admitted` in the provider's format.
 pub(super) async fn run(
     turn: &TurnContext,
+    admitted: &ModelRequest,
     call: &mut ModelRequest,
     holds: Holds,
     respond: oneshot::Sender<Response>,
@@ -37,7 +43,6 @@ pub(super) async fn run(
     // No one watches a summary or a sub-agent's reply grow, and several of those may run at once.
     let buffers = inherited.is_some() || !is_conversation;
     let mut retries = inherited.unwrap_or_default();
-    call.body = turn.route.provider.adapt(call.wire, &call.body);
     let (mut repair, mut is_full) = (Repair::begin(turn, call), false);
     let (key, mut has_new_key) = (turn.route.provider.key(), false);
     let (mut failure, end) = loop {
@@ -45,6 +50,7 @@ pub(super) async fn run(
         let mut attempt = Attempt::new(turn, call, holds, buffers, &mut downstream);
         let Err(mut failure) = attempt.run().await else { return };
         let Some(end) = attempt.end(Some(failure.cause.clone())) else { break (failure, None) };
+        let flaw = attempt.flaw;
         // A command may give another key every time, so a new one gets a single try.
         has_new_key = failure.status == Some(StatusCode::UNAUTHORIZED)
             && !has_new_key
@@ -55,7 +61,16 @@ pub(super) async fn run(
             continue;
         }
         let outcome = match &failure.error {
-            _ if downstream.is_waiting() => repair.after(&failure, call),
+            _ if let Some(flaw) = flaw => repair.after_flaw(flaw, call),
+            _ if downstream.is_waiting() => {
+                match translation::change_format(turn, admitted, call, &failure).await {
+                    Some(change) => {
+                        repair.restart(call);
+                        Outcome::Repaired(change.into())
+                    }
+                    None => repair.after(&failure, call),
+                }
+            }
             Some(error) if is_overflow(error) => Outcome::Overflow,
             _ => Outcome::Other,
         };
@@ -66,8 +81,9 @@ pub(super) async fn run(
                 continue;
             }
             Outcome::Overflow => (is_full, failure.retry) = (true, Retry::Never),
-            Outcome::TooLarge => {
-                failure = Failure::permanent(format!("{TOO_LARGE} ({})", failure.cause))
+            Outcome::TooLarge => failure = too_large(&failure),
+            Outcome::Other if flaw.is_some() => {
+                failure.cause += &format!(" at the last of {SUMMARY_TRIES} tries, {NO_SUMMARY}");
             }
             Outcome::Other => {}
         }
@@ -103,6 +119,12 @@ pub(super) async fn run(
     } else {
         downstream.send(call.runtime_wire().final_error(ENDED)).await;
     }
+}
+
+fn too_large(failure: &Failure) -> Failure {
+    let is_rate = failure.error.as_deref().is_some_and(exceeds_rate_limit);
+    let why = if is_rate { OVER_RATE_LIMIT } else { TOO_LARGE };
+    Failure::permanent(format!("{why} ({})", failure.cause))
 }
 
 fn last_cause(failure: &Failure, retries: u32) -> String {

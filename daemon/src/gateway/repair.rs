@@ -1,7 +1,7 @@
 //! Repairs the requests of a turn that the provider refuses, and those too large for the gateway.
 
 use bytes::Bytes;
-use cavvy_wire::repair::{self, Outcome, Repairs, Stage};
+use cavvy_wire::repair::{self, Flaw, Outcome, Repairs, Stage};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 
@@ -23,11 +23,14 @@ pub(super) struct TurnRepairs {
     summarised: bool,
     /// Whether the user knows that the gateway's limit has cost pictures.
     told_of_size: bool,
+    /// Whether Responses takes the place of Chat Completions. It is false once that has failed.
+    pub prefers_responses: Option<bool>,
 }
 
 /// The repairs of one call.
 pub(super) struct Repair<'a> {
     turn: &'a TurnContext,
+    stage: Stage,
     request: repair::Attempt,
 }
 
@@ -41,9 +44,27 @@ impl<'a> Repair<'a> {
             true => Stage::AfterSummary,
             false => Stage::Ordinary,
         };
-        let request = repair::Attempt::new(call.wire, call.body.clone(), stage);
-        call.body = memory.repairs.apply(&request);
-        Self { turn, request }
+        drop(memory);
+        Self::at(stage, turn, call)
+    }
+
+    /// Begins again with a call that has been put into another format.
+    pub(super) fn restart(&mut self, call: &mut ModelRequest) {
+        *self = Self::at(self.stage, self.turn, call);
+    }
+
+    fn at(stage: Stage, turn: &'a TurnContext, call: &mut ModelRequest) -> Self {
+        let adapted = turn.route.provider.adapt(call.wire, &call.body);
+        let request = repair::Attempt::new(call.wire, adapted, stage);
+        call.body = lock(&turn.repairs).repairs.apply(&request);
+        Self { turn, stage, request }
+    }
+
+    /// Changes the call to ask for its summary again, unless it has had all its tries.
+    pub(super) fn after_flaw(&mut self, flaw: Flaw, call: &mut ModelRequest) -> Outcome {
+        let outcome = self.request.learn(flaw);
+        call.body = lock(&self.turn.repairs).repairs.apply(&self.request);
+        outcome
     }
 
     /// Changes the call if that may cure its failure.

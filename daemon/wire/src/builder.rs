@@ -37,7 +37,7 @@ impl<'a> ReplyBuilder<'a> {
         Ok(())
     }
 
-    fn add(&mut self, json: &Value) {
+    pub(crate) fn add(&mut self, json: &Value) {
         let events = self.progress.decode(json);
         if self.progress.error.is_none() {
             events.into_iter().for_each(|event| self.show(event));
@@ -53,6 +53,15 @@ impl<'a> ReplyBuilder<'a> {
             _ => return,
         }
         (self.sink)(event);
+    }
+
+    /// The reply's text, and whether it has calls.
+    pub(crate) fn content(mut self) -> (String, bool) {
+        let wire = self.progress.wire;
+        let finish = |item| (wire.format().finish_item)(item, StopReason::Complete);
+        self.items.iter_mut().for_each(finish);
+        let reply = Reply { wire, items: self.items, tokens: None };
+        (if self.said.is_empty() { reply.text() } else { self.said }, !reply.calls().is_empty())
     }
 
     pub fn finish(mut self) -> Result<(Reply, StopReason), String> {

@@ -38,7 +38,7 @@ pub use self::event::{Event, StopReason, TokenUsage, error_message};
 use self::held::HeldContent;
 pub use self::held::HeldReply;
 pub use self::history::{History, LastStep, PartIndex};
-pub use self::overflow::{is_overflow, overflow_error};
+pub use self::overflow::{exceeds_rate_limit, is_overflow, overflow_error};
 pub use self::progress::Progress;
 pub use self::request::{HistoryPart, Message, Reply, Request};
 

@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 /// How providers say that the input is too long, in lower case.
-const OVERFLOW: [&str; 31] = [
+const OVERFLOW: [&str; 34] = [
     "context_length_exceeded",
     "context_window_exceeded",
     "contextwindowexceeded",
@@ -15,6 +15,9 @@ const OVERFLOW: [&str; 31] = [
     "prompt is too long",
     "prompt too long",
     "prompt: length",
+    "prompt token count",
+    "prompt exceeds max length",
+    "range of input length",
     "input is too long",
     "input too long",
     "maximum prompt length",
@@ -50,10 +53,27 @@ const RATE_LIMIT: [&str; 8] = [
     "quota",
 ];
 
-/// Whether an error says that the conversation no longer fits the model.
+/// Whether an error says that the conversation no longer fits the model, or the account's limit.
 pub fn is_overflow(error: &str) -> bool {
     let error = error.to_ascii_lowercase();
-    OVERFLOW.iter().any(|phrase| error.contains(phrase)) && !is_rate_limit(&error)
+    exceeds_rate_limit(&error)
+        || (OVERFLOW.iter().any(|phrase| error.contains(phrase)) && !is_rate_limit(&error))
+}
+
+/// Whether an error says that one request has more tokens than a whole rate limit, so that waiting
+/// cannot help.
+pub fn exceeds_rate_limit(error: &str) -> bool {
+    limit_and_requested(&error.to_ascii_lowercase()).is_some()
+}
+
+/// The figures of such an error in lower case: `(tpm): limit 30000, requested 45000`.
+pub(crate) fn limit_and_requested(error: &str) -> Option<(u64, u64)> {
+    let figures = error.split_once("tokens per ")?.1;
+    let after = |word: &str| {
+        let rest = figures.split_once(word)?.1.trim_start_matches([' ', '~']);
+        rest.split(|it: char| !it.is_ascii_digit()).next()?.parse::<u64>().ok()
+    };
+    Some((after(": limit")?, after(", requested")?)).filter(|(limit, asked)| asked > limit)
 }
 
 /// The error has to be in lower case.

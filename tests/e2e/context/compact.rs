@@ -43,17 +43,38 @@ fn the_summary_replaces_the_history_and_a_withheld_result_stays_withheld(runtime
     assert!(world.model.requests().iter().all(|request| !request.mentions("SECRET-")));
 }
 
-#[test]
-fn codex_goes_on_from_a_summary_that_reached_the_output_limit() {
-    let world = world(Runtime::Codex);
-    let summary = Reply::text("The jam is made, and").stop(Stop::Length);
-    world.model.script([Reply::text("Early."), summary, Reply::text("Labelled.")]);
-    let first = world.run(Runtime::Codex, "Make jam.").turn().succeeded();
-    let turn = world.cavvy(["compact", first.session()]).turn().succeeded();
-    assert_eq!(["request_repaired", "compaction"].map(|code| turn.notices(code).len()), [1, 1]);
+on_every_runtime!(a_summary_that_is_not_whole_is_asked_for_again_and_never_replaces_the_history);
+fn a_summary_that_is_not_whole_is_asked_for_again_and_never_replaces_the_history(runtime: Runtime) {
+    let world = world(runtime);
+    let cut = || Reply::text("<summary>Fragment").stop(Stop::Length);
+    let empty = || Reply::of([Item::reasoning("Hm.", "sealed")]);
+    // Runtimes keep the latest steps, so a long one follows the one that is looked for.
+    let long = Reply::text("Long. ".repeat(12_000));
+    world.model.script([Reply::shell("echo early-$((1 + 1))"), long, Reply::text("Yes.")]);
+    let first = world.run(runtime, "Make jam.").turn().succeeded();
+    world.resume(first.session(), "Is it done?").turn().succeeded();
+
+    let filtered = Reply::text("<summary>Fragment").stop(Stop::Filter);
+    let mut flawed = [filtered, cut(), empty()].into_iter().cycle();
+    world.model.respond(move |_| flawed.next().unwrap());
+    let compact = || world.cavvy(["compact", first.session()]).turn();
+    compact().failed_with(&["summary was empty", "3 tries", "conversation is kept"]);
+    world.model.script([Reply::text("Still here.")]);
+    world.resume(first.session(), "Go on.").turn().succeeded();
+    let kept = world.model.last_request();
+    assert!(kept.mentions("early-2") && kept.mentions("Go on.") && !kept.mentions("Fragment"));
+
+    let call = Reply::of([Item::text("Fragment"), Item::call("look", json!({}))]);
+    world.model.script([cut(), call, Reply::text("<summary>The jam is made.</summary>")]);
+    let (turn, asked) = (compact().succeeded(), world.model.last_request());
+    assert_eq!(["request_repaired", "compaction"].map(|code| turn.notices(code).len()), [2, 1]);
+    assert_eq!(turn.done()["usage"]["calls"], 3);
+    assert!(asked.mentions("at most 100 words") && asked.mentions("early-2"));
+    assert!(asked.tools().is_empty());
+    world.model.script([Reply::text("Labelled.")]);
     world.resume(first.session(), "Label the jars.").turn().succeeded();
     let after = world.model.last_request();
-    assert!(after.mentions("The jam is made, and") && !after.mentions("Early."));
+    assert!(after.mentions("The jam is made.") && !after.mentions("Fragment"));
 }
 
 #[test]

@@ -1,8 +1,9 @@
-//! Requests that the provider refuses for their reasoning, their pictures or their output limit.
+//! Requests that the provider refuses for their reasoning, their pictures, their output limit
+//! or a rule of its own.
 
 use cavvy_tests::fixture::{Runtime, World, assert_mentions};
 use cavvy_tests::model::{Item, Model, Reply, Request};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::world;
 
@@ -121,4 +122,69 @@ fn an_output_limit_is_lowered_for_the_rest_of_the_turn(runtime: Runtime) {
     assert_mentions(&turn.notices("request_repaired").concat(), &["to 8192 tokens"]);
     let limits = world.model.requests().into_iter().map(|it| it.body["max_tokens"].as_u64());
     assert_eq!(Vec::from_iter(limits.skip(1)), [Some(8192); 2]);
+}
+
+/// Has the model refuse each request with a message for which `breaks` holds.
+fn refuse_messages(world: &World, error: &'static str, breaks: fn(&Value) -> bool) {
+    world.model.respond(move |request| {
+        let is_refused = request.body["messages"].as_array().unwrap().iter().any(breaks);
+        if is_refused { Reply::error(400, error) } else { Reply::text("Taken.") }
+    });
+}
+
+#[test]
+fn a_reply_with_only_reasoning_does_not_end_a_session() {
+    let world = world(Runtime::Opencode);
+    world.model.script([Reply::of([Item::reasoning("Hm.", "sealed")])]);
+    refuse_messages(&world, "Invalid assistant message: content or tool_calls must be set", |it| {
+        it["tool_calls"].is_null() && (it["content"].is_null() || it["content"] == "")
+    });
+    let first = world.run(Runtime::Opencode, "Go.").turn();
+    let second = world.resume(first.session(), "Go on.").turn().succeeded();
+    assert_mentions(&second.notices("request_repaired").concat(), &["empty messages"]);
+    assert_eq!(second.done()["text"], "Taken.");
+}
+
+cases!(a_session_goes_on_with_mistral_and_deepseek:
+    builtin(Runtime::Builtin), opencode(Runtime::Opencode));
+fn a_session_goes_on_with_mistral_and_deepseek(runtime: Runtime) {
+    let world = world(runtime);
+    world.model.script([Reply::shell("echo early-$((1 + 1))"), Reply::text("One.")]);
+    let first = world.run_model(runtime, Runtime::Claude.model(), "Go.").turn().succeeded();
+    let go_on = |model: &str| {
+        let turn = world.resume(first.session(), "Go on.").option("--model", model).turn();
+        assert_eq!(turn.succeeded().done()["text"], "Taken.");
+        assert!(world.model.last_request().mentions("early-2"));
+    };
+    refuse_messages(&world, "Tool call id must be a-z, A-Z, 0-9, with a length of 9.", |it| {
+        it["tool_call_id"].as_str().is_some_and(|id| id.len() != 9)
+    });
+    go_on("openai/mistral-large-latest");
+    let error = "The `reasoning_content` in the thinking mode must be passed back to the API.";
+    refuse_messages(&world, error, |it| {
+        it["tool_calls"].is_array() && it["reasoning_content"].is_null()
+    });
+    go_on("openai/deepseek-v4-pro");
+}
+
+cases!(tools_with_reasoning_go_as_responses_or_else_without_reasoning:
+    builtin(Runtime::Builtin), opencode(Runtime::Opencode), claude(Runtime::Claude));
+fn tools_with_reasoning_go_as_responses_or_else_without_reasoning(runtime: Runtime) {
+    const ERROR: &str = "Function tools with reasoning_effort are not supported for gpt-5.5 in \
+        /v1/chat/completions. Please use /v1/responses instead.";
+    let world = world(runtime);
+    for (serves_responses, expected) in [(true, "crr"), (false, "crccc")] {
+        let mut replies = [thinking("new", Item::shell("true")), Reply::text("Done.")].into_iter();
+        world.model.respond(move |request| match request.path.ends_with("/responses") {
+            true if !serves_responses => Reply::error(404, "Not Found"),
+            false if request.body["reasoning_effort"] != "none" => Reply::error(400, ERROR),
+            _ => replies.next().unwrap(),
+        });
+        let before = world.model.requests().len();
+        let turn = world.run_model(runtime, "openai/gpt-5.5", "Go.").turn().succeeded();
+        assert_mentions(&turn.notices("request_repaired").concat(), &["wire = \"responses\""]);
+        let letter = |it: &Request| if it.path.ends_with("/responses") { 'r' } else { 'c' };
+        let formats: String = world.model.requests()[before..].iter().map(letter).collect();
+        assert_eq!((&formats[..], &turn.done()["text"]), (expected, &json!("Done.")));
+    }
 }

@@ -1,7 +1,7 @@
 //! A context window that is full, or small.
 
 use cavvy_tests::fixture::{Runtime, User, World, assert_mentions};
-use cavvy_tests::model::{HttpError, Item, Reply, Usage};
+use cavvy_tests::model::{HttpError, Item, Reply, Stop, Usage};
 
 use super::{is_summary, world};
 
@@ -109,4 +109,24 @@ fn a_turn_that_only_compacts_ends_with_the_cause() {
     let run = world.run(Runtime::Opencode, "Hello.").option("--option", "context_window=8192");
     let turn = run.turn().failed_with(&["4 compactions", "larger window"]);
     assert_mentions(turn.notices("compaction")[3], &["summarised"]);
+}
+
+on_every_runtime!(a_request_over_a_whole_rate_limit_is_compacted_and_only_to_a_whole_summary);
+fn a_request_over_a_whole_rate_limit_is_compacted_and_only_to_a_whole_summary(runtime: Runtime) {
+    let world = world(runtime);
+    let limit = "on tokens per min (TPM): Limit 30000";
+    let busy = format!("Rate limit reached {limit}, Used 29000, Requested 2000. Try again in 1ms.");
+    world.model.script([
+        Reply::error(429, busy),
+        Reply::shell("seq 2000"),
+        Reply::shell("seq 1999"),
+        Reply::error(429, format!("Request too large for m {limit}, Requested 450000.")),
+        Reply::of([Item::reasoning("Hm.", "sealed")]).stop(Stop::Length),
+        Reply::text("<summary>So far.</summary>"),
+        Reply::text("Done."),
+    ]);
+    let turn = world.run(runtime, "Count.").turn().succeeded();
+    let notices = ["retry", "request_repaired", "compaction"].map(|code| turn.notices(code).len());
+    assert_eq!((notices, &turn.done()["text"]), ([1; 3], &"Done.".into()));
+    assert!(world.model.last_request().mentions("So far."));
 }

@@ -45,6 +45,8 @@ const FAILED: [&str; 4] = ["error", "abort", "insufficient_system_resource", "ma
 /// The fields of a message, and those of a call, in which servers give reasoning that they want back.
 pub(crate) const REASONING_KEYS: [&str; 5] =
     ["reasoning_content", "reasoning", "reasoning_details", "thinking_blocks", "extra_content"];
+/// The reply that goes between a tool's message and a user's, which Mistral refuses side by side.
+pub(crate) const AFTER_RESULTS: &str = "I have the results.";
 pub(crate) const CALL_EXTRAS: [&str; 2] = ["extra_content", "provider_specific_fields"];
 /// The fields that come in pieces. Servers repeat others, such as `role`, in every chunk.
 const STREAMED: [&str; 8] = [

@@ -57,13 +57,29 @@ impl<'a> Body<'a> {
         self.items.iter().map(|(json, _)| json)
     }
 
-    /// Passes each item with its index to `change`, which says whether it changed it.
-    pub fn edit(&mut self, mut change: impl FnMut(usize, &mut Value) -> bool) {
+    /// Passes each item with its index to `change`, which says whether it changed it. Returns
+    /// whether it changed any.
+    pub fn edit(&mut self, mut change: impl FnMut(usize, &mut Value) -> bool) -> bool {
+        let mut changed = false;
         for (index, (json, text)) in self.items.iter_mut().enumerate() {
             if change(index, json) {
-                *text = None;
+                (*text, changed) = (None, true);
             }
         }
+        changed
+    }
+
+    /// Puts an item between each two that `needs` it, and says whether there were any.
+    pub fn insert_between(&mut self, needs: impl Fn(&Value, &Value) -> bool, item: &Value) -> bool {
+        let mut changed = false;
+        for next in std::mem::take(&mut self.items).into_iter().filter(|it| !it.0.is_null()) {
+            if self.items.last().is_some_and(|last| needs(&last.0, &next.0)) {
+                self.push(item.clone());
+                changed = true;
+            }
+            self.items.push(next);
+        }
+        changed
     }
 
     pub fn push(&mut self, item: Value) {

@@ -9,7 +9,9 @@ mod output;
 mod pictures;
 mod reasoning;
 mod refusal;
+mod rules;
 mod shorten;
+mod summary;
 #[cfg(test)]
 mod tests;
 
@@ -21,7 +23,10 @@ use self::pictures::DroppedPictures;
 pub use self::pictures::{empty_oldest_pictures, without_empty_pictures};
 use self::reasoning::StaleReasoning;
 use self::refusal::Refusal;
+use self::rules::Rule;
 use self::shorten::CutTexts;
+use self::summary::SummaryRetries;
+pub use self::summary::{Flaw, SUMMARY_TRIES};
 use crate::Wire;
 
 /// The most repairs of one call.
@@ -36,6 +41,7 @@ pub struct Repairs {
     pictures: DroppedPictures,
     output: OutputLimit,
     texts: CutTexts,
+    rules: Vec<Rule>,
 }
 
 /// Where a request stands in relation to a compaction.
@@ -58,6 +64,7 @@ pub struct Attempt {
     had_output_repair: bool,
     /// The size to which a request for a summary has its conversation cut.
     summary_size: Option<usize>,
+    summary_retries: SummaryRetries,
 }
 
 /// What follows from a refusal.
@@ -84,8 +91,19 @@ impl Attempt {
             had_reasoning_repair,
             had_output_repair,
             summary_size: None,
+            summary_retries: SummaryRetries::default(),
         }
     }
+
+    /// Takes in that the reply to a request for a summary was none.
+    pub fn learn(&mut self, flaw: Flaw) -> Outcome {
+        self.summary_retries.learn(flaw).map_or(Outcome::Other, Outcome::Repaired)
+    }
+}
+
+/// Whether a refusal of a request in Chat Completions says that Responses would take it.
+pub fn wants_responses(status: Option<u16>, error: &str) -> bool {
+    Refusal::read(status, error).is_some_and(|refusal| refusal.wants_responses())
 }
 
 impl Repairs {
@@ -95,6 +113,8 @@ impl Repairs {
             && self.pictures.is_empty()
             && self.output.is_empty()
             && self.texts.is_empty()
+            && self.rules.is_empty()
+            && attempt.summary_retries.is_empty()
             && attempt.summary_size.is_none();
         let repaired = if is_needless { None } else { self.repaired(attempt) };
         repaired.map_or_else(|| attempt.original.clone(), |(body, _)| body.write())
@@ -105,8 +125,13 @@ impl Repairs {
         self.reasoning.apply(&mut body);
         self.pictures.apply(&mut body);
         self.texts.apply(&mut body);
-        if let Some(size) = attempt.summary_size {
+        let whole = attempt.summary_retries.drops_tools.then_some(usize::MAX);
+        if let Some(size) = attempt.summary_size.or(whole) {
             shorten::flatten(&mut body, size);
+        }
+        attempt.summary_retries.apply(&mut body);
+        for rule in Rule::ALL.iter().filter(|rule| self.rules.contains(rule)) {
+            rule.apply(&mut body);
         }
         let size = body.size().saturating_sub(pictures::total_size(&mut body));
         let sent = self.output.apply(&mut body, size);
@@ -130,7 +155,14 @@ impl Repairs {
     }
 
     fn repair(&mut self, attempt: &mut Attempt, refusal: &Refusal) -> Option<Outcome> {
-        let (size, sent) = self.repaired(attempt).map(|(body, sent)| (body.size(), sent))?;
+        let (mut refused, sent) = self.repaired(attempt)?;
+        let size = refused.size();
+        let is_new = |rule: &Rule| !self.rules.contains(rule) && rule.is_named_in(refusal);
+        if let Some(rule) = Rule::ALL.into_iter().filter(is_new).find(|it| it.apply(&mut refused)) {
+            self.rules.push(rule);
+            return Some(Outcome::Repaired(rule.change().into()));
+        }
+        drop(refused);
         let original = attempt.original.clone();
         let mut body = Body::parse(attempt.wire, &original)?;
         if let Some(change) = self.reasoning.learn(&body, refusal, attempt.had_reasoning_repair) {

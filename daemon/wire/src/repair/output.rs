@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::body::Body;
 use super::refusal::Refusal;
 
-const FIELDS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
+pub(super) const FIELDS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
 const OTHER_NAMES: [&str; 4] =
     ["maxoutputtokens", "maxtokens", "completion tokens", "output tokens"];
 const TOO_HIGH: [&str; 9] =
@@ -13,7 +13,7 @@ const TOO_HIGH: [&str; 9] =
 /// No model's limit is lower. Smaller numbers in an error are such things as its status.
 const LOWEST: u64 = 512;
 /// Anthropic's least budget for thinking.
-const LEAST_BUDGET: u64 = 1024;
+pub(super) const LEAST_BUDGET: u64 = 1024;
 
 /// What is known of the highest limit that the provider takes.
 #[derive(Default)]
@@ -105,6 +105,9 @@ impl Room {
 
 /// The figures of an overflow that counts the output limit in.
 fn window_and_input(refusal: &Refusal, limit: u64) -> Option<(u64, u64)> {
+    if let Some((most, requested)) = refusal.limit_and_requested() {
+        return Some((most, requested.checked_sub(limit)?));
+    }
     refusal.numbers().find(|number| *number == limit)?;
     let window = refusal.number_after(&["context length is", "context length of", "<=", ">"])?;
     let total = refusal.number_after(&["total of", "requested"]).filter(|total| *total > limit);

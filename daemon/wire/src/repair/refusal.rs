@@ -2,7 +2,7 @@
 //! faults, so it goes by their words.
 
 use crate::event::error_message;
-use crate::overflow::{is_overflow, is_rate_limit};
+use crate::overflow::{is_overflow, is_rate_limit, limit_and_requested};
 
 /// A provider's refusal of a request.
 pub(super) struct Refusal {
@@ -21,7 +21,19 @@ impl Refusal {
         let text = error.to_ascii_lowercase();
         let is_about_request = matches!(status, None | Some(400 | 404 | 413 | 415 | 422 | 500));
         let message = error_message(&text);
-        (is_about_request && !is_rate_limit(&text)).then_some(Self { status, text, message })
+        let is_at_fault =
+            (is_about_request && !is_rate_limit(&text)) || limit_and_requested(&text).is_some();
+        is_at_fault.then_some(Self { status, text, message })
+    }
+
+    /// The rate limit that this one request exceeds, and the tokens that it was taken for.
+    pub fn limit_and_requested(&self) -> Option<(u64, u64)> {
+        limit_and_requested(&self.text)
+    }
+
+    /// Whether it is OpenAI's refusal of tools with reasoning in Chat Completions.
+    pub fn wants_responses(&self) -> bool {
+        self.says(&["tools with reasoning_effort are not supported"])
     }
 
     pub fn says(&self, phrases: &[&str]) -> bool {
@@ -30,7 +42,7 @@ impl Refusal {
 
     /// Whether it is the bytes that are too many, and not the tokens.
     pub fn is_too_large(&self) -> bool {
-        self.status == Some(413)
+        (self.status == Some(413) && self.limit_and_requested().is_none())
             || self.says(&["request_too_large", "entity too large", "payload size", "total image"])
     }
 

@@ -50,11 +50,16 @@ fn an_overflow_is_known_in_any_words_and_a_rate_limit_is_none() {
         (400, "Too many input tokens. Max input tokens: 8192"),
         (400, "input length and `max_tokens` exceed context limit: 199000 + 32000 > 200000"),
         (413, "<html>"),
+        (400, "Range of input length should be [1, 129024]"),
+        (400, "prompt token count of 140000 exceeds the limit of 128000"),
+        (400, "Prompt exceeds max length"),
+        (413, "Request too large for model on tokens per minute (TPM): Limit 6000, Requested 9000"),
+        (429, "Request too large for m on tokens per min (TPM): Limit 30000, Requested 95000."),
     ] {
         assert_eq!(learn(Some(status), error), Outcome::Overflow, "{error}");
     }
     for (status, error) in [
-        (413, "Request too large for model on tokens per minute (TPM): Limit 6000, Requested 9000"),
+        (429, "Rate limit reached on tokens per min (TPM): Limit 6000, Used 5000, Requested 2000."),
         (400, "Too many tokens, please wait before trying again."),
         (429, "Rate limit reached: too many input tokens. Reduce the context length."),
         (400, "Invalid 'user': string too long."),
@@ -81,6 +86,7 @@ fn an_output_limit_is_lowered_to_what_the_refusal_allows() {
             8192,
         ),
         ("max_tokens is too large", 16_000),
+        ("Request too large on tokens per minute (TPM): Limit 8000, Requested 34000, please", 5400),
         ("input length and `max_tokens` exceed context limit: 180000 + 32000 > 200000", 18_000),
         (
             "This model's maximum context length is 40000 tokens. However, you requested 42000 tokens (10000 in the messages, 32000 in the completion).",
@@ -239,4 +245,75 @@ fn a_label_in_a_request_for_a_summary_has_32_bytes() {
     let body = body.to_string();
     let mut body = Body::parse(Wire::Chat, body.as_bytes()).unwrap();
     assert_eq!(shorten::flatten(&mut body, usize::MAX), 2 * (32 + "[] a\n\n".len()));
+}
+
+#[test]
+fn empty_messages_and_texts_are_filled_in_or_left_out() {
+    let text = |text: &str| json!({"type": "text", "text": text});
+    let thinking = json!({"type": "thinking", "thinking": "", "signature": "s"});
+    let result = |content: Value| json!([{"type": "tool_result", "content": content}]);
+    let talk = |contents: &[Value]| {
+        let roles = ["user", "assistant"].into_iter().cycle();
+        let message = |(role, content)| json!({"role": role, "content": content});
+        json!({"messages": Vec::from_iter(roles.zip(contents).map(message))})
+    };
+    let body = talk(&[
+        json!([text(" "), text("a")]),
+        json!([thinking]),
+        result(json!([text("")])),
+        json!([]),
+        json!(""),
+        json!([text("")]),
+    ]);
+    let expected = talk(&[
+        json!([text("a")]),
+        json!([thinking, text("(empty)")]),
+        result(json!([])),
+        json!([text("(empty)")]),
+        json!("(empty)"),
+    ]);
+    let error = "messages: text content blocks must be non-empty";
+    let mut repairs = after(Wire::Messages, &body, &[error]);
+    assert_eq!(sent(&repairs, Wire::Messages, &body), expected);
+    let mut again = attempt(Wire::Messages, &body, Stage::Ordinary);
+    assert_eq!(repairs.learn(&mut again, Some(400), error), Outcome::Other);
+}
+
+#[test]
+fn another_models_history_is_made_to_follow_mistrals_rules() {
+    let call = |id: &str| json!([{"id": id, "function": {"name": "f"}}]);
+    let body = json!({"messages": [
+        {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": call("toolu_1")},
+        {"role": "tool", "tool_call_id": "toolu_1"},
+        {"role": "user", "content": "a"},
+    ]});
+    let errors = [
+        "Tool call id was toolu_1 but must be a-z, A-Z, 0-9, with a length of 9.",
+        "Unexpected role 'user' after role 'tool'",
+        "property 'reasoning_content' is unsupported",
+    ];
+    let id = crate::translate::digest("toolu_1");
+    let expected = json!([
+        {"role": "assistant", "tool_calls": call(&id)},
+        {"role": "tool", "tool_call_id": id},
+        {"role": "assistant", "content": "I have the results."},
+        {"role": "user", "content": "a"},
+    ]);
+    assert_eq!(sent(&after(Wire::Chat, &body, &errors), Wire::Chat, &body)["messages"], expected);
+}
+
+#[test]
+fn a_summary_that_reasoning_left_no_room_for_gets_more_room_and_less_reasoning() {
+    let choice = json!({"message": {"reasoning_content": "Hm."}, "finish_reason": "length"});
+    let stop = Some(crate::StopReason::Length);
+    let flaw = Flaw::of_whole(Wire::Chat, &json!({"choices": [choice]}), stop).unwrap();
+    let mut body = exchange();
+    body["reasoning_effort"] = json!("high");
+    let mut attempt = attempt(Wire::Chat, &body, Stage::Summary);
+    for limit in [64_000, 128_000] {
+        assert!(matches!(attempt.learn(flaw), Outcome::Repaired(_)));
+        let sent: Value = serde_json::from_slice(&Repairs::default().apply(&attempt)).unwrap();
+        assert_eq!(json!([sent["max_tokens"], sent["reasoning_effort"]]), json!([limit, "low"]));
+    }
+    assert_eq!(attempt.learn(flaw), Outcome::Other);
 }

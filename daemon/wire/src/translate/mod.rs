@@ -16,6 +16,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use self::names::Names;
+pub(crate) use self::names::{digest, takes_id};
 pub use self::reply::ReplyTranslator;
 pub use self::seal::without_seals;
 use crate::Wire;

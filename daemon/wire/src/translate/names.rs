@@ -60,7 +60,7 @@ pub(super) fn flat_name(namespace: Option<&str>, name: &str) -> String {
 
 /// Whether a model takes this id of a call. Some keep data in their own ids, so no more is asked
 /// than is known to be needed.
-pub(super) fn takes_id(wire: Wire, family: Family, id: &str) -> bool {
+pub(crate) fn takes_id(wire: Wire, family: Family, id: &str) -> bool {
     !id.is_empty()
         && match (wire, family) {
             (Wire::Messages, _) | (_, Family::Claude(_)) => id.chars().all(is_plain),
@@ -73,7 +73,7 @@ pub(super) fn takes_id(wire: Wire, family: Family, id: &str) -> bool {
 }
 
 /// Nine letters and digits that depend only on the text, by FNV-1a. Every model takes them as an id.
-pub(super) fn digest(text: &str) -> String {
+pub(crate) fn digest(text: &str) -> String {
     let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     let hash = text.bytes().fold(0xcbf2_9ce4_8422_2325, step);
     (0..9).filter_map(|place| char::from_digit((hash / 36u64.pow(place) % 36) as u32, 36)).collect()

@@ -5,7 +5,9 @@ use serde_json::{Map, Value, json};
 use super::prompt::{Media, Message, Output, Part, Prompt, Role, ToolChoice, joined_text};
 use crate::call::NativeCall;
 use crate::family::Family;
-use crate::formats::chat::{CALL_EXTRAS, REASONING_KEYS, mark_for_cache, merge, with_call};
+use crate::formats::chat::{
+    AFTER_RESULTS, CALL_EXTRAS, REASONING_KEYS, mark_for_cache, merge, with_call,
+};
 use crate::json::{as_str, list, string};
 use crate::translate::names::flat_name;
 
@@ -145,8 +147,7 @@ fn write_user(message: &Message<'_>, prompt: &mut Prompt<'_>, messages: &mut Vec
         return;
     }
     if prompt.family == Family::Mistral && !results.is_empty() {
-        // It refuses a user's message right after a tool's.
-        messages.push(json!({"role": "assistant", "content": "I have the results."}));
+        messages.push(json!({"role": "assistant", "content": AFTER_RESULTS}));
     }
     // Some servers take no list of parts.
     let texts: Option<Vec<_>> = parts.iter().map(|part| part["text"].as_str()).collect();
