@@ -164,6 +164,8 @@ async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
     };
     let id = string(&session["id"]);
     let prompt_path = format!("/session/{id}/prompt_async");
+    let (messages_path, mut has_history) =
+        (format!("/session/{id}/message"), io.conversation.is_some());
     let summary_path = format!("/session/{id}/summarize");
     io.report([Report::Conversation(id.clone())]).await;
 
@@ -177,6 +179,9 @@ async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
         tokio::select! {
             prompt = io.prompts.recv() => {
                 let Some(order) = prompt else { return Ok(()) };
+                if std::mem::replace(&mut has_history, true) {
+                    drop_unfinished_compaction(&sandbox, &messages_path).await?;
+                }
                 events.begin_turn();
                 if let Order::Prompt(text) = order {
                     let body = json!({"model": model, "parts": [{"type": "text", "text": text}]});
@@ -193,6 +198,22 @@ async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
             line = io.stdout.text() => drop(line?),
         }
     }
+}
+
+/// Removes the two messages of a compaction that failed or was stopped. opencode would take it up
+/// again at the next prompt, and count the summary as the answer to that.
+async fn drop_unfinished_compaction(sandbox: &Control, messages: &str) -> Result<(), Fault> {
+    for _ in 0..2 {
+        // A message that is too long to read is neither of them.
+        let last = call(sandbox, Method::GET, &format!("{messages}?limit=1"), None).await;
+        let last = last.unwrap_or_default();
+        let (info, part) = (&last[0]["info"], &last[0]["parts"][0]);
+        if part["type"] != "compaction" && !(info["summary"] == true && info["finish"].is_null()) {
+            break;
+        }
+        call(sandbox, Method::DELETE, &format!("{messages}/{}", string(&info["id"])), None).await?;
+    }
+    Ok(())
 }
 
 struct Stream {
