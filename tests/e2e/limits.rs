@@ -105,6 +105,8 @@ fn check<T>(world: &World, limits: &[Limit<T>], part: fn(&mut RunRequest) -> &mu
     for (limit, words, make) in limits {
         let request = |size| {
             let mut request = world.run_request(Runtime::Builtin, "Hello.");
+            // OpenAI's Chat Completions takes only 128 tools, the agent's own included.
+            options(&mut request).model = Runtime::Claude.model().into();
             make(part(&mut request), size);
             request
         };

@@ -12,11 +12,11 @@ const FULL: u64 = 80;
 const BYTES_PER_TOKEN: u64 = 4;
 
 const ASK: &str = "\
-To make room in the context, this conversation is about to be replaced by your summary of it. Write \
-that summary now, and call no tool. Include all that is needed to carry on without the \
-conversation: what the user asked for and every constraint that they set, what has been done and \
-learnt, which files matter and in what state they are, what failed and why, and the next steps. \
-Keep names, paths, commands and figures exact.";
+The context is full, or the user has asked for room in it, so this conversation is about to be \
+replaced by your summary of it. Write that summary now, and call no tool. Include all that is \
+needed to carry on without the conversation: what the user asked for and every constraint that \
+they set, what has been done and learnt, which files matter and in what state they are, what \
+failed and why, and the next steps. Keep names, paths, commands and figures exact.";
 const SUMMARY: &str = "The conversation so far was replaced by this summary of it, to make room.";
 const CARRY_ON: &str = "Carry on with the task from where you were.";
 

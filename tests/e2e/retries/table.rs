@@ -67,11 +67,15 @@ fn arm(world: &World, fault: &Fault) {
 fn alone(runtime: Runtime, faults: &[Fault]) -> Vec<bool> {
     let world = World::new(User::current());
     let (program, home, workdir) = (&runtime.program(), &world.home(), &world.workdir());
-    let mut driver =
-        direct::start(runtime, &Setting { program, home, workdir, model: &world.model });
+    let mut driver = None;
     let survives = |fault| {
+        let setting = Setting { program, home, workdir, model: &world.model };
+        let running = driver.get_or_insert_with(|| direct::start(runtime, &setting));
         arm(&world, fault);
-        driver.try_turn("Go.").is_ok_and(|text| text.ends_with(WHOLE))
+        let survived = running.try_turn("Go.").is_ok_and(|text| text.ends_with(WHOLE));
+        // A failure may leave a history that the model refuses, which would hide the next result.
+        driver.take_if(|_| !survived);
+        survived
     };
     faults.iter().map(survives).collect()
 }
@@ -80,13 +84,14 @@ fn under_cavvy(runtime: Runtime, faults: &[Fault]) -> Vec<bool> {
     let world = World::with(runtime, User::Unprivileged);
     world.model.script([Reply::text("Ready.")]);
     let first = world.run(runtime, "Hello.").args(["--keep"]).turn().succeeded();
+    let answered = || world.model.requests().len() - world.model.refusals().len();
     let survives = |fault: &Fault| {
-        let before = world.model.requests().len();
+        let before = answered();
         arm(&world, fault);
         let turn = world.resume(first.session(), "Go.").args(["--keep"]).turn();
         let survived = turn.done()["stop_reason"] == "done" && turn.done()["text"] == WHOLE;
         if fault.passes {
-            let retries = world.model.requests().len() - before - 1;
+            let retries = answered() - before - 1;
             let found = (survived, turn.notices("retry").len());
             assert_eq!(found, (true, retries), "{}\n{}", fault.name, turn.output.report());
         }

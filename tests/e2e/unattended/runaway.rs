@@ -94,7 +94,7 @@ fn a_turn_ends_at_1000_model_calls_unless_it_may_make_more() {
     let mut serial = 0..;
     world.model.respond(move |request| match serial.next().unwrap() {
         2001 => Reply::text("Enough."),
-        _ if request.mentions("The context is full") => Reply::text("A summary."),
+        _ if request.mentions("replaced by your summary") => Reply::text("A summary."),
         number => {
             let input = if number % 50 == 20 { 2_000_000 } else { 100 };
             let call = Item::call(["a", "b"][number % 2], json!({}));

@@ -312,6 +312,13 @@ fn write_message(original: &Value, index: &Value, text: &str, out: &mut Writer) 
     }
     out.put(&json!({"type": ADDED, "output_index": index, "item": item}));
     out.put(&json!({
+        "type": "response.content_part.added",
+        "item_id": item["id"],
+        "output_index": index,
+        "content_index": 0,
+        "part": {"type": "output_text", "text": "", "annotations": []},
+    }));
+    out.put(&json!({
         "type": "response.output_text.delta",
         "item_id": item["id"],
         "output_index": index,
