@@ -98,6 +98,8 @@ pub struct Enforcer {
     preparing: tokio::sync::Mutex<()>,
     /// The host tool calls that the policies have allowed, and that have not run yet.
     allowed_calls: Mutex<Vec<ProposedCall>>,
+    /// The text of the cut replies that the next reply continues.
+    cut_text: Mutex<String>,
     /// The steering messages in the latest request. They are appended to a flattened history, which
     /// has no entries to insert them after.
     latest_steering: Mutex<Vec<String>>,
@@ -119,6 +121,7 @@ impl Enforcer {
             approval_permits: tokio::sync::Semaphore::new(judge::MAX_PENDING_APPROVALS),
             preparing: Default::default(),
             allowed_calls: Mutex::default(),
+            cut_text: Mutex::default(),
             latest_steering: Mutex::default(),
             turn_steering: Mutex::default(),
             recorder: OnceLock::new(),

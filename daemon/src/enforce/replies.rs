@@ -10,7 +10,7 @@ use crate::harness::{DENIED_TOOL_PREFIX, MappedCall};
 use crate::history::memory::Memo;
 use crate::lock::lock;
 use crate::plan::host_tools::ToolKind;
-use crate::turn::{GoalTool, Input, ProposedCall};
+use crate::turn::{GoalTool, Input, MAX_TEXT, ProposedCall};
 
 /// A reply with more calls than this ends the turn.
 const MAX_CALLS: usize = 256;
@@ -23,10 +23,7 @@ impl Enforcer {
         purpose: Purpose,
         held: &mut HeldReply,
     ) -> Result<(), String> {
-        if let Some(text) = held.text.take() {
-            held.replacement =
-                self.judge(Subject::Output(text)).await.err().as_ref().map(Denial::marker);
-        }
+        self.judge_text(purpose, held).await;
         if held.calls.is_empty() || !self.context.policy.holds_calls {
             return Ok(());
         }
@@ -64,6 +61,21 @@ impl Enforcer {
         self.memory().record(swaps).await.map_err(|error| error.to_string())?;
         lock(&self.allowed_calls).append(&mut allowed);
         Ok(())
+    }
+
+    /// The parts of a cut reply are joined in the answer, so each is judged with those before it.
+    async fn judge_text(&self, purpose: Purpose, held: &mut HeldReply) {
+        let is_answer = purpose == Purpose::Conversation;
+        let mut text =
+            if is_answer { std::mem::take(&mut *lock(&self.cut_text)) } else { String::new() };
+        if let Some(part) = held.text.take() {
+            let verdict = self.judge(Subject::Output(format!("{text}{part}"))).await;
+            held.replacement = verdict.err().as_ref().map(Denial::marker);
+            text += held.replacement.as_deref().unwrap_or(&part);
+        }
+        if is_answer && held.is_cut && held.calls.is_empty() {
+            *lock(&self.cut_text) = crate::text::without_middle(&text, MAX_TEXT).into();
+        }
     }
 
     /// The summary given to a goal's `finish` becomes the turn's answer, so policies on output

@@ -235,14 +235,15 @@ impl<'a> Attempt<'a> {
         self.check_summary(|it| {
             Flaw::of_stream(wire, chunks_of(&it.pending).iter().chain(&it.held), it.progress.stop)
         })?;
-        let is_cut = self.progress.tool_calls && self.progress.stop != Some(StopReason::Complete);
-        if is_cut && !is_judged {
+        let is_cut = self.progress.stop != Some(StopReason::Complete);
+        if is_cut && self.progress.tool_calls && !is_judged {
             self.held = chunks_of(&self.pending.split());
         }
         let held = std::mem::take(&mut self.held);
         let reply = (!held.is_empty()).then(|| HeldReply::read(wire, held, self.holds.text));
         let mut reply = reply.transpose().map_err(unjudged)?;
         if let Some(reply) = reply.as_mut().filter(|_| is_cut) {
+            reply.is_cut = true;
             reply.drop_cut_call();
             self.progress.tool_calls = !reply.calls.is_empty();
         }

@@ -22,6 +22,8 @@ pub struct HeldReply {
     pub text: Option<String>,
     /// If set, it takes the place of all the text.
     pub replacement: Option<String>,
+    /// Whether the reply ended early, so that the next may continue its text.
+    pub is_cut: bool,
 }
 
 impl HeldReply {
@@ -34,7 +36,7 @@ impl HeldReply {
             call.id = format!("call_{:016x}", fastrand::u64(..));
         }
         let text = Some(text).filter(|text| with_text && !text.trim().is_empty());
-        Ok(Self { wire, chunks, calls, text, replacement: None })
+        Ok(Self { wire, chunks, calls, text, replacement: None, is_cut: false })
     }
 
     /// In a reply that was cut, leaves out the last call unless its arguments are surely whole.

@@ -63,3 +63,14 @@ fn a_cut_reply_is_joined_across_the_compaction_that_opencode_makes_after_it() {
     let turn = run.turn().succeeded();
     assert_eq!((turn.notices("compaction").len(), &turn.done()["text"]), (1, &"One, two.".into()));
 }
+
+#[test]
+fn an_output_policy_sees_a_match_that_spans_the_cut() {
+    let world = World::with(Runtime::Builtin, User::Unprivileged);
+    let policy = "[[policy]]\nname = 'p'\non = ['output']\nmatches = 'PRIVATE'\naction = 'deny'\n";
+    let policy = world.write(world.home().join("policy.toml"), policy);
+    world.model.script([cut("It is PRI"), Reply::text("VATE.")]);
+    let turn = world.run(Runtime::Builtin, "Go.").args(["--policy".as_ref(), &*policy]).turn();
+    let text = turn.done()["text"].as_str().unwrap();
+    assert!(text.starts_with("It is PRI") && !text.contains("VATE"), "{text}");
+}
