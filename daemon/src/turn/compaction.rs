@@ -49,10 +49,6 @@ impl Compactions {
 impl Turn {
     pub(super) fn compacted(&mut self) {
         self.loop_guards.forget();
-        // opencode goes on by itself after a compaction, also from a reply that was cut.
-        if self.calls.stop == Some(cavvy_wire::StopReason::Length) {
-            self.reported.answer.keep();
-        }
         self.reported.answer.begin_message();
         self.emit(notice("compaction", "the runtime summarised the conversation to make room"));
         let state = &mut self.compactions;

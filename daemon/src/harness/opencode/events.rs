@@ -124,6 +124,8 @@ impl EventTranslator {
             match part["type"].as_str()? {
                 "text" => self.remember(&part["id"], PartState::Text(0)),
                 "reasoning" => self.remember(&part["id"], PartState::Reasoning(0)),
+                // If a compaction follows, it goes on from this reply by itself.
+                "step-finish" if part["reason"] == "length" => return Some(Report::Cut),
                 _ => {}
             }
         }
