@@ -27,6 +27,11 @@ const HEADERS: [(&str, &str); 6] = [
 /// The variables whose value is sent only as `Authorization: Bearer`.
 const TOKENS: [&str; 3] = ["ANTHROPIC_AUTH_TOKEN", "AZURE_OPENAI_AD_TOKEN", "AZURE_AD_TOKEN"];
 const MODELS: [&str; 2] = ["ANTHROPIC_MODEL", "AZURE_OPENAI_DEPLOYMENT"];
+const ALIASES: [(&str, &str); 3] = [
+    ("ANTHROPIC_DEFAULT_OPUS_MODEL", "opus"),
+    ("ANTHROPIC_DEFAULT_SONNET_MODEL", "sonnet"),
+    ("ANTHROPIC_DEFAULT_HAIKU_MODEL", "haiku"),
+];
 
 /// The values of one provider's variables.
 pub struct ProviderVariables {
@@ -57,8 +62,8 @@ impl ProviderVariables {
 
     /// The model that a variable makes one of Claude Code's aliases stand for.
     pub fn alias(&self, alias: &str) -> Option<&str> {
-        let name = format!("ANTHROPIC_DEFAULT_{}_MODEL", alias.to_ascii_uppercase());
-        self.further.get(name.as_str()).map(Secret::expose)
+        let (variable, _) = ALIASES.iter().find(|(_, known)| *known == alias)?;
+        self.further.get(variable).map(Secret::expose)
     }
 
     /// The key to send in the format's usual way, and the headers to add.
@@ -125,7 +130,12 @@ mod tests {
     #[test]
     fn the_clients_send_exactly_the_variables_that_have_a_meaning() {
         let sent = cavvy_proto::USUAL_PROVIDERS.iter().flat_map(|usual| usual.further_variables);
-        let read = HEADERS.map(|(variable, _)| variable).into_iter().chain(TOKENS).chain(MODELS);
+        let read = HEADERS
+            .into_iter()
+            .chain(ALIASES)
+            .map(|(variable, _)| variable)
+            .chain(TOKENS)
+            .chain(MODELS);
         assert_eq!(
             std::collections::BTreeSet::from_iter(sent.copied()),
             read.chain([CUSTOM_HEADERS]).collect()
