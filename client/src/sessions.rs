@@ -5,7 +5,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::oneshot;
 
-use crate::v1::{self, Handle, Session, import_session_request};
+use crate::v1::{self, Handle, Session, SessionFilter, import_session_request};
 use crate::{Client, Error};
 
 /// The most sessions that the API gives in one page.
@@ -57,14 +57,23 @@ impl Client {
 
     /// Lists sessions, the most recently used first. Pages are fetched as they are needed.
     pub fn sessions(&self, limit: Option<usize>) -> BoxStream<'static, Result<Session, Error>> {
+        self.sessions_matching(SessionFilter::default(), limit)
+    }
+
+    /// As [`Self::sessions`], but only those that match, such as the agents' of one folder.
+    pub fn sessions_matching(
+        &self,
+        filter: SessionFilter,
+        limit: Option<usize>,
+    ) -> BoxStream<'static, Result<Session, Error>> {
         let limit = limit.unwrap_or(usize::MAX);
         let page_size = limit.min(PAGE_LIMIT) as u32;
         let api = self.api();
         let pages = stream::try_unfold(Some(String::new()), move |page| {
-            let mut api = api.clone();
+            let (mut api, filter) = (api.clone(), Some(filter.clone()));
             async move {
                 let Some(page) = page else { return Ok(None) };
-                let request = v1::ListSessionsRequest { page_size, page: page.clone() };
+                let request = v1::ListSessionsRequest { page_size, page: page.clone(), filter };
                 let answer = api.list_sessions(request).await?.into_inner();
                 let next = Some(answer.next_page).filter(|next| !next.is_empty());
                 if next == Some(page) {

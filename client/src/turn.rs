@@ -17,7 +17,7 @@ use crate::events::StreamEnd;
 use crate::host::{CallbackRunner, Callbacks};
 use crate::v1::{
     AttachRequest, Caller, CompactRequest, CreateSessionRequest, Done, Event, ExecRequest,
-    ExecStart, Handle, Reason, ResumeRequest, RunRequest, Session, SessionOptions,
+    ExecStart, Handle, Image, Reason, ResumeRequest, RunRequest, Session, SessionOptions,
     create_session_request, event, exec_request, resume_request,
 };
 use crate::{Api, Client, Error, Events, HostTool};
@@ -112,6 +112,7 @@ impl std::fmt::Debug for Turn {
 #[must_use]
 pub struct TurnOptions {
     settings: SessionOptions,
+    images: Vec<Image>,
     keep: bool,
     idempotency_key: String,
     caller: Option<Caller>,
@@ -123,6 +124,11 @@ impl TurnOptions {
     /// needs a `workdir`. For an existing one, another `workdir` makes a fork.
     pub fn new(settings: SessionOptions) -> Self {
         Self { settings, ..Self::default() }
+    }
+
+    /// Sends these pictures with the prompt of a run or a resume.
+    pub fn images(self, images: Vec<Image>) -> Self {
+        Self { images, ..self }
     }
 
     /// Sets whether the runtime stays warm after the turn. By default no process is left.
@@ -244,6 +250,7 @@ impl Client {
         let response = with_caller(self, &options, Some(options.model()), |caller| {
             let request = RunRequest {
                 prompt: prompt.to_owned(),
+                images: options.images.clone(),
                 options: Some(settings.clone()),
                 caller: Some(caller),
                 keep: options.keep,
@@ -270,6 +277,7 @@ impl Client {
             let request = ResumeRequest {
                 source: Some(source.clone()),
                 prompt: prompt.to_owned(),
+                images: options.images.clone(),
                 options: Some(settings.clone()),
                 caller: Some(caller),
                 keep: options.keep,

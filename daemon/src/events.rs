@@ -43,7 +43,12 @@ pub fn started(workdir: &str, options: &Options, action: Action, isolation: &[&s
 }
 
 pub fn user(text: &str, source: UserSource) -> Kind {
-    Kind::User(User { text: text.into(), source: source.into() })
+    Kind::User(User { text: text.into(), source: source.into(), images: Vec::new() })
+}
+
+/// The message that begins a turn, with the names of its pictures.
+pub fn prompt(text: &str, images: Vec<String>) -> Kind {
+    Kind::User(User { text: text.into(), source: UserSource::Prompt.into(), images })
 }
 
 pub fn notice(code: &str, message: impl AsRef<str>) -> Kind {

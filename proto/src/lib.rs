@@ -2,6 +2,7 @@
 //! a reason, where the daemon is found, which variables it gets, and how both decode users' text.
 
 pub mod claude_settings;
+pub mod image;
 pub mod paths;
 pub mod status;
 mod storage;

@@ -1,6 +1,6 @@
 //! The loop: call the model, run what it asks for, and again, until it only answers.
 
-use cavvy_wire::{Message, NativeCall, Reply, Request, StopReason};
+use cavvy_wire::{Image, Message, NativeCall, Reply, Request, StopReason};
 use serde_json::Value;
 
 use crate::protocol::{Event, Settings, Sink};
@@ -48,9 +48,14 @@ impl Agent {
     }
 
     /// Works on a prompt to its end. After an error, the conversation can still go on.
-    pub async fn answer(&mut self, text: String, sink: Sink<'_>) -> Result<(), String> {
+    pub async fn answer(
+        &mut self,
+        text: String,
+        images: Vec<Image>,
+        sink: Sink<'_>,
+    ) -> Result<(), String> {
         self.close_open_calls()?;
-        self.transcript.push(Message::Prompt { text })?;
+        self.transcript.push(Message::Prompt { text, images })?;
         for (name, reason) in self.tool_set.failures.drain(..) {
             sink(Event::ServerFailed { name, reason });
         }

@@ -85,7 +85,8 @@ impl Case {
     async fn prompt(&mut self, replies: &[String]) -> (Result<(), String>, Vec<Event>) {
         self.script.lock().unwrap().replies.extend(replies.to_vec());
         let mut events = Vec::new();
-        let outcome = self.agent.answer("Go.".into(), &mut |event| events.push(event)).await;
+        let outcome =
+            self.agent.answer("Go.".into(), Vec::new(), &mut |event| events.push(event)).await;
         assert_eq!(self.script.lock().unwrap().replies.len(), 0);
         (outcome, events)
     }

@@ -3,13 +3,13 @@
 //! The request for a summary holds calls and results as they are in any other, with their ids and
 //! their whole text. That is how the gateway finds the results that it has to withhold.
 
+use cavvy_wire::repair::estimate_tokens;
 use cavvy_wire::{Message, Request};
 
 use crate::model;
 
 /// The share of the context window, in percent, above which it counts as full.
 const FULL: u64 = 80;
-const BYTES_PER_TOKEN: u64 = 4;
 
 const ASK: &str = "\
 The context is full, or the user has asked for room in it, so this conversation is about to be \
@@ -32,9 +32,9 @@ pub fn is_due(request: &Request<'_>, context_window: Option<u64>) -> bool {
     };
     let tokens = match &messages[last] {
         Message::Reply(reply) if let Some(tokens) = reply.tokens => {
-            tokens.saturating_add(bytes(&messages[last + 1..]) / BYTES_PER_TOKEN)
+            tokens.saturating_add(messages[last + 1..].iter().map(tokens_of).sum())
         }
-        _ => request.body().to_string().len() as u64 / BYTES_PER_TOKEN,
+        _ => tokens_of(&request.body()),
     };
     tokens > window.saturating_mul(FULL) / 100
 }
@@ -74,7 +74,6 @@ pub async fn summarise(
     Err("the model gave no summary of the conversation".into())
 }
 
-fn bytes(messages: &[Message]) -> u64 {
-    let size = |message| serde_json::to_vec(message).map_or(0, |json| json.len() as u64);
-    messages.iter().map(size).sum()
+fn tokens_of(json: &impl serde::Serialize) -> u64 {
+    serde_json::to_vec(json).map_or(0, |json| estimate_tokens(&json))
 }

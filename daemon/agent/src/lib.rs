@@ -64,7 +64,7 @@ async fn serve(settings: Settings) -> Result<(), String> {
     while let Ok(Some(line)) = lines.next_line().await {
         let order = serde_json::from_str(&line);
         let outcome = match order.map_err(|error| format!("that is no order: {error}"))? {
-            Order::Prompt { text } => agent.answer(text, &mut print).await,
+            Order::Prompt { text, images } => agent.answer(text, images, &mut print).await,
             Order::Compact => agent.compact(&mut print).await,
         };
         print(Event::Finished { error: outcome.err() });

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use cavvy_wire::Wire;
+use cavvy_wire::{Image, Wire};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -58,6 +58,8 @@ pub struct Server {
 pub enum Order {
     Prompt {
         text: String,
+        #[serde(default)]
+        images: Vec<Image>,
     },
     /// Replace the conversation with a summary of it.
     Compact,

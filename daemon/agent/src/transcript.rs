@@ -170,7 +170,7 @@ mod tests {
     use super::*;
 
     fn prompt(text: &str) -> Message {
-        Message::Prompt { text: text.into() }
+        Message::Prompt { text: text.into(), images: Vec::new() }
     }
 
     #[test]

@@ -78,22 +78,39 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     type InstallStream = BoxStream<v1::InstallProgress>;
 
     async fn run(&self, request: Request<v1::RunRequest>) -> Reply<Events> {
-        let (who, v1::RunRequest { prompt, options, caller, keep, idempotency_key }) =
+        let (who, v1::RunRequest { prompt, images, options, caller, keep, idempotency_key }) =
             split(request);
         let (source, work) = (Source::New, Some(Work::Prompt(prompt)));
         let caller = convert::caller(&who, caller);
-        let submission =
-            Submission { call: "Run", source, work, options, caller, keep, idempotency_key };
+        let submission = Submission {
+            call: "Run",
+            source,
+            work,
+            images,
+            options,
+            caller,
+            keep,
+            idempotency_key,
+        };
         respond_with_turn(self.backend.stream_turn(submission).await?)
     }
 
     async fn resume(&self, request: Request<v1::ResumeRequest>) -> Reply<Events> {
-        let (who, v1::ResumeRequest { source, prompt, options, caller, keep, idempotency_key }) =
-            split(request);
+        let (who, request) = split(request);
+        let v1::ResumeRequest { source, prompt, images, options, caller, keep, idempotency_key } =
+            request;
         let (source, work) = (convert::resumed(source)?, Some(Work::Prompt(prompt)));
         let caller = convert::caller(&who, caller);
-        let submission =
-            Submission { call: "Resume", source, work, options, caller, keep, idempotency_key };
+        let submission = Submission {
+            call: "Resume",
+            source,
+            work,
+            images,
+            options,
+            caller,
+            keep,
+            idempotency_key,
+        };
         respond_with_turn(self.backend.stream_turn(submission).await?)
     }
 
@@ -116,6 +133,7 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
             call: "Exec",
             source: non_empty(start.session).map_or(Source::New, Source::Session),
             work: Some(Work::Command(Command { words: start.command })),
+            images: Vec::new(),
             options: start.options,
             caller: convert::caller(&who, start.caller),
             keep: start.keep,
@@ -145,11 +163,20 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         request: Request<v1::SendTurnRequest>,
     ) -> Reply<v1::SendTurnResponse> {
         let (who, request) = split(request);
-        let v1::SendTurnRequest { session, prompt, options, caller, idempotency_key } = request;
+        let v1::SendTurnRequest { session, prompt, images, options, caller, idempotency_key } =
+            request;
         let (source, work) = (Source::Exactly(session), Some(Work::Prompt(prompt)));
         let (caller, keep) = (convert::caller(&who, caller), true);
-        let submission =
-            Submission { call: "SendTurn", source, work, options, caller, keep, idempotency_key };
+        let submission = Submission {
+            call: "SendTurn",
+            source,
+            work,
+            images,
+            options,
+            caller,
+            keep,
+            idempotency_key,
+        };
         respond(self.backend.send_turn(submission).await)
     }
 

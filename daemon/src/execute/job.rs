@@ -39,10 +39,15 @@ impl TurnTask {
         }
     }
 
+    fn image_names(&self) -> Vec<String> {
+        let Self::Work(Work::Prompt(prompt)) = self else { return Vec::new() };
+        prompt.image_names.clone()
+    }
+
     /// The text of the turn's first `user` event.
     pub fn describe(&self) -> String {
         match (self, self.action()) {
-            (Self::Work(Work::Prompt(prompt)), _) => prompt.clone(),
+            (Self::Work(Work::Prompt(prompt)), _) => prompt.text.clone(),
             (Self::Work(Work::Compact), _) => "compact the conversation".into(),
             (Self::Work(Work::Command(argv, _)), _) => {
                 let line = shlex::try_join(argv.iter().map(String::as_str)).unwrap_or_default();
@@ -171,9 +176,10 @@ impl Worker {
         } else {
             &[]
         };
-        self.log.begin(
+        self.log.begin_with_images(
             events::started(&self.workdir, plan.settings.options(), action, isolation),
             &task.describe(),
+            task.image_names(),
         );
         let runtime = self.runtime.as_ref().filter(|_| action.uses_runtime());
         let (guarded, git) = (runtime.map(|it| it.protections.clone()), self.git.clone());

@@ -26,7 +26,7 @@ use crate::config::CurrentConfig;
 use crate::enforce::{Enforcer, PendingRequests, SubagentTask};
 use crate::harness::command::CommandStreams;
 use crate::journal::Journal;
-use crate::request::Refusal;
+use crate::request::{Prompt, Refusal};
 use crate::runtime::Launcher;
 use crate::state::State;
 
@@ -56,7 +56,7 @@ pub struct Shutdown {
 
 /// What a turn is asked to do.
 pub enum Work {
-    Prompt(String),
+    Prompt(Prompt),
     Compact,
     Command(Vec<String>, CommandStreams),
 }

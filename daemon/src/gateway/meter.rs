@@ -1,5 +1,6 @@
 //! Works out what one try of a call cost, from what the provider reports or else by an estimate.
 
+use cavvy_wire::repair::estimate_tokens;
 use cavvy_wire::{Progress, TokenUsage, is_overflow};
 use hyper::HeaderMap;
 
@@ -20,7 +21,7 @@ pub(super) struct Meter<'a> {
 
 impl<'a> Meter<'a> {
     pub(super) fn new(price: Option<&'a Price>, request: &[u8]) -> Self {
-        let input = (request.len() / BYTES_PER_TOKEN) as u64;
+        let input = estimate_tokens(request);
         let input = TokenUsage { input, ..TokenUsage::default() };
         Self { price, input, accepted: false, header: None }
     }

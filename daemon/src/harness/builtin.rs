@@ -100,7 +100,7 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
         tokio::select! {
             prompt = io.prompts.recv() => {
                 let order = match prompt {
-                    Some(Order::Prompt(text)) => cavvy_agent::Order::Prompt { text },
+                    Some(Order::Prompt(it)) => cavvy_agent::Order::Prompt { text: it.text, images: it.images },
                     Some(Order::Compact) => cavvy_agent::Order::Compact,
                     None => return Ok(()),
                 };

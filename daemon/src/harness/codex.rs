@@ -281,8 +281,8 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
     for id in 1u64.. {
         tokio::select! {
             prompt = io.prompts.recv() => {
-                let text = match prompt {
-                    Some(Order::Prompt(text)) => text,
+                let prompt = match prompt {
+                    Some(Order::Prompt(prompt)) => prompt,
                     Some(Order::Compact) => {
                         let params = json!({"threadId": thread.id});
                         io.send(&json!({"id": id, "method": "thread/compact/start", "params": params})).await?;
@@ -291,7 +291,7 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
                     None => break,
                 };
                 was_prompted = true;
-                let mut params = json!({"threadId": thread.id, "input": [{"type": "text", "text": text}]});
+                let mut params = json!({"threadId": thread.id, "input": input(&prompt)});
                 if let Some(policy) = &policy {
                     params["sandboxPolicy"] = policy.clone();
                 }
@@ -307,6 +307,12 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
         }
     }
     Ok(())
+}
+
+/// A prompt as the `input` of a turn.
+fn input(prompt: &crate::request::Prompt) -> Value {
+    let images = prompt.images.iter().map(|image| json!({"type": "image", "url": image.url()}));
+    images.chain([json!({"type": "text", "text": prompt.text})]).collect()
 }
 
 /// How the start of each configured MCP server has ended.

@@ -40,7 +40,7 @@ use self::generated_file::GeneratedFile;
 pub use self::locate::{Program, ProgramSearch};
 pub use self::mcp_server::McpServer;
 pub use self::tool_mapper::{MappedCall, NativeToolKind, NativeTools, ToolMapper, fold_name};
-use crate::request::{Reason, Refusal};
+use crate::request::{Prompt, Reason, Refusal};
 use crate::text;
 
 /// The harness of `exec`, which has no model and no runtime.
@@ -192,7 +192,7 @@ pub struct StartSpec {
 /// What a runtime is asked to do. It ends each with `Report::Finished`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Order {
-    Prompt(String),
+    Prompt(Prompt),
     /// Replace the conversation with a summary of it.
     Compact,
 }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use cavvy_files::{RecoveryPoint, Update};
 use cavvy_proto::v1::event::Kind;
-use cavvy_proto::v1::{Event, StopReason, UserSource};
+use cavvy_proto::v1::{Event, StopReason};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
@@ -107,9 +107,13 @@ impl EventLog {
     }
 
     pub fn begin(&mut self, started: Kind, prompt: &str) {
+        self.begin_with_images(started, prompt, Vec::new());
+    }
+
+    pub fn begin_with_images(&mut self, started: Kind, prompt: &str, names: Vec<String>) {
         self.pending.starts = true;
         self.push(started);
-        self.push(events::user(prompt, UserSource::Prompt));
+        self.push(events::prompt(prompt, names));
         self.opening = self.pending.rows.len();
     }
 

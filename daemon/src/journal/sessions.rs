@@ -2,13 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
-use cavvy_proto::v1::StopReason;
+use cavvy_proto::v1::{SessionKind, StopReason};
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Params, params};
 use serde::{Deserialize, Serialize};
 
 use super::{Action, Error, Journal};
-use crate::request::{Account, CallerId, Options, SessionId, WorkdirPath};
+use crate::request::{Account, CallerId, Options, SessionFilter, SessionId, WorkdirPath};
 
 /// How many rows one write removes, so that removing a long session holds up no other.
 const ROWS_AT_ONCE: u32 = 2000;
@@ -179,20 +179,39 @@ impl Journal {
         .await
     }
 
-    /// The account's most recently used sessions that come after a given one.
+    /// The most recently used sessions that match and come after a given one.
     pub async fn sessions(
         &self,
-        account: &Account,
+        filter: SessionFilter,
         after: Option<(SystemTime, String)>,
         count: u32,
     ) -> Result<Vec<Record>, Error> {
         let (updated, id) =
             after.map_or((i64::MAX, String::new()), |(updated, id)| (micros(updated), id));
-        let filter = format!(
-            "WHERE {VISIBLE} AND (updated, id) < (?3, ?4) ORDER BY updated DESC, id DESC LIMIT ?5"
+        // A sub-agent's first memo names its parent.
+        let sql = format!(
+            "WHERE {VISIBLE} AND (updated, id) < (?3, ?4)
+             AND (?6 IS NULL OR workdir = ?6) AND (?7 IS NULL OR options ->> 'harness' = ?7)
+             AND CASE WHEN ?8 AND ?9 AND ?10 THEN TRUE
+                      WHEN options ->> 'harness' = 'command' THEN ?8
+                      WHEN (SELECT body ->> 'parent' FROM memos WHERE session = sessions.id
+                            ORDER BY number LIMIT 1) NOT NULL THEN ?9
+                      ELSE ?10 END
+             ORDER BY updated DESC, id DESC LIMIT ?5"
         );
-        let (own, inherited) = creators(account);
-        self.read(move |db| records(db, &filter, params![own, inherited, updated, id, count])).await
+        let is_selective = filter.is_selective();
+        let query = move |db: &Connection| {
+            let (own, inherited) = creators(&filter.account);
+            let [command, sub_agent, agent] =
+                [SessionKind::Command, SessionKind::SubAgent, SessionKind::Agent]
+                    .map(|kind| filter.has_kind(kind));
+            let SessionFilter { workdir, harness, .. } = &filter;
+            let values = params![
+                own, inherited, updated, id, count, workdir, harness, command, sub_agent, agent
+            ];
+            records(db, &sql, values)
+        };
+        if is_selective { self.scan(query).await } else { self.read(query).await }
     }
 
     /// The sessions that were last used before `cutoff`, or that make the total exceed

@@ -3,19 +3,23 @@
 mod account;
 pub mod backend;
 mod caller;
+mod filter;
 mod ids;
 pub mod options;
+pub mod prompt;
 mod refusal;
 pub mod submission;
 
 pub use self::account::{Account, CallerId};
 pub use self::caller::{Caller, ProviderAccess, Secret};
+pub use self::filter::SessionFilter;
 pub use self::ids::{SessionId, WorkdirPath};
 pub use self::options::{
     Excess, GitAccess, OnAsk, OptionChanges, Options, Permissions, PolicyFile, Restrictions, Size,
     Span, Tool,
 };
+pub use self::prompt::Prompt;
 pub use self::refusal::{
-    Reason, Refusal, ambiguous, busy, keeps_its_workdir, no_running_turn, no_turn, not_found,
-    not_pending, runs_no_commands,
+    Reason, Refusal, ambiguous, busy, check_prefix, keeps_its_workdir, no_running_turn, no_turn,
+    not_found, not_pending, runs_no_commands,
 };

@@ -7,6 +7,8 @@ pub use cavvy_proto::v1::Reason;
 
 use crate::text::sample;
 
+const SHORTEST_PREFIX: usize = 4;
+
 /// The error for a rejected request: a reason code for programs, and a message for people that
 /// names the cause and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -65,6 +67,18 @@ pub fn not_found(id: &str) -> Refusal {
     let message =
         format!("no session has the id {}; `cavvy ls` lists those that exist", sample(id));
     Refusal::new(Reason::SessionNotFound, message)
+}
+
+/// Refuses a name that is too short to stand for a session's id.
+pub fn check_prefix(name: &str) -> Result<(), Refusal> {
+    if name.len() >= SHORTEST_PREFIX {
+        return Ok(());
+    }
+    let message = format!(
+        "{} is too short for a session's id; give at least its first {SHORTEST_PREFIX} characters",
+        sample(name)
+    );
+    Err(Refusal::new(Reason::SessionNotFound, message))
 }
 
 pub fn ambiguous(name: &str) -> Refusal {

@@ -18,6 +18,8 @@ pub struct Submission {
     pub source: Source,
     /// With none, the session is only opened.
     pub work: Option<order::Work>,
+    /// The pictures that go with a prompt.
+    pub images: Vec<v1::Image>,
     pub options: Option<v1::SessionOptions>,
     pub caller: Caller,
     /// Whether the session stays open afterwards.
@@ -29,8 +31,8 @@ pub struct Submission {
 impl Submission {
     /// One with no options and no idempotency key, which does not keep its session open.
     pub fn new(caller: Caller, source: Source, work: Option<order::Work>) -> Self {
-        let idempotency_key = String::new();
-        Self { call: "", source, work, options: None, caller, keep: false, idempotency_key }
+        let (images, idempotency_key) = Default::default();
+        Self { call: "", source, work, images, options: None, caller, keep: false, idempotency_key }
     }
 }
 

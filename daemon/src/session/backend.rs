@@ -224,7 +224,15 @@ impl Backend for Sessions {
         request: v1::ListSessionsRequest,
     ) -> Result<v1::ListSessionsResponse> {
         let (after, size) = (page_start(&request.page)?, page_size(request.page_size));
-        let mut records = self.journal().sessions(account, after, size + 1).await?;
+        let mut filter = crate::request::SessionFilter::new(account, request.filter)?;
+        if let Some(path) = &mut filter.workdir {
+            // The folder may be gone, and still have sessions.
+            let real = tokio::fs::canonicalize(&path).await.ok();
+            if let Some(real) = real.as_deref().and_then(|real| real.to_str()) {
+                *path = real.into();
+            }
+        }
+        let mut records = self.journal().sessions(filter, after, size + 1).await?;
         let more = records.len() > size as usize;
         records.truncate(size as usize);
         let next_page =

@@ -39,7 +39,7 @@ pub struct Submitted {
 impl Sessions {
     pub async fn submit(&self, request: Request) -> Result<Submitted, Refusal> {
         match &request.kind {
-            RequestKind::Work(Work::Prompt(prompt)) => check_prompt(prompt)?,
+            RequestKind::Work(Work::Prompt(prompt)) => check_prompt(&prompt.text)?,
             RequestKind::Work(Work::Command(argv, _)) => check_command(argv)?,
             RequestKind::Open | RequestKind::Work(Work::Compact) | RequestKind::Files(_) => {}
         }

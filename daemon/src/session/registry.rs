@@ -20,11 +20,9 @@ use crate::execute::{Executor, Shutdown, recovery};
 use crate::journal::{Journal, Record};
 use crate::lock::lock;
 use crate::plan::Planner;
-use crate::request::{Account, Reason, Refusal, SessionId, ambiguous, not_found};
+use crate::request::{Account, Reason, Refusal, SessionId, ambiguous};
 use crate::runtime::Launcher;
 use crate::state::State;
-
-pub const SHORTEST_PREFIX: usize = 4;
 
 /// All sessions of this daemon. Clones share them.
 #[derive(Clone)]
@@ -125,9 +123,7 @@ impl Sessions {
         account: &Account,
         name: &str,
     ) -> Result<Record, Refusal> {
-        if name.len() < SHORTEST_PREFIX {
-            return Err(not_found(name));
-        }
+        crate::request::check_prefix(name)?;
         let mut found = self.journal().sessions_from(account, name.into()).await?;
         if found.len() > 1 {
             return Err(ambiguous(name));

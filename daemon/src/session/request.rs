@@ -10,7 +10,7 @@ use crate::harness::command::{self, CallerStreams};
 use crate::journal::Receipt;
 use crate::request::options::api::{self as options, ApiValue};
 use crate::request::submission::{Source, Submission, check_idempotency_key};
-use crate::request::{Caller, CallerId, OptionChanges, Options, Refusal, SessionId};
+use crate::request::{Caller, CallerId, OptionChanges, Options, Prompt, Refusal, SessionId};
 use crate::text::non_empty;
 
 /// A request to open a session, to run a turn in it, or both.
@@ -89,11 +89,14 @@ impl Request {
         submission: Submission,
         sender: Sender,
     ) -> Result<(Self, Option<CallerStreams>), Refusal> {
-        let Submission { call, source, work, options, caller, keep, idempotency_key } = submission;
+        let Submission { call, source, work, images, options, caller, keep, idempotency_key } =
+            submission;
         let mut terminal = None;
         let kind = match work {
             None => RequestKind::Open,
-            Some(order::Work::Prompt(prompt)) => RequestKind::Work(Work::Prompt(prompt)),
+            Some(order::Work::Prompt(text)) => {
+                RequestKind::Work(Work::Prompt(Prompt::new(text, &images)?))
+            }
             Some(order::Work::Command(command)) => {
                 let (outer, streams) = command::connection();
                 terminal = Some(outer);
@@ -138,7 +141,7 @@ fn fingerprint(call: &str, request: &Request) -> [u8; 32] {
     };
     let work = match &request.kind {
         RequestKind::Open | RequestKind::Work(Work::Compact) | RequestKind::Files(_) => &[][..],
-        RequestKind::Work(Work::Prompt(prompt)) => std::slice::from_ref(prompt),
+        RequestKind::Work(Work::Prompt(prompt)) => std::slice::from_ref(&prompt.text),
         RequestKind::Work(Work::Command(argv, _)) => argv,
     };
     // A client chooses this by whether it has a terminal.
@@ -153,5 +156,12 @@ fn fingerprint(call: &str, request: &Request) -> [u8; 32] {
         work,
         request.keep
     ]);
-    blake3::hash(all.to_string().as_bytes()).into()
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(all.to_string().as_bytes());
+    if let RequestKind::Work(Work::Prompt(prompt)) = &request.kind {
+        for image in &prompt.images {
+            hasher.update(b" ").update(image.data.as_bytes());
+        }
+    }
+    hasher.finalize().into()
 }

@@ -38,7 +38,7 @@ async fn run(sessions: &Sessions, task: &SubagentTask) -> Result<Result<String, 
             ..OptionChanges::default()
         },
         caller: context.caller.clone(),
-        kind: RequestKind::Work(Work::Prompt(prompt.clone())),
+        kind: RequestKind::Work(Work::Prompt(prompt.clone().into())),
         keep: false,
         receipt: None,
         sender: Sender::Parent(parent.clone()),

@@ -40,7 +40,7 @@ pub use self::held::HeldReply;
 pub use self::history::{History, LastStep, PartIndex};
 pub use self::overflow::{exceeds_rate_limit, is_overflow, overflow_error};
 pub use self::progress::Progress;
-pub use self::request::{HistoryPart, Message, Reply, Request};
+pub use self::request::{HistoryPart, Image, Message, Reply, Request};
 
 const ANTHROPIC_HOST: &str = "api.anthropic.com";
 

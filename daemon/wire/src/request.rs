@@ -44,6 +44,8 @@ impl Request<'_> {
 pub enum Message {
     Prompt {
         text: String,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        images: Vec<Image>,
     },
     /// The agent's own words to the model, which go as a user's.
     Note {
@@ -56,6 +58,27 @@ pub enum Message {
         output: String,
         is_error: bool,
     },
+}
+
+/// A picture in a prompt. Transcripts store it, so its serde names must not change.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    pub media_type: String,
+    /// The file, in Base64.
+    pub data: String,
+}
+
+impl Image {
+    /// The picture as a `data:` URL.
+    pub fn url(&self) -> String {
+        format!("data:{};base64,{}", self.media_type, self.data)
+    }
+
+    /// The picture as a content block of Messages.
+    pub fn block(&self) -> Value {
+        let source = json!({"type": "base64", "media_type": self.media_type, "data": self.data});
+        json!({"type": "image", "source": source})
+    }
 }
 
 /// One reply of the model, as its provider worded it. A request in the same format repeats it as

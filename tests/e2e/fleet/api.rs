@@ -142,7 +142,8 @@ fn sessions_are_opened_forked_exported_imported_listed_and_removed() {
     assert_eq!(stop_reasons(&fleet, &copy), ["done"; 3]);
 
     let listed = |page: &str| {
-        let request = cavvy::v1::ListSessionsRequest { page_size: 2, page: page.into() };
+        let request =
+            cavvy::v1::ListSessionsRequest { page_size: 2, page: page.into(), filter: None };
         block_on(client.api().list_sessions(request)).unwrap().into_inner()
     };
     let first = listed("");

@@ -5,6 +5,7 @@ mod chat;
 mod daemon;
 mod files;
 mod follow;
+mod latest;
 pub mod request;
 mod runners;
 mod server;
@@ -158,5 +159,10 @@ struct Context<'a> {
 impl Context<'_> {
     async fn client(&self) -> Result<Client, Failure> {
         Ok(self.connector.clone().connect().await?)
+    }
+
+    /// Where a command that names no session looks for one. `workdir` is the value of `-C`.
+    fn here(&self, workdir: Option<&std::path::Path>) -> Result<latest::Here, Failure> {
+        latest::Here::new(workdir, self.connector.is_remote())
     }
 }

@@ -80,7 +80,7 @@ fn turn(word: &str, stop_reason: StopReason) -> Vec<Kind> {
             action: Action::Run.into(),
             ..Default::default()
         }),
-        Kind::User(User { text: owned(), source: UserSource::Prompt.into() }),
+        Kind::User(User { text: owned(), source: UserSource::Prompt.into(), images: vec![] }),
         Kind::Reasoning(Delta { delta: owned() }),
         Kind::ToolCall(ToolCall {
             id: owned(),
@@ -141,8 +141,8 @@ fn unattended(word: &str) -> Vec<Kind> {
             agent: agent(),
         }),
         Kind::ContinuationRequest(ContinuationRequest { id: id(), text: owned() }),
-        Kind::User(User { text: owned(), source: UserSource::Continuation.into() }),
-        Kind::User(User { text: owned(), source: UserSource::Say.into() }),
+        Kind::User(User { text: owned(), source: UserSource::Continuation.into(), images: vec![] }),
+        Kind::User(User { text: owned(), source: UserSource::Say.into(), images: vec![] }),
         Kind::Network(Network { host: owned(), port: 443, allowed: true, reason: String::new() }),
         Kind::Tasks(Tasks { tasks: tasks(false) }),
         Kind::Tasks(Tasks { tasks: tasks(true) }),

@@ -22,7 +22,7 @@ impl TurnLoop<'_> {
             Effect::Admit(decision) => {
                 drop(self.waiting_calls.pop_front().map(|waiting| waiting.send(decision)))
             }
-            Effect::Prompt(prompt) => self.send(Order::Prompt(prompt))?,
+            Effect::Prompt(prompt) => self.send(Order::Prompt(prompt.into()))?,
             Effect::RepeatPrompt => {
                 let Handover::Sent(order) = &self.handover else {
                     return Err(Ending::error("the turn has no prompt to repeat"));

@@ -101,7 +101,7 @@ impl TurnLoop<'_> {
                 return Err(Ending::new(StopReason::Done, NOTHING_TO_COMPACT));
             }
             Some(Work::Prompt(prompt)) if self.enforcer.has_policy_on(Phase::Input) => {
-                Subject::Input(prompt.clone())
+                Subject::Input(prompt.text.clone())
             }
             Some(Work::Command(argv, _)) if self.enforcer.has_policy_on(Phase::ToolCall) => {
                 let line =
@@ -149,8 +149,9 @@ impl TurnLoop<'_> {
         let runtime = self.runtime()?;
         runtime.wake().await.map_err(Ending::error)?;
         match work {
-            Work::Prompt(prompt) => {
-                let order = Order::Prompt(self.with_context(prompt).await?);
+            Work::Prompt(mut prompt) => {
+                prompt.text = self.with_context(prompt.text).await?;
+                let order = Order::Prompt(prompt);
                 self.handover = Handover::Sent(order.clone());
                 self.send(order)?;
             }

@@ -156,7 +156,7 @@ impl Hub {
         submission: Submission,
     ) -> Result<PreparedRequest, Refusal> {
         let receipt = self.receipt(&submission).await?;
-        let Submission { source, work, options, caller, keep, .. } = submission;
+        let Submission { source, work, images, options, caller, keep, .. } = submission;
         // Keys and the PATH go no further.
         let (account, env) = (caller.account, caller.env.into_iter());
         match &work {
@@ -164,6 +164,7 @@ impl Hub {
             Some(Work::Command(command)) => check_command(&command.words)?,
             _ => {}
         }
+        crate::request::prompt::check_images(&images)?;
         let mut options = options.unwrap_or_default();
         let place = PlacementOptions {
             workdir: std::mem::take(&mut options.workdir),
@@ -175,7 +176,7 @@ impl Hub {
         let (locale, mut variables): (Vec<_>, Vec<_>) =
             env.partition(|(name, _)| cavvy_proto::is_locale_variable(name));
         let (env, caller) = (locale.into_iter().collect(), account.id.as_str().into());
-        let order = Order { work, options: Some(options), keep, env, caller, resets: None };
+        let order = Order { work, images, options: Some(options), keep, env, caller, resets: None };
         record::settings_after(None, &order)?;
 
         let may_fork = !matches!(source, Source::Exactly(_));
@@ -475,8 +476,8 @@ fn receipt(submission: &Submission, caller: &CallerId) -> Result<Option<Receipt>
         Source::Session(id) | Source::Exactly(id) => id,
         Source::NativeHandle(native) => &native.conversation,
     };
-    let work = Order { work: submission.work.clone(), keep: submission.keep, ..Order::default() }
-        .encode_to_vec();
+    let (work, images) = (submission.work.clone(), submission.images.clone());
+    let work = Order { work, images, keep: submission.keep, ..Order::default() }.encode_to_vec();
     let settings = serde_json::json!([
         source,
         place,
@@ -524,6 +525,7 @@ mod tests {
             call: "Run",
             source: Source::New,
             work: Some(Work::Prompt("Hello.".into())),
+            images: Vec::new(),
             options: Some(SessionOptions { workdir, ..SessionOptions::default() }),
             caller: Caller { account: Account::owner(), ..Caller::default() },
             keep: false,

@@ -16,7 +16,7 @@ use prometheus_client::registry::Registry;
 use super::log::TurnLog;
 use super::state::StoredSession;
 use super::{Hub, record};
-use crate::request::{Account, Refusal};
+use crate::request::{Account, Refusal, SessionFilter};
 use crate::session::queries::{page_after, page_size, page_start};
 
 const READS_AT_ONCE: usize = 32;
@@ -56,10 +56,11 @@ impl Hub {
             page_start(&request.page)?.unwrap_or((far, String::new())),
             page_size(request.page_size) as usize,
         );
+        let filter = SessionFilter::new(account, request.filter)?;
         let mut page: Vec<_> = {
             let view = self.view();
             let latest = view.by_use.range(..before).rev();
-            let seen = latest.filter(|(_, id)| account.sees(&view.sessions[id].creator));
+            let seen = latest.filter(|(_, id)| view.sessions[id].matches(&filter));
             seen.take(size + 1).cloned().collect()
         };
         let is_last = page.len() <= size;

@@ -108,6 +108,7 @@ pub fn dry_run_assignment(
     // The stand-in is long enough to pass for a secret's value.
     let blanks: Vec<_> = variables.iter().map(|(name, _)| (name.clone(), "x".repeat(8))).collect();
     let mut assignment = assignment(record, pending, &blanks);
+    assignment.order.iter_mut().for_each(|order| order.images.clear());
     match assignment.order.as_mut().and_then(|order| order.work.as_mut()) {
         Some(Work::Prompt(prompt)) => *prompt = "x".into(),
         Some(Work::Command(command)) => command.words = vec!["x".into()],

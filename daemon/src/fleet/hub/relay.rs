@@ -138,6 +138,7 @@ pub fn final_batch(
         kinds.push(Kind::User(User {
             text: record::prompt(&order),
             source: UserSource::Prompt.into(),
+            images: crate::request::prompt::image_names(&order.images),
         }));
     }
     kinds.extend(batch.open.iter().cloned().map(Kind::ApprovalResolved));

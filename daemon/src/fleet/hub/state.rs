@@ -13,8 +13,7 @@ use super::store::{StoredMessage, decode};
 use super::view::{KnownRunner, SessionDigest};
 use super::{Hub, lock, record};
 use crate::auth::tokens::Tokens;
-use crate::request::{Account, Reason, Refusal, ambiguous, not_found};
-use crate::session::registry::SHORTEST_PREFIX;
+use crate::request::{Account, Reason, Refusal, ambiguous, check_prefix, not_found};
 
 /// Gossip can be lost, so JetStream is asked this often anyway.
 const POLL: Duration = Duration::from_millis(500);
@@ -146,9 +145,8 @@ impl Hub {
         account: &Account,
         name: &str,
     ) -> Result<StoredSession, Refusal> {
-        if !(SHORTEST_PREFIX..=16).contains(&name.len())
-            || !name.bytes().all(|byte| byte.is_ascii_hexdigit())
-        {
+        check_prefix(name)?;
+        if name.len() > 16 || !name.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Err(not_found(name));
         }
         let found: Vec<_> = {

@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, SystemTime};
 
 use cavvy_link::state::{PresenceReport, RunnerRecord, SessionRecord};
-use cavvy_proto::v1::{self, RunnerState};
+use cavvy_proto::v1::{self, RunnerState, SessionKind};
 use cavvy_snapshot::Name;
 use tokio::time::Instant;
 
 use super::requirements::Requirements;
-use crate::request::CallerId;
+use crate::harness::COMMAND;
+use crate::request::{CallerId, SessionFilter};
 
 /// A hub that has been silent for this long has its turns taken over.
 pub const HUB_TIMEOUT: Duration = Duration::from_secs(3);
@@ -56,6 +57,9 @@ pub struct SessionDigest {
     pub revision: u64,
     pub creator: CallerId,
     pub updated: SystemTime,
+    pub workdir: String,
+    /// Empty until a request or a runner has named it.
+    pub harness: String,
     pub runner: String,
     pub runner_id: String,
     pub local: String,
@@ -85,6 +89,14 @@ pub fn time(timestamp: Option<prost_types::Timestamp>) -> SystemTime {
 }
 
 impl SessionDigest {
+    pub fn matches(&self, filter: &SessionFilter) -> bool {
+        let kind = if self.harness == COMMAND { SessionKind::Command } else { SessionKind::Agent };
+        filter.account.sees(&self.creator)
+            && filter.has_kind(kind)
+            && filter.workdir.as_ref().is_none_or(|workdir| *workdir == self.workdir)
+            && filter.harness.as_ref().is_none_or(|harness| *harness == self.harness)
+    }
+
     pub fn of(record: &SessionRecord, revision: u64) -> Self {
         let binding = record.binding.clone().unwrap_or_default();
         let description = record.description.as_ref();
@@ -101,6 +113,8 @@ impl SessionDigest {
             revision,
             creator: super::record::creator(record),
             updated: time(description.and_then(|session| session.updated)),
+            workdir: super::record::workdir(record).into(),
+            harness: Requirements::of(record).harness,
             runner: binding.runner,
             runner_id: binding.runner_id,
             local: binding.local,

@@ -176,7 +176,7 @@ impl Runner {
     async fn request(
         &self,
         source: Source,
-        Order { work, options, keep, env, caller, .. }: Order,
+        Order { work, images, options, keep, env, caller, .. }: Order,
         place: Option<(String, HubIdentity)>,
         sender: fn(Option<HubIdentity>) -> Sender,
     ) -> Result<(Request, Option<CallerStreams>), Refusal> {
@@ -184,7 +184,8 @@ impl Runner {
         let account = Account { id: CallerId::at_hub(&caller), sees_all: true, inherits: false };
         let env = env.into_iter().collect();
         let caller = Caller { account, env, remote: true, ..Caller::default() };
-        let submission = Submission { options, keep, ..Submission::new(caller, source, work) };
+        let submission =
+            Submission { images, options, keep, ..Submission::new(caller, source, work) };
         let (workdir, identity) = place.unzip();
         let (request, terminal) = Request::new(submission, sender(identity))?;
         let request = Request { workdir, ..request };

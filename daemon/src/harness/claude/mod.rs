@@ -205,6 +205,15 @@ fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
     StartSpec { args, env: with_owned_names(env), files, ..StartSpec::default() }
 }
 
+/// A prompt as the content of a user's message.
+fn content(prompt: &crate::request::Prompt) -> Value {
+    if prompt.images.is_empty() {
+        return json!(prompt.text);
+    }
+    let images = prompt.images.iter().map(cavvy_wire::Image::block);
+    images.chain([json!({"type": "text", "text": prompt.text})]).collect()
+}
+
 async fn drive(mut io: DriverIo) -> Result<(), Fault> {
     let (mut busy, mut knows_servers) = (false, false);
     let mut background = Background::default();
@@ -214,13 +223,13 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
         tokio::select! {
             prompt = io.prompts.recv() => {
                 // `client_composed` keeps `/clear` and `@path` from being interpreted.
-                let (text, is_plain) = match prompt {
-                    Some(Order::Prompt(text)) => (text, true),
-                    Some(Order::Compact) => ("/compact".into(), false),
+                let (prompt, is_plain) = match prompt {
+                    Some(Order::Prompt(prompt)) => (prompt, true),
+                    Some(Order::Compact) => ("/compact".to_owned().into(), false),
                     None => break,
                 };
-                background.begin(&text);
-                let message = json!({"role": "user", "content": text});
+                background.begin(&prompt.text);
+                let message = json!({"role": "user", "content": content(&prompt)});
                 io.send(&json!({"type": "user", "message": message, "client_composed": is_plain})).await?;
                 busy = true;
             }

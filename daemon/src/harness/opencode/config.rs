@@ -120,6 +120,8 @@ fn provider(setup: &RuntimeConfig) -> Value {
     // It compacts only when it knows the context's size, which 0 says that it does not.
     let context = setup.window().unwrap_or(0);
     let mut model = json!({"limit": {"context": context, "output": setup.output_limit()}});
+    // Without this it withholds pictures. The gateway does that for a model that refuses them.
+    model["modalities"] = json!({"input": ["text", "image"], "output": ["text"]});
     for (ours, theirs) in [("reasoning_effort", "reasoningEffort"), ("verbosity", "textVerbosity")]
     {
         if let Some(value) = setup.native_options.get(ours) {

@@ -187,8 +187,8 @@ async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
                     drop_unfinished_compaction(&sandbox, &messages_path).await?;
                 }
                 events.begin_turn();
-                if let Order::Prompt(text) = order {
-                    let body = json!({"model": model, "parts": [{"type": "text", "text": text}]});
+                if let Order::Prompt(prompt) = order {
+                    let body = json!({"model": model, "parts": parts(&prompt)});
                     call(&sandbox, Method::POST, &prompt_path, Some(body)).await?;
                 } else {
                     summarising = Some(Box::pin(call(&sandbox, Method::POST, &summary_path, Some(model.clone()))));
@@ -202,6 +202,13 @@ async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
             line = io.stdout.text() => drop(line?),
         }
     }
+}
+
+/// A prompt as the parts of a message.
+fn parts(prompt: &crate::request::Prompt) -> Value {
+    let images = prompt.images.iter();
+    let images = images.map(|it| json!({"type": "file", "mime": it.media_type, "url": it.url()}));
+    images.chain([json!({"type": "text", "text": prompt.text})]).collect()
 }
 
 /// It answers once each MCP server has started or failed.

@@ -61,7 +61,14 @@ const STREAMED: [&str; 8] = [
 
 fn write_request(request: &Request<'_>) -> Value {
     let message = |message: &Message| match message {
-        Message::Prompt { text } | Message::Note { text } => Some((FORMAT.user_message)(text)),
+        Message::Prompt { text, images } if !images.is_empty() => {
+            let images = images
+                .iter()
+                .map(|image| json!({"type": "image_url", "image_url": {"url": image.url()}}));
+            let content = Value::from_iter(images.chain([json!({"type": "text", "text": text})]));
+            Some(json!({"role": "user", "content": content}))
+        }
+        Message::Prompt { text, .. } | Message::Note { text } => Some((FORMAT.user_message)(text)),
         Message::Reply(reply) => (!reply.is_empty()).then(|| assistant(reply)),
         Message::Result { id, output, .. } => {
             Some(json!({"role": "tool", "tool_call_id": id, "content": output}))

@@ -66,7 +66,11 @@ fn write_request(request: &Request<'_>) -> Value {
     };
     for message in request.messages {
         match message {
-            Message::Prompt { text } | Message::Note { text } => add("user", text_block(text)),
+            Message::Prompt { text, images } => {
+                images.iter().for_each(|image| add("user", image.block()));
+                add("user", text_block(text));
+            }
+            Message::Note { text } => add("user", text_block(text)),
             Message::Reply(reply) if reply.is_empty() => {}
             Message::Reply(reply) => blocks(reply).for_each(|block| add("assistant", block)),
             Message::Result { id, output, is_error } => add(

@@ -46,7 +46,13 @@ fn write_request(request: &Request<'_>) -> Value {
     let (mut input, user_message) = (Vec::new(), FORMAT.user_message);
     for message in request.messages {
         match message {
-            Message::Prompt { text } | Message::Note { text } => input.push(user_message(text)),
+            Message::Prompt { text, images } => {
+                let images = images.iter().map(|image| json!({"type": "input_image", "image_url": image.url(), "detail": "auto"}));
+                let content =
+                    Value::from_iter(images.chain([json!({"type": "input_text", "text": text})]));
+                input.push(json!({"type": "message", "role": "user", "content": content}));
+            }
+            Message::Note { text } => input.push(user_message(text)),
             Message::Reply(reply) => input.extend(items(reply)),
             Message::Result { id, output, .. } => {
                 let is_it = |item: &&Value| item["call_id"] == *id && item.get("output").is_none();

@@ -20,7 +20,7 @@ use bytes::Bytes;
 use self::body::Body;
 use self::output::{OutputLimit, Sent};
 use self::pictures::DroppedPictures;
-pub use self::pictures::{empty_oldest_pictures, without_empty_pictures};
+pub use self::pictures::{empty_oldest_pictures, estimate_tokens, without_empty_pictures};
 use self::reasoning::StaleReasoning;
 use self::refusal::Refusal;
 use self::rules::Rule;

@@ -32,6 +32,9 @@ const MAGIC: [&[u8]; 5] = [b"iVBORw0KGg", b"/9j/", b"R0lGOD", b"UklGR", b"JVBERi
 /// A string shorter than this is not worth emptying.
 const SMALL: usize = 1024;
 
+/// The bytes of text that cost about as much as a large picture.
+const PICTURE_AS_TEXT: usize = 12_000;
+
 /// The pictures that are left out.
 #[derive(Default)]
 pub(super) struct DroppedPictures {
@@ -185,6 +188,25 @@ pub fn empty_oldest_pictures(json: &mut Vec<u8>, size: usize) {
         start = end + 1;
     }
     json.drain(kept..read);
+}
+
+/// A rough count of the tokens in a request's JSON: one for four bytes of text, and a fixed number
+/// for each picture, whose bytes say nothing of that.
+pub fn estimate_tokens(json: &[u8]) -> u64 {
+    let (mut bytes, mut start) = (json.len(), 0);
+    for end in memchr::memchr_iter(b'"', json) {
+        let (before, text) = (&json[..start], &json[start..end]);
+        if text.len() > PICTURE_AS_TEXT
+            && [&b"\"data\":\""[..], b"url\":\""].iter().any(|key| before.ends_with(key))
+            && is_picture(text)
+            && !text.starts_with(b"JVBER")
+            && !text.starts_with(b"data:application")
+        {
+            bytes -= text.len() - PICTURE_AS_TEXT;
+        }
+        start = end + 1;
+    }
+    bytes as u64 / 4
 }
 
 /// Whether what stands between two quotes is a file in base64, bare or as a `data:` URL.

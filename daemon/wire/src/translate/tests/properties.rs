@@ -117,7 +117,7 @@ fn next_request(wire: Wire, reply: Reply) -> Value {
         output: "ok".into(),
         is_error: false,
     });
-    let prompt = || Message::Prompt { text: "Go.".into() };
+    let prompt = || Message::Prompt { text: "Go.".into(), images: Vec::new() };
     let messages = Vec::from_iter(
         [prompt(), Message::Reply(reply.clone())].into_iter().chain(results).chain([prompt()]),
     );
