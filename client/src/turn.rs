@@ -8,22 +8,22 @@ use std::time::SystemTime;
 use cavvy_proto::{SESSION_HEADER, TURN_HEADER};
 use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
-use tokio::sync::oneshot;
 use tonic::{Response, Status, Streaming};
 
 use crate::deny_rules::with_deny_rules;
 use crate::environment::{Environment, check_secret_name};
 use crate::events::StreamEnd;
 use crate::host::{CallbackRunner, Callbacks};
+use crate::terminal::start_then_rest;
 use crate::v1::{
     AttachRequest, Caller, CompactRequest, CreateSessionRequest, Done, Event, ExecRequest,
     ExecStart, Handle, Image, Reason, ResumeRequest, RunRequest, Session, SessionOptions,
-    create_session_request, event, exec_request, resume_request,
+    TerminalSettings, create_session_request, event, exec_request, resume_request,
 };
 use crate::{Api, Client, Error, Events, HostTool};
 
 /// The most standard input in one message.
-const STDIN_LIMIT: usize = 256 << 10;
+pub(crate) const STDIN_LIMIT: usize = 256 << 10;
 /// How often a request is sent again. Each provider's key and the variables are asked for in turn.
 const RETRY_LIMIT: usize = 16;
 
@@ -111,8 +111,8 @@ impl std::fmt::Debug for Turn {
 #[derive(Clone, Default)]
 #[must_use]
 pub struct TurnOptions {
-    settings: SessionOptions,
-    images: Vec<Image>,
+    pub(crate) settings: SessionOptions,
+    pub(crate) images: Vec<Image>,
     keep: bool,
     idempotency_key: String,
     caller: Option<Caller>,
@@ -191,7 +191,7 @@ impl TurnOptions {
     }
 
     /// The model whose provider's key is sent. With sub-agents it is empty, which sends all keys.
-    fn model(&self) -> &str {
+    pub(crate) fn model(&self) -> &str {
         if self.settings.agents.is_empty() { &self.settings.model } else { "" }
     }
 
@@ -340,6 +340,21 @@ impl Client {
         stdin: impl Stream<Item = Vec<u8>> + Send + 'static,
         options: TurnOptions,
     ) -> Result<Turn, Error> {
+        let stdin = stdin.flat_map(|bytes| {
+            let pieces: Vec<_> = bytes.chunks(STDIN_LIMIT).map(<[u8]>::to_vec).collect();
+            stream::iter(pieces).map(exec_request::Kind::Stdin)
+        });
+        self.exec_with(session, command, None, stdin.boxed(), options).await
+    }
+
+    pub(crate) async fn exec_with(
+        &self,
+        session: Option<&str>,
+        command: Vec<String>,
+        terminal: Option<TerminalSettings>,
+        input: BoxStream<'static, exec_request::Kind>,
+        options: TurnOptions,
+    ) -> Result<Turn, Error> {
         let (response, rest) = with_caller(self, &options, None, |caller| {
             let start = exec_request::Kind::Start(ExecStart {
                 command: command.clone(),
@@ -348,31 +363,25 @@ impl Client {
                 session: session.unwrap_or_default().to_owned(),
                 keep: options.keep,
                 idempotency_key: options.idempotency_key.clone(),
+                terminal: terminal.clone(),
             });
-            // No input is read before the turn is accepted, so a second attempt has all of it.
-            let (rest, later) = oneshot::channel::<BoxStream<'static, exec_request::Kind>>();
-            let later = stream::once(later).filter_map(|sent| async { sent.ok() }).flatten();
-            let requests =
-                stream::iter([start]).chain(later).map(|kind| ExecRequest { kind: Some(kind) });
+            let (rest, requests) = start_then_rest(start);
+            let requests = requests.map(|kind| ExecRequest { kind: Some(kind) });
             // Input that the command does not read fills the connection's flow-control window. On
             // a shared connection it would hold up every other call, Cancel included.
             let (mut api, requests) = (Api::new(self.dialer.transport()), requests.boxed());
             async move { Ok((api.exec(requests).await?, rest)) }
         })
         .await?;
-        let stdin = stdin.flat_map(|bytes| {
-            let pieces: Vec<_> = bytes.chunks(STDIN_LIMIT).map(<[u8]>::to_vec).collect();
-            stream::iter(pieces).map(exec_request::Kind::Stdin)
-        });
         // The command may have ended already.
-        let _ = rest.send(stdin.boxed());
+        let _ = rest.send(input);
         Turn::accepted(self, response, None)
     }
 }
 
 /// Makes a call, and repeats it with what a refusal asks of this process's environment.
 /// Without a `model`, the first attempt carries no keys.
-async fn with_caller<Answer, Call>(
+pub(crate) async fn with_caller<Answer, Call>(
     client: &Client,
     options: &TurnOptions,
     model: Option<&str>,

@@ -32,6 +32,7 @@ mod session;
 mod state;
 mod systemd;
 mod systemd_credentials;
+mod terminal;
 #[cfg(test)]
 mod testing;
 mod text;

@@ -72,6 +72,11 @@ pub fn is_locale_variable(name: &str) -> bool {
     is_listed("locale", name)
 }
 
+/// Whether a variable belongs in `TerminalSettings.env`.
+pub fn is_terminal_variable(name: &str) -> bool {
+    is_listed("terminal", name)
+}
+
 /// Whether a variable says where a toolchain or its files are, or which version of it to use.
 pub fn is_toolchain_variable(name: &str) -> bool {
     is_listed("toolchain", name)

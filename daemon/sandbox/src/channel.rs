@@ -51,7 +51,8 @@ pub(crate) enum Request {
     },
     /// Sent instead of both to an init without namespaces, with the same files.
     Confine(LandlockPlan),
-    /// Carries standard input, output and error, and a pipe for the exit code.
+    /// Carries standard input, output and error, and a pipe for the exit code. An input that is a
+    /// terminal becomes the program's controlling terminal.
     Spawn(Command),
     /// The reply carries an unconnected TCP socket of the sandbox's network.
     Socket {

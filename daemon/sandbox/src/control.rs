@@ -18,6 +18,7 @@ use crate::Error;
 use crate::channel::{self, Request, expected, interpret};
 use crate::landlock_mode::{Loopback, PrivateDirs};
 use crate::plan::Command;
+use crate::pty::Pty;
 
 /// The daemon's handle for requests to a sandbox's init. A request that is abandoned before its
 /// reply closes the socket, and so ends the sandbox: a later request could not tell the replies
@@ -59,20 +60,60 @@ impl Control {
     /// Each stream is its reading end and its writing end.
     async fn spawn_with(
         &self,
-        mut command: Command,
+        command: Command,
         stdin: (OwnedFd, OwnedFd),
         stdout: (OwnedFd, OwnedFd),
     ) -> Result<Process, Error> {
         for own in [&stdin.1, &stdout.0] {
             rustix::io::ioctl_fionbio(own, true).map_err(io::Error::from)?;
         }
+        let stderr = io::pipe()?;
+        let exit =
+            self.start(command, [stdin.0.as_fd(), stdout.1.as_fd(), stderr.1.as_fd()]).await?;
+        Ok(Process {
+            stdin: pipe::Sender::from_owned_fd_unchecked(stdin.1)?,
+            stdout: pipe::Receiver::from_owned_fd_unchecked(stdout.0)?,
+            stderr: pipe::Receiver::from_owned_fd(stderr.0.into())?,
+            exit,
+        })
+    }
+
+    /// Starts a program as the leader of a session, on a new pseudo-terminal. It is cancel-safe.
+    pub async fn spawn_on_terminal(
+        &self,
+        command: Command,
+        rows: u16,
+        columns: u16,
+    ) -> Result<(Pty, Exit), Error> {
+        let control = self.clone();
+        let starting = tokio::spawn(async move {
+            let pty = match control.on_host {
+                None => Pty::open(control.open("/dev/pts".into()).await?, "ptmx".as_ref()),
+                Some(_) => Pty::open(rustix::fs::CWD, "/dev/ptmx".as_ref()),
+            };
+            let pty = pty.map_err(|error| {
+                let cause =
+                    format!("cannot open a pseudo-terminal: {error}; close some of those in use");
+                let program = command.argv.first().cloned().unwrap_or_default();
+                Error::Spawn { program, source: io::Error::other(cause) }
+            })?;
+            pty.resize(rows, columns);
+            let exit = control.start(command, [pty.slave.as_fd(); 3]).await?;
+            Ok((pty, exit))
+        });
+        starting.await.map_err(io::Error::other)?
+    }
+
+    async fn start(
+        &self,
+        mut command: Command,
+        [stdin, stdout, stderr]: [BorrowedFd<'_>; 3],
+    ) -> Result<Exit, Error> {
         if let Some((private_dirs, _)) = self.on_host.as_deref() {
             private_dirs.adapt(&mut command);
         }
-        let program = command.argv.first().cloned().unwrap_or_default();
-        let (stderr, exit) = (io::pipe()?, io::pipe()?);
-        let theirs = [stdin.0.as_fd(), stdout.1.as_fd(), stderr.1.as_fd(), exit.1.as_fd()];
-        match self.ask(&Request::Spawn(command), &theirs).await {
+        let (program, exit) = (command.argv.first().cloned().unwrap_or_default(), io::pipe()?);
+        match self.ask(&Request::Spawn(command), &[stdin, stdout, stderr, exit.1.as_fd()]).await {
             Err(Error::Control(source))
                 if source.raw_os_error().is_some_and(|errno| errno != libc::EPIPE) =>
             {
@@ -80,12 +121,7 @@ impl Control {
             }
             other => other?,
         };
-        Ok(Process {
-            stdin: pipe::Sender::from_owned_fd_unchecked(stdin.1)?,
-            stdout: pipe::Receiver::from_owned_fd_unchecked(stdout.0)?,
-            stderr: pipe::Receiver::from_owned_fd(stderr.0.into())?,
-            exit: Exit(pipe::Receiver::from_owned_fd(exit.0.into())?),
-        })
+        Ok(Exit(pipe::Receiver::from_owned_fd(exit.0.into())?))
     }
 
     /// Connects to a loopback port inside the sandbox. It is cancel-safe.

@@ -23,6 +23,7 @@ mod layout;
 mod limits;
 mod plan;
 mod protection;
+mod pty;
 mod refusals;
 #[allow(unsafe_code)]
 mod sys;
@@ -40,6 +41,7 @@ pub use layout::{HOME, OWN, Spec, is_for_tools, is_system_path};
 pub use limits::Limits;
 pub use plan::{Access, Cache, Command, Mount, OverlayDirs};
 pub use protection::{PathProtections, Replacement, Route, route};
+pub use pty::Pty;
 pub use refusals::RefusedWrite;
 pub use sys::{
     Allocator, close_inherited_descriptors, has_writers, landlock_abi, peer_groups,

@@ -200,6 +200,17 @@ pub(crate) fn write_before_exec(command: &mut Command, file: OwnedFd, bytes: &'s
     unsafe { command.pre_exec(write) };
 }
 
+/// Makes the command's process lead a new session, with this controlling terminal.
+pub(crate) fn take_terminal_before_exec(command: &mut Command, terminal: OwnedFd) {
+    let take = move || {
+        rustix::process::setsid()?;
+        Ok(rustix::process::ioctl_tiocsctty(&terminal)?)
+    };
+    // SAFETY: The closure makes two system calls, and neither allocates nor locks. Nothing else
+    // runs code between a fork and its exec.
+    unsafe { command.pre_exec(take) };
+}
+
 /// The version of Landlock that the kernel offers, or 0.
 pub fn landlock_abi() -> u32 {
     const VERSION: u32 = 1;

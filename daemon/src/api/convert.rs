@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 use tonic::Streaming;
 
 use super::access::Principal;
-use crate::request::backend::Input;
+use crate::request::backend::{Input, TerminalInput, TerminalInputs};
 use crate::request::submission::{HANDLE_VERSION, NativeHandle, Source};
 use crate::request::{Caller, ProviderAccess, Reason, Refusal, Secret};
 use crate::text::non_empty;
@@ -65,4 +65,12 @@ fn source(handle: v1::Handle) -> Result<Source, Refusal> {
 pub fn input<T: Send + 'static>(messages: Streaming<T>, bytes: fn(T) -> Option<Vec<u8>>) -> Input {
     let cut_short = || io::ErrorKind::InvalidData.into();
     messages.map(move |message| message.ok().and_then(bytes).ok_or_else(cut_short)).boxed()
+}
+
+/// The rest of a client's stream, up to a message that is out of place.
+pub fn terminal_inputs<T: Send + 'static>(
+    messages: Streaming<T>,
+    input: fn(T) -> Option<TerminalInput>,
+) -> TerminalInputs {
+    messages.scan((), move |(), message| std::future::ready(message.ok().and_then(input))).boxed()
 }

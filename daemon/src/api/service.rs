@@ -16,7 +16,7 @@ use crate::auth::tokens::TokenStore;
 use crate::blocking::blocking;
 use crate::grpc::{Reply, first_message, respond, respond_with_stream};
 use crate::request::Refusal;
-use crate::request::backend::{Backend, TurnStream, previewed_session};
+use crate::request::backend::{Backend, TerminalInput, TurnStream, previewed_session};
 use crate::request::submission::{Source, Submission};
 use crate::text::non_empty;
 
@@ -66,6 +66,7 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     type ResumeStream = Events;
     type CompactStream = Events;
     type ExecStream = Events;
+    type OpenInterfaceStream = BoxStream<v1::InterfaceResponse>;
     type AttachStream = Events;
     type ExportSessionStream = BoxStream<v1::ExportChunk>;
     type DiffStream = BoxStream<v1::FileChange>;
@@ -132,18 +133,49 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         let submission = Submission {
             call: "Exec",
             source: non_empty(start.session).map_or(Source::New, Source::Session),
-            work: Some(Work::Command(Command { words: start.command })),
+            work: Some(Work::Command(Command { words: start.command, terminal: start.terminal })),
             images: Vec::new(),
             options: start.options,
             caller: convert::caller(&who, start.caller),
             keep: start.keep,
             idempotency_key: start.idempotency_key,
         };
-        let stdin = convert::input(messages, |message| match message.kind? {
-            Kind::Stdin(bytes) => Some(bytes),
+        let input = convert::terminal_inputs(messages, |message| match message.kind? {
+            Kind::Stdin(bytes) => Some(TerminalInput::Bytes(bytes)),
+            Kind::Resize(size) => Some(TerminalInput::Resize(size)),
             Kind::Start(_) => None,
         });
-        respond_with_turn(self.backend.exec(submission, stdin).await?)
+        respond_with_turn(self.backend.exec(submission, input).await?)
+    }
+
+    async fn open_interface(
+        &self,
+        request: Request<Streaming<v1::InterfaceRequest>>,
+    ) -> Reply<Self::OpenInterfaceStream> {
+        use v1::interface_request::Kind;
+        let (who, mut messages) = split(request);
+        let Some(Kind::Start(start)) = first_message(&mut messages).await?.kind else {
+            let message = "the first message of OpenInterface must be `start`";
+            return Err(Refusal::invalid(message).into());
+        };
+        let source = non_empty(start.session).map_or(Source::New, Source::Session);
+        let work = non_empty(start.prompt).map(Work::Prompt);
+        let base = Submission::new(convert::caller(&who, start.caller), source, work);
+        let submission = Submission {
+            call: "OpenInterface",
+            options: start.options,
+            images: start.images,
+            keep: true,
+            ..base
+        };
+        let input = convert::terminal_inputs(messages, |message| match message.kind? {
+            Kind::Input(bytes) => Some(TerminalInput::Bytes(bytes)),
+            Kind::Resize(size) => Some(TerminalInput::Resize(size)),
+            Kind::Redraw(_) => Some(TerminalInput::Redraw),
+            Kind::Start(_) => None,
+        });
+        let settings = start.terminal.unwrap_or_default();
+        respond_with_stream(self.backend.open_interface(submission, settings, input).await?)
     }
 
     async fn create_session(

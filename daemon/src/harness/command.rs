@@ -5,14 +5,19 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use bytes::{Bytes, BytesMut};
-use cavvy_proto::v1::OutputStream;
+use cavvy_proto::v1::{Output, OutputStream, TerminalSettings};
 use cavvy_sandbox::{Command, Control, Error, Process};
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Fault, Report};
+use crate::request::backend::{TerminalInput, TerminalInputs};
+use crate::terminal;
 
 /// The most that one event carries, which is what a pipe holds.
 const CHUNK: usize = 64 << 10;
@@ -24,24 +29,69 @@ const QUEUED_CHUNKS: usize = 32;
 pub struct CommandStreams {
     stdin: mpsc::Receiver<Bytes>,
     output: mpsc::Sender<(OutputStream, Bytes)>,
+    terminal: Option<watch::Receiver<TerminalSettings>>,
 }
 
 /// The caller's end of the channels that carry a command's input and output. Each chunk of output
 /// arrives here before its event is journaled, so the caller gets all of it although the journal
 /// keeps only its two ends, and a slow caller slows the command and not the session. The command
-/// goes on if this is dropped.
+/// goes on if this is dropped, unless it is on a terminal, which is then hung up.
 pub struct CallerStreams {
-    pub stdin: mpsc::Sender<Bytes>,
-    pub output: mpsc::Receiver<(OutputStream, Bytes)>,
+    stdin: mpsc::Sender<Bytes>,
+    output: mpsc::Receiver<(OutputStream, Bytes)>,
+    terminal: Option<watch::Sender<TerminalSettings>>,
 }
 
-pub fn connection() -> (CallerStreams, CommandStreams) {
+/// A command's output. Its input is passed on for as long as this is kept.
+pub struct CommandOutput {
+    pub chunks: mpsc::Receiver<(OutputStream, Bytes)>,
+    _feeder: AbortOnDropHandle<()>,
+}
+
+/// With settings, the command runs on a terminal.
+pub fn connection(terminal: Option<TerminalSettings>) -> (CallerStreams, CommandStreams) {
     let (stdin_in, stdin_out) = mpsc::channel(4);
-    let (output_in, output_out) = mpsc::channel(QUEUED_CHUNKS);
+    // What waits here still has to be shown after Ctrl-C.
+    let (output_in, output_out) = mpsc::channel(if terminal.is_some() { 2 } else { QUEUED_CHUNKS });
+    let (terminal_in, terminal_out) = terminal.map(watch::channel).unzip();
     (
-        CallerStreams { stdin: stdin_in, output: output_out },
-        CommandStreams { stdin: stdin_out, output: output_in },
+        CallerStreams { stdin: stdin_in, output: output_out, terminal: terminal_in },
+        CommandStreams { stdin: stdin_out, output: output_in, terminal: terminal_out },
     )
+}
+
+impl CallerStreams {
+    pub fn has_terminal(&self) -> bool {
+        self.terminal.is_some()
+    }
+
+    pub fn feed(self, mut input: TerminalInputs) -> CommandOutput {
+        let Self { stdin, output, terminal } = self;
+        let feeder = tokio::spawn(async move {
+            while let Some(next) = input.next().await {
+                match (next, &terminal) {
+                    // Input that the command no longer reads is dropped.
+                    (TerminalInput::Bytes(bytes), _) => drop(stdin.send(bytes.into()).await),
+                    (TerminalInput::Resize(size), Some(terminal)) => {
+                        terminal.send_modify(|settings| settings.size = Some(size));
+                    }
+                    (TerminalInput::Resize(_) | TerminalInput::Redraw, _) => {}
+                }
+            }
+        });
+        CommandOutput { chunks: output, _feeder: AbortOnDropHandle::new(feeder) }
+    }
+}
+
+impl CommandOutput {
+    pub fn into_stream(self) -> BoxStream<'static, Output> {
+        let Self { chunks, _feeder: feeder } = self;
+        let output = move |(stream, bytes): (OutputStream, Bytes)| {
+            let _lives_with_the_stream = &feeder;
+            Output { stream: stream.into(), data: bytes.into(), ..Output::default() }
+        };
+        ReceiverStream::new(chunks).map(output).boxed()
+    }
 }
 
 /// Runs a command to its end. The last report is `Exited` or `Lost`.
@@ -52,14 +102,23 @@ pub async fn run(
     reports: mpsc::Sender<Report>,
 ) {
     let sink = Sink { caller: streams.output, reports };
-    let last = match sandbox.spawn(command).await {
-        Ok(process) => Report::Exited(pump(process, streams.stdin, &sink).await),
+    let (input, output) = (streams.stdin, &sink.caller);
+    let (ended, newline) = match streams.terminal {
+        Some(settings) => {
+            let journal = |bytes| sink.journal(OutputStream::Stdout, bytes);
+            let streams = terminal::exec::Streams { settings, input, output };
+            (terminal::exec::run(&sandbox, command, streams, journal).await, "\r\n")
+        }
+        None => (async { Ok(pump(sandbox.spawn(command).await?, input, &sink).await) }.await, "\n"),
+    };
+    let last = match ended {
+        Ok(status) => Report::Exited(status),
         Err(Error::Spawn { program, source }) => {
             let (code, why) = match source.kind() {
                 io::ErrorKind::NotFound => (127, "no such command in the sandbox".to_owned()),
                 _ => (126, source.to_string()),
             };
-            let message = format!("cavvy: cannot run {program:?}: {why}\n");
+            let message = format!("cavvy: cannot run {program:?}: {why}{newline}");
             sink.put(OutputStream::Stderr, message.into()).await;
             Report::Exited(ExitStatus::from_raw(code << 8))
         }
@@ -76,6 +135,10 @@ struct Sink {
 impl Sink {
     async fn put(&self, stream: OutputStream, bytes: Bytes) {
         let _ = self.caller.send((stream, bytes.clone())).await;
+        self.journal(stream, bytes).await;
+    }
+
+    async fn journal(&self, stream: OutputStream, bytes: Bytes) {
         let _ = self.reports.send(Report::Output(stream, bytes)).await;
     }
 }
@@ -152,7 +215,7 @@ pub async fn capture(
     stdin: Bytes,
     limit: usize,
 ) -> Result<Captured, String> {
-    let (CallerStreams { stdin: input, .. }, streams) = connection();
+    let (CallerStreams { stdin: input, .. }, streams) = connection(None);
     let _ = input.try_send(stdin);
     drop(input);
     let (sender, mut reports) = mpsc::channel(QUEUED_CHUNKS);

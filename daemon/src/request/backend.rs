@@ -17,6 +17,15 @@ pub type Result<T> = std::result::Result<T, Refusal>;
 pub type Items<T> = BoxStream<'static, Result<T>>;
 /// The bytes that a client streams in. An error means that they were cut short.
 pub type Input = BoxStream<'static, io::Result<Vec<u8>>>;
+/// What a client streams in for a program.
+pub type TerminalInputs = BoxStream<'static, TerminalInput>;
+
+/// One message from a client to its program. A command without a terminal takes only bytes.
+pub enum TerminalInput {
+    Bytes(Vec<u8>),
+    Resize(v1::TerminalSize),
+    Redraw,
+}
 
 /// What serves the calls of `cavvy.v1.Cavvy`: a daemon's own sessions, or a hub's runners.
 ///
@@ -39,7 +48,14 @@ pub trait Backend: Send + Sync + 'static {
     /// Adds a turn whose caller follows it, and replies to its requests.
     async fn stream_turn(&self, submission: Submission) -> Result<TurnStream>;
     /// Takes a submission whose work is a command. Its events have all of the command's output.
-    async fn exec(&self, submission: Submission, stdin: Input) -> Result<TurnStream>;
+    async fn exec(&self, submission: Submission, input: TerminalInputs) -> Result<TurnStream>;
+    /// Takes a submission with a first prompt, or with no work.
+    async fn open_interface(
+        &self,
+        submission: Submission,
+        settings: v1::TerminalSettings,
+        input: TerminalInputs,
+    ) -> Result<Items<v1::InterfaceResponse>>;
     async fn import_session(
         &self,
         caller: Caller,

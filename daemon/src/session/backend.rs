@@ -10,7 +10,6 @@ use cavvy_proto::v1::{self, PendingApproval, SessionState, preview_request};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::io::StreamReader;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::intake::Submitted;
 use super::queries::{page_after, page_size, page_start};
@@ -19,13 +18,15 @@ use super::request::{Request, Sender, apply, undo};
 use super::{Sessions, approvals, describe, harnesses, watch};
 use crate::blocking::blocking;
 use crate::events::change_kind;
-use crate::harness::command::CallerStreams;
 use crate::history::memory::Memory;
 use crate::plan::workdir;
-use crate::request::backend::{Backend, Input, Items, Result, TurnStream, empty_preview};
+use crate::request::backend::{
+    Backend, Input, Items, Result, TerminalInputs, TurnStream, empty_preview,
+};
 use crate::request::options::api::{no_fleet, slim};
 use crate::request::submission::Submission;
 use crate::request::{Account, Caller, Refusal, no_running_turn};
+use crate::terminal;
 
 const MAX_SAY: usize = 64 << 10;
 
@@ -66,26 +67,24 @@ impl Backend for Sessions {
         Ok(TurnStream { session, turn, events: cursor.serving().into_stream() })
     }
 
-    async fn exec(&self, submission: Submission, mut input: Input) -> Result<TurnStream> {
-        let (request, terminal) = Request::new(submission, Sender::Client)?;
-        let CallerStreams { stdin, output } = terminal.expect("the work of an exec is a command");
+    async fn exec(&self, submission: Submission, input: TerminalInputs) -> Result<TurnStream> {
+        let (request, streams) = Request::new(submission, Sender::Client)?;
+        let streams = streams.expect("the work of an exec is a command");
         let Submitted { session, turn, cursor, repeated } = self.submit(request).await?;
-        let feeder = AbortOnDropHandle::new(tokio::spawn(async move {
-            while let Some(Ok(bytes)) = input.next().await {
-                // Input that the command no longer reads is dropped.
-                let _ = stdin.send(bytes.into()).await;
-            }
-        }));
+        let (has_terminal, output) = (streams.has_terminal(), streams.feed(input));
+        if has_terminal && !repeated {
+            let events = terminal::exec::interleave(cursor.into_stream(), output.into_stream());
+            return Ok(TurnStream { session, turn, events });
+        }
         // The journal has only the start and the end of the output, so each event gets its chunk
         // from the terminal. A chunk is queued before its event is journaled, so it is there in
         // time.
         let mut output = (!repeated).then_some(output);
         let fill = move |mut event: v1::Event| {
-            let _lives_with_the_stream = &feeder;
             if let (Some(Kind::Output(kept)), Some(output)) = (&mut event.kind, &mut output) {
                 if kept.tail {
                     kept.data.clear();
-                } else if let Ok((stream, bytes)) = output.try_recv() {
+                } else if let Ok((stream, bytes)) = output.chunks.try_recv() {
                     let (stream, data) = (stream.into(), bytes.into());
                     *kept = v1::Output { stream, data, ..Default::default() };
                 }
@@ -93,6 +92,18 @@ impl Backend for Sessions {
             event
         };
         Ok(TurnStream { session, turn, events: cursor.into_stream().map_ok(fill).boxed() })
+    }
+
+    async fn open_interface(
+        &self,
+        submission: Submission,
+        settings: v1::TerminalSettings,
+        input: TerminalInputs,
+    ) -> Result<Items<v1::InterfaceResponse>> {
+        let (session, terminal) = Self::open_interface(self, submission, settings.clone()).await?;
+        let first = stream::iter([v1::interface_response::Kind::Session(session)]);
+        let responses = first.chain(terminal.attach(settings, input));
+        Ok(responses.map(|kind| Ok(v1::InterfaceResponse { kind: Some(kind) })).boxed())
     }
 
     async fn import_session(

@@ -19,6 +19,7 @@ mod handle;
 pub mod harnesses;
 mod import;
 mod intake;
+mod interface;
 pub mod queries;
 pub mod registry;
 mod reload;

@@ -98,7 +98,7 @@ impl Request {
                 RequestKind::Work(Work::Prompt(Prompt::new(text, &images)?))
             }
             Some(order::Work::Command(command)) => {
-                let (outer, streams) = command::connection();
+                let (outer, streams) = command::connection(command.terminal);
                 terminal = Some(outer);
                 RequestKind::Work(Work::Command(command.words, streams))
             }

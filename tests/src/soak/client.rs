@@ -134,6 +134,7 @@ impl<'a> Client<'a> {
             session: self.session.clone().unwrap_or_default(),
             keep: self.keep,
             idempotency_key: self.key.clone(),
+            terminal: None,
         });
         let kinds = stream::iter([start]).chain(stdin.map(exec_request::Kind::Stdin));
         let response =

@@ -103,7 +103,9 @@ fn spawn(
     let (program, arguments) = command.argv.split_first().ok_or(Errno::INVAL)?;
     let start = |file: &Path| {
         let mut child = std::process::Command::new(file);
-        if !rustix::process::getpid().is_init() {
+        if rustix::termios::isatty(&stdin) {
+            sys::take_terminal_before_exec(&mut child, stdin.try_clone()?);
+        } else if !rustix::process::getpid().is_init() {
             // Only PID 1 is deaf to the `kill 0` with which scripts clean up.
             child.process_group(0);
         }

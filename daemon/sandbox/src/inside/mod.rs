@@ -10,6 +10,7 @@ mod landlock_init;
 mod processes;
 mod root;
 mod seccomp;
+mod terminals;
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};

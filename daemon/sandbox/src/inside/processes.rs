@@ -5,6 +5,7 @@ use std::error::Error;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -14,12 +15,26 @@ use nix::unistd::Pid;
 
 /// How long processes get to come to a stop. After that the daemon kills them instead.
 const PAUSE_LIMIT: Duration = Duration::from_secs(2);
+/// How long before that those with a terminal get to stop one by one.
+const JOBS_LIMIT: Duration = Duration::from_millis(200);
 const PAUSE_POLL: Duration = Duration::from_micros(200);
 /// `PF_FORKNOEXEC`, among a process's flags.
 const FORKED_WITHOUT_EXEC: u32 = 0x40;
 
 /// Whether Landlock has been seen to keep this process's signals within the sandbox.
 static SCOPED: AtomicBool = AtomicBool::new(false);
+
+/// During a pause, the processes that have a terminal, the oldest first.
+static JOBS: Mutex<Vec<Job>> = Mutex::new(Vec::new());
+
+/// A process that a shell's job control may be watching.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Job {
+    started: u64,
+    pid: u32,
+    /// Whether it was stopped before the pause, as by Ctrl-Z.
+    is_stopped: bool,
+}
 
 /// Lets a process that is not PID 1 use this module. `scope` must confine its signals.
 pub(super) fn adopt(scope: fn() -> Result<(), Box<dyn Error>>) -> Result<(), Box<dyn Error>> {
@@ -36,6 +51,19 @@ pub(super) fn adopt(scope: fn() -> Result<(), Box<dyn Error>>) -> Result<(), Box
 
 /// Returns once no thread can run, so that none is still in the middle of a write.
 pub(super) fn pause() -> io::Result<()> {
+    let mut jobs = JOBS.lock().unwrap_or_else(PoisonError::into_inner);
+    if jobs.is_empty() {
+        *jobs = others()?.filter_map(|(pid, _)| Job::of(pid)).collect();
+        jobs.sort();
+        // A shell that saw its job stop would take the terminal back. So it stops first.
+        let deadline = Instant::now() + JOBS_LIMIT;
+        for job in jobs.iter().filter(|job| !job.is_stopped) {
+            let _ = kill(Pid::from_raw(job.pid.cast_signed()), Signal::SIGSTOP);
+            while Instant::now() < deadline && Job::of(job.pid).is_some_and(|it| !it.is_stopped) {
+                std::thread::sleep(PAUSE_POLL);
+            }
+        }
+    }
     until(|| signal_all(Signal::SIGSTOP).and_then(|()| all_stopped()))
 }
 
@@ -54,7 +82,33 @@ pub(super) fn until(mut stopped: impl FnMut() -> io::Result<bool>) -> io::Result
 }
 
 pub(super) fn resume() -> io::Result<()> {
-    signal_all(Signal::SIGCONT)
+    let jobs = std::mem::take(&mut *JOBS.lock().unwrap_or_else(PoisonError::into_inner));
+    if jobs.is_empty() {
+        return signal_all(Signal::SIGCONT);
+    }
+    let known: HashSet<_> = jobs.iter().map(|job| job.pid).collect();
+    let rest: Vec<_> = others()?.map(|(pid, _)| pid).filter(|pid| !known.contains(pid)).collect();
+    // A shell goes on last, and so never finds its job stopped.
+    let in_order = jobs.iter().rev().filter(|job| !job.is_stopped).map(|job| job.pid);
+    for pid in rest.into_iter().chain(in_order) {
+        let _ = kill(Pid::from_raw(pid.cast_signed()), Signal::SIGCONT);
+    }
+    Ok(())
+}
+
+impl Job {
+    fn of(pid: u32) -> Option<Self> {
+        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        let fields: Vec<_> = stat.rsplit(") ").next()?.split(' ').take(20).collect();
+        let [state, _, _, _, terminal, .., started] = fields[..] else { return None };
+        let is_stopped = state == "T";
+        (terminal != "0" && state != "Z").then_some(Self {
+            started: started.parse().ok()?,
+            pid,
+            is_stopped,
+        })
+    }
 }
 
 /// Returns once init has no child, and so the sandbox no other process.

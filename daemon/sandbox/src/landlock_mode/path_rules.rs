@@ -32,7 +32,8 @@ pub(crate) enum Right {
     /// The names in a folder and in those below it.
     List,
     Read,
-    /// Reading and writing a device, whose mode and times stay the host's.
+    /// Reading and writing a device, whose mode and times stay the host's. Of its `ioctl`s, the
+    /// seccomp filter leaves those of a terminal.
     Use,
     Write,
 }

@@ -16,9 +16,11 @@ use super::state::{CasRetry, StoredSession};
 use super::view::SessionDigest;
 use super::{Hub, exec, record};
 use crate::auth::tokens::{TokenStore, Tokens};
-use crate::request::backend::{Backend, Input, Items, Result, TurnStream, previewed_session};
+use crate::request::backend::{
+    Backend, Input, Items, Result, TerminalInputs, TurnStream, previewed_session,
+};
 use crate::request::submission::{Source, Submission};
-use crate::request::{Account, Caller, Refusal, no_running_turn};
+use crate::request::{Account, Caller, Reason, Refusal, no_running_turn};
 use crate::text::non_empty;
 
 /// The backend of a hub, which answers from its own records or asks a session's runner.
@@ -64,8 +66,23 @@ impl Backend for HubBackend {
         Ok(TurnStream { session, turn, events: cursor.into_stream() })
     }
 
-    async fn exec(&self, submission: Submission, stdin: Input) -> Result<TurnStream> {
-        exec::exec(&self.0, submission, stdin).await
+    async fn exec(&self, submission: Submission, input: TerminalInputs) -> Result<TurnStream> {
+        exec::exec(&self.0, submission, input).await
+    }
+
+    /// An interface starts its turns on the runner, and a hub has to number every turn itself.
+    async fn open_interface(
+        &self,
+        submission: Submission,
+        _: v1::TerminalSettings,
+        _: TerminalInputs,
+    ) -> Result<Items<v1::InterfaceResponse>> {
+        if let Source::Session(name) = &submission.source {
+            self.find(&submission.caller.account, name).await?;
+        }
+        let message = "a hub cannot show a runtime's own interface; use `cavvy chat`, or give \
+                       --server the remote listener of a daemon";
+        Err(Refusal::new(Reason::CapabilityUnsupported, message))
     }
 
     async fn import_session(

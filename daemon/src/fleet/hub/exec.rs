@@ -5,9 +5,10 @@
 
 use std::sync::Arc;
 
+use cavvy_link::order::Work;
 use cavvy_link::{SessionRef, TerminalInput};
-use cavvy_proto::v1::Output;
 use cavvy_proto::v1::event::Kind;
+use cavvy_proto::v1::{Event, Output};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Streaming;
@@ -16,8 +17,9 @@ use super::Hub;
 use super::cursor::Cursor;
 use super::intake::AcceptedTurn;
 use super::record::RunnerRef;
-use crate::request::backend::{Input, Result, TurnStream};
+use crate::request::backend::{self, Result, TerminalInputs, TurnStream};
 use crate::request::submission::Submission;
+use crate::terminal;
 
 enum RemoteTerminal {
     Opening(AbortOnDropHandle<Option<Streaming<Output>>>),
@@ -25,22 +27,36 @@ enum RemoteTerminal {
     Gone,
 }
 
-pub async fn exec(hub: &Arc<Hub>, submission: Submission, stdin: Input) -> Result<TurnStream> {
+pub async fn exec(
+    hub: &Arc<Hub>,
+    submission: Submission,
+    input: TerminalInputs,
+) -> Result<TurnStream> {
+    let has_terminal = matches!(&submission.work, Some(Work::Command(it)) if it.terminal.is_some());
     let AcceptedTurn { session, turn, begun } = hub.submit(submission).await?;
-    let stdin = stdin.scan((), |(), next| {
-        std::future::ready(next.ok().map(|stdin| TerminalInput { session_ref: None, stdin }))
+    let stdin = input.map(|next| match next {
+        backend::TerminalInput::Bytes(stdin) => TerminalInput { stdin, ..Default::default() },
+        backend::TerminalInput::Resize(size) => {
+            TerminalInput { resize: Some(size), ..Default::default() }
+        }
+        backend::TerminalInput::Redraw => TerminalInput::default(),
     });
     let (shared, stdin) = (hub.clone(), stdin.boxed());
     let opening = tokio::spawn(async move {
         let binding = begun.await.ok()?;
         let channel = shared.wait_for_channel(&RunnerRef::of(&binding)).await.ok()?;
         let session_ref = Some(SessionRef { local: binding.local, session: String::new(), turn });
-        let input =
-            stream::iter([TerminalInput { session_ref, stdin: Vec::new() }]).chain(stdin).boxed();
+        let input = stream::iter([TerminalInput { session_ref, ..Default::default() }])
+            .chain(stdin)
+            .boxed();
         channel.terminal(input).await.ok()
     });
     let events = Cursor::of_turn(hub.clone(), session.clone(), turn).into_stream();
-    let state = (events, RemoteTerminal::Opening(AbortOnDropHandle::new(opening)));
+    let remote = RemoteTerminal::Opening(AbortOnDropHandle::new(opening));
+    if has_terminal {
+        return Ok(TurnStream { session, turn, events: interleave(events, remote) });
+    }
+    let state = (events, remote);
     let filled = stream::try_unfold(state, |(mut events, mut terminal)| async {
         let Some(mut event) = events.try_next().await? else { return Ok(None) };
         match &mut event.kind {
@@ -56,6 +72,11 @@ pub async fn exec(hub: &Arc<Hub>, submission: Submission, stdin: Input) -> Resul
         Ok(Some((event, (events, terminal))))
     });
     Ok(TurnStream { session, turn, events: filled.boxed() })
+}
+
+fn interleave(events: backend::Items<Event>, remote: RemoteTerminal) -> backend::Items<Event> {
+    let output = stream::unfold(remote, |mut it| async { Some((it.next().await?, it)) });
+    terminal::exec::interleave(events, output.boxed())
 }
 
 impl RemoteTerminal {

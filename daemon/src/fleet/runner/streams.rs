@@ -11,15 +11,13 @@ use futures_util::{Stream, StreamExt, stream};
 use prost::Message;
 use tokio::sync::watch;
 use tokio::time::sleep;
-use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 use tonic::Streaming;
 
 use super::Runner;
 use crate::harness::command::CallerStreams;
 use crate::lock::lock;
-use crate::request::backend::Backend;
+use crate::request::backend::{self, Backend};
 use crate::request::{Reason, Refusal};
 use crate::session::cursor::Cursor;
 
@@ -54,21 +52,16 @@ impl UnclaimedTerminals {
     pub fn claim(
         &self,
         session_ref: SessionRef,
-        mut input: Streaming<TerminalInput>,
+        input: Streaming<TerminalInput>,
     ) -> Result<impl Stream<Item = Output> + use<>, Refusal> {
-        let CallerStreams { stdin, output } = self
+        let streams = self
             .take(session_ref)
             .ok_or_else(|| Refusal::new(Reason::NotPending, "no terminal waits"))?;
-        let feeder = AbortOnDropHandle::new(tokio::spawn(async move {
-            while let Ok(Some(piece)) = input.message().await {
-                // Input that the command no longer reads is dropped.
-                let _ = stdin.send(piece.stdin.into()).await;
-            }
-        }));
-        Ok(ReceiverStream::new(output).map(move |(stream, bytes)| {
-            let _lives_with_the_stream = &feeder;
-            Output { stream: stream.into(), data: bytes.into(), ..Output::default() }
-        }))
+        let convert = |TerminalInput { stdin, resize, .. }| {
+            resize.map_or(backend::TerminalInput::Bytes(stdin), backend::TerminalInput::Resize)
+        };
+        let input = input.scan((), move |(), piece| std::future::ready(piece.ok().map(convert)));
+        Ok(streams.feed(input.boxed()).into_stream())
     }
 }
 
@@ -162,7 +155,7 @@ mod tests {
     async fn a_terminal_waits_10_seconds_to_be_claimed() {
         for (pause, is_there) in [(9_999, true), (10_001, false)] {
             let (terminals, session_ref) = (UnclaimedTerminals::default(), SessionRef::default());
-            terminals.insert(&session_ref, crate::harness::command::connection().0);
+            terminals.insert(&session_ref, crate::harness::command::connection(None).0);
             sleep(Duration::from_millis(pause)).await;
             assert_eq!(terminals.take(session_ref).is_some(), is_there);
         }

@@ -86,6 +86,7 @@ const ROWS: &[Row] = {
     Row("Cavvy/Exec", Command, NO_SESSION, |it| send!(ExecRequest { kind: exec_request::Kind::Start(v1::ExecStart { session: it.session, command: vec!["true".into()], ..Default::default() }) })),
     Row("Cavvy/CreateSession", Agent, NO_SESSION, |it| send!(CreateSessionRequest { source: create_session_request::Source::Session(it.session) })),
     Row("Cavvy/CreateSession", Agent, Unlisted, |it| send!(CreateSessionRequest { source: create_session_request::Source::Handle(by_conversation(it)) })),
+    Row("Cavvy/OpenInterface", Agent, NO_SESSION, |it| send!(InterfaceRequest { kind: v1::interface_request::Kind::Start(v1::InterfaceStart { session: it.session, ..Default::default() }) })),
     Row("Cavvy/SendTurn", Agent, NO_SESSION, |it| send!(SendTurnRequest { session: it.session, prompt: "Go." })),
     Row("Cavvy/Attach", Agent, NO_SESSION, |it| send!(AttachRequest { session: it.session, serve: true })),
     Row("Cavvy/Cancel", Asking, NO_SESSION, |it| send!(CancelRequest { session: it.session })),
@@ -193,7 +194,10 @@ fn a_second_caller_tries_every_method(site: Site, privileged: Privileged) {
                 let (_, words) = call(&second, &absent).unwrap_err();
                 let words = words.replace(&absent.id, &names.id);
                 assert_eq!(theirs, Err((reason, words.replace(&absent.session, &names.session))));
-                twin().unwrap();
+                // The built-in agent has no interface.
+                let unsupported =
+                    (method == "Cavvy/OpenInterface").then_some(Reason::CapabilityUnsupported);
+                assert_eq!(twin().err().map(|(reason, _)| reason), unsupported);
             }
             // A hub lists no single sessions here.
             (Gets::Unlisted, "Cavvy/GetStorage", _) if is_hub => {

@@ -109,15 +109,12 @@ impl Caller {
         self.read("cmdline").unwrap_or_default()
     }
 
-    /// The path of its controlling terminal, which in a sandbox can only be a pseudo-terminal.
-    pub(super) fn terminal(&self) -> Result<String> {
-        const FIRST_MAJOR: u32 = 136;
+    /// The number of its controlling terminal, which in a sandbox can only be a pseudo-terminal.
+    pub(super) fn terminal(&self) -> Result<u32> {
         let stat = self.read("stat")?;
         // The fields follow the name, which is in brackets and can hold any of its own.
         let device = stat.rsplit(") ").next().and_then(|rest| rest.split(' ').nth(4)?.parse().ok());
-        let device: u64 = device.ok_or(Errno::NXIO)?;
-        let block = rustix::fs::major(device).checked_sub(FIRST_MAJOR).ok_or(Errno::NXIO)?;
-        Ok(format!("/dev/pts/{}", block * 256 + rustix::fs::minor(device)))
+        device.and_then(crate::inside::terminals::number).ok_or(Errno::NXIO)
     }
 
     fn read(&self, name: &str) -> Result<String> {

@@ -12,6 +12,7 @@ use super::caller::Caller;
 use super::lookup::{Handle, LastLink, Name, Target, is_in_proc};
 use super::memory::ProcessMemory;
 use super::workdir::Workdir;
+use crate::inside::terminals;
 
 /// The device number of `/dev/tty`.
 const OWN_TERMINAL: (u32, u32) = (5, 0);
@@ -115,9 +116,14 @@ fn existing(caller: &Caller, workdir: &Workdir, file: Handle, call: &Call) -> Re
         }
         FileType::Fifo => return Fifo { file, flags }.open(),
         FileType::CharacterDevice if (fs::major(device), fs::minor(device)) == OWN_TERMINAL => {
-            let terminal =
-                caller.target(libc::AT_FDCWD, caller.terminal()?.as_bytes(), LastLink::Keep);
-            reopen(&terminal?.existing()?, flags)?
+            let number = caller.terminal()?;
+            if let Some(given) = terminals::find(number) {
+                given
+            } else {
+                let path = format!("/dev/pts/{number}");
+                let terminal = caller.target(libc::AT_FDCWD, path.as_bytes(), LastLink::Keep);
+                reopen(&terminal?.existing()?, flags)?
+            }
         }
         FileType::RegularFile => {
             // The daemon asks for a lease on a file for an instant, which must not fail this call.

@@ -25,7 +25,7 @@ use super::broker::sockets::Sockets;
 use super::broker::workdir::Workdir;
 use super::broker::{self, DaemonSockets, LandlockMode, Mode};
 use super::freezer::Freezer;
-use super::{init, processes, seccomp};
+use super::{init, processes, seccomp, terminals};
 use crate::channel::{self, Reply, Request};
 use crate::error::{Failure, Layer};
 use crate::landlock_mode::LandlockPlan;
@@ -171,6 +171,9 @@ impl LandlockInit<'_> {
                 return channel::send(self.daemon, &Reply::Errno(libc::EBUSY), &[]);
             }
             Request::Spawn(_) => {
+                if let Some(input) = fds.first() {
+                    terminals::remember(input.try_clone()?);
+                }
                 let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
                 return channel::send(&self.starter, &request, &fds);
             }

@@ -49,7 +49,7 @@ pub(super) fn files(grants: &PathRules) -> Result<(), Box<dyn Error>> {
         let mut access = match right {
             Right::List => AccessFs::ReadDir.into(),
             Right::Read => AccessFs::from_read(REQUIRED),
-            Right::Use => AccessFs::ReadFile | AccessFs::WriteFile,
+            Right::Use => AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev,
             Right::Write => all & !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev),
         };
         if FileType::from_raw_mode(fstat(&file)?.st_mode) != FileType::Directory {
