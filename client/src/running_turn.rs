@@ -56,8 +56,23 @@ impl Client {
     /// # }
     /// ```
     pub async fn answer(&self, approval: &str, decision: Decision) -> Result<String, Error> {
+        self.send_answer(approval, decision, "").await
+    }
+
+    /// Refuses an approval, and tells the model why. With a reason, a refused tool call does not
+    /// end the turn.
+    pub async fn refuse(&self, approval: &str, reason: &str) -> Result<String, Error> {
+        self.send_answer(approval, Decision::Refuse, reason).await
+    }
+
+    async fn send_answer(
+        &self,
+        id: &str,
+        decision: Decision,
+        reason: &str,
+    ) -> Result<String, Error> {
         let verdict = Verdict::from(decision).into();
-        let request = v1::AnswerApprovalRequest { id: approval.to_owned(), verdict };
+        let request = v1::AnswerApprovalRequest { id: id.into(), verdict, reason: reason.into() };
         Ok(self.api().answer_approval(request).await?.into_inner().session)
     }
 

@@ -219,6 +219,20 @@ def test_on_approval_decides(world, caplog):
     assert os.listdir(world.workdir) == ["a"]
 
 
+def test_an_ask_has_a_diff_and_a_reason_reaches_the_model(world):
+    diffs = []
+
+    def decide(ask):
+        diffs.append(ask.diff)
+        ask.deny("call it b")
+
+    world.model({"items": [{"write": {"path": "a", "content": "new\n"}}]}, text("ok"))
+    result = world.agent(permissions="ask", on_approval=decide)
+    assert (result.stop_reason, os.listdir(world.workdir)) == ("done", [])
+    assert [diff.splitlines()[-1] for diff in diffs] == ["+new"]
+    assert "call it b" in result.messages[2]["content"]
+
+
 def test_an_ask_that_nobody_answers_is_refused(world):
     world.model(shell("touch a"), shell("touch b"), shell("touch c"))
     asks = []

@@ -71,7 +71,7 @@ pub fn of_text(before: Option<&Side>, after: Option<&Side>, old: &[u8], new: &[u
     if old != new {
         let (a, b) = (with_end(name("a/", before)), with_end(name("b/", after)));
         text.extend(format!("--- {a}\n+++ {b}\n").bytes());
-        hunks(&mut text, old, new);
+        add_hunks(&mut text, old, new);
     }
     text
 }
@@ -117,7 +117,14 @@ pub fn header(before: Option<&Side>, after: Option<&Side>) -> String {
     text
 }
 
-fn hunks(text: &mut Vec<u8>, old: &[u8], new: &[u8]) {
+/// The hunks of a unified diff between two texts.
+pub fn hunks(old: &str, new: &str) -> String {
+    let mut text = Vec::new();
+    add_hunks(&mut text, old.as_bytes(), new.as_bytes());
+    String::from_utf8_lossy(&text).into_owned()
+}
+
+fn add_hunks(text: &mut Vec<u8>, old: &[u8], new: &[u8]) {
     // Only a newline ends a line for git, so a return stays part of its line.
     let [old, new] =
         [old, new].map(|side| side.split_inclusive(|&byte| byte == b'\n').collect::<Vec<_>>());

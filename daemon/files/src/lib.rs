@@ -55,7 +55,7 @@ pub use change::{Change, ChangeKind, Diff, Notice, Omitted, Outcome, Update};
 pub use changeset::RecoveryLogs;
 pub use class::FolderCount;
 pub use credentials::{Cover, SecretFormat, is_in_private_folder, script_has_secret};
-pub use diff::with_layout;
+pub use diff::{hunks, with_layout};
 pub use error::Error;
 pub use file_state::{Content, FileState};
 #[cfg(fuzzing)]

@@ -56,7 +56,8 @@ impl Builtin {
             }
             _ => return None,
         };
-        Some(Ask { policy: self.name().into(), reason, timeout: DEFAULT_TIMEOUT, always })
+        let (policy, timeout) = (self.name().into(), DEFAULT_TIMEOUT);
+        Some(Ask { policy, reason, timeout, always, only_reads_with: None })
     }
 
     fn passes(self, call: &Call) -> bool {

@@ -32,6 +32,9 @@ pub struct Ask {
     pub timeout: Duration,
     /// `None` if an answer of "always" is forbidden or would have no clear meaning.
     pub always: Option<Always>,
+    /// For a line that only reads, its programs. The ask is to be dropped if the agent cannot have
+    /// put something else in their place, which takes a look at the sandbox's files.
+    pub only_reads_with: Option<Vec<String>>,
 }
 
 /// What an answer of "always" gives.

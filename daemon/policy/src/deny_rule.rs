@@ -105,6 +105,10 @@ impl DenyRule {
         }
     }
 
+    pub(crate) fn names_unreadable_files(&self) -> bool {
+        matches!(self.detail, Detail::Files(_)) && ["read", "glob", "grep"].contains(&&*self.tool)
+    }
+
     pub fn forbids_web_search(&self) -> bool {
         matches!(self.detail, Detail::Any) && wildcard(&self.tool, "websearch")
     }

@@ -6,6 +6,7 @@ mod builtin;
 mod condition;
 mod decision;
 mod deny_rule;
+mod edits;
 mod file;
 mod mistakes;
 mod paths;
@@ -15,6 +16,8 @@ mod spelling;
 mod subject;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod tests_reading;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,6 +26,7 @@ pub use self::builtin::Builtin;
 use self::condition::Regexes;
 pub use self::decision::{Action, Always, Ask, Decision};
 pub use self::deny_rule::DenyRule;
+pub use self::edits::FileText;
 use self::rule::{DEFAULT_TIMEOUT, Effect, Facts, Rule};
 use self::shell::Match;
 pub use self::shell::waits;
@@ -32,6 +36,8 @@ pub use self::subject::{Call, Context, FileChange, Phase, Subject};
 const OPAQUE: &str = "cavvy:unreadable-call";
 /// The name under which Claude Code's deny rules act.
 const DENY_RULES: &str = "claude:deny";
+/// A line that reads more paths than this needs approval.
+const MAX_READS: usize = 256;
 
 /// Who supplied a policy file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -177,7 +183,9 @@ impl Policies {
         if let Some(action) = denial {
             return Decision { action, labels };
         }
-        asks.extend(self.builtins.iter().filter_map(|builtin| builtin.ask(&facts)));
+        for ask in self.builtins.iter().filter_map(|builtin| builtin.ask(&facts)) {
+            asks.push(Ask { only_reads_with: self.only_reads_with(&facts, context), ..ask });
+        }
         if let Subject::ToolCall(Call { opaque: Some(why), .. }) = subject
             && self.may_ask(Phase::ToolCall)
         {
@@ -187,9 +195,38 @@ impl Policies {
                 reason,
                 timeout: DEFAULT_TIMEOUT,
                 always: None,
+                only_reads_with: None,
             });
         }
         Decision { action: if asks.is_empty() { Action::Allow } else { Action::Ask(asks) }, labels }
+    }
+
+    /// Whether a built-in policy asks about commands, and so lets those pass that only read.
+    pub fn lets_reading_pass(&self) -> bool {
+        self.builtins.iter().any(|builtin| builtin.phase() == Phase::ToolCall)
+    }
+
+    /// The programs of a line that only reads, if no policy would match the file tools that read
+    /// the same.
+    fn only_reads_with(&self, facts: &Facts, context: &Context) -> Option<Vec<String>> {
+        let reading = facts.line()?.reading(facts.subject.call()?, facts.workdir())?;
+        let is_watched = |(tool, path): &(&str, Option<String>)| {
+            let call = Call {
+                names: vec![(*tool).into()],
+                input: serde_json::json!({ "path": path }),
+                paths: path.iter().map(|path| facts.relative(path)).collect(),
+                ..Call::default()
+            };
+            let subject = Subject::ToolCall(call);
+            let facts = Facts::new(&subject, context, &self.patterns);
+            let is_known = path.is_some();
+            self.rules.iter().any(|rule| rule.watches(tool, is_known.then_some(&facts)))
+                || self.deny_rules.iter().any(|rule| {
+                    rule.denial(&facts).is_some() || !is_known && rule.names_unreadable_files()
+                })
+        };
+        let is_free = reading.reads.len() <= MAX_READS && !reading.reads.iter().any(is_watched);
+        is_free.then_some(reading.programs)
     }
 }
 

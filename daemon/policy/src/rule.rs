@@ -12,7 +12,7 @@ use crate::condition::{Condition, Regexes, Variables};
 use crate::paths::PathGlobs;
 use crate::shell::{Access, CommandPattern, Match, ShellLine};
 use crate::subject::Trigger;
-use crate::{Always, Ask, Context, Origin, Subject};
+use crate::{Always, Ask, Context, Origin, Phase, Subject};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -94,6 +94,25 @@ impl Rule {
                 && facts.files().iter().any(|(access, path)| stands_in(access) && has(path))
     }
 
+    /// Whether a command that does the work of a file tool could get around this policy. `facts` are
+    /// of that tool's call, and absent if its path is not known.
+    pub(crate) fn watches(&self, tool: &str, facts: Option<&Facts>) -> bool {
+        let is_on = |phase, tool: &str| {
+            let mut targets = self.on.iter().filter(|target| target.phase == phase);
+            targets.any(|target| target.tool.as_deref().is_none_or(|own| own == tool))
+        };
+        let sees_line = |phase| is_on(phase, "bash") && self.paths.is_none();
+        let has_path = |paths: &PathGlobs| {
+            facts.is_none_or(|it| it.paths().iter().any(|path| paths.has(path, it.workdir())))
+        };
+        let on_call = match facts {
+            Some(facts) => self.test(facts) != Ok(Match::No),
+            None => is_on(Phase::ToolCall, tool) && self.runs.is_none(),
+        };
+        let on_result = is_on(Phase::ToolResult, tool) && self.paths.as_ref().is_none_or(has_path);
+        on_call && !sees_line(Phase::ToolCall) || on_result && !sees_line(Phase::ToolResult)
+    }
+
     pub(crate) fn ask(&self, found: Match, facts: &Facts) -> Ask {
         let reason = match (&self.runs, found) {
             (Some(pattern), Match::Maybe) => {
@@ -112,7 +131,13 @@ impl Rule {
             grants: vec![format!("{origin}:{}:{phase}:{}", self.name, self.digest)],
             covers: format!("all that the policy {} asks about in the phase {phase}", self.name),
         });
-        Ask { policy: self.name.clone(), reason, timeout: self.timeout, always }
+        Ask {
+            policy: self.name.clone(),
+            reason,
+            timeout: self.timeout,
+            always,
+            only_reads_with: None,
+        }
     }
 
     /// Whether the label decides anything for this policy, or is set by it.

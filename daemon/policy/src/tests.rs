@@ -183,7 +183,7 @@ fn doubt_and_unreadable_calls_are_asked_about() {
     let (policy, timeout) = ("p".into(), DEFAULT_TIMEOUT);
     assert_eq!(
         asks(&policies, &bash("$x")),
-        [Ask { policy, reason: reason.into(), timeout, always: None }]
+        [Ask { policy, reason: reason.into(), timeout, always: None, only_reads_with: None }]
     );
     assert_eq!(verdict(&policies, &tool("bash", json!({"command": 1}))), "ask p");
 

@@ -157,6 +157,11 @@ impl Control {
         Ok(socket)
     }
 
+    /// Whether the sandbox has mounts of its own. Without them, it cannot [open](Self::open) one.
+    pub fn has_own_root(&self) -> bool {
+        self.on_host.is_none()
+    }
+
     /// Opens a folder as the sandbox sees it. The descriptor serves while the sandbox lives.
     pub async fn open(&self, folder: PathBuf) -> Result<OwnedFd, Error> {
         Ok(expected(self.ask(&Request::Open(folder), &[]).await?)?)

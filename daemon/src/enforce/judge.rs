@@ -3,8 +3,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use cavvy_policy::{Action, Ask, Context, Decision, Phase, Subject};
+use cavvy_policy::{Action, Ask, Call, Context, Decision, Phase, Subject};
 use cavvy_proto::v1::{self, Approval, StopReason, Verdict};
+use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 
 use super::{Answer, Enforcer, Signal, TURN_ENDED};
@@ -19,9 +20,12 @@ use crate::turn::{Ending, Input, OpenApproval};
 pub(super) const MAX_PENDING_APPROVALS: usize = 64;
 /// The largest preview of an approval. Anything larger cannot be shown whole, so it is denied.
 const MAX_PREVIEW: usize = 1 << 20;
-/// The same for a call's arguments, which JSON makes longer. Both fit in one message.
+/// The same for a call's arguments, which JSON makes longer. Both fit in one message with a diff.
 const MAX_INPUT: usize = 2 * MAX_PREVIEW;
 const MAX_REASONS: usize = 16 << 10;
+/// How often an edit is asked about if its file keeps changing. Then it is denied.
+const MAX_ROUNDS: usize = 3;
+const CHANGED: &str = "The file changed after you were asked, so this is the new diff.";
 
 /// Why a policy, or a person who was asked for approval, did not allow something.
 #[derive(Debug, Clone)]
@@ -31,11 +35,13 @@ pub struct Denial {
     pub refused: bool,
     /// Whether a rule says `deny`, as opposed to an answer or a failure.
     pub by_rule: bool,
+    /// Whether the person who refused gave a reason, with which the model is to go on.
+    pub(super) is_explained: bool,
 }
 
 impl Denial {
     pub(super) fn outright(reason: impl ToString) -> Self {
-        Self { reason: reason.to_string(), refused: false, by_rule: false }
+        Self { reason: reason.to_string(), refused: false, by_rule: false, is_explained: false }
     }
 
     /// The text that the model or the user gets in place of what was denied.
@@ -58,16 +64,25 @@ impl Evaluation {
     /// The denial that applies if approval is never given, or `None` if no approval is needed.
     pub(super) fn unanswered(&self) -> Option<Denial> {
         let Action::Ask(asks) = &self.decision.action else { return None };
-        Some(Denial { reason: joined(asks, |ask| &ask.reason, " "), refused: true, by_rule: false })
+        Some(Denial { refused: true, ..Denial::outright(joined(asks, |ask| &ask.reason, " ")) })
     }
 }
 
 impl Enforcer {
     pub async fn judge(&self, subject: Subject) -> Result<(), Denial> {
+        self.judge_after(subject, &[]).await
+    }
+
+    /// `earlier` are the allowed edits that come before the subject in its reply.
+    pub(super) async fn judge_after(
+        &self,
+        subject: Subject,
+        earlier: &[Call],
+    ) -> Result<(), Denial> {
         if !self.has_policy_on(subject.phase()) {
             return Ok(());
         }
-        self.apply_decision(self.evaluate(subject).await?).await
+        self.apply_decision(self.evaluate(subject).await?, earlier).await
     }
 
     /// Labels, "always" approvals and costs are the top-level turn's, so a sub-agent cannot escape
@@ -90,17 +105,23 @@ impl Enforcer {
         let policies = self.context.policy.policies.clone();
         let evaluate =
             move || Evaluation { decision: policies.evaluate(&subject, &context), subject };
-        Ok(blocking(evaluate).await)
+        let mut evaluation = blocking(evaluate).await;
+        self.let_reading_pass(&mut evaluation.decision.action).await;
+        Ok(evaluation)
     }
 
     /// Asks for any approval that the decision needs, stores its labels, and reports a denial.
-    pub(super) async fn apply_decision(&self, evaluation: Evaluation) -> Result<(), Denial> {
+    pub(super) async fn apply_decision(
+        &self,
+        evaluation: Evaluation,
+        earlier: &[Call],
+    ) -> Result<(), Denial> {
         let refusal = evaluation.unanswered();
         let Evaluation { subject, decision: Decision { action, mut labels } } = evaluation;
         if let (Action::Ask(asks), Some(refusal)) = (&action, refusal)
-            && !self.is_approved(&subject, asks).await?
+            && let Some(reason) = self.refusal(&subject, asks, earlier).await?
         {
-            return Err(refusal);
+            return Err(self.explain(refusal, subject.phase(), reason).await);
         }
         let memory = self.root().memory();
         labels.retain(|name, value| memory.state().labels.get(name) != Some(value));
@@ -116,7 +137,32 @@ impl Enforcer {
         Err(Denial { by_rule: true, ..Denial::outright(text::head(&reason, MAX_REASONS)) })
     }
 
-    async fn is_approved(&self, subject: &Subject, asks: &[Ask]) -> Result<bool, Denial> {
+    /// Adds a person's reason to their refusal. It is a message to the model, so the policies on
+    /// input apply to it. The box ends the recursion of types.
+    fn explain(&self, refusal: Denial, phase: Phase, reason: String) -> BoxFuture<'_, Denial> {
+        Box::pin(async move {
+            if reason.is_empty()
+                || phase != Phase::Input
+                    && self.judge(Subject::Input(reason.clone())).await.is_err()
+            {
+                return refusal;
+            }
+            let reason = format!("{} The user refused, and said: {reason}", refusal.reason);
+            if phase == Phase::Network {
+                // A connection has no result that could carry it. A command has no model to tell.
+                self.query(|reply| Signal::Say(reason.clone(), reply)).await;
+            }
+            Denial { reason, is_explained: true, ..refusal }
+        })
+    }
+
+    /// Gets approval. Returns the reason if it is refused, which may be empty.
+    async fn refusal(
+        &self,
+        subject: &Subject,
+        asks: &[Ask],
+        earlier: &[Call],
+    ) -> Result<Option<String>, Denial> {
         let is_granted = |ask: &&Ask| {
             let remembered = self.root().memory().state();
             let held = |grants: &[String]| {
@@ -126,15 +172,40 @@ impl Enforcer {
         };
         let open: Vec<_> = asks.iter().filter(|ask| !is_granted(ask)).cloned().collect();
         if open.is_empty() {
-            let answer = Answer { verdict: Verdict::AutoApproved, by: "always".into() };
+            let answer = unanswered(Verdict::AutoApproved, "always");
             self.announce(resolution(&self.approval_for(subject, asks), answer)).await;
-            return Ok(true);
+            return Ok(None);
         }
         let _permit = self.approval_permits.try_acquire().map_err(|_| {
             Denial::outright(format!("{MAX_PENDING_APPROVALS} asks are waiting already"))
         })?;
-        let mut approval =
-            Approval { preview: subject.preview(), ..self.approval_for(subject, &open) };
+        let mut shown = self.diff(subject, earlier).await;
+        for round in 0..MAX_ROUNDS {
+            let mut approval =
+                Approval { diff: shown.clone(), ..self.approval_for(subject, &open) };
+            if round > 0 {
+                approval.reason = format!("{CHANGED}\n{}", approval.reason);
+            }
+            let answer = self.ask(approval, subject, open.clone()).await?;
+            match answer.verdict {
+                Verdict::ApprovedAlways => return Ok(None),
+                Verdict::Approved => {}
+                _ => return Ok(Some(answer.reason)),
+            }
+            if std::mem::replace(&mut shown, self.diff(subject, earlier).await) == shown {
+                return Ok(None);
+            }
+        }
+        Err(Denial::outright("the file kept changing while its edit waited for approval"))
+    }
+
+    async fn ask(
+        &self,
+        mut approval: Approval,
+        subject: &Subject,
+        asks: Vec<Ask>,
+    ) -> Result<Answer, Denial> {
+        approval.preview = subject.preview();
         if let Subject::ToolCall(call) = subject {
             approval.input_json = call.input.to_string();
         }
@@ -147,8 +218,8 @@ impl Enforcer {
         let (verdict, decided) = oneshot::channel();
         // This runs as its own task, so that an abandoned approval still gets its
         // `approval_resolved` event.
-        tokio::spawn(async move { enforcer.request_approval(approval, open, verdict).await });
-        Ok(decided.await.unwrap_or(false))
+        tokio::spawn(async move { enforcer.request_approval(approval, asks, verdict).await });
+        Ok(decided.await.unwrap_or_else(|_| unanswered(Verdict::Expired, "turn-ended")))
     }
 
     fn approval_for(&self, subject: &Subject, asks: &[Ask]) -> Approval {
@@ -169,6 +240,7 @@ impl Enforcer {
             reason: joined(asks, |ask| &ask.reason, "\n"),
             preview: String::new(),
             input_json: String::new(),
+            diff: String::new(),
             tool: events::name(subject.tool().unwrap_or_default()),
             always: text::head(&covers.unwrap_or_default().join("; "), MAX_REASONS).into(),
             expires: Some((SystemTime::now() + approval_timeout(asks)).into()),
@@ -180,7 +252,7 @@ impl Enforcer {
         &self,
         mut approval: Approval,
         asks: Vec<Ask>,
-        mut approved: oneshot::Sender<bool>,
+        mut decided: oneshot::Sender<Answer>,
     ) {
         let waits = self.ancestry().all(|enforcer| enforcer.context.settings.on_ask != OnAsk::Deny);
         let answered = waits.then(|| {
@@ -192,26 +264,24 @@ impl Enforcer {
             approval.preview.clear();
         }
         self.announce(Input::ApprovalRequested(approval.clone())).await;
-        let unanswered = |verdict, by: &str| Answer { verdict, by: by.into() };
         let answer = match answered {
             None => unanswered(Verdict::Refused, "on-ask"),
             Some(answered) => tokio::select! {
                 biased;
                 Ok(answer) = answered => answer,
                 () = tokio::time::sleep(approval_timeout(&asks)) => unanswered(Verdict::Expired, "timeout"),
-                () = approved.closed() => unanswered(Verdict::Expired, "turn-ended"),
+                () = decided.closed() => unanswered(Verdict::Expired, "turn-ended"),
                 () = self.signals.closed() => unanswered(Verdict::Expired, "turn-ended"),
             },
         };
-        let verdict = answer.verdict;
-        if verdict == Verdict::ApprovedAlways {
+        if answer.verdict == Verdict::ApprovedAlways {
             let grants =
                 asks.into_iter().filter_map(|ask| ask.always).flat_map(|always| always.grants);
             // If they are not stored, the question is only asked again.
             let _ = self.root().memory().record([Memo::StandingApprovals(grants.collect())]).await;
         }
-        self.announce(resolution(&approval, answer)).await;
-        let _ = approved.send(matches!(verdict, Verdict::Approved | Verdict::ApprovedAlways));
+        self.announce(resolution(&approval, answer.clone())).await;
+        let _ = decided.send(answer);
     }
 
     /// Tells this turn and its parents, whose clocks also stop while an approval is pending.
@@ -232,6 +302,12 @@ fn joined(asks: &[Ask], part: fn(&Ask) -> &str, between: &str) -> String {
     text::head(&parts.join(between), MAX_REASONS).into()
 }
 
-fn resolution(approval: &Approval, Answer { verdict, by }: Answer) -> Input {
-    Input::ApprovalResolved(OpenApproval::of(approval).resolved(verdict, by))
+/// A verdict that no person gave.
+fn unanswered(verdict: Verdict, by: &str) -> Answer {
+    Answer { verdict, by: by.into(), reason: String::new() }
+}
+
+fn resolution(approval: &Approval, Answer { verdict, by, reason }: Answer) -> Input {
+    let resolved = OpenApproval::of(approval).resolved(verdict, by);
+    Input::ApprovalResolved(v1::ApprovalResolved { reason, ..resolved })
 }

@@ -2,10 +2,11 @@
 //!
 //! The gateway calls the [`Enforcer`] as its `Interceptor`. `requests` and `flattened` rewrite what
 //! goes to the model, `replies` checks what comes back, and `outcomes` feeds loop detection.
-//! `judge` evaluates policies, `pending` holds what waits for a client, `host` runs host tools, and
-//! `subagents` starts sub-agents. Anything that changes the turn's state is sent to the turn as a
-//! [`Signal`].
+//! `judge` evaluates policies, with the sandbox's files from `file_tools`. `pending` holds what
+//! waits for a client, `host` runs host tools, and `subagents` starts sub-agents. Anything that
+//! changes the turn's state is sent to the turn as a [`Signal`].
 
+mod file_tools;
 mod flattened;
 mod host;
 mod judge;
@@ -39,6 +40,7 @@ use crate::history::memory::Memory;
 use crate::plan::Settings;
 use crate::plan::policies::PolicyPlan;
 use crate::request::{Caller, Reason, Refusal, SessionId, WorkdirPath};
+use crate::runtime::SandboxView;
 use crate::turn::{CallDecision, Ending, GoalTool, Input, ProposedCall};
 
 /// Signals that wait for the turn. After that, their senders wait.
@@ -58,6 +60,7 @@ pub enum Signal {
     TurnStats(oneshot::Sender<TurnStats>),
     /// Asks for the sandbox's `Control`, and a `Command` for these arguments.
     Command(Vec<String>, oneshot::Sender<(Control, Command)>),
+    View(oneshot::Sender<Arc<SandboxView>>),
 }
 
 /// A running turn's number, model calls and costs so far, which policies can test.

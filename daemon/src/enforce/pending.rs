@@ -30,9 +30,12 @@ struct Table {
 }
 
 /// A verdict on an approval, and who gave it.
+#[derive(Clone)]
 pub struct Answer {
     pub verdict: Verdict,
     pub by: String,
+    /// For a refusal, what the model is to be told. It may be empty.
+    pub reason: String,
 }
 
 /// Marks a session as having a client that replies to its requests, until it is dropped.

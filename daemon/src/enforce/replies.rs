@@ -46,16 +46,20 @@ impl Enforcer {
             vec![None; proposals.len()]
         };
 
-        let (mut swaps, mut allowed) = (Vec::new(), Vec::new());
+        let noted = self.note_writes(&mapped).await;
+        noted.ok_or("the sandbox's files cannot be opened to judge an edit")?;
+        let (mut swaps, mut allowed, mut edits) = (Vec::new(), Vec::new(), Vec::new());
         let calls = held.calls.iter_mut().zip(mapped).zip(proposals).zip(repeats);
         for (((native, MappedCall { call, is_host }), proposal), repeat) in calls {
+            let edit = call.written().is_some_and(|it| !it.is_empty()).then(|| call.clone());
             let instead = match repeat {
                 Some(told) => Some(told),
-                None => self.judge_call(call, &proposal).await,
+                None => self.judge_call(call, &edits, &proposal).await,
             };
             match instead {
                 Some(result) => swaps.push(swap(native, result)),
-                None => allowed.extend(is_host.then_some(proposal)),
+                None if is_host => allowed.push(proposal),
+                None => edits.extend(edit),
             }
         }
         self.memory().record(swaps).await.map_err(|error| error.to_string())?;
@@ -120,10 +124,15 @@ impl Enforcer {
 
     /// Applies the policies to a tool call. Returns what the model is told instead, if it may not
     /// run.
-    async fn judge_call(&self, call: Call, proposal: &ProposedCall) -> Option<String> {
-        let denial = self.judge(Subject::ToolCall(call)).await.err()?;
+    async fn judge_call(
+        &self,
+        call: Call,
+        earlier: &[Call],
+        proposal: &ProposedCall,
+    ) -> Option<String> {
+        let denial = self.judge_after(Subject::ToolCall(call), earlier).await.err()?;
         self.input(Input::Denied { call: proposal.clone(), marker: denial.marker() }).await;
-        if denial.refused {
+        if denial.refused && !denial.is_explained {
             // When a person denies an approval, a sub-agent's parent turns end too.
             for enforcer in self.ancestry() {
                 enforcer.input(Input::Halt(denial.ending())).await;

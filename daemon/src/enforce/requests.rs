@@ -214,7 +214,7 @@ impl Enforcer {
         if let Some(denial) = evaluation.unanswered() {
             self.record([memo(Some(denial))]).await?;
         }
-        let denial = self.apply_decision(evaluation).await.err();
+        let denial = self.apply_decision(evaluation, &[]).await.err();
         self.record([memo(denial.clone())]).await?;
         Ok(denial.as_ref().map(Denial::marker))
     }

@@ -6,6 +6,7 @@ mod meter;
 mod network;
 mod pool;
 mod protections;
+mod view;
 mod writes;
 
 use std::os::unix::fs::MetadataExt;
@@ -23,6 +24,7 @@ use self::home::HomeNames;
 use self::meter::ResourceMeter;
 pub use self::pool::{WarmPool, WarmSlot};
 pub use self::protections::Protections;
+pub use self::view::{OpenView, SandboxView};
 use self::writes::WriteBarrier;
 use crate::blocking::blocking;
 use crate::config::CurrentConfig;
@@ -94,6 +96,7 @@ pub struct Runtime {
     /// What the first turn should tell the user about this start.
     pub notices: Vec<Kind>,
     pub protections: Arc<Protections>,
+    pub view: Arc<SandboxView>,
     git_logs: Vec<LogCopy>,
     home_names: HomeNames,
     launch: Launch,
@@ -194,6 +197,7 @@ impl Runtime {
             agent = Some((supervised, Gateway::serve(listener, tool_specs)));
         }
         Ok(Self {
+            view: SandboxView::new(&launch, sandbox.control(), protections.clone()),
             alerts,
             sandbox,
             egress,

@@ -7,6 +7,7 @@ use crate::enforce::Answer;
 use crate::request::{Refusal, not_pending};
 
 const MAX_REPLY: usize = 1 << 20;
+const MAX_REASON: usize = 16 << 10;
 
 /// `may_answer` is asked about the approval's session.
 pub fn answer(
@@ -19,11 +20,16 @@ pub fn answer(
     if !matches!(verdict, Verdict::Approved | Verdict::ApprovedAlways | Verdict::Refused) {
         return Err(Refusal::invalid("the verdict must be APPROVED, APPROVED_ALWAYS or REFUSED"));
     }
+    let reason = request.reason.trim().to_owned();
+    Refusal::check([
+        (!reason.is_empty() && verdict != Verdict::Refused, "only a refusal can have a reason"),
+        (reason.len() > MAX_REASON, "a reason may have 16 KiB; send a shorter one"),
+    ])?;
     let pending_requests = sessions.pending();
     if !pending_requests.session_of(&request.id).is_some_and(|session| may_answer(&session)) {
         return Err(not_pending("approval", &request.id));
     }
-    let session = pending_requests.answer(&request.id, Answer { verdict, by })?;
+    let session = pending_requests.answer(&request.id, Answer { verdict, by, reason })?;
     Ok(v1::AnswerApprovalResponse { session })
 }
 

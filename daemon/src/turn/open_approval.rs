@@ -19,7 +19,7 @@ impl OpenApproval {
 
     pub fn resolved(self, verdict: Verdict, by: String) -> ApprovalResolved {
         let Self { id, phase, policy } = self;
-        ApprovalResolved { id, verdict: verdict.into(), by, phase, policy }
+        ApprovalResolved { id, verdict: verdict.into(), by, phase, policy, reason: String::new() }
     }
 
     /// The event that resolves it when the turn ends first.

@@ -35,7 +35,8 @@ fn a_turn_is_steered_approved_cancelled_read_and_undone() {
     assert_eq!(live.next("approval_resolved")["by"], "token:tester");
     let reply = live.next("approval");
     assert_eq!(reply["preview"], "held back");
-    fleet.cavvy(["deny", reply["id"].as_str().unwrap()]).output().exited(0);
+    fleet.cavvy(["deny", reply["id"].as_str().unwrap(), "too short"]).output().exited(0);
+    assert_eq!(live.next("approval_resolved")["reason"], "too short");
     let first = live.finish();
     assert_eq!(first.files(), ["created made"]);
     assert!(model.last_request().mentions("The owner says: and be brief"));

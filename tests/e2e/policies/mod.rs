@@ -1,5 +1,6 @@
 //! Policies and approvals on the real runtimes.
 
+mod asks;
 mod calls;
 mod holding;
 mod labels;

@@ -221,3 +221,19 @@ fn exec_gets_all_that_is_typed_but_the_answer() {
     assert_mentions(&shown, &["phase    network", "✗ refused"]);
     assert_eq!(world.read("typed").unwrap(), "second\nthird\n");
 }
+
+#[test]
+fn a_typed_reason_reaches_the_model_and_a_result_is_shown_by_its_end() {
+    let world = world();
+    world.write("log", format!("{}the failure\n", "noise\n".repeat(20)));
+    let write = Reply::of([Item::write("made", "\tnew\n")]);
+    world.model.script([Reply::shell("cat log"), write, Reply::text("I see.")]);
+    let mut chat = chat(&world, &["--permissions", "ask"]);
+    chat.line("Begin.");
+    chat.answer(1, "No, call it Other");
+    chat.ready(1);
+    let shown =
+        ["… 15 earlier lines", "│ the failure", "│ ▸ create made", "│   +→   new", "I see."];
+    assert_mentions(&chat.quit(), &shown);
+    assert!(world.model.last_request().mentions("and said: call it Other"));
+}

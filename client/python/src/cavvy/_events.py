@@ -120,8 +120,10 @@ class Approval:
     """What `allow(always=True)` covers. If it is empty, that allows only this once."""
     agent: str = ""
     """The sub-agent that it comes from."""
+    diff: str = ""
+    """For an edit, a unified diff to show in place of `preview`. It is not escaped."""
     _decision: Future[tuple[bool, str]] = field(default_factory=promise, compare=False, repr=False)
-    _send: Callable[[policies_pb2.Verdict], None] | None = field(
+    _send: Callable[[policies_pb2.Verdict, str], None] | None = field(
         default=None, compare=False, repr=False
     )
     _reason: list[str] = field(default_factory=list, compare=False, repr=False)
@@ -135,9 +137,9 @@ class Approval:
         self._answer(verdict, "")
 
     def deny(self, reason: str = "") -> None:
-        """Refuses it, and raises as `allow` does. Only `wait` gets the reason."""
+        """Refuses it, and raises as `allow` does. Given a reason, the model reads it and goes on."""
         self._claim()
-        self._answer(policies_pb2.VERDICT_REFUSED, reason)
+        self._answer(policies_pb2.VERDICT_REFUSED, reason, for_model=reason)
 
     async def aallow(self, *, always: bool = False) -> None:
         """As `allow`, without blocking the event loop."""
@@ -152,12 +154,12 @@ class Approval:
             message = f"the approval {self.id} has been answered already, or has expired"
             raise HarnessError(message, reason="NOT_PENDING")
 
-    def _answer(self, verdict: policies_pb2.Verdict, reason: str) -> None:
+    def _answer(self, verdict: policies_pb2.Verdict, reason: str, for_model: str = "") -> None:
         # The turn's stream may tell of the answer before the call returns.
         self._reason[:] = [reason]
         try:
             if self._send:
-                self._send(verdict)
+                self._send(verdict, for_model)
         except BaseException:
             self._reason.clear()
             self._answering.release()
@@ -300,8 +302,8 @@ def refuse_unanswered(approval: Approval, reason: str) -> None:
 
 
 def approval_of(ask: policies_pb2.Approval, session: str, connection: Connection) -> Approval:
-    def send(verdict: policies_pb2.Verdict) -> None:
-        request = policies_pb2.AnswerApprovalRequest(id=ask.id, verdict=verdict)
+    def send(verdict: policies_pb2.Verdict, reason: str) -> None:
+        request = policies_pb2.AnswerApprovalRequest(id=ask.id, verdict=verdict, reason=reason)
         connection.call_with_retry("AnswerApproval", request)
 
     return Approval(
@@ -315,6 +317,7 @@ def approval_of(ask: policies_pb2.Approval, session: str, connection: Connection
         preview=ask.preview,
         always=ask.always,
         agent=ask.agent,
+        diff=ask.diff,
         _send=send,
     )
 

@@ -226,7 +226,8 @@ class Turn:
                     policies_pb2.Verdict, resolved.verdict, "VERDICT_", "refused"
                 )
                 allowed = "approved" in verdict
-                _events.settle(self._asks.pop(resolved.id), allowed, "" if allowed else verdict)
+                reason = "" if allowed else resolved.reason or verdict
+                _events.settle(self._asks.pop(resolved.id), allowed, reason)
             case "user" | "text" | "tool_call" | "tool_result":
                 self._said.append(event)
         if notice := _events.notice_of(event):

@@ -90,6 +90,8 @@ pub enum Command {
         /// The approval's id, from `cavvy approvals`
         #[arg(value_parser = NonEmpty::new())]
         id: String,
+        /// What to tell the model, which then goes on with its turn
+        reason: Option<String>,
     },
     /// Work with policy files
     #[command(subcommand)]

@@ -37,9 +37,14 @@ pub(super) async fn list(session: Option<String>, context: Context<'_>) -> Resul
 pub(super) async fn answer(
     id: String,
     decision: Decision,
+    reason: Option<String>,
     context: Context<'_>,
 ) -> Result<(), Failure> {
-    let session = context.client().await?.answer(&id, decision).await?;
+    let client = context.client().await?;
+    let session = match reason {
+        Some(reason) => client.refuse(&id, &reason).await?,
+        None => client.answer(&id, decision).await?,
+    };
     let sentence = match decision {
         Decision::Approve => format!("Approved {id} in session {session}."),
         Decision::ApproveAlways => format!("Approved {id} for the rest of session {session}."),

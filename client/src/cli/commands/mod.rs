@@ -86,9 +86,11 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Approvals { session } => Box::pin(approvals::list(session, context)),
         Command::Approve { id, always } => {
             let decision = if always { Decision::ApproveAlways } else { Decision::Approve };
-            Box::pin(approvals::answer(id, decision, context))
+            Box::pin(approvals::answer(id, decision, None, context))
         }
-        Command::Deny { id } => Box::pin(approvals::answer(id, Decision::Refuse, context)),
+        Command::Deny { id, reason } => {
+            Box::pin(approvals::answer(id, Decision::Refuse, reason, context))
+        }
         Command::Policy(Policy::Check(check)) => {
             return signals.or(approvals::check(check, context)).await;
         }

@@ -21,7 +21,7 @@ use cavvy::v1::{Event, Reason};
 use cavvy::{Client, Decision, Error};
 use futures_util::future::BoxFuture;
 use futures_util::stream::{BoxStream, FuturesUnordered};
-use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt};
 use tokio::time::{Instant, sleep_until};
 
 use self::approval_queue::{ApprovalQueue, PromptState};
@@ -263,7 +263,11 @@ impl Console {
 
     fn prompt(&self, status: &StatusLine, screen: &mut Screen) {
         let choices = self.queue.question().filter(|_| self.is_asking()).map(|(_, approval)| {
-            if approval.always.is_empty() { "[y]es or [N]o" } else { "[y]es, [a]lways or [N]o" }
+            if approval.always.is_empty() {
+                "[y]es or [N]o (`n REASON` tells the model)"
+            } else {
+                "[y]es, [a]lways or [N]o (`n REASON` tells the model)"
+            }
         });
         match (&self.mode, choices) {
             (InputMode::Editing(editing), _) => editing.draw(status, choices, screen),
@@ -347,7 +351,14 @@ impl Console {
             _ => Decision::Refuse,
         };
         let (client, id) = (self.client.clone(), approval.id.clone());
-        self.answers.push(async move { (id.clone(), client.answer(&id, decision).await) }.boxed());
+        let reason = reason_in(answer).map(String::from);
+        self.answers.push(Box::pin(async move {
+            let outcome = match reason {
+                Some(reason) => client.refuse(&id, &reason).await,
+                None => client.answer(&id, decision).await,
+            };
+            (id, outcome)
+        }));
         self.queue.state = PromptState::Answered;
         self.due = Instant::now() + REPEAT_PAUSE;
     }
@@ -364,4 +375,10 @@ impl Console {
             None => {}
         }
     }
+}
+
+/// What follows the `n` or `no` of an answer.
+fn reason_in(answer: &str) -> Option<&str> {
+    let (word, reason) = answer.trim().split_once([' ', ',', ':'])?;
+    ["n", "no"].contains(&word.to_ascii_lowercase().as_str()).then_some(reason.trim())
 }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use cavvy::v1::{Approval, ApprovalResolved, CheckPolicyResponse, Verdict};
 
-use super::words;
+use super::{changes, words};
 use crate::terminal::escape;
 use crate::terminal::screen::{Screen, Stream, Style};
 
@@ -14,6 +14,9 @@ const BLANK_LIMIT: usize = 3;
 /// A preview of this many rows or more ends with a note of its length.
 const TALL: usize = 12;
 
+/// A row of an approval: its margin, and then its text in a style.
+pub type Row = (String, Style, String);
+
 /// Shows an approval in a frame. Nothing is cut, and every row has a margin that the text cannot
 /// imitate.
 pub fn banner(session: &str, approval: &Approval, stream: Stream, screen: &mut Screen) {
@@ -21,12 +24,39 @@ pub fn banner(session: &str, approval: &Approval, stream: Stream, screen: &mut S
         Stream::Out => screen.setup.out_columns,
         Stream::Err => screen.setup.err_columns,
     };
-    let room = |margin| columns.map_or(usize::MAX, |all| all.saturating_sub(margin).max(10));
     let place = escape::name(&format!(" · {} · session {session}", approval.id));
     screen.line(
         stream,
         &[(Style::Yellow, "┌ "), (Style::Bold, "approval required"), (Style::Dim, &place)],
     );
+    let rows = rows(approval, columns);
+    for (margin, style, row) in &rows {
+        screen.line(stream, &[(Style::Yellow, "│ "), (Style::Dim, margin), (*style, row)]);
+    }
+    let height = match rows
+        .iter()
+        .skip_while(|row| !row.2.is_empty() || row.0 != title(approval))
+        .skip(1)
+        .count()
+    {
+        ..TALL => String::new(),
+        rows => format!(
+            " the {} takes {}; read it from the top, or with `cavvy approvals | less`",
+            title(approval),
+            words::count(rows, "row")
+        ),
+    };
+    screen.line(stream, &[(Style::Yellow, "└"), (Style::Yellow, &height)]);
+}
+
+fn title(approval: &Approval) -> &'static str {
+    if approval.diff.is_empty() { "preview" } else { "diff" }
+}
+
+/// The facts of an approval and then what it holds, for a frame that takes two of the columns.
+pub fn rows(approval: &Approval, columns: Option<usize>) -> Vec<Row> {
+    let room = |margin| columns.map_or(usize::MAX, |all| all.saturating_sub(margin).max(10));
+    let mut all = Vec::new();
     let mut phase = words::phase(approval.phase).unwrap_or_default();
     if !approval.tool.is_empty() {
         phase = format!("{phase}:{}", approval.tool);
@@ -44,26 +74,46 @@ pub fn banner(session: &str, approval: &Approval, stream: Stream, screen: &mut S
     ] {
         let rows = value.lines().flat_map(|line| escape::wrap(&escape::exact(line), room(12)));
         for (row, label) in rows.zip([label].into_iter().chain(std::iter::repeat(""))) {
-            let label = format!("{label:9}");
-            screen
-                .line(stream, &[(Style::Yellow, "│ "), (Style::Dim, &label), (Style::Plain, &row)]);
+            all.push((format!("{label:9}"), Style::Plain, row));
         }
     }
-    let rows = preview(&approval.preview, room(5));
-    if !rows.is_empty() {
-        screen.line(stream, &[(Style::Yellow, "│ "), (Style::Dim, "preview")]);
-    }
-    for (margin, style, row) in &rows {
-        screen.line(stream, &[(Style::Yellow, "│ "), (Style::Dim, margin), (*style, row)]);
-    }
-    let height = match rows.len() {
-        ..TALL => String::new(),
-        rows => format!(
-            " the preview takes {}; read it from the top, or with `cavvy approvals | less`",
-            words::count(rows, "row")
-        ),
+    let held = match approval.diff.as_str() {
+        "" => preview(&approval.preview, room(5)),
+        text => diff(text, room(5)),
     };
-    screen.line(stream, &[(Style::Yellow, "└"), (Style::Yellow, &height)]);
+    all.extend((!held.is_empty()).then(|| (title(approval).into(), Style::Dim, String::new())));
+    all.extend(held.into_iter().map(|(margin, style, row)| (margin.into(), style, row)));
+    all
+}
+
+/// The rows of a diff, each with its margin. That of a file's name differs from any line's.
+fn diff(text: &str, columns: usize) -> Vec<(&'static str, Style, String)> {
+    let (mut rows, mut from) = (Vec::new(), "");
+    for (line, in_hunks) in changes::lines(text) {
+        let (margin, style, shown) = if in_hunks {
+            let cells: Vec<_> = line.split('\t').map(escape::exact).collect();
+            ("  ", changes::style(line), cells.join("→   "))
+        } else if let Some(name) = line.strip_prefix("--- ") {
+            from = name.strip_prefix("a/").unwrap_or(name);
+            continue;
+        } else if line.starts_with("diff --git ") {
+            continue;
+        } else {
+            let name = line.strip_prefix("+++ ").unwrap_or(line);
+            let what = match (from, name.strip_prefix("b/").unwrap_or(name)) {
+                ("/dev/null", to) => format!("create {to}"),
+                (from, "/dev/null") => format!("delete {from}"),
+                (from, to) if from == to => format!("change {to}"),
+                (from, to) => format!("move {from} → {to}"),
+            };
+            ("▸ ", Style::Bold, escape::exact(&what))
+        };
+        let margins = [margin].into_iter().chain(std::iter::repeat("↪ "));
+        rows.extend(
+            margins.zip(escape::wrap(&shown, columns)).map(|(margin, row)| (margin, style, row)),
+        );
+    }
+    rows
 }
 
 /// The rows of a preview, each with its margin.
@@ -98,7 +148,7 @@ fn preview(text: &str, columns: usize) -> Vec<(&'static str, Style, String)> {
 pub fn commands(approval: &Approval, stream: Stream, screen: &mut Screen) {
     let id = escape::name(&approval.id);
     let always = if approval.always.is_empty() { "" } else { " [--always]" };
-    for line in [format!("  cavvy approve {id}{always}"), format!("  cavvy deny {id}")] {
+    for line in [format!("  cavvy approve {id}{always}"), format!("  cavvy deny {id} [REASON]")] {
         screen.line(stream, &[(Style::Dim, &line)]);
     }
 }
@@ -118,7 +168,12 @@ pub fn resolved(resolved: &ApprovalResolved, screen: &mut Screen) {
         "turn-ended" => "the turn ended first".into(),
         who => format!("by {who}"),
     };
-    let facts = [words::phase(resolved.phase).unwrap_or_default(), resolved.policy.clone(), by];
+    let facts = [
+        words::phase(resolved.phase).unwrap_or_default(),
+        resolved.policy.clone(),
+        by,
+        resolved.reason.clone(),
+    ];
     let facts = facts.iter().filter(|fact| !fact.is_empty());
     let facts: String = facts.map(|fact| format!(" · {}", escape::name(fact))).collect();
     screen.note(&[(style, outcome), (Style::Dim, &facts)]);

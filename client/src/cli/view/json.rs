@@ -199,7 +199,8 @@ fn show_event(event: &Event, data: &str, screen: &mut Screen) {
             .with("verdict", words::verdict(resolved.verdict))
             .with("by", &resolved.by)
             .with("phase", words::phase(resolved.phase))
-            .with("policy", &resolved.policy),
+            .with("policy", &resolved.policy)
+            .with("reason", present(&resolved.reason)),
         Some(Kind::ToolRequest(request)) => head("tool_request")
             .with("id", &request.id)
             .with("name", &request.name)
@@ -293,6 +294,7 @@ fn with_approval(object: Object, approval: &Approval) -> Object {
         .with("policy", &approval.policy)
         .with("reason", &approval.reason)
         .with("preview", &approval.preview)
+        .with("diff", present(&approval.diff))
         .with("tool", present(&approval.tool))
         .with("always", present(&approval.always))
         .with("expires", time(approval.expires))

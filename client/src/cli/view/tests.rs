@@ -122,6 +122,7 @@ fn unattended(word: &str) -> Vec<Kind> {
             reason: owned(),
             preview: owned(),
             input_json: owned(),
+            diff: owned(),
             tool: owned(),
             always: owned(),
             expires: None,
@@ -131,6 +132,7 @@ fn unattended(word: &str) -> Vec<Kind> {
             id: id(),
             verdict: Verdict::ApprovedAlways.into(),
             by: owned(),
+            reason: owned(),
             phase,
             policy: policy(),
         }),
@@ -199,8 +201,8 @@ fn approvals_and_goals_are_shown_to_people_and_to_programs() {
     }
     let expected = json!([
         {"type": "approval", "id": "w", "phase": "tool_call", "policy": "w", "reason": "w",
-            "preview": "w", "tool": "w", "always": "w", "expires": null, "agent": "w"},
-        {"type": "approval_resolved", "id": "w", "verdict": "approved_always", "by": "w",
+            "preview": "w", "diff": "w", "tool": "w", "always": "w", "expires": null, "agent": "w"},
+        {"type": "approval_resolved", "id": "w", "verdict": "approved_always", "by": "w", "reason": "w",
             "phase": "tool_call", "policy": "w"},
         {"type": "tool_request", "id": "w", "name": "w", "input": {}, "agent": "w"},
         {"type": "continuation_request", "id": "w", "text": "w"},
@@ -394,7 +396,7 @@ fn long_parts_of_a_transcript_are_cut_with_a_count() {
     type Make = fn(usize) -> Vec<Kind>;
     let limits: [(usize, &str, Make); 7] = [
         (24, "… 1 more line", |lines| vec![Kind::FileChange(change(lines))]),
-        (6, "… 1 more line", |lines| {
+        (6, "… 1 earlier line", |lines| {
             vec![Kind::ToolResult(ToolResult {
                 output: "§\n".repeat(lines), ..Default::default()
             })]

@@ -279,7 +279,13 @@ impl Transcript {
         if let Some(call) = call.filter(|call| Some(call.id.as_str()) != last_call) {
             screen.note(&[(Style::Dim, &format!("◂ {}", call.label))]);
         }
-        excerpt(&result.output, "  │ ", Style::Dim, columns(screen), screen);
+        // A command's failure is at the end of its output.
+        let lines = result.output.trim_end().lines();
+        let earlier = lines.clone().count().saturating_sub(LINES_LIMIT);
+        changes::more(earlier, "earlier line", "  │ ", screen);
+        for line in lines.skip(earlier) {
+            screen.note(&[(Style::Dim, &format!("  │ {}", escape::line(line, columns(screen))))]);
+        }
         if result.is_error {
             screen.note(&[(Style::Red, "  ✗ failed")]);
         }

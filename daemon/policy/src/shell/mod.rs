@@ -9,6 +9,8 @@ mod files;
 mod pattern;
 mod prefix;
 mod programs;
+mod readers;
+mod reading;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -40,6 +42,8 @@ pub(crate) struct ShellLine {
     unresolved: Option<&'static str>,
     /// The shell itself changes something: it writes a file, or sets a variable or a function.
     effects: bool,
+    /// It has more than commands, lists and pipelines, such as a loop or a background job.
+    compound: bool,
     /// The files that it opens for a command.
     redirected: Vec<(Access, Word)>,
 }

@@ -13,6 +13,11 @@ const UNPARSED: &str = "the line cannot be parsed";
 /// The parser gets its text in pieces of this size, and the deadline is checked for each.
 const PIECE: usize = 4096;
 
+/// The nodes of a line that is not compound.
+const SIMPLE: &str = "program list pipeline command command_name redirected_statement \
+    file_redirect file_descriptor word number concatenation raw_string string string_content \
+    \" $ ; && || | > >& &>";
+
 /// Adds what `source` runs to the analysis.
 pub(super) fn read(source: &str, analysis: &mut Analysis) {
     let tree = parse(source, analysis.deadline);
@@ -90,6 +95,7 @@ impl<'a> Walk<'a> {
         let mut children = children(node);
         let mut redirected = None;
         self.contiguous(kind, &children);
+        self.analysis.line.compound |= !SIMPLE.split(' ').any(|simple| simple == kind);
         match kind {
             "command" | "declaration_command" | "unset_command" => {
                 self.command(&children, &std::mem::take(&mut redirects));

@@ -62,6 +62,10 @@ impl TurnLoop<'_> {
                 drop(reply.send((runtime.sandbox.control().clone(), runtime.command(argv))));
                 return Ok(());
             }
+            Signal::View(reply) => {
+                drop(reply.send(self.runtime()?.view.clone()));
+                return Ok(());
+            }
             Signal::Event(kind) => {
                 self.worker.log.push(kind);
                 return Ok(());

@@ -106,6 +106,7 @@ fn track_event(batch: &mut Batch, event: &Event) {
                 by: "turn-ended".into(),
                 phase: ask.phase,
                 policy: crate::text::head(&ask.policy, 1 << 10).into(),
+                reason: String::new(),
             })
         }
         Some(Kind::ApprovalResolved(end)) => batch.open.retain(|ask| ask.id != end.id),
