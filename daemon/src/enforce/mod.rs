@@ -21,6 +21,7 @@ mod tests_limits;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use cavvy_policy::{Phase, Subject};
+use cavvy_proto::v1::UserSource;
 use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Command, Control};
 use cavvy_wire::{HeldReply, NativeCall};
@@ -202,6 +203,13 @@ impl Enforcer {
         }
         let taken = self.query(|reply| Signal::Say(text, reply)).await;
         taken.unwrap_or(Err("the turn has just ended")).map_err(over)
+    }
+
+    /// Judges and journals a steering message that the runtime adds to the turn itself.
+    pub async fn note_steering(&self, text: String) -> Result<(), String> {
+        self.judge(Subject::Input(text.clone())).await.map_err(|denial| denial.marker())?;
+        self.signal(Signal::Event(crate::events::user(&text, UserSource::Say))).await;
+        Ok(())
     }
 
     async fn admit_call(&self, request: &mut ModelRequest) -> Option<Admission> {

@@ -17,8 +17,8 @@ use crate::enforce::ParentTurn;
 use crate::events::{self, notice};
 use crate::history::TurnChanges;
 use crate::journal::{self, Action};
-use crate::plan::Plan;
 use crate::plan::restrictions::AgentRole;
+use crate::plan::{Plan, Settings};
 use crate::request::{Options, Refusal};
 use crate::runtime::GitMonitor;
 use crate::state::Moment;
@@ -33,7 +33,7 @@ pub enum TurnTask {
 impl TurnTask {
     pub fn action(&self) -> Action {
         match self {
-            Self::Work(Work::Compact) => Action::Compact,
+            Self::Work(work) if work.compacts() => Action::Compact,
             Self::Work(_) => Action::Run,
             Self::Files(operation) => operation.action,
         }
@@ -49,6 +49,7 @@ impl TurnTask {
         match (self, self.action()) {
             (Self::Work(Work::Prompt(prompt)), _) => prompt.text.clone(),
             (Self::Work(Work::Compact), _) => "compact the conversation".into(),
+            (Self::Work(Work::Typed(typed)), _) => typed.text(),
             (Self::Work(Work::Command(argv, _)), _) => {
                 let line = shlex::try_join(argv.iter().map(String::as_str)).unwrap_or_default();
                 crate::text::head(&line, turn::MAX_TEXT).into()
@@ -193,10 +194,14 @@ impl Worker {
         };
         self.status.send_modify(|status| status.state = SessionState::Running);
 
-        self.end_background().await;
+        // Claude Code runs the user's shell line before it tells of it.
+        if matches!(&task, TurnTask::Work(work) if work.is_shell_line()) {
+            self.background.iter_mut().for_each(|background| background.turn = self.log.turn());
+        }
+        let has_early_changes = self.end_background().await;
         let (staged, settings) = (plan.launch.staged, plan.settings.clone());
-        let background = settings.background;
-        let between_turns = workdir_use(&plan, Action::Run);
+        // An interface that waits for its user is in no one's way, so it takes no lease.
+        let between_turns = settings.background.then(|| workdir_use(&plan, Action::Run));
         if let Some(runtime) = self.runtime.as_mut().filter(|_| action.uses_runtime()) {
             runtime.meter.begin().await;
         }
@@ -220,7 +225,7 @@ impl Worker {
             }
         }
         // An overlay is mounted anew for each turn, because the folder under it may have changed.
-        if staged || (action.uses_runtime() && !self.pause_runtime(&result, background).await) {
+        if staged || (action.uses_runtime() && !self.pause_runtime(&result, &settings).await) {
             self.stop_runtime().await;
         }
         let TurnResult { mut ending, tally, recording, left, .. } = result;
@@ -241,9 +246,14 @@ impl Worker {
         let mut changes = changes.unwrap_or_else(|_| TurnChanges::unknown());
         git_monitor.review(&mut self.log, &changes).await;
         changes.outcome.unrestorable.splice(..0, left);
-        if background && self.runtime.is_some() {
+        changes.any |= has_early_changes;
+        if self.has_interface() && action.uses_runtime() {
+            self.resume_after_git_check().await;
+        }
+        if self.runtime.is_some() && (settings.background || self.has_interface()) {
             drop(permit);
-            self.begin_background(&settings, between_turns).await;
+            let (writes, turn) = (settings.is_writable, self.log.turn());
+            self.begin_background(&settings, writes, between_turns, turn).await;
         }
         self.log.finish(ending, tally, changes).await
     }
@@ -255,13 +265,15 @@ impl Worker {
         self.log.finish(ending, Tally::default(), TurnChanges::default()).await
     }
 
-    /// Keeps the sandbox for a later turn, paused unless the session has `background`, so that it
-    /// writes nothing after `done`. If this returns false, the sandbox has to be stopped.
-    async fn pause_runtime(&mut self, result: &TurnResult, background: bool) -> bool {
+    /// Keeps the sandbox for a later turn, paused unless it is to run on, so that it writes nothing
+    /// after `done`. If this returns false, the sandbox has to be stopped.
+    async fn pause_runtime(&mut self, result: &TurnResult, settings: &Settings) -> bool {
+        let background = settings.background || self.has_interface();
         let has_more = |status: &Status| status.is_open || status.turns > self.log.turn();
         let wanted = result.is_reusable && has_more(&self.status.borrow());
         let Some(runtime) = self.runtime.as_mut().filter(|_| wanted) else { return false };
-        if !background && runtime.sandbox.control().pause().await.is_err() {
+        let pauses = !background || runtime.protections.git.can_commit();
+        if pauses && runtime.sandbox.control().pause().await.is_err() {
             return false;
         }
         if background {

@@ -2,8 +2,10 @@
 //!
 //! `job` takes a turn from the queue to its `done`, using the session's `worker`. `turn_loop` runs a
 //! prompt or a command, and `restore` an undo, an apply or a discard. `leases` orders the turns
-//! that share a folder, and `recovery` ends those that a crash interrupted.
+//! that share a folder, `background` lets a sandbox run between turns, and `recovery` ends the turns
+//! that a crash interrupted.
 
+mod background;
 mod job;
 mod leases;
 pub mod recovery;
@@ -25,6 +27,7 @@ pub use self::worker::Worker;
 use crate::config::CurrentConfig;
 use crate::enforce::{Enforcer, PendingRequests, SubagentTask};
 use crate::harness::command::CommandStreams;
+use crate::harness::{InterfaceLink, Typed, TypedInput};
 use crate::journal::Journal;
 use crate::request::{Prompt, Refusal};
 use crate::runtime::Launcher;
@@ -59,6 +62,23 @@ pub enum Work {
     Prompt(Prompt),
     Compact,
     Command(Vec<String>, CommandStreams),
+    /// What the user has typed into the runtime's own interface.
+    Typed(Arc<Typed>),
+}
+
+impl Work {
+    pub fn compacts(&self) -> bool {
+        matches!(self, Self::Compact) || self.typed() == Some(&TypedInput::Compact)
+    }
+
+    fn typed(&self) -> Option<&TypedInput> {
+        if let Self::Typed(typed) = self { Some(&typed.input) } else { None }
+    }
+
+    /// Whether it is a shell line that the user has typed into an interface.
+    fn is_shell_line(&self) -> bool {
+        matches!(self.typed(), Some(TypedInput::Shell(_)))
+    }
 }
 
 /// A session's current state, which its actor and its worker publish and its clients wait on.
@@ -82,4 +102,15 @@ pub struct Status {
     /// Set once the session has been removed or its journal has failed, so that no more events will
     /// come.
     pub gone: Option<Refusal>,
+    /// The interface that was last opened. [`Status::interface`] tells whether it still is open.
+    pub last_interface: Option<InterfaceLink>,
+    /// Whether no turn is left, and the open interface has no sandbox.
+    pub needs_interface: bool,
+}
+
+impl Status {
+    /// The runtime's own interface, while it is open.
+    pub fn interface(&self) -> Option<&InterfaceLink> {
+        self.last_interface.as_ref().filter(|link| !link.events.is_closed())
+    }
 }

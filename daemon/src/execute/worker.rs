@@ -8,12 +8,13 @@ use cavvy_proto::v1::{SessionState, StopReason};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::background::Background;
 use super::leases::{WorkdirLease, WorkdirUse};
 use super::{Executor, Status};
 use crate::blocking::blocking;
 use crate::events::notice;
 use crate::git_guard::GitActivity;
-use crate::history::{EventLog, TurnChanges, checkpoint};
+use crate::history::{EventLog, checkpoint};
 use crate::journal::{self, Conversation};
 use crate::plan::{Plan, Settings};
 use crate::request::{Refusal, SessionId, WorkdirPath};
@@ -37,27 +38,23 @@ pub struct Worker {
     pub status: watch::Sender<Status>,
 }
 
-/// The recording of what a sandbox writes between two turns. That counts as part of the earlier
-/// turn, whose undo takes it back.
-pub struct Background {
-    lease: Option<WorkdirLease>,
-    turn: u32,
-    /// Absent if the workdir is read-only.
-    recording: Option<Recording>,
-}
-
 impl Worker {
     /// Makes sure that there is a sandbox for this plan, with the runtime started in it.
     pub async fn ensure_runtime(&mut self, plan: &Plan) -> Result<(), Refusal> {
         let launch = &plan.launch;
         let protections = Protections::inspect(&self.executor.launcher, launch).await?;
+        let interface = launch.agent.as_ref().and(self.status.borrow().interface().cloned());
         if let Some(runtime) = &mut self.runtime
+            && runtime.interface == interface
             && runtime.is_reusable_for(launch, &protections)
         {
             return Ok(());
         }
         self.stop_runtime().await;
-        let mut resume = self.log.conversation.clone();
+        let known = self.log.conversation.clone();
+        let chosen =
+            plan.conversation.clone().filter(|id| known.as_ref().is_none_or(|it| it.id != *id));
+        let mut resume = chosen.clone().map(|id| Conversation { id, established: false }).or(known);
         if let Some((agent, Conversation { id, established: false })) =
             launch.agent.as_ref().zip(resume.clone())
         {
@@ -71,6 +68,7 @@ impl Worker {
         }
         let anew = launch.agent.is_some()
             && resume.is_none()
+            && chosen.is_none()
             && self.log.finished > 0
             && self.log.last_stop != StopReason::Denied;
         let resume = resume.map(|conversation| conversation.id);
@@ -82,6 +80,7 @@ impl Worker {
             protections,
             self.git.clone(),
             resume,
+            interface,
         )
         .await?;
         let message = "the earlier turns ended before the runtime had stored them, so the agent knows nothing of their prompts";
@@ -103,6 +102,10 @@ impl Worker {
         self.end_background().await;
     }
 
+    pub fn has_interface(&self) -> bool {
+        self.runtime.as_ref().is_some_and(|runtime| runtime.interface.is_some())
+    }
+
     /// Starts to record what the sandbox changes.
     pub fn record(&self, plan: &Plan) -> Recording {
         let (files, workdir, undo_options) =
@@ -114,7 +117,7 @@ impl Worker {
         }
     }
 
-    fn files(&self) -> Files {
+    pub(super) fn files(&self) -> Files {
         let secrets =
             self.runtime.as_ref().map(|runtime| runtime.protections.hidden.secrets.clone());
         self.executor.files.hiding(secrets.unwrap_or_default())
@@ -126,46 +129,6 @@ impl Worker {
             exempt: settings.no_undo.clone(),
             held: self.runtime.as_ref().map(|runtime| runtime.held.clone()).unwrap_or_default(),
             has_writers: cavvy_sandbox::has_writers,
-        }
-    }
-
-    /// Lets the sandbox go on writing after its turn.
-    pub(super) async fn begin_background(&mut self, settings: &Settings, workdir_use: WorkdirUse) {
-        let (lease, turn) = (Some(self.lease(workdir_use)), self.log.turn());
-        let mut recording = settings
-            .is_writable
-            .then(|| self.files().begin_alone(self.workdir.as_ref(), self.undo_options(settings)));
-        if let Some((recording, runtime)) = recording.as_mut().zip(self.runtime.as_ref()) {
-            match recording.ready().await {
-                Ok(recorder) => runtime.writes.open(vec![recorder]),
-                Err(error) => {
-                    tracing::warn!(
-                        session = &*self.session,
-                        "writes wait for the next turn: {error}"
-                    )
-                }
-            }
-        }
-        self.background = Some(Background { lease, turn, recording });
-    }
-
-    pub(super) async fn end_background(&mut self) {
-        let Some(Background { turn, recording: Some(recording), .. }) = self.background.take()
-        else {
-            return;
-        };
-        match self.finish_recording(recording).await {
-            Ok(mut outcome) => {
-                self.note_held(&mut outcome);
-                for update in std::mem::take(&mut outcome.late) {
-                    if let (Update::Notice(it), Some(runtime)) = (update, &mut self.runtime) {
-                        runtime.notices.push(notice(it.code, it.message));
-                    }
-                }
-                TurnChanges::save_for_undo(&self.executor.files, &self.session, turn, outcome)
-                    .await;
-            }
-            Err(error) => tracing::warn!(session = &*self.session, "{error}"),
         }
     }
 
@@ -205,7 +168,7 @@ impl Worker {
     pub(super) fn lease(&mut self, workdir_use: WorkdirUse) -> WorkdirLease {
         // The session's background lease is released first, so that it does not count as
         // overlapping.
-        self.background.iter_mut().for_each(|background| background.lease = None);
+        self.background.iter_mut().for_each(Background::release_lease);
         self.executor.leases.acquire(self.workdir.as_ref(), workdir_use)
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
 
 use super::index_marks::IndexMarks;
 
@@ -17,6 +18,8 @@ pub struct GitActivity {
     pub(super) turn: Mutex<TurnActivity>,
     /// Present during a turn whose commits have to leave some files alone.
     pub(super) marks: Mutex<Option<IndexMarks>>,
+    /// Set while a sandbox runs between turns. Nothing would check what it then left in git's folder.
+    pub is_between_turns: AtomicBool,
 }
 
 /// What has happened since the last turn ended.

@@ -3,18 +3,19 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use cavvy_files::GitIndex;
-use rustix::fs::{self, AtFlags};
+use rustix::fs::{self, AtFlags, OFlags};
 use tokio::time::Instant;
 
 use super::protected::ProtectedPaths;
 use super::quarantine::{TamperReport, in_parent, set_aside, with_access};
 use super::repository::Repository;
-use super::view::IndexFile;
+use super::view::{GitView, IndexFile};
 use super::writable_since::changed;
 use super::{folded, read, syntax};
 
@@ -158,6 +159,24 @@ impl GitCleanup {
         ));
         Ok(())
     }
+}
+
+/// Whether a sandbox that goes on running can no longer change the files that the cleanup has
+/// checked. It could through a descriptor, a mapping or a second name, none of which a guard sees.
+pub fn is_out_of_reach(view: &GitView) -> bool {
+    let Some((repository, _)) = &view.commit_target else { return true };
+    let Ok(indexes) = indexes(repository, &view.protected, MAX_ENTRIES) else { return false };
+    let is_closed = |path: &PathBuf| {
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        match fs::open(path, flags, fs::Mode::empty()) {
+            Ok(file) => {
+                fs::fstat(&file).is_ok_and(|found| found.st_nlink == 1)
+                    && cavvy_sandbox::has_writers(file.as_fd()) == Some(false)
+            }
+            Err(errno) => errno == rustix::io::Errno::NOENT,
+        }
+    };
+    indexes.iter().map(|(path, _)| path).chain(&state_files(repository)).all(is_closed)
 }
 
 /// A file's status, even if the sandbox has closed a folder above it.

@@ -110,7 +110,7 @@ impl GitActivity {
 
 fn uncleared_notice(index: &IndexFile, error: &io::Error) -> Option<(&'static str, String)> {
     let list = IndexMarks::list(index);
-    let quoted = format!("'{}'", list.to_string_lossy().replace('\'', r"'\''"));
+    let quoted = shlex::try_quote(&list.to_string_lossy()).ok()?.into_owned();
     let message = format!(
         "cannot clear the marks on hidden and protected files in git's index: {error}; `git status` misses changes \
          to them until the next turn with --git write, or until you run `for mark in skip-worktree \

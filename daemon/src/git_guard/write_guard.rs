@@ -8,6 +8,7 @@ use std::fs::Metadata;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use cavvy_beneath::paths::as_path;
 use cavvy_files::WriteIntent;
@@ -141,7 +142,12 @@ impl WriteGuard {
             let refused = &mut lock(&self.activity.turn).refused;
             refused.extend((refused.len() < MAX_REMEMBERED).then(|| path.to_owned()));
         }
-        refuse_if(rule != Rule::Writable || self.is_users_pointer(path), Errno::ROFS)
+        let is_unchecked =
+            self.activity.is_between_turns.load(Ordering::SeqCst) && self.is_in_git(path);
+        refuse_if(
+            rule != Rule::Writable || is_unchecked || self.is_users_pointer(path),
+            Errno::ROFS,
+        )
     }
 
     /// After `EXDEV`, programs copy, and so each file of a folder is judged by itself.

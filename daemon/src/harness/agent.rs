@@ -15,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::descriptor::Harness;
 use super::driver::{DriverIo, QUEUED_REPORTS};
+use super::interface::{InterfaceDriver, InterfaceEvent, InterfaceIo, InterfaceProcesses};
 use super::lines::Lines;
 use super::{Fault, Order, Report, RuntimeConfig};
 
@@ -67,10 +68,38 @@ impl AgentProcess {
         }
     }
 
+    /// Runs the runtime with its interface, and tells the session if that ends by itself.
+    pub fn with_interface(
+        harness: &Harness,
+        driver: InterfaceDriver,
+        processes: InterfaceProcesses,
+        conversation: Option<String>,
+    ) -> Self {
+        let (prompts, prompts_in) = mpsc::channel(1);
+        let (reports_out, reports) = mpsc::channel(QUEUED_REPORTS);
+        let session = processes.link.events.clone();
+        let io = InterfaceIo {
+            processes,
+            conversation,
+            prompts: prompts_in,
+            reports: reports_out.clone(),
+        };
+        let task = tokio::spawn(async move {
+            let outcome = driver(io).await;
+            let last = outcome.clone().map_or_else(Report::Lost, |_| Report::Interrupted);
+            // No one listens if the sandbox is being stopped, and the interface then starts again.
+            if reports_out.send(last).await.is_ok() {
+                let _ = session.send(InterfaceEvent::Ended(outcome)).await;
+            }
+        });
+        let (task, stores_late) = (AbortOnDropHandle::new(task), harness.stores_late);
+        Self { prompts, reports, task, stores_late }
+    }
+
     /// Gives the runtime a moment to store a turn that is cut short, before it is killed.
     pub async fn shut_down(self) {
         let Self { prompts, reports, task, stores_late } = self;
-        drop((prompts, reports));
+        drop((reports, prompts));
         if stores_late {
             let _ = timeout(SHUTDOWN_GRACE, task).await;
         }
@@ -84,11 +113,11 @@ impl AgentProcess {
     }
 }
 
-async fn run_until_exit(
-    driver: impl Future<Output = Result<(), Fault>>,
+pub(super) async fn run_until_exit<T>(
+    driver: impl Future<Output = Result<T, Fault>>,
     stderr: pipe::Receiver,
     mut exit: Exit,
-) -> Result<(), Fault> {
+) -> Result<T, Fault> {
     let (tail_out, tail) = watch::channel(Vec::new());
     let reader = AbortOnDropHandle::new(tokio::spawn(keep_tail(stderr, tail_out)));
     let mut driver = std::pin::pin!(driver);
@@ -97,7 +126,7 @@ async fn run_until_exit(
         // A child that it left behind may hold its output open.
         status = exit.wait() => (timeout(EXIT_GRACE, &mut driver).await.unwrap_or(Err(Fault::Closed)), Some(status)),
     };
-    if outcome != Err(Fault::Closed) {
+    if !matches!(outcome, Err(Fault::Closed)) {
         return outcome;
     }
     let status = match status {

@@ -102,7 +102,7 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
                 let order = match prompt {
                     Some(Order::Prompt(it)) => cavvy_agent::Order::Prompt { text: it.text, images: it.images },
                     Some(Order::Compact) => cavvy_agent::Order::Compact,
-                    None => return Ok(()),
+                    Some(Order::Typed { .. }) | None => return Ok(()),
                 };
                 io.send(&json!(order)).await?;
             }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cavvy_wire::{NativeCall, Wire};
 
 use super::driver::HarnessDriver;
+use super::interface::InterfaceDriver;
 use super::strings;
 use super::tool_mapper::NativeToolKind;
 use crate::gateway::RuntimeConventions;
@@ -50,6 +51,8 @@ pub struct Harness {
     /// Whether killing it in the middle of a turn would lose what it has not stored yet.
     pub(super) stores_late: bool,
     pub driver: Box<dyn HarnessDriver>,
+    /// Present if it has a terminal interface of its own.
+    pub interface: Option<InterfaceDriver>,
 }
 
 impl Harness {
@@ -81,6 +84,7 @@ impl Harness {
             unreported_call: None,
             stores_late: false,
             driver: Box::new(driver),
+            interface: None,
         }
     }
 }

@@ -16,6 +16,7 @@ mod generated_file;
 mod imports;
 pub mod install;
 pub mod instructions;
+mod interface;
 mod lines;
 mod locate;
 mod mcp_server;
@@ -36,7 +37,8 @@ use serde_json::Value;
 
 pub use self::agent::AgentProcess;
 pub use self::descriptor::{FlatHistory, Harness, UnreportedCall};
-use self::generated_file::GeneratedFile;
+pub use self::generated_file::GeneratedFile;
+pub use self::interface::{InterfaceEvent, InterfaceLink, InterfaceProcesses, Typed, TypedInput};
 pub use self::locate::{Program, ProgramSearch};
 pub use self::mcp_server::McpServer;
 pub use self::tool_mapper::{MappedCall, NativeToolKind, NativeTools, ToolMapper, fold_name};
@@ -135,6 +137,8 @@ pub struct RuntimeConfig {
     /// that would get round them is then not offered.
     pub rules_on_calls: bool,
     pub rules_on_results: bool,
+    /// Whether it runs with its own terminal interface.
+    pub interface: bool,
 }
 
 impl RuntimeConfig {
@@ -195,6 +199,11 @@ pub enum Order {
     Prompt(Prompt),
     /// Replace the conversation with a summary of it.
     Compact,
+    /// Go on with what the user has typed into the interface, and tell the model the note with it.
+    Typed {
+        typed: Arc<Typed>,
+        note: String,
+    },
 }
 
 /// One thing that a runtime or a command did, in a form that is the same for every harness.
@@ -227,6 +236,8 @@ pub enum Report {
     Notice(&'static str, String),
     /// The runtime is done with the prompt.
     Finished(Result<(), String>),
+    /// The user has stopped it in its interface. This comes in place of `Finished`.
+    Interrupted,
     /// The runtime can do nothing more. This is its last report.
     Lost(Fault),
     Output(OutputStream, Bytes),

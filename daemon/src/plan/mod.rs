@@ -82,6 +82,8 @@ pub struct Plan {
     pub schema: Option<Schema>,
     pub policy: PolicyPlan,
     pub notices: Vec<Kind>,
+    /// The conversation that a new sandbox resumes, if the user has chosen it in an interface.
+    pub conversation: Option<String>,
     workspace: WorkspacePlan,
 }
 
@@ -220,6 +222,7 @@ impl Plan {
             schema: None,
             policy: PolicyPlan::default(),
             notices: Vec::new(),
+            conversation: None,
             workspace: WorkspacePlan::default(),
         }
     }
@@ -246,6 +249,26 @@ impl Plan {
         let notices;
         (*sandbox_env, notices) = planner.toolchains.prepare(spec, env_request, &self.config)?;
         self.notices.extend(notices.into_iter().map(|(code, message)| notice(code, message)));
+        Ok(())
+    }
+
+    /// Refuses an interface that the harness lacks, or that would free a caller of the host's rules.
+    pub fn check_interface(&self) -> Result<(), Refusal> {
+        let (harness, caller) = (&self.settings.harness, &self.caller);
+        if self.launch.agent.as_ref().is_none_or(|agent| agent.harness.interface.is_none()) {
+            let message =
+                format!("the harness {harness} has no interface of its own; use `cavvy chat`");
+            return Err(Refusal::new(Reason::CapabilityUnsupported, message));
+        }
+        if self.config.policies.gates(Phase::ToolCall)
+            && (caller.remote || !caller.account.sees_all)
+        {
+            let message = format!(
+                "this host has policies on tool calls, which cannot judge the commands that you would run in \
+                 {harness}'s interface; use `cavvy chat`"
+            );
+            return Err(Refusal::new(Reason::CapabilityUnsupported, message));
+        }
         Ok(())
     }
 
@@ -342,6 +365,7 @@ impl Plan {
             direct_tools: self.policy.needs_direct_tools(),
             rules_on_calls: self.policy.policies.has_rules_on(Phase::ToolCall),
             rules_on_results: self.policy.policies.has_rules_on(Phase::ToolResult),
+            interface: false,
         };
         self.launch.spec.mounts.extend(program.mounts.iter().cloned());
         self.launch.spec.listen = Some(gateway::PORT);

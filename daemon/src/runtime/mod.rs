@@ -1,5 +1,6 @@
 //! A session's sandbox with what runs in it, which may stay warm from one turn to the next.
 
+mod agent_start;
 mod git_monitor;
 mod home;
 mod meter;
@@ -19,6 +20,7 @@ use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Access, Command, Factory, HOME, Mount, OverlayDirs, Sandbox, Spec};
 use tokio::sync::{mpsc, oneshot};
 
+use self::agent_start::AgentStart;
 pub use self::git_monitor::GitMonitor;
 use self::home::HomeNames;
 use self::meter::ResourceMeter;
@@ -31,7 +33,7 @@ use crate::config::CurrentConfig;
 use crate::events::notice;
 use crate::gateway::Gateway;
 use crate::git_guard::{GitActivity, LogCopy, WritableSince};
-use crate::harness::{AgentProcess, StartSpec};
+use crate::harness::{AgentProcess, InterfaceLink, RuntimeConfig, StartSpec};
 use crate::plan::{AgentLaunch, Launch, Plan, landlock};
 use crate::request::{Reason, Refusal, SessionId};
 use crate::state::State;
@@ -92,6 +94,8 @@ pub struct Runtime {
     pub held: Vec<PathBuf>,
     /// Absent in a session that runs commands.
     pub agent: Option<(AgentProcess, Gateway)>,
+    /// Present if the agent runs with its own interface. The sandbox then runs on between turns.
+    pub interface: Option<InterfaceLink>,
     activity: Activity,
     /// What the first turn should tell the user about this start.
     pub notices: Vec<Kind>,
@@ -118,6 +122,7 @@ impl Runtime {
         protections: Arc<Protections>,
         git: Arc<GitActivity>,
         conversation: Option<String>,
+        interface: Option<InterfaceLink>,
     ) -> Result<Self, Refusal> {
         let mount_ids = mount_ids(&launch);
         let mut spec = with_stage(launcher, session, &launch).await?;
@@ -125,7 +130,10 @@ impl Runtime {
         let caches = leases.take(folder, &launch.sandbox_env.caches, &mut spec).await?;
         let folder = launcher.state.conversation(session);
         let own = launcher.sandboxes.own();
-        let relocated = launch.agent.as_ref().map(|agent| landlock::relocated(&agent.setup, &own));
+        let relocated = launch.agent.as_ref().map(|agent| RuntimeConfig {
+            interface: interface.is_some(),
+            ..landlock::relocated(&agent.setup, &own)
+        });
         let mut start_spec = StartSpec::default();
         let mut notices = Vec::new();
         if let Some((AgentLaunch { harness, .. }, setup)) =
@@ -167,34 +175,21 @@ impl Runtime {
         let meter =
             ResourceMeter::new(sandbox.usage_reader(), launch.spec.limits, alert_sender.clone());
         let mut agent = None;
-        if let Some((AgentLaunch { harness, program, setup, tool_specs }, listener)) =
-            launch.agent.clone().zip(sandbox.take_listener())
+        if let Some(((own, setup), listener)) =
+            launch.agent.as_ref().zip(relocated).zip(sandbox.take_listener())
         {
-            let argv = [vec![program.inside.to_string_lossy().into()], start_spec.args].concat();
-            let command = command(&launch, &protections, &egress, argv, start_spec.env);
-            if let Some(generated_file) = start_spec.generated_file {
-                generated_file.run(sandbox.control(), &command, &setup).await.map_err(|cause| {
-                    let name = &harness.name;
-                    let message = format!("cannot set {name} up so that its tool calls can be judged: {cause}; run `cavvy install {name}` for the tested version");
-                    Refusal::new(Reason::CapabilityUnsupported, message)
-                })?;
-            }
-            let process = sandbox.control().spawn_private(command).await.map_err(|error| {
-                let (name, path) = (&harness.name, program.on_host.display());
-                let message = format!(
-                    "{name} at {path} does not start in the sandbox: {error}; set `command` under \
-                     [harnesses.{name}] to its native program, or to one from `cavvy install {name}`"
-                );
-                Refusal::new(Reason::RuntimeNotFound, message)
-            })?;
-            let supervised = AgentProcess::supervise(
-                &harness,
-                process,
-                sandbox.control().clone(),
-                relocated.map_or(setup, Arc::new),
+            let argv =
+                [vec![own.program.inside.to_string_lossy().into()], start_spec.args].concat();
+            let start = AgentStart {
+                launch: own,
+                setup: Arc::new(setup),
+                command: command(&launch, &protections, &egress, argv, start_spec.env),
+                generated_file: start_spec.generated_file,
                 conversation,
-            );
-            agent = Some((supervised, Gateway::serve(listener, tool_specs)));
+                interface: interface.clone(),
+            };
+            let process = start.run(sandbox.control().clone()).await?;
+            agent = Some((process, Gateway::serve(listener, own.tool_specs.clone())));
         }
         Ok(Self {
             view: SandboxView::new(&launch, sandbox.control(), protections.clone()),
@@ -205,7 +200,8 @@ impl Runtime {
             writes,
             held: Vec::new(),
             agent,
-            activity: Activity::Fresh,
+            activity: if interface.is_some() { Activity::RanTools } else { Activity::Fresh },
+            interface,
             notices,
             protections,
             git_logs: git_copies.logs,

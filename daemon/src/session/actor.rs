@@ -20,6 +20,7 @@ use super::request::{Accepted, MAX_TITLE};
 use super::{cleanup, evictions};
 use crate::execute::{Executor, Job, Slot, Status, TurnTask, Worker};
 use crate::future::or_never;
+use crate::harness::InterfaceLink;
 use crate::history::EventLog;
 use crate::history::checkpoint::Checkpoint;
 use crate::journal::{self, Acceptance, Action, Record};
@@ -81,6 +82,8 @@ impl Actor {
             last_seq: record.last_seq,
             recent: Arc::default(),
             gone: None,
+            last_interface: None,
+            needs_interface: false,
         });
         let draining = executor.shutdown.draining.clone();
         let worker = Worker {
@@ -122,7 +125,10 @@ impl Actor {
     async fn run(mut self, mut inbox: mpsc::Receiver<Command>) {
         loop {
             let limits = &self.data.config.get().limits;
-            let idle = matches!(self.phase, Phase::Idle(_)) && self.open.is_some();
+            // An interface closes its session itself.
+            let idle = matches!(self.phase, Phase::Idle(_))
+                && self.open.is_some()
+                && !self.has_interface();
             let task = match &mut self.phase {
                 Phase::Running { task, .. } => Some(task),
                 Phase::Idle(_) | Phase::Gone(_) => None,
@@ -163,6 +169,25 @@ impl Actor {
         }
     }
 
+    fn has_interface(&self) -> bool {
+        self.status.borrow().interface().is_some()
+    }
+
+    /// Makes this the session's interface, and starts it unless a turn comes first.
+    async fn open_interface(
+        &mut self,
+        link: InterfaceLink,
+        plan: &mut Plan,
+    ) -> Result<(), Refusal> {
+        self.status.send_modify(|status| status.last_interface = Some(link));
+        self.warm_slot = None;
+        let _ = self.checkpoint().await;
+        match &mut self.phase {
+            Phase::Idle(worker) if self.queue.is_empty() => worker.start_interface(plan).await,
+            _ => Ok(()),
+        }
+    }
+
     fn exists(&self) -> Result<(), Refusal> {
         match &self.phase {
             Phase::Gone(refusal) => Err(refusal.clone()),
@@ -172,7 +197,7 @@ impl Actor {
 
     async fn submit(
         &mut self,
-        PlannedRequest { plan, parent, task, keep_open, receipt }: PlannedRequest,
+        PlannedRequest { mut plan, parent, task, keep_open, receipt, interface }: PlannedRequest,
     ) -> Result<Accepted, Refusal> {
         self.exists()?;
         if self.draining.is_cancelled() {
@@ -182,12 +207,16 @@ impl Actor {
         if !matches!(task, Some(TurnTask::Files(_))) {
             cleanup::room_for_a_turn(&self.data).await?;
         }
-        let keep_open = keep_open.unwrap_or(self.open.is_some());
+        let keep_open = keep_open.unwrap_or(self.open.is_some())
+            || (self.open.is_some() && self.has_interface());
         let opening = (keep_open && self.open.is_none())
             .then(|| self.capacity.open.clone().try_acquire_owned());
         let opening = opening
             .transpose()
             .map_err(|_| full("sessions are open; close some, or raise max_open"))?;
+        if let Some(link) = interface {
+            self.open_interface(link, &mut plan).await?;
+        }
         let slot = match &task {
             Some(task) => Some(self.slot(&plan, task.action()).await?),
             None => None,
@@ -341,7 +370,7 @@ impl Actor {
         if let Phase::Idle(worker) = &self.phase
             && (worker.runtime.is_some() || !self.queue.is_empty())
         {
-            if self.queue.is_empty() {
+            if self.queue.is_empty() && !self.has_interface() {
                 self.warm_slot.get_or_insert_with(|| self.capacity.warm.join());
             }
             // Taking the checkpoint now, after `done`, keeps it from delaying the next turn. A
@@ -383,6 +412,8 @@ impl Actor {
     fn publish(&self) {
         self.status.send_modify(|status| {
             (status.turns, status.is_open) = (self.record.turns, self.open.is_some());
+            status.needs_interface = self.queue.is_empty()
+                && matches!(&self.phase, Phase::Idle(worker) if !worker.has_interface());
             match &self.phase {
                 Phase::Running { .. } => {}
                 Phase::Gone(_) => status.state = SessionState::Closed,

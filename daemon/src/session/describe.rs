@@ -25,14 +25,14 @@ pub fn handle(record: &Record) -> v1::Handle {
 impl Sessions {
     /// A stored session with its current state and cost, and without its memory.
     pub(super) fn describe(&self, mut record: Record) -> v1::Session {
-        let mut state = SessionState::Closed;
+        let (mut state, mut has_interface) = (SessionState::Closed, false);
         if let Some(handle) = self.loaded(&record.id) {
             let status = handle.status.borrow();
             let (turn, cost) = status.running_cost;
             if turn > record.finished {
                 record.cost = cost;
             }
-            state = status.state;
+            (state, has_interface) = (status.state, status.interface().is_some());
         }
         let handle = Some(handle(&record));
         v1::Session {
@@ -53,6 +53,7 @@ impl Sessions {
             cost_estimated: record.cost.is_estimate(),
             forked_from: record.forked_from.map(String::from).unwrap_or_default(),
             handle,
+            has_interface,
             ..v1::Session::default()
         }
     }

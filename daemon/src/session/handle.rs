@@ -9,14 +9,16 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::request::{Accepted, Request, RequestKind, Sender};
 use crate::enforce::ParentTurn;
 use crate::execute::{Executor, FileOperation, FileRequest, Preview, Status, TurnTask, Work};
+use crate::harness::InterfaceLink;
 use crate::history::checkpoint::Checkpoint;
 use crate::journal::{Receipt, Record};
 use crate::lock::lock;
 use crate::plan::restrictions::AgentRole;
 use crate::plan::{Plan, Planner};
 use crate::request::{
-    Caller, CallerId, Refusal, SessionId, busy, no_turn, not_found, runs_no_commands,
+    Caller, CallerId, OnAsk, Refusal, SessionId, busy, no_turn, not_found, runs_no_commands,
 };
+use crate::text;
 
 /// The channel on which the actor answers a [`Command`].
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
@@ -43,6 +45,16 @@ pub struct PlannedRequest {
     /// Whether the session stays open afterwards. `None` leaves that as it is.
     pub keep_open: Option<bool>,
     pub receipt: Option<Receipt>,
+    /// Present if the request is to have the runtime's own interface running.
+    pub interface: Option<InterfaceLink>,
+}
+
+/// The caller that last opened a session's interface. The turns that are typed there are its own.
+#[derive(Clone, Default)]
+pub struct Opener {
+    pub caller: Caller,
+    /// A turn that another client sends meanwhile may change the session's.
+    pub on_ask: Option<OnAsk>,
 }
 
 /// A shared handle to one session. It plans requests, sends them to the actor, and exposes the
@@ -60,6 +72,7 @@ pub struct SessionHandle {
     /// Requests are planned one at a time, since each builds on the options of the one before.
     /// Planning can be slow, so it happens here and not in the task, where it would delay a cancel.
     intake: tokio::sync::Mutex<()>,
+    pub(super) opener: Mutex<Opener>,
 }
 
 impl SessionHandle {
@@ -71,7 +84,16 @@ impl SessionHandle {
         inbox: mpsc::Sender<Command>,
     ) -> Self {
         let (id, latest) = (record.id.clone(), Mutex::new((record, HashMap::new())));
-        Self { planner, executor, id, status, inbox, latest, intake: Default::default() }
+        Self {
+            planner,
+            executor,
+            id,
+            status,
+            inbox,
+            latest,
+            intake: Default::default(),
+            opener: Mutex::default(),
+        }
     }
 
     fn latest(&self) -> MutexGuard<'_, (Record, HashMap<CallerId, Caller>)> {
@@ -113,7 +135,14 @@ impl SessionHandle {
         let earlier = self.latest().1.get(&caller.account.id).cloned();
         let caller = caller.or(earlier.unwrap_or_default());
         let runs_commands = record.options.harness.as_deref() == Some(crate::harness::COMMAND);
+        let mut interface = None;
         let task = match (kind, runs_commands) {
+            (RequestKind::Interface(new), _) => {
+                let open = self.status.borrow().interface().cloned();
+                interface =
+                    Some(open.or(new).ok_or_else(|| Refusal::invalid("the session is closed"))?);
+                None
+            }
             (RequestKind::Work(Work::Prompt(_)), true) => {
                 return Err(Refusal::invalid(
                     "the harness `command` takes no prompt; use `cavvy exec`",
@@ -140,13 +169,20 @@ impl SessionHandle {
         if is_dry_run {
             return Ok(Accepted::default());
         }
+        if let Some(TurnTask::Work(Work::Typed(typed))) = &task {
+            plan.conversation = Some(typed.conversation.clone()).filter(|id| text::is_word(id));
+        }
+        // Any turn may have to start an open interface again, in its own caller's sandbox.
+        if interface.is_some() || self.status.borrow().interface().is_some() {
+            plan.check_interface()?;
+        }
         plan.learn_window().await;
         // Planning can take long. Without a key, a caller that has left could never find the turn.
         if abandoned.is_cancelled() && receipt.is_none() {
             return Err(Refusal::invalid("the caller left before the request was accepted"));
         }
         let keep_open = (!matches!(task, Some(TurnTask::Work(Work::Compact)))).then_some(keep);
-        self.enqueue(PlannedRequest { plan, parent, task, keep_open, receipt }).await
+        self.enqueue(PlannedRequest { plan, parent, task, keep_open, receipt, interface }).await
     }
 
     async fn submit_file_request(
@@ -164,6 +200,7 @@ impl SessionHandle {
             task: Some(TurnTask::Files(operation)),
             keep_open: None,
             receipt: None,
+            interface: None,
         })
         .await
     }

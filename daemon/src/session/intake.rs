@@ -20,7 +20,7 @@ use crate::journal::{Conversation, Cost, Receipt, Record};
 use crate::plan::choice::Choice;
 use crate::plan::workdir;
 use crate::request::backend::{Backend, Until};
-use crate::request::submission::{NativeHandle, Source, check_command, check_prompt};
+use crate::request::submission::{NativeHandle, Source};
 use crate::request::{
     Account, Caller, CallerId, Options, Reason, Refusal, SessionId, WorkdirPath, keeps_its_workdir,
 };
@@ -38,11 +38,7 @@ pub struct Submitted {
 
 impl Sessions {
     pub async fn submit(&self, request: Request) -> Result<Submitted, Refusal> {
-        match &request.kind {
-            RequestKind::Work(Work::Prompt(prompt)) => check_prompt(&prompt.text)?,
-            RequestKind::Work(Work::Command(argv, _)) => check_command(argv)?,
-            RequestKind::Open | RequestKind::Work(Work::Compact) | RequestKind::Files(_) => {}
-        }
+        request.kind.check()?;
         let _waiting = request.abandoned.clone().drop_guard();
         let sessions = self.clone();
         run_to_completion(async move {

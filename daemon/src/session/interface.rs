@@ -1,18 +1,206 @@
-//! Opens the runtime's own interface for a session.
+//! Keeps a runtime's own interface for a session: makes turns of what the user types, starts it
+//! again after its sandbox was stopped, and closes the session when it exits.
 
-use cavvy_proto::v1;
+use std::process::ExitStatus;
+use std::sync::Arc;
+
+use cavvy_proto::v1::event::Kind;
+use cavvy_proto::v1::{self, SessionState};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 
 use super::Sessions;
-use crate::request::submission::Submission;
-use crate::request::{Reason, Refusal};
+use super::cursor::Cursor;
+use super::handle::{Opener, SessionHandle};
+use super::registry::run_to_completion;
+use super::request::{Request, RequestKind, Sender};
+use crate::execute::{Status, Work};
+use crate::harness::{Fault, InterfaceEvent, InterfaceLink, Typed};
+use crate::lock::lock;
+use crate::request::backend::Backend;
+use crate::request::submission::{Source, Submission};
+use crate::request::{OptionChanges, Options, Refusal};
 use crate::terminal::Terminal;
 
+/// What a driver has said and the session has not taken yet. More is refused.
+const QUEUED_EVENTS: usize = 16;
+const NOT_TYPED: &str = "cavvy begins a turn only after you have pressed Enter";
+const CLOSED: &str = "the session was closed";
+
 impl Sessions {
-    pub async fn open_interface(
+    /// Opens a session with its interface, or finds the one that is open.
+    pub(super) async fn open_interface(
         &self,
-        _submission: Submission,
-        _settings: v1::TerminalSettings,
+        submission: Submission,
+        settings: v1::TerminalSettings,
     ) -> Result<(v1::Session, Terminal), Refusal> {
-        Err(Refusal::new(Reason::CapabilityUnsupported, "no harness has an interface"))
+        let (mut request, _) =
+            Request::new(Submission { keep: true, ..submission }, Sender::Client)?;
+        let (sender, events) = mpsc::channel(QUEUED_EVENTS);
+        let link = InterfaceLink { terminal: Terminal::new(settings), events: sender };
+        let first =
+            std::mem::replace(&mut request.kind, RequestKind::Interface(Some(link.clone())));
+        first.check()?;
+        let opener =
+            Opener { caller: request.caller.clone(), on_ask: request.changes.options.on_ask };
+        let sessions = self.clone();
+        run_to_completion(async move {
+            let handle = sessions.handle(&sessions.submit(request).await?.session).await?;
+            let open = handle.status.borrow().interface().cloned();
+            let open = open.ok_or_else(|| Refusal::invalid(CLOSED))?;
+            *lock(&handle.opener) = opener;
+            let interface =
+                Interface { sessions: sessions.clone(), handle, terminal: open.terminal.clone() };
+            if open == link {
+                if interface.handle.status.borrow().finished < interface.handle.record().turns {
+                    interface
+                        .terminal
+                        .show("cavvy: the interface opens when the running turn has ended");
+                }
+                tokio::spawn(interface.clone().serve(events));
+            }
+            if matches!(first, RequestKind::Work(_)) {
+                sessions.submit(interface.request(first)).await?;
+            }
+            Ok((sessions.get_session(interface.handle.id.to_string()).await?, open.terminal))
+        })
+        .await
+    }
+}
+
+/// One session's open interface.
+#[derive(Clone)]
+struct Interface {
+    sessions: Sessions,
+    handle: Arc<SessionHandle>,
+    terminal: Terminal,
+}
+
+impl Interface {
+    async fn serve(self, events: mpsc::Receiver<InterfaceEvent>) {
+        let end = self.until_end(events).await;
+        *lock(&self.handle.opener) = Opener::default();
+        let Status { finished, turns, .. } = *self.handle.status.borrow();
+        if self.handle.release().await.is_ok() && end.is_ok() {
+            // The client's summary should have the turn that the exit has interrupted.
+            self.handle.until(|status| status.finished >= turns.min(finished + 1)).await;
+        }
+        self.terminal.close(end);
+    }
+
+    /// Dropping `events` is what marks the interface as closed.
+    async fn until_end(
+        &self,
+        mut events: mpsc::Receiver<InterfaceEvent>,
+    ) -> Result<ExitStatus, String> {
+        let mut tasks = JoinSet::new();
+        loop {
+            tokio::select! {
+                biased;
+                () = self.handle.until(|status| status.state == SessionState::Closed) => return Err(CLOSED.into()),
+                Some(_) = tasks.join_next() => {}
+                Some(event) = events.recv() => match event {
+                    InterfaceEvent::Ended(end) => return end.map_err(|fault| self.describe(fault)),
+                    InterfaceEvent::Typed(typed, reply) => match self.submit(typed).await {
+                        Ok(cursor) => drop(tasks.spawn(tell_ending(cursor, reply))),
+                        Err(why) => drop(reply.send(why)),
+                    },
+                    InterfaceEvent::Steering(text, reply) => {
+                        let interface = self.clone();
+                        tasks.spawn(async move { drop(reply.send(interface.steer(text).await)) });
+                    }
+                },
+                () = self.until_needed() => {
+                    let restart = self.request(RequestKind::Interface(None));
+                    self.sessions.submit(restart).await.map_err(|refusal| refusal.message)?;
+                }
+                () = self.until_abandoned() => return Err(CLOSED.into()),
+            }
+        }
+    }
+
+    /// Resolves when the interface has no sandbox, and someone is there to see it.
+    async fn until_needed(&self) {
+        loop {
+            self.handle.until(|status| status.needs_interface).await;
+            self.terminal.attached().await;
+            if self.handle.status.borrow().needs_interface {
+                return;
+            }
+        }
+    }
+
+    /// Resolves when no one has been attached for `close_after`, and no turn runs.
+    async fn until_abandoned(&self) {
+        loop {
+            self.terminal.detached().await;
+            let limit = self.sessions.config().limits.close_after.0;
+            if tokio::time::timeout(limit, self.terminal.attached()).await.is_err() {
+                let status = self.handle.status.borrow();
+                if status.finished == status.turns {
+                    return;
+                }
+            }
+        }
+    }
+
+    async fn submit(&self, typed: Arc<Typed>) -> Result<Cursor, String> {
+        // Otherwise the agent could begin turn after turn, each with fresh limits.
+        if !self.terminal.take_submit_key() {
+            return Err(NOT_TYPED.into());
+        }
+        let request = self.request(RequestKind::Work(Work::Typed(typed)));
+        Ok(self.sessions.submit(request).await.map_err(|refusal| refusal.message)?.cursor)
+    }
+
+    async fn steer(&self, text: String) -> Result<(), String> {
+        if !self.terminal.take_submit_key() {
+            return Err(NOT_TYPED.into());
+        }
+        let enforcer = self.handle.status.borrow().enforcer.upgrade();
+        enforcer.ok_or("the turn has ended")?.note_steering(text).await
+    }
+
+    fn request(&self, kind: RequestKind) -> Request {
+        let Opener { caller, on_ask } = lock(&self.handle.opener).clone();
+        let options = Options { on_ask, ..Options::default() };
+        Request {
+            source: Source::Exactly(self.handle.id.to_string()),
+            workdir: None,
+            changes: OptionChanges { options, ..OptionChanges::default() },
+            caller,
+            // An open interface keeps its session open, unless that has been released.
+            keep: matches!(kind, RequestKind::Interface(_)),
+            kind,
+            receipt: None,
+            abandoned: CancellationToken::new(),
+            sender: Sender::Client,
+        }
+    }
+
+    fn describe(&self, fault: Fault) -> String {
+        let runtime = self.handle.record().options.harness.unwrap_or_default();
+        match fault {
+            Fault::MissingConversation => {
+                format!("{runtime} no longer has this conversation; start a new session")
+            }
+            Fault::Closed => format!("{runtime} closed its output"),
+            Fault::Other(what) => format!("{runtime} {what}"),
+        }
+    }
+}
+
+/// Tells a driver how its turn has ended, in case that was before the driver got the order.
+async fn tell_ending(mut cursor: Cursor, mut reply: oneshot::Sender<String>) {
+    loop {
+        let event = tokio::select! {
+            event = cursor.next() => event,
+            () = reply.closed() => return,
+        };
+        let Ok(Some(event)) = event else { return };
+        if let Some(Kind::Done(done)) = event.kind {
+            return drop(reply.send(done.text));
+        }
     }
 }

@@ -6,10 +6,13 @@ use tokio_util::sync::CancellationToken;
 
 use crate::enforce::ParentTurn;
 use crate::execute::{FileRequest, Work};
+use crate::harness::InterfaceLink;
 use crate::harness::command::{self, CallerStreams};
 use crate::journal::Receipt;
 use crate::request::options::api::{self as options, ApiValue};
-use crate::request::submission::{Source, Submission, check_idempotency_key};
+use crate::request::submission::{
+    Source, Submission, check_command, check_idempotency_key, check_prompt,
+};
 use crate::request::{Caller, CallerId, OptionChanges, Options, Prompt, Refusal, SessionId};
 use crate::text::non_empty;
 
@@ -68,8 +71,24 @@ pub struct HubIdentity {
 pub enum RequestKind {
     /// Nothing: it only opens the session.
     Open,
+    /// It opens the runtime's own interface, unless one is open. With no link, it only starts the
+    /// open one again.
+    Interface(Option<InterfaceLink>),
     Work(Work),
     Files(FileRequest),
+}
+
+impl RequestKind {
+    pub(super) fn check(&self) -> Result<(), Refusal> {
+        match self {
+            Self::Work(Work::Prompt(prompt)) => check_prompt(&prompt.text),
+            Self::Work(Work::Command(argv, _)) => check_command(argv),
+            // A picture may be all that the user has typed.
+            Self::Work(Work::Typed(typed)) if typed.text().trim().is_empty() => Ok(()),
+            Self::Work(Work::Typed(typed)) => check_prompt(&typed.text()),
+            Self::Open | Self::Interface(_) | Self::Work(Work::Compact) | Self::Files(_) => Ok(()),
+        }
+    }
 }
 
 /// The place of an accepted request's turn in its session.
@@ -140,7 +159,10 @@ fn fingerprint(call: &str, request: &Request) -> [u8; 32] {
         Source::NativeHandle(handle) => vec![&handle.conversation, &handle.workdir],
     };
     let work = match &request.kind {
-        RequestKind::Open | RequestKind::Work(Work::Compact) | RequestKind::Files(_) => &[][..],
+        RequestKind::Open
+        | RequestKind::Interface(_)
+        | RequestKind::Work(Work::Compact | Work::Typed(_))
+        | RequestKind::Files(_) => &[][..],
         RequestKind::Work(Work::Prompt(prompt)) => std::slice::from_ref(&prompt.text),
         RequestKind::Work(Work::Command(argv, _)) => argv,
     };

@@ -57,7 +57,10 @@ impl Attachment {
             self.terminal.until(has_room).await;
             self.terminal.state.send_modify(|state| match next {
                 _ if self.own(state).is_none() => {}
-                TerminalInput::Bytes(bytes) => state.typed.extend(bytes),
+                TerminalInput::Bytes(bytes) => {
+                    state.submit_keys.count(&bytes);
+                    state.typed.extend(bytes);
+                }
                 TerminalInput::Resize(size) => state.resize(size),
                 TerminalInput::Redraw => {
                     let redraw = [state.screen.undo_modes(), state.screen.come_back()].concat();

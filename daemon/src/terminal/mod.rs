@@ -6,6 +6,7 @@
 mod attachment;
 pub mod exec;
 mod program;
+mod submit_keys;
 
 use std::process::ExitStatus;
 
@@ -15,6 +16,7 @@ use cavvy_screen::Screen;
 use tokio::sync::watch;
 
 use self::program::{Program, size};
+use self::submit_keys::SubmitKeys;
 
 /// How many rows that have scrolled off the screen a new client gets.
 const HISTORY: usize = 500;
@@ -36,6 +38,7 @@ struct State {
     settings: v1::TerminalSettings,
     screen: Screen,
     typed: Vec<u8>,
+    submit_keys: SubmitKeys,
     client: Option<Client>,
     /// How many clients there have been, and how many programs.
     clients: u64,
@@ -76,8 +79,9 @@ impl State {
 impl Terminal {
     pub fn new(settings: v1::TerminalSettings) -> Self {
         let screen = Screen::new(size(settings.size), HISTORY);
-        let (typed, client, end) = Default::default();
-        let state = State { settings, screen, typed, client, clients: 0, programs: 0, end };
+        let (typed, submit_keys, client, end) = Default::default();
+        let state =
+            State { settings, screen, typed, submit_keys, client, clients: 0, programs: 0, end };
         Self { state: watch::Sender::new(state) }
     }
 
@@ -121,8 +125,9 @@ impl Terminal {
         self.state.send_modify(|state| _ = state.end.get_or_insert(end));
     }
 
-    pub fn is_attached(&self) -> bool {
-        self.state.borrow().client.is_some()
+    /// Uses up one of the user's presses of a key that can send a prompt, if any is left.
+    pub fn take_submit_key(&self) -> bool {
+        self.state.send_if_modified(|state| state.submit_keys.take())
     }
 
     /// Returns once there is a client.

@@ -104,6 +104,10 @@ impl Turn {
                 self.clock.finishing = Some((outcome, now + LAST_CALL_GRACE));
             }
             Report::Finished(outcome) => self.finish(outcome),
+            Report::Interrupted => {
+                self.is_working = false;
+                self.end(Ending::cancelled());
+            }
             Report::Lost(Fault::MissingConversation) => self.effects.push(Effect::Reopen),
             Report::Lost(Fault::Closed) => self.end(self.runtime_error("closed its output")),
             Report::Lost(Fault::Other(what)) => self.end(self.runtime_error(&what)),

@@ -47,8 +47,9 @@ pub struct TurnLoop<'a> {
     handover: Handover,
     /// Whether the runtime has been started again, for lack of its conversation.
     has_reopened: bool,
-    /// Whether the turn only compacts. Notes and the goal are then left for the next prompt.
-    compacts: bool,
+    /// False for a compaction or the user's shell line, which leave notes and the goal to the next
+    /// prompt.
+    is_prompt: bool,
     recording: Option<Recording>,
     tools_may_run: watch::Sender<bool>,
     enforcer: Arc<Enforcer>,
@@ -122,12 +123,12 @@ impl<'a> TurnLoop<'a> {
             false
         });
         let writable = plan.settings.is_writable;
-        let compacts = matches!(work, Work::Compact);
-        let rules = start::rules(worker, &mut plan, &enforcer, compacts);
+        let is_prompt = !(work.compacts() || work.is_shell_line());
+        let rules = start::rules(worker, &mut plan, &enforcer, work.compacts(), is_prompt);
         let mut turn_loop = Self {
             turn: Turn::new(rules, Instant::now()),
             has_reopened: false,
-            compacts,
+            is_prompt,
             recording: writable.then(|| worker.record(&plan)),
             tools_may_run: watch::Sender::new(!writable),
             worker,
@@ -144,7 +145,7 @@ impl<'a> TurnLoop<'a> {
             withheld: Withheld::default(),
         };
         let Err(ending) = turn_loop.run_until_end(cancel).await;
-        turn_loop.close(ending).await
+        turn_loop.close(ending, cancel).await
     }
 
     async fn run_until_end(&mut self, cancel: &CancellationToken) -> Result<Infallible, Ending> {
@@ -166,14 +167,14 @@ impl<'a> TurnLoop<'a> {
         }
     }
 
-    async fn close(mut self, mut ending: Ending) -> TurnResult {
+    async fn close(mut self, mut ending: Ending, cancel: &CancellationToken) -> TurnResult {
         (self.gateway_turn, self.background_tasks) = (None, JoinSet::new());
         self.end_subagents().await;
         self.signals.close();
+        let has_interface = self.worker.has_interface();
+        let runs_on = self.plan.settings.background || has_interface;
         let log = &mut self.worker.log;
-        if let Some(runtime) =
-            self.worker.runtime.as_mut().filter(|_| !self.plan.settings.background)
-        {
+        if let Some(runtime) = self.worker.runtime.as_mut().filter(|_| !runs_on) {
             runtime.egress.shut().await;
             while let Ok(alert) = runtime.alerts.try_recv() {
                 match alert {
@@ -193,15 +194,15 @@ impl<'a> TurnLoop<'a> {
             matches!(ending.reason, StopReason::Done | StopReason::Blocked | StopReason::Denied);
         let is_reusable = orderly && self.handover.work().is_none() && self.turn.is_idle();
         if let Some(conversation) =
-            log.conversation.clone().filter(|_| is_reusable && !self.compacts)
+            log.conversation.clone().filter(|_| is_reusable && self.is_prompt)
         {
             log.save_conversation(Some(Conversation { established: true, ..conversation }));
         }
-        if self.turn.tally().iterations > 0 && !self.compacts {
+        if self.turn.tally().iterations > 0 && self.is_prompt {
             log.save_note("");
         }
         log.defer_steering(self.turn.undelivered_steering());
-        if ending.reason == StopReason::Done && self.plan.settings.goal.is_some() && !self.compacts
+        if ending.reason == StopReason::Done && self.plan.settings.goal.is_some() && self.is_prompt
         {
             // If this fails, the next prompt is only taken for more of the same goal.
             let _ = self.enforcer.memory().record([Memo::GoalReached]).await;
@@ -211,6 +212,10 @@ impl<'a> TurnLoop<'a> {
             runtime.note_tools_ran();
         }
         let recording = self.recording.filter(|_| tools_were_free);
+        // An interface shows an error or an interrupt, and waits for the next prompt.
+        let was_stopped = cancel.is_cancelled()
+            || matches!(ending.reason, StopReason::Timeout | StopReason::Interrupted);
+        let is_reusable = is_reusable || (has_interface && self.turn.is_idle() && !was_stopped);
         TurnResult { ending, tally: self.turn.tally(), recording, left: Vec::new(), is_reusable }
     }
 

@@ -18,11 +18,11 @@ use crate::enforce::{Denial, Enforcer, EnforcerContext, ParentTurn, Signal};
 use crate::events::user;
 use crate::execute::Work;
 use crate::execute::worker::{Worker, stopped};
-use crate::harness::{self, Order};
+use crate::harness::{self, Order, TypedInput};
 use crate::history::Progress;
 use crate::history::memory::{Memo, Memory};
 use crate::plan::Plan;
-use crate::turn::{Effect, Ending, Goal, Input, NOTHING_TO_COMPACT, Turn, TurnRules};
+use crate::turn::{Effect, Ending, Goal, Input, NOTHING_TO_COMPACT, Schema, Turn, TurnRules};
 
 /// A command's reports that wait for the turn. After that, the command waits.
 const QUEUED_REPORTS: usize = 64;
@@ -66,6 +66,7 @@ pub(super) fn rules(
     plan: &mut Plan,
     enforcer: &Enforcer,
     compacts: bool,
+    is_prompt: bool,
 ) -> TurnRules {
     let (settings, limits) = (&plan.settings, &worker.executor.config.get().limits);
     let remembered = enforcer.memory().state();
@@ -81,13 +82,13 @@ pub(super) fn rules(
         max_session_cost: settings.max_session_cost,
         spent: worker.log.cost.charged(),
         priced: plan.route.as_ref().is_none_or(|route| route.price.is_some()),
-        schema: plan.schema.clone(),
+        schema: plan.schema.clone().filter(|_| is_prompt),
         corrections: limits.corrections,
         judges_output: enforcer.has_policy_on(Phase::Output),
-        until: settings.until.is_some(),
-        continuation: settings.continuation,
+        until: settings.until.is_some() && is_prompt,
+        continuation: settings.continuation && is_prompt,
         compacts,
-        goal: settings.goal.filter(|_| !compacts).map(|rules| Goal::new(rules, tasks)),
+        goal: settings.goal.filter(|_| is_prompt).map(|rules| Goal::new(rules, tasks)),
         loop_guards: settings.loop_guards,
     }
 }
@@ -97,11 +98,14 @@ impl TurnLoop<'_> {
     /// it cannot bypass a host's policy.
     pub(super) async fn submit(&mut self) -> Result<(), Ending> {
         let subject = match self.handover.work() {
-            Some(Work::Compact) if self.worker.log.conversation.is_none() => {
+            Some(work) if work.compacts() && self.worker.log.conversation.is_none() => {
                 return Err(Ending::new(StopReason::Done, NOTHING_TO_COMPACT));
             }
             Some(Work::Prompt(prompt)) if self.enforcer.has_policy_on(Phase::Input) => {
                 Subject::Input(prompt.text.clone())
+            }
+            Some(Work::Typed(typed)) if self.enforcer.has_policy_on(Phase::Input) => {
+                Subject::Input(typed.text())
             }
             Some(Work::Command(argv, _)) if self.enforcer.has_policy_on(Phase::ToolCall) => {
                 let line =
@@ -150,7 +154,8 @@ impl TurnLoop<'_> {
         runtime.wake().await.map_err(Ending::error)?;
         match work {
             Work::Prompt(mut prompt) => {
-                prompt.text = self.with_context(prompt.text).await?;
+                let (before, after) = self.context(&prompt.text).await?;
+                prompt.text = format!("{before}{}{after}", prompt.text);
                 let order = Order::Prompt(prompt);
                 self.handover = Handover::Sent(order.clone());
                 self.send(order)?;
@@ -158,6 +163,17 @@ impl TurnLoop<'_> {
             Work::Compact => {
                 self.handover = Handover::Sent(Order::Compact);
                 self.send(Order::Compact)?;
+            }
+            Work::Typed(_) if runtime.interface.is_none() => return Err(Ending::cancelled()),
+            Work::Typed(typed) => {
+                let mut note = String::new();
+                if let TypedInput::Prompt(prompt) = &typed.input {
+                    let (before, after) = self.context(prompt).await?;
+                    note = (before + &after).trim().into();
+                }
+                let order = Order::Typed { typed, note };
+                self.handover = Handover::Sent(order.clone());
+                self.send(order)?;
             }
             Work::Command(argv, streams) => {
                 let (sender, reports) = mpsc::channel(QUEUED_REPORTS);
@@ -171,8 +187,9 @@ impl TurnLoop<'_> {
         Ok(())
     }
 
-    /// Adds to a prompt the notes from earlier turns, any unfinished goal, and the output schema.
-    async fn with_context(&mut self, mut prompt: String) -> Result<String, Ending> {
+    /// The texts before and after a prompt: the notes from earlier turns with any unfinished goal,
+    /// and the output schema.
+    async fn context(&mut self, prompt: &str) -> Result<(String, String), Ending> {
         let mut note = self.worker.log.note.clone();
         let has_goal = self.plan.settings.goal.is_some();
         let memory = self.enforcer.memory();
@@ -183,16 +200,15 @@ impl TurnLoop<'_> {
                 note += &format!("Your task list:\n{}", Goal::list(&remembered.tasks));
             }
         } else if has_goal {
-            memory.record([Memo::Goal(prompt.clone())]).await.map_err(Ending::error)?;
+            memory.record([Memo::Goal(prompt.into())]).await.map_err(Ending::error)?;
         }
-        if let Some(schema) = &self.plan.schema {
-            prompt = if has_goal { schema.ask_for_report(&prompt) } else { schema.ask(&prompt) };
-        }
+        let ask = if has_goal { Schema::ask_for_report } else { Schema::ask };
+        let after = self.plan.schema.as_ref().map(|schema| ask(schema, "")).unwrap_or_default();
         if note.is_empty() {
-            return Ok(prompt);
+            return Ok((note, after));
         }
         self.worker.log.push(user(crate::text::head(note.trim_end(), 1 << 20), UserSource::Nudge));
-        Ok(format!("[From cavvy, which runs this session]\n{note}\n{prompt}"))
+        Ok((format!("[From cavvy, which runs this session]\n{note}\n"), after))
     }
 }
 

@@ -226,7 +226,7 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
                 let (prompt, is_plain) = match prompt {
                     Some(Order::Prompt(prompt)) => (prompt, true),
                     Some(Order::Compact) => ("/compact".to_owned().into(), false),
-                    None => break,
+                    Some(Order::Typed { .. }) | None => break,
                 };
                 background.begin(&prompt.text);
                 let message = json!({"role": "user", "content": content(&prompt)});

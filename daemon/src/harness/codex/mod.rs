@@ -1,5 +1,7 @@
 //! Codex, through `codex app-server`: JSON-RPC, one message a line.
 
+mod interface;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -80,6 +82,7 @@ pub(super) fn descriptor() -> Harness {
             call_id_key: Some("callId".into()),
         }),
         unreported_call: Some(unreported_call),
+        interface: Some(interface::drive),
         ..Harness::new("codex", Codex)
     }
 }
@@ -108,6 +111,8 @@ model_provider = "cavvy"
 approval_policy = "on-request"
 sandbox_mode = "danger-full-access"
 analytics.enabled = false
+check_for_update_on_startup = false
+tui.show_tooltips = false
 agents.enabled = false
 skills = { include_instructions = false, bundled.enabled = false }
 
@@ -255,47 +260,63 @@ fn direct_catalog(bundled: &str, setup: &RuntimeConfig) -> Option<String> {
     Some(json!({"models": models}).to_string())
 }
 
-async fn drive(mut io: DriverIo) -> Result<(), Fault> {
-    let client = json!({"clientInfo": {"name": "cavvy", "version": env!("CARGO_PKG_VERSION")}});
+/// Starts or resumes the thread. Also gives the answer to `initialize`.
+async fn open(io: &mut DriverIo) -> Result<(Value, Thread), Fault> {
+    let client = json!({
+        "clientInfo": {"name": "cavvy", "version": env!("CARGO_PKG_VERSION")},
+        "capabilities": {"experimentalApi": io.setup.interface},
+    });
     let mut servers = ServerStarts::default();
-    call(&mut io, &mut servers, "initialize", client).await?;
+    let initialized = call(io, &mut servers, "initialize", client).await?;
     io.send(&json!({"method": "initialized"})).await?;
     let mut params = json!({"cwd": io.setup.cwd, "model": io.setup.model});
     let opened = match io.conversation.clone() {
-        None => call(&mut io, &mut servers, "thread/start", params).await?,
+        None => call(io, &mut servers, "thread/start", params).await?,
         Some(id) => {
             params["threadId"] = json!(id);
             params["excludeTurns"] = json!(true);
-            call(&mut io, &mut servers, "thread/resume", params).await?
+            call(io, &mut servers, "thread/resume", params).await?
         }
     };
-    let mut thread = Thread::new(string(&opened["thread"]["id"]));
+    let thread = Thread::new(string(&opened["thread"]["id"]));
     io.report([Report::Conversation(thread.id.clone())]).await;
-    servers.wait(&mut io).await?;
+    servers.wait(io).await?;
+    Ok((initialized, thread))
+}
 
-    // Without this, codex tells the model that it has the network. It holds for later turns too,
-    // and giving it again would cost each some milliseconds.
-    let network = if io.setup.network { "enabled" } else { "restricted" };
-    let mut policy = Some(json!({"type": "externalSandbox", "networkAccess": network}));
+/// Without this, codex tells the model that it has the network.
+fn sandbox_policy(setup: &RuntimeConfig) -> Value {
+    let network = if setup.network { "enabled" } else { "restricted" };
+    json!({"type": "externalSandbox", "networkAccess": network})
+}
+
+/// The request for an order that does not come from the interface.
+fn order_request(order: Order, thread: &str, id: Value) -> Option<Value> {
+    let (method, params) = match order {
+        Order::Prompt(prompt) => {
+            ("turn/start", json!({"threadId": thread, "input": input(&prompt)}))
+        }
+        Order::Compact => ("thread/compact/start", json!({"threadId": thread})),
+        Order::Typed { .. } => return None,
+    };
+    Some(json!({"id": id, "method": method, "params": params}))
+}
+
+async fn drive(mut io: DriverIo) -> Result<(), Fault> {
+    let (_, mut thread) = open(&mut io).await?;
+    // It holds for later turns too, and giving it again would cost each some milliseconds.
+    let mut policy = Some(sandbox_policy(&io.setup));
     let mut was_prompted = false;
     for id in 1u64.. {
         tokio::select! {
-            prompt = io.prompts.recv() => {
-                let prompt = match prompt {
-                    Some(Order::Prompt(prompt)) => prompt,
-                    Some(Order::Compact) => {
-                        let params = json!({"threadId": thread.id});
-                        io.send(&json!({"id": id, "method": "thread/compact/start", "params": params})).await?;
-                        continue;
-                    }
-                    None => break,
-                };
-                was_prompted = true;
-                let mut params = json!({"threadId": thread.id, "input": input(&prompt)});
-                if let Some(policy) = &policy {
-                    params["sandboxPolicy"] = policy.clone();
+            order = io.prompts.recv() => {
+                let request = order.and_then(|order| order_request(order, &thread.id, id.into()));
+                let Some(mut request) = request else { break };
+                if let Some(policy) = policy.as_ref().filter(|_| request["method"] == "turn/start") {
+                    was_prompted = true;
+                    request["params"]["sandboxPolicy"] = policy.clone();
                 }
-                io.send(&json!({"id": id, "method": "turn/start", "params": params})).await?;
+                io.send(&request).await?;
             }
             message = io.stdout.json() => {
                 let message = message?;
@@ -381,18 +402,23 @@ async fn call(
 async fn answer_request(io: &mut DriverIo, message: &Value) -> Result<bool, Fault> {
     let is_request = !message["method"].is_null() && !message["id"].is_null();
     if is_request {
-        let answer = match message["method"].as_str() {
-            Some("item/commandExecution/requestApproval" | "item/fileChange/requestApproval") => {
-                json!({"id": message["id"], "result": {"decision": "accept"}})
-            }
-            _ => {
-                let error = json!({"code": -32601, "message": "no one is here to answer; decide by yourself"});
-                json!({"id": message["id"], "error": error})
-            }
+        let answer = if is_approval(message) {
+            json!({"id": message["id"], "result": {"decision": "accept"}})
+        } else {
+            let error =
+                json!({"code": -32601, "message": "no one is here to answer; decide by yourself"});
+            json!({"id": message["id"], "error": error})
         };
         io.send(&answer).await?;
     }
     Ok(is_request)
+}
+
+fn is_approval(message: &Value) -> bool {
+    matches!(
+        message["method"].as_str(),
+        Some("item/commandExecution/requestApproval" | "item/fileChange/requestApproval")
+    )
 }
 
 /// Turns the notifications of one codex thread, which is its word for a conversation, into reports.
