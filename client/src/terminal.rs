@@ -3,13 +3,11 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use tokio::sync::oneshot;
 use tonic::Streaming;
 
 use crate::deny_rules::with_deny_rules;
-use crate::turn::{STDIN_LIMIT, with_caller};
+use crate::turn::{STDIN_LIMIT, start_then_rest, with_caller};
 use crate::v1::{
     InterfaceEnd, InterfaceRequest, InterfaceResponse, InterfaceStart, Session, TerminalSettings,
     TerminalSize, exec_request, interface_request, interface_response,
@@ -148,16 +146,6 @@ impl Client {
             _ => Err(Error::Protocol("it did not name the interface's session".into())),
         }
     }
-}
-
-/// A stream of requests whose rest is given once the call is accepted. No input is read before
-/// that, so a second attempt has all of it.
-pub(crate) fn start_then_rest<T: Send + 'static>(
-    start: T,
-) -> (oneshot::Sender<BoxStream<'static, T>>, BoxStream<'static, T>) {
-    let (rest, later) = oneshot::channel::<BoxStream<'static, T>>();
-    let later = stream::once(later).filter_map(|sent| async { sent.ok() }).flatten();
-    (rest, stream::iter([start]).chain(later).boxed())
 }
 
 fn in_pieces(input: impl Stream<Item = TerminalInput>) -> impl Stream<Item = TerminalInput> {

@@ -8,13 +8,13 @@ use std::time::SystemTime;
 use cavvy_proto::{SESSION_HEADER, TURN_HEADER};
 use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
+use tokio::sync::oneshot;
 use tonic::{Response, Status, Streaming};
 
 use crate::deny_rules::with_deny_rules;
 use crate::environment::{Environment, check_secret_name};
 use crate::events::StreamEnd;
 use crate::host::{CallbackRunner, Callbacks};
-use crate::terminal::start_then_rest;
 use crate::v1::{
     AttachRequest, Caller, CompactRequest, CreateSessionRequest, Done, Event, ExecRequest,
     ExecStart, Handle, Image, Reason, ResumeRequest, RunRequest, Session, SessionOptions,
@@ -377,6 +377,16 @@ impl Client {
         let _ = rest.send(input);
         Turn::accepted(self, response, None)
     }
+}
+
+/// A stream of requests whose rest is given once the call is accepted. No input is read before
+/// that, so a second attempt has all of it.
+pub(crate) fn start_then_rest<T: Send + 'static>(
+    start: T,
+) -> (oneshot::Sender<BoxStream<'static, T>>, BoxStream<'static, T>) {
+    let (rest, later) = oneshot::channel::<BoxStream<'static, T>>();
+    let later = stream::once(later).filter_map(|sent| async { sent.ok() }).flatten();
+    (rest, stream::iter([start]).chain(later).boxed())
 }
 
 /// Makes a call, and repeats it with what a refusal asks of this process's environment.

@@ -164,11 +164,11 @@ fn the_daemons_modules_import_only_from_lower_layers() {
 }
 
 #[test]
-fn the_client_depends_on_no_part_of_the_daemon_but_snapshots() {
+fn the_client_depends_on_no_part_of_the_daemon_but_screens_and_snapshots() {
     let manifest = fs::read_to_string(repository().join("client/Cargo.toml")).unwrap();
     let names = manifest.lines().filter_map(|line| line.split(['.', ' ']).next());
     let own: Vec<_> = names.filter(|name| name.starts_with("cavvy")).collect();
-    assert_eq!(own, ["cavvy-proto", "cavvy-snapshot"]);
+    assert_eq!(own, ["cavvy-proto", "cavvy-screen", "cavvy-snapshot"]);
 }
 
 #[test]

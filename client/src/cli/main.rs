@@ -1,8 +1,9 @@
 //! The `cavvy` command.
 //!
 //! `args` reads the command line, `commands` calls the daemon, `view` turns its answers into text
-//! without doing any I/O, and `terminal` writes that text. `console` reads the keyboard, `agent`
-//! reads agent files, and `options` lists a session's options for those and for `view`.
+//! without doing any I/O, and `terminal` writes that text. `console` reads the keyboard, `relay`
+//! gives the terminal to a program in the sandbox, `agent` reads agent files, and
+//! `options` lists a session's options for those and for `view`.
 
 // The object of a session has more fields than `json!` expands by default.
 #![cfg_attr(test, recursion_limit = "256")]
@@ -14,6 +15,7 @@ mod console;
 mod exit;
 mod input;
 mod options;
+mod relay;
 mod signals;
 mod terminal;
 mod view;
@@ -35,7 +37,11 @@ const LEAVE_LIMIT: Duration = Duration::from_millis(200);
 fn main() {
     let arguments: Vec<OsString> = std::env::args_os().collect();
     let cli = Cli::try_parse_from(&arguments).unwrap_or_else(|error| usage(&error, &arguments));
-    let codes = if let Command::Exec(_) = cli.command { ExitCodes::Exec } else { ExitCodes::Usual };
+    let codes = if let Command::Exec(_) | Command::Shell(_) = cli.command {
+        ExitCodes::Exec
+    } else {
+        ExitCodes::Usual
+    };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let code = match &runtime {
         Ok(runtime) => runtime.block_on(run(cli, codes)),

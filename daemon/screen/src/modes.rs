@@ -207,10 +207,12 @@ impl Modes {
             .collect()
     }
 
-    /// What sets all the others but the alternate screen. It may move the cursor.
+    /// What sets all the others but the alternate screen.
     pub fn redo(&self) -> String {
         let (mut fresh, mut out) = (Self::default(), String::new());
-        out.extend(self.margins.map(|(top, bottom)| fresh.set_margins(top, bottom)));
+        if let Some((top, bottom)) = self.margins {
+            out += &format!("\x1b7{}\x1b8", fresh.set_margins(top, bottom));
+        }
         for &mode in self.private.iter().filter(|mode| **mode != SYNCHRONIZED) {
             out += &private(mode, !ON_BY_DEFAULT.contains(&mode));
         }

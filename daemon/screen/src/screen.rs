@@ -97,6 +97,15 @@ impl Screen {
         }
     }
 
+    pub fn is_alternate(&self) -> bool {
+        self.filter.modes().alternate
+    }
+
+    pub fn is_at_line_start(&mut self) -> bool {
+        self.catch_up();
+        self.model.screen().cursor_position().1 == 0
+    }
+
     /// What takes a terminal that shows this screen back to its usual modes.
     pub fn undo_modes(&self) -> Vec<u8> {
         self.filter.modes().undo().into()
@@ -129,6 +138,17 @@ impl Screen {
     /// to it since scrolls away.
     pub fn come_back(&mut self) -> Vec<u8> {
         self.draw(!self.filter.modes().alternate, 0)
+    }
+
+    /// The same after [`Self::undo_modes`], if only the alternate screen has been written to since.
+    pub fn uncover(&mut self) -> Vec<u8> {
+        if self.is_alternate() {
+            return self.come_back();
+        }
+        self.catch_up();
+        let modes = self.filter.modes();
+        (modes.redo_keyboard(false) + &modes.redo() + &self.model.screen().attributes_formatted())
+            .into()
     }
 
     /// What brings a terminal that has never shown this screen to it, with the kept history.

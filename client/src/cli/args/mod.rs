@@ -46,6 +46,8 @@ pub enum Command {
     Chat(Chat),
     /// Run any command in the sandbox, with no model
     Exec(Exec),
+    /// Open your shell in the sandbox
+    Shell(Shell),
     /// Run another turn of a session; with -C, of a fork of it in that folder
     #[command(override_usage = "cavvy resume [OPTIONS] <SESSION> <PROMPT>\n       \
                                 cavvy resume [OPTIONS] --handle <FILE> <PROMPT>")]
@@ -439,6 +441,20 @@ pub struct Exec {
     /// Run it as another turn of this session, which exec must have started
     #[arg(long, value_name = "ID", value_parser = NonEmpty::new())]
     pub session: Option<String>,
+    /// Run it on a terminal, as an interactive program needs
+    #[arg(short, long)]
+    pub tty: bool,
+    #[command(flatten)]
+    pub turn: TurnArgs,
+}
+
+// The arguments of `cavvy shell`.
+#[derive(Debug, Args)]
+#[command(mut_arg("detach", |detach| detach.hide(true)))]
+pub struct Shell {
+    /// Run it as another turn of this session, which exec or shell must have started
+    #[arg(long, value_name = "ID", value_parser = NonEmpty::new())]
+    pub session: Option<String>,
     #[command(flatten)]
     pub turn: TurnArgs,
 }
@@ -471,7 +487,11 @@ impl UsageContext {
             if word == "--socket" || word == "--server" || word == "-C" {
                 words.next();
             } else if !word.as_encoded_bytes().starts_with(b"-") {
-                codes = if word == "exec" { ExitCodes::Exec } else { ExitCodes::Usual };
+                codes = if word == "exec" || word == "shell" {
+                    ExitCodes::Exec
+                } else {
+                    ExitCodes::Usual
+                };
                 break;
             }
         }

@@ -6,6 +6,7 @@ mod daemon;
 mod files;
 mod follow;
 mod latest;
+mod on_terminal;
 pub mod request;
 mod runners;
 mod server;
@@ -45,6 +46,10 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
     let work: std::pin::Pin<Box<dyn Future<Output = Result<(), Failure>>>> = match cli.command {
         Command::Run(run) => return turn::run(request::run(run), context, signals).await,
         Command::Exec(exec) => return turn::run(request::exec(exec), context, signals).await,
+        Command::Shell(shell) => {
+            let exec = on_terminal::shell(shell, context.connector.is_remote());
+            return turn::run(request::exec(exec), context, signals).await;
+        }
         Command::Chat(chat) => return chat::run(chat, context, signals).await,
         Command::Resume(resume) => {
             return turn::run(request::resume(resume), context, signals).await;

@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use cavvy::v1::{self, ApplyRequest, SessionOptions, UndoRequest};
-use cavvy::{Client, Error, Source, Turn, TurnOptions};
+use cavvy::{Client, Error, Source, TerminalInput, Turn, TurnOptions};
 use futures_util::stream::{self, BoxStream, StreamExt};
 
 use crate::args::{AgentArgs, Exec, OnAsk, Resume, Run, SettingArgs, TurnArgs};
 use crate::exit::Failure;
 use crate::input::Piped;
-use crate::{agent, console, input};
+use crate::{agent, console, input, relay};
 
 /// A turn to ask the daemon for, with its settings.
 #[derive(Debug, PartialEq)]
@@ -19,6 +19,8 @@ pub struct TurnRequest {
     pub detach: bool,
     /// Whether the workdir is still to be uploaded.
     pub upload: bool,
+    /// Whether a command runs on a terminal.
+    pub tty: bool,
     keep: bool,
     idempotency_key: String,
 }
@@ -79,8 +81,11 @@ pub async fn resume(resume: Resume) -> Result<TurnRequest, Failure> {
 }
 
 pub async fn exec(exec: Exec) -> Result<TurnRequest, Failure> {
+    if exec.tty && exec.turn.detach {
+        return Err(Failure::invalid("a terminal ends with its client; leave out --detach"));
+    }
     let work = TurnKind::Exec { session: exec.session, command: exec.command };
-    TurnRequest::new(work, exec.turn, None).await
+    Ok(TurnRequest { tty: exec.tty, ..TurnRequest::new(work, exec.turn, None).await? })
 }
 
 pub fn compact(session: String) -> TurnRequest {
@@ -102,7 +107,15 @@ impl TurnRequest {
     /// A request with no options.
     pub fn of(work: TurnKind) -> Self {
         let (settings, idempotency_key) = Default::default();
-        Self { work, settings, detach: false, upload: false, keep: false, idempotency_key }
+        Self {
+            work,
+            settings,
+            detach: false,
+            upload: false,
+            tty: false,
+            keep: false,
+            idempotency_key,
+        }
     }
 
     async fn new(
@@ -114,14 +127,16 @@ impl TurnRequest {
         let (detach, keep, upload) = (turn.detach, turn.keep, turn.settings.fleet.upload);
         let idempotency_key = turn.idempotency_key.unwrap_or_default();
         let settings = settings(is_new, detach, turn.settings, agent).await?;
-        Ok(Self { work, settings, detach, upload, keep, idempotency_key })
+        Ok(Self { work, settings, detach, upload, tty: false, keep, idempotency_key })
     }
 
-    /// `shared` is a command's input if it comes from a terminal that takes answers too.
+    /// `shared` is a command's input if it comes from a terminal that takes answers too, and `keys`
+    /// if it comes from a relay.
     pub async fn send(
         &self,
         client: &Client,
         shared: Option<BoxStream<'static, Vec<u8>>>,
+        keys: Option<BoxStream<'static, TerminalInput>>,
     ) -> Result<Turn, Error> {
         let options = TurnOptions::new(self.settings.clone())
             .keep(self.keep)
@@ -130,6 +145,13 @@ impl TurnRequest {
             TurnKind::Run { prompt } => client.run(prompt, options).await,
             TurnKind::Resume { source, prompt } => {
                 client.resume(source.clone(), prompt, options).await
+            }
+            TurnKind::Exec { session, command } if self.tty => {
+                let stdin = || input::forwarded().map(TerminalInput::Bytes).boxed();
+                let (session, keys) = (session.as_deref(), keys.unwrap_or_else(stdin));
+                client
+                    .exec_on_terminal(session, command.clone(), relay::settings(), keys, options)
+                    .await
             }
             TurnKind::Exec { session, command } => {
                 let stdin = if self.detach {
@@ -244,6 +266,7 @@ mod tests {
         };
         let (work, idempotency_key) = (TurnKind::Run { prompt: "hi".into() }, "once".into());
         let expected = TurnRequest {
+            tty: false,
             work,
             settings,
             detach: true,

@@ -10,6 +10,7 @@ pub(super) fn check_paths(command: &Command) -> Result<(), Failure> {
     match command {
         Command::Run(run) => settings(&run.turn.settings, None),
         Command::Exec(exec) => settings(&exec.turn.settings, exec.session.as_deref()),
+        Command::Shell(shell) => settings(&shell.turn.settings, shell.session.as_deref()),
         Command::Chat(chat) => settings(&chat.settings, chat.session.as_deref()),
         Command::Resume(resume) => {
             settings(&resume.turn.settings, Some(resume.first.as_deref().unwrap_or_default()))

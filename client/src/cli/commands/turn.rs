@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use cavvy::v1::event::Kind;
 use cavvy::v1::{Event, Follow};
-use cavvy::{AttachOptions, Client, Error, Turn};
+use cavvy::{AttachOptions, Client, Error};
+use futures_util::stream::{LocalBoxStream, StreamExt};
 
 use super::follow::Follower;
 use super::request::{TurnKind, TurnRequest};
-use super::{Context, uploads};
+use super::{Context, on_terminal, uploads};
 use crate::console::Console;
 use crate::exit::{ExitCodes, Failure, Signal};
+use crate::relay::Relay;
 use crate::signals::Signals;
 use crate::terminal::escape;
 use crate::terminal::screen::{OutputSetup, Screen, Style};
@@ -38,7 +40,8 @@ pub(super) async fn run(
     let codes = if is_exec { ExitCodes::Exec } else { ExitCodes::Usual };
     let setup = context.terminal.screen.setup;
     let mut console = Console::new(client.clone(), &context.terminal.screen);
-    let shared = is_exec.then(|| console.share_stdin()).flatten();
+    let (relay, keys) = (request.tty && !setup.json).then(Relay::new).transpose()?.unzip();
+    let shared = (is_exec && !request.tty).then(|| console.share_stdin()).flatten();
 
     if request.detach {
         signals.ignore_hangup();
@@ -46,7 +49,7 @@ pub(super) async fn run(
     // A turn can be cancelled only once the daemon has named it, so an earlier signal waits for
     // that.
     let mut accepting = pin!(async {
-        let turn = request.send(&client, shared).await?;
+        let turn = request.send(&client, shared, keys).await?;
         let answer = answer_format(&request, &client, turn.session(), setup).await;
         Ok((turn, answer))
     });
@@ -68,7 +71,12 @@ pub(super) async fn run(
     };
     let id =
         AcceptedTurn { client: &client, session: turn.session().to_owned(), turn: turn.number() };
-    let follower = Follower::new(turn, view, context.terminal).asking(console);
+    let follower = match relay {
+        Some(relay) => {
+            Follower::new(on_terminal::relayed(turn, relay, setup), view, context.terminal)
+        }
+        None => Follower::new(turn.boxed_local(), view, context.terminal).asking(console),
+    };
     let mut running = Running { id, codes, follower };
     let outcome = match early {
         Some(signal) => Err(Failure::Signalled(signal)),
@@ -115,7 +123,7 @@ async fn answer_format(
 struct Running<'a> {
     id: AcceptedTurn<'a>,
     codes: ExitCodes,
-    follower: Follower<'a, Turn>,
+    follower: Follower<'a, LocalBoxStream<'static, Result<Event, Error>>>,
 }
 
 impl Running<'_> {

@@ -8,7 +8,6 @@ mod approval_queue;
 mod editing;
 mod editor;
 mod history;
-mod keyboard;
 mod keys;
 mod lines;
 
@@ -26,11 +25,11 @@ use tokio::time::{Instant, sleep_until};
 
 use self::approval_queue::{ApprovalQueue, PromptState};
 use self::editing::Editing;
-pub use self::keyboard::is_attended;
-use self::keyboard::{Keyboard, MARK_PASTES, TerminalRead, UNMARK_PASTES};
 use self::lines::{Lines, OtherInput};
 use crate::exit::Failure;
 use crate::terminal::Terminal;
+pub use crate::terminal::keyboard::is_attended;
+use crate::terminal::keyboard::{self, Keyboard, MARK_PASTES, TerminalRead, UNMARK_PASTES};
 use crate::terminal::screen::{Screen, Stream, Style};
 use crate::view::chat::{HelpLine, StatusLine};
 use crate::view::{self, approvals};

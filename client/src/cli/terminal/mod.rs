@@ -5,11 +5,12 @@
 
 pub mod escape;
 pub mod footer;
+pub mod keyboard;
 pub mod screen;
 
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::FileType;
@@ -66,14 +67,34 @@ impl Terminal {
         if self.screen.is_empty() {
             return Ok(());
         }
-        if let Some(writer) = self.writer.take() {
-            // A failure drops the channels, which is how the rest of this type learns of it.
-            std::thread::Builder::new().spawn(|| writer.run()).ok();
-        }
+        self.start();
         let room = self.queue.reserve().await.map_err(|_| Failure::Unwritable)?;
         room.send(self.screen.take());
         self.given += 1;
         Ok(())
+    }
+
+    fn start(&mut self) {
+        if let Some(writer) = self.writer.take() {
+            // A failure drops the channels, which is how the rest of this type learns of it.
+            std::thread::Builder::new().spawn(|| writer.run()).ok();
+        }
+    }
+
+    /// Blocks until all output so far has been written, or until the limit.
+    pub fn settle_within(&mut self, limit: Duration) {
+        let deadline = Instant::now() + limit;
+        while !(self.screen.is_empty() && *self.written.borrow() == self.given)
+            && !self.queue.is_closed()
+            && Instant::now() < deadline
+        {
+            self.start();
+            if let Some(room) = self.queue.try_reserve().ok().filter(|_| !self.screen.is_empty()) {
+                room.send(self.screen.take());
+                self.given += 1;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// Flushes if a whole batch has been gathered.

@@ -57,6 +57,13 @@ impl Keyboard {
         Some(Self { file: pipe::Receiver::from_owned_fd_unchecked(device()?).ok()?, saved: None })
     }
 
+    /// Standard input, if it is a terminal and this job is in its foreground.
+    pub fn of_stdin() -> Option<Self> {
+        let stdin = Some(io::stdin()).filter(IsTerminal::is_terminal)?.as_fd().try_clone_to_owned();
+        let file = stdin.and_then(pipe::Receiver::from_owned_fd_unchecked).ok()?;
+        Some(Self { file, saved: None }).filter(Self::is_foreground)
+    }
+
     /// A job in the background would be stopped for reading, or for changing a mode.
     pub fn is_foreground(&self) -> bool {
         !termios::tcgetpgrp(&self.file).is_ok_and(|group| group != rustix::process::getpgrp())
@@ -105,6 +112,14 @@ impl Keyboard {
         disable_canonical_mode(&mut modes);
         modes.local_modes -= LocalModes::ECHO | LocalModes::ISIG | LocalModes::IEXTEN;
         modes.input_modes -= InputModes::IXON | InputModes::ICRNL | InputModes::INLCR;
+        self.set(&modes)
+    }
+
+    /// The same, and leaves the output as it is too, for a program that has a terminal of its own.
+    pub fn enter_relay_mode(&mut self) -> io::Result<()> {
+        let mut modes = self.saved.clone().map_or_else(|| termios::tcgetattr(&self.file), Ok)?;
+        self.saved = Some(modes.clone());
+        modes.make_raw();
         self.set(&modes)
     }
 
