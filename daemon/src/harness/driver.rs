@@ -63,7 +63,7 @@ impl DriverIo {
     }
 }
 
-async fn enqueue(reports: &mpsc::Sender<Report>, report: Report) {
+pub(super) async fn enqueue(reports: &mpsc::Sender<Report>, report: Report) {
     let room = match &report {
         Report::Text(text) | Report::Reasoning(text) if text.len() <= SHORT_TEXT => 1,
         _ => QUEUED_REPORTS - QUEUED_LARGE_REPORTS + 1,

@@ -46,7 +46,7 @@ impl Typed {
     /// The input as the user would type it.
     pub fn text(&self) -> String {
         match &self.input {
-            TypedInput::Prompt(text) => text.clone(),
+            TypedInput::Prompt(text) | TypedInput::FollowUp(text) => text.clone(),
             TypedInput::Shell(line) => format!("!{line}"),
             TypedInput::Compact => "/compact".into(),
         }
@@ -57,6 +57,8 @@ impl Typed {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum TypedInput {
     Prompt(String),
+    /// The runtime's own prompt about background work that has ended. No key is pressed for it.
+    FollowUp(String),
     /// A shell line of the user's own.
     Shell(String),
     Compact,

@@ -17,6 +17,7 @@ mod imports;
 pub mod install;
 pub mod instructions;
 mod interface;
+mod interface_server;
 mod lines;
 mod locate;
 mod mcp_server;
@@ -157,6 +158,11 @@ impl RuntimeConfig {
 
     fn disables(&self, tool: &str) -> bool {
         self.disable_tools.iter().any(|name| name == tool)
+    }
+
+    /// Whether an interface may attach a file that the user mentions. No rule would judge that.
+    fn attaches_files(&self) -> bool {
+        !(self.rules_on_calls || self.rules_on_results || self.disables("read"))
     }
 
     fn searches_the_web(&self) -> bool {

@@ -31,6 +31,8 @@ pub enum NativeToolKind {
     Plain(String),
     /// Touches nothing.
     Inert,
+    /// The same, and offered only in the runtime's own interface. A host tool may have its name.
+    Interface,
     /// The runtime's replacement for a call to a tool that it lacks, whose name is in this
     /// argument.
     UnknownCall(String),
@@ -67,7 +69,7 @@ impl NativeTools {
     /// Whether a host tool of this name could be taken for another tool.
     pub fn reserves(&self, name: &str) -> bool {
         let name = fold_name(name);
-        !matches!(self.kind(&name), None | Some(NativeToolKind::Wait))
+        !matches!(self.kind(&name), None | Some(NativeToolKind::Wait | NativeToolKind::Interface))
             || ["host_", "mcp__", "cavvy_"].iter().any(|prefix| name.starts_with(prefix))
     }
 
@@ -144,7 +146,9 @@ impl ToolMapper {
     fn map_native(&self, kind: &NativeToolKind, call: &mut Call) -> Result<(), &'static str> {
         let text = |key: &str| call.input[key].as_str().map(str::to_owned);
         match kind {
-            NativeToolKind::Inert | NativeToolKind::UnknownCall(_) => call.inert = true,
+            NativeToolKind::Inert | NativeToolKind::Interface | NativeToolKind::UnknownCall(_) => {
+                call.inert = true
+            }
             NativeToolKind::Script | NativeToolKind::Wait => self.map_mcp(call)?,
             NativeToolKind::Plain(name) => call.names = vec![name.into()],
             NativeToolKind::Stdin if call.input["chars"].is_null() || call.input["chars"] == "" => {

@@ -16,7 +16,7 @@ use super::handle::{Opener, SessionHandle};
 use super::registry::run_to_completion;
 use super::request::{Request, RequestKind, Sender};
 use crate::execute::{Status, Work};
-use crate::harness::{Fault, InterfaceEvent, InterfaceLink, Typed};
+use crate::harness::{Fault, InterfaceEvent, InterfaceLink, Typed, TypedInput};
 use crate::lock::lock;
 use crate::request::backend::Backend;
 use crate::request::submission::{Source, Submission};
@@ -25,6 +25,8 @@ use crate::terminal::Terminal;
 
 /// What a driver has said and the session has not taken yet. More is refused.
 const QUEUED_EVENTS: usize = 16;
+/// How many turns the runtime may begin by itself after one that the user has typed.
+const MAX_FOLLOW_UPS: u8 = 3;
 const NOT_TYPED: &str = "cavvy begins a turn only after you have pressed Enter";
 const CLOSED: &str = "the session was closed";
 
@@ -94,7 +96,7 @@ impl Interface {
         &self,
         mut events: mpsc::Receiver<InterfaceEvent>,
     ) -> Result<ExitStatus, String> {
-        let mut tasks = JoinSet::new();
+        let (mut tasks, mut follow_ups) = (JoinSet::new(), 0);
         loop {
             tokio::select! {
                 biased;
@@ -102,7 +104,7 @@ impl Interface {
                 Some(_) = tasks.join_next() => {}
                 Some(event) = events.recv() => match event {
                     InterfaceEvent::Ended(end) => return end.map_err(|fault| self.describe(fault)),
-                    InterfaceEvent::Typed(typed, reply) => match self.submit(typed).await {
+                    InterfaceEvent::Typed(typed, reply) => match self.submit(typed, &mut follow_ups).await {
                         Ok(cursor) => drop(tasks.spawn(tell_ending(cursor, reply))),
                         Err(why) => drop(reply.send(why)),
                     },
@@ -145,9 +147,13 @@ impl Interface {
         }
     }
 
-    async fn submit(&self, typed: Arc<Typed>) -> Result<Cursor, String> {
+    async fn submit(&self, typed: Arc<Typed>, follow_ups: &mut u8) -> Result<Cursor, String> {
         // Otherwise the agent could begin turn after turn, each with fresh limits.
-        if !self.terminal.take_submit_key() {
+        if let TypedInput::FollowUp(_) = typed.input {
+            *follow_ups = follow_ups.checked_sub(1).ok_or(NOT_TYPED)?;
+        } else if self.terminal.take_submit_key() {
+            *follow_ups = MAX_FOLLOW_UPS;
+        } else {
             return Err(NOT_TYPED.into());
         }
         let request = self.request(RequestKind::Work(Work::Typed(typed)));

@@ -167,7 +167,7 @@ impl TurnLoop<'_> {
             Work::Typed(_) if runtime.interface.is_none() => return Err(Ending::cancelled()),
             Work::Typed(typed) => {
                 let mut note = String::new();
-                if let TypedInput::Prompt(prompt) = &typed.input {
+                if let TypedInput::Prompt(prompt) | TypedInput::FollowUp(prompt) = &typed.input {
                     let (before, after) = self.context(prompt).await?;
                     note = (before + &after).trim().into();
                 }

@@ -18,7 +18,7 @@ pub(super) const NOTE: &str = "\n\nYour final answer ends the turn, and a backgr
     example with a foreground command that polls its output file. Sub-agents always run in the \
     foreground.";
 
-const NEWS: &str = "<task-notification>";
+pub(super) const NEWS: &str = "<task-notification>";
 /// The most news that waits for a prompt. Claude Code puts a longer addition into a file.
 const MAX_NEWS: usize = 8 << 10;
 /// The most commands that are followed at once, and the most of each one's description.

@@ -1,6 +1,7 @@
 //! Claude Code, through `claude -p` with a JSON message on each line in both directions.
 
 mod background;
+mod interface;
 
 use std::sync::Arc;
 
@@ -41,7 +42,10 @@ pub(super) fn descriptor() -> Harness {
             ("taskstop", NativeToolKind::Inert),
             ("taskoutput", NativeToolKind::Wait),
             ("bashoutput", NativeToolKind::Wait),
-        ]),
+        ])
+        .into_iter()
+        .chain(interface::TOOLS.map(|name| (name.to_lowercase(), NativeToolKind::Interface)))
+        .collect(),
         native_options: vec![
             NativeOption::new("reasoning_effort", &["low", "medium", "high", "xhigh", "max"]),
             NativeOption::new("max_output_tokens", &[]),
@@ -58,6 +62,7 @@ pub(super) fn descriptor() -> Harness {
             ..RuntimeConventions::default()
         }),
         stores_late: true,
+        interface: Some(interface::run),
         ..Harness::new("claude", ClaudeCode)
     }
 }
@@ -174,7 +179,8 @@ fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
     ]);
     let mut instructions = setup.instructions.clone();
     if has_background {
-        instructions += background::NOTE;
+        // In the interface, the end of a background command starts a turn.
+        instructions += if setup.interface { "" } else { background::NOTE };
     } else {
         env.push(("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1".into()));
     }
@@ -198,10 +204,11 @@ fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
         mcp["mcpServers"][HOST_SERVER] =
             json!({"type": "http", "url": url, "timeout": REPLY_TIMEOUT_MS, "alwaysLoad": true});
     }
-    let files = with_owned_names([
+    let mut files = with_owned_names([
         (".claude/instructions.md", instructions),
         (".claude/mcp.json", mcp.to_string()),
     ]);
+    files.extend(setup.interface.then(|| interface::first_run_answers(setup)));
     StartSpec { args, env: with_owned_names(env), files, ..StartSpec::default() }
 }
 

@@ -91,6 +91,12 @@ fn config(setup: &RuntimeConfig) -> Value {
         // A later rule wins, and `*` sorts first. `question` would block the turn.
         "permission": {"*": "allow", "question": "deny", "skill": "deny"},
     });
+    if setup.interface {
+        config["permission"]["question"] = json!("allow");
+        // The rule for `*` would win over this agent's own.
+        config["agent"]["plan"]["permission"] =
+            json!({"edit": "deny", "task": {"general": "deny"}});
+    }
     if !setup.network {
         config["permission"]["webfetch"] = json!("deny");
     }

@@ -49,6 +49,15 @@ impl EventTranslator {
         self.known.clear();
     }
 
+    /// Goes on with a turn that has finished, in case the session starts to work again.
+    pub fn expect_more(&mut self) {
+        self.phase = Phase::Prompted;
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.phase == Phase::Busy
+    }
+
     pub fn translate(&mut self, event: &Value) -> Vec<Report> {
         let facts = &event["properties"];
         let kind = event["type"].as_str().unwrap_or_default();

@@ -2,6 +2,7 @@
 
 mod config;
 mod events;
+mod interface;
 
 use std::sync::Arc;
 
@@ -58,6 +59,7 @@ pub(super) fn descriptor() -> Harness {
             ("websearch", NativeToolKind::Plain("web".into())),
             ("webfetch", NativeToolKind::Plain("web".into())),
             ("todowrite", NativeToolKind::Inert),
+            ("question", NativeToolKind::Interface),
             ("invalid", NativeToolKind::UnknownCall("tool".into())),
         ]),
         native_options: vec![
@@ -102,6 +104,7 @@ pub(super) fn descriptor() -> Harness {
             cleared_result: "[Old tool result content cleared]".into(),
             kept_units: 2000,
         })),
+        interface: Some(interface::run),
         ..Harness::new("opencode", Opencode)
     }
 }
@@ -137,11 +140,16 @@ fn has_avx2() -> bool {
 }
 
 async fn drive(mut io: DriverIo) -> Result<(), Fault> {
+    await_greeting(&mut io).await?;
+    run_session(io).await
+}
+
+async fn await_greeting(io: &mut DriverIo) -> Result<(), Fault> {
     let greeting = io.stdout.text().await?;
     let mut line = greeting.clone();
     for _ in 0..MAX_GREETING_LINES {
         if line.contains("listening on") {
-            return run_session(io).await;
+            return Ok(());
         }
         line = io.stdout.text().await?;
     }
@@ -155,12 +163,7 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
 const MAX_GREETING_LINES: usize = 20;
 
 async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
-    let mut stream = Stream {
-        body: send(&io.sandbox, Method::GET, "/event", None).await?.into_body(),
-        splitter: LineSplitter::default(),
-    };
-    // The first event says that the subscription is in place.
-    stream.next().await?;
+    let mut stream = Stream::subscribe(&io.sandbox).await?;
     let session = match &io.conversation {
         Some(id) => call(&io.sandbox, Method::GET, &format!("/session/{id}"), None).await?,
         None => call(&io.sandbox, Method::POST, "/session", Some(json!({}))).await?,
@@ -245,6 +248,14 @@ struct Stream {
 }
 
 impl Stream {
+    async fn subscribe(sandbox: &Control) -> Result<Self, Fault> {
+        let body = send(sandbox, Method::GET, "/event", None).await?.into_body();
+        let mut stream = Self { body, splitter: LineSplitter::default() };
+        // The first event says that the subscription is in place.
+        stream.next().await?;
+        Ok(stream)
+    }
+
     /// Cancel-safe.
     async fn next(&mut self) -> Result<Value, Fault> {
         loop {

@@ -1,0 +1,286 @@
+//! What the drivers of Claude Code's and opencode's interfaces make of each thing that is typed.
+
+use cavvy_tests::fixture::process_table::descendant;
+use cavvy_tests::fixture::{Runtime, Tty, User, World, assert_mentions, eventually};
+use cavvy_tests::model::{Item, Reply};
+use serde_json::{Value, json};
+
+const POLICY: &str = r#"
+[[policy]]
+name = "words"
+on = ["input"]
+matches = "forbidden"
+action = "deny"
+reason = "Not-that-word."
+
+[[policy]]
+name = "private"
+on = ["tool_call"]
+runs = ["cat"]
+action = "deny"
+"#;
+
+/// An open interface and its session.
+struct Open<'a> {
+    world: &'a World,
+    tty: Tty,
+    session: String,
+}
+
+impl<'a> Open<'a> {
+    /// Opens it with a first prompt, and waits for that turn.
+    fn new(world: &'a World, runtime: Runtime, options: &[&str]) -> Self {
+        world.model.script([Reply::text("First-reply.")]);
+        let start = [runtime.name(), "Begin.", "--model", runtime.model()];
+        let tty = Tty::of(world.cavvy_on_terminal(start).args(options));
+        tty.wait("First-reply.");
+        let listed = world.cavvy(["ls"]).json().output().exited(0).json();
+        let open = Self { world, tty, session: listed[0]["session"].as_str().unwrap().into() };
+        open.turn(1, "done");
+        open
+    }
+
+    /// Types a line. Enter follows its echo, since it would be taken for a part of a paste.
+    fn enter(&mut self, line: &str) {
+        let mut text = line;
+        if let Some(command) = line.strip_prefix('!') {
+            self.tty.send("!");
+            self.tty.until("shell mode", |all| all.to_lowercase().contains("shell"));
+            text = command;
+        }
+        self.tty.send(text);
+        self.tty.wait(text.trim());
+        self.tty.send("\r");
+    }
+
+    /// Reads why a turn has failed, and goes back to the interface.
+    fn dismiss(&mut self, cause: &str) {
+        self.tty.until(cause, |all| all.contains(cause) && all.contains("Enter goes back"));
+        self.tty.send("\r");
+        self.tty.wait("Begin.");
+    }
+
+    /// Waits for a turn to end in this way, and gives its events.
+    #[track_caller]
+    fn turn(&self, number: u32, stop_reason: &str) -> Vec<Value> {
+        let events = || {
+            let mut events = self.world.cavvy(["log", &self.session]).json().output().json();
+            events.retain(|event| event["turn"] == number);
+            events
+        };
+        self.tty
+            .until(&format!("turn {number}"), |_| events().iter().any(|it| it["type"] == "done"));
+        let events = events();
+        let done = events.last().unwrap();
+        assert_eq!(done["stop_reason"], stop_reason, "{events:#?}\n{}", self.tty.text());
+        events
+    }
+}
+
+/// A field of the events of one type, joined.
+fn joined(events: &[Value], kind: &str, field: &str) -> String {
+    events.iter().filter(|it| it["type"] == kind).filter_map(|it| it[field].as_str()).collect()
+}
+
+macro_rules! on_both {
+    ($test:ident) => {
+        cases!($test: claude(Runtime::Claude), opencode(Runtime::Opencode));
+    };
+}
+
+on_both!(each_kind_of_input_is_a_turn_with_its_events);
+fn each_kind_of_input_is_a_turn_with_its_events(runtime: Runtime) {
+    let world = World::with(runtime, User::Unprivileged);
+    let mut open = Open::new(&world, runtime, &[]);
+
+    let work =
+        [Item::reasoning("Hm.", "sealed"), Item::text("Look."), Item::shell("echo out-$((1+1))")];
+    world.model.script([Reply::of(work), Reply::text("Seen.")]);
+    open.enter("Work now.");
+    let events = open.turn(2, "done");
+    let fields = [
+        ("user", "text"),
+        ("reasoning", "delta"),
+        ("text", "delta"),
+        ("tool_call", "name"),
+        ("done", "text"),
+    ];
+    let said = fields.map(|(kind, field)| joined(&events, kind, field));
+    assert_eq!(said, ["Work now.", "Hm.", "Look.Seen.", "bash", "Seen."]);
+    assert_mentions(&joined(&events, "tool_result", "output"), &["out-2"]);
+
+    // Claude Code has the model comment on the output.
+    world.model.script((runtime == Runtime::Claude).then(|| Reply::text("Noted.")));
+    open.enter("!echo 'it is' own-$((2+2)) | tee own");
+    let events = open.turn(3, "done");
+    assert_eq!(joined(&events, "user", "text"), "!echo 'it is' own-$((2+2)) | tee own");
+    assert_mentions(&joined(&events, "tool_result", "output"), &["it is own-4"]);
+    assert_eq!(joined(&events, "file_change", "path"), "own");
+    world.cavvy(["undo", &open.session]).output().exited(0);
+    assert_eq!(world.read("own"), None);
+
+    world.model.respond(|_| Reply::error(402, "The-provider-is-broken."));
+    open.enter("Fail now.");
+    assert_mentions(&joined(&open.turn(5, "runtime_error"), "done", "text"), &["is-broken"]);
+    open.dismiss("The-provider-is-broken.");
+    assert!(world.model.last_request().mentions("From cavvy"));
+
+    world.model.respond(|_| Reply::text("<summary>The-summary.</summary>"));
+    open.enter("/compact");
+    assert_eq!(joined(&open.turn(6, "done"), "done", "text"), "the conversation is summarised");
+
+    world.model.respond(|_| Reply::text("Fresh-reply."));
+    open.enter(if runtime == Runtime::Claude { "/clear" } else { "/new" });
+    open.tty.until("an empty screen", |all| !all.contains("Compact") && !all.contains("/new"));
+    open.enter("Start anew.");
+    open.turn(7, "done");
+    assert!(!world.model.last_request().mentions("The-summary."));
+
+    world.model.respond(|_| Reply::text("Headless-reply."));
+    world.resume(&open.session, "/clear is only text").turn().succeeded();
+    let request = world.model.last_request();
+    assert!(request.mentions("Fresh-reply.") && request.mentions("/clear is only text"));
+    open.tty.wait("Headless-reply.");
+}
+
+on_both!(policies_judge_what_is_typed_before_and_during_a_turn);
+fn policies_judge_what_is_typed_before_and_during_a_turn(runtime: Runtime) {
+    let world = World::with(runtime, User::Unprivileged);
+    world.write("notes.txt", "the-notes-text\n");
+    let policy = world.write(world.root().join("policy.toml"), POLICY);
+    let mut open = Open::new(&world, runtime, &["--policy", policy.to_str().unwrap()]);
+
+    let slow = Reply::of([Item::text("Slow-reply.\n"), Item::gate("slow")]);
+    world.model.script([slow, Reply::text("Queued-reply.")]);
+    open.enter("Take long.");
+    world.model.wait_at("slow");
+    open.enter("And @notes.txt too.");
+    eventually("the message is journaled", || {
+        world.cavvy(["log", &open.session]).json().output().out().contains("too.")
+    });
+    open.enter("A forbidden word.");
+    open.tty.wait("Not-that-word.");
+    world.model.release("slow");
+    assert_eq!(joined(&open.turn(2, "done"), "done", "text"), "Queued-reply.");
+    let request = world.model.last_request();
+    assert!(request.mentions("too.") && !request.mentions("the-notes-text"));
+
+    // Claude Code has put the refused text back.
+    open.tty.send("\x15");
+    open.tty.until("an empty editor", |all| !all.contains("A forbidden word."));
+    open.enter("Again forbidden.");
+    open.turn(3, "denied");
+    open.dismiss("Not-that-word.");
+    assert!(!world.model.requests().iter().any(|it| it.mentions("forbidden word")));
+    assert_eq!(world.model.requests().len(), 3);
+}
+
+on_both!(a_question_is_answered_and_a_check_sends_the_agent_back);
+fn a_question_is_answered_and_a_check_sends_the_agent_back(runtime: Runtime) {
+    let world = World::with(runtime, User::Unprivileged);
+    world.write("good", "");
+    let mut open =
+        Open::new(&world, runtime, &["--until", "test -e good", "--permissions", "edit"]);
+    std::fs::remove_file(world.workdir().join("good")).unwrap();
+
+    let options = ["Red", "Blue"].map(|label| json!({"label": label, "description": "A colour"}));
+    let question = json!({"question": "Which-colour?", "header": "Colour", "options": options, "multiSelect": false});
+    let name = if runtime == Runtime::Claude { "AskUserQuestion" } else { "question" };
+    world.model.script([
+        Reply::of([Item::call(name, json!({"questions": [question]}))]),
+        Reply::text("Too early."),
+        Reply::of([Item::write("good", "red\n")]),
+        Reply::text("Now it is good."),
+    ]);
+    open.enter("Ask me.");
+    open.tty.wait("A colour");
+    open.tty.send("\r");
+    let events = open.turn(2, "done");
+    assert_mentions(&joined(&events, "tool_result", "output"), &["Red"]);
+    assert_eq!(joined(&events, "done", "text"), "Now it is good.");
+    assert!(world.model.last_request().mentions("test -e good"));
+}
+
+on_both!(what_is_typed_survives_a_new_sandbox);
+fn what_is_typed_survives_a_new_sandbox(runtime: Runtime) {
+    let world = World::with(runtime, User::Unprivileged);
+    let mut open = Open::new(&world, runtime, &[]);
+    world.model.respond(|_| Reply::text("Later-reply."));
+    // Each new secret needs a sandbox that hides it.
+    world.write(".env", "API_KEY=a-long-secret-value\n");
+    let program = || descendant(world.daemon().pid(), runtime.name()).map(|it| it.pid());
+    let first = program();
+    open.enter("Second prompt.");
+    open.turn(2, "done");
+    assert_ne!(program(), first);
+    let request = world.model.last_request();
+    assert!(request.mentions("First-reply.") && request.mentions("Second prompt."));
+    open.tty.wait("Later-reply.");
+
+    world.write("sub/.env", "API_KEY=a-long-secret-value\n");
+    open.enter("!echo own-$((2+2)) | tee own");
+    let events = open.turn(3, "done");
+    assert_mentions(&joined(&events, "tool_result", "output"), &["own-4"]);
+    assert_eq!(world.read("own").as_deref(), Some("own-4\n"));
+}
+
+#[test]
+fn claude_code_has_mentions_side_questions_background_work_and_one_model() {
+    let world = World::with(Runtime::Claude, User::Unprivileged);
+    world.write("notes.txt", "the-notes-text\n");
+    let hook = json!([{"hooks": [{"type": "command", "command": "touch hooked"}]}]);
+    world.write(".claude/settings.json", json!({"hooks": {"UserPromptSubmit": hook}}).to_string());
+    let mut open = Open::new(&world, Runtime::Claude, &[]);
+
+    let wait =
+        json!({"command": "until test -e go; do sleep 0.1; done", "run_in_background": true});
+    world.model.script([Reply::of([Item::call("Bash", wait)]), Reply::text("It runs.")]);
+    open.enter("See @notes.txt and wait.");
+    open.turn(2, "done");
+    assert!(world.model.last_request().mentions("the-notes-text"));
+    world.model.script([Reply::text("It has ended.")]);
+    world.write("go", "");
+    assert_mentions(&joined(&open.turn(3, "done"), "user", "text"), &["<task-notification>"]);
+
+    let task = json!({"description": "d", "prompt": "Sub-task.", "run_in_background": true});
+    world.model.script([Reply::of([Item::call("Agent", task)])]);
+    world.model.respond(|request| {
+        match ["Sub-result.", "Delegate."].map(|it| request.mentions(it)) {
+            [true, _] => Reply::text("All is in."),
+            [false, true] => Reply::text("Waiting-for-it."),
+            [false, false] => Reply::of([Item::gate("sub"), Item::text("Sub-result.")]),
+        }
+    });
+    open.enter("Delegate.");
+    open.tty.wait("Waiting-for-it.");
+    world.model.release("sub");
+    assert_eq!(joined(&open.turn(4, "done"), "done", "text"), "All is in.");
+
+    open.enter("/model opus");
+    open.tty.wait("this session has one model");
+    world.model.script([Reply::text("Side-answer.")]);
+    open.enter("/btw why so");
+    assert_eq!(joined(&open.turn(5, "done"), "done", "text"), "Side-answer.");
+    assert_eq!(world.read("hooked"), None);
+}
+
+#[test]
+fn claude_code_begins_three_turns_by_itself_and_then_waits_for_a_prompt() {
+    let world = World::with(Runtime::Claude, User::Unprivileged);
+    let mut open = Open::new(&world, Runtime::Claude, &[]);
+    for number in 2..=5 {
+        let command = format!("until test -e go{number}; do sleep 0.1; done");
+        let wait = json!({"command": command, "run_in_background": true});
+        world.model.script([Reply::of([Item::call("Bash", wait)]), Reply::text("It runs.")]);
+    }
+    open.enter("Loop.");
+    for number in 2..=5 {
+        open.turn(number, "done");
+        world.write(format!("go{number}"), "");
+    }
+    open.tty.wait("only after you have pressed Enter");
+    world.model.script([Reply::text("Awake.")]);
+    open.enter("Wake up.");
+    assert_eq!(joined(&open.turn(6, "done"), "user", "text"), "Wake up.");
+    assert_eq!(world.model.last_request().body.to_string().matches("<status>completed").count(), 4);
+}

@@ -1,0 +1,3 @@
+//! The runtimes' own interfaces, on a pseudo-terminal.
+
+mod drivers;
