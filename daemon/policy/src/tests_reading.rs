@@ -111,6 +111,8 @@ fn a_line_that_could_get_around_a_rule_on_reading_does_not_pass() {
         let pairs = [
             ["sort notes/b", "sort notes/a"],
             ["rg -e x notes/b", "rg -ex /w/notes/a"],
+            ["rg --files notes", "rg -e --files notes/a"],
+            ["cd /w", "cd notes"],
             ["cat notes/b | head", "cat notes/*"],
             ["cd /w && cat b", "cd notes && cat a"],
         ];

@@ -137,7 +137,7 @@ class Approval:
         self._answer(verdict, "")
 
     def deny(self, reason: str = "") -> None:
-        """Refuses it, and raises as `allow` does. Given a reason, the model reads it and goes on."""
+        """Refuses it, and raises as `allow` does. The model reads any reason, and goes on."""
         self._claim()
         self._answer(policies_pb2.VERDICT_REFUSED, reason, for_model=reason)
 

@@ -102,7 +102,8 @@ pub(super) fn reads<'a>(program: &str, args: &'a [Word]) -> Option<Reads<'a>> {
     }
     let (_, kind, options) = READERS.iter().find(|(name, ..)| *name == program)?;
     let (mut patterns, mut paths) = split(options, args)?;
-    let only_lists = program == "rg" && args.iter().any(|arg| arg.is("--files"));
+    let mut options = args.iter().take_while(|arg| !arg.is("--"));
+    let only_lists = patterns.is_empty() && options.any(|arg| arg.is("--files"));
     if matches!(kind, Operands::Search | Operands::Script) && patterns.is_empty() && !only_lists {
         patterns.push(&paths.first().filter(|first| first.is_exact())?.text);
         paths.remove(0);

@@ -42,6 +42,8 @@ impl ShellLine {
                 let [target] = args else { return None };
                 let target = is_within(target, workdir).then_some(Path::new(&target.text))?;
                 folder = folder.filter(|it| workdir.join(it) == workdir && target == workdir);
+                // A later line's paths may start from there.
+                reading.reads.extend(folder.is_none().then_some(("read", None)));
                 continue;
             }
             let reads = readers::reads(&program.text, args)?;
