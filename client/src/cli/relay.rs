@@ -82,7 +82,7 @@ pub fn settings() -> TerminalSettings {
     cavvy::terminal_settings(size())
 }
 
-fn size() -> TerminalSize {
+pub fn size() -> TerminalSize {
     let (out, err, input) = (io::stdout(), io::stderr(), io::stdin());
     let mut files = [out.as_fd(), err.as_fd(), input.as_fd()].into_iter();
     let size = files.find_map(|file| rustix::termios::tcgetwinsize(file).ok());

@@ -106,6 +106,8 @@ pub struct Status {
     pub last_interface: Option<InterfaceLink>,
     /// Whether no turn is left, and the open interface has no sandbox.
     pub needs_interface: bool,
+    /// What was known when the interface started. Its first turn journals the same.
+    pub interface_notices: Vec<cavvy_proto::v1::Notice>,
 }
 
 impl Status {

@@ -84,6 +84,7 @@ impl Actor {
             gone: None,
             last_interface: None,
             needs_interface: false,
+            interface_notices: Vec::new(),
         });
         let draining = executor.shutdown.draining.clone();
         let worker = Worker {
@@ -182,10 +183,18 @@ impl Actor {
         self.status.send_modify(|status| status.last_interface = Some(link));
         self.warm_slot = None;
         let _ = self.checkpoint().await;
-        match &mut self.phase {
-            Phase::Idle(worker) if self.queue.is_empty() => worker.start_interface(plan).await,
-            _ => Ok(()),
+        if let Phase::Idle(worker) = &mut self.phase
+            && self.queue.is_empty()
+        {
+            worker.start_interface(plan).await?;
+            let all = plan.notices.iter().chain(worker.runtime.iter().flat_map(|it| &it.notices));
+            let notices = all.filter_map(|kind| match kind {
+                cavvy_proto::v1::event::Kind::Notice(notice) => Some(notice.clone()),
+                _ => None,
+            });
+            self.status.send_modify(|status| status.interface_notices = notices.collect());
         }
+        Ok(())
     }
 
     fn exists(&self) -> Result<(), Refusal> {

@@ -65,7 +65,11 @@ impl Sessions {
             if matches!(first, RequestKind::Work(_)) {
                 sessions.submit(interface.request(first)).await?;
             }
-            Ok((sessions.get_session(interface.handle.id.to_string()).await?, open.terminal))
+            let mut session = sessions.get_session(interface.handle.id.to_string()).await?;
+            if open == link {
+                session.notices.clone_from(&interface.handle.status.borrow().interface_notices);
+            }
+            Ok((session, open.terminal))
         })
         .await
     }

@@ -4,6 +4,8 @@
 mod agent_files;
 mod chat;
 mod commands;
+mod dialogs;
+mod interface_commands;
 mod library;
 mod output;
 mod piped;

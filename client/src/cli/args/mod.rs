@@ -44,6 +44,12 @@ pub enum Command {
     Run(Run),
     /// Talk with an agent, in a new session or an existing one
     Chat(Chat),
+    /// Open codex's own interface, in the sandbox
+    Codex(Interface),
+    /// Open Claude Code's own interface, in the sandbox
+    Claude(Interface),
+    /// Open opencode's own interface, in the sandbox
+    Opencode(Interface),
     /// Run any command in the sandbox, with no model
     Exec(Exec),
     /// Open your shell in the sandbox
@@ -54,13 +60,13 @@ pub enum Command {
     Resume(Resume),
     /// Replace a session's conversation with a summary, to make room in the context window
     Compact(SessionArg),
-    /// Replay a session's events, and follow them until the running turn ends
+    /// Go back to a session's open interface, or else replay its events until the running turn ends
     Attach {
         #[command(flatten)]
         session: SessionArg,
-        /// Begin with the event that has this sequence number
-        #[arg(long, value_name = "SEQ", default_value_t = 1)]
-        from: u64,
+        /// Begin with the event that has this sequence number [default: 1]
+        #[arg(long, value_name = "SEQ")]
+        from: Option<u64>,
     },
     /// Put a message into a session's running turn
     Say {
@@ -464,6 +470,23 @@ pub struct Shell {
 pub struct Chat {
     /// The session to go on with [default: a new one]
     #[arg(value_parser = NonEmpty::new())]
+    pub session: Option<String>,
+    #[command(flatten)]
+    pub settings: SettingArgs,
+    #[command(flatten)]
+    pub agent: AgentArgs,
+}
+
+// The arguments of `cavvy codex`, `cavvy claude` and `cavvy opencode`.
+#[derive(Debug, Args)]
+pub struct Interface {
+    /// A prompt to begin with
+    pub prompt: Option<String>,
+    /// Go on with this folder's latest session of this harness
+    #[arg(short = 'c', long = "continue", conflicts_with = "session")]
+    pub latest: bool,
+    /// Go on with this session
+    #[arg(short = 'r', long, visible_alias = "resume", value_name = "ID", value_parser = NonEmpty::new())]
     pub session: Option<String>,
     #[command(flatten)]
     pub settings: SettingArgs,

@@ -5,6 +5,7 @@ mod chat;
 mod daemon;
 mod files;
 mod follow;
+mod interface;
 mod latest;
 mod on_terminal;
 pub mod request;
@@ -51,6 +52,9 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
             return turn::run(request::exec(exec), context, signals).await;
         }
         Command::Chat(chat) => return chat::run(chat, context, signals).await,
+        Command::Codex(it) => return interface::run("codex", it, context, signals).await,
+        Command::Claude(it) => return interface::run("claude", it, context, signals).await,
+        Command::Opencode(it) => return interface::run("opencode", it, context, signals).await,
         Command::Resume(resume) => {
             return turn::run(request::resume(resume), context, signals).await;
         }
@@ -79,6 +83,12 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Diff(diff) => Box::pin(files::diff(diff, context)),
         Command::Watch(watch) => Box::pin(files::watch(watch, context)),
         Command::Attach { session, from } => {
+            if from.is_none()
+                && let Some(code) = interface::attach(&session.id, &mut context, signals).await?
+            {
+                return Ok(code);
+            }
+            let from = from.unwrap_or(1);
             return signals.or(follow::attach(&session.id, from, context)).await;
         }
         Command::Log { session, turn } => Box::pin(follow::log(session.id, turn, context)),

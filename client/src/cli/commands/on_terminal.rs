@@ -8,8 +8,8 @@ use cavvy::{Error, Turn};
 use futures_util::stream::{self, LocalBoxStream, StreamExt};
 
 use crate::args::{Exec, Shell};
+use crate::console::Overlay;
 use crate::exit::Failure;
-use crate::relay::{Relay, Step};
 use crate::terminal::screen::{OutputSetup, Screen};
 use crate::view::EventView;
 
@@ -33,16 +33,16 @@ pub fn shell(Shell { session, turn }: Shell, is_remote: bool) -> Exec {
 /// once the terminal has been restored.
 pub fn relayed(
     turn: Turn,
-    relay: Relay,
+    overlay: Overlay,
     setup: OutputSetup,
 ) -> LocalBoxStream<'static, Result<Event, Error>> {
     let relaying = async move {
         let notes = Screen::new(OutputSetup { spinner: false, ..setup });
         let (view, later) = (EventView::command(&notes), VecDeque::new());
-        let mut command = RelayedCommand { turn, relay, view, notes, later };
+        let mut command = RelayedCommand { turn, overlay, view, notes, later };
         let outcome = command.relay().await;
-        let RelayedCommand { turn, mut relay, mut later, .. } = command;
-        if relay.suspend().await.and(outcome) == Err(Failure::Unwritable) {
+        let RelayedCommand { turn, mut overlay, mut later, .. } = command;
+        if overlay.relay.suspend().await.and(outcome) == Err(Failure::Unwritable) {
             // Whoever writes this meets the same fault, and deals with it as for any command.
             let output = Output { data: b"\n".into(), ..Output::default() };
             later.push_front(Ok(Event { kind: Some(Kind::Output(output)), ..Event::default() }));
@@ -54,7 +54,7 @@ pub fn relayed(
 
 struct RelayedCommand {
     turn: Turn,
-    relay: Relay,
+    overlay: Overlay,
     /// They make the lines that appear within the command's output.
     view: EventView,
     notes: Screen,
@@ -64,13 +64,12 @@ struct RelayedCommand {
 impl RelayedCommand {
     async fn relay(&mut self) -> Result<(), Failure> {
         loop {
-            let is_full = self.relay.is_full();
+            let is_full = self.overlay.relay.is_full();
             tokio::select! {
                 biased;
-                step = self.relay.step() => match step {
-                    Ok(Step::Keys(keys)) => self.relay.send(&keys),
+                step = self.overlay.step() => match step {
                     // A terminal that closes cancels the turn, as for any command.
-                    Ok(Step::Resized | Step::Progress) | Err(Failure::Signalled(_)) => {}
+                    Ok(_) | Err(Failure::Signalled(_)) => {}
                     Err(failure) => return Err(failure),
                 },
                 event = self.turn.next(), if !is_full => match event.transpose() {
@@ -88,13 +87,19 @@ impl RelayedCommand {
         match &event.kind {
             // Until now Ctrl-C has cancelled a turn that waits for its place.
             Some(Kind::Started(_)) => {
-                self.relay.resume();
+                self.overlay.relay.resume();
                 self.later.push_back(Ok(event));
             }
-            Some(Kind::Output(output)) => self.relay.push(&output.data),
-            _ => {
+            Some(Kind::Output(output)) => self.overlay.push(&output.data),
+            Some(Kind::Approval(_)) if self.overlay.relay.is_interactive() => {
+                self.overlay.follow(&event)
+            }
+            kind => {
+                if !matches!(kind, Some(Kind::Approval(_))) {
+                    self.overlay.follow(&event);
+                }
                 self.view.show(&event, &mut self.notes);
-                self.notes.take().iter().for_each(|chunk| self.relay.note(&chunk.bytes));
+                self.notes.take().iter().for_each(|chunk| self.overlay.relay.note(&chunk.bytes));
             }
         }
     }

@@ -12,6 +12,9 @@ pub(super) fn check_paths(command: &Command) -> Result<(), Failure> {
         Command::Exec(exec) => settings(&exec.turn.settings, exec.session.as_deref()),
         Command::Shell(shell) => settings(&shell.turn.settings, shell.session.as_deref()),
         Command::Chat(chat) => settings(&chat.settings, chat.session.as_deref()),
+        Command::Codex(it) | Command::Claude(it) | Command::Opencode(it) => {
+            settings(&it.settings, it.session.as_deref().or(it.latest.then_some("")))
+        }
         Command::Resume(resume) => {
             settings(&resume.turn.settings, Some(resume.first.as_deref().unwrap_or_default()))
         }

@@ -11,7 +11,7 @@ use futures_util::stream::{LocalBoxStream, StreamExt};
 use super::follow::Follower;
 use super::request::{TurnKind, TurnRequest};
 use super::{Context, on_terminal, uploads};
-use crate::console::Console;
+use crate::console::{Console, Overlay};
 use crate::exit::{ExitCodes, Failure, Signal};
 use crate::relay::Relay;
 use crate::signals::Signals;
@@ -73,7 +73,8 @@ pub(super) async fn run(
         AcceptedTurn { client: &client, session: turn.session().to_owned(), turn: turn.number() };
     let follower = match relay {
         Some(relay) => {
-            Follower::new(on_terminal::relayed(turn, relay, setup), view, context.terminal)
+            let overlay = Overlay::new(client.clone(), relay, setup);
+            Follower::new(on_terminal::relayed(turn, overlay, setup), view, context.terminal)
         }
         None => Follower::new(turn.boxed_local(), view, context.terminal).asking(console),
     };

@@ -72,6 +72,7 @@ impl Editor {
             Key::Down if end < self.text.len() => self.move_to_line(end + 1),
             Key::Up | Key::Search | Key::Down => self.recall(key, history),
             Key::Enter | Key::Tab | Key::Clear | Key::Interrupt | Key::Suspend => {}
+            Key::PageUp | Key::PageDown => {}
         }
         Ok(())
     }

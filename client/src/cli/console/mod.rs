@@ -5,11 +5,14 @@
 //! input up to then goes where it would have gone without the question.
 
 mod approval_queue;
+mod dialog;
 mod editing;
 mod editor;
 mod history;
 mod keys;
 mod lines;
+mod overlay;
+mod routing;
 
 use std::collections::VecDeque;
 use std::future::pending;
@@ -26,6 +29,7 @@ use tokio::time::{Instant, sleep_until};
 use self::approval_queue::{ApprovalQueue, PromptState};
 use self::editing::Editing;
 use self::lines::{Lines, OtherInput};
+pub use self::overlay::Overlay;
 use crate::exit::Failure;
 use crate::terminal::Terminal;
 pub use crate::terminal::keyboard::is_attended;
@@ -261,13 +265,8 @@ impl Console {
     }
 
     fn prompt(&self, status: &StatusLine, screen: &mut Screen) {
-        let choices = self.queue.question().filter(|_| self.is_asking()).map(|(_, approval)| {
-            if approval.always.is_empty() {
-                "[y]es or [N]o (`n REASON` tells the model)"
-            } else {
-                "[y]es, [a]lways or [N]o (`n REASON` tells the model)"
-            }
-        });
+        let question = self.queue.question().filter(|_| self.is_asking());
+        let choices = question.map(|(_, approval)| approvals::choices(approval));
         match (&self.mode, choices) {
             (InputMode::Editing(editing), _) => editing.draw(status, choices, screen),
             (InputMode::Lines(_), Some(choices)) if !screen.is_open() => {
@@ -350,7 +349,7 @@ impl Console {
             _ => Decision::Refuse,
         };
         let (client, id) = (self.client.clone(), approval.id.clone());
-        let reason = reason_in(answer).map(String::from);
+        let reason = approvals::reason_in(answer).map(String::from);
         self.answers.push(Box::pin(async move {
             let outcome = match reason {
                 Some(reason) => client.refuse(&id, &reason).await,
@@ -374,10 +373,4 @@ impl Console {
             None => {}
         }
     }
-}
-
-/// What follows the `n` or `no` of an answer.
-fn reason_in(answer: &str) -> Option<&str> {
-    let (word, reason) = answer.trim().split_once([' ', ',', ':'])?;
-    ["n", "no"].contains(&word.to_ascii_lowercase().as_str()).then_some(reason.trim())
 }

@@ -144,6 +144,21 @@ fn preview(text: &str, columns: usize) -> Vec<(&'static str, Style, String)> {
     rows
 }
 
+/// The answers that can be typed at a prompt.
+pub fn choices(approval: &Approval) -> &'static str {
+    if approval.always.is_empty() {
+        "[y]es or [N]o (`n REASON` tells the model)"
+    } else {
+        "[y]es, [a]lways or [N]o (`n REASON` tells the model)"
+    }
+}
+
+/// What follows the `n` or `no` of an answer.
+pub fn reason_in(answer: &str) -> Option<&str> {
+    let (word, reason) = answer.trim().split_once([' ', ',', ':'])?;
+    ["n", "no"].contains(&word.to_ascii_lowercase().as_str()).then_some(reason.trim())
+}
+
 /// How a question is answered from another terminal.
 pub fn commands(approval: &Approval, stream: Stream, screen: &mut Screen) {
     let id = escape::name(&approval.id);

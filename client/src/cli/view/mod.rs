@@ -5,6 +5,7 @@ pub mod changes;
 pub mod chat;
 pub mod checks;
 pub mod dry_run;
+pub mod interface;
 pub mod json;
 mod passthrough;
 pub mod patch;
