@@ -64,8 +64,9 @@ impl Client {
     /// Plans to take back an apply of an uploaded session on this machine, or the undo of one.
     /// Those that changed something are numbered together, from 1.
     ///
-    /// Without a `number` it is the last. There is then no plan if there is none, or if a turn has
-    /// come since: that is for [`Self::undo`].
+    /// Without a `number` it is the last. There is then no plan if there is none, if a turn has
+    /// come since, or if a session of several turns has had its apply undone: that is for
+    /// [`Self::undo`].
     pub async fn plan_local_undo(
         &self,
         session: &Session,

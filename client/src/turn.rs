@@ -126,7 +126,8 @@ impl TurnOptions {
         Self { settings, ..Self::default() }
     }
 
-    /// Sends these pictures with the prompt of a run or a resume.
+    /// Sends these pictures with the prompt of a run or a resume, [scaled down](crate::fit_images)
+    /// if they are too large.
     pub fn images(self, images: Vec<Image>) -> Self {
         Self { images, ..self }
     }
@@ -247,10 +248,11 @@ impl Client {
     /// names without a value or its `secrets` name. [A server](crate::Connector::server) gets less.
     pub async fn run(&self, prompt: &str, options: TurnOptions) -> Result<Turn, Error> {
         let (settings, runner) = options.prepare(self)?;
+        let images = crate::images::fit_images(options.images.clone()).await?;
         let response = with_caller(self, &options, Some(options.model()), |caller| {
             let request = RunRequest {
                 prompt: prompt.to_owned(),
-                images: options.images.clone(),
+                images: images.clone(),
                 options: Some(settings.clone()),
                 caller: Some(caller),
                 keep: options.keep,
@@ -273,11 +275,12 @@ impl Client {
             Source::Handle(handle) => resume_request::Source::Handle(handle),
         };
         let (settings, runner) = options.prepare(self)?;
+        let images = crate::images::fit_images(options.images.clone()).await?;
         let response = with_caller(self, &options, Some(options.model()), |caller| {
             let request = ResumeRequest {
                 source: Some(source.clone()),
                 prompt: prompt.to_owned(),
-                images: options.images.clone(),
+                images: images.clone(),
                 options: Some(settings.clone()),
                 caller: Some(caller),
                 keep: options.keep,

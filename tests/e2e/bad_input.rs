@@ -72,6 +72,15 @@ fn a_bad_configuration_names_the_file_the_line_and_the_nearest_key() {
             assert_mentions(&cli.output().exited(2).err(), &[&place, hint]);
         }
     }
+    for (config, is_named) in [
+        ("[defaults]\nconfigured = 'x'", true),
+        ("[profiles.a]\nconfigured = 'x'", true),
+        ("[defaults]\nmodle = 'x'", false),
+    ] {
+        world.configure(config);
+        let said = Cli::new(world.command(world.binary("cavvyd"))).output().exited(2).err();
+        assert!(said.contains("unknown key") && said.contains("configured") == is_named, "{said}");
+    }
     world.configure("[defaults]\n\nharness = \"codex\"\n");
     world.start();
     world.exec("true").turn().succeeded();

@@ -193,7 +193,7 @@ fn of_the_table_of_sessions_and_the_turns_that_chat_replays() {
     }
     for count in 2..=21 {
         world.exec("true").output().exited(0);
-        let table = world.cavvy(["ls"]).output().exited(0);
+        let table = world.cavvy(["ls", "--exec"]).output().exited(0);
         assert_eq!(table.out().lines().count(), 1 + count.min(20));
         assert_eq!(table.err().contains("older sessions"), count > 20);
     }

@@ -67,6 +67,7 @@ mod fleet;
 mod gateway;
 mod git;
 mod grpc;
+mod habits;
 mod interfaces;
 mod landlock;
 mod layers;

@@ -24,7 +24,7 @@ macro_rules! in_every_translation {
 }
 
 /// A world with one provider for each format, which is named after it.
-fn world(runtime: Runtime) -> World {
+pub fn world(runtime: Runtime) -> World {
     let mut world = World::new(User::Unprivileged);
     world.install(runtime);
     let url = world.model.url();
@@ -35,7 +35,7 @@ fn world(runtime: Runtime) -> World {
 }
 
 /// A model of the kind that is served in this format, and that wants its reasoning back.
-fn model(wire: Wire) -> &'static str {
+pub fn model(wire: Wire) -> &'static str {
     match wire {
         Wire::Responses => "responses/gpt-5.5",
         Wire::Chat => "chat/deepseek-reasoner",

@@ -81,8 +81,7 @@ pub fn picture() -> String {
         "sh test.sh",
         "Fix the test, and note it.",
     ]);
-    let sessions = world.cavvy(["ls"]).json().output().exited(0).json();
-    enter(&["undo", &sessions[0]["session"].as_str().expect("a session has an id")[..4]]);
+    enter(&["undo"]);
     crate::picture::svg(terminal.screen())
 }
 

@@ -3,12 +3,16 @@
 import asyncio
 import json
 import os
+import re
+import struct
+from base64 import b64decode
+from zlib import compress, crc32
 
 import pytest
 
 import cavvy
 from cavvy import Harness, State, sandbox
-from world import CALL_COST, KEY, MODEL, World, eventually, held, shell, text
+from world import BUILT, CALL_COST, KEY, MODEL, Model, World, eventually, held, shell, text
 
 
 def kinds(changes):
@@ -220,3 +224,48 @@ def test_a_conversation_is_compacted_by_its_session_and_by_its_id(world: World) 
         session.run("b")
         assert [message["content"] for message in session.history()] == ["a", "One.", "b", "Two."]
     assert cavvy.compact(session.session_id).events[0] == cavvy.Compaction()
+
+
+def png(width: int) -> bytes:
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", crc32(kind + data))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, 1, 8, 0, 0, 0, 0))
+    pixels = chunk(b"IDAT", compress(bytes(1 + width)))
+    return b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")
+
+
+def widths(model: Model) -> list[int]:
+    found = re.findall(r"data:image/png;base64,([^\"\\]+)", json.dumps(model.requests()[-1]))
+    return [struct.unpack(">I", b64decode(data)[16:20])[0] for data in found]
+
+
+def test_pictures_go_with_a_prompt_and_the_program_scales_them(world: World) -> None:
+    model = world.model(text("seen"), repeat=True)
+    (world.workdir / "one").write_bytes(png(11))
+    world.agent(images=[world.workdir / "one", png(12)])
+    assert widths(model) == [11, 12]
+    for images, cause in [([png(9000)], "scale it down"), ([bytes(4 << 20)], "on PATH")]:
+        with pytest.raises(cavvy.InvalidRequest, match=cause):
+            world.agent(images=images)
+    with pytest.raises(TypeError):
+        world.agent(images="one")
+
+    os.environ["PATH"] += f":{BUILT}"
+    with world.session() as session:
+        session.run("look", images=[png(9000)])
+        with pytest.raises(cavvy.InvalidRequest, match=r"^picture 2 is not a PNG"):
+            session.run("look", images=[png(1), b"This is not a picture."])
+        session.run("again")
+    assert widths(model) == [2000]
+
+
+def test_sessions_are_filtered(world: World) -> None:
+    world.model(text("ok"), repeat=True)
+    session = world.agent().session_id
+    world.cli("exec", "-C", str(world.workdir), "true")
+    world.agent(sandbox=sandbox.local(world.folder()))
+    here = cavvy.sessions(workdir=world.workdir, own=True)
+    assert [each.harness for each in here] == ["command", "builtin"]
+    assert cavvy.sessions(1, workdir=world.workdir, kinds=["agent"])[0].session_id == session
+    assert cavvy.sessions(workdir=world.workdir, harness=Harness.CODEX) == []

@@ -149,6 +149,11 @@ pub fn workdir(folder: Option<&Path>) -> Result<String, Failure> {
     })
 }
 
+/// The current folder's real path, as a session that began here has it.
+pub fn current_folder() -> Option<String> {
+    std::env::current_dir().ok()?.into_os_string().into_string().ok()
+}
+
 /// Standard input for a command. It is read only as fast as the stream is.
 pub fn forwarded() -> BoxStream<'static, Vec<u8>> {
     if has_nothing() {

@@ -115,6 +115,11 @@ impl Files {
         .await
     }
 
+    /// Whether an undo of the turn would take anything back, or `None` if it is not kept. It blocks.
+    pub fn can_undo_any(&self, session: &str, turn: u32) -> Option<bool> {
+        self.shared.store.has_undone_edit(session, turn)
+    }
+
     pub fn has_turn(&self, session: &str, turn: u32) -> bool {
         self.shared.store.has_turn(session, turn)
     }

@@ -39,8 +39,10 @@ pub(super) fn decode(path: &Path, bytes: &[u8]) -> Result<String, Error> {
 
 pub(super) fn parse_error(path: &Path, text: &str, error: &toml::de::Error) -> Error {
     let offset = error.span().map_or(0, |span| span.start);
-    let message = suggest(error.message())
-        .unwrap_or_else(|| cavvy_proto::text::pasted(text, offset) + error.message());
+    // That field of `Options` is for the journal alone.
+    let message = error.message().replace(", `configured`", "");
+    let message =
+        suggest(&message).unwrap_or_else(|| cavvy_proto::text::pasted(text, offset) + &message);
     Error::at(path, text.as_bytes(), offset, message)
 }
 

@@ -10,7 +10,7 @@ use cavvy_policy::{Origin, Policies};
 
 use super::sources::Sources;
 use super::{Config, Presence};
-use crate::request::{PolicyFile, Reason, Refusal};
+use crate::request::{Options, PolicyFile, Reason, Refusal};
 
 /// The keys that are read only at the start.
 const FIXED: [&str; 7] = [
@@ -57,8 +57,10 @@ impl Loaded {
             policies.load(Origin::Host, &file.name, &file.text)?;
             policy_files.push(file);
         }
+        refuse_internal_key(&config.defaults, "[defaults]")?;
         sources.fill(&mut config.defaults, "[defaults] policies")?;
         for (name, profile) in &mut config.profiles {
+            refuse_internal_key(profile, &format!("[profiles.{name}]"))?;
             sources.fill(profile, &format!("[profiles.{name}] policies"))?;
         }
         let named = config.providers().filter_map(|(_, provider)| provider.key_file());
@@ -122,6 +124,12 @@ impl Deref for Loaded {
     fn deref(&self) -> &Config {
         &self.config
     }
+}
+
+/// `Options` has a field for the journal alone, which its parser cannot tell from a setting.
+fn refuse_internal_key(options: &Options, table: &str) -> anyhow::Result<()> {
+    anyhow::ensure!(options.configured.is_none(), "{table}: unknown key `configured`; remove it");
+    options.agents.iter().try_for_each(|agent| refuse_internal_key(&agent.options, table))
 }
 
 /// What a caller is told while the files cannot be read again.

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::Ordering;
 
-use cavvy_files::{Recording, Update};
+use cavvy_files::{Recording, UndoOptions, Update};
 use cavvy_sandbox::Access;
 
 use super::leases::{WorkdirLease, WorkdirUse};
@@ -22,6 +22,7 @@ pub struct Background {
     pub(super) turn: u32,
     /// Absent if the workdir is read-only.
     recording: Option<Recording>,
+    undo_options: UndoOptions,
 }
 
 impl Background {
@@ -70,9 +71,28 @@ impl Worker {
     ) {
         self.git.is_between_turns.store(true, Ordering::SeqCst);
         let lease = workdir_use.map(|workdir_use| self.lease(workdir_use));
-        let mut recording = writes
-            .then(|| self.files().begin_alone(self.workdir.as_ref(), self.undo_options(settings)));
-        if let Some((recording, runtime)) = recording.as_mut().zip(self.runtime.as_ref()) {
+        let undo_options = self.undo_options(settings);
+        let recording =
+            if writes { Some(self.open_writes(undo_options.clone()).await) } else { None };
+        self.background = Some(Background { lease, turn, recording, undo_options });
+    }
+
+    /// Adds what the sandbox has written so far to its turn, and lets it go on writing.
+    pub async fn keep_background_changes(&mut self) {
+        let Some(mut background) = self.background.take() else { return };
+        if let Some(recording) = background.recording.take() {
+            self.keep_background(recording, background.turn).await;
+            let held =
+                self.runtime.as_ref().map(|runtime| runtime.held.clone()).unwrap_or_default();
+            let undo_options = UndoOptions { held, ..background.undo_options.clone() };
+            background.recording = Some(self.open_writes(undo_options).await);
+        }
+        self.background = Some(background);
+    }
+
+    async fn open_writes(&mut self, undo_options: UndoOptions) -> Recording {
+        let mut recording = self.files().begin_alone(self.workdir.as_ref(), undo_options);
+        if let Some(runtime) = &self.runtime {
             match recording.ready().await {
                 Ok(recorder) => runtime.writes.open(vec![recorder]),
                 Err(error) => {
@@ -83,7 +103,7 @@ impl Worker {
                 }
             }
         }
-        self.background = Some(Background { lease, turn, recording });
+        recording
     }
 
     /// Makes further writes wait. Returns whether it has kept changes for the running turn.

@@ -3,7 +3,7 @@
 //! `job` takes a turn from the queue to its `done`, using the session's `worker`. `turn_loop` runs a
 //! prompt or a command, and `restore` an undo, an apply or a discard. `leases` orders the turns
 //! that share a folder, `background` lets a sandbox run between turns, and `recovery` ends the turns
-//! that a crash interrupted.
+//! that a crash interrupted. `undo_target` chooses the turn that an undo takes back.
 
 mod background;
 mod job;
@@ -11,6 +11,7 @@ mod leases;
 pub mod recovery;
 mod restore;
 mod turn_loop;
+mod undo_target;
 mod worker;
 
 use std::sync::{Arc, Weak};

@@ -6,24 +6,28 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::pin::pin;
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use cavvy_files::{
     Extent, Files, Force, Globs, Recording, Restore, RestoreRoot, Step, UndoOptions, Update,
 };
 use cavvy_policy::{FileChange, Phase, Subject};
-use cavvy_proto::v1::StopReason;
 use cavvy_proto::v1::event::Kind;
+use cavvy_proto::v1::{Event, StopReason};
 use cavvy_sandbox::Sandbox;
+use prost::Message;
 use tokio_util::sync::CancellationToken;
 
 use super::Executor;
 use super::leases::WorkdirLease;
 use super::turn_loop::judge_without_runtime;
+use super::undo_target::{self, redone, with_attempts};
 use super::worker::{TurnResult, Worker, stopped};
 use crate::blocking::blocking;
 use crate::events;
 use crate::history::Progress;
-use crate::journal::{Action, Journal, PastTurn, Record};
+use crate::journal::{Action, PastTurn, Record};
 use crate::plan::Plan;
 use crate::request::{OnAsk, Reason, Refusal, SessionId};
 use crate::runtime;
@@ -41,7 +45,7 @@ const BUSY: &str = "nothing was touched, because another session's turn is writi
 /// A client's request for an undo, an apply or a discard.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FileRequest {
-    /// Undoes this turn, or the last one.
+    /// Undoes this turn, or the last one that has changes to take back.
     Undo {
         turn: Option<u32>,
         force: bool,
@@ -76,7 +80,7 @@ pub struct Preview {
 
 impl FileOperation {
     pub async fn resolve(
-        journal: &Journal,
+        executor: &Executor,
         record: &Record,
         file_request: FileRequest,
     ) -> Result<Self, Refusal> {
@@ -94,46 +98,25 @@ impl FileOperation {
             FileRequest::Discard => return plain(Action::Discard, false, Extent::All),
             FileRequest::Undo { turn, force } => (turn, force),
         };
-        let past = journal.past_turns(record.id.clone()).await?;
-        let find = |number: u32| past.iter().find(|turn| turn.turn == number).copied();
+        let past: Arc<[_]> = executor.journal.past_turns(record.id.clone()).await?.into();
         let target = match turn {
-            Some(number) => find(number),
-            // A compaction is skipped, and so is an undo or an apply that was refused before it
-            // changed anything.
-            None => match past.iter().rfind(|turn| {
-                matches!(turn.action, Action::Run | Action::Discard)
-                    || turn.changed
-                    || turn.was_cut_short()
-            }) {
-                Some(last @ PastTurn { action: Action::Undo { turn, .. }, .. })
-                    if last.was_cut_short() =>
-                {
-                    // If the undo was cut short only after its last change, a later turn completed
-                    // it without changing anything.
-                    let completes = |it: &&PastTurn| {
-                        it.turn > last.turn
-                            && it.action == last.action
-                            && it.stop == StopReason::Done
-                    };
-                    past.iter().find(completes).copied().or_else(|| find(*turn))
-                }
-                last => last.copied(),
-            },
+            Some(number) => undo_target::find(&past, number),
+            None => default_target(executor, record, past.clone()).await,
         };
-        let target = target.ok_or_else(|| {
-            let which = turn.map(|turn| format!(" {turn}")).unwrap_or_default();
-            Refusal::new(
-                Reason::SessionNotFound,
-                format!("the session {} has no finished turn{which} to undo", record.id),
-            )
-        })?;
+        let target = target.ok_or_else(|| nothing_to_undo(record, &past, turn))?;
         if target.action == Action::Discard {
             return Err(Refusal::new(Reason::ChangesUnavailable, "a discard cannot be undone"));
         }
         let action =
             Action::Undo { turn: target.turn, staged: target.action.is_staged(record.is_staged()) };
         let targets = with_attempts(&past, redone(&past, target), record.is_staged());
+        refuse_imported(executor, record, &targets).await?;
         Ok(Self { action, force, extent: Extent::Ordinary, targets })
+    }
+
+    /// Whether all that it takes back was written by background processes, which may still write.
+    pub fn undoes_only_background(&self) -> bool {
+        !self.targets.is_empty() && self.targets.iter().all(|target| !target.changed)
     }
 
     /// What it would do now. No turn of the session may be running.
@@ -352,35 +335,58 @@ impl FileOperation {
     }
 }
 
-/// The turn that last made `target`'s changes: itself, or the undo of its undo, which has the saved
-/// contents now.
-fn redone(past: &[PastTurn], mut target: PastTurn) -> PastTurn {
-    let undo_of = |undone: &PastTurn| {
-        let undoes =
-            |it: &&PastTurn| matches!(it.action, Action::Undo { turn, .. } if turn == undone.turn);
-        past.iter().filter(undoes).rfind(|it| it.changed && it.stop == StopReason::Done)
-    };
-    while let Some(redo) = undo_of(&target).and_then(undo_of) {
-        target = *redo;
-    }
-    target
+async fn default_target(
+    executor: &Executor,
+    record: &Record,
+    past: Arc<[PastTurn]>,
+) -> Option<PastTurn> {
+    let (files, id, staged) = (executor.files.clone(), record.id.clone(), record.is_staged());
+    // A turn whose changes are no longer kept is not skipped: the undo says that it lacks them.
+    let has_changes =
+        move |turn: &PastTurn| files.can_undo_any(&id, turn.turn).unwrap_or(turn.changed);
+    blocking(move || undo_target::by_default(&past, staged, has_changes)).await
 }
 
-/// The unfinished attempts at the same undo or apply that came just before `target`, and then
-/// `target`.
-fn with_attempts(past: &[PastTurn], target: PastTurn, staged: bool) -> Vec<PastTurn> {
-    // A turn in the stage may come between two attempts at an apply.
-    let is_in_same_place =
-        |it: &&PastTurn| it.action.is_staged(staged) == target.action.is_staged(staged);
-    let is_attempt = |it: &&PastTurn| {
-        it.action == target.action && !it.action.uses_runtime() && it.stop != StopReason::Done
+fn nothing_to_undo(record: &Record, past: &[PastTurn], asked: Option<u32>) -> Refusal {
+    let is_undo = |it: &&PastTurn| matches!(it.action, Action::Undo { .. }) && it.changed;
+    if let (None, Some(PastTurn { turn, .. })) = (asked, past.iter().rfind(is_undo)) {
+        let message = format!(
+            "the session {} has nothing more to undo; --turn {turn} takes back its last undo",
+            record.id
+        );
+        return Refusal::new(Reason::ChangesUnavailable, message);
+    }
+    let which = asked.map(|turn| format!(" {turn}")).unwrap_or_default();
+    let message = format!("the session {} has no finished turn{which} to undo", record.id);
+    Refusal::new(Reason::SessionNotFound, message)
+}
+
+/// Refuses to undo a turn that came with an import, and so is older than its session.
+async fn refuse_imported(
+    executor: &Executor,
+    record: &Record,
+    targets: &[PastTurn],
+) -> Result<(), Refusal> {
+    let Executor { journal, files, .. } = executor;
+    let Some(&PastTurn { turn, .. }) = targets.iter().find(|target| target.changed) else {
+        return Ok(());
     };
-    let earlier = past.iter().rev().filter(|it| it.turn < target.turn && it.changed);
-    let mut turns: Vec<_> =
-        earlier.filter(is_in_same_place).take_while(is_attempt).copied().collect();
-    turns.reverse();
-    turns.push(target);
-    turns
+    let (files, id) = (files.clone(), record.id.clone());
+    if blocking(move || files.has_turn(&id, turn)).await {
+        return Ok(());
+    }
+    let first = journal.first_seq(record.id.clone(), turn).await?.unwrap_or(1);
+    let rows = journal.rows(record.id.clone(), first).await?;
+    let began = rows.first().and_then(|row| Event::decode(&row.body[..]).ok()?.time);
+    if began.and_then(|time| SystemTime::try_from(time).ok()).is_none_or(|it| it >= record.created)
+    {
+        return Ok(());
+    }
+    let message = format!(
+        "turn {turn} ran before the session was imported or moved here, and what an undo needs \
+         stays behind; undo it where it ran"
+    );
+    Err(Refusal::new(Reason::ChangesUnavailable, message))
 }
 
 /// A tracker that leaves out the workdir's hidden files. In an undo, a link that the session made

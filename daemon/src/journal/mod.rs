@@ -30,11 +30,12 @@ use crate::blocking::blocking;
 use crate::request::Refusal;
 
 /// One script for each format, in order. `PRAGMA user_version` says how many have been applied.
-const MIGRATIONS: [&str; 4] = [
+const MIGRATIONS: [&str; 5] = [
     include_str!("schema.sql"),
     include_str!("memos.sql"),
     include_str!("room.sql"),
     include_str!("callers.sql"),
+    include_str!("filters.sql"),
 ];
 /// Writes that wait for the writer. After that, their sessions wait.
 const QUEUED_WRITES: usize = 1024;

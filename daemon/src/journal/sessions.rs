@@ -188,30 +188,19 @@ impl Journal {
     ) -> Result<Vec<Record>, Error> {
         let (updated, id) =
             after.map_or((i64::MAX, String::new()), |(updated, id)| (micros(updated), id));
-        // A sub-agent's first memo names its parent.
         let sql = format!(
-            "WHERE {VISIBLE} AND (updated, id) < (?3, ?4)
-             AND (?6 IS NULL OR workdir = ?6) AND (?7 IS NULL OR options ->> 'harness' = ?7)
-             AND CASE WHEN ?8 AND ?9 AND ?10 THEN TRUE
-                      WHEN options ->> 'harness' = 'command' THEN ?8
-                      WHEN (SELECT body ->> 'parent' FROM memos WHERE session = sessions.id
-                            ORDER BY number LIMIT 1) NOT NULL THEN ?9
-                      ELSE ?10 END
-             ORDER BY updated DESC, id DESC LIMIT ?5"
+            "{} AND {VISIBLE} AND (updated, id) < (?3, ?4)
+             AND (?6 IS NULL OR options ->> 'harness' = ?6)
+             ORDER BY updated DESC, id DESC LIMIT ?7",
+            of_workdir_and_kinds(&filter)
         );
-        let is_selective = filter.is_selective();
+        let may_scan = filter.workdir.is_some() || filter.harness.is_some();
         let query = move |db: &Connection| {
-            let (own, inherited) = creators(&filter.account);
-            let [command, sub_agent, agent] =
-                [SessionKind::Command, SessionKind::SubAgent, SessionKind::Agent]
-                    .map(|kind| filter.has_kind(kind));
-            let SessionFilter { workdir, harness, .. } = &filter;
-            let values = params![
-                own, inherited, updated, id, count, workdir, harness, command, sub_agent, agent
-            ];
-            records(db, &sql, values)
+            let SessionFilter { account, workdir, harness, .. } = &filter;
+            let (own, inherited) = creators(account);
+            records(db, &sql, params![own, inherited, updated, id, workdir, harness, count])
         };
-        if is_selective { self.scan(query).await } else { self.read(query).await }
+        if may_scan { self.scan(query).await } else { self.read(query).await }
     }
 
     /// The sessions that were last used before `cutoff`, or that make the total exceed
@@ -317,6 +306,31 @@ impl Journal {
 /// inherits.
 pub(super) fn creators(account: &Account) -> (Option<String>, Option<&'static str>) {
     ((!account.sees_all).then(|| account.id.as_str().into()), account.inherits.then_some(""))
+}
+
+/// The index to use, and the conditions on the kind and on the workdir, which is parameter 5.
+fn of_workdir_and_kinds(filter: &SessionFilter) -> String {
+    const IS_COMMAND: &str = "iif(json_valid(options), options ->> 'harness' IS 'command', 0)";
+    // A sub-agent's first memo names its parent.
+    const PARENT: &str =
+        "(SELECT body ->> 'parent' FROM memos WHERE session = sessions.id ORDER BY number LIMIT 1)";
+    let [command, agent, sub_agent] =
+        [SessionKind::Command, SessionKind::Agent, SessionKind::SubAgent]
+            .map(|kind| filter.has_kind(kind));
+    let with_model = match (agent, sub_agent) {
+        (true, true) => "TRUE".into(),
+        (true, false) => format!("{PARENT} IS NULL"),
+        (false, _) => format!("{PARENT} IS NOT NULL"),
+    };
+    let (index, kinds) = match (command, agent || sub_agent) {
+        (true, true) => ("sessions_by_use", format!("({with_model} OR {IS_COMMAND})")),
+        (true, false) => ("sessions_by_kind", format!("{IS_COMMAND} = 1")),
+        (false, _) => ("sessions_by_kind", format!("{IS_COMMAND} = 0 AND {with_model}")),
+    };
+    match filter.workdir {
+        Some(_) => format!("INDEXED BY sessions_by_workdir WHERE workdir = ?5 AND {kinds}"),
+        None => format!("INDEXED BY {index} WHERE {kinds}"),
+    }
 }
 
 /// Inserts a session, or updates the fields that a request can change. The running turn writes the

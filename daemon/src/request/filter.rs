@@ -42,9 +42,4 @@ impl SessionFilter {
     pub fn has_kind(&self, kind: SessionKind) -> bool {
         self.kinds.is_empty() || self.kinds.contains(&kind)
     }
-
-    /// Whether it leaves out some of its account's sessions.
-    pub fn is_selective(&self) -> bool {
-        self.workdir.is_some() || self.harness.is_some() || !self.kinds.is_empty()
-    }
 }

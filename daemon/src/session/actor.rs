@@ -165,6 +165,12 @@ impl Actor {
                 drop(reply.send(self.exists().map(|()| self.record.turns)));
             }
             Command::Checkpoint(reply) => drop(reply.send(self.checkpoint().await)),
+            Command::KeepBackgroundChanges(reply) => {
+                if let Phase::Idle(worker) = &mut self.phase {
+                    worker.keep_background_changes().await;
+                }
+                drop(reply.send(self.exists()));
+            }
             Command::Skip(turn, reply) => drop(reply.send(self.skip_to(turn).await)),
             Command::Remove(reply) => drop(reply.send(self.mark_removed().await)),
         }

@@ -31,6 +31,8 @@ pub enum Command {
     /// Closes the session once its turns have ended. The reply is the number of the last.
     Release(Reply<u32>),
     Checkpoint(Reply<Arc<Checkpoint>>),
+    /// Adds what background processes have changed so far to their turn, for an undo to see.
+    KeepBackgroundChanges(Reply<()>),
     /// Adds turns that did nothing, up to this number.
     Skip(u32, Reply<Record>),
     /// Marks the session as removed, unless a turn is running.
@@ -193,7 +195,9 @@ impl SessionHandle {
         let (operation, plan, preview) = self.plan_file_request(file_request, caller).await?;
         // The turn checks again when it runs. Checking here turns most conflicts into refusals, and
         // not failed turns.
-        operation.check(&preview.unwrap_or_default().steps)?;
+        if !operation.undoes_only_background() {
+            operation.check(&preview.unwrap_or_default().steps)?;
+        }
         self.enqueue(PlannedRequest {
             plan,
             parent: None,
@@ -221,8 +225,10 @@ impl SessionHandle {
         if !idle && matches!(file_request, FileRequest::Undo { .. }) {
             return Err(busy());
         }
-        let operation =
-            FileOperation::resolve(&self.executor.journal, &record, file_request).await?;
+        if matches!(file_request, FileRequest::Undo { .. }) {
+            self.ask(Command::KeepBackgroundChanges).await?;
+        }
+        let operation = FileOperation::resolve(&self.executor, &record, file_request).await?;
         let on_ask =
             if let FileRequest::Apply { on_ask, .. } = file_request { on_ask } else { None };
         let plan =

@@ -62,7 +62,7 @@ fn changes_come_back_only_with_an_apply_and_an_undo_does_too() {
     assert_eq!(world.shell(CONTENTS), before);
     let shown = object(&fleet, &["show", session]);
     assert_eq!(shown["workdir"], json!(world.workdir()));
-    let listed = fleet.cavvy(["ls"]).output().exited(0).out();
+    let listed = fleet.cavvy(["ls", "--exec"]).output().exited(0).out();
     assert_mentions(&listed, &["RUNNER", shown["runner"].as_str().unwrap()]);
 
     world.write("mine", "2\n");

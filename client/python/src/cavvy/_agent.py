@@ -11,6 +11,7 @@ from typing_extensions import TypeVar, Unpack
 from cavvy._connection import Connection
 from cavvy._events import Result
 from cavvy._harness import Harness, State, handle_of
+from cavvy._images import Images, checked_images, load
 from cavvy._options import CheckedOptions, Options
 from cavvy._session import AsyncSession, Session, astream_of, checked, stream_of, turn_of
 from cavvy._streams import AsyncEventStream, EventStream, afinish, finish
@@ -31,6 +32,7 @@ def agent(
     *,
     sandbox: Sandbox,
     stream: Literal[False] = False,
+    images: Images = (),
     output: type[Output] | None = None,
     **options: Unpack[Options],
 ) -> Result[Output]: ...
@@ -41,6 +43,7 @@ def agent(
     *,
     sandbox: Sandbox,
     stream: Literal[True],
+    images: Images = (),
     output: type[Output] | None = None,
     **options: Unpack[Options],
 ) -> EventStream[Output]: ...
@@ -51,6 +54,7 @@ def agent(
     *,
     sandbox: Sandbox,
     stream: bool,
+    images: Images = (),
     output: type[Output] | None = None,
     **options: Unpack[Options],
 ) -> Result[Output] | EventStream[Output]: ...
@@ -60,16 +64,18 @@ def agent(
     *,
     sandbox: Sandbox | None = None,
     stream: bool = False,
+    images: Images = (),
     output: type[Any] | None = None,
     **options: Unpack[Options],
 ) -> Result | EventStream:
     """Runs one turn of a new session, and leaves no process behind.
 
     It returns the `Result`, also of a turn that failed, or with `stream=True` the events. With
-    `output=`, a pydantic model, the answer has to match it. `Options` has the other keywords.
+    `output=`, a pydantic model, the answer has to match it. `images` are pictures for the model,
+    as paths or as files' contents. `Options` has the other keywords.
     """
     plan = CheckedOptions(harness, sandbox, output, options)
-    turn = _only_turn(plan, prompt, streamed=stream)
+    turn = _only_turn(plan, prompt, images, streamed=stream)
     return stream_of(plan, turn) if stream else finish(turn)
 
 
@@ -80,6 +86,7 @@ def aagent(
     *,
     sandbox: Sandbox,
     stream: Literal[False] = False,
+    images: Images = (),
     output: type[Output] | None = None,
     **options: Unpack[Options],
 ) -> Coroutine[Any, Any, Result[Output]]: ...
@@ -90,6 +97,7 @@ def aagent(
     *,
     sandbox: Sandbox,
     stream: Literal[True],
+    images: Images = (),
     output: type[Output] | None = None,
     **options: Unpack[Options],
 ) -> AsyncEventStream[Output]: ...
@@ -100,6 +108,7 @@ def aagent(
     *,
     sandbox: Sandbox,
     stream: bool,
+    images: Images = (),
     output: type[Output] | None = None,
     **options: Unpack[Options],
 ) -> Coroutine[Any, Any, Result[Output]] | AsyncEventStream[Output]: ...
@@ -109,12 +118,13 @@ def aagent(
     *,
     sandbox: Sandbox | None = None,
     stream: bool = False,
+    images: Images = (),
     output: type[Any] | None = None,
     **options: Unpack[Options],
 ) -> Coroutine[Any, Any, Result] | AsyncEventStream:
     """As `agent`: await it, or with `stream=True` read it with `async for`."""
     plan = CheckedOptions(harness, sandbox, output, options)
-    turn = _only_turn(plan, prompt, streamed=stream)
+    turn = _only_turn(plan, prompt, images, streamed=stream)
     return astream_of(plan, turn) if stream else afinish(turn)
 
 
@@ -165,8 +175,8 @@ def aagent_resume(
     return AsyncSession(*_resumed(state, sandbox, output, options))
 
 
-def _only_turn(plan: CheckedOptions, prompt: str, *, streamed: bool) -> Turn:
-    options, prompt = plan.options, checked(prompt)
+def _only_turn(plan: CheckedOptions, prompt: str, images: Images, *, streamed: bool) -> Turn:
+    options, prompt, images = plan.options, checked(prompt), checked_images(images)
     answerable = streamed or options.get("on_approval") or options.get("on_ask")
     if options.get("permissions") == "ask" and not answerable:
         raise InvalidRequest("permissions='ask' needs on_approval=, stream=True or on_ask=")
@@ -176,7 +186,9 @@ def _only_turn(plan: CheckedOptions, prompt: str, *, streamed: bool) -> Turn:
         settings = SessionOptions()
         settings.MergeFrom(plan.of_session())
         settings.MergeFrom(of_turn)
-        return RunRequest(prompt=prompt, options=settings, caller=caller, idempotency_key=key)
+        return RunRequest(
+            prompt=prompt, images=load(images), options=settings, caller=caller, idempotency_key=key
+        )
 
     turn = turn_of(plan, Connection(plan.where), "Run", request)
     turn.may_repeat = bool(key)

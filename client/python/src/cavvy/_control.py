@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from typing import Literal
 
 from google.protobuf.message import Message
 from typing_extensions import Unpack
@@ -24,6 +27,13 @@ from cavvy.v1 import cavvy_pb2, events_pb2, files_pb2, policies_pb2, sessions_pb
 
 # The most sessions that the API gives in one page.
 PAGE_LIMIT = 200
+
+SessionKind = Literal["agent", "sub_agent", "command"]
+_KINDS = {
+    "agent": cavvy_pb2.SESSION_KIND_AGENT,
+    "sub_agent": cavvy_pb2.SESSION_KIND_SUB_AGENT,
+    "command": cavvy_pb2.SESSION_KIND_COMMAND,
+}
 
 
 @dataclass(frozen=True)
@@ -97,7 +107,9 @@ def undo(
     force: bool = False,
     **where: Unpack[Where],
 ) -> Result[None]:
-    """Takes back the changes of a turn, by default the last. Later ones raise `Conflict`.
+    """Takes back the changes of a turn. Later ones raise `Conflict`.
+
+    By default it is the last turn that changed something and is not undone.
 
     If an uploaded session was applied here after its last turn, that apply is taken back instead.
     `apply` names an earlier one: the applies and their undos that changed something count from 1.
@@ -156,10 +168,31 @@ def approvals(session_id: str | None = None, **where: Unpack[Where]) -> list[App
     return [approval_of(pending.approval, pending.session, connection) for pending in waiting]
 
 
-def sessions(limit: int | None = None, **where: Unpack[Where]) -> list[SessionInfo]:
-    """The sessions that the caller sees, the most recently used first."""
+def sessions(
+    limit: int | None = None,
+    *,
+    workdir: StrPath | None = None,
+    kinds: Sequence[SessionKind] = (),
+    harness: Harness | None = None,
+    own: bool = False,
+    **where: Unpack[Where],
+) -> list[SessionInfo]:
+    """The sessions that the caller sees, the most recently used first.
+
+    The keywords narrow them. `sessions(1, workdir=".", kinds=["agent"], own=True)` is the caller's
+    latest agent session of this folder.
+    """
+    if unknown := [kind for kind in kinds if kind not in _KINDS]:
+        raise InvalidRequest(f"kinds takes a list of {list(_KINDS)}, not {unknown[0]!r}")
     connection = Connection(where)
-    request = cavvy_pb2.ListSessionsRequest(page_size=min(limit or PAGE_LIMIT, PAGE_LIMIT))
+    wanted = cavvy_pb2.SessionFilter(
+        workdir="" if workdir is None else _absolute(workdir),
+        kinds=[_KINDS[kind] for kind in kinds],
+        harness="" if harness is None else name_of(harness),
+        own=own,
+    )
+    size = min(limit or PAGE_LIMIT, PAGE_LIMIT)
+    request = cavvy_pb2.ListSessionsRequest(page_size=size, filter=wanted)
     found: list[SessionInfo] = []
     while limit is None or len(found) < limit:
         page = connection.call("ListSessions", request, cavvy_pb2.ListSessionsResponse)
@@ -242,6 +275,11 @@ def _file_turn(
     connection = Connection(where)
     host = Callbacks(connection, on_approval=handler)
     return Turn(host, lambda: accepted(connection.stream(method, request, events_pb2.Event)))
+
+
+def _absolute(path: StrPath) -> str:
+    """An absolute path may be a server's, whose links this machine cannot follow."""
+    return os.fspath(path) if os.path.isabs(path) else os.path.realpath(path)
 
 
 def _info_of(session: sessions_pb2.Session) -> SessionInfo:

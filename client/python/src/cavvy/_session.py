@@ -19,6 +19,7 @@ from cavvy._connection import Connection, Stream
 from cavvy._events import FileChange, Output_co, Result, Usage, messages_of, optional
 from cavvy._harness import State, state_of
 from cavvy._host import Callbacks
+from cavvy._images import Images, checked_images, load
 from cavvy._launch import NoDaemon
 from cavvy._options import CheckedOptions
 from cavvy._streams import AsyncEventStream, EventStream, afinish, block, finish
@@ -150,14 +151,20 @@ class _SessionBase(Generic[Output_co]):
         if self._closed:
             raise SessionClosed("this session is closed; go on with agent_resume(session.state())")
 
-    def _turn(self, prompt: str, *, streamed: bool) -> Turn:
+    def _turn(self, prompt: str, images: Images, *, streamed: bool) -> Turn:
         self._refuse_if_closed()
         prompt, options = checked(prompt), self._plan.of_turn(streamed=streamed)
+        images = checked_images(images)
 
         def request(caller: Caller) -> Message:
             self._refuse_if_closed()
             return cavvy_pb2.ResumeRequest(
-                session=self._started(), prompt=prompt, options=options, caller=caller, keep=True
+                session=self._started(),
+                prompt=prompt,
+                images=load(images),
+                options=options,
+                caller=caller,
+                keep=True,
             )
 
         turn = turn_of(self._plan, self._connection, "Resume", request)
@@ -264,12 +271,12 @@ class Session(_SessionBase[Output_co]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def run(self, prompt: str) -> Result[Output_co]:
+    def run(self, prompt: str, *, images: Images = ()) -> Result[Output_co]:
         """Runs a turn. If another is running, this one waits its place."""
-        return finish(self._turn(prompt, streamed=False))
+        return finish(self._turn(prompt, images, streamed=False))
 
-    def stream(self, prompt: str) -> EventStream[Output_co]:
-        return stream_of(self._plan, self._turn(prompt, streamed=True))
+    def stream(self, prompt: str, *, images: Images = ()) -> EventStream[Output_co]:
+        return stream_of(self._plan, self._turn(prompt, images, streamed=True))
 
     def compact(self) -> Result[None]:
         """Replaces the conversation with the model's summary of it. This is a turn."""
@@ -307,12 +314,12 @@ class AsyncSession(_SessionBase[Output_co]):
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    async def arun(self, prompt: str) -> Result[Output_co]:
+    async def arun(self, prompt: str, *, images: Images = ()) -> Result[Output_co]:
         """Runs a turn. If another is running, this one waits its place."""
-        return await afinish(self._turn(prompt, streamed=False))
+        return await afinish(self._turn(prompt, images, streamed=False))
 
-    def astream(self, prompt: str) -> AsyncEventStream[Output_co]:
-        return astream_of(self._plan, self._turn(prompt, streamed=True))
+    def astream(self, prompt: str, *, images: Images = ()) -> AsyncEventStream[Output_co]:
+        return astream_of(self._plan, self._turn(prompt, images, streamed=True))
 
     async def compact(self) -> Result[None]:
         """Replaces the conversation with the model's summary of it. This is a turn."""

@@ -28,7 +28,7 @@ def upload(settings: SessionOptions, session: str, where: Where) -> None:
     flags += [f"--show={pattern}" for pattern in settings.show]
     if session and "hide" not in settings.reset:
         flags.append(f"--session={session}")
-    uploaded = _run(["upload", *flags, "--", settings.workdir], where)
+    uploaded = run_program(["upload", *flags, "--", settings.workdir], where)
     settings.upload, settings.workdir = uploaded["tree"], uploaded["workdir"]
     # A runner cannot tell where `~/` or a link of this machine leads.
     settings.hide[:] = uploaded.get("hide", list(settings.hide))
@@ -64,7 +64,7 @@ def apply(
     flags = [flag for flag, given in [("--force", force), ("--all", all)] if given]
     if folder is not None:
         flags.append(f"--workdir={os.fspath(folder)}")
-    return _result(_run(["apply", *flags, "--", session], where))
+    return _result(run_program(["apply", *flags, "--", session], where))
 
 
 def undo(session: str, number: int | None, force: bool, where: Where) -> Result[None] | None:
@@ -75,7 +75,7 @@ def undo(session: str, number: int | None, force: bool, where: Where) -> Result[
         flags.append(f"--apply={number}")
     elif record is None or not any(record.parent.glob(f"{record.name}*{KEPT}")):
         return None
-    done = _run(["undo", "--no-turn", *flags, "--", session], where)
+    done = run_program(["undo", "--no-turn", *flags, "--", session], where)
     return _result(done) if done["type"] == "done" else None
 
 
@@ -113,7 +113,7 @@ def _result(done: Mapping[str, Any]) -> Result[None]:
     )
 
 
-def _run(arguments: list[str], where: Where) -> dict[str, Any]:
+def run_program(arguments: list[str], where: Where) -> dict[str, Any]:
     """The last object that the program prints. A token goes in its environment, never in argv."""
     program = find_program("cavvy")
     if program is None:

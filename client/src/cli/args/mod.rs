@@ -40,7 +40,7 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
 pub enum Command {
-    /// Run one turn of a new session
+    /// Run one turn of a new session; with -c, of this folder's latest
     Run(Run),
     /// Talk with an agent, in a new session or an existing one
     Chat(Chat),
@@ -69,11 +69,12 @@ pub enum Command {
         from: Option<u64>,
     },
     /// Put a message into a session's running turn
+    #[command(override_usage = "cavvy say [OPTIONS] [SESSION] <TEXT>")]
     Say {
         #[command(flatten)]
         session: SessionArg,
         /// What to tell the agent, or - to read it from standard input
-        text: String,
+        text: Option<String>,
         /// Do not add piped input to the message
         #[arg(long)]
         no_stdin: bool,
@@ -114,11 +115,11 @@ pub enum Command {
     },
     /// Print what a session changed, as a patch that `git apply` takes
     Diff(Diff),
-    /// Put files back as they were before a turn; a second undo redoes it
+    /// Put files back as they were before a turn; each further undo goes a turn further back
     Undo {
         #[command(flatten)]
         session: SessionArg,
-        /// The turn to take back [default: the last]
+        /// The turn to take back, or the undo to redo [default: the last that changed something]
         #[arg(long, value_name = "N")]
         turn: Option<NonZeroU32>,
         /// An uploaded session's apply to take back, by the number that it printed
@@ -131,6 +132,8 @@ pub enum Command {
         overwrite: OverwriteArgs,
     },
     /// Write a staged or uploaded session's changes to its workdir
+    #[command(after_help = "Beside the id of an uploaded session, -C names the folder that gets \
+                            its changes, in place of the one that was uploaded.")]
     Apply(Apply),
     /// Drop a staged session's changes
     Discard(SessionArg),
@@ -139,14 +142,7 @@ pub enum Command {
     /// Describe a session
     Show(SessionArg),
     /// List sessions, the most recently used first
-    Ls {
-        /// List all of them, as --json does, instead of the latest 20
-        #[arg(short, long, conflicts_with = "limit")]
-        all: bool,
-        /// List at most this many
-        #[arg(short = 'n', long, value_name = "N")]
-        limit: Option<NonZeroUsize>,
-    },
+    Ls(Ls),
     /// End a session's running turn, and those that wait behind it
     Cancel {
         #[command(flatten)]
@@ -174,11 +170,12 @@ pub enum Command {
         command: Option<StorageCommand>,
     },
     /// Write a session to one file
+    #[command(override_usage = "cavvy export [OPTIONS] [SESSION] <FILE>")]
     Export {
         #[command(flatten)]
         session: SessionArg,
         /// The file to write, or - for standard output
-        file: PathBuf,
+        file: Option<PathBuf>,
     },
     /// Store an exported file as a new session
     Import {
@@ -217,14 +214,44 @@ pub enum Command {
     /// Write the manual pages into a folder
     #[command(hide = true)]
     Manual { folder: PathBuf },
+    /// Scale pictures down to fit into one prompt, in place, for the Python SDK
+    #[command(hide = true)]
+    FitImages { files: Vec<PathBuf> },
 }
 
-// The argument that names a session.
+// The arguments that name a session.
 #[derive(Debug, Args)]
 pub struct SessionArg {
-    /// The session's id, or 4 or more of its first characters
+    /// The session's id, or 4 or more of its first characters [default: this folder's latest agent
+    /// session]
     #[arg(value_name = "SESSION", value_parser = NonEmpty::new())]
+    pub named: Option<String>,
+    /// Take the latest agent session of this folder [default: the current folder]
+    #[arg(short = 'C', long, value_name = "DIR")]
+    pub workdir: Option<PathBuf>,
+    /// The session that these stand for. It is filled in before the command runs.
+    #[arg(skip)]
     pub id: String,
+}
+
+// The arguments of `cavvy ls`.
+#[derive(Debug, Args)]
+pub struct Ls {
+    /// List all of them, as --json does, instead of the agents' latest 20
+    #[arg(short, long, conflicts_with = "limit")]
+    pub all: bool,
+    /// List at most this many
+    #[arg(short = 'n', long, value_name = "N")]
+    pub limit: Option<NonZeroUsize>,
+    /// List only this folder's, or else those of the nearest folder around it that has any
+    #[arg(long)]
+    pub here: bool,
+    /// As --here, for another folder
+    #[arg(short = 'C', long, value_name = "DIR")]
+    pub workdir: Option<PathBuf>,
+    /// List the sessions of `exec` and `shell` too
+    #[arg(long)]
+    pub exec: bool,
 }
 
 // The subcommands of `cavvy token`.
@@ -367,9 +394,6 @@ pub struct Apply {
     /// What happens when a policy asks [default: wait on a terminal, else deny]
     #[arg(long)]
     pub on_ask: Option<OnAsk>,
-    /// The folder that gets an uploaded session's changes [default: the one that was uploaded]
-    #[arg(short = 'C', long, value_name = "DIR")]
-    pub workdir: Option<PathBuf>,
 }
 
 // The options of a command that overwrites files.
@@ -408,6 +432,15 @@ pub struct Watch {
 pub struct Run {
     /// What to ask the agent, or - to read it from standard input
     pub prompt: String,
+    /// Go on with this folder's latest agent session, or its latest of --harness
+    #[arg(short, long = "continue")]
+    pub continues: bool,
+    /// The session that --continue stands for. It is filled in before the command runs.
+    #[arg(skip)]
+    pub session: Option<String>,
+    /// Send this picture with the prompt: a PNG, JPEG, GIF or WebP file, scaled down if need be
+    #[arg(short, long = "image", value_name = "FILE")]
+    pub images: Vec<PathBuf>,
     /// Do not add piped input to the prompt
     #[arg(long)]
     pub no_stdin: bool,
@@ -429,6 +462,9 @@ pub struct Resume {
     /// Resume from a handle that `cavvy detach` printed; - reads standard input
     #[arg(long, value_name = "FILE")]
     pub handle: Option<PathBuf>,
+    /// Send this picture with the prompt: a PNG, JPEG, GIF or WebP file, scaled down if need be
+    #[arg(short, long = "image", value_name = "FILE")]
+    pub images: Vec<PathBuf>,
     /// Do not add piped input to the prompt
     #[arg(long)]
     pub no_stdin: bool,
@@ -471,6 +507,15 @@ pub struct Chat {
     /// The session to go on with [default: a new one]
     #[arg(value_parser = NonEmpty::new())]
     pub session: Option<String>,
+    /// The first message; it needs no SESSION before it, unless it looks like an id
+    #[arg(value_parser = NonEmpty::new())]
+    pub prompt: Option<String>,
+    /// Go on with this folder's latest agent session, or its latest of --harness
+    #[arg(short, long = "continue")]
+    pub continues: bool,
+    /// Send this picture with the first prompt: a PNG, JPEG, GIF or WebP file, scaled down if need be
+    #[arg(short, long = "image", value_name = "FILE")]
+    pub images: Vec<PathBuf>,
     #[command(flatten)]
     pub settings: SettingArgs,
     #[command(flatten)]

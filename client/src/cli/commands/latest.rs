@@ -1,6 +1,8 @@
 //! Finds the session that a command means when it names none: the latest of a folder.
 
+use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use cavvy::Client;
 use cavvy::v1::{Session, SessionFilter, SessionKind};
@@ -10,6 +12,7 @@ use crate::exit::{ErrorReport, Failure};
 use crate::input;
 use crate::terminal::escape;
 use crate::terminal::screen::{Screen, Style};
+use crate::view::words;
 
 /// How much of a session's title is shown, in columns.
 const TITLE_COLUMNS: usize = 60;
@@ -62,6 +65,25 @@ impl Here {
         Ok(Vec::new())
     }
 
+    /// The matching sessions of all these folders that were used after a time, up to `limit` of each.
+    pub async fn sessions_since(
+        &self,
+        client: &Client,
+        filter: &SessionFilter,
+        since: Option<SystemTime>,
+        limit: usize,
+    ) -> Result<Vec<Session>, Failure> {
+        let mut found = Vec::new();
+        for folder in &self.folders {
+            let filter = SessionFilter { workdir: folder.clone(), ..filter.clone() };
+            let sessions: Vec<_> =
+                client.sessions_matching(filter, Some(limit)).try_collect().await?;
+            found.extend(sessions.into_iter().filter(|it| words::time(it.updated) > since));
+        }
+        found.sort_by_key(|it| Reverse(words::time(it.updated)));
+        Ok(found)
+    }
+
     /// The caller's latest agent session, which is named on the screen. An empty `harness` means any.
     pub async fn latest(
         &self,
@@ -83,9 +105,9 @@ impl Here {
         if self.folders.first().is_some_and(|folder| folder != workdir(session)) {
             line += &format!(" in {}", workdir(session));
         }
-        let title = session.title.lines().next().map(|title| escape::line(title, TITLE_COLUMNS));
-        let title = title.map(|title| format!(": {title}")).unwrap_or_default();
-        screen.note(&[(Style::Dim, &(escape::name(&line) + &title))]);
+        let title = title(session);
+        let colon = if title.is_empty() { "" } else { ": " };
+        screen.note(&[(Style::Dim, &(escape::name(&line) + colon + &title))]);
     }
 
     /// The refusal for a folder with no agent session, or with none of this harness.
@@ -106,4 +128,9 @@ pub fn own(kind: SessionKind) -> SessionFilter {
 
 pub fn workdir(session: &Session) -> &str {
     session.options.as_ref().map_or("", |options| &options.workdir)
+}
+
+/// The beginning of a session's title, escaped for the screen.
+pub fn title(session: &Session) -> String {
+    escape::line(session.title.lines().next().unwrap_or_default(), TITLE_COLUMNS)
 }

@@ -5,6 +5,7 @@ mod chat;
 mod daemon;
 mod files;
 mod follow;
+mod images;
 mod interface;
 mod latest;
 mod on_terminal;
@@ -13,6 +14,7 @@ mod runners;
 mod server;
 mod sessions;
 mod storage;
+mod target;
 mod tokens;
 mod transfer;
 mod turn;
@@ -39,12 +41,21 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         (None, Some(url)) => Connector::new().server(url),
         (None, None) => Connector::new(),
     };
-    if connector.is_remote() {
-        server::check_paths(&cli.command)?;
+    let (mut command, mut context) = (cli.command, Context { connector, terminal });
+    signals.or(target::resolve(&mut command, &mut context)).await?;
+    if context.connector.is_remote() {
+        server::check_paths(&command)?;
     }
-    let mut context = Context { connector, terminal };
+    dispatch(command, context, signals).await
+}
+
+async fn dispatch(
+    command: Command,
+    mut context: Context<'_>,
+    signals: &mut Signals,
+) -> Result<i32, Failure> {
     // A signal cancels a turn. Every other command exits at once on one.
-    let work: std::pin::Pin<Box<dyn Future<Output = Result<(), Failure>>>> = match cli.command {
+    let work: std::pin::Pin<Box<dyn Future<Output = Result<(), Failure>>>> = match command {
         Command::Run(run) => return turn::run(request::run(run), context, signals).await,
         Command::Exec(exec) => return turn::run(request::exec(exec), context, signals).await,
         Command::Shell(shell) => {
@@ -95,9 +106,12 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         Command::Rm { sessions, force } => {
             return signals.or(sessions::remove(sessions, force, context)).await;
         }
-        Command::Say { session, text, no_stdin } => {
-            Box::pin(approvals::say(session.id, text, Piped::unless(no_stdin), context))
-        }
+        Command::Say { session, text, no_stdin } => Box::pin(approvals::say(
+            session.id,
+            text.unwrap_or_default(),
+            Piped::unless(no_stdin),
+            context,
+        )),
         Command::Approvals { session } => Box::pin(approvals::list(session, context)),
         Command::Approve { id, always } => {
             let decision = if always { Decision::ApproveAlways } else { Decision::Approve };
@@ -110,11 +124,13 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
             return signals.or(approvals::check(check, context)).await;
         }
         Command::Show(session) => Box::pin(sessions::show(session.id, context)),
-        Command::Ls { all, limit } => Box::pin(sessions::list(all, limit, context)),
+        Command::Ls(ls) => Box::pin(sessions::list(ls, context)),
         Command::Cancel { session, turn } => Box::pin(sessions::cancel(session.id, turn, context)),
         Command::Close(session) => Box::pin(sessions::close(session.id, context)),
         Command::Detach(session) => Box::pin(sessions::detach(session.id, context)),
-        Command::Export { session, file } => Box::pin(transfer::export(session.id, file, context)),
+        Command::Export { session, file } => {
+            Box::pin(transfer::export(session.id, file.unwrap_or_default(), context))
+        }
         Command::Import { file, workdir, runner } => {
             Box::pin(transfer::import(file, workdir, runner, context))
         }
@@ -136,6 +152,9 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
             let written = clap_mangen::generate_to(Cli::command(), &folder);
             return written.map(|()| 0).map_err(|error| Failure::invalid(failed(error)));
         }
+        Command::FitImages { files } => {
+            Box::pin(images::fit_in_place(files, &mut context.terminal.screen))
+        }
         Command::Shutdown => Box::pin(daemon::shutdown(context)),
     };
     signals.or(work).await.map(|()| 0)
@@ -148,8 +167,8 @@ async fn apply(args: Apply, context: Context<'_>, signals: &mut Signals) -> Resu
     if found.upload.is_some() {
         return signals.or(uploads::apply(client, found, args, &mut context.terminal.screen)).await;
     }
-    let Apply { session, overwrite, all, on_ask, workdir } = args;
-    if workdir.is_some() {
+    let Apply { session, overwrite, all, on_ask } = args;
+    if session.workdir.is_some() && session.named.is_some() {
         return Err(Failure::invalid(
             "-C is for a session whose workdir was uploaded; leave it out",
         ));

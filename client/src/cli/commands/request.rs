@@ -1,11 +1,12 @@
 //! Turns a command's arguments into a request for a turn.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use cavvy::v1::{self, ApplyRequest, SessionOptions, UndoRequest};
 use cavvy::{Client, Error, Source, TerminalInput, Turn, TurnOptions};
 use futures_util::stream::{self, BoxStream, StreamExt};
 
+use super::images;
 use crate::args::{AgentArgs, Exec, OnAsk, Resume, Run, SettingArgs, TurnArgs};
 use crate::exit::Failure;
 use crate::input::Piped;
@@ -21,6 +22,7 @@ pub struct TurnRequest {
     pub upload: bool,
     /// Whether a command runs on a terminal.
     pub tty: bool,
+    images: Vec<v1::Image>,
     keep: bool,
     idempotency_key: String,
 }
@@ -52,17 +54,26 @@ impl TurnKind {
 }
 
 pub async fn run(run: Run) -> Result<TurnRequest, Failure> {
-    let is_taken = reads_stdin_once(&run.prompt, None, &run.turn, &run.agent)?;
-    let piped = Piped::unless(run.no_stdin || is_taken);
-    let work = TurnKind::Run { prompt: input::prompt(run.prompt, piped).await? };
-    TurnRequest::new(work, run.turn, Some(run.agent)).await
+    let is_taken = reads_stdin_once(&run.prompt, None, &run.images, &run.turn, &run.agent)?;
+    let images = images::read(&run.images).await?;
+    let prompt = input::prompt(run.prompt, Piped::unless(run.no_stdin || is_taken)).await?;
+    let work = match run.session {
+        Some(session) => TurnKind::Resume { source: Source::Session(session), prompt },
+        None => TurnKind::Run { prompt },
+    };
+    Ok(TurnRequest { images, ..TurnRequest::new(work, run.turn, Some(run.agent)).await? })
 }
 
 pub async fn resume(resume: Resume) -> Result<TurnRequest, Failure> {
-    let Resume { first, second, handle, no_stdin, turn, agent } = resume;
+    let Resume { first, second, handle, images, no_stdin, turn, agent } = resume;
     let last = second.as_ref().or(first.as_ref());
-    let is_taken =
-        reads_stdin_once(last.map_or("", String::as_str), handle.as_deref(), &turn, &agent)?;
+    let is_taken = reads_stdin_once(
+        last.map_or("", String::as_str),
+        handle.as_deref(),
+        &images,
+        &turn,
+        &agent,
+    )?;
     let (source, text) = match (handle, first, second) {
         (None, Some(session), Some(text)) => (Source::Session(session), text),
         (Some(file), Some(text), None) => {
@@ -71,13 +82,14 @@ pub async fn resume(resume: Resume) -> Result<TurnRequest, Failure> {
         _ => {
             return Err(Failure::invalid(
                 "resume takes a session and a prompt: `cavvy resume SESSION PROMPT`, or \
-                 `cavvy resume --handle FILE PROMPT`",
+                 `cavvy resume --handle FILE PROMPT`. `cavvy run -c PROMPT` takes this folder's \
+                 latest",
             ));
         }
     };
-    let piped = Piped::unless(no_stdin || is_taken);
+    let (images, piped) = (images::read(&images).await?, Piped::unless(no_stdin || is_taken));
     let work = TurnKind::Resume { source, prompt: input::prompt(text, piped).await? };
-    TurnRequest::new(work, turn, Some(agent)).await
+    Ok(TurnRequest { images, ..TurnRequest::new(work, turn, Some(agent)).await? })
 }
 
 pub async fn exec(exec: Exec) -> Result<TurnRequest, Failure> {
@@ -113,6 +125,7 @@ impl TurnRequest {
             detach: false,
             upload: false,
             tty: false,
+            images: Vec::new(),
             keep: false,
             idempotency_key,
         }
@@ -127,7 +140,16 @@ impl TurnRequest {
         let (detach, keep, upload) = (turn.detach, turn.keep, turn.settings.fleet.upload);
         let idempotency_key = turn.idempotency_key.unwrap_or_default();
         let settings = settings(is_new, detach, turn.settings, agent).await?;
-        Ok(Self { work, settings, detach, upload, tty: false, keep, idempotency_key })
+        Ok(Self {
+            work,
+            settings,
+            detach,
+            upload,
+            tty: false,
+            images: Vec::new(),
+            keep,
+            idempotency_key,
+        })
     }
 
     /// `shared` is a command's input if it comes from a terminal that takes answers too, and `keys`
@@ -139,6 +161,7 @@ impl TurnRequest {
         keys: Option<BoxStream<'static, TerminalInput>>,
     ) -> Result<Turn, Error> {
         let options = TurnOptions::new(self.settings.clone())
+            .images(self.images.clone())
             .keep(self.keep)
             .idempotency_key(&self.idempotency_key);
         match &self.work {
@@ -196,13 +219,17 @@ pub async fn settings(
 fn reads_stdin_once(
     prompt: &str,
     handle: Option<&Path>,
+    images: &[PathBuf],
     turn: &TurnArgs,
     agent: &AgentArgs,
 ) -> Result<bool, Failure> {
     let inputs =
         [Some(Path::new(prompt)), handle, agent.output_schema.as_deref(), agent.file.as_deref()];
     input::reads_stdin_once(
-        inputs.into_iter().flatten().chain(turn.settings.policy.iter().map(AsRef::as_ref)),
+        inputs
+            .into_iter()
+            .flatten()
+            .chain(turn.settings.policy.iter().chain(images).map(AsRef::as_ref)),
     )
 }
 
@@ -267,6 +294,7 @@ mod tests {
         let (work, idempotency_key) = (TurnKind::Run { prompt: "hi".into() }, "once".into());
         let expected = TurnRequest {
             tty: false,
+            images: Vec::new(),
             work,
             settings,
             detach: true,

@@ -8,7 +8,7 @@ use crate::exit::Failure;
 /// Refuses paths that would be completed with this machine's current folder.
 pub(super) fn check_paths(command: &Command) -> Result<(), Failure> {
     match command {
-        Command::Run(run) => settings(&run.turn.settings, None),
+        Command::Run(run) => settings(&run.turn.settings, run.session.as_deref()),
         Command::Exec(exec) => settings(&exec.turn.settings, exec.session.as_deref()),
         Command::Shell(shell) => settings(&shell.turn.settings, shell.session.as_deref()),
         Command::Chat(chat) => settings(&chat.settings, chat.session.as_deref()),

@@ -3,9 +3,11 @@
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::SystemTime;
 
+use cavvy::v1::{SessionFilter, SessionKind};
 use futures_util::TryStreamExt;
 
 use super::Context;
+use crate::args::Ls;
 use crate::exit::{ExitCodes, Failure};
 use crate::terminal::screen::Style;
 use crate::view::json::{self, Object};
@@ -14,14 +16,12 @@ use crate::view::{self, tables};
 /// How many sessions the table has by default.
 const TABLE_LIMIT: usize = 20;
 
-pub(super) async fn list(
-    all: bool,
-    limit: Option<NonZeroUsize>,
-    context: Context<'_>,
-) -> Result<(), Failure> {
+pub(super) async fn list(ls: Ls, context: Context<'_>) -> Result<(), Failure> {
     let client = context.client().await?;
-    let (terminal, limit) = (context.terminal, limit.map(NonZeroUsize::get));
-    if terminal.screen.setup.json {
+    let here = (ls.here || ls.workdir.is_some()).then(|| context.here(ls.workdir.as_deref()));
+    let (here, terminal) = (here.transpose()?, context.terminal);
+    let (is_json, limit) = (terminal.screen.setup.json, ls.limit.map(NonZeroUsize::get));
+    if is_json && here.is_none() {
         let mut sessions = client.sessions(limit);
         while let Some(session) = sessions.try_next().await? {
             json::session(&session).show(&mut terminal.screen);
@@ -29,17 +29,36 @@ pub(super) async fn list(
         }
         return Ok(());
     }
-    let by_default = !all && limit.is_none();
-    let asked = if by_default { Some(TABLE_LIMIT + 1) } else { limit };
-    let sessions: Vec<_> = client.sessions(asked).try_collect().await?;
+    let find = async |kinds: &[SessionKind], limit| {
+        let kinds = kinds.iter().map(|kind| (*kind).into()).collect();
+        let filter = SessionFilter { kinds, ..SessionFilter::default() };
+        match &here {
+            Some(here) => here.sessions(&client, &filter, limit).await,
+            None => Ok(client.sessions_matching(filter, limit).try_collect().await?),
+        }
+    };
+    let (has_commands, by_default) = (ls.all || ls.exec, !ls.all && limit.is_none() && !is_json);
+    let kinds = if has_commands { &[][..] } else { &[SessionKind::Agent, SessionKind::SubAgent] };
+    let sessions = find(kinds, if by_default { Some(TABLE_LIMIT + 1) } else { limit }).await?;
     let screen = &mut terminal.screen;
+    if is_json {
+        sessions.iter().for_each(|session| json::session(session).show(screen));
+        return Ok(());
+    }
+    let hides_some = !has_commands && !find(&[SessionKind::Command], Some(1)).await?.is_empty();
     if sessions.is_empty() {
-        screen.note(&[(Style::Dim, "There are no sessions. `cavvy run PROMPT` starts one.")]);
+        let kind = if hides_some { "agent " } else { "" };
+        let place = if here.is_some() { " here" } else { "" };
+        let line = format!("There are no {kind}sessions{place}. `cavvy run PROMPT` starts one.");
+        screen.note(&[(Style::Dim, &line)]);
     } else if by_default && sessions.len() > TABLE_LIMIT {
         tables::sessions(&sessions[..TABLE_LIMIT], SystemTime::now(), screen);
-        screen.note(&[(Style::Dim, "There are older sessions. `cavvy ls --all` lists them.")]);
+        screen.note(&[(Style::Dim, "There are older sessions. --all lists them.")]);
     } else {
         tables::sessions(&sessions, SystemTime::now(), screen);
+    }
+    if hides_some {
+        screen.note(&[(Style::Dim, "--exec lists the sessions of commands too.")]);
     }
     Ok(())
 }

@@ -67,7 +67,9 @@ pub(super) async fn run(
 
     let view = match codes {
         ExitCodes::Exec if !request.detach => EventView::command(&context.terminal.screen),
-        _ => EventView::transcript(&context.terminal.screen, TranscriptMode::Live, answer),
+        // A log is read later and elsewhere, so its hints keep the id.
+        _ => EventView::transcript(&context.terminal.screen, TranscriptMode::Live, answer)
+            .in_folder(crate::input::current_folder().filter(|_| setup.err_terminal)),
     };
     let id =
         AcceptedTurn { client: &client, session: turn.session().to_owned(), turn: turn.number() };

@@ -11,8 +11,8 @@ use cavvy::{Client, LocalApply, UploadProgress, Uploaded, upload_patterns};
 use cavvy_snapshot::patterns::union;
 use tokio::sync::watch;
 
-use super::Context;
-use crate::args::{Apply, OverwriteArgs, Upload};
+use super::{Context, latest};
+use crate::args::{Apply, OverwriteArgs, SessionArg, Upload};
 use crate::exit::{ExitCodes, Failure};
 use crate::terminal::screen::{Screen, Style};
 use crate::terminal::{FRAME, Terminal, escape};
@@ -135,7 +135,18 @@ pub(super) async fn apply(
              runner; leave it out, and make them again here",
         ));
     }
-    let folder = arguments.workdir.map_or_else(|| own_folder(&session), Ok)?;
+    let folder = match arguments.session {
+        SessionArg { named: Some(_), workdir: Some(folder), .. } => folder,
+        // It was found by that folder.
+        SessionArg { named: None, workdir: Some(folder), .. }
+            if folder
+                .canonicalize()
+                .is_ok_and(|real| real == Path::new(latest::workdir(&session))) =>
+        {
+            folder
+        }
+        _ => own_folder(&session)?,
+    };
     let apply = client.plan_local_apply(&session, &folder).await?;
     warn_of_gaps(&session, screen);
     run_or_preview(session.id, apply, &arguments.overwrite, screen).await

@@ -129,8 +129,9 @@ pub fn help(commands: &[HelpLine], is_editing: bool, screen: &mut Screen) {
     }
 }
 
-pub fn farewell(session: &Session, goes_on: bool, screen: &mut Screen) {
+pub fn farewell(session: &Session, goes_on: bool, is_here: bool, screen: &mut Screen) {
     let state = if goes_on { "The turn goes on. " } else { "" };
-    let again = format!("{state}To come back: cavvy chat {}", escape::name(&session.id));
+    let short = if is_here { "cavvy chat -c, or " } else { "" };
+    let again = format!("{state}To come back: {short}cavvy chat {}", escape::name(&session.id));
     screen.note(&[(Style::Dim, &again)]);
 }

@@ -165,7 +165,10 @@ fn show_event(event: &Event, data: &str, screen: &mut Screen) {
             .with("action", words::action(started.action))
             .with("undoes", Some(started.undoes).filter(|turn| *turn > 0)),
         Some(Kind::User(user)) => {
-            head("user").with("text", &user.text).with("source", words::user_source(user.source))
+            let object = head("user")
+                .with("text", &user.text)
+                .with("source", words::user_source(user.source));
+            if user.images.is_empty() { object } else { object.with("images", &user.images) }
         }
         Some(Kind::Text(text)) => head("text").with("delta", &text.delta),
         Some(Kind::Reasoning(text)) => head("reasoning").with("delta", &text.delta),

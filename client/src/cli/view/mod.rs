@@ -53,6 +53,14 @@ impl EventView {
         Self::Watch.unless_json(screen)
     }
 
+    /// Lets the hints leave the id out, for an agent's session in this folder.
+    pub fn in_folder(mut self, folder: Option<String>) -> Self {
+        if let Self::Transcript(transcript) = &mut self {
+            transcript.folder = folder;
+        }
+        self
+    }
+
     fn unless_json(self, screen: &Screen) -> Self {
         if screen.setup.json { Self::Json(EventLines::default()) } else { self }
     }

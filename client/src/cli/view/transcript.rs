@@ -54,6 +54,8 @@ pub struct Transcript {
     answer: AnswerFormat,
     turn: TurnSoFar,
     turns_shown: usize,
+    /// The folder of a user who has just started the turn at a terminal.
+    pub(super) folder: Option<String>,
     tasks: Vec<Task>,
 }
 
@@ -63,6 +65,8 @@ struct TurnSoFar {
     is_command: bool,
     action: Action,
     staged: bool,
+    /// Whether commands find its session with no id. Staged sessions often share a folder.
+    is_here: bool,
     text: TextStream,
     reasoning: TextStream,
     stdout: TextStream,
@@ -111,7 +115,14 @@ impl TextStream {
 
 impl Transcript {
     pub fn new(mode: TranscriptMode, answer: AnswerFormat) -> Self {
-        Self { mode, answer, turn: TurnSoFar::default(), turns_shown: 0, tasks: Vec::new() }
+        Self {
+            mode,
+            answer,
+            turn: TurnSoFar::default(),
+            turns_shown: 0,
+            folder: None,
+            tasks: Vec::new(),
+        }
     }
 
     pub fn show(&mut self, event: &Event, screen: &mut Screen) {
@@ -133,6 +144,9 @@ impl Transcript {
                 }
                 self.turn.answered = false;
                 excerpt(&user.text, margin, style, INPUT_COLUMNS, screen);
+                for name in &user.images {
+                    screen.note(&[(Style::Dim, &format!("  with {}", escape::name(name)))]);
+                }
             }
             Kind::Text(text) => self.say(&text.delta, screen),
             Kind::Reasoning(text) => {
@@ -205,6 +219,7 @@ impl Transcript {
         self.turn.began = words::time(event.time);
         self.turn.is_command = started.harness == "command";
         (self.turn.action, self.turn.staged) = (started.action(), started.staged);
+        self.turn.is_here = !started.staged && self.folder.as_ref() == Some(&started.workdir);
         let isolation = words::weaker_isolation(started).unwrap_or_default();
         if self.mode == TranscriptMode::Chat && !self.turn.is_file_action() {
             if !isolation.is_empty() {
@@ -357,20 +372,40 @@ impl Transcript {
         changes::list(&done.files, screen);
         changes::caveats(done, self.turn.action, screen);
         self.turn.withheld.iter().for_each(|message| warn(message, screen));
-        if !self.turn.is_file_action() && !is_chat {
-            if self.turn.staged {
-                changes::stage_commands(&event.session, screen);
-            }
-            let session = escape::name(&event.session);
-            let again = if is_command {
-                format!("  cavvy exec --session {session} -- …")
-            } else {
-                format!("  cavvy resume {session} \"…\"")
-            };
-            screen.note(&[(Style::Dim, &again)]);
+        if !is_chat {
+            self.next_commands(event, done, is_command, screen);
         }
         self.turn = TurnSoFar::default();
         self.turns_shown += 1;
+    }
+
+    /// What the user may want to type after a turn.
+    fn next_commands(&self, event: &Event, done: &Done, is_command: bool, screen: &mut Screen) {
+        let session = escape::name(&event.session);
+        let is_here = self.turn.is_here && !is_command;
+        if self.turn.is_file_action() {
+            if self.turn.action == Action::Undo && self.folder.is_some() && !done.files.is_empty() {
+                let id = if is_here { String::new() } else { format!(" {session}") };
+                let redo =
+                    format!("  cavvy undo{id} --turn {}   # takes this undo back", event.turn);
+                screen.note(&[(Style::Dim, &redo)]);
+            }
+            return;
+        }
+        if self.turn.staged {
+            changes::stage_commands(&event.session, screen);
+        } else if is_here && !done.files.is_empty() {
+            screen.note(&[(Style::Dim, "  cavvy diff")]);
+            screen.note(&[(Style::Dim, "  cavvy undo")]);
+        }
+        let again = if is_command {
+            format!("  cavvy exec --session {session} -- …")
+        } else if is_here {
+            format!("  cavvy run -c \"…\"   # session {session}")
+        } else {
+            format!("  cavvy resume {session} \"…\"")
+        };
+        screen.note(&[(Style::Dim, &again)]);
     }
 
     fn facts(&self, event: &Event, done: &Done, is_command: bool) -> Vec<String> {

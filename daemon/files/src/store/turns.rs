@@ -87,6 +87,11 @@ impl Store {
         kept.is_some_and(|kept| kept.logs.iter().any(|log| logs.contains(log)))
     }
 
+    /// Whether an undo takes back any of the turn's edits, or `None` if they cannot be read.
+    pub fn has_undone_edit(&self, session: &str, turn: u32) -> Option<bool> {
+        Some(read(&self.turn_path(session, turn).ok()?).ok()??.any(|edit| edit.undone))
+    }
+
     pub fn has_turn(&self, session: &str, turn: u32) -> bool {
         self.turn_path(session, turn).is_ok_and(|path| path.exists())
     }

@@ -209,3 +209,16 @@ fn a_prune_leaves_other_callers_caches() {
         !cached.exists()
     });
 }
+
+cases!(the_latest_session_of_a_folder_is_the_callers_own: daemon(Site::daemon()), hub(Site::hub()));
+fn the_latest_session_of_a_folder_is_the_callers_own(site: Site) {
+    let (admin, other) = (site.token("admin --admin"), site.token("other"));
+    let here = |token, words| site.cavvy(token, words).option("-C", site.workdir());
+    site.world().model.respond(|_| Reply::text("Done."));
+    here(&other, "run Theirs.").turn().succeeded();
+    here(&admin, "show").refused("SESSION_NOT_FOUND");
+    let own = here(&admin, "run Mine.").turn().succeeded();
+    here(&other, "run -c More.").turn().succeeded();
+    assert_eq!(here(&admin, "run -c More.").turn().succeeded().session(), own.session());
+    assert_eq!(here(&admin, "ls").json().output().exited(0).json().len(), 2);
+}

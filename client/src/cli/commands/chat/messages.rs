@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use cavvy::v1::{Reason, Session, SessionOptions, User, UserSource};
+use cavvy::v1::{Image, Reason, Session, SessionOptions, User, UserSource};
 use cavvy::{Error, TurnOptions};
 use tokio::time::Instant;
 
@@ -20,6 +20,8 @@ const SAID: &str = "The owner says: ";
 pub struct Messages {
     pub waiting: VecDeque<String>,
     sending: Option<(Delivery, String)>,
+    /// They go with the first prompt that is accepted.
+    images: Vec<Image>,
     /// The turn that could not take the first waiting message, which is thus the next prompt.
     missed: Option<u32>,
     /// Whether Ctrl-C came while a prompt was on its way.
@@ -36,6 +38,10 @@ enum Delivery {
 }
 
 impl Messages {
+    pub fn with_images(images: Vec<Image>) -> Self {
+        Self { images, ..Self::default() }
+    }
+
     fn add(&mut self, text: &str) -> Result<(), Failure> {
         if self.waiting.len() >= QUEUE_LIMIT {
             return Err(Failure::invalid(format!("{QUEUE_LIMIT} messages are waiting already")));
@@ -97,6 +103,8 @@ impl Chat<'_> {
             () if !self.is_running() || self.messages.missed == Some(turns.accepted) => {
                 Delivery::Prompt
             }
+            // A running turn takes only text.
+            () if !self.messages.images.is_empty() => Delivery::Prompt,
             () if turns.started > turns.ended.max(turns.cancelled) => Delivery::Say,
             // The turn has yet to start, or is ending. A conversation that is leaving cannot wait.
             () if self.exit_mode.is_some() => Delivery::Prompt,
@@ -108,7 +116,8 @@ impl Chat<'_> {
         if delivery == Delivery::Prompt {
             self.turns.began = Instant::now();
         }
-        let options = TurnOptions::new(self.settings.clone()).keep(true);
+        let options =
+            TurnOptions::new(self.settings.clone()).images(self.messages.images.clone()).keep(true);
         let call = async move {
             match delivery {
                 Delivery::Prompt => Ok(client.resume(&session[..], &text, options).await?.number()),
@@ -124,6 +133,7 @@ impl Chat<'_> {
         match outcome {
             Ok(turn) if delivery == Delivery::Prompt => {
                 self.accepted(turn);
+                self.messages.images.clear();
                 if cancel_when_accepted {
                     self.cancel();
                 }

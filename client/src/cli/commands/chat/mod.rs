@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep_until};
 use self::input::{PipedLines, TerminalSignals};
 use self::messages::Messages;
 use self::quit::ExitMode;
-use super::{Context, request, uploads};
+use super::{Context, images, request, uploads};
 use crate::args;
 use crate::console::{Console, UserInput};
 use crate::exit::{ExitCodes, Failure, Signal};
@@ -83,25 +83,33 @@ struct Turns {
 }
 
 pub(super) async fn run(
-    arguments: args::Chat,
+    mut arguments: args::Chat,
     context: Context<'_>,
     signals: &mut Signals,
 ) -> Result<i32, Failure> {
     let mut others = TerminalSignals::listen()
         .map_err(|error| Failure::invalid(format!("cannot listen for signals: {error}")))?;
+    let prompt = arguments.prompt.take();
     let mut chat = signals.or(Chat::open(arguments, context)).await?;
+    if let Some(prompt) = prompt {
+        if chat.console.is_editing() {
+            chat::echo(&prompt, &mut chat.terminal.screen);
+        }
+        chat.queue(prompt);
+    }
     let outcome = chat.event_loop(signals, &mut others).await;
     chat.finish(outcome).await
 }
 
 impl<'a> Chat<'a> {
     async fn open(arguments: args::Chat, context: Context<'a>) -> Result<Self, Failure> {
-        let args::Chat { session: named, settings, agent } = arguments;
+        let args::Chat { session: named, prompt: _, continues: _, images, settings, agent } =
+            arguments;
         let files = [&agent.file, &agent.output_schema].into_iter().flatten();
-        if files.chain(&settings.policy).any(|file| crate::input::is_dash(file)) {
+        if files.chain(&settings.policy).chain(&images).any(|file| crate::input::is_dash(file)) {
             return Err(Failure::invalid("chat reads standard input itself, so `-` cannot serve"));
         }
-        let upload = settings.fleet.upload;
+        let (upload, images) = (settings.fleet.upload, images::read(&images).await?);
         let mut settings = request::settings(named.is_none(), false, settings, Some(agent)).await?;
         let client = context.client().await?;
         if upload {
@@ -143,7 +151,7 @@ impl<'a> Chat<'a> {
             is_attaching: false,
             next_seq: from,
             jobs: FuturesUnordered::new(),
-            messages: Messages::default(),
+            messages: Messages::with_images(images),
             turns: Turns { accepted, own: 0, started: ended, cancelled: 0, ended, began },
             usage: Usage::default(),
             tasks: session.tasks.clone(),

@@ -8,6 +8,7 @@ use tokio::time::timeout;
 
 use super::Chat;
 use super::input::{self, TerminalSignal};
+use crate::commands::latest;
 use crate::console::UserInput;
 use crate::exit::{ExitCodes, Failure, Signal};
 use crate::view::chat;
@@ -151,7 +152,9 @@ impl Chat<'_> {
         let screen = &mut self.terminal.screen;
         self.messages.unsent().for_each(|text| chat::unsent(text, screen));
         if let Some(session) = session.filter(|_| !screen.setup.json) {
-            chat::farewell(session, goes_on, screen);
+            let is_here =
+                crate::input::current_folder().as_deref() == Some(latest::workdir(session));
+            chat::farewell(session, goes_on, is_here, screen);
         }
         outcome.map(|()| self.code)
     }

@@ -1,24 +1,28 @@
 //! The chat's slash commands, such as `/diff`.
 
-use cavvy::v1::{ApplyRequest, FileChange, Session, UndoRequest};
+use cavvy::v1::{ApplyRequest, FileChange, Session, SessionOptions, UndoRequest};
 use cavvy::{Error, Turn, TurnOptions};
 use futures_util::future::Either;
 use futures_util::{Stream, TryStreamExt};
 
+use super::messages::with_each_prompt;
 use super::{Chat, ExitMode};
 use crate::commands::uploads::{self, Applied};
 use crate::exit::Failure;
+use crate::terminal::escape;
 use crate::view::chat::HelpLine;
+use crate::view::json::Object;
 use crate::view::patch::{Patch, PatchFormat};
 use crate::view::{chat, tasks};
 
 /// How many bytes of changes `/diff` shows.
 const DIFF_LIMIT: usize = 1 << 20;
 
-const COMMANDS: [HelpLine; 8] = [
+const COMMANDS: [HelpLine; 9] = [
     ("/diff", "shows what the session has changed; --stat gives a line for each file"),
-    ("/undo", "takes the last turn's changes back; --force overwrites later ones"),
+    ("/undo", "takes the last changes back; --force overwrites later ones"),
     ("/compact", "replaces the conversation with a summary, to make room"),
+    ("/model", "shows the model; with PROVIDER/NAME, changes it from the next turn on"),
     ("/cost", "shows the cost and the tokens"),
     ("/tasks", "shows the agent's task list"),
     ("/detach", "leaves, and lets a running turn go on"),
@@ -72,6 +76,8 @@ impl Chat<'_> {
                 let options = TurnOptions::new(self.settings.clone());
                 self.act(async move { client.compact(&session, options).await });
             }
+            ["/model"] => self.show_model(),
+            ["/model", model] => self.set_model(model),
             ["/cost"] => {
                 self.refresh_cost(|it| chat::cost(&it.session, &it.usage, &mut it.terminal.screen))
             }
@@ -84,6 +90,39 @@ impl Chat<'_> {
                 "`{line}` is not a command; /help lists them. To send it, put a space before it."
             ))),
         }
+    }
+
+    fn show_model(&mut self) {
+        let model = self.session.options.as_ref().map_or("", |options| &options.model);
+        let object =
+            Object::of_type("model").with("session", &self.session.id).with("model", model);
+        let sentence = format!("The model is {model}.");
+        if self.terminal.screen.setup.json {
+            object.show(&mut self.terminal.screen);
+        } else {
+            self.hint(&escape::name(&sentence));
+        }
+    }
+
+    /// The daemon checks the model and its key now, and not at the next prompt.
+    fn set_model(&mut self, model: &str) {
+        let settings = SessionOptions { model: model.into(), ..self.settings.clone() };
+        // A prompt that is typed before the answer must not bring the old model back.
+        let earlier = self.settings.clone();
+        self.settings = with_each_prompt(settings.clone(), &self.session);
+        let (client, session) = self.client_and_id();
+        let open =
+            async move { client.open(Some(session[..].into()), TurnOptions::new(settings)).await };
+        self.job(open, |chat, opened| match opened {
+            Ok(session) => {
+                chat.session.options = session.options;
+                chat.show_model();
+            }
+            Err(error) => {
+                chat.settings = earlier;
+                chat.complain(error);
+            }
+        });
     }
 
     /// Starts a turn that has no prompt. The session's stream shows it.
