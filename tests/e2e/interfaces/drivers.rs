@@ -284,3 +284,27 @@ fn claude_code_begins_three_turns_by_itself_and_then_waits_for_a_prompt() {
     assert_eq!(joined(&open.turn(6, "done"), "user", "text"), "Wake up.");
     assert_eq!(world.model.last_request().body.to_string().matches("<status>completed").count(), 4);
 }
+
+#[test]
+fn claude_code_asks_before_an_edit_in_plan_mode_and_keeps_its_lists_through_a_restart() {
+    let world = World::with(Runtime::Claude, User::Unprivileged);
+    let mut open = Open::new(&world, Runtime::Claude, &[]);
+    let calls = [
+        Item::call("TaskCreate", json!({"subject": "The-task", "description": "d"})),
+        Item::call("EnterPlanMode", json!({})),
+        Item::write("early", "x\n"),
+    ];
+    world.model.script(calls.map(|call| Reply::of([call])));
+    open.enter("Make a plan.");
+    open.tty.wait("plan mode is on");
+    open.tty.send("\x1b");
+    open.turn(2, "cancelled");
+    assert_eq!(world.read("early"), None);
+
+    world.write(".env", "API_KEY=a-long-secret-value\n");
+    world.model.script([Reply::of([Item::call("TaskList", json!({}))]), Reply::text("Listed.")]);
+    open.enter("List them.");
+    assert_mentions(&joined(&open.turn(3, "done"), "tool_result", "output"), &["The-task"]);
+    open.tty.send("\x1b[A");
+    open.tty.wait("History");
+}

@@ -67,8 +67,12 @@ case $1 in 'source '*/snapshot-zsh-*) exec zsh -c "$1"; esac
 exec "$BASH" -c "$1"
 "#;
 
-/// Installs that script as `$0`, and keeps the history of prompts beside the conversations.
-const INSTALL: &str = r#"command -p ln -sf projects/history "${0%/*}/history.jsonl"
+/// Installs that script as `$0`. The history of prompts, the task lists and the plans are linked
+/// into the folder that outlives the sandbox.
+const INSTALL: &str = r#"cd "${0%/*}" || exit
+command -p mkdir -p projects/tasks projects/plans
+command -p ln -sf projects/history history.jsonl
+command -p ln -sf projects/tasks projects/plans .
 bash=$(command -v bash) && { printf '#!%s\n' "$bash"; command -p cat; } >"$0.new" &&
 command -p chmod +x "$0.new" && command -p mv -f "$0.new" "$0""#;
 const INSTALL_LIMIT: Duration = Duration::from_secs(10);
@@ -145,6 +149,8 @@ impl Launcher {
         for event in HOOKS {
             settings["hooks"][event] = json!([{"hooks": [hook]}]);
         }
+        let edits = "Write|Edit|NotebookEdit";
+        settings["hooks"]["PreToolUse"] = json!([{"matcher": edits, "hooks": [hook]}]);
         settings
     }
 

@@ -245,6 +245,7 @@ impl<'a> Turns<'a> {
         let hook = if request.posted_to() == HOOK_PATH { request.json() } else { Value::Null };
         match hook["hook_event_name"].as_str() {
             Some("PreModelSwitch") => return refuse(request, ONE_MODEL),
+            Some("PreToolUse") => return request.answer(&edit_permission(&hook)),
             Some("PermissionRequest") => return request.answer(&permission(&hook)),
             _ => {}
         }
@@ -505,6 +506,19 @@ fn permission(hook: &Value) -> Value {
     }
     let decision = json!({"behavior": "allow"});
     json!({"hookSpecificOutput": {"hookEventName": "PermissionRequest", "decision": decision}})
+}
+
+/// Having been started without its prompts, it would let the agent edit files in plan mode too.
+fn edit_permission(hook: &Value) -> Value {
+    let is_plan = string(&hook["tool_input"]["file_path"]).contains("/.claude/plans/");
+    if hook["permission_mode"] != "plan" || is_plan {
+        return json!({});
+    }
+    json!({"hookSpecificOutput": {
+        "hookEventName": "PreToolUse",
+        "permissionDecision": "ask",
+        "permissionDecisionReason": "plan mode is on",
+    }})
 }
 
 fn now() -> u64 {
