@@ -256,8 +256,8 @@ fn claude_code_has_mentions_side_questions_background_work_and_one_model() {
     world.model.release("sub");
     assert_eq!(joined(&open.turn(4, "done"), "done", "text"), "All is in.");
 
-    open.enter("/model opus");
-    open.tty.wait("this session has one model");
+    open.enter("/model claude-opus-5-6");
+    open.tty.wait("model not changed");
     world.model.script([Reply::text("Side-answer.")]);
     open.enter("/btw why so");
     assert_eq!(joined(&open.turn(5, "done"), "done", "text"), "Side-answer.");
