@@ -22,6 +22,7 @@ need git git
 need git-lfs git-lfs
 need hg mercurial
 need hostname hostname
+need less less
 need mount mount
 need npm npm
 need openssl openssl
@@ -34,6 +35,7 @@ python3 -c 'import ensurepip' 2>/dev/null || missing="$missing python3-venv"
 need ssh-keygen openssh-client
 need strace strace
 need unshare util-linux
+need vim vim
 need xz xz-utils
 [ -e /etc/ssl/certs/ca-certificates.crt ] || [ ! -e /etc/debian_version ] ||
     missing="$missing ca-certificates"

@@ -103,3 +103,80 @@ impl Drop for Attachment {
         self.terminal.state.send_if_modified(|state| state.client.take_if(is_own).is_some());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::ExitStatus;
+
+    use futures_util::FutureExt;
+    use futures_util::stream::BoxStream;
+
+    use super::*;
+
+    fn attach(terminal: &Terminal, input: Vec<TerminalInput>) -> BoxStream<'static, Kind> {
+        let input = stream::iter(input).chain(stream::pending()).boxed();
+        terminal.attach(Default::default(), input).boxed()
+    }
+
+    async fn shown(client: &mut BoxStream<'static, Kind>) -> String {
+        let Some(Kind::Output(bytes)) = client.next().await else { panic!("it is no output") };
+        String::from_utf8(bytes).unwrap()
+    }
+
+    fn end(kind: interface_end::Kind) -> Vec<Kind> {
+        vec![Kind::End(v1::InterfaceEnd { kind: Some(kind) })]
+    }
+
+    #[tokio::test]
+    async fn a_second_client_takes_over_with_the_screen_and_gets_the_end() {
+        let terminal = Terminal::new(Default::default());
+        let mut first = attach(&terminal, Vec::new());
+        terminal.show("one\x1b");
+        assert_eq!(shown(&mut first).await, "one\r\n");
+        let mut second = attach(&terminal, Vec::new());
+        assert_eq!(first.collect::<Vec<_>>().await, end(interface_end::Kind::TakenOver(true)));
+        assert!(terminal.is_attached());
+        terminal.close(Ok(ExitStatus::from_raw(3 << 8)));
+        assert!(shown(&mut second).await.contains("\x1b[H\x1b[Jone"));
+        assert_eq!(second.collect::<Vec<_>>().await, end(interface_end::Kind::ExitCode(3)));
+        assert!(!terminal.is_attached());
+    }
+
+    #[tokio::test]
+    async fn a_client_gets_a_redraw_when_it_asks_and_detaches_when_its_input_ends() {
+        let terminal = Terminal::new(Default::default());
+        terminal.show("one");
+        let mut client = attach(&terminal, vec![TerminalInput::Redraw]);
+        let mut all = String::new();
+        while all.matches("one").count() < 2 {
+            all += &shown(&mut client).await;
+        }
+        let client = terminal.attach(Default::default(), stream::empty().boxed());
+        terminal.detached().await;
+        assert_eq!(client.collect::<Vec<_>>().await, []);
+    }
+
+    #[tokio::test]
+    async fn queries_are_answered_only_while_no_terminal_can() {
+        let terminal = Terminal::new(Default::default());
+        let ask = || terminal.state.send_modify(|state| state.output(b"ab\x1b[6n"));
+        let client = attach(&terminal, Vec::new());
+        ask();
+        drop(client);
+        ask();
+        assert_eq!(terminal.state.borrow().typed, b"\x1b[1;5R");
+    }
+
+    #[tokio::test]
+    async fn a_program_waits_for_a_client_that_is_256_kib_behind() {
+        let terminal = Terminal::new(Default::default());
+        let client = attach(&terminal, Vec::new());
+        let may_go_on = || terminal.until(State::has_room).now_or_never().is_some();
+        terminal.show(&"x".repeat((256 << 10) - 3));
+        assert!(may_go_on());
+        terminal.show("");
+        assert!(!may_go_on());
+        drop(client);
+        assert!(may_go_on());
+    }
+}

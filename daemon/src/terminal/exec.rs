@@ -63,7 +63,8 @@ pub async fn run<Kept: Future<Output = ()>>(
         }
     };
     let writing = async {
-        tokio::join!(write(&pty, input, &has_input), follow_size(&pty, settings));
+        // A new size takes effect before the keys that came after it.
+        tokio::join!(biased; follow_size(&pty, settings), write(&pty, input, &has_input));
         std::future::pending().await
     };
     let status = tokio::select! {
@@ -96,12 +97,12 @@ async fn follow_size(pty: &Pty, mut settings: watch::Receiver<v1::TerminalSettin
 }
 
 /// Puts the output between a turn's `started` and its `done`, as events with no sequence number.
-/// The events that hold the journal's copy lose their data.
+/// The events that hold the journal's copy lose their data, unless there is no other: in a repeat.
 pub fn interleave(
     events: Items<v1::Event>,
     output: BoxStream<'static, v1::Output>,
 ) -> Items<v1::Event> {
-    let merge = Merge { events, output: output.fuse(), turn: None, done: None };
+    let merge = Merge { events, output: output.fuse(), turn: None, is_live: false, done: None };
     stream::try_unfold(merge, |mut merge| async { Ok(merge.next().await?.map(|it| (it, merge))) })
         .boxed()
 }
@@ -111,6 +112,8 @@ struct Merge {
     output: stream::Fuse<BoxStream<'static, v1::Output>>,
     /// The session and the turn, once that has started.
     turn: Option<(String, u32)>,
+    /// Whether `output` has given anything.
+    is_live: bool,
     /// It waits for the rest of the output.
     done: Option<v1::Event>,
 }
@@ -127,7 +130,13 @@ impl Merge {
             let Some(mut event) = event else { return Ok(None) };
             match &mut event.kind {
                 Some(Kind::Started(_)) => self.turn = Some((event.session.clone(), event.turn)),
-                Some(Kind::Output(kept)) => *kept = v1::Output::default(),
+                Some(Kind::Output(kept)) if self.is_live => *kept = v1::Output::default(),
+                // The command sends each piece before it journals that.
+                Some(Kind::Output(_)) => {
+                    if let Some(output) = self.output.next().await {
+                        return Ok(Some(self.event(output)));
+                    }
+                }
                 Some(Kind::Done(_)) if self.turn.is_some() => {
                     self.done = Some(event);
                     break;
@@ -142,7 +151,8 @@ impl Merge {
         })
     }
 
-    fn event(&self, output: v1::Output) -> v1::Event {
+    fn event(&mut self, output: v1::Output) -> v1::Event {
+        self.is_live = true;
         let (session, turn) = self.turn.clone().unwrap_or_default();
         let (time, kind) = (Some(SystemTime::now().into()), Some(Kind::Output(output)));
         v1::Event { session, turn, time, kind, ..Default::default() }

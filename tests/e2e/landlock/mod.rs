@@ -9,7 +9,7 @@ mod work;
 use cavvy_tests::fixture::{Cli, Runtime, User, World};
 use rustix::process::Pid;
 
-const MODE: &str = "[host]\nisolation = 'landlock'\n";
+pub const MODE: &str = "[host]\nisolation = 'landlock'\n";
 
 /// A world whose daemon runs on the machine of `host.py`.
 pub fn world(runtime: Runtime, user: User, config: &str) -> World {

@@ -9,6 +9,7 @@ mod interface_commands;
 mod library;
 mod output;
 mod piped;
+mod pty;
 mod questions;
 mod screen;
 

@@ -11,6 +11,7 @@ mod peers;
 mod policies;
 mod stored;
 mod streams;
+mod terminal;
 mod translation;
 mod turns;
 
@@ -76,7 +77,12 @@ struct Spread {
 pub fn run(filter: &str, runs: usize) -> anyhow::Result<bool> {
     let all = turns::benchmarks()
         .into_iter()
-        .chain([policies::benchmark(), exec::benchmark(), build::benchmark()])
+        .chain([
+            policies::benchmark(),
+            exec::benchmark(),
+            terminal::benchmark(),
+            build::benchmark(),
+        ])
         .chain(many::benchmarks())
         .chain(streams::benchmarks())
         .chain(translation::benchmarks())
