@@ -4,9 +4,10 @@
 //! here again. That also tells which modes to undo, and keeps the screen for a redraw.
 
 use std::collections::VecDeque;
-use std::future::pending;
+use std::future::{pending, poll_fn};
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
+use std::task::Poll;
 use std::time::Duration;
 
 use cavvy::TerminalInput;
@@ -30,6 +31,13 @@ const UNSENT_LIMIT: usize = 256;
 const NOTES_LIMIT: usize = 64 << 10;
 /// How long a terminal gets to take the sequences that restore it, when there is no time to wait.
 const RESTORE_LIMIT: Duration = Duration::from_secs(1);
+/// The usual signals that would end this process, beside those that every command handles.
+const FATAL: [SignalKind; 4] = [
+    SignalKind::quit(),
+    SignalKind::user_defined1(),
+    SignalKind::user_defined2(),
+    SignalKind::alarm(),
+];
 const COVER: &str = "\x1b[?1049h\x1b[H\x1b[2J";
 const UNCOVER: &str = "\x1b[m\x1b[?25h\x1b[?1049l";
 
@@ -74,7 +82,8 @@ pub struct Relay {
     input: mpsc::Sender<TerminalInput>,
     resized: unix::Signal,
     continued: unix::Signal,
-    quit: unix::Signal,
+    /// Each with its number.
+    fatal: Vec<(unix::Signal, i32)>,
 }
 
 /// The settings of the user's terminal, or the usual ones if there is none.
@@ -116,7 +125,10 @@ impl Relay {
             input,
             resized: listen(SignalKind::window_change())?,
             continued: listen(SignalKind::from_raw(rustix::process::Signal::CONT.as_raw()))?,
-            quit: listen(SignalKind::quit())?,
+            fatal: FATAL
+                .iter()
+                .map(|&kind| Ok((listen(kind)?, kind.as_raw_value())))
+                .collect::<Result<_, Failure>>()?,
         };
         Ok((relay, stream))
     }
@@ -228,15 +240,22 @@ impl Relay {
                 None => pending().await,
             }
         };
+        let fatal = poll_fn(|context| {
+            let mut all = self.fatal.iter_mut();
+            let came = all.find_map(|(signal, number)| {
+                signal.poll_recv(context).is_ready().then_some(*number)
+            });
+            came.map_or(Poll::Pending, Poll::Ready)
+        });
         tokio::select! {
             biased;
             room = self.input.clone().reserve_owned(), if !self.unsent.is_empty() => {
                 // Input that the program no longer takes is dropped.
                 room.ok().zip(self.unsent.pop_front()).map(|(room, next)| room.send(next));
             }
-            _ = self.quit.recv() => {
+            signal = fatal => {
                 self.restore();
-                std::process::exit(128 + SignalKind::quit().as_raw_value());
+                std::process::exit(128 + signal);
             }
             // A shell sets the terminal's modes when its job is stopped.
             _ = self.continued.recv() => self.enter_raw_mode(),

@@ -162,9 +162,8 @@ impl Screen {
             return Vec::new();
         }
         self.catch_up();
-        let mut out = String::new();
+        let (mut out, mut main) = (String::new(), self.main_screen());
         if with_main {
-            let mut main = self.main_screen();
             main.set_scrollback(history);
             for back in (1..=main.scrollback()).rev() {
                 main.set_scrollback(back);
@@ -178,6 +177,8 @@ impl Screen {
         let (modes, screen) = (self.filter.modes(), self.model.screen());
         out += &modes.redo_keyboard(false);
         if modes.alternate {
+            // The terminal saves this style for the program's return.
+            out += &main.attributes_formatted();
             out += ENTER_ALTERNATE;
             out += &screen.contents_formatted();
             out += &modes.redo_keyboard(true);
