@@ -75,7 +75,7 @@ impl Events {
         rest: AttachRequest,
         end: StreamEnd,
     ) -> Self {
-        let cursor = Cursor { client, stream: Some(stream), rest, end };
+        let cursor = Cursor { client, stream: Some(stream), rest, end, has_live_output: false };
         let events = stream::try_unfold(cursor, |mut cursor| async move {
             Ok(cursor.next().await?.map(|event| (event, cursor)))
         });
@@ -110,6 +110,8 @@ struct Cursor {
     /// The request for the events that have not been given yet.
     rest: AttachRequest,
     end: StreamEnd,
+    /// Whether a terminal's output has come apart from the journal.
+    has_live_output: bool,
 }
 
 /// What ends a stream of events.
@@ -172,6 +174,13 @@ impl Cursor {
             if self.end == StreamEnd::Done {
                 self.stream = None;
             }
+        }
+        if let Some(Kind::Output(output)) = &mut event.kind {
+            // After a reconnection, the journal's copy would repeat it.
+            if self.has_live_output && event.seq > 0 {
+                *output = Default::default();
+            }
+            self.has_live_output |= event.seq == 0;
         }
         // The position moves only now, so a break between two pages replays the whole event.
         self.rest.from_seq = self.rest.from_seq.max(event.seq + 1);

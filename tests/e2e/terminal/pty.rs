@@ -33,7 +33,7 @@ fn bash(cli: Cli) -> Tty {
 
 /// What works in a shell on any terminal.
 fn use_shell(mut tty: Tty) -> String {
-    tty.line("stty size; echo tt''y >/dev/tty; stty size </dev/tty | tr ' ' x");
+    tty.line("stty size; printf t >/dev/stderr; echo ty >/dev/tty; stty size </dev/tty | tr ' ' x");
     tty.wait("40 160\ntty\n40x160");
     tty.resize(30, 100);
     tty.line("until [ $(tput cols) = 100 ]; do :; done; stty size");
@@ -44,7 +44,8 @@ fn use_shell(mut tty: Tty) -> String {
     tty.send("\x1a");
     tty.wait("Stopped");
     tty.line("fg");
-    tty.line("word");
+    tty.until("the job goes on", |all| all.matches("read line").count() == 3);
+    tty.send("word\n");
     tty.wait("got word\nagain");
     tty.send("\x03");
     tty.wait("^C\n>");
@@ -66,10 +67,7 @@ fn a_shell_has_a_terminal_with_job_control_and_its_changes_are_undone(user: User
 #[test]
 fn a_shell_works_without_namespaces() {
     let world = crate::landlock::world(Runtime::Builtin, User::Unprivileged, crate::landlock::MODE);
-    let mut tty = bash(world.cavvy_on_terminal(["shell"]));
-    tty.line("(: >$(tty)) 2>/dev/null || echo no pa''th to it");
-    tty.wait("no path to it");
-    use_shell(tty);
+    use_shell(bash(world.cavvy_on_terminal(["shell"])));
 }
 
 #[test]

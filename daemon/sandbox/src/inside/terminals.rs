@@ -1,5 +1,5 @@
 //! The terminals that the daemon has given to a sandbox without namespaces. They are the host's, so
-//! Landlock lets no path lead to them, and the broker answers for `/dev/tty` with a copy.
+//! Landlock lets no path lead to them, and the broker answers an `open` of one with a copy.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Mutex, PoisonError};

@@ -125,6 +125,11 @@ fn existing(caller: &Caller, workdir: &Workdir, file: Handle, call: &Call) -> Re
                 reopen(&terminal?.existing()?, flags)?
             }
         }
+        FileType::CharacterDevice
+            if let Some(given) = terminals::number(device).and_then(terminals::find) =>
+        {
+            given
+        }
         FileType::RegularFile => {
             // The daemon asks for a lease on a file for an instant, which must not fail this call.
             let fd = reopen(&for_writing(workdir, file, flags)?, flags - OFlags::NONBLOCK)?;
