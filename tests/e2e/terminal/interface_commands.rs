@@ -46,16 +46,23 @@ fn an_ask_waits_through_a_detach_and_leaving_tells_what_happened() {
     tty.line("");
     tty.wait("Make it.");
 
-    let mut second = Tty::of(world.cavvy_on_terminal(["codex", "-c"]));
+    let closed = Tty::of(world.cavvy_on_terminal(["codex", "-c"]));
     assert_mentions(
         &tty.finish(0).out(),
         &["another terminal has taken over", "the policy a denied"],
     );
+    closed.wait("Make it.");
+    closed.process.signal(rustix::process::Signal::HUP);
+    closed.finish(129);
+
+    let mut second = Tty::of(world.cavvy_on_terminal(["attach", session]));
     second.wait("Make it.");
     second.send("/quit");
     second.wait("/quit");
     second.send("\r");
     let again = format!("cavvy codex --session {session}");
     let summary = ["1 turn · 1 file changed · $", "made", "cavvy undo", &again];
-    assert_mentions(&second.finish(0).out(), &summary);
+    let output = second.finish(0).out();
+    assert_mentions(&output, &summary);
+    assert_mentions(output.split_once("Make it.").unwrap().0, &["turn 1 ended as max_iterations"]);
 }

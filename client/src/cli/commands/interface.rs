@@ -157,6 +157,14 @@ impl Attached {
         let mut overlay = Overlay::new(client.clone(), relay, terminal.screen.setup);
         let mut notices = Notices::default();
         session.notices.iter().for_each(|notice| notices.add(&notice.message));
+        // The last turn may have run while nobody was attached.
+        if let Some(known) = known.as_ref().filter(|known| known.has_interface && known.turns > 0) {
+            let options = AttachOptions::new().turn(known.turns).follow(Follow::None);
+            let mut last = client.attach(&known.id, options).await.map_err(Failure::after_start)?;
+            while let Some(event) = last.next().await.map_err(Failure::after_start)? {
+                notices.follow(&event);
+            }
+        }
         let mut waiting =
             client.approvals(Some(&session.id)).await.map_err(Failure::after_start)?;
         while let Some(pending) = waiting.try_next().await.map_err(Failure::after_start)? {
