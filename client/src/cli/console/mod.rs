@@ -2,7 +2,8 @@
 //!
 //! An approval is shown as a banner, and only a line that was begun after that can answer it. So a
 //! banner waits until the output before it has been written and the typing has paused, and all
-//! input up to then goes where it would have gone without the question.
+//! input up to then goes where it would have gone without the question. While a program has
+//! the terminal, `overlay` asks in a `dialog` instead.
 
 mod approval_queue;
 mod dialog;
