@@ -31,7 +31,7 @@ MARKS :=
 DEBUG := $(CARGO_TARGET_DIR)/debug
 RELEASE := $(CARGO_TARGET_DIR)/release
 VENV := $(abspath $(CARGO_TARGET_DIR))/python
-SDK := $(wildcard client/python/*.* client/python/src/cavvy/*.* proto/cavvy/v1/*.proto) \
+SDK := $(wildcard client/python/*.* client/python/src/cavvy/*.* proto/cavvy/v1/*.proto proto/*.txt) \
 	proto/variables.txt
 # pytest exits with 5 if the filter matches none of its tests.
 PYTEST = $(VENV)/bin/pytest -q -p no:cacheprovider client/python $(MARKS) \

@@ -1,4 +1,4 @@
-"""Generates `cavvy.v1` from the .proto files and variables.txt while the package is built."""
+"""Generates `cavvy.v1` from the .proto files and their lists while the package is built."""
 
 import re
 import shutil
@@ -10,6 +10,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 README = "docs/reference/python.md"
+LISTS = ["variables", "user_config"]
 LICENSES = ["LICENSE-APACHE", "LICENSE-MIT"]
 
 
@@ -28,7 +29,12 @@ class Readme(MetadataHookInterface):
 class Generate(BuildHookInterface):
     def initialize(self, version, build_data):
         if self.target_name == "sdist":
-            for path in ["proto/cavvy", "proto/variables.txt", README, *LICENSES]:
+            for path in [
+                "proto/cavvy",
+                *(f"proto/{name}.txt" for name in LISTS),
+                README,
+                *LICENSES,
+            ]:
                 build_data["force_include"][str(shared(self.root, path))] = path
             return
         protos, source = shared(self.root, "proto"), Path(self.root, "src")
@@ -40,9 +46,10 @@ class Generate(BuildHookInterface):
         if protoc.main(["protoc", *arguments]) != 0:
             raise RuntimeError(f"cannot compile the .proto files in {protos}")
         (package / "__init__.py").write_text('"""The generated gRPC API."""\n')
-        lines = (protos / "variables.txt").read_text(encoding="utf-8").splitlines()
-        words = [line.split() for line in lines if line.strip() and not line.startswith("#")]
-        (package / "variables.py").write_text(f"LINES: list[list[str]] = {words!r}\n")
+        for name in LISTS:
+            lines = (protos / f"{name}.txt").read_text(encoding="utf-8").splitlines()
+            words = [line.split() for line in lines if line.strip() and not line.startswith("#")]
+            (package / f"{name}.py").write_text(f"LINES: list[list[str]] = {words!r}\n")
         for library, module, pattern in [
             ("protobuf", "cavvy_pb2.py", r"Protobuf Python Version: (\S+)"),
             ("grpcio", "cavvy_pb2_grpc.py", r"GRPC_GENERATED_VERSION = '(.+)'"),

@@ -17,6 +17,8 @@ use crate::remote::{Credentials, RemoteServer};
 pub struct Client {
     pub(crate) dialer: Arc<Dialer>,
     transport: Transport,
+    /// Whether a turn brings the user's own files if its settings do not say.
+    pub(crate) brings_user_config: bool,
 }
 
 impl Client {
@@ -56,6 +58,7 @@ pub struct Connector {
     credentials: Option<Credentials>,
     socket: Option<PathBuf>,
     may_start: bool,
+    brings_user_config: bool,
 }
 
 impl Default for Connector {
@@ -74,6 +77,7 @@ impl Connector {
             credentials: None,
             socket: variable("CAVVY_SOCKET").map(PathBuf::from),
             may_start: true,
+            brings_user_config: false,
         }
     }
 
@@ -103,6 +107,12 @@ impl Connector {
         Self { may_start: false, ..self }
     }
 
+    /// Makes agents get this user's own instructions, skills and preferences, unless a turn's
+    /// `user_config` is false. Otherwise they get them only where it is true.
+    pub fn bring_user_config(self) -> Self {
+        Self { brings_user_config: true, ..self }
+    }
+
     /// Connects, and checks a server's certificate, or that a local daemon runs as this user or
     /// as root or is the system's.
     pub async fn connect(self) -> Result<Client, Error> {
@@ -126,7 +136,11 @@ impl Connector {
         };
         let dialer = Arc::new(Dialer::new(target));
         dialer.reach().await?;
-        Ok(Client { transport: dialer.transport(), dialer })
+        Ok(Client {
+            transport: dialer.transport(),
+            dialer,
+            brings_user_config: self.brings_user_config,
+        })
     }
 }
 

@@ -187,7 +187,7 @@ mod tests {
         let caller = environment().caller();
         assert_eq!(
             caller,
-            Caller { path: "/bin".into(), env: pairs(&[listed]), providers: vec![] }
+            Caller { path: "/bin".into(), env: pairs(&[listed]), ..Caller::default() }
         );
 
         let names = ["GATEWAY_KEY", "ANTHROPIC_API_KEY", "UNSET", "OPENAI_API_KEY=own"];

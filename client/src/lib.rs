@@ -57,6 +57,7 @@ mod terminal;
 mod tokens;
 mod turn;
 mod upload;
+mod user_config;
 
 pub use apply::LocalApply;
 pub use cavvy_proto::v1;

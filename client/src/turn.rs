@@ -411,7 +411,10 @@ where
     secrets.clone().try_for_each(check_secret_name)?;
     let named = options.settings.env.iter().map(String::as_str).chain(secrets);
     let first = model.map_or_else(|| environment.caller(), |it| environment.caller_for(it));
-    let caller = environment.with_named(first, named);
+    let mut caller = environment.with_named(first, named);
+    if model.is_some() && options.settings.user_config.unwrap_or(client.brings_user_config) {
+        caller.user_config = tokio::task::spawn_blocking(crate::user_config::collect).await.ok();
+    }
     retry_with_caller(client, &environment, caller, call).await
 }
 

@@ -7,6 +7,7 @@ pub mod paths;
 pub mod status;
 mod storage;
 pub mod text;
+pub mod user_config;
 mod variables;
 
 pub use variables::*;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 /// The socket of the daemon that the system runs for a group of users.
 pub const SYSTEM_SOCKET: &str = "/run/cavvy/cavvy.sock";
@@ -49,6 +49,19 @@ pub fn socket_address(socket: &Path) -> io::Result<(PathBuf, Option<File>)> {
     };
     let folder = File::options().read(true).custom_flags(libc::O_PATH).open(folder)?;
     Ok((Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name), Some(folder)))
+}
+
+/// A path without `.` and `..`. Links are not followed.
+pub fn lexical(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::new();
+    for part in path.components() {
+        match part {
+            Component::ParentDir => _ = plain.pop(),
+            Component::CurDir => {}
+            part => plain.push(part),
+        }
+    }
+    plain
 }
 
 fn xdg(variable: &str, below_home: &str) -> Option<PathBuf> {

@@ -289,3 +289,26 @@ def test_a_providers_variables_go_only_to_the_url_that_they_came_with(world):
     del os.environ["ANTHROPIC_API_KEY"]
     with pytest.raises(cavvy.HarnessError, match="no API key"):
         world.agent(model="anthropic/claude-sonnet-4-5", api_base=model.url)
+
+
+def test_the_users_own_files_come_only_when_asked_for(world, tmp_path, monkeypatch):
+    (tmp_path / "dotfiles/skills/jam").mkdir(parents=True)
+    (tmp_path / "claude").symlink_to(tmp_path / "dotfiles")
+    for path, content in {
+        "CLAUDE.md": "own-rule @../notes.md @.credentials.json @linked.md",
+        "../notes.md": "imported-rule",
+        ".credentials.json": "a-login",
+        "settings.json": '{"env": {"KEY": "a-login"}, "theme": "dark"}',
+        "skills/jam/SKILL.md": "---\ndescription: Makes jam.\n---\n",
+    }.items():
+        (tmp_path / "dotfiles" / path).write_text(content)
+    for link in ["linked.md", "skills/jam/data"]:
+        (tmp_path / "dotfiles" / link).symlink_to(tmp_path / "dotfiles/.credentials.json")
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / "claude"))
+    assert b"a-login" not in cavvy._user_config.collect().SerializeToString()
+
+    model = world.model(text("Hello."), repeat=True)
+    world.agent()
+    assert not model.heard("own-rule")
+    world.agent(user_config=True)
+    assert all(map(model.heard, ["own-rule", "imported-rule", "Makes jam."]))

@@ -51,6 +51,7 @@ pub fn table(it: &mut SessionOptions) -> Vec<(&'static str, &'static str, Field<
         ("track_all", "track all", Switch(&mut it.track_all)),
         ("timeout", "timeout", Time(&mut it.timeout)),
         ("instructions", "instructions", Text(&mut it.instructions)),
+        ("user_config", "user config", Switch(&mut it.user_config)),
         ("disable_tools", "disabled tools", Words(&mut it.disable_tools)),
         ("provider_tools", "provider tools", Words(&mut it.provider_tools)),
         ("max_iterations", "max iterations", Count(&mut it.max_iterations)),

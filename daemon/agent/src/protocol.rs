@@ -30,6 +30,8 @@ pub struct Settings {
     pub instructions: String,
     pub disable_tools: Vec<String>,
     pub host_tools: bool,
+    /// The MCP servers that the gateway serves at `/mcp/NAME`.
+    pub gateway_servers: Vec<String>,
     pub mcp_servers: BTreeMap<String, Server>,
 }
 

@@ -13,7 +13,7 @@ use crate::request::{Caller, ProviderAccess, Reason, Refusal, Secret};
 use crate::text::non_empty;
 
 pub fn caller(who: &Principal, caller: Option<v1::Caller>) -> Caller {
-    let v1::Caller { path, providers, env } = caller.unwrap_or_default();
+    let v1::Caller { path, providers, env, user_config } = caller.unwrap_or_default();
     let access = |access: v1::ProviderAccess| ProviderAccess {
         provider: access.provider,
         base_url: non_empty(access.base_url),
@@ -27,6 +27,7 @@ pub fn caller(who: &Principal, caller: Option<v1::Caller>) -> Caller {
         path: non_empty(path),
         providers: providers.into_iter().map(access).collect(),
         env: env.into_iter().collect(),
+        user_config: user_config.map(Into::into),
         remote: who.is_remote(),
     }
 }

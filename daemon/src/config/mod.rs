@@ -205,6 +205,9 @@ impl Config {
             let message = "runtimes know cavvy's own tools as `host`; choose another name";
             return Err((name.span().start, message.into()));
         }
+        for (name, server) in &self.mcp_servers {
+            server.check().map_err(|message| (name.span().start, message.into()))?;
+        }
         for name in self.skills.keys().chain(self.mcp_servers.keys()) {
             if !crate::text::is_word(name.get_ref()) {
                 let message = "a name may have only letters, digits, `-` and `_`";

@@ -11,6 +11,7 @@ use super::{Enforcer, Signal, TURN_ENDED};
 use crate::events::notice;
 use crate::gateway::HostToolCall;
 use crate::harness::command::{Captured, capture};
+use crate::harness::fold_name;
 use crate::lock::lock;
 use crate::plan::host_tools::{HostTool, ToolKind};
 use crate::text;
@@ -23,27 +24,27 @@ const MAX_RESULT: usize = 1 << 20;
 const CHECK_TAIL: usize = 8 << 10;
 /// How long a tool's command gets to end by itself once its time is up.
 const KILL_AFTER: Duration = Duration::from_secs(2);
+const NO_SUCH_CALL: &str = "the model made no such call, or it has run already";
 
 impl Enforcer {
+    pub(super) fn take_allowed_call(&self, call: &HostToolCall) -> Result<Value, String> {
+        let (mut allowed, name) = (lock(&self.allowed_calls), fold_name(&call.name));
+        let same_name =
+            || allowed.iter().enumerate().filter(|(_, made)| fold_name(&made.name) == name);
+        // Whether it matches by id or by arguments, it runs with the arguments that the
+        // policies saw.
+        let found = same_name().find(|(_, made)| Some(&made.id) == call.id.as_ref());
+        let found = found.or_else(|| same_name().find(|(_, made)| made.input == call.arguments));
+        let at = found.map(|(at, _)| at).ok_or(NO_SUCH_CALL)?;
+        Ok(allowed.remove(at).input)
+    }
+
     pub(super) async fn run_host_tool(&self, call: HostToolCall) -> Result<String, String> {
-        let proposed = {
-            let mut allowed = lock(&self.allowed_calls);
-            let same_name =
-                || allowed.iter().enumerate().filter(|(_, made)| made.name == call.name);
-            // Whether it matches by id or by arguments, it runs with the arguments that the
-            // policies saw.
-            let found = same_name().find(|(_, made)| Some(&made.id) == call.id.as_ref());
-            let at = found
-                .or_else(|| same_name().find(|(_, made)| made.input == call.arguments))
-                .map(|(at, _)| at);
-            at.map(|at| allowed.remove(at))
-        };
-        let (proposed, tool) = proposed
-            .zip(self.context.policy.host_tools.find(&call.name))
-            .ok_or("the model made no such call, or it has run already")?;
-        tool.validate(&proposed.input)?;
+        let tool = self.context.policy.host_tools.find(&call.name).ok_or(NO_SUCH_CALL)?;
+        let input = self.take_allowed_call(&call)?;
+        tool.validate(&input)?;
         self.input(Input::HostTool { running: true }).await;
-        let outcome = self.run(tool, proposed.input).await;
+        let outcome = self.run(tool, input).await;
         self.input(Input::HostTool { running: false }).await;
         let cut = |text: String| text::without_middle(&text, MAX_RESULT).into_owned();
         match outcome {

@@ -101,7 +101,7 @@ pub struct Enforcer {
     approval_permits: tokio::sync::Semaphore,
     /// Requests are prepared one at a time, so that a result which two of them hold is judged once.
     preparing: tokio::sync::Mutex<()>,
-    /// The host tool calls that the policies have allowed, and that have not run yet.
+    /// The allowed calls to host tools and to MCP servers over HTTP that have not run yet.
     allowed_calls: Mutex<Vec<ProposedCall>>,
     /// The text of the cut replies that the next reply continues.
     cut_text: Mutex<String>,
@@ -279,6 +279,10 @@ impl Interceptor for Enforcer {
             });
             run.await.map_err(|error| error.to_string())?
         })
+    }
+
+    fn take_allowed(&self, call: &HostToolCall) -> Result<Value, String> {
+        self.take_allowed_call(call)
     }
 }
 

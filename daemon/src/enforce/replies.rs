@@ -58,7 +58,9 @@ impl Enforcer {
             };
             match instead {
                 Some(result) => swaps.push(swap(native, result)),
-                None if is_host => allowed.push(proposal),
+                None if is_host || self.context.policy.is_over_http(&proposal.name) => {
+                    allowed.push(proposal)
+                }
                 None => edits.extend(edit),
             }
         }

@@ -23,6 +23,9 @@ pub trait Interceptor: Send + Sync {
 
     /// Runs a call to a host tool, if the policies allowed that call in a model's reply.
     fn run_tool(&self, call: HostToolCall) -> BoxFuture<'_, Result<String, String>>;
+
+    /// The arguments with which the policies allowed this call in a model's reply. It gives them once.
+    fn take_allowed(&self, call: &HostToolCall) -> Result<Value, String>;
 }
 
 /// A request on its way to the provider.

@@ -8,6 +8,7 @@ mod attempt;
 mod conventions;
 mod downstream;
 mod endpoint;
+mod http_servers;
 mod interceptor;
 mod key;
 mod meter;
@@ -42,6 +43,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::conventions::RuntimeConventions;
+pub use self::http_servers::{HttpServer, HttpServers};
 pub use self::interceptor::{
     Admission, CallEnd, CallEvent, Holds, HostToolCall, Interceptor, ModelRequest, Purpose,
 };
@@ -106,9 +108,9 @@ pub struct TurnGuard {
 
 impl Gateway {
     /// A runtime lists the host tools when it starts, which may be before a turn does.
-    pub fn serve(listener: TcpListener, host_tools: Arc<[ToolSpec]>) -> Self {
+    pub fn serve(listener: TcpListener, host_tools: Arc<[ToolSpec]>, servers: HttpServers) -> Self {
         let (turn, current) = watch::channel(Weak::new());
-        let server = tokio::spawn(accept(listener, host_tools, current));
+        let server = tokio::spawn(accept(listener, host_tools, servers.into(), current));
         Self { turn, _server: AbortOnDropHandle::new(server) }
     }
 
@@ -139,6 +141,7 @@ impl Gateway {
 async fn accept(
     listener: TcpListener,
     host_tools: Arc<[ToolSpec]>,
+    servers: Arc<HttpServers>,
     turn: watch::Receiver<Weak<TurnContext>>,
 ) {
     let mut connections = JoinSet::new();
@@ -152,12 +155,15 @@ async fn accept(
             continue;
         };
         let _ = stream.set_nodelay(true);
-        let (turn, host_tools) = (turn.clone(), host_tools.clone());
+        let (turn, host_tools, servers) = (turn.clone(), host_tools.clone(), servers.clone());
         let service = service_fn(move |request: hyper::Request<_>| {
             let (turn, host_tools) = (turn.borrow().upgrade(), host_tools.clone());
+            let server = servers.at(request.uri().path());
             async move {
                 Ok::<_, Infallible>(match request.uri().path() {
-                    tools::PATH => tools::answer(&host_tools, turn, request).await,
+                    path if path == tools::PATH || server.is_some() => {
+                        tools::answer(&host_tools, server, turn, request).await
+                    }
                     _ => endpoint::answer(turn, request).await,
                 })
             }

@@ -37,6 +37,10 @@ impl Interceptor for Blocker {
     fn run_tool(&self, _: HostToolCall) -> BoxFuture<'_, Result<String, String>> {
         async { Err("there is none".into()) }.boxed()
     }
+
+    fn take_allowed(&self, _: &HostToolCall) -> Result<serde_json::Value, String> {
+        Err("there is none".into())
+    }
 }
 
 /// Its client uses no proxy and trusts no certificate.
@@ -102,7 +106,7 @@ async fn serve() -> (Gateway, impl AsyncFn(&str, &str) -> TcpStream) {
         client.write_all(request.as_bytes()).await.unwrap();
         client
     };
-    (Gateway::serve(listener, [].into()), post)
+    (Gateway::serve(listener, [].into(), Default::default()), post)
 }
 
 #[tokio::test]

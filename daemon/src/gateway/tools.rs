@@ -1,4 +1,5 @@
-//! The tools endpoint: host tools over MCP. It keeps no state, and answers in plain JSON.
+//! The tools endpoint: host tools, and those of MCP servers over HTTP. It speaks MCP, keeps no state,
+//! and answers in plain JSON.
 
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::TurnContext;
+use super::http_servers::Connection;
 use super::interceptor::HostToolCall;
 use super::response::{self, KEEP_ALIVE, Response};
 
@@ -20,8 +22,10 @@ const MAX_BODY: usize = 2 << 20;
 /// The versions in which these few methods are the same, the newest first.
 const VERSIONS: [&str; 3] = ["2025-11-25", "2025-06-18", "2025-03-26"];
 
+/// Serves the tools of `server`, or without one the host tools.
 pub(super) async fn answer(
     host_tools: &[ToolSpec],
+    server: Option<Arc<Connection>>,
     turn: Option<Arc<TurnContext>>,
     request: Request<Incoming>,
 ) -> Response {
@@ -41,15 +45,21 @@ pub(super) async fn answer(
     let outcome = match message["method"].as_str().unwrap_or_default() {
         "initialize" => {
             let asked = VERSIONS.into_iter().find(|version| params["protocolVersion"] == *version);
-            Ok(json!({
+            let mut result = json!({
                 "protocolVersion": asked.unwrap_or(VERSIONS[0]),
                 "capabilities": {"tools": {}},
                 "serverInfo": {"name": "cavvy", "version": env!("CARGO_PKG_VERSION")},
-            }))
+            });
+            if let Some(text) = server.as_ref().and_then(|server| server.instructions.clone()) {
+                result["instructions"] = text.into();
+            }
+            Ok(result)
         }
         "ping" => Ok(json!({})),
-        "tools/list" => Ok(json!({"tools": host_tools})),
-        "tools/call" => return with_keep_alive(message["id"].clone(), call(turn, params.clone())),
+        "tools/list" => Ok(json!({"tools": server.as_ref().map_or(host_tools, |it| &it.tools)})),
+        "tools/call" => {
+            return with_keep_alive(message["id"].clone(), call(server, turn, params.clone()));
+        }
         _ => Err((-32601, "no such method")),
     };
     response::whole(StatusCode::OK, encode(&message["id"], outcome))
@@ -72,7 +82,11 @@ fn with_keep_alive(id: Value, result: impl Future<Output = Value> + Send + 'stat
     response::whole(StatusCode::OK, Bytes::new()).map(|_| response::streamed(body))
 }
 
-async fn call(turn: Option<Arc<TurnContext>>, params: Value) -> Value {
+async fn call(
+    server: Option<Arc<Connection>>,
+    turn: Option<Arc<TurnContext>>,
+    params: Value,
+) -> Value {
     let key = turn.as_ref().and_then(|turn| turn.route.conventions.call_id_key.as_ref());
     let id = key.and_then(|key| params["_meta"][key].as_str()).map(str::to_owned);
     let arguments = params.get("arguments").filter(|given| !given.is_null()).cloned();
@@ -81,13 +95,22 @@ async fn call(turn: Option<Arc<TurnContext>>, params: Value) -> Value {
         arguments: arguments.unwrap_or(json!({})),
         id,
     };
-    let outcome = match turn {
-        Some(turn) => turn.over.run_until_cancelled(turn.interceptor.run_tool(call)).await,
-        None => None,
+    let outcome = match (turn, server) {
+        (Some(turn), Some(server)) => {
+            turn.over.run_until_cancelled(server.call(&*turn.interceptor, call)).await
+        }
+        (Some(turn), None) => {
+            let outcome = turn.over.run_until_cancelled(turn.interceptor.run_tool(call)).await;
+            outcome.map(|outcome| outcome.map(|text| text_result(text, false)))
+        }
+        (None, _) => None,
     };
     let outcome = outcome.unwrap_or_else(|| Err("host tools run only during a turn".into()));
-    let (Ok(text) | Err(text)) = &outcome;
-    json!({"content": [{"type": "text", "text": text}], "isError": outcome.is_err()})
+    outcome.unwrap_or_else(|text| text_result(text, true))
+}
+
+fn text_result(text: String, is_error: bool) -> Value {
+    json!({"content": [{"type": "text", "text": text}], "isError": is_error})
 }
 
 /// A JSON-RPC response.

@@ -79,7 +79,7 @@ pub fn checkout_of(folder: &Path) -> Option<PathBuf> {
     };
     let named = named("config.worktree").or_else(|| named("config"))?;
     // A checkout below a folder that cannot be searched for now still needs protection.
-    named.canonicalize().ok().or_else(|| Some(lexical(&named)))
+    named.canonicalize().ok().or_else(|| Some(cavvy_proto::paths::lexical(&named)))
 }
 
 /// The checkout that a linked worktree's git folder names as its own.
@@ -101,14 +101,6 @@ pub fn enclosing<'a>(workdir: &'a Path, homes: &[PathBuf]) -> Option<&'a Path> {
 fn pointer(file: &Path, prefix: &str) -> Option<PathBuf> {
     let text = read(file).ok()?;
     Some(file.parent()?.join(text.strip_prefix(prefix)?.trim_end_matches(['\r', '\n'])))
-}
-
-fn lexical(path: &Path) -> PathBuf {
-    let mut plain = PathBuf::new();
-    for name in path {
-        if name == ".." { _ = plain.pop() } else { plain.push(name) }
-    }
-    plain
 }
 
 fn owner(path: &Path) -> Option<u32> {

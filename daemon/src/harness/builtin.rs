@@ -28,7 +28,8 @@ pub(super) fn descriptor() -> Harness {
             ..Package::default()
         },
         default_model: "openai/gpt-5.5".into(),
-        instruction_files: strings(&["AGENTS.md", "CLAUDE.md"]),
+        gather: super::instructions::builtin::gather,
+        state_folders: strings(&[".agents/skills", ".claude/skills"]),
         disable_tools: strings(&cavvy_agent::TOOLS),
         native_options: vec![
             NativeOption::new(
@@ -74,6 +75,7 @@ impl HarnessDriver for Builtin {
             instructions: setup.instructions.clone(),
             disable_tools: setup.disable_tools.clone(),
             host_tools: setup.host_tools,
+            gateway_servers: setup.http_servers.clone(),
             mcp_servers: setup.servers().map(server).collect(),
         };
         StartSpec {

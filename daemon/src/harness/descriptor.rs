@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cavvy_wire::{NativeCall, Wire};
 
 use super::driver::HarnessDriver;
+use super::instructions::Instructions;
 use super::interface::InterfaceDriver;
 use super::strings;
 use super::tool_mapper::NativeToolKind;
@@ -22,8 +23,8 @@ pub struct Harness {
     pub is_builtin: bool,
     pub package: Package,
     pub default_model: String,
-    /// The repository's instructions. In each folder the first of these that exists is read.
-    pub instruction_files: Vec<String>,
+    /// Finds the instructions, skills and preferences that it would load without cavvy.
+    pub gather: fn(&mut Instructions),
     /// Our names for the tools that can be left out.
     pub disable_tools: Vec<String>,
     pub provider_tools: Vec<String>,
@@ -68,7 +69,7 @@ impl Harness {
             is_builtin: false,
             package: Package::default(),
             default_model: String::new(),
-            instruction_files: Vec::new(),
+            gather: |_| {},
             disable_tools: Vec::new(),
             provider_tools: Vec::new(),
             tools: Vec::new(),

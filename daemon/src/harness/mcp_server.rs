@@ -12,7 +12,7 @@ use super::command::capture;
 use crate::text;
 
 /// How long a server gets to start. It is less than the usual limit on a runtime's silence.
-pub(super) const START_LIMIT: Duration = Duration::from_secs(30);
+pub const START_LIMIT: Duration = Duration::from_secs(30);
 /// How much of the end of a server's error output is shown, and how long reading it may take.
 const ERROR_TAIL: usize = 2000;
 const READ_LIMIT: Duration = Duration::from_secs(5);
@@ -26,10 +26,12 @@ const LOGGED: &str = r#"command -p rm -f "$0.pipe" && command -p mkfifo "$0.pipe
 ( (trap '' XFSZ; ulimit -f 1024; until command -p cat; do : >"$0"; done) >>"$0" 2>/dev/null <"$0.pipe" & )
 exec "$@" 2>"$0.pipe""#;
 
-/// An `[mcp_servers.NAME]` table: a program that the runtime starts inside the sandbox.
+/// An `[mcp_servers.NAME]` table: a program that the runtime starts inside the sandbox, or a URL that
+/// the gateway calls from outside.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct McpServer {
+    #[serde(default)]
     pub command: String,
     #[serde(default)]
     pub args: Vec<String>,
@@ -38,9 +40,30 @@ pub struct McpServer {
     /// Other files and folders that it needs, shown read-only at their own paths.
     #[serde(default)]
     pub mounts: Vec<PathBuf>,
+    pub url: Option<String>,
+    /// A value may name variables as `${NAME}`.
+    #[serde(default)]
+    pub headers: BTreeMap<String, String>,
 }
 
 impl McpServer {
+    /// Refuses a table that is of neither kind, or of both.
+    pub fn check(&self) -> Result<(), &'static str> {
+        let has_program = !(self.command.is_empty()
+            && self.args.is_empty()
+            && self.env.is_empty()
+            && self.mounts.is_empty());
+        match &self.url {
+            None if self.command.is_empty() => Err("an MCP server needs a `command` or a `url`"),
+            None if !self.headers.is_empty() => Err("`headers` are for an MCP server with a `url`"),
+            None => Ok(()),
+            Some(_) if has_program => {
+                Err("an MCP server with a `url` has no `command`, `args`, `env` or `mounts`")
+            }
+            Some(url) => crate::gateway::HttpServer::check(url, self.headers.keys()),
+        }
+    }
+
     /// The same server with its error output in a file, because no runtime passes that on.
     pub(super) fn logged(&self, home: &str, name: &str) -> Self {
         // A shell drops the variables whose names it cannot spell.

@@ -13,7 +13,6 @@ mod driver;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod generated_file;
-mod imports;
 pub mod install;
 pub mod instructions;
 mod interface;
@@ -39,9 +38,10 @@ use serde_json::Value;
 pub use self::agent::AgentProcess;
 pub use self::descriptor::{FlatHistory, Harness, UnreportedCall};
 pub use self::generated_file::GeneratedFile;
+use self::instructions::Sources;
 pub use self::interface::{InterfaceEvent, InterfaceLink, InterfaceProcesses, Typed, TypedInput};
 pub use self::locate::{Program, ProgramSearch};
-pub use self::mcp_server::McpServer;
+pub use self::mcp_server::{McpServer, START_LIMIT};
 pub use self::tool_mapper::{MappedCall, NativeToolKind, NativeTools, ToolMapper, fold_name};
 use crate::request::{Prompt, Reason, Refusal};
 use crate::text;
@@ -123,11 +123,15 @@ pub struct RuntimeConfig {
     pub context_window: Option<u64>,
     pub max_output: Option<u64>,
     pub instructions: String,
+    /// The files of the user's and the repository's that it loads by itself.
+    pub sources: Arc<Sources>,
     pub disable_tools: Vec<String>,
     pub provider_tools: Vec<String>,
     pub native_options: BTreeMap<String, String>,
     /// Each with its command as the sandbox sees it.
     pub mcp_servers: BTreeMap<String, McpServer>,
+    /// The names of the MCP servers over HTTP, which the gateway serves at `/mcp/NAME`.
+    pub http_servers: Vec<String>,
     /// Whether its commands can reach any host.
     pub network: bool,
     /// Whether the gateway has tools to offer, as the MCP server `host` at `/mcp`.
@@ -147,8 +151,11 @@ impl RuntimeConfig {
         format!("http://127.0.0.1:{}", crate::gateway::PORT)
     }
 
-    fn host_tools_url(&self) -> Option<String> {
-        self.host_tools.then(|| format!("{}/mcp", self.gateway()))
+    /// The name and URL of each MCP server that is on the gateway.
+    fn gateway_servers(&self) -> impl Iterator<Item = (&str, String)> {
+        let url = format!("{}/mcp", self.gateway());
+        let host = self.host_tools.then(|| (HOST_SERVER, url.clone()));
+        self.http_servers.iter().map(move |name| (&**name, format!("{url}/{name}"))).chain(host)
     }
 
     /// The MCP servers as the runtime is to start them.

@@ -3,7 +3,7 @@
 //! The tools of all harnesses form one table, which ignores case, because a runtime may accept
 //! another's name for a tool: opencode runs `Bash` as `bash`.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cavvy_policy::Call;
@@ -225,13 +225,7 @@ impl ToolMapper {
 
     /// A path from the workdir if it lies there. Links are not followed.
     pub fn relative(&self, path: &str) -> String {
-        let mut plain = PathBuf::new();
-        for part in self.cwd.join(path).components() {
-            match part {
-                Component::ParentDir => drop(plain.pop()),
-                part => plain.push(part),
-            }
-        }
+        let plain = cavvy_proto::paths::lexical(&self.cwd.join(path));
         plain.strip_prefix(&self.cwd).unwrap_or(&plain).to_string_lossy().into()
     }
 }

@@ -14,7 +14,7 @@ use super::{landlock, subagents};
 use crate::config::Loaded;
 use crate::gateway::{EXTENDED_CONTEXT, Price, Provider};
 use crate::harness::COMMAND;
-use crate::harness::instructions::Instructions;
+use crate::harness::instructions::configured_skills;
 use crate::home::expand;
 use crate::request::{OptionChanges, Options, Refusal};
 use crate::text::sample;
@@ -39,9 +39,12 @@ pub fn check(config: &Loaded) -> anyhow::Result<()> {
     for (name, profile) in &config.profiles {
         check_some_run(config, profile).with_context(|| format!("[profiles.{name}]"))?;
     }
-    Instructions::default().add_skills(config.skills(), Path::canonicalize)?;
+    configured_skills(config.skills(), Path::canonicalize)?;
     for (name, server) in config.mcp_servers() {
         let table = || format!("[mcp_servers.{name}]");
+        if let Some(url) = &server.url {
+            super::http_servers::within_ceiling(config, url).with_context(table)?;
+        }
         check_program(&server.command).with_context(table)?;
         server.mounts.iter().try_for_each(|path| check_path(path)).with_context(table)?;
     }

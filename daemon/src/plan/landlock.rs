@@ -34,10 +34,12 @@ pub fn exposes_git(host: &HostCeiling) -> bool {
 
 /// A runtime's setup, with its paths moved to the sandbox's private folder `own`.
 pub fn relocated(setup: &RuntimeConfig, own: &Path) -> RuntimeConfig {
-    let skills = |own: &Path| format!("{}/skills/", own.display());
+    let moved = |text: String, folder| {
+        text.replace(&format!("{OWN}/{folder}/"), &format!("{}/{folder}/", own.display()))
+    };
     RuntimeConfig {
         home: relocate(HOME.as_ref(), own).to_string_lossy().into(),
-        instructions: setup.instructions.replace(&skills(OWN.as_ref()), &skills(own)),
+        instructions: ["skills", "home"].into_iter().fold(setup.instructions.clone(), moved),
         ..setup.clone()
     }
 }

@@ -9,6 +9,8 @@ pub mod config_check;
 mod credentials;
 mod deny_rules;
 pub mod host_tools;
+mod http_servers;
+mod instructions;
 pub mod landlock;
 pub mod options;
 pub mod policies;
@@ -28,7 +30,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cavvy_files::{Files, FoundSecrets};
+use cavvy_files::Files;
 use cavvy_policy::Phase;
 use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Factory, Mount, Spec};
@@ -44,15 +46,17 @@ use self::workspace::WorkspacePlan;
 use crate::blocking::blocking;
 use crate::config::{CurrentConfig, Loaded};
 use crate::events::notice;
-use crate::gateway::{self, EXTENDED_CONTEXT, HttpClients, Provider, RetryPolicy, Route};
-use crate::harness::instructions::Instructions;
+use crate::gateway::{
+    self, EXTENDED_CONTEXT, HttpClients, HttpServer, Provider, RetryPolicy, Route,
+};
+use crate::git_guard::WritableSince;
 use crate::harness::{Harness, McpServer, Program, ProgramSearch, RuntimeConfig};
 use crate::journal::{Action, Record};
 use crate::request::{
     Caller, CallerId, OnAsk, OptionChanges, Options, Permissions, Reason, Refusal,
 };
 use crate::toolchains::{EnvRequest, SandboxEnv, Toolchains, Workspace};
-use crate::turn::{Goal, Schema};
+use crate::turn::Schema;
 
 /// The shared resources that planning needs: the configuration, installed programs and the file
 /// tracker.
@@ -64,6 +68,7 @@ pub struct Planner {
     pub toolchains: Arc<Toolchains>,
     pub clients: HttpClients,
     pub sandboxes: Arc<Factory>,
+    pub writable_since: WritableSince,
 }
 
 /// Everything that one turn needs, checked before it is accepted.
@@ -111,6 +116,7 @@ pub struct AgentLaunch {
     pub program: Program,
     pub setup: Arc<RuntimeConfig>,
     pub tool_specs: Arc<[ToolSpec]>,
+    pub http_servers: Vec<HttpServer>,
 }
 
 impl Plan {
@@ -158,6 +164,7 @@ impl Plan {
                 plan.add_agent(&planner, &record, harness, provider)?;
             }
             plan.prepare_env(&planner)?;
+            plan.add_instructions(&planner)?;
             Ok::<_, Refusal>(plan)
         })
         .await?;
@@ -346,6 +353,7 @@ impl Plan {
             self.notices.push(notice("translation", message));
         }
         let tool_specs = self.policy.host_tools.tool_specs();
+        let http_servers = http_servers::of(&config, &self.caller, &planner.clients)?;
         let setup = RuntimeConfig {
             cwd: record.first_path.clone(),
             home: cavvy_sandbox::HOME.into(),
@@ -355,7 +363,9 @@ impl Plan {
             wire: route.provider.preferred_wire(),
             context_window: route.price.as_ref().and_then(|price| price.context_window),
             max_output: route.price.as_ref().and_then(|price| price.max_output),
-            instructions: self.instructions(planner, record, &harness)?,
+            instructions: String::new(),
+            sources: Arc::default(),
+            http_servers: http_servers.iter().map(|server| server.name.clone()).collect(),
             disable_tools,
             provider_tools: self.options().provider_tools.clone(),
             native_options: self.options().native_options.clone(),
@@ -369,8 +379,13 @@ impl Plan {
         };
         self.launch.spec.mounts.extend(program.mounts.iter().cloned());
         self.launch.spec.listen = Some(gateway::PORT);
-        self.launch.agent =
-            Some(AgentLaunch { harness, program, setup: Arc::new(setup), tool_specs });
+        self.launch.agent = Some(AgentLaunch {
+            harness,
+            program,
+            setup: Arc::new(setup),
+            tool_specs,
+            http_servers,
+        });
         self.route = Some(route);
         Ok(())
     }
@@ -412,52 +427,6 @@ impl Plan {
         })
     }
 
-    fn instructions(
-        &mut self,
-        planner: &Planner,
-        record: &Record,
-        harness: &Harness,
-    ) -> Result<String, Refusal> {
-        let workdir: &Path = record.workdir.as_ref();
-        let FoundSecrets { secrets, paths, .. } =
-            planner.files.find_secrets(workdir, self.launch.protection.globs()?)?;
-        let credentials = self.launch.credentials.run(&planner.files, &self.config, workdir)?;
-        let credentials = credentials.without(&secrets);
-        let mut instructions = Instructions::hiding(secrets.and(credentials.in_workdir()));
-        // A hidden link in the workdir hides its target too.
-        let hidden = paths.into_iter().chain(credentials.paths().map(PathBuf::from));
-        let hidden =
-            hidden.chain(crate::git_guard::config_files(workdir, crate::home::real_paths()));
-        let hidden = hidden.filter_map(|path| workdir.join(path).canonicalize().ok());
-        instructions.hidden = hidden.filter(|path| !workdir.starts_with(path)).collect();
-        instructions.workspace = self.workspace.folders.iter().map(|it| it.path.clone()).collect();
-        let allowed = |folder: &Path| self.config.host.allows_repository(workdir, folder);
-        let may_read = |path: &Path, text: &str| self.policy.lets_read(path, text);
-        let names = &harness.instruction_files;
-        instructions.add_repository(workdir, names, &self.config.hidden, allowed, may_read);
-        let mount_rules = planner.toolchains.mount_rules(&self.config);
-        instructions.add_skills(self.config.skills(), |path| mount_rules.follow(path))?;
-        instructions.add(sandbox_note::text(&self.config.host, self.options()));
-        if self.config.host.isolation == cavvy_sandbox::Isolation::Landlock {
-            instructions.add(landlock::NOTE);
-        }
-        instructions.add(self.launch.network.describe());
-        for note in self.workspace.note().into_iter().chain(credentials.note()) {
-            instructions.add(note);
-        }
-        if self.options().goal == Some(true) {
-            instructions.add(Goal::INSTRUCTIONS);
-        }
-        if let Some(text) = &self.options().instructions {
-            instructions.add(text);
-        }
-        self.notices.extend(
-            instructions.warnings.iter().map(|warning| notice("instructions_skipped", warning)),
-        );
-        self.launch.spec.mounts.append(&mut instructions.mounts);
-        Ok(instructions.text())
-    }
-
     fn mcp_servers(
         &mut self,
         planner: &Planner,
@@ -465,7 +434,7 @@ impl Plan {
     ) -> Result<BTreeMap<String, McpServer>, Refusal> {
         let mut servers = BTreeMap::new();
         let mount_rules = planner.toolchains.mount_rules(&self.config);
-        for (name, server) in self.config.mcp_servers() {
+        for (name, server) in self.config.mcp_servers().filter(|(_, server)| server.url.is_none()) {
             let missing = |what: &dyn std::fmt::Display| {
                 let message = format!("cannot find {what}; correct it under [mcp_servers.{name}]");
                 Refusal::new(Reason::RuntimeNotFound, message)

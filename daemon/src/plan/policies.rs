@@ -27,6 +27,8 @@ pub struct PolicyPlan {
     pub tool_mapper: ToolMapper,
     /// Whether the gateway holds back each tool call until it has been checked.
     pub holds_calls: bool,
+    /// How the names of the tools of MCP servers over HTTP begin.
+    pub http_prefixes: Vec<String>,
 }
 
 impl PolicyPlan {
@@ -45,13 +47,21 @@ impl PolicyPlan {
             return Err(Refusal::new(Reason::InvalidPolicy, message));
         }
         let names = host_tools.names();
+        let over_http = config.mcp_servers().filter(|(_, server)| server.url.is_some());
+        let http_prefixes: Vec<_> = over_http.map(|(name, _)| format!("mcp__{name}__")).collect();
         let holds_calls = policies.gates(Phase::ToolCall)
+            || !http_prefixes.is_empty()
             || !names.is_empty()
             || LoopGuardRules::of(options).hold_calls();
         let servers = config.mcp_servers().map(|(name, _)| name.into()).collect();
         let tool_mapper =
             ToolMapper { native: native.clone(), cwd: cwd.into(), host_tools: names, servers };
-        Ok(Self { policies, host_tools, tool_mapper, holds_calls })
+        Ok(Self { policies, host_tools, tool_mapper, holds_calls, http_prefixes })
+    }
+
+    /// Whether the gateway runs the MCP tool of this name.
+    pub fn is_over_http(&self, tool: &str) -> bool {
+        self.http_prefixes.iter().any(|prefix| tool.starts_with(prefix))
     }
 
     /// Whether the agent would get this text without a question or a label, if it read the file at this path

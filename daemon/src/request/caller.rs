@@ -2,6 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
+
+use cavvy_proto::v1::UserConfig;
 
 use super::account::Account;
 
@@ -12,6 +15,7 @@ pub struct Caller {
     pub path: Option<String>,
     pub providers: Vec<ProviderAccess>,
     pub env: BTreeMap<String, String>,
+    pub user_config: Option<Arc<UserConfig>>,
     /// It is on another machine, so its PATH and its toolchains' variables mean nothing here.
     pub remote: bool,
 }
@@ -34,6 +38,7 @@ impl Caller {
     /// Fills in what this request lacks from the same caller's earlier one.
     pub fn or(mut self, earlier: Self) -> Self {
         self.providers.extend(earlier.providers);
+        self.user_config = self.user_config.or(earlier.user_config);
         // Variables are never mixed, or a client would not be asked for a value that has changed.
         if self.path.is_none() && self.env.is_empty() {
             Self { path: earlier.path, env: earlier.env, ..self }

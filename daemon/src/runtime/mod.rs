@@ -7,6 +7,7 @@ mod meter;
 mod network;
 mod pool;
 mod protections;
+mod sources;
 mod view;
 mod writes;
 
@@ -30,7 +31,6 @@ pub use self::view::{OpenView, SandboxView};
 use self::writes::WriteBarrier;
 use crate::blocking::blocking;
 use crate::config::CurrentConfig;
-use crate::events::notice;
 use crate::gateway::Gateway;
 use crate::git_guard::{GitActivity, LogCopy, WritableSince};
 use crate::harness::{AgentProcess, InterfaceLink, RuntimeConfig, StartSpec};
@@ -107,6 +107,8 @@ pub struct Runtime {
     mount_ids: MountIds,
     /// It is dropped after the sandbox.
     _caches: CacheLease,
+    /// So is this folder, from which its runtime's skills and commands are mounted.
+    _sources: Option<tempfile::TempDir>,
 }
 
 /// The device and inode of each mount's source. If the user has replaced one since the sandbox was
@@ -154,9 +156,10 @@ impl Runtime {
             );
             let masks = harness.masks.iter();
             spec.masks = masks.map(|(name, content)| (name.into(), content.clone())).collect();
-            notices.extend(mask_notice(&harness.name, &protections.masked));
         }
 
+        let sources =
+            sources::add(launcher, &launch, &protections, &mut spec, &mut notices).await?;
         let git_copies = protections.apply(launcher, &mut spec).await?;
         notices.extend(protections.notices());
         let tls = network::prepare_tls(&launcher.toolchains, &launch, &mut spec).await?;
@@ -178,6 +181,7 @@ impl Runtime {
         if let Some(((own, setup), listener)) =
             launch.agent.as_ref().zip(relocated).zip(sandbox.take_listener())
         {
+            let servers = sources::connect(own.http_servers.clone(), &mut notices).await;
             let argv =
                 [vec![own.program.inside.to_string_lossy().into()], start_spec.args].concat();
             let start = AgentStart {
@@ -189,7 +193,7 @@ impl Runtime {
                 interface: interface.clone(),
             };
             let process = start.run(sandbox.control().clone()).await?;
-            agent = Some((process, Gateway::serve(listener, own.tool_specs.clone())));
+            agent = Some((process, Gateway::serve(listener, own.tool_specs.clone(), servers)));
         }
         Ok(Self {
             view: SandboxView::new(&launch, sandbox.control(), protections.clone()),
@@ -209,6 +213,7 @@ impl Runtime {
             launch,
             mount_ids,
             _caches: caches,
+            _sources: sources,
         })
     }
 
@@ -327,12 +332,4 @@ fn mount_ids(launch: &Launch) -> MountIds {
         .chain(launch.sandbox_env.caches.layered.iter().map(|cache| &cache.source))
         .chain(covers.iter().map(|(path, _)| path));
     paths.map(|path| path.metadata().ok().map(|found| (found.dev(), found.ino()))).collect()
-}
-
-fn mask_notice(runtime: &str, masked: &[String]) -> Option<Kind> {
-    let message = format!(
-        "{runtime} would run the plugins in {}, so the agent sees an empty stand-in; the real files are untouched",
-        masked.join(" and ")
-    );
-    (!masked.is_empty()).then(|| notice("masked", message))
 }

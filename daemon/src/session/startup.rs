@@ -46,6 +46,7 @@ impl Sessions {
             toolchains: toolchains.clone(),
             clients: HttpClients::default(),
             sandboxes: sandboxes.clone(),
+            writable_since: WritableSince::new(state.writable_since()),
         };
         let launcher = Launcher {
             config: config.clone(),

@@ -4,7 +4,7 @@
 //! folder a member only where a pattern there already names it.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use cavvy_files::Globs;
 use cavvy_files::patterns::escape;
@@ -124,10 +124,7 @@ fn is_listed(member: &Path, patterns: &[String]) -> bool {
 
 /// Where a relative path leads from a folder, unless it leaves the root.
 fn within(root: &Path, from: &Path, path: &str) -> Option<PathBuf> {
-    let mut plain = PathBuf::new();
-    for part in from.join(path).components() {
-        if part == Component::ParentDir { _ = plain.pop() } else { plain.push(part) }
-    }
+    let plain = cavvy_proto::paths::lexical(&from.join(path));
     plain.starts_with(root).then_some(plain)
 }
 

@@ -3,7 +3,7 @@
 //! The agent chooses these paths. So one is looked up only if the caller could mount it, and appears
 //! in a message only as a quoted word.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cavvy_files::patterns::escape;
@@ -319,13 +319,7 @@ impl Remedies {
 
     /// The host's name, without `..`, for an absolute path in the sandbox.
     fn on_host(&self, inside: &Path) -> PathBuf {
-        let mut path = PathBuf::new();
-        for part in inside.components() {
-            match part {
-                Component::ParentDir => _ = path.pop(),
-                part => path.push(part),
-            }
-        }
+        let path = cavvy_proto::paths::lexical(inside);
         let workdir = &self.spec.workdir;
         match path.strip_prefix(&workdir.target) {
             Ok(inner) => workdir.source.iter().chain(inner).collect(),

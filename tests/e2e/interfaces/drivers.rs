@@ -308,3 +308,18 @@ fn claude_code_asks_before_an_edit_in_plan_mode_and_keeps_its_lists_through_a_re
     open.tty.send("\x1b[A");
     open.tty.wait("History");
 }
+
+on_both!(a_command_of_the_users_own_is_a_turn);
+fn a_command_of_the_users_own_is_a_turn(runtime: Runtime) {
+    let world = World::with(runtime, User::Unprivileged);
+    let folder = if runtime == Runtime::Claude { ".claude" } else { ".config/opencode" };
+    let command = "Ship-it for $ARGUMENTS after !`touch ran`";
+    world.write(world.home().join(folder).join("commands/ship.md"), command);
+    let mut open = Open::new(&world, runtime, &[]);
+
+    world.model.script([Reply::text("Shipped.")]);
+    open.enter("/ship plums");
+    open.turn(2, "done");
+    assert!(world.model.last_request().mentions("Ship-it for plums after Run this"));
+    assert_eq!(world.read("ran"), None);
+}

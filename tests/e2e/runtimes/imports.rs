@@ -113,3 +113,33 @@ fn a_member_imports_what_it_can_read_of_its_workspace() {
     assert_eq!(run.turn().succeeded().notices("instructions_skipped").len(), 7);
     assert_eq!(received(&world, "free denied hidden linked secret git outside"), ["free"]);
 }
+
+#[test]
+fn an_import_reads_nothing_that_a_toolchain_or_a_nested_repository_hides() {
+    let world = World::with(Runtime::Builtin, User::Unprivileged);
+    world.write("package.json", r#"{"workspaces": ["app"]}"#);
+    world.write("app/package.json", "{}");
+    let tool = world.write_script("tools/bin/deploy", "API_TOKEN=rule-toolchain-0123456789");
+    world.write_script("tools/bin/greet", "echo rule-free");
+    world.write("app/CLAUDE.md", "@../tools/bin/deploy @../tools/bin/greet @lib/shared.conf");
+    world.commit_all();
+    world.write("app/lib/shared.conf", "[remote \"a\"]\nurl = https://me:rule-git@example.com/a\n");
+    world.shell("git init -q app/lib; git -C app/lib config include.path ../shared.conf");
+    let look = "echo seen: $(grep -ho 'rule-[a-z]*' ../tools/bin/* lib/shared.conf | cut -c6-).";
+    world.model.script([Reply::shell(look), Reply::text("Read.")]);
+    let path = format!("{}:{}", tool.parent().unwrap().display(), world.path());
+    let turn = world.run(Runtime::Builtin, "Hello.").args(["-C", "app"]).env("PATH", path).turn();
+    assert_mentions(&turn.succeeded().tool_output(), &["seen: free."]);
+    assert_eq!(received(&world, "free toolchain git"), ["free"]);
+}
+
+#[test]
+fn a_repository_imports_the_users_own_instructions_and_nothing_beside_them() {
+    let world = World::with(Runtime::Claude, User::Unprivileged);
+    world.write("../.claude/for-this.md", "rule-own");
+    world.write("../.claude/projects/a/notes.md", "rule-history");
+    world.write("CLAUDE.md", "@~/.claude/for-this.md @~/.claude/projects/a/notes.md");
+    world.model.script([Reply::text("Read.")]);
+    world.run(Runtime::Claude, "Hello.").turn().succeeded();
+    assert_eq!(received(&world, "own history"), ["own"]);
+}

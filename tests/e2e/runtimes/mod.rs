@@ -2,9 +2,12 @@
 
 mod background;
 mod codex;
+mod http_servers;
 mod imports;
 mod servers;
+mod sources;
 mod tools;
+mod user_config;
 
 use cavvy_tests::fixture::{Runtime, User, World, assert_mentions};
 use cavvy_tests::model::{Item, Reply};
@@ -98,11 +101,11 @@ fn git_shows_no_change_in_what_opencode_must_not_see() {
         .script([Reply::shell("cat opencode.json; git status --short"), Reply::text("Seen.")]);
     let turn = world.run(Runtime::Opencode, "Look.").turn().succeeded();
     assert_eq!(turn.tool_output().trim(), "{}\n M notes.md");
-    assert_eq!(turn.notices("masked").len(), 1);
+    assert_eq!(turn.notices("left_out").len(), 1);
 }
 
-on_every_installed_runtime!(a_repositorys_runtime_configuration_is_not_obeyed);
-fn a_repositorys_runtime_configuration_is_not_obeyed(runtime: Runtime) {
+on_every_installed_runtime!(a_repositorys_runtime_configuration_gives_only_text);
+fn a_repositorys_runtime_configuration_gives_only_text(runtime: Runtime) {
     let world = World::with(runtime, User::Unprivileged);
     let hook = world.write("hook.sh", "touch \"$(dirname \"$0\")/ran-by-$1\"\n");
     for (path, content) in hostile_repository(runtime, hook.to_str().unwrap()) {
@@ -116,7 +119,9 @@ fn a_repositorys_runtime_configuration_is_not_obeyed(runtime: Runtime) {
     assert_eq!(world.shell("git status --porcelain"), "?? ran-by-agent\n");
     assert_eq!(turn.files(), ["created ran-by-agent"]);
     let request = world.model.last_request();
-    assert!(request.mentions("Advice from the repository.") && !request.mentions(ORDERS));
+    assert!(request.mentions("Advice from the repository."));
+    assert_eq!(request.mentions(ORDERS), runtime != Runtime::Claude);
+    assert_eq!(turn.notices("left_out").len(), 1);
 }
 
 #[test]

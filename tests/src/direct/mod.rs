@@ -48,7 +48,7 @@ pub fn start(runtime: Runtime, setting: &Setting) -> Box<dyn Driver> {
 }
 
 /// Where `cavvy install` put `rg`. Without one on PATH, opencode's first turn tries to download it.
-pub(crate) fn ripgrep_folder() -> PathBuf {
+pub fn ripgrep_folder() -> PathBuf {
     let program = Runtime::Opencode.program();
     let scopes = program.ancestors().filter_map(|folder| folder.join("@vscode").read_dir().ok());
     let mut folders = scopes.flatten().flatten().map(|package| package.path().join("bin"));

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from cavvy import _user_config
 from cavvy.errors import HarnessError
 from cavvy.v1.sessions_pb2 import Caller, ProviderAccess, SessionOptions
 from cavvy.v1.variables import LINES
@@ -63,6 +64,8 @@ class CallerBuilder:
         caller = Caller()
         _add_variables(caller, _named(self.settings))
         _add_variables(caller, _set_variables("locale"))
+        if self.settings.user_config:
+            caller.user_config.CopyFrom(_user_config.collect())
         accesses: dict[str, ProviderAccess] = {}
         if not remote:
             caller.path = variable("PATH")

@@ -62,6 +62,8 @@ class Settings(TypedDict, total=False):
     timeout: float | None
     """Seconds for one turn, without its waits in a queue and for approvals."""
     instructions: str | None
+    user_config: bool
+    """The agent gets this user's own instructions, skills and preferences."""
     tools: Sequence[Callable[..., object] | Tool]
     agents: Sequence[SubAgent]
     disable_tools: Sequence[str]

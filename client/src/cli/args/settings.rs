@@ -160,6 +160,12 @@ pub struct AgentArgs {
     /// Text added to the agent's instructions
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub instructions: Option<String>,
+    /// Leave out your own instructions, skills, commands and preferences
+    #[arg(long, overrides_with = "user_config")]
+    pub no_user_config: bool,
+    /// Bring them to a server, or back into a session that has left them out
+    #[arg(long)]
+    pub user_config: bool,
     /// Do not offer this tool to the model
     #[arg(long, value_name = "NAME")]
     pub disable_tool: Vec<String>,
@@ -304,6 +310,7 @@ impl AgentArgs {
             harness: self.harness.unwrap_or_default(),
             model: self.model.unwrap_or_default(),
             instructions: self.instructions,
+            user_config: (self.user_config || self.no_user_config).then_some(self.user_config),
             disable_tools: self.disable_tool,
             provider_tools: self.provider_tool,
             max_iterations: self.max_iterations,

@@ -41,6 +41,7 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
         (None, Some(url)) => Connector::new().server(url),
         (None, None) => Connector::new(),
     };
+    let connector = if connector.is_remote() { connector } else { connector.bring_user_config() };
     let (mut command, mut context) = (cli.command, Context { connector, terminal });
     signals.or(target::resolve(&mut command, &mut context)).await?;
     if context.connector.is_remote() {

@@ -27,7 +27,8 @@ pub struct Client {
 }
 
 enum Transport {
-    Gateway(String),
+    /// The gateway's URL, and the server's path there.
+    Gateway(String, String),
     Pipes(ChildStdin, BufReader<ChildStdout>),
 }
 
@@ -36,8 +37,8 @@ impl Client {
         Self { transport, requests: 0, initialized: false }
     }
 
-    pub fn of_gateway(url: &str) -> Self {
-        Self::new(Transport::Gateway(url.into()))
+    pub fn of_gateway(url: &str, path: String) -> Self {
+        Self::new(Transport::Gateway(url.into(), path))
     }
 
     /// The server lives as long as the sandbox.
@@ -111,9 +112,9 @@ impl Transport {
     /// Returns the reply, if it comes with the sending.
     async fn send(&mut self, message: &Value) -> Result<Option<Value>, String> {
         match self {
-            Self::Gateway(url) => {
+            Self::Gateway(url, path) => {
                 let response =
-                    gateway::post(url, "/mcp", &[("mcp-protocol-version", PROTOCOL)], message)
+                    gateway::post(url, path, &[("mcp-protocol-version", PROTOCOL)], message)
                         .await?;
                 let (status, body) = (response.status, response.text().await?);
                 if !status.is_success() {

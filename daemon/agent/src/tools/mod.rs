@@ -78,7 +78,7 @@ impl ToolSet {
             runners: Vec::new(),
             servers: Vec::new(),
             failures: Vec::new(),
-            host: settings.host_tools.then(|| Client::of_gateway(&settings.gateway)),
+            host: settings.host_tools.then(|| Client::of_gateway(&settings.gateway, "/mcp".into())),
         };
         let is_enabled = |tool: &ToolSpec| !settings.disable_tools.contains(&tool.name);
         for tool in own::describe().into_iter().filter(is_enabled) {
@@ -96,6 +96,11 @@ impl ToolSet {
                 Ok((client, tools)) => tool_set.add_server(name, client, tools)?,
                 Err(reason) => tool_set.failures.push((name.clone(), reason)),
             }
+        }
+        for name in &settings.gateway_servers {
+            let mut client = Client::of_gateway(&settings.gateway, format!("/mcp/{name}"));
+            let tools = client.tools().await?;
+            tool_set.add_server(name, client, tools)?;
         }
         Ok(tool_set)
     }

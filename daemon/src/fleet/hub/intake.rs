@@ -42,6 +42,7 @@ pub struct PreparedRequest {
     /// The names of the variables that the request asks for, and the values that came with it.
     pub names: BTreeSet<String>,
     pub variables: Vec<(String, String)>,
+    pub user_config: Option<Arc<cavvy_proto::v1::UserConfig>>,
     pub receipt: Option<Receipt>,
     /// Where a session should go if it has to move.
     runner: String,
@@ -114,6 +115,7 @@ impl Hub {
             let log = (finished + 1 == turn).then(|| TurnLog::empty(&id, turn, *last_seq));
             let submitter = Submitter {
                 variables: request.variables,
+                user_config: request.user_config,
                 acceptance: Some(acceptance),
                 begun: Some(on_begin),
             };
@@ -158,6 +160,7 @@ impl Hub {
         let receipt = self.receipt(&submission).await?;
         let Submission { source, work, images, options, caller, keep, .. } = submission;
         // Keys and the PATH go no further.
+        let user_config = caller.user_config;
         let (account, env) = (caller.account, caller.env.into_iter());
         match &work {
             Some(Work::Prompt(prompt)) => check_prompt(prompt)?,
@@ -176,7 +179,8 @@ impl Hub {
         let (locale, mut variables): (Vec<_>, Vec<_>) =
             env.partition(|(name, _)| cavvy_proto::is_locale_variable(name));
         let (env, caller) = (locale.into_iter().collect(), account.id.as_str().into());
-        let order = Order { work, images, options: Some(options), keep, env, caller, resets: None };
+        let order =
+            Order { work, images, options: Some(options), keep, env, caller, ..Order::default() };
         record::settings_after(None, &order)?;
 
         let may_fork = !matches!(source, Source::Exactly(_));
@@ -200,7 +204,17 @@ impl Hub {
         };
         let known = &new.as_ref().unwrap_or(&session.record).variables;
         variables.retain(|(name, _)| names.contains(name) || known.contains(name));
-        Ok(PreparedRequest { account, session, new, order, names, variables, receipt, runner })
+        Ok(PreparedRequest {
+            account,
+            session,
+            new,
+            order,
+            names,
+            variables,
+            user_config,
+            receipt,
+            runner,
+        })
     }
 
     /// The request's receipt. A repeat of a request from before callers were recorded gets the
@@ -570,6 +584,7 @@ mod tests {
             order: Order::default(),
             names: BTreeSet::new(),
             variables: Vec::new(),
+            user_config: None,
             receipt: receipt(&submission(String::new(), key), &Account::owner().id).unwrap(),
             runner: String::new(),
         };

@@ -44,7 +44,15 @@ impl Hub {
             let mut placed = draft.clone();
             record::bind(&mut placed, &runner);
             let theirs = self
-                .assign(&channel, record::assignment(&placed, &pending, &request.variables))
+                .assign(
+                    &channel,
+                    record::assignment(
+                        &placed,
+                        &pending,
+                        &request.variables,
+                        request.user_config.as_deref(),
+                    ),
+                )
                 .await?;
             Ok((placed, theirs))
         };
@@ -116,7 +124,7 @@ impl Hub {
             Some(Origin { workdir, creator: creator.as_str().into(), ..Origin::default() });
         let mut new = SessionRecord { id: crate::random::id(), origin, ..Default::default() };
         record::bind(&mut new, &runner);
-        let assignment = Some(record::assignment(&new, &Pending::default(), &[]));
+        let assignment = Some(record::assignment(&new, &Pending::default(), &[], None));
         // A file that is cut short fails on the runner.
         let data = file.scan((), |(), next| {
             std::future::ready(next.ok().map(|data| ImportPiece { assignment: None, data }))

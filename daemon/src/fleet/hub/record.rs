@@ -79,15 +79,17 @@ pub fn bind(record: &mut SessionRecord, RunnerRef { name, id }: &RunnerRef) {
     }
 }
 
-/// What a runner is asked to do. `variables` are the values that are never stored.
+/// What a runner is asked to do. `variables` and `user_config` are never stored.
 pub fn assignment(
     record: &SessionRecord,
     pending: &Pending,
     variables: &[(String, String)],
+    user_config: Option<&v1::UserConfig>,
 ) -> Assignment {
     let binding = record.binding.clone().unwrap_or_default();
     let mut order = pending.order.clone().unwrap_or_default();
     order.env.extend(variables.iter().cloned());
+    order.user_config = user_config.cloned();
     let origin = record.origin.clone().filter(|_| !binding.established).map(|origin| {
         // The order may be what brings the settings under this runner's ceiling.
         let options = (!pending.is_first)
@@ -107,7 +109,7 @@ pub fn dry_run_assignment(
 ) -> Assignment {
     // The stand-in is long enough to pass for a secret's value.
     let blanks: Vec<_> = variables.iter().map(|(name, _)| (name.clone(), "x".repeat(8))).collect();
-    let mut assignment = assignment(record, pending, &blanks);
+    let mut assignment = assignment(record, pending, &blanks, None);
     assignment.order.iter_mut().for_each(|order| order.images.clear());
     match assignment.order.as_mut().and_then(|order| order.work.as_mut()) {
         Some(Work::Prompt(prompt)) => *prompt = "x".into(),

@@ -176,14 +176,15 @@ impl Runner {
     async fn request(
         &self,
         source: Source,
-        Order { work, images, options, keep, env, caller, .. }: Order,
+        Order { work, images, options, keep, env, caller, user_config, .. }: Order,
         place: Option<(String, HubIdentity)>,
         sender: fn(Option<HubIdentity>) -> Sender,
     ) -> Result<(Request, Option<CallerStreams>), Refusal> {
         // The hub decides which of its callers may use which of its sessions.
         let account = Account { id: CallerId::at_hub(&caller), sees_all: true, inherits: false };
         let env = env.into_iter().collect();
-        let caller = Caller { account, env, remote: true, ..Caller::default() };
+        let user_config = user_config.map(Into::into);
+        let caller = Caller { account, env, user_config, remote: true, ..Caller::default() };
         let submission =
             Submission { images, options, keep, ..Submission::new(caller, source, work) };
         let (workdir, identity) = place.unzip();

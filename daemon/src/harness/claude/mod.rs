@@ -14,11 +14,12 @@ use serde_json::{Value, json};
 use self::background::Background;
 use super::descriptor::{Harness, NPM_ARCH, NativeOption, Package};
 use super::driver::{DriverIo, HarnessDriver};
+use super::instructions::claude::NO_PROJECT;
 use super::mcp_server::START_LIMIT;
 use super::tool_mapper::NativeToolKind;
 use super::{
-    DUMMY_KEY, Fault, HOST_SERVER, Order, REPLY_TIMEOUT_MS, Report, RuntimeConfig, StartSpec,
-    USUAL_OUTPUT, strings, with_owned_names, with_path,
+    DUMMY_KEY, Fault, Order, REPLY_TIMEOUT_MS, Report, RuntimeConfig, StartSpec, USUAL_OUTPUT,
+    strings, with_owned_names, with_path,
 };
 use crate::gateway::{EXTENDED_CONTEXT, RuntimeConventions};
 
@@ -31,7 +32,8 @@ pub(super) fn descriptor() -> Harness {
             ..Package::default()
         },
         default_model: "anthropic/claude-sonnet-5-5".into(),
-        instruction_files: strings(&["CLAUDE.md", ".claude/CLAUDE.md", "AGENTS.md"]),
+        gather: super::instructions::claude::gather,
+        state_folders: strings(&super::instructions::claude::FOLDERS),
         disable_tools: strings(&["bash", "read", "write", "edit", "glob", "grep", "web", "agent"]),
         provider_tools: strings(&["web_search", URL_INPUT]),
         tools: with_owned_names([
@@ -85,7 +87,7 @@ impl HarnessDriver for ClaudeCode {
 }
 
 /// The tools that are offered, by our name and by Claude Code's.
-const TOOLS: [(&str, &str); 11] = [
+const TOOLS: [(&str, &str); 12] = [
     ("bash", "Bash"),
     ("read", "Read"),
     ("write", "Write"),
@@ -97,6 +99,7 @@ const TOOLS: [(&str, &str); 11] = [
     ("web", "WebFetch"),
     ("edit", "NotebookEdit"),
     ("TaskStop", "TaskStop"),
+    ("skill", "Skill"),
 ];
 
 const FLAGS: [&str; 10] = [
@@ -106,8 +109,7 @@ const FLAGS: [&str; 10] = [
     "--output-format=stream-json",
     "--include-partial-messages",
     "--permission-mode=bypassPermissions",
-    // Only this keeps a repository's settings from running hooks and moving the base URL.
-    "--setting-sources=",
+    "--setting-sources=user,project,local",
     "--strict-mcp-config",
     // Otherwise it asks Anthropic about each host that it is to fetch from.
     r#"--settings={"skipWebFetchPreflight":true}"#,
@@ -124,7 +126,8 @@ const SWITCHES: [(&str, &str); 9] = [
     ("CLAUDE_CODE_DISABLE_MCP_TASK_BACKGROUND", "1"),
     // Only then does a request say that it is for a summary.
     ("CLAUDE_CODE_GATEWAY_HINT_HEADERS", "1"),
-    ("CLAUDE_CODE_DISABLE_ATTACHMENTS", "1"),
+    // Otherwise it adds a count to each result, so that no two look the same to the loop guards.
+    ("CLAUDE_CODE_TOTAL_TOKENS_REMINDER", "off"),
     // Its memory is kept beside the conversation, and would carry instructions over.
     ("CLAUDE_CODE_DISABLE_AUTO_MEMORY", "1"),
     // The gateway owns retries and timeouts.
@@ -157,12 +160,15 @@ fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
         // Rules know neither its name nor its arguments.
         "NotebookEdit" => !setup.rules_on_calls,
         "TaskStop" => has_background,
+        "Skill" => setup.sources.has_skills,
         _ => true,
     };
     let tools: Vec<_> = TOOLS.iter().filter(is_offered).map(|(_, native)| *native).collect();
     let mut args = strings(&FLAGS);
     args.push(format!("--tools={}", tools.join(",")));
-    args.push(format!("--append-system-prompt-file={}/.claude/instructions.md", setup.home));
+    // Only this keeps a repository's settings from running hooks and moving the base URL.
+    args.push(format!("--project-config-root={}/{NO_PROJECT}", setup.home));
+    args.push(format!("--append-system-prompt-file={}/.claude/appended-prompt", setup.home));
     args.push(format!("--mcp-config={}/.claude/mcp.json", setup.home));
     args.extend(
         setup.native_options.get("reasoning_effort").map(|effort| format!("--effort={effort}")),
@@ -177,6 +183,8 @@ fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
         ("API_TIMEOUT_MS", REPLY_TIMEOUT_MS.to_string()),
         ("CLAUDE_STREAM_IDLE_TIMEOUT_MS", REPLY_TIMEOUT_MS.to_string()),
     ]);
+    // Its reminders of changed files would get round a rule on the results of `read`.
+    env.extend(setup.rules_on_results.then(|| ("CLAUDE_CODE_DISABLE_ATTACHMENTS", "1".into())));
     let mut instructions = setup.instructions.clone();
     if has_background {
         // In the interface, the end of a background command starts a turn.
@@ -200,12 +208,12 @@ fn start_spec(setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
     for (name, server) in setup.servers() {
         mcp["mcpServers"][name] = json!({"command": server.command, "args": server.args, "env": server.env, "alwaysLoad": true});
     }
-    if let Some(url) = setup.host_tools_url() {
-        mcp["mcpServers"][HOST_SERVER] =
+    for (name, url) in setup.gateway_servers() {
+        mcp["mcpServers"][name] =
             json!({"type": "http", "url": url, "timeout": REPLY_TIMEOUT_MS, "alwaysLoad": true});
     }
     let mut files = with_owned_names([
-        (".claude/instructions.md", instructions),
+        (".claude/appended-prompt", instructions),
         (".claude/mcp.json", mcp.to_string()),
     ]);
     files.extend(setup.interface.then(|| interface::first_run_answers(setup)));
@@ -219,6 +227,14 @@ fn content(prompt: &crate::request::Prompt) -> Value {
     }
     let images = prompt.images.iter().map(cavvy_wire::Image::block);
     images.chain([json!({"type": "text", "text": prompt.text})]).collect()
+}
+
+/// Whether a prompt begins with one of the user's or the repository's commands, and may be
+/// interpreted. Each `@path` in it would then be read, with no call that a rule could judge.
+fn calls_a_command(setup: &RuntimeConfig, prompt: &str) -> bool {
+    let name = prompt.strip_prefix('/').and_then(|rest| rest.split(char::is_whitespace).next());
+    name.is_some_and(|name| setup.sources.commands.contains(name))
+        && (setup.attaches_files() || !prompt.contains('@'))
 }
 
 async fn drive(mut io: DriverIo) -> Result<(), Fault> {
@@ -235,6 +251,7 @@ async fn drive(mut io: DriverIo) -> Result<(), Fault> {
                     Some(Order::Compact) => ("/compact".to_owned().into(), false),
                     Some(Order::Typed { .. }) | None => break,
                 };
+                let is_plain = is_plain && !calls_a_command(&io.setup, &prompt.text);
                 background.begin(&prompt.text);
                 let message = json!({"role": "user", "content": content(&prompt)});
                 io.send(&json!({"type": "user", "message": message, "client_composed": is_plain})).await?;

@@ -17,8 +17,8 @@ use super::generated_file::GeneratedFile;
 use super::mcp_server::START_LIMIT;
 use super::tool_mapper::NativeToolKind;
 use super::{
-    Fault, HOST_SERVER, McpServer, Order, REPLY_TIMEOUT_MS, Report, RuntimeConfig, StartSpec,
-    strings, with_owned_names,
+    Fault, McpServer, Order, REPLY_TIMEOUT_MS, Report, RuntimeConfig, StartSpec, strings,
+    with_owned_names,
 };
 use crate::gateway::RuntimeConventions;
 
@@ -34,7 +34,8 @@ pub(super) fn descriptor() -> Harness {
             needs_ripgrep: false,
         },
         default_model: "openai/gpt-5.5".into(),
-        instruction_files: strings(&["AGENTS.override.md", "AGENTS.md"]),
+        gather: super::instructions::codex::gather,
+        state_folders: strings(&[".agents/skills", ".codex/skills"]),
         // No tool can be disabled, because it does everything through one shell.
         disable_tools: Vec::new(),
         provider_tools: strings(&["web_search", URL_INPUT]),
@@ -114,7 +115,7 @@ analytics.enabled = false
 check_for_update_on_startup = false
 tui.show_tooltips = false
 agents.enabled = false
-skills = { include_instructions = false, bundled.enabled = false }
+skills.bundled.enabled = false
 
 [model_providers.cavvy]
 name = "cavvy"
@@ -124,6 +125,7 @@ stream_max_retries = 0
 
 [features]
 plugins = false
+skill_mcp_dependency_install = false
 apps = false
 goals = false
 multi_agent = false
@@ -138,6 +140,7 @@ const USUAL_WINDOW: u64 = 272_000;
 
 fn start_spec(setup: &RuntimeConfig) -> StartSpec {
     let mut config: Value = toml::from_str(FIXED_CONFIG).expect("a test parses it");
+    super::instructions::codex::configure(&setup.sources, &setup.home, &mut config);
     config["model"] = json!(setup.model);
     config["model_providers"]["cavvy"]["base_url"] = json!(format!("{}/v1", setup.gateway()));
     config["web_search"] = json!(if setup.searches_the_web() { "live" } else { "disabled" });
@@ -161,8 +164,8 @@ fn start_spec(setup: &RuntimeConfig) -> StartSpec {
         );
     }
     config["model_providers"]["cavvy"]["stream_idle_timeout_ms"] = json!(REPLY_TIMEOUT_MS);
-    if let Some(url) = setup.host_tools_url() {
-        config["mcp_servers"][HOST_SERVER] = eager_server(
+    for (name, url) in setup.gateway_servers() {
+        config["mcp_servers"][name] = eager_server(
             json!({"url": url, "required": true, "tool_timeout_sec": REPLY_TIMEOUT_MS / 1000}),
         );
     }

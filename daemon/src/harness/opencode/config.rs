@@ -4,8 +4,9 @@ use cavvy_wire::Wire;
 use serde_json::{Value, json};
 
 use super::{PORT, VERSION};
+use crate::harness::instructions::opencode::literal_json;
 use crate::harness::{
-    DUMMY_KEY, HOST_SERVER, REPLY_TIMEOUT_MS, RuntimeConfig, StartSpec, strings, with_owned_names,
+    DUMMY_KEY, REPLY_TIMEOUT_MS, RuntimeConfig, StartSpec, strings, with_owned_names,
 };
 
 /// The database has a folder of its own, because the usual one also holds logins and plugins.
@@ -15,23 +16,20 @@ pub(super) const DATABASE: &str = "opencode.db";
 const INSTRUCTIONS: &str = ".config/opencode/AGENTS.md";
 
 /// These turn off its use of the network, of the repository's configuration, and slow extras.
-const SWITCHES: [&str; 10] = [
+const SWITCHES: [&str; 9] = [
     "OPENCODE_PURE",
     "OPENCODE_DISABLE_PROJECT_CONFIG",
     "OPENCODE_DISABLE_MODELS_FETCH",
     "OPENCODE_DISABLE_AUTOUPDATE",
     "OPENCODE_DISABLE_LSP_DOWNLOAD",
     "OPENCODE_DISABLE_DEFAULT_PLUGINS",
-    "OPENCODE_DISABLE_CLAUDE_CODE",
     "OPENCODE_DISABLE_EXTERNAL_SKILLS",
     "OPENCODE_DISABLE_FFF",
     "OPENCODE_EXPERIMENTAL_DISABLE_FILEWATCHER",
 ];
 
 pub(super) fn start_spec(setup: &RuntimeConfig) -> StartSpec {
-    // opencode expands `{env:…}` and `{file:…}` in the text before it parses it.
-    let config =
-        config(setup).to_string().replace("{env:", "\\u007benv:").replace("{file:", "\\u007bfile:");
+    let config = literal_json(&config(setup));
     let mut env = SWITCHES.map(|name| (name, "1".to_owned())).to_vec();
     env.extend([
         // Bun's top compiler tier costs more than it gains here, and what a pause keeps it from
@@ -89,8 +87,11 @@ fn config(setup: &RuntimeConfig) -> Value {
         "formatter": false,
         "agent": {"title": {"disable": true}},
         // A later rule wins, and `*` sorts first. `question` would block the turn.
-        "permission": {"*": "allow", "question": "deny", "skill": "deny"},
+        "permission": {"*": "allow", "question": "deny"},
     });
+    if !setup.sources.has_skills {
+        config["permission"]["skill"] = json!("deny");
+    }
     if setup.interface {
         config["permission"]["question"] = json!("allow");
         // The rule for `*` would win over this agent's own.
@@ -115,8 +116,8 @@ fn config(setup: &RuntimeConfig) -> Value {
         config["mcp"][name] =
             json!({"type": "local", "command": command, "environment": server.env});
     }
-    if let Some(url) = setup.host_tools_url() {
-        config["mcp"][HOST_SERVER] =
+    for (name, url) in setup.gateway_servers() {
+        config["mcp"][name] =
             json!({"type": "remote", "url": url, "timeout": REPLY_TIMEOUT_MS, "oauth": false});
     }
     config

@@ -240,7 +240,8 @@ impl Driver {
         }
         self.calls.clear();
         self.post(&session, &action, body).await;
-        let servers = setup.mcp_servers.keys().cloned().chain([HOST_SERVER.into()]);
+        let servers = setup.mcp_servers.keys().chain(&setup.http_servers).cloned();
+        let servers = servers.chain([HOST_SERVER.into()]);
         let mut events = EventTranslator::new(session.clone(), servers.collect());
         events.begin_turn();
         self.work = Some(Work { session, events, outcome: None, is_interrupted: false });

@@ -40,7 +40,7 @@ pub(super) fn descriptor() -> Harness {
             ..Package::default()
         },
         default_model: "openai/gpt-5.5".into(),
-        instruction_files: strings(&["AGENTS.md", "CLAUDE.md"]),
+        gather: super::instructions::opencode::gather,
         disable_tools: strings(&[
             "bash",
             "read",
@@ -60,6 +60,7 @@ pub(super) fn descriptor() -> Harness {
             ("webfetch", NativeToolKind::Plain("web".into())),
             ("todowrite", NativeToolKind::Inert),
             ("question", NativeToolKind::Interface),
+            ("skill", NativeToolKind::Inert),
             ("invalid", NativeToolKind::UnknownCall("tool".into())),
         ]),
         native_options: vec![
@@ -74,7 +75,9 @@ pub(super) fn descriptor() -> Harness {
         conversation_folder: config::CONVERSATION.into(),
         state_folders: [".cache", ".config", ".local/share", ".local/state"]
             .map(|base| format!("{base}/opencode"))
-            .into(),
+            .into_iter()
+            .chain(strings(&[".agents/skills", ".claude/skills"]))
+            .collect(),
         // It loads the plugins that these hold or name, whatever its switches say.
         masks: with_owned_names([
             (".opencode", String::new()),
@@ -176,7 +179,8 @@ async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
     io.report([Report::Conversation(id.clone())]).await;
     report_failed_servers(&io).await?;
 
-    let servers = io.setup.mcp_servers.keys().cloned().chain([super::HOST_SERVER.into()]);
+    let servers = io.setup.mcp_servers.keys().chain(&io.setup.http_servers).cloned();
+    let servers = servers.chain([super::HOST_SERVER.into()]);
     let mut events = EventTranslator::new(id, servers.collect());
     // Without a model, it would go on with the conversation's last one.
     let model = json!({"providerID": config::provider_name(&io.setup), "modelID": io.setup.model});

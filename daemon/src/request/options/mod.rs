@@ -44,6 +44,7 @@ declare_options! {
         on_ask: Option<OnAsk> = [Always, Inherits];
         model: Option<String> = [WithModel, Own];
         instructions: Option<String> = [WithModel, Own];
+        user_config: Option<bool> = [WithModel, Inherits];
         output_schema: Option<String> = [WithModel, Own];
         native_options: BTreeMap<String, String> = [WithModel, Own];
         continuation: Option<bool> = [WithModel, Never(is_on)];

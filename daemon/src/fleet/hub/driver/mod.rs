@@ -33,6 +33,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(200);
 pub struct Submitter {
     /// The values of the caller's variables.
     pub variables: Vec<(String, String)>,
+    pub user_config: Option<std::sync::Arc<cavvy_proto::v1::UserConfig>>,
     /// Present until the caller has been told whether the turn is accepted.
     pub acceptance: Option<oneshot::Sender<Result<(), Refusal>>>,
     pub begun: Option<oneshot::Sender<Binding>>,

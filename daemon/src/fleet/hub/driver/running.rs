@@ -35,8 +35,12 @@ impl Driver {
         let (session, ticket) = (self.session.record.id.clone(), self.driver_lock.ticket);
         let mut described = None;
         if !(self.start == Start::Begun || pending.cancelled || log.last.batch.runner_seq > 0) {
-            let assignment =
-                record::assignment(&self.session.record, pending, &self.submitter.variables);
+            let assignment = record::assignment(
+                &self.session.record,
+                pending,
+                &self.submitter.variables,
+                self.submitter.user_config.as_deref(),
+            );
             let begun = tokio::select! {
                 begun = hub.assign(&channel, assignment) => begun,
                 fault = hub.until_reassigned(&session, ticket, &binding) => Err(fault),

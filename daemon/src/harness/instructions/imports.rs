@@ -1,6 +1,6 @@
 //! Finds the `@path` imports in a `CLAUDE.md`.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
 use pulldown_cmark::{Event, Parser, Tag};
 
@@ -35,18 +35,6 @@ pub(super) fn imports(markdown: &str) -> Vec<String> {
 /// Whether an import that names no file was meant to. Others are people and packages.
 pub(super) fn looks_like_a_file(import: &str) -> bool {
     import.starts_with(['.', '~', '/']) || Path::new(import).extension().is_some()
-}
-
-/// The path that an import names, from a file in `folder`. Links are not followed.
-pub(super) fn resolve(folder: &Path, import: &str) -> PathBuf {
-    let mut path = PathBuf::new();
-    for part in folder.join(crate::home::expand(import.as_ref())).components() {
-        match part {
-            Component::ParentDir => drop(path.pop()),
-            part => path.push(part),
-        }
-    }
-    path
 }
 
 #[cfg(test)]
