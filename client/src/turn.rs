@@ -413,7 +413,9 @@ where
     let first = model.map_or_else(|| environment.caller(), |it| environment.caller_for(it));
     let mut caller = environment.with_named(first, named);
     if model.is_some() && options.settings.user_config.unwrap_or(client.brings_user_config) {
-        caller.user_config = tokio::task::spawn_blocking(crate::user_config::collect).await.ok();
+        let pictures = options.images.iter().map(|image| image.data.len()).sum();
+        let collect = move || crate::user_config::collect(pictures);
+        caller.user_config = tokio::task::spawn_blocking(collect).await.ok();
     }
     retry_with_caller(client, &environment, caller, call).await
 }

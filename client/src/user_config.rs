@@ -16,6 +16,8 @@ use crate::v1::{UserConfig, UserFile};
 
 /// The contents and paths of all files, which have to fit into one request.
 const MAX_BYTES: usize = 2 << 20;
+/// What those and a prompt's pictures may have together.
+const MAX_WITH_PICTURES: usize = 7 << 19;
 const MAX_SETTINGS: u64 = 16 << 20;
 /// How many names are looked at, and how deep in a folder.
 const MAX_NAMES: usize = 4096;
@@ -24,8 +26,7 @@ const MAX_DEPTH: usize = 8;
 const MAX_REFERENCES: usize = 4096;
 const SKILL: &str = "SKILL.md";
 const NEVER_ENTERED: [&str; 3] = ["node_modules", "__pycache__", "venv"];
-const TOO_LARGE: &str =
-    "your instructions and skills pass 2 MiB; name a large skill under [skills]";
+const TOO_LARGE: &str = "your instructions and skills pass 2 MiB, or less beside pictures; name a large skill under [skills]";
 const WRONG_LINK: &str = "it is a link to a file of another kind";
 
 /// A file's path in the request, and on this machine.
@@ -48,12 +49,14 @@ struct Collector {
     references: Vec<Place>,
     skill_files: Vec<Place>,
     bytes: usize,
+    room: usize,
     names: usize,
 }
 
-/// It may block.
-pub(crate) fn collect() -> UserConfig {
-    let mut it = Collector::default();
+/// `pictures` is the size of those that go into the same request. It may block.
+pub(crate) fn collect(pictures: usize) -> UserConfig {
+    let room = MAX_WITH_PICTURES - pictures.min(cavvy_proto::image::MAX_BYTES);
+    let mut it = Collector { room: room.min(MAX_BYTES), ..Collector::default() };
     for folder in personal_folders() {
         let place = Place { usual: folder.usual, actual: folder.actual };
         folder.members.iter().for_each(|member| it.add_member(&place, member));
@@ -208,7 +211,7 @@ impl Collector {
         let mode = place.actual.metadata().map_or(0, |found| found.permissions().mode());
         let mut file = UserFile { path, executable: mode & 0o100 != 0, ..UserFile::default() };
         match content {
-            Ok(content) if self.bytes + content.len() <= MAX_BYTES => file.content = content,
+            Ok(content) if self.bytes + content.len() <= self.room => file.content = content,
             Ok(_) => file.problem = TOO_LARGE.into(),
             Err(error) => file.problem = error.to_string(),
         }

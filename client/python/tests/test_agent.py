@@ -312,3 +312,10 @@ def test_the_users_own_files_come_only_when_asked_for(world, tmp_path, monkeypat
     assert not model.heard("own-rule")
     world.agent(user_config=True)
     assert all(map(model.heard, ["own-rule", "imported-rule", "Makes jam."]))
+
+
+def test_the_users_largest_files_make_room_for_pictures():
+    config = cavvy._user_config.UserConfig(files=[{"content": b"x" * n} for n in [9, 1 << 20]])
+    for pictures, sizes in [(2 << 20, [9, 1 << 20]), (3 << 20, [9, 0])]:
+        cavvy._user_config.make_room(config, pictures)
+        assert [len(file.content) for file in config.files] == sizes

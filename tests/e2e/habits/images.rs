@@ -212,3 +212,15 @@ fn a_large_picture_passes_a_hub() {
     assert_eq!(widths(world), [970, 12]);
     assert!(received(world)[0].0 == std::fs::read(picture).unwrap());
 }
+
+#[test]
+fn a_large_picture_fits_beside_the_users_large_skills() {
+    let world = World::with(Runtime::Builtin, cavvy_tests::fixture::User::Unprivileged);
+    world.write("../.agents/skills/a/SKILL.md", "---\ndescription: Draws.\n---\n");
+    world.write("../.agents/skills/a/font", vec![0; 1900 << 10]);
+    world.write("shot.png", noise(1000, 900));
+    world.model.script([Reply::text("Seen.")]);
+    let turn = world.run(Runtime::Builtin, "Look.").option("--image", "shot.png").turn();
+    assert_mentions(&turn.succeeded().notices("instructions_skipped").concat(), &["a/font"]);
+    assert!(world.model.last_request().mentions("Draws.") && received(&world).len() == 1);
+}

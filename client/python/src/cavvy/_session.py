@@ -25,6 +25,7 @@ from cavvy._options import CheckedOptions
 from cavvy._streams import AsyncEventStream, EventStream, afinish, block, finish
 from cavvy._threads import awaitable, run_before_exit
 from cavvy._turn import Turn, accepted
+from cavvy._user_config import make_room
 from cavvy.errors import SessionClosed
 from cavvy.v1 import cavvy_pb2, events_pb2, sessions_pb2
 from cavvy.v1.sessions_pb2 import Caller, Handle
@@ -36,7 +37,10 @@ def turn_of(
     """A turn that has not started yet. `request` is called on the turn's thread."""
 
     def send(caller: Caller) -> Stream[events_pb2.Event]:
-        stream = accepted(connection.stream(method, request(caller), events_pb2.Event))
+        message = request(caller)
+        if isinstance(message, cavvy_pb2.RunRequest | cavvy_pb2.ResumeRequest):
+            make_room(message.caller.user_config, sum(len(it.data) for it in message.images))
+        stream = accepted(connection.stream(method, message, events_pb2.Event))
         if method == "Run":
             _uploads.remember(stream.headers["cavvy-session"], plan.settings)
         return stream

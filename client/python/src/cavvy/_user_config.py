@@ -24,6 +24,8 @@ else:
     import tomli as tomllib
 
 MAX_BYTES = 2 << 20
+# What those and a prompt's pictures may have together.
+MAX_WITH_PICTURES = 7 << 19
 MAX_SETTINGS = 16 << 20
 MAX_NAMES = 4096
 MAX_DEPTH = 8
@@ -31,7 +33,10 @@ MAX_REFERENCES = 4096
 
 _SKILL = "SKILL.md"
 _NEVER_ENTERED = {"node_modules", "__pycache__", "venv"}
-_TOO_LARGE = "your instructions and skills pass 2 MiB; name a large skill under [skills]"
+_TOO_LARGE = (
+    "your instructions and skills pass 2 MiB, or less beside pictures; "
+    "name a large skill under [skills]"
+)
 _STRING = r'("(?:[^"\\]|\\.)*")'
 
 
@@ -60,6 +65,15 @@ def collect() -> UserConfig:
         it.add(place, _read)
     files = [file for _, file in sorted(it.files.items())]
     return UserConfig(files=files, is_cut=it.names >= MAX_NAMES)
+
+
+def make_room(config: UserConfig, pictures: int) -> None:
+    """Leaves out the largest files, until pictures of this size fit into the same request."""
+    excess = config.ByteSize() + pictures - MAX_WITH_PICTURES
+    for file in sorted(config.files, key=lambda it: -len(it.content)):
+        if excess > 0 and file.content:
+            excess -= len(file.content)
+            file.content, file.problem = b"", _TOO_LARGE
 
 
 class _Collector:
