@@ -1,7 +1,5 @@
 //! The list of the sequences that may reach a terminal. Everything else is dropped.
 
-use std::io::Write;
-
 use vte::{Params, Perform};
 
 use crate::modes::{self, Modes};
@@ -60,8 +58,8 @@ impl Allowed {
         if params.len() > 1 || params.iter().any(|param| param != [0]) {
             for param in params {
                 for (index, part) in param.iter().enumerate() {
-                    let end = if index + 1 < param.len() { ':' } else { ';' };
-                    let _ = write!(self.out, "{part}{end}");
+                    put_number(&mut self.out, *part);
+                    self.out.push(if index + 1 < param.len() { b':' } else { b';' });
                 }
             }
             self.out.pop();
@@ -105,6 +103,14 @@ impl Allowed {
         let [id, address] = [id, address].map(String::from_utf8_lossy);
         self.put(&format!("\x1b]8;{id};{address}\x1b\\"));
     }
+}
+
+/// `write!` would be much of the cost of coloured output.
+fn put_number(out: &mut Vec<u8>, number: u16) {
+    if number > 9 {
+        put_number(out, number / 10);
+    }
+    out.push(b'0' + (number % 10) as u8);
 }
 
 impl Perform for Allowed {

@@ -56,6 +56,11 @@ impl Filter {
             // A piece has an ESC only at its start, so a sequence that ends in it is its last.
             let most = text.floor_char_boundary(PIECE);
             let end = memchr::memchr(0x1b, &text.as_bytes()[1..most]).map_or(most, |at| at + 1);
+            // The text after a control sequence gets a piece of its own, which may need no parser.
+            let last = text.as_bytes()[..end]
+                .strip_prefix(b"\x1b[")
+                .and_then(|rest| rest.iter().position(u8::is_ascii_alphabetic));
+            let end = last.map_or(end, |last| last + 3);
             let (piece, rest) = (&text.as_bytes()[..end], &text[end..]);
             text = rest;
             if piece[0] == 0x1b {

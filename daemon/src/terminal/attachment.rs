@@ -135,11 +135,11 @@ mod tests {
         assert_eq!(shown(&mut first).await, "one\r\n");
         let mut second = attach(&terminal, Vec::new());
         assert_eq!(first.collect::<Vec<_>>().await, end(interface_end::Kind::TakenOver(true)));
-        assert!(terminal.is_attached());
+        assert!(terminal.state.borrow().client.is_some());
         terminal.close(Ok(ExitStatus::from_raw(3 << 8)));
         assert!(shown(&mut second).await.contains("\x1b[H\x1b[Jone"));
         assert_eq!(second.collect::<Vec<_>>().await, end(interface_end::Kind::ExitCode(3)));
-        assert!(!terminal.is_attached());
+        assert!(terminal.state.borrow().client.is_none());
     }
 
     #[tokio::test]
