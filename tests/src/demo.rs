@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use cavvy_proto::{USUAL_PROVIDERS, is_network_variable};
 
-use crate::fixture::{Cli, Runtime, User, World};
+use crate::fixture::{Cli, Runtime, Tty, User, World, eventually};
 use crate::model::{Item, Reply, Usage};
 
 const FILES: [(&str, &str); 2] = [
@@ -54,34 +54,47 @@ pub fn run(model: Option<&str>) -> Result<()> {
     Ok(())
 }
 
-/// The README's picture: the demo's first turn and its undo, on a pseudo-terminal.
+/// The README's picture: the demo's first turn in Claude Code's interface, and its undo.
 pub fn picture() -> String {
-    let runtime = Runtime::Codex;
+    let runtime = Runtime::Claude;
     let world = World::with(runtime, User::current());
     for (path, content) in FILES {
         world.write(path, content);
     }
-    world.model.script(script());
-    let mut terminal = vt100::Parser::new(80, 160, 0);
-    let mut enter = |arguments: &[&str]| {
-        let quote =
-            |word: &&str| if word.contains(' ') { format!("{word:?}") } else { word.to_string() };
-        let line = arguments.iter().map(quote).collect::<Vec<_>>().join(" ");
-        terminal.process(format!("\x1b[32m$\x1b[0;1m cavvy {line}\x1b[0m\r\n").as_bytes());
-        let shown = world.cavvy_on_terminal(arguments).spawn().finish().exited(0).out();
-        // The scratch home's path is the only thing that is changed.
-        terminal.process(shown.replace(&world.home().display().to_string(), "~").as_bytes());
-        terminal.process(b"\r\n");
-    };
-    enter(&[
-        "run",
-        "--model",
-        runtime.model(),
-        "--until",
-        "sh test.sh",
-        "Fix the test, and note it.",
+    world.model.script([
+        Reply::of([
+            Item::text("The greeting has a typo."),
+            Item::shell("sed -i s/Helo/Hello/ greet.sh"),
+        ]),
+        Reply::shell("sh test.sh"),
+        Reply::text("I fixed greet.sh, and the test passes."),
     ]);
-    enter(&["undo"]);
+    let mut terminal = vt100::Parser::new(80, 160, 0);
+    let mut draw = |command: &str, tty: &Tty| {
+        terminal.process(format!("\x1b[32m$\x1b[0;1m cavvy {command}\x1b[0m\r\n").as_bytes());
+        let (screen, mut was_blank) = (tty.screen(), false);
+        for (text, row) in screen.rows(0, u16::MAX).zip(screen.rows_formatted(0, u16::MAX)) {
+            // Blank rows are merged, and the scratch home's path is shortened.
+            let is_blank = text.trim().is_empty();
+            if !(std::mem::replace(&mut was_blank, is_blank) && is_blank) {
+                let row =
+                    String::from_utf8_lossy(&row).replace(&*world.home().to_string_lossy(), "~");
+                terminal.process(format!("{row}\x1b[0m\r\n").as_bytes());
+            }
+        }
+    };
+    let mut interface = Tty::of(world.cavvy_on_terminal(["claude"]));
+    interface.resize(30, 100);
+    interface.wait("❯");
+    interface.send("Fix the failing test.");
+    interface.wait("failing test.");
+    interface.send("\r");
+    interface.until("the answer", |all| all.contains("test passes") && !all.contains("interrupt"));
+    draw("claude", &interface);
+    let undo = Tty::of(world.cavvy_on_terminal(["undo"]));
+    eventually("the undo is over", || undo.process.has_exited());
+    draw("undo", &undo);
+    undo.finish(0);
     crate::picture::svg(terminal.screen())
 }
 

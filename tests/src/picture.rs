@@ -47,7 +47,7 @@ struct Run {
     start: u16,
     end: u16,
     text: String,
-    look: (&'static str, bool),
+    look: (String, bool),
 }
 
 fn runs(screen: &Screen, row: u16) -> Vec<Run> {
@@ -68,11 +68,18 @@ fn runs(screen: &Screen, row: u16) -> Vec<Run> {
     runs
 }
 
-fn look(cell: &Cell) -> (&'static str, bool) {
+fn look(cell: &Cell) -> (String, bool) {
     let colour = match cell.fgcolor() {
-        Color::Idx(index) => PALETTE[usize::from(index) % PALETTE.len()],
-        _ if cell.dim() => DIM,
-        _ => PALETTE[7],
+        Color::Rgb(red, green, blue) => format!("#{red:02x}{green:02x}{blue:02x}"),
+        Color::Idx(index @ ..16) => PALETTE[usize::from(index) % PALETTE.len()].into(),
+        Color::Idx(index @ 232..) => format!("#{0:02x}{0:02x}{0:02x}", 8 + (index - 232) * 10),
+        Color::Idx(index) => {
+            let level =
+                |unit: u8| [0, 95, 135, 175, 215, 255][usize::from((index - 16) / unit % 6)];
+            format!("#{:02x}{:02x}{:02x}", level(36), level(6), level(1))
+        }
+        Color::Default if cell.dim() => DIM.into(),
+        Color::Default => PALETTE[7].into(),
     };
     (colour, cell.bold())
 }

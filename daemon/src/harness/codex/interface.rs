@@ -46,6 +46,8 @@ struct Bridge {
     client: Option<WebSocketStream<TcpStream>>,
     /// The app-server's answer to `initialize`, which it gives only once.
     initialized: Value,
+    /// Whether the interface has loaded its thread. It would show an earlier turn twice.
+    is_showing: bool,
     /// The stored thread that the interface shows.
     conversation: String,
     /// The thread of a side conversation, which is not stored.
@@ -68,6 +70,7 @@ async fn run(mut io: DriverIo, processes: InterfaceProcesses) -> Result<ExitStat
         processes,
         client: None,
         initialized,
+        is_showing: false,
         conversation: thread.id,
         side_thread: None,
         running: None,
@@ -78,7 +81,7 @@ async fn run(mut io: DriverIo, processes: InterfaceProcesses) -> Result<ExitStat
         tokio::select! {
             // A turn's order has to be seen before its end.
             biased;
-            order = bridge.io.prompts.recv() => bridge.carry_out(order.ok_or(Fault::Closed)?).await?,
+            order = bridge.io.prompts.recv(), if bridge.is_showing => bridge.carry_out(order.ok_or(Fault::Closed)?).await?,
             status = &mut exit => return status,
             client = or_never(connecting.as_mut()) => (bridge.client, connecting) = (Some(client?), None),
             Some(decision) = bridge.decisions.next() => bridge.decided(decision).await?,
@@ -280,7 +283,7 @@ impl Bridge {
                 if result["thread"]["ephemeral"] == true {
                     self.side_thread = Some(id.into());
                 } else {
-                    self.conversation = id.into();
+                    (self.conversation, self.is_showing) = (id.into(), true);
                 }
             }
             // The gateway serves one model, and an upgrade would open a dialog that switches it.
