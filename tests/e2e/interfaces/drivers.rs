@@ -263,3 +263,15 @@ fn a_command_of_the_users_own_is_a_turn(runtime: Runtime) {
     assert!(world.model.last_request().mentions("Ship-it for plums after Run this"));
     assert_eq!(world.read("ran"), None);
 }
+
+on_both!(a_command_of_the_repository_is_one_turn);
+fn a_command_of_the_repository_is_one_turn(runtime: Runtime) {
+    let world = World::with(runtime, User::Unprivileged);
+    let folder = if runtime == Runtime::Claude { ".claude" } else { ".opencode" };
+    world.write(format!("{folder}/commands/greet.md"), "Say hello to $ARGUMENTS.\n");
+    let mut open = Open::new(&world, runtime, &[]);
+    world.model.script([Reply::text("Hello.")]);
+    open.enter("/greet Ada");
+    assert_eq!(joined(&open.turn(2, "done"), "user", "text"), "/greet Ada");
+    assert!(world.model.last_request().mentions("Say hello to Ada."));
+}

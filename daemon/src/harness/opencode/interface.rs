@@ -19,7 +19,7 @@ use crate::future::or_never;
 use crate::harness::driver::DriverIo;
 use crate::harness::interface::{InterfaceIo, InterfaceProcesses, TypedInput};
 use crate::harness::interface_server::{Exchange, Server, is_id};
-use crate::harness::{Fault, HOST_SERVER, Order, Report, strings};
+use crate::harness::{Fault, Order, Report, strings};
 use crate::text;
 
 /// The most messages that are added to a turn and not yet answered. Further ones wait for its end.
@@ -240,9 +240,7 @@ impl Driver {
         }
         self.calls.clear();
         self.post(&session, &action, body).await;
-        let servers = setup.mcp_servers.keys().chain(&setup.http_servers).cloned();
-        let servers = servers.chain([HOST_SERVER.into()]);
-        let mut events = EventTranslator::new(session.clone(), servers.collect());
+        let mut events = super::translator(&setup, session.clone());
         events.begin_turn();
         self.work = Some(Work { session, events, outcome: None, is_interrupted: false });
         Ok(())

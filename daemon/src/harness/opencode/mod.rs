@@ -179,9 +179,7 @@ async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
     io.report([Report::Conversation(id.clone())]).await;
     report_failed_servers(&io).await?;
 
-    let servers = io.setup.mcp_servers.keys().chain(&io.setup.http_servers).cloned();
-    let servers = servers.chain([super::HOST_SERVER.into()]);
-    let mut events = EventTranslator::new(id, servers.collect());
+    let mut events = translator(&io.setup, id);
     // Without a model, it would go on with the conversation's last one.
     let model = json!({"providerID": config::provider_name(&io.setup), "modelID": io.setup.model});
     // This request is answered only when the summary is written, and events come meanwhile.
@@ -209,6 +207,11 @@ async fn run_session(mut io: DriverIo) -> Result<(), Fault> {
             line = io.stdout.text() => drop(line?),
         }
     }
+}
+
+fn translator(setup: &RuntimeConfig, session: String) -> EventTranslator {
+    let servers = setup.mcp_servers.keys().chain(&setup.http_servers).cloned();
+    EventTranslator::new(session, servers.chain([super::HOST_SERVER.into()]).collect())
 }
 
 /// A prompt as the parts of a message.

@@ -70,12 +70,14 @@ async fn prepare(
     order: Order,
 ) -> Result<Option<Opening>, Fault> {
     let fits = |text: &str| text.len() <= MAX_ARGUMENT && !text.contains('\0');
+    // It reads any slash command from its argument, and a headless turn only the user's own.
+    let setup = io.processes.setup.clone();
+    let means_the_same = |text: &str| {
+        text.trim_start().starts_with(|first| first != '/') || super::calls_a_command(&setup, text)
+    };
     let (prompt, kind, note) = match order {
-        // It would read a slash command from its argument.
         Order::Prompt(prompt)
-            if prompt.images.is_empty()
-                && fits(&prompt.text)
-                && prompt.text.trim_start().starts_with(|first| first != '/') =>
+            if prompt.images.is_empty() && fits(&prompt.text) && means_the_same(&prompt.text) =>
         {
             (prompt.text, WorkKind::Prompt, String::new())
         }
