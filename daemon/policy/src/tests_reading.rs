@@ -74,6 +74,7 @@ fn only_known_options_pass() {
         ["uniq a", "uniq a*"],
         ["tail -n +5 a", "tail -f a"],
         ["tree -L 2", "tree -o a"],
+        ["tree -aI target -L2", "tree -Io target a"],
         ["find . -name '*.rs' -not -path './target/*' -mtime -1", "find . -delete"],
         ["find src \\( -type f -o -type l \\) -print", "find . -exec rm {} +"],
         ["find . -printf %p", "find . -fprintf a %p"],

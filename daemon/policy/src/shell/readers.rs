@@ -98,6 +98,7 @@ pub(super) fn reads<'a>(program: &str, args: &'a [Word]) -> Option<Reads<'a>> {
     match program {
         "echo" => return args.iter().all(Word::is_exact).then(Reads::default),
         "find" => return find(args),
+        "tree" if args.iter().any(hides_options_of_tree) => return None,
         _ => {}
     }
     let (_, kind, options) = READERS.iter().find(|(name, ..)| *name == program)?;
@@ -184,6 +185,13 @@ fn find(args: &[Word]) -> Option<Reads<'_>> {
         }
     }
     Some(Reads { tools: &["glob"], paths })
+}
+
+/// tree takes a value from the next word, so to it `-Io a b` is `-I a -o b`.
+fn hides_options_of_tree(word: &Word) -> bool {
+    let letters = word.text.strip_prefix('-').filter(|it| !it.starts_with('-'));
+    let rest = letters.and_then(|it| it.split_once(['I', 'L', 'P'])).map(|(_, rest)| rest);
+    rest.is_some_and(|rest| !rest.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
 fn lists(list: &str, name: &str) -> bool {
