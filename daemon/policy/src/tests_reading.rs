@@ -28,6 +28,8 @@ fn only_lists_and_pipelines_of_known_programs_pass() {
         ["cat a | sort -u | head -n 5\necho ---", "cat a | sh"],
         ["ls 2>/dev/null", "ls > out"],
         ["ls 2>&1 | tail -20", "ls >&out"],
+        ["true >/dev/null rm a", "true &>/dev/null rm a"],
+        ["uniq a 2>/dev/null", "uniq a 12>/dev/null"],
         ["cat a", "cat < /dev/tcp/localhost/1"],
         ["echo '$(rm a)'", "echo \"$(rm a)\""],
         ["echo \\`a\\`", "echo `a`"],

@@ -73,8 +73,8 @@ fn is_within(target: &Word, workdir: &Path) -> bool {
         && path.components().all(|part| part != Component::ParentDir)
 }
 
-/// Whether bash or zsh could expand anything in a line but a glob. The grammar is bash's alone, so
-/// this looks at the characters.
+/// Whether bash or zsh could expand anything in a line but a glob, or another shell could split it
+/// in another way. The grammar is bash's alone, so this looks at the characters.
 fn may_expand(line: &str) -> bool {
     let (mut chars, mut quote) = (line.chars().peekable(), None);
     while let Some(c) = chars.next() {
@@ -84,6 +84,13 @@ fn may_expand(line: &str) -> bool {
             (_, '\\') => drop(chars.next()),
             (Some(_), '$') if matches!(chars.peek(), Some('"' | '|' | ')')) => {}
             (_, '$' | '`') | (None, '(' | ')' | '<' | '#') => return true,
+            // Only to bash is the 12 of `12>` a descriptor, and not an argument.
+            (None, '0'..='9') => {
+                let mut ahead = chars.clone();
+                if ahead.next().is_some_and(|it| it.is_ascii_digit()) && ahead.next() == Some('>') {
+                    return true;
+                }
+            }
             (None, '\'' | '"') => quote = Some(c),
             _ => {}
         }

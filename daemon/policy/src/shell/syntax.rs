@@ -13,10 +13,10 @@ const UNPARSED: &str = "the line cannot be parsed";
 /// The parser gets its text in pieces of this size, and the deadline is checked for each.
 const PIECE: usize = 4096;
 
-/// The nodes of a line that is not compound.
+/// The nodes of a line that is not compound. `&>` is absent, since to dash it ends a command.
 const SIMPLE: &str = "program list pipeline command command_name redirected_statement \
     file_redirect file_descriptor word number concatenation raw_string string string_content \
-    \" $ ; && || | > >& &>";
+    \" $ ; && || | > >&";
 
 /// Adds what `source` runs to the analysis.
 pub(super) fn read(source: &str, analysis: &mut Analysis) {
