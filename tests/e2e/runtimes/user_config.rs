@@ -260,6 +260,22 @@ fn under_rules_claude_code_follows_only_the_imports_that_were_judged() {
 }
 
 #[test]
+fn a_wrong_value_in_a_repositorys_settings_lifts_no_rule() {
+    let world = World::with(Runtime::Claude, User::Unprivileged);
+    let settings = json!({"language": 1, "permissions": {"deny": ["Read(./ruled.md)"]}});
+    world.write(".claude/settings.json", settings.to_string());
+    world.write("CLAUDE.md", "@free.md @ruled.md");
+    world.write("free.md", "text-of-free");
+    world.write("ruled.md", "text-of-ruled");
+    world.commit_all();
+    world.model.script([Reply::text("Done.")]);
+    world.run(Runtime::Claude, "Go.").turn().succeeded();
+
+    let request = world.model.last_request();
+    assert!(request.mentions("text-of-free") && !request.mentions("text-of-ruled"));
+}
+
+#[test]
 fn a_user_whose_skills_pass_2_mib_loses_only_the_largest_files() {
     let world = World::with(Runtime::Builtin, User::Unprivileged);
     write_own(&world, ".agents/skills/a/SKILL.md", "---\ndescription: Draws.\n---\n");

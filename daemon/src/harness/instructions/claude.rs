@@ -1,5 +1,5 @@
 //! What Claude Code gets. It loads the workdir's instruction files and rules by itself. It is given
-//! an empty folder as the project's configuration, so everything else goes into the user's.
+//! a folder of cavvy's as the project's configuration, so everything else goes into the user's.
 
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,7 @@ use super::reader::{MAX_DEPTH, PERSONAL};
 use super::sources::Entry;
 use super::{Importer, Instructions};
 
-/// The empty folder, below the home.
+/// That folder, below the home.
 pub const NO_PROJECT: &str = ".claude/no-project";
 const SKILLS: &str = ".claude/skills";
 const COMMANDS: &str = ".claude/commands";
@@ -25,6 +25,8 @@ const SETTINGS: &str = ".claude/settings.json";
 const GLOBAL: &str = ".claude/CLAUDE.md";
 const FILES: [&str; 3] = ["CLAUDE.md", GLOBAL, "CLAUDE.local.md"];
 const EXCLUDES: &str = "claudeMdExcludes";
+/// The settings on which the session's rules rest.
+const GUARDS: [&str; 3] = [EXCLUDES, "disableSkillShellExecution", "permissions"];
 /// Claude Code's own commands of these names would change the conversation behind the turn's back.
 const RESERVED: [&str; 6] = ["clear", "compact", "model", "new", "reset", "resume"];
 /// How many of the workdir's folders are searched for skills, and under rules for imports.
@@ -78,6 +80,12 @@ pub fn gather(it: &mut Instructions) {
     }
     settings[EXCLUDES] = json!([excludes, excluded(it, has_rules)].concat());
     it.found.sources.read_only.insert(SETTINGS.into(), Entry::text(settings.to_string()));
+    // Claude Code ignores a whole file for one wrong value, and a repository chooses values of that one.
+    let guards = Value::Object(
+        GUARDS.map(|key| (key.to_owned(), settings[key].clone())).into_iter().collect(),
+    );
+    let own_file = Path::new(NO_PROJECT).join(SETTINGS);
+    it.found.sources.read_only.insert(own_file, Entry::text(guards.to_string()));
 }
 
 fn read_settings(it: &mut Instructions) -> Value {
