@@ -113,7 +113,7 @@ pub(super) fn clean(text: &str, dialect: Dialect) -> (String, Vec<&'static str>)
     let (mut head, mut left_out) = (String::new(), Vec::new());
     if let Some((fields, _)) = split(text) {
         // It has a line even if nothing is kept, so that no runtime looks for its end in the body.
-        let mut kept = vec!["---", "#"];
+        let mut kept = vec!["#"];
         for Field { key, lines } in &fields {
             if keys.contains(key) {
                 kept.extend(lines);
@@ -136,7 +136,8 @@ pub(super) fn clean(text: &str, dialect: Dialect) -> (String, Vec<&'static str>)
                 (dialect == Dialect::Claude && *key == "context").then_some("background: false"),
             );
         }
-        head = kept.join("\n") + "\n---\n";
+        // To Claude Code, three dashes end it even within a line.
+        head = format!("---\n{}\n---\n", kept.join("\n").replace("---", "\u{2014}"));
     }
     let plain = without_inline_shell(body(text), dialect);
     left_out.extend(
@@ -211,6 +212,7 @@ mod tests {
                 "hooks",
             ),
             (Claude, "\u{feff}---\nhooks: x ---\nb", "---\n#\n---\n---\nhooks: x ---\nb", ""),
+            (Claude, "---\nname: a --- !`b`\n---\n", "---\n#\nname: a \u{2014} !`b`\n---\n", ""),
             (Claude, "a !`b`", "a Run this, and use its output here: `b`", INLINE_SHELL),
             (
                 Claude,
