@@ -276,6 +276,21 @@ fn a_wrong_value_in_a_repositorys_settings_lifts_no_rule() {
 }
 
 #[test]
+fn under_rules_a_skill_attaches_no_file() {
+    let world = World::with(Runtime::Claude, User::Unprivileged);
+    let skill = "---\ndescription: Helps.\n---\ntext-of-skill @ruled.md";
+    world.write(".claude/skills/a/SKILL.md", skill);
+    world.write("ruled.md", "text-of-ruled");
+    world.model.script([call("Skill", json!({"skill": "a"})), Reply::text("Done.")]);
+    let policy =
+        "[[policy]]\nname = 'a'\non = ['tool_call:read']\npaths = ['ruled.md']\naction = 'deny'";
+    with_policy(&world, world.run(Runtime::Claude, "Go."), policy).turn().succeeded();
+
+    let request = world.model.last_request();
+    assert!(request.mentions("text-of-skill") && !request.mentions("text-of-ruled"));
+}
+
+#[test]
 fn a_user_whose_skills_pass_2_mib_loses_only_the_largest_files() {
     let world = World::with(Runtime::Builtin, User::Unprivileged);
     write_own(&world, ".agents/skills/a/SKILL.md", "---\ndescription: Draws.\n---\n");

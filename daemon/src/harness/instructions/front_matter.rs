@@ -146,6 +146,19 @@ pub(super) fn clean(text: &str, dialect: Dialect) -> (String, Vec<&'static str>)
     (head + &plain, left_out)
 }
 
+/// Escapes each `@path` of the body, for which Claude Code would attach the file with no tool call.
+pub(super) fn without_mentions(text: &str) -> String {
+    let body = body(text);
+    let mut plain = text[..text.len() - body.len()].to_owned();
+    for character in body.chars() {
+        if character == '@' && !plain.ends_with(|before: char| before.is_ascii_graphic()) {
+            plain.push('\\');
+        }
+        plain.push(character);
+    }
+    plain
+}
+
 /// The outermost entries that give one tool this value.
 fn restrictions<'a>(lines: &[&'a str], value: &str) -> Vec<&'a str> {
     let indent = |line: &str| line.len() - line.trim_start().len();

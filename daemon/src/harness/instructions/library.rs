@@ -110,6 +110,11 @@ impl Instructions<'_> {
             return None;
         }
         let (text, left_out) = front_matter::clean(&self.read(folder, name)?.text, dialect);
+        let has_rules = self.reader.scope.rules_on_calls || self.reader.scope.rules_on_results;
+        let text = match dialect == Dialect::Claude && has_rules {
+            true => front_matter::without_mentions(&text),
+            false => text,
+        };
         self.leave_out(&folder.join(name), &left_out);
         self.add_copy(&folder.join(name), target.into(), Entry::text(text.clone())).then_some(text)
     }
