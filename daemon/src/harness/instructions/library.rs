@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use cavvy_files::SecretFormat;
 use cavvy_proto::user_config::is_document;
 use cavvy_sandbox::{HOME, Mount, OWN};
 
@@ -177,15 +176,11 @@ impl Instructions<'_> {
 }
 
 /// `skill` is the real folder that it has to lie in, unless the client has seen to that.
-fn copy_of(File { real, bytes, is_executable }: File, skill: Option<&Path>) -> io::Result<Entry> {
-    if skill.is_some_and(|skill| !real.starts_with(skill) && !is_document(&real)) {
+fn copy_of(file: File, skill: Option<&Path>) -> io::Result<Entry> {
+    if skill.is_some_and(|skill| !file.real.starts_with(skill) && !is_document(&file.real)) {
         return Err(io::Error::other("it is a link out of its skill"));
     }
-    let form = real.parent().zip(real.file_name());
-    let form = form.and_then(|(folder, name)| SecretFormat::of(folder, name.as_encoded_bytes()));
-    if form.and_then(|form| form.cover(bytes.len() as u64, || Some(bytes.clone()))).is_some() {
-        return Err(io::Error::other("it holds a secret"));
-    }
+    let File { bytes, is_executable, .. } = file.unless_secret()?;
     Ok(Entry::File { bytes, is_executable })
 }
 

@@ -7,8 +7,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use cavvy_beneath as beneath;
+use cavvy_files::SecretFormat;
 use cavvy_proto::paths::lexical;
-use cavvy_proto::user_config::Settings;
+use cavvy_proto::user_config::{Settings, is_document};
 use cavvy_proto::v1::{UserConfig, UserFile};
 
 /// The folder below which a user's own files are named.
@@ -182,7 +183,7 @@ impl<'a> Reader<'a> {
         if is_personal { path } else { crate::home::expand(&path) }
     }
 
-    /// A file of the user's own, or one that the agent could read.
+    /// A document of the user's own, or a file that the agent could read.
     pub fn imported(&self, path: &Path) -> io::Result<TextFile> {
         let Scope { workdir, folders, parents, workspace, .. } = &self.scope;
         let usual = folders.iter().chain(parents).find_map(|folder| {
@@ -192,7 +193,9 @@ impl<'a> Reader<'a> {
         let inside = tops.find_map(|top| Some((top, path.strip_prefix(top).ok()?)));
         let absent = |why| Err(io::Error::new(io::ErrorKind::NotFound, why));
         let file = match (usual, inside) {
-            _ if self.personal.contains_key(path) => self.personal(path)?,
+            _ if self.personal.contains_key(path) && is_document(path) => {
+                self.personal(path)?.unless_secret()?
+            }
             (Some((folder, name)), _) => self.file(folder, name.as_ref(), MAX_FILE)?,
             (None, Some((top, name))) => {
                 let file = self.file(top, name, MAX_FILE)?;
@@ -268,6 +271,18 @@ fn is_entered(name: &str) -> bool {
 }
 
 impl File {
+    /// Judges a file that no cover of the sandbox's stands for.
+    pub fn unless_secret(self) -> io::Result<Self> {
+        let Self { real, bytes, .. } = &self;
+        let form = real.parent().zip(real.file_name());
+        let form =
+            form.and_then(|(folder, name)| SecretFormat::of(folder, name.as_encoded_bytes()));
+        if form.and_then(|form| form.cover(bytes.len() as u64, || Some(bytes.clone()))).is_some() {
+            return Err(io::Error::other("it holds a secret"));
+        }
+        Ok(self)
+    }
+
     pub fn into_text(self) -> TextFile {
         // The user's own files are decoded before a runtime gets them.
         let is_utf8 = self.real.starts_with(PERSONAL) || str::from_utf8(&self.bytes).is_ok();

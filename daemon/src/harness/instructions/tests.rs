@@ -135,3 +135,15 @@ fn no_path_of_a_callers_leads_out_of_the_copies() {
     assert_eq!(Vec::from_iter(tops), [Path::new(".agents/skills")]);
     assert!(root.join("copies/.agents/skills/a/b/c").exists() && !root.join("out").exists());
 }
+
+#[test]
+fn a_repository_imports_only_the_users_documents_that_hold_no_secret() {
+    let (_folder, root) = scratch();
+    let paths =
+        ["free.md", ".env", "secrets/token.txt"].map(|it| format!("~/.claude/skills/a/{it}"));
+    std::fs::write(root.join("CLAUDE.md"), format!("@{}", paths.join(" @"))).unwrap();
+    let file = |path: String| UserFile { path, content: b"x".to_vec(), ..UserFile::default() };
+    let config = UserConfig { files: paths.map(file).into(), is_cut: false };
+    let found = gather(builtin::gather, (&root, &root), &[], Some(&config));
+    assert_eq!(found.parts[1..], ["# Imported as @~/.claude/skills/a/free.md\n\nx"]);
+}
