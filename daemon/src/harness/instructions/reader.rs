@@ -141,6 +141,10 @@ impl<'a> Reader<'a> {
         let is_usual = USUAL_NAMES.iter().chain(&["SKILL.md"]).any(|it| file.real.ends_with(it));
         if file.real != folder.join(name) && !is_usual {
             self.judge(&file.real, &file)?;
+            // Nothing has looked for secrets above the workdir.
+            if !file.real.starts_with(self.scope.workdir) {
+                return file.unless_secret();
+            }
         }
         Ok(file)
     }

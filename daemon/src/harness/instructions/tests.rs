@@ -147,3 +147,16 @@ fn a_repository_imports_only_the_users_documents_that_hold_no_secret() {
     let found = gather(builtin::gather, (&root, &root), &[], Some(&config));
     assert_eq!(found.parts[1..], ["# Imported as @~/.claude/skills/a/free.md\n\nx"]);
 }
+
+#[test]
+fn a_link_above_the_workdir_leads_to_no_secret() {
+    let (_folder, root) = scratch();
+    let workdir = root.join("app");
+    for folder in ["app", ".git", "secrets"] {
+        std::fs::create_dir(root.join(folder)).unwrap();
+    }
+    std::fs::write(root.join("secrets/token.txt"), "x").unwrap();
+    std::os::unix::fs::symlink("secrets/token.txt", root.join("AGENTS.md")).unwrap();
+    let found = gather(builtin::gather, (&root, &workdir), &[], None);
+    assert!(found.parts.is_empty() && found.warnings.concat().contains("secret"), "{found:?}");
+}
