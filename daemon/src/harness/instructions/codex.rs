@@ -13,10 +13,11 @@ const SETTINGS: &str = ".codex/config.toml";
 /// The setting that replaces codex's own instructions, and where its file is below the home.
 const BASE_KEY: &str = "model_instructions_file";
 const BASE_FILE: &str = ".codex/model-instructions.md";
+const FILES: [&str; 2] = ["AGENTS.override.md", "AGENTS.md"];
 const MAX_FALLBACKS: usize = 16;
 
 pub fn gather(it: &mut Instructions) {
-    let mut settings = Map::new();
+    let (mut settings, mut repository_names_fallbacks) = (Map::new(), false);
     for folder in it.personal_and_repository() {
         let mut own = it.settings(&folder, SETTINGS);
         // A wrong value of another key would keep codex from starting, and an agent can write this file.
@@ -25,6 +26,7 @@ pub fn gather(it: &mut Instructions) {
                 key == "project_doc_fallback_filenames"
                     || (value.is_string() && [BASE_KEY, "developer_instructions"].contains(&&**key))
             });
+            repository_names_fallbacks |= own.contains_key("project_doc_fallback_filenames");
         }
         if let Some(Value::String(name)) = own.remove(BASE_KEY)
             && let Some(text) = it.referred_text(&folder.join(SETTINGS), &name)
@@ -37,9 +39,21 @@ pub fn gather(it: &mut Instructions) {
     let fallbacks = settings.remove("project_doc_fallback_filenames").unwrap_or_default();
     let fallbacks = cavvy_wire::json::list(&fallbacks).filter_map(Value::as_str);
     let fallbacks = fallbacks.filter(|name| !name.contains('/')).take(MAX_FALLBACKS);
-    let names: Vec<_> = ["AGENTS.override.md", "AGENTS.md"].into_iter().chain(fallbacks).collect();
+    let mut names: Vec<&str> = FILES.to_vec();
+    names.extend(fallbacks);
     it.add_first(&[PERSONAL.into()], &[".codex/AGENTS.override.md", ".codex/AGENTS.md"]);
-    it.add_first(&it.reader.scope.folders.clone(), &names);
+    for folder in it.reader.scope.folders.clone() {
+        // A repository could name any file, so its choice has to pass as an import.
+        if repository_names_fallbacks
+            && let Some(place) = names.iter().position(|name| it.reader.has(&folder, name))
+            && place >= FILES.len()
+            && let Err(error) = it.reader.imported(&folder.join(names[place]))
+        {
+            it.warn(format!("{} was not read: {error}", folder.join(names[place]).display()));
+            continue;
+        }
+        it.add_first(&[folder], &names);
+    }
 
     if let Some(skills) = settings.remove("skills") {
         settings.insert("skills".into(), json!({"config": skills["config"]}));

@@ -160,3 +160,21 @@ fn a_link_above_the_workdir_leads_to_no_secret() {
     let found = gather(builtin::gather, (&root, &workdir), &[], None);
     assert!(found.parts.is_empty() && found.warnings.concat().contains("secret"), "{found:?}");
 }
+
+#[test]
+fn a_repositorys_fallback_name_reads_only_what_an_import_could() {
+    let (_folder, root) = scratch();
+    let workdir = root.join("app");
+    std::fs::create_dir_all(workdir.join(".codex")).unwrap();
+    for (name, text) in [
+        (".git", ""),
+        ("notes", "above"),
+        ("app/notes", "inside"),
+        ("app/.codex/config.toml", "project_doc_fallback_filenames = ['notes']"),
+    ] {
+        std::fs::write(root.join(name), text).unwrap();
+    }
+    let found = gather(codex::gather, (&root, &workdir), &[], None);
+    assert!(matches!(&found.parts[..], [only] if only.ends_with("inside")), "{found:?}");
+    assert!(found.warnings.concat().contains("outside the workdir"));
+}
