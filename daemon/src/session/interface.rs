@@ -101,10 +101,13 @@ impl Interface {
         mut events: mpsc::Receiver<InterfaceEvent>,
     ) -> Result<ExitStatus, String> {
         let (mut tasks, mut follow_ups) = (JoinSet::new(), 0);
+        // The sandbox can send events at will, so none may put this off.
+        let mut abandoned = std::pin::pin!(self.until_abandoned());
         loop {
             tokio::select! {
                 biased;
                 () = self.handle.until(|status| status.state == SessionState::Closed) => return Err(CLOSED.into()),
+                () = &mut abandoned => return Err(CLOSED.into()),
                 Some(_) = tasks.join_next() => {}
                 Some(event) = events.recv() => match event {
                     InterfaceEvent::Ended(end) => return end.map_err(|fault| self.describe(fault)),
@@ -121,7 +124,6 @@ impl Interface {
                     let restart = self.request(RequestKind::Interface(None));
                     self.sessions.submit(restart).await.map_err(|refusal| refusal.message)?;
                 }
-                () = self.until_abandoned() => return Err(CLOSED.into()),
             }
         }
     }
