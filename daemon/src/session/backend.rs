@@ -100,9 +100,9 @@ impl Backend for Sessions {
         settings: v1::TerminalSettings,
         input: TerminalInputs,
     ) -> Result<Items<v1::InterfaceResponse>> {
-        let (session, terminal) = Self::open_interface(self, submission, settings.clone()).await?;
+        let (session, output) = Self::open_interface(self, submission, settings, input).await?;
         let first = stream::iter([v1::interface_response::Kind::Session(session)]);
-        let responses = first.chain(terminal.attach(settings, input));
+        let responses = first.chain(output);
         Ok(responses.map(|kind| Ok(v1::InterfaceResponse { kind: Some(kind) })).boxed())
     }
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{self, SessionState};
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -18,9 +20,9 @@ use super::request::{Request, RequestKind, Sender};
 use crate::execute::{Status, Work};
 use crate::harness::{Fault, InterfaceEvent, InterfaceLink, Typed, TypedInput};
 use crate::lock::lock;
-use crate::request::backend::Backend;
+use crate::request::backend::{Backend, TerminalInputs};
 use crate::request::submission::{Source, Submission};
-use crate::request::{OptionChanges, Options, Refusal};
+use crate::request::{CallerId, OptionChanges, Options, Refusal};
 use crate::terminal::Terminal;
 
 /// What a driver has said and the session has not taken yet. More is refused.
@@ -31,16 +33,17 @@ const NOT_TYPED: &str = "cavvy begins a turn only after you have pressed Enter";
 const CLOSED: &str = "the session was closed";
 
 impl Sessions {
-    /// Opens a session with its interface, or finds the one that is open.
+    /// Opens a session with its interface, or finds the one that is open, and attaches the caller.
     pub(super) async fn open_interface(
         &self,
         submission: Submission,
         settings: v1::TerminalSettings,
-    ) -> Result<(v1::Session, Terminal), Refusal> {
+        input: TerminalInputs,
+    ) -> Result<(v1::Session, BoxStream<'static, v1::interface_response::Kind>), Refusal> {
         let (mut request, _) =
             Request::new(Submission { keep: true, ..submission }, Sender::Client)?;
         let (sender, events) = mpsc::channel(QUEUED_EVENTS);
-        let link = InterfaceLink { terminal: Terminal::new(settings), events: sender };
+        let link = InterfaceLink { terminal: Terminal::new(settings.clone()), events: sender };
         let first =
             std::mem::replace(&mut request.kind, RequestKind::Interface(Some(link.clone())));
         first.check()?;
@@ -51,7 +54,16 @@ impl Sessions {
             let handle = sessions.handle(&sessions.submit(request).await?.session).await?;
             let open = handle.status.borrow().interface().cloned();
             let open = open.ok_or_else(|| Refusal::invalid(CLOSED))?;
-            *lock(&handle.opener) = opener;
+            let caller = opener.caller.clone();
+            // A turn runs with its opener's rights and key, so only that one's presses may begin it.
+            let output = {
+                let mut last = lock(&handle.opener);
+                if last.caller.account.id != caller.account.id {
+                    open.terminal.evict();
+                }
+                *last = opener;
+                open.terminal.attach(settings, input).boxed()
+            };
             let interface =
                 Interface { sessions: sessions.clone(), handle, terminal: open.terminal.clone() };
             if open == link {
@@ -63,13 +75,13 @@ impl Sessions {
                 tokio::spawn(interface.clone().serve(events));
             }
             if matches!(first, RequestKind::Work(_)) {
-                sessions.submit(interface.request(first)).await?;
+                sessions.submit(Request { caller, ..interface.request(first) }).await?;
             }
             let mut session = sessions.get_session(interface.handle.id.to_string()).await?;
             if open == link {
                 session.notices.clone_from(&interface.handle.status.borrow().interface_notices);
             }
-            Ok((session, open.terminal))
+            Ok((session, output))
         })
         .await
     }
@@ -81,6 +93,13 @@ struct Interface {
     sessions: Sessions,
     handle: Arc<SessionHandle>,
     terminal: Terminal,
+}
+
+/// The turns that the runtime may still begin by itself, and whose typed turn allows them.
+#[derive(Default)]
+struct FollowUps {
+    left: u8,
+    caller: CallerId,
 }
 
 impl Interface {
@@ -100,7 +119,7 @@ impl Interface {
         &self,
         mut events: mpsc::Receiver<InterfaceEvent>,
     ) -> Result<ExitStatus, String> {
-        let (mut tasks, mut follow_ups) = (JoinSet::new(), 0);
+        let (mut tasks, mut follow_ups) = (JoinSet::new(), FollowUps::default());
         // The sandbox can send events at will, so none may put this off.
         let mut abandoned = std::pin::pin!(self.until_abandoned());
         loop {
@@ -153,16 +172,23 @@ impl Interface {
         }
     }
 
-    async fn submit(&self, typed: Arc<Typed>, follow_ups: &mut u8) -> Result<Cursor, String> {
+    async fn submit(
+        &self,
+        typed: Arc<Typed>,
+        follow_ups: &mut FollowUps,
+    ) -> Result<Cursor, String> {
+        let is_follow_up = matches!(typed.input, TypedInput::FollowUp(_));
+        let request = self.request(RequestKind::Work(Work::Typed(typed)));
+        let caller = request.caller.account.id.clone();
         // Otherwise the agent could begin turn after turn, each with fresh limits.
-        if let TypedInput::FollowUp(_) = typed.input {
-            *follow_ups = follow_ups.checked_sub(1).ok_or(NOT_TYPED)?;
+        if is_follow_up {
+            let left = follow_ups.left.checked_sub(1).filter(|_| follow_ups.caller == caller);
+            follow_ups.left = left.ok_or(NOT_TYPED)?;
         } else if self.terminal.take_submit_key() {
-            *follow_ups = MAX_FOLLOW_UPS;
+            *follow_ups = FollowUps { left: MAX_FOLLOW_UPS, caller };
         } else {
             return Err(NOT_TYPED.into());
         }
-        let request = self.request(RequestKind::Work(Work::Typed(typed)));
         Ok(self.sessions.submit(request).await.map_err(|refusal| refusal.message)?.cursor)
     }
 

@@ -40,6 +40,14 @@ impl Terminal {
             Some((next, goes_on.then_some((attachment, feeder))))
         })
     }
+
+    /// Takes the terminal from its client, and forgets the presses that no turn has used.
+    pub fn evict(&self) {
+        self.state.send_modify(|state| {
+            (state.client, state.clients) = (None, state.clients + 1);
+            state.submit_keys = Default::default();
+        });
+    }
 }
 
 impl Attachment {
@@ -178,5 +186,17 @@ mod tests {
         assert!(!may_go_on());
         drop(client);
         assert!(may_go_on());
+    }
+
+    #[tokio::test]
+    async fn an_evicted_client_leaves_no_presses() {
+        let terminal = Terminal::new(Default::default());
+        let enter = stream::iter([TerminalInput::Bytes(b"\r".to_vec())]).chain(stream::pending());
+        let mut output = terminal.attach(Default::default(), enter.boxed()).boxed();
+        terminal.until(|state| !state.typed.is_empty()).await;
+        terminal.evict();
+        assert!(!terminal.take_submit_key());
+        let end = v1::InterfaceEnd { kind: Some(interface_end::Kind::TakenOver(true)) };
+        assert_eq!(output.next().await, Some(Kind::End(end)));
     }
 }
