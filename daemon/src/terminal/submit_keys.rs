@@ -10,7 +10,7 @@ const MAX_SAVED: usize = 8;
 
 /// Enter and Tab, also as kitty's and xterm's keyboard protocols send them, and a left click.
 static KEYS: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?-u)[\r\n\t]|\x1b\[(?:(?:13|9|57414)[;:0-9]*u|27;\d+;13~|<0;\d+;\d+M)")
+    Regex::new(r"(?-u)[\r\n\t]|\x1b\[(?:(?:13|9|57414)(?::\d*)*(?:;\d*(?::[12])?(?:;[:0-9]*)?)?u|27;\d+;13~|<0;\d+;\d+M)")
         .expect("a test uses it")
 });
 
@@ -44,5 +44,11 @@ mod tests {
         assert_eq!(turns_after(&"\r".repeat(100)), MAX_SAVED);
         let replies = "\x1b[13;9R\x1b[?13u\x1b[?62;22c\x1b[I\x1b]11;rgb:0/0/0\x07\x1b[<35;4;5M";
         assert_eq!(turns_after(replies), 0);
+    }
+
+    #[test]
+    fn other_keys_and_releases_in_kittys_protocol_allow_no_turn() {
+        assert_eq!(turns_after("\x1b[99;5u\x1b[97u\x1b[1379u\x1b[13;1:3u"), 0);
+        assert_eq!(turns_after("\x1b[13;1:1u\x1b[13::13;129u\x1b[57414;;13u"), 3);
     }
 }
