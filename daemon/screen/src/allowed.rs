@@ -45,6 +45,11 @@ impl Allowed {
         self.out.extend_from_slice(sequence.as_bytes());
     }
 
+    fn restore_cursor(&mut self) {
+        let sequence = self.modes.restore_cursor();
+        self.put(sequence);
+    }
+
     fn ask(&mut self, sequence: &str, query: Query) {
         self.put(sequence);
         if self.queries.len() < MAX_QUERIES {
@@ -142,7 +147,7 @@ impl Perform for Allowed {
         match (marks, action) {
             _ if ignore => {}
             (b"", b'7') => self.put("\x1b7"),
-            (b"", b'8') => self.put("\x1b8"),
+            (b"", b'8') => self.restore_cursor(),
             (b"", b'M') => self.put("\x1bM"),
             // The model knows these two only in this form.
             (b"", b'D') => self.put("\n"),
@@ -185,7 +190,7 @@ impl Perform for Allowed {
             }
             (b"", 'b', &[count]) => self.put(&format!("\x1b[{}b", count.clamp(1, MAX_REPEAT))),
             (b"", 's', [0]) => self.put("\x1b7"),
-            (b"", 'u', [0]) => self.put("\x1b8"),
+            (b"", 'u', [0]) => self.restore_cursor(),
             // The answers to these hold nothing that a program has chosen.
             (b"", 'n', [5]) => self.ask("\x1b[5n", Query::Fixed("\x1b[0n")),
             (b"", 'n', [6]) => self.ask("\x1b[6n", Query::Cursor),

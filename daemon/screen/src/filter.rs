@@ -94,3 +94,25 @@ fn partial_length(bytes: &[u8]) -> usize {
     };
     (1..=bytes.len().min(3)).find(is_partial).unwrap_or(0)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_comes_back_with_a_saved_cursor_is_undone() {
+        let ways = [
+            ("\x1b7", "\x1b8"),
+            ("\x1b[s", "\x1b[u"),
+            ("\x1b[?1048h", "\x1b[?1048l"),
+            ("\x1b[?1049h", "\x1b[?1049l"),
+            ("\x1b[?1049h", ""),
+        ];
+        for (save, restore) in ways {
+            let mut filter = Filter::default();
+            filter.feed(format!("\x1b[8m\x1b(0{save}\x1b[m\x1b(B{restore}").as_bytes());
+            let undo = String::from_utf8(filter.reset()).unwrap();
+            assert!(undo.contains("\x1b(B") && undo.ends_with("\x1b[m"), "{save:?}: {undo:?}");
+        }
+    }
+}

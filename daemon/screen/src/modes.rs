@@ -17,6 +17,7 @@ const ON_BY_DEFAULT: [u16; 2] = [7, 25];
 /// A terminal has one of these at a time.
 const MOUSE: [u16; 4] = [9, 1000, 1002, 1003];
 const ORIGIN: u16 = 6;
+const WRAP: u16 = 7;
 const SYNCHRONIZED: u16 = 2026;
 /// A further push replaces the top, so the terminal never drops an entry of the user's shell.
 const KEYBOARD_DEPTH: usize = 4;
@@ -37,6 +38,8 @@ pub struct Modes {
     private: BTreeSet<u16>,
     /// Which of the two character sets draw lines.
     drawing: [bool; 2],
+    /// Whether a saved cursor has come back. It brings its style, character sets and wrapping.
+    has_restored: bool,
     insert: bool,
     keypad: bool,
     margins: Option<(u16, u16)>,
@@ -60,9 +63,10 @@ impl Modes {
                 // The alternate screen's stack could not be reached later.
                 let pop = if on { String::new() } else { self.pop_keyboard(KEYBOARD_DEPTH) };
                 self.alternate = on;
+                self.has_restored |= !on;
                 pop + if on { ENTER_ALTERNATE } else { LEAVE_ALTERNATE }
             }
-            1048 => if on { "\x1b7" } else { "\x1b8" }.into(),
+            1048 => if on { "\x1b7" } else { self.restore_cursor() }.into(),
             _ if PRIVATE.contains(&mode) => {
                 if on && MOUSE.contains(&mode) {
                     self.private.retain(|other| !MOUSE.contains(other) || *other < mode);
@@ -76,6 +80,11 @@ impl Modes {
             }
             _ => String::new(),
         }
+    }
+
+    pub fn restore_cursor(&mut self) -> &'static str {
+        self.has_restored = true;
+        "\x1b8"
     }
 
     pub fn set_insert(&mut self, on: bool) -> &'static str {
@@ -188,8 +197,11 @@ impl Modes {
     pub fn undo(&self) -> String {
         let mut modes = self.clone();
         let mut out = modes.set_private(1049, false);
-        // Leaving the alternate screen brings back the style from before it.
-        modes.styled |= self.alternate;
+        // Terminals differ in what they save with the cursor, and where, so any of it may be set.
+        if modes.has_restored {
+            (modes.styled, modes.shifted, modes.drawing) = (true, true, [true; 2]);
+            modes.private.insert(WRAP);
+        }
         out += &modes.pop_keyboard(KEYBOARD_DEPTH);
         out += &modes.soft_reset();
         out.extend(modes.private.iter().map(|&mode| private(mode, false)));
