@@ -138,6 +138,15 @@ impl State {
         self.hub_markers().join(&**session)
     }
 
+    pub fn all_between_turns(&self) -> PathBuf {
+        self.root.join("between-turns")
+    }
+
+    /// The file from which a crashed daemon recovers what a session wrote after its last turn.
+    pub fn between_turns(&self, session: &SessionId) -> PathBuf {
+        self.all_between_turns().join(&**session)
+    }
+
     /// A staged session's changes.
     pub fn stage(&self, session: &SessionId) -> PathBuf {
         self.all_stages().join(&**session)

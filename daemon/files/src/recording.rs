@@ -14,7 +14,8 @@ use crate::recorder::{self, ChangeSource};
 use crate::tracker::registry::TrackerRegistry;
 use crate::waker::Waker;
 use crate::{
-    Change, Error, Notice, Outcome, Scope, Shared, UndoRecorder, Update, WatchFilter, off_thread,
+    Change, Error, Notice, Outcome, RecoveryPoint, Scope, Shared, UndoRecorder, Update,
+    WatchFilter, off_thread,
 };
 
 /// Live changes get their diffs a few at a time, which bounds both their memory and the wait for the first.
@@ -192,8 +193,16 @@ impl Recording {
 
     /// Waits for the recorder, for a caller that has no use for the recovery point or for notices.
     pub async fn ready(&mut self) -> Result<UndoRecorder, Error> {
-        while !matches!(self.next().await?, Update::Ready(_)) {}
-        self.recorder().ok_or(Error::Stopped)
+        Ok(self.ready_to_recover().await?.0)
+    }
+
+    /// The same with the recovery point.
+    pub async fn ready_to_recover(&mut self) -> Result<(UndoRecorder, RecoveryPoint), Error> {
+        loop {
+            if let Update::Ready(recovery_point) = self.next().await? {
+                return Ok((self.recorder().ok_or(Error::Stopped)?, recovery_point));
+            }
+        }
     }
 
     /// Ends the recording, once the writers are dead or paused.

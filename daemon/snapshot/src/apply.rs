@@ -95,7 +95,7 @@ pub async fn plan_apply(
 }
 
 /// Plans to take back the apply or undo with that number. Without one it is the last, and there is no plan if the
-/// session has gone on since, or has several turns and its apply is undone.
+/// session has gone on since.
 pub async fn plan_undo(
     kept: &LedgerDir,
     number: Option<u32>,
@@ -106,8 +106,6 @@ pub async fn plan_undo(
     }
     let ledger = Ledger::open(kept).await?;
     let last = ledger.state.operations.last().filter(|last| last.moment == moment);
-    // With the apply taken back, the next undo walks back through the turns, if there are several.
-    let last = last.filter(|last| !(last.withdraws && last.is_finished && moment.0 > 1));
     // An undo that was cut short is finished.
     let last = last.map(|last| last.undoes.filter(|_| !last.is_finished).unwrap_or(last.number));
     let Some(number) = number.or(last) else { return Ok(None) };

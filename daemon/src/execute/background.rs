@@ -6,30 +6,16 @@ use std::sync::atomic::Ordering;
 use cavvy_files::{Recording, UndoOptions, Update};
 use cavvy_sandbox::Access;
 
-use super::leases::{WorkdirLease, WorkdirUse};
-use super::worker::Worker;
+use super::leases::WorkdirUse;
+use super::recovery::BetweenTurns;
+use super::worker::{Background, Worker};
 use crate::blocking::blocking;
 use crate::events::notice;
 use crate::git_guard;
 use crate::history::TurnChanges;
 use crate::plan::{Plan, Settings};
 use crate::request::Refusal;
-
-/// The recording of what a sandbox writes between two turns.
-pub struct Background {
-    lease: Option<WorkdirLease>,
-    /// The turn whose undo takes it back, which is the one before unless that is changed.
-    pub(super) turn: u32,
-    /// Absent if the workdir is read-only.
-    recording: Option<Recording>,
-    undo_options: UndoOptions,
-}
-
-impl Background {
-    pub(super) fn release_lease(&mut self) {
-        self.lease = None;
-    }
-}
+use crate::runtime::GitMonitor;
 
 impl Worker {
     /// Starts the open interface while no turn runs, unless it is running with this plan already.
@@ -73,7 +59,7 @@ impl Worker {
         let lease = workdir_use.map(|workdir_use| self.lease(workdir_use));
         let undo_options = self.undo_options(settings);
         let recording =
-            if writes { Some(self.open_writes(undo_options.clone()).await) } else { None };
+            if writes { Some(self.open_writes(undo_options.clone(), turn).await) } else { None };
         self.background = Some(Background { lease, turn, recording, undo_options });
     }
 
@@ -85,51 +71,75 @@ impl Worker {
             let held =
                 self.runtime.as_ref().map(|runtime| runtime.held.clone()).unwrap_or_default();
             let undo_options = UndoOptions { held, ..background.undo_options.clone() };
-            background.recording = Some(self.open_writes(undo_options).await);
+            background.recording = Some(self.open_writes(undo_options, background.turn).await);
         }
         self.background = Some(background);
     }
 
-    async fn open_writes(&mut self, undo_options: UndoOptions) -> Recording {
+    async fn open_writes(
+        &mut self,
+        undo_options: UndoOptions,
+        turn: u32,
+    ) -> (Recording, GitMonitor) {
+        let protections = self.runtime.as_ref().map(|runtime| runtime.protections.clone());
+        let git_monitor = GitMonitor::between_turns(protections, self.git.clone()).await;
         let mut recording = self.files().begin_alone(self.workdir.as_ref(), undo_options);
-        if let Some(runtime) = &self.runtime {
-            match recording.ready().await {
-                Ok(recorder) => runtime.writes.open(vec![recorder]),
-                Err(error) => {
-                    tracing::warn!(
-                        session = &*self.session,
-                        "writes wait for the next turn: {error}"
-                    )
-                }
+        let file = self.executor.state.between_turns(&self.session);
+        let ready = async {
+            let (recorder, bookmark) = recording.ready_to_recover().await?;
+            blocking(move || BetweenTurns { turn, bookmark }.save(&file)).await?;
+            anyhow::Ok(recorder)
+        };
+        match (ready.await, &self.runtime) {
+            (Ok(recorder), Some(runtime)) => runtime.writes.open(vec![recorder]),
+            (Ok(_), None) => {}
+            (Err(error), _) => {
+                tracing::warn!(session = &*self.session, "writes wait for the next turn: {error}");
             }
         }
-        recording
+        (recording, git_monitor)
     }
 
-    /// Makes further writes wait. Returns whether it has kept changes for the running turn.
-    pub(super) async fn end_background(&mut self) -> bool {
-        let mut is_changed = false;
+    /// Makes further writes wait, and keeps those so far for undo.
+    pub(super) async fn end_background(&mut self) {
         if let Some(Background { turn, recording: Some(recording), .. }) = self.background.take() {
-            is_changed = self.keep_background(recording, turn).await && turn == self.log.turn();
+            self.keep_background(recording, turn).await;
         }
         self.git.is_between_turns.store(false, Ordering::SeqCst);
-        is_changed
     }
 
-    async fn keep_background(&mut self, recording: Recording, turn: u32) -> bool {
+    async fn keep_background(
+        &mut self,
+        (recording, git_monitor): (Recording, GitMonitor),
+        turn: u32,
+    ) {
         let mut outcome = match self.finish_recording(recording).await {
             Ok(outcome) => outcome,
-            Err(error) => {
-                tracing::warn!(session = &*self.session, "{error}");
-                return false;
-            }
+            Err(error) => return tracing::warn!(session = &*self.session, "{error}"),
         };
         self.note_held(&mut outcome);
-        for update in std::mem::take(&mut outcome.late) {
-            if let (Update::Notice(it), Some(runtime)) = (update, &mut self.runtime) {
-                runtime.notices.push(notice(it.code, it.message));
+        let late = std::mem::take(&mut outcome.late).into_iter();
+        let mut notices: Vec<_> = late
+            .filter_map(|update| match update {
+                Update::Notice(it) => Some((it.code, it.message)),
+                Update::Change(_) | Update::Ready(_) => None,
+            })
+            .collect();
+        let changes =
+            TurnChanges::save_for_undo(&self.executor.files, &self.session, turn, outcome).await;
+        let file = self.executor.state.between_turns(&self.session);
+        let _ = blocking(move || std::fs::remove_file(file)).await;
+        notices.extend(git_monitor.review(&changes).await);
+        for (code, message) in notices {
+            if let Some(runtime) = &mut self.runtime {
+                runtime.notices.push(notice(code, message));
+                continue;
+            }
+            // No turn of this sandbox is left to tell of it.
+            tracing::warn!(session = &*self.session, "{message}");
+            if let Some(link) = &self.status.borrow().last_interface {
+                link.terminal.show(&format!("cavvy: {message}"));
             }
         }
-        TurnChanges::save_for_undo(&self.executor.files, &self.session, turn, outcome).await.any
     }
 }

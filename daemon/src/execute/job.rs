@@ -194,11 +194,7 @@ impl Worker {
         };
         self.status.send_modify(|status| status.state = SessionState::Running);
 
-        // Claude Code runs the user's shell line before it tells of it.
-        if matches!(&task, TurnTask::Work(work) if work.is_shell_line()) {
-            self.background.iter_mut().for_each(|background| background.turn = self.log.turn());
-        }
-        let has_early_changes = self.end_background().await;
+        self.end_background().await;
         let (staged, settings) = (plan.launch.staged, plan.settings.clone());
         // An interface that waits for its user is in no one's way, so it takes no lease.
         let between_turns = settings.background.then(|| workdir_use(&plan, Action::Run));
@@ -244,9 +240,10 @@ impl Worker {
             }
         }
         let mut changes = changes.unwrap_or_else(|_| TurnChanges::unknown());
-        git_monitor.review(&mut self.log, &changes).await;
+        for (code, message) in git_monitor.review(&changes).await {
+            self.log.push(notice(code, message));
+        }
         changes.outcome.unrestorable.splice(..0, left);
-        changes.any |= has_early_changes;
         if self.has_interface() && action.uses_runtime() {
             self.resume_after_git_check().await;
         }

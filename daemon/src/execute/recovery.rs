@@ -1,8 +1,10 @@
-//! Ends the turns that a crash left without a `done`.
+//! Ends the turns that a crash left without a `done`, and keeps what was written between turns.
 
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 
-use cavvy_files::Files;
+use cavvy_files::{Files, RecoveryPoint};
+use serde::{Deserialize, Serialize};
 
 use crate::blocking::blocking;
 use crate::events;
@@ -12,6 +14,31 @@ use crate::journal::{self, Journal, Record};
 use crate::plan::ProtectionOptions;
 use crate::request::Refusal;
 use crate::turn::Ending;
+
+/// Where the recording of a sandbox that runs between turns begins. It is stored as JSON.
+#[derive(Serialize, Deserialize)]
+pub struct BetweenTurns {
+    /// The turn that the changes count for.
+    pub turn: u32,
+    pub bookmark: RecoveryPoint,
+}
+
+impl BetweenTurns {
+    /// It may block.
+    pub(super) fn save(&self, file: &Path) -> io::Result<()> {
+        crate::state::private_folder(file.parent().unwrap_or(file))?;
+        std::fs::write(file, serde_json::to_vec(self)?)
+    }
+
+    /// Keeps the changes that a file of these stands for.
+    pub async fn recover(file: PathBuf, files: &Files, record: &Record) -> anyhow::Result<()> {
+        let Self { turn, bookmark } = serde_json::from_slice(&tokio::fs::read(file).await?)?;
+        let tracker = ProtectionOptions::of(&record.options).files(files)?;
+        let outcome = tracker.recover(&bookmark).await?;
+        TurnChanges::save_for_undo(files, &record.id, turn, outcome).await;
+        Ok(())
+    }
+}
 
 /// Journals a `done` for each unfinished turn. The session must have no actor.
 pub async fn recover(

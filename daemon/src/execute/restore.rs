@@ -103,7 +103,7 @@ impl FileOperation {
             Some(number) => undo_target::find(&past, number),
             None => default_target(executor, record, past.clone()).await,
         };
-        let target = target.ok_or_else(|| nothing_to_undo(record, &past, turn))?;
+        let target = target.ok_or_else(|| nothing_to_undo(record, turn))?;
         if target.action == Action::Discard {
             return Err(Refusal::new(Reason::ChangesUnavailable, "a discard cannot be undone"));
         }
@@ -340,22 +340,14 @@ async fn default_target(
     record: &Record,
     past: Arc<[PastTurn]>,
 ) -> Option<PastTurn> {
-    let (files, id, staged) = (executor.files.clone(), record.id.clone(), record.is_staged());
+    let (files, id) = (executor.files.clone(), record.id.clone());
     // A turn whose changes are no longer kept is not skipped: the undo says that it lacks them.
     let has_changes =
         move |turn: &PastTurn| files.can_undo_any(&id, turn.turn).unwrap_or(turn.changed);
-    blocking(move || undo_target::by_default(&past, staged, has_changes)).await
+    blocking(move || undo_target::by_default(&past, has_changes)).await
 }
 
-fn nothing_to_undo(record: &Record, past: &[PastTurn], asked: Option<u32>) -> Refusal {
-    let is_undo = |it: &&PastTurn| matches!(it.action, Action::Undo { .. }) && it.changed;
-    if let (None, Some(PastTurn { turn, .. })) = (asked, past.iter().rfind(is_undo)) {
-        let message = format!(
-            "the session {} has nothing more to undo; --turn {turn} takes back its last undo",
-            record.id
-        );
-        return Refusal::new(Reason::ChangesUnavailable, message);
-    }
+fn nothing_to_undo(record: &Record, asked: Option<u32>) -> Refusal {
     let which = asked.map(|turn| format!(" {turn}")).unwrap_or_default();
     let message = format!("the session {} has no finished turn{which} to undo", record.id);
     Refusal::new(Reason::SessionNotFound, message)

@@ -4,27 +4,25 @@ use cavvy_proto::v1::StopReason;
 
 use crate::journal::{Action, PastTurn};
 
-/// The turn that an undo takes back if it names none.
-///
-/// That is the latest that has changes to take back, is no undo and is not undone, so repeated undos
-/// walk back. A session with a single such turn has nowhere to walk, and its second undo redoes.
-pub fn by_default(
-    past: &[PastTurn],
-    staged: bool,
-    has_changes: impl Fn(&PastTurn) -> bool,
-) -> Option<PastTurn> {
-    if let Some(turn) = unfinished_undo(past) {
-        return find(past, turn);
-    }
-    let History { standing, undone } = History::of(past, staged);
+/// The turn that an undo takes back if it names none: the latest that has changes to take back. That
+/// may be an undo, so a second undo redoes.
+pub fn by_default(past: &[PastTurn], has_changes: impl Fn(&PastTurn) -> bool) -> Option<PastTurn> {
     // What came before a discard is not what the user means.
-    let latest = standing.iter().rfind(|it| it.action == Action::Discard || has_changes(it));
-    let last_undo = past.iter().rfind(|it| is_undo(it) && it.stop == StopReason::Done);
+    let last = past.iter().rfind(|it| {
+        it.action == Action::Discard
+            || (it.was_cut_short() && !it.action.uses_runtime())
+            || has_changes(it)
+    });
     // Undoing a turn that changed nothing is no fault.
-    let unchanged = standing.iter().rfind(|it| it.action == Action::Run);
-    let unchanged = unchanged.filter(|it| last_undo.is_none_or(|undo| undo.turn < it.turn));
-    let redo = if let [(_, undo)] = &undone[..] { Some(undo) } else { None };
-    latest.or(unchanged).or(redo).copied()
+    let last = last.or_else(|| past.iter().rfind(|it| it.action == Action::Run))?;
+    let Some(unfinished) = undone_by(last).filter(|_| last.was_cut_short()) else {
+        return Some(*last);
+    };
+    // If it was cut short only after its last change, a later turn completed it with no change.
+    let completes = |it: &&PastTurn| {
+        it.turn > last.turn && it.action == last.action && it.stop == StopReason::Done
+    };
+    past.iter().find(completes).copied().or_else(|| find(past, unfinished))
 }
 
 /// The turn that last made `target`'s changes: itself, or the undo of its undo, which has the saved
@@ -63,75 +61,6 @@ pub fn find(past: &[PastTurn], number: u32) -> Option<PastTurn> {
     past.binary_search_by_key(&number, |it| it.turn).ok().map(|at| past[at])
 }
 
-/// Which of a session's turns are in effect, after all its undos. Neither list has an undo as a turn.
-#[derive(Default)]
-struct History {
-    /// In the order in which they took effect.
-    standing: Vec<PastTurn>,
-    /// Each with the undo that took its changes back.
-    undone: Vec<(PastTurn, PastTurn)>,
-}
-
-impl History {
-    fn of(past: &[PastTurn], staged: bool) -> Self {
-        let mut history = Self::default();
-        for turn in past {
-            match turn.action {
-                Action::Undo { .. } if turn.stop == StopReason::Done => {
-                    history.take_in(past, *turn, staged);
-                }
-                Action::Undo { .. } => {}
-                Action::Apply | Action::Discard if turn.stop == StopReason::Done => {
-                    // The stage is empty now.
-                    history.standing.retain(|it| !it.action.is_staged(staged));
-                    history.undone.retain(|(it, _)| !it.action.is_staged(staged));
-                    history.standing.push(*turn);
-                }
-                Action::Run | Action::Compact | Action::Apply | Action::Discard => {
-                    history.standing.push(*turn);
-                }
-            }
-        }
-        history
-    }
-
-    fn take_in(&mut self, past: &[PastTurn], undo: PastTurn, staged: bool) {
-        let (mut first, mut is_redo) = (undo, true);
-        while let Some(number) = undone_by(&first) {
-            // An imported session may claim anything.
-            let Some(earlier) = find(past, number).filter(|it| it.turn < first.turn) else {
-                return;
-            };
-            (first, is_redo) = (earlier, !is_redo);
-        }
-        let parts = with_attempts(past, first, staged);
-        let was_standing = self.standing.iter().rev().any(|it| it.turn == first.turn);
-        self.standing.retain(|it| parts.iter().all(|part| part.turn != it.turn));
-        if is_redo {
-            self.undone.retain(|(it, _)| it.turn != first.turn);
-            self.standing.extend(parts);
-        } else if was_standing && with_attempts(past, undo, staged).iter().any(|it| it.changed) {
-            self.undone.push((first, undo));
-        }
-    }
-}
-
-/// What the last undo was taking back, if it was cut short and nothing else has run since.
-fn unfinished_undo(past: &[PastTurn]) -> Option<u32> {
-    let last = past.iter().rfind(|it| {
-        matches!(it.action, Action::Run | Action::Discard) || it.changed || it.was_cut_short()
-    })?;
-    // If it was cut short only after its last change, a later turn completed it with no change.
-    let completes = |it: &PastTurn| {
-        it.turn > last.turn && it.action == last.action && it.stop == StopReason::Done
-    };
-    undone_by(last).filter(|_| last.was_cut_short() && !past.iter().any(completes))
-}
-
 fn undone_by(turn: &PastTurn) -> Option<u32> {
     if let Action::Undo { turn, .. } = turn.action { Some(turn) } else { None }
-}
-
-fn is_undo(turn: &PastTurn) -> bool {
-    undone_by(turn).is_some()
 }

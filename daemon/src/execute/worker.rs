@@ -8,7 +8,6 @@ use cavvy_proto::v1::{SessionState, StopReason};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::background::Background;
 use super::leases::{WorkdirLease, WorkdirUse};
 use super::{Executor, Status};
 use crate::blocking::blocking;
@@ -18,7 +17,7 @@ use crate::history::{EventLog, checkpoint};
 use crate::journal::{self, Conversation};
 use crate::plan::{Plan, Settings};
 use crate::request::{Refusal, SessionId, WorkdirPath};
-use crate::runtime::{Protections, Runtime};
+use crate::runtime::{GitMonitor, Protections, Runtime};
 use crate::turn::{Ending, Tally};
 
 /// How many events one write holds when many changes wait to be reported.
@@ -36,6 +35,16 @@ pub struct Worker {
     /// Held while the runtime's processes go on writing between turns.
     pub background: Option<Background>,
     pub status: watch::Sender<Status>,
+}
+
+/// The recording of what a sandbox writes between two turns.
+pub struct Background {
+    pub(super) lease: Option<WorkdirLease>,
+    /// The turn whose undo takes it back.
+    pub(super) turn: u32,
+    /// Absent if the workdir is read-only.
+    pub(super) recording: Option<(Recording, GitMonitor)>,
+    pub(super) undo_options: UndoOptions,
 }
 
 impl Worker {
@@ -168,7 +177,7 @@ impl Worker {
     pub(super) fn lease(&mut self, workdir_use: WorkdirUse) -> WorkdirLease {
         // The session's background lease is released first, so that it does not count as
         // overlapping.
-        self.background.iter_mut().for_each(Background::release_lease);
+        self.background.iter_mut().for_each(|background| background.lease = None);
         self.executor.leases.acquire(self.workdir.as_ref(), workdir_use)
     }
 

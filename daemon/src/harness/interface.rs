@@ -15,8 +15,8 @@ use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
 
-use super::agent::run_until_exit;
 use super::driver::DriverIo;
+use super::exit::run_until_exit;
 use super::lines::Lines;
 use super::{Fault, Order, Report, RuntimeConfig};
 use crate::terminal::Terminal;

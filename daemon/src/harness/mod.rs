@@ -10,6 +10,7 @@ mod codex;
 pub mod command;
 mod descriptor;
 mod driver;
+mod exit;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod generated_file;

@@ -32,17 +32,26 @@ impl GitMonitor {
         activity: Arc<GitActivity>,
         staged: bool,
     ) -> Result<Self, Ending> {
-        let (began, mut turn, mut exposed) = (SystemTime::now(), None, None);
+        let mut turn = None;
         if let Some(protections) = protections.clone().filter(|it| it.git.can_commit()) {
             let activity = activity.clone();
             turn = blocking(move || GitTurn::begin(&protections.git, &activity))
                 .await
                 .map_err(|error| Ending::error(format!("cannot take stock of .git: {error}")))?;
         }
+        Ok(Self { staged, turn, ..Self::between_turns(protections, activity).await })
+    }
+
+    /// For a sandbox that runs while git's folder is read-only, and so needs only the review.
+    pub async fn between_turns(
+        protections: Option<Arc<Protections>>,
+        activity: Arc<GitActivity>,
+    ) -> Self {
+        let (began, mut exposed) = (SystemTime::now(), None);
         if let Some(protections) = protections.clone().filter(|protections| protections.exposed) {
             exposed = Some(blocking(move || ControlFileSnapshot::of(&protections.git)).await);
         }
-        Ok(Self { protections, activity, staged, began, exposed, turn })
+        Self { protections, activity, staged: false, began, exposed, turn: None }
     }
 
     /// Cleans up the git folder, once the sandbox is dead or paused.
@@ -64,19 +73,20 @@ impl GitMonitor {
         }
     }
 
-    /// Flags the repositories that were not protected.
-    pub async fn review(self, log: &mut EventLog, changes: &TurnChanges) {
+    /// Gives the notices of repositories that were not protected.
+    pub async fn review(self, changes: &TurnChanges) -> Vec<(&'static str, String)> {
+        let mut notices = Vec::new();
         let Self { protections: Some(protections), staged, began, exposed, .. } = self else {
-            return;
+            return notices;
         };
         if let Some(exposed) = exposed
             && let Some(message) = blocking(move || exposed.review()).await
         {
-            log.push(notice("git_unprotected", message));
+            notices.push(("git_unprotected", message));
         }
         let Outcome { files, skipped, .. } = &changes.outcome;
         if !changes.any && skipped.is_empty() && !protections.git.can_commit() {
-            return;
+            return notices;
         }
         let files: Vec<_> = files.iter().map(|change| change.path.clone()).collect();
         let skipped = skipped.clone();
@@ -92,7 +102,8 @@ impl GitMonitor {
                  before you use it, inspect {}",
                 git_guard::list_some(paths, MAX_NAMED)
             );
-            log.push(notice("git_unprotected", message));
+            notices.push(("git_unprotected", message));
         }
+        notices
     }
 }

@@ -10,6 +10,7 @@ use super::capacity::Capacity;
 use super::data::SessionData;
 use super::{Sessions, cleanup, retention, subagents};
 use crate::config::{CurrentConfig, Loaded};
+use crate::execute::recovery::BetweenTurns;
 use crate::execute::{Executor, Shutdown};
 use crate::gateway::HttpClients;
 use crate::git_guard::WritableSince;
@@ -81,6 +82,21 @@ impl Sessions {
             if let Err(refusal) = self.handle(&id).await {
                 tracing::error!(session = &*id, "cannot end its interrupted turn: {refusal}");
             }
+        }
+        for file in
+            std::fs::read_dir(self.state().all_between_turns()).into_iter().flatten().flatten()
+        {
+            let id = file.file_name().to_string_lossy().into_owned();
+            if let Ok(record) = self.record(&id).await
+                && let Err(error) =
+                    BetweenTurns::recover(file.path(), &self.data().files, &record).await
+            {
+                tracing::error!(
+                    session = id,
+                    "cannot keep what it wrote after its last turn: {error}"
+                );
+            }
+            let _ = std::fs::remove_file(file.path());
         }
         for id in self.journal().marked_removed().await? {
             if let Err(refusal) = cleanup::purge(self.data(), &id).await {

@@ -69,7 +69,7 @@ fn check(world: &World, mode: Mode, seed: &str, first: &Tree) -> [Turn; 2] {
     };
     if mode == Mode::Direct {
         act(&["undo"], &third, &second, &second);
-        act(&["undo", "--turn", "3"], &second, &third, &third);
+        act(&["undo"], &second, &third, &third);
         act(&["undo", "--turn", "2"], &third, &second, &second);
         act(&["undo", "--turn", "1"], &second, first, first);
     } else {

@@ -205,9 +205,8 @@ fn a_hub_finds_the_session_of_an_upload_and_of_a_runners_folder() {
     assert_eq!(world.shell("ls"), "one\ntwo\n");
     fleet.cavvy(["undo"]).output().exited(0);
     assert_eq!(world.shell("ls"), "");
-    for file in ["deleted two", "deleted one"] {
-        assert_eq!(fleet.cavvy(["undo"]).turn().succeeded().files(), [file]);
-    }
+    fleet.cavvy(["undo"]).output().exited(0);
+    assert_eq!(world.shell("ls"), "one\ntwo\n");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Daily use: commands with no id, undos that walk back, and pictures.
+//! Daily use: commands with no id, the turn that an undo chooses, and pictures.
 
 mod images;
 mod latest;

@@ -1,6 +1,7 @@
 //! Which turn an undo takes back when it names none.
 
 use cavvy_tests::fixture::{User, World, eventually};
+use rustix::process::Signal;
 
 /// Runs each script as a turn of one session, and gives its id.
 fn session(world: &World, options: &[&str], scripts: &[&str]) -> String {
@@ -19,30 +20,14 @@ fn undo(world: &World, session: &str, options: &[&str]) -> u64 {
 }
 
 #[test]
-fn repeated_undos_walk_back_over_what_changed_nothing() {
+fn it_skips_what_changed_nothing_and_a_second_redoes() {
     let world = World::started(User::Unprivileged);
     let generated = "mkdir node_modules; touch node_modules/x";
     let session = session(&world, &[], &["echo 1 > f", "true", "echo 3 > f", generated, "cat f"]);
     assert_eq!(world.cavvy(["undo", &session, "--dry-run"]).output().exited(0).out(), "modify f\n");
     assert_eq!((undo(&world, &session, &[]), world.read("f")), (3, Some("1\n".into())));
-    assert_eq!((undo(&world, &session, &[]), world.read("f")), (1, None));
-    world.cavvy(["undo", &session]).refused("CHANGES_UNAVAILABLE").mentions(&["--turn 7"]);
-
-    // What is redone can be undone again, the latest first.
-    undo(&world, &session, &["--turn", "7"]);
-    undo(&world, &session, &["--turn", "6"]);
-    assert_eq!(world.read("f").unwrap(), "3\n");
-    assert_eq!([(); 2].map(|()| undo(&world, &session, &[])), [3, 1]);
-    assert_eq!(world.read("f"), None);
-}
-
-#[test]
-fn a_turn_that_was_undone_by_its_number_is_skipped() {
-    let world = World::started(User::Unprivileged);
-    let session = session(&world, &[], &["touch a", "touch b", "touch c"]);
-    undo(&world, &session, &["--turn", "2"]);
-    assert_eq!([(); 2].map(|()| undo(&world, &session, &[])), [3, 1]);
-    assert_eq!(world.shell("ls"), "");
+    world.exec("true").option("--session", &session).turn().succeeded();
+    assert_eq!((undo(&world, &session, &[]), world.read("f")), (6, Some("3\n".into())));
 }
 
 #[test]
@@ -53,22 +38,40 @@ fn what_a_background_process_wrote_counts_as_its_turns() {
     world.write("go", "");
     eventually("it has written", || world.read("late").is_some_and(|text| !text.is_empty()));
     assert_eq!((undo(&world, &session, &[]), world.shell("ls")), (2, "early\ngo\n".into()));
-    assert_eq!((undo(&world, &session, &[]), world.shell("ls")), (1, "go\n".into()));
 }
 
 #[test]
-fn in_a_staged_session_it_walks_back_through_the_stage_and_then_the_applies() {
+fn what_a_background_process_wrote_can_be_undone_after_a_crash() {
+    let mut world = World::started(User::Unprivileged);
+    world.write("mine", "only copy\n");
+    let late = "(until [ -e go ]; do sleep 0.01; done; rm mine; touch done) > /dev/null 2>&1 &";
+    let session = session(&world, &["--keep", "--background"], &[late]);
+    world.write("go", "");
+    eventually("it has written", || world.read("done").is_some());
+    world.stop(Signal::KILL);
+    world.start();
+    undo(&world, &session, &["--force"]);
+    assert_eq!([world.read("mine"), world.read("done")], [Some("only copy\n".into()), None]);
+}
+
+#[test]
+fn hooks_that_a_background_process_wrote_are_named_in_the_next_turn() {
+    let world = World::started(User::Unprivileged);
+    let late =
+        "(until [ -e go ]; do sleep 0.01; done; git init -q inner; touch done) > /dev/null 2>&1 &";
+    let session = session(&world, &["--keep", "--background"], &[late]);
+    world.write("go", "");
+    eventually("it has written", || world.read("done").is_some());
+    let next = world.exec("true").option("--session", &session).turn().succeeded();
+    assert!(next.notices("git_unprotected").concat().contains("inner"), "{:?}", next.events);
+}
+
+#[test]
+fn it_does_not_reach_past_a_discard() {
     let world = World::started(User::Unprivileged);
     let session = session(&world, &["--staged"], &["touch a"]);
-    let next = |script| world.exec(script).option("--session", &session).turn().succeeded();
-    for script in ["touch b", "touch c"] {
-        world.cavvy(["apply", &session]).turn().succeeded();
-        next(script);
-    }
-    assert_eq!([(); 3].map(|()| undo(&world, &session, &[])), [5, 4, 2]);
-    assert_eq!(next("ls").joined("output", "data"), "");
-    next("touch d");
     world.cavvy(["discard", &session]).turn().succeeded();
+    world.exec("true").option("--session", &session).turn().succeeded();
     world.cavvy(["undo", &session]).refused("CHANGES_UNAVAILABLE").mentions(&["discard"]);
 }
 
@@ -81,5 +84,8 @@ fn an_imported_turn_is_refused_for_what_it_is() {
     let copy = copy.trim_end();
     world.exec("touch b").option("--session", copy).turn().succeeded();
     assert_eq!(undo(&world, copy, &[]), 2);
-    world.cavvy(["undo", copy]).refused("CHANGES_UNAVAILABLE").mentions(&["turn 1", "imported"]);
+    world
+        .cavvy(["undo", copy, "--turn", "1"])
+        .refused("CHANGES_UNAVAILABLE")
+        .mentions(&["turn 1", "imported"]);
 }

@@ -42,7 +42,8 @@ fn an_edit_asks_an_interrupt_a_detach_a_headless_turn_and_an_undo(runtime: Runti
     world.model.script([Reply::of([Item::write("new.txt", "made\n")]), Reply::text("Edited.")]);
     open.enter("Make a file.");
     let events = open.turn(2, "done");
-    assert_eq!(joined(&events, "file_change", "path"), "new.txt");
+    let files = events.last().unwrap()["files"].as_array().unwrap();
+    assert_eq!(files.iter().map(|file| &file["path"]).collect::<Vec<_>>(), ["new.txt"]);
     assert!(events.last().unwrap()["cost"].as_f64().unwrap() > 0.0);
     assert_eq!(world.read("new.txt").as_deref(), Some("made\n"));
 
@@ -75,7 +76,7 @@ fn an_edit_asks_an_interrupt_a_detach_a_headless_turn_and_an_undo(runtime: Runti
 
     let attach = open.detach();
     world.model.script([Reply::text("Headless-reply.")]);
-    world.cavvy(["run", "-c", "Go on alone."]).json().turn().succeeded();
+    world.cavvy(["run", "-c", "Go on alone."]).turn().succeeded();
     let request = world.model.last_request();
     assert!(["Make a file.", "Tidied.", "Go on alone."].iter().all(|it| request.mentions(it)));
     let mut open = attach();

@@ -109,7 +109,7 @@ def undo(
 ) -> Result[None]:
     """Takes back the changes of a turn. Later ones raise `Conflict`.
 
-    By default it is the last turn that changed something and is not undone.
+    By default it is the last turn that changed something.
 
     If an uploaded session was applied here after its last turn, that apply is taken back instead.
     `apply` names an earlier one: the applies and their undos that changed something count from 1.

@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
 
-use super::{Thread, answer_request, is_approval, open, order_request, sandbox_policy};
+use super::{Thread, answer_request, initialize, is_approval, order_request, sandbox_policy};
 use crate::future::or_never;
 use crate::harness::driver::DriverIo;
 use crate::harness::interface::{InterfaceIo, InterfaceProcesses, Typed, TypedInput};
@@ -46,9 +46,7 @@ struct Bridge {
     client: Option<WebSocketStream<TcpStream>>,
     /// The app-server's answer to `initialize`, which it gives only once.
     initialized: Value,
-    /// Whether the interface has loaded its thread. It would show an earlier turn twice.
-    is_showing: bool,
-    /// The stored thread that the interface shows.
+    /// The thread that the interface shows. Orders wait while it is empty.
     conversation: String,
     /// The thread of a side conversation, which is not stored.
     side_thread: Option<String>,
@@ -60,18 +58,22 @@ struct Bridge {
 }
 
 async fn run(mut io: DriverIo, processes: InterfaceProcesses) -> Result<ExitStatus, Fault> {
-    let (initialized, thread) = open(&mut io).await?;
+    let initialized = initialize(&mut io).await?;
     let (listener, port) = processes.listen().await?;
-    let args = ["resume".into(), format!("--remote=ws://127.0.0.1:{port}"), thread.id.clone()];
-    let mut exit = processes.clone().show(processes.command_with(args)).boxed();
+    // The interface opens the thread itself, because it cannot resume one that has had no turn.
+    let resume = io.conversation.iter().flat_map(|id| ["resume".into(), id.clone()]);
+    let mut command =
+        processes.command_with(resume.chain([format!("--remote=ws://127.0.0.1:{port}")]));
+    // It would fetch an announcement, and the user would be told of the refused host.
+    command.env.retain(|(name, _)| !name.to_ascii_lowercase().ends_with("_proxy"));
+    let mut exit = processes.clone().show(command).boxed();
     let mut connecting = Some(accept(listener).boxed());
     let mut bridge = Bridge {
         io,
         processes,
         client: None,
         initialized,
-        is_showing: false,
-        conversation: thread.id,
+        conversation: String::new(),
         side_thread: None,
         running: None,
         held: HashMap::new(),
@@ -81,7 +83,7 @@ async fn run(mut io: DriverIo, processes: InterfaceProcesses) -> Result<ExitStat
         tokio::select! {
             // A turn's order has to be seen before its end.
             biased;
-            order = bridge.io.prompts.recv(), if bridge.is_showing => bridge.carry_out(order.ok_or(Fault::Closed)?).await?,
+            order = bridge.io.prompts.recv(), if !bridge.conversation.is_empty() => bridge.carry_out(order.ok_or(Fault::Closed)?).await?,
             status = &mut exit => return status,
             client = or_never(connecting.as_mut()) => (bridge.client, connecting) = (Some(client?), None),
             Some(decision) = bridge.decisions.next() => bridge.decided(decision).await?,
@@ -159,6 +161,10 @@ impl Bridge {
                 // These tools start threads of their own, and no policy knows them.
                 if let Some(params) = message["params"].as_object_mut() {
                     params.remove("dynamicTools");
+                    // A stored thread may have had another model.
+                    if method == "thread/resume" {
+                        params.insert("model".into(), json!(self.io.setup.model));
+                    }
                 }
                 return self.forward(message).await;
             }
@@ -283,7 +289,7 @@ impl Bridge {
                 if result["thread"]["ephemeral"] == true {
                     self.side_thread = Some(id.into());
                 } else {
-                    (self.conversation, self.is_showing) = (id.into(), true);
+                    self.conversation = id.into();
                 }
             }
             // The gateway serves one model, and an upgrade would open a dialog that switches it.

@@ -263,15 +263,20 @@ fn direct_catalog(bundled: &str, setup: &RuntimeConfig) -> Option<String> {
     Some(json!({"models": models}).to_string())
 }
 
-/// Starts or resumes the thread. Also gives the answer to `initialize`.
-async fn open(io: &mut DriverIo) -> Result<(Value, Thread), Fault> {
+/// Gives the answer, which the interface needs too.
+async fn initialize(io: &mut DriverIo) -> Result<Value, Fault> {
     let client = json!({
         "clientInfo": {"name": "cavvy", "version": env!("CARGO_PKG_VERSION")},
         "capabilities": {"experimentalApi": io.setup.interface},
     });
-    let mut servers = ServerStarts::default();
-    let initialized = call(io, &mut servers, "initialize", client).await?;
+    let answer = call(io, &mut ServerStarts::default(), "initialize", client).await?;
     io.send(&json!({"method": "initialized"})).await?;
+    Ok(answer)
+}
+
+/// Starts or resumes the thread.
+async fn open(io: &mut DriverIo) -> Result<Thread, Fault> {
+    let mut servers = ServerStarts::default();
     let mut params = json!({"cwd": io.setup.cwd, "model": io.setup.model});
     let opened = match io.conversation.clone() {
         None => call(io, &mut servers, "thread/start", params).await?,
@@ -284,7 +289,7 @@ async fn open(io: &mut DriverIo) -> Result<(Value, Thread), Fault> {
     let thread = Thread::new(string(&opened["thread"]["id"]));
     io.report([Report::Conversation(thread.id.clone())]).await;
     servers.wait(io).await?;
-    Ok((initialized, thread))
+    Ok(thread)
 }
 
 /// Without this, codex tells the model that it has the network.
@@ -306,7 +311,8 @@ fn order_request(order: Order, thread: &str, id: Value) -> Option<Value> {
 }
 
 async fn drive(mut io: DriverIo) -> Result<(), Fault> {
-    let (_, mut thread) = open(&mut io).await?;
+    initialize(&mut io).await?;
+    let mut thread = open(&mut io).await?;
     // It holds for later turns too, and giving it again would cost each some milliseconds.
     let mut policy = Some(sandbox_policy(&io.setup));
     let mut was_prompted = false;
