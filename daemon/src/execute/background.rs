@@ -131,15 +131,12 @@ impl Worker {
         let _ = blocking(move || std::fs::remove_file(file)).await;
         notices.extend(git_monitor.review(&changes).await);
         for (code, message) in notices {
-            if let Some(runtime) = &mut self.runtime {
-                runtime.notices.push(notice(code, message));
-                continue;
-            }
-            // No turn of this sandbox is left to tell of it.
+            // There may be no next turn.
             tracing::warn!(session = &*self.session, "{message}");
-            if let Some(link) = &self.status.borrow().last_interface {
+            if let (None, Some(link)) = (&self.runtime, &self.status.borrow().last_interface) {
                 link.terminal.show(&format!("cavvy: {message}"));
             }
+            self.notices.push(notice(code, message));
         }
     }
 }

@@ -195,6 +195,7 @@ impl Worker {
         self.status.send_modify(|status| status.state = SessionState::Running);
 
         self.end_background().await;
+        self.notices.drain(..).for_each(|notice| self.log.push(notice));
         let (staged, settings) = (plan.launch.staged, plan.settings.clone());
         // An interface that waits for its user is in no one's way, so it takes no lease.
         let between_turns = settings.background.then(|| workdir_use(&plan, Action::Run));

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use cavvy_files::{Files, Outcome, Recording, UndoOptions, Update};
+use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{SessionState, StopReason};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -34,6 +35,8 @@ pub struct Worker {
     pub git: Arc<GitActivity>,
     /// Held while the runtime's processes go on writing between turns.
     pub background: Option<Background>,
+    /// What the next turn has to tell of the time before it.
+    pub notices: Vec<Kind>,
     pub status: watch::Sender<Status>,
 }
 

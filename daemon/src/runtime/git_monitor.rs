@@ -84,12 +84,13 @@ impl GitMonitor {
         {
             notices.push(("git_unprotected", message));
         }
-        let Outcome { files, skipped, .. } = &changes.outcome;
+        let Outcome { files, folders, skipped, .. } = &changes.outcome;
         if !changes.any && skipped.is_empty() && !protections.git.can_commit() {
             return notices;
         }
         let files: Vec<_> = files.iter().map(|change| change.path.clone()).collect();
-        let skipped = skipped.clone();
+        // Between turns nothing scans the workdir, so only the counts tell of a nested `.git`.
+        let skipped: Vec<_> = folders.iter().map(|it| &it.path).chain(skipped).cloned().collect();
         let changed = blocking(move || {
             let Protections { git, workdir, .. } = &*protections;
             git_guard::unprotected_changes(git, workdir, [&files, &skipped], began, staged)

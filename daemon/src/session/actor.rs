@@ -95,6 +95,7 @@ impl Actor {
             runtime: None,
             git: Arc::default(),
             background: None,
+            notices: Vec::new(),
             status: status.clone(),
         };
         let handle = Arc::new(SessionHandle::new(

@@ -134,7 +134,7 @@ fn a_question_is_answered_and_a_check_sends_the_agent_back(runtime: Runtime) {
     ]);
     open.enter("Ask me.");
     open.tty.wait("A colour");
-    open.tty.send("\r");
+    open.press_enter_until("the answer", |all| !all.contains("A colour"));
     let events = open.turn(2, "done");
     assert_mentions(&joined(&events, "tool_result", "output"), &["Red"]);
     assert_eq!(joined(&events, "done", "text"), "Now it is good.");

@@ -3,13 +3,16 @@
 mod drivers;
 mod turns;
 
-use cavvy_tests::fixture::{Runtime, Tty, World};
+use std::time::Duration;
+
+use cavvy_tests::fixture::{Runtime, Tty, World, eventually};
 use cavvy_tests::model::Reply;
 use serde_json::Value;
 
 /// An open interface and its session.
 struct Open<'a> {
     world: &'a World,
+    runtime: Runtime,
     tty: Tty,
     session: String,
 }
@@ -22,7 +25,8 @@ impl<'a> Open<'a> {
         let tty = Tty::of(world.cavvy_on_terminal(start).args(options));
         tty.wait("First-reply.");
         let listed = world.cavvy(["ls"]).json().output().exited(0).json();
-        let open = Self { world, tty, session: listed[0]["session"].as_str().unwrap().into() };
+        let open =
+            Self { world, runtime, tty, session: listed[0]["session"].as_str().unwrap().into() };
         open.turn(1, "done");
         open
     }
@@ -38,8 +42,20 @@ impl<'a> Open<'a> {
         self.tty.send(text);
         self.tty.wait(text.trim());
         // For codex only another key, here End, ends a paste.
-        let is_codex = self.tty.history().contains("OpenAI Codex");
+        let is_codex = self.runtime == Runtime::Codex;
         self.tty.send(if is_codex { "\x1b[F\r" } else { "\r" });
+    }
+
+    /// The runtimes ignore Enter for a moment after they have opened a dialog or a conversation.
+    fn press_enter_until(&mut self, what: &str, holds: impl Fn(&str) -> bool) {
+        eventually(what, || {
+            std::thread::sleep(Duration::from_millis(300));
+            let is_so = holds(&self.tty.text());
+            if !is_so {
+                self.tty.send("\r");
+            }
+            is_so
+        });
     }
 
     /// Reads why a turn has failed, and goes back to the interface.

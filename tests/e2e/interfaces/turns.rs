@@ -10,10 +10,10 @@ const DETACH: &str = "\x1c";
 impl Open<'_> {
     /// Detaches, and gives the way back.
     fn detach(self) -> impl FnOnce() -> Self {
-        let Self { world, mut tty, session } = self;
+        let Self { world, runtime, mut tty, session } = self;
         tty.send(DETACH);
         tty.finish(0);
-        move || Self { world, tty: Tty::of(world.cavvy_on_terminal(["attach"])), session }
+        move || Self { world, runtime, tty: Tty::of(world.cavvy_on_terminal(["attach"])), session }
     }
 
     /// Waits until a new interface takes keys. Those that come earlier are dropped.
@@ -137,8 +137,8 @@ fn codex_makes_turns_of_shell_lines_and_compactions_and_outlasts_errors() {
     world.write("AGENTS.md", "New-instructions.\n");
     world.model.script([Reply::text("Fresh-reply.")]);
     open.enter("Start anew.");
+    open.press_enter_until("the reply", |all| all.contains("Fresh-reply."));
     open.turn(6, "done");
-    open.tty.wait("Fresh-reply.");
     let request = world.model.last_request();
     assert!(request.mentions("New-instructions.") && !request.mentions("The-summary."));
 
@@ -197,6 +197,7 @@ fn a_staged_interface_leaves_the_folder_alone_and_a_cancel_restarts_it() {
 
     world.model.script([Reply::shell("cat new.txt"), Reply::text("Read.")]);
     open.enter("Show it.");
+    open.press_enter_until("the reply", |all| all.contains("Read."));
     assert_mentions(&joined(&open.turn(3, "done"), "tool_result", "output"), &["made"]);
     assert_eq!(world.read("new.txt"), None);
     world.cavvy(["apply"]).output().exited(0);

@@ -78,7 +78,6 @@ wire_api = "responses"
 apps = false
 goals = false
 model_catalog_lookup = false
-multi_agent = false
 plugins = false
 unbounded_connection_retries = false
 "#

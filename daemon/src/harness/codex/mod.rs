@@ -128,7 +128,6 @@ plugins = false
 skill_mcp_dependency_install = false
 apps = false
 goals = false
-multi_agent = false
 model_catalog_lookup = false
 unbounded_connection_retries = false
 instant_interrupt = false
