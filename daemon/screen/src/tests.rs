@@ -8,6 +8,9 @@ fn filtered(input: &[u8]) -> String {
     String::from_utf8(Filter::default().feed(input)).unwrap()
 }
 
+/// What a reset has once a saved cursor has come back, whatever was saved with it.
+const SAVED: &str = "\x1b[?7h\x1b(B\x1b)B\x0f\x1b[m";
+
 /// Sequences that a terminal would act on, and of which nothing may pass.
 const FORBIDDEN: &[&str] = &[
     "\x1b]52;c;aGk=\x07",
@@ -112,7 +115,7 @@ fn a_reset_undoes_each_mode_that_was_set_and_no_other() {
         ("text\x1b[1m\x1b[m\x1b[?25l\x1b[?25h", ""),
         ("\x1b[?25l\x1b[?7l\x1b[31m", "\x1b[?7h\x1b[?25h\x1b[m"),
         ("\x1b[?1002;1006;1004;2004h", "\x1b[?1002l\x1b[?1004l\x1b[?1006l\x1b[?2004l"),
-        ("\x1b[>1u\x1b[?1049h\x1b[>1u\x1b[>3u", "\x1b[<2u\x1b[?1049l\x1b[<1u\x1b[m"),
+        ("\x1b[>1u\x1b[?1049h\x1b[>1u\x1b[>3u", &format!("\x1b[<2u\x1b[?1049l\x1b[<1u{SAVED}")),
         ("\x1b[>4;2m\x1b[3 q\x1b]0;t\x07", "\x1b[0 q\x1b[>4m\x1b[23;0t"),
         ("\x1b[2;5r\x1b(0\x0e\x1b=\x1b[4h", "\x1b7\x1b[r\x1b8\x1b(B\x1b[4l\x1b>\x0f"),
     ] {
@@ -162,7 +165,8 @@ fn any_split_of_any_input_gives_the_same_harmless_output() {
         assert_eq!(filtered(whole.as_bytes()), whole, "seed {seed}");
         let mut second = Filter::default();
         second.feed(&[screen.draw_anew(), screen.undo_modes()].concat());
-        assert!(matches!(&second.reset()[..], b"" | b"\x1b[23;0t"), "seed {seed}");
+        let left = String::from_utf8(second.reset()).unwrap().replace(SAVED, "");
+        assert!(matches!(&*left, "" | "\x1b[23;0t"), "seed {seed}");
     }
 }
 

@@ -36,7 +36,7 @@ fn the_summary_replaces_the_history_and_a_withheld_result_stays_withheld(runtime
 
     // It is no turn to take back.
     world.model.script([Reply::text("Labelled.")]);
-    assert_eq!(world.cavvy(["undo", first.session()]).turn().succeeded().events[0]["undoes"], 2);
+    assert_eq!(world.cavvy(["undo", first.session()]).turn().succeeded().events[0]["undoes"], 1);
     world.resume(first.session(), "Label the jars.").turn().succeeded();
     let after = world.model.last_request();
     assert!(after.mentions("The jam is made.") && !after.mentions("early-2"));

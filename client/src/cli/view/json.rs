@@ -381,6 +381,7 @@ pub fn session(session: &Session) -> Object {
         .with("updated", time(session.updated))
         .with("turns", session.turns)
         .with("last_seq", session.last_seq)
+        .with("has_interface", session.has_interface)
         .with("last_stop_reason", words::stop_reason(session.last_stop_reason))
         .with("cost", session.cost)
         .with("cost_estimated", session.cost_estimated)

@@ -122,7 +122,7 @@ fn unattended(word: &str) -> Vec<Kind> {
             reason: owned(),
             preview: owned(),
             input_json: owned(),
-            diff: owned(),
+            diff: Some(format!("--- /dev/null\n+++ b/f\n@@ -0,0 +1 @@\n+{word}\n")),
             tool: owned(),
             always: owned(),
             expires: None,
@@ -172,12 +172,14 @@ fn approvals_and_goals_are_shown_to_people_and_to_programs() {
 │ policy   w
 │ reason   w
 │ always   w
-│ preview
-│   w
+│ diff
+│ ▸ create f
+│   @@ -0,0 +1 @@
+│   +w
 └
   cavvy approve w [--always]
-  cavvy deny w
-✓ approved always · tool_call · w · by w
+  cavvy deny w [REASON]
+✓ approved always · tool_call · w · by w · w
 ↻ w
 » w
 ↗ w:443
@@ -201,7 +203,7 @@ fn approvals_and_goals_are_shown_to_people_and_to_programs() {
     }
     let expected = json!([
         {"type": "approval", "id": "w", "phase": "tool_call", "policy": "w", "reason": "w",
-            "preview": "w", "diff": "w", "tool": "w", "always": "w", "expires": null, "agent": "w"},
+            "preview": "w", "diff": "--- /dev/null\n+++ b/f\n@@ -0,0 +1 @@\n+w\n", "tool": "w", "always": "w", "expires": null, "agent": "w"},
         {"type": "approval_resolved", "id": "w", "verdict": "approved_always", "by": "w", "reason": "w",
             "phase": "tool_call", "policy": "w"},
         {"type": "tool_request", "id": "w", "name": "w", "input": {}, "agent": "w"},
@@ -520,7 +522,7 @@ fn a_session_is_one_flat_object() {
         "until": null, "goal_mode": null, "repeat_guard": null, "failure_guard": null,
         "start_iterations": null, "iterations_per_task": null, "max_prose": null,
         "max_repeats": null, "max_failures": null, "labels": {}, "goal": null, "tasks": [],
-        "parent": null, "runner": null, "upload": null,
+        "parent": null, "runner": null, "upload": null, "user_config": null, "has_interface": false,
         "native_options": {}, "created": null, "updated": "1970-01-01T00:00:00.000000Z",
         "turns": 2, "last_seq": 9, "last_stop_reason": null, "cost": null, "forked_from": null,
         "cost_estimated": false, "creator": null,
