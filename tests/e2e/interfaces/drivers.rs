@@ -273,6 +273,7 @@ fn claude_code_asks_before_an_edit_in_plan_mode_and_keeps_its_lists_through_a_re
     world.model.script([Reply::of([Item::call("TaskList", json!({}))]), Reply::text("Listed.")]);
     open.enter("List them.");
     assert_mentions(&joined(&open.turn(3, "done"), "tool_result", "output"), &["The-task"]);
+    open.tty.wait("plan mode on");
     open.tty.send("\x1b[A");
     open.tty.wait("History");
 }

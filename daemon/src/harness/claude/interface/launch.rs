@@ -26,6 +26,9 @@ const HOOKS: [&str; 7] = [
 const HEADLESS_FLAGS: [&str; 5] =
     ["--print", "--verbose", "--input-format", "--output-format", "--include-partial-messages"];
 
+/// The second keeps the usual mode among those that the user can switch to.
+const PLAN_FLAGS: [&str; 2] = ["--permission-mode=plan", "--allow-dangerously-skip-permissions"];
+
 /// The tools that need a user, or serve only to show one something.
 pub(in crate::harness::claude) const TOOLS: [&str; 7] = [
     "AskUserQuestion",
@@ -111,7 +114,12 @@ impl Launcher {
         command
     }
 
-    pub(super) fn interface(&self, conversation: Option<String>, prompt: Option<&str>) -> Command {
+    pub(super) fn interface(
+        &self,
+        conversation: Option<String>,
+        prompt: Option<&str>,
+        is_plan: bool,
+    ) -> Command {
         let mut command = self.headless(conversation);
         let flag = |arg: &str| arg.split('=').next().unwrap_or_default().to_owned();
         command.argv.retain(|arg| !HEADLESS_FLAGS.contains(&&*flag(arg)));
@@ -121,6 +129,10 @@ impl Launcher {
             } else if arg.starts_with("--tools=") {
                 *arg += &format!(",{}", TOOLS.join(","));
             }
+        }
+        if is_plan {
+            command.argv.retain(|arg| flag(arg) != "--permission-mode");
+            command.argv.extend(strings(&PLAN_FLAGS));
         }
         // The space keeps a word such as `update` from being taken for a subcommand.
         command.argv.extend(prompt.into_iter().flat_map(|text| {

@@ -47,7 +47,8 @@ async fn serve(mut io: InterfaceIo) -> Result<ExitStatus, Fault> {
         };
         let conversation = files.resumable(io.conversation.clone()).await;
         let prompt = opening.as_ref().map(|opening| opening.prompt.as_str());
-        let shown = io.processes.clone().show(launcher.interface(conversation, prompt));
+        let is_plan = opening.as_ref().is_some_and(|opening| opening.is_plan);
+        let shown = io.processes.clone().show(launcher.interface(conversation, prompt, is_plan));
         let mut server = Server::start(listener);
         let leave = tokio::select! {
             status = shown => return status,
@@ -75,6 +76,7 @@ async fn prepare(
     let means_the_same = |text: &str| {
         text.trim_start().starts_with(|first| first != '/') || super::calls_a_command(&setup, text)
     };
+    let is_plan = matches!(&order, Order::Typed { typed, .. } if typed.native["is_plan"] == true);
     let (prompt, kind, note) = match order {
         Order::Prompt(prompt)
             if prompt.images.is_empty() && fits(&prompt.text) && means_the_same(&prompt.text) =>
@@ -86,7 +88,7 @@ async fn prepare(
             let prompt = match &typed.input {
                 TypedInput::Shell(line) => run_shell(io, files, launcher, line).await?,
                 TypedInput::Prompt(_) | TypedInput::FollowUp(_) | TypedInput::Compact => {
-                    string(&typed.native)
+                    string(&typed.native["prompt"])
                 }
             };
             if !fits(&prompt) {
@@ -98,7 +100,7 @@ async fn prepare(
         }
         order => return run_headless(io, files, launcher, order).await,
     };
-    Ok(Some(Opening { prompt, kind, note }))
+    Ok(Some(Opening { prompt, kind, note, is_plan }))
 }
 
 /// Runs a line of the user's own on the terminal, and gives what Claude Code would tell the model.

@@ -44,6 +44,8 @@ pub(super) struct Opening {
     pub prompt: String,
     pub kind: WorkKind,
     pub note: String,
+    /// Whether the prompt was typed in plan mode, which a new process does not resume.
+    pub is_plan: bool,
 }
 
 /// Why a process has to be hung up.
@@ -309,7 +311,8 @@ impl<'a> Turns<'a> {
         let Some(conversation) = conversation(&held, hook) else {
             return refuse(held, "the request names no conversation");
         };
-        let (id, end) = self.io.processes.request_turn(input, conversation, again.into());
+        let native = json!({"prompt": again, "is_plan": hook["permission_mode"] == "plan"});
+        let (id, end) = self.io.processes.request_turn(input, conversation, native);
         (self.phase, self.turn_end) = (Phase::Requested { id, held, kind }, Some(end));
         self.requested_at = now();
     }
