@@ -241,9 +241,9 @@ impl Attached {
             left => {
                 notices.print(screen);
                 let why = match left {
-                    Ok(Some(_)) => "another terminal has taken over",
-                    Err(Failure::Failed(_)) => "the connection is lost, and if the daemon runs",
-                    Ok(None) | Err(_) => "detached",
+                    Ok(Some(_)) => "another terminal has taken over;",
+                    Err(Failure::Failed(_)) => "the connection is lost; if the daemon still runs,",
+                    Ok(None) | Err(_) => "detached;",
                 };
                 interface::detached(why, &session, screen);
                 return left.map(|_| 0);

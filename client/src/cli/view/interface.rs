@@ -87,9 +87,9 @@ pub fn greeting(session: &Session, screen: &mut Screen) {
     ]);
 }
 
-/// Says that the interface goes on without this terminal.
+/// Says that the interface goes on without this terminal. `why` ends in its own punctuation.
 pub fn detached(why: &str, session: &Session, screen: &mut Screen) {
-    screen.note(&[(Style::Yellow, "■ "), (Style::Plain, &format!("{why}; the interface goes on"))]);
+    screen.note(&[(Style::Yellow, "■ "), (Style::Plain, &format!("{why} the interface goes on"))]);
     screen.note(&[(Style::Dim, &escape::name(&format!("  cavvy attach {}", session.id)))]);
 }
 
