@@ -62,6 +62,15 @@ impl Worker {
         {
             return Ok(());
         }
+        // A staged session restarts for every turn, as its user knows.
+        if self.has_interface()
+            && interface.is_some()
+            && !plan.settings.options().staged.unwrap_or(false)
+        {
+            let message = "the interface has restarted in a new sandbox, and the old one's processes have \
+                           ended, because its options, instructions, secrets or git's settings changed";
+            self.notices.push(notice("interface_restarted", message));
+        }
         self.stop_runtime().await;
         let known = self.log.conversation.clone();
         let chosen =

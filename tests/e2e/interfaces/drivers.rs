@@ -151,7 +151,7 @@ fn what_is_typed_survives_a_new_sandbox(runtime: Runtime) {
     let program = || descendant(world.daemon().pid(), runtime.name()).map(|it| it.pid());
     let first = program();
     open.enter("Second prompt.");
-    open.turn(2, "done");
+    assert_mentions(&joined(&open.turn(2, "done"), "notice", "code"), &["interface_restarted"]);
     assert_ne!(program(), first);
     let request = world.model.last_request();
     assert!(request.mentions("First-reply.") && request.mentions("Second prompt."));

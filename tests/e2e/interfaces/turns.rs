@@ -203,3 +203,16 @@ fn a_staged_interface_leaves_the_folder_alone_and_a_cancel_restarts_it() {
     world.cavvy(["apply"]).output().exited(0);
     assert_eq!(world.read("new.txt").as_deref(), Some("made\n"));
 }
+
+#[test]
+fn a_provider_that_keeps_failing_is_shown_until_it_answers() {
+    let world = World::with(Runtime::Codex, User::Unprivileged);
+    let mut open = Open::new(&world, Runtime::Codex, &[]);
+    world.model.script([(); 3].map(|()| Reply::error(503, "Overloaded-now.").retry_after(0)));
+    world.model.script([Reply::of([Item::gate("back"), Item::text("Back-again.")])]);
+    open.enter("Try it.");
+    open.tty
+        .until("the cause", |all| all.contains("keeps trying") && all.contains("Overloaded-now."));
+    world.model.release("back");
+    open.tty.wait("Back-again.");
+}

@@ -17,9 +17,10 @@ use crate::exit::Failure;
 use crate::relay::{self, Relay};
 use crate::signals::Signals;
 use crate::terminal::Terminal;
-use crate::view::interface::{self, Notices};
+use crate::view::interface::{self, News, Notices};
 use crate::view::words;
 
+const PROVIDER_FAILS: &str = "the provider fails, and cavvy keeps trying";
 /// The keys that are cavvy's, with Ctrl. The last is so only while there are unread notices.
 const DETACH: u8 = b'\\';
 const SUSPEND: u8 = b'z';
@@ -206,8 +207,14 @@ impl Attached {
     fn follow(&mut self, event: &Event) {
         let unread = self.notices.unread;
         self.overlay.follow(event);
-        if self.notices.follow(event) {
+        let news = self.notices.follow(event);
+        if news.is_some() {
+            self.overlay.withdraw(PROVIDER_FAILS);
+        }
+        if news == Some(News::TurnEnded) {
             self.show_notices("the turn has ended");
+        } else if news == Some(News::ProviderFails) {
+            self.show_notices(PROVIDER_FAILS);
         } else if self.notices.unread != unread {
             let notices = words::count(self.notices.unread, "notice");
             self.set_title(&format!("cavvy has {notices}: press Ctrl-]"));

@@ -128,6 +128,13 @@ impl Overlay {
         self.page = Some(Content::Notices(title, messages));
     }
 
+    /// Takes away the messages with this title, read or not.
+    pub fn withdraw(&mut self, title: &str) {
+        let is_it = |content: &Content| matches!(content, Content::Notices(it, _) if *it == title);
+        self.page.take_if(|page| is_it(page));
+        self.open.take_if(|open| is_it(&open.dialog.content));
+    }
+
     /// Stops this process until the user's shell continues it.
     pub async fn stop(&mut self) -> Result<(), Failure> {
         self.relay.stop().await?;

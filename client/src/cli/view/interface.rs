@@ -10,8 +10,11 @@ use crate::terminal::screen::{Screen, Style};
 /// How many notices are kept. The oldest is forgotten first.
 const NOTICES_LIMIT: usize = 100;
 /// The notices that are over by the time that anybody reads them.
-const PASSING: [&str; 7] =
-    ["queued", "scanning", "rescan", "retry", "compaction", "check_passed", "sub_agent"];
+const PASSING: [&str; 6] =
+    ["queued", "scanning", "rescan", "compaction", "check_passed", "sub_agent"];
+
+/// The retry from which a wait for the provider looks like a hang.
+const NOTABLE_RETRY: u32 = 3;
 
 /// The notices of a session, each once, with the causes for which cavvy has ended its turns.
 #[derive(Default)]
@@ -21,12 +24,34 @@ pub struct Notices {
     pub unread: usize,
     /// Whether a person has refused something in this turn, and so knows why it ends.
     is_refused: bool,
+    /// How often the provider has been tried again since it last answered.
+    retries: u32,
+}
+
+/// What the user has to be shown at once, because the interface cannot know it.
+#[derive(PartialEq, Eq)]
+pub enum News {
+    TurnEnded,
+    ProviderFails,
+    ProviderAnswers,
 }
 
 impl Notices {
-    /// Returns whether the event ends a turn for a cause that the interface cannot know.
-    pub fn follow(&mut self, event: &Event) -> bool {
+    pub fn follow(&mut self, event: &Event) -> Option<News> {
+        let is_progress = matches!(
+            event.kind,
+            Some(Kind::Text(_) | Kind::Reasoning(_) | Kind::ToolCall(_) | Kind::Done(_))
+        );
+        let has_recovered = is_progress && std::mem::take(&mut self.retries) >= NOTABLE_RETRY;
         match &event.kind {
+            Some(Kind::Notice(notice)) if notice.code == "retry" => {
+                self.retries += 1;
+                if self.retries == NOTABLE_RETRY {
+                    self.messages.retain(|known| *known != notice.message);
+                    self.add(&notice.message);
+                    return Some(News::ProviderFails);
+                }
+            }
             Some(Kind::Notice(notice)) if !PASSING.contains(&&*notice.code) => {
                 self.add(&notice.message)
             }
@@ -46,13 +71,13 @@ impl Notices {
                     _ => {
                         let reason = words::stop_reason(done.stop_reason).unwrap_or_default();
                         self.add(&format!("turn {} ended as {reason}: {}", event.turn, done.text));
-                        return true;
+                        return Some(News::TurnEnded);
                     }
                 }
             }
             _ => {}
         }
-        false
+        has_recovered.then_some(News::ProviderAnswers)
     }
 
     /// The unread ones, the latest first. They then count as read.
