@@ -39,7 +39,7 @@ impl Plan {
         let (list, mounts) =
             configured_skills(self.config.skills(), |path| mount_rules.follow(path))?;
         parts.extend(list);
-        parts.push(sandbox_note::text(&self.config.host, self.options()).into());
+        parts.push(sandbox_note::text(&self.config.host, self.options()));
         let is_landlock = self.config.host.isolation == cavvy_sandbox::Isolation::Landlock;
         parts.extend(is_landlock.then(|| landlock::NOTE.into()));
         parts.push(self.launch.network.describe());

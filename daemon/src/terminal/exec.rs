@@ -120,7 +120,7 @@ struct Merge {
 
 impl Merge {
     async fn next(&mut self) -> crate::request::backend::Result<Option<v1::Event>> {
-        while self.done.is_none() {
+        if self.done.is_none() {
             let event = tokio::select! {
                 event = self.events.try_next() => event?,
                 Some(output) = self.output.next(), if self.turn.is_some() => {
@@ -137,13 +137,12 @@ impl Merge {
                         return Ok(Some(self.event(output)));
                     }
                 }
-                Some(Kind::Done(_)) if self.turn.is_some() => {
-                    self.done = Some(event);
-                    break;
-                }
                 _ => {}
             }
-            return Ok(Some(event));
+            if self.turn.is_none() || !matches!(event.kind, Some(Kind::Done(_))) {
+                return Ok(Some(event));
+            }
+            self.done = Some(event);
         }
         Ok(match self.output.next().await {
             Some(output) => Some(self.event(output)),

@@ -95,13 +95,7 @@ async fn dispatch(
         Command::Diff(diff) => Box::pin(files::diff(diff, context)),
         Command::Watch(watch) => Box::pin(files::watch(watch, context)),
         Command::Attach { session, from } => {
-            if from.is_none()
-                && let Some(code) = interface::attach(&session.id, &mut context, signals).await?
-            {
-                return Ok(code);
-            }
-            let from = from.unwrap_or(1);
-            return signals.or(follow::attach(&session.id, from, context)).await;
+            return attach(&session.id, from, context, signals).await;
         }
         Command::Log { session, turn } => Box::pin(follow::log(session.id, turn, context)),
         Command::Rm { sessions, force } => {
@@ -159,6 +153,21 @@ async fn dispatch(
         Command::Shutdown => Box::pin(daemon::shutdown(context)),
     };
     signals.or(work).await.map(|()| 0)
+}
+
+/// Goes back to the session's interface if that is open, and otherwise follows its events.
+async fn attach(
+    id: &str,
+    from: Option<u64>,
+    mut context: Context<'_>,
+    signals: &mut Signals,
+) -> Result<i32, Failure> {
+    if from.is_none()
+        && let Some(code) = interface::attach(id, &mut context, signals).await?
+    {
+        return Ok(code);
+    }
+    signals.or(follow::attach(id, from.unwrap_or(1), context)).await
 }
 
 /// A stage is applied by the daemon, and an uploaded session's changes by this process.

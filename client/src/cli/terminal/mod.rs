@@ -84,8 +84,8 @@ impl Terminal {
     /// Blocks until all output so far has been written, or until the limit.
     pub fn settle_within(&mut self, limit: Duration) {
         let deadline = Instant::now() + limit;
-        while !(self.screen.is_empty() && *self.written.borrow() == self.given)
-            && !self.queue.is_closed()
+        while !(self.queue.is_closed()
+            || self.screen.is_empty() && *self.written.borrow() == self.given)
             && Instant::now() < deadline
         {
             self.start();

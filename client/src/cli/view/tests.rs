@@ -122,7 +122,7 @@ fn unattended(word: &str) -> Vec<Kind> {
             reason: owned(),
             preview: owned(),
             input_json: owned(),
-            diff: Some(format!("--- /dev/null\n+++ b/f\n@@ -0,0 +1 @@\n+{word}\n")),
+            diff: format!("--- /dev/null\n+++ b/f\n@@ -0,0 +1 @@\n+{word}\n"),
             tool: owned(),
             always: owned(),
             expires: None,

@@ -25,12 +25,14 @@ impl ShellLine {
         let is_harmless = |(key, value): (&String, &serde_json::Value)| {
             HARMLESS.split_ascii_whitespace().any(|it| it == key) || key == "tty" && *value == false
         };
-        let is_plain = !(call.typed || self.compound || self.effects || self.is_unresolved())
-            && self.redirected.is_empty()
-            && !self.commands.is_empty()
-            && !may_expand(call.command()?)
-            && call.input.as_object()?.iter().all(is_harmless);
-        if !is_plain {
+        let does_more = call.typed
+            || self.compound
+            || self.effects
+            || self.is_unresolved()
+            || !self.redirected.is_empty()
+            || may_expand(call.command()?);
+        if does_more || self.commands.is_empty() || !call.input.as_object()?.iter().all(is_harmless)
+        {
             return None;
         }
         let mut folder = Some(Path::new(call.input["workdir"].as_str().unwrap_or_default()));

@@ -123,11 +123,9 @@ pub(super) fn clean(text: &str, dialect: Dialect) -> (String, Vec<&'static str>)
                 left_out.extend(
                     (*name == "permission" && entries.len() < count.max(1)).then_some(*name),
                 );
-                kept.extend(
-                    (!entries.is_empty() && lines[0].trim_end().ends_with(':'))
-                        .then(|| [&lines[..1], &entries[..]].concat())
-                        .unwrap_or_default(),
-                );
+                if !entries.is_empty() && lines[0].trim_end().ends_with(':') {
+                    kept.extend([&lines[..1], &entries[..]].concat());
+                }
             } else {
                 left_out.extend(NAMED_KEYS.iter().find(|name| *name == key));
             }
