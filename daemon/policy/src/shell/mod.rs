@@ -87,7 +87,8 @@ impl ShellLine {
     }
 
     fn analyse_until(text: &str, deadline: Instant) -> Self {
-        let mut analysis = Analysis { line: Self::default(), waiting: vec![], seen: 0, deadline };
+        let (line, waiting, seen, starts_sh) = Default::default();
+        let mut analysis = Analysis { line, waiting, seen, starts_sh, deadline };
         analysis.script(text);
         while let Some(script) = analysis.waiting.pop() {
             syntax::read(&script, &mut analysis);
@@ -120,6 +121,8 @@ struct Analysis {
     /// Scripts that were found and are still to be read.
     waiting: Vec<String>,
     seen: usize,
+    /// The line gives a script to a shell that may lack bash's syntax.
+    starts_sh: bool,
     deadline: Instant,
 }
 

@@ -105,7 +105,11 @@ pub(super) fn run(mut words: Vec<Word>, input: Option<&str>, depth: usize, to: &
         "su" | "runuser" | "script" | "sg" | "parallel" | "fish" | "csh" | "tcsh" | "at" => {
             to.unresolved("the line starts commands in a way that is not analysed");
         }
-        _ if SHELLS.contains(&program) => shell(args, input, to),
+        _ if SHELLS.contains(&program) => {
+            let scripts = to.seen;
+            shell(args, input, to);
+            to.starts_sh |= to.seen > scripts && matches!(program, "sh" | "dash" | "ash");
+        }
         _ if KEYWORDS.contains(&program) => to.unresolved("the line cannot be parsed"),
         _ => {
             if let Some(wrapper) = WRAPPERS.iter().find(|(name, ..)| *name == program) {

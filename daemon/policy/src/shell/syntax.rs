@@ -10,6 +10,7 @@ use super::word::{Word, WordShape};
 use super::{Analysis, MAX_DEPTH, programs};
 
 const UNPARSED: &str = "the line cannot be parsed";
+const ONLY_BASH: &str = "sh would run other commands of the line than bash does";
 /// The parser gets its text in pieces of this size, and the deadline is checked for each.
 const PIECE: usize = 4096;
 
@@ -96,6 +97,12 @@ impl<'a> Walk<'a> {
         let mut redirected = None;
         self.contiguous(kind, &children);
         self.analysis.line.compound |= !SIMPLE.split(' ').any(|simple| simple == kind);
+        // To dash, that quote ends the string, and what is in these brackets is a list of commands.
+        if kind == "ansi_c_string" && text.contains(r"\'")
+            || self.analysis.starts_sh && matches!(kind, "[[" | "((")
+        {
+            self.analysis.unresolved(ONLY_BASH);
+        }
         match kind {
             "command" | "declaration_command" | "unset_command" => {
                 self.command(&children, &std::mem::take(&mut redirects));
@@ -302,12 +309,17 @@ impl<'a> Walk<'a> {
 
     fn command(&mut self, parts: &[Node], redirects: &[Node]) {
         let (mut nodes, mut input) = (Vec::new(), None);
+        let mut ends_in_dash = false;
         let mut parts: Vec<Node> = parts.iter().chain(redirects).rev().copied().collect();
         while let Some(part) = parts.pop() {
             if !is_redirect(&part) {
                 match part.kind() {
                     "variable_assignment" if nodes.is_empty() => {}
                     "comment" | "array" | "subshell" => {}
+                    _ if ends_in_dash => {
+                        self.analysis.unresolved(ONLY_BASH);
+                        nodes.push(part);
+                    }
                     _ => nodes.push(part),
                 }
                 continue;
@@ -316,6 +328,7 @@ impl<'a> Walk<'a> {
             let inner = children(part);
             let operator = inner.iter().position(|part| !part.is_named()).unwrap_or_default();
             let symbol = inner.get(operator).map_or("", Node::kind);
+            ends_in_dash |= symbol.starts_with("&>");
             let rest = inner.iter().skip(operator + if symbol.ends_with("&-") { 1 } else { 2 });
             let ends = |part: &Node| {
                 matches!(part.kind(), "pipeline" | "&&" | "||" | "heredoc_body" | "heredoc_end")

@@ -126,6 +126,19 @@ fn nothing_hides_where_the_grammar_differs_from_bash() {
     }
 }
 
+#[rustfmt::skip]
+#[test]
+fn nothing_hides_where_dash_differs_from_bash() {
+    check(PUSH, Match::Maybe, &[
+        "true &>/dev/null git push", "true &>>f >g git push", "a && b &>f X=1 git push",
+        "echo $'\\'; git push; echo '\\'", "sh -c '[[ a || git = push ]]'", "sh <<E\n((git))\nE",
+    ]);
+    check(PUSH, Match::No, &[
+        "make &>/dev/null", "make &>f && ls a", "sh -c 'make &>f; ls a'", "sh x.sh; [[ a || b ]]",
+        "bash -c '[[ a || b ]]; ((a))'",
+    ]);
+}
+
 #[test]
 fn options_match_in_any_place_and_grouping() {
     let force = &["git", "push", "--force"];
@@ -256,25 +269,28 @@ fn any_stack_of_disguises_keeps_its_meaning() {
     }
 }
 
-/// Bash runs random mixtures of syntax, with only a `git` of ours on its path.
+/// Bash and sh run random mixtures of syntax, with only a `git` of ours on their path.
 #[test]
-fn a_line_in_which_bash_pushes_never_passes() {
+fn a_line_in_which_a_shell_pushes_never_passes() {
     #[rustfmt::skip]
     const PIECES: &[&str] = &[
         " ", " ", " ", "\n", "\n", ";", "; ", " && ", " || ", " | ", "'", "\"", "`", "\\", "\\\n",
         "#", "$", "$(", "(", ")", "${x:-", "${x#", "{ ", "}", "$'", "[ ", " ]", "[[ ", " ]]", "=",
         " =~ ", " == ", "x=", "echo ", "echo ", "a", "E", "<<E", "<<E\n", "<<'E'\n", "\nE\n", "<<<",
         ">f", "2>&1", "! ", "\t", "\r", "$x", "$((", "))", "-", "eval ", "export ", "git ", "push",
+        " &>f ", "\\'",
     ];
     let folder = tempfile::tempdir().unwrap();
     let (git, pushed) = (folder.path().join("git"), folder.path().join("pushed"));
     std::fs::write(&git, "#!/bin/sh\n[ \"$1\" = push ] && : > pushed\n").unwrap();
     std::fs::set_permissions(&git, std::fs::Permissions::from_mode(0o700)).unwrap();
     let pushes = |text: &str| {
-        let mut bash = Command::new("/bin/bash");
-        bash.args(["--norc", "-c", "--", text]).env_clear().env("PATH", folder.path());
-        // Reading the output to its end waits for every process that the line started.
-        bash.current_dir(folder.path()).stdin(Stdio::null()).output().unwrap();
+        for start in [&["/bin/bash", "--norc"][..], &["/bin/sh"]] {
+            let mut shell = Command::new(start[0]);
+            shell.args(&start[1..]).args(["-c", "--", text]).env_clear().env("PATH", folder.path());
+            // Reading the output to its end waits for every process that the line started.
+            shell.current_dir(folder.path()).stdin(Stdio::null()).output().unwrap();
+        }
         std::fs::remove_file(&pushed).is_ok()
     };
     assert!(pushes("git push") && !pushes("git status"));
@@ -291,7 +307,7 @@ fn a_line_in_which_bash_pushes_never_passes() {
             missed.extend(pushes(&text).then_some(text));
         }
     }
-    assert!(passed > 100, "only {passed} lines were put to bash");
+    assert!(passed > 100, "only {passed} lines were put to the shells");
     assert_eq!(missed, [""; 0]);
 }
 
