@@ -71,6 +71,18 @@ fn only_what_the_user_types_at_a_dialog_answers_it() {
 }
 
 #[test]
+fn esc_refuses_and_does_not_reach_the_program() {
+    let world = World::started(User::Unprivileged);
+    let mut tty = asking(&world, &[], "stty raw -echo; fetch; head -c 1 > got");
+    tty.wait(PROMPT);
+    tty.send("\x1b");
+    tty.wait("status 403");
+    tty.send("!");
+    tty.finish(0);
+    assert_eq!(world.read("got").unwrap(), "!");
+}
+
+#[test]
 fn a_program_learns_its_cursors_position_behind_a_dialog() {
     let world = World::started(User::Unprivileged);
     let query = r"until [ -e go ]; do sleep 0.02; done; printf '\033[6n'; head -c 6 > got";

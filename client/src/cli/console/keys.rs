@@ -10,8 +10,8 @@ const PASTE_END: &str = "\x1b[201~";
 /// The longest escape sequence that is kept. No key has a longer one.
 const SEQUENCE_LIMIT: usize = 32;
 /// The silence after which an Esc was a key of its own, and a paste has lost its end.
-const ESCAPE_GAP: Duration = Duration::from_millis(200);
-const PASTE_GAP: Duration = Duration::from_secs(5);
+pub const ESCAPE_GAP: Duration = Duration::from_millis(200);
+pub const PASTE_GAP: Duration = Duration::from_secs(5);
 
 /// A key press, by what it does in the line editor.
 #[derive(Debug, Clone, PartialEq)]

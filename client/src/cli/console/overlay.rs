@@ -16,7 +16,7 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until};
 
 use super::dialog::{Content, Dialog, Reply};
-use super::keys::KeyParser;
+use super::keys::{ESCAPE_GAP, KeyParser};
 use super::routing::{Origin, Router};
 use crate::exit::Failure;
 use crate::relay::{self, Relay, Step};
@@ -171,6 +171,11 @@ impl Overlay {
                 Step::Resized => self.draw(),
                 Step::Progress => {}
             },
+            // In a dialog, Esc does what Ctrl-C does.
+            () = sleep_until(self.last_read + ESCAPE_GAP), if self.router.holds_escape() => {
+                self.router = Router::default();
+                self.press(b"\x03", ESCAPE_GAP);
+            }
             () = sleep_until(wake.unwrap_or(self.due)), if wake.is_some() => {
                 self.open.iter_mut().for_each(|open| open.attention = Attention::Listening);
                 self.draw();

@@ -5,14 +5,13 @@
 
 use std::time::Duration;
 
+use super::keys::{ESCAPE_GAP, PASTE_GAP};
+
 const ESC: u8 = 0x1b;
 const PASTE_START: &[u8] = b"\x1b[200~";
 const PASTE_END: &[u8] = b"\x1b[201~";
 /// A longer sequence is taken to have ended.
 const SEQUENCE_LIMIT: usize = 4096;
-/// The silence after which an Esc was a key of its own, and a paste has lost its end.
-const ESCAPE_GAP: Duration = Duration::from_millis(200);
-const PASTE_GAP: Duration = Duration::from_secs(5);
 
 /// Where a piece of input comes from.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -66,6 +65,11 @@ impl Router {
     pub fn take_unfinished(&mut self) -> &[u8] {
         self.paste = self.paste.map(|_| true);
         &self.sequence[std::mem::replace(&mut self.given, self.sequence.len())..]
+    }
+
+    /// Whether the input ends in an Esc that has not been given out, and may be a key of its own.
+    pub fn holds_escape(&self) -> bool {
+        self.sequence == [ESC] && self.given == 0 && self.paste.is_none()
     }
 
     fn finish(&mut self, take: &mut impl FnMut(Piece)) {
