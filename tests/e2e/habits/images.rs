@@ -5,7 +5,7 @@ use std::io::Cursor;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use cavvy::v1::{AttachRequest, Image, RunRequest, SendTurnRequest};
 use cavvy_tests::block_on;
-use cavvy_tests::fixture::{Runtime, World, assert_mentions, events};
+use cavvy_tests::fixture::{Runtime, Tty, User, World, assert_mentions, events};
 use cavvy_tests::model::{Item, Reply, Wire};
 use image::{DynamicImage, ImageEncoder, ImageFormat, RgbImage};
 use serde_json::{Value, json};
@@ -184,6 +184,16 @@ fn pictures_come_with_a_chats_first_prompt_from_a_pipe_and_with_send_turn() {
     block_on(world.grpc().send_turn(send(13))).unwrap();
     let other = block_on(world.grpc().send_turn(send(14))).unwrap_err();
     assert_mentions(other.message(), &["different request"]);
+}
+
+on_every_installed_runtime!(a_picture_comes_with_an_interfaces_first_prompt);
+fn a_picture_comes_with_an_interfaces_first_prompt(runtime: Runtime) {
+    let world = World::with(runtime, User::Unprivileged);
+    world.model.respond(|_| Reply::text("Seen."));
+    let outside = world.write(world.home().join("shot.png"), plain(11, ImageFormat::Png));
+    let start = [runtime.name(), "Look.", "--model", runtime.model(), "--image"];
+    Tty::of(world.cavvy_on_terminal(start).args([outside])).wait("Seen.");
+    assert_eq!(widths(&world), [11]);
 }
 
 #[test]

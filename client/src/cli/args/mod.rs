@@ -527,6 +527,9 @@ pub struct Chat {
 pub struct Interface {
     /// A prompt to begin with
     pub prompt: Option<String>,
+    /// Send this picture with that prompt: a PNG, JPEG, GIF or WebP file, scaled down if need be
+    #[arg(short, long = "image", value_name = "FILE", requires = "prompt")]
+    pub images: Vec<PathBuf>,
     /// Go on with this folder's latest session of this harness
     #[arg(short = 'c', long = "continue", conflicts_with = "session")]
     pub latest: bool,

@@ -5,12 +5,12 @@ use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use cavvy::v1::interface_end::Kind as End;
-use cavvy::v1::{Event, Follow, OnAsk, Session, SessionOptions};
+use cavvy::v1::{Event, Follow, Image, OnAsk, Session, SessionOptions};
 use cavvy::{AttachOptions, Client, Error, Events, Interface, InterfaceOutput, TurnOptions};
 use futures_util::TryStreamExt;
 use tokio::time::timeout;
 
-use super::{Context, request};
+use super::{Context, images, request};
 use crate::args;
 use crate::console::Overlay;
 use crate::exit::Failure;
@@ -29,10 +29,12 @@ const READ_NOTICES: u8 = b']';
 const END_LIMIT: Duration = Duration::from_secs(3);
 
 /// An interface to open.
+#[derive(Default)]
 struct Request {
     /// Absent for a new session.
     session: Option<Session>,
     prompt: String,
+    images: Vec<Image>,
     settings: SessionOptions,
 }
 
@@ -78,7 +80,7 @@ pub(super) async fn attach(
         return Ok(None);
     }
     let settings = SessionOptions { on_ask: OnAsk::Wait.into(), ..SessionOptions::default() };
-    let request = Request { session: Some(session), prompt: String::new(), settings };
+    let request = Request { session: Some(session), settings, ..Request::default() };
     show(client, request, context.terminal, signals).await.map(Some)
 }
 
@@ -92,14 +94,15 @@ async fn prepare(
     arguments: args::Interface,
     context: &mut Context<'_>,
 ) -> Result<(Client, Request), Failure> {
-    let args::Interface { prompt, latest, session, mut settings, agent } = arguments;
+    let args::Interface { prompt, images, latest, session, mut settings, agent } = arguments;
     let files = [&agent.file, &agent.output_schema].into_iter().flatten();
-    if files.chain(&settings.policy).any(|file| crate::input::is_dash(file)) {
+    if files.chain(&settings.policy).chain(&images).any(|file| crate::input::is_dash(file)) {
         return Err(Failure::invalid("the interface has standard input, so `-` cannot serve"));
     }
     if settings.fleet.upload {
         return Err(Failure::invalid("a hub shows no interface; use `cavvy chat --upload`"));
     }
+    let images = images::read(&images).await?;
     let client = context.client().await?;
     let session = match session {
         Some(session) => Some(client.session(&session).await?),
@@ -118,7 +121,7 @@ async fn prepare(
         )));
     }
     settings.harness = harness.into();
-    Ok((client, Request { session, prompt: prompt.unwrap_or_default(), settings }))
+    Ok((client, Request { session, prompt: prompt.unwrap_or_default(), images, settings }))
 }
 
 async fn show(
@@ -138,7 +141,7 @@ impl Attached {
         request: Request,
         terminal: &mut Terminal,
     ) -> Result<Self, Failure> {
-        let Request { session: known, prompt, settings } = request;
+        let Request { session: known, prompt, images, settings } = request;
         let (relay, input) = Relay::new()?;
         if !relay.is_interactive() {
             return Err(Failure::invalid(
@@ -146,7 +149,8 @@ impl Attached {
             ));
         }
         terminal.flush().await?;
-        let (id, options) = (known.as_ref().map(|it| it.id.as_str()), TurnOptions::new(settings));
+        let id = known.as_ref().map(|it| it.id.as_str());
+        let options = TurnOptions::new(settings).images(images);
         let interface =
             client.open_interface(id, &prompt, relay::settings(), input, options).await?;
         let session = interface.session();
