@@ -135,7 +135,7 @@ mod tests {
             ),
             (
                 "config.toml",
-                "model = 'm'\ntui.theme = 't'\n[mcp_servers.a]\nenv.KEY = 's'",
+                "profile = 'm'\ntui.theme = 't'\n[mcp_servers.a]\nenv.KEY = 's'",
                 r#"{"mcp_servers":true,"tui":{"theme":"t"}}"#,
             ),
             ("settings.json", " ", "{}"),

@@ -54,9 +54,10 @@ impl ProviderVariables {
         Self { key, base_url, further: further.collect() }
     }
 
-    /// The name of the model to use if nothing else names one.
-    pub fn model(&self) -> Option<&str> {
+    /// The name of the model to use if no request names one. A variable wins over `preferred`.
+    pub fn model<'a>(&'a self, preferred: Option<&'a str>) -> Option<&'a str> {
         let model = MODELS.iter().find_map(|name| self.further.get(name)).map(Secret::expose);
+        let model = model.or(preferred);
         self.alias(model.unwrap_or("sonnet")).or(model)
     }
 

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use cavvy_proto::v1::UserConfig;
 use cavvy_wire::{NativeCall, Wire};
 
 use super::driver::HarnessDriver;
@@ -25,6 +26,8 @@ pub struct Harness {
     pub default_model: String,
     /// Finds the instructions, skills and preferences that it would load without cavvy.
     pub gather: fn(&mut Instructions),
+    /// The `PROVIDER/NAME` that its user's own settings choose.
+    pub preferred_model: fn(&UserConfig) -> Option<String>,
     /// Our names for the tools that can be left out.
     pub disable_tools: Vec<String>,
     pub provider_tools: Vec<String>,
@@ -70,6 +73,7 @@ impl Harness {
             package: Package::default(),
             default_model: String::new(),
             gather: |_| {},
+            preferred_model: |_| None,
             disable_tools: Vec::new(),
             provider_tools: Vec::new(),
             tools: Vec::new(),

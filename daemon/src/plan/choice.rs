@@ -3,7 +3,7 @@
 
 use cavvy_proto::UsualProvider;
 
-use super::options::defaults_for;
+use super::options::{defaults_for, split_model};
 use crate::config::Config;
 use crate::gateway::{Provider, ProviderVariables, SERVICES};
 use crate::harness::{COMMAND, Harness, ProgramSearch};
@@ -27,10 +27,16 @@ impl Choice<'_> {
         if first == COMMAND || model.is_some() || options.model.is_some() {
             return Ok(options);
         }
-        let own = config.harness_registry.get(first)?.default_provider();
+        let harness = config.harness_registry.get(first)?;
+        if let Some(model) = self.preferred(harness).filter(|_| options.user_config != Some(false))
+        {
+            return Ok(Options { model: Some(model), ..options });
+        }
+        let own = harness.default_provider();
         let mut providers = [own].into_iter().chain(SERVICES.iter().map(|service| service.name));
         // With no key at all, planning asks for that of the harness's own provider.
-        let Some((provider, model)) = providers.find_map(|name| Some((name, self.model_of(name)?)))
+        let Some((provider, model)) =
+            providers.find_map(|name| Some((name, self.model_of(name, None)?)))
         else {
             return Ok(options);
         };
@@ -66,8 +72,17 @@ impl Choice<'_> {
         installed.or_else(configured).copied().or_else(builtin).map_or("", |it| &it.name)
     }
 
-    /// A usual provider's default model, if the provider has a table or a key.
-    fn model_of(&self, provider: &str) -> Option<String> {
+    /// The model that the caller's own settings of a runtime name, if its provider can be called.
+    fn preferred(&self, harness: &Harness) -> Option<String> {
+        let model = (harness.preferred_model)(self.caller.user_config.as_deref()?)?;
+        let (provider, name) = split_model(&model).ok()?;
+        let is_configured = self.config.providers().any(|(name, _)| name == provider);
+        if is_configured { Some(model) } else { self.model_of(provider, Some(name)) }
+    }
+
+    /// A usual provider's model, if the provider has a table or a key: that of its variables, or else
+    /// the preferred one, or else its default.
+    fn model_of(&self, provider: &str, preferred: Option<&str>) -> Option<String> {
         let (config, brought) = (self.config, self.caller.access(provider));
         let variables = ProviderVariables::of(UsualProvider::named(provider)?, brought);
         let is_configured = config.providers().any(|(name, _)| name == provider);
@@ -75,7 +90,8 @@ impl Choice<'_> {
             return None;
         }
         let default = SERVICES.iter().find(|service| service.name == provider)?.default_model;
-        Some(format!("{provider}/{}", variables.model().filter(|_| !is_configured).or(default)?))
+        let chosen = variables.model(preferred).filter(|_| !is_configured);
+        Some(format!("{provider}/{}", chosen.or(default)?))
     }
 }
 

@@ -37,6 +37,73 @@ fn the_cli_brings_the_users_files_unless_the_session_declines_them() {
 }
 
 #[test]
+fn the_users_own_model_and_effort_hold_unless_the_request_names_others() {
+    for (runtime, file, text, own, effort) in [
+        (
+            Runtime::Codex,
+            ".codex/config.toml",
+            "model = 'gpt-5.4'\nmodel_reasoning_effort = 'low'",
+            "gpt-5.4",
+            "/reasoning/effort",
+        ),
+        (
+            Runtime::Claude,
+            ".claude/settings.json",
+            r#"{"model": "claude-opus-4-6", "modelSettings": {"claude-opus-4-6": {"effortLevel": "low"}}}"#,
+            "claude-opus-4-6",
+            "/output_config/effort",
+        ),
+    ] {
+        let world = World::with(runtime, User::Unprivileged);
+        world.model.respond(|_| Reply::text("Hello."));
+        let sent = |options: &[&str]| {
+            let run = world.cavvy(["run", "--harness", runtime.name(), "Hello."]);
+            run.args(options).turn().succeeded();
+            let body = world.model.last_request().body;
+            let level = body.pointer(effort).and_then(|it| it.as_str()).unwrap_or_default();
+            (body["model"] == own, level == "low")
+        };
+        world.write(file, text);
+        assert!(!sent(&[]).0, "the repository chose the model");
+        world.write(file, "");
+        write_own(&world, file, text);
+        assert_eq!(sent(&[]), (true, true), "{file}");
+        assert_eq!(sent(&["--no-user-config"]), (false, false), "{file}");
+        let others = ["--model", runtime.model(), "--option", "reasoning_effort=high"];
+        assert_eq!(sent(&others), (false, false), "{file}");
+    }
+}
+
+#[test]
+fn a_model_of_a_provider_that_cavvy_lacks_is_passed_over() {
+    let opencode = ".config/opencode/opencode.json";
+    for (runtime, file, text, expected) in [
+        (Runtime::Codex, ".codex/config.toml", "model = 'm'\nmodel_provider = 'own'", "gpt-5.5"),
+        (
+            Runtime::Claude,
+            ".claude/settings.json",
+            r#"{"model": "m", "env": {"A": "b"}}"#,
+            "claude-sonnet-5-5",
+        ),
+        (
+            Runtime::Claude,
+            ".claude/settings.json",
+            r#"{"model": "opus", "env": {"A": "b"}}"#,
+            "claude-opus-",
+        ),
+        (Runtime::Opencode, opencode, r#"{"model": "own/m"}"#, "gpt-5.5"),
+        (Runtime::Opencode, opencode, r#"{"model": "openai/gpt-5.4"}"#, "gpt-5.4"),
+    ] {
+        let world = World::with(runtime, User::Unprivileged);
+        world.model.respond(|_| Reply::text("Hello."));
+        write_own(&world, file, text);
+        world.cavvy(["run", "--harness", runtime.name(), "Hello."]).turn().succeeded();
+        let model = &world.model.last_request().body["model"];
+        assert!(model.as_str().unwrap().starts_with(expected), "{model} for {text}");
+    }
+}
+
+#[test]
 fn the_daemon_never_reads_its_own_users_files() {
     let world = World::with(Runtime::Builtin, User::Root);
     write_own(&world, ".codex/AGENTS.md", "own-rule");

@@ -33,6 +33,7 @@ pub(super) fn descriptor() -> Harness {
         },
         default_model: "anthropic/claude-sonnet-5-5".into(),
         gather: super::instructions::claude::gather,
+        preferred_model: super::instructions::claude::preferred_model,
         state_folders: strings(&super::instructions::claude::FOLDERS),
         disable_tools: strings(&["bash", "read", "write", "edit", "glob", "grep", "web", "agent"]),
         provider_tools: strings(&["web_search", URL_INPUT]),

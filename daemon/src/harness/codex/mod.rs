@@ -35,6 +35,7 @@ pub(super) fn descriptor() -> Harness {
         },
         default_model: "openai/gpt-5.5".into(),
         gather: super::instructions::codex::gather,
+        preferred_model: super::instructions::codex::preferred_model,
         state_folders: strings(&[".agents/skills", ".codex/skills"]),
         // No tool can be disabled, because it does everything through one shell.
         disable_tools: Vec::new(),

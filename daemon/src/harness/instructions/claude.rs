@@ -4,13 +4,15 @@
 use std::path::{Path, PathBuf};
 
 use cavvy_files::Globs;
+use cavvy_proto::v1::UserConfig;
 use cavvy_wire::json::list;
 use serde_json::{Map, Value, json};
 
 use super::front_matter::{self, Dialect};
 use super::reader::{MAX_DEPTH, PERSONAL};
 use super::sources::Entry;
-use super::{Importer, Instructions};
+use super::{Importer, Instructions, model_setting};
+use crate::gateway::{EXTENDED_CONTEXT, resolve_alias};
 
 /// That folder, below the home.
 pub const NO_PROJECT: &str = ".claude/no-project";
@@ -86,6 +88,14 @@ pub fn gather(it: &mut Instructions) {
     );
     let own_file = Path::new(NO_PROJECT).join(SETTINGS);
     it.found.sources.read_only.insert(own_file, Entry::text(guards.to_string()));
+}
+
+pub fn preferred_model(config: &UserConfig) -> Option<String> {
+    let (model, left_out) = model_setting(config, SETTINGS)?;
+    let is_anthropics = model.starts_with("claude-")
+        || resolve_alias(model.trim_end_matches(EXTENDED_CONTEXT)).is_some();
+    // Another name is that of a provider which `env` leads to.
+    (is_anthropics || !left_out.contains(&"env")).then(|| format!("anthropic/{model}"))
 }
 
 fn read_settings(it: &mut Instructions) -> Value {

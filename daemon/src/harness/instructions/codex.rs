@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
+use cavvy_proto::v1::UserConfig;
 use serde_json::{Map, Value, json};
 
-use super::Instructions;
 use super::front_matter::Dialect;
 use super::reader::PERSONAL;
 use super::sources::Sources;
+use super::{Instructions, model_setting};
 
 const SETTINGS: &str = ".codex/config.toml";
 /// The setting that replaces codex's own instructions, and where its file is below the home.
@@ -68,6 +69,13 @@ pub fn gather(it: &mut Instructions) {
             }
         }
     }
+}
+
+pub fn preferred_model(config: &UserConfig) -> Option<String> {
+    let (model, left_out) = model_setting(config, SETTINGS)?;
+    let is_elsewhere =
+        ["model_provider", "openai_base_url"].iter().any(|key| left_out.contains(key));
+    (!is_elsewhere).then(|| format!("openai/{model}"))
 }
 
 /// Adds the settings that have passed to codex's configuration, except where that has a value.

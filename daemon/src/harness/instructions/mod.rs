@@ -20,6 +20,8 @@ use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use cavvy_proto::user_config::Settings;
+use cavvy_proto::v1::UserConfig;
 use serde_json::{Map, Value};
 
 use self::imports::{imports, looks_like_a_file};
@@ -29,6 +31,8 @@ pub use self::reader::Scope;
 use self::reader::{PERSONAL, Reader, TextFile};
 pub use self::sources::Sources;
 
+/// The key that names the model, in each runtime's settings.
+const MODEL: &str = "model";
 /// The limits on imports: their depth, how many are looked at, and the bytes of all of them.
 const MAX_HOPS: usize = 5;
 const MAX_IMPORTS: usize = 1024;
@@ -211,8 +215,10 @@ impl<'a> Instructions<'a> {
     /// What may pass of a file of settings. The notice names the rest.
     fn settings(&mut self, folder: &Path, name: &str) -> Map<String, Value> {
         match self.reader.settings(folder, name.as_ref()) {
-            Ok(settings) => {
+            Ok(mut settings) => {
                 self.leave_out(&folder.join(name), &settings.left_out);
+                // The session has its model by now.
+                settings.kept.remove(MODEL);
                 return settings.kept;
             }
             Err(error) if is_absent(&error) => {}
@@ -244,6 +250,15 @@ impl<'a> Instructions<'a> {
             warnings.push(warning);
         }
     }
+}
+
+/// The model that one of the user's own files of settings names, and the keys that it leaves out.
+fn model_setting(config: &UserConfig, name: &str) -> Option<(String, Vec<&'static str>)> {
+    let path = Path::new(PERSONAL).join(name);
+    let file = config.files.iter().find(|file| Path::new(&file.path) == path)?;
+    let settings = Settings::select(&path, serde_json::from_slice(&file.content).ok()?);
+    let model = settings.kept.get(MODEL)?.as_str().filter(|model| !model.is_empty())?;
+    Some((model.into(), settings.left_out))
 }
 
 fn is_absent(error: &io::Error) -> bool {

@@ -4,14 +4,15 @@
 use std::path::{Path, PathBuf};
 
 use cavvy_files::Globs;
+use cavvy_proto::v1::UserConfig;
 use cavvy_wire::json::list;
 use serde_json::{Map, Value, json};
 
-use super::Instructions;
 use super::front_matter::{
     Dialect, INLINE_SHELL, OPENCODE_KEYS, RESTRICTIONS, without_inline_shell,
 };
 use super::reader::{MAX_DEPTH, PERSONAL};
+use super::{Instructions, model_setting};
 
 const OWN: &str = ".config/opencode";
 const SETTINGS: [&str; 4] = ["opencode.json", "opencode.jsonc", "tui.json", "tui.jsonc"];
@@ -58,6 +59,11 @@ pub fn gather(it: &mut Instructions) {
         }
     }
     add_settings(it);
+}
+
+pub fn preferred_model(config: &UserConfig) -> Option<String> {
+    let mut names = ["opencode.jsonc", "opencode.json", "config.json"].into_iter();
+    names.find_map(|name| Some(model_setting(config, &format!("{OWN}/{name}"))?.0))
 }
 
 fn own_folder(folder: &Path) -> &'static str {

@@ -41,6 +41,7 @@ pub(super) fn descriptor() -> Harness {
         },
         default_model: "openai/gpt-5.5".into(),
         gather: super::instructions::opencode::gather,
+        preferred_model: super::instructions::opencode::preferred_model,
         disable_tools: strings(&[
             "bash",
             "read",
