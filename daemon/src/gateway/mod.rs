@@ -49,7 +49,7 @@ pub use self::interceptor::{
 };
 pub use self::ollama::ollama_window;
 pub use self::price::{EXTENDED_CONTEXT, Price};
-pub use self::price_table::resolve_alias;
+pub use self::price_table::{is_listed, resolve_alias};
 pub use self::provider::{Provider, ProviderConfig};
 pub use self::provider_variables::ProviderVariables;
 use self::repair::TurnRepairs;

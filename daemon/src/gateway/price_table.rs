@@ -32,6 +32,11 @@ pub(super) fn find(provider: &str, name: &str) -> Option<Row> {
     })
 }
 
+/// Whether the table has this `PROVIDER/NAME`.
+pub fn is_listed(model: &str) -> bool {
+    model.split_once('/').is_some_and(|(provider, name)| find(provider, name).is_some())
+}
+
 /// A key, and then the keys without each ending that does not change the model's price.
 fn spellings(key: &str) -> Vec<String> {
     let plain = key.split([':', '@']).next().unwrap_or(key);

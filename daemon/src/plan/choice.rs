@@ -18,34 +18,31 @@ pub struct Choice<'a> {
 
 impl Choice<'_> {
     /// The options of a new session before a request's, given what that request names.
-    pub fn defaults(&self, harness: Option<&str>, model: Option<&str>) -> Result<Options, Refusal> {
+    pub fn defaults(&self, request: &Options) -> Result<Options, Refusal> {
         let config = self.config;
-        let named = harness.or(config.defaults.harness.as_deref());
-        let model = model.or(config.defaults.model.as_deref());
+        let named = request.harness.as_deref().or(config.defaults.harness.as_deref());
+        let model = request.model.as_deref().or(config.defaults.model.as_deref());
         let first = named.unwrap_or_else(|| self.harness(model));
         let options = defaults_for(config, first)?;
         if first == COMMAND || model.is_some() || options.model.is_some() {
             return Ok(options);
         }
-        let harness = config.harness_registry.get(first)?;
-        if let Some(model) = self.preferred(harness).filter(|_| options.user_config != Some(false))
-        {
-            return Ok(Options { model: Some(model), ..options });
-        }
-        let own = harness.default_provider();
+        let own = config.harness_registry.get(first)?.default_provider();
         let mut providers = [own].into_iter().chain(SERVICES.iter().map(|service| service.name));
         // With no key at all, planning asks for that of the harness's own provider.
-        let Some((provider, model)) =
-            providers.find_map(|name| Some((name, self.model_of(name, None)?)))
-        else {
-            return Ok(options);
+        let usual = providers.find_map(|name| Some((name, self.model_of(name, None)?)));
+        let harness = match &usual {
+            Some((provider, model)) if named.is_none() && *provider != own => {
+                self.harness(Some(model))
+            }
+            _ => first,
         };
-        let options = if named.is_some() || provider == own {
-            options
-        } else {
-            defaults_for(config, self.harness(Some(&model)))?
-        };
-        Ok(Options { model: options.model.clone().or(Some(model)), ..options })
+        let options = defaults_for(config, harness)?;
+        let preferred = self.preferred(config.harness_registry.get(harness)?);
+        let preferred =
+            preferred.filter(|_| request.user_config.or(options.user_config) != Some(false));
+        let model = options.model.clone().or(preferred).or(usual.map(|(_, model)| model));
+        Ok(Options { model, ..options })
     }
 
     /// The first installed harness that needs no translation for this model, and its maker's first.

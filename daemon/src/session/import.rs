@@ -84,7 +84,8 @@ impl Sessions {
             return Err(invalid("its cost is below 0"));
         }
         let harness = options.harness.clone().ok_or_else(|| invalid("it names no harness"))?;
-        let mut record = self.new_record(workdir, Some(harness), None, Caller::default()).await?;
+        let named = Options { harness: Some(harness), ..Options::default() };
+        let mut record = self.new_record(workdir, named, Caller::default()).await?;
         // A file may narrow what its session can do, but not widen it.
         let options =
             Options { staged: options.staged.filter(|staged| *staged), ..options.without_grants() };

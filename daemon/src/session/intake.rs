@@ -175,8 +175,8 @@ impl Sessions {
                     RequestKind::Work(Work::Command(..)) => Some(COMMAND.into()),
                     _ => request.changes.options.harness.clone(),
                 };
-                let model = request.changes.options.model.clone();
-                let record = self.new_record(workdir, harness, model, caller.clone()).await?;
+                let named = Options { harness, ..request.changes.options.clone() };
+                let record = self.new_record(workdir, named, caller.clone()).await?;
                 let record = self.with_hub_identity(Record { creator, ..record }, identity);
                 return Ok((self.spawn_actor(record), true));
             }
@@ -200,8 +200,7 @@ impl Sessions {
     pub(super) async fn new_record(
         &self,
         workdir: WorkdirPath,
-        harness: Option<String>,
-        model: Option<String>,
+        named: Options,
         caller: Caller,
     ) -> Result<Record, Refusal> {
         let data = self.data().clone();
@@ -213,7 +212,7 @@ impl Sessions {
                 workdir: Some(workdir.as_ref()),
             };
             let choice = Choice { config: &config, caller: &caller, search };
-            let options = choice.defaults(harness.as_deref(), model.as_deref())?;
+            let options = choice.defaults(&named)?;
             Ok(empty_record(workdir, options))
         })
         .await
@@ -247,8 +246,8 @@ impl Sessions {
         self.config().harness_registry.get(&native.harness)?;
         let path = workdir.map_or_else(|| native.workdir.clone(), String::from);
         let workdir = workdir::find(path, self.config()).await?;
-        let mut record =
-            self.new_record(workdir, Some(native.harness.clone()), None, Caller::default()).await?;
+        let named = Options { harness: Some(native.harness.clone()), ..Options::default() };
+        let mut record = self.new_record(workdir, named, Caller::default()).await?;
         record.options.model = native.model.clone().or(record.options.model);
         record.conversation =
             Some(Conversation { id: native.conversation.clone(), established: true });

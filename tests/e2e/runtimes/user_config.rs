@@ -56,6 +56,7 @@ fn the_users_own_model_and_effort_hold_unless_the_request_names_others() {
     ] {
         let world = World::with(runtime, User::Unprivileged);
         world.model.respond(|_| Reply::text("Hello."));
+        world.configure("[profiles.bare]\nuser_config = false");
         let sent = |options: &[&str]| {
             let run = world.cavvy(["run", "--harness", runtime.name(), "Hello."]);
             run.args(options).turn().succeeded();
@@ -64,10 +65,11 @@ fn the_users_own_model_and_effort_hold_unless_the_request_names_others() {
             (body["model"] == own, level == "low")
         };
         world.write(file, text);
-        assert!(!sent(&[]).0, "the repository chose the model");
+        assert_eq!(sent(&[]), (false, false), "the repository has chosen");
         world.write(file, "");
         write_own(&world, file, text);
         assert_eq!(sent(&[]), (true, true), "{file}");
+        assert_eq!(sent(&["--profile", "bare"]), (false, false), "{file}");
         assert_eq!(sent(&["--no-user-config"]), (false, false), "{file}");
         let others = ["--model", runtime.model(), "--option", "reasoning_effort=high"];
         assert_eq!(sent(&others), (false, false), "{file}");
@@ -91,6 +93,24 @@ fn a_model_of_a_provider_that_cavvy_lacks_is_passed_over() {
             r#"{"model": "opus", "env": {"A": "b"}}"#,
             "claude-opus-",
         ),
+        (
+            Runtime::Codex,
+            ".codex/config.toml",
+            "model = 'gpt-5.4'\nmodel_provider = 'openai'",
+            "gpt-5.4",
+        ),
+        (
+            Runtime::Claude,
+            ".claude/settings.json",
+            r#"{"model": "claude-opus-4-6@1"}"#,
+            "claude-sonnet",
+        ),
+        (
+            Runtime::Opencode,
+            opencode,
+            r#"{"model": "openai/m", "provider": {"openai": {}}}"#,
+            "gpt-5.5",
+        ),
         (Runtime::Opencode, opencode, r#"{"model": "own/m"}"#, "gpt-5.5"),
         (Runtime::Opencode, opencode, r#"{"model": "openai/gpt-5.4"}"#, "gpt-5.4"),
     ] {
@@ -101,6 +121,16 @@ fn a_model_of_a_provider_that_cavvy_lacks_is_passed_over() {
         let model = &world.model.last_request().body["model"];
         assert!(model.as_str().unwrap().starts_with(expected), "{model} for {text}");
     }
+}
+
+#[test]
+fn the_users_own_model_holds_when_the_key_has_chosen_the_harness() {
+    let world = World::with(Runtime::Claude, User::Unprivileged);
+    world.install(Runtime::Codex);
+    world.model.respond(|_| Reply::text("Hello."));
+    write_own(&world, ".claude/settings.json", r#"{"model": "claude-opus-4-6"}"#);
+    world.cavvy(["run", "Hello."]).without_env("OPENAI_API_KEY").turn().succeeded();
+    assert_eq!(world.model.last_request().body["model"], "claude-opus-4-6");
 }
 
 #[test]

@@ -244,7 +244,8 @@ impl Overlay {
             passed.extend_from_slice(self.router.take_unfinished());
         }
         self.relay.send(&passed);
-        if !typed.is_empty() {
+        // An Esc that comes too early makes the dialog wait, as other keys do.
+        if !typed.is_empty() || self.router.holds_escape() {
             self.press(&typed, gap);
         }
         shortcut

@@ -87,10 +87,11 @@ impl ShellLine {
     }
 
     fn analyse_until(text: &str, deadline: Instant) -> Self {
-        let (line, waiting, seen, starts_sh) = Default::default();
-        let mut analysis = Analysis { line, waiting, seen, starts_sh, deadline };
+        let (line, waiting, seen, is_for_sh) = Default::default();
+        let mut analysis = Analysis { line, waiting, seen, is_for_sh, deadline };
         analysis.script(text);
-        while let Some(script) = analysis.waiting.pop() {
+        while let Some((script, is_for_sh)) = analysis.waiting.pop() {
+            analysis.is_for_sh = is_for_sh;
             syntax::read(&script, &mut analysis);
         }
         analysis.line
@@ -118,11 +119,11 @@ impl ShellLine {
 /// A line while it is being read.
 struct Analysis {
     line: ShellLine,
-    /// Scripts that were found and are still to be read.
-    waiting: Vec<String>,
+    /// Scripts that were found and are still to be read, each with its `is_for_sh`.
+    waiting: Vec<(String, bool)>,
     seen: usize,
-    /// The line gives a script to a shell that may lack bash's syntax.
-    starts_sh: bool,
+    /// The script at hand is for a shell that may lack bash's syntax.
+    is_for_sh: bool,
     deadline: Instant,
 }
 
@@ -138,7 +139,7 @@ impl Analysis {
         } else if self.seen > MAX_SCRIPTS {
             self.unresolved("the line holds too many scripts to analyse");
         } else {
-            self.waiting.push(text.to_owned());
+            self.waiting.push((text.to_owned(), self.is_for_sh));
         }
     }
 

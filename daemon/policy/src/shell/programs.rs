@@ -106,9 +106,10 @@ pub(super) fn run(mut words: Vec<Word>, input: Option<&str>, depth: usize, to: &
             to.unresolved("the line starts commands in a way that is not analysed");
         }
         _ if SHELLS.contains(&program) => {
-            let scripts = to.seen;
+            let outer =
+                std::mem::replace(&mut to.is_for_sh, matches!(program, "sh" | "dash" | "ash"));
             shell(args, input, to);
-            to.starts_sh |= to.seen > scripts && matches!(program, "sh" | "dash" | "ash");
+            to.is_for_sh = outer;
         }
         _ if KEYWORDS.contains(&program) => to.unresolved("the line cannot be parsed"),
         _ => {

@@ -97,10 +97,7 @@ impl<'a> Walk<'a> {
         let mut redirected = None;
         self.contiguous(kind, &children);
         self.analysis.line.compound |= !SIMPLE.split(' ').any(|simple| simple == kind);
-        // To dash, that quote ends the string, and what is in these brackets is a list of commands.
-        if kind == "ansi_c_string" && text.contains(r"\'")
-            || self.analysis.starts_sh && matches!(kind, "[[" | "((")
-        {
+        if self.differs_in_dash(kind, text) {
             self.analysis.unresolved(ONLY_BASH);
         }
         match kind {
@@ -156,6 +153,20 @@ impl<'a> Walk<'a> {
             let redirects =
                 if Some(node) == redirected { std::mem::take(&mut redirects) } else { vec![] };
             stack.push(Step { node, depth, test, redirects });
+        }
+    }
+
+    fn differs_in_dash(&self, kind: &str, text: &str) -> bool {
+        let quoted = || Some(text.split_once('\'')?.1.rsplit_once('\'')?.0);
+        match kind {
+            // It has no escapes in such a string, and may have no quotes in an expansion.
+            "ansi_c_string" => quoted().is_some_and(|inner| inner.contains('\'')),
+            "expansion" => {
+                quoted().is_some_and(|inner| inner.contains('}') || inner.contains(r"\'"))
+            }
+            // It takes what is in these brackets for commands.
+            "[[" | "((" => self.analysis.is_for_sh,
+            _ => false,
         }
     }
 
@@ -316,7 +327,10 @@ impl<'a> Walk<'a> {
                 match part.kind() {
                     "variable_assignment" if nodes.is_empty() => {}
                     "comment" | "array" | "subshell" => {}
-                    _ if ends_in_dash => {
+                    // The grammar may also have cut a redirection's target in two.
+                    _ if ends_in_dash
+                        && self.text(0..part.start_byte()).ends_with([' ', '\t', '\n']) =>
+                    {
                         self.analysis.unresolved(ONLY_BASH);
                         nodes.push(part);
                     }

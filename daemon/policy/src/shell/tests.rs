@@ -132,10 +132,13 @@ fn nothing_hides_where_dash_differs_from_bash() {
     check(PUSH, Match::Maybe, &[
         "true &>/dev/null git push", "true &>>f >g git push", "a && b &>f X=1 git push",
         "echo $'\\'; git push; echo '\\'", "sh -c '[[ a || git = push ]]'", "sh <<E\n((git))\nE",
+        "sh -c \"eval '((git))'\"", r#"echo "${x:-'}"; git push; echo "'}""#,
+        r"echo ${x:-$'\'}; git push; echo '\'}", r"echo ${x:-$'\''} '}; git push #'",
     ]);
     check(PUSH, Match::No, &[
         "make &>/dev/null", "make &>f && ls a", "sh -c 'make &>f; ls a'", "sh x.sh; [[ a || b ]]",
-        "bash -c '[[ a || b ]]; ((a))'",
+        "bash -c '[[ a || b ]]; ((a))'", "sh -c ls; [[ -f a ]]", "make &> $d/$n.log", r"echo $'a\\'",
+        "echo \"${x:-'a'}\"",
     ]);
 }
 

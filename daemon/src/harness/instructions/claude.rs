@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use super::front_matter::{self, Dialect};
 use super::reader::{MAX_DEPTH, PERSONAL};
 use super::sources::Entry;
-use super::{Importer, Instructions, model_setting};
+use super::{Importer, Instructions, model_in, own_settings};
 use crate::gateway::{EXTENDED_CONTEXT, resolve_alias};
 
 /// That folder, below the home.
@@ -29,6 +29,8 @@ const FILES: [&str; 3] = ["CLAUDE.md", GLOBAL, "CLAUDE.local.md"];
 const EXCLUDES: &str = "claudeMdExcludes";
 /// The settings on which the session's rules rest.
 const GUARDS: [&str; 3] = [EXCLUDES, "disableSkillShellExecution", "permissions"];
+/// The settings that decide what a call costs, which are not a repository's to choose.
+const EFFORT: [&str; 3] = ["effortLevel", "modelSettings", "alwaysThinkingEnabled"];
 /// Claude Code's own commands of these names would change the conversation behind the turn's back.
 const RESERVED: [&str; 6] = ["clear", "compact", "model", "new", "reset", "resume"];
 /// How many of the workdir's folders are searched for skills, and under rules for imports.
@@ -91,11 +93,13 @@ pub fn gather(it: &mut Instructions) {
 }
 
 pub fn preferred_model(config: &UserConfig) -> Option<String> {
-    let (model, left_out) = model_setting(config, SETTINGS)?;
+    let settings = own_settings(config, SETTINGS)?;
+    // These are Vertex's and Bedrock's ways to write a name.
+    let model = model_in(&settings).filter(|it| !it.contains('@') && !it.contains("anthropic."))?;
     let is_anthropics = model.starts_with("claude-")
         || resolve_alias(model.trim_end_matches(EXTENDED_CONTEXT)).is_some();
     // Another name is that of a provider which `env` leads to.
-    (is_anthropics || !left_out.contains(&"env")).then(|| format!("anthropic/{model}"))
+    (is_anthropics || !settings.left_out.contains(&"env")).then(|| format!("anthropic/{model}"))
 }
 
 fn read_settings(it: &mut Instructions) -> Value {
@@ -104,6 +108,7 @@ fn read_settings(it: &mut Instructions) -> Value {
         for name in [SETTINGS, ".claude/settings.local.json"] {
             let mut own: Map<_, _> = it.settings(&folder, name);
             excludes.extend(list(&own.remove(EXCLUDES).unwrap_or_default()).cloned());
+            own.retain(|key, _| folder == Path::new(PERSONAL) || !EFFORT.contains(&&**key));
             settings.append(&mut own);
         }
         it.leave_out_whole(&folder, &[".mcp.json"]);

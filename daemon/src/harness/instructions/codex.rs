@@ -8,19 +8,25 @@ use serde_json::{Map, Value, json};
 use super::front_matter::Dialect;
 use super::reader::PERSONAL;
 use super::sources::Sources;
-use super::{Instructions, model_setting};
+use super::{Instructions, model_in, own_settings};
 
 const SETTINGS: &str = ".codex/config.toml";
 /// The setting that replaces codex's own instructions, and where its file is below the home.
 const BASE_KEY: &str = "model_instructions_file";
 const BASE_FILE: &str = ".codex/model-instructions.md";
 const FILES: [&str; 2] = ["AGENTS.override.md", "AGENTS.md"];
+const PROVIDER: &str = "model_provider";
 const MAX_FALLBACKS: usize = 16;
 
 pub fn gather(it: &mut Instructions) {
     let (mut settings, mut repository_names_fallbacks) = (Map::new(), false);
     for folder in it.personal_and_repository() {
         let mut own = it.settings(&folder, SETTINGS);
+        // The effort and its kin were chosen for that provider's model.
+        if has_other_provider(&own) {
+            own.retain(|key, _| !key.contains("_reasoning_") && key != "model_verbosity");
+        }
+        own.remove(PROVIDER);
         // A wrong value of another key would keep codex from starting, and an agent can write this file.
         if folder != Path::new(PERSONAL) {
             own.retain(|key, value| {
@@ -72,10 +78,14 @@ pub fn gather(it: &mut Instructions) {
 }
 
 pub fn preferred_model(config: &UserConfig) -> Option<String> {
-    let (model, left_out) = model_setting(config, SETTINGS)?;
+    let settings = own_settings(config, SETTINGS)?;
     let is_elsewhere =
-        ["model_provider", "openai_base_url"].iter().any(|key| left_out.contains(key));
-    (!is_elsewhere).then(|| format!("openai/{model}"))
+        has_other_provider(&settings.kept) || settings.left_out.contains(&"openai_base_url");
+    Some(format!("openai/{}", model_in(&settings).filter(|_| !is_elsewhere)?))
+}
+
+fn has_other_provider(settings: &Map<String, Value>) -> bool {
+    settings.get(PROVIDER).is_some_and(|name| name != "openai")
 }
 
 /// Adds the settings that have passed to codex's configuration, except where that has a value.

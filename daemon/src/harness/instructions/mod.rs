@@ -252,13 +252,15 @@ impl<'a> Instructions<'a> {
     }
 }
 
-/// The model that one of the user's own files of settings names, and the keys that it leaves out.
-fn model_setting(config: &UserConfig, name: &str) -> Option<(String, Vec<&'static str>)> {
+/// One of the user's own files of settings.
+fn own_settings(config: &UserConfig, name: &str) -> Option<Settings> {
     let path = Path::new(PERSONAL).join(name);
     let file = config.files.iter().find(|file| Path::new(&file.path) == path)?;
-    let settings = Settings::select(&path, serde_json::from_slice(&file.content).ok()?);
-    let model = settings.kept.get(MODEL)?.as_str().filter(|model| !model.is_empty())?;
-    Some((model.into(), settings.left_out))
+    Some(Settings::select(&path, serde_json::from_slice(&file.content).ok()?))
+}
+
+fn model_in(settings: &Settings) -> Option<&str> {
+    settings.kept.get(MODEL)?.as_str()
 }
 
 fn is_absent(error: &io::Error) -> bool {

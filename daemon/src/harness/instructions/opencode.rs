@@ -12,7 +12,8 @@ use super::front_matter::{
     Dialect, INLINE_SHELL, OPENCODE_KEYS, RESTRICTIONS, without_inline_shell,
 };
 use super::reader::{MAX_DEPTH, PERSONAL};
-use super::{Instructions, model_setting};
+use super::{Instructions, model_in, own_settings};
+use crate::gateway::is_listed;
 
 const OWN: &str = ".config/opencode";
 const SETTINGS: [&str; 4] = ["opencode.json", "opencode.jsonc", "tui.json", "tui.jsonc"];
@@ -62,8 +63,14 @@ pub fn gather(it: &mut Instructions) {
 }
 
 pub fn preferred_model(config: &UserConfig) -> Option<String> {
-    let mut names = ["opencode.jsonc", "opencode.json", "config.json"].into_iter();
-    names.find_map(|name| Some(model_setting(config, &format!("{OWN}/{name}"))?.0))
+    let names = ["opencode.jsonc", "opencode.json", "config.json"];
+    let files = Vec::from_iter(
+        names.iter().filter_map(|name| own_settings(config, &format!("{OWN}/{name}"))),
+    );
+    let model = files.iter().find_map(model_in)?;
+    // An unknown name may be one that the user has declared, at another URL.
+    let has_providers = files.iter().any(|file| file.left_out.contains(&"provider"));
+    (!has_providers || is_listed(model)).then(|| model.into())
 }
 
 fn own_folder(folder: &Path) -> &'static str {
