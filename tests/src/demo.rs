@@ -74,14 +74,15 @@ pub fn picture() -> String {
         terminal.process(format!("\x1b[32m$\x1b[0;1m cavvy {command}\x1b[0m\r\n").as_bytes());
         let (screen, mut was_blank) = (tty.screen(), false);
         for (text, row) in screen.rows(0, u16::MAX).zip(screen.rows_formatted(0, u16::MAX)) {
-            // Blank rows are merged, and the scratch home's path is shortened.
+            // Blank rows are merged, and the scratch home's path is shortened. Few fonts have `⏵`.
             let is_blank = text.trim().is_empty();
             if !(std::mem::replace(&mut was_blank, is_blank) && is_blank) {
                 let row =
                     String::from_utf8_lossy(&row).replace(&*world.home().to_string_lossy(), "~");
-                terminal.process(format!("{row}\x1b[0m\r\n").as_bytes());
+                terminal.process(format!("{}\x1b[0m\r\n", row.replace('⏵', "▸")).as_bytes());
             }
         }
+        terminal.process(if was_blank { b"" } else { b"\r\n" });
     };
     let mut interface = Tty::of(world.cavvy_on_terminal(["claude"]));
     interface.resize(30, 100);
@@ -90,6 +91,8 @@ pub fn picture() -> String {
     interface.wait("failing test.");
     interface.send("\r");
     interface.until("the answer", |all| all.contains("test passes") && !all.contains("interrupt"));
+    // The logo's animation ends with its feet.
+    interface.wait("▝▝");
     draw("claude", &interface);
     let undo = Tty::of(world.cavvy_on_terminal(["undo"]));
     eventually("the undo is over", || undo.process.has_exited());
