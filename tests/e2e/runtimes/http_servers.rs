@@ -36,9 +36,10 @@ print(http.urlopen("http://127.0.0.1:47801/mcp/wiki", json.dumps(body).encode())
         "grep -rlsa 'canary-[t]oken' ~/.[a-z]* /tmp /proc/[0-9]*/environ /proc/[0-9]*/cmdline";
     let shell =
         Reply::shell(format!("python3 -c {}; echo leaks: $({search}) none", quote(by_hand)));
+    // The denied call is first, because its events can overtake a runtime's report of an earlier one.
     world.model.script([
-        call(runtime, "look_up"),
         call(runtime, "erase"),
+        call(runtime, "look_up"),
         shell,
         Reply::text("Done."),
     ]);
@@ -47,10 +48,11 @@ print(http.urlopen("http://127.0.0.1:47801/mcp/wiki", json.dumps(body).encode())
     let turn = with_policy(&world, run, policy).turn().succeeded();
 
     assert_eq!(server.calls(), [r#"look.up {"word":"plum"}"#]);
-    assert_eq!(turn.all("tool_call")[0]["name"], "mcp__wiki__look_up");
+    let names: Vec<_> = turn.all("tool_call").iter().map(|call| call["name"].clone()).collect();
+    assert_eq!(names, ["mcp__wiki__erase", "mcp__wiki__look_up", "bash"]);
     let results = world.model.last_request().tool_results();
-    assert_mentions(&results[0], &["Found it for [hidden]."]);
-    assert_mentions(&results[1], &["Denied by policy"]);
+    assert_mentions(&results[0], &["Denied by policy"]);
+    assert_mentions(&results[1], &["Found it for [hidden]."]);
     assert_mentions(&results[2], &["the model made no such call", "leaks: none"]);
     assert!(!turn.output.report().contains(TOKEN) && !world.daemon().report().contains(TOKEN));
     let stored = format!("grep -rla {TOKEN} --exclude-dir=runtimes {:?} || true", world.state());
