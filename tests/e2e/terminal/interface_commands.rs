@@ -11,6 +11,8 @@ fn an_interface_needs_a_terminal_and_a_session_of_its_own_harness() {
     let turn = world.run(Runtime::Builtin, "Hello.").turn().succeeded();
     for (arguments, message) in [
         (&["codex", "--session", turn.session()][..], "harness is builtin"),
+        (&["codex", "resume"], "`cavvy codex -c` resumes"),
+        (&["claude", "--", "--add-dir"], "would be sent as a prompt"),
         (&["opencode", "-c"], "you have no opencode session"),
     ] {
         let output = Tty::of(world.cavvy_on_terminal(arguments)).finish(2);

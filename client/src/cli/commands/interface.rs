@@ -25,6 +25,11 @@ const PROVIDER_FAILS: &str = "the provider fails, and cavvy keeps trying";
 const DETACH: u8 = b'\\';
 const SUSPEND: u8 = b'z';
 const READ_NOTICES: u8 = b']';
+/// The runtimes' own subcommands, which a user may type out of habit.
+const SUBCOMMANDS: [&str; 16] = [
+    "agents", "apply", "auth", "config", "doctor", "exec", "fork", "login", "logout", "mcp",
+    "models", "plugin", "resume", "run", "update", "upgrade",
+];
 /// How long the summary waits for the session's last events.
 const END_LIMIT: Duration = Duration::from_secs(3);
 
@@ -95,6 +100,16 @@ async fn prepare(
     context: &mut Context<'_>,
 ) -> Result<(Client, Request), Failure> {
     let args::Interface { prompt, images, latest, session, mut settings, agent } = arguments;
+    let is_argument = |word: &&str| {
+        SUBCOMMANDS.contains(word) || word.starts_with('-') && !word.contains(char::is_whitespace)
+    };
+    if let Some(word) = prompt.as_deref().filter(is_argument) {
+        return Err(Failure::invalid(format!(
+            "{word:?} would be sent as a prompt, since {harness}'s own subcommands and options do not \
+             pass; `cavvy {harness} -c` resumes, `--mount` adds a folder, `cavvy run` runs without the \
+             interface, and `cavvy {harness} --help` has the rest"
+        )));
+    }
     let files = [&agent.file, &agent.output_schema].into_iter().flatten();
     if files.chain(&settings.policy).chain(&images).any(|file| crate::input::is_dash(file)) {
         return Err(Failure::invalid("the interface has standard input, so `-` cannot serve"));
