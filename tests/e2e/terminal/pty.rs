@@ -107,9 +107,10 @@ fn vim_and_less_work() {
 fn a_command_gets_the_terminals_variables_and_a_term_that_it_knows() {
     let world = World::started(User::Unprivileged);
     for (given, got) in [("vt100", "vt100"), ("xterm-unheard-of", "xterm-256color")] {
-        let exec = world.exec("echo $TERM $COLORTERM ${TMUX-none}").args(["-t"]).env("TERM", given);
+        let exec = world.exec("echo $TERM $COLORTERM $EDITOR ${TMUX-none}").args(["-t"]);
+        let exec = exec.env("TERM", given).env("EDITOR", "nano");
         let output = exec.env("COLORTERM", "truecolor").env("TMUX", "/x").output().exited(0);
-        assert_eq!(output.out(), format!("{got} truecolor none\r\n"));
+        assert_eq!(output.out(), format!("{got} truecolor nano none\r\n"));
     }
 }
 
