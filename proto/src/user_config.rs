@@ -80,7 +80,11 @@ impl Settings {
             _ => true,
         };
         let left_out = keys("name", file).filter(|key| all.get(*key).is_some_and(is_set)).collect();
-        let kept = keys("keep", file).filter_map(|key| all.remove_entry(key)).collect();
+        let mut take = |key: &str| {
+            let (outer, inner) = key.split_once('.').unzip();
+            all.remove(key).or_else(|| all.get(outer?)?.get(inner?).cloned())
+        };
+        let kept = keys("keep", file).filter_map(|key| Some((key.into(), take(key)?))).collect();
         Self { kept, left_out }
     }
 
@@ -137,6 +141,11 @@ mod tests {
                 "config.toml",
                 "profile = 'm'\ntui.theme = 't'\n[mcp_servers.a]\nenv.KEY = 's'",
                 r#"{"mcp_servers":true,"tui":{"theme":"t"}}"#,
+            ),
+            (
+                "settings.json",
+                r#"{"permissions": {"allow": ["s"], "ask": ["Edit"]}}"#,
+                r#"{"permissions.ask":["Edit"]}"#,
             ),
             ("settings.json", " ", "{}"),
         ] {

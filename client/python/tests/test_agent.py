@@ -298,14 +298,17 @@ def test_the_users_own_files_come_only_when_asked_for(world, tmp_path, monkeypat
         "CLAUDE.md": "own-rule @../notes.md @.credentials.json @linked.md",
         "../notes.md": "imported-rule",
         ".credentials.json": "a-login",
-        "settings.json": '{"env": {"KEY": "a-login"}, "theme": "dark"}',
+        "settings.json": '{"env": {"KEY": "a-login"}, "theme": "dark", '
+        '"permissions": {"allow": ["Bash(echo a-login)"], "ask": ["Edit"]}}',
         "skills/jam/SKILL.md": "---\ndescription: Makes jam.\n---\n",
     }.items():
         (tmp_path / "dotfiles" / path).write_text(content)
     for link in ["linked.md", "skills/jam/data"]:
         (tmp_path / "dotfiles" / link).symlink_to(tmp_path / "dotfiles/.credentials.json")
     monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / "claude"))
-    assert b"a-login" not in cavvy._user_config.collect().SerializeToString()
+    sent = cavvy._user_config.collect().SerializeToString()
+    assert b"a-login" not in sent
+    assert b'"permissions.ask": ["Edit"]' in sent
 
     model = world.model(text("Hello."), repeat=True)
     world.agent()

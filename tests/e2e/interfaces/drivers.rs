@@ -1,7 +1,7 @@
 //! What the drivers of Claude Code's and opencode's interfaces make of each thing that is typed.
 
 use cavvy_tests::fixture::process_table::descendant;
-use cavvy_tests::fixture::{Runtime, User, World, assert_mentions, eventually};
+use cavvy_tests::fixture::{Runtime, Tty, User, World, assert_mentions, eventually};
 use cavvy_tests::model::{Item, Reply};
 use serde_json::json;
 
@@ -276,6 +276,59 @@ fn claude_code_asks_before_an_edit_in_plan_mode_and_keeps_its_lists_through_a_re
     open.tty.wait("plan mode on");
     open.tty.send("\x1b[A");
     open.tty.wait("History");
+}
+
+#[test]
+fn claude_code_asks_where_the_ask_rules_say_so() {
+    let world = World::with(Runtime::Claude, User::Unprivileged);
+    let asking = |rules| json!({"permissions": {"ask": rules}}).to_string();
+    world.write(world.home().join(".claude/settings.json"), asking(json!(["Bash(touch:*)"])));
+    world.write(".claude/settings.json", asking(json!([7, "Bash(mkdir:*)"])));
+    let mut open = Open::new(&world, Runtime::Claude, &[]);
+
+    world.model.script([Reply::shell("echo x > free"), Reply::shell("touch refused")]);
+    open.enter("Touch it.");
+    open.tty.wait("Bash(touch:*)");
+    open.tty.send("\x1b");
+    open.turn(2, "cancelled");
+    assert_eq!((world.read("free"), world.read("refused")), (Some("x\n".into()), None));
+
+    world.model.script([Reply::shell("mkdir allowed"), Reply::text("Made-it.")]);
+    open.enter("Make it.");
+    open.tty.wait("Bash(mkdir:*)");
+    open.press_enter_until("the reply", |all| all.contains("Made-it."));
+    open.turn(3, "done");
+    assert!(world.workdir().join("allowed").is_dir());
+}
+
+#[test]
+fn claude_code_names_an_ask_rule_that_it_cannot_read_and_goes_on() {
+    let world = World::with(Runtime::Claude, User::Unprivileged);
+    world.write(".claude/settings.json", r#"{"permissions": {"ask": ["Bash(ls"]}}"#);
+    world.model.script([Reply::text("First-reply.")]);
+    let start = ["claude", "Begin.", "--model", Runtime::Claude.model()];
+    let tty = Tty::of(world.cavvy_on_terminal(start));
+    tty.wait("Bash(ls");
+    let mut open = Open { world: &world, runtime: Runtime::Claude, tty, session: String::new() };
+    open.press_enter_until("the reply", |all| all.contains("First-reply."));
+}
+
+cases!(an_edit_of_the_users_instructions_fails_instead_of_being_lost: with_some(true), with_none(false));
+fn an_edit_of_the_users_instructions_fails_instead_of_being_lost(has_files: bool) {
+    let world = World::with(Runtime::Claude, User::Unprivileged);
+    let mut names = vec!["CLAUDE.md"];
+    if has_files {
+        names.extend(["beside.md", "docs/below.md"]);
+        for name in &names {
+            world.write(world.home().join(".claude").join(name), "@beside.md @docs/below.md");
+        }
+    }
+    let mut open = Open::new(&world, Runtime::Claude, &[]);
+    let edit = format!("cd ~/.claude; echo x | tee -a {}", names.join(" "));
+    world.model.script([Reply::shell(edit), Reply::text("Tried.")]);
+    open.enter("Edit them.");
+    let output = joined(&open.turn(2, "done"), "tool_result", "output");
+    assert_eq!(output.matches("Read-only file system").count(), names.len(), "{output}");
 }
 
 on_both!(a_command_of_the_users_own_is_a_turn);

@@ -164,6 +164,9 @@ class _Collector:
                 everything = {**json.loads(text)}
         except (ValueError, TypeError, RecursionError):
             raise OSError("it has a syntax error") from None
+        for outer, fields in list(everything.items()):
+            if isinstance(fields, dict):
+                everything.update({f"{outer}.{inner}": value for inner, value in fields.items()})
         kept = {key: everything[key] for key in _keys("keep", name) if key in everything}
         for value in _strings(kept):
             for path in [*re.findall(r"\{file:([^}]*)\}", value), value]:

@@ -27,6 +27,11 @@ const SETTINGS: &str = ".claude/settings.json";
 const GLOBAL: &str = ".claude/CLAUDE.md";
 const FILES: [&str; 3] = ["CLAUDE.md", GLOBAL, "CLAUDE.local.md"];
 const EXCLUDES: &str = "claudeMdExcludes";
+const ASK: &str = "permissions.ask";
+/// The bytes of all ask rules. They are a part of one argument, of which Linux allows 128 KiB.
+const MAX_ASK_RULES: usize = 64 << 10;
+/// The folders in which Claude Code itself writes documents.
+const WRITTEN: [&str; 2] = [".claude/plans", ".claude/tasks"];
 /// The settings on which the session's rules rest.
 const GUARDS: [&str; 3] = [EXCLUDES, "disableSkillShellExecution", "permissions"];
 /// The settings that decide what a call costs, which are not a repository's to choose.
@@ -78,7 +83,8 @@ pub fn gather(it: &mut Instructions) {
 
     // Sub-agents get this file too, which they do not of an addition to the system prompt.
     let text = std::mem::take(&mut it.found.parts).join("\n\n");
-    it.found.sources.texts.extend((!text.is_empty()).then(|| (GLOBAL.into(), text)));
+    // An edit through `/memory` would be lost with the sandbox, so it has to fail.
+    it.found.sources.read_only.insert(GLOBAL.into(), Entry::text(text));
     if it.reader.scope.rules_on_results {
         it.list_skills();
     }
@@ -108,6 +114,7 @@ fn read_settings(it: &mut Instructions) -> Value {
         for name in [SETTINGS, ".claude/settings.local.json"] {
             let mut own: Map<_, _> = it.settings(&folder, name);
             excludes.extend(list(&own.remove(EXCLUDES).unwrap_or_default()).cloned());
+            add_ask_rules(it, &own.remove(ASK).unwrap_or_default(), &folder.join(name));
             own.retain(|key, _| folder == Path::new(PERSONAL) || !EFFORT.contains(&&**key));
             settings.append(&mut own);
         }
@@ -121,6 +128,17 @@ fn read_settings(it: &mut Instructions) -> Value {
     settings["permissions"]["deny"] =
         json!(Vec::from_iter(it.reader.scope.deny_rules.iter().filter(is_native)));
     settings
+}
+
+fn add_ask_rules(it: &mut Instructions, rules: &Value, file: &Path) {
+    let all = &mut it.found.sources.ask_rules;
+    let before = all.len();
+    all.extend(list(rules).filter_map(|rule| Some(rule.as_str()?.to_owned())));
+    if json!(all).to_string().len() > MAX_ASK_RULES {
+        all.truncate(before);
+        let limit = MAX_ASK_RULES >> 10;
+        it.warn(format!("{ASK} in {} was not read: the rules pass {limit} KiB", file.display()));
+    }
 }
 
 /// The rules in a folder's subfolder `inner`, by their paths from that folder.
@@ -258,7 +276,11 @@ fn add_library(it: &mut Instructions, nested: &[PathBuf]) {
             && !is_placed
             && let Ok(file) = it.reader.text(home, name)
         {
-            it.found.sources.texts.insert(name.into(), file.text);
+            if WRITTEN.iter().any(|folder| name.starts_with(folder)) {
+                it.found.sources.texts.insert(name.into(), file.text);
+            } else {
+                it.found.sources.read_only.insert(name.into(), Entry::text(file.text));
+            }
         }
     }
     let sources = &mut it.found.sources;

@@ -15,6 +15,8 @@ pub struct Sources {
     pub texts: BTreeMap<PathBuf, String>,
     /// What passes of the settings of a runtime whose only file of settings is cavvy's.
     pub settings: Map<String, Value>,
+    /// The rules of `permissions.ask`, for which Claude Code's interface shows its own question.
+    pub ask_rules: Vec<String>,
     /// Whether there is anything for its tool that loads a skill.
     pub has_skills: bool,
     /// The names that may follow `/` at the start of a prompt.

@@ -156,6 +156,7 @@ impl Launcher {
         settings["skipDangerousModePermissionPrompt"] = json!(true);
         // That mode has a model judge each call.
         settings["permissions"]["disableAutoMode"] = json!("disable");
+        settings["permissions"]["ask"] = json!(self.processes.setup.sources.ask_rules);
         let url = format!("http://127.0.0.1:{}{HOOK_PATH}", self.port);
         let hook = json!({"type": "http", "url": url, "timeout": REPLY_TIMEOUT_MS / 1000});
         for event in HOOKS {

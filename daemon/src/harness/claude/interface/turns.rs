@@ -248,7 +248,10 @@ impl<'a> Turns<'a> {
         match hook["hook_event_name"].as_str() {
             Some("PreModelSwitch") => return refuse(request, ONE_MODEL),
             Some("PreToolUse") => return request.answer(&edit_permission(&hook)),
-            Some("PermissionRequest") => return request.answer(&permission(&hook)),
+            Some("PermissionRequest") => {
+                let has_ask_rules = !self.io.processes.setup.sources.ask_rules.is_empty();
+                return request.answer(&permission(&hook, has_ask_rules));
+            }
             _ => {}
         }
         if let Phase::Working(work) = &self.phase
@@ -501,10 +504,11 @@ fn context(event: &str, text: &str) -> Value {
 }
 
 /// The policies have judged the call already, in whatever mode the user has put Claude Code. What
-/// is left to it are questions, and planning.
-fn permission(hook: &Value) -> Value {
+/// is left to it are questions, planning and the user's ask rules. The hook does not say whether
+/// such a rule is the cause.
+fn permission(hook: &Value, has_ask_rules: bool) -> Value {
     let is_dialog = matches!(hook["tool_name"].as_str(), Some("AskUserQuestion" | "ExitPlanMode"));
-    if is_dialog || hook["permission_mode"] == "plan" {
+    if is_dialog || has_ask_rules || hook["permission_mode"] == "plan" {
         return json!({});
     }
     let decision = json!({"behavior": "allow"});
