@@ -38,9 +38,12 @@ pub(super) async fn add(
         let folder = TempDir::new_in(scratch)?;
         sources.write(folder.path()).map(|tops| (folder, tops))
     };
-    let (folder, tops) = blocking(write).await.map_err(|error| {
+    let (folder, mut tops) = blocking(write).await.map_err(|error| {
         Refusal::storage(format!("cannot copy the skills and commands: {error}"))
     })?;
+    // A document that the user has mounted is the original of such a copy.
+    let is_mounted = |top: &Path| spec.mounts.iter().any(|it| it.target == spec.home.join(top));
+    tops.retain(|top| !(cavvy_proto::user_config::is_document(top) && is_mounted(top)));
     let mount = |top| Mount::read_only(folder.path().join(top), home.join(top));
     spec.mounts.extend(tops.iter().map(mount));
     Ok(Some(folder))

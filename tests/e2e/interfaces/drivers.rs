@@ -1,7 +1,7 @@
 //! What the drivers of Claude Code's and opencode's interfaces make of each thing that is typed.
 
 use cavvy_tests::fixture::process_table::descendant;
-use cavvy_tests::fixture::{Runtime, Tty, User, World, assert_mentions, eventually};
+use cavvy_tests::fixture::{Runtime, User, World, assert_mentions, eventually};
 use cavvy_tests::model::{Item, Reply};
 use serde_json::json;
 
@@ -283,7 +283,10 @@ fn claude_code_asks_where_the_ask_rules_say_so() {
     let world = World::with(Runtime::Claude, User::Unprivileged);
     let asking = |rules| json!({"permissions": {"ask": rules}}).to_string();
     world.write(world.home().join(".claude/settings.json"), asking(json!(["Bash(touch:*)"])));
-    world.write(".claude/settings.json", asking(json!([7, "Bash(mkdir:*)"])));
+    world.write(
+        ".claude/settings.json",
+        asking(json!([7, "", "Bash(ls", "bash(ls)", "Edit(/docs/**)"])),
+    );
     let mut open = Open::new(&world, Runtime::Claude, &[]);
 
     world.model.script([Reply::shell("echo x > free"), Reply::shell("touch refused")]);
@@ -293,24 +296,16 @@ fn claude_code_asks_where_the_ask_rules_say_so() {
     open.turn(2, "cancelled");
     assert_eq!((world.read("free"), world.read("refused")), (Some("x\n".into()), None));
 
-    world.model.script([Reply::shell("mkdir allowed"), Reply::text("Made-it.")]);
+    assert_mentions(&joined(&open.turn(1, "done"), "notice", "message"), &["Bash(ls", "skipped"]);
+
+    let write = Item::write(&world.workdir().join("docs/new").display().to_string(), "x\n");
+    world.model.script([Reply::of([write]), Reply::text("Made-it.")]);
     open.enter("Make it.");
-    open.tty.wait("Bash(mkdir:*)");
+    open.tty.wait("Do you want to create new?");
+    assert_eq!(world.read("docs/new"), None);
     open.press_enter_until("the reply", |all| all.contains("Made-it."));
     open.turn(3, "done");
-    assert!(world.workdir().join("allowed").is_dir());
-}
-
-#[test]
-fn claude_code_names_an_ask_rule_that_it_cannot_read_and_goes_on() {
-    let world = World::with(Runtime::Claude, User::Unprivileged);
-    world.write(".claude/settings.json", r#"{"permissions": {"ask": ["Bash(ls"]}}"#);
-    world.model.script([Reply::text("First-reply.")]);
-    let start = ["claude", "Begin.", "--model", Runtime::Claude.model()];
-    let tty = Tty::of(world.cavvy_on_terminal(start));
-    tty.wait("Bash(ls");
-    let mut open = Open { world: &world, runtime: Runtime::Claude, tty, session: String::new() };
-    open.press_enter_until("the reply", |all| all.contains("First-reply."));
+    assert_eq!(world.read("docs/new"), Some("x\n".into()));
 }
 
 cases!(an_edit_of_the_users_instructions_fails_instead_of_being_lost: with_some(true), with_none(false));
@@ -318,9 +313,9 @@ fn an_edit_of_the_users_instructions_fails_instead_of_being_lost(has_files: bool
     let world = World::with(Runtime::Claude, User::Unprivileged);
     let mut names = vec!["CLAUDE.md"];
     if has_files {
-        names.extend(["beside.md", "docs/below.md"]);
+        names.push("beside.md");
         for name in &names {
-            world.write(world.home().join(".claude").join(name), "@beside.md @docs/below.md");
+            world.write(world.home().join(".claude").join(name), "@beside.md");
         }
     }
     let mut open = Open::new(&world, Runtime::Claude, &[]);
@@ -329,6 +324,17 @@ fn an_edit_of_the_users_instructions_fails_instead_of_being_lost(has_files: bool
     open.enter("Edit them.");
     let output = joined(&open.turn(2, "done"), "tool_result", "output");
     assert_eq!(output.matches("Read-only file system").count(), names.len(), "{output}");
+}
+
+#[test]
+fn the_users_instructions_can_be_edited_once_they_are_mounted() {
+    let world = World::with(Runtime::Claude, User::Unprivileged);
+    let file = world.home().join(".claude/CLAUDE.md");
+    world.write(&file, "old\n");
+    world.model.script([Reply::shell("echo new >> ~/.claude/CLAUDE.md"), Reply::text("Done.")]);
+    let mount = format!("{}:rw", file.display());
+    world.run(Runtime::Claude, "Edit it.").args(["--mount", &mount]).turn().succeeded();
+    assert_eq!(std::fs::read_to_string(file).unwrap(), "old\nnew\n");
 }
 
 on_both!(a_command_of_the_users_own_is_a_turn);

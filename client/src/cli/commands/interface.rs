@@ -26,9 +26,27 @@ const DETACH: u8 = b'\\';
 const SUSPEND: u8 = b'z';
 const READ_NOTICES: u8 = b']';
 /// The runtimes' own subcommands, which a user may type out of habit.
-const SUBCOMMANDS: [&str; 16] = [
-    "agents", "apply", "auth", "config", "doctor", "exec", "fork", "login", "logout", "mcp",
-    "models", "plugin", "resume", "run", "update", "upgrade",
+const SUBCOMMANDS: [&str; 20] = [
+    "agents",
+    "apply",
+    "auth",
+    "config",
+    "doctor",
+    "exec",
+    "fork",
+    "install",
+    "login",
+    "logout",
+    "mcp",
+    "models",
+    "plugin",
+    "resume",
+    "review",
+    "run",
+    "serve",
+    "setup-token",
+    "update",
+    "upgrade",
 ];
 /// How long the summary waits for the session's last events.
 const END_LIMIT: Duration = Duration::from_secs(3);

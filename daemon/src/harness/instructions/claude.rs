@@ -4,6 +4,8 @@
 use std::path::{Path, PathBuf};
 
 use cavvy_files::Globs;
+use cavvy_files::patterns::escape;
+use cavvy_policy::DenyRule;
 use cavvy_proto::v1::UserConfig;
 use cavvy_wire::json::list;
 use serde_json::{Map, Value, json};
@@ -30,8 +32,6 @@ const EXCLUDES: &str = "claudeMdExcludes";
 const ASK: &str = "permissions.ask";
 /// The bytes of all ask rules. They are a part of one argument, of which Linux allows 128 KiB.
 const MAX_ASK_RULES: usize = 64 << 10;
-/// The folders in which Claude Code itself writes documents.
-const WRITTEN: [&str; 2] = [".claude/plans", ".claude/tasks"];
 /// The settings on which the session's rules rest.
 const GUARDS: [&str; 3] = [EXCLUDES, "disableSkillShellExecution", "permissions"];
 /// The settings that decide what a call costs, which are not a repository's to choose.
@@ -114,7 +114,7 @@ fn read_settings(it: &mut Instructions) -> Value {
         for name in [SETTINGS, ".claude/settings.local.json"] {
             let mut own: Map<_, _> = it.settings(&folder, name);
             excludes.extend(list(&own.remove(EXCLUDES).unwrap_or_default()).cloned());
-            add_ask_rules(it, &own.remove(ASK).unwrap_or_default(), &folder.join(name));
+            add_ask_rules(it, &own.remove(ASK).unwrap_or_default(), &folder, name);
             own.retain(|key, _| folder == Path::new(PERSONAL) || !EFFORT.contains(&&**key));
             settings.append(&mut own);
         }
@@ -130,12 +130,35 @@ fn read_settings(it: &mut Instructions) -> Value {
     settings
 }
 
-fn add_ask_rules(it: &mut Instructions, rules: &Value, file: &Path) {
-    let all = &mut it.found.sources.ask_rules;
-    let before = all.len();
-    all.extend(list(rules).filter_map(|rule| Some(rule.as_str()?.to_owned())));
-    if json!(all).to_string().len() > MAX_ASK_RULES {
-        all.truncate(before);
+fn add_ask_rules(it: &mut Instructions, rules: &Value, folder: &Path, name: &str) {
+    let (file, scope) = (folder.join(name), &it.reader.scope);
+    // A path that begins with one `/` starts at the repository's folder that has the rule.
+    let way = scope.workdir.strip_prefix(folder).ok();
+    let base = way.and_then(|way| scope.cwd.ancestors().nth(way.iter().count()));
+    let mut found = Vec::new();
+    for rule in list(rules).filter_map(Value::as_str) {
+        // Claude Code would not start until someone has dismissed its warning.
+        let is_named = rule.starts_with(char::is_uppercase) || rule.starts_with("mcp__");
+        if !is_named || DenyRule::parse(rule, folder, None).is_err() {
+            let (rule, file) = (crate::text::sample(rule), file.display());
+            it.warn(format!(
+                "the ask rule {rule} in {file} was skipped; write it as Tool(pattern)"
+            ));
+            continue;
+        }
+        found.push(match (rule.split_once("(/"), base) {
+            (Some((tool @ ("Read" | "Edit" | "Write"), path)), Some(base))
+                if !path.starts_with('/') =>
+            {
+                format!("{tool}(/{}/{path}", escape(&base.to_string_lossy()))
+            }
+            _ => rule.into(),
+        });
+    }
+    let all = [found, it.found.sources.ask_rules.clone()].concat();
+    if json!(all).to_string().len() <= MAX_ASK_RULES {
+        it.found.sources.ask_rules = all;
+    } else {
         let limit = MAX_ASK_RULES >> 10;
         it.warn(format!("{ASK} in {} was not read: the rules pass {limit} KiB", file.display()));
     }
@@ -276,7 +299,8 @@ fn add_library(it: &mut Instructions, nested: &[PathBuf]) {
             && !is_placed
             && let Ok(file) = it.reader.text(home, name)
         {
-            if WRITTEN.iter().any(|folder| name.starts_with(folder)) {
+            // A subfolder stays writable, since it may be one in which Claude Code keeps its state.
+            if name.iter().count() > 2 {
                 it.found.sources.texts.insert(name.into(), file.text);
             } else {
                 it.found.sources.read_only.insert(name.into(), Entry::text(file.text));
