@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use cavvy_tests::fixture::{LiteLlm, Runtime, official_sdks, pnpm_versions, py_spy};
+use cavvy_tests::fixture::{LiteLlm, Runtime, node, official_sdks, pnpm_versions, py_spy};
 use cavvy_tests::{bench, demo, projects, real, released, soak};
 use clap::Parser;
 
@@ -76,6 +76,7 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Fetch => {
+            println!("node: {}", node().display());
             for runtime in Runtime::ALL {
                 println!("{}: {}", runtime.name(), runtime.program().display());
             }
