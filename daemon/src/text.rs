@@ -41,6 +41,12 @@ pub fn is_word(text: &str) -> bool {
     (1..=128).contains(&text.len()) && !text.starts_with('-') && text.bytes().all(plain)
 }
 
+/// Whether a shell can spell a variable of this name.
+pub fn is_variable_name(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        && name.bytes().next().is_some_and(|first| !first.is_ascii_digit())
+}
+
 /// Protobuf has the empty string for one that is absent.
 pub fn non_empty(text: String) -> Option<String> {
     (!text.is_empty()).then_some(text)

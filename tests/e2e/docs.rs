@@ -126,7 +126,7 @@ fn examples() -> Vec<Example> {
     let files = [files_below(&root.join("docs")), files_below(&root.join("packaging"))].concat();
     for source in files.into_iter().filter(|path| has_extension(path, "toml")) {
         let kind = match source.parent().and_then(Path::file_name).and_then(|name| name.to_str()) {
-            Some("packaging" | "system") => Kind::Config,
+            Some("packaging" | "system" | "harnesses") => Kind::Config,
             Some("policies") => Kind::Policy,
             Some("agents") => Kind::Agent,
             _ => panic!("the folder of {source:?} does not say what kind of file it is"),

@@ -58,6 +58,7 @@ mod changes;
 mod containment;
 mod context;
 mod debuggers;
+mod described;
 mod docs;
 mod doctor;
 mod exec;

@@ -293,7 +293,9 @@ impl Layout {
             self.guard(workdir);
         }
         for (name, content) in masks {
-            if workdir.source.join(name).symlink_metadata().is_ok() {
+            // An earlier turn may have made it in the stage.
+            let mut layers = stage.iter().map(|stage| &stage.upper).chain([&workdir.source]);
+            if layers.any(|layer| layer.join(name).symlink_metadata().is_ok()) {
                 self.add(workdir.target.join(name), StepKind::Mask { content: content.clone() });
             }
         }

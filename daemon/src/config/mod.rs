@@ -25,7 +25,7 @@ pub use self::loaded::{Loaded, refusal};
 pub use self::remote::Remote;
 pub use self::resources::{MAX_PIDS, Resources};
 use crate::gateway::{Price, ProviderConfig};
-use crate::harness::{self, HarnessRegistry, McpServer};
+use crate::harness::{self, HarnessConfig, HarnessRegistry, McpServer};
 use crate::home::expand;
 use crate::request::{Options, Span};
 
@@ -58,17 +58,6 @@ pub struct Config {
     /// The file as it was written, for a reload to compare.
     #[serde(skip)]
     text: toml::Table,
-}
-
-/// A `[harnesses.NAME]` table: the program and the defaults of one harness.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct HarnessConfig {
-    /// A name to look for on PATH, or a path.
-    pub command: Option<String>,
-    /// The harness's own defaults, which come before those of `[defaults]`.
-    pub model: Option<String>,
-    pub native_options: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -182,8 +171,8 @@ impl Config {
         names.try_fold(top, |table, name| table.get(name))
     }
 
-    /// Finds what is well-formed but cannot work, and says at which byte.
-    fn check(&self) -> Result<(), (usize, String)> {
+    /// Adds its harnesses. Finds what is well-formed but cannot work, and says at which byte.
+    fn check(&mut self) -> Result<(), (usize, String)> {
         for provider in self.providers.values() {
             provider.get_ref().check().map_err(|message| (provider.span().start, message))?;
         }
@@ -193,10 +182,9 @@ impl Config {
         for price in self.prices.values() {
             price.get_ref().check().map_err(|message| (price.span().start, message))?;
         }
-        for name in self.harnesses.keys() {
-            self.harness_registry
-                .get(name.get_ref())
-                .map_err(|refusal| (name.span().start, refusal.message))?;
+        for (name, harness) in &self.harnesses {
+            let configured = self.harness_registry.configure(name.get_ref(), harness);
+            configured.map_err(|(at, message)| (at.unwrap_or(name.span().start), message))?;
         }
         let is_ours = |name: &&Spanned<String>| {
             harness::fold_name(name.get_ref()).split('_').next() == Some(harness::HOST_SERVER)
@@ -208,7 +196,7 @@ impl Config {
         for (name, server) in &self.mcp_servers {
             server.check().map_err(|message| (name.span().start, message.into()))?;
         }
-        for name in self.skills.keys().chain(self.mcp_servers.keys()) {
+        for name in self.skills.keys().chain(self.mcp_servers.keys()).chain(self.harnesses.keys()) {
             if !crate::text::is_word(name.get_ref()) {
                 let message = "a name may have only letters, digits, `-` and `_`";
                 return Err((name.span().start, message.into()));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cavvy_proto::v1::Check;
-use cavvy_sandbox::{Error, Spec};
+use cavvy_sandbox::{Error, OWN, Spec};
 use futures_util::future::join_all;
 
 use super::scratch::ScratchSandbox;
@@ -11,7 +11,7 @@ use super::{ok, untried, warning};
 use crate::blocking::blocking;
 use crate::harness::{COMMAND, Harness, ProgramSearch};
 use crate::plan::programs;
-use crate::request::Caller;
+use crate::request::{Caller, Refusal};
 use crate::runtime::Launcher;
 use crate::text;
 
@@ -55,17 +55,31 @@ async fn runtime(
     let (name, tested) = (format!("runtime.{}", harness.name), &harness.package.version);
     let command = launcher.config.get().harness(&harness.name).and_then(|own| own.command.clone());
     let install = match command {
+        _ if tested.is_empty() => format!("install it, or correct [harnesses.{}]", harness.name),
         Some(_) => format!("correct or remove `command` under [harnesses.{}]", harness.name),
         None => format!("run `cavvy install {}`", harness.name),
     };
+    let is_described = harness.described.is_some();
     let (shared, harness) = (launcher.clone(), harness.clone());
     let found = blocking(move || {
         let config = shared.config.get();
         let (path, runtimes) = (config.host.search_path(path), shared.state.runtimes());
         let search = ProgramSearch { path: &path, runtimes: &runtimes, workdir: None };
-        programs::find(&config.host, &search, |search| search.runtime(&harness, command.as_deref()))
+        let find = |search: &ProgramSearch<'_>| search.runtime(&harness, command.as_deref());
+        let mut program = programs::find(&config.host, &search, find)?;
+        let rules = shared.toolchains.mount_rules(&config);
+        program.mounts.extend(programs::described_mounts(&harness, rules)?);
+        Ok::<_, Refusal>(program)
     });
-    let Ok(program) = found.await else { return (warning(&name, "not found", install), None) };
+    let program = match found.await {
+        Ok(program) => program,
+        Err(refusal) => {
+            // The cause of an agent with a descriptor may be its Node.js or a mount.
+            let cause = refusal.message.rsplit_once("; ").filter(|_| is_described);
+            let (detail, remedy) = cause.unwrap_or(("not found", &install));
+            return (warning(&name, detail, remedy), None);
+        }
+    };
     let place = program.on_host.display();
     if !sandboxed {
         let detail = format!("{place} was not run, because no sandbox can be built");
@@ -74,7 +88,10 @@ async fn runtime(
     let outcome = async {
         let scratch = ScratchSandbox::new(launcher)?;
         let spec = Spec { mounts: program.mounts.clone(), ..scratch.spec()? };
-        scratch.run(spec, &[&program.inside.to_string_lossy(), "--version"]).await
+        // An adapter has a version of its own, and the agent is the program that it starts.
+        let argv = program.argv(program.others.values().next().unwrap_or(&program.inside), OWN.as_ref());
+        let argv: Vec<_> = argv.iter().map(String::as_str).chain(["--version"]).collect();
+        scratch.run(spec, &argv).await
     };
     let replace = format!("{install}, and keep this one off PATH");
     let said = match outcome.await.map_err(|error: Error| error.to_string()).flatten() {
@@ -84,6 +101,10 @@ async fn runtime(
             return (warning(&name, detail, replace), None);
         }
     };
+    if tested.is_empty() {
+        let found = version(&said).unwrap_or("unknown");
+        return (ok(&name, format!("version {found}, at {place}")), Some(found.into()));
+    }
     let check = match version(&said) {
         Some(found) if found != tested => warning(
             &name,

@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use cavvy_sandbox::{Access, Command, Error, HOME, Mount, Process, Sandbox, Spec};
+use cavvy_sandbox::{Access, Command, Error, HOME, Mount, Process, Sandbox, Spec, relocate};
 
 use crate::harness::Program;
 use crate::runtime::Launcher;
@@ -47,7 +47,10 @@ impl<'a> ScratchSandbox<'a> {
         argv: &[&str],
     ) -> Result<Result<String, String>, Error> {
         let cwd = spec.workdir.target.clone();
-        let sandbox = self.launcher.sandboxes.start(spec).await?;
+        let own = self.launcher.sandboxes.own();
+        let argv = argv.iter().map(|word| relocate(word.as_ref(), &own).to_string_lossy().into());
+        let argv = argv.collect();
+        let sandbox = self.launcher.sandboxes.start_at(spec, own).await?;
         let outcome = tokio::time::timeout(TIME_LIMIT, output(&sandbox, argv, cwd)).await;
         sandbox.stop().await?;
         Ok(outcome.unwrap_or_else(|_| Err(format!("it took over {} s", TIME_LIMIT.as_secs()))))
@@ -61,9 +64,9 @@ impl Drop for ScratchSandbox<'_> {
     }
 }
 
-async fn output(sandbox: &Sandbox, argv: &[&str], cwd: PathBuf) -> Result<String, String> {
+async fn output(sandbox: &Sandbox, argv: Vec<String>, cwd: PathBuf) -> Result<String, String> {
     let command = Command {
-        argv: argv.iter().map(|&word| word.into()).collect(),
+        argv,
         env: vec![("HOME".into(), HOME.into()), ("PATH".into(), Program::sandbox_path())],
         cwd,
     };

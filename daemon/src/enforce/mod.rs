@@ -24,7 +24,7 @@ use cavvy_policy::{Phase, Subject};
 use cavvy_proto::v1::UserSource;
 use cavvy_proto::v1::event::Kind;
 use cavvy_sandbox::{Command, Control};
-use cavvy_wire::{HeldReply, NativeCall};
+use cavvy_wire::{HeldReply, LastStep, NativeCall};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
@@ -89,6 +89,8 @@ pub struct EnforcerContext {
     pub policy: PolicyPlan,
     pub flat_history: Option<Arc<FlatHistory>>,
     pub unreported_call: Option<fn(&NativeCall, &str) -> UnreportedCall>,
+    /// Whether the turn learns of its tool calls from here, and not from the runtime.
+    pub observes_calls: bool,
     pub memory: Arc<Memory>,
 }
 
@@ -214,7 +216,15 @@ impl Enforcer {
 
     async fn admit_call(&self, request: &mut ModelRequest) -> Option<Admission> {
         let mut history = self.history_of(request);
-        self.report_outcomes(request).await;
+        let step = LastStep::parse(request.wire, &request.body).unwrap_or_default();
+        if self.context.observes_calls && !step.has_tools {
+            request.purpose = Purpose::Auxiliary;
+            if let Err(why) = self.check_auxiliary(history.as_ref()) {
+                self.report(CallEvent::Refused(why.into())).await;
+                return None;
+            }
+        }
+        self.report_outcomes(request.purpose, step).await;
         let mut parent_limit = None;
         for parent in self.ancestry().skip(1) {
             parent_limit = parent_limit.or(parent.query(Signal::TurnStats).await?.subagent_limit);
@@ -235,7 +245,8 @@ impl Enforcer {
             && self.context.settings.disabled_tools.iter().any(|tool| tool == "read");
         let text = self.has_policy_on(Phase::Output)
             && (request.purpose != Purpose::Compaction || may_be_spoofed);
-        Some(Admission::Send(Holds { calls: self.context.policy.holds_calls, text }))
+        let (calls, shown_calls) = (self.context.policy.holds_calls, self.context.observes_calls);
+        Some(Admission::Send(Holds { calls, text, shown_calls }))
     }
 }
 

@@ -10,26 +10,30 @@ use super::Enforcer;
 use super::replies::MAX_CALLS;
 use crate::blocking::blocking;
 use crate::events;
-use crate::gateway::{ModelRequest, Purpose};
-use crate::harness::{DENIED_TOOL_PREFIX, MappedCall, NativeToolKind, UnreportedCall};
+use crate::gateway::Purpose;
+use crate::harness::{DENIED_TOOL_PREFIX, MappedCall, NativeToolKind, UnreportedCall, fold_name};
 use crate::turn::{FinishedCall, Input, ToolOutcome};
 
 impl Enforcer {
-    pub(super) async fn report_outcomes(&self, request: &ModelRequest) {
-        let step = LastStep::parse(request.wire, &request.body).unwrap_or_default();
+    pub(super) async fn report_outcomes(&self, purpose: Purpose, step: LastStep) {
+        if self.context.observes_calls && !step.results.is_empty() {
+            let proposed = |(call, result): &(NativeCall, String)| {
+                (self.proposal(call, &self.map_call(call)), result.clone())
+            };
+            self.input(Input::Results(step.results.iter().take(MAX_CALLS).map(proposed).collect())).await;
+        }
         let finished: Vec<_> = (step.results.iter().take(MAX_CALLS))
             .filter_map(|(call, result)| self.finished_call(call, result))
             .collect();
         if !finished.is_empty() {
             self.input(Input::FinishedCalls(finished)).await;
         }
-        if request.purpose != Purpose::Compaction && !step.results.is_empty() {
+        if matches!(purpose, Purpose::Conversation | Purpose::SubAgent) && !step.results.is_empty() {
             let mut outcomes = Vec::new();
             for (call, result) in step.results {
                 outcomes.push(self.outcome(call, result).await);
             }
-            let (purpose, position) = (request.purpose, step.length);
-            self.input(Input::Outcomes { purpose, position, outcomes }).await;
+            self.input(Input::Outcomes { purpose, position: step.length, outcomes }).await;
         }
     }
 
@@ -57,7 +61,8 @@ impl Enforcer {
         let (native, result) = denied.unwrap_or((native, result));
         let MappedCall { call, is_host } = self.map_call(&native);
         let tool = call.names.first().cloned().unwrap_or_default();
-        let waits = match self.native_tools().kind(&tool) {
+        let kind = self.native_tools().kind(&tool).or(self.native_tools().kind(&fold_name(&native.name)).filter(|_| self.context.observes_calls));
+        let waits = match kind {
             _ if is_host => {
                 self.context.policy.host_tools.find(&tool).is_some_and(|it| it.repeatable)
             }
@@ -106,6 +111,7 @@ fn stable_lines(result: &str) -> impl Iterator<Item = &str> {
     let own = result.split_once("<system-reminder>").map_or(result, |(own, _)| own);
     own.trim_end().lines().filter(|line| {
         !(line.starts_with("Chunk ID:")
+            || line.starts_with("Process Group PGID:")
             || line.starts_with("Wall time")
             || line.contains("Full output saved to:"))
     })

@@ -24,7 +24,7 @@ impl Enforcer {
         held: &mut HeldReply,
     ) -> Result<(), String> {
         self.judge_text(purpose, held).await;
-        if held.calls.is_empty() || !self.context.policy.holds_calls {
+        if held.calls.is_empty() || !(self.context.policy.holds_calls || self.context.observes_calls) {
             return Ok(());
         }
         if held.calls.len() > MAX_CALLS {
@@ -49,6 +49,7 @@ impl Enforcer {
         let noted = self.note_writes(&mapped).await;
         noted.ok_or("the sandbox's files cannot be opened to judge an edit")?;
         let (mut swaps, mut allowed, mut edits) = (Vec::new(), Vec::new(), Vec::new());
+        let mut passed = Vec::new();
         let calls = held.calls.iter_mut().zip(mapped).zip(proposals).zip(repeats);
         for (((native, MappedCall { call, is_host }), proposal), repeat) in calls {
             let edit = call.written().is_some_and(|it| !it.is_empty()).then(|| call.clone());
@@ -56,6 +57,7 @@ impl Enforcer {
                 Some(told) => Some(told),
                 None => self.judge_call(call, &edits, &proposal).await,
             };
+            passed.extend((instead.is_none() && self.context.observes_calls).then(|| proposal.clone()));
             match instead {
                 Some(result) => swaps.push(swap(native, result)),
                 None if is_host || self.context.policy.is_over_http(&proposal.name) => {
@@ -66,6 +68,9 @@ impl Enforcer {
         }
         self.memory().record(swaps).await.map_err(|error| error.to_string())?;
         lock(&self.allowed_calls).append(&mut allowed);
+        if !passed.is_empty() {
+            self.input(Input::Passed(passed)).await;
+        }
         Ok(())
     }
 
@@ -107,7 +112,7 @@ impl Enforcer {
         self.context.policy.tool_mapper.map_call(call)
     }
 
-    fn proposal(
+    pub(super) fn proposal(
         &self,
         native: &NativeCall,
         MappedCall { call, is_host }: &MappedCall,

@@ -94,7 +94,8 @@ impl<'a> Attempt<'a> {
     pub(super) fn end(&mut self, failure: Option<String>) -> Option<CallEnd> {
         let is_answer = failure.is_none() && self.call.purpose == Purpose::Conversation;
         let stop = self.progress.stop.filter(|_| is_answer);
-        Some(CallEnd { stop, ..self.meter.take()?.end(&self.progress, failure) })
+        let is_auxiliary = self.call.purpose == Purpose::Auxiliary;
+        Some(CallEnd { stop, is_auxiliary, ..self.meter.take()?.end(&self.progress, failure) })
     }
 
     /// Some servers give a stream no type, or that of JSON, so its first bytes count too.
@@ -137,7 +138,7 @@ impl<'a> Attempt<'a> {
                 translator.whole(&json, &self.progress).map_err(untranslated)?.to_string().into();
             self.progress.tool_calls |= translator.has_calls();
         }
-        if self.is_judged() {
+        if self.holds.text || (self.holds.calls && self.progress.tool_calls) {
             return Err(unjudged("it is not a stream"));
         }
         self.hold_tools().await;
@@ -225,7 +226,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn is_judged(&self) -> bool {
-        self.holds.text || (self.holds.calls && self.progress.tool_calls)
+        self.holds.text || ((self.holds.calls || self.holds.shown_calls) && self.progress.tool_calls)
     }
 
     /// Passes on all that has waited of a complete reply.
@@ -346,7 +347,7 @@ mod tests {
                 // What follows the last event counts, and is not parsed.
                 let mut rest = vec![0; (mib << 20) - first.len() + past];
                 rest[..14].copy_from_slice(b"data: [DONE]\n\n");
-                let failure = failure(Holds { calls, text: false }, [first.into(), rest]);
+                let failure = failure(Holds { calls, ..Holds::default() }, [first.into(), rest]);
                 let expected = format!("the provider's reply passed the limit of {mib} MiB");
                 assert_eq!(failure.await, (past == 1).then_some(expected));
             }

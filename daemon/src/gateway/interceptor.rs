@@ -57,6 +57,9 @@ pub enum Purpose {
     /// The conversation of one of the runtime's own sub-agents.
     SubAgent,
     Compaction,
+    /// A request without tools from an agent that marks none of its requests: for a title, a
+    /// summary or the like.
+    Auxiliary,
 }
 
 /// Whether a request goes to the provider.
@@ -73,6 +76,8 @@ pub enum Admission {
 pub struct Holds {
     pub calls: bool,
     pub text: bool,
+    /// Whether the calls of a streamed reply are reviewed only to be shown.
+    pub shown_calls: bool,
 }
 
 /// A `tools/call` from the sandbox.
@@ -122,4 +127,5 @@ pub struct CallEnd {
     pub is_due_again: bool,
     /// Whether the failure is a full context window, which a compaction may cure.
     pub is_overflow: bool,
+    pub is_auxiliary: bool,
 }

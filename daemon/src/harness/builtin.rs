@@ -11,6 +11,7 @@ use futures_util::future::BoxFuture;
 use serde_json::json;
 
 use super::descriptor::{Harness, NativeOption, Package};
+use super::instructions::{self, Instructions};
 use super::driver::{DriverIo, HarnessDriver};
 use super::{Fault, McpServer, Order, Report, RuntimeConfig, StartSpec, strings};
 use crate::gateway::RuntimeConventions;
@@ -28,7 +29,6 @@ pub(super) fn descriptor() -> Harness {
             ..Package::default()
         },
         default_model: "openai/gpt-5.5".into(),
-        gather: super::instructions::builtin::gather,
         state_folders: strings(&[".agents/skills", ".claude/skills"]),
         disable_tools: strings(&cavvy_agent::TOOLS),
         native_options: vec![
@@ -54,6 +54,10 @@ pub(super) fn descriptor() -> Harness {
 struct Builtin;
 
 impl HarnessDriver for Builtin {
+    fn gather(&self, found: &mut Instructions) {
+        instructions::builtin::gather(found);
+    }
+
     fn start_spec(&self, setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
         let server = |(name, McpServer { command, args, env, .. }): (&str, _)| {
             (name.into(), Server { command, args, env })

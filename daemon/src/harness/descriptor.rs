@@ -1,16 +1,18 @@
 //! The description of a harness. Code outside `harness` learns all that it knows of a runtime from
 //! one of these.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use cavvy_proto::v1::UserConfig;
 use cavvy_wire::{NativeCall, Wire};
 
 use super::driver::HarnessDriver;
-use super::instructions::Instructions;
+use super::acp::HarnessConfig;
 use super::interface::InterfaceDriver;
 use super::strings;
-use super::tool_mapper::NativeToolKind;
+use super::tool_mapper::{NativeToolKind, NativeTools};
 use crate::gateway::RuntimeConventions;
 
 /// npm's name for this machine's architecture.
@@ -24,8 +26,6 @@ pub struct Harness {
     pub is_builtin: bool,
     pub package: Package,
     pub default_model: String,
-    /// Finds the instructions, skills and preferences that it would load without cavvy.
-    pub gather: fn(&mut Instructions),
     /// The `PROVIDER/NAME` that its user's own settings choose.
     pub preferred_model: fn(&UserConfig) -> Option<String>,
     /// Our names for the tools that can be left out.
@@ -38,6 +38,8 @@ pub struct Harness {
     pub prompt_tokens: u64,
     /// Where the folder that outlives the sandbox appears, below the home.
     pub conversation_folder: String,
+    /// The names of folders in that one, each with the path below the home that leads to it.
+    pub conversation_links: Vec<(String, String)>,
     /// The folders below the home in which it keeps other files of its own.
     pub state_folders: Vec<String>,
     /// Its folder in the user's real home, which holds logins. No toolchain mounts it whole.
@@ -57,6 +59,24 @@ pub struct Harness {
     pub driver: Box<dyn HarnessDriver>,
     /// Present if it has a terminal interface of its own.
     pub interface: Option<InterfaceDriver>,
+    /// Present if it was made from a `[harnesses.NAME]` table, or from a shipped one.
+    pub described: Option<Described>,
+}
+
+/// What is particular to an agent that has a descriptor in place of code. The gateway tells of its
+/// tool calls and its errors.
+#[derive(Debug)]
+pub struct Described {
+    /// All of its tools that policies know. Those of other runtimes mean nothing to it.
+    pub tools: NativeTools,
+    /// It matches the result of a command that has failed.
+    pub failed_command: Option<regex::Regex>,
+    pub mounts: Vec<PathBuf>,
+    pub has_instructions: bool,
+    pub has_mcp: bool,
+    /// Whether it can be told to compact.
+    pub compacts: bool,
+    pub(super) config: Arc<HarnessConfig>,
 }
 
 impl Harness {
@@ -72,7 +92,6 @@ impl Harness {
             is_builtin: false,
             package: Package::default(),
             default_model: String::new(),
-            gather: |_| {},
             preferred_model: |_| None,
             disable_tools: Vec::new(),
             provider_tools: Vec::new(),
@@ -80,6 +99,7 @@ impl Harness {
             native_options: Vec::new(),
             prompt_tokens: 7000,
             conversation_folder: String::new(),
+            conversation_links: Vec::new(),
             state_folders: Vec::new(),
             home_folder: None,
             wire: None,
@@ -90,13 +110,15 @@ impl Harness {
             stores_late: false,
             driver: Box::new(driver),
             interface: None,
+            described: None,
         }
     }
 }
 
 impl PartialEq for Harness {
     fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
+        let config = |harness: &Self| harness.described.as_ref().map(|it| it.config.clone());
+        self.name == other.name && config(self) == config(other)
     }
 }
 
@@ -115,6 +137,14 @@ pub struct Package {
     pub name: String,
     /// The version that the tests run, and that `install` fetches.
     pub version: String,
+    /// The packages that `install` fetches with it, each as `NAME@VERSION`.
+    pub(super) others: Vec<String>,
+    /// Its program, if that has another name than the harness.
+    pub(super) command: Option<String>,
+    /// The other programs that it starts.
+    pub(super) programs: BTreeSet<String>,
+    /// The oldest major and minor version of Node.js that runs it.
+    pub(super) node: (u32, u32),
     /// The places of the native program below `node_modules`, best first.
     pub(super) native: Vec<String>,
     /// If this file is in the folder above the program's own, that whole folder is mounted.

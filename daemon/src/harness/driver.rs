@@ -9,6 +9,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 
+use super::instructions::Instructions;
 use super::lines::Lines;
 use super::{Fault, Order, Report, RuntimeConfig, StartSpec, mcp_server};
 
@@ -20,6 +21,9 @@ const SHORT_TEXT: usize = 1024;
 
 /// The code that configures a runtime and speaks its protocol.
 pub trait HarnessDriver: std::fmt::Debug + Send + Sync {
+    /// Finds the instructions, skills and preferences that the runtime would load without cavvy.
+    fn gather(&self, found: &mut Instructions);
+
     /// Says how to start the runtime, on an earlier conversation if an id is given.
     fn start_spec(&self, setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec;
 

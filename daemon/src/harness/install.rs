@@ -32,12 +32,17 @@ pub struct Installer<'a> {
 }
 
 impl Installer<'_> {
-    /// Returns the native program. A slow reader of `progress` misses some of it.
+    /// Returns the program. A slow reader of `progress` misses some of it.
     pub async fn run(self, progress: &mpsc::Sender<DownloadProgress>) -> Result<PathBuf, Refusal> {
         if self.harness.is_builtin {
             return Ok(self.search.runtime(self.harness, None)?.on_host);
         }
         let Harness { name, package, .. } = self.harness;
+        if package.name.is_empty() {
+            return Err(Refusal::invalid(format!(
+                "cannot install {name}, because [harnesses.{name}] has no `packages`; install it yourself"
+            )));
+        }
         if let Some(program) = locate::installed(self.search.runtimes, self.harness) {
             return Ok(program);
         }
@@ -83,6 +88,7 @@ impl Installer<'_> {
             .arg("--prefix")
             .arg(stage)
             .arg(format!("{}@{}", package.name, package.version))
+            .args(&package.others)
             .args(package.needs_ripgrep.then_some(RIPGREP_PACKAGE))
             .env_clear()
             .envs(env)

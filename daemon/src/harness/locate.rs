@@ -1,18 +1,21 @@
 //! Finds a runtime on the host, and the fewest mounts with which it runs in a sandbox.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use cavvy_beneath::{self as beneath, Follow};
-use cavvy_sandbox::{Mount, OWN, is_system_path};
+use cavvy_sandbox::{Mount, OWN, is_system_path, relocate};
 
 use super::descriptor::{Harness, NPM_ARCH, Package};
-use super::own_program;
+use super::{node, own_program};
 use crate::request::{Reason, Refusal};
 
 /// The system's part of the sandbox's PATH.
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Where npm links the programs of a prefix.
+const NPM_PROGRAMS: &str = "node_modules/.bin";
 /// How much of a wrapper script is searched for the programs that it starts.
 const SCRIPT_HEAD: u64 = 8192;
 
@@ -24,6 +27,10 @@ pub(super) const RIPGREP_PACKAGE: &str = "@vscode/ripgrep@1.18.0";
 pub struct Program {
     pub on_host: PathBuf,
     pub inside: PathBuf,
+    /// The Node.js that runs it, if it is a script of a package. That keeps its own path.
+    pub node: Option<PathBuf>,
+    /// The paths in a sandbox of the other programs that it starts, by name.
+    pub others: BTreeMap<String, PathBuf>,
     pub mounts: Vec<Mount>,
     /// It needs ripgrep, and there is none.
     pub lacks_ripgrep: bool,
@@ -33,6 +40,12 @@ impl Program {
     /// The PATH inside every sandbox.
     pub fn sandbox_path() -> String {
         format!("{OWN}/bin:{SYSTEM_PATH}")
+    }
+
+    /// The words that start it, or one of its `others`, in a sandbox whose own folder is `own`.
+    pub fn argv(&self, inside: &Path, own: &Path) -> Vec<String> {
+        let words = self.node.iter().cloned().chain([relocate(inside, own)]);
+        words.map(|word| word.to_string_lossy().into()).collect()
     }
 
     fn at_own_path(path: &Path) -> Self {
@@ -65,7 +78,10 @@ impl ProgramSearch<'_> {
             let on_host = own_program::find(self.runtimes, name, self.workdir)?;
             let inside = Path::new(OWN).join("runtime").join(name);
             let mounts = vec![Mount::read_only(&on_host, &inside)];
-            return Ok(Program { on_host, inside, mounts, lacks_ripgrep: false });
+            return Ok(Program { on_host, inside, mounts, ..Program::default() });
+        }
+        if harness.described.is_some() {
+            return self.described(harness, configured);
         }
         let command = configured.unwrap_or(name);
         let installed = || (command == name).then(|| installed(self.runtimes, harness)).flatten();
@@ -89,6 +105,77 @@ impl ProgramSearch<'_> {
             program.lacks_ripgrep = !self.add_to_path("rg", fallback, &mut program);
         }
         Ok(program)
+    }
+
+    /// Finds the program of an agent with a descriptor, and the others that it starts.
+    fn described(&self, harness: &Harness, configured: Option<&str>) -> Result<Program, Refusal> {
+        let Harness { name, package, .. } = harness;
+        let own = package.command.as_deref().unwrap_or(name);
+        let installed = prefix(self.runtimes, harness).join(NPM_PROGRAMS);
+        let find = |command: &str, beside: Option<&Path>| {
+            let installed = (!package.name.is_empty()).then(|| installed.join(command));
+            let on_path = self.candidates(command).filter_map(|path| behind_shim(path, package));
+            // What `install` has fetched goes together.
+            let first = installed.clone().filter(|_| beside.is_some_and(|it| it.starts_with(self.runtimes)));
+            let candidates = first.into_iter().chain(on_path).chain(installed);
+            self.first(candidates, |path| self.packaged(path, harness, command)).ok_or_else(|| {
+                let remedy = match package.name.is_empty() || configured.is_some_and(|it| it != own) {
+                    true => format!("put it on PATH, or correct `command` under [harnesses.{name}]"),
+                    false => format!("run `cavvy install {name}`, or put it on PATH"),
+                };
+                let message = format!("{name} needs {command:?}, which is not installed; {remedy}");
+                Refusal::new(Reason::RuntimeNotFound, message)
+            })
+        };
+        let mut program = find(configured.unwrap_or(own), None)?;
+        for command in &package.programs {
+            let other = find(command, Some(&program.on_host))?;
+            program.others.insert(command.clone(), other.inside);
+            program.mounts.extend(other.mounts);
+        }
+        if program.node.is_some() {
+            self.add_node(harness, &mut program)?;
+        }
+        Ok(program)
+    }
+
+    /// A program with its packages, if it is a script for Node.js or pnpm's launcher of one.
+    fn packaged(&self, path: &Path, harness: &Harness, command: &str) -> Option<Program> {
+        let Some(head) = script_head(path) else { return Some(Program::at_own_path(path)) };
+        let is_for_node = |path: &PathBuf| {
+            script_head(path).is_some_and(|it| it.lines().next().is_some_and(|it| it.starts_with("#!") && it.contains("node")))
+        };
+        let named = paths_in(path, &head).into_iter().filter(|_| head.contains("$basedir/"));
+        let script = [path.to_owned()].into_iter().chain(named).find(is_for_node);
+        let name = Path::new(command).file_name()?.to_str()?;
+        let Some([folder, place, inside]) = script.and_then(|it| node::packages_of(&it, name)) else {
+            return self.runtime_at(path, harness);
+        };
+        let (mounts, node) = (vec![Mount::read_only(folder, place)], Some("node".into()));
+        Some(Program { on_host: path.into(), inside, node, mounts, ..Program::default() })
+    }
+
+    /// Takes the first Node.js on PATH that is no agent's work.
+    fn add_node(&self, harness: &Harness, program: &mut Program) -> Result<(), Refusal> {
+        let (name, (major, minor)) = (&harness.name, harness.package.node);
+        let refused = |found: String| {
+            let needed = if major > 0 { format!(" {major}.{minor} or later") } else { String::new() };
+            let message = format!("{name} needs Node.js{needed}, and {found}; put one first on PATH");
+            Refusal::new(Reason::RuntimeNotFound, message)
+        };
+        let candidates = self.candidates("node").filter_map(|it| behind_shim(it, &Package::default()));
+        let is_foreign = |path: &Path| self.workdir.is_none_or(|workdir| !path.starts_with(workdir));
+        let binary = |path: &Path| {
+            (is_foreign(path) && script_head(path).is_none()).then(|| Program::at_own_path(path))
+        };
+        let mut found = self.first(candidates, binary).ok_or_else(|| refused("there is none".into()))?;
+        if let Some((own, part)) = node::version(&found.on_host).filter(|it| *it < (major, minor)) {
+            return Err(refused(format!("{} is {own}.{part}", found.on_host.display())));
+        }
+        node::libraries(&found.on_host).iter().for_each(|folder| found.show(folder, folder));
+        program.mounts.append(&mut found.mounts);
+        program.node = Some(found.on_host);
+        Ok(())
     }
 
     /// Finds another program, which keeps its own path in the sandbox.
@@ -194,16 +281,20 @@ impl ProgramSearch<'_> {
 /// it is.
 fn behind_shim(path: PathBuf, package: &Package) -> Option<PathBuf> {
     let (name, top) = (path.file_name()?, path.parent()?.parent().unwrap_or(&path));
+    let mut installs = top.join("installs");
     if path.read_link().is_ok_and(|target| target.ends_with("volta-shim")) {
-        return Some(top.join("tools/image/packages").join(&package.name).join("bin").join(name));
-    }
-    if !(path.parent()?.ends_with("shims") && top.join("installs").is_dir() && path.exists()) {
+        if name != "node" {
+            let installed = top.join("tools/image/packages").join(&package.name);
+            return Some(installed.join("bin").join(name));
+        }
+        installs = top.join("tools/image");
+    } else if !(path.parent()?.ends_with("shims") && installs.is_dir() && path.exists()) {
         return Some(path);
     }
     let inside = |folder: PathBuf| {
         std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
     };
-    let versions = inside(top.join("installs")).flat_map(inside);
+    let versions = inside(installs).flat_map(inside);
     let programs =
         versions.flat_map(|version| [version.join("bin").join(name), version.join(name)]);
     programs
@@ -221,7 +312,9 @@ pub(super) fn installed(runtimes: &Path, harness: &Harness) -> Option<PathBuf> {
 }
 
 pub(super) fn in_prefix(prefix: &Path, package: &Package) -> Option<PathBuf> {
-    package.native.iter().find_map(|place| executable(&prefix.join("node_modules").join(place)))
+    let native = package.native.iter().map(|place| prefix.join("node_modules").join(place));
+    let command = package.command.iter().map(|name| prefix.join(NPM_PROGRAMS).join(name));
+    native.chain(command).find_map(|path| executable(&path))
 }
 
 /// Looks as Node does, but never above the project that `from` belongs to: a `node_modules`

@@ -67,8 +67,7 @@ impl McpServer {
     /// The same server with its error output in a file, because no runtime passes that on.
     pub(super) fn logged(&self, home: &str, name: &str) -> Self {
         // A shell drops the variables whose names it cannot spell.
-        let is_plain = |name: &String| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        if !self.env.keys().all(is_plain) {
+        if !self.env.keys().all(|name| text::is_variable_name(name)) {
             return self.clone();
         }
         let start = ["-c".into(), LOGGED.into(), log(home, name), self.command.clone()];

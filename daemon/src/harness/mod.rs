@@ -1,8 +1,10 @@
 //! Adapters for the runtimes. A harness knows how to configure, start, prompt and resume one
 //! runtime, and nothing of policy, cost, file changes or gRPC.
 //!
-//! To add one, write a module with a `descriptor` and a `HarnessDriver`, and list it in this file.
+//! An agent that speaks the Agent Client Protocol needs only a descriptor, which `acp` reads. Any
+//! other needs a module with a `descriptor` and a `HarnessDriver`, listed in this file.
 
+mod acp;
 mod agent;
 mod builtin;
 mod claude;
@@ -21,12 +23,14 @@ mod interface_server;
 mod lines;
 mod locate;
 mod mcp_server;
+mod node;
 mod opencode;
 mod own_program;
 mod shortener;
 mod tool_mapper;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::sync::Arc;
 
@@ -36,8 +40,9 @@ use cavvy_wire::Wire;
 use cavvy_wire::json::string;
 use serde_json::Value;
 
+pub use self::acp::{HarnessConfig, Mistake};
 pub use self::agent::AgentProcess;
-pub use self::descriptor::{FlatHistory, Harness, UnreportedCall};
+pub use self::descriptor::{Described, FlatHistory, Harness, UnreportedCall};
 pub use self::generated_file::GeneratedFile;
 use self::instructions::Sources;
 pub use self::interface::{InterfaceEvent, InterfaceLink, InterfaceProcesses, Typed, TypedInput};
@@ -70,23 +75,53 @@ const DUMMY_KEY: &str = "added-outside-the-sandbox";
 pub struct HarnessRegistry {
     /// In the order in which one is chosen by default.
     harnesses: Vec<Arc<Harness>>,
+    /// The tools of those that have no descriptor.
     pub tools: NativeTools,
 }
 
 impl Default for HarnessRegistry {
     fn default() -> Self {
-        let harnesses = [
-            codex::descriptor(),
-            opencode::descriptor(),
-            claude::descriptor(),
-            builtin::descriptor(),
-        ];
-        let tools = NativeTools::new(harnesses.iter().flat_map(|harness| harness.tools.clone()));
-        Self { harnesses: harnesses.map(Arc::new).into(), tools }
+        let coded = [codex::descriptor(), opencode::descriptor(), claude::descriptor()];
+        let tools = NativeTools::new(coded.iter().flat_map(|harness| harness.tools.clone()));
+        let all = coded.map(Arc::new).into_iter().chain(acp::SHIPPED.iter().cloned());
+        Self { harnesses: all.chain([builtin::descriptor().into()]).collect(), tools }
     }
 }
 
 impl HarnessRegistry {
+    /// Takes in a `[harnesses.NAME]` table. A descriptor replaces a shipped one of its name.
+    pub fn configure(&mut self, name: &str, config: &HarnessConfig) -> Result<(), Mistake> {
+        let wrong = |message: String| Err((None, message));
+        if config.protocol.is_none() {
+            return match self.get(name) {
+                _ if config.describes() => wrong(format!(
+                    "[harnesses.{name}] has keys of a descriptor, so it needs protocol = \"acp\" and \
+                     the whole description of its agent"
+                )),
+                Err(unknown) => {
+                    wrong(format!("{}. To add an agent, give it protocol = \"acp\"", unknown.message))
+                }
+                Ok(_) => Ok(()),
+            };
+        }
+        let place = self.iter().position(|harness| harness.name == name);
+        if name == COMMAND || place.is_some_and(|at| self.harnesses[at].described.is_none()) {
+            return wrong(format!("{name} is one of cavvy's own harnesses; choose another name"));
+        }
+        let harness = acp::harness(name, config)?.into();
+        match place {
+            Some(at) => self.harnesses[at] = harness,
+            None => self.harnesses.insert(self.harnesses.len() - 1, harness),
+        }
+        Ok(())
+    }
+
+    /// The tools by which the calls of this harness are judged.
+    pub fn tools_of(&self, name: &str) -> &NativeTools {
+        let described = self.get(name).ok().and_then(|harness| harness.described.as_ref());
+        described.map_or(&self.tools, |described| &described.tools)
+    }
+
     pub fn iter(&self) -> std::slice::Iter<'_, Arc<Harness>> {
         self.harnesses.iter()
     }
@@ -112,6 +147,8 @@ pub struct RuntimeConfig {
     pub cwd: String,
     /// The home's path there.
     pub home: String,
+    /// The paths there of the other programs that it starts, by name.
+    pub programs: BTreeMap<String, PathBuf>,
     /// The model's name at its provider.
     pub model: String,
     /// Whether the model was named with `[1m]`.
@@ -243,6 +280,13 @@ pub enum Report {
         is_error: bool,
         /// The tool itself failed. A command that exits with another status than 0 is only an
         /// error.
+        failed: bool,
+    },
+    /// A call has begun that only the gateway can name. The id may be the runtime's own.
+    ToolBegan(String),
+    ToolEnded {
+        id: String,
+        output: String,
         failed: bool,
     },
     Compacted,

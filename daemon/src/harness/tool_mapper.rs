@@ -1,8 +1,10 @@
 //! Maps a model's tool call to names and paths that are the same on every harness.
 //!
-//! The tools of all harnesses form one table, which ignores case, because a runtime may accept
-//! another's name for a tool: opencode runs `Bash` as `bash`.
+//! The tools of codex, opencode and Claude Code form one table, which ignores case, because a runtime
+//! may accept another's name for a tool: opencode runs `Bash` as `bash`. An agent with a descriptor
+//! has a table of its own.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,7 +12,8 @@ use cavvy_policy::Call;
 use cavvy_wire::{CallForm, NativeCall, strict_json};
 use serde_json::{Value, json};
 
-use super::{HOST_PREFIX, with_owned_names};
+use super::acp::SERVER;
+use super::{HOST_SERVER, with_owned_names};
 
 const PATH_KEYS: [&str; 4] = ["path", "file_path", "filePath", "notebook_path"];
 const PATCH_HEADS: [&str; 4] =
@@ -44,9 +47,45 @@ pub enum NativeToolKind {
 
 /// The runtimes' own tools, by name. Clones share the table.
 #[derive(Debug, Clone, Default)]
-pub struct NativeTools(Arc<[(String, NativeToolKind)]>);
+pub struct NativeTools {
+    kinds: Arc<[(String, NativeToolKind)]>,
+    declared: Option<Arc<DeclaredTools>>,
+}
+
+/// How a descriptor says that its agent spells calls.
+#[derive(Debug)]
+pub(super) struct DeclaredTools {
+    /// For each tool, our names for its arguments. An empty one leaves the argument out.
+    pub arguments: BTreeMap<String, BTreeMap<String, String>>,
+    pub mcp_prefix: Option<String>,
+    pub own_mcp_arguments: Vec<String>,
+}
+
+impl DeclaredTools {
+    fn rename(&self, tool: &str, input: &mut Value) -> Result<(), &'static str> {
+        let Some((names, input)) = self.arguments.get(tool).zip(input.as_object_mut()) else {
+            return Ok(());
+        };
+        // The agent would ignore an argument under our name, and a policy would believe it.
+        if names.values().any(|ours| input.contains_key(ours) && !names.contains_key(ours)) {
+            return Err("it has an argument that the tool lacks");
+        }
+        let values = names.iter().filter_map(|(own, ours)| Some((ours.clone(), input.remove(own)?)));
+        let values: Vec<_> = values.filter(|(ours, _)| !ours.is_empty()).collect();
+        input.extend(values);
+        Ok(())
+    }
+}
 
 impl NativeTools {
+    /// These tools and no others.
+    pub(super) fn declared(
+        kinds: impl Iterator<Item = (String, NativeToolKind)>,
+        declared: DeclaredTools,
+    ) -> Self {
+        Self { kinds: kinds.collect(), declared: Some(declared.into()) }
+    }
+
     /// The tools that cavvy names, and these others.
     pub(super) fn new(others: impl Iterator<Item = (String, NativeToolKind)>) -> Self {
         let files = ["read", "write", "edit", "glob", "grep"]
@@ -54,11 +93,11 @@ impl NativeTools {
         let plain = ["agent", "web"].map(|name| (name, NativeToolKind::Plain(name.into())));
         let shell = [("bash", NativeToolKind::Shell("command".into()))];
         let ours = with_owned_names(shell.into_iter().chain(files).chain(plain));
-        Self(ours.into_iter().chain(others).collect())
+        Self { kinds: ours.into_iter().chain(others).collect(), declared: None }
     }
 
     pub fn kind(&self, name: &str) -> Option<&NativeToolKind> {
-        self.0.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, kind)| kind)
+        self.kinds.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, kind)| kind)
     }
 
     /// Whether policies know a runtime's tool of this name.
@@ -71,6 +110,16 @@ impl NativeTools {
         let name = fold_name(name);
         !matches!(self.kind(&name), None | Some(NativeToolKind::Wait | NativeToolKind::Interface))
             || ["host_", "mcp__", "cavvy_"].iter().any(|prefix| name.starts_with(prefix))
+    }
+
+    /// A tool's name without what the runtime puts before those of this MCP server, if it has that.
+    fn of_server<'a>(&self, server: &str, name: &'a str) -> Option<&'a str> {
+        let prefixes = match &self.declared {
+            Some(it) => Vec::from_iter(it.mcp_prefix.iter().map(|it| it.replace(SERVER, server))),
+            None => vec![format!("mcp__{server}__"), format!("{server}_")],
+        };
+        let is_prefix = |prefix: &String| fold_name(name).starts_with(&fold_name(prefix));
+        name.get(prefixes.into_iter().find(is_prefix)?.len()..)
     }
 
     /// The name that the model called, even if the runtime has renamed the call.
@@ -128,19 +177,38 @@ impl ToolMapper {
             input: input.unwrap_or_else(|| json!({"input": native.arguments})),
             ..Call::default()
         };
-        let own =
-            folded.strip_prefix(HOST_PREFIX).or(folded.strip_prefix("host_")).unwrap_or(&folded);
-        if let Some((name, inert)) = self.host_tools.iter().find(|(name, _)| fold_name(name) == own)
+        let declared = self.native.declared.as_deref();
+        if let Some((declared, input)) =
+            declared.filter(|_| kind.is_none()).zip(call.input.as_object_mut())
+        {
+            input.retain(|key, _| !declared.own_mcp_arguments.contains(key));
+        }
+        // Only the built-in agent has host tools under their own names.
+        let own = self.native.of_server(HOST_SERVER, &folded).filter(|_| kind.is_none());
+        let own = own.or(declared.is_none().then_some(&folded));
+        if let Some((name, inert)) =
+            self.host_tools.iter().find(|(name, _)| Some(&*fold_name(name)) == own)
         {
             (call.names, call.inert) = (vec![name.clone()], *inert);
             return MappedCall { call, is_host: true };
         }
-        let problem = match kind {
-            Some(kind) => self.map_native(kind, &mut call).err(),
-            None => self.map_mcp(&mut call).err(),
+        let problem = match (kind, declared) {
+            (Some(kind), Some(declared)) => {
+                let renamed = declared.rename(&folded, &mut call.input);
+                renamed.and(self.map_native(kind, &mut call)).and_then(|()| check_path(&call)).err()
+            }
+            (Some(kind), None) => self.map_native(kind, &mut call).err(),
+            (None, _) => self.map_mcp(&mut call).err(),
         };
         call.opaque = call.opaque.or(problem.map(str::to_owned));
         MappedCall { call, is_host: false }
+    }
+
+    /// A call that reads this file.
+    pub fn read_of(&self, path: &Path) -> Call {
+        let path = path.to_string_lossy();
+        let (input, paths) = (json!({"path": path}), vec![self.relative(&path)]);
+        Call { names: vec!["read".into()], input, paths, ..Call::default() }
     }
 
     fn map_native(&self, kind: &NativeToolKind, call: &mut Call) -> Result<(), &'static str> {
@@ -213,12 +281,8 @@ impl ToolMapper {
 
     fn map_mcp(&self, call: &mut Call) -> Result<(), &'static str> {
         let name = &call.names[0];
-        let spelled = |server: &String| {
-            let is_prefix = |prefix: &String| fold_name(name).starts_with(&fold_name(prefix));
-            let prefix =
-                [format!("mcp__{server}__"), format!("{server}_")].into_iter().find(is_prefix)?;
-            Some(format!("mcp__{server}__{}", name.get(prefix.len()..)?))
-        };
+        let spelled =
+            |server: &String| Some(format!("mcp__{server}__{}", self.native.of_server(server, name)?));
         call.names = vec![self.servers.iter().find_map(spelled).ok_or("no such tool is known")?];
         Ok(())
     }
@@ -227,6 +291,25 @@ impl ToolMapper {
     pub fn relative(&self, path: &str) -> String {
         let plain = cavvy_proto::paths::lexical(&self.cwd.join(path));
         plain.strip_prefix(&self.cwd).unwrap_or(&plain).to_string_lossy().into()
+    }
+}
+
+/// Refuses a file tool's call whose path an agent with a descriptor may read in its own way. Several
+/// drop a leading `@`, and undo the escapes of a shell or a URL.
+fn check_path(call: &Call) -> Result<(), &'static str> {
+    let is_odd = |path: &str| {
+        path.starts_with('@')
+            || path.starts_with("file:")
+            || path.trim() != path
+            || path.contains(|c: char| "\\%".contains(c) || c.is_control() || (c.is_whitespace() && c != ' '))
+    };
+    match call.input["path"].as_str() {
+        None if matches!(&*call.names[0], "read" | "write" | "edit") => Err("it names no path"),
+        None if !call.input["path"].is_null() => Err("its path is no text"),
+        Some(path) if !call.paths.is_empty() && is_odd(path) => {
+            Err("the agent may take its path for another")
+        }
+        _ => Ok(()),
     }
 }
 

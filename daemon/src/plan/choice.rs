@@ -56,7 +56,9 @@ impl Choice<'_> {
             _ => true,
         };
         let all = || config.harness_registry.iter().map(AsRef::as_ref);
-        let mut runtimes: Vec<_> = all().filter(is_native).filter(|it| !it.is_builtin).collect();
+        // An agent with a descriptor runs only where it is named.
+        let is_usual = |it: &&Harness| !it.is_builtin && it.described.is_none();
+        let mut runtimes: Vec<_> = all().filter(is_native).filter(is_usual).collect();
         runtimes.sort_by_key(|harness| harness.default_provider() != provider);
 
         let command =

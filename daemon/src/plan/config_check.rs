@@ -30,6 +30,8 @@ pub fn check(config: &Loaded) -> anyhow::Result<()> {
     for harness in config.harness_registry.iter() {
         let Some(own) = config.harness(&harness.name) else { continue };
         let table = || format!("[harnesses.{}]", harness.name);
+        let mut mounts = harness.described.iter().flat_map(|described| &described.mounts);
+        mounts.try_for_each(|path| check_path(path)).with_context(table)?;
         let (model, native_options) = (own.model.clone(), own.native_options.clone());
         let harness = Some(harness.name.clone());
         let options = Options { harness, model, native_options, ..Options::default() };

@@ -130,7 +130,7 @@ impl Plan {
             rules_on_calls: setup.rules_on_calls,
             rules_on_results: setup.rules_on_results,
         });
-        (harness.gather)(&mut instructions);
+        harness.driver.gather(&mut instructions);
         instructions.finish()
     }
 }

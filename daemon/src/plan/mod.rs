@@ -26,7 +26,7 @@ mod window;
 pub mod workdir;
 mod workspace;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -50,7 +50,7 @@ use crate::gateway::{
     self, EXTENDED_CONTEXT, HttpClients, HttpServer, Provider, RetryPolicy, Route,
 };
 use crate::git_guard::WritableSince;
-use crate::harness::{Harness, McpServer, Program, ProgramSearch, RuntimeConfig};
+use crate::harness::{Harness, Program, ProgramSearch, RuntimeConfig};
 use crate::journal::{Action, Record};
 use crate::request::{
     Caller, CallerId, OnAsk, OptionChanges, Options, Permissions, Reason, Refusal,
@@ -279,6 +279,17 @@ impl Plan {
         Ok(())
     }
 
+    /// Refuses a compaction that the harness cannot order.
+    pub fn check_compaction(&self) -> Result<(), Refusal> {
+        let described = self.launch.agent.as_ref().and_then(|it| it.harness.described.as_ref());
+        if described.is_none_or(|described| described.compacts) {
+            return Ok(());
+        }
+        let harness = &self.settings.harness;
+        let message = format!("{harness} cannot be told to compact; it does so by itself, or not at all");
+        Err(Refusal::new(Reason::CapabilityUnsupported, message))
+    }
+
     /// The workspaces around the workdir that the sandbox can read.
     pub fn workspaces(&self) -> &[Workspace] {
         &self.workspace.shown
@@ -353,10 +364,19 @@ impl Plan {
             self.notices.push(notice("translation", message));
         }
         let tool_specs = self.policy.host_tools.tool_specs();
-        let http_servers = http_servers::of(&config, &self.caller, &planner.clients)?;
+        let (mut http_servers, mut mcp_servers): (Vec<_>, _) = Default::default();
+        if harness.described.as_ref().is_none_or(|described| described.has_mcp) {
+            http_servers = http_servers::of(&config, &self.caller, &planner.clients)?;
+            mcp_servers = self.mcp_servers(planner, &search)?;
+        } else if config.mcp_servers().next().is_some() {
+            let name = &harness.name;
+            let message = format!("{name} gets no MCP server, because [harnesses.{name}] has no `mcp`");
+            self.notices.push(notice("mcp_failed", message));
+        }
         let setup = RuntimeConfig {
             cwd: record.first_path.clone(),
             home: cavvy_sandbox::HOME.into(),
+            programs: program.others.clone(),
             model: route.model.clone(),
             extended_context: self.settings.model.ends_with(EXTENDED_CONTEXT),
             service: route.provider.service(),
@@ -369,7 +389,7 @@ impl Plan {
             disable_tools,
             provider_tools: self.options().provider_tools.clone(),
             native_options: self.options().native_options.clone(),
-            mcp_servers: self.mcp_servers(planner, &search)?,
+            mcp_servers,
             network: self.launch.network.has_hosts(),
             host_tools: !tool_specs.is_empty(),
             direct_tools: self.policy.needs_direct_tools(),
@@ -378,6 +398,8 @@ impl Plan {
             interface: false,
         };
         self.launch.spec.mounts.extend(program.mounts.iter().cloned());
+        let rules = planner.toolchains.mount_rules(&config);
+        self.launch.spec.mounts.extend(programs::described_mounts(&harness, rules)?);
         self.launch.spec.listen = Some(gateway::PORT);
         self.launch.agent = Some(AgentLaunch {
             harness,
@@ -425,42 +447,6 @@ impl Plan {
                 silence: limits.provider_silence.0,
             },
         })
-    }
-
-    fn mcp_servers(
-        &mut self,
-        planner: &Planner,
-        search: &ProgramSearch<'_>,
-    ) -> Result<BTreeMap<String, McpServer>, Refusal> {
-        let mut servers = BTreeMap::new();
-        let mount_rules = planner.toolchains.mount_rules(&self.config);
-        for (name, server) in self.config.mcp_servers().filter(|(_, server)| server.url.is_none()) {
-            let missing = |what: &dyn std::fmt::Display| {
-                let message = format!("cannot find {what}; correct it under [mcp_servers.{name}]");
-                Refusal::new(Reason::RuntimeNotFound, message)
-            };
-            for path in server.mounts.iter().map(|path| crate::home::expand(path)) {
-                if !path.is_absolute() || !path.exists() {
-                    return Err(missing(&path.display()));
-                }
-                let source = mount_rules.follow(&path).map_err(|error| {
-                    Refusal::invalid(format!(
-                        "cannot mount {}: {error}; name the real path under [mcp_servers.{name}]",
-                        path.display()
-                    ))
-                })?;
-                self.launch.spec.mounts.push(Mount::read_only(source, path));
-            }
-            let program = programs::find(&self.config.host, search, |search| {
-                mount_rules.find(search, &server.command, |search| {
-                    search.program(&server.command).ok_or_else(|| missing(&server.command))
-                })
-            })?;
-            self.launch.spec.mounts.extend(program.mounts);
-            let command = program.inside.to_string_lossy().into();
-            servers.insert(name.into(), McpServer { command, ..server.clone() });
-        }
-        Ok(servers)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::resources;
 use crate::config::Config;
 use crate::gateway::{EXTENDED_CONTEXT, resolve_alias};
-use crate::harness::{COMMAND, Harness};
+use crate::harness::{COMMAND, Described, Harness};
 use crate::request::{OptionChanges, Options, Reason, Refusal};
 use crate::text::sample;
 
@@ -149,6 +149,9 @@ fn check_capabilities(options: &Options, harness: &Harness) -> Result<(), Refusa
         let known = if known.is_empty() { "none".into() } else { known.join(", ") };
         unsupported(format!("{name} has no {what} {}; it has {known}", sample(given)))
     };
+    if let Some(described) = &harness.described {
+        check_described(options, harness, described)?;
+    }
     if !options.disable_tools.is_empty() && harness.disable_tools.is_empty() {
         return Err(unsupported(format!(
             "{name} does everything through one shell, so it cannot disable a tool; use another harness, or \
@@ -184,6 +187,28 @@ fn check_capabilities(options: &Options, harness: &Harness) -> Result<(), Refusa
         }
     }
     Ok(())
+}
+
+/// Refuses the options that need a key which the harness's descriptor lacks.
+fn check_described(options: &Options, harness: &Harness, it: &Described) -> Result<(), Refusal> {
+    let (has_goal, has_text) = (options.goal == Some(true), options.instructions.is_some());
+    let needs = [
+        (has_text && !it.has_instructions, "instructions", "`instructions`"),
+        (has_goal && !it.has_instructions, "a goal", "`instructions`"),
+        (has_goal && !it.has_mcp, "a goal", "`mcp`"),
+        (!options.tools.is_empty() && !it.has_mcp, "host tools", "`mcp`"),
+        (!options.agents.is_empty() && !it.has_mcp, "sub-agents", "`mcp`"),
+        (
+            !options.disable_tools.is_empty() && harness.disable_tools.is_empty(),
+            "a tool to disable",
+            "`tools` with ${DISABLED_TOOLS}",
+        ),
+    ];
+    let Some((_, what, key)) = needs.iter().find(|(is_unmet, ..)| *is_unmet) else { return Ok(()) };
+    let name = &harness.name;
+    Err(unsupported(format!(
+        "{name} cannot take {what}, because [harnesses.{name}] has no {key}; add that, or use another harness"
+    )))
 }
 
 fn unsupported(message: String) -> Refusal {

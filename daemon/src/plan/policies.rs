@@ -3,8 +3,6 @@
 use std::path::Path;
 
 use cavvy_policy::{Action, Builtin, Context, Origin, Phase, Policies, Subject};
-use cavvy_wire::NativeCall;
-use serde_json::json;
 
 use super::host_tools::HostTools;
 use super::{deny_rules, subagents};
@@ -36,9 +34,9 @@ impl PolicyPlan {
     pub fn of(config: &Loaded, options: &Options, cwd: &str) -> Result<Self, Refusal> {
         check(options)?;
         subagents::check(options)?;
-        let native = &config.harness_registry.tools;
+        let harnesses = &config.harness_registry;
         let (mut policies, host_tools) =
-            (policies(config, options)?, HostTools::of(options, native)?);
+            (policies(config, options)?, HostTools::of(options, &harnesses.tools)?);
         policies.deny(deny_rules::compile(&options.deny_rules, cwd.as_ref())?);
         let writes_directly =
             options.staged != Some(true) && options.permissions != Some(Permissions::ReadOnly);
@@ -54,8 +52,9 @@ impl PolicyPlan {
             || !names.is_empty()
             || LoopGuardRules::of(options).hold_calls();
         let servers = config.mcp_servers().map(|(name, _)| name.into()).collect();
+        let native = harnesses.tools_of(options.harness.as_deref().unwrap_or_default()).clone();
         let tool_mapper =
-            ToolMapper { native: native.clone(), cwd: cwd.into(), host_tools: names, servers };
+            ToolMapper { native, cwd: cwd.into(), host_tools: names, servers };
         Ok(Self { policies, host_tools, tool_mapper, holds_calls, http_prefixes })
     }
 
@@ -67,9 +66,7 @@ impl PolicyPlan {
     /// Whether the agent would get this text without a question or a label, if it read the file at this path
     /// in the workdir. It may block.
     pub fn lets_read(&self, path: &Path, text: &str) -> bool {
-        let arguments = json!({"path": path.to_string_lossy()}).to_string();
-        let native = NativeCall { name: "read".into(), arguments, ..NativeCall::default() };
-        let call = || self.tool_mapper.map_call(&native).call;
+        let call = || self.tool_mapper.read_of(path);
         let result = Subject::ToolResult { call: call(), output: text.into() };
         let (workdir, free) = (self.tool_mapper.cwd.clone(), Some(0.0));
         let context =
@@ -107,20 +104,22 @@ pub fn policies(config: &Loaded, options: &Options) -> Result<Policies, Refusal>
 
 /// Refuses a policy on a tool that no agent of the session has, as one with a misspelt name.
 pub fn check_tools(config: &Loaded, options: &Options, policies: &Policies) -> Result<(), Refusal> {
-    let (mut unvisited, mut names) = (vec![options], Vec::new());
+    let harnesses = &config.harness_registry;
+    let (mut unvisited, mut names, mut tables) = (vec![options], Vec::new(), vec![&harnesses.tools]);
     while let Some(options) = unvisited.pop() {
         names.extend(
-            HostTools::of(options, &config.harness_registry.tools)?
+            HostTools::of(options, &harnesses.tools)?
                 .names()
                 .into_iter()
                 .map(|(name, _)| name),
         );
+        tables.extend(options.harness.iter().map(|name| harnesses.tools_of(name)));
         unvisited.extend(options.agents.iter().map(|agent| &agent.options));
     }
     let exists = |tool: &str| match tool.strip_prefix("mcp__") {
         Some(rest) => config.mcp_servers().any(|(name, _)| rest.starts_with(&format!("{name}__"))),
         None => {
-            names.iter().any(|name| name == tool) || config.harness_registry.tools.contains(tool)
+            names.iter().any(|name| name == tool) || tables.iter().any(|it| it.contains(tool))
         }
     };
     policies.check_tools(exists).map_err(|error| Refusal::new(Reason::InvalidPolicy, error))

@@ -87,7 +87,7 @@ async fn check_labels(parent: &Plan, child: &Options) -> Result<(), Refusal> {
 fn model_for(config: &Config, parent: &Options, harness: &str) -> Option<String> {
     let configured = config.harness(harness).and_then(|own| own.model.clone());
     let provider = parent.model.as_deref().and_then(|model| Some(model.split_once('/')?.0));
-    let makers = || config.harness_registry.iter().filter(|it| it.wire.is_some());
+    let makers = || config.harness_registry.iter().filter(|it| it.wire.is_some() && it.described.is_none());
     let is_foreign = makers().any(|own| own.name == harness)
         && makers()
             .any(|other| other.name != harness && provider == Some(other.default_provider()));

@@ -11,6 +11,7 @@ mod sources;
 mod view;
 mod writes;
 
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -33,7 +34,7 @@ use crate::blocking::blocking;
 use crate::config::CurrentConfig;
 use crate::gateway::Gateway;
 use crate::git_guard::{GitActivity, LogCopy, WritableSince};
-use crate::harness::{AgentProcess, InterfaceLink, RuntimeConfig, StartSpec};
+use crate::harness::{AgentProcess, Harness, InterfaceLink, RuntimeConfig, StartSpec};
 use crate::plan::{AgentLaunch, Launch, Plan, landlock};
 use crate::request::{Reason, Refusal, SessionId};
 use crate::state::State;
@@ -137,20 +138,15 @@ impl Runtime {
             ..landlock::relocated(&agent.setup, &own)
         });
         let mut start_spec = StartSpec::default();
-        let mut notices = Vec::new();
-        if let Some((AgentLaunch { harness, .. }, setup)) =
+        let (mut argv, mut notices) = (Vec::new(), Vec::new());
+        if let Some((AgentLaunch { harness, program, .. }, setup)) =
             launch.agent.as_ref().zip(relocated.as_ref())
         {
-            crate::state::private_folder(&folder).map_err(|error| {
-                Refusal::storage(format!("cannot create {}: {error}", folder.display()))
-            })?;
+            add_conversation(harness, folder, &mut spec)?;
             start_spec = harness.driver.start_spec(setup, conversation.as_deref());
+            argv = program.argv(&program.inside, &own);
+            argv.append(&mut start_spec.args);
             let home = Path::new(HOME);
-            spec.mounts.push(Mount {
-                source: folder,
-                target: home.join(&harness.conversation_folder),
-                access: Access::Writable,
-            });
             spec.files.extend(
                 start_spec.files.drain(..).map(|(name, content)| (home.join(name), content)),
             );
@@ -182,8 +178,6 @@ impl Runtime {
             launch.agent.as_ref().zip(relocated).zip(sandbox.take_listener())
         {
             let servers = sources::connect(own.http_servers.clone(), &mut notices).await;
-            let argv =
-                [vec![own.program.inside.to_string_lossy().into()], start_spec.args].concat();
             let start = AgentStart {
                 launch: own,
                 setup: Arc::new(setup),
@@ -275,6 +269,22 @@ impl Runtime {
     pub async fn write_back_git_logs(&mut self) {
         self.git_logs = write_back(std::mem::take(&mut self.git_logs)).await;
     }
+}
+
+/// Shows the session's conversation folder where its runtime expects it.
+fn add_conversation(harness: &Harness, folder: PathBuf, spec: &mut Spec) -> Result<(), Refusal> {
+    let failed = |error| Refusal::storage(format!("cannot create {}: {error}", folder.display()));
+    crate::state::private_folder(&folder).map_err(failed)?;
+    let target = Path::new(HOME).join(&harness.conversation_folder);
+    for (name, path) in &harness.conversation_links {
+        // The agent may have put a link in its place, so only the sandbox follows this name.
+        match std::fs::create_dir(folder.join(name)) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(failed(error)),
+            _ => spec.links.push((spec.home.join(path), spec.placed(&target.join(name)))),
+        }
+    }
+    spec.mounts.push(Mount { source: folder, target, access: Access::Writable });
+    Ok(())
 }
 
 async fn write_back(mut logs: Vec<LogCopy>) -> Vec<LogCopy> {

@@ -58,7 +58,7 @@ fn left_out_notice(runtime: &str, left_out: &[String], masked: &[String]) -> Opt
     });
     let covered = (!masked.is_empty()).then(|| {
         format!(
-            "{runtime} would run any plugin in {}, so the agent sees an empty stand-in; the real files are untouched",
+            "{runtime} would run any hook or plugin in {}, so the agent sees an empty stand-in; the real files are untouched",
             masked.join(" and ")
         )
     });

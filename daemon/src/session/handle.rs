@@ -168,6 +168,9 @@ impl SessionHandle {
         let parent = if let Sender::Parent(parent) = sender { Some(parent) } else { None };
         let role = if parent.is_some() { AgentRole::Sub } else { AgentRole::Main };
         let mut plan = Plan::make(&self.planner, &record, changes, caller, role).await?;
+        if let Some(TurnTask::Work(Work::Compact)) = task {
+            plan.check_compaction()?;
+        }
         if is_dry_run {
             return Ok(Accepted::default());
         }

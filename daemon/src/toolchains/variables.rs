@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::harness::{Harness, RuntimeConfig};
 use crate::request::{Reason, Refusal};
-use crate::text::sample;
+use crate::text::{is_variable_name, sample};
 
 const MAX_VARIABLES: usize = 256;
 /// The kernel takes 128 KiB for one variable, with its name.
@@ -41,8 +41,7 @@ pub(super) fn resolve(
             None => (entry.as_str(), callers.get(entry).map(String::as_str)),
         };
         let refused = |why: &str| Refusal::invalid(format!("cannot set {}: {why}", sample(name)));
-        let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-        if !plain || name.bytes().next().is_none_or(|first| first.is_ascii_digit()) {
+        if !is_variable_name(name) {
             return Err(refused(
                 "write NAME or NAME=VALUE, with letters, digits and `_` in the name",
             ));

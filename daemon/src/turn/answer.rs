@@ -18,6 +18,7 @@ const GO_ON: &str = "Your reply reached the limit on its length. Go on from exac
 impl Turn {
     pub(super) fn finish(&mut self, outcome: Result<(), String>) {
         self.is_working = false;
+        self.close_observed();
         let finish = self.rules.goal.as_mut().and_then(|goal| goal.finish.take());
         let goes_on = finish.is_none() && self.limit.is_none();
         if std::mem::take(&mut self.calls.is_due_again) && goes_on {
@@ -38,7 +39,7 @@ impl Turn {
         let failed = outcome.err().map(|error| {
             self.calls.refusal.take().unwrap_or(format!("{} failed: {error}", self.rules.runtime))
         });
-        let failed = self.calls.failure.take().or(failed).filter(|_| finish.is_none());
+        let failed = self.calls.failure.take().or(failed).or_else(|| self.silent_failure()).filter(|_| finish.is_none());
         if let Some(ending) = self.limit.clone().or(failed.map(Ending::error)) {
             return self.end(ending);
         }

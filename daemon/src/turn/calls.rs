@@ -44,6 +44,8 @@ pub(super) struct Calls {
     /// Whether the latest reply called tools. It is tracked here because runtimes do not report
     /// every tool.
     pub tools_asked: bool,
+    /// Whether a call has been asked for that is not an auxiliary one.
+    has_conversed: bool,
     /// How many of the waiting steering messages are in a call that the provider has not accepted
     /// yet.
     steering_sent: usize,
@@ -64,12 +66,15 @@ impl Turn {
     pub(super) fn admit_waiting(&mut self, now: Instant) {
         while let Some((purpose, _)) = self.waiting_calls.front() {
             // A sub-agent's calls come while the call that started it is still open.
-            if *purpose != Purpose::SubAgent && self.loop_guards.awaits_results() {
+            let is_aside = matches!(purpose, Purpose::SubAgent | Purpose::Auxiliary);
+            if !is_aside && (self.loop_guards.awaits_results() || self.observed.awaits_reports()) {
                 if now < *self.clock.admit_at.get_or_insert(now + RESULT_GRACE) {
                     return;
                 }
+                self.give_up_on_reports();
                 self.give_up_on_results();
             }
+            self.give_up_on_reports();
             self.clock.admit_at = None;
             let Some((purpose, parent_limit)) = self.waiting_calls.pop_front() else { return };
             let decision = self.admit(purpose, parent_limit, now);
@@ -83,7 +88,14 @@ impl Turn {
         parent_limit: Option<Ending>,
         now: Instant,
     ) -> CallDecision {
-        (self.calls.tools_asked, self.reported.tool_reported) = (false, false);
+        if purpose != Purpose::Auxiliary {
+            (self.calls.tools_asked, self.reported.tool_reported) = (false, false);
+            self.calls.has_conversed = true;
+        }
+        // The protocol of such a runtime does not mark where a message begins.
+        if self.rules.observes_calls && purpose == Purpose::Conversation {
+            self.reported.answer.begin_message();
+        }
         let finish = self.rules.goal.as_ref().and_then(|goal| goal.finish.clone());
         if finish.is_none() {
             self.limit = self.limit.take().or(parent_limit).or_else(|| self.reached_limit());
@@ -93,7 +105,7 @@ impl Turn {
                 matches!(reason, StopReason::Done | StopReason::Blocked | StopReason::Denied);
             // A compaction gets no such answer, because the runtime would replace the whole
             // conversation with it.
-            return if has_final_reply && purpose != Purpose::Compaction {
+            return if has_final_reply && matches!(purpose, Purpose::Conversation | Purpose::SubAgent) {
                 CallDecision::Answer(text)
             } else {
                 CallDecision::Stop
@@ -111,6 +123,19 @@ impl Turn {
         }
         let sent = std::mem::replace(&mut self.calls.steering_sent, self.steering.len());
         CallDecision::Go(self.steering[sent..].into())
+    }
+
+    /// Why an agent that hides its failures has ended without the model's answer, if it has.
+    pub(super) fn silent_failure(&mut self) -> Option<String> {
+        let is_unanswered = self.tally.calls == 0 || self.calls.tools_asked;
+        if !(self.rules.observes_calls && is_unanswered) {
+            return None;
+        }
+        self.calls.refusal.take().or((self.tally.calls == 0).then(|| {
+            let said = crate::text::head(self.reported.answer.text.trim(), 2000);
+            let said = if said.is_empty() { "nothing" } else { said };
+            format!("{} ended the turn without calling the model, and said: {said}", self.rules.runtime)
+        }))
     }
 
     /// Takes the steering messages that no model call has carried.
@@ -226,6 +251,10 @@ impl Turn {
     fn call_ended(&mut self, end: CallEnd) {
         let calls = &mut self.calls;
         calls.in_flight = calls.in_flight.saturating_sub(1);
+        if end.is_auxiliary && calls.has_conversed {
+            // The agent does without a title, and reports a failed summary as its own failure.
+            return self.finish_if_waiting();
+        }
         calls.tools_asked = end.tool_calls && end.failure.is_none();
         self.compactions.call_ended(&end);
         if !end.accepted {
@@ -243,7 +272,13 @@ impl Turn {
         calls.failure = end.failure;
         if let Some(failure) = calls.failure.clone().filter(|_| calls.failed >= MAX_FAILED_CALLS) {
             self.end(Ending::error(failure));
-        } else if let Some((outcome, _)) = self.clock.finishing.take_if(|_| calls.in_flight == 0) {
+        } else {
+            self.finish_if_waiting();
+        }
+    }
+
+    fn finish_if_waiting(&mut self) {
+        if let Some((outcome, _)) = self.clock.finishing.take_if(|_| self.calls.in_flight == 0) {
             self.finish(outcome);
         }
     }

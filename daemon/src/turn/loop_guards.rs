@@ -143,6 +143,7 @@ impl Turn {
         self.emit(events::tool_call(&call.id, &call.name, &call.native_name, &call.input));
         self.emit(events::tool_result(&call.id, marker, true));
         self.tool_ended(&events::name(&call.id), marker, true);
+        self.note_denied(call);
     }
 
     pub(super) fn tool_ended(&mut self, id: &str, output: &str, failed: bool) {

@@ -6,6 +6,7 @@
 //! decides what follows a final answer, and `clock` keeps the time limits. `goal` and `loop_guards`
 //! hold the rules of unattended runs, and `streak` stops a loop in any turn. `compaction` deals
 //! with a full context window, and `unreported` with the tool calls that a runtime keeps quiet about.
+//! `observed` gives events to the calls of an agent that misreports them.
 
 mod answer;
 mod answer_text;
@@ -14,6 +15,7 @@ mod clock;
 mod compaction;
 mod goal;
 mod loop_guards;
+mod observed;
 mod open_approval;
 mod reports;
 mod schema;
@@ -76,6 +78,10 @@ pub struct TurnRules {
     pub corrections: u32,
     /// Whether policies check replies. Reasoning is then not shown, since they do not check that.
     pub judges_output: bool,
+    /// Whether the gateway, and not the runtime, tells of tool calls and of a turn's failure.
+    pub observes_calls: bool,
+    /// It matches the result of such a call if its command has failed.
+    pub failed_command: Option<regex::Regex>,
     /// Whether a final answer has to pass a check.
     pub until: bool,
     /// Whether the caller is asked about a final answer.
@@ -107,6 +113,10 @@ pub enum Input {
     },
     /// The same as events, from a runtime that reports only some of its calls.
     FinishedCalls(Vec<FinishedCall>),
+    /// The calls that a runtime whose calls are observed is about to get.
+    Passed(Vec<ProposedCall>),
+    /// Its calls whose results a model call is about to carry.
+    Results(Vec<(ProposedCall, String)>),
     Call(CallEvent),
     /// An event of a sub-agent's model call, whose cost counts for this turn too.
     ChildCall(CallEvent),
@@ -225,6 +235,7 @@ pub struct Turn {
     compactions: compaction::Compactions,
     reported: reports::Reported,
     unreported: unreported::Unreported,
+    observed: observed::Observed,
     loop_guards: LoopGuards,
     streak: Streak,
     /// The streak of the runtime's built-in sub-agents, which is counted separately.
@@ -263,6 +274,8 @@ impl Turn {
                 self.count_streak(purpose, position, outcomes)
             }
             Input::FinishedCalls(calls) => self.calls_finished(calls, now),
+            Input::Passed(calls) => self.calls_passed(calls),
+            Input::Results(results) => self.results_sent(results),
             Input::Call(event) => self.own_call(event),
             Input::ChildCall(event) => self.count(&event),
             Input::Denied { call, marker } => self.denied(&call, &marker),
@@ -330,8 +343,12 @@ impl Turn {
     /// Completes an ending, and gives the events that close whatever is still open.
     pub fn close(&mut self, ending: &mut Ending) -> Vec<Kind> {
         ending.tasks = self.rules.goal.as_ref().map(|goal| goal.tasks.clone()).unwrap_or_default();
+        self.close_observed();
+        let emitted = |effect| if let Effect::Emit(kind) = effect { Some(kind) } else { None };
+        let observed = self.take_effects().into_iter().filter_map(emitted);
         let approvals = self.open_approvals.drain(..).map(OpenApproval::expired);
         approvals
+            .chain(observed)
             .chain(self.unreported.take_events())
             .chain(self.reported.close_open_tools(ending))
             .chain(self.reported.take_tails())

@@ -90,14 +90,10 @@ impl Turn {
                 self.tool_call(&id, &name, &native_name, &input);
             }
             Report::ToolResult { id, output, is_error, failed } => {
-                let id = events::name(&id);
-                // A command that an earlier turn left running has had its result.
-                if let Some(open) = self.reported.open_tools.iter().position(|open| *open == id) {
-                    self.reported.open_tools.remove(open);
-                    self.emit(events::tool_result(&id, &output, is_error));
-                    self.tool_ended(&id, &output, failed);
-                }
+                self.tool_result(&id, &output, is_error, failed)
             }
+            Report::ToolBegan(id) => self.tool_reported(&id, None),
+            Report::ToolEnded { id, output, failed } => self.tool_reported(&id, Some((output, failed))),
             Report::Compacted => self.compacted(),
             Report::Notice(code, message) => self.emit(notice(code, message)),
             Report::Finished(outcome) if self.calls.in_flight > 0 => {
@@ -120,7 +116,17 @@ impl Turn {
         }
     }
 
-    fn tool_call(&mut self, id: &str, name: &str, native_name: &str, input: &Value) {
+    pub(super) fn tool_result(&mut self, id: &str, output: &str, is_error: bool, failed: bool) {
+        let id = events::name(id);
+        // A command that an earlier turn left running has had its result.
+        if let Some(open) = self.reported.open_tools.iter().position(|open| *open == id) {
+            self.reported.open_tools.remove(open);
+            self.emit(events::tool_result(&id, output, is_error));
+            self.tool_ended(&id, output, failed);
+        }
+    }
+
+    pub(super) fn tool_call(&mut self, id: &str, name: &str, native_name: &str, input: &Value) {
         self.reported.tool_reported = true;
         self.reported.answer.supersede();
         if native_name.starts_with(DENIED_TOOL_PREFIX) || !self.before_report_of(&events::name(id))

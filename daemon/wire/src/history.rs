@@ -45,6 +45,10 @@ fn conversation<'a>(fields: &Fields<'a>, wire: Wire) -> Option<&'a RawValue> {
     fields.get(wire.format().history_key).copied().filter(|list| list.get().starts_with('['))
 }
 
+fn has_tools(fields: &Fields<'_>) -> bool {
+    fields.get("tools").is_some_and(|tools| !matches!(tools.get(), "[]" | "null"))
+}
+
 /// The format whose shape an item has. Proxies accept OpenAI's shapes in any format.
 fn format_of(item: &Value, wire: Wire) -> &'static Format {
     let mut formats = [wire, Wire::Responses].into_iter().map(Wire::format);
@@ -69,8 +73,7 @@ impl History {
             Ok(Item { span: span_of(raw), json, changed: false, added: Vec::new() })
         };
         let items = items_of(list)?.into_iter().map(item).collect::<serde_json::Result<_>>()?;
-        let has_tools =
-            fields.get("tools").is_some_and(|tools| !matches!(tools.get(), "[]" | "null"));
+        let has_tools = has_tools(&fields);
         let span = list.map_or(0..0, span_of);
         Ok(Self { wire, body, span, has_tools, items })
     }
@@ -155,13 +158,15 @@ impl History {
 pub struct LastStep {
     /// How many items the whole conversation has.
     pub length: usize,
+    pub has_tools: bool,
     pub results: Vec<(NativeCall, String)>,
 }
 
 impl LastStep {
     /// Parses only the end of the conversation. A result's text includes its images.
     pub fn parse(wire: Wire, body: &[u8]) -> serde_json::Result<Self> {
-        let items = items_of(conversation(&serde_json::from_slice(body)?, wire))?;
+        let fields = serde_json::from_slice(body)?;
+        let items = items_of(conversation(&fields, wire))?;
         let (mut calls, mut results, mut in_reply) = (Vec::new(), HashMap::new(), false);
         'items: for item in items.iter().rev() {
             let json = serde_json::from_str(item.get())?;
@@ -181,6 +186,7 @@ impl LastStep {
         let answered = |call: NativeCall| results.remove(&call.id).map(|text| (call, text));
         Ok(Self {
             length: items.len(),
+            has_tools: has_tools(&fields),
             results: calls.into_iter().rev().filter_map(answered).collect(),
         })
     }

@@ -28,7 +28,7 @@ libfuzzer_sys::fuzz_target!(|stream: &str| {
     assert!(after_the_end.count() <= 1);
     // Another conversation's words are not this one's.
     let other = "o".repeat(stream.len() + 1);
-    for report in reports(&other, &messages)[..2].iter().flatten() {
+    for report in reports(&other, &messages)[..3].iter().flatten() {
         assert!(!matches!(report, Report::Text(_) | Report::Reasoning(_)));
     }
 });

@@ -7,8 +7,9 @@ use cavvy_proto::v1::{ResumeRequest, RunRequest, StopReason};
 use tempfile::TempDir;
 
 use super::{ANSWER, Benchmark, Contest, PROMPT, Row, Target, alternate, peers, rounds, timed};
+use crate::direct::acp::Acp;
 use crate::direct::{self, Driver, Setting};
-use crate::fixture::{Client, Runtime, User, World, events};
+use crate::fixture::{AcpAgent, Cli, Client, Runtime, User, World, events};
 use crate::model::Reply;
 
 pub(super) fn benchmarks() -> Vec<Benchmark> {
@@ -24,7 +25,51 @@ pub(super) fn benchmarks() -> Vec<Benchmark> {
     let builtin = Benchmark::new("shell-turn/builtin", |runs| {
         vec![alternate(&mut ShellTurn::new(), runs, Target::Times(0.25))]
     });
-    first.into_iter().chain(later).chain([builtin]).collect()
+    let described = AcpAgent::SHIPPED.map(|agent| {
+        Benchmark::new(format!("first-turn/{}", agent.name()), move |runs| {
+            vec![alternate(&mut AcpTurn::new(agent), runs, Target::Times(1.15))]
+        })
+    });
+    first.into_iter().chain(described).chain(later).chain([builtin]).collect()
+}
+
+/// A whole `cavvy run`, beside the agent from its start in a new home to the end of the turn.
+struct AcpTurn(AcpAgent, World);
+
+impl AcpTurn {
+    fn new(agent: AcpAgent) -> Self {
+        let mut world = World::new(User::current());
+        world.install_agent(agent);
+        world.start();
+        world.model.respond(|_| Reply::text(ANSWER));
+        Self(agent, world)
+    }
+
+    /// A model whose provider speaks the agent's own format.
+    fn model(&self) -> (&'static str, &'static str) {
+        if self.0 == AcpAgent::Gemini { ("gemini", "gemini-3-pro") } else { ("openai", "gpt-4.1") }
+    }
+}
+
+impl Contest for AcpTurn {
+    fn baseline(&mut self) -> Duration {
+        let Self(agent, world) = &*self;
+        let home = TempDir::new_in(world.root()).expect("the world is writable");
+        let (program, workdir) = (&agent.prefix().join("node_modules/.bin"), &world.workdir());
+        let setting = Setting { program, home: home.path(), workdir, model: &world.model };
+        let first_turn = || {
+            let mut driver = Acp::start(*agent, self.model().1, &setting);
+            assert_eq!(driver.turn(PROMPT), ANSWER);
+            driver
+        };
+        timed(first_turn).0
+    }
+
+    fn cavvy(&mut self) -> Duration {
+        let (provider, name) = self.model();
+        let run = self.1.cavvy(["run", "--harness", self.0.name(), PROMPT]);
+        timed_answer(run.option("--model", format!("{provider}/{name}")))
+    }
 }
 
 /// A whole `cavvy run` with one shell call on the built-in harness, beside the same on codex.
@@ -53,7 +98,10 @@ impl Contest for ShellTurn {
 }
 
 fn timed_run(world: &World, runtime: Runtime) -> Duration {
-    let run = world.run(runtime, PROMPT);
+    timed_answer(world.run(runtime, PROMPT))
+}
+
+fn timed_answer(run: Cli) -> Duration {
     let (time, output) = timed(|| run.spawn().finish());
     assert_eq!(output.exited(0).out().trim(), ANSWER);
     time

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use cavvy_tests::fixture::{LiteLlm, Runtime, node, official_sdks, pnpm_versions, py_spy};
+use cavvy_tests::fixture::{AcpAgent, LiteLlm, Runtime, node, official_sdks, pnpm_versions, py_spy};
 use cavvy_tests::{bench, demo, projects, real, released, soak};
 use clap::Parser;
 
@@ -79,6 +79,9 @@ fn main() -> Result<()> {
             println!("node: {}", node().display());
             for runtime in Runtime::ALL {
                 println!("{}: {}", runtime.name(), runtime.program().display());
+            }
+            for agent in AcpAgent::SHIPPED.into_iter().chain([AcpAgent::Goose]) {
+                println!("{}: {}", agent.name(), agent.prefix().display());
             }
             println!("litellm: {}", LiteLlm::program().display());
             println!("openai and anthropic: {}", official_sdks().display());

@@ -2,6 +2,7 @@
 //! in its long-lived mode, with telemetry, updates and every other side request off. Its retries
 //! are its own.
 
+pub(crate) mod acp;
 pub(crate) mod claude;
 mod codex;
 pub(crate) mod opencode;

@@ -78,7 +78,7 @@ impl Call {
     }
 }
 
-fn edits(call: &Call) -> Option<Vec<(&str, Edit<'_>)>> {
+fn edits<'a>(call: &'a Call) -> Option<Vec<(&'a str, Edit<'a>)>> {
     if call.opaque.is_some() || !(call.is("edit") || call.is("write")) {
         return None;
     }
@@ -88,6 +88,14 @@ fn edits(call: &Call) -> Option<Vec<(&str, Edit<'_>)>> {
     let text = |key: &str| input.get(key)?.as_str();
     if let Some(key) = ["patch", "patchText", "input"].into_iter().find(|key| has_only(&[key])) {
         return patch::read(text(key)?);
+    }
+    if has_only(&["edits"]) {
+        let replacement = |edit: &'a Value| {
+            let (old, new) = (edit["oldText"].as_str()?, edit["newText"].as_str()?);
+            let is_plain = edit.as_object()?.len() == 2 && !old.is_empty();
+            is_plain.then_some((text("path")?, Edit::Replace { old, new, all: false }))
+        };
+        return input.get("edits")?.as_array()?.iter().map(replacement).collect();
     }
     let replacing =
         [["old_string", "new_string", "replace_all"], ["oldString", "newString", "replaceAll"]];

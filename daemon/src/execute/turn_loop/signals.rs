@@ -16,9 +16,10 @@ impl TurnLoop<'_> {
                 match &input {
                     Input::Report(report) => self.withheld.note_report(report),
                     Input::Checked(Some(failure)) => self.withheld.note_text(failure),
+                    Input::Results(all) => all.iter().for_each(|it| self.withheld.note_text(&it.1)),
                     _ => {}
                 }
-                if matches!(input, Input::Report(Report::ToolResult { .. }) | Input::Checked(_)) {
+                if let Input::Report(Report::ToolResult { .. }) | Input::Results(_) | Input::Checked(_) = input {
                     self.note_refused_writes();
                 }
                 self.turn.apply(input, Instant::now())

@@ -18,6 +18,7 @@ use crate::enforce::{Denial, Enforcer, EnforcerContext, ParentTurn, Signal};
 use crate::events::user;
 use crate::execute::Work;
 use crate::execute::worker::{Worker, stopped};
+use crate::harness::Described;
 use crate::harness::{self, Order, TypedInput};
 use crate::history::Progress;
 use crate::history::memory::{Memo, Memory};
@@ -56,9 +57,14 @@ pub(super) async fn enforcer(
             .as_ref()
             .and_then(|agent| agent.harness.flat_history.clone()),
         unreported_call: plan.launch.agent.as_ref().and_then(|agent| agent.harness.unreported_call),
+        observes_calls: described(plan).is_some(),
         policy,
         memory,
     }))
+}
+
+fn described(plan: &Plan) -> Option<&Described> {
+    plan.launch.agent.as_ref()?.harness.described.as_ref()
 }
 
 pub(super) fn rules(
@@ -85,6 +91,8 @@ pub(super) fn rules(
         schema: plan.schema.clone().filter(|_| is_prompt),
         corrections: limits.corrections,
         judges_output: enforcer.has_policy_on(Phase::Output),
+        observes_calls: described(plan).is_some(),
+        failed_command: described(plan).and_then(|it| it.failed_command.clone()),
         until: settings.until.is_some() && is_prompt,
         continuation: settings.continuation && is_prompt,
         compacts,

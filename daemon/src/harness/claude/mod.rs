@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use self::background::Background;
 use super::descriptor::{Harness, NPM_ARCH, NativeOption, Package};
+use super::instructions::{self, Instructions};
 use super::driver::{DriverIo, HarnessDriver};
 use super::instructions::claude::NO_PROJECT;
 use super::mcp_server::START_LIMIT;
@@ -32,7 +33,6 @@ pub(super) fn descriptor() -> Harness {
             ..Package::default()
         },
         default_model: "anthropic/claude-sonnet-5-5".into(),
-        gather: super::instructions::claude::gather,
         preferred_model: super::instructions::claude::preferred_model,
         state_folders: strings(&super::instructions::claude::FOLDERS),
         disable_tools: strings(&["bash", "read", "write", "edit", "glob", "grep", "web", "agent"]),
@@ -74,6 +74,10 @@ pub(super) fn descriptor() -> Harness {
 struct ClaudeCode;
 
 impl HarnessDriver for ClaudeCode {
+    fn gather(&self, found: &mut Instructions) {
+        instructions::claude::gather(found);
+    }
+
     fn start_spec(&self, setup: &RuntimeConfig, conversation: Option<&str>) -> StartSpec {
         start_spec(setup, conversation)
     }

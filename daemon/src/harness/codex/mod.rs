@@ -12,6 +12,7 @@ use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
 use super::descriptor::{Harness, NPM_ARCH, NativeOption, Package, UnreportedCall};
+use super::instructions::{self, Instructions};
 use super::driver::{DriverIo, HarnessDriver};
 use super::generated_file::GeneratedFile;
 use super::mcp_server::START_LIMIT;
@@ -31,10 +32,9 @@ pub(super) fn descriptor() -> Harness {
             native: vec![format!("@openai/codex-linux-{NPM_ARCH}/vendor/{target}/bin/codex")],
             bundle_marker: Some("codex-package.json".into()),
             companions: strings(&["codex-code-mode-host"]),
-            needs_ripgrep: false,
+            ..Package::default()
         },
         default_model: "openai/gpt-5.5".into(),
-        gather: super::instructions::codex::gather,
         preferred_model: super::instructions::codex::preferred_model,
         state_folders: strings(&[".agents/skills", ".codex/skills"]),
         // No tool can be disabled, because it does everything through one shell.
@@ -93,6 +93,10 @@ pub(super) fn descriptor() -> Harness {
 struct Codex;
 
 impl HarnessDriver for Codex {
+    fn gather(&self, found: &mut Instructions) {
+        instructions::codex::gather(found);
+    }
+
     fn start_spec(&self, setup: &RuntimeConfig, _conversation: Option<&str>) -> StartSpec {
         start_spec(setup)
     }

@@ -4,6 +4,7 @@
 //! rest is read here: instruction files become text, and definitions become copies without the parts
 //! that would run a program. Each runtime's file says which is which. Everything here may block.
 
+pub(super) mod acp;
 pub(super) mod builtin;
 pub(super) mod claude;
 pub(super) mod codex;

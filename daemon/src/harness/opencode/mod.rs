@@ -20,6 +20,7 @@ use serde_json::{Value, json};
 
 pub(super) use self::events::EventTranslator;
 use super::descriptor::{FlatHistory, Harness, NPM_ARCH, NativeOption, Package};
+use super::instructions::{self, Instructions};
 use super::driver::{DriverIo, HarnessDriver};
 use super::lines::LineSplitter;
 use super::tool_mapper::NativeToolKind;
@@ -40,7 +41,6 @@ pub(super) fn descriptor() -> Harness {
             ..Package::default()
         },
         default_model: "openai/gpt-5.5".into(),
-        gather: super::instructions::opencode::gather,
         preferred_model: super::instructions::opencode::preferred_model,
         disable_tools: strings(&[
             "bash",
@@ -117,6 +117,10 @@ pub(super) fn descriptor() -> Harness {
 struct Opencode;
 
 impl HarnessDriver for Opencode {
+    fn gather(&self, found: &mut Instructions) {
+        instructions::opencode::gather(found);
+    }
+
     fn start_spec(&self, setup: &RuntimeConfig, _conversation: Option<&str>) -> StartSpec {
         config::start_spec(setup)
     }
