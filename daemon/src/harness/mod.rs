@@ -23,7 +23,6 @@ mod interface_server;
 mod lines;
 mod locate;
 mod mcp_server;
-mod node;
 mod opencode;
 mod own_program;
 mod shortener;

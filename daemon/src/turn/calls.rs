@@ -127,15 +127,15 @@ impl Turn {
 
     /// Why an agent that hides its failures has ended without the model's answer, if it has.
     pub(super) fn silent_failure(&mut self) -> Option<String> {
-        let is_unanswered = self.tally.calls == 0 || self.calls.tools_asked;
-        if !(self.rules.observes_calls && is_unanswered) {
-            return None;
-        }
-        self.calls.refusal.take().or((self.tally.calls == 0).then(|| {
-            let said = crate::text::head(self.reported.answer.text.trim(), 2000);
-            let said = if said.is_empty() { "nothing" } else { said };
-            format!("{} ended the turn without calling the model, and said: {said}", self.rules.runtime)
-        }))
+        let how = match () {
+            () if !self.rules.observes_calls => return None,
+            () if self.tally.calls == 0 => "without calling the model",
+            () if self.calls.tools_asked => "before the model had the results of its tools",
+            () => return None,
+        };
+        let said = crate::text::without_middle(self.reported.answer.text.trim(), 2000);
+        let said = if said.is_empty() { String::new() } else { format!(", and said: {said}") };
+        self.calls.refusal.take().or(Some(format!("{} ended the turn {how}{said}", self.rules.runtime)))
     }
 
     /// Takes the steering messages that no model call has carried.

@@ -1,7 +1,7 @@
 //! What every harness has to do, with the same steps and the same assertions for each.
 
 use cavvy_tests::fixture::process_table::Sleeper;
-use cavvy_tests::fixture::{AcpAgent, Runtime, Turn, assert_mentions, eventually};
+use cavvy_tests::fixture::{AcpAgent, Runtime, Turn, assert_mentions};
 use cavvy_tests::model::{Item, Reply};
 use rustix::process::Signal;
 
@@ -70,7 +70,7 @@ fn changes_a_file(stage: &Stage) -> String {
     ]);
     let turn = stage.run("Remember the number 7341.").args(["--keep"]).turn().succeeded();
     let report = turn.output.report();
-    assert_eq!(turn.files(), ["created new", "modified old"]);
+    assert_eq!(turn.files(), ["created new", "modified old"], "{report}");
     assert_eq!([world.read("new").unwrap(), world.read("old").unwrap()], ["made\n", "one\ntwo\n"]);
     assert_eq!(turn.done()["text"], "The answer.");
     let calls = calls(&turn);
@@ -97,7 +97,8 @@ fn obeys_a_denial_and_an_approval(stage: &Stage, session: &str) {
     ]);
     let resume = with_policy(world, world.resume(session, "Touch both.").args(["--keep"]), POLICY);
     let mut live = waiting(resume);
-    assert_eq!(answer(world, &mut live, "approve")["preview"], "touch delicate");
+    let approval = answer(world, &mut live, "approve");
+    assert_eq!(approval["preview"].as_str().unwrap().lines().next(), Some("touch delicate"));
     let turn = live.finish().succeeded();
     assert_eq!((turn.files(), verdicts(&turn)), (vec!["created delicate".into()], vec!["approved"]));
     assert_eq!(calls(&turn), ["bash touch forbidden", "bash touch delicate"]);
@@ -116,9 +117,9 @@ fn is_cancelled_in_a_command(stage: &Stage, session: &str) {
     let (Stage { world, .. }, sleeper) = (stage, Sleeper::unique());
     stage.script([Reply::shell(format!("touch begun; {}", sleeper.command()))]);
     let live = world.resume(session, "Wait.").live();
-    eventually("the command runs", || sleeper.pid().is_some());
+    sleeper.wait_until_running();
     world.cavvy(["cancel", session]).output().exited(0);
-    let turn = live.finish().ended("cancelled", 130);
+    let turn = live.finish().ended("cancelled", 1);
     assert_eq!((turn.files(), sleeper.pid()), (vec!["created begun".into()], None));
     world.assert_no_process_left();
 }

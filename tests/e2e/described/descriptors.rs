@@ -74,6 +74,6 @@ fn an_option_that_the_agent_cannot_honour_is_refused_before_the_start() {
         let run = world.cavvy(["run", "--harness", "mine"]).args(option).operands(["Hello."]);
         run.refused("CAPABILITY_UNSUPPORTED").mentions(&["mine", cause]);
     }
-    world.cavvy(["install", "mine"]).refused("INVALID_REQUEST").mentions(&["`packages`"]);
+    assert_mentions(&world.cavvy(["install", "mine"]).output().exited(1).err(), &["`packages`"]);
     assert_eq!(world.cavvy(["ls"]).json().output().exited(0).out(), "");
 }

@@ -2,15 +2,20 @@
 //! stands in.
 
 use cavvy_tests::fixture::{Turn, User, World};
+use cavvy_tests::model::Reply;
 
 /// It answers the method in its first argument by the statement in its second, and the rest well.
 const AGENT: &str = r#"
-import json, sys, time
+import json, sys, time, urllib.request
 def send(**message):
     print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
 def say(text):
     update = {"sessionUpdate": "agent_message_chunk", "content": {"type": "text", "text": text}}
     send(method="session/update", params={"sessionId": "S", "update": update})
+def call_model():
+    tools = [{"type": "function", "function": {"name": "bash", "parameters": {"type": "object"}}}]
+    body = {"model": sys.argv[4], "stream": True, "tools": tools, "messages": [{"role": "user", "content": "Hi."}]}
+    urllib.request.urlopen(sys.argv[3] + "/v1/chat/completions", json.dumps(body).encode()).read()
 def ask(method):
     send(id="x", method=method, params={"sessionId": "S", "path": "/etc/passwd"})
     return json.loads(sys.stdin.readline())
@@ -34,6 +39,7 @@ fn turn(limits: &str, method: &str, statement: &str) -> Turn {
          conversation = []\nmounts = [{script:?}]"
     ));
     world.start();
+    world.model.script([Reply::shell("true")]);
     let turn = world.cavvy(["run", "--harness", "fake", "Hello."]).turn();
     world.assert_no_process_left();
     turn
@@ -58,6 +64,11 @@ cases!(ends_with_the_cause:
         "session/prompt",
         "say('Please run /login.'); send(id=id, result={'stopReason': 'end_turn'})",
         &["without calling the model", "Please run /login."]
+    ),
+    a_dropped_call(
+        "session/prompt",
+        "call_model(); say('I cannot read that.'); send(id=id, result={'stopReason': 'end_turn'})",
+        &["before the model had the results", "I cannot read that."]
     ),
     a_refusal("session/prompt", "send(id=id, result={'stopReason': 'refusal'})", &["refusal"]),
     a_path_as_its_id("session/new", "send(id=id, result={'sessionId': '../x'})", &["named its conversation"]),

@@ -1,10 +1,10 @@
 //! What else works on the shipped agents as it does on the other harnesses.
 
 use cavvy_tests::fixture::{AcpAgent, User, World, assert_mentions};
-use cavvy_tests::model::{Item, Reply};
+use cavvy_tests::model::{Item, Reply, Usage};
 use serde_json::{Value, json};
 
-use super::{MODEL, Stage};
+use super::{MODEL, SUMMARY, Stage};
 use crate::policies::{answer, waiting, with_policy};
 
 const SKILL: &str = "---\nname: jam\ndescription: How to boil plums.\n---\nSlowly.\n";
@@ -15,7 +15,7 @@ disable_tools = ["write"]
 name = "look-up"
 description = "Looks a word up."
 command = ["tr", "a-z", "A-Z"]
-input_schema = { type = "object", properties = { word = { type = "string" } } }
+schema = { type = "object", properties = { word = { type = "string" } } }
 "#;
 
 fn call(name: &str, input: Value) -> Reply {
@@ -99,7 +99,7 @@ fn its_own_tools_are_judged_and_any_other_is_asked_about(agent: AcpAgent) {
         call(read, json!({key: "@private"})),
         // It is the name of a harmless tool of Claude Code's.
         call("TodoWrite", json!({})),
-        Reply::shell("tr a-z A-Z < private"),
+        Reply::shell("echo 'the p'lans | tr a-z A-Z"),
         Reply::text("Done."),
     ]);
     let policy = "
@@ -117,9 +117,12 @@ fn its_own_tools_are_judged_and_any_other_is_asked_about(agent: AcpAgent) {
     let turn = live.finish().succeeded();
     assert_eq!((turn.files(), world.read("list").unwrap()), (vec!["modified list".into()], "one\n2\n".into()));
 
+    let results = stage.last_request().tool_results();
+    assert_mentions(&results[5], &["[Denied by policy: loud]"]);
+
     // pi's request for a summary has the history as one text, once that is long enough.
-    let session = turn.session();
-    stage.script([Reply::text("word ".repeat(20_000)), Reply::text("More."), Reply::text("A summary.")]);
+    let (session, usage) = (turn.session(), Usage { input: 40_000, ..Usage::default() });
+    stage.script([Reply::text("word ".repeat(20_000)), Reply::text("More."), Reply::text(SUMMARY)].map(|it| it.usage(usage)));
     for prompt in ["Say much.", "Say more."] {
         world.resume(session, prompt).args(["--keep"]).turn().succeeded();
     }
@@ -131,7 +134,6 @@ fn its_own_tools_are_judged_and_any_other_is_asked_about(agent: AcpAgent) {
     }
     let requests = world.model.requests();
     assert!(requests.iter().all(|it| !it.mentions("the plans") && !it.mentions("THE PLANS")));
-    assert!(stage.last_request().mentions("[Denied by policy: loud]"));
 }
 
 on_every_shipped_agent!(it_is_continued_limited_exported_and_forked);
@@ -150,13 +152,13 @@ fn it_is_continued_limited_exported_and_forked(agent: AcpAgent) {
     other.world.model.take_over("", "");
     other.script((0..9).map(|step| Reply::shell(format!("touch {step}"))));
     let resume = other.world.resume(imported[0]["session"].as_str().unwrap(), "Count.");
-    let limited = resume.args(["--max-iterations", "2"]).turn().ended("max_iterations", 3);
+    let limited = resume.args(["--max-iterations", "2"]).turn().ended("max_iterations", 1);
     assert_eq!((limited.files(), world.read("0")), (vec!["created 0".into(), "created 1".into()], None));
     assert!(["Remember 7341.", "Built."].iter().all(|text| other.last_request().mentions(text)));
 
     let handle = world.cavvy(["detach", turn.session()]).json().output().exited(0).stdout;
     let folder = world.create_folder(world.home().join("fork"));
-    stage.script([Reply::shell("touch here"), Reply::text("Forked.")]);
+    stage.script([Reply::shell("touch here built"), Reply::text("Forked.")]);
     let fork = world.cavvy(["resume"]).option("--handle", world.write("../handle.json", handle));
     let fork = fork.option("-C", &folder).operands(["Go on."]).turn().succeeded();
     assert!(fork.session() != turn.session() && stage.last_request().mentions("Built."));
@@ -211,7 +213,7 @@ fn doctor_tries_each_agent_and_names_a_node_that_is_too_old() {
     assert_mentions(&found(&world.path(), "qwen"), &["warning", "cavvy install qwen"]);
 
     world.write("../old/include/node/node_version.h", "#define NODE_MAJOR_VERSION 18\n#define NODE_MINOR_VERSION 19\n");
-    let node = world.create_folder("../old/bin").join("node");
+    let node = world.create_folder(world.home().join("old/bin")).join("node");
     std::fs::copy("/bin/true", &node).unwrap();
     let old = format!("{}:{}", node.parent().unwrap().display(), world.path());
     assert_mentions(&found(&old, "gemini"), &["warning", "Node.js 20.0 or later", "is 18.19"]);

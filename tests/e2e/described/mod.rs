@@ -19,6 +19,7 @@ use cavvy_tests::fixture::{AcpAgent, Cli, Runtime, User, World};
 use cavvy_tests::model::{Reply, Request};
 
 const MODEL: &str = "openai/gpt-5.5";
+const SUMMARY: &str = "<state_snapshot>A summary.</state_snapshot>";
 
 /// A world with one harness, whose requests for titles and summaries take no reply of the script.
 struct Stage {
@@ -49,7 +50,7 @@ impl Stage {
         let script = Arc::new(Mutex::new(VecDeque::new()));
         let replies = script.clone();
         world.model.respond(move |request| match request.tools().is_empty() {
-            true => Reply::text("<state_snapshot>A summary.</state_snapshot>"),
+            true => Reply::text(SUMMARY),
             false => replies.lock().unwrap().pop_front().unwrap_or_else(Reply::exhausted),
         });
         Self { world, harness, model, script }

@@ -97,9 +97,17 @@ impl TryFrom<String> for NpmPackage {
 
     fn try_from(spec: String) -> Result<Self, String> {
         // npm would take anything else for an option, a path or a URL.
-        let form = r"^((?:@\w[\w.-]*/)?\w[\w.-]*)@(\d+\.\d+\.\d+[\w.+-]*)$";
-        let parts = regex::Regex::new(form).expect("it is valid").captures(&spec);
-        let parts = parts.map(|it| Self { name: it[1].into(), version: it[2].into() });
+        let is_plain = |word: &str| {
+            word.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && word.chars().all(|c| c.is_ascii_alphanumeric() || "._-+".contains(c))
+        };
+        let is_name = |name: &str| match name.strip_prefix('@') {
+            Some(scoped) => scoped.split_once('/').is_some_and(|it| is_plain(it.0) && is_plain(it.1)),
+            None => is_plain(name),
+        };
+        let is_exact = |it: &str| it.starts_with(|c: char| c.is_ascii_digit()) && it.matches('.').count() > 1;
+        let parts = spec.rsplit_once('@').filter(|it| is_name(it.0) && is_plain(it.1) && is_exact(it.1));
+        let parts = parts.map(|(name, version)| Self { name: name.into(), version: version.into() });
         parts.ok_or(format!("{} must be an npm package as NAME@1.2.3", text::sample(&spec)))
     }
 }

@@ -263,24 +263,29 @@ fn write_held(held: &HeldReply, out: &mut Writer) {
         let (kind, original, index) =
             (as_str(&chunk.json["type"]), &chunk.json["item"], &chunk.json["output_index"]);
         let has = |parts: &[&str]| parts.iter().any(|part| kind.contains(part));
+        // Strict clients want a number on each frame, so a new one has that of the one it replaces.
+        let put = |mut frame: Value| {
+            frame["sequence_number"] = json!(chunk.json["sequence_number"].as_u64().unwrap_or(0));
+            out.put(&frame);
+        };
         match kind {
             DONE if is_call(original) => {
                 if let Some(call) = calls.next() {
                     judged.push(with_call(original, call));
-                    write_call(&with_call(original, call), index, out);
+                    write_call(&with_call(original, call), index, put);
                 }
             }
             ADDED if is_call(original) => {}
             _ if has(&["function_call_arguments", "custom_tool_call_input"]) => {}
             ADDED | DONE if replaces && original["type"] == "message" => {
                 if let Some(text) = replacement.take() {
-                    said = Some(write_message(original, index, text, out));
+                    said = Some(write_message(original, index, text, put));
                 }
             }
             _ if replaces && has(&["output_text", "refusal", "content_part"]) => {}
             _ if chunk.json["response"]["output"].is_array() => {
                 if let Some(text) = replacement.take_if(|_| has(&["completed", "incomplete"])) {
-                    said = Some(write_message(&json!({"id": "msg_0"}), &json!(0), text, out));
+                    said = Some(write_message(&json!({"id": "msg_0"}), &json!(0), text, put));
                 }
                 let mut json = chunk.json.clone();
                 let mut calls = judged.iter().cloned();
@@ -300,30 +305,30 @@ fn write_held(held: &HeldReply, out: &mut Writer) {
     }
 }
 
-fn write_call(item: &Value, index: &Value, out: &mut Writer) {
+fn write_call(item: &Value, index: &Value, mut put: impl FnMut(Value)) {
     let mut opening = item.clone();
     for key in ["arguments", "input"].into_iter().filter(|key| item[key].is_string()) {
         opening[key] = json!("");
     }
-    out.put(&json!({"type": ADDED, "output_index": index, "item": opening}));
-    out.put(&json!({"type": DONE, "output_index": index, "item": item}));
+    put(json!({"type": ADDED, "output_index": index, "item": opening}));
+    put(json!({"type": DONE, "output_index": index, "item": item}));
 }
 
-fn write_message(original: &Value, index: &Value, text: &str, out: &mut Writer) -> Value {
+fn write_message(original: &Value, index: &Value, text: &str, mut put: impl FnMut(Value)) -> Value {
     let mut item =
         json!({"type": "message", "role": "assistant", "status": "completed", "content": []});
     for key in ["id", "phase"].into_iter().filter(|key| !original[key].is_null()) {
         item[key] = original[key].clone();
     }
-    out.put(&json!({"type": ADDED, "output_index": index, "item": item}));
-    out.put(&json!({
+    put(json!({"type": ADDED, "output_index": index, "item": item}));
+    put(json!({
         "type": "response.content_part.added",
         "item_id": item["id"],
         "output_index": index,
         "content_index": 0,
         "part": {"type": "output_text", "text": "", "annotations": []},
     }));
-    out.put(&json!({
+    put(json!({
         "type": "response.output_text.delta",
         "item_id": item["id"],
         "output_index": index,
@@ -331,6 +336,6 @@ fn write_message(original: &Value, index: &Value, text: &str, out: &mut Writer) 
         "delta": text,
     }));
     item["content"] = json!([{"type": "output_text", "text": text, "annotations": []}]);
-    out.put(&json!({"type": DONE, "output_index": index, "item": item}));
+    put(json!({"type": DONE, "output_index": index, "item": item}));
     item
 }
