@@ -8,7 +8,7 @@ use super::{ProposedCall, Turn};
 use crate::events;
 use crate::text;
 
-/// Beyond this many, the oldest calls are ended with what is known of them.
+/// Beyond this many, all calls are ended with what is known of them.
 const MAX_CALLS: usize = 512;
 /// An event has less of a result than this.
 const MAX_OUTPUT: usize = 128 << 10;
