@@ -169,6 +169,7 @@ async fn a_request_that_is_changed_may_have_100_000_entries() {
         let body = format!(r#"{{"messages":[{{"role":"assistant","content":[{blocks}0]}}]}}"#);
         let mut request = ModelRequest {
             wire: Wire::Messages,
+            streams: true,
             purpose: Purpose::Conversation,
             headers: Default::default(),
             body: body.into(),

@@ -9,7 +9,9 @@ use bytes::{Bytes, BytesMut};
 use cavvy_wire::repair::Flaw;
 use cavvy_wire::sse::{self, MAX_FRAME, Splitter};
 use cavvy_wire::translate::{ReplyTranslator, Translation};
-use cavvy_wire::{Chunk, HeldReply, Progress, StopReason, error_message, is_overflow};
+use cavvy_wire::{
+    Chunk, HeldReply, Progress, StopReason, Wire, error_message, gemini, is_overflow,
+};
 use hyper::StatusCode;
 use hyper::header::CONTENT_TYPE;
 use serde_json::Value;
@@ -115,7 +117,7 @@ impl<'a> Attempt<'a> {
     }
 
     async fn whole(&mut self, mut body: Bytes) -> Result<(), Failure> {
-        let json = match serde_json::from_slice(&body) {
+        let mut json = match serde_json::from_slice(&body) {
             Ok(json @ Value::Object(_)) => json,
             Err(error) if error.is_eof() => return Err(Failure::transient(CUT.into())),
             _ => {
@@ -133,9 +135,18 @@ impl<'a> Attempt<'a> {
         }
         self.check_summary(|it| Flaw::of_whole(it.call.wire, &json, it.progress.stop))?;
         if let Some(translator) = &mut self.translator {
-            body =
-                translator.whole(&json, &self.progress).map_err(untranslated)?.to_string().into();
+            json = translator.whole(&json, &self.progress).map_err(untranslated)?;
+            body = json.to_string().into();
             self.progress.tool_calls |= translator.has_calls();
+        } else if self.call.wire == Wire::Gemini && gemini::identify_calls(&mut json) {
+            body = json.to_string().into();
+        }
+        if self.is_judged() && self.call.runtime_wire() == Wire::Gemini {
+            // In this format a whole reply has the shape of a frame.
+            self.held.push(Chunk::of(Wire::Gemini, json));
+            let body = sse::Frame(self.release().await?).data().unwrap_or_default();
+            self.downstream.respond(response::whole(StatusCode::OK, body.into()));
+            return Ok(());
         }
         if self.is_judged() {
             return Err(unjudged("it is not a stream"));
@@ -190,6 +201,9 @@ impl<'a> Attempt<'a> {
             None if self.translator.is_some() => {
                 self.queue_translated(|translator, progress| translator.frame(&chunk, progress))?;
             }
+            None if self.call.wire == Wire::Gemini => {
+                gemini::plain_frame(chunk).map_or(Ok(()), |chunk| self.queue(chunk))?;
+            }
             None => self.queue(chunk)?,
         }
         let Progress { begun, tool_calls, complete, over, .. } = self.progress;
@@ -231,10 +245,18 @@ impl<'a> Attempt<'a> {
     /// Passes on all that has waited of a complete reply.
     async fn finish(&mut self) -> Result<(), Failure> {
         self.queue_translated(ReplyTranslator::finish)?;
-        let (wire, is_judged) = (self.call.runtime_wire(), self.is_judged());
+        let wire = self.call.runtime_wire();
         self.check_summary(|it| {
             Flaw::of_stream(wire, chunks_of(&it.pending).iter().chain(&it.held), it.progress.stop)
         })?;
+        let rest = self.release().await?;
+        self.deliver_last(&rest).await;
+        Ok(())
+    }
+
+    /// Reports the end of a complete reply, and gives its held frames once they may pass.
+    async fn release(&mut self) -> Result<Bytes, Failure> {
+        let (wire, is_judged) = (self.call.runtime_wire(), self.is_judged());
         let is_cut = self.progress.stop != Some(StopReason::Complete);
         if is_cut && self.progress.tool_calls && !is_judged {
             self.held = chunks_of(&self.pending.split());
@@ -256,8 +278,7 @@ impl<'a> Attempt<'a> {
                 never = self.downstream.keep_alive(wire) => match never {},
             }
         }
-        self.deliver_last(&reply.map(HeldReply::write).unwrap_or_default()).await;
-        Ok(())
+        Ok(reply.map(HeldReply::write).unwrap_or_default())
     }
 
     /// Fails a reply that is to replace the conversation and is not a whole summary.
@@ -322,7 +343,6 @@ fn unjudged(why: &str) -> Failure {
 
 #[cfg(test)]
 mod tests {
-    use cavvy_wire::Wire;
     use cavvy_wire::translate::Target;
     use tokio::sync::oneshot;
 
@@ -363,6 +383,7 @@ mod tests {
             max_output_tokens: None,
             context_window: None,
             provider_tools: &[],
+            streams: true,
         };
         call.translation = Some(Translation::new(Wire::Messages, b"{}", &target).unwrap().1);
         let whole = b"data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n";

@@ -31,6 +31,8 @@ pub trait Interceptor: Send + Sync {
 /// A request on its way to the provider.
 pub struct ModelRequest {
     pub wire: Wire,
+    /// Whether it asks for a stream, in Gemini's format. The others say that in the body.
+    pub streams: bool,
     pub purpose: Purpose,
     pub headers: HeaderMap,
     pub body: Bytes,

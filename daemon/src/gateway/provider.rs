@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use cavvy_proto::UsualProvider;
+use cavvy_wire::gemini::Method;
 use cavvy_wire::{ChatDialect, Wire};
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::Url;
@@ -249,13 +250,17 @@ impl Provider {
         Price::shipped(seller, &self.model).map(|price| price.times(factor))
     }
 
-    /// Its formats, the best first. With none, it is sent whatever the runtime speaks.
+    /// Its formats, the best first. With none, it is sent whatever the runtime speaks, but Gemini's.
     fn wires(&self) -> &[Wire] {
         match (&self.wire, self.service) {
             (Some(wire), _) => std::slice::from_ref(wire),
             // Many servers imitate OpenAI, and all of those have Chat Completions.
             (None, Some(Service { name: "openai", .. })) if Service::at(&self.base).is_none() => {
                 &[Wire::Chat, Wire::Responses]
+            }
+            // Google's own API is known to be only beside its imitation of OpenAI's.
+            (None, Some(Service { name: "gemini", .. })) if self.google_path().is_none() => {
+                &[Wire::Chat]
             }
             (None, service) => service.map_or(&[], |service| service.wires(&self.model)),
         }
@@ -270,6 +275,8 @@ impl Provider {
     pub fn wire_for(&self, runtime: Wire) -> Wire {
         match self.wires() {
             [best, others @ ..] if !others.contains(&runtime) => *best,
+            // Few servers have Gemini's format, and nearly all have this one.
+            [] if runtime == Wire::Gemini => Wire::Chat,
             _ => runtime,
         }
     }
@@ -307,9 +314,24 @@ impl Provider {
         self.base.origin().ascii_serialization()
     }
 
-    pub(super) fn url(&self, wire: Wire) -> Url {
-        let mut url = self.base.clone();
-        url.set_path(&format!("{}/{}", self.base.path().trim_end_matches('/'), wire.format().path));
+    /// The path of Google's own API, if the base URL is its imitation of OpenAI's.
+    fn google_path(&self) -> Option<&str> {
+        let path = self.base.path().trim_end_matches('/').strip_suffix("/openai");
+        path.filter(|_| self.service() == Some("gemini"))
+    }
+
+    pub(super) fn url(&self, wire: Wire, streams: bool) -> Url {
+        let (mut url, is_gemini) = (self.base.clone(), wire == Wire::Gemini);
+        let base = self.google_path().filter(|_| is_gemini).unwrap_or(self.base.path());
+        url.set_path(&format!("{}/{}", base.trim_end_matches('/'), wire.format().path));
+        // As one encoded segment, a model's name cannot lead to another path.
+        if is_gemini && let Ok(mut segments) = url.path_segments_mut() {
+            let method = if streams { Method::Stream } else { Method::Generate };
+            segments.push(&method.segment(&self.model));
+        }
+        if is_gemini && streams {
+            url.query_pairs_mut().append_pair("alt", "sse");
+        }
         url
     }
 
@@ -382,7 +404,7 @@ mod tests {
         let provider = Provider::resolve(name, configured, Some(&brought))
             .await
             .map_err(|refusal| refusal.reason)?;
-        Ok((provider.url(Wire::Chat).to_string(), provider.key.current()))
+        Ok((provider.url(Wire::Chat, true).to_string(), provider.key.current()))
     }
 
     #[tokio::test]
@@ -415,6 +437,37 @@ mod tests {
             resolve("p", config, None).await.unwrap().0,
             "http://example.com/v1/chat/completions?v=a%26b"
         );
+    }
+
+    #[test]
+    fn geminis_format_goes_only_where_it_is_known_to_be_served() {
+        let google = "https://generativelanguage.googleapis.com/v1beta/models";
+        let own = "p = { base_url = 'http://a.example/x/', query = { v = '1' }, wire = 'gemini' }";
+        for (model, config, url, expected) in [
+            ("gemini/models/m", "", None, format!("{google}/m:streamGenerateContent?alt=sse")),
+            ("gemini/../m?", "", None, format!("{google}/..%2Fm%3F:streamGenerateContent?alt=sse")),
+            (
+                "gemini/m",
+                "",
+                Some("http://a.example/v1"),
+                "http://a.example/v1/chat/completions".into(),
+            ),
+            ("p/m", "", Some("http://a.example/v1"), "http://a.example/v1/chat/completions".into()),
+            (
+                "p/m",
+                own,
+                None,
+                "http://a.example/x/models/m:streamGenerateContent?v=1&alt=sse".into(),
+            ),
+        ] {
+            let (name, model) = model.split_once('/').unwrap();
+            let config: BTreeMap<String, ProviderConfig> = toml::from_str(config).unwrap();
+            let (base_url, key) = (url.map(Into::into), Secret::new("key"));
+            let brought = ProviderAccess { base_url, key, ..ProviderAccess::default() };
+            let configured = config.iter().map(|(name, config)| (name.as_str(), config));
+            let provider = Provider::find(name, configured, Some(&brought)).unwrap().serving(model);
+            assert_eq!(provider.url(provider.wire_for(Wire::Gemini), true).as_str(), expected);
+        }
     }
 
     #[tokio::test]

@@ -122,12 +122,12 @@ async fn mend(
 /// Ends the runtime's request, so that it compacts if the window is full, and otherwise stops.
 async fn give_up(downstream: &mut Downstream, wire: Wire, failure: Failure, is_full: bool) {
     if is_full && downstream.is_waiting() {
-        downstream.respond(response::overflow());
+        downstream.respond(response::overflow(wire));
     } else if is_full {
         downstream.send(wire.overflow_frame()).await;
     } else if downstream.is_waiting() {
         let shown = failure.shown.map(|(status, body)| response::whole(status, body));
-        downstream.respond(shown.unwrap_or_else(response::ended));
+        downstream.respond(shown.unwrap_or_else(|| response::ended(wire)));
     } else {
         downstream.send(wire.final_error(ENDED)).await;
     }

@@ -2,7 +2,7 @@
 //!
 //! Their variables are in `proto/variables.txt`, because the clients read those.
 
-use cavvy_wire::Wire::{self, Chat, Messages, Responses};
+use cavvy_wire::Wire::{self, Chat, Gemini, Messages, Responses};
 use reqwest::Url;
 
 /// The port of an `OLLAMA_HOST` that has neither a scheme nor a port.
@@ -47,12 +47,15 @@ pub static SERVICES: [Service; 11] = [
         ..chat("anthropic", "https://api.anthropic.com", "/v1", Some("claude-sonnet-5-5"))
     },
     chat("openrouter", "https://openrouter.ai", "/api/v1", Some("anthropic/claude-sonnet-5.5")),
-    chat(
-        "gemini",
-        "https://generativelanguage.googleapis.com",
-        "/v1beta/openai",
-        Some("gemini-pro-latest"),
-    ),
+    Service {
+        wires: &[Chat, Gemini],
+        ..chat(
+            "gemini",
+            "https://generativelanguage.googleapis.com",
+            "/v1beta/openai",
+            Some("gemini-pro-latest"),
+        )
+    },
     Service {
         name: "azure",
         origin: None,

@@ -75,6 +75,7 @@ pub(super) fn call() -> ModelRequest {
     let (wire, purpose) = (Wire::Chat, Purpose::Conversation);
     ModelRequest {
         wire,
+        streams: true,
         purpose,
         headers: Default::default(),
         body: "{}".into(),

@@ -28,6 +28,7 @@ pub(super) async fn prepare(turn: &TurnContext, request: &mut ModelRequest) -> R
         max_output_tokens: price.and_then(|price| price.max_output),
         context_window: price.and_then(|price| price.context_window),
         provider_tools: &route.provider_tools,
+        streams: request.streams,
     };
     let (body, translation) = Translation::new(request.wire, &request.body, &target)?;
     for loss in &translation.lost {
@@ -40,6 +41,7 @@ pub(super) async fn prepare(turn: &TurnContext, request: &mut ModelRequest) -> R
     let own =
         own.map(|(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value)));
     request.headers = own.chain(agent).collect();
+    request.streams = translation.streams;
     (request.wire, request.body, request.translation) = (wire, body, Some(translation));
     Ok(())
 }

@@ -100,7 +100,8 @@ pub(super) async fn send(route: &Route, call: &ModelRequest) -> Result<reqwest::
     let Route { provider, client, .. } = route;
     let mut headers = call.headers.clone();
     headers.extend(provider.headers(call.wire));
-    let request = client.post(provider.url(call.wire)).headers(headers).body(call.body.clone());
+    let url = provider.url(call.wire, call.streams);
+    let request = client.post(url).headers(headers).body(call.body.clone());
     let describe = |error: &(dyn Error + 'static)| {
         format!("cannot reach {}: {}", provider.origin(), root_cause(error))
     };

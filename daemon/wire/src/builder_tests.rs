@@ -185,6 +185,9 @@ fn a_reply_that_was_not_streamed_is_read_alike_in_each_format() {
             {"type": "text", "text": "Hi"},
             {"type": "tool_use", "id": "a", "name": "f", "input": {}},
         ]}),
+        json!({"usageMetadata": {"promptTokenCount": 5, "candidatesTokenCount": 2}, "candidates": [{"finishReason": "MAX_TOKENS", "content":
+            {"parts": [{"text": "Hi"}, {"functionCall": {"id": "a", "name": "f"}}]},
+        }]}),
     ];
     for (wire, body) in Wire::ALL.into_iter().zip(bodies) {
         let mut events = Vec::new();

@@ -41,7 +41,7 @@ impl Chunk {
     }
 
     /// A frame of this format with this data.
-    pub(crate) fn of(wire: Wire, json: Value) -> Self {
+    pub fn of(wire: Wire, json: Value) -> Self {
         Self { raw: Writer::collect(wire, |out| out.put(&json)), kind: DataKind::Json, json }
     }
 
@@ -79,7 +79,14 @@ impl Writer {
         if let Some(kind) = json["type"].as_str().filter(|_| self.names_events).filter(is_name) {
             self.bytes.extend(format!("event: {kind}\n").bytes());
         }
-        self.bytes.extend(format!("data: {json}\n\n").bytes());
+        let mut frame = format!("data: {json}\n\n");
+        // Gemini CLI finds a frame with a pattern for which these end a line.
+        for (separator, escaped) in [("\u{2028}", "\\u2028"), ("\u{2029}", "\\u2029")] {
+            if frame.contains(separator) {
+                frame = frame.replace(separator, escaped);
+            }
+        }
+        self.bytes.extend(frame.bytes());
     }
 
     /// Writes a frame that may have been changed, in its own bytes if it was not.

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::Progress;
+use crate::formats::gemini::reply::frame_of;
 use crate::sse::Splitter;
 
 fn split(bytes: &[u8]) -> Vec<Chunk> {
@@ -18,7 +19,7 @@ fn read(wire: Wire, frames: &[Value]) -> Result<HeldReply, &'static str> {
 }
 
 /// In each format: the text `raw words` in two parts, and calls to `a` and `b`.
-fn replies() -> [(Wire, Vec<Value>); 3] {
+fn replies() -> [(Wire, Vec<Value>); 4] {
     let message = |text| json!({"type": "message", "id": "m", "content": [{"type": "output_text", "text": text}]});
     let call = |name: &str| json!({"type": "function_call", "call_id": name, "name": name, "arguments": format!("{{\"{name}\":1}}"), "extra": 7});
     let done = |item: Value| json!({"type": "response.output_item.done", "item": item});
@@ -53,7 +54,22 @@ fn replies() -> [(Wire, Vec<Value>); 3] {
         more(2, json!({"partial_json": "{\"a\":1}"})),
         start(3, json!({"type": "tool_use", "id": "b", "name": "b", "input": {"b": 1}})),
     ];
-    [(Wire::Responses, responses), (Wire::Chat, chat), (Wire::Messages, messages)]
+    let gemini = vec![
+        json!({"candidates": [{"content": {"parts": [{"text": "raw "}]}, "groundingMetadata": {"text": "raw"}}]}),
+        frame_of(vec![
+            json!({"text": "words"}),
+            json!({"extra": 7, "functionCall": {"id": "a", "name": "a", "args": {"a": 1}, "partialArgs": "smuggled"}}),
+        ]),
+        frame_of(vec![
+            json!({"functionCall": {"id": "b", "name": " b\u{feff}", "args": {"b": 1}}}),
+        ]),
+    ];
+    [
+        (Wire::Responses, responses),
+        (Wire::Chat, chat),
+        (Wire::Messages, messages),
+        (Wire::Gemini, gemini),
+    ]
 }
 
 fn brief(held: &HeldReply) -> Vec<[&str; 3]> {
@@ -98,6 +114,9 @@ fn a_reply_that_cannot_be_read_is_not_passed_on() {
         (Wire::Chat, vec![json!({"choices": [{"delta": {"function_call": {"name": "a"}}}]})]),
         (Wire::Chat, vec![json!({"choices": [{"message": {"tool_calls": [{}]}}]})]),
         (Wire::Messages, vec![start.clone(), start]),
+        (Wire::Gemini, vec![frame_of(vec![json!({"function_call": {"name": "a"}})])]),
+        (Wire::Gemini, vec![json!({"candidates": [{}, {}]})]),
+        (Wire::Gemini, vec![json!({"candidates": {"0": {}}})]),
         (Wire::Messages, vec![json!({"type": "message_start", "message": {"content": [{}]}})]),
     ] {
         assert!(read(wire, &frames).is_err(), "{frames:?}");
@@ -111,7 +130,10 @@ fn the_gateways_own_reply_is_complete_in_each_format() {
         let frames = split(&wire.text_reply("m", "the end"));
         let mut progress = Progress::new(wire);
         frames.iter().for_each(|chunk| progress.read(chunk));
-        assert!(progress.complete && progress.over && !progress.tool_calls);
+        // Gemini's stream has no last frame.
+        assert!(
+            progress.complete && progress.over == (wire != Wire::Gemini) && !progress.tool_calls
+        );
         assert_eq!(HeldReply::read(wire, frames, true).unwrap().text.as_deref(), Some("the end"));
     }
 }

@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use crate::call::NativeCall;
 use crate::json::{content_text, list};
 use crate::request::HistoryPart;
-use crate::{Format, Wire};
+use crate::{Format, Wire, gemini};
 
 /// The body of a request, with its conversation parsed.
 pub struct History {
@@ -127,9 +127,12 @@ impl History {
         }
     }
 
-    pub fn into_body(self) -> Bytes {
+    pub fn into_body(mut self) -> Bytes {
         if self.items.iter().all(|item| !item.changed && item.added.is_empty()) {
             return self.body;
+        }
+        if self.wire == Wire::Gemini {
+            gemini::history::settle(self.items.iter_mut().map(|it| (&mut it.json, it.changed)));
         }
         let mut body = Vec::with_capacity(self.body.len());
         body.extend_from_slice(&self.body[..self.span.start]);

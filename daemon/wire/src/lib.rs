@@ -1,4 +1,4 @@
-//! The wire formats of model providers, with no I/O. A format is one file in `formats`, which
+//! The wire formats of model providers, with no I/O. A format is one module in `formats`, which
 //! fills in a [`Format`], and one variant of [`Wire`]. The other modules work through that table.
 //!
 //! The gateway reads strictly, because policies judge what it reads: [`screen`] and [`History`]
@@ -35,6 +35,7 @@ pub use self::chunk::Chunk;
 use self::chunk::Writer;
 pub use self::dialect::ChatDialect;
 pub use self::event::{Event, StopReason, TokenUsage, error_message};
+pub use self::formats::gemini;
 use self::held::HeldContent;
 pub use self::held::HeldReply;
 pub use self::history::{History, LastStep, PartIndex};
@@ -52,16 +53,18 @@ pub enum Wire {
     #[default]
     Chat,
     Messages,
+    Gemini,
 }
 
 impl Wire {
-    pub const ALL: [Self; 3] = [Self::Responses, Self::Chat, Self::Messages];
+    pub const ALL: [Self; 4] = [Self::Responses, Self::Chat, Self::Messages, Self::Gemini];
 
     pub fn format(self) -> &'static Format {
         match self {
             Self::Responses => &formats::responses::FORMAT,
             Self::Chat => &formats::chat::FORMAT,
             Self::Messages => &formats::messages::FORMAT,
+            Self::Gemini => &formats::gemini::FORMAT,
         }
     }
 
@@ -72,6 +75,9 @@ impl Wire {
 
     /// A frame that makes a runtime compact.
     pub fn overflow_frame(self) -> Bytes {
+        if self == Self::Gemini {
+            return self.final_error(gemini::OVERFLOW);
+        }
         Writer::collect(self, |out| {
             // OpenAI sends both. Its SDKs raise an error on the first, and codex reads the second.
             if self == Self::Responses {
@@ -85,19 +91,26 @@ impl Wire {
     pub fn final_error(self, message: &str) -> Bytes {
         let error =
             json!({"type": "invalid_request_error", "code": "invalid_prompt", "message": message});
-        Writer::collect(self, |out| out.put(&(self.format().error_frame)(error)))
+        let error = (self.format().error_frame)(error);
+        Writer::collect(self, |out| {
+            out.put(&error);
+            // Gemini CLI ignores an error in a frame, and fails on a bare one, as Google sends it.
+            if self == Self::Gemini {
+                out.bytes.extend(format!("{error}\n").bytes());
+            }
+        })
     }
 }
 
 /// All that differs between wire formats.
 pub struct Format {
-    /// The path below a provider's base URL.
+    /// The path below a provider's base URL. For Gemini, the model and the method follow it.
     pub path: &'static str,
     /// The headers that every request needs.
     pub headers: &'static [(&'static str, &'static str)],
     /// The headers that carry an API key to a host.
     pub key_headers: fn(key: &str, host: Option<&str>) -> Vec<Header>,
-    /// The package of Vercel's AI SDK that speaks it.
+    /// The package of Vercel's AI SDK with which to call a provider that has it.
     pub ai_sdk_package: &'static str,
     /// Whether its clients read a 400 to learn which optional features a server lacks.
     pub probes_features: bool,

@@ -51,6 +51,7 @@ impl Progress {
         (self.wire.format().decode)(json, self, &mut events);
         events.extend(is_error(json).then(|| Event::Error(json.to_string())));
         self.size += text_length(&json["delta"]) + text_length(&json["choices"][0]["delta"]);
+        self.size += text_length(&json["candidates"][0]["content"]);
         for event in &events {
             match event {
                 Event::Begun => self.begun = true,
@@ -78,8 +79,12 @@ fn text_length(delta: &Value) -> usize {
         Value::String(text) => text.len(),
         Value::Array(items) => items.iter().map(text_length).sum(),
         Value::Object(fields) => {
-            let said = fields.iter().filter(|(name, _)| !matches!(&name[..], "type" | "role"));
-            said.map(|(_, value)| text_length(value)).sum()
+            let is_said = |name: &str| !matches!(name, "type" | "role" | "thoughtSignature");
+            fields
+                .iter()
+                .filter(|(name, _)| is_said(name))
+                .map(|(_, value)| text_length(value))
+                .sum()
         }
         _ => 0,
     }

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::Wire;
 use crate::call::{NativeCall, ToolSpec};
+use crate::gemini::Method;
 
 /// A request for a streamed reply.
 #[derive(Clone, Copy, Default)]
@@ -24,10 +25,20 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
+    /// Its path and query below a base URL.
+    pub fn path(&self) -> String {
+        let path = self.wire.format().path;
+        match self.wire {
+            Wire::Gemini => format!("{path}/{}?alt=sse", Method::Stream.segment(self.model)),
+            Wire::Responses | Wire::Chat | Wire::Messages => path.into(),
+        }
+    }
+
     pub fn body(&self) -> Value {
         let mut body = (self.wire.format().write_request)(self);
-        body["model"] = json!(self.model);
-        body["stream"] = json!(true);
+        if self.wire != Wire::Gemini {
+            (body["model"], body["stream"]) = (json!(self.model), json!(true));
+        }
         if self.tools.is_empty() {
             (body["tools"], body["tool_choice"]) = (Value::Null, Value::Null);
         }
@@ -86,7 +97,7 @@ impl Image {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Reply {
     pub wire: Wire,
-    /// Output items, content blocks, or the one message of Chat Completions.
+    /// Output items, content blocks, parts, or the one message of Chat Completions.
     pub items: Vec<Value>,
     /// The size of the context with this reply in it, if the provider told.
     pub tokens: Option<u64>,

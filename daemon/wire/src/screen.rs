@@ -2,7 +2,10 @@
 //!
 //! A provider will search, fetch a URL or call a remote MCP server if a request asks it to, and
 //! a proxy such as LiteLLM also takes its own routing from the body. All wire formats are
-//! screened alike, because proxies accept one format's fields in another.
+//! screened alike, because proxies accept one format's fields in another. Gemini's has no field in
+//! common with them, and is screened in [`gemini`].
+
+pub mod gemini;
 
 use std::borrow::Cow;
 
@@ -108,10 +111,7 @@ pub(crate) fn check_parsed(
     let fields = body.as_object().ok_or("it is not a JSON object")?;
     let asked = body["model"].as_str().unwrap_or_default();
     if asked != model {
-        return Err(format!(
-            "it asks for the model {}, and this session has only {model:?}",
-            sample(asked)
-        ));
+        return Err(other_model(asked, model));
     }
     if body["input"].is_object() {
         return Err("its input is neither text nor a list".into());
@@ -119,6 +119,10 @@ pub(crate) fn check_parsed(
     let screen = Screen { provider_tools };
     fields.iter().try_for_each(|(name, value)| screen.field(name, value))?;
     screen.object(fields)
+}
+
+fn other_model(asked: &str, model: &str) -> String {
+    format!("it asks for the model {}, and this session has only {model:?}", sample(asked))
 }
 
 struct Screen<'a> {

@@ -80,6 +80,7 @@ pub(super) fn descriptor() -> Harness {
             response_headers: strings(&["x-codex-turn-state"]),
             compaction_header: Some("x-codex-turn-metadata".into()),
             compaction_key: Some("request_kind".into()),
+            compaction_words: None,
             subagent_header: Some("x-openai-subagent".into()),
             call_id_key: Some("callId".into()),
         }),

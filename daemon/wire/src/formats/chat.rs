@@ -93,8 +93,7 @@ fn write_request(request: &Request<'_>) -> Value {
 
 /// Gives a call that another model made what Gemini takes in place of its own signature.
 pub(crate) fn mark_unsigned(call: &mut Value) {
-    call["extra_content"] =
-        json!({"google": {"thought_signature": "skip_thought_signature_validator"}});
+    call["extra_content"] = json!({"google": {"thought_signature": super::gemini::UNSIGNED}});
 }
 
 /// Claude caches only up to a mark, which OpenRouter and LiteLLM pass on. These are on the system

@@ -1,6 +1,7 @@
-//! The wire formats, one to a file, and what they share.
+//! The wire formats, one to a module, and what they share.
 
 pub mod chat;
+pub mod gemini;
 pub mod messages;
 pub mod responses;
 mod usage;

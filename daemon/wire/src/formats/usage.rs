@@ -59,6 +59,26 @@ pub(super) fn of_message(json: &Value, earlier: &Progress) -> Option<Event> {
     Some(Event::Usage(tokens, cost(usage).or(earlier.cost)))
 }
 
+/// Thoughts are counted apart from the reply, and what the provider's tools read apart from the
+/// prompt. A frame's figures are totals so far.
+pub(super) fn of_gemini(frame: &Value, earlier: &Progress) -> Option<Event> {
+    let usage = &frame["usageMetadata"];
+    let sum = |keys: [&str; 2]| count(&usage[keys[0]]).saturating_add(count(&usage[keys[1]]));
+    let input = sum(["promptTokenCount", "toolUsePromptTokenCount"]);
+    let beyond = count(&usage["totalTokenCount"]).saturating_sub(input);
+    let queries = list(&frame["candidates"][0]["groundingMetadata"]["webSearchQueries"]).count();
+    let before = earlier.tokens.unwrap_or_default();
+    let tokens = TokenUsage {
+        input: if input > 0 { input } else { before.input },
+        cached_input: before.cached_input.max(count(&usage["cachedContentTokenCount"])),
+        output: before.output.max(sum(["candidatesTokenCount", "thoughtsTokenCount"])),
+        searches: before.searches.max(queries as u64),
+        ..before
+    };
+    let output = if input > 0 { tokens.output.max(beyond) } else { tokens.output };
+    (tokens != TokenUsage::default()).then_some(Event::Usage(TokenUsage { output, ..tokens }, None))
+}
+
 /// Reads OpenAI's usage, whose two formats differ only in what they call input and output.
 fn openai(usage: &Value, reply: &Value) -> Option<TokenUsage> {
     let either = |[chat, responses]: [&str; 2]| {

@@ -119,7 +119,9 @@ impl<'a> Body<'a> {
 /// Whether the model made an item.
 pub(super) fn is_reply(item: &Value) -> bool {
     let kind = as_str(&item["type"]);
-    item["role"] == "assistant" || kind == "reasoning" || kind.ends_with("_call")
+    matches!(as_str(&item["role"]), "assistant" | "model")
+        || kind == "reasoning"
+        || kind.ends_with("_call")
 }
 
 pub(super) fn is_system(item: &Value) -> bool {

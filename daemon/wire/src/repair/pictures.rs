@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::body::{Body, key};
 use super::refusal::Refusal;
 use crate::Wire;
+use crate::formats::gemini::RESULT;
 use crate::json::as_str;
 
 const LEFT_OUT: &str = "[A picture or a document was here. It is left out, because the model's \
@@ -146,6 +147,10 @@ fn replace_in(json: &mut Value, choose: &mut dyn FnMut(&str) -> bool) -> bool {
         if !choose(data) {
             return false;
         }
+        if json["type"].is_null() {
+            *json = json!({"text": LEFT_OUT});
+            return true;
+        }
         let kind = if as_str(&json["type"]).starts_with("input_") { "input_text" } else { "text" };
         let mark = json.get_mut("cache_control").map(Value::take);
         *json = json!({"type": kind, "text": LEFT_OUT});
@@ -153,7 +158,18 @@ fn replace_in(json: &mut Value, choose: &mut dyn FnMut(&str) -> bool) -> bool {
         return true;
     }
     let mut changed = false;
-    for name in ["content", "output"] {
+    // Gemini takes no text among the attachments of a result, so it goes in the response.
+    if let Some(result) = json.get_mut(RESULT).filter(|result| result["response"].is_object())
+        && let Some(Value::Array(parts)) = result.get_mut("parts")
+    {
+        let before = parts.len();
+        parts.retain_mut(|part| !replace_in(part, choose));
+        changed = parts.len() < before;
+        if changed {
+            result["response"]["note"] = json!(LEFT_OUT);
+        }
+    }
+    for name in ["content", "output", "parts"] {
         for part in json.get_mut(name).and_then(Value::as_array_mut).into_iter().flatten() {
             changed |= replace_in(part, choose);
         }
@@ -168,6 +184,7 @@ fn data_of(part: &Value) -> Option<&str> {
         "image_url" | "input_image" => part["image_url"].get("url").unwrap_or(&part["image_url"]),
         "input_file" => &part["file_data"],
         "file" => &part["file"]["file_data"],
+        "" => &part["inlineData"]["data"],
         _ => return None,
     };
     data.as_str()

@@ -8,6 +8,8 @@ use serde_json::Value;
 use super::body::{Body, is_reply, key};
 use super::refusal::Refusal;
 use crate::formats::chat::mark_unsigned;
+use crate::formats::gemini::history::parts_mut;
+use crate::formats::gemini::{CALL, SIGNATURE, UNSIGNED};
 use crate::json::{as_str, list};
 
 /// The fields in which a Chat message has signed reasoning.
@@ -87,12 +89,20 @@ impl StaleReasoning {
 
 /// A runtime moves its cache marks from one request to the next, so only signatures and ids count.
 fn reply_key(reply: &Value) -> u64 {
-    let lists = ["content", "tool_calls"].into_iter().chain(SIGNED);
+    let lists = ["content", "tool_calls", "parts"].into_iter().chain(SIGNED);
     let parts = lists.flat_map(|name| list(&reply[name])).chain([reply]);
     let marks = parts.flat_map(|part| {
-        ["id", "signature", "data", "encrypted_content"].map(|name| as_str(&part[name]))
+        ["id", "signature", "data", "encrypted_content", SIGNATURE].map(|name| as_str(&part[name]))
     });
     key(marks.collect::<String>())
+}
+
+/// Takes the signature out of one of Gemini's parts, and says whether that changed it.
+fn strip_part(part: &mut Value) -> bool {
+    if part[CALL].is_null() {
+        return part.as_object_mut().and_then(|fields| fields.remove(SIGNATURE)).is_some();
+    }
+    std::mem::replace(&mut part[SIGNATURE], UNSIGNED.into()) != UNSIGNED
 }
 
 /// Takes the reasoning out of a reply, and says whether that changed it.
@@ -100,6 +110,9 @@ fn strip(reply: &mut Value, signs_calls: bool) -> bool {
     if reply["type"] == "reasoning" {
         *reply = Value::Null;
         return true;
+    }
+    if reply["parts"].is_array() {
+        return parts_mut(reply).map(strip_part).filter(|changed| *changed).count() > 0;
     }
     let Some(fields) = reply.as_object_mut() else { return false };
     // OpenAI finds by an item's id that reasoning belongs before it.

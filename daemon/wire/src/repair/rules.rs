@@ -85,7 +85,7 @@ impl Rule {
                 let count = body.items().len();
                 body.edit(|index, message| fill(message, index + 1 == count))
             }
-            (_, Wire::Responses | Wire::Messages) => false,
+            (_, Wire::Responses | Wire::Messages | Wire::Gemini) => false,
             (Self::ReplyAfterResults, _) => body.insert_between(
                 |before, after| before["role"] == "tool" && after["role"] == "user",
                 &json!({"role": "assistant", "content": AFTER_RESULTS}),

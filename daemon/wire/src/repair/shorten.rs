@@ -16,8 +16,24 @@ const SHORTEST: usize = 500;
 /// The longest label of a text. It comes from the request, and each text of a message has a copy.
 const MAX_LABEL: usize = 32;
 /// The fields that hold what was said, in the order in which it is read.
-const SAID: [&str; 8] =
-    ["text", "content", "output", "tool_calls", "function", "name", "arguments", "input"];
+const SAID: [&str; 14] = [
+    "text",
+    "content",
+    "output",
+    "error",
+    "parts",
+    "functionResponse",
+    "response",
+    "tool_calls",
+    "function",
+    "functionCall",
+    "name",
+    "arguments",
+    "input",
+    "args",
+];
+/// How many of those come before the fields of a call, which are never cut.
+const CUTTABLE: usize = 7;
 
 /// A text of about `size` bytes. Its end is more recent than its beginning, and gets more of them.
 fn without_middle(text: &str, size: usize) -> String {
@@ -55,7 +71,7 @@ pub(super) fn flatten(body: &mut Body<'_>, size: usize) -> usize {
     let conversation = pieces.iter().map(line).collect::<String>() + rest;
     let text = without_middle(&conversation, size) + instructions;
     body.push((body.wire.format().user_message)(&text));
-    for name in ["tools", "tool_choice", "parallel_tool_calls"] {
+    for name in ["tools", "tool_choice", "parallel_tool_calls", "toolConfig"] {
         body.remove(name);
     }
     conversation.len().min(size)
@@ -73,7 +89,7 @@ fn collect(part: &Value, label: &str, pieces: &mut Vec<(String, String)>) {
         Value::Object(_) if kind != "reasoning" => {
             for name in SAID {
                 match &part[name] {
-                    input @ Value::Object(_) if name == "input" => {
+                    input @ Value::Object(_) if matches!(name, "input" | "args") => {
                         pieces.push((label.into(), input.to_string()));
                     }
                     inner => collect(inner, label, pieces),
@@ -126,7 +142,7 @@ impl CutTexts {
 
 /// Passes `change` each text but those of the system and the latest prompt.
 fn edit_texts(body: &mut Body<'_>, mut change: impl FnMut(&mut String) -> bool) {
-    let prompt_in = |item: &Value| match &item["content"] {
+    let prompt_in = |item: &Value| match item.get("parts").unwrap_or(&item["content"]) {
         _ if item["role"] != "user" => None,
         Value::Array(parts) => {
             parts.iter().rev().find_map(|it| it["text"].as_str().map(str::as_ptr))
@@ -145,7 +161,7 @@ fn edit_in(part: &mut Value, change: &mut dyn FnMut(&mut String) -> bool) -> boo
         Value::String(text) => changed = change(text),
         Value::Array(parts) => parts.iter_mut().for_each(|part| changed |= edit_in(part, change)),
         _ => {
-            for name in &SAID[..3] {
+            for name in &SAID[..CUTTABLE] {
                 changed |= part.get_mut(name).is_some_and(|inner| edit_in(inner, change));
             }
         }

@@ -119,11 +119,15 @@ impl SummaryRetries {
 /// It joins the user's last message, because some servers refuse two of those in a row.
 fn add_order(body: &mut Body<'_>, order: &str) {
     let Some(last) = body.items().rposition(|item| item["role"] == "user") else { return };
-    let kind = if body.wire == Wire::Responses { "input_text" } else { "text" };
+    let (key, part) = match body.wire {
+        Wire::Responses => ("content", json!({"type": "input_text", "text": order})),
+        Wire::Chat | Wire::Messages => ("content", json!({"type": "text", "text": order})),
+        Wire::Gemini => ("parts", json!({"text": order})),
+    };
     body.edit(|index, item| {
-        match item.get_mut("content").filter(|_| index == last) {
+        match item.get_mut(key).filter(|_| index == last) {
             Some(Value::String(text)) => text.extend(["\n\n", order]),
-            Some(Value::Array(parts)) => parts.push(json!({"type": kind, "text": order})),
+            Some(Value::Array(parts)) => parts.push(part.clone()),
             _ => return false,
         }
         true

@@ -30,6 +30,8 @@ pub struct Target<'a> {
     pub context_window: Option<u64>,
     /// What the screen allows.
     pub provider_tools: &'a [String],
+    /// Whether the path of a request in Gemini's format asked for a stream.
+    pub streams: bool,
 }
 
 /// What is known of a translated request, and needed to translate its reply.
@@ -37,6 +39,7 @@ pub struct Translation {
     /// What could not be carried, each as a noun phrase.
     pub lost: Vec<String>,
     pub runtime: Wire,
+    pub streams: bool,
     provider: Wire,
     model: String,
     names: Arc<Names>,
@@ -46,9 +49,10 @@ impl Translation {
     /// Translates a request that is in the format `runtime`, and has passed the screen. The result
     /// is screened too, and an error says why it may not leave.
     pub fn new(runtime: Wire, body: &[u8], target: &Target<'_>) -> Result<(Bytes, Self), String> {
-        let request::Translated { body, lost, names } = request::translate(runtime, body, target)?;
+        let request::Translated { body, lost, names, streams } =
+            request::translate(runtime, body, target)?;
         let (provider, model) = (target.wire, target.model.into());
-        Ok((body, Self { lost, runtime, provider, model, names: Arc::new(names) }))
+        Ok((body, Self { lost, runtime, streams, provider, model, names: Arc::new(names) }))
     }
 
     /// A translator for one reply to this request.

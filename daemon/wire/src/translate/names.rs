@@ -67,6 +67,7 @@ pub(crate) fn takes_id(wire: Wire, family: Family, id: &str) -> bool {
             (_, Family::Mistral) => {
                 id.len() == 9 && id.chars().all(|it| it.is_ascii_alphanumeric())
             }
+            (Wire::Gemini, _) => true,
             (Wire::Responses, _) => id.len() <= 64,
             (Wire::Chat, family) => !family.is_openai() || id.len() <= 40,
         }

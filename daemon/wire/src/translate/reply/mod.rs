@@ -5,6 +5,7 @@
 
 mod chat;
 mod codec;
+mod gemini;
 mod messages;
 mod responses;
 
@@ -55,11 +56,13 @@ impl ReplyTranslator {
                 Wire::Responses => Box::<responses::Reader>::default(),
                 Wire::Chat => Box::<chat::Reader>::default(),
                 Wire::Messages => Box::<messages::Reader>::default(),
+                Wire::Gemini => Box::new(gemini::Reader),
             },
             encoder: match runtime {
                 Wire::Responses => Box::new(responses::Writer::new(head)),
                 Wire::Chat => Box::new(chat::Writer::new(head)),
                 Wire::Messages => Box::new(messages::Writer::new(head)),
+                Wire::Gemini => Box::new(gemini::Writer::new(head)),
             },
             pieces: Pieces::new(names),
             started: false,

@@ -172,14 +172,7 @@ fn fit_messages(prompt: &mut Prompt<'_>) {
         parts.retain(|part| !(is_unbound && part.is_reasoning()));
         while parts.pop_if(|part| part.is_reasoning()).is_some() {}
     }
-    // The user speaks first, and recent models want that last too.
-    let go_on = || Message { role: Role::User, parts: vec![Part::Text("Continue.".into())] };
-    if prompt.messages.first().is_none_or(|first| first.role != Role::User) {
-        prompt.messages.insert(0, go_on());
-    }
-    if prompt.messages.last().is_some_and(|last| last.role != Role::User) {
-        prompt.messages.push(go_on());
-    }
+    prompt.begin_and_end_with_user();
 }
 
 fn is_forced(prompt: &Prompt<'_>) -> bool {

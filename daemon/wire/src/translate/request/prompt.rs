@@ -352,6 +352,17 @@ impl<'a> Prompt<'a> {
         }
     }
 
+    /// For Claude and Gemini the user speaks first, and recent models want that last too.
+    pub fn begin_and_end_with_user(&mut self) {
+        let go_on = || Message { role: Role::User, parts: vec![Part::Text("Continue.".into())] };
+        if self.messages.first().is_none_or(|first| first.role != Role::User) {
+            self.messages.insert(0, go_on());
+        }
+        if self.messages.last().is_some_and(|last| last.role != Role::User) {
+            self.messages.push(go_on());
+        }
+    }
+
     /// Some servers refuse a limit that does not fit in the window beside the input.
     pub fn output_limit(&self, asked: u64) -> u64 {
         let limits = [self.target.max_output_tokens, self.target.context_window.map(|it| it / 4)];

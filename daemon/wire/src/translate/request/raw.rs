@@ -7,6 +7,10 @@ use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+/// What these hold may have keys of any name.
+const DATA_KEYS: [&str; 6] =
+    ["schema", "arguments", "parameters", "response", "responseSchema", "responseJsonSchema"];
+
 /// The value under each of these keys becomes a string if it is an object, and null if it is not.
 pub(super) fn parse(body: &[u8], keys: &[&str]) -> serde_json::Result<Value> {
     let text = str::from_utf8(body).map_err(serde::de::Error::custom)?;
@@ -55,8 +59,7 @@ impl<'de> Visitor<'de> for KeepRaw<'_> {
                     .filter(|it| it.starts_with('{'))
                     .into()
             } else {
-                // What these hold may have keys of any name.
-                let is_data = key == "schema" || key == "arguments";
+                let is_data = DATA_KEYS.contains(&key.as_str());
                 entries.next_value_seed(if is_data { Self(&[]) } else { self })?
             };
             fields.insert(key, value);

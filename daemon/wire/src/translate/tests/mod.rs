@@ -1,9 +1,11 @@
 //! What the tests of translation share.
 
+mod gemini;
 mod properties;
 mod replies;
 mod requests;
 
+use bytes::Bytes;
 use serde_json::{Value, json};
 
 use super::{Target, Translation};
@@ -11,14 +13,29 @@ use crate::sse::Frame;
 use crate::{Chunk, Progress, Wire, screen};
 
 fn target(wire: Wire, model: &str) -> Target<'_> {
-    Target { wire, model, max_output_tokens: None, context_window: None, provider_tools: &[] }
+    Target {
+        wire,
+        model,
+        max_output_tokens: None,
+        context_window: None,
+        provider_tools: &[],
+        streams: true,
+    }
+}
+
+fn assert_passes(wire: Wire, body: &Bytes, model: &str) {
+    let screened = match wire {
+        Wire::Gemini => screen::gemini::check(body.clone(), model, model, &[]),
+        _ => screen::check(body, model, &[]).map(|()| body.clone()),
+    };
+    assert_eq!(screened.as_ref(), Ok(body));
 }
 
 /// The translated request, which has to pass the screen.
 fn translate(runtime: Wire, request: &Value, target: Target<'_>) -> (Value, Translation) {
     let (body, translation) =
         Translation::new(runtime, request.to_string().as_bytes(), &target).unwrap();
-    assert_eq!(screen::check(&body, target.model, &[]), Ok(()));
+    assert_passes(target.wire, &body, target.model);
     (serde_json::from_slice(&body).unwrap(), translation)
 }
 

@@ -1,10 +1,11 @@
-//! What holds for any reply and any request, in all six directions.
+//! What holds for any reply and any request, in all twelve directions.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::{chat_delta, chat_end, pairs, reply, target, translate};
+use super::{assert_passes, chat_delta, chat_end, pairs, reply, target, translate};
+use crate::formats::gemini::reply::frame_of;
 use crate::translate::{Translation, without_seals};
 use crate::{
     HeldReply, Message, Progress, Reply, ReplyBuilder, Request, StopReason, ToolSpec, Wire,
@@ -48,6 +49,12 @@ impl Said {
             ].into_iter().chain(calls.map(|(id, input)| json!({"type": "function_call", "call_id": id, "name": "t", "arguments": input.to_string()}))).collect(),
             Wire::Messages => [json!({"type": "thinking", "thinking": thought, "signature": "s"}), json!({"type": "text", "text": text})]
                 .into_iter().chain(calls.map(|(id, input)| json!({"type": "tool_use", "id": id, "name": "t", "input": input}))).collect(),
+            Wire::Gemini => {
+                let mut parts = vec![json!({"text": thought, "thought": true}), json!({"text": text})];
+                parts.extend(calls.map(|(id, input)| json!({"functionCall": {"id": id, "name": "t", "args": input}})));
+                parts.get_mut(2).into_iter().for_each(|first| first["thoughtSignature"] = json!("s"));
+                parts
+            }
             Wire::Chat => {
                 let mut message = json!({"role": "assistant", "reasoning_content": thought, "content": text});
                 if !self.inputs.is_empty() {
@@ -66,6 +73,10 @@ impl Said {
             }
             Wire::Messages => {
                 json!({"content": items, "stop_reason": "end_turn", "usage": {"input_tokens": 60, "output_tokens": 7, "cache_read_input_tokens": 40}})
+            }
+            Wire::Gemini => {
+                let usage = json!({"promptTokenCount": 100, "cachedContentTokenCount": 40, "candidatesTokenCount": 4, "thoughtsTokenCount": 3});
+                json!({"candidates": [{"content": {"parts": items}, "finishReason": "STOP"}], "usageMetadata": usage})
             }
             Wire::Chat => {
                 json!({"choices": [{"message": items[0], "finish_reason": "stop"}], "usage": chat_end("stop")["usage"]})
@@ -94,6 +105,8 @@ impl Said {
                     frames.extend(pieces.map(|it| json!({"type": "content_block_delta", "index": index, "delta": {key: it}})));
                     frames.push(json!({"type": "content_block_stop", "index": index}));
                 }
+                Wire::Gemini if kind == 2 => frames.push(frame_of(vec![item])),
+                Wire::Gemini => frames.extend(pieces.map(|it| frame_of(vec![json!({"text": it, "thought": kind == 0})]))),
                 Wire::Chat => frames.extend(pieces.map(|it| chat_delta(match kind {
                     0 => json!({"reasoning_content": it}),
                     1 => json!({"content": it}),
@@ -105,6 +118,7 @@ impl Said {
             Wire::Responses => json!({"type": "response.completed", "response": whole}),
             Wire::Messages => json!({"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": whole["usage"]}),
             Wire::Chat => chat_end("stop"),
+            Wire::Gemini => json!({"candidates": [{"finishReason": "STOP"}], "usageMetadata": whole["usageMetadata"]}),
         });
         frames
     }
@@ -143,7 +157,8 @@ fn noise() -> impl Strategy<Value = Value> {
         source data index delta choices item response content_block thinking signature arguments parameters \
         input_schema assistant user tool message reasoning namespace custom function_call tool_use tool_result \
         image content_block_start content_block_delta content_block_stop response.output_item.done \
-        response.completed reasoning_details extra_content tool_choice tool_search_output function_call_output";
+        response.completed reasoning_details extra_content tool_choice tool_search_output function_call_output \
+        parts model functionCall functionResponse functionDeclarations args thought thoughtSignature inlineData";
     let word = prop::sample::select(Vec::from_iter(words.split_whitespace()));
     let leaf = prop_oneof![
         word.clone().prop_map(Value::from),
@@ -172,7 +187,8 @@ proptest! {
                 for data in chunks.iter().map(|chunk| crate::sse::Frame(chunk.raw.clone()).data().unwrap()) {
                     builder.read(str::from_utf8(&data).unwrap()).unwrap();
                 }
-                prop_assert!(builder.progress.over);
+                // Gemini's stream has no last frame.
+                prop_assert!(builder.progress.complete && builder.progress.over == (runtime != Wire::Gemini));
                 let held = HeldReply::read(runtime, chunks, true).unwrap();
                 prop_assert_eq!((held.text.as_ref(), held.calls.len()), (Some(&said.text), said.inputs.len()));
             } else {
@@ -188,15 +204,17 @@ proptest! {
 
             let request = next_request(runtime, reply);
             let (sent, _) = translate(runtime, &request, target(provider, "m"));
-            let items = said.items(provider);
+            // Gemini does not want the text of its thoughts back.
+            let items = said.items(provider).split_off(usize::from(provider == Wire::Gemini));
             let returned = match provider {
                 Wire::Responses => &sent["input"].as_array().unwrap()[1..=items.len()],
                 Wire::Chat => &sent["messages"].as_array().unwrap()[2..3],
                 Wire::Messages => sent["messages"][1]["content"].as_array().unwrap(),
+                Wire::Gemini => sent["contents"][1]["parts"].as_array().unwrap(),
             };
             prop_assert_eq!(returned, &items[..], "{:?} to {:?}", runtime, provider);
             let native = without_seals(runtime, request.to_string().into());
-            prop_assert!(!String::from_utf8_lossy(&native).contains("cavvy-seal"));
+            prop_assert!(["cavvy-seal", "Y2F2dnktc2Vh"].iter().all(|seal| !String::from_utf8_lossy(&native).contains(seal)));
         }
     }
 
@@ -205,13 +223,13 @@ proptest! {
         items in prop::collection::vec(noise(), 0..6),
         frames in prop::collection::vec(noise(), 0..6),
     ) {
-        let request = json!({"input": items, "messages": items, "tools": items, "system": items}).to_string();
+        let request = json!({"input": items, "messages": items, "tools": items, "system": items, "contents": [{"role": "model", "parts": items}, {"parts": items}]}).to_string();
         for (runtime, provider) in pairs() {
             let translate = || Translation::new(runtime, request.as_bytes(), &target(provider, "claude-sonnet-4-5"));
             let Ok((body, translation)) = translate() else { continue };
             prop_assert_eq!(&body, &translate().unwrap().0);
-            prop_assert_eq!(crate::screen::check(&body, "claude-sonnet-4-5", &[]), Ok(()));
-            let frames = Vec::from_iter(frames.iter().filter(|it| it.is_object()).flat_map(|it| [it.clone(), chat_delta(it.clone())]));
+            assert_passes(provider, &body, "claude-sonnet-4-5");
+            let frames = Vec::from_iter(frames.iter().filter(|it| it.is_object()).flat_map(|it| [it.clone(), chat_delta(it.clone()), frame_of(vec![it.clone()])]));
             if let Ok(chunks) = reply(&translation, &frames) {
                 prop_assert!(HeldReply::read(runtime, chunks, true).is_ok());
             }

@@ -63,6 +63,25 @@ fn conversation(wire: Wire) -> Value {
             "tools": [{"name": "view", "description": "Shows.", "input_schema": schema}],
             "tool_choice": {"type": "any"}, "max_tokens": 500, "temperature": 0.5, "model": "m", "stream": true,
         }),
+        Wire::Gemini => json!({
+            "systemInstruction": {"parts": [{"text": "Be brief."}]},
+            "contents": [
+                {"role": "user", "parts": [{"text": "Look."}]},
+                {"role": "model", "parts": [
+                    {"text": "Yes."},
+                    {"functionCall": {"id": "a", "name": "view", "args": {"path": "a"}}},
+                    {"functionCall": {"id": "b", "name": "view", "args": {}}},
+                ]},
+                {"role": "user", "parts": [
+                    {"functionResponse": {"id": "a", "name": "view", "response": {"output": "one"}}},
+                    {"functionResponse": {"id": "b", "name": "view", "response": {"output": "two"}}},
+                ]},
+                {"role": "user", "parts": [{"inlineData": {"mimeType": "image/png", "data": "AAAA"}}]},
+            ],
+            "tools": [{"functionDeclarations": [{"name": "view", "description": "Shows.", "parametersJsonSchema": schema}]}],
+            "toolConfig": {"functionCallingConfig": {"mode": "ANY"}},
+            "generationConfig": {"maxOutputTokens": 500, "temperature": 0.5},
+        }),
     }
 }
 
@@ -72,6 +91,7 @@ fn a_conversation_in_any_format_becomes_the_same_in_any_other() {
         let (sent, translation) = translate(runtime, &conversation(runtime), target(provider, "m"));
         assert_eq!(sent, conversation(provider), "{runtime:?} to {provider:?}");
         assert_eq!(translation.lost, [""; 0]);
+        assert!(translation.streams);
     }
 }
 
@@ -295,16 +315,18 @@ fn claude_behind_chat_gets_cache_marks_and_other_models_do_not() {
 
 #[test]
 fn a_schema_for_the_reply_is_carried_between_all_formats() {
-    let schema = json!({"type": "object", "properties": {"input": {}, "parameters": {}}});
+    let schema = json!({"type": "object", "properties": {"input": {}, "parameters": {}}, "additionalProperties": false});
     let place = |wire| match wire {
         Wire::Responses => "/text/format/schema",
         Wire::Chat => "/response_format/json_schema/schema",
         Wire::Messages => "/output_config/format/schema",
+        Wire::Gemini => "/generationConfig/responseJsonSchema",
     };
     let request = json!({
         "text": {"format": {"type": "json_schema", "name": "n", "schema": schema}},
         "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}},
         "output_config": {"format": {"type": "json_schema", "schema": schema}},
+        "generationConfig": {"responseJsonSchema": schema},
     });
     for (runtime, provider) in pairs() {
         assert_eq!(
