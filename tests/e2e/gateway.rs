@@ -52,6 +52,7 @@ fn knocks(wire: Wire) -> Knocks {
             ],
             urls: vec![says(json!({"type": "image_url", "image_url": {"url": URL}}))],
         },
+        Wire::Gemini => unreachable!("its requests have another shape, and tests of their own"),
         Wire::Messages => Knocks {
             allowed: vec![
                 says(json!({"type": "text", "text": URL})),

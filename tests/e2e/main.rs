@@ -65,6 +65,7 @@ mod faults;
 mod files;
 mod fleet;
 mod gateway;
+mod gemini;
 mod git;
 mod grpc;
 mod habits;

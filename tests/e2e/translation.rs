@@ -29,7 +29,7 @@ pub fn world(runtime: Runtime) -> World {
     world.install(runtime);
     let url = world.model.url();
     let provider = |wire| format!("[providers.{wire}]\nbase_url = '{url}'\nwire = '{wire}'\n");
-    world.configure(&["responses", "chat", "messages"].map(provider).concat());
+    world.configure(&["responses", "chat", "messages", "gemini"].map(provider).concat());
     world.start();
     world
 }
@@ -40,6 +40,7 @@ pub fn model(wire: Wire) -> &'static str {
         Wire::Responses => "responses/gpt-5.5",
         Wire::Chat => "chat/deepseek-reasoner",
         Wire::Messages => "messages/claude-sonnet-5-5",
+        Wire::Gemini => "gemini/gemini-3-pro",
     }
 }
 
@@ -60,6 +61,9 @@ cases!(a_turn_with_an_allowed_and_a_denied_call_is_resumed:
     builtin_on_responses(Runtime::Builtin, Wire::Responses),
     builtin_on_chat(Runtime::Builtin, Wire::Chat),
     builtin_on_messages(Runtime::Builtin, Wire::Messages),
+    codex_on_gemini(Runtime::Codex, Wire::Gemini),
+    claude_on_gemini(Runtime::Claude, Wire::Gemini),
+    builtin_on_gemini(Runtime::Builtin, Wire::Gemini),
 );
 fn a_turn_with_an_allowed_and_a_denied_call_is_resumed(runtime: Runtime, wire: Wire) {
     let mut world = world(runtime);
@@ -86,7 +90,9 @@ fn a_turn_with_an_allowed_and_a_denied_call_is_resumed(runtime: Runtime, wire: W
         let results = request.tool_results();
         assert!(results[0].contains("made-8") && results[1].contains("no rm"), "{results:?}");
         assert!(request.mentions("sloe") && request.mentions("rm kept"));
-        assert!(request.mentions("Two at once.") && !request.mentions("cavvy-seal"));
+        // Gemini wants only the signature of its thoughts back.
+        assert_eq!(request.mentions("Two at once."), wire != Wire::Gemini);
+        assert!(!request.mentions("cavvy-seal"));
         assert_eq!(request.mentions("c2VhbGVk"), wire != Wire::Chat);
     }
 }
@@ -209,6 +215,7 @@ fn a_picture_that_a_tool_shows_reaches_the_model(runtime: Runtime, wire: Wire) {
     let expected = match wire {
         Wire::Responses => r#""image_url":"data:image/png;base64,iVBOR"#,
         Wire::Chat => r#""image_url":{"url":"data:image/png;base64,iVBOR"#,
+        Wire::Gemini => r#""inlineData":{"data":"iVBOR"#,
         Wire::Messages => r#""source":{"data":"iVBOR"#,
     };
     assert!(world.model.last_request().body.to_string().contains(expected));

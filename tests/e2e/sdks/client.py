@@ -13,6 +13,7 @@ from typing import Any
 
 import anthropic
 import openai
+from google import genai
 
 Json = dict[str, Any]
 
@@ -140,18 +141,48 @@ class Messages:
             return stream.get_final_message()
 
 
+class Gemini:
+    def __init__(self) -> None:
+        self.client = genai.Client(api_key="none", http_options={"base_url": ORIGIN})
+        self.history: list[Any] = []
+
+    def call(self, streams: bool) -> Json:
+        tool = {"function_declarations": [{"name": "weather", "parameters": SCHEMA}]}
+        request: Json = {"model": MODEL, "contents": self.history, "config": {"tools": [tool]}}
+        api = self.client.models
+        chunks = [*api.generate_content_stream(**request)] if streams else [api.generate_content(**request)]
+        parts = [part for chunk in chunks for part in chunk.parts]
+        self.history.append({"role": "model", "parts": parts})
+        calls, results = [], []
+        for call in (part.function_call for part in parts if part.function_call):
+            calls.append([call.name, call.args])
+            # As the SDK's own helper does, it leaves out the id.
+            response = {"output": f"result {len(calls)}"}
+            results.append({"function_response": {"name": call.name, "response": response}})
+        if results:
+            self.history.append({"role": "user", "parts": results})
+        thought = "".join(part.text for part in parts if part.thought)
+        text = "".join(part.text or "" for part in parts if not part.thought)
+        usage = chunks[-1].usage_metadata
+        output = usage.total_token_count - usage.prompt_token_count
+        counts = [usage.prompt_token_count, usage.cached_content_token_count, output]
+        is_cut = chunks[-1].candidates[0].finish_reason == "MAX_TOKENS"
+        return reply(thought, text, calls, is_cut, counts)
+
+
 def error_of(call: Callable[[], Json]) -> Json:
     try:
         return call()
     except (openai.APIResponseValidationError, anthropic.APIResponseValidationError):
         raise
-    except (openai.OpenAIError, anthropic.APIError) as error:
+    except (openai.OpenAIError, anthropic.APIError, genai.errors.APIError) as error:
         return {"error": str(error)}
 
 
-def converse(sdk: Responses | Chat | Messages) -> list[Json]:
+def converse(sdk: Responses | Chat | Messages | Gemini) -> list[Json]:
     def ask(prompt: str, streams: bool = True) -> Json:
-        sdk.history.append({"role": "user", "content": prompt})
+        said = {"parts": [{"text": prompt}]} if isinstance(sdk, Gemini) else {"content": prompt}
+        sdk.history.append({"role": "user", **said})
         return sdk.call(streams)
 
     return [
@@ -165,4 +196,5 @@ def converse(sdk: Responses | Chat | Messages) -> list[Json]:
     ]
 
 
-Path(RESULT).write_text(json.dumps([converse(sdk()) for sdk in (Responses, Chat, Messages)]))
+SDKS = (Responses, Chat, Messages, Gemini)
+Path(RESULT).write_text(json.dumps([converse(sdk()) for sdk in SDKS]))

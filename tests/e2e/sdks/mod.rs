@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 const CLIENT: &str = include_str!("client.py");
 /// In the order in which the client uses them.
-const SDKS: [Wire; 3] = [Wire::Responses, Wire::Chat, Wire::Messages];
+const SDKS: [Wire; 4] = [Wire::Responses, Wire::Chat, Wire::Messages, Wire::Gemini];
 const THOUGHT: &str = "Two cities need two calls.\n\nThen I can compare them.";
 const TEXT: &str = "I will look at \"Zürich\" and 東京 🌦,\nboth at once.";
 const NOTE: &str = "Not JSON: {\"quotes\" and a \\ backslash,\non two lines.";
@@ -27,7 +27,7 @@ fn calls(sdk: Wire, provider: Wire, label: &str) -> (Reply, Value) {
             Wire::Responses => Item::Native(
                 json!({"type": "custom_tool_call", "call_id": label.to_lowercase(), "name": "note", "input": NOTE}),
             ),
-            Wire::Chat | Wire::Messages => Item::call("note", json!({"input": NOTE})),
+            Wire::Chat | Wire::Messages | Wire::Gemini => Item::call("note", json!({"input": NOTE})),
         });
         found.push(json!(["note", NOTE]));
     }
@@ -39,13 +39,15 @@ fn script(world: &World, sdk: Wire, provider: Wire, thought: &str) -> Vec<Value>
     let read = |thought: &str, text: &str, calls: Value, is_cut: bool| json!({"thought": thought, "text": text, "calls": calls, "is_cut": is_cut, "usage": [900, 600, 70]});
     let mut expected = Vec::new();
     for round in ["streamed", "whole"] {
-        let (reply, found) = calls(sdk, provider, &format!("{sdk:?}-{round}"));
+        // Google's SDK decodes a signature, so this one is base64 by its length.
+        let label = format!("{:_<20}", format!("{sdk:?}-{round}"));
+        let (reply, found) = calls(sdk, provider, &label);
         world.model.script([reply, Reply::text("Rain.")].map(|reply| reply.usage(USAGE)));
         expected.extend([read(thought, TEXT, found, false), read("", "Rain.", json!([]), false)]);
     }
     let failure = match provider {
         Wire::Responses => Item::Frame(json!({"type": "error", "error": {"message": TOO_LONG}})),
-        Wire::Chat | Wire::Messages => {
+        Wire::Chat | Wire::Messages | Wire::Gemini => {
             Item::Fail(HttpError { status: 400, message: TOO_LONG.into() })
         }
     };
@@ -64,6 +66,7 @@ cases!(each_sdk_reads_every_reply_and_its_history_is_accepted:
     deepseek(Wire::Chat, "deepseek-v4-pro", THOUGHT),
     openrouter(Wire::Chat, "anthropic/claude-sonnet-5.5", THOUGHT),
     gemini(Wire::Chat, "gemini-3-pro", ""),
+    google(Wire::Gemini, "gemini-3-pro", THOUGHT),
 );
 fn each_sdk_reads_every_reply_and_its_history_is_accepted(
     provider: Wire,
@@ -90,8 +93,9 @@ fn each_sdk_reads_every_reply_and_its_history_is_accepted(
     for (index, sdk) in SDKS.into_iter().enumerate() {
         let (replies, errors) = read[index].split_at(expected[index].len());
         assert_eq!(replies, expected[index], "{sdk:?}");
+        let words = if sdk == Wire::Gemini { "input token count" } else { "too long" };
         let is_overflow =
-            |error: &Value| error["error"].as_str().is_some_and(|it| it.contains("too long"));
+            |error: &Value| error["error"].as_str().is_some_and(|it| it.contains(words));
         assert!(errors.len() == 2 && errors.iter().all(is_overflow), "{sdk:?}: {errors:?}");
 
         // Signatures and results come back, and the model's rules have found them in order.

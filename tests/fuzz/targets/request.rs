@@ -9,6 +9,7 @@ const CLIENT_TOOLS: [&str; 6] =
     ["function", "custom", "namespace", "local_shell", "apply_patch", "tool_search"];
 
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {
+    check_gemini(body);
     let passes = screen::check(body, "m", &[]).is_ok();
     let Ok(json) = strict_json::parse(body) else { return assert!(!passes) };
     assert_eq!(screen::check(json.to_string().as_bytes(), "m", &[]).is_ok(), passes);
@@ -20,10 +21,21 @@ libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     for tool in json["tools"].as_array().into_iter().flatten() {
         assert!(tool["type"].as_str().is_none_or(|kind| CLIENT_TOOLS.contains(&kind)));
     }
-    for wire in Wire::ALL {
+    for wire in [Wire::Responses, Wire::Chat, Wire::Messages] {
         check_history(wire, body, &json);
     }
 });
+
+fn check_gemini(body: &[u8]) {
+    let check = |body: &[u8]| screen::gemini::check(body.to_vec().into(), "m", "m", &[]);
+    let Ok(body) = check(body) else { return };
+    assert_eq!(check(&body).as_ref(), Ok(&body), "it has one spelling");
+    let json = strict_json::parse(&body).expect("it is plain JSON");
+    for tool in json["tools"].as_array().into_iter().flatten().filter_map(Value::as_object) {
+        assert!(tool.iter().all(|(kind, value)| kind == "functionDeclarations" || value.is_null()));
+    }
+    check_history(Wire::Gemini, &body, &json);
+}
 
 fn check_history(wire: Wire, body: &[u8], json: &Value) {
     let parse = |body: &[u8]| History::parse(wire, body.to_vec().into()).expect("it was screened");
@@ -50,7 +62,11 @@ fn check_history(wire: Wire, body: &[u8], json: &Value) {
     expected.retain(is_kept);
     assert_eq!(parts.filter(is_kept).collect::<Vec<_>>(), expected, "{wire:?}");
 
-    let list = if wire == Wire::Responses { "input" } else { "messages" };
+    let list = match wire {
+        Wire::Responses => "input",
+        Wire::Chat | Wire::Messages => "messages",
+        Wire::Gemini => "contents",
+    };
     let mut changed = strict_json::parse(&changed).expect("it is still plain JSON");
     if let Some(original) = json.get(list) {
         changed[list] = original.clone();

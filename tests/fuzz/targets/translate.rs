@@ -10,14 +10,16 @@ use serde_json::value::RawValue;
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
     let (request, reply) = input.split_once('\n').unwrap_or((input, ""));
-    if screen::check(request.as_bytes(), "m", &[]).is_err() {
-        return;
-    }
     for runtime in Wire::ALL {
-        strict_json::parse(&without_seals(runtime, request.to_owned().into())).expect("it is plain JSON");
+        let screened = match runtime {
+            Wire::Gemini => screen::gemini::check(request.to_owned().into(), "m", "m", &[]),
+            _ => screen::check(request.as_bytes(), "m", &[]).map(|()| request.to_owned().into()),
+        };
+        let Ok(request) = screened else { continue };
+        strict_json::parse(&without_seals(runtime, request.clone())).expect("it is plain JSON");
         for wire in Wire::ALL.into_iter().filter(|wire| *wire != runtime) {
-            let target = Target { wire, model: "m", max_output_tokens: None, context_window: None, provider_tools: &[] };
-            let Ok((body, translation)) = Translation::new(runtime, request.as_bytes(), &target) else { continue };
+            let target = Target { wire, model: "m", max_output_tokens: None, context_window: None, provider_tools: &[], streams: true };
+            let Ok((body, translation)) = Translation::new(runtime, &request, &target) else { continue };
             let parsed = serde_json::from_slice::<Box<RawValue>>(&body);
             parsed.expect("it is JSON");
             if let Some((chunks, has_calls)) = translate(&translation, wire, reply) {

@@ -93,6 +93,7 @@ fn large_request(wire: Wire) -> Value {
                 json!({"role": "tool", "tool_call_id": id, "content": output}),
             ]
         }
+        Wire::Gemini => unreachable!("it is not measured"),
         Wire::Messages => {
             let call = json!({"type": "tool_use", "id": id, "name": "read", "input": input});
             let result = json!({"type": "tool_result", "tool_use_id": id, "content": output});
@@ -108,7 +109,7 @@ fn large_request(wire: Wire) -> Value {
         Wire::Responses => json!({"type": "function", "name": "read", "parameters": schema}),
         Wire::Chat =>
             json!({"type": "function", "function": {"name": "read", "parameters": schema}}),
-        Wire::Messages => json!({"name": "read", "input_schema": schema}),
+        Wire::Messages | Wire::Gemini => json!({"name": "read", "input_schema": schema}),
     }]);
     let history = &mut request[if wire == Wire::Responses { "input" } else { "messages" }];
     let history = history.as_array_mut().expect("a request has a history");

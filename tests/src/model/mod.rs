@@ -2,6 +2,7 @@
 //! is asked. It refuses the requests that the real services refuse.
 
 mod chat;
+mod gemini;
 mod messages;
 mod reply;
 mod request;

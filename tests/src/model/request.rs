@@ -33,9 +33,10 @@ impl Request {
         self.headers.get(name).map(String::as_str)
     }
 
-    /// The key, from either of the headers that providers take it in.
+    /// The key, from any of the headers that providers take it in.
     pub fn key(&self) -> Option<&str> {
-        self.header("x-api-key").or_else(|| self.header("authorization")?.strip_prefix("Bearer "))
+        let own = self.header("x-api-key").or(self.header("x-goog-api-key"));
+        own.or_else(|| self.header("authorization")?.strip_prefix("Bearer "))
     }
 
     /// Whether some string in the body holds this text.
@@ -46,7 +47,15 @@ impl Request {
     /// The size of the input as the model counts it: a token for four bytes of text, and 1,500 for
     /// a picture.
     pub fn tokens(&self) -> u64 {
-        let fields = ["system", "instructions", "tools", "messages", "input"];
+        let fields = [
+            "system",
+            "instructions",
+            "tools",
+            "messages",
+            "input",
+            "systemInstruction",
+            "contents",
+        ];
         let bytes: usize = fields.iter().map(|field| weight(&self.body[field])).sum();
         bytes.div_ceil(BYTES_PER_TOKEN) as u64
     }
@@ -58,6 +67,11 @@ impl Request {
             .flat_map(|item| list(&item["tools"]));
         list(&self.body["tools"])
             .chain(additional)
+            .flat_map(|tool| {
+                tool["functionDeclarations"]
+                    .as_array()
+                    .map_or(std::slice::from_ref(tool), Vec::as_slice)
+            })
             .flat_map(|tool| std::iter::once(tool).chain(list(&tool["tools"])))
             .map(|tool| tool.get("function").unwrap_or(tool))
             .collect()
@@ -78,7 +92,11 @@ impl Request {
             .flat_map(|message| list(&message["content"]))
             .filter(|block| block["type"] == "tool_result")
             .map(|block| &block["content"]);
-        responses.chain(chat).chain(blocks).map(text_of).collect()
+        let gemini = list(&self.body["contents"])
+            .flat_map(|content| list(&content["parts"]))
+            .filter_map(|part| part["functionResponse"].get("response"))
+            .map(|response| response.get("output").unwrap_or(&response["error"]));
+        responses.chain(chat).chain(blocks).chain(gemini).map(text_of).collect()
     }
 }
 
@@ -94,7 +112,9 @@ fn text_of(content: &Value) -> String {
 /// The bytes of text in a value.
 fn weight(value: &Value) -> usize {
     match value {
-        _ if matches!(value["type"].as_str(), Some("image" | "image_url" | "input_image")) => {
+        _ if matches!(value["type"].as_str(), Some("image" | "image_url" | "input_image"))
+            || value["inlineData"].is_object() =>
+        {
             TOKENS_PER_PICTURE * BYTES_PER_TOKEN
         }
         Value::String(string) => string.len(),

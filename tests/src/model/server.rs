@@ -113,7 +113,9 @@ async fn read(request: hyper::Request<Incoming>) -> Result<Request> {
 }
 
 fn streams(request: &Request) -> bool {
+    let has_events = request.query.as_deref().is_some_and(|query| query.contains("alt=sse"));
     request.body["stream"] == true
+        || (request.path.ends_with(":streamGenerateContent") && has_events)
 }
 
 fn steps(

@@ -15,7 +15,9 @@ pub(super) fn shell(request: &Request, command: &str) -> Result<Block, String> {
         Ok(function("exec_command", codex))
     } else if offered.contains(&"exec") {
         Ok(freeform(request, "exec", format!("text(await tools.exec_command({codex}))")))
-    } else if let Some(name) = ["bash", "Bash"].into_iter().find(|name| offered.contains(name)) {
+    } else if let Some(name) =
+        ["bash", "Bash", "run_shell_command"].into_iter().find(|name| offered.contains(name))
+    {
         Ok(function(name, json!({"command": command})))
     } else {
         Err(format!("the script needs a shell, but the request offers only {offered:?}"))
@@ -29,8 +31,8 @@ pub(super) fn write(request: &Request, path: &str, content: &str) -> Result<Bloc
         let key = if schema(tool)["properties"]["path"].is_null() { "filePath" } else { "path" };
         return Ok(function("write", json!({key: path, "content": content})));
     }
-    if offered("Write").is_some() {
-        return Ok(function("Write", json!({"file_path": path, "content": content})));
+    if let Some(name) = ["Write", "write_file"].into_iter().find(|name| offered(name).is_some()) {
+        return Ok(function(name, json!({"file_path": path, "content": content})));
     }
     // A patch can only make a file that ends in a newline.
     if let Some(tool) = offered("apply_patch").filter(|_| content.ends_with('\n')) {
@@ -55,7 +57,7 @@ fn function(name: &str, input: Value) -> Block {
 }
 
 fn schema(tool: &Value) -> &Value {
-    tool.get("parameters").unwrap_or(&tool["input_schema"])
+    tool.get("parameters").or(tool.get("parametersJsonSchema")).unwrap_or(&tool["input_schema"])
 }
 
 /// A call to a tool that takes text, or to a function that stands for one by its only argument.

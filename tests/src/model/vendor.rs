@@ -22,6 +22,11 @@ impl<'a> Name<'a> {
         Self(body["model"].as_str().unwrap_or_default())
     }
 
+    /// The model in the path of a request to Gemini.
+    pub fn in_path(path: &'a str) -> Self {
+        Self(path.rsplit('/').next().unwrap_or_default())
+    }
+
     pub fn vendor(self) -> Vendor {
         match self.0 {
             name if name.contains('/') => Vendor::OpenRouter,

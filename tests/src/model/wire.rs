@@ -1,10 +1,10 @@
-//! What the three wire formats have in common.
+//! What the wire formats have in common.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
-use super::{HttpError, Stop, Usage, chat, messages, responses};
+use super::{HttpError, Stop, Usage, chat, gemini, messages, responses};
 
 /// The most characters in one delta. It is small, so that even a short text comes in pieces.
 const DELTA_CHARS: usize = 16;
@@ -17,6 +17,7 @@ pub enum Wire {
     Responses,
     Chat,
     Messages,
+    Gemini,
 }
 
 /// Something that the model says, once the tool for it has been chosen.
@@ -59,12 +60,13 @@ pub(super) struct Encoded {
 }
 
 impl Wire {
-    /// The path below the base URL.
+    /// The path below the base URL. For Gemini, the model and the method follow it.
     pub fn path(self) -> &'static str {
         match self {
             Self::Responses => "/responses",
             Self::Chat => "/chat/completions",
             Self::Messages => "/messages",
+            Self::Gemini => "/models",
         }
     }
 
@@ -75,10 +77,16 @@ impl Wire {
             Self::Responses => json!({"model": model, "input": messages}),
             Self::Chat => json!({"model": model, "messages": messages}),
             Self::Messages => json!({"model": model, "messages": messages, "max_tokens": 4096}),
+            Self::Gemini => json!({"contents": [{"role": "user", "parts": [{"text": prompt}]}]}),
         }
     }
 
     pub(super) fn of_path(path: &str) -> Option<Self> {
+        if let Some((_, method)) = path.split_once("/models/").and_then(|it| it.1.rsplit_once(':'))
+        {
+            return matches!(method, "generateContent" | "streamGenerateContent")
+                .then_some(Self::Gemini);
+        }
         let all = [Self::Responses, Self::Chat, Self::Messages];
         all.into_iter().find(|wire| path.ends_with(wire.path()))
     }
@@ -88,6 +96,7 @@ impl Wire {
             Self::Responses => responses::encode(answer),
             Self::Chat => chat::encode(answer),
             Self::Messages => messages::encode(answer),
+            Self::Gemini => gemini::encode(answer),
         }
     }
 
@@ -96,7 +105,7 @@ impl Wire {
         let body = self.error(error);
         match self {
             Self::Responses => named_event(&json!({"type": "response.failed", "response": body})),
-            Self::Chat => format!("data: {body}\n\n"),
+            Self::Chat | Self::Gemini => format!("data: {body}\n\n"),
             Self::Messages => named_event(&body),
         }
     }
@@ -113,6 +122,7 @@ impl Wire {
         };
         let message = &error.message;
         match self {
+            Self::Gemini => gemini::error(error.status, message),
             Self::Messages => json!({"type": "error", "error": {"type": kind, "message": message}}),
             Self::Responses | Self::Chat => {
                 json!({"error": {"message": message, "type": kind, "param": null, "code": code}})

@@ -42,7 +42,8 @@ pub(super) struct Prefix {
 impl Issued {
     pub fn note(&mut self, wire: Wire, request: &Value, reply: &Value) {
         let message = &reply["choices"][0]["message"];
-        let parts = [&reply["output"], &reply["content"], &message["reasoning_details"]];
+        let gemini = &reply["candidates"][0]["content"]["parts"];
+        let parts = [&reply["output"], &reply["content"], &message["reasoning_details"], gemini];
         let calls = items(&message["tool_calls"]);
         let mut prefix = (wire == Wire::Messages && Name::of(request).binds_thinking())
             .then(|| Prefix::of(request, items(&request["messages"]).len()));
@@ -88,6 +89,7 @@ pub(super) fn seal_of(part: &Value) -> Option<&str> {
         "thinking" | "reasoning.text" => &part["signature"],
         "redacted_thinking" | "reasoning.encrypted" => &part["data"],
         "reasoning" | "compaction" => &part["encrypted_content"],
+        "" if part["thoughtSignature"].is_string() => &part["thoughtSignature"],
         _ => &part["extra_content"]["google"]["thought_signature"],
     };
     seal.as_str()

@@ -5,6 +5,7 @@
 
 mod chat;
 mod fields;
+mod gemini;
 mod issued;
 mod messages;
 mod openai;
@@ -42,12 +43,14 @@ impl Rules {
         if !request.body.is_object() {
             return Err(Refusal::new(match wire {
                 Wire::Messages => "The request body is not valid JSON",
+                Wire::Gemini => "Invalid JSON payload received.",
                 Wire::Responses | Wire::Chat => "We could not parse the JSON body of your request.",
             }));
         }
         match wire {
             Wire::Responses => responses::check(&request.body, &self.issued)?,
             Wire::Chat => chat::check(&request.body, &self.issued)?,
+            Wire::Gemini => gemini::check(request, &self.issued)?,
             Wire::Messages => {
                 messages::check(request, &self.issued)?;
                 thinking::check(request, &self.issued)?;

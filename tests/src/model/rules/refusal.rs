@@ -62,6 +62,7 @@ impl Refusal {
                 let kind = if *status == 413 { "request_too_large" } else { kind };
                 json!({"type": "error", "error": {"type": kind, "message": message}})
             }
+            (Wire::Gemini, _) => crate::model::gemini::error(*status, message),
             (Wire::Chat, Vendor::Gemini) => {
                 json!([{"error": {"code": status, "message": message, "status": "INVALID_ARGUMENT"}}])
             }

@@ -11,7 +11,7 @@ const VERSION: (&str, &str) = ("anthropic-version", "2023-06-01");
 /// A model that has thought and made a call, and the valid request that follows.
 struct Talk {
     model: Model,
-    wire: Wire,
+    path: String,
     next: Value,
 }
 
@@ -27,8 +27,11 @@ impl Talk {
                 json!([{"type": "function", "function": {"name": "ls", "parameters": schema}}])
             }
             Wire::Messages => json!([{"name": "ls", "input_schema": schema}]),
+            Wire::Gemini => json!([{"functionDeclarations": [{"name": "ls"}]}]),
         };
-        let mut talk = Self { model, wire, next };
+        let method = (wire == Wire::Gemini).then(|| format!("/{name}:generateContent"));
+        let path = wire.path().to_owned() + &method.unwrap_or_default();
+        let mut talk = Self { model, path, next };
         let reply: Value = serde_json::from_str(&talk.send(&talk.next, &[VERSION]).1).unwrap();
         let (output, message) = (&reply["output"], &reply["choices"][0]["message"]);
         let result = json!({"type": "tool_result", "tool_use_id": reply["content"][1]["id"], "content": "a"});
@@ -46,15 +49,23 @@ impl Talk {
                 json!({"role": "assistant", "content": reply["content"]}),
                 json!({"role": "user", "content": [result]}),
             ],
+            Wire::Gemini => vec![
+                reply["candidates"][0]["content"].clone(),
+                json!({"parts": [{"functionResponse": {"name": "ls", "response": {"output": "a"}}}]}),
+            ],
         };
-        let field = if wire == Wire::Responses { "input" } else { "messages" };
+        let field = match wire {
+            Wire::Responses => "input",
+            Wire::Chat | Wire::Messages => "messages",
+            Wire::Gemini => "contents",
+        };
         talk.next[field].as_array_mut().unwrap().extend(more);
-        talk.check(&[("/stream", json!(false), "")]);
+        talk.check(&[("/stream", json!((wire != Wire::Gemini).then_some(false)), "")]);
         talk
     }
 
     fn send(&self, body: &Value, headers: &[(&str, &str)]) -> (u16, String) {
-        let response = post_with(self.model.address(), self.wire.path(), headers, body).unwrap();
+        let response = post_with(self.model.address(), &self.path, headers, body).unwrap();
         (response.status().as_u16(), response.into_body())
     }
 
@@ -217,6 +228,33 @@ fn of_reasoning_in_chat() {
         (details, json!(null), ""),
         (&format!("{details}/0/signature"), json!("forged"), "Invalid `signature`"),
     ]);
+}
+
+#[test]
+fn of_gemini() {
+    let talk = Talk::new(Wire::Gemini, "gemini-3-pro");
+    let (signature, result) = ("/contents/1/parts/1/thoughtSignature", "/contents/2/parts/0");
+    let thinking = json!({"thinkingConfig": {"thinkingBudget": 1, "thinkingLevel": "low"}});
+    talk.check(&[
+        ("/stream", json!(true), "Cannot find field"),
+        ("/contents", json!([]), "contents is not specified"),
+        ("/contents/0/role", json!("assistant"), "valid role"),
+        ("/contents/0/parts", json!([]), "must not be empty"),
+        ("/contents/0/parts/0/text", json!(null), "required oneof field"),
+        ("/contents/0", json!(null), "immediately after a user turn"),
+        ("/contents/1", json!(null), "immediately after a function call turn"),
+        (result, talk.next["contents"][2]["parts"][0].clone(), "number of function response parts"),
+        (&format!("{result}/functionResponse/name"), json!("other"), "function response parts"),
+        ("/contents/3", json!({"role": "user", "parts": [{"text": "More."}]}), ""),
+        ("/generationConfig", thinking, "only one of"),
+        (signature, json!(null), "missing a thought_signature"),
+        (signature, json!("forged"), "Corrupted thought signature"),
+        (signature, json!("skip_thought_signature_validator"), ""),
+    ]);
+    assert_eq!(talk.send(&talk.next, &[("authorization", "Bearer key")]).0, 401);
+    talk.model.context_window(100);
+    talk.check(&[("/contents/0/parts/0/text", json!("word ".repeat(100)), "input token count")]);
+    Talk::new(Wire::Gemini, "gemini-2.5-pro").check(&[(signature, json!(null), "")]);
 }
 
 #[test]

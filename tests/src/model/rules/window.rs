@@ -27,7 +27,7 @@ pub(super) fn check(wire: Wire, request: &Request, window: u64) -> Verdict {
                             your input and try again."
             .to_owned(),
         // Gemini has a limit of its own for the output.
-        Wire::Chat if Name::of(&request.body).vendor() == Vendor::Gemini => {
+        _ if wire == Wire::Gemini || Name::of(&request.body).vendor() == Vendor::Gemini => {
             if input <= window {
                 return Ok(());
             }
@@ -40,7 +40,7 @@ pub(super) fn check(wire: Wire, request: &Request, window: u64) -> Verdict {
             "This model's maximum context length is {window} tokens. However, your messages \
              resulted in {input} tokens. Please reduce the length of the messages."
         ),
-        Wire::Chat => format!(
+        Wire::Chat | Wire::Gemini => format!(
             "This model's maximum context length is {window} tokens. However, you requested \
              {total} tokens ({input} in the messages, {output} in the completion). Please reduce \
              the length of the messages or completion."
