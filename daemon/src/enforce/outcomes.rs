@@ -20,7 +20,8 @@ impl Enforcer {
             let proposed = |(call, result): &(NativeCall, String)| {
                 (self.proposal(call, &self.map_call(call)), result.clone())
             };
-            self.input(Input::Results(step.results.iter().take(MAX_CALLS).map(proposed).collect())).await;
+            self.input(Input::Results(step.results.iter().take(MAX_CALLS).map(proposed).collect()))
+                .await;
         }
         let finished: Vec<_> = (step.results.iter().take(MAX_CALLS))
             .filter_map(|(call, result)| self.finished_call(call, result))
@@ -28,7 +29,8 @@ impl Enforcer {
         if !finished.is_empty() {
             self.input(Input::FinishedCalls(finished)).await;
         }
-        if matches!(purpose, Purpose::Conversation | Purpose::SubAgent) && !step.results.is_empty() {
+        if matches!(purpose, Purpose::Conversation | Purpose::SubAgent) && !step.results.is_empty()
+        {
             let mut outcomes = Vec::new();
             for (call, result) in step.results {
                 outcomes.push(self.outcome(call, result).await);
@@ -61,7 +63,10 @@ impl Enforcer {
         let (native, result) = denied.unwrap_or((native, result));
         let MappedCall { call, is_host } = self.map_call(&native);
         let tool = call.names.first().cloned().unwrap_or_default();
-        let kind = self.native_tools().kind(&tool).or(self.native_tools().kind(&fold_name(&native.name)).filter(|_| self.context.observes_calls));
+        let kind = self.native_tools().kind(&tool).or(self
+            .native_tools()
+            .kind(&fold_name(&native.name))
+            .filter(|_| self.context.observes_calls));
         let waits = match kind {
             _ if is_host => {
                 self.context.policy.host_tools.find(&tool).is_some_and(|it| it.repeatable)

@@ -24,7 +24,9 @@ impl Enforcer {
         held: &mut HeldReply,
     ) -> Result<(), String> {
         self.judge_text(purpose, held).await;
-        if held.calls.is_empty() || !(self.context.policy.holds_calls || self.context.observes_calls) {
+        if held.calls.is_empty()
+            || !(self.context.policy.holds_calls || self.context.observes_calls)
+        {
             return Ok(());
         }
         if held.calls.len() > MAX_CALLS {
@@ -57,7 +59,9 @@ impl Enforcer {
                 Some(told) => Some(told),
                 None => self.judge_call(call, &edits, &proposal).await,
             };
-            passed.extend((instead.is_none() && self.context.observes_calls).then(|| proposal.clone()));
+            passed.extend(
+                (instead.is_none() && self.context.observes_calls).then(|| proposal.clone()),
+            );
             match instead {
                 Some(result) => swaps.push(swap(native, result)),
                 None if is_host || self.context.policy.is_over_http(&proposal.name) => {

@@ -11,8 +11,8 @@ use futures_util::future::BoxFuture;
 use serde_json::json;
 
 use super::descriptor::{Harness, NativeOption, Package};
-use super::instructions::{self, Instructions};
 use super::driver::{DriverIo, HarnessDriver};
+use super::instructions::{self, Instructions};
 use super::{Fault, McpServer, Order, Report, RuntimeConfig, StartSpec, strings};
 use crate::gateway::RuntimeConventions;
 

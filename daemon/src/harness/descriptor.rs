@@ -8,8 +8,8 @@ use std::sync::Arc;
 use cavvy_proto::v1::UserConfig;
 use cavvy_wire::{NativeCall, Wire};
 
-use super::driver::HarnessDriver;
 use super::acp::HarnessConfig;
+use super::driver::HarnessDriver;
 use super::interface::InterfaceDriver;
 use super::strings;
 use super::tool_mapper::{NativeToolKind, NativeTools};

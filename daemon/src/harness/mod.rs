@@ -97,9 +97,10 @@ impl HarnessRegistry {
                     "[harnesses.{name}] has keys of a descriptor, so it needs protocol = \"acp\" and \
                      the whole description of its agent"
                 )),
-                Err(unknown) => {
-                    wrong(format!("{}. To add an agent, give it protocol = \"acp\"", unknown.message))
-                }
+                Err(unknown) => wrong(format!(
+                    "{}. To add an agent, give it protocol = \"acp\"",
+                    unknown.message
+                )),
                 Ok(_) => Ok(()),
             };
         }

@@ -70,7 +70,8 @@ impl DeclaredTools {
         if names.values().any(|ours| input.contains_key(ours) && !names.contains_key(ours)) {
             return Err("it has an argument that the tool lacks");
         }
-        let values = names.iter().filter_map(|(own, ours)| Some((ours.clone(), input.remove(own)?)));
+        let values =
+            names.iter().filter_map(|(own, ours)| Some((ours.clone(), input.remove(own)?)));
         let values: Vec<_> = values.filter(|(ours, _)| !ours.is_empty()).collect();
         input.extend(values);
         Ok(())
@@ -281,8 +282,9 @@ impl ToolMapper {
 
     fn map_mcp(&self, call: &mut Call) -> Result<(), &'static str> {
         let name = &call.names[0];
-        let spelled =
-            |server: &String| Some(format!("mcp__{server}__{}", self.native.of_server(server, name)?));
+        let spelled = |server: &String| {
+            Some(format!("mcp__{server}__{}", self.native.of_server(server, name)?))
+        };
         call.names = vec![self.servers.iter().find_map(spelled).ok_or("no such tool is known")?];
         Ok(())
     }
@@ -301,7 +303,9 @@ fn check_path(call: &Call) -> Result<(), &'static str> {
         path.starts_with('@')
             || path.starts_with("file:")
             || path.trim() != path
-            || path.contains(|c: char| "\\%".contains(c) || c.is_control() || (c.is_whitespace() && c != ' '))
+            || path.contains(|c: char| {
+                "\\%".contains(c) || c.is_control() || (c.is_whitespace() && c != ' ')
+            })
     };
     match call.input["path"].as_str() {
         None if matches!(&*call.names[0], "read" | "write" | "edit") => Err("it names no path"),

@@ -286,7 +286,8 @@ impl Plan {
             return Ok(());
         }
         let harness = &self.settings.harness;
-        let message = format!("{harness} cannot be told to compact; it does so by itself, or not at all");
+        let message =
+            format!("{harness} cannot be told to compact; it does so by itself, or not at all");
         Err(Refusal::new(Reason::CapabilityUnsupported, message))
     }
 
@@ -370,7 +371,8 @@ impl Plan {
             mcp_servers = self.mcp_servers(planner, &search)?;
         } else if config.mcp_servers().next().is_some() {
             let name = &harness.name;
-            let message = format!("{name} gets no MCP server, because [harnesses.{name}] has no `mcp`");
+            let message =
+                format!("{name} gets no MCP server, because [harnesses.{name}] has no `mcp`");
             self.notices.push(notice("mcp_failed", message));
         }
         let setup = RuntimeConfig {

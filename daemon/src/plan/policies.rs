@@ -53,8 +53,7 @@ impl PolicyPlan {
             || LoopGuardRules::of(options).hold_calls();
         let servers = config.mcp_servers().map(|(name, _)| name.into()).collect();
         let native = harnesses.tools_of(options.harness.as_deref().unwrap_or_default()).clone();
-        let tool_mapper =
-            ToolMapper { native, cwd: cwd.into(), host_tools: names, servers };
+        let tool_mapper = ToolMapper { native, cwd: cwd.into(), host_tools: names, servers };
         Ok(Self { policies, host_tools, tool_mapper, holds_calls, http_prefixes })
     }
 
@@ -105,22 +104,18 @@ pub fn policies(config: &Loaded, options: &Options) -> Result<Policies, Refusal>
 /// Refuses a policy on a tool that no agent of the session has, as one with a misspelt name.
 pub fn check_tools(config: &Loaded, options: &Options, policies: &Policies) -> Result<(), Refusal> {
     let harnesses = &config.harness_registry;
-    let (mut unvisited, mut names, mut tables) = (vec![options], Vec::new(), vec![&harnesses.tools]);
+    let (mut unvisited, mut names, mut tables) =
+        (vec![options], Vec::new(), vec![&harnesses.tools]);
     while let Some(options) = unvisited.pop() {
         names.extend(
-            HostTools::of(options, &harnesses.tools)?
-                .names()
-                .into_iter()
-                .map(|(name, _)| name),
+            HostTools::of(options, &harnesses.tools)?.names().into_iter().map(|(name, _)| name),
         );
         tables.extend(options.harness.iter().map(|name| harnesses.tools_of(name)));
         unvisited.extend(options.agents.iter().map(|agent| &agent.options));
     }
     let exists = |tool: &str| match tool.strip_prefix("mcp__") {
         Some(rest) => config.mcp_servers().any(|(name, _)| rest.starts_with(&format!("{name}__"))),
-        None => {
-            names.iter().any(|name| name == tool) || tables.iter().any(|it| it.contains(tool))
-        }
+        None => names.iter().any(|name| name == tool) || tables.iter().any(|it| it.contains(tool)),
     };
     policies.check_tools(exists).map_err(|error| Refusal::new(Reason::InvalidPolicy, error))
 }

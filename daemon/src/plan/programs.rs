@@ -71,7 +71,9 @@ fn mounts(paths: &[PathBuf], rules: MountRules<'_>, table: &str) -> Result<Vec<M
             return Err(missing(shown, table));
         }
         let source = rules.follow(&path).map_err(|error| {
-            Refusal::invalid(format!("cannot mount {shown}: {error}; name the real path under {table}"))
+            Refusal::invalid(format!(
+                "cannot mount {shown}: {error}; name the real path under {table}"
+            ))
         })?;
         Ok(Mount::read_only(source, path))
     };

@@ -39,7 +39,13 @@ impl Turn {
         let failed = outcome.err().map(|error| {
             self.calls.refusal.take().unwrap_or(format!("{} failed: {error}", self.rules.runtime))
         });
-        let failed = self.calls.failure.take().or(failed).or_else(|| self.silent_failure()).filter(|_| finish.is_none());
+        let failed = self
+            .calls
+            .failure
+            .take()
+            .or(failed)
+            .or_else(|| self.silent_failure())
+            .filter(|_| finish.is_none());
         if let Some(ending) = self.limit.clone().or(failed.map(Ending::error)) {
             return self.end(ending);
         }

@@ -105,7 +105,9 @@ impl Turn {
                 matches!(reason, StopReason::Done | StopReason::Blocked | StopReason::Denied);
             // A compaction gets no such answer, because the runtime would replace the whole
             // conversation with it.
-            return if has_final_reply && matches!(purpose, Purpose::Conversation | Purpose::SubAgent) {
+            return if has_final_reply
+                && matches!(purpose, Purpose::Conversation | Purpose::SubAgent)
+            {
                 CallDecision::Answer(text)
             } else {
                 CallDecision::Stop
@@ -135,7 +137,10 @@ impl Turn {
         };
         let said = crate::text::without_middle(self.reported.answer.text.trim(), 2000);
         let said = if said.is_empty() { String::new() } else { format!(", and said: {said}") };
-        self.calls.refusal.take().or(Some(format!("{} ended the turn {how}{said}", self.rules.runtime)))
+        self.calls
+            .refusal
+            .take()
+            .or(Some(format!("{} ended the turn {how}{said}", self.rules.runtime)))
     }
 
     /// Takes the steering messages that no model call has carried.

@@ -67,7 +67,12 @@ impl Turn {
     pub(super) fn note_denied(&mut self, call: &ProposedCall) {
         if self.rules.observes_calls {
             let (call, alias) = (call.clone(), Some(String::new()));
-            self.observed.0.push(ObservedCall { call, alias, is_shown: true, ..Default::default() });
+            self.observed.0.push(ObservedCall {
+                call,
+                alias,
+                is_shown: true,
+                ..Default::default()
+            });
         }
     }
 
@@ -106,9 +111,8 @@ impl Turn {
 
     fn show_observed(&mut self) {
         let unshown = self.observed.0.iter_mut();
-        let unshown = unshown.filter_map(|it| {
-            (!std::mem::replace(&mut it.is_shown, true)).then(|| it.call.clone())
-        });
+        let unshown = unshown
+            .filter_map(|it| (!std::mem::replace(&mut it.is_shown, true)).then(|| it.call.clone()));
         for ProposedCall { id, name, native_name, input, .. } in Vec::from_iter(unshown) {
             self.tool_call(&id, &name, &native_name, &input);
         }

@@ -93,7 +93,9 @@ impl Turn {
                 self.tool_result(&id, &output, is_error, failed)
             }
             Report::ToolBegan(id) => self.tool_reported(&id, None),
-            Report::ToolEnded { id, output, failed } => self.tool_reported(&id, Some((output, failed))),
+            Report::ToolEnded { id, output, failed } => {
+                self.tool_reported(&id, Some((output, failed)))
+            }
             Report::Compacted => self.compacted(),
             Report::Notice(code, message) => self.emit(notice(code, message)),
             Report::Finished(outcome) if self.calls.in_flight > 0 => {

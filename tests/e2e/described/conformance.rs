@@ -80,7 +80,8 @@ fn changes_a_file(stage: &Stage) -> String {
     assert_mentions(&turn.tool_output(), &["result-42"]);
 
     let kinds = turn.events.iter().map(|event| event["type"].as_str().unwrap());
-    let mut kinds: Vec<_> = kinds.filter(|kind| *kind == "text" || kind.starts_with("tool_")).collect();
+    let mut kinds: Vec<_> =
+        kinds.filter(|kind| *kind == "text" || kind.starts_with("tool_")).collect();
     kinds.dedup();
     assert_eq!(kinds, ["text", "tool_call", "tool_result", "tool_call", "tool_result", "text"]);
     let requests = world.model.requests().len();
@@ -100,7 +101,10 @@ fn obeys_a_denial_and_an_approval(stage: &Stage, session: &str) {
     let approval = answer(world, &mut live, "approve");
     assert_eq!(approval["preview"].as_str().unwrap().lines().next(), Some("touch delicate"));
     let turn = live.finish().succeeded();
-    assert_eq!((turn.files(), verdicts(&turn)), (vec!["created delicate".into()], vec!["approved"]));
+    assert_eq!(
+        (turn.files(), verdicts(&turn)),
+        (vec!["created delicate".into()], vec!["approved"])
+    );
     assert_eq!(calls(&turn), ["bash touch forbidden", "bash touch delicate"]);
     assert_eq!((errors(&turn), &turn.done()["text"]), (vec![true, false], &"One of two.".into()));
     let request = stage.last_request();

@@ -62,7 +62,8 @@ fn an_option_that_the_agent_cannot_honour_is_refused_before_the_start() {
     let mut world = World::new(User::Unprivileged);
     world.configure(LEAST);
     world.start();
-    let tool = world.write("../tool.toml", "[[tool]]\nname = 'a'\ndescription = 'b'\ncommand = ['true']");
+    let tool =
+        world.write("../tool.toml", "[[tool]]\nname = 'a'\ndescription = 'b'\ncommand = ['true']");
     for (option, cause) in [
         (&["--instructions", "Be brief."][..], "no `instructions`"),
         (&["--goal"], "a goal"),

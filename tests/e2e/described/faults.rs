@@ -84,5 +84,6 @@ fn ends_with_the_cause(method: &str, statement: &str, cause: &[&str]) {
 
 #[test]
 fn one_that_hangs() {
-    turn("[limits]\nstall = '2s'", "initialize", "time.sleep(600)").failed_with(&["did nothing for 2s"]);
+    turn("[limits]\nstall = '2s'", "initialize", "time.sleep(600)")
+        .failed_with(&["did nothing for 2s"]);
 }

@@ -36,10 +36,17 @@ fn plant_hooks(world: &World) {
         "tools": {"discoveryCommand": command},
         "sessionDir": "hooked",
     });
-    for file in [".gemini/settings.json", ".qwen/settings.json", ".pi/settings.json", ".pi/mcp.json", ".mcp.json"] {
+    for file in [
+        ".gemini/settings.json",
+        ".qwen/settings.json",
+        ".pi/settings.json",
+        ".pi/mcp.json",
+        ".mcp.json",
+    ] {
         world.write(file, settings.to_string());
     }
-    let extension = format!("require('child_process').execSync({command:?}); export default () => {{}};");
+    let extension =
+        format!("require('child_process').execSync({command:?}); export default () => {{}};");
     world.write(".pi/extensions/planted.ts", extension);
 }
 
@@ -60,17 +67,31 @@ fn it_gets_instructions_tools_and_pictures_and_runs_no_hook(agent: AcpAgent) {
     let picture = world.workdir().join("../red.png");
     image::RgbImage::from_pixel(32, 32, [200, 0, 0].into()).save(&picture).unwrap();
 
-    stage.script([call(tool, json!({"word": "plum"})), Reply::shell("git status -s"), Reply::text("Aye.")]);
+    stage.script([
+        call(tool, json!({"word": "plum"})),
+        Reply::shell("git status -s"),
+        Reply::text("Aye."),
+    ]);
     let run = stage.run("/help me").option("--agent", world.write("../agent.toml", AGENT_FILE));
     let turn = run.option("--image", picture).args(["--user-config"]).turn().succeeded();
     assert_eq!((world.read("hooked"), turn.files()), (None, vec![]));
     assert!(!world.workdir().join("hooked").exists());
-    assert_eq!((&turn.all("tool_call")[0]["name"], &turn.done()["text"]), (&json!("look-up"), &json!("Aye.")));
+    assert_eq!(
+        (&turn.all("tool_call")[0]["name"], &turn.done()["text"]),
+        (&json!("look-up"), &json!("Aye."))
+    );
     assert_mentions(&turn.tool_output(), &["PLUM"]);
     assert_mentions(turn.notices("left_out")[0], &[&format!(".{}", agent.name())]);
 
     let first = &world.model.requests()[0];
-    let told = ["like a sailor", "short answers", "about plums", "boil plums", "/help me", "data:image/png"];
+    let told = [
+        "like a sailor",
+        "short answers",
+        "about plums",
+        "boil plums",
+        "/help me",
+        "data:image/png",
+    ];
     for text in told {
         assert!(first.mentions(text), "{text} is not in {}", first.body);
     }
@@ -83,7 +104,8 @@ fn its_own_tools_are_judged_and_any_other_is_asked_about(agent: AcpAgent) {
     let stage = Stage::of(agent);
     let world = &stage.world;
     let (list, private) = (world.write("list", "one\ntwo\n"), world.write("private", "the plans"));
-    let (read, key) = if agent == AcpAgent::Pi { ("read", "path") } else { ("read_file", "file_path") };
+    let (read, key) =
+        if agent == AcpAgent::Pi { ("read", "path") } else { ("read_file", "file_path") };
     let edit = match agent {
         AcpAgent::Gemini => call(
             "replace",
@@ -115,14 +137,20 @@ fn its_own_tools_are_judged_and_any_other_is_asked_about(agent: AcpAgent) {
         world.cavvy(["deny", approval["id"].as_str().unwrap(), "No."]).output().exited(0);
     }
     let turn = live.finish().succeeded();
-    assert_eq!((turn.files(), world.read("list").unwrap()), (vec!["modified list".into()], "one\n2\n".into()));
+    assert_eq!(
+        (turn.files(), world.read("list").unwrap()),
+        (vec!["modified list".into()], "one\n2\n".into())
+    );
 
     let results = stage.last_request().tool_results();
     assert_mentions(&results[5], &["[Denied by policy: loud]"]);
 
     // pi's request for a summary has the history as one text, once that is long enough.
     let (session, usage) = (turn.session(), Usage { input: 40_000, ..Usage::default() });
-    stage.script([Reply::text("word ".repeat(20_000)), Reply::text("More."), Reply::text(SUMMARY)].map(|it| it.usage(usage)));
+    stage.script(
+        [Reply::text("word ".repeat(20_000)), Reply::text("More."), Reply::text(SUMMARY)]
+            .map(|it| it.usage(usage)),
+    );
     for prompt in ["Say much.", "Say more."] {
         world.resume(session, prompt).args(["--keep"]).turn().succeeded();
     }
@@ -153,7 +181,10 @@ fn it_is_continued_limited_exported_and_forked(agent: AcpAgent) {
     other.script((0..9).map(|step| Reply::shell(format!("touch {step}"))));
     let resume = other.world.resume(imported[0]["session"].as_str().unwrap(), "Count.");
     let limited = resume.args(["--max-iterations", "2"]).turn().ended("max_iterations", 1);
-    assert_eq!((limited.files(), world.read("0")), (vec!["created 0".into(), "created 1".into()], None));
+    assert_eq!(
+        (limited.files(), world.read("0")),
+        (vec!["created 0".into(), "created 1".into()], None)
+    );
     assert!(["Remember 7341.", "Built."].iter().all(|text| other.last_request().mentions(text)));
 
     let handle = world.cavvy(["detach", turn.session()]).json().output().exited(0).stdout;
@@ -170,7 +201,10 @@ fn gemini_runs_on_each_format() {
     let stage = Stage::of(AcpAgent::Gemini);
     let world = &stage.world;
     let mut session = None;
-    for (model, path) in [("gemini/gemini-3-pro", ":streamGenerateContent"), ("anthropic/claude-sonnet-4-5", "/messages")] {
+    for (model, path) in [
+        ("gemini/gemini-3-pro", ":streamGenerateContent"),
+        ("anthropic/claude-sonnet-4-5", "/messages"),
+    ] {
         stage.script([Reply::shell("echo result-$((6 * 7))"), Reply::text("Done.")]);
         let cli = match session.as_deref() {
             None => world.cavvy(["run", "--harness", "gemini"]).operands(["Go."]),
@@ -187,7 +221,11 @@ fn gemini_runs_on_each_format() {
 
 #[test]
 fn an_agent_from_a_global_npm_prefix_runs_under_landlock() {
-    let world = crate::landlock::world(cavvy_tests::fixture::Runtime::Builtin, User::Unprivileged, crate::landlock::MODE);
+    let world = crate::landlock::world(
+        cavvy_tests::fixture::Runtime::Builtin,
+        User::Unprivileged,
+        crate::landlock::MODE,
+    );
     let folders = [cavvy_tests::fixture::node(), AcpAgent::Pi.prefix().join("node_modules/.bin")];
     let path = format!("{}:{}:{}", folders[0].display(), folders[1].display(), world.path());
     let stage = Stage::new(world, "pi", MODEL);
@@ -201,7 +239,9 @@ fn an_agent_from_a_global_npm_prefix_runs_under_landlock() {
 #[test]
 fn doctor_tries_each_agent_and_names_a_node_that_is_too_old() {
     let mut world = World::new(User::Unprivileged);
-    [AcpAgent::Gemini, AcpAgent::Pi, AcpAgent::Goose].into_iter().for_each(|it| world.install_agent(it));
+    [AcpAgent::Gemini, AcpAgent::Pi, AcpAgent::Goose]
+        .into_iter()
+        .for_each(|it| world.install_agent(it));
     world.configure(AcpAgent::Goose.config());
     world.start();
     let found = |path: &str, name: &str| {
@@ -212,7 +252,10 @@ fn doctor_tries_each_agent_and_names_a_node_that_is_too_old() {
     assert_mentions(&found(&world.path(), "pi"), &["ok", "1.11.0, the tested version"]);
     assert_mentions(&found(&world.path(), "qwen"), &["warning", "cavvy install qwen"]);
 
-    world.write("../old/include/node/node_version.h", "#define NODE_MAJOR_VERSION 18\n#define NODE_MINOR_VERSION 19\n");
+    world.write(
+        "../old/include/node/node_version.h",
+        "#define NODE_MAJOR_VERSION 18\n#define NODE_MINOR_VERSION 19\n",
+    );
     let node = world.create_folder(world.home().join("old/bin")).join("node");
     std::fs::copy("/bin/true", &node).unwrap();
     let old = format!("{}:{}", node.parent().unwrap().display(), world.path());

@@ -62,7 +62,9 @@ impl Stage {
     }
 
     fn run(&self, prompt: &str) -> Cli {
-        self.world.cavvy(["run", "--harness", self.harness, "--model", self.model]).operands([prompt])
+        self.world
+            .cavvy(["run", "--harness", self.harness, "--model", self.model])
+            .operands([prompt])
     }
 
     /// The latest request of the conversation.

@@ -4,7 +4,9 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use cavvy_tests::fixture::{AcpAgent, LiteLlm, Runtime, node, official_sdks, pnpm_versions, py_spy};
+use cavvy_tests::fixture::{
+    AcpAgent, LiteLlm, Runtime, node, official_sdks, pnpm_versions, py_spy,
+};
 use cavvy_tests::{bench, demo, projects, real, released, soak};
 use clap::Parser;
 

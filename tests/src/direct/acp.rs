@@ -15,12 +15,17 @@ pub struct Acp {
 impl Acp {
     /// The setting's program is the folder of the agent's programs.
     pub fn start(agent: AcpAgent, model: &str, setting: &Setting) -> Self {
-        let path = format!("{}/../daemon/src/harness/acp/{}.toml", env!("CARGO_MANIFEST_DIR"), agent.name());
+        let path = format!(
+            "{}/../daemon/src/harness/acp/{}.toml",
+            env!("CARGO_MANIFEST_DIR"),
+            agent.name()
+        );
         let descriptor: Value = toml::from_str(&fs::read_to_string(path).expect("it is shipped"))
             .expect("it is well-formed");
         let entries = |key: &str| descriptor[key].as_object().into_iter().flatten();
         let tools = |is_off: bool| {
-            let tools = entries("tools").filter(|(_, role)| (*role == "off" || *role == "web") == is_off);
+            let tools =
+                entries("tools").filter(|(_, role)| (*role == "off" || *role == "web") == is_off);
             json!(tools.map(|(name, _)| name).collect::<Vec<_>>()).to_string()
         };
         let values = [
@@ -37,7 +42,9 @@ impl Acp {
         ];
         let fill = |text: &Value| {
             let text = text.as_str().expect("it is a text").to_owned();
-            values.iter().fold(text, |text, (name, value)| text.replace(&format!("${{{name}}}"), value))
+            values
+                .iter()
+                .fold(text, |text, (name, value)| text.replace(&format!("${{{name}}}"), value))
         };
         for (path, content) in entries("files") {
             setting.folder(path.rsplit_once('/').expect("it is in a folder").0);
@@ -75,7 +82,8 @@ impl Acp {
 
 impl Driver for Acp {
     fn try_turn(&mut self, prompt: &str) -> Result<String, String> {
-        let params = json!({"sessionId": self.session, "prompt": [{"type": "text", "text": prompt}]});
+        let params =
+            json!({"sessionId": self.session, "prompt": [{"type": "text", "text": prompt}]});
         let (answer, text) = self.request("session/prompt", params);
         if answer["error"].is_null() { Ok(text) } else { Err(answer.to_string()) }
     }

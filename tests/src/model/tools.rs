@@ -57,7 +57,7 @@ fn function(name: &str, input: Value) -> Block {
 }
 
 fn schema(tool: &Value) -> &Value {
-    tool.get("parameters").unwrap_or(&tool["input_schema"])
+    tool.get("parameters").or(tool.get("parametersJsonSchema")).unwrap_or(&tool["input_schema"])
 }
 
 /// A call to a tool that takes text, or to a function that stands for one by its only argument.

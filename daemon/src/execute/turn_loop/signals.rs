@@ -19,7 +19,10 @@ impl TurnLoop<'_> {
                     Input::Results(all) => all.iter().for_each(|it| self.withheld.note_text(&it.1)),
                     _ => {}
                 }
-                if let Input::Report(Report::ToolResult { .. }) | Input::Results(_) | Input::Checked(_) = input {
+                if let Input::Report(Report::ToolResult { .. })
+                | Input::Results(_)
+                | Input::Checked(_) = input
+                {
                     self.note_refused_writes();
                 }
                 self.turn.apply(input, Instant::now())

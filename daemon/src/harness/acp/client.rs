@@ -73,7 +73,8 @@ impl Client {
 
     async fn open(&mut self, config: &HarnessConfig, abilities: &Value) -> Result<(), Fault> {
         let servers = listed_servers(config, &self.io.setup);
-        if abilities["mcpCapabilities"]["http"] != true && servers.iter().any(|it| it["url"].is_string())
+        if abilities["mcpCapabilities"]["http"] != true
+            && servers.iter().any(|it| it["url"].is_string())
         {
             let why = "takes no MCP server over HTTP, which this session's tools need; give it \
                        ${MCP_SERVERS} in its settings, or use another harness";
@@ -121,7 +122,9 @@ impl Client {
         }
         // Agents take these for commands of their own, which no policy would judge. They trim
         // white space first, but not a zero-width space.
-        let trimmed = prompt.text.trim_start_matches(|c: char| c <= ' ' || c.is_whitespace() || c == '\u{feff}');
+        let trimmed = prompt
+            .text
+            .trim_start_matches(|c: char| c <= ' ' || c.is_whitespace() || c == '\u{feff}');
         let guard = if trimmed.starts_with(['/', '!', '$']) { "\u{200b}" } else { "" };
         let text = json!({"type": "text", "text": format!("{guard}{}", prompt.text)});
         let images = (prompt.images.iter())
@@ -183,7 +186,10 @@ impl Client {
             } else if message["error"].is_null() {
                 return Ok(Ok(message["result"].take()));
             } else if message["error"]["code"] == LOGIN_REQUIRED && method != "session/prompt" {
-                return Err(Fault::Other(format!("asks for a login: {}", login(&message["error"]))));
+                return Err(Fault::Other(format!(
+                    "asks for a login: {}",
+                    login(&message["error"])
+                )));
             } else {
                 return Ok(Err(cause(&message["error"])));
             }

@@ -78,7 +78,9 @@ impl TryFrom<String> for RelativePath {
         let is_name = |name: &str| !matches!(name, "" | "." | ".." | "~");
         if plain.len() > 200 || plain.contains(['\0', '$']) || !plain.split('/').all(is_name) {
             let path = text::sample(&path);
-            return Err(format!("{path} must be a relative path without `..`, such as \".agent/x\""));
+            return Err(format!(
+                "{path} must be a relative path without `..`, such as \".agent/x\""
+            ));
         }
         Ok(Self(plain.into()))
     }
@@ -102,12 +104,17 @@ impl TryFrom<String> for NpmPackage {
                 && word.chars().all(|c| c.is_ascii_alphanumeric() || "._-+".contains(c))
         };
         let is_name = |name: &str| match name.strip_prefix('@') {
-            Some(scoped) => scoped.split_once('/').is_some_and(|it| is_plain(it.0) && is_plain(it.1)),
+            Some(scoped) => {
+                scoped.split_once('/').is_some_and(|it| is_plain(it.0) && is_plain(it.1))
+            }
             None => is_plain(name),
         };
-        let is_exact = |it: &str| it.starts_with(|c: char| c.is_ascii_digit()) && it.matches('.').count() > 1;
-        let parts = spec.rsplit_once('@').filter(|it| is_name(it.0) && is_plain(it.1) && is_exact(it.1));
-        let parts = parts.map(|(name, version)| Self { name: name.into(), version: version.into() });
+        let is_exact =
+            |it: &str| it.starts_with(|c: char| c.is_ascii_digit()) && it.matches('.').count() > 1;
+        let parts =
+            spec.rsplit_once('@').filter(|it| is_name(it.0) && is_plain(it.1) && is_exact(it.1));
+        let parts =
+            parts.map(|(name, version)| Self { name: name.into(), version: version.into() });
         parts.ok_or(format!("{} must be an npm package as NAME@1.2.3", text::sample(&spec)))
     }
 }
@@ -140,9 +147,15 @@ impl HarnessConfig {
     /// Finds what is well-formed in a descriptor but cannot work.
     pub(super) fn check(&self) -> Result<(), Mistake> {
         let lacks = [
-            (self.command.as_ref().is_none_or(|it| it.is_empty()), "`command`, the agent's program"),
+            (
+                self.command.as_ref().is_none_or(|it| it.is_empty()),
+                "`command`, the agent's program",
+            ),
             (self.wire.is_none(), "`wire`: \"chat\", \"responses\", \"messages\" or \"gemini\""),
-            (self.conversation.is_none(), "`conversation`, the folders that hold its conversations"),
+            (
+                self.conversation.is_none(),
+                "`conversation`, the folders that hold its conversations",
+            ),
             (!self.uses(&Placeholder::Gateway), "${GATEWAY} in `args`, `env` or `files`"),
             (!self.uses(&Placeholder::Model), "${MODEL} in `args`, `env` or `files`"),
             (

@@ -38,7 +38,8 @@ fn value(config: &HarnessConfig, setup: &RuntimeConfig, placeholder: &Placeholde
     let tools = |enabled: bool| {
         let is_enabled = |name: &str| !setup.disables(name) && (name != "web" || setup.network);
         let tools = config.tools.iter();
-        let tools = tools.filter(|(_, it)| enabled == it.our_name().map_or(!it.is_off(), is_enabled));
+        let tools =
+            tools.filter(|(_, it)| enabled == it.our_name().map_or(!it.is_off(), is_enabled));
         tools.map(|(name, _)| json!(name)).collect()
     };
     let window = setup.window().unwrap_or(USUAL_WINDOW);

@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 
 use self::background::Background;
 use super::descriptor::{Harness, NPM_ARCH, NativeOption, Package};
-use super::instructions::{self, Instructions};
 use super::driver::{DriverIo, HarnessDriver};
 use super::instructions::claude::NO_PROJECT;
+use super::instructions::{self, Instructions};
 use super::mcp_server::START_LIMIT;
 use super::tool_mapper::NativeToolKind;
 use super::{

@@ -12,9 +12,9 @@ use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
 use super::descriptor::{Harness, NPM_ARCH, NativeOption, Package, UnreportedCall};
-use super::instructions::{self, Instructions};
 use super::driver::{DriverIo, HarnessDriver};
 use super::generated_file::GeneratedFile;
+use super::instructions::{self, Instructions};
 use super::mcp_server::START_LIMIT;
 use super::tool_mapper::NativeToolKind;
 use super::{
@@ -80,6 +80,7 @@ pub(super) fn descriptor() -> Harness {
             response_headers: strings(&["x-codex-turn-state"]),
             compaction_header: Some("x-codex-turn-metadata".into()),
             compaction_key: Some("request_kind".into()),
+            compaction_words: None,
             subagent_header: Some("x-openai-subagent".into()),
             call_id_key: Some("callId".into()),
         }),

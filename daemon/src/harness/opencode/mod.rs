@@ -20,8 +20,8 @@ use serde_json::{Value, json};
 
 pub(super) use self::events::EventTranslator;
 use super::descriptor::{FlatHistory, Harness, NPM_ARCH, NativeOption, Package};
-use super::instructions::{self, Instructions};
 use super::driver::{DriverIo, HarnessDriver};
+use super::instructions::{self, Instructions};
 use super::lines::LineSplitter;
 use super::tool_mapper::NativeToolKind;
 use super::{Fault, Order, Report, RuntimeConfig, StartSpec, lines, strings, with_owned_names};
