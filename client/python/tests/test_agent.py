@@ -25,16 +25,42 @@ class Review(pydantic.BaseModel):
         return score
 
 
-@pytest.mark.parametrize(
-    ("name", "member"),
-    [("codex", "CODEX"), ("claude", "CLAUDE_CODE"), ("Claude-Code", "CLAUDE_CODE")],
-)
-def test_a_string_is_refused_before_anything_else(name, member):
+@pytest.mark.parametrize("harness", ["", None, b"codex"])
+def test_what_names_no_harness_is_refused_before_anything_else(harness):
     for start in [cavvy.agent, cavvy.aagent]:
-        with pytest.raises(TypeError, match=rf"did you mean Harness\.{member}\?"):
-            start(name, None, timeout=-1, nonsense=1)
-    with pytest.raises(TypeError, match=rf"did you mean Harness\.{member}\?"):
-        cavvy.agent_session(name)
+        with pytest.raises(TypeError, match="cavvy harnesses"):
+            start(harness, None, timeout=-1, nonsense=1)
+    with pytest.raises(TypeError, match="cavvy harnesses"):
+        cavvy.agent_session(harness)
+
+
+def test_the_daemon_judges_the_name_of_a_harness(world):
+    world.model(text("named"))
+    result = cavvy.agent("builtin", "go", **world.options())
+    assert result.text == "named"
+    assert len(cavvy.sessions(harness="builtin", workdir=world.workdir)) == 1
+    assert cavvy.sessions(harness="codex2", workdir=world.workdir) == []
+    assert cavvy.agent_capabilities("builtin") == cavvy.agent_capabilities(Harness.BUILTIN)
+    own = cavvy.HarnessOptions(config={"context_window": 9000})
+    helper = cavvy.SubAgent("helper", "Helps.", harness="codex2", options=own)
+    for harness, options in [("codex2", {"options": own}), ("builtin", {"agents": [helper]})]:
+        with pytest.raises(cavvy.InvalidRequest, match="codex2") as raised:
+            cavvy.agent(harness, "go", **world.options(**options))
+        assert raised.value.reason == "UNKNOWN_HARNESS"
+
+
+def test_what_a_harness_cannot_honour_starts_not_even_a_daemon(own_world):
+    thinking = cavvy.PiOptions(thinking="high")
+    for harness, options, error, words in [
+        (Harness.PI, {"options": thinking}, cavvy.CapabilityUnsupported, "thinking="),
+        (Harness.GEMINI, {"options": cavvy.QwenOptions()}, cavvy.OptionsMismatch, "GeminiOptions"),
+        (Harness.QWEN, {"options": cavvy.PiOptions()}, cavvy.OptionsMismatch, "QwenOptions"),
+        ("own", {"options": cavvy.CodexOptions()}, cavvy.OptionsMismatch, "HarnessOptions"),
+        ("own", {"model": None, "api_key": KEY}, cavvy.InvalidRequest, "model="),
+    ]:
+        with pytest.raises(error, match=words):
+            cavvy.agent(harness, "go", **own_world.options(**options))
+    assert not own_world.socket.exists()
 
 
 def test_bad_arguments_start_not_even_a_daemon(own_world):

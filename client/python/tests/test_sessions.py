@@ -69,7 +69,9 @@ def test_a_state_that_cannot_serve_is_told(world):
     state = State(Harness.CLAUDE_CODE, "n", "/work")
     stored = json.loads(state.dumps())
     assert State.loads(json.dumps({**stored, "harness": "claude_code"})) == state
-    wrong = [{"version": 2}, {"harness": "pi"}, {"workdir": 3}]
+    for harness in [*Harness, "own", "codex2"]:
+        assert State.loads(State(harness, "n", "/work").dumps()).harness == harness
+    wrong = [{"version": 2}, {"harness": ""}, {"workdir": 3}]
     for data in [b"\xff", b"[]", b"{}", *(json.dumps({**stored, **more}) for more in wrong)]:
         with pytest.raises(cavvy.StateIncompatible):
             State.loads(data)

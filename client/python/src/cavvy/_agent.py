@@ -27,7 +27,7 @@ Output = TypeVar("Output", bound=BaseModel | None, default=None)
 
 @overload
 def agent(
-    harness: Harness,
+    harness: Harness | str,
     prompt: str,
     *,
     sandbox: Sandbox,
@@ -38,7 +38,7 @@ def agent(
 ) -> Result[Output]: ...
 @overload
 def agent(
-    harness: Harness,
+    harness: Harness | str,
     prompt: str,
     *,
     sandbox: Sandbox,
@@ -49,7 +49,7 @@ def agent(
 ) -> EventStream[Output]: ...
 @overload
 def agent(
-    harness: Harness,
+    harness: Harness | str,
     prompt: str,
     *,
     sandbox: Sandbox,
@@ -59,7 +59,7 @@ def agent(
     **options: Unpack[Options],
 ) -> Result[Output] | EventStream[Output]: ...
 def agent(
-    harness: Harness,
+    harness: Harness | str,
     prompt: str,
     *,
     sandbox: Sandbox | None = None,
@@ -81,7 +81,7 @@ def agent(
 
 @overload
 def aagent(
-    harness: Harness,
+    harness: Harness | str,
     prompt: str,
     *,
     sandbox: Sandbox,
@@ -92,7 +92,7 @@ def aagent(
 ) -> Coroutine[Any, Any, Result[Output]]: ...
 @overload
 def aagent(
-    harness: Harness,
+    harness: Harness | str,
     prompt: str,
     *,
     sandbox: Sandbox,
@@ -103,7 +103,7 @@ def aagent(
 ) -> AsyncEventStream[Output]: ...
 @overload
 def aagent(
-    harness: Harness,
+    harness: Harness | str,
     prompt: str,
     *,
     sandbox: Sandbox,
@@ -113,7 +113,7 @@ def aagent(
     **options: Unpack[Options],
 ) -> Coroutine[Any, Any, Result[Output]] | AsyncEventStream[Output]: ...
 def aagent(
-    harness: Harness,
+    harness: Harness | str,
     prompt: str,
     *,
     sandbox: Sandbox | None = None,
@@ -129,7 +129,7 @@ def aagent(
 
 
 def agent_session(
-    harness: Harness,
+    harness: Harness | str,
     *,
     sandbox: Sandbox | None = None,
     output: type[Output] | None = None,
@@ -140,7 +140,7 @@ def agent_session(
 
 
 def aagent_session(
-    harness: Harness,
+    harness: Harness | str,
     *,
     sandbox: Sandbox | None = None,
     output: type[Output] | None = None,

@@ -173,7 +173,7 @@ def sessions(
     *,
     workdir: StrPath | None = None,
     kinds: Sequence[SessionKind] = (),
-    harness: Harness | None = None,
+    harness: Harness | str | None = None,
     own: bool = False,
     **where: Unpack[Where],
 ) -> list[SessionInfo]:
@@ -214,7 +214,7 @@ def remove(session_id: str, *, force: bool = False, **where: Unpack[Where]) -> N
         _uploads.forget(removed.session)
 
 
-def agent_capabilities(harness: Harness, **where: Unpack[Where]) -> Capabilities:
+def agent_capabilities(harness: Harness | str, **where: Unpack[Where]) -> Capabilities:
     """Asks the daemon what a harness can do."""
     name, request = name_of(harness), cavvy_pb2.ListHarnessesRequest()
     answer = Connection(where).call("ListHarnesses", request, cavvy_pb2.ListHarnessesResponse)
@@ -235,7 +235,9 @@ def agent_capabilities(harness: Harness, **where: Unpack[Where]) -> Capabilities
                 provider_tools=frozenset(can.provider_tools),
                 native_options=frozenset(found.native_options),
             )
-    raise CapabilityUnsupported(f"the daemon has no harness {name}; upgrade cavvyd")
+    raise CapabilityUnsupported(
+        f"the daemon has no harness {name}; `cavvy harnesses` lists its own"
+    )
 
 
 asay = awaitable(say)

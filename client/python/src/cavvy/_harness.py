@@ -14,33 +14,34 @@ STATE_VERSION = 1
 
 
 class Harness(Enum):
-    """Which agent runs."""
+    """The harnesses that ship with cavvy. Wherever one is taken, so is any harness's name."""
 
     CODEX = "codex"
     OPENCODE = "opencode"
     CLAUDE_CODE = "claude_code"
     BUILTIN = "builtin"
+    PI = "pi"
+    GEMINI = "gemini"
+    QWEN = "qwen"
 
 
 def name_of(harness: object) -> str:
-    """The daemon's name for a harness. Anything but a member is refused."""
+    """The daemon's name for a harness. Only the daemon knows whether it has one of that name."""
     if isinstance(harness, Harness):
         return "claude" if harness is Harness.CLAUDE_CODE else harness.value
-    meant = _named(harness)
-    members = ", ".join(f"Harness.{member.name}" for member in Harness)
-    advice = f"did you mean Harness.{meant.name}?" if meant else f"use one of {members}"
-    raise TypeError(f"harness must be a member of cavvy.Harness, not {harness!r}; {advice}")
-
-
-def _named(text: object) -> Harness | None:
-    letters = "".join(filter(str.isalpha, text.lower())) if isinstance(text, str) else ""
-    names = {member.value.replace("_", ""): member for member in Harness}
-    return {**names, "claude": Harness.CLAUDE_CODE}.get(letters)
+    if isinstance(harness, str) and harness:
+        return harness
+    raise TypeError(
+        f"harness must be a cavvy.Harness or a name from `cavvy harnesses`, not {harness!r}"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class HarnessOptions:
-    """A runtime's own options. `cavvy harnesses` lists the names that `config` takes."""
+    """A runtime's own options. `cavvy harnesses` lists the names that `config` takes.
+
+    This class itself is for a harness that the daemon's configuration declares.
+    """
 
     reasoning_effort: str | None = None
     web_search: bool = False
@@ -67,11 +68,29 @@ class OpenCodeOptions(HarnessOptions):
     agent: str = "build"
 
 
+@dataclass(frozen=True, kw_only=True)
+class PiOptions(HarnessOptions):
+    """For `Harness.PI`. litellm's `thinking` cannot be set here."""
+
+    thinking: str | None = None
+
+
+class GeminiOptions(HarnessOptions):
+    """For `Harness.GEMINI`."""
+
+
+class QwenOptions(HarnessOptions):
+    """For `Harness.QWEN`."""
+
+
 OPTIONS: dict[str, type[HarnessOptions]] = {
     "codex": CodexOptions,
     "claude": ClaudeCodeOptions,
     "opencode": OpenCodeOptions,
     "builtin": BuiltinOptions,
+    "pi": PiOptions,
+    "gemini": GeminiOptions,
+    "qwen": QwenOptions,
 }
 
 
@@ -96,7 +115,7 @@ class Capabilities:
 class State:
     """What `agent_resume` needs. It holds no credentials, and serves any number of times."""
 
-    harness: Harness
+    harness: Harness | str
     native_session_id: str | None
     workdir: str
     model: str | None = None
@@ -135,8 +154,9 @@ def handle_of(state: State) -> Handle:
 def state_of(handle: Handle) -> State:
     if handle.version > STATE_VERSION:
         raise StateIncompatible(f"the state has version {handle.version}; upgrade cavvy")
-    harness = _named(handle.harness)
-    if harness is None:
-        raise StateIncompatible(f"the state has the unknown harness {handle.harness!r}")
+    if not handle.harness:
+        raise StateIncompatible("the state names no harness")
+    members = (member for member in Harness if handle.harness in {member.value, name_of(member)})
+    harness: Harness | str = next(members, None) or handle.harness
     native, model = handle.native_session_id or None, handle.model or None
     return State(harness, native, handle.workdir, model, session_id=handle.session or None)

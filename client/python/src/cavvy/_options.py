@@ -17,7 +17,7 @@ from cavvy._connection import StrPath, Where, refuse_unknown
 from cavvy._deny_rules import deny_rules
 from cavvy._environment import CallerBuilder
 from cavvy._events import Approval
-from cavvy._harness import OPTIONS, Harness, HarnessOptions, OpenCodeOptions, name_of
+from cavvy._harness import OPTIONS, Harness, HarnessOptions, OpenCodeOptions, PiOptions, name_of
 from cavvy._policy import Policy, file_of
 from cavvy._tools import Tool
 from cavvy.errors import CapabilityUnsupported, InvalidRequest, OptionsMismatch
@@ -45,6 +45,11 @@ _CHOICES: dict[str, Mapping[str, int]] = {
     },
     "git": {"read-only": sessions_pb2.GIT_ACCESS_READ_ONLY, "write": sessions_pb2.GIT_ACCESS_WRITE},
     "on_ask": {"wait": policies_pb2.ON_ASK_WAIT, "deny": policies_pb2.ON_ASK_DENY},
+}
+# Whose `api_key` it is if no model is named. For other harnesses only the daemon knows.
+_DEFAULT_PROVIDERS = {
+    "claude": "anthropic",
+    **dict.fromkeys(["codex", "opencode", "builtin"], "openai"),
 }
 _UNSUPPORTED = {
     "skills": "name them under [skills] in the daemon's configuration",
@@ -127,7 +132,7 @@ class SubAgent:
         name: str,
         description: str,
         *,
-        harness: Harness | None = None,
+        harness: Harness | str | None = None,
         **options: Unpack[SubAgentOptions],
     ) -> None:
         refuse_unknown(options, SubAgentOptions)
@@ -144,7 +149,7 @@ class CheckedOptions:
 
     def __init__(
         self,
-        harness: Harness,
+        harness: Harness | str,
         sandbox: Sandbox | None,
         output: type[Any] | None,
         options: Options,
@@ -173,8 +178,10 @@ class CheckedOptions:
                 raise TypeError(f"output= must be a pydantic model, not {output!r}")
             self.settings.output_schema = json.dumps(output.model_json_schema())
         model = self.settings.model or stored_model or ""
-        provider = model.partition("/")[0] or ("anthropic" if name == "claude" else "openai")
+        provider = model.partition("/")[0] or _DEFAULT_PROVIDERS.get(name, "")
         key, base = options.get("api_key") or "", options.get("api_base") or ""
+        if (key or base) and not provider:
+            raise InvalidRequest(f"with {name}, api_key= and api_base= need model=PROVIDER/NAME")
         self.keys = CallerBuilder(self.settings, provider, key.strip(), base.strip())
 
     def of_session(self, source: str = "") -> SessionOptions:
@@ -269,9 +276,12 @@ def _set(settings: SessionOptions, key: str, value: Any) -> None:
 
 
 def _add_native(settings: SessionOptions, options: HarnessOptions, harness: str) -> None:
-    if not isinstance(options, OPTIONS[harness]):
-        wanted, found = OPTIONS[harness].__name__, type(options).__name__
-        raise OptionsMismatch(f"{harness} takes {wanted}, not {found}")
+    wanted = OPTIONS.get(harness, HarnessOptions)
+    is_foreign = harness not in OPTIONS and isinstance(options, tuple(OPTIONS.values()))
+    if is_foreign or not isinstance(options, wanted):
+        raise OptionsMismatch(f"{harness} takes {wanted.__name__}, not {type(options).__name__}")
+    if isinstance(options, PiOptions) and options.thinking is not None:
+        raise CapabilityUnsupported("pi's level of thinking cannot be set; leave thinking= out")
     if isinstance(options, OpenCodeOptions) and options.agent != "build":
         raise CapabilityUnsupported("opencode runs as `build`; try permissions='read-only'")
     for name, value in {"reasoning_effort": options.reasoning_effort, **options.config}.items():
