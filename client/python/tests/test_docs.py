@@ -59,7 +59,8 @@ async def main(box: sandbox.Sandbox, state: State) -> None:
     assert_type(agent_resume(state).detach(), State)
     assert_type(await aagent_resume(state).undo(force=True), Result[None])
     assert_type(await aagent_resume(state, output=Review).run(""), Result[Review])
-    agent("codex", "", sandbox=box)  # type: ignore[call-overload]
+    assert_type(agent("own", "", sandbox=box), Result[None])
+    agent(3, "", sandbox=box)  # type: ignore[call-overload]
     agent(Harness.CODEX, "", sandbox=box, timeout="1s")  # type: ignore[call-overload]
     await aundo("id", froce=True)  # type: ignore[call-arg]
 """
