@@ -56,7 +56,7 @@ fn main() {
 
 async fn run(cli: Cli, codes: ExitCodes) -> io::Result<i32> {
     let mut signals = Signals::listen()?;
-    let mut terminal = Terminal::new(cli.json);
+    let mut terminal = Terminal::new(cli.json && !matches!(cli.command, Command::Acp(_)));
     let outcome = commands::run(cli, &mut terminal, &mut signals).await;
     if let Err(Failure::Signalled(signal)) = outcome {
         tokio::time::timeout(LEAVE_LIMIT, terminal.finish()).await.ok();

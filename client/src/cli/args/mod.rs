@@ -50,6 +50,8 @@ pub enum Command {
     Claude(Interface),
     /// Open opencode's own interface, in the sandbox
     Opencode(Interface),
+    /// Be an editor's agent: speak the Agent Client Protocol on standard input and output
+    Acp(Acp),
     /// Run any command in the sandbox, with no model
     Exec(Exec),
     /// Open your shell in the sandbox
@@ -516,6 +518,17 @@ pub struct Chat {
     /// Send this picture with the first prompt: a PNG, JPEG, GIF or WebP file, scaled down if need be
     #[arg(short, long = "image", value_name = "FILE")]
     pub images: Vec<PathBuf>,
+    #[command(flatten)]
+    pub settings: SettingArgs,
+    #[command(flatten)]
+    pub agent: AgentArgs,
+}
+
+// The arguments of `cavvy acp`.
+#[derive(Debug, Args)]
+#[command(mut_arg("workdir", |it| it.help("The workdir [default: the folder that the editor names]")))]
+#[command(mut_arg("on_ask", |it| it.help("What happens when a policy asks [default: wait]")))]
+pub struct Acp {
     #[command(flatten)]
     pub settings: SettingArgs,
     #[command(flatten)]

@@ -1,5 +1,6 @@
 //! Carries out a command, and gives its exit code.
 
+mod acp;
 mod approvals;
 mod chat;
 mod daemon;
@@ -64,6 +65,7 @@ async fn dispatch(
             return turn::run(request::exec(exec), context, signals).await;
         }
         Command::Chat(chat) => return chat::run(chat, context, signals).await,
+        Command::Acp(acp) => return acp::run(acp, context.connector, signals).await,
         Command::Codex(it) => return interface::run("codex", it, context, signals).await,
         Command::Claude(it) => return interface::run("claude", it, context, signals).await,
         Command::Opencode(it) => return interface::run("opencode", it, context, signals).await,

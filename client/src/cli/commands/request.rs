@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use cavvy::v1::{self, ApplyRequest, SessionOptions, UndoRequest};
+use cavvy::v1::{self, ApplyRequest, Session, SessionOptions, UndoRequest};
 use cavvy::{Client, Error, Source, TerminalInput, Turn, TurnOptions};
 use futures_util::stream::{self, BoxStream, StreamExt};
 
@@ -214,6 +214,16 @@ pub async fn settings(
         settings.set_on_ask(on_ask(turn.on_ask, detach));
     }
     Ok(agent::overridden(from_file, &turn.into_options(settings).await?))
+}
+
+/// The settings that each prompt repeats. Another client may have changed what an ask does, and
+/// the model and the sub-agents decide which keys go along to a session that has closed. A
+/// server is sent a secret's value only by a call that names it.
+pub fn with_each_prompt(sent: SessionOptions, session: &Session) -> SessionOptions {
+    let stored = session.options.clone().unwrap_or_default();
+    let model = if stored.agents.is_empty() { sent.model } else { String::new() };
+    let secrets = if sent.secrets == stored.secrets { sent.secrets } else { Vec::new() };
+    SessionOptions { on_ask: sent.on_ask, model, secrets, ..Default::default() }
 }
 
 fn reads_stdin_once(

@@ -12,6 +12,7 @@ pub(super) fn check_paths(command: &Command) -> Result<(), Failure> {
         Command::Exec(exec) => settings(&exec.turn.settings, exec.session.as_deref()),
         Command::Shell(shell) => settings(&shell.turn.settings, shell.session.as_deref()),
         Command::Chat(chat) => settings(&chat.settings, chat.session.as_deref()),
+        Command::Acp(acp) => settings(&acp.settings, None),
         Command::Codex(it) | Command::Claude(it) | Command::Opencode(it) => {
             settings(&it.settings, it.session.as_deref().or(it.latest.then_some("")))
         }

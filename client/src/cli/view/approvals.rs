@@ -169,6 +169,12 @@ pub fn commands(approval: &Approval, stream: Stream, screen: &mut Screen) {
 }
 
 pub fn resolved(resolved: &ApprovalResolved, screen: &mut Screen) {
+    let (style, outcome, facts) = resolution(resolved);
+    screen.note(&[(style, outcome), (Style::Dim, &facts)]);
+}
+
+/// How an approval ended, and the details that follow that on its line.
+pub fn resolution(resolved: &ApprovalResolved) -> (Style, &'static str, String) {
     let (style, outcome) = match resolved.verdict() {
         Verdict::Approved => (Style::Green, "✓ approved"),
         Verdict::ApprovedAlways => (Style::Green, "✓ approved always"),
@@ -190,8 +196,7 @@ pub fn resolved(resolved: &ApprovalResolved, screen: &mut Screen) {
         resolved.reason.clone(),
     ];
     let facts = facts.iter().filter(|fact| !fact.is_empty());
-    let facts: String = facts.map(|fact| format!(" · {}", escape::name(fact))).collect();
-    screen.note(&[(style, outcome), (Style::Dim, &facts)]);
+    (style, outcome, facts.map(|fact| format!(" · {}", escape::name(fact))).collect())
 }
 
 pub fn policy_check(answer: &CheckPolicyResponse, screen: &mut Screen) {

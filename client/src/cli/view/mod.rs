@@ -1,5 +1,6 @@
 //! Turns the daemon's answers into output, for people or for programs.
 
+pub mod acp;
 pub mod approvals;
 pub mod changes;
 pub mod chat;

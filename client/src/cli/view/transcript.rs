@@ -445,7 +445,7 @@ impl Transcript {
 }
 
 /// The part of a tool's input that says what the call does.
-fn summary(call: &ToolCall) -> String {
+pub(super) fn summary(call: &ToolCall) -> String {
     let Ok(Value::Object(input)) = serde_json::from_str(&call.input_json) else {
         return call.input_json.clone();
     };

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use cavvy::v1::{Image, Reason, Session, SessionOptions, User, UserSource};
+use cavvy::v1::{Image, Reason, User, UserSource};
 use cavvy::{Error, TurnOptions};
 use tokio::time::Instant;
 
@@ -68,16 +68,6 @@ impl Messages {
     pub fn unsent(&self) -> impl Iterator<Item = &String> {
         self.sending.iter().map(|(_, text)| text).chain(&self.waiting)
     }
-}
-
-/// The settings that each prompt repeats. Another client may have changed what an ask does, and
-/// the model and the sub-agents decide which keys go along to a session that has closed. A
-/// server is sent a secret's value only by a call that names it.
-pub fn with_each_prompt(sent: SessionOptions, session: &Session) -> SessionOptions {
-    let stored = session.options.clone().unwrap_or_default();
-    let model = if stored.agents.is_empty() { sent.model } else { String::new() };
-    let secrets = if sent.secrets == stored.secrets { sent.secrets } else { Vec::new() };
-    SessionOptions { on_ask: sent.on_ask, model, secrets, ..Default::default() }
 }
 
 impl Chat<'_> {

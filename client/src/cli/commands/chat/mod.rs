@@ -144,7 +144,7 @@ impl<'a> Chat<'a> {
         let (accepted, began) = (session.turns, Instant::now());
         Ok(Self {
             is_new: named.is_none_or(|name| !session.id.starts_with(&name)),
-            settings: messages::with_each_prompt(settings, &session),
+            settings: request::with_each_prompt(settings, &session),
             view: EventView::transcript(screen, TranscriptMode::Chat, AnswerFormat::Text),
             terminal: context.terminal,
             events: Some(events),

@@ -5,8 +5,8 @@ use cavvy::{Error, Turn, TurnOptions};
 use futures_util::future::Either;
 use futures_util::{Stream, TryStreamExt};
 
-use super::messages::with_each_prompt;
 use super::{Chat, ExitMode};
+use crate::commands::request::with_each_prompt;
 use crate::commands::uploads::{self, Applied};
 use crate::exit::Failure;
 use crate::terminal::escape;
