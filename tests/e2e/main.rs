@@ -60,6 +60,7 @@ mod context;
 mod debuggers;
 mod docs;
 mod doctor;
+mod editors;
 mod exec;
 mod faults;
 mod files;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use cavvy_tests::fixture::{LiteLlm, Runtime, node, official_sdks, pnpm_versions, py_spy};
+use cavvy_tests::fixture::{acp_python, acp_schema, acpx};
 use cavvy_tests::{bench, demo, projects, real, released, soak};
 use clap::Parser;
 
@@ -82,6 +83,9 @@ fn main() -> Result<()> {
             }
             println!("litellm: {}", LiteLlm::program().display());
             println!("openai and anthropic: {}", official_sdks().display());
+            println!("acpx: {}", acpx().display());
+            println!("ACP's Python SDK: {}", acp_python().display());
+            println!("ACP's schema: {}", acp_schema().display());
             println!("pnpm: {:?}", pnpm_versions());
             println!("py-spy: {}", py_spy().display());
         }
