@@ -61,6 +61,7 @@ mod debuggers;
 mod described;
 mod docs;
 mod doctor;
+mod editors;
 mod exec;
 mod faults;
 mod files;

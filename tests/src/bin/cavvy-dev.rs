@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use cavvy_tests::fixture::{
-    AcpAgent, LiteLlm, Runtime, node, official_sdks, pnpm_versions, py_spy,
+    AcpAgent, LiteLlm, Runtime, acp_python, acp_schema, acpx, node, official_sdks, pnpm_versions,
+    py_spy,
 };
 use cavvy_tests::{bench, demo, projects, real, released, soak};
 use clap::Parser;
@@ -87,6 +88,9 @@ fn main() -> Result<()> {
             }
             println!("litellm: {}", LiteLlm::program().display());
             println!("openai and anthropic: {}", official_sdks().display());
+            println!("acpx: {}", acpx().display());
+            println!("ACP's Python SDK: {}", acp_python().display());
+            println!("ACP's schema: {}", acp_schema().display());
             println!("pnpm: {:?}", pnpm_versions());
             println!("py-spy: {}", py_spy().display());
         }
