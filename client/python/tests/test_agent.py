@@ -11,7 +11,7 @@ import pytest
 
 import cavvy
 from cavvy import Harness, sandbox
-from world import CALL_COST, KEY, call, eventually, held, shell, text
+from world import CACHE, CALL_COST, KEY, REPOSITORY, call, eventually, held, shell, text
 
 
 class Review(pydantic.BaseModel):
@@ -47,6 +47,29 @@ def test_the_daemon_judges_the_name_of_a_harness(world):
         with pytest.raises(cavvy.InvalidRequest, match="codex2") as raised:
             cavvy.agent(harness, "go", **world.options(**options))
         assert raised.value.reason == "UNKNOWN_HARNESS"
+
+
+def test_pi_and_a_configured_harness_run_and_resume(own_world):
+    def look_up(word: str) -> str:
+        """Looks a word up."""
+        return word.upper()
+
+    own_world.configure((REPOSITORY / "docs/examples/harnesses/goose.toml").read_text())
+    for name in ["pi", "goose"]:
+        own_world.install(name)
+    os.environ["PATH"] = f"{next(CACHE.glob('node/*/prefix/bin'))}:{os.environ['PATH']}"
+    model = own_world.model(
+        call("mcp__host__look_up", word="plum"), text("found"), text("noted"), text("again")
+    )
+    result = cavvy.agent(Harness.PI, "go", **own_world.options(tools=[look_up]))
+    assert (result.text, model.heard("PLUM")) == ("found", True)
+
+    with cavvy.agent_session("goose", **own_world.options()) as session:
+        assert session.run("remember 7341").text == "noted"
+        state = cavvy.State.loads(session.detach().dumps())
+    assert state.harness == "goose"
+    with cavvy.agent_resume(state) as session:
+        assert (session.run("which?").text, model.heard("7341")) == ("again", True)
 
 
 def test_what_a_harness_cannot_honour_starts_not_even_a_daemon(own_world):

@@ -246,7 +246,8 @@ fn describe(seq: u64, call: &ToolCall, folder: &Folder) -> (Value, Subject) {
         "write" | "edit" => "edit",
         "glob" | "grep" => "search",
         "web" => "fetch",
-        "todowrite" | "save_task_list" | "update_task" | "finish" => "think",
+        "save_task_list" | "update_task" | "finish" => "think",
+        name if super::TODO_TOOLS.contains(&name) => "think",
         _ => "other",
     };
     let input: Value = serde_json::from_str(&call.input_json).unwrap_or_default();

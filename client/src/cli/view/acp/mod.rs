@@ -148,13 +148,15 @@ fn plan<'a>(tasks: impl Iterator<Item = (&'a str, &'a str)>) -> Value {
     json!({"sessionUpdate": "plan", "entries": Vec::from_iter(entries)})
 }
 
-/// opencode keeps a task list of its own, and each call of this tool has all of it.
+/// The tools with which opencode, Gemini CLI and Qwen Code keep a task list. Each call has all of it.
+const TODO_TOOLS: [&str; 3] = ["todowrite", "write_todos", "todo_write"];
+
 fn todos(call: &ToolCall) -> Option<Value> {
-    let input = (call.name == "todowrite").then_some(&call.input_json)?;
+    let input = TODO_TOOLS.contains(&&*call.name).then_some(&call.input_json)?;
     let input: Value = serde_json::from_str(input).ok()?;
     Some(plan(input["todos"].as_array()?.iter().filter_map(|todo| {
         let status = todo["status"].as_str()?;
         let is_known = ["pending", "in_progress", "completed"].contains(&status);
-        Some((todo["content"].as_str().filter(|_| is_known)?, status))
+        Some((todo["content"].as_str().or(todo["description"].as_str()).filter(|_| is_known)?, status))
     })))
 }
