@@ -39,7 +39,7 @@ pub async fn call(
     let mut headers = format.headers.to_vec();
     // Only a request for a summary forbids tools.
     headers.extend(request.forbids_tools.then_some(("x-cavvy-request", "compaction")));
-    let path = format!("/v1/{}", request.path());
+    let path = format!("/v1/{}", request.wire.stream_path(request.model));
     let mut response = gateway::post(gateway, &path, &headers, &request.body()).await?;
     let status = response.status;
     if !status.is_success() {

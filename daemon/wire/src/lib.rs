@@ -68,6 +68,15 @@ impl Wire {
         }
     }
 
+    /// The path and the query of a request for a stream, below a base URL.
+    pub fn stream_path(self, model: &str) -> String {
+        let path = self.format().path;
+        match self {
+            Self::Gemini => format!("{path}/{}?alt=sse", gemini::Method::Stream.segment(model)),
+            Self::Responses | Self::Chat | Self::Messages => path.into(),
+        }
+    }
+
     /// A whole streamed reply that has only this text.
     pub fn text_reply(self, model: &str, text: &str) -> Bytes {
         translate::ReplyTranslator::text_reply(self, model, text)

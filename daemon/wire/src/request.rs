@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 
 use crate::Wire;
 use crate::call::{NativeCall, ToolSpec};
-use crate::gemini::Method;
 
 /// A request for a streamed reply.
 #[derive(Clone, Copy, Default)]
@@ -25,15 +24,6 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
-    /// Its path and query below a base URL.
-    pub fn path(&self) -> String {
-        let path = self.wire.format().path;
-        match self.wire {
-            Wire::Gemini => format!("{path}/{}?alt=sse", Method::Stream.segment(self.model)),
-            Wire::Responses | Wire::Chat | Wire::Messages => path.into(),
-        }
-    }
-
     pub fn body(&self) -> Value {
         let mut body = (self.wire.format().write_request)(self);
         if self.wire != Wire::Gemini {

@@ -94,7 +94,8 @@ pub fn identify_calls(frame: &mut Value) -> bool {
 pub fn plain_frame(mut chunk: Chunk) -> Option<Chunk> {
     let line = chunk.raw.strip_suffix(b"\r\n\r\n").or(chunk.raw.strip_suffix(b"\n\n"));
     let data = line.and_then(|line| line.strip_prefix(b"data: "));
-    let is_plain = data.is_some_and(|data| memchr::memchr2(b'\r', b'\n', data).is_none());
+    let data = data.and_then(|data| str::from_utf8(data).ok());
+    let is_plain = data.is_some_and(|data| !data.contains(['\r', '\n', '\u{2028}', '\u{2029}']));
     match chunk.kind {
         DataKind::Absent | DataKind::Blank | DataKind::Done => None,
         DataKind::Invalid => Some(chunk),

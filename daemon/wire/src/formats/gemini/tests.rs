@@ -74,9 +74,10 @@ fn a_frame_reaches_the_runtime_as_one_line_and_its_call_with_an_id() {
     for raw in [": ping\n\n", "data: [DONE]\n\n", "{\"candidates\": []}\n\n"] {
         assert_eq!(passed(raw), None, "{raw:?}");
     }
-    let call = frame_of(vec![json!({"functionCall": {"name": "f", "args": {"a": "\u{2028}"}}})]);
+    let call = frame_of(vec![json!({"functionCall": {"name": "f", "args": {}}})]);
     let frame = passed(&format!("data: {call}\n\n")).unwrap();
-    assert!(frame.contains(r#""id":"call_"#) && frame.contains(r"\u2028"), "{frame}");
+    assert!(frame.contains(r#""id":"call_"#), "{frame}");
+    assert_eq!(passed("data: \"\u{2028}\"\n\n").as_deref(), Some("data: \"\\u2028\"\n\n"));
 }
 
 #[test]

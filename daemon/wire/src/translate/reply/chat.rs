@@ -100,12 +100,14 @@ pub(super) struct Writer {
     reasoning: String,
     seals: Vec<Value>,
     calls: Vec<Value>,
+    /// Whether the open block has said nothing yet. One that has only a seal never does.
+    is_new: bool,
 }
 
 impl Writer {
     pub fn new(head: Head) -> Self {
         let (text, reasoning, seals, calls) = Default::default();
-        Self { head, text, reasoning, seals, calls }
+        Self { head, text, reasoning, seals, calls, is_new: false }
     }
 
     fn envelope(&self, object: &str, choices: Value) -> Value {
@@ -126,15 +128,16 @@ impl Encoder for Writer {
         out.push(self.chunk(&json!({"role": "assistant"}), None));
     }
 
-    /// This format has one text and one thought, so a blank line parts several.
-    fn open(&mut self, speech: Speech, out: &mut Vec<Value>) {
-        let earlier = if speech == Speech::Text { &self.text } else { &self.reasoning };
-        if !earlier.is_empty() && !earlier.ends_with("\n\n") {
-            self.delta(speech, "\n\n", out);
-        }
+    fn open(&mut self, _speech: Speech, _out: &mut Vec<Value>) {
+        self.is_new = true;
     }
 
+    /// This format has one text and one thought, so a blank line parts several.
     fn delta(&mut self, speech: Speech, text: &str, out: &mut Vec<Value>) {
+        let earlier = if speech == Speech::Text { &self.text } else { &self.reasoning };
+        if std::mem::take(&mut self.is_new) && !earlier.is_empty() && !earlier.ends_with("\n\n") {
+            self.delta(speech, "\n\n", out);
+        }
         let (key, all) = match speech {
             Speech::Text => ("content", &mut self.text),
             Speech::Reasoning => ("reasoning_content", &mut self.reasoning),
