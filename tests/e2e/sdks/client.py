@@ -149,8 +149,10 @@ class Gemini:
     def call(self, streams: bool) -> Json:
         tool = {"function_declarations": [{"name": "weather", "parameters": SCHEMA}]}
         request: Json = {"model": MODEL, "contents": self.history, "config": {"tools": [tool]}}
-        api = self.client.models
-        chunks = [*api.generate_content_stream(**request)] if streams else [api.generate_content(**request)]
+        if streams:
+            chunks = list(self.client.models.generate_content_stream(**request))
+        else:
+            chunks = [self.client.models.generate_content(**request)]
         parts = [part for chunk in chunks for part in chunk.parts]
         self.history.append({"role": "model", "parts": parts})
         calls, results = [], []

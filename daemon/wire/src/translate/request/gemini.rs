@@ -107,8 +107,8 @@ fn read_function(function: &Value, prompt: &mut Prompt<'_>) {
 fn read_config<'a>(config: &'a Value, prompt: &mut Prompt<'a>) {
     let is_set = |key: &str| {
         let value = &config[key];
-        !(value.is_null() || *value == false)
-            && !USUAL.iter().any(|(name, usual)| *name == key && value.as_f64() == Some(*usual))
+        let is_usual = value.as_f64().is_some_and(|number| USUAL.contains(&(key, number)));
+        !(value.is_null() || *value == false || is_usual)
     };
     let sampling = [("temperature", "temperature"), ("top_p", "topP")].into_iter();
     prompt.sampling =
