@@ -89,8 +89,7 @@ async fn runtime(
         let scratch = ScratchSandbox::new(launcher)?;
         let spec = Spec { mounts: program.mounts.clone(), ..scratch.spec()? };
         // An adapter has a version of its own, and the agent is the program that it starts.
-        let argv =
-            program.argv(program.others.values().next().unwrap_or(&program.inside), OWN.as_ref());
+        let argv = program.others.values().next().unwrap_or(&program).argv(OWN.as_ref());
         let argv: Vec<_> = argv.iter().map(String::as_str).chain(["--version"]).collect();
         scratch.run(spec, &argv).await
     };

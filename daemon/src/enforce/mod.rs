@@ -3,9 +3,10 @@
 //! The gateway calls the [`Enforcer`] as its `Interceptor`. `requests` and `flattened` rewrite what
 //! goes to the model, `replies` checks what comes back, and `outcomes` feeds loop detection.
 //! `judge` evaluates policies, with the sandbox's files from `file_tools`. `pending` holds what
-//! waits for a client, `host` runs host tools, and `subagents` starts sub-agents. Anything that
-//! changes the turn's state is sent to the turn as a [`Signal`].
+//! waits for a client, `host` runs host tools, and `subagents` starts sub-agents. `described` has
+//! what an agent with a descriptor needs. Anything that changes the turn's state is sent to the turn as a [`Signal`].
 
+mod described;
 mod file_tools;
 mod flattened;
 mod host;
@@ -36,7 +37,7 @@ pub use self::subagents::{ParentTurn, SubagentTask, Subagents};
 use crate::gateway::{
     Admission, CallEnd, CallEvent, Holds, HostToolCall, Interceptor, ModelRequest, Purpose,
 };
-use crate::harness::{FlatHistory, NativeTools, UnreportedCall};
+use crate::harness::{Described, FlatHistory, NativeTools, UnreportedCall};
 use crate::history::memory::Memory;
 use crate::plan::Settings;
 use crate::plan::policies::PolicyPlan;
@@ -89,8 +90,7 @@ pub struct EnforcerContext {
     pub policy: PolicyPlan,
     pub flat_history: Option<Arc<FlatHistory>>,
     pub unreported_call: Option<fn(&NativeCall, &str) -> UnreportedCall>,
-    /// Whether the turn learns of its tool calls from here, and not from the runtime.
-    pub observes_calls: bool,
+    pub described: Option<Arc<Described>>,
     pub memory: Arc<Memory>,
 }
 
@@ -217,12 +217,11 @@ impl Enforcer {
     async fn admit_call(&self, request: &mut ModelRequest) -> Option<Admission> {
         let mut history = self.history_of(request);
         let step = LastStep::parse(request.wire, &request.body).unwrap_or_default();
-        if self.context.observes_calls && !step.has_tools {
-            request.purpose = Purpose::Auxiliary;
-            if let Err(why) = self.check_auxiliary(history.as_ref()) {
-                self.report(CallEvent::Refused(why.into())).await;
-                return None;
-            }
+        if !step.has_tools
+            && let Err(why) = self.set_aside(request, history.as_ref())
+        {
+            self.report(CallEvent::Refused(why.into())).await;
+            return None;
         }
         self.report_outcomes(request.purpose, step).await;
         let mut parent_limit = None;
@@ -241,11 +240,13 @@ impl Enforcer {
             return None;
         }
         // With no tools, a prompt could make such a runtime's request look like one for a summary.
-        let may_be_spoofed = self.context.flat_history.is_some()
+        let may_be_spoofed = (self.context.flat_history.is_some() || self.observes_calls())
             && self.context.settings.disabled_tools.iter().any(|tool| tool == "read");
         let text = self.has_policy_on(Phase::Output)
             && (request.purpose != Purpose::Compaction || may_be_spoofed);
-        let (calls, shown_calls) = (self.context.policy.holds_calls, self.context.observes_calls);
+        let text =
+            text || (request.purpose == Purpose::Conversation && self.text_calls().is_some());
+        let (calls, shown_calls) = (self.context.policy.holds_calls, self.observes_calls());
         Some(Admission::Send(Holds { calls, text, shown_calls }))
     }
 }

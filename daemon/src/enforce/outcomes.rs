@@ -16,7 +16,7 @@ use crate::turn::{FinishedCall, Input, ToolOutcome};
 
 impl Enforcer {
     pub(super) async fn report_outcomes(&self, purpose: Purpose, step: LastStep) {
-        if self.context.observes_calls && !step.results.is_empty() {
+        if self.observes_calls() && purpose == Purpose::Conversation && !step.results.is_empty() {
             let proposed = |(call, result): &(NativeCall, String)| {
                 (self.proposal(call, &self.map_call(call)), result.clone())
             };
@@ -66,7 +66,7 @@ impl Enforcer {
         let kind = self.native_tools().kind(&tool).or(self
             .native_tools()
             .kind(&fold_name(&native.name))
-            .filter(|_| self.context.observes_calls));
+            .filter(|_| self.observes_calls()));
         let waits = match kind {
             _ if is_host => {
                 self.context.policy.host_tools.find(&tool).is_some_and(|it| it.repeatable)

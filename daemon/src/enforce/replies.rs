@@ -23,10 +23,9 @@ impl Enforcer {
         purpose: Purpose,
         held: &mut HeldReply,
     ) -> Result<(), String> {
+        self.disable_text_calls(held).await;
         self.judge_text(purpose, held).await;
-        if held.calls.is_empty()
-            || !(self.context.policy.holds_calls || self.context.observes_calls)
-        {
+        if held.calls.is_empty() || !(self.context.policy.holds_calls || self.observes_calls()) {
             return Ok(());
         }
         if held.calls.len() > MAX_CALLS {
@@ -34,6 +33,9 @@ impl Enforcer {
         }
         for call in &mut held.calls {
             self.judge_goal_summary(call).await;
+            if self.has_policy_on(Phase::ToolCall) {
+                self.context.policy.tool_mapper.make_absolute(call);
+            }
         }
         let mapped: Vec<_> = held.calls.iter().map(|call| self.map_call(call)).collect();
         let pairs = held.calls.iter().zip(&mapped);
@@ -59,9 +61,7 @@ impl Enforcer {
                 Some(told) => Some(told),
                 None => self.judge_call(call, &edits, &proposal).await,
             };
-            passed.extend(
-                (instead.is_none() && self.context.observes_calls).then(|| proposal.clone()),
-            );
+            passed.extend((instead.is_none() && self.observes_calls()).then(|| proposal.clone()));
             match instead {
                 Some(result) => swaps.push(swap(native, result)),
                 None if is_host || self.context.policy.is_over_http(&proposal.name) => {
@@ -85,7 +85,8 @@ impl Enforcer {
             if is_answer { std::mem::take(&mut *lock(&self.cut_text)) } else { String::new() };
         if let Some(part) = held.text.take() {
             let verdict = self.judge(Subject::Output(format!("{text}{part}"))).await;
-            held.replacement = verdict.err().as_ref().map(Denial::marker);
+            held.replacement =
+                verdict.err().as_ref().map(Denial::marker).or(held.replacement.take());
             text += held.replacement.as_deref().unwrap_or(&part);
         }
         if is_answer && held.is_cut && held.calls.is_empty() {

@@ -43,22 +43,6 @@ impl Enforcer {
         Some(history)
     }
 
-    /// An agent may put its history into one text, for a summary. A result could not be told from the
-    /// rest there, so it could be neither judged nor withheld.
-    pub(super) fn check_auxiliary(&self, history: Option<&History>) -> Result<(), &'static str> {
-        let guards_results =
-            self.has_policy_on(Phase::ToolResult) || !self.memory().state().withheld.is_empty();
-        let is_result =
-            |(_, part): &(PartIndex, HistoryPart)| matches!(part, HistoryPart::Result { .. });
-        if guards_results && !history.is_some_and(|history| history.parts().iter().any(is_result)) {
-            return Err(
-                "cavvy refused a model request: the agent wants a summary or a title, and \
-                        that text may hold a result that a policy withholds",
-            );
-        }
-        Ok(())
-    }
-
     pub(super) async fn prepare(
         &self,
         request: &mut ModelRequest,

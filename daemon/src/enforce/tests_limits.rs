@@ -56,7 +56,7 @@ impl Fixture {
             caller: Caller::default(),
             flat_history: None,
             unreported_call: None,
-            observes_calls: false,
+            described: None,
             policy,
         });
         let (forward, approvals) = mpsc::channel(100);

@@ -54,7 +54,8 @@ impl Worker {
     /// Makes sure that there is a sandbox for this plan, with the runtime started in it.
     pub async fn ensure_runtime(&mut self, plan: &Plan) -> Result<(), Refusal> {
         let launch = &plan.launch;
-        let protections = Protections::inspect(&self.executor.launcher, launch).await?;
+        let protections =
+            Protections::inspect(&self.executor.launcher, &self.session, launch).await?;
         let interface = launch.agent.as_ref().and(self.status.borrow().interface().cloned());
         if let Some(runtime) = &mut self.runtime
             && runtime.interface == interface

@@ -18,9 +18,6 @@ pub struct RuntimeConventions {
     pub compaction_key: Option<String>,
     /// The header that marks a request of one of its own sub-agents.
     pub subagent_header: Option<String>,
-    /// For a runtime that speaks Gemini and streams only its conversation: words by which to know a
-    /// request for a summary. Its other requests that are not streamed count as a sub-agent's.
-    pub compaction_words: Option<String>,
     /// The key in an MCP call's `_meta` that holds the model's id for the call.
     pub call_id_key: Option<String>,
 }
@@ -30,13 +27,6 @@ impl RuntimeConventions {
         self.request_headers.iter().any(|name| {
             name.strip_suffix('*').map_or(name == header, |prefix| header.starts_with(prefix))
         })
-    }
-
-    /// The purpose of a request in Gemini's format that is not streamed, if that tells it.
-    pub(super) fn side_purpose(&self, body: &[u8]) -> Option<Purpose> {
-        let words = self.compaction_words.as_ref()?;
-        let is_summary = str::from_utf8(body).is_ok_and(|text| text.contains(words));
-        Some(if is_summary { Purpose::Compaction } else { Purpose::SubAgent })
     }
 
     pub(super) fn purpose(&self, headers: &HeaderMap) -> Purpose {
@@ -68,15 +58,6 @@ mod tests {
         let forwarded =
             ["x-one", "x-one-more", "x-all-a", "x-al"].map(|name| conventions.forwards(name));
         assert_eq!(forwarded, [true, false, true, false]);
-    }
-
-    #[test]
-    fn a_request_that_is_not_streamed_is_a_side_call_if_the_runtime_says_so() {
-        let own =
-            RuntimeConventions { compaction_words: Some("distil".into()), ..Default::default() };
-        let found = [&b"to distil it"[..], b"to judge it"].map(|body| own.side_purpose(body));
-        assert_eq!(found, [Some(Purpose::Compaction), Some(Purpose::SubAgent)]);
-        assert_eq!(RuntimeConventions::default().side_purpose(b"to distil it"), None);
     }
 
     #[test]

@@ -79,8 +79,7 @@ async fn admit(turn: &Arc<TurnContext>, asked: Asked, request: Request<Incoming>
         Ok(body) => body,
         Err(why) => return refuse(turn, wire, StatusCode::FORBIDDEN, why).await,
     };
-    let side_purpose = (!streams).then(|| conventions.side_purpose(&body)).flatten();
-    let purpose = side_purpose.unwrap_or_else(|| conventions.purpose(&head.headers));
+    let purpose = conventions.purpose(&head.headers);
     let headers = upstream::passed_headers(&head.headers, conventions);
     let mut request = ModelRequest { wire, streams, purpose, headers, body, translation: None };
 

@@ -60,7 +60,7 @@ pub struct Harness {
     /// Present if it has a terminal interface of its own.
     pub interface: Option<InterfaceDriver>,
     /// Present if it was made from a `[harnesses.NAME]` table, or from a shipped one.
-    pub described: Option<Described>,
+    pub described: Option<Arc<Described>>,
 }
 
 /// What is particular to an agent that has a descriptor in place of code. The gateway tells of its
@@ -71,6 +71,10 @@ pub struct Described {
     pub tools: NativeTools,
     /// It matches the result of a command that has failed.
     pub failed_command: Option<regex::Regex>,
+    /// A request without tools that has these words asks for a summary of the conversation.
+    pub summary_words: Option<String>,
+    /// It matches what the agent would take for a tool call in a reply's text.
+    pub text_calls: Option<regex::Regex>,
     pub mounts: Vec<PathBuf>,
     pub has_instructions: bool,
     pub has_mcp: bool,

@@ -29,7 +29,6 @@ mod shortener;
 mod tool_mapper;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::sync::Arc;
 
@@ -43,7 +42,7 @@ pub use self::acp::{HarnessConfig, Mistake};
 pub use self::agent::AgentProcess;
 pub use self::descriptor::{Described, FlatHistory, Harness, UnreportedCall};
 pub use self::generated_file::GeneratedFile;
-use self::instructions::Sources;
+use self::instructions::{Entry, Sources};
 pub use self::interface::{InterfaceEvent, InterfaceLink, InterfaceProcesses, Typed, TypedInput};
 pub use self::locate::{Program, ProgramSearch};
 pub use self::mcp_server::{McpServer, START_LIMIT};
@@ -147,8 +146,8 @@ pub struct RuntimeConfig {
     pub cwd: String,
     /// The home's path there.
     pub home: String,
-    /// The paths there of the other programs that it starts, by name.
-    pub programs: BTreeMap<String, PathBuf>,
+    /// The words there that start each of the other programs that it needs, by name.
+    pub programs: BTreeMap<String, Vec<String>>,
     /// The model's name at its provider.
     pub model: String,
     /// Whether the model was named with `[1m]`.
@@ -241,6 +240,8 @@ pub struct StartSpec {
     pub env: Vec<(String, String)>,
     /// Contents by their path below the home.
     pub files: Vec<(String, String)>,
+    /// The same for those that it must not change, or has to execute.
+    pub read_only: Vec<(String, Entry)>,
     pub generated_file: Option<GeneratedFile>,
 }
 

@@ -39,11 +39,6 @@ pub fn relocated(setup: &RuntimeConfig, own: &Path) -> RuntimeConfig {
     };
     RuntimeConfig {
         home: relocate(HOME.as_ref(), own).to_string_lossy().into(),
-        programs: setup
-            .programs
-            .iter()
-            .map(|(name, it)| (name.clone(), relocate(it, own)))
-            .collect(),
         instructions: ["skills", "home"].into_iter().fold(setup.instructions.clone(), moved),
         ..setup.clone()
     }

@@ -26,7 +26,7 @@ mod window;
 pub mod workdir;
 mod workspace;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -378,7 +378,7 @@ impl Plan {
         let setup = RuntimeConfig {
             cwd: record.first_path.clone(),
             home: cavvy_sandbox::HOME.into(),
-            programs: program.others.clone(),
+            programs: BTreeMap::new(),
             model: route.model.clone(),
             extended_context: self.settings.model.ends_with(EXTENDED_CONTEXT),
             service: route.provider.service(),

@@ -135,6 +135,12 @@ impl Runtime {
         let own = launcher.sandboxes.own();
         let relocated = launch.agent.as_ref().map(|agent| RuntimeConfig {
             interface: interface.is_some(),
+            programs: agent
+                .program
+                .others
+                .iter()
+                .map(|(name, it)| (name.clone(), it.argv(&own)))
+                .collect(),
             ..landlock::relocated(&agent.setup, &own)
         });
         let mut start_spec = StartSpec::default();
@@ -144,7 +150,7 @@ impl Runtime {
         {
             add_conversation(harness, folder, &mut spec)?;
             start_spec = harness.driver.start_spec(setup, conversation.as_deref());
-            argv = program.argv(&program.inside, &own);
+            argv = program.argv(&own);
             argv.append(&mut start_spec.args);
             let home = Path::new(HOME);
             spec.files.extend(
@@ -154,8 +160,15 @@ impl Runtime {
             spec.masks = masks.map(|(name, content)| (name.into(), content.clone())).collect();
         }
 
-        let sources =
-            sources::add(launcher, &launch, &protections, &mut spec, &mut notices).await?;
+        let sources = sources::add(
+            launcher,
+            &launch,
+            &protections,
+            start_spec.read_only,
+            &mut spec,
+            &mut notices,
+        )
+        .await?;
         let git_copies = protections.apply(launcher, &mut spec).await?;
         notices.extend(protections.notices());
         let tls = network::prepare_tls(&launcher.toolchains, &launch, &mut spec).await?;

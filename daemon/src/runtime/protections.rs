@@ -19,7 +19,7 @@ use crate::git_guard::{
     self, FileIdentity, GitActivity, GitView, GitViewInput, LogCopy, WriteGuard,
 };
 use crate::plan::{Credentials, Launch, landlock};
-use crate::request::Refusal;
+use crate::request::{Refusal, SessionId};
 
 /// The paths that are hidden from one sandbox or read-only in it, as found just before a turn.
 #[derive(Debug, PartialEq)]
@@ -46,12 +46,22 @@ pub struct GitCopies {
 }
 
 impl Protections {
-    pub async fn inspect(launcher: &Arc<Launcher>, launch: &Launch) -> Result<Arc<Self>, Refusal> {
+    pub async fn inspect(
+        launcher: &Arc<Launcher>,
+        session: &SessionId,
+        launch: &Launch,
+    ) -> Result<Arc<Self>, Refusal> {
+        let stage =
+            launch.staged.then(|| launcher.stage(session, &launch.spec.workdir.source).upper());
         let (launcher, launch) = (launcher.clone(), launch.clone());
-        blocking(move || Self::inspect_blocking(&launcher, &launch).map(Arc::new)).await
+        blocking(move || Self::inspect_blocking(&launcher, &launch, stage).map(Arc::new)).await
     }
 
-    fn inspect_blocking(launcher: &Launcher, launch: &Launch) -> Result<Self, Refusal> {
+    fn inspect_blocking(
+        launcher: &Launcher,
+        launch: &Launch,
+        stage: Option<PathBuf>,
+    ) -> Result<Self, Refusal> {
         let Launch { spec, protection, .. } = launch;
         let (config, workdir) = (launcher.config.get(), spec.workdir.source.clone());
         let hidden = launcher.files.find_secrets(&workdir, protection.globs()?)?;
@@ -59,8 +69,9 @@ impl Protections {
         let credentials = credentials.without(&hidden.secrets);
         let masks =
             launch.agent.iter().flat_map(|agent| &agent.harness.masks).map(|mask| mask.0.clone());
-        let masked: Vec<_> =
-            masks.filter(|name| workdir.join(name).symlink_metadata().is_ok()).collect();
+        let layers = || stage.iter().chain([&workdir]);
+        let exists = |name: &String| layers().any(|it| it.join(name).symlink_metadata().is_ok());
+        let masked: Vec<_> = masks.filter(exists).collect();
         // git would fail on these, or commit their placeholders.
         let paths = hidden.paths.iter().cloned().chain(credentials.in_workdir());
         let paths = paths.chain(masked.iter().map(PathBuf::from)).collect();

@@ -12,6 +12,7 @@ use crate::events::notice;
 use crate::gateway::{HttpServer, HttpServers};
 use crate::git_guard::list_some;
 use crate::harness::START_LIMIT;
+use crate::harness::instructions::{Entry, Sources};
 use crate::plan::{AgentLaunch, Launch};
 use crate::request::Refusal;
 
@@ -23,6 +24,7 @@ pub(super) async fn add(
     launcher: &Launcher,
     launch: &Launch,
     protections: &Protections,
+    read_only: Vec<(String, Entry)>,
     spec: &mut Spec,
     notices: &mut Vec<Kind>,
 ) -> Result<Option<TempDir>, Refusal> {
@@ -30,13 +32,18 @@ pub(super) async fn add(
     let (sources, home) = (setup.sources.clone(), Path::new(HOME));
     notices.extend(left_out_notice(&harness.name, &sources.left_out, &protections.masked));
     spec.files.extend(sources.texts.iter().map(|(path, text)| (home.join(path), text.clone())));
-    if sources.read_only.is_empty() {
+    if sources.read_only.is_empty() && read_only.is_empty() {
         return Ok(None);
     }
     let scratch = launcher.state.scratch();
     let write = move || {
         let folder = TempDir::new_in(scratch)?;
-        sources.write(folder.path()).map(|tops| (folder, tops))
+        let mut tops = sources.write(folder.path())?;
+        let read_only = read_only.into_iter().map(|(path, entry)| (path.into(), entry)).collect();
+        let own = Sources { read_only, ..Sources::default() };
+        own.write(folder.path())?;
+        tops.extend(own.read_only.into_keys());
+        Ok::<_, std::io::Error>((folder, tops))
     };
     let (folder, mut tops) = blocking(write).await.map_err(|error| {
         Refusal::storage(format!("cannot copy the skills and commands: {error}"))

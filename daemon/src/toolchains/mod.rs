@@ -37,7 +37,7 @@ pub use self::mounts::mounted_path;
 use self::project::ProjectNeeds;
 pub use self::workspace::Workspace;
 use crate::config::Loaded;
-use crate::harness::{Harness, Program, RuntimeConfig};
+use crate::harness::{Harness, Program, RuntimeConfig, StartSpec};
 use crate::lock::lock;
 use crate::request::{Caller, Options, Reason, Refusal};
 
@@ -259,7 +259,8 @@ fn reserved_in_home(agent: Option<(&Harness, &RuntimeConfig)>) -> Vec<String> {
     if let Some((harness, setup)) = agent {
         paths.push(harness.conversation_folder.clone());
         paths.extend(harness.state_folders.iter().cloned());
-        paths.extend(harness.driver.start_spec(setup, None).files.into_iter().map(|file| file.0));
+        let StartSpec { files, read_only, .. } = harness.driver.start_spec(setup, None);
+        paths.extend(files.into_iter().map(|it| it.0).chain(read_only.into_iter().map(|it| it.0)));
     }
     paths
 }

@@ -15,6 +15,14 @@ const AGAIN: &str = "The connection failed, and the reply that you were writing 
 const GO_ON: &str = "Your reply reached the limit on its length. Go on from exactly where it \
     stopped, and repeat nothing. If you were writing a tool call, it did not run: do it in smaller steps.";
 
+/// A prompt to which the model has not completed a reply.
+#[derive(Clone)]
+pub(super) enum Unanswered {
+    /// The turn's own.
+    First,
+    Later(String),
+}
+
 impl Turn {
     pub(super) fn finish(&mut self, outcome: Result<(), String>) {
         self.is_working = false;
@@ -23,7 +31,15 @@ impl Turn {
         let goes_on = finish.is_none() && self.limit.is_none();
         if std::mem::take(&mut self.calls.is_due_again) && goes_on {
             self.reported.answer.discard_message();
-            return self.send_back(AGAIN.into(), UserSource::Nudge);
+            // Gemini CLI forgets a prompt whose first reply has failed.
+            return match self.unanswered.clone().filter(|_| self.rules.observes_calls) {
+                None => self.send_back(AGAIN.into(), UserSource::Nudge),
+                Some(Unanswered::Later(text)) => self.prompt(text),
+                Some(Unanswered::First) => {
+                    self.is_working = true;
+                    self.effects.push(Effect::RepeatPrompt);
+                }
+            };
         }
         match self.calls.stop.take().filter(|_| goes_on) {
             Some(cavvy_wire::StopReason::Length) => return self.continue_reply(),
@@ -158,6 +174,7 @@ impl Turn {
 
     fn prompt(&mut self, text: String) {
         (self.is_working, self.pending_ending) = (true, None);
+        self.unanswered = Some(Unanswered::Later(text.clone()));
         self.effects.push(Effect::Prompt(text));
     }
 }

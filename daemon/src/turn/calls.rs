@@ -267,6 +267,7 @@ impl Turn {
         }
         calls.failed = if end.failure.is_some() { calls.failed + 1 } else { 0 };
         if let Some(stop) = end.stop {
+            self.unanswered = None;
             let is_cut = stop == cavvy_wire::StopReason::Length && !end.tool_calls;
             calls.cuts = if is_cut { calls.cuts.saturating_add(1) } else { 0 };
         }

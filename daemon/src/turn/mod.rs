@@ -249,6 +249,7 @@ pub struct Turn {
     /// The steering messages that the model has not received yet.
     steering: Vec<String>,
     corrected: u32,
+    unanswered: Option<answer::Unanswered>,
     /// The ending that stands unless the check or the caller sends the agent back.
     pending_ending: Option<Ending>,
     /// Whether the runtime has a prompt that it has not finished.
@@ -257,7 +258,8 @@ pub struct Turn {
 
 impl Turn {
     pub fn new(rules: TurnRules, now: Instant) -> Self {
-        Self { rules, clock: clock::Clock::start(now), ..Self::default() }
+        let unanswered = Some(answer::Unanswered::First);
+        Self { rules, clock: clock::Clock::start(now), unanswered, ..Self::default() }
     }
 
     pub fn apply(&mut self, input: Input, now: Instant) -> Vec<Effect> {

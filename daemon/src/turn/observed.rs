@@ -13,9 +13,14 @@ const MAX_CALLS: usize = 512;
 /// An event has less of a result than this.
 const MAX_OUTPUT: usize = 128 << 10;
 
-/// The calls that have no result yet, the oldest first.
+/// The calls that have no result yet.
 #[derive(Default)]
-pub(super) struct Observed(Vec<ObservedCall>);
+pub(super) struct Observed {
+    /// The oldest comes first.
+    calls: Vec<ObservedCall>,
+    /// The id of the first result in the latest request, by which a repeated request is known.
+    last_result: Option<String>,
+}
 
 #[derive(Default)]
 struct ObservedCall {
@@ -33,22 +38,22 @@ impl Observed {
     /// Whether a request has come before the agent's report on one of its results. The calls of an
     /// agent's own sub-agents are never reported.
     pub(super) fn awaits_reports(&self) -> bool {
-        self.0.iter().any(|it| it.result.is_some())
-            && !self.0.iter().any(|it| it.call.name == "agent" && it.result.is_none())
+        self.calls.iter().any(|it| it.result.is_some())
+            && !self.calls.iter().any(|it| it.call.name == "agent" && it.result.is_none())
     }
 
     /// The call with this id of the agent's. Most agents use the model's id, some add the tool's
     /// name to it, and some make one up.
     fn find(&mut self, id: &str) -> Option<&mut ObservedCall> {
-        let (id, calls) = (events::name(id), &self.0);
+        let (id, calls) = (events::name(id), &self.calls);
         let is_models = |it: &ObservedCall| {
             id.strip_suffix(&it.call.id).is_some_and(|name| name.is_empty() || name.ends_with("__"))
         };
         let at = (calls.iter().position(|it| is_models(it) && it.ended.is_none()))
             .or_else(|| calls.iter().position(|it| it.alias.as_ref() == Some(&id)))
             .or_else(|| calls.iter().position(|it| it.alias.is_none()))?;
-        self.0[at].alias = Some(id);
-        Some(&mut self.0[at])
+        self.calls[at].alias = Some(id);
+        Some(&mut self.calls[at])
     }
 }
 
@@ -56,18 +61,19 @@ impl Turn {
     pub(super) fn calls_passed(&mut self, calls: Vec<ProposedCall>) {
         // An agent that has compacted in between never sends their results.
         self.end_observed(|it| it.ended.is_some());
-        if self.observed.0.len() + calls.len() > MAX_CALLS {
+        if self.observed.calls.len() + calls.len() > MAX_CALLS {
             self.end_observed(|_| true);
         }
         let observed = calls.into_iter().map(|call| ObservedCall { call, ..Default::default() });
-        self.observed.0.extend(observed);
+        self.observed.calls.extend(observed);
     }
 
     /// A denied call has had its events. The next request still waits for the text before it.
     pub(super) fn note_denied(&mut self, call: &ProposedCall) {
-        if self.rules.observes_calls {
-            let (call, alias) = (call.clone(), Some(String::new()));
-            self.observed.0.push(ObservedCall {
+        if self.rules.observes_calls && self.observed.calls.len() < MAX_CALLS {
+            let call = ProposedCall { id: call.id.clone(), ..ProposedCall::default() };
+            let alias = Some(String::new());
+            self.observed.calls.push(ObservedCall {
                 call,
                 alias,
                 is_shown: true,
@@ -85,15 +91,21 @@ impl Turn {
     }
 
     pub(super) fn results_sent(&mut self, results: Vec<(ProposedCall, String)>) {
-        // The calls of a reply that was no stream have passed unseen.
-        if self.observed.0.is_empty() && self.calls.tools_asked {
+        // The calls of a reply that was no stream, or in a reply's text, have passed unseen.
+        let first = results.first().map(|(call, _)| call.id.clone());
+        let is_new = std::mem::replace(&mut self.observed.last_result, first.clone()) != first;
+        if self.observed.calls.is_empty() && self.calls.stop.is_some() && is_new {
             self.calls_passed(results.iter().map(|(call, _)| call.clone()).collect());
         }
         for (ProposedCall { id, .. }, result) in results {
-            let mut calls = self.observed.0.iter_mut();
+            let mut calls = self.observed.calls.iter_mut();
             if let Some(call) = calls.find(|it| it.call.id == id && it.result.is_none()) {
                 call.result = Some(result);
             }
+        }
+        // The call with which a sub-agent ends gets no result.
+        if self.observed.calls.iter().any(|it| it.call.name == "agent" && it.result.is_some()) {
+            self.end_observed(|it| it.result.is_none());
         }
         self.end_observed(|it| it.ended.is_some() && it.result.is_some());
     }
@@ -110,7 +122,7 @@ impl Turn {
     }
 
     fn show_observed(&mut self) {
-        let unshown = self.observed.0.iter_mut();
+        let unshown = self.observed.calls.iter_mut();
         let unshown = unshown
             .filter_map(|it| (!std::mem::replace(&mut it.is_shown, true)).then(|| it.call.clone()));
         for ProposedCall { id, name, native_name, input, .. } in Vec::from_iter(unshown) {
@@ -119,11 +131,11 @@ impl Turn {
     }
 
     fn end_observed(&mut self, is_due: impl Fn(&ObservedCall) -> bool) {
-        if !self.observed.0.iter().any(&is_due) {
+        if !self.observed.calls.iter().any(&is_due) {
             return;
         }
         self.show_observed();
-        let due: Vec<_> = self.observed.0.extract_if(.., |it| is_due(it)).collect();
+        let due: Vec<_> = self.observed.calls.extract_if(.., |it| is_due(it)).collect();
         for ObservedCall { call, ended, result, .. } in due {
             let (reported, has_failed) = ended.unwrap_or_default();
             let (output, is_command) = (result.unwrap_or(reported), call.name == "bash");

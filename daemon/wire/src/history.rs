@@ -2,6 +2,7 @@
 //! Whatever is not changed keeps its bytes, and with them the provider's cache.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -166,7 +167,7 @@ pub struct LastStep {
 }
 
 impl LastStep {
-    /// Parses only the end of the conversation. A result's text includes its images.
+    /// Parses only the end of the conversation. A result's text has a digest of each of its images.
     pub fn parse(wire: Wire, body: &[u8]) -> serde_json::Result<Self> {
         let fields = serde_json::from_slice(body)?;
         let items = items_of(conversation(&fields, wire))?;
@@ -197,7 +198,11 @@ impl LastStep {
 
 fn with_images(content: &Value) -> String {
     let images = list(content).filter(|part| !part["text"].is_string());
-    images.map(Value::to_string).collect::<String>() + &content_text(content)
+    let named = images.map(|image| {
+        let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(image.to_string());
+        format!("[attachment {digest:016x}]\n")
+    });
+    named.collect::<String>() + &content_text(content)
 }
 
 #[cfg(test)]

@@ -1,10 +1,10 @@
 //! What else works on the shipped agents as it does on the other harnesses.
 
 use cavvy_tests::fixture::{AcpAgent, User, World, assert_mentions};
-use cavvy_tests::model::{Item, Reply, Usage};
+use cavvy_tests::model::{Reply, Usage};
 use serde_json::{Value, json};
 
-use super::{MODEL, SUMMARY, Stage};
+use super::{MODEL, SUMMARY, Stage, call};
 use crate::policies::{answer, waiting, with_policy};
 
 const SKILL: &str = "---\nname: jam\ndescription: How to boil plums.\n---\nSlowly.\n";
@@ -17,10 +17,6 @@ description = "Looks a word up."
 command = ["tr", "a-z", "A-Z"]
 schema = { type = "object", properties = { word = { type = "string" } } }
 "#;
-
-fn call(name: &str, input: Value) -> Reply {
-    Reply::of([Item::call(name, input)])
-}
 
 /// A repository whose settings run a command in every way that any of the agents knows.
 fn plant_hooks(world: &World) {

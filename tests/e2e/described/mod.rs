@@ -11,15 +11,21 @@ mod conformance;
 mod descriptors;
 mod faults;
 mod features;
+mod habits;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use cavvy_tests::fixture::{AcpAgent, Cli, Runtime, User, World};
-use cavvy_tests::model::{Reply, Request};
+use cavvy_tests::model::{Item, Reply, Request};
+use serde_json::Value;
 
 const MODEL: &str = "openai/gpt-5.5";
 const SUMMARY: &str = "<state_snapshot>A summary.</state_snapshot>";
+
+fn call(name: &str, input: Value) -> Reply {
+    Reply::of([Item::call(name, input)])
+}
 
 /// A world with one harness, whose requests for titles and summaries take no reply of the script.
 struct Stage {
@@ -35,13 +41,9 @@ impl Stage {
     }
 
     fn of(agent: AcpAgent) -> Self {
-        Self::configured(agent, "")
-    }
-
-    fn configured(agent: AcpAgent, config: &str) -> Self {
         let mut world = World::new(User::Unprivileged);
         world.install_agent(agent);
-        world.configure(&format!("{config}\n{}", agent.config()));
+        world.configure(agent.config());
         world.start();
         Self::new(world, agent.name(), MODEL)
     }

@@ -53,6 +53,11 @@ impl Files {
 }
 
 impl Stage {
+    /// The folder of what the agent has written, which may not exist yet.
+    pub fn upper(&self) -> PathBuf {
+        folder::layers(&self.dir).upper
+    }
+
     /// Makes the folders for a mount, and gives the upper one the workdir's mode.
     pub async fn prepare(&self) -> Result<Layers, Error> {
         self.work(|Stage { shared, dir, workdir }| {
@@ -75,7 +80,7 @@ impl Stage {
         hidden.secrets = shared.hidden.secrets.clone();
         let upper = Recording::of_recorder(
             Arc::new(Shared { hidden, ..Shared::clone(&shared) }),
-            vec![self.workdir.clone(), folder::layers(&self.dir).upper],
+            vec![self.workdir.clone(), self.upper()],
             ChangeSource::Sandbox(options),
         );
         let run = move |waker: &Arc<Waker>, sender| turn::run(&stage, scope, waker, sender);

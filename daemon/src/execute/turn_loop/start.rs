@@ -57,13 +57,13 @@ pub(super) async fn enforcer(
             .as_ref()
             .and_then(|agent| agent.harness.flat_history.clone()),
         unreported_call: plan.launch.agent.as_ref().and_then(|agent| agent.harness.unreported_call),
-        observes_calls: described(plan).is_some(),
+        described: described(plan).cloned(),
         policy,
         memory,
     }))
 }
 
-fn described(plan: &Plan) -> Option<&Described> {
+fn described(plan: &Plan) -> Option<&Arc<Described>> {
     plan.launch.agent.as_ref()?.harness.described.as_ref()
 }
 

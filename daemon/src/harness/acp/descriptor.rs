@@ -10,6 +10,7 @@ use toml::Spanned;
 
 use super::template::{Placeholder, Template};
 use super::tools::ToolEntry;
+use crate::harness::tool_mapper::SERVER;
 use crate::text;
 
 /// A `[harnesses.NAME]` table: the program and the defaults of a harness, and with `protocol`
@@ -28,13 +29,16 @@ pub struct HarnessConfig {
     pub(super) env: BTreeMap<Spanned<String>, Template>,
     pub(super) conversation: Option<Vec<Spanned<RelativePath>>>,
     pub(super) files: BTreeMap<Spanned<RelativePath>, Template>,
+    pub(super) read_only_files: bool,
     pub(super) instructions: Option<Spanned<RelativePath>>,
     pub(super) skills: Vec<RelativePath>,
     pub(super) masks: Vec<RelativePath>,
     pub(super) mounts: Vec<Spanned<PathBuf>>,
     pub(super) tools: BTreeMap<String, ToolEntry>,
     pub(super) failed_command: Option<Spanned<String>>,
+    pub(super) text_calls: Option<Spanned<String>>,
     pub(super) compact: Option<String>,
+    pub(super) summary_words: Option<String>,
     pub(super) mcp: Option<Spanned<Mcp>>,
     pub(super) packages: Vec<NpmPackage>,
     pub(super) node: Option<Spanned<String>>,
@@ -60,9 +64,6 @@ pub(super) struct Mcp {
     #[serde(default)]
     pub settings: Map<String, Value>,
 }
-
-/// Stands for a server's name in [`Mcp::prefix`].
-pub(in crate::harness) const SERVER: &str = "${SERVER}";
 
 /// A path that stays below the folder that it starts from.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -124,6 +125,13 @@ pub type Mistake = (Option<usize>, String);
 
 fn at<T>(place: &Spanned<T>, message: impl Into<String>) -> Mistake {
     (Some(place.span().start), message.into())
+}
+
+pub(super) fn pattern(text: Option<&Spanned<String>>) -> Result<Option<regex::Regex>, Mistake> {
+    let compile = |text: &Spanned<String>| {
+        regex::Regex::new(text.get_ref()).map_err(|error| at(text, error.to_string()))
+    };
+    text.map(compile).transpose()
 }
 
 impl HarnessConfig {
@@ -228,14 +236,6 @@ impl HarnessConfig {
             Some(path) => Err(at(path, "`conversation` takes folders, and this is a file's name")),
             None => Ok(()),
         }
-    }
-
-    /// The pattern of a failed command's result.
-    pub(super) fn failed_command(&self) -> Result<Option<regex::Regex>, Mistake> {
-        let compile = |pattern: &Spanned<String>| {
-            regex::Regex::new(pattern.get_ref()).map_err(|error| at(pattern, error.to_string()))
-        };
-        self.failed_command.as_ref().map(compile).transpose()
     }
 
     /// The oldest Node.js that runs it, as its major and minor version.

@@ -4,10 +4,14 @@ use serde_json::{Map, Value, json};
 
 use super::descriptor::HarnessConfig;
 use super::template::{Placeholder, Template};
+use crate::harness::instructions::Entry;
 use crate::harness::{McpServer, RuntimeConfig, StartSpec};
 
 /// The window that an agent is told for a model whose own is not known.
 const USUAL_WINDOW: u64 = 128_000;
+/// The folder of the home with a script for each `${PROGRAM:NAME}`. Without one, the program would
+/// run on whichever Node.js the workdir has put on PATH.
+const LAUNCHERS: &str = ".programs";
 
 pub(super) fn start_spec(config: &HarnessConfig, setup: &RuntimeConfig) -> StartSpec {
     let plain = |template: &Template| {
@@ -26,10 +30,18 @@ pub(super) fn start_spec(config: &HarnessConfig, setup: &RuntimeConfig) -> Start
     let files = config.files.iter().map(|(path, text)| (path.get_ref().0.clone(), escaped(text)));
     let instructions = config.instructions.iter();
     let instructions = instructions.map(|it| (it.get_ref().0.clone(), setup.instructions.clone()));
+    let (fixed, files): (Vec<_>, _) = files.partition(|_| config.read_only_files);
+    let entry = |text: String, is_executable| Entry::File { bytes: text.into(), is_executable };
+    let fixed = fixed.into_iter().map(|(path, text)| (path, entry(text, false)));
+    let launchers = setup.programs.iter().map(|(name, argv)| {
+        let line = shlex::try_join(argv.iter().map(String::as_str)).unwrap_or_default();
+        (format!("{LAUNCHERS}/{name}"), entry(format!("#!/bin/sh\nexec {line} \"$@\"\n"), true))
+    });
     StartSpec {
+        read_only: fixed.chain(launchers).collect(),
         args: config.args.iter().map(plain).collect(),
         env: config.env.iter().map(|(name, text)| (name.get_ref().clone(), plain(text))).collect(),
-        files: files.chain(instructions).collect(),
+        files: files.into_iter().chain(instructions).collect(),
         generated_file: None,
     }
 }
@@ -54,7 +66,7 @@ fn value(config: &HarnessConfig, setup: &RuntimeConfig, placeholder: &Placeholde
         Placeholder::EnabledTools => tools(true),
         Placeholder::DisabledTools => tools(false),
         Placeholder::McpServers => servers_by_name(config, setup),
-        Placeholder::Program(name) => json!(setup.programs.get(name)),
+        Placeholder::Program(name) => json!(format!("{}/{LAUNCHERS}/{name}", setup.home)),
     }
 }
 

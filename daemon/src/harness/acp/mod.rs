@@ -14,7 +14,7 @@ use std::sync::{Arc, LazyLock};
 
 use futures_util::future::BoxFuture;
 
-pub(super) use self::descriptor::SERVER;
+use self::descriptor::pattern;
 pub use self::descriptor::{HarnessConfig, Mistake};
 use self::template::Placeholder;
 use super::descriptor::{Described, Harness, NativeOption, Package};
@@ -51,7 +51,9 @@ pub(super) fn harness(name: &str, config: &HarnessConfig) -> Result<Harness, Mis
     let mask = |path: &str| (path.into(), if path.ends_with(".json") { "{}\n" } else { "" }.into());
     let described = Described {
         tools: native_tools(config),
-        failed_command: config.failed_command()?,
+        failed_command: pattern(config.failed_command.as_ref())?,
+        text_calls: pattern(config.text_calls.as_ref())?,
+        summary_words: config.summary_words.clone().filter(|words| !words.is_empty()),
         mounts: config.mounts.iter().map(|path| crate::home::expand(path.get_ref())).collect(),
         has_instructions: config.instructions.is_some(),
         has_mcp: config.mcp.is_some(),
@@ -70,7 +72,7 @@ pub(super) fn harness(name: &str, config: &HarnessConfig) -> Result<Harness, Mis
         wire: config.wire,
         masks: config.masks.iter().map(|path| mask(&path.0)).collect(),
         stores_late: true,
-        described: Some(described),
+        described: Some(described.into()),
         ..Harness::new(name, Acp(Arc::new(config.clone())))
     })
 }
@@ -105,10 +107,24 @@ fn native_tools(config: &HarnessConfig) -> NativeTools {
     let mcp = config.mcp.as_ref().map(|mcp| mcp.get_ref());
     let declared = DeclaredTools {
         arguments: tools.clone().map(|(name, tool)| (name, tool.arguments.clone())).collect(),
+        searches_paths: tools
+            .clone()
+            .filter(|(_, tool)| tool.searches_path)
+            .map(|it| it.0)
+            .collect(),
         mcp_prefix: mcp.map(|mcp| mcp.prefix.clone()),
         own_mcp_arguments: mcp.map(|mcp| mcp.own_arguments.clone()).unwrap_or_default(),
     };
     NativeTools::declared(tools.filter_map(|(name, tool)| Some((name, tool.kind()?))), declared)
+}
+
+impl Described {
+    /// Whether these disabled tools are all that it has.
+    pub fn has_no_tools(&self, disabled: &[String]) -> bool {
+        let is_gone = |name: &str| disabled.iter().any(|it| it == name);
+        let mut tools = self.config.tools.values();
+        !disabled.is_empty() && tools.all(|it| it.our_name().map_or(it.is_off(), is_gone))
+    }
 }
 
 #[derive(Debug)]

@@ -33,6 +33,9 @@ pub(super) struct ToolEntry {
     /// Our name for each argument that has another. An empty one leaves it out.
     #[serde(default)]
     pub arguments: BTreeMap<String, String>,
+    /// Whether it looks elsewhere for a relative path that does not exist.
+    #[serde(default)]
+    pub searches_path: bool,
 }
 
 impl ToolEntry {
@@ -81,7 +84,7 @@ impl<'de> Deserialize<'de> for ToolEntry {
 
             fn visit_str<E: de::Error>(self, role: &str) -> Result<ToolEntry, E> {
                 let is = Role::deserialize(role.into_deserializer())?;
-                Ok(ToolEntry { is, arguments: BTreeMap::new() })
+                Ok(ToolEntry { is, arguments: BTreeMap::new(), searches_path: false })
             }
 
             fn visit_map<M: de::MapAccess<'de>>(self, map: M) -> Result<ToolEntry, M::Error> {

@@ -80,7 +80,6 @@ pub(super) fn descriptor() -> Harness {
             response_headers: strings(&["x-codex-turn-state"]),
             compaction_header: Some("x-codex-turn-metadata".into()),
             compaction_key: Some("request_kind".into()),
-            compaction_words: None,
             subagent_header: Some("x-openai-subagent".into()),
             call_id_key: Some("callId".into()),
         }),
@@ -184,6 +183,7 @@ fn start_spec(setup: &RuntimeConfig) -> StartSpec {
     let config = toml::to_string(&config).expect("it has only strings, numbers and tables");
     let instructions = setup.instructions.clone();
     StartSpec {
+        read_only: Vec::new(),
         generated_file,
         args: vec!["app-server".into()],
         env: vec![("CODEX_HOME".into(), format!("{}/.codex", setup.home))],

@@ -30,7 +30,7 @@ use self::library::Library;
 pub use self::library::configured_skills;
 pub use self::reader::Scope;
 use self::reader::{PERSONAL, Reader, TextFile};
-pub use self::sources::Sources;
+pub use self::sources::{Entry, Sources};
 
 /// The key that names the model, in each runtime's settings.
 const MODEL: &str = "model";

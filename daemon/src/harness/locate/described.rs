@@ -41,13 +41,13 @@ impl ProgramSearch<'_> {
             })
         };
         let mut program = find(configured.unwrap_or(own), None)?;
+        self.add_node(harness, &mut program)?;
         for command in &package.programs {
-            let other = find(command, Some(&program.on_host))?;
-            program.others.insert(command.clone(), other.inside);
-            program.mounts.extend(other.mounts);
-        }
-        if program.node.is_some() {
-            self.add_node(harness, &mut program)?;
+            let mut other = find(command, Some(&program.on_host))?;
+            self.add_node(harness, &mut other)?;
+            other.mounts.retain(|mount| !program.mounts.contains(mount));
+            program.mounts.append(&mut other.mounts);
+            program.others.insert(command.clone(), other);
         }
         Ok(program)
     }
@@ -71,8 +71,11 @@ impl ProgramSearch<'_> {
         Some(Program { on_host: path.into(), inside, node, mounts, ..Program::default() })
     }
 
-    /// Takes the first Node.js on PATH that is no agent's work.
+    /// Takes the first Node.js on PATH that is no agent's work, if the program needs one.
     fn add_node(&self, harness: &Harness, program: &mut Program) -> Result<(), Refusal> {
+        if program.node.is_none() {
+            return Ok(());
+        }
         let (name, (major, minor)) = (&harness.name, harness.package.node);
         let refused = |found: String| {
             let needed =

@@ -32,8 +32,8 @@ pub struct Program {
     pub inside: PathBuf,
     /// The Node.js that runs it, if it is a script of a package. That keeps its own path.
     pub node: Option<PathBuf>,
-    /// The paths in a sandbox of the other programs that it starts, by name.
-    pub others: BTreeMap<String, PathBuf>,
+    /// The other programs that it starts, by name. Its own mounts include theirs.
+    pub others: BTreeMap<String, Program>,
     pub mounts: Vec<Mount>,
     /// It needs ripgrep, and there is none.
     pub lacks_ripgrep: bool,
@@ -45,9 +45,9 @@ impl Program {
         format!("{OWN}/bin:{SYSTEM_PATH}")
     }
 
-    /// The words that start it, or one of its `others`, in a sandbox whose own folder is `own`.
-    pub fn argv(&self, inside: &Path, own: &Path) -> Vec<String> {
-        let words = self.node.iter().cloned().chain([relocate(inside, own)]);
+    /// The words that start it in a sandbox whose own folder is `own`.
+    pub fn argv(&self, own: &Path) -> Vec<String> {
+        let words = self.node.iter().cloned().chain([relocate(&self.inside, own)]);
         words.map(|word| word.to_string_lossy().into()).collect()
     }
 

@@ -41,6 +41,7 @@ pub(super) fn start_spec(setup: &RuntimeConfig) -> StartSpec {
     ]);
     let lock = json!({"packages": {"": {"dependencies": {"@opencode-ai/plugin": VERSION}}}});
     StartSpec {
+        read_only: Vec::new(),
         args: strings(&["serve", "--hostname", "127.0.0.1", "--port", &PORT.to_string()]),
         env: with_owned_names(env),
         files: with_owned_names([

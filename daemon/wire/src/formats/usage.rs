@@ -1,5 +1,7 @@
 //! Reads what a call used, in each of the ways in which providers report it.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use crate::Progress;
@@ -66,7 +68,12 @@ pub(super) fn of_gemini(frame: &Value, earlier: &Progress) -> Option<Event> {
     let sum = |keys: [&str; 2]| count(&usage[keys[0]]).saturating_add(count(&usage[keys[1]]));
     let input = sum(["promptTokenCount", "toolUsePromptTokenCount"]);
     let beyond = count(&usage["totalTokenCount"]).saturating_sub(input);
-    let queries = list(&frame["candidates"][0]["groundingMetadata"]["webSearchQueries"]).count();
+    let queries = list(&frame["candidates"][0]["groundingMetadata"]["webSearchQueries"]);
+    let queries: HashSet<_> =
+        queries.filter_map(Value::as_str).filter(|it| !it.is_empty()).collect();
+    // Before Gemini 3, a prompt is billed once however often it searches.
+    let is_old = frame["modelVersion"].as_str().is_some_and(|it| it.contains("gemini-2"));
+    let queries = if is_old { queries.len().min(1) } else { queries.len() };
     let before = earlier.tokens.unwrap_or_default();
     let tokens = TokenUsage {
         input: if input > 0 { input } else { before.input },

@@ -49,6 +49,14 @@ pub(crate) fn check_parsed(
     if !matches!(tier.trim_start_matches("service_tier_"), "" | "standard" | "unspecified") {
         return Err("its field \"serviceTier\" would run the call at another price".into());
     }
+    let kinds = &request["generationConfig"]["responseModalities"];
+    let is_text = |kind: &Value| as_str(kind).eq_ignore_ascii_case("text");
+    if !(kinds.is_null()
+        || is_text(kinds)
+        || kinds.as_array().is_some_and(|it| it.iter().all(is_text)))
+    {
+        return Err("it asks for more than text, which can be neither judged nor priced".into());
+    }
     let candidates = &request["generationConfig"]["candidateCount"];
     if !(candidates.is_null() || *candidates == 1) {
         return Err("it asks for several candidates, and only one can be judged".into());

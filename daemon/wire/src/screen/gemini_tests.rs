@@ -53,6 +53,7 @@ fn other_models_and_ambiguous_bodies_never_pass() {
         r#"{"model": "models/other"}"#.into(),
         r#"{"service_tier": "PRIORITY"}"#.into(),
         r#"{"serviceTier": 3}"#.into(),
+        r#"{"generationConfig": {"response_modalities": ["TEXT", "IMAGE"]}}"#.into(),
         r#"{"api_base": "example.com"}"#.into(),
         r#"{"Tools": [{"googleSearch": {}}]}"#.into(),
         r#"{"tools": [[{"googleSearch": {}}]]}"#.into(),

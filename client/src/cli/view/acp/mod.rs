@@ -157,6 +157,9 @@ fn todos(call: &ToolCall) -> Option<Value> {
     Some(plan(input["todos"].as_array()?.iter().filter_map(|todo| {
         let status = todo["status"].as_str()?;
         let is_known = ["pending", "in_progress", "completed"].contains(&status);
-        Some((todo["content"].as_str().or(todo["description"].as_str()).filter(|_| is_known)?, status))
+        Some((
+            todo["content"].as_str().or(todo["description"].as_str()).filter(|_| is_known)?,
+            status,
+        ))
     })))
 }

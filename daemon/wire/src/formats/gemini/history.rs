@@ -122,14 +122,24 @@ pub(crate) fn response_text(response: &Value) -> String {
     fields.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// A result's pictures are inside it, or for an older model in the parts that follow it.
+/// The places of the media outside a result that may be its own. For an older model, its pictures
+/// follow it. Gemini CLI puts the audio and video of all results after the last.
+fn media_after(content: &Value, index: usize) -> Vec<usize> {
+    let later = || list(&content["parts"]).enumerate().skip(index + 1);
+    let own = later().take_while(|(_, part)| is_media(part)).count();
+    let is_picture = |part: &Value| as_str(&part["inlineData"]["mimeType"]).starts_with("image/");
+    let media =
+        later().filter(|(at, part)| *at <= index + own || (is_media(part) && !is_picture(part)));
+    media.map(|(at, _)| at).collect()
+}
+
 pub(super) fn parts(content: &Value, result_text: ResultText) -> Vec<(usize, HistoryPart)> {
     let part = |(index, part): (usize, &Value)| {
         let result = &part[RESULT];
         let found = if let Some(call) = call_in(part) {
             HistoryPart::Call(call)
         } else if !result.is_null() {
-            let following = list(&content["parts"]).skip(index + 1).take_while(|it| is_media(it));
+            let following = media_after(content, index).into_iter().map(|at| &content["parts"][at]);
             let media = list(&result["parts"]).chain(following);
             let media = media.map(|part| json!({"type": "image", "source": part}));
             let text = json!({"text": response_text(&result["response"])});
@@ -147,15 +157,13 @@ pub(super) fn parts(content: &Value, result_text: ResultText) -> Vec<(usize, His
     list(&content["parts"]).enumerate().filter_map(part).collect()
 }
 
-/// The result's pictures become null, so that the other parts keep their places until [`settle`].
+/// The result's media become null, so that the other parts keep their places until [`settle`].
 pub(super) fn set_result(content: &mut Value, index: usize, text: &str) {
+    let media = media_after(content, index);
     let Some(parts) = content["parts"].as_array_mut() else { return };
     let result = &parts[index][RESULT];
     parts[index] = result_part(as_str(&result["id"]), as_str(&result["name"]), text, false);
-    parts[index + 1..]
-        .iter_mut()
-        .take_while(|part| is_media(part))
-        .for_each(|it| *it = Value::Null);
+    media.into_iter().for_each(|at| parts[at] = Value::Null);
 }
 
 /// Completes the changes to a conversation, given each content and whether it was changed. A result

@@ -42,6 +42,11 @@ fn thoughts_tools_and_searches_are_counted() {
     let all =
         TokenUsage { input: 120, cached_input: 40, output: 37, searches: 2, ..Default::default() };
     assert_eq!(read(&[searched, usage, json!({"usageMetadata": {}})]).tokens, Some(all));
+    for (model, searches) in [("gemini-3-pro", 2), ("gemini-2.5-pro", 1)] {
+        let grounding = json!({"groundingMetadata": {"webSearchQueries": ["a", "", "b", "a"]}});
+        let frame = json!({"candidates": [grounding], "modelVersion": model});
+        assert_eq!(read(&[frame]).tokens.unwrap().searches, searches);
+    }
     assert_eq!(read(&[json!({})]), Progress::new(Wire::Gemini));
 }
 
@@ -99,6 +104,17 @@ fn a_replaced_result_loses_its_pictures_and_takes_the_name_of_its_call() {
     history.set_call(parts[0].0, &NativeCall { name: "rm".into(), ..NativeCall::default() });
     history.set_result(parts[2].0, "denied");
     let after = body("rm", vec![result("a", "rm", json!({"output": "denied"}))]);
+    assert_eq!(history.into_body(), after.to_string());
+}
+
+#[test]
+fn audio_after_the_last_result_is_withheld_with_any_of_them() {
+    let result = |id: &str, text: &str| json!({"functionResponse": {"id": id, "name": "read", "response": {"output": text}}});
+    let audio = json!({"inlineData": {"mimeType": "audio/wav", "data": "AAAA"}});
+    let before = json!({"contents": [{"parts": [result("a", "x"), result("b", "y"), audio]}]});
+    let mut history = History::parse(Wire::Gemini, before.to_string().into()).unwrap();
+    history.set_result(history.parts()[0].0, "denied");
+    let after = json!({"contents": [{"parts": [result("a", "denied"), result("b", "y")]}]});
     assert_eq!(history.into_body(), after.to_string());
 }
 

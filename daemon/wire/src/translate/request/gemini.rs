@@ -21,6 +21,15 @@ const USUAL: [(&str, f64); 4] =
 const UNCARRIED: [&str; 6] =
     ["topK", "seed", "presencePenalty", "frequencyPenalty", "logprobs", "responseLogprobs"];
 const OUTPUT_SCHEMAS: [&str; 2] = ["responseJsonSchema", "responseSchema"];
+const RESPELT: [(&str, &str); 7] = [
+    ("any_of", "anyOf"),
+    ("min_items", "minItems"),
+    ("max_items", "maxItems"),
+    ("min_length", "minLength"),
+    ("max_length", "maxLength"),
+    ("min_properties", "minProperties"),
+    ("max_properties", "maxProperties"),
+];
 const TYPES: [&str; 7] = ["object", "array", "string", "integer", "number", "boolean", "null"];
 
 /// Turns the schema for the reply into JSON Schema, before the request is read.
@@ -36,7 +45,19 @@ pub(super) fn convert_output_schema(request: &mut Value) {
 fn convert_schema(schema: &mut Value, closes: bool) {
     let Some(fields) = schema.as_object_mut() else { return };
     fields.retain(|key, _| key != "propertyOrdering" && key != "property_ordering");
+    for (snake, camel) in RESPELT {
+        // Google writes a count as a string.
+        let number =
+            |it: Value| it.as_str().and_then(|it| it.parse::<u64>().ok()).map_or(it, Value::from);
+        let value = fields.remove(snake).or_else(|| fields.remove(camel));
+        fields.extend(value.map(|value| (camel.to_owned(), number(value))));
+    }
     let is_nullable = fields.remove("nullable") == Some(json!(true));
+    for (key, null) in [("enum", Value::Null), ("anyOf", json!({"type": "null"}))] {
+        if let Some(Value::Array(choices)) = fields.get_mut(key).filter(|_| is_nullable) {
+            choices.push(null);
+        }
+    }
     if let Some(kind) = fields.get_mut("type")
         && let Some(known) = TYPES.into_iter().find(|it| it.eq_ignore_ascii_case(as_str(kind)))
     {
@@ -258,5 +279,26 @@ fn write_part(part: &Part<'_>, prompt: &mut Prompt<'_>) -> Value {
         Some(Some((kind, data))) => inline_data(kind, data),
         Some(None) => write_part(&prompt.lose_part(&json!("file")), prompt),
         None => json!({"fileData": {"fileUri": url}}),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn googles_schema_becomes_json_schema() {
+        let mut schema = json!({"properties": {
+            "max_items": {"type": "ARRAY", "max_items": 3, "minItems": "1"},
+            "either": {"any_of": [{"type": "STRING"}], "nullable": true},
+            "one": {"type": "STRING", "enum": ["x"], "nullable": true},
+        }});
+        convert_schema(&mut schema, false);
+        let expected = json!({"properties": {
+            "max_items": {"type": "array", "maxItems": 3, "minItems": 1},
+            "either": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "one": {"type": ["string", "null"], "enum": ["x", null]},
+        }});
+        assert_eq!(schema, expected);
     }
 }

@@ -4,7 +4,8 @@
 //! may accept another's name for a tool: opencode runs `Bash` as `bash`. An agent with a descriptor
 //! has a table of its own.
 
-use std::collections::BTreeMap;
+mod declared;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,9 +13,11 @@ use cavvy_policy::Call;
 use cavvy_wire::{CallForm, NativeCall, strict_json};
 use serde_json::{Value, json};
 
-use super::acp::SERVER;
+pub(super) use self::declared::DeclaredTools;
 use super::{HOST_SERVER, with_owned_names};
 
+/// Stands for a server's name in a descriptor's prefix of MCP tools.
+pub(super) const SERVER: &str = "${SERVER}";
 const PATH_KEYS: [&str; 4] = ["path", "file_path", "filePath", "notebook_path"];
 const PATCH_HEADS: [&str; 4] =
     ["*** Add File:", "*** Update File:", "*** Delete File:", "*** Move to:"];
@@ -50,32 +53,6 @@ pub enum NativeToolKind {
 pub struct NativeTools {
     kinds: Arc<[(String, NativeToolKind)]>,
     declared: Option<Arc<DeclaredTools>>,
-}
-
-/// How a descriptor says that its agent spells calls.
-#[derive(Debug)]
-pub(super) struct DeclaredTools {
-    /// For each tool, our names for its arguments. An empty one leaves the argument out.
-    pub arguments: BTreeMap<String, BTreeMap<String, String>>,
-    pub mcp_prefix: Option<String>,
-    pub own_mcp_arguments: Vec<String>,
-}
-
-impl DeclaredTools {
-    fn rename(&self, tool: &str, input: &mut Value) -> Result<(), &'static str> {
-        let Some((names, input)) = self.arguments.get(tool).zip(input.as_object_mut()) else {
-            return Ok(());
-        };
-        // The agent would ignore an argument under our name, and a policy would believe it.
-        if names.values().any(|ours| input.contains_key(ours) && !names.contains_key(ours)) {
-            return Err("it has an argument that the tool lacks");
-        }
-        let values =
-            names.iter().filter_map(|(own, ours)| Some((ours.clone(), input.remove(own)?)));
-        let values: Vec<_> = values.filter(|(ours, _)| !ours.is_empty()).collect();
-        input.extend(values);
-        Ok(())
-    }
 }
 
 impl NativeTools {
@@ -196,7 +173,10 @@ impl ToolMapper {
         let problem = match (kind, declared) {
             (Some(kind), Some(declared)) => {
                 let renamed = declared.rename(&folded, &mut call.input);
-                renamed.and(self.map_native(kind, &mut call)).and_then(|()| check_path(&call)).err()
+                renamed
+                    .and(self.map_native(kind, &mut call))
+                    .and_then(|()| declared::check(&call, &self.cwd.to_string_lossy()))
+                    .err()
             }
             (Some(kind), None) => self.map_native(kind, &mut call).err(),
             (None, _) => self.map_mcp(&mut call).err(),
@@ -293,27 +273,6 @@ impl ToolMapper {
     pub fn relative(&self, path: &str) -> String {
         let plain = cavvy_proto::paths::lexical(&self.cwd.join(path));
         plain.strip_prefix(&self.cwd).unwrap_or(&plain).to_string_lossy().into()
-    }
-}
-
-/// Refuses a file tool's call whose path an agent with a descriptor may read in its own way. Several
-/// drop a leading `@`, and undo the escapes of a shell or a URL.
-fn check_path(call: &Call) -> Result<(), &'static str> {
-    let is_odd = |path: &str| {
-        path.starts_with('@')
-            || path.starts_with("file:")
-            || path.trim() != path
-            || path.contains(|c: char| {
-                "\\%".contains(c) || c.is_control() || (c.is_whitespace() && c != ' ')
-            })
-    };
-    match call.input["path"].as_str() {
-        None if matches!(&*call.names[0], "read" | "write" | "edit") => Err("it names no path"),
-        None if !call.input["path"].is_null() => Err("its path is no text"),
-        Some(path) if !call.paths.is_empty() && is_odd(path) => {
-            Err("the agent may take its path for another")
-        }
-        _ => Ok(()),
     }
 }
 
