@@ -1,8 +1,10 @@
 //! How a turn ends, and what becomes of bad input and of an editor that leaves.
 
-use cavvy_tests::fixture::{Runtime, assert_mentions, eventually};
+use std::os::unix::process::CommandExt;
+
+use cavvy_tests::fixture::{Cli, Fleet, Runtime, World, assert_mentions, eventually};
 use cavvy_tests::model::{Item, Reply};
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, getpgid, kill_process_group};
 use serde_json::{Value, json};
 
 use super::{Editor, acp, cards, shown, text, world};
@@ -56,26 +58,73 @@ fn an_editor_that_closes_the_output_cancels_its_turn() {
     assert_eq!(shown(&world, &session)["last_stop_reason"], "cancelled");
 }
 
+/// Kills the agent's process group while its turn waits for an approval.
+fn kill_at_a_question(world: &World, cavvy: impl Fn(&[&str]) -> Cli, agent: Cli) {
+    world.model.script([Reply::shell("touch late")]);
+    let mut editor = Editor::start(agent.args(["--permissions", "ask"]));
+    let session = editor.open(&world.workdir());
+    editor.prompt(&session, "go");
+    editor.question();
+    let pid = Pid::from_raw(editor.process.pid().cast_signed()).unwrap();
+    if getpgid(Some(pid)) == Ok(pid) {
+        kill_process_group(pid, Signal::KILL).unwrap();
+    }
+    drop(editor);
+    let shown = || cavvy(&["show", &session]).json().output().json().remove(0);
+    eventually("it is cancelled", || shown()["last_stop_reason"] == "cancelled");
+    assert_eq!(cavvy(&["approvals"]).json().output().exited(0).out(), "");
+}
+
 #[test]
-fn a_turn_outlives_a_killed_agent_and_the_next_one_says_so() {
+fn an_agent_that_is_killed_with_its_group_cancels_its_turn() {
+    let world = world();
+    let mut command = world.command(world.binary("cavvy"));
+    command.process_group(0);
+    let agent = world.client(command).args(["acp", "--harness", "builtin"]);
+    kill_at_a_question(&world, |line| world.cavvy(line), agent);
+}
+
+#[test]
+fn an_agent_that_is_killed_cancels_its_turn_through_a_hub() {
+    let mut fleet = Fleet::start("");
+    fleet.add("a", Runtime::Builtin, "");
+    let (url, ..) = fleet.access();
+    let agent = fleet.cavvy(["--server", &url, "acp", "--upload"]).without_env("CAVVY_SERVER");
+    kill_at_a_question(&fleet.world, |line| fleet.cavvy(line), agent);
+}
+
+#[test]
+fn another_clients_turn_is_told_of_and_left_alone() {
     let mut world = world();
-    world.model.script([Reply::of([Item::gate("held")])]);
-    let (mut killed, session) = Editor::with_session(&world, &[]);
-    killed.prompt(&session, "go");
-    world.model.wait_at("held");
-    drop(killed);
+    world.model.script([Reply::shell("touch a")]);
+    let run =
+        world.cavvy(["run", "--harness", "builtin", "--permissions", "ask", "--detach", "go"]);
+    let session = run.output().exited(0).out().trim().to_owned();
+    let waiting = || world.cavvy(["approvals"]).json().output().json();
+    eventually("it asks", || !waiting().is_empty());
+    let answer = format!("`cavvy approve {}`", waiting()[0]["id"].as_str().unwrap());
     let mut editor = Editor::start(acp(&world, Runtime::Builtin));
     editor.call("session/resume", json!({"sessionId": session, "cwd": world.workdir()}));
     let advice = format!("`cavvy cancel {session}`");
-    assert_mentions(&text(&editor.updates(), "agent_message"), &["still running", &advice]);
+    assert_mentions(
+        &text(&editor.updates(), "agent_message"),
+        &["still running", &advice, &answer],
+    );
     let queued = editor.prompt(&session, "go");
     eventually("it is queued", || shown(&world, &session)["turns"] == 2);
     editor.cancel(&session);
     editor.ended(queued, "cancelled");
     assert_eq!(shown(&world, &session)["state"], "running");
 
-    let queued = editor.prompt(&session, "go");
+    let mut killed = Editor::start(acp(&world, Runtime::Builtin));
+    killed.call("session/resume", json!({"sessionId": session, "cwd": world.workdir()}));
+    killed.prompt(&session, "go");
     eventually("it is queued", || shown(&world, &session)["turns"] == 3);
+    drop(killed);
+
+    let queued = editor.prompt(&session, "go");
+    eventually("it is queued", || shown(&world, &session)["turns"] == 4);
+    assert_eq!(shown(&world, &session)["state"], "running");
     world.stop(Signal::TERM);
     assert_eq!(editor.response(queued)["error"]["data"]["reason"], "INTERRUPTED");
     editor.finish(0);

@@ -107,6 +107,47 @@ fn a_mode_is_a_permission_level_from_the_next_prompt_on() {
 }
 
 #[test]
+fn a_load_tightens_a_session_and_never_loosens_it() {
+    let world = world();
+    world.model.respond(|_| Reply::text("ok"));
+    let load = |session: &str, options: &str| {
+        let mut editor = Editor::start(acp(&world, Runtime::Builtin).args(options.split(' ')));
+        let loaded =
+            editor.call("session/load", json!({"sessionId": session, "cwd": world.workdir()}));
+        editor.turn(session, "go", "end_turn");
+        let after = shown(&world, session);
+        assert_eq!(loaded["result"]["modes"]["currentModeId"], after["permissions"]);
+        after
+    };
+    let options = ["--permissions", "ask", "--hide", "first", "--max-iterations", "7"];
+    let (mut editor, session) = Editor::with_session(&world, &options);
+    editor.turn(&session, "go", "end_turn");
+    drop(editor);
+    let looser = "--permissions edit --reset hide --max-iterations 9 --allow-host a.invalid";
+    let after = load(&session, &format!("{looser} --hide second"));
+    assert_eq!((&after["permissions"], &after["max_iterations"]), (&json!("ask"), &json!(7)));
+    assert_mentions(&after["hide"].to_string(), &["first", "second"]);
+    assert!(!after.to_string().contains("a.invalid"), "{after}");
+    assert_eq!(load(&session, "--permissions read-only")["permissions"], "read-only");
+}
+
+#[test]
+fn a_stricter_mode_from_elsewhere_holds_and_is_shown() {
+    let world = world();
+    world.model.respond(|_| Reply::text("ok"));
+    let (mut editor, session) = Editor::with_session(&world, &[]);
+    for mode in ["read-only", "ask"] {
+        world.resume(&session, "go").args(["--permissions", mode]).turn().succeeded();
+        let update = json!({"sessionUpdate": "current_mode_update", "currentModeId": mode});
+        assert_eq!(editor.turn(&session, "go", "end_turn")[0], update);
+        assert_eq!(shown(&world, &session)["permissions"], mode);
+        editor.call("session/set_mode", json!({"sessionId": session, "modeId": "edit"}));
+    }
+    assert!(editor.turn(&session, "go", "end_turn").iter().all(|it| it["currentModeId"].is_null()));
+    editor.finish(0);
+}
+
+#[test]
 fn the_editors_mcp_servers_are_named_as_left_out() {
     let world = world();
     world.model.respond(|_| Reply::text("ok"));

@@ -533,6 +533,9 @@ pub struct Acp {
     pub settings: SettingArgs,
     #[command(flatten)]
     pub agent: AgentArgs,
+    /// Be the process that cancels the turns of a `cavvy acp` that has died
+    #[arg(long, hide = true)]
+    pub watcher: bool,
 }
 
 // The arguments of `cavvy codex`, `cavvy claude` and `cavvy opencode`.

@@ -6,7 +6,9 @@
 mod prompt;
 mod rpc;
 mod sessions;
+mod settings;
 mod turn;
+mod watcher;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -27,6 +29,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::rpc::{Editor, Message, RpcError};
 use self::sessions::{History, OpenSession};
+use self::watcher::Watcher;
 use super::request;
 use crate::exit::Failure;
 use crate::signals::Signals;
@@ -41,6 +44,7 @@ const QUIT_LIMIT: Duration = Duration::from_secs(5);
 struct Agent {
     editor: Editor,
     connector: Connector,
+    watcher: Watcher,
     /// What the command line gives. It has a workdir only from `-C`.
     settings: SessionOptions,
     upload: bool,
@@ -52,7 +56,11 @@ pub(super) async fn run(
     connector: Connector,
     signals: &mut Signals,
 ) -> Result<i32, Failure> {
-    let args::Acp { settings, agent } = arguments;
+    let args::Acp { settings, agent, watcher } = arguments;
+    if watcher {
+        watcher::run(connector).await;
+        return Ok(0);
+    }
     let files = [&agent.file, &agent.output_schema].into_iter().flatten().chain(&settings.policy);
     if input::reads_stdin_once(files.map(AsRef::as_ref))? {
         return Err(Failure::invalid("acp reads standard input itself, so `-` cannot serve"));
@@ -63,9 +71,11 @@ pub(super) async fn run(
     if !has_workdir {
         settings.workdir.clear();
     }
+    let watcher = Watcher::start()?;
     let (editor, writing) = Editor::new();
     let writing = tokio::spawn(writing);
-    let agent = Agent { editor, connector, settings, upload, sessions: RefCell::default() };
+    let agent =
+        Agent { editor, connector, watcher, settings, upload, sessions: RefCell::default() };
     let outcome = LocalSet::new().run_until(Rc::new(agent).serve(signals)).await;
     if let Ok(Ok(Err(error))) = timeout(QUIT_LIMIT, writing).await {
         let message = format!("cannot write to the editor: {error}");

@@ -9,12 +9,14 @@ use cavvy::v1::{
 };
 use cavvy::{AttachOptions, Error, TurnOptions};
 use clap::ValueEnum;
+use futures_util::TryStreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::Agent;
+use super::settings::{for_loading, permissions};
 use crate::args::Permissions;
 use crate::commands::{latest, request, uploads};
 use crate::exit::Failure;
@@ -29,9 +31,12 @@ pub struct OpenSession {
     pub folder: Folder,
     /// Whether this connection made it. It is then removed if it is closed without a prompt.
     is_new: bool,
-    /// What goes with each prompt, the editor's mode included. It is locked while a call that
-    /// opens or closes the session is on its way, so that such calls keep their order.
+    /// What goes with each prompt. It is locked while a call that opens or closes the session is
+    /// on its way, so that such calls keep their order.
     pub settings: Mutex<SessionOptions>,
+    /// The mode that the editor shows, and whether the user has chosen one there.
+    pub mode: Cell<i32>,
+    pub has_chosen: Cell<bool>,
     /// An editor shows no update before it has the session's id, so this waits for a prompt.
     pub warning: Cell<Option<String>>,
     cancellation: RefCell<CancellationToken>,
@@ -120,7 +125,7 @@ impl Agent {
                  with `cavvy chat {id} -C {workdir}`"
             )));
         }
-        let settings = SessionOptions { workdir: String::new(), ..self.settings.clone() };
+        let settings = for_loading(self.settings.clone(), &stored);
         let options = TurnOptions::new(settings.clone());
         let session = client.open(Some(id.as_str().into()), options).await?;
         let open = self.keep(&session, opening, settings);
@@ -137,6 +142,15 @@ impl Agent {
                  attach {id}` follows it, and `cavvy cancel {id}` ends it"
             );
             self.editor.update(id, [acp::notice(&message)]).await;
+            let mut waiting = client.approvals(Some(id)).await?;
+            while let Some(pending) = waiting.try_next().await? {
+                let approval = pending.approval.unwrap_or_default().id;
+                let message = format!(
+                    "that turn waits for an approval; `cavvy approvals {id}` shows it, and `cavvy \
+                     approve {approval}` or `cavvy deny {approval}` answers it"
+                );
+                self.editor.update(id, [acp::notice(&message)]).await;
+            }
         }
         Ok(json!({"modes": modes(&session)}))
     }
@@ -155,8 +169,6 @@ impl Agent {
         let workdir = PathBuf::from(latest::workdir(session));
         let shown = if self.settings.workdir.is_empty() { opening.cwd } else { workdir.clone() };
         let is_staged = session.options.as_ref().is_some_and(SessionOptions::staged);
-        let permissions = permissions(session);
-        let settings = SessionOptions { permissions, ..request::with_each_prompt(sent, session) };
         let mut sessions = self.sessions.borrow_mut();
         // A session may be loaded again while one of its prompts runs.
         let cancellation = sessions.get(&session.id).map(|earlier| earlier.cancellation());
@@ -164,7 +176,9 @@ impl Agent {
             id: session.id.clone(),
             folder: Folder { workdir, shown, is_copy: is_staged || session.upload.is_some() },
             is_new: opening.session_id.is_empty(),
-            settings: Mutex::new(settings),
+            settings: Mutex::new(request::with_each_prompt(sent, session)),
+            mode: Cell::new(permissions(session)),
+            has_chosen: Cell::new(false),
             warning: Cell::new(warning),
             cancellation: RefCell::new(cancellation.unwrap_or_default()),
         });
@@ -227,11 +241,12 @@ impl Agent {
     ) -> Result<Value, Failure> {
         let permissions = Permissions::from_str(&mode.mode_id, false)
             .map_err(|_| Failure::invalid("the modes are read-only, ask, edit and full"))?;
-        let mut settings = session.settings.lock().await;
+        let settings = session.settings.lock().await;
         let changed = SessionOptions { permissions: permissions as i32, ..settings.clone() };
-        let (source, options) = (session.id.as_str().into(), TurnOptions::new(changed.clone()));
+        let (source, options) = (session.id.as_str().into(), TurnOptions::new(changed));
         let opened = self.client().await?.open(Some(source), options).await?;
-        *settings = changed;
+        session.mode.set(permissions as i32);
+        session.has_chosen.set(true);
         if is_busy(&opened) {
             let message = "the new mode holds from the next prompt on; this turn keeps its own";
             self.editor.update(&session.id, [acp::notice(message)]).await;
@@ -242,11 +257,6 @@ impl Agent {
 
 fn is_busy(session: &Session) -> bool {
     matches!(session.state(), SessionState::Running | SessionState::Queued)
-}
-
-fn permissions(session: &Session) -> i32 {
-    let chosen = session.options.as_ref().map(|options| options.permissions);
-    chosen.filter(|it| *it != 0).unwrap_or(Permissions::Full as i32)
 }
 
 /// The values of `--permissions`.

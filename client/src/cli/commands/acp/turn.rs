@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use cavvy::v1::event::Kind;
-use cavvy::v1::{Approval, Done, OnAsk, Reason, StopReason};
+use cavvy::v1::{Approval, Done, OnAsk, Reason, SessionOptions, StopReason};
 use cavvy::{Client, Decision, Turn, TurnOptions};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::Agent;
 use super::prompt::Prompt;
 use super::sessions::OpenSession;
+use super::settings::if_stricter;
 use crate::exit::Failure;
 use crate::terminal::escape;
 use crate::view::acp::{self, Updates};
@@ -31,14 +32,25 @@ impl Agent {
         self.editor.update(&session.id, session.warning.take().as_deref().map(acp::notice)).await;
         let settings = session.settings.lock().await;
         let client = self.client().await?;
+        let (stored, mode) = (client.session(&session.id).await?, session.mode.get());
         if cancel.is_cancelled() {
             return Ok(cancelled);
         }
-        let options = TurnOptions::new(settings.clone()).images(images).keep(true);
-        let turn = client.resume(session.id.as_str(), &text, options).await?;
+        // Another client may tighten a mode that was chosen in the editor, but not loosen it.
+        let permissions = if session.has_chosen.get() { if_stricter(mode, &stored) } else { 0 };
+        let options = TurnOptions::new(SessionOptions { permissions, ..settings.clone() });
+        // This process may die before it learns the turn's number.
+        let expected = stored.turns + 1;
+        self.watcher.add(&session.id, expected)?;
+        let turn = client.resume(session.id.as_str(), &text, options.images(images).keep(true));
+        let turn = turn.await.inspect_err(|_| self.watcher.remove(&session.id, expected))?;
+        let (number, mut asked) = (turn.number(), HashMap::new());
+        if number != expected {
+            self.watcher.add(&session.id, number).ok();
+            self.watcher.remove(&session.id, expected);
+        }
         drop(settings);
 
-        let (number, mut asked) = (turn.number(), HashMap::new());
         // This is apart from the events, so that it works while the editor reads nothing.
         let withdrawn = async {
             cancel.cancelled().await;
@@ -46,12 +58,13 @@ impl Agent {
             if !client.cancel(&session.id, Some(number)).await?.withdrawn.contains(&number) {
                 std::future::pending::<()>().await;
             }
+            self.watcher.remove(&session.id, number);
             Ok(cancelled.clone())
         };
         let outcome = tokio::select! {
             biased;
             withdrawn = withdrawn => withdrawn,
-            done = self.follow(turn, session, &client, cancel, &mut asked) => match done {
+            done = self.follow(turn, session, mode, &client, cancel, &mut asked) => match done {
                 _ if cancel.is_cancelled() && done.is_ok() => Ok(cancelled.clone()),
                 done => done.and_then(|done| Ok(json!({"stopReason": stop_reason(&done)?}))),
             },
@@ -62,11 +75,13 @@ impl Agent {
         outcome
     }
 
-    /// `asked` has the editor's open request for each approval.
+    /// `mode` is what the editor showed at the prompt, and `asked` has its open request for each
+    /// approval.
     async fn follow(
         &self,
         mut turn: Turn,
         session: &OpenSession,
+        mode: i32,
         client: &Client,
         cancel: &CancellationToken,
         asked: &mut HashMap<String, u64>,
@@ -85,6 +100,11 @@ impl Agent {
             let event = event.expect("a turn's events end with its Done, or with an error");
             self.editor.update(&session.id, updates.of(&event)).await;
             match event.kind {
+                // A mode that was chosen since the prompt is for the next one, and stays shown.
+                Some(Kind::Started(it)) if it.permissions != mode && session.mode.get() == mode => {
+                    session.mode.set(it.permissions);
+                    self.editor.update(&session.id, acp::mode(it.permissions)).await;
+                }
                 Some(Kind::Approval(approval)) if self.settings.on_ask() != OnAsk::Deny => {
                     let params = json!({
                         "sessionId": session.id,
@@ -103,7 +123,10 @@ impl Agent {
                         self.editor.withdraw(request).await;
                     }
                 }
-                Some(Kind::Done(done)) => return Ok(done),
+                Some(Kind::Done(done)) => {
+                    self.watcher.remove(&session.id, turn.number());
+                    return Ok(done);
+                }
                 _ => {}
             }
         }

@@ -136,6 +136,12 @@ pub fn notice(message: &str) -> Value {
     chunk("agent_message_chunk", &format!("\n\n> **cavvy:** {}\n\n", markdown::line(message)))
 }
 
+/// Tells the editor which mode holds.
+pub fn mode(permissions: i32) -> Option<Value> {
+    let id = words::permissions(permissions)?;
+    Some(json!({"sessionUpdate": "current_mode_update", "currentModeId": id}))
+}
+
 fn chunk(kind: &str, text: &str) -> Value {
     json!({"sessionUpdate": kind, "content": {"type": "text", "text": text}})
 }
@@ -157,6 +163,9 @@ fn todos(call: &ToolCall) -> Option<Value> {
     Some(plan(input["todos"].as_array()?.iter().filter_map(|todo| {
         let status = todo["status"].as_str()?;
         let is_known = ["pending", "in_progress", "completed"].contains(&status);
-        Some((todo["content"].as_str().or(todo["description"].as_str()).filter(|_| is_known)?, status))
+        Some((
+            todo["content"].as_str().or(todo["description"].as_str()).filter(|_| is_known)?,
+            status,
+        ))
     })))
 }
