@@ -41,6 +41,26 @@ fn an_edit_is_asked_about_with_its_diff_and_always_is_remembered() {
 }
 
 #[test]
+fn an_edit_whose_file_has_changed_is_asked_about_again_in_the_same_card() {
+    let world = world();
+    world.model.script([Reply::of([Item::write("a.txt", "new\n")]), Reply::text("ok")]);
+    let (mut editor, session) = Editor::with_session(&world, &["--permissions", "ask"]);
+    let prompt = editor.prompt(&session, "go");
+    let [first, second] = ["create a.txt", "write a.txt"].map(|title| {
+        let question = editor.question();
+        assert_eq!(question["params"]["toolCall"]["title"], title);
+        world.write("a.txt", "mine\n");
+        editor.choose(&question, "allow_once");
+        question["params"]["toolCall"]["toolCallId"].clone()
+    });
+    assert_eq!(first, second);
+    editor.ended(prompt, "end_turn");
+    let [card] = cards(&editor.updates()).try_into().unwrap();
+    assert_eq!(card["status"], "completed");
+    editor.finish(0);
+}
+
+#[test]
 fn only_a_choice_that_was_offered_allows() {
     let world = world();
     // cavvy cannot tell what this would run, so it offers no "always".
@@ -66,8 +86,11 @@ fn only_a_choice_that_was_offered_allows() {
         editor.send(answer);
         editor.ended(prompt, "end_turn");
         let updates = editor.updates();
-        assert_eq!(cards(&updates)[0]["status"], if allows { "completed" } else { "failed" });
-        assert_eq!(text(&updates, "agent_message").contains("denied"), !allows);
+        let [card] = cards(&updates).try_into().unwrap();
+        assert_eq!(card["status"], if allows { "completed" } else { "failed" });
+        assert_eq!(updates.iter().any(|it| it["status"] == "in_progress"), allows);
+        let said = text(&updates, "agent_message");
+        assert_eq!(said.matches("Denied by policy").count(), usize::from(!allows), "{said}");
         assert_eq!(world.read("ran").is_some(), allows);
     }
     editor.finish(0);

@@ -113,6 +113,8 @@ fn a_goals_tasks_are_the_plan() {
     let world = world();
     let call = |name, input| Reply::of([Item::call(name, input)]);
     world.model.script([
+        // The built-in agent has no such tool.
+        call("write_todos", json!({"todos": [{"description": "No", "status": "pending"}]})),
         call("save_task_list", json!({"tasks": [{"title": "Read"}, {"title": "Mend"}]})),
         call("update_task", json!({"index": 0, "done": true})),
         call("finish", json!({"status": "blocked", "summary": "No glue."})),

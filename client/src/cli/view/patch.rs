@@ -116,7 +116,8 @@ impl Patch {
     }
 }
 
-fn reason(change: &FileChange) -> String {
+/// Why a change has no diff.
+pub fn reason(change: &FileChange) -> String {
     match change.diff_omitted.as_deref() {
         None => format!("only its mode changed, to {:o}, unseen by git", change.mode & 0o7777),
         Some("too_large") => "too large".into(),

@@ -108,7 +108,7 @@ impl Agent {
                 Some(Kind::Approval(approval)) if self.settings.on_ask() != OnAsk::Deny => {
                     let params = json!({
                         "sessionId": session.id,
-                        "toolCall": acp::question(event.seq, &approval, &session.folder),
+                        "toolCall": updates.question(&approval),
                         "options": Vec::from_iter(choices(&approval).map(|(_, kind, name)| {
                             json!({"optionId": kind, "kind": kind, "name": name})
                         })),

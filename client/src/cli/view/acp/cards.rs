@@ -24,6 +24,8 @@ const DIFFS_LIMIT: usize = 4 << 20;
 /// How long after a change a runtime may report the edit that made it.
 const REPORT_DELAY: Duration = Duration::from_millis(500);
 const TITLE_COLUMNS: usize = 200;
+/// How the daemon's reason begins when it asks about an edit again.
+const ASKED_AGAIN: &str = "The file changed after you were asked";
 
 /// The cards of one turn.
 pub struct Cards {
@@ -47,6 +49,10 @@ enum State {
     },
     Approved {
         has_diff: bool,
+    },
+    /// The card has failed. The runtime may still report its call, which then has this id.
+    Refused {
+        call: Option<String>,
     },
     Running {
         call: String,
@@ -84,12 +90,26 @@ impl Cards {
         // A sub-agent's calls are in its own session.
         let is_own_call = approval.phase() == Phase::ToolCall && approval.agent.is_empty();
         let subject = is_own_call.then(|| describe(seq, &call_of(approval), &self.folder).1);
+        let earlier = self.open.iter().rposition(|card| {
+            approval.reason.starts_with(ASKED_AGAIN)
+                && card.subject == subject
+                && matches!(card.state, State::Approved { .. })
+        });
+        let (seq, kind) = match earlier.and_then(|place| self.open.remove(place)) {
+            Some(card) => (card.seq, "tool_call_update"),
+            None => (seq, "tool_call"),
+        };
         self.remember(Card {
             seq,
             state: State::Asking { approval: approval.id.clone() },
             subject,
         });
-        with(question(seq, approval, &self.folder), json!({"sessionUpdate": "tool_call"}))
+        with(self.question(approval), json!({"sessionUpdate": kind}))
+    }
+
+    /// The card of the latest approval.
+    pub fn question(&self, approval: &Approval) -> Value {
+        question(self.open.back().map_or(0, |card| card.seq), approval, &self.folder)
     }
 
     pub fn resolved(&mut self, resolved: &ApprovalResolved) -> Option<Value> {
@@ -104,6 +124,7 @@ impl Cards {
             }
             Verdict::Approved | Verdict::ApprovedAlways => update(seq, "completed"),
             Verdict::Refused | Verdict::Expired | Verdict::AutoApproved | Verdict::Unspecified => {
+                self.remember(Card { state: State::Refused { call: None }, ..card });
                 let (_, outcome, facts) = approvals::resolution(resolved);
                 let content = [markdown::block(&format!("{outcome}{facts}"))];
                 with(update(seq, "failed"), json!({"content": content}))
@@ -112,8 +133,8 @@ impl Cards {
     }
 
     /// A call goes on in the card of its approval or of its change, if those came first.
-    pub fn call(&mut self, event: &Event, call: &ToolCall) -> Value {
-        let (mut fields, subject) = describe(event.seq, call, &self.folder);
+    pub fn call(&mut self, event: &Event, call: &ToolCall) -> Option<Value> {
+        let (fields, subject) = describe(event.seq, call, &self.folder);
         let (subject, now) = (Some(subject), words::time(event.time));
         self.open.retain(|card| match card.state {
             State::Edited => !matches!(subject, Some(Subject("execute", _))),
@@ -122,24 +143,36 @@ impl Cards {
         });
         let earlier = self.take(|card| {
             card.subject == subject
-                && matches!(card.state, State::Approved { .. } | State::Changed { .. })
+                && matches!(
+                    card.state,
+                    State::Approved { .. } | State::Changed { .. } | State::Refused { call: None }
+                )
         });
-        let has_diff = earlier
-            .as_ref()
-            .is_some_and(|card| !matches!(card.state, State::Approved { has_diff: false }));
         let seq = earlier.as_ref().map_or(event.seq, |card| card.seq);
-        fields = with(fields, update(seq, "in_progress"));
-        if earlier.is_none() {
-            fields["sessionUpdate"] = "tool_call".into();
-        }
-        let state = State::Running { call: call.id.clone(), has_diff };
+        let running = |has_diff| State::Running { call: call.id.clone(), has_diff };
+        let begun = update(seq, "in_progress");
+        let (state, shown) = match earlier.map(|card| card.state) {
+            Some(State::Refused { .. }) => (State::Refused { call: Some(call.id.clone()) }, None),
+            // The approval's title says more than the call's.
+            Some(State::Approved { has_diff }) => (running(has_diff), Some(begun)),
+            Some(_) => (running(true), Some(with(fields, begun))),
+            None => {
+                let new = with(begun, json!({"sessionUpdate": "tool_call"}));
+                (running(false), Some(with(fields, new)))
+            }
+        };
         self.remember(Card { seq, state, subject });
-        fields
+        shown
     }
 
     pub fn result(&mut self, result: &ToolResult) -> Option<Value> {
-        let card =
-            self.take(|it| matches!(&it.state, State::Running { call, .. } if *call == result.id))?;
+        let card = self.take(|it| match &it.state {
+            State::Running { call, .. } | State::Refused { call: Some(call) } => *call == result.id,
+            _ => false,
+        })?;
+        if matches!(card.state, State::Refused { .. }) && result.is_error {
+            return None;
+        }
         let mut update = update(card.seq, if result.is_error { "failed" } else { "completed" });
         update["rawOutput"] = result.output.as_str().into();
         if matches!(card.state, State::Running { has_diff: true, .. }) && !result.is_error {
@@ -194,14 +227,15 @@ impl Cards {
             let count = words::count(left_out, "more change");
             notice(&format!("{count} to files; `cavvy diff {session}` shows all"))
         });
-        let open =
-            open.iter().filter(|card| !matches!(card.state, State::Edited | State::Changed { .. }));
+        let open = open.iter().filter(|card| {
+            !matches!(card.state, State::Edited | State::Changed { .. } | State::Refused { .. })
+        });
         open.map(|card| update(card.seq, status)).chain(rest).collect()
     }
 }
 
 /// The card of an approval. Its content is never cut, and has all that is asked about.
-pub fn question(seq: u64, approval: &Approval, folder: &Folder) -> Value {
+fn question(seq: u64, approval: &Approval, folder: &Folder) -> Value {
     let exact = |text: &str| {
         markdown::block(&Vec::from_iter(text.split_terminator('\n').map(escape::exact)).join("\n"))
     };
@@ -213,6 +247,9 @@ pub fn question(seq: u64, approval: &Approval, folder: &Folder) -> Value {
         let kind = if approval.phase() == Phase::Network { "fetch" } else { "other" };
         json!({"toolCallId": seq.to_string(), "title": title, "kind": kind})
     };
+    if let Some((title, kind)) = diffs::summary(&approval.diff, &approval.tool) {
+        card = with(card, json!({"title": escape::line(&title, TITLE_COLUMNS), "kind": kind}));
+    }
     let facts = [
         ("agent", &approval.agent),
         ("policy", &approval.policy),
@@ -312,7 +349,7 @@ mod tests {
                 }
                 "result" => cards.result(&ToolResult { id: id.clone(), ..Default::default() }),
                 "pause" => None,
-                tool => Some(cards.call(&event, &call(tool))),
+                tool => cards.call(&event, &call(tool)),
             }
         });
         updates.map(|update| update["toolCallId"].as_str().unwrap().to_owned()).collect()

@@ -9,11 +9,10 @@ mod markdown;
 use std::path::{Path, PathBuf};
 
 use cavvy::v1::event::Kind;
-use cavvy::v1::{Action, Done, Event, StopReason, ToolCall, User, UserSource};
+use cavvy::v1::{Action, Approval, Done, Event, StopReason, ToolCall, User, UserSource};
 use serde_json::{Value, json};
 
 use self::cards::Cards;
-pub use self::cards::question;
 use super::{TranscriptMode, changes, words};
 use crate::terminal::escape;
 
@@ -25,6 +24,10 @@ pub struct Updates {
     is_copy: bool,
     /// Whether the agent has said something since its last tool call.
     has_answered: bool,
+    /// The last piece of the agent's text. The marker of a denial comes as one.
+    last_text: String,
+    /// A call's id, and the plan that holds if it succeeds.
+    proposed: Option<(String, Value)>,
 }
 
 /// A session's workdir, and the editor's path to it, which may pass through a symbolic link.
@@ -48,7 +51,13 @@ impl Folder {
 impl Updates {
     pub fn new(folder: Folder, mode: TranscriptMode) -> Self {
         let (is_copy, cards) = (folder.is_copy, Cards::new(folder));
-        Self { mode, cards, action: Action::Run, is_copy, has_answered: false }
+        let (has_answered, last_text, proposed) = Default::default();
+        Self { mode, cards, action: Action::Run, is_copy, has_answered, last_text, proposed }
+    }
+
+    /// The card of the approval that was the last event.
+    pub fn question(&self, approval: &Approval) -> Value {
+        self.cards.question(approval)
     }
 
     pub fn of(&mut self, event: &Event) -> Vec<Value> {
@@ -56,19 +65,28 @@ impl Updates {
         let update = match kind {
             Kind::Started(started) => {
                 (self.action, self.has_answered) = (started.action(), false);
+                self.last_text.clear();
                 words::weaker_isolation(started).map(notice)
             }
             Kind::User(user) => self.user(user),
             Kind::Text(text) => {
                 self.has_answered = true;
+                self.last_text.clone_from(&text.delta);
                 Some(chunk("agent_message_chunk", &text.delta))
             }
             Kind::Reasoning(text) => Some(chunk("agent_thought_chunk", &text.delta)),
             Kind::ToolCall(call) => {
                 self.has_answered = false;
-                return [self.cards.call(event, call)].into_iter().chain(todos(call)).collect();
+                if let Some(plan) = todos(call) {
+                    self.proposed = Some((call.id.clone(), plan));
+                }
+                self.cards.call(event, call)
             }
-            Kind::ToolResult(result) => self.cards.result(result),
+            Kind::ToolResult(result) => {
+                let plan = self.proposed.take_if(|(call, _)| *call == result.id);
+                let plan = plan.filter(|_| !result.is_error).map(|(_, plan)| plan);
+                return self.cards.result(result).into_iter().chain(plan).collect();
+            }
             Kind::FileChange(change) if self.action == Action::Run => {
                 self.cards.change(event, change)
             }
@@ -110,6 +128,7 @@ impl Updates {
                 updates.extend(is_shown.then(|| chunk("agent_message_chunk", &text)));
             }
             StopReason::Done => {}
+            StopReason::Denied if self.last_text.trim() == done.text.trim() => {}
             // The answer to the prompt tells of these.
             StopReason::Cancelled
             | StopReason::Timeout
