@@ -91,13 +91,16 @@ fn every_kind_of_block_reaches_the_model() {
     send(json!([
         {"type": "text", "text": "Compare "},
         {"type": "resource_link", "name": "a b.rs", "uri": uri("src/a%20b.rs")},
+        {"type": "resource_link", "name": "main", "uri": uri("t.py?symbol=main#L3:9")},
         {"type": "text", "text": " with "},
         {"type": "resource", "resource": {"uri": uri("c.rs"), "text": "unsaved\n"}},
     ]));
-    let sent =
-        "Compare `src/a b.rs` with `c.rs`\n\n<attachment name=\"c.rs\">\nunsaved\n</attachment>";
+    let sent = "Compare `src/a b.rs` `t.py` (main, lines 3-9) with `c.rs`\n\n\
+                <attachment name=\"c.rs\">\nunsaved\n</attachment>";
     assert!(world.model.last_request().mentions(sent));
+    let large = json!({"uri": uri("e.txt"), "text": "x".repeat(5 << 20)});
     for (block, cause) in [
+        (json!({"type": "resource", "resource": large}), "attach less"),
         (json!({"type": "audio", "mimeType": "audio/wav", "data": ""}), "audio"),
         (json!({"type": "image", "mimeType": "image/png", "data": "?"}), "base64"),
         (json!({"type": "resource", "resource": {"uri": uri("d.pdf"), "blob": "AAAA"}}), "d.pdf"),
