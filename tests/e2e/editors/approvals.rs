@@ -86,8 +86,9 @@ fn only_a_choice_that_was_offered_allows() {
         editor.send(answer);
         editor.ended(prompt, "end_turn");
         let updates = editor.updates();
-        let [card] = cards(&updates).try_into().unwrap();
-        assert_eq!(card["status"], if allows { "completed" } else { "failed" });
+        let statuses = Vec::from_iter(cards(&updates).iter().map(|card| card["status"].clone()));
+        // The file that the command makes has a card too.
+        assert_eq!(statuses, if allows { &["completed"; 2][..] } else { &["failed"] });
         assert_eq!(updates.iter().any(|it| it["status"] == "in_progress"), allows);
         let said = text(&updates, "agent_message");
         assert_eq!(said.matches("Denied by policy").count(), usize::from(!allows), "{said}");
