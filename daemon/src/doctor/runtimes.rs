@@ -96,6 +96,13 @@ async fn runtime(
     let replace = format!("{install}, and keep this one off PATH");
     let said = match outcome.await.map_err(|error: Error| error.to_string()).flatten() {
         Ok(said) => said,
+        // Its interpreter may be among the caller's toolchains, which only a turn has.
+        Err(_) if tested.is_empty() => {
+            return (
+                ok(&name, format!("found at {place}, but it gave no version")),
+                Some("unknown".into()),
+            );
+        }
         Err(problem) => {
             let detail = format!("{place} does not run in a sandbox: {problem}");
             return (warning(&name, detail, replace), None);
@@ -125,7 +132,8 @@ async fn runtime(
 }
 
 fn version(said: &str) -> Option<&str> {
-    let mut words = said.split_whitespace().map(|word| word.trim_start_matches('v'));
+    let mut words =
+        said.split_whitespace().map(|word| word.trim_start_matches('v').trim_end_matches('.'));
     words.find(|word| {
         word.len() <= 64 && word.starts_with(|c: char| c.is_ascii_digit()) && word.contains('.')
     })

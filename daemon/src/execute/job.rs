@@ -277,6 +277,7 @@ impl Worker {
         if background {
             runtime.egress.end_turn();
         } else {
+            runtime.is_paused = true;
             runtime.egress.shut().await;
         }
         runtime.write_back_git_logs().await;

@@ -18,6 +18,8 @@ pub struct RuntimeConventions {
     pub compaction_key: Option<String>,
     /// The header that marks a request of one of its own sub-agents.
     pub subagent_header: Option<String>,
+    /// Whether it cannot be told to compact, so that a request which does not fit has to be cut.
+    pub cannot_compact: bool,
     /// The key in an MCP call's `_meta` that holds the model's id for the call.
     pub call_id_key: Option<String>,
 }

@@ -15,8 +15,8 @@ use super::repair::{self, MAX_BODY};
 use super::response::{Response, as_events, ended, error, kept_alive, whole};
 use super::{Route, TurnContext, relay, translation, upstream};
 
-const NOT_SERVED: &str = "cavvy serves only POST to responses, chat/completions and messages, and to \
-    Gemini's generateContent, streamGenerateContent?alt=sse and countTokens";
+const NOT_SERVED: &str = "cavvy serves only POST to /v1/responses, /v1/chat/completions and \
+    /v1/messages, and to Gemini's generateContent, streamGenerateContent?alt=sse and countTokens";
 
 /// What a request's path asks for.
 struct Asked {

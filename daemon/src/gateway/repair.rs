@@ -42,6 +42,7 @@ impl<'a> Repair<'a> {
         let stage = match std::mem::replace(&mut memory.summarised, is_summary) {
             _ if is_summary => Stage::Summary,
             true => Stage::AfterSummary,
+            false if turn.route.conventions.cannot_compact => Stage::AfterSummary,
             false => Stage::Ordinary,
         };
         drop(memory);

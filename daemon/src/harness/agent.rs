@@ -15,7 +15,7 @@ use super::interface::{InterfaceDriver, InterfaceEvent, InterfaceIo, InterfacePr
 use super::lines::Lines;
 use super::{Order, Report, RuntimeConfig};
 
-/// How long a runtime gets to store a turn that is cut short.
+/// How long a runtime gets to store a turn.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 /// A running runtime, which takes prompts and sends reports. Dropping it stops its driver.
@@ -88,7 +88,7 @@ impl AgentProcess {
         Self { prompts, reports, task, stores_late }
     }
 
-    /// Gives the runtime a moment to store a turn that is cut short, before it is killed.
+    /// Gives the runtime a moment to store its last turn, before it is killed.
     pub async fn shut_down(self) {
         let Self { prompts, reports, task, stores_late } = self;
         drop((reports, prompts));

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use cavvy_proto::v1::UserConfig;
 use cavvy_wire::{NativeCall, Wire};
 
-use super::acp::HarnessConfig;
 use super::driver::HarnessDriver;
 use super::interface::InterfaceDriver;
 use super::strings;
@@ -54,7 +53,7 @@ pub struct Harness {
     pub flat_history: Option<Arc<FlatHistory>>,
     /// Present if it reports only some of its tool calls. It reads the result of another.
     pub unreported_call: Option<fn(&NativeCall, &str) -> UnreportedCall>,
-    /// Whether killing it in the middle of a turn would lose what it has not stored yet.
+    /// Whether killing it at once would lose what it has not stored yet.
     pub(super) stores_late: bool,
     pub driver: Box<dyn HarnessDriver>,
     /// Present if it has a terminal interface of its own.
@@ -80,7 +79,17 @@ pub struct Described {
     pub has_mcp: bool,
     /// Whether it can be told to compact.
     pub compacts: bool,
-    pub(super) config: Arc<HarnessConfig>,
+    /// Our names for all of its tools, if each can be disabled.
+    pub(super) all_tools: Option<Vec<String>>,
+    /// It changes with the descriptor.
+    pub(super) digest: blake3::Hash,
+}
+
+impl Described {
+    /// Whether these disabled tools are all that it has.
+    pub fn has_no_tools(&self, disabled: &[String]) -> bool {
+        self.all_tools.as_ref().is_some_and(|all| all.iter().all(|name| disabled.contains(name)))
+    }
 }
 
 impl Harness {
@@ -121,8 +130,8 @@ impl Harness {
 
 impl PartialEq for Harness {
     fn eq(&self, other: &Self) -> bool {
-        let config = |harness: &Self| harness.described.as_ref().map(|it| it.config.clone());
-        self.name == other.name && config(self) == config(other)
+        let digest = |harness: &Self| harness.described.as_ref().map(|it| it.digest);
+        self.name == other.name && digest(self) == digest(other)
     }
 }
 

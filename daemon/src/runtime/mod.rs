@@ -98,6 +98,8 @@ pub struct Runtime {
     /// Present if the agent runs with its own interface. The sandbox then runs on between turns.
     pub interface: Option<InterfaceLink>,
     activity: Activity,
+    /// Whether its processes are paused until the next turn.
+    pub is_paused: bool,
     /// What the first turn should tell the user about this start.
     pub notices: Vec<Kind>,
     pub protections: Arc<Protections>,
@@ -209,6 +211,7 @@ impl Runtime {
             egress,
             meter,
             writes,
+            is_paused: false,
             held: Vec::new(),
             agent,
             activity: if interface.is_some() { Activity::RanTools } else { Activity::Fresh },
@@ -247,6 +250,7 @@ impl Runtime {
             self.activity = Activity::Prompted;
             return Ok(());
         }
+        self.is_paused = false;
         self.sandbox.control().resume().await
     }
 
@@ -270,7 +274,7 @@ impl Runtime {
     /// Returns once every process is gone.
     pub async fn stop(mut self) -> Result<(), cavvy_sandbox::Error> {
         self.egress.shut().await;
-        if let Some((agent, _gateway)) = self.agent {
+        if let Some((agent, _gateway)) = self.agent.filter(|_| !self.is_paused) {
             agent.shut_down().await;
         }
         let stopped = self.sandbox.stop().await;

@@ -10,6 +10,8 @@ use crate::events::{notice, user};
 
 /// How often in a row the model is asked to go on with a reply that reached its output limit.
 const MAX_CONTINUATIONS: u32 = 3;
+/// How much of the end of a cut reply is quoted to an agent that may have dropped it.
+const QUOTED_TAIL: usize = 8 << 10;
 const AGAIN: &str = "The connection failed, and the reply that you were writing was lost. None of \
     its tool calls ran. Write that reply again from its beginning, and carry on.";
 const GO_ON: &str = "Your reply reached the limit on its length. Go on from exactly where it \
@@ -92,7 +94,15 @@ impl Turn {
             )));
         }
         self.reported.answer.keep();
-        self.send_back(GO_ON.into(), UserSource::Nudge);
+        // pi leaves a cut reply out of its history.
+        let written = &self.reported.answer.text;
+        let tail =
+            &written[written.ceil_char_boundary(written.len().saturating_sub(QUOTED_TAIL))..];
+        let nudge = match self.rules.observes_calls && !tail.is_empty() {
+            true => format!("{GO_ON} It ended with:\n\n{tail}"),
+            false => GO_ON.into(),
+        };
+        self.send_back(nudge, UserSource::Nudge);
     }
 
     fn validate(&mut self, ending: Ending, is_cut: bool) {

@@ -96,6 +96,7 @@ impl Turn {
         let is_new = std::mem::replace(&mut self.observed.last_result, first.clone()) != first;
         if self.observed.calls.is_empty() && self.calls.stop.is_some() && is_new {
             self.calls_passed(results.iter().map(|(call, _)| call.clone()).collect());
+            self.observed.calls.iter_mut().for_each(|it| it.alias = Some(String::new()));
         }
         for (ProposedCall { id, .. }, result) in results {
             let mut calls = self.observed.calls.iter_mut();
@@ -135,9 +136,12 @@ impl Turn {
             return;
         }
         self.show_observed();
+        let has_sub_agent = self.observed.calls.iter().any(|it| it.call.name == "agent");
         let due: Vec<_> = self.observed.calls.extract_if(.., |it| is_due(it)).collect();
-        for ObservedCall { call, ended, result, .. } in due {
-            let (reported, has_failed) = ended.unwrap_or_default();
+        for ObservedCall { call, alias, ended, result, .. } in due {
+            // Gemini CLI does not report a call to a tool that it lacks, or with wrong arguments.
+            let is_refused = alias.is_none() && result.is_some() && !has_sub_agent;
+            let (reported, has_failed) = ended.unwrap_or((String::new(), is_refused));
             let (output, is_command) = (result.unwrap_or(reported), call.name == "bash");
             let pattern = self.rules.failed_command.as_ref().filter(|_| is_command);
             let is_error = has_failed || pattern.is_some_and(|it| it.is_match(&output));

@@ -101,6 +101,35 @@ fn gemini_loses_neither_a_prompt_to_a_failed_reply_nor_its_history_to_a_cut_summ
     assert!(stage.last_request().mentions(SUMMARY));
 }
 
+on_every_shipped_agent!(it_outlasts_a_small_window_a_flood_and_a_cut_reply);
+fn it_outlasts_a_small_window_a_flood_and_a_cut_reply(agent: AcpAgent) {
+    let stage = Stage::of(agent);
+    let world = &stage.world;
+    world.model.context_window(40_000);
+    let steps = (1..=9).map(|step| Reply::shell(format!("seq {step}000000 {step}002000")));
+    let more =
+        [Reply::shell("seq 1 900000"), call("unheard_of", json!({})), Reply::text("Counted.")];
+    let cut = [Reply::text("Cut o").stop(Stop::Length), Reply::text("ff.")];
+    let mut script = cut.into_iter().chain(steps).chain(more);
+    world.model.respond(move |request| {
+        let last = request.body["messages"].as_array().unwrap().last().unwrap().to_string();
+        let is_summary = request.tools().is_empty() || last.contains("state_snapshot");
+        let reply = if is_summary {
+            Reply::text(SUMMARY)
+        } else {
+            script.next().unwrap_or_else(Reply::exhausted)
+        };
+        reply.usage(Usage { input: request.tokens(), ..Usage::default() })
+    });
+    let turn =
+        stage.run("Hello.").args(["--keep", "--option", "context_window=40000"]).turn().succeeded();
+    assert_eq!(turn.done()["text"], "Cut off.");
+    assert!(stage.last_request().mentions("Cut o"));
+    let turn = world.resume(turn.session(), "Count.").turn().succeeded();
+    assert_eq!(turn.done()["text"], "Counted.");
+    assert_eq!(turn.all("tool_result").pop().unwrap()["is_error"], true);
+}
+
 #[test]
 fn pi_answers_without_tools_and_never_runs_on_the_workdirs_node() {
     let stage = Stage::of(AcpAgent::Pi);

@@ -35,6 +35,7 @@ impl Acp {
             ("PROGRAM:pi", setting.program.join("pi").display().to_string()),
             ("CONTEXT_WINDOW", "400000".into()),
             ("CONTEXT_WINDOW*0.0000005", "0.2".into()),
+            ("MAX_OUTPUT_TOKENS*0.6", "19200".into()),
             ("MAX_OUTPUT_TOKENS", "32000".into()),
             ("ENABLED_TOOLS", tools(false)),
             ("DISABLED_TOOLS", tools(true)),

@@ -16,6 +16,7 @@ use crate::request::Prompt;
 use crate::text;
 
 const VERSION: u64 = 1;
+const CLOSE: &str = "session/close";
 const NO_SUCH_METHOD: i64 = -32601;
 const LOGIN_REQUIRED: i64 = -32000;
 const MAX_CAUSE: usize = 2000;
@@ -51,7 +52,7 @@ pub(super) async fn drive(config: Arc<HarnessConfig>, io: DriverIo) -> Result<()
         };
         client.io.report([Report::Finished(outcome)]).await;
     }
-    Ok(())
+    client.close(&abilities).await
 }
 
 impl Client {
@@ -97,9 +98,22 @@ impl Client {
         self.session = id;
         // Each agent has another code for a conversation that it lacks.
         let Err(why) = self.request(method, params, Updates::Drop).await? else { return Ok(()) };
-        let message = format!("the agent did not load its conversation: {why}");
+        let message = format!(
+            "the agent did not load its conversation, so check its descriptor's `conversation`: {why}"
+        );
         self.io.report([Report::Notice("conversation_not_loaded", message)]).await;
         Err(Fault::MissingConversation)
+    }
+
+    /// Lets the agent finish storing its conversation, which some do after they have answered.
+    async fn close(mut self, abilities: &Value) -> Result<(), Fault> {
+        if abilities["sessionCapabilities"]["close"].is_object() {
+            let params = json!({"sessionId": self.session});
+            return self.request(CLOSE, params, Updates::Drop).await.map(drop);
+        }
+        drop(self.io.stdin);
+        while self.io.stdout.text().await.is_ok() {}
+        Ok(())
     }
 
     async fn next_order(&mut self) -> Result<Option<Order>, Fault> {
@@ -136,6 +150,9 @@ impl Client {
     async fn compact(&mut self, command: &str) -> Result<Result<(), String>, Fault> {
         let prompt = json!([{"type": "text", "text": command}]);
         let outcome = self.send_prompt(prompt, Updates::Drop).await?;
+        if outcome.as_ref().is_err_and(|why| why.to_lowercase().contains("nothing to compact")) {
+            return Ok(Ok(()));
+        }
         self.io.report(outcome.is_ok().then_some(Report::Compacted)).await;
         Ok(outcome)
     }
@@ -164,7 +181,7 @@ impl Client {
     ) -> Result<Outcome, Fault> {
         self.requests += 1;
         self.send(json!({"id": self.requests, "method": method, "params": params})).await?;
-        let mut is_cancelled = false;
+        let mut is_cancelled = method == CLOSE;
         loop {
             let mut message = tokio::select! {
                 message = self.io.stdout.json() => message?,
@@ -237,7 +254,10 @@ pub(in crate::harness) fn translate(session: &str, params: &Value) -> Option<Rep
     let (id, status) = (string(&update["toolCallId"]), &update["status"]);
     match update["sessionUpdate"].as_str()? {
         "agent_message_chunk" => text().map(Report::Text),
-        "agent_thought_chunk" => text().map(Report::Reasoning),
+        // Gemini CLI puts a thought's subject in bold, even if it has none.
+        "agent_thought_chunk" => {
+            text().map(|it| Report::Reasoning(it.trim_start_matches("****\n").into()))
+        }
         "tool_call" | "tool_call_update" if status == "completed" || status == "failed" => {
             let parts = list(&update["content"]).filter_map(|it| it["content"]["text"].as_str());
             Some(Report::ToolEnded { id, output: parts.collect(), failed: status == "failed" })

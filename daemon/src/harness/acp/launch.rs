@@ -54,15 +54,19 @@ fn value(config: &HarnessConfig, setup: &RuntimeConfig, placeholder: &Placeholde
             tools.filter(|(_, it)| enabled == it.our_name().map_or(!it.is_off(), is_enabled));
         tools.map(|(name, _)| json!(name)).collect()
     };
-    let window = setup.window().unwrap_or(USUAL_WINDOW);
+    let scaled = |tokens: u64, factor: f64| match tokens as f64 * factor {
+        tokens @ 1.0.. => json!(tokens as u64),
+        share => json!(share),
+    };
     match placeholder {
         Placeholder::Gateway => json!(setup.gateway()),
         Placeholder::Model => json!(setup.model),
         Placeholder::Home => json!(setup.home),
         Placeholder::Workdir => json!(setup.cwd),
-        Placeholder::ContextWindow(1.0) => json!(window),
-        Placeholder::ContextWindow(factor) => json!(window as f64 * factor),
-        Placeholder::MaxOutputTokens => json!(setup.output_limit()),
+        Placeholder::ContextWindow(factor) => {
+            scaled(setup.window().unwrap_or(USUAL_WINDOW), *factor)
+        }
+        Placeholder::MaxOutputTokens(factor) => scaled(setup.output_limit(), *factor),
         Placeholder::EnabledTools => tools(true),
         Placeholder::DisabledTools => tools(false),
         Placeholder::McpServers => servers_by_name(config, setup),

@@ -22,6 +22,7 @@ use super::driver::{DriverIo, HarnessDriver};
 use super::instructions::{self, Instructions};
 use super::tool_mapper::{DeclaredTools, NativeTools};
 use super::{Fault, RuntimeConfig, StartSpec, fold_name};
+use crate::gateway::RuntimeConventions;
 
 /// Where the folder that outlives the sandbox is. Each folder of `conversation` is a link into it.
 const CONVERSATION: &str = ".conversation";
@@ -43,7 +44,7 @@ pub(super) fn harness(name: &str, config: &HarnessConfig) -> Result<Harness, Mis
     let folders = config.conversation.iter().flatten().map(|path| path.get_ref().0.clone());
     let options = [
         ("context_window", Placeholder::ContextWindow(1.0)),
-        ("max_output_tokens", Placeholder::MaxOutputTokens),
+        ("max_output_tokens", Placeholder::MaxOutputTokens(1.0)),
     ];
     let options = options.iter().filter(|(_, placeholder)| config.uses(placeholder));
     let ours = config.tools.values().filter_map(|tool| tool.our_name().map(String::from));
@@ -58,7 +59,11 @@ pub(super) fn harness(name: &str, config: &HarnessConfig) -> Result<Harness, Mis
         has_instructions: config.instructions.is_some(),
         has_mcp: config.mcp.is_some(),
         compacts: config.compact.is_some(),
-        config: Arc::new(config.clone()),
+        all_tools: Some(ours.iter().cloned().collect()).filter(|_| {
+            !ours.is_empty()
+                && config.tools.values().all(|it| it.is_off() || it.our_name().is_some())
+        }),
+        digest: blake3::hash(format!("{config:?}").as_bytes()),
     };
     Ok(Harness {
         package: package(config)?,
@@ -67,10 +72,14 @@ pub(super) fn harness(name: &str, config: &HarnessConfig) -> Result<Harness, Mis
         native_options: options.map(|(name, _)| NativeOption::new(name, &[])).collect(),
         conversation_folder: CONVERSATION.into(),
         conversation_links: folders.clone().map(|path| (path.replace('/', "%"), path)).collect(),
-        state_folders: folders.chain(config.skills.iter().map(|path| path.0.clone())).collect(),
+        state_folders: folders.chain(config.skills.first().map(|path| path.0.clone())).collect(),
         home_folder: own_folder(config),
         wire: config.wire,
         masks: config.masks.iter().map(|path| mask(&path.0)).collect(),
+        conventions: Arc::new(RuntimeConventions {
+            cannot_compact: config.compact.is_none(),
+            ..RuntimeConventions::default()
+        }),
         stores_late: true,
         described: Some(described.into()),
         ..Harness::new(name, Acp(Arc::new(config.clone())))
@@ -116,15 +125,6 @@ fn native_tools(config: &HarnessConfig) -> NativeTools {
         own_mcp_arguments: mcp.map(|mcp| mcp.own_arguments.clone()).unwrap_or_default(),
     };
     NativeTools::declared(tools.filter_map(|(name, tool)| Some((name, tool.kind()?))), declared)
-}
-
-impl Described {
-    /// Whether these disabled tools are all that it has.
-    pub fn has_no_tools(&self, disabled: &[String]) -> bool {
-        let is_gone = |name: &str| disabled.iter().any(|it| it == name);
-        let mut tools = self.config.tools.values();
-        !disabled.is_empty() && tools.all(|it| it.our_name().map_or(it.is_off(), is_gone))
-    }
 }
 
 #[derive(Debug)]

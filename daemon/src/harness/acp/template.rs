@@ -11,9 +11,9 @@ pub(super) enum Placeholder {
     Model,
     Home,
     Workdir,
-    /// With the factor of `${CONTEXT_WINDOW*0.5}`.
+    /// These two have the factor, as in `${CONTEXT_WINDOW*0.5}`.
     ContextWindow(f64),
-    MaxOutputTokens,
+    MaxOutputTokens(f64),
     EnabledTools,
     DisabledTools,
     McpServers,
@@ -27,7 +27,7 @@ const NAMED: [(&str, Placeholder); 9] = [
     ("HOME", Placeholder::Home),
     ("WORKDIR", Placeholder::Workdir),
     ("CONTEXT_WINDOW", Placeholder::ContextWindow(1.0)),
-    ("MAX_OUTPUT_TOKENS", Placeholder::MaxOutputTokens),
+    ("MAX_OUTPUT_TOKENS", Placeholder::MaxOutputTokens(1.0)),
     ("ENABLED_TOOLS", Placeholder::EnabledTools),
     ("DISABLED_TOOLS", Placeholder::DisabledTools),
     ("MCP_SERVERS", Placeholder::McpServers),
@@ -35,11 +35,15 @@ const NAMED: [(&str, Placeholder); 9] = [
 
 impl Placeholder {
     fn parse(name: &str) -> Result<Self, String> {
-        let factor = name.strip_prefix("CONTEXT_WINDOW*").and_then(|it| it.parse::<f64>().ok());
+        let (plain, factor) = name.split_once('*').unwrap_or((name, "1"));
+        let factor = factor.parse::<f64>().ok().filter(|it| *it > 0.0 && *it <= 1.0);
         let program = name.strip_prefix("PROGRAM:").filter(|it| text::is_word(it));
-        let named = NAMED.into_iter().find(|(known, _)| *known == name).map(|(_, it)| it);
-        let scaled = factor.filter(|it| *it > 0.0 && *it <= 1.0).map(Self::ContextWindow);
-        named.or(scaled).or(program.map(|it| Self::Program(it.into()))).ok_or_else(|| {
+        let named = match NAMED.into_iter().find(|(known, _)| *known == plain) {
+            Some((_, Self::ContextWindow(_))) => factor.map(Self::ContextWindow),
+            Some((_, Self::MaxOutputTokens(_))) => factor.map(Self::MaxOutputTokens),
+            found => found.map(|(_, it)| it).filter(|_| plain == name),
+        };
+        named.or(program.map(|it| Self::Program(it.into()))).ok_or_else(|| {
             let known = NAMED.map(|(name, _)| name);
             format!(
                 "unknown placeholder {}; did you mean ${{{}}}? The known ones are {}, and `$${{` \

@@ -81,6 +81,7 @@ pub(super) fn descriptor() -> Harness {
             compaction_header: Some("x-codex-turn-metadata".into()),
             compaction_key: Some("request_kind".into()),
             subagent_header: Some("x-openai-subagent".into()),
+            cannot_compact: false,
             call_id_key: Some("callId".into()),
         }),
         unreported_call: Some(unreported_call),

@@ -50,7 +50,7 @@ pub enum Stage {
     Ordinary,
     /// It asks for the summary.
     Summary,
-    /// It is the first with the summary, so another compaction would not make it smaller.
+    /// No compaction would make it smaller: it is the first with the summary, or none can be ordered.
     AfterSummary,
 }
 
