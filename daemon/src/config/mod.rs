@@ -277,6 +277,17 @@ mod tests {
     }
 
     #[test]
+    fn an_edited_descriptor_is_another_harness_so_that_no_warm_sandbox_keeps_the_old() {
+        let goose = include_str!("../../../docs/examples/harnesses/goose.toml");
+        let harness = |text: &str| {
+            let config = Config::parse(Path::new("c.toml"), text.as_bytes()).unwrap();
+            config.harness_registry.get("goose").unwrap().clone()
+        };
+        assert!(harness(goose) == harness(goose));
+        assert!(harness(goose) != harness(&goose.replace("\"auto\"", "\"chat\"")));
+    }
+
+    #[test]
     fn the_example_loads_also_as_windows_saves_it() {
         let example = include_str!("../../../packaging/config.example.toml");
         for text in [example.to_owned(), format!("\u{feff}{}", example.replace('\n', "\r\n"))] {

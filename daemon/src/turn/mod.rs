@@ -25,6 +25,8 @@ mod tests;
 #[cfg(test)]
 mod tests_limits;
 #[cfg(test)]
+mod tests_observed;
+#[cfg(test)]
 mod tests_unattended;
 mod unreported;
 

@@ -154,6 +154,8 @@ fn a_runtimes_own_task_list_and_calls_are_shown(runtime: Runtime) {
     let updates = editor.updates();
     assert_eq!(plans(&updates), Vec::from_iter(has_list.then(|| json!([["Write", status]]))));
     let calls = cards(&updates).into_iter().filter(|card| card["kind"] != "think");
+    // Claude Code writes through a temporary file, which the tracker sees if the machine is busy.
+    let calls = calls.filter(|card| !card["title"].to_string().contains("new.txt.tmp."));
     let [edit, shell] = Vec::from_iter(calls).try_into().unwrap();
     assert_eq!([&shell["title"], &shell["status"]], ["mkdir 'a b'", "completed"]);
     assert_eq!((&edit["status"], &edit["content"]), (&json!("completed"), &json!([change])));
