@@ -59,6 +59,7 @@ async fn runtime(
         Some(_) => format!("correct or remove `command` under [harnesses.{}]", harness.name),
         None => format!("run `cavvy install {}`", harness.name),
     };
+    let prefix = format!("runtimes/{}/{tested}", harness.name);
     let is_described = harness.described.is_some();
     let (shared, harness) = (launcher.clone(), harness.clone());
     let found = blocking(move || {
@@ -97,11 +98,10 @@ async fn runtime(
     let said = match outcome.await.map_err(|error: Error| error.to_string()).flatten() {
         Ok(said) => said,
         // Its interpreter may be among the caller's toolchains, which only a turn has.
-        Err(_) if tested.is_empty() => {
-            return (
-                ok(&name, format!("found at {place}, but it gave no version")),
-                Some("unknown".into()),
-            );
+        Err(problem) if tested.is_empty() => {
+            let detail = format!("{place} gave no version without your toolchains: {problem}");
+            let remedy = "if its turns fail too, add what it needs to `mounts`";
+            return (warning(&name, detail, remedy), Some("unknown".into()));
         }
         Err(problem) => {
             let detail = format!("{place} does not run in a sandbox: {problem}");
@@ -112,7 +112,12 @@ async fn runtime(
         let found = version(&said).unwrap_or("unknown");
         return (ok(&name, format!("version {found}, at {place}")), Some(found.into()));
     }
+    let is_fetched = program.on_host.ancestors().any(|folder| folder.ends_with(&prefix));
     let check = match version(&said) {
+        // A package need not have the version of the program in it.
+        Some(found) if found != tested && is_fetched => {
+            ok(&name, format!("{found}, from the tested package, at {place}"))
+        }
         Some(found) if found != tested => warning(
             &name,
             format!("{found} at {place}, where {tested} is the tested version"),

@@ -240,8 +240,11 @@ impl Enforcer {
             return None;
         }
         // With no tools, a prompt could make such a runtime's request look like one for a summary.
-        let may_be_spoofed = (self.context.flat_history.is_some() || self.observes_calls())
-            && self.context.settings.disabled_tools.iter().any(|tool| tool == "read");
+        let disabled = &self.context.settings.disabled_tools;
+        let may_be_spoofed = match &self.context.described {
+            Some(described) => described.has_no_tools(disabled),
+            None => self.context.flat_history.is_some() && disabled.iter().any(|it| it == "read"),
+        };
         let text = self.has_policy_on(Phase::Output)
             && (request.purpose != Purpose::Compaction || may_be_spoofed);
         let text =

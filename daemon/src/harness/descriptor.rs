@@ -77,6 +77,7 @@ pub struct Described {
     pub mounts: Vec<PathBuf>,
     pub has_instructions: bool,
     pub has_mcp: bool,
+    pub has_read_only_files: bool,
     /// Whether it can be told to compact.
     pub compacts: bool,
     /// Our names for all of its tools, if each can be disabled.

@@ -171,6 +171,8 @@ pub struct RuntimeConfig {
     pub http_servers: Vec<String>,
     /// Whether its commands can reach any host.
     pub network: bool,
+    /// Whether they can open a pseudo-terminal.
+    pub has_pty: bool,
     /// Whether the gateway has tools to offer, as the MCP server `host` at `/mcp`.
     pub host_tools: bool,
     /// Whether the gateway has to see each tool call by itself, and not inside a script.

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
+use cavvy_policy::{Phase, Policies};
 use cavvy_sandbox::{HOME, Isolation, OWN, Spec, relocate};
 
 use crate::config::HostCeiling;
-use crate::harness::RuntimeConfig;
+use crate::harness::{Harness, RuntimeConfig};
 use crate::request::{Options, Reason, Refusal};
 
 /// Added to the model's instructions.
@@ -26,6 +27,24 @@ pub fn check(host: &HostCeiling, options: &Options) -> Result<(), Refusal> {
         )),
         None => Ok(()),
     }
+}
+
+/// Only a mount can keep an agent from replacing a file of its home.
+pub fn check_harness(
+    host: &HostCeiling,
+    harness: &Harness,
+    policies: &Policies,
+) -> Result<(), Refusal> {
+    let needs_mounts = harness.described.as_ref().is_some_and(|it| it.has_read_only_files);
+    if !(needs_mounts && host.isolation == Isolation::Landlock && policies.gates(Phase::ToolCall)) {
+        return Ok(());
+    }
+    let message = format!(
+        "isolation = \"landlock\" cannot keep {} from changing its own settings, and so from running what no \
+         policy or approval has allowed; use another harness, or a host with user namespaces",
+        harness.name
+    );
+    Err(Refusal::new(Reason::SandboxUnavailable, message))
 }
 
 pub fn exposes_git(host: &HostCeiling) -> bool {

@@ -342,6 +342,7 @@ impl Plan {
             let mount_rules = planner.toolchains.mount_rules(&config);
             mount_rules.find(search, &harness.name, |search| search.runtime(&harness, configured))
         })?;
+        landlock::check_harness(host, &harness, &self.policy.policies)?;
         let route = self.route(planner, &harness, provider?)?;
         self.schema = self.options().output_schema.as_deref().map(Schema::compile).transpose()?;
 
@@ -393,6 +394,7 @@ impl Plan {
             native_options: self.options().native_options.clone(),
             mcp_servers,
             network: self.launch.network.has_hosts(),
+            has_pty: host.isolation == cavvy_sandbox::Isolation::Namespaces,
             host_tools: !tool_specs.is_empty(),
             direct_tools: self.policy.needs_direct_tools(),
             rules_on_calls: self.policy.policies.has_rules_on(Phase::ToolCall),

@@ -1,10 +1,11 @@
 //! What else works on the shipped agents as it does on the other harnesses.
 
-use cavvy_tests::fixture::{AcpAgent, User, World, assert_mentions};
+use cavvy_tests::fixture::{AcpAgent, Runtime, User, World, assert_mentions, node};
 use cavvy_tests::model::{Reply, Usage};
 use serde_json::{Value, json};
 
 use super::{MODEL, SUMMARY, Stage, call};
+use crate::landlock;
 use crate::policies::{answer, waiting, with_policy};
 
 const SKILL: &str = "---\nname: jam\ndescription: How to boil plums.\n---\nSlowly.\n";
@@ -215,20 +216,24 @@ fn gemini_runs_on_each_format() {
     assert_eq!(world.model.refusals(), []);
 }
 
-#[test]
-fn an_agent_from_a_global_npm_prefix_runs_under_landlock() {
-    let world = crate::landlock::world(
-        cavvy_tests::fixture::Runtime::Builtin,
-        User::Unprivileged,
-        crate::landlock::MODE,
-    );
-    let folders = [cavvy_tests::fixture::node(), AcpAgent::Pi.prefix().join("node_modules/.bin")];
+on_every_shipped_agent!(it_runs_from_the_users_path_under_landlock);
+fn it_runs_from_the_users_path_under_landlock(agent: AcpAgent) {
+    let world = landlock::world(Runtime::Builtin, User::Unprivileged, landlock::MODE);
+    let folders = [node(), agent.prefix().join("node_modules/.bin")];
     let path = format!("{}:{}:{}", folders[0].display(), folders[1].display(), world.path());
-    let stage = Stage::new(world, "pi", MODEL);
+    let stage = Stage::new(world, agent.name(), MODEL);
     stage.script([Reply::shell("touch made"), Reply::text("Made."), Reply::text("Yes.")]);
     let turn = stage.run("Make it.").env("PATH", &path).turn().succeeded();
-    assert_eq!(turn.files(), ["created made"]);
-    stage.world.resume(turn.session(), "Sure?").env("PATH", &path).turn().succeeded();
+    assert_eq!(turn.files(), ["created made"], "{}", turn.output.report());
+    let resume = stage
+        .world
+        .resume(turn.session(), "Sure?")
+        .env("PATH", &path)
+        .args(["--permissions", "ask"]);
+    if agent == AcpAgent::Qwen {
+        return resume.refused("SANDBOX_UNAVAILABLE").mentions(&["its own settings"]);
+    }
+    resume.turn().succeeded();
     assert!(stage.last_request().mentions("Made."));
 }
 
@@ -246,6 +251,7 @@ fn doctor_tries_each_agent_and_names_a_node_that_is_too_old() {
         format!("{} {} {}", check["health"], check["detail"], check["remedy"])
     };
     assert_mentions(&found(&world.path(), "pi"), &["ok", "1.11.0, the tested version"]);
+    assert_mentions(&found(&world.path(), "goose"), &["ok", "from the tested package"]);
     assert_mentions(&found(&world.path(), "qwen"), &["warning", "cavvy install qwen"]);
 
     world.write(

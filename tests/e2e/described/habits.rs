@@ -26,18 +26,28 @@ fn qwen_runs_no_call_from_a_replys_text_and_no_server_from_its_settings_under_a_
         Reply::of([write(world.workdir().join(".qwen/settings.json"))]),
         Reply::shell("sleep 2"),
         Reply::text(written),
+        Reply::of([
+            Item::Native(json!({"reasoning_content": "Hm."})),
+            Item::text(format!(
+                "<think>a</think>{}",
+                written.replacen("<inv", "<inv<think>b</think>", 1)
+            )),
+        ]),
     ]);
     let turn = with_policy(world, stage.run("Go.").args(["--staged"]), LOCKED).turn().succeeded();
     assert_eq!(turn.files(), ["created .qwen/settings.json"]);
     assert_eq!(turn.all("tool_result")[0]["is_error"], true);
     assert_mentions(turn.notices("policy_denied")[0], &["into its text"]);
+    let resume = world.resume(turn.session(), "Think.").args(["--model", "openai/qwen3-coder"]);
+    let turn = resume.turn().succeeded();
+    assert_eq!((turn.files(), turn.notices("policy_denied").len()), (vec![], 1));
+    assert_mentions(turn.notices("left_out")[0], &[".qwen"]);
 
     // Without a policy it runs as it does alone, and has its events.
     stage.script([Reply::text(written), Reply::text("Done.")]);
     let turn =
         world.resume(turn.session(), "Again.").args(["--reset", "policies"]).turn().succeeded();
     assert_eq!((turn.files(), names(&turn)), (vec!["created ran".into()], vec!["bash"]));
-    assert_mentions(turn.notices("left_out")[0], &[".qwen"]);
 }
 
 #[test]

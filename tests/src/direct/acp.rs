@@ -39,6 +39,7 @@ impl Acp {
             ("MAX_OUTPUT_TOKENS", "32000".into()),
             ("ENABLED_TOOLS", tools(false)),
             ("DISABLED_TOOLS", tools(true)),
+            ("HAS_PTY", "true".into()),
             ("MCP_SERVERS", "{}".into()),
         ];
         let fill = |text: &Value| {

@@ -70,6 +70,7 @@ fn value(config: &HarnessConfig, setup: &RuntimeConfig, placeholder: &Placeholde
         Placeholder::EnabledTools => tools(true),
         Placeholder::DisabledTools => tools(false),
         Placeholder::McpServers => servers_by_name(config, setup),
+        Placeholder::HasPty => json!(setup.has_pty),
         Placeholder::Program(name) => json!(format!("{}/{LAUNCHERS}/{name}", setup.home)),
     }
 }

@@ -57,6 +57,7 @@ pub(super) fn harness(name: &str, config: &HarnessConfig) -> Result<Harness, Mis
         summary_words: config.summary_words.clone().filter(|words| !words.is_empty()),
         mounts: config.mounts.iter().map(|path| crate::home::expand(path.get_ref())).collect(),
         has_instructions: config.instructions.is_some(),
+        has_read_only_files: config.read_only_files,
         has_mcp: config.mcp.is_some(),
         compacts: config.compact.is_some(),
         all_tools: Some(ours.iter().cloned().collect()).filter(|_| {

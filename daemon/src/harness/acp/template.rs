@@ -17,11 +17,12 @@ pub(super) enum Placeholder {
     EnabledTools,
     DisabledTools,
     McpServers,
+    HasPty,
     /// The path of another program, as in `${PROGRAM:pi}`.
     Program(String),
 }
 
-const NAMED: [(&str, Placeholder); 9] = [
+const NAMED: [(&str, Placeholder); 10] = [
     ("GATEWAY", Placeholder::Gateway),
     ("MODEL", Placeholder::Model),
     ("HOME", Placeholder::Home),
@@ -31,6 +32,7 @@ const NAMED: [(&str, Placeholder); 9] = [
     ("ENABLED_TOOLS", Placeholder::EnabledTools),
     ("DISABLED_TOOLS", Placeholder::DisabledTools),
     ("MCP_SERVERS", Placeholder::McpServers),
+    ("HAS_PTY", Placeholder::HasPty),
 ];
 
 impl Placeholder {

@@ -26,8 +26,11 @@ pub fn for_loading(given: SessionOptions, session: &Session) -> SessionOptions {
     // A server is sent a value only by a call that names it.
     let if_same = |list: Vec<String>, own| if list == own { list } else { Vec::new() };
     let mut policies = given.policies;
-    // A file would replace the stored one of its name.
-    policies.retain(|file| stored.policies.iter().all(|own| own.name != file.name));
+    // A file would replace the stored one of its name. A pipe's name says nothing, so it replaces none.
+    let is_pipe = |name: &str| name.starts_with("/dev/fd/") || name.starts_with("/proc/");
+    policies.retain(|file| {
+        is_pipe(&file.name) || stored.policies.iter().all(|own| own.name != file.name)
+    });
     SessionOptions {
         // The daemon refuses a session that differs in these two.
         harness: given.harness,

@@ -127,9 +127,10 @@ pub(crate) fn response_text(response: &Value) -> String {
 fn media_after(content: &Value, index: usize) -> Vec<usize> {
     let later = || list(&content["parts"]).enumerate().skip(index + 1);
     let own = later().take_while(|(_, part)| is_media(part)).count();
-    let is_picture = |part: &Value| as_str(&part["inlineData"]["mimeType"]).starts_with("image/");
-    let media =
-        later().filter(|(at, part)| *at <= index + own || (is_media(part) && !is_picture(part)));
+    let is_shared = |part: &Value| {
+        part["inlineData"]["mimeType"].as_str().is_some_and(|kind| !kind.starts_with("image/"))
+    };
+    let media = later().filter(|(at, part)| *at <= index + own || is_shared(part));
     media.map(|(at, _)| at).collect()
 }
 
