@@ -32,7 +32,7 @@ pub async fn read_lossy(pipe: impl AsyncRead + Unpin, limit: u64) -> String {
 /// The name in `known` that `wrong` most resembles.
 pub fn nearest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let wrong = wrong.to_lowercase();
-    known.into_iter().min_by_key(|name| strsim::damerau_levenshtein(&wrong, name))
+    known.into_iter().min_by_key(|name| strsim::damerau_levenshtein(&wrong, &name.to_lowercase()))
 }
 
 /// Whether text is safe as a name in any runtime's configuration, a path or a command line.
