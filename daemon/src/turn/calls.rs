@@ -74,7 +74,9 @@ impl Turn {
                 self.give_up_on_reports();
                 self.give_up_on_results();
             }
-            self.give_up_on_reports();
+            if !is_aside {
+                self.give_up_on_reports();
+            }
             self.clock.admit_at = None;
             let Some((purpose, parent_limit)) = self.waiting_calls.pop_front() else { return };
             let decision = self.admit(purpose, parent_limit, now);

@@ -31,6 +31,9 @@ fn a_request_waits_for_the_status_of_calls_whose_ids_the_agent_made_up() {
     assert_eq!(case.report(ended("y", true)), []);
     let sent = case.feed(Input::Results(vec![(read("a"), "A".into()), (read("b"), "B".into())]));
     assert_eq!(results(&sent), [("b", "B", true)]);
+    // A request for a title may overtake the one with the results.
+    let title = case.feed(Input::CallRequested { purpose: Purpose::Auxiliary, parent_limit: None });
+    assert_eq!(title, [Effect::Admit(CallDecision::Go(Vec::new()))]);
     assert_eq!(case.feed(CALL_REQUESTED), []);
     let last = case.report(ended("x", false));
     assert_eq!(results(&last), [("a", "A", false)]);
