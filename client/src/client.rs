@@ -97,6 +97,11 @@ impl Connector {
         Self { credentials: Some(credentials), ..self }
     }
 
+    /// Uses this machine's own daemon in place of the server or the hub that was chosen.
+    pub fn local(self) -> Self {
+        Self { socket: self.socket.filter(|_| self.server.is_some()), server: None, ..self }
+    }
+
     /// Whether it leads to a server, and not to a socket.
     pub fn is_remote(&self) -> bool {
         self.server.is_some()

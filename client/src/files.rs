@@ -29,6 +29,24 @@ impl Client {
         Ok(self.api().diff(request).await?.into_inner().err_into().boxed())
     }
 
+    /// Streams a file as a session has it, in its stage if it has one. The path is from its workdir.
+    pub async fn read_file(
+        &self,
+        session: &str,
+        path: &Path,
+    ) -> Result<BoxStream<'static, Result<Vec<u8>, Error>>, Error> {
+        let path = path.as_os_str().as_encoded_bytes().to_vec();
+        let request = v1::ReadFileRequest { session: session.to_owned(), path };
+        Ok(self
+            .api()
+            .read_file(request)
+            .await?
+            .into_inner()
+            .map_ok(|it| it.data)
+            .err_into()
+            .boxed())
+    }
+
     /// Takes a turn's changes back, as a turn of its own. If files have changed again since, it
     /// is refused as `Conflict` unless it is forced.
     ///

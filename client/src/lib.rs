@@ -34,6 +34,7 @@
 
 mod apply;
 mod client;
+mod commit;
 mod daemon;
 mod deny_rules;
 mod dialer;
@@ -62,6 +63,7 @@ mod user_config;
 pub use apply::LocalApply;
 pub use cavvy_proto::v1;
 pub use client::{Client, Connector};
+pub use commit::Commit;
 pub use dialer::{Api, Authorization};
 pub use error::{Error, Refusal};
 pub use events::{AttachOptions, Events};

@@ -24,6 +24,7 @@ mod lock;
 mod metrics;
 mod plan;
 mod random;
+mod repo;
 mod request;
 mod runtime;
 mod scope;

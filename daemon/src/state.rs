@@ -147,6 +147,11 @@ impl State {
         self.all_between_turns().join(&**session)
     }
 
+    /// The file with the number of the last turn whose changes have left a session's clone.
+    pub fn pushed(&self, session: &SessionId) -> PathBuf {
+        self.root.join("pushed").join(&**session)
+    }
+
     /// A staged session's changes.
     pub fn stage(&self, session: &SessionId) -> PathBuf {
         self.all_stages().join(&**session)
@@ -156,10 +161,8 @@ impl State {
         self.root.join("stages")
     }
 
-    /// What is free on the folder's disk, if its file system says.
     pub fn free_bytes(&self) -> Option<u64> {
-        let disk = rustix::fs::statvfs(&self.root).ok().filter(|disk| disk.f_blocks > 0)?;
-        Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+        free_bytes(&self.root)
     }
 
     /// A runtime carries on in silence when it cannot write its conversation, so ask the disk.
@@ -173,6 +176,12 @@ impl State {
             self.root.display()
         )))
     }
+}
+
+/// What is free on a folder's disk, if its file system says.
+pub fn free_bytes(folder: &Path) -> Option<u64> {
+    let disk = rustix::fs::statvfs(folder).ok().filter(|disk| disk.f_blocks > 0)?;
+    Some(disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
 /// Replaces a file that only its owner can read. It survives a loss of power once this returns.

@@ -39,10 +39,12 @@ impl Reason {
             | Self::MissingVariable
             | Self::NoRunningTurn
             | Self::NoRunner
+            | Self::GitFailed
             | Self::InstallFailed => Code::FailedPrecondition,
             Self::SessionNotFound
             | Self::NotPending
             | Self::TokenNotFound
+            | Self::FileNotFound
             | Self::ChunkNotFound => Code::NotFound,
             Self::QueueFull => Code::ResourceExhausted,
             Self::IdempotencyConflict => Code::AlreadyExists,

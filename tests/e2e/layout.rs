@@ -14,7 +14,7 @@ const ORDER: &str = "
     turn history
     plan
     runtime doctor
-    enforce withheld
+    enforce withheld repo
     execute
     session
     fleet

@@ -1,12 +1,14 @@
 """The snippets of the docs are run as they stand there."""
 
+import json
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-from world import BUILT, REPOSITORY, call, shell, text
+import cavvy
+from world import REPOSITORY, call, shell, start_fleet, text
 
 
 def snippets(page, language):
@@ -78,24 +80,66 @@ def test_the_sdks_first_example_runs(world):
     assert model.heard("drops the last line")
 
 
-def test_the_guides_worker_turns_an_issue_into_a_patch_once(world):
-    checkout, issues, patches = world.workdir, world.folder(), world.folder()
+def test_the_guides_worker_turns_an_issue_into_a_branch_once_through_a_hub(own_world):
+    world, token = own_world, "t0k3n-9f2Xq"
+    served, issues, checkout = world.folder(), world.folder(), world.workdir
+
+    def sh(script, folder):
+        return subprocess.check_output(["sh", "-ec", script], cwd=folder, text=True)
+
+    (served / "token").write_text(token)
+    sh(
+        """openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes \
+            -subj /CN=test -keyout key.pem -out cert.pem 2>&1; cp cert.pem issued.pem""",
+        served,
+    )
     (checkout / "greet.sh").write_text("echo Helo\n")
     (checkout / "test.sh").write_text("sh greet.sh | grep Hello\n")
+    sh(
+        f"""git init -q -b main; git add .
+        git -c user.name=A -c user.email=a@example.com commit -qm First
+        git clone -q --bare . {served}/greeter.git""",
+        checkout,
+    )
+    command = [sys.executable, REPOSITORY / "tests/e2e/network/servers.py"]
+    server = world.spawn(command, cwd=served, stdin=subprocess.PIPE)
+    port = json.loads(server.stdout.readline())["local_plain_api"]
     (issues / "12.txt").write_text("The greeting is misspelt.")
     model = world.model(
         call("read_issue", number=12),
-        shell("sed -i s/Helo/Hello/ greet.sh"),
+        shell("sed -i s/Helo/Hello/ greet.sh; env; git ls-remote 2>&1"),
         text('{"title": "Spell the greeting correctly"}'),
     )
-    programs = world.folder()
-    (programs / "cavvy").symlink_to(BUILT / "cavvy")
-    os.environ["PATH"] += f":{programs}"
-    [worker] = snippets("guides/issue-to-patch.md", "python")
+    host = f'[host]\nallow_hosts = ["localhost:{port}"]\nforward_ports = [{port}]\n'
+    where = start_fleet(world, model, host)
+    os.environ |= {f"CAVVY_{name.upper()}": str(value) for name, value in where.items()}
+    os.environ["GIT_TOKEN"] = token
+
+    [worker] = snippets("guides/issue-to-branch.md", "python")
+    url = f"http://localhost:{port}/smart/greeter.git"
     # The script has no reply left for the second run.
     for _ in range(2):
-        process = world.spawn([sys.executable, "-c", worker, checkout, issues, patches])
-        assert process.stdout.read() == "issue 12: Spell the greeting correctly\n"
-        assert (patches / "12.patch").read_text().endswith("-echo Helo\n+echo Hello\n")
-    assert model.heard("The greeting is misspelt.")
-    assert (checkout / "greet.sh").read_text() == "echo Helo\n"
+        process = world.spawn([sys.executable, "-c", worker, url, issues])
+        assert process.stdout.read() == "issue 12: pushed issue-12\n"
+    assert model.heard("The greeting is misspelt.") and not model.heard("refs/heads/main")
+    assert not model.heard(token)
+    look = "git fsck; git log --format='%an: %s' issue-12; git show issue-12:greet.sh main:greet.sh"
+    assert sh(look, served / "greeter.git").splitlines() == [
+        "Issue worker: Spell the greeting correctly",
+        "A: First",
+        "echo Hello",
+        "echo Helo",
+    ]
+
+    [session] = cavvy.sessions()
+    assert cavvy.read_file(session.session_id, "greet.sh") == b"echo Hello\n"
+    ran = cavvy.execute(session.session_id, ["sh", "-c", "sh test.sh; echo said >&2; exit 3"])
+    assert (ran.returncode, ran.stdout, ran.stderr) == (3, b"Hello\n", b"said\n")
+    made = cavvy.commit(session.session_id, "copy", bundle=checkout / "copy.bundle")
+    assert (made.files, made.pushed, list(made.notices)) == (1, False, ["git_identity"])
+    assert (
+        sh("git fetch -q copy.bundle copy; git rev-parse FETCH_HEAD", checkout)
+        == made.commit + "\n"
+    )
+    cavvy.remove(session.session_id)
+    assert not Path(session.workdir).exists()

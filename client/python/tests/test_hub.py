@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,14 +10,7 @@ import pytest
 import cavvy
 from cavvy import Harness, sandbox
 from cavvy._deny_rules import deny_rules
-from world import BUILT, KEY, MODEL, World, eventually, shell, text
-
-
-def start(world, *arguments):
-    process = subprocess.Popen([BUILT / "cavvyd", *arguments], env=world.variables)
-    world.cleanup.callback(process.wait)
-    world.cleanup.callback(process.terminate)
-    eventually(lambda: world.socket.exists() or process.poll() is not None)
+from world import BUILT, MODEL, shell, start_fleet, text
 
 
 def test_an_upload_runs_on_a_runner_and_is_applied(own_world):
@@ -26,17 +18,8 @@ def test_an_upload_runs_on_a_runner_and_is_applied(own_world):
     model = hub.model(
         shell("cat notes .env plans/a; sort denied; echo new > notes"), text("edited"), repeat=True
     )
-    start(hub, "hub", "--listen", "127.0.0.1:0")
-    authority = json.loads(hub.cli("token", "ca", "--json"))
-    (hub.root / "ca.pem").write_text(authority["pem"])
-    token = hub.cli("token", "create", "python").strip()
-    where = {"server": authority["server"], "ca_cert": hub.root / "ca.pem", "token": token}
-    runner = hub.cleanup.enter_context(World())
-    runner.cleanup = hub.cleanup
-    runner.variables |= {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": model.url}
-    runner.configure('[runner]\nlabels = { gpu = "yes" }\n')
-    start(runner, "--join", hub.cli("token", "join").strip(), "--name", "one")
-    [found] = eventually(lambda: [it for it in cavvy.runners(**where) if it.state == "online"])
+    where = start_fleet(hub, model, '[runner]\nlabels = { gpu = "yes" }\n')
+    [found] = cavvy.runners(**where)
     assert (found.name, found.labels) == ("one", {"gpu": "yes"})
 
     notes = hub.workdir / "notes"

@@ -125,7 +125,7 @@ class World:
     def spawn(self, command, **options):
         """Starts a process that ends with the test."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
-        process = self.cleanup.enter_context(subprocess.Popen(command, **pipes, **options))
+        process = self.cleanup.enter_context(subprocess.Popen(command, **pipes | options))
         self.cleanup.callback(process.kill)
         return process
 
@@ -170,6 +170,29 @@ class World:
             probe.connect(str(self.socket))
             peer = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         return int.from_bytes(peer[:4], sys.byteorder)
+
+
+def _start(world, *arguments):
+    process = subprocess.Popen([BUILT / "cavvyd", *arguments], env=world.variables)
+    world.cleanup.callback(process.wait)
+    world.cleanup.callback(process.terminate)
+    eventually(lambda: world.socket.exists() or process.poll() is not None)
+
+
+def start_fleet(hub, model, config):
+    """Starts a hub in this world and a runner `one` in another. Returns the way to the hub."""
+    _start(hub, "hub", "--listen", "127.0.0.1:0")
+    authority = json.loads(hub.cli("token", "ca", "--json"))
+    (hub.root / "ca.pem").write_text(authority["pem"])
+    token = hub.cli("token", "create", "python").strip()
+    where = {"server": authority["server"], "ca_cert": hub.root / "ca.pem", "token": token}
+    runner = hub.cleanup.enter_context(World())
+    runner.cleanup = hub.cleanup
+    runner.variables |= {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": model.url}
+    runner.configure(config)
+    _start(runner, "--join", hub.cli("token", "join").strip(), "--name", "one")
+    eventually(lambda: [it for it in cavvy.runners(**where) if it.state == "online"])
+    return where
 
 
 class Relay:

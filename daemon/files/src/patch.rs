@@ -41,6 +41,8 @@ pub struct PatchOptions {
     pub layout: RepositoryLayout,
     /// Binary and large files get only a line that says that they differ.
     pub text_only: bool,
+    /// Each change has its old bytes and then its new ones, in place of a patch.
+    pub contents: bool,
 }
 
 /// A part of one file's patch. The fields before `bytes` are those of a [`Change`](crate::Change).
@@ -50,6 +52,8 @@ pub struct PatchPiece {
     pub kind: ChangeKind,
     pub mode: u32,
     pub size: u64,
+    /// Under [`PatchOptions::contents`], the mode and the size of the old version.
+    pub before: Option<(u32, u64)>,
     /// Empty if only permission bits changed that git does not record.
     pub bytes: Result<Vec<u8>, LeftOut>,
     /// Whether the next piece has more of the same change.
@@ -141,6 +145,8 @@ impl PatchWriter<'_> {
             kind: delta.kind(),
             mode: latest.entry.mode,
             size: latest.entry.size,
+            before: (delta.before.as_ref().filter(|_| self.options.contents))
+                .map(|side| (side.entry.mode, side.entry.size)),
             bytes: Ok(Vec::new()),
             continues: false,
         };
@@ -152,6 +158,8 @@ impl PatchWriter<'_> {
             return out.leave_out(LeftOut::Hidden);
         } else if delta.sides().any(is_in_git) {
             return out.leave_out(LeftOut::InGit);
+        } else if self.options.contents {
+            return self.both_sides(delta, out);
         }
         let both = delta.before.as_ref().zip(delta.after.as_ref());
         let one_type = both.filter(|(a, b)| a.entry.file_type() == b.entry.file_type());
@@ -177,6 +185,24 @@ impl PatchWriter<'_> {
                 out.write_all(diff::without_edit(&a.shown, &b.shown).as_bytes())?;
             }
             (old, new) => self.edit(old, new, &mut out)?,
+        }
+        out.finish()
+    }
+
+    fn both_sides(&self, delta: &Delta, mut out: Output) -> io::Result<()> {
+        if self.credentials.has_secret(&self.contents, delta) {
+            return out.leave_out(LeftOut::Hidden);
+        }
+        // Of a file that was only moved or given a new mode, one side may be all that can be found.
+        let open = |side: &Side| {
+            let alike = delta.sides().filter(|other| other.entry.same_content(&side.entry));
+            [side].into_iter().chain(alike).find_map(|it| self.contents.open(&it.path, &it.entry))
+        };
+        let Some(sources) = delta.sides().map(open).collect::<Option<Vec<_>>>() else {
+            return out.leave_out(LeftOut::NotKept);
+        };
+        for mut source in sources {
+            io::copy(&mut source, &mut out)?;
         }
         out.finish()
     }

@@ -69,16 +69,16 @@ pub fn required_role(path: &str) -> Option<Role> {
         _ => return None,
     }
     Some(match method {
-        // The handlers keep `Attach.serve` and the values of variables from a viewer.
+        // The handlers keep `Attach.serve`, whole files and the values of variables from a viewer.
         "Attach" | "GetSession" | "ListSessions" | "ListFiles" | "Diff" | "ListApprovals" => {
             Role::Viewer
         }
         "Run" | "Resume" | "Exec" | "CreateSession" | "SendTurn" | "Cancel" | "CloseSession"
         | "DetachSession" | "DeleteSession" | "ImportSession" | "Undo" | "Apply" | "Discard"
-        | "Compact" | "OpenInterface" | "AnswerApproval" | "Reply" | "Say"
+        | "Commit" | "CommitChanges" | "Compact" | "OpenInterface" | "AnswerApproval" | "Reply" | "Say"
         // These change nothing, but read the host's folders or a session's variables, or run
         // something.
-        | "ExportSession" | "Preview" | "Watch" | "Doctor" | "ListHarnesses" | "CheckPolicy" => {
+        | "ExportSession" | "ReadFile" | "Preview" | "Watch" | "Doctor" | "ListHarnesses" | "CheckPolicy" => {
             Role::Remote
         }
         // The first walks the state folder, and the second drops less than DeleteSession does.

@@ -74,6 +74,8 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     type ApplyStream = Events;
     type DiscardStream = Events;
     type PreviewStream = BoxStream<v1::PlannedChange>;
+    type ReadFileStream = BoxStream<v1::FileChunk>;
+    type CommitStream = BoxStream<v1::CommitResponse>;
     type WatchStream = Events;
     type ListApprovalsStream = BoxStream<v1::PendingApproval>;
     type InstallStream = BoxStream<v1::InstallProgress>;
@@ -298,6 +300,9 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     }
 
     async fn diff(&self, request: Request<v1::DiffRequest>) -> Reply<Self::DiffStream> {
+        if request.get_ref().patch.as_ref().is_some_and(|patch| patch.contents) {
+            Principal::of(&request).require(Role::Remote)?;
+        }
         let (session, request) = self.find(request, |it| &it.session).await?;
         respond_with_stream(self.backend.diff(session, request).await?)
     }
@@ -326,6 +331,44 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<Events> {
         let (who, request) = split(request);
         respond_with_stream(self.backend.watch(convert::caller(&who, None), request).await?)
+    }
+
+    async fn read_file(
+        &self,
+        request: Request<v1::ReadFileRequest>,
+    ) -> Reply<Self::ReadFileStream> {
+        let caller = convert::caller(&Principal::of(&request), None);
+        let (session, request) = self.find(request, |it| &it.session).await?;
+        respond_with_stream(self.backend.read_file(session, caller, request).await?)
+    }
+
+    async fn commit(&self, mut request: Request<v1::CommitRequest>) -> Reply<Self::CommitStream> {
+        let caller = convert::caller(&Principal::of(&request), request.get_mut().caller.take());
+        let (session, request) = self.find(request, |it| &it.session).await?;
+        respond_with_stream(self.backend.commit(session, caller, request).await?)
+    }
+
+    async fn commit_changes(
+        &self,
+        request: Request<Streaming<v1::CommitChangesRequest>>,
+    ) -> Reply<v1::Committed> {
+        use v1::commit_changes_request::Kind;
+        let (who, mut messages) = split(request);
+        let Some(Kind::Start(mut start)) = first_message(&mut messages).await?.kind else {
+            let message = "the first message of CommitChanges must be `start`";
+            return Err(Refusal::invalid(message).into());
+        };
+        let caller = convert::caller(&who, start.request.as_mut().and_then(|it| it.caller.take()));
+        let changes = stream::try_unfold(messages, |mut messages| async {
+            match messages.message().await.ok().flatten().and_then(|message| message.kind) {
+                Some(Kind::Change(change)) => Ok(Some((change, messages))),
+                Some(Kind::End(_)) => Ok(None),
+                _ => Err(Refusal::invalid(
+                    "nothing was committed, because the changes were cut short",
+                )),
+            }
+        });
+        respond(self.backend.commit_changes(caller, start, changes.boxed()).await)
     }
 
     async fn list_approvals(

@@ -30,7 +30,7 @@ pub struct HostCeiling {
     forward_ports: Option<Vec<NonZeroU16>>,
     allow_hosts: Option<Vec<HostPattern>>,
     policies: Vec<PathBuf>,
-    /// On a runner, the canonical folder that holds uploaded workdirs, which `workdirs` need not list.
+    /// The canonical folder that holds uploaded and cloned workdirs, which `workdirs` need not list.
     #[serde(skip)]
     pub(super) uploads: Option<PathBuf>,
 }
@@ -77,11 +77,12 @@ impl HostCeiling {
             return Err(Refusal::new(Reason::HostForbids, message));
         }
         // Every grant is named here, so that a new one does not compile until it is considered.
-        // `mounts` and `agents` are checked below, and hosts, secrets and ports by `network`. The
-        // others give access only to the workdir and the provider, which are checked elsewhere.
+        // `mounts` and `agents` are checked below, hosts, secrets and ports by `network`, and the host
+        // of `repo` as one of those, for each clone and push. The others give access only to the workdir
+        // and the provider, which are checked elsewhere.
         #[rustfmt::skip]
         let Grants {
-            mounts, agents, allow_hosts: _, secrets: _, forward_in: _, forward_out: _,
+            mounts, agents, allow_hosts: _, secrets: _, forward_in: _, forward_out: _, repo: _,
             git: _, env: _, show: _, background: _, no_undo: _, provider_tools: _, until: _, tools: _,
         } = options.grants();
         for mount in mounts {
@@ -134,7 +135,7 @@ impl HostCeiling {
         self.is_upload(path) || self.workdirs.contains(path)
     }
 
-    /// Where a session's uploaded workdir is, if the daemon is a runner.
+    /// Where a session's workdir is, if it was uploaded or cloned.
     pub fn upload(&self, session: &str) -> Option<PathBuf> {
         Some(self.uploads.as_ref()?.join(session))
     }
@@ -153,11 +154,9 @@ impl HostCeiling {
     /// Refuses a workdir that is not listed, or that leads to other callers' uploads. It may block.
     pub fn check_named_workdir(&self, path: &str) -> Result<(), Refusal> {
         if !self.workdirs.is_set() {
-            let cure = if self.uploads.is_some() { "use --upload, or list" } else { "list" };
-            let message = format!(
-                "this host lists no `workdirs` under [host], so a remote caller can name no folder \
-                 there; {cure} some in the daemon's configuration"
-            );
+            let message = "this host lists no `workdirs` under [host], so a remote caller can name no \
+                           folder there; use --repo or a hub's --upload, or list some in the daemon's \
+                           configuration";
             return Err(Refusal::new(Reason::HostForbids, message));
         }
         let is_allowed = !Path::new(path).is_absolute()
@@ -166,7 +165,7 @@ impl HostCeiling {
     }
 
     fn shows_uploads(&self, path: &Path) -> bool {
-        self.uploads.as_ref().is_some_and(|uploads| {
+        self.uploads.as_ref().filter(|it| it.exists()).is_some_and(|uploads| {
             let real = path.canonicalize().unwrap_or_else(|_| path.into());
             real.starts_with(uploads) || uploads.starts_with(real)
         })

@@ -106,7 +106,7 @@ impl Loaded {
         self.sources.have_changed()
     }
 
-    /// Allows the folders directly inside this canonical path as workdirs, for a runner's uploads.
+    /// Allows the folders directly inside this canonical path as workdirs, for uploads and clones.
     pub fn admit_uploads(&mut self, folder: PathBuf) {
         self.config.host.uploads = Some(folder);
     }

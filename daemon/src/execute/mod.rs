@@ -76,9 +76,9 @@ impl Work {
         if let Self::Typed(typed) = self { Some(&typed.input) } else { None }
     }
 
-    /// Whether it is a shell line that the user has typed into an interface.
-    fn is_shell_line(&self) -> bool {
-        matches!(self.typed(), Some(TypedInput::Shell(_)))
+    /// Whether it is a command, or a shell line that the user has typed into an interface.
+    fn is_command(&self) -> bool {
+        matches!(self, Self::Command(..)) || matches!(self.typed(), Some(TypedInput::Shell(_)))
     }
 }
 

@@ -43,6 +43,7 @@ pub use self::config::config_files;
 pub use self::control_files::ControlFileSnapshot;
 pub use self::inspect::GitViewInput;
 pub use self::logs::LogCopy;
+pub use self::repository::Repository;
 pub use self::turn::GitTurn;
 pub use self::unprotected::unprotected_changes;
 pub use self::view::GitView;

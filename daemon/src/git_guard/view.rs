@@ -35,6 +35,8 @@ pub struct GitView {
     pub(super) signing: Signing,
     /// The repository that the workdir belongs to.
     pub(super) own: Option<Repository>,
+    /// The same if the sandbox gets it, or else why not.
+    pub shown: Option<Result<Repository, String>>,
     pub(super) home: Option<PathBuf>,
 }
 
@@ -54,6 +56,10 @@ pub struct Signing {
 }
 
 impl GitView {
+    pub fn signs_commits(&self) -> bool {
+        self.signing.commits
+    }
+
     pub fn can_commit(&self) -> bool {
         self.commit_target.is_some()
     }

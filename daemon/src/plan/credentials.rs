@@ -28,7 +28,7 @@ pub struct CredentialSearch {
     author: SearchingSession,
     show: Vec<String>,
     mounts: Vec<String>,
-    deny_rules: Vec<String>,
+    pub(super) deny_rules: Vec<String>,
     /// The workdir's path inside the sandbox.
     first_path: String,
     /// What the sandbox sees of the workspaces around the workdir.

@@ -5,6 +5,7 @@
 //! configuration and Claude Code's `deny_rules` impose. The other modules each check one subject.
 
 pub mod choice;
+mod commands;
 pub mod config_check;
 mod credentials;
 mod deny_rules;
@@ -89,6 +90,8 @@ pub struct Plan {
     pub notices: Vec<Kind>,
     /// The conversation that a new sandbox resumes, if the user has chosen it in an interface.
     pub conversation: Option<String>,
+    /// Whether its options become the session's.
+    pub stores_options: bool,
     workspace: WorkspacePlan,
 }
 
@@ -155,8 +158,9 @@ impl Plan {
             if role == AgentRole::Main && agent.is_some() {
                 policies::check_tools(&plan.config, plan.options(), &plan.policy.policies)?;
             }
-            plan.launch.network = plan.config.host.network(plan.options())?;
-            plan.secrets = secrets::values(plan.options(), &plan.caller)?;
+            let granted = secrets::without_repo_login(plan.options()).into_owned();
+            plan.launch.network = plan.config.host.network(&granted)?;
+            plan.secrets = secrets::values(&granted, &plan.caller)?;
             let permissions = plan.options().permissions.unwrap_or_default();
             workdir::check(&record.workdir, permissions, &plan.config)?;
             plan.add_workspace(&planner, agent.as_ref().map(|(harness, _)| &**harness))?;
@@ -230,6 +234,7 @@ impl Plan {
             policy: PolicyPlan::default(),
             notices: Vec::new(),
             conversation: None,
+            stores_options: true,
             workspace: WorkspacePlan::default(),
         }
     }

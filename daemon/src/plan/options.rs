@@ -40,7 +40,8 @@ pub enum SessionAge {
 
 /// The options of a new session with this harness, before a request's.
 pub fn defaults_for(config: &Config, harness: &str) -> Result<Options, Refusal> {
-    let mut options = config.host.lower(Options { configured: None, ..config.defaults.clone() });
+    let mut options =
+        config.host.lower(Options { configured: None, repo: None, ..config.defaults.clone() });
     if harness == COMMAND {
         options.drop_model_fields();
         return Ok(Options { harness: Some(COMMAND.into()), ..options });
@@ -75,6 +76,9 @@ pub fn merge(
         return Err(Refusal::invalid(
             "a session is staged or not from its start; start a new one, or fork it with -C",
         ));
+    }
+    if changes.options.repo.is_some() && changes.options.repo != options.repo {
+        return Err(Refusal::invalid("only a new session clones a repository; leave out --repo"));
     }
     for field in &changes.reset {
         options.reset(field)?;

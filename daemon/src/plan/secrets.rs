@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use cavvy_egress::{NetworkRules, SecretValues};
+use cavvy_egress::{HostPattern, NetworkRules, SecretValues};
 use cavvy_proto::{is_locale_variable, is_network_variable, is_toolchain_variable};
 
-use crate::request::{Caller, Options, Reason, Refusal};
+use crate::request::{Caller, GitAccess, Options, Reason, Refusal, RepoUrl};
 
 /// Refuses a secret whose value would enter the sandbox in another way.
 pub fn check(options: &Options) -> Result<(), Refusal> {
@@ -50,6 +50,19 @@ pub fn values(options: &Options, caller: &Caller) -> Result<SecretValues, Refusa
     let mut refusal = Refusal::new(Reason::MissingVariable, message);
     refusal.metadata.insert("variables".into(), missing.join(","));
     Err(refusal)
+}
+
+/// A login for cloning would let the agent push too, so it gets that only if it may commit, or is given
+/// that host.
+pub fn without_repo_login(options: &Options) -> Cow<'_, Options> {
+    let repo = options.repo.as_ref().and_then(|repo| repo.parse::<RepoUrl>().ok());
+    let is_given = |repo: &RepoUrl| {
+        let mut hosts = options.allow_hosts.iter().flat_map(|host| host.parse::<HostPattern>());
+        options.git == Some(GitAccess::Write) || hosts.any(|host| host.matches(&repo.target))
+    };
+    let Some(repo) = repo.filter(|repo| !is_given(repo)) else { return Cow::Borrowed(options) };
+    let secrets = options.secrets.iter().filter(|secret| !repo.takes(secret)).cloned().collect();
+    Cow::Owned(Options { secrets, ..options.clone() })
 }
 
 /// The options with each secret's placeholder among their variables, whose rules then bind it too.

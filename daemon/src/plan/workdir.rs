@@ -6,7 +6,8 @@ use std::sync::Arc;
 use cavvy_sandbox::OWN;
 
 use crate::config::Loaded;
-use crate::request::{Caller, Permissions, Reason, Refusal, WorkdirPath};
+use crate::journal::Record;
+use crate::request::{Caller, Permissions, Reason, Refusal, RepoUrl, WorkdirPath};
 use crate::text::sample;
 
 /// The sandbox mounts its own file systems at these paths.
@@ -69,6 +70,17 @@ pub fn check(
         return Ok(());
     };
     Err(refused(workdir, why))
+}
+
+/// Whether a session's workdir is the daemon's copy of an upload or of a repository.
+pub fn is_copy(config: &Loaded, record: &Record) -> bool {
+    config.host.upload(&record.id).is_some_and(|it| it.as_os_str() == &record.workdir[..])
+}
+
+/// Where a session's workdir was cloned from. A fork and a sub-agent have the option, and no clone of
+/// their own.
+pub fn origin(config: &Loaded, record: &Record) -> Option<RepoUrl> {
+    record.options.repo.as_ref().filter(|_| is_copy(config, record))?.parse().ok()
 }
 
 /// Whether a workdir can be mounted at this path without covering something that a sandbox needs.

@@ -94,6 +94,25 @@ pub trait Backend: Send + Sync + 'static {
         request: v1::PreviewRequest,
     ) -> Result<Items<v1::PlannedChange>>;
 
+    async fn read_file(
+        &self,
+        session: Self::Session,
+        caller: Caller,
+        request: v1::ReadFileRequest,
+    ) -> Result<Items<v1::FileChunk>>;
+    async fn commit(
+        &self,
+        session: Self::Session,
+        caller: Caller,
+        request: v1::CommitRequest,
+    ) -> Result<Items<v1::CommitResponse>>;
+    async fn commit_changes(
+        &self,
+        caller: Caller,
+        start: v1::CommitChangesStart,
+        changes: Items<v1::FileChange>,
+    ) -> Result<v1::Committed>;
+
     async fn list_sessions(
         &self,
         account: &Account,

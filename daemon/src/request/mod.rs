@@ -8,6 +8,7 @@ mod ids;
 pub mod options;
 pub mod prompt;
 mod refusal;
+mod repo_url;
 pub mod submission;
 
 pub use self::account::{Account, CallerId};
@@ -20,6 +21,7 @@ pub use self::options::{
 };
 pub use self::prompt::Prompt;
 pub use self::refusal::{
-    Reason, Refusal, ambiguous, busy, check_prefix, keeps_its_workdir, no_running_turn, no_turn,
-    not_found, not_pending, runs_no_commands,
+    Reason, Refusal, ambiguous, busy, check_prefix, keeps_its_workdir, needs_one_workdir,
+    no_running_turn, no_turn, not_found, not_pending,
 };
+pub use self::repo_url::RepoUrl;

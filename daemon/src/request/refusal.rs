@@ -99,8 +99,10 @@ pub fn keeps_its_workdir() -> Refusal {
     Refusal::invalid("a session keeps its workdir; Resume or CreateSession make a fork in another")
 }
 
-pub fn runs_no_commands() -> Refusal {
-    Refusal::invalid("this session has an agent and runs no commands; use `cavvy resume`")
+pub fn needs_one_workdir() -> Refusal {
+    Refusal::invalid(
+        "a new session needs `options.workdir`, as an absolute path, or else `options.repo`",
+    )
 }
 
 pub fn busy() -> Refusal {

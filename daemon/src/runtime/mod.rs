@@ -3,6 +3,7 @@
 mod agent_start;
 mod git_monitor;
 mod home;
+mod job_sandbox;
 mod meter;
 mod network;
 mod pool;
@@ -25,6 +26,7 @@ use tokio::sync::{mpsc, oneshot};
 use self::agent_start::AgentStart;
 pub use self::git_monitor::GitMonitor;
 use self::home::HomeNames;
+pub use self::job_sandbox::JobSandbox;
 use self::meter::ResourceMeter;
 pub use self::pool::{WarmPool, WarmSlot};
 pub use self::protections::Protections;

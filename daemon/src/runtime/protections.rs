@@ -187,6 +187,14 @@ impl Protections {
         self.credentials.paths()
     }
 
+    /// Whether the sandbox cannot read this path from the workdir.
+    pub fn hides(&self, path: &Path) -> bool {
+        let on_host = self.workdir.join(path);
+        self.hidden.secrets.contains(path, false)
+            || self.hidden.closed.iter().any(|folder| path.starts_with(folder))
+            || self.secrets().any(|secret| on_host.starts_with(secret))
+    }
+
     pub fn notices(&self) -> impl Iterator<Item = Kind> {
         let closed = self.hidden.closed.first().map(|folder| {
             notice(

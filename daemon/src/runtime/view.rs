@@ -94,12 +94,9 @@ impl OpenView {
             return FileText::Withheld("it may be outside the workdir");
         };
         let on_host = workdir.source.join(inside);
-        let is_hidden = protections.hidden.secrets.contains(inside, false)
-            || protections.hidden.closed.iter().any(|folder| inside.starts_with(folder))
-            || protections.secrets().any(|secret| on_host.starts_with(secret));
         let bytes = match beneath::read(&self.root, from_root(&whole), MAX_FILE) {
             Err(Errno::NOENT) => return FileText::Absent,
-            _ if is_hidden => return FileText::Withheld("it is hidden"),
+            _ if protections.hides(inside) => return FileText::Withheld("it is hidden"),
             Ok(bytes) => bytes,
             Err(Errno::LOOP) => return FileText::Withheld("its path has a symbolic link"),
             Err(Errno::FBIG) => return FileText::Withheld("it is too large"),

@@ -50,10 +50,11 @@ pub async fn serve(
     };
     let state = State::open(&state_dir, 2 * CLIENT_FLUSH_LIMIT)?;
     let membership = tokio::select! {
-        membership = runner::join(join, &mut config, &state) => membership?,
+        membership = runner::join(join, &config, &state) => membership?,
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
     };
+    config.admit_uploads(uploads(&config, &state, membership.is_some())?);
     let listeners = api::Listeners::open(&config, &state_dir)?;
     let sessions = Sessions::open(config, state, cgroup)?;
 
@@ -105,6 +106,25 @@ pub async fn serve(
     }
     tracing::info!("stopped");
     Ok(())
+}
+
+/// The canonical folder for uploads and clones. It is not in the state folder, which no sandbox can see
+/// into. A daemon that is no runner creates the default one only for its first clone.
+fn uploads(config: &Loaded, state: &State, is_runner: bool) -> anyhow::Result<std::path::PathBuf> {
+    let mut beside_state = state.root().as_os_str().to_owned();
+    beside_state.push("-uploads");
+    let configured = config.runner.uploads.as_deref().map(crate::home::expand);
+    let is_needed = is_runner || configured.is_some();
+    let folder = configured.unwrap_or(beside_state.into());
+    if !is_needed && !folder.exists() {
+        return Ok(folder);
+    }
+    crate::state::private_folder(&folder).and_then(|()| folder.canonicalize()).map_err(|error| {
+        let folder = folder.display();
+        anyhow::anyhow!(
+            "cannot create {folder}; name another folder as `uploads` under [runner]: {error}"
+        )
+    })
 }
 
 async fn wait_for_turns(ended: impl Future) {

@@ -239,11 +239,10 @@ impl Actor {
         };
 
         let turn = task.as_ref().map(|task| (task.action(), task.describe()));
-        let mut record = Record {
-            options: plan.settings.options().clone(),
-            updated: SystemTime::now(),
-            ..self.record.clone()
-        };
+        let mut record = Record { updated: SystemTime::now(), ..self.record.clone() };
+        if plan.stores_options {
+            record.options = plan.settings.options().clone();
+        }
         if record.creator.is_unknown() {
             record.creator = plan.caller.account.id.clone();
         }
@@ -257,7 +256,7 @@ impl Actor {
         self.idle_since = Instant::now();
         self.keep_alive = self.handle.upgrade();
         if let Some(handle) = &self.keep_alive {
-            handle.accepted(record.clone(), plan.caller.clone());
+            handle.accepted(record.clone(), &plan);
         }
         let accepted = Accepted { turn: record.turns, from_seq: self.status.borrow().last_seq + 1 };
         self.record = record;

@@ -229,6 +229,34 @@ impl Backend for Sessions {
         Ok(stream::iter(changes.chain(preview.withheld.into_iter().map(left_out))).map(Ok).boxed())
     }
 
+    async fn read_file(
+        &self,
+        session: String,
+        caller: Caller,
+        request: v1::ReadFileRequest,
+    ) -> Result<Items<v1::FileChunk>> {
+        self.read(caller, v1::ReadFileRequest { session, ..request }).await
+    }
+
+    async fn commit(
+        &self,
+        session: String,
+        caller: Caller,
+        request: v1::CommitRequest,
+    ) -> Result<Items<v1::CommitResponse>> {
+        self.commit_session(caller, v1::CommitRequest { session, ..request }).await
+    }
+
+    async fn commit_changes(
+        &self,
+        caller: Caller,
+        start: v1::CommitChangesStart,
+        changes: Items<v1::FileChange>,
+    ) -> Result<v1::Committed> {
+        self.check_workdir(&caller, &start.workdir).await?;
+        self.commit_brought(caller, start, changes).await
+    }
+
     async fn list_sessions(
         &self,
         account: &Account,

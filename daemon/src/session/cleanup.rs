@@ -65,7 +65,9 @@ pub async fn purge(data: &SessionData, session: &SessionId) -> Result<(), Refusa
 }
 
 async fn remove_files(data: &SessionData, session: &SessionId) -> Result<(), Refusal> {
-    let _ = tokio::fs::remove_file(data.state.hub_marker(session)).await;
+    for file in [data.state.hub_marker(session), data.state.pushed(session)] {
+        let _ = tokio::fs::remove_file(file).await;
+    }
     let own = [data.state.conversation(session), data.state.caches(session)];
     for folder in own.into_iter().chain(data.config.get().host.upload(session)) {
         let failed = format!("cannot remove {}", folder.display());

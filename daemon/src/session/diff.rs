@@ -10,9 +10,9 @@ use super::Sessions;
 use crate::blocking::blocking;
 use crate::events;
 use crate::journal::{Action, PastTurn, Record};
-use crate::plan::ProtectionOptions;
+use crate::plan::{ProtectionOptions, workdir};
 use crate::request::backend::Items;
-use crate::request::{Refusal, SessionId};
+use crate::request::{Reason, Refusal, SessionId};
 
 /// As long as a path can be.
 const MAX_PREFIX_BYTES: usize = 4096;
@@ -48,17 +48,23 @@ impl Sessions {
                 None => None,
             },
         };
+        let has_contents = query.patch.as_ref().is_some_and(|it| it.contents);
         if request.turn > 0 {
+            Refusal::check([(
+                has_contents,
+                "`contents` are for a whole session; leave out `turn`",
+            )])?;
             return query.turn(request.turn).await;
         }
+        let mut pending = None;
         if let Some(stage) = stage {
-            let pending = match query.patch.clone() {
+            pending = match query.patch.clone() {
                 Some(options) => stage.patch(query.extent, options).await?.map(pieces),
                 None => {
                     Some(stage.pending(query.extent).await?).filter(|it| !it.is_empty()).map(list)
                 }
             };
-            if let Some(pending) = pending {
+            if let Some(pending) = pending.take_if(|_| !has_contents) {
                 return Ok(pending);
             }
         }
@@ -71,6 +77,12 @@ impl Sessions {
         let past = data.journal.past_turns(record.id.clone()).await?;
         let turns: Vec<_> = past.into_iter().filter(in_workdir).map(|turn| turn.turn).collect();
         let net = query.kept(&turns).await?;
+        if has_contents {
+            let message = "the contents of some of the session's changes are gone, because its undo data was \
+                           removed or it was moved here; commit its files with git itself";
+            let net = net.ok_or_else(|| Refusal::new(Reason::ChangesUnavailable, message))?;
+            return Ok(net.chain(stream::iter(pending).flatten()).boxed());
+        }
         let each = move |turn| query.clone().turn(turn);
         Ok(net.unwrap_or_else(|| stream::iter(turns).then(each).try_flatten().boxed()))
     }
@@ -81,13 +93,14 @@ impl Sessions {
         options: v1::PatchOptions,
     ) -> Result<PatchOptions, Refusal> {
         let workdir = PathBuf::from(&record.workdir);
-        let upload = self.config().host.upload(&record.id);
         let layout = match options.repository {
             Some(given) => checked(given)?,
-            None if upload.as_ref() == Some(&workdir) => RepositoryLayout::default(),
+            None if workdir::is_copy(&self.config(), record) && !self.is_clone(record) => {
+                RepositoryLayout::default()
+            }
             None => blocking(move || RepositoryLayout::of(&workdir)).await,
         };
-        Ok(PatchOptions { layout, text_only: options.text_only })
+        Ok(PatchOptions { layout, text_only: options.text_only, contents: options.contents })
     }
 
     /// A turn's list from the journal, a page at a time.
@@ -160,7 +173,9 @@ fn pieces(patch: Patch) -> Items<FileChange> {
     stream::try_unfold(patch, next).boxed()
 }
 
-fn message(PatchPiece { path, kind, mode, size, bytes, continues }: PatchPiece) -> FileChange {
+fn message(
+    PatchPiece { path, kind, mode, size, before: old, bytes, continues }: PatchPiece,
+) -> FileChange {
     let (diff, before, after) = (Diff::Text(String::new()), None, None);
     let change = Change { path, kind, mode, size, diff, before, after };
     FileChange {
@@ -168,6 +183,7 @@ fn message(PatchPiece { path, kind, mode, size, bytes, continues }: PatchPiece) 
         diff_omitted: bytes.as_ref().err().map(|why| why.as_str().into()),
         patch: bytes.ok(),
         patch_continues: continues,
+        before: old.map(|(mode, size)| v1::OldVersion { mode, size }),
         ..events::file_change(change)
     }
 }

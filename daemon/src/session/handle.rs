@@ -1,10 +1,12 @@
 //! The handle through which the rest of the daemon reaches a session's actor.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use cavvy_proto::v1::{CancelResponse, SessionState};
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
 
 use super::request::{Accepted, Request, RequestKind, Sender};
 use crate::enforce::ParentTurn;
@@ -14,9 +16,10 @@ use crate::history::checkpoint::Checkpoint;
 use crate::journal::{Receipt, Record};
 use crate::lock::lock;
 use crate::plan::restrictions::AgentRole;
-use crate::plan::{Plan, Planner};
+use crate::plan::{Plan, Planner, workdir};
 use crate::request::{
-    Caller, CallerId, OnAsk, Refusal, SessionId, busy, no_turn, not_found, runs_no_commands,
+    Caller, CallerId, GitAccess, OnAsk, Options, Reason, Refusal, SessionId, busy, no_turn,
+    not_found,
 };
 use crate::text;
 
@@ -112,9 +115,10 @@ impl SessionHandle {
         self.latest().0.creator.clone()
     }
 
-    pub(super) fn accepted(&self, record: Record, mut caller: Caller) {
+    pub(super) fn accepted(&self, record: Record, plan: &Plan) {
+        let (mut caller, options) = (plan.caller.clone(), plan.settings.options());
         // A secret's value serves only the turn that brought it.
-        caller.env.retain(|name, _| record.options.secret_names().all(|secret| secret != name));
+        caller.env.retain(|name, _| options.secret_names().all(|secret| secret != name));
         let mut latest = self.latest();
         latest.0 = record;
         latest.1.insert(caller.account.id.clone(), caller);
@@ -155,8 +159,12 @@ impl SessionHandle {
                     "this session runs commands, so it has no conversation to compact",
                 ));
             }
-            (RequestKind::Work(Work::Command(..)), false) => {
-                return Err(runs_no_commands());
+            (RequestKind::Work(Work::Command(..)), false)
+                if self.status.borrow().interface().is_some() =>
+            {
+                let message =
+                    "the session's interface is open; run the command there, or leave it first";
+                return Err(Refusal::new(Reason::SessionBusy, message));
             }
             (RequestKind::Open, _) => None,
             (RequestKind::Work(work), _) => Some(TurnTask::Work(work)),
@@ -167,7 +175,25 @@ impl SessionHandle {
         };
         let parent = if let Sender::Parent(parent) = sender { Some(parent) } else { None };
         let role = if parent.is_some() { AgentRole::Sub } else { AgentRole::Main };
-        let mut plan = Plan::make(&self.planner, &record, changes, caller, role).await?;
+        if record.turns == 0 || task.is_some() {
+            self.check_git_access(&record, &changes.options)?;
+        }
+        let is_beside_agent =
+            !runs_commands && matches!(task, Some(TurnTask::Work(Work::Command(..))));
+        let make = async || match is_beside_agent {
+            true => {
+                Plan::for_command(&self.planner, &record, changes.clone(), caller.clone()).await
+            }
+            false => {
+                Plan::make(&self.planner, &record, changes.clone(), caller.clone(), role).await
+            }
+        };
+        let mut plan = make().await?;
+        // With a key, a caller that has left can still find the turn.
+        let left = if receipt.is_some() { CancellationToken::new() } else { abandoned };
+        if self.clone_if_new(&record, &plan, is_dry_run, &left).await? {
+            plan = make().await?;
+        }
         if let Some(TurnTask::Work(Work::Compact)) = task {
             plan.check_compaction()?;
         }
@@ -182,12 +208,54 @@ impl SessionHandle {
             plan.check_interface()?;
         }
         plan.learn_window().await;
-        // Planning can take long. Without a key, a caller that has left could never find the turn.
-        if abandoned.is_cancelled() && receipt.is_none() {
-            return Err(Refusal::invalid("the caller left before the request was accepted"));
+        // Planning can take long.
+        if left.is_cancelled() {
+            return Err(caller_left());
         }
-        let keep_open = (!matches!(task, Some(TurnTask::Work(Work::Compact)))).then_some(keep);
+        let is_aside =
+            matches!(task, Some(TurnTask::Work(Work::Compact))) || (is_beside_agent && !keep);
+        let keep_open = (!is_aside).then_some(keep);
         self.enqueue(PlannedRequest { plan, parent, task, keep_open, receipt, interface }).await
+    }
+
+    /// An upload has no repository, unless its agent has made one.
+    fn check_git_access(&self, record: &Record, asked: &Options) -> Result<(), Refusal> {
+        let message = "an upload has no .git, so it cannot have --git write; leave that out and use \
+                       `cavvy commit` afterwards, or use --repo";
+        let lacks_git = asked.git == Some(GitAccess::Write)
+            && record.options.repo.is_none()
+            && workdir::is_copy(&self.planner.config.get(), record)
+            && !Path::new(&record.workdir).join(".git").exists();
+        Refusal::check([(lacks_git, message)])
+    }
+
+    /// Fills the workdir of a new session that has `repo`, and says whether it did.
+    async fn clone_if_new(
+        &self,
+        record: &Record,
+        plan: &Plan,
+        is_dry_run: bool,
+        left: &CancellationToken,
+    ) -> Result<bool, Refusal> {
+        let is_new = || record.turns == 0 && !Path::new(&record.workdir).join(".git").exists();
+        let Some(repo) = workdir::origin(&plan.config, record).filter(|_| is_new()) else {
+            return Ok(false);
+        };
+        let record = Record { options: plan.settings.options().clone(), ..record.clone() };
+        let plan =
+            Plan::for_git(&self.planner, &record, plan.caller.clone(), Some(repo.clone())).await?;
+        if is_dry_run {
+            return Ok(false);
+        }
+        let stop = async {
+            tokio::select! {
+                () = left.cancelled() => caller_left(),
+                () = self.executor.shutdown.draining.cancelled() => Refusal::shutting_down(),
+            }
+        };
+        crate::repo::clone(&self.executor.launcher, &self.id, &plan, &repo, stop)
+            .await
+            .map(|()| true)
     }
 
     async fn submit_file_request(
@@ -308,4 +376,8 @@ impl SessionHandle {
         self.inbox.send(command(reply)).await.map_err(|_| Refusal::shutting_down())?;
         answer.await.map_err(|_| Refusal::shutting_down())?
     }
+}
+
+fn caller_left() -> Refusal {
+    Refusal::invalid("the caller left before the request was accepted")
 }

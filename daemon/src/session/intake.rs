@@ -23,6 +23,7 @@ use crate::request::backend::{Backend, Until};
 use crate::request::submission::{NativeHandle, Source};
 use crate::request::{
     Account, Caller, CallerId, Options, Reason, Refusal, SessionId, WorkdirPath, keeps_its_workdir,
+    needs_one_workdir,
 };
 use crate::text::sample;
 
@@ -124,6 +125,13 @@ impl Sessions {
         if is_exempt || !config.host.binds(caller) {
             return Ok(());
         }
+        if let Source::Session(name) | Source::Exactly(name) = &request.source
+            && let Ok(record) = self.find_for(caller, name).await.map(|it| it.record())
+            && workdir::origin(&config, &record).is_some()
+            && request.workdir.as_ref().is_none_or(|path| *path == *record.workdir)
+        {
+            return Ok(());
+        }
         let path = match (&request.source, &request.workdir) {
             (Source::New, None) => return Ok(()),
             (_, Some(path)) => path.clone(),
@@ -169,14 +177,21 @@ impl Sessions {
         let creator = caller.account.id.clone();
         let original = match &request.source {
             Source::New => {
-                let workdir = workdir
-                    .ok_or_else(|| Refusal::invalid("a new session needs `options.workdir`"))?;
                 let harness = match request.kind {
                     RequestKind::Work(Work::Command(..)) => Some(COMMAND.into()),
                     _ => request.changes.options.harness.clone(),
                 };
                 let named = Options { harness, ..request.changes.options.clone() };
-                let record = self.new_record(workdir, named, caller.clone()).await?;
+                let record = match (workdir, named.repo.clone()) {
+                    (Some(workdir), None) => {
+                        self.new_record(workdir, named, caller.clone()).await?
+                    }
+                    (None, Some(repo)) => {
+                        let id = identity.map_or_else(SessionId::random, |it| it.id.clone());
+                        self.record_for_clone(id, repo, named, caller.clone()).await?
+                    }
+                    _ => return Err(needs_one_workdir()),
+                };
                 let record = self.with_hub_identity(Record { creator, ..record }, identity);
                 return Ok((self.spawn_actor(record), true));
             }

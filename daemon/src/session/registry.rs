@@ -74,6 +74,10 @@ impl Sessions {
         &self.0.data.journal
     }
 
+    pub(super) fn planner(&self) -> &Arc<Planner> {
+        &self.0.planner
+    }
+
     pub fn launcher(&self) -> &Arc<Launcher> {
         &self.0.executor.launcher
     }
@@ -175,8 +179,15 @@ impl Sessions {
     /// Returns the removed session's id. Without `force`, one that has turns or staged changes stays.
     pub async fn remove(&self, name: &str, force: bool) -> Result<String, Refusal> {
         let (sessions, record) = (self.clone(), self.record(name).await?);
-        if !force && self.has_staged_changes(&record, Extent::All).await? {
+        if !force
+            && !self.is_clone(&record)
+            && self.has_staged_changes(&record, Extent::All).await?
+        {
             let message = "the session has staged changes, of which there is no other copy; apply or discard them, or use --force";
+            return Err(Refusal::new(Reason::Conflict, message));
+        }
+        if !force && self.has_unpushed_changes(&record).await? {
+            let message = "the session's clone has changes, of which there is no other copy; use `cavvy commit` with --push or --bundle, or use --force";
             return Err(Refusal::new(Reason::Conflict, message));
         }
         run_to_completion(async move {
@@ -208,20 +219,23 @@ impl Sessions {
         cause: Cause,
     ) -> Result<(), Refusal> {
         let data = self.data();
-        // Only the hub knows whether an upload's changes were applied, so it removes those.
-        let upload = data.config.get().host.upload(id);
-        if blocking(move || upload.is_some_and(|folder| folder.exists())).await {
-            return Ok(());
-        }
         // While this is held, no turn can stage a change between the check and the removal.
         let loading = self.0.loading.lock().await;
         let Some(record) = data.journal.session(id.clone()).await? else {
             return Ok(());
         };
+        let has_only_copy = if self.is_clone(&record) {
+            self.has_unpushed_changes(&record).await?
+        } else {
+            // Only the hub knows whether an upload's changes were applied, so it removes those.
+            let upload = data.config.get().host.upload(id);
+            blocking(move || upload.is_some_and(|folder| folder.exists())).await
+                || self.has_staged_changes(&record, Extent::Ordinary).await?
+        };
         if self.loaded(id).is_some()
             || record.updated > since
             || record.finished < record.turns
-            || self.has_staged_changes(&record, Extent::Ordinary).await?
+            || has_only_copy
         {
             return Ok(());
         }

@@ -1,5 +1,7 @@
 //! The real git inside a sandbox, and the user's own git afterwards.
 
+mod branches;
+mod candidates;
 mod checkouts;
 mod commits;
 mod filters;

@@ -7,6 +7,7 @@ result = agent(Harness.CODEX, "Fix the failing test", sandbox=sandbox.local(".")
 
 from cavvy import sandbox
 from cavvy._agent import aagent, aagent_resume, aagent_session, agent, agent_resume, agent_session
+from cavvy._candidates import Commit, acommit, aexecute, aread_file, commit, execute, read_file
 from cavvy._connection import Where
 from cavvy._control import (
     SessionInfo,
@@ -106,6 +107,7 @@ __all__ = [
     "CapabilityUnsupported",
     "ClaudeCodeOptions",
     "CodexOptions",
+    "Commit",
     "Compaction",
     "Conflict",
     "DaemonUnavailable",
@@ -155,16 +157,19 @@ __all__ = [
     "aapply",
     "aapprovals",
     "acancel",
+    "acommit",
     "acompact",
     "acreate_token",
     "adiff",
     "adiscard",
+    "aexecute",
     "agent",
     "agent_capabilities",
     "agent_resume",
     "agent_session",
     "apply",
     "approvals",
+    "aread_file",
     "aremove",
     "arenew_token",
     "arevoke_token",
@@ -175,10 +180,13 @@ __all__ = [
     "aundo",
     "awatch",
     "cancel",
+    "commit",
     "compact",
     "create_token",
     "diff",
     "discard",
+    "execute",
+    "read_file",
     "remove",
     "renew_token",
     "revoke_token",

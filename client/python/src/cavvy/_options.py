@@ -172,6 +172,7 @@ class CheckedOptions:
         self.tools: Tools = {}
         self.settings = _settings(given, name, "", self.tools)
         self.settings.harness, self.settings.workdir = name, sandbox.workdir
+        self.settings.repo = sandbox.repo
         self.settings.deny_rules.extend(deny_rules(self.uploaded_folder))
         if output is not None:
             if not (isinstance(output, type) and issubclass(output, BaseModel)):
@@ -208,6 +209,11 @@ def listed(key: str, value: Any) -> list[Any]:
     if isinstance(value, str | bytes | os.PathLike) or callable(value):
         raise TypeError(f"{key}= must be a list; put {value!r} in brackets")
     return list(value)
+
+
+def settings_of(given: Mapping[str, Any]) -> SessionOptions:
+    """The settings that keywords give, for a call that has no agent."""
+    return _settings(given, "", "", {})
 
 
 def _settings(given: Mapping[str, Any], harness: str, path: str, tools: Tools) -> SessionOptions:

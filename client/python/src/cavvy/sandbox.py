@@ -13,7 +13,16 @@ from typing_extensions import Unpack
 from cavvy._connection import StrPath, refuse_unknown
 from cavvy.errors import CapabilityUnsupported, SandboxError
 
-__all__ = ["LocalSandbox", "Sandbox", "SandboxOptions", "docker", "local", "remote", "upload"]
+__all__ = [
+    "LocalSandbox",
+    "Sandbox",
+    "SandboxOptions",
+    "docker",
+    "local",
+    "remote",
+    "repo",
+    "upload",
+]
 
 
 class SandboxOptions(TypedDict, total=False):
@@ -58,6 +67,8 @@ class Sandbox:
     options: SandboxOptions = field(default_factory=SandboxOptions, repr=False)
     uploaded: bool = False
     """Whether `workdir` is this machine's, and a hub's runner gets a copy of it."""
+    repo: str = ""
+    """The repository that the daemon clones, in place of a `workdir`."""
 
 
 class LocalSandbox(Sandbox):
@@ -92,6 +103,15 @@ def upload(path: StrPath, **options: Unpack[SandboxOptions]) -> Sandbox:
     """
     refuse_unknown(options, SandboxOptions)
     return Sandbox(LocalSandbox(path).workdir, options, uploaded=True)
+
+
+def repo(url: str, **options: Unpack[SandboxOptions]) -> Sandbox:
+    """A sandbox around a fresh clone of `URL[#REF]`, which goes with its session.
+
+    `commit` brings the changes out. Mounts are the daemon's paths.
+    """
+    refuse_unknown(options, SandboxOptions)
+    return Sandbox("", options, repo=url)
 
 
 def docker(*args: object, **kwargs: object) -> NoReturn:

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod commit;
 mod settings;
 mod values;
 
@@ -12,6 +13,7 @@ use cavvy::v1::Phase;
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
 use clap::{Args, Parser, Subcommand};
 
+pub use self::commit::Commit;
 pub use self::settings::*;
 use self::values::{dollars, pair, phase};
 use crate::exit::ExitCodes;
@@ -117,6 +119,16 @@ pub enum Command {
     },
     /// Print what a session changed, as a patch that `git apply` takes
     Diff(Diff),
+    /// Print a file as a session has it, also a staged or uploaded one
+    #[command(override_usage = "cavvy cat [OPTIONS] [SESSION] <PATH>")]
+    Cat {
+        #[command(flatten)]
+        session: SessionArg,
+        /// The file
+        path: Option<PathBuf>,
+    },
+    /// Commit a session's changes on a new branch; the checkout and the index stay as they are
+    Commit(Commit),
     /// Put files back as they were before a turn; each further undo goes a turn further back
     Undo {
         #[command(flatten)]
@@ -482,7 +494,7 @@ pub struct Exec {
     /// The program and its arguments; no shell reads them
     #[arg(required = true, trailing_var_arg = true)]
     pub command: Vec<String>,
-    /// Run it as another turn of this session, which exec must have started
+    /// Run it as another turn of this session, on its files; an agent's keeps its own options
     #[arg(long, value_name = "ID", value_parser = NonEmpty::new())]
     pub session: Option<String>,
     /// Run it on a terminal, as an interactive program needs
@@ -496,7 +508,7 @@ pub struct Exec {
 #[derive(Debug, Args)]
 #[command(mut_arg("detach", |detach| detach.hide(true)))]
 pub struct Shell {
-    /// Run it as another turn of this session, which exec or shell must have started
+    /// Run it as another turn of this session, on its files; an agent's keeps its own options
     #[arg(long, value_name = "ID", value_parser = NonEmpty::new())]
     pub session: Option<String>,
     #[command(flatten)]

@@ -33,6 +33,10 @@ pub struct SettingArgs {
     /// The workdir [default: the current folder, or an existing session's own]
     #[arg(short = 'C', long, value_name = "DIR")]
     pub workdir: Option<PathBuf>,
+    /// Work in a fresh clone of this repository, which goes with the session
+    #[arg(long, value_name = "URL[#REF]", value_parser = NonEmpty::new())]
+    #[arg(conflicts_with_all = ["workdir", "upload"])]
+    pub repo: Option<String>,
     /// What may be done in the workdir
     #[arg(long)]
     pub permissions: Option<Permissions>,
@@ -255,6 +259,7 @@ impl SettingArgs {
             permissions: self.permissions.map_or(0, |it| it as i32),
             timeout: timeout.map_err(|_| Failure::invalid("--timeout is too long"))?,
             background: self.background.then_some(true),
+            repo: self.repo.unwrap_or_default(),
             staged: self.staged.then_some(true),
             track_all: self.track_all.then_some(true),
             no_undo: self.no_undo,

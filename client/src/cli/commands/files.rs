@@ -32,7 +32,7 @@ pub(super) async fn diff(diff: Diff, context: Context<'_>) -> Result<(), Failure
     }
     if patch.is_empty() && !all && !terminal.screen.setup.json {
         // A patch is written as it is read, so its first piece costs little.
-        let patch = Some(PatchOptions { text_only: true, repository: None });
+        let patch = Some(PatchOptions { text_only: true, ..Default::default() });
         let mut others = client.diff_with(DiffRequest { all: true, patch, ..request }).await?;
         if others.try_next().await.map_err(Failure::after_start)?.is_some() {
             warn(
@@ -51,7 +51,7 @@ async fn patch_options(
     session: &str,
     screen: &mut Screen,
 ) -> Result<PatchOptions, Failure> {
-    let mut options = PatchOptions { text_only: screen.setup.out_terminal, repository: None };
+    let mut options = PatchOptions { text_only: screen.setup.out_terminal, ..Default::default() };
     let session = client.session(session).await?;
     if session.upload.is_some() {
         match uploads::own_folder(&session) {

@@ -2,7 +2,9 @@
 
 mod acp;
 mod approvals;
+mod cat;
 mod chat;
+mod commit;
 mod daemon;
 mod files;
 mod follow;
@@ -95,6 +97,10 @@ async fn dispatch(
             return act(TurnKind::Discard { session: session.id }, context, signals).await;
         }
         Command::Diff(diff) => Box::pin(files::diff(diff, context)),
+        Command::Cat { session, path } => {
+            Box::pin(cat::run(session.id, path.unwrap_or_default(), context))
+        }
+        Command::Commit(arguments) => Box::pin(commit::run(arguments, context)),
         Command::Watch(watch) => Box::pin(files::watch(watch, context)),
         Command::Attach { session, from } => {
             return attach(&session.id, from, context, signals).await;

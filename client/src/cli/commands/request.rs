@@ -207,7 +207,7 @@ pub async fn settings(
         settings = agent.into_options().await?;
     }
     // An existing session that is sent a workdir is forked, so it is sent none by default.
-    if is_new || turn.workdir.is_some() || turn.fleet.upload {
+    if (is_new && turn.repo.is_none()) || turn.workdir.is_some() || turn.fleet.upload {
         settings.workdir = input::workdir(turn.workdir.as_deref())?;
     }
     if turn.on_ask.is_some() || from_file.on_ask() == v1::OnAsk::Unspecified {

@@ -26,11 +26,14 @@ pub(super) fn check_paths(command: &Command) -> Result<(), Failure> {
 }
 
 fn settings(settings: &SettingArgs, session: Option<&str>) -> Result<(), Failure> {
-    if !settings.fleet.upload && (session.is_none() || settings.workdir.is_some()) {
+    if !settings.fleet.upload
+        && settings.repo.is_none()
+        && (session.is_none() || settings.workdir.is_some())
+    {
         let or_upload = |_| {
             Failure::invalid(
                 "with a server, give -C as an absolute path on its machine; a hub also takes \
-                 --upload for a folder of this one",
+                 --upload for a folder of this one, and --repo clones a repository there",
             )
         };
         absolute(settings.workdir.as_deref(), "-C").map_err(or_upload)?;

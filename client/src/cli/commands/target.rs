@@ -8,7 +8,7 @@ use futures_util::TryStreamExt;
 
 use super::Context;
 use super::latest::{self, Here, own};
-use crate::args::{Chat, Command, SessionArg, SettingArgs};
+use crate::args::{Apply, Chat, Command, Commit, SessionArg, SettingArgs};
 use crate::exit::Failure;
 use crate::terminal::escape;
 use crate::view::words;
@@ -52,12 +52,18 @@ pub(super) async fn resolve(
             shift(session, file, "cavvy export [SESSION] FILE")?;
             (session, Need::Turns)
         }
-        // There -C also says where an uploaded session's changes go.
-        Command::Apply(apply) if apply.session.named.is_some() => {
-            apply.session.id = apply.session.named.clone().unwrap_or_default();
-            return Ok(());
+        Command::Cat { session, path } => {
+            shift(session, path, "cavvy cat [SESSION] PATH")?;
+            (session, Need::Turns)
         }
-        Command::Apply(apply) => (&mut apply.session, Need::Turns),
+        Command::Apply(Apply { session, .. }) | Command::Commit(Commit { session, .. }) => {
+            // There -C also says where an uploaded session's changes go.
+            if let Some(named) = &session.named {
+                session.id = named.clone();
+                return Ok(());
+            }
+            (session, Need::Turns)
+        }
         Command::Diff(diff) => (&mut diff.session, Need::Turns),
         Command::Log { session, .. } | Command::Compact(session) => (session, Need::Turns),
         Command::Undo { session, turn: None, apply: None, .. } => (session, Need::Undo),

@@ -80,13 +80,13 @@ pub(super) async fn import(
 }
 
 /// A private file that takes another's place once it is whole, and is removed otherwise.
-struct AtomicFile {
-    file: NamedTempFile,
+pub(super) struct AtomicFile {
+    pub file: NamedTempFile,
     target: PathBuf,
 }
 
 impl AtomicFile {
-    fn beside(path: &Path) -> io::Result<Self> {
+    pub fn beside(path: &Path) -> io::Result<Self> {
         // A rename would replace a link or a device itself, such as `/dev/stdout`.
         let target = match path.metadata() {
             Ok(metadata) if metadata.is_file() => path.canonicalize()?,
@@ -101,7 +101,7 @@ impl AtomicFile {
         Ok(Self { file: file.map_err(|error| error.kind())?, target })
     }
 
-    fn commit(self) -> io::Result<()> {
+    pub fn commit(self) -> io::Result<()> {
         self.file.as_file().sync_all()?;
         self.file.persist(&self.target)?;
         Ok(())

@@ -7,6 +7,7 @@ use cavvy::v1::event::Kind;
 use cavvy::v1::{Event, Follow};
 use cavvy::{AttachOptions, Client, Error};
 use futures_util::stream::{LocalBoxStream, StreamExt};
+use tokio::time::timeout;
 
 use super::follow::Follower;
 use super::request::{TurnKind, TurnRequest};
@@ -22,6 +23,8 @@ use crate::view::{AnswerFormat, EventView, TranscriptMode};
 
 /// How long `--detach` waits for an event before it asks whether the turn is behind another.
 const QUEUE_CHECK_DELAY: Duration = Duration::from_millis(100);
+/// How long after a signal a turn may still be accepted, and then cancelled, if its clone was just ending.
+const CLONE_GRACE: Duration = Duration::from_millis(500);
 
 pub(super) async fn run(
     request: impl Future<Output = Result<TurnRequest, Failure>>,
@@ -53,10 +56,17 @@ pub(super) async fn run(
         let answer = answer_format(&request, &client, turn.session(), setup).await;
         Ok((turn, answer))
     });
-    let (accepted, early) = match signals.or(&mut accepting).await {
+    let clones = !request.settings.repo.is_empty();
+    let waiting = context.terminal.spin_while(clones.then_some("cloning"), &mut accepting);
+    let (accepted, early) = match signals.or(async { waiting.await? }).await {
         Err(Failure::Signalled(signal)) => {
             signals.ignore_hangup();
-            (signals.or(accepting).await, Some(signal))
+            // The daemon gives a clone up when its caller leaves.
+            let limit = if clones { CLONE_GRACE } else { Duration::MAX };
+            let waiting = async {
+                timeout(limit, accepting).await.unwrap_or(Err(Failure::Signalled(signal)))
+            };
+            (signals.or(waiting).await, Some(signal))
         }
         accepted => (accepted, None),
     };
@@ -88,6 +98,11 @@ pub(super) async fn run(
     };
     if request.upload && outcome.is_ok() && setup.err_terminal && !setup.json {
         let hint = format!("  cavvy apply {}", escape::name(&running.id.session));
+        running.follower.terminal.screen.note(&[(Style::Dim, &hint)]);
+    }
+    if clones && outcome.is_ok() && setup.err_terminal && !setup.json {
+        let hint =
+            format!("  cavvy commit {} --branch NAME --push", escape::name(&running.id.session));
         running.follower.terminal.screen.note(&[(Style::Dim, &hint)]);
     }
     // A terminal that closes also fails the output, and must not cut the cancellation short.

@@ -135,21 +135,26 @@ pub(super) async fn apply(
              runner; leave it out, and make them again here",
         ));
     }
-    let folder = match arguments.session {
-        SessionArg { named: Some(_), workdir: Some(folder), .. } => folder,
+    let folder = destination(&session, arguments.session)?;
+    let apply = client.plan_local_apply(&session, &folder).await?;
+    warn_of_gaps(&session, screen);
+    run_or_preview(session.id, apply, &arguments.overwrite, screen).await
+}
+
+/// The folder of this machine that an uploaded session's changes are for.
+pub(super) fn destination(session: &Session, argument: SessionArg) -> Result<PathBuf, Failure> {
+    match argument {
+        SessionArg { named: Some(_), workdir: Some(folder), .. } => Ok(folder),
         // It was found by that folder.
         SessionArg { named: None, workdir: Some(folder), .. }
             if folder
                 .canonicalize()
-                .is_ok_and(|real| real == Path::new(latest::workdir(&session))) =>
+                .is_ok_and(|real| real == Path::new(latest::workdir(session))) =>
         {
-            folder
+            Ok(folder)
         }
-        _ => own_folder(&session)?,
-    };
-    let apply = client.plan_local_apply(&session, &folder).await?;
-    warn_of_gaps(&session, screen);
-    run_or_preview(session.id, apply, &arguments.overwrite, screen).await
+        _ => own_folder(session),
+    }
 }
 
 /// Takes back an apply on this machine. `None` means that the caller must undo a turn instead.
@@ -267,7 +272,7 @@ pub(super) fn own_folder(session: &Session) -> Result<PathBuf, Failure> {
     }
     Err(Failure::invalid(format!(
         "the hub says that session {} came from {named:?}, of which this machine has no record; \
-         name the folder with `cavvy apply -C`",
+         name the folder with -C, as in `cavvy apply -C`",
         session.id
     )))
 }

@@ -130,6 +130,26 @@ impl Terminal {
         self.screen.spin(label);
     }
 
+    /// Waits for work, with a spinner if there is a label.
+    pub async fn spin_while<T>(
+        &mut self,
+        label: Option<&str>,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Failure> {
+        let (mut work, label) = (std::pin::pin!(work), label.filter(|_| self.screen.setup.spinner));
+        loop {
+            tokio::select! {
+                outcome = &mut work => {
+                    self.screen.hide_spinner();
+                    return Ok(outcome);
+                }
+                () = tokio::time::sleep(FRAME), if label.is_some() => {}
+            }
+            self.spin(label.unwrap_or_default());
+            self.flush().await?;
+        }
+    }
+
     /// Waits until everything is written, or says why it was not.
     pub async fn finish(mut self) -> io::Result<()> {
         self.screen.hide_spinner();

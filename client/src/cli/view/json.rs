@@ -341,6 +341,7 @@ fn with_options(object: Object, mut options: SessionOptions) -> Object {
     let object = object
         .with("name", present(&options.name))
         .with("workdir", &options.workdir)
+        .with_present("repo", Some(&options.repo).filter(|repo| !repo.is_empty()))
         .with("harness", &options.harness)
         .with("model", &options.model);
     options::table(&mut options).into_iter().fold(object, |object, (key, _, field)| match field {

@@ -27,7 +27,7 @@ pub fn sessions(sessions: &[Session], now: SystemTime, screen: &mut Screen) {
     let mut rows = vec![heading.map(|name| (Style::Dim, name.to_owned()))];
     for session in sessions {
         let options = session.options.clone().unwrap_or_default();
-        let mut workdir = options.workdir;
+        let mut workdir = if options.repo.is_empty() { options.workdir } else { options.repo };
         let excess = workdir.chars().count().saturating_sub(WORKDIR_LIMIT);
         if screen.setup.out_terminal && excess > 0 {
             workdir = std::iter::once('…').chain(workdir.chars().skip(excess + 1)).collect();
@@ -101,6 +101,7 @@ pub fn session(session: &Session, now: SystemTime, screen: &mut Screen) {
         ("harness", Some(options.harness)),
         ("model", Some(options.model)),
         ("workdir", Some(options.workdir)),
+        ("repository", Some(options.repo).filter(|repo| !repo.is_empty())),
         ("creator", Some(session.creator.clone())),
         ("runner", Some(session.runner.clone())),
         ("uploaded", session.upload.as_ref().map(unapplied)),

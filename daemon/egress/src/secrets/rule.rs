@@ -40,7 +40,7 @@ impl SecretRule {
         }
     }
 
-    pub(crate) fn is_for(&self, target: &Target) -> bool {
+    pub fn is_for(&self, target: &Target) -> bool {
         self.pattern.ports().is_some_and(|ports| ports.contains(&target.port))
             && self.hosts().contains(&target.host)
     }

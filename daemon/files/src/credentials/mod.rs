@@ -59,7 +59,12 @@ impl DiffFilter {
     pub fn withholds(&self, contents: &Contents, delta: &Delta) -> bool {
         let both = delta.before.as_ref().zip(delta.after.as_ref());
         !both.is_some_and(|(a, b)| a.entry.same_content(&b.entry))
-            && delta.sides().any(|side| self.is_secret(contents, side))
+            && self.has_secret(contents, delta)
+    }
+
+    /// Whether either side holds credentials.
+    pub fn has_secret(&self, contents: &Contents, delta: &Delta) -> bool {
+        delta.sides().any(|side| self.is_secret(contents, side))
     }
 
     fn is_secret(&self, contents: &Contents, Side { path, entry }: &Side) -> bool {

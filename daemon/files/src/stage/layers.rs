@@ -1,9 +1,11 @@
 //! What an overlay's two layers mean together, read without mounting it.
 
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use cavvy_beneath as beneath;
 use rustix::fs::{FileType, Statx};
+use rustix::io::Errno;
 
 const OPAQUE: &str = "user.overlay.opaque";
 /// The kernel puts this on a file that it has copied up.
@@ -28,16 +30,22 @@ impl<'a> LayerPair<'a> {
 
     /// The bytes of a file beneath this folder, as the overlay shows it.
     pub fn read(&self, path: &[u8], limit: u64) -> Option<Vec<u8>> {
+        beneath::read_all(self.open(path).ok()?, limit).ok()
+    }
+
+    /// Opens a regular file beneath this folder, as the overlay shows it.
+    pub fn open(&self, path: &[u8]) -> Result<File, Errno> {
+        let holder = |name| self.holder(name).ok_or(Errno::NOENT);
         let Some(slash) = path.iter().position(|&byte| byte == b'/') else {
-            return beneath::read(self.holder(path)?, path, limit).ok();
+            return Ok(beneath::open_file(holder(path)?, path)?.0);
         };
         let name = &path[..slash];
-        beneath::open_folder(self.holder(name)?, name).ok()?;
+        beneath::open_folder(holder(name)?, name)?;
         let [upper, lower] =
             [self.upper, self.lower].map(|layer| beneath::open_folder(layer?, name).ok());
         let upper = upper.as_ref().map(AsFd::as_fd);
         let lower = lower.as_ref().map(AsFd::as_fd).filter(|_| !upper.is_some_and(is_opaque));
-        LayerPair { upper, lower }.read(&path[slash + 1..], limit)
+        LayerPair { upper, lower }.open(&path[slash + 1..])
     }
 }
 

@@ -14,6 +14,7 @@ mod state;
 mod turn;
 mod walk;
 
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -56,6 +57,17 @@ impl Stage {
     /// The folder of what the agent has written, which may not exist yet.
     pub fn upper(&self) -> PathBuf {
         folder::layers(&self.dir).upper
+    }
+
+    /// Opens a regular file as the overlay shows it, and follows no link. It may block.
+    pub fn open(&self, path: &[u8]) -> rustix::io::Result<std::fs::File> {
+        let upper = match cavvy_beneath::open_root(&self.upper()) {
+            Err(rustix::io::Errno::NOENT) => None,
+            upper => Some(upper?),
+        };
+        let lower = cavvy_beneath::open_root(&self.workdir)?;
+        let (upper, lower) = (upper.as_ref().map(AsFd::as_fd), Some(lower.as_fd()));
+        layers::LayerPair { upper, lower }.open(path)
     }
 
     /// Makes the folders for a mount, and gives the upper one the workdir's mode.

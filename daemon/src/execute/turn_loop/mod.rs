@@ -47,7 +47,7 @@ pub struct TurnLoop<'a> {
     handover: Handover,
     /// Whether the runtime has been started again, for lack of its conversation.
     has_reopened: bool,
-    /// False for a compaction or the user's shell line, which leave notes and the goal to the next
+    /// False for a compaction or the user's command, which leave notes and the goal to the next
     /// prompt.
     is_prompt: bool,
     recording: Option<Recording>,
@@ -123,7 +123,7 @@ impl<'a> TurnLoop<'a> {
             false
         });
         let writable = plan.settings.is_writable;
-        let is_prompt = !(work.compacts() || work.is_shell_line());
+        let is_prompt = !(work.compacts() || work.is_command());
         let rules = start::rules(worker, &mut plan, &enforcer, work.compacts(), is_prompt);
         let mut turn_loop = Self {
             turn: Turn::new(rules, Instant::now()),

@@ -32,6 +32,12 @@ fn refuse_upload(session: &StoredSession) -> Result<()> {
     record::upload(&session.record).map_or(Ok(()), |_| Err(Refusal::invalid(message)))
 }
 
+fn commits_at_the_client() -> Refusal {
+    Refusal::invalid(
+        "an uploaded session is committed by a daemon on the machine that has its folder; run `cavvy commit` there",
+    )
+}
+
 /// A runner's streamed answer, for a client.
 fn forward<T: Send + 'static>(channel: &Channel, items: tonic::Streaming<T>) -> Items<T> {
     let channel = channel.clone();
@@ -187,6 +193,49 @@ impl Backend for HubBackend {
         let (channel, local) = self.0.runner_of(&session.record).await?;
         *previewed_session(&mut request)? = local;
         Ok(forward(&channel, channel.call(channel.api().preview(request)).await?))
+    }
+
+    async fn read_file(
+        &self,
+        session: StoredSession,
+        _: Caller,
+        request: v1::ReadFileRequest,
+    ) -> Result<Items<v1::FileChunk>> {
+        let (channel, session) = self.0.runner_of(&session.record).await?;
+        let request = v1::ReadFileRequest { session, ..request };
+        Ok(forward(&channel, channel.call(channel.api().read_file(request)).await?))
+    }
+
+    async fn commit(
+        &self,
+        session: StoredSession,
+        caller: Caller,
+        request: v1::CommitRequest,
+    ) -> Result<Items<v1::CommitResponse>> {
+        if record::upload(&session.record).is_some() {
+            return Err(commits_at_the_client());
+        } else if !session.record.pending.is_empty() {
+            return Err(crate::request::busy());
+        }
+        // The runner gets only the variables that a push may need.
+        let named = request.secrets.iter().map(|entry| cavvy_proto::secret_name(entry));
+        let named: Vec<_> =
+            named.chain(session.record.variables.iter().map(String::as_str)).collect();
+        let env =
+            caller.env.into_iter().filter(|(name, _)| request.push && named.contains(&&**name));
+        let caller = Some(v1::Caller { env: env.collect(), ..Default::default() });
+        let (channel, session) = self.0.runner_of(&session.record).await?;
+        let request = v1::CommitRequest { session, caller, ..request };
+        Ok(forward(&channel, channel.call(channel.api().commit(request)).await?))
+    }
+
+    async fn commit_changes(
+        &self,
+        _: Caller,
+        _: v1::CommitChangesStart,
+        _: Items<v1::FileChange>,
+    ) -> Result<v1::Committed> {
+        Err(commits_at_the_client())
     }
 
     async fn list_sessions(

@@ -168,11 +168,12 @@ impl Hub {
                 channel.call(channel.api().delete_session(request)).await
             };
             let options = record::describe(&session.record, None).options.unwrap_or_default();
-            let may_lose_stage = options.staged == Some(true) && !force;
+            let may_lose_changes =
+                (options.staged == Some(true) || !options.repo.is_empty()) && !force;
             match delete.await {
-                // Only its runner knows whether the stage is empty.
-                Err(refusal) if refusal.reason == Reason::NoRunner && may_lose_stage => {
-                    let message = "the session may have staged changes on a runner that is lost; wait for it, or use --force";
+                // Only its runner knows whether the stage or the clone has changes.
+                Err(refusal) if refusal.reason == Reason::NoRunner && may_lose_changes => {
+                    let message = "the session may have staged or unpushed changes on a runner that is lost; wait for it, or use --force";
                     return Err(Refusal::new(Reason::Conflict, message));
                 }
                 Err(refusal) if !is_absent(&refusal) => return Err(refusal),

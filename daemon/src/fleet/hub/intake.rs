@@ -16,12 +16,11 @@ use super::record::{self, RunnerRef};
 use super::requirements::Requirements;
 use super::state::StoredSession;
 use super::{Hub, nats};
-use crate::harness::COMMAND;
 use crate::request::submission::{
     Source, Submission, check_command, check_idempotency_key, check_prompt,
 };
 use crate::request::{
-    Account, CallerId, Reason, Refusal, busy, keeps_its_workdir, not_found, runs_no_commands,
+    Account, CallerId, Reason, Refusal, busy, keeps_its_workdir, needs_one_workdir, not_found,
 };
 use crate::session::registry::run_to_completion;
 use crate::session::request::MAX_TITLE;
@@ -318,10 +317,12 @@ impl Hub {
     ) -> Result<SessionRecord, Refusal> {
         if workdir.len() >= 4096 {
             return Err(Refusal::invalid("a workdir's path may have 4095 bytes"));
-        } else if !std::path::Path::new(&workdir).is_absolute() {
-            return Err(Refusal::invalid(
-                "a new session needs `options.workdir`, as an absolute path",
-            ));
+        }
+        let clones =
+            original.is_none() && order.options.as_ref().is_some_and(|it| !it.repo.is_empty());
+        let has_folder = std::path::Path::new(&workdir).is_absolute();
+        if if clones { !workdir.is_empty() || !upload.is_empty() } else { !has_folder } {
+            return Err(needs_one_workdir());
         }
         let earlier = original.as_ref().and_then(|original| original.origin.clone()?.options);
         let settings = record::settings_after(earlier, order)?;
@@ -413,11 +414,6 @@ impl PreparedRequest {
         }
         if let Some(origin) = record.origin.as_mut().filter(|origin| origin.creator.is_empty()) {
             origin.creator.clone_from(&self.order.caller);
-        }
-        let is_command = |work: &Work| matches!(work, Work::Command(_));
-        let harness = Requirements::of(record).harness;
-        if self.order.work.as_ref().is_some_and(is_command) && harness != COMMAND {
-            return Err(runs_no_commands());
         }
         if !self.runner.is_empty() && self.new.is_none() {
             match Requirements::of(record).fixed_binding(&hub.view()) {

@@ -135,12 +135,20 @@ pub fn is_open(session: &v1::Session) -> bool {
     matches!(session.state(), SessionState::Warm | SessionState::Idle)
 }
 
+/// Whether an order is a command in an agent's session, whose options hold for its turn only.
+fn is_beside_agent(settings: &SessionOptions, order: &Order) -> bool {
+    matches!(order.work, Some(Work::Command(_))) && settings.harness != crate::harness::COMMAND
+}
+
 /// The settings that an order leaves a session with. They are worked out here, and not taken from
 /// the runner, so that one runner cannot choose what another is told.
 pub fn settings_after(
     earlier: Option<SessionOptions>,
     order: &Order,
 ) -> Result<SessionOptions, Refusal> {
+    if let Some(earlier) = earlier.as_ref().filter(|it| is_beside_agent(it, order)) {
+        return Ok(earlier.clone());
+    }
     let mut all = options::changes(earlier.unwrap_or_default())?;
     let changes = options::changes(order.options.clone().unwrap_or_default())?;
     for field in &changes.reset {
@@ -165,7 +173,9 @@ pub fn confirm(record: &mut SessionRecord, order: &Order, theirs: Option<v1::Ses
     if let Ok(settings) = settings_after(origin.options.clone(), order) {
         origin.options = Some(settings);
     }
-    origin.resets = order.resets.clone().or(origin.resets.take());
+    if !origin.options.as_ref().is_some_and(|it| is_beside_agent(it, order)) {
+        origin.resets = order.resets.clone().or(origin.resets.take());
+    }
     origin.fork_of.clear();
     record.wanted_runner.clear();
     record.binding.iter_mut().for_each(|binding| binding.established = true);

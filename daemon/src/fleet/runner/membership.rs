@@ -10,7 +10,6 @@ use prost::Message;
 
 use crate::blocking::blocking;
 use crate::config::{HubUrl, Loaded, check_runner_name, is_runner_name};
-use crate::home::expand;
 use crate::lock::lock;
 use crate::state::save;
 use crate::state::{State, private_folder};
@@ -36,7 +35,7 @@ pub struct MembershipStore {
 /// has one. A join that fails leaves an earlier membership as it was.
 pub async fn join(
     join: JoinFlags,
-    config: &mut Loaded,
+    config: &Loaded,
     state: &State,
 ) -> anyhow::Result<Option<MembershipStore>> {
     let file = state.fleet().join("membership");
@@ -55,20 +54,6 @@ pub async fn join(
             None => return Ok(None),
         },
     };
-    let beside_state = || {
-        let mut path = state.root().as_os_str().to_owned();
-        path.push("-uploads");
-        PathBuf::from(path)
-    };
-    // Sandboxes cannot see into the state folder.
-    let uploads = config.runner.uploads.as_deref().map_or_else(beside_state, expand);
-    let real = private_folder(&uploads).and_then(|()| uploads.canonicalize());
-    config.admit_uploads(real.with_context(|| {
-        format!(
-            "cannot create {}; name another folder as `uploads` under [runner]",
-            uploads.display()
-        )
-    })?);
     private_folder(&state.hub_markers())?;
     Ok(Some(MembershipStore { file, membership: membership.into() }))
 }

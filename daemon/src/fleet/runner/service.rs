@@ -193,6 +193,26 @@ impl runner_server::Runner for Service {
         respond_with_stream(watch::stream(&self.0.sessions, request).await?)
     }
 
+    async fn read_file(
+        &self,
+        request: Request<v1::ReadFileRequest>,
+    ) -> Reply<BoxStream<v1::FileChunk>> {
+        let session = self.find(request.get_ref().session.clone()).await?;
+        let caller = Caller { remote: true, ..Caller::default() };
+        respond_with_stream(self.0.sessions.read_file(session, caller, request.into_inner()).await?)
+    }
+
+    async fn commit(
+        &self,
+        request: Request<v1::CommitRequest>,
+    ) -> Reply<BoxStream<v1::CommitResponse>> {
+        let mut request = request.into_inner();
+        let session = self.find(request.session.clone()).await?;
+        let env = request.caller.take().unwrap_or_default().env.into_iter().collect();
+        let caller = Caller { env, remote: true, ..Caller::default() };
+        respond_with_stream(self.0.sessions.commit(session, caller, request).await?)
+    }
+
     async fn list_approvals(
         &self,
         request: Request<v1::ListApprovalsRequest>,

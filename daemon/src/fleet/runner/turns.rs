@@ -114,7 +114,7 @@ impl Runner {
         Ok(Source::Session(origin.fork_of.clone()))
     }
 
-    /// A new session's workdir, which is empty if it is for an upload.
+    /// A new session's workdir: an empty folder for an upload, and an empty path for a clone.
     async fn prepare_workdir(
         &self,
         local: &str,
@@ -123,7 +123,9 @@ impl Runner {
         let creator = CallerId::at_hub(&origin.creator);
         let id = SessionId::parse(local)?;
         let identity = |first_path| HubIdentity { id, creator, first_path };
-        if origin.bundle.is_none() {
+        if origin.workdir.is_empty() {
+            return Ok((String::new(), identity(None)));
+        } else if origin.bundle.is_none() {
             return Ok((self.resolve(origin.workdir.clone()).await?, identity(None)));
         }
         let folder = self.upload(local)?;
@@ -189,7 +191,7 @@ impl Runner {
             Submission { images, options, keep, ..Submission::new(caller, source, work) };
         let (workdir, identity) = place.unzip();
         let (request, terminal) = Request::new(submission, sender(identity))?;
-        let request = Request { workdir, ..request };
+        let request = Request { workdir: workdir.and_then(crate::text::non_empty), ..request };
         if let Source::Exactly(local) = &request.source {
             // The configuration may no longer allow the workdir in which the session was placed.
             let workdir = self.sessions.record(local).await?.workdir;

@@ -137,6 +137,7 @@ impl<'a> Inspector<'a> {
             Some(repository) => self.show(repository),
             None => Err(format!("{:?} leads to no repository", top.join(".git"))),
         };
+        self.view.shown = shown.clone().map(|()| repository.clone()).transpose();
         match shown {
             Err(why) if self.input.commits => return Err(format!("cannot use --git write: {why}")),
             Err(why) => self.unavailable(&why),

@@ -10,6 +10,7 @@ use super::policy_file::PolicyFile;
 use super::units::{Size, Span};
 use super::{GitAccess, OnAsk, OptionChanges, Options, Permissions, SubAgent, Tool};
 use crate::request::refusal::Refusal;
+use crate::request::repo_url::RepoUrl;
 
 pub fn changes(mut options: v1::SessionOptions) -> Result<OptionChanges, Refusal> {
     let (reset, profiles) = (take(&mut options.reset), take(&mut options.profiles));
@@ -23,6 +24,9 @@ fn from_api(options: v1::SessionOptions) -> Result<Options, Refusal> {
     // A hub stores a request before a runner plans it, and a mistyped entry may hold the value.
     for entry in &options.secrets {
         entry.parse::<cavvy_egress::SecretRule>().map_err(Refusal::invalid)?;
+    }
+    if !options.repo.is_empty() {
+        options.repo.parse::<RepoUrl>()?;
     }
     Options::read_fields(options)
 }

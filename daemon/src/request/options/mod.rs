@@ -74,6 +74,7 @@ declare_options! {
         disable_tools: Vec<String> = [WithModel, Choice::plus];
     }
     grants {
+        repo: Option<String> = [Fixed, Narrows(|own, parent| own.is_some() && own != parent)];
         git: Option<GitAccess> = [Always, Narrows(is_higher)];
         mounts: Vec<String> = [Always, Narrows(has_more)];
         env: Vec<String> = [Always, Narrows(has_more)];

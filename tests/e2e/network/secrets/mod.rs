@@ -1,5 +1,6 @@
 //! `--secret`, against the API of `servers.py`, which notes all that it is sent.
 
+mod clones;
 mod replies;
 mod requests;
 mod sessions;

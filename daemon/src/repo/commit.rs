@@ -1,0 +1,356 @@
+//! Takes a commit from its changes to its branch.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use cavvy_beneath::paths::as_path;
+use cavvy_proto::v1::{CommitRequest, Committed, FileChange, Notice, UncommittedFile};
+use cavvy_sandbox::{Access, Mount, Spec};
+use tokio::fs::File;
+use tokio::io::AsyncSeekExt;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::TIME_LIMIT;
+use super::blobs::Blobs;
+use super::branch::Branch;
+use super::changes::{Changes, Version};
+use super::git::{Git, failed, is_id, lines, scratch_failed};
+use super::merge::{Merged, merge};
+use super::tree::{Edits, Tree};
+use crate::git_guard::{Repository, list_some};
+use crate::plan::Plan;
+use crate::request::backend::Items;
+use crate::request::{Reason, Refusal, RepoUrl, SessionId};
+use crate::runtime::{JobSandbox, Launcher, Protections};
+use crate::text::sample;
+
+/// Further commits wait.
+static AT_ONCE: Semaphore = Semaphore::const_new(8);
+const MAX_MESSAGE: usize = 64 << 10;
+const MAX_NAME: usize = 1024;
+const MAX_LEFT_OUT: usize = 1000;
+const NAMED_FILES: usize = 20;
+/// The commit may soon be the only copy of the changes.
+const DURABLE: [&str; 2] = ["core.fsync=objects,reference", "core.fsyncMethod=batch"];
+const NOBODY: (&str, &str) = ("cavvy", "cavvy@localhost");
+
+/// One commit in the repository of a plan's workdir.
+pub struct Commit {
+    launcher: Arc<Launcher>,
+    plan: Plan,
+    protections: Arc<Protections>,
+    repository: Repository,
+    request: CommitRequest,
+    /// Where the workdir was cloned from.
+    origin: Option<RepoUrl>,
+    _permit: SemaphorePermit<'static>,
+}
+
+/// Refuses what is wrong whatever the session.
+pub fn check_request(request: &CommitRequest) -> Result<(), Refusal> {
+    let CommitRequest { session, branch, message, author, base, .. } = request;
+    let is_line = |text: &&String| text.len() <= MAX_NAME && !text.contains(char::is_control);
+    Refusal::check([
+        (branch.is_empty(), "a commit needs the name of a new branch; add --branch NAME"),
+        (
+            ![session, branch, author, base].iter().all(is_line),
+            "a branch, an author or a base must be one line of at most 1,024 bytes",
+        ),
+        (
+            !author.is_empty() && identity(author).is_none(),
+            "write the author as `Name <address>`, such as 'Ada <ada@example.com>'",
+        ),
+        (
+            message.len() > MAX_MESSAGE || message.contains('\0'),
+            "a commit's message may have 64 KiB, and no NUL character",
+        ),
+    ])
+}
+
+impl Commit {
+    /// Finds the repository. The request must have a message.
+    pub async fn prepare(
+        launcher: Arc<Launcher>,
+        session: &SessionId,
+        plan: Plan,
+        request: CommitRequest,
+        origin: Option<RepoUrl>,
+    ) -> Result<Self, Refusal> {
+        plan.config.host.check_writing("a commit")?;
+        let permit = AT_ONCE.acquire().await.map_err(Refusal::storage)?;
+        let protections = Protections::inspect(&launcher, session, &plan.launch).await?;
+        let repository = protections.git.shown.clone().unwrap_or_else(|| {
+            Err("it is in no git repository, or in one that ignores it; `cavvy diff` prints a patch".into())
+        });
+        let repository = repository.map_err(|why| {
+            let message = format!("cannot commit in {:?}: {why}", protections.workdir);
+            Refusal::new(Reason::WorkdirRefused, message)
+        })?;
+        Ok(Self { launcher, plan, protections, repository, request, origin, _permit: permit })
+    }
+
+    pub async fn receive(&self, diff: Items<FileChange>) -> Result<Changes, Refusal> {
+        let top = self.repository.top.clone();
+        let prefix = self.protections.workdir.strip_prefix(&top).unwrap_or(Path::new(""));
+        let prefix = prefix.as_os_str().as_bytes().to_vec();
+        Changes::receive(diff, self.launcher.state.scratch(), top, prefix).await
+    }
+
+    /// Returns the bundle too, if one was asked for.
+    pub async fn run(&self, changes: &Changes) -> Result<(Committed, Option<File>), Refusal> {
+        let lost = changes.left_out.iter().filter(|(_, why)| why == "not_kept");
+        let lost = list_some(lost.map(|(path, _)| format!("{:?}", as_path(path))), NAMED_FILES);
+        if !lost.is_empty() && !self.request.force {
+            let message = format!(
+                "nothing was committed, because the contents of {lost} were not kept; --force commits the rest"
+            );
+            return Err(Refusal::new(Reason::ChangesUnavailable, message));
+        }
+        let Self { launcher, plan, protections, repository, .. } = self;
+        let blobs = Blobs::start(launcher, plan, protections, repository, changes);
+        let (mut blobs, mut git) = tokio::try_join!(blobs, self.start_writer())?;
+        let outcome =
+            tokio::time::timeout(TIME_LIMIT, self.commit(&mut git, &mut blobs, changes)).await;
+        tokio::try_join!(git.sandbox.stop(), blobs.git.sandbox.stop())?;
+        outcome.map_err(|_| {
+            failed("the commit took over 9 minutes; check whether a filter or the server hangs")
+        })?
+    }
+
+    /// git in a sandbox that has the git folder, and nothing that an agent wrote.
+    async fn start_writer(&self) -> Result<Git, Refusal> {
+        let (Repository { folder, common, .. }, Self { launcher, plan, .. }) =
+            (&self.repository, self);
+        let workdir =
+            Mount { source: common.clone(), target: common.clone(), access: Access::Writable };
+        let mut spec = Spec { workdir, ..plan.launch.spec.clone() };
+        let borrowed =
+            self.protections.git.mounts.iter().filter(|it| it.source.ends_with("objects"));
+        spec.mounts.extend(borrowed.cloned());
+        let sandbox = if self.request.push {
+            JobSandbox::start_online(launcher, plan, spec, None).await?
+        } else {
+            JobSandbox::start(launcher, plan, spec, None).await?
+        };
+        let mut git = Git::new(sandbox, &DURABLE);
+        git.set("GIT_DIR", folder.to_string_lossy());
+        // A submodule's configuration names a checkout, which is not here. Below the top of one, git 2.39
+        // would take the `-` of a bundle for a file's name.
+        git.set("GIT_WORK_TREE", common.to_string_lossy());
+        Ok(git)
+    }
+
+    async fn commit(
+        &self,
+        git: &mut Git,
+        blobs: &mut Blobs,
+        changes: &Changes,
+    ) -> Result<(Committed, Option<File>), Refusal> {
+        let CommitRequest { session, branch: name, .. } = &self.request;
+        let mut notices = self.introduce(git, blobs).await?;
+        let branch = Branch::claim(git, name, session, self.origin.is_some()).await?;
+        let base = self.base(git).await?;
+        let base_tree = match &base {
+            Some(base) => git.resolve(&format!("{base}^{{tree}}")).await?,
+            None => None,
+        };
+        let tree = match &base_tree {
+            Some(id) => Tree::read(git, id, changes.paths().collect()).await?,
+            None => Tree::default(),
+        };
+        blobs.add(changes, &tree).await?;
+        let Merged { edits, conflicts, mut left_out } = merge(&changes.list, blobs, &tree).await?;
+        self.refuse_conflicts(conflicts.into_iter().collect())?;
+        let is_empty = left_out.len() == changes.list.len() || base.is_none();
+        left_out.extend(changes.left_out.iter().cloned());
+        if edits.is_empty() && is_empty && branch.tip.is_none() {
+            return Err(nothing_to_commit(&left_out));
+        }
+        self.store_blobs(git, blobs, changes, &edits).await?;
+        let (tree, clashes) = tree.write(git, &edits).await?;
+        let why = "the session has a file where the base commit has a folder, or the reverse";
+        self.refuse_conflicts(clashes.into_iter().map(|path| (path, why)).collect())?;
+        let commit = self.commit_tree(git, &tree, branch.tip.as_deref(), base.as_deref()).await?;
+        if Some(&commit) == base.as_ref() {
+            notices.push(notice(
+                "git_unchanged",
+                "the base commit has all these changes, so the branch points at it",
+            ));
+        }
+        branch.move_to(&commit).await?;
+
+        let has_lfs = self.repository.common.join("lfs/objects").exists();
+        if let Some(origin) = self.origin.as_ref().filter(|_| self.request.push) {
+            branch.push(origin, has_lfs).await?;
+        }
+        let mut bundle = None;
+        if self.request.bundle {
+            let file = bundle.insert(self.scratch_file()?);
+            branch
+                .bundle(self.origin.as_ref().map(|_| "--remotes").or(base.as_deref()), file)
+                .await?;
+            let message =
+                "a bundle has only the pointers to files in Git LFS; --push sends their contents";
+            notices.extend((!blobs.in_lfs.is_empty()).then(|| notice("git_lfs", message)));
+        }
+        let uncommitted = |(path, reason): (Vec<u8>, _)| UncommittedFile {
+            path: String::from_utf8_lossy(&path).into(),
+            reason,
+        };
+        let committed = Committed {
+            branch: name.clone(),
+            commit,
+            base: base.unwrap_or_default(),
+            files: edits.len() as u64,
+            left_out: left_out.into_iter().take(MAX_LEFT_OUT).map(uncommitted).collect(),
+            pushed: self.request.push,
+            notices,
+        };
+        Ok((committed, bundle))
+    }
+
+    /// Tells the git that writes who commits. Only the other one has the user's settings.
+    async fn introduce(&self, git: &mut Git, blobs: &mut Blobs) -> Result<Vec<Notice>, Refusal> {
+        blobs.read_config().await?;
+        let configured = |role: &str| {
+            let get =
+                |key| [role, "user"].iter().find_map(|it| blobs.config.get(&format!("{it}.{key}")));
+            get("name").zip(get("email")).map(|(name, email)| (name.as_str(), email.as_str()))
+        };
+        let author = identity(&self.request.author).or_else(|| configured("author"));
+        for (role, who) in [("AUTHOR", author), ("COMMITTER", configured("committer").or(author))] {
+            let (name, email) = who.unwrap_or(NOBODY);
+            git.set(&format!("GIT_{role}_NAME"), name);
+            git.set(&format!("GIT_{role}_EMAIL"), email);
+        }
+        let nameless = "git has no name or email to commit under, so the author is cavvy; set user.name and \
+                        user.email with `git config --global`, or use --author";
+        let unsigned = "the commit is not signed, since your key stays outside the sandbox; on its branch, \
+                        `git commit --amend --no-edit -S` signs it";
+        let nameless = author.is_none().then(|| notice("git_identity", nameless));
+        let unsigned =
+            self.protections.git.signs_commits().then(|| notice("git_unsigned", unsigned));
+        Ok(nameless.into_iter().chain(unsigned).collect())
+    }
+
+    /// The commit to build on, unless the repository has none.
+    async fn base(&self, git: &Git) -> Result<Option<String>, Refusal> {
+        let named = &self.request.base;
+        let found = git
+            .resolve(&format!("{}^{{commit}}", if named.is_empty() { "HEAD" } else { named }))
+            .await?;
+        if found.is_none() && !named.is_empty() {
+            return Err(Refusal::invalid(format!(
+                "the repository has no commit {}; check --base",
+                sample(named)
+            )));
+        }
+        Ok(found)
+    }
+
+    fn refuse_conflicts(&self, conflicts: Vec<(Vec<u8>, &str)>) -> Result<(), Refusal> {
+        // Only the session has ever changed a clone.
+        let is_own = self.origin.is_some() && self.request.base.is_empty();
+        if conflicts.is_empty() || self.request.force || is_own {
+            return Ok(());
+        }
+        let named = conflicts.iter().map(|(path, why)| format!("\n  {:?}: {why}", as_path(path)));
+        let message = format!(
+            "nothing was committed, because of conflicts. Commit your own work first, choose another --base, or \
+             use --force to commit these files as the session has them:{}",
+            list_some(named, NAMED_FILES).replace(", \n", "\n")
+        );
+        Err(Refusal::new(Reason::Conflict, message))
+    }
+
+    /// Brings the blobs of the edits into the repository, which works out their ids anew.
+    async fn store_blobs(
+        &self,
+        git: &Git,
+        blobs: &Blobs,
+        changes: &Changes,
+        edits: &Edits,
+    ) -> Result<(), Refusal> {
+        let ids: Vec<_> = edits.values().flatten().map(|entry| entry.id.as_str()).collect();
+        let mut pack = self.scratch_file()?;
+        blobs.pack(&ids, &mut pack).await?;
+        pack.rewind().await.map_err(scratch_failed)?;
+        git.pipe(&["unpack-objects", "-q"], pack, tokio::io::sink()).await?;
+        let types = git.text(&["cat-file", "--batch-check=%(objecttype)"], lines(&ids)).await?;
+        if types.lines().any(|kind| kind != "blob") {
+            return Err(failed(
+                "a filter has tampered with the commit's files; check those in `git config -l`",
+            ));
+        }
+        let is_used = |it: &&Version| {
+            edits.get(&it.path).is_some_and(|new| new.is_some() && new.as_ref() == blobs.of(it))
+        };
+        for Version { path, folder } in blobs.in_lfs.iter().filter(is_used) {
+            if blobs.config.contains_key("lfs.storage") {
+                let message = "cannot commit to Git LFS while lfs.storage is set; apply the changes, and use git";
+                return Err(Refusal::new(Reason::WorkdirRefused, message));
+            }
+            // A link is no file of LFS's, whatever its name.
+            if let Ok((file, _)) = cavvy_beneath::open_file(&changes.folders[*folder].root, path) {
+                git.pipe(&["lfs", "clean"], File::from_std(file), tokio::io::sink()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A commit with this tree that has both `tip` and `base` in its history. It may be one of them.
+    async fn commit_tree(
+        &self,
+        git: &Git,
+        tree: &str,
+        tip: Option<&str>,
+        base: Option<&str>,
+    ) -> Result<String, Refusal> {
+        let mut parents = Vec::from_iter(tip.into_iter().chain(base));
+        if let [tip, base] = parents[..]
+            && git.text(&["merge-base", "--is-ancestor", base, tip], "").await.is_ok()
+        {
+            parents.pop();
+        }
+        if let [parent] = parents[..]
+            && git.resolve(&format!("{parent}^{{tree}}")).await?.as_deref() == Some(tree)
+        {
+            return Ok(parent.into());
+        }
+        let mut args = vec!["commit-tree", "--no-gpg-sign", tree];
+        args.extend(parents.into_iter().flat_map(|parent| ["-p", parent]));
+        let id = git.text(&args, self.request.message.trim().replace("\r\n", "\n") + "\n").await?;
+        is_id(&id).then_some(id).ok_or_else(|| super::git::unexpected("commit-tree"))
+    }
+
+    fn scratch_file(&self) -> Result<File, Refusal> {
+        tempfile::tempfile_in(self.launcher.state.scratch())
+            .map(File::from_std)
+            .map_err(scratch_failed)
+    }
+}
+
+fn identity(text: &str) -> Option<(&str, &str)> {
+    let (name, email) = text.trim().strip_suffix('>')?.split_once('<')?;
+    (!name.trim().is_empty()).then(|| (name.trim(), email))
+}
+
+fn notice(code: &str, message: &str) -> Notice {
+    Notice { code: code.into(), message: message.into() }
+}
+
+fn nothing_to_commit(left_out: &[(Vec<u8>, String)]) -> Refusal {
+    let named = left_out
+        .iter()
+        .map(|(path, why)| format!("{:?} ({})", as_path(path), why.replace('_', " ")));
+    let but = if left_out.is_empty() {
+        String::new()
+    } else {
+        format!(" but {}", list_some(named, NAMED_FILES))
+    };
+    let message = format!(
+        "there is nothing to commit: outside ignored and generated folders, no file has changed{but}"
+    );
+    Refusal::new(Reason::ChangesUnavailable, message)
+}

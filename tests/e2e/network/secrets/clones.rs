@@ -1,0 +1,117 @@
+//! `--repo`: clones from a git server that wants a login, and their ways back to it.
+
+use cavvy_tests::fixture::{Runtime, assert_mentions, eventually};
+use cavvy_tests::model::Reply;
+use rustix::process::Signal;
+
+use super::*;
+
+/// Serves a repository with a branch, a tag and a pull request, each of which has its name in `name`.
+fn serve(world: &World, servers: &Servers) -> String {
+    world.write("../.gitconfig", "[user]\nname = Ada\nemail = ada@example.com");
+    world.shell(
+        "git init -q -b main; add() { echo $1 >name; git add name; git commit -qm $1; }; add main
+         git clone -q --bare . ../../served/app.git; git checkout -q --detach
+         for it in heads/next tags/v1 pull/7/head; do add $it; git push -q ../../served/app.git HEAD:refs/$it; done",
+    );
+    format!("https://{}/smart/app.git", servers.at("api"))
+}
+
+fn clones(world: &World) -> usize {
+    world.home().join(".local/state/cavvy-uploads").read_dir().map_or(0, Iterator::count)
+}
+
+#[test]
+fn a_clone_is_worked_in_pushed_from_and_removed_with_its_session() {
+    let (world, servers) = scene();
+    let url = serve(&world, &servers);
+    let script = format!(
+        "pwd; git log --format=%s; echo \"<$TOKEN>\"; git ls-remote {url} 2>&1; echo fixed >name"
+    );
+    world.model.script([Reply::shell(script), Reply::text("Done.")]);
+    let run = world.run(Runtime::Builtin, "Fix it.").option("--repo", &url);
+    let turn = without_value(servers.with_secret(run, "api").turn().succeeded());
+    assert_mentions(&turn.tool_output(), &["/workspace/app\nmain\n<>\n", "403"]);
+    let session = turn.session();
+    assert_mentions(
+        &world.cavvy(["diff", session]).output().exited(0).out(),
+        &["a/name", "+fixed"],
+    );
+    world.cavvy(["rm", session]).refused("CONFLICT").mentions(&["--push"]);
+    world.resume(session, "x").option("--repo", format!("{url}#next")).refused("INVALID_REQUEST");
+
+    let commit = |branch| world.cavvy(["commit", session, "--push", "--branch", branch]);
+    commit("fix").refused("MISSING_VARIABLE");
+    servers.caller(commit("next")).refused("CONFLICT").mentions(&["on the server"]);
+    servers
+        .caller(commit("fix"))
+        .env("TOKEN", "another")
+        .refused("GIT_FAILED")
+        .mentions(&["tries it again"]);
+    world.cavvy(["rm", session]).refused("CONFLICT");
+    servers.caller(commit("fix")).output().exited(0);
+    // Neither a later turn nor a bundle needs the login.
+    world.exec("echo again >name").option("--session", session).turn().succeeded();
+    world.cavvy(["rm", session]).refused("CONFLICT");
+    world
+        .cavvy(["commit", session, "-b", "fix", "-m", "Again", "--bundle", "../fix.bundle"])
+        .output()
+        .exited(0);
+    let served =
+        "cd ../../served/app.git; git fsck 2>&1; git log --format=%s fix; git show fix:name";
+    assert_eq!(world.shell(served), "Fix it.\nmain\nfixed\n");
+    let bundled = "git fetch -q ../fix.bundle fix:fix; git log --format=%s fix; git show fix:name";
+    assert_eq!(world.shell(bundled), "Again\nFix it.\nmain\nagain\n");
+    assert_eq!((holders(&world), clones(&world)), (String::new(), 1));
+    world.cavvy(["rm", session]).output().exited(0);
+    assert_eq!(clones(&world), 0);
+}
+
+#[test]
+fn any_revision_is_cloned_and_a_failure_leaves_nothing() {
+    let (mut world, servers) = scene();
+    let url = serve(&world, &servers);
+    let exec = |world: &World, revision: &str, script: &str| {
+        servers.with_secret(world.exec(script), "api").option("--repo", format!("{url}#{revision}"))
+    };
+    let anonymous = world
+        .exec("true")
+        .env("GIT_SSL_CAINFO", servers.folder.join("cert.pem"))
+        .option("--repo", &url);
+    anonymous.refused("GIT_FAILED").mentions(&["wants a login", "--secret"]);
+    exec(&world, "nothing", "true").refused("GIT_FAILED").mentions(&["nothing"]);
+    assert_eq!(clones(&world), 0);
+
+    let id = world.shell("git rev-parse --short HEAD~2");
+    for (revision, name) in [
+        ("next", "heads/next"),
+        ("v1", "tags/v1"),
+        ("pull/7/head", "pull/7/head"),
+        (id.trim(), "heads/next"),
+    ] {
+        let turn = exec(&world, revision, "git status --short; cat name").turn().succeeded();
+        assert_eq!(printed(&turn), format!("{name}\n"));
+    }
+    let script = "git commit -q --allow-empty -m Own; git push -q origin HEAD:own";
+    exec(&world, "next", script).option("--git", "write").turn().succeeded();
+    assert_eq!(world.shell("git -C ../../served/app.git log -1 --format=%s own"), "Own\n");
+
+    // A server that never answers holds the clone up, until its caller leaves or the daemon dies.
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (kept, address) = (clones(&world), silent.local_addr().unwrap());
+    let hanging = |world: &World| {
+        let client = world.exec("true").option("--repo", format!("http://{address}/app")).spawn();
+        (client, silent.accept().unwrap())
+    };
+    let (client, _connection) = hanging(&world);
+    client.signal(Signal::INT);
+    client.finish();
+    eventually("the clone is gone", || clones(&world) == kept);
+    let _waiting = hanging(&world);
+    world.stop(Signal::KILL);
+    world.configure("[host]\nallow_hosts = ['example.com']");
+    world.start();
+    exec(&world, "next", "true").refused("HOST_FORBIDS");
+    world.exec("true").option("--repo", &url).refused("HOST_FORBIDS").mentions(&["allow_hosts"]);
+    assert_eq!(clones(&world), kept);
+}
