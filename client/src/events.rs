@@ -221,7 +221,7 @@ impl Cursor {
     }
 }
 
-fn is_transient(error: &Error) -> bool {
+pub(crate) fn is_transient(error: &Error) -> bool {
     error.is_transient()
         || matches!(error, Error::NoDaemon { .. } | Error::NoServer { .. })
         || error.reason() == Some(Reason::ShuttingDown)

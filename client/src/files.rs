@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use futures_util::stream::{self, BoxStream};
+use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 
-use crate::v1::{self, Event, FileChange, PlannedChange, preview_request};
+use crate::v1::{self, FileChange, PlannedChange, preview_request};
 use crate::{Client, Error, Turn};
 
 impl Client {
@@ -55,22 +55,6 @@ impl Client {
     ) -> Result<BoxStream<'static, Result<PlannedChange, Error>>, Error> {
         let request = v1::PreviewRequest { request: Some(request) };
         Ok(self.api().preview(request).await?.into_inner().err_into().boxed())
-    }
-
-    /// Streams a folder's changes, from the notice `watching` on, until the stream is dropped.
-    ///
-    /// It ends only with an error. It does not reconnect, since the changes in between would be
-    /// missing.
-    pub async fn watch(
-        &self,
-        request: v1::WatchRequest,
-    ) -> Result<BoxStream<'static, Result<Event, Error>>, Error> {
-        let events = self.api().watch(request).await?.into_inner();
-        let events = stream::try_unfold(events, |mut events| async move {
-            let ended = || Error::Disconnected("the daemon ended the watch".into());
-            Ok(Some((events.message().await?.ok_or_else(ended)?, events)))
-        });
-        Ok(events.boxed())
     }
 }
 

@@ -58,6 +58,7 @@ mod tokens;
 mod turn;
 mod upload;
 mod user_config;
+mod watch;
 
 pub use apply::LocalApply;
 pub use cavvy_proto::v1;

@@ -203,6 +203,27 @@ def test_watch_reports_changes(world):
         next(cavvy.watch(world.root / "absent"))
 
 
+def test_a_watch_goes_on_from_its_cursor_and_outlives_the_daemon(own_world):
+    world = own_world
+    paths = [world.workdir / "a.txt", world.workdir / "b.txt"]
+    for path in paths:
+        path.touch()
+    with cavvy.watch(*paths) as first:
+        pass
+    for path in [*paths, world.workdir / "beside"]:
+        path.write_text("new\n")
+    with cavvy.watch(*paths, since=first.cursor, debounce=0.01, diffs=False) as changes:
+        missed = [next(changes), next(changes)]
+        assert [(it.path, it.more) for it in missed] == [("a.txt", True), ("b.txt", False)]
+        assert changes.cursor == missed[1].cursor
+        world.cli("shutdown")
+        paths[0].unlink()
+        world.cli("ls")
+        assert kinds([next(changes)]) == [("a.txt", "deleted")]
+    with cavvy.watch(world.workdir, since=first.cursor) as other:
+        assert next(other).code == "must_rescan"
+
+
 def test_a_running_turn_has_a_cost_and_a_cut_call_a_marked_estimate(world):
     model = world.model(shell("true"), {"items": [{"text": "half"}, {"gate": "held"}, "end"]})
     with world.session() as session:

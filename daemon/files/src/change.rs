@@ -99,6 +99,8 @@ pub enum Omitted {
     Limit,
     /// One side is a secret.
     Hidden,
+    /// A watch was told to make none.
+    NotAsked,
 }
 
 impl Outcome {
@@ -117,6 +119,7 @@ impl Omitted {
             Omitted::Unreadable => "unreadable",
             Omitted::Limit => "limit",
             Omitted::Hidden => "hidden",
+            Omitted::NotAsked => "not_asked",
         }
     }
 }

@@ -2,14 +2,16 @@
 //! merged.
 
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 
 use cavvy_beneath::paths::as_path;
 use tokio::sync::{Notify, watch};
 
 use crate::net_edits::NetEdits;
 use crate::outcome::Summary;
+use crate::rules::ScopeRules;
 use crate::store::turns::TurnEdit;
-use crate::{Error, Notice, RecoveryPoint, lock};
+use crate::{Error, FileState, Notice, RecoveryPoint, lock};
 
 pub const STORE_FULL: &str =
     "The file store or its disk is full: changes are listed, but some have no diff.";
@@ -30,7 +32,13 @@ pub struct Mailbox {
     /// At most one for each code.
     pub notices: Vec<Notice>,
     pub ready: Option<RecoveryPoint>,
+    /// For a watch, it comes with `ready`.
+    pub baseline: Option<WatchBaseline>,
     pub changes: NetEdits,
+    /// For a watch, when the pass began that found the latest of `changes`.
+    pub found: Option<Instant>,
+    /// The ignore rules may no longer be those of the baseline.
+    pub rules_changed: bool,
     pub end: Option<Result<Summary, Error>>,
     pub demand: Demand,
     /// The changes that the index saw, from which a recorder tells what others changed. It is set at the end.
@@ -41,6 +49,12 @@ pub struct Mailbox {
     question: Option<ActivityQuery>,
     /// Why there will be no more readings.
     end_error: Option<Error>,
+}
+
+/// The files and links that a watch begins with, and the rules that it found.
+pub struct WatchBaseline {
+    pub files: Vec<(Vec<u8>, FileState)>,
+    pub rules: Arc<ScopeRules>,
 }
 
 type ActivityQuery = watch::Sender<ActivityReading>;

@@ -4,7 +4,7 @@
 //! files go to git's matcher, in `rules`: they must mean what they mean to git, and may be too large to compile.
 
 use std::hash::{Hash, Hasher};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
@@ -112,11 +112,22 @@ pub struct WatchFilter {
     /// If empty, every file.
     pub include: Globs,
     pub exclude: Globs,
+    /// If not empty, only these paths and what is beneath them. No ignore rule leaves them out.
+    pub named: Vec<PathBuf>,
+    /// Leave out ignored files too, and editors' swap and backup files.
+    pub skip_ignored: bool,
+    pub no_diffs: bool,
 }
 
 impl WatchFilter {
     pub fn selects(&self, file: &Path) -> bool {
-        (self.include.is_empty() || self.include.selects(file)) && !self.exclude.selects(file)
+        self.reaches(file)
+            && (self.include.is_empty() || self.include.selects(file))
+            && !self.exclude.selects(file)
+    }
+
+    pub(crate) fn reaches(&self, path: &Path) -> bool {
+        self.named.is_empty() || self.named.iter().any(|named| path.starts_with(named))
     }
 }
 

@@ -46,6 +46,7 @@ mod throttle;
 mod tracker;
 mod usage;
 mod waker;
+mod watch;
 mod watcher;
 
 use std::path::{Path, PathBuf};
@@ -80,6 +81,7 @@ pub use session_diff::Extent;
 pub use stage::*;
 pub use store::log::RecoveryPoint;
 pub use usage::Usage;
+pub use watch::{Cursor, Watch, WatchEvent};
 
 use hidden::HiddenPaths;
 use recorder::ChangeSource;
@@ -150,6 +152,21 @@ impl Files {
     /// Starts to follow everyone's changes to the canonical path `folder`. The baseline is taken in the background.
     pub fn watch(&self, folder: &Path, scope: Scope, filter: WatchFilter) -> Recording {
         Recording::of_tracker(self.shared(), folder, scope, Some(filter))
+    }
+
+    /// As [`Files::watch`], with cursors and debouncing, and under the ignore rules of each moment.
+    /// It returns once every change will be seen.
+    pub async fn watch_from(
+        &self,
+        since: Option<Cursor>,
+        folder: &Path,
+        scope: Scope,
+        filter: WatchFilter,
+        debounce: std::time::Duration,
+    ) -> Result<Watch, Error> {
+        let subject =
+            watch::Subject { shared: self.shared(), folder: folder.into(), scope, filter };
+        Watch::start(subject, since, debounce).await
     }
 
     /// Starts to record what a sandbox changes in the canonical path `workdir`, and to keep what it destroys.

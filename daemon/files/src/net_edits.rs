@@ -47,6 +47,10 @@ impl NetEdits {
         later.0.iter().for_each(|(path, sides)| self.add(path, sides.0, sides.1));
     }
 
+    pub fn retain(&mut self, keep: impl Fn(&[u8], &Sides) -> bool) {
+        self.0.retain(|path, sides| keep(path, sides));
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -83,20 +83,9 @@ impl<'a> Renderer<'a> {
     }
 
     pub fn change(&mut self, delta: &Delta) -> Change {
-        let latest = delta.latest();
-        let [before, after] =
-            [&delta.before, &delta.after].map(|side| side.as_ref().map(|it| it.entry.into()));
         let patch =
             if delta.is_secret(self.secrets) { Err(Omitted::Hidden) } else { self.patch(delta) };
-        Change {
-            path: as_path(&latest.path).into(),
-            kind: delta.kind(),
-            mode: latest.entry.mode,
-            size: latest.entry.size,
-            diff: patch.map_or_else(Diff::Omitted, Diff::Text),
-            before,
-            after,
-        }
+        change(delta, patch.map_or_else(Diff::Omitted, Diff::Text))
     }
 
     fn unrestorable(&self, edits: &[TurnEdit], is_staged: bool) -> Vec<PathBuf> {
@@ -143,6 +132,21 @@ impl<'a> Renderer<'a> {
         self.bytes_left = left.unwrap_or(0);
         text.shrink_to_fit();
         left.map(|_| text).ok_or(Omitted::Limit)
+    }
+}
+
+pub fn change(delta: &Delta, diff: Diff) -> Change {
+    let latest = delta.latest();
+    let [before, after] =
+        [&delta.before, &delta.after].map(|side| side.as_ref().map(|it| it.entry.into()));
+    Change {
+        path: as_path(&latest.path).into(),
+        kind: delta.kind(),
+        mode: latest.entry.mode,
+        size: latest.entry.size,
+        diff,
+        before,
+        after,
     }
 }
 

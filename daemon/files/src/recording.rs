@@ -185,6 +185,11 @@ impl Recording {
         }
     }
 
+    /// For a reader that takes the mail itself, in place of [`Recording::next`].
+    pub(crate) fn feed(&self) -> &Feed {
+        &self.feed
+    }
+
     /// Through which a turn's changes have to be announced. It is there once [`Update::Ready`] has come.
     pub fn recorder(&self) -> Option<UndoRecorder> {
         let own = self.recorder.get().cloned();

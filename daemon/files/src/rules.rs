@@ -56,6 +56,8 @@ pub struct ScopeRules {
     bytes: usize,
     /// What looks generated in these folders counts as ignored.
     pub guarded: BTreeSet<Vec<u8>>,
+    /// See [`crate::WatchFilter::named`].
+    pub named: Vec<PathBuf>,
 }
 
 /// Everything that the rules were made from.
@@ -112,6 +114,7 @@ impl ScopeRules {
             global: Vec::new(),
             bytes: 0,
             guarded: BTreeSet::new(),
+            named: Vec::new(),
         }
     }
 
@@ -147,7 +150,7 @@ impl ScopeRules {
         if self.sources.scope == Scope::All {
             return true;
         }
-        if !path.is_empty() && MARKERS.iter().any(|marker| has(marker)) {
+        if !path.is_empty() && MARKERS.iter().any(|it| has(it)) && !self.leads_to_named(path) {
             self.sources.marked.insert(path.to_vec());
             return false;
         }
@@ -179,7 +182,15 @@ impl ScopeRules {
     /// Whether a folder is entered, given that its parent is.
     pub fn enters(&self, path: &[u8]) -> bool {
         let skipped = || self.is_generated(path) || self.ignores_folder(path);
-        !self.is_unreadable(path) && (self.sources.scope == Scope::All || !skipped())
+        let is_wanted = || {
+            (self.named.is_empty() || self.named.iter().any(|it| as_path(path).starts_with(it)))
+                && (self.sources.scope == Scope::All || !skipped())
+        };
+        !self.is_unreadable(path) && (self.leads_to_named(path) || is_wanted())
+    }
+
+    fn leads_to_named(&self, path: &[u8]) -> bool {
+        self.named.iter().any(|named| named.starts_with(as_path(path)))
     }
 
     pub fn is_unreadable(&self, path: &[u8]) -> bool {

@@ -113,7 +113,8 @@ impl<'a> Scan<'a> {
 
     /// Makes this the scan that builds the index.
     pub fn first(&mut self, scope: Scope) {
-        self.precount = Some(scope);
+        // The count would not keep to the named paths.
+        self.precount = self.reader.selection.is_none_or(|it| it.named.is_empty()).then_some(scope);
         if self.reader.reading != ReadDepth::Status {
             self.reader.clean = self.root.and_then(CleanFiles::open);
         }

@@ -28,7 +28,7 @@ const EVENTS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::CLOSE_WRITE)
     .union(WatchFlags::MOVE_SELF);
 /// The wait after an event, in which the steps of one save come together.
-const SETTLE: Duration = Duration::from_millis(4);
+pub const SETTLE: Duration = Duration::from_millis(4);
 /// The wait for a file that seems to be still open.
 const SETTLE_OPEN: Duration = Duration::from_millis(200);
 const BUFFER_BYTES: usize = 64 << 10;

@@ -283,8 +283,8 @@ impl Backend for Sessions {
     }
 
     async fn watch(&self, caller: Caller, request: v1::WatchRequest) -> Result<Items<v1::Event>> {
-        self.check_workdir(&caller, &request.path).await?;
-        watch::stream(self, request).await
+        self.refresh().await?;
+        watch::stream(self, request, self.config().host.binds(&caller)).await
     }
 
     async fn doctor(&self, caller: Caller, variables: Vec<String>) -> Result<Vec<v1::Check>> {

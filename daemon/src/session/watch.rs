@@ -1,10 +1,12 @@
-//! Streams a folder's changes with no agent. Nothing of it is journaled.
+//! Streams the changes to files and folders with no agent. Nothing of it is journaled.
 
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use cavvy_files::patterns::{Outside, PatternBase};
-use cavvy_files::{Change, Globs, Recording, Scope, Update, WatchFilter};
+use cavvy_files::{Cursor, Globs, Scope, WatchEvent, WatchFilter};
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{Event, WatchRequest};
 use tokio::sync::OwnedSemaphorePermit;
@@ -13,37 +15,50 @@ use tokio_util::sync::CancellationToken;
 use super::Sessions;
 use super::capacity::MAX_WATCHES;
 use crate::blocking::blocking;
+use crate::config::Loaded;
 use crate::events;
 use crate::plan::workdir;
 use crate::request::backend::Items;
 use crate::request::{Permissions, Reason, Refusal};
-use crate::text::sample;
+use crate::text::{non_empty, sample};
 
-/// inotify does not tell of a folder's removal while anyone, such as a shell, is still in it.
-const CHECK_FOLDER: Duration = Duration::from_secs(2);
+const MAX_PATHS: usize = 256;
+const MAX_DEBOUNCE: Duration = Duration::from_secs(3600);
 
 /// A folder's inode number and creation time. The number alone could be reused.
 type FolderIdentity = (u64, Option<SystemTime>);
 
-/// A client's subscription to the changes in one folder.
+/// A client's subscription to the changes beneath one folder.
 struct Watch {
     draining: CancellationToken,
-    folder: String,
+    folder: PathBuf,
     identity: Option<FolderIdentity>,
-    recording: Recording,
-    filter: WatchFilter,
+    changes: cavvy_files::Watch,
     /// The notices to send before any change, in reverse order.
     opening: Vec<Kind>,
     seq: u64,
     _permit: OwnedSemaphorePermit,
 }
 
+/// A path that may be watched.
+struct Target {
+    /// It is canonical.
+    path: PathBuf,
+    /// The path itself if it is a folder, and otherwise the one that holds it.
+    folder: PathBuf,
+    exists: bool,
+}
+
 impl Watch {
     /// Returns once the first scan is complete and every change will be seen.
-    async fn start(sessions: &Sessions, request: WatchRequest) -> Result<Self, Refusal> {
-        let WatchRequest { path, include, exclude, track_all, runner } = request;
-        crate::request::options::api::no_fleet(runner.is_empty())?;
-        let scope = if track_all { Scope::All } else { Scope::Default };
+    async fn start(
+        sessions: &Sessions,
+        request: WatchRequest,
+        is_bound: bool,
+    ) -> Result<Self, Refusal> {
+        crate::request::options::api::no_fleet(request.runner.is_empty())?;
+        let scope = if request.track_all { Scope::All } else { Scope::Default };
+        let (since, debounce) = (since(&request)?, debounce(&request)?);
         let permit = sessions.capacity().watches.clone().try_acquire_owned().map_err(|_| {
             Refusal::new(
                 Reason::QueueFull,
@@ -51,78 +66,168 @@ impl Watch {
             )
         })?;
         let config = sessions.config();
-        let (folder, filter) = blocking(move || {
-            let folder = workdir::resolve(&path, &config)?;
-            workdir::check(&folder, Permissions::ReadOnly, &config)?;
-            let (include, exclude) = (globs(&include, &folder)?, globs(&exclude, &folder)?);
-            Ok::<_, Refusal>((String::from(folder), WatchFilter { include, exclude }))
+        let (targets, folder, filter) = blocking(move || {
+            let targets = targets(&request, &config, is_bound)?;
+            let folder = common_folder(&targets);
+            let filter = filter(&request, &targets, &folder)?;
+            Ok::<_, Refusal>((targets, folder, filter))
         })
         .await?;
-        let mut recording = sessions.data().files.watch(folder.as_ref(), scope, filter.clone());
-        let mut opening = Vec::new();
-        while let Update::Notice(notice) = recording.next().await? {
-            // The scan's progress is out of date by the time that it could be sent.
-            opening.extend(
-                (notice.code != "scanning").then(|| events::notice(notice.code, notice.message)),
-            );
-        }
-        opening.push(events::notice("watching", format!("watching {folder}")));
-        let identity = identify(folder.clone()).await;
+        let missing = targets.iter().rev().filter(|it| !it.exists).map(|it| it.path.display());
+        let missing =
+            missing.map(|it| events::notice("missing", format!("{it} does not exist yet")));
+        let mut opening: Vec<_> = missing.collect();
+        let names: Vec<_> =
+            filter.named.iter().map(|it| Path::new(".").join(it).display().to_string()).collect();
+        let names = if names.is_empty() { String::new() } else { names.join(", ") + " in " };
+        opening.push(events::notice("watching", format!("watching {names}{}", folder.display())));
+        let identity = identify(&folder).await;
+        let changes =
+            sessions.data().files.watch_from(since, &folder, scope, filter, debounce).await?;
         let draining = sessions.shutdown().draining.clone();
-        Ok(Self { draining, folder, identity, recording, filter, opening, seq: 0, _permit: permit })
+        Ok(Self { draining, folder, identity, changes, opening, seq: 0, _permit: permit })
     }
 
     async fn next(&mut self) -> Result<Event, Refusal> {
-        let kind = loop {
+        let (kind, more) = loop {
             if let Some(kind) = self.opening.pop() {
-                break kind;
+                break (kind, false);
             }
-            let update = self.draining.run_until_cancelled(self.recording.next());
-            let Ok(update) = tokio::time::timeout(CHECK_FOLDER, update).await else {
-                if identify(self.folder.clone()).await == self.identity {
-                    continue;
+            let event = self.draining.run_until_cancelled(self.changes.next()).await;
+            match event.ok_or_else(Refusal::shutting_down)? {
+                Ok(WatchEvent::Change { change, more }) => {
+                    break (Kind::FileChange(events::file_change(change)), more);
                 }
-                let message =
-                    format!("{} was removed or replaced; watch it again", sample(&self.folder));
-                return Err(Refusal::new(Reason::WorkdirNotFound, message));
-            };
-            match update.ok_or_else(Refusal::shutting_down)?? {
-                Update::Change(change) if self.wants(&change) => {
-                    break Kind::FileChange(events::file_change(change));
-                }
-                Update::Notice(notice) => break events::notice(notice.code, notice.message),
-                Update::Change(_) | Update::Ready(_) => {}
+                Ok(WatchEvent::Notice(it)) => break (events::notice(it.code, it.message), false),
+                // inotify does not tell of a folder's removal while anyone, such as a shell, is in it.
+                Ok(WatchEvent::Tick) => self.check_folder().await?,
+                Err(error) => return self.check_folder().await.and(Err(error.into())),
             }
         };
         self.seq += 1;
         Ok(Event {
             seq: self.seq,
             time: Some(SystemTime::now().into()),
+            cursor: self.changes.cursor().to_string(),
+            more,
             kind: Some(kind),
             ..Event::default()
         })
     }
 
-    fn wants(&self, change: &Change) -> bool {
-        self.filter.selects(&change.path)
-            || matches!(&change.kind, cavvy_files::ChangeKind::Renamed { from } if self.filter.selects(from))
+    async fn check_folder(&self) -> Result<(), Refusal> {
+        if identify(&self.folder).await == self.identity {
+            return Ok(());
+        }
+        let folder = sample(&self.folder.to_string_lossy());
+        let message = format!("{folder} was removed or replaced; watch it again");
+        Err(Refusal::new(Reason::WorkdirNotFound, message))
     }
 }
 
-async fn identify(folder: String) -> Option<FolderIdentity> {
+impl Target {
+    /// It may block.
+    fn of(path: &str, config: &Loaded, is_bound: bool) -> Result<Self, Refusal> {
+        let admit = |path| if is_bound { config.host.check_named_workdir(path) } else { Ok(()) };
+        admit(path)?;
+        let given = Path::new(path);
+        let found = given.is_absolute().then(|| config.host.resolve_workdir(path)).transpose()?;
+        let (file, exists) = match &found {
+            Some(Ok(real)) => (Some(&**real).filter(|real| !real.is_dir()), true),
+            Some(Err(error)) => {
+                (Some(given).filter(|_| error.kind() == ErrorKind::NotFound), false)
+            }
+            None => (None, false),
+        };
+        let parts = file.and_then(|file| file.parent()?.to_str().zip(file.file_name()));
+        let folder = parts.map_or(path, |(folder, _)| folder);
+        admit(folder)?;
+        let folder = workdir::resolve(folder, config)?;
+        workdir::check(&folder, Permissions::ReadOnly, config)?;
+        let folder = PathBuf::from(String::from(folder));
+        let path = parts.map_or_else(|| folder.clone(), |(_, name)| folder.join(name));
+        Ok(Self { path, folder, exists })
+    }
+}
+
+/// There is at least one. It may block.
+fn targets(
+    request: &WatchRequest,
+    config: &Loaded,
+    is_bound: bool,
+) -> Result<Vec<Target>, Refusal> {
+    let WatchRequest { path, paths, .. } = request;
+    if paths.len() > MAX_PATHS {
+        let message =
+            format!("a watch takes up to {MAX_PATHS} paths; name their folder, with --include");
+        return Err(Refusal::invalid(message));
+    }
+    let first = Some(path).filter(|path| !path.is_empty() || paths.is_empty());
+    let all = first.into_iter().chain(paths).map(|path| Target::of(path, config, is_bound));
+    let all = all.collect::<Result<Vec<_>, _>>()?;
+    if paths.is_empty() && all.iter().all(|it| !it.exists && it.path.extension().is_none()) {
+        let message =
+            format!("cannot watch {}: it does not exist; name a folder that does", sample(path));
+        return Err(Refusal::new(Reason::WorkdirNotFound, message));
+    }
+    Ok(all)
+}
+
+fn common_folder(targets: &[Target]) -> PathBuf {
+    let mut above = targets.iter().take(1).flat_map(|first| first.folder.ancestors());
+    let holds_all = |folder: &&Path| targets.iter().all(|it| it.folder.starts_with(folder));
+    above.find(holds_all).unwrap_or(Path::new("/")).into()
+}
+
+/// It may block.
+fn filter(
+    request: &WatchRequest,
+    targets: &[Target],
+    folder: &Path,
+) -> Result<WatchFilter, Refusal> {
+    let home = cavvy_proto::paths::home();
+    let site = PatternBase { workdir: folder, alias: None, home: home.as_deref() };
+    let globs = |patterns| {
+        let resolved = site.resolve(patterns, Outside::Refuse);
+        resolved.and_then(|patterns| Globs::new(&patterns)).map_err(Refusal::invalid)
+    };
+    let named = targets.iter().filter_map(|it| it.path.strip_prefix(folder).ok());
+    let mut named: Vec<_> = named.map(Path::to_owned).collect();
+    named.sort();
+    named.dedup();
+    if named == [PathBuf::new()] {
+        named.clear();
+    }
+    let (include, exclude) = (globs(&request.include)?, globs(&request.exclude)?);
+    let WatchRequest { skip_ignored, no_diffs, .. } = *request;
+    Ok(WatchFilter { include, exclude, named, skip_ignored, no_diffs })
+}
+
+fn since(request: &WatchRequest) -> Result<Option<Cursor>, Refusal> {
+    let wrong = |()| {
+        let given = sample(&request.since);
+        Refusal::invalid(format!("{given} is not a cursor; give the `cursor` of a watch's event"))
+    };
+    non_empty(request.since.clone()).map(|text| text.parse().map_err(wrong)).transpose()
+}
+
+fn debounce(request: &WatchRequest) -> Result<Duration, Refusal> {
+    let debounce = Duration::try_from(request.debounce.unwrap_or_default()).ok();
+    let debounce = debounce.filter(|it| *it <= MAX_DEBOUNCE);
+    debounce.ok_or_else(|| Refusal::invalid("the debounce must be from 0 to an hour"))
+}
+
+async fn identify(folder: &Path) -> Option<FolderIdentity> {
     tokio::fs::metadata(folder).await.ok().map(|found| (found.ino(), found.created().ok()))
 }
 
-fn globs(patterns: &[String], folder: &str) -> Result<Globs, Refusal> {
-    let home = cavvy_proto::paths::home();
-    let site = PatternBase { workdir: folder.as_ref(), alias: None, home: home.as_deref() };
-    let resolved = site.resolve(patterns, Outside::Refuse);
-    resolved.and_then(|patterns| Globs::new(&patterns)).map_err(Refusal::invalid)
-}
-
-/// The caller has checked that the path may be watched.
-pub async fn stream(sessions: &Sessions, request: WatchRequest) -> Result<Items<Event>, Refusal> {
-    let watch = Watch::start(sessions, request).await?;
+/// `is_bound` says that the caller may name only the folders that the host lists.
+pub async fn stream(
+    sessions: &Sessions,
+    request: WatchRequest,
+    is_bound: bool,
+) -> Result<Items<Event>, Refusal> {
+    let watch = Watch::start(sessions, request, is_bound).await?;
     let next = |mut watch: Watch| async { Ok(Some((watch.next().await?, watch))) };
     Ok(Box::pin(futures_util::stream::try_unfold(watch, next)))
 }

@@ -158,7 +158,11 @@ fn sessions_are_opened_forked_exported_imported_listed_and_removed() {
     watch.expect("watching");
     runner.write("seen", "");
     watch.expect("\"seen\"");
-    assert!(watch.line().is_some());
+    let first: serde_json::Value = serde_json::from_str(&watch.line().unwrap()).unwrap();
+    let again = fleet.cavvy(["watch", "--since", first["cursor"].as_str().unwrap()]);
+    assert_eq!(again.args([runner.workdir()]).live().next("file_change")["path"], "seen");
+    let outside = [runner.workdir().join("seen"), "/etc/passwd".into()];
+    fleet.cavvy(["watch"]).args(outside).refused("HOST_FORBIDS");
     assert!(fleet.cavvy(["doctor"]).output().exited(0).out().contains("1 of 1 online"));
     assert!(fleet.cavvy(["harnesses"]).output().exited(0).out().contains("builtin"));
 }

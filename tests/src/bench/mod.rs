@@ -14,6 +14,7 @@ mod streams;
 mod terminal;
 mod translation;
 mod turns;
+mod watch;
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -82,6 +83,7 @@ pub fn run(filter: &str, runs: usize) -> anyhow::Result<bool> {
             exec::benchmark(),
             terminal::benchmark(),
             build::benchmark(),
+            watch::benchmark(),
         ])
         .chain(many::benchmarks())
         .chain(streams::benchmarks())

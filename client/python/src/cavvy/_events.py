@@ -83,6 +83,10 @@ class FileChange:
     """The earlier path of a renamed file."""
     mode: int = field(default=0, compare=False)
     size: int = field(default=0, compare=False)
+    cursor: str = field(default="", compare=False, repr=False)
+    """Only from a watch: the place just after this change, for `since=`."""
+    more: bool = field(default=False, compare=False, repr=False)
+    """Only from a watch: whether further changes of the same batch follow at once."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,8 @@ class Notice:
 
     code: str
     message: str
+    cursor: str = field(default="", compare=False, repr=False)
+    """Only from a watch: the place just after this notice, for `since=`."""
 
 
 @dataclass(frozen=True)

@@ -139,7 +139,7 @@ pub enum Command {
     Apply(Apply),
     /// Drop a staged session's changes
     Discard(SessionArg),
-    /// Print a folder's file changes as they happen, with no agent
+    /// Print the changes to files as they happen, or run a command on them, with no agent
     Watch(Watch),
     /// Describe a session
     Show(SessionArg),
@@ -412,9 +412,31 @@ pub struct OverwriteArgs {
 // The arguments of `cavvy watch`.
 #[derive(Debug, Args)]
 pub struct Watch {
-    /// The folder to watch
-    #[arg(value_name = "DIR")]
-    pub folder: PathBuf,
+    /// The files and folders to watch
+    #[arg(required = true, value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// Run this at the start and after changes, outside any sandbox, with the changes as lines of
+    /// JSON on its input
+    #[arg(last = true)]
+    pub command: Vec<OsString>,
+    /// Merge changes until there has been none for this long [default: 50ms with a command]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub debounce: Option<Duration>,
+    /// Begin with what has changed since the event that had this cursor
+    #[arg(long, value_name = "CURSOR", value_parser = NonEmpty::new())]
+    pub since: Option<String>,
+    /// On a change, stop the command if it is running and start it again
+    #[arg(short, long, requires = "command")]
+    pub restart: bool,
+    /// Do not run the command before the first change
+    #[arg(short, long, requires = "command")]
+    pub postpone: bool,
+    /// Leave out ignored files and editors' swap files, as is done with a command
+    #[arg(long, conflicts_with = "track_all")]
+    pub skip_ignored: bool,
+    /// Make no diffs and copy no file, as is done with a command
+    #[arg(long)]
+    pub no_diffs: bool,
     /// Report only paths that match; a pattern as in .gitignore, such as '*.rs'
     #[arg(long, value_name = "GLOB", value_parser = NonEmpty::new())]
     pub include: Vec<String>,

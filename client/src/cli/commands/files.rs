@@ -3,18 +3,16 @@
 use std::num::NonZeroU32;
 
 use cavvy::Client;
-use cavvy::v1::{DiffRequest, PatchOptions, WatchRequest, preview_request};
+use cavvy::v1::{DiffRequest, PatchOptions, preview_request};
 use futures_util::TryStreamExt;
 
-use super::follow::Follower;
 use super::{Context, uploads};
-use crate::args::{Diff, Watch};
+use crate::args::Diff;
 use crate::exit::Failure;
-use crate::input;
 use crate::terminal::screen::Screen;
 use crate::view::dry_run::DryRun;
 use crate::view::patch::{Patch, PatchFormat};
-use crate::view::{EventView, warn};
+use crate::view::warn;
 
 pub(super) async fn diff(diff: Diff, context: Context<'_>) -> Result<(), Failure> {
     let Diff { session, turn, stat, all } = diff;
@@ -82,20 +80,4 @@ pub(super) async fn dry_run(
         terminal.flush_if_full().await?;
     }
     Ok(plan.finish(&mut terminal.screen))
-}
-
-pub(super) async fn watch(watch: Watch, context: Context<'_>) -> Result<(), Failure> {
-    let Watch { folder, include, exclude, track_all, runner } = watch;
-    let request = WatchRequest {
-        path: input::workdir(Some(&folder))?,
-        include,
-        exclude,
-        track_all,
-        runner: runner.unwrap_or_default(),
-    };
-    let events = context.client().await?.watch(request).await?;
-    let view = EventView::watch(&context.terminal.screen);
-    let mut follower = Follower::new(events, view, context.terminal);
-    while follower.next().await?.is_some() {}
-    Ok(())
 }

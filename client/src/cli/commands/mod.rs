@@ -20,6 +20,7 @@ mod tokens;
 mod transfer;
 mod turn;
 mod uploads;
+mod watch;
 
 use std::num::NonZeroU32;
 
@@ -95,7 +96,7 @@ async fn dispatch(
             return act(TurnKind::Discard { session: session.id }, context, signals).await;
         }
         Command::Diff(diff) => Box::pin(files::diff(diff, context)),
-        Command::Watch(watch) => Box::pin(files::watch(watch, context)),
+        Command::Watch(watch) => return watch::run(watch, context, signals).await,
         Command::Attach { session, from } => {
             return attach(&session.id, from, context, signals).await;
         }

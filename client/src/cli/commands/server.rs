@@ -20,7 +20,9 @@ pub(super) fn check_paths(command: &Command) -> Result<(), Failure> {
             settings(&resume.turn.settings, Some(resume.first.as_deref().unwrap_or_default()))
         }
         Command::Import { workdir, .. } => absolute(workdir.as_deref(), "-C"),
-        Command::Watch(watch) => absolute(Some(&watch.folder), "the folder"),
+        Command::Watch(watch) => {
+            watch.paths.iter().try_for_each(|it| absolute(Some(it), "each path"))
+        }
         _ => Ok(()),
     }
 }

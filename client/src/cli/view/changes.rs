@@ -27,7 +27,7 @@ pub fn headline(change: &FileChange, stream: Stream, indent: &str, screen: &mut 
         lines => format!(" {sign}{lines}"),
     };
     let omitted = match change.diff_omitted.as_deref() {
-        None | Some("limit") => String::new(),
+        None | Some("limit" | "not_asked") => String::new(),
         Some(why) => {
             format!(" ({}, {})", escape::name(why).replace('_', " "), words::bytes(change.size))
         }

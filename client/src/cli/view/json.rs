@@ -144,6 +144,11 @@ impl EventLines {
 
 /// `data` is the text of an `output` event.
 fn show_event(event: &Event, data: &str, screen: &mut Screen) {
+    self::event(event, data).show(screen);
+}
+
+/// As [`show_event`] prints it.
+pub fn event(event: &Event, data: &str) -> Object {
     let head = |name| {
         // The events of a watch belong to no session.
         let session = present(&event.session);
@@ -152,8 +157,10 @@ fn show_event(event: &Event, data: &str, screen: &mut Screen) {
             .with_present("turn", session.and(Some(event.turn)))
             .with("seq", event.seq)
             .with("time", time(event.time))
+            .with_present("cursor", present(&event.cursor))
+            .with_present("more", present(&event.cursor).and(Some(event.more)))
     };
-    let object = match &event.kind {
+    match &event.kind {
         Some(Kind::Started(started)) => head("started")
             .with("name", present(&started.name))
             .with("harness", &started.harness)
@@ -216,8 +223,7 @@ fn show_event(event: &Event, data: &str, screen: &mut Screen) {
         Some(Kind::Done(done)) => with_done(head("done"), done),
         // An event from a later release still gets a line, so that `seq` has no gaps.
         None => head("unknown"),
-    };
-    object.show(screen);
+    }
 }
 
 /// A change as `cavvy diff` prints it, without an event's fields.

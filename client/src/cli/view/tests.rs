@@ -25,7 +25,14 @@ fn play(setup: OutputSetup, view: impl Fn(&Screen) -> EventView, kinds: Vec<Kind
     let mut view = view(&screen);
     for (kind, seq) in kinds.into_iter().zip(1..) {
         let time = Some(Timestamp { seconds: seq as i64, nanos: 0 });
-        let event = Event { session: "abcd".into(), turn: 1, seq, time, kind: Some(kind) };
+        let event = Event {
+            session: "abcd".into(),
+            turn: 1,
+            seq,
+            time,
+            kind: Some(kind),
+            ..Event::default()
+        };
         view.show(&event, &mut screen);
     }
     view.finish(&mut screen);

@@ -160,7 +160,8 @@ impl<'a> Tracker<'a> {
             self.pass(PassPurpose::Exact, self.orphans(repository), None)?;
         }
         self.repository = repository;
-        let above = ScopeRules::above(self.workdir, self.scope);
+        let mut above = ScopeRules::above(self.workdir, self.scope);
+        above.named = self.filter.map(|it| it.named.clone()).unwrap_or_default();
         let rules = match &self.rules {
             Some((rules, known))
                 if !self.rules_changed
@@ -174,7 +175,7 @@ impl<'a> Tracker<'a> {
         if let Err(reason) = &self.watcher {
             self.subscribers.notify_waiting("rescan", &scanning_instead(reason));
         }
-        self.subscribers.admit(&rules);
+        self.subscribers.admit(&rules, &self.tree);
         Ok(())
     }
 
@@ -261,6 +262,8 @@ impl<'a> Tracker<'a> {
         scan.reader.selection = self.filter;
         scan.reader.reading = match self.filter {
             None => ReadDepth::Status,
+            Some(filter) if filter.no_diffs && self.is_first => ReadDepth::Status,
+            Some(filter) if filter.no_diffs => ReadDepth::Hashed,
             Some(_) if self.is_first => ReadDepth::Ahead,
             Some(_) => ReadDepth::Stored,
         };
@@ -282,7 +285,7 @@ impl<'a> Tracker<'a> {
             self.subscribers.tell_store_full();
         }
         let lost_watcher = self.report(findings);
-        self.subscribers.publish()?;
+        self.subscribers.publish(began)?;
         if let Ok(watcher) = &mut self.watcher {
             watcher.drain();
         }
@@ -333,6 +336,9 @@ impl<'a> Tracker<'a> {
     fn report(&mut self, findings: ScanReport) -> bool {
         self.doubt |= findings.doubt;
         self.rules_changed |= findings.rules_changed;
+        for subscriber in self.subscribers.active.iter().filter(|_| findings.rules_changed) {
+            subscriber.sender.post(|mail| mail.rules_changed = true);
+        }
         if let Some(path) = findings.unreadable {
             self.subscribers.notify_active("unreadable", &unreadable(&path));
         }

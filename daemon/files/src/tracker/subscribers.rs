@@ -1,8 +1,12 @@
 //! Delivers a tracker's edits to its log and to each of its recordings.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use crate::feed::{Demand, FeedSender, STORE_FULL};
+use cavvy_beneath::paths::join;
+
+use crate::feed::{Demand, FeedSender, STORE_FULL, WatchBaseline};
+use crate::file_index::FileIndex;
 use crate::file_state::Sides;
 use crate::net_edits::{NetEdits, ScopeFilter};
 use crate::rules::ScopeRules;
@@ -39,9 +43,18 @@ impl Subscribers {
     }
 
     /// Gives the waiting recordings the index as it stands for their baseline.
-    pub fn admit(&mut self, rules: &Arc<ScopeRules>) {
+    pub fn admit(&mut self, rules: &Arc<ScopeRules>, tree: &FileIndex) {
         for sender in self.waiting.drain(..) {
-            sender.post(|mail| mail.ready = Some(RecoveryPoint::default()));
+            let baseline = self.log.is_some().then(|| {
+                let mut files = Vec::new();
+                tree.walk(|path, folder| {
+                    files.extend(folder.files.iter().map(|(name, it)| (join(path, name), *it)));
+                });
+                WatchBaseline { files, rules: Arc::clone(rules) }
+            });
+            sender.post(|mail| {
+                (mail.ready, mail.baseline) = (Some(RecoveryPoint::default()), baseline)
+            });
             self.active.push(Subscriber {
                 sender,
                 scope_filter: ScopeFilter::new(Arc::clone(rules)),
@@ -51,7 +64,7 @@ impl Subscribers {
         }
     }
 
-    pub fn publish(&mut self) -> Result<(), Error> {
+    pub fn publish(&mut self, began: Instant) -> Result<(), Error> {
         self.log.as_mut().map(Log::flush).transpose()?;
         let (edits, paths) = (std::mem::take(&mut self.edits), std::mem::take(&mut self.paths));
         for subscriber in &mut self.active {
@@ -64,7 +77,10 @@ impl Subscribers {
             }
             match self.log {
                 _ if fresh.is_empty() => {}
-                Some(_) => subscriber.sender.post(|mail| mail.deliver(fresh)),
+                Some(_) => subscriber.sender.post(|mail| {
+                    mail.deliver(fresh);
+                    mail.found = Some(began);
+                }),
                 None if subscriber.net.is_empty() => subscriber.net = fresh,
                 None => subscriber.net.append(&fresh),
             }

@@ -188,9 +188,8 @@ impl runner_server::Runner for Service {
     }
 
     async fn watch(&self, request: Request<v1::WatchRequest>) -> Reply<BoxStream<v1::Event>> {
-        let mut request = request.into_inner();
-        request.path = self.0.resolve(request.path).await?;
-        respond_with_stream(watch::stream(&self.0.sessions, request).await?)
+        self.0.sessions.refresh().await?;
+        respond_with_stream(watch::stream(&self.0.sessions, request.into_inner(), true).await?)
     }
 
     async fn list_approvals(
