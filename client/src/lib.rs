@@ -33,6 +33,7 @@
 #![warn(missing_docs)]
 
 mod apply;
+mod attempts;
 mod client;
 mod daemon;
 mod deny_rules;
@@ -48,6 +49,7 @@ pub mod handle;
 mod host;
 mod images;
 mod launch;
+mod reconnect;
 mod remote;
 mod running_turn;
 mod sessions;

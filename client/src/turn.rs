@@ -113,8 +113,8 @@ impl std::fmt::Debug for Turn {
 pub struct TurnOptions {
     pub(crate) settings: SessionOptions,
     pub(crate) images: Vec<Image>,
-    keep: bool,
-    idempotency_key: String,
+    pub(crate) keep: bool,
+    pub(crate) idempotency_key: String,
     caller: Option<Caller>,
     callbacks: Callbacks,
 }
@@ -197,7 +197,10 @@ impl TurnOptions {
     }
 
     /// The settings to send, and the runner of the turn's callbacks.
-    fn prepare(&self, client: &Client) -> Result<(SessionOptions, CallbackRunner), Error> {
+    pub(crate) fn prepare(
+        &self,
+        client: &Client,
+    ) -> Result<(SessionOptions, CallbackRunner), Error> {
         let sent = (!self.idempotency_key.is_empty()).then(SystemTime::now);
         let runner = CallbackRunner::new(client.clone(), self.callbacks.clone(), sent);
         Ok((with_deny_rules(self.callbacks.declared_in(self.settings.clone())?)?, runner))

@@ -2,12 +2,9 @@
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use tokio::time::{Instant, sleep};
 use tonic::Streaming;
 
-use crate::error::RECONNECT_PAUSE;
-use crate::events::is_transient;
-use crate::v1::{Event, Reason, WatchRequest};
+use crate::v1::{Event, WatchRequest};
 use crate::{Client, Error};
 
 impl Client {
@@ -43,10 +40,13 @@ impl Watch {
                 Ok(None) => Error::Disconnected("the daemon ended the watch".into()),
                 Err(status) => status.into(),
             };
-            if !is_transient(&error) || self.rest.since.is_empty() {
+            // An older daemon gives no cursors, and the changes in between would be missing.
+            if self.rest.since.is_empty() {
                 return Err(error);
             }
-            self.reconnect(error).await?;
+            let (client, rest) = (&self.client, &self.rest);
+            let call = || async move { client.api().watch(rest.clone()).await };
+            self.stream = client.call_again(error, call).await?;
         }
     }
 
@@ -60,38 +60,5 @@ impl Watch {
         self.rest.since.clone_from(&event.cursor);
         self.seq += 1;
         Ok(Event { seq: self.seq, ..event })
-    }
-
-    /// A call that has reached the daemon has no time limit, since it waits for a whole scan.
-    async fn reconnect(&mut self, mut error: Error) -> Result<(), Error> {
-        let (began, mut limit, mut may_start) = (Instant::now(), error.retry_limit(), true);
-        while began.elapsed() < limit {
-            // A daemon that was told to stop stays stopped.
-            may_start &= error.reason() != Some(Reason::ShuttingDown);
-            sleep(RECONNECT_PAUSE).await;
-            let attempt = async {
-                if std::mem::take(&mut may_start) {
-                    self.client.dialer.reach().await?;
-                }
-                Ok(self.client.api().watch(self.rest.clone()).await?.into_inner())
-            };
-            match attempt.await {
-                Ok(stream) => {
-                    self.stream = stream;
-                    return Ok(());
-                }
-                Err(next)
-                    if is_transient(&next) || Error::reason(&next) == Some(Reason::NoRunner) =>
-                {
-                    error = next
-                }
-                Err(next) => return Err(next),
-            }
-            limit = limit.max(error.retry_limit());
-        }
-        Err(match error {
-            Error::Disconnected(_) => error,
-            other => Error::Disconnected(other.to_string()),
-        })
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A new option needs a row here, and a flag in `args/settings.rs`. The name, the workdir, the
 //! harness and the model are not in the table, because they head every description of a session.
-//! Nor are `deny_rules` and `continuation`, which the library sets.
+//! Nor are `deny_rules` and `continuation`, which the library sets, and `attempt_group`.
 
 use std::collections::HashMap;
 

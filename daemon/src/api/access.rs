@@ -81,6 +81,8 @@ pub fn required_role(path: &str) -> Option<Role> {
         | "ExportSession" | "Preview" | "Watch" | "Doctor" | "ListHarnesses" | "CheckPolicy" => {
             Role::Remote
         }
+        "FollowAttempts" => Role::Viewer,
+        "RunAttempts" => Role::Remote,
         // The first walks the state folder, and the second drops less than DeleteSession does.
         "GetStorage" | "PruneStorage" => Role::Remote,
         // The handler lets only the owner choose the npm that runs.

@@ -4,6 +4,7 @@
 //! authorized (`authorize`, by the rules in `access`) and handled (`service`).
 
 mod access;
+mod attempts;
 mod authorize;
 mod convert;
 mod metrics_port;

@@ -11,7 +11,7 @@ use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Streaming};
 
 use super::access::{Principal, Role};
-use super::{convert, policies, tokens};
+use super::{attempts, convert, policies, tokens};
 use crate::auth::tokens::TokenStore;
 use crate::blocking::blocking;
 use crate::grpc::{Reply, first_message, respond, respond_with_stream};
@@ -67,6 +67,7 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     type CompactStream = Events;
     type ExecStream = Events;
     type OpenInterfaceStream = BoxStream<v1::InterfaceResponse>;
+    type FollowAttemptsStream = BoxStream<v1::AttemptUpdate>;
     type AttachStream = Events;
     type ExportSessionStream = BoxStream<v1::ExportChunk>;
     type DiffStream = BoxStream<v1::FileChange>;
@@ -94,6 +95,25 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
             idempotency_key,
         };
         respond_with_turn(self.backend.stream_turn(submission).await?)
+    }
+
+    async fn run_attempts(
+        &self,
+        request: Request<v1::RunAttemptsRequest>,
+    ) -> Reply<v1::RunAttemptsResponse> {
+        let (who, request) = split(request);
+        let attempts = attempts::run(self.backend.clone(), &who, request).await?;
+        Ok(Response::new(v1::RunAttemptsResponse { attempts }))
+    }
+
+    async fn follow_attempts(
+        &self,
+        request: Request<v1::FollowAttemptsRequest>,
+    ) -> Reply<Self::FollowAttemptsStream> {
+        let (who, request) = split(request);
+        respond_with_stream(
+            attempts::follow(&self.backend, &who.account(), request.sessions).await?,
+        )
     }
 
     async fn resume(&self, request: Request<v1::ResumeRequest>) -> Reply<Events> {

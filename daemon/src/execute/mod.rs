@@ -3,13 +3,15 @@
 //! `job` takes a turn from the queue to its `done`, using the session's `worker`. `turn_loop` runs a
 //! prompt or a command, and `restore` an undo, an apply or a discard. `leases` orders the turns
 //! that share a folder, `background` lets a sandbox run between turns, and `recovery` ends the turns
-//! that a crash interrupted. `undo_target` chooses the turn that an undo takes back.
+//! that a crash interrupted. `undo_target` chooses the turn that an undo takes back, and `shared_cost`
+//! adds up what attempts cost.
 
 mod background;
 mod job;
 mod leases;
 pub mod recovery;
 mod restore;
+mod shared_cost;
 mod turn_loop;
 mod undo_target;
 mod worker;
@@ -24,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::job::{Job, Slot, TurnTask};
 use self::leases::WorkdirLeases;
 pub use self::restore::{FileOperation, FileRequest, Preview};
+use self::shared_cost::SharedCosts;
 pub use self::worker::Worker;
 use crate::config::CurrentConfig;
 use crate::enforce::{Enforcer, PendingRequests, SubagentTask};
@@ -46,6 +49,7 @@ pub struct Executor {
     /// A permit for each turn that may run at once.
     pub running: Arc<Semaphore>,
     pub leases: WorkdirLeases,
+    pub shared_costs: SharedCosts,
     pub shutdown: Shutdown,
 }
 

@@ -81,6 +81,7 @@ pub fn merge(
     }
     // Continuation needs a caller that stays connected, so each request has to ask for it again.
     options.continuation = None;
+    options.attempt_group = None;
     let mut options = options.with(changes.options);
     check_numbers(&options)?;
     resources::check(&options)?;
@@ -127,6 +128,10 @@ fn check_numbers(options: &Options) -> Result<(), Refusal> {
         |cost: Option<f64>| cost.is_some_and(|cost| !(cost.is_finite() && cost >= 0.0));
     Refusal::check([
         (options.timeout.is_some_and(|span| span.0.is_zero()), "the timeout must be more than 0"),
+        (
+            options.attempt_group.as_ref().is_some_and(|it| it.len() > 64),
+            "attempt_group may have 64 bytes",
+        ),
         (options.max_iterations == Some(0), "max_iterations must be 1 or more"),
         (
             wrong_cost(options.max_cost) || wrong_cost(options.max_session_cost),

@@ -33,7 +33,7 @@ pub enum TerminalInput {
 /// A backend keeps each account to the sessions that it may see: in [`Self::find`], and in each
 /// other method that is given an account or a caller.
 #[tonic::async_trait]
-pub trait Backend: Send + Sync + 'static {
+pub trait Backend: Clone + Send + Sync + 'static {
     /// A session that the caller may see. Methods that take one ignore the name in their request.
     type Session: Send;
 

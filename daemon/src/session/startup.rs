@@ -67,6 +67,7 @@ impl Sessions {
             subagent_tasks,
             running: capacity.running.clone(),
             leases: Default::default(),
+            shared_costs: Default::default(),
             shutdown: Shutdown::default(),
         };
         let data = SessionData { config, state, journal, files, caches, grown: Notify::new() };

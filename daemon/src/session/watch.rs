@@ -73,7 +73,12 @@ impl Watch {
             Ok::<_, Refusal>((targets, folder, filter))
         })
         .await?;
-        let missing = targets.iter().rev().filter(|it| !it.exists).map(|it| it.path.display());
+        // After a cursor, a path that is gone is a change like any other.
+        let missing = targets
+            .iter()
+            .rev()
+            .filter(|it| !it.exists && since.is_none())
+            .map(|it| it.path.display());
         let missing =
             missing.map(|it| events::notice("missing", format!("{it} does not exist yet")));
         let mut opening: Vec<_> = missing.collect();
@@ -165,7 +170,8 @@ fn targets(
     let first = Some(path).filter(|path| !path.is_empty() || paths.is_empty());
     let all = first.into_iter().chain(paths).map(|path| Target::of(path, config, is_bound));
     let all = all.collect::<Result<Vec<_>, _>>()?;
-    if paths.is_empty() && all.iter().all(|it| !it.exists && it.path.extension().is_none()) {
+    let is_lone = paths.is_empty() && request.since.is_empty();
+    if is_lone && all.iter().all(|it| !it.exists && it.path.extension().is_none()) {
         let message =
             format!("cannot watch {}: it does not exist; name a folder that does", sample(path));
         return Err(Refusal::new(Reason::WorkdirNotFound, message));

@@ -167,12 +167,23 @@ impl Turn {
         self.limit.clone().or_else(|| self.reached_cost())
     }
 
+    pub fn set_other_attempts_cost(&mut self, cost: f64) {
+        self.rules.other_attempts = Some(cost);
+    }
+
     fn reached_cost(&self) -> Option<Ending> {
         let TurnRules { max_cost, max_session_cost, spent, .. } = self.rules;
         let (cost, unknown) = (self.tally.cost.charged(), self.calls.unmetered);
         // Sums of prices are not exact, and a limit that is met to the cent is met.
         let reached = |cost: f64| move |limit: &f64| cost >= limit * (1.0 - 1e-9);
-        let text = if let Some(limit) = max_cost.filter(reached(cost)) {
+        let shared = self.rules.other_attempts.and_then(|others| {
+            let limit =
+                max_cost.into_iter().chain(max_session_cost).find(reached(others + cost))?;
+            Some((others + cost, limit))
+        });
+        let text = if let Some((cost, limit)) = shared {
+            format!("the attempts have cost ${cost:.4} together, and their limit is ${limit}")
+        } else if let Some(limit) = max_cost.filter(reached(cost)) {
             format!("the turn has cost ${cost:.4}, and its limit is ${limit}")
         } else if let Some(limit) = max_session_cost.filter(reached(spent + cost)) {
             format!("the session has cost ${:.4}, and its limit is ${limit}", spent + cost)

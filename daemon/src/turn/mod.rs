@@ -74,6 +74,8 @@ pub struct TurnRules {
     pub max_session_cost: Option<f64>,
     /// What the session's earlier turns cost.
     pub spent: f64,
+    /// What the turns that share its cost limits have cost so far, if it is one of several attempts.
+    pub other_attempts: Option<f64>,
     /// Whether the model's price is known.
     pub priced: bool,
     pub schema: Option<Schema>,

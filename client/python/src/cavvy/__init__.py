@@ -7,6 +7,7 @@ result = agent(Harness.CODEX, "Fix the failing test", sandbox=sandbox.local(".")
 
 from cavvy import sandbox
 from cavvy._agent import aagent, aagent_resume, aagent_session, agent, agent_resume, agent_session
+from cavvy._attempts import Attempt, aattempts, attempts
 from cavvy._connection import Where
 from cavvy._control import (
     SessionInfo,
@@ -101,6 +102,7 @@ __all__ = [
     "Approval",
     "AsyncEventStream",
     "AsyncSession",
+    "Attempt",
     "BuiltinOptions",
     "Capabilities",
     "CapabilityUnsupported",
@@ -154,6 +156,7 @@ __all__ = [
     "aagent_session",
     "aapply",
     "aapprovals",
+    "aattempts",
     "acancel",
     "acompact",
     "acreate_token",
@@ -172,6 +175,7 @@ __all__ = [
     "asay",
     "asessions",
     "atokens",
+    "attempts",
     "aundo",
     "awatch",
     "cancel",

@@ -251,6 +251,11 @@ class Stream(Generic[M]):
         self._call.cancel()
 
 
+def is_outage(error: HarnessError) -> bool:
+    """Whether the daemon, or a hub's runner, may soon be back."""
+    return isinstance(error, Disconnected | errors.DaemonUnavailable) or error.reason == "NO_RUNNER"
+
+
 def refuse_unknown(given: Mapping[str, object], known: type) -> None:
     """Does for keywords that a TypedDict describes what Python does for named ones."""
     for name in given.keys() - known.__annotations__.keys():

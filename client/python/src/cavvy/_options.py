@@ -249,7 +249,7 @@ def _set(settings: SessionOptions, key: str, value: Any) -> None:
     elif key == "labels":
         key = "runner_labels"
     elif key == "model":
-        value = _with_provider(value)
+        value = with_provider(value)
     elif key == "memory" and isinstance(value, str):
         value = _bytes(value)
     elif key == "timeout":
@@ -315,7 +315,7 @@ def _variables(variables: Mapping[str, str | None]) -> list[str]:
     return [name if value is None else f"{name}={value}" for name, value in variables.items()]
 
 
-def _with_provider(model: str) -> str:
+def with_provider(model: str) -> str:
     """litellm lets the best-known models go without their provider's name."""
     if re.fullmatch(r"claude-[^/]*", model):
         return f"anthropic/{model}"

@@ -7,7 +7,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from typing_extensions import Self
 
@@ -22,7 +22,16 @@ R = TypeVar("R")
 SIGNAL_POLL = 0.25
 
 
-def block(turn: Turn, future: Future[R]) -> R:
+class Work(Protocol):
+    """A turn, or several, that a thread follows to the end."""
+
+    finished: Future[Any]
+
+    def start(self, loop: asyncio.AbstractEventLoop | None = None) -> None: ...
+    def cancel(self) -> None: ...
+
+
+def block(turn: Work, future: Future[R]) -> R:
     """Waits for something of a turn. An interruption, such as Ctrl-C, cancels the turn."""
     try:
         turn.start()
@@ -35,7 +44,7 @@ def block(turn: Turn, future: Future[R]) -> R:
     return future.result()
 
 
-async def suspend(turn: Turn, future: Future[R]) -> R:
+async def suspend(turn: Work, future: Future[R]) -> R:
     """As `block`. Cancelling the task cancels the turn."""
     waited = asyncio.wrap_future(future)
     try:
@@ -58,7 +67,7 @@ async def afinish(turn: Turn) -> Result:
     return await suspend(turn, turn.finished)
 
 
-async def _ended(turn: Turn) -> None:
+async def _ended(turn: Work) -> None:
     with contextlib.suppress(Exception):
         await asyncio.wait_for(asyncio.wrap_future(turn.finished), CANCEL_LIMIT)
 

@@ -21,11 +21,12 @@ from cavvy._connection import (
     Stream,
     StrPath,
     Where,
+    is_outage,
 )
 from cavvy._events import FileChange, Notice, change_of, notice_of
 from cavvy._options import listed
 from cavvy._threads import awaitable, spawn
-from cavvy.errors import DaemonUnavailable, Disconnected, HarnessError
+from cavvy.errors import Disconnected, HarnessError
 from cavvy.v1 import events_pb2, files_pb2
 
 
@@ -101,7 +102,7 @@ class _Watch:
                 try:
                     return self._next_event()
                 except HarnessError as error:
-                    if not (self.cursor and self._stream and _is_outage(error)):
+                    if not (self.cursor and self._stream and is_outage(error)):
                         raise
                     self._reconnect(error)
             except HarnessError:
@@ -128,17 +129,13 @@ class _Watch:
             try:
                 self._open(may_start=may_start)
             except HarnessError as again:
-                if not _is_outage(again):
+                if not is_outage(again):
                     raise
                 error, may_start = again, False
                 limit = UNREACHABLE_LIMIT if again.reason == "UNREACHABLE" else limit
             else:
                 return
         raise error
-
-
-def _is_outage(error: HarnessError) -> bool:
-    return isinstance(error, Disconnected | DaemonUnavailable) or error.reason == "NO_RUNNER"
 
 
 class watch(_Watch):

@@ -459,6 +459,9 @@ pub struct Run {
     /// Go on with this folder's latest agent session, or its latest of --harness
     #[arg(short, long = "continue")]
     pub continues: bool,
+    /// Make this many staged tries at once, which share the cost limits, and compare them
+    #[arg(long, value_name = "N", conflicts_with = "continues")]
+    pub attempts: Option<u32>,
     /// The session that --continue stands for. It is filled in before the command runs.
     #[arg(skip)]
     pub session: Option<String>,

@@ -154,9 +154,9 @@ pub struct AgentArgs {
     /// A name from `cavvy harnesses`
     #[arg(long, value_name = "NAME", value_parser = NonEmpty::new())]
     pub harness: Option<String>,
-    /// The model, such as openai/gpt-5.5
+    /// The model, such as openai/gpt-5.5; `run --attempts` takes several
     #[arg(long, value_name = "PROVIDER/NAME", value_parser = NonEmpty::new())]
-    pub model: Option<String>,
+    pub model: Vec<String>,
     /// Text added to the agent's instructions
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub instructions: Option<String>,
@@ -300,6 +300,11 @@ impl AgentArgs {
             max_repeats: unattended.max_repeats,
             max_failures: unattended.max_failures,
         };
+        if self.model.len() > 1 {
+            return Err(Failure::invalid(
+                "give --model once, or compare several with `run --attempts N`",
+            ));
+        }
         Ok(SessionOptions {
             name: self.name.unwrap_or_default(),
             until: unattended.until,
@@ -308,7 +313,7 @@ impl AgentArgs {
             failure_guard: unattended.failure_guard.then_some(true),
             supervision: Some(supervision).filter(|numbers| *numbers != Default::default()),
             harness: self.harness.unwrap_or_default(),
-            model: self.model.unwrap_or_default(),
+            model: self.model.concat(),
             instructions: self.instructions,
             user_config: (self.user_config || self.no_user_config).then_some(self.user_config),
             disable_tools: self.disable_tool,

@@ -100,6 +100,8 @@ impl<'a, Events: Stream<Item = Result<Event, Error>> + Unpin> Follower<'a, Event
 
     fn show(&mut self, event: &Event) {
         match &event.kind {
+            // It is no event of the daemon's, and only keeps a place in their order.
+            None if event.seq == 0 => {}
             Some(Kind::Notice(notice))
                 if notice.code == "scanning" && self.terminal.screen.setup.spinner =>
             {

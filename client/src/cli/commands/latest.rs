@@ -17,6 +17,9 @@ use crate::view::words;
 /// How much of a session's title is shown, in columns.
 const TITLE_COLUMNS: usize = 60;
 
+/// How many of the latest sessions are searched for other attempts.
+const LISTED_ATTEMPTS: usize = 16;
+
 /// The folder in which the user is, and those around it in which its sessions may have begun.
 pub struct Here {
     /// The nearest first, up to the top of the repository.
@@ -92,8 +95,9 @@ impl Here {
         screen: &mut Screen,
     ) -> Result<Session, Failure> {
         let filter = SessionFilter { harness: harness.into(), ..own(SessionKind::Agent) };
-        let session = self.sessions(client, &filter, Some(1)).await?.pop();
-        let session = session.ok_or_else(|| self.has_none(harness))?;
+        let sessions = self.sessions(client, &filter, Some(LISTED_ATTEMPTS)).await?;
+        refuse_attempts(&sessions)?;
+        let session = sessions.into_iter().next().ok_or_else(|| self.has_none(harness))?;
         self.announce(&session, screen);
         Ok(session)
     }
@@ -118,6 +122,21 @@ impl Here {
             "you have no {kind} session in {folder}; start one, or name a session from `cavvy ls`"
         );
         Failure::Refused(ErrorReport { reason: "SESSION_NOT_FOUND".into(), message })
+    }
+}
+
+/// Refuses to take the first of these if it is the latest only because it ended after other attempts.
+pub fn refuse_attempts(sessions: &[Session]) -> Result<(), Failure> {
+    let group = |it: &Session| it.options.as_ref().map(|it| it.attempt_group.clone());
+    let latest = sessions.first().filter(|it| it.turns <= 1).and_then(group);
+    let latest = latest.filter(|group| !group.is_empty());
+    let ids = sessions.iter().filter(|it| latest.is_some() && group(it) == latest);
+    match &ids.map(|it| escape::name(&it.id)).collect::<Vec<_>>()[..] {
+        [] | [_] => Ok(()),
+        ids => Err(Failure::invalid(format!(
+            "this folder's latest sessions are attempts at one prompt, so name one, such as {}",
+            ids.join(" or ")
+        ))),
     }
 }
 

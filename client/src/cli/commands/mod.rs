@@ -2,6 +2,7 @@
 
 mod acp;
 mod approvals;
+mod attempts;
 mod chat;
 mod daemon;
 mod files;
@@ -59,6 +60,9 @@ async fn dispatch(
 ) -> Result<i32, Failure> {
     // A signal cancels a turn. Every other command exits at once on one.
     let work: std::pin::Pin<Box<dyn Future<Output = Result<(), Failure>>>> = match command {
+        Command::Run(run) if run.attempts.is_some() => {
+            return attempts::run(run, context, signals).await;
+        }
         Command::Run(run) => return turn::run(request::run(run), context, signals).await,
         Command::Exec(exec) => return turn::run(request::exec(exec), context, signals).await,
         Command::Shell(shell) => {

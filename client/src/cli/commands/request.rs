@@ -152,6 +152,13 @@ impl TurnRequest {
         })
     }
 
+    pub fn options(&self) -> TurnOptions {
+        TurnOptions::new(self.settings.clone())
+            .images(self.images.clone())
+            .keep(self.keep)
+            .idempotency_key(&self.idempotency_key)
+    }
+
     /// `shared` is a command's input if it comes from a terminal that takes answers too, and `keys`
     /// if it comes from a relay.
     pub async fn send(
@@ -160,10 +167,7 @@ impl TurnRequest {
         shared: Option<BoxStream<'static, Vec<u8>>>,
         keys: Option<BoxStream<'static, TerminalInput>>,
     ) -> Result<Turn, Error> {
-        let options = TurnOptions::new(self.settings.clone())
-            .images(self.images.clone())
-            .keep(self.keep)
-            .idempotency_key(&self.idempotency_key);
+        let options = self.options();
         match &self.work {
             TurnKind::Run { prompt } => client.run(prompt, options).await,
             TurnKind::Resume { source, prompt } => {

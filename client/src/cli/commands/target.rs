@@ -160,6 +160,7 @@ async fn choose(here: &Here, client: &Client, need: Need) -> Result<Session, Fai
         Need::Discard => refuse_other_stages(client, &sessions).await?,
         Need::Any | Need::Turns | Need::Running => {}
     }
+    latest::refuse_attempts(&sessions)?;
     sessions.into_iter().next().ok_or_else(|| here.has_none(""))
 }
 

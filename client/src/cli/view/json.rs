@@ -379,6 +379,10 @@ pub fn session(session: &Session) -> Object {
         .with("labels", BTreeMap::from_iter(&session.labels))
         .with("goal", present(&session.goal))
         .with_list("tasks", session.tasks.iter().map(task))
+        .with_present(
+            "attempt_group",
+            session.options.as_ref().and_then(|it| present(&it.attempt_group)),
+        )
         .with("parent", present(&session.parent))
         .with("creator", present(&session.creator))
         .with("runner", present(&session.runner))
@@ -421,6 +425,6 @@ fn time(timestamp: Option<Timestamp>) -> Option<String> {
     words::time(timestamp).map(|time| humantime::format_rfc3339_micros(time).to_string())
 }
 
-fn seconds(span: Option<prost_types::Duration>) -> Option<f64> {
+pub fn seconds(span: Option<prost_types::Duration>) -> Option<f64> {
     Some(Duration::try_from(span?).ok()?.as_secs_f64())
 }

@@ -2,6 +2,7 @@
 
 pub mod acp;
 pub mod approvals;
+pub mod attempts;
 pub mod changes;
 pub mod chat;
 pub mod checks;

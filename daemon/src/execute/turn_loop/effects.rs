@@ -58,6 +58,7 @@ impl TurnLoop<'_> {
                 self.progress.unsaid = self.turn.undelivered_steering().into();
                 self.worker.log.save_progress(&self.progress);
                 self.worker.show_cost(self.turn.cost_so_far());
+                self.share_cost();
             }
             Effect::SaveTasks(tasks) => {
                 self.enforcer.memory().record([Memo::Tasks(tasks)]).await.map_err(Ending::error)?;

@@ -21,6 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::start::judge_without_runtime;
 use super::Work;
+use super::shared_cost::CostShare;
 use super::worker::{TurnResult, Worker, stopped};
 use crate::enforce::{Enforcer, ParentTurn, Signal};
 use crate::events::notice;
@@ -63,6 +64,8 @@ pub struct TurnLoop<'a> {
     /// Cancelled once another turn writes to the same folder. Absent once the user has been told.
     overlap: Option<CancellationToken>,
     withheld: Withheld,
+    /// Present if it is one of several attempts.
+    cost_share: Option<CostShare>,
 }
 
 /// The progress of a turn's prompt or command on its way into the sandbox.
@@ -125,7 +128,10 @@ impl<'a> TurnLoop<'a> {
         let writable = plan.settings.is_writable;
         let is_prompt = !(work.compacts() || work.is_shell_line());
         let rules = start::rules(worker, &mut plan, &enforcer, work.compacts(), is_prompt);
+        let group = plan.settings.options().attempt_group.as_deref();
         let mut turn_loop = Self {
+            cost_share: group
+                .map(|it| worker.executor.shared_costs.join(&plan.caller.account.id, it)),
             turn: Turn::new(rules, Instant::now()),
             has_reopened: false,
             is_prompt,
@@ -170,6 +176,7 @@ impl<'a> TurnLoop<'a> {
     async fn close(mut self, mut ending: Ending, cancel: &CancellationToken) -> TurnResult {
         (self.gateway_turn, self.background_tasks) = (None, JoinSet::new());
         self.end_subagents().await;
+        self.share_cost();
         self.signals.close();
         let has_interface = self.worker.has_interface();
         let runs_on = self.plan.settings.background || has_interface;
@@ -217,6 +224,12 @@ impl<'a> TurnLoop<'a> {
             || matches!(ending.reason, StopReason::Timeout | StopReason::Interrupted);
         let is_reusable = is_reusable || (has_interface && self.turn.is_idle() && !was_stopped);
         TurnResult { ending, tally: self.turn.tally(), recording, left: Vec::new(), is_reusable }
+    }
+
+    fn share_cost(&mut self) {
+        if let Some(share) = &mut self.cost_share {
+            share.set(self.turn.tally().cost.charged());
+        }
     }
 
     /// Takes the sandbox's reports of refused writes, which has room for only so many.
@@ -307,6 +320,9 @@ impl<'a> TurnLoop<'a> {
     }
 
     async fn handle_wakeup(&mut self, wakeup: Wakeup) -> Result<(), Ending> {
+        if let Some(share) = &self.cost_share {
+            self.turn.set_other_attempts_cost(share.of_others());
+        }
         match wakeup {
             Wakeup::Signal(signal) => self.handle_signal(signal).await?,
             Wakeup::Files(Ok(Update::Ready(bookmark))) => {

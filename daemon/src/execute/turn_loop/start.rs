@@ -87,6 +87,7 @@ pub(super) fn rules(
         max_cost: settings.max_cost,
         max_session_cost: settings.max_session_cost,
         spent: worker.log.cost.charged(),
+        other_attempts: None,
         priced: plan.route.as_ref().is_none_or(|route| route.price.is_some()),
         schema: plan.schema.clone().filter(|_| is_prompt),
         corrections: limits.corrections,

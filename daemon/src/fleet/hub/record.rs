@@ -156,7 +156,7 @@ pub fn settings_after(
     if matches!(order.work, Some(Work::Command(_))) {
         settings.harness = crate::harness::COMMAND.into();
     }
-    Ok(SessionOptions { continuation: None, ..settings })
+    Ok(SessionOptions { continuation: None, attempt_group: String::new(), ..settings })
 }
 
 /// Notes that the runner has taken an order, and what it says of the session.

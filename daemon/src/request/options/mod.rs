@@ -48,6 +48,7 @@ declare_options! {
         output_schema: Option<String> = [WithModel, Own];
         native_options: BTreeMap<String, String> = [WithModel, Own];
         continuation: Option<bool> = [WithModel, Never(is_on)];
+        attempt_group: Option<String> = [WithModel, Never(Option::is_some)];
         goal: Option<bool> = [WithModel, Own];
         repeat_guard: Option<bool> = [WithModel, Own];
         failure_guard: Option<bool> = [WithModel, Own];

@@ -82,6 +82,8 @@ const ROWS: &[Row] = {
     Row("Cavvy/Run", Upload, Fresh, |it| send!(RunRequest { prompt: "Go.", options: v1::SessionOptions { upload: it.id.clone(), ..options(&it) } })),
     Row("Cavvy/Resume", Agent, NO_SESSION, |it| send!(ResumeRequest { prompt: "Go.", source: resume_request::Source::Session(it.session) })),
     Row("Cavvy/Resume", Agent, NO_SESSION, |it| send!(ResumeRequest { prompt: "Go.", source: resume_request::Source::Handle(v1::Handle { session: it.session, ..Default::default() }) })),
+    Row("Cavvy/RunAttempts", Nothing, Served, |it| send!(RunAttemptsRequest { count: 1u32, run: v1::RunRequest { idempotency_key: String::new(), ..run(&it) } })),
+    Row("Cavvy/FollowAttempts", Agent, NO_SESSION, |it| send!(FollowAttemptsRequest { sessions: [it.session] })),
     Row("Cavvy/Compact", Agent, NO_SESSION, |it| send!(CompactRequest { session: it.session })),
     Row("Cavvy/Exec", Command, NO_SESSION, |it| send!(ExecRequest { kind: exec_request::Kind::Start(v1::ExecStart { session: it.session, command: vec!["true".into()], ..Default::default() }) })),
     Row("Cavvy/CreateSession", Agent, NO_SESSION, |it| send!(CreateSessionRequest { source: create_session_request::Source::Session(it.session) })),
