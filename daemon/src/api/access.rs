@@ -187,7 +187,7 @@ mod tests {
         };
         assert_eq!(
             of(Role::Viewer),
-            "ListRunners Attach GetSession ListSessions ListFiles Diff ListApprovals"
+            "ListRunners FollowAttempts Attach GetSession ListSessions ListFiles Diff ListApprovals"
         );
         assert_eq!(of(Role::Member), "Install");
         assert_eq!(

@@ -22,10 +22,10 @@ use crate::view::{AnswerFormat, EventView, TranscriptMode, attempts as view};
 
 pub(super) async fn run(
     mut run: Run,
+    count: u32,
     context: Context<'_>,
     signals: &mut Signals,
 ) -> Result<i32, Failure> {
-    let count = run.attempts.unwrap_or(1);
     let models =
         if run.agent.model.len() > 1 { std::mem::take(&mut run.agent.model) } else { Vec::new() };
     let (mut request, client) =

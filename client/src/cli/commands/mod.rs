@@ -31,7 +31,7 @@ use cavvy::{Client, Connector, Decision};
 use clap::CommandFactory;
 
 use self::request::{TurnKind, TurnRequest};
-use crate::args::{Apply, Cli, Command, Policy};
+use crate::args::{Apply, Cli, Command, Policy, Run};
 use crate::exit::Failure;
 use crate::input::Piped;
 use crate::signals::Signals;
@@ -60,10 +60,7 @@ async fn dispatch(
 ) -> Result<i32, Failure> {
     // A signal cancels a turn. Every other command exits at once on one.
     let work: std::pin::Pin<Box<dyn Future<Output = Result<(), Failure>>>> = match command {
-        Command::Run(run) if run.attempts.is_some() => {
-            return attempts::run(run, context, signals).await;
-        }
-        Command::Run(run) => return turn::run(request::run(run), context, signals).await,
+        Command::Run(run) => return prompt(run, context, signals).await,
         Command::Exec(exec) => return turn::run(request::exec(exec), context, signals).await,
         Command::Shell(shell) => {
             let exec = on_terminal::shell(shell, context.connector.is_remote());
@@ -160,6 +157,13 @@ async fn dispatch(
         Command::Shutdown => Box::pin(daemon::shutdown(context)),
     };
     signals.or(work).await.map(|()| 0)
+}
+
+async fn prompt(run: Run, context: Context<'_>, signals: &mut Signals) -> Result<i32, Failure> {
+    match run.attempts {
+        Some(count) => attempts::run(run, count, context, signals).await,
+        None => turn::run(request::run(run), context, signals).await,
+    }
 }
 
 /// Goes back to the session's interface if that is open, and otherwise follows its events.
