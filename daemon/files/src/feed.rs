@@ -35,8 +35,8 @@ pub struct Mailbox {
     /// For a watch, it comes with `ready`.
     pub baseline: Option<WatchBaseline>,
     pub changes: NetEdits,
-    /// For a watch, when the pass began that found the latest of `changes`.
-    pub found: Option<Instant>,
+    /// For a watch, about when the latest of `changes` was made.
+    pub changed: Option<Instant>,
     /// The ignore rules may no longer be those of the baseline.
     pub rules_changed: bool,
     pub end: Option<Result<Summary, Error>>,

@@ -28,7 +28,7 @@ const EVENTS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::CLOSE_WRITE)
     .union(WatchFlags::MOVE_SELF);
 /// The wait after an event, in which the steps of one save come together.
-pub const SETTLE: Duration = Duration::from_millis(4);
+const SETTLE: Duration = Duration::from_millis(4);
 /// The wait for a file that seems to be still open.
 const SETTLE_OPEN: Duration = Duration::from_millis(200);
 const BUFFER_BYTES: usize = 64 << 10;
@@ -64,6 +64,8 @@ pub struct Batch {
     pub unclosed: Vec<Vec<u8>>,
     /// The files that were renamed, from and to, in order.
     pub moves: Vec<(Vec<u8>, Vec<u8>)>,
+    /// When the latest event was read.
+    pub latest: Option<Instant>,
 }
 
 /// An inotify instance for one folder tree, and the events that have not been taken yet.
@@ -287,6 +289,7 @@ impl Watcher {
             return;
         };
         self.events += 1;
+        self.batch.latest = Some(now);
         let was_in_flight = self.in_flight.contains(&path);
         let dirty = self.dirty.entry(path.clone()).or_insert(DirtyPath {
             written: false,

@@ -331,10 +331,12 @@ fn a_command_gets_every_change_once_and_neither_loops_nor_ends_the_watch_by_fail
 fn a_restart_stops_the_command_first_and_signals_reach_it() {
     let world = World::started(User::Unprivileged);
     let server = "import signal, sys, time\n\
-        def stop(number, _): print('got', number, flush=True); sys.exit()\n\
+        def stop(number, _): time.sleep(0.2); print('got', number, flush=True); sys.exit()\n\
         signal.signal(2, stop); signal.signal(15, stop)\n\
         print('got going', flush=True); time.sleep(60)";
-    let mut watch = world.cavvy(["watch", ".", "--restart", "--", "python3", "-c", server]).spawn();
+    // The shell ends at once, and leaves the server to end by itself.
+    let shell = ["sh", "-c", "python3 -c \"$0\"; true", server];
+    let mut watch = world.cavvy(["watch", ".", "--restart", "--"]).args(shell).spawn();
     assert_eq!(line_after(&mut watch, "got"), "going");
     put(&world, "a");
     assert_eq!([(); 2].map(|()| line_after(&mut watch, "got")), ["15", "going"]);

@@ -239,7 +239,7 @@ impl<'a> Tracker<'a> {
         learning: Option<ScopeRules>,
     ) -> Result<Option<ScopeRules>, Error> {
         let (began, _lease) = (Instant::now(), self.shared.store.lease());
-        let (mut hints, mut deep) = self.plan(purpose);
+        let (mut hints, mut deep, latest_event) = self.plan(purpose);
         hints.add_all(&reread, Hint::Read);
         deep |= learning.is_some();
         let in_use =
@@ -285,7 +285,7 @@ impl<'a> Tracker<'a> {
             self.subscribers.tell_store_full();
         }
         let lost_watcher = self.report(findings);
-        self.subscribers.publish(began)?;
+        self.subscribers.publish(latest_event.unwrap_or(began))?;
         if let Ok(watcher) = &mut self.watcher {
             watcher.drain();
         }
@@ -308,13 +308,13 @@ impl<'a> Tracker<'a> {
         Ok(learnt)
     }
 
-    /// Where a pass is to look, and whether it must look everywhere.
-    fn plan(&mut self, purpose: PassPurpose) -> (Hints, bool) {
+    /// Where a pass is to look, whether it must look everywhere, and when the latest event came.
+    fn plan(&mut self, purpose: PassPurpose) -> (Hints, bool, Option<Instant>) {
         let batch = self.watcher.as_mut().map(|watcher| {
             watcher.drain();
             watcher.take(purpose == PassPurpose::Live)
         });
-        let Batch { mut hints, overflow, doubt, unclosed, .. } = batch.unwrap_or_default();
+        let Batch { mut hints, overflow, doubt, unclosed, latest, .. } = batch.unwrap_or_default();
         if overflow {
             self.subscribers.notify_active("rescan", OVERFLOWED);
         }
@@ -329,7 +329,7 @@ impl<'a> Tracker<'a> {
                 hints.add_all(&self.tree.find(|entry| entry.linked), Hint::Look);
             }
         }
-        (hints, deep)
+        (hints, deep, latest)
     }
 
     /// Acts on what a pass found, and says whether it cost the tracker its watcher.

@@ -64,7 +64,7 @@ impl Subscribers {
         }
     }
 
-    pub fn publish(&mut self, began: Instant) -> Result<(), Error> {
+    pub fn publish(&mut self, made: Instant) -> Result<(), Error> {
         self.log.as_mut().map(Log::flush).transpose()?;
         let (edits, paths) = (std::mem::take(&mut self.edits), std::mem::take(&mut self.paths));
         for subscriber in &mut self.active {
@@ -79,7 +79,7 @@ impl Subscribers {
                 _ if fresh.is_empty() => {}
                 Some(_) => subscriber.sender.post(|mail| {
                     mail.deliver(fresh);
-                    mail.found = Some(began);
+                    mail.changed = Some(made);
                 }),
                 None if subscriber.net.is_empty() => subscriber.net = fresh,
                 None => subscriber.net.append(&fresh),

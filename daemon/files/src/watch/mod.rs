@@ -18,7 +18,6 @@ use crate::file_state::{alike, file};
 use crate::net_edits::{Delta, NetEdits};
 use crate::outcome::{self, Renderer};
 use crate::rules::{RuleSources, ScopeRules};
-use crate::watcher::SETTLE;
 use crate::{Change, Diff, Error, Notice, Omitted, Recording, Update, off_thread};
 
 /// How often the rules are checked that lie outside the tracked folders.
@@ -179,7 +178,7 @@ impl Watch {
         }
         let (notices, mut edits) =
             (std::mem::take(&mut mail.notices), std::mem::take(&mut mail.changes));
-        let (found, is_stale) = (mail.found, mail.rules_changed);
+        let (changed, is_stale) = (mail.changed, mail.rules_changed);
         drop(mail);
         self.tell(notices)?;
         let Watch { subject, source, .. } = &*self;
@@ -189,8 +188,8 @@ impl Watch {
         edits.retain(|path, &(before, after)| {
             self.subject.selects(path) && !alike(file(before), file(after))
         });
-        if let Some(found) = found.filter(|_| !edits.is_empty()) {
-            self.note_change(found.checked_sub(SETTLE).unwrap_or(found));
+        if let Some(changed) = changed.filter(|_| !edits.is_empty()) {
+            self.note_change(changed);
         } else if self.held_times.is_none() {
             self.held = NetEdits::default();
         }

@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 /// How long a command has to end after a signal, before it is killed.
 const STOP_LIMIT: Duration = Duration::from_secs(10);
-const POLL: Duration = Duration::from_millis(5);
+const POLL: Duration = Duration::from_millis(10);
 
 /// A command that was started.
 pub struct Job {
@@ -50,7 +50,7 @@ impl Job {
         self.signal(Signal::CONT);
         let ended = async {
             self.child.wait().await.ok();
-            while test_kill_process_group(self.group).is_ok() {
+            while is_running(self.group) {
                 sleep(POLL).await;
             }
         };
@@ -59,4 +59,18 @@ impl Job {
             self.child.wait().await.ok();
         }
     }
+}
+
+/// Zombies do not count, since in a container there may be no process that reaps orphans.
+fn is_running(group: Pid) -> bool {
+    let number = group.as_raw_nonzero().to_string();
+    let is_member = |process: std::fs::DirEntry| {
+        let stat = std::fs::read(process.path().join("stat")).unwrap_or_default();
+        let stat = String::from_utf8_lossy(&stat);
+        // The name, which may hold anything, is followed by the state, the parent and the group.
+        let mut fields = stat.rsplit(") ").next().unwrap_or_default().split(' ');
+        fields.next() != Some("Z") && fields.nth(1) == Some(&number)
+    };
+    test_kill_process_group(group).is_ok()
+        && std::fs::read_dir("/proc").map_or(true, |all| all.flatten().any(is_member))
 }

@@ -119,7 +119,13 @@ fn patiently(client: Client, request: WatchRequest, events: Events) -> Events {
         }
         Some((event, (client, request, events)))
     };
-    stream::unfold((client, request, events), next).boxed()
+    // Each new stream would count from 1 again.
+    let mut seq = 0;
+    let number = move |event| {
+        seq += 1;
+        Event { seq, ..event }
+    };
+    stream::unfold((client, request, events), next).map_ok(number).boxed()
 }
 
 fn is_outage(error: &Error) -> bool {
