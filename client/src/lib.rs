@@ -33,6 +33,7 @@
 #![warn(missing_docs)]
 
 mod apply;
+mod attempts;
 mod client;
 mod commit;
 mod daemon;
@@ -49,6 +50,7 @@ pub mod handle;
 mod host;
 mod images;
 mod launch;
+mod reconnect;
 mod remote;
 mod running_turn;
 mod sessions;
@@ -59,6 +61,7 @@ mod tokens;
 mod turn;
 mod upload;
 mod user_config;
+mod watch;
 
 pub use apply::LocalApply;
 pub use cavvy_proto::v1;

@@ -81,6 +81,8 @@ pub fn required_role(path: &str) -> Option<Role> {
         | "ExportSession" | "ReadFile" | "Preview" | "Watch" | "Doctor" | "ListHarnesses" | "CheckPolicy" => {
             Role::Remote
         }
+        "FollowAttempts" => Role::Viewer,
+        "RunAttempts" => Role::Remote,
         // The first walks the state folder, and the second drops less than DeleteSession does.
         "GetStorage" | "PruneStorage" => Role::Remote,
         // The handler lets only the owner choose the npm that runs.
@@ -185,7 +187,7 @@ mod tests {
         };
         assert_eq!(
             of(Role::Viewer),
-            "ListRunners Attach GetSession ListSessions ListFiles Diff ListApprovals"
+            "ListRunners FollowAttempts Attach GetSession ListSessions ListFiles Diff ListApprovals"
         );
         assert_eq!(of(Role::Member), "Install");
         assert_eq!(

@@ -7,6 +7,7 @@ result = agent(Harness.CODEX, "Fix the failing test", sandbox=sandbox.local(".")
 
 from cavvy import sandbox
 from cavvy._agent import aagent, aagent_resume, aagent_session, agent, agent_resume, agent_session
+from cavvy._attempts import Attempt, aattempts, attempts
 from cavvy._candidates import Commit, acommit, aexecute, aread_file, commit, execute, read_file
 from cavvy._connection import Where
 from cavvy._control import (
@@ -102,6 +103,7 @@ __all__ = [
     "Approval",
     "AsyncEventStream",
     "AsyncSession",
+    "Attempt",
     "BuiltinOptions",
     "Capabilities",
     "CapabilityUnsupported",
@@ -156,6 +158,7 @@ __all__ = [
     "aagent_session",
     "aapply",
     "aapprovals",
+    "aattempts",
     "acancel",
     "acommit",
     "acompact",
@@ -177,6 +180,7 @@ __all__ = [
     "asay",
     "asessions",
     "atokens",
+    "attempts",
     "aundo",
     "awatch",
     "cancel",

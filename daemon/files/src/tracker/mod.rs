@@ -160,7 +160,8 @@ impl<'a> Tracker<'a> {
             self.pass(PassPurpose::Exact, self.orphans(repository), None)?;
         }
         self.repository = repository;
-        let above = ScopeRules::above(self.workdir, self.scope);
+        let mut above = ScopeRules::above(self.workdir, self.scope);
+        above.named = self.filter.map(|it| it.named.clone()).unwrap_or_default();
         let rules = match &self.rules {
             Some((rules, known))
                 if !self.rules_changed
@@ -174,7 +175,7 @@ impl<'a> Tracker<'a> {
         if let Err(reason) = &self.watcher {
             self.subscribers.notify_waiting("rescan", &scanning_instead(reason));
         }
-        self.subscribers.admit(&rules);
+        self.subscribers.admit(&rules, &self.tree);
         Ok(())
     }
 
@@ -238,7 +239,7 @@ impl<'a> Tracker<'a> {
         learning: Option<ScopeRules>,
     ) -> Result<Option<ScopeRules>, Error> {
         let (began, _lease) = (Instant::now(), self.shared.store.lease());
-        let (mut hints, mut deep) = self.plan(purpose);
+        let (mut hints, mut deep, latest_event) = self.plan(purpose);
         hints.add_all(&reread, Hint::Read);
         deep |= learning.is_some();
         let in_use =
@@ -261,6 +262,8 @@ impl<'a> Tracker<'a> {
         scan.reader.selection = self.filter;
         scan.reader.reading = match self.filter {
             None => ReadDepth::Status,
+            Some(filter) if filter.no_diffs && self.is_first => ReadDepth::Status,
+            Some(filter) if filter.no_diffs => ReadDepth::Hashed,
             Some(_) if self.is_first => ReadDepth::Ahead,
             Some(_) => ReadDepth::Stored,
         };
@@ -282,7 +285,7 @@ impl<'a> Tracker<'a> {
             self.subscribers.tell_store_full();
         }
         let lost_watcher = self.report(findings);
-        self.subscribers.publish()?;
+        self.subscribers.publish(latest_event.unwrap_or(began))?;
         if let Ok(watcher) = &mut self.watcher {
             watcher.drain();
         }
@@ -305,13 +308,13 @@ impl<'a> Tracker<'a> {
         Ok(learnt)
     }
 
-    /// Where a pass is to look, and whether it must look everywhere.
-    fn plan(&mut self, purpose: PassPurpose) -> (Hints, bool) {
+    /// Where a pass is to look, whether it must look everywhere, and when the latest event came.
+    fn plan(&mut self, purpose: PassPurpose) -> (Hints, bool, Option<Instant>) {
         let batch = self.watcher.as_mut().map(|watcher| {
             watcher.drain();
             watcher.take(purpose == PassPurpose::Live)
         });
-        let Batch { mut hints, overflow, doubt, unclosed, .. } = batch.unwrap_or_default();
+        let Batch { mut hints, overflow, doubt, unclosed, latest, .. } = batch.unwrap_or_default();
         if overflow {
             self.subscribers.notify_active("rescan", OVERFLOWED);
         }
@@ -326,13 +329,16 @@ impl<'a> Tracker<'a> {
                 hints.add_all(&self.tree.find(|entry| entry.linked), Hint::Look);
             }
         }
-        (hints, deep)
+        (hints, deep, latest)
     }
 
     /// Acts on what a pass found, and says whether it cost the tracker its watcher.
     fn report(&mut self, findings: ScanReport) -> bool {
         self.doubt |= findings.doubt;
         self.rules_changed |= findings.rules_changed;
+        for subscriber in self.subscribers.active.iter().filter(|_| findings.rules_changed) {
+            subscriber.sender.post(|mail| mail.rules_changed = true);
+        }
         if let Some(path) = findings.unreadable {
             self.subscribers.notify_active("unreadable", &unreadable(&path));
         }
