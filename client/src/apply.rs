@@ -5,13 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use cavvy_snapshot::{ApplyTarget, Force, LedgerDir, Name, Plan, Step};
+use cavvy_snapshot::{ApplyTarget, ChosenPaths, Force, LedgerDir, Name, Plan, Step};
 use tokio_util::sync::CancellationToken;
 
 use crate::fleet::hub_error;
 use crate::upload::snapshot_error;
 use crate::v1::{self, ChangeKind, Done, FileChange, PlannedChange, Reason, Session, StopReason};
-use crate::{Client, Error};
+use crate::{Client, Error, Turn};
 
 /// How many conflicts a refusal names.
 const NAMED_CONFLICTS: usize = 20;
@@ -25,6 +25,8 @@ pub struct LocalApply {
     plan: Plan,
     is_undo: bool,
     left_out: Vec<String>,
+    /// What a refusal for conflicts ends with.
+    advice: String,
 }
 
 impl Client {
@@ -39,10 +41,21 @@ impl Client {
         session: &Session,
         folder: &Path,
     ) -> Result<LocalApply, Error> {
+        self.plan_local_apply_of(session, folder, &[]).await
+    }
+
+    /// As [`Self::plan_local_apply`], but for these files and folders alone, unless there are none.
+    /// Their paths are from `folder`. The other changes stay unapplied.
+    pub async fn plan_local_apply_of(
+        &self,
+        session: &Session,
+        folder: &Path,
+        paths: &[Vec<u8>],
+    ) -> Result<LocalApply, Error> {
+        let chosen = ChosenPaths::new(paths).map_err(|error| snapshot_error(error.into()))?;
         let Some(v1::Upload { base, tree, left_out, .. }) = &session.upload else {
             return Err(not_uploaded(session));
         };
-        let name = |text: &str| text.parse::<Name>().map_err(|it| Error::Protocol(it.to_string()));
         let own = Path::new(session.options.as_ref().map_or("", |options| &options.workdir));
         let is_own = tokio::fs::canonicalize(folder).await.is_ok_and(|real| real == own);
         let nowhere =
@@ -50,15 +63,50 @@ impl Client {
         let kept = ledger_dir(&session.id).ok_or_else(|| Error::Folder(nowhere.into()))?;
         let moment = (session.turns, session.last_seq);
         let target = ApplyTarget { folder, is_own, kept: &kept, moment };
-        let plan =
-            cavvy_snapshot::plan_apply(&self.chunks(), name(base)?, name(tree)?, target).await;
+        let trees = [name(base)?, name(tree)?];
+        let plan = cavvy_snapshot::plan_apply_of(&self.chunks(), trees, target, &chosen).await;
+        let plan = plan.map_err(snapshot_error)?;
+        let has_agent = session.options.as_ref().is_some_and(|it| it.harness != "command");
         Ok(LocalApply {
             client: self.clone(),
-            mark: is_own.then(|| mark(session, tree.clone())),
-            plan: plan.map_err(snapshot_error)?,
+            mark: plan.trees().map(|(_, after)| mark(session, after.to_string())),
+            plan,
+            advice: if is_own {
+                cavvy_proto::status::rebase_advice(&session.id, has_agent)
+            } else {
+                String::new()
+            },
             is_undo: false,
             left_out: left_out.clone(),
         })
+    }
+
+    /// Merges what has changed in `folder`, which must be the one that was uploaded, into the files
+    /// that the session has changed too. That is a turn, and this waits for its end. It uploads the
+    /// folder again, by the session's rules, and the agent's next turn is told of the conflicts.
+    ///
+    /// The answer's `skipped` has the files that stay conflicts, since they could not be sent.
+    pub async fn rebase_upload(&self, session: &Session, folder: &Path) -> Result<Done, Error> {
+        let apply = self.plan_local_apply(session, folder).await?;
+        let Some((base, _)) = apply.plan.trees() else {
+            return Err(Error::Invalid(format!("{folder:?} is not the folder that was uploaded")));
+        };
+        let (options, chunks) = (session.options.clone().unwrap_or_default(), self.chunks());
+        let current = self.upload_showing(folder, &options.hide, &options.show, |_| {}).await?;
+        let trees = [base, name(&current.tree)?];
+        let rebase = cavvy_snapshot::plan_rebase(&chunks, trees, folder, apply.plan.steps()).await;
+        let mut rebase = rebase.map_err(snapshot_error)?;
+        let (files, skipped) = (std::mem::take(&mut rebase.files), names(&rebase.left));
+        let paths: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
+        let base = rebase.base(&chunks, &paths).await.map_err(snapshot_error)?;
+        let request = v1::RebaseRequest { session: session.id.clone(), files };
+        let done = Turn::accepted(self, self.api().rebase(request).await?, None)?.finish().await?;
+        // With the new base, a tree from before the merge would take the user's changes back.
+        let is_saved = self.session(&session.id).await?.upload.is_some_and(|it| !it.unsaved);
+        if let Some(base) = base.filter(|_| is_saved && done.stop_reason() == StopReason::Done) {
+            self.fleet().mark_applied(mark(session, base.to_string())).await.map_err(hub_error)?;
+        }
+        Ok(Done { skipped, ..done })
     }
 
     /// Plans to take back an apply of an uploaded session on this machine, or the undo of one.
@@ -80,7 +128,14 @@ impl Client {
         Ok(plan.map_err(snapshot_error)?.map(|plan| {
             let trees = plan.trees().filter(|(before, _)| before.to_string() == upload.base);
             let mark = trees.map(|(_, after)| mark(session, after.to_string()));
-            LocalApply { client: self.clone(), mark, plan, is_undo: true, left_out: Vec::new() }
+            LocalApply {
+                client: self.clone(),
+                mark,
+                plan,
+                is_undo: true,
+                left_out: Vec::new(),
+                advice: String::new(),
+            }
         }))
     }
 }
@@ -94,6 +149,8 @@ impl LocalApply {
             conflict: step.conflict.clone().unwrap_or_default(),
             unrestorable: step.unrestorable,
             left_out: false,
+            merged: step.is_merged,
+            hunks: step.hunks.clone(),
         })
     }
 
@@ -118,8 +175,12 @@ impl LocalApply {
     pub async fn run_numbered(self, force: bool) -> Result<(Done, Option<u32>), Error> {
         let (steps, folder) = (self.plan.steps().to_vec(), self.folder().to_owned());
         if !force {
-            refuse_conflicts(&steps)?;
+            refuse_conflicts(&steps, &self.advice)?;
         }
+        let merged = match steps.iter().filter(|step| step.is_merged).count() {
+            0 => String::new(),
+            count => format!(" ({count} merged)"),
+        };
         let outside = names(self.plan.edited());
         let dropped = CancellationToken::new();
         let _guard = dropped.clone().drop_guard();
@@ -148,7 +209,7 @@ impl LocalApply {
         let verb = if self.is_undo { "restored" } else { "applied" };
         let done = Done {
             stop_reason: StopReason::Done.into(),
-            text: format!("{} {noun} {verb}", files.len()),
+            text: format!("{} {noun} {verb}{merged}", files.len()),
             files,
             unrestorable,
             outside,
@@ -180,6 +241,10 @@ fn ledger_dir(session: &str) -> Option<LedgerDir> {
     LedgerDir::of(&cavvy_proto::paths::upload_records()?, session)
 }
 
+fn name(tree: &str) -> Result<Name, Error> {
+    tree.parse::<Name>().map_err(|error| Error::Protocol(error.to_string()))
+}
+
 fn mark(session: &Session, tree: String) -> v1::MarkAppliedRequest {
     v1::MarkAppliedRequest { session: session.id.clone(), tree }
 }
@@ -196,7 +261,7 @@ fn names(paths: &[PathBuf]) -> Vec<String> {
     paths.iter().map(|path| path.to_string_lossy().into()).collect()
 }
 
-fn refuse_conflicts(steps: &[Step]) -> Result<(), Error> {
+fn refuse_conflicts(steps: &[Step], advice: &str) -> Result<(), Error> {
     let line = |step: &Step| {
         let lost = step.unrestorable.then_some("It cannot be written, or was not kept.");
         Some(format!("\n  {:?}: {}", step.path, step.conflict.as_deref().or(lost)?))
@@ -214,7 +279,10 @@ fn refuse_conflicts(steps: &[Step]) -> Result<(), Error> {
     } else {
         "because of conflicts; --force goes ahead anyway"
     };
-    let message = format!("nothing was touched, {why}:{list}");
+    let can_resolve = steps.iter().any(|step| step.conflict.is_some() && !step.unrestorable);
+    let (hunks, advice) =
+        (cavvy_snapshot::first_hunks(steps), if can_resolve { advice } else { "" });
+    let message = format!("nothing was touched, {why}:{list}{hunks}{advice}");
     Err(cavvy_proto::status::refusal(Reason::Conflict, message, Default::default()).into())
 }
 

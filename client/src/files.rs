@@ -48,7 +48,20 @@ impl Client {
         Turn::accepted(self, self.api().discard(request).await?, None)
     }
 
-    /// Streams what an undo or an apply would do, sorted by path, and changes nothing.
+    /// Takes the files and the conversation back to the end of a turn, as a turn like
+    /// [`Self::undo`]. A rewind to a later turn brings that one back.
+    pub async fn rewind(&self, request: v1::RewindRequest) -> Result<Turn, Error> {
+        Turn::accepted(self, self.api().rewind(request).await?, None)
+    }
+
+    /// Merges the workdir's changes into a staged session's files, as a turn like [`Self::undo`].
+    /// The agent's next turn is told of the conflicts. See also [`Self::rebase_upload`].
+    pub async fn rebase(&self, session: &str) -> Result<Turn, Error> {
+        let request = v1::RebaseRequest { session: session.to_owned(), files: Vec::new() };
+        Turn::accepted(self, self.api().rebase(request).await?, None)
+    }
+
+    /// Streams what an undo, a rewind or an apply would do, sorted by path, and changes nothing.
     pub async fn preview(
         &self,
         request: preview_request::Request,

@@ -28,6 +28,9 @@ pub fn started(workdir: &str, options: &Options, action: Action, isolation: &[&s
         Action::Compact => (v1::Action::Compact, 0),
         Action::Apply => (v1::Action::Apply, 0),
         Action::Discard => (v1::Action::Discard, 0),
+        Action::Rewind { conversation: true, .. } => (v1::Action::Rewind, 0),
+        Action::Rewind { conversation: false, .. } => (v1::Action::Undo, 0),
+        Action::Rebase => (v1::Action::Rebase, 0),
     };
     Kind::Started(Started {
         harness: options.harness.clone().unwrap_or_default(),
@@ -38,6 +41,7 @@ pub fn started(workdir: &str, options: &Options, action: Action, isolation: &[&s
         staged: action.is_staged(options.staged == Some(true)),
         action: kind.into(),
         undoes,
+        to: if let Action::Rewind { to, .. } = action { Some(to) } else { None },
         name: options.name.clone().unwrap_or_default(),
     })
 }

@@ -146,7 +146,11 @@ impl TurnMetrics {
             Kind::Started(started) => {
                 // A session is only created with a known harness, so the labels are few.
                 let harness = match started.action() {
-                    Action::Undo | Action::Apply | Action::Discard => "files",
+                    Action::Undo
+                    | Action::Apply
+                    | Action::Discard
+                    | Action::Rewind
+                    | Action::Rebase => "files",
                     Action::Run | Action::Compact | Action::Unspecified => &started.harness,
                 };
                 let waited = self.queued.take().map(|since| since.elapsed());

@@ -108,6 +108,15 @@ impl State {
         self.root.join("conversations")
     }
 
+    /// The session's conversation as it was after each of its turns.
+    pub fn earlier_conversations(&self, session: &SessionId) -> PathBuf {
+        self.all_earlier_conversations().join(&**session)
+    }
+
+    pub fn all_earlier_conversations(&self) -> PathBuf {
+        self.root.join("earlier-conversations")
+    }
+
     /// What a session has added to package caches.
     pub fn caches(&self, session: &SessionId) -> PathBuf {
         self.all_caches().join(&**session)

@@ -71,3 +71,16 @@ pub fn reason(status: &Status) -> Option<(Reason, HashMap<String, String>)> {
     let reason = Reason::from_str_name(&format!("{PREFIX}{}", info.reason)).unwrap_or_default();
     Some((reason, info.metadata))
 }
+
+/// The end of the message that refuses an apply for its conflicts.
+pub fn rebase_advice(session: &str, has_agent: bool) -> String {
+    let (aim, command) = if has_agent {
+        (
+            "have the agent resolve them",
+            format!("resume {session} --rebase \"Resolve the conflicts\""),
+        )
+    } else {
+        ("get both sides into the session's files", format!("rebase {session}"))
+    };
+    format!("\n\nTo {aim}:\n  cavvy {command}")
+}

@@ -85,6 +85,9 @@ def test_an_upload_runs_on_a_runner_and_is_applied(own_world):
     assert notes.read_text() == "new\n"
     with pytest.raises(cavvy.HarnessError, match="is for a staged session"):
         cavvy.apply(result.session_id, all=True, **where)
+    with pytest.raises(cavvy.InvalidRequest, match="typo"):
+        cavvy.apply(result.session_id, paths=["typo"], **where)
+    assert cavvy.rebase(result.session_id, **where).stop_reason == "done"
     records = Path(os.environ["HOME"], ".local/state/cavvy-uploaded")
     assert len(os.listdir(records)) == 2
     cavvy.remove(result.session_id, **where)

@@ -151,6 +151,29 @@ def test_staged_changes_wait_for_apply(world):
     assert (sorted(os.listdir(world.workdir)), asked) == (["b", "c"], ["created b\ncreated c"])
 
 
+def test_a_stage_is_applied_by_path_rebased_and_rewound(world):
+    replies = [shell("echo agent | tee a b"), text("one"), shell("touch c"), text("two")]
+    model = world.model(*replies, shell("echo both > a"), text("three"))
+    with world.session(sandbox=sandbox.local(world.workdir, staged=True)) as session:
+        session.run("first")
+        session.run("regretted")
+        assert kinds(session.undo(to=1).files) == [("c", "deleted")]
+        assert kinds(session.rewind(to=2).files) == [("c", "created")]
+        assert kinds(session.rewind(to=1).files) == [("c", "deleted")]
+        assert "first" in str(session.history()) and "regretted" not in str(session.history())
+        (world.workdir / "a").write_text("person\n")
+        assert kinds(session.diff(paths=["b"])) == [("b", "created")]
+        with pytest.raises(cavvy.InvalidRequest, match="one or more"):
+            session.apply(paths=[])
+        assert kinds(session.apply(paths=["b"]).files) == [("b", "created")]
+        with pytest.raises(cavvy.Conflict, match="person"):
+            session.apply()
+        assert kinds(session.rebase().files) == [("a", "modified")]
+        session.run("resolve")
+        session.apply()
+    assert model.heard("has conflicts") and (world.workdir / "a").read_text() == "both\n"
+
+
 def test_generated_folders_are_counted_and_applied_with_all(world):
     world.model(shell("mkdir node_modules; touch node_modules/x"), text("ok"))
     with world.session(sandbox=sandbox.local(world.workdir, staged=True)) as session:

@@ -6,16 +6,19 @@ use std::path::PathBuf;
 
 use cavvy_beneath as beneath;
 use cavvy_beneath::paths::as_path;
-use rustix::fs::CWD;
+use rustix::fs::{CWD, FileType};
 
 use crate::class::Class;
+use crate::diff::MAX_SIDE_BYTES;
 use crate::file_state::alike;
+use crate::merge::{Adjacent, is_text, merge, merge_modes};
+use crate::place::PathResolver;
 use crate::recorder::rescue_name;
-use crate::restore::{self, Goal};
+use crate::restore::Goal;
 use crate::store::Store;
 use crate::store::log::Log;
 use crate::store::turns::TurnEdit;
-use crate::{Error, FileState, Files, Outcome, Restore, RestoreRoot, off_thread};
+use crate::{Content, Error, FileState, Files, Outcome, Restore, RestoreRoot, off_thread};
 
 const CONTESTED: &str = "Someone else changed it during the turn too.";
 
@@ -43,7 +46,7 @@ impl Files {
             let numbers = Vec::from_iter(logs.iter().map(Log::number));
             if !edits.is_empty() && !store.has_kept_log(&session, turn, &numbers) {
                 if let Ok(earlier) = store.kept_turn(&session, turn) {
-                    edits = compose(store, [earlier, edits]);
+                    edits = compose(store, [earlier, edits], Gaps::Contest);
                 }
                 store.keep_turn(&session, turn, &numbers, &edits).or_else(|error| match error {
                     Error::Io { cause, .. } if cause.kind() == ErrorKind::StorageFull => {
@@ -83,7 +86,8 @@ impl Files {
             let (store, _lease) = (&shared.store, shared.store.transient_lease());
             let kept = turns.iter().map(|turn| store.kept_turn(&session, *turn));
             let mut kept = kept.collect::<Result<Vec<_>, _>>()?;
-            let edits = if kept.len() == 1 { kept.remove(0) } else { compose(store, kept) };
+            let edits =
+                if kept.len() == 1 { kept.remove(0) } else { compose(store, kept, Gaps::Merge) };
             let (edits, staying): (Vec<_>, Vec<_>) =
                 edits.into_iter().partition(|edit| edit.undone);
             let reverse = |edit: TurnEdit| {
@@ -108,7 +112,10 @@ impl Files {
                     ..Goal::new(edit.path, expected, wanted)
                 }
             };
-            let mut restore = restore::plan(shared.clone(), root, edits.into_iter().map(reverse))?;
+            let resolver = PathResolver::open(shared.clone(), root)?;
+            let workdir = below.clone().unwrap_or_else(|| resolver.path().into());
+            let mut restore =
+                Restore::new(resolver, Some(&workdir), edits.into_iter().map(reverse))?;
             restore.leave_out(&staying);
             Ok(restore)
         })
@@ -125,8 +132,21 @@ impl Files {
     }
 }
 
+/// What a sum of turns makes of someone else's edit between two of them.
+#[derive(Clone, Copy, PartialEq)]
+enum Gaps {
+    /// The path is a conflict.
+    Contest,
+    /// If it can, the edit counts as made before the first turn, so that an undo leaves it.
+    Merge,
+}
+
 /// The sum of turns that followed each other.
-fn compose(store: &Store, turns: impl IntoIterator<Item = Vec<TurnEdit>>) -> Vec<TurnEdit> {
+fn compose(
+    store: &Store,
+    turns: impl IntoIterator<Item = Vec<TurnEdit>>,
+    gaps: Gaps,
+) -> Vec<TurnEdit> {
     let mut sum = BTreeMap::<Vec<u8>, TurnEdit>::new();
     for edit in turns.into_iter().flatten() {
         let Some(first) = sum.get_mut(&edit.path) else {
@@ -136,6 +156,16 @@ fn compose(store: &Store, turns: impl IntoIterator<Item = Vec<TurnEdit>>) -> Vec
         let [left, found] = [first.after, edit.before].map(|side| side.map(|it| store.resolve(it)));
         let follows =
             alike(left, found) || left.zip(found).is_some_and(|(a, b)| a.same_version(&b));
+        if !follows && gaps == Gaps::Merge && !first.contested && !edit.contested {
+            let before = first.before.map(|it| store.resolve(it));
+            let is_unchanged = alike(before, left).then_some(found);
+            if let Some(before) =
+                is_unchanged.or_else(|| merged(store, [left?, found?, before?]).map(Some))
+            {
+                *first = TurnEdit { before, undone: first.undone || edit.undone, ..edit };
+                continue;
+            }
+        }
         first.contested |= edit.contested || !follows;
         (first.after, first.undone) = (edit.after, first.undone || edit.undone);
         let Some(found) = found.filter(|it| !it.is_folder() && store.has(it)) else { continue };
@@ -154,4 +184,20 @@ fn compose(store: &Store, turns: impl IntoIterator<Item = Vec<TurnEdit>>) -> Vec
         }
     }
     sum.into_values().filter(|edit| edit.before.or(edit.after).is_some()).collect()
+}
+
+/// Merges two edits of a base, and puts the result in the store until its next collection.
+fn merged(store: &Store, states: [FileState; 3]) -> Option<FileState> {
+    let [base, ours, theirs] = states.map(|state| {
+        let fits = state.file_type() == FileType::RegularFile && state.size <= MAX_SIDE_BYTES;
+        fits.then(|| store.contents(&state))?.filter(|bytes| is_text(bytes))
+    });
+    let merged = merge(&base?, &ours?, &theirs?, Adjacent::Conflict);
+    let (hash, [base, ours, theirs]) = (blake3::hash(&merged.text).into(), states);
+    (merged.is_clean() && store.put(&hash, &merged.text)).then(|| FileState {
+        mode: merge_modes(base.mode, ours.mode, theirs.mode),
+        size: merged.text.len() as u64,
+        content: Content::Hashed(hash),
+        ..FileState::default()
+    })
 }

@@ -50,6 +50,9 @@ pub enum Error {
         paths.first().map_or(Path::new(""), PathBuf::as_path)
     )]
     Conflict { paths: Vec<PathBuf> },
+    /// The paths that a caller chose cannot be used. The text says why.
+    #[error("{0}")]
+    BadPaths(String),
     /// The files of a restore do not fit on their disk. Nothing was touched.
     #[error(
         "{folder:?} needs {needed} bytes for this, and its disk has {free}; nothing was touched, so free some and try again"

@@ -8,6 +8,7 @@
 mod attributes;
 mod change;
 mod changeset;
+mod chosen_paths;
 mod class;
 mod contents;
 mod credentials;
@@ -53,9 +54,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use change::{Change, ChangeKind, Diff, Notice, Omitted, Outcome, Update};
 pub use changeset::RecoveryLogs;
+pub use chosen_paths::ChosenPaths;
 pub use class::FolderCount;
 pub use credentials::{Cover, SecretFormat, is_in_private_folder, script_has_secret};
-pub use diff::{hunks, with_layout};
+pub use diff::{MAX_SIDE_BYTES, hunks, with_layout};
 pub use error::Error;
 pub use file_state::{Content, FileState};
 #[cfg(fuzzing)]
@@ -73,7 +75,9 @@ pub use recorder::{
     PendingWrite, UndoOptions, UndoRecorder, WriteIntent, WriteVerdict, WriterProbe,
 };
 pub use recording::Recording;
-pub use restore::{CopyEdit, FileShape, Force, Restore, Restored, Step};
+pub use restore::{
+    ChangedFile, CopyEdit, FileShape, Force, Rebased, Restore, Restored, Step, first_hunks,
+};
 pub use rules::{Scope, is_part_of_repository};
 pub use search::{Credentials, FoundSecrets, SearchingSession, is_history};
 pub use session_diff::Extent;

@@ -9,7 +9,7 @@ use crate::class::Class;
 use crate::contents::Contents;
 use crate::diff::MAX_SIDE_BYTES;
 use crate::file_state::{Sides, alike};
-use crate::merge::merge;
+use crate::merge::{Adjacent, is_text, merge, merge_modes};
 use crate::net_edits::{Delta, NetEdits, Side, replayable};
 use crate::outcome::Renderer;
 use crate::{
@@ -173,8 +173,7 @@ impl Sum<'_> {
         {
             return None;
         }
-        let flipped = found.entry.mode ^ now.entry.mode;
-        let mode = (left.mode & !flipped) | (now.entry.mode & flipped);
+        let mode = merge_modes(found.entry.mode, left.mode, now.entry.mode);
         if found.entry.same_content(&left) {
             return Some(FileState { mode, ..now.entry });
         } else if found.entry.same_content(&now.entry) {
@@ -182,11 +181,12 @@ impl Sum<'_> {
         }
         let text = |path: &[u8], entry: &FileState| {
             let fits = entry.file_type() == FileType::RegularFile && entry.size <= MAX_SIDE_BYTES;
-            fits.then(|| self.contents.read(path, entry))?.filter(|bytes| !bytes.contains(&0))
+            fits.then(|| self.contents.read(path, entry))?.filter(|bytes| is_text(bytes))
         };
         let (base, ours) = (text(&found.path, &found.entry)?, text(&found.path, &left)?);
         let theirs = text(&now.path, &now.entry)?;
-        let bytes = merge(&base, &ours, &theirs)?;
+        let merged = merge(&base, &ours, &theirs, Adjacent::Merge);
+        let bytes = merged.is_clean().then_some(merged.text)?;
         // No turn names the result, so the store drops it at a later collection.
         let hash = blake3::hash(&bytes).into();
         let merged =

@@ -5,11 +5,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use cavvy_beneath::paths::as_path;
-use cavvy_files::{CopyEdit, FileShape, Force, Restore, Restored, Step};
+use cavvy_files::{
+    ChosenPaths, CopyEdit, FileShape, Force, MAX_SIDE_BYTES, Restore, Restored, Step,
+};
 use tempfile::TempDir;
 
-use crate::format::{Node, TreeEntry, read_tree};
+use crate::format::{Node, TreeEntry};
 use crate::ledger::{Ledger, LedgerDir, Operation, PathHistory, SessionProgress};
+use crate::sides::{self, Sides};
 use crate::{Error, MAX_ENTRIES, Name, Store, off_thread, unpack};
 
 /// How many earlier states of a path are recognised: the first, and the latest.
@@ -41,13 +44,8 @@ struct Changes {
     pasts: Vec<(Vec<u8>, PathHistory)>,
     /// The applied files that the user has changed since, and the session has not.
     edited: Vec<PathBuf>,
-}
-
-/// One path in the two trees.
-#[derive(Default)]
-struct Sides {
-    base: Option<Node>,
-    tree: Option<Node>,
+    /// The earlier file of each edit that could be merged, by the edit's index.
+    bases: Vec<(usize, Node)>,
 }
 
 /// Fetches what changed from `base` to `tree`, and what an earlier apply wrote and the folder has lost again.
@@ -57,13 +55,16 @@ pub async fn plan_apply(
     tree: Name,
     target: ApplyTarget<'_>,
 ) -> Result<Plan, Error> {
-    let mut sides = BTreeMap::<_, Sides>::new();
-    for TreeEntry { path, node } in read_tree(store, base).await? {
-        sides.entry(path).or_default().base = Some(node);
-    }
-    for TreeEntry { path, node } in read_tree(store, tree).await? {
-        sides.entry(path).or_default().tree = Some(node);
-    }
+    plan_apply_of(store, [base, tree], target, &ChosenPaths::default()).await
+}
+
+/// As [`plan_apply`], for the chosen paths alone. It stores the tree that the folder is then taken to hold.
+pub async fn plan_apply_of(
+    store: &impl Store,
+    [base, mut tree]: [Name; 2],
+    target: ApplyTarget<'_>,
+    chosen: &ChosenPaths,
+) -> Result<Plan, Error> {
     let folder = target.folder.to_owned();
     let (folder, scratch) = off_thread(move || {
         let folder = folder.canonicalize().map_err(Error::io("open", &folder))?;
@@ -73,8 +74,18 @@ pub async fn plan_apply(
 
     let (ledger, none) = (Ledger::open(target.kept).await?, BTreeMap::new());
     let pasts = if target.is_own { &ledger.state.paths } else { &none };
+    let mut sides = if chosen.is_everything() {
+        sides::read_changed(store, [base, tree], pasts.keys().map(Vec::as_slice)).await?
+    } else {
+        sides::read(store, base, tree).await?
+    };
+    let whole = chosen.with_renames(sides::renames(&sides));
+    if !chosen.is_everything() {
+        tree = sides::narrow(store, &mut sides, &whole).await?;
+    }
     sides.retain(|path, sides| sides.base != sides.tree || pasts.contains_key(path));
     pasts.keys().for_each(|path| _ = sides.entry(path.clone()).or_default());
+    sides.retain(|path, sides| sides.base != sides.tree || whole.contains(path));
     let question = |(path, sides): (&Vec<u8>, &Sides)| {
         let earlier = pasts.get(path).into_iter().flat_map(|past| past.earlier.iter().copied());
         let shapes = [sides.tree.as_ref().map(shape)].into_iter().chain(earlier);
@@ -83,7 +94,9 @@ pub async fn plan_apply(
     let found =
         ledger.files.recognize(folder.clone(), sides.iter().map(question).collect()).await?;
     let new = scratch.path().join("new");
-    let (changes, sources) = Changes::choose(sides.into_iter().zip(found), pasts, &new);
+    let (mut changes, mut sources) = Changes::choose(sides.into_iter().zip(found), pasts, &new);
+    chosen.check(changes.edits.iter().map(|edit| edit.path.as_os_str().as_bytes()))?;
+    sources.extend(changes.needed_bases(&ledger, &folder, &new).await?);
     unpack::write(store, sources, &new).await?;
     let operation = Operation {
         folder: folder.as_os_str().as_bytes().to_vec(),
@@ -247,10 +260,34 @@ impl Changes {
             let node = sides.tree.filter(|node| *node != Node::Folder);
             let source = node.is_some().then(|| new.join(&name));
             sources.extend(node.map(|node| TreeEntry { path: name.into(), node }));
-            changes.edits.push(CopyEdit { path, before, after, source });
+            let is_small = |node: &Node| matches!(node, Node::File { size: ..=MAX_SIDE_BYTES, .. });
+            let mergeable =
+                sides.base.filter(|it| is_small(it) && before == base && source.is_some());
+            changes.bases.extend(mergeable.map(|node| (changes.edits.len(), node)));
+            changes.edits.push(CopyEdit { path, before, after, source, base_source: None });
             changes.pasts.push((bytes, past));
         }
         (changes, sources)
+    }
+
+    /// The earlier contents of the files that the user has changed too, which have to be put in `new` for a merge.
+    async fn needed_bases(
+        &mut self,
+        ledger: &Ledger,
+        folder: &Path,
+        new: &Path,
+    ) -> Result<Vec<TreeEntry>, Error> {
+        let bases = std::mem::take(&mut self.bases);
+        let edits = bases.iter().map(|(index, _)| &self.edits[*index]);
+        let questions = edits.map(|edit| (edit.path.clone(), vec![edit.before, edit.after]));
+        let found = ledger.files.recognize(folder.into(), questions.collect()).await?;
+        let changed = bases.into_iter().zip(found).filter(|(_, found)| found.is_none());
+        let entries = changed.map(|((index, node), _)| {
+            let name = format!("base-{index}");
+            self.edits[index].base_source = Some(new.join(&name));
+            TreeEntry { path: name.into(), node }
+        });
+        Ok(entries.collect())
     }
 }
 

@@ -76,7 +76,8 @@ impl From<Error> for Status {
             | Error::TooLarge(_)
             | Error::Globs(_)
             | Error::Files(
-                Files::TooManyFiles { .. }
+                Files::BadPaths(_)
+                | Files::TooManyFiles { .. }
                 | Files::TooManySecrets { .. }
                 | Files::TooManyCredentials { .. }
                 | Files::TooLargeToSearch { .. },

@@ -10,7 +10,7 @@
 use std::ops::RangeInclusive;
 
 use bytes::Bytes;
-use cavvy_beneath::paths::{as_path, split};
+use cavvy_beneath::paths::{ancestors, as_path, split};
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
@@ -60,7 +60,7 @@ pub struct TreeEntry {
 }
 
 /// A folder, file or link in a tree.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Node {
     Folder,
     /// `whole` is the hash of all its bytes, unless that is the name of its one chunk.
@@ -152,6 +152,14 @@ impl PageReader {
             entries.push(entry);
         }
         Ok(entries)
+    }
+
+    /// As [`Self::page`], if the page before it has not been read. The folders that it begins in are taken on trust.
+    pub fn later_page(&mut self, page: &[u8]) -> Result<Vec<TreeEntry>, Error> {
+        if let Ok((TreeEntry { path, .. }, _)) = postcard::take_from_bytes(page) {
+            self.open = ancestors(&path).take(MAX_DEPTH).map(<[u8]>::to_vec).collect();
+        }
+        self.page(page)
     }
 
     fn admit(&mut self, TreeEntry { path, node }: &TreeEntry) -> Result<(), Error> {

@@ -11,22 +11,28 @@ mod format;
 mod ledger;
 mod name;
 mod pack;
+mod rebase;
 mod remote;
 mod service;
+mod sides;
 mod store;
 mod transfer;
 mod unpack;
 
-pub use apply::{ApplyTarget, Plan, plan_apply, plan_undo};
+pub use apply::{ApplyTarget, Plan, plan_apply, plan_apply_of, plan_undo};
 pub use blob::{put_blob, read_blob};
 pub use bytes::Bytes;
-pub use cavvy_files::{ChangeKind, FolderOwner, Force, RepositoryLayout, Restored, Step, patterns};
+pub use cavvy_files::{
+    ChangeKind, ChosenPaths, FolderOwner, Force, RepositoryLayout, Restored, Step, first_hunks,
+    patterns,
+};
 pub use disk::DiskStore;
 pub use error::Error;
-pub use format::{MAX_ENTRIES, MAX_FILE_BYTES, MAX_TREE_BYTES};
+pub use format::{MAX_ENTRIES, MAX_FILE_BYTES, MAX_TREE_BYTES, is_allowed};
 pub use ledger::{LedgerDir, SessionProgress};
 pub use name::{BadName, Name};
 pub use pack::{Options, Packed, Progress, pack};
+pub use rebase::{MAX_REBASE_BYTES, Rebase, plan_rebase};
 pub use remote::RemoteStore;
 pub use service::{Service, serve};
 pub use store::{MAX_CHUNK_BYTES, Store, name_all, verified};

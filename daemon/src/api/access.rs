@@ -75,6 +75,7 @@ pub fn required_role(path: &str) -> Option<Role> {
         }
         "Run" | "Resume" | "Exec" | "CreateSession" | "SendTurn" | "Cancel" | "CloseSession"
         | "DetachSession" | "DeleteSession" | "ImportSession" | "Undo" | "Apply" | "Discard"
+        | "Rewind" | "Rebase"
         | "Compact" | "OpenInterface" | "AnswerApproval" | "Reply" | "Say"
         // These change nothing, but read the host's folders or a session's variables, or run
         // something.

@@ -73,6 +73,8 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     type UndoStream = Events;
     type ApplyStream = Events;
     type DiscardStream = Events;
+    type RewindStream = Events;
+    type RebaseStream = Events;
     type PreviewStream = BoxStream<v1::PlannedChange>;
     type WatchStream = Events;
     type ListApprovalsStream = BoxStream<v1::PendingApproval>;
@@ -315,6 +317,16 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     async fn discard(&self, request: Request<v1::DiscardRequest>) -> Reply<Events> {
         let (who, discard) = split(request);
         self.change_files(who, discard.session, Work::Discard(Nothing {})).await
+    }
+
+    async fn rewind(&self, request: Request<v1::RewindRequest>) -> Reply<Events> {
+        let (who, rewind) = split(request);
+        self.change_files(who, rewind.session.clone(), Work::Rewind(rewind)).await
+    }
+
+    async fn rebase(&self, request: Request<v1::RebaseRequest>) -> Reply<Events> {
+        let (who, rebase) = split(request);
+        self.change_files(who, rebase.session.clone(), Work::Rebase(rebase)).await
     }
 
     async fn preview(&self, request: Request<v1::PreviewRequest>) -> Reply<Self::PreviewStream> {

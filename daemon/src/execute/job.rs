@@ -1,6 +1,7 @@
 //! Takes an accepted turn from its place in the queue to its `done`.
 
 use std::pin::pin;
+use std::sync::Arc;
 
 use cavvy_files::Recording;
 use cavvy_proto::v1::{SessionState, StopReason};
@@ -12,10 +13,11 @@ use super::leases::{WorkdirLease, WorkdirUse};
 use super::restore::FileOperation;
 use super::turn_loop::TurnLoop;
 use super::worker::{TurnResult, Worker};
-use super::{Status, Work};
+use super::{Status, Work, rewind};
 use crate::enforce::ParentTurn;
 use crate::events::{self, notice};
 use crate::history::TurnChanges;
+use crate::history::checkpoint::Checkpoint;
 use crate::journal::{self, Action};
 use crate::plan::restrictions::AgentRole;
 use crate::plan::{Plan, Settings};
@@ -55,6 +57,10 @@ impl TurnTask {
                 crate::text::head(&line, turn::MAX_TEXT).into()
             }
             (Self::Files(_), Action::Undo { turn, .. }) => format!("undo turn {turn}"),
+            (Self::Files(_), Action::Rewind { to, .. }) => {
+                format!("go back to the end of turn {to}")
+            }
+            (Self::Files(_), Action::Rebase) => "merge in the user's changes".into(),
             (Self::Files(_), Action::Apply) => "apply the staged changes".into(),
             (Self::Files(_), Action::Discard | Action::Run | Action::Compact) => {
                 "discard the staged changes".into()
@@ -160,9 +166,24 @@ impl Worker {
         outcome.await
     }
 
+    /// Runs a turn, and keeps the conversation that it starts from for a rewind.
+    pub async fn run_after(
+        &mut self,
+        checkpoint: Option<Arc<Checkpoint>>,
+        job: Job,
+    ) -> Result<(), journal::Error> {
+        let is_rewind = matches!(job.task.action(), Action::Rewind { .. });
+        let saving = rewind::save(self, checkpoint, is_rewind).await;
+        if is_rewind {
+            saving.await;
+            return self.run(job).await;
+        }
+        tokio::join!(self.run(job), saving).0
+    }
+
     /// Runs a turn and journals its `done`, which the caller publishes. After an error the turn
     /// has no `done`.
-    pub async fn run(
+    async fn run(
         &mut self,
         Job { mut plan, parent, task, slot, cancel }: Job,
     ) -> Result<(), journal::Error> {
@@ -225,12 +246,16 @@ impl Worker {
         if staged || (action.uses_runtime() && !self.pause_runtime(&result, &settings).await) {
             self.stop_runtime().await;
         }
-        let TurnResult { mut ending, tally, recording, left, .. } = result;
+        let TurnResult { mut ending, tally, recording, left, rebased, .. } = result;
         git_monitor.end(&mut self.log, &mut ending).await;
         let changes = match recording {
             Some(recording) => self.net_changes(recording, action).await,
             None => Ok(TurnChanges::default()),
         };
+        // The recording has held the stage's lock until now.
+        if let Err(error) = self.advance_bases(rebased).await {
+            ending = Ending::error(error);
+        }
         let room =
             self.executor.state.check_room(Moment::TurnEnd).map_err(|refusal| refusal.message);
         if let Some(problem) = room.as_ref().err().or(changes.as_ref().err()) {
@@ -311,7 +336,9 @@ fn workdir_use(plan: &Plan, action: Action) -> WorkdirUse {
         _ if action.is_staged(plan.launch.staged) => WorkdirUse::Stage,
         Action::Run | Action::Compact if plan.settings.is_writable => WorkdirUse::Write,
         Action::Run | Action::Compact | Action::Discard => WorkdirUse::Read,
-        Action::Undo { .. } | Action::Apply => WorkdirUse::Restore,
+        Action::Undo { .. } | Action::Apply | Action::Rewind { .. } | Action::Rebase => {
+            WorkdirUse::Restore
+        }
     }
 }
 

@@ -3,13 +3,16 @@
 //! `job` takes a turn from the queue to its `done`, using the session's `worker`. `turn_loop` runs a
 //! prompt or a command, and `restore` an undo, an apply or a discard. `leases` orders the turns
 //! that share a folder, `background` lets a sandbox run between turns, and `recovery` ends the turns
-//! that a crash interrupted. `undo_target` chooses the turn that an undo takes back.
+//! that a crash interrupted. `undo_target` chooses the turns that an undo takes back. `rewind` keeps
+//! and restores earlier conversations, and `rebase` merges the user's changes into a session's files.
 
 mod background;
 mod job;
 mod leases;
+mod rebase;
 pub mod recovery;
 mod restore;
+mod rewind;
 mod turn_loop;
 mod undo_target;
 mod worker;
@@ -23,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::job::{Job, Slot, TurnTask};
 use self::leases::WorkdirLeases;
+pub use self::rebase::changed_files;
 pub use self::restore::{FileOperation, FileRequest, Preview};
 pub use self::worker::Worker;
 use crate::config::CurrentConfig;

@@ -1,4 +1,4 @@
-//! Undo, apply and discard: turns in which the daemon itself changes files.
+//! Undo, rewind, apply, rebase and discard: turns in which the daemon itself changes files.
 //!
 //! Each is tracked like any other turn. That is what lets an undo be undone, and what lists the
 //! files of one that a crash cut short.
@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use cavvy_files::{
-    Extent, Files, Force, Globs, Recording, Restore, RestoreRoot, Step, UndoOptions, Update,
+    ChangedFile, ChosenPaths, Extent, Files, Force, Globs, Recording, Restore, RestoreRoot, Stage,
+    Step, UndoOptions, Update,
 };
 use cavvy_policy::{FileChange, Phase, Subject};
 use cavvy_proto::v1::event::Kind;
@@ -21,6 +22,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::Executor;
 use super::leases::WorkdirLease;
+use super::rebase::Rebase;
+use super::rewind;
 use super::turn_loop::judge_without_runtime;
 use super::undo_target::{self, redone, with_attempts};
 use super::worker::{TurnResult, Worker, stopped};
@@ -29,7 +32,7 @@ use crate::events;
 use crate::history::Progress;
 use crate::journal::{Action, PastTurn, Record};
 use crate::plan::Plan;
-use crate::request::{OnAsk, Reason, Refusal, SessionId};
+use crate::request::{OnAsk, Reason, Refusal, SessionId, no_turn};
 use crate::runtime;
 use crate::turn::Ending;
 
@@ -40,10 +43,11 @@ const MANY_FILES: usize = 10_000;
 const OVERLAP: &str =
     "the turn overlapped another in the same folder, so this change may be the other's";
 const CRASH: &str = "the turn was cut short, so this change may have been made by someone else";
+const NO_RECORDER: &str = "the recording has no recorder";
 const BUSY: &str = "nothing was touched, because another session's turn is writing to this folder; wait for it, or use --force";
 
-/// A client's request for an undo, an apply or a discard.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// A client's request for a turn that the daemon carries out by itself.
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum FileRequest {
     /// Undoes this turn, or the last one that has changes to take back.
     Undo {
@@ -55,8 +59,17 @@ pub enum FileRequest {
         /// Whether to include generated folders.
         all: bool,
         on_ask: Option<OnAsk>,
+        paths: ChosenPaths,
     },
     Discard,
+    /// Goes back to the end of a turn.
+    Rewind {
+        to: u32,
+        force: bool,
+        conversation: bool,
+    },
+    /// With the user's files, if the session works on an upload.
+    Rebase(Arc<[ChangedFile]>),
 }
 
 /// A [`FileRequest`] that has been resolved against the session's past turns.
@@ -66,8 +79,14 @@ pub struct FileOperation {
     force: bool,
     extent: Extent,
     /// For an undo, the turns to take back: any unfinished attempts at the target, and then the
-    /// target.
+    /// target. For a rewind, all the later turns that changed something.
     targets: Vec<PastTurn>,
+    /// What an apply is limited to.
+    paths: ChosenPaths,
+    /// The user's files, for the rebase of an upload.
+    sent: Option<Arc<[ChangedFile]>>,
+    session: SessionId,
+    has_agent: bool,
 }
 
 /// The file changes that an undo or an apply would make.
@@ -84,34 +103,103 @@ impl FileOperation {
         record: &Record,
         file_request: FileRequest,
     ) -> Result<Self, Refusal> {
-        let plain = |action, force, extent| match record.is_staged() {
-            true => Ok(Self { action, force, extent, targets: Vec::new() }),
+        let has_agent = record.options.harness.as_deref() != Some(crate::harness::COMMAND);
+        let new = |action, force| Self {
+            action,
+            force,
+            extent: Extent::Ordinary,
+            targets: Vec::new(),
+            paths: ChosenPaths::default(),
+            sent: None,
+            session: record.id.clone(),
+            has_agent,
+        };
+        let staged = |operation| match record.is_staged() {
+            true => Ok(operation),
             false => Err(Refusal::invalid(
                 "this session is not staged, so its changes are in its workdir already; `cavvy undo` takes them back",
             )),
         };
-        let (turn, force) = match file_request {
-            FileRequest::Apply { force, all, .. } => {
+        let past = || executor.journal.past_turns(record.id.clone());
+        match file_request {
+            FileRequest::Apply { force, all, paths, .. } => {
                 let extent = if all { Extent::All } else { Extent::Ordinary };
-                return plain(Action::Apply, force, extent);
+                staged(Self { extent, paths, ..new(Action::Apply, force) })
             }
-            FileRequest::Discard => return plain(Action::Discard, false, Extent::All),
-            FileRequest::Undo { turn, force } => (turn, force),
-        };
-        let past: Arc<[_]> = executor.journal.past_turns(record.id.clone()).await?.into();
-        let target = match turn {
-            Some(number) => undo_target::find(&past, number),
-            None => default_target(executor, record, past.clone()).await,
-        };
-        let target = target.ok_or_else(|| nothing_to_undo(record, turn))?;
-        if target.action == Action::Discard {
-            return Err(Refusal::new(Reason::ChangesUnavailable, "a discard cannot be undone"));
+            FileRequest::Discard => {
+                staged(Self { extent: Extent::All, ..new(Action::Discard, false) })
+            }
+            FileRequest::Rebase(sent) => {
+                let upload = executor.config.get().host.upload(&record.id);
+                if upload.is_some_and(|folder| folder.as_os_str() == &record.workdir[..]) {
+                    return Ok(Self { sent: Some(sent), ..new(Action::Rebase, false) });
+                }
+                Refusal::check([(
+                    !sent.is_empty(),
+                    "only an uploaded session takes `files`; leave them out",
+                )])?;
+                staged(new(Action::Rebase, false))
+            }
+            FileRequest::Rewind { to, force, conversation } => {
+                new(Action::Rewind { to, conversation }, force)
+                    .back_to(to, executor, record, past().await?)
+                    .await
+            }
+            FileRequest::Undo { turn, force } => {
+                let past = past().await?;
+                let last = past.last().filter(|it| turn.is_none_or(|turn| turn == it.turn));
+                // Right after a rewind, its undo brings the conversation back too.
+                if let Some(&PastTurn {
+                    turn,
+                    action: Action::Rewind { conversation: true, .. },
+                    stop: StopReason::Done,
+                    ..
+                }) = last
+                {
+                    let rewind = new(Action::Rewind { to: turn - 1, conversation: true }, force);
+                    return rewind.back_to(turn - 1, executor, record, past).await;
+                }
+                let (action, targets) = undo_targets(executor, record, past.into(), turn).await?;
+                Ok(Self { targets, ..new(action, force) })
+            }
         }
-        let action =
-            Action::Undo { turn: target.turn, staged: target.action.is_staged(record.is_staged()) };
-        let targets = with_attempts(&past, redone(&past, target), record.is_staged());
+    }
+
+    /// Gives a rewind the turns to take back.
+    async fn back_to(
+        self,
+        to: u32,
+        executor: &Executor,
+        record: &Record,
+        mut past: Vec<PastTurn>,
+    ) -> Result<Self, Refusal> {
+        if to > record.turns {
+            return Err(no_turn(&record.id, "no turn", to));
+        }
+        let (files, id) = (executor.files.clone(), record.id.clone());
+        let past = blocking(move || {
+            // A process that outlived its turn may have added to it.
+            past.iter_mut().for_each(|it| it.changed = it.changed || files.has_turn(&id, it.turn));
+            past
+        });
+        let targets = undo_target::after(&past.await, to, record.is_staged()).map_err(|turn| {
+            let message = format!(
+                "the files of turn {to} cannot be had back, because turn {turn} discarded staged \
+                 changes or undid their apply; choose turn {turn} or a later one"
+            );
+            Refusal::new(Reason::ChangesUnavailable, message)
+        })?;
         refuse_imported(executor, record, &targets).await?;
-        Ok(Self { action, force, extent: Extent::Ordinary, targets })
+        if self.conversation_to().is_some() {
+            rewind::check(executor, record, to).await?;
+        }
+        Ok(Self { targets, ..self })
+    }
+
+    /// The turn to whose end it takes the conversation back.
+    fn conversation_to(&self) -> Option<u32> {
+        let Action::Rewind { to, conversation: true } = self.action else { return None };
+        self.has_agent.then_some(to)
     }
 
     /// Whether all that it takes back was written by background processes, which may still write.
@@ -126,6 +214,9 @@ impl FileOperation {
         record: &Record,
         plan: &Plan,
     ) -> Result<Preview, Refusal> {
+        if self.action == Action::Rebase {
+            return Ok(Preview::default());
+        }
         let mut sandbox = None;
         if self.action.is_staged(record.is_staged()) {
             let spec = runtime::with_stage(&executor.launcher, &record.id, &plan.launch).await?;
@@ -160,7 +251,13 @@ impl FileOperation {
         } else {
             "because of conflicts; --force goes ahead anyway"
         };
-        let message = format!("nothing was touched, {why}:{}", list(&objections));
+        let (names, hunks) = (list(&objections), cavvy_files::first_hunks(steps));
+        let mut message = format!("nothing was touched, {why}:{names}{hunks}");
+        if self.action == Action::Apply
+            && steps.iter().any(|it| it.conflict.is_some() && !it.unrestorable)
+        {
+            message += &cavvy_proto::status::rebase_advice(&self.session, self.has_agent);
+        }
         Err(Refusal::new(Reason::Conflict, message))
     }
 
@@ -177,16 +274,9 @@ impl FileOperation {
         let files = files_for(self.action, executor, session, plan).await?;
         if self.action == Action::Apply {
             let stage = files.stage(&executor.state.stage(session), &workdir.source);
-            return Ok(Some(stage.plan_apply(self.extent).await?));
+            return Ok(Some(stage.plan_apply_of(self.extent, self.paths.clone()).await?));
         }
-        let (root, below) = match sandbox {
-            Some(sandbox) => {
-                let overlay = sandbox.control().open(workdir.target.clone()).await;
-                let root = RestoreRoot::Open(overlay.map_err(Refusal::storage)?);
-                (root, Some(workdir.source.clone()))
-            }
-            None => (RestoreRoot::Path(workdir.source.clone()), None),
-        };
+        let (root, below) = (root(plan, sandbox).await?, sandbox.map(|_| workdir.source.clone()));
         // A turn that changed nothing has a record only if its processes went on to change something.
         let changed = self.targets.iter().any(|target| target.changed);
         let kept = self.targets.iter().filter(|target| target.changed || !changed);
@@ -242,7 +332,10 @@ impl FileOperation {
                 Ending::new(StopReason::Done, "the staged changes were discarded"),
             )),
             Action::Apply if plan.policy.policies.gates(Phase::Files) => {
-                let planned = stage.plan_apply(self.extent).await.map_err(Ending::error)?;
+                let planned = stage
+                    .plan_apply_of(self.extent, self.paths.clone())
+                    .await
+                    .map_err(Ending::error)?;
                 let changes: Vec<_> = planned.steps().iter().map(judged).collect();
                 let judged = if changes.is_empty() {
                     Ok(())
@@ -250,14 +343,20 @@ impl FileOperation {
                     judge_without_runtime(worker, plan, Subject::Files(changes), cancel).await?
                 };
                 match judged {
-                    Err(denial) if !denial.by_rule => {
+                    // A policy that has seen only some of the changes must not drop the others.
+                    Err(denial) if !denial.by_rule || !self.paths.is_everything() => {
                         let text = format!("{} The changes are still staged.", denial.marker());
                         return Ok(Ending::new(StopReason::Denied, text));
                     }
                     judged => judged.err().map(|denial| ("A policy", denial.ending())),
                 }
             }
-            Action::Apply | Action::Undo { .. } | Action::Run | Action::Compact => None,
+            Action::Rebase => return self.rebase(worker, plan, cancel, result).await,
+            Action::Apply
+            | Action::Undo { .. }
+            | Action::Rewind { .. }
+            | Action::Run
+            | Action::Compact => None,
         };
         if let Some((who, ending)) = discarded {
             let note =
@@ -266,6 +365,60 @@ impl FileOperation {
             stage.clear().await.map_err(Ending::error)?;
             return Ok(ending);
         }
+        let Some(to) = self.conversation_to() else {
+            return self.restore(worker, plan, cancel, result).await;
+        };
+        let conversation = rewind::Prepared::new(worker, to).await?;
+        let mut ending = self.restore(worker, plan, cancel, result).await?;
+        conversation.install(worker).await?;
+        let back = if to == 0 { "the start".into() } else { format!("the end of turn {to}") };
+        ending.text = format!("the conversation is back at {back}, and {}", ending.text);
+        Ok(ending)
+    }
+
+    async fn rebase(
+        &self,
+        worker: &mut Worker,
+        plan: &Plan,
+        cancel: &CancellationToken,
+        result: &mut TurnResult,
+    ) -> Result<Ending, Ending> {
+        let planned = async {
+            let files = files_for(self.action, &worker.executor, &worker.session, plan).await?;
+            let runtime = worker.runtime.as_ref().filter(|_| plan.launch.staged);
+            let root = root(plan, runtime.map(|it| &it.sandbox)).await?;
+            Rebase::plan(worker, &files, root, self.sent.clone()).await
+        };
+        let (restore, rebase) = planned.await.map_err(Ending::error)?;
+        self.check(restore.steps()).map_err(Ending::error)?;
+        let recording = result.recording.insert(record(worker, plan, self.action, cancel).await?);
+        let recorder = recording.recorder().ok_or_else(|| Ending::untracked(NO_RECORDER))?;
+        if let Some(note) = rebase.note() {
+            worker.log.save_note(&format!("{}{note}", worker.log.note));
+        }
+        // It is not stopped half-way, since a second rebase would merge the same changes again.
+        result.left = restore.run(Force::No, recorder, || false).await.map_err(Ending::error)?.left;
+        if plan.launch.staged {
+            result.rebased = rebase.merged(&result.left);
+        }
+        if !result.left.is_empty() {
+            return Ok(Ending::error(format!(
+                "these files changed meanwhile:{}",
+                list(&quoted(&result.left))
+            )));
+        }
+        Ok(Ending::new(StopReason::Done, rebase.summary()))
+    }
+
+    /// Writes the files of an undo, a rewind or an apply.
+    async fn restore(
+        &self,
+        worker: &mut Worker,
+        plan: &Plan,
+        cancel: &CancellationToken,
+        result: &mut TurnResult,
+    ) -> Result<Ending, Ending> {
+        let (executor, earlier) = (worker.executor.clone(), worker.log.note.clone());
         let staged = self.action.is_staged(plan.launch.staged);
         let sandbox = worker.runtime.as_ref().filter(|_| staged).map(|runtime| &runtime.sandbox);
         let restore =
@@ -273,7 +426,10 @@ impl FileOperation {
         let steps = self.steps(restore.as_ref());
         self.check(&steps).map_err(Ending::error)?;
         let Some(restore) = restore else {
-            return Ok(Ending::new(StopReason::Done, "the turn changed no file"));
+            let is_rewind = matches!(self.action, Action::Rewind { .. });
+            let text =
+                if is_rewind { "no later turn changed a file" } else { "the turn changed no file" };
+            return Ok(Ending::new(StopReason::Done, text));
         };
 
         // What the agent left running would go on writing to the files that are replaced.
@@ -283,9 +439,9 @@ impl FileOperation {
             worker.stop_runtime().await;
         }
         let recording = result.recording.insert(record(worker, plan, self.action, cancel).await?);
-        let recorder = recording
-            .recorder()
-            .ok_or_else(|| Ending::untracked("the recording has no recorder"))?;
+        let recorder = recording.recorder().ok_or_else(|| Ending::untracked(NO_RECORDER))?;
+        let merged = steps.iter().filter(|step| step.is_merged).count();
+        let applied = (!self.paths.is_everything()).then(|| restore.paths());
         // There may be very many, and the note names only a few.
         let (count, paths) = (steps.len(), steps.into_iter().map(|step| step.path));
         let mut first: Vec<_> = paths.take(NAMED_FILES).collect();
@@ -294,10 +450,15 @@ impl FileOperation {
             worker.log.push(withheld_notice(self.action, restore.withheld()));
         }
         let tell = |worker: &mut Worker, how: &str, left: &[PathBuf]| {
-            let (Action::Undo { turn, .. }, 1..) = (self.action, count) else { return };
+            let (undone, when) = match (self.action, count) {
+                (Action::Undo { turn, .. }, 1..) => (format!("turn {turn}"), "it"),
+                (Action::Rewind { to, .. }, 1..) => (format!("the turns after turn {to}"), "them"),
+                _ => return,
+            };
+            let but = if merged > 0 { ", apart from the user's own edits" } else { "" };
             let named = quoted(first.iter().filter(|path| !left.contains(path)));
             let names = lines(with_rest(named, count.saturating_sub(left.len())));
-            worker.log.save_note(&format!("{earlier}The user undid turn {turn}, so these files {how} as they were before it:{names}\n"));
+            worker.log.save_note(&format!("{earlier}The user undid {undone}, so these files {how} as they were before {when}{but}:{names}\n"));
         };
         tell(worker, "may be", &[]);
         worker.publish().await.map_err(Ending::error)?;
@@ -329,10 +490,55 @@ impl FileOperation {
         tell(worker, "are", &result.left);
         // A file that was left out has no other copy.
         if self.action == Action::Apply && result.left.is_empty() {
-            stage.clear().await.map_err(Ending::error)?;
+            let stage = executor.launcher.stage(&worker.session, worker.workdir.as_ref());
+            clear(&stage, applied).await.map_err(Ending::error)?;
         }
-        Ok(summary(self.action, count, &result.left))
+        Ok(summary(self.action, count, merged, &result.left))
     }
+}
+
+/// Drops what has been applied from a stage: these paths, or everything.
+async fn clear(stage: &Stage, applied: Option<Vec<Vec<u8>>>) -> Result<(), cavvy_files::Error> {
+    if let Some(paths) = applied {
+        stage.forget(paths).await?;
+        if !stage.is_empty(Extent::All).await? {
+            return Ok(());
+        }
+    }
+    stage.clear().await
+}
+
+/// The session's own files: the overlay that `sandbox` has mounted, or else the workdir.
+async fn root(plan: &Plan, sandbox: Option<&Sandbox>) -> Result<RestoreRoot, Refusal> {
+    let workdir = &plan.launch.spec.workdir;
+    let Some(sandbox) = sandbox else { return Ok(RestoreRoot::Path(workdir.source.clone())) };
+    let overlay = sandbox.control().open(workdir.target.clone()).await;
+    Ok(RestoreRoot::Open(overlay.map_err(Refusal::storage)?))
+}
+
+/// The action that undoes this turn or the default one, and the turns that it takes back.
+async fn undo_targets(
+    executor: &Executor,
+    record: &Record,
+    past: Arc<[PastTurn]>,
+    turn: Option<u32>,
+) -> Result<(Action, Vec<PastTurn>), Refusal> {
+    let target = match turn {
+        Some(number) => undo_target::find(&past, number),
+        None => default_target(executor, record, past.clone()).await,
+    };
+    let target = target.ok_or_else(|| nothing_to_undo(record, turn))?;
+    if target.action == Action::Discard {
+        return Err(Refusal::new(Reason::ChangesUnavailable, "a discard cannot be undone"));
+    } else if target.action == Action::Rebase {
+        let message = "a rebase cannot be undone, since an apply would then take your own changes back; name another turn with --turn or --to";
+        return Err(Refusal::new(Reason::ChangesUnavailable, message));
+    }
+    let action =
+        Action::Undo { turn: target.turn, staged: target.action.is_staged(record.is_staged()) };
+    let targets = with_attempts(&past, redone(&past, target), record.is_staged());
+    refuse_imported(executor, record, &targets).await?;
+    Ok((action, targets))
 }
 
 async fn default_target(
@@ -393,10 +599,12 @@ async fn files_for(
     let (files, session) = (executor.files.clone(), session.to_owned());
     let globs = plan.launch.protection.globs()?;
     let find = move || match action {
-        Action::Apply => files.find_secrets(&workdir, globs),
-        Action::Undo { .. } | Action::Discard | Action::Run | Action::Compact => {
-            files.find_secrets_despite(&session, &workdir, globs)
-        }
+        Action::Apply | Action::Rebase => files.find_secrets(&workdir, globs),
+        Action::Undo { .. }
+        | Action::Rewind { .. }
+        | Action::Discard
+        | Action::Run
+        | Action::Compact => files.find_secrets_despite(&session, &workdir, globs),
     };
     let found = blocking(find).await?;
     Ok(executor.files.hiding(found.secrets))
@@ -454,10 +662,13 @@ fn withheld_notice(action: Action, folders: &[PathBuf]) -> Kind {
     events::notice(code, format!("{what}: {names}"))
 }
 
-fn summary(action: Action, steps: usize, left: &[PathBuf]) -> Ending {
+fn summary(action: Action, steps: usize, merged: usize, left: &[PathBuf]) -> Ending {
     let verb = if action == Action::Apply { "applied" } else { "restored" };
     let count = steps.saturating_sub(left.len());
-    let done = format!("{count} {} {verb}", if count == 1 { "file was" } else { "files were" });
+    let mut done = format!("{count} {} {verb}", if count == 1 { "file was" } else { "files were" });
+    if merged > 0 {
+        done += &format!(" ({merged} merged)");
+    }
     if !left.is_empty() {
         return Ending::error(format!("{done}, and these could not be:{}", list(&quoted(left))));
     }

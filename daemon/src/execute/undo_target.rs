@@ -1,4 +1,4 @@
-//! Chooses the turn that an undo takes back, from what a session's past turns did.
+//! Chooses the turns that an undo takes back, from what a session's past turns did.
 
 use cavvy_proto::v1::StopReason;
 
@@ -54,6 +54,37 @@ pub fn with_attempts(past: &[PastTurn], target: PastTurn, staged: bool) -> Vec<P
     turns.reverse();
     turns.push(target);
     turns
+}
+
+/// The turns after `to` that changed the session's own files, which are the stage's if it is `staged`. What a rebase
+/// brought in is the user's, and stays.
+///
+/// If the stage has lost changes since, so that taking these back would not give the files of that time, the error is
+/// the turn that dropped them.
+pub fn after(past: &[PastTurn], to: u32, staged: bool) -> Result<Vec<PastTurn>, u32> {
+    let is_own = |it: &&PastTurn| it.changed && it.action.is_staged(staged) == staged;
+    let mut later = &past[past.partition_point(|it| it.turn <= to)..];
+    let in_workdir = later.iter().rfind(|it| staged && it.changed && !it.action.is_staged(staged));
+    // An undo of an undo of an apply has brought the changes back.
+    let undos = std::iter::successors(in_workdir.copied(), |it| {
+        find(past, undone_by(it).filter(|turn| *turn < it.turn)?)
+    });
+    if let Some(undo) = in_workdir.filter(|_| undos.count() % 2 == 0) {
+        return Err(undo.turn);
+    }
+    if let Some(at) = later.iter().rposition(|it| it.action == Action::Discard) {
+        let before =
+            past.iter().rev().skip(later.len()).take_while(|it| it.action != Action::Discard);
+        let mut before =
+            before.take_while(|it| !(it.action == Action::Apply && it.stop == StopReason::Done));
+        if before.any(|it| is_own(&it))
+            || later[..at].iter().any(|it| it.changed && it.action == Action::Apply)
+        {
+            return Err(later[at].turn);
+        }
+        later = &later[at..];
+    }
+    Ok(later.iter().filter(is_own).filter(|it| it.action != Action::Rebase).copied().collect())
 }
 
 /// `past` is in the order of the turns' numbers.

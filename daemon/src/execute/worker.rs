@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cavvy_files::{Files, Outcome, Recording, UndoOptions, Update};
+use cavvy_files::{ChangedFile, Files, Outcome, Recording, UndoOptions, Update};
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{SessionState, StopReason};
 use tokio::sync::watch;
@@ -168,6 +168,16 @@ impl Worker {
         recording.finish().await.map_err(|error| Ending::untracked(error).text)
     }
 
+    pub(super) async fn advance_bases(
+        &self,
+        rebased: Vec<ChangedFile>,
+    ) -> Result<(), cavvy_files::Error> {
+        if rebased.is_empty() {
+            return Ok(());
+        }
+        self.executor.launcher.stage(&self.session, self.workdir.as_ref()).rebased(rebased).await
+    }
+
     /// Commits the pending events and lets clients see them.
     pub async fn publish(&mut self) -> Result<(), journal::Error> {
         self.log.flush().await?;
@@ -219,6 +229,8 @@ pub struct TurnResult {
     pub recording: Option<Recording>,
     /// The files that an undo or an apply could not change.
     pub left: Vec<PathBuf>,
+    /// The files whose changes a rebase has brought into the stage.
+    pub rebased: Vec<ChangedFile>,
     /// Whether the runtime finished its work cleanly, and so can be kept for another turn.
     pub is_reusable: bool,
 }

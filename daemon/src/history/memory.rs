@@ -45,6 +45,9 @@ pub enum Memo {
     Tasks(Vec<Task>),
     /// The id of the session whose sub-agent this one is.
     Parent(String),
+    /// The conversation went back to an earlier turn. It drops the steering messages, the goal and
+    /// the tasks, and the next memos bring those of that turn.
+    Rewound,
 }
 
 /// The verdict on a tool result. It holds only digests, so that nothing withheld is stored here.
@@ -125,6 +128,9 @@ impl MemoryState {
             Memo::GoalReached => self.goal_is_open = false,
             Memo::Tasks(tasks) => self.tasks = tasks,
             Memo::Parent(session) => self.parent = session,
+            Memo::Rewound => {
+                (self.steering, self.goal, self.goal_is_open, self.tasks) = Default::default();
+            }
         }
     }
 }
@@ -153,6 +159,28 @@ impl Memory {
 
     pub fn state(&self) -> MutexGuard<'_, MemoryState> {
         lock(&self.state)
+    }
+
+    /// How many memos there are.
+    pub fn count(&self) -> usize {
+        self.state().count
+    }
+
+    /// Takes what belongs to the conversation back to when there were `count` memos. Labels and
+    /// verdicts stay, so that a rewind does not lift what a policy has decided.
+    pub async fn rewind(&self, count: usize) -> Result<(), journal::Error> {
+        let (mut then, mut reader) =
+            (MemoryState::default(), Reader::new(&self.journal, &self.session));
+        while then.count < count
+            && let Some(memos) = reader.next().await?
+        {
+            memos.into_iter().take(count - then.count).for_each(|memo| then.add(memo));
+        }
+        let mut memos = vec![Memo::Rewound];
+        memos.extend(then.steering.into_iter().map(Memo::Said));
+        memos.extend([Memo::Goal(then.goal), Memo::Tasks(then.tasks)]);
+        memos.extend((!then.goal_is_open).then_some(Memo::GoalReached));
+        self.record(memos).await
     }
 
     /// Stores memos, and applies them only once that has succeeded.

@@ -3,6 +3,7 @@
 mod changes;
 pub mod checkpoint;
 pub mod done;
+pub mod earlier;
 mod log;
 pub mod memory;
 

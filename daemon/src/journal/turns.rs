@@ -22,6 +22,12 @@ pub enum Action {
     Apply,
     Discard,
     Compact,
+    /// Takes the files back to the end of the turn `to`, and the conversation too if it says so.
+    Rewind {
+        to: u32,
+        conversation: bool,
+    },
+    Rebase,
 }
 
 impl Action {
@@ -33,7 +39,7 @@ impl Action {
     /// Whether it works on the session's overlay, and not on the workdir itself.
     pub fn is_staged(self, session_is_staged: bool) -> bool {
         match self {
-            Self::Run | Self::Compact => session_is_staged,
+            Self::Run | Self::Compact | Self::Rewind { .. } | Self::Rebase => session_is_staged,
             Self::Undo { staged, .. } => staged,
             Self::Apply | Self::Discard => false,
         }

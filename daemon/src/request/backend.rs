@@ -166,10 +166,11 @@ pub fn previewed_session(request: &mut v1::PreviewRequest) -> Result<&mut String
     match &mut request.request {
         Some(preview_request::Request::Undo(undo)) => Ok(&mut undo.session),
         Some(preview_request::Request::Apply(apply)) => Ok(&mut apply.session),
+        Some(preview_request::Request::Rewind(rewind)) => Ok(&mut rewind.session),
         None => Err(empty_preview()),
     }
 }
 
 pub fn empty_preview() -> Refusal {
-    Refusal::invalid("Preview needs an `undo` or an `apply`")
+    Refusal::invalid("Preview needs an `undo`, an `apply` or a `rewind`")
 }

@@ -47,6 +47,7 @@ impl From<cavvy_files::Error> for Refusal {
     fn from(error: cavvy_files::Error) -> Self {
         match error {
             cavvy_files::Error::NotKept { .. } => Self::new(Reason::ChangesUnavailable, error),
+            cavvy_files::Error::BadPaths(_) => Self::invalid(error),
             cavvy_files::Error::TooManyFiles { .. }
             | cavvy_files::Error::TooManySecrets { .. }
             | cavvy_files::Error::TooManyCredentials { .. }

@@ -413,12 +413,17 @@ impl Actor {
         };
         let (cancel, creator) = (job.cancel.clone(), self.record.creator.clone());
         let data = self.data.clone();
+        // Nothing rewinds a sub-agent, and a new session has no conversation to go back to.
+        let is_wanted = job.parent.is_none()
+            && self.record.options.harness.as_deref() != Some(crate::harness::COMMAND)
+            && (turn > 1 || self.record.forked_from.is_some());
+        let checkpoint = self.checkpoint.clone().and_then(Result::ok).filter(|_| is_wanted);
         let task = tokio::spawn(async move {
             // No user reads a sub-agent's turn.
             if matches!(job.task, TurnTask::Work(_)) && job.parent.is_none() {
                 job.plan.notices.extend(evictions::notices(&data, creator).await);
             }
-            let outcome = worker.run(job).await;
+            let outcome = worker.run_after(checkpoint, job).await;
             (worker, outcome)
         });
         self.phase = Phase::Running { turn, cancel, task };

@@ -14,7 +14,7 @@ use tokio_util::io::StreamReader;
 use super::intake::Submitted;
 use super::queries::{page_after, page_size, page_start};
 use super::registry::run_to_completion;
-use super::request::{Request, Sender, apply, undo};
+use super::request::{Request, Sender, apply, rewind, undo};
 use super::{Sessions, approvals, describe, harnesses, watch};
 use crate::blocking::blocking;
 use crate::events::change_kind;
@@ -205,6 +205,7 @@ impl Backend for Sessions {
         let request = match request.request.ok_or_else(empty_preview)? {
             preview_request::Request::Undo(request) => undo(&request),
             preview_request::Request::Apply(request) => apply(&request)?,
+            preview_request::Request::Rewind(request) => rewind(&request),
         };
         let planned = |step: Step| v1::PlannedChange {
             path: step.path.to_string_lossy().into(),
@@ -212,6 +213,8 @@ impl Backend for Sessions {
             conflict: step.conflict.unwrap_or_default(),
             unrestorable: step.unrestorable,
             left_out: false,
+            merged: step.is_merged,
+            hunks: step.hunks,
         };
         let left_out = |folder: PathBuf| v1::PlannedChange {
             path: folder.to_string_lossy().into(),

@@ -41,8 +41,9 @@ pub async fn measure(data: Arc<SessionData>, session: SessionId) {
 }
 
 pub async fn record_size(data: &SessionData, session: SessionId) {
-    let conversation = data.state.conversation(&session);
-    let file_bytes = blocking(move || crate::dir_tree::size(&conversation)).await;
+    let folders = [data.state.conversation(&session), data.state.earlier_conversations(&session)];
+    let file_bytes =
+        blocking(move || folders.iter().map(|it| crate::dir_tree::size(it)).sum()).await;
     if let Err(error) = data.journal.measure(session, file_bytes).await {
         tracing::warn!("{error}");
     }
@@ -66,7 +67,11 @@ pub async fn purge(data: &SessionData, session: &SessionId) -> Result<(), Refusa
 
 async fn remove_files(data: &SessionData, session: &SessionId) -> Result<(), Refusal> {
     let _ = tokio::fs::remove_file(data.state.hub_marker(session)).await;
-    let own = [data.state.conversation(session), data.state.caches(session)];
+    let own = [
+        data.state.conversation(session),
+        data.state.earlier_conversations(session),
+        data.state.caches(session),
+    ];
     for folder in own.into_iter().chain(data.config.get().host.upload(session)) {
         let failed = format!("cannot remove {}", folder.display());
         blocking(move || crate::dir_tree::remove(&folder))

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use cavvy_files::{Change, Diff, Extent, Patch, PatchOptions, PatchPiece, RepositoryLayout};
+use cavvy_files::{
+    Change, ChosenPaths, Diff, Extent, Patch, PatchOptions, PatchPiece, RepositoryLayout,
+};
 use cavvy_proto::v1::{self, FileChange};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -32,6 +34,15 @@ struct Query {
 impl Sessions {
     /// The net changes of one turn, or of the whole session.
     pub async fn changes(&self, request: v1::DiffRequest) -> Result<Items<FileChange>, Refusal> {
+        let chosen = ChosenPaths::new(&request.paths)?;
+        let is_chosen = move |change: &FileChange| {
+            let (from, to) = paths(change);
+            std::future::ready(chosen.contains(to) || from.is_some_and(|it| chosen.contains(it)))
+        };
+        Ok(self.all_changes(request).await?.try_filter(is_chosen).boxed())
+    }
+
+    async fn all_changes(&self, request: v1::DiffRequest) -> Result<Items<FileChange>, Refusal> {
         let (data, record) = (self.data(), self.handle(&request.session).await?.record());
         self.refresh().await?;
         data.config.get().host.check_workdir(&record.workdir)?;
@@ -174,9 +185,14 @@ fn message(PatchPiece { path, kind, mode, size, bytes, continues }: PatchPiece) 
 
 /// Makes a change from the journal a piece of a whole patch.
 fn as_piece(mut change: FileChange, layout: &RepositoryLayout) -> FileChange {
-    let to = change.path_bytes.as_deref().unwrap_or(change.path.as_bytes());
-    let from = change.from_bytes.as_deref().or(change.from.as_deref().map(str::as_bytes));
+    let (diff, (from, to)) = (change.diff.take(), paths(&change));
     let rewrite = |diff: String| cavvy_files::with_layout(&diff, from.unwrap_or(to), to, layout);
-    change.patch = change.diff.take().map(rewrite).map(String::into_bytes);
+    change.patch = diff.map(rewrite).map(String::into_bytes);
     change
+}
+
+/// The path from which a file was renamed, if it was, and the one that it has.
+fn paths(change: &FileChange) -> (Option<&[u8]>, &[u8]) {
+    let from = change.from_bytes.as_deref().or(change.from.as_deref().map(str::as_bytes));
+    (from, change.path_bytes.as_deref().unwrap_or(change.path.as_bytes()))
 }

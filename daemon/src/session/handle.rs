@@ -225,15 +225,15 @@ impl SessionHandle {
     ) -> Result<(FileOperation, Plan, Option<Preview>), Refusal> {
         let record = self.record();
         let idle = self.status.borrow().finished == record.turns;
-        if !idle && matches!(file_request, FileRequest::Undo { .. }) {
-            return Err(busy());
-        }
-        if matches!(file_request, FileRequest::Undo { .. }) {
+        if !matches!(file_request, FileRequest::Apply { .. } | FileRequest::Discard) {
+            if !idle {
+                return Err(busy());
+            }
             self.ask(Command::KeepBackgroundChanges).await?;
         }
-        let operation = FileOperation::resolve(&self.executor, &record, file_request).await?;
         let on_ask =
             if let FileRequest::Apply { on_ask, .. } = file_request { on_ask } else { None };
+        let operation = FileOperation::resolve(&self.executor, &record, file_request).await?;
         let plan =
             Plan::for_files(&self.planner, &record, operation.action, on_ask, caller).await?;
         let preview = if idle {

@@ -240,6 +240,11 @@ impl Import<'_> {
         if let Some(Kind::Started(started)) = &event.kind {
             self.action = match started.action() {
                 v1::Action::Run | v1::Action::Unspecified => Action::Run,
+                v1::Action::Rebase => Action::Rebase,
+                v1::Action::Rewind => Action::Rewind { to: started.to(), conversation: true },
+                v1::Action::Undo if started.to.is_some() => {
+                    Action::Rewind { to: started.to(), conversation: false }
+                }
                 v1::Action::Undo => Action::Undo { turn: started.undoes, staged: started.staged },
                 v1::Action::Compact => Action::Compact,
                 v1::Action::Apply => Action::Apply,

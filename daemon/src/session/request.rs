@@ -1,11 +1,12 @@
 //! A request to the sessions, and what comes back.
 
+use cavvy_files::ChosenPaths;
 use cavvy_link::order;
 use cavvy_proto::v1;
 use tokio_util::sync::CancellationToken;
 
 use crate::enforce::ParentTurn;
-use crate::execute::{FileRequest, Work};
+use crate::execute::{FileRequest, Work, changed_files};
 use crate::harness::InterfaceLink;
 use crate::harness::command::{self, CallerStreams};
 use crate::journal::Receipt;
@@ -125,6 +126,10 @@ impl Request {
             Some(order::Work::Undo(request)) => RequestKind::Files(undo(&request)),
             Some(order::Work::Apply(request)) => RequestKind::Files(apply(&request)?),
             Some(order::Work::Discard(_)) => RequestKind::Files(FileRequest::Discard),
+            Some(order::Work::Rewind(request)) => RequestKind::Files(rewind(&request)),
+            Some(order::Work::Rebase(request)) => {
+                RequestKind::Files(FileRequest::Rebase(changed_files(request.files)?))
+            }
         };
         let mut options = options.unwrap_or_default();
         let workdir = non_empty(std::mem::take(&mut options.workdir));
@@ -147,7 +152,14 @@ pub(super) fn undo(&v1::UndoRequest { turn, force, .. }: &v1::UndoRequest) -> Fi
 
 pub(super) fn apply(request: &v1::ApplyRequest) -> Result<FileRequest, Refusal> {
     let &v1::ApplyRequest { force, on_ask, all, .. } = request;
-    Ok(FileRequest::Apply { force, all, on_ask: ApiValue::from_api(on_ask)? })
+    let paths = ChosenPaths::new(&request.paths)?;
+    Ok(FileRequest::Apply { force, all, on_ask: ApiValue::from_api(on_ask)?, paths })
+}
+
+pub(super) fn rewind(
+    &v1::RewindRequest { to, force, files_only, .. }: &v1::RewindRequest,
+) -> FileRequest {
+    FileRequest::Rewind { to, force, conversation: !files_only }
 }
 
 /// A digest of what a request asks for. It leaves out the caller, whose key may have been renewed

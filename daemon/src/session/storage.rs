@@ -98,7 +98,8 @@ impl Sessions {
 fn folders_of(data: &SessionData, session: &SessionId) -> StorageSizes {
     let state = &data.state;
     StorageSizes {
-        conversations: size(&state.conversation(session)),
+        conversations: size(&state.conversation(session))
+            + size(&state.earlier_conversations(session)),
         caches: size(&state.caches(session)),
         stages: size(&state.stage(session)),
         uploads: data.config.get().host.upload(session).map_or(0, |folder| size(&folder)),
@@ -117,6 +118,7 @@ fn folders(data: &SessionData) -> StorageSizes {
         let kind = match &path {
             path if *path == state.store() => continue,
             path if *path == state.all_conversations() => &mut sizes.conversations,
+            path if *path == state.all_earlier_conversations() => &mut sizes.conversations,
             path if *path == state.all_caches() => &mut sizes.caches,
             path if *path == state.all_stages() => &mut sizes.stages,
             path if is_journal(path) => &mut sizes.journal,

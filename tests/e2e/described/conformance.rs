@@ -42,6 +42,9 @@ fn conforms(mut stage: Stage) {
     is_cancelled_in_a_command(&stage, session);
     stage.world.stop(Signal::TERM).exited(0);
     stage.world.start();
+    // The last step shows what the model remembers after it.
+    let rewind = stage.world.cavvy(["rewind", session, "--to", "2"]).turn().succeeded();
+    assert_eq!(rewind.files(), ["deleted begun"]);
     resumes_and_is_read_only(&stage, session);
     assert_eq!(stage.world.model.refusals(), []);
 }
@@ -114,13 +117,13 @@ fn obeys_a_denial_and_an_approval(stage: &Stage, session: &str) {
 
 fn reports_a_providers_error(stage: &Stage, session: &str) {
     stage.script([Reply::error(402, "the credit is spent")]);
-    stage.world.resume(session, "Go on.").turn().failed_with(&["the credit is spent"]);
+    stage.world.resume(session, "Spend the credit.").turn().failed_with(&["the credit is spent"]);
 }
 
 fn is_cancelled_in_a_command(stage: &Stage, session: &str) {
     let (Stage { world, .. }, sleeper) = (stage, Sleeper::unique());
     stage.script([Reply::shell(format!("touch begun; {}", sleeper.command()))]);
-    let live = world.resume(session, "Wait.").live();
+    let live = world.resume(session, "Wait for the sleeper.").live();
     sleeper.wait_until_running();
     world.cavvy(["cancel", session]).output().exited(0);
     let turn = live.finish().ended("cancelled", 1);
@@ -140,5 +143,8 @@ fn resumes_and_is_read_only(stage: &Stage, session: &str) {
     let request = stage.last_request();
     for earlier in ["Remember the number 7341.", "result-42", "One of two.", "not that one"] {
         assert!(request.mentions(earlier), "{earlier} is not in {}", request.body);
+    }
+    for rewound in ["Spend the credit.", "Wait for the sleeper.", "touch begun"] {
+        assert!(!request.mentions(rewound), "{rewound} is in {}", request.body);
     }
 }

@@ -358,3 +358,53 @@ fn what_cannot_be_kept_or_written_is_said_before_anything_is_touched() {
         assert_eq!(world.shell("ls"), "theirs\n");
     }
 }
+
+#[test]
+fn an_upload_is_applied_by_path_merged_rebased_and_rewound() {
+    let fleet = small("", "");
+    let world = &fleet.world;
+    world.shell("seq 9 | tee both clean; echo old > old; echo private > hidden");
+    let script = "sed -i s/2/agent/ both clean; mkdir d; mv old d/moved; echo 1 | tee d/new hidden";
+    let turn = fleet.exec(script).args(["--upload", "--hide", "hidden"]).turn().succeeded();
+    let session = turn.session();
+    let words = |names: &str| world.shell(&format!("cat {names} | xargs"));
+    world.shell("sed -i s/2/person/ both; sed -i s/8/eight/ both clean");
+    let advice = format!("cavvy rebase {session}");
+    fleet.cavvy(["apply", session]).refused("CONFLICT").mentions(&["person\n|||", &advice]);
+    fleet.cavvy(["apply", session]).operands(["--", "typo"]).refused("INVALID_REQUEST");
+    let stat = fleet.cavvy(["diff", session, "--stat", "--", "clean"]).output().exited(0).out();
+    assert_eq!(stat, "modified clean +1 -1\n1 file changed · +1 -1\n");
+
+    let some =
+        || fleet.cavvy(["apply", session]).operands(["--", "clean", "old"]).output().exited(0);
+    some();
+    assert_eq!(words("clean d/*"), "1 agent 3 4 5 6 7 eight 9 old\n");
+    world.shell("sed -i s/5/five/ clean");
+    undo(&fleet, &[session]);
+    assert_eq!(words("clean old"), "1 2 3 4 five 6 7 eight 9 old\n");
+    some();
+
+    fleet.cavvy(["rebase", session]).output().exited(0);
+    fleet.cavvy(["apply", session]).refused("CONFLICT").mentions(&["conflict markers"]);
+    again(&fleet, session, "sed -i '/^[<|=>2]/d' both");
+    again(&fleet, session, "echo regretted | tee both d/more");
+    fleet.cavvy(["undo", session, "--to", "3"]).turn().succeeded();
+    assert_eq!(apply(&fleet, &[session]), ["modified both", "created d/new"]);
+    assert_eq!(words("both hidden"), "1 person agent 3 4 5 6 7 eight 9 private\n");
+    fleet.cavvy(["rm", session]).output().exited(0);
+
+    world.model.script([
+        Reply::text("One."),
+        Reply::shell("touch two"),
+        Reply::text("Two."),
+        Reply::text("Three."),
+    ]);
+    let turn = fleet.run("First prompt.").args(["--upload"]).turn().succeeded();
+    fleet.resume(turn.session(), "Second prompt.").turn().succeeded();
+    let rewind = fleet.cavvy(["rewind", turn.session(), "--to", "1"]).turn().succeeded();
+    assert_eq!(rewind.files(), ["deleted two"]);
+    fleet.resume(turn.session(), "Third prompt.").turn().succeeded();
+    let request = world.model.requests().pop().unwrap();
+    assert_eq!(["First prompt.", "Second prompt."].map(|it| request.mentions(it)), [true, false]);
+    assert_eq!(apply(&fleet, &[turn.session()]), [""; 0]);
+}

@@ -89,13 +89,19 @@ def cancel(session_id: str, **where: Unpack[Where]) -> None:
 
 
 def diff(
-    session_id: str, *, turn: int | None = None, all: bool = False, **where: Unpack[Where]
+    session_id: str,
+    *,
+    turn: int | None = None,
+    all: bool = False,
+    paths: Sequence[StrPath] | None = None,
+    **where: Unpack[Where],
 ) -> list[FileChange]:
     """The net changes of a turn or else the session: if it is staged, those that wait.
 
-    With `all`, those in ignored and generated folders are among them.
+    With `all`, those in ignored and generated folders are among them. `paths` limits them to
+    these files and folders, from the workdir.
     """
-    request = files_pb2.DiffRequest(session=session_id, turn=turn, all=all)
+    request = files_pb2.DiffRequest(session=session_id, turn=turn, all=all, paths=_encoded(paths))
     return list(map(change_of, Connection(where).stream("Diff", request, events_pb2.FileChange)))
 
 
@@ -104,22 +110,50 @@ def undo(
     *,
     turn: int | None = None,
     apply: int | None = None,
+    to: int | None = None,
     force: bool = False,
     **where: Unpack[Where],
 ) -> Result[None]:
-    """Takes back the changes of a turn. Later ones raise `Conflict`.
+    """Takes back the changes of a turn. Later ones are merged, or raise `Conflict`.
 
-    By default it is the last turn that changed something.
+    By default it is the last turn that changed something. With `to`, it is all the turns after that
+    one, and 0 is the session's start.
 
     If an uploaded session was applied here after its last turn, that apply is taken back instead.
     `apply` names an earlier one: the applies and their undos that changed something count from 1.
     """
     if turn and apply is not None:
         raise InvalidRequest("give turn= or apply=, not both")
+    if to is not None:
+        if turn or apply is not None:
+            raise InvalidRequest("to= goes with neither turn= nor apply=")
+        back = files_pb2.RewindRequest(session=session_id, to=to, force=force, files_only=True)
+        return finish(_file_turn("Rewind", back, where))
     if not turn and (undone := _uploads.undo(session_id, apply, force, where)):
         return undone
     request = files_pb2.UndoRequest(session=session_id, turn=turn, force=force)
     return finish(_file_turn("Undo", request, where))
+
+
+def rewind(
+    session_id: str, *, to: int, force: bool = False, **where: Unpack[Where]
+) -> Result[None]:
+    """Takes the files and the conversation back to the end of a turn, or with 0 to the start.
+
+    This is a turn. The later ones are kept, and a rewind to one of them brings it back.
+    """
+    request = files_pb2.RewindRequest(session=session_id, to=to, force=force)
+    return finish(_file_turn("Rewind", request, where))
+
+
+def rebase(session_id: str, **where: Unpack[Where]) -> Result[None]:
+    """Merges your changes into a staged or uploaded session's files. This is a turn.
+
+    Edits that overlap get conflict markers, which the agent's next turn is told to resolve.
+    """
+    if _describe(session_id, where).HasField("upload"):
+        return _uploads.rebase(session_id, where)
+    return finish(_file_turn("Rebase", files_pb2.RebaseRequest(session=session_id), where))
 
 
 def discard(session_id: str, **where: Unpack[Where]) -> Result[None]:
@@ -132,6 +166,7 @@ def apply(
     *,
     force: bool = False,
     all: bool = False,
+    paths: Sequence[StrPath] | None = None,
     folder: StrPath | None = None,
     on_approval: ApprovalHandler | None = None,
     on_ask: OnAsk | None = None,
@@ -141,8 +176,10 @@ def apply(
 
     With `all`, those in generated folders are among them. An uploaded session refuses that, and its
     changes go to `folder`, or else to the one that this machine uploaded.
+
+    With `paths`, only these files and folders are applied, and the rest waits.
     """
-    begun = begin_apply(session_id, folder, force, all, on_approval, on_ask, where)
+    begun = begin_apply(session_id, folder, force, all, paths, on_approval, on_ask, where)
     return finish(begun) if isinstance(begun, Turn) else begun
 
 
@@ -151,13 +188,16 @@ async def aapply(
     *,
     force: bool = False,
     all: bool = False,
+    paths: Sequence[StrPath] | None = None,
     folder: StrPath | None = None,
     on_approval: ApprovalHandler | None = None,
     on_ask: OnAsk | None = None,
     **where: Unpack[Where],
 ) -> Result[None]:
     """As `apply`."""
-    begun = await awaitable(begin_apply)(session_id, folder, force, all, on_approval, on_ask, where)
+    begun = await awaitable(begin_apply)(
+        session_id, folder, force, all, paths, on_approval, on_ask, where
+    )
     return await afinish(begun) if isinstance(begun, Turn) else begun
 
 
@@ -245,6 +285,8 @@ acompact = awaitable(compact)
 acancel = awaitable(cancel)
 adiff = awaitable(diff)
 aundo = awaitable(undo)
+arewind = awaitable(rewind)
+arebase = awaitable(rebase)
 adiscard = awaitable(discard)
 aapprovals = awaitable(approvals)
 asessions = awaitable(sessions)
@@ -256,19 +298,36 @@ def begin_apply(
     folder: StrPath | None,
     force: bool,
     all: bool,
+    paths: Sequence[StrPath] | None,
     handler: ApprovalHandler | None,
     on_ask: OnAsk | None,
     where: Where,
 ) -> Turn | Result[None]:
     """The turn that applies a stage, or the result of applying an uploaded session here."""
     chosen = choose_on_ask(on_ask, attended=handler is not None)
-    question = cavvy_pb2.GetSessionRequest(session=session)
-    if Connection(where).call("GetSession", question, sessions_pb2.Session).HasField("upload"):
-        return _uploads.apply(session, folder, force, all, where)
+    names, found = _encoded(paths), _describe(session, where)
+    if found.HasField("upload"):
+        top = found.options.workdir if folder is None else os.path.abspath(folder)
+        whole = [os.path.join(top, os.fsdecode(name)) for name in names]
+        return _uploads.apply(session, folder, force, all, whole, where)
     if folder is not None:
         raise InvalidRequest("folder= is for a session whose workdir was uploaded")
-    request = files_pb2.ApplyRequest(session=session, force=force, on_ask=chosen, all=all)
+    request = files_pb2.ApplyRequest(
+        session=session, force=force, on_ask=chosen, all=all, paths=names
+    )
     return _file_turn("Apply", request, where, handler)
+
+
+def _describe(session: str, where: Where) -> sessions_pb2.Session:
+    question = cavvy_pb2.GetSessionRequest(session=session)
+    return Connection(where).call("GetSession", question, sessions_pb2.Session)
+
+
+def _encoded(paths: Sequence[StrPath] | None) -> list[bytes]:
+    """To the API no paths mean all, which a list that came out empty must not."""
+    if isinstance(paths, str) or (paths is not None and not paths):
+        raise InvalidRequest("paths= takes a list of one or more paths; leave it out for all")
+    return [os.fsencode(path) for path in paths or ()]
 
 
 def _file_turn(

@@ -8,14 +8,14 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Generic
 
 from google.protobuf.message import Message
 from typing_extensions import Self
 
 from cavvy import _control, _uploads
-from cavvy._connection import Connection, Stream
+from cavvy._connection import Connection, Stream, StrPath
 from cavvy._events import FileChange, Output_co, Result, Usage, messages_of, optional
 from cavvy._harness import State, state_of
 from cavvy._host import Callbacks
@@ -225,11 +225,18 @@ class _SessionBase(Generic[Output_co]):
         request = cavvy_pb2.AttachRequest(session=self._started(), follow=cavvy_pb2.FOLLOW_NONE)
         messages: list[dict[str, Any]] = []
         events = self._connection.stream("Attach", request, events_pb2.Event)
-        for _, group in itertools.groupby(events, lambda event: event.turn):
+        after = {0: messages}
+        for number, group in itertools.groupby(events, lambda event: event.turn):
             turn = list(group)
             # An undo, an apply, a discard or a compaction is a turn too, but has no messages.
             if any(event.started.action == events_pb2.ACTION_RUN for event in turn):
-                messages += messages_of(turn)
+                messages = messages + messages_of(turn)
+            elif turn[-1].done.stop_reason == events_pb2.STOP_REASON_DONE:
+                rewinds = (
+                    it.started for it in turn if it.started.action == events_pb2.ACTION_REWIND
+                )
+                messages = next((after[started.to] for started in rewinds), messages)
+            after[number] = messages
         return messages
 
     def _say(self, text: str) -> None:
@@ -238,21 +245,40 @@ class _SessionBase(Generic[Output_co]):
     def _cancel(self) -> None:
         _control.cancel(self._started(), **self._where)
 
-    def _diff(self, *, turn: int | None = None, all: bool = False) -> list[FileChange]:
-        return _control.diff(self._started(), turn=turn, all=all, **self._where)
+    def _diff(
+        self, *, turn: int | None = None, all: bool = False, paths: Sequence[StrPath] | None = None
+    ) -> list[FileChange]:
+        return _control.diff(self._started(), turn=turn, all=all, paths=paths, **self._where)
 
     def _undo(
-        self, *, turn: int | None = None, apply: int | None = None, force: bool = False
+        self,
+        *,
+        turn: int | None = None,
+        apply: int | None = None,
+        to: int | None = None,
+        force: bool = False,
     ) -> Result[None]:
-        return _control.undo(self._started(), turn=turn, apply=apply, force=force, **self._where)
+        return _control.undo(
+            self._started(), turn=turn, apply=apply, to=to, force=force, **self._where
+        )
+
+    def _rewind(self, *, to: int, force: bool = False) -> Result[None]:
+        return _control.rewind(self._started(), to=to, force=force, **self._where)
+
+    def _rebase(self) -> Result[None]:
+        return _control.rebase(self._started(), **self._where)
 
     def _discard(self) -> Result[None]:
         return _control.discard(self._started(), **self._where)
 
-    def _apply(self, force: bool, all: bool) -> Turn | Result[None]:
+    def _apply(
+        self, force: bool, all: bool, paths: Sequence[StrPath] | None
+    ) -> Turn | Result[None]:
         handler, on_ask = self._plan.options.get("on_approval"), self._plan.options.get("on_ask")
         session, folder = self._started(), self._plan.uploaded_folder
-        return _control.begin_apply(session, folder, force, all, handler, on_ask, self._where)
+        return _control.begin_apply(
+            session, folder, force, all, paths, handler, on_ask, self._where
+        )
 
 
 class Session(_SessionBase[Output_co]):
@@ -260,8 +286,8 @@ class Session(_SessionBase[Output_co]):
 
     `close`, or leaving a `with` block, cancels its turn and stops its runtime, and it stays
     resumable. `stop` does that and returns the `State`. `detach` returns it at once, and lets a
-    running turn go on. `history` is all its messages. `say`, `cancel`, `diff`, `undo`, `apply`
-    and `discard` are the functions of those names.
+    running turn go on. `history` is all its messages. `say`, `cancel`, `diff`, `undo`, `rewind`,
+    `apply`, `rebase` and `discard` are the functions of those names.
     """
 
     def start(self) -> Self:
@@ -286,8 +312,10 @@ class Session(_SessionBase[Output_co]):
         """Replaces the conversation with the model's summary of it. This is a turn."""
         return finish(self._compaction())
 
-    def apply(self, *, force: bool = False, all: bool = False) -> Result[None]:
-        begun = self._apply(force, all)
+    def apply(
+        self, *, force: bool = False, all: bool = False, paths: Sequence[StrPath] | None = None
+    ) -> Result[None]:
+        begun = self._apply(force, all, paths)
         return finish(begun) if isinstance(begun, Turn) else begun
 
     close = _SessionBase._close
@@ -298,6 +326,8 @@ class Session(_SessionBase[Output_co]):
     cancel = _SessionBase._cancel
     diff = _SessionBase._diff
     undo = _SessionBase._undo
+    rewind = _SessionBase._rewind
+    rebase = _SessionBase._rebase
     discard = _SessionBase._discard
 
 
@@ -329,8 +359,10 @@ class AsyncSession(_SessionBase[Output_co]):
         """Replaces the conversation with the model's summary of it. This is a turn."""
         return await afinish(self._compaction())
 
-    async def apply(self, *, force: bool = False, all: bool = False) -> Result[None]:
-        begun = await awaitable(self._apply)(force, all)
+    async def apply(
+        self, *, force: bool = False, all: bool = False, paths: Sequence[StrPath] | None = None
+    ) -> Result[None]:
+        begun = await awaitable(self._apply)(force, all, paths)
         return await afinish(begun) if isinstance(begun, Turn) else begun
 
     run = arun
@@ -343,4 +375,6 @@ class AsyncSession(_SessionBase[Output_co]):
     cancel = awaitable(_SessionBase._cancel)
     diff = awaitable(_SessionBase._diff)
     undo = awaitable(_SessionBase._undo)
+    rewind = awaitable(_SessionBase._rewind)
+    rebase = awaitable(_SessionBase._rebase)
     discard = awaitable(_SessionBase._discard)

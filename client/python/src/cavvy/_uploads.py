@@ -15,7 +15,7 @@ from typing import Any
 from cavvy._connection import StrPath, Where, refusal
 from cavvy._events import FileChange, Result, Usage
 from cavvy._launch import find_program
-from cavvy.errors import HarnessError
+from cavvy.errors import HarnessError, InvalidRequest
 from cavvy.v1.sessions_pb2 import SessionOptions
 
 # The ending of the folder in which the program keeps what a session's applies replaced.
@@ -59,12 +59,23 @@ def forget(session: str) -> None:
 
 
 def apply(
-    session: str, folder: StrPath | None, force: bool, all: bool, where: Where
+    session: str, folder: StrPath | None, force: bool, all: bool, paths: list[str], where: Where
 ) -> Result[None]:
     flags = [flag for flag, given in [("--force", force), ("--all", all)] if given]
     if folder is not None:
         flags.append(f"--workdir={os.fspath(folder)}")
-    return _result(run_program(["apply", *flags, "--", session], where))
+    return _result(run_program(["apply", *flags, _checked(session), "--", *paths], where))
+
+
+def rebase(session: str, where: Where) -> Result[None]:
+    return _result(run_program(["rebase", "--", session], where))
+
+
+def _checked(session: str) -> str:
+    """An id that the program cannot take for an option."""
+    if not session.isalnum():
+        raise InvalidRequest(f"{session!r} is not a session's id")
+    return session
 
 
 def undo(session: str, number: int | None, force: bool, where: Where) -> Result[None] | None:

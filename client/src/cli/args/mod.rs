@@ -117,7 +117,7 @@ pub enum Command {
     },
     /// Print what a session changed, as a patch that `git apply` takes
     Diff(Diff),
-    /// Put files back as they were before a turn; each further undo goes a turn further back
+    /// Put files back as they were before a turn; a second undo takes the first back
     Undo {
         #[command(flatten)]
         session: SessionArg,
@@ -127,12 +127,28 @@ pub enum Command {
         /// An uploaded session's apply to take back, by the number that it printed
         #[arg(long, value_name = "N", conflicts_with = "turn")]
         apply: Option<NonZeroU32>,
+        /// Take back all the turns after this one; 0 is the session's start
+        #[arg(long, value_name = "N", conflicts_with_all = ["turn", "apply", "no_turn"])]
+        to: Option<u32>,
         /// Leave the undo of a turn to the caller, which is the Python SDK
         #[arg(long, hide = true, conflicts_with = "turn")]
         no_turn: bool,
         #[command(flatten)]
         overwrite: OverwriteArgs,
     },
+    /// Take the files and the conversation back to the end of a turn
+    #[command(after_help = "The later turns are kept, and a rewind to one of them brings it back.")]
+    Rewind {
+        #[command(flatten)]
+        session: SessionArg,
+        /// The turn to go back to; 0 is the session's start
+        #[arg(long, value_name = "N")]
+        to: u32,
+        #[command(flatten)]
+        overwrite: OverwriteArgs,
+    },
+    /// Merge your changes into a staged or uploaded session's files, marking the conflicts
+    Rebase(SessionArg),
     /// Write a staged or uploaded session's changes to its workdir
     #[command(after_help = "Beside the id of an uploaded session, -C names the folder that gets \
                             its changes, in place of the one that was uploaded.")]
@@ -381,6 +397,9 @@ pub struct Diff {
     /// Ignored and generated folders too
     #[arg(long)]
     pub all: bool,
+    /// Only these files and folders
+    #[arg(last = true, value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
 }
 
 // The arguments of `cavvy apply`.
@@ -396,6 +415,9 @@ pub struct Apply {
     /// What happens when a policy asks [default: wait on a terminal, else deny]
     #[arg(long)]
     pub on_ask: Option<OnAsk>,
+    /// Only these files and folders; the other changes wait for a later apply
+    #[arg(last = true, value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
 }
 
 // The options of a command that overwrites files.
@@ -464,6 +486,9 @@ pub struct Resume {
     /// Resume from a handle that `cavvy detach` printed; - reads standard input
     #[arg(long, value_name = "FILE")]
     pub handle: Option<PathBuf>,
+    /// First merge your changes into the session's files, so that the agent can resolve conflicts
+    #[arg(long, conflicts_with_all = ["handle", "workdir", "upload"])]
+    pub rebase: bool,
     /// Send this picture with the prompt: a PNG, JPEG, GIF or WebP file, scaled down if need be
     #[arg(short, long = "image", value_name = "FILE")]
     pub images: Vec<PathBuf>,

@@ -1,13 +1,14 @@
 //! The commands that look at file changes and make none.
 
 use std::num::NonZeroU32;
+use std::path::Path;
 
 use cavvy::Client;
-use cavvy::v1::{DiffRequest, PatchOptions, WatchRequest, preview_request};
+use cavvy::v1::{DiffRequest, FileChange, PatchOptions, WatchRequest, preview_request};
 use futures_util::TryStreamExt;
 
 use super::follow::Follower;
-use super::{Context, uploads};
+use super::{Context, latest, paths, uploads};
 use crate::args::{Diff, Watch};
 use crate::exit::Failure;
 use crate::input;
@@ -17,16 +18,28 @@ use crate::view::patch::{Patch, PatchFormat};
 use crate::view::{EventView, warn};
 
 pub(super) async fn diff(diff: Diff, context: Context<'_>) -> Result<(), Failure> {
-    let Diff { session, turn, stat, all } = diff;
+    let Diff { session, turn, stat, all, paths: typed } = diff;
     let form = if stat { PatchFormat::Stat } else { PatchFormat::Whole };
     let (client, terminal) = (context.client().await?, context.terminal);
     let turn = turn.map_or(0, NonZeroU32::get);
-    let mut request = DiffRequest { session: session.id, turn, all, patch: None };
+    let mut paths = Vec::new();
+    if !typed.is_empty() {
+        let found = client.session(&session.id).await?;
+        paths = paths::from_workdir(
+            &typed,
+            latest::workdir(&found).as_ref(),
+            session.workdir.as_deref(),
+        )?;
+    }
+    let mut unmatched: Vec<_> =
+        paths.iter().cloned().zip(typed).filter(|(it, _)| it != b".").collect();
+    let mut request = DiffRequest { session: session.id, turn, all, patch: None, paths };
     if form == PatchFormat::Whole && !terminal.screen.setup.json {
         request.patch = Some(patch_options(&client, &request.session, &mut terminal.screen).await?);
     }
     let (mut changes, mut patch) = (client.diff_with(request.clone()).await?, Patch::new(form));
     while let Some(change) = changes.try_next().await.map_err(Failure::after_start)? {
+        unmatched.retain(|(path, _)| !is_under(&change, path));
         patch.show(&change, &mut terminal.screen);
         terminal.flush_if_full().await?;
     }
@@ -42,8 +55,16 @@ pub(super) async fn diff(diff: Diff, context: Context<'_>) -> Result<(), Failure
             return Ok(());
         }
     }
+    for (_, path) in unmatched {
+        warn(&format!("{path:?} has no change"), &mut terminal.screen);
+    }
     patch.finish(&mut terminal.screen);
     patch.shortfall().map_or(Ok(()), |why| Err(Failure::failed("CHANGES_UNAVAILABLE", why)))
+}
+
+fn is_under(change: &FileChange, path: &[u8]) -> bool {
+    let path = String::from_utf8_lossy(path);
+    change.from.iter().chain([&change.path]).any(|it| Path::new(it).starts_with(&*path))
 }
 
 async fn patch_options(
@@ -74,6 +95,7 @@ pub(super) async fn dry_run(
     let forced = match &request {
         preview_request::Request::Undo(undo) => undo.force,
         preview_request::Request::Apply(apply) => apply.force,
+        preview_request::Request::Rewind(rewind) => rewind.force,
     };
     let mut changes = context.client().await?.preview(request).await?;
     let (terminal, mut plan) = (context.terminal, DryRun::new(forced));

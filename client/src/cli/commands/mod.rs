@@ -10,6 +10,8 @@ mod images;
 mod interface;
 mod latest;
 mod on_terminal;
+mod paths;
+mod rebase;
 pub mod request;
 mod runners;
 mod server;
@@ -24,12 +26,12 @@ mod uploads;
 use std::num::NonZeroU32;
 
 use cavvy::v1::preview_request::Request as Preview;
-use cavvy::v1::{ApplyRequest, UndoRequest};
+use cavvy::v1::{ApplyRequest, RewindRequest, UndoRequest};
 use cavvy::{Client, Connector, Decision};
 use clap::CommandFactory;
 
 use self::request::{TurnKind, TurnRequest};
-use crate::args::{Apply, Cli, Command, Policy};
+use crate::args::{Apply, Cli, Command, OverwriteArgs, Policy, Resume};
 use crate::exit::Failure;
 use crate::input::Piped;
 use crate::signals::Signals;
@@ -69,13 +71,26 @@ async fn dispatch(
         Command::Codex(it) => return interface::run("codex", it, context, signals).await,
         Command::Claude(it) => return interface::run("claude", it, context, signals).await,
         Command::Opencode(it) => return interface::run("opencode", it, context, signals).await,
-        Command::Resume(resume) => {
-            return turn::run(request::resume(resume), context, signals).await;
-        }
+        Command::Resume(arguments) => return resume(arguments, context, signals).await,
         Command::Compact(session) => {
             return turn::run(async { Ok(request::compact(session.id)) }, context, signals).await;
         }
-        Command::Undo { session, turn, apply, no_turn, overwrite } => {
+        Command::Undo { session, to: Some(to), overwrite, .. } => {
+            let request =
+                RewindRequest { session: session.id, to, force: overwrite.force, files_only: true };
+            return rewind(request, &overwrite, context, signals).await;
+        }
+        Command::Rewind { session, to, overwrite } => {
+            let request = RewindRequest {
+                session: session.id,
+                to,
+                force: overwrite.force,
+                files_only: false,
+            };
+            return rewind(request, &overwrite, context, signals).await;
+        }
+        Command::Rebase(session) => Box::pin(rebase::command(session.id, context)),
+        Command::Undo { session, turn, apply, no_turn, overwrite, to: None } => {
             if turn.is_none() {
                 let (id, apply) = (&session.id, apply.map(NonZeroU32::get));
                 let local = uploads::undo(id, apply, no_turn, &overwrite, &mut context);
@@ -179,18 +194,42 @@ async fn apply(args: Apply, context: Context<'_>, signals: &mut Signals) -> Resu
     if found.upload.is_some() {
         return signals.or(uploads::apply(client, found, args, &mut context.terminal.screen)).await;
     }
-    let Apply { session, overwrite, all, on_ask } = args;
+    let Apply { session, overwrite, all, on_ask, paths } = args;
     if session.workdir.is_some() && session.named.is_some() {
         return Err(Failure::invalid(
             "-C is for a session whose workdir was uploaded; leave it out",
         ));
     }
     let on_ask = request::on_ask(on_ask, false).into();
-    let apply = ApplyRequest { session: session.id, force: overwrite.force, on_ask, all };
+    let paths =
+        paths::from_workdir(&paths, latest::workdir(&found).as_ref(), session.workdir.as_deref())?;
+    let apply = ApplyRequest { session: session.id, force: overwrite.force, on_ask, all, paths };
     if overwrite.dry_run {
         return signals.or(files::dry_run(Preview::Apply(apply), context)).await;
     }
     act(TurnKind::Apply(apply), context, signals).await
+}
+
+async fn resume(args: Resume, context: Context<'_>, signals: &mut Signals) -> Result<i32, Failure> {
+    let rebases = args.rebase;
+    let request = signals.or(request::resume(args)).await?;
+    if let Some(session) = request.work.source().filter(|_| rebases) {
+        let client = signals.or(context.client()).await?;
+        signals.or(rebase::run(&client, session, &mut context.terminal.screen)).await?;
+    }
+    turn::run(async { Ok(request) }, context, signals).await
+}
+
+async fn rewind(
+    request: RewindRequest,
+    overwrite: &OverwriteArgs,
+    context: Context<'_>,
+    signals: &mut Signals,
+) -> Result<i32, Failure> {
+    if overwrite.dry_run {
+        return signals.or(files::dry_run(Preview::Rewind(request), context)).await;
+    }
+    act(TurnKind::Rewind(request), context, signals).await
 }
 
 /// Runs a turn that the daemon carries out by itself.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use cavvy::v1::{self, ApplyRequest, Session, SessionOptions, UndoRequest};
+use cavvy::v1::{self, ApplyRequest, RewindRequest, Session, SessionOptions, UndoRequest};
 use cavvy::{Client, Error, Source, TerminalInput, Turn, TurnOptions};
 use futures_util::stream::{self, BoxStream, StreamExt};
 
@@ -35,6 +35,7 @@ pub enum TurnKind {
     Exec { session: Option<String>, command: Vec<String> },
     Compact { session: String },
     Undo(UndoRequest),
+    Rewind(RewindRequest),
     Apply(ApplyRequest),
     Discard { session: String },
 }
@@ -65,7 +66,7 @@ pub async fn run(run: Run) -> Result<TurnRequest, Failure> {
 }
 
 pub async fn resume(resume: Resume) -> Result<TurnRequest, Failure> {
-    let Resume { first, second, handle, images, no_stdin, turn, agent } = resume;
+    let Resume { first, second, handle, images, no_stdin, turn, agent, rebase: _ } = resume;
     let last = second.as_ref().or(first.as_ref());
     let is_taken = reads_stdin_once(
         last.map_or("", String::as_str),
@@ -186,6 +187,7 @@ impl TurnRequest {
             }
             TurnKind::Compact { session } => client.compact(session, options).await,
             TurnKind::Undo(undo) => client.undo(undo.clone()).await,
+            TurnKind::Rewind(rewind) => client.rewind(rewind.clone()).await,
             TurnKind::Apply(apply) => client.apply(apply.clone()).await,
             TurnKind::Discard { session } => client.discard(session).await,
         }

@@ -1,5 +1,7 @@
 //! Works out which session a command is for, before it runs.
 
+use std::path::PathBuf;
+
 use cavvy::v1::event::Kind;
 use cavvy::v1::preview_request::Request as Preview;
 use cavvy::v1::{Action, ApplyRequest, Follow, Session, SessionKind, SessionState, UndoRequest};
@@ -8,7 +10,7 @@ use futures_util::TryStreamExt;
 
 use super::Context;
 use super::latest::{self, Here, own};
-use crate::args::{Chat, Command, SessionArg, SettingArgs};
+use crate::args::{Apply, Chat, Command, Diff, SessionArg, SettingArgs};
 use crate::exit::Failure;
 use crate::terminal::escape;
 use crate::view::words;
@@ -37,6 +39,11 @@ pub(super) async fn resolve(
     command: &mut Command,
     context: &mut Context<'_>,
 ) -> Result<(), Failure> {
+    if let Command::Apply(Apply { session, paths, .. })
+    | Command::Diff(Diff { session, paths, .. }) = command
+    {
+        take_session(session, paths);
+    }
     let (session, need) = match command {
         Command::Run(run) if run.continues => {
             let harness = run.agent.harness.as_deref().unwrap_or_default();
@@ -60,8 +67,10 @@ pub(super) async fn resolve(
         Command::Apply(apply) => (&mut apply.session, Need::Turns),
         Command::Diff(diff) => (&mut diff.session, Need::Turns),
         Command::Log { session, .. } | Command::Compact(session) => (session, Need::Turns),
-        Command::Undo { session, turn: None, apply: None, .. } => (session, Need::Undo),
-        Command::Undo { session, .. } => (session, Need::Turns),
+        Command::Undo { session, turn: None, apply: None, to: None, .. } => (session, Need::Undo),
+        Command::Undo { session, .. }
+        | Command::Rewind { session, .. }
+        | Command::Rebase(session) => (session, Need::Turns),
         Command::Discard(session) => (session, Need::Discard),
         Command::Cancel { session, .. } => (session, Need::Running),
         Command::Attach { session, .. }
@@ -130,6 +139,16 @@ fn shift<T: From<String>>(
         *other = Some(word.ok_or_else(missing)?.into());
     }
     Ok(())
+}
+
+/// In `cavvy apply -- SESSION`, as a careful script writes it, the one word is no path.
+fn take_session(session: &mut SessionArg, paths: &mut Vec<PathBuf>) {
+    if let (None, [word]) = (&session.named, &paths[..])
+        && word.to_str().is_some_and(looks_like_id)
+        && session.workdir.clone().unwrap_or_default().join(word).symlink_metadata().is_err()
+    {
+        session.named = paths.pop().map(|word| word.to_string_lossy().into());
+    }
 }
 
 /// A beginning that is too short counts, unless it could be a word such as `add`.
@@ -216,7 +235,7 @@ async fn is_undone(client: &Client, session: &Session) -> Result<bool, Error> {
     let mut events = client.attach(&session.id, options).await?;
     while let Some(event) = events.next().await? {
         if let Some(Kind::Started(started)) = event.kind {
-            return Ok(started.action() == Action::Undo);
+            return Ok(matches!(started.action(), Action::Undo | Action::Rewind));
         }
     }
     Ok(false)

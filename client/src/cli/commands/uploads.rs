@@ -11,7 +11,7 @@ use cavvy::{Client, LocalApply, UploadProgress, Uploaded, upload_patterns};
 use cavvy_snapshot::patterns::union;
 use tokio::sync::watch;
 
-use super::{Context, latest};
+use super::{Context, latest, paths};
 use crate::args::{Apply, OverwriteArgs, SessionArg, Upload};
 use crate::exit::{ExitCodes, Failure};
 use crate::terminal::screen::{Screen, Style};
@@ -135,6 +135,7 @@ pub(super) async fn apply(
              runner; leave it out, and make them again here",
         ));
     }
+    let start = arguments.session.workdir.clone();
     let folder = match arguments.session {
         SessionArg { named: Some(_), workdir: Some(folder), .. } => folder,
         // It was found by that folder.
@@ -147,7 +148,8 @@ pub(super) async fn apply(
         }
         _ => own_folder(&session)?,
     };
-    let apply = client.plan_local_apply(&session, &folder).await?;
+    let paths = paths::from_workdir(&arguments.paths, &folder, start.as_deref())?;
+    let apply = client.plan_local_apply_of(&session, &folder, &paths).await?;
     warn_of_gaps(&session, screen);
     run_or_preview(session.id, apply, &arguments.overwrite, screen).await
 }

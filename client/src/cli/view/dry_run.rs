@@ -34,6 +34,7 @@ impl DryRun {
         }
         let (style, verb) = match change.kind() {
             _ if change.unrestorable => (Style::Dim, "leave "),
+            _ if change.merged => (Style::Yellow, "merge "),
             ChangeKind::Created => (Style::Green, "create "),
             ChangeKind::Deleted => (Style::Red, "delete "),
             ChangeKind::Modified | ChangeKind::Renamed | ChangeKind::Unspecified => {
@@ -53,6 +54,9 @@ impl DryRun {
         let parts =
             [(style, verb), (Style::Bold, &path), (Style::Dim, unkept), (Style::Red, &conflict)];
         screen.line(Stream::Out, &parts);
+        for line in change.hunks.lines() {
+            screen.note(&[(Style::Plain, "    "), (Style::Plain, &escape::text(line))]);
+        }
     }
 
     /// Prints the summary and returns the exit code. A dry run fails if the real one would.

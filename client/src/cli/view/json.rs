@@ -163,7 +163,8 @@ fn show_event(event: &Event, data: &str, screen: &mut Screen) {
             .with("isolation", &started.isolation)
             .with("staged", started.staged)
             .with("action", words::action(started.action))
-            .with("undoes", Some(started.undoes).filter(|turn| *turn > 0)),
+            .with("undoes", Some(started.undoes).filter(|turn| *turn > 0))
+            .with("to", started.to),
         Some(Kind::User(user)) => {
             let object = head("user")
                 .with("text", &user.text)
@@ -231,6 +232,8 @@ pub fn planned_change(change: &PlannedChange) -> Object {
         .with("kind", words::change_kind(change.kind))
         .with("conflict", present(&change.conflict))
         .with("unrestorable", change.unrestorable)
+        .with("merged", change.merged)
+        .with("hunks", present(&change.hunks))
 }
 
 fn with_change(object: Object, change: &FileChange) -> Object {

@@ -87,7 +87,10 @@ struct TurnSoFar {
 impl TurnSoFar {
     /// Whether the turn is an undo, an apply or a discard. Only its summary is shown.
     fn is_file_action(&self) -> bool {
-        matches!(self.action, Action::Undo | Action::Apply | Action::Discard)
+        matches!(
+            self.action,
+            Action::Undo | Action::Apply | Action::Discard | Action::Rewind | Action::Rebase
+        )
     }
 }
 
@@ -234,6 +237,9 @@ impl Transcript {
         let turn = format!("turn {}", event.turn);
         let staged = if started.staged { "staged" } else { "" };
         let title = match started.action() {
+            Action::Rewind => format!("rewind to turn {}", started.to()),
+            Action::Rebase => "rebase".into(),
+            Action::Undo if started.to.is_some() => format!("undo to turn {}", started.to()),
             Action::Undo => format!("undo of turn {}", started.undoes),
             Action::Compact => "compact".into(),
             Action::Apply => "apply".into(),
@@ -389,6 +395,11 @@ impl Transcript {
                 let redo =
                     format!("  cavvy undo{id} --turn {}   # takes this undo back", event.turn);
                 screen.note(&[(Style::Dim, &redo)]);
+            } else if self.turn.action == Action::Rewind && done.stop_reason() == StopReason::Done {
+                let before = event.turn.saturating_sub(1);
+                let back =
+                    format!("  cavvy rewind {session} --to {before}   # takes this rewind back");
+                screen.note(&[(Style::Dim, &back)]);
             }
             return;
         }

@@ -18,6 +18,8 @@ pub struct CopyEdit {
     pub after: Option<FileShape>,
     /// A canonical path in a private folder that has the new bytes or target.
     pub source: Option<PathBuf>,
+    /// Likewise for the earlier bytes, if they are needed for a merge.
+    pub base_source: Option<PathBuf>,
 }
 
 /// The type and contents of a path, without its other metadata. The hashes are BLAKE3, of a file's bytes or a
@@ -77,10 +79,12 @@ impl Files {
                 let (expected, wanted) = (edit.before.map(entry), edit.after.map(entry));
                 Goal {
                     source: edit.source,
+                    base_source: edit.base_source,
+                    is_from_copy: true,
                     ..Goal::new(edit.path.into_os_string().into_vec(), expected, wanted)
                 }
             };
-            super::plan(shared, RestoreRoot::Path(folder), edits.into_iter().map(goal))
+            super::plan_apply(shared, &folder, edits.into_iter().map(goal).collect())
         })
         .await
     }

@@ -38,6 +38,8 @@ pub struct PlanItem<'a> {
 /// Where the contents of a restored file come from.
 pub enum ContentSource<'a> {
     Store,
+    /// What a merge has made.
+    Bytes(&'a [u8]),
     /// With the status that it had when it was verified.
     Source(&'a Path, Box<ContentKey>),
     /// The start of the file that is there.

@@ -1,6 +1,7 @@
 //! Brings paths in a folder from an expected state to a wanted one, for undo and apply.
 //!
-//! `survey` compares each path with both states and decides what can be done, and `perform` does it. There is
+//! `survey` compares each path with both states and decides what can be done, and `perform` does it. In between,
+//! `merging` gives a file that someone else has changed too the merge of both edits as its wanted state. There is
 //! no journal: a new survey understands every intermediate state, so planning again finishes an interrupted
 //! restore. Names are resolved only by `place`, contents are compared only by `compare`, and bytes are written
 //! only by `new_file`. Each step is announced to a recorder, which stores what it replaces.
@@ -8,7 +9,9 @@
 mod compare;
 mod edits;
 mod items;
+mod merging;
 mod perform;
+mod rebase;
 mod room;
 mod survey;
 #[cfg(test)]
@@ -18,7 +21,8 @@ mod writers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cavvy_beneath::paths::{ancestors, as_path, split};
@@ -29,8 +33,10 @@ use crate::file_state::folder;
 use crate::place::{FolderAccess, PathResolver, RestoreRoot};
 use crate::rules::{has_generated_name, has_marker, is_marker};
 use crate::store::turns;
-use crate::{ChangeKind, Error, FileState, Shared, UndoRecorder, off_thread};
+use crate::{ChangeKind, Content, Error, FileState, Shared, UndoRecorder, off_thread};
 pub use edits::{CopyEdit, FileShape};
+pub use merging::first_hunks;
+pub use rebase::{ChangedFile, Rebased};
 
 /// The plan of an undo or an apply. Nothing is touched until it is run.
 pub struct Restore {
@@ -61,6 +67,10 @@ pub struct Step {
     pub conflict: Option<String>,
     /// What it needs is lost, or what it would replace cannot be kept. Force leaves the path alone.
     pub unrestorable: bool,
+    /// Someone else has changed the file too, and both edits are merged.
+    pub is_merged: bool,
+    /// For a conflict in a text that is no secret, the lines that both sides changed.
+    pub hunks: String,
 }
 
 /// The result of running a [`Restore`].
@@ -80,6 +90,14 @@ pub(crate) struct Goal {
     pub wanted: Option<FileState>,
     /// A path without links that has the wanted bytes or target in place of the store.
     pub source: Option<PathBuf>,
+    /// Likewise for the expected bytes, which a merge needs.
+    pub base_source: Option<PathBuf>,
+    /// The wanted bytes, if a merge has made them.
+    pub bytes: Option<Vec<u8>>,
+    /// Where a merge has failed.
+    pub hunks: String,
+    /// The change was made in a copy of the folder, which may lack some of its files on purpose.
+    pub is_from_copy: bool,
     /// A conflict that the caller already knows.
     pub conflict: Option<&'static str>,
     /// Not even force gets past that conflict.
@@ -93,33 +111,58 @@ impl Goal {
     pub fn new(path: Vec<u8>, expected: Option<FileState>, wanted: Option<FileState>) -> Goal {
         Goal { path, expected, wanted, ..Goal::default() }
     }
+
+    /// The goal of a file with this mode and these bytes.
+    fn writing(path: Vec<u8>, expected: Option<FileState>, mode: u32, bytes: Vec<u8>) -> Goal {
+        let (size, content) = (bytes.len() as u64, Content::Hashed(blake3::hash(&bytes).into()));
+        let wanted = FileState { mode, size, content, ..FileState::default() };
+        Goal { bytes: Some(bytes), ..Goal::new(path, expected, Some(wanted)) }
+    }
 }
 
 /// By the bytes of their paths, which puts a folder before all that it holds.
 type Goals = BTreeMap<Vec<u8>, Box<Goal>>;
 
-/// Compares the folder with the goals. It only reads, and it blocks.
-pub(crate) fn plan(
+/// Compares the folder with the goals of an apply. It only reads, and it blocks.
+pub(crate) fn plan_apply(
     shared: Arc<Shared>,
-    root: RestoreRoot,
-    goals: impl IntoIterator<Item = Goal>,
+    folder: &Path,
+    mut goals: Vec<Goal>,
 ) -> Result<Restore, Error> {
-    let (resolver, goals) = (PathResolver::open(shared, root)?, by_path(goals)?);
-    let steps = {
-        let _lease = resolver.shared.store.transient_lease();
-        survey::steps(&survey::survey(&resolver, &goals, FolderAccess::Look, &[])?)
-    };
-    Ok(Restore {
-        resolver,
-        goals,
-        steps,
-        syncs: false,
-        withheld: Vec::new(),
-        guarded: BTreeSet::new(),
-    })
+    let resolver = PathResolver::open(shared, RestoreRoot::Path(folder.into()))?;
+    goals.iter_mut().for_each(|goal| merging::refuse_markers(&resolver, goal));
+    Restore::new(resolver, Some(folder), goals)
 }
 
 impl Restore {
+    /// Compares the folder with the goals. Given the folder's real path, it also merges. It only reads, and it blocks.
+    pub(crate) fn new(
+        resolver: PathResolver,
+        workdir: Option<&Path>,
+        goals: impl IntoIterator<Item = Goal>,
+    ) -> Result<Restore, Error> {
+        let (mut goals, store) = (by_path(goals)?, Arc::clone(&resolver.shared.store));
+        let _lease = store.transient_lease();
+        let survey = |goals: &Goals| {
+            survey::survey(&resolver, goals, FolderAccess::Look, &[]).map(|it| survey::steps(&it))
+        };
+        let mut steps = survey(&goals)?;
+        if workdir.is_some_and(|it| merging::merge_conflicts(&resolver, it, &mut goals, &steps)) {
+            steps = survey(&goals)?;
+        }
+        for step in steps.iter_mut().filter(|step| step.conflict.is_some()) {
+            let goal = goals.get_mut(step.path.as_os_str().as_bytes());
+            step.hunks = goal.map(|goal| std::mem::take(&mut goal.hunks)).unwrap_or_default();
+        }
+        let (withheld, guarded) = Default::default();
+        Ok(Restore { resolver, goals, steps, syncs: false, withheld, guarded })
+    }
+
+    /// Every path that it has a goal for, even if that is reached already.
+    pub fn paths(&self) -> Vec<Vec<u8>> {
+        self.goals.keys().cloned().collect()
+    }
+
     /// The files and links that are not yet as wanted, sorted by path. A folder is listed only to name a conflict,
     /// or that it cannot be made.
     pub fn steps(&self) -> &[Step] {

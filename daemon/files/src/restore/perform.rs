@@ -298,6 +298,7 @@ impl<'a> Executor<'a> {
                 let metadata = Metadata { attributes: own.as_ref(), ..metadata(&fresh) };
                 return self.install(path, &place, item, fresh, metadata);
             }
+            Some(ContentSource::Bytes(bytes)) => NewFile::with_bytes(&place, bytes)?,
             Some(ContentSource::Start) => {
                 let (file, status) = place.open()?;
                 item.found.filter(|it| it.same_version(&FileState::new(&status))).ok_or(CHANGED)?;

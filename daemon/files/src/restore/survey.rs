@@ -41,7 +41,9 @@ pub fn survey<'a>(
 ) -> Result<PlanItems<'a>, Error> {
     let unstored = goals
         .values()
-        .filter_map(|goal| file(goal.wanted).filter(|_| goal.source.is_none()))
+        .filter_map(|goal| {
+            file(goal.wanted).filter(|_| goal.source.is_none() && goal.bytes.is_none())
+        })
         .filter(|wanted| !resolver.shared.store.has(wanted))
         .map(|wanted| ContentKey::of(&wanted))
         .collect();
@@ -91,7 +93,14 @@ pub fn steps(items: &PlanItems) -> Vec<Step> {
             (None, None) => ChangeKind::Modified,
         };
         let conflict = item.writer.map(writers::conflict).or(item.conflict.map(str::to_owned));
-        Some(Step { path: as_path(path).into(), kind, conflict, unrestorable: item.is_blocked })
+        Some(Step {
+            path: as_path(path).into(),
+            kind,
+            conflict,
+            unrestorable: item.is_blocked,
+            is_merged: item.goal.bytes.is_some(),
+            hunks: String::new(),
+        })
     };
     items.iter().filter(|(_, item)| !item.is_settled).filter_map(step).collect()
 }
@@ -236,7 +245,9 @@ impl<'a> Survey<'a> {
         goal: &'a Goal,
         wanted: &FileState,
     ) -> Option<(ContentSource<'a>, u64)> {
-        if let Some(source) = &goal.source {
+        if let Some(bytes) = &goal.bytes {
+            return Some((ContentSource::Bytes(bytes), wanted.size));
+        } else if let Some(source) = &goal.source {
             let (place, status, _override) = NameInFolder::source(source).ok()?;
             let is_right = if wanted.content == Content::Unknown {
                 (beneath::file_type(&status), status.stx_size) == (wanted.file_type(), wanted.size)

@@ -14,16 +14,21 @@ use crate::class::{Class, Classifier};
 use crate::file_state::file;
 use crate::restore::Goal;
 use crate::rules::{GIT, ScopeRules};
-use crate::{Error, Extent, FileState};
+use crate::{ChosenPaths, Error, Extent, FileState};
 
 const DOUBTED: &str = "It was changed in the real folder during the same turn.";
 const CLOSED: &str = "The staged folder is closed or too deep, so what it holds cannot be applied.";
 
-pub fn goals(state: &StageState, extent: Extent) -> Result<Vec<Goal>, Error> {
+pub fn goals(state: &StageState, extent: Extent, chosen: &ChosenPaths) -> Result<Vec<Goal>, Error> {
     let (workdir, upper) = (&state.stage.workdir, folder::layers(&state.stage.dir).upper);
     let lower = beneath::open_root(workdir).map_err(Error::io("open", workdir))?;
     let upper_root = std::fs::File::open(&upper).map_err(Error::io("open", &upper))?;
-    let pending: HashSet<_> = state.index.pending(extent).map(|(path, _)| path).collect();
+    let pending: HashSet<_> = state
+        .index
+        .pending(extent)
+        .map(|(path, _)| path)
+        .filter(|it| chosen.contains(it))
+        .collect();
     let slots: Vec<_> = state.index.iter().collect();
     let (mut removed, mut needed, mut goals) = (HashSet::new(), HashSet::new(), Vec::new());
     // Whether a folder can go, or is needed, depends on what it holds, so that comes first.
@@ -49,6 +54,10 @@ pub fn goals(state: &StageState, extent: Extent) -> Result<Vec<Goal>, Error> {
             }
             removed.insert(path.clone());
         }
+        // Only a file that is replaced can need its base, for a merge.
+        if file(slot.now).is_some() {
+            state.revive(slot);
+        }
         goals.push(Goal {
             source: is_as_seen(upper_root.as_fd(), &path, slot).then(|| upper.join(as_path(&path))),
             conflict: slot.doubted.then_some(DOUBTED),
@@ -60,7 +69,7 @@ pub fn goals(state: &StageState, extent: Extent) -> Result<Vec<Goal>, Error> {
         is_blocked: true,
         ..Goal::new(path.clone(), None, None)
     };
-    goals.extend(state.closed.iter().map(closed));
+    goals.extend(state.closed.iter().filter(|it| chosen.contains(it)).map(closed));
     goals.reverse();
     Ok(goals)
 }

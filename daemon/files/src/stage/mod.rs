@@ -5,6 +5,7 @@
 //! Nothing here mounts the overlay, or scans the lower tree.
 
 mod apply;
+mod bases;
 mod folder;
 mod index;
 mod layers;
@@ -18,13 +19,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::hidden::HiddenPaths;
-use crate::net_edits::{Delta, NetEdits};
+use crate::net_edits::Delta;
 use crate::outcome::Renderer;
 use crate::recorder::ChangeSource;
 use crate::waker::Waker;
 use crate::{
-    Change, Error, Extent, Files, Patch, PatchOptions, Recording, Restore, RestoreRoot, Shared,
-    UndoOptions, off_thread, restore, scan,
+    Change, ChangedFile, ChosenPaths, Error, Extent, Files, Patch, PatchOptions, Recording,
+    Restore, Shared, UndoOptions, off_thread, restore, scan,
 };
 use folder::Lock;
 pub(crate) use recover::recover as recover_staged;
@@ -116,18 +117,8 @@ impl Stage {
     }
 
     fn deltas(&self, extent: Extent) -> Result<Vec<Delta>, Error> {
-        let Some(mut state) = self.current(Lock::try_take(&self.dir)?)? else {
-            return Ok(Vec::new());
-        };
-        let (mut net_edits, inodes) = (NetEdits::default(), state.index.inodes());
-        for (path, slot) in state.index.pending(extent) {
-            let area = state.classifier.change(&state.rules, &path, [slot.base, slot.now]);
-            if extent == Extent::All || area.is_ordinary() {
-                state.revive(slot);
-                net_edits.add(&path, slot.base, inodes.trace(slot.now));
-            }
-        }
-        Ok(net_edits.into_sorted())
+        let state = self.current(Lock::try_take(&self.dir)?)?;
+        Ok(state.map(|mut state| state.deltas(extent)).unwrap_or_default())
     }
 
     /// Whether there is nothing to apply, not even an empty folder.
@@ -145,19 +136,70 @@ impl Stage {
     ///
     /// Generated folders are left out, unless the extent is all.
     pub async fn plan_apply(&self, extent: Extent) -> Result<Restore, Error> {
+        self.plan_apply_of(extent, ChosenPaths::default()).await
+    }
+
+    /// As [`Stage::plan_apply`], for the chosen paths alone. Each must have a change.
+    pub async fn plan_apply_of(
+        &self,
+        extent: Extent,
+        chosen: ChosenPaths,
+    ) -> Result<Restore, Error> {
         self.work(move |stage| {
-            let (mut guarded, mut goals, mut withheld) = Default::default();
-            if let Some(mut state) = stage.current(Lock::wait(&stage.dir)?)? {
-                guarded = apply::admit_moves(&mut state);
-                goals = apply::goals(&state, extent)?;
-                if extent != Extent::All {
-                    withheld = apply::withheld(&mut state);
-                }
+            stage.plan(stage.current(Lock::wait(&stage.dir)?)?.as_mut(), extent, &chosen)
+        })
+        .await
+    }
+
+    fn plan(
+        &self,
+        state: Option<&mut StageState>,
+        extent: Extent,
+        chosen: &ChosenPaths,
+    ) -> Result<Restore, Error> {
+        let (mut guarded, mut goals, mut withheld): (_, Vec<_>, _) = Default::default();
+        if let Some(state) = state {
+            guarded = apply::admit_moves(state);
+            let deltas = if chosen.is_everything() { Vec::new() } else { state.deltas(extent) };
+            let both = deltas.iter().filter_map(|it| it.before.as_ref().zip(it.after.as_ref()));
+            let renames = both.map(|(from, to)| [&from.path[..], &to.path[..]]);
+            goals = apply::goals(state, extent, &chosen.with_renames(renames))?;
+            if extent != Extent::All && chosen.is_everything() {
+                withheld = apply::withheld(state);
             }
-            let root = RestoreRoot::Path(stage.workdir.clone());
-            let mut restore = restore::plan(Arc::clone(&stage.shared), root, goals)?;
-            (restore.syncs, restore.withheld, restore.guarded) = (true, withheld, guarded);
-            Ok(restore)
+        }
+        chosen.check(goals.iter().map(|goal| &goal.path[..]))?;
+        let mut restore = restore::plan_apply(Arc::clone(&self.shared), &self.workdir, goals)?;
+        (restore.syncs, restore.withheld, restore.guarded) = (true, withheld, guarded);
+        Ok(restore)
+    }
+
+    /// Takes the [paths](Restore::paths) of a finished apply out of the stage. The overlay must not be mounted.
+    pub async fn forget(&self, paths: Vec<Vec<u8>>) -> Result<(), Error> {
+        self.work(move |stage| {
+            let state = stage.current(Lock::wait(&stage.dir)?)?;
+            state.map_or(Ok(()), |mut state| bases::forget(&mut state, &paths))
+        })
+        .await
+    }
+
+    /// The staged files that have changed in the real folder too, and the paths of those that a rebase cannot take.
+    pub async fn changed_files(&self) -> Result<(Vec<ChangedFile>, Vec<PathBuf>), Error> {
+        self.work(|stage| {
+            let Some(mut state) = stage.current(Lock::wait(&stage.dir)?)? else {
+                return Ok(Default::default());
+            };
+            let apply = stage.plan(Some(&mut state), Extent::Ordinary, &ChosenPaths::default())?;
+            Ok(apply.changed_files(|path| state.index.get(path).filter(|slot| !slot.doubted)?.base))
+        })
+        .await
+    }
+
+    /// Notes that the stage now has the user's changes to these files, so that they are no conflict any more.
+    pub async fn rebased(&self, files: Vec<ChangedFile>) -> Result<(), Error> {
+        self.work(move |stage| {
+            let state = stage.current(Lock::wait(&stage.dir)?)?;
+            state.map_or(Ok(()), |mut state| bases::advance(&mut state, &files))
         })
         .await
     }

@@ -8,10 +8,10 @@ use super::index::{StageIndex, StagedPath};
 use super::log::{self, SavedStage, StageLog, StageRecord};
 use crate::class::{Area, Class, Classifier, Counter};
 use crate::hidden::HiddenPaths;
-use crate::net_edits::NetEdits;
+use crate::net_edits::{Delta, NetEdits};
 use crate::outcome::Summary;
 use crate::rules::ScopeRules;
-use crate::{Content, Error, FileState};
+use crate::{Content, Error, Extent, FileState};
 
 /// A stage as it is loaded from its log.
 pub struct StageState<'a> {
@@ -97,6 +97,19 @@ impl<'a> StageState<'a> {
 
     pub fn area(&mut self, path: &[u8], sides: [Option<FileState>; 2]) -> Area {
         self.classifier.change(&self.rules, path, sides)
+    }
+
+    /// The pending changes to files, sorted by path.
+    pub fn deltas(&mut self, extent: Extent) -> Vec<Delta> {
+        let (mut net_edits, inodes) = (NetEdits::default(), self.index.inodes());
+        for (path, slot) in self.index.pending(extent) {
+            let area = self.classifier.change(&self.rules, &path, [slot.base, slot.now]);
+            if extent == Extent::All || area.is_ordinary() {
+                self.revive(slot);
+                net_edits.add(&path, slot.base, inodes.trace(slot.now));
+            }
+        }
+        net_edits.into_sorted()
     }
 
     /// The result of a turn with these net changes.

@@ -216,7 +216,14 @@ impl<'a> TurnLoop<'a> {
         let was_stopped = cancel.is_cancelled()
             || matches!(ending.reason, StopReason::Timeout | StopReason::Interrupted);
         let is_reusable = is_reusable || (has_interface && self.turn.is_idle() && !was_stopped);
-        TurnResult { ending, tally: self.turn.tally(), recording, left: Vec::new(), is_reusable }
+        TurnResult {
+            rebased: Vec::new(),
+            ending,
+            tally: self.turn.tally(),
+            recording,
+            left: Vec::new(),
+            is_reusable,
+        }
     }
 
     /// Takes the sandbox's reports of refused writes, which has room for only so many.

@@ -132,7 +132,9 @@ impl Hub {
         ticket: u64,
     ) -> Result<(), Refusal> {
         let is_first = request.apply(self, record)?;
-        if matches!(request.order.work, Some(Work::Undo(_))) && !record.pending.is_empty() {
+        if matches!(request.order.work, Some(Work::Undo(_) | Work::Rewind(_) | Work::Rebase(_)))
+            && !record.pending.is_empty()
+        {
             return Err(busy());
         }
         record.turns += 1;

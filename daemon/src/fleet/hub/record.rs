@@ -122,7 +122,10 @@ pub fn dry_run_assignment(
 /// Whether a turn is an undo, an apply or a discard, which only the session's runner can do.
 pub fn is_on_files(pending: &Pending) -> bool {
     let work = pending.order.as_ref().and_then(|order| order.work.as_ref());
-    matches!(work, Some(Work::Undo(_) | Work::Apply(_) | Work::Discard(_)))
+    matches!(
+        work,
+        Some(Work::Undo(_) | Work::Apply(_) | Work::Discard(_) | Work::Rewind(_) | Work::Rebase(_))
+    )
 }
 
 /// Whether the session's next turn has been sent to a runner.
@@ -278,6 +281,8 @@ pub fn prompt(order: &Order) -> String {
         }
         Some(Work::Compact(_)) => "compact the conversation".into(),
         Some(Work::Undo(_)) => "undo a turn".into(),
+        Some(Work::Rewind(rewind)) => format!("go back to the end of turn {}", rewind.to),
+        Some(Work::Rebase(_)) => "merge in the user's changes".into(),
         Some(Work::Apply(_)) => "apply the staged changes".into(),
         Some(Work::Discard(_)) => "discard the staged changes".into(),
         None => String::new(),

@@ -119,9 +119,11 @@ pub fn final_batch(
     let mut kinds = Vec::new();
     if !batch.started {
         let options = session.options.unwrap_or_default();
-        let action = match order.work {
+        let action = match &order.work {
             Some(Work::Compact(_)) => Action::Compact,
-            Some(Work::Undo(_)) => Action::Undo,
+            Some(Work::Rewind(rewind)) if !rewind.files_only => Action::Rewind,
+            Some(Work::Undo(_) | Work::Rewind(_)) => Action::Undo,
+            Some(Work::Rebase(_)) => Action::Rebase,
             Some(Work::Apply(_)) => Action::Apply,
             Some(Work::Discard(_)) => Action::Discard,
             Some(Work::Prompt(_) | Work::Command(_)) | None => Action::Run,

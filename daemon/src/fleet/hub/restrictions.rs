@@ -44,7 +44,10 @@ fn check_labels(
     order: &Order,
     earlier: v1::SessionOptions,
 ) -> Result<(), Refusal> {
-    let is_on_files = matches!(order.work, Some(Work::Undo(_) | Work::Apply(_) | Work::Discard(_)));
+    let is_on_files = matches!(
+        order.work,
+        Some(Work::Undo(_) | Work::Apply(_) | Work::Discard(_) | Work::Rewind(_) | Work::Rebase(_))
+    );
     let is_bound = !is_on_files && !config.policy_files.is_empty();
     let Some(options) = order.options.as_ref().filter(|_| is_bound) else { return Ok(()) };
     let is_reset = options.reset.iter().any(|field| field == "policies");

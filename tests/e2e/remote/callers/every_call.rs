@@ -104,6 +104,8 @@ const ROWS: &[Row] = {
     Row("Cavvy/Diff", Command, NO_SESSION, |it| send!(DiffRequest { session: it.session })),
     Row("Cavvy/Undo", Command, NO_SESSION, |it| send!(UndoRequest { session: it.session })),
     Row("Cavvy/Apply", Staged, NO_SESSION, |it| send!(ApplyRequest { session: it.session })),
+    Row("Cavvy/Rewind", Command, NO_SESSION, |it| send!(RewindRequest { session: it.session })),
+    Row("Cavvy/Rebase", Staged, NO_SESSION, |it| send!(RebaseRequest { session: it.session })),
     Row("Cavvy/Discard", Staged, NO_SESSION, |it| send!(DiscardRequest { session: it.session })),
     Row("Cavvy/Preview", Command, NO_SESSION, |it| send!(PreviewRequest { request: preview_request::Request::Undo(v1::UndoRequest { session: it.session, ..Default::default() }) })),
     Row("Cavvy/Preview", Staged, NO_SESSION, |it| send!(PreviewRequest { request: preview_request::Request::Apply(v1::ApplyRequest { session: it.session, ..Default::default() }) })),

@@ -3,6 +3,7 @@
 //! The tree has 100,000 files, unless the filter names another size, as `files-1m` and
 //! `files-200` do.
 
+mod apply;
 mod events;
 mod litellm;
 mod tree;
@@ -18,10 +19,11 @@ type Measure = fn(usize, usize) -> Vec<Row>;
 pub(super) fn benchmarks(filter: &str) -> Vec<Benchmark> {
     let (label, files) = size(filter);
     // The slowest come last, so that a run can be cut short.
-    let measures: [(&str, Measure); 7] = [
+    let measures: [(&str, Measure); 8] = [
         ("git", turns::first_in_git),
         ("hiding", turns::hiding),
         ("later-turn", turns::later),
+        ("apply", apply::merging),
         ("event-p99", events::latency),
         ("burst", events::burst),
         ("no-git", turns::first_outside_git),

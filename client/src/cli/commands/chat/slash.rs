@@ -67,8 +67,12 @@ impl Chat<'_> {
                 self.apply_upload(force);
             }
             ["/apply"] | ["/apply", "--force"] => {
-                let request =
-                    ApplyRequest { session, force, on_ask: self.settings.on_ask, all: false };
+                let request = ApplyRequest {
+                    session,
+                    force,
+                    on_ask: self.settings.on_ask,
+                    ..Default::default()
+                };
                 self.act(async move { client.apply(request).await });
             }
             ["/discard"] => self.act(async move { client.discard(&session).await }),

@@ -1,0 +1,89 @@
+//! Applies and undos that merge, and conflicts that a session resolves after a rebase.
+
+use cavvy_tests::fixture::{Runtime, User, World, assert_mentions};
+use cavvy_tests::model::Reply;
+
+use super::tree::Tree;
+use super::{again, stage, undo};
+
+#[test]
+fn two_attempts_on_one_file_are_applied_in_turn_and_undone_in_any_order() {
+    let world = World::started(User::Unprivileged);
+    // It has a byte-order mark, Latin-1, CRLF and no final newline.
+    world.write("f", b"\xef\xbb\xbf1\r\ncaf\xe9\r\n3\r\n4\r\n5");
+    let has = |text: &[u8]| assert_eq!(std::fs::read(world.workdir().join("f")).unwrap(), text);
+    let [one, two] =
+        ["sed -i s/1/one/ f", "sed -i s/5/five/ f; chmod +x f"].map(|it| stage(&world, it));
+    world.cavvy(["apply", one.session()]).turn().succeeded();
+    let planned = world.cavvy(["apply", two.session(), "--dry-run"]).output().exited(0);
+    assert_eq!(planned.out(), "merge f\n");
+    let merged = world.cavvy(["apply", two.session()]).turn().succeeded();
+    assert_eq!(merged.done()["text"], "1 file was applied (1 merged)");
+    has(b"\xef\xbb\xbfone\r\ncaf\xe9\r\n3\r\n4\r\nfive");
+    assert_eq!(world.shell("find f -perm -100"), "f\n");
+
+    world.shell("sed -i s/3/mine/ f");
+    undo(&world, &one);
+    has(b"\xef\xbb\xbf1\r\ncaf\xe9\r\nmine\r\n4\r\nfive");
+    undo(&world, &two);
+    has(b"\xef\xbb\xbf1\r\ncaf\xe9\r\nmine\r\n4\r\n5");
+    assert_eq!(world.shell("find f -perm -100"), "");
+}
+
+#[test]
+fn an_agent_resolves_a_conflict_with_both_sides_before_it() {
+    let world = World::with(Runtime::Builtin, User::Unprivileged);
+    world.shell("seq 9 | tee both clean dropped removed; printf 'a\\0' > binary");
+    let edit =
+        "sed -i s/2/agent/ both clean removed; rm dropped; printf 'b\\0' > binary; echo a > new";
+    world.model.script([Reply::shell(edit), Reply::text("Edited.")]);
+    let turn = world.run(Runtime::Builtin, "Edit.").args(["--staged"]).turn().succeeded();
+    let session = turn.session();
+    world.shell("sed -i s/2/person/ both dropped; sed -i s/8/eight/ both clean; rm removed");
+    world.shell("printf 'c\\0' > binary; echo p > new");
+    let before = Tree::of(&world);
+    let hunk = "<<<<<<< workdir\nperson\n||||||| base\n2\n=======\nagent\n>>>>>>> session";
+    let advice = format!("cavvy resume {session} --rebase");
+    world.cavvy(["apply", session]).refused("CONFLICT").mentions(&[hunk, &advice]);
+    let planned = world.cavvy(["apply", session, "--dry-run"]).output().exited(1);
+    assert_mentions(&planned.err(), &["    person\n", "    agent\n"]);
+
+    // An agent that leaves the markers has resolved nothing.
+    world.model.script([Reply::shell("cat both new; ls"), Reply::text("Seen.")]);
+    let seen = world.resume(session, "Look.").args(["--rebase"]).turn().succeeded();
+    assert_mentions(&seen.tool_output(), &[hunk, "eight", "p\n=======\na", "binary.outside-1"]);
+    assert_mentions(&seen.joined("user", "text"), &["\"both\": has conflicts", "deleted it"]);
+    world.cavvy(["apply", session]).refused("CONFLICT").mentions(&["conflict markers"]);
+    world.cavvy(["undo", session]).refused("CHANGES_UNAVAILABLE").mentions(&["rebase"]);
+    Tree::of(&world).assert_is(&before, "before the conflicts are resolved");
+
+    world.model.script([Reply::shell("sed -i '/^[<|=>2]/d' both new"), Reply::text("Resolved.")]);
+    world.resume(session, "Resolve it.").args(["--rebase"]).turn().succeeded();
+    world.shell("echo later >> both");
+    world.cavvy(["apply", session]).turn().succeeded();
+    let words = |names: &str| world.shell(&format!("cat {names} | tr -d '\\0' | xargs"));
+    assert_eq!(words("both"), "1 person agent 3 4 5 6 7 eight 9 later\n");
+    assert_eq!(words("clean new"), "1 agent 3 4 5 6 7 eight 9 p a\n");
+    assert_eq!(words("dropped removed"), "1 person 3 4 5 6 7 8 9 1 agent 3 4 5 6 7 8 9\n");
+    assert_eq!(words("binary binary.outside-1"), "bc\n");
+}
+
+#[test]
+fn a_secret_has_no_hunks_and_a_rebase_does_not_give_it_to_the_session() {
+    let world = World::started(User::Unprivileged);
+    world.write("private", "0\n");
+    let turn = stage(&world, "echo API_KEY=agents-own > .env; echo 1 > private");
+    let session = turn.session();
+    world.exec("true").args(["--session", session, "--hide", "private"]).turn().succeeded();
+    world.shell("echo API_KEY=canary-4f9a8b7c6d5e > .env; echo canary > private");
+    for flags in [&[][..], &["--dry-run"], &["--dry-run", "--json"]] {
+        let refused = world.cavvy(["apply", session]).args(flags).output();
+        let said = refused.out() + &refused.err();
+        assert!(said.contains(".env") && !said.contains("canary"), "{said}");
+    }
+    let rebase = world.cavvy(["rebase", session]).output().exited(0);
+    assert_mentions(&rebase.err(), &["stay conflicts", "hidden"]);
+    let seen = again(&world, session, "cat .env private; true").joined("output", "data");
+    assert!(!seen.contains("canary"), "{seen}");
+    world.cavvy(["apply", session]).refused("CONFLICT").mentions(&[".env"]);
+}
