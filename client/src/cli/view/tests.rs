@@ -313,7 +313,7 @@ fn events_are_flat_objects_that_keep_their_text() {
     let expected = json!([
         {"type": "started", "harness": word, "model": word, "workdir": word,
             "permissions": "read-only", "isolation": ["namespaces", word], "staged": false,
-            "name": null, "action": "run", "undoes": null},
+            "name": null, "action": "run", "undoes": null, "to": null},
         {"type": "user", "text": word, "source": "prompt"},
         {"type": "reasoning", "delta": word},
         {"type": "tool_call", "id": word, "name": "bash", "native_name": word,

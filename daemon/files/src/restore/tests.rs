@@ -27,8 +27,7 @@ async fn sources_are_verified_and_keep_their_holes() {
     symlink("/nonexistent", base.join("private/link")).unwrap();
     fs::write(base.join("private/wrong"), "one").unwrap();
     let hashed = |bytes: &[u8]| Content::Hashed(blake3::hash(bytes).into());
-    let plan =
-        |goals: Vec<Goal>| super::plan(files.shared(), RestoreRoot::Path(base.join("work")), goals);
+    let plan = |goals: Vec<Goal>| plan_apply(files.shared(), &base.join("work"), goals);
     let goals = || {
         let all = [("sparse", Content::Unknown), ("link", hashed(b"/nonexistent"))];
         let all = all.into_iter().chain([("wrong", hashed(b"two"))]);
