@@ -69,7 +69,7 @@ pub fn after(past: &[PastTurn], to: u32, staged: bool) -> Result<Vec<PastTurn>, 
     let undos = std::iter::successors(in_workdir.copied(), |it| {
         find(past, undone_by(it).filter(|turn| *turn < it.turn)?)
     });
-    if let Some(undo) = in_workdir.filter(|_| undos.count() % 2 == 0) {
+    if let Some(undo) = in_workdir.filter(|_| undos.count().is_multiple_of(2)) {
         return Err(undo.turn);
     }
     if let Some(at) = later.iter().rposition(|it| it.action == Action::Discard) {

@@ -258,4 +258,25 @@ mod tests {
         assert_eq!([records(2).await, records(1).await, records(1).await], [false, true, false]);
         assert!(records(0).await);
     }
+
+    #[tokio::test]
+    async fn a_rewind_takes_back_steering_and_goals_but_not_labels_and_can_go_forward_again() {
+        let folder = tempfile::tempdir().unwrap();
+        let journal = Journal::open(&folder.path().join("journal")).unwrap();
+        let memory = Memory::blank(&journal, &"s".into());
+        let said = |text: &str| {
+            Memo::Said(SteeringMessage { after: Default::default(), text: text.into() })
+        };
+        let label = Memo::Labels([("read".into(), "secret".into())].into());
+        memory.record([said("a"), said("b"), Memo::Goal("g".into()), label]).await.unwrap();
+        for (count, expected) in [(1, (1, false)), (4, (2, true)), (0, (0, false))] {
+            memory.rewind(count).await.unwrap();
+            let stored = Memory::load(&journal, &"s".into()).await.unwrap();
+            let state = stored.state();
+            assert_eq!(
+                ((state.steering.len(), state.goal_is_open), state.labels.len()),
+                (expected, 1)
+            );
+        }
+    }
 }

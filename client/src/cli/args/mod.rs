@@ -118,35 +118,10 @@ pub enum Command {
     /// Print what a session changed, as a patch that `git apply` takes
     Diff(Diff),
     /// Put files back as they were before a turn; a second undo takes the first back
-    Undo {
-        #[command(flatten)]
-        session: SessionArg,
-        /// The turn to take back, or the undo to redo [default: the last that changed something]
-        #[arg(long, value_name = "N")]
-        turn: Option<NonZeroU32>,
-        /// An uploaded session's apply to take back, by the number that it printed
-        #[arg(long, value_name = "N", conflicts_with = "turn")]
-        apply: Option<NonZeroU32>,
-        /// Take back all the turns after this one; 0 is the session's start
-        #[arg(long, value_name = "N", conflicts_with_all = ["turn", "apply", "no_turn"])]
-        to: Option<u32>,
-        /// Leave the undo of a turn to the caller, which is the Python SDK
-        #[arg(long, hide = true, conflicts_with = "turn")]
-        no_turn: bool,
-        #[command(flatten)]
-        overwrite: OverwriteArgs,
-    },
+    Undo(Undo),
     /// Take the files and the conversation back to the end of a turn
     #[command(after_help = "The later turns are kept, and a rewind to one of them brings it back.")]
-    Rewind {
-        #[command(flatten)]
-        session: SessionArg,
-        /// The turn to go back to; 0 is the session's start
-        #[arg(long, value_name = "N")]
-        to: u32,
-        #[command(flatten)]
-        overwrite: OverwriteArgs,
-    },
+    Rewind(Rewind),
     /// Merge your changes into a staged or uploaded session's files, marking the conflicts
     Rebase(SessionArg),
     /// Write a staged or uploaded session's changes to its workdir
@@ -400,6 +375,39 @@ pub struct Diff {
     /// Only these files and folders
     #[arg(last = true, value_name = "PATH")]
     pub paths: Vec<PathBuf>,
+}
+
+// The arguments of `cavvy undo`.
+#[derive(Debug, Args)]
+pub struct Undo {
+    #[command(flatten)]
+    pub session: SessionArg,
+    /// The turn to take back, or the undo to redo [default: the last that changed something]
+    #[arg(long, value_name = "N")]
+    pub turn: Option<NonZeroU32>,
+    /// An uploaded session's apply to take back, by the number that it printed
+    #[arg(long, value_name = "N", conflicts_with = "turn")]
+    pub apply: Option<NonZeroU32>,
+    /// Take back all the turns after this one; 0 is the session's start
+    #[arg(long, value_name = "N", conflicts_with_all = ["turn", "apply", "no_turn"])]
+    pub to: Option<u32>,
+    /// Leave the undo of a turn to the caller, which is the Python SDK
+    #[arg(long, hide = true, conflicts_with = "turn")]
+    pub no_turn: bool,
+    #[command(flatten)]
+    pub overwrite: OverwriteArgs,
+}
+
+// The arguments of `cavvy rewind`.
+#[derive(Debug, Args)]
+pub struct Rewind {
+    #[command(flatten)]
+    pub session: SessionArg,
+    /// The turn to go back to; 0 is the session's start
+    #[arg(long, value_name = "N")]
+    pub to: u32,
+    #[command(flatten)]
+    pub overwrite: OverwriteArgs,
 }
 
 // The arguments of `cavvy apply`.

@@ -31,7 +31,7 @@ use cavvy::{Client, Connector, Decision};
 use clap::CommandFactory;
 
 use self::request::{TurnKind, TurnRequest};
-use crate::args::{Apply, Cli, Command, OverwriteArgs, Policy, Resume};
+use crate::args::{Apply, Cli, Command, Policy, Resume, Rewind, Undo};
 use crate::exit::Failure;
 use crate::input::Piped;
 use crate::signals::Signals;
@@ -75,36 +75,9 @@ async fn dispatch(
         Command::Compact(session) => {
             return turn::run(async { Ok(request::compact(session.id)) }, context, signals).await;
         }
-        Command::Undo { session, to: Some(to), overwrite, .. } => {
-            let request =
-                RewindRequest { session: session.id, to, force: overwrite.force, files_only: true };
-            return rewind(request, &overwrite, context, signals).await;
-        }
-        Command::Rewind { session, to, overwrite } => {
-            let request = RewindRequest {
-                session: session.id,
-                to,
-                force: overwrite.force,
-                files_only: false,
-            };
-            return rewind(request, &overwrite, context, signals).await;
-        }
+        Command::Undo(arguments) => return undo(arguments, context, signals).await,
+        Command::Rewind(arguments) => return rewind(arguments, false, context, signals).await,
         Command::Rebase(session) => Box::pin(rebase::command(session.id, context)),
-        Command::Undo { session, turn, apply, no_turn, overwrite, to: None } => {
-            if turn.is_none() {
-                let (id, apply) = (&session.id, apply.map(NonZeroU32::get));
-                let local = uploads::undo(id, apply, no_turn, &overwrite, &mut context);
-                if let Some(code) = signals.or(local).await? {
-                    return Ok(code);
-                }
-            }
-            let turn = turn.map_or(0, NonZeroU32::get);
-            let undo = UndoRequest { session: session.id, turn, force: overwrite.force };
-            if overwrite.dry_run {
-                return signals.or(files::dry_run(Preview::Undo(undo), context)).await;
-            }
-            return act(TurnKind::Undo(undo), context, signals).await;
-        }
         Command::Apply(arguments) => return apply(arguments, context, signals).await,
         Command::Discard(session) => {
             return act(TurnKind::Discard { session: session.id }, context, signals).await;
@@ -220,12 +193,33 @@ async fn resume(args: Resume, context: Context<'_>, signals: &mut Signals) -> Re
     turn::run(async { Ok(request) }, context, signals).await
 }
 
+async fn undo(args: Undo, mut context: Context<'_>, signals: &mut Signals) -> Result<i32, Failure> {
+    let Undo { session, turn, apply, to, no_turn, overwrite } = args;
+    if let Some(to) = to {
+        return rewind(Rewind { session, to, overwrite }, true, context, signals).await;
+    }
+    if turn.is_none() {
+        let (id, apply) = (&session.id, apply.map(NonZeroU32::get));
+        let local = uploads::undo(id, apply, no_turn, &overwrite, &mut context);
+        if let Some(code) = signals.or(local).await? {
+            return Ok(code);
+        }
+    }
+    let turn = turn.map_or(0, NonZeroU32::get);
+    let undo = UndoRequest { session: session.id, turn, force: overwrite.force };
+    if overwrite.dry_run {
+        return signals.or(files::dry_run(Preview::Undo(undo), context)).await;
+    }
+    act(TurnKind::Undo(undo), context, signals).await
+}
+
 async fn rewind(
-    request: RewindRequest,
-    overwrite: &OverwriteArgs,
+    Rewind { session, to, overwrite }: Rewind,
+    files_only: bool,
     context: Context<'_>,
     signals: &mut Signals,
 ) -> Result<i32, Failure> {
+    let request = RewindRequest { session: session.id, to, force: overwrite.force, files_only };
     if overwrite.dry_run {
         return signals.or(files::dry_run(Preview::Rewind(request), context)).await;
     }

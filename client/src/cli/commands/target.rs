@@ -10,7 +10,7 @@ use futures_util::TryStreamExt;
 
 use super::Context;
 use super::latest::{self, Here, own};
-use crate::args::{Apply, Chat, Command, Diff, SessionArg, SettingArgs};
+use crate::args::{Apply, Chat, Command, Diff, Rewind, SessionArg, SettingArgs, Undo};
 use crate::exit::Failure;
 use crate::terminal::escape;
 use crate::view::words;
@@ -67,9 +67,11 @@ pub(super) async fn resolve(
         Command::Apply(apply) => (&mut apply.session, Need::Turns),
         Command::Diff(diff) => (&mut diff.session, Need::Turns),
         Command::Log { session, .. } | Command::Compact(session) => (session, Need::Turns),
-        Command::Undo { session, turn: None, apply: None, to: None, .. } => (session, Need::Undo),
-        Command::Undo { session, .. }
-        | Command::Rewind { session, .. }
+        Command::Undo(Undo { session, turn: None, apply: None, to: None, .. }) => {
+            (session, Need::Undo)
+        }
+        Command::Undo(Undo { session, .. })
+        | Command::Rewind(Rewind { session, .. })
         | Command::Rebase(session) => (session, Need::Turns),
         Command::Discard(session) => (session, Need::Discard),
         Command::Cancel { session, .. } => (session, Need::Running),
