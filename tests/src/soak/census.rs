@@ -18,7 +18,8 @@ const LINGERING: usize = 16;
 /// The allocator keeps some of what was freed between blocks that are still in use.
 const MEMORY_SLACK: u64 = 12 << 20;
 /// The folders of the state in which nothing outlives its session.
-const PASSING: [&str; 4] = ["cavvy-scratch", "conversations", "caches", "stages"];
+const PASSING: [&str; 5] =
+    ["cavvy-scratch", "conversations", "earlier-conversations", "caches", "stages"];
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Census {

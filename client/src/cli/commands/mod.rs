@@ -55,7 +55,7 @@ pub async fn run(cli: Cli, terminal: &mut Terminal, signals: &mut Signals) -> Re
 
 async fn dispatch(
     command: Command,
-    mut context: Context<'_>,
+    context: Context<'_>,
     signals: &mut Signals,
 ) -> Result<i32, Failure> {
     // A signal cancels a turn. Every other command exits at once on one.
