@@ -75,7 +75,8 @@ pub fn required_role(path: &str) -> Option<Role> {
         }
         "Run" | "Resume" | "Exec" | "CreateSession" | "SendTurn" | "Cancel" | "CloseSession"
         | "DetachSession" | "DeleteSession" | "ImportSession" | "Undo" | "Apply" | "Discard"
-        | "Commit" | "CommitChanges" | "Compact" | "OpenInterface" | "AnswerApproval" | "Reply" | "Say"
+        | "Rewind" | "Rebase" | "Commit" | "CommitChanges"
+        | "Compact" | "OpenInterface" | "AnswerApproval" | "Reply" | "Say"
         // These change nothing, but read the host's folders or a session's variables, or run
         // something.
         | "ExportSession" | "ReadFile" | "Preview" | "Watch" | "Doctor" | "ListHarnesses" | "CheckPolicy" => {

@@ -3,15 +3,18 @@
 //! `job` takes a turn from the queue to its `done`, using the session's `worker`. `turn_loop` runs a
 //! prompt or a command, and `restore` an undo, an apply or a discard. `leases` orders the turns
 //! that share a folder, `background` lets a sandbox run between turns, and `recovery` ends the turns
-//! that a crash interrupted. `undo_target` chooses the turn that an undo takes back, and `shared_cost`
-//! adds up what attempts cost.
+//! that a crash interrupted. `undo_target` chooses the turns that an undo takes back. `rewind` keeps
+//! and restores earlier conversations, and `rebase` merges the user's changes into a session's files.
+//! `shared_cost` adds up what attempts cost.
 
 mod background;
 mod job;
 mod leases;
+mod rebase;
 pub mod recovery;
 mod restore;
 mod shared_cost;
+mod rewind;
 mod turn_loop;
 mod undo_target;
 mod worker;
@@ -25,6 +28,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::job::{Job, Slot, TurnTask};
 use self::leases::WorkdirLeases;
+pub use self::rebase::changed_files;
 pub use self::restore::{FileOperation, FileRequest, Preview};
 use self::shared_cost::SharedCosts;
 pub use self::worker::Worker;

@@ -170,7 +170,8 @@ pub fn event(event: &Event, data: &str) -> Object {
             .with("isolation", &started.isolation)
             .with("staged", started.staged)
             .with("action", words::action(started.action))
-            .with("undoes", Some(started.undoes).filter(|turn| *turn > 0)),
+            .with("undoes", Some(started.undoes).filter(|turn| *turn > 0))
+            .with("to", started.to),
         Some(Kind::User(user)) => {
             let object = head("user")
                 .with("text", &user.text)
@@ -237,6 +238,8 @@ pub fn planned_change(change: &PlannedChange) -> Object {
         .with("kind", words::change_kind(change.kind))
         .with("conflict", present(&change.conflict))
         .with("unrestorable", change.unrestorable)
+        .with("merged", change.merged)
+        .with("hunks", present(&change.hunks))
 }
 
 fn with_change(object: Object, change: &FileChange) -> Object {
