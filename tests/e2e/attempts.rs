@@ -74,7 +74,11 @@ fn of_three_attempts_one_passes_the_check(runtime: Runtime, models: [&'static st
         &world.cavvy(["diff", winner]).output().exited(0).out(),
         &["+echo $(($1 + $2))"],
     );
-    // The winner is still staged here, and the workdir is as it was committed.
+    world.cavvy(["exec", "--session", winner, "--", "sh", "test.sh"]).output().exited(0);
+    world.cavvy(["commit", winner, "--branch", "fix"]).output().exited(0);
+    assert_eq!(world.shell("git fsck --strict 2>&1; git status --porcelain"), "");
+    let on_branch = format!("! {CHECK}; git switch -q fix; {CHECK}; git log -1 --format=%s; ls");
+    assert_eq!(world.shell(&on_branch), "Fix the addition.\nNOTES\nadd.sh\ntest.sh\n");
 }
 
 #[test]

@@ -69,7 +69,7 @@ pub use hidden::Secrets;
 pub use layout::RepositoryLayout;
 pub use limits::Limits;
 pub use listing::{FolderOwner, Listed, ListedKind, Listing, Selection};
-pub use merge::merge;
+pub use merge::{Adjacent, has_markers, is_text, merge};
 pub use new_file::replace_with_copy;
 pub use patch::{LeftOut, Patch, PatchOptions, PatchPiece};
 pub use place::RestoreRoot;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
+use cavvy_beneath::paths::split;
 use rustix::fs::FileType;
 
 use crate::class::Class;
@@ -20,8 +21,36 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Extent {
     Ordinary,
+    /// Those in ignored folders too.
+    WithIgnored,
     /// Those in ignored and generated folders too.
     All,
+}
+
+impl Extent {
+    pub(crate) fn has(self, class: Class) -> bool {
+        match class {
+            Class::Ordinary => true,
+            Class::Ignored => self != Self::Ordinary,
+            Class::Generated | Class::Repository => self == Self::All,
+        }
+    }
+
+    /// The changes that a patch has. Contents are for a commit, which takes in a folder that has stopped being
+    /// ignored.
+    pub(crate) fn of_patch(
+        self,
+        options: &PatchOptions,
+        deltas: impl Fn(Self) -> Result<Vec<Delta>, Error>,
+    ) -> Result<Vec<Delta>, Error> {
+        let (found, is_rule) = (deltas(self)?, |side: &Side| split(&side.path).1 == b".gitignore");
+        let has_new_rules = found.iter().flat_map(Delta::sides).any(is_rule);
+        if options.contents && self == Self::Ordinary && has_new_rules {
+            deltas(Self::WithIgnored)
+        } else {
+            Ok(found)
+        }
+    }
 }
 
 /// The changes of the turns so far.
@@ -66,9 +95,10 @@ impl Files {
         options: PatchOptions,
     ) -> Result<Patch, Error> {
         let (shared, session, turns) = (self.shared(), session.to_owned(), turns.to_vec());
+        let asked = options.clone();
         let deltas = off_thread(move || {
             let _lease = shared.store.transient_lease();
-            compose(&shared, &session, &turns, extent)
+            extent.of_patch(&asked, |extent| compose(&shared, &session, &turns, extent))
         });
         Patch::start(self.shared(), deltas.await?, folders, options)
     }
@@ -89,9 +119,7 @@ fn compose(
     for &turn in turns {
         let mut net_edits = NetEdits::default();
         for edit in shared.store.kept_turn(session, turn)? {
-            if edit.class == Class::Ordinary
-                || (extent == Extent::All && edit.class != Class::Repository)
-            {
+            if extent.has(edit.class) && edit.class != Class::Repository {
                 let [before, after] =
                     [edit.before, edit.after].map(|side| side.map(|it| shared.store.resolve(it)));
                 net_edits.add(&edit.path, before, after);

@@ -10,7 +10,7 @@ use tokio::fs::File;
 
 use super::changes::{Changes, Version};
 use super::git::{Git, cut, is_id, lines, records, scratch_failed, unexpected};
-use super::tree::{Entry, Tree};
+use super::tree::{Edits, Entry, Tree};
 use crate::git_guard::Repository;
 use crate::plan::Plan;
 use crate::request::Refusal;
@@ -30,6 +30,8 @@ const SETTINGS: [&str; 7] = [
 /// git in a sandbox that can read the repository, and keeps its new objects apart.
 pub struct Blobs {
     pub git: Git,
+    /// The top of the user's checkout.
+    checkout: String,
     /// The user's and the repository's settings, by their names.
     pub config: BTreeMap<String, String>,
     /// What git has made of each folder of the changes. It lacks the files that git ignores.
@@ -59,32 +61,73 @@ impl Blobs {
         let (mut git, (config, entries, in_lfs)) =
             (Git::new(sandbox, &SETTINGS), Default::default());
         git.set("GIT_DIR", repository.folder.to_string_lossy());
-        git.set("CAVVY_CHECKOUT", repository.top.to_string_lossy());
-        let mut blobs = Self { git, config, entries, in_lfs };
+        let checkout = repository.top.to_string_lossy().into_owned();
+        git.set("CAVVY_CHECKOUT", checkout.clone());
+        let mut blobs = Self { git, checkout, config, entries, in_lfs };
         blobs.git.set("GIT_OBJECT_DIRECTORY", blobs.inside("commit/objects"));
         Ok(blobs)
+    }
+
+    /// The tracked files that may differ from HEAD in the checkout. It must come before any is added.
+    pub async fn modified(&mut self) -> Result<Vec<Vec<u8>>, Refusal> {
+        self.git.set("GIT_WORK_TREE", self.checkout.clone());
+        let args = ["diff-index", "-z", "--name-only", "--ignore-submodules=all", "HEAD", "--"];
+        Ok(records(&self.git.bytes(&args, Vec::new()).await?).map(Vec::from).collect())
+    }
+
+    /// What the checkout has at those of these paths that `base` has.
+    pub async fn add_from_checkout(
+        &mut self,
+        mut paths: Vec<Vec<u8>>,
+        base: &Tree,
+    ) -> Result<Edits, Refusal> {
+        paths.retain(|path| base.file(path).is_some());
+        if paths.is_empty() {
+            return Ok(Edits::new());
+        }
+        let mut found =
+            self.index(self.checkout.clone(), "checkout", &paths, base, "--update").await?;
+        let edits = paths.into_iter().map(|path| (found.remove(&path), path));
+        Ok(edits
+            .filter(|(new, path)| new.as_ref() != base.file(path))
+            .map(|(new, path)| (path, new))
+            .collect())
     }
 
     /// Hashes every version in the changes. Files that `base` has count as tracked.
     pub async fn add(&mut self, changes: &Changes, base: &Tree) -> Result<(), Refusal> {
         for (index, folder) in changes.folders.iter().enumerate() {
-            self.git.set("GIT_WORK_TREE", self.inside(&format!("versions/{index}")));
-            self.git.set("GIT_INDEX_FILE", self.inside(&format!("commit/index-{index}")));
-            let tracked = folder.paths.iter().filter_map(|path| Some(base.file(path)?.line(path)));
-            let (git, tracked) = (&self.git, tracked.flatten().collect());
-            git.bytes(&["update-index", "-z", "--index-info"], tracked).await?;
-            git.text(&["add", "--all"], "").await?;
-            let listed = git.bytes(&["ls-files", "-z", "--stage"], Vec::new()).await?;
-            let entries = records(&listed).map(staged).collect::<Option<_>>();
-            self.entries.push(entries.ok_or_else(|| unexpected("ls-files"))?);
+            let (name, files) = (index.to_string(), self.inside(&format!("versions/{index}")));
+            let entries = self.index(files, &name, &folder.paths, base, "--all").await?;
+            self.entries.push(entries);
             if self.config.keys().any(|name| name.starts_with("filter.lfs.")) {
                 let listed =
-                    git.bytes(&["ls-files", "-z", ":(attr:filter=lfs)"], Vec::new()).await?;
+                    self.git.bytes(&["ls-files", "-z", ":(attr:filter=lfs)"], Vec::new()).await?;
                 self.in_lfs
                     .extend(records(&listed).map(|it| Version { path: it.into(), folder: index }));
             }
         }
         Ok(())
+    }
+
+    /// Adds a folder's files to a new index, in which `paths` start as `base` has them.
+    async fn index(
+        &mut self,
+        folder: String,
+        name: &str,
+        paths: &[Vec<u8>],
+        base: &Tree,
+        which: &str,
+    ) -> Result<HashMap<Vec<u8>, Entry>, Refusal> {
+        self.git.set("GIT_WORK_TREE", folder);
+        self.git.set("GIT_INDEX_FILE", self.inside(&format!("commit/index-{name}")));
+        let tracked = paths.iter().filter_map(|path| Some(base.file(path)?.line(path)));
+        self.git
+            .bytes(&["update-index", "-z", "--index-info"], tracked.flatten().collect())
+            .await?;
+        self.git.text(&["add", which], "").await?;
+        let listed = self.git.bytes(&["ls-files", "-z", "--stage"], Vec::new()).await?;
+        records(&listed).map(staged).collect::<Option<_>>().ok_or_else(|| unexpected("ls-files"))
     }
 
     pub fn of(&self, version: &Version) -> Option<&Entry> {

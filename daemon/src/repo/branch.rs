@@ -4,16 +4,21 @@ use tokio::fs::File;
 use tokio::io::AsyncSeekExt;
 
 use super::clone::login_hint;
-use super::git::{Git, failed, scratch_failed, unexpected};
+use super::git::{Git, failed, is_id, scratch_failed, unexpected};
 use crate::request::{Reason, Refusal, RepoUrl};
 use crate::text::sample;
+
+/// Where a clone notes the branches that it has pushed.
+const PUSHED: &str = "refs/cavvy/pushed";
 
 /// A branch that is new, or whose last commit cavvy has made for the same session.
 pub struct Branch<'a> {
     git: &'a Git,
-    pub reference: String,
+    reference: String,
     pub tip: Option<String>,
-    /// The entry in the reflog by which the session knows its branch.
+    /// The commit that `tip` was built on.
+    base: Option<String>,
+    /// How the entry in the reflog begins by which the session knows its branch. The base follows.
     mark: String,
 }
 
@@ -25,7 +30,8 @@ impl<'a> Branch<'a> {
         session: &str,
         is_clone: bool,
     ) -> Result<Self, Refusal> {
-        let (reference, mark) = (format!("refs/heads/{name}"), format!("cavvy: session {session}"));
+        let (reference, mark) =
+            (format!("refs/heads/{name}"), format!("cavvy: session {session} on"));
         let is_plain = !name.starts_with('-') && !["HEAD", "@"].contains(&name);
         if !is_plain || git.text(&["check-ref-format", &reference], "").await.is_err() {
             return Err(Refusal::invalid(format!(
@@ -43,11 +49,14 @@ impl<'a> Branch<'a> {
         let found = listed
             .lines()
             .find_map(|it| it.strip_prefix(&reference)?.strip_prefix(' ')?.split_once(' '));
-        if found.is_some() {
+        let mut base = None;
+        if let Some((tip, _)) = found {
             let last = ["log", "--walk-reflogs", "-1", "--format=%H %gs", &reference, "--"];
-            if git.text(&last, "").await?.split_once(' ') != found.map(|(tip, _)| (tip, &*mark)) {
+            let last = git.text(&last, "").await?;
+            let Some(rest) = last.strip_prefix(&format!("{tip} {mark}")) else {
                 return taken("exists, and its last commit is not this session's");
-            }
+            };
+            base = Some(rest.trim().to_owned()).filter(|id| is_id(id));
         } else if is_clone && git.resolve(&format!("refs/remotes/origin/{name}")).await?.is_some() {
             return taken("exists on the server");
         }
@@ -56,16 +65,77 @@ impl<'a> Branch<'a> {
         if current == reference || found.is_some_and(|(_, checkout)| !checkout.is_empty()) {
             return taken("is checked out, and a commit would leave that checkout behind");
         }
-        Ok(Self { git, tip: found.map(|(tip, _)| tip.into()), reference, mark })
+        Ok(Self { git, tip: found.map(|(tip, _)| tip.into()), base, reference, mark })
     }
 
-    /// Fails if someone else has moved it meanwhile.
-    pub async fn move_to(&self, commit: &str) -> Result<(), Refusal> {
-        let (Self { git, reference, mark, .. }, tip) =
-            (self, self.tip.as_deref().unwrap_or_default());
-        git.text(&["update-ref", "--create-reflog", "-m", mark, reference, commit, tip], "")
-            .await
-            .map(drop)
+    /// The commit to build on: the named one, or else HEAD if the repository has any. One that lacks the
+    /// branch's earlier base would make the new commit take back what that has.
+    pub async fn base(&self, named: &str) -> Result<Option<String>, Refusal> {
+        let revision = if named.is_empty() { "HEAD" } else { named };
+        let found = self.git.resolve(&format!("{revision}^{{commit}}")).await?;
+        let is_behind = match (&self.base, &found) {
+            (Some(earlier), Some(found)) => !self.is_ancestor(earlier, found).await,
+            (earlier, _) => earlier.is_some(),
+        };
+        if named.is_empty() {
+            return Ok(if is_behind { self.base.clone() } else { found });
+        }
+        let named = sample(named);
+        Refusal::check([
+            (found.is_none(), &format!("the repository has no commit {named}; check --base")),
+            (
+                is_behind,
+                &format!(
+                    "the branch was built on a commit that {named} lacks; give --branch a new name"
+                ),
+            ),
+        ])?;
+        Ok(found)
+    }
+
+    /// Moves it to a commit with this tree that has both its tip and `base` in its history, and which may be
+    /// one of them. That fails if someone else has moved it meanwhile.
+    pub async fn commit(
+        &self,
+        tree: &str,
+        base: Option<&str>,
+        message: &str,
+    ) -> Result<String, Refusal> {
+        let (Self { git, reference, mark, .. }, tip) = (self, self.tip.as_deref());
+        let mut parents = Vec::from_iter(tip.into_iter().chain(base));
+        if let [tip, base] = parents[..]
+            && self.is_ancestor(base, tip).await
+        {
+            parents.pop();
+        }
+        let commit = if let [parent] = parents[..]
+            && git.resolve(&format!("{parent}^{{tree}}")).await?.as_deref() == Some(tree)
+        {
+            parent.into()
+        } else {
+            let mut args = vec!["commit-tree", "--no-gpg-sign", tree];
+            args.extend(parents.into_iter().flat_map(|parent| ["-p", parent]));
+            git.text(&args, message.trim().replace("\r\n", "\n") + "\n").await?
+        };
+        let mark = format!("{mark} {}", base.unwrap_or("nothing"));
+        git.text(
+            &[
+                "update-ref",
+                "--create-reflog",
+                "-m",
+                &mark,
+                reference,
+                &commit,
+                tip.unwrap_or_default(),
+            ],
+            "",
+        )
+        .await?;
+        Ok(commit)
+    }
+
+    async fn is_ancestor(&self, older: &str, newer: &str) -> bool {
+        self.git.text(&["merge-base", "--is-ancestor", older, newer], "").await.is_ok()
     }
 
     /// It never overwrites a commit on the server.
@@ -77,6 +147,8 @@ impl<'a> Branch<'a> {
             }
             let refspec = format!("{reference}:{reference}");
             git.text(&["push", "--quiet", "--no-signed", "--no-follow-tags", url, &refspec], "")
+                .await?;
+            git.text(&["update-ref", &reference.replacen("refs/heads", PUSHED, 1), reference], "")
                 .await
         };
         push.await.map(drop).map_err(|refusal| {
@@ -86,6 +158,16 @@ impl<'a> Branch<'a> {
                 login_hint(&refusal, repo)
             ))
         })
+    }
+
+    /// Whether a clone has commits that neither this branch nor the server has.
+    pub async fn leaves_commits_behind(&self) -> Result<bool, Refusal> {
+        let own = ["rev-list", "-1", "HEAD", "--branches", "--glob=refs/stash*"];
+        let others = ["--not", "--remotes", &format!("--glob={PUSHED}"), &self.reference];
+        let is_unborn = self.git.resolve("HEAD").await?.is_none();
+        let args: Vec<_> =
+            own.into_iter().filter(|it| !is_unborn || *it != "HEAD").chain(others).collect();
+        Ok(!self.git.text(&args, "").await?.is_empty())
     }
 
     /// `known` names the commits that the reader has, as `git rev-list` takes them.

@@ -2,7 +2,7 @@
 //!
 //! The changes may come from another machine, so no path in them is trusted.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::os::fd::OwnedFd;
@@ -12,7 +12,7 @@ use cavvy_beneath as beneath;
 use cavvy_beneath::paths::{ancestors, join, split};
 use cavvy_proto::v1::{ChangeKind, FileChange};
 use futures_util::TryStreamExt;
-use rustix::fs::{FileType, Mode};
+use rustix::fs::{AtFlags, FileType, Mode};
 use rustix::io::Errno;
 use tempfile::TempDir;
 use tokio::runtime::Handle;
@@ -30,7 +30,7 @@ const MAX_FOLDERS: usize = 512;
 const MAX_PATH: usize = 4096;
 /// The files that tell git how to add their neighbours.
 const RULE_FILES: [&[u8]; 2] = [b".gitattributes", b".gitignore"];
-const MAX_RULE_BYTES: u64 = 16 << 20;
+const MAX_TEXT_BYTES: u64 = 16 << 20;
 
 /// Changes whose contents are in a scratch folder, which is removed on drop.
 pub struct Changes {
@@ -40,6 +40,8 @@ pub struct Changes {
     pub(super) list: Vec<Change>,
     /// The paths that came without contents, each with the reason.
     pub(super) left_out: Vec<(Vec<u8>, String)>,
+    /// The paths whose last version has the markers that a rebase puts around a conflict.
+    pub(super) marked: Vec<Vec<u8>>,
     /// The workdir's path in its repository.
     prefix: Vec<u8>,
 }
@@ -85,8 +87,8 @@ impl Changes {
         };
         blocking(move || {
             let scratch = tempfile::tempdir_in(scratch).map_err(scratch_failed)?;
-            let (folders, list, left_out) = Default::default();
-            let mut changes = Self { scratch, folders, list, left_out, prefix };
+            let (folders, list, left_out, marked) = Default::default();
+            let mut changes = Self { scratch, folders, list, left_out, marked, prefix };
             std::fs::create_dir(changes.versions()).map_err(scratch_failed)?;
             while let Some(change) = next()? {
                 if changes.list.len() + changes.left_out.len() == MAX_CHANGES {
@@ -96,6 +98,7 @@ impl Changes {
                 added.map_err(|error| error.downcast().unwrap_or_else(scratch_failed))?;
             }
             changes.add_rules(&top).map_err(scratch_failed)?;
+            changes.marked = changes.with_markers();
             Ok(changes)
         })
         .await
@@ -200,23 +203,69 @@ impl Changes {
         )))
     }
 
-    /// Copies the checkout's rule files to each folder that has a changed file below them.
+    fn with_markers(&self) -> Vec<Vec<u8>> {
+        let has_markers = |version: &Option<Version>| {
+            version
+                .as_ref()
+                .and_then(|it| self.read(it))
+                .is_some_and(|it| cavvy_files::has_markers(&it))
+        };
+        let mut marked = BTreeMap::new();
+        for change @ Change { before, after } in &self.list {
+            let is_marked = has_markers(after) && !has_markers(before);
+            marked.extend(change.paths().map(|path| (path, false)));
+            marked.extend(after.iter().map(|it| (&it.path[..], is_marked)));
+        }
+        marked
+            .into_iter()
+            .filter(|(_, is_marked)| *is_marked)
+            .map(|(path, _)| path.into())
+            .collect()
+    }
+
+    fn read(&self, Version { path, folder }: &Version) -> Option<Vec<u8>> {
+        beneath::read(&self.folders[*folder].root, path, MAX_TEXT_BYTES).ok()
+    }
+
+    /// Gives each folder the rule files above its files: the checkout's, or else the session's last
+    /// version. Only the first folder of old versions keeps the rules from before the session.
     fn add_rules(&self, top: &Path) -> io::Result<()> {
-        let (checkout, changed) = (beneath::reach_root(top)?, BTreeSet::from_iter(self.paths()));
-        for folder in &self.folders {
+        let (checkout, mut last) = (beneath::reach_root(top)?, BTreeMap::new());
+        for change in &self.list {
+            last.extend(change.paths().map(|path| (path, None)));
+            last.extend(change.after.iter().map(|it| (&it.path[..], Some(it))));
+        }
+        let first_old = self.folders.iter().position(|folder| folder.is_old);
+        for (index, folder) in self.folders.iter().enumerate() {
             let above = folder.paths.iter().flat_map(|path| ancestors(path)).chain([&b""[..]]);
             let above = BTreeSet::from_iter(above);
-            let files = above.iter().flat_map(|above| RULE_FILES.map(|name| join(above, name)));
-            for path in files.filter(|path| !changed.contains(&path[..])) {
+            for path in above.iter().flat_map(|above| RULE_FILES.map(|name| join(above, name))) {
                 // As git does, this passes over a link.
-                if let Ok(rules) = beneath::read(&checkout, &path, MAX_RULE_BYTES)
-                    && let Ok(mut file) = beneath::create_file(&folder.root, &path, 0o644)
-                {
+                let rules = match last.get(&path[..]) {
+                    None => beneath::read(&checkout, &path, MAX_TEXT_BYTES).ok(),
+                    Some(Some(last)) if last.folder != index && first_old != Some(index) => {
+                        self.read(last)
+                    }
+                    Some(_) => None,
+                };
+                let Some(rules) = rules else { continue };
+                let (parent, name) =
+                    (beneath::reach_folder(&folder.root, split(&path).0)?, split(&path).1);
+                if !folder.is_old {
+                    let _ = rustix::fs::unlinkat(&parent, name, AtFlags::empty());
+                }
+                if let Ok(mut file) = beneath::create_file(&parent, name, 0o644) {
                     io::copy(&mut &rules[..], &mut file)?;
                 }
             }
         }
         Ok(())
+    }
+}
+
+impl Change {
+    fn paths(&self) -> impl Iterator<Item = &[u8]> {
+        self.before.iter().chain(&self.after).map(|version| &version.path[..])
     }
 }
 

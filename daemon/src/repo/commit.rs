@@ -1,5 +1,6 @@
 //! Takes a commit from its changes to its branch.
 
+use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use super::TIME_LIMIT;
 use super::blobs::Blobs;
 use super::branch::Branch;
 use super::changes::{Changes, Version};
-use super::git::{Git, failed, is_id, lines, scratch_failed};
+use super::git::{Git, failed, lines, scratch_failed, unexpected};
 use super::merge::{Merged, merge};
 use super::tree::{Edits, Tree};
 use crate::git_guard::{Repository, list_some};
@@ -23,7 +24,6 @@ use crate::plan::Plan;
 use crate::request::backend::Items;
 use crate::request::{Reason, Refusal, RepoUrl, SessionId};
 use crate::runtime::{JobSandbox, Launcher, Protections};
-use crate::text::sample;
 
 /// Further commits wait.
 static AT_ONCE: Semaphore = Semaphore::const_new(8);
@@ -34,6 +34,8 @@ const NAMED_FILES: usize = 20;
 /// The commit may soon be the only copy of the changes.
 const DURABLE: [&str; 2] = ["core.fsync=objects,reference", "core.fsyncMethod=batch"];
 const NOBODY: (&str, &str) = ("cavvy", "cavvy@localhost");
+const CLASH: &str = "the session has a file where the base commit has a folder, or the reverse";
+const MARKED: &str = "it still has the markers of a conflict";
 
 /// One commit in the repository of a plan's workdir.
 pub struct Commit {
@@ -45,6 +47,14 @@ pub struct Commit {
     /// Where the workdir was cloned from.
     origin: Option<RepoUrl>,
     _permit: SemaphorePermit<'static>,
+}
+
+/// A commit that has been made.
+pub struct Outcome {
+    pub committed: Committed,
+    pub bundle: Option<File>,
+    /// Whether the push or the bundle has all the work in a clone.
+    pub has_all_work: bool,
 }
 
 /// Refuses what is wrong whatever the session.
@@ -97,8 +107,7 @@ impl Commit {
         Changes::receive(diff, self.launcher.state.scratch(), top, prefix).await
     }
 
-    /// Returns the bundle too, if one was asked for.
-    pub async fn run(&self, changes: &Changes) -> Result<(Committed, Option<File>), Refusal> {
+    pub async fn run(&self, changes: &Changes) -> Result<Outcome, Refusal> {
         let lost = changes.left_out.iter().filter(|(_, why)| why == "not_kept");
         let lost = list_some(lost.map(|(path, _)| format!("{:?}", as_path(path))), NAMED_FILES);
         if !lost.is_empty() && !self.request.force {
@@ -146,22 +155,17 @@ impl Commit {
         git: &mut Git,
         blobs: &mut Blobs,
         changes: &Changes,
-    ) -> Result<(Committed, Option<File>), Refusal> {
-        let CommitRequest { session, branch: name, .. } = &self.request;
+    ) -> Result<Outcome, Refusal> {
+        let CommitRequest { session, branch: name, message, .. } = &self.request;
         let mut notices = self.introduce(git, blobs).await?;
         let branch = Branch::claim(git, name, session, self.origin.is_some()).await?;
-        let base = self.base(git).await?;
-        let base_tree = match &base {
-            Some(base) => git.resolve(&format!("{base}^{{tree}}")).await?,
-            None => None,
-        };
-        let tree = match &base_tree {
-            Some(id) => Tree::read(git, id, changes.paths().collect()).await?,
-            None => Tree::default(),
-        };
-        blobs.add(changes, &tree).await?;
-        let Merged { edits, conflicts, mut left_out } = merge(&changes.list, blobs, &tree).await?;
-        self.refuse_conflicts(conflicts.into_iter().collect())?;
+        let base = branch.base(&self.request.base).await?;
+        // Only the session has ever changed a clone, so its version of a file is always the right one.
+        let is_own = self.origin.is_some() && base == git.resolve("HEAD").await?;
+        let (tree, Merged { edits, conflicts, mut left_out }) =
+            self.edits(git, blobs, changes, base.as_deref(), is_own).await?;
+        self.refuse_conflicts(conflicts.into_iter().filter(|_| !is_own))?;
+        self.refuse_conflicts(changes.marked.iter().map(|path| (path.clone(), MARKED)))?;
         let is_empty = left_out.len() == changes.list.len() || base.is_none();
         left_out.extend(changes.left_out.iter().cloned());
         if edits.is_empty() && is_empty && branch.tip.is_none() {
@@ -169,22 +173,19 @@ impl Commit {
         }
         self.store_blobs(git, blobs, changes, &edits).await?;
         let (tree, clashes) = tree.write(git, &edits).await?;
-        let why = "the session has a file where the base commit has a folder, or the reverse";
-        self.refuse_conflicts(clashes.into_iter().map(|path| (path, why)).collect())?;
-        let commit = self.commit_tree(git, &tree, branch.tip.as_deref(), base.as_deref()).await?;
+        self.refuse_conflicts(clashes.into_iter().filter(|_| !is_own).map(|path| (path, CLASH)))?;
+        let commit = branch.commit(&tree, base.as_deref(), message).await?;
         if Some(&commit) == base.as_ref() {
             notices.push(notice(
                 "git_unchanged",
                 "the base commit has all these changes, so the branch points at it",
             ));
         }
-        branch.move_to(&commit).await?;
 
-        let has_lfs = self.repository.common.join("lfs/objects").exists();
         if let Some(origin) = self.origin.as_ref().filter(|_| self.request.push) {
-            branch.push(origin, has_lfs).await?;
+            branch.push(origin, self.repository.common.join("lfs/objects").exists()).await?;
         }
-        let mut bundle = None;
+        let (mut bundle, mut has_left) = (None, self.request.push);
         if self.request.bundle {
             let file = bundle.insert(self.scratch_file()?);
             branch
@@ -193,7 +194,14 @@ impl Commit {
             let message =
                 "a bundle has only the pointers to files in Git LFS; --push sends their contents";
             notices.extend((!blobs.in_lfs.is_empty()).then(|| notice("git_lfs", message)));
+            has_left |= blobs.in_lfs.is_empty();
         }
+        let is_whole =
+            self.request.paths.is_empty() && left_out.iter().all(|(_, why)| why == "ignored");
+        let has_all_work = self.origin.is_some()
+            && has_left
+            && is_whole
+            && !branch.leaves_commits_behind().await?;
         let uncommitted = |(path, reason): (Vec<u8>, _)| UncommittedFile {
             path: String::from_utf8_lossy(&path).into(),
             reason,
@@ -207,7 +215,44 @@ impl Commit {
             pushed: self.request.push,
             notices,
         };
-        Ok((committed, bundle))
+        Ok(Outcome { committed, bundle, has_all_work })
+    }
+
+    /// The base's tree, and what the changes make of it.
+    async fn edits(
+        &self,
+        git: &Git,
+        blobs: &mut Blobs,
+        changes: &Changes,
+        base: Option<&str>,
+        is_own: bool,
+    ) -> Result<(Tree, Merged), Refusal> {
+        let (mut tree, mut reverted) = (Tree::default(), Vec::new());
+        if let Some(base) = base {
+            // What an agent has committed and then taken back in the files is not among its net changes.
+            if is_own && self.request.paths.is_empty() {
+                let known: HashSet<_> =
+                    changes.paths().chain(changes.left_out.iter().map(|it| &it.0[..])).collect();
+                reverted = blobs.modified().await?;
+                reverted.retain(|path| {
+                    !known.contains(&path[..]) && !self.protections.hides(as_path(path))
+                });
+            }
+            let id = git
+                .resolve(&format!("{base}^{{tree}}"))
+                .await?
+                .ok_or_else(|| unexpected("cat-file"))?;
+            tree = Tree::read(
+                git,
+                &id,
+                changes.paths().chain(reverted.iter().map(Vec::as_slice)).collect(),
+            )
+            .await?;
+        }
+        blobs.add(changes, &tree).await?;
+        let mut merged = merge(&changes.list, blobs, &tree).await?;
+        merged.edits.append(&mut blobs.add_from_checkout(reverted, &tree).await?);
+        Ok((tree, merged))
     }
 
     /// Tells the git that writes who commits. Only the other one has the user's settings.
@@ -234,32 +279,18 @@ impl Commit {
         Ok(nameless.into_iter().chain(unsigned).collect())
     }
 
-    /// The commit to build on, unless the repository has none.
-    async fn base(&self, git: &Git) -> Result<Option<String>, Refusal> {
-        let named = &self.request.base;
-        let found = git
-            .resolve(&format!("{}^{{commit}}", if named.is_empty() { "HEAD" } else { named }))
-            .await?;
-        if found.is_none() && !named.is_empty() {
-            return Err(Refusal::invalid(format!(
-                "the repository has no commit {}; check --base",
-                sample(named)
-            )));
-        }
-        Ok(found)
-    }
-
-    fn refuse_conflicts(&self, conflicts: Vec<(Vec<u8>, &str)>) -> Result<(), Refusal> {
-        // Only the session has ever changed a clone.
-        let is_own = self.origin.is_some() && self.request.base.is_empty();
-        if conflicts.is_empty() || self.request.force || is_own {
+    fn refuse_conflicts(
+        &self,
+        conflicts: impl Iterator<Item = (Vec<u8>, &'static str)>,
+    ) -> Result<(), Refusal> {
+        let named = conflicts.map(|(path, why)| format!("\n  {:?}: {why}", as_path(&path)));
+        let named = list_some(named, NAMED_FILES).replace(", \n", "\n");
+        if named.is_empty() || self.request.force {
             return Ok(());
         }
-        let named = conflicts.iter().map(|(path, why)| format!("\n  {:?}: {why}", as_path(path)));
         let message = format!(
             "nothing was committed, because of conflicts. Commit your own work first, choose another --base, or \
-             use --force to commit these files as the session has them:{}",
-            list_some(named, NAMED_FILES).replace(", \n", "\n")
+             use --force to commit these files as the session has them:{named}"
         );
         Err(Refusal::new(Reason::Conflict, message))
     }
@@ -297,31 +328,6 @@ impl Commit {
             }
         }
         Ok(())
-    }
-
-    /// A commit with this tree that has both `tip` and `base` in its history. It may be one of them.
-    async fn commit_tree(
-        &self,
-        git: &Git,
-        tree: &str,
-        tip: Option<&str>,
-        base: Option<&str>,
-    ) -> Result<String, Refusal> {
-        let mut parents = Vec::from_iter(tip.into_iter().chain(base));
-        if let [tip, base] = parents[..]
-            && git.text(&["merge-base", "--is-ancestor", base, tip], "").await.is_ok()
-        {
-            parents.pop();
-        }
-        if let [parent] = parents[..]
-            && git.resolve(&format!("{parent}^{{tree}}")).await?.as_deref() == Some(tree)
-        {
-            return Ok(parent.into());
-        }
-        let mut args = vec!["commit-tree", "--no-gpg-sign", tree];
-        args.extend(parents.into_iter().flat_map(|parent| ["-p", parent]));
-        let id = git.text(&args, self.request.message.trim().replace("\r\n", "\n") + "\n").await?;
-        is_id(&id).then_some(id).ok_or_else(|| super::git::unexpected("commit-tree"))
     }
 
     fn scratch_file(&self) -> Result<File, Refusal> {

@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 
+use cavvy_files::Adjacent;
+
 use super::blobs::Blobs;
 use super::changes::{Change, Version};
 use super::tree::{Edits, Entry, Tree};
@@ -46,6 +48,9 @@ pub async fn merge(changes: &[Change], blobs: &Blobs, base: &Tree) -> Result<Mer
             && entry.as_ref() != Some(taken)
         {
             outcome = Err(EXISTS);
+        } else if before.is_some() && old.is_none() && now(path).is_none() && new.is_some() {
+            // git ignored the file until now.
+            outcome = Err(UNTRACKED);
         }
         let earlier = from.and_then(|from| merged.conflicts.remove(from));
         merged
@@ -100,8 +105,10 @@ async fn merge_text(blobs: &Blobs, ids: [&str; 3]) -> Result<Option<String>, Ref
     }
     let texts = blobs.git.objects(&ids).await?;
     let merge = move || {
-        let is_text = !texts.iter().any(|text| text.contains(&0));
-        is_text.then(|| cavvy_files::merge(&texts[0], &texts[1], &texts[2]))?
+        let is_text = texts.iter().all(|text| cavvy_files::is_text(text));
+        let merged = is_text
+            .then(|| cavvy_files::merge(&texts[0], &texts[1], &texts[2], Adjacent::Conflict));
+        merged.filter(|merged| merged.is_clean()).map(|merged| merged.text)
     };
     match crate::blocking::blocking(merge).await {
         Some(text) => blobs.store(text).await.map(Some),

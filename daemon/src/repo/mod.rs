@@ -18,7 +18,7 @@ use std::time::Duration;
 
 pub use self::changes::Changes;
 pub use self::clone::clone;
-pub use self::commit::{Commit, check_request};
+pub use self::commit::{Commit, Outcome, check_request};
 
 /// How long a clone or a commit may take. A hub waits ten minutes for its runner.
 pub const TIME_LIMIT: Duration = Duration::from_secs(9 * 60);

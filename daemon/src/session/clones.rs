@@ -1,10 +1,11 @@
 //! The sessions whose workdir the daemon has cloned for them.
 
+use cavvy_proto::v1::SessionState;
 use cavvy_sandbox::Isolation;
 
 use super::Sessions;
 use crate::blocking::blocking;
-use crate::journal::Record;
+use crate::journal::{PastTurn, Record};
 use crate::plan::workdir;
 use crate::request::{Caller, Options, Refusal, RepoUrl, SessionId, WorkdirPath};
 
@@ -49,8 +50,21 @@ impl Sessions {
         }
         let pushed = tokio::fs::read_to_string(self.state().pushed(&record.id)).await;
         let pushed: u32 = pushed.unwrap_or_default().parse().unwrap_or(0);
+        self.keep_background_changes(record).await?;
         let past = self.journal().past_turns(record.id.clone()).await?;
-        Ok(past.iter().any(|it| it.changed && it.turn > pushed))
+        let has_changes =
+            |it: &PastTurn| it.changed || self.data().files.has_turn(&record.id, it.turn);
+        Ok(past.iter().filter(|it| it.turn > pushed).any(has_changes))
+    }
+
+    /// Adds what a session's processes have written since its last turn to that turn, and says whether they
+    /// may write more.
+    pub(super) async fn keep_background_changes(&self, record: &Record) -> Result<bool, Refusal> {
+        let Some(handle) = self.loaded(&record.id) else { return Ok(false) };
+        handle.keep_background_changes().await?;
+        let status = handle.status.borrow();
+        let is_warm = status.state == SessionState::Warm;
+        Ok(status.interface().is_some() || (is_warm && record.options.background == Some(true)))
     }
 
     /// Notes that the changes of the record's turns have another copy now.

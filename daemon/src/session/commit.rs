@@ -12,7 +12,7 @@ use crate::harness::COMMAND;
 use crate::history::memory::Memory;
 use crate::journal::Record;
 use crate::plan::{Plan, policies, workdir};
-use crate::repo::{self, Changes, Commit};
+use crate::repo::{self, Changes, Commit, Outcome};
 use crate::request::backend::Items;
 use crate::request::{Caller, Options, Reason, Refusal, busy};
 
@@ -27,6 +27,7 @@ impl Sessions {
         if record.finished < record.turns {
             return Err(busy());
         }
+        let is_running = self.keep_background_changes(&record).await?;
         let origin = workdir::origin(&self.config(), &record);
         let remote = origin.clone().filter(|_| request.push);
         let is_login = |secret: &String| remote.as_ref().is_some_and(|it| it.takes(secret));
@@ -52,20 +53,22 @@ impl Sessions {
         run_to_completion(async move {
             let (session, approves) = (request.session.clone(), request.approve);
             let patch = Some(v1::PatchOptions { contents: true, ..Default::default() });
-            let diff = v1::DiffRequest { session, patch, ..Default::default() };
-            let (launcher, is_clone) = (sessions.launcher().clone(), origin.is_some());
+            let diff = v1::DiffRequest {
+                session,
+                patch,
+                paths: request.paths.clone(),
+                ..Default::default()
+            };
+            let launcher = sessions.launcher().clone();
             let commit = Commit::prepare(launcher, &record.id, plan, request, origin).await?;
             let changes = commit.receive(sessions.changes(diff).await?).await?;
             sessions.judge(&record, &changes, approves).await?;
-            let (committed, bundle) = commit.run(&changes).await?;
+            let Outcome { committed, bundle, has_all_work } = commit.run(&changes).await?;
             blocking(move || drop(changes)).await;
 
-            let has_whole_bundle =
-                bundle.is_some() && committed.notices.iter().all(|it| it.code != "git_lfs");
-            let has_copy = is_clone && (committed.pushed || has_whole_bundle);
             let bundle = stream::iter(bundle).flat_map(read_file::pieces).map_ok(Kind::Bundle);
             let end = stream::once(async move {
-                if has_copy {
+                if has_all_work && !is_running {
                     sessions.mark_pushed(&record).await;
                 }
             });
@@ -101,7 +104,7 @@ impl Sessions {
             let changes = commit.receive(diff).await?;
             let outcome = commit.run(&changes).await;
             blocking(move || drop(changes)).await;
-            Ok(outcome?.0)
+            Ok(outcome?.committed)
         })
         .await
     }

@@ -83,6 +83,8 @@ impl Sessions {
             // A process that outlived its turn may have added to it.
             (turn.changed || query.files.has_turn(&record.id, turn.turn))
                 && turn.action != Action::Discard
+                // What a rebase brings into an upload is the user's own.
+                && !(has_contents && turn.action == Action::Rebase)
                 && !turn.action.is_staged(record.is_staged())
         };
         let past = data.journal.past_turns(record.id.clone()).await?;

@@ -297,7 +297,7 @@ impl SessionHandle {
             if !idle {
                 return Err(busy());
             }
-            self.ask(Command::KeepBackgroundChanges).await?;
+            self.keep_background_changes().await?;
         }
         let on_ask =
             if let FileRequest::Apply { on_ask, .. } = file_request { on_ask } else { None };
@@ -360,6 +360,10 @@ impl SessionHandle {
 
     pub async fn checkpoint(&self) -> Result<Arc<Checkpoint>, Refusal> {
         self.ask(Command::Checkpoint).await
+    }
+
+    pub async fn keep_background_changes(&self) -> Result<(), Refusal> {
+        self.ask(Command::KeepBackgroundChanges).await
     }
 
     pub async fn mark_removed(&self) -> Result<(), Refusal> {

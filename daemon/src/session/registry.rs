@@ -187,7 +187,7 @@ impl Sessions {
             return Err(Refusal::new(Reason::Conflict, message));
         }
         if !force && self.has_unpushed_changes(&record).await? {
-            let message = "the session's clone has changes, of which there is no other copy; use `cavvy commit` with --push or --bundle, or use --force";
+            let message = "the session's clone has changes or commits that were neither pushed nor bundled; use `cavvy commit` with --push or --bundle, or use --force";
             return Err(Refusal::new(Reason::Conflict, message));
         }
         run_to_completion(async move {
@@ -225,7 +225,7 @@ impl Sessions {
             return Ok(());
         };
         let has_only_copy = if self.is_clone(&record) {
-            self.has_unpushed_changes(&record).await?
+            self.loaded(id).is_some() || self.has_unpushed_changes(&record).await?
         } else {
             // Only the hub knows whether an upload's changes were applied, so it removes those.
             let upload = data.config.get().host.upload(id);

@@ -227,3 +227,47 @@ fn through_a_hub_an_upload_is_committed_here_and_a_runners_folder_there() {
     committed(commit(turn.session(), "there").option("--author", "Bo <bo@example.com>"));
     assert_mentions(&runner.shell("git show --format='%an %s' there"), &["Bo Say hello.\n", "+x"]);
 }
+
+#[test]
+fn the_sessions_last_rules_hold_for_every_version_of_a_file() {
+    let world = repository(User::Unprivileged);
+    world.shell(
+        "git config filter.shout.clean 'tr a-z A-Z'; printf '*.log\\nlib/\\nlocal\\n' >.gitignore; git add .
+         git commit -qm Rules; echo private >local",
+    );
+    let first = "echo '*.up filter=shout' >.gitattributes; echo '# more' >>.gitignore; echo a | tee a.up a.log";
+    let session = change(&world, ".", &["--staged"], first);
+    world.cavvy(["apply", &session]).turn().succeeded();
+    let second = "echo '*.loud filter=shout' >>.gitattributes; sed -i /lib/d .gitignore; mkdir lib
+                  echo b | tee a.up a.log b.loud lib/b";
+    change(&world, ".", &["--session", &session], second);
+    committed(commit(&world, &session, "rules"));
+    let look = "git diff --name-only main rules; git show rules:a.up rules:b.loud";
+    assert_eq!(world.shell(look), ".gitattributes\n.gitignore\na.up\nb.loud\nlib/b\nB\nB\n");
+
+    change(&world, ".", &["--session", &session], "sed -i /local/d .gitignore; echo more >>local");
+    commit(&world, &session, "rules").refused("CONFLICT").mentions(&["\"local\""]);
+    committed(commit(&world, &session, "part").operands(["--", "lib"]));
+    assert_eq!(world.shell("git diff --name-only main part"), "lib/b\n");
+}
+
+#[test]
+fn a_further_commit_keeps_its_branchs_base_and_takes_no_conflict_markers() {
+    let world = repository(User::Unprivileged);
+    world.shell(
+        "git switch -qc dev; echo dev >dev; git add dev; git commit -qm Dev; git switch -q main",
+    );
+    let session = change(&world, ".", &["--staged"], "echo agent >top");
+    committed(commit(&world, &session, "b").option("--base", "dev"));
+    change(&world, ".", &["--session", &session], "echo more >more");
+    commit(&world, &session, "b").option("--base", "main").refused("INVALID_REQUEST");
+    committed(commit(&world, &session, "b"));
+    assert_eq!(world.shell("git diff --name-only dev b"), "more\ntop\n");
+
+    world.shell("echo mine >top; git commit -qam Mine");
+    world.cavvy(["rebase", &session]).output().exited(0);
+    commit(&world, &session, "c").refused("CONFLICT").mentions(&["markers"]);
+    change(&world, ".", &["--session", &session], "echo both >top");
+    committed(commit(&world, &session, "c"));
+    assert_eq!(world.shell("git show c:top"), "both\n");
+}

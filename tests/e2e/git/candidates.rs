@@ -61,7 +61,7 @@ fn cat_prints_the_sessions_version_and_nothing_that_is_hidden_from_it() {
         (".git/config", "git's own"),
         ("env", "symbolic link"),
         ("up/outside", "symbolic link"),
-        ("../outside", "not in the workdir"),
+        ("../outside", "outside the session's workdir"),
         ("pipe", "not a regular file"),
         ("src", "not a regular file"),
     ] {

@@ -84,6 +84,7 @@ def commit(
     branch: str,
     message: str = "",
     *,
+    paths: Sequence[StrPath] = (),
     author: str = "",
     base: str = "",
     force: bool = False,
@@ -101,13 +102,15 @@ def commit(
     or else in the one that this machine uploaded.
     """
     connection, login = Connection(where), settings_of({"secrets": secrets})
+    chosen = [os.fspath(path) for path in listed("paths", paths)]
     question = cavvy_pb2.GetSessionRequest(session=session_id)
     if connection.call("GetSession", question, sessions_pb2.Session).HasField("upload"):
         texts = {"branch": branch, "message": message, "author": author, "base": base}
         texts |= {"workdir": os.fspath(folder or ""), "bundle": os.fspath(bundle or "")}
         flags = [f"--{name}={text}" for name, text in texts.items() if text]
         flags += ["--force"] * force + ["--push"] * push
-        return _commit_of(_uploads.run_program(["commit", *flags, "--", session_id], where))
+        words = ["commit", _uploads.checked(session_id), *flags, "--", *chosen]
+        return _commit_of(_uploads.run_program(words, where))
     if folder is not None:
         raise InvalidRequest("folder= is for a session whose workdir was uploaded")
     request = branches_pb2.CommitRequest(
@@ -120,6 +123,7 @@ def commit(
         approve=approve,
         push=push,
         secrets=login.secrets,
+        paths=map(os.fsencode, chosen),
         bundle=bundle is not None,
     )
 

@@ -64,14 +64,14 @@ def apply(
     flags = [flag for flag, given in [("--force", force), ("--all", all)] if given]
     if folder is not None:
         flags.append(f"--workdir={os.fspath(folder)}")
-    return _result(run_program(["apply", *flags, _checked(session), "--", *paths], where))
+    return _result(run_program(["apply", *flags, checked(session), "--", *paths], where))
 
 
 def rebase(session: str, where: Where) -> Result[None]:
     return _result(run_program(["rebase", "--", session], where))
 
 
-def _checked(session: str) -> str:
+def checked(session: str) -> str:
     """An id that the program cannot take for an option."""
     if not session.isalnum():
         raise InvalidRequest(f"{session!r} is not a session's id")

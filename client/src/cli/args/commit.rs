@@ -38,4 +38,7 @@ pub struct Commit {
     /// Write the branch to this file too, as a git bundle
     #[arg(long, value_name = "FILE")]
     pub bundle: Option<PathBuf>,
+    /// Only these files and folders
+    #[arg(last = true, value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
 }

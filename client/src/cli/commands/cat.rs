@@ -1,16 +1,19 @@
 //! `cavvy cat`.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use futures_util::TryStreamExt;
 
-use super::Context;
+use super::{Context, latest, paths};
+use crate::args::SessionArg;
 use crate::exit::Failure;
 use crate::terminal::escape::{self, Decoder};
 use crate::terminal::screen::{Stream, Style};
 
 pub(super) async fn run(
-    session: String,
+    session: SessionArg,
     path: PathBuf,
     context: Context<'_>,
 ) -> Result<(), Failure> {
@@ -18,7 +21,12 @@ pub(super) async fn run(
     if setup.json {
         return Err(Failure::invalid("cat prints a file's own bytes; leave out --json"));
     }
-    let mut pieces = context.client().await?.read_file(&session, &path).await?;
+    let client = context.client().await?;
+    let found = client.session(&session.id).await?;
+    let path =
+        paths::from_workdir(&[path], latest::workdir(&found).as_ref(), session.workdir.as_deref())?
+            .concat();
+    let mut pieces = client.read_file(&found.id, OsStr::from_bytes(&path).as_ref()).await?;
     let (terminal, mut decoder) = (context.terminal, Decoder::default());
     while let Some(piece) = pieces.try_next().await.map_err(Failure::after_start)? {
         // An agent may have written the file, so a terminal gets none of its control characters.

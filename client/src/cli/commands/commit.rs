@@ -8,7 +8,7 @@ use cavvy::v1::{CommitRequest, Committed, Session, SessionState};
 use futures_util::TryStreamExt;
 
 use super::transfer::AtomicFile;
-use super::{Context, uploads};
+use super::{Context, latest, paths, uploads};
 use crate::args::Commit;
 use crate::exit::Failure;
 use crate::input;
@@ -32,9 +32,28 @@ pub(super) async fn run(arguments: Commit, context: Context<'_>) -> Result<(), F
         push,
         secret,
         bundle,
+        paths,
     } = arguments;
     let client = context.client().await?;
     let session = client.session(&named.id).await?;
+    let start = named.workdir.clone();
+    let folder = match &session.upload {
+        Some(_) if matches!(session.state(), SessionState::Running | SessionState::Queued) => {
+            return Err(Failure::invalid(
+                "the session has a turn that has not ended; wait for it, or cancel it",
+            ));
+        }
+        Some(_) => {
+            uploads::check_id(&session, &named.id)?;
+            input::workdir(Some(&uploads::destination(&session, named)?))?
+        }
+        None if start.is_some() && named.named.is_some() => {
+            return Err(Failure::invalid(
+                "-C is for a session whose workdir was uploaded; leave it out",
+            ));
+        }
+        None => latest::workdir(&session).into(),
+    };
     let request = CommitRequest {
         session: session.id.clone(),
         branch,
@@ -47,23 +66,13 @@ pub(super) async fn run(arguments: Commit, context: Context<'_>) -> Result<(), F
         secrets: secret,
         bundle: bundle.is_some(),
         caller: None,
+        paths: paths::from_workdir(&paths, folder.as_ref(), start.as_deref())?,
     };
     let Context { connector, terminal } = context;
     let commit = async {
         if session.upload.is_none() {
-            if named.workdir.is_some() && named.named.is_some() {
-                return Err(Failure::invalid(
-                    "-C is for a session whose workdir was uploaded; leave it out",
-                ));
-            }
             return at_the_daemon(&client, request, bundle.as_deref()).await;
-        } else if matches!(session.state(), SessionState::Running | SessionState::Queued) {
-            return Err(Failure::invalid(
-                "the session has a turn that has not ended; wait for it, or cancel it",
-            ));
         }
-        uploads::check_id(&session, &named.id)?;
-        let folder = input::workdir(Some(&uploads::destination(&session, named)?))?;
         let local = connector.local().connect().await?;
         Ok(client.commit_upload(&local, folder.as_ref(), request).await?)
     };

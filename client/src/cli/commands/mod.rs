@@ -89,7 +89,7 @@ async fn dispatch(
         Command::Diff(diff) => Box::pin(files::diff(diff, context)),
         Command::Watch(watch) => return watch::run(watch, context, signals).await,
         Command::Cat { session, path } => {
-            Box::pin(cat::run(session.id, path.unwrap_or_default(), context))
+            Box::pin(cat::run(session, path.unwrap_or_default(), context))
         }
         Command::Commit(arguments) => Box::pin(commit::run(arguments, context)),
         Command::Attach { session, from } => {

@@ -40,6 +40,7 @@ pub(super) async fn resolve(
     context: &mut Context<'_>,
 ) -> Result<(), Failure> {
     if let Command::Apply(Apply { session, paths, .. })
+    | Command::Commit(Commit { session, paths, .. })
     | Command::Diff(Diff { session, paths, .. }) = command
     {
         take_session(session, paths);

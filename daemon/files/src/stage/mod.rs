@@ -116,7 +116,8 @@ impl Stage {
         extent: Extent,
         options: PatchOptions,
     ) -> Result<Option<Patch>, Error> {
-        let deltas = self.work(move |stage| stage.deltas(extent)).await?;
+        let asked = options.clone();
+        let deltas = self.work(move |stage| extent.of_patch(&asked, |it| stage.deltas(it))).await?;
         if deltas.is_empty() {
             return Ok(None);
         }

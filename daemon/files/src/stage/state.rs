@@ -104,7 +104,7 @@ impl<'a> StageState<'a> {
         let (mut net_edits, inodes) = (NetEdits::default(), self.index.inodes());
         for (path, slot) in self.index.pending(extent) {
             let area = self.classifier.change(&self.rules, &path, [slot.base, slot.now]);
-            if extent == Extent::All || area.is_ordinary() {
+            if extent.has(area.class) {
                 self.revive(slot);
                 net_edits.add(&path, slot.base, inodes.trace(slot.now));
             }

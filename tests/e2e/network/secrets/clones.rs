@@ -1,6 +1,6 @@
 //! `--repo`: clones from a git server that wants a login, and their ways back to it.
 
-use cavvy_tests::fixture::{Runtime, assert_mentions, eventually};
+use cavvy_tests::fixture::{Fleet, Runtime, assert_mentions, eventually};
 use cavvy_tests::model::Reply;
 use rustix::process::Signal;
 
@@ -114,4 +114,70 @@ fn any_revision_is_cloned_and_a_failure_leaves_nothing() {
     exec(&world, "next", "true").refused("HOST_FORBIDS");
     world.exec("true").option("--repo", &url).refused("HOST_FORBIDS").mentions(&["allow_hosts"]);
     assert_eq!(clones(&world), kept);
+}
+
+#[test]
+fn a_push_has_the_files_as_they_are_and_a_clone_with_more_is_not_removed() {
+    let (world, servers) = scene();
+    let url = serve(&world, &servers);
+    let start = |flags: &[&str], script: &str| {
+        let exec = servers.with_secret(world.exec(script), "api").option("--repo", &url);
+        exec.args(flags).turn().succeeded().session().to_owned()
+    };
+    let push = |session: &str| {
+        servers
+            .caller(world.cavvy(["commit", session, "--push", "-b", session]))
+            .output()
+            .exited(0);
+        world.shell(&format!("git -C ../../served/app.git grep . {session} | cut -d: -f2-"))
+    };
+    let writing = ["--git", "write"];
+    let script = "echo bad | tee name debug; git add .; git commit -qm Try; rm debug; echo main >name; echo x >x";
+    let session = start(&writing, script);
+    assert_eq!(push(&session), "name:main\nx:x\n");
+    world.cavvy(["rm", &session]).output().exited(0);
+
+    let branch =
+        "git switch -qc side; git commit -q --allow-empty -m Side; git switch -q main; echo x >x";
+    let secret = "echo SECRET_KEY=sk-live-9876543210abcdefghij >.env; echo x >x";
+    for session in [start(&writing, branch), start(&[], secret)] {
+        assert_eq!(push(&session), "name:main\nx:x\n");
+        world.cavvy(["rm", &session]).refused("CONFLICT");
+    }
+
+    let later = "(until [ -e go ]; do sleep 0.02; done; echo x >x) >/dev/null 2>&1 &";
+    let session = start(&["--keep", "--background"], later);
+    let clone = world.home().join(".local/state/cavvy-uploads").join(&session);
+    world.write(clone.join("go"), "");
+    eventually("it has written", || world.read(clone.join("x")).is_some_and(|it| it == "x\n"));
+    world.cavvy(["rm", &session]).refused("CONFLICT");
+    assert_eq!(push(&session), "name:main\nx:x\n");
+}
+
+#[test]
+fn through_a_hub_each_attempt_has_a_clone_of_its_own() {
+    let mut fleet = Fleet::start("");
+    let servers = servers(&fleet.world);
+    let api = servers.at("local_plain_api");
+    let url = serve(&fleet.world, &servers)
+        .replace(&format!("https://{}", servers.at("api")), &format!("http://{api}"));
+    fleet.add("closed", Runtime::Builtin, "");
+    let run = |fleet: &Fleet| {
+        servers.with_secret(fleet.run("Go."), "local_plain_api").option("--repo", &url)
+    };
+    run(&fleet).refused("HOST_FORBIDS").mentions(&["allow_hosts"]);
+    let host =
+        format!("allow_hosts = ['{api}']\nforward_ports = [{}]", servers.apis["local_plain_api"]);
+    fleet.add("open", Runtime::Builtin, &host);
+    fleet.world.model.respond(|request| match request.tool_results().is_empty() {
+        true => Reply::shell("echo more >>name"),
+        false => Reply::text("Done."),
+    });
+    let lines = run(&fleet).args(["--attempts", "2", "--json"]).output().exited(0).json();
+    let session = lines.last().unwrap()["session"].as_str().unwrap();
+    let commit = fleet.cavvy(["commit", session, "--branch", "best", "--push"]);
+    servers.with_secret(commit, "local_plain_api").output().exited(0);
+    assert_eq!(fleet.world.shell("git -C ../../served/app.git show best:name"), "main\nmore\n");
+    assert_eq!([&fleet.runners[0].world, &fleet.runners[1].world].map(clones), [0, 2]);
+    assert_eq!([&fleet.runners[1].world, &fleet.hubs[0]].map(holders), ["", ""]);
 }

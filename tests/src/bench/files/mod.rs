@@ -19,11 +19,12 @@ type Measure = fn(usize, usize) -> Vec<Row>;
 pub(super) fn benchmarks(filter: &str) -> Vec<Benchmark> {
     let (label, files) = size(filter);
     // The slowest come last, so that a run can be cut short.
-    let measures: [(&str, Measure); 8] = [
+    let measures: [(&str, Measure); 9] = [
         ("git", turns::first_in_git),
         ("hiding", turns::hiding),
         ("later-turn", turns::later),
         ("apply", apply::merging),
+        ("commit", apply::committing),
         ("event-p99", events::latency),
         ("burst", events::burst),
         ("no-git", turns::first_outside_git),
