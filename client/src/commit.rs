@@ -68,12 +68,7 @@ impl Client {
         request.caller.get_or_insert_with(|| local.environment(&[]).caller());
         let patch = Some(v1::PatchOptions { contents: true, ..Default::default() });
         let diff = self
-            .diff_with(v1::DiffRequest {
-                session: session.id,
-                patch,
-                paths: request.paths.clone(),
-                ..Default::default()
-            })
+            .diff_with(v1::DiffRequest { session: session.id, patch, ..Default::default() })
             .await?;
 
         let (report, mut failure) = oneshot::channel();

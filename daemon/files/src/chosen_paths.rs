@@ -54,7 +54,7 @@ impl ChosenPaths {
             return Ok(());
         };
         Err(Error::BadPaths(format!(
-            "nothing was touched, because {:?} has no change to apply; `cavvy diff --stat` lists the changes",
+            "nothing was touched, because {:?} has no change; `cavvy diff --stat` lists the changes",
             as_path(&path[..path.len().min(200)])
         )))
     }

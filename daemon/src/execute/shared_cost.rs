@@ -14,7 +14,9 @@ const MAX_GROUPS: usize = 10_000;
 
 /// The total of each caller's groups.
 #[derive(Default)]
-pub struct SharedCosts(Mutex<HashMap<(CallerId, String), Arc<Mutex<Total>>>>);
+pub struct SharedCosts(Mutex<HashMap<Group, Arc<Mutex<Total>>>>);
+
+type Group = (CallerId, String);
 
 struct Total {
     dollars: f64,

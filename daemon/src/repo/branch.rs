@@ -69,11 +69,13 @@ impl<'a> Branch<'a> {
     }
 
     /// The commit to build on: the named one, or else HEAD if the repository has any. One that lacks the
-    /// branch's earlier base would make the new commit take back what that has.
-    pub async fn base(&self, named: &str) -> Result<Option<String>, Refusal> {
+    /// branch's earlier base would make the new commit take back what that has, and a commit of only a part of the
+    /// changes cannot follow HEAD.
+    pub async fn base(&self, named: &str, is_part: bool) -> Result<Option<String>, Refusal> {
         let revision = if named.is_empty() { "HEAD" } else { named };
         let found = self.git.resolve(&format!("{revision}^{{commit}}")).await?;
         let is_behind = match (&self.base, &found) {
+            _ if is_part && self.tip.is_some() => self.base != found,
             (Some(earlier), Some(found)) => !self.is_ancestor(earlier, found).await,
             (earlier, _) => earlier.is_some(),
         };
@@ -86,7 +88,7 @@ impl<'a> Branch<'a> {
             (
                 is_behind,
                 &format!(
-                    "the branch was built on a commit that {named} lacks; give --branch a new name"
+                    "the branch was built on another commit than {named}; give --branch a new name"
                 ),
             ),
         ])?;

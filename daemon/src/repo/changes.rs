@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use cavvy_beneath as beneath;
 use cavvy_beneath::paths::{ancestors, join, split};
+use cavvy_files::ChosenPaths;
 use cavvy_proto::v1::{ChangeKind, FileChange};
 use futures_util::TryStreamExt;
 use rustix::fs::{AtFlags, FileType, Mode};
@@ -44,11 +45,14 @@ pub struct Changes {
     pub(super) marked: Vec<Vec<u8>>,
     /// The workdir's path in its repository.
     prefix: Vec<u8>,
+    chosen: ChosenPaths,
 }
 
 pub(super) struct Change {
     pub before: Option<Version>,
     pub after: Option<Version>,
+    /// A rule file is written out even if it is not.
+    is_chosen: bool,
 }
 
 pub(super) struct Version {
@@ -79,6 +83,7 @@ impl Changes {
         scratch: PathBuf,
         top: PathBuf,
         prefix: Vec<u8>,
+        chosen: ChosenPaths,
     ) -> Result<Self, Refusal> {
         let (runtime, deadline) = (Handle::current(), Instant::now() + TIME_LIMIT);
         let mut next = move || {
@@ -88,7 +93,7 @@ impl Changes {
         blocking(move || {
             let scratch = tempfile::tempdir_in(scratch).map_err(scratch_failed)?;
             let (folders, list, left_out, marked) = Default::default();
-            let mut changes = Self { scratch, folders, list, left_out, marked, prefix };
+            let mut changes = Self { scratch, folders, list, left_out, marked, prefix, chosen };
             std::fs::create_dir(changes.versions()).map_err(scratch_failed)?;
             while let Some(change) = next()? {
                 if changes.list.len() + changes.left_out.len() == MAX_CHANGES {
@@ -98,6 +103,10 @@ impl Changes {
                 added.map_err(|error| error.downcast().unwrap_or_else(scratch_failed))?;
             }
             changes.add_rules(&top).map_err(scratch_failed)?;
+            changes.list.retain(|change| change.is_chosen);
+            let left_out = changes.left_out.iter().map(|(path, _)| &path[..]);
+            let paths = changes.list.iter().flat_map(Change::paths).chain(left_out);
+            changes.chosen.check(paths.map(|path| changes.in_workdir(path)))?;
             changes.marked = changes.with_markers();
             Ok(changes)
         })
@@ -106,9 +115,9 @@ impl Changes {
 
     /// Each path from the workdir with what happens to it. A rename is a deletion and a creation.
     pub fn kinds(&self) -> impl Iterator<Item = (String, &'static str)> {
-        let skipped = self.prefix.len() + usize::from(!self.prefix.is_empty());
-        let name = move |it: &Version| String::from_utf8_lossy(&it.path[skipped..]).into_owned();
-        self.list.iter().flat_map(move |Change { before, after }| {
+        let name =
+            move |it: &Version| String::from_utf8_lossy(self.in_workdir(&it.path)).into_owned();
+        self.list.iter().flat_map(move |Change { before, after, .. }| {
             match (before.as_ref().map(name), after.as_ref().map(name)) {
                 (Some(old), Some(new)) if old == new => [Some((new, "modified")), None],
                 (old, new) => [old.map(|it| (it, "deleted")), new.map(|it| (it, "created"))],
@@ -116,6 +125,10 @@ impl Changes {
             .into_iter()
             .flatten()
         })
+    }
+
+    fn in_workdir<'a>(&self, path: &'a [u8]) -> &'a [u8] {
+        path.get(self.prefix.len() + usize::from(!self.prefix.is_empty())..).unwrap_or_default()
     }
 
     /// The folder that holds the [`Folder`]s, each under its index.
@@ -134,7 +147,16 @@ impl Changes {
     ) -> io::Result<()> {
         let kind = change.kind();
         let path = change.path_bytes.unwrap_or(change.path.into_bytes());
-        if let Some(reason) = change.diff_omitted {
+        let from = change.from_bytes.or(change.from.map(String::into_bytes));
+        let bytes = Cursor::new(change.patch.unwrap_or_default());
+        let mut contents = Contents { next, bytes, continues: change.patch_continues };
+        let names = || from.iter().chain([&path]);
+        let is_chosen = names().any(|name| self.chosen.contains(name));
+        let has_rules =
+            change.diff_omitted.is_none() && names().any(|it| RULE_FILES.contains(&split(it).1));
+        if !is_chosen && !has_rules {
+            return io::copy(&mut contents, &mut io::sink()).map(drop);
+        } else if let Some(reason) = change.diff_omitted {
             self.left_out.push((
                 join(&self.prefix, &path[..path.len().min(MAX_PATH)]),
                 crate::events::name(&reason),
@@ -144,9 +166,6 @@ impl Changes {
         if change.before.is_none() != (kind == ChangeKind::Created) {
             return Err(io::Error::other(malformed("one has no old version; upgrade the runner")));
         }
-        let from = change.from_bytes.or(change.from.map(String::into_bytes));
-        let bytes = Cursor::new(change.patch.unwrap_or_default());
-        let mut contents = Contents { next, bytes, continues: change.patch_continues };
         let old = change.before.map(|old| (from.as_deref().unwrap_or(&path), old.mode, old.size));
         let before = old.map(|old| self.write(true, old, &mut contents)).transpose()?;
         let new = (kind != ChangeKind::Deleted).then_some((&path[..], change.mode, change.size));
@@ -156,7 +175,7 @@ impl Changes {
                 "one is longer than it says; upgrade the runner",
             )));
         }
-        self.list.push(Change { before, after });
+        self.list.push(Change { before, after, is_chosen });
         Ok(())
     }
 
@@ -211,7 +230,7 @@ impl Changes {
                 .is_some_and(|it| cavvy_files::has_markers(&it))
         };
         let mut marked = BTreeMap::new();
-        for change @ Change { before, after } in &self.list {
+        for change @ Change { before, after, .. } in &self.list {
             let is_marked = has_markers(after) && !has_markers(before);
             marked.extend(change.paths().map(|path| (path, false)));
             marked.extend(after.iter().map(|it| (&it.path[..], is_marked)));
@@ -319,8 +338,14 @@ mod tests {
     }
 
     async fn receive(root: &Path, diff: Vec<FileChange>) -> Result<Changes, Refusal> {
-        Changes::receive(stream::iter(diff).map(Ok).boxed(), root.into(), root.into(), Vec::new())
-            .await
+        Changes::receive(
+            stream::iter(diff).map(Ok).boxed(),
+            root.into(),
+            root.into(),
+            Vec::new(),
+            Default::default(),
+        )
+        .await
     }
 
     #[tokio::test]

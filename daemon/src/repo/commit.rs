@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use cavvy_beneath::paths::as_path;
+use cavvy_files::ChosenPaths;
 use cavvy_proto::v1::{CommitRequest, Committed, FileChange, Notice, UncommittedFile};
 use cavvy_sandbox::{Access, Mount, Spec};
 use tokio::fs::File;
@@ -16,7 +17,7 @@ use super::TIME_LIMIT;
 use super::blobs::Blobs;
 use super::branch::Branch;
 use super::changes::{Changes, Version};
-use super::git::{Git, failed, lines, scratch_failed, unexpected};
+use super::git::{Git, failed, lines, scratch_failed};
 use super::merge::{Merged, merge};
 use super::tree::{Edits, Tree};
 use crate::git_guard::{Repository, list_some};
@@ -104,7 +105,14 @@ impl Commit {
         let top = self.repository.top.clone();
         let prefix = self.protections.workdir.strip_prefix(&top).unwrap_or(Path::new(""));
         let prefix = prefix.as_os_str().as_bytes().to_vec();
-        Changes::receive(diff, self.launcher.state.scratch(), top, prefix).await
+        Changes::receive(
+            diff,
+            self.launcher.state.scratch(),
+            top,
+            prefix,
+            ChosenPaths::new(&self.request.paths)?,
+        )
+        .await
     }
 
     pub async fn run(&self, changes: &Changes) -> Result<Outcome, Refusal> {
@@ -159,10 +167,11 @@ impl Commit {
         let CommitRequest { session, branch: name, message, .. } = &self.request;
         let mut notices = self.introduce(git, blobs).await?;
         let branch = Branch::claim(git, name, session, self.origin.is_some()).await?;
-        let base = branch.base(&self.request.base).await?;
+        let is_part = !self.request.paths.is_empty();
+        let base = branch.base(&self.request.base, is_part).await?;
         // Only the session has ever changed a clone, so its version of a file is always the right one.
         let is_own = self.origin.is_some() && base == git.resolve("HEAD").await?;
-        let (tree, Merged { edits, conflicts, mut left_out }) =
+        let (mut tree, Merged { edits, conflicts, mut left_out }) =
             self.edits(git, blobs, changes, base.as_deref(), is_own).await?;
         self.refuse_conflicts(conflicts.into_iter().filter(|_| !is_own))?;
         self.refuse_conflicts(changes.marked.iter().map(|path| (path.clone(), MARKED)))?;
@@ -172,6 +181,10 @@ impl Commit {
             return Err(nothing_to_commit(&left_out));
         }
         self.store_blobs(git, blobs, changes, &edits).await?;
+        // The other paths stay as the branch has them.
+        if let Some(tip) = branch.tip.as_ref().filter(|_| is_part) {
+            tree = Tree::read(git, tip, changes.paths().collect()).await?;
+        }
         let (tree, clashes) = tree.write(git, &edits).await?;
         self.refuse_conflicts(clashes.into_iter().filter(|_| !is_own).map(|path| (path, CLASH)))?;
         let commit = branch.commit(&tree, base.as_deref(), message).await?;
@@ -196,8 +209,7 @@ impl Commit {
             notices.extend((!blobs.in_lfs.is_empty()).then(|| notice("git_lfs", message)));
             has_left |= blobs.in_lfs.is_empty();
         }
-        let is_whole =
-            self.request.paths.is_empty() && left_out.iter().all(|(_, why)| why == "ignored");
+        let is_whole = !is_part && left_out.iter().all(|(_, why)| why == "ignored");
         let has_all_work = self.origin.is_some()
             && has_left
             && is_whole
@@ -238,13 +250,9 @@ impl Commit {
                     !known.contains(&path[..]) && !self.protections.hides(as_path(path))
                 });
             }
-            let id = git
-                .resolve(&format!("{base}^{{tree}}"))
-                .await?
-                .ok_or_else(|| unexpected("cat-file"))?;
             tree = Tree::read(
                 git,
-                &id,
+                base,
                 changes.paths().chain(reverted.iter().map(Vec::as_slice)).collect(),
             )
             .await?;

@@ -26,7 +26,7 @@ pub struct Merged {
 
 pub async fn merge(changes: &[Change], blobs: &Blobs, base: &Tree) -> Result<Merged, Refusal> {
     let mut merged = Merged::default();
-    for Change { before, after } in changes {
+    for Change { before, after, .. } in changes {
         let (before, after) = (before.as_ref(), after.as_ref());
         let Some(latest) = after.or(before) else { continue };
         let left_out = if base.is_in_submodule(&latest.path) {

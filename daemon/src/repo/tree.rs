@@ -53,15 +53,17 @@ impl Entry {
 }
 
 impl Tree {
-    /// Reads the folders of the tree `id` that lead to these paths.
-    pub async fn read(git: &Git, id: &str, paths: Vec<&[u8]>) -> Result<Self, Refusal> {
+    /// Reads the folders of a commit that lead to these paths.
+    pub async fn read(git: &Git, commit: &str, paths: Vec<&[u8]>) -> Result<Self, Refusal> {
+        let root = format!("{commit}^{{tree}}");
         let wanted: BTreeSet<_> = paths.into_iter().flat_map(ancestors).collect();
-        let (mut tree, mut level) = (Self::default(), vec![(Vec::new(), id.to_owned())]);
+        let (mut tree, mut level) = (Self::default(), vec![(Vec::new(), root)]);
         while !level.is_empty() {
             let ids: Vec<_> = level.iter().map(|(_, id)| id.as_str()).collect();
             let objects = git.objects(&ids).await?;
-            for ((folder, id), object) in std::mem::take(&mut level).into_iter().zip(objects) {
-                let entries = parse(&object, id.len() / 2).ok_or_else(|| unexpected("cat-file"))?;
+            for ((folder, _), object) in std::mem::take(&mut level).into_iter().zip(objects) {
+                let entries =
+                    parse(&object, commit.len() / 2).ok_or_else(|| unexpected("cat-file"))?;
                 let inner = entries.iter().filter(|(_, entry)| entry.is_folder());
                 let inner = inner.map(|(name, entry)| (join(&folder, name), entry.id.clone()));
                 level.extend(inner.filter(|(path, _)| wanted.contains(&path[..])));

@@ -53,12 +53,7 @@ impl Sessions {
         run_to_completion(async move {
             let (session, approves) = (request.session.clone(), request.approve);
             let patch = Some(v1::PatchOptions { contents: true, ..Default::default() });
-            let diff = v1::DiffRequest {
-                session,
-                patch,
-                paths: request.paths.clone(),
-                ..Default::default()
-            };
+            let diff = v1::DiffRequest { session, patch, ..Default::default() };
             let launcher = sessions.launcher().clone();
             let commit = Commit::prepare(launcher, &record.id, plan, request, origin).await?;
             let changes = commit.receive(sessions.changes(diff).await?).await?;

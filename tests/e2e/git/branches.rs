@@ -247,8 +247,14 @@ fn the_sessions_last_rules_hold_for_every_version_of_a_file() {
 
     change(&world, ".", &["--session", &session], "sed -i /local/d .gitignore; echo more >>local");
     commit(&world, &session, "rules").refused("CONFLICT").mentions(&["\"local\""]);
-    committed(commit(&world, &session, "part").operands(["--", "lib"]));
-    assert_eq!(world.shell("git diff --name-only main part"), "lib/b\n");
+    let part = |path| commit(&world, &session, "part").operands(["--", path]);
+    part("typo").refused("INVALID_REQUEST");
+    committed(part("lib"));
+    committed(part("b.loud"));
+    assert_eq!(
+        world.shell("git diff --name-only main part; git show part:b.loud"),
+        "b.loud\nlib/b\nB\n"
+    );
 }
 
 #[test]
