@@ -94,7 +94,7 @@ impl Client {
         let (options, chunks) = (session.options.clone().unwrap_or_default(), self.chunks());
         let current = self.upload_showing(folder, &options.hide, &options.show, |_| {}).await?;
         let trees = [base, name(&current.tree)?];
-        let rebase = cavvy_snapshot::plan_rebase(&chunks, trees, folder, apply.plan.steps()).await;
+        let rebase = cavvy_snapshot::plan_rebase(&chunks, trees, &apply.plan).await;
         let mut rebase = rebase.map_err(snapshot_error)?;
         let (files, skipped) = (std::mem::take(&mut rebase.files), names(&rebase.left));
         let paths: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
@@ -125,17 +125,20 @@ impl Client {
         };
         let plan =
             cavvy_snapshot::plan_undo(&kept, number, (session.turns, session.last_seq)).await;
-        Ok(plan.map_err(snapshot_error)?.map(|plan| {
-            let trees = plan.trees().filter(|(before, _)| before.to_string() == upload.base);
-            let mark = trees.map(|(_, after)| mark(session, after.to_string()));
-            LocalApply {
-                client: self.clone(),
-                mark,
-                plan,
-                is_undo: true,
-                left_out: Vec::new(),
-                advice: String::new(),
-            }
+        let Some(plan) = plan.map_err(snapshot_error)? else { return Ok(None) };
+        let base = plan.base_after(&self.chunks(), name(&upload.base)?).await;
+        let base = match base.map_err(snapshot_error) {
+            // The hub has dropped the earlier tree. The next apply uses this machine's own record.
+            Err(Error::Refused(it)) if it.reason == Reason::ChunkNotFound => None,
+            base => base?,
+        };
+        Ok(Some(LocalApply {
+            client: self.clone(),
+            mark: base.map(|base| mark(session, base.to_string())),
+            plan,
+            is_undo: true,
+            left_out: Vec::new(),
+            advice: String::new(),
         }))
     }
 }

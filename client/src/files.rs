@@ -5,7 +5,7 @@ use std::path::Path;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 
-use crate::v1::{self, FileChange, PlannedChange, preview_request};
+use crate::v1::{self, FileChange, PlannedChange, Reason, preview_request};
 use crate::{Client, Error, Turn};
 
 impl Client {
@@ -26,6 +26,7 @@ impl Client {
         &self,
         request: v1::DiffRequest,
     ) -> Result<BoxStream<'static, Result<FileChange, Error>>, Error> {
+        self.check_takes_paths(&request.session, &request.paths).await?;
         Ok(self.api().diff(request).await?.into_inner().err_into().boxed())
     }
 
@@ -57,6 +58,7 @@ impl Client {
 
     /// Writes a staged session's changes to its workdir, as a turn like [`Self::undo`].
     pub async fn apply(&self, request: v1::ApplyRequest) -> Result<Turn, Error> {
+        self.check_takes_paths(&request.session, &request.paths).await?;
         Turn::accepted(self, self.api().apply(request).await?, None)
     }
 
@@ -84,8 +86,31 @@ impl Client {
         &self,
         request: preview_request::Request,
     ) -> Result<BoxStream<'static, Result<PlannedChange, Error>>, Error> {
+        if let preview_request::Request::Apply(apply) = &request {
+            self.check_takes_paths(&apply.session, &apply.paths).await?;
+        }
         let request = v1::PreviewRequest { request: Some(request) };
         Ok(self.api().preview(request).await?.into_inner().err_into().boxed())
+    }
+
+    /// An older daemon, hub or runner would ignore `paths` and act on everything. It gives itself
+    /// away by accepting an absolute one.
+    async fn check_takes_paths(&self, session: &str, paths: &[Vec<u8>]) -> Result<(), Error> {
+        if paths.is_empty() {
+            return Ok(());
+        }
+        let probe = v1::DiffRequest {
+            session: session.into(),
+            paths: vec![b"/".into()],
+            ..Default::default()
+        };
+        match self.api().diff(probe).await.map_err(Error::from) {
+            Err(Error::Refused(it)) if it.reason == Reason::InvalidRequest => Ok(()),
+            Err(error) => Err(error),
+            Ok(_) => Err(Error::Invalid(
+                "nothing was touched, because the session's daemon is too old to take paths; restart it, or upgrade the hub and its runners".into(),
+            )),
+        }
     }
 }
 
@@ -94,4 +119,26 @@ pub fn repository_of(folder: &Path) -> v1::PatchRepository {
     let cavvy_snapshot::RepositoryLayout { prefix, sha256 } =
         cavvy_snapshot::RepositoryLayout::of(folder);
     v1::PatchRepository { prefix, sha256 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixture::FakeDaemon;
+
+    #[tokio::test]
+    async fn paths_are_not_sent_to_a_daemon_that_ignores_them() {
+        let old = FakeDaemon::start(|(): ()| Ok(vec![Ok(FileChange::default())])).await;
+        let apply = v1::ApplyRequest { paths: vec![b"a".into()], ..Default::default() };
+        let diff = v1::DiffRequest { paths: apply.paths.clone(), ..Default::default() };
+        let errors = [
+            old.client.diff_with(diff).await.err(),
+            old.client.preview(preview_request::Request::Apply(apply.clone())).await.err(),
+            old.client.apply(apply).await.err(),
+        ];
+        for error in errors {
+            assert!(error.unwrap().to_string().contains("too old to take paths"));
+        }
+        assert!(old.client.diff("a", None).await.is_ok());
+    }
 }

@@ -134,7 +134,7 @@ impl Files {
 
 /// What a sum of turns makes of someone else's edit between two of them.
 #[derive(Clone, Copy, PartialEq)]
-enum Gaps {
+pub(crate) enum Gaps {
     /// The path is a conflict.
     Contest,
     /// If it can, the edit counts as made before the first turn, so that an undo leaves it.
@@ -142,7 +142,7 @@ enum Gaps {
 }
 
 /// The sum of turns that followed each other.
-fn compose(
+pub(crate) fn compose(
     store: &Store,
     turns: impl IntoIterator<Item = Vec<TurnEdit>>,
     gaps: Gaps,

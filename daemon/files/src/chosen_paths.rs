@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use cavvy_beneath::paths::{as_path, prefixes};
 
 use crate::Error;
+use crate::recorder::rescue_name;
 
 const MAX_PATHS: usize = 10_000;
 const MAX_PATH_BYTES: usize = 4096;
@@ -57,6 +58,23 @@ impl ChosenPaths {
             "nothing was touched, because {:?} has no change to apply; `cavvy diff --stat` lists the changes",
             as_path(&path[..path.len().min(200)])
         )))
+    }
+
+    /// Gives the conflict of a path if one of the `created` files is the user's version of it, which a rebase has
+    /// put beside it, and is not chosen.
+    pub fn unresolved(&self, created: &[&[u8]]) -> impl Fn(&[u8]) -> Option<&'static str> + use<> {
+        // Each is known by the name that the first such file would have.
+        let first = |path: &[u8]| {
+            let digits = path.iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
+            let stem = &path[..path.len() - digits];
+            (digits > 0 && stem.ends_with(b".outside-")).then(|| [stem, b"1"].concat())
+        };
+        let unchosen = created.iter().copied().filter(|path| !self.contains(path));
+        let beside: HashSet<_> = unchosen.filter_map(first).collect();
+        move |path| {
+            (!beside.is_empty() && beside.contains(&rescue_name(path, 0)))
+                .then_some("The session still has your version beside it, from a rebase.")
+        }
     }
 
     /// Adds the other path of each rename that has one chosen, since half of a rename would lose or double a file.

@@ -19,6 +19,7 @@ mod file_index;
 mod file_state;
 mod git;
 mod globs;
+mod going_back;
 mod hidden;
 mod layout;
 mod lazy_classifier;
@@ -116,6 +117,8 @@ struct Shared {
     limits: Limits,
     registry: Arc<TrackerRegistry>,
     searches: Arc<Searches>,
+    /// See [`Files::after_attempts`].
+    attempts: Arc<[(String, u32)]>,
 }
 
 impl Files {
@@ -131,6 +134,7 @@ impl Files {
             limits,
             registry: Arc::default(),
             searches: Arc::default(),
+            attempts: Arc::default(),
         };
         let owner =
             Owner { registry: Arc::clone(&shared.registry), hidden: shared.hidden.clone().into() };

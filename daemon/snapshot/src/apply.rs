@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, HashSet};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use cavvy_beneath::paths::as_path;
 use cavvy_files::{
-    ChosenPaths, CopyEdit, FileShape, Force, MAX_SIDE_BYTES, Restore, Restored, Step,
+    ChosenPaths, CopyEdit, FileShape, Force, Globs, MAX_SIDE_BYTES, Restore, Restored,
+    SearchingSession, Step,
 };
 use tempfile::TempDir;
 
@@ -46,6 +48,8 @@ struct Changes {
     edited: Vec<PathBuf>,
     /// The earlier file of each edit that could be merged, by the edit's index.
     bases: Vec<(usize, Node)>,
+    /// The paths whose file in the base tree is not the one from which the folder's has come.
+    baseless: HashSet<PathBuf>,
 }
 
 /// Fetches what changed from `base` to `tree`, and what an earlier apply wrote and the folder has lost again.
@@ -80,6 +84,8 @@ pub async fn plan_apply_of(
         sides::read(store, base, tree).await?
     };
     let whole = chosen.with_renames(sides::renames(&sides));
+    let created = sides.iter().filter(|(_, sides)| sides.base.is_none() && sides.tree.is_some());
+    let unresolved = whole.unresolved(&Vec::from_iter(created.map(|(path, _)| &path[..])));
     if !chosen.is_everything() {
         tree = sides::narrow(store, &mut sides, &whole).await?;
     }
@@ -96,6 +102,9 @@ pub async fn plan_apply_of(
     let new = scratch.path().join("new");
     let (mut changes, mut sources) = Changes::choose(sides.into_iter().zip(found), pasts, &new);
     chosen.check(changes.edits.iter().map(|edit| edit.path.as_os_str().as_bytes()))?;
+    for edit in &mut changes.edits {
+        edit.conflict = unresolved(edit.path.as_os_str().as_bytes());
+    }
     sources.extend(changes.needed_bases(&ledger, &folder, &new).await?);
     unpack::write(store, sources, &new).await?;
     let operation = Operation {
@@ -145,9 +154,64 @@ impl Plan {
         let mut plan =
             Plan { steps: Vec::new(), operation, kept: kept.clone(), changes, _scratch: scratch };
         plan.steps = plan.restore(ledger).await?.steps().to_vec();
+        plan.withhold_secrets(ledger).await;
         // A ledger that cannot be written is found out by a dry run too.
         ledger.save().await?;
         Ok(plan)
+    }
+
+    /// Drops the hunks of the files that hold secrets under any name, or all if the search fails.
+    async fn withhold_secrets(&mut self, ledger: &Ledger) {
+        if self.steps.iter().all(|step| step.hunks.is_empty()) {
+            return;
+        }
+        let (files, folder) = (ledger.files.clone(), self.folder().to_owned());
+        let nobody = SearchingSession { session: "none".into(), since: SystemTime::now() };
+        let search = move || Ok(files.find_credentials(&folder, Globs::default(), &nobody)?.0);
+        let found = off_thread(search).await;
+        for step in &mut self.steps {
+            if !found
+                .as_ref()
+                .is_ok_and(|it| step.path.ancestors().all(|path| !it.contains_key(path)))
+            {
+                step.hunks.clear();
+            }
+        }
+    }
+
+    /// Whether the base tree has the file from which both sides of a step started.
+    pub(crate) fn has_base(&self, step: &Step) -> bool {
+        !step.is_repeated() && !self.changes.baseless.contains(&step.path)
+    }
+
+    /// For an undo in the session's own folder, the tree that it is taken to hold afterwards, if that is `base` now.
+    /// After later applies or rebases, only the paths of the undone operation go back.
+    pub async fn base_after(&self, store: &impl Store, base: Name) -> Result<Option<Name>, Error> {
+        let Some((from, to)) = self.trees() else { return Ok(None) };
+        if from == base {
+            return Ok(Some(to));
+        }
+        let pasts = Ledger::open(&self.kept).await?.state.paths;
+        let mut all = sides::read(store, base, base).await?;
+        // What a folder holds comes first.
+        for (path, moved) in sides::read(store, from, to).await?.into_iter().rev() {
+            let now = all.get(&path).and_then(|it| it.tree.as_ref());
+            let age = |node: Option<&Node>| {
+                pasts.get(&path)?.earlier.iter().position(|it| *it == node.map(shape))
+            };
+            let is_further_back =
+                age(now).zip(age(moved.tree.as_ref())).is_some_and(|(a, b)| a < b);
+            let follows =
+                now == moved.base.as_ref() || (self.operation.withdraws && !is_further_back);
+            let inside = [&path[..], b"/"].concat()..[&path[..], b"0"].concat();
+            if moved.base != moved.tree
+                && follows
+                && all.range(inside).all(|(_, it)| it.tree.is_none())
+            {
+                all.entry(path).or_default().tree = moved.tree;
+            }
+        }
+        sides::narrow(store, &mut all, &ChosenPaths::default()).await.map(Some)
     }
 
     /// The files and links that are not yet as wanted, sorted by path.
@@ -216,7 +280,13 @@ impl Plan {
             None => {
                 let (edits, umask) =
                     (self.changes.edits.clone(), off_thread(|| Ok(umask())).await?);
-                Ok(ledger.files.plan_edits(self.folder().into(), edits, umask).await?)
+                let own = &self.operation;
+                let base = |it: &Operation| it.trees.map(|(base, _)| base);
+                let files = ledger.after_attempts(|it| {
+                    (it.undoes, &it.folder) == (None, &own.folder)
+                        && (base(it) == base(own) || it.moment == own.moment)
+                });
+                Ok(files.plan_edits(self.folder().into(), edits, umask).await?)
             }
         }
     }
@@ -252,6 +322,11 @@ impl Changes {
                 }
                 (Some(_), _) => continue,
             };
+            // An apply was undone, and the base could not follow.
+            let is_ahead = past.is_undone && !past.earlier.contains(&base);
+            if before != base || is_ahead {
+                changes.baseless.insert(path.clone());
+            }
             if base != after {
                 past.note(base.filter(|_| !past.is_foreign));
             }
@@ -261,10 +336,18 @@ impl Changes {
             let source = node.is_some().then(|| new.join(&name));
             sources.extend(node.map(|node| TreeEntry { path: name.into(), node }));
             let is_small = |node: &Node| matches!(node, Node::File { size: ..=MAX_SIDE_BYTES, .. });
-            let mergeable =
-                sides.base.filter(|it| is_small(it) && before == base && source.is_some());
+            let mergeable = sides
+                .base
+                .filter(|it| is_small(it) && !changes.baseless.contains(&path) && source.is_some());
             changes.bases.extend(mergeable.map(|node| (changes.edits.len(), node)));
-            changes.edits.push(CopyEdit { path, before, after, source, base_source: None });
+            changes.edits.push(CopyEdit {
+                path,
+                before,
+                after,
+                source,
+                base_source: None,
+                conflict: None,
+            });
             changes.pasts.push((bytes, past));
         }
         (changes, sources)

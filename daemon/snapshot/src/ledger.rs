@@ -146,10 +146,25 @@ impl Ledger {
 
     pub async fn plan_undo(&self, number: u32) -> Result<Restore, Error> {
         let root = RestoreRoot::Path(as_path(&self.operation(number)?.folder).into());
-        match self.files.plan_undo(&number.to_string(), &[TURN], root, None).await {
+        let files = self.after_attempts(|it| it.undoes == Some(number));
+        match files.plan_undo(&number.to_string(), &[TURN], root, None).await {
             Err(cavvy_files::Error::NotKept { .. }) => Err(Error::NoSuchApply(number)),
             planned => Ok(planned?),
         }
+    }
+
+    /// The store, for a restore that must not merge again what these operations wrote, unless they are undone.
+    pub fn after_attempts(&self, is_attempt: impl Fn(&Operation) -> bool) -> Files {
+        let (mut undone, mut attempts) = (HashSet::new(), Vec::new());
+        for operation in self.state.operations.iter().rev() {
+            if !undone.contains(&operation.number) {
+                undone.extend(operation.undoes.filter(|_| operation.is_finished));
+                attempts
+                    .extend(is_attempt(operation).then(|| (operation.number.to_string(), TURN)));
+            }
+        }
+        attempts.reverse();
+        self.files.after_attempts(attempts)
     }
 
     /// Runs a restore and keeps all that it replaces. It gives the operation's number, unless nothing changed.

@@ -1,15 +1,15 @@
 //! Gathers what a session needs to merge the changes of the folder that was uploaded into its copy.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use cavvy_files::{ChosenPaths, Step};
+use cavvy_files::ChosenPaths;
 use cavvy_proto::v1::ChangedFile;
 use futures_util::TryStreamExt;
 
 use crate::format::{Node, check_length};
 use crate::sides::{self, AllSides};
-use crate::{Error, Name, Store};
+use crate::{Error, Name, Plan, Store};
 
 /// The files of a rebase travel in one request, which a hub stores in the session's record.
 pub const MAX_REBASE_BYTES: usize = 3 << 20;
@@ -23,13 +23,13 @@ pub struct Rebase {
     sides: AllSides,
 }
 
-/// `steps` are those of an apply to `folder`, and `current` is that folder as an upload has it now.
+/// `current` is the folder of the `apply` as an upload has it now.
 pub async fn plan_rebase(
     store: &impl Store,
     [base, current]: [Name; 2],
-    folder: &Path,
-    steps: &[Step],
+    apply: &Plan,
 ) -> Result<Rebase, Error> {
+    let (folder, steps) = (apply.folder(), apply.steps());
     let mut all = sides::read(store, base, current).await?;
     let (mut files, mut left, mut room) = (Vec::new(), Vec::new(), MAX_REBASE_BYTES as u64);
     let conflicts = steps.iter().filter(|step| step.conflict.is_some());
@@ -57,7 +57,7 @@ pub async fn plan_rebase(
         {
             *executable = *was;
         }
-        let base = contents(store, sides.base.as_ref()).await?;
+        let base = contents(store, sides.base.as_ref().filter(|_| apply.has_base(step))).await?;
         let current = contents(store, sides.tree.as_ref()).await?;
         files.push(ChangedFile { path, base, current, executable });
     }

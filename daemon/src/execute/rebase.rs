@@ -122,6 +122,12 @@ impl Rebase {
         }
     }
 
+    /// The paths whose bases become the user's versions.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let taken = self.files.iter().zip(&self.results).filter(|(_, it)| **it != Rebased::Left);
+        taken.map(|(file, _)| file.path.clone()).collect()
+    }
+
     /// The files that now have the user's changes. The `unwritten` paths changed while it ran.
     pub fn merged(&self, unwritten: &[PathBuf]) -> Vec<ChangedFile> {
         let is_merged = |(file, result): &(&ChangedFile, &Rebased)| match result {

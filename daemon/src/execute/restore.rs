@@ -3,6 +3,7 @@
 //! Each is tracked like any other turn. That is what lets an undo be undone, and what lists the
 //! files of one that a crash cut short.
 
+mod guards;
 mod resolve;
 
 use std::collections::HashSet;
@@ -132,7 +133,9 @@ impl FileOperation {
         if let Some(sandbox) = sandbox {
             sandbox.stop().await.map_err(Refusal::storage)?;
         }
-        preview
+        let mut preview = preview?;
+        guards::withhold_secrets(&mut preview.steps, executor, plan).await;
+        Ok(preview)
     }
 
     /// Refuses steps that need force which was not given.
@@ -172,21 +175,27 @@ impl FileOperation {
         sandbox: Option<&Sandbox>,
     ) -> Result<Option<Restore>, Refusal> {
         let workdir = &plan.launch.spec.workdir;
-        let files = files_for(self.action, executor, session, plan).await?;
+        let (files, past) = self.files(executor, plan).await?;
         if self.action == Action::Apply {
             let stage = files.stage(&executor.state.stage(session), &workdir.source);
             return Ok(Some(stage.plan_apply_of(self.extent, self.paths.clone()).await?));
         }
+        self.check_lost(&files, &past, plan, sandbox).await?;
         let (root, below) = (root(plan, sandbox).await?, sandbox.map(|_| workdir.source.clone()));
         // A turn that changed nothing has a record only if its processes went on to change something.
         let changed = self.targets.iter().any(|target| target.changed);
         let kept = self.targets.iter().filter(|target| target.changed || !changed);
         let turns: Vec<_> = kept.map(|target| target.turn).collect();
-        match files.plan_undo(session, &turns, root, below).await {
-            _ if turns.is_empty() => Ok(None),
-            Err(cavvy_files::Error::NotKept { .. }) if !changed => Ok(None),
-            planned => Ok(Some(planned?)),
+        let restore = match files.plan_undo(session, &turns, root, below).await {
+            _ if turns.is_empty() => return Ok(None),
+            Err(cavvy_files::Error::NotKept { .. }) if !changed => return Ok(None),
+            planned => planned?,
+        };
+        // The undo of an apply is in the real folder, which a rebase does not touch.
+        if self.action.is_staged(plan.launch.staged) == plan.launch.staged {
+            self.check_rebases(&files, &past, restore.steps()).await?;
         }
+        Ok(Some(restore))
     }
 
     fn steps(&self, restore: Option<&Restore>) -> Vec<Step> {
@@ -285,13 +294,15 @@ impl FileOperation {
         result: &mut TurnResult,
     ) -> Result<Ending, Ending> {
         let planned = async {
-            let files = files_for(self.action, &worker.executor, &worker.session, plan).await?;
+            let (files, _) = self.files(&worker.executor, plan).await?;
             let runtime = worker.runtime.as_ref().filter(|_| plan.launch.staged);
             let root = root(plan, runtime.map(|it| &it.sandbox)).await?;
             Rebase::plan(worker, &files, root, self.sent.clone()).await
         };
         let (restore, rebase) = planned.await.map_err(Ending::error)?;
         self.check(restore.steps()).map_err(Ending::error)?;
+        let (files, turn) = (&worker.executor.files, worker.log.turn());
+        files.keep_rebased(&self.session, turn, rebase.paths()).await.map_err(Ending::error)?;
         let recording = result.recording.insert(record(worker, plan, self.action, cancel).await?);
         let recorder = recording.recorder().ok_or_else(|| Ending::untracked(NO_RECORDER))?;
         if let Some(note) = rebase.note() {
@@ -324,7 +335,8 @@ impl FileOperation {
         let sandbox = worker.runtime.as_ref().filter(|_| staged).map(|runtime| &runtime.sandbox);
         let restore =
             self.plan(&executor, &worker.session, plan, sandbox).await.map_err(Ending::error)?;
-        let steps = self.steps(restore.as_ref());
+        let mut steps = self.steps(restore.as_ref());
+        guards::withhold_secrets(&mut steps, &executor, plan).await;
         self.check(&steps).map_err(Ending::error)?;
         let Some(restore) = restore else {
             let is_rewind = matches!(self.action, Action::Rewind { .. });

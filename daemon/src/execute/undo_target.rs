@@ -87,6 +87,44 @@ pub fn after(past: &[PastTurn], to: u32, staged: bool) -> Result<Vec<PastTurn>, 
     Ok(later.iter().filter(is_own).filter(|it| it.action != Action::Rebase).copied().collect())
 }
 
+/// The last turn after `to` by which a stage may have lost changes, and the turns that tell what its files were
+/// at the end of `to`.
+pub fn dropped_since(past: &[PastTurn], to: u32) -> Option<(u32, Vec<u32>)> {
+    let (earlier, later) = past.split_at(past.partition_point(|it| it.turn <= to));
+    let dropped = later.iter().rfind(|it| match it.action {
+        Action::Discard => true,
+        Action::Apply => it.stop == StopReason::Denied,
+        Action::Undo { staged, .. } => it.changed && !staged,
+        Action::Run | Action::Compact | Action::Rewind { .. } | Action::Rebase => false,
+    })?;
+    let discard = earlier.iter().rfind(|it| it.action == Action::Discard).map_or(0, |it| it.turn);
+    let counts = |it: &&PastTurn| it.changed && (it.turn > discard || !it.action.is_staged(true));
+    Some((dropped.turn, earlier.iter().filter(counts).map(|it| it.turn).collect()))
+}
+
+/// The turns that may have written already what `action` is to write. `target` is the turn that an undo takes back.
+pub fn attempts(past: &[PastTurn], action: Action, target: u32, staged: bool) -> Vec<u32> {
+    let mut turns = Vec::new();
+    for it in past.iter().filter(|it| it.turn > target && it.changed) {
+        let is_done = it.stop == StopReason::Done;
+        match (action, it.action) {
+            (Action::Apply | Action::Rebase, Action::Apply) if !is_done => turns.push(it.turn),
+            (Action::Undo { .. }, other) if other == action => turns.push(it.turn),
+            (Action::Undo { .. }, Action::Rewind { to, .. })
+                if action.is_staged(staged) == staged =>
+            {
+                if to < target {
+                    turns.push(it.turn);
+                } else if is_done {
+                    turns.retain(|turn| *turn <= to);
+                }
+            }
+            _ => {}
+        }
+    }
+    turns
+}
+
 /// `past` is in the order of the turns' numbers.
 pub fn find(past: &[PastTurn], number: u32) -> Option<PastTurn> {
     past.binary_search_by_key(&number, |it| it.turn).ok().map(|at| past[at])

@@ -87,3 +87,81 @@ fn a_secret_has_no_hunks_and_a_rebase_does_not_give_it_to_the_session() {
     assert!(!seen.contains("canary"), "{seen}");
     world.cavvy(["apply", session]).refused("CONFLICT").mentions(&[".env"]);
 }
+
+#[test]
+fn an_edit_is_not_merged_twice() {
+    let world = World::started(User::Unprivileged);
+    let words = |name: &str| world.shell(&format!("xargs < {name}"));
+    world.shell("printf 'c\\nb\\nb\\n' | tee a plain");
+    let turn = stage(&world, "echo b | tee -a a plain; touch z");
+    let apply = || world.cavvy(["apply", turn.session()]);
+    // The folder keeps a forced apply from finishing, so the stage stays.
+    world.shell("sed -i s/c/U/ a; mkdir z; touch z/mine");
+    apply().args(["--force"]).output().exited(1);
+    world.shell("rm -r z; sed -i s/c/U/ plain");
+    apply().refused("CONFLICT").mentions(&["\"plain\": An earlier attempt"]);
+    world.shell("sed -i s/U/c/ plain");
+    apply().turn().succeeded();
+    assert_eq!([words("a"), words("plain")], ["U b b b\n", "c b b b\n"]);
+
+    again(&world, turn.session(), "echo d >> a");
+    world.shell("sed -i s/U/V/ a");
+    apply().turn().succeeded();
+    assert_eq!(words("a"), "V b b b d\n");
+
+    let turn = world.exec("echo b >> plain").turn().succeeded();
+    world.shell("sed -i s/c/U/ plain");
+    for _ in 0..2 {
+        world.cavvy(["undo", turn.session(), "--turn", "1"]).turn().succeeded();
+        assert_eq!(words("plain"), "U b b b\n");
+    }
+}
+
+#[test]
+fn the_users_side_of_a_rebase_is_not_dropped_by_an_undo_or_an_apply() {
+    let world = World::started(User::Unprivileged);
+    world.shell("seq 9 | tee text gone clean; printf 'a\\0' > binary");
+    let script = "sed -i s/5/agent/ text gone clean; printf 'b\\0' > binary; echo a > new";
+    let turn = stage(&world, script);
+    let session = turn.session();
+    world.shell("sed -i s/5/person/ text; sed -i s/9/nine/ clean; rm gone");
+    world.shell("printf 'c\\0' > binary; echo p > new; chmod 600 new");
+    world.cavvy(["rebase", session]).output().exited(0);
+    for back in [["--to", "0"], ["--turn", "1"]] {
+        let undo = world.cavvy(["undo", session, "--force"]).args(back);
+        undo.refused("CHANGES_UNAVAILABLE").mentions(&["turn 2 merged your own changes"]);
+    }
+
+    again(&world, session, "mv text moved; echo both > new");
+    let apply = |path| world.cavvy(["apply", session]).operands(["--", path]);
+    apply("moved").refused("CONFLICT").mentions(&["conflict markers"]);
+    apply("binary").refused("CONFLICT").mentions(&["your version beside it"]);
+    apply("new").turn().succeeded();
+    assert_eq!(world.shell("cat new; stat -c %a new"), "both\n600\n");
+
+    // What was merged cleanly can be told apart again.
+    let turn = stage(&world, "sed -i s/1/one/ clean; touch other");
+    world.shell("sed -i s/7/seven/ clean");
+    world.cavvy(["rebase", turn.session()]).output().exited(0);
+    world.cavvy(["undo", turn.session(), "--to", "0"]).turn().succeeded();
+    world.cavvy(["apply", turn.session()]).turn().succeeded();
+    assert_eq!(world.shell("xargs < clean"), "1 2 3 4 5 6 seven 8 nine\n");
+}
+
+#[test]
+fn a_secret_has_no_hunks_under_another_name() {
+    let world = World::started(User::Unprivileged);
+    world.shell("mkdir cfg; echo 0 | tee cfg/soft cfg/hard");
+    let script = "echo 1 | tee cfg/soft cfg/hard";
+    let staged = stage(&world, script);
+    let direct = world.exec(script).turn().succeeded();
+    world.shell("echo API_KEY=sk-live-canary4f9a8b7c6d5e | tee cfg/soft cfg/hard");
+    world.shell("ln -s cfg/soft .env; ln cfg/hard .env.local");
+    for command in [["apply", staged.session()], ["undo", direct.session()]] {
+        for flags in [&[][..], &["--dry-run"]] {
+            let refused = world.cavvy(command).args(flags).output();
+            let said = refused.out() + &refused.err();
+            assert!(said.contains("cfg/soft") && !said.contains("canary"), "{said}");
+        }
+    }
+}

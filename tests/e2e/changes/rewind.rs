@@ -102,3 +102,35 @@ fn a_rewind_loses_nothing_of_the_later_turns() {
     world.cavvy(["rm", session]).output().exited(0);
     assert_eq!(world.shell(bytes), "0\n");
 }
+
+#[test]
+fn a_staged_rewind_to_files_that_are_gone_is_refused() {
+    let world = World::started(User::Unprivileged);
+    let run = |arguments: &[&str]| world.cavvy(arguments).turn().succeeded();
+    let is_refused = |session, to, path| {
+        let rewind = world.cavvy(["rewind", session, "--to", to]);
+        rewind.refused("CHANGES_UNAVAILABLE").mentions(&[path]);
+    };
+    let partly = stage(&world, "echo 1 | tee a b");
+    world.cavvy(["apply", partly.session()]).operands(["--", "a"]).turn().succeeded();
+    run(&["discard", partly.session()]);
+    is_refused(partly.session(), "2", "\"b\"");
+
+    let policy = "[[policy]]\nname = 'p'\non = ['files']\npaths = ['no']\naction = 'deny'";
+    let policy = world.write("../policy.toml", policy);
+    let denied = world.exec("echo 1 > c").args(["--staged"]).option("--policy", policy);
+    let denied = denied.turn().succeeded();
+    again(&world, denied.session(), "touch no");
+    assert_eq!(world.cavvy(["apply", denied.session()]).turn().done()["stop_reason"], "denied");
+    is_refused(denied.session(), "1", "\"c\"");
+
+    let undone = stage(&world, "echo 1 > d");
+    run(&["apply", undone.session()]);
+    undo(&world, &undone);
+    again(&world, undone.session(), "echo 1 > e");
+    run(&["apply", undone.session()]);
+    is_refused(undone.session(), "1", "\"d\"");
+    again(&world, undone.session(), "echo 2 > e");
+    run(&["discard", undone.session()]);
+    run(&["rewind", undone.session(), "--to", "5"]);
+}

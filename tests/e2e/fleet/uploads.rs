@@ -408,3 +408,51 @@ fn an_upload_is_applied_by_path_merged_rebased_and_rewound() {
     assert_eq!(["First prompt.", "Second prompt."].map(|it| request.mentions(it)), [true, false]);
     assert_eq!(apply(&fleet, &[turn.session()]), [""; 0]);
 }
+
+#[test]
+fn an_older_apply_that_is_undone_is_due_again_beside_the_users_edits() {
+    let fleet = small("", "");
+    let world = &fleet.world;
+    world.shell("seq 9 | tee f g");
+    let turn = uploaded(&fleet, "sed -i s/1/one/ f g");
+    let (session, words) = (turn.session(), || world.shell("xargs < f"));
+    world.shell("sed -i s/9/nine/ f");
+    for path in ["f", "g"] {
+        fleet.cavvy(["apply", session]).operands(["--", path]).output().exited(0);
+    }
+    undo(&fleet, &[session, "--apply", "1"]);
+    assert_eq!(apply(&fleet, &[session]), ["modified f"]);
+    assert_eq!(words(), "one 2 3 4 5 6 7 8 nine\n");
+
+    world.shell("sed -i s/7/seven/ f");
+    again(&fleet, session, "sed -i s/4/four/ f");
+    fleet.cavvy(["rebase", session]).output().exited(0);
+    undo(&fleet, &[session, "--apply", "4"]);
+    assert_eq!(apply(&fleet, &[session]), ["modified f"]);
+    assert_eq!(words(), "one 2 3 four 5 6 seven 8 nine\n");
+
+    again(&fleet, session, "printf 'a\\0' > f; echo a > g");
+    world.shell("echo API_KEY=sk-live-canary4f9a8b7c6d5e > g; ln -s g .env; echo mine > f");
+    let said = fleet.cavvy(["apply", session, "--dry-run"]).output().exited(1).err();
+    assert!(!said.contains("canary"), "{said}");
+    fleet.cavvy(["rebase", session]).output().exited(0);
+    fleet.cavvy(["apply", session]).operands(["--", "f"]).refused("CONFLICT").mentions(&["beside"]);
+    fleet.cavvy(["undo", session, "--to", "3"]).refused("CHANGES_UNAVAILABLE");
+}
+
+#[test]
+fn an_upload_is_not_merged_twice() {
+    let fleet = small("", "");
+    let world = &fleet.world;
+    world.shell("printf 'c\\nb\\nb\\n' > a");
+    let turn = uploaded(&fleet, "echo b >> a; touch z");
+    world.shell("sed -i s/c/U/ a; mkdir z; touch z/mine");
+    fleet.cavvy(["apply", turn.session(), "--force"]).output().exited(1);
+    world.shell("rm -r z");
+    assert_eq!(apply(&fleet, &[turn.session()]), ["created z"]);
+    world.shell("sed -i s/U/V/ a");
+    for _ in 0..2 {
+        undo(&fleet, &[turn.session(), "--apply", "1"]);
+        assert_eq!(world.shell("xargs < a"), "V b b\n");
+    }
+}

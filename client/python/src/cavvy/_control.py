@@ -102,6 +102,7 @@ def diff(
     these files and folders, from the workdir.
     """
     request = files_pb2.DiffRequest(session=session_id, turn=turn, all=all, paths=_encoded(paths))
+    _check_takes_paths(session_id, paths, where)
     return list(map(change_of, Connection(where).stream("Diff", request, events_pb2.FileChange)))
 
 
@@ -312,6 +313,7 @@ def begin_apply(
         return _uploads.apply(session, folder, force, all, whole, where)
     if folder is not None:
         raise InvalidRequest("folder= is for a session whose workdir was uploaded")
+    _check_takes_paths(session, paths, where)
     request = files_pb2.ApplyRequest(
         session=session, force=force, on_ask=chosen, all=all, paths=names
     )
@@ -321,6 +323,21 @@ def begin_apply(
 def _describe(session: str, where: Where) -> sessions_pb2.Session:
     question = cavvy_pb2.GetSessionRequest(session=session)
     return Connection(where).call("GetSession", question, sessions_pb2.Session)
+
+
+def _check_takes_paths(session: str, paths: Sequence[StrPath] | None, where: Where) -> None:
+    """An older daemon would ignore `paths` and act on everything. It accepts an absolute one."""
+    if not paths:
+        return
+    probe = files_pb2.DiffRequest(session=session, paths=[b"/"])
+    try:
+        list(Connection(where).stream("Diff", probe, events_pb2.FileChange))
+    except InvalidRequest:
+        return
+    raise InvalidRequest(
+        "the session's daemon is too old to take paths=; restart it, or upgrade the hub and its "
+        "runners"
+    )
 
 
 def _encoded(paths: Sequence[StrPath] | None) -> list[bytes]:

@@ -20,6 +20,8 @@ pub struct CopyEdit {
     pub source: Option<PathBuf>,
     /// Likewise for the earlier bytes, if they are needed for a merge.
     pub base_source: Option<PathBuf>,
+    /// A conflict that the caller already knows.
+    pub conflict: Option<&'static str>,
 }
 
 /// The type and contents of a path, without its other metadata. The hashes are BLAKE3, of a file's bytes or a
@@ -80,6 +82,7 @@ impl Files {
                 Goal {
                     source: edit.source,
                     base_source: edit.base_source,
+                    conflict: edit.conflict,
                     is_from_copy: true,
                     ..Goal::new(edit.path.into_os_string().into_vec(), expected, wanted)
                 }

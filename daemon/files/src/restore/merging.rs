@@ -7,6 +7,7 @@ use cavvy_beneath as beneath;
 use cavvy_beneath::paths::as_path;
 use rustix::fs::FileType;
 
+use super::attempts::Attempts;
 use super::{Goal, Goals, Step};
 use crate::attributes::Attributes;
 use crate::diff::MAX_SIDE_BYTES;
@@ -20,6 +21,7 @@ const MAX_HUNKS_BYTES: usize = 16 << 10;
 /// A refusal travels in a header, of which clients take only 8 KiB.
 const MAX_REFUSAL_HUNKS_BYTES: usize = 1200;
 const UNRESOLVED: &str = "It still has the conflict markers of a rebase.";
+pub const REPEATED: &str = "An earlier attempt has written it, and it has changed since.";
 
 /// A file as it is now.
 pub struct Current {
@@ -37,18 +39,25 @@ pub fn merge_conflicts(
     steps: &[Step],
 ) -> bool {
     let (mut room, mut any) = (MAX_MERGED_BYTES, false);
+    let attempts = std::cell::LazyCell::new(|| Attempts::read(&resolver.shared));
     for step in steps.iter().filter(|step| step.conflict.is_some() && !step.unrestorable) {
         let path = step.path.as_os_str().as_bytes();
         if let Some(goal) = goals.get_mut(path).filter(|_| room > 0) {
-            any |= merge_goal(resolver, workdir, path, goal).is_some();
+            any |= merge_goal(resolver, workdir, path, goal, &attempts).is_some();
             room = room.saturating_sub(goal.bytes.as_ref().map_or(0, Vec::len) + goal.hunks.len());
         }
     }
     any
 }
 
-/// Gives nothing if the goal stays a conflict.
-fn merge_goal(resolver: &PathResolver, workdir: &Path, path: &[u8], goal: &mut Goal) -> Option<()> {
+/// Gives nothing if the goal stays as it is.
+fn merge_goal(
+    resolver: &PathResolver,
+    workdir: &Path,
+    path: &[u8],
+    goal: &mut Goal,
+    attempts: &Attempts,
+) -> Option<()> {
     let (current, wanted) = (Current::read(resolver, path)?, goal.wanted?);
     let theirs = contents(resolver, &wanted, goal.source.as_deref())?;
     // With a conflict that the caller knows, the expected contents may not be those that the edit started from.
@@ -59,10 +68,29 @@ fn merge_goal(resolver: &PathResolver, workdir: &Path, path: &[u8], goal: &mut G
     if !texts().all(|text| is_text(text)) && !is_unchanged {
         return None;
     }
-    let merged = match &base {
+    let mut merged = match &base {
         Some(base) => merge(base, ours, &theirs, Adjacent::Conflict),
         None => contrast(ours, &theirs),
     };
+    let holds =
+        |it: &FileState| it.content == current.state.content || it.same_version(&current.state);
+    if let Some(base) = base.as_ref().filter(|_| !is_unchanged && merged.text != *ours)
+        && let Some([before, after]) = expected.and_then(|it| attempts.write(path, &it))
+        && !holds(&before)
+    {
+        let before = contents(resolver, &before, None).filter(|_| holds(&after));
+        if before.as_ref() == Some(base) && goal.source.is_some() {
+            // It is an earlier version of the source, with nothing of the user's.
+            merged = merge(ours, ours, &theirs, Adjacent::Conflict);
+        } else if before
+            .is_some_and(|it| merge(base, &it, &theirs, Adjacent::Conflict).text == *ours)
+        {
+            merged = merge(ours, ours, ours, Adjacent::Conflict);
+        } else {
+            goal.conflict = Some(REPEATED);
+            return Some(());
+        }
+    }
     let Some(expected) = expected.filter(|_| base.is_some() && merged.is_clean()) else {
         let whole = workdir.join(as_path(path));
         let is_secret = texts().any(|text| credentials::are_in(whole.as_os_str().as_bytes(), text));
@@ -86,9 +114,9 @@ fn merge_goal(resolver: &PathResolver, workdir: &Path, path: &[u8], goal: &mut G
 /// Makes a conflict of an apply's goal that would bring conflict markers into the folder.
 pub fn refuse_markers(resolver: &PathResolver, goal: &mut Goal) {
     let is_marked = |goal: &Goal| {
-        let text =
-            contents(resolver, &goal.expected.and(goal.wanted)?, Some(goal.source.as_ref()?))?;
-        Some(has_markers(&text) && !has_markers(&Current::read(resolver, &goal.path)?.bytes))
+        let text = contents(resolver, &goal.wanted?, Some(goal.source.as_ref()?))?;
+        let current = || Current::read(resolver, &goal.path);
+        Some(has_markers(&text) && !current().is_some_and(|it| has_markers(&it.bytes)))
     };
     if is_marked(goal) == Some(true) {
         goal.conflict = Some(UNRESOLVED);

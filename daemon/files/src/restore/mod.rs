@@ -6,6 +6,7 @@
 //! restore. Names are resolved only by `place`, contents are compared only by `compare`, and bytes are written
 //! only by `new_file`. Each step is announced to a recorder, which stores what it replaces.
 
+mod attempts;
 mod compare;
 mod edits;
 mod items;
@@ -71,6 +72,13 @@ pub struct Step {
     pub is_merged: bool,
     /// For a conflict in a text that is no secret, the lines that both sides changed.
     pub hunks: String,
+}
+
+impl Step {
+    /// Whether it is a conflict because an earlier attempt has written the file, so that its base is out of date.
+    pub fn is_repeated(&self) -> bool {
+        self.conflict.as_deref() == Some(merging::REPEATED)
+    }
 }
 
 /// The result of running a [`Restore`].

@@ -110,7 +110,8 @@ impl Restore {
                 left.push(step.path.clone());
                 continue;
             }
-            let base = base(path).and_then(|base| contents(&self.resolver, &base, None));
+            let base = base(path).filter(|_| !step.is_repeated());
+            let base = base.and_then(|base| contents(&self.resolver, &base, None));
             let mode = current.as_ref().map_or(0, |it| it.state.mode);
             let current = current.map(|it| it.bytes);
             room = room.saturating_sub(base.iter().chain(&current).map(Vec::len).sum());

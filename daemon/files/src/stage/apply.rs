@@ -30,6 +30,8 @@ pub fn goals(state: &StageState, extent: Extent, chosen: &ChosenPaths) -> Result
         .filter(|it| chosen.contains(it))
         .collect();
     let slots: Vec<_> = state.index.iter().collect();
+    let created = slots.iter().filter(|(_, slot)| slot.base.is_none() && slot.now.is_some());
+    let unresolved = chosen.unresolved(&Vec::from_iter(created.map(|(path, _)| &path[..])));
     let (mut removed, mut needed, mut goals) = (HashSet::new(), HashSet::new(), Vec::new());
     // Whether a folder can go, or is needed, depends on what it holds, so that comes first.
     for (path, slot) in slots.into_iter().rev() {
@@ -60,7 +62,7 @@ pub fn goals(state: &StageState, extent: Extent, chosen: &ChosenPaths) -> Result
         }
         goals.push(Goal {
             source: is_as_seen(upper_root.as_fd(), &path, slot).then(|| upper.join(as_path(&path))),
-            conflict: slot.doubted.then_some(DOUBTED),
+            conflict: slot.doubted.then_some(DOUBTED).or_else(|| unresolved(&path)),
             ..Goal::new(path, slot.base, slot.now)
         });
     }

@@ -37,10 +37,15 @@ pub fn advance(state: &mut StageState, files: &[ChangedFile]) -> Result<(), Erro
     for file in files {
         let path = file.path.as_os_str().as_bytes();
         // A rebase leaves modes alone, so the earlier one stays the base for them.
-        let earlier = state.index.get(path).and_then(|slot| slot.base);
-        let earlier = earlier.filter(|it| it.file_type() == FileType::RegularFile);
+        let slot = state.index.get(path).unwrap_or_default();
+        let [earlier, own] = [slot.base, slot.now].map(|side| {
+            side.filter(|it| it.file_type() == FileType::RegularFile).map(|it| it.mode)
+        });
+        // If both made the file, the session's mode is no change, but for the right to run what can be read.
+        let own = own.map(|own| own & !(0o111 & !file.mode & (file.mode >> 2)));
         let base = file.current.as_ref().map(|bytes| FileState {
-            mode: earlier.map_or(file.mode, |it| it.mode),
+            mode: earlier.or(own).unwrap_or(file.mode),
+            ctime: folder::now(),
             size: bytes.len() as u64,
             content: Content::Hashed(blake3::hash(bytes).into()),
             ..FileState::default()

@@ -1,7 +1,9 @@
-//! Kept turns: `turns/SESSION/N.turn` holds the net edits of one turn.
+//! Kept turns: `turns/SESSION/N.turn` holds the net edits of one turn, and `N.rebased` the paths of a rebase.
 
+use std::collections::HashSet;
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
@@ -15,6 +17,7 @@ use crate::error::unless_missing;
 use crate::{Error, FileState};
 
 const VERSION: u8 = 2;
+const REBASED: &str = "rebased";
 const MAX_SESSION_BYTES: usize = 64;
 
 /// What was at one path before a turn and after it. Either side may be a folder.
@@ -58,12 +61,27 @@ impl Store {
         logs: &[u64],
         edits: &[TurnEdit],
     ) -> Result<(), Error> {
-        let path = self.turn_path(session, turn)?;
+        self.keep_edits(&self.turn_path(session, turn)?, logs, edits)
+    }
+
+    pub fn keep_rebased(&self, session: &str, turn: u32, paths: &[PathBuf]) -> Result<(), Error> {
+        let edit = |path: &PathBuf| TurnEdit::new(path.as_os_str().as_bytes().into(), None, None);
+        let edits: Vec<_> = paths.iter().map(edit).collect();
+        self.keep_edits(&self.turn_path(session, turn)?.with_extension(REBASED), &[], &edits)
+    }
+
+    /// The paths of a rebase, unless they are no longer kept.
+    pub fn rebased(&self, session: &str, turn: u32) -> Option<HashSet<Vec<u8>>> {
+        let path = self.turn_path(session, turn).ok()?.with_extension(REBASED);
+        Some(read(&path).ok()??.map(|edit| edit.path).collect())
+    }
+
+    fn keep_edits(&self, path: &Path, logs: &[u64], edits: &[TurnEdit]) -> Result<(), Error> {
         let mut bytes =
             postcard::to_extend(&(logs, edits), vec![VERSION]).expect("a vector takes any edit");
         bytes.extend(blake3::hash(&bytes).as_bytes());
         let _lease = self.transient_lease();
-        replace(&path, &bytes).map_err(Error::io("write", &path))?;
+        replace(path, &bytes).map_err(Error::io("write", path))?;
         self.used_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         // A collection that is under way has not seen this turn, and must spare what it names.
         for entry in edits.iter().flat_map(|edit| [&edit.before, &edit.after]).flatten() {
