@@ -2,9 +2,10 @@
 
 use cavvy_tests::fixture::{Runtime, User, World, assert_mentions};
 use cavvy_tests::model::Reply;
+use rustix::process::Signal;
 
 use super::tree::Tree;
-use super::{again, stage, undo};
+use super::{again, freeze_when, stage, undo};
 
 #[test]
 fn two_attempts_on_one_file_are_applied_in_turn_and_undone_in_any_order() {
@@ -164,4 +165,20 @@ fn a_secret_has_no_hunks_under_another_name() {
             assert!(said.contains("cfg/soft") && !said.contains("canary"), "{said}");
         }
     }
+}
+
+#[test]
+fn a_merged_apply_that_a_crash_cut_short_is_finished_by_the_next() {
+    let mut world = World::started(User::Unprivileged);
+    world.write("a", "c\nb\nb\n");
+    let turn = stage(&world, "echo b >> a; mkdir z; cd z; seq 1000 | xargs touch");
+    world.write("a", "U\nb\nb\n");
+    let merged = Some("U\nb\nb\nb\n".to_owned());
+    let applying = world.cavvy(["apply", turn.session()]).live();
+    freeze_when(&world, "the file is merged", || world.read("a") == merged);
+    world.stop(Signal::KILL);
+    drop(applying);
+    world.start();
+    world.cavvy(["apply", turn.session()]).turn().succeeded();
+    assert_eq!((world.read("a"), world.shell("ls z | wc -l")), (merged, "1000\n".into()));
 }
