@@ -15,7 +15,7 @@ use crate::blocking::blocking;
 use crate::events::notice;
 use crate::git_guard::GitActivity;
 use crate::history::{EventLog, checkpoint};
-use crate::journal::{self, Conversation};
+use crate::journal::{self, Action, Conversation};
 use crate::plan::{Plan, Settings};
 use crate::request::{Refusal, SessionId, WorkdirPath};
 use crate::runtime::{GitMonitor, Protections, Runtime};
@@ -92,7 +92,8 @@ impl Worker {
             && resume.is_none()
             && chosen.is_none()
             && self.log.finished > 0
-            && self.log.last_stop != StopReason::Denied;
+            && self.log.last_stop != StopReason::Denied
+            && !self.was_rewound().await;
         let resume = resume.map(|conversation| conversation.id);
         let (launcher, session) = (&self.executor.launcher, &self.session);
         let mut runtime = Runtime::start(
@@ -113,6 +114,13 @@ impl Worker {
         }
         self.runtime = Some(runtime);
         Ok(())
+    }
+
+    /// Whether the conversation has been taken back since the runtime last worked.
+    async fn was_rewound(&self) -> bool {
+        let past = self.executor.journal.past_turns(self.session.clone()).await.unwrap_or_default();
+        let mut since = past.iter().rev().take_while(|it| !it.action.uses_runtime());
+        since.any(|it| matches!(it.action, Action::Rewind { conversation: true, .. }))
     }
 
     pub async fn stop_runtime(&mut self) {

@@ -11,7 +11,8 @@ use crate::text::sample;
 /// Where a clone notes the branches that it has pushed.
 const PUSHED: &str = "refs/cavvy/pushed";
 
-/// A branch that is new, or whose last commit cavvy has made for the same session.
+/// A branch that is new, or whose last commit cavvy has made for the same session, or that the session's
+/// clone has checked out.
 pub struct Branch<'a> {
     git: &'a Git,
     reference: String,
@@ -20,15 +21,19 @@ pub struct Branch<'a> {
     base: Option<String>,
     /// How the entry in the reflog begins by which the session knows its branch. The base follows.
     mark: String,
+    pub is_from_session: bool,
+    is_checked_out: bool,
 }
 
 impl<'a> Branch<'a> {
-    /// In a clone, the names that the server has are taken too.
+    /// In a clone, the names that the server has are taken too. `may_move_head` is for one whose files are
+    /// what will be committed.
     pub async fn claim(
         git: &'a Git,
         name: &str,
         session: &str,
         is_clone: bool,
+        may_move_head: bool,
     ) -> Result<Self, Refusal> {
         let (reference, mark) =
             (format!("refs/heads/{name}"), format!("cavvy: session {session} on"));
@@ -49,23 +54,31 @@ impl<'a> Branch<'a> {
         let found = listed
             .lines()
             .find_map(|it| it.strip_prefix(&reference)?.strip_prefix(' ')?.split_once(' '));
-        let mut base = None;
+        let current = git.text(&["symbolic-ref", "--quiet", "HEAD"], "").await.unwrap_or_default();
+        let is_checked_out =
+            may_move_head && current == reference && git.resolve("MERGE_HEAD").await?.is_none();
+        let (mut base, mut is_from_session) = (None, false);
         if let Some((tip, _)) = found {
             let last = ["log", "--walk-reflogs", "-1", "--format=%H %gs", &reference, "--"];
             let last = git.text(&last, "").await?;
-            let Some(rest) = last.strip_prefix(&format!("{tip} {mark}")) else {
-                return taken("exists, and its last commit is not this session's");
+            let rest = last.strip_prefix(&format!("{tip} {mark}"));
+            is_from_session = rest.is_some();
+            base = match rest {
+                _ if is_checked_out => Some(tip.into()),
+                Some(rest) => Some(rest.trim().to_owned()).filter(|id| is_id(id)),
+                None => return taken("exists, and its last commit is not this session's"),
             };
-            base = Some(rest.trim().to_owned()).filter(|id| is_id(id));
         } else if is_clone && git.resolve(&format!("refs/remotes/origin/{name}")).await?.is_some() {
             return taken("exists on the server");
         }
         // A branch that has no commit yet is not listed.
-        let current = git.text(&["symbolic-ref", "--quiet", "HEAD"], "").await.unwrap_or_default();
-        if current == reference || found.is_some_and(|(_, checkout)| !checkout.is_empty()) {
+        if !is_checked_out
+            && (current == reference || found.is_some_and(|(_, checkout)| !checkout.is_empty()))
+        {
             return taken("is checked out, and a commit would leave that checkout behind");
         }
-        Ok(Self { git, tip: found.map(|(tip, _)| tip.into()), base, reference, mark })
+        let tip = found.map(|(tip, _)| tip.into());
+        Ok(Self { git, reference, tip, base, mark, is_from_session, is_checked_out })
     }
 
     /// The commit to build on: the named one, or else HEAD if the repository has any. One that lacks the
@@ -133,6 +146,9 @@ impl<'a> Branch<'a> {
             "",
         )
         .await?;
+        if self.is_checked_out {
+            git.text(&["read-tree", "--reset", "-i", &commit], "").await?;
+        }
         Ok(commit)
     }
 
@@ -154,6 +170,14 @@ impl<'a> Branch<'a> {
                 .await
         };
         push.await.map(drop).map_err(|refusal| {
+            let is_behind = ["(fetch first)", "(non-fast-forward)"].iter().any(|it| refusal.message.contains(it));
+            if is_behind {
+                let message = format!(
+                    "the commit is in the clone, but the branch at {url} has commits that it lacks; give --branch \
+                     a new name, or pull them with `cavvy exec --session ID --git write` and push again"
+                );
+                return Refusal::new(Reason::Conflict, message);
+            }
             failed(format!(
                 "the commit is in the clone, but the push to {url} failed, and the same command tries it \
                  again: {refusal}{}",

@@ -21,9 +21,10 @@ use super::git::{Git, failed, lines, scratch_failed};
 use super::merge::{Merged, merge};
 use super::tree::{Edits, Tree};
 use crate::git_guard::{Repository, list_some};
+use crate::journal::Record;
 use crate::plan::Plan;
 use crate::request::backend::Items;
-use crate::request::{Reason, Refusal, RepoUrl, SessionId};
+use crate::request::{Reason, Refusal, RepoUrl};
 use crate::runtime::{JobSandbox, Launcher, Protections};
 
 /// Further commits wait.
@@ -47,6 +48,7 @@ pub struct Commit {
     request: CommitRequest,
     /// Where the workdir was cloned from.
     origin: Option<RepoUrl>,
+    is_staged: bool,
     _permit: SemaphorePermit<'static>,
 }
 
@@ -83,14 +85,14 @@ impl Commit {
     /// Finds the repository. The request must have a message.
     pub async fn prepare(
         launcher: Arc<Launcher>,
-        session: &SessionId,
+        record: &Record,
         plan: Plan,
         request: CommitRequest,
         origin: Option<RepoUrl>,
     ) -> Result<Self, Refusal> {
         plan.config.host.check_writing("a commit")?;
         let permit = AT_ONCE.acquire().await.map_err(Refusal::storage)?;
-        let protections = Protections::inspect(&launcher, session, &plan.launch).await?;
+        let protections = Protections::inspect(&launcher, &record.id, &plan.launch).await?;
         let repository = protections.git.shown.clone().unwrap_or_else(|| {
             Err("it is in no git repository, or in one that ignores it; `cavvy diff` prints a patch".into())
         });
@@ -98,7 +100,17 @@ impl Commit {
             let message = format!("cannot commit in {:?}: {why}", protections.workdir);
             Refusal::new(Reason::WorkdirRefused, message)
         })?;
-        Ok(Self { launcher, plan, protections, repository, request, origin, _permit: permit })
+        let is_staged = record.options.staged == Some(true);
+        Ok(Self {
+            launcher,
+            plan,
+            protections,
+            repository,
+            request,
+            origin,
+            is_staged,
+            _permit: permit,
+        })
     }
 
     pub async fn receive(&self, diff: Items<FileChange>) -> Result<Changes, Refusal> {
@@ -166,18 +178,20 @@ impl Commit {
     ) -> Result<Outcome, Refusal> {
         let CommitRequest { session, branch: name, message, .. } = &self.request;
         let mut notices = self.introduce(git, blobs).await?;
-        let branch = Branch::claim(git, name, session, self.origin.is_some()).await?;
+        let is_clone = self.origin.is_some();
+        let may_move_head = is_clone && !self.is_staged && self.request.base.is_empty();
+        let branch = Branch::claim(git, name, session, is_clone, may_move_head).await?;
         let is_part = !self.request.paths.is_empty();
         let base = branch.base(&self.request.base, is_part).await?;
         // Only the session has ever changed a clone, so its version of a file is always the right one.
-        let is_own = self.origin.is_some() && base == git.resolve("HEAD").await?;
+        let is_own = is_clone && base == git.resolve("HEAD").await?;
         let (mut tree, Merged { edits, conflicts, mut left_out }) =
             self.edits(git, blobs, changes, base.as_deref(), is_own).await?;
         self.refuse_conflicts(conflicts.into_iter().filter(|_| !is_own))?;
         self.refuse_conflicts(changes.marked.iter().map(|path| (path.clone(), MARKED)))?;
         let is_empty = left_out.len() == changes.list.len() || base.is_none();
         left_out.extend(changes.left_out.iter().cloned());
-        if edits.is_empty() && is_empty && branch.tip.is_none() {
+        if edits.is_empty() && is_empty && !branch.is_from_session {
             return Err(nothing_to_commit(&left_out));
         }
         self.store_blobs(git, blobs, changes, &edits).await?;
@@ -210,10 +224,8 @@ impl Commit {
             has_left |= blobs.in_lfs.is_empty();
         }
         let is_whole = !is_part && left_out.iter().all(|(_, why)| why == "ignored");
-        let has_all_work = self.origin.is_some()
-            && has_left
-            && is_whole
-            && !branch.leaves_commits_behind().await?;
+        let has_all_work =
+            is_clone && has_left && is_whole && !branch.leaves_commits_behind().await?;
         let uncommitted = |(path, reason): (Vec<u8>, _)| UncommittedFile {
             path: String::from_utf8_lossy(&path).into(),
             reason,

@@ -55,7 +55,7 @@ impl Sessions {
             let patch = Some(v1::PatchOptions { contents: true, ..Default::default() });
             let diff = v1::DiffRequest { session, patch, ..Default::default() };
             let launcher = sessions.launcher().clone();
-            let commit = Commit::prepare(launcher, &record.id, plan, request, origin).await?;
+            let commit = Commit::prepare(launcher, &record, plan, request, origin).await?;
             let changes = commit.receive(sessions.changes(diff).await?).await?;
             sessions.judge(&record, &changes, approves).await?;
             let Outcome { committed, bundle, has_all_work } = commit.run(&changes).await?;
@@ -95,7 +95,7 @@ impl Sessions {
         let plan = Plan::for_git(self.planner(), &record, caller, None).await?;
         let launcher = self.launcher().clone();
         run_to_completion(async move {
-            let commit = Commit::prepare(launcher, &record.id, plan, request, None).await?;
+            let commit = Commit::prepare(launcher, &record, plan, request, None).await?;
             let changes = commit.receive(diff).await?;
             let outcome = commit.run(&changes).await;
             blocking(move || drop(changes)).await;

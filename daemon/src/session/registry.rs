@@ -187,7 +187,7 @@ impl Sessions {
             return Err(Refusal::new(Reason::Conflict, message));
         }
         if !force && self.has_unpushed_changes(&record).await? {
-            let message = "the session's clone has changes or commits that were neither pushed nor bundled; use `cavvy commit` with --push or --bundle, or use --force";
+            let message = "the session's clone has changes or commits with no other copy; use `cavvy commit` with --push or --bundle, or use --force. A commit leaves out secrets and other branches, and a bundle the files in Git LFS";
             return Err(Refusal::new(Reason::Conflict, message));
         }
         run_to_completion(async move {

@@ -67,7 +67,8 @@ fn a_rewind_loses_nothing_of_the_later_turns() {
     // The file, and which prompts the model gets.
     let state = |world: &World| {
         world.model.script([Reply::text("Ok.")]);
-        world.resume(session, "Third prompt.").turn().succeeded();
+        let turn = world.resume(session, "Third prompt.").turn().succeeded();
+        assert_eq!(turn.notices("new_conversation"), [""; 0]);
         let body = world.model.requests().pop().unwrap().body.to_string();
         assert!(!body.contains("undid"), "{body}");
         (

@@ -14,6 +14,7 @@ from typing_extensions import Unpack
 
 from cavvy import _uploads
 from cavvy._connection import Connection, Stream, StrPath, Where
+from cavvy._control import encode_paths
 from cavvy._environment import CallerBuilder
 from cavvy._events import word
 from cavvy._options import listed, settings_of
@@ -84,7 +85,7 @@ def commit(
     branch: str,
     message: str = "",
     *,
-    paths: Sequence[StrPath] = (),
+    paths: Sequence[StrPath] | None = None,
     author: str = "",
     base: str = "",
     force: bool = False,
@@ -102,9 +103,12 @@ def commit(
     or else in the one that this machine uploaded.
     """
     connection, login = Connection(where), settings_of({"secrets": secrets})
-    chosen = [os.fspath(path) for path in listed("paths", paths)]
+    names = encode_paths(paths)
     question = cavvy_pb2.GetSessionRequest(session=session_id)
-    if connection.call("GetSession", question, sessions_pb2.Session).HasField("upload"):
+    found = connection.call("GetSession", question, sessions_pb2.Session)
+    if found.HasField("upload"):
+        top = found.options.workdir if folder is None else os.path.abspath(folder)
+        chosen = [os.path.join(top, os.fsdecode(name)) for name in names]
         texts = {"branch": branch, "message": message, "author": author, "base": base}
         texts |= {"workdir": os.fspath(folder or ""), "bundle": os.fspath(bundle or "")}
         flags = [f"--{name}={text}" for name, text in texts.items() if text]
@@ -123,7 +127,7 @@ def commit(
         approve=approve,
         push=push,
         secrets=login.secrets,
-        paths=map(os.fsencode, chosen),
+        paths=names,
         bundle=bundle is not None,
     )
 

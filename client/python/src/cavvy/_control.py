@@ -101,7 +101,7 @@ def diff(
     With `all`, those in ignored and generated folders are among them. `paths` limits them to
     these files and folders, from the workdir.
     """
-    request = files_pb2.DiffRequest(session=session_id, turn=turn, all=all, paths=_encoded(paths))
+    request = files_pb2.DiffRequest(session=session_id, turn=turn, all=all, paths=encode_paths(paths))
     _check_takes_paths(session_id, paths, where)
     return list(map(change_of, Connection(where).stream("Diff", request, events_pb2.FileChange)))
 
@@ -306,7 +306,7 @@ def begin_apply(
 ) -> Turn | Result[None]:
     """The turn that applies a stage, or the result of applying an uploaded session here."""
     chosen = choose_on_ask(on_ask, attended=handler is not None)
-    names, found = _encoded(paths), _describe(session, where)
+    names, found = encode_paths(paths), _describe(session, where)
     if found.HasField("upload"):
         top = found.options.workdir if folder is None else os.path.abspath(folder)
         whole = [os.path.join(top, os.fsdecode(name)) for name in names]
@@ -340,7 +340,7 @@ def _check_takes_paths(session: str, paths: Sequence[StrPath] | None, where: Whe
     )
 
 
-def _encoded(paths: Sequence[StrPath] | None) -> list[bytes]:
+def encode_paths(paths: Sequence[StrPath] | None) -> list[bytes]:
     """To the API no paths mean all, which a list that came out empty must not."""
     if isinstance(paths, str) or (paths is not None and not paths):
         raise InvalidRequest("paths= takes a list of one or more paths; leave it out for all")

@@ -82,7 +82,8 @@ pub(super) async fn run(
         }
     };
     running.ended.sort_by_key(|attempt| attempt.number);
-    view::table(&running.ended, &mut running.terminal.screen);
+    let are_clones = !request.settings.repo.is_empty();
+    view::table(&running.ended, are_clones, &mut running.terminal.screen);
     Ok(code)
 }
 

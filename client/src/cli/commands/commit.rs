@@ -15,7 +15,7 @@ use crate::input;
 use crate::terminal::escape;
 use crate::terminal::screen::{Screen, Style};
 use crate::view::json::Object;
-use crate::view::{self, changes, words};
+use crate::view::{self, changes};
 
 /// How many of the files that were left out are named.
 const LEFT_OUT_LIMIT: usize = 20;
@@ -115,14 +115,9 @@ fn show(committed: &Committed, session: &Session, bundle: Option<&Path>, screen:
         .with("pushed", pushed)
         .with_list("left_out", left_out.iter().map(file))
         .with_list("notices", notices.iter().map(notice));
-    let (short, files) =
-        (String::from_iter(commit.chars().take(12)), words::count(*files as usize, "file"));
+    let short = String::from_iter(commit.chars().take(12));
     let pushed_it = if *pushed { ", and pushed it" } else { "" };
-    view::outcome(
-        object,
-        &format!("Committed {files} as {short} on the branch {branch}{pushed_it}."),
-        screen,
-    );
+    view::outcome(object, &format!("Committed {short} on the branch {branch}{pushed_it}."), screen);
     if screen.setup.json {
         return;
     }

@@ -41,7 +41,7 @@ pub fn ended(attempt: &Attempt, screen: &mut Screen) {
     }
 }
 
-pub fn table(attempts: &[Attempt], screen: &mut Screen) {
+pub fn table(attempts: &[Attempt], are_clones: bool, screen: &mut Screen) {
     if screen.setup.json {
         return attempts.iter().for_each(|attempt| object(attempt).show(screen));
     }
@@ -52,7 +52,7 @@ pub fn table(attempts: &[Attempt], screen: &mut Screen) {
     for row in &rows {
         screen.print(padded(row, &widths, screen).trim_end());
     }
-    hints(attempts, screen);
+    hints(attempts, are_clones, screen);
 }
 
 fn row(attempt: &Attempt) -> [(Style, String); 9] {
@@ -82,14 +82,16 @@ fn row(attempt: &Attempt) -> [(Style, String); 9] {
 }
 
 /// What to do next, with the first attempt that succeeded and has changes as the example.
-fn hints(attempts: &[Attempt], screen: &mut Screen) {
+fn hints(attempts: &[Attempt], are_clones: bool, screen: &mut Screen) {
     let chosen = attempts.iter().filter(|it| has_succeeded(it)).min_by_key(|it| it.files == 0);
     let id = chosen.map_or_else(|| "SESSION".into(), |it| escape::name(&it.session));
     let mut hints = vec![format!("cavvy diff {id}")];
-    if chosen.is_some() {
-        hints.extend([format!("cavvy apply {id}"), format!("cavvy commit {id} --branch NAME")]);
-    } else {
+    if chosen.is_none_or(|it| it.files == 0) {
         hints.extend([format!("cavvy log {id}"), format!("cavvy resume {id} PROMPT")]);
+    } else if are_clones {
+        hints.push(format!("cavvy commit {id} --branch NAME --push"));
+    } else {
+        hints.extend([format!("cavvy apply {id}"), format!("cavvy commit {id} --branch NAME")]);
     }
     let others = attempts.iter().filter(|it| Some(*it) != chosen);
     let others: Vec<_> = others.map(|it| escape::name(&it.session)).collect();

@@ -155,6 +155,42 @@ fn a_push_has_the_files_as_they_are_and_a_clone_with_more_is_not_removed() {
 }
 
 #[test]
+fn a_clone_adds_to_its_branch_and_pulls_what_others_have_added() {
+    let (world, servers) = scene();
+    let url = format!("{}#next", serve(&world, &servers));
+    let start = || servers.with_secret(world.exec("echo x >x"), "api").option("--repo", &url);
+    let push = |session: &str, branch: &str| {
+        servers.caller(world.cavvy(["commit", session, "--push", "-b", branch, "-m", "Ours"]))
+    };
+    let staged = start().args(["--staged"]).turn().succeeded();
+    push(staged.session(), "next").refused("CONFLICT");
+
+    for branch in ["fix", "next"] {
+        let turn = start().turn().succeeded();
+        let session = turn.session();
+        let exec = |script: &str| servers.caller(world.exec(script).option("--session", session));
+        push(session, branch).output().exited(0);
+        let status = printed(&exec("git status --short; echo y >y").turn().succeeded());
+        assert_eq!(status, if branch == "next" { "" } else { "?? x\n" });
+        world.shell(&format!(
+            "git fetch -q ../../served/app.git {branch}; git checkout -q FETCH_HEAD; echo theirs >name
+             git commit -qam Theirs; git push -q ../../served/app.git HEAD:{branch}"
+        ));
+        push(session, branch).refused("CONFLICT").mentions(&["pull them"]);
+        let pull = format!(
+            "git symbolic-ref HEAD refs/heads/{branch} && git reset -q && git pull --rebase origin {branch}"
+        );
+        exec(&pull).option("--git", "write").turn().succeeded();
+        push(session, branch).output().exited(0);
+        let served = format!(
+            "cd ../../served/app.git; git log -3 --format=%s {branch}; git grep -h . {branch}"
+        );
+        assert_eq!(world.shell(&served), "Ours\nTheirs\nOurs\ntheirs\nx\ny\n");
+        world.cavvy(["rm", session]).output().exited(0);
+    }
+}
+
+#[test]
 fn through_a_hub_each_attempt_has_a_clone_of_its_own() {
     let mut fleet = Fleet::start("");
     let servers = servers(&fleet.world);

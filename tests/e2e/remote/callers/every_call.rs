@@ -43,6 +43,8 @@ enum Gets {
     Forbidden,
     /// An answer, since the call concerns no session.
     Served,
+    /// The refusal that the privileged caller gets too, since the call looks up no session.
+    Refused,
 }
 
 /// What requests can name. The ids are empty where the [`Given`] has none.
@@ -111,6 +113,12 @@ const ROWS: &[Row] = {
     Row("Cavvy/Discard", Staged, NO_SESSION, |it| send!(DiscardRequest { session: it.session })),
     Row("Cavvy/Preview", Command, NO_SESSION, |it| send!(PreviewRequest { request: preview_request::Request::Undo(v1::UndoRequest { session: it.session, ..Default::default() }) })),
     Row("Cavvy/Preview", Staged, NO_SESSION, |it| send!(PreviewRequest { request: preview_request::Request::Apply(v1::ApplyRequest { session: it.session, ..Default::default() }) })),
+    Row("Cavvy/ReadFile", Command, NO_SESSION, |it| send!(ReadFileRequest { session: it.session, path: b"file".to_vec() })),
+    Row("Cavvy/Commit", Command, NO_SESSION, |it| send!(CommitRequest { session: it.session, branch: "new" })),
+    Row("Cavvy/CommitChanges", Command, Refused, |it| send!(CommitChangesRequest { kind: v1::commit_changes_request::Kind::Start(v1::CommitChangesStart {
+        workdir: it.workdir,
+        request: Some(v1::CommitRequest { session: it.session, branch: "new".into(), message: "New".into(), ..Default::default() }),
+    }) })),
     Row("Cavvy/Watch", Nothing, Served, |it| send!(WatchRequest { path: it.workdir })),
     Row("Cavvy/ListApprovals", Asking, Unlisted, |_| send!(ListApprovalsRequest {})),
     Row("Cavvy/ListApprovals", Asking, NO_SESSION, |it| send!(ListApprovalsRequest { session: it.session })),
@@ -198,10 +206,13 @@ fn a_second_caller_tries_every_method(site: Site, privileged: Privileged) {
                 let (_, words) = call(&second, &absent).unwrap_err();
                 let words = words.replace(&absent.id, &names.id);
                 assert_eq!(theirs, Err((reason, words.replace(&absent.session, &names.session))));
-                // The built-in agent has no interface.
-                let unsupported =
-                    (method == "Cavvy/OpenInterface").then_some(Reason::CapabilityUnsupported);
-                assert_eq!(twin().err().map(|(reason, _)| reason), unsupported);
+                // The built-in agent has no interface, and the workdir no repository.
+                let refusal = match method {
+                    "Cavvy/OpenInterface" => Some(Reason::CapabilityUnsupported),
+                    "Cavvy/Commit" => Some(Reason::WorkdirRefused),
+                    _ => None,
+                };
+                assert_eq!(twin().err().map(|(reason, _)| reason), refusal);
             }
             // A hub lists no single sessions here.
             (Gets::Unlisted, "Cavvy/GetStorage", _) if is_hub => {
@@ -252,6 +263,7 @@ fn a_second_caller_tries_every_method(site: Site, privileged: Privileged) {
                     (is_hub && method == "Cavvy/Install").then_some(Reason::InvalidRequest);
                 assert_eq!(twin().err().map(|it| it.0), refusal);
             }
+            (Gets::Refused, ..) => assert_eq!(theirs.unwrap_err(), twin().unwrap_err()),
             (Gets::Served, ..) => drop((theirs.unwrap(), twin().unwrap())),
         }
         if !names.session.is_empty() && method != "Cavvy/DeleteSession" {
@@ -269,7 +281,8 @@ fn listed_by(who: &Connection) -> u64 {
 /// Also returns the client of a turn that waits, which has to stay.
 fn prepare(site: &Site, token: &str, given: Given, number: usize) -> (Names, Option<Box<dyn Any>>) {
     let mut names = Names { workdir: site.workdir(), ..Names::default() };
-    let (script, mut client) = (format!("echo made > file-{number}"), None::<Box<dyn Any>>);
+    let (script, mut client) =
+        (format!("echo {number} | tee file file-{number}"), None::<Box<dyn Any>>);
     let show = |session: &str| site.json(token, &format!("show {session}")).remove(0);
     let text = |value: &serde_json::Value| value.as_str().unwrap().to_owned();
     let mut api = site.client(token).api();
