@@ -23,6 +23,8 @@ use crate::request::{Permissions, Reason, Refusal};
 use crate::text::{non_empty, sample};
 
 const MAX_PATHS: usize = 256;
+/// The kernel's limit.
+const MAX_PATH_BYTES: usize = 4096;
 const MAX_DEBOUNCE: Duration = Duration::from_secs(3600);
 
 /// A folder's inode number and creation time. The number alone could be reused.
@@ -167,6 +169,9 @@ fn targets(
             format!("a watch takes up to {MAX_PATHS} paths; name their folder, with --include");
         return Err(Refusal::invalid(message));
     }
+    if request.current_folder.len() > MAX_PATH_BYTES {
+        return Err(Refusal::invalid("the current folder's path is too long; leave it out"));
+    }
     let first = Some(path).filter(|path| !path.is_empty() || paths.is_empty());
     let all = first.into_iter().chain(paths).map(|path| Target::of(path, config, is_bound));
     let all = all.collect::<Result<Vec<_>, _>>()?;
@@ -193,8 +198,9 @@ fn filter(
 ) -> Result<WatchFilter, Refusal> {
     let home = cavvy_proto::paths::home();
     let site = PatternBase { workdir: folder, alias: None, home: home.as_deref() };
-    let globs = |patterns| {
-        let resolved = site.resolve(patterns, Outside::Refuse);
+    let globs = |patterns: &[String]| {
+        let patterns = site.also_from(&request.current_folder, patterns);
+        let resolved = site.resolve(&patterns, Outside::Refuse);
         resolved.and_then(|patterns| Globs::new(&patterns)).map_err(Refusal::invalid)
     };
     let named = targets.iter().filter_map(|it| it.path.strip_prefix(folder).ok());

@@ -82,6 +82,33 @@ fn each_watch_of_a_folder_gets_what_its_globs_and_its_scope_select() {
 }
 
 #[test]
+fn patterns_are_read_from_the_current_folder_too() {
+    let world = World::started(User::Unprivileged);
+    world.shell("mkdir -p app/src lib/lib; ln -s app link");
+    let cases: [(&[&str], &[&str]); 9] = [
+        (&["app", "--include", "app/**/*.rs"], &["a.rs", "src/b.rs", "src/z.rs"]),
+        (&["app", "--include", "app/*/*.rs"], &["src/b.rs", "src/z.rs"]),
+        (&["app", "--include", "src/*.rs"], &["src/b.rs", "src/z.rs"]),
+        (&["app", "--exclude", "app/**", "--exclude", "!app/*/z.rs"], &["src/z.rs"]),
+        (&["app", "--exclude", "*/*.md"], &["a.md", "a.rs", "src/b.rs", "src/z.rs"]),
+        (&["app/src", "--include", "./app/**/*.rs"], &["b.rs", "z.rs"]),
+        (&["link", "--include", "link/*/*.rs"], &["src/b.rs", "src/z.rs"]),
+        (&["lib", "--include", "lib/**"], &["lib/z.rs"]),
+        (&["lib", "--exclude", "lib/*.rs", "--exclude", "!z.rs"], &["a.rs", "lib/z.rs"]),
+    ];
+    let watches = cases.map(|(arguments, paths)| (watch_paths(&world, arguments).0, paths));
+    for path in "app/a.md app/a.rs app/src/b.md app/src/b.rs app/src/z.rs".split(' ') {
+        put(&world, path);
+    }
+    put(&world, "lib/a.rs");
+    put(&world, "lib/lib/z.rs");
+    for (mut live, paths) in watches {
+        let created: Vec<_> = paths.iter().map(|path| format!("created {path}")).collect();
+        assert_eq!(until(&mut live, paths[paths.len() - 1]), created);
+    }
+}
+
+#[test]
 fn a_watch_is_no_turn_and_sees_a_turns_changes_even_when_it_has_to_scan() {
     let world = limited(User::Unprivileged, "max_watches = 1");
     world.shell("mkdir a b; touch a/file");

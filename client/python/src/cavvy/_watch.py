@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import time
 import weakref
@@ -61,6 +62,9 @@ class _Watch:
             no_diffs=not diffs,
             runner=runner,
         )
+        if (include or exclude) and not self._connection.remote:
+            with contextlib.suppress(OSError, ValueError):
+                self._request.current_folder = os.getcwd()
         if debounce is not None:
             self._request.debounce.FromTimedelta(timedelta(seconds=debounce))
         self.cursor = since or ""

@@ -74,6 +74,37 @@ impl PatternBase<'_> {
         Ok(resolved)
     }
 
+    /// Adds what the patterns mean from the folder `current`, where their start is not in the workdir.
+    /// The result is for [`PatternBase::resolve`]. It may block.
+    pub fn also_from(&self, current: &str, patterns: &[String]) -> Vec<String> {
+        let is_other = current.starts_with('/') && Path::new(current) != self.workdir;
+        if !is_other || crate::globs::check_size(patterns).is_err() {
+            return patterns.to_vec();
+        }
+        let is_meant = |glob: &String| {
+            glob.trim_end_matches('/').contains('/')
+                && !glob.starts_with(['/', '~'])
+                && !self.has(plain_start(glob))
+        };
+        let from_current = |glob: String| {
+            let path = syntax::normalise(&format!("{}/{glob}", escape(current)));
+            let inside = self.below(&path);
+            if inside.is_empty() { Vec::from_iter(self.strip_workdir(&path)) } else { inside }
+        };
+        let mut all = Vec::new();
+        for pattern in patterns {
+            let (sign, text) = pattern.split_at(pattern.starts_with('!').into());
+            let globs = expand(text).unwrap_or_default().into_iter().filter(is_meant);
+            let more: Vec<_> = globs.flat_map(from_current).collect();
+            // From the workdir, such a path may lead outside and be refused.
+            if more.is_empty() || !text.starts_with("../") {
+                all.push(pattern.clone());
+            }
+            all.extend(more.iter().map(|glob| format!("{sign}{glob}")));
+        }
+        all
+    }
+
     /// Whether a pattern that starts at the root or at the home reaches into this folder.
     pub fn is_reached_by(&self, pattern: &str) -> bool {
         let reaches = |glob: &String| {

@@ -37,7 +37,7 @@ pub(super) async fn run(
     context: Context<'_>,
     signals: &mut Signals,
 ) -> Result<i32, Failure> {
-    let request = request(&watch)?;
+    let request = request(&watch, context.connector.is_remote())?;
     let client = signals.or(context.client()).await?;
     let events = signals.or(async { Ok(client.watch(request.clone()).await?) }).await?;
     let view = EventView::watch(&context.terminal.screen);
@@ -77,7 +77,7 @@ pub(super) async fn run(
     Err(failure)
 }
 
-fn request(watch: &Watch) -> Result<WatchRequest, Failure> {
+fn request(watch: &Watch, is_remote: bool) -> Result<WatchRequest, Failure> {
     let has_command = !watch.command.is_empty();
     let paths = watch.paths.iter().map(|path| input::workdir(Some(path)));
     let mut paths = paths.collect::<Result<Vec<_>, _>>()?;
@@ -94,6 +94,7 @@ fn request(watch: &Watch) -> Result<WatchRequest, Failure> {
         since: watch.since.clone().unwrap_or_default(),
         skip_ignored: watch.skip_ignored || (has_command && !watch.track_all),
         no_diffs: watch.no_diffs || has_command,
+        current_folder: input::current_folder().filter(|_| !is_remote).unwrap_or_default(),
     })
 }
 
