@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use cavvy_files::patterns::{Outside, PatternBase};
-use cavvy_files::{Cursor, Globs, Scope, WatchEvent, WatchFilter};
+use cavvy_files::{Cursor, Files, Globs, Scope, WatchEvent, WatchFilter};
 use cavvy_proto::v1::event::Kind;
 use cavvy_proto::v1::{Event, WatchRequest};
 use tokio::sync::OwnedSemaphorePermit;
@@ -26,6 +26,8 @@ const MAX_PATHS: usize = 256;
 /// The kernel's limit.
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_DEBOUNCE: Duration = Duration::from_secs(3600);
+/// How often a folder that is gone is looked for.
+const RETURN_POLL: Duration = Duration::from_millis(200);
 
 /// A folder's inode number and creation time. The number alone could be reused.
 type FolderIdentity = (u64, Option<SystemTime>);
@@ -36,6 +38,10 @@ struct Watch {
     folder: PathBuf,
     identity: Option<FolderIdentity>,
     changes: cavvy_files::Watch,
+    /// What it takes to begin again in a new folder, if the client has asked for that.
+    again: Option<(Files, Scope, WatchFilter, Duration)>,
+    /// Whether the client has been told that the folder is gone.
+    is_waiting: bool,
     /// The notices to send before any change, in reverse order.
     opening: Vec<Kind>,
     seq: u64,
@@ -67,7 +73,7 @@ impl Watch {
                 format!("{MAX_WATCHES} watches are running, which is the limit; end one"),
             )
         })?;
-        let config = sessions.config();
+        let (config, waits) = (sessions.config(), request.wait_for_folder);
         let (targets, folder, filter) = blocking(move || {
             let targets = targets(&request, &config, is_bound)?;
             let folder = common_folder(&targets);
@@ -89,10 +95,21 @@ impl Watch {
         let names = if names.is_empty() { String::new() } else { names.join(", ") + " in " };
         opening.push(events::notice("watching", format!("watching {names}{}", folder.display())));
         let identity = identify(&folder).await;
-        let changes =
-            sessions.data().files.watch_from(since, &folder, scope, filter, debounce).await?;
+        let files = sessions.data().files.clone();
+        let changes = files.watch_from(since, &folder, scope, filter.clone(), debounce).await?;
+        let again = waits.then_some((files, scope, filter, debounce));
         let draining = sessions.shutdown().draining.clone();
-        Ok(Self { draining, folder, identity, changes, opening, seq: 0, _permit: permit })
+        Ok(Self {
+            draining,
+            folder,
+            identity,
+            changes,
+            again,
+            is_waiting: false,
+            opening,
+            seq: 0,
+            _permit: permit,
+        })
     }
 
     async fn next(&mut self) -> Result<Event, Refusal> {
@@ -100,15 +117,25 @@ impl Watch {
             if let Some(kind) = self.opening.pop() {
                 break (kind, false);
             }
+            if std::mem::take(&mut self.is_waiting) {
+                let draining = self.draining.clone();
+                let back = draining.run_until_cancelled(self.begin_again()).await;
+                break (back.ok_or_else(Refusal::shutting_down)??, false);
+            }
             let event = self.draining.run_until_cancelled(self.changes.next()).await;
-            match event.ok_or_else(Refusal::shutting_down)? {
+            let failure = match event.ok_or_else(Refusal::shutting_down)? {
                 Ok(WatchEvent::Change { change, more }) => {
                     break (Kind::FileChange(events::file_change(change)), more);
                 }
                 Ok(WatchEvent::Notice(it)) => break (events::notice(it.code, it.message), false),
                 // inotify does not tell of a folder's removal while anyone, such as a shell, is in it.
-                Ok(WatchEvent::Tick) => self.check_folder().await?,
-                Err(error) => return self.check_folder().await.and(Err(error.into())),
+                Ok(WatchEvent::Tick) => None,
+                Err(error) => Some(error),
+            };
+            if identify(&self.folder).await != self.identity {
+                break (self.lose_folder()?, false);
+            } else if let Some(error) = failure {
+                return Err(error.into());
             }
         };
         self.seq += 1;
@@ -122,13 +149,33 @@ impl Watch {
         })
     }
 
-    async fn check_folder(&self) -> Result<(), Refusal> {
-        if identify(&self.folder).await == self.identity {
-            return Ok(());
+    /// The notice that the folder is gone, unless that ends the watch.
+    fn lose_folder(&mut self) -> Result<Kind, Refusal> {
+        let gone = format!("{} was removed or replaced", sample(&self.folder.to_string_lossy()));
+        if self.again.is_none() {
+            return Err(Refusal::new(Reason::WorkdirNotFound, format!("{gone}; watch it again")));
         }
-        let folder = sample(&self.folder.to_string_lossy());
-        let message = format!("{folder} was removed or replaced; watch it again");
-        Err(Refusal::new(Reason::WorkdirNotFound, message))
+        self.is_waiting = true;
+        Ok(events::notice("missing", format!("{gone}; waiting for it")))
+    }
+
+    /// Waits for a folder at the same path, watches it, and gives the notice of that.
+    async fn begin_again(&mut self) -> Result<Kind, Refusal> {
+        let (files, scope, filter, debounce) = self.again.clone().expect("only such a watch waits");
+        let folder = &self.folder;
+        self.changes = loop {
+            tokio::time::sleep(RETURN_POLL).await;
+            self.identity = identify(folder).await;
+            // A link could lead to a folder that may not be watched.
+            let is_real = tokio::fs::canonicalize(folder).await.is_ok_and(|real| real == *folder);
+            if is_real && self.identity.is_some() {
+                let changes = files.watch_from(None, folder, scope, filter.clone(), debounce).await;
+                if identify(folder).await == self.identity {
+                    break changes?;
+                }
+            }
+        };
+        Ok(events::notice("must_rescan", format!("{} is back; rescan it", folder.display())))
     }
 }
 
@@ -230,7 +277,8 @@ fn debounce(request: &WatchRequest) -> Result<Duration, Refusal> {
 }
 
 async fn identify(folder: &Path) -> Option<FolderIdentity> {
-    tokio::fs::metadata(folder).await.ok().map(|found| (found.ino(), found.created().ok()))
+    let found = tokio::fs::metadata(folder).await.ok().filter(std::fs::Metadata::is_dir)?;
+    Some((found.ino(), found.created().ok()))
 }
 
 /// `is_bound` says that the caller may name only the folders that the host lists.

@@ -355,6 +355,30 @@ fn a_command_gets_every_change_once_and_neither_loops_nor_ends_the_watch_by_fail
 }
 
 #[test]
+fn a_command_waits_for_a_folder_that_is_removed_or_replaced() {
+    let world = World::started(User::Unprivileged);
+    put(&world, "a/b/mod.rs");
+    let script = "if grep -q must_rescan; then echo rescan; else echo run $(cat a/b/mod.rs); fi";
+    let mut watches = ["a/b/mod.rs", "a/b"]
+        .map(|path| world.cavvy(["watch", path, "--json", "--", "sh", "-c", script]).spawn());
+    watches.iter().for_each(|watch| watch.expect("run a/b/mod.rs"));
+    world.shell("rm -r a");
+    watches.iter().for_each(|watch| watch.expect("removed or replaced; waiting"));
+    for (step, text) in [("mkdir -p a/b", "back"), ("mv a old; cp -r old a", "replaced")] {
+        world.shell(step);
+        watches.iter_mut().for_each(|watch| _ = line_after(watch, "rescan"));
+        world.shell(&format!("echo {text} > a/b/mod.rs"));
+        watches.iter().for_each(|watch| watch.expect(&format!("run {text}")));
+    }
+    for watch in watches {
+        watch.signal(Signal::INT);
+        let output = String::from_utf8(watch.stdout_from(0)).unwrap();
+        assert_eq!(output.matches("waiting for it").count(), 2, "{output}");
+        watch.finish().exited(130);
+    }
+}
+
+#[test]
 fn a_restart_stops_the_command_first_and_signals_reach_it() {
     let world = World::started(User::Unprivileged);
     let server = "import signal, sys, time\n\

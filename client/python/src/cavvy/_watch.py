@@ -43,6 +43,7 @@ class _Watch:
         since: str | None = None,
         skip_ignored: bool = False,
         diffs: bool = True,
+        wait_for_folder: bool = False,
         runner: str | None = None,
         **where: Unpack[Where],
     ) -> None:
@@ -60,6 +61,7 @@ class _Watch:
             since=since,
             skip_ignored=skip_ignored,
             no_diffs=not diffs,
+            wait_for_folder=wait_for_folder,
             runner=runner,
         )
         if (include or exclude) and not self._connection.remote:

@@ -95,6 +95,7 @@ fn request(watch: &Watch, is_remote: bool) -> Result<WatchRequest, Failure> {
         skip_ignored: watch.skip_ignored || (has_command && !watch.track_all),
         no_diffs: watch.no_diffs || has_command,
         current_folder: input::current_folder().filter(|_| !is_remote).unwrap_or_default(),
+        wait_for_folder: has_command,
     })
 }
 
@@ -129,10 +130,11 @@ fn patiently(client: Client, request: WatchRequest, events: Events) -> Events {
     stream::unfold((client, request, events), next).map_ok(number).boxed()
 }
 
+/// A folder that is not found when the daemon is back is waited for too.
 fn is_outage(error: &Error) -> bool {
-    use cavvy::v1::Reason::{NoRunner, ShuttingDown, Unreachable};
+    use cavvy::v1::Reason::{NoRunner, ShuttingDown, Unreachable, WorkdirNotFound};
     matches!(error, Error::Disconnected(_))
-        || matches!(error.reason(), Some(NoRunner | ShuttingDown | Unreachable))
+        || matches!(error.reason(), Some(NoRunner | ShuttingDown | Unreachable | WorkdirNotFound))
 }
 
 /// Runs the command for each batch of changes, one run at a time.
