@@ -116,6 +116,8 @@ pub struct WatchFilter {
     pub named: Vec<PathBuf>,
     /// Leave out ignored files too, and editors' swap and backup files.
     pub skip_ignored: bool,
+    /// Lines as in the user's global ignore file.
+    pub global_ignores: String,
     pub no_diffs: bool,
 }
 

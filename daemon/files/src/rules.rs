@@ -14,6 +14,9 @@ use gix_glob::wildmatch::Mode;
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
+use crate::GitIndex;
+use crate::git::repository::index_of;
+
 pub const GIT: &[u8] = b".git";
 const IGNORE_FILE: &[u8] = b".gitignore";
 pub const EXCLUDE_FILE: &[u8] = b".git/info/exclude";
@@ -34,6 +37,8 @@ const SKIPPED_NAMES: [&[u8]; 10] = [
 /// Ignore files past either limit are not applied, so more is tracked and nothing is missed.
 pub const MAX_IGNORE_FILE_BYTES: u64 = 256 << 10;
 const MAX_IGNORE_BYTES: usize = 8 << 20;
+/// Bounds the paths that [`ScopeRules::add_tracked`] keeps.
+const MAX_TRACKED_BYTES: usize = 16 << 20;
 
 /// How much of a workdir is tracked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -58,6 +63,8 @@ pub struct ScopeRules {
     pub guarded: BTreeSet<Vec<u8>>,
     /// See [`crate::WatchFilter::named`].
     pub named: Vec<PathBuf>,
+    /// See [`ScopeRules::add_tracked`]. It has the files, and the folders from the generated one down.
+    tracked: BTreeSet<Vec<u8>>,
 }
 
 /// Everything that the rules were made from.
@@ -115,11 +122,35 @@ impl ScopeRules {
             bytes: 0,
             guarded: BTreeSet::new(),
             named: Vec::new(),
+            tracked: BTreeSet::new(),
         }
     }
 
     pub fn add_global(&mut self, text: &[u8]) {
         self.global.extend(parse(text));
+    }
+
+    /// Enters folders with generated names as far as git tracks files in them. `named` must be set.
+    pub fn add_tracked(&mut self, workdir: &Path) {
+        let prefix = &self.sources.prefix;
+        let top = workdir.ancestors().nth(components(prefix).count());
+        let index = top.filter(|_| self.scope() == Scope::Default).and_then(index_of);
+        let (mut tracked, mut bytes) = (BTreeSet::new(), 0);
+        for file in index.iter().flat_map(GitIndex::paths) {
+            let Ok(file) = file.strip_prefix(as_path(prefix)) else { continue };
+            let is_open = |path: &&[u8]| !has_generated_name(path) || self.leads_to_named(path);
+            for path in prefixes(file.as_os_str().as_bytes()).skip_while(is_open) {
+                if bytes < MAX_TRACKED_BYTES && tracked.insert(path.to_vec()) {
+                    bytes += path.len();
+                }
+            }
+        }
+        self.tracked = tracked;
+    }
+
+    /// Whether git does not track a path whose folder is entered only for what git tracks.
+    pub fn is_beside_tracked(&self, path: &[u8]) -> bool {
+        self.tracked.contains(split(path).0) && !self.tracked.contains(path)
     }
 
     /// Takes in the rules that a folder holds, and says whether it is to be entered.
@@ -181,7 +212,12 @@ impl ScopeRules {
 
     /// Whether a folder is entered, given that its parent is.
     pub fn enters(&self, path: &[u8]) -> bool {
-        let skipped = || self.is_generated(path) || self.ignores_folder(path);
+        let skipped = || {
+            (has_generated_name(path) && !self.tracked.contains(path))
+                || self.sources.marked.contains(path)
+                || self.is_beside_tracked(path)
+                || self.ignores_folder(path)
+        };
         let is_wanted = || {
             (self.named.is_empty() || self.named.iter().any(|it| as_path(path).starts_with(it)))
                 && (self.sources.scope == Scope::All || !skipped())

@@ -37,6 +37,12 @@ impl GitConfig {
         reader.config
     }
 
+    fn of(folder: &Path, homes: &[PathBuf]) -> Self {
+        let repository =
+            Repository::at(folder).or_else(|| Repository::at(enclosing(folder, homes)?));
+        Self::read(homes.first().map(PathBuf::as_path), repository.as_ref())
+    }
+
     pub fn get(&self, name: &str) -> Option<&str> {
         self.settings.iter().rfind(|(setting, _)| setting.is(name)).map(|(it, _)| it.text())
     }
@@ -57,11 +63,18 @@ impl GitConfig {
     }
 }
 
+/// The text of the user's global ignore file for a folder. It is empty if it cannot be read.
+pub fn global_ignores(folder: &Path, homes: &[PathBuf]) -> String {
+    let home = homes.first().map(PathBuf::as_path);
+    let config = GitConfig::of(folder, homes);
+    let named = config.users("core.excludesfile").map(|it| path(it, Path::new("/"), home));
+    let file = named.or_else(|| Some(users_folder(home)?.join("ignore")));
+    file.and_then(|file| super::read(&file).ok()).unwrap_or_default()
+}
+
 /// The files of settings that git could read in a workdir. A sandbox sees them without their logins.
 pub fn config_files(workdir: &Path, homes: &[PathBuf]) -> Vec<PathBuf> {
-    let repository = Repository::at(workdir).or_else(|| Repository::at(enclosing(workdir, homes)?));
-    let config = GitConfig::read(homes.first().map(PathBuf::as_path), repository.as_ref());
-    config.files.into_iter().map(|file| file.path).collect()
+    GitConfig::of(workdir, homes).files.into_iter().map(|file| file.path).collect()
 }
 
 /// The folder `git` in the user's configuration folder.

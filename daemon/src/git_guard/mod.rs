@@ -39,7 +39,7 @@ use cavvy_beneath::{self as beneath, Follow};
 
 pub use self::activity::GitActivity;
 pub use self::cleanup::is_out_of_reach;
-pub use self::config::config_files;
+pub use self::config::{config_files, global_ignores};
 pub use self::control_files::ControlFileSnapshot;
 pub use self::inspect::GitViewInput;
 pub use self::logs::LogCopy;

@@ -16,16 +16,18 @@ use super::Sessions;
 use super::capacity::MAX_WATCHES;
 use crate::blocking::blocking;
 use crate::config::Loaded;
-use crate::events;
 use crate::plan::workdir;
 use crate::request::backend::Items;
 use crate::request::{Permissions, Reason, Refusal};
 use crate::text::{non_empty, sample};
+use crate::{events, git_guard};
 
 const MAX_PATHS: usize = 256;
 /// The kernel's limit.
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_DEBOUNCE: Duration = Duration::from_secs(3600);
+/// What `skip_ignored` leaves out unless an ignore file makes an exception.
+const CLUTTER: &str = ".DS_Store\n*.py[co]\n";
 /// How often a folder that is gone is looked for.
 const RETURN_POLL: Duration = Duration::from_millis(200);
 
@@ -259,7 +261,12 @@ fn filter(
     }
     let (include, exclude) = (globs(&request.include)?, globs(&request.exclude)?);
     let WatchRequest { skip_ignored, no_diffs, .. } = *request;
-    Ok(WatchFilter { include, exclude, named, skip_ignored, no_diffs })
+    let global_ignores = if skip_ignored {
+        CLUTTER.to_owned() + &git_guard::global_ignores(folder, crate::home::real_paths())
+    } else {
+        String::new()
+    };
+    Ok(WatchFilter { include, exclude, named, skip_ignored, global_ignores, no_diffs })
 }
 
 fn since(request: &WatchRequest) -> Result<Option<Cursor>, Refusal> {

@@ -213,6 +213,31 @@ fn a_watch_follows_the_ignore_rules_as_they_change() {
 }
 
 #[test]
+fn skipping_ignored_files_goes_by_the_global_ignore_file_and_by_what_git_tracks() {
+    let world = World::started(User::Unprivileged);
+    world.shell("mkdir -p src/node_modules/x src/.cache; touch src/node_modules/x/m src/.cache/m");
+    world.commit_all();
+    world.shell("mkdir -p ~/.config/git; printf '*.one\\n.idea/\\n' > ~/.config/git/ignore");
+    let mut plain = watch(&world, &["--include", "*.one"]);
+    let mut by_default = watch(&world, &["--skip-ignored"]);
+    world.shell("echo '*.two' > ~/mine; git config --global core.excludesFile '~/mine'");
+    let (mut by_setting, _) = watch_paths(&world, &["src", "--skip-ignored"]);
+    let untracked = ".DS_Store a.pyc a.one a.two .idea/a .cache/new node_modules/y/new";
+    for path in untracked.split(' ').chain([".cache/m", "node_modules/x/m", "z"]) {
+        put(&world, &format!("src/{path}"));
+    }
+    assert_eq!(until(&mut plain, "src/a.one"), ["created src/a.one"]);
+    assert_eq!(
+        until(&mut by_default, "src/z").join(", "),
+        "created src/a.two, created src/z, modified src/.cache/m, modified src/node_modules/x/m"
+    );
+    assert_eq!(
+        until(&mut by_setting, "z").join(", "),
+        "created .idea/a, created a.one, created z, modified .cache/m, modified node_modules/x/m"
+    );
+}
+
+#[test]
 fn a_cursor_gives_what_was_missed_or_says_to_rescan() {
     let mut world = World::started(User::Unprivileged);
     world.shell("echo 1 | tee edited gone same; echo 2 > moved");

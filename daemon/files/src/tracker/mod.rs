@@ -162,6 +162,10 @@ impl<'a> Tracker<'a> {
         self.repository = repository;
         let mut above = ScopeRules::above(self.workdir, self.scope);
         above.named = self.filter.map(|it| it.named.clone()).unwrap_or_default();
+        if let Some(filter) = self.filter.filter(|it| it.skip_ignored) {
+            above.add_global(filter.global_ignores.as_bytes());
+            above.add_tracked(self.workdir);
+        }
         let rules = match &self.rules {
             Some((rules, known))
                 if !self.rules_changed

@@ -44,7 +44,7 @@ impl Subject {
     pub fn covers(&self, rules: &ScopeRules, file: &[u8]) -> bool {
         let (folder, name) = split(file);
         let is_skipped = self.filter.skip_ignored
-            && (is_editors(name) || rules.ignores_file(file))
+            && (is_editors(name) || rules.ignores_file(file) || rules.is_beside_tracked(file))
             && !self.filter.named.iter().any(|named| named == as_path(file));
         self.filter.reaches(as_path(file)) && !is_skipped && rules.covers(folder)
     }
@@ -98,7 +98,8 @@ impl Subject {
     }
 
     fn key(&self) -> Key {
-        let WatchFilter { include, exclude, named, skip_ignored, no_diffs: _ } = &self.filter;
+        let WatchFilter { include, exclude, named, skip_ignored, global_ignores: _, no_diffs: _ } =
+            &self.filter;
         let paths = [&self.folder].into_iter().chain(named).map(|it| it.as_os_str().as_bytes());
         let all =
             (Vec::from_iter(paths), include.texts(), exclude.texts(), skip_ignored, self.scope);
