@@ -252,6 +252,9 @@ fn a_cursor_gives_what_was_missed_or_says_to_rescan() {
     assert!(live.next("file_change")["diff"].as_str().unwrap().ends_with(" 1\n+2\n"));
     assert_eq!(until(&mut live, "z"), ["created z"]);
 
+    let command = ["watch", ".", "--since", &first, "--", "grep", "-o", r#""path":"[a-z]*"#];
+    world.cavvy(command).spawn().expect(r#""path":"edited"#);
+
     let must_rescan = |arguments: &[&str]| {
         let (mut live, echoed) =
             watch_paths(&world, &[&[".", "--since", &first], arguments].concat());

@@ -31,7 +31,8 @@ const TIMER_SLACK: Duration = Duration::from_millis(2);
 const CHUNK_CHANGES: usize = 32;
 
 const MUST_RESCAN: &str = "The changes since that cursor are not known: it is too old, or from \
-    another daemon or a watch of other files. Rescan the files; changes from now on are reported.";
+    another daemon, or from a watch with other paths, patterns, --track-all or --skip-ignored, which \
+    a command implies. Rescan the files; changes from now on are reported.";
 
 /// One step of a [`Watch`].
 pub enum WatchEvent {

@@ -81,11 +81,14 @@ impl Subject {
     }
 
     pub fn known_at(&self, cursor: Cursor) -> Option<Known> {
-        cursor.known(&self.dir(), &self.key())
+        let known = |skip_ignored| cursor.known(&self.dir(), &self.key(skip_ignored));
+        // A client that was told of ignored files knows more than is needed.
+        self.filter.skip_ignored.then(|| known(true)).flatten().or_else(|| known(false))
     }
 
     pub fn new_file(&self, known: &Known) -> Result<CursorFile, Error> {
-        CursorFile::create(&self.dir(), &self.key(), known, self.shared.limits.keep)
+        let key = self.key(self.filter.skip_ignored);
+        CursorFile::create(&self.dir(), &key, known, self.shared.limits.keep)
             .map_err(|cause| self.unwritable(cause))
     }
 
@@ -97,9 +100,8 @@ impl Subject {
         self.shared.store.dir().join("cursors")
     }
 
-    fn key(&self) -> Key {
-        let WatchFilter { include, exclude, named, skip_ignored, global_ignores: _, no_diffs: _ } =
-            &self.filter;
+    fn key(&self, skip_ignored: bool) -> Key {
+        let WatchFilter { include, exclude, named, .. } = &self.filter;
         let paths = [&self.folder].into_iter().chain(named).map(|it| it.as_os_str().as_bytes());
         let all =
             (Vec::from_iter(paths), include.texts(), exclude.texts(), skip_ignored, self.scope);
