@@ -14,9 +14,6 @@ use gix_glob::wildmatch::Mode;
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
-use crate::GitIndex;
-use crate::git::repository::index_of;
-
 pub const GIT: &[u8] = b".git";
 const IGNORE_FILE: &[u8] = b".gitignore";
 pub const EXCLUDE_FILE: &[u8] = b".git/info/exclude";
@@ -130,13 +127,17 @@ impl ScopeRules {
         self.global.extend(parse(text));
     }
 
-    /// Enters folders with generated names as far as git tracks files in them. `named` must be set.
-    pub fn add_tracked(&mut self, workdir: &Path) {
+    /// The top of the repository that the workdir is part of, or else the workdir.
+    pub fn top<'a>(&self, workdir: &'a Path) -> Option<&'a Path> {
+        workdir.ancestors().nth(components(&self.sources.prefix).count())
+    }
+
+    /// Enters folders with generated names as far as they hold these files, whose paths are from
+    /// [`ScopeRules::top`]. `named` must be set.
+    pub fn add_tracked<'a>(&mut self, files: impl Iterator<Item = &'a Path>) {
         let prefix = &self.sources.prefix;
-        let top = workdir.ancestors().nth(components(prefix).count());
-        let index = top.filter(|_| self.scope() == Scope::Default).and_then(index_of);
         let (mut tracked, mut bytes) = (BTreeSet::new(), 0);
-        for file in index.iter().flat_map(GitIndex::paths) {
+        for file in files {
             let Ok(file) = file.strip_prefix(as_path(prefix)) else { continue };
             let is_open = |path: &&[u8]| !has_generated_name(path) || self.leads_to_named(path);
             for path in prefixes(file.as_os_str().as_bytes()).skip_while(is_open) {
@@ -263,7 +264,7 @@ impl ScopeRules {
         let (folder, path) = (join(prefix, folder), join(prefix, path));
         let above = std::iter::once(&b""[..]).chain(prefixes(split(&folder).0));
         let top = above.filter(|it| repositories.contains_key(*it)).last()?;
-        let outermost = workdir.ancestors().nth(components(prefix).count())?;
+        let outermost = self.top(workdir)?;
         let inside = &path[top.len() + usize::from(!top.is_empty())..];
         Some((outermost.join(as_path(top)), inside.to_vec()))
     }

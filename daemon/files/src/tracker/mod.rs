@@ -164,7 +164,10 @@ impl<'a> Tracker<'a> {
         above.named = self.filter.map(|it| it.named.clone()).unwrap_or_default();
         if let Some(filter) = self.filter.filter(|it| it.skip_ignored) {
             above.add_global(filter.global_ignores.as_bytes());
-            above.add_tracked(self.workdir);
+            let top = above.top(self.workdir).filter(|_| self.scope == Scope::Default);
+            if let Some(index) = top.and_then(crate::git::repository::index_of) {
+                above.add_tracked(index.paths());
+            }
         }
         let rules = match &self.rules {
             Some((rules, known))
