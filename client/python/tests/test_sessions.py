@@ -226,6 +226,19 @@ def test_watch_reports_changes(world):
         next(cavvy.watch(world.root / "absent"))
 
 
+def test_a_watch_reads_patterns_from_here_and_waits_for_its_folder(world, monkeypatch):
+    monkeypatch.chdir(world.workdir)
+    folder = world.workdir / "app"
+    folder.mkdir()
+    with cavvy.watch("app", include=["app/**/*.py"], wait_for_folder=True) as changes:
+        folder.rmdir()
+        assert next(changes).code == "missing"
+        folder.mkdir()
+        assert next(changes).code == "must_rescan"
+        (folder / "a.py").touch()
+        assert kinds([next(changes)]) == [("a.py", "created")]
+
+
 def test_a_watch_goes_on_from_its_cursor_and_outlives_the_daemon(own_world):
     world = own_world
     paths = [world.workdir / "a.txt", world.workdir / "b.txt"]

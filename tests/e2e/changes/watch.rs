@@ -409,10 +409,10 @@ fn a_command_waits_for_a_folder_that_is_removed_or_replaced() {
 #[test]
 fn a_restart_stops_the_command_first_and_signals_reach_it() {
     let world = World::started(User::Unprivileged);
-    let server = "import signal, sys, time\n\
+    let server = "import os, signal, sys, time\n\
         def stop(number, _): time.sleep(0.2); print('got', number, flush=True); sys.exit()\n\
         signal.signal(2, stop); signal.signal(15, stop)\n\
-        print('got going', flush=True); time.sleep(60)";
+        os.write(1, b'got going\\n'); time.sleep(60)";
     // The shell ends at once, and leaves the server to end by itself.
     let shell = ["sh", "-c", "python3 -c \"$0\"; true", server];
     let mut watch = world.cavvy(["watch", ".", "--restart", "--"]).args(shell).spawn();
