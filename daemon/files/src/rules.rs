@@ -34,6 +34,8 @@ const SKIPPED_NAMES: [&[u8]; 10] = [
 /// Ignore files past either limit are not applied, so more is tracked and nothing is missed.
 pub const MAX_IGNORE_FILE_BYTES: u64 = 256 << 10;
 const MAX_IGNORE_BYTES: usize = 8 << 20;
+/// Bounds the paths that [`ScopeRules::add_tracked`] keeps.
+const MAX_TRACKED_BYTES: usize = 16 << 20;
 
 /// How much of a workdir is tracked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -58,6 +60,8 @@ pub struct ScopeRules {
     pub guarded: BTreeSet<Vec<u8>>,
     /// See [`crate::WatchFilter::named`].
     pub named: Vec<PathBuf>,
+    /// See [`ScopeRules::add_tracked`]. It has the files, and the folders from the generated one down.
+    tracked: BTreeSet<Vec<u8>>,
 }
 
 /// Everything that the rules were made from.
@@ -115,11 +119,39 @@ impl ScopeRules {
             bytes: 0,
             guarded: BTreeSet::new(),
             named: Vec::new(),
+            tracked: BTreeSet::new(),
         }
     }
 
     pub fn add_global(&mut self, text: &[u8]) {
         self.global.extend(parse(text));
+    }
+
+    /// The top of the repository that the workdir is part of, or else the workdir.
+    pub fn top<'a>(&self, workdir: &'a Path) -> Option<&'a Path> {
+        workdir.ancestors().nth(components(&self.sources.prefix).count())
+    }
+
+    /// Enters folders with generated names as far as they hold these files, whose paths are from
+    /// [`ScopeRules::top`]. `named` must be set.
+    pub fn add_tracked<'a>(&mut self, files: impl Iterator<Item = &'a Path>) {
+        let prefix = &self.sources.prefix;
+        let (mut tracked, mut bytes) = (BTreeSet::new(), 0);
+        for file in files {
+            let Ok(file) = file.strip_prefix(as_path(prefix)) else { continue };
+            let is_open = |path: &&[u8]| !has_generated_name(path) || self.leads_to_named(path);
+            for path in prefixes(file.as_os_str().as_bytes()).skip_while(is_open) {
+                if bytes < MAX_TRACKED_BYTES && tracked.insert(path.to_vec()) {
+                    bytes += path.len();
+                }
+            }
+        }
+        self.tracked = tracked;
+    }
+
+    /// Whether git does not track a path whose folder is entered only for what git tracks.
+    pub fn is_beside_tracked(&self, path: &[u8]) -> bool {
+        self.tracked.contains(split(path).0) && !self.tracked.contains(path)
     }
 
     /// Takes in the rules that a folder holds, and says whether it is to be entered.
@@ -181,7 +213,12 @@ impl ScopeRules {
 
     /// Whether a folder is entered, given that its parent is.
     pub fn enters(&self, path: &[u8]) -> bool {
-        let skipped = || self.is_generated(path) || self.ignores_folder(path);
+        let skipped = || {
+            (has_generated_name(path) && !self.tracked.contains(path))
+                || self.sources.marked.contains(path)
+                || self.is_beside_tracked(path)
+                || self.ignores_folder(path)
+        };
         let is_wanted = || {
             (self.named.is_empty() || self.named.iter().any(|it| as_path(path).starts_with(it)))
                 && (self.sources.scope == Scope::All || !skipped())
@@ -227,7 +264,7 @@ impl ScopeRules {
         let (folder, path) = (join(prefix, folder), join(prefix, path));
         let above = std::iter::once(&b""[..]).chain(prefixes(split(&folder).0));
         let top = above.filter(|it| repositories.contains_key(*it)).last()?;
-        let outermost = workdir.ancestors().nth(components(prefix).count())?;
+        let outermost = self.top(workdir)?;
         let inside = &path[top.len() + usize::from(!top.is_empty())..];
         Some((outermost.join(as_path(top)), inside.to_vec()))
     }

@@ -82,6 +82,33 @@ fn each_watch_of_a_folder_gets_what_its_globs_and_its_scope_select() {
 }
 
 #[test]
+fn patterns_are_read_from_the_current_folder_too() {
+    let world = World::started(User::Unprivileged);
+    world.shell("mkdir -p app/src lib/lib; ln -s app link");
+    let cases: [(&[&str], &[&str]); 9] = [
+        (&["app", "--include", "app/**/*.rs"], &["a.rs", "src/b.rs", "src/z.rs"]),
+        (&["app", "--include", "app/*/*.rs"], &["src/b.rs", "src/z.rs"]),
+        (&["app", "--include", "src/*.rs"], &["src/b.rs", "src/z.rs"]),
+        (&["app", "--exclude", "app/**", "--exclude", "!app/*/z.rs"], &["src/z.rs"]),
+        (&["app", "--exclude", "*/*.md"], &["a.md", "a.rs", "src/b.rs", "src/z.rs"]),
+        (&["app/src", "--include", "./app/**/*.rs"], &["b.rs", "z.rs"]),
+        (&["link", "--include", "link/*/*.rs"], &["src/b.rs", "src/z.rs"]),
+        (&["lib", "--include", "lib/**"], &["lib/z.rs"]),
+        (&["lib", "--exclude", "lib/*.rs", "--exclude", "!z.rs"], &["a.rs", "lib/z.rs"]),
+    ];
+    let watches = cases.map(|(arguments, paths)| (watch_paths(&world, arguments).0, paths));
+    for path in "app/a.md app/a.rs app/src/b.md app/src/b.rs app/src/z.rs".split(' ') {
+        put(&world, path);
+    }
+    put(&world, "lib/a.rs");
+    put(&world, "lib/lib/z.rs");
+    for (mut live, paths) in watches {
+        let created: Vec<_> = paths.iter().map(|path| format!("created {path}")).collect();
+        assert_eq!(until(&mut live, paths[paths.len() - 1]), created);
+    }
+}
+
+#[test]
 fn a_watch_is_no_turn_and_sees_a_turns_changes_even_when_it_has_to_scan() {
     let world = limited(User::Unprivileged, "max_watches = 1");
     world.shell("mkdir a b; touch a/file");
@@ -186,6 +213,31 @@ fn a_watch_follows_the_ignore_rules_as_they_change() {
 }
 
 #[test]
+fn skipping_ignored_files_goes_by_the_global_ignore_file_and_by_what_git_tracks() {
+    let world = World::started(User::Unprivileged);
+    world.shell("mkdir -p src/node_modules/x src/.cache; touch src/node_modules/x/m src/.cache/m");
+    world.commit_all();
+    world.shell("mkdir -p ~/.config/git; printf '*.one\\n.idea/\\n' > ~/.config/git/ignore");
+    let mut plain = watch(&world, &["--include", "*.one"]);
+    let mut by_default = watch(&world, &["--skip-ignored"]);
+    world.shell("echo '*.two' > ~/mine; git config --global core.excludesFile '~/mine'");
+    let (mut by_setting, _) = watch_paths(&world, &["src", "--skip-ignored"]);
+    let untracked = ".DS_Store a.pyc a.one a.two .idea/a .cache/new node_modules/y/new";
+    for path in untracked.split(' ').chain([".cache/m", "node_modules/x/m", "z"]) {
+        put(&world, &format!("src/{path}"));
+    }
+    assert_eq!(until(&mut plain, "src/a.one"), ["created src/a.one"]);
+    assert_eq!(
+        until(&mut by_default, "src/z").join(", "),
+        "created src/a.two, created src/z, modified src/.cache/m, modified src/node_modules/x/m"
+    );
+    assert_eq!(
+        until(&mut by_setting, "z").join(", "),
+        "created .idea/a, created a.one, created z, modified .cache/m, modified node_modules/x/m"
+    );
+}
+
+#[test]
 fn a_cursor_gives_what_was_missed_or_says_to_rescan() {
     let mut world = World::started(User::Unprivileged);
     world.shell("echo 1 | tee edited gone same; echo 2 > moved");
@@ -199,6 +251,9 @@ fn a_cursor_gives_what_was_missed_or_says_to_rescan() {
     assert_eq!(until(&mut live, "there"), ["deleted gone", "renamed there"]);
     assert!(live.next("file_change")["diff"].as_str().unwrap().ends_with(" 1\n+2\n"));
     assert_eq!(until(&mut live, "z"), ["created z"]);
+
+    let command = ["watch", ".", "--since", &first, "--", "grep", "-o", r#""path":"[a-z]*"#];
+    world.cavvy(command).spawn().expect(r#""path":"edited"#);
 
     let must_rescan = |arguments: &[&str]| {
         let (mut live, echoed) =
@@ -328,12 +383,36 @@ fn a_command_gets_every_change_once_and_neither_loops_nor_ends_the_watch_by_fail
 }
 
 #[test]
+fn a_command_waits_for_a_folder_that_is_removed_or_replaced() {
+    let world = World::started(User::Unprivileged);
+    put(&world, "a/b/mod.rs");
+    let script = "if grep -q must_rescan; then echo rescan; else echo run $(cat a/b/mod.rs); fi";
+    let mut watches = ["a/b/mod.rs", "a/b"]
+        .map(|path| world.cavvy(["watch", path, "--json", "--", "sh", "-c", script]).spawn());
+    watches.iter().for_each(|watch| watch.expect("run a/b/mod.rs"));
+    world.shell("rm -r a");
+    watches.iter().for_each(|watch| watch.expect("removed or replaced; waiting"));
+    for (step, text) in [("mkdir -p a/b", "back"), ("mv a old; cp -r old a", "replaced")] {
+        world.shell(step);
+        watches.iter_mut().for_each(|watch| _ = line_after(watch, "rescan"));
+        world.shell(&format!("echo {text} > a/b/mod.rs"));
+        watches.iter().for_each(|watch| watch.expect(&format!("run {text}")));
+    }
+    for watch in watches {
+        watch.signal(Signal::INT);
+        let output = String::from_utf8(watch.stdout_from(0)).unwrap();
+        assert_eq!(output.matches("waiting for it").count(), 2, "{output}");
+        watch.finish().exited(130);
+    }
+}
+
+#[test]
 fn a_restart_stops_the_command_first_and_signals_reach_it() {
     let world = World::started(User::Unprivileged);
-    let server = "import signal, sys, time\n\
+    let server = "import os, signal, sys, time\n\
         def stop(number, _): time.sleep(0.2); print('got', number, flush=True); sys.exit()\n\
         signal.signal(2, stop); signal.signal(15, stop)\n\
-        print('got going', flush=True); time.sleep(60)";
+        os.write(1, b'got going\\n'); time.sleep(60)";
     // The shell ends at once, and leaves the server to end by itself.
     let shell = ["sh", "-c", "python3 -c \"$0\"; true", server];
     let mut watch = world.cavvy(["watch", ".", "--restart", "--"]).args(shell).spawn();

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import time
 import weakref
@@ -42,6 +43,7 @@ class _Watch:
         since: str | None = None,
         skip_ignored: bool = False,
         diffs: bool = True,
+        wait_for_folder: bool = False,
         runner: str | None = None,
         **where: Unpack[Where],
     ) -> None:
@@ -59,8 +61,12 @@ class _Watch:
             since=since,
             skip_ignored=skip_ignored,
             no_diffs=not diffs,
+            wait_for_folder=wait_for_folder,
             runner=runner,
         )
+        if (include or exclude) and not self._connection.remote:
+            with contextlib.suppress(OSError, ValueError):
+                self._request.current_folder = os.getcwd()
         if debounce is not None:
             self._request.debounce.FromTimedelta(timedelta(seconds=debounce))
         self.cursor = since or ""

@@ -162,6 +162,13 @@ impl<'a> Tracker<'a> {
         self.repository = repository;
         let mut above = ScopeRules::above(self.workdir, self.scope);
         above.named = self.filter.map(|it| it.named.clone()).unwrap_or_default();
+        if let Some(filter) = self.filter.filter(|it| it.skip_ignored) {
+            above.add_global(filter.global_ignores.as_bytes());
+            let top = above.top(self.workdir).filter(|_| self.scope == Scope::Default);
+            if let Some(index) = top.and_then(crate::git::repository::index_of) {
+                above.add_tracked(index.paths());
+            }
+        }
         let rules = match &self.rules {
             Some((rules, known))
                 if !self.rules_changed
