@@ -1,6 +1,6 @@
 //! Makes blobs of changed files as `git add` would, with the user's settings, filters and ignore rules.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::Cursor;
 use std::path::Path;
 use std::sync::Arc;
@@ -75,6 +75,17 @@ impl Blobs {
         Ok(records(&self.git.bytes(&args, Vec::new()).await?).map(Vec::from).collect())
     }
 
+    /// Those of the paths that `git add --all` would add to the checkout's index. It must follow `modified`.
+    pub async fn untracked(&self, mut paths: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>, Refusal> {
+        if !paths.is_empty() {
+            let args = ["ls-files", "-z", "--others", "--exclude-standard", "--full-name", ":/"];
+            let listed = self.git.bytes(&args, Vec::new()).await?;
+            let listed: HashSet<_> = records(&listed).collect();
+            paths.retain(|path| listed.contains(&path[..]));
+        }
+        Ok(paths)
+    }
+
     /// What the checkout has at those of these paths that `base` has.
     pub async fn add_from_checkout(
         &mut self,
@@ -87,11 +98,7 @@ impl Blobs {
         }
         let mut found =
             self.index(self.checkout.clone(), "checkout", &paths, base, "--update").await?;
-        let edits = paths.into_iter().map(|path| (found.remove(&path), path));
-        Ok(edits
-            .filter(|(new, path)| new.as_ref() != base.file(path))
-            .map(|(new, path)| (path, new))
-            .collect())
+        Ok(paths.into_iter().map(|path| (path.clone(), found.remove(&path))).collect())
     }
 
     /// Hashes every version in the changes. Files that `base` has count as tracked.

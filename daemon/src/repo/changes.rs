@@ -179,6 +179,12 @@ impl Changes {
         Ok(())
     }
 
+    /// Whether a path from the repository's top is among those that the commit is limited to.
+    pub(super) fn chooses(&self, path: &[u8]) -> bool {
+        let is_inside = self.prefix.is_empty() || ancestors(path).any(|it| it == self.prefix);
+        is_inside && self.chosen.contains(self.in_workdir(path))
+    }
+
     fn write(
         &mut self,
         is_old: bool,

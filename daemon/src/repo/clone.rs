@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cavvy_sandbox::Access;
+use futures_util::TryFutureExt;
 use tokio::sync::Semaphore;
 
+use super::clone_state::CLONED;
 use super::git::{Git, failed};
 use super::{TIME_LIMIT, has_room};
 use crate::plan::Plan;
@@ -46,7 +48,7 @@ pub async fn clone(
         let sandbox = JobSandbox::start_online(launcher, plan, spec, Some(&protections)).await?;
         let git = Git::new(sandbox, &["advice.detachedHead=false"]);
         let outcome = tokio::select! {
-            outcome = check_out(&git, repo) => outcome,
+            outcome = check_out(&git, repo).and_then(|()| note_start(&git)) => outcome,
             refusal = stop => Err(refusal),
         };
         git.sandbox.stop().await.and(outcome)
@@ -77,6 +79,11 @@ async fn check_out(git: &Git, RepoUrl { url, revision, .. }: &RepoUrl) -> Result
         git.text(&["fetch", "--quiet", "origin", &format!("{revision}:{wanted}")], "").await?;
     }
     git.text(&["checkout", "--quiet", wanted, "--"], "").await.map(drop)
+}
+
+async fn note_start(git: &Git) -> Result<(), Refusal> {
+    let Some(head) = git.resolve("HEAD").await? else { return Ok(()) };
+    git.text(&["update-ref", CLONED, &head], "").await.map(drop)
 }
 
 async fn until_full(folder: &Path) -> Refusal {

@@ -13,13 +13,13 @@ use tokio::fs::File;
 use tokio::io::AsyncSeekExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::TIME_LIMIT;
 use super::blobs::Blobs;
 use super::branch::Branch;
 use super::changes::{Changes, Version};
-use super::git::{Git, failed, lines, scratch_failed};
+use super::git::{Git, failed, lines, records, scratch_failed};
 use super::merge::{Merged, merge};
 use super::tree::{Edits, Tree};
+use super::{TIME_LIMIT, clone_state};
 use crate::git_guard::{Repository, list_some};
 use crate::journal::Record;
 use crate::plan::Plan;
@@ -49,6 +49,8 @@ pub struct Commit {
     /// Where the workdir was cloned from.
     origin: Option<RepoUrl>,
     is_staged: bool,
+    /// Whether files were taken back since a clone's work last left it.
+    pub was_undone: bool,
     _permit: SemaphorePermit<'static>,
 }
 
@@ -109,6 +111,7 @@ impl Commit {
             request,
             origin,
             is_staged,
+            was_undone: false,
             _permit: permit,
         })
     }
@@ -179,13 +182,16 @@ impl Commit {
         let CommitRequest { session, branch: name, message, .. } = &self.request;
         let mut notices = self.introduce(git, blobs).await?;
         let is_clone = self.origin.is_some();
+        if is_clone && !self.request.force {
+            clone_state::check(git, &self.repository.folder, self.was_undone).await?;
+        }
         let may_move_head = is_clone && !self.is_staged && self.request.base.is_empty();
         let branch = Branch::claim(git, name, session, is_clone, may_move_head).await?;
         let is_part = !self.request.paths.is_empty();
         let base = branch.base(&self.request.base, is_part).await?;
         // Only the session has ever changed a clone, so its version of a file is always the right one.
         let is_own = is_clone && base == git.resolve("HEAD").await?;
-        let (mut tree, Merged { edits, conflicts, mut left_out }) =
+        let (mut tree, Merged { mut edits, conflicts, mut left_out }) =
             self.edits(git, blobs, changes, base.as_deref(), is_own).await?;
         self.refuse_conflicts(conflicts.into_iter().filter(|_| !is_own))?;
         self.refuse_conflicts(changes.marked.iter().map(|path| (path.clone(), MARKED)))?;
@@ -195,9 +201,13 @@ impl Commit {
             return Err(nothing_to_commit(&left_out));
         }
         self.store_blobs(git, blobs, changes, &edits).await?;
-        // The other paths stay as the branch has them.
+        let files = edits.len() as u64;
+        // The chosen paths start from the base, and the others stay as the branch has them.
         if let Some(tip) = branch.tip.as_ref().filter(|_| is_part) {
-            tree = Tree::read(git, tip, changes.paths().collect()).await?;
+            for (path, entry) in earlier_edits(git, base.as_deref(), tip, changes).await? {
+                edits.entry(path).or_insert(entry);
+            }
+            tree = Tree::read(git, tip, edits.keys().map(Vec::as_slice).collect()).await?;
         }
         let (tree, clashes) = tree.write(git, &edits).await?;
         self.refuse_conflicts(clashes.into_iter().filter(|_| !is_own).map(|path| (path, CLASH)))?;
@@ -234,7 +244,7 @@ impl Commit {
             branch: name.clone(),
             commit,
             base: base.unwrap_or_default(),
-            files: edits.len() as u64,
+            files,
             left_out: left_out.into_iter().take(MAX_LEFT_OUT).map(uncommitted).collect(),
             pushed: self.request.push,
             notices,
@@ -251,27 +261,35 @@ impl Commit {
         base: Option<&str>,
         is_own: bool,
     ) -> Result<(Tree, Merged), Refusal> {
-        let (mut tree, mut reverted) = (Tree::default(), Vec::new());
+        let (mut tree, mut cloned) = (Tree::default(), Tree::default());
+        let (mut reverted, mut restored) = (Vec::new(), Vec::new());
         if let Some(base) = base {
-            // What an agent has committed and then taken back in the files is not among its net changes.
-            if is_own && self.request.paths.is_empty() {
+            // What was committed and then taken back in the files is not among the net changes.
+            if is_own {
                 let known: HashSet<_> =
                     changes.paths().chain(changes.left_out.iter().map(|it| &it.0[..])).collect();
+                let is_wanted = |path: &Vec<u8>| {
+                    !known.contains(&path[..])
+                        && changes.chooses(path)
+                        && !self.protections.hides(as_path(path))
+                };
                 reverted = blobs.modified().await?;
-                reverted.retain(|path| {
-                    !known.contains(&path[..]) && !self.protections.hides(as_path(path))
-                });
+                reverted.retain(is_wanted);
+                if let Some((commit, mut deleted)) = clone_state::deleted(git).await? {
+                    deleted.retain(is_wanted);
+                    restored = blobs.untracked(deleted).await?;
+                    let paths = restored.iter().map(Vec::as_slice).collect();
+                    cloned = Tree::read(git, &commit, paths).await?;
+                }
             }
-            tree = Tree::read(
-                git,
-                base,
-                changes.paths().chain(reverted.iter().map(Vec::as_slice)).collect(),
-            )
-            .await?;
+            let more = reverted.iter().chain(&restored).map(Vec::as_slice);
+            tree = Tree::read(git, base, changes.paths().chain(more).collect()).await?;
         }
         blobs.add(changes, &tree).await?;
-        let mut merged = merge(&changes.list, blobs, &tree).await?;
+        let mut merged = merge(&changes.list, blobs, &tree, is_own).await?;
         merged.edits.append(&mut blobs.add_from_checkout(reverted, &tree).await?);
+        merged.edits.append(&mut blobs.add_from_checkout(restored, &cloned).await?);
+        merged.edits.retain(|path, entry| entry.as_ref() != tree.file(path));
         Ok((tree, merged))
     }
 
@@ -355,6 +373,26 @@ impl Commit {
             .map(File::from_std)
             .map_err(scratch_failed)
     }
+}
+
+/// The edits that take the chosen paths from a branch's tip back to its base.
+async fn earlier_edits(
+    git: &Git,
+    base: Option<&str>,
+    tip: &str,
+    changes: &Changes,
+) -> Result<Edits, Refusal> {
+    let listed = match base {
+        Some(base) => ["diff-tree", "-r", "-z", "--name-only", base, tip],
+        None => ["ls-tree", "-r", "-z", "--name-only", "--full-tree", tip],
+    };
+    let listed = git.bytes(&listed, Vec::new()).await?;
+    let paths: Vec<_> = records(&listed).filter(|path| changes.chooses(path)).collect();
+    let tree = match base {
+        Some(base) => Tree::read(git, base, paths.clone()).await?,
+        None => Tree::default(),
+    };
+    Ok(paths.into_iter().map(|path| (path.into(), tree.file(path).cloned())).collect())
 }
 
 fn identity(text: &str) -> Option<(&str, &str)> {

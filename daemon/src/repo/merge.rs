@@ -18,13 +18,19 @@ const DIFFERS: &str = "the session deleted another version than the base commit 
 /// What the changes come to.
 #[derive(Default)]
 pub struct Merged {
-    /// Only those that differ from the base. A conflict has the session's version.
+    /// A conflict has the session's version.
     pub edits: Edits,
     pub conflicts: BTreeMap<Vec<u8>, &'static str>,
     pub left_out: Vec<(Vec<u8>, String)>,
 }
 
-pub async fn merge(changes: &[Change], blobs: &Blobs, base: &Tree) -> Result<Merged, Refusal> {
+/// With `is_own`, the base has nothing but earlier states of the session's files, so nothing is merged.
+pub async fn merge(
+    changes: &[Change],
+    blobs: &Blobs,
+    base: &Tree,
+    is_own: bool,
+) -> Result<Merged, Refusal> {
     let mut merged = Merged::default();
     for Change { before, after, .. } in changes {
         let (before, after) = (before.as_ref(), after.as_ref());
@@ -43,7 +49,8 @@ pub async fn merge(changes: &[Change], blobs: &Blobs, base: &Tree) -> Result<Mer
         let now = |path: &[u8]| merged.edits.get(path).map_or(base.file(path), Option::as_ref);
         let from = before.map(|it| &it.path).filter(|from| *from != path && now(from).is_some());
         let [old, new] = [before, after].map(|it| blobs.of(it?));
-        let mut outcome = merge_file(blobs, old, now(from.unwrap_or(path)), new).await?;
+        let found = if is_own { old } else { now(from.unwrap_or(path)) };
+        let mut outcome = merge_file(blobs, old, found, new).await?;
         if let (Some(_), Some(taken), Ok(entry)) = (from, now(path), &outcome)
             && entry.as_ref() != Some(taken)
         {
@@ -64,7 +71,6 @@ pub async fn merge(changes: &[Change], blobs: &Blobs, base: &Tree) -> Result<Mer
         merged.edits.extend(from.map(|from| (from.clone(), None)));
         merged.edits.insert(path.clone(), outcome.unwrap_or_else(|_| new.cloned()));
     }
-    merged.edits.retain(|path, entry| entry.as_ref() != base.file(path));
     Ok(merged)
 }
 

@@ -9,6 +9,7 @@ mod blobs;
 mod branch;
 mod changes;
 mod clone;
+mod clone_state;
 mod commit;
 mod git;
 mod merge;

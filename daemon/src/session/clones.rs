@@ -5,7 +5,7 @@ use cavvy_sandbox::Isolation;
 
 use super::Sessions;
 use crate::blocking::blocking;
-use crate::journal::{PastTurn, Record};
+use crate::journal::{Action, PastTurn, Record};
 use crate::plan::workdir;
 use crate::request::{Caller, Options, Refusal, RepoUrl, SessionId, WorkdirPath};
 
@@ -45,16 +45,29 @@ impl Sessions {
 
     /// Whether its clone has changes that were neither pushed nor sent as a bundle.
     pub(super) async fn has_unpushed_changes(&self, record: &Record) -> Result<bool, Refusal> {
+        if self.is_clone(record) {
+            self.keep_background_changes(record).await?;
+        }
+        let has_changes =
+            |it: &PastTurn| it.changed || self.data().files.has_turn(&record.id, it.turn);
+        Ok(self.unpushed_turns(record).await?.iter().any(has_changes))
+    }
+
+    pub(super) async fn has_unpushed_undo(&self, record: &Record) -> Result<bool, Refusal> {
+        let is_undo =
+            |it: &PastTurn| matches!(it.action, Action::Undo { .. } | Action::Rewind { .. });
+        Ok(self.unpushed_turns(record).await?.iter().any(is_undo))
+    }
+
+    /// A clone's turns since the last push or bundle that had all its work.
+    async fn unpushed_turns(&self, record: &Record) -> Result<Vec<PastTurn>, Refusal> {
         if !self.is_clone(record) {
-            return Ok(false);
+            return Ok(Vec::new());
         }
         let pushed = tokio::fs::read_to_string(self.state().pushed(&record.id)).await;
         let pushed: u32 = pushed.unwrap_or_default().parse().unwrap_or(0);
-        self.keep_background_changes(record).await?;
         let past = self.journal().past_turns(record.id.clone()).await?;
-        let has_changes =
-            |it: &PastTurn| it.changed || self.data().files.has_turn(&record.id, it.turn);
-        Ok(past.iter().filter(|it| it.turn > pushed).any(has_changes))
+        Ok(past.into_iter().filter(|it| it.turn > pushed).collect())
     }
 
     /// Adds what a session's processes have written since its last turn to that turn, and says whether they

@@ -55,7 +55,8 @@ impl Sessions {
             let patch = Some(v1::PatchOptions { contents: true, ..Default::default() });
             let diff = v1::DiffRequest { session, patch, ..Default::default() };
             let launcher = sessions.launcher().clone();
-            let commit = Commit::prepare(launcher, &record, plan, request, origin).await?;
+            let mut commit = Commit::prepare(launcher, &record, plan, request, origin).await?;
+            commit.was_undone = sessions.has_unpushed_undo(&record).await?;
             let changes = commit.receive(sessions.changes(diff).await?).await?;
             sessions.judge(&record, &changes, approves).await?;
             let Outcome { committed, bundle, has_all_work } = commit.run(&changes).await?;

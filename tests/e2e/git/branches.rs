@@ -255,6 +255,9 @@ fn the_sessions_last_rules_hold_for_every_version_of_a_file() {
         world.shell("git diff --name-only main part; git show part:b.loud"),
         "b.loud\nlib/b\nB\n"
     );
+    change(&world, ".", &["--session", &session], "rm lib/b; echo c >lib/c");
+    committed(part("lib"));
+    assert_eq!(world.shell("git diff --name-only main part"), "b.loud\nlib/c\n");
 }
 
 #[test]

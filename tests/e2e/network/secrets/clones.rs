@@ -186,8 +186,37 @@ fn a_clone_adds_to_its_branch_and_pulls_what_others_have_added() {
             "cd ../../served/app.git; git log -3 --format=%s {branch}; git grep -h . {branch}"
         );
         assert_eq!(world.shell(&served), "Ours\nTheirs\nOurs\ntheirs\nx\ny\n");
+        world.cavvy(["undo", session]).turn().succeeded();
+        push(session, branch).refused("CONFLICT").mentions(&["may revert"]);
+        push(session, branch).args(["--force"]).output().exited(0);
         world.cavvy(["rm", session]).output().exited(0);
     }
+}
+
+#[test]
+fn a_clone_commits_what_was_taken_back_and_no_stopped_rebase() {
+    let (world, servers) = scene();
+    let url = serve(&world, &servers);
+    let start = servers.with_secret(world.exec("mv name moved; seq 9 >n"), "api");
+    let turn = start.option("--repo", &url).turn().succeeded();
+    let session = turn.session();
+    let exec = |script: &str| servers.caller(world.exec(script).option("--session", session));
+    let push = || servers.caller(world.cavvy(["commit", session, "--push", "-b", "main"]));
+    let pushed = || {
+        push().output().exited(0);
+        world.shell("git -C ../../served/app.git grep -v '^[2-8]$' main | cut -d: -f2-")
+    };
+    assert_eq!(pushed(), "moved:main\nn:1\nn:9\n");
+    exec("mv moved name").turn().succeeded();
+    assert_eq!(pushed(), "n:1\nn:9\nname:main\n");
+    exec("(echo debug; echo main; echo fix) >name").turn().succeeded();
+    pushed();
+    exec("(echo main; echo fix) >name").turn().succeeded();
+    assert_eq!(pushed(), "n:1\nn:9\nname:main\nname:fix\n");
+
+    let pull = exec("! git pull --rebase origin next").option("--git", "write");
+    pull.turn().succeeded();
+    push().refused("CONFLICT").mentions(&["half-way"]);
 }
 
 #[test]
