@@ -16,9 +16,9 @@ fn every_row_is_measured() {
     let output = bench.finish();
     let table = output.out();
     let names = table.lines().filter_map(|line| line.strip_prefix("files-40/")?.split(' ').next());
-    let expected = "git/first-turn git/memory hiding later-turn event-p99 burst/time burst/lost \
-                    no-git/first-turn no-git/memory litellm/first-turn litellm/later-turn \
-                    litellm/later-direct";
+    let expected = "git/first-turn git/memory hiding later-turn apply commit event-p99 \
+                    burst/time burst/lost no-git/first-turn no-git/memory litellm/first-turn \
+                    litellm/later-turn litellm/later-direct";
     assert_eq!(Vec::from_iter(names).join(" "), expected, "{}", output.report());
     assert_mentions(&table, &["0 files: met"]);
 }

@@ -36,8 +36,10 @@ const SETTINGS: [&str; 6] = ["bin", "etc", "conda", "activate.d", "conda-meta", 
 /// The folders of version control systems, whose settings may hold logins.
 const HISTORIES: [&str; 10] =
     [".git", ".hg", ".jj", ".sl", ".svn", ".bzr", ".pijul", "_darcs", ".repo", ".dvc"];
-/// What is left out if the folder is `/`.
-const SYSTEM: [&str; 6] = ["proc", "sys", "dev", "usr", "run", "tmp"];
+/// What is left out if the folder is `/`. No sandbox has the host's, and they change while they are listed.
+const KERNEL: [&str; 2] = ["proc", "sys"];
+/// What a search for credentials leaves out too.
+const SYSTEM: [&str; 4] = ["dev", "usr", "run", "tmp"];
 
 /// A folder with a longer path is not searched, since the names in it could not be mounted on.
 const MAX_FOLDER_BYTES: usize = 3000;
@@ -268,12 +270,14 @@ impl<'a> Pass<'a> {
     }
 
     fn enters(&self, parent: &Visit, name: &[u8], path: &[u8]) -> bool {
+        let is_whole_root = self.walk.folder.parent().is_none();
         name != GIT
+            && !(is_whole_root && is_among(path, &KERNEL))
             && match self.query {
                 Query::Matches(_) => true,
                 Query::Credentials(show) => {
                     let is_installed = parent.in_dependencies && !is_among(name, &SETTINGS);
-                    let is_system = self.walk.folder.parent().is_none() && is_among(path, &SYSTEM);
+                    let is_system = is_whole_root && is_among(path, &SYSTEM);
                     !(is_installed || is_system || show.names(as_path(path), true))
                 }
             }
