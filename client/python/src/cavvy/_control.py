@@ -101,7 +101,9 @@ def diff(
     With `all`, those in ignored and generated folders are among them. `paths` limits them to
     these files and folders, from the workdir.
     """
-    request = files_pb2.DiffRequest(session=session_id, turn=turn, all=all, paths=encode_paths(paths))
+    request = files_pb2.DiffRequest(
+        session=session_id, turn=turn, all=all, paths=encode_paths(paths)
+    )
     _check_takes_paths(session_id, paths, where)
     return list(map(change_of, Connection(where).stream("Diff", request, events_pb2.FileChange)))
 
