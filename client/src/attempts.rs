@@ -25,17 +25,10 @@ impl Client {
         options: TurnOptions,
     ) -> Result<Vec<Attempt>, Error> {
         let (settings, _) = options.prepare(self)?;
-        let images = crate::images::fit_images(options.images.clone()).await?;
+        let run = options.run_request(prompt, settings).await?;
         let model = if models.is_empty() { options.model() } else { "" };
         let response = with_caller(self, &options, Some(model), |caller| {
-            let run = Some(RunRequest {
-                prompt: prompt.to_owned(),
-                images: images.clone(),
-                options: Some(settings.clone()),
-                caller: Some(caller),
-                keep: options.keep,
-                idempotency_key: options.idempotency_key.clone(),
-            });
+            let run = Some(RunRequest { caller: Some(caller), ..run.clone() });
             let request = RunAttemptsRequest { run, count, models: models.to_vec() };
             async move { self.api().run_attempts(request).await }
         });

@@ -120,6 +120,22 @@ pub struct TurnOptions {
 }
 
 impl TurnOptions {
+    /// The request for a new session, still without its caller.
+    pub(crate) async fn run_request(
+        &self,
+        prompt: &str,
+        settings: SessionOptions,
+    ) -> Result<RunRequest, Error> {
+        Ok(RunRequest {
+            prompt: prompt.to_owned(),
+            images: crate::images::fit_images(self.images.clone()).await?,
+            options: Some(settings),
+            caller: None,
+            keep: self.keep,
+            idempotency_key: self.idempotency_key.clone(),
+        })
+    }
+
     /// A turn with these settings, which hold for the session's later turns too. A new session
     /// needs a `workdir`. For an existing one, another `workdir` makes a fork.
     pub fn new(settings: SessionOptions) -> Self {
@@ -251,16 +267,9 @@ impl Client {
     /// names without a value or its `secrets` name. [A server](crate::Connector::server) gets less.
     pub async fn run(&self, prompt: &str, options: TurnOptions) -> Result<Turn, Error> {
         let (settings, runner) = options.prepare(self)?;
-        let images = crate::images::fit_images(options.images.clone()).await?;
+        let run = options.run_request(prompt, settings).await?;
         let response = with_caller(self, &options, Some(options.model()), |caller| {
-            let request = RunRequest {
-                prompt: prompt.to_owned(),
-                images: images.clone(),
-                options: Some(settings.clone()),
-                caller: Some(caller),
-                keep: options.keep,
-                idempotency_key: options.idempotency_key.clone(),
-            };
+            let request = RunRequest { caller: Some(caller), ..run.clone() };
             async move { self.api().run(request).await }
         });
         Turn::accepted(self, response.await?, Some(runner))

@@ -14,7 +14,7 @@ from typing_extensions import Unpack
 
 from cavvy import _uploads
 from cavvy._connection import Connection, Stream, StrPath, Where
-from cavvy._control import encode_paths
+from cavvy._control import describe, encode_paths, uploaded_paths
 from cavvy._environment import CallerBuilder
 from cavvy._events import word
 from cavvy._options import listed, settings_of
@@ -103,12 +103,9 @@ def commit(
     or else in the one that this machine uploaded.
     """
     connection, login = Connection(where), settings_of({"secrets": secrets})
-    names = encode_paths(paths)
-    question = cavvy_pb2.GetSessionRequest(session=session_id)
-    found = connection.call("GetSession", question, sessions_pb2.Session)
+    names, found = encode_paths(paths), describe(session_id, where)
     if found.HasField("upload"):
-        top = found.options.workdir if folder is None else os.path.abspath(folder)
-        chosen = [os.path.join(top, os.fsdecode(name)) for name in names]
+        chosen = uploaded_paths(found, folder, names)
         texts = {"branch": branch, "message": message, "author": author, "base": base}
         texts |= {"workdir": os.fspath(folder or ""), "bundle": os.fspath(bundle or "")}
         flags = [f"--{name}={text}" for name, text in texts.items() if text]

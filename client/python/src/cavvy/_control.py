@@ -154,7 +154,7 @@ def rebase(session_id: str, **where: Unpack[Where]) -> Result[None]:
 
     Edits that overlap get conflict markers, which the agent's next turn is told to resolve.
     """
-    if _describe(session_id, where).HasField("upload"):
+    if describe(session_id, where).HasField("upload"):
         return _uploads.rebase(session_id, where)
     return finish(_file_turn("Rebase", files_pb2.RebaseRequest(session=session_id), where))
 
@@ -308,10 +308,9 @@ def begin_apply(
 ) -> Turn | Result[None]:
     """The turn that applies a stage, or the result of applying an uploaded session here."""
     chosen = choose_on_ask(on_ask, attended=handler is not None)
-    names, found = encode_paths(paths), _describe(session, where)
+    names, found = encode_paths(paths), describe(session, where)
     if found.HasField("upload"):
-        top = found.options.workdir if folder is None else os.path.abspath(folder)
-        whole = [os.path.join(top, os.fsdecode(name)) for name in names]
+        whole = uploaded_paths(found, folder, names)
         return _uploads.apply(session, folder, force, all, whole, where)
     if folder is not None:
         raise InvalidRequest("folder= is for a session whose workdir was uploaded")
@@ -322,7 +321,7 @@ def begin_apply(
     return _file_turn("Apply", request, where, handler)
 
 
-def _describe(session: str, where: Where) -> sessions_pb2.Session:
+def describe(session: str, where: Where) -> sessions_pb2.Session:
     question = cavvy_pb2.GetSessionRequest(session=session)
     return Connection(where).call("GetSession", question, sessions_pb2.Session)
 
@@ -347,6 +346,14 @@ def encode_paths(paths: Sequence[StrPath] | None) -> list[bytes]:
     if isinstance(paths, str) or (paths is not None and not paths):
         raise InvalidRequest("paths= takes a list of one or more paths; leave it out for all")
     return [os.fsencode(path) for path in paths or ()]
+
+
+def uploaded_paths(
+    session: sessions_pb2.Session, folder: StrPath | None, names: Sequence[bytes]
+) -> list[str]:
+    """Where paths from an uploaded session's workdir are on this machine."""
+    top = session.options.workdir if folder is None else os.path.abspath(folder)
+    return [os.path.join(top, os.fsdecode(name)) for name in names]
 
 
 def _file_turn(
