@@ -82,7 +82,9 @@ pub fn required_role(path: &str) -> Option<Role> {
         | "ExportSession" | "ReadFile" | "Preview" | "Watch" | "Doctor" | "ListHarnesses" | "CheckPolicy" => {
             Role::Remote
         }
-        "FollowAttempts" => Role::Viewer,
+        "FollowAttempts" | "FollowActivity" | "GetUsage" => Role::Viewer,
+        "GetIdentity" | "CreateLogin" | "EndLogins" => Role::Viewer,
+        "ListAudit" | "Drain" => Role::Admin,
         "RunAttempts" => Role::Remote,
         // The first walks the state folder, and the second drops less than DeleteSession does.
         "GetStorage" | "PruneStorage" => Role::Remote,
@@ -188,13 +190,14 @@ mod tests {
         };
         assert_eq!(
             of(Role::Viewer),
-            "ListRunners FollowAttempts Attach GetSession ListSessions ListFiles Diff ListApprovals"
+            "ListRunners FollowAttempts Attach GetSession ListSessions ListFiles Diff ListApprovals \
+             FollowActivity GetUsage GetIdentity CreateLogin EndLogins"
         );
         assert_eq!(of(Role::Member), "Install");
         assert_eq!(
             of(Role::Admin),
-            "CreateJoinToken DrainRunner RevokeRunner Shutdown CreateToken ListTokens RevokeToken \
-             GetListener"
+            "CreateJoinToken DrainRunner RevokeRunner ListAudit Drain Shutdown CreateToken \
+             ListTokens RevokeToken GetListener"
         );
         for path in ["/cavvy.v1.Cavvy/Later", "/cavvy.v1.Cavvy/Diff/../Run", "/other/Diff", ""] {
             assert_eq!(required_role(path), None, "{path}");

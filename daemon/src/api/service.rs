@@ -81,6 +81,9 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     type CommitStream = BoxStream<v1::CommitResponse>;
     type WatchStream = Events;
     type ListApprovalsStream = BoxStream<v1::PendingApproval>;
+    type FollowActivityStream = BoxStream<v1::Activity>;
+    type ListAuditStream = BoxStream<v1::AuditRecord>;
+    type DrainStream = BoxStream<v1::DrainProgress>;
     type InstallStream = BoxStream<v1::InstallProgress>;
 
     async fn run(&self, request: Request<v1::RunRequest>) -> Reply<Events> {
@@ -420,6 +423,13 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         respond(self.backend.answer_approval(&who.account(), who.name().await, request).await)
     }
 
+    async fn follow_activity(
+        &self,
+        _: Request<v1::FollowActivityRequest>,
+    ) -> Reply<Self::FollowActivityStream> {
+        Err(tonic::Status::unimplemented("no such method"))
+    }
+
     async fn check_policy(
         &self,
         request: Request<v1::CheckPolicyRequest>,
@@ -438,6 +448,10 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         respond(self.backend.say(session, request.text).await)
     }
 
+    async fn get_usage(&self, _: Request<v1::GetUsageRequest>) -> Reply<v1::GetUsageResponse> {
+        Err(tonic::Status::unimplemented("no such method"))
+    }
+
     async fn get_storage(&self, request: Request<v1::GetStorageRequest>) -> Reply<v1::Storage> {
         respond(self.backend.get_storage(&Principal::of(&request).account()).await)
     }
@@ -448,6 +462,10 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
     ) -> Reply<v1::PruneStorageResponse> {
         let freed = Some(self.backend.prune_storage(Principal::of(&request).account()).await?);
         Ok(Response::new(v1::PruneStorageResponse { freed }))
+    }
+
+    async fn list_audit(&self, _: Request<v1::ListAuditRequest>) -> Reply<Self::ListAuditStream> {
+        Err(tonic::Status::unimplemented("no such method"))
     }
 
     async fn doctor(&self, request: Request<v1::DoctorRequest>) -> Reply<v1::DoctorResponse> {
@@ -473,6 +491,10 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         }
         let caller = convert::caller(&who, request.caller);
         respond_with_stream(self.backend.install(caller, request.harness, request.env).await?)
+    }
+
+    async fn drain(&self, _: Request<v1::DrainRequest>) -> Reply<Self::DrainStream> {
+        Err(tonic::Status::unimplemented("no such method"))
     }
 
     async fn shutdown(&self, _: Request<v1::ShutdownRequest>) -> Reply<v1::ShutdownResponse> {
@@ -503,6 +525,18 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         let name = self.tokens.update(move |all| all.revoke(&name).map(|()| name.clone())).await?;
         tracing::info!(name, "revoked a token");
         Ok(Response::new(v1::RevokeTokenResponse {}))
+    }
+
+    async fn get_identity(&self, _: Request<v1::GetIdentityRequest>) -> Reply<v1::Identity> {
+        Err(tonic::Status::unimplemented("no such method"))
+    }
+
+    async fn create_login(&self, _: Request<v1::CreateLoginRequest>) -> Reply<v1::Login> {
+        Err(tonic::Status::unimplemented("no such method"))
+    }
+
+    async fn end_logins(&self, _: Request<v1::EndLoginsRequest>) -> Reply<v1::EndLoginsResponse> {
+        Err(tonic::Status::unimplemented("no such method"))
     }
 
     async fn get_listener(&self, _: Request<v1::GetListenerRequest>) -> Reply<v1::Listener> {

@@ -40,6 +40,7 @@ declare_options! {
         harness: Option<String> = [Fixed, Inherits];
         staged: Option<bool> = [Fixed, Never(is_on)];
         name: Option<String> = [Always, Own];
+        meta: BTreeMap<String, String> = [Always, Own];
         track_all: Option<bool> = [Always, Inherits];
         on_ask: Option<OnAsk> = [Always, Inherits];
         model: Option<String> = [WithModel, Own];
