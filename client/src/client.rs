@@ -107,6 +107,11 @@ impl Connector {
         self.server.is_some()
     }
 
+    /// The server that it leads to, if any.
+    pub fn server_url(&self) -> Option<&str> {
+        self.server.as_deref()
+    }
+
     /// Fails with [`Error::NoDaemon`] instead of starting one.
     pub fn never_start(self) -> Self {
         Self { may_start: false, ..self }

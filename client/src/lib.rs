@@ -62,6 +62,7 @@ mod turn;
 mod upload;
 mod user_config;
 mod watch;
+mod web;
 
 pub use apply::LocalApply;
 pub use cavvy_proto::v1;
@@ -78,3 +79,4 @@ pub use running_turn::Decision;
 pub use terminal::{Interface, InterfaceOutput, TerminalInput, terminal_settings};
 pub use turn::{Source, Turn, TurnOptions};
 pub use upload::{UploadProgress, Uploaded, holds_home, upload_patterns};
+pub use web::ConsoleSite;

@@ -1,10 +1,12 @@
 //! Who calls, and what each kind of caller may do.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use cavvy_proto::v1;
 
+use crate::auth::logins::SecretHash;
 use crate::auth::tokens::Token;
 use crate::blocking::blocking;
 use crate::request::{Account, Reason, Refusal};
@@ -29,6 +31,30 @@ pub enum Role {
 pub struct Principal {
     pub role: Role,
     pub identity: Identity,
+    /// Present if the caller is a browser that this identity has signed in.
+    pub browser: Option<Browser>,
+}
+
+/// A browser that is signed in to the console.
+#[derive(Clone)]
+pub struct Browser {
+    pub secret: SecretHash,
+    /// What its requests bring, unless they bring their own. It holds keys.
+    pub caller: Option<Arc<v1::Caller>>,
+}
+
+impl PartialEq for Browser {
+    fn eq(&self, other: &Self) -> bool {
+        self.secret == other.secret
+    }
+}
+
+impl Eq for Browser {}
+
+impl fmt::Debug for Browser {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Browser")
+    }
 }
 
 /// Who a caller is: a local user, the holder of a token, or the subject of a certificate.
@@ -96,6 +122,10 @@ pub fn required_role(path: &str) -> Option<Role> {
 }
 
 impl Principal {
+    pub fn new(role: Role, identity: Identity) -> Self {
+        Self { role, identity, browser: None }
+    }
+
     pub fn of<T>(request: &tonic::Request<T>) -> Self {
         request.extensions().get::<Self>().expect("the request was authorized").clone()
     }
@@ -144,6 +174,15 @@ impl Principal {
         let Identity::User(uid) = self.identity else { return self.identity.to_string() };
         let user = blocking(move || nix::unistd::User::from_uid(uid.into())).await.ok().flatten();
         user.map_or_else(|| self.identity.to_string(), |user| user.name)
+    }
+
+    pub fn describe(&self) -> v1::Identity {
+        v1::Identity {
+            name: self.account().id.to_string(),
+            view_only: self.role == Role::Viewer,
+            admin: self.role >= Role::Admin,
+            version: env!("CARGO_PKG_VERSION").into(),
+        }
     }
 
     /// Removes from a session what this caller may not see.
@@ -213,7 +252,7 @@ mod tests {
             let options = Some(v1::SessionOptions { agents, ..inner });
             v1::Session { options, ..Default::default() }
         };
-        let seen = |role| Principal { role, identity: Identity::User(1) }.mask(session("x=y"));
+        let seen = |role| Principal::new(role, Identity::User(1)).mask(session("x=y"));
         assert_eq!([Role::Viewer, Role::Remote].map(seen), [session("[hidden]"), session("x=y")]);
     }
 }

@@ -23,7 +23,7 @@ const PREFIX: usize = 5;
 #[derive(Clone)]
 pub struct Authenticated {
     pub principal: Principal,
-    /// Absent unless the credential is a token. Others are valid for as long as their connection
+    /// Absent unless the credential is a token or a login. Others are valid for as long as their connection
     /// lasts.
     pub lease: Option<TokenLease>,
 }
@@ -35,7 +35,7 @@ impl Authenticated {
             TokenAccess::Full => Role::Remote,
             TokenAccess::Admin => Role::Admin,
         };
-        Self { principal: Principal { role, identity: Identity::Token(token) }, lease: Some(lease) }
+        Self { principal: Principal::new(role, Identity::Token(token)), lease: Some(lease) }
     }
 }
 
@@ -61,7 +61,8 @@ async fn authorize(
     }
     request.extensions_mut().insert(principal.account());
     request.extensions_mut().insert(principal);
-    let Some(lease) = lease else {
+    // A browser that signs itself out gets its answer.
+    let Some(lease) = lease.filter(|_| request.uri().path() != "/cavvy.v1.Cavvy/EndLogins") else {
         let Ok(response) = routes.oneshot(request).await;
         return Ok(response);
     };

@@ -13,7 +13,9 @@ use crate::request::{Caller, ProviderAccess, Reason, Refusal, Secret};
 use crate::text::non_empty;
 
 pub fn caller(who: &Principal, caller: Option<v1::Caller>) -> Caller {
-    let v1::Caller { path, providers, env, user_config } = caller.unwrap_or_default();
+    let of_login = || who.browser.as_ref()?.caller.as_deref().cloned();
+    let v1::Caller { path, providers, env, user_config } =
+        caller.or_else(of_login).unwrap_or_default();
     let access = |access: v1::ProviderAccess| ProviderAccess {
         provider: access.provider,
         base_url: non_empty(access.base_url),

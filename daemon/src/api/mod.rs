@@ -1,12 +1,14 @@
 //! The public API: its listeners, who may call what, and the handlers in front of a backend.
 //!
 //! A connection is authenticated by its listener (`socket`, `remote`). Each of its requests is then
-//! authorized (`authorize`, by the rules in `access`) and handled (`service`).
+//! translated to gRPC (`http`), authorized (`authorize`, by the rules in `access`) and handled (`service`).
 
 mod access;
 mod attempts;
 mod authorize;
+pub mod console;
 mod convert;
+mod http;
 mod metrics_port;
 mod policies;
 pub mod remote;
@@ -33,6 +35,7 @@ use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_health::ServingStatus;
 
+use self::console::Console;
 use self::service::Service;
 use crate::auth::alpn::AlpnHandler;
 use crate::auth::authority::CertificateAuthority;
@@ -66,6 +69,7 @@ pub struct Services {
     /// Makes the health service say that it does not serve.
     pub draining: CancellationToken,
     pub alpn: Option<Arc<dyn AlpnHandler>>,
+    pub console: Arc<Console>,
 }
 
 impl Listeners {
@@ -91,6 +95,20 @@ impl Listeners {
         })
     }
 
+    /// The console of these listeners. `server` tells apart those that share a store.
+    pub async fn console(
+        &self,
+        store: impl TokenStore,
+        server: String,
+        url: String,
+    ) -> Arc<Console> {
+        let on_remote = self.remote.as_ref().and_then(|remote| remote.config.console);
+        let has_group = self.group.is_some();
+        let console = Console::new(store, console::Settings { server, url, on_remote, has_group });
+        console.reopen().await;
+        console
+    }
+
     /// What clients are told of the remote listener. It is empty if there is none.
     pub fn description(&self) -> v1::Listener {
         self.remote.as_ref().map(|remote| remote.description.clone()).unwrap_or_default()
@@ -98,8 +116,13 @@ impl Listeners {
 }
 
 /// `cavvy.v1.Cavvy` in front of a backend.
-pub fn routes(backend: impl Backend, tokens: impl TokenStore, listener: v1::Listener) -> Routes {
-    let service = CavvyServer::new(Service { backend, tokens, listener });
+pub fn routes(
+    backend: impl Backend,
+    tokens: impl TokenStore,
+    listener: v1::Listener,
+    console: Arc<Console>,
+) -> Routes {
+    let service = CavvyServer::new(Service { backend, tokens, listener, console });
     Routes::new(service.max_decoding_message_size(MAX_MESSAGE))
 }
 
@@ -113,13 +136,15 @@ pub async fn serve(
     let scrape = |listener| tokio::spawn(metrics_port::serve(listener, services.metrics));
     let _metrics = metrics.map(scrape).map(AbortOnDropHandle::new);
     let routes = with_standard_services(services.routes, services.draining).await?;
-    let remote =
-        remote.map(|remote| remote.serve(routes.clone(), services.alpn, tokens, stop.clone()));
+    let front = remote::Front { routes: routes.clone(), tokens, console: services.console };
+    let remote = remote.map(|remote| remote.serve(front.clone(), services.alpn, stop.clone()));
+    let loopback = remote::serve_loopback(front, stop.clone());
     let authorized = tower::service_fn(move |request: hyper::Request<Body>| {
         let caller = socket::peer_of(request.extensions());
-        authorize::serve(routes.clone(), caller, request).map(Ok::<_, Infallible>)
+        http::serve(routes.clone(), caller, request).map(Ok::<_, Infallible>)
     });
     let local = Server::builder()
+        .accept_http1(true)
         .max_concurrent_streams(MAX_STREAMS)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
@@ -128,7 +153,7 @@ pub async fn serve(
             socket::connections(listener, group),
             stop.cancelled_owned(),
         );
-    tokio::try_join!(local, OptionFuture::from(remote).map(Ok))?;
+    tokio::try_join!(local, OptionFuture::from(remote).map(Ok), loopback.map(Ok))?;
     Ok(())
 }
 

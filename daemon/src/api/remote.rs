@@ -1,8 +1,10 @@
-//! The TCP listener: TLS, then a token or a client certificate, within bounds at every step.
+//! The TCP listeners, within bounds at every step. The remote one has TLS, and takes a token, a client
+//! certificate or a login. The console's on loopback has no TLS, and takes only a login.
 
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,15 +12,15 @@ use anyhow::Context;
 use cavvy_proto::v1;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use hyper::HeaderMap;
 use hyper::body::Incoming;
 use hyper::header::AUTHORIZATION;
-use hyper::server::conn::http2;
+use hyper::{HeaderMap, Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
 use rustls::ServerConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
@@ -28,13 +30,16 @@ use tonic::body::Body;
 use tonic::service::Routes;
 
 use super::access::{Identity, Principal, Role};
-use super::authorize::{self, Authenticated};
-use super::{STREAM_WINDOW, socket, tls};
+use super::authorize::Authenticated;
+use super::console::{self, Console, Site};
+use super::{STREAM_WINDOW, http, socket, tls};
 use crate::auth::alpn::AlpnHandler;
 use crate::auth::authority::CertificateAuthority;
 use crate::auth::certificate::common_name;
+use crate::auth::logins;
 use crate::auth::pending::{PendingConnections, PendingSlot};
 use crate::auth::tokens::{Tokens, unauthenticated};
+use crate::blocking::blocking;
 use crate::config::Remote;
 use crate::lock::lock;
 use crate::metrics::{self, Rejection};
@@ -53,17 +58,25 @@ const REJECTION_LOG_INTERVAL: Duration = Duration::from_secs(10);
 pub struct RemoteListener {
     socket: TcpListener,
     tls: Arc<ServerConfig>,
-    config: Remote,
+    pub(super) config: Remote,
     pub description: v1::Listener,
 }
 
-/// What the listener's connections share.
+/// What a listener serves, and to whom.
+#[derive(Clone)]
+pub(super) struct Front {
+    pub routes: Routes,
+    pub tokens: Arc<Tokens>,
+    pub console: Arc<Console>,
+}
+
+/// What a listener's connections share.
 struct Shared {
-    tls: Arc<ServerConfig>,
+    /// Absent on loopback.
+    tls: Option<Arc<ServerConfig>>,
     config: Remote,
-    routes: Routes,
+    front: Front,
     alpn: Option<Arc<dyn AlpnHandler>>,
-    tokens: Arc<Tokens>,
     permits: Arc<Semaphore>,
     stop: CancellationToken,
     last_logged: Mutex<Option<Instant>>,
@@ -73,6 +86,11 @@ struct Shared {
 struct Connection {
     shared: Arc<Shared>,
     peer: SocketAddr,
+    local: SocketAddr,
+    /// Found out at the first request that concerns the console.
+    site: OnceCell<Result<Site, Refusal>>,
+    /// A browser fetches pages on connections that never carry a credential.
+    is_browser: AtomicBool,
     /// The outcome of authentication for a call that has no token.
     certificate: Result<Authenticated, Refusal>,
     state: watch::Sender<AuthState>,
@@ -110,17 +128,37 @@ impl RemoteListener {
     }
 
     /// Serves until `stop`, and then until the calls in progress have ended.
-    pub async fn serve(
+    pub(super) async fn serve(
         self,
-        routes: Routes,
+        front: Front,
         alpn: Option<Arc<dyn AlpnHandler>>,
-        tokens: Arc<Tokens>,
         stop: CancellationToken,
     ) {
         let Self { socket, tls, config, description } = self;
         tracing::info!("serving remote clients at {}", description.url);
-        let mut pending = PendingConnections::new(config.max_handshakes.get().into());
-        let shared = Arc::new(Shared::new(tls, config, routes, alpn, tokens, stop));
+        Arc::new(Shared::new(Some(tls), config, front, alpn, stop)).serve(socket).await;
+    }
+}
+
+/// Serves the console's port on loopback whenever that is open, until `stop`.
+pub(super) async fn serve_loopback(front: Front, stop: CancellationToken) {
+    while let Some(socket) = stop.run_until_cancelled(front.console.opened()).await {
+        let Ok(address) = socket.local_addr() else { continue };
+        tracing::info!("serving the console at http://{address}");
+        let closing = stop.child_token();
+        let shared = Shared::new(None, Remote::at(address), front.clone(), None, closing.clone());
+        let close = async {
+            closing.run_until_cancelled(front.console.unused()).await;
+            closing.cancel();
+        };
+        tokio::join!(Arc::new(shared).serve(socket), close);
+    }
+}
+
+impl Shared {
+    async fn serve(self: Arc<Self>, socket: TcpListener) {
+        let shared = self;
+        let mut pending = PendingConnections::new(shared.config.max_handshakes.get().into());
         let connections = TaskTracker::new();
         let accept = async {
             loop {
@@ -136,6 +174,7 @@ impl RemoteListener {
             }
         };
         shared.stop.run_until_cancelled(accept).await;
+        drop(socket);
         connections.close();
         connections.wait().await;
     }
@@ -153,15 +192,14 @@ fn names(config: &Remote) -> Vec<String> {
 
 impl Shared {
     fn new(
-        tls: Arc<ServerConfig>,
+        tls: Option<Arc<ServerConfig>>,
         config: Remote,
-        routes: Routes,
+        front: Front,
         alpn: Option<Arc<dyn AlpnHandler>>,
-        tokens: Arc<Tokens>,
         stop: CancellationToken,
     ) -> Self {
         let permits = Arc::new(Semaphore::new(config.max_connections.get().into()));
-        Self { tls, config, routes, alpn, tokens, permits, stop, last_logged: Mutex::default() }
+        Self { tls, config, front, alpn, permits, stop, last_logged: Mutex::default() }
     }
 
     async fn serve_connection(
@@ -173,7 +211,13 @@ impl Shared {
         let deadline = Instant::now() + self.config.handshake.0;
         // Nagle's algorithm would delay small events.
         let _ = stream.set_nodelay(true);
-        let stream = match timeout_at(deadline, self.handshake(stream)).await {
+        let Ok(local) = stream.local_addr() else { return };
+        let Some(tls) = self.tls.clone() else {
+            let certificate = Err(logins::signed_out("this browser is not signed in"));
+            let client = Connection::new(self.clone(), peer, local, certificate, slot);
+            return self.serve_calls(stream, client, deadline).await;
+        };
+        let stream = match timeout_at(deadline, self.handshake(stream, tls)).await {
             Ok(Ok((stream, None))) => stream,
             Ok(Ok((stream, Some(alpn)))) => {
                 self.stop.run_until_cancelled(alpn.serve_connection(stream, slot)).await;
@@ -183,34 +227,38 @@ impl Shared {
             Err(_) => return self.rejected(peer, Rejection::Timeout, "no handshake in time"),
         };
         let certificate = self.by_certificate(stream.get_ref().1);
-        let state = watch::Sender::new(AuthState::Pending { _slot: slot });
-        let client = Connection { shared: self.clone(), peer, certificate, state };
+        let client = Connection::new(self.clone(), peer, local, certificate, slot);
         self.serve_calls(stream, client, deadline).await;
     }
 
     /// The first call has to be authenticated by the deadline.
     async fn serve_calls(
         &self,
-        stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         client: Connection,
         deadline: Instant,
     ) {
-        let service = hyper::service::service_fn(|request: hyper::Request<Incoming>| {
-            let caller = client.authenticate(request.headers());
-            let response = authorize::serve(self.routes.clone(), caller, request.map(Body::new));
-            async { Ok::<_, Infallible>(response.await) }
+        let client = Arc::new(client);
+        let service = hyper::service::service_fn(|request: Request<Incoming>| {
+            let client = client.clone();
+            async move { Ok::<_, Infallible>(client.respond(request.map(Body::new)).await) }
         });
-        let mut connection = pin!(
-            http2::Builder::new(TokioExecutor::new())
-                .timer(TokioTimer::new())
-                .max_concurrent_streams(u32::from(self.config.max_streams.get()))
-                .max_header_list_size(MAX_HEADERS)
-                .initial_stream_window_size(STREAM_WINDOW)
-                .initial_connection_window_size(CONNECTION_WINDOW)
-                .keep_alive_interval(KEEPALIVE_INTERVAL)
-                .keep_alive_timeout(KEEPALIVE_INTERVAL)
-                .serve_connection(TokioIo::new(stream), service)
-        );
+        let mut builder = auto::Builder::new(TokioExecutor::new());
+        builder
+            .http1()
+            .timer(TokioTimer::new())
+            .header_read_timeout(KEEPALIVE_INTERVAL)
+            .max_buf_size(MAX_HEADERS as usize);
+        builder
+            .http2()
+            .timer(TokioTimer::new())
+            .max_concurrent_streams(u32::from(self.config.max_streams.get()))
+            .max_header_list_size(MAX_HEADERS)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .keep_alive_interval(KEEPALIVE_INTERVAL)
+            .keep_alive_timeout(KEEPALIVE_INTERVAL);
+        let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
         tokio::select! {
             _ = &mut connection => return,
             () = self.stop.cancelled() => {}
@@ -223,12 +271,13 @@ impl Shared {
     async fn handshake(
         &self,
         stream: TcpStream,
+        tls: Arc<ServerConfig>,
     ) -> std::io::Result<(TlsStream<TcpStream>, Option<Arc<dyn AlpnHandler>>)> {
         let start = LazyConfigAcceptor::new(Default::default(), stream).await?;
         let protocol = start.client_hello().alpn().and_then(|mut offered| offered.next());
         let other = self.alpn.as_ref().zip(protocol).and_then(|(alpn, name)| alpn.tls(name));
         let alpn = self.alpn.clone().filter(|_| other.is_some());
-        Ok((start.into_stream(other.unwrap_or_else(|| self.tls.clone())).await?, alpn))
+        Ok((start.into_stream(other.unwrap_or(tls)).await?, alpn))
     }
 
     fn by_certificate(&self, tls: &rustls::ServerConnection) -> Result<Authenticated, Refusal> {
@@ -240,7 +289,7 @@ impl Shared {
         if self.config.client_names.as_ref().is_some_and(|names| !names.contains(&name)) {
             return Err(refused("the certificate's name is not in `client_names` on the server"));
         }
-        let principal = Principal { role: Role::Remote, identity: Identity::Certificate(name) };
+        let principal = Principal::new(Role::Remote, Identity::Certificate(name));
         Ok(Authenticated { principal, lease: None })
     }
 
@@ -256,14 +305,57 @@ impl Shared {
 }
 
 impl Connection {
+    fn new(
+        shared: Arc<Shared>,
+        peer: SocketAddr,
+        local: SocketAddr,
+        certificate: Result<Authenticated, Refusal>,
+        slot: PendingSlot,
+    ) -> Self {
+        let state = watch::Sender::new(AuthState::Pending { _slot: slot });
+        let is_browser = shared.tls.is_none().into();
+        Self { shared, peer, local, site: OnceCell::new(), is_browser, certificate, state }
+    }
+
+    async fn respond(&self, request: Request<Body>) -> Response<Body> {
+        let Front { routes, console, .. } = &self.shared.front;
+        let rejected = |cause: &str| self.shared.rejected(self.peer, Rejection::Credential, cause);
+        if let Err(refusal) = http::origin::check(&request, self.shared.tls.is_some()) {
+            rejected(&refusal.message);
+            return http::refusal(refusal);
+        } else if !Console::serves(&request) {
+            let caller = self.authenticate(request.headers()).await;
+            return http::serve(routes.clone(), caller, request).await;
+        }
+        self.is_browser.store(true, Ordering::Relaxed);
+        let page = async { console.serve(request, self.site().await?).await };
+        page.await.inspect_err(|status| rejected(status.message())).unwrap_or_else(http::refusal)
+    }
+
+    async fn site(&self) -> Result<Site, Refusal> {
+        let (peer, local, has_tls) = (self.peer, self.local, self.shared.tls.is_some());
+        let find = || async move {
+            let uid = blocking(move || console::peer::user(peer, local)).await?;
+            Ok(if has_tls { Site::Remote } else { Site::Loopback { uid: uid.unwrap_or(u32::MAX) } })
+        };
+        self.site.get_or_init(find).await.clone()
+    }
+
+    async fn by_secret(&self, secret: &[u8]) -> Result<Authenticated, Refusal> {
+        let Front { tokens, console, .. } = &self.shared.front;
+        if self.shared.tls.is_some() && !secret.starts_with(logins::PREFIX.as_bytes()) {
+            return tokens.authenticate(secret).map(Authenticated::by_token);
+        }
+        console.authenticate(secret, self.site().await?)
+    }
+
     /// A token takes precedence over a client certificate.
-    fn authenticate(&self, headers: &HeaderMap) -> Result<Authenticated, Refusal> {
+    async fn authenticate(&self, headers: &HeaderMap) -> Result<Authenticated, Refusal> {
         let caller = match headers.get(AUTHORIZATION).map(|value| value.as_bytes()) {
             None => self.certificate.clone(),
             Some(value) => match value.split_at_checked("Bearer ".len()) {
                 Some((scheme, secret)) if scheme.eq_ignore_ascii_case(b"Bearer ") => {
-                    let token = self.shared.tokens.authenticate(secret.trim_ascii());
-                    token.map(Authenticated::by_token)
+                    self.by_secret(secret.trim_ascii()).await
                 }
                 _ => Err(unauthenticated("`authorization` must be `Bearer TOKEN`")),
             },
@@ -323,7 +415,10 @@ impl Connection {
                 _ = state.changed() => {}
                 Some(_) = ends.next() => return,
                 () = sleep_until(deadline), if callers.is_empty() => {
-                    return self.shared.rejected(self.peer, Rejection::Timeout, "no credential in time");
+                    if !self.is_browser.load(Ordering::Relaxed) {
+                        self.shared.rejected(self.peer, Rejection::Timeout, "no credential in time");
+                    }
+                    return;
                 }
             }
         }

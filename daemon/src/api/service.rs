@@ -2,6 +2,8 @@
 //!
 //! A handler converts its request, makes one call to the backend, and masks the answer.
 
+use std::sync::Arc;
+
 use cavvy_link::order::Work;
 use cavvy_link::{Command, Nothing};
 use cavvy_proto::v1::cavvy_server::Cavvy;
@@ -11,6 +13,7 @@ use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Streaming};
 
 use super::access::{Principal, Role};
+use super::console::Console;
 use super::{attempts, convert, policies, tokens};
 use crate::auth::tokens::TokenStore;
 use crate::blocking::blocking;
@@ -28,6 +31,7 @@ pub struct Service<B, S> {
     pub tokens: S,
     /// What `GetListener` answers.
     pub listener: v1::Listener,
+    pub console: Arc<Console>,
 }
 
 impl<B: Backend, S> Service<B, S> {
@@ -485,7 +489,7 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
 
     async fn install(&self, request: Request<v1::InstallRequest>) -> Reply<Self::InstallStream> {
         let (who, mut request) = split(request);
-        if who.role != Role::Owner {
+        if who.role != Role::Owner || who.browser.is_some() {
             // npm runs on the host, and what it fetches then serves every caller.
             (request.caller, request.env) = Default::default();
         }
@@ -527,16 +531,22 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         Ok(Response::new(v1::RevokeTokenResponse {}))
     }
 
-    async fn get_identity(&self, _: Request<v1::GetIdentityRequest>) -> Reply<v1::Identity> {
-        Err(tonic::Status::unimplemented("no such method"))
+    async fn get_identity(&self, request: Request<v1::GetIdentityRequest>) -> Reply<v1::Identity> {
+        Ok(Response::new(Principal::of(&request).describe()))
     }
 
-    async fn create_login(&self, _: Request<v1::CreateLoginRequest>) -> Reply<v1::Login> {
-        Err(tonic::Status::unimplemented("no such method"))
+    async fn create_login(&self, request: Request<v1::CreateLoginRequest>) -> Reply<v1::Login> {
+        let (who, request) = split(request);
+        respond(self.console.create_login(&who, request).await)
     }
 
-    async fn end_logins(&self, _: Request<v1::EndLoginsRequest>) -> Reply<v1::EndLoginsResponse> {
-        Err(tonic::Status::unimplemented("no such method"))
+    async fn end_logins(
+        &self,
+        request: Request<v1::EndLoginsRequest>,
+    ) -> Reply<v1::EndLoginsResponse> {
+        let (who, request) = split(request);
+        let ended = self.console.end_logins(&who, request.everyone).await?;
+        Ok(Response::new(v1::EndLoginsResponse { ended }))
     }
 
     async fn get_listener(&self, _: Request<v1::GetListenerRequest>) -> Reply<v1::Listener> {

@@ -171,7 +171,7 @@ fn identify(stream: &UnixStream, group: Option<Gid>) -> Result<Authenticated, Re
             return Err(Refusal::new(Reason::NotOwner, message));
         }
     };
-    Ok(Authenticated { principal: Principal { role, identity: Identity::User(uid) }, lease: None })
+    Ok(Authenticated { principal: Principal::new(role, Identity::User(uid)), lease: None })
 }
 
 /// Who sent a request that came through one of [`connections`].

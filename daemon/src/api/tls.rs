@@ -51,7 +51,7 @@ pub fn configure(
     let mut config = builder
         .with_single_cert(chain, key)
         .context("`cert` and `key` under [remote] cannot be used together")?;
-    config.alpn_protocols = vec![b"h2".into()];
+    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     // A resumed session would skip the check that its client's certificate is still valid.
     (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
     Ok((config, ca_pem))

@@ -3,5 +3,6 @@
 pub mod alpn;
 pub mod authority;
 pub mod certificate;
+pub mod logins;
 pub mod pending;
 pub mod tokens;

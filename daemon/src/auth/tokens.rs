@@ -9,9 +9,9 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
+use super::logins::{Holder, Login, SecretHash};
 use crate::blocking::blocking;
 use crate::lock::lock;
-use crate::random::secret;
 use crate::request::{Reason, Refusal};
 use crate::state::save;
 use crate::text::sample;
@@ -34,12 +34,40 @@ pub trait TokenStore: Send + Sync + 'static {
     ) -> Result<T, Refusal>;
 }
 
+/// A change to the valid logins. It may be made more than once.
+pub type LoginChange = Box<dyn Fn(&mut Vec<Login>) -> Result<(), Refusal> + Send + Sync>;
+
+/// The part of a [`TokenStore`] that the console needs.
+#[tonic::async_trait]
+pub trait LoginStore: Send + Sync + 'static {
+    fn tokens(&self) -> &Tokens;
+    async fn change_logins(&self, change: LoginChange) -> Result<(), Refusal>;
+}
+
+#[tonic::async_trait]
+impl<S: TokenStore> LoginStore for S {
+    fn tokens(&self) -> &Tokens {
+        self.current()
+    }
+
+    async fn change_logins(&self, change: LoginChange) -> Result<(), Refusal> {
+        self.update(move |tokens| {
+            let _writing = lock(&tokens.writing);
+            let (mut logins, entries) = (tokens.logins(), tokens.entries().clone());
+            change(&mut logins)?;
+            tokens.replace_with_logins(entries, logins).map_err(Refusal::storage)
+        })
+        .await
+    }
+}
+
 /// The set of tokens that are in force.
 #[derive(Default)]
 pub struct Tokens {
     /// Absent for a hub's, which are kept in JetStream.
     file: Option<PathBuf>,
     entries: Mutex<Vec<HashedToken>>,
+    logins: Mutex<Vec<Login>>,
     /// Held while the file is replaced, so that authentication never waits for the disk.
     writing: Mutex<()>,
 }
@@ -70,9 +98,7 @@ pub enum TokenAccess {
 struct HashedToken {
     #[serde(flatten)]
     token: Token,
-    /// A secret has 256 random bits, so a fast hash with no salt is enough.
-    #[serde(with = "hexadecimal")]
-    hash: blake3::Hash,
+    hash: SecretHash,
     #[serde(skip)]
     revoked: CancellationToken,
 }
@@ -81,6 +107,8 @@ struct HashedToken {
 struct TokenFile<T> {
     version: u32,
     tokens: T,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    logins: Vec<Login>,
 }
 
 /// Tells whether a token that was accepted has since expired or been revoked.
@@ -93,20 +121,19 @@ pub struct TokenLease {
 impl Tokens {
     /// It may block.
     pub fn open(file: PathBuf) -> anyhow::Result<Self> {
-        let entries = read(&file).with_context(|| {
+        let stored = read(&file).with_context(|| {
             format!("cannot read {}; without that file no token works", file.display())
         })?;
-        Ok(Self { file: Some(file), entries: entries.into(), ..Self::default() })
+        Ok(Self { file: Some(file), ..stored })
     }
 
     /// Tokens that are only in memory, from what [`Self::encode`] gave or from nothing.
     pub fn decode(bytes: &[u8]) -> anyhow::Result<Self> {
-        let entries = if bytes.is_empty() { Vec::new() } else { parse(bytes)? };
-        Ok(Self { entries: entries.into(), ..Self::default() })
+        if bytes.is_empty() { Ok(Self::default()) } else { parse(bytes) }
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        encode(&self.entries())
+        encode(&self.entries(), self.logins())
     }
 
     /// Becomes the same as `other`, and ends the leases of the tokens that it lacks.
@@ -119,6 +146,28 @@ impl Tokens {
             }
         }
         *entries = next;
+        let mut logins = other.logins();
+        self.end_logins_not_in(&mut logins);
+        *lock(&self.logins) = logins;
+    }
+
+    /// Those of `next` that exist already keep their leases.
+    fn end_logins_not_in(&self, next: &mut [Login]) {
+        for old in lock(&self.logins).iter() {
+            match next.iter_mut().find(|login| login.hash == old.hash) {
+                Some(login) => login.ended = old.ended.clone(),
+                None => old.ended.cancel(),
+            }
+        }
+    }
+
+    /// The console's valid logins.
+    pub fn logins(&self) -> Vec<Login> {
+        lock(&self.logins).iter().filter(|login| login.is_valid()).cloned().collect()
+    }
+
+    pub fn hash_of(&self, token: &Token) -> Option<SecretHash> {
+        self.entries().iter().find(|entry| entry.token == *token).map(|entry| entry.hash)
     }
 
     fn entries(&self) -> MutexGuard<'_, Vec<HashedToken>> {
@@ -130,8 +179,11 @@ impl Tokens {
     }
 
     pub fn authenticate(&self, secret: &[u8]) -> Result<(Token, TokenLease), Refusal> {
-        let hash = blake3::hash(secret);
-        // Hashes of this type are compared in constant time, and all of them are compared.
+        self.with_hash(SecretHash::of(secret))
+    }
+
+    pub fn with_hash(&self, hash: SecretHash) -> Result<(Token, TokenLease), Refusal> {
+        // All hashes are compared, so that the time tells nothing.
         let matches: Vec<_> =
             self.entries().iter().filter(|entry| entry.hash == hash).cloned().collect();
         let Some(HashedToken { token, revoked, .. }) = matches.into_iter().next() else {
@@ -208,13 +260,28 @@ impl Tokens {
         })
     }
 
-    fn replace(&self, mut tokens: Vec<HashedToken>) -> Result<(), String> {
+    fn replace(&self, tokens: Vec<HashedToken>) -> Result<(), String> {
+        self.replace_with_logins(tokens, self.logins())
+    }
+
+    /// The logins that are left out end even if the disk is full.
+    fn replace_with_logins(
+        &self,
+        mut tokens: Vec<HashedToken>,
+        mut logins: Vec<Login>,
+    ) -> Result<(), String> {
         tokens.retain(|entry| !entry.revoked.is_cancelled());
+        logins.retain(|login| match login.holder {
+            Holder::Token(hash) => tokens.iter().any(|entry| entry.hash == hash),
+            Holder::Owner | Holder::Member(_) => true,
+        });
+        self.end_logins_not_in(&mut logins);
         if let Some(file) = &self.file {
-            save(file, &encode(&tokens))
+            save(file, &encode(&tokens, logins.clone()))
                 .map_err(|error| format!("cannot write {}: {error}", file.display()))?;
         }
         *self.entries() = tokens;
+        *lock(&self.logins) = logins;
         Ok(())
     }
 }
@@ -237,9 +304,8 @@ impl TokenStore for Arc<Tokens> {
 impl HashedToken {
     /// An entry with a new secret, and that secret.
     fn issue(token: Token) -> (Self, String) {
-        let secret = format!("{PREFIX}{}", blake3::Hash::from_bytes(secret()));
-        let (hash, revoked) = (blake3::hash(secret.as_bytes()), CancellationToken::new());
-        (Self { token, hash, revoked }, secret)
+        let (hash, secret) = SecretHash::issue(PREFIX);
+        (Self { token, hash, revoked: CancellationToken::new() }, secret)
     }
 }
 
@@ -251,6 +317,10 @@ fn named<'a>(entries: &'a mut [HashedToken], name: &str) -> Result<&'a mut Hashe
 }
 
 impl TokenLease {
+    pub fn new(revoked: CancellationToken, expires: SystemTime) -> Self {
+        Self { revoked, expires: Some(expires) }
+    }
+
     pub fn check(&self) -> Result<(), Refusal> {
         if self.revoked.is_cancelled() {
             Err(unauthenticated("the token has been revoked"))
@@ -280,39 +350,28 @@ pub fn unauthenticated(cause: &str) -> Refusal {
     Refusal::new(Reason::Unauthenticated, format!("{cause}; {remedy}"))
 }
 
-fn read(file: &Path) -> anyhow::Result<Vec<HashedToken>> {
+fn read(file: &Path) -> anyhow::Result<Tokens> {
     let bytes = match std::fs::read(file) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Tokens::default()),
         other => other?,
     };
     parse(&bytes)
 }
 
-fn encode(tokens: &[HashedToken]) -> Vec<u8> {
-    serde_json::to_vec_pretty(&TokenFile { version: FORMAT, tokens }).expect("times are after 1970")
+fn encode(tokens: &[HashedToken], logins: Vec<Login>) -> Vec<u8> {
+    serde_json::to_vec_pretty(&TokenFile { version: FORMAT, tokens, logins })
+        .expect("times are after 1970")
 }
 
-fn parse(bytes: &[u8]) -> anyhow::Result<Vec<HashedToken>> {
-    let TokenFile { version, tokens } =
+fn parse(bytes: &[u8]) -> anyhow::Result<Tokens> {
+    let TokenFile { version, tokens, logins } =
         serde_json::from_slice::<TokenFile<serde_json::Value>>(bytes)?;
     ensure!(version <= FORMAT, "a newer release wrote it, so upgrade cavvyd");
     let mut entries: Vec<HashedToken> = serde_json::from_value(tokens)?;
     if version == 1 {
         entries.iter_mut().for_each(|entry| entry.token.inherits = true);
     }
-    Ok(entries)
-}
-
-mod hexadecimal {
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    pub fn serialize<S: Serializer>(hash: &blake3::Hash, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_str(hash)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<blake3::Hash, D::Error> {
-        String::deserialize(input)?.parse().map_err(serde::de::Error::custom)
-    }
+    Ok(Tokens { entries: entries.into(), logins: logins.into(), ..Tokens::default() })
 }
 
 #[cfg(test)]

@@ -21,6 +21,8 @@ pub struct Remote {
     pub client_ca: Option<PathBuf>,
     /// The common names of the client certificates that are admitted. Absent admits all.
     pub client_names: Option<Vec<String>>,
+    /// Whether the console is served. Absent means while someone has a login for it.
+    pub console: Option<bool>,
     #[serde(default = "usual_limit")]
     pub max_connections: NonZeroU16,
     #[serde(default = "usual_limit")]
@@ -48,6 +50,7 @@ impl Remote {
             key: None,
             client_ca: None,
             client_names: None,
+            console: None,
             max_connections: usual_limit(),
             max_handshakes: usual_limit(),
             max_streams: usual_limit(),

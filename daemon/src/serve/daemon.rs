@@ -56,6 +56,8 @@ pub async fn serve(
     };
     config.admit_uploads(uploads(&config, &state, membership.is_some())?);
     let listeners = api::Listeners::open(&config, &state_dir)?;
+    let (tokens, description) = (listeners.tokens.clone(), listeners.description());
+    let console = listeners.console(tokens.clone(), String::new(), description.url.clone()).await;
     let sessions = Sessions::open(config, state, cgroup)?;
 
     // Clients wait in the backlog while the last daemon's turns are ended.
@@ -64,7 +66,8 @@ pub async fn serve(
     let stop = CancellationToken::new();
     let measured = sessions.clone();
     let services = api::Services {
-        routes: api::routes(sessions.clone(), listeners.tokens.clone(), listeners.description()),
+        routes: api::routes(sessions.clone(), tokens, description, console.clone()),
+        console,
         metrics: Arc::new(move || crate::metrics::render(measured.load())),
         draining: sessions.shutdown().draining.clone(),
         alpn: None,

@@ -58,9 +58,11 @@ pub async fn serve_hub(
     // A restart would not bring NATS back, so the watchdog hears only that the hub's tasks run.
     let mut tasks = hub.spawn_tasks(ServiceManager::feed_watchdog).await?;
 
+    let host = nix::unistd::gethostname().unwrap_or_default();
+    let name = format!("{}:{}", host.display(), state.root().display());
+    let services = services(&hub, acceptor, &listeners, name).await;
     let (listener, _socket_lock) = listen(activated, &socket, &listeners)?;
-    let mut server =
-        tokio::spawn(api::serve(listener, listeners, services(&hub, acceptor), hub.stop.clone()));
+    let mut server = tokio::spawn(api::serve(listener, listeners, services, hub.stop.clone()));
     tracing::info!(
         "cavvyd {} is a hub, listening at {}",
         env!("CARGO_PKG_VERSION"),
@@ -103,10 +105,18 @@ pub(crate) async fn open(
     Ok((hub, acceptor, listeners))
 }
 
-pub(crate) fn services(hub: &Arc<Hub>, acceptor: RunnerAcceptor) -> Services {
+/// `name` tells this hub from the others, also after a restart.
+pub(crate) async fn services(
+    hub: &Arc<Hub>,
+    acceptor: RunnerAcceptor,
+    listeners: &Listeners,
+    name: String,
+) -> Services {
     let (backend, acceptor, measured) = (HubBackend(hub.clone()), Arc::new(acceptor), hub.clone());
-    let routes = api::routes(backend.clone(), backend, hub.listener.clone());
+    let console = listeners.console(backend.clone(), name, hub.listener.url.clone()).await;
+    let routes = api::routes(backend.clone(), backend, hub.listener.clone(), console.clone());
     Services {
+        console,
         routes: hub.add_services(routes, acceptor.clone()),
         metrics: Arc::new(move || measured.metrics()),
         draining: hub.stop.clone(),

@@ -5,6 +5,8 @@ mod callers;
 mod ceiling;
 pub mod certificates;
 mod group;
+mod http;
+mod logins;
 mod metrics;
 mod tokens;
 

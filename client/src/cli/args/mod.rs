@@ -3,6 +3,7 @@
 mod commit;
 mod settings;
 mod values;
+mod web;
 
 use std::ffi::OsString;
 use std::num::{NonZeroU32, NonZeroUsize};
@@ -16,6 +17,7 @@ use clap::{Args, Parser, Subcommand};
 pub use self::commit::Commit;
 pub use self::settings::*;
 use self::values::{dollars, pair, phase};
+pub use self::web::Web;
 use crate::exit::ExitCodes;
 
 /// Runs coding agents in sandboxes.
@@ -193,6 +195,8 @@ pub enum Command {
         #[arg(long, value_name = "NAME", value_parser = NonEmpty::new())]
         runner: Option<String>,
     },
+    /// Open the web console, with a link that signs one browser in
+    Web(Web),
     /// List the harnesses and what each can do
     Harnesses,
     /// Fetch the tested version of a harness's runtime

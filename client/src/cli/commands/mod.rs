@@ -26,6 +26,7 @@ mod transfer;
 mod turn;
 mod uploads;
 mod watch;
+mod web;
 
 use std::num::NonZeroU32;
 
@@ -128,6 +129,7 @@ async fn dispatch(
             Box::pin(transfer::import(file, workdir, runner, context))
         }
         Command::Storage { command } => Box::pin(storage::run(command, context)),
+        Command::Web(arguments) => Box::pin(web::run(arguments, context)),
         Command::Harnesses => Box::pin(daemon::harnesses(context)),
         Command::Install { harness } => Box::pin(daemon::install(harness, context)),
         Command::Doctor => return signals.or(daemon::doctor(context)).await,

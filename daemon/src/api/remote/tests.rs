@@ -70,20 +70,19 @@ impl Server {
         let secret = tokens.create("ci".into(), TokenAccess::Full, None).unwrap().1;
         let pending = PendingConnections::new(config.max_handshakes.get().into());
         let (routes, stop) = (Routes::new(NeverReads), CancellationToken::new());
-        let shared = Shared::new(tls.into(), config, routes, None, tokens.into(), stop).into();
+        let tokens = Arc::new(tokens);
+        let front =
+            Front { routes, console: Console::new(tokens.clone(), Default::default()), tokens };
+        let shared = Shared::new(Some(tls.into()), config, front, None, stop).into();
         Self { shared, pending, secret }
     }
 
     /// A client whose TLS handshake has ended at once.
     async fn connect(&mut self) -> Client {
         let ((near, far), shared) = (tokio::io::duplex(64 << 10), self.shared.clone());
-        let state = AuthState::Pending { _slot: self.pending.enter(PEER.ip()).await };
-        let client = Connection {
-            shared: shared.clone(),
-            peer: PEER,
-            certificate: Err(unauthenticated("it has no certificate")),
-            state: watch::Sender::new(state),
-        };
+        let slot = self.pending.enter(PEER.ip()).await;
+        let certificate = Err(unauthenticated("it has no certificate"));
+        let client = Connection::new(shared.clone(), PEER, PEER, certificate, slot);
         let deadline = Instant::now() + shared.config.handshake.0;
         let served = tokio::spawn(async move { shared.serve_calls(far, client, deadline).await });
         let (calls, mut connection) = h2::client::handshake(near).await.unwrap();
@@ -102,6 +101,7 @@ impl Client {
     async fn begin(&self, padding: usize) -> (ResponseFuture, SendStream<Bytes>) {
         let request = Request::post("https://example.com/cavvy.v1.Chunks/Put")
             .header(AUTHORIZATION, &self.authorization)
+            .header("content-type", "application/grpc")
             .header("padding", "0".repeat(padding));
         let mut calls = self.calls.clone().ready().await.unwrap();
         calls.send_request(request.body(()).unwrap(), false).unwrap()

@@ -76,7 +76,8 @@ async fn joined(config: &str, names: &[&str]) -> (Arc<Hub>, Vec<Membership>, Nat
     }
     hub.view().set_healthy(true);
     let socket = UnixListener::bind(nats.folder.path().join("socket")).unwrap();
-    tokio::spawn(crate::api::serve(socket, listeners, services(&hub, acceptor), hub.stop.clone()));
+    let services = services(&hub, acceptor, &listeners, String::new()).await;
+    tokio::spawn(crate::api::serve(socket, listeners, services, hub.stop.clone()));
     let mut members = Vec::new();
     for (name, invitation) in names.iter().zip(invitations) {
         let mut member = Membership::new(&invitation, name.to_string()).unwrap();
