@@ -41,6 +41,8 @@ pub struct Browser {
     pub secret: SecretHash,
     /// What its requests bring, unless they bring their own. It holds keys.
     pub caller: Option<Arc<v1::Caller>>,
+    /// Whether it is at the remote listener.
+    pub is_remote: bool,
 }
 
 impl PartialEq for Browser {
@@ -148,6 +150,19 @@ impl Principal {
         Err(Refusal::new(reason, message))
     }
 
+    /// A browser gets nothing that would outlive its login.
+    pub fn check_browser(&self, path: &str) -> Result<(), Refusal> {
+        let method = path.rsplit('/').next().unwrap_or_default();
+        let lasts = ["CreateLogin", "CreateToken", "CreateJoinToken", "Install"].contains(&method);
+        if lasts && self.browser.is_some() {
+            return Err(Refusal::new(
+                Reason::Denied,
+                format!("a browser's login may not call {method}; use `cavvy`"),
+            ));
+        }
+        Ok(())
+    }
+
     pub fn account(&self) -> Account {
         let (id, inherits) = match &self.identity {
             Identity::User(_) if self.role == Role::Owner => return Account::owner(),
@@ -167,6 +182,7 @@ impl Principal {
 
     pub fn is_remote(&self) -> bool {
         !matches!(self.identity, Identity::User(_))
+            || self.browser.as_ref().is_some_and(|it| it.is_remote)
     }
 
     /// The name for an approval's `by`.

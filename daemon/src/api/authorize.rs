@@ -56,6 +56,7 @@ async fn authorize(
     let Authenticated { principal, lease } = caller?;
     let needed = access::required_role(request.uri().path());
     principal.require(needed.ok_or_else(|| Status::unimplemented("no such method"))?)?;
+    principal.check_browser(request.uri().path())?;
     if principal.role == Role::Viewer {
         request = request.map(|body| Body::new(Limited::new(body, PREFIX + MAX_VIEWER_REQUEST)));
     }

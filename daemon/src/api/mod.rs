@@ -140,7 +140,7 @@ pub async fn serve(
     let remote = remote.map(|remote| remote.serve(front.clone(), services.alpn, stop.clone()));
     let loopback = remote::serve_loopback(front, stop.clone());
     let authorized = tower::service_fn(move |request: hyper::Request<Body>| {
-        let caller = socket::peer_of(request.extensions());
+        let caller = http::origin::refuse_any(&request).and(socket::peer_of(request.extensions()));
         http::serve(routes.clone(), caller, request).map(Ok::<_, Infallible>)
     });
     let local = Server::builder()

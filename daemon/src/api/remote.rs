@@ -17,6 +17,7 @@ use hyper::header::AUTHORIZATION;
 use hyper::{HeaderMap, Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
+use rustix::net::sockopt;
 use rustls::ServerConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
@@ -39,7 +40,6 @@ use crate::auth::certificate::common_name;
 use crate::auth::logins;
 use crate::auth::pending::{PendingConnections, PendingSlot};
 use crate::auth::tokens::{Tokens, unauthenticated};
-use crate::blocking::blocking;
 use crate::config::Remote;
 use crate::lock::lock;
 use crate::metrics::{self, Rejection};
@@ -51,6 +51,8 @@ const MAX_HEADERS: u32 = 16 << 10;
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(60);
 /// How long a connection that is being closed gets to read why.
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+/// How much longer a browser has for its first credential, since it fetches the pages first.
+const PAGE_LIMIT: Duration = Duration::from_secs(120);
 /// Anyone can cause a rejection, so at most one is logged in this time.
 const REJECTION_LOG_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -211,6 +213,10 @@ impl Shared {
         let deadline = Instant::now() + self.config.handshake.0;
         // Nagle's algorithm would delay small events.
         let _ = stream.set_nodelay(true);
+        // HTTP/1 has no pings.
+        let _ = sockopt::set_socket_keepalive(&stream, true)
+            .and(sockopt::set_tcp_keepidle(&stream, KEEPALIVE_INTERVAL))
+            .and(sockopt::set_tcp_keepintvl(&stream, KEEPALIVE_INTERVAL / 8));
         let Ok(local) = stream.local_addr() else { return };
         let Some(tls) = self.tls.clone() else {
             let certificate = Err(logins::signed_out("this browser is not signed in"));
@@ -335,7 +341,7 @@ impl Connection {
     async fn site(&self) -> Result<Site, Refusal> {
         let (peer, local, has_tls) = (self.peer, self.local, self.shared.tls.is_some());
         let find = || async move {
-            let uid = blocking(move || console::peer::user(peer, local)).await?;
+            let uid = console::peer::user(peer, local).await?;
             Ok(if has_tls { Site::Remote } else { Site::Loopback { uid: uid.unwrap_or(u32::MAX) } })
         };
         self.site.get_or_init(find).await.clone()
@@ -401,7 +407,8 @@ impl Connection {
 
     /// Resolves if no call is authenticated by the deadline, or once a token that was used expires
     /// or is revoked. A stream whose client does not read cannot be ended in any other way.
-    async fn should_close(&self, deadline: Instant) {
+    async fn should_close(&self, mut deadline: Instant) {
+        let for_pages = deadline + PAGE_LIMIT;
         let mut state = self.state.subscribe();
         loop {
             let callers = match &*state.borrow_and_update() {
@@ -416,9 +423,11 @@ impl Connection {
                 Some(_) = ends.next() => return,
                 () = sleep_until(deadline), if callers.is_empty() => {
                     if !self.is_browser.load(Ordering::Relaxed) {
-                        self.shared.rejected(self.peer, Rejection::Timeout, "no credential in time");
+                        return self.shared.rejected(self.peer, Rejection::Timeout, "no credential in time");
+                    } else if deadline == for_pages {
+                        return;
                     }
-                    return;
+                    deadline = for_pages;
                 }
             }
         }

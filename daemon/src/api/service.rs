@@ -489,7 +489,7 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
 
     async fn install(&self, request: Request<v1::InstallRequest>) -> Reply<Self::InstallStream> {
         let (who, mut request) = split(request);
-        if who.role != Role::Owner || who.browser.is_some() {
+        if who.role != Role::Owner {
             // npm runs on the host, and what it fetches then serves every caller.
             (request.caller, request.env) = Default::default();
         }

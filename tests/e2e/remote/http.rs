@@ -71,9 +71,12 @@ fn curl_runs_a_turn_as_its_token_s_holder() {
 
     // At the socket, with a stream of requests.
     let at_socket =
-        method(world, "http://localhost", "Exec").option("--unix-socket", world.socket());
+        || method(world, "http://localhost", "Exec").option("--unix-socket", world.socket());
+    let from_page = at_socket().args(["-H", "origin: http://localhost"]);
+    assert_refused(post(from_page, "", "{}"), 403, &["no web page"]);
+    assert_refused(post(at_socket(), "", "{}".repeat(4097)), 400, &["4096 messages"]);
     let start = json!({ "start": { "command": ["cat"], "session": session } });
-    let (_, events) = post(at_socket, "", format!("{start}\n{}", json!({ "stdin": "aGk=" })));
+    let (_, events) = post(at_socket(), "", format!("{start}\n{}", json!({ "stdin": "aGk=" })));
     assert!(events.iter().any(|event| event["output"]["data"] == "aGk="), "{events:?}");
 
     let message =

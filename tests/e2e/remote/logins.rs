@@ -45,7 +45,9 @@ fn a_link_signs_one_browser_of_this_user_in() {
     assert_eq!(call(&world, &url, "ListSessions", bare_code.as_str().unwrap(), "").0, 401);
     let secret = sign_in(&world, &url, &code);
     assert_refused(post(login(), "", code), 401, &["has been used", "cavvy web"]);
-    assert_refused(call(&world, &url, "CreateLogin", &secret, ""), 403, &["cavvy web"]);
+    for lasting in ["CreateLogin", "CreateToken", "Install"] {
+        assert_refused(call(&world, &url, lasting, &secret, ""), 403, &["a browser's login"]);
+    }
     let stored = world.read(world.state().join("tokens.json")).unwrap();
     assert!(!stored.contains(&secret));
 
@@ -136,6 +138,9 @@ fn the_remote_listener_serves_the_console_only_when_asked() {
 
     let phone = sign_in(world, url, &link(world.cavvy(["web", "--remote"])).1);
     assert_eq!(call(world, url, "GetIdentity", &phone, "").1[0]["admin"], true);
+    let outside =
+        json!({ "prompt": "Go.", "options": { "workdir": world.create_folder("../other") } });
+    assert_refused(call(world, url, "Run", &phone, &outside.to_string()), 403, &["HOST_FORBIDS"]);
 
     let always = Server::start("console = true");
     assert_mentions(&curl(&always.world, &always.url).output().out(), &["<title>"]);

@@ -83,9 +83,6 @@ impl Console {
         who: &Principal,
         request: v1::CreateLoginRequest,
     ) -> Result<v1::Login, Refusal> {
-        if who.browser.is_some() {
-            return Err(Refusal::new(Reason::Denied, "a browser makes no links; run `cavvy web`"));
-        }
         let holder = self.holder(who)?;
         let mut open_port = self.port.lock().await;
         let (url, loopback) = match who.identity {
@@ -96,12 +93,11 @@ impl Console {
             }
             _ => (self.remote_url(who, request.port)?, None),
         };
+        let brought = loopback.as_ref().map(|it| it.uid).zip(request.caller);
         let (login, code) = Login::link(holder, loopback);
         let expires = Some(login.expires.into());
         self.store.change_logins(Box::new(move |all| logins::add(all, login.clone()))).await?;
-        if let (Identity::User(uid), Some(caller)) = (&who.identity, request.caller) {
-            lock(&self.callers).insert(*uid, caller.into());
-        }
+        lock(&self.callers).extend(brought.map(|(uid, caller)| (uid, caller.into())));
         Ok(v1::Login { url: format!("{url}/#login={code}"), expires })
     }
 
@@ -177,8 +173,6 @@ impl Console {
         };
         self.store.change_logins(Box::new(remove)).await?;
         self.signed_out.notify_one();
-        let left = self.store.tokens().logins();
-        lock(&self.callers).retain(|uid, _| left.iter().any(|it| uid_of(&it.holder) == Some(*uid)));
         Ok(count as u32)
     }
 
@@ -189,6 +183,11 @@ impl Console {
     /// The port at which this server's logins on loopback work, if there are any.
     fn stored_port(&self) -> Option<u16> {
         self.store.tokens().logins().iter().find_map(|login| Some(self.loopback(login)?.port))
+    }
+
+    fn has_login_of(&self, uid: u32) -> bool {
+        let all = self.store.tokens().logins();
+        all.iter().any(|login| self.loopback(login).is_some_and(|it| it.uid == uid))
     }
 
     /// Opens the port of the browsers that were signed in when the server last stopped.
@@ -208,10 +207,12 @@ impl Console {
         self.listeners.lock().await.recv().await.expect("this holds the sender")
     }
 
-    /// Resolves when the port on loopback is no longer needed.
+    /// Resolves when the port on loopback is no longer needed. Meanwhile it drops the keys of users
+    /// whose logins have ended.
     pub(super) async fn unused(&self) {
         loop {
             let mut port = self.port.lock().await;
+            lock(&self.callers).retain(|&uid, _| self.has_login_of(uid));
             if self.stored_port().is_none() {
                 return *port = None;
             }
@@ -247,10 +248,12 @@ impl Console {
                 (Authenticated::by_token((token, lease)).principal, expires)
             }
         };
-        let caller = uid_of(&login.holder).and_then(|uid| lock(&self.callers).get(&uid).cloned());
+        let caller =
+            login.loopback.as_ref().and_then(|it| lock(&self.callers).get(&it.uid).cloned());
+        let browser = Browser { secret, caller, is_remote: login.loopback.is_none() };
         let expires = expires.unwrap_or(login.expires).min(login.expires);
         Ok(Authenticated {
-            principal: Principal { browser: Some(Browser { secret, caller }), ..principal },
+            principal: Principal { browser: Some(browser), ..principal },
             lease: Some(TokenLease::new(login.ended, expires)),
         })
     }
@@ -276,7 +279,11 @@ impl Console {
         }
         let all = self.store.tokens().logins();
         let is_asked_for = || all.iter().any(|login| login.loopback.is_none());
-        if matches!(site, Site::Remote) && !self.settings.on_remote.unwrap_or_else(is_asked_for) {
+        let is_on = match site {
+            Site::Remote => self.settings.on_remote.unwrap_or_else(is_asked_for),
+            Site::Loopback { .. } => all.iter().any(|login| self.works_at(login, site)),
+        };
+        if !is_on {
             return Err(Status::not_found("the console is off; `cavvy web` makes a link to it"));
         } else if let Some(page) = pages::serve(&request) {
             return Ok(page);
@@ -291,13 +298,5 @@ impl Console {
         }
         self.store.change_logins(Box::new(move |all| logins::redeem(all, code, hash))).await?;
         Ok(http::reply(&serde_json::json!({ "secret": secret })))
-    }
-}
-
-fn uid_of(holder: &Holder) -> Option<u32> {
-    match holder {
-        Holder::Owner => Some(geteuid().as_raw()),
-        Holder::Member(uid) => Some(*uid),
-        Holder::Token(_) => None,
     }
 }

@@ -8,17 +8,32 @@ use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
+use tokio::sync::Semaphore;
+
+use crate::blocking::blocking;
 use crate::request::{Reason, Refusal};
 
 /// The kernel's list can skip a line while sockets come and go.
 const ATTEMPTS: usize = 3;
 
-/// The user who has connected, unless that is on another machine. It may block.
-pub fn user(peer: SocketAddr, local: SocketAddr) -> Result<Option<u32>, Refusal> {
+/// Anyone can cause a search, and each holds a thread that the rest of the daemon needs.
+static SEARCHES: Semaphore = Semaphore::const_new(2);
+
+/// The user who has connected, unless that is on another machine.
+pub async fn user(peer: SocketAddr, local: SocketAddr) -> Result<Option<u32>, Refusal> {
     let address = peer.ip().to_canonical();
     if !address.is_loopback() && address != local.ip().to_canonical() {
         return Ok(None);
     }
+    let permit = SEARCHES.acquire().await;
+    blocking(move || {
+        let _permit = permit;
+        local_user(peer, local).map(Some)
+    })
+    .await
+}
+
+fn local_user(peer: SocketAddr, local: SocketAddr) -> Result<u32, Refusal> {
     let refused = |message| Refusal::new(Reason::Denied, message);
     let (uid, inode) = (0..ATTEMPTS)
         .find_map(|_| find(peer, local))
@@ -26,7 +41,7 @@ pub fn user(peer: SocketAddr, local: SocketAddr) -> Result<Option<u32>, Refusal>
     if is_own(inode) || find(peer, local) != Some((uid, inode)) {
         return Err(refused("a sandbox may not reach the console"));
     }
-    Ok(Some(uid))
+    Ok(uid)
 }
 
 /// The owner and the inode of the socket at `from` that is connected to `to`, while it is open.
@@ -67,22 +82,22 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn only_another_process_s_open_socket_has_a_user() {
+    #[tokio::test]
+    async fn only_another_process_s_open_socket_has_a_user() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let local = listener.local_addr().unwrap();
         let client = TcpStream::connect(local).unwrap();
         let (_accepted, peer) = listener.accept().unwrap();
-        assert!(user(peer, local).unwrap_err().message.contains("sandbox"));
+        assert!(user(peer, local).await.unwrap_err().message.contains("sandbox"));
 
         let mut cat = std::process::Command::new("cat");
         let mut holder = cat.stdin(std::os::fd::OwnedFd::from(client)).spawn().unwrap();
         drop(cat);
-        assert_eq!(user(peer, local).unwrap(), Some(rustix::process::geteuid().as_raw()));
+        assert_eq!(user(peer, local).await.unwrap(), Some(rustix::process::geteuid().as_raw()));
         holder.kill().unwrap();
         holder.wait().unwrap();
-        assert_eq!(user("192.0.2.1:1".parse().unwrap(), local).unwrap(), None);
-        assert!(user("127.0.0.1:1".parse().unwrap(), local).is_err());
+        assert_eq!(user("192.0.2.1:1".parse().unwrap(), local).await.unwrap(), None);
+        assert!(user("127.0.0.1:1".parse().unwrap(), local).await.is_err());
     }
 
     #[test]

@@ -20,6 +20,7 @@ use tonic::{Code, Status};
 use tower::util::BoxCloneService;
 
 use crate::api::access::Role;
+use crate::blocking::blocking;
 use crate::grpc::MAX_MESSAGE;
 use crate::request::Refusal;
 use crate::text::sample;
@@ -27,6 +28,7 @@ use crate::text::sample;
 /// JSON's escapes and base64 make a message larger.
 const MAX_BODY: usize = 2 * MAX_MESSAGE;
 const MAX_VIEWER_BODY: usize = 16 << 10;
+const MAX_MESSAGES: usize = 4096;
 const BODY_TIME_LIMIT: Duration = Duration::from_secs(60);
 
 static DESCRIPTORS: LazyLock<DescriptorPool> = LazyLock::new(|| {
@@ -50,7 +52,11 @@ pub async fn serve(
     let method = find_method(path).filter(|_| head.method == Method::POST).ok_or_else(|| {
         Status::unimplemented(format!("there is no {} {}; {usage}", head.method, sample(path)))
     })?;
-    let messages = if role.is_some() { parse(&method, &body?)? } else { Vec::new() };
+    let read = method.clone();
+    let messages = match role {
+        Some(_) => blocking(move || parse(&read, &body?)).await?,
+        None => Vec::new(),
+    };
     let (request, codec) = (stream::iter(messages), DynamicCodec(method.output()));
     let mut client = tonic::client::Grpc::new(grpc).max_decoding_message_size(usize::MAX);
     let path = path.parse().expect("it is a part of a URI");
@@ -101,6 +107,9 @@ fn parse(method: &MethodDescriptor, body: &str) -> Result<Vec<DynamicMessage>, R
         messages.push(DynamicMessage::deserialize(method.input(), &mut input).map_err(invalid)?);
         match input.end() {
             Ok(()) => return Ok(messages),
+            Err(_) if messages.len() == MAX_MESSAGES => {
+                return Err(Refusal::invalid(format!("a body may have {MAX_MESSAGES} messages")));
+            }
             Err(_) if method.is_client_streaming() => {}
             Err(error) => return Err(invalid(error)),
         }

@@ -29,3 +29,14 @@ pub fn check<T>(request: &Request<T>, has_tls: bool) -> Result<(), Refusal> {
     let message = "a page from another origin may not call cavvy; serve both through one proxy";
     Err(Refusal::new(Reason::Denied, message))
 }
+
+/// The socket trusts whoever connects, and a browser can get there through a tunnel.
+pub fn refuse_any<T>(request: &Request<T>) -> Result<(), Refusal> {
+    if request.headers().contains_key(ORIGIN) {
+        return Err(Refusal::new(
+            Reason::Denied,
+            "no web page may call the socket; use `cavvy web`",
+        ));
+    }
+    Ok(())
+}
