@@ -32,6 +32,7 @@
 
 #![warn(missing_docs)]
 
+mod activity;
 mod apply;
 mod attempts;
 mod client;
@@ -63,6 +64,7 @@ mod upload;
 mod user_config;
 mod watch;
 
+pub use activity::ActivityUpdate;
 pub use apply::LocalApply;
 pub use cavvy_proto::v1;
 pub use client::{Client, Connector};

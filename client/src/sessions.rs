@@ -68,6 +68,13 @@ impl Client {
     ) -> BoxStream<'static, Result<Session, Error>> {
         let limit = limit.unwrap_or(usize::MAX);
         let page_size = limit.min(PAGE_LIMIT) as u32;
+        // An older daemon ignores these two conditions.
+        let (meta, waiting) = (filter.meta.clone(), filter.waiting);
+        let matches = move |session: &Session| {
+            let tag = |name| session.options.as_ref()?.meta.get(name);
+            let is_tagged = meta.iter().all(|(name, value)| tag(name) == Some(value));
+            std::future::ready(is_tagged && (!waiting || session.waiting_approvals > 0))
+        };
         let api = self.api();
         let pages = stream::try_unfold(Some(String::new()), move |page| {
             let (mut api, filter) = (api.clone(), Some(filter.clone()));
@@ -82,7 +89,7 @@ impl Client {
                 Ok(Some((stream::iter(answer.sessions).map(Ok), next)))
             }
         });
-        pages.try_flatten().take(limit).boxed()
+        pages.try_flatten().try_filter(matches).take(limit).boxed()
     }
 
     /// Streams the file that holds a session. It is whole only if the stream ends with no error.

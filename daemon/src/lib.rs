@@ -1,5 +1,6 @@
 //! The daemon behind `cavvyd`. `docs/internals/architecture.md` maps its modules.
 
+mod activity;
 mod api;
 mod auth;
 mod blocking;

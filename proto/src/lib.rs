@@ -3,12 +3,14 @@
 
 pub mod claude_settings;
 pub mod image;
+pub mod json;
 pub mod paths;
 pub mod status;
 mod storage;
 pub mod text;
 pub mod user_config;
 mod variables;
+pub mod words;
 
 pub use variables::*;
 

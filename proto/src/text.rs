@@ -52,6 +52,13 @@ pub fn pasted(text: &str, offset: usize) -> String {
     }
 }
 
+/// Whether a character can move the cursor, begin an escape sequence or reorder a line.
+pub fn is_unsafe(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}')
+        || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

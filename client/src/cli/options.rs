@@ -60,6 +60,7 @@ pub fn table(it: &mut SessionOptions) -> Vec<(&'static str, &'static str, Field<
         ("output_schema", "output schema", Schema(&mut it.output_schema)),
         ("background", "background", Switch(&mut it.background)),
         ("native_options", "options", Pairs(&mut it.native_options)),
+        ("meta", "meta", Pairs(&mut it.meta)),
         ("mounts", "mounts", Paths(&mut it.mounts)),
         ("env", "variables", Words(&mut it.env)),
         ("hide", "hidden", Words(&mut it.hide)),

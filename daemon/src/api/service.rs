@@ -425,9 +425,14 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
 
     async fn follow_activity(
         &self,
-        _: Request<v1::FollowActivityRequest>,
+        request: Request<v1::FollowActivityRequest>,
     ) -> Reply<Self::FollowActivityStream> {
-        Err(tonic::Status::unimplemented("no such method"))
+        let (who, request) = split(request);
+        let meta = crate::request::meta::from_api(request.meta)?;
+        let mut response = respond_with_stream(self.backend.follow_activity(who.account(), meta)?)?;
+        // Some gRPC libraries show a refusal only at the first read, which would otherwise wait.
+        response.metadata_mut().insert("cavvy-following", 1.into());
+        Ok(response)
     }
 
     async fn check_policy(

@@ -64,6 +64,7 @@ impl Loaded {
             sources.fill(profile, &format!("[profiles.{name}] policies"))?;
         }
         let named = config.providers().filter_map(|(_, provider)| provider.key_file());
+        let named = named.chain(config.notify().filter_map(super::Notify::secret_file));
         let certificates = config.remote().into_iter().flat_map(|remote| remote.files());
         let named = named.chain(sources.policies.iter().cloned()).chain(certificates);
         let hidden = Vec::from_iter(hidden.into_iter().chain(named).collect::<BTreeSet<_>>());

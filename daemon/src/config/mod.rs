@@ -5,6 +5,7 @@ mod explain;
 mod fleet;
 mod host;
 mod loaded;
+mod notify;
 mod remote;
 mod resources;
 mod roots;
@@ -22,6 +23,7 @@ pub use self::explain::Error;
 pub use self::fleet::{Hub, HubUrl, check_runner_name, is_runner_name};
 pub use self::host::HostCeiling;
 pub use self::loaded::{Loaded, refusal};
+pub use self::notify::{BodyFormat, Notify, Trigger};
 pub use self::remote::Remote;
 pub use self::resources::{MAX_PIDS, Resources};
 use crate::gateway::{Price, ProviderConfig};
@@ -42,6 +44,7 @@ pub struct Config {
     harnesses: BTreeMap<Spanned<String>, HarnessConfig>,
     skills: BTreeMap<Spanned<String>, Skill>,
     mcp_servers: BTreeMap<Spanned<String>, McpServer>,
+    notify: Vec<Spanned<Notify>>,
     pub host: HostCeiling,
     pub network: cavvy_egress::Upstream,
     pub limits: Limits,
@@ -179,6 +182,9 @@ impl Config {
         if let Some(remote) = &self.remote {
             remote.get_ref().check().map_err(|message| (remote.span().start, message))?;
         }
+        for (at, entry) in self.notify.iter().enumerate() {
+            entry.get_ref().check(at).map_err(|message| (entry.span().start, message))?;
+        }
         for price in self.prices.values() {
             price.get_ref().check().map_err(|message| (price.span().start, message))?;
         }
@@ -207,6 +213,10 @@ impl Config {
 
     pub fn providers(&self) -> impl Iterator<Item = (&str, &ProviderConfig)> {
         self.providers.iter().map(|(name, provider)| (name.as_str(), provider.get_ref()))
+    }
+
+    pub fn notify(&self) -> impl Iterator<Item = &Notify> {
+        self.notify.iter().map(Spanned::get_ref)
     }
 
     pub fn remote(&self) -> Option<&Remote> {

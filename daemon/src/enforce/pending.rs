@@ -67,6 +67,16 @@ impl PendingRequests {
         all.filter(|pending| session.is_none_or(|id| pending.session == id)).cloned().collect()
     }
 
+    /// The session of each approval that waits.
+    pub fn waiting_sessions(&self) -> Vec<String> {
+        self.table().approvals.iter().map(|(pending, _)| pending.session.clone()).collect()
+    }
+
+    pub fn waiting_in(&self, session: &str) -> u32 {
+        self.table().approvals.iter().filter(|(pending, _)| pending.session == session).count()
+            as u32
+    }
+
     /// The preview of an approval that still waits.
     pub fn preview(&self, id: &str) -> Option<String> {
         let table = self.table();

@@ -2,10 +2,12 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use cavvy_files::{Files, RecoveryPoint};
 use serde::{Deserialize, Serialize};
 
+use crate::activity::Feed;
 use crate::blocking::blocking;
 use crate::events;
 use crate::git_guard::GitTurn;
@@ -44,9 +46,12 @@ impl BetweenTurns {
 pub async fn recover(
     journal: &Journal,
     files: &Files,
+    activity: &Arc<Feed>,
     record: &Record,
 ) -> Result<(), journal::Error> {
     let mut log = EventLog::new(journal.clone(), record);
+    let is_subagent = log.memory().await.is_ok_and(|memory| !memory.state().parent.is_empty());
+    log.announce_to((!is_subagent).then_some(activity), record);
     for turn in journal.unfinished(record.id.clone()).await? {
         tracing::info!(
             session = &*record.id,

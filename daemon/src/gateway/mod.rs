@@ -56,7 +56,7 @@ use self::repair::TurnRepairs;
 use self::retry::Retries;
 pub use self::retry::RetryPolicy;
 pub use self::service::SERVICES;
-pub use self::upstream::HttpClients;
+pub use self::upstream::{HttpClients, root_cause};
 
 /// The gateway's port on a sandbox's loopback. It is one that a project's own server is unlikely
 /// to want.

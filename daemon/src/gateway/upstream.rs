@@ -177,7 +177,7 @@ async fn rejection(route: &Route, wire: Wire, mut response: reqwest::Response) -
 }
 
 /// The innermost cause, which is the one that says something.
-pub(super) fn root_cause(error: &(dyn Error + 'static)) -> String {
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }
 

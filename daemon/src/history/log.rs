@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::changes::TurnChanges;
 use super::done;
 use super::memory::Memory;
+use crate::activity::{self, Feed, Subject};
 use crate::events;
 use crate::journal::{self, Append, Conversation, Cost, Finish, Journal, Record, Row};
 use crate::metrics::TurnMetrics;
@@ -55,6 +56,9 @@ pub struct EventLog {
     pub note: String,
     memory: Option<Arc<Memory>>,
     pub metrics: TurnMetrics,
+    feed: Option<(Arc<Feed>, Subject)>,
+    /// Those of the pending events that go to the feed once they are stored.
+    unannounced: Vec<Event>,
     pending: Append,
     /// How many of the pending rows begin the turn.
     opening: usize,
@@ -76,10 +80,23 @@ impl EventLog {
             memory: None,
             metrics: TurnMetrics::default(),
             last_stop: record.last_stop,
+            feed: None,
+            unannounced: Vec::new(),
             pending: Append::default(),
             opening: 0,
             turn_bytes: 0,
         }
+    }
+
+    /// Sets where the next turn's start, approvals and end are announced. A sub-agent's go nowhere.
+    pub fn announce_to(&mut self, feed: Option<&Arc<Feed>>, record: &Record) {
+        let subject = || Subject {
+            session: record.id.to_string(),
+            creator: record.creator.clone(),
+            title: record.title.clone(),
+            meta: record.options.meta.clone(),
+        };
+        self.feed = feed.map(|feed| (feed.clone(), subject()));
     }
 
     /// The number of the turn that is being written.
@@ -131,6 +148,9 @@ impl EventLog {
         self.turn_bytes += if counted { body.len() } else { 0 };
         let seq = self.last_seq + self.pending.rows.len() as u64 + 1;
         self.pending.rows.push(Row { seq, omitted: omitted.into(), body });
+        if activity::is_announced(&event) {
+            self.unannounced.push(Event { seq, ..event });
+        }
     }
 
     /// Fails once the turn's events have passed their limit.
@@ -211,6 +231,15 @@ impl EventLog {
                 (self.last_seq, self.recent, self.opening) = (self.last_seq + count, recent, 0)
             }
             Err(_) => self.pending = kept,
+        }
+        if written.is_err() {
+            self.unannounced.retain(|event| event.seq <= self.last_seq + self.opening as u64);
+            return written;
+        }
+        for event in std::mem::take(&mut self.unannounced) {
+            if let Some((feed, subject)) = &self.feed {
+                feed.announce(&subject.creator, subject.activity(event));
+            }
         }
         written
     }

@@ -191,14 +191,23 @@ impl Journal {
         let sql = format!(
             "{} AND {VISIBLE} AND (updated, id) < (?3, ?4)
              AND (?6 IS NULL OR options ->> 'harness' = ?6)
+             AND (?8 = '{{}}' OR NOT EXISTS (SELECT key, value FROM json_each(?8)
+                  EXCEPT SELECT key, value FROM json_each(sessions.options, '$.meta')))
+             AND (?9 = 'null' OR id IN (SELECT value FROM json_each(?9)))
              ORDER BY updated DESC, id DESC LIMIT ?7",
             of_workdir_and_kinds(&filter)
         );
-        let may_scan = filter.workdir.is_some() || filter.harness.is_some();
+        let may_scan = filter.workdir.is_some()
+            || filter.harness.is_some()
+            || !filter.meta.is_empty()
+            || filter.waiting.is_some();
         let query = move |db: &Connection| {
             let SessionFilter { account, workdir, harness, .. } = &filter;
             let (own, inherited) = creators(account);
-            records(db, &sql, params![own, inherited, updated, id, workdir, harness, count])
+            let (meta, waiting) = (json(&filter.meta)?, json(&filter.waiting)?);
+            let values =
+                params![own, inherited, updated, id, workdir, harness, count, meta, waiting];
+            records(db, &sql, values)
         };
         if may_scan { self.scan(query).await } else { self.read(query).await }
     }

@@ -88,6 +88,7 @@ pub fn merge(
     options.attempt_group = None;
     let mut options = options.with(changes.options);
     check_numbers(&options)?;
+    crate::request::meta::check(&options.meta)?;
     resources::check(&options)?;
     if name == COMMAND {
         return match options.drop_model_fields().first() {

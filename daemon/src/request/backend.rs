@@ -8,6 +8,7 @@ use futures_util::stream::BoxStream;
 
 use super::account::Account;
 use super::caller::Caller;
+use super::meta::Meta;
 use super::refusal::{Refusal, no_turn};
 use super::submission::Submission;
 
@@ -120,6 +121,8 @@ pub trait Backend: Clone + Send + Sync + 'static {
     ) -> Result<v1::ListSessionsResponse>;
     /// The approvals that wait in one session or, with an empty name, in all the account's.
     async fn list_approvals(&self, account: &Account, name: &str) -> Result<Vec<PendingApproval>>;
+    /// The starts, approvals and ends from now on, in the account's sessions that have these tags.
+    fn follow_activity(&self, account: Account, meta: Meta) -> Result<Items<v1::Activity>>;
     /// `by` names the caller in the event that resolves the approval.
     async fn answer_approval(
         &self,

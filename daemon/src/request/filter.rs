@@ -1,10 +1,12 @@
 //! Which sessions a listing has.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use cavvy_proto::v1::{self, SessionKind};
 
 use super::account::Account;
+use super::meta::{self, Meta};
 use super::refusal::Refusal;
 use crate::text::non_empty;
 
@@ -16,6 +18,9 @@ pub struct SessionFilter {
     /// Absolute, with no `.` and no slash at its end.
     pub workdir: Option<String>,
     pub harness: Option<String>,
+    pub meta: Meta,
+    /// Present if only sessions with a waiting approval are wanted. The backend adds their ids.
+    pub waiting: Option<BTreeSet<String>>,
     kinds: Vec<SessionKind>,
 }
 
@@ -35,6 +40,8 @@ impl SessionFilter {
             account: Account { sees_all: account.sees_all && !filter.own, ..account.clone() },
             workdir: non_empty(path.to_string_lossy().into_owned()),
             harness: non_empty(filter.harness),
+            meta: meta::from_api(filter.meta)?,
+            waiting: filter.waiting.then(BTreeSet::new),
             kinds,
         })
     }

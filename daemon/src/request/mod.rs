@@ -5,6 +5,7 @@ pub mod backend;
 mod caller;
 mod filter;
 mod ids;
+pub mod meta;
 pub mod options;
 pub mod prompt;
 mod refusal;

@@ -99,8 +99,10 @@ pub async fn serve(
         }
     }
     wait_for_turns(sessions.halt()).await;
+    sessions.activity().close();
     stop.cancel();
-    let _ = timeout(CLIENT_FLUSH_LIMIT, join_both(server, OptionFuture::from(link))).await;
+    let clients = timeout(CLIENT_FLUSH_LIMIT, join_both(server, OptionFuture::from(link)));
+    let _ = join_both(clients, sessions.activity().notifier.finish()).await;
     if let Err(error) = sessions.journal().sync().await {
         tracing::warn!("{error}");
     }

@@ -71,14 +71,16 @@ pub async fn serve_hub(
         tokio::select! {
             failed = &mut server => return failed?,
             Some(ended) = tasks.join_next() => anyhow::bail!("a part of the hub has stopped: {ended:?}"),
-            _ = hangups.recv() => tracing::warn!("a hub reads its patterns and policies at each request, and the rest only at its start"),
+            _ = hangups.recv() => hub.reload().await,
             () = hub.stop.cancelled() => break,
             _ = interrupt.recv() => break,
             _ = terminate.recv() => break,
         }
     }
+    hub.activity.close();
     hub.stop.cancel();
     let _ = timeout(CLIENT_FLUSH_LIMIT, server).await;
+    hub.activity.notifier.finish().await;
     tracing::info!("stopped");
     Ok(())
 }

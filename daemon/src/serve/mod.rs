@@ -66,7 +66,9 @@ fn listen(
 
 /// Reads the configuration as a start or a reload would, and refuses what every turn would.
 pub fn check(given: Option<PathBuf>) -> anyhow::Result<()> {
-    config_check::check(&Loaded::read(config_file(given)?, Vec::new())?)
+    let config = Loaded::read(config_file(given)?, Vec::new())?;
+    config_check::check(&config)?;
+    crate::activity::check(&config)
 }
 
 fn config_file(given: Option<PathBuf>) -> io::Result<Option<(PathBuf, Presence)>> {

@@ -412,6 +412,7 @@ impl Actor {
         };
         let (cancel, creator) = (job.cancel.clone(), self.record.creator.clone());
         let data = self.data.clone();
+        worker.log.announce_to(job.parent.is_none().then_some(&data.activity), &self.record);
         // Nothing rewinds a sub-agent, and a new session has no conversation to go back to.
         let is_wanted = job.parent.is_none()
             && self.record.options.harness.as_deref() != Some(crate::harness::COMMAND)

@@ -23,6 +23,7 @@ use crate::plan::workdir;
 use crate::request::backend::{
     Backend, Input, Items, Result, TerminalInputs, TurnStream, empty_preview,
 };
+use crate::request::meta::Meta;
 use crate::request::options::api::{no_fleet, slim};
 use crate::request::submission::Submission;
 use crate::request::{Account, Caller, Refusal, no_running_turn};
@@ -274,6 +275,9 @@ impl Backend for Sessions {
                 *path = real.into();
             }
         }
+        if let Some(waiting) = &mut filter.waiting {
+            waiting.extend(self.pending().waiting_sessions());
+        }
         let mut records = self.journal().sessions(filter, after, size + 1).await?;
         let more = records.len() > size as usize;
         records.truncate(size as usize);
@@ -290,6 +294,18 @@ impl Backend for Sessions {
         let mut waiting = self.pending().approvals(session.as_deref());
         waiting.retain(|pending| self.is_live_for(account, &pending.session));
         Ok(waiting)
+    }
+
+    fn follow_activity(&self, account: Account, meta: Meta) -> Result<Items<v1::Activity>> {
+        let sessions = self.clone();
+        self.activity().follow(account, meta, move |session, turn| {
+            let handle = sessions.loaded(&session);
+            async move {
+                if let Some(handle) = handle {
+                    handle.until(|status| status.finished >= turn).await;
+                }
+            }
+        })
     }
 
     async fn answer_approval(

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cavvy_files::{Files, Stage};
 use tokio::sync::Notify;
 
+use crate::activity::Feed;
 use crate::config::CurrentConfig;
 use crate::journal::{Journal, Record};
 use crate::plan::ProtectionOptions;
@@ -20,6 +21,8 @@ pub struct SessionData {
     pub journal: Journal,
     pub files: Files,
     pub caches: CacheLeases,
+    /// Where starts, approvals and ends are announced once they are stored.
+    pub activity: Arc<Feed>,
     /// Notified when a session closes, so that retention looks at the total size again.
     pub grown: Notify,
 }

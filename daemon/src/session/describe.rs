@@ -36,6 +36,7 @@ impl Sessions {
         }
         let handle = Some(handle(&record));
         v1::Session {
+            waiting_approvals: self.pending().waiting_in(&record.id),
             id: record.id.into(),
             creator: record.creator.to_string(),
             state: state.into(),

@@ -13,6 +13,7 @@ use super::cleanup;
 use super::data::SessionData;
 use super::evictions::{self, Cause};
 use super::handle::SessionHandle;
+use crate::activity::Feed;
 use crate::blocking::blocking;
 use crate::config::Loaded;
 use crate::enforce::PendingRequests;
@@ -80,6 +81,10 @@ impl Sessions {
 
     pub fn launcher(&self) -> &Arc<Launcher> {
         &self.0.executor.launcher
+    }
+
+    pub fn activity(&self) -> &Arc<Feed> {
+        &self.0.data.activity
     }
 
     pub fn pending(&self) -> &PendingRequests {
@@ -156,7 +161,7 @@ impl Sessions {
         }
         let mut record = self.record(&id).await?;
         if record.finished < record.turns {
-            recovery::recover(self.journal(), &self.data().files, &record).await?;
+            recovery::recover(self.journal(), &self.data().files, self.activity(), &record).await?;
             record = self.record(&id).await?;
         }
         Ok(self.spawn_actor(record))

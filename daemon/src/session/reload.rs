@@ -38,6 +38,7 @@ impl Sessions {
         let old = self.config();
         let new = Arc::new(in_time(move || old.read_again()).await??);
         self.data().files.hide(&new.really_hidden);
+        self.activity().notifier.configure(&new);
         let old = self.data().config.replace(new.clone());
         self.capacity().resize(&old, &new);
         Ok(new.pending())

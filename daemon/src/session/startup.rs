@@ -9,6 +9,7 @@ use tokio::sync::{Notify, mpsc};
 use super::capacity::Capacity;
 use super::data::SessionData;
 use super::{Sessions, cleanup, retention, subagents};
+use crate::activity::Feed;
 use crate::config::{CurrentConfig, Loaded};
 use crate::execute::recovery::BetweenTurns;
 use crate::execute::{Executor, Shutdown};
@@ -37,6 +38,7 @@ impl Sessions {
         files.on_shortage(move || leases.shrink(&folder, 0));
         let sandboxes = Arc::new(Factory::new(cgroup).with(config.host.isolation, state.scratch()));
         let capacity = Capacity::new(&config);
+        let activity = Arc::new(Feed::new(&config, Some(toolchains.clone())));
         let (config, state) = (CurrentConfig::new(config), Arc::new(state));
         let (subagent_tasks, received_tasks) = mpsc::channel(QUEUED_SUBAGENT_TASKS);
 
@@ -70,7 +72,8 @@ impl Sessions {
             shared_costs: Default::default(),
             shutdown: Shutdown::default(),
         };
-        let data = SessionData { config, state, journal, files, caches, grown: Notify::new() };
+        let data =
+            SessionData { config, state, journal, files, caches, activity, grown: Notify::new() };
         let sessions = Self::new(data, capacity, planner, executor);
         tokio::spawn(subagents::serve(sessions.clone(), received_tasks));
         Ok(sessions)

@@ -148,6 +148,12 @@ pub enum Command {
     Show(SessionArg),
     /// List sessions, the most recently used first
     Ls(Ls),
+    /// Print the starts, approvals and ends of all the sessions that you may see, as they happen
+    Events {
+        /// Only those of sessions that have this tag
+        #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+        meta: Vec<(String, String)>,
+    },
     /// End a session's running turn, and those that wait behind it
     Cancel {
         #[command(flatten)]
@@ -257,6 +263,12 @@ pub struct Ls {
     /// List the sessions of `exec` and `shell` too
     #[arg(long)]
     pub exec: bool,
+    /// List only those that have this tag
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    pub meta: Vec<(String, String)>,
+    /// List only those in which an approval waits for an answer
+    #[arg(long)]
+    pub waiting: bool,
 }
 
 // The subcommands of `cavvy token`.

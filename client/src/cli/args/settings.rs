@@ -55,6 +55,9 @@ pub struct SettingArgs {
     /// Let a warm sandbox's processes run between turns
     #[arg(long)]
     pub background: bool,
+    /// Tag the session, for `ls --meta`, `events --meta` and notifications
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    pub meta: Vec<(String, String)>,
     /// Drop a stored or default setting, such as timeout or max-cost
     #[arg(long, value_name = "NAME", value_parser = setting)]
     pub reset: Vec<String>,
@@ -264,6 +267,7 @@ impl SettingArgs {
             track_all: self.track_all.then_some(true),
             no_undo: self.no_undo,
             policies: input::policies(&self.policy).await?,
+            meta: self.meta.into_iter().collect(),
             reset: self.reset,
             profiles: self.profile,
             runner: fleet.runner.unwrap_or_default(),

@@ -1,6 +1,7 @@
 //! Carries out a command, and gives its exit code.
 
 mod acp;
+mod activity;
 mod approvals;
 mod attempts;
 mod cat;
@@ -118,6 +119,7 @@ async fn dispatch(
         }
         Command::Show(session) => Box::pin(sessions::show(session.id, context)),
         Command::Ls(ls) => Box::pin(sessions::list(ls, context)),
+        Command::Events { meta } => Box::pin(activity::follow(meta, context)),
         Command::Cancel { session, turn } => Box::pin(sessions::cancel(session.id, turn, context)),
         Command::Close(session) => Box::pin(sessions::close(session.id, context)),
         Command::Detach(session) => Box::pin(sessions::detach(session.id, context)),

@@ -21,8 +21,11 @@ pub(super) async fn list(ls: Ls, context: Context<'_>) -> Result<(), Failure> {
     let here = (ls.here || ls.workdir.is_some()).then(|| context.here(ls.workdir.as_deref()));
     let (here, terminal) = (here.transpose()?, context.terminal);
     let (is_json, limit) = (terminal.screen.setup.json, ls.limit.map(NonZeroUsize::get));
+    let is_filtered = ls.waiting || !ls.meta.is_empty();
+    let meta = super::activity::wanted_tags(ls.meta)?;
+    let wanted = SessionFilter { meta, waiting: ls.waiting, ..SessionFilter::default() };
     if is_json && here.is_none() {
-        let mut sessions = client.sessions(limit);
+        let mut sessions = client.sessions_matching(wanted, limit);
         while let Some(session) = sessions.try_next().await? {
             json::session(&session).show(&mut terminal.screen);
             terminal.flush_if_full().await?;
@@ -31,13 +34,14 @@ pub(super) async fn list(ls: Ls, context: Context<'_>) -> Result<(), Failure> {
     }
     let find = async |kinds: &[SessionKind], limit| {
         let kinds = kinds.iter().map(|kind| (*kind).into()).collect();
-        let filter = SessionFilter { kinds, ..SessionFilter::default() };
+        let filter = SessionFilter { kinds, ..wanted.clone() };
         match &here {
             Some(here) => here.sessions(&client, &filter, limit).await,
             None => Ok(client.sessions_matching(filter, limit).try_collect().await?),
         }
     };
-    let (has_commands, by_default) = (ls.all || ls.exec, !ls.all && limit.is_none() && !is_json);
+    let (has_commands, by_default) =
+        (ls.all || ls.exec || is_filtered, !ls.all && limit.is_none() && !is_json);
     let kinds = if has_commands { &[][..] } else { &[SessionKind::Agent, SessionKind::SubAgent] };
     let sessions = find(kinds, if by_default { Some(TABLE_LIMIT + 1) } else { limit }).await?;
     let screen = &mut terminal.screen;
@@ -46,7 +50,9 @@ pub(super) async fn list(ls: Ls, context: Context<'_>) -> Result<(), Failure> {
         return Ok(());
     }
     let hides_some = !has_commands && !find(&[SessionKind::Command], Some(1)).await?.is_empty();
-    if sessions.is_empty() {
+    if sessions.is_empty() && is_filtered {
+        screen.note(&[(Style::Dim, "No session matches.")]);
+    } else if sessions.is_empty() {
         let kind = if hides_some { "agent " } else { "" };
         let place = if here.is_some() { " here" } else { "" };
         let line = format!("There are no {kind}sessions{place}. `cavvy run PROMPT` starts one.");
@@ -56,6 +62,9 @@ pub(super) async fn list(ls: Ls, context: Context<'_>) -> Result<(), Failure> {
         screen.note(&[(Style::Dim, "There are older sessions. --all lists them.")]);
     } else {
         tables::sessions(&sessions, SystemTime::now(), screen);
+    }
+    if sessions.iter().any(|session| session.waiting_approvals > 0) {
+        screen.note(&[(Style::Dim, "`cavvy approvals` shows what waits for an answer.")]);
     }
     if hides_some {
         screen.note(&[(Style::Dim, "--exec lists the sessions of commands too.")]);

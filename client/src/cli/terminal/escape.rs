@@ -2,17 +2,11 @@
 
 use std::fmt::Write;
 
+pub use cavvy_proto::text::is_unsafe;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// The longest run of spaces that [`exact`] shows as it is.
 const SPACES_LIMIT: usize = 64;
-
-/// Whether a character can move the cursor, begin an escape sequence or reorder a line.
-pub fn is_unsafe(character: char) -> bool {
-    character.is_control()
-        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}')
-        || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
 
 fn push(escaped: &mut String, character: char) {
     match character {

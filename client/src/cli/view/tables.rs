@@ -35,7 +35,7 @@ pub fn sessions(sessions: &[Session], now: SystemTime, screen: &mut Screen) {
         let updated = words::time(session.updated).map(|time| words::ago(time, now));
         let row = [
             (Style::Bold, session.id.clone()),
-            (state_style(session), words::session_state(session.state).unwrap_or_default()),
+            (state_style(session), state(session).unwrap_or_default()),
             (Style::Plain, options.harness),
             (Style::Plain, session.turns.to_string()),
             (Style::Plain, words::session_cost(session, "?")),
@@ -79,8 +79,16 @@ pub fn padded(cells: &[(Style, String)], widths: &[usize], screen: &Screen) -> S
     cells.iter().zip(widths).filter(|(_, width)| **width > 0).map(pad).collect()
 }
 
+fn state(session: &Session) -> Option<String> {
+    match session.waiting_approvals {
+        0 => words::session_state(session.state),
+        _ => Some("waiting".into()),
+    }
+}
+
 fn state_style(session: &Session) -> Style {
     match session.state() {
+        _ if session.waiting_approvals > 0 => Style::Yellow,
         SessionState::Running => Style::Green,
         SessionState::Queued => Style::Yellow,
         SessionState::Warm | SessionState::Idle => Style::Cyan,
@@ -96,7 +104,7 @@ pub fn session(session: &Session, now: SystemTime, screen: &mut Screen) {
     };
     let mut facts = vec![
         ("name", Some(options.name)),
-        ("state", words::session_state(session.state)),
+        ("state", state(session)),
         ("title", Some(session.title.clone())),
         ("harness", Some(options.harness)),
         ("model", Some(options.model)),

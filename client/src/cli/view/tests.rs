@@ -530,6 +530,7 @@ fn a_session_is_one_flat_object() {
         "start_iterations": null, "iterations_per_task": null, "max_prose": null,
         "max_repeats": null, "max_failures": null, "labels": {}, "goal": null, "tasks": [],
         "parent": null, "runner": null, "upload": null, "user_config": null, "has_interface": false,
+        "meta": {}, "waiting_approvals": 0,
         "native_options": {}, "created": null, "updated": "1970-01-01T00:00:00.000000Z",
         "turns": 2, "last_seq": 9, "last_stop_reason": null, "cost": null, "forked_from": null,
         "cost_estimated": false, "creator": null,

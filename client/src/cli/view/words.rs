@@ -3,37 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, SystemTime};
 
-use cavvy::v1::{
-    Action, ChangeKind, OutputStream, Phase, RunnerState, SessionState, StopReason, UserSource,
-    Verdict,
-};
+pub use cavvy_proto::words::*;
 use prost_types::Timestamp;
 
-use crate::options::{Choices, PERMISSIONS};
-
-/// The word for an enum of the API: its value's name in lower case, without the prefix.
-macro_rules! word {
-    ($name:ident, $enum:ty, $prefix:literal) => {
-        pub fn $name(value: i32) -> Option<String> {
-            let name = <$enum>::try_from(value).map_or("unknown", |known| known.as_str_name());
-            (value != 0).then(|| cavvy_proto::word(name, $prefix))
-        }
-    };
-}
-
-word!(action, Action, "ACTION_");
-word!(change_kind, ChangeKind, "CHANGE_KIND_");
-word!(phase, Phase, "PHASE_");
-word!(verdict, Verdict, "VERDICT_");
-word!(output_stream, OutputStream, "OUTPUT_STREAM_");
-word!(runner_state, RunnerState, "RUNNER_STATE_");
-word!(session_state, SessionState, "SESSION_STATE_");
-word!(stop_reason, StopReason, "STOP_REASON_");
-word!(user_source, UserSource, "USER_SOURCE_");
-
-pub fn permissions(value: i32) -> Option<String> {
-    choice(value, PERMISSIONS)
-}
+use crate::options::Choices;
 
 pub fn choice(value: i32, choices: Choices) -> Option<String> {
     let found = choices.iter().find(|(_, number)| *number == value);
@@ -44,12 +17,6 @@ pub fn choice(value: i32, choices: Choices) -> Option<String> {
 pub fn pairs(map: &HashMap<String, String>, separator: &str) -> String {
     let pairs = BTreeMap::from_iter(map).into_iter().map(|(name, value)| format!("{name}={value}"));
     Vec::from_iter(pairs).join(separator)
-}
-
-/// A time that RFC 3339 can spell, which ends with the year 9999.
-pub fn time(timestamp: Option<Timestamp>) -> Option<SystemTime> {
-    let timestamp = timestamp.filter(|time| (0..253_402_300_797).contains(&time.seconds))?;
-    SystemTime::try_from(timestamp).ok().filter(|time| *time >= SystemTime::UNIX_EPOCH)
 }
 
 /// A time in RFC 3339, to the second.

@@ -19,6 +19,7 @@ use crate::auth::tokens::{TokenStore, Tokens};
 use crate::request::backend::{
     Backend, Input, Items, Result, TerminalInputs, TurnStream, previewed_session,
 };
+use crate::request::meta::Meta;
 use crate::request::submission::{Source, Submission};
 use crate::request::{Account, Caller, Reason, Refusal, no_running_turn};
 use crate::text::non_empty;
@@ -248,6 +249,11 @@ impl Backend for HubBackend {
 
     async fn list_approvals(&self, account: &Account, name: &str) -> Result<Vec<PendingApproval>> {
         self.0.approvals(account, name).await
+    }
+
+    fn follow_activity(&self, account: Account, meta: Meta) -> Result<Items<v1::Activity>> {
+        let hub = self.0.clone();
+        self.0.activity.follow(account, meta, move |id, turn| hub.clone().until_finished(id, turn))
     }
 
     async fn answer_approval(

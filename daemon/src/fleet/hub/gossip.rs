@@ -66,7 +66,11 @@ impl Subscription {
 impl Hub {
     /// It never waits: a message that does not fit into the connection's queue is dropped.
     pub fn broadcast(&self, kind: Kind) {
-        let message = Gossip { hub: self.id.clone(), kind: Some(kind) }.encode_to_vec();
+        // The lock is held until the message is queued, so that the counts arrive in order.
+        let mut announced = lock(&self.announcements.sent);
+        *announced += u64::from(matches!(kind, Kind::Activity(_)));
+        let message = Gossip { hub: self.id.clone(), kind: Some(kind), announced: *announced }
+            .encode_to_vec();
         let _ =
             tokio::task::unconstrained(self.nats.publish(SUBJECT, message.into())).now_or_never();
     }
@@ -91,8 +95,13 @@ impl Hub {
         self.broadcast(Kind::Alive(self.listener.url.clone()));
     }
 
-    fn handle_gossip(&self, Gossip { hub, kind }: Gossip) {
-        match kind.filter(|_| hub != self.id) {
+    fn handle_gossip(&self, Gossip { hub, kind, announced }: Gossip) {
+        if hub == self.id {
+            return;
+        }
+        self.check_for_loss(&hub, announced, matches!(kind, Some(Kind::Activity(_))));
+        match kind {
+            Some(Kind::Activity(announcement)) => self.hear(announcement),
             Some(Kind::Alive(url)) => self.view().hub_alive(hub, url),
             Some(Kind::RollCall(_)) => {
                 self.announce();

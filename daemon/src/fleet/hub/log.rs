@@ -92,6 +92,7 @@ impl TurnLog {
             Arc::new(Appended { turn: self.turn, after: self.last.revision, revision, batch });
         hub.notifiers.notify(&self.session, Some(self.last.clone()));
         hub.broadcast(Gossip::Events(self.session.clone()));
+        hub.announce_batch(&self.session, &self.last.batch);
         Ok(())
     }
 }

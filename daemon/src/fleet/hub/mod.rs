@@ -5,6 +5,7 @@
 //! the events into the turn's `log` (`relay`), from which clients read them through a `cursor`.
 //! Every step can be repeated, so any hub can take over from one that has died (`maintenance`).
 
+mod announcements;
 mod backend;
 mod bundles;
 mod channel;
@@ -52,6 +53,7 @@ pub use self::enrolment::RunnerAcceptor;
 pub use self::startup::JetStream;
 use self::store::StreamStore;
 use self::view::FleetView;
+use crate::activity::Feed;
 use crate::auth::tokens::Tokens;
 use crate::config::Loaded;
 use crate::lock::lock;
@@ -73,6 +75,8 @@ pub struct Hub {
     /// Signals that another hub has changed the stored state.
     stale: Notify,
     notifiers: gossip::Notifiers,
+    pub activity: Feed,
+    announcements: announcements::Announcements,
     links: links::Links,
     pipes: pipes::Pipes,
     /// The tickets of the turns that have a task here.

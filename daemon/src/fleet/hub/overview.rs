@@ -56,11 +56,14 @@ impl Hub {
             page_start(&request.page)?.unwrap_or((far, String::new())),
             page_size(request.page_size) as usize,
         );
-        let filter = SessionFilter::new(account, request.filter)?;
+        let mut filter = SessionFilter::new(account, request.filter)?;
+        if let Some(waiting) = &mut filter.waiting {
+            waiting.extend(self.approvals(account, "").await?.into_iter().map(|it| it.session));
+        }
         let mut page: Vec<_> = {
             let view = self.view();
             let latest = view.by_use.range(..before).rev();
-            let seen = latest.filter(|(_, id)| view.sessions[id].matches(&filter));
+            let seen = latest.filter(|(_, id)| view.sessions[id].matches(id, &filter));
             seen.take(size + 1).cloned().collect()
         };
         let is_last = page.len() <= size;
@@ -76,14 +79,14 @@ impl Hub {
         let live_description = |session: StoredSession| async move {
             let is_running = record::is_running(&session.record);
             let live = if is_running { self.live_description(&session.record).await } else { None };
-            (session, live.map(|live| (live.cost, live.cost_estimated)))
+            (session, live.map(|live| (live.cost, live.cost_estimated, live.waiting_approvals)))
         };
         let sessions = join_all(sessions.into_iter().filter(is_seen).map(live_description)).await;
         let view = self.view();
-        let describe = |(session, cost): (StoredSession, Option<_>)| {
+        let describe = |(session, live): (StoredSession, Option<_>)| {
             let mut listed = record::describe(&session.record, None);
-            if let Some(cost) = cost {
-                (listed.cost, listed.cost_estimated) = cost;
+            if let Some(live) = live {
+                (listed.cost, listed.cost_estimated, listed.waiting_approvals) = live;
             }
             (listed.labels, listed.tasks, listed.goal) = Default::default();
             let is_lost =
@@ -155,6 +158,7 @@ impl Hub {
             "Events that this hub has stored",
             self.counters.events.clone(),
         );
+        let approvals = self.waiting_approvals();
         let (links, view) = (self.links.count(), self.view());
         for (name, help, value) in [
             ("links", "Runners that are connected to this hub", links),
@@ -164,6 +168,11 @@ impl Hub {
                 view.active.len() - view.waiting.len(),
             ),
             ("queued_turns", "The fleet's turns that wait", view.queued),
+            (
+                "approvals_pending",
+                "Approvals that wait in the turns that this hub drives",
+                approvals,
+            ),
             ("jetstream_up", "Whether JetStream answers", view.is_healthy().into()),
         ] {
             let gauge: Gauge = Gauge::default();

@@ -10,6 +10,7 @@ use cavvy_proto::v1::{self, SessionOptions, SessionState};
 use cavvy_snapshot::Name;
 use prost::Message;
 
+use crate::request::meta::{self, Meta};
 use crate::request::options::api::{self as options, slim};
 use crate::request::submission::HANDLE_VERSION;
 use crate::request::{CallerId, Options, Refusal};
@@ -63,6 +64,17 @@ pub fn upload(record: &SessionRecord) -> Option<v1::Upload> {
 /// The workdir that clients are shown.
 pub fn workdir(record: &SessionRecord) -> &str {
     record.origin.as_ref().map_or("", |origin| &origin.workdir)
+}
+
+/// The session's tags, with those that its next turn brings.
+pub fn meta(record: &SessionRecord) -> Meta {
+    let described = record.description.as_ref().and_then(|it| it.options.as_ref());
+    let own = described.or(record.origin.as_ref().and_then(|it| it.options.as_ref()));
+    let next = record.pending.first().and_then(|next| next.order.as_ref()?.options.as_ref());
+    let is_reset = next.is_some_and(|it| it.reset.iter().any(|field| field == "meta"));
+    let tags = own.filter(|_| !is_reset).into_iter().chain(next).flat_map(|it| it.meta.clone());
+    // A runner may say anything, and the hub keeps these in memory.
+    meta::from_api(tags.collect()).unwrap_or_default()
 }
 
 /// Binds the session to a runner, unless it is bound to that one.
@@ -235,6 +247,7 @@ pub fn finish(record: &mut SessionRecord, turn: u32, last: &Batch) {
 pub fn describe(record: &SessionRecord, live: Option<v1::Session>) -> v1::Session {
     let mut session = record.description.clone().unwrap_or_default();
     if let Some(live) = live {
+        session.waiting_approvals = live.waiting_approvals;
         session = merged(session, live);
     }
     let asked = || {

@@ -16,6 +16,20 @@ use crate::request::options::api::policy_files;
 use crate::request::{Options, PolicyFile, Reason, Refusal, Restrictions};
 
 impl Hub {
+    /// Takes the `[[notify]]` entries from the file, as each request does.
+    pub async fn reload(self: &Arc<Self>) {
+        let hub = self.clone();
+        match blocking(move || hub.config.read_again()).await {
+            Ok(config) => {
+                self.activity.notifier.configure(&config);
+                tracing::warn!(
+                    "reloaded [[notify]]; a hub reads its patterns and policies at each request, and the rest only at its start"
+                );
+            }
+            Err(error) => tracing::error!("the old configuration stays: {error:#}"),
+        }
+    }
+
     /// `original` is the session that the request goes on with.
     pub(super) async fn restrict(
         self: &Arc<Self>,
@@ -28,6 +42,7 @@ impl Hub {
             let edited = hub.config.is_outdated().then(|| hub.config.read_again());
             let edited = edited.transpose().map_err(config::refusal)?;
             let config = edited.as_ref().unwrap_or(&hub.config);
+            hub.activity.notifier.configure(config);
             order.resets = Some(resets(&config.defaults, &order, origin.resets)?);
             add(config, &mut order);
             check_labels(config, &order, origin.options.unwrap_or_default())?;

@@ -83,6 +83,8 @@ impl Hub {
             changed: watch::Sender::new(()),
             stale: Default::default(),
             notifiers: Default::default(),
+            activity: crate::activity::Feed::new(&config, None),
+            announcements: Default::default(),
             links: Links::new(config.hub.max_links.get().into()),
             pipes: Default::default(),
             driving: Default::default(),

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::requirements::Requirements;
 use crate::harness::COMMAND;
+use crate::request::meta::{self, Meta};
 use crate::request::{CallerId, SessionFilter};
 
 /// A hub that has been silent for this long has its turns taken over.
@@ -60,6 +61,9 @@ pub struct SessionDigest {
     pub workdir: String,
     /// Empty until a request or a runner has named it.
     pub harness: String,
+    pub meta: Meta,
+    /// Empty unless it has a pending turn.
+    pub title: String,
     pub runner: String,
     pub runner_id: String,
     pub local: String,
@@ -89,12 +93,14 @@ pub fn time(timestamp: Option<prost_types::Timestamp>) -> SystemTime {
 }
 
 impl SessionDigest {
-    pub fn matches(&self, filter: &SessionFilter) -> bool {
+    pub fn matches(&self, id: &str, filter: &SessionFilter) -> bool {
         let kind = if self.harness == COMMAND { SessionKind::Command } else { SessionKind::Agent };
         filter.account.sees(&self.creator)
             && filter.has_kind(kind)
             && filter.workdir.as_ref().is_none_or(|workdir| *workdir == self.workdir)
             && filter.harness.as_ref().is_none_or(|harness| *harness == self.harness)
+            && filter.waiting.as_ref().is_none_or(|waiting| waiting.contains(id))
+            && meta::has_all(&filter.meta, |name| self.meta.get(name))
     }
 
     pub fn of(record: &SessionRecord, revision: u64) -> Self {
@@ -115,6 +121,11 @@ impl SessionDigest {
             updated: time(description.and_then(|session| session.updated)),
             workdir: super::record::workdir(record).into(),
             harness: Requirements::of(record).harness,
+            meta: super::record::meta(record),
+            title: description
+                .filter(|_| !record.pending.is_empty())
+                .map(|it| it.title.clone())
+                .unwrap_or_default(),
             runner: binding.runner,
             runner_id: binding.runner_id,
             local: binding.local,

@@ -28,7 +28,9 @@ fn from_api(options: v1::SessionOptions) -> Result<Options, Refusal> {
     if !options.repo.is_empty() {
         options.repo.parse::<RepoUrl>()?;
     }
-    Options::read_fields(options)
+    let options = Options::read_fields(options)?;
+    crate::request::meta::check(&options.meta)?;
+    Ok(options)
 }
 
 /// A daemon must not run where it was asked to choose a runner, or to work on a copy.

@@ -154,8 +154,10 @@ impl Driver {
         let log = match self.log.take() {
             Some(log) => log,
             None => {
-                TurnLog::read(&self.driver_lock.hub, &record.id, pending.turn, record.last_seq)
-                    .await?
+                let hub = &self.driver_lock.hub;
+                let log = TurnLog::read(hub, &record.id, pending.turn, record.last_seq).await?;
+                hub.announce_if_unheard(&record.id, &log.last.batch);
+                log
             }
         };
         let log = self.log.insert(log).clone();
