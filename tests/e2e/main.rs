@@ -50,6 +50,7 @@ macro_rules! on_every_runtime_as_both_users {
     };
 }
 
+mod activity;
 mod attempts;
 mod autostart;
 mod bad_input;

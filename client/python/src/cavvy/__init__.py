@@ -6,6 +6,7 @@ result = agent(Harness.CODEX, "Fix the failing test", sandbox=sandbox.local(".")
 """
 
 from cavvy import sandbox
+from cavvy._activity import Activity, aevents, events
 from cavvy._agent import aagent, aagent_resume, aagent_session, agent, agent_resume, agent_session
 from cavvy._attempts import Attempt, aattempts, attempts
 from cavvy._candidates import Commit, acommit, aexecute, aread_file, commit, execute, read_file
@@ -104,6 +105,7 @@ from cavvy.errors import (
 
 __all__ = [
     "AccessDenied",
+    "Activity",
     "Approval",
     "AsyncEventStream",
     "AsyncSession",
@@ -169,6 +171,7 @@ __all__ = [
     "acreate_token",
     "adiff",
     "adiscard",
+    "aevents",
     "aexecute",
     "agent",
     "agent_capabilities",
@@ -195,6 +198,7 @@ __all__ = [
     "create_token",
     "diff",
     "discard",
+    "events",
     "execute",
     "read_file",
     "rebase",

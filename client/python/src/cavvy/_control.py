@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Literal
 
@@ -58,6 +58,9 @@ class SessionInfo:
     """The caller that it belongs to, such as `owner` or `token:NAME`."""
     cost_estimated: bool = False
     """Whether `cost` includes an estimate, for a call whose usage the provider did not report."""
+    meta: Mapping[str, str] = field(default_factory=dict, hash=False)
+    waiting_approvals: int = 0
+    """How many of its approvals wait for an answer."""
 
 
 def say(session_id: str, text: str, **where: Unpack[Where]) -> None:
@@ -218,6 +221,8 @@ def sessions(
     kinds: Sequence[SessionKind] = (),
     harness: Harness | str | None = None,
     own: bool = False,
+    meta: Mapping[str, str] | None = None,
+    waiting: bool = False,
     **where: Unpack[Where],
 ) -> list[SessionInfo]:
     """The sessions that the caller sees, the most recently used first.
@@ -233,13 +238,20 @@ def sessions(
         kinds=[_KINDS[kind] for kind in kinds],
         harness="" if harness is None else name_of(harness),
         own=own,
+        meta=meta,
+        waiting=waiting,
     )
     size = min(limit or PAGE_LIMIT, PAGE_LIMIT)
     request = cavvy_pb2.ListSessionsRequest(page_size=size, filter=wanted)
     found: list[SessionInfo] = []
     while limit is None or len(found) < limit:
         page = connection.call("ListSessions", request, cavvy_pb2.ListSessionsResponse)
-        found.extend(map(_info_of, page.sessions))
+        # An older daemon ignores these two conditions.
+        found.extend(
+            it
+            for it in map(_info_of, page.sessions)
+            if (meta or {}).items() <= it.meta.items() and (it.waiting_approvals or not waiting)
+        )
         if not page.next_page:
             break
         if page.next_page == request.page:
@@ -384,4 +396,6 @@ def _info_of(session: sessions_pb2.Session) -> SessionInfo:
         uploaded=session.HasField("upload"),
         creator=session.creator or None,
         cost_estimated=session.cost_estimated,
+        meta=dict(session.options.meta),
+        waiting_approvals=session.waiting_approvals,
     )

@@ -110,6 +110,8 @@ class Options(Settings, Where, total=False):
     labels: Mapping[str, str] | None
     """On a hub, the labels that the runner of a new session must have."""
     name: str | None
+    meta: Mapping[str, str] | None
+    """Tags for `sessions`, `events` and notifications. They add to the session's by name."""
     profiles: Sequence[str]
     reset: Sequence[str]
     """Names of stored settings to drop."""

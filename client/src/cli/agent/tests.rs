@@ -46,6 +46,7 @@ async fn a_file_can_say_whatever_the_flags_can() {
         max_cost = 1
         max_session_cost = 2.5
         native_options = { effort = "high" }
+        meta = { team = "a" }
         instructions = "i"
         until = "check"
         goal = true
@@ -74,7 +75,8 @@ async fn a_file_can_say_whatever_the_flags_can() {
         --option effort=high --instructions i --until check --goal --repeat-guard --failure-guard \
         --start-iterations 1 --iterations-per-task 2 --max-prose 3 --max-repeats 4 \
         --max-failures 5 --mount /m:rw --env A=b --hide .env --git write --allow-host example.com \
-        --secret T@example.org --forward-in 5432 --forward-out 1:2 --memory 2G --pids 9 --cpus 1.5 abcd hi";
+        --secret T@example.org --forward-in 5432 --forward-out 1:2 --memory 2G --pids 9 --cpus 1.5 \
+        --meta team=a abcd hi";
     let Command::Resume(resume) = parse(flags).unwrap().command else { panic!("not resume") };
     let expected = crate::commands::request::resume(resume).await.unwrap().settings;
     assert_eq!(load(&[("a.toml", file)], &[]).await, Ok(expected));

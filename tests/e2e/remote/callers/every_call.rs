@@ -123,6 +123,8 @@ const ROWS: &[Row] = {
     Row("Cavvy/ListApprovals", Asking, Unlisted, |_| send!(ListApprovalsRequest {})),
     Row("Cavvy/ListApprovals", Asking, NO_SESSION, |it| send!(ListApprovalsRequest { session: it.session })),
     Row("Cavvy/AnswerApproval", Asking, NOT_PENDING, |it| send!(AnswerApprovalRequest { id: it.id, verdict: v1::Verdict::Approved })),
+    // It has only what happens later, so `activity.rs` checks who sees that.
+    Row("Cavvy/FollowActivity", Nothing, Served, |_| send!(FollowActivityRequest {})),
     Row("Cavvy/CheckPolicy", Nothing, Served, |_| send!(CheckPolicyRequest {})),
     Row("Cavvy/Reply", Calling, NOT_PENDING, |it| send!(ReplyRequest { id: it.id, text: "result" })),
     Row("Cavvy/Say", Calling, NO_SESSION, |it| send!(SayRequest { session: it.session, text: "Stop." })),
@@ -189,7 +191,11 @@ fn a_second_caller_tries_every_method(site: Site, privileged: Privileged) {
         eprintln!("Trying {method}, given {given:?}");
         let (names, _client) = prepare(&site, &token, given, number);
         let call = |who: &Connection, names: &Names| {
-            let count = if method == "Cavvy/Watch" { 1 } else { usize::MAX };
+            let count = match method {
+                "Cavvy/FollowActivity" => 0,
+                "Cavvy/Watch" => 1,
+                _ => usize::MAX,
+            };
             let answer = who.call(&format!("/cavvy.v1.{method}"), request(names.clone()), count);
             answer.map_err(|status| {
                 let reason = cavvy_proto::status::reason(&status).unwrap_or_default().0;
