@@ -32,6 +32,7 @@
 
 #![warn(missing_docs)]
 
+mod activity;
 mod apply;
 mod attempts;
 mod client;
@@ -64,6 +65,7 @@ mod user_config;
 mod watch;
 mod web;
 
+pub use activity::ActivityUpdate;
 pub use apply::LocalApply;
 pub use cavvy_proto::v1;
 pub use client::{Client, Connector};
