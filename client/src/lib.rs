@@ -60,6 +60,7 @@ mod terminal;
 mod tokens;
 mod turn;
 mod upload;
+mod usage;
 mod user_config;
 mod watch;
 

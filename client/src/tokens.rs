@@ -13,10 +13,10 @@ impl Client {
         role: TokenRole,
         lifetime: Option<Duration>,
     ) -> Result<CreateTokenResponse, Error> {
-        Ok(self.api().create_token(request(name, role, lifetime)?).await?.into_inner())
+        self.issue_token(request(name, role, lifetime)?).await
     }
 
-    /// Gives a token a new secret and lifetime. It keeps its sessions, and with
+    /// Gives a token a new secret and lifetime. It keeps its sessions and its budget, and with
     /// [`TokenRole::Unspecified`] its role. The old secret stops working.
     pub async fn renew_token(
         &self,
@@ -25,7 +25,22 @@ impl Client {
         lifetime: Option<Duration>,
     ) -> Result<CreateTokenResponse, Error> {
         let request = v1::CreateTokenRequest { renew: true, ..request(name, role, lifetime)? };
-        Ok(self.api().create_token(request).await?.into_inner())
+        self.issue_token(request).await
+    }
+
+    /// Makes or renews a token with all that the API offers, such as a `daily_budget`.
+    pub async fn issue_token(
+        &self,
+        request: v1::CreateTokenRequest,
+    ) -> Result<CreateTokenResponse, Error> {
+        let wants_budget = request.daily_budget.is_some();
+        let created = self.api().create_token(request).await?.into_inner();
+        // An earlier release ignores the field. The secret is withheld, so no one can use the token.
+        if wants_budget && created.token.as_ref().is_none_or(|it| it.daily_budget.is_none()) {
+            let message = "the server is too old for budgets; upgrade it, and renew the token";
+            return Err(Error::Invalid(message.into()));
+        }
+        Ok(created)
     }
 
     /// Lists the tokens, the oldest first.
@@ -52,5 +67,10 @@ fn request(
 ) -> Result<v1::CreateTokenRequest, Error> {
     let lifetime = lifetime.map(TryInto::try_into).transpose();
     let lifetime = lifetime.map_err(|_| Error::Invalid("the lifetime is too long".into()))?;
-    Ok(v1::CreateTokenRequest { name: name.into(), role: role.into(), lifetime, renew: false })
+    Ok(v1::CreateTokenRequest {
+        name: name.into(),
+        role: role.into(),
+        lifetime,
+        ..Default::default()
+    })
 }

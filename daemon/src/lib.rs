@@ -3,6 +3,7 @@
 mod api;
 mod auth;
 mod blocking;
+mod budget;
 mod config;
 mod dir_tree;
 mod doctor;

@@ -46,7 +46,7 @@ impl Reason {
             | Self::TokenNotFound
             | Self::FileNotFound
             | Self::ChunkNotFound => Code::NotFound,
-            Self::QueueFull => Code::ResourceExhausted,
+            Self::QueueFull | Self::BudgetSpent => Code::ResourceExhausted,
             Self::IdempotencyConflict => Code::AlreadyExists,
             Self::NotOwner | Self::HostForbids | Self::Denied | Self::ViewOnly => {
                 Code::PermissionDenied

@@ -11,7 +11,7 @@ const ORDER: &str = "
     blocking future lock random text home dir_tree systemd_credentials
     request
     grpc state auth gateway terminal harness config toolchains journal git_guard metrics events
-    turn history
+    turn history budget
     plan
     runtime doctor
     enforce withheld repo

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import subprocess
-from datetime import timedelta
+from datetime import date, timedelta
 
 import pytest
 
@@ -129,6 +129,31 @@ def test_an_admin_manages_tokens_and_each_token_has_its_own_sessions(own_world):
     cavvy.revoke_token("first", **admin)
     with pytest.raises(cavvy.AccessDenied):
         cavvy.sessions(token=renewed, **where)
+
+
+def test_a_token_has_a_budget_and_sees_its_usage(own_world):
+    world = own_world
+    model = world.model(text("ok"))
+    where = listen(world, model=model)
+    secret = cavvy.create_token("ci", daily_budget=1e-6)
+    run = {"api_key": KEY, "api_base": model.url, **where}
+    cost = pytest.approx(world.agent(token=secret, **run).cost)
+    secret = cavvy.renew_token("ci")
+    with pytest.raises(cavvy.BudgetSpent, match="token:ci"):
+        world.agent(token=secret, **run)
+
+    report = asyncio.run(cavvy.ausage("user", since=timedelta(hours=1), token=secret, **where))
+    assert [(it.key, it.cost, it.turns) for it in report.rows] == [("token:ci", cost, 1)]
+    assert [(it.holder, it.limit, it.spent) for it in report.budgets] == [("token:ci", 1e-6, cost)]
+    assert cavvy.usage(since=date(2999, 1, 1)).rows == []
+    for wrong in [{"by": "week"}, {"since": "7d"}]:
+        with pytest.raises(cavvy.InvalidRequest):
+            cavvy.usage(**wrong)
+    with pytest.raises(cavvy.InvalidRequest, match="0 or more"):
+        cavvy.renew_token("ci", daily_budget=float("nan"))
+    assert cavvy.tokens()[0].daily_budget == 1e-6
+    cavvy.renew_token("ci", no_daily_budget=True)
+    assert cavvy.tokens()[0].daily_budget is None
 
 
 def test_a_client_certificate_serves_in_place_of_a_token(own_world):

@@ -1,7 +1,6 @@
 //! Who calls, and what each kind of caller may do.
 
 use std::fmt;
-use std::time::SystemTime;
 
 use cavvy_proto::v1;
 
@@ -123,10 +122,7 @@ impl Principal {
             Identity::User(_) if self.role == Role::Owner => return Account::owner(),
             Identity::User(uid) => (format!("uid:{uid}"), false),
             Identity::Certificate(name) => (format!("cert:{name}"), false),
-            Identity::Token(Token { name, created, inherits, .. }) => {
-                let serial = created.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-                (format!("token:{name}#{:x}", serial.as_nanos()), *inherits)
-            }
+            Identity::Token(token) => (token.caller_id().as_str().into(), token.inherits),
         };
         let sees_all = match self.role {
             Role::Viewer | Role::Admin | Role::Owner => true,

@@ -6,10 +6,10 @@ use cavvy_proto::v1;
 use futures_util::StreamExt;
 use tonic::Streaming;
 
-use super::access::Principal;
+use super::access::{Identity, Principal};
 use crate::request::backend::{Input, TerminalInput, TerminalInputs};
 use crate::request::submission::{HANDLE_VERSION, NativeHandle, Source};
-use crate::request::{Caller, ProviderAccess, Reason, Refusal, Secret};
+use crate::request::{Caller, Dollars, ProviderAccess, Reason, Refusal, Secret};
 use crate::text::non_empty;
 
 pub fn caller(who: &Principal, caller: Option<v1::Caller>) -> Caller {
@@ -29,6 +29,11 @@ pub fn caller(who: &Principal, caller: Option<v1::Caller>) -> Caller {
         env: env.into_iter().collect(),
         user_config: user_config.map(Into::into),
         remote: who.is_remote(),
+        daily_budget: match &who.identity {
+            Identity::Token(token) => token.daily_budget.map(Dollars::get),
+            Identity::User(_) | Identity::Certificate(_) => None,
+        },
+        hub: None,
     }
 }
 

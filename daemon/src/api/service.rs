@@ -448,8 +448,12 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         respond(self.backend.say(session, request.text).await)
     }
 
-    async fn get_usage(&self, _: Request<v1::GetUsageRequest>) -> Reply<v1::GetUsageResponse> {
-        Err(tonic::Status::unimplemented("no such method"))
+    async fn get_usage(
+        &self,
+        request: Request<v1::GetUsageRequest>,
+    ) -> Reply<v1::GetUsageResponse> {
+        let (who, request) = split(request);
+        respond(self.backend.get_usage(convert::caller(&who, None), request).await)
     }
 
     async fn get_storage(&self, request: Request<v1::GetStorageRequest>) -> Reply<v1::Storage> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use cavvy_proto::v1::{self, TokenRole};
 
 use crate::auth::tokens::{Token, TokenAccess, Tokens};
-use crate::request::{Refusal, Span};
+use crate::request::{Dollars, Refusal, Span};
 
 /// It may block.
 pub fn create(
@@ -25,9 +25,15 @@ pub fn create(
         })
     };
     let lifetime = request.lifetime.map(read).transpose()?;
+    let budget =
+        request.daily_budget.map(Dollars::try_from).transpose().map_err(Refusal::invalid)?;
+    if budget.is_some() && request.no_daily_budget {
+        return Err(Refusal::invalid("give `daily_budget` or `no_daily_budget`, and not both"));
+    }
+    let budget_after = |own| budget.or(own).filter(|_| !request.no_daily_budget);
     let (token, secret) = match grant {
-        _ if request.renew => tokens.renew(&request.name, grant, lifetime)?,
-        Some(grant) => tokens.create(request.name.clone(), grant, lifetime)?,
+        _ if request.renew => tokens.renew(&request.name, grant, lifetime, budget_after)?,
+        Some(grant) => tokens.create(request.name.clone(), grant, lifetime, budget)?,
         None => return Err(Refusal::invalid("a token needs a `role`")),
     };
     let verb = if request.renew { "renewed" } else { "created" };
@@ -39,12 +45,18 @@ pub fn list(tokens: &Tokens) -> v1::ListTokensResponse {
     v1::ListTokensResponse { tokens: tokens.list().into_iter().map(describe).collect() }
 }
 
-fn describe(Token { name, grant, created, expires, .. }: Token) -> v1::Token {
+fn describe(Token { name, grant, created, expires, daily_budget, .. }: Token) -> v1::Token {
     let role = match grant {
         TokenAccess::View => TokenRole::View,
         TokenAccess::Full => TokenRole::Full,
         TokenAccess::Admin => TokenRole::Admin,
     };
     let (created, expires) = (Some(created.into()), expires.map(Into::into));
-    v1::Token { name, role: role.into(), created, expires }
+    v1::Token {
+        name,
+        role: role.into(),
+        created,
+        expires,
+        daily_budget: daily_budget.map(Dollars::get),
+    }
 }

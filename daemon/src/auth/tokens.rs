@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::blocking::blocking;
 use crate::lock::lock;
 use crate::random::secret;
-use crate::request::{Reason, Refusal};
+use crate::request::{CallerId, Dollars, Reason, Refusal};
 use crate::state::save;
 use crate::text::sample;
 
@@ -55,6 +55,14 @@ pub struct Token {
     /// See [`crate::request::Account::inherits`].
     #[serde(default)]
     pub inherits: bool,
+    pub daily_budget: Option<Dollars>,
+}
+
+impl Token {
+    pub fn caller_id(&self) -> CallerId {
+        let serial = self.created.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        format!("token:{}#{:x}", self.name, serial.as_nanos()).into()
+    }
 }
 
 /// The access that a token gives.
@@ -129,6 +137,13 @@ impl Tokens {
         self.entries().iter().map(|entry| entry.token.clone()).collect()
     }
 
+    /// The caller's token, unless it has none or that is revoked.
+    pub fn of_caller(&self, caller: &CallerId) -> Option<Token> {
+        let (name, _) = caller.as_str().strip_prefix("token:")?.split_once('#')?;
+        let token = named(&mut self.entries(), name).ok()?.token.clone();
+        (token.caller_id() == *caller).then_some(token)
+    }
+
     pub fn authenticate(&self, secret: &[u8]) -> Result<(Token, TokenLease), Refusal> {
         let hash = blake3::hash(secret);
         // Hashes of this type are compared in constant time, and all of them are compared.
@@ -148,6 +163,7 @@ impl Tokens {
         name: String,
         grant: TokenAccess,
         lifetime: Option<Duration>,
+        daily_budget: Option<Dollars>,
     ) -> Result<(Token, String), Refusal> {
         if name.len() > MAX_NAME || !crate::text::is_word(&name) {
             return Err(Refusal::invalid(format!(
@@ -166,7 +182,7 @@ impl Tokens {
         }
         let created = SystemTime::now();
         let expires = lifetime.map(|span| created + span);
-        let token = Token { name, grant, created, expires, inherits: false };
+        let token = Token { name, grant, created, expires, inherits: false, daily_budget };
         let (entry, secret) = HashedToken::issue(token.clone());
         entries.push(entry);
         self.replace(entries).map_err(Refusal::storage)?;
@@ -179,6 +195,7 @@ impl Tokens {
         name: &str,
         grant: Option<TokenAccess>,
         lifetime: Option<Duration>,
+        budget_after: impl FnOnce(Option<Dollars>) -> Option<Dollars>,
     ) -> Result<(Token, String), Refusal> {
         let _writing = lock(&self.writing);
         let mut entries = self.entries().clone();
@@ -186,6 +203,7 @@ impl Tokens {
         let token = Token {
             grant: grant.unwrap_or(entry.token.grant),
             expires: lifetime.map(|span| SystemTime::now() + span),
+            daily_budget: budget_after(entry.token.daily_budget),
             ..entry.token.clone()
         };
         let (renewed, secret) = HashedToken::issue(token.clone());
@@ -327,7 +345,7 @@ mod tests {
         let open = || Tokens::open(folder.join("tokens.json")).unwrap();
         let works = |tokens: &Tokens, secret: &str| tokens.authenticate(secret.as_bytes()).is_ok();
         let tokens = open();
-        let (_, secret) = tokens.create("a".into(), TokenAccess::Full, None).unwrap();
+        let (_, secret) = tokens.create("a".into(), TokenAccess::Full, None, None).unwrap();
         assert!(works(&tokens, &secret) && works(&open(), &secret));
 
         std::fs::rename(&folder, &away).unwrap();
@@ -352,7 +370,7 @@ mod tests {
     fn there_may_be_1024_tokens_with_names_of_64_bytes() {
         let root = tempfile::tempdir().unwrap();
         let tokens = Tokens::open(root.path().join("tokens.json")).unwrap();
-        let creates = |name: String| tokens.create(name, TokenAccess::View, None).is_ok();
+        let creates = |name: String| tokens.create(name, TokenAccess::View, None, None).is_ok();
         assert_eq!([64, 65].map(|size| creates("a".repeat(size))), [true, false]);
         let first = tokens.entries()[0].clone();
         tokens.entries().resize(1023, first);

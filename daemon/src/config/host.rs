@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::roots::Roots;
 use crate::request::options::{Grants, Options, Permissions, mount_path};
-use crate::request::{Caller, Reason, Refusal};
+use crate::request::{Caller, Dollars, Reason, Refusal};
 use crate::text::sample;
 
 /// The `[host]` table: the most that any session on this machine may do.
@@ -23,6 +23,10 @@ pub struct HostCeiling {
     pub isolation: Isolation,
     /// Whether a sandbox without namespaces may have a workdir whose `.git` it can then write to.
     pub unprotected_git: bool,
+    /// For a turn with its sub-agents, or for the attempts at one prompt.
+    pub max_cost: Option<Dollars>,
+    /// For all turns in a UTC day.
+    pub max_daily_cost: Option<Dollars>,
     max_permissions: Permissions,
     workdirs: Roots,
     mounts: Roots,
@@ -41,6 +45,8 @@ impl Default for HostCeiling {
             max_running: const { NonZeroUsize::new(32).unwrap() },
             isolation: Isolation::default(),
             unprotected_git: false,
+            max_cost: None,
+            max_daily_cost: None,
             max_permissions: Permissions::Full,
             workdirs: Roots::default(),
             mounts: Roots::default(),
@@ -257,6 +263,7 @@ impl HostCeiling {
             self.forward_ports.is_some(),
             self.allow_hosts.is_some(),
             !self.policies.is_empty(),
+            self.max_cost.or(self.max_daily_cost).is_some(),
         ];
         !limits.contains(&true)
     }

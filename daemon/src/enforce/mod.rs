@@ -22,8 +22,8 @@ mod tests_limits;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use cavvy_policy::{Phase, Subject};
-use cavvy_proto::v1::UserSource;
 use cavvy_proto::v1::event::Kind;
+use cavvy_proto::v1::{StopReason, UserSource};
 use cavvy_sandbox::{Command, Control};
 use cavvy_wire::{HeldReply, LastStep, NativeCall};
 use futures_util::FutureExt;
@@ -34,6 +34,7 @@ use tokio::sync::{mpsc, oneshot};
 pub use self::judge::Denial;
 pub use self::pending::{Answer, PendingRequests, Responder};
 pub use self::subagents::{ParentTurn, SubagentTask, Subagents};
+use crate::budget::{Call, Tab};
 use crate::gateway::{
     Admission, CallEnd, CallEvent, Holds, HostToolCall, Interceptor, ModelRequest, Purpose,
 };
@@ -87,6 +88,8 @@ pub struct EnforcerContext {
     pub workdir: WorkdirPath,
     pub settings: Arc<Settings>,
     pub caller: Caller,
+    /// A sub-agent has its parent's.
+    pub tab: Arc<Tab>,
     pub policy: PolicyPlan,
     pub flat_history: Option<Arc<FlatHistory>>,
     pub unreported_call: Option<fn(&NativeCall, &str) -> UnreportedCall>,
@@ -266,6 +269,31 @@ impl Interceptor for Enforcer {
 
     fn admit<'a>(&'a self, request: &'a mut ModelRequest) -> BoxFuture<'a, Admission> {
         self.admit_call(request).map(|admission| admission.unwrap_or(Admission::Stop)).boxed()
+    }
+
+    fn begin_try(
+        &self,
+        guess: Option<f64>,
+    ) -> BoxFuture<'_, Result<oneshot::Sender<CallEnd>, String>> {
+        Box::pin(async move {
+            let waiting =
+                "waiting for the hub, which has to allow each model call under its budgets";
+            let on_wait =
+                self.root().signal(Signal::Event(crate::events::notice("budget_wait", waiting)));
+            let call = Call { model: &self.context.settings.model, guess };
+            let refusal = match self.context.tab.clone().begin(call, on_wait).await {
+                Ok(on_end) => return Ok(on_end),
+                Err(refusal) => refusal,
+            };
+            let ending = match refusal.reason {
+                Reason::BudgetSpent | Reason::UnknownPrice => {
+                    Ending::new(StopReason::Budget, &refusal)
+                }
+                _ => Ending::error(&refusal),
+            };
+            self.input(Input::Halt(ending)).await;
+            Err(refusal.message)
+        })
     }
 
     fn review<'a>(

@@ -45,7 +45,11 @@ impl Fixture {
         }
         let (subagent_tasks, mut tasks) = mpsc::channel(8);
         tokio::spawn(async move { while tasks.recv().await.is_some() {} });
+        let config = crate::config::Loaded::read(None, Vec::new()).unwrap();
+        let ledger =
+            crate::budget::Ledger::new(crate::config::CurrentConfig::new(config), journal.clone());
         let (enforcer, signals) = Enforcer::new(EnforcerContext {
+            tab: Tab::open(ledger.into(), Caller::default(), &"s".into(), None),
             memory: Memory::blank(&journal, &"s".into()).into(),
             pending: pending.clone(),
             subagent_tasks,

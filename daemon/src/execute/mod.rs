@@ -32,6 +32,7 @@ pub use self::rebase::changed_files;
 pub use self::restore::{FileOperation, FileRequest, Preview};
 use self::shared_cost::SharedCosts;
 pub use self::worker::Worker;
+use crate::budget::Ledger;
 use crate::config::CurrentConfig;
 use crate::enforce::{Enforcer, PendingRequests, SubagentTask};
 use crate::harness::command::CommandStreams;
@@ -53,6 +54,7 @@ pub struct Executor {
     /// A permit for each turn that may run at once.
     pub running: Arc<Semaphore>,
     pub leases: WorkdirLeases,
+    pub ledger: Arc<Ledger>,
     pub shared_costs: SharedCosts,
     pub shutdown: Shutdown,
 }
@@ -85,7 +87,7 @@ impl Work {
     }
 
     /// Whether it is a command, or a shell line that the user has typed into an interface.
-    fn is_command(&self) -> bool {
+    pub fn is_command(&self) -> bool {
         matches!(self, Self::Command(..)) || matches!(self.typed(), Some(TypedInput::Shell(_)))
     }
 }

@@ -15,6 +15,7 @@ use cavvy_wire::{
 use hyper::StatusCode;
 use hyper::header::CONTENT_TYPE;
 use serde_json::Value;
+use tokio::sync::oneshot;
 
 use super::downstream::Downstream;
 use super::interceptor::{CallEnd, CallEvent, Holds, ModelRequest, Purpose};
@@ -48,6 +49,8 @@ pub(super) struct Attempt<'a> {
     translator: Option<ReplyTranslator>,
     /// Taken when the end is reported.
     meter: Option<Meter<'a>>,
+    /// Where the end goes to be counted against budgets, even if the try is abandoned.
+    on_end: Option<oneshot::Sender<CallEnd>>,
     /// Frames that will be passed on as they are.
     pending: BytesMut,
     /// The frames that wait for the review. Once there is one, all that follow join it.
@@ -73,6 +76,7 @@ impl<'a> Attempt<'a> {
             progress: Progress::new(call.wire),
             translator: call.translation.as_ref().map(Translation::reply),
             meter: Some(Meter::new(turn.route.price.as_ref(), &call.body)),
+            on_end: None,
             pending: BytesMut::new(),
             held: Vec::new(),
             flaw: None,
@@ -81,6 +85,14 @@ impl<'a> Attempt<'a> {
 
     pub(super) async fn run(&mut self) -> Result<(), Failure> {
         let route = &self.turn.route;
+        let begun =
+            self.turn.interceptor.begin_try(self.meter.as_ref().and_then(Meter::input_cost));
+        let begun = tokio::select! {
+            biased;
+            begun = begun => begun,
+            never = self.downstream.keep_alive(self.call.runtime_wire()) => match never {},
+        };
+        self.on_end = Some(begun.map_err(Failure::permanent)?);
         let response = upstream::send(route, self.call).await?;
         let guess = self.meter.as_mut().map_or(0.0, |meter| meter.accept(response.headers()));
         self.turn.interceptor.report(CallEvent::Accepted { guess }).await;
@@ -97,7 +109,9 @@ impl<'a> Attempt<'a> {
         let is_answer = failure.is_none() && self.call.purpose == Purpose::Conversation;
         let stop = self.progress.stop.filter(|_| is_answer);
         let is_auxiliary = self.call.purpose == Purpose::Auxiliary;
-        Some(CallEnd { stop, is_auxiliary, ..self.meter.take()?.end(&self.progress, failure) })
+        let end = CallEnd { stop, is_auxiliary, ..self.meter.take()?.end(&self.progress, failure) };
+        let _ = self.on_end.take().map(|on_end| on_end.send(end.clone()));
+        Some(end)
     }
 
     /// Some servers give a stream no type, or that of JSON, so its first bytes count too.
@@ -323,6 +337,19 @@ impl<'a> Attempt<'a> {
     }
 }
 
+/// A turn that ends drops its tries. The provider bills what it has written so far, and may bill the
+/// input of one that it has not answered yet, for which the guess therefore stands.
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        if let (Some(meter), Some(on_end)) = (self.meter.take(), self.on_end.take()) {
+            let end = meter.end(&self.progress, Some(CUT.into()));
+            if end.accepted {
+                let _ = on_end.send(end);
+            }
+        }
+    }
+}
+
 fn chunks_of(frames: &[u8]) -> Vec<Chunk> {
     let mut splitter = Splitter::default();
     splitter.push(frames);
@@ -346,7 +373,6 @@ fn unjudged(why: &str) -> Failure {
 #[cfg(test)]
 mod tests {
     use cavvy_wire::translate::Target;
-    use tokio::sync::oneshot;
 
     use super::*;
     use crate::gateway::tests::{call, response, turn};

@@ -6,6 +6,7 @@ use cavvy_wire::{HeldReply, StopReason, TokenUsage, Wire};
 use futures_util::future::BoxFuture;
 use hyper::HeaderMap;
 use serde_json::Value;
+use tokio::sync::oneshot;
 
 /// The running turn's hooks into the gateway. Any of these may wait for a person.
 pub trait Interceptor: Send + Sync {
@@ -13,6 +14,13 @@ pub trait Interceptor: Send + Sync {
 
     /// Decides on a call that is ready to leave, and may change it.
     fn admit<'a>(&'a self, request: &'a mut ModelRequest) -> BoxFuture<'a, Admission>;
+
+    /// Decides on each try of an admitted call, whose input costs about `guess` if it has a price.
+    /// Returns where to tell how the try ended, or why it must not be sent.
+    fn begin_try(
+        &self,
+        guess: Option<f64>,
+    ) -> BoxFuture<'_, Result<oneshot::Sender<CallEnd>, String>>;
 
     /// Judges the held part of a reply, and may change it. After an error none of it is passed on.
     fn review<'a>(

@@ -53,8 +53,13 @@ impl<'a> Meter<'a> {
         }
     }
 
+    /// About what the input costs, if the price is known.
+    pub(super) fn input_cost(&self) -> Option<f64> {
+        self.price.map(|price| price.cost(&self.input))
+    }
+
     fn guess(&self) -> f64 {
-        self.price.filter(|_| self.accepted).map_or(0.0, |price| price.cost(&self.input))
+        self.input_cost().filter(|_| self.accepted).unwrap_or_default()
     }
 
     /// The cost of what the usage so far leaves out. Messages reports its input first.

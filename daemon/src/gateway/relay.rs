@@ -51,6 +51,7 @@ pub(super) async fn run(
         let Err(mut failure) = attempt.run().await else { return };
         let Some(end) = attempt.end(Some(failure.cause.clone())) else { break (failure, None) };
         let flaw = attempt.flaw;
+        drop(attempt);
         // A command may give another key every time, so a new one gets a single try.
         has_new_key = failure.status == Some(StatusCode::UNAUTHORIZED)
             && !has_new_key

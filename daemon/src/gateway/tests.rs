@@ -30,6 +30,10 @@ impl Interceptor for Blocker {
         released.map(|_| Admission::Stop).boxed()
     }
 
+    fn begin_try(&self, _: Option<f64>) -> BoxFuture<'_, Result<oneshot::Sender<CallEnd>, String>> {
+        async { Ok(oneshot::channel().0) }.boxed()
+    }
+
     fn review<'a>(&'a self, _: Purpose, _: &'a mut HeldReply) -> BoxFuture<'a, Result<(), String>> {
         async { Ok(()) }.boxed()
     }

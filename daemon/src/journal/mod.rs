@@ -8,6 +8,7 @@ mod memos;
 mod reserve;
 mod retention;
 mod sessions;
+mod spending;
 #[cfg(test)]
 mod tests_callers;
 mod turns;
@@ -25,17 +26,19 @@ pub use self::events::{Append, Finish, Page, Row};
 use self::reserve::Reserve;
 pub use self::retention::Eviction;
 pub use self::sessions::{Acceptance, Conversation, Cost, Receipt, Record};
+pub use self::spending::{KEPT_DAYS, MAX_SPENDINGS, UncountedTurn};
 pub use self::turns::{Action, PastTurn};
 use crate::blocking::blocking;
 use crate::request::Refusal;
 
 /// One script for each format, in order. `PRAGMA user_version` says how many have been applied.
-const MIGRATIONS: [&str; 5] = [
+const MIGRATIONS: [&str; 6] = [
     include_str!("schema.sql"),
     include_str!("memos.sql"),
     include_str!("room.sql"),
     include_str!("callers.sql"),
     include_str!("filters.sql"),
+    include_str!("spending.sql"),
 ];
 /// Writes that wait for the writer. After that, their sessions wait.
 const QUEUED_WRITES: usize = 1024;

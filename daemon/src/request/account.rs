@@ -23,6 +23,11 @@ impl CallerId {
     pub fn at_hub(id: &str) -> Self {
         Self(format!("hub:{id}"))
     }
+
+    /// The hub's own name for a caller that [`Self::at_hub`] has named.
+    pub fn for_hub(&self) -> &str {
+        self.0.strip_prefix("hub:").unwrap_or(&self.0)
+    }
 }
 
 impl<T: Into<String>> From<T> for CallerId {

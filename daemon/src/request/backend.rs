@@ -128,6 +128,11 @@ pub trait Backend: Clone + Send + Sync + 'static {
         request: v1::AnswerApprovalRequest,
     ) -> Result<v1::AnswerApprovalResponse>;
     async fn reply(&self, account: &Account, request: v1::ReplyRequest) -> Result<()>;
+    async fn get_usage(
+        &self,
+        caller: Caller,
+        request: v1::GetUsageRequest,
+    ) -> Result<v1::GetUsageResponse>;
     async fn get_storage(&self, account: &Account) -> Result<v1::Storage>;
     /// Returns what was freed.
     async fn prune_storage(&self, account: Account) -> Result<v1::StorageSizes>;

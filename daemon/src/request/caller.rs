@@ -18,6 +18,19 @@ pub struct Caller {
     pub user_config: Option<Arc<UserConfig>>,
     /// It is on another machine, so its PATH and its toolchains' variables mean nothing here.
     pub remote: bool,
+    /// Its token's at the time of the request. It stays in force if the token is revoked.
+    pub daily_budget: Option<f64>,
+    /// Present on a runner, if the request is its hub's.
+    pub hub: Option<HubTurn>,
+}
+
+/// What a runner needs to count a turn for its hub.
+#[derive(Clone)]
+pub struct HubTurn {
+    /// The hub's id for the session.
+    pub session: String,
+    /// Present if a budget of the hub binds the turn.
+    pub budgeted: Option<cavvy_link::Budgeted>,
 }
 
 impl Caller {

@@ -3,6 +3,7 @@
 mod account;
 pub mod backend;
 mod caller;
+mod dollars;
 mod filter;
 mod ids;
 pub mod options;
@@ -12,7 +13,8 @@ mod repo_url;
 pub mod submission;
 
 pub use self::account::{Account, CallerId};
-pub use self::caller::{Caller, ProviderAccess, Secret};
+pub use self::caller::{Caller, HubTurn, ProviderAccess, Secret};
+pub use self::dollars::Dollars;
 pub use self::filter::SessionFilter;
 pub use self::ids::{SessionId, WorkdirPath};
 pub use self::options::{

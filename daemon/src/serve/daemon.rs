@@ -57,6 +57,7 @@ pub async fn serve(
     config.admit_uploads(uploads(&config, &state, membership.is_some())?);
     let listeners = api::Listeners::open(&config, &state_dir)?;
     let sessions = Sessions::open(config, state, cgroup)?;
+    sessions.ledger().follow(listeners.tokens.clone());
 
     // Clients wait in the backlog while the last daemon's turns are ended.
     let (listener, _socket_lock) = listen(activated, &socket, &listeners)?;

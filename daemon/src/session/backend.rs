@@ -305,6 +305,16 @@ impl Backend for Sessions {
         approvals::reply(self, |session| self.is_live_for(account, session), request)
     }
 
+    async fn get_usage(
+        &self,
+        caller: Caller,
+        request: v1::GetUsageRequest,
+    ) -> Result<v1::GetUsageResponse> {
+        // While an edit of the configuration is wrong, the budgets from before it are in force.
+        let _ = self.refresh().await;
+        self.ledger().report(&caller, &request).await
+    }
+
     async fn get_storage(&self, account: &Account) -> Result<v1::Storage> {
         self.storage(account).await
     }

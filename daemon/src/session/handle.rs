@@ -189,6 +189,14 @@ impl SessionHandle {
             }
         };
         let mut plan = make().await?;
+        if let (Some(TurnTask::Work(work)), Some(route)) = (&task, &plan.route)
+            && !work.is_command()
+        {
+            self.executor
+                .ledger
+                .admit(&caller, &plan.settings.model, route.price.is_some())
+                .await?;
+        }
         // With a key, a caller that has left can still find the turn.
         let left = if receipt.is_some() { CancellationToken::new() } else { abandoned };
         if self.clone_if_new(&record, &plan, is_dry_run, &left).await? {

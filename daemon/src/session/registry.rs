@@ -14,6 +14,7 @@ use super::data::SessionData;
 use super::evictions::{self, Cause};
 use super::handle::SessionHandle;
 use crate::blocking::blocking;
+use crate::budget::Ledger;
 use crate::config::Loaded;
 use crate::enforce::PendingRequests;
 use crate::execute::{Executor, Shutdown, recovery};
@@ -80,6 +81,10 @@ impl Sessions {
 
     pub fn launcher(&self) -> &Arc<Launcher> {
         &self.0.executor.launcher
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.0.executor.ledger
     }
 
     pub fn pending(&self) -> &PendingRequests {

@@ -9,6 +9,7 @@ use tokio::sync::{Notify, mpsc};
 use super::capacity::Capacity;
 use super::data::SessionData;
 use super::{Sessions, cleanup, retention, subagents};
+use crate::budget::Ledger;
 use crate::config::{CurrentConfig, Loaded};
 use crate::execute::recovery::BetweenTurns;
 use crate::execute::{Executor, Shutdown};
@@ -67,6 +68,7 @@ impl Sessions {
             subagent_tasks,
             running: capacity.running.clone(),
             leases: Default::default(),
+            ledger: Ledger::new(config.clone(), journal.clone()).into(),
             shared_costs: Default::default(),
             shutdown: Shutdown::default(),
         };
@@ -104,6 +106,7 @@ impl Sessions {
                 tracing::error!(session = &*id, "{refusal}");
             }
         }
+        self.ledger().count_earlier_turns().await;
         tokio::spawn(retention::run(self.clone()));
         Ok(())
     }

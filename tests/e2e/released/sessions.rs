@@ -15,6 +15,20 @@ fn assert_goes_on(machine: &Machine, resume: Cli) -> u64 {
     turn.done()["turn"].as_u64().unwrap()
 }
 
+/// `cavvy usage` has the tokens of each finished turn that is recent enough to be kept.
+fn assert_usage_is_counted_once(machine: &Machine) {
+    let rows = machine.json("usage --by session");
+    let kept = machine.world.shell("date -u -d '399 days ago' +%F");
+    for session in machine.record().sessions.into_values() {
+        if session.log.first().is_some_and(|it| it["time"].as_str().unwrap() > kept.trim()) {
+            let tokens = session.log.iter().filter_map(|it| it["usage"]["input_tokens"].as_u64());
+            let row = rows.iter().find(|row| row["key"] == *session.id);
+            let counted = row.map_or(0, |row| row["input_tokens"].as_u64().unwrap());
+            assert_eq!(counted, tokens.sum::<u64>(), "{rows:?}");
+        }
+    }
+}
+
 #[test]
 fn every_session_is_listed_and_reads_as_before_also_after_a_restart() {
     for release in Release::all() {
@@ -24,6 +38,7 @@ fn every_session_is_listed_and_reads_as_before_also_after_a_restart() {
             machine.start();
             let listed = machine.json("ls");
             assert_eq!(listed.len(), sessions.len());
+            assert_usage_is_counted_once(&machine);
             for (name, session) in &sessions {
                 let line = listed.iter().find(|line| line["session"] == *session.id).unwrap();
                 assert_eq!(line["workdir"], format!("{HOME}/{name}"));

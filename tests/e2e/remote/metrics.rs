@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{MODEL, Server, logged};
 
-fn scrape(world: &World) -> BTreeMap<String, f64> {
+pub fn scrape(world: &World) -> BTreeMap<String, f64> {
     let curl =
         Cli::new(world.command("curl")).args(["-fsS", &logged(world, "serving metrics at ")]);
     let text = curl.output().exited(0).out();

@@ -85,9 +85,11 @@ from cavvy._tokens import (
     tokens,
 )
 from cavvy._tools import Tool
+from cavvy._usage import Budget, UsageReport, UsageRow, ausage, usage
 from cavvy._watch import awatch, watch
 from cavvy.errors import (
     AccessDenied,
+    BudgetSpent,
     CapabilityUnsupported,
     Conflict,
     DaemonUnavailable,
@@ -108,6 +110,8 @@ __all__ = [
     "AsyncEventStream",
     "AsyncSession",
     "Attempt",
+    "Budget",
+    "BudgetSpent",
     "BuiltinOptions",
     "Capabilities",
     "CapabilityUnsupported",
@@ -156,6 +160,8 @@ __all__ = [
     "ToolCall",
     "ToolResult",
     "Usage",
+    "UsageReport",
+    "UsageRow",
     "Where",
     "aagent",
     "aagent_resume",
@@ -188,6 +194,7 @@ __all__ = [
     "atokens",
     "attempts",
     "aundo",
+    "ausage",
     "awatch",
     "cancel",
     "commit",
@@ -208,5 +215,6 @@ __all__ = [
     "sessions",
     "tokens",
     "undo",
+    "usage",
     "watch",
 ]

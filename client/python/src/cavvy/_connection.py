@@ -49,6 +49,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
 ]
 _REFUSALS: dict[str, type[HarnessError]] = {
+    "BUDGET_SPENT": errors.BudgetSpent,
     "CAPABILITY_UNSUPPORTED": errors.CapabilityUnsupported,
     "CONFLICT": errors.Conflict,
     "MISSING_KEY": InvalidRequest,

@@ -33,20 +33,37 @@ class TokenInfo:
     """`view`, `full` or `admin`."""
     created: datetime
     expires: datetime | None
+    daily_budget: float | None = None
+    """In US dollars."""
 
 
 def create_token(
-    name: str, *, role: Role = "full", expires: timedelta | None = None, **where: Unpack[Where]
+    name: str,
+    *,
+    role: Role = "full",
+    expires: timedelta | None = None,
+    daily_budget: float | None = None,
+    **where: Unpack[Where],
 ) -> str:
     """Makes a token and returns its secret, which cannot be had again."""
-    return _issue(remote_pb2.CreateTokenRequest(name=name), role, expires, where)
+    request = remote_pb2.CreateTokenRequest(name=name, daily_budget=daily_budget)
+    return _issue(request, role, expires, where)
 
 
 def renew_token(
-    name: str, *, role: Role | None = None, expires: timedelta | None = None, **where: Unpack[Where]
+    name: str,
+    *,
+    role: Role | None = None,
+    expires: timedelta | None = None,
+    daily_budget: float | None = None,
+    no_daily_budget: bool = False,
+    **where: Unpack[Where],
 ) -> str:
-    """Replaces a token's secret and lifetime. It keeps its sessions, and by default its role."""
-    return _issue(remote_pb2.CreateTokenRequest(name=name, renew=True), role, expires, where)
+    """Replaces a token's secret and lifetime. It keeps its sessions, role and budget by default."""
+    request = remote_pb2.CreateTokenRequest(
+        name=name, renew=True, daily_budget=daily_budget, no_daily_budget=no_daily_budget
+    )
+    return _issue(request, role, expires, where)
 
 
 def revoke_token(name: str, **where: Unpack[Where]) -> None:
@@ -64,6 +81,7 @@ def tokens(**where: Unpack[Where]) -> list[TokenInfo]:
             role=word(remote_pb2.TokenRole, token.role, "TOKEN_ROLE_", "unknown"),
             created=token.created.ToDatetime(timezone.utc),
             expires=token.expires.ToDatetime(timezone.utc) if token.HasField("expires") else None,
+            daily_budget=token.daily_budget if token.HasField("daily_budget") else None,
         )
         for token in Connection(where)
         .call("ListTokens", request, remote_pb2.ListTokensResponse)
@@ -88,4 +106,8 @@ def _issue(
     request.role = ROLES[role]
     if expires is not None:
         request.lifetime.FromTimedelta(expires)
-    return Connection(where).call("CreateToken", request, remote_pb2.CreateTokenResponse).secret
+    created = Connection(where).call("CreateToken", request, remote_pb2.CreateTokenResponse)
+    # An earlier release ignores the field. The secret is withheld, so no one can use the token.
+    if request.HasField("daily_budget") and not created.token.HasField("daily_budget"):
+        raise InvalidRequest("the server is too old for budgets; upgrade it, and renew the token")
+    return created.secret

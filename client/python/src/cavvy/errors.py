@@ -60,6 +60,10 @@ class AccessDenied(HarnessError):
     """The daemon does not admit this caller, or its configuration or a policy forbids this."""
 
 
+class BudgetSpent(HarnessError):
+    """The host's or the token's budget is spent. Nothing has started."""
+
+
 class DaemonUnavailable(HarnessError):
     """No daemon can be reached or started, or another user's listens at the socket."""
 

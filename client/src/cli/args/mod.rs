@@ -2,6 +2,7 @@
 
 mod commit;
 mod settings;
+mod usage;
 mod values;
 
 use std::ffi::OsString;
@@ -15,6 +16,7 @@ use clap::{Args, Parser, Subcommand};
 
 pub use self::commit::Commit;
 pub use self::settings::*;
+pub use self::usage::{Usage, UsageBy};
 use self::values::{dollars, pair, phase};
 use crate::exit::ExitCodes;
 
@@ -174,6 +176,8 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<StorageCommand>,
     },
+    /// Show what model calls have cost, and the daily budgets
+    Usage(Usage),
     /// Write a session to one file
     #[command(override_usage = "cavvy export [OPTIONS] [SESSION] <FILE>")]
     Export {
@@ -273,12 +277,18 @@ pub enum TokenCommand {
         #[arg(long, conflicts_with = "view")]
         admin: bool,
         /// Give an existing token a new secret and lifetime. It keeps its sessions, and its role
-        /// unless one is given
+        /// and budget unless they are given
         #[arg(long)]
         renew: bool,
         /// How long it works, such as 12h or 90d [default: until it is revoked]
         #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
         expires: Option<Duration>,
+        /// What its holder's turns may cost in a UTC day
+        #[arg(long, value_name = "USD", value_parser = dollars)]
+        daily_budget: Option<f64>,
+        /// Take a renewed token's daily budget away
+        #[arg(long, requires = "renew", conflicts_with = "daily_budget")]
+        no_daily_budget: bool,
     },
     /// List the tokens
     Ls,

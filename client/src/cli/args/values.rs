@@ -1,6 +1,6 @@
 //! Parses the values of options.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use cavvy::v1::Phase;
 
@@ -12,6 +12,17 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         Ok(duration) => Ok(duration),
         Err(error) => Err(format!("{error}; write it as 30s, 10m or 1h30m")),
     }
+}
+
+/// A duration before now, the start of a day in UTC, or a time in RFC 3339.
+pub fn past_time(text: &str) -> Result<SystemTime, &'static str> {
+    if let Ok(span) = humantime::parse_duration(text) {
+        let time = SystemTime::now().checked_sub(span).unwrap_or(SystemTime::UNIX_EPOCH);
+        return Ok(time.max(SystemTime::UNIX_EPOCH));
+    }
+    let time = text.is_ascii().then(|| text.parse::<prost_types::Timestamp>().ok()).flatten();
+    time.and_then(|time| time.try_into().ok())
+        .ok_or("write it as 7d, 2027-01-31 or 2027-01-31T09:00:00Z")
 }
 
 pub fn dollars(text: &str) -> Result<f64, &'static str> {

@@ -25,6 +25,7 @@ mod tokens;
 mod transfer;
 mod turn;
 mod uploads;
+mod usage;
 mod watch;
 
 use std::num::NonZeroU32;
@@ -127,6 +128,7 @@ async fn dispatch(
         Command::Import { file, workdir, runner } => {
             Box::pin(transfer::import(file, workdir, runner, context))
         }
+        Command::Usage(usage) => Box::pin(usage::run(usage, context)),
         Command::Storage { command } => Box::pin(storage::run(command, context)),
         Command::Harnesses => Box::pin(daemon::harnesses(context)),
         Command::Install { harness } => Box::pin(daemon::install(harness, context)),

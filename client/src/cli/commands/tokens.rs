@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use cavvy::v1::{Listener, Token, TokenRole};
+use cavvy::v1::{CreateTokenRequest, Listener, Token, TokenRole};
 
 use super::Context;
 use crate::args::TokenCommand;
@@ -19,14 +19,23 @@ pub(super) async fn run(command: TokenCommand, context: Context<'_>) -> Result<(
     let client = context.client().await?;
     let screen = &mut context.terminal.screen;
     match command {
-        TokenCommand::Create { name, view, admin, renew, expires } => {
+        TokenCommand::Create {
+            name,
+            view,
+            admin,
+            renew,
+            expires,
+            daily_budget,
+            no_daily_budget,
+        } => {
             let role = view.then_some(TokenRole::View).or(admin.then_some(TokenRole::Admin));
             let listener = client.listener().await?;
-            let created = if renew {
-                client.renew_token(&name, role.unwrap_or_default(), expires).await?
-            } else {
-                client.create_token(&name, role.unwrap_or(TokenRole::Full), expires).await?
-            };
+            let role = role.or((!renew).then_some(TokenRole::Full)).unwrap_or_default().into();
+            let lifetime = expires.map(TryInto::try_into).transpose();
+            let lifetime = lifetime.map_err(|_| Failure::invalid("the lifetime is too long"))?;
+            let request =
+                CreateTokenRequest { name, role, lifetime, renew, daily_budget, no_daily_budget };
+            let created = client.issue_token(request).await?;
             let server = present(&listener.url);
             let object = object(&created.token.unwrap_or_default()).with("server", server);
             view::outcome(object.with("token", &created.secret), &created.secret, screen);
@@ -87,12 +96,16 @@ fn list(tokens: &[Token], screen: &mut Screen) {
     }
     let names: Vec<_> = tokens.iter().map(|token| escape::name(&token.name)).collect();
     let width = names.iter().map(String::len).fold("NAME".len(), usize::max);
-    screen.print(&format!("{:width$}  ROLE   {:20}  EXPIRES", "NAME", "CREATED"));
+    screen.print(&format!("{:width$}  ROLE   DAILY BUDGET  {:20}  EXPIRES", "NAME", "CREATED"));
     for (token, name) in tokens.iter().zip(names) {
         let created = words::date(token.created).unwrap_or_default();
         let expires = words::date(token.expires).unwrap_or_else(|| "never".into());
         let past = if has_expired(token) { " (expired)" } else { "" };
-        screen.print(&format!("{name:width$}  {:5}  {created:20}  {expires}{past}", role(token)));
+        let budget = token.daily_budget.map_or_else(|| "none".into(), words::dollars);
+        screen.print(&format!(
+            "{name:width$}  {:5}  {budget:12}  {created:20}  {expires}{past}",
+            role(token)
+        ));
     }
 }
 
@@ -102,6 +115,7 @@ fn object(token: &Token) -> Object {
         .with("role", role(token))
         .with("created", words::date(token.created))
         .with("expires", words::date(token.expires))
+        .with("daily_budget", token.daily_budget)
         .with("expired", has_expired(token))
 }
 

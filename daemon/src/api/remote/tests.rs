@@ -67,7 +67,7 @@ impl Server {
         let authority = || Ok(CertificateAuthority::new(rcgen::KeyPair::generate()?, None)?);
         let tls = tls::configure(&config, vec!["localhost".into()], authority).unwrap().0;
         let tokens = Tokens::default();
-        let secret = tokens.create("ci".into(), TokenAccess::Full, None).unwrap().1;
+        let secret = tokens.create("ci".into(), TokenAccess::Full, None, None).unwrap().1;
         let pending = PendingConnections::new(config.max_handshakes.get().into());
         let (routes, stop) = (Routes::new(NeverReads), CancellationToken::new());
         let shared = Shared::new(tls.into(), config, routes, None, tokens.into(), stop).into();

@@ -178,6 +178,9 @@ impl<'a> TurnLoop<'a> {
         self.end_subagents().await;
         self.share_cost();
         self.signals.close();
+        if self.enforcer.context.parent.is_none() {
+            self.enforcer.context.tab.close().await;
+        }
         let has_interface = self.worker.has_interface();
         let runs_on = self.plan.settings.background || has_interface;
         let log = &mut self.worker.log;

@@ -14,6 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::signals::stats;
 use super::{Handover, TurnLoop};
+use crate::budget::Tab;
 use crate::enforce::{Denial, Enforcer, EnforcerContext, ParentTurn, Signal};
 use crate::events::user;
 use crate::execute::Work;
@@ -43,7 +44,12 @@ pub(super) async fn enforcer(
         let memo = Memo::Parent(parent.enforcer.context.session.to_string());
         memory.record([memo]).await.map_err(Ending::error)?;
     }
+    let open_tab = || {
+        let group = plan.settings.options().attempt_group.as_deref();
+        Tab::open(worker.executor.ledger.clone(), plan.caller.clone(), &worker.session, group)
+    };
     Ok(Enforcer::new(EnforcerContext {
+        tab: parent.as_ref().map_or_else(open_tab, |it| it.enforcer.context.tab.clone()),
         pending: worker.executor.pending.clone(),
         subagent_tasks: worker.executor.subagent_tasks.clone(),
         parent,

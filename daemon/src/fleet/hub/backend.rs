@@ -271,8 +271,18 @@ impl Backend for HubBackend {
     }
 
     /// What JetStream holds. Each runner reports its own state folder.
+    async fn get_usage(
+        &self,
+        caller: Caller,
+        request: v1::GetUsageRequest,
+    ) -> Result<v1::GetUsageResponse> {
+        self.0.usage(caller, &request).await
+    }
+
     async fn get_storage(&self, account: &Account) -> Result<Storage> {
-        let journal = self.0.events.bytes().await? + self.0.state.bytes().await?;
+        let journal = self.0.events.bytes().await?
+            + self.0.state.bytes().await?
+            + self.0.ledger.bytes().await?;
         let uploads = self.0.chunks.bytes().await.map_err(Refusal::storage)?;
         let is_seen = |session: &&SessionDigest| account.sees(&session.creator);
         Ok(Storage {

@@ -161,7 +161,7 @@ impl Hub {
         let receipt = self.receipt(&submission).await?;
         let Submission { source, work, images, options, caller, keep, .. } = submission;
         // Keys and the PATH go no further.
-        let user_config = caller.user_config;
+        let (user_config, daily_budget) = (caller.user_config, caller.daily_budget);
         let (account, env) = (caller.account, caller.env.into_iter());
         match &work {
             Some(Work::Prompt(prompt)) => check_prompt(prompt)?,
@@ -205,7 +205,7 @@ impl Hub {
         };
         let known = &new.as_ref().unwrap_or(&session.record).variables;
         variables.retain(|(name, _)| names.contains(name) || known.contains(name));
-        Ok(PreparedRequest {
+        let mut request = PreparedRequest {
             account,
             session,
             new,
@@ -215,7 +215,12 @@ impl Hub {
             user_config,
             receipt,
             runner,
-        })
+        };
+        // A repeat gets its earlier turn, even if that has spent the budget.
+        if request.earlier_turn(&request.session.record)?.is_none() {
+            self.admit(&mut request.order, daily_budget).await?;
+        }
+        Ok(request)
     }
 
     /// The request's receipt. A repeat of a request from before callers were recorded gets the

@@ -20,6 +20,7 @@ mod fixture;
 mod fleet_service;
 mod gossip;
 mod intake;
+mod ledger;
 mod links;
 mod log;
 mod maintenance;
@@ -67,6 +68,7 @@ pub struct Hub {
     state: StreamStore,
     events: StreamStore,
     chunks: ChunkStore,
+    ledger: ledger::FleetLedger,
     view: Mutex<FleetView>,
     /// Signals that a waiting turn may have a free runner now.
     changed: watch::Sender<()>,

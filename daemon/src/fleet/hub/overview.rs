@@ -1,6 +1,7 @@
 //! What a hub says of the fleet as a whole: its sessions, its health and its metrics.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, SystemTime};
 
 use cavvy_proto::v1::event::Kind;
@@ -25,6 +26,7 @@ const READS_AT_ONCE: usize = 32;
 #[derive(Default)]
 pub struct Counters {
     pub events: Counter,
+    cost: Counter<f64, AtomicU64>,
     turns: Family<[(&'static str, String); 1], Counter>,
 }
 
@@ -36,6 +38,8 @@ impl Counters {
             let stop_reason = word(done.stop_reason().as_str_name(), "STOP_REASON_");
             tracing::info!(session, turn = log.turn, stop_reason, "a turn has ended");
             self.turns.get_or_create(&[("stop_reason", stop_reason)]).inc();
+            self.cost
+                .inc_by(done.cost.filter(|it| it.is_finite() && *it > 0.0).unwrap_or_default());
         }
     }
 }
@@ -149,6 +153,11 @@ impl Hub {
             "turns",
             "Turns that this hub has seen to their end",
             self.counters.turns.clone(),
+        );
+        registry.register(
+            "cost_dollars",
+            "Cost of those turns whose price is known",
+            self.counters.cost.clone(),
         );
         registry.register(
             "events",

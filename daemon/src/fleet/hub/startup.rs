@@ -16,6 +16,7 @@ use tonic::service::Routes;
 
 use super::chunk_store::ChunkStore;
 use super::enrolment::RunnerAcceptor;
+use super::ledger::FleetLedger;
 use super::links::Links;
 use super::store::{StreamStore, decode, with_retries};
 use super::view::FleetView;
@@ -35,6 +36,7 @@ pub struct JetStream {
     state: StreamStore,
     events: StreamStore,
     chunks: ChunkStore,
+    ledger: FleetLedger,
     meta: Meta,
 }
 
@@ -50,11 +52,12 @@ impl JetStream {
             StreamStore::open(context.clone(), "cavvy_state", "cavvy.state.", true, replicas)
                 .await?;
         let meta = meta(&state).await?;
-        let (events, chunks) = tokio::join!(
+        let (events, chunks, ledger) = tokio::join!(
             StreamStore::open(context.clone(), "cavvy_events", "cavvy.events.", false, replicas),
             with_retries(|| ChunkStore::open(context.clone(), replicas)),
+            FleetLedger::open(context.clone(), replicas),
         );
-        Ok(Self { client, state, events: events?, chunks: chunks?, meta })
+        Ok(Self { client, state, events: events?, chunks: chunks?, ledger: ledger?, meta })
     }
 
     /// The fleet's CA.
@@ -79,6 +82,7 @@ impl Hub {
             state: jetstream.state,
             events: jetstream.events,
             chunks: jetstream.chunks,
+            ledger: jetstream.ledger,
             view: FleetView::new(config.hub.lost_after.0).into(),
             changed: watch::Sender::new(()),
             stale: Default::default(),

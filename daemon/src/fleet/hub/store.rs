@@ -1,4 +1,4 @@
-//! The hub's two JetStream streams, used as registers and as logs.
+//! The hub's JetStream streams, used as registers and as logs.
 //!
 //! Every write names the message that it follows in its subject, and every read asks the stream's
 //! leader. So hubs need no lock, and one that is stale or cut off can only fail.
@@ -45,13 +45,22 @@ impl StreamStore {
     ) -> Result<Self, Refusal> {
         let config = stream::Config {
             name: name.into(),
-            subjects: vec![format!("{prefix}>")],
             max_messages_per_subject: if latest_only { 1 } else { -1 },
             num_replicas: replicas,
             ..Default::default()
         };
+        Self::open_with(context, prefix, config).await
+    }
+
+    /// Opens a stream whose subjects are those that begin with `prefix`.
+    pub async fn open_with(
+        context: Context,
+        prefix: &'static str,
+        config: stream::Config,
+    ) -> Result<Self, Refusal> {
+        let config = stream::Config { subjects: vec![format!("{prefix}>")], ..config };
         with_retries(|| context.get_or_create_stream(config.clone())).await?;
-        let stream = context.get_stream_no_info(name).await.map_err(unreachable)?;
+        let stream = context.get_stream_no_info(&config.name).await.map_err(unreachable)?;
         Ok(Self { context, stream, prefix })
     }
 

@@ -70,6 +70,7 @@ impl Runner {
             },
             running: count(sessions.running()),
             version: env!("CARGO_PKG_VERSION").into(),
+            keeps_budgets: true,
             ..probed
         };
         Heartbeat { report: Some(report), running: self.hub_sessions.running(&self.sessions) }

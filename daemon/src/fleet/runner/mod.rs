@@ -7,6 +7,7 @@
 mod backoff;
 mod heartbeats;
 mod hub_sessions;
+mod ledger;
 mod link;
 mod membership;
 mod service;

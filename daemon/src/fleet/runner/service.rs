@@ -43,6 +43,13 @@ impl runner_server::Runner for Service {
         respond_with_stream(self.0.clone().heartbeats(request.into_inner()).map(Ok))
     }
 
+    async fn ledger(
+        &self,
+        request: Request<Streaming<link::LedgerAnswer>>,
+    ) -> Reply<BoxStream<link::LedgerReport>> {
+        respond_with_stream(super::ledger::reports(self.0.sessions.clone(), request.into_inner()))
+    }
+
     async fn holdings(&self, _: Request<Nothing>) -> Reply<BoxStream<link::SessionRef>> {
         respond_with_stream(stream::iter(self.0.hub_sessions.all().await?).map(Ok))
     }

@@ -18,7 +18,7 @@ use crate::harness::command::CallerStreams;
 use crate::plan::workdir;
 use crate::request::backend::Backend;
 use crate::request::submission::{Source, Submission};
-use crate::request::{Account, Caller, CallerId, Reason, Refusal, SessionId, not_found};
+use crate::request::{Account, Caller, CallerId, HubTurn, Reason, Refusal, SessionId, not_found};
 use crate::session::request::{HubIdentity, Request, Sender};
 
 const NAMED_FILES: usize = 20;
@@ -167,7 +167,8 @@ impl Runner {
         order: Order,
         place: Option<(String, HubIdentity)>,
     ) -> Result<(), Refusal> {
-        let (request, terminal) = self.request(source, order, place, Sender::Hub).await?;
+        let (request, terminal) =
+            self.request(session_ref, source, order, place, Sender::Hub).await?;
         self.sessions.submit(request).await?;
         if let Some(terminal) = terminal {
             self.terminals.insert(session_ref, terminal);
@@ -177,8 +178,9 @@ impl Runner {
 
     async fn request(
         &self,
+        session_ref: &SessionRef,
         source: Source,
-        Order { work, images, options, keep, env, caller, user_config, .. }: Order,
+        Order { work, images, options, keep, env, caller, user_config, budgeted, .. }: Order,
         place: Option<(String, HubIdentity)>,
         sender: fn(Option<HubIdentity>) -> Sender,
     ) -> Result<(Request, Option<CallerStreams>), Refusal> {
@@ -186,7 +188,8 @@ impl Runner {
         let account = Account { id: CallerId::at_hub(&caller), sees_all: true, inherits: false };
         let env = env.into_iter().collect();
         let user_config = user_config.map(Into::into);
-        let caller = Caller { account, env, user_config, remote: true, ..Caller::default() };
+        let hub = Some(HubTurn { session: session_ref.session.clone(), budgeted });
+        let caller = Caller { account, env, user_config, hub, remote: true, ..Caller::default() };
         let submission =
             Submission { images, options, keep, ..Submission::new(caller, source, work) };
         let (workdir, identity) = place.unzip();
@@ -206,12 +209,13 @@ impl Runner {
         let (session_ref, order) =
             (assignment.session_ref.unwrap_or_default(), assignment.order.unwrap_or_default());
         let dry_run = async |source, order, place| {
-            let request = self.request(source, order, place, Sender::HubDryRun).await?.0;
+            let request =
+                self.request(&session_ref, source, order, place, Sender::HubDryRun).await?.0;
             self.sessions.submit(request).await.map(drop)
         };
         let Some(origin) = assignment.origin else {
             self.hub_sessions.check(&session_ref.local).await?;
-            return dry_run(Source::Exactly(session_ref.local), order, None).await;
+            return dry_run(Source::Exactly(session_ref.local.clone()), order, None).await;
         };
         let order = if origin.options.is_some() {
             settings_order(origin.options.clone(), &order)

@@ -126,6 +126,7 @@ const ROWS: &[Row] = {
     Row("Cavvy/CheckPolicy", Nothing, Served, |_| send!(CheckPolicyRequest {})),
     Row("Cavvy/Reply", Calling, NOT_PENDING, |it| send!(ReplyRequest { id: it.id, text: "result" })),
     Row("Cavvy/Say", Calling, NO_SESSION, |it| send!(SayRequest { session: it.session, text: "Stop." })),
+    Row("Cavvy/GetUsage", Agent, Unlisted, |_| send!(GetUsageRequest { by: v1::UsageGroup::Session })),
     Row("Cavvy/GetStorage", Command, Unlisted, |_| send!(GetStorageRequest {})),
     Row("Cavvy/PruneStorage", Nothing, Served, |_| send!(PruneStorageRequest {})),
     Row("Cavvy/Doctor", Nothing, Served, |_| send!(DoctorRequest {})),

@@ -133,6 +133,7 @@ impl Hub {
         channel: &Channel,
         assignment: cavvy_link::Assignment,
     ) -> Result<v1::Session, Refusal> {
+        self.check_keeps_budgets(channel, &assignment)?;
         if let Some(origin) = &assignment.origin
             && let Some(bundle) = &origin.bundle
         {
