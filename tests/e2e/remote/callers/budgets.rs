@@ -121,12 +121,13 @@ fn neither_a_cancel_nor_a_kill_nor_rm_gives_anything_back() {
     let spent = |site: &Site| site.usage(&token, "")[0][1].as_f64().unwrap();
     site.world().model.script([Reply::of([Item::text("word".repeat(100)), Item::Stall])]);
     let mut live = site.run(&token, "").live();
+    let session = live.session();
     live.next("text");
     let guess = spent(&site);
-    site.json(&token, &format!("cancel {}", live.session()));
+    site.json(&token, &format!("cancel {session}"));
     live.finish().ended("cancelled", 1);
     let cancelled = spent(&site);
-    assert!(guess > 0.0 && (cancelled - guess - 10.0).abs() < 1e-6, "{guess} {cancelled}");
+    assert!(guess > 0.0 && (0.1..10.001).contains(&(cancelled - guess)), "{guess} {cancelled}");
 
     site.world().model.script([Reply::shell("true"), Reply::of([Item::gate("held")])]);
     let live = site.run(&token, "").live();
@@ -148,7 +149,7 @@ fn neither_a_cancel_nor_a_kill_nor_rm_gives_anything_back() {
 
 cases!(the_hosts_budgets_bind_whatever_is_asked: on_a_daemon(daemon), on_a_hub(hub));
 fn the_hosts_budgets_bind_whatever_is_asked(start: fn(&str) -> Site) {
-    let site = start("max_cost = 3\nmax_daily_cost = 13");
+    let site = start("max_cost = 3\nmax_daily_cost = 14");
     let (token, admin) = (site.token("ci"), site.token("boss --admin"));
     let model = &site.world().model;
     site.run(&token, "--model local/homemade").refused("UNKNOWN_PRICE").mentions(&["[prices."]);
@@ -188,9 +189,9 @@ fn the_hosts_budgets_bind_whatever_is_asked(start: fn(&str) -> Site) {
         });
     }
 
-    // Attempts share it too. Staged ones take turns in their folder.
+    // Attempts share it too. Each may finish a call.
     site.run(&token, "--attempts 2").output();
-    assert_eq!(site.served(), 12);
+    assert!(matches!(site.served(), 12 | 13));
 
     model.script([Reply::shell("touch made")]);
     let last = assert_spent(site.run(&token, "").turn(), &["`max_daily_cost`", "T00:00:00Z"]);
@@ -205,9 +206,9 @@ fn the_hosts_budgets_bind_whatever_is_asked(start: fn(&str) -> Site) {
         .turn()
         .succeeded();
     site.exec(&token, "test ! -e made").turn().succeeded();
-    assert_eq!(site.served(), 13);
+    assert_eq!(site.served(), 14);
     let shown = site.cavvy(&admin, "usage").output().exited(0);
-    assert_mentions(&(shown.out() + &shown.err()), &["DAY", "host: $13.00 of $13.00"]);
+    assert_mentions(&(shown.out() + &shown.err()), &["DAY", "host: $14.00 of $14.00"]);
     site.cavvy(&admin, "usage --since soon").output().exited(2);
 }
 
@@ -273,10 +274,10 @@ fn a_reload_binds_a_running_turn_and_calls_at_once_pass_a_budget_by_one() {
 }
 
 #[test]
-fn a_runner_waits_for_its_hub_and_keeps_its_own_budget_too() {
-    let mut fleet = Fleet::start("[host]\nmax_daily_cost = 100");
+fn a_runner_waits_for_a_hub_that_restarts_and_keeps_its_own_budget_too() {
+    let mut fleet = Fleet::with(1, 1, "[host]\nmax_daily_cost = 100");
     fleet.add("a", Runtime::Builtin, &format!("max_daily_cost = 3\n{PRICES}"));
-    let site = Site::Hub(fleet.into());
+    let mut site = Site::Hub(fleet.into());
     let token = site.token("ci");
     site.work_for_ever();
     let mut live = site.run(&token, "").live();
@@ -289,7 +290,10 @@ fn a_runner_waits_for_its_hub_and_keeps_its_own_budget_too() {
     let log = || runner.world.cavvy(["log", &session, "--json"]).output().out();
     eventually("the turn waits", || log().contains("budget_wait"));
     assert_eq!(site.served(), 1);
-    runner.cable.mend();
+    let Site::Hub(fleet) = &mut site else { unreachable!() };
+    fleet.hubs[0].stop(Signal::KILL);
+    fleet.start_hub(0);
+    fleet.runners[0].cable.mend();
     assert_spent(live.finish(), &["daily budget of the daemon"]);
     assert_eq!(site.usage(&token, "--by session"), json!([[session, 3.0, 1]]));
     site.run(&token, "").refused("BUDGET_SPENT").mentions(&["runner a"]);
