@@ -4,6 +4,7 @@ mod activity;
 mod api;
 mod auth;
 mod blocking;
+mod budget;
 mod config;
 mod dir_tree;
 mod doctor;

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use cavvy_proto::v1;
 
@@ -168,10 +167,7 @@ impl Principal {
             Identity::User(_) if self.role == Role::Owner => return Account::owner(),
             Identity::User(uid) => (format!("uid:{uid}"), false),
             Identity::Certificate(name) => (format!("cert:{name}"), false),
-            Identity::Token(Token { name, created, inherits, .. }) => {
-                let serial = created.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-                (format!("token:{name}#{:x}", serial.as_nanos()), *inherits)
-            }
+            Identity::Token(token) => (token.caller_id().as_str().into(), token.inherits),
         };
         let sees_all = match self.role {
             Role::Viewer | Role::Admin | Role::Owner => true,

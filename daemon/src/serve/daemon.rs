@@ -59,6 +59,7 @@ pub async fn serve(
     let (tokens, description) = (listeners.tokens.clone(), listeners.description());
     let console = listeners.console(tokens.clone(), String::new(), description.url.clone()).await;
     let sessions = Sessions::open(config, state, cgroup)?;
+    sessions.ledger().follow(listeners.tokens.clone());
 
     // Clients wait in the backlog while the last daemon's turns are ended.
     let (listener, _socket_lock) = listen(activated, &socket, &listeners)?;

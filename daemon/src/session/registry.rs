@@ -15,6 +15,7 @@ use super::evictions::{self, Cause};
 use super::handle::SessionHandle;
 use crate::activity::Feed;
 use crate::blocking::blocking;
+use crate::budget::Ledger;
 use crate::config::Loaded;
 use crate::enforce::PendingRequests;
 use crate::execute::{Executor, Shutdown, recovery};
@@ -85,6 +86,10 @@ impl Sessions {
 
     pub fn activity(&self) -> &Arc<Feed> {
         &self.0.data.activity
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.0.executor.ledger
     }
 
     pub fn pending(&self) -> &PendingRequests {

@@ -86,9 +86,11 @@ from cavvy._tokens import (
     tokens,
 )
 from cavvy._tools import Tool
+from cavvy._usage import Budget, UsageReport, UsageRow, ausage, usage
 from cavvy._watch import awatch, watch
 from cavvy.errors import (
     AccessDenied,
+    BudgetSpent,
     CapabilityUnsupported,
     Conflict,
     DaemonUnavailable,
@@ -110,6 +112,8 @@ __all__ = [
     "AsyncEventStream",
     "AsyncSession",
     "Attempt",
+    "Budget",
+    "BudgetSpent",
     "BuiltinOptions",
     "Capabilities",
     "CapabilityUnsupported",
@@ -158,6 +162,8 @@ __all__ = [
     "ToolCall",
     "ToolResult",
     "Usage",
+    "UsageReport",
+    "UsageRow",
     "Where",
     "aagent",
     "aagent_resume",
@@ -191,6 +197,7 @@ __all__ = [
     "atokens",
     "attempts",
     "aundo",
+    "ausage",
     "awatch",
     "cancel",
     "commit",
@@ -212,5 +219,6 @@ __all__ = [
     "sessions",
     "tokens",
     "undo",
+    "usage",
     "watch",
 ]

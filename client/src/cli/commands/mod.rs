@@ -26,6 +26,7 @@ mod tokens;
 mod transfer;
 mod turn;
 mod uploads;
+mod usage;
 mod watch;
 mod web;
 
@@ -130,6 +131,7 @@ async fn dispatch(
         Command::Import { file, workdir, runner } => {
             Box::pin(transfer::import(file, workdir, runner, context))
         }
+        Command::Usage(usage) => Box::pin(usage::run(usage, context)),
         Command::Storage { command } => Box::pin(storage::run(command, context)),
         Command::Web(arguments) => Box::pin(web::run(arguments, context)),
         Command::Harnesses => Box::pin(daemon::harnesses(context)),

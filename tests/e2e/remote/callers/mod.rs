@@ -1,6 +1,7 @@
 //! A session belongs to its caller, on a daemon and through a hub.
 
 mod activity;
+mod budgets;
 mod every_call;
 mod keys;
 mod raw;
