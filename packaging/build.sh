@@ -37,6 +37,7 @@ put 644 system/sysusers.conf lib/sysusers.d/cavvy.conf
 put 644 system/tmpfiles.conf lib/tmpfiles.d/cavvy.conf
 put 644 system/config.toml share/cavvy/config.toml
 put 644 apparmor share/cavvy/apparmor
+put 755 drain share/cavvy/drain
 put 755 setup share/cavvy/setup
 put 755 teardown share/cavvy/teardown
 "$here/docs.sh" "$usr/share/doc/cavvy"

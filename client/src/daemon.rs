@@ -1,9 +1,11 @@
-//! The calls on the daemon itself: its runtimes, its health, its storage and its shutdown.
+//! The calls on the daemon itself: its runtimes, its health, its storage, its drain and its shutdown.
 
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 
-use crate::v1::{self, Check, Harness, InstallProgress, Reason, Storage, StorageSizes};
+use crate::v1::{
+    self, Check, DrainProgress, Harness, InstallProgress, Reason, Storage, StorageSizes,
+};
 use crate::{Client, Error, launch};
 
 impl Client {
@@ -26,6 +28,19 @@ impl Client {
             env: environment.for_npm(),
         };
         Ok(self.api().install(request).await?.into_inner().err_into().boxed())
+    }
+
+    /// Has the daemon, or a hub's whole fleet, refuse new turns. The stream says what is left, and
+    /// ends when the accepted turns have. Dropping it leaves the drain on.
+    pub async fn drain(&self) -> Result<BoxStream<'static, Result<DrainProgress, Error>>, Error> {
+        let progress = self.api().drain(v1::DrainRequest { undo: false }).await?;
+        Ok(progress.into_inner().err_into().boxed())
+    }
+
+    /// Ends a drain, so that turns are taken again.
+    pub async fn undo_drain(&self) -> Result<(), Error> {
+        self.api().drain(v1::DrainRequest { undo: true }).await?.into_inner().message().await?;
+        Ok(())
     }
 
     /// Stops the daemon, which interrupts its turns, and waits until its process has exited.

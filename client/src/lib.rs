@@ -34,6 +34,7 @@
 
 mod apply;
 mod attempts;
+mod audit;
 mod client;
 mod commit;
 mod daemon;

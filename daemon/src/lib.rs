@@ -1,6 +1,7 @@
 //! The daemon behind `cavvyd`. `docs/internals/architecture.md` maps its modules.
 
 mod api;
+mod audit;
 mod auth;
 mod blocking;
 mod config;

@@ -80,6 +80,10 @@ impl State {
         self.root.join("journal.sqlite")
     }
 
+    pub fn audit(&self) -> PathBuf {
+        self.root.join("audit")
+    }
+
     /// The file tracker's indexes and earlier contents.
     pub fn store(&self) -> PathBuf {
         self.root.join("store")

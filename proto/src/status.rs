@@ -52,7 +52,7 @@ impl Reason {
                 Code::PermissionDenied
             }
             Self::Unauthenticated => Code::Unauthenticated,
-            Self::ShuttingDown | Self::Unreachable => Code::Unavailable,
+            Self::ShuttingDown | Self::Draining | Self::Unreachable => Code::Unavailable,
             Self::StorageFailed | Self::Unspecified => Code::Internal,
         }
     }

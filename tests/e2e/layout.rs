@@ -10,7 +10,7 @@ use crate::repository;
 const ORDER: &str = "
     blocking future lock random text home dir_tree systemd_credentials
     request
-    grpc state auth gateway terminal harness config toolchains journal git_guard metrics events
+    grpc state auth gateway terminal harness config audit toolchains journal git_guard metrics events
     turn history
     plan
     runtime doctor

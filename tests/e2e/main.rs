@@ -62,6 +62,7 @@ mod debuggers;
 mod described;
 mod docs;
 mod doctor;
+mod drain;
 mod editors;
 mod exec;
 mod faults;

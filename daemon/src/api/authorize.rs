@@ -11,6 +11,7 @@ use tonic::service::Routes;
 use tower::ServiceExt;
 
 use super::access::{self, Identity, Principal, Role};
+use super::audit::Call;
 use crate::auth::tokens::{Token, TokenAccess, TokenLease};
 use crate::request::Refusal;
 
@@ -43,9 +44,10 @@ impl Authenticated {
 pub(super) async fn serve(
     routes: Routes,
     caller: Result<Authenticated, Refusal>,
-    request: Request<Body>,
+    mut request: Request<Body>,
 ) -> Response<Body> {
-    authorize(routes, caller, request).await.unwrap_or_else(Status::into_http)
+    let call = Call::begin(caller.as_ref().map(|it| it.principal.account()), &mut request);
+    call.answered(authorize(routes, caller, request).await.unwrap_or_else(Status::into_http))
 }
 
 async fn authorize(

@@ -5,6 +5,7 @@
 
 mod access;
 mod attempts;
+mod audit;
 mod authorize;
 mod convert;
 mod metrics_port;

@@ -29,7 +29,7 @@ use tonic::service::Routes;
 
 use super::access::{Identity, Principal, Role};
 use super::authorize::{self, Authenticated};
-use super::{STREAM_WINDOW, socket, tls};
+use super::{STREAM_WINDOW, audit, socket, tls};
 use crate::auth::alpn::AlpnHandler;
 use crate::auth::authority::CertificateAuthority;
 use crate::auth::certificate::common_name;
@@ -179,7 +179,10 @@ impl Shared {
                 self.stop.run_until_cancelled(alpn.serve_connection(stream, slot)).await;
                 return;
             }
-            Ok(Err(error)) => return self.rejected(peer, Rejection::Handshake, error),
+            Ok(Err(error)) => {
+                audit::failed_handshake(&error, peer);
+                return self.rejected(peer, Rejection::Handshake, error);
+            }
             Err(_) => return self.rejected(peer, Rejection::Timeout, "no handshake in time"),
         };
         let certificate = self.by_certificate(stream.get_ref().1);
@@ -195,7 +198,8 @@ impl Shared {
         client: Connection,
         deadline: Instant,
     ) {
-        let service = hyper::service::service_fn(|request: hyper::Request<Incoming>| {
+        let service = hyper::service::service_fn(|mut request: hyper::Request<Incoming>| {
+            request.extensions_mut().insert(audit::Peer(client.peer));
             let caller = client.authenticate(request.headers());
             let response = authorize::serve(self.routes.clone(), caller, request.map(Body::new));
             async { Ok::<_, Infallible>(response.await) }

@@ -11,7 +11,7 @@ use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Streaming};
 
 use super::access::{Principal, Role};
-use super::{attempts, convert, policies, tokens};
+use super::{attempts, audit, convert, policies, tokens};
 use crate::auth::tokens::TokenStore;
 use crate::blocking::blocking;
 use crate::grpc::{Reply, first_message, respond, respond_with_stream};
@@ -37,8 +37,10 @@ impl<B: Backend, S> Service<B, S> {
         request: Request<T>,
         name: fn(&T) -> &str,
     ) -> Result<(B::Session, T), Refusal> {
-        let (who, message) = split(request);
-        Ok((self.backend.find(&who.account(), name(&message)).await?, message))
+        let (notes, (who, message)) = (audit::Notes::of(&request), split(request));
+        let session = self.backend.find(&who.account(), name(&message)).await?;
+        notes.session(B::id(&session));
+        Ok((session, message))
     }
 
     /// Runs an undo, an apply or a discard as a turn.
@@ -464,8 +466,11 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         Ok(Response::new(v1::PruneStorageResponse { freed }))
     }
 
-    async fn list_audit(&self, _: Request<v1::ListAuditRequest>) -> Reply<Self::ListAuditStream> {
-        Err(tonic::Status::unimplemented("no such method"))
+    async fn list_audit(
+        &self,
+        request: Request<v1::ListAuditRequest>,
+    ) -> Reply<Self::ListAuditStream> {
+        respond_with_stream(crate::audit::list(request.into_inner()).await?)
     }
 
     async fn doctor(&self, request: Request<v1::DoctorRequest>) -> Reply<v1::DoctorResponse> {
@@ -493,8 +498,12 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         respond_with_stream(self.backend.install(caller, request.harness, request.env).await?)
     }
 
-    async fn drain(&self, _: Request<v1::DrainRequest>) -> Reply<Self::DrainStream> {
-        Err(tonic::Status::unimplemented("no such method"))
+    async fn drain(&self, request: Request<v1::DrainRequest>) -> Reply<Self::DrainStream> {
+        if request.get_ref().undo {
+            self.backend.undo_drain().await?;
+            return respond_with_stream(stream::empty());
+        }
+        respond_with_stream(self.backend.drain().await?)
     }
 
     async fn shutdown(&self, _: Request<v1::ShutdownRequest>) -> Reply<v1::ShutdownResponse> {

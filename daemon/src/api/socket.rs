@@ -160,7 +160,7 @@ fn identify(stream: &UnixStream, group: Option<Gid>) -> Result<Authenticated, Re
     let (role, uid) = match stream.peer_cred() {
         Ok(peer) if peer.uid() == rustix::process::geteuid().as_raw() => (Role::Owner, peer.uid()),
         Ok(peer) if is_member(peer.gid()) => (Role::Member, peer.uid()),
-        _ => {
+        peer => {
             let message = match group {
                 None => "this daemon serves only the user who started it; start your own".into(),
                 Some(group) => format!(
@@ -168,7 +168,10 @@ fn identify(stream: &UnixStream, group: Option<Gid>) -> Result<Authenticated, Re
                      and log in again, or start your own"
                 ),
             };
-            return Err(Refusal::new(Reason::NotOwner, message));
+            let caller =
+                peer.map(|peer| (super::audit::CALLER.into(), format!("uid:{}", peer.uid())));
+            let metadata = caller.into_iter().collect();
+            return Err(Refusal { metadata, ..Refusal::new(Reason::NotOwner, message) });
         }
     };
     Ok(Authenticated { principal: Principal { role, identity: Identity::User(uid) }, lease: None })

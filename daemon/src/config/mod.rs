@@ -110,11 +110,19 @@ impl Default for Limits {
 pub struct Retention {
     pub max_age: Span,
     pub max_size_mb: u32,
+    /// The same for the audit trail.
+    pub audit_max_age: Span,
+    pub audit_max_size_mb: std::num::NonZeroU16,
 }
 
 impl Default for Retention {
     fn default() -> Self {
-        Self { max_age: Span::seconds(90 * 86_400), max_size_mb: 10_240 }
+        Self {
+            max_age: Span::seconds(90 * 86_400),
+            max_size_mb: 10_240,
+            audit_max_age: Span::seconds(365 * 86_400),
+            audit_max_size_mb: const { std::num::NonZeroU16::new(128).expect("it is not 0") },
+        }
     }
 }
 
@@ -308,7 +316,7 @@ mod tests {
         };
         let text: String =
             page.lines().skip_while(|it| *it != "## Limits").filter_map(setting).collect();
-        assert_eq!(text.lines().count(), 19, "{text}");
+        assert_eq!(text.lines().count(), 21, "{text}");
         let written = Config::parse(Path::new("page.md"), text.as_bytes()).unwrap();
         let values = |it: &Config| {
             let (running, pids) = (it.host.max_running, it.resources.limits().pids);

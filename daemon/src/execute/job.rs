@@ -148,12 +148,12 @@ impl Worker {
         why: &str,
         cancel: &CancellationToken,
     ) -> Result<T, Ending> {
-        let draining = self.executor.shutdown.draining.clone();
+        let stopping = self.executor.shutdown.stopping.clone();
         let mut outcome = pin!(tokio::task::unconstrained(async {
             tokio::select! {
                 biased;
                 () = cancel.cancelled() => Err(Ending::cancelled()),
-                () = draining.cancelled() => Err(Ending::interrupted()),
+                () = stopping.cancelled() => Err(Ending::interrupted()),
                 needed = needed => Ok(needed),
             }
         }));

@@ -5,9 +5,10 @@
 //! that share a folder, `background` lets a sandbox run between turns, and `recovery` ends the turns
 //! that a crash interrupted. `undo_target` chooses the turns that an undo takes back. `rewind` keeps
 //! and restores earlier conversations, and `rebase` merges the user's changes into a session's files.
-//! `shared_cost` adds up what attempts cost.
+//! `shared_cost` adds up what attempts cost, and `drain` counts the turns that have not ended.
 
 mod background;
+mod drain;
 mod job;
 mod leases;
 mod rebase;
@@ -26,6 +27,7 @@ use cavvy_proto::v1::SessionState;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
+pub use self::drain::{Admission, Drain};
 pub use self::job::{Job, Slot, TurnTask};
 use self::leases::WorkdirLeases;
 pub use self::rebase::changed_files;
@@ -57,11 +59,13 @@ pub struct Executor {
     pub shutdown: Shutdown,
 }
 
-/// The two steps in which the daemon stops.
+/// The three steps in which the daemon stops. Only the first can be undone.
 #[derive(Default)]
 pub struct Shutdown {
-    /// No further turn starts.
-    pub draining: CancellationToken,
+    /// No further turn is accepted.
+    pub drain: Drain,
+    /// Queued turns end, and sessions close.
+    pub stopping: CancellationToken,
     /// Running turns end now.
     pub halting: CancellationToken,
 }

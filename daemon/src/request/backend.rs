@@ -40,6 +40,8 @@ pub trait Backend: Clone + Send + Sync + 'static {
     /// The account's session with this id, or with an id that begins so. Another's session is
     /// refused exactly as one that does not exist.
     async fn find(&self, account: &Account, name: &str) -> Result<Self::Session>;
+    /// A session's whole id.
+    fn id(session: &Self::Session) -> &str;
 
     /// Takes a submission that has no work.
     async fn create_session(&self, submission: Submission) -> Result<v1::Session>;
@@ -142,6 +144,9 @@ pub trait Backend: Clone + Send + Sync + 'static {
         harness: String,
         env: HashMap<String, String>,
     ) -> Result<Items<v1::InstallProgress>>;
+    /// Refuses new turns, and follows the accepted ones until they have ended.
+    async fn drain(&self) -> Result<Items<v1::DrainProgress>>;
+    async fn undo_drain(&self) -> Result<()>;
     async fn shut_down(&self);
 }
 

@@ -3,6 +3,7 @@
 mod account;
 pub mod backend;
 mod caller;
+pub mod drain;
 mod filter;
 mod ids;
 pub mod options;

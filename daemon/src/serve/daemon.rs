@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{CLIENT_FLUSH_LIMIT, Paths, ResolvedPaths, listen};
 use crate::api;
+use crate::audit;
 use crate::config::{Loaded, Presence};
 use crate::fleet::runner::{self, JoinFlags};
 use crate::session::Sessions;
@@ -24,6 +25,8 @@ use crate::systemd_credentials;
 
 /// How long interrupted turns get to list their files. The next start ends any that are left.
 const HALT_LIMIT: Duration = Duration::from_secs(20);
+/// How long a runner's hub gets to store the last events and uploaded sessions.
+const HANDOVER_LIMIT: Duration = Duration::from_secs(20);
 /// The system unit's configuration and keys.
 const SYSTEM_CONFIG_DIR: &str = "/etc/cavvy";
 
@@ -57,6 +60,8 @@ pub async fn serve(
     config.admit_uploads(uploads(&config, &state, membership.is_some())?);
     let listeners = api::Listeners::open(&config, &state_dir)?;
     let sessions = Sessions::open(config, state, cgroup)?;
+    let configured = sessions.clone();
+    audit::start(audit::FileStore::new(sessions.state().audit(), move || configured.config()));
 
     // Clients wait in the backlog while the last daemon's turns are ended.
     let (listener, _socket_lock) = listen(activated, &socket, &listeners)?;
@@ -66,7 +71,7 @@ pub async fn serve(
     let services = api::Services {
         routes: api::routes(sessions.clone(), listeners.tokens.clone(), listeners.description()),
         metrics: Arc::new(move || crate::metrics::render(measured.load())),
-        draining: sessions.shutdown().draining.clone(),
+        draining: sessions.shutdown().stopping.clone(),
         alpn: None,
     };
     let mut server = tokio::spawn(api::serve(listener, listeners, services, stop.clone()));
@@ -88,19 +93,25 @@ pub async fn serve(
     };
     reloads.abort();
     let drain_limit = sessions.config().limits.drain.0;
-    manager.stopping(drain_limit.saturating_add(2 * HALT_LIMIT));
+    manager.stopping(drain_limit.saturating_add(2 * HALT_LIMIT + HANDOVER_LIMIT));
     if drains {
         tracing::info!("stopping: running turns have {}", humantime::format_duration(drain_limit));
         tokio::select! {
-            _ = timeout(drain_limit, sessions.drain()) => {}
+            _ = timeout(drain_limit, sessions.stop()) => {}
             () = halting.cancelled() => {}
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
         }
     }
     wait_for_turns(sessions.halt()).await;
+    tokio::select! {
+        _ = timeout(HANDOVER_LIMIT, sessions.shutdown().drain.leave()) => {}
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
     stop.cancel();
     let _ = timeout(CLIENT_FLUSH_LIMIT, join_both(server, OptionFuture::from(link))).await;
+    audit::finish().await;
     if let Err(error) = sessions.journal().sync().await {
         tracing::warn!("{error}");
     }

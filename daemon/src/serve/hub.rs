@@ -11,8 +11,9 @@ use tokio::time::timeout;
 use super::{CLIENT_FLUSH_LIMIT, Paths, ResolvedPaths, listen};
 use crate::api::remote::RemoteListener;
 use crate::api::{self, Listeners, Services};
+use crate::audit;
 use crate::config::{Loaded, Remote};
-use crate::fleet::hub::{Hub, HubBackend, JetStream, RunnerAcceptor, nats};
+use crate::fleet::hub::{AuditStore, Hub, HubBackend, JetStream, RunnerAcceptor, nats};
 use crate::state::State;
 use crate::systemd::activation::ActivatedSocket;
 use crate::systemd::manager::ServiceManager;
@@ -50,6 +51,7 @@ pub async fn serve_hub(
     let (client, _private) = nats::connect(&own, state.root()).await?;
 
     let (hub, acceptor, listeners) = open(config, remote, client).await?;
+    audit::start(AuditStore::new(hub.clone()));
     let (mut terminate, mut interrupt, mut hangups) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
@@ -79,6 +81,7 @@ pub async fn serve_hub(
     }
     hub.stop.cancel();
     let _ = timeout(CLIENT_FLUSH_LIMIT, server).await;
+    audit::finish().await;
     tracing::info!("stopped");
     Ok(())
 }

@@ -18,7 +18,7 @@ use super::data::SessionData;
 use super::handle::{Command, PlannedRequest, SessionHandle};
 use super::request::{Accepted, MAX_TITLE};
 use super::{cleanup, evictions};
-use crate::execute::{Executor, Job, Slot, Status, TurnTask, Worker};
+use crate::execute::{Admission, Drain, Executor, Job, Slot, Status, TurnTask, Worker};
 use crate::future::or_never;
 use crate::harness::InterfaceLink;
 use crate::history::EventLog;
@@ -47,7 +47,10 @@ enum Phase {
 pub struct Actor {
     data: Arc<SessionData>,
     capacity: Arc<Capacity>,
-    draining: CancellationToken,
+    stopping: CancellationToken,
+    drain: Drain,
+    /// One for each turn that has not ended, unless the session is a sub-agent's.
+    admissions: Vec<Admission>,
     /// As of the last accepted request.
     record: Record,
     phase: Phase,
@@ -86,7 +89,8 @@ impl Actor {
             needs_interface: false,
             interface_notices: Vec::new(),
         });
-        let draining = executor.shutdown.draining.clone();
+        let (stopping, drain) =
+            (executor.shutdown.stopping.clone(), executor.shutdown.drain.clone());
         let worker = Worker {
             executor: executor.clone(),
             session: record.id.clone(),
@@ -108,7 +112,9 @@ impl Actor {
         let actor = Self {
             data,
             capacity,
-            draining,
+            stopping,
+            drain,
+            admissions: Vec::new(),
             record,
             phase: Phase::Idle(Box::new(worker)),
             queue: VecDeque::new(),
@@ -148,7 +154,7 @@ impl Actor {
                 },
                 () = or_never(self.warm_slot.as_ref().map(|slot| slot.lost_by(stop_at))) => self.stop_runtime().await,
                 () = tokio::time::sleep_until(self.idle_since + limits.close_after.0), if idle => self.open = None,
-                () = self.draining.cancelled(), if self.open.is_some() => self.open = None,
+                () = self.stopping.cancelled(), if self.open.is_some() => self.open = None,
             }
             self.advance().await;
         }
@@ -216,9 +222,12 @@ impl Actor {
         PlannedRequest { mut plan, parent, task, keep_open, receipt, interface }: PlannedRequest,
     ) -> Result<Accepted, Refusal> {
         self.exists()?;
-        if self.draining.is_cancelled() {
+        // A sub-agent's turn is part of one that has been admitted.
+        if parent.is_none() && self.stopping.is_cancelled() {
             return Err(Refusal::shutting_down());
         }
+        let admission = task.is_some() && parent.is_none();
+        let admission = admission.then(|| self.drain.admit(&self.record.id)).transpose()?;
         // An undo or a discard may be what frees the space.
         if !matches!(task, Some(TurnTask::Files(_))) {
             cleanup::room_for_a_turn(&self.data).await?;
@@ -260,6 +269,7 @@ impl Actor {
         }
         let accepted = Accepted { turn: record.turns, from_seq: self.status.borrow().last_seq + 1 };
         self.record = record;
+        self.admissions.extend(admission);
         if let Some((task, slot)) = task.zip(slot) {
             self.queue.push_back((
                 accepted.turn,
@@ -350,6 +360,7 @@ impl Actor {
 
     fn resume_after(&mut self, worker: Box<Worker>) {
         self.phase = Phase::Idle(worker);
+        self.admissions.pop();
         self.checkpoint = None;
         self.idle_since = Instant::now();
     }
@@ -365,6 +376,7 @@ impl Actor {
         });
         self.phase = Phase::Gone(refusal);
         self.queue.clear();
+        self.admissions.clear();
         self.open = None;
     }
 

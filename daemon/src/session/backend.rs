@@ -53,6 +53,10 @@ impl Backend for Sessions {
         Ok(self.record_for(account, name).await?.id.into())
     }
 
+    fn id(session: &String) -> &str {
+        session
+    }
+
     async fn create_session(&self, submission: Submission) -> Result<v1::Session> {
         self.get_session(self.submit_for_client(submission).await?.session).await
     }
@@ -337,6 +341,14 @@ impl Backend for Sessions {
     ) -> Result<Items<v1::InstallProgress>> {
         self.refresh().await?;
         harnesses::install(self.clone(), caller, &harness, env)
+    }
+
+    async fn drain(&self) -> Result<Items<v1::DrainProgress>> {
+        Ok(super::drain::begin(self.clone()))
+    }
+
+    async fn undo_drain(&self) -> Result<()> {
+        self.shutdown().drain.undo()
     }
 
     async fn shut_down(&self) {

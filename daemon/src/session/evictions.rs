@@ -21,6 +21,15 @@ pub enum Cause {
     Size,
 }
 
+impl Cause {
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Age => "max_age",
+            Self::Size => "max_size_mb",
+        }
+    }
+}
+
 /// Describes a session's eviction. Call it before the session is removed.
 pub async fn of_session(data: &SessionData, record: &Record, cause: Cause) -> Eviction {
     let why = match cause {

@@ -132,6 +132,10 @@ impl SessionHandle {
     pub async fn submit(&self, request: Request) -> Result<Accepted, Refusal> {
         let Request { changes, caller, kind, keep, receipt, abandoned, sender, .. } = request;
         let is_dry_run = sender.is_dry_run();
+        // The actor decides, but planning may clone a repository before that.
+        if matches!((&kind, &sender), (RequestKind::Work(_), Sender::Client | Sender::Hub(_))) {
+            self.executor.shutdown.drain.check()?;
+        }
         let _one_at_a_time = self.intake.lock().await;
         let record = self.record();
         // Another caller may have taken an inherited session since this one found it.
@@ -250,7 +254,7 @@ impl SessionHandle {
         let stop = async {
             tokio::select! {
                 () = left.cancelled() => caller_left(),
-                () = self.executor.shutdown.draining.cancelled() => Refusal::shutting_down(),
+                () = self.executor.shutdown.stopping.cancelled() => Refusal::shutting_down(),
             }
         };
         crate::repo::clone(&self.executor.launcher, &self.id, &plan, &repo, stop)

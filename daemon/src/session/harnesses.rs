@@ -72,7 +72,7 @@ pub fn install(
         let install =
             Installer { harness: &harness, search, scratch: &sessions.state().scratch(), env };
         let program =
-            sessions.shutdown().draining.run_until_cancelled(install.run(&progress)).await;
+            sessions.shutdown().stopping.run_until_cancelled(install.run(&progress)).await;
         let program = program.ok_or_else(Refusal::shutting_down)??;
         let message = format!("{} {} is installed", harness.name, harness.package.version);
         Ok(InstallProgress { message, bytes: 0, program: program.to_string_lossy().into() })

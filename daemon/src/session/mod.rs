@@ -15,6 +15,7 @@ pub mod cursor;
 mod data;
 mod describe;
 mod diff;
+mod drain;
 mod evictions;
 mod export;
 mod handle;

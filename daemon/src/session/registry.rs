@@ -242,6 +242,7 @@ impl Sessions {
         let eviction = evictions::of_session(data, &record, cause).await;
         cleanup::mark_removed(data, id).await?;
         evictions::record(data, eviction).await;
+        crate::audit::removed_by_retention(id, cause.key());
         drop(loading);
         cleanup::purge(data, id).await
     }
@@ -260,14 +261,16 @@ impl Sessions {
 
     /// Interrupts every turn, and returns once every session has closed.
     pub async fn halt(&self) {
-        self.shutdown().draining.cancel();
+        self.shutdown().drain.begin_for_good();
+        self.shutdown().stopping.cancel();
         self.shutdown().halting.cancel();
-        self.drain().await;
+        self.stop().await;
     }
 
-    /// Starts no more turns, and returns once every session has closed.
-    pub async fn drain(&self) {
-        self.shutdown().draining.cancel();
+    /// Lets only the running turns finish, and returns once every session has closed.
+    pub async fn stop(&self) {
+        self.shutdown().drain.begin_for_good();
+        self.shutdown().stopping.cancel();
         let handles: Vec<_> = lock(&self.0.actors).values().filter_map(Weak::upgrade).collect();
         for handle in handles {
             // The reply comes after any request that the actor is in the middle of accepting.

@@ -36,7 +36,7 @@ type FolderIdentity = (u64, Option<SystemTime>);
 
 /// A client's subscription to the changes beneath one folder.
 struct Watch {
-    draining: CancellationToken,
+    stopping: CancellationToken,
     folder: PathBuf,
     identity: Option<FolderIdentity>,
     changes: cavvy_files::Watch,
@@ -100,9 +100,9 @@ impl Watch {
         let files = sessions.data().files.clone();
         let changes = files.watch_from(since, &folder, scope, filter.clone(), debounce).await?;
         let again = waits.then_some((files, scope, filter, debounce));
-        let draining = sessions.shutdown().draining.clone();
+        let stopping = sessions.shutdown().stopping.clone();
         Ok(Self {
-            draining,
+            stopping,
             folder,
             identity,
             changes,
@@ -120,11 +120,11 @@ impl Watch {
                 break (kind, false);
             }
             if std::mem::take(&mut self.is_waiting) {
-                let draining = self.draining.clone();
-                let back = draining.run_until_cancelled(self.begin_again()).await;
+                let stopping = self.stopping.clone();
+                let back = stopping.run_until_cancelled(self.begin_again()).await;
                 break (back.ok_or_else(Refusal::shutting_down)??, false);
             }
-            let event = self.draining.run_until_cancelled(self.changes.next()).await;
+            let event = self.stopping.run_until_cancelled(self.changes.next()).await;
             let failure = match event.ok_or_else(Refusal::shutting_down)? {
                 Ok(WatchEvent::Change { change, more }) => {
                     break (Kind::FileChange(events::file_change(change)), more);

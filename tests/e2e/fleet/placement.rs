@@ -34,7 +34,6 @@ fn a_session_goes_where_it_fits_and_stays_there() {
     assert_eq!(place(fleet.exec("true").option("--session", &session)), "a");
     let run = || fleet.run("hello").args(["--upload"]);
     for (options, cause) in [
-        (["--runner", "a"], "draining"),
         (["--runner", "c"], "no runner is called \"c\""),
         (["--label", "gpu=yes"], "gpu=yes"),
         (["--harness", "claude"], "can run \"claude\""),

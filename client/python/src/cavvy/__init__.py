@@ -8,6 +8,7 @@ result = agent(Harness.CODEX, "Fix the failing test", sandbox=sandbox.local(".")
 from cavvy import sandbox
 from cavvy._agent import aagent, aagent_resume, aagent_session, agent, agent_resume, agent_session
 from cavvy._attempts import Attempt, aattempts, attempts
+from cavvy._audit import AuditRecord, aaudit, audit
 from cavvy._candidates import Commit, acommit, aexecute, aread_file, commit, execute, read_file
 from cavvy._connection import Where
 from cavvy._control import (
@@ -38,6 +39,7 @@ from cavvy._control import (
     sessions,
     undo,
 )
+from cavvy._drain import DrainProgress, adrain, drain
 from cavvy._events import (
     Approval,
     Compaction,
@@ -108,6 +110,7 @@ __all__ = [
     "AsyncEventStream",
     "AsyncSession",
     "Attempt",
+    "AuditRecord",
     "BuiltinOptions",
     "Capabilities",
     "CapabilityUnsupported",
@@ -119,6 +122,7 @@ __all__ = [
     "DaemonUnavailable",
     "Disconnected",
     "Done",
+    "DrainProgress",
     "Event",
     "EventStream",
     "FileChange",
@@ -163,12 +167,14 @@ __all__ = [
     "aapply",
     "aapprovals",
     "aattempts",
+    "aaudit",
     "acancel",
     "acommit",
     "acompact",
     "acreate_token",
     "adiff",
     "adiscard",
+    "adrain",
     "aexecute",
     "agent",
     "agent_capabilities",
@@ -187,6 +193,7 @@ __all__ = [
     "asessions",
     "atokens",
     "attempts",
+    "audit",
     "aundo",
     "awatch",
     "cancel",
@@ -195,6 +202,7 @@ __all__ = [
     "create_token",
     "diff",
     "discard",
+    "drain",
     "execute",
     "read_file",
     "rebase",

@@ -51,6 +51,7 @@ _CHANNEL_OPTIONS = [
 _REFUSALS: dict[str, type[HarnessError]] = {
     "CAPABILITY_UNSUPPORTED": errors.CapabilityUnsupported,
     "CONFLICT": errors.Conflict,
+    "DRAINING": errors.DaemonUnavailable,
     "MISSING_KEY": InvalidRequest,
     "MISSING_VARIABLE": InvalidRequest,
     "NEWER_FORMAT": errors.StateIncompatible,

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod audit;
 mod commit;
 mod settings;
 mod values;
@@ -13,6 +14,7 @@ use cavvy::v1::Phase;
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
 use clap::{Args, Parser, Subcommand};
 
+pub use self::audit::Audit;
 pub use self::commit::Commit;
 pub use self::settings::*;
 use self::values::{dollars, pair, phase};
@@ -212,6 +214,14 @@ pub enum Command {
     },
     /// Send a folder to a hub, and print its tree's name for another client to use
     Upload(Upload),
+    /// List who did what, and who was refused
+    Audit(Audit),
+    /// Start no new turn, and wait until the running ones have ended
+    Drain {
+        /// Take turns again
+        #[arg(long)]
+        undo: bool,
+    },
     /// Stop the daemon, interrupting its turns
     Shutdown,
     /// Print a shell's completion script

@@ -1,6 +1,6 @@
 //! Parses the values of options.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use cavvy::v1::Phase;
 
@@ -12,6 +12,17 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         Ok(duration) => Ok(duration),
         Err(error) => Err(format!("{error}; write it as 30s, 10m or 1h30m")),
     }
+}
+
+/// A time in the past: so long ago, the start of a day in UTC, or RFC 3339.
+pub fn time(text: &str) -> Result<SystemTime, &'static str> {
+    let time = match humantime::parse_duration(text) {
+        Ok(ago) => Some(SystemTime::now().checked_sub(ago).unwrap_or(SystemTime::UNIX_EPOCH)),
+        Err(_) if !text.is_ascii() => None,
+        Err(_) => text.parse::<prost_types::Timestamp>().ok().and_then(|it| it.try_into().ok()),
+    };
+    let time = time.map(|time| time.max(SystemTime::UNIX_EPOCH));
+    time.ok_or("write it as 7d, 12h, 2026-01-31 or 2026-01-31T08:00:00+01:00")
 }
 
 pub fn dollars(text: &str) -> Result<f64, &'static str> {

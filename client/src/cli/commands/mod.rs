@@ -3,10 +3,12 @@
 mod acp;
 mod approvals;
 mod attempts;
+mod audit;
 mod cat;
 mod chat;
 mod commit;
 mod daemon;
+mod drain;
 mod files;
 mod follow;
 mod images;
@@ -148,6 +150,8 @@ async fn dispatch(
         Command::FitImages { files } => {
             Box::pin(images::fit_in_place(files, &mut context.terminal.screen))
         }
+        Command::Audit(audit) => Box::pin(audit::list(audit, context)),
+        Command::Drain { undo } => return drain::run(undo, context, signals).await,
         Command::Shutdown => Box::pin(daemon::shutdown(context)),
     };
     signals.or(work).await.map(|()| 0)

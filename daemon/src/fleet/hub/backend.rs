@@ -52,6 +52,10 @@ impl Backend for HubBackend {
         self.0.session_for(account, name).await
     }
 
+    fn id(session: &StoredSession) -> &str {
+        &session.record.id
+    }
+
     async fn create_session(&self, submission: Submission) -> Result<v1::Session> {
         self.0.open_session(submission).await
     }
@@ -331,6 +335,14 @@ impl Backend for HubBackend {
         _: HashMap<String, String>,
     ) -> Result<Items<v1::InstallProgress>> {
         Err(Refusal::invalid("a hub runs no runtime; run `cavvy install` on each runner's machine"))
+    }
+
+    async fn drain(&self) -> Result<Items<v1::DrainProgress>> {
+        self.0.clone().drain().await
+    }
+
+    async fn undo_drain(&self) -> Result<()> {
+        self.0.set_draining(false).await
     }
 
     async fn shut_down(&self) {

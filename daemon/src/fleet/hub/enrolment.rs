@@ -23,6 +23,7 @@ use tonic::{Request, Response, Status};
 use super::Hub;
 use super::state::Versioned;
 use super::view::time;
+use crate::audit::{self, Entry, Kind};
 use crate::auth::alpn::AlpnHandler;
 use crate::auth::authority::CertificateAuthority;
 use crate::auth::certificate::common_name;
@@ -230,6 +231,11 @@ struct EnrolmentService {
     has_tried: AtomicBool,
 }
 
+fn record_refusal() {
+    let entry = Entry::new(audit::UNKNOWN, "refused").with("call", "join");
+    audit::record(Kind::Refusal, entry.with("reason", Reason::Unauthenticated.word()));
+}
+
 #[tonic::async_trait]
 impl Enrolment for EnrolmentService {
     async fn enrol(&self, request: Request<EnrolRequest>) -> Result<Response<Enrolled>, Status> {
@@ -242,11 +248,18 @@ impl Enrolment for EnrolmentService {
             let record = hub.runner(&request.name).await?.record;
             if record.id != id || record.revoked {
                 let message = "this runner has been revoked, or is not of this fleet; join again with a new token";
+                record_refusal();
                 return Err(Refusal::new(Reason::Unauthenticated, message).into());
             }
             request.name
         } else {
-            self.acceptor.admit(request, &id).await?
+            let name = self.acceptor.admit(request, &id).await.inspect_err(|refusal| {
+                if refusal.reason == Reason::Unauthenticated {
+                    record_refusal();
+                }
+            })?;
+            audit::record(Kind::Action, Entry::new(format!("runner:{name}"), "join"));
+            name
         };
         let lifetime = hub.config.hub.certificate_lifetime.0;
         let certificate = self

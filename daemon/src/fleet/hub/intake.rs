@@ -84,6 +84,7 @@ impl Hub {
             if let Some(turn) = request.earlier_turn(record)? {
                 return Ok((turn, false));
             }
+            self.refuse_if_draining()?;
             self.add_turn(record, &request, driver_lock.ticket)?;
             if record.pending.len() == 1 {
                 reservation = Reservation::try_new(self, record)?;

@@ -107,6 +107,7 @@ impl Hub {
             () = connection => "the connection ended".into(),
             () = close.cancelled() => "it was revoked, or has dialled again".into(),
             Err(refusal) = self.read_heartbeats(&channel, &id, interval) => refusal.message,
+            never = self.follow_runner_drain(&channel, &id) => match never {},
         };
         tracing::info!(runner = name, "a runner's link has ended: {cause}");
         let is_replaced = {

@@ -10,6 +10,7 @@ use super::driver::{Driver, DriverLock, Submitter};
 use super::store::decode;
 use super::view::time;
 use super::{Hub, lock};
+use crate::audit;
 use crate::request::{Reason, Refusal};
 
 const TAKE_OVER_PAUSE: Duration = Duration::from_millis(500);
@@ -47,7 +48,7 @@ impl Hub {
             let is_left = |driver: &str| driver == self.id || self.view().is_hub_gone(driver);
             let next = record.pending.first_mut().filter(|next| next.ticket == driver_lock.ticket);
             if let Some(next) = next.filter(|next| is_left(&next.driver)) {
-                (next.driver, next.pinned) = (self.id.clone(), next.sent);
+                (next.driver, next.pinned) = (self.id.clone(), next.pinned || next.sent);
             }
         };
         self.edit(&mut session, take).await?;
@@ -90,7 +91,10 @@ impl Hub {
                 continue;
             }
             match async { self.remove(self.session(&id).await?, false).await }.await {
-                Ok(_) => tracing::info!(session = id, "removed by the retention limits"),
+                Ok(_) => {
+                    tracing::info!(session = id, "removed by the retention limits");
+                    audit::removed_by_retention(&id, "max_age");
+                }
                 Err(refusal)
                     if refusal.reason == Reason::Unreachable && !self.view().is_healthy() =>
                 {

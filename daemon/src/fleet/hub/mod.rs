@@ -5,6 +5,7 @@
 //! the events into the turn's `log` (`relay`), from which clients read them through a `cursor`.
 //! Every step can be repeated, so any hub can take over from one that has died (`maintenance`).
 
+mod audit_store;
 mod backend;
 mod bundles;
 mod channel;
@@ -12,6 +13,7 @@ mod chunk_store;
 mod chunks_service;
 mod control;
 mod cursor;
+mod drain;
 mod driver;
 mod enrolment;
 mod exec;
@@ -33,6 +35,7 @@ mod record;
 mod relay;
 mod requirements;
 mod restrictions;
+mod runner_drain;
 mod startup;
 mod state;
 mod store;
@@ -46,6 +49,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
+pub use self::audit_store::AuditStore;
 pub use self::backend::HubBackend;
 use self::chunk_store::ChunkStore;
 pub use self::enrolment::RunnerAcceptor;
@@ -105,7 +109,9 @@ fn from_runner(runner: &str, status: Status) -> Refusal {
             );
             Refusal::new(Reason::MissingKey, message)
         }
-        Some((reason, mut metadata)) if status.code() != Code::Unavailable => {
+        Some((reason, mut metadata))
+            if status.code() != Code::Unavailable || reason == Reason::Draining =>
+        {
             metadata.retain(|key, value| key == "variables" && value.len() < 1000);
             Refusal { reason, message: format!("on the runner {runner}: {said}"), metadata }
         }

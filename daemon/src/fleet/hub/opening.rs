@@ -3,11 +3,13 @@
 //! Nothing runs, so nothing can run twice, and the record is written after the runner has agreed.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use cavvy_link::state::{Pending, SessionRecord};
 use cavvy_link::{ImportPiece, Order, Origin};
 use cavvy_proto::v1::{self, ImportStart};
 use futures_util::{StreamExt, stream};
+use tokio::time::{Instant, sleep};
 
 use super::channel::Channel;
 use super::log::TurnLog;
@@ -19,6 +21,8 @@ use crate::request::backend::Input;
 use crate::request::submission::Submission;
 use crate::request::{CallerId, Reason, Refusal, busy};
 use crate::session::request::MAX_TITLE;
+
+const DRAIN_POLL: Duration = Duration::from_millis(100);
 
 impl Hub {
     pub async fn open_session(
@@ -56,7 +60,8 @@ impl Hub {
                 .await?;
             Ok((placed, theirs))
         };
-        let (placed, theirs) = self.try_runners(&Requirements::of(&draft), open).await?;
+        let candidates = self.wait_for_candidates(&Requirements::of(&draft)).await?;
+        let (placed, theirs) = self.try_each(candidates, open).await?;
         let (before, was_idle) =
             (session.record.binding.clone(), session.record.pending.is_empty());
         let store = |record: &mut SessionRecord| {
@@ -89,8 +94,36 @@ impl Hub {
         requirements: &Requirements,
         attempt: impl Fn(Channel, RunnerRef) -> F,
     ) -> Result<T, Refusal> {
-        let (candidates, mut refusal) = (requirements.candidates(&self.view())?, None);
-        let is_only = candidates.len() == 1;
+        let candidates = requirements.candidates(&self.view())?;
+        self.try_each(candidates, attempt).await
+    }
+
+    /// The runners that may get a session. With no turn there is nothing to queue, so while all
+    /// that fit are draining the call itself waits, for up to `lost_after`.
+    async fn wait_for_candidates(
+        &self,
+        requirements: &Requirements,
+    ) -> Result<Vec<RunnerRef>, Refusal> {
+        let deadline = Instant::now() + self.config.hub.lost_after.0;
+        loop {
+            let candidates = requirements.undrained_candidates(&self.view())?;
+            if !candidates.is_empty() {
+                return Ok(candidates);
+            } else if Instant::now() > deadline {
+                let message = "the runners that fit are draining; try again once `cavvy runners` \
+                               lists one as online";
+                return Err(Refusal::new(Reason::Draining, message));
+            }
+            sleep(DRAIN_POLL).await;
+        }
+    }
+
+    async fn try_each<T, F: Future<Output = Result<T, Refusal>>>(
+        self: &Arc<Self>,
+        candidates: Vec<RunnerRef>,
+        attempt: impl Fn(Channel, RunnerRef) -> F,
+    ) -> Result<T, Refusal> {
+        let (is_only, mut refusal) = (candidates.len() == 1, None);
         for runner in candidates {
             let channel = if is_only {
                 self.wait_for_channel(&runner).await
@@ -118,8 +151,9 @@ impl Hub {
                 .await
                 .map(|_| (channel.clone(), runner))
         };
-        let (channel, runner) =
-            self.try_runners(&Requirements { runner, ..Requirements::default() }, find).await?;
+        let requirements = Requirements { runner, ..Requirements::default() };
+        let candidates = self.wait_for_candidates(&requirements).await?;
+        let (channel, runner) = self.try_each(candidates, find).await?;
         let origin =
             Some(Origin { workdir, creator: creator.as_str().into(), ..Origin::default() });
         let mut new = SessionRecord { id: crate::random::id(), origin, ..Default::default() };

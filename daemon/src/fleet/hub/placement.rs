@@ -13,9 +13,28 @@ use crate::text::sample;
 impl Requirements {
     /// The binding to the runner that the turn has to go to, if it cannot choose.
     pub fn fixed_binding<'a>(&'a self, view: &FleetView) -> Option<&'a Binding> {
-        let is_free =
-            |bound: &Binding| self.can_move && view.is_lost(&bound.runner, &bound.runner_id);
+        let is_free = |Binding { runner, runner_id, .. }: &Binding| {
+            let has_left = view.member(runner, runner_id).is_some_and(|record| record.has_left);
+            self.can_move && (view.is_lost(runner, runner_id) || (has_left && self.is_stored_whole))
+        };
         self.bound.as_ref().filter(|bound| !is_free(bound))
+    }
+
+    /// Whether a drain keeps it off a runner that fits. An admin's spares the runner's own sessions.
+    fn is_kept_off(&self, record: &RunnerRecord) -> bool {
+        let is_own = self.bound.as_ref().is_some_and(|bound| bound.runner_id == record.id);
+        record.drains_itself || (record.draining && !is_own)
+    }
+
+    /// The candidates that no drain keeps it off.
+    pub fn undrained_candidates(&self, view: &FleetView) -> Result<Vec<RunnerRef>, Refusal> {
+        let mut all = self.candidates(view)?;
+        all.retain(|it| view.member(&it.name, &it.id).is_some_and(|it| !self.is_kept_off(it)));
+        Ok(all)
+    }
+
+    pub fn waits_for_a_drain(&self, view: &FleetView) -> bool {
+        self.undrained_candidates(view).is_ok_and(|all| all.is_empty())
     }
 
     /// Why it cannot go to this runner, if it cannot.
@@ -39,12 +58,11 @@ impl Requirements {
             (!has_harness, Mismatch::Harness),
             (self.refused_by.contains(&record.id), Mismatch::Refused),
             (is_lost, Mismatch::Lost),
-            (record.draining, Mismatch::Draining),
         ];
         mismatches.into_iter().find_map(|(holds, mismatch)| holds.then_some(mismatch))
     }
 
-    /// The runners that it could go to: those in reach first, and then the least loaded.
+    /// The runners that it could go to, now or after a drain: those in reach first, and then the least loaded.
     pub fn candidates(&self, view: &FleetView) -> Result<Vec<RunnerRef>, Refusal> {
         let (mut fitting, mut nearest) = (Vec::new(), None);
         let only = self.fixed_binding(view).map(|bound| bound.runner.as_str());
@@ -81,11 +99,12 @@ impl Requirements {
             let earlier = view.waiting.range(..(since, session.to_owned()));
             let waiting =
                 earlier.filter_map(|(_, id)| view.sessions.get(id)?.requirements.as_ref());
-            let ahead =
-                waiting.filter(|requirements| requirements.mismatch(view, name, record).is_none());
+            let ahead = waiting.filter(|other| {
+                other.mismatch(view, name, record).is_none() && !other.is_kept_off(record)
+            });
             ahead.take(free).count() < free
         };
-        Ok(self.candidates(view)?.into_iter().find(has_room))
+        Ok(self.undrained_candidates(view)?.into_iter().find(has_room))
     }
 
     fn explain(&self, view: &FleetView, nearest: Option<Mismatch>) -> String {
@@ -117,7 +136,6 @@ impl Requirements {
             }
             Some(Mismatch::Refused) => "every runner that fits has refused the turn".into(),
             Some(Mismatch::Lost) => "the runners that fit are lost".into(),
-            Some(Mismatch::Draining) => "the runners that fit are draining or lost".into(),
         };
         format!("{cause}; `cavvy runners` lists them")
     }
@@ -143,7 +161,6 @@ enum Mismatch {
     Harness,
     Refused,
     Lost,
-    Draining,
 }
 
 fn capacity(record: &RunnerRecord) -> u64 {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cavvy_link::state::gossip::Kind;
-use cavvy_link::state::{RunnerRecord, SessionRecord};
+use cavvy_link::state::{FleetDrain, RunnerRecord, SessionRecord};
 use futures_util::future::try_join_all;
 use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
@@ -194,6 +194,12 @@ impl Hub {
                 }
                 view.runners.insert(name.into(), KnownRunner { revision, record });
                 self.links.close_unless(name, |id| view.member(name, id).is_some());
+            }
+            ("drain", _) => {
+                let (FleetDrain { draining }, mut view) = (decode(stored)?, self.view());
+                if view.drain_revision < revision {
+                    (view.is_draining, view.drain_revision) = (draining, revision);
+                }
             }
             ("tokens", _) => {
                 let mut known = lock(&self.tokens_revision);

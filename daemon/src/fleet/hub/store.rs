@@ -32,6 +32,7 @@ pub struct StreamStore {
     context: Context,
     stream: Stream<()>,
     prefix: &'static str,
+    pub replicas: usize,
 }
 
 impl StreamStore {
@@ -52,7 +53,11 @@ impl StreamStore {
         };
         with_retries(|| context.get_or_create_stream(config.clone())).await?;
         let stream = context.get_stream_no_info(name).await.map_err(unreachable)?;
-        Ok(Self { context, stream, prefix })
+        Ok(Self { context, stream, prefix, replicas })
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.context
     }
 
     /// The number of the stream's last message.

@@ -34,6 +34,9 @@ pub struct FleetView {
     /// The turns that each runner has been sent, or is about to be.
     load: HashMap<String, u32>,
     pub queued: usize,
+    /// Whether the whole fleet is draining, and the revision that says so.
+    pub is_draining: bool,
+    pub drain_revision: u64,
     /// Sessions that were removed, with the revision that says so and when that was seen.
     pub removed: HashMap<String, (u64, Instant)>,
 }
@@ -66,6 +69,8 @@ pub struct SessionDigest {
     pub native_id: String,
     pub finished: u32,
     pub is_closed: bool,
+    /// Whether its processes may run between turns.
+    pub has_background: bool,
     pub pending: Vec<PendingDigest>,
     /// The trees and the export that it needs of the chunks.
     pub roots: Vec<Name>,
@@ -122,6 +127,9 @@ impl SessionDigest {
             finished: record.finished,
             is_closed: record.pending.is_empty()
                 && !description.is_some_and(super::record::is_open),
+            has_background: description
+                .and_then(|session| session.options.as_ref())
+                .is_some_and(v1::SessionOptions::background),
             pending: record.pending.iter().map(digest).collect(),
             roots: super::record::roots(record),
             chunk_namespace: super::record::chunk_namespace(record).into(),
@@ -191,6 +199,10 @@ impl FleetView {
         }
     }
 
+    pub fn has_turns_on(&self, runner_id: &str) -> bool {
+        self.load.contains_key(runner_id)
+    }
+
     pub fn load(&self, runner_id: &str) -> u32 {
         let foreign = self.presence.get(runner_id).map_or(0, |seen| seen.report.foreign);
         self.load.get(runner_id).unwrap_or(&0).saturating_add(foreign)
@@ -256,7 +268,7 @@ impl FleetView {
         let presence = self.presence.get(&record.id);
         let state = match () {
             () if presence.is_none() || self.is_lost(name, &record.id) => RunnerState::Lost,
-            () if record.draining => RunnerState::Draining,
+            () if record.draining || record.drains_itself => RunnerState::Draining,
             () => RunnerState::Online,
         };
         let running = self.load(&record.id);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cavvy_link::{Heartbeat, Hello};
+use cavvy_link::{DrainState, Heartbeat, Hello};
 use cavvy_proto::v1::RunnerReport;
 use futures_util::{Stream, stream};
 use tokio::sync::Mutex;
@@ -57,17 +57,22 @@ impl Runner {
         })
     }
 
+    pub(super) fn drain_states(&self) -> impl Stream<Item = DrainState> + use<> {
+        let drain = &self.sessions.shutdown().drain;
+        let start = (drain.follow_as_hub(), drain.subscribe(), None);
+        stream::unfold(start, |(follower, mut status, last)| async move {
+            let state = status.wait_for(|now| Some(now.state()) != last).await.ok()?.state();
+            Some((state, (follower, status, Some(state))))
+        })
+    }
+
     async fn heartbeat(&self) -> Heartbeat {
         let sessions = &self.sessions;
         let (probed, config) = (self.probes.current(sessions).await, sessions.config());
         let count = |number: usize| number.try_into().unwrap_or(u32::MAX);
         let report = RunnerReport {
             labels: config.runner.labels.0.clone().into_iter().collect(),
-            capacity: if sessions.shutdown().draining.is_cancelled() {
-                0
-            } else {
-                count(config.host.max_running.get())
-            },
+            capacity: count(config.host.max_running.get()),
             running: count(sessions.running()),
             version: env!("CARGO_PKG_VERSION").into(),
             ..probed

@@ -59,6 +59,15 @@ impl runner_server::Runner for Service {
         .await
     }
 
+    async fn follow_drain(&self, _: Request<Nothing>) -> Reply<BoxStream<link::DrainState>> {
+        respond_with_stream(self.0.drain_states().map(Ok))
+    }
+
+    async fn settle(&self, request: Request<link::DrainState>) -> Reply<Nothing> {
+        self.0.sessions.shutdown().drain.settle(request.into_inner());
+        Ok(Response::new(Nothing {}))
+    }
+
     async fn resolve(&self, request: Request<link::Path>) -> Reply<link::Path> {
         Ok(Response::new(link::Path { path: self.0.resolve(request.into_inner().path).await? }))
     }

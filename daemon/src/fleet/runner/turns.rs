@@ -30,13 +30,13 @@ impl Runner {
         let _one_at_a_time = self.lock_session(&session_ref.local).await;
         match self.turns(&session_ref.local).await? {
             Some(turns) if (1..=turns).contains(&session_ref.turn) => {}
+            // Nothing may be unpacked or skipped for a turn that would then be refused.
+            _ if order.work.is_some() && self.sessions.shutdown().drain.check().is_err() => {
+                return Err(Refusal::new(Reason::Draining, "it is draining").into());
+            }
             Some(_) => {
                 self.continue_session(&session_ref, order, origin.and_then(|origin| origin.options))
                     .await?
-            }
-            // Unlike SHUTTING_DOWN, this lets the hub try another runner.
-            None if self.sessions.shutdown().draining.is_cancelled() => {
-                return Err(Refusal::new(Reason::NoRunner, "it is stopping").into());
             }
             None => {
                 let origin = origin.ok_or_else(|| not_found(&session_ref.session))?;

@@ -135,6 +135,8 @@ const ROWS: &[Row] = {
     Row("Cavvy/CreateToken", Nothing, Forbidden, |_| send!(CreateTokenRequest { name: "spare", renew: true })),
     Row("Cavvy/ListTokens", Nothing, Forbidden, |_| send!(ListTokensRequest {})),
     Row("Cavvy/RevokeToken", Nothing, Forbidden, |_| send!(RevokeTokenRequest { name: "spare" })),
+    Row("Cavvy/ListAudit", Nothing, Forbidden, |_| send!(ListAuditRequest {})),
+    Row("Cavvy/Drain", Nothing, Forbidden, |_| send!(DrainRequest { undo: true })),
     Row("Cavvy/GetListener", Nothing, Forbidden, |_| send!(GetListenerRequest {})),
     Row("Chunks/Missing", Upload, Fresh, |it| send!(ChunkNames { names: [hash(&it.id)] })),
     Row("Chunks/Get", Upload, NotFound(Reason::ChunkNotFound), |it| send!(ChunkNames { names: [hash(&it.id)] })),

@@ -1,5 +1,6 @@
 //! A session belongs to its caller, on a daemon and through a hub.
 
+mod audit;
 mod every_call;
 mod keys;
 mod raw;

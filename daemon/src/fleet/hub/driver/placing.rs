@@ -99,9 +99,12 @@ impl Driver {
         self.answer(Ok(()));
         if log.is_empty() {
             let mut batch = log.next_batch();
-            batch
-                .events
-                .push(event(notice("queued", "waiting, because no runner that fits is free")));
+            let message = if Requirements::of(&self.session.record).waits_for_a_drain(&hub.view()) {
+                "waiting, because the runners that fit are draining or restarting"
+            } else {
+                "waiting, because no runner that fits is free"
+            };
+            batch.events.push(event(notice("queued", message)));
             log.append(&hub, batch).await?;
             self.log = Some(log);
         }

@@ -6,7 +6,7 @@ use cavvy_link::state::{Binding, Pending, SessionRecord};
 use cavvy_proto::v1::{self, CancelRequest, StopReason};
 use tokio::time::{sleep, timeout};
 
-use super::{Driver, POLL, Start};
+use super::{Driver, POLL, RETRY_PAUSE, Start};
 use crate::fleet::hub::channel::Channel;
 use crate::fleet::hub::log::TurnLog;
 use crate::fleet::hub::requirements::Requirements;
@@ -31,6 +31,12 @@ impl Driver {
             );
             return self.end(StopReason::Interrupted, text).await;
         }
+        let has_left =
+            hub.view().member(&binding.runner, &binding.runner_id).is_some_and(|it| it.has_left);
+        // It was sent by a hub that had not yet heard of the drain.
+        if has_left && self.start == Start::NotBegun && !pending.pinned {
+            return self.requeue().await;
+        }
         let channel = hub.channel(&binding.runner, &binding.runner_id).await?;
         let (session, ticket) = (self.session.record.id.clone(), self.driver_lock.ticket);
         let mut described = None;
@@ -51,6 +57,7 @@ impl Driver {
                     self.start = Start::InDoubt;
                     return Err(refusal);
                 }
+                Err(refusal) if refusal.reason == Reason::Draining => return self.requeue().await,
                 Err(refusal) => return self.refused(pending, refusal).await,
             }
             self.start = Start::Begun;
@@ -92,6 +99,26 @@ impl Driver {
             };
             let _ = self.change(confirm).await;
         }
+    }
+
+    /// Puts a turn that a draining runner has not begun back into the queue.
+    async fn requeue(&mut self) -> Result<(), Refusal> {
+        let is_in_doubt = self.start == Start::InDoubt;
+        self.change(|record, at| {
+            let is_fork = record.origin.as_ref().is_some_and(|origin| !origin.fork_of.is_empty());
+            let is_established = record.binding.as_ref().is_some_and(|it| it.established);
+            let turn = &mut record.pending[at];
+            let was_sent = std::mem::take(&mut turn.sent);
+            turn.pinned |= is_in_doubt;
+            if was_sent && !(turn.pinned || is_fork || is_established) {
+                record.binding = turn.earlier.take();
+                record.placements -= 1;
+            }
+        })
+        .await?;
+        // The view may not have the drain yet.
+        sleep(RETRY_PAUSE).await;
+        Ok(())
     }
 
     async fn refused(&mut self, pending: &Pending, refusal: Refusal) -> Result<(), Refusal> {
