@@ -35,6 +35,7 @@
 mod activity;
 mod apply;
 mod attempts;
+mod audit;
 mod client;
 mod commit;
 mod daemon;

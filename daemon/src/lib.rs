@@ -2,6 +2,7 @@
 
 mod activity;
 mod api;
+mod audit;
 mod auth;
 mod blocking;
 mod budget;

@@ -5,6 +5,7 @@
 
 mod access;
 mod attempts;
+mod audit;
 mod authorize;
 pub mod console;
 mod convert;

@@ -4,6 +4,7 @@ mod account;
 pub mod backend;
 mod caller;
 mod dollars;
+pub mod drain;
 mod filter;
 mod ids;
 pub mod meta;

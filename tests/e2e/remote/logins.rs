@@ -71,6 +71,16 @@ fn a_link_signs_one_browser_of_this_user_in() {
         assert_eq!(printed.matches("a sandbox may not reach the console").count(), 2, "{printed}");
     }
 
+    let trail = world.cavvy(["audit", "--json"]).output().exited(0).json();
+    let has = |action: &str, actor: &str| {
+        let is_from_browser = |it: &&Value| it.to_string().contains("127.0.0.1");
+        trail
+            .iter()
+            .filter(is_from_browser)
+            .any(|it| it["action"] == action && it["actor"] == actor)
+    };
+    assert!(has("login", "owner") && has("run", "owner") && has("refused", "unknown"), "{trail:?}");
+
     world.stop(Signal::KILL);
     world.start();
     assert_eq!(call(&world, &url, "GetIdentity", &secret, "").1[0]["name"], "owner");

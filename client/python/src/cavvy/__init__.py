@@ -9,6 +9,7 @@ from cavvy import sandbox
 from cavvy._activity import Activity, aevents, events
 from cavvy._agent import aagent, aagent_resume, aagent_session, agent, agent_resume, agent_session
 from cavvy._attempts import Attempt, aattempts, attempts
+from cavvy._audit import AuditRecord, aaudit, audit
 from cavvy._candidates import Commit, acommit, aexecute, aread_file, commit, execute, read_file
 from cavvy._connection import Where
 from cavvy._control import (
@@ -39,6 +40,7 @@ from cavvy._control import (
     sessions,
     undo,
 )
+from cavvy._drain import DrainProgress, adrain, drain
 from cavvy._events import (
     Approval,
     Compaction,
@@ -112,6 +114,7 @@ __all__ = [
     "AsyncEventStream",
     "AsyncSession",
     "Attempt",
+    "AuditRecord",
     "Budget",
     "BudgetSpent",
     "BuiltinOptions",
@@ -125,6 +128,7 @@ __all__ = [
     "DaemonUnavailable",
     "Disconnected",
     "Done",
+    "DrainProgress",
     "Event",
     "EventStream",
     "FileChange",
@@ -171,12 +175,14 @@ __all__ = [
     "aapply",
     "aapprovals",
     "aattempts",
+    "aaudit",
     "acancel",
     "acommit",
     "acompact",
     "acreate_token",
     "adiff",
     "adiscard",
+    "adrain",
     "aevents",
     "aexecute",
     "agent",
@@ -196,6 +202,7 @@ __all__ = [
     "asessions",
     "atokens",
     "attempts",
+    "audit",
     "aundo",
     "ausage",
     "awatch",
@@ -205,6 +212,7 @@ __all__ = [
     "create_token",
     "diff",
     "discard",
+    "drain",
     "events",
     "execute",
     "read_file",

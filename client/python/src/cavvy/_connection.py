@@ -52,6 +52,7 @@ _REFUSALS: dict[str, type[HarnessError]] = {
     "BUDGET_SPENT": errors.BudgetSpent,
     "CAPABILITY_UNSUPPORTED": errors.CapabilityUnsupported,
     "CONFLICT": errors.Conflict,
+    "DRAINING": errors.DaemonUnavailable,
     "MISSING_KEY": InvalidRequest,
     "MISSING_VARIABLE": InvalidRequest,
     "NEWER_FORMAT": errors.StateIncompatible,

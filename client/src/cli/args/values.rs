@@ -14,15 +14,15 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// A duration before now, the start of a day in UTC, or a time in RFC 3339.
+/// A time in the past: so long ago, the start of a day in UTC, or RFC 3339.
 pub fn past_time(text: &str) -> Result<SystemTime, &'static str> {
-    if let Ok(span) = humantime::parse_duration(text) {
-        let time = SystemTime::now().checked_sub(span).unwrap_or(SystemTime::UNIX_EPOCH);
-        return Ok(time.max(SystemTime::UNIX_EPOCH));
-    }
-    let time = text.is_ascii().then(|| text.parse::<prost_types::Timestamp>().ok()).flatten();
-    time.and_then(|time| time.try_into().ok())
-        .ok_or("write it as 7d, 2027-01-31 or 2027-01-31T09:00:00Z")
+    let time = match humantime::parse_duration(text) {
+        Ok(ago) => Some(SystemTime::now().checked_sub(ago).unwrap_or(SystemTime::UNIX_EPOCH)),
+        Err(_) if !text.is_ascii() => None,
+        Err(_) => text.parse::<prost_types::Timestamp>().ok().and_then(|it| it.try_into().ok()),
+    };
+    let time = time.map(|time| time.max(SystemTime::UNIX_EPOCH));
+    time.ok_or("write it as 7d, 12h, 2026-01-31 or 2026-01-31T08:00:00+01:00")
 }
 
 pub fn dollars(text: &str) -> Result<f64, &'static str> {

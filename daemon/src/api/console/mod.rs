@@ -7,7 +7,7 @@ mod pages;
 pub(super) mod peer;
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -17,12 +17,11 @@ use nix::unistd::geteuid;
 use serde::Deserialize;
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, mpsc};
-use tonic::Status;
 use tonic::body::Body;
 
 use super::access::{Browser, Identity, Principal, Role};
 use super::authorize::Authenticated;
-use super::{http, socket};
+use super::{audit, http, socket};
 use crate::auth::logins::{self, Holder, Login, Loopback, SecretHash, signed_out};
 use crate::auth::tokens::{LoginStore, TokenLease};
 use crate::lock::lock;
@@ -272,7 +271,8 @@ impl Console {
         &self,
         request: Request<Body>,
         site: Site,
-    ) -> Result<Response<Body>, Status> {
+        peer: SocketAddr,
+    ) -> Result<Response<Body>, Refusal> {
         #[derive(Deserialize)]
         struct Link {
             code: String,
@@ -284,7 +284,8 @@ impl Console {
             Site::Loopback { .. } => all.iter().any(|login| self.works_at(login, site)),
         };
         if !is_on {
-            return Err(Status::not_found("the console is off; `cavvy web` makes a link to it"));
+            let message = "the console is off; `cavvy web` makes a link to it";
+            return Ok(http::refusal(tonic::Status::not_found(message)));
         } else if let Some(page) = pages::serve(&request) {
             return Ok(page);
         }
@@ -293,10 +294,15 @@ impl Console {
         let (code, (hash, secret)) = (SecretHash::of(link.code), SecretHash::issue(logins::PREFIX));
         match all.iter().find(|login| login.is_link(code)) {
             Some(login) if self.works_at(login, site) => {}
-            Some(_) => return Err(signed_out("this link is for another user or address").into()),
-            None => return Err(logins::spent_link().into()),
+            Some(_) => return Err(signed_out("this link is for another user or address")),
+            None => return Err(logins::spent_link()),
         }
         self.store.change_logins(Box::new(move |all| logins::redeem(all, code, hash))).await?;
+        audit::record(
+            &self.authenticate(secret.as_bytes(), site)?.principal.account(),
+            "login",
+            peer,
+        );
         Ok(http::reply(&serde_json::json!({ "secret": secret })))
     }
 }

@@ -57,11 +57,12 @@ pub async fn serve(
         Some(_) => blocking(move || parse(&read, &body?)).await?,
         None => Vec::new(),
     };
-    let (request, codec) = (stream::iter(messages), DynamicCodec(method.output()));
+    let (mut request, codec) =
+        (tonic::Request::new(stream::iter(messages)), DynamicCodec(method.output()));
+    *request.extensions_mut() = head.extensions;
     let mut client = tonic::client::Grpc::new(grpc).max_decoding_message_size(usize::MAX);
     let path = path.parse().expect("it is a part of a URI");
-    let (metadata, mut answers, _) =
-        client.streaming(tonic::Request::new(request), path, codec).await?.into_parts();
+    let (metadata, mut answers, _) = client.streaming(request, path, codec).await?.into_parts();
     if !method.is_server_streaming() {
         let answer = answers.message().await?.ok_or_else(|| Status::internal("no answer came"))?;
         return Ok(reply(&answer));

@@ -6,6 +6,7 @@
 //! Every step can be repeated, so any hub can take over from one that has died (`maintenance`).
 
 mod announcements;
+mod audit_store;
 mod backend;
 mod bundles;
 mod channel;
@@ -13,6 +14,7 @@ mod chunk_store;
 mod chunks_service;
 mod control;
 mod cursor;
+mod drain;
 mod driver;
 mod enrolment;
 mod exec;
@@ -35,6 +37,7 @@ mod record;
 mod relay;
 mod requirements;
 mod restrictions;
+mod runner_drain;
 mod startup;
 mod state;
 mod store;
@@ -48,6 +51,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
+pub use self::audit_store::AuditStore;
 pub use self::backend::HubBackend;
 use self::chunk_store::ChunkStore;
 pub use self::enrolment::RunnerAcceptor;
@@ -111,7 +115,9 @@ fn from_runner(runner: &str, status: Status) -> Refusal {
             );
             Refusal::new(Reason::MissingKey, message)
         }
-        Some((reason, mut metadata)) if status.code() != Code::Unavailable => {
+        Some((reason, mut metadata))
+            if status.code() != Code::Unavailable || reason == Reason::Draining =>
+        {
             metadata.retain(|key, value| key == "variables" && value.len() < 1000);
             Refusal { reason, message: format!("on the runner {runner}: {said}"), metadata }
         }

@@ -32,6 +32,7 @@ pub struct StreamStore {
     context: Context,
     stream: Stream<()>,
     prefix: &'static str,
+    pub replicas: usize,
 }
 
 impl StreamStore {
@@ -61,7 +62,11 @@ impl StreamStore {
         let config = stream::Config { subjects: vec![format!("{prefix}>")], ..config };
         with_retries(|| context.get_or_create_stream(config.clone())).await?;
         let stream = context.get_stream_no_info(&config.name).await.map_err(unreachable)?;
-        Ok(Self { context, stream, prefix })
+        Ok(Self { context, stream, prefix, replicas: config.num_replicas })
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.context
     }
 
     /// The number of the stream's last message.

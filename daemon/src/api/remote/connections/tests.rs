@@ -16,11 +16,13 @@ use tonic::Status;
 use tonic::server::NamedService;
 
 use super::*;
+use crate::api::tls;
+use crate::auth::authority::CertificateAuthority;
 use crate::auth::tokens::TokenAccess;
 
 const MOMENT: Duration = Duration::from_millis(10);
 const SECOND: Duration = Duration::from_secs(1);
-const PEER: SocketAddr = SocketAddr::new(IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0);
+const PEER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0);
 
 /// Begins an answer to each call and never ends it, and reads no input.
 #[derive(Clone)]
