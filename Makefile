@@ -2,6 +2,7 @@
 # make picture                        the README's picture, from a real run
 # make test [FILTER=read_only]        every test, or those whose name holds FILTER
 # make test-python [FILTER=undo]      only those of the Python SDK
+# make test-console [FILTER=hub]      only those of the web console, in Chromium
 # make test-slow [FILTER=journal]     the limits that take seconds or minutes to reach
 # make test-vm [FILTER=limits]        cgroups, systemd, the .deb and Linux 6.1, in an emulated guest
 # make test-real [FILTER=chat]        tool calls, a policy and an overflow on llama.cpp and a small model
@@ -12,7 +13,9 @@
 # make package [PROFILE=dev]          a .deb and a tarball, in target/package
 # make test-install                   a codex turn from the .deb and from cargo install
 # make prices                         the table of prices, from the newest litellm and genai-prices
-# make lint                           rustfmt, Clippy, Ruff and mypy
+# make web                            the web console's bundle, in daemon/web/dist
+# make web-pictures                   every screen of the console, in target/pictures
+# make lint                           the formatters, linters and type checkers, and the API's compatibility
 # make install [PREFIX=~/.local]      cavvy and cavvyd, into PREFIX/bin
 
 CARGO ?= cargo
@@ -34,15 +37,18 @@ VENV := $(abspath $(CARGO_TARGET_DIR))/python
 SDK := $(wildcard client/python/*.* client/python/src/cavvy/*.* proto/cavvy/v1/*.proto proto/*.txt) \
 	proto/variables.txt
 # pytest exits with 5 if the filter matches none of its tests.
-PYTEST = $(VENV)/bin/pytest -q -p no:cacheprovider client/python $(MARKS) \
+pytest = $(VENV)/bin/pytest -q -p no:cacheprovider $(1) $(MARKS) \
 	$(if $(FILTER),-k '$(subst ::, and ,$(FILTER))' || [ $$? = 5 ])
+PYTEST = $(call pytest,client/python)
+WEB := daemon/web
+WEB_TOOLS := $(WEB)/node_modules/.package-lock.json
 PRICES := $(abspath $(CARGO_TARGET_DIR))/prices
 REAL := $(abspath $(CARGO_TARGET_DIR))/real
 PACKAGE := $(CARGO_TARGET_DIR)/package
 # The packages of the tests, which must not be taken for a release.
 TEST_PACKAGE := $(DEBUG)/package
 
-.PHONY: build build-tests packages demo picture test test-python test-slow test-real test-projects test-package test-vm test-install package bench soak fuzz prices lint install
+.PHONY: build build-tests packages demo picture web web-pictures test test-python test-console test-slow test-real test-projects test-package test-vm test-install package bench soak fuzz prices lint install
 
 build:
 	$(CARGO) build --locked --workspace
@@ -57,9 +63,21 @@ demo: packages
 picture: packages build
 	$(DEBUG)/cavvy-dev picture docs/run.svg
 
-$(VENV)/tools: client/python/requirements-dev.txt | packages
+$(WEB_TOOLS): $(WEB)/package-lock.json | packages
+	cd $(WEB) && npm ci --silent
+	@touch $@
+
+web: $(WEB_TOOLS)
+	cd $(WEB) && npm run --silent build
+
+web-pictures: build $(VENV)/sdk
+	$(DEBUG)/cavvy-dev fetch
+	PYTHONPATH=client/python/tests $(VENV)/bin/python tests/console/pictures.py '$(CARGO_TARGET_DIR)/pictures'
+	cp '$(CARGO_TARGET_DIR)/pictures/transcript-desktop-light.png' docs/console.png
+
+$(VENV)/tools: client/python/requirements-dev.txt tests/console/requirements.txt | packages
 	python3 -m venv --clear '$(VENV)'
-	$(VENV)/bin/pip install -q --disable-pip-version-check -r $<
+	$(VENV)/bin/pip install -q --disable-pip-version-check $(addprefix -r ,$^)
 	@touch $@
 
 # This also generates client/python/src/cavvy/v1, which mypy reads.
@@ -72,14 +90,19 @@ build-tests: packages
 
 # The tests spend much of their time waiting, so more of them run at once than there are processors.
 test: export RUST_TEST_THREADS ?= $(shell echo $$((2 * $$(nproc))))
-test: build-tests $(VENV)/sdk
+test: build-tests $(VENV)/sdk $(WEB_TOOLS)
 	$(DEBUG)/cavvy-dev fetch
 	$(CARGO) test --locked --workspace --no-fail-fast -- $(FILTER); \
-	rust=$$?; { $(PYTEST); } && exit $$rust
+	rust=$$?; { $(call pytest,tests/console); }; console=$$?; \
+	{ $(PYTEST); } && exit $$((rust | console))
 
 test-python: build $(VENV)/sdk
 	$(DEBUG)/cavvy-dev fetch
 	$(PYTEST)
+
+test-console: build $(VENV)/sdk $(WEB_TOOLS)
+	$(DEBUG)/cavvy-dev fetch
+	$(call pytest,tests/console)
 
 # Nearly all of these only wait, so they run at once.
 test-slow: MARKS := -m slow
@@ -148,7 +171,9 @@ prices: packages
 	$(PRICES)/bin/python daemon/src/gateway/prices.py $(PRICES)/litellm-*.whl >'$(PRICES)/prices.tsv'
 	mv '$(PRICES)/prices.tsv' daemon/src/gateway/prices.tsv
 
-lint: $(VENV)/sdk
+lint: $(VENV)/sdk $(WEB_TOOLS)
+	cd $(WEB) && npm run --silent lint
+	tests/breaking.sh
 	$(VENV)/bin/ruff format --no-cache --check .
 	$(VENV)/bin/ruff check --no-cache .
 	cd client/python && $(VENV)/bin/mypy --cache-dir '$(VENV)/mypy'

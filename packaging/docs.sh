@@ -15,8 +15,10 @@ find README.md CHANGELOG.md LICENSE-APACHE LICENSE-MIT docs proto/cavvy -type f 
     done
 install -m 644 packaging/config.example.toml "$out"
 cat LICENSE-MIT LICENSE-APACHE >"$out/copyright"
-# The daemon has this table in it.
+# The daemon has this table and the web console in it.
 {
     printf '\nThe table of prices:\n'
     sed -n '2,$s/^# \{0,1\}//p' daemon/src/gateway/prices.tsv
+    echo
+    cat daemon/web/dist/licenses.txt
 } >>"$out/copyright"

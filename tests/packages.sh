@@ -15,6 +15,7 @@ python3 -c 'import ensurepip' 2>/dev/null || missing="$missing python3-venv"
 # These run inside sandboxes, which see only the system's folders.
 PATH=/usr/local/bin:/usr/bin:/bin
 need chattr e2fsprogs
+# The web console's tests use this and npm too.
 need chromium chromium
 need curl curl
 need gdb gdb

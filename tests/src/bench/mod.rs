@@ -2,6 +2,7 @@
 //! difference counts and the machine's mood does not.
 
 mod build;
+mod console;
 mod exec;
 mod files;
 mod fleet;
@@ -89,7 +90,7 @@ pub fn run(filter: &str, runs: usize) -> anyhow::Result<bool> {
         .chain(streams::benchmarks())
         .chain(translation::benchmarks())
         .chain(memory::benchmarks())
-        .chain([stored::benchmark()])
+        .chain([stored::benchmark(), console::benchmark()])
         .chain(fleet::benchmarks())
         .chain(files::benchmarks(filter));
     let (chosen, others): (Vec<_>, Vec<_>) =
