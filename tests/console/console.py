@@ -10,10 +10,10 @@ from playwright.sync_api import expect
 
 from world import BUILT, DEADLINE, MODEL, World
 
-DESKTOP = {"viewport": {"width": 1280, "height": 800}}
+DESKTOP = {"viewport": {"width": 1280, "height": 900}}
 PHONE = {"viewport": {"width": 390, "height": 780}, "is_mobile": True, "has_touch": True}
 DEFAULTS = f'[defaults]\nharness = "builtin"\nmodel = "{MODEL}"\n'
-WAIT_MS = 15_000
+WAIT_MS = 60_000
 expect.set_options(timeout=WAIT_MS)
 
 

@@ -106,8 +106,8 @@ def daemon(world, browser):
     take(world, consoles, "approvals", "approvals", ".answers [aria-disabled=false]")
     source.write_text(RETRY.replace("sleep(1)", "sleep(5)"))
     take(world, consoles, "conflict", session, "dialog pre", "Apply")
-    take(world, consoles, "missing", "sessions/ffff", ".problem")
-    take(world, {"desktop": consoles["desktop"]}, "keys", "", "dialog", "Keys")
+    take(world, consoles, "missing", "sessions/ffff", ".empty")
+    take(world, {"desktop": consoles["desktop"]}, "shortcuts", "", "dialog", "Shortcuts")
 
 
 def hub(world, browser):

@@ -10,6 +10,7 @@ from console import Console, cli, link, start
 from world import call, eventually, held, shell, text
 
 MARKUP = "<img src=x onerror=report(1)>"
+COLOURED = r"printf '\033[31mred\033[0m\n'; exit 3"
 
 
 def paused(before, *after):
@@ -237,6 +238,25 @@ def test_an_agents_markup_stays_text(world, browser):
         expect(page.locator(".markdown a")).to_have_attribute("rel", "noopener noreferrer")
         console.follow("Changes")
         shows_as_text(f"{MARKUP}.html", "<script>report(3)</script>", within=".file")
+
+
+def test_tasks_a_commands_output_and_a_failure_are_shown(world, browser):
+    world.model(
+        call("save_task_list", tasks=[{"title": "Read"}, {"title": "Mend"}]),
+        call("update_task", index=0, done=True),
+        call("finish", status="blocked", summary="There is no glue."),
+        text("Sorry."),
+    )
+    session = start(world, "--goal", "Mend it")
+    with Console(browser, link(world)) as console:
+        console.follow("Mend it")
+        console.has_ended(1, "blocked")
+        console.shows("There is no glue.", within=".rows")
+        expect(console.page.locator(".tasks li")).to_have_text(["☑ Read", "☐ Mend"])
+        world.cli("exec", "--session", session, "--", "sh", "-c", COLOURED, check=False)
+        console.has_ended(2)
+        expect(console.page.locator(".output")).to_have_text("red")
+        console.shows("exit code 3")
 
 
 def test_long_sessions_and_lists_are_read_in_steps(world, browser):

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 from console import DEFAULTS
-from world import REPOSITORY, shell, text
+from world import BUILT, REPOSITORY, eventually, shell, text
 
 WEB = REPOSITORY / "daemon/web"
 TOOLS = WEB / "node_modules/.bin"
@@ -23,6 +23,8 @@ def test_the_example_runs_a_turn_over_http(hub):
     world.variables |= {"OPENAI_API_KEY": "dummy", "OPENAI_BASE_URL": model.url}
     host = f'[host]\nworkdirs = ["{world.workdir}"]\n'
     world.configure(DEFAULTS + host + '[remote]\nlisten = "127.0.0.1:0"\n')
+    world.spawn([BUILT / "cavvyd"], env=world.variables)
+    eventually(world.socket.exists)
     authority = json.loads(world.cli("token", "ca", "--json"))
     (world.root / "ca.pem").write_text(authority["pem"])
     # Releases of Node.js before 22.18 cannot read TypeScript themselves.

@@ -101,7 +101,16 @@ export function App({ route }: { route: string[] }) {
         </button>
       </header>
       <div role="status">
-        {!online.value && <p class="offline">Offline. What you see may be old. Reconnecting…</p>}
+        {!online.value && (
+          <p class="offline">
+            Offline, and reconnecting. What you see may be old.{" "}
+            {location.protocol === "http:" && (
+              <>
+                If the daemon has stopped, run <code>cavvy web</code>.
+              </>
+            )}
+          </p>
+        )}
       </div>
       <main ref={main} tabIndex={-1}>
         {page(route)}

@@ -50,10 +50,10 @@ export function Keys() {
   return (
     <>
       <button type="button" class="quiet wide" aria-keyshortcuts="?" onClick={() => setOpen(true)}>
-        Keys
+        Shortcuts
       </button>
       {isOpen && (
-        <Dialog title="Keys" onClose={() => setOpen(false)}>
+        <Dialog title="Shortcuts" onClose={() => setOpen(false)}>
           <dl class="pairs">
             {KEYS.map(([keys, meaning]) => [
               <dt>

@@ -34,9 +34,9 @@ function FileSection({ file: { id, change, lines } }: { file: File }) {
   const style = { "--lines": Math.min(lines.length, FIRST_LINES) };
   return (
     <section ref={ref} id={id} class="file" style={style} tabIndex={-1} data-item>
-      <h3>
+      <h2>
         <Headline change={change} lines={lines} />
-      </h3>
+      </h2>
       {isNear ? <FileDiff change={change} lines={lines} /> : <div class="placeholder" />}
     </section>
   );

@@ -3,18 +3,19 @@ import { Permissions } from "#api/events";
 import type { Session } from "#api/sessions";
 import { useCaller } from "../api/caller";
 import { cavvy } from "../api/client";
+import { reasonOf } from "../api/errors";
 import { useAction, useQuery } from "../api/hooks";
 import { Changes } from "../changes/Changes";
 import { Confirm, type FileAction } from "../changes/Confirm";
-import { useTitle } from "../parts/Page";
-import { Loaded, Problem } from "../parts/states";
+import { Page, useTitle } from "../parts/Page";
+import { Empty, Loaded, Problem } from "../parts/states";
 import { Name } from "../text/Visible";
 import { cost, facts, word } from "../text/words";
 import { Composer } from "../transcript/Composer";
 import { Transcript } from "../transcript/Transcript";
 import { isBusy, State } from "./State";
 
-function details({ id, options, runner, ...session }: Session) {
+function details({ options, runner, ...session }: Session) {
   const permissions = options?.permissions ?? Permissions.FULL;
   return facts(
     cost(session.cost, session.costEstimated),
@@ -24,7 +25,6 @@ function details({ id, options, runner, ...session }: Session) {
     permissions > 0 && permissions !== Permissions.FULL && word(Permissions, permissions),
     options?.staged && "staged",
     runner,
-    id,
   );
 }
 
@@ -71,8 +71,14 @@ export function SessionPage({ id, changesOf }: { id: string; changesOf?: number 
   const { canAct } = useCaller();
   const query = useQuery("live", (options) => cavvy.getSession({ session: id }, options));
   useTitle(query.data?.title || "Session");
+
+  const [sent, setSent] = useState(0);
   const home = `#/sessions/${id}`;
   const isTranscript = changesOf === undefined;
+  const showEnd = () => {
+    setSent(sent + 1);
+    location.assign(home);
+  };
   const tab = (label: string, href: string, isCurrent: boolean) => (
     <a
       href={href}
@@ -82,6 +88,15 @@ export function SessionPage({ id, changesOf }: { id: string; changesOf?: number 
       {label}
     </a>
   );
+  if (reasonOf(query.error) === "SESSION_NOT_FOUND") {
+    return (
+      <Page title="Session">
+        <Empty title="There is no such session">
+          It may have been removed, or belong to someone else.
+        </Empty>
+      </Page>
+    );
+  }
   return (
     <Loaded query={query}>
       {(session) => (
@@ -97,22 +112,23 @@ export function SessionPage({ id, changesOf }: { id: string; changesOf?: number 
             </div>
             <p class="dim">
               <Name text={details(session)} />
+              <span class="wide"> · {session.id}</span>
             </p>
             <div class="spread">
               <nav class="tabs" aria-label="Session">
                 {tab("Transcript", home, isTranscript)}
                 {tab("Changes", `${home}/changes`, !isTranscript)}
               </nav>
-              {canAct && <Controls session={session} onDone={() => location.assign(home)} />}
+              {canAct && <Controls session={session} onDone={showEnd} />}
             </div>
           </div>
           {isTranscript ? (
-            <Transcript session={session} />
+            <Transcript session={session} sent={sent} />
           ) : (
             <Changes session={session} turn={changesOf} />
           )}
           {isTranscript && canAct && session.options?.harness !== "command" && (
-            <Composer session={session} />
+            <Composer session={session} onSent={() => setSent(sent + 1)} />
           )}
         </>
       )}

@@ -14,7 +14,7 @@ import { isBusy } from "../sessions/State";
 const EMPTY = { text: "", idempotencyKey: "" };
 
 /** The prompt box. A message goes into the running turn if there is one, and else starts a turn. */
-export function Composer({ session }: { session: Session }) {
+export function Composer({ session, onSent }: { session: Session; onSent: () => void }) {
   const [draft, update] = useDraft(session.id, EMPTY);
   const action = useAction();
   const isSay = isBusy(session) && !draft.idempotencyKey;
@@ -36,6 +36,7 @@ export function Composer({ session }: { session: Session }) {
     if (!sent.trim()) return;
     action.run(async () => {
       await deliver(sent);
+      onSent();
       update(({ text }) => {
         const typedSince = text.startsWith(sent) ? text.slice(sent.length) : text;
         return typedSince ? { ...EMPTY, text: typedSince } : undefined;

@@ -36,9 +36,11 @@ function Earlier({ left, read }: { left: number; read: () => Promise<void> }) {
   );
 }
 
-export function Transcript({ session }: { session: Session }) {
+/** `sent` counts what the user has sent from this page. Each brings the end into view. */
+export function Transcript({ session, sent }: { session: Session; sent: number }) {
   const log = useEvents(session);
   const { ref, isAtEnd, toEnd } = useFollowEnd(log.first);
+  useEffect(toEnd, [sent]);
   const pending = useApprovalsOf(session.id);
   useEffect(() => {
     if (document.activeElement?.matches("body, main")) ref.current?.focus();
