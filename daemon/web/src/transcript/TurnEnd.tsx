@@ -40,7 +40,7 @@ export function TurnEnd({ event, done, isSaid, isRun, ms }: Extract<Row, { kind:
       {isSuccess && isRun && !isSaid && <Markdown text={done.text} />}
       {done.outputJson && <Code code={done.outputJson} language="json" />}
       {!isRun && <FileFolds changes={files} />}
-      {!isSuccess && done.text && (
+      {!isSuccess && !isSaid && (
         <p class={`notice plain ${toneOf(stopReason)}`}>{visible(done.text, "prose")}</p>
       )}
       {caveats(done, isRun).map(
