@@ -67,6 +67,8 @@ class Console:
         self.page.add_init_script(
             "addEventListener('securitypolicyviolation', it => report(it.violatedDirective))"
         )
+        # The page's slow poll would hide a fault of the activity stream.
+        self.page.add_init_script("window.setInterval = () => 0")
         self.page.goto(url)
 
     def __enter__(self):

@@ -75,6 +75,10 @@ def test_approvals_are_answered_on_their_page_and_in_the_transcript(world, brows
     )
     with Console(browser, link(world)) as console:
         console.shows("No sessions yet")
+        cli(world, "exec", "--", "true")
+        console.shows("true", within=".list")
+        console.button("Waiting").click()
+        console.shows("No session matches")
         start(world, "--permissions", "ask", "Make folders")
         console.shows("Make folders", "waits for an answer", within=".list")
         expect(console.page).to_have_title("(1) Sessions · cavvy")
