@@ -58,6 +58,7 @@ def test_a_turn_is_started_followed_steered_and_cancelled_by_keyboard(world, bro
         keyboard.press("?")
         console.shows("New session", within="dialog")
         keyboard.press("Escape")
+        expect(page.locator("dialog")).to_have_count(0)
         keyboard.press("s")
         console.shows("Check it", "cancelled", within=".list")
         keyboard.press("j")

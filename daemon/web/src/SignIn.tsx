@@ -12,6 +12,7 @@ function submitToken(event: TargetedSubmitEvent<HTMLFormElement>) {
 }
 
 export function SignIn() {
+  const isRemote = location.protocol === "https:";
   useEffect(() => {
     document.title = "Sign in · cavvy";
   }, []);
@@ -25,8 +26,8 @@ export function SignIn() {
         </p>
       )}
       <p>Run this in a terminal. It opens a link that signs this browser in.</p>
-      <pre class="code">cavvy web</pre>
-      {location.protocol === "https:" && (
+      <pre class="code">cavvy web{isRemote && " --remote"}</pre>
+      {isRemote && (
         <form class="stack" onSubmit={submitToken}>
           <label class="field">
             Or paste a token

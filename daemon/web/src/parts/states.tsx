@@ -3,7 +3,7 @@
 import type { ComponentChildren } from "preact";
 import { explain, isOffline, reasonOf } from "../api/errors";
 import type { Query } from "../api/hooks";
-import { login } from "../api/login";
+
 import { sentence } from "../text/Visible";
 
 export function Problem({ error }: { error: unknown }) {
@@ -11,7 +11,7 @@ export function Problem({ error }: { error: unknown }) {
   return (
     <div class="problem" role="alert">
       <p class="plain">{sentence(explain(error))}</p>
-      {reasonOf(error) === "MISSING_KEY" && !login.value?.isToken && (
+      {reasonOf(error) === "MISSING_KEY" && location.protocol === "http:" && (
         <p>
           Run <code>cavvy web</code> again in a shell that has the key. The daemon forgets a login's
           keys when it restarts.
