@@ -131,9 +131,12 @@ fn is_executable(path: &Path) -> bool {
 /// them may be run, as the argument of `python3` is.
 fn named_paths(words: &[String], folders: &[PathBuf]) -> impl Iterator<Item = PathBuf> {
     let in_text = |text: &str| {
-        let text = text.replace("${HOME}", "~").replace("$HOME", "~");
+        let text = VARIABLES.iter().fold(text.to_owned(), |text, name| {
+            let value = std::env::var(name).unwrap_or_default();
+            text.replace(&format!("${{{name}}}"), &value).replace(&format!("${name}"), &value)
+        });
         let quoted = shlex::split(&text).unwrap_or_default();
-        let bare = text.split(|it: char| it.is_whitespace() || ";&|<>()`=\"'".contains(it));
+        let bare = text.split(|it: char| it.is_whitespace() || ";&|<>()`=:\"'".contains(it));
         let all = quoted.iter().map(String::as_str).chain(bare).chain([text.as_str()]);
         all.filter_map(|word| locate(word, folders)).collect::<Vec<_>>()
     };

@@ -85,15 +85,18 @@ impl<'a> Attempt<'a> {
 
     pub(super) async fn run(&mut self) -> Result<(), Failure> {
         let route = &self.turn.route;
-        let begun =
-            self.turn.interceptor.begin_try(self.meter.as_ref().and_then(Meter::input_cost));
+        let guess = self.meter.as_ref().and_then(Meter::input_cost);
+        let begun = self.turn.interceptor.begin_try(guess);
         let begun = tokio::select! {
             biased;
             begun = begun => begun,
             never = self.downstream.keep_alive(self.call.runtime_wire()) => match never {},
         };
         self.on_end = Some(begun.map_err(Failure::permanent)?);
-        let response = upstream::send(route, self.call).await?;
+        // The provider may bill a call that it never answers, so budgets keep the guess for that.
+        let response = upstream::send(route, self.call).await.inspect_err(|failure| {
+            self.on_end.take_if(|_| failure.is_unanswered);
+        })?;
         let guess = self.meter.as_mut().map_or(0.0, |meter| meter.accept(response.headers()));
         self.turn.interceptor.report(CallEvent::Accepted { guess }).await;
         let own = &route.conventions.response_headers;

@@ -83,6 +83,8 @@ pub(super) struct Failure {
     pub error: Option<String>,
     /// An error from which the runtime learns what the provider lacks, and so gets to see.
     pub shown: Option<(StatusCode, Bytes)>,
+    /// The provider may have got the request, and then was silent or hung up.
+    pub is_unanswered: bool,
 }
 
 impl Failure {
@@ -91,7 +93,14 @@ impl Failure {
     }
 
     pub(super) fn permanent(cause: String) -> Self {
-        Self { cause, retry: Retry::Never, status: None, error: None, shown: None }
+        Self {
+            cause,
+            retry: Retry::Never,
+            status: None,
+            error: None,
+            shown: None,
+            is_unanswered: false,
+        }
     }
 }
 
@@ -131,7 +140,9 @@ async fn wait_for<T>(
     describe: impl FnOnce(&(dyn Error + 'static)) -> String,
 ) -> Result<T, Failure> {
     let (silence, began) = (route.retry_policy.silence, Instant::now());
-    let cause = match timeout(silence, step).await {
+    let outcome = timeout(silence, step).await;
+    let is_unanswered = !matches!(&outcome, Ok(Err(error)) if error.is_connect());
+    let cause = match outcome {
         Ok(Ok(outcome)) => return Ok(outcome),
         Ok(Err(error)) => describe(&error.without_url()),
         Err(_) => format!("the provider sent nothing for {}", humantime::format_duration(silence)),
@@ -139,7 +150,7 @@ async fn wait_for<T>(
     // rustls's words for a certificate that is not trusted, and for a server that has no TLS.
     let lasts = ["invalid peer certificate", "corrupt message"].iter().any(|it| cause.contains(it));
     let retry = if lasts { Retry::Never } else { Retry::AfterSilence(began.elapsed()) };
-    Err(Failure { retry, ..Failure::permanent(cause) })
+    Err(Failure { retry, is_unanswered, ..Failure::permanent(cause) })
 }
 
 async fn rejection(route: &Route, wire: Wire, mut response: reqwest::Response) -> Failure {
@@ -173,7 +184,7 @@ async fn rejection(route: &Route, wire: Wire, mut response: reqwest::Response) -
     let retry = Retry::of_response(status, response.headers(), &body);
     let is_useful = wire.format().probes_features && status == StatusCode::BAD_REQUEST;
     let shown = (is_useful && retry == Retry::Never).then(|| (status, body.clone().into()));
-    Failure { cause, retry, status: Some(status), error: Some(body), shown }
+    Failure { cause, retry, status: Some(status), error: Some(body), shown, is_unanswered: false }
 }
 
 /// The innermost cause, which is the one that says something.

@@ -118,6 +118,7 @@ fn a_command_gets_the_event_and_no_key_and_is_not_run_from_a_workdir() {
         "['~/project/planted']".into(),
         "'true;sh $HOME/project/planted'".into(),
         "'~/link'".into(),
+        "'PATH=/bin:${HOME}/project; planted'".into(),
         "'sleep 600; touch ~/ran'\ntimeout = '100ms'".into(),
     ];
     // The next request takes the edit in.
@@ -125,7 +126,7 @@ fn a_command_gets_the_event_and_no_key_and_is_not_run_from_a_workdir() {
         &commands.map(|it| format!("[[notify]]\non = 'done'\ncommand = {it}\n")).concat(),
     );
     world.exec("true # $(touch ~/ran)").turn().succeeded();
-    for place in 2..=4 {
+    for place in 2..=5 {
         await_log(&world, &format!("{place} (a command) failed: it was not run, because an agent"));
     }
     await_log(&world, "it was killed after 100ms");

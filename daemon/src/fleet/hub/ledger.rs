@@ -18,7 +18,7 @@ use cavvy_proto::v1;
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt};
 use prost::Message;
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{Mutex, Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
@@ -29,11 +29,14 @@ use super::store::{StreamStore, decode};
 use crate::blocking::blocking;
 use crate::budget::balance::{self, Scope};
 use crate::budget::{Report, UNITS_PER_DOLLAR, today};
+use crate::config::Loaded;
 use crate::journal::{KEPT_DAYS, MAX_SPENDINGS};
+use crate::lock::lock;
 use crate::request::{Caller, CallerId, Reason, Refusal};
 
 /// How many spendings are stored, and how many days are read, at once.
 const AT_ONCE: usize = 16;
+const MAX_REPORTS: usize = 2;
 const MAX_SPENDING_BYTES: usize = 2048;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
@@ -42,6 +45,10 @@ pub struct FleetLedger {
     store: StreamStore,
     /// It is read only once a budget needs it.
     today: Mutex<Day>,
+    /// The last valid configuration, if it has been edited since the start.
+    edited: std::sync::Mutex<Option<Arc<Loaded>>>,
+    /// A report reads every spending of its days, so further ones wait.
+    reports: Semaphore,
 }
 
 /// One day's spendings by their subject, up to a revision of the stream.
@@ -63,7 +70,12 @@ impl FleetLedger {
             ..Default::default()
         };
         let store = StreamStore::open_with(context, "cavvy.usage.", config).await?;
-        Ok(Self { store, today: Mutex::default() })
+        Ok(Self {
+            store,
+            today: Mutex::default(),
+            edited: None.into(),
+            reports: Semaphore::new(MAX_REPORTS),
+        })
     }
 
     pub async fn bytes(&self) -> Result<u64, Refusal> {
@@ -169,6 +181,7 @@ impl Hub {
         request: &v1::GetUsageRequest,
     ) -> Result<v1::GetUsageResponse, Refusal> {
         let mut report = Report::new(caller.account.clone(), request)?;
+        let _permit = self.ledger.reports.acquire().await;
         let read = |number| async move {
             let mut day = Day { number, ..Day::default() };
             self.ledger.read_to_end(&mut day).await.map(|()| day)
@@ -229,16 +242,22 @@ impl Hub {
         Ok(self.balances(vec![question]).await?.remove(0))
     }
 
-    /// An edit of the hub's configuration is in force at once.
+    /// An edit of the hub's configuration is in force at once. A wrong one leaves the last budgets.
     async fn balances(
         self: &Arc<Self>,
         asked: Vec<BudgetQuestion>,
     ) -> Result<Vec<Balance>, Refusal> {
         let hub = self.clone();
-        let edited =
-            blocking(move || hub.config.is_outdated().then(|| hub.config.read_again())).await;
-        let edited = edited.transpose().map_err(crate::config::refusal)?;
-        let host = &edited.as_ref().unwrap_or(&self.config).host;
+        let edited = blocking(move || {
+            let mut edited = lock(&hub.ledger.edited);
+            let last = edited.as_deref().unwrap_or(&hub.config);
+            if let Some(Ok(next)) = last.is_outdated().then(|| last.read_again()) {
+                *edited = Some(next.into());
+            }
+            edited.clone()
+        })
+        .await;
+        let host = &edited.as_deref().unwrap_or(&self.config).host;
         let limits = |it: &BudgetQuestion| {
             balance::limits(
                 host,

@@ -298,3 +298,35 @@ fn a_runner_waits_for_a_hub_that_restarts_and_keeps_its_own_budget_too() {
     assert_eq!(site.usage(&token, "--by session"), json!([[session, 3.0, 1]]));
     site.run(&token, "").refused("BUDGET_SPENT").mentions(&["runner a"]);
 }
+
+#[test]
+fn a_call_that_gets_no_answer_counts_and_one_that_cannot_connect_does_not() {
+    let config = "[limits]\nprovider_silence = '200ms'\nretries = 0\n\
+                  [prices.'gpt-5.5']\ninput = 10000.0\noutput = 0.0";
+    let world = World::configured(Runtime::Builtin, User::Unprivileged, config);
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/v1", silent.local_addr().unwrap());
+    let spent_after_a_turn = || {
+        let run = world.run_model(Runtime::Builtin, "openai/gpt-5.5", "Go.");
+        run.env("OPENAI_BASE_URL", &url).turn().ended("runtime_error", 1);
+        world.cavvy(["usage", "--json"]).output().json()[0]["cost"].as_f64().unwrap()
+    };
+    let unanswered = spent_after_a_turn();
+    drop(silent);
+    assert!(unanswered > 0.0);
+    assert_eq!(spent_after_a_turn(), unanswered);
+}
+
+#[test]
+fn a_hub_keeps_its_last_budgets_after_a_wrong_edit() {
+    let site = hub("max_cost = 100");
+    let (token, Site::Hub(fleet)) = (site.token("ci"), &site) else { unreachable!() };
+    fleet.hubs[0].configure("[host]\nmax_cost = 2");
+    site.work_for_ever();
+    let live = site.run(&token, "").live();
+    site.world().model.wait_at("go");
+    fleet.hubs[0].configure("[host]\nmax_cots = 3");
+    site.world().model.release("go");
+    assert_spent(live.finish(), &["of $2"]);
+    assert_eq!(site.served(), 2);
+}
