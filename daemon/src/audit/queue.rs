@@ -15,22 +15,33 @@ const WINDOW: Duration = Duration::from_secs(600);
 /// How many different reads, and refusals, an actor gets in a window. Further ones lose their
 /// session and details, and so count as repeats.
 const MAX_DIFFERENT: usize = 64;
+/// How many actions of an actor in a window get the actions' room. Further ones get that of the
+/// reads, so that one caller cannot quickly push out what others have done.
+const MAX_ACTIONS: usize = 600;
 
 #[derive(Default)]
 pub struct Queue {
     unwritten: [Vec<AuditRecord>; 3],
     lost: [u64; 3],
     window_ends: Option<Instant>,
+    /// How many actions each actor has had in the window.
+    actions: HashMap<String, usize>,
     /// By kind and actor, what the window has seen, and how many of its repeats are not recorded.
     seen: HashMap<(Kind, String), Vec<(AuditRecord, u64)>>,
 }
 
 impl Queue {
     /// Says whether there is something new to write.
-    pub fn add(&mut self, kind: Kind, mut record: AuditRecord, now: Instant) -> bool {
-        if kind != Kind::Action {
-            self.end_window_if_due(now);
-            self.window_ends.get_or_insert(now + WINDOW);
+    pub fn add(&mut self, mut kind: Kind, mut record: AuditRecord, now: Instant) -> bool {
+        self.end_window_if_due(now);
+        self.window_ends.get_or_insert(now + WINDOW);
+        if kind == Kind::Action {
+            let count = self.actions.entry(record.actor.clone()).or_default();
+            *count += 1;
+            if *count > MAX_ACTIONS {
+                kind = Kind::Read;
+            }
+        } else {
             let seen = self.seen.entry((kind, record.actor.clone())).or_default();
             if seen.len() >= MAX_DIFFERENT && seen.iter().all(|(known, _)| *known != record) {
                 record.session.clear();
@@ -62,7 +73,7 @@ impl Queue {
     pub fn end_window_if_due(&mut self, now: Instant) {
         if self.window_ends.take_if(|end| *end <= now).is_some() {
             self.add_counts();
-            self.seen = HashMap::new();
+            (self.seen, self.actions) = Default::default();
         }
     }
 
@@ -121,10 +132,25 @@ mod tests {
     }
 
     #[test]
+    fn an_actors_601st_action_in_10_minutes_takes_no_room_from_other_actions() {
+        let (mut queue, began) = (Queue::default(), Instant::now());
+        for (actor, count, seconds) in [("a", 700, 0), ("b", 1, 0), ("a", 1, 600)] {
+            for _ in 0..count {
+                queue.add(
+                    Kind::Action,
+                    Entry::new(actor, "cancel").0,
+                    began + Duration::from_secs(seconds),
+                );
+            }
+        }
+        assert_eq!(Kind::ALL.map(|kind| queue.unwritten(kind).len()), [602, 100, 0]);
+    }
+
+    #[test]
     fn records_beyond_4096_that_wait_leave_a_gap_with_their_number() {
         let mut queue = Queue::default();
-        for _ in 0..4099 {
-            queue.add(Kind::Action, Entry::new("owner", "remove").0, Instant::now());
+        for actor in 0..4099 {
+            queue.add(Kind::Action, Entry::new(actor, "remove").0, Instant::now());
         }
         assert!(queue.written(Kind::Action, 4096));
         assert_eq!(queue.unwritten(Kind::Action)[0].action, "gap");

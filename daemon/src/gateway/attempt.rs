@@ -113,7 +113,9 @@ impl<'a> Attempt<'a> {
         let stop = self.progress.stop.filter(|_| is_answer);
         let is_auxiliary = self.call.purpose == Purpose::Auxiliary;
         let end = CallEnd { stop, is_auxiliary, ..self.meter.take()?.end(&self.progress, failure) };
-        let _ = self.on_end.take().map(|on_end| on_end.send(end.clone()));
+        if let Some(on_end) = self.on_end.take() {
+            let _ = on_end.send(end.clone());
+        }
         Some(end)
     }
 

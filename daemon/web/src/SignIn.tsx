@@ -25,7 +25,7 @@ export function SignIn() {
           {sentence(loginProblem.value)}
         </p>
       )}
-      <p>Run this in a terminal. It opens a link that signs this browser in.</p>
+      <p>Run this in a terminal. It gives a link that signs this browser in.</p>
       <pre class="code">cavvy web{isRemote && " --remote"}</pre>
       {isRemote && (
         <form class="stack" onSubmit={submitToken}>

@@ -16,8 +16,10 @@ pub struct Method {
     /// Adds what the first message of the request says.
     pub request: fn(Entry, &[u8]) -> Entry,
     /// The sessions in the first message of the answer, each of which gets a record.
-    pub answer: Option<fn(&[u8]) -> Vec<String>>,
+    pub answer: Option<SessionsInAnswer>,
 }
+
+type SessionsInAnswer = fn(&[u8]) -> Vec<String>;
 
 const UNRECORDED: Method = Method {
     kind: None,
@@ -154,8 +156,8 @@ fn administration(name: &str) -> Option<Method> {
             entry.with("name", it.name).with("role", role.unwrap_or_default()).flag("renew", it.renew)
         }),
         "RevokeToken" => method!(ACTION, "token_revoke", RevokeTokenRequest, |entry, it| entry.with("name", it.name)),
-        "CreateLogin" => method!(ACTION, "login_link", CreateLoginRequest, |entry, _| entry),
-        "EndLogins" => method!(ACTION, "logout", EndLoginsRequest, |entry, _| entry),
+        "CreateLogin" => method!(READ, "login_link", CreateLoginRequest, |entry, _| entry),
+        "EndLogins" => method!(READ, "logout", EndLoginsRequest, |entry, _| entry),
         "Fleet/CreateJoinToken" => method!(ACTION, "token_join", CreateJoinTokenRequest, |entry, _| entry),
         "Fleet/DrainRunner" => method!(ACTION, "runner_drain", DrainRunnerRequest, |entry, it| entry.with("name", it.name).flag("undo", it.undo)),
         "Fleet/RevokeRunner" => method!(ACTION, "runner_revoke", RevokeRunnerRequest, |entry, it| entry.with("name", it.name)),

@@ -30,9 +30,9 @@ const PREFIX: usize = 5;
 #[derive(Clone, Copy)]
 pub struct Peer(pub SocketAddr);
 
-/// Records something that a caller has done outside a gRPC call, such as `login`.
+/// Records a `login` or the like, which is no gRPC call. Even a viewer can repeat it.
 pub fn record(account: &Account, action: &str, peer: SocketAddr) {
-    audit::record(Kind::Action, Entry::new(&account.id, action).with("peer", peer.ip()));
+    audit::record(Kind::Read, Entry::new(&account.id, action).with("peer", peer.ip()));
 }
 
 /// Records a caller that was refused outside a gRPC call, before it had proved a name.

@@ -37,8 +37,9 @@ pub struct Console {
     settings: Settings,
     /// The port on loopback while it is open. It is locked until the login that opens it is stored.
     port: tokio::sync::Mutex<Option<u16>>,
-    opened: mpsc::UnboundedSender<TcpListener>,
-    listeners: tokio::sync::Mutex<mpsc::UnboundedReceiver<TcpListener>>,
+    /// No second port is opened before the first has been served.
+    opened: mpsc::Sender<TcpListener>,
+    listeners: tokio::sync::Mutex<mpsc::Receiver<TcpListener>>,
     signed_out: Notify,
     /// What each local user's last `cavvy web` brought.
     callers: Mutex<HashMap<u32, Arc<v1::Caller>>>,
@@ -65,7 +66,7 @@ pub(super) enum Site {
 
 impl Console {
     pub fn new(store: impl LoginStore, settings: Settings) -> Arc<Self> {
-        let (opened, listeners) = mpsc::unbounded_channel();
+        let (opened, listeners) = mpsc::channel(1);
         Arc::new(Self {
             store: Arc::new(store),
             settings,
@@ -146,7 +147,7 @@ impl Console {
         let failed = |error| Refusal::invalid(format!("{error:#}; choose another --port"));
         let listener = socket::bind_tcp((Ipv4Addr::LOCALHOST, wanted).into()).map_err(failed)?;
         let port = listener.local_addr().map_err(|error| failed(error.into()))?.port();
-        let _ = self.opened.send(listener);
+        let _ = self.opened.try_send(listener);
         Ok(*open.insert(port))
     }
 

@@ -221,6 +221,9 @@ fn merged(own: v1::Session, theirs: v1::Session) -> v1::Session {
 /// Takes the next turn off the queue, given the batch that holds its `done`.
 pub fn finish(record: &mut SessionRecord, turn: u32, last: &Batch) {
     let Some(event) = last.events.last().filter(|_| record.finished + 1 == turn) else { return };
+    // A runner has files of a turn that the hub ends without it.
+    let has_upload = record.origin.as_ref().is_some_and(|origin| origin.bundle.is_some());
+    let may_have_files = has_upload && record.pending.first().is_some_and(|turn| turn.sent);
     let order = (!record.pending.is_empty()).then(|| record.pending.remove(0).order).flatten();
     if last.runner_seq > 0 {
         confirm(record, &order.unwrap_or_default(), last.description.clone());
@@ -228,7 +231,7 @@ pub fn finish(record: &mut SessionRecord, turn: u32, last: &Batch) {
     if let Some((origin, bundle)) = record.origin.as_mut().zip(last.bundle.clone()) {
         origin.bundle = Some(bundle);
     }
-    if last.description.is_some() {
+    if last.description.is_some() || may_have_files {
         record.unsaved = last.bundle.is_none();
     }
     (record.finished, record.last_seq) = (turn, event.seq);
@@ -321,6 +324,17 @@ pub fn public_id(session: &str, id: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_upload_is_unsaved_once_the_hub_ends_a_turn_that_a_runner_had() {
+        for sent in [false, true] {
+            let mut record = SessionRecord::default();
+            record.origin.get_or_insert_default().bundle = Some(Default::default());
+            record.pending.push(Pending { sent, ..Pending::default() });
+            finish(&mut record, 1, &Batch { events: vec![Default::default()], ..Batch::default() });
+            assert_eq!((record.finished, record.unsaved), (1, sent));
+        }
+    }
 
     #[test]
     fn a_description_of_over_256_kib_loses_its_tasks_and_then_the_rest() {

@@ -9,6 +9,7 @@ import { reasonOf } from "../api/errors";
 import { useAction, useQuery } from "../api/hooks";
 import { Dialog } from "../parts/Dialog";
 import { Loaded, Problem } from "../parts/states";
+import { changed, checkUnchanged } from "../sessions/unchanged";
 import { Name, visible } from "../text/Visible";
 import { count } from "../text/words";
 import { revisionOf } from "./Changes";
@@ -77,9 +78,19 @@ function Preview({ action, session, onClose, onStarted }: Props) {
   const force = conflicts > 0 && forced === query.data;
   const isPlanned = !query.isStale && !!query.data?.length && (force || conflicts === 0);
   // A stage that cannot be applied can still be dropped.
-  const isReady = isPlanned || (action === "Discard" && !!reasonOf(query.error));
+  const refusal = reasonOf(query.error);
+  const isUnplannable = action === "Discard" && !!refusal && refusal !== "SESSION_BUSY";
+  const isReady = isPlanned || isUnplannable;
 
   async function confirm() {
+    // The folder can change without the page hearing of it.
+    if (
+      isPlanned &&
+      JSON.stringify(await plan(action, session.id, {})) !== JSON.stringify(query.data)
+    ) {
+      throw changed();
+    }
+    await checkUnchanged(session);
     await startTurn((options) => start(action, session.id, force, options));
     onClose();
     onStarted();

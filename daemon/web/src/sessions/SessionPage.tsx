@@ -14,6 +14,7 @@ import { cost, facts, word } from "../text/words";
 import { Composer } from "../transcript/Composer";
 import { Transcript } from "../transcript/Transcript";
 import { isBusy, State } from "./State";
+import { checkUnchanged } from "./unchanged";
 
 function details({ options, runner, ...session }: Session) {
   const permissions = options?.permissions ?? Permissions.FULL;
@@ -31,6 +32,10 @@ function details({ options, runner, ...session }: Session) {
 function Controls({ session, onDone }: { session: Session; onDone: () => void }) {
   const [action, setAction] = useState<FileAction | undefined>(undefined);
   const cancel = useAction();
+  async function cancelTurns() {
+    await checkUnchanged(session);
+    await cavvy.cancel({ session: session.id });
+  }
   const button = (name: FileAction) => (
     <button type="button" onClick={() => setAction(name)}>
       {name}
@@ -40,11 +45,7 @@ function Controls({ session, onDone }: { session: Session; onDone: () => void })
     <div class="buttons">
       <Problem error={cancel.error} />
       {isBusy(session) ? (
-        <button
-          type="button"
-          aria-disabled={cancel.isBusy}
-          onClick={() => cancel.run(() => cavvy.cancel({ session: session.id }))}
-        >
+        <button type="button" aria-disabled={cancel.isBusy} onClick={() => cancel.run(cancelTurns)}>
           {cancel.isBusy ? "Cancelling…" : "Cancel turn"}
         </button>
       ) : (

@@ -197,11 +197,7 @@ fn a_second_caller_tries_every_method(site: Site, privileged: Privileged) {
         eprintln!("Trying {method}, given {given:?}");
         let (names, _client) = prepare(&site, &token, given, number);
         let call = |who: &Connection, names: &Names| {
-            let count = match method {
-                "Cavvy/FollowActivity" => 0,
-                "Cavvy/Watch" => 1,
-                _ => usize::MAX,
-            };
+            let count = messages_to_read(method);
             let answer = who.call(&format!("/cavvy.v1.{method}"), request(names.clone()), count);
             answer.map_err(|status| {
                 let reason = cavvy_proto::status::reason(&status).unwrap_or_default().0;
@@ -281,6 +277,15 @@ fn a_second_caller_tries_every_method(site: Site, privileged: Privileged) {
         if !names.session.is_empty() && method != "Cavvy/DeleteSession" {
             site.json(&token, &format!("rm --force {}", names.session));
         }
+    }
+}
+
+/// Some streams never end.
+fn messages_to_read(method: &str) -> usize {
+    match method {
+        "Cavvy/FollowActivity" => 0,
+        "Cavvy/Watch" => 1,
+        _ => usize::MAX,
     }
 }
 
