@@ -43,6 +43,16 @@ impl Client {
         Ok(created)
     }
 
+    /// Changes a token's daily budget in US dollars, or takes it away. Its secret stays.
+    pub async fn set_token_budget(
+        &self,
+        name: &str,
+        daily_budget: Option<f64>,
+    ) -> Result<Token, Error> {
+        let request = v1::SetTokenBudgetRequest { name: name.into(), daily_budget };
+        Ok(self.api().set_token_budget(request).await?.into_inner())
+    }
+
     /// Lists the tokens, the oldest first.
     pub async fn tokens(&self) -> Result<Vec<Token>, Error> {
         Ok(self.api().list_tokens(v1::ListTokensRequest {}).await?.into_inner().tokens)

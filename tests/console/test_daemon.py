@@ -327,3 +327,5 @@ def test_a_link_signs_in_once_and_signing_out_ends_that_login(world, browser):
             second.shows("This browser was signed out.")
         first.page.reload()
         first.shows("No sessions yet")
+        cli(world, "web", "--logout")
+        first.shows("This browser was signed out.")

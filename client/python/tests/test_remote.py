@@ -152,7 +152,7 @@ def test_a_token_has_a_budget_and_sees_its_usage(own_world):
     with pytest.raises(cavvy.InvalidRequest, match="0 or more"):
         cavvy.renew_token("ci", daily_budget=float("nan"))
     assert cavvy.tokens()[0].daily_budget == 1e-6
-    cavvy.renew_token("ci", no_daily_budget=True)
+    cavvy.set_token_budget("ci", None)
     assert cavvy.tokens()[0].daily_budget is None
 
 

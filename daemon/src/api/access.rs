@@ -117,7 +117,7 @@ pub fn required_role(path: &str) -> Option<Role> {
         "GetStorage" | "PruneStorage" => Role::Remote,
         // The handler lets only the owner choose the npm that runs.
         "Install" => Role::Member,
-        "Shutdown" | "CreateToken" | "ListTokens" | "RevokeToken" | "GetListener" => Role::Admin,
+        "Shutdown" | "CreateToken" | "SetTokenBudget" | "ListTokens" | "RevokeToken" | "GetListener" => Role::Admin,
         _ => return None,
     })
 }
@@ -247,7 +247,7 @@ mod tests {
         assert_eq!(of(Role::Member), "Install");
         assert_eq!(
             of(Role::Admin),
-            "CreateJoinToken DrainRunner RevokeRunner ListAudit Drain Shutdown CreateToken \
+            "CreateJoinToken DrainRunner RevokeRunner ListAudit Drain Shutdown CreateToken SetTokenBudget \
              ListTokens RevokeToken GetListener"
         );
         for path in ["/cavvy.v1.Cavvy/Later", "/cavvy.v1.Cavvy/Diff/../Run", "/other/Diff", ""] {

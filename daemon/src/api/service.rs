@@ -532,6 +532,14 @@ impl<B: Backend, S: TokenStore> Cavvy for Service<B, S> {
         respond(self.tokens.update(move |all| tokens::create(all, &request)).await)
     }
 
+    async fn set_token_budget(
+        &self,
+        request: Request<v1::SetTokenBudgetRequest>,
+    ) -> Reply<v1::Token> {
+        let request = request.into_inner();
+        respond(self.tokens.update(move |all| tokens::set_budget(all, &request)).await)
+    }
+
     async fn list_tokens(
         &self,
         _: Request<v1::ListTokensRequest>,

@@ -1,4 +1,4 @@
-//! The calls that create and list tokens.
+//! The calls that create, change and list tokens.
 
 use std::time::Duration;
 
@@ -25,20 +25,27 @@ pub fn create(
         })
     };
     let lifetime = request.lifetime.map(read).transpose()?;
-    let budget =
-        request.daily_budget.map(Dollars::try_from).transpose().map_err(Refusal::invalid)?;
-    if budget.is_some() && request.no_daily_budget {
-        return Err(Refusal::invalid("give `daily_budget` or `no_daily_budget`, and not both"));
-    }
-    let budget_after = |own| budget.or(own).filter(|_| !request.no_daily_budget);
+    let budget = dollars(request.daily_budget)?;
     let (token, secret) = match grant {
-        _ if request.renew => tokens.renew(&request.name, grant, lifetime, budget_after)?,
+        _ if request.renew => tokens.renew(&request.name, grant, lifetime, budget)?,
         Some(grant) => tokens.create(request.name.clone(), grant, lifetime, budget)?,
         None => return Err(Refusal::invalid("a token needs a `role`")),
     };
     let verb = if request.renew { "renewed" } else { "created" };
     tracing::info!(name = token.name, "{verb} a token");
     Ok(v1::CreateTokenResponse { token: Some(describe(token)), secret })
+}
+
+/// It may block.
+pub fn set_budget(
+    tokens: &Tokens,
+    request: &v1::SetTokenBudgetRequest,
+) -> Result<v1::Token, Refusal> {
+    tokens.set_budget(&request.name, dollars(request.daily_budget)?).map(describe)
+}
+
+fn dollars(amount: Option<f64>) -> Result<Option<Dollars>, Refusal> {
+    amount.map(Dollars::try_from).transpose().map_err(Refusal::invalid)
 }
 
 pub fn list(tokens: &Tokens) -> v1::ListTokensResponse {

@@ -247,7 +247,7 @@ impl Tokens {
         name: &str,
         grant: Option<TokenAccess>,
         lifetime: Option<Duration>,
-        budget_after: impl FnOnce(Option<Dollars>) -> Option<Dollars>,
+        daily_budget: Option<Dollars>,
     ) -> Result<(Token, String), Refusal> {
         let _writing = lock(&self.writing);
         let mut entries = self.entries().clone();
@@ -255,7 +255,7 @@ impl Tokens {
         let token = Token {
             grant: grant.unwrap_or(entry.token.grant),
             expires: lifetime.map(|span| SystemTime::now() + span),
-            daily_budget: budget_after(entry.token.daily_budget),
+            daily_budget: daily_budget.or(entry.token.daily_budget),
             ..entry.token.clone()
         };
         let (renewed, secret) = HashedToken::issue(token.clone());
@@ -263,6 +263,17 @@ impl Tokens {
         self.replace(entries).map_err(Refusal::storage)?;
         old.revoked.cancel();
         Ok((token, secret))
+    }
+
+    /// It may block.
+    pub fn set_budget(&self, name: &str, budget: Option<Dollars>) -> Result<Token, Refusal> {
+        let _writing = lock(&self.writing);
+        let mut entries = self.entries().clone();
+        let token = &mut named(&mut entries, name)?.token;
+        token.daily_budget = budget;
+        let token = token.clone();
+        self.replace(entries).map_err(Refusal::storage)?;
+        Ok(token)
     }
 
     /// The token stops working even if the disk is full. It may block.

@@ -36,7 +36,7 @@ pub fn check(balance: &Balance, caller: &CallerId, scope: Scope) -> Result<(), R
     let reached = |limit: Option<f64>, spent: f64| limit.filter(|it| spent >= it * (1.0 - 1e-9));
     let daily = |whose: &str, limit: f64, spent: f64, setting: &str| {
         format!(
-            "the daily budget of {whose} is spent: ${spent:.4} of ${limit}. It starts again at \
+            "the daily budget of {whose} is spent: ${spent:.4} of ${limit:.4}. It starts again at \
              {}T00:00:00Z, and {setting} sets it",
             date(balance.day.saturating_add(1))
         )
@@ -47,17 +47,12 @@ pub fn check(balance: &Balance, caller: &CallerId, scope: Scope) -> Result<(), R
     };
     let Balance { turn_spent, host_spent, token_spent, .. } = *balance;
     let message = if let Some(limit) = reached(balance.token_limit, token_spent) {
-        daily(
-            &caller.to_string(),
-            limit,
-            token_spent,
-            "`cavvy token create --renew --daily-budget`",
-        )
+        daily(&caller.to_string(), limit, token_spent, "an admin's `cavvy token budget NAME USD`")
     } else if let Some(limit) = reached(balance.host_limit, host_spent) {
         daily(host, limit, host_spent, &format!("`max_daily_cost` under [host] in {config}"))
     } else if let Some(limit) = reached(balance.turn_limit, turn_spent) {
         format!(
-            "the budget for a turn, which attempts share, is spent: ${turn_spent:.4} of ${limit}. \
+            "the budget for a turn, which attempts share, is spent: ${turn_spent:.4} of ${limit:.4}. \
              It starts again with the next turn, and `max_cost` under [host] in {config} sets it"
         )
     } else {

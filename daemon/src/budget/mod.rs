@@ -74,7 +74,8 @@ impl Ledger {
     ) -> Result<v1::GetUsageResponse, Refusal> {
         let report = Report::new(caller.account.clone(), request)?;
         let report = self.journal.fold_spending(report.first_day(), report, Report::add).await?;
-        Ok(report.finish(&self.daily_balance(caller).await?))
+        let tokens = self.tokens.get().map(|tokens| tokens.list()).unwrap_or_default();
+        Ok(report.finish(&self.daily_balance(caller).await?, tokens))
     }
 
     /// Whether any budget binds the caller, be it this daemon's or its hub's.

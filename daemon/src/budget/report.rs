@@ -7,6 +7,7 @@ use cavvy_link::{Balance, Spending};
 use cavvy_proto::v1::{self, UsageGroup};
 
 use super::{UNITS_PER_DOLLAR, balance, date, day_of, today};
+use crate::auth::tokens::Token;
 use crate::journal::KEPT_DAYS;
 use crate::request::options::api::known;
 use crate::request::{Account, CallerId, Refusal};
@@ -23,21 +24,34 @@ pub struct Report {
     rows: HashMap<String, v1::UsageRow>,
     /// A hash of each key with each turn that has been counted for it.
     turns: HashSet<u64>,
+    /// What each caller has spent today, whatever `since` is.
+    today: HashMap<CallerId, i64>,
 }
 
 impl Report {
     pub fn new(account: Account, request: &v1::GetUsageRequest) -> Result<Self, Refusal> {
         let (by, since) = (known(request.by, "by")?, request.since.map_or(0, |time| time.seconds));
-        Ok(Self { account, by, since, rows: HashMap::new(), turns: HashSet::new() })
+        Ok(Self {
+            account,
+            by,
+            since,
+            rows: HashMap::new(),
+            turns: HashSet::new(),
+            today: HashMap::new(),
+        })
     }
 
     /// No spending of an earlier day counts.
     pub fn first_day(&self) -> u32 {
-        day_of(self.since).max(today().saturating_sub(KEPT_DAYS))
+        day_of(self.since).clamp(today().saturating_sub(KEPT_DAYS), today())
     }
 
     pub fn add(&mut self, spending: &Spending) {
         let caller = CallerId::from(&spending.caller);
+        if spending.day == today() {
+            let spent = self.today.entry(caller.clone()).or_default();
+            *spent = spent.saturating_add(spending.cost);
+        }
         if spending.calls <= 0 || spending.time < self.since || !self.account.sees(&caller) {
             return;
         }
@@ -57,7 +71,7 @@ impl Report {
         add(&mut row.unpriced_calls, spending.unpriced_calls);
     }
 
-    pub fn finish(self, balance: &Balance) -> v1::GetUsageResponse {
+    pub fn finish(self, balance: &Balance, tokens: Vec<Token>) -> v1::GetUsageResponse {
         let finish = |(key, row): (String, v1::UsageRow)| v1::UsageRow {
             key,
             cost: row.cost / UNITS_PER_DOLLAR,
@@ -70,7 +84,15 @@ impl Report {
         }
         let is_cut = rows.len() > MAX_ROWS;
         rows.truncate(MAX_ROWS);
-        v1::GetUsageResponse { rows, is_cut, budgets: balance::describe(balance, &self.account.id) }
+        let of_another = |token: Token| {
+            let (holder, limit) = (token.caller_id(), token.daily_budget?.get());
+            let spent = self.today.get(&holder).map_or(0.0, |it| *it as f64 / UNITS_PER_DOLLAR);
+            let is_shown = self.account.sees_all && holder != self.account.id;
+            is_shown.then(|| v1::Budget { holder: holder.to_string(), limit, spent })
+        };
+        let mut budgets = balance::describe(balance, &self.account.id);
+        budgets.extend(tokens.into_iter().filter_map(of_another));
+        v1::GetUsageResponse { rows, is_cut, budgets }
     }
 }
 
@@ -82,7 +104,7 @@ mod tests {
         let request = v1::GetUsageRequest { by: by.into(), since: None };
         let mut report = Report::new(Account::owner(), &request).unwrap();
         spendings.for_each(|spending| report.add(&Spending { calls: 1, ..spending }));
-        report.finish(&Balance::default())
+        report.finish(&Balance::default(), Vec::new())
     }
 
     #[test]

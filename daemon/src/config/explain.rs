@@ -48,12 +48,18 @@ pub(super) fn parse_error(path: &Path, text: &str, error: &toml::de::Error) -> E
 
 /// Serde's messages have the wrong name and then the valid ones, each between backticks.
 fn suggest(message: &str) -> Option<String> {
+    if message == "invalid type: map, expected a sequence" {
+        return Some("this is a list; give a table of it double brackets, as in [[notify]]".into());
+    }
     let kinds = [("unknown field", "key"), ("unknown variant", "value")];
     let (_, kind) = kinds.into_iter().find(|(start, _)| message.starts_with(start))?;
     let names: Vec<_> = message.split('`').skip(1).step_by(2).collect();
     let (wrong, valid) = names.split_first()?;
-    if kind == "key" && ["isolation", "unprotected_git"].contains(wrong) {
+    if kind == "key" && ["isolation", "unprotected_git", "max_daily_cost"].contains(wrong) {
         return Some(format!("`{wrong}` is the host's to choose; put it under [host]"));
+    }
+    if kind == "key" && *wrong == "daily_budget" {
+        return Some("a token has a daily budget; under [host] it is `max_daily_cost`".into());
     }
     let nearest = text::nearest(wrong, valid.iter().copied())?;
     Some(format!(

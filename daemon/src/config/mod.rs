@@ -267,6 +267,9 @@ mod tests {
             "[defaults]\n\nmodle = 'a/b'",
             "c.toml:3: unknown key `modle`; did you mean `model`?",
         );
+        check("[notify]\non = 'done'", "c.toml:1: this is a list; give a table of it double");
+        check("max_daily_cost = 5", "c.toml:1: `max_daily_cost` is the host's to choose");
+        check("[host]\ndaily_budget = 5", "c.toml:2: a token has a daily budget");
         check("[provider.x]", "c.toml:1: unknown key `provider`; did you mean `providers`?");
         check("[skills.a]\npth = 'x'", "c.toml:2: unknown key `pth`; did you mean `path`?");
         check(

@@ -55,6 +55,7 @@ pub enum BodyFormat {
     #[default]
     Event,
     /// Only a summary under `text`, for chat services.
+    #[serde(alias = "slack")]
     Text,
 }
 

@@ -81,10 +81,12 @@ from cavvy._tokens import (
     acreate_token,
     arenew_token,
     arevoke_token,
+    aset_token_budget,
     atokens,
     create_token,
     renew_token,
     revoke_token,
+    set_token_budget,
     tokens,
 )
 from cavvy._tools import Tool
@@ -200,6 +202,7 @@ __all__ = [
     "arunners",
     "asay",
     "asessions",
+    "aset_token_budget",
     "atokens",
     "attempts",
     "audit",
@@ -225,6 +228,7 @@ __all__ = [
     "sandbox",
     "say",
     "sessions",
+    "set_token_budget",
     "tokens",
     "undo",
     "usage",

@@ -56,14 +56,17 @@ def renew_token(
     role: Role | None = None,
     expires: timedelta | None = None,
     daily_budget: float | None = None,
-    no_daily_budget: bool = False,
     **where: Unpack[Where],
 ) -> str:
     """Replaces a token's secret and lifetime. It keeps its sessions, role and budget by default."""
-    request = remote_pb2.CreateTokenRequest(
-        name=name, renew=True, daily_budget=daily_budget, no_daily_budget=no_daily_budget
-    )
+    request = remote_pb2.CreateTokenRequest(name=name, renew=True, daily_budget=daily_budget)
     return _issue(request, role, expires, where)
+
+
+def set_token_budget(name: str, daily_budget: float | None, **where: Unpack[Where]) -> None:
+    """Changes a token's daily budget, or with `None` takes it away. Its secret stays."""
+    request = remote_pb2.SetTokenBudgetRequest(name=name, daily_budget=daily_budget)
+    Connection(where).call("SetTokenBudget", request, remote_pb2.Token)
 
 
 def revoke_token(name: str, **where: Unpack[Where]) -> None:
@@ -92,6 +95,7 @@ def tokens(**where: Unpack[Where]) -> list[TokenInfo]:
 acreate_token = awaitable(create_token)
 arenew_token = awaitable(renew_token)
 arevoke_token = awaitable(revoke_token)
+aset_token_budget = awaitable(set_token_budget)
 atokens = awaitable(tokens)
 
 

@@ -312,9 +312,17 @@ pub enum TokenCommand {
         /// What its holder's turns may cost in a UTC day
         #[arg(long, value_name = "USD", value_parser = dollars)]
         daily_budget: Option<f64>,
-        /// Take a renewed token's daily budget away
-        #[arg(long, requires = "renew", conflicts_with = "daily_budget")]
-        no_daily_budget: bool,
+    },
+    /// Change a token's daily budget. Its secret stays
+    Budget {
+        /// A name from `cavvy token ls`
+        name: String,
+        /// What its holder's turns may cost in a UTC day
+        #[arg(value_parser = dollars, required_unless_present = "none")]
+        usd: Option<f64>,
+        /// Take its budget away
+        #[arg(long, conflicts_with = "usd")]
+        none: bool,
     },
     /// List the tokens
     Ls,

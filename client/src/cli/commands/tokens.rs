@@ -19,22 +19,13 @@ pub(super) async fn run(command: TokenCommand, context: Context<'_>) -> Result<(
     let client = context.client().await?;
     let screen = &mut context.terminal.screen;
     match command {
-        TokenCommand::Create {
-            name,
-            view,
-            admin,
-            renew,
-            expires,
-            daily_budget,
-            no_daily_budget,
-        } => {
+        TokenCommand::Create { name, view, admin, renew, expires, daily_budget } => {
             let role = view.then_some(TokenRole::View).or(admin.then_some(TokenRole::Admin));
             let listener = client.listener().await?;
             let role = role.or((!renew).then_some(TokenRole::Full)).unwrap_or_default().into();
             let lifetime = expires.map(TryInto::try_into).transpose();
             let lifetime = lifetime.map_err(|_| Failure::invalid("the lifetime is too long"))?;
-            let request =
-                CreateTokenRequest { name, role, lifetime, renew, daily_budget, no_daily_budget };
+            let request = CreateTokenRequest { name, role, lifetime, renew, daily_budget };
             let created = client.issue_token(request).await?;
             let server = present(&listener.url);
             let object = object(&created.token.unwrap_or_default()).with("server", server);
@@ -42,6 +33,15 @@ pub(super) async fn run(command: TokenCommand, context: Context<'_>) -> Result<(
             if !screen.setup.json {
                 screen.note(&[(Style::Dim, &escape::name(&advice(&listener)))]);
             }
+        }
+        TokenCommand::Budget { name, usd, .. } => {
+            let token = client.set_token_budget(&name, usd).await?;
+            let budget = token.daily_budget.map_or_else(|| "none".into(), words::dollars);
+            view::outcome(
+                object(&token),
+                &format!("The daily budget of {name} is {budget}."),
+                screen,
+            );
         }
         TokenCommand::Ls => list(&client.tokens().await?, screen),
         TokenCommand::Revoke { name } => {

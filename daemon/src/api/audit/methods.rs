@@ -154,10 +154,13 @@ fn administration(name: &str) -> Option<Method> {
             let role = Some(it.role()).filter(|role| *role != v1::TokenRole::Unspecified);
             let role = role.map(|role| word(role.as_str_name(), "TOKEN_ROLE_"));
             entry.with("name", it.name).with("role", role.unwrap_or_default()).flag("renew", it.renew)
+                .with("daily_budget", it.daily_budget.map(|it| it.to_string()).unwrap_or_default())
         }),
+        "SetTokenBudget" => method!(ACTION, "token_budget", SetTokenBudgetRequest,
+            |entry, it| entry.with("name", it.name).with("daily_budget", it.daily_budget.map_or("none".into(), |it| it.to_string()))),
         "RevokeToken" => method!(ACTION, "token_revoke", RevokeTokenRequest, |entry, it| entry.with("name", it.name)),
         "CreateLogin" => method!(READ, "login_link", CreateLoginRequest, |entry, _| entry),
-        "EndLogins" => method!(READ, "logout", EndLoginsRequest, |entry, _| entry),
+        "EndLogins" => method!(READ, "logout", EndLoginsRequest, |entry, it| entry.flag("everyone", it.everyone)),
         "Fleet/CreateJoinToken" => method!(ACTION, "token_join", CreateJoinTokenRequest, |entry, _| entry),
         "Fleet/DrainRunner" => method!(ACTION, "runner_drain", DrainRunnerRequest, |entry, it| entry.with("name", it.name).flag("undo", it.undo)),
         "Fleet/RevokeRunner" => method!(ACTION, "runner_revoke", RevokeRunnerRequest, |entry, it| entry.with("name", it.name)),

@@ -192,7 +192,10 @@ impl Hub {
         while let Some(day) = days.try_next().await? {
             day.spendings.values().for_each(|spending| report.add(spending));
         }
-        Ok(report.finish(&self.balance(&caller.account.id, caller.daily_budget).await?))
+        Ok(report.finish(
+            &self.balance(&caller.account.id, caller.daily_budget).await?,
+            self.tokens.list(),
+        ))
     }
 
     /// Stores a runner's reports and answers its questions, for as long as its link lasts.

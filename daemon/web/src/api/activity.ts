@@ -4,7 +4,8 @@
 // and a session's stream while a turn runs there, and a hidden tab holds neither.
 
 import { useEffect } from "preact/hooks";
-import { cavvy } from "./client";
+import { cavvy, signOutAfter } from "./client";
+import { login } from "./login";
 
 /** The least time between two rounds of queries. */
 const THROTTLE_MS = 200;
@@ -51,13 +52,15 @@ export function whileVisible(follow: (signal: AbortSignal) => void) {
 
 async function followActivity(signal: AbortSignal) {
   for (let delay = 250; !signal.aborted; delay = Math.min(2 * delay, MAX_RETRY_MS)) {
+    const used = login.peek();
     try {
       for await (const _ of cavvy.followActivity({}, { signal, onHeader: refresh })) {
         delay = 250;
         refresh();
       }
-    } catch {
-      // The queries that follow meet the same cause, and show it.
+    } catch (error) {
+      // The port closes with the last login. The queries that follow show any other cause.
+      signOutAfter(error, used);
     }
     if (signal.aborted) return;
     refresh();

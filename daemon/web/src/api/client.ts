@@ -12,6 +12,13 @@ import { forgetLogin, login } from "./login";
 /** Whether the latest call was answered. */
 export const online = signal(true);
 
+/** Forgets the login with which a call has failed, if that login was the cause. */
+export function signOutAfter(error: unknown, used: typeof login.value) {
+  if (codeOf(error) === Code.Unauthenticated && used && used === login.peek()) {
+    forgetLogin(used.isToken ? "The token is not valid." : "This browser was signed out.");
+  }
+}
+
 const authorize: Interceptor = (next) => async (request) => {
   const used = login.peek();
   request.header.set("authorization", `Bearer ${used?.secret}`);
@@ -21,9 +28,7 @@ const authorize: Interceptor = (next) => async (request) => {
     return response;
   } catch (error) {
     if (codeOf(error) !== Code.Canceled) online.value = !isOffline(error);
-    if (codeOf(error) === Code.Unauthenticated && used && used === login.peek()) {
-      forgetLogin(used.isToken ? "The token is not valid." : "This browser was signed out.");
-    }
+    signOutAfter(error, used);
     throw error;
   }
 };

@@ -85,6 +85,10 @@ fn twenty_parallel_turns_stop_at_their_tokens_budget() {
     let turns = (0..20).map(|_| site.run(&token, "--permissions read-only").live()).collect();
     assert_all_stop(&site, &token, turns, 30..=49);
     assert_eq!(site.usage(&other, ""), json!([]));
+    let notes = |usage: Cli| usage.output().exited(0).err();
+    assert!(!notes(site.cavvy(&other, "usage")).contains("token:ci"));
+    let spent = format!("token:ci: ${}.00 of $30.00", site.served());
+    assert_mentions(&notes(site.owner().cavvy(["usage", "--since", "2999-01-01"])), &[&spent]);
     site.run(&other, "--max-iterations 1").turn().ended("max_iterations", 1);
 }
 
@@ -220,7 +224,7 @@ fn a_tokens_budget_is_kept_and_changed_and_outlasts_the_token(start: fn(&str) ->
             .clone()
     };
     site.token("ci --daily-budget 5");
-    site.token("ci --renew --no-daily-budget");
+    site.owner().cavvy(["token", "budget", "ci", "--none"]).output().exited(0);
     assert_eq!(budget(), json!(null));
     site.token("ci --renew --daily-budget 100");
     let token = site.token("ci --renew");
@@ -238,7 +242,7 @@ fn a_tokens_budget_is_kept_and_changed_and_outlasts_the_token(start: fn(&str) ->
     );
 
     let admin = site.token("boss --admin");
-    for (number, change) in [(1, "create ci1 --renew --daily-budget 2"), (2, "revoke ci2")] {
+    for (number, change) in [(1, "budget ci1 2"), (2, "revoke ci2")] {
         let token = site.token(&format!("ci{number} --daily-budget {}", [100, 2][number - 1]));
         let (before, gate) = (site.served(), format!("held{number}"));
         site.world()
@@ -252,6 +256,7 @@ fn a_tokens_budget_is_kept_and_changed_and_outlasts_the_token(start: fn(&str) ->
             site.json(&admin, &format!("show {session}"))[0]["last_stop_reason"] == "budget"
         });
         assert_eq!(site.served() - before, 2);
+        assert_eq!(site.cavvy(&token, "ls").output().code == 0, change.starts_with("budget"));
     }
 }
 

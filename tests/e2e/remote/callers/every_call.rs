@@ -136,6 +136,7 @@ const ROWS: &[Row] = {
     Row("Cavvy/Install", Nothing, Forbidden, |_| send!(InstallRequest { harness: "builtin" })),
     Row("Cavvy/CreateToken", Nothing, Forbidden, |_| send!(CreateTokenRequest { name: "spare", role: v1::TokenRole::Admin })),
     Row("Cavvy/CreateToken", Nothing, Forbidden, |_| send!(CreateTokenRequest { name: "spare", renew: true })),
+    Row("Cavvy/SetTokenBudget", Nothing, Forbidden, |_| send!(SetTokenBudgetRequest { name: "second" })),
     Row("Cavvy/ListTokens", Nothing, Forbidden, |_| send!(ListTokensRequest {})),
     Row("Cavvy/RevokeToken", Nothing, Forbidden, |_| send!(RevokeTokenRequest { name: "spare" })),
     Row("Cavvy/ListAudit", Nothing, Forbidden, |_| send!(ListAuditRequest {})),

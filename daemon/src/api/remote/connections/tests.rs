@@ -233,6 +233,6 @@ async fn a_connection_outlasts_its_token_by_a_second() {
     let client = server.connect().await;
     assert_eq!(client.refusal().await, None);
     client.frozen.cancel();
-    server.shared.tokens.revoke("ci").unwrap();
+    server.shared.front.tokens.revoke("ci").unwrap();
     client.assert_closes_after(SECOND).await;
 }
