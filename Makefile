@@ -92,9 +92,10 @@ build-tests: packages
 test: export RUST_TEST_THREADS ?= $(shell echo $$((2 * $$(nproc))))
 test: build-tests $(VENV)/sdk $(WEB_TOOLS)
 	$(DEBUG)/cavvy-dev fetch
+	( { $(call pytest,tests/console); }; console=$$?; { $(PYTEST); } && exit $$console ) \
+		>'$(DEBUG)/pytest.log' 2>&1 & python=$$!; \
 	$(CARGO) test --locked --workspace --no-fail-fast -- $(FILTER); \
-	rust=$$?; { $(call pytest,tests/console); }; console=$$?; \
-	{ $(PYTEST); } && exit $$((rust | console))
+	rust=$$?; wait $$python; python=$$?; cat '$(DEBUG)/pytest.log'; exit $$((rust | python))
 
 test-python: build $(VENV)/sdk
 	$(DEBUG)/cavvy-dev fetch

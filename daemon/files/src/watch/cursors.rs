@@ -157,8 +157,13 @@ mod tests {
         for offset in [0, last.offset - 1, last.offset + 1] {
             assert_eq!(at(Cursor { offset, ..last }), None);
         }
-        drop((file, create()));
-        create();
-        assert_eq!(at(first), None);
+        drop(file);
+        // Another test's child process shares the lock until it executes its program.
+        let is_removed = |_| {
+            std::thread::sleep(Duration::from_millis(10));
+            create();
+            at(first).is_none()
+        };
+        assert!((0..500).any(is_removed));
     }
 }

@@ -187,11 +187,11 @@ async fn a_connection_has_256_calls_at_once() {
 #[tokio::test(start_paused = true)]
 async fn headers_may_have_16_kib() {
     let client = Server::new().connect().await;
-    // HTTP/2 counts 32 bytes more for each of these six.
+    // HTTP/2 counts 32 bytes more for each of these seven.
     let others = ":methodPOST:schemehttps:authorityexample.com:path/cavvy.v1.Chunks/Put".len()
-        + "authorizationpadding".len()
+        + "authorizationcontent-typeapplication/grpcpadding".len()
         + client.authorization.len()
-        + 6 * 32;
+        + 7 * 32;
     for (size, status) in [((16 << 10) - 1, 200), ((16 << 10) + 1, 431)] {
         let (response, _input) = client.begin(size - others).await;
         assert_eq!(response.await.unwrap().status(), status);
