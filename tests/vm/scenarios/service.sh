@@ -263,4 +263,7 @@ check_the_tarball_serves_the_same_state() {
 
 finish() {
     systemctl stop model
+    # The tarball's units would take the place of a later package's.
+    tar -tf /opt/files/cavvy-*.tar.gz | sed -n 's|^[^/]*\(/.*[^/]\)$|/usr/local\1|p' | xargs rm -f
+    rm -rf /var/lib/cavvy* /etc/cavvy /srv/cavvy
 }
