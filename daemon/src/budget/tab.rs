@@ -19,6 +19,9 @@ const QUIET_WAIT: Duration = Duration::from_secs(2);
 /// How long a turn's end waits for its last call to be recorded. That goes on afterwards.
 const CLOSE_LIMIT: Duration = Duration::from_secs(2);
 const CLOCK_PAUSE: Duration = Duration::from_secs(1);
+/// What a call has cost waits for a day for room on a full disk. The journal's reserve is for `done`.
+const CORRECTION_TRIES: u32 = 1440;
+const CORRECTION_PAUSE: Duration = Duration::from_secs(60);
 const UNMETERED: &str = "the provider did not say what a call used, so the budget cannot be kept";
 
 /// Admits and records each try of a model call that a turn or its sub-agents make.
@@ -87,7 +90,6 @@ impl Tab {
         let guess = call.guess;
         self.has_called.store(true, Ordering::Relaxed);
         tokio::spawn(async move {
-            let _guard = guard;
             let first = Spending {
                 cost: units(guess.unwrap_or_default()),
                 calls: 1,
@@ -97,8 +99,15 @@ impl Tab {
             let recorded = self.record(first.clone()).await;
             let counted = if recorded.is_ok() { first } else { blank };
             let _ = on_start.send(recorded);
-            if let Ok(end) = ended.await {
-                let _ = self.record(self.correction(counted, &end, guess.is_some())).await;
+            let Ok(end) = ended.await else { return };
+            let correction = self.correction(counted, &end, guess.is_some());
+            let mut guard = Some(guard);
+            for _ in 0..CORRECTION_TRIES {
+                if self.record(correction.clone()).await.is_ok() {
+                    return;
+                }
+                guard.take();
+                sleep(CORRECTION_PAUSE).await;
             }
         });
         if is_bound {

@@ -25,17 +25,15 @@ pub struct UncountedTurn {
 impl Journal {
     /// Adds these amounts, which may be negative, to those of the same turn, day and model.
     pub async fn spend(&self, change: Spending, hub_session: Option<String>) -> Result<(), Error> {
-        let is_correction = change.calls <= 0;
-        let write = move |db: &Connection| {
+        self.write(move |db| {
             add(db, &change, hub_session.as_deref())?;
             // Today's are never dropped, since budgets depend on them.
             let sql = "DELETE FROM spending
                 WHERE number IN (SELECT number FROM spending ORDER BY number LIMIT 8) AND +day < ?1
                 AND (day < ?1 - ?2 OR number <= (SELECT max(number) FROM spending) - ?3)";
             db.prepare_cached(sql)?.execute([change.day, KEPT_DAYS, MAX_SPENDINGS]).map(drop)
-        };
-        // A full disk may refuse a new call, but must not hide what one has cost.
-        if is_correction { self.write_to_make_room(write).await } else { self.write(write).await }
+        })
+        .await
     }
 
     /// The cost of all turns on a day, and of one caller's.
