@@ -10,6 +10,8 @@ use crate::request::{Account, Refusal};
 
 /// The largest message of the public API.
 pub const MAX_MESSAGE: usize = 4 << 20;
+/// What gRPC puts before a message.
+pub const PREFIX: usize = 5;
 /// How long a client may take to send the first message of a stream.
 const FIRST_MESSAGE_LIMIT: Duration = Duration::from_secs(60);
 

@@ -13,12 +13,11 @@ use tower::ServiceExt;
 use super::access::{self, Identity, Principal, Role};
 use super::audit::Call;
 use crate::auth::tokens::{Token, TokenAccess, TokenLease};
+use crate::grpc::PREFIX;
 use crate::request::Refusal;
 
 /// A viewer's requests hold only ids, and must not make the daemon buffer megabytes for each call.
 const MAX_VIEWER_REQUEST: usize = 4 << 10;
-/// What gRPC puts before a message.
-const PREFIX: usize = 5;
 
 /// A caller whose credential has been accepted, and how long that credential stays valid.
 #[derive(Clone)]

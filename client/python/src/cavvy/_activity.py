@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
 import weakref
 from collections.abc import Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
-from typing_extensions import Self, Unpack
+from typing_extensions import Unpack
 
 from cavvy._connection import RECONNECT_PAUSE, Connection, Stream, Where, is_outage
 from cavvy._events import Approval, Notice, StopReason, approval_of, optional, word
-from cavvy._threads import awaitable, spawn
+from cavvy._following import Async, Blocking, Follower
 from cavvy.errors import Disconnected, HarnessError
 from cavvy.v1 import activity_pb2, events_pb2, policies_pb2
 
@@ -49,14 +47,13 @@ class Activity:
     cost: float | None = None
 
 
-class _Follower:
+class _Follower(Follower[Activity | Notice]):
     def __init__(self, *, meta: Mapping[str, str] | None = None, **where: Unpack[Where]) -> None:
         self._connection = Connection(where)
         self._request = activity_pb2.FollowActivityRequest(meta=meta)
         self._stream: Stream[activity_pb2.Activity] | None = None
         self._interrupted = False
         self._closed = threading.Event()
-        self._pending: Future[Activity | Notice | None] | None = None
 
     def close(self) -> None:
         """Ends the iteration, from any thread."""
@@ -116,7 +113,7 @@ class _Follower:
         return None
 
 
-class events(_Follower):
+class events(_Follower, Blocking[Activity | Notice]):
     """Iterates over the starts, approvals and ends of the caller's sessions, until it is closed.
 
     It has begun once `with` is entered, or else when it is first read. `meta` keeps it to the
@@ -124,42 +121,9 @@ class events(_Follower):
     and gives `resumed`; what happened in between is missing.
     """
 
-    def __enter__(self) -> Self:
-        self._open()
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Activity | Notice:
-        if event := self._read():
-            return event
-        raise StopIteration
-
-
-class aevents(_Follower):
+class aevents(_Follower, Async[Activity | Notice]):
     """As `events`. Cancelling a read loses no event."""
-
-    async def __aenter__(self) -> Self:
-        await awaitable(self._open)()
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        self.close()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Activity | Notice:
-        self._pending = self._pending or spawn(self._read)
-        event = await asyncio.wrap_future(self._pending)
-        self._pending = None
-        if event:
-            return event
-        raise StopAsyncIteration
 
 
 def _activity_of(message: activity_pb2.Activity, connection: Connection) -> Activity:

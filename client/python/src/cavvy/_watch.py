@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 import time
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from datetime import timedelta
 
-from typing_extensions import Self, Unpack
+from typing_extensions import Unpack
 
 from cavvy._connection import (
     RECONNECT_LIMIT,
@@ -25,13 +23,13 @@ from cavvy._connection import (
     is_outage,
 )
 from cavvy._events import FileChange, Notice, change_of, notice_of
+from cavvy._following import Async, Blocking, Follower
 from cavvy._options import listed
-from cavvy._threads import awaitable, spawn
 from cavvy.errors import Disconnected, HarnessError
 from cavvy.v1 import events_pb2, files_pb2
 
 
-class _Watch:
+class _Watch(Follower[FileChange | Notice]):
     def __init__(
         self,
         path: StrPath,
@@ -73,7 +71,6 @@ class _Watch:
         """The place after the last event that was returned, for `since=`."""
         self._stream: Stream[events_pb2.Event] | None = None
         self._closed = False
-        self._pending: Future[FileChange | Notice | None] | None = None
 
     def close(self) -> None:
         """Ends the watch, from any thread."""
@@ -116,6 +113,10 @@ class _Watch:
                     return None
                 raise
 
+    def _returned(self, item: FileChange | Notice) -> FileChange | Notice:
+        self.cursor = item.cursor
+        return item
+
     def _next_event(self) -> FileChange | Notice:
         for event in self._open():
             self._request.since = event.cursor
@@ -144,7 +145,7 @@ class _Watch:
         raise error
 
 
-class watch(_Watch):
+class watch(_Watch, Blocking[FileChange | Notice]):
     """Iterates over the changes to files and folders, and over notices, until it is closed.
 
     It has begun once `with` is entered, or else when it is first read. `include` and `exclude`
@@ -152,41 +153,6 @@ class watch(_Watch):
     of the daemon, it gives what was missed, or else the notice `must_rescan`.
     """
 
-    def __enter__(self) -> Self:
-        self._open()
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> FileChange | Notice:
-        if event := self._read():
-            self.cursor = event.cursor
-            return event
-        raise StopIteration
-
-
-class awatch(_Watch):
+class awatch(_Watch, Async[FileChange | Notice]):
     """As `watch`. Cancelling a read loses no change."""
-
-    async def __aenter__(self) -> Self:
-        await awaitable(self._open)()
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        self.close()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> FileChange | Notice:
-        self._pending = self._pending or spawn(self._read)
-        event = await asyncio.wrap_future(self._pending)
-        self._pending = None
-        if event:
-            self.cursor = event.cursor
-            return event
-        raise StopAsyncIteration

@@ -17,14 +17,12 @@ use tonic::body::Body;
 use self::methods::Method;
 use super::access;
 use crate::audit::{self, Entry, Kind, UNKNOWN};
-use crate::grpc::MAX_MESSAGE;
+use crate::grpc::{MAX_MESSAGE, PREFIX};
 use crate::lock::lock;
 use crate::request::{Account, Reason, Refusal};
 
 /// The key under which a refusal at the socket names its caller.
 pub const CALLER: &str = "caller";
-/// What gRPC puts before a message.
-const PREFIX: usize = 5;
 
 /// The address of a remote caller, which its listener puts into each request's extensions.
 #[derive(Clone, Copy)]
@@ -126,10 +124,11 @@ impl Call {
 
     fn is_refusal(&self, reason: &str) -> bool {
         match reason {
-            "UNAUTHENTICATED" | "NOT_OWNER" | "VIEW_ONLY" | "HOST_FORBIDS" | "DENIED" => true,
+            "UNAUTHENTICATED" | "NOT_OWNER" | "VIEW_ONLY" | "HOST_FORBIDS" | "DENIED"
+            | "BUDGET_SPENT" => true,
             // Another's session is answered exactly as one that does not exist.
             "SESSION_NOT_FOUND" | "NOT_PENDING" => !self.sees_all,
-            _ => reason.contains("BUDGET"),
+            _ => false,
         }
     }
 }
